@@ -5,6 +5,7 @@ from megatron_pp.config.checkpoint import CheckpointConfig
 from megatron_pp.config.compile import CompileConfig
 from megatron_pp.config.data import DataConfig
 from megatron_pp.config.experiment import Experiment
+from megatron_pp.config.kernels import KernelsConfig
 from megatron_pp.config.lora import LoRAConfig
 from megatron_pp.config.model import MegatronPPModelConfig, RopeScalingConfig
 from megatron_pp.config.moe import MoEConfig
@@ -29,6 +30,7 @@ __all__ = [
     "DataError",
     "Experiment",
     "Float16Module",
+    "KernelsConfig",
     "LoRAConfig",
     "MegatronPPError",
     "MegatronPPModelConfig",

@@ -16,6 +16,10 @@ from megatron_pp.errors import CheckpointError
 DRAFT_SUFFIX = ".partial"
 
 
+def user_cache_dir() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "megatron_pp")
+
+
 def hidden_draft(final: Path) -> Path:
     """A name that no reader who looks for `final` or its like will match."""
     return final.with_name(f".{final.name}{DRAFT_SUFFIX}")

@@ -80,7 +80,15 @@ def _train(
     position = resumed_position(resumed, exp, mesh) if resumed else Position()
     position.continue_on(corpus.train_tokens, mesh)
     optim_cfg, workload = exp.scheduled_optim_cfg(), workload_of(exp, mesh.dp)
-    model = PackedModel(exp.model_cfg, optim_cfg, seed=cfg.seed, init_weights=not start, mesh=mesh, workload=workload)
+    model = PackedModel(
+        exp.model_cfg,
+        optim_cfg,
+        seed=cfg.seed,
+        init_weights=not start,
+        mesh=mesh,
+        workload=workload,
+        run_folder=folder.path,
+    )
     if start:
         model.load_checkpoint(start, weights_only=not resumed)
     if start and not resumed and exp.model_cfg.lora and exp.model_cfg.lora.adapter:
@@ -91,6 +99,7 @@ def _train(
         return model
 
     folder.begin(exp, position.step if resumed else None, corpus.tokenizer, start.folder if start else None)
+    model.rehearse_save(folder.checkpoints, exp.checkpoint_cfg.background)
     run = Run(exp, model, folder.path, position.step, stop=lambda: stop.request(Reason.CALLBACK))
     stop.defer_signals()
     with Callbacks(callbacks, run) as hooks, ReadAhead(corpus, cfg) as batches:

@@ -23,9 +23,9 @@ from megatron_pp.config.optim import OptimConfig
 from megatron_pp.data.micro_batch import MicroBatch
 from megatron_pp.errors import ConfigError, DataError, TrainingError
 from megatron_pp.kernels.device import HOST, release_cached_memory
+from megatron_pp.kernels.problem import Problem
 from megatron_pp.lora.adapter_files import read_adapter, write_adapter
 from megatron_pp.lora.inject import is_adapter
-from megatron_pp.model.backends import require_backends
 from megatron_pp.model.compiler import Compiler
 from megatron_pp.model.initialize import initialize
 from megatron_pp.monitor.out_of_memory import explaining_out_of_memory
@@ -40,6 +40,8 @@ from megatron_pp.parallel.rank_model import RankModel
 from megatron_pp.parallel.router_balance import RouterBalance, RouterStats
 from megatron_pp.parallel.stage_split import Workload, choose_layout
 from megatron_pp.seeds import derive_seed
+from megatron_pp.tuning.choice import choose_kernels
+from megatron_pp.tuning.shapes import shapes_of
 
 DataProcFn = Callable[[Any], Any]
 
@@ -50,7 +52,7 @@ class PackedModel:
     A `data_list` holds this data rank's micro-batches; ranks with the same `dp_rank` pass the same list.
     Without `optim_cfg` the model is frozen, and has no gradients or optimizer state.
     `init_weights=False` leaves the weights zero, for a `load_checkpoint` that follows.
-    `mesh`, `workload` and `base` are for the trainer and `apply_lora_to_model`, and are not public.
+    `mesh`, `workload`, `run_folder` and `base` are for the trainer and `apply_lora_to_model`, and are not public.
     """
 
     _model: RankModel
@@ -64,6 +66,7 @@ class PackedModel:
         init_weights: bool = True,
         mesh: Mesh | None = None,
         workload: Workload | None = None,
+        run_folder: Path | None = None,
         base: "PackedModel | None" = None,
     ) -> None:
         self.model_cfg = cfg = model_cfg.resolved()
@@ -80,8 +83,10 @@ class PackedModel:
 
         compile_cfg = fill_from_level(cfg.compile, cfg.default_compile_level)
         with mesh.failing_together():
-            require_backends(cfg, optim_cfg, mesh.device)
             self._compiler = Compiler(compile_cfg, mesh.device) if compile_cfg else None
+        generates_code = self._compiler.compile if self._compiler and self._compiler.cfg.backend == "inductor" else None
+        problem = Problem(shapes_of(cfg, workload, mesh), mesh.device, generates_code)
+        self.kernels, kernels = choose_kernels(cfg, optim_cfg, problem, mesh, run_folder)
 
         if base is not None:
             base._require_loaded("model")
@@ -94,15 +99,16 @@ class PackedModel:
         self._data_parallel = self._optimizer = None
         with self._explaining_memory():
             apart = functools.partial(takes_muon, optim_cfg)
-            self._model = model = RankModel(cfg, layout, mesh, bool(optim_cfg), base._model if base else None, apart)
+            lender = base._model if base else None
+            self._model = model = RankModel(cfg, layout, mesh, kernels, bool(optim_cfg), lender, apart)
             draws_base = fresh_base and not cfg.pretrained
             drawn = [(name, weight) for name, weight in model.parameters.items() if draws_base or is_adapter(name)]
             initialize(drawn, cfg, seed, model.shards)
             if optim_cfg is not None:
                 self._data_parallel = DataParallel(model.trained_buckets, mesh, cfg.tie_embeddings, pipeline.queue)
-                self._optimizer = ShardedOptimizer(optim_cfg, cfg, self._data_parallel, mesh)
+                self._optimizer = ShardedOptimizer(optim_cfg, cfg, self._data_parallel, mesh, kernels["update"])
         self.stages = model.stages
-        self._state, self._saver = ModelState(model, self._optimizer, mesh), Saver(mesh)
+        self._state, self._saver = ModelState(cfg, model, self._optimizer, mesh), Saver(mesh)
         if fresh_base and cfg.pretrained:
             self._state.load_weights(model.names_without_adapters, functools.partial(read_pretrained, cfg))
         if init_weights and cfg.lora and cfg.lora.adapter:
@@ -123,6 +129,11 @@ class PackedModel:
     def compiled_graphs(self) -> int:
         """Graphs that this rank has compiled for this model."""
         return self._compiler.graphs if self._compiler else 0
+
+    @property
+    def last_pass(self) -> tuple[int, int]:
+        """For the trainer: the real tokens of the last loss, and the pairs of them that attend to each other."""
+        return self._passes.last_size
 
     @property
     def lr(self) -> float:
@@ -194,16 +205,19 @@ class PackedModel:
         """
         with self.mesh.failing_together():
             extra = as_json(extra or {})
-        folder, updates = Path(path).expanduser().absolute(), self._optimizer.updates if self._optimizer else 0
-        manifest = Manifest(asdict(self.model_cfg), updates, self._seed, self._training_passes, extra)
+        folder, manifest = Path(path).expanduser().absolute(), self._manifest(extra)
         if self.model_cfg.lora:
             fingerprint = self._state.base_fingerprint()
             base = folder.with_name(f"base-{fingerprint}-{self.model_cfg.params_dtype}")
-            if not self.mesh.gather(base.exists())[0]:
+            if not self.mesh.from_first(base.exists()):
                 frozen = list(self._state.weight_chunks(self._model.base_names))
                 self._saver.save(base, frozen, replace(manifest, extra={}), background=False, then=None)
             manifest.base = {"folder": base.name, "fingerprint": fingerprint}
         self._saver.save(folder, list(self._state.changing_chunks()), manifest, background, on_saved)
+
+    def rehearse_save(self, folder: Path, background: bool) -> None:
+        """For the trainer: tries all that a save into `folder` needs."""
+        self._saver.rehearse(folder.absolute(), list(self._state.changing_chunks()), self._manifest({}), background)
 
     def wait_for_save(self) -> None:
         self._saver.wait()
@@ -218,7 +232,7 @@ class PackedModel:
         self._require_loaded("model", "state")
         self.wait_for_save()
         checkpoint = path if isinstance(path, Checkpoint) else find_checkpoint(Path(path), self.mesh)
-        self._state.load(checkpoint, self.model_cfg, weights_only)
+        self._state.load(checkpoint, weights_only)
         if not weights_only:
             self._seed, self._training_passes = checkpoint.manifest.seed, checkpoint.manifest.training_passes
         if self._data_parallel and self._data_parallel.has_gradients:
@@ -283,6 +297,10 @@ class PackedModel:
                 self.offload_model()
             if offloaded["state"]:
                 self.offload_state()
+
+    def _manifest(self, extra: Mapping[str, Any]) -> Manifest:
+        updates = self._optimizer.updates if self._optimizer else 0
+        return Manifest(asdict(self.model_cfg), updates, self._seed, self._training_passes, dict(extra))
 
     def _offloaded(self) -> dict[str, bool]:
         return {"model": any(bucket.is_offloaded for bucket in self._model.buckets), "state": self._state_is_offloaded}

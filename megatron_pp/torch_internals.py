@@ -53,6 +53,41 @@ def cuda_flash_backward(
     )
 
 
+def cudnn_attention_forward(q: Tensor, k: Tensor, v: Tensor, starts: Tensor, longest: int) -> tuple[Tensor, Tensor]:
+    out, statistics, *_ = torch.ops.aten._cudnn_attention_forward(
+        q, k, v, None, starts, starts, longest, longest, True, is_causal=True
+    )
+    return out, statistics
+
+
+def cudnn_attention_backward(
+    grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, statistics: Tensor, starts: Tensor, longest: int
+) -> tuple[Tensor, Tensor, Tensor]:
+    dropout_state, lengths = q.new_zeros((), dtype=torch.int64), (starts, starts, longest, longest)
+    return torch.ops.aten._cudnn_attention_backward(
+        grad, q, k, v, out, statistics, dropout_state, dropout_state, None, *lengths, 0.0, True
+    )
+
+
+def scaled_mm(left: Tensor, right: Tensor, left_scales: Tensor, right_scales: Tensor, fast_sums: bool) -> Tensor:
+    """FP8 [m, k] by rows times [k, n] by columns, with scales of [m, 1] and [1, n]; in bf16."""
+    return torch._scaled_mm(left, right, left_scales, right_scales, out_dtype=torch.bfloat16, use_fast_accum=fast_sums)
+
+
+def scaled_grouped_mm(
+    rows: Tensor, right: Tensor, row_scales: Tensor, right_scales: Tensor, ends: Tensor, fast_sums: bool
+) -> Tensor:
+    """The same for [groups, k, n], with scales of [m] and [groups, n]."""
+    return torch._scaled_grouped_mm(
+        rows, right, row_scales, right_scales, ends, out_dtype=torch.bfloat16, use_fast_accum=fast_sums
+    )
+
+
+def set_allocator_settings(settings: str) -> None:
+    """Those that are left out go back to their defaults."""
+    torch._C._accelerator_setAllocatorSettings(settings)
+
+
 def compile_graph(backend: str, mode: str, graph: torch.fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
     """What `torch.compile(backend=backend, mode=mode)` does with a traced graph."""
     from torch._dynamo import lookup_backend
@@ -63,10 +98,13 @@ def compile_graph(backend: str, mode: str, graph: torch.fx.GraphModule, inputs: 
     # Cache keys leave out the CPU's vector width, and code made for another is wrong. This table is part of each key,
     # also the backward's, which compiles later and so misses the tag below.
     keyed = {"unsafe_marked_cacheable_functions": {"megatron_pp.cpu": torch.backends.cpu.get_cpu_capability()}}
-    options = {"config_patches": list_mode_options(mode) | keyed} if backend == "inductor" else {}
+    # The parts of a concatenation are then written in place, by kernels that can fuse with their neighbours. On a GPU
+    # that saves the backward of SwiGLU a whole pass.
+    in_place = {"max_pointwise_cat_inputs": 0, "max_complex_pointwise_cat_inputs": 0}
+    options = {"config_patches": list_mode_options(mode) | keyed | in_place} if backend == "inductor" else {}
     compiler_config: Any = torch.compiler.config
     with (
-        compiler_config.patch(cache_key_tag=compiler_config.cache_key_tag + _kernels_digest()),
+        compiler_config.patch(cache_key_tag=compiler_config.cache_key_tag + kernels_digest()),
         config.patch(
             # Norms, activations and converted weights are cheap to make again, and are a third of what would be kept.
             ban_recompute_materialized_backward=False,
@@ -78,7 +116,7 @@ def compile_graph(backend: str, mode: str, graph: torch.fx.GraphModule, inputs: 
 
 
 @functools.cache
-def _kernels_digest() -> str:
+def kernels_digest() -> str:
     """The cache's own keys do not see into a custom op's backward, which an upgrade may change."""
     sources = sorted(Path(__file__).with_name("kernels").glob("*.py"))
     return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:16]

@@ -42,7 +42,7 @@ def model_config(args: argparse.Namespace, **more: Any) -> MegatronPPModelConfig
 
 
 def workload(args: argparse.Namespace) -> Workload:
-    return Workload(args.seq_len, args.micro_batches)
+    return Workload(args.seq_len, args.micro_batches, args.micro_batch_size)
 
 
 class Contender:

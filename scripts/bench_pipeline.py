@@ -24,7 +24,7 @@ from bench_peer_transformers import Ddp, StockPipeline, pipelined, split_for
 from megatron_pp import MegatronPPError, MegatronPPModelConfig
 from megatron_pp.kernels.device import release_cached_memory, select_device
 from megatron_pp.kernels.peak_flops import peak_flops
-from megatron_pp.monitor.metrics import flops_per_token
+from megatron_pp.monitor.flops import FlopCount
 
 SIZES = ("layers", "width", "ffn", "query_groups", "vocab", "seq_len", "micro_batch_size", "micro_batches")
 # The small vocabulary makes an even split a balanced one, so that the ratios compare schedules and not splits.
@@ -234,7 +234,7 @@ def main() -> None:
     trials.close()
     print(f"\nMFU is a share of {peak / 1e9:,.0f} GFLOP/s a rank")
     finished = [entry for entry in peers if entry.name not in skipped]
-    report(ours, finished, args.pp * peak / flops_per_token(cfg, args.seq_len))
+    report(ours, finished, args.pp * peak / FlopCount(cfg).per_token(args.seq_len))
     if args.pp == 1:
         skipped["our schedules"] = "a pipeline needs 2 ranks"
     for name, reason in skipped.items():

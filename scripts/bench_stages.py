@@ -15,7 +15,7 @@ from megatron_pp import MegatronPPModelConfig, OptimConfig, PackedModel, Paralle
 from megatron_pp.config.dtypes import to_dtype
 from megatron_pp.kernels.device import synchronize
 from megatron_pp.kernels.peak_flops import peak_flops
-from megatron_pp.monitor.metrics import flops_per_token
+from megatron_pp.monitor.flops import FlopCount
 from megatron_pp.monitor.profiler import measuring_timeline
 from megatron_pp.parallel.schedules import Timeline, idle_share
 from megatron_pp.parallel.stage_split import Workload
@@ -64,7 +64,7 @@ def race(configs: dict[str, MegatronPPModelConfig], workload: Workload, steps: i
         speeds[name] = [tokens / max(seconds for seconds, _ in ranks) for ranks in results]
         idle = statistics.median(idle_share(ranks[0][1]) for ranks in results)
         work = statistics.median(last_over_first(ranks[0][1]) for ranks in results)
-        flops = statistics.median(speeds[name]) * flops_per_token(configs[name], workload.seq_len)
+        flops = statistics.median(speeds[name]) * FlopCount(configs[name]).per_token(workload.seq_len)
         layers, share = str(group.call("layers")[0]), flops / peak / configs[name].parallel.pp
         print(f"{name:20}{layers:>14}{median_and_range(speeds[name]):>28}{idle:>7.1%}{share:>9.0%}{work:>8.2f}")
         group.close()

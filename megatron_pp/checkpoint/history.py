@@ -46,7 +46,7 @@ def verified(folder: Path, mesh: Mesh) -> Checkpoint:
 
 def newest_checkpoint(root: Path, mesh: Mesh) -> Checkpoint | None:
     """None only if the run never saved. Damaged checkpoints are passed over with a warning."""
-    steps, damaged_earlier = mesh.gather((_saved_steps(root), sorted(root.glob(f"step_*{DAMAGED_SUFFIX}*"))))[0]
+    steps, damaged_earlier = mesh.from_first((_saved_steps(root), sorted(root.glob(f"step_*{DAMAGED_SUFFIX}*"))))
     faults = []
     for step in reversed(steps):
         try:
@@ -70,9 +70,9 @@ def newest_checkpoint(root: Path, mesh: Mesh) -> Checkpoint | None:
 def find_checkpoint(path: Path, mesh: Mesh) -> Checkpoint:
     """`path` is one checkpoint, a run's folder, or the folder of its checkpoints."""
     path = path.expanduser()
-    is_one, is_run = mesh.gather(
+    is_one, is_run = mesh.from_first(
         ((path / MANIFEST_FILE).exists() or (path / METADATA_FILE).exists(), (path / CHECKPOINTS_FOLDER).is_dir())
-    )[0]
+    )
     found = verified(path, mesh) if is_one else newest_checkpoint(path / CHECKPOINTS_FOLDER if is_run else path, mesh)
     if found is None:
         fault = "holds no checkpoint" if path.exists() else "does not exist"

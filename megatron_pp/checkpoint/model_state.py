@@ -1,7 +1,8 @@
 """A rank's weights and optimizer state as chunks, and what a checkpoint must be to load into them."""
 
 import hashlib
-from collections import Counter
+import math
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterator
 
 import torch
@@ -12,12 +13,15 @@ from megatron_pp.checkpoint.history import Checkpoint
 from megatron_pp.checkpoint.reader import CheckpointReader
 from megatron_pp.config.model import MegatronPPModelConfig
 from megatron_pp.errors import CheckpointError
+from megatron_pp.lora.inject import adapter_shapes
+from megatron_pp.model.decoder import parameter_shapes
 from megatron_pp.optim.sharded_optimizer import MASTER, MUON_MOMENTUM, ShardedOptimizer
 from megatron_pp.parallel.buckets import Bucket, gather_weights
 from megatron_pp.parallel.mesh import Mesh
 from megatron_pp.parallel.rank_model import RankModel
 
 _HOLD_NO_WEIGHTS = ("rope_theta", "rope_scaling", "sliding_window", "norm_eps")
+_SLAB_ELEMENTS = 1 << 26  # of an adapter's tensor that is put together at a time
 
 ReadInto = Callable[[Iterator[Chunk]], None]
 
@@ -25,8 +29,10 @@ ReadInto = Callable[[Iterator[Chunk]], None]
 class ModelState:
     """Each rank reads and writes only its own shard. Over all ranks, chunks cover every element once."""
 
-    def __init__(self, model: RankModel, optimizer: ShardedOptimizer | None, mesh: Mesh) -> None:
-        self._model, self._optimizer, self._mesh = model, optimizer, mesh
+    def __init__(
+        self, cfg: MegatronPPModelConfig, model: RankModel, optimizer: ShardedOptimizer | None, mesh: Mesh
+    ) -> None:
+        self._cfg, self._model, self._optimizer, self._mesh = cfg, model, optimizer, mesh
 
     def _state_of(self, bucket: Bucket) -> dict[str, Tensor]:
         buckets = self._model.trained_buckets
@@ -66,21 +72,33 @@ class ModelState:
                 if (key := (chunk.name, chunk.offsets)) not in bucket.checksums:
                     bucket.checksums[key] = int(chunk.values.bfloat16().view(torch.int16).sum())
                 sums[chunk.name] += bucket.checksums[key]
-        totals: Counter[str] = Counter()
-        for partial in self._mesh.gather(sums):
-            totals.update(partial)
-        return hashlib.sha256(repr(sorted(totals.items())).encode()).hexdigest()[:16]
+        names = sorted(dict(parameter_shapes(self._cfg)).keys() - dict(adapter_shapes(self._cfg)).keys())
+        totals = self._mesh.sum(torch.tensor([sums[name] for name in names], device=self._mesh.device)).tolist()
+        return hashlib.sha256(repr(list(zip(names, totals, strict=True))).encode()).hexdigest()[:16]
 
     def gather_adapter(self, dtype: torch.dtype) -> dict[str, Tensor]:
         """Whole tensors on rank 0's host; nothing on the other ranks."""
-        chunks = self.weight_chunks(self._model.own_names, most_precise=True)
-        mine = [chunk._replace(values=chunk.values.to("cpu", dtype, copy=True)) for chunk in chunks]
-        whole: dict[str, Tensor] = {}
-        for chunk in (chunk for part in self._mesh.gather_on_first(mine) for chunk in part):
-            if chunk.name not in whole:
-                whole[chunk.name] = torch.empty(chunk.shape, dtype=dtype)
-            whole[chunk.name][chunk.region] = chunk.values
+        chunks = defaultdict(list)
+        for chunk in self.weight_chunks(self._model.own_names, most_precise=True):
+            chunks[chunk.name].append(chunk)
+        whole = {}
+        for name, shape in adapter_shapes(self._cfg):
+            step = max(1, _SLAB_ELEMENTS // math.prod(shape[1:]))
+            spans = (range(start, min(start + step, shape[0])) for start in range(0, shape[0], step))
+            slabs = [self._slab_on_first(chunks[name], rows, shape, dtype) for rows in spans]
+            if self._mesh.rank == 0:
+                whole[name] = torch.cat(slabs)
         return whole
+
+    def _slab_on_first(self, chunks: list[Chunk], rows: range, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        """Each rank fills its part into zeros, so a sum of the bytes puts the rows together."""
+        slab = torch.zeros(len(rows), *shape[1:], dtype=dtype, device=self._mesh.device)
+        for chunk in chunks:
+            own, *across = chunk.region
+            if (low := max(own.start, rows.start)) < (high := min(own.stop, rows.stop)):
+                slab[low - rows.start : high - rows.start, *across] = chunk.values[low - own.start : high - own.start]
+        self._mesh.sum(slab.view(torch.uint8))
+        return slab.cpu() if self._mesh.rank == 0 else torch.empty(0)
 
     @torch.no_grad()
     def load_weights(self, names: Collection[str], read_into: ReadInto) -> None:
@@ -93,7 +111,7 @@ class ModelState:
             bucket.checksums.clear()
         gather_weights(buckets)
 
-    def load(self, checkpoint: Checkpoint, cfg: MegatronPPModelConfig, weights_only: bool) -> None:
+    def load(self, checkpoint: Checkpoint, weights_only: bool) -> None:
         """Everything that can be refused is refused before any weight changes."""
         folder, manifest = checkpoint
         optimizer = None if weights_only else self._optimizer
@@ -101,7 +119,7 @@ class ModelState:
         fingerprint = self.base_fingerprint() if self._model.shares_base else None
         with self._mesh.failing_together():
             may_differ = _HOLD_NO_WEIGHTS * weights_only + ("lora",) * is_only_a_base
-            manifest.require_architecture(cfg, folder, may_differ)
+            manifest.require_architecture(self._cfg, folder, may_differ)
             if optimizer and manifest.groups == [WEIGHTS]:
                 raise CheckpointError(f"{folder} is of a frozen model, with no optimizer state; pass weights_only=True")
             saved_by = "muon" if f"optimizer.{MUON_MOMENTUM}" in manifest.groups else "adamw"

@@ -1,29 +1,39 @@
 """Writes a checkpoint, in the background if asked. It appears under its name only when whole."""
 
+import functools
 import shutil
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
-from megatron_pp.checkpoint.chunks import Chunk
+from megatron_pp.checkpoint.chunks import WEIGHTS, Chunk
 from megatron_pp.checkpoint.manifest import Manifest, describe_file
-from megatron_pp.checkpoint.tensor_store import METADATA_FILE, write_chunks
-from megatron_pp.errors import CheckpointError
-from megatron_pp.files import DRAFT_SUFFIX, is_free, publish_folder
+from megatron_pp.checkpoint.tensor_store import METADATA_FILE, Written, write_chunks, write_index
+from megatron_pp.errors import CheckpointError, ConfigError, MegatronPPError
+from megatron_pp.files import DRAFT_SUFFIX, hidden_draft, is_free, publish_folder
 from megatron_pp.kernels.device import host_buffer_like, synchronize
-from megatron_pp.parallel.mesh import Mesh
+from megatron_pp.parallel.mesh import FirstValue, Mesh, shared_failure
+from megatron_pp.parallel.store_channel import StoreChannel
+
+
+class _Part(NamedTuple):
+    """One rank's share of a checkpoint, once it is on disk."""
+
+    written: Written
+    files: dict[str, dict[str, Any]]
+    groups: set[str]
 
 
 class Saver:
     """One save runs at a time. Every rank calls each method."""
 
     def __init__(self, mesh: Mesh) -> None:
-        self._mesh = mesh
-        self._group: Any = None
+        self._mesh, self._channel = mesh, StoreChannel(mesh)
         self._host_copies: list[Tensor] = []
         self._running: Future[None] | None = None
 
@@ -37,13 +47,21 @@ class Saver:
     ) -> None:
         """`then` runs on rank 0 once the checkpoint is published."""
         self.wait()
-        group = self._group = self._group or self._mesh.new_host_group()
         if not background:
-            self._write(folder, chunks, manifest, group, then)
+            self._write(folder, chunks, manifest, then)
             return
         executor = ThreadPoolExecutor(1, "checkpoint")
-        self._running = executor.submit(self._write, folder, self._snapshot(chunks), manifest, group, then)
+        self._running = executor.submit(self._write, folder, self._snapshot(chunks), manifest, then)
         executor.shutdown(wait=False)
+
+    def rehearse(self, root: Path, chunks: Sequence[Chunk], manifest: Manifest, background: bool) -> None:
+        """Saves one number from each rank under `root`, and removes it. So a fault shows before the first step."""
+        mesh, folder = self._mesh, hidden_draft(root / "trial")
+        with mesh.failing_together():
+            if background:
+                self._allocate_host_copies(chunks)
+        number = Chunk(WEIGHTS, "trial", (mesh.world_size,), (mesh.rank,), torch.zeros(1))
+        self.save(folder, [number], manifest, background=False, then=functools.partial(shutil.rmtree, folder, True))
 
     def wait(self) -> None:
         """Returns when the running save is on disk, or raises its error."""
@@ -53,57 +71,101 @@ class Saver:
 
     def poll(self) -> None:
         """As `wait`, but only if the save has already ended on every rank."""
-        if self._running is not None:
-            busy = torch.tensor(int(not self._running.done()), device=self._mesh.device)
-            if not self._mesh.max(busy).item():
-                self.wait()
+        if self._running is not None and not any(self._mesh.highest(not self._running.done())):
+            self.wait()
+
+    def _allocate_host_copies(self, chunks: Sequence[Chunk]) -> None:
+        """Kept between saves: allocating and pinning would be most of the stall."""
+        try:
+            self._host_copies = self._host_copies or [host_buffer_like(c.values, self._mesh.device) for c in chunks]
+        except RuntimeError as error:
+            raise ConfigError(
+                f"rank {self._mesh.rank} cannot get {sum(c.values.nbytes for c in chunks) / 1e9:.1f} GB of host memory "
+                "for a background save; give the job more, or set checkpoint_cfg.background=false"
+            ) from error
 
     def _snapshot(self, chunks: Sequence[Chunk]) -> list[Chunk]:
-        # Kept between saves: allocating and pinning would be most of the stall.
-        self._host_copies = self._host_copies or [host_buffer_like(chunk.values, self._mesh.device) for chunk in chunks]
+        self._allocate_host_copies(chunks)
         for copy, chunk in zip(self._host_copies, chunks, strict=True):
             copy.copy_(chunk.values, non_blocking=True)
         synchronize(self._mesh.device)
         return [chunk._replace(values=copy) for copy, chunk in zip(self._host_copies, chunks, strict=True)]
 
     def _write(
-        self, folder: Path, chunks: Sequence[Chunk], manifest: Manifest, group: Any, then: Callable[[], None] | None
+        self, folder: Path, chunks: Sequence[Chunk], manifest: Manifest, then: Callable[[], None] | None
     ) -> None:
-        draft, leads = folder.with_name(folder.name + DRAFT_SUFFIX), self._mesh.rank == 0
+        draft = folder.with_name(folder.name + DRAFT_SUFFIX)
 
-        def together(action: Callable[[], Any]) -> Any:
-            with self._mesh.failing_together(group):
-                try:
-                    return action()
-                except OSError as error:
-                    raise CheckpointError(
-                        f"cannot save {folder}: {error.strerror or error}; earlier checkpoints are intact, "
-                        "so free space or fix the folder, and run again"
-                    ) from error
+        def prepare(_: list[None]) -> None:
+            if not is_free(folder):
+                raise CheckpointError(f"{folder} already exists; save under a new name, or delete it first")
+            shutil.rmtree(draft, ignore_errors=True)
+            draft.mkdir(parents=True)
 
-        def prepare() -> None:
-            if leads:
-                if not is_free(folder):
-                    raise CheckpointError(f"{folder} already exists; save under a new name, or delete it first")
-                shutil.rmtree(draft, ignore_errors=True)
-                draft.mkdir(parents=True)
+        def write_own_part() -> _Part:
+            written = write_chunks(draft, chunks, self._mesh.rank)
+            files = {name: describe_file(draft / name) for name in written.files}
+            return _Part(written, files, {chunk.group for chunk in chunks})
 
-        def publish() -> None:
-            if leads:
-                manifest.files[METADATA_FILE] = describe_file(draft / METADATA_FILE)
-                manifest.write(draft)
-                publish_folder(draft, folder)
-                if then is not None:
-                    then()
+        def publish(parts: list[_Part]) -> None:
+            _require_visible(draft, parts)
+            write_index(draft, [part.written for part in parts])
+            manifest.groups = sorted({group for part in parts for group in part.groups})
+            manifest.files = {name: facts for part in parts for name, facts in part.files.items()}
+            manifest.files[METADATA_FILE] = describe_file(draft / METADATA_FILE)
+            manifest.write(draft)
+            publish_folder(draft, folder)
+            if then is not None:
+                then()
 
-        together(prepare)
+        self._together(folder, lambda: None, prepare)
         try:
-            mine = together(lambda: {name: describe_file(draft / name) for name in write_chunks(draft, chunks, group)})
-            manifest.groups = sorted(
-                {g for found in self._mesh.gather({c.group for c in chunks}, group) for g in found}
-            )
-            manifest.files = {name: facts for files in self._mesh.gather(mine, group) for name, facts in files.items()}
-            together(publish)
+            self._together(folder, write_own_part, publish)
         finally:
-            if leads:
+            if self._mesh.rank == 0:
                 shutil.rmtree(draft, ignore_errors=True)
+
+    def _together(self, folder: Path, on_each: Callable[[], Any], on_first: Callable[[list[Any]], None]) -> None:
+        """Rank 0 gets what each rank made. A failure on any rank is raised on all."""
+        own_error: Exception | None = None
+
+        def attempt(action: Callable[[], Any]) -> Any:
+            nonlocal own_error
+            try:
+                return action()
+            except OSError as error:
+                return CheckpointError(
+                    f"cannot save {folder}: {error.strerror or error}; earlier checkpoints are intact, "
+                    "so free space or fix the folder, and run again"
+                )
+            except MegatronPPError as error:
+                return error
+            except Exception as error:  # such as a callback's: this rank raises it as it is, but must first answer
+                own_error = error
+                return CheckpointError(f"saving {folder} raised {error!r}")
+
+        def answer(reports: list[Any]) -> FirstValue | None:
+            failed = [rank for rank, report in enumerate(reports) if isinstance(report, MegatronPPError)]
+            if failed:
+                return FirstValue(failed[0], reports[failed[0]], from_all=len(failed) == len(reports))
+            failure = attempt(lambda: on_first(reports))
+            return failure and FirstValue(0, failure, from_all=len(reports) == 1)
+
+        try:
+            failure = self._channel.ask_first(attempt(on_each), answer)
+        except dist.DistError as error:
+            raise CheckpointError(
+                f"cannot save {folder}, as a rank did not answer ({str(error).splitlines()[0]}); "
+                "earlier checkpoints are intact, so run again"
+            ) from error
+        if failure:
+            raise own_error or shared_failure(failure)
+
+
+def _require_visible(draft: Path, parts: list[_Part]) -> None:
+    for rank, part in enumerate(parts):
+        if not all((draft / name).exists() for name in part.files):
+            raise CheckpointError(
+                f"rank 0 does not see what rank {rank} wrote to {draft}; "
+                "save to a folder on a file system that all nodes share"
+            )

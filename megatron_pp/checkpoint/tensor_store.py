@@ -1,10 +1,9 @@
 """Chunks in and out of torch.distributed.checkpoint's files, with nothing unpickled but its own metadata."""
 
 import pickle
-import warnings
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed.checkpoint as dcp
@@ -12,6 +11,7 @@ from torch import Tensor
 from torch.distributed.checkpoint.metadata import MetadataIndex, StorageMeta, TensorProperties
 from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, WriteItemType
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
+from torch.distributed.checkpoint.storage import WriteResult
 
 from megatron_pp.checkpoint.chunks import Chunk
 from megatron_pp.errors import CheckpointError
@@ -19,20 +19,33 @@ from megatron_pp.torch_internals import CHECKPOINT_METADATA_GLOBALS
 
 METADATA_FILE = ".metadata"
 
-warnings.filterwarnings("ignore", "torch.distributed is disabled.* save in a single process")  # as intended
+
+class Written(NamedTuple):
+    """What rank 0 needs to index one rank's file."""
+
+    plan: dcp.SavePlan
+    results: list[WriteResult]
+
+    @property
+    def files(self) -> list[str]:
+        return sorted({result.storage_data.relative_path for result in self.results})
 
 
-def write_chunks(folder: Path, chunks: Sequence[Chunk], group: Any) -> list[str]:
-    """A collective over `group`, or local if that is None. Returns the files that this rank wrote.
-
-    Raises OSError on all ranks if any could not write.
-    """
-    writer = _Writer(folder)
+def write_chunks(folder: Path, chunks: Sequence[Chunk], rank: int) -> Written:
+    """It needs no other rank. Raises OSError."""
+    writer, planner = _Writer(folder), _SavePlanner(chunks)
+    writer.set_up_storage_writer(is_coordinator=False, rank=rank, use_collectives=False)
+    plan = writer.prepare_local_plan(planner.create_local_plan())
     try:
-        dcp.save({}, storage_writer=writer, planner=_SavePlanner(chunks), process_group=group, no_dist=group is None)
-    except dcp.CheckpointException as failed:
-        raise next(error for error, _ in failed.failures.values()) from None
-    return writer.files
+        return Written(plan, writer.write_data(plan, planner).wait())
+    except RuntimeError as error:  # torch.save hides a full disk behind an error of its own
+        raise error.__context__ if isinstance(error.__context__, OSError) else error from None
+
+
+def write_index(folder: Path, everyones: Sequence[Written]) -> None:
+    """PyTorch also checks here that the chunks cover each tensor once."""
+    _, metadata = _SavePlanner(()).create_global_plan([written.plan for written in everyones])
+    _Writer(folder).finish(metadata, [written.results for written in everyones])
 
 
 def _box(chunk: Chunk) -> dcp.ChunkStorageMetadata:
@@ -58,19 +71,9 @@ class _SavePlanner(dcp.DefaultSavePlanner):
 class _Writer(dcp.FileSystemWriter):
     def __init__(self, folder: Path) -> None:
         super().__init__(folder, per_thread_copy_ahead=0)  # a background thread must not queue work on the GPU
-        self.files: list[str] = []
 
     def storage_meta(self) -> StorageMeta:
         return StorageMeta()  # the default records the folder's path, which changes when it is published
-
-    def write_data(self, plan: dcp.SavePlan, planner: dcp.SavePlanner) -> Any:
-        try:
-            results = super().write_data(plan, planner)
-        except RuntimeError as error:
-            # torch.save hides a full disk behind an error of its own, and only the outer one reaches other ranks.
-            raise error.__context__ if isinstance(error.__context__, OSError) else error from None
-        self.files = sorted({result.storage_data.relative_path for result in results.wait()})
-        return results
 
 
 class _MetadataUnpickler(pickle.Unpickler):

@@ -9,6 +9,7 @@ from typing import Any, Literal, NamedTuple
 from megatron_pp.config.compile import CompileConfig, CompileLevel
 from megatron_pp.config.dtypes import DTypeName
 from megatron_pp.config.huggingface import architecture_of, read_config
+from megatron_pp.config.kernels import KernelsConfig
 from megatron_pp.config.lora import LORA_STRUCTURE_KEYS, LoRAConfig, validate_lora
 from megatron_pp.config.moe import MOE_TRAINING_KEYS, MoEConfig
 from megatron_pp.config.parallel import ParallelConfig
@@ -141,9 +142,11 @@ class MegatronPPModelConfig:
     recompute: Literal["none", "selective", "full"] = "none"
     """What the backward computes again instead of keeping: the insides of MLPs and experts, or whole blocks."""
     fp8: bool = False
-    """Multiply the blocks' dense linears in FP8. Needs Transformer Engine and a GPU; weights stay bfloat16."""
+    """Multiply the blocks' linears and routed experts in FP8. Needs a GPU that has it; weights stay bfloat16."""
     norm_backend: Literal["torch", "apex"] = "torch"
-    """Whose RMSNorm runs. apex needs NVIDIA's Apex and a GPU."""
+    """Whose RMSNorm runs. apex is kernels.norm=apex, and needs NVIDIA's Apex and a GPU."""
+    kernels: KernelsConfig = field(default_factory=KernelsConfig)
+    """Pins kernels. The rest are checked and timed at start-up."""
 
     @property
     def sizes(self) -> Sizes:

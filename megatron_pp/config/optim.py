@@ -37,7 +37,7 @@ class OptimConfig:
     clip_grad: NonNegative | None = 1.0
     """Largest global gradient norm. 0 or None turns clipping off."""
     backend: Literal["torch", "apex"] = "torch"
-    """Whose fused AdamW kernel runs. apex needs NVIDIA's Apex and a GPU."""
+    """Whose fused AdamW kernel runs. apex is model_cfg.kernels.update=apex, and needs NVIDIA's Apex and a GPU."""
     muon_momentum: Fraction = 0.95
     """muon: decay of its Nesterov momentum."""
     muon_steps: Count = 5

@@ -12,9 +12,10 @@ from megatron_pp.data.indexed import TokenStream
 from megatron_pp.data.order import blend
 from megatron_pp.data.packing import WholeDocumentWindows, Windows, collate, validation_start, windows_of
 from megatron_pp.data.sources import Source, find_source
-from megatron_pp.data.token_cache import cached_tokens, default_cache_dir
+from megatron_pp.data.token_cache import cached_tokens
 from megatron_pp.data.tokenizer import load_tokenizer
 from megatron_pp.errors import DataError
+from megatron_pp.files import user_cache_dir
 from megatron_pp.parallel.mesh import Mesh
 from megatron_pp.seeds import derive_seed
 
@@ -59,7 +60,7 @@ class Corpus:
         if source.prefixes:
             return [TokenStream(prefix, f"{prefix}.bin") for prefix in source.prefixes]
         assert self.tokenizer is not None
-        cache_dir = Path(self._cfg.cache_dir).expanduser() if self._cfg.cache_dir else default_cache_dir()
+        cache_dir = Path(self._cfg.cache_dir).expanduser() if self._cfg.cache_dir else user_cache_dir()
         if path == BUILTIN_CORPUS:
             return [cached_tokens(path, source.files, read_source_code, "", self.tokenizer, cache_dir)]
         keys = self._cfg.record_keys()

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from megatron_pp.errors import DataError
+from megatron_pp.kernels.attention import attended_pairs, is_document_start
 from megatron_pp.kernels.cross_entropy import NO_TARGET
 from megatron_pp.kernels.device import to_device
 from megatron_pp.model.pack import PADDING, Pack
@@ -68,11 +69,11 @@ class MicroBatch(NamedTuple):
         nothing = torch.empty(0, 0, dtype=torch.int64)
         return MicroBatch(nothing, nothing, nothing, None, {})
 
-    def counts(self) -> Tensor:
-        """Rows, targets, and tokens that are not padding."""
-        return torch.tensor(
-            [len(self.targets), (self.targets != NO_TARGET).sum(), (self.document_ids != PADDING).sum()]
-        )
+    def counts(self, window: int | None) -> Tensor:
+        """Targets, tokens that are not padding, and the pairs of those that attend to each other."""
+        is_real = self.document_ids != PADDING
+        lengths = torch.bincount(is_document_start(self.document_ids).flatten().cumsum(0)[is_real.flatten()])
+        return torch.stack([(self.targets != NO_TARGET).sum(), is_real.sum(), attended_pairs(lengths, window).sum()])
 
     def padded(self, shape: tuple[int, int], device: torch.device) -> DeviceBatch:
         def pad(tensor: Tensor, value: int) -> Tensor:

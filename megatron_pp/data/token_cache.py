@@ -3,7 +3,6 @@
 import hashlib
 import json
 import logging
-import os
 import shutil
 from pathlib import Path
 
@@ -18,10 +17,6 @@ from megatron_pp.errors import DataError
 logger = logging.getLogger(__name__)
 
 CACHE_FORMAT_VERSION = 1
-
-
-def default_cache_dir() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "megatron_pp")
 
 
 def cached_tokens(

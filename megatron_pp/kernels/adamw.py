@@ -1,4 +1,4 @@
-"""PyTorch's fused AdamW over lists of fp32 tensors."""
+"""AdamW over lists of fp32 tensors."""
 
 from collections.abc import Sequence
 
@@ -19,7 +19,7 @@ def adamw_step(
     weight_decay: float,
     divisor: float | None,
 ) -> None:
-    """Update number `update`, from 1, with the gradients divided by `divisor`."""
+    """PyTorch's fused kernel. Update number `update`, from 1, with the gradients divided by `divisor`."""
     if not masters:
         return
     adamw(
@@ -39,3 +39,25 @@ def adamw_step(
         eps=eps,
         maximize=False,
     )
+
+
+def plain_adamw_step(
+    masters: Sequence[Tensor],
+    grads: Sequence[Tensor],
+    exp_avgs: Sequence[Tensor],
+    exp_avg_sqs: Sequence[Tensor],
+    *,
+    update: int,
+    lr: float,
+    betas: tuple[float, float],
+    eps: float,
+    weight_decay: float,
+    divisor: float | None,
+) -> None:
+    """The same in several passes."""
+    for master, grad, mean, square in zip(masters, grads, exp_avgs, exp_avg_sqs, strict=True):
+        grad = grad / (divisor or 1)
+        mean.lerp_(grad, 1 - betas[0])
+        square.lerp_(grad.square_(), 1 - betas[1])
+        spread = (square / (1 - betas[1] ** update)).sqrt_().add_(eps)
+        master.mul_(1 - lr * weight_decay).addcdiv_(mean, spread, value=-lr / (1 - betas[0] ** update))

@@ -7,12 +7,13 @@ documents a pack holds.
 import functools
 import itertools
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
 from megatron_pp import torch_internals
+from megatron_pp.kernels import flash
 from megatron_pp.kernels.device import to_device
 from megatron_pp.kernels.matmul import compute_dtype
 
@@ -20,6 +21,8 @@ from megatron_pp.kernels.matmul import compute_dtype
 # a tile of this many queries, longer ones are cut into such tiles, and only very long ones go in whole.
 _TILE_QUERIES = 128
 _WHOLE_FROM = 1536
+
+Lengths = TypeVar("Lengths", int, Tensor)
 
 
 class Documents(NamedTuple):
@@ -45,11 +48,22 @@ def is_document_start(document_ids: Tensor) -> Tensor:
     return is_start
 
 
-def document_attention(q: Tensor, k: Tensor, v: Tensor, documents: Documents, window: int | None) -> Tensor:
+def attended_pairs(length: Lengths, window: int | None) -> Lengths:
+    """Of a query and a key that it sees, in a document of `length` tokens."""
+    beyond = (length - window) * (length > window) if window else 0 * length
+    return (length * (length + 1) - beyond * (beyond + 1)) // 2
+
+
+def fused_attention(kernel: str, q: Tensor, k: Tensor, v: Tensor, documents: Documents, window: int | None) -> Tensor:
     """q is [batch, seq, heads, head_dim]; k and v have one head for each query group."""
-    if q.is_cpu or _cuda_flash_takes(q):
-        flat = (tensor.flatten(0, 1) for tensor in (q, k, v))  # [tokens, heads, head_dim]
-        return _fused_attention(*flat, documents.starts, documents.extent, window or 0)[0].view(q.shape)
+    flat = (tensor.flatten(0, 1) for tensor in (q, k, v))  # [tokens, heads, head_dim]
+    return _fused_attention(*flat, documents.starts, documents.extent, window or 0, kernel)[0].view(q.shape)
+
+
+def default_attention(q: Tensor, k: Tensor, v: Tensor, documents: Documents, window: int | None) -> Tensor:
+    """For a layer that has not been given a kernel."""
+    if q.is_cpu:
+        return fused_attention("tiled", q, k, v, documents, window)
     return masked_attention(q, k, v, documents, window)
 
 
@@ -61,11 +75,6 @@ def masked_attention(q: Tensor, k: Tensor, v: Tensor, documents: Documents, wind
     visible = _visible(document, q.shape[1], window or 0)[:, None]
     q, k, v = (t.transpose(1, 2) for t in (q, k.repeat_interleave(repeats, 2), v.repeat_interleave(repeats, 2)))
     return torch.nn.functional.scaled_dot_product_attention(q, k, v, attn_mask=visible).transpose(1, 2)
-
-
-def _cuda_flash_takes(q: Tensor) -> bool:
-    fits = q.dtype == torch.bfloat16 and q.shape[-1] % 8 == 0 and q.shape[-1] <= 256
-    return fits and torch.cuda.get_device_capability(q.device)[0] >= 8
 
 
 def _visible(document: Tensor, queries: int, window: int) -> Tensor:
@@ -116,33 +125,19 @@ def _heads_first(dtype: torch.dtype, *tensors: Tensor) -> list[Tensor]:
     return [tensor.to(dtype).transpose(0, 1)[None] for tensor in tensors]  # [1, heads, tokens, head_dim]
 
 
-@torch.library.custom_op("megatron_pp::attention", mutates_args=())
-def _fused_attention(
-    q: Tensor, k: Tensor, v: Tensor, starts: Tensor, extent: Tensor, window: int
-) -> tuple[Tensor, Tensor]:
-    count, longest = extent.tolist()
-    if q.is_cuda:
-        out, lse = torch_internals.cuda_flash_forward(q, k, v, starts[: count + 1], longest, window)
-        return out.contiguous(), lse.contiguous()
+def _tiled_forward(q: Tensor, k: Tensor, v: Tensor, starts: Tensor, longest: int, window: int) -> tuple[Tensor, Tensor]:
     out, lse = _allocate_outputs(q)
     dtype = _cpu_dtype(q, longest)
     (heads_out,), (q, k, v) = _heads_first(out.dtype, out), _heads_first(dtype, q, k, v)
-    for queries, keys, mask in _cpu_tiles(starts[: count + 1].tolist(), window, dtype):
+    for queries, keys, mask in _cpu_tiles(starts.tolist(), window, dtype):
         tile = torch_internals.cpu_flash_forward(q[:, :, queries], k[:, :, keys], v[:, :, keys], mask)
         heads_out[:, :, queries], lse[None, :, queries] = tile
     return out, lse
 
 
-@torch.library.custom_op("megatron_pp::attention_backward", mutates_args=())
-def _fused_attention_backward(
-    grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, starts: Tensor, extent: Tensor, window: int
+def _tiled_backward(
+    grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, starts: Tensor, longest: int, window: int
 ) -> tuple[Tensor, Tensor, Tensor]:
-    count, longest = extent.tolist()
-    if q.is_cuda:
-        dq, dk, dv = torch_internals.cuda_flash_backward(
-            grad.contiguous(), q, k, v, out, lse, starts[: count + 1], longest, window
-        )
-        return dq.contiguous(), dk.contiguous(), dv.contiguous()
     dq, dk, dv = (
         q.new_empty(q.shape),
         torch.zeros(k.shape, dtype=torch.float32),
@@ -151,7 +146,7 @@ def _fused_attention_backward(
     heads_dq, heads_dk, heads_dv = (tensor.transpose(0, 1)[None] for tensor in (dq, dk, dv))
     dtype = _cpu_dtype(q, longest)
     grad, q, k, v, out = _heads_first(dtype, grad, q, k, v, out)
-    for queries, keys, mask in _cpu_tiles(starts[: count + 1].tolist(), window, dtype):
+    for queries, keys, mask in _cpu_tiles(starts.tolist(), window, dtype):
         inputs = q[:, :, queries], k[:, :, keys], v[:, :, keys]
         outputs = out[:, :, queries], lse[None, :, queries]
         tile = torch_internals.cpu_flash_backward(grad[:, :, queries], *inputs, *outputs, mask)
@@ -161,22 +156,51 @@ def _fused_attention_backward(
     return dq, dk.to(dq.dtype), dv.to(dq.dtype)
 
 
+_FORWARD_AND_BACKWARD = {
+    "tiled": (_tiled_forward, _tiled_backward),
+    "flash2": (torch_internals.cuda_flash_forward, torch_internals.cuda_flash_backward),
+    "flash3": (flash.flash3_forward, flash.flash3_backward),
+    "flash4": (flash.flash4_forward, flash.flash4_backward),
+    "cudnn": (flash.cudnn_forward, flash.cudnn_backward),
+}
+
+
+@torch.library.custom_op("megatron_pp::attention", mutates_args=())
+def _fused_attention(
+    q: Tensor, k: Tensor, v: Tensor, starts: Tensor, extent: Tensor, window: int, kernel: str
+) -> tuple[Tensor, Tensor]:
+    count, longest = extent.tolist()
+    out, lse = _FORWARD_AND_BACKWARD[kernel][0](q, k, v, starts[: count + 1], longest, window)
+    return out.contiguous(), lse.contiguous()
+
+
+@torch.library.custom_op("megatron_pp::attention_backward", mutates_args=())
+def _fused_attention_backward(
+    grad: Tensor, saved: list[Tensor], window: int, kernel: str
+) -> tuple[Tensor, Tensor, Tensor]:
+    q, k, v, out, lse, starts, extent = saved
+    count, longest = extent.tolist()
+    backward = _FORWARD_AND_BACKWARD[kernel][1]
+    dq, dk, dv = backward(grad.contiguous(), q, k, v, out, lse, starts[: count + 1], longest, window)
+    return dq.contiguous(), dk.contiguous(), dv.contiguous()
+
+
 def _allocate_outputs(q: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
     return q.new_empty(q.shape), q.new_empty((q.shape[1], q.shape[0]), dtype=torch.float32)
 
 
-def _allocate_grads(grad: Tensor, q: Tensor, k: Tensor, v: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
-    return q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape)
+def _allocate_grads(grad: Tensor, saved: list[Tensor], *_: Any) -> tuple[Tensor, ...]:
+    return tuple(tensor.new_empty(tensor.shape) for tensor in saved[:3])
 
 
 def _save_for_backward(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    q, k, v, starts, extent, ctx.window = inputs
+    q, k, v, starts, extent, ctx.window, ctx.kernel = inputs
     ctx.save_for_backward(q, k, v, *output, starts, extent)
     ctx.mark_non_differentiable(output[1])
 
 
 def _backward(ctx: Any, grad: Tensor, _grad_lse: Tensor) -> tuple[Tensor | None, ...]:
-    return *_fused_attention_backward(grad, *ctx.saved_tensors, ctx.window), None, None, None
+    return *_fused_attention_backward(grad, list(ctx.saved_tensors), ctx.window, ctx.kernel), None, None, None, None
 
 
 _fused_attention.register_fake(_allocate_outputs)

@@ -13,6 +13,7 @@ _reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_sc
 _all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
 
 _NAME_BYTES = 64
+_SENDING_MULTIPROCESSORS = 2  # what NCCL itself gives a peer on another node
 
 
 class Peers:
@@ -25,9 +26,23 @@ class Peers:
         self.handle = torch.tensor(list(name.ljust(_NAME_BYTES).encode()), dtype=torch.uint8, device="cpu")
 
 
+def sparing_options(device: torch.device) -> Any:
+    """For a group whose sends may wait beside compute: NCCL may then hold only so many multiprocessors."""
+    if device.type != "cuda":
+        return None
+    options = dist.ProcessGroupNCCL.Options()
+    options.config.min_ctas, options.config.max_ctas = 1, _SENDING_MULTIPROCESSORS
+    return options
+
+
+def _has_reduce_scatter(tensor: Tensor) -> bool:
+    """gloo's is an all-reduce of a copy."""
+    return not tensor.is_cpu
+
+
 def start_reduce_to_shard(flat: Tensor, shard: slice, group: dist.ProcessGroup) -> Any:
     """Sums `flat` over the group. Once the returned work is done, only `flat[shard]` is meaningful."""
-    if flat.is_cpu:  # gloo's reduce-scatter is an all-reduce of a copy
+    if not _has_reduce_scatter(flat):
         return dist.all_reduce(flat, group=group, async_op=True)
     return _reduce_scatter(flat[shard], flat, group=group, async_op=True)
 
@@ -76,7 +91,7 @@ def _swap(parts: Tensor, handle: Tensor) -> Tensor:
 
 @torch.library.custom_op("megatron_pp::sum_own", mutates_args=())
 def _sum_own(parts: Tensor, handle: Tensor) -> Tensor:
-    if parts.is_cpu:  # half the traffic of gloo's reduce-scatter
+    if not _has_reduce_scatter(parts):  # half the traffic of an all-reduce
         return _swap(parts, handle).sum(0)
     total = parts.new_empty(parts.shape[1:])
     _reduce_scatter(total.view(-1), parts.contiguous().view(-1), group=_group(handle))

@@ -1,13 +1,14 @@
 """Cross-entropy in chunks of tokens. Each chunk of logits is overwritten with its own gradient."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from megatron_pp.kernels.collectives import Peers
 from megatron_pp.kernels.main_grad import main_grad_of
 from megatron_pp.kernels.matmul import add_weight_gradient, compute_dtype, input_gradient, project
+from megatron_pp.kernels.softmax import EAGER, SoftmaxStep
 
 NO_TARGET = -100
 
@@ -15,70 +16,48 @@ NO_TARGET = -100
 _GPU_CHUNK_TOKENS = 2048
 _CPU_CHUNK_TOKENS = 256
 _CPU_CHUNK_ELEMENTS = 1 << 24
-# A CPU walks the softmax's passes over this many logits at a time, so that they stay in its cache.
-_CPU_SOFTMAX_ELEMENTS = 1 << 19
-
-SoftmaxStep = Callable[[Tensor, Tensor, Tensor], Tensor]
+_VOCAB_MULTIPLE = 64  # cuBLAS's fast kernels need aligned rows of logits, which a vocabulary of 50,257 would not give
 
 
-def softmax_rows(logits: Tensor) -> int:
-    return max(1, _CPU_SOFTMAX_ELEMENTS // logits.shape[1]) if logits.is_cpu else len(logits)
+def spare_rows(vocab_size: int) -> int:
+    """The rows of zeros that follow a head in memory, and are multiplied with it."""
+    return -vocab_size % _VOCAB_MULTIPLE
 
 
-def eager_softmax_step(logits: Tensor, targets: Tensor, weights: Tensor) -> Tensor:
-    """Returns the weighted loss of [tokens, vocab] logits, and leaves its gradient in them."""
-    rows = softmax_rows(logits)
-    losses = []
-    for part, target, weight in zip(
-        *(t.split(rows) for t in (logits, targets[:, None], weights[:, None])), strict=True
-    ):
-        scores = part.float()
-        # The target's probability may underflow, and the highest cannot, so the loss is measured from that one.
-        below_highest = scores.amax(1, keepdim=True) - scores.gather(1, target)
-        torch.softmax(scores, 1, out=scores)
-        losses.append((below_highest - scores.amax(1, keepdim=True).log()) * weight)
-        scores.mul_(weight).scatter_add_(1, target, -weight)
-        if scores is not part:
-            part.copy_(scores)
-    return torch.cat(losses).sum()
-
-
-def fusable_softmax_step(logits: Tensor, targets: Tensor, weights: Tensor) -> Tensor:
-    """The same, written for a compiler to turn into one pass with no fp32 copy."""
-    scores = logits.float()
-    is_target = torch.arange(scores.shape[1], device=scores.device) == targets[:, None]
-    lse = scores.logsumexp(1)
-    picked = torch.where(is_target, scores, 0).sum(1)
-    logits.copy_(((scores - lse[:, None]).exp() - is_target.float()) * weights[:, None])
-    return ((lse - picked) * weights).sum()
-
-
-def compiles_softmax_step(device: torch.device) -> bool:
-    """On a CPU, Inductor's kernel is not reliably faster than the in-place passes."""
-    return device.type == "cuda"
+def with_spare_rows(matrix: Tensor, count: int) -> Tensor:
+    """A view of a head's weight or main gradient that takes in the zeros after it."""
+    return matrix.detach().as_strided((len(matrix) + count, matrix.shape[1]), matrix.stride()) if count else matrix
 
 
 class ChunkedCrossEntropy:
     """`scale` times the cross-entropy summed over the tokens that have a target."""
 
     def __init__(self) -> None:
-        self.softmax_step: SoftmaxStep = eager_softmax_step
+        self.softmax, self.add_weight_gradient = EAGER, add_weight_gradient
+        self.peers, self.first_id = Peers(), 0
+        """The ranks that split the vocabulary, and where this one's part starts."""
         self.chunked_as_width: int | None = None
         """Ranks that split the vocabulary unevenly must still cut the tokens alike."""
         self._host_chunk: Tensor | None = None
 
-    def from_hidden(self, hidden: Tensor, weight: Tensor, targets: Tensor, scale: Tensor) -> Tensor:
-        """Head and loss together. With a main gradient on `weight`, the result must be backpropagated unscaled."""
+    def softmax_step(self, logits: Tensor, targets: Tensor, weights: Tensor) -> Tensor:
+        return self.softmax.step(logits, targets, weights, self.peers, self.first_id)
+
+    def from_hidden(self, hidden: Tensor, weight: Tensor, targets: Tensor, scale: Tensor, spare: int = 0) -> Tensor:
+        """Head and loss together. With a main gradient on `weight`, the result must be backpropagated unscaled.
+
+        `spare` rows of zeros follow the weight and its main gradient in memory. The softmax does not see their logits.
+        """
         needs_grad = torch.is_grad_enabled()
-        return _FusedHeadLoss.apply(hidden.flatten(0, -2), weight, *_weigh(targets, scale), self, needs_grad)
+        return _FusedHeadLoss.apply(hidden.flatten(0, -2), weight, *_weigh(targets, scale), self, needs_grad, spare)
 
     def from_logits(self, logits: Tensor, targets: Tensor, scale: Tensor) -> Tensor:
         """Consumes `logits`: they hold the gradient afterwards."""
         tokens = chunk_tokens(self.chunked_as_width or logits.shape[-1], logits.device)
         return _LogitsLoss.apply(logits.flatten(0, -2), *_weigh(targets, scale), self.softmax_step, tokens)
 
-    def chunk_buffer(self, tokens: int, weight: Tensor) -> Tensor:
-        shape = (min(tokens, chunk_tokens(self.chunked_as_width or len(weight), weight.device)), len(weight))
+    def chunk_buffer(self, tokens: int, weight: Tensor, spare: int) -> Tensor:
+        shape = (min(tokens, chunk_tokens(self.chunked_as_width or len(weight), weight.device)), len(weight) + spare)
         if not weight.is_cpu:
             return weight.new_empty(shape)
         # Kept, because faulting in fresh pages costs a CPU as much as the product that fills them.
@@ -89,7 +68,7 @@ class ChunkedCrossEntropy:
 
 
 def chunk_tokens(vocab_size: int, device: torch.device) -> int:
-    if device.type == "cuda":
+    if device.type != "cpu":
         return _GPU_CHUNK_TOKENS
     return _CPU_CHUNK_TOKENS * (2 if 2 * _CPU_CHUNK_TOKENS * vocab_size <= _CPU_CHUNK_ELEMENTS else 1)
 
@@ -111,25 +90,27 @@ class _FusedHeadLoss(torch.autograd.Function):
         weights: Tensor,
         owner: ChunkedCrossEntropy,
         needs_grad: bool,
+        spare: int,
     ) -> Tensor:
-        main_grad = main_grad_of(weight)
+        main_grad, padded = main_grad_of(weight), with_spare_rows(weight, spare)
         grad_hidden = torch.empty_like(hidden) if needs_grad else None
         grad_weight = None
         if needs_grad and weight.requires_grad:
-            grad_weight = main_grad.total if main_grad else torch.zeros_like(weight, dtype=torch.float32)
-        buffer = owner.chunk_buffer(len(hidden), weight)
+            grad_weight = with_spare_rows(main_grad.total, spare) if main_grad else torch.zeros_like(padded).float()
+        buffer = owner.chunk_buffer(len(hidden), weight, spare)
         loss = weights.new_zeros(())
         for start in range(0, len(hidden), len(buffer)):
             chunk = slice(start, start + len(buffer))
             x = hidden[chunk]
-            logits = project(x, weight, out=buffer[: len(x)])  # [chunk, vocab]
-            loss += owner.softmax_step(logits, targets[chunk], weights[chunk])
+            logits = project(x, padded, out=buffer[: len(x)])  # [chunk, vocab + spare]
+            # The spare logits are zeros, and stay so as gradients.
+            loss += owner.softmax_step(logits[:, : len(weight)], targets[chunk], weights[chunk])
             if grad_hidden is not None:
-                grad_hidden[chunk] = input_gradient(logits, weight)
+                grad_hidden[chunk] = input_gradient(logits, padded)
             if grad_weight is not None:
-                add_weight_gradient(grad_weight, logits, x)
+                owner.add_weight_gradient(grad_weight, logits, x)
         ctx.main_grad = main_grad
-        ctx.save_for_backward(grad_hidden, None if main_grad else grad_weight)
+        ctx.save_for_backward(grad_hidden, None if main_grad or grad_weight is None else grad_weight[: len(weight)])
         return loss
 
     @staticmethod
@@ -137,7 +118,7 @@ class _FusedHeadLoss(torch.autograd.Function):
         grad_hidden, grad_weight = ctx.saved_tensors
         if ctx.main_grad:
             ctx.main_grad.added()
-        return grad_hidden * grad, None if grad_weight is None else grad_weight * grad, None, None, None, None
+        return grad_hidden * grad, None if grad_weight is None else grad_weight * grad, *[None] * 5
 
 
 class _LogitsLoss(torch.autograd.Function):

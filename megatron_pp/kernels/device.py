@@ -15,6 +15,7 @@ from typing import Any, Generic, TypeVar
 import torch
 from torch import Tensor
 
+from megatron_pp import torch_internals
 from megatron_pp.errors import ConfigError
 
 HOST = torch.device("cpu")
@@ -35,6 +36,15 @@ def select_device(local_rank: int) -> torch.device:
     return torch.device("cuda", local_rank)
 
 
+def visible_cards() -> int:
+    return torch.cuda.device_count() if torch.cuda.is_available() else 0
+
+
+def card_identity(device: torch.device) -> str | None:
+    """The same in every process that has this GPU, whatever its number there. None for a CPU."""
+    return str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else None
+
+
 def backend_for(device: torch.device) -> str:
     return "nccl" if device.type == "cuda" else "gloo"
 
@@ -48,6 +58,11 @@ def device_for(backend: str, local_rank: int) -> torch.device:
 
 def device_name(device: torch.device) -> str:
     return torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
+
+
+def capability(device: torch.device) -> tuple[int, int]:
+    """Of a GPU. The meta device, on which large jobs are set up and rehearsed, stands for an H100."""
+    return (9, 0) if device.type == "meta" else torch.cuda.get_device_capability(device)
 
 
 def to_device(tensor: Tensor, device: torch.device) -> Tensor:
@@ -100,6 +115,13 @@ class Stopwatch(Generic[Label]):
         return [(label, seconds_between(zero, start), seconds_between(zero, end)) for label, start, end in self._laps]
 
 
+def use_expandable_segments(device: torch.device) -> None:
+    """Keeps tensors of ever-changing sizes from fragmenting a GPU's memory, unless the user has decided otherwise."""
+    chosen = next(filter(None, map(os.environ.get, ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"))), "")
+    if device.type == "cuda" and "expandable_segments" not in chosen and "cudaMallocAsync" not in chosen:
+        torch_internals.set_allocator_settings(f"{chosen},expandable_segments:True".lstrip(","))
+
+
 def release_cached_memory(device: torch.device) -> None:
     """Hands freed memory back, so that another process can have it."""
     if device.type == "cuda":
@@ -138,18 +160,19 @@ def calm_socket_threads() -> None:
                 os.sched_setscheduler(int(name.parent.name), os.SCHED_BATCH, os.sched_param(0))
 
 
-def require_compiler(device: torch.device) -> None:
-    """Fails early, and plainly, where Inductor would fail in the middle of the first step."""
+def require_compiler(device: torch.device) -> str:
+    """Returns its path. Fails early, and plainly, where Inductor would fail in the middle of the first step."""
     if device.type == "cuda":
         language, variable, usual = "C", "CC", ["gcc", "clang"]
     else:
         language, variable, usual = "C++", "CXX", ["clang++" if sys.platform == "darwin" else "g++"]
     opt_out = "or turn compilation off with model_cfg.compile=None"
     candidates = [os.environ[variable]] if variable in os.environ else usual
-    if not any(shutil.which(name) for name in candidates):
+    if not (path := next(filter(None, map(shutil.which, candidates)), None)):
         raise ConfigError(
             f"compiling the model needs a {language} compiler, and {candidates[0]} was not found; "
             f"install one, point {variable} at it, {opt_out}"
         )
     if not Path(sysconfig.get_path("include"), "Python.h").exists():
         raise ConfigError(f"compiling the model needs Python's C headers; install python3-dev, {opt_out}")
+    return path

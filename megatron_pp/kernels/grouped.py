@@ -1,14 +1,17 @@
 """Grouped matmuls over rows sorted by expert, and the gathers that sort them."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.functional import grouped_mm, pad
 
+from megatron_pp.kernels import fp8
 from megatron_pp.kernels.main_grad import main_grad_of
-from megatron_pp.kernels.matmul import compute_dtype
+from megatron_pp.kernels.matmul import add_rows, compute_dtype
+from megatron_pp.kernels.products import Products
 
 _MULTIPLE = 8  # the kernel wants strides of 16 bytes
 
@@ -42,8 +45,6 @@ def _blocks(rows: Tensor) -> Tensor:
 
 def _multiply(rows: Tensor, weight: Tensor, ends: Tensor, transposed: bool) -> Tensor:
     width = weight.shape[1 if transposed else 2]
-    if not len(rows):
-        return rows.new_zeros(0, width)
     if (owners := _block_owners(rows, weight.shape, ends)) is not None:
         weight = weight.index_select(0, owners)
         return torch.bmm(_blocks(rows), weight.mT if transposed else weight).flatten(0, 1)
@@ -61,37 +62,71 @@ def _weight_gradient(grad: Tensor, rows: Tensor, ends: Tensor) -> Tensor:
 
 
 def _add_weight_gradient(total: Tensor, grad: Tensor, rows: Tensor, ends: Tensor) -> None:
-    if not len(rows):
-        return
     if (owners := _block_owners(rows, total.shape, ends)) is not None:
-        total.index_add_(0, owners, torch.bmm(_blocks(grad).mT, _blocks(rows)).float())
+        add_rows(total, owners, torch.bmm(_blocks(grad).mT, _blocks(rows)))
     else:
         total.add_(_weight_gradient(grad, rows, ends))
 
 
+def _groups(rows: Tensor, ends: Tensor) -> Sequence[Tensor]:
+    return rows.tensor_split(ends[:-1].tolist())
+
+
+def _multiply_in_turn(rows: Tensor, weight: Tensor, ends: Tensor, transposed: bool) -> Tensor:
+    matrices = (weight.mT if transposed else weight).to(rows.dtype)
+    return torch.cat([group @ matrix for group, matrix in zip(_groups(rows, ends), matrices, strict=True)])
+
+
+def _add_weight_gradients_in_turn(total: Tensor, grad: Tensor, rows: Tensor, ends: Tensor) -> None:
+    for matrix, grads, group in zip(total, _groups(grad, ends), _groups(rows, ends), strict=True):
+        matrix.add_(grads.T @ group)
+
+
+GROUPED_MM = Products(partial(_multiply, transposed=True), partial(_multiply, transposed=False), _add_weight_gradient)
+LOOP = Products(
+    partial(_multiply_in_turn, transposed=True),
+    partial(_multiply_in_turn, transposed=False),
+    _add_weight_gradients_in_turn,
+)
+"""One product for each expert. On a GPU, the host waits for the row counts."""
+FP8 = Products(fp8.project_groups, fp8.input_gradient_of_groups, _add_weight_gradient, fp8.convert)
+
+
 class _GroupedLinear(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, rows: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
-        ctx.save_for_backward(rows if weight.requires_grad else None, weight, ends)
-        ctx.main_grad = main_grad_of(weight)
-        return _multiply(rows, weight, ends, transposed=True)
+    """A rank's experts may get no rows at all, which the kernels never see."""
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
-        rows, weight, ends = ctx.saved_tensors
-        grad_rows = _multiply(grad, weight, ends, transposed=False) if ctx.needs_input_grad[0] else None
-        if ctx.main_grad is None:
-            return grad_rows, _weight_gradient(grad, rows, ends) if rows is not None and len(rows) else None, None
-        ctx.main_grad.contribute(_add_weight_gradient, grad, rows, ends)
-        return grad_rows, None, None
+    def forward(ctx: Any, rows: Tensor, weight: Tensor, ends: Tensor, products: Products, *converted: Tensor) -> Tensor:
+        ctx.save_for_backward(rows if weight.requires_grad else None, weight, ends, *converted)
+        ctx.main_grad, ctx.products = main_grad_of(weight), products
+        return products.project(rows, weight, ends, *converted) if len(rows) else rows.new_zeros(0, weight.shape[1])
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        rows, weight, ends, *converted = ctx.saved_tensors
+        grad_rows = grad_weight = None
+        if ctx.needs_input_grad[0]:
+            no_rows = grad.new_zeros(0, weight.shape[2])
+            grad_rows = ctx.products.input_gradient(grad, weight, ends, *converted) if len(grad) else no_rows
+        if ctx.main_grad:
+            ctx.main_grad.contribute(ctx.products.add_weight_gradient if len(grad) else _add_nothing, grad, rows, ends)
+        elif rows is not None and len(rows):
+            grad_weight = _weight_gradient(grad, rows, ends)
+        return grad_rows, grad_weight, None, None, *[None] * len(converted)
 
 
-def grouped_linear(rows: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
+def _add_nothing(*_: Tensor) -> None:
+    """Still a contribution, which the gradient's reduction counts."""
+
+
+def grouped_linear(
+    rows: Tensor, weight: Tensor, ends: Tensor, products: Products = GROUPED_MM, converted: tuple[Tensor, ...] = ()
+) -> Tensor:
     """Rows `ends[e - 1]` to `ends[e]` times `weight[e].T`. Every row belongs to a group, and is read.
 
     The rows are in `compute_dtype` and stay so, which spares a CPU without bf16 a conversion at each product.
     """
-    return _GroupedLinear.apply(rows.to(compute_dtype(weight)), weight, ends)
+    return _GroupedLinear.apply(rows.to(compute_dtype(weight)), weight, ends, products, *converted)
 
 
 class Padding(NamedTuple):

@@ -10,16 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megatron_pp.kernels import matmul, transformer_engine
+from megatron_pp.kernels import matmul
 from megatron_pp.kernels.main_grad import main_grad_of
 from megatron_pp.kernels.matmul import add_rows, compute_dtype
+from megatron_pp.kernels.products import Products
 
 Taps = tuple[Tensor, Tensor]
-
-
-def products(fp8: bool) -> Any:
-    """The module with a linear's three products."""
-    return transformer_engine if fp8 else matmul
 
 
 def tap_dtype(weight: Tensor, is_head: bool) -> torch.dtype:
@@ -29,46 +25,49 @@ def tap_dtype(weight: Tensor, is_head: bool) -> torch.dtype:
 
 class _Linear(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, fp8: bool) -> Tensor:
-        ctx.is_frozen, ctx.fp8 = not weight.requires_grad, fp8
-        ctx.save_for_backward(*([weight] if ctx.is_frozen else [weight, x]))
-        return products(fp8).project(x, weight)
+    def forward(ctx: Any, x: Tensor, weight: Tensor, products: Products, *converted: Tensor) -> Tensor:
+        ctx.products = products
+        ctx.save_for_backward(x if weight.requires_grad else None, weight, *converted)
+        return products.project(x, weight, *converted)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None]:
-        weight, *x = ctx.saved_tensors
-        grad_weight = None if ctx.is_frozen else matmul.input_gradient(grad.T, *x)
-        return products(ctx.fp8).input_gradient(grad, weight), grad_weight, None
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight, *converted = ctx.saved_tensors
+        grad_weight = None if x is None else matmul.input_gradient(grad.T, x)
+        return ctx.products.input_gradient(grad, weight, *converted), grad_weight, None, *[None] * len(converted)
 
 
 class _TappedLinear(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, weight: Tensor, fp8: bool, kept: Tensor, x_tap: Tensor, grad_tap: Tensor
+        ctx: Any,
+        x: Tensor,
+        x_tap: Tensor,
+        grad_tap: Tensor,
+        kept: Tensor,
+        weight: Tensor,
+        products: Products,
+        *converted: Tensor,
     ) -> Tensor:
-        ctx.save_for_backward(kept, weight)
-        ctx.tap_dtype, ctx.fp8 = x_tap.dtype, fp8
-        return products(fp8).project(x, weight)
+        ctx.save_for_backward(kept, weight, *converted)
+        ctx.tap_dtype, ctx.products = x_tap.dtype, products
+        return products.project(x, weight, *converted)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None, Tensor, Tensor]:
-        kept, weight = ctx.saved_tensors
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        kept, weight, *converted = ctx.saved_tensors
         grad = grad.to(ctx.tap_dtype)
-        return (
-            products(ctx.fp8).input_gradient(grad, weight),
-            None,
-            None,
-            None,
-            kept.to(ctx.tap_dtype),
-            grad,
-        )
+        grad_x = ctx.products.input_gradient(grad, weight, *converted)
+        return grad_x, kept.to(ctx.tap_dtype), grad, None, None, None, *[None] * len(converted)
 
 
-def linear(x: Tensor, weight: Tensor, taps: Taps | None, kept: Tensor, fp8: bool = False) -> Tensor:
+def linear(
+    x: Tensor, weight: Tensor, taps: Taps | None, kept: Tensor, products: Products, converted: tuple[Tensor, ...]
+) -> Tensor:
     """`x @ weight.T` for x of [tokens, in]. The taps get `kept`: x, or the part from which x was gathered."""
     if taps is None:
-        return _Linear.apply(x, weight, fp8)
-    return _TappedLinear.apply(x, weight.detach(), fp8, kept.detach(), *taps)
+        return _Linear.apply(x, weight, products, *converted)
+    return _TappedLinear.apply(x, *taps, kept.detach(), weight.detach(), products, *converted)
 
 
 class _Embedding(torch.autograd.Function):

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from megatron_pp.kernels.products import Products
 from megatron_pp.torch_internals import cpu_multiplies_bf16
 
 CPU_MULTIPLIES_BF16 = cpu_multiplies_bf16()
@@ -65,6 +66,14 @@ def add_weight_gradient(total: Tensor, grad: Tensor, x: Tensor) -> None:
                 rows.addmm_(columns.to(dtype).T, x)
             else:  # the CPU has no product with bf16 inputs and an fp32 result
                 rows.add_(columns.T @ x)
+
+
+def add_rounded_weight_gradient(total: Tensor, grad: Tensor, x: Tensor) -> None:
+    """The same through a product in the operands' dtype, which costs a rounding and a pass."""
+    total.add_(grad.T @ x.to(grad.dtype))
+
+
+PRODUCTS = Products(project, input_gradient, add_weight_gradient)
 
 
 def add_rows(total: Tensor, index: Tensor, rows: Tensor) -> None:

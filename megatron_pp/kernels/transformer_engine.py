@@ -13,22 +13,20 @@ import torch
 from torch import Tensor
 
 from megatron_pp.errors import ConfigError
-
-WIDTH_MULTIPLE = 16
-"""Both dimensions of a weight must be multiples of this. Token counts are padded to it."""
+from megatron_pp.kernels.fp8 import WIDTH_MULTIPLE
+from megatron_pp.kernels.products import Products
 
 _OLDEST = (2, 10)  # before it, `general_gemm` wanted a workspace
-_OPT_OUT = "or set model_cfg.fp8=false"
-_INSTALL = f"install it with `pip install --no-build-isolation -U 'transformer_engine[pytorch]'`, {_OPT_OUT}"
+_INSTALL = "install it with `pip install --no-build-isolation -U 'transformer_engine[pytorch]'`"
 
 
 def require(device: torch.device) -> None:
-    """Fails before the first step unless `device` can multiply in FP8."""
-    needs = "model_cfg.fp8=true needs Transformer Engine and a GPU with FP8"
+    """Raises unless `device` can multiply in FP8."""
+    needs = "it needs Transformer Engine and a GPU with FP8"
     if importlib.util.find_spec("transformer_engine") is None:
         raise ConfigError(f"{needs}, and transformer_engine is not installed; {_INSTALL}")
     if device.type != "cuda":
-        raise ConfigError(f"{needs}, and this run is on the CPU; run on a GPU, {_OPT_OUT}")
+        raise ConfigError(f"{needs}, and this run is on the CPU")
     try:
         library = importlib.import_module("transformer_engine.pytorch")
         version = importlib.metadata.version("transformer_engine")
@@ -38,7 +36,7 @@ def require(device: torch.device) -> None:
         raise ConfigError(f"{needs}, and release {version} is older than {_OLDEST[0]}.{_OLDEST[1]}; {_INSTALL}")
     is_available, reason = library.is_fp8_available(return_reason=True)
     if not is_available:
-        raise ConfigError(f"{needs}, and this card has none ({reason.rstrip('.')}); use a newer card, {_OPT_OUT}")
+        raise ConfigError(f"{needs}, and this card has none ({reason.rstrip('.')})")
 
 
 def _quantize(matrix: Tensor, *, is_gradient: bool = False, by_columns: bool = False) -> Any:
@@ -47,7 +45,7 @@ def _quantize(matrix: Tensor, *, is_gradient: bool = False, by_columns: bool = F
     from transformer_engine_torch import DType
 
     rows, columns = (-size % WIDTH_MULTIPLE for size in matrix.shape)
-    if rows or columns:  # zeros change neither the scale nor the sums
+    if rows or columns:  # tokens are padded; zeros change neither the scale nor the sums
         matrix = torch.nn.functional.pad(matrix, (0, columns, 0, rows))
     dtype = DType.kFloat8E5M2 if is_gradient else DType.kFloat8E4M3
     quantizer = Float8CurrentScalingQuantizer(dtype, matrix.device, rowwise=True, columnwise=by_columns)
@@ -99,3 +97,5 @@ def _allocate_input_gradient(grad: Tensor, weight: Tensor) -> Tensor:
 
 project.register_fake(_allocate_projection)
 input_gradient.register_fake(_allocate_input_gradient)
+
+PRODUCTS = Products(project, input_gradient, add_weight_gradient)

@@ -23,6 +23,7 @@ from megatron_pp.launch.slurm import requeue_job
 from megatron_pp.launch.stopping import SavedAndInterrupted
 from megatron_pp.monitor.describe import describe_model
 from megatron_pp.monitor.terminal import log_to_terminal
+from megatron_pp.tuning.pins import pins_of
 
 EXIT_FAILED = 1
 EXIT_INTERRUPTED = 130
@@ -96,6 +97,7 @@ def _read_command_line(experiment: Experiment, argv: Sequence[str] | None, place
 def _resolve(asked: Experiment, overrides: Sequence[str], world_size: int) -> Experiment:
     """A pretrained model or a saved adapter may replace a recipe's architecture, but not what was typed with it."""
     resolved = asked.resolved(world_size)
+    pins_of(resolved.model_cfg, resolved.optim_cfg)  # so that --dry-run finds a misspelt kernel too
     typed = {full_key(type(asked), override) for override in overrides}
     cfg, theirs = resolved.model_cfg, resolved.model_cfg.architecture()
     for key, value in asked.model_cfg.architecture().items():

@@ -1,4 +1,4 @@
-"""Connections between rank 0 and each other rank, which work while every collective is stuck.
+"""Connections that join the ranks in a tree under rank 0, and work while every collective is stuck.
 
 They are plain sockets because a store's calls block when its host freezes, and say nothing when a client dies.
 """
@@ -10,16 +10,26 @@ import secrets
 import selectors
 import socket
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from megatron_pp.errors import ConfigError
+from megatron_pp.launch.pulse import PULSE
 from megatron_pp.parallel.mesh import Mesh
 
 Message = dict[str, Any]
 
+_MOST_CHILDREN = 64  # so that no rank's work grows with the job
 _CONNECT_SECONDS = 60
 _GOODBYE_SECONDS = 2
+
+
+def parent_of(rank: int) -> int | None:
+    return (rank - 1) // _MOST_CHILDREN if rank else None
+
+
+def children_of(rank: int, world_size: int) -> range:
+    return range(rank * _MOST_CHILDREN + 1, min((rank + 1) * _MOST_CHILDREN + 1, world_size))
 
 
 class _Link:
@@ -42,24 +52,27 @@ class Links:
     def __len__(self) -> int:
         return len(self._links)
 
-    def connect(self, mesh: Mesh, on_one_node: bool) -> None:
+    def descriptors(self) -> list[int]:
+        return [link.connection.fileno() for link in self._links.values()]
+
+    def connect(self, mesh: Mesh, on_one_node: bool, on_first_node: bool) -> None:
         """Every rank calls it."""
+        parent, children = parent_of(mesh.rank), children_of(mesh.rank, mesh.world_size)
+        first_host = "127.0.0.1" if on_one_node else os.environ.get("MASTER_ADDR") or socket.gethostname()
+        first_host, password = mesh.from_first((first_host, secrets.token_hex(16).encode()))
         with contextlib.ExitStack() as closing:
-            invitation = None
+            address = None
             with mesh.failing_together(), _explained():
-                if mesh.rank == 0:
-                    server = closing.enter_context(_listen(on_one_node, mesh.world_size))
-                    host = "127.0.0.1" if on_one_node else os.environ.get("MASTER_ADDR") or socket.gethostname()
-                    invitation = (host, server.getsockname()[1]), secrets.token_hex(16).encode()
-            invitation = mesh.gather(invitation)[0]
-            assert invitation is not None
-            address, password = invitation
+                if children:
+                    server = closing.enter_context(_listen(on_one_node, len(children)))
+                    address = first_host if on_first_node else _own_address(first_host), server.getsockname()[1]
+            addresses: list[Any] = mesh.gather(address)
             with mesh.failing_together(), _explained():
-                if mesh.rank:
-                    connection = socket.create_connection(address, _CONNECT_SECONDS)
+                if parent is not None:
+                    connection = socket.create_connection(addresses[parent], _CONNECT_SECONDS)
                     connection.sendall(password + mesh.rank.to_bytes(4))
-                    self._add(0, connection)
-                while mesh.rank == 0 and len(self) < mesh.world_size - 1:
+                    self._add(parent, connection)
+                while not all(child in self._links for child in children):
                     self._admit(server.accept()[0], password)
 
     def _admit(self, connection: socket.socket, password: bytes) -> None:
@@ -78,17 +91,20 @@ class Links:
         self._links[rank] = _Link(connection)
         self._selector.register(connection, selectors.EVENT_READ, rank)
 
-    def send(self, message: Message, may_drop: bool = False) -> None:
-        """To every linked rank. `may_drop` passes over one that is not reading."""
+    def send(self, message: Message, to: Iterable[int | None] | None = None, may_drop: bool = False) -> None:
+        """To every linked rank, or to those of `to`. `may_drop` passes over one that is not reading."""
         line = json.dumps(message).encode() + b"\n"
-        for link in self._links.values():
+        for link in [self._links[rank] for rank in (self if to is None else to) if rank in self._links]:
             if not (may_drop and link.unsent):
                 link.unsent += line
             with contextlib.suppress(OSError):  # a broken link shows in `receive`
                 link.unsent = link.unsent[link.connection.send(link.unsent) :]
 
     def receive(self, seconds: float) -> list[tuple[int, Message | None]]:
-        """What has come from which rank, after waiting for anything or for `wake`. None ends a link."""
+        """What has come from which rank, after waiting for anything or for `wake`. None ends a link.
+
+        A pulse comes as an empty message.
+        """
         news: list[tuple[int, Message | None]] = []
         for key, _ in self._selector.select(seconds):
             if (rank := key.data) is None:
@@ -101,7 +117,9 @@ class Links:
                 continue
             except OSError:
                 data = b""
-            *lines, link.received = (link.received + data).split(b"\n")
+            *lines, link.received = (link.received + data.replace(PULSE, b"")).split(b"\n")
+            if PULSE in data:
+                news.append((rank, {}))
             news += [(rank, json.loads(line)) for line in lines]
             if not data:
                 self.drop(rank)
@@ -115,6 +133,8 @@ class Links:
     def drop(self, rank: int) -> None:
         if link := self._links.pop(rank, None):
             self._selector.unregister(link.connection)
+            with contextlib.suppress(OSError):  # the pulse's process has the socket open too
+                link.connection.shutdown(socket.SHUT_RDWR)
             link.connection.close()
 
     def close(self) -> None:
@@ -131,6 +151,14 @@ class Links:
             resource.close()
 
 
+def _own_address(first_host: str) -> str:
+    """On the network that leads to the first node. A datagram socket picks it without sending anything."""
+    family, kind, _, _, destination = socket.getaddrinfo(first_host, 1, type=socket.SOCK_DGRAM)[0]
+    with socket.socket(family, kind) as probe:
+        probe.connect(destination)
+        return probe.getsockname()[0]
+
+
 def _listen(on_one_node: bool, backlog: int) -> socket.socket:
     both = not on_one_node and socket.has_dualstack_ipv6()
     family = socket.AF_INET6 if both else socket.AF_INET
@@ -145,6 +173,6 @@ def _explained() -> Iterator[None]:
         yield
     except OSError as error:
         raise ConfigError(
-            f"cannot connect the ranks' heartbeats to rank 0: {error.strerror or error}; set MASTER_ADDR to an "
-            "address of its node, raise `ulimit -n`, or do without them with trainer_cfg.heartbeat_timeout=None"
+            f"cannot connect the ranks' heartbeats: {error.strerror or error}; set MASTER_ADDR to an "
+            "address of the first node, raise `ulimit -n`, or do without them with trainer_cfg.heartbeat_timeout=None"
         ) from error

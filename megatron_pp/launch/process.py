@@ -1,6 +1,7 @@
 """This process's place in its job, as the variables of torchrun or srun give it."""
 
 import os
+import time
 from datetime import timedelta
 from typing import NamedTuple
 
@@ -8,9 +9,19 @@ import torch
 import torch.distributed as dist
 
 from megatron_pp.errors import ConfigError
-from megatron_pp.kernels.device import backend_for, device_for, reuse_host_memory, select_device
+from megatron_pp.kernels.device import (
+    backend_for,
+    card_identity,
+    device_for,
+    reuse_host_memory,
+    select_device,
+    visible_cards,
+)
 from megatron_pp.launch import slurm
+from megatron_pp.launch.open_files import make_room_for
 from megatron_pp.launch.rendezvous import store_at, store_beside_torchruns
+
+_TELLING_SECONDS = 10
 
 
 class Place(NamedTuple):
@@ -49,20 +60,51 @@ def started_by_torchrun() -> bool:
 def join_job(timeout: timedelta | None = None) -> torch.device:
     """Returns this rank's device, after starting the process group if the job needs one and has none."""
     place = current_place()
-    # With --gpus-per-task, each of srun's tasks sees only its own.
-    gpu = 0 if slurm.started_by_srun() and os.environ.get("SLURM_GPUS_PER_TASK") else place.local_rank
+    card = _card_index(place)
     if dist.is_initialized():
-        return device_for(dist.get_backend(), gpu)
-    device = select_device(gpu)
+        return device_for(dist.get_backend(), card)
+    device = select_device(card)
     if place.world_size > 1:
+        # NCCL then connects a communicator when it is made, not at the first use of each algorithm.
+        os.environ.setdefault("NCCL_RUNTIME_CONNECT", "0")
+        store = _store(place)
+        if identity := card_identity(device):
+            _require_own_card(store, place, identity)
         dist.init_process_group(
-            backend_for(device), timeout=timeout, store=_store(place), rank=place.rank, world_size=place.world_size
+            backend_for(device), timeout=timeout, store=store, rank=place.rank, world_size=place.world_size
         )
         torch.set_num_threads(shared_threads(place))
     return device
 
 
+def _card_index(place: Place) -> int:
+    """Among the visible cards. srun may show a task all of its node's, or only those that are bound to it."""
+    return place.local_rank % max(1, visible_cards()) if slurm.started_by_srun() else place.local_rank
+
+
+def _require_own_card(store: dist.Store, place: Place, identity: str) -> None:
+    """NCCL would refuse two ranks on one card too, but with a traceback and no advice."""
+    store = dist.PrefixStore("megatron_pp/cards", store)
+    if (owner := int(store.compare_set(identity, "", str(place.rank)))) != place.rank:
+        store.set("clash", f"ranks {min(owner, place.rank)} and {max(owner, place.rank)}")
+    if store.add("arrived", 1) == place.world_size:
+        store.set("outcome", store.get("clash").decode() if store.check(["clash"]) else "")
+    if clash := store.get("outcome").decode():
+        store.add("told", 1)
+        deadline = time.monotonic() + _TELLING_SECONDS  # the store ends with rank 0
+        while place.rank == 0 and store.add("told", 0) < place.world_size and time.monotonic() < deadline:
+            time.sleep(0.02)
+        error = ConfigError(
+            f"{clash} have the same GPU; start one rank for each card, as `srun --ntasks-per-node=8 --gpus-per-node=8` "
+            "does, or set CUDA_VISIBLE_DEVICES= (empty) to train on the CPU"
+        )
+        error.on_every_rank = True
+        raise error
+
+
 def _store(place: Place) -> dist.Store:
+    uses_torchruns = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+    make_room_for(place.world_size, place.rank == 0, os.getppid() if uses_torchruns and place.rank == 0 else None)
     if slurm.started_by_srun():
         host = os.environ.get("MASTER_ADDR") or slurm.first_node_address()
         return store_at(host, _integer_variable("MASTER_PORT", slurm.step_port()), place.rank, place.world_size)
@@ -71,7 +113,7 @@ def _store(place: Place) -> dist.Store:
             f"WORLD_SIZE={place.world_size} is set without {', '.join(missing)}; "
             "launch with torchrun, or unset WORLD_SIZE to run one process"
         )
-    connect = store_beside_torchruns if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True" else store_at
+    connect = store_beside_torchruns if uses_torchruns else store_at
     return connect(os.environ["MASTER_ADDR"], _integer_variable("MASTER_PORT", 0), place.rank, place.world_size)
 
 

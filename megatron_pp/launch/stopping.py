@@ -9,8 +9,6 @@ import time
 from collections.abc import Iterator
 from typing import Any, Self
 
-import torch
-
 from megatron_pp.errors import TrainingStopped
 from megatron_pp.launch.job_folder import is_told_to_stop
 from megatron_pp.launch.process import current_place, started_by_torchrun
@@ -96,7 +94,7 @@ class StopRequests:
         # SIGUSR1 kills a plain torchrun, and never reaches its workers.
         if self._launcher not in (None, os.getppid()):
             self.request(Reason.LAUNCHER_GONE)
-        self.agreed = Reason(int(mesh.max(torch.tensor(int(self._mine), device=mesh.device))))
+        self.agreed = Reason(int(*mesh.highest(self._mine)))
         return self.agreed
 
     def _catch(self, number: int, handler: Any) -> None:

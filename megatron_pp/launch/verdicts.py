@@ -7,7 +7,7 @@ import socket
 import sys
 import traceback
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Literal, NamedTuple
 
 import psutil
@@ -17,7 +17,7 @@ from megatron_pp.errors import MegatronPPError
 Stack = Sequence[tuple[str, int, str]]
 """File, line and function, innermost last."""
 
-_MOST_FRAMES, _MOST_STACKS, _MOST_NAMES = 40, 6, 4
+_MOST_FRAMES, _MOST_CROWDS, _MOST_STACKS, _MOST_NAMES = 40, 16, 6, 4
 _WAITING_CALL = re.compile(r"\.(wait|item|tolist|synchronize)\(")  # on a GPU, any read waits for the collectives
 
 
@@ -36,6 +36,14 @@ class Member(NamedTuple):
         return f"rank {self.rank} (process {self.pid} on {self.node})"
 
 
+class Crowd(NamedTuple):
+    """Ranks with the same stack."""
+
+    stack: Stack
+    size: int
+    first_ranks: Sequence[int]
+
+
 class Verdict(NamedTuple):
     kind: Literal["died", "silent", "failed", "stalled"]
     culprits: list[int]
@@ -51,7 +59,7 @@ def stack_of(thread: int) -> Stack:
 
 def lost(kind: Literal["died", "silent"], members: Sequence[Member], stack: Stack, when: str) -> Verdict:
     fault = "died" if kind == "died" else "stopped answering"
-    text = f"{_names(members)} {fault} {when}. Rank {members[0].rank} was last seen at:\n{_format(stack)}"
+    text = f"{_names(members, len(members))} {fault} {when}. Rank {members[0].rank} was last seen at:\n{_format(stack)}"
     return Verdict(kind, [member.rank for member in members], text)
 
 
@@ -60,15 +68,24 @@ def failed(member: Member, error: BaseException) -> Verdict:
     return Verdict("failed", [member.rank], f"{member} failed:{account[-20_000:].rstrip()}")
 
 
-def stalled(stacks: Mapping[Member, Stack], task: str, seconds: float) -> Verdict:
-    """Ranks with one stack are listed together, and those that are not waiting for another come first."""
+def merged(crowds: Iterable[Crowd]) -> list[Crowd]:
+    """One for each stack, the smallest first. Only so many are kept, as they travel with every heartbeat."""
     alike = defaultdict(list)
-    for member, stack in sorted(stacks.items()):
-        alike[tuple((file, line, function) for file, line, function in stack)].append(member)
+    for stack, size, ranks in crowds:
+        alike[tuple((file, line, function) for file, line, function in stack)].append((size, ranks))
+    joined = (
+        Crowd(stack, sum(size for size, _ in parts), sorted(rank for _, ranks in parts for rank in ranks)[:_MOST_NAMES])
+        for stack, parts in alike.items()
+    )
+    return sorted(joined, key=lambda crowd: (crowd.size, crowd.first_ranks))[:_MOST_CROWDS]
+
+
+def stalled(crowds: Sequence[Crowd], members: Sequence[Member], task: str, seconds: float) -> Verdict:
+    """Ranks that are not waiting for another come first."""
     parts = [f"{task} has not ended in {seconds:g} s; if it is only slow, raise trainer_cfg.step_timeout"]
-    for stack in sorted(alike, key=lambda stack: (_is_waiting(stack), len(alike[stack])))[:_MOST_STACKS]:
-        state = f"{'is' if len(alike[stack]) == 1 else 'are'} {'waiting' if _is_waiting(stack) else 'stuck'}"
-        parts.append(f"{_names(alike[stack])} {state} at:\n{_format(stack)}")
+    for stack, size, ranks in sorted(crowds, key=lambda crowd: _is_waiting(crowd.stack))[:_MOST_STACKS]:
+        state = f"{'is' if size == 1 else 'are'} {'waiting' if _is_waiting(stack) else 'stuck'}"
+        parts.append(f"{_names([members[rank] for rank in ranks], size)} {state} at:\n{_format(stack)}")
     return Verdict("stalled", [], "\n".join(parts))
 
 
@@ -77,8 +94,8 @@ def _is_waiting(stack: Stack) -> bool:
     return "/torch/distributed/" in file or bool(_WAITING_CALL.search(linecache.getline(file, line)))
 
 
-def _names(members: Sequence[Member]) -> str:
-    others = len(members) - _MOST_NAMES
+def _names(members: Sequence[Member], count: int) -> str:
+    others = count - _MOST_NAMES
     return ", ".join(map(str, members[:_MOST_NAMES])) + (f" and {others} more" if others > 0 else "")
 
 

@@ -1,10 +1,12 @@
 """Ends a job that has a dead, frozen or hung rank, and names it.
 
 A thread on each rank sends a heartbeat that carries its stack, since a dead or frozen rank cannot be asked for one.
-Rank 0 watches the others and they watch rank 0. Whoever reaches a verdict passes it on.
+A process beside the rank sends a pulse, which does not need the GIL. Each rank watches its parent and children in a
+tree, and whoever reaches a verdict passes it on.
 """
 
 import contextlib
+import itertools
 import math
 import os
 import threading
@@ -17,13 +19,14 @@ import psutil
 from megatron_pp.config.trainer import TrainerConfig
 from megatron_pp.errors import MegatronPPError
 from megatron_pp.launch import verdicts
-from megatron_pp.launch.links import Links
-from megatron_pp.launch.verdicts import Member, Stack, Verdict
+from megatron_pp.launch.links import Links, children_of, parent_of
+from megatron_pp.launch.pulse import Pulse
+from megatron_pp.launch.stopping import sparing_child_processes
+from megatron_pp.launch.verdicts import Crowd, Member, Stack, Verdict
 from megatron_pp.parallel.mesh import Mesh
 
 _SLOW_FACTOR = 10
-_LEAST_PERIOD = 0.25
-_RANKS_HEARD_A_SECOND = 500  # rank 0 hears them in Python, beside its training
+_LONGEST_PERIOD = 0.25
 _CAUSE_SECONDS = 0.5  # a death breaks its peers' collectives, and their errors may be heard of first
 _UNWIND_SECONDS = 5
 _LEAST_COLLECTIVE_SECONDS = 30 * 60  # start-up has no other limit
@@ -48,7 +51,9 @@ class Watchdog:
         self._cfg, self._mesh = cfg, mesh
         self._silence = cfg.heartbeat_timeout or math.inf
         shortest = min(self._silence, cfg.step_timeout or math.inf)
-        self._period = min(shortest / 5, max(_LEAST_PERIOD, mesh.world_size / _RANKS_HEARD_A_SECOND))
+        self._period = min(shortest / 5, _LONGEST_PERIOD)
+        self._parent, self._children = parent_of(mesh.rank), children_of(mesh.rank, mesh.world_size)
+        self._pulse: Pulse | None = None
         self._longest_tick = shortest / 3
         self._task = _Task("start-up", math.inf)
         self._trainer = threading.get_ident()
@@ -61,11 +66,16 @@ class Watchdog:
 
     def expect(self, task: str, is_slow: bool = False) -> None:
         """Starts the clock of `step_timeout` again. A slow task is one that compiles or writes."""
-        self._task = _Task(task, (self._cfg.step_timeout or math.inf) * (_SLOW_FACTOR if is_slow else 1))
+        self._begin(_Task(task, (self._cfg.step_timeout or math.inf) * (_SLOW_FACTOR if is_slow else 1)))
 
     def relax(self, task: str) -> None:
         """Only heartbeats are checked from here on."""
-        self._task = _Task(task, math.inf)
+        self._begin(_Task(task, math.inf))
+
+    def _begin(self, task: _Task) -> None:
+        self._task = task
+        if self._pulse:
+            self._pulse.allow(*task)
 
     def __enter__(self) -> Self:
         self._members = self._mesh.gather(Member.me(self._mesh.rank))
@@ -73,7 +83,12 @@ class Watchdog:
         self._neighbours = [member for member in self._members if member.node == self._me.node]
         self._links = Links()
         if self._cfg.heartbeat_timeout and self._mesh.world_size > 1:
-            self._links.connect(self._mesh, on_one_node=self._neighbours == self._members)
+            on_one_node, on_first_node = self._neighbours == self._members, self._neighbours[0].rank == 0
+            self._links.connect(self._mesh, on_one_node, on_first_node)
+            with sparing_child_processes():
+                self._pulse = Pulse(self._links.descriptors(), self._period, self._longest_tick, str(self._me))
+        self._crowds: dict[int, list[Crowd]] = {}
+        """The stacks of each child and of the ranks under it."""
         self._stacks: dict[int, Stack] = dict.fromkeys(self._links, ())
         self._heard_at = dict.fromkeys(self._links, 0.0)
         self._clock, self._ticked_at = 0.0, time.monotonic()
@@ -88,6 +103,8 @@ class Watchdog:
         self._leaving.set()
         self._links.wake()
         self._thread.join()
+        if self._pulse:
+            self._pulse.close()
         self._links.close()
         if error is not None and is_news and not isinstance(error, MegatronPPError) and self._mesh.world_size > 1:
             if is_aftermath:
@@ -109,8 +126,6 @@ class Watchdog:
             if self._leaving.is_set():
                 if self._own_failure is None or not self._links:
                     return None
-                if self._failure is None and self._me.rank:
-                    self._links.send({"failure": self._own_failure})
                 self._note_failure(self._own_failure)
             if verdict := self._listen(until=min(next_beat, self._failure_due)):
                 return verdict
@@ -120,8 +135,11 @@ class Watchdog:
                 task, task_began = self._task, self._clock
             if self._clock >= next_beat:
                 next_beat = self._clock + self._period
-                self._links.send({"stack": verdicts.stack_of(self._trainer)}, may_drop=True)
-                if verdict := self._judge(task, is_overdue=self._clock - task_began > task.seconds):
+                stack = verdicts.stack_of(self._trainer)
+                crowds = verdicts.merged([Crowd(stack, 1, [self._me.rank]), *itertools.chain(*self._crowds.values())])
+                self._links.send({"stack": stack, "crowds": crowds}, to=[self._parent], may_drop=True)
+                self._links.send({"stack": stack}, to=self._children, may_drop=True)
+                if verdict := self._judge(task, crowds, is_overdue=self._clock - task_began > task.seconds):
                     return verdict
 
     def _listen(self, until: float) -> Verdict | None:
@@ -136,12 +154,14 @@ class Watchdog:
             self._heard_at[rank] = self._clock
             if "stack" in message:
                 self._stacks[rank] = message["stack"]
+                self._crowds[rank] = message.get("crowds", [])
             elif "verdict" in message:
                 return Verdict(*message["verdict"])
             elif "failure" in message:
                 self._note_failure(Verdict(*message["failure"]))
-            else:
+            elif "leaving" in message:
                 self._links.drop(rank)
+                self._crowds.pop(rank, None)
                 del self._heard_at[rank]
         return None
 
@@ -149,18 +169,17 @@ class Watchdog:
         """The first becomes rank 0's verdict, unless a death explains it. The others wait to be told."""
         if self._failure is None:
             self._failure = failure
+            self._links.send({"failure": failure}, to=[self._parent])
             self._failure_due = self._clock + (_UNWIND_SECONDS if self._me.rank else _CAUSE_SECONDS)
 
-    def _judge(self, task: _Task, is_overdue: bool) -> Verdict | None:
+    def _judge(self, task: _Task, crowds: list[Crowd], is_overdue: bool) -> Verdict | None:
         limit = min(self._silence, task.seconds / 2) if is_overdue else self._silence
         if silent := sorted(rank for rank, at in self._heard_at.items() if self._clock - at > limit):
             key = "step_timeout" if is_overdue else "heartbeat_timeout"
             when = f"during {task.name} (trainer_cfg.{key}={getattr(self._cfg, key):g})"
             return verdicts.lost("silent", [self._members[rank] for rank in silent], self._stacks[silent[0]], when)
-        if is_overdue and 0 not in self._heard_at:  # rank 0 has everyone's stack, so it speaks if it can
-            stacks = {self._members[rank]: self._stacks[rank] for rank in self._heard_at}
-            stacks[self._me] = verdicts.stack_of(self._trainer)
-            return verdicts.stalled(stacks, task.name, task.seconds)
+        if is_overdue and self._parent not in self._heard_at:  # the root has everyone's stack, so it speaks if it can
+            return verdicts.stalled(crowds, self._members, task.name, task.seconds)
         return None
 
     def _carry_out(self, verdict: Verdict) -> None:

@@ -1,47 +1,43 @@
-"""Hands a stage's linears and norms to the optional GPU libraries."""
+"""Hands a stage's layers the kernels that were chosen for them."""
 
-import torch
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
 
-from megatron_pp.config.model import MegatronPPModelConfig
-from megatron_pp.config.optim import OptimConfig
-from megatron_pp.errors import ConfigError
-from megatron_pp.kernels import apex, transformer_engine
+from megatron_pp.kernels import grouped, matmul
+from megatron_pp.kernels.products import Products
+from megatron_pp.model.block import Attention
 from megatron_pp.model.decoder import Decoder
-from megatron_pp.model.layers import Linear, RMSNorm
+from megatron_pp.model.layers import GroupedLinear, Linear, RMSNorm
 
 
-def require_backends(cfg: MegatronPPModelConfig, optim_cfg: OptimConfig | None, device: torch.device) -> None:
-    if cfg.fp8:
-        _require_fp8_widths(cfg)
-        transformer_engine.require(device)
-    if cfg.norm_backend == "apex":
-        apex.require_norm(device)
-    if optim_cfg and optim_cfg.backend == "apex":
-        apex.require_adam(device)
-
-
-def _require_fp8_widths(cfg: MegatronPPModelConfig) -> None:
-    sizes, moe, tp, multiple = cfg.sizes, cfg.moe, cfg.parallel.tp, transformer_engine.WIDTH_MULTIPLE
-    widths = {
-        "hidden_size": sizes.hidden,
-        "the width of all query heads": sizes.qkv[0] // tp,
-        "the width of all query, key and value heads": sum(sizes.qkv) // tp,
-        "ffn_hidden_size": 0 if moe and not moe.num_dense_layers else sizes.ffn // tp,
-        "the width of the shared experts": moe.num_shared_experts * (moe.ffn_hidden_size or 0) // tp if moe else 0,
+def use_kernels(stage: Decoder, kernels: Mapping[str, Any]) -> None:
+    """`kernels` is by operation. Adapters and the head never multiply in FP8."""
+    dense = _adding_with(matmul.PRODUCTS, matmul.PRODUCTS, kernels.get("weight_gradient"))
+    routed = kernels.get("grouped", grouped.GROUPED_MM)
+    routed = replace(routed, add_weight_gradient=kernels.get("grouped_weight_gradient", routed.add_weight_gradient))
+    in_blocks = {
+        Linear: _adding_with(kernels.get("fp8_linear") or dense, matmul.PRODUCTS, dense.add_weight_gradient),
+        GroupedLinear: _adding_with(
+            kernels.get("fp8_grouped") or routed, grouped.GROUPED_MM, routed.add_weight_gradient
+        ),
     }
-    for name, width in widths.items():
-        if width % multiple:
-            raise ConfigError(
-                f"model_cfg.fp8=true needs widths that are multiples of {multiple}, but {name} is {width} on a rank; "
-                "change it or parallel.tp, or set fp8=false"
-            )
-
-
-def use_backends(stage: Decoder, cfg: MegatronPPModelConfig) -> None:
-    """Before adapters are added: they, the head, routers and routed experts stay in bf16."""
-    for module in stage.layers.modules():
+    for name, module in stage.named_modules():
+        is_base = name.startswith("layers.") and not name.endswith(("lora_A", "lora_B"))
         if isinstance(module, Linear):
-            module.fp8 = cfg.fp8
-    for module in stage.modules():
-        if isinstance(module, RMSNorm):
-            module.uses_apex = cfg.norm_backend == "apex"
+            module.products = in_blocks[Linear] if is_base else dense
+        elif isinstance(module, GroupedLinear):
+            module.products = in_blocks[GroupedLinear] if is_base else routed
+        elif isinstance(module, RMSNorm):
+            module.kernel = kernels["norm"]
+        elif isinstance(module, Attention):
+            module.kernel = kernels["attention"]
+    if stage.is_last:
+        stage.cross_entropy.softmax = kernels["loss"]
+        stage.cross_entropy.add_weight_gradient = dense.add_weight_gradient
+
+
+def _adding_with(products: Products, usual: Products, chosen: Any) -> Products:
+    """Puts the chosen weight gradient in place of the usual one. Products with one of their own keep that."""
+    is_usual = products.add_weight_gradient is usual.add_weight_gradient
+    return replace(products, add_weight_gradient=chosen) if chosen and is_usual else products

@@ -1,9 +1,10 @@
 """Transformer blocks. They hold no layer number, so that all of one kind share their compiled graphs."""
 
+import torch
 from torch import Tensor, nn
 
 from megatron_pp.config.model import MegatronPPModelConfig
-from megatron_pp.kernels.attention import Documents, document_attention
+from megatron_pp.kernels.attention import Documents, default_attention
 from megatron_pp.kernels.dropout import salted
 from megatron_pp.model.layers import Dropout, Linear, RMSNorm
 from megatron_pp.model.mlp import SwiGLU
@@ -18,6 +19,7 @@ class Attention(nn.Module):
         super().__init__()
         sizes = cfg.sizes
         self.head_dim, self.window = sizes.head_dim, cfg.sliding_window
+        self.kernel = default_attention
         self.qkv_sizes: tuple[int, ...] = sizes.qkv
         self.qkv = Linear(sizes.hidden, sum(sizes.qkv), bias=cfg.qkv_bias)
         self.q_norm = RMSNorm(sizes.head_dim, cfg.norm_eps) if cfg.qk_norm else nn.Identity()
@@ -31,7 +33,7 @@ class Attention(nn.Module):
         return rotate(self.q_norm(q), rotation), rotate(self.k_norm(k), rotation), v.contiguous()
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, documents: Documents) -> Tensor:
-        return document_attention(q, k, v, documents, self.window)
+        return self.kernel(q, k, v, documents, self.window)
 
     def forward(self, x: Tensor, rotation: Rotation, documents: Documents, seeds: Tensor | None) -> Tensor:
         q, k, v = self.project(x, rotation, salted(seeds, 1))
@@ -39,7 +41,7 @@ class Attention(nn.Module):
 
 
 class Block(nn.Module):
-    COMPILED_METHODS: tuple[str, ...] = ("forward",)
+    COMPILED_METHODS: tuple[str, ...] = ("attend_and_feed",)
 
     def __init__(self, cfg: MegatronPPModelConfig, mlp: nn.Module | None = None) -> None:
         super().__init__()
@@ -51,11 +53,26 @@ class Block(nn.Module):
         self.mlp = mlp or SwiGLU(cfg.sizes.hidden, cfg.sizes.ffn, cfg.recompute == "selective")
 
     def forward(self, hidden: Tensor, rotation: Rotation, pack: Pack) -> Tensor:
-        return recomputed(self.recomputes, lambda x: self._layer(x, rotation, pack), hidden)
+        return self.attend_and_feed(hidden, rotation, pack)[0]
 
-    def _layer(self, hidden: Tensor, rotation: Rotation, pack: Pack) -> Tensor:
-        hidden, seeds = self._attend(hidden, rotation, pack), pack.dropout_seeds
-        return hidden + self.dropout(self.mlp(self.mlp_norm(hidden), salted(seeds, 4)), salted(seeds, 2))
+    def attend_and_feed(self, hidden: Tensor, rotation: Rotation, pack: Pack) -> tuple[Tensor, Tensor]:
+        """Also returns the stream between attention and the MLP, so that the compiler keeps that for the backward.
+
+        It would otherwise keep the two terms of that sum, and read both twice.
+        """
+
+        def layer(hidden: Tensor) -> tuple[Tensor, Tensor]:
+            hidden, seeds = self._attend(hidden, rotation, pack), pack.dropout_seeds
+            fed = self.mlp(self.mlp_norm(hidden), salted(seeds, 4))
+            return hidden + self.dropout(fed, salted(seeds, 2)), hidden.detach()
+
+        return recomputed(self.recomputes, layer, hidden)
+
+    def warm_up(self, hidden: Tensor, rotation: Rotation, pack: Pack) -> None:
+        """Runs what compiles, with no hook and no effect on a parameter's gradient."""
+        output = self.forward(hidden, rotation, pack)
+        if output.requires_grad:
+            torch.autograd.grad(output, hidden, torch.zeros_like(output))
 
     def _attend(self, hidden: Tensor, rotation: Rotation, pack: Pack) -> Tensor:
         seeds = pack.dropout_seeds
@@ -73,9 +90,17 @@ class MoEBlock(Block):
         assert cfg.moe is not None
         super().__init__(cfg, MoE(cfg.hidden_size, cfg.moe, cfg.recompute == "selective"))
 
-    def _layer(self, hidden: Tensor, rotation: Rotation, pack: Pack) -> Tensor:
-        hidden, routed = self.before_experts(hidden, rotation, pack)
-        return self.after_experts(hidden, self.mlp.run_experts(routed, pack.router_loss_scale), routed, pack)
+    def forward(self, hidden: Tensor, rotation: Rotation, pack: Pack) -> Tensor:
+        def layer(hidden: Tensor) -> Tensor:
+            hidden, routed = self.before_experts(hidden, rotation, pack)
+            return self.after_experts(hidden, self.mlp.run_experts(routed, pack.router_loss_scale), routed, pack)
+
+        return recomputed(self.recomputes, layer, hidden)
+
+    def warm_up(self, hidden: Tensor, rotation: Rotation, pack: Pack) -> None:
+        tally = self.mlp.tally
+        super().warm_up(hidden, rotation, pack)
+        self.mlp.tally = tally
 
     def before_experts(self, hidden: Tensor, rotation: Rotation, pack: Pack) -> tuple[Tensor, Routed]:
         hidden = self._attend(hidden, rotation, pack)

@@ -12,9 +12,7 @@ import torch
 
 from megatron_pp import torch_internals
 from megatron_pp.config.compile import CompileConfig
-from megatron_pp.kernels.cross_entropy import compiles_softmax_step, fusable_softmax_step
 from megatron_pp.kernels.device import require_compiler
-from megatron_pp.kernels.split_softmax import SplitSoftmaxStep
 from megatron_pp.model.block import MoEBlock
 from megatron_pp.model.decoder import Decoder
 from megatron_pp.model.mlp import swiglu
@@ -30,7 +28,6 @@ class Compiler:
             require_compiler(device)
         self.cfg = cfg
         self.graphs = 0
-        self._device = device
         self._compiled: dict[Callable[..., Any], Callable[..., Any]] = {}
         self._warm_passes: set[Hashable] = set()
         self._is_warm = False
@@ -39,15 +36,9 @@ class Compiler:
         """Only methods are replaced: names stay as they are, and hooks run outside the graph."""
         for _, block in stage.blocks():
             for name in block.COMPILED_METHODS:
-                setattr(block, name, types.MethodType(self._compile(getattr(type(block), name)), block))
+                setattr(block, name, types.MethodType(self.compile(getattr(type(block), name)), block))
             if isinstance(block, MoEBlock):
-                block.mlp.experts.activation = functools.partial(_for_any_row_count, self._compile(swiglu))
-        if stage.is_last and compiles_softmax_step(self._device):
-            step = stage.cross_entropy.softmax_step
-            if isinstance(step, SplitSoftmaxStep):
-                step.statistics, step.to_gradient = self._compile(step.statistics), self._compile(step.to_gradient)
-            else:
-                stage.cross_entropy.softmax_step = self._compile(fusable_softmax_step)
+                block.mlp.experts.activation = functools.partial(_for_any_row_count, self.compile(swiglu))
 
     @contextlib.contextmanager
     def watching(self, kind_of_pass: Hashable) -> Iterator[None]:
@@ -56,7 +47,7 @@ class Compiler:
         yield
         self._warm_passes.add(kind_of_pass)
 
-    def _compile(self, function: Any) -> Callable[..., Any]:
+    def compile(self, function: Any) -> Callable[..., Any]:
         if function in self._compiled:
             return self._compiled[function]
         # Dynamo keys its cache, recompile limit and shape history on code. With its own copy, this model is

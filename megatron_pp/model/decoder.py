@@ -62,7 +62,8 @@ class Decoder(nn.Module):
         hidden = self.final_norm(hidden)
         if fused_loss is None:
             return self.head(hidden)  # [batch, seq, vocab]
-        return self.cross_entropy.from_hidden(self.head.gathered(hidden), self.head.weight, *fused_loss)
+        head = self.head
+        return self.cross_entropy.from_hidden(head.gathered(hidden), head.weight, *fused_loss, head.spare_rows)
 
 
 def parameter_shapes(cfg: MegatronPPModelConfig) -> list[tuple[str, tuple[int, ...]]]:

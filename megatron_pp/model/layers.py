@@ -3,10 +3,12 @@
 import torch
 from torch import Tensor, nn
 
-from megatron_pp.kernels import apex
+from megatron_pp.kernels import matmul
+from megatron_pp.kernels.cross_entropy import with_spare_rows
 from megatron_pp.kernels.dropout import dropout
-from megatron_pp.kernels.grouped import grouped_linear
+from megatron_pp.kernels.grouped import GROUPED_MM, grouped_linear
 from megatron_pp.kernels.linear import Taps, embedding, linear
+from megatron_pp.kernels.norm import rms_norm
 
 
 class Linear(nn.Module):
@@ -15,7 +17,9 @@ class Linear(nn.Module):
         self.weight = nn.Parameter(torch.empty(out_features, in_features))
         self.bias = nn.Parameter(torch.empty(out_features)) if bias else None
         self.taps: Taps | None = None  # set before a forward by whoever collects the weight gradient
-        self.fp8 = False
+        self.products = matmul.PRODUCTS
+        self.converted: tuple[Tensor, ...] = ()  # set during a pass, if the products convert the weight
+        self.spare_rows = 0  # of zeros after the weight in memory, which align a head's products
         self.lora: nn.Module | None = None
 
     def forward(self, x: Tensor, seeds: Tensor | None = None) -> Tensor:
@@ -26,8 +30,10 @@ class Linear(nn.Module):
         return y if self.lora is None else self.lora(x, y, seeds)
 
     def product(self, x: Tensor) -> Tensor:
-        whole = self.gathered(x)
-        y = linear(whole.flatten(0, -2), self.weight, self.taps, x.flatten(0, -2), self.fp8)
+        whole, weight = self.gathered(x), with_spare_rows(self.weight, self.spare_rows)
+        y = linear(whole.flatten(0, -2), weight, self.taps, x.flatten(0, -2), self.products, self.converted)
+        if self.spare_rows:
+            y = y[:, : len(self.weight)].contiguous()
         return y.unflatten(0, whole.shape[:-1])
 
     def gathered(self, x: Tensor) -> Tensor:
@@ -45,10 +51,12 @@ class GroupedLinear(nn.Module):
     def __init__(self, experts: int, in_features: int, out_features: int) -> None:
         super().__init__()
         self.weight = nn.Parameter(torch.empty(experts, out_features, in_features))
+        self.products = GROUPED_MM
+        self.converted: tuple[Tensor, ...] = ()
         self.lora: nn.Module | None = None
 
     def forward(self, rows: Tensor, ends: Tensor, seeds: Tensor | None = None) -> Tensor:
-        y = grouped_linear(rows, self.weight, ends)
+        y = grouped_linear(rows, self.weight, ends, self.products, self.converted)
         return y if self.lora is None else self.lora(rows, y, seeds, ends)
 
 
@@ -80,9 +88,7 @@ class RMSNorm(nn.Module):
         super().__init__()
         self.weight = nn.Parameter(torch.empty(width))
         self.eps = eps
-        self.uses_apex = False
+        self.kernel = rms_norm
 
     def forward(self, x: Tensor) -> Tensor:
-        if self.uses_apex:
-            return apex.rms_norm(x, self.weight, self.eps)
-        return nn.functional.rms_norm(x.float(), self.weight.shape, self.weight.float(), self.eps).to(self.weight.dtype)
+        return self.kernel(x, self.weight, self.eps)

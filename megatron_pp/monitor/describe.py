@@ -19,7 +19,7 @@ def describe_model(exp: Experiment, world_size: int, device: torch.device | None
     if cfg.vocab_size is not None:
         size = f"vocabulary {cfg.vocab_size:,}, {cfg.num_parameters:,} parameters"
     experts = f"{cfg.moe.top_k} of {cfg.moe.num_experts} experts, " if cfg.moe else ""
-    extras = ", FP8 linears" * cfg.fp8 + ", fp32 residual" * cfg.fp32_residual_connection
+    extras = ", FP8 products" * cfg.fp8 + ", fp32 residual" * cfg.fp32_residual_connection
     return [
         f"model: {cfg.num_layers} layers of width {cfg.hidden_size}, {experts}{size}",
         *_adapters(cfg),

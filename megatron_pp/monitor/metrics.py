@@ -7,18 +7,10 @@ import torch
 
 from megatron_pp.config.dtypes import to_dtype
 from megatron_pp.config.experiment import Experiment
-from megatron_pp.config.model import MegatronPPModelConfig
 from megatron_pp.kernels.device import peak_memory_bytes
 from megatron_pp.kernels.peak_flops import peak_flops
+from megatron_pp.monitor.flops import FlopCount
 from megatron_pp.packed_model import PackedModel
-
-
-def flops_per_token(cfg: MegatronPPModelConfig, seq_len: int) -> int:
-    """Forward and backward products, with causal attention over whole sequences and adapters left out."""
-    sizes = cfg.sizes
-    attention = sizes.heads * sizes.head_dim * seq_len
-    weights = cfg.block_weights(only_active=True) + sizes.vocab * sizes.hidden
-    return (4 if cfg.lora else 6) * weights + 6 * cfg.num_layers * attention
 
 
 class Metrics:
@@ -27,23 +19,25 @@ class Metrics:
     def __init__(self, exp: Experiment, model: PackedModel) -> None:
         self._model, mesh = model, model.mesh
         self._step_tokens = exp.trainer_cfg.global_batch_size * exp.data_cfg.seq_len
-        job_peak = sum(mesh.gather(peak_flops(mesh.device, to_dtype(exp.model_cfg.params_dtype))))
-        self._peak_tokens_per_s = job_peak / flops_per_token(exp.model_cfg, exp.data_cfg.seq_len)
-        self._steps, self._seconds = 0, 0.0
+        own_peak = peak_flops(mesh.device, to_dtype(exp.model_cfg.params_dtype))
+        self._job_peak = mesh.sum(torch.tensor(own_peak, dtype=torch.float64, device=mesh.device)).item()
+        self._flop_count = FlopCount(exp.model_cfg)
+        self._steps, self._seconds, self._flops = 0, 0.0, 0
 
     def count_step(self, seconds: float) -> None:
         self._steps += 1
         self._seconds += seconds
+        self._flops += self._flop_count.of(*self._model.last_pass)
 
     def line(
         self, step: int, loss: float, grad_norm: float, lr: float, tokens: int, val_loss: float | None
     ) -> dict[str, Any]:
         """Speed covers the training steps since the previous line."""
         mesh = self._model.mesh
-        local = torch.tensor([peak_memory_bytes(mesh.device), self._model.compiled_graphs], device=mesh.device)
-        memory, graphs = mesh.max(local).tolist()
+        memory, graphs = map(int, mesh.highest(peak_memory_bytes(mesh.device), self._model.compiled_graphs))
         tokens_per_s = self._steps * self._step_tokens / self._seconds
-        self._steps, self._seconds = 0, 0.0
+        mfu = self._flops / self._seconds / self._job_peak
+        self._steps, self._seconds, self._flops = 0, 0.0, 0
         line = {
             "step": step,
             "loss": loss,
@@ -51,7 +45,7 @@ class Metrics:
             "lr": lr,
             "tokens": tokens,
             "tokens_per_s": tokens_per_s,
-            "mfu": tokens_per_s / self._peak_tokens_per_s,
+            "mfu": mfu,
             "peak_memory_bytes": memory,
             "compiled_graphs": graphs,
         }

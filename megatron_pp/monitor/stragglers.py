@@ -1,20 +1,21 @@
 """Warns of a rank that holds the others up.
 
 Step time cannot show it, since all ranks wait for the slowest. So each times only work of its own: its stages'
-forward passes, waiting for its batch, and its callbacks.
+forward passes, waiting for its batch, and its callbacks. The ranks share these times as a histogram, whose size does
+not depend on the job's, and each judges itself.
 """
 
 import contextlib
 import logging
 import statistics
 import time
-from collections import defaultdict
 from collections.abc import Iterator
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import torch
+from torch import Tensor
 
-from megatron_pp.kernels.device import now_on, seconds_between
+from megatron_pp.kernels.device import now_on, seconds_between, to_device
 from megatron_pp.launch.verdicts import Member
 from megatron_pp.packed_model import PackedModel
 
@@ -23,12 +24,8 @@ logger = logging.getLogger(__name__)
 WINDOW = 10
 _RECOVERY_STEPS = 1000  # a rank that is slow on and off is named once
 _LEAST_SHARE_OF_A_STEP = 0.1
-
-
-class Timing(NamedTuple):
-    member: Member
-    stages: tuple[int, ...]
-    seconds: float
+_BINS_AN_OCTAVE = 32
+_BIN_SECONDS = 2 ** torch.arange(-14, 14, 1 / _BINS_AN_OCTAVE, dtype=torch.float64)
 
 
 class Stragglers:
@@ -39,8 +36,9 @@ class Stragglers:
         self._host_seconds = 0.0
         self._own: list[float] = []
         self._whole: list[float] = []
-        self._best: dict[tuple[int, ...], float] = {}
-        self._last_slow: dict[Member, int] = {}
+        self._best = torch.full((model.mesh.pp,), torch.inf, dtype=torch.float64)
+        """For each pipeline rank, the least that its stages have usually taken."""
+        self._last_slow = -_RECOVERY_STEPS
 
     def __enter__(self) -> Self:
         stages = self._model.stages.values() if self._factor else ()
@@ -70,27 +68,30 @@ class Stragglers:
         self._whole.append(seconds)
         self._marks, self._host_seconds = [], 0.0
         if len(self._own) == WINDOW:
-            mine = Timing(self._me, tuple(self._model.stages), statistics.median(self._own))
-            if timings := self._model.mesh.gather_on_first(mine):
-                self._compare(timings, step, self._factor)
+            warning = self._judge_self(statistics.median(self._own), step, self._factor)
+            mesh = self._model.mesh
+            if any(mesh.highest(warning is not None)):
+                for text in filter(None, mesh.gather_on_first(warning)):
+                    logger.warning("%s", text)
             self._own, self._whole = [], []
 
-    def _compare(self, timings: list[Timing], step: int, factor: float) -> None:
+    def _judge_self(self, taken: float, step: int, factor: float) -> str | None:
         """Stages differ in cost, so a rank is held to the best that its stages have usually taken on any rank."""
-        by_stages = defaultdict(list)
-        for timing in timings:
-            by_stages[timing.stages].append(timing.seconds)
-        for stages, seconds in by_stages.items():
-            self._best[stages] = min(statistics.median_low(seconds), self._best.get(stages, float("inf")))
+        mesh = self._model.mesh
+        counts = torch.zeros(mesh.pp, len(_BIN_SECONDS), dtype=torch.int32)
+        counts[mesh.pp_rank, int((_BIN_SECONDS - taken).abs().argmin())] = 1
+        counts = mesh.sum(to_device(counts, mesh.device)).cpu()
+        self._best = self._best.minimum(torch.stack([_median_low(_BIN_SECONDS, row) for row in counts]))
         # A job that slows down as a whole has no straggler.
-        pace = statistics.median_low(timing.seconds / self._best[timing.stages] for timing in timings)
-        least_delay = _LEAST_SHARE_OF_A_STEP * statistics.median(self._whole)
-        for member, stages, taken in timings:
-            due = pace * self._best[stages]
-            if taken > max(factor * due, due + least_delay):
-                if step - self._last_slow.get(member, -_RECOVERY_STEPS) >= _RECOVERY_STEPS:
-                    logger.warning(
-                        "%s is straggling: up to step %d its own work took %.3g s a step instead of %.3g",
-                        *(member, step, taken, due),
-                    )
-                self._last_slow[member] = step
+        pace = _median_low((_BIN_SECONDS / self._best[:, None]).flatten(), counts.flatten())
+        due = float(pace * self._best[mesh.pp_rank])
+        if taken <= max(factor * due, due + _LEAST_SHARE_OF_A_STEP * statistics.median(self._whole)):
+            return None
+        is_news, self._last_slow = step - self._last_slow >= _RECOVERY_STEPS, step
+        account = f"up to step {step} its own work took {taken:.3g} s a step instead of {due:.3g}"
+        return f"{self._me} is straggling: {account}" if is_news else None
+
+
+def _median_low(values: Tensor, counts: Tensor) -> Tensor:
+    values, order = values.sort()
+    return values[torch.searchsorted(counts[order].cumsum(0), (counts.sum() + 1) // 2)]

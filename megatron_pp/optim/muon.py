@@ -42,15 +42,30 @@ class _Part(NamedTuple):
 
 
 class _Wave(NamedTuple):
-    sent: list[list[int]]
-    """To each rank, by number among this rank's parts."""
-    received: list[list[_Part]]
+    sent: list[int]
+    """By number among this rank's parts, in the order of the ranks that they go to."""
+    received: list[_Part]
+    sent_sizes: list[int]
+    """Elements for each rank."""
+    received_sizes: list[int]
     crosses_ranks: bool
 
 
 class Muon:
     def __init__(self, cfg: OptimConfig, model: MegatronPPModelConfig, buckets: Sequence[Bucket], mesh: Mesh) -> None:
         self._cfg, self._model, self._buckets, self._peers = cfg, model, buckets, mesh.stage
+        self._waves = [] if mesh.device.type == "meta" else self._plan_waves()
+        if any(wave.crosses_ranks for wave in self._waves):
+            self._connect(mesh.device)
+
+    def _connect(self, device: torch.device) -> None:
+        """NCCL connects two ranks when they first trade, which should not be in the middle of a step."""
+        waves = self._waves
+        trades = [
+            int(any(wave.sent_sizes[r] or wave.received_sizes[r] for wave in waves)) for r in range(self._peers.size)
+        ]
+        incoming, outgoing = torch.zeros(2, sum(trades), device=device)
+        dist.all_to_all_single(incoming, outgoing, trades, trades, self._peers.group)
 
     def step(self, masters: Sequence[Tensor], momenta: Sequence[Tensor], lr: float, divisor: float | None) -> None:
         """Overwrites the gradients."""
@@ -78,8 +93,7 @@ class Muon:
                         parts.append((_Part(matrix.name, matrix.shape, overlap[1]), bucket, geometry))
         return parts
 
-    @functools.cached_property
-    def _waves(self) -> list[_Wave]:
+    def _plan_waves(self) -> list[_Wave]:
         size, me = self._peers.size, self._peers.rank
         everyones = [[part for part, *_ in self._own_parts]] * size
         if size > 1:
@@ -98,15 +112,22 @@ class Muon:
                     received[wave][holder].append(part)
                 if owner != holder:
                     crossing.add(wave)
-        return [_Wave(sent[wave], received[wave], wave in crossing) for wave in range(count)]
+        return [
+            _Wave(
+                [number for numbers in sent[wave] for number in numbers],
+                [part for parts in received[wave] for part in parts],
+                [sum(everyones[me][number].numel for number in numbers) for numbers in sent[wave]],
+                [sum(part.numel for part in parts) for parts in received[wave]],
+                wave in crossing,
+            )
+            for wave in range(count)
+        ]
 
     def _orthogonalize(self, wave: _Wave, views: list[Tensor]) -> None:
-        mine = [views[number] for numbers in wave.sent for number in numbers]
-        parts = [part for parts in wave.received for part in parts]
-        sent = [sum(views[number].numel() for number in numbers) for numbers in wave.sent]
-        received = [sum(part.numel for part in parts) for parts in wave.received]
+        mine, parts = [views[number] for number in wave.sent], wave.received
+        sent, received = wave.sent_sizes, wave.received_sizes
         outgoing = torch.cat([self._buckets[0].grads.new_empty(0), *(view.flatten() for view in mine)])
-        incoming = outgoing.new_empty(sum(received)) if wave.crosses_ranks else outgoing
+        incoming = outgoing.new_empty(sum(part.numel for part in parts)) if wave.crosses_ranks else outgoing
         if wave.crosses_ranks:
             dist.all_to_all_single(incoming, outgoing, received, sent, self._peers.group)
 

@@ -1,6 +1,7 @@
 """AdamW and Muon, with master weights and moments sharded over the ranks that hold the same weights (ZeRO-1)."""
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -8,7 +9,6 @@ from torch import Tensor
 
 from megatron_pp.config.model import MegatronPPModelConfig
 from megatron_pp.config.optim import OptimConfig
-from megatron_pp.kernels import adamw, apex
 from megatron_pp.optim.lr_schedule import learning_rate
 from megatron_pp.optim.muon import Muon, takes_muon
 from megatron_pp.parallel.buckets import ALIGNMENT, Bucket, gather_weights
@@ -30,8 +30,15 @@ class StepResult(NamedTuple):
 
 
 class ShardedOptimizer:
-    def __init__(self, cfg: OptimConfig, model: MegatronPPModelConfig, data_parallel: DataParallel, mesh: Mesh) -> None:
-        self.cfg, self._data_parallel, self._mesh = cfg, data_parallel, mesh
+    def __init__(
+        self,
+        cfg: OptimConfig,
+        model: MegatronPPModelConfig,
+        data_parallel: DataParallel,
+        mesh: Mesh,
+        adamw_step: Callable[..., None],
+    ) -> None:
+        self.cfg, self._data_parallel, self._mesh, self._adamw_step = cfg, data_parallel, mesh, adamw_step
         self.updates = 0
         self.state = [self._initial_state(bucket) for bucket in data_parallel.buckets]
         """For each bucket, fp32 tensors the size of its shard. fp32 weights are their own master."""
@@ -100,7 +107,7 @@ class ShardedOptimizer:
         cfg, flats = self.cfg, (master, bucket.grads[bucket.shard], state["exp_avg"], state["exp_avg_sq"])
         for decays in (True, False):
             spans = [piece.in_shard for piece in bucket.pieces() if (piece.slot.parameter.ndim > 1) == decays]
-            (apex.adamw_step if cfg.backend == "apex" else adamw.adamw_step)(
+            self._adamw_step(
                 *([flat[span] for span in spans] for flat in flats),
                 update=self.updates + 1,
                 lr=self.next_lr,

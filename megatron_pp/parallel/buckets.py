@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from megatron_pp.config.model import MegatronPPModelConfig
 from megatron_pp.kernels.collectives import start_gather_shards
+from megatron_pp.kernels.cross_entropy import spare_rows
 from megatron_pp.model.decoder import TIED_WEIGHT, Decoder
 from megatron_pp.model.shard import Shard, Shards, shard_of
 from megatron_pp.parallel.mesh import Mesh
@@ -46,6 +47,8 @@ class Bucket:
         self.is_offloaded = False
         self.checksums: dict[object, int] = {}
         """Of frozen chunks, kept until the weights are loaded again."""
+        self.converted: dict[str, tuple[Tensor, ...]] = {}
+        """FP8 copies by name, kept until the weights change or move."""
         self.tied_rank = tied_rank
         """The other pipeline rank that holds this bucket, if it is the tied embedding."""
         self.is_replica = tied_rank == 0
@@ -55,7 +58,7 @@ class Bucket:
         size = 0
         for name, parameter in parameters:
             self.slots.append(Slot(name, parameter, size, shard_of(parameter, shards)))
-            size += _round_up(parameter.numel(), ALIGNMENT)
+            size += _round_up(parameter.numel() + _spare_elements(name, parameter), ALIGNMENT)
         shard_size = _round_up(size, ALIGNMENT * self.replicas.size) // self.replicas.size
         self.shard = slice(self.replicas.rank * shard_size, (self.replicas.rank + 1) * shard_size)
         self.weights = torch.zeros(shard_size * self.replicas.size, dtype=first.dtype, device=mesh.device)
@@ -65,6 +68,7 @@ class Bucket:
 
     def move_weights(self, device: torch.device) -> None:
         self.weights = self.weights.to(device)
+        self.converted.clear()
         for slot in self.slots:
             slot.parameter.data = slot.view(self.weights)
 
@@ -102,7 +106,9 @@ def make_buckets(
 
 
 def gather_weights(buckets: Sequence[Bucket]) -> None:
-    """Shares each rank's shard with the other ranks that hold the same weights."""
+    """After the shards have changed: shares each with the other ranks that hold the same weights."""
+    for bucket in buckets:
+        bucket.converted.clear()
     shared = [bucket for bucket in buckets if bucket.replicas.size > 1]
     for gather in [start_gather_shards(bucket.weights, bucket.shard, bucket.replicas.group) for bucket in shared]:
         gather.wait()
@@ -123,6 +129,11 @@ def _groups(
         ):
             yield open_groups.pop(kind)
     yield from open_groups.values()
+
+
+def _spare_elements(name: str, parameter: Tensor) -> int:
+    """Room for a head's spare rows. Like all padding here they stay zero, and no optimizer or checkpoint sees them."""
+    return spare_rows(len(parameter)) * parameter.shape[1] if name in ("head.weight", TIED_WEIGHT) else 0
 
 
 def _round_up(number: int, multiple: int) -> int:

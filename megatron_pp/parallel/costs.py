@@ -4,6 +4,8 @@ from collections.abc import Iterable
 
 from megatron_pp.config.lora import saved_modules
 from megatron_pp.config.model import MegatronPPModelConfig
+from megatron_pp.kernels.attention import attended_pairs
+from megatron_pp.monitor.flops import score_multiplications
 from megatron_pp.parallel.schedules import Cost
 
 # Round figures, the same on every device so that ranks and the planner agree. Without them a head, which is nearly
@@ -14,8 +16,8 @@ _MOVE = 100  # reading or writing one activation outside a matmul
 
 def attention_cost(cfg: MegatronPPModelConfig, seq_len: int) -> Cost:
     """Of one layer's scores, without its projections."""
-    # A causal query sees half the sequence, twice; the backward of flash attention has five products for these two.
-    scores = _IN_ATTENTION * cfg.sizes.heads * cfg.sizes.head_dim * min(seq_len, 2 * (cfg.sliding_window or seq_len))
+    scores = _IN_ATTENTION * score_multiplications(cfg) * attended_pairs(seq_len, cfg.sliding_window) / seq_len
+    # The backward of flash attention has five products for the forward's two.
     return Cost(scores, (2.5 + (cfg.recompute == "full")) * scores, 0)
 
 

@@ -28,6 +28,8 @@ class DataParallel:
         for bucket in buckets:
             for slot in bucket.slots:
                 slot.parameter.register_post_accumulate_grad_hook(_move_to_main_grad)
+            if bucket.tied_rank is not None and mesh.device.type != "meta":  # so that NCCL connects the two ends now
+                self._trade(bucket.grads[:1], bucket.tied_rank)
 
     def place_gradients(self, device: torch.device) -> None:
         for index, bucket in enumerate(self.buckets):
@@ -86,13 +88,15 @@ class DataParallel:
         for bucket in self.buckets:
             if bucket.tied_rank is not None:
                 mine = bucket.grads[bucket.shard]
-                theirs = torch.empty_like(mine)
-                group, peer = self._mesh.pp_group, bucket.tied_rank
-                send = dist.P2POp(dist.isend, mine, group=group, group_peer=peer)
-                receive = dist.P2POp(dist.irecv, theirs, group=group, group_peer=peer)
-                for work in dist.batch_isend_irecv([send, receive]):
-                    work.wait()
-                mine += theirs
+                mine += self._trade(mine, bucket.tied_rank)
+
+    def _trade(self, mine: Tensor, pp_rank: int) -> Tensor:
+        theirs, group = torch.empty_like(mine), self._mesh.pp_group
+        send = dist.P2POp(dist.isend, mine, group=group, group_peer=pp_rank)
+        receive = dist.P2POp(dist.irecv, theirs, group=group, group_peer=pp_rank)
+        for work in dist.batch_isend_irecv([send, receive]):
+            work.wait()
+        return theirs
 
     def zero_gradients(self) -> None:
         for bucket in self.buckets:

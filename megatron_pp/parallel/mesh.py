@@ -4,7 +4,7 @@ import contextlib
 import functools
 from collections.abc import Iterator
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -12,11 +12,18 @@ from torch import Tensor
 
 from megatron_pp.config.parallel import ParallelConfig
 from megatron_pp.errors import MegatronPPError
-from megatron_pp.kernels.collectives import Peers
-from megatron_pp.kernels.device import HOST, calm_socket_threads
+from megatron_pp.kernels.collectives import Peers, sparing_options
+from megatron_pp.kernels.device import HOST, calm_socket_threads, use_expandable_segments
 from megatron_pp.launch.process import Place, current_place, join_job
 
 Value = TypeVar("Value")
+
+
+class FirstValue(NamedTuple):
+    rank: int
+    value: Any
+    from_all: bool
+    """Whether every rank had one."""
 
 
 class Mesh:
@@ -28,6 +35,11 @@ class Mesh:
         self.dp = parallel.data_parallel_size(self.world_size)
         self.device = HOST if place else join_job(timeout)
         self._timeout = timeout
+        self.patience = timeout or dist.default_pg_timeout
+        """How long a rank waits for another."""
+        self._control_device = HOST if self.device.type == "meta" else self.device
+        if self.ep > 1:  # an expert rank's row counts change with every micro-batch
+            use_expandable_segments(self.device)
         # The more often ranks talk, the closer they sit: tensor ranks are neighbours, and stages farthest apart.
         tp, run, stage = self.tp, self.tp * self.cp, self.world_size // self.pp
         # Two sets of groups, so that neither kind of traffic queues behind the other.
@@ -41,30 +53,51 @@ class Mesh:
             "expert": per_step(stage // self.ep, self.ep),
         }
         """The ranks that hold the same weights, by how those are split."""
-        pipeline = self._every(self.pp, stage)
+        pipeline = self._every(self.pp, stage, sparing_options(self.device))
         self.pp_group, self.pp_rank, self.dp_rank = pipeline.group, pipeline.rank, self.data.rank
         if self.world_size > 1:
             calm_socket_threads()
-        if self.pp > 1:  # NCCL needs every member in a group's first operation, which a send between stages is not
-            dist.all_reduce(torch.zeros(1, device=self.device), group=self.pp_group)
+        if self.world_size > 1 and self.device.type != "meta":
+            self._connect(pipeline)
 
-    def _every(self, size: int, stride: int) -> Peers:
+    def _connect(self, pipeline: Peers) -> None:
+        """Uses every group once, in each way that training will.
+
+        NCCL makes a communicator, and the connections between two ranks, at their first use. In the middle of a step
+        that would block the host, and might not find the memory.
+        """
+        token = torch.zeros(1, device=self.device)
+        dist.all_reduce(token)
+        everyone = self.tensor, self.context, self.sequence, self.experts, self.data, *self.replicas.values(), pipeline
+        for peers in dict.fromkeys(everyone):
+            if peers.size > 1:
+                dist.all_reduce(token, group=peers.group)
+        for peers in dict.fromkeys((self.context, self.experts)):
+            if peers.size > 1:
+                dist.all_to_all_single(token.repeat(peers.size), token.repeat(peers.size), group=peers.group)
+        # Stages send to the next rank and back, and interleaved ones from the last rank to the first.
+        neighbours = {tuple(sorted((rank, (rank + 1) % self.pp))) for rank in range(self.pp)} if self.pp > 1 else set()
+        for low, high in sorted(neighbours, key=lambda pair: (pair[0] % 2, pair)):
+            for sender, receiver in ((low, high), (high, low)):
+                if self.pp_rank == sender:
+                    dist.send(token, group=self.pp_group, group_dst=receiver)
+                elif self.pp_rank == receiver:
+                    dist.recv(token, group=self.pp_group, group_src=sender)
+
+    def _every(self, size: int, stride: int, options: Any = None) -> Peers:
         """Divides all ranks into groups of `size` that are `stride` apart, and returns this rank's."""
         if size == 1:
             return Peers()
         groups = torch.arange(self.world_size).view(-1, size, stride).transpose(1, 2).flatten(0, 1)
-        return Peers(
-            size, self.rank // stride % size, dist.new_subgroups_by_enumeration(groups.tolist(), self._timeout)[0]
-        )
+        own, _ = dist.new_subgroups_by_enumeration(groups.tolist(), self._timeout, pg_options=options)
+        return Peers(size, self.rank // stride % size, own)
 
     @staticmethod
-    def alone() -> "Mesh":
-        """This process by itself on the host, whatever job it was started in."""
-        return Mesh(ParallelConfig(), Place(rank=0, world_size=1, local_rank=0, local_size=1))
-
-    def new_host_group(self) -> Any:
-        """All ranks again, for a background thread whose collectives must not mix with training's."""
-        return dist.new_group(backend="gloo", timeout=self._timeout) if self.world_size > 1 else None
+    def alone(device: torch.device = HOST) -> "Mesh":
+        """This process by itself, whatever job it was started in."""
+        mesh = Mesh(ParallelConfig(), Place(rank=0, world_size=1, local_rank=0, local_size=1))
+        mesh.device = device
+        return mesh
 
     def sum(self, tensor: Tensor) -> Tensor:
         """Over all ranks, in place."""
@@ -78,13 +111,23 @@ class Mesh:
             dist.all_reduce(tensor, op=dist.ReduceOp.MAX)
         return tensor
 
-    def stack_over_dp(self, tensor: Tensor) -> Tensor:
-        """[...] -> [dp, ...]"""
-        stacked = tensor.new_zeros(self.dp, *tensor.shape)
-        stacked[self.dp_rank] = tensor
+    def highest(self, *numbers: float) -> list[float]:
+        """Of each number, over all ranks."""
+        if self.world_size == 1:
+            return list(numbers)
+        return self.max(torch.tensor(numbers, dtype=torch.float64, device=self._control_device)).tolist()
+
+    def sum_over_dp(self, tensor: Tensor) -> Tensor:
+        """In place."""
         if self.dp > 1:
-            dist.all_reduce(stacked, group=self.data.group)
-        return stacked
+            dist.all_reduce(tensor, group=self.data.group)
+        return tensor
+
+    def sum_over_earlier_dp(self, count: int) -> Tensor:
+        """Of the data ranks before this one, on the device."""
+        counts = torch.zeros(self.dp, dtype=torch.int64, device=self.device)
+        counts[self.dp_rank + 1 :].fill_(count)
+        return self.sum_over_dp(counts)[self.dp_rank]
 
     def most_in_step_with_experts(self, count: int) -> int:
         """Over the whole stage, since tensor and context ranks tie one group of expert ranks to another."""
@@ -101,24 +144,43 @@ class Mesh:
             dist.gather_object(value, values)
         return values or []
 
-    def gather(self, value: Value, group: Any = None) -> list[Value]:
-        """Every rank's value, on every rank."""
+    def gather(self, value: Value) -> list[Value]:
+        """Every rank's value, on every rank. Each costs a GPU a synchronisation, so this is for start-up."""
         values = [value] * self.world_size
         if self.world_size > 1:
-            dist.all_gather_object(values, value, group)
+            dist.all_gather_object(values, value)
         return values
 
+    def from_first(self, value: Value, rank: int = 0) -> Value:
+        """The value of rank 0, or of `rank`, on every rank."""
+        values = [value]
+        if self.world_size > 1:
+            dist.broadcast_object_list(values, src=rank, device=self._control_device)
+        return values[0]
+
+    def first_of(self, value: Any) -> FirstValue | None:
+        """From the lowest rank whose value is not None. If there is none, it costs one small collective."""
+        has_one = value is not None
+        countdown, some_lack = self.highest((self.world_size - self.rank) * has_one, not has_one)
+        if not countdown:
+            return None
+        rank = self.world_size - int(countdown)
+        return FirstValue(rank, self.from_first(value, rank), from_all=not some_lack)
+
     @contextlib.contextmanager
-    def failing_together(self, group: Any = None) -> Iterator[None]:
+    def failing_together(self) -> Iterator[None]:
         """If the body fails on any rank, all raise that error. No rank may be left waiting inside it."""
         failure = None
         try:
             yield
         except MegatronPPError as error:
             failure = error
-        failures = {rank: error for rank, error in enumerate(self.gather(failure, group)) if error is not None}
-        if failures:
-            rank, first = next(iter(failures.items()))
-            shared = first if len(failures) == self.world_size else type(first)(f"on rank {rank}: {first}")
-            shared.on_every_rank = True
-            raise shared
+        if first := self.first_of(failure):
+            raise shared_failure(first)
+
+
+def shared_failure(first: FirstValue) -> MegatronPPError:
+    """One rank's error, as every rank raises it."""
+    error = first.value if first.from_all else type(first.value)(f"on rank {first.rank}: {first.value}")
+    error.on_every_rank = True
+    return error

@@ -1,6 +1,7 @@
 """One pass of a list of micro-batches through the pipeline: padding, scaling, seeding and the loss."""
 
 import contextlib
+import itertools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -14,8 +15,11 @@ from megatron_pp.errors import ConfigError
 from megatron_pp.kernels.device import to_device
 from megatron_pp.kernels.dropout import mix
 from megatron_pp.model.compiler import Compiler
+from megatron_pp.model.pack import Pack
+from megatron_pp.model.rotary import rotation_at
 from megatron_pp.monitor.nan_check import NanCheck
 from megatron_pp.parallel.context_parallel import own_run, whole_logits
+from megatron_pp.parallel.converted_weights import ConvertedWeights
 from megatron_pp.parallel.data_parallel import DataParallel
 from megatron_pp.parallel.mesh import Mesh
 from megatron_pp.parallel.pipeline import Pipeline
@@ -46,17 +50,23 @@ class Passes:
         self._cfg, self._mesh, self._compiler = cfg, mesh, compiler
         self._nan_check = NanCheck(list(model.decoders.values()), cfg.num_layers, mesh) if cfg.check_nan else None
         self._tapping = Tapping(model.decoders.values())
+        self._converted = ConvertedWeights(model.decoders.values(), model.buckets)
         self._shape = (1, 1)
+        self._compiled_for: set[bool] = set()
+        self.last_size = (0, 0)
+        """Of the last pass with a loss, over all data ranks: real tokens, and pairs of them that attend."""
 
     def loss(self, batches: list[MicroBatch], loss_fn: LogitsFn | None, training: Training | None) -> LossResult:
         mesh = self._mesh
-        local = sum((batch.counts() for batch in batches), torch.zeros(3, dtype=torch.int64))
-        rows, targets, real_tokens = mesh.stack_over_dp(to_device(local, mesh.device)).T
+        local = sum((batch.counts(self._cfg.sliding_window) for batch in batches), torch.zeros(3, dtype=torch.int64))
+        counts = mesh.sum_over_dp(to_device(local, mesh.device))
         batches, inputs = self._prepare(batches, train=training is not None)
         if training is not None:
-            inputs = self._for_training(inputs, batches, training, rows[: mesh.dp_rank].sum(), real_tokens.sum())
-        loss = self._run(batches, inputs, loss_fn, 1 / targets.sum().clamp(min=1), training)
-        return LossResult(mesh.sum(loss).item(), int(targets.sum()))
+            inputs = self._for_training(inputs, batches, training, real_tokens=counts[1])
+        share = self._run(batches, inputs, loss_fn, 1 / counts[0].clamp(min=1), training)
+        loss, targets, tokens, pairs = torch.cat([mesh.sum(share)[None], counts.double()]).tolist()
+        self.last_size = int(tokens), int(pairs)
+        return LossResult(loss, int(targets))
 
     def outputs(self, batches: list[MicroBatch], output_fn: LogitsFn | None) -> list[Any]:
         outputs = []
@@ -83,17 +93,22 @@ class Passes:
         return batches, [own_run(batch.padded(self._shape, self._mesh.device), self._mesh) for batch in batches]
 
     def _for_training(
-        self, inputs: list[DeviceBatch], batches: list[MicroBatch], training: Training, row: Tensor, real_tokens: Tensor
+        self, inputs: list[DeviceBatch], batches: list[MicroBatch], training: Training, real_tokens: Tensor
     ) -> list[DeviceBatch]:
-        """A row's dropout seed follows its place in the global batch, from `row` on, not its rank or micro-batch."""
-        has_dropout = self._cfg.hidden_dropout or (self._cfg.lora and self._cfg.lora.dropout)
-        pass_seed, scale = row.new_full((), training.dropout_seed), 1 / real_tokens.clamp(min=1)
-        prepared = []
-        for padded, batch in zip(inputs, batches, strict=True):
-            seeds = mix(pass_seed, row + torch.arange(self._shape[0], device=row.device)) if has_dropout else None
-            prepared.append(padded._replace(pack=padded.pack._replace(dropout_seeds=seeds, router_loss_scale=scale)))
-            row = row + len(batch.input_ids)
-        return prepared
+        seeds, scale = self._dropout_seeds(batches, training.dropout_seed), 1 / real_tokens.clamp(min=1)
+        return [
+            padded._replace(pack=padded.pack._replace(dropout_seeds=of_rows, router_loss_scale=scale))
+            for padded, of_rows in zip(inputs, seeds, strict=True)
+        ]
+
+    def _dropout_seeds(self, batches: list[MicroBatch], pass_seed: int) -> list[Tensor | None]:
+        """A row's seed follows its place in the global batch, not its rank or micro-batch."""
+        if not (self._cfg.hidden_dropout or (self._cfg.lora and self._cfg.lora.dropout)):
+            return [None] * len(batches)
+        rows = [len(batch.input_ids) for batch in batches]
+        places = self._mesh.sum_over_earlier_dp(sum(rows)) + torch.arange(self._shape[0], device=self._mesh.device)
+        seed = places.new_full((), pass_seed)
+        return [mix(seed, places + end - count) for end, count in zip(itertools.accumulate(rows), rows, strict=True)]
 
     def _run(
         self,
@@ -128,8 +143,10 @@ class Passes:
             training.data_parallel.begin_backward(len(batches))
         if batches:
             kind = (training is None, logits_fn is None)
-            with self._compiler.watching(kind) if self._compiler else contextlib.nullcontext():
+            watching = self._compiler.watching(kind) if self._compiler else contextlib.nullcontext()
+            with watching, self._converted.in_use():
                 try:
+                    self._compile_at_once(inputs[0].pack, train=training is not None)
                     self._pipeline.run(step, len(batches), self._new_stream, train=training is not None)
                 finally:
                     self._tapping.remove_taps()
@@ -138,6 +155,25 @@ class Passes:
         if self._nan_check:
             self._nan_check.raise_if_failed()
         return total
+
+    def _compile_at_once(self, pack: Pack, train: bool) -> None:
+        """Before its first pass, each stage runs one block of each kind on noise, and throws the result away.
+
+        A stage would otherwise start to compile only when the one before it had finished.
+        """
+        if self._compiler is None or self._mesh.pp == 1 or train in self._compiled_for:
+            return
+        self._compiled_for.add(train)
+        stream = self._new_stream()
+        # Equal tokens would all go to the same experts, and might not fit on their rank.
+        stream.copy_(torch.randn(stream.shape, generator=torch.Generator().manual_seed(0)))
+        decoders = self._decoders.values()
+        rotation = rotation_at(pack.positions, next(iter(decoders)).frequencies.to(stream.device))
+        kinds = {type(block): block for decoder in decoders for _, block in decoder.blocks()}
+        with torch.set_grad_enabled(train), self._pipeline.queue.collecting():  # weight gradients are never run
+            for block in kinds.values():
+                self._tapping.attach(block, stream)
+                block.warm_up(stream.requires_grad_(train), rotation, pack)
 
     def _new_stream(self) -> Tensor:
         dtype = torch.float32 if self._cfg.fp32_residual_connection else to_dtype(self._cfg.params_dtype)

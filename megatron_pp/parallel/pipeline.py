@@ -7,7 +7,7 @@ micro-batch until the step ends, so that memory grows with the batch; this one k
 import contextlib
 from collections import deque
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -17,35 +17,14 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 from megatron_pp.kernels.device import Stopwatch
 from megatron_pp.kernels.main_grad import Job, WeightQueue
 from megatron_pp.parallel.mesh import Mesh
-from megatron_pp.parallel.schedules import Action, Message, Timeline, forward_orders, simulate
+from megatron_pp.parallel.programs import Program, Receive, Send, rank_programs
+from megatron_pp.parallel.schedules import Action, Message, forward_orders, simulate
 from megatron_pp.parallel.stage_split import Layout
 
 SENDS_IN_FLIGHT = 3
 
 StageStep = Callable[[int, int, Tensor | None], Tensor]
 """(stage, micro-batch, residual stream or None on the first stage) -> that stream, or a scalar on the last."""
-
-
-class Receive(NamedTuple):
-    message: Message
-    from_rank: int
-
-
-Program = list[Action | Receive]
-
-
-def rank_programs(timeline: Timeline, stage_ranks: Sequence[int]) -> list[Program]:
-    """Each rank's actions, with each receive posted during the action in which its message is due.
-
-    All ranks thus send and receive in one shared order, which NCCL needs so as not to deadlock.
-    """
-    programs: list[Program] = [[] for _ in timeline]
-    for _, sender, action in sorted((end, rank, action) for rank, row in enumerate(timeline) for action, _, end in row):
-        programs[sender].append(action)
-        message = action.result
-        if message and 0 <= message.to_stage < len(stage_ranks) and stage_ranks[message.to_stage] != sender:
-            programs[stage_ranks[message.to_stage]].append(Receive(message, sender))
-    return programs
 
 
 class Pipeline:
@@ -65,6 +44,9 @@ class Pipeline:
             for action in self._program(count, train):
                 if isinstance(action, Receive):
                     work.receive(action, new_stream())
+                    continue
+                if isinstance(action, Send):
+                    work.send(action)
                     continue
                 self.current_stage = action.stage
                 work.wait_for_input(action)
@@ -89,15 +71,20 @@ class _Work:
 
     def __init__(self, stage_ranks: Sequence[int], mesh: Mesh, queue: WeightQueue, step: StageStep) -> None:
         self._ranks, self._mesh, self._queue, self._step = stage_ranks, mesh, queue, step
-        self._inbox: dict[Message | None, Tensor] = {}
+        self._tensors: dict[Message | None, Tensor] = {}
+        """Those that wait to be sent or used."""
         self._receives: dict[Message | None, Any] = {}
         self._sends: deque[tuple[Any, Tensor]] = deque()
         self._graphs: dict[tuple[int, int], tuple[Tensor | None, GradientEdge]] = {}
         self._weight_jobs: dict[tuple[int, int], list[Job]] = {}
 
     def receive(self, receive: Receive, buffer: Tensor) -> None:
-        self._inbox[receive.message] = buffer
+        self._tensors[receive.message] = buffer
         self._receives[receive.message] = dist.irecv(buffer, group=self._mesh.pp_group, group_src=receive.from_rank)
+
+    def send(self, send: Send) -> None:
+        tensor = self._tensors.pop(send.message)
+        self._sends.append((dist.isend(tensor, group=self._mesh.pp_group, group_dst=send.to_rank), tensor))
 
     def wait_for_input(self, action: Action) -> None:
         if action.need in self._receives:
@@ -115,10 +102,10 @@ class _Work:
             while jobs:  # one at a time, so that each frees its activations
                 jobs.pop()()
         else:
-            self._send(action.result, self._forward(action) if action.kind == "F" else self._backward(action))
+            self._keep(action.result, self._forward(action) if action.kind == "F" else self._backward(action))
 
     def _forward(self, action: Action) -> Tensor:
-        x = self._inbox.pop(action.need, None)
+        x = self._tensors.pop(action.need, None)
         if x is not None and torch.is_grad_enabled():
             x.requires_grad_()
         y = self._step(action.stage, action.micro_batch, x)
@@ -129,19 +116,14 @@ class _Work:
     def _backward(self, action: Action) -> Tensor | None:
         key = action.stage, action.micro_batch
         x, output = self._graphs.pop(key)
-        grad = self._inbox.pop(action.need, None)
+        grad = self._tensors.pop(action.need, None)
         with self._queue.collecting() if action.kind == "I" else contextlib.nullcontext() as jobs:
             torch.autograd.backward([output], [torch.ones((), device=self._mesh.device) if grad is None else grad])
         if jobs is not None:
             self._weight_jobs[key] = jobs
         return None if x is None else x.grad
 
-    def _send(self, message: Message | None, tensor: Tensor | None) -> None:
-        if message is None or not 0 <= message.to_stage < len(self._ranks):
-            return
-        assert tensor is not None
-        tensor, rank = tensor.contiguous(), self._ranks[message.to_stage]
-        if rank == self._mesh.pp_rank:
-            self._inbox[message] = tensor
-        else:
-            self._sends.append((dist.isend(tensor, group=self._mesh.pp_group, group_dst=rank), tensor))
+    def _keep(self, message: Message | None, tensor: Tensor | None) -> None:
+        if message is not None and 0 <= message.to_stage < len(self._ranks):
+            assert tensor is not None
+            self._tensors[message] = tensor.contiguous()

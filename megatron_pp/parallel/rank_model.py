@@ -1,13 +1,15 @@
 """This rank's part of a model: its stages, cut from the whole on the meta device, and the memory behind them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from megatron_pp.config.model import MegatronPPModelConfig
+from megatron_pp.kernels.cross_entropy import spare_rows
 from megatron_pp.lora.inject import inject_lora, is_adapter
-from megatron_pp.model.backends import use_backends
+from megatron_pp.model.backends import use_kernels
 from megatron_pp.model.float16_module import Float16Module
 from megatron_pp.model.moe import Router
 from megatron_pp.model.shard import Shards
@@ -25,6 +27,7 @@ class RankModel:
         cfg: MegatronPPModelConfig,
         layout: Layout,
         mesh: Mesh,
+        kernels: Mapping[str, Any],
         trains: bool,
         lender: "RankModel | None",
         kept_apart: Callable[[str], bool],
@@ -37,7 +40,6 @@ class RankModel:
         self.decoders = build_stages(cfg, layout, mesh.pp_rank)
         self.shards: Shards = {}
         for decoder in self.decoders.values():
-            use_backends(decoder, cfg)
             if cfg.lora:
                 with torch.device("meta"):
                     inject_lora(decoder, cfg)
@@ -45,6 +47,9 @@ class RankModel:
             shard_sequence(decoder, mesh)
             shard_tensors(decoder, cfg, mesh, self.shards)
             shard_experts(decoder, mesh, self.shards)
+            use_kernels(decoder, kernels)
+            if decoder.is_last:
+                decoder.head.spare_rows = spare_rows(len(decoder.head.weight))
         self.own_names = {name for name, parameter in self._named_parameters().items() if parameter.requires_grad}
         """What training would change. Without LoRA that is everything; with it, the rest is the base."""
         self.base_names = self._named_parameters().keys() - self.own_names

@@ -22,11 +22,12 @@ class Workload(NamedTuple):
 
     seq_len: int
     micro_batches: int
+    micro_batch_size: int = 1
 
 
 def workload_of(exp: Experiment, dp: int) -> Workload:
-    trainer = exp.trainer_cfg
-    return Workload(exp.data_cfg.seq_len, trainer.global_batch_size // (dp * trainer.micro_batch_size))
+    size = exp.trainer_cfg.micro_batch_size
+    return Workload(exp.data_cfg.seq_len, exp.trainer_cfg.global_batch_size // (dp * size), size)
 
 
 class Layout(NamedTuple):

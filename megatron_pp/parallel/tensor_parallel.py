@@ -12,7 +12,6 @@ from torch import Tensor
 from megatron_pp.config.model import MegatronPPModelConfig
 from megatron_pp.kernels.collectives import Peers, gather_sequence, sum_to_own_sequence
 from megatron_pp.kernels.linear import embedding
-from megatron_pp.kernels.split_softmax import SplitSoftmaxStep
 from megatron_pp.lora.modules import LoRA, ProjectionAdapters
 from megatron_pp.model.block import Attention
 from megatron_pp.model.decoder import Decoder
@@ -79,7 +78,7 @@ def shard_tensors(stage: Decoder, cfg: MegatronPPModelConfig, mesh: Mesh, shards
     if stage.is_last:
         cut(stage.head.weight, table, shards)
         _become(stage.head, ColumnLinear, peers)
-        stage.cross_entropy.softmax_step = SplitSoftmaxStep(peers, ids.start)
+        stage.cross_entropy.peers, stage.cross_entropy.first_id = peers, ids.start
         stage.cross_entropy.chunked_as_width = -(-cfg.sizes.vocab // peers.size)
 
 

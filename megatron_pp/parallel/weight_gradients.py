@@ -1,13 +1,15 @@
 """Collects the (input, output gradient) pairs of tapped linears, and adds their products to fp32."""
 
 import functools
+import itertools
 from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from megatron_pp.kernels.linear import products, tap_dtype
+from megatron_pp.kernels.cross_entropy import with_spare_rows
+from megatron_pp.kernels.linear import tap_dtype
 from megatron_pp.kernels.main_grad import main_grad_of
 from megatron_pp.model.decoder import Decoder
 from megatron_pp.model.layers import Linear
@@ -17,31 +19,26 @@ class Tapping:
     """Gives trained linears fresh taps before each forward of their block. They need main gradients."""
 
     def __init__(self, stages: Iterable[Decoder]) -> None:
-        self._linears: list[Linear] = []
+        self._linears: dict[nn.Module, list[Linear]] = {}
         for stage in stages:
-            for block in stage.layers.values():
-                self._tap(block, is_head=False)
-            if stage.is_last:
-                self._tap(stage.head, is_head=True)
+            for unit in [*stage.layers.values(), *([stage.head] if stage.is_last else [])]:
+                linears = (module for module in unit.modules() if isinstance(module, Linear))
+                self._linears[unit] = [linear for linear in linears if linear.weight.requires_grad]
+                if self._linears[unit]:
+                    unit.register_forward_pre_hook(lambda unit, args: self.attach(unit, args[0]))
 
-    def _tap(self, unit: nn.Module, is_head: bool) -> None:
-        linears = [module for module in unit.modules() if isinstance(module, Linear) and module.weight.requires_grad]
-        if linears:
-            self._linears += linears
-            unit.register_forward_pre_hook(functools.partial(_attach, linears, is_head))
+    def attach(self, unit: nn.Module, x: Tensor) -> None:
+        """For a block or head that is about to be given `x`."""
+        if torch.is_grad_enabled() and (linears := self._linears[unit]):
+            weights = [linear.weight for linear in linears]
+            taps = _Taps.apply(linears, x.shape[:-1], tap_dtype(weights[0], is_head=isinstance(unit, Linear)), *weights)
+            for index, linear in enumerate(linears):
+                linear.taps = taps[2 * index], taps[2 * index + 1]
 
     def remove_taps(self) -> None:
         """After a whole pass, not each forward: a recompute must find taps too, to take the same path."""
-        for linear in self._linears:
+        for linear in itertools.chain.from_iterable(self._linears.values()):
             linear.taps = None
-
-
-def _attach(linears: list[Linear], is_head: bool, _unit: nn.Module, args: tuple[Any, ...]) -> None:
-    if torch.is_grad_enabled():
-        weights = [linear.weight for linear in linears]
-        taps = _Taps.apply(linears, args[0].shape[:-1], tap_dtype(weights[0], is_head), *weights)
-        for index, linear in enumerate(linears):
-            linear.taps = taps[2 * index], taps[2 * index + 1]
 
 
 class _Taps(torch.autograd.Function):
@@ -55,7 +52,7 @@ class _Taps(torch.autograd.Function):
         return tuple(
             linear.weight.new_empty_strided(shape, (0, 0), dtype=dtype)
             for linear in linears
-            for shape in zip(linear.tap_rows(tokens.numel()), reversed(linear.weight.shape), strict=True)
+            for shape in zip(linear.tap_rows(tokens.numel()), _tap_widths(linear), strict=True)
         )
 
     @staticmethod
@@ -67,5 +64,11 @@ class _Taps(torch.autograd.Function):
         return (None,) * (3 + len(ctx.linears))
 
 
+def _tap_widths(linear: Linear) -> tuple[int, int]:
+    outputs, inputs = linear.weight.shape
+    return inputs, outputs + linear.spare_rows
+
+
 def _add_product(linear: Linear, batch: int, total: Tensor, grad: Tensor, x: Tensor) -> None:
-    products(linear.fp8).add_weight_gradient(total, grad, linear.gathered(x.unflatten(0, (batch, -1))).flatten(0, -2))
+    whole = linear.gathered(x.unflatten(0, (batch, -1))).flatten(0, -2)
+    linear.products.add_weight_gradient(with_spare_rows(total, linear.spare_rows), grad, whole)

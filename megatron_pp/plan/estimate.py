@@ -3,7 +3,7 @@
 import functools
 
 from megatron_pp.config.experiment import Experiment
-from megatron_pp.parallel.pipeline import rank_programs
+from megatron_pp.parallel.programs import rank_programs
 from megatron_pp.parallel.stage_split import choose_layout, workload_of
 from megatron_pp.plan.hardware import Hardware
 from megatron_pp.plan.memory import MemoryModel, RankMemory
@@ -21,7 +21,7 @@ class Estimate:
         self.dp = parallel.data_parallel_size(ranks)
         workload = workload_of(exp, self.dp)
         self.micro_batches, self.layout = workload.micro_batches, choose_layout(exp.model_cfg, workload)
-        self._weights = [self.inventory.of_rank(self.layout, rank) for rank in range(parallel.pp)]
+        self._weights = [self.inventory.of_rank(self.layout, rank, parallel.tp) for rank in range(parallel.pp)]
         self._memory = MemoryModel(exp, self.layout, ranks // parallel.pp, is_cpu=hardware.name == "CPU")
         self._seconds = stage_seconds(exp, self.layout, hardware)
         self._update = max(update_seconds(exp, held, ranks // parallel.pp, hardware) for held in self._weights)

@@ -10,7 +10,8 @@ from megatron_pp.config.dtypes import to_dtype
 from megatron_pp.config.experiment import Experiment
 from megatron_pp.kernels.cross_entropy import chunk_tokens
 from megatron_pp.kernels.matmul import compute_dtype
-from megatron_pp.parallel.pipeline import SENDS_IN_FLIGHT, Program, Receive
+from megatron_pp.parallel.pipeline import SENDS_IN_FLIGHT
+from megatron_pp.parallel.programs import Program, Receive, Send
 from megatron_pp.parallel.stage_split import Layout
 from megatron_pp.plan.weights import Kind
 
@@ -109,7 +110,8 @@ class MemoryModel:
         held = {kind: count / kind.parts(parallel) for kind, count in weights.items()}
         sharded = sum((kind.moments + has_master) * count for kind, count in weights.items() if kind.moments)
         trained = sum(count for kind, count in held.items() if kind.moments)
-        return sum(held.values()) * self._element, 4 * trained, 4 * sharded / self._stage_ranks
+        fp8_copies = 2 * self._cfg.fp8 * sum(count for kind, count in held.items() if kind.takes_fp8)
+        return sum(held.values()) * self._element + fp8_copies, 4 * trained, 4 * sharded / self._stage_ranks
 
     def least(self, weights: Counter[Kind], micro_batches: int) -> float:
         """For the first rank, which under every schedule holds its first stage's activations pp times over."""
@@ -122,6 +124,9 @@ class MemoryModel:
         for step in program:
             if isinstance(step, Receive):
                 held += self.stream
+                continue
+            if isinstance(step, Send):
+                held, sending = held - self.stream, min(sending + 1, SENDS_IN_FLIGHT - 1)
                 continue
             stage, is_last, result = self._stages[step.stage], step.stage == last, step.result
             arrived = self.stream * (step.kind != "W" and step.stage != (0 if step.kind == "F" else last))
@@ -140,10 +145,7 @@ class MemoryModel:
                     moments.append((held + (stage.kept - stage.pairs) / layers + stage.working + self.stream, logits))
             peak = max([peak, *((own + sending * self.stream, theirs) for own, theirs in moments)], key=sum)
             if result and 0 <= result.to_stage <= last:
-                if ranks[result.to_stage] == rank:
-                    held += self.stream
-                else:
-                    sending = min(sending + 1, SENDS_IN_FLIGHT - 1)
+                held += self.stream
         return RankMemory(*self._state(weights), *peak)
 
     def _logits_put_off(self, kept: float) -> float:

@@ -4,7 +4,7 @@ import datetime
 from collections.abc import Sequence
 
 from megatron_pp.config.experiment import Experiment
-from megatron_pp.monitor.metrics import flops_per_token
+from megatron_pp.monitor.flops import FlopCount
 from megatron_pp.monitor.timeline import as_text
 from megatron_pp.plan.estimate import Estimate
 from megatron_pp.plan.hardware import GB
@@ -65,7 +65,7 @@ def assumptions(estimate: Estimate) -> list[str]:
         "tensor, context and expert traffic is not hidden; half of the gradient reduction is",
         *["experts get equal loads"] * bool(cfg.moe),
         *["Muon's orthogonalisation takes no time"] * (estimate.exp.optim_cfg.name == "muon"),
-        *["FP8 saves no time"] * cfg.fp8,
+        *["FP8 saves no time, and keeps two more bytes for each weight that it multiplies"] * cfg.fp8,
         f"blocks are compiled, and tensors may take {hardware.usable_memory / hardware.memory:.0%} of the memory",
     ]
     return ["assuming:", *(f"- {line}" for line in lines)]
@@ -92,7 +92,7 @@ def _tokens_per_s(estimate: Estimate) -> float:
 def _mfu(estimate: Estimate) -> float:
     cfg = estimate.exp.model_cfg
     peak = estimate.ranks * estimate.hardware.flops[cfg.params_dtype]
-    return _tokens_per_s(estimate) * flops_per_token(cfg, estimate.exp.data_cfg.seq_len) / peak
+    return _tokens_per_s(estimate) * FlopCount(cfg).per_token(estimate.exp.data_cfg.seq_len) / peak
 
 
 def _table(rows: list[list[str]], left: int) -> list[str]:

@@ -1,4 +1,6 @@
-"""Transformer Engine and Apex against the plain path."""
+"""FP8 and Apex against the plain path."""
+
+from functools import partial
 
 import pytest
 import torch
@@ -9,6 +11,7 @@ from tests.gpu.compare import (
     BF16_ERROR,
     COMPILED,
     ERRORS,
+    MOE,
     assert_near,
     assert_similar_curve,
     random,
@@ -43,12 +46,18 @@ def test_fp8_ops_return_what_their_fakes_promise(card, needs, product, width):
     torch.library.opcheck(getattr(transformer_engine, product), inputs, test_utils=("test_schema", "test_faketensor"))
 
 
-def test_compiled_fp8_training_follows_bf16_and_resumes_without_it(needs, on_cards):
-    needs(transformer_engine.require)
-    plain = on_cards(1, BF16, folder="plain")
-    stopped = on_cards(1, BF16, COMPILED, "model_cfg.fp8=true", "trainer_cfg.exit_at_iter=8")
+@pytest.mark.parametrize("kind", [(), (*MOE, "model_cfg.moe.ffn_hidden_size=32")], ids=["dense", "moe"])
+@pytest.mark.parametrize("kernel", ["torch", "transformer_engine"])
+def test_compiled_fp8_training_follows_bf16_and_resumes_without_it(card, needs, on_cards, kernel, kind):
+    if kernel == "transformer_engine":
+        needs(transformer_engine.require)
+    elif card != HOST and torch.cuda.get_device_capability(card) < (8, 9):
+        pytest.skip("FP8 needs an Ada card or newer")
+    on_cards, in_fp8 = partial(on_cards, 1, BF16, *kind), ("model_cfg.fp8=true", f"kernels.fp8_linear={kernel}")
+    plain = on_cards(folder="plain")
+    stopped = on_cards(COMPILED, *in_fp8, "trainer_cfg.exit_at_iter=8")
     assert stopped[0]["loss"] != plain[0]["loss"]
-    assert_similar_curve(on_cards(1, BF16), plain, 0.04)
+    assert_similar_curve(on_cards(), plain, 0.04)
 
 
 @pytest.mark.parametrize("weight_dtype", ERRORS)

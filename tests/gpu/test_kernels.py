@@ -1,23 +1,26 @@
 """Each CUDA branch of kernels/ against plain PyTorch on the CPU."""
 
+from functools import partial
+
 import pytest
 import torch
 from torch.nn.functional import cross_entropy
 
 from megatron_pp.kernels import matmul
-from megatron_pp.kernels.attention import Documents, document_attention, masked_attention
-from megatron_pp.kernels.cross_entropy import NO_TARGET, ChunkedCrossEntropy, eager_softmax_step, fusable_softmax_step
+from megatron_pp.kernels.attention import Documents, fused_attention, masked_attention
+from megatron_pp.kernels.cross_entropy import NO_TARGET, ChunkedCrossEntropy
 from megatron_pp.kernels.device import HOST, Stopwatch, host_buffer_like, to_device
 from megatron_pp.kernels.dropout import dropout, mix
 from megatron_pp.kernels.grouped import grouped_linear
 from megatron_pp.kernels.peak_flops import peak_flops
+from megatron_pp.kernels.softmax import EAGER, Softmax
 from megatron_pp.monitor.tensor_memory import tensor_memory
 from tests.gpu.compare import BF16_ERROR, ERRORS, FP32_ERROR, assert_near, random, with_gradients
 
 pytestmark = pytest.mark.gpu
 
 
-def attention_and_reference(card, lengths, window, dtype, head_dim):
+def attention_and_reference(attention, card, lengths, window, dtype, head_dim):
     ids = torch.repeat_interleave(torch.tensor(lengths))
     ids = torch.stack([ids, ids.flip(0)])
     qkv, grad = random(*ids.shape, 8, head_dim, dtype=dtype), random(*ids.shape, 4, head_dim, dtype=dtype)
@@ -26,7 +29,7 @@ def attention_and_reference(card, lengths, window, dtype, head_dim):
         return lambda qkv: attention(*qkv.split([4, 2, 2], dim=2), Documents.find(ids, device), window)
 
     return zip(
-        with_gradients(attending(document_attention, card), [qkv], grad, card),
+        with_gradients(attending(attention, card), [qkv], grad, card),
         with_gradients(attending(masked_attention, HOST), [qkv], grad, HOST, torch.float64),
         strict=True,
     )
@@ -37,14 +40,15 @@ def attention_and_reference(card, lengths, window, dtype, head_dim):
 def test_variable_length_flash_attention_equals_masked_attention(card, lengths, window):
     if card != HOST and torch.cuda.get_device_capability(card) < (8, 0):
         pytest.skip("flash attention needs an Ampere card or newer")
-    for found, exact in attention_and_reference(card, lengths, window, torch.bfloat16, 64):
+    attention = partial(fused_attention, "tiled" if card == HOST else "flash2")
+    for found, exact in attention_and_reference(attention, card, lengths, window, torch.bfloat16, 64):
         assert_near(found, exact, BF16_ERROR)
 
 
 @pytest.mark.parametrize("window", [None, 7])
 @pytest.mark.parametrize(("dtype", "head_dim"), [(torch.float32, 64), (torch.bfloat16, 12), (torch.bfloat16, 264)])
 def test_what_flash_attention_does_not_take_is_right_too(card, dtype, head_dim, window):
-    for found, exact in attention_and_reference(card, [1, 70, 2, 28], window, dtype, head_dim):
+    for found, exact in attention_and_reference(masked_attention, card, [1, 70, 2, 28], window, dtype, head_dim):
         assert_near(found, exact, ERRORS[dtype])
 
 
@@ -89,7 +93,7 @@ def test_the_chunked_head_and_loss_equal_cross_entropy(card, compiled):
     inputs, scale = (random(1, tokens, 64), random(vocab, 64) / 4), torch.tensor(1 / tokens, device=card)
     targets = (torch.arange(tokens) * 7 % vocab).masked_fill(torch.arange(tokens) % 5 == 0, NO_TARGET)
     loss = ChunkedCrossEntropy()
-    loss.softmax_step = torch.compile(fusable_softmax_step, fullgraph=True) if compiled else eager_softmax_step
+    loss.softmax = Softmax(*(torch.compile(each, fullgraph=True) for each in EAGER[:2])) if compiled else EAGER
 
     def plain(hidden, weight):
         return cross_entropy(hidden[0] @ weight.T, targets, reduction="sum") / tokens

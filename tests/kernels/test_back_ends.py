@@ -14,11 +14,7 @@ from tests.helpers import error_of
 
 CUDA = torch.device("cuda", 0)
 LIBRARIES = ("apex", "amp_C", "fused_layer_norm_cuda", "transformer_engine")
-REQUIRES = {
-    "model_cfg.fp8": transformer_engine.require,
-    "model_cfg.norm_backend": apex.require_norm,
-    "optim_cfg.backend": apex.require_adam,
-}
+REQUIRES = [transformer_engine.require, apex.require_norm, apex.require_adam]
 
 
 @pytest.fixture
@@ -55,18 +51,17 @@ def transformer_engine_files(version="2.18.0", body=""):
 APEX_WITHOUT_EXTENSIONS = {"apex/__init__.py": "", "apex/multi_tensor_apply/__init__.py": ""}
 
 
-@pytest.mark.parametrize("key", REQUIRES)
-def test_an_absent_library_is_named_with_its_key_and_its_install(install, key):
-    message = error_of(REQUIRES[key], CUDA)
-    assert message.startswith(key)
+@pytest.mark.parametrize("require", REQUIRES)
+def test_an_absent_library_is_named_with_its_install(install, require):
+    message = error_of(require, CUDA)
     assert "is not installed" in message
     assert "pip install --no-build-isolation" in message
 
 
-@pytest.mark.parametrize("key", REQUIRES)
-def test_an_installed_library_still_needs_a_gpu(install, key):
+@pytest.mark.parametrize("require", REQUIRES)
+def test_an_installed_library_still_needs_a_gpu(install, require):
     install(transformer_engine_files() | APEX_WITHOUT_EXTENSIONS)
-    assert "this run is on the CPU" in error_of(REQUIRES[key], HOST)
+    assert "this run is on the CPU" in error_of(require, HOST)
 
 
 @pytest.mark.parametrize("file", ["apex/__init__.py", "apex.py"])

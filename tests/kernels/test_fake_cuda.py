@@ -12,13 +12,20 @@ from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from megatron_pp import torch_internals
-from megatron_pp.kernels import matmul, transformer_engine
-from megatron_pp.kernels.attention import Documents, document_attention
-from megatron_pp.kernels.cross_entropy import ChunkedCrossEntropy, eager_softmax_step, fusable_softmax_step
+from megatron_pp.kernels import fp8, grouped, matmul, transformer_engine
+from megatron_pp.kernels.attention import Documents
+from megatron_pp.kernels.cross_entropy import ChunkedCrossEntropy
 from megatron_pp.kernels.dropout import dropout
 from megatron_pp.kernels.grouped import grouped_linear
+from megatron_pp.kernels.problem import Problem
+from megatron_pp.kernels.softmax import EAGER
+from megatron_pp.kernels.table import TABLE
+from megatron_pp.parallel.mesh import Mesh
+from megatron_pp.tuning.shapes import shapes_of
+from tests.helpers import tiny_model
 
 BF16, FP32 = torch.bfloat16, torch.float32
+SHAPES = shapes_of(tiny_model().resolved(), None, Mesh.alone())
 traces_addmm_into_fp32 = pytest.mark.xfail(
     torch.__version__ < "2.13", reason="the meta function of addmm mistakes out_dtype for beta", raises=TypeError
 )
@@ -72,10 +79,10 @@ def test_the_flash_kernels_return_what_the_attention_ops_promise(card, window):
     q, k, v = card.empty(48, 8, 64).split([4, 2, 2], dim=1)
     starts, documents = card.empty(4, dtype=torch.int32), card.documents(48)
     out, lse = torch_internals.cuda_flash_forward(q, k, v, starts, 20, window)
-    promised = torch.ops.megatron_pp.attention(q, k, v, *documents, window)
+    promised = torch.ops.megatron_pp.attention(q, k, v, *documents, window, "flash2")
     assert described(out, lse) == described(*promised) == described(q, card.empty(4, 48, dtype=FP32))
     grads = torch_internals.cuda_flash_backward(out, q, k, v, out, lse, starts, 20, window)
-    promised = torch.ops.megatron_pp.attention_backward(out, q, k, v, out, lse, *documents, window)
+    promised = torch.ops.megatron_pp.attention_backward(out, [q, k, v, out, lse, *documents], window, "flash2")
     assert described(*grads) == described(*promised) == described(q, k, v)
 
 
@@ -85,9 +92,14 @@ def test_the_flash_kernels_return_what_the_attention_ops_promise(card, window):
 )
 def test_attention_falls_back_only_where_flash_cannot_run(card, dtype, head_dim, generation, is_flash):
     card.capability = generation, 0
+    if card.device.type == "meta" and generation != 9:
+        pytest.skip("the meta device is an H100")
+    problem = Problem(SHAPES._replace(dtype=dtype, head_dim=head_dim), card.device, None)
+    kernels = (TABLE["attention"].kernels[name] for name in ("flash2", "tiled", "masked"))
+    attend = next(kernel for kernel in kernels if not kernel.why_not(problem)).make(problem)
     q, k, v = (card.empty(2, 24, heads, head_dim, dtype=dtype) for heads in (4, 2, 2))
     with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):  # choosing another asks the card
-        assert card.trace(lambda *qkv: document_attention(*qkv, card.documents(48), 7), q, k, v) == described(q)
+        assert card.trace(lambda *qkv: attend(*qkv, card.documents(48), 7), q, k, v) == described(q)
     assert ("megatron_pp.attention.default" in card.ops) == is_flash
 
 
@@ -112,10 +124,10 @@ def test_grouped_matmuls_get_strides_that_the_kernel_takes(card, widths):
 
 
 @traces_addmm_into_fp32
-@pytest.mark.parametrize("step", [eager_softmax_step, fusable_softmax_step])
-def test_the_chunked_loss_is_an_fp32_scalar_that_stays_on_the_card(card, step):
+@pytest.mark.parametrize("softmax", [EAGER, EAGER._replace(unsplit=None)])
+def test_the_chunked_loss_is_an_fp32_scalar_that_stays_on_the_card(card, softmax):
     loss = ChunkedCrossEntropy()
-    loss.softmax_step = step
+    loss.softmax = softmax
     targets, scale = card.empty(1, 2500, dtype=torch.int64), card.empty(dtype=FP32)
     hidden, weight, logits = card.empty(1, 2500, 64), card.empty(1003, 64), card.empty(1, 2500, 1003)
     assert card.trace(lambda *both: loss.from_hidden(*both, targets, scale), hidden, weight) == described(scale)
@@ -132,3 +144,15 @@ def test_fp8_products_have_the_shapes_and_dtypes_of_the_plain_ones(card):
     for product, factor in (("project", x), ("input_gradient", grad)):
         found, plain = (getattr(kernels, product)(factor, weight) for kernels in (transformer_engine, matmul))
         assert (described(found), found.stride()) == (described(plain), plain.stride())
+
+
+def test_pytorchs_fp8_products_get_the_layouts_and_scales_that_they_take(card, monkeypatch):
+    monkeypatch.setattr(fp8, "_has_triton", lambda: False)
+    x, weight, grad = card.empty(37, 48), card.empty(80, 48), card.empty(37, 80)
+    converted = fp8.convert(weight)
+    assert described(fp8.project(x, weight, *converted), fp8.input_gradient(grad, weight, *converted)) == described(
+        grad, x
+    )
+    weight, ends = card.empty(4, 80, 48), card.empty(4, dtype=torch.int32)
+    rest = weight, ends, *fp8.convert(weight)
+    assert described(grouped.FP8.project(x, *rest), grouped.FP8.input_gradient(grad, *rest)) == described(grad, x)

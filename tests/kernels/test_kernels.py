@@ -5,12 +5,13 @@ from hypothesis import strategies as st
 
 from megatron_pp import LoRAConfig, PackedModel
 from megatron_pp.kernels import matmul
-from megatron_pp.kernels.attention import Documents, document_attention, masked_attention
-from megatron_pp.kernels.cross_entropy import eager_softmax_step, fusable_softmax_step
+from megatron_pp.kernels.attention import Documents, default_attention, masked_attention
+from megatron_pp.kernels.collectives import Peers
 from megatron_pp.kernels.device import HOST
 from megatron_pp.kernels.dropout import dropout, mix
 from megatron_pp.kernels.grouped import Padding, grouped_linear
 from megatron_pp.kernels.main_grad import MainGrad, WeightQueue, set_main_grad
+from megatron_pp.kernels.softmax import EAGER
 from tests.helpers import OPTIM, gradients_of, random_batch, tiny_model, tiny_moe, wake_adapters
 
 
@@ -22,22 +23,22 @@ def test_fused_attention_equals_masked_attention(lengths, window):
     documents = Documents.find(torch.stack([ids, ids.flip(0)]), HOST)
     inputs = [torch.randn(2, len(ids), heads, 8, requires_grad=True) for heads in (4, 2, 2)]
     grad = torch.randn_like(inputs[0])
-    fused, masked = (attend(*inputs, documents, window) for attend in (document_attention, masked_attention))
+    fused, masked = (attend(*inputs, documents, window) for attend in (default_attention, masked_attention))
     torch.testing.assert_close(fused, masked)
     torch.testing.assert_close(
         *(torch.autograd.grad(out, inputs, grad) for out in (fused, masked)), atol=5e-5, rtol=1e-4
     )
 
 
-@pytest.mark.parametrize("step", [eager_softmax_step, fusable_softmax_step])
+@pytest.mark.parametrize("softmax", [EAGER, EAGER._replace(unsplit=None)], ids=["unsplit", "two-passes"])
 @pytest.mark.parametrize("spread", [1, 300])
-def test_softmax_steps_equal_cross_entropy(step, spread):
+def test_softmax_steps_equal_cross_entropy(softmax, spread):
     torch.manual_seed(0)
     logits = (spread * torch.randn(40, 30_000)).requires_grad_()
     targets, weights = torch.randint(30_000, (40,)), torch.rand(40).round()
     expected = (torch.nn.functional.cross_entropy(logits, targets, reduction="none") * weights).sum()
     overwritten = logits.detach().clone()
-    torch.testing.assert_close(step(overwritten, targets, weights), expected)
+    torch.testing.assert_close(softmax.step(overwritten, targets, weights, Peers(), 0), expected)
     torch.testing.assert_close(overwritten, torch.autograd.grad(expected, logits)[0], atol=1e-4, rtol=1e-4)
 
 

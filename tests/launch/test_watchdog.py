@@ -1,3 +1,4 @@
+import ctypes
 import os
 import re
 import signal
@@ -10,8 +11,9 @@ import pytest
 import torch
 
 from megatron_pp import Callback, lm_trainer
+from megatron_pp.launch import links, pulse
 from tests.helpers import PP2, tiny_experiment
-from tests.launch.jobs import quick_experiment, run_ranks
+from tests.launch.jobs import quick_experiment, run_ranks, saved_steps
 
 
 @dataclass
@@ -116,3 +118,59 @@ def test_a_healthy_job_is_left_alone(tmp_path, dataset, callback):
     exp = quick_experiment(dataset, tmp_path / "run", PP2, "trainer_cfg.train_iters=3", *timeouts)
     statuses, logs = run_ranks(exp, [callback])
     assert statuses == [0, 0], logs
+
+
+@dataclass
+class HoldTheGil:
+    seconds: int
+
+    def __call__(self):
+        ctypes.PyDLL(None).sleep(self.seconds)  # PyDLL keeps the GIL during the call
+
+
+@pytest.mark.parametrize("rank", [0, 1])
+def test_a_rank_that_holds_the_gil_for_twice_the_heartbeat_timeout_finishes_its_run(tmp_path, dataset, rank):
+    exp = quick_experiment(dataset, tmp_path / "run", PP2, "train_iters=3", "heartbeat_timeout=3")
+    statuses, logs = run_ranks(exp, [Fault(rank, HoldTheGil(6))])
+    assert statuses == [0, 0] and saved_steps(tmp_path / "run") == [3], logs
+
+
+def test_a_stopped_rank_is_still_named_by_the_heartbeat_timeout(tmp_path, dataset):
+    exp = quick_experiment(dataset, tmp_path / "run", PP2, "heartbeat_timeout=3")
+    statuses, (log, _) = run_ranks(exp, [Fault(1, freeze)])
+    assert statuses == [1, -signal.SIGKILL] and "in freeze" in log
+    assert re.search(r"rank 1 \(.*\) stopped answering during step 2 \(trainer_cfg.heartbeat_timeout=3\)", log)
+
+
+class WithSettings(Fault):
+    """A rank unpickles its callbacks before it starts, so this one can change constants there."""
+
+    def __setstate__(self, state):
+        vars(self).update(state)
+        pulse._GRACE_SECONDS, links._MOST_CHILDREN = 2, 1
+
+
+def test_a_rank_that_never_gives_the_gil_back_is_ended_by_the_step_timeout(tmp_path, dataset):
+    exp = quick_experiment(dataset, tmp_path / "run", PP2, "step_timeout=3")
+    statuses, (log, other) = run_ranks(exp, [WithSettings(0, HoldTheGil(1000))])
+    assert statuses[0] == -signal.SIGKILL and statuses[1] != 0, other
+    assert re.search(r"error: rank 0 \(.*\) has not ended step 2 in 3 s, and its Python threads cannot run", log)
+
+
+@pytest.mark.parametrize(
+    ("action", "words"),
+    [
+        (deadlock, r"rank 2 \(.*\) is stuck at"),
+        (die, r"rank 2 \(.*\) died"),
+        (freeze, r"rank 2 \(.*\) stopped answering"),
+        (divide_by_zero, r"rank 2 \(.*\) failed"),
+    ],
+)
+def test_news_of_a_rank_two_links_away_reaches_rank_0(tmp_path, dataset, action, words):
+    exp = quick_experiment(dataset, tmp_path / "run", "global_batch_size=3", "step_timeout=6", "heartbeat_timeout=3")
+
+    def rank_0_alone_on_its_node(rank):
+        return {"RANK": str(rank), "WORLD_SIZE": "3", "SLURMD_NODENAME": "abb"[rank]}
+
+    statuses, logs = run_ranks(exp, [WithSettings(2, action)], 3, rank_0_alone_on_its_node)
+    assert 0 not in statuses and re.search(words, logs[0]) and f"in {action.__name__}" in logs[0]

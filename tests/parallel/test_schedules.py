@@ -9,10 +9,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from megatron_pp import CompileConfig, ConfigError, LoRAConfig, MoEConfig, PackedModel, ParallelConfig
-from megatron_pp.kernels import matmul
+from megatron_pp.parallel import weight_gradients
 from megatron_pp.parallel.costs import head_cost, layer_cost
-from megatron_pp.parallel.pipeline import Receive, rank_programs
-from megatron_pp.parallel.schedules import Cost, idle_share, simulate, training_orders
+from megatron_pp.parallel.programs import Receive, Send, rank_programs
+from megatron_pp.parallel.schedules import Action, Cost, idle_share, simulate, training_orders
 from megatron_pp.parallel.stage_split import Workload, choose_layout
 from tests.helpers import OPTIM, gradients_of, random_batch, tiny_model, tiny_moe, wake_adapters
 
@@ -34,7 +34,7 @@ def order_of_passes(schedule):
     for stage in model.stages.values():
         stage.register_forward_hook(note)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(matmul, "add_weight_gradient", lambda *_: order.append("w"))
+        patch.setattr(weight_gradients, "_add_product", lambda *_: order.append("w"))
         model.forward_backward(BATCHES)
     return list(model.stages), "".join(order)
 
@@ -109,11 +109,11 @@ def test_ranks_agree_on_the_order_of_their_messages(schedule, pp, wanted, random
     timeline, queues = layout.fastest(count)[1], []
     done = Counter(half for row in timeline for span in row for half in span.action.kind.replace("B", "IW"))
     assert done == dict.fromkeys("FIW", count * len(layout.ranks))
-    for rank, program in enumerate(rank_programs(timeline, layout.ranks)):
-        messages = [step.message if isinstance(step, Receive) else step.result for step in program]
-        arriving = {step.message for step in program if isinstance(step, Receive)}
-        elsewhere = {stage for stage, owner in enumerate(layout.ranks) if owner != rank}
-        queues.append([m for m in messages if m in arriving or (m and m.to_stage in elsewhere)])
+    for program in rank_programs(timeline, layout.ranks):
+        queues.append([step.message for step in program if isinstance(step, Send | Receive)])
+        places = {(type(step), step.message): at for at, step in enumerate(program) if isinstance(step, Send | Receive)}
+        for at, action in ((at, step) for at, step in enumerate(program) if isinstance(step, Action)):
+            assert places.get((Receive, action.need), -1) < at < places.get((Send, action.result), len(program))
     # As if every send and receive blocked until its peer arrived, which is the most that NCCL can ask.
     while heads := Counter(queue[0] for queue in queues if queue):
         message, ends = heads.most_common(1)[0]

@@ -1,0 +1,29 @@
+"""Which form of each hot operation runs."""
+
+from dataclasses import dataclass
+
+AUTO = "auto"
+
+
+@dataclass
+class KernelsConfig:
+    """A name pins that kernel, which must then pass its check. auto takes the fastest one that does."""
+
+    attention: str = AUTO
+    """On a GPU flash4, flash3, flash2 or cudnn; on a CPU tiled; anywhere masked."""
+    grouped: str = AUTO
+    """Products of routed experts and their adapters: grouped_mm or loop."""
+    weight_gradient: str = AUTO
+    """Adds a linear's weight gradient to fp32: addmm or rounded."""
+    grouped_weight_gradient: str = AUTO
+    """The same for routed experts: triton, grouped_mm or loop."""
+    fp8_linear: str = AUTO
+    """With fp8, the dense linears: torch or transformer_engine."""
+    fp8_grouped: str = AUTO
+    """With fp8, the routed experts: torch, or bf16 to leave them out."""
+    norm: str = AUTO
+    """RMSNorm: torch, apex or plain."""
+    loss: str = AUTO
+    """The softmax of cross-entropy: triton, compiled or eager."""
+    update: str = AUTO
+    """AdamW: torch, apex or plain."""

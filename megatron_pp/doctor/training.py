@@ -1,0 +1,107 @@
+"""Each kernel against its reference, and a few compiled bf16 steps against fp32. Every rank does this by itself."""
+
+import math
+import tempfile
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from megatron_pp.config.compile import CompileConfig, fill_from_level
+from megatron_pp.config.model import MegatronPPModelConfig
+from megatron_pp.config.moe import MoEConfig
+from megatron_pp.config.optim import OptimConfig
+from megatron_pp.doctor.finding import Finding
+from megatron_pp.kernels.problem import Problem
+from megatron_pp.kernels.race import try_kernel
+from megatron_pp.kernels.table import TABLE, Tier
+from megatron_pp.model.compiler import Compiler
+from megatron_pp.packed_model import PackedModel
+from megatron_pp.parallel.mesh import Mesh
+from megatron_pp.parallel.stage_split import Workload
+from megatron_pp.tuning.shapes import shapes_of
+
+_STEPS = 6
+_LOSS_ERROR, _NORM_ERROR = 0.02, 0.05
+
+
+def _model_for_kernels(device: torch.device) -> tuple[MegatronPPModelConfig, Workload]:
+    """On a GPU, large enough for the speeds to say something of a real run."""
+    width, head_dim, seq_len = (128, 32, 256) if device.type == "cpu" else (2048, 128, 4096)
+    cfg = MegatronPPModelConfig(
+        num_layers=2,
+        hidden_size=width,
+        ffn_hidden_size=3 * width,
+        num_attention_heads=width // head_dim,
+        num_query_groups=2,
+        vocab_size=16 * width + 1,
+        moe=MoEConfig(num_experts=16, top_k=4, ffn_hidden_size=3 * width // 8, num_dense_layers=1),
+    )
+    return cfg.resolved(), Workload(seq_len, micro_batches=1)
+
+
+def kernels(device: torch.device) -> Iterator[Finding]:
+    cfg, workload = _model_for_kernels(device)
+    is_cpu, settings = device.type == "cpu", fill_from_level(cfg.compile, cfg.default_compile_level)
+    assert settings is not None
+    shapes = shapes_of(cfg, workload, Mesh.alone(device))
+    problem = Problem(shapes, device, lambda function: Compiler(settings, device).compile(function))
+    for operation, entry in TABLE.items():
+        if is_cpu and operation.startswith("fp8"):
+            continue
+        reasons = {name: kernel.why_not(problem) for name, kernel in entry.kernels.items()}
+        names = [name for name, reason in reasons.items() if reason is None]
+        names = [name for name in names if not is_cpu or entry.kernels[name].tier_on(device) is not Tier.ON_REQUEST]
+        outcomes = {name: try_kernel(operation, name, problem) for name in names}
+        right = {name: outcome for name, outcome in outcomes.items() if outcome.fault is None}
+        if timed := [
+            f"{name} {1e3 * o.seconds:.3g} ms, error {o.error:.0e}" for name, o in right.items() if o.seconds > 0
+        ]:
+            yield Finding("ok", f"{operation}: {'; '.join(timed)}")
+        for name, outcome in outcomes.items():
+            if outcome.fault:
+                fix = "training will leave it out" if right else "no other is left"
+                advice = f"{fix}, so reinstall its library, or try another release of torch"
+                yield Finding("warning" if right else "FAILED", f"{operation}={name}: {outcome.fault}; {advice}")
+        for name, reason in reasons.items():
+            if reason and not is_cpu and name != "tiled":
+                yield Finding("note", f"{operation}={name} is not tried: {reason.split(';')[0]}")
+
+
+def steps(device: torch.device) -> Iterator[Finding]:
+    cfg = MegatronPPModelConfig(
+        num_layers=2, hidden_size=128, num_attention_heads=2, num_query_groups=1, vocab_size=257
+    )
+    if device.type != "cpu":  # on a CPU, compiling experts too would double the wait
+        cfg.moe = MoEConfig(num_experts=4, ffn_hidden_size=64, num_dense_layers=1)
+    exact, exact_norms, _ = _train(replace(cfg, params_dtype="float32", compile=None), device)
+    losses, norms, graphs = _train(replace(cfg, compile=CompileConfig(fullgraph=True)), device)
+    error = max(abs(loss / wanted - 1) for loss, wanted in zip(losses, exact, strict=True))
+    account = f"{_STEPS} compiled bf16 steps took the loss from {losses[0]:.3f} to {losses[-1]:.3f}"
+    advice = "delete Inductor's cache and try again, or train with model_cfg.compile=None"
+    if not (error <= _LOSS_ERROR and math.isclose(norms[0], exact_norms[0], rel_tol=_NORM_ERROR) and sum(losses) > 0):
+        contrast = (
+            f"fp32 reached {exact[-1]:.3f}, and the first gradient norm is {norms[0]:.3g} for {exact_norms[0]:.3g}"
+        )
+        yield Finding("FAILED", f"{account}, but {contrast}; {advice}")
+    elif graphs[-1] != graphs[0]:
+        yield Finding("warning", f"{account}, but compiled again after the first; try another release of torch")
+    else:
+        yield Finding("ok", f"{account}, within {error:.2%} of fp32")
+
+
+def _train(cfg: MegatronPPModelConfig, device: torch.device) -> tuple[list[float], list[float], list[int]]:
+    """Losses, gradient norms and counts of graphs, on documents of changing lengths that count upwards."""
+    places, losses, norms, graphs = torch.arange(256).view(2, -1), [], [], []
+    with tempfile.TemporaryDirectory() as folder:
+        workload = Workload(seq_len=128, micro_batches=1, micro_batch_size=2)
+        model = PackedModel(
+            cfg, OptimConfig(lr=2e-3), mesh=Mesh.alone(device), workload=workload, run_folder=Path(folder)
+        )
+    for step in range(_STEPS):
+        batch = {"input_ids": (places + step) % 64, "document_ids": places // (20 + 13 * step)}
+        losses.append(model.forward_backward([batch]).loss)
+        norms.append(model.optimizer_step().grad_norm)
+        graphs.append(model.compiled_graphs)
+    return losses, norms, graphs

@@ -1,0 +1,90 @@
+"""Tries one kernel on this rank: is it right, forward and backward, and how long does it take?"""
+
+import math
+import time
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from megatron_pp.errors import MegatronPPError
+from megatron_pp.kernels.device import synchronize
+from megatron_pp.kernels.problem import Problem
+from megatron_pp.kernels.table import TABLE
+from megatron_pp.kernels.trials import Results
+
+# Several times what rounding costs. That of fp32 leaves room for TF32, which a user may have turned on.
+_TOLERANCES = {torch.bfloat16: 0.02, torch.float32: 0.003}
+_ROUNDS, _CALLS_A_ROUND = 3, 3
+_ENOUGH_SECONDS = 0.2
+
+
+class Outcome(NamedTuple):
+    fault: str | None
+    error: float = math.nan
+    seconds: float = math.nan
+
+
+def try_kernel(operation: str, name: str, problem: Problem) -> Outcome:
+    """Raises only if the kernel leaves the card unusable."""
+    entry = TABLE[operation]
+    tolerance = entry.tolerance or _TOLERANCES[problem.shapes.dtype]
+    worst, seconds = 0.0, 0.0
+    try:
+        kernel = entry.kernels[name].make(problem)
+        if kernel is None:  # it only leaves the operation out
+            return Outcome(None)
+        with torch.no_grad():
+            for case in entry.trial(problem):
+                run = case.prepare(kernel)
+                found = run()
+                for result, exact in case.exact().items():
+                    error = worst_error(found[result], exact)
+                    if not error <= tolerance:
+                        fault = f"is off by {error:.2g}, where {tolerance:g} is allowed"
+                        return Outcome(f"its {result} {fault if math.isfinite(error) else 'is not finite'}", error)
+                    worst = max(worst, error)
+                seconds += _best_seconds(run, problem.device)
+    except Exception as error:  # a kernel's library may raise anything
+        fault = f"it raised {type(error).__name__}: {next(iter(str(error).strip().splitlines()), '')}"
+        _require_working_card(problem.device, f"the {operation} kernel {name} left the card unusable ({fault})")
+        return Outcome(fault)
+    return Outcome(None, worst, seconds)
+
+
+def worst_error(found: Tensor, exact: Tensor) -> float:
+    """The largest error of a row, relative to that row plus a typical one.
+
+    A norm over the whole tensor would hide one wrong document or expert, and a row alone may be nearly zero.
+    """
+    if found.shape != exact.shape:
+        raise ValueError(f"a result has shape {list(found.shape)}, not {list(exact.shape)}")
+    found, exact = torch.atleast_1d(found), torch.atleast_1d(exact)
+    sizes = torch.linalg.vector_norm(exact, dim=-1)
+    errors = torch.linalg.vector_norm(found - exact, dim=-1)
+    return (errors / (sizes + sizes.square().mean().sqrt() + 1e-4)).max().item()
+
+
+def _best_seconds(run: Callable[[], Results], device: torch.device) -> float:
+    """By the host's clock, so that a kernel that is slow to launch loses."""
+    rounds: list[float] = []
+    while len(rounds) < _ROUNDS and sum(rounds) < _ENOUGH_SECONDS:
+        synchronize(device)
+        started = time.perf_counter()
+        for _ in range(_CALLS_A_ROUND):
+            run()
+        synchronize(device)
+        rounds.append(time.perf_counter() - started)
+    return min(rounds) / _CALLS_A_ROUND
+
+
+def _require_working_card(device: torch.device, what_happened: str) -> None:
+    """After an illegal memory access, every later call to the card fails in this process."""
+    try:
+        synchronize(device)
+    except RuntimeError as error:
+        raise MegatronPPError(
+            f"{what_happened}; start again, as a kernel that ends two starts is left out, "
+            "or pin another in model_cfg.kernels"
+        ) from error

@@ -1,0 +1,286 @@
+"""A trial of each operation: inputs at the run's shapes, and what plain fp32 PyTorch makes of them.
+
+A trial yields a `Case` for each shape. The cases are made one at a time, since together they might not fit.
+"""
+
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from megatron_pp.kernels.attention import Documents
+from megatron_pp.kernels.collectives import Peers
+from megatron_pp.kernels.cross_entropy import chunk_tokens, spare_rows
+from megatron_pp.kernels.matmul import compute_dtype
+from megatron_pp.kernels.problem import Problem
+from megatron_pp.kernels.products import Products
+from megatron_pp.kernels.softmax import Softmax
+
+Results = dict[str, Tensor]
+
+MOST_TOKENS = 32_768
+"""Longer micro-batches are tried at this length, so that the references take seconds."""
+
+_MOST_SCORES = 1 << 27  # that the reference of attention holds at a time
+_UPDATED_ELEMENTS = 1 << 22
+
+
+class Case(NamedTuple):
+    prepare: Callable[[Any], Callable[[], Results]]
+    """Sets a kernel up on fresh copies of what it overwrites. The first call is checked, and later ones are timed."""
+    exact: Callable[[], Results]
+
+
+class _Dice:
+    """The same values for every kernel and rank, without a draw from PyTorch's global generator."""
+
+    def __init__(self, problem: Problem) -> None:
+        self._device, self._dtype = problem.device, problem.shapes.dtype
+        self._generator = None if problem.device.type == "meta" else torch.Generator(problem.device).manual_seed(0)
+
+    def __call__(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
+        return torch.randn(shape, generator=self._generator, device=self._device, dtype=dtype or self._dtype)
+
+
+def _with_gradients(function: Callable[..., Tensor], inputs: Results, grad: Tensor) -> Results:
+    leaves = [tensor.detach().requires_grad_() for tensor in inputs.values()]
+    with torch.enable_grad():
+        output = function(*leaves)
+        grads = torch.autograd.grad(output, leaves, grad.to(output.dtype))
+    return {"output": output.detach()} | {f"gradient of {name}": g for name, g in zip(inputs, grads, strict=True)}
+
+
+def attention(problem: Problem) -> Iterator[Case]:
+    shapes, dice = problem.shapes, _Dice(problem)
+    seq_len = min(shapes.seq_len, MOST_TOKENS)
+    batch = min(shapes.batch, MOST_TOKENS // seq_len)
+    # Two long documents, and between them some that end inside a kernel's tile.
+    cuts = [cut for cut in itertools.accumulate([seq_len * 5 // 8 + 1, 1, 3, 130]) if cut < seq_len]
+    spans = list(itertools.pairwise([0, *cuts, seq_len]))
+    ids = torch.repeat_interleave(torch.tensor([end - start for start, end in spans])).expand(batch, -1)
+    documents, window = Documents.find(ids, problem.device), shapes.window
+    heads = {"queries": shapes.heads, "keys": shapes.query_groups, "values": shapes.query_groups}
+    inputs = {name: dice(batch, seq_len, count, shapes.head_dim) for name, count in heads.items()}
+    grad = dice(*inputs["queries"].shape)
+
+    def prepare(attend: Callable[..., Tensor]) -> Callable[[], Results]:
+        return lambda: _with_gradients(lambda *qkv: attend(*qkv, documents, window), inputs, grad)
+
+    yield Case(prepare, lambda: _exact_attention(inputs, grad, spans, window))
+
+
+def _exact_attention(inputs: Results, grad: Tensor, spans: Sequence[tuple[int, int]], window: int | None) -> Results:
+    """A few queries at a time, so that memory does not grow as the square of the length."""
+    q, k, v = inputs.values()
+    whole = {"output": q} | {f"gradient of {name}": tensor for name, tensor in inputs.items()}
+    totals = {name: torch.zeros_like(tensor, dtype=torch.float32) for name, tensor in whole.items()}
+    step = max(1, _MOST_SCORES // q.shape[:3].numel())
+    for start, end in spans:
+        for first in range(start, end, step):
+            queries = slice(first, min(first + step, end))
+            keys = slice(max(start, first - window + 1) if window else start, queries.stop)
+            part = {"queries": q[:, queries].float(), "keys": k[:, keys].float(), "values": v[:, keys].float()}
+            found = _with_gradients(functools.partial(_attend_to_last, window), part, grad[:, queries])
+            for (name, values), span in zip(found.items(), (queries, queries, keys, keys), strict=True):
+                totals[name][:, span] += values
+    return totals
+
+
+def _attend_to_last(window: int | None, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """The queries are those of the last keys."""
+    scores = torch.einsum("bqgrd,bkgd->bgrqk", q.unflatten(2, (k.shape[2], -1)), k) / q.shape[-1] ** 0.5
+    places = torch.arange(k.shape[1], device=k.device)
+    distance = places[-q.shape[1] :, None] - places
+    chances = scores.masked_fill((distance < 0) | (distance >= (window or len(places))), -torch.inf).softmax(-1)
+    return torch.einsum("bgrqk,bkgd->bqgrd", chances, v).flatten(2, 3)
+
+
+def _converted(products: Products, weight: Tensor) -> tuple[Tensor, ...]:
+    return products.convert(weight) if products.convert else ()
+
+
+def _operands(problem: Problem, rows: int, weight_shape: Sequence[int]) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """An input, a weight, the output's gradient, and a total as large as what is added to it."""
+    dice, (*groups, outputs, inputs) = _Dice(problem), weight_shape
+    total = dice(*weight_shape, dtype=torch.float32).mul_((rows / (groups or [1])[0]) ** 0.5)
+    return dice(rows, inputs), dice(*weight_shape), dice(rows, outputs), total
+
+
+def _linear_case(problem: Problem, shape: tuple[int, int]) -> Case:
+    x, weight, grad, before = _operands(problem, min(problem.shapes.tokens, MOST_TOKENS), shape)
+
+    def prepare(products: Products) -> Callable[[], Results]:
+        converted, total = _converted(products, weight), before.clone()
+
+        def run() -> Results:
+            products.add_weight_gradient(total, grad, x)
+            output, of_input = (
+                products.project(x, weight, *converted),
+                products.input_gradient(grad, weight, *converted),
+            )
+            return {"output": output, "gradient of the input": of_input, "gradient of the weight": total}
+
+        return run
+
+    def exact() -> Results:
+        return {
+            "output": x.float() @ weight.float().T,
+            "gradient of the input": grad.float() @ weight.float(),
+            "gradient of the weight": before + grad.float().T @ x.float(),
+        }
+
+    return Case(prepare, exact)
+
+
+def linear(problem: Problem) -> Iterator[Case]:
+    return (_linear_case(problem, shape) for shape in problem.shapes.linears)
+
+
+def _weight_gradient_case(problem: Problem, shape: tuple[int, int]) -> Case:
+    x, _, grad, before = _operands(problem, min(problem.shapes.tokens, MOST_TOKENS), shape)
+    return Case(
+        functools.partial(_adding_to, before, grad, x),
+        lambda: {"gradient of the weight": before + grad.float().T @ x.float()},
+    )
+
+
+def _adding_to(before: Tensor, *operands_and_kernel: Any) -> Callable[[], Results]:
+    *operands, add = operands_and_kernel
+    total = before.clone()
+
+    def run() -> Results:
+        add(total, *operands)
+        return {"gradient of the weight": total}
+
+    return run
+
+
+def weight_gradient(problem: Problem) -> Iterator[Case]:
+    return (_weight_gradient_case(problem, shape) for shape in problem.shapes.trained_linears)
+
+
+def _uneven_groups(problem: Problem) -> tuple[list[int], Tensor]:
+    """Each expert's rows, and where they end. With three experts or more, one has a single row and one has none."""
+    experts, rows = problem.shapes.experts, min(problem.shapes.expert_rows, 8 * MOST_TOKENS)
+    shares = [2 + expert % 3 for expert in range(experts)]
+    ends = [rows * upto // sum(shares) for upto in itertools.accumulate(shares)]
+    if experts >= 3:
+        ends[0] = ends[1] = 1
+    counts = [end - start for start, end in itertools.pairwise([0, *ends])]
+    return counts, torch.tensor(ends, dtype=torch.int32, device=problem.device)
+
+
+def _grouped_case(problem: Problem, shape: tuple[int, int]) -> Case:
+    counts, ends = _uneven_groups(problem)
+    rows, weight, grad, _ = _operands(problem, sum(counts), (len(counts), *shape))
+    rows, grad = rows.to(compute_dtype(weight)), grad.to(compute_dtype(weight))
+
+    def prepare(products: Products) -> Callable[[], Results]:
+        converted = _converted(products, weight)
+        return lambda: {
+            "output": products.project(rows, weight, ends, *converted),
+            "gradient of the input": products.input_gradient(grad, weight, ends, *converted),
+        }
+
+    def one_by_one(left: Tensor, matrices: Tensor) -> Tensor:
+        return torch.cat([part.float() @ each.float() for part, each in zip(left.split(counts), matrices, strict=True)])
+
+    return Case(
+        prepare, lambda: {"output": one_by_one(rows, weight.mT), "gradient of the input": one_by_one(grad, weight)}
+    )
+
+
+def grouped(problem: Problem) -> Iterator[Case]:
+    shapes = dict.fromkeys(problem.shapes.expert_linears + problem.shapes.trained_expert_linears)
+    return (_grouped_case(problem, shape) for shape in shapes)
+
+
+def fp8_grouped(problem: Problem) -> Iterator[Case]:
+    return (_grouped_case(problem, shape) for shape in problem.shapes.expert_linears)
+
+
+def _grouped_weight_gradient_case(problem: Problem, shape: tuple[int, int]) -> Case:
+    counts, ends = _uneven_groups(problem)
+    rows, weight, grad, before = _operands(problem, sum(counts), (len(counts), *shape))
+    rows, grad = rows.to(compute_dtype(weight)), grad.to(compute_dtype(weight))
+
+    def exact() -> Results:
+        total = before.clone()
+        for matrix, grads, values in zip(total, grad.split(counts), rows.split(counts), strict=True):
+            matrix += grads.float().T @ values.float()
+        return {"gradient of the weight": total}
+
+    return Case(functools.partial(_adding_to, before, grad, rows, ends), exact)
+
+
+def grouped_weight_gradient(problem: Problem) -> Iterator[Case]:
+    return (_grouped_weight_gradient_case(problem, shape) for shape in problem.shapes.trained_expert_linears)
+
+
+def _norm_case(problem: Problem, width: int, dtype: torch.dtype) -> Case:
+    dice, tokens, eps = _Dice(problem), min(problem.shapes.tokens, MOST_TOKENS), 0.5  # so large that it counts
+    inputs, grad = {"the input": dice(tokens, width, dtype=dtype), "the weight": dice(width)}, dice(tokens, width)
+
+    def plain(x: Tensor, weight: Tensor) -> Tensor:
+        return weight * x / (x.square().mean(-1, keepdim=True) + eps).sqrt()
+
+    return Case(
+        lambda kernel: lambda: _with_gradients(lambda x, weight: kernel(x, weight, eps), inputs, grad),
+        lambda: _with_gradients(plain, {name: tensor.float() for name, tensor in inputs.items()}, grad),
+    )
+
+
+def norm(problem: Problem) -> Iterator[Case]:
+    hidden, *of_heads = problem.shapes.norm_widths
+    yield _norm_case(problem, hidden, problem.shapes.stream_dtype)
+    yield from (_norm_case(problem, width, problem.shapes.dtype) for width in of_heads)
+
+
+def loss(problem: Problem) -> Iterator[Case]:
+    shapes, dice, vocab = problem.shapes, _Dice(problem), problem.shapes.vocab
+    tokens = min(shapes.tokens, chunk_tokens(vocab, problem.device))
+    padded = dice(tokens, vocab + spare_rows(vocab))
+    places = torch.arange(tokens, device=problem.device)
+    targets, weights = (vocab - 1 - 7919 * places) % vocab, (places % 5 != 1) / 2
+
+    def prepare(softmax: Softmax) -> Callable[[], Results]:
+        step = (softmax._replace(unsplit=None) if shapes.splits_vocab else softmax).step
+        logits, alone = padded.clone()[:, :vocab], Peers()
+        return lambda: {"loss": step(logits, targets, weights, alone, 0), "gradient of the logits": logits}
+
+    def plain(logits: Tensor) -> Tensor:
+        return (torch.nn.functional.cross_entropy(logits, targets, reduction="none") * weights).sum()
+
+    def exact() -> Results:
+        value, gradient = _with_gradients(plain, {"": padded[:, :vocab].float()}, weights.new_ones(())).values()
+        return {"loss": value, "gradient of the logits": gradient}
+
+    yield Case(prepare, exact)
+
+
+def update(problem: Problem) -> Iterator[Case]:
+    # Settings so large that leaving any one of them out shows.
+    lr, betas, eps, decay, divisor, number = 0.5, (0.8, 0.9), 0.1, 0.3, 2.0, 3
+    master, grad, first, second = _Dice(problem)(4, _UPDATED_ELEMENTS // 128, 128, dtype=torch.float32)
+    second = second.square()
+
+    def prepare(step: Callable[..., None]) -> Callable[[], Results]:
+        state = [tensor.clone() for tensor in (master, grad, first, second)]
+        pieces = [tensor.view(-1).tensor_split([1024, 1024 + 128]) for tensor in state]
+
+        def run() -> Results:
+            step(*pieces, update=number, lr=lr, betas=betas, eps=eps, weight_decay=decay, divisor=divisor)
+            return {"weights": state[0], "first moment": state[2], "second moment": state[3]}
+
+        return run
+
+    def exact() -> Results:
+        mean = betas[0] * first + (1 - betas[0]) * grad / divisor
+        square = betas[1] * second + (1 - betas[1]) * (grad / divisor) ** 2
+        change = mean / (1 - betas[0] ** number) / ((square / (1 - betas[1] ** number)).sqrt() + eps)
+        return {"weights": master * (1 - lr * decay) - lr * change, "first moment": mean, "second moment": square}
+
+    yield Case(prepare, exact)

@@ -1,0 +1,173 @@
+"""Our own GPU kernels. Import this module only where Triton is known to be installed.
+
+scripts/gpu_rehearsal.sh builds them for sm_90 and sm_100, and tests their values in Triton's interpreter.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+_ROW_BLOCK = 4096  # elements of a long row that one program holds at a time
+
+
+@triton.jit
+def _add_group_products(
+    total: tl.tensor,
+    grad: tl.tensor,
+    rows: tl.tensor,
+    ends: tl.tensor,
+    grad_stride: tl.tensor,
+    rows_stride: tl.tensor,
+    OUTPUTS: tl.constexpr,
+    INPUTS: tl.constexpr,
+    TILE_OUTPUTS: tl.constexpr,
+    TILE_INPUTS: tl.constexpr,
+    TILE_ROWS: tl.constexpr,
+) -> None:
+    """One program owns one tile of one group's gradient, so the sum has a fixed order and needs no atomics."""
+    group = tl.program_id(2)
+    first, end = tl.load(ends + group - 1, mask=group > 0, other=0), tl.load(ends + group)
+    if first < end:  # a group with no rows costs no traffic
+        outputs = tl.program_id(1) * TILE_OUTPUTS + tl.arange(0, TILE_OUTPUTS)
+        inputs = tl.program_id(0) * TILE_INPUTS + tl.arange(0, TILE_INPUTS)
+        has_output, has_input = outputs < OUTPUTS, inputs < INPUTS
+        product = tl.zeros((TILE_OUTPUTS, TILE_INPUTS), tl.float32)
+        for start in range(first, end, TILE_ROWS):
+            index = start + tl.arange(0, TILE_ROWS)[:, None]
+            grads = tl.load(grad + index.to(tl.int64) * grad_stride + outputs, (index < end) & has_output, 0.0)
+            values = tl.load(rows + index.to(tl.int64) * rows_stride + inputs, (index < end) & has_input, 0.0)
+            product = tl.dot(tl.trans(grads), values, product, input_precision="ieee")
+        tile = total + group.to(tl.int64) * (OUTPUTS * INPUTS) + (outputs[:, None] * INPUTS + inputs)
+        in_tile = has_output[:, None] & has_input
+        tl.store(tile, tl.load(tile, in_tile) + product, in_tile)
+
+
+def add_group_products(total: Tensor, grad: Tensor, rows: Tensor, ends: Tensor) -> None:
+    """`total[e] += grad[group e].T @ rows[group e]`, summed in fp32. `total` is contiguous."""
+    groups, outputs, inputs = total.shape
+    grad, rows = _with_dense_rows(grad), _with_dense_rows(rows)
+    tile = [min(128, max(16, triton.next_power_of_2(size))) for size in (outputs, inputs)]
+    grid = triton.cdiv(inputs, tile[1]), triton.cdiv(outputs, tile[0]), groups
+    _add_group_products[grid](
+        *(total, grad, rows, ends, grad.stride(0), rows.stride(0), outputs, inputs, *tile),
+        TILE_ROWS=64,
+        num_warps=8 if min(tile) == 128 else 4,
+        num_stages=3,
+    )
+
+
+@triton.jit
+def _quantize_rows(
+    x: tl.tensor,
+    values: tl.tensor,
+    scales: tl.tensor,
+    stride: tl.tensor,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+    LARGEST: tl.constexpr,
+    LEAST_SCALE: tl.constexpr,
+) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    peaks = tl.zeros((BLOCK,), tl.float32)
+    for start in range(0, WIDTH, BLOCK):
+        columns = start + tl.arange(0, BLOCK)
+        peaks = tl.maximum(peaks, tl.abs(tl.load(x + row * stride + columns, columns < WIDTH, 0.0).to(tl.float32)))
+    scale = tl.exp2(tl.ceil(tl.log2(tl.maximum(tl.max(peaks) / LARGEST, LEAST_SCALE))))
+    tl.store(scales + row, scale)
+    for start in range(0, WIDTH, BLOCK):
+        columns = start + tl.arange(0, BLOCK)
+        scaled = tl.load(x + row * stride + columns, columns < WIDTH).to(tl.float32) / scale
+        tl.store(values + row * WIDTH + columns, scaled.to(values.dtype.element_ty), columns < WIDTH)
+
+
+def quantize_rows(x: Tensor, dtype: torch.dtype, least_scale: float) -> tuple[Tensor, Tensor]:
+    """`fp8.quantize_rows` in one launch."""
+    rows = _with_dense_rows(x.flatten(0, -2))
+    values, scales = x.new_empty(x.shape, dtype=dtype), x.new_empty(x.shape[:-1], dtype=torch.float32)
+    constants = rows.shape[1], _block_for(rows), torch.finfo(dtype).max, least_scale
+    _quantize_rows[(len(rows),)](rows, values, scales, rows.stride(0), *constants)
+    return values, scales
+
+
+@triton.jit
+def _softmax_statistics(
+    logits: tl.tensor,
+    targets: tl.tensor,
+    statistics: tl.tensor,
+    stride: tl.tensor,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """Each lane keeps its own highest logit and sum, so the row is read once."""
+    row = tl.program_id(0)
+    logits += row.to(tl.int64) * stride
+    highest, total = tl.full((BLOCK,), -1e30, tl.float32), tl.zeros((BLOCK,), tl.float32)
+    for start in range(0, WIDTH, BLOCK):
+        scores = _load_part(logits, start, float("-inf"), WIDTH, BLOCK)
+        # One of the old sum and the new term is scaled by exp(0), which saves an exponential.
+        smaller = tl.exp(-tl.abs(scores - highest))
+        total = tl.where(scores > highest, total * smaller + 1, total + smaller)
+        highest = tl.maximum(highest, scores)
+    peak, target = tl.max(highest), tl.load(targets + row)
+    tl.store(statistics + row, peak + tl.log(tl.sum(total * tl.exp(highest - peak))))
+    picked = tl.load(logits + target, (target >= 0) & (target < WIDTH), 0.0)
+    tl.store(statistics + tl.num_programs(0) + row, picked.to(tl.float32))
+
+
+@triton.jit
+def _load_part(
+    row: tl.tensor, start: tl.tensor, other: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr
+) -> tl.tensor:
+    """In fp32. A mask that ends inside a vector would make every load scalar, so only the last part has one."""
+    columns = start + tl.arange(0, BLOCK)
+    if start + BLOCK <= WIDTH:  # noqa: SIM108  (Triton branches only on a statement)
+        part = tl.load(row + columns)
+    else:
+        part = tl.load(row + columns, columns < WIDTH, other)
+    return part.to(tl.float32)
+
+
+@triton.jit
+def _softmax_gradient(
+    logits: tl.tensor,
+    targets: tl.tensor,
+    weights: tl.tensor,
+    lse: tl.tensor,
+    stride: tl.tensor,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    row, start = tl.program_id(0), tl.program_id(1) * BLOCK
+    logits += row.to(tl.int64) * stride
+    columns = start + tl.arange(0, BLOCK)
+    chances = tl.exp(_load_part(logits, start, 0.0, WIDTH, BLOCK) - tl.load(lse + row))
+    gradient = (chances - (columns == tl.load(targets + row)).to(tl.float32)) * tl.load(weights + row)
+    if start + BLOCK <= WIDTH:
+        tl.store(logits + columns, gradient)
+    else:
+        tl.store(logits + columns, gradient, columns < WIDTH)
+
+
+def softmax_statistics(logits: Tensor, columns: Tensor) -> Tensor:
+    """`softmax.statistics` in one pass."""
+    statistics = logits.new_empty(2, len(logits), dtype=torch.float32)
+    _softmax_statistics[(len(logits),)](
+        logits, columns.contiguous(), statistics, logits.stride(0), logits.shape[1], _block_for(logits), num_warps=8
+    )
+    return statistics
+
+
+def softmax_gradient(logits: Tensor, columns: Tensor, weights: Tensor, lse: Tensor) -> None:
+    """`softmax.to_gradient` in one pass."""
+    width, block = logits.shape[1], _block_for(logits)
+    vectors = (tensor.contiguous() for tensor in (columns, weights, lse))
+    _softmax_gradient[len(logits), triton.cdiv(width, block)](logits, *vectors, logits.stride(0), width, block)
+
+
+def _block_for(rows: Tensor) -> int:
+    return min(_ROW_BLOCK, triton.next_power_of_2(rows.shape[1]))
+
+
+def _with_dense_rows(matrix: Tensor) -> Tensor:
+    return matrix if matrix.stride(1) == 1 else matrix.contiguous()

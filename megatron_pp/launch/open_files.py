@@ -1,0 +1,33 @@
+"""The limit on open files, which the host of a large job's store runs into."""
+
+import contextlib
+import resource
+
+from megatron_pp.errors import ConfigError
+
+_LEAST_FOR_EACH_RANK = 2  # a connection to the store for training, and one for saves
+_WANTED_FOR_EACH_RANK = 4  # NCCL's set-up and further models take more
+_FOR_THE_REST = 1024
+
+
+def make_room_for(ranks: int, hosts_the_store: bool, launcher: int | None = None) -> None:
+    """Raises the soft limit as far as is useful and allowed, and that of a launcher that the ranks connect to."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    least = _LEAST_FOR_EACH_RANK * ranks + _FOR_THE_REST // 8
+    if hosts_the_store and hard != resource.RLIM_INFINITY and hard < least:
+        raise ConfigError(
+            f"rank 0 needs {least:,} open files for {ranks:,} ranks, and its hard limit is {hard:,}; "
+            "have `ulimit -Hn` raised on its node"
+        )
+    resource.setrlimit(resource.RLIMIT_NOFILE, _raised(soft, hard, ranks))
+    if launcher is not None and hasattr(resource, "prlimit"):
+        with contextlib.suppress(OSError):  # it may be another user's
+            limits = resource.prlimit(launcher, resource.RLIMIT_NOFILE)
+            resource.prlimit(launcher, resource.RLIMIT_NOFILE, _raised(*limits, ranks))
+
+
+def _raised(soft: int, hard: int, ranks: int) -> tuple[int, int]:
+    wanted = _WANTED_FOR_EACH_RANK * ranks + _FOR_THE_REST
+    if soft == resource.RLIM_INFINITY:
+        return soft, hard
+    return max(soft, wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)), hard

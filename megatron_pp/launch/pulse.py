@@ -1,0 +1,79 @@
+"""A small process beside each rank that vouches for it while its Python threads cannot run.
+
+A healthy rank may hold the GIL for minutes: Inductor's launcher does, while a launch waits behind NCCL. This process
+shares the rank's links, and puts a byte on each for as long as the rank is neither stopped nor dead. It is run as a
+file and imports nothing of the package, so that it starts at once and stays small.
+"""
+
+import contextlib
+import math
+import os
+import select
+import subprocess
+import sys
+import time
+from collections.abc import Sequence
+
+import psutil
+
+PULSE = b"\0"
+"""JSON never holds it, so a reader can strip it from anywhere in a line."""
+
+_GRACE_SECONDS = 15  # for the rank's own watchdog, which says more, to end an overdue task first
+
+
+class Pulse:
+    """The rank's end. The process ends when this is closed, or when the rank dies."""
+
+    def __init__(self, links: Sequence[int], period: float, longest_tick: float, rank: str) -> None:
+        arguments = [os.getpid(), rank, period, longest_tick, _GRACE_SECONDS, *links]
+        command = [sys.executable, "-P", __file__, *map(str, arguments)]
+        self._process = subprocess.Popen(command, stdin=subprocess.PIPE, bufsize=0, pass_fds=links)
+        assert self._process.stdin is not None
+        self._pipe = self._process.stdin
+        os.set_blocking(self._pipe.fileno(), False)
+
+    def allow(self, task: str, seconds: float) -> None:
+        """Starts a clock that needs no GIL. If it runs out before the next call, the rank is killed."""
+        with contextlib.suppress(OSError):
+            self._pipe.write(f"{seconds} {task}\n".encode())
+
+    def close(self) -> None:
+        self._process.kill()
+        self._process.wait()
+        self._pipe.close()
+
+
+def _vouch(pid: int, rank: str, period: float, longest_tick: float, grace: float, links: Sequence[int]) -> None:
+    process, task, allowed, spent, ticked_at = psutil.Process(pid), "", math.inf, 0.0, time.monotonic()
+    while os.getppid() == pid:
+        if select.select([sys.stdin], [], [], period)[0]:
+            if not (lines := os.read(sys.stdin.fileno(), 1 << 16).decode().splitlines()):
+                return
+            seconds, task = lines[-1].split(" ", 1)
+            allowed, spent = float(seconds), 0.0
+        now, last = time.monotonic(), ticked_at
+        if now - last < period:
+            continue
+        ticked_at = now
+        if process.status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP):
+            continue
+        for link in links:
+            with contextlib.suppress(OSError):  # full or closed: the rank's own thread deals with that
+                os.write(link, PULSE)
+        spent += min(now - last, longest_tick)  # time for which the whole job was suspended does not count
+        if spent > allowed + grace:
+            print(
+                f"error: {rank} has not ended {task} in {allowed:g} s, and its Python threads cannot run to say where "
+                "it is; if it is only slow, raise trainer_cfg.step_timeout",
+                file=sys.stderr,
+                flush=True,
+            )
+            process.kill()
+            return
+
+
+if __name__ == "__main__":
+    with contextlib.suppress(psutil.NoSuchProcess):
+        period, longest_tick, grace = map(float, sys.argv[3:6])
+        _vouch(int(sys.argv[1]), sys.argv[2], period, longest_tick, grace, [int(link) for link in sys.argv[6:]])

@@ -1,0 +1,59 @@
+"""Which operations a model performs, and the kernels that its settings pin."""
+
+from typing import NamedTuple
+
+from megatron_pp.config.kernels import AUTO
+from megatron_pp.config.model import MegatronPPModelConfig
+from megatron_pp.config.optim import OptimConfig
+from megatron_pp.config.schema import one_of
+from megatron_pp.errors import ConfigError
+from megatron_pp.kernels.fp8 import WIDTH_MULTIPLE
+from megatron_pp.kernels.problem import Shapes
+from megatron_pp.kernels.table import TABLE
+
+_ONLY_IN_TRAINING = ("weight_gradient", "grouped_weight_gradient", "update")
+
+
+class Pin(NamedTuple):
+    kernel: str
+    key: str
+    """The setting that asks for it."""
+
+
+def pins_of(cfg: MegatronPPModelConfig, optim_cfg: OptimConfig | None) -> dict[str, Pin]:
+    pins = {}
+    for operation, name in vars(cfg.kernels).items():
+        key, names = f"model_cfg.kernels.{operation}", [AUTO, *TABLE[operation].kernels]
+        if name.lower() not in names:
+            raise ConfigError(f"{key}={name} is not a kernel; use {one_of(names)}")
+        if name.lower() != AUTO:
+            pins[operation] = Pin(name.lower(), key)
+    wants_apex = {
+        "norm": ("model_cfg.norm_backend", cfg.norm_backend == "apex"),
+        "update": ("optim_cfg.backend", optim_cfg is not None and optim_cfg.backend == "apex"),
+    }
+    for operation, (key, is_wanted) in wants_apex.items():
+        if is_wanted and (pin := pins.setdefault(operation, Pin("apex", key))).kernel != "apex":
+            raise ConfigError(f"{key}=apex contradicts {pin.key}={pin.kernel}; drop one of the two")
+    return pins
+
+
+def operations_of(cfg: MegatronPPModelConfig, shapes: Shapes, pins: dict[str, Pin], trains: bool) -> list[str]:
+    """A frozen model passes over the pins that are about training, so that it can share a config with a trained one."""
+    lacks = {
+        "grouped": not cfg.moe and "experts",
+        "weight_gradient": not shapes.trained_linears and "a linear that is trained",
+        "grouped_weight_gradient": not shapes.trained_expert_linears and "experts that are trained",
+        "fp8_linear": not cfg.fp8 and "model_cfg.fp8=true",
+        "fp8_grouped": not (cfg.fp8 and cfg.moe) and "experts and model_cfg.fp8=true",
+    }
+    for operation, pin in pins.items():
+        if lack := lacks.get(operation):
+            raise ConfigError(f"{pin.key}={pin.kernel} would have no effect, as it needs {lack}; set it to {AUTO}")
+    for outputs, inputs in shapes.linears if cfg.fp8 else ():
+        if outputs % WIDTH_MULTIPLE or inputs % WIDTH_MULTIPLE:
+            raise ConfigError(
+                f"model_cfg.fp8=true needs widths that are multiples of {WIDTH_MULTIPLE}, but a rank has a linear from "
+                f"{inputs} to {outputs}; change that width or parallel.tp, or set fp8=false"
+            )
+    return [name for name in TABLE if not lacks.get(name) and (trains or name not in _ONLY_IN_TRAINING)]

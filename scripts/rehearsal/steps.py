@@ -1,0 +1,98 @@
+"""The models that are rehearsed, and one training step of each."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.testing._internal.distributed.fake_pg import FakeStore
+
+from megatron_pp import MegatronPPModelConfig, OptimConfig, PackedModel, ParallelConfig, load_recipe
+from megatron_pp.config.overrides import apply_overrides
+from rehearsal.binaries import catching_launches
+from rehearsal.ledger import Ledger, ShapeFromValues
+from rehearsal.pretend_card import Watching, pretend_h100
+
+READ_BACKS = {
+    "passes.loss": "forward_backward returns the loss as a number, once the whole pass is queued",
+    "sharded_optimizer._measure_gradients": "the norm decides on clipping, and on whether the step is skipped",
+    "router_balance.finish_step": "the routers' statistics are reported once a step",
+    "mesh.most_in_step_with_experts": "expert ranks agree on the count of micro-batches before a pass",
+    "expert_parallel.__call__": "NCCL takes the row counts of an all-to-all on the host, once a layer",
+}
+"""Where the host may wait for the card, and why."""
+
+
+class Case(NamedTuple):
+    recipe: str
+    overrides: tuple[str, ...] = ()
+
+    def model_and_tokens(self) -> tuple[MegatronPPModelConfig, int]:
+        """One block of the recipe's model, with its embedding and head, and one of its sequences."""
+        exp = load_recipe(self.recipe)
+        exp.model_cfg = replace(exp.model_cfg, num_layers=1, parallel=ParallelConfig())
+        return apply_overrides(exp, self.overrides).model_cfg, exp.data_cfg.seq_len
+
+
+_VARIANTS = {"": (), "-lora": ("lora.rank=16",), "-recompute": ("recompute=full",), "-fp8": ("fp8=true",)}
+CASES = {
+    f"{name}{suffix}": Case(recipe, overrides)
+    for name, recipe in (("llama", "llama3_8b"), ("qwen", "qwen3_30b_a3b"))
+    for suffix, overrides in _VARIANTS.items()
+} | {
+    "llama-tp2": Case("llama3_8b", ("parallel.tp=2",)),
+    "qwen-ep8": Case("qwen3_30b_a3b", ("parallel.ep=8",)),
+    "odd-vocabulary": Case("llama3_8b", ("vocab_size=50257",)),
+    "compiled-loss": Case("llama3_8b", ("kernels.loss=compiled",)),
+}
+SHORT_CASES = ("llama", "qwen", "compiled-loss")
+
+
+def rehearse(cfg: MegatronPPModelConfig, tokens: int, alter: Callable[[PackedModel], None] | None = None) -> Ledger:
+    """One micro-batch and an update. `alter` may change the model first."""
+    ranks = cfg.parallel.smallest_world_size
+    even_rows = tokens * cfg.moe.top_k // ranks if cfg.moe else 0
+    ledger = Ledger(value_read_at=lambda place: even_rows if place.startswith("expert_parallel") else 1)
+    with _job_of(ranks), pretend_h100(ledger), catching_launches(ledger.add_own_kernel):
+        model = PackedModel(cfg, OptimConfig())
+        _name_the_parts(model.stages[0].module, ledger)
+        if alter:
+            alter(model)
+        with Watching(ledger), contextlib.suppress(ShapeFromValues):  # it is on the ledger as a read-back
+            model.forward_backward([torch.zeros(1, tokens, dtype=torch.int64)])
+            ledger.part = "rest"
+            model.optimizer_step()
+    return ledger
+
+
+@contextlib.contextmanager
+def _job_of(ranks: int) -> Iterator[None]:
+    """A model in a job with PyTorch's fake process group lives on the meta device."""
+    dist.init_process_group("fake", rank=0, world_size=ranks, store=FakeStore())
+    try:
+        yield
+    finally:
+        dist.destroy_process_group()
+
+
+def _name_the_parts(decoder: nn.Module, ledger: Ledger) -> None:
+    """Tells the ledger when the step enters and leaves the block, in each direction."""
+
+    def enter(part: str) -> None:
+        ledger.part = part
+
+    def before(_block: nn.Module, args: tuple[Tensor, ...]) -> None:
+        enter("block forward")
+        if not args[0].is_leaf:  # a frozen embedding has no backward
+            args[0].register_hook(lambda _: enter("rest"))
+
+    def after(_block: nn.Module, _args: Any, output: Tensor) -> None:
+        enter("loss")
+        output.register_hook(lambda _: enter("block backward"))
+
+    block = decoder.get_submodule("layers.0")
+    block.register_forward_pre_hook(before, prepend=True)
+    block.register_forward_hook(after)

@@ -1,0 +1,85 @@
+"""The rehearsal fails on each kind of fault, and counts what it should."""
+
+import json
+
+import pytest
+import torch
+import triton
+import triton.language as tl
+
+from megatron_pp import CompileConfig
+from megatron_pp.kernels import triton_kernels
+from rehearsal import report
+from rehearsal.__main__ import STORED
+from rehearsal.binaries import catching_launches
+from rehearsal.ledger import Ledger
+from rehearsal.pretend_card import Watching
+from rehearsal.steps import CASES, rehearse
+from tests.helpers import tiny_model
+
+
+def faults_with(hook, **changes):
+    """Of a tiny model, with `hook` after its MLP."""
+
+    def alter(model):
+        model.stages[0].module.layers["0"].mlp.register_forward_hook(hook)
+
+    ledger = rehearse(tiny_model(num_layers=1, params_dtype="bfloat16", **changes), 64, alter)
+    return list(report.faults_of(ledger, built=[]))
+
+
+def test_a_graph_break_is_a_fault():
+    (fault,) = faults_with(lambda *_: torch._dynamo.graph_break(), compile=CompileConfig())
+    assert fault.startswith("graph break")
+
+
+@pytest.mark.parametrize(
+    "read",
+    [lambda y: y.sum().item(), lambda y: y.tolist(), lambda y: y.cpu(), lambda y: bool(y.any()), lambda y: y[y > 0]],
+    ids=["item", "tolist", "cpu", "bool", "mask"],
+)
+def test_a_read_back_that_is_not_listed_is_a_fault(read):
+    def peek(_module, _args, output):
+        read(output.detach())
+
+    (fault,) = faults_with(peek)
+    assert fault.startswith("read-back in test_faults.")
+
+
+@triton.jit
+def holds_too_much(x, SIZE: tl.constexpr):
+    values = tl.load(x + tl.arange(0, SIZE))
+    tl.store(x + tl.arange(0, SIZE), values / tl.sum(values))
+
+
+@pytest.mark.parametrize(("size", "faults"), [(1024, 0), (8192, 2)])
+def test_a_spill_in_a_kernel_of_ours_is_a_fault(size, faults):
+    ledger = Ledger(lambda _: 1)
+    with catching_launches(ledger.add_own_kernel):
+        holds_too_much[(1,)](torch.empty(size, device="meta"), size, num_warps=1)
+    found = list(report.faults_of(ledger, report.build_all(ledger)))
+    assert len(found) == faults and all(fault.startswith("spill: holds_too_much") for fault in found)
+
+
+def test_eager_operators_and_our_kernels_are_counted():
+    ledger, x = Ledger(lambda _: 1), torch.empty(100, 64, dtype=torch.bfloat16, device="meta")
+    total, ends = torch.empty(2, 64, 64, device="meta"), torch.empty(2, dtype=torch.int32, device="meta")
+    with Watching(ledger), catching_launches(ledger.add_own_kernel):
+        x.view(-1).float()
+        x.T @ x
+        triton_kernels.add_group_products(total, x, x, ends)
+    assert [(launch.kind, launch.bytes) for launch in ledger.launches["rest"]] == [
+        ("other", 6400 * (2 + 4)),
+        ("matmul", 2 * 6400 * 2 + 4096 * 2),
+        ("matmul", 2 * 8192 * 4 + 2 * 6400 * 2 + 8),
+    ]
+
+
+def test_the_dense_block_moves_15_percent_fewer_bytes_than_the_stored_count():
+    counts = report.counts_of(rehearse(*CASES["llama"].model_and_tokens()))
+    now, then = (
+        {kind: sum(each[part][kind] for part in report.BLOCK_PARTS) for kind in ("matmul", "attention", "other")}
+        for each in (counts, json.loads(STORED.read_text())["cases"]["llama"])
+    )
+    assert now["other"] <= 0.85 * then["other"]
+    assert (now["matmul"], now["attention"]) == (then["matmul"], then["attention"])  # nothing was moved in there

@@ -1,0 +1,68 @@
+"""Our Triton kernels in the interpreter, against plain PyTorch."""
+
+import importlib.util
+
+import pytest
+import torch
+from torch.nn.functional import cross_entropy
+
+from megatron_pp.kernels import fp8
+from megatron_pp.kernels.collectives import Peers
+from megatron_pp.kernels.softmax import Softmax
+
+
+@pytest.fixture
+def kernels(monkeypatch):
+    """A copy of the module, since a kernel is made for the interpreter or the compiler when it is defined."""
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    spec = importlib.util.find_spec("megatron_pp.kernels.triton_kernels")
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    torch.manual_seed(0)
+    return module
+
+
+# Not bf16, which the interpreter's `tl.dot` gets wrong. fp16 has the same size.
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+@pytest.mark.parametrize("widths", [(256, 128), (130, 20), (4, 200)], ids=["whole-tiles", "ragged", "thin"])
+@pytest.mark.parametrize("counts", [[64, 128], [0, 37, 0, 1, 130, 0]], ids=["even", "ragged"])
+def test_group_products_are_added_without_rounding(kernels, counts, widths, dtype):
+    grad, rows = torch.randn(sum(counts), sum(widths)).to(dtype).split(widths, dim=1)  # strided, as an adapter's are
+    total = torch.randn(len(counts), *widths)
+    products = [g.double().T @ x.double() for g, x in zip(grad.split(counts), rows.split(counts), strict=True)]
+    expected = total + torch.stack(products)
+    kernels.add_group_products(total, grad, rows, torch.tensor(counts).cumsum(0, dtype=torch.int32))
+    torch.testing.assert_close(total.double(), expected, atol=1e-4, rtol=1e-5)
+
+
+@pytest.mark.parametrize(("vocab", "spread"), [(50, 1), (4096, 1), (9001, 1), (9001, 300)])
+def test_the_softmax_equals_cross_entropy_and_leaves_spare_columns_alone(kernels, vocab, spread):
+    padded = spread * torch.randn(5, vocab + 7)
+    logits, spare = padded[:, :vocab], padded[:, vocab:].clone()
+    targets, weights = torch.tensor([0, vocab - 1, 7, 7, vocab // 2]), torch.tensor([1, 0.5, 0, 2, 1])
+    leaf = logits.clone().requires_grad_()
+    expected = (cross_entropy(leaf, targets, reduction="none") * weights).sum()
+    loss = Softmax(kernels.softmax_statistics, kernels.softmax_gradient).step(logits, targets, weights, Peers(), 0)
+    torch.testing.assert_close(loss, expected)
+    torch.testing.assert_close(logits, torch.autograd.grad(expected, leaf)[0], atol=1e-4, rtol=1e-4)
+    assert torch.equal(padded[:, vocab:], spare)
+
+
+def test_a_target_on_another_rank_is_not_picked_here(kernels):
+    logits, columns = torch.randn(3, 40).bfloat16(), torch.tensor([-1, 40, 39])
+    lse, picked = kernels.softmax_statistics(logits, columns)
+    torch.testing.assert_close(lse, logits.float().logsumexp(1))
+    assert picked.tolist() == [0, 0, logits[2, 39].item()]
+
+
+@pytest.mark.parametrize("shape", [(6, 48), (3, 5000), (2, 32, 16)])
+def test_rows_are_quantized_as_the_plain_form_does(kernels, shape):
+    # Already on FP8's grid, as the interpreter rounds to it in a way of its own.
+    on_grid = (100 * torch.randn(shape)).clamp(-448, 448).to(torch.float8_e4m3fn).float()
+    on_grid[..., 0] = 320
+    x = (on_grid * 2.0 ** torch.randint(-30, 30, (*shape[:-1], 1))).bfloat16()
+    x[0] = 0
+    for matrix in (x, x.mT.contiguous().mT):
+        values, scales = kernels.quantize_rows(matrix, torch.float8_e4m3fn, 2.0**-60)
+        assert torch.equal(scales, fp8.quantize_rows(matrix)[1])
+        assert torch.equal(values.float() * scales[..., None], matrix.float())
