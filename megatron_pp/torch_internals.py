@@ -92,6 +92,7 @@ def compile_graph(backend: str, mode: str, graph: torch.fx.GraphModule, inputs: 
     """What `torch.compile(backend=backend, mode=mode)` does with a traced graph."""
     from torch._dynamo import lookup_backend
     from torch._functorch import config
+    from torch._inductor import config as inductor_config
     from torch._inductor import list_mode_options
 
     compiler: Callable[..., Any] = lookup_backend(backend)
@@ -99,8 +100,9 @@ def compile_graph(backend: str, mode: str, graph: torch.fx.GraphModule, inputs: 
     # also the backward's, which compiles later and so misses the tag below.
     keyed = {"unsafe_marked_cacheable_functions": {"megatron_pp.cpu": torch.backends.cpu.get_cpu_capability()}}
     # The parts of a concatenation are then written in place, by kernels that can fuse with their neighbours. On a GPU
-    # that saves the backward of SwiGLU a whole pass.
-    in_place = {"max_pointwise_cat_inputs": 0, "max_complex_pointwise_cat_inputs": 0}
+    # that saves the backward of SwiGLU a whole pass. torch 2.11 lacks the second limit, and so the saving.
+    limits = "max_pointwise_cat_inputs", "max_complex_pointwise_cat_inputs"
+    in_place = {limit: 0 for limit in limits if hasattr(inductor_config, limit)}
     options = {"config_patches": list_mode_options(mode) | keyed | in_place} if backend == "inductor" else {}
     compiler_config: Any = torch.compiler.config
     with (

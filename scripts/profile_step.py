@@ -13,9 +13,13 @@ from megatron_pp import ConfigError, OptimConfig, PackedModel, ParallelConfig, l
 from megatron_pp.config.overrides import apply_overrides
 from megatron_pp.kernels.device import device_name, peak_memory_bytes, synchronize
 from megatron_pp.kernels.peak_flops import peak_flops
+from megatron_pp.kernels.problem import Problem
+from megatron_pp.kernels.table import TABLE
 from megatron_pp.monitor.flops import FlopCount
 from megatron_pp.monitor.terminal import log_to_terminal
+from megatron_pp.parallel.mesh import Mesh
 from megatron_pp.parallel.stage_split import Workload
+from megatron_pp.tuning.shapes import shapes_of
 
 # Few layers and a small vocabulary: the blocks then take most of the step, and drawing the weights takes seconds.
 MODELS = {
@@ -24,7 +28,7 @@ MODELS = {
 }
 TINY = {"dense": ("tiny", "vocab_size=256"), "moe": ("tiny_moe", "vocab_size=256")}
 CANNOT_RUN_HERE = 3
-"""The exit status where the settings cannot be honoured, as FP8 on an A100."""
+"""The exit status for FP8 on a card that has none."""
 
 
 def main() -> None:
@@ -41,13 +45,16 @@ def main() -> None:
     exp.model_cfg = replace(exp.model_cfg, parallel=ParallelConfig())
     try:
         exp = apply_overrides(exp, [*sizes, *args.overrides])
+        workload, mesh = Workload(exp.data_cfg.seq_len, args.micro_batches), Mesh(ParallelConfig())
+        problem = Problem(shapes_of(exp.model_cfg.resolved(), workload, mesh), mesh.device, None)
+        if exp.model_cfg.fp8 and (reason := TABLE["fp8_linear"].kernels["torch"].why_not(problem)):
+            print(f"no FP8 here: {reason}")
+            sys.exit(CANNOT_RUN_HERE)
         with log_to_terminal(rank=0):
-            workload = Workload(exp.data_cfg.seq_len, args.micro_batches)
-            model = PackedModel(exp.model_cfg, OptimConfig(), workload=workload)
+            model = PackedModel(exp.model_cfg, OptimConfig(), mesh=mesh, workload=workload)
             measure(model, workload, args.steps, args.trace)
     except ConfigError as error:
-        print(f"error: {error}", file=sys.stderr)
-        sys.exit(CANNOT_RUN_HERE if "fp8=true has no kernel" in str(error) and "it raised" not in str(error) else 1)
+        sys.exit(f"error: {error}")
 
 
 def measure(model: PackedModel, workload: Workload, steps: int, trace: Path | None) -> None:
@@ -71,7 +78,8 @@ def measure(model: PackedModel, workload: Workload, steps: int, trace: Path | No
     mfu = speed * FlopCount(cfg).per_token(workload.seq_len) / peak_flops(device, torch.bfloat16)
     print(
         f"{device_name(device)}: {speed:,.0f} tokens/s ({min(speeds):,.0f} to {max(speeds):,.0f}), MFU {mfu:.1%}, "
-        f"{peak_memory_bytes(device) / 2**30:.1f} GiB, warm-up {warm_up:.0f} s, loss {losses[0]:.3f} to {losses[-1]:.3f}"
+        f"{peak_memory_bytes(device) / 2**30:.1f} GiB, warm-up {warm_up:.0f} s, "
+        f"loss {losses[0]:.3f} to {losses[-1]:.3f}"
     )
     print_costliest(profile, on_cpu=device.type == "cpu")
     if trace:

@@ -59,10 +59,10 @@ def _cpu(problem: Problem) -> str | None:
     return None if problem.device.type == "cpu" else "it is for CPUs"
 
 
-def _gpu(least: tuple[int, int], below: tuple[int, int] = (99, 0), emulated: bool = False) -> Need:
+def _gpu(least: tuple[int, int], below: tuple[int, int] = (99, 0)) -> Need:
     def need(problem: Problem) -> str | None:
         if problem.device.type == "cpu":
-            return None if emulated else "it needs a GPU, and this run is on the CPU"
+            return "it needs a GPU, and this run is on the CPU"
         found = capability(problem.device)
         return None if least <= found < below else f"it does not run on compute capability {found[0]}.{found[1]}"
 
@@ -115,6 +115,12 @@ def _library(require: Callable[[torch.device], None]) -> Need:
 
 def _compiler(problem: Problem) -> str | None:
     return None if problem.compile else "it needs model_cfg.compile, with the inductor backend"
+
+
+def _fp8_device(problem: Problem) -> str | None:
+    if problem.device.type != "cpu":
+        return _gpu(_ADA)(problem)
+    return None if torch.__version__ >= "2.13" else "a CPU emulates it only from torch 2.13"
 
 
 def _fp8_expert_widths(problem: Problem) -> str | None:
@@ -190,7 +196,7 @@ TABLE: dict[str, Operation] = {
         {
             "torch": Kernel(
                 _ready(Products(fp8.project, fp8.input_gradient, matmul.add_weight_gradient, fp8.convert)),
-                (_gpu(_ADA, emulated=True),),
+                (_fp8_device,),
                 cpu_tier=Tier.ON_REQUEST,  # a CPU emulates it, slowly
             ),
             "transformer_engine": Kernel(_ready(engine.PRODUCTS), (_library(engine.require),)),

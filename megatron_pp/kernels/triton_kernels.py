@@ -25,7 +25,7 @@ def _add_group_products(
     TILE_INPUTS: tl.constexpr,
     TILE_ROWS: tl.constexpr,
 ) -> None:
-    """One program owns one tile of one group's gradient, so the sum has a fixed order and needs no atomics."""
+    """One program owns one tile of one group's gradient, so the sum has a fixed order."""
     group = tl.program_id(2)
     first, end = tl.load(ends + group - 1, mask=group > 0, other=0), tl.load(ends + group)
     if first < end:  # a group with no rows costs no traffic
@@ -39,8 +39,8 @@ def _add_group_products(
             values = tl.load(rows + index.to(tl.int64) * rows_stride + inputs, (index < end) & has_input, 0.0)
             product = tl.dot(tl.trans(grads), values, product, input_precision="ieee")
         tile = total + group.to(tl.int64) * (OUTPUTS * INPUTS) + (outputs[:, None] * INPUTS + inputs)
-        in_tile = has_output[:, None] & has_input
-        tl.store(tile, tl.load(tile, in_tile) + product, in_tile)
+        # Nobody else adds here. The atomic form only spares loading the tile, and the registers that it would take.
+        tl.atomic_add(tile, product, has_output[:, None] & has_input, sem="relaxed")
 
 
 def add_group_products(total: Tensor, grad: Tensor, rows: Tensor, ends: Tensor) -> None:
@@ -162,7 +162,9 @@ def softmax_gradient(logits: Tensor, columns: Tensor, weights: Tensor, lse: Tens
     """`softmax.to_gradient` in one pass."""
     width, block = logits.shape[1], _block_for(logits)
     vectors = (tensor.contiguous() for tensor in (columns, weights, lse))
-    _softmax_gradient[len(logits), triton.cdiv(width, block)](logits, *vectors, logits.stride(0), width, block)
+    _softmax_gradient[len(logits), triton.cdiv(width, block)](
+        logits, *vectors, logits.stride(0), width, block, num_warps=8
+    )
 
 
 def _block_for(rows: Tensor) -> int:

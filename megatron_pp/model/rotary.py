@@ -1,7 +1,6 @@
 """Rotary positions, pairing element i of a head with element i + head_dim / 2 as Hugging Face does."""
 
 import math
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -32,25 +31,8 @@ def rotation_at(positions: Tensor, frequencies: Tensor) -> Rotation:
 
 
 def rotate(x: Tensor, rotation: Rotation) -> Tensor:
-    return _Rotate.apply(x, *rotation)
-
-
-def _turn(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """With a flip and no concatenation, so that the compiler writes the result straight to where it is needed."""
+    cos, sin = (part[..., None, :] for part in rotation)
     halves = x.unflatten(-1, (2, -1)).float()  # [batch, seq, heads, 2, head_dim / 2]
     signs = torch.arange(-1, 2, 2, device=x.device)[:, None]
-    return (halves * cos[..., None, :] + halves.flip(-2) * (sin[..., None, :] * signs)).to(x.dtype).flatten(-2)
-
-
-class _Rotate(torch.autograd.Function):
-    """The backward turns the other way. Autograd's own would store an fp32 copy of the gradient."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-        ctx.save_for_backward(cos, sin)
-        return _turn(x, cos, sin)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        cos, sin = ctx.saved_tensors
-        return _turn(grad, cos, -sin), None, None
+    return (halves * cos + halves.flip(-2) * (sin * signs)).to(x.dtype).flatten(-2)

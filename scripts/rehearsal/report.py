@@ -73,7 +73,7 @@ def describe(ledger: Ledger, built: list[Built], before: Counts | None, in_detai
             yield f"    {launch.bytes / 1e6:9,.1f} MB  {launch.maker:9}{launch.name}"
     if before:
         now, then = (sum(each[part]["other"] for part in BLOCK_PARTS) for each in (counts, before))
-        yield f"  the block's other bytes: {now / 1e6:,.0f} MB, {now / then - 1:+.1%} against the stored {then / 1e6:,.0f}"
+        yield f"  the block's other MB: {now / 1e6:,.0f}, {now / then - 1:+.1%} from the stored {then / 1e6:,.0f}"
     for target in TARGETS if built else ():
         binaries = [each.binaries[target] for each in built]
         yield f"  sm_{target}: {_summary([binary for binary in binaries if isinstance(binary, Binary)])}"

@@ -3,13 +3,24 @@ import threading
 
 import pytest
 import torch
+import torch.distributed as dist
 from hypothesis import given
 from hypothesis import strategies as st
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
-from megatron_pp import CompileConfig, PackedModel, ParallelConfig
+from megatron_pp import CheckpointError, CompileConfig, PackedModel, ParallelConfig
 from megatron_pp.checkpoint import chunks, saver
-from tests.helpers import OPTIM, error_of, random_batch, run, tiny_experiment, tiny_model, weights_of
+from tests.helpers import (
+    OPTIM,
+    error_of,
+    random_batch,
+    read_metrics,
+    run,
+    tiny_experiment,
+    tiny_model,
+    train,
+    weights_of,
+)
 
 
 def step(model, seed=0):
@@ -75,7 +86,7 @@ def test_the_trainer_writes_in_the_background_unless_told_not_to(tmp_path, datas
     threads, write = [], saver.write_chunks
     monkeypatch.setattr(saver, "write_chunks", lambda *args: threads.append(threading.current_thread()) or write(*args))
     run(tiny_experiment(dataset, tmp_path, "trainer_cfg.train_iters=1", f"checkpoint_cfg.background={background}"))
-    assert [thread is not threading.main_thread() for thread in threads] == [background]
+    assert [thread is not threading.main_thread() for thread in threads] == [False, background]  # after the trial
 
 
 def test_misuse_is_refused_without_losing_anything(tmp_path):
@@ -87,3 +98,51 @@ def test_misuse_is_refused_without_losing_anything(tmp_path):
     assert "no optimizer state" in error_of(trainable.load_checkpoint, tmp_path / "frozen")
     trainable.load_checkpoint(tmp_path / "frozen", weights_only=True)
     torch.testing.assert_close(weights_of(trainable), weights_of(frozen), atol=0, rtol=0)
+
+
+def save_without_a_new_group(folder):
+    model = PackedModel(tiny_model(), OPTIM)
+    with pytest.MonkeyPatch.context() as patch:
+        for name in ("new_group", "all_gather_object", "gather_object", "scatter_object_list"):
+            patch.delattr(dist, name)
+        for background in (True, False):
+            model.save_checkpoint(folder / str(background), background=background)
+    return [model.load_checkpoint(folder / str(background)) for background in (True, False)]
+
+
+def test_a_save_makes_no_group_and_gathers_no_objects(ranks, tmp_path):
+    assert ranks.run(3, save_without_a_new_group, tmp_path) == [[{}, {}]] * 3
+
+
+def start_where_a_save_would_fail(exp, fault, elsewhere):
+    def out_of_memory(*_):
+        raise RuntimeError("CUDA error: out of memory")
+
+    with pytest.MonkeyPatch.context() as patch:
+        if dist.get_rank() == 1 and fault == "memory":
+            patch.setattr(saver, "host_buffer_like", out_of_memory)
+        elif dist.get_rank() == 1:  # as on a node that has a folder of its own under that name
+            write, describe = saver.write_chunks, saver.describe_file
+            patch.setattr(saver, "write_chunks", lambda _, *rest: write(elsewhere, *rest))
+            patch.setattr(saver, "describe_file", lambda path: describe(elsewhere / path.name))
+        return error_of(train, exp)
+
+
+@pytest.mark.parametrize(
+    ("fault", "words"),
+    [("memory", "set checkpoint_cfg.background=false"), ("disk", "file system that all nodes share")],
+)
+def test_what_a_save_needs_is_tried_before_the_first_step(ranks, tmp_path, dataset, fault, words):
+    exp = tiny_experiment(dataset, tmp_path / "run")
+    assert all(words in text for text in ranks.run(2, start_where_a_save_would_fail, exp, fault, tmp_path / "local"))
+    assert read_metrics(tmp_path / "run") == [] and not list(tmp_path.glob("run/checkpoints/*"))
+
+
+def save_with_a_failing_callback(folder):
+    with pytest.raises((ZeroDivisionError, CheckpointError)) as caught:
+        PackedModel(tiny_model()).save_checkpoint(folder, on_saved=lambda: 1 / 0)
+    return caught.type
+
+
+def test_an_error_in_on_saved_leaves_no_rank_waiting(ranks, tmp_path):
+    assert ranks.run(2, save_with_a_failing_callback, tmp_path / "saved") == [ZeroDivisionError, CheckpointError]

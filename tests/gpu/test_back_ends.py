@@ -7,6 +7,8 @@ import torch
 
 from megatron_pp.kernels import apex, transformer_engine
 from megatron_pp.kernels.device import HOST
+from megatron_pp.kernels.problem import Problem
+from megatron_pp.kernels.table import TABLE
 from tests.gpu.compare import (
     BF16_ERROR,
     COMPILED,
@@ -51,8 +53,8 @@ def test_fp8_ops_return_what_their_fakes_promise(card, needs, product, width):
 def test_compiled_fp8_training_follows_bf16_and_resumes_without_it(card, needs, on_cards, kernel, kind):
     if kernel == "transformer_engine":
         needs(transformer_engine.require)
-    elif card != HOST and torch.cuda.get_device_capability(card) < (8, 9):
-        pytest.skip("FP8 needs an Ada card or newer")
+    elif reason := TABLE["fp8_linear"].kernels["torch"].why_not(Problem(None, card, None)):
+        pytest.skip(reason)
     on_cards, in_fp8 = partial(on_cards, 1, BF16, *kind), ("model_cfg.fp8=true", f"kernels.fp8_linear={kernel}")
     plain = on_cards(folder="plain")
     stopped = on_cards(COMPILED, *in_fp8, "trainer_cfg.exit_at_iter=8")

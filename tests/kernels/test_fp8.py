@@ -7,9 +7,12 @@ import torch
 
 from megatron_pp import CompileConfig, KernelsConfig, LoRAConfig, PackedModel, apply_lora_to_model, torch_internals
 from megatron_pp.kernels import fp8
+from megatron_pp.kernels.matmul import compute_dtype
 from megatron_pp.kernels.table import TABLE
 from megatron_pp.parallel.stage_split import Workload
 from tests.helpers import OPTIM, gradients_of, random_batch, tiny_model, tiny_moe
+
+pytestmark = pytest.mark.skipif(torch.__version__ < "2.13", reason="a CPU takes scales for each row from torch 2.13")
 
 SMALL = Workload(seq_len=32, micro_batches=1)
 BATCHES = [random_batch(seed) for seed in range(3)]
@@ -27,7 +30,8 @@ def grouped_on_a_cpu(monkeypatch):
         real(*(tensor.to("meta") for tensor in (rows, right, row_scales, right_scales, ends)), fast_sums)
         groups = (rows.float() * row_scales[:, None]).tensor_split(ends[:-1].tolist())
         matrices = right.float() * right_scales[:, None]
-        return torch.cat([group @ matrix for group, matrix in zip(groups, matrices, strict=True)]).bfloat16()
+        product = torch.cat([group @ matrix for group, matrix in zip(groups, matrices, strict=True)]).bfloat16()
+        return product.to(compute_dtype(product))
 
     real, kernels = torch_internals.scaled_grouped_mm, TABLE["fp8_grouped"].kernels
     monkeypatch.setattr(torch_internals, "scaled_grouped_mm", emulated)
@@ -98,7 +102,7 @@ def test_adapters_stay_in_bf16_and_share_the_copies_of_their_base(monkeypatch):
     loss, adapted = base.evaluate(BATCHES).loss, apply_lora_to_model(base, LoRAConfig(rank=3))
     rows, real = [], fp8.quantize_rows
     monkeypatch.setattr(fp8, "quantize_rows", lambda x: rows.append(tuple(x.shape)) or real(x))
-    assert adapted.evaluate(BATCHES[:1] + BATCHES[1:]).loss == loss
+    assert adapted.evaluate(BATCHES).loss == loss
     assert rows == [(32, 32), (32, 32), (32, 32), (32, 48)] * 3  # only the inputs of the base's four linears
 
 

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
@@ -128,3 +130,19 @@ def test_apply_lora_to_model_refuses_a_trained_base_and_a_taken_name():
     apply_lora_to_model(base, LoRAConfig())
     assert "already has an adapter named 'default'" in error_of(apply_lora_to_model, base, LoRAConfig())
     assert "needs an adapter" in error_of(base.save_adapter, "anywhere")
+
+
+def fingerprint_of(cfg):
+    return PackedModel(cfg)._state.base_fingerprint()
+
+
+@pytest.mark.parametrize(
+    ("cfg", "stored"),
+    [
+        (tiny_moe(LoRAConfig(4)), "be69f7f2ac35f74e"),
+        (tiny_model(tie_embeddings=True, lora=LoRAConfig(4)), "14f33063e9aedaa1"),
+        (tiny_model(qkv_bias=True, lora=LoRAConfig(4, modules_to_save=["lm_head"])), "eaf4d2d6f5ab3419"),
+    ],
+)
+def test_a_base_has_the_fingerprint_that_version_1_adapters_stored(ranks, cfg, stored):
+    assert ranks.run(4, fingerprint_of, replace(cfg, parallel=ParallelConfig(pp=2, tp=2))) == [stored] * 4

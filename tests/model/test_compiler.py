@@ -1,9 +1,11 @@
 import logging
+from dataclasses import replace
 
 import pytest
 import torch
+import torch.distributed as dist
 
-from megatron_pp import CompileConfig, ConfigError, PackedModel, torch_internals
+from megatron_pp import CompileConfig, ConfigError, PackedModel, ParallelConfig, torch_internals
 from megatron_pp.config.compile import fill_from_level
 from tests.helpers import (
     OPTIM,
@@ -14,6 +16,7 @@ from tests.helpers import (
     run,
     tiny_experiment,
     tiny_model,
+    tiny_moe,
 )
 
 TRACED = CompileConfig(backend="aot_eager")
@@ -119,3 +122,19 @@ def test_a_missing_compiler_names_the_opt_out(monkeypatch):
     with pytest.raises(ConfigError, match=r"C\+\+ compiler.*no-such-compiler.*model_cfg.compile=None"):
         PackedModel(tiny_model(compile=CompileConfig()))
     assert PackedModel(tiny_model(compile=None)).compiled_graphs == 0
+
+
+def graphs_before_the_first_transfer(cfg):
+    model, graphs = PackedModel(cfg, OPTIM), []
+    with pytest.MonkeyPatch.context() as patch:
+        for name in ("isend", "irecv"):
+            real = getattr(dist, name)
+            patch.setattr(dist, name, lambda *a, real=real, **k: graphs.append(model.compiled_graphs) or real(*a, **k))
+        model.forward_backward([random_batch(0), random_batch(1)])
+    return graphs[0], model.compiled_graphs
+
+
+def test_every_stage_compiles_before_it_waits_for_another(ranks):
+    cfg = replace(tiny_moe(num_dense_layers=1), num_layers=3, compile=TRACED)
+    cfg.parallel = ParallelConfig(pp=2, schedule="1f1b", layer_split=[2, 1])
+    assert ranks.run(2, graphs_before_the_first_transfer, cfg) == [(4, 4), (3, 3)]

@@ -149,9 +149,9 @@ def replay(events_by_rank, hosts_block):
 
 def _returns(operation, first_uses, hosts_block):
     firsts = first_uses[operation.call.communicator]
-    if firsts[operation.rank] is operation:
-        if not all(member in firsts and firsts[member].is_called for member in operation.call.members):
-            return False
+    have_all_come = all(member in firsts and firsts[member].is_called for member in operation.call.members)
+    if firsts[operation.rank] is operation and not have_all_come:
+        return False
     return operation.has_ended or not hosts_block
 
 

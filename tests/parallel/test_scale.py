@@ -13,6 +13,7 @@ from torch.testing._internal.distributed import fake_pg  # noqa: F401  (it regis
 
 from megatron_pp import Callback, lm_trainer
 from megatron_pp.checkpoint.saver import Saver
+from megatron_pp.kernels import collectives
 from megatron_pp.kernels.device import HOST
 from megatron_pp.launch import links, process
 from megatron_pp.parallel import store_channel
@@ -69,7 +70,12 @@ def alone_in_a_job(rank, world_size, objects):
         objects.append("all_gather_object")
         values[:] = [{0: 0} if value == {} else value] * world_size  # another rank has scanned the dataset
 
+    def writing_ones(collective):  # some releases' fake group leaves a result as it was allocated
+        return lambda result, *args, **kwargs: collective(result.fill_(1), *args, **kwargs)
+
     with pytest.MonkeyPatch.context() as patch:
+        for name in ("_all_gather", "_reduce_scatter"):
+            patch.setattr(collectives, name, writing_ones(getattr(collectives, name)))
         patch.setattr(process, "device_for", lambda *_: HOST)
         patch.setattr(dist, "all_gather_object", gather_objects)
         patch.setattr(dist, "gather_object", lambda *_: objects.append("gather_object"))

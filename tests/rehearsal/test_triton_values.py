@@ -1,32 +1,36 @@
 """Our Triton kernels in the interpreter, against plain PyTorch."""
 
-import importlib.util
+import os
 
 import pytest
 import torch
 from torch.nn.functional import cross_entropy
 
 from megatron_pp.kernels import fp8
+from megatron_pp.kernels import triton_kernels as kernels
 from megatron_pp.kernels.collectives import Peers
+from megatron_pp.kernels.device import HOST
+from megatron_pp.kernels.problem import Problem
+from megatron_pp.kernels.race import try_kernel
 from megatron_pp.kernels.softmax import Softmax
+from megatron_pp.parallel.mesh import Mesh
+from megatron_pp.parallel.stage_split import Workload
+from megatron_pp.tuning.shapes import shapes_of
+from tests.helpers import tiny_moe
+
+pytestmark = pytest.mark.skipif(not os.environ.get("TRITON_INTERPRET"), reason="needs TRITON_INTERPRET=1")
 
 
-@pytest.fixture
-def kernels(monkeypatch):
-    """A copy of the module, since a kernel is made for the interpreter or the compiler when it is defined."""
-    monkeypatch.setenv("TRITON_INTERPRET", "1")
-    spec = importlib.util.find_spec("megatron_pp.kernels.triton_kernels")
-    module = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
+@pytest.fixture(autouse=True)
+def seeded():
     torch.manual_seed(0)
-    return module
 
 
 # Not bf16, which the interpreter's `tl.dot` gets wrong. fp16 has the same size.
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
 @pytest.mark.parametrize("widths", [(256, 128), (130, 20), (4, 200)], ids=["whole-tiles", "ragged", "thin"])
 @pytest.mark.parametrize("counts", [[64, 128], [0, 37, 0, 1, 130, 0]], ids=["even", "ragged"])
-def test_group_products_are_added_without_rounding(kernels, counts, widths, dtype):
+def test_group_products_are_added_without_rounding(counts, widths, dtype):
     grad, rows = torch.randn(sum(counts), sum(widths)).to(dtype).split(widths, dim=1)  # strided, as an adapter's are
     total = torch.randn(len(counts), *widths)
     products = [g.double().T @ x.double() for g, x in zip(grad.split(counts), rows.split(counts), strict=True)]
@@ -36,7 +40,7 @@ def test_group_products_are_added_without_rounding(kernels, counts, widths, dtyp
 
 
 @pytest.mark.parametrize(("vocab", "spread"), [(50, 1), (4096, 1), (9001, 1), (9001, 300)])
-def test_the_softmax_equals_cross_entropy_and_leaves_spare_columns_alone(kernels, vocab, spread):
+def test_the_softmax_equals_cross_entropy_and_leaves_spare_columns_alone(vocab, spread):
     padded = spread * torch.randn(5, vocab + 7)
     logits, spare = padded[:, :vocab], padded[:, vocab:].clone()
     targets, weights = torch.tensor([0, vocab - 1, 7, 7, vocab // 2]), torch.tensor([1, 0.5, 0, 2, 1])
@@ -48,7 +52,7 @@ def test_the_softmax_equals_cross_entropy_and_leaves_spare_columns_alone(kernels
     assert torch.equal(padded[:, vocab:], spare)
 
 
-def test_a_target_on_another_rank_is_not_picked_here(kernels):
+def test_a_target_on_another_rank_is_not_picked_here():
     logits, columns = torch.randn(3, 40).bfloat16(), torch.tensor([-1, 40, 39])
     lse, picked = kernels.softmax_statistics(logits, columns)
     torch.testing.assert_close(lse, logits.float().logsumexp(1))
@@ -56,7 +60,7 @@ def test_a_target_on_another_rank_is_not_picked_here(kernels):
 
 
 @pytest.mark.parametrize("shape", [(6, 48), (3, 5000), (2, 32, 16)])
-def test_rows_are_quantized_as_the_plain_form_does(kernels, shape):
+def test_rows_are_quantized_as_the_plain_form_does(shape):
     # Already on FP8's grid, as the interpreter rounds to it in a way of its own.
     on_grid = (100 * torch.randn(shape)).clamp(-448, 448).to(torch.float8_e4m3fn).float()
     on_grid[..., 0] = 320
@@ -66,3 +70,9 @@ def test_rows_are_quantized_as_the_plain_form_does(kernels, shape):
         values, scales = kernels.quantize_rows(matrix, torch.float8_e4m3fn, 2.0**-60)
         assert torch.equal(scales, fp8.quantize_rows(matrix)[1])
         assert torch.equal(values.float() * scales[..., None], matrix.float())
+
+
+@pytest.mark.parametrize("operation", ["grouped_weight_gradient", "loss"])
+def test_our_kernels_pass_their_trials_in_the_table(operation):
+    shapes = shapes_of(tiny_moe().resolved(), Workload(seq_len=10, micro_batches=1), Mesh.alone())
+    assert try_kernel(operation, "triton", Problem(shapes, HOST, None)).fault is None
