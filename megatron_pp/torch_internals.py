@@ -3,6 +3,7 @@
 import functools
 import hashlib
 from collections.abc import Callable, Sequence
+from datetime import timedelta
 from pathlib import Path
 from types import CodeType, SimpleNamespace
 from typing import Any
@@ -81,6 +82,14 @@ def scaled_grouped_mm(
     return torch._scaled_grouped_mm(
         rows, right, row_scales, right_scales, ends, out_dtype=torch.bfloat16, use_fast_accum=fast_sums
     )
+
+
+def nccl_options(most_multiprocessors: int, timeout: timedelta | None) -> Any:
+    options = torch.distributed.ProcessGroupNCCL.Options()
+    options.config.min_ctas, options.config.max_ctas = 1, most_multiprocessors
+    if timeout:  # the group's own limit wins anyway, but with a warning on every rank
+        options._timeout = timeout
+    return options
 
 
 def set_allocator_settings(settings: str) -> None:

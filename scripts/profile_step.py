@@ -51,7 +51,7 @@ def main() -> None:
             print(f"no FP8 here: {reason}")
             sys.exit(CANNOT_RUN_HERE)
         with log_to_terminal(rank=0):
-            model = PackedModel(exp.model_cfg, OptimConfig(), mesh=mesh, workload=workload)
+            model = PackedModel(exp.model_cfg, OptimConfig(lr=5e-5), mesh=mesh, workload=workload)
             measure(model, workload, args.steps, args.trace)
     except ConfigError as error:
         sys.exit(f"error: {error}")

@@ -58,11 +58,22 @@ def run(args: argparse.Namespace) -> None:
 
 def _findings(mesh: Mesh) -> Iterator[tuple[str, Finding]]:
     """The same on every rank."""
-    for name, check in _OF_EACH_RANK.items():
-        everyones = mesh.gather((Member.me(mesh.rank), list(_guarded(check, mesh.device))))
-        yield from ((name, finding) for finding in _merged(everyones))
-    for name, job_check in _OF_THE_JOB.items():
-        yield from ((name, finding) for finding in job_check(mesh))
+    me = Member.me(mesh.rank)
+    try:
+        for name, check in _OF_EACH_RANK.items():
+            everyones = mesh.gather((me, list(_guarded(check, mesh.device))))
+            yield from ((name, finding) for finding in _merged(everyones))
+        for name, job_check in _OF_THE_JOB.items():
+            yield from ((name, finding) for finding in job_check(mesh))
+    except RuntimeError as error:  # the ranks can no longer talk, or the card is lost, so no other check can follow
+        raise MegatronPPError(
+            f"the {name} check broke on {me}: {_cause(error)}; look in the other ranks' logs and in dmesg, "
+            "and run again with NCCL_DEBUG=WARN"
+        ) from error
+
+
+def _cause(error: Exception) -> str:
+    return f"{type(error).__name__}: {' '.join(str(error).split())[:400]}"
 
 
 def _guarded(check: Callable[[torch.device], Iterable[Finding]], device: torch.device) -> Iterator[Finding]:
@@ -72,9 +83,8 @@ def _guarded(check: Callable[[torch.device], Iterable[Finding]], device: torch.d
     except MegatronPPError as error:
         yield Finding("FAILED", str(error))
     except Exception as error:  # compilers and drivers raise anything
-        cause = " ".join(str(error).split())[:400]
         advice = "check that torch, the driver and the compiler suit each other, or try model_cfg.compile=None"
-        yield Finding("FAILED", f"{type(error).__name__}: {cause}; {advice}")
+        yield Finding("FAILED", f"{_cause(error)}; {advice}")
 
 
 def _merged(everyones: list[tuple[Member, list[Finding]]]) -> Iterator[Finding]:

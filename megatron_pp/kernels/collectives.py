@@ -1,5 +1,6 @@
 """Collectives: in place over flat buffers, and as custom ops that compile and differentiate."""
 
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -26,13 +27,9 @@ class Peers:
         self.handle = torch.tensor(list(name.ljust(_NAME_BYTES).encode()), dtype=torch.uint8, device="cpu")
 
 
-def sparing_options(device: torch.device) -> Any:
+def sparing_options(device: torch.device, timeout: timedelta | None) -> Any:
     """For a group whose sends may wait beside compute: NCCL may then hold only so many multiprocessors."""
-    if device.type != "cuda":
-        return None
-    options = dist.ProcessGroupNCCL.Options()
-    options.config.min_ctas, options.config.max_ctas = 1, _SENDING_MULTIPROCESSORS
-    return options
+    return torch_internals.nccl_options(_SENDING_MULTIPROCESSORS, timeout) if device.type == "cuda" else None
 
 
 def _has_reduce_scatter(tensor: Tensor) -> bool:

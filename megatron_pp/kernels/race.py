@@ -16,6 +16,7 @@ from megatron_pp.kernels.trials import Results
 
 # Several times what rounding costs. That of fp32 leaves room for TF32, which a user may have turned on.
 _TOLERANCES = {torch.bfloat16: 0.02, torch.float32: 0.003}
+_BLOCK_ELEMENTS = 2048
 _ROUNDS, _CALLS_A_ROUND = 3, 3
 _ENOUGH_SECONDS = 0.2
 
@@ -54,16 +55,21 @@ def try_kernel(operation: str, name: str, problem: Problem) -> Outcome:
 
 
 def worst_error(found: Tensor, exact: Tensor) -> float:
-    """The largest error of a row, relative to that row plus a typical one.
+    """The largest error of a block of elements, relative to that block plus a typical one.
 
-    A norm over the whole tensor would hide one wrong document or expert, and a row alone may be nearly zero.
+    A norm over the whole tensor would hide one wrong document or expert, and a single row may be nearly zero.
     """
     if found.shape != exact.shape:
         raise ValueError(f"a result has shape {list(found.shape)}, not {list(exact.shape)}")
-    found, exact = torch.atleast_1d(found), torch.atleast_1d(exact)
-    sizes = torch.linalg.vector_norm(exact, dim=-1)
-    errors = torch.linalg.vector_norm(found - exact, dim=-1)
+    errors, sizes = _block_norms(found - exact), _block_norms(exact)
     return (errors / (sizes + sizes.square().mean().sqrt() + 1e-4)).max().item()
+
+
+def _block_norms(tensor: Tensor) -> Tensor:
+    flat = tensor.flatten()
+    whole = len(flat) - len(flat) % _BLOCK_ELEMENTS
+    rest = [torch.linalg.vector_norm(flat[whole:])[None]] if whole < len(flat) else []
+    return torch.cat([torch.linalg.vector_norm(flat[:whole].view(-1, _BLOCK_ELEMENTS), dim=1), *rest])
 
 
 def _best_seconds(run: Callable[[], Results], device: torch.device) -> float:

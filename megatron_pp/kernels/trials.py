@@ -242,7 +242,7 @@ def norm(problem: Problem) -> Iterator[Case]:
 def loss(problem: Problem) -> Iterator[Case]:
     shapes, dice, vocab = problem.shapes, _Dice(problem), problem.shapes.vocab
     tokens = min(shapes.tokens, chunk_tokens(vocab, problem.device))
-    padded = dice(tokens, vocab + spare_rows(vocab))
+    padded = dice(tokens, vocab + spare_rows(vocab)).mul_(4)  # so that some probabilities are large enough to count
     places = torch.arange(tokens, device=problem.device)
     targets, weights = (vocab - 1 - 7919 * places) % vocab, (places % 5 != 1) / 2
 

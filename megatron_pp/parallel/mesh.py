@@ -53,7 +53,7 @@ class Mesh:
             "expert": per_step(stage // self.ep, self.ep),
         }
         """The ranks that hold the same weights, by how those are split."""
-        pipeline = self._every(self.pp, stage, sparing_options(self.device))
+        pipeline = self._every(self.pp, stage, sparing_options(self.device, timeout))
         self.pp_group, self.pp_rank, self.dp_rank = pipeline.group, pipeline.rank, self.data.rank
         if self.world_size > 1:
             calm_socket_threads()

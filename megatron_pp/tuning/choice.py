@@ -89,7 +89,6 @@ class _Race:
 
     def account(self) -> str:
         if self._tried:
-            release_cached_memory(self._problem.device)
             return f"; checked and timed in {self._file.path}"
         return f"; as checked and timed before in {self._file.path}" if self._remembered else ""
 
@@ -125,6 +124,7 @@ class _Race:
         self._save()
         self._mesh.highest(0)  # nobody starts before that is on disk
         outcome = try_kernel(operation, name, self._problem)
+        release_cached_memory(self._problem.device)
         record.faults.pop(key, None)
         if complaint := self._mesh.first_of(outcome.fault):
             record.faults[key] = f"on rank {complaint.rank}, " * (not complaint.from_all) + complaint.value

@@ -5,6 +5,9 @@ test also runs on meta tensors that claim to be on a GPU, which work on any buil
 """
 
 import contextlib
+import sys
+from datetime import timedelta
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -12,12 +15,15 @@ from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from megatron_pp import torch_internals
-from megatron_pp.kernels import fp8, grouped, matmul, transformer_engine
+from megatron_pp.kernels import attention, fp8, grouped, matmul, transformer_engine
 from megatron_pp.kernels.attention import Documents
+from megatron_pp.kernels.collectives import sparing_options
 from megatron_pp.kernels.cross_entropy import ChunkedCrossEntropy
+from megatron_pp.kernels.device import HOST
 from megatron_pp.kernels.dropout import dropout
 from megatron_pp.kernels.grouped import grouped_linear
 from megatron_pp.kernels.problem import Problem
+from megatron_pp.kernels.race import try_kernel
 from megatron_pp.kernels.softmax import EAGER
 from megatron_pp.kernels.table import TABLE
 from megatron_pp.parallel.mesh import Mesh
@@ -156,3 +162,65 @@ def test_pytorchs_fp8_products_get_the_layouts_and_scales_that_they_take(card, m
     weight, ends = card.empty(4, 80, 48), card.empty(4, dtype=torch.int32)
     rest = weight, ends, *fp8.convert(weight)
     assert described(grouped.FP8.project(x, *rest), grouped.FP8.input_gradient(grad, *rest)) == described(grad, x)
+
+
+@pytest.mark.skipif(not torch.distributed.is_nccl_available(), reason="needs a CUDA build of PyTorch")
+def test_nccl_and_the_allocator_take_our_settings():
+    options = sparing_options(torch.device("cuda", 0), timedelta(hours=2))
+    assert (options.config.max_ctas, options._timeout) == (2, timedelta(hours=2))
+    torch_internals.set_allocator_settings("garbage_collection_threshold:0.8,expandable_segments:True")
+    with pytest.raises(ValueError, match="Maybe"):
+        torch_internals.set_allocator_settings("expandable_segments:Maybe")
+
+
+@pytest.mark.parametrize("window", [0, 7])
+@pytest.mark.parametrize("kernel", ["flash3", "flash4", "cudnn"])
+def test_each_library_is_told_the_documents_and_the_window(kernel, window, monkeypatch):
+    """Stand-ins compute what their arguments ask for. The names of those are from each library's source."""
+    if kernel == "cudnn" and window:
+        pytest.skip("the table keeps windows from cuDNN")
+    tiled_forward, tiled_backward = attention._FORWARD_AND_BACKWARD["tiled"]
+
+    def reading(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, window_size_left=-1, window_size_right=0):
+        assert cu_seqlens_q is cu_seqlens_k and max_seqlen_q == max_seqlen_k >= cu_seqlens_q.diff().max()
+        assert window_size_right == 0
+        return cu_seqlens_q.unique(), max_seqlen_q, window_size_left + 1
+
+    def flash3_backward(grad, q, k, v, out, lse, *results, is_causal, **masking):
+        for result, values in zip(results, tiled_backward(grad, q, k, v, out, lse, *reading(**masking)), strict=True):
+            result.copy_(values)
+
+    def cudnn_forward(q, k, v, starts, longest):
+        assert (len(starts) - 1, longest) == (4, 256)  # four documents of up to 21, rounded up
+        out, lse = tiled_forward(q, k, v, *reading(starts, starts, longest, longest))
+        return out, lse.view(len(q), -1, 1)
+
+    flash3 = SimpleNamespace(
+        fwd=lambda *qkv, is_causal, num_splits, **masking: (*tiled_forward(*qkv, *reading(**masking)), None, None),
+        bwd=flash3_backward,
+    )
+    flash4 = SimpleNamespace(
+        _flash_attn_fwd=lambda *qkv, causal, return_lse, **masking: (*tiled_forward(*qkv, *reading(**masking)), None),
+        _flash_attn_bwd=lambda q, k, v, out, grad, lse, causal, **masking: tiled_backward(
+            grad, q, k, v, out, lse, *reading(**masking)
+        ),
+    )
+    for module in ("flash_attn_3", "flash_attn_3._C", "flash_attn", "flash_attn.cute", "flash_attn.cute.interface"):
+        monkeypatch.setitem(sys.modules, module, flash4)
+    monkeypatch.setitem(vars(torch.ops), "flash_attn_3", flash3)
+    monkeypatch.setattr(torch_internals, "cudnn_attention_forward", cudnn_forward)
+    monkeypatch.setattr(
+        torch_internals, "cudnn_attention_backward", lambda *args: tiled_backward(*args[:6], args[6].unique(), 20, 0)
+    )
+    problem = Problem(SHAPES._replace(seq_len=32, window=window or None), HOST, None)
+    assert try_kernel("attention", kernel, problem).fault is None
+
+
+@pytest.mark.skipif(not torch.backends.cuda.is_built(), reason="needs a CUDA build of PyTorch")
+def test_cudnn_attention_takes_our_arguments():
+    """It has no meta function, so getting as far as asking for one is all that can be seen."""
+    q, starts = torch.empty(24, 4, 16, device="meta", dtype=BF16), torch.empty(3, device="meta", dtype=torch.int32)
+    with pytest.raises(NotImplementedError, match="Meta"):
+        torch_internals.cudnn_attention_forward(q, q, q, starts, 256)
+    with pytest.raises(NotImplementedError, match="Meta"):
+        torch_internals.cudnn_attention_backward(q, q, q, q, q, q.float(), starts, 256)

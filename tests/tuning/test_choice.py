@@ -308,3 +308,32 @@ def test_the_config_names_every_operation_and_kernel_of_the_table():
     docs = {key.name: key.doc for key in walk(KernelsConfig)}
     assert list(docs) == list(TABLE)
     assert [name for operation in TABLE for name in TABLE[operation].kernels if name not in docs[operation]] == []
+
+
+def test_rounding_as_flash_attention_does_it_passes_with_room_to_spare():
+    """A trial that failed a right kernel would cost a run its speed. One head is the hardest case."""
+
+    class Rounding(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, q, k, v):  # [seq, head_dim]
+            future = torch.ones(len(q), len(q), dtype=torch.bool).triu(1)
+            chances = (q.float() @ k.float().T / 128**0.5).masked_fill(future, -torch.inf).softmax(-1)
+            ctx.kept = q, k, v, chances, (chances.bfloat16().float() @ v.float()).bfloat16()
+            return ctx.kept[-1].clone()
+
+        @staticmethod
+        def backward(ctx, grad):
+            grad, (q, k, v, chances, out) = grad.float(), (tensor.float() for tensor in ctx.kept)
+            of_scores = (chances * (grad @ v.T - (grad * out).sum(-1, keepdim=True))).bfloat16().float() / 128**0.5
+            return of_scores @ k, of_scores.T @ q, chances.bfloat16().float().T @ grad
+
+    def rounding(q, k, v, documents, _window):
+        cuts = documents.starts.unique()[1:-1].tolist()
+        parts = zip(*(tensor[0, :, 0].tensor_split(cuts) for tensor in (q, k, v)), strict=True)
+        return torch.cat([Rounding.apply(*part) for part in parts])[None, :, None]
+
+    shapes = shapes_of(tiny_model(params_dtype="bfloat16").resolved(), Workload(4096, 1), Mesh.alone())
+    with planted(rounding):
+        problem = Problem(shapes._replace(heads=1, query_groups=1, head_dim=128), HOST, None)
+        outcome = try_kernel("attention", "planted", problem)
+    assert outcome.fault is None and outcome.error < 0.005
