@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from megatron_pp.config.model import MegatronPPModelConfig
+from megatron_pp.kernels.rotation import turn_pairs
 
 Rotation = tuple[Tensor, Tensor]
 
@@ -31,8 +32,4 @@ def rotation_at(positions: Tensor, frequencies: Tensor) -> Rotation:
 
 
 def rotate(x: Tensor, rotation: Rotation) -> Tensor:
-    """With a flip and no concatenation, so that the compiler writes the result straight to where it is needed."""
-    cos, sin = (part[..., None, :] for part in rotation)
-    halves = x.unflatten(-1, (2, -1)).float()  # [batch, seq, heads, 2, head_dim / 2]
-    signs = torch.arange(-1, 2, 2, device=x.device)[:, None]
-    return (halves * cos + halves.flip(-2) * (sin * signs)).to(x.dtype).flatten(-2)
+    return turn_pairs(x, *rotation)

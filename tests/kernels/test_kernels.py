@@ -4,7 +4,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from megatron_pp import LoRAConfig, PackedModel
-from megatron_pp.kernels import matmul
+from megatron_pp.kernels import matmul, rotation
 from megatron_pp.kernels.attention import Documents, default_attention, masked_attention
 from megatron_pp.kernels.collectives import Peers
 from megatron_pp.kernels.device import HOST
@@ -96,3 +96,12 @@ def test_dropout_masks_have_the_right_rate_and_are_independent():
     assert dropped.float().mean() == pytest.approx(0.25, abs=0.005)
     for other in (second == 0, *(dropped.roll(1, dim) for dim in range(3)), dropped.transpose(1, 2)):
         assert (dropped & other).float().mean() == pytest.approx(0.25**2, abs=0.005)
+
+
+@pytest.mark.parametrize("turn", [rotation.by_halves, rotation.by_flipping])
+def test_each_form_of_the_rotation_multiplies_by_a_complex_phase(turn):
+    torch.manual_seed(0)
+    x, angles, grad = torch.randn(2, 5, 3, 8, requires_grad=True), torch.randn(2, 5, 1, 4), torch.randn(2, 5, 3, 8)
+    turned = torch.complex(*x.chunk(2, dim=-1)) * torch.polar(torch.ones_like(angles), angles)
+    results = turn(x, angles.cos(), angles.sin()), torch.cat([turned.real, turned.imag], dim=-1)
+    torch.testing.assert_close(*((y, *torch.autograd.grad(y, x, grad)) for y in results))
