@@ -48,7 +48,7 @@ CASES = {
     "odd-vocabulary": Case("llama3_8b", ("vocab_size=50257",)),
     "compiled-loss": Case("llama3_8b", ("kernels.loss=compiled",)),
 }
-SHORT_CASES = ("llama", "qwen", "compiled-loss")
+SHORT_CASES = ("llama", "llama-lora", "qwen", "qwen-recompute", "compiled-loss")
 
 
 def rehearse(cfg: MegatronPPModelConfig, tokens: int, alter: Callable[[PackedModel], None] | None = None) -> Ledger:

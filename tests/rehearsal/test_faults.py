@@ -10,11 +10,11 @@ import triton.language as tl
 from megatron_pp import CompileConfig
 from megatron_pp.kernels import triton_kernels
 from rehearsal import report
-from rehearsal.__main__ import STORED
+from rehearsal.__main__ import STORED, main
 from rehearsal.binaries import catching_launches
 from rehearsal.ledger import Ledger
 from rehearsal.pretend_card import Watching
-from rehearsal.steps import CASES, rehearse
+from rehearsal.steps import CASES, READ_BACKS, rehearse
 from tests.helpers import tiny_model
 
 
@@ -83,3 +83,11 @@ def test_the_dense_block_moves_15_percent_fewer_bytes_than_the_stored_count():
     )
     assert now["other"] <= 0.85 * then["other"]
     assert (now["matmul"], now["attention"]) == (then["matmul"], then["attention"])  # nothing was moved in there
+
+
+def test_a_fault_fails_the_command(monkeypatch, capsys):
+    monkeypatch.delitem(READ_BACKS, "passes.loss")
+    monkeypatch.setattr("sys.argv", ["rehearsal", "llama", "--no-build"])
+    with pytest.raises(SystemExit, match="True"):
+        main()
+    assert "error: llama: read-back in passes.loss" in capsys.readouterr().out
