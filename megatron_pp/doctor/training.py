@@ -61,9 +61,10 @@ def kernels(device: torch.device) -> Iterator[Finding]:
             yield Finding("ok", f"{operation}: {'; '.join(timed)}")
         for name, outcome in outcomes.items():
             if outcome.fault:
-                fix = "training will leave it out" if right else "no other is left"
-                advice = f"{fix}, so reinstall its library, or try another release of torch"
-                yield Finding("warning" if right else "FAILED", f"{operation}={name}: {outcome.fault}; {advice}")
+                is_fatal = not right and not operation.startswith("fp8")  # only model_cfg.fp8 needs those
+                effect = "training will leave it out" if right else "no other is left"
+                advice = f"{effect}, so reinstall its library, or try another release of torch"
+                yield Finding("FAILED" if is_fatal else "warning", f"{operation}={name}: {outcome.fault}; {advice}")
         for name, reason in reasons.items():
             if reason and not is_cpu and name != "tiled":
                 yield Finding("note", f"{operation}={name} is not tried: {reason.split(';')[0]}")
@@ -80,7 +81,7 @@ def steps(device: torch.device) -> Iterator[Finding]:
     error = max(abs(loss / wanted - 1) for loss, wanted in zip(losses, exact, strict=True))
     account = f"{_STEPS} compiled bf16 steps took the loss from {losses[0]:.3f} to {losses[-1]:.3f}"
     advice = "delete Inductor's cache and try again, or train with model_cfg.compile=None"
-    if not (error <= _LOSS_ERROR and math.isclose(norms[0], exact_norms[0], rel_tol=_NORM_ERROR) and sum(losses) > 0):
+    if not (error <= _LOSS_ERROR and math.isclose(norms[0], exact_norms[0], rel_tol=_NORM_ERROR)):
         contrast = (
             f"fp32 reached {exact[-1]:.3f}, and the first gradient norm is {norms[0]:.3g} for {exact_norms[0]:.3g}"
         )

@@ -16,6 +16,7 @@ from megatron_pp.kernels.trials import Results
 
 # Several times what rounding costs. That of fp32 leaves room for TF32, which a user may have turned on.
 _TOLERANCES = {torch.bfloat16: 0.02, torch.float32: 0.003}
+OUT_OF_MEMORY = "it ran out of memory"
 _BLOCK_ELEMENTS = 2048
 _ROUNDS, _CALLS_A_ROUND = 3, 3
 _ENOUGH_SECONDS = 0.2
@@ -35,8 +36,8 @@ def try_kernel(operation: str, name: str, problem: Problem) -> Outcome:
     try:
         kernel = entry.kernels[name].make(problem)
         if kernel is None:  # it only leaves the operation out
-            return Outcome(None)
-        with torch.no_grad():
+            return Outcome(None, 0.0, 0.0)
+        with torch.inference_mode(False), torch.no_grad():  # a trial needs autograd, whatever mode its caller is in
             for case in entry.trial(problem):
                 run = case.prepare(kernel)
                 found = run()
@@ -47,6 +48,8 @@ def try_kernel(operation: str, name: str, problem: Problem) -> Outcome:
                         return Outcome(f"its {result} {fault if math.isfinite(error) else 'is not finite'}", error)
                     worst = max(worst, error)
                 seconds += _best_seconds(run, problem.device)
+    except torch.OutOfMemoryError:
+        return Outcome(OUT_OF_MEMORY)
     except Exception as error:  # a kernel's library may raise anything
         fault = f"it raised {type(error).__name__}: {next(iter(str(error).strip().splitlines()), '')}"
         _require_working_card(problem.device, f"the {operation} kernel {name} left the card unusable ({fault})")

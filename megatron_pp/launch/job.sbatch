@@ -11,9 +11,6 @@ rm -f "$logs/stop"
 trap 'touch "$logs/stop"' USR1 TERM
 export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=${TORCH_ELASTIC_SHUTDOWN_TIMEOUT:-600}
 
-# The rendezvous and torchrun hold a connection for each node or rank. Tasks inherit the limit.
-ulimit -Sn "$(ulimit -Hn)" 2>/dev/null
-
 # The kernel picks the port, and this job holds it to the end.
 exec {server}< <(trap '' USR1 TERM; exec "$python" -m megatron_pp.launch.rendezvous_server)
 until read -r -u "$server" endpoint; do

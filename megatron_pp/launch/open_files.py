@@ -10,11 +10,11 @@ _WANTED_FOR_EACH_RANK = 4  # NCCL's set-up and further models take more
 _FOR_THE_REST = 1024
 
 
-def make_room_for(ranks: int, hosts_the_store: bool, launcher: int | None = None) -> None:
+def make_room_for(ranks: int, must_fit: bool, launcher: int | None = None) -> None:
     """Raises the soft limit as far as is useful and allowed, and that of a launcher that the ranks connect to."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     least = _LEAST_FOR_EACH_RANK * ranks + _FOR_THE_REST // 8
-    if hosts_the_store and hard != resource.RLIM_INFINITY and hard < least:
+    if must_fit and hard != resource.RLIM_INFINITY and hard < least:
         raise ConfigError(
             f"rank 0 needs {least:,} open files for {ranks:,} ranks, and its hard limit is {hard:,}; "
             "have `ulimit -Hn` raised on its node"

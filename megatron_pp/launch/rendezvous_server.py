@@ -10,10 +10,13 @@ import time
 
 import torch.distributed as dist
 
+from megatron_pp.launch.open_files import make_room_for
+
 if __name__ == "__main__":
     for number in (signal.SIGTERM, signal.SIGUSR1):  # the job still needs it while it saves
         signal.signal(number, signal.SIG_IGN)
     parent = os.getppid()
+    make_room_for(int(os.environ.get("SLURM_JOB_NUM_NODES", 1)), must_fit=False)  # each node's torchrun connects
     store = dist.TCPStore("localhost", 0, is_master=True, wait_for_workers=False)
     print(f"{socket.gethostname()}:{store.port}", flush=True)
     while os.getppid() == parent:

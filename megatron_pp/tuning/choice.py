@@ -15,7 +15,7 @@ from megatron_pp.errors import ConfigError
 from megatron_pp.files import user_cache_dir
 from megatron_pp.kernels.device import device_name, release_cached_memory
 from megatron_pp.kernels.problem import Problem
-from megatron_pp.kernels.race import try_kernel
+from megatron_pp.kernels.race import OUT_OF_MEMORY, try_kernel
 from megatron_pp.kernels.table import TABLE, Tier
 from megatron_pp.parallel.mesh import Mesh
 from megatron_pp.seeds import derive_seed
@@ -107,7 +107,9 @@ class _Race:
     def _seconds(self, operation: str, name: str) -> float | None:
         """On the slowest rank. None if the kernel is dropped."""
         record, key, is_pinned = self._record, f"{operation}={name}", operation in self._pins
-        if key in record.seconds or (key in record.faults and not is_pinned):
+        # Memory may have been short for other reasons, so that fault is not held against a kernel.
+        stays_out = not is_pinned and not record.faults.get(key, OUT_OF_MEMORY).endswith(OUT_OF_MEMORY)
+        if key in record.seconds or stays_out:
             self._remembered += 1
         elif record.unfinished.get(key, 0) >= _MOST_UNFINISHED and not is_pinned:
             record.faults[key] = f"{_MOST_UNFINISHED} starts ended while it was being tried"

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from megatron_pp import CompileConfig, MegatronPPModelConfig, MoEConfig, OptimConfig, PackedModel, load_recipe
+from megatron_pp.kernels.device import use_expandable_segments
 from megatron_pp.kernels.problem import Problem
 from megatron_pp.kernels.race import try_kernel
 from megatron_pp.kernels.table import TABLE
@@ -49,8 +50,6 @@ def test_the_race_of_a_large_recipe_drops_nothing_and_is_remembered(real_card, r
 
 
 def test_expandable_segments_can_be_turned_on_in_a_running_process(real_card, monkeypatch):
-    from megatron_pp.kernels.device import use_expandable_segments
-
     for variable in ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"):
         monkeypatch.delenv(variable, raising=False)
     use_expandable_segments(real_card)

@@ -86,7 +86,7 @@ def test_a_store_takes_a_thousand_ranks_under_a_soft_limit_of_1024_files():
 def test_torchruns_limit_is_raised_too():
     with subprocess.Popen([sys.executable, "-c", "input()"], stdin=subprocess.PIPE) as launcher:
         resource.prlimit(launcher.pid, resource.RLIMIT_NOFILE, (64, 1024))
-        process.make_room_for(8, hosts_the_store=True, launcher=launcher.pid)
+        process.make_room_for(8, must_fit=True, launcher=launcher.pid)
         assert resource.prlimit(launcher.pid, resource.RLIMIT_NOFILE) == (1024, 1024)
         launcher.communicate(b"\n")
 

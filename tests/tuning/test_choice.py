@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 
 from megatron_pp import KernelsConfig, LoRAConfig, OptimConfig, PackedModel, lm_trainer
+from megatron_pp.config.schema import walk
 from megatron_pp.kernels.device import HOST
 from megatron_pp.kernels.problem import Problem
 from megatron_pp.kernels.race import try_kernel
@@ -167,6 +168,16 @@ def test_other_shapes_are_raced_anew_and_a_remembered_fault_is_warned_of_again(t
     assert build(tmp_path, attend, sliding_window=9) == ("planted", "")
 
 
+def test_a_kernel_that_ran_out_of_memory_gets_another_try(tmp_path):
+    def greedy(*_):
+        raise torch.OutOfMemoryError
+
+    name, warning = build(tmp_path, greedy)
+    assert name == "tiled" and "it ran out of memory" in warning
+    with torch.inference_mode():  # which must not fail a trial's backward
+        assert build(tmp_path, attend) == ("planted", "")
+
+
 def test_a_kernel_that_ended_two_starts_is_left_out_unless_it_is_pinned(tmp_path):
     def crashing(*_):
         raise SystemExit
@@ -303,8 +314,6 @@ def test_a_setting_that_cannot_be_honoured_says_why(changes, optim, words):
 
 
 def test_the_config_names_every_operation_and_kernel_of_the_table():
-    from megatron_pp.config.schema import walk
-
     docs = {key.name: key.doc for key in walk(KernelsConfig)}
     assert list(docs) == list(TABLE)
     assert [name for operation in TABLE for name in TABLE[operation].kernels if name not in docs[operation]] == []
