@@ -60,7 +60,7 @@ def test_two_ranks_on_one_card_are_refused_on_all_ranks(cards, refused):
 
 
 HOST_A_STORE = """
-import os, resource, socket, sys
+import os, resource, sys
 from megatron_pp import ConfigError
 from megatron_pp.launch import process, rendezvous
 
@@ -71,8 +71,8 @@ try:
     store = process._store(process.Place(0, 1000, 0, 8))
 except ConfigError as error:
     sys.exit(str(error))
-others = [socket.create_connection(("127.0.0.1", store.port)) for _ in range(998)]
-print(rendezvous.dist.TCPStore("127.0.0.1", store.port).add("arrived", len(others) + 1))
+others = [os.open(os.devnull, os.O_RDONLY) for _ in range(2 * 998)]  # as many files as their connections take
+print(rendezvous.dist.TCPStore("127.0.0.1", store.port).add("arrived", len(others) // 2 + 1))
 """
 
 

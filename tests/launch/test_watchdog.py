@@ -12,7 +12,7 @@ import torch
 
 from megatron_pp import Callback, lm_trainer
 from megatron_pp.launch import links, pulse
-from tests.helpers import PP2, tiny_experiment
+from tests.helpers import PP2, command, tiny_experiment
 from tests.launch.jobs import quick_experiment, run_ranks, saved_steps
 
 
@@ -174,3 +174,41 @@ def test_news_of_a_rank_two_links_away_reaches_rank_0(tmp_path, dataset, action,
 
     statuses, logs = run_ranks(exp, [WithSettings(2, action)], 3, rank_0_alone_on_its_node)
     assert 0 not in statuses and re.search(words, logs[0]) and f"in {action.__name__}" in logs[0]
+
+
+READ_A_BUSY_STACK = """
+import gc, itertools, threading, time
+from megatron_pp.launch.verdicts import stack_of
+
+class Garbage:
+    def __init__(self):
+        self.cycle = self
+
+    def __del__(self):
+        time.sleep(2e-4)  # lets the other thread run
+
+def narrow(depth):
+    return narrow(depth - 1) if depth else time.sleep(1e-5)
+
+def wide(depth, a=2, b=2, c=2, d=2, e=2, f=2, g=2, h=2, i=2, j=2, k=2, l=2, m=2, n=2, o=2, p=2, q=2):
+    return wide(depth - 1) if depth else time.sleep(1e-5)
+
+def watch():
+    for threshold in itertools.islice(itertools.cycle(range(1, 12)), 3000):
+        gc.collect(0)
+        gc.set_threshold(threshold)
+        Garbage()
+        stack_of(threading.main_thread().ident)
+        time.sleep(1e-4)
+
+watcher = threading.Thread(target=watch)
+watcher.start()
+for depth in itertools.takewhile(lambda _: watcher.is_alive(), itertools.cycle(range(9))):
+    narrow(depth), wide(depth)
+print(gc.isenabled())
+"""
+
+
+def test_reading_a_stack_while_garbage_is_collected_does_not_crash_the_rank():
+    done = command("-c", READ_A_BUSY_STACK)
+    assert (done.returncode, done.stdout) == (0, "True\n") and "Traceback" not in done.stderr

@@ -18,9 +18,10 @@ from megatron_pp.kernels.device import HOST
 from megatron_pp.launch import links, process
 from megatron_pp.parallel import store_channel
 from megatron_pp.parallel.passes import Passes
-from tests.helpers import tiny_experiment
+from tests.helpers import ROOT, tiny_experiment
 from tests.parallel.nccl_replay import Recording
 
+PACKAGE = str(ROOT / "megatron_pp")
 SMALL, LARGE = 64, 16_384
 STEPS = 12  # the first is left out, and the straggler check comes at the tenth
 MODEL = "num_layers=2", "pp=2", "tp=2", "moe.num_experts=2", "hidden_dropout=0.1", "lora.rank=2"
@@ -29,7 +30,8 @@ RUN = f"train_iters={STEPS}", "eval_interval=0", "heartbeat_timeout=None", "tens
 
 class Work(NamedTuple):
     lines: int
-    python_bytes: int
+    large_allocations: set
+    """The lines of the package that allocated as much as a list with an entry for each data rank."""
     collectives: Counter
     """By kind and size, without those of the weights' own buckets."""
     object_collectives: list
@@ -38,6 +40,7 @@ class Work(NamedTuple):
 class Measure(Callback):
     def __init__(self, recording, objects):
         self.recording, self.objects, self.lines = recording, objects, 0
+        self.large_allocations, self.last_line, self.allocated = set(), ("", 0), 0
 
     def on_step(self, run):
         if run.step == 1:
@@ -47,7 +50,6 @@ class Measure(Callback):
             sys.settrace(self.count)
         if run.step == STEPS:
             sys.settrace(None)
-            peak = tracemalloc.get_traced_memory()[1]
             tracemalloc.stop()
             parts = (part for call in self.recording.calls[self.first_call :] for part in call.parts)
             sizes = Counter(
@@ -55,10 +57,15 @@ class Measure(Callback):
                 for part in parts
                 if len(part.ranks) == 2 or part.kind in ("allreduce", "broadcast")
             )
-            self.work = Work(self.lines, peak, sizes, list(self.objects))
+            self.work = Work(self.lines, self.large_allocations, sizes, list(self.objects))
 
     def count(self, frame, *_):
         self.lines += 1
+        allocated, peak = tracemalloc.get_traced_memory()
+        if peak - self.allocated >= 8 * LARGE // 4 and self.last_line[0].startswith(PACKAGE):
+            self.large_allocations.add(self.last_line)
+        self.last_line, self.allocated = (frame.f_code.co_filename, frame.f_lineno), allocated
+        tracemalloc.reset_peak()
         return self.count
 
 
@@ -108,7 +115,7 @@ def work_of(rank, world_size, dataset, folder, *callbacks):
 def test_steps_and_saves_do_not_grow_with_the_job(place, dataset, tmp_path):
     small, large = (work_of(0 if place == "first" else size - 1, size, dataset, tmp_path) for size in (SMALL, LARGE))
     assert large.lines < small.lines + LARGE / 4  # one loop over the data ranks alone, once, would be more
-    assert large.python_bytes < small.python_bytes + 4 * LARGE  # half a list with an entry for each rank
+    assert large.large_allocations <= small.large_allocations
     assert large.object_collectives == ["broadcast"]  # of whether the frozen base is saved yet
     # The one collective that grows has a number for each data rank, and only dropout needs it.
     assert large.collectives - small.collectives == {("allreduce", (LARGE // 4, torch.int64)): STEPS - 1}
