@@ -13,6 +13,7 @@ from torch.testing._internal.distributed import fake_pg  # noqa: F401  (it regis
 
 from megatron_pp import Callback, lm_trainer
 from megatron_pp.checkpoint.saver import Saver
+from megatron_pp.data.read_ahead import ReadAhead
 from megatron_pp.kernels import collectives
 from megatron_pp.kernels.device import HOST
 from megatron_pp.launch import links, process
@@ -77,6 +78,9 @@ def alone_in_a_job(rank, world_size, objects):
         objects.append("all_gather_object")
         values[:] = [{0: 0} if value == {} else value] * world_size  # another rank has scanned the dataset
 
+    def read_in_turn(reader, consumed):
+        return reader._corpus.train_batch(consumed, reader._cfg.global_batch_size, reader._cfg.micro_batch_size)
+
     def writing_ones(collective):  # some releases' fake group leaves a result as it was allocated
         return lambda result, *args, **kwargs: collective(result.fill_(1), *args, **kwargs)
 
@@ -88,6 +92,8 @@ def alone_in_a_job(rank, world_size, objects):
         patch.setattr(dist, "gather_object", lambda *_: objects.append("gather_object"))
         patch.setattr(dist, "broadcast_object_list", lambda *_, **__: objects.append("broadcast"))
         patch.setattr(Passes, "_new_stream", lambda self, new=Passes._new_stream: new(self).fill_(1))
+        # On this thread, so that reading a batch is counted, and its allocations fall on its own lines.
+        patch.setattr(ReadAhead, "train_batch", read_in_turn)
         patch.setattr(store_channel.secrets, "token_hex", lambda _: "token")
         if rank == 0:  # whose gathering and indexing of a save do grow
             patch.setattr(Saver, "save", lambda *_, **__: None)
@@ -102,12 +108,12 @@ def alone_in_a_job(rank, world_size, objects):
             dist.destroy_process_group()
 
 
-def work_of(rank, world_size, dataset, folder, *callbacks):
+def work_of(rank, world_size, dataset, folder):
     sizes = f"global_batch_size={world_size // 2}", "checkpoint_cfg.interval=6"
     exp, objects = tiny_experiment(dataset, folder / str(world_size), *MODEL, *RUN, *sizes), []
     with alone_in_a_job(rank, world_size, objects), Recording().listening() as recording:
         measure = Measure(recording, objects)
-        lm_trainer.train(exp, callbacks=[*callbacks, measure])
+        lm_trainer.train(exp, callbacks=[measure])
     return measure.work
 
 
@@ -115,7 +121,10 @@ def work_of(rank, world_size, dataset, folder, *callbacks):
 def test_steps_and_saves_do_not_grow_with_the_job(place, dataset, tmp_path):
     small, large = (work_of(0 if place == "first" else size - 1, size, dataset, tmp_path) for size in (SMALL, LARGE))
     assert large.lines < small.lines + LARGE / 4  # one loop over the data ranks alone, once, would be more
-    assert large.large_allocations <= small.large_allocations
+    if grown := large.large_allocations - small.large_allocations:
+        # One of Python's own tables may happen to grow on any line, but only once. What grows with the job recurs.
+        again = work_of(0 if place == "first" else LARGE - 1, LARGE, dataset, tmp_path / "again")
+        assert grown & again.large_allocations == set()
     assert large.object_collectives == ["broadcast"]  # of whether the frozen base is saved yet
     # The one collective that grows has a number for each data rank, and only dropout needs it.
     assert large.collectives - small.collectives == {("allreduce", (LARGE // 4, torch.int64)): STEPS - 1}
