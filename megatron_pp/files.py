@@ -2,7 +2,9 @@
 
 import contextlib
 import itertools
+import logging
 import os
+import re
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,6 +14,9 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from megatron_pp.errors import CheckpointError
+from megatron_pp.retries import retried
+
+logger = logging.getLogger(__name__)
 
 DRAFT_SUFFIX = ".partial"
 
@@ -36,36 +41,53 @@ def new_folder(final: Path) -> Iterator[Path]:
         draft.mkdir(parents=True)
         yield draft
         publish_folder(draft, final)
-    except (OSError, SafetensorError) as error:
-        reason = getattr(error, "strerror", None) or error
+    except OSError as error:
+        reason = error.strerror or error
         raise CheckpointError(f"cannot write {final}: {reason}; free space or choose another folder") from error
     finally:
         shutil.rmtree(draft, ignore_errors=True)
 
 
 def save_tensors(path: Path, tensors: dict[str, Tensor], metadata: dict[str, str]) -> None:
-    save_file(tensors, path, metadata={"format": "pt", **metadata})
+    """Raises OSError."""
+    try:
+        save_file(tensors, path, metadata={"format": "pt", **metadata})
+    except SafetensorError as error:
+        number = re.search(r"os error (\d+)", str(error))
+        raise OSError(int(number[1]) if number else None, str(error)) from error
     path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors makes files that only their owner can read
     _sync(path)
 
 
+def write_synced(path: Path, content: bytes) -> None:
+    with path.open("wb") as file:
+        file.write(content)
+        file.flush()
+        os.fsync(file.fileno())
+
+
 def write_atomically(path: Path, text: str) -> None:
+    """A fault that may pass is tried again."""
     draft = path.with_name(path.name + DRAFT_SUFFIX)
-    try:
-        with draft.open("w", encoding="utf-8") as file:
-            file.write(text)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+
+    def write() -> None:
+        try:
+            write_synced(draft, text.encode())
+            draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)
+
+    retried(write)
 
 
 def publish_folder(draft: Path, final: Path) -> None:
-    """The files in `draft` must already be synced."""
+    """The files in `draft` must already be synced. If it raises, `final` has not appeared."""
     _sync(draft)
     draft.rename(final)
-    _sync(final.parent)
+    try:
+        retried(lambda: _sync(final.parent))
+    except OSError as error:
+        logger.warning("%s is whole, but a power cut may yet lose it (%s)", final, error.strerror)
 
 
 def set_aside(path: Path, suffix: str) -> None:

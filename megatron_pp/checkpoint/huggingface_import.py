@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from megatron_pp.checkpoint.chunks import Chunk
-from megatron_pp.config.huggingface import KEY
+from megatron_pp.config.huggingface import KEY, read_config
 from megatron_pp.config.model import MegatronPPModelConfig
 from megatron_pp.errors import CheckpointError
 from megatron_pp.hub import find_file, read_json
@@ -24,11 +25,14 @@ _HEAD, _EMBEDDING = "lm_head.weight", "model.embed_tokens.weight"
 def read_pretrained(cfg: MegatronPPModelConfig, chunks: Iterable[Chunk]) -> None:
     """Opens, and downloads, only the files that hold these chunks."""
     files = _WeightFiles(str(cfg.pretrained))
-    _require_same_tensors(files, cfg)
+    is_tied = bool(read_config(str(cfg.pretrained)).get("tie_word_embeddings"))
+    _require_same_tensors(files, replace(cfg, tie_embeddings=is_tied))
 
     def read(part: HuggingFaceTensor, box: tuple[slice, ...]) -> torch.Tensor:
+        if part.name == _HEAD and is_tied:  # an adapter has untied them
+            part = part._replace(name=_EMBEDDING)
         values = files.read(part, box)
-        has_stored_twin = cfg.tie_embeddings and part.name == _EMBEDDING and _HEAD in files.file_of
+        has_stored_twin = is_tied and part.name == _EMBEDDING and _HEAD in files.file_of
         if has_stored_twin and not torch.equal(values, files.read(part._replace(name=_HEAD), box)):
             raise CheckpointError(
                 f"{KEY}={cfg.pretrained} says tie_word_embeddings=true, but its {_HEAD} differs from its "

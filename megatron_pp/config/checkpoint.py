@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from megatron_pp.config.schema import Count, Natural
+from megatron_pp.config.schema import Count, Natural, NonNegative
 
 
 @dataclass
@@ -12,8 +12,10 @@ class CheckpointConfig:
     interval: Natural = 500
     """Steps between checkpoints. The last step is always saved; 0 saves only that one."""
     keep: Count | None = 3
-    """Newest checkpoints to keep. None keeps all."""
+    """Newest checkpoints to keep. None keeps all. Those that an earlier job saved under a higher value stay."""
     background: bool = True
     """Write while training goes on, from a copy of each rank's shard in host memory."""
     init_from: str | None = None
     """Another run's folder, or one checkpoint, whose weights a new run starts from."""
+    retry_minutes: NonNegative = 30.0
+    """While storage fails in a way that may pass, training goes on and saves are tried again for this long."""

@@ -1,7 +1,7 @@
 """What to train on."""
 
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from megatron_pp.config.schema import Count, Fraction, Positive
 from megatron_pp.errors import ConfigError
@@ -32,11 +32,11 @@ class DataConfig:
     """A weighted blend of datasets, packed to sequences of one length."""
 
     paths: list[str] = field(default_factory=lambda: [BUILTIN_CORPUS])
-    """Megatron .bin/.idx prefixes; text, JSONL or Parquet files; folders or globs of either; or builtin:python."""
+    """Token files; text, JSON, CSV, Parquet or Arrow files; folders or globs of either; or builtin:python."""
     weights: list[Positive] | None = None
     """Share of the samples that each path gives. Unset is in proportion to their sizes."""
     tokenizer: str | None = None
-    """bytes, or a Hugging Face name, folder or tokenizer.json. Unset is the starting model's, else bytes."""
+    """bytes, or a Hugging Face name, folder or tokenizer file. Unset is the starting model's, else bytes."""
     seq_len: Count = 512
     """Tokens in a sequence."""
     val_fraction: Fraction = 0.01
@@ -49,6 +49,8 @@ class DataConfig:
     """The field of a record that holds its prompt. Unset tries the usual names."""
     response_key: str | None = None
     """The field of a record that holds its response, which alone is trained on. Unset tries the usual names."""
+    token_dtype: Literal["uint16", "uint32"] | None = None
+    """The type of the ids in token files that do not state it, such as a .bin with no index."""
 
     def record_keys(self) -> RecordKeys:
         return RecordKeys(self.text_key, self.prompt_key, self.response_key)

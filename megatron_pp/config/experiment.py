@@ -1,23 +1,19 @@
-"""A whole run as one value, and its saved form."""
+"""A whole run as one value."""
 
 import os
-import re
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import Any
-
-from omegaconf import OmegaConf
 
 from megatron_pp.config.checkpoint import CheckpointConfig
 from megatron_pp.config.data import DataConfig
 from megatron_pp.config.model import MegatronPPModelConfig
 from megatron_pp.config.monitor import MonitorConfig
+from megatron_pp.config.moved_run import current_output_dir
 from megatron_pp.config.optim import OptimConfig
 from megatron_pp.config.schema import checked, divisors, one_of
 from megatron_pp.config.trainer import TrainerConfig
+from megatron_pp.config.yaml_file import read_yaml, yaml_of
 from megatron_pp.errors import ConfigError
-
-CONFIG_FORMAT_VERSION = 1
 
 
 @dataclass
@@ -37,10 +33,13 @@ class Experiment:
     monitor_cfg: MonitorConfig = field(default_factory=MonitorConfig)
     """Curves and warnings."""
 
-    def resolved(self, world_size: int = 1) -> "Experiment":
-        """A copy checked for a job of `world_size` processes, with derived defaults filled in."""
+    def resolved(self, world_size: int = 1, saved: MegatronPPModelConfig | None = None) -> "Experiment":
+        """A copy checked for a job of `world_size` processes, with derived defaults filled in.
+
+        `saved` is the model of the checkpoint that the job resumes from.
+        """
         exp = checked(Experiment, self)
-        exp.model_cfg = exp.model_cfg.resolved()
+        exp.model_cfg = exp.model_cfg.resolved(saved)
         exp.scheduled_optim_cfg().resolved()
         exp.data_cfg.validate()
         exp._validate_batch(world_size)
@@ -79,33 +78,18 @@ class Experiment:
             )
 
     def to_yaml(self) -> str:
-        return OmegaConf.to_yaml({"format_version": CONFIG_FORMAT_VERSION, **_escaped(asdict(self))})
+        return yaml_of(asdict(self))
 
     @classmethod
     def from_yaml(cls, path: str | os.PathLike[str]) -> "Experiment":
-        """Reads a run's `config.yaml`. Missing keys take their defaults."""
+        """Reads a run's `config.yaml`. Missing keys take their defaults.
+
+        In a run that was copied or moved, `output_dir` becomes the folder that the file is in now.
+        """
+        values = read_yaml(Path(path), cls)
         try:
-            values = OmegaConf.to_container(OmegaConf.load(Path(path)), resolve=True)
-        except Exception as error:  # the file system, YAML and omegaconf raise unrelated families of errors
-            raise ConfigError(f"cannot read {path}: {' '.join(str(error).split())}") from error
-        if not isinstance(values, dict) or not values:
-            raise ConfigError(f"{path} is not a config; it must map section names such as model_cfg to their keys")
-        version = values.pop("format_version", CONFIG_FORMAT_VERSION)
-        if str(version) != str(CONFIG_FORMAT_VERSION):
-            raise ConfigError(
-                f"{path} has format_version {version}, and this release reads {CONFIG_FORMAT_VERSION}; "
-                "upgrade megatron_pp"
-            )
-        try:
-            return checked(cls, {str(name): value for name, value in values.items()})
+            exp = checked(cls, values)
         except ConfigError as error:
             raise ConfigError(f"{path}: {error}") from None
-
-
-def _escaped(value: Any) -> Any:
-    """omegaconf would read `${` in a path as an interpolation."""
-    if isinstance(value, dict):
-        return {name: _escaped(item) for name, item in value.items()}
-    if isinstance(value, list):
-        return [_escaped(item) for item in value]
-    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
+        exp.trainer_cfg.output_dir = current_output_dir(Path(path), exp.trainer_cfg.output_dir)
+        return exp

@@ -102,7 +102,11 @@ def architecture_of(config: Mapping[str, Any]) -> dict[str, Any]:
     if not isinstance(family, str) or family not in CLASS_NAMES:
         raise _refusal("model_type", family, f"use a {one_of(CLASS_NAMES)} model")
     config = _DEFAULTS | _FAMILY_DEFAULTS[family] | dict(config)
-    for name, allowed in (_ONLY | {"architectures": ([CLASS_NAMES[family]],)}).items():
+    # transformers goes by model_type, and early uploads spell their class as LLaMAForCausalLM.
+    classes = config.get("architectures")
+    if classes and str(classes).lower() not in [str([name]).lower() for name in CLASS_NAMES.values()]:
+        raise _refusal("architectures", classes, f"use a model with {json.dumps([CLASS_NAMES[family]])}")
+    for name, allowed in _ONLY.items():
         always_biased = name == "attention_bias" and family == "qwen2"
         if config.get(name) is not None and config[name] not in allowed and not always_biased:
             raise _refusal(name, config[name], f"use a model with {json.dumps(allowed[0]) if allowed else 'none'}")

@@ -10,9 +10,10 @@ from megatron_pp.errors import ConfigError
 if TYPE_CHECKING:
     from megatron_pp.config.model import MegatronPPModelConfig
 
-LORA_STRUCTURE_KEYS = ("rank", "alpha", "target_modules", "modules_to_save", "moe_lora_mode")
+LORA_STRUCTURE_KEYS = ("rank", "alpha", "target_modules", "modules_to_save", "frozen_modules", "moe_lora_mode")
 """The keys that decide what an adapter's weights mean."""
 
+EMBEDDING_MODULES = {"model.embed_tokens", "lm_head"}
 MLP_PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
 MIXTRAL_PROJECTIONS = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
 
@@ -41,6 +42,8 @@ class LoRAConfig:
     """Steps between adapters put in broadcasts/ for an inference server. Unset follows the checkpoints; 0 is off."""
     keep_broadcasts: Count | None = 2
     """Newest broadcasts to keep. None keeps all."""
+    frozen_modules: list[str] | None = None
+    """Modules saved with the adapter but not trained, as under peft's save_embedding_layers. adapter sets it."""
 
     @property
     def scale(self) -> float:
@@ -77,10 +80,20 @@ def adapted_modules(cfg: "MegatronPPModelConfig") -> set[str]:
 
 
 def saved_modules(cfg: "MegatronPPModelConfig") -> set[str]:
+    """Those that are trained in full."""
     assert cfg.lora is not None
-    saved = _matching(savable_modules(cfg), cfg.lora.modules_to_save or [], "modules_to_save")
-    tied = {"model.embed_tokens", "lm_head"}
-    return saved | tied if cfg.tie_embeddings and saved & tied else saved
+    return _with_tied(_matching(savable_modules(cfg), cfg.lora.modules_to_save or [], "modules_to_save"), cfg)
+
+
+def frozen_modules(cfg: "MegatronPPModelConfig") -> set[str]:
+    """Those that the adapter brings along in place of the base's, and that nothing trains."""
+    assert cfg.lora is not None
+    named = _matching(savable_modules(cfg), cfg.lora.frozen_modules or [], "frozen_modules")
+    return _with_tied(named, cfg) - saved_modules(cfg)
+
+
+def _with_tied(modules: set[str], cfg: "MegatronPPModelConfig") -> set[str]:
+    return modules | EMBEDDING_MODULES if cfg.tie_embeddings and modules & EMBEDDING_MODULES else modules
 
 
 def _matching(modules: list[str], endings: list[str], key: str) -> set[str]:
@@ -109,7 +122,7 @@ def validate_lora(cfg: "MegatronPPModelConfig") -> None:
         )
     if cfg.moe and cfg.moe.bias_update_rate:
         raise ConfigError("model_cfg.moe.bias_update_rate would change the base that LoRA freezes; set it to 0")
-    saved_modules(cfg)
+    frozen_modules(cfg)
     if not adapted_modules(cfg) and mode == "per_projection":
         raise ConfigError(
             "model_cfg.lora.target_modules is empty, so there is nothing to adapt; name a module or unset it"

@@ -201,25 +201,31 @@ class MegatronPPModelConfig:
             vocab=vocab,
         )
 
-    def resolved(self) -> "MegatronPPModelConfig":
-        """A checked copy with its derived defaults filled in. Raises ConfigError."""
+    def resolved(self, saved: "MegatronPPModelConfig | None" = None) -> "MegatronPPModelConfig":
+        """A checked copy with its derived defaults filled in. Raises ConfigError.
+
+        What `pretrained` and `lora.adapter` set is taken from `saved` if that names the same, so they may be gone.
+        """
         cfg = checked(MegatronPPModelConfig, self, "model_cfg")
         if cfg.pretrained is not None:
-            cfg = cfg._with_architecture_of(cfg.pretrained)
+            cfg = cfg._with_architecture_of(cfg.pretrained, saved)
         cfg._resolve_heads()
         cfg._resolve_compile()
         cfg._validate_rope_scaling()
         cfg._resolve_moe()
-        cfg._resolve_lora()
+        cfg._resolve_lora(saved)
         cfg.validate_layout()
         if cfg.fp8 and cfg.params_dtype != "bfloat16":
             raise ConfigError(f"model_cfg.fp8=true needs params_dtype=bfloat16, not {cfg.params_dtype}; change one")
         return cfg
 
-    def _with_architecture_of(self, pretrained: str) -> "MegatronPPModelConfig":
-        config = read_config(pretrained)
+    def _with_architecture_of(self, pretrained: str, saved: "MegatronPPModelConfig | None") -> "MegatronPPModelConfig":
+        known = asdict(saved) if saved and saved.pretrained == pretrained else None
+        config = {} if known else read_config(pretrained)
         try:
-            settings = architecture_of(config)
+            settings = {key: known[key] for key in ARCHITECTURE_KEYS if key != "lora"} if known else architecture_of(config)
+            if settings["moe"]:
+                settings["moe"] = {key: value for key, value in settings["moe"].items() if key not in MOE_TRAINING_KEYS}
             if settings["moe"] and self.moe:
                 settings["moe"] |= {key: getattr(self.moe, key) for key in MOE_TRAINING_KEYS}
             cfg = checked(type(self), vars(self) | settings, "model_cfg")
@@ -281,9 +287,17 @@ class MegatronPPModelConfig:
         if self.vocab_size is not None and self.vocab_size < tp:
             raise ConfigError(f"model_cfg.vocab_size={self.vocab_size} is below parallel.tp={tp}; raise it to {tp}")
 
-    def _resolve_lora(self) -> None:
+    def _resolve_lora(self, saved: "MegatronPPModelConfig | None") -> None:
         if self.lora and self.lora.adapter:
-            settings = AdapterFiles(self.lora.adapter, self).settings()
+            if saved and saved.lora and saved.lora.adapter == self.lora.adapter:
+                settings = {key: getattr(saved.lora, key) for key in LORA_STRUCTURE_KEYS}
+                self.tie_embeddings &= saved.tie_embeddings
+            else:
+                files = AdapterFiles(self.lora.adapter, self)
+                settings = files.settings()
+                self.tie_embeddings &= not files.unties_embeddings
+                if self.pretrained:
+                    self.vocab_size = files.vocab_size or self.vocab_size
             self.lora = checked(LoRAConfig, vars(self.lora) | settings, "model_cfg.lora")
         if self.lora:
             validate_lora(self)

@@ -3,9 +3,11 @@
 from dataclasses import dataclass
 from typing import Annotated
 
-from megatron_pp.config.schema import Bounds, Positive
+from msgspec import Meta
 
-AboveOne = Annotated[float, Bounds(1 + 1e-9, float("inf"), "above 1")]
+from megatron_pp.config.schema import LARGEST_FLOAT, Positive
+
+AboveOne = Annotated[float, Meta(gt=1, le=LARGEST_FLOAT, description="above 1")]
 
 
 @dataclass

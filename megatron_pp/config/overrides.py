@@ -2,15 +2,21 @@
 
 import contextlib
 import copy
+import functools
+import logging
+import math
 import re
 import typing
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
 from omegaconf import OmegaConf
 
 from megatron_pp.config.schema import convert, field_types, one_of, section_type, split_optional, unknown_key
 from megatron_pp.errors import ConfigError
+
+logger = logging.getLogger(__name__)
 
 Config = TypeVar("Config")
 
@@ -22,14 +28,25 @@ _MAX_BRACKETS = 100
 def apply_overrides(config: Config, overrides: Iterable[str]) -> Config:
     """A copy of `config` with each `section.key=value` applied in order."""
     config = copy.deepcopy(config)
+    typed_words: set[str] = set()
+    turned_on: dict[str, str] = {}
     for override in overrides:
-        _, equals, text = override.partition("=")
+        typed, equals, text = override.partition("=")
         if not equals:
             raise ConfigError(
                 f"{override!r} is not an override; write key=value with no spaces, "
                 "as in trainer_cfg.train_iters=100, or see --help"
             )
-        _set(config, full_key(type(config), override), text)
+        typed_words.update(_spelling(typed.strip().removeprefix("--")).split("."))
+        turned_on |= dict.fromkeys(_set(config, full_key(type(config), override), text), override)
+    for section, override in turned_on.items():
+        if section.rpartition(".")[2] not in typed_words:
+            logger.warning(
+                "%s is short for %s, so it turned %s on; if you meant that, write the key in full",
+                override,
+                full_key(type(config), override),
+                section,
+            )
     return config
 
 
@@ -43,11 +60,21 @@ def full_key(root: type, override: str) -> str:
     matches = [key for key in keys if f".{key.lower()}" == ending] or [
         key for key in keys if key.lower().endswith(ending)
     ]
+    releases = releases_of_keys()
+    oldest = min((releases.get(key, math.inf) for key in matches), default=None)
+    matches = [key for key in matches if releases.get(key, math.inf) == oldest]
     if len(matches) > 1:
         raise ConfigError(f"{typed} is short for several keys; write {one_of(matches)}")
     if not matches:
         raise unknown_key(typed, root)
     return matches[0]
+
+
+@functools.cache
+def releases_of_keys() -> dict[str, int]:
+    """For each key, the number of the release that added it."""
+    _comment, *groups = Path(__file__).with_name("released_keys.txt").read_text().split("\n\n")
+    return {key: release for release, group in enumerate(groups) for key in group.split()}
 
 
 def _keys(section: type) -> Iterator[str]:
@@ -61,19 +88,22 @@ def _spelling(word: object) -> str:
     return str(word).strip().lower().replace("-", "_")
 
 
-def _set(config: Any, key: str, text: str) -> None:
+def _set(config: Any, key: str, text: str) -> list[str]:
+    """Returns the sections that were unset, and that a key under them has turned on."""
     *parents, leaf = key.split(".")
-    section = config
-    for name in parents:
+    section, turned_on = config, []
+    for depth, name in enumerate(parents, 1):
         inner = section_type(field_types(type(section))[name])
-        if inner and getattr(section, name) is None:  # a key under an unset section turns the section on
+        if inner and getattr(section, name) is None:
             setattr(section, name, inner())
+            turned_on.append(".".join(parents[:depth]))
         section = getattr(section, name)
     annotation = field_types(type(section))[leaf]
     value = _parse(key, text, annotation)
     if isinstance(value, dict) and section_type(annotation) and getattr(section, leaf) is not None:
         value = vars(getattr(section, leaf)) | value
     setattr(section, leaf, convert(value, annotation, key))
+    return turned_on
 
 
 def _parse(key: str, text: str, annotation: Any) -> Any:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from safetensors import SafetensorError, safe_open
 
 from megatron_pp.config.lora import (
+    EMBEDDING_MODULES,
     MIXTRAL_PROJECTIONS,
     MLP_PROJECTIONS,
     adaptable_modules,
@@ -41,8 +42,11 @@ _REFUSED_UNLESS_EMPTY = (
     "use_qalora",
     "arrow_config",
     "use_bdlora",
+    "kasa_config",
+    "monteclora_config",
 )
-_CHANGE_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
+# The others, such as PiSSA, change the base or what is trained.
+_PLAIN_INITIALISATIONS = ("none", "true", "false", "gaussian", "eva", "orthogonal")
 
 
 def neutral_name(name: str) -> str:
@@ -84,23 +88,54 @@ class AdapterFiles:
         self._refuse_unsupported()
         prefixes = {name.rsplit(".", 2)[0] for name in self._shapes if re.search(r"\.lora_[AB]\.weight$", name)}
         self.pairs = [self._pair(prefix) for prefix in sorted(prefixes)]
-        self.saved = {name: _module_of(name.removesuffix(".weight")) for name in self._shapes if ".lora_" not in name}
-        """Tensors of modules that were trained in full, with those modules."""
-        for name in self._shapes:
+        # Under save_embedding_layers, peft writes a trained module twice more, under the names of its wrapper.
+        names = [name for name in self._shapes if not re.search(r"\.(original_module|modules_to_save)\.weight$", name)]
+        self.saved = {name: _module_of(name.removesuffix(".weight")) for name in names if ".lora_" not in name}
+        """Tensors of whole modules, with those modules."""
+        for name in names:
             if name.rsplit(".", 2)[0] not in prefixes and self.saved.get(name) not in savable_modules(cfg):
+                if self.saved.get(name) in self._adaptable or ".lora_" in name:
+                    raise self._unsupported(f"the tensor {name}")
                 raise self.for_another_base(f"it has the tensor {name}, which has no place in this model")
         if not self.pairs:
             raise ConfigError(f"{KEY}={source} holds no LoRA weights; name another adapter")
+
+    @functools.cached_property
+    def trained(self) -> set[str]:
+        """The whole modules that go on training. An embedding or head may also be there only to be loaded."""
+        modules = set(self.saved.values())
+        endings = convert(self.config.get("modules_to_save") or [], list[str], f"modules_to_save of {self.source}")
+        trained = {module for module in modules if module not in EMBEDDING_MODULES or module.endswith(tuple(endings))}
+        stays_tied = self._cfg.tie_embeddings and self._keeps_ties and trained & EMBEDDING_MODULES
+        return trained | EMBEDDING_MODULES if stays_tied else trained
+
+    @property
+    def _keeps_ties(self) -> bool:
+        """Our adapters always do, unless they say otherwise; the first ones did not have this field."""
+        return bool(self.config.get("ensure_weight_tying", "base_fingerprint" in self.metadata))
+
+    @property
+    def unties_embeddings(self) -> bool:
+        """peft trains a copy of a module, so the embedding and head of a tied model part unless it is told not to."""
+        return bool(self.trained & EMBEDDING_MODULES) and not self._keeps_ties
+
+    @property
+    def vocab_size(self) -> int | None:
+        """Where the file has both the embedding and the head, as after tokens were added to the base's."""
+        rows = [self._shapes[name][0] for name, module in self.saved.items() if module in EMBEDDING_MODULES]
+        return rows[0] if len(rows) == 2 else None
 
     def settings(self) -> dict[str, Any]:
         """For `LoRAConfig`. Pairs of a lower rank or another scale are padded and rescaled as they load."""
         widest = max(self.pairs, key=lambda pair: pair.rank)
         modules = {_for_all_experts(module) for pair in self.pairs for module in pair.modules}
+        savable = savable_modules(self._cfg)
         return {
             "rank": widest.rank,
             "alpha": widest.scale * widest.rank,
             "target_modules": _shortest_names({m for m in modules if ".bypass" not in m}, adaptable_modules(self._cfg)),
-            "modules_to_save": _shortest_names(set(self.saved.values()), savable_modules(self._cfg)) or None,
+            "modules_to_save": _shortest_names(self.trained, savable) or None,
+            "frozen_modules": _shortest_names(set(self.saved.values()) - self.trained, savable) or None,
             "moe_lora_mode": next(mode for mode, kind in _PEFT_TYPES.items() if kind == self.config["peft_type"]),
         }
 
@@ -108,6 +143,12 @@ class AdapterFiles:
         base = self.config.get("base_model_name_or_path")
         fix = f"load it over {base}" if base else "load it over the model that it was trained on"
         return CheckpointError(f"{KEY}={self.source} is for another base model: {evidence}; {fix}")
+
+    def _unsupported(self, what: str) -> ConfigError:
+        return ConfigError(
+            f"{KEY}={self.source} has {what}, which is not supported; use plain LoRA, "
+            "or merge it with peft's merge_and_unload and name the result as model_cfg.pretrained"
+        )
 
     def _find(self, filename: str) -> Path:
         if (path := find_file(self.source, filename, KEY)) is None:
@@ -122,10 +163,10 @@ class AdapterFiles:
         refused = [name for name in _REFUSED_UNLESS_EMPTY if config.get(name)]
         refused += ["peft_type"] * (config.get("peft_type") not in _PEFT_TYPES.values())
         refused += ["bias"] * (config.get("bias", "none") != "none")
-        refused += ["init_lora_weights"] * str(config.get("init_lora_weights")).lower().startswith(_CHANGE_THE_BASE)
+        refused += ["init_lora_weights"] * (str(config.get("init_lora_weights")).lower() not in _PLAIN_INITIALISATIONS)
         if refused:
             value = json.dumps(config.get(refused[0]))[:80]
-            raise ConfigError(f"{KEY}={self.source} has {refused[0]}={value}, which is not supported; use plain LoRA")
+            raise self._unsupported(f"{refused[0]}={value}")
 
     def _pair(self, prefix: str) -> Pair:
         a, b = (self._shapes.get(f"{prefix}.lora_{side}.weight", []) for side in "AB")
@@ -143,6 +184,8 @@ class AdapterFiles:
                 raise self.for_another_base(f"{prefix} is not for {moe.num_experts} experts")
             rank //= moe.num_experts
         known = _for_all_experts(modules[0])
+        if known in EMBEDDING_MODULES or known.endswith(".mlp.gate"):
+            raise self._unsupported(f"an adapter on {module}")
         if not known.endswith(".bypass") and known not in self._adaptable:
             raise self.for_another_base(f"it adapts {module}, which is not a projection in this model's blocks")
         patterns = self.config.get("alpha_pattern") or {}
@@ -212,5 +255,6 @@ def adapter_config(cfg: "MegatronPPModelConfig") -> dict[str, Any]:
         "bias": "none",
         "target_modules": targets,
         "modules_to_save": sorted(saved_modules(cfg)) or None,
+        "ensure_weight_tying": cfg.tie_embeddings and saved_modules(cfg) >= EMBEDDING_MODULES,
         "inference_mode": True,
     }

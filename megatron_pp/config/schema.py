@@ -6,12 +6,15 @@ import difflib
 import inspect
 import itertools
 import math
-import numbers
 import os
+import sys
 import types
 import typing
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Annotated, Any, Literal, NamedTuple, TypeVar
+
+import msgspec
+from msgspec import Meta
 
 from megatron_pp.config.dtypes import DTypeName, dtype_name
 from megatron_pp.errors import ConfigError
@@ -19,19 +22,15 @@ from megatron_pp.errors import ConfigError
 Section = TypeVar("Section")
 
 
-class Bounds(NamedTuple):
-    """A half-open range, and how a message describes it."""
+_LARGEST_INTEGER, LARGEST_FLOAT = 2**63 - 1, sys.float_info.max  # bounds that keep infinity out
 
-    low: float
-    high: float
-    words: str
+Count = Annotated[int, Meta(ge=1, le=_LARGEST_INTEGER, description="at least 1")]
+Natural = Annotated[int, Meta(ge=0, le=_LARGEST_INTEGER, description="0 or more")]
+Positive = Annotated[float, Meta(gt=0, le=LARGEST_FLOAT, description="above 0")]
+NonNegative = Annotated[float, Meta(ge=0, le=LARGEST_FLOAT, description="0 or more")]
+Fraction = Annotated[float, Meta(ge=0, lt=1, description="at least 0 and below 1")]
 
-
-Count = Annotated[int, Bounds(1, 2**63, "at least 1")]
-Natural = Annotated[int, Bounds(0, 2**63, "0 or more")]
-Positive = Annotated[float, Bounds(math.ulp(0.0), math.inf, "above 0")]
-NonNegative = Annotated[float, Bounds(0, math.inf, "0 or more")]
-Fraction = Annotated[float, Bounds(0, 1, "at least 0 and below 1")]
+_WANTED = {bool: "true or false", int: "an integer", float: "a number", str: "a non-empty string"}
 
 
 class Key(NamedTuple):
@@ -136,11 +135,6 @@ def convert(value: Any, annotation: Any, key: str) -> Any:
     if section := section_type(annotation):
         return checked(section, value, key)
     origin, args = typing.get_origin(annotation), typing.get_args(annotation)
-    if origin is Annotated:
-        value = convert(value, args[0], key)
-        if not args[1].low <= value < args[1].high:
-            raise ConfigError(f"{key}={value} is out of range; it must be {args[1].words}")
-        return value
     if origin is Literal:
         spelled = dtype_name(value) if annotation == DTypeName else str(value).lower()
         for choice in args:
@@ -151,18 +145,24 @@ def convert(value: Any, annotation: Any, key: str) -> Any:
         if isinstance(value, str) or not isinstance(value, Sequence):
             raise ConfigError(f"{key} must be a list, not {value!r}; write it in brackets, as in [a,b]")
         return [convert(item, args[0], f"{key}[{index}]") for index, item in enumerate(value)]
-    return _convert_scalar(value, annotation, key)
+    kind = args[0] if origin is Annotated else annotation
+    complaint = f"{key} must be {_WANTED[kind]}, not {value!r}"
+    try:
+        value = msgspec.convert(msgspec.to_builtins(value, enc_hook=_as_builtin), kind, strict=False)
+        if value == "":
+            raise ConfigError(complaint)
+        if origin is Annotated:
+            complaint = f"{key}={value} is out of range; it must be {args[1].description}"
+        msgspec.json.encode(value)  # as config.yaml will be
+        return msgspec.convert(value, annotation)
+    except UnicodeEncodeError:
+        raise ConfigError(f"{key}={value!a} is not UTF-8; rename the file or folder, or link to it") from None
+    except (msgspec.ValidationError, TypeError):
+        raise ConfigError(complaint) from None
 
 
-def _convert_scalar(value: Any, kind: type, key: str) -> Any:
-    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
-    if kind is bool and isinstance(value, int) and value in (0, 1):
-        return bool(value)
-    if kind is int and is_number and math.isfinite(value) and value == int(value):
-        return int(value)
-    if kind is float and is_number:
-        return float(value)
-    if kind is str and isinstance(value, str | os.PathLike) and os.fspath(value):
-        return os.fspath(value)
-    wanted = {bool: "true or false", int: "an integer", float: "a number", str: "a non-empty string"}[kind]
-    raise ConfigError(f"{key} must be {wanted}, not {value!r}")
+def _as_builtin(value: Any) -> Any:
+    """A path, or a number of another library."""
+    if isinstance(value, os.PathLike | str):
+        return str(os.fspath(value))
+    return int(value) if hasattr(value, "__index__") else float(value)

@@ -16,9 +16,10 @@ from megatron_pp.config.dtypes import to_dtype
 from megatron_pp.config.lora import adapted_modules
 from megatron_pp.config.model import MegatronPPModelConfig
 from megatron_pp.errors import CheckpointError
-from megatron_pp.files import new_folder, save_tensors, write_atomically
+from megatron_pp.files import new_folder, save_tensors, write_synced
 from megatron_pp.lora.inject import adapter_shapes
 from megatron_pp.model.huggingface import huggingface_tensors
+from megatron_pp.retries import retried
 
 STABLE_FILE = "STABLE"
 
@@ -42,17 +43,21 @@ def write_adapter(
         tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"]
     stored = {peft.TENSOR_PREFIX + name: tensor.to(to_dtype(dtype), copy=True) for name, tensor in tensors.items()}
     metadata = {"format_version": str(peft.ADAPTER_FORMAT_VERSION), "base_fingerprint": fingerprint}
-    with new_folder(folder) as draft:
-        save_tensors(draft / peft.WEIGHTS_FILE, stored, metadata)
-        write_atomically(draft / peft.CONFIG_FILE, json.dumps(peft.adapter_config(cfg), indent=2) + "\n")
-        (draft / STABLE_FILE).touch()
+
+    def write() -> None:
+        with new_folder(folder) as draft:
+            save_tensors(draft / peft.WEIGHTS_FILE, stored, metadata)
+            write_synced(draft / peft.CONFIG_FILE, f"{json.dumps(peft.adapter_config(cfg), indent=2)}\n".encode())
+            (draft / STABLE_FILE).touch()
+
+    retried(write)
 
 
 def _zeros_for_peft(cfg: MegatronPPModelConfig) -> dict[str, Tensor]:
     assert cfg.lora is not None
     if not (absent := sorted(peft.modules_for_peft(cfg) - adapted_modules(cfg))):
         return {}
-    only_absent = replace(cfg, lora=replace(cfg.lora, target_modules=absent, modules_to_save=None))
+    only_absent = replace(cfg, lora=replace(cfg.lora, target_modules=absent, modules_to_save=None, frozen_modules=None))
     return {name: torch.zeros(shape) for name, shape in adapter_shapes(only_absent)}
 
 
@@ -67,7 +72,9 @@ def read_adapter(source: str, cfg: MegatronPPModelConfig, fingerprint: str, chun
     if cfg.tie_embeddings and "model.embed_tokens.weight" in expected:
         embedding, head = tensors.get("model.embed_tokens.weight"), tensors.pop("lm_head.weight", None)
         if embedding is None or head is None or not torch.equal(embedding, head):
-            raise files.for_another_base("it trains the embedding and the head apart, and this model ties them")
+            raise _needs_own_model(source, "keeps the embedding and the head apart, and this model ties them")
+    if whole := sorted(f"{module}.weight" for module in files.saved.values() if f"{module}.weight" in tensors.keys() - expected.keys()):
+        raise _needs_own_model(source, f"brings its own {whole[0]}, where this model has the base's")
     for name, shape in expected.items():
         if name not in tensors or tensors[name].shape != shape:
             found = list(tensors[name].shape) if name in tensors else "absent"
@@ -78,6 +85,10 @@ def read_adapter(source: str, cfg: MegatronPPModelConfig, fingerprint: str, chun
     if files.metadata.get("base_fingerprint", fingerprint) != fingerprint:
         raise files.for_another_base("the shapes agree, but the frozen weights differ")
     fill_from_parts(chunks, cfg, lambda part, box: tensors[peft.neutral_name(part.name)][box])
+
+
+def _needs_own_model(source: str, reason: str) -> CheckpointError:
+    return CheckpointError(f"the adapter {source} {reason}; build the model with {peft.KEY}={source}")
 
 
 def _as_our_pairs(files: peft.AdapterFiles, cfg: MegatronPPModelConfig) -> dict[str, Tensor]:

@@ -2,7 +2,7 @@
 
 import torch
 
-from megatron_pp.config.lora import LoRAConfig, adapted_modules, saved_modules
+from megatron_pp.config.lora import LoRAConfig, adapted_modules, frozen_modules, saved_modules
 from megatron_pp.config.model import MegatronPPModelConfig
 from megatron_pp.lora.modules import LoRA, MultiLoRAPERFTE, ProjectionAdapters
 from megatron_pp.model.decoder import Decoder
@@ -43,8 +43,24 @@ def is_adapter(parameter_name: str) -> bool:
     return parameter_name.endswith((".lora_A.weight", ".lora_B.weight"))
 
 
-def adapter_shapes(cfg: MegatronPPModelConfig) -> list[tuple[str, tuple[int, ...]]]:
-    """All that LoRA trains in the whole model: adapters, and modules to save."""
+def adapter_names(stage: Decoder, cfg: MegatronPPModelConfig) -> set[str]:
+    """The parameters of a stage that belong to the adapter and not to the base: all that train, and frozen modules."""
+    frozen = frozen_modules(cfg)
+    return {
+        name
+        for name, parameter in stage.named_parameters()
+        if parameter.requires_grad
+        or (not is_adapter(name) and frozen & huggingface_modules(name.rpartition(".")[0], len(parameter), cfg).keys())
+    }
+
+
+def adapter_shapes(cfg: MegatronPPModelConfig, only_trained: bool = False) -> list[tuple[str, tuple[int, ...]]]:
+    """Of `adapter_names` in the whole model."""
     with torch.device("meta"):
         inject_lora(model := Decoder(cfg), cfg)
-    return [(name, tuple(parameter.shape)) for name, parameter in model.named_parameters() if parameter.requires_grad]
+    names = adapter_names(model, cfg)
+    return [
+        (name, tuple(parameter.shape))
+        for name, parameter in model.named_parameters()
+        if name in names and (parameter.requires_grad or not only_trained)
+    ]

@@ -41,7 +41,7 @@ def _adapters(cfg: MegatronPPModelConfig) -> list[str]:
         return []
     text = f"lora: rank {cfg.lora.rank}{f', {cfg.lora.moe_lora_mode}' if cfg.moe else ''}"
     if cfg.vocab_size is not None:
-        text += f", {sum(math.prod(shape) for _, shape in adapter_shapes(cfg)):,} trained parameters"
+        text += f", {sum(math.prod(shape) for _, shape in adapter_shapes(cfg, only_trained=True)):,} trained parameters"
     return [text]
 
 

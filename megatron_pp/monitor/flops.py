@@ -36,7 +36,7 @@ class FlopCount:
 def _frozen_and_trained(cfg: MegatronPPModelConfig, base: int) -> tuple[int, int]:
     """Of the weights that a token is multiplied with, under LoRA."""
     adapters = unfrozen = 0
-    for name, shape in adapter_shapes(cfg):
+    for name, shape in adapter_shapes(cfg, only_trained=True):
         is_multiplied = len(shape) > 1 and (name != "embedding.weight" or cfg.tie_embeddings)
         active = is_multiplied * math.prod(shape[-2:]) * (cfg.moe.top_k if cfg.moe and len(shape) == 3 else 1)
         adapters, unfrozen = (adapters + active, unfrozen) if is_adapter(name) else (adapters, unfrozen + active)

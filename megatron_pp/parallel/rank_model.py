@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from megatron_pp.config.model import MegatronPPModelConfig
 from megatron_pp.kernels.cross_entropy import spare_rows
-from megatron_pp.lora.inject import inject_lora, is_adapter
+from megatron_pp.lora.inject import adapter_names, inject_lora, is_adapter
 from megatron_pp.model.backends import use_kernels
 from megatron_pp.model.float16_module import Float16Module
 from megatron_pp.model.moe import Router
@@ -50,8 +50,10 @@ class RankModel:
             use_kernels(decoder, kernels)
             if decoder.is_last:
                 decoder.head.spare_rows = spare_rows(len(decoder.head.weight))
-        self.own_names = {name for name, parameter in self._named_parameters().items() if parameter.requires_grad}
-        """What training would change. Without LoRA that is everything; with it, the rest is the base."""
+        self.own_names = set(self._named_parameters())
+        """With LoRA, those of the adapter, and the rest is the base. Without, all."""
+        if cfg.lora:
+            self.own_names = {name for decoder in self.decoders.values() for name in adapter_names(decoder, cfg)}
         self.base_names = self._named_parameters().keys() - self.own_names
         self.stages = {
             number: Float16Module(

@@ -1,0 +1,96 @@
+format_version: 1
+model_cfg:
+  pretrained: null
+  num_layers: 2
+  hidden_size: 8
+  ffn_hidden_size: 8
+  num_attention_heads: 2
+  num_query_groups: 2
+  head_dim: 4
+  vocab_size: 8
+  tie_embeddings: false
+  qk_norm: false
+  qkv_bias: false
+  norm_eps: 1.0e-05
+  rope_theta: 10000.0
+  rope_scaling: null
+  sliding_window: null
+  hidden_dropout: 0.0
+  init_std: 0.1
+  params_dtype: float32
+  fp32_output: true
+  fp32_residual_connection: false
+  fused_loss: true
+  check_nan: false
+  compile: null
+  default_compile_level: 1
+  use_default_compile_configs: null
+  parallel:
+    pp: 1
+    ep: 1
+    schedule: auto
+    virtual_stages: null
+    layer_split: null
+    grad_bucket_size: 16000000
+    tp: 1
+    cp: 1
+  moe: null
+  lora: null
+  recompute: none
+  fp8: false
+  norm_backend: torch
+data_cfg:
+  paths:
+  - masked
+  weights: null
+  tokenizer: tokenizer
+  seq_len: 8
+  val_fraction: 0.0
+  text_key: text
+  cache_dir: null
+  prompt_key: null
+  response_key: null
+optim_cfg:
+  name: adamw
+  lr: 0.0003
+  min_lr: null
+  warmup_iters: 0
+  decay_style: cosine
+  decay_iters: null
+  wsd_decay_iters: null
+  weight_decay: 0.1
+  adam_beta1: 0.9
+  adam_beta2: 0.95
+  adam_eps: 1.0e-08
+  clip_grad: 1.0
+  backend: torch
+  muon_momentum: 0.95
+  muon_steps: 5
+  muon_scale: match_rms_adamw
+  muon_dtype: null
+trainer_cfg:
+  train_iters: 1
+  exit_at_iter: null
+  exit_after_minutes: null
+  global_batch_size: 2
+  micro_batch_size: 1
+  seed: 1234
+  output_dir: run
+  log_interval: 1
+  eval_interval: 100
+  eval_iters: 4
+  max_skipped_steps: 5
+  heartbeat_timeout: 60.0
+  step_timeout: 540.0
+  cpu_threads: null
+  profile_steps: null
+checkpoint_cfg:
+  interval: 500
+  keep: 3
+  background: true
+  init_from: null
+monitor_cfg:
+  tensorboard: true
+  wandb_project: null
+  loss_spike_sigmas: 6.0
+  straggler_factor: 1.5
