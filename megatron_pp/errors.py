@@ -7,7 +7,7 @@ class MegatronPPError(Exception):
     on_every_rank = False
     """Whether all ranks are known to raise it, so that one of them can report it for all."""
     is_passing = False
-    """Whether a storage fault that may pass caused it. Unlike `__cause__`, this travels to other ranks."""
+    """Whether its cause may pass, as a storage fault may. Unlike `__cause__`, this travels to other ranks."""
 
 
 class ConfigError(MegatronPPError, ValueError):

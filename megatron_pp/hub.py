@@ -8,16 +8,23 @@ from typing import Any
 from megatron_pp.errors import DataError, HubError
 
 
+def local_folder(source: str, key: str) -> Path | None:
+    """None for a name on the hub. `key` is the setting that named `source`."""
+    folder = Path(source).expanduser()
+    if folder.is_dir():
+        return folder
+    if folder.exists() or not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", source):
+        raise DataError(f"{key}={source} is neither a folder nor a Hugging Face name such as Qwen/Qwen3-0.6B")
+    return None
+
+
 def find_file(source: str, filename: str, key: str, required: bool = True) -> Path | None:
-    """None if the model has no such file. `key` is the setting that named `source`.
+    """None if the model has no such file.
 
     Offline, or behind a mirror, an absent file looks like an unreachable hub. That is an error only if `required`.
     """
-    folder = Path(source).expanduser()
-    if folder.is_dir():
+    if folder := local_folder(source, key):
         return folder / filename if (folder / filename).is_file() else None
-    if folder.exists() or not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", source):
-        raise DataError(f"{key}={source} is neither a folder nor a Hugging Face name such as Qwen/Qwen3-0.6B")
 
     from huggingface_hub import hf_hub_download
     from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError

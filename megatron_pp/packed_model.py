@@ -4,12 +4,14 @@ import contextlib
 import functools
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor, nn
 
+from megatron_pp.checkpoint.assets import Assets
+from megatron_pp.checkpoint.frozen_base import FrozenBase
 from megatron_pp.checkpoint.history import Checkpoint, find_checkpoint
 from megatron_pp.checkpoint.huggingface_import import read_pretrained
 from megatron_pp.checkpoint.manifest import Manifest, as_json
@@ -21,7 +23,7 @@ from megatron_pp.config.lora import LoRAConfig
 from megatron_pp.config.model import MegatronPPModelConfig
 from megatron_pp.config.optim import OptimConfig
 from megatron_pp.data.micro_batch import MicroBatch
-from megatron_pp.errors import ConfigError, DataError, TrainingError
+from megatron_pp.errors import CheckpointError, ConfigError, DataError, TrainingError
 from megatron_pp.kernels.device import HOST, release_cached_memory
 from megatron_pp.kernels.problem import Problem
 from megatron_pp.lora.adapter_files import read_adapter, write_adapter
@@ -46,6 +48,17 @@ from megatron_pp.tuning.shapes import shapes_of
 DataProcFn = Callable[[Any], Any]
 
 
+@dataclass
+class _Pending:
+    """The calls of `forward_backward` since the last update."""
+
+    calls: int = 0
+    targets: int = 0
+    has_own_loss: bool = False
+    is_lost: bool = False
+    """Whether a failed call took their gradients with it."""
+
+
 class PackedModel:
     """Every rank of the job builds it and calls its methods in the same order.
 
@@ -55,6 +68,8 @@ class PackedModel:
     `mesh`, `workload`, `run_folder` and `base` are for the trainer and `apply_lora_to_model`, and are not public.
     """
 
+    model_cfg: MegatronPPModelConfig
+    assets: Assets
     _model: RankModel
 
     def __init__(
@@ -69,7 +84,7 @@ class PackedModel:
         run_folder: Path | None = None,
         base: "PackedModel | None" = None,
     ) -> None:
-        self.model_cfg = cfg = model_cfg.resolved()
+        self.model_cfg = cfg = model_cfg.resolved(base.model_cfg if base else model_cfg if run_folder else None)
         self._vocab_size = cfg.sizes.vocab
         optim_cfg = optim_cfg and optim_cfg.resolved()
         self.mesh = mesh = mesh or Mesh(cfg.parallel)
@@ -80,6 +95,7 @@ class PackedModel:
         self.router_stats: RouterStats | None = None
         """Of the batches behind the last `optimizer_step`, for a model with experts."""
         self._seed, self._training_passes, self._state_is_offloaded = seed, 0, False
+        self._pending = _Pending()
 
         compile_cfg = fill_from_level(cfg.compile, cfg.default_compile_level)
         with mesh.failing_together():
@@ -109,8 +125,16 @@ class PackedModel:
                 self._optimizer = ShardedOptimizer(optim_cfg, cfg, self._data_parallel, mesh, kernels["update"])
         self.stages = model.stages
         self._state, self._saver = ModelState(cfg, model, self._optimizer, mesh), Saver(mesh)
+        self._frozen_base = FrozenBase(self._state, self._saver, mesh)
+        self.assets = base.assets if base else Assets()
+        """For the trainer: what this model's checkpoints carry besides tensors."""
         if fresh_base and cfg.pretrained:
-            self._state.load_weights(model.names_without_adapters, functools.partial(read_pretrained, cfg))
+            # A saved adapter brings its whole modules along, perhaps for a larger vocabulary.
+            names = model.base_names if cfg.lora and cfg.lora.adapter else model.names_without_adapters
+            self._state.load_weights(names, functools.partial(read_pretrained, cfg))
+            with mesh.failing_together():
+                if mesh.rank == 0:
+                    self.assets = Assets.of_pretrained(cfg.pretrained, with_tokenizer=run_folder is None)
         if init_weights and cfg.lora and cfg.lora.adapter:
             self.load_adapter(cfg.lora.adapter)
 
@@ -147,20 +171,41 @@ class PackedModel:
 
         `loss_fn(logits, batch)` replaces cross-entropy. It returns the loss summed over the micro-batch,
         which is then divided by the global count of target tokens.
+
+        If it fails on any rank it raises on all, and adds nothing. It may take the gradients of earlier calls with
+        it; then `zero_grad` must come next.
         """
         data_parallel, _ = self._trainable("forward_backward")
-        batches = self._check(data_list, data_proc_fn)
+        self._require_whole_gradients()
+        batches, pending = self._check(data_list, data_proc_fn), self._pending
         dropout_seed = derive_seed(self._seed, "dropout", self._training_passes)
+        try:
+            with self._explaining_memory():
+                result = self._passes.loss(batches, loss_fn, Training(data_parallel, dropout_seed))
+        except BaseException as error:
+            self._forget_gradients()
+            if pending.calls:
+                self._pending = _Pending(pending.calls, is_lost=True)
+                error.add_note("megatron_pp: the gradients of the earlier calls are lost too; call zero_grad()")
+            raise
         self._training_passes += 1
-        with self._explaining_memory():
-            return self._passes.loss(batches, loss_fn, Training(data_parallel, dropout_seed))
+        pending.calls, pending.targets = pending.calls + 1, pending.targets + result.num_targets
+        pending.has_own_loss |= loss_fn is not None
+        return result
+
+    def zero_grad(self) -> None:
+        """Takes back every `forward_backward` since the last update, so that repeating one gives the same gradient."""
+        self._trainable("zero_grad")
+        self._training_passes -= self._pending.calls
+        self._forget_gradients()
 
     def evaluate(
         self, data_list: Iterable[Any], data_proc_fn: DataProcFn | None = None, loss_fn: LogitsFn | None = None
     ) -> LossResult:
         """The loss of `forward_backward`, without gradients or dropout."""
+        batches = self._check(data_list, data_proc_fn)
         with self._explaining_memory():
-            return self._passes.loss(self._check(data_list, data_proc_fn), loss_fn, None)
+            return self._passes.loss(batches, loss_fn, None)
 
     def forward(
         self, data_list: Iterable[Any], data_proc_fn: DataProcFn | None = None, output_fn: LogitsFn | None = None
@@ -169,18 +214,23 @@ class PackedModel:
 
         Only ranks with the last stage get them; on the others the list is empty.
         """
+        batches = self._check(data_list, data_proc_fn)
         with self._explaining_memory():
-            return self._passes.outputs(self._check(data_list, data_proc_fn), output_fn)
+            return self._passes.outputs(batches, output_fn)
 
     def optimizer_step(self) -> StepResult:
-        """Clips, updates and clears the gradients. A non-finite gradient skips the update on all ranks."""
+        """Clips, updates and clears the gradients. A non-finite gradient, or a lack of targets, skips the update."""
         data_parallel, optimizer = self._trainable("optimizer_step")
         self._require_loaded("model", "state")
+        self._require_whole_gradients()
         if not data_parallel.has_gradients:
             raise TrainingError("optimizer_step has no gradients to use; call forward_backward first")
         self._saver.poll()
+        pending, self._pending = self._pending, _Pending()
+        if not (pending.targets or pending.has_own_loss):
+            data_parallel.zero_gradients()  # a router's own losses give a gradient even then
         with self._explaining_memory():
-            result = optimizer.step()
+            result = optimizer.step(had_targets=pending.targets > 0)
         if self._balance:
             self.router_stats = self._balance.finish_step(result.success)
         return result
@@ -201,7 +251,7 @@ class PackedModel:
 
         A background save returns once the state is copied. Its error is raised by `wait_for_save`, the next
         save, or a later `optimizer_step`. `on_saved` runs on rank 0 when the checkpoint is whole.
-        With LoRA the frozen base is written once, to a folder beside `path`.
+        With LoRA the frozen base goes to a folder beside `path`, unless it is there and whole.
         """
         with self.mesh.failing_together():
             extra = as_json(extra or {})
@@ -209,11 +259,21 @@ class PackedModel:
         if self.model_cfg.lora:
             fingerprint = self._state.base_fingerprint()
             base = folder.with_name(f"base-{fingerprint}-{self.model_cfg.params_dtype}")
-            if not self.mesh.from_first(base.exists()):
-                frozen = list(self._state.weight_chunks(self._model.base_names))
-                self._saver.save(base, frozen, replace(manifest, extra={}), background=False, then=None)
+            self._frozen_base.ensure_whole(base, manifest)
             manifest.base = {"folder": base.name, "fingerprint": fingerprint}
-        self._saver.save(folder, list(self._state.changing_chunks()), manifest, background, on_saved)
+        self._saver.save(folder, list(self._state.changing_chunks()), manifest, self.assets.files, background, on_saved)
+
+    def restore_base(self, checkpoint: Checkpoint) -> None:
+        """For the trainer: writes a LoRA checkpoint's damaged base again, from this model's frozen weights."""
+        base, recorded = checkpoint.manifest.base_folder(checkpoint.folder), checkpoint.manifest.base
+        assert base is not None and recorded is not None
+        if self._state.base_fingerprint() != recorded["fingerprint"]:
+            error = CheckpointError(
+                f"{base} is damaged, and the weights that the run began with have changed since; restore one of the two"
+            )
+            error.on_every_rank = True
+            raise error
+        self._frozen_base.ensure_whole(base, self._manifest({}))
 
     def rehearse_save(self, folder: Path, background: bool) -> None:
         """For the trainer: tries all that a save into `folder` needs."""
@@ -235,10 +295,10 @@ class PackedModel:
         self._state.load(checkpoint, weights_only)
         if not weights_only:
             self._seed, self._training_passes = checkpoint.manifest.seed, checkpoint.manifest.training_passes
-        if self._data_parallel and self._data_parallel.has_gradients:
-            self._data_parallel.zero_gradients()
-        if self._balance:
-            self._balance.forget()
+        self._forget_gradients()
+        with self.mesh.failing_together():
+            if self.mesh.rank == 0 and (theirs := Assets.of_checkpoint(checkpoint)) != Assets():
+                self.assets = theirs
         return checkpoint.manifest.extra
 
     def save_adapter(self, path: str | os.PathLike[str]) -> None:
@@ -300,7 +360,22 @@ class PackedModel:
 
     def _manifest(self, extra: Mapping[str, Any]) -> Manifest:
         updates = self._optimizer.updates if self._optimizer else 0
-        return Manifest(asdict(self.model_cfg), updates, self._seed, self._training_passes, dict(extra))
+        manifest = Manifest(asdict(self.model_cfg), updates, self._seed, self._training_passes, dict(extra))
+        return replace(manifest, tokenizer=self.assets.tokenizer, stop_ids=self.assets.stop_ids)
+
+    def _forget_gradients(self) -> None:
+        self._pending = _Pending()
+        if self._data_parallel and self._data_parallel.has_gradients:
+            self._data_parallel.zero_gradients()
+        if self._balance:
+            self._balance.forget()
+
+    def _require_whole_gradients(self) -> None:
+        if self._pending.is_lost:
+            raise TrainingError(
+                "a failed forward_backward took the gradients of the calls before it; "
+                "call zero_grad(), and repeat every call since the last optimizer_step"
+            )
 
     def _offloaded(self) -> dict[str, bool]:
         return {"model": any(bucket.is_offloaded for bucket in self._model.buckets), "state": self._state_is_offloaded}
@@ -321,10 +396,18 @@ class PackedModel:
                 raise TrainingError(f"the {part} is offloaded; call backload_{part}() or use `with model.on_gpu():`")
 
     def _check(self, data_list: Iterable[Any], data_proc_fn: DataProcFn | None) -> list[MicroBatch]:
-        self._require_loaded("model")
-        if isinstance(data_list, dict | Tensor):
-            raise DataError("data_list must be a list of micro-batches; put a single one in brackets")
-        return [MicroBatch.check(data_proc_fn(data) if data_proc_fn else data, self._vocab_size) for data in data_list]
+        """All ranks hear of a bad batch before any begins the pass."""
+        batches, failure = [], None
+        try:
+            self._require_loaded("model")
+            if isinstance(data_list, dict | Tensor):
+                raise DataError("data_list must be a list of micro-batches; put a single one in brackets")
+            batches = [MicroBatch.check(data_proc_fn(it) if data_proc_fn else it, self._vocab_size) for it in data_list]
+        except Exception as error:
+            failure = error
+        self._pipeline.failure.require_in_step()
+        self.mesh.raise_together(failure, as_it_is=True)
+        return batches
 
 
 def apply_lora_to_model(
@@ -345,5 +428,10 @@ def apply_lora_to_model(
     if name in model.adapters:
         raise ConfigError(f"this model already has an adapter named {name!r}; pass another name")
     cfg = replace(model.model_cfg, lora=config)
+    if (own := cfg.resolved(model.model_cfg)).tie_embeddings != cfg.tie_embeddings or own.vocab_size != cfg.vocab_size:
+        raise ConfigError(
+            f"the adapter {config.adapter} unties or resizes the embedding, so it cannot share this base; "
+            "give it a PackedModel of its own, with model_cfg.lora.adapter"
+        )
     model.adapters[name] = PackedModel(cfg, optim_cfg or OptimConfig(), seed=seed, mesh=model.mesh, base=model)
     return model.adapters[name]

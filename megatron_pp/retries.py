@@ -10,7 +10,6 @@ from megatron_pp.errors import MegatronPPError
 
 Result = TypeVar("Result")
 
-BRIEF_SECONDS = 2.0
 _LASTING = {
     errno.EACCES,
     errno.EEXIST,
@@ -33,11 +32,11 @@ def may_pass(error: BaseException | None) -> bool:
     return isinstance(error, OSError) and error.errno is not None and error.errno not in _LASTING
 
 
-def retried(action: Callable[[], Result], seconds: float | None = None) -> Result:
-    """`action` must be safe to repeat from any point. Once the time is up, its last error is raised."""
+def retried(action: Callable[[], Result], seconds: float = 2.0) -> Result:
+    """`action` must be safe to repeat from any point. It gets a second try however long the first took."""
     return tenacity.Retrying(
         retry=tenacity.retry_if_exception(may_pass),
         wait=tenacity.wait_exponential(multiplier=0.05, max=10),
-        stop=tenacity.stop_before_delay(BRIEF_SECONDS if seconds is None else seconds),
+        stop=tenacity.stop_before_delay(seconds) & tenacity.stop_after_attempt(2),
         reraise=True,
     )(action)

@@ -29,7 +29,7 @@ from megatron_pp import (
 PATIENCE_SECONDS = 300
 # Ranks are forked from a server that has done the imports, so that a restart takes a second instead of ten.
 PROCESSES = multiprocessing.get_context("forkserver")
-PROCESSES.set_forkserver_preload(["megatron_pp", "torch._dynamo", "megatron.core.datasets.indexed_dataset"])
+PROCESSES.set_forkserver_preload(["megatron_pp", "torch._dynamo"])
 
 
 def experiment() -> Experiment:

@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+import warnings
 from dataclasses import replace
 from pathlib import Path
 
@@ -23,7 +24,6 @@ from megatron_pp import (
     lm_trainer,
 )
 from megatron_pp.config.overrides import apply_overrides
-from megatron_pp.data.indexed import megatron_indexed_dataset
 from megatron_pp.seeds import derive_seed
 
 ROOT = Path(__file__).parent.parent
@@ -109,6 +109,14 @@ def assert_same_curve(found, expected):
         assert [line.get(key, 0) for line in found] == pytest.approx(
             [line.get(key, 0) for line in expected], rel=tolerance
         )
+
+
+def megatron_indexed_dataset():
+    """Imported late and quietly: it takes seconds, and warns of CUDA libraries that this module does not need."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        from megatron.core.datasets import indexed_dataset
+    return indexed_dataset
 
 
 def write_dataset(prefix, documents, dtype=np.uint16):

@@ -23,7 +23,7 @@ class Ranks:
     def run(self, world_size, function, *args):
         """Each rank's result of `function(*args)`."""
         context = multiprocessing.get_context("forkserver" if self._backend == "gloo" else "spawn")  # CUDA cannot fork
-        context.set_forkserver_preload(["tests.helpers", "torch._dynamo", "megatron.core.datasets.indexed_dataset"])
+        context.set_forkserver_preload(["tests.helpers", "torch._dynamo"])
         while len(self._workers) < world_size:
             ours, theirs = context.Pipe()
             process = context.Process(target=_serve, args=(theirs, self._backend))

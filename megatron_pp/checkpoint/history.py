@@ -1,6 +1,9 @@
 """The step_N folders of a run: finding the newest whole one, and removing old ones."""
 
+import contextlib
+import functools
 import logging
+import os
 import re
 import shutil
 from pathlib import Path
@@ -11,6 +14,7 @@ from megatron_pp.checkpoint.tensor_store import METADATA_FILE
 from megatron_pp.errors import CheckpointError, DamagedCheckpointError
 from megatron_pp.files import DRAFT_SUFFIX, hidden_draft, set_aside
 from megatron_pp.parallel.mesh import Mesh
+from megatron_pp.retries import retried
 
 logger = logging.getLogger(__name__)
 
@@ -30,27 +34,54 @@ def step_folder(root: Path, step: int) -> Path:
 
 
 def _saved_steps(root: Path) -> list[int]:
-    names = (re.fullmatch(r"step_(0|[1-9][0-9]*)", path.name) for path in root.glob("step_*"))
+    """Raises OSError, where a glob would take a folder that cannot be read for an empty one."""
+    try:
+        listed = retried(functools.partial(os.listdir, root))
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+    names = (re.fullmatch(r"step_(0|[1-9][0-9]*)", name) for name in listed)
     return sorted(int(name[1]) for name in names if name)
 
 
-def verified(folder: Path, mesh: Mesh) -> Checkpoint:
+def newest_manifest(root: Path) -> Manifest | None:
+    """A quick look by one process, which verifies no tensors."""
+    with contextlib.suppress(OSError):
+        for step in reversed(_saved_steps(root)):
+            with contextlib.suppress(CheckpointError):
+                return Manifest.read(step_folder(root, step))
+    return None
+
+
+def verified(folder: Path, mesh: Mesh, with_base: bool = True) -> Checkpoint:
     """The ranks share the reading."""
     with mesh.failing_together():
         manifest = Manifest.read(folder)
         manifest.verify_files(folder, mesh.rank, mesh.world_size)
-        if base := manifest.base_folder(folder):
-            Manifest.read(base).verify_files(base, mesh.rank, mesh.world_size)
+    if with_base and (base := manifest.base_folder(folder)):
+        verified(base, mesh)
     return Checkpoint(folder, manifest)
 
 
-def newest_checkpoint(root: Path, mesh: Mesh) -> Checkpoint | None:
+def damage_of(folder: Path, mesh: Mesh) -> str | None:
+    try:
+        verified(folder, mesh)
+    except DamagedCheckpointError as error:
+        return str(error)
+    return None
+
+
+def newest_checkpoint(root: Path, mesh: Mesh, with_base: bool = True) -> Checkpoint | None:
     """None only if the run never saved. Damaged checkpoints are passed over with a warning."""
-    steps, damaged_earlier = mesh.from_first((_saved_steps(root), sorted(root.glob(f"step_*{DAMAGED_SUFFIX}*"))))
+    with mesh.failing_together():
+        try:
+            listed = _saved_steps(root) if mesh.rank == 0 else []
+        except OSError as error:
+            raise CheckpointError(f"cannot list {root}: {error.strerror}; fix that and run again") from error
+    steps, damaged_earlier = mesh.from_first((listed, sorted(root.glob(f"step_*{DAMAGED_SUFFIX}*"))))
     faults = []
     for step in reversed(steps):
         try:
-            checkpoint = verified(step_folder(root, step), mesh)
+            checkpoint = verified(step_folder(root, step), mesh, with_base)
         except DamagedCheckpointError as error:
             faults.append(f"step_{step} is damaged: {error}")
             continue
@@ -96,9 +127,14 @@ def tidy(root: Path, resumed_step: int, keep_as: str | None) -> None:
             _remove(folder)
 
 
-def prune(root: Path, keep: int | None) -> None:
-    for step in _saved_steps(root)[:-keep] if keep else ():
-        _remove(step_folder(root, step))
+def prune(root: Path, keep: int | None, spared_up_to: int) -> None:
+    """What cannot be removed now is no reason to stop a run, and the next call tries it again."""
+    try:
+        for step in _saved_steps(root)[:-keep] if keep else ():
+            if step > spared_up_to:
+                retried(functools.partial(_remove, step_folder(root, step)))
+    except OSError as error:
+        logger.warning("cannot remove an old step from %s (%s); training goes on", root, error.strerror)
 
 
 def _remove(folder: Path) -> None:

@@ -1,36 +1,30 @@
 """Writes a checkpoint as a folder that transformers loads, holding one output shard in memory at a time."""
 
-import json
 import logging
 import math
-import shutil
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
 from megatron_pp.checkpoint.chunks import WEIGHTS, Chunk, whole_chunk
 from megatron_pp.checkpoint.history import Checkpoint
-from megatron_pp.checkpoint.huggingface_assets import assets_of, write_tokenizer
+from megatron_pp.checkpoint.huggingface_configs import write_configs, write_json
 from megatron_pp.checkpoint.huggingface_import import INDEX_FILE, SINGLE_FILE
 from megatron_pp.checkpoint.reader import CheckpointReader
-from megatron_pp.config.dtypes import dtype_name
-from megatron_pp.config.huggingface import config_for
 from megatron_pp.config.model import MegatronPPModelConfig
 from megatron_pp.data.tokenizer import Tokenizer
 from megatron_pp.errors import CheckpointError
 from megatron_pp.files import new_folder, save_tensors
-from megatron_pp.hub import read_json
 from megatron_pp.kernels.device import HOST, release_cached_memory
 from megatron_pp.lora.adapter_files import under_their_names, write_adapter
 from megatron_pp.lora.inject import adapter_shapes
 from megatron_pp.model.decoder import parameter_shapes
 from megatron_pp.model.huggingface import HuggingFaceTensor, huggingface_tensors
+from megatron_pp.retries import retried
 
 logger = logging.getLogger(__name__)
-
-_CARRIED_OVER = ("bos_token_id", "eos_token_id", "pad_token_id", "max_position_embeddings", "initializer_range")
 
 
 class _Output(NamedTuple):
@@ -45,10 +39,8 @@ def export(
 ) -> None:
     """With any adapter merged in. `folder` appears only when whole."""
     with new_folder(folder.expanduser().resolve()) as draft:
-        _write_configs(checkpoint, draft, tokenizer, dtype)
+        write_configs(checkpoint, draft, tokenizer, dtype)
         _write_weights(checkpoint, draft, dtype, shard_bytes)
-        if tokenizer is not None:
-            write_tokenizer(tokenizer, draft)
 
 
 def export_adapter(checkpoint: Checkpoint, folder: Path, dtype: str | None) -> None:
@@ -113,7 +105,7 @@ def _write_weights(checkpoint: Checkpoint, folder: Path, dtype: torch.dtype, sha
         release_cached_memory(HOST)
         weight_map |= {output.tensor.name: filename for output in shard}
     if len(shards) > 1:
-        _write_json(folder / INDEX_FILE, {"metadata": {"total_size": total}, "weight_map": weight_map})
+        write_json(folder / INDEX_FILE, {"metadata": {"total_size": total}, "weight_map": weight_map})
 
 
 def _write_shard(
@@ -134,27 +126,4 @@ def _write_shard(
         a, b = (adapter.get(f"{name.removesuffix('.weight')}.lora_{side}.weight") for side in "AB")
         if a is not None and b is not None:
             weight.copy_(torch.addmm(weight.float(), b, a, alpha=scale))
-    save_tensors(path, tensors, {})
-
-
-def _write_configs(checkpoint: Checkpoint, folder: Path, tokenizer: Tokenizer | None, dtype: torch.dtype) -> None:
-    cfg, assets = checkpoint.manifest.saved_model_cfg(), assets_of(checkpoint.folder)
-    imported = read_json(assets / "config.json") if (assets / "config.json").exists() else {}
-    config: dict[str, Any] = {
-        "bos_token_id": tokenizer.start_ids[0] if tokenizer and tokenizer.start_ids else None,
-        "eos_token_id": tokenizer.end_id if tokenizer else None,
-        **{key: imported[key] for key in _CARRIED_OVER if key in imported},
-        **config_for(cfg, imported.get("model_type")),
-        "dtype": dtype_name(dtype),
-        "torch_dtype": dtype_name(dtype),
-    }
-    if experiment := checkpoint.manifest.extra.get("experiment"):
-        longest = max(experiment["data_cfg"]["seq_len"], config.get("max_position_embeddings", 0))
-        config["max_position_embeddings"] = longest
-    _write_json(folder / "config.json", config)
-    if (assets / "generation_config.json").exists():
-        shutil.copyfile(assets / "generation_config.json", folder / "generation_config.json")
-
-
-def _write_json(path: Path, content: dict[str, Any]) -> None:
-    path.write_text(json.dumps(content, indent=2) + "\n")
+    retried(lambda: save_tensors(path, tensors, {}))

@@ -1,9 +1,10 @@
 """manifest.json: everything in a checkpoint that is not a tensor, and a checksum of everything that is."""
 
+import functools
 import hashlib
 import json
 from collections.abc import Collection, Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +12,9 @@ from megatron_pp.config.model import MegatronPPModelConfig
 from megatron_pp.config.schema import checked
 from megatron_pp.errors import CheckpointError, DamagedCheckpointError
 from megatron_pp.files import write_atomically
+from megatron_pp.retries import retried
 
-CHECKPOINT_FORMAT_VERSION = 1
+CHECKPOINT_FORMAT_VERSION = 2
 MANIFEST_FILE = "manifest.json"
 
 
@@ -31,6 +33,10 @@ class Manifest:
     base: dict[str, str] | None = None
     """With LoRA: the `folder` beside this one that holds the frozen weights, and their `fingerprint`."""
     files: dict[str, dict[str, Any]] = field(default_factory=dict)
+    tokenizer: str | None = None
+    """`bytes`, or the folder inside the checkpoint that holds it."""
+    stop_ids: list[int] | None = None
+    """The tokens that training ended documents and responses with. None in version 1, which has no tokenizer either."""
 
     def base_folder(self, folder: Path) -> Path | None:
         return folder.resolve().parent / Path(self.base["folder"]).name if self.base else None
@@ -39,28 +45,29 @@ class Manifest:
         return checked(MegatronPPModelConfig, self.model_cfg, "model_cfg")
 
     def write(self, folder: Path) -> None:
-        content = {"format_version": CHECKPOINT_FORMAT_VERSION, **asdict(self)}
+        content = {"format_version": CHECKPOINT_FORMAT_VERSION, **vars(self)}
         write_atomically(folder / MANIFEST_FILE, json.dumps({**content, "sha256": _digest(content)}, indent=1) + "\n")
 
     @staticmethod
     def read(folder: Path) -> "Manifest":
         path = folder / MANIFEST_FILE
         try:
-            content = json.loads(path.read_bytes())
+            content = json.loads(retried(path.read_bytes))
             version, digest = int(content["format_version"]), content.pop("sha256", None)
         except (FileNotFoundError, NotADirectoryError):
             raise DamagedCheckpointError(f"{path} is missing") from None
         except OSError as error:
             raise _unreadable(path, error) from error
-        except (ValueError, KeyError, TypeError, RecursionError):
+        except (ValueError, KeyError, TypeError, OverflowError, RecursionError):
             raise DamagedCheckpointError(f"{path} is not a manifest") from None
+        # Before the version, which damage may have hit. So no version may change how this sum is made.
+        if digest != _digest(content):
+            raise DamagedCheckpointError(f"{path} does not match its checksum")
         if version > CHECKPOINT_FORMAT_VERSION:
             raise CheckpointError(
                 f"{folder} has format version {version}, and this release reads up to {CHECKPOINT_FORMAT_VERSION}; "
                 "upgrade megatron_pp"
             )
-        if digest != _digest(content):
-            raise DamagedCheckpointError(f"{path} does not match its checksum")
         del content["format_version"]
         return Manifest(**content)
 
@@ -68,7 +75,7 @@ class Manifest:
         """Checks this rank's turn of the files."""
         for name, expected in sorted(self.files.items())[rank::world_size]:
             try:
-                found = describe_file(folder / name)
+                found = retried(functools.partial(describe_file, folder / name))
             except FileNotFoundError:
                 raise DamagedCheckpointError(f"{folder / name} is missing") from None
             except OSError as error:

@@ -61,6 +61,9 @@ class ModelState:
         if self._mesh.stage.rank == 0:
             yield from self._buffer_chunks()
 
+    def base_chunks(self) -> list[Chunk]:
+        return list(self.weight_chunks(self._model.base_names))
+
     def _buffer_chunks(self) -> Iterator[Chunk]:
         return (whole_chunk(name, buffer) for name, buffer in self._model.buffers().items())
 
@@ -119,6 +122,8 @@ class ModelState:
         fingerprint = self.base_fingerprint() if self._model.shares_base else None
         with self._mesh.failing_together():
             may_differ = _HOLD_NO_WEIGHTS * weights_only + ("lora",) * is_only_a_base
+            brings_adapter = is_only_a_base and bool(self._cfg.lora and self._cfg.lora.adapter)
+            may_differ += ("tie_embeddings",) * (brings_adapter and manifest.model_cfg["tie_embeddings"])
             manifest.require_architecture(self._cfg, folder, may_differ)
             if optimizer and manifest.groups == [WEIGHTS]:
                 raise CheckpointError(f"{folder} is of a frozen model, with no optimizer state; pass weights_only=True")

@@ -7,6 +7,10 @@ import torch
 from megatron_pp.checkpoint.chunks import MASTER_WEIGHTS, WEIGHTS, Chunk
 from megatron_pp.checkpoint.history import Checkpoint
 from megatron_pp.checkpoint.tensor_store import TensorReader
+from megatron_pp.config.model import MegatronPPModelConfig
+from megatron_pp.errors import CheckpointError
+from megatron_pp.lora.inject import inject_lora
+from megatron_pp.model.decoder import TIED_WEIGHT, Decoder
 
 
 class CheckpointReader:
@@ -14,11 +18,27 @@ class CheckpointReader:
         self._own = TensorReader(checkpoint.folder)
         base = checkpoint.manifest.base_folder(checkpoint.folder)
         self._base = TensorReader(base) if base else None
+        cfg = checkpoint.manifest.saved_model_cfg()
+        self._is_tied = cfg.tie_embeddings
+        stored = {
+            key.removeprefix(f"{WEIGHTS}.")
+            for reader in (self._own, self._base)
+            if reader
+            for key in reader.names()
+            if key.startswith(f"{WEIGHTS}.")
+        }
+        if unknown := sorted(stored - _tensor_names(cfg)):
+            raise CheckpointError(
+                f"{checkpoint.folder} holds {unknown[0]}{f' and {len(unknown) - 1} more' * (len(unknown) > 1)}, which "
+                "its model has no place for and which would be lost; use the release of megatron_pp that saved it"
+            )
 
     def read_into(self, chunks: Iterable[Chunk]) -> None:
         """fp32 weights come from the master weights, and frozen ones from a LoRA checkpoint's base."""
         own, frozen = [], []
         for chunk in chunks:
+            if self._is_tied and chunk.name == "head.weight":  # an adapter has untied them
+                chunk = chunk._replace(name=TIED_WEIGHT)
             master = chunk._replace(group=MASTER_WEIGHTS)
             if chunk.group == WEIGHTS and chunk.values.dtype == torch.float32 and self._own.has(master.key):
                 own.append(master)
@@ -29,3 +49,11 @@ class CheckpointReader:
         self._own.read_into(own)
         if self._base:
             self._base.read_into(frozen)
+
+
+def _tensor_names(cfg: MegatronPPModelConfig) -> set[str]:
+    with torch.device("meta"):
+        model = Decoder(cfg)
+        if cfg.lora:
+            inject_lora(model, cfg)
+    return {name for name, _ in (*model.named_parameters(), *model.named_buffers())}

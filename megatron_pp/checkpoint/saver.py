@@ -1,8 +1,10 @@
 """Writes a checkpoint, in the background if asked. It appears under its name only when whole."""
 
 import functools
+import logging
 import shutil
-from collections.abc import Callable, Sequence
+import weakref
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,10 +17,13 @@ from megatron_pp.checkpoint.chunks import WEIGHTS, Chunk
 from megatron_pp.checkpoint.manifest import Manifest, describe_file
 from megatron_pp.checkpoint.tensor_store import METADATA_FILE, Written, write_chunks, write_index
 from megatron_pp.errors import CheckpointError, ConfigError, MegatronPPError
-from megatron_pp.files import DRAFT_SUFFIX, hidden_draft, is_free, publish_folder
+from megatron_pp.files import DRAFT_SUFFIX, hidden_draft, is_free, publish_folder, write_synced
 from megatron_pp.kernels.device import host_buffer_like, synchronize
-from megatron_pp.parallel.mesh import FirstValue, Mesh, shared_failure
+from megatron_pp.parallel.mesh import FirstValue, Mesh, portable, shared_failure
 from megatron_pp.parallel.store_channel import StoreChannel
+from megatron_pp.retries import may_pass, retried
+
+logger = logging.getLogger(__name__)
 
 
 class _Part(NamedTuple):
@@ -42,16 +47,18 @@ class Saver:
         folder: Path,
         chunks: Sequence[Chunk],
         manifest: Manifest,
+        files: Mapping[str, bytes],
         background: bool,
         then: Callable[[], None] | None,
     ) -> None:
-        """`then` runs on rank 0 once the checkpoint is published."""
+        """Rank 0 adds its `files`, and runs `then` once the checkpoint is published."""
         self.wait()
         if not background:
-            self._write(folder, chunks, manifest, then)
+            self._write(folder, chunks, manifest, files, then)
             return
         executor = ThreadPoolExecutor(1, "checkpoint")
-        self._running = executor.submit(self._write, folder, self._snapshot(chunks), manifest, then)
+        self._running = executor.submit(self._write, folder, self._snapshot(chunks), manifest, files, then)
+        self._unheard = weakref.finalize(self, _report_unheard, self._running)
         executor.shutdown(wait=False)
 
     def rehearse(self, root: Path, chunks: Sequence[Chunk], manifest: Manifest, background: bool) -> None:
@@ -61,12 +68,13 @@ class Saver:
             if background:
                 self._allocate_host_copies(chunks)
         number = Chunk(WEIGHTS, "trial", (mesh.world_size,), (mesh.rank,), torch.zeros(1))
-        self.save(folder, [number], manifest, background=False, then=functools.partial(shutil.rmtree, folder, True))
+        self.save(folder, [number], manifest, {}, background=False, then=functools.partial(shutil.rmtree, folder, True))
 
     def wait(self) -> None:
         """Returns when the running save is on disk, or raises its error."""
         running, self._running = self._running, None
         if running is not None:
+            self._unheard.detach()
             running.result()
 
     def poll(self) -> None:
@@ -92,11 +100,16 @@ class Saver:
         return [chunk._replace(values=copy) for copy, chunk in zip(self._host_copies, chunks, strict=True)]
 
     def _write(
-        self, folder: Path, chunks: Sequence[Chunk], manifest: Manifest, then: Callable[[], None] | None
+        self,
+        folder: Path,
+        chunks: Sequence[Chunk],
+        manifest: Manifest,
+        files: Mapping[str, bytes],
+        then: Callable[[], None] | None,
     ) -> None:
         draft = folder.with_name(folder.name + DRAFT_SUFFIX)
 
-        def prepare(_: list[None]) -> None:
+        def prepare() -> None:
             if not is_free(folder):
                 raise CheckpointError(f"{folder} already exists; save under a new name, or delete it first")
             shutil.rmtree(draft, ignore_errors=True)
@@ -104,23 +117,29 @@ class Saver:
 
         def write_own_part() -> _Part:
             written = write_chunks(draft, chunks, self._mesh.rank)
-            files = {name: describe_file(draft / name) for name in written.files}
-            return _Part(written, files, {chunk.group for chunk in chunks})
+            described = {name: describe_file(draft / name) for name in written.files}
+            return _Part(written, described, {chunk.group for chunk in chunks})
 
         def publish(parts: list[_Part]) -> None:
             _require_visible(draft, parts)
             write_index(draft, [part.written for part in parts])
+            for name, content in files.items():
+                (draft / name).parent.mkdir(parents=True, exist_ok=True)
+                write_synced(draft / name, content)
             manifest.groups = sorted({group for part in parts for group in part.groups})
             manifest.files = {name: facts for part in parts for name, facts in part.files.items()}
-            manifest.files[METADATA_FILE] = describe_file(draft / METADATA_FILE)
+            manifest.files |= {name: describe_file(draft / name) for name in (METADATA_FILE, *files)}
             manifest.write(draft)
             publish_folder(draft, folder)
+
+        def finish(parts: list[_Part]) -> None:
+            retried(lambda: publish(parts))
             if then is not None:
                 then()
 
-        self._together(folder, lambda: None, prepare)
+        self._together(folder, lambda: None, lambda _: retried(prepare))
         try:
-            self._together(folder, write_own_part, publish)
+            self._together(folder, lambda: retried(write_own_part), finish)
         finally:
             if self._mesh.rank == 0:
                 shutil.rmtree(draft, ignore_errors=True)
@@ -134,12 +153,14 @@ class Saver:
             try:
                 return action()
             except OSError as error:
-                return CheckpointError(
+                failure = CheckpointError(
                     f"cannot save {folder}: {error.strerror or error}; earlier checkpoints are intact, "
                     "so free space or fix the folder, and run again"
                 )
+                failure.is_passing = may_pass(error)
+                return failure
             except MegatronPPError as error:
-                return error
+                return portable(error)
             except Exception as error:  # such as a callback's: this rank raises it as it is, but must first answer
                 own_error = error
                 return CheckpointError(f"saving {folder} raised {error!r}")
@@ -160,6 +181,16 @@ class Saver:
             ) from error
         if failure:
             raise own_error or shared_failure(failure)
+
+
+def _report_unheard(save: Future[None]) -> None:
+    """For a program that ends, or drops its model, without waiting for a background save."""
+
+    def report(done: Future[None]) -> None:
+        if error := done.exception():
+            logger.warning("%s", error)
+
+    save.add_done_callback(report)
 
 
 def _require_visible(draft: Path, parts: list[_Part]) -> None:

@@ -1,5 +1,6 @@
 """Chunks in and out of torch.distributed.checkpoint's files, with nothing unpickled but its own metadata."""
 
+import io
 import pickle
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -15,6 +16,7 @@ from torch.distributed.checkpoint.storage import WriteResult
 
 from megatron_pp.checkpoint.chunks import Chunk
 from megatron_pp.errors import CheckpointError
+from megatron_pp.retries import retried
 from megatron_pp.torch_internals import CHECKPOINT_METADATA_GLOBALS
 
 METADATA_FILE = ".metadata"
@@ -90,8 +92,7 @@ class TensorReader:
         self._folder = folder
         self._reader = dcp.FileSystemReader(folder)
         try:
-            with (folder / METADATA_FILE).open("rb") as file:
-                metadata = _MetadataUnpickler(file).load()
+            metadata = _MetadataUnpickler(io.BytesIO(retried((folder / METADATA_FILE).read_bytes))).load()
             self._tensors = metadata.state_dict_metadata
             self._reader.set_up_storage_reader(metadata, is_coordinator=True)
         except Exception as error:  # a bad pickle can raise nearly anything
@@ -101,6 +102,9 @@ class TensorReader:
 
     def has(self, key: str) -> bool:
         return key in self._tensors
+
+    def names(self) -> list[str]:
+        return list(self._tensors)
 
     def read_into(self, chunks: Iterable[Chunk]) -> None:
         by_key: dict[str, list[Chunk]] = {}
@@ -115,7 +119,7 @@ class TensorReader:
             for item in create_read_items_for_chunk_list(key, self._tensors[key], [_box(chunk) for chunk in wanted])
         ]
         try:
-            self._reader.read_data(dcp.LoadPlan(items), _LoadPlanner(by_key)).wait()
+            retried(lambda: self._reader.read_data(dcp.LoadPlan(items), _LoadPlanner(by_key)).wait())
         except pickle.UnpicklingError as error:
             raise CheckpointError(f"refusing to read {self._folder}: it holds objects other than tensors") from error
         except OSError as error:

@@ -9,6 +9,7 @@ import torch
 
 from megatron_pp.checkpoint.chunks import whole_chunk
 from megatron_pp.checkpoint.history import Checkpoint
+from megatron_pp.checkpoint.huggingface_configs import stop_ids
 from megatron_pp.checkpoint.reader import CheckpointReader
 from megatron_pp.cli.run_arguments import add_run_arguments, open_run
 from megatron_pp.config.dtypes import to_dtype
@@ -47,13 +48,15 @@ def run(args: argparse.Namespace) -> None:
     if tokenizer is None:
         print(*prompt, *new_ids)
     else:
-        _print_as_it_comes(prompt, itertools.takewhile(lambda token: token != tokenizer.end_id, new_ids), tokenizer)
+        stops = {tokenizer.end_id, *stop_ids(checkpoint, tokenizer)}
+        _print_as_it_comes(prompt, itertools.takewhile(lambda token: token not in stops, new_ids), tokenizer)
 
 
 def _prompt_ids(prompt: str, tokenizer: Tokenizer | None) -> list[int]:
     if tokenizer is not None:
         text = prompt.encode(errors="replace").decode()  # a terminal can pass bytes that are not text
-        ids = tokenizer.start_ids + tokenizer.encode([text])[0].tolist()
+        ids, start = tokenizer.encode([text])[0].tolist(), tokenizer.start_ids
+        ids = ids if ids[: len(start)] == start else start + ids
         return ids or tokenizer.encode(["\n"])[0].tolist() or [tokenizer.end_id]
     if not all(word.isdecimal() for word in prompt.split()):
         raise ConfigError("the run names no tokenizer; pass --tokenizer, or give --prompt as token ids such as '5 17'")

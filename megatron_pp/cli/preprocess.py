@@ -1,4 +1,4 @@
-"""Tokenize text, JSONL and Parquet files into a Megatron .bin/.idx dataset."""
+"""Tokenize text, JSON, CSV, Parquet and Arrow files into a Megatron .bin/.idx dataset."""
 
 import argparse
 import contextlib

@@ -3,8 +3,8 @@
 import argparse
 from pathlib import Path
 
+from megatron_pp.checkpoint.assets import saved_tokenizer
 from megatron_pp.checkpoint.history import Checkpoint, find_checkpoint
-from megatron_pp.checkpoint.huggingface_assets import saved_tokenizer
 from megatron_pp.data.tokenizer import Tokenizer, load_tokenizer
 from megatron_pp.errors import ConfigError
 from megatron_pp.parallel.mesh import Mesh
@@ -17,7 +17,7 @@ def add_run_arguments(parser: argparse.ArgumentParser) -> None:
 
 def open_run(args: argparse.Namespace) -> tuple[Checkpoint, Tokenizer | None]:
     checkpoint = find_checkpoint(args.run_dir, Mesh.alone())
-    name = args.tokenizer or saved_tokenizer(checkpoint.folder)
+    name = args.tokenizer or saved_tokenizer(checkpoint)
     tokenizer = load_tokenizer(name) if name else None
     vocab_size = checkpoint.manifest.saved_model_cfg().sizes.vocab
     if args.tokenizer and tokenizer and tokenizer.vocab_size > vocab_size:

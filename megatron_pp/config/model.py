@@ -223,7 +223,9 @@ class MegatronPPModelConfig:
         known = asdict(saved) if saved and saved.pretrained == pretrained else None
         config = {} if known else read_config(pretrained)
         try:
-            settings = {key: known[key] for key in ARCHITECTURE_KEYS if key != "lora"} if known else architecture_of(config)
+            settings = (
+                {key: known[key] for key in ARCHITECTURE_KEYS if key != "lora"} if known else architecture_of(config)
+            )
             if settings["moe"]:
                 settings["moe"] = {key: value for key, value in settings["moe"].items() if key not in MOE_TRAINING_KEYS}
             if settings["moe"] and self.moe:

@@ -11,12 +11,17 @@ MAX_MESSAGES = 4096
 """Finding the responses in a template's output takes time quadratic in this."""
 _SYSTEM_KEYS = ("system", "system_prompt")
 _CONTEXT_KEYS = ("input", "context")
-SIDE_KEYS = (*_SYSTEM_KEYS, *_CONTEXT_KEYS, "history", "tools")
+SIDE_KEYS = (*_SYSTEM_KEYS, *_CONTEXT_KEYS, "history", "tools", "functions", "documents", "chat_template_kwargs")
+_TRAINS_KEYS = ("weight", "loss", "train", "training", "trainable")
+"""What OpenAI, ms-swift, Axolotl and others call a message's flag. torchtune's `masked` is its opposite."""
+_NOT_VARIABLES = {"messages", "chat_template", "tokenize", "add_generation_prompt", "continue_final_message"}
+_CALLERS = ("function_call", "tool_call")
+"""Speakers whose content is a tool call, or several, as JSON."""
 _ROLES = {
     **{role: role for role in ("system", "developer", "user", "assistant", "tool")},
     **dict.fromkeys(("human", "prompter"), "user"),
-    **dict.fromkeys(("gpt", "chatgpt", "model", "bot", "ai", "function_call"), "assistant"),
-    **dict.fromkeys(("function", "observation", "ipython"), "tool"),
+    **dict.fromkeys(("gpt", "chatgpt", "model", "bot", "ai", *_CALLERS), "assistant"),
+    **dict.fromkeys(("function", "observation", "ipython", "tool_response"), "tool"),
 }
 
 Message = dict[str, Any]
@@ -27,13 +32,25 @@ class Chat(NamedTuple):
     """As chat templates take them, ending with a response."""
     responses: list[int]
     """Which messages are trained on."""
-    tools: list[Any] | None
+    variables: dict[str, Any]
+    """What else the template is given: tools, documents, and the record's chat_template_kwargs."""
     where: str
+    notes: list[str]
+    """What the record asks for, or holds, in vain."""
     is_pair: bool = False
     """Whether it was a bare prompt and response, with no roles."""
 
     def size(self) -> int:
         return sum(len(message["content"]) for message in self.messages)
+
+
+def text_fields(message: Message) -> list[str]:
+    """Those that a model could be meant to read: not the role, nor the names and ids that pair calls with results."""
+    return [
+        field
+        for field, value in message.items()
+        if isinstance(value, str) and value.strip() and field not in ("role", "name", "type") and field[-2:] != "id"
+    ]
 
 
 def conversation(record: Fields, key: str) -> Chat:
@@ -69,23 +86,54 @@ def _history(record: Fields) -> list[Message]:
 
 def _chat(record: Fields, given: list[Message], trained: list[Message]) -> Chat:
     system_key = record.find(*_SYSTEM_KEYS)
-    if system_key and (system := record.text(system_key)) and (given + trained)[0]["role"] != "system":
-        given = [{"role": "system", "content": system}, *given]
-    messages = given + trained
-    if len(messages) > MAX_MESSAGES:
+    first, notes = (given + trained)[0], set()
+    if system_key and (system := record.text(system_key)):
+        if first["role"] != "system":
+            given = [{"role": "system", "content": system}, *given]
+        elif first["content"] != system:
+            notes.add(f"{system_key!r} is left out, since the conversation has a system message of its own")
+    if len(given) + len(trained) > MAX_MESSAGES:
         raise record.error(f"more than {MAX_MESSAGES:,} messages; split the conversation")
-    responses = [
-        index
-        for index, message in enumerate(trained, len(given))
-        if message["role"] == "assistant" and message.get("weight") != 0
-    ]
+    messages: list[Message] = []
+    responses: list[int] = []
+    for index, message in enumerate(given + trained):
+        trains = message.pop("weight", message["role"] == "assistant") and index >= len(given)
+        if trains and message["role"] != "assistant":
+            notes.add(f"a {message['role']} message is marked for training, but only responses are trained on")
+            trains = False
+        if message.pop("function_call", False) and _is_open_response(messages, trains, responses):
+            messages[-1]["tool_calls"] = [*messages[-1].get("tool_calls", ()), *message["tool_calls"]]
+            continue
+        responses += [len(messages)] * bool(trains)
+        messages.append(message)
     if not responses:
         raise record.error("no assistant message to train on; add one or remove the record")
-    tools = parsed_if_json(record.get("tools")) or None
-    if tools is not None and not isinstance(tools, list):
-        raise record.error("'tools' is not a list of tool descriptions; fix or remove it")
-    _require_unicode(record, tools)
-    return Chat(messages[: responses[-1] + 1], responses, tools, record.where)
+    end = responses[-1] + 1
+    if end < len(messages):
+        notes.add("messages after the last response are left out")
+    return Chat(messages[:end], responses, _variables(record), record.where, sorted(notes))
+
+
+def _is_open_response(messages: list[Message], trains: bool, responses: list[int]) -> bool:
+    """Whether a call that is a message of its own goes on the turn before it."""
+    return bool(messages) and messages[-1]["role"] == "assistant" and (len(messages) - 1 in responses[-1:]) == trains
+
+
+def _variables(record: Fields) -> dict[str, Any]:
+    variables = parsed_if_json(record.get("chat_template_kwargs")) or {}
+    if not isinstance(variables, dict) or _NOT_VARIABLES & variables.keys():
+        raise record.error("'chat_template_kwargs' is not an object of the template's variables; fix or remove it")
+    for name, keys in (("tools", ("tools", "functions")), ("documents", ("documents",))):
+        for key in filter(None, map(record.find, keys)):
+            items = parsed_if_json(record.values[key]) or []
+            if not isinstance(items, list) or not all(isinstance(item, dict) for item in items):
+                raise record.error(f"{key!r} is not a list of objects; fix or remove it")
+            if folded(key) == "functions":  # OpenAI's older name, from before tools had a type
+                items = [{"type": "function", "function": item} for item in items]
+            if items:
+                variables = {name: items} | variables
+    _require_unicode(record, variables)
+    return variables
 
 
 def _messages(record: Fields, key: str) -> list[Message]:
@@ -96,11 +144,12 @@ def _messages(record: Fields, key: str) -> list[Message]:
 
 
 def _message(fields: Fields) -> Message:
+    """With two keys that `_chat` takes out again: `weight`, and `function_call` on a message that is only calls."""
     role_key, content_key = fields.find("role", "from"), fields.find("content", "value", "text")
     if role_key is None or (content_key is None and not fields.get("tool_calls", "function_call")):
         raise fields.error(f"its {'content' if role_key else 'role'!r} is missing or null; fix or remove the record")
-    role = _ROLES.get(folded(fields.text(role_key)))
-    if role is None:
+    speaker = folded(fields.text(role_key))
+    if (role := _ROLES.get(speaker)) is None:
         raise fields.error(f"unknown role {fields.values[role_key]!r:.40}; use system, user, assistant or tool")
     # Templates read further fields, such as reasoning_content.
     others = {
@@ -108,14 +157,28 @@ def _message(fields: Fields) -> Message:
         for key, value in fields.values.items()
         if value is not None and key not in (role_key, content_key)
     }
-    if others.get("weight", 1) not in (0, 1):
-        raise fields.error(f"'weight' is {others['weight']!r:.40}; use 1 to train on a message and 0 not to")
-    if "function_call" in others:
-        others.setdefault("tool_calls", [others.pop("function_call")])
-    if calls := parsed_if_json(others.pop("tool_calls", None)):
+    if others:
+        others = {key: value for key, value in others.items() if key not in (*_TRAINS_KEYS, "masked")}
+        others |= _weight(fields)
+    calls = others.pop("function_call", None)
+    calls = others.pop("tool_calls", calls)
+    if speaker in _CALLERS and content_key and not calls:
+        calls, content_key, others["function_call"] = fields.values[content_key] or [None], None, True
+    if calls := parsed_if_json(calls) or (others.get("function_call") and [None]):
         others["tool_calls"] = [_tool_call(fields, call) for call in (calls if isinstance(calls, list) else [calls])]
     _require_unicode(fields, others)
     return others | {"role": role, "content": _content(fields, content_key) if content_key else ""}
+
+
+def _weight(fields: Fields) -> dict[str, bool]:
+    if fields.get("train_detail"):
+        raise fields.error("'train_detail' trains on a part of a message, which is not supported; remove it")
+    weights = set()
+    for key in filter(None, map(fields.find, (*_TRAINS_KEYS, "masked"))):
+        if (flag := fields.flag(key)) is None:
+            raise fields.error(f"{key!r} is {fields.values[key]!r:.40}; use 1 or true, or 0 or false")
+        weights.add(flag != (folded(key) == "masked"))
+    return {"weight": all(weights)} if weights else {}
 
 
 def _content(message: Fields, key: str) -> str:
@@ -136,6 +199,8 @@ def _tool_call(message: Fields, call: Any) -> dict[str, Any]:
     function = call.get("function", call) if isinstance(call, dict) else None
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
         raise message.error('a tool call has no name; write {"function": {"name": "...", "arguments": {...}}}')
+    if "arguments" not in function and "parameters" in function:  # as Llama 3 writes a call
+        function = {"name": function["name"], "arguments": function["parameters"]}
     outer = call if "function" in call else {"type": "function"}
     return outer | {"function": function | {"arguments": parsed_if_json(function.get("arguments", {}))}}
 

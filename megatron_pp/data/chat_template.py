@@ -1,23 +1,22 @@
-"""Renders a conversation with a tokenizer's Jinja template, as transformers does, and finds the responses in it."""
+"""Has transformers render a conversation, and finds the responses in the result and what the template left out."""
 
 import datetime
 import functools
 import json
 import re
-from collections.abc import Callable
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
-import jinja2.ext
-import jinja2.nodes
-import jinja2.parser
-import jinja2.sandbox
-
-from megatron_pp.data.chat import Chat, Message
+from megatron_pp.data.chat import Chat, Message, text_fields
+from megatron_pp.data.notes import Notes
 from megatron_pp.errors import DataError
 
-# Noncharacters, which Unicode reserves for a program's own use.
-_OPEN, _CLOSE, _STAND_IN = "\ufdd0\ufdef\ufdd0", "\ufdd1\ufdef\ufdd1", "\ufdd2\ufdef\ufdd2"
+_STAND_IN = "\ufdd2\ufdef\ufdd2"  # noncharacters, which Unicode reserves for a program's own use
+_MARKS_RESPONSES = re.compile(r"\{%-?\s*generation\s*-?%\}")
 _OTHER_TEMPLATE = "put another template in the tokenizer's folder as chat_template.jinja"
+_SHAPES_KEPT = 1024
+
+_Place = tuple[int, str]
+"""The number of a message and one of its fields, or -1 and a variable."""
 
 
 class Rendered(NamedTuple):
@@ -26,79 +25,101 @@ class Rendered(NamedTuple):
     """The characters that are trained on."""
 
 
-class _GenerationTag(jinja2.ext.Extension):
-    """`{% generation %}`, with which a template says itself what the model writes."""
-
-    tags = {"generation"}  # noqa: RUF012
-
-    def parse(self, parser: jinja2.parser.Parser) -> jinja2.nodes.Node:
-        next(parser.stream)
-        body = parser.parse_statements(("name:endgeneration",), drop_needle=True)
-        return jinja2.nodes.CallBlock(self.call_method("_marked"), [], [], body)
-
-    def _marked(self, caller: Callable[[], str]) -> str:
-        return f"{_OPEN}{caller()}{_CLOSE}"
-
-
 class ChatTemplate:
-    def __init__(self, sources: dict[str, str], named_tokens: dict[str, str], end_marks: tuple[str, ...]) -> None:
-        """`sources` are by name, `named_tokens` such as eos_token, and `end_marks` whatever could end a turn."""
-        self._sources, self._named_tokens, self._end_marks = sources, named_tokens, end_marks
-        self._now = datetime.datetime.now()  # one date for all records, even past midnight
-        self.fingerprint = json.dumps([sources, named_tokens], sort_keys=True)
+    def __init__(self, tokenizer: Any, end_marks: tuple[str, ...]) -> None:
+        """`tokenizer` is transformers' own. `end_marks` are whatever could end a turn, its eos_token first."""
+        self._tokenizer, self._end_marks = tokenizer, end_marks
+        self._strftime = datetime.datetime.now().strftime  # one date for all records, even past midnight
+        self._hidden_by_shape: dict[Any, set[_Place]] = {}
+        self.fingerprint = json.dumps([tokenizer.chat_template, tokenizer.special_tokens_map], sort_keys=True)
 
-    @functools.cached_property
-    def _templates(self) -> dict[str, jinja2.Template]:
-        # A template comes from the hub, so it runs in a sandbox.
-        environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, jinja2.ext.loopcontrols]
-        )
-        environment.filters["tojson"] = functools.partial(json.dumps, ensure_ascii=False)
-        environment.globals.update(self._named_tokens, raise_exception=_refuse, strftime_now=self._now.strftime)
-        return {name: environment.from_string(source) for name, source in self._sources.items()}
-
-    def render(self, chat: Chat) -> list[Rendered]:
+    def render(self, chat: Chat, notes: Notes) -> list[Rendered]:
         """One text, and one more for each response that the template rewrites once later turns follow it."""
-        marked = self._marked_text(chat, chat.messages)
-        whole = _unmarked(marked)
-        self._require_all_shown(chat, whole.text)
-        if whole.spans and len(chat.responses) == sum(message["role"] == "assistant" for message in chat.messages):
-            return [self._ended(whole)]
-        texts = [Rendered(whole.text, [])]
+        whole = self._text(chat, chat.messages)
+        self._require_responses_shown(chat, whole)
+        hidden = self._hidden(chat, chat.messages)
+        trains_all = len(chat.responses) == sum(message["role"] == "assistant" for message in chat.messages)
+        loses_prompt = any(number >= 0 and chat.messages[number]["role"] != "assistant" for number, _ in hidden)
+        if trains_all and not loses_prompt and (spans := self._marked_spans(chat)):
+            notes.update(_complaints(chat, hidden))
+            return [self._ended(Rendered(whole, spans))]
+        texts: list[Rendered] = []
+        lost: set[_Place] = set()
         for index in reversed(chat.responses):
-            text = whole.text if index == len(chat.messages) - 1 else self._text(chat, chat.messages[: index + 1])
-            start, turn = self._response_start(chat, index, text), text.rstrip()
-            if not texts[-1].text.startswith(turn):
+            text = whole if index == len(chat.messages) - 1 else self._text(chat, chat.messages[: index + 1])
+            start = self._response_start(chat, index, text)
+            if hidden:
+                text, start = self._after_its_prompt(chat, index, text, start, lost)
+            turn = text.rstrip()
+            if not texts or not texts[-1].text.startswith(turn):
                 # Some templates close the whole conversation with one more token.
-                shorter = turn.removesuffix(self._named_tokens["eos_token"]).rstrip()
-                if shorter.endswith(self._end_marks) and texts[-1].text.startswith(shorter):
+                shorter = turn.removesuffix(self._end_marks[0]).rstrip()
+                if texts and shorter.endswith(self._end_marks) and texts[-1].text.startswith(shorter):
                     turn = shorter
                 else:
                     texts.append(Rendered(text, []))
             texts[-1].spans.insert(0, (min(start, len(turn)), len(turn)))
+        notes.update(_complaints(chat, lost))
         return [self._ended(rendered) for rendered in reversed(texts)]
 
     def _response_start(self, chat: Chat, index: int, text: str) -> int:
         before = chat.messages[:index]
-        if before and "add_generation_prompt" in self._sources[self._name_for(chat)]:
+        if before and "add_generation_prompt" in self._source(chat):
             prompt = self._text(chat, before, add_generation_prompt=True)
             if text.startswith(prompt) and len(prompt) < len(text):
                 return len(prompt)
         # No prompt shows how the finished turn begins, so see where another response would differ.
-        other = self._text(chat, [*before, {"role": "assistant", "content": _STAND_IN}])
-        return next(
-            (at for at, (ours, theirs) in enumerate(zip(text, other, strict=False)) if ours != theirs), len(text)
-        )
+        return _common_length(text, self._text(chat, [*before, {"role": "assistant", "content": _STAND_IN}]))
+
+    def _after_its_prompt(self, chat: Chat, index: int, text: str, start: int, lost: set[_Place]) -> tuple[str, int]:
+        """Mistral's template shows the system prompt only until it is answered. The model must learn with it.
+
+        What the response is trained without, even so, is added to `lost`.
+        """
+        before, hidden = chat.messages[:index], self._hidden(chat, chat.messages[: index + 1])
+        in_prompt = {(number, field) for number, field in hidden if number < index}
+        if before and in_prompt and (regained := in_prompt - self._hidden(chat, before, add_generation_prompt=True)):
+            prompt = self._text(chat, before, add_generation_prompt=True)
+            # What stands between a prompt and its response, such as a space, belongs to the response.
+            ending = prompt[-16:]
+            while (at := text.rfind(ending, max(0, start - 64), start)) < 0:
+                ending = ending[1:]
+            text, start, hidden = prompt + text[at + len(ending) :], len(prompt), hidden - regained
+        # An earlier response's own fields, such as its reasoning, are trained on in that response's text.
+        lost |= {place for place in hidden if place[0] == index or place[0] not in chat.responses}
+        return text, start
+
+    def _hidden(self, chat: Chat, messages: list[Message], add_generation_prompt: bool = False) -> set[_Place]:
+        """What the template does not show. It is tried with a word of its own in each place, once for each shape."""
+        places = [(number, field) for number, message in enumerate(messages) for field in text_fields(message)]
+        kinds = tuple((message["role"], "tool_calls" in message) for message in messages)
+        given = [name for name in ("tools", "documents") if name in chat.variables]
+        settings = repr({name: value for name, value in chat.variables.items() if name not in given})
+        shape = tuple(places), kinds, tuple(given), settings, add_generation_prompt
+        if shape not in self._hidden_by_shape:
+            if len(self._hidden_by_shape) >= _SHAPES_KEPT:
+                self._hidden_by_shape.clear()
+            probe = [dict(message) for message in messages]
+            for number, field in places:
+                probe[number][field] = f"probe{number}{field}word"
+            text = self._text_if_any(chat, probe, add_generation_prompt)
+            hidden = {place for place in places if text and probe[place[0]][place[1]] not in text}
+            for name in given:
+                without = chat._replace(variables=chat.variables | {name: None})
+                if text and text == self._text_if_any(without, probe, add_generation_prompt):
+                    hidden.add((-1, name))
+            self._hidden_by_shape[shape] = hidden
+        return self._hidden_by_shape[shape]
 
     def _ended(self, rendered: Rendered) -> Rendered:
         """A model that is never shown an end never stops."""
         text, spans = rendered
         if text.rstrip().endswith(self._end_marks):
             return rendered
-        end = self._named_tokens["eos_token"]
+        end = self._end_marks[0]
         return Rendered(text + end, [*spans, (len(text), len(text) + len(end))])
 
-    def _require_all_shown(self, chat: Chat, text: str) -> None:
+    def _require_responses_shown(self, chat: Chat, text: str) -> None:
         names = [call["function"]["name"] for message in chat.messages for call in message.get("tool_calls", ())]
         # Only a word, since templates trim a response and rearrange its reasoning.
         last = chat.messages[-1]
@@ -107,17 +128,32 @@ class ChatTemplate:
             if not all(word in text for word in expected):
                 raise DataError(f"{chat.where}: the tokenizer's chat template leaves {what} out; {_OTHER_TEMPLATE}")
 
-    def _name_for(self, chat: Chat) -> str:
-        return "tool_use" if chat.tools and "tool_use" in self._sources else "default"
+    def _source(self, chat: Chat) -> str:
+        return self._tokenizer.get_chat_template(tools=chat.variables.get("tools"))
+
+    def _marked_spans(self, chat: Chat) -> list[tuple[int, int]]:
+        """Where `{% generation %}` says that the model writes."""
+        if not _marks_responses(source := self._source(chat)):
+            return []
+        from transformers.utils.chat_template_utils import render_jinja_template
+
+        variables = {**self._tokenizer.special_tokens_map, "strftime_now": self._strftime, **chat.variables}
+        _, (spans,) = render_jinja_template(
+            [chat.messages], chat_template=source, return_assistant_tokens_mask=True, **variables
+        )
+        return list(spans)
+
+    def _text_if_any(self, chat: Chat, messages: list[Message], add_generation_prompt: bool) -> str | None:
+        try:
+            return self._text(chat, messages, add_generation_prompt)
+        except DataError:
+            return None
 
     def _text(self, chat: Chat, messages: list[Message], add_generation_prompt: bool = False) -> str:
-        return self._marked_text(chat, messages, add_generation_prompt).replace(_OPEN, "").replace(_CLOSE, "")
-
-    def _marked_text(self, chat: Chat, messages: list[Message], add_generation_prompt: bool = False) -> str:
+        variables = {"strftime_now": self._strftime, **chat.variables}
         try:
-            template = self._templates[self._name_for(chat)]
-            return template.render(
-                messages=messages, tools=chat.tools, documents=None, add_generation_prompt=add_generation_prompt
+            return self._tokenizer.apply_chat_template(
+                messages, tokenize=False, add_generation_prompt=add_generation_prompt, **variables
             )
         except Exception as error:  # a template is a program, and can raise anything
             raise DataError(
@@ -126,14 +162,17 @@ class ChatTemplate:
             ) from error
 
 
-def _unmarked(marked: str) -> Rendered:
-    pieces, spans, length = re.split(f"{_OPEN}|{_CLOSE}", marked), [], 0
-    for number, piece in enumerate(pieces):
-        if number % 2:
-            spans.append((length, length + len(piece)))
-        length += len(piece)
-    return Rendered("".join(pieces), spans)
+@functools.cache
+def _marks_responses(source: str) -> bool:
+    return bool(_MARKS_RESPONSES.search(source))
 
 
-def _refuse(message: Any) -> NoReturn:
-    raise jinja2.TemplateError(message)
+def _complaints(chat: Chat, hidden: set[_Place]) -> list[str]:
+    def described(number: int, field: str) -> str:
+        return f"the {field}" if number < 0 else f"the {field} of a message from {chat.messages[number]['role']!r}"
+
+    return sorted({f"the chat template leaves out {described(*place)}" for place in hidden})
+
+
+def _common_length(one: str, other: str) -> int:
+    return next((at for at, (ours, theirs) in enumerate(zip(one, other, strict=False)) if ours != theirs), len(one))

@@ -1,156 +1,211 @@
-"""The datasets of a run: opened, checked, split and blended."""
+"""The datasets of a run: checked, split and blended, each going on from where it stood."""
 
-import functools
 import logging
-from pathlib import Path
+from collections import Counter
 
 from torch import Tensor
 
-from megatron_pp.config.data import BUILTIN_CORPUS, DataConfig
-from megatron_pp.data.documents import read_documents, read_source_code, standard_library_files
-from megatron_pp.data.indexed import TokenStream
-from megatron_pp.data.order import blend
-from megatron_pp.data.packing import WholeDocumentWindows, Windows, collate, validation_start, windows_of
-from megatron_pp.data.sources import Source, find_source
-from megatron_pp.data.token_cache import cached_tokens
-from megatron_pp.data.tokenizer import load_tokenizer
+from megatron_pp.config.data import DataConfig
+from megatron_pp.data.datasets import Dataset, open_datasets
+from megatron_pp.data.encoding import usual_stop_ids
+from megatron_pp.data.epochs import Epochs
+from megatron_pp.data.history import Cursor, Cut, Group, History, Phase, Source
+from megatron_pp.data.notes import Notes, warn_of
+from megatron_pp.data.order import Blend
+from megatron_pp.data.packing import Sample, micro_batch
+from megatron_pp.data.token_stream import TokenStream
+from megatron_pp.data.tokenizer import ByteTokenizer, Tokenizer, load_tokenizer
+from megatron_pp.data.tokenizer_record import require_one_tokenizer
+from megatron_pp.data.windows import WholeDocumentWindows, validation_start, windows_of
 from megatron_pp.errors import DataError
-from megatron_pp.files import user_cache_dir
 from megatron_pp.parallel.mesh import Mesh
 from megatron_pp.seeds import derive_seed
 
 logger = logging.getLogger(__name__)
 
+_NO_INDEX = "a token file has no index, so it is one document; set data_cfg.tokenizer to split it at its end token"
+
 
 class Corpus:
-    """Every rank builds one. A fault that any rank finds is raised on all."""
+    """Every rank builds one. A fault that any rank finds is raised on all.
 
-    def __init__(self, cfg: DataConfig, vocab_size: int | None, seed: int, mesh: Mesh) -> None:
+    `history` is that of a run which has had `consumed` samples. It is brought up to date, and kept as `self.history`.
+    """
+
+    def __init__(
+        self,
+        cfg: DataConfig,
+        vocab_size: int | None,
+        seed: int,
+        mesh: Mesh,
+        history: History | None = None,
+        consumed: int = 0,
+        is_quiet: bool = False,
+    ) -> None:
         self._cfg, self._mesh = cfg, mesh
+        self.history = history = history or History()
         with mesh.failing_together():
-            sources = [_find(path) for path in cfg.paths]
-            has_text = any(source.files for source in sources)
-            self.tokenizer = load_tokenizer(cfg.tokenizer) if cfg.tokenizer or has_text else None
-            opened = [self._open(path, source) for path, source in zip(cfg.paths, sources, strict=True)]
-            self.streams = [stream for streams in opened for stream in streams]
-            scanned = {i: self.streams[i].highest_id() for i in range(mesh.rank, len(self.streams), mesh.world_size)}
-        sizes = mesh.gather([[stream.num_tokens for stream in streams] for streams in opened])
-        highest_ids = {index: highest for found in mesh.gather(scanned) for index, highest in found.items()}
+            named = load_tokenizer(cfg.tokenizer) if cfg.tokenizer else None
+        known_texts = [source.files for source in _latest_first(history) if source.files]
+        self.datasets = datasets = open_datasets(cfg, named, known_texts, bool(vocab_size or named), mesh)
+        self.streams = [dataset.stream for dataset in datasets]
+        self.tokenizer: Tokenizer | None = named or (ByteTokenizer() if any(it.was_text for it in datasets) else None)
+        for dataset in datasets:
+            number = history.sources.get(dataset.content_id, Source(len(history.sources), "")).number
+            history.sources[dataset.content_id] = Source(number, dataset.stream.name, dataset.file_ids)
+        self._epochs = {
+            it.content_id: Epochs(it.stream, derive_seed(seed, "data", self._number(it))) for it in datasets
+        }
         with mesh.failing_together():
-            _require_same_on_all_ranks(cfg.paths, sizes)
-            self.vocab_size = vocab_size or self._infer_vocab_size(max(highest_ids.values()))
-            self._train: list[Windows] = []
-            self._validation: list[Windows] = []
-            for index, stream in enumerate(self.streams):
-                stream.require_within(self.vocab_size, highest_ids[index])
-                cut = validation_start(stream, cfg.val_fraction)
-                self._train.append(windows_of(stream, 0, cut, cfg.seq_len, derive_seed(seed, "data", index)))
-                if not self._train[-1].per_epoch:
-                    raise DataError(f"{stream.name} has too few tokens to train on; add data or lower val_fraction")
-                # Unseeded, so that runs with different seeds are scored on the same text.
-                self._validation.append(windows_of(stream, cut, stream.num_tokens, cfg.seq_len, index))
-                self._warn_of_cut_chats(self._train[-1])
-        self._weights = _stream_weights(cfg.weights, [len(streams) for streams in opened], self._train)
-        self.train_tokens = sum(windows.num_tokens for windows in self._train)
-        self.validation_tokens = sum(windows.num_tokens for windows in self._validation)
+            self._require_one_vocabulary(is_named=named is not None)
+            self.vocab_size = vocab_size or self._infer_vocab_size()
+            stops = [validation_start(stream, cfg.val_fraction) for stream in self.streams]
+            starts = [self._start_of(dataset, stop) for dataset, stop in zip(datasets, stops, strict=True)]
+            weights = _dataset_weights(cfg.weights, datasets, [cursor.per_epoch for cursor in starts])
+            self._continue(starts, weights, consumed)
+            # Seeded by the source alone, so that runs with different seeds are scored on the same text.
+            self._held_out = [
+                (self._number(dataset), dataset.stream, windows, weight)
+                for dataset, stop, weight in zip(datasets, stops, weights, strict=True)
+                if (windows := windows_of(dataset.stream, stop, dataset.stream.num_tokens, cfg.seq_len)).count
+            ]
+        self._held_out.sort(key=lambda held_out: held_out[0])
+        self.train_tokens = sum(stops)
+        self.validation_tokens = sum(stream.num_tokens for stream in self.streams) - self.train_tokens
+        if mesh.rank == 0 and not is_quiet:
+            self._warn_of_notes(stops)
 
-    def _open(self, path: str, source: Source) -> list[TokenStream]:
-        if source.passed_over and self._mesh.rank == 0:
-            logger.warning("%s: %s", path, source.passed_over_warning())
-        if source.prefixes:
-            return [TokenStream(prefix, f"{prefix}.bin") for prefix in source.prefixes]
-        assert self.tokenizer is not None
-        cache_dir = Path(self._cfg.cache_dir).expanduser() if self._cfg.cache_dir else user_cache_dir()
-        if path == BUILTIN_CORPUS:
-            return [cached_tokens(path, source.files, read_source_code, "", self.tokenizer, cache_dir)]
-        keys = self._cfg.record_keys()
-        reading = [keys.prompt, keys.response] if keys.prompt or keys.response else keys.text
-        read = functools.partial(read_documents, keys=keys)
-        return [cached_tokens(path, source.files, read, reading, self.tokenizer, cache_dir)]
+    def _number(self, dataset: Dataset) -> int:
+        return self.history.sources[dataset.content_id].number
 
-    def _warn_of_cut_chats(self, windows: Windows) -> None:
-        if isinstance(windows, WholeDocumentWindows) and len(windows.lengths_cut) and self._mesh.rank == 0:
-            logger.warning(
-                "%s: %d of %d documents do not fit data_cfg.seq_len=%d, so their later tokens do not see the prompt; "
-                "all would fit %d",
-                windows.stream.name,
-                len(windows.lengths_cut),
-                windows.stream.num_documents,
-                self._cfg.seq_len,
-                windows.lengths_cut.max() - 1,
+    def _require_one_vocabulary(self, is_named: bool) -> None:
+        shards = {it.stream.name: it.record for it in self.datasets if it.token_file and it.record}
+        require_one_tokenizer(shards, self.tokenizer)
+        widest = max(self.datasets, key=lambda dataset: dataset.highest_id)
+        if self.tokenizer and not is_named and widest.highest_id >= self.tokenizer.vocab_size:
+            raise DataError(
+                f"{widest.stream.name} holds token id {widest.highest_id}, but the text beside it would be read as "
+                "bytes; set data_cfg.tokenizer to the tokenizer that made those ids"
             )
 
-    def _infer_vocab_size(self, highest_id: int) -> int:
+    def _infer_vocab_size(self) -> int:
         if self.tokenizer is not None:
             return self.tokenizer.vocab_size
-        for stream in self.streams:
-            if not stream.can_scan_fully:
+        for dataset in self.datasets:
+            if not (dataset.record or dataset.stream.can_scan_fully):
                 raise DataError(
-                    f"{stream.name} is too large to scan for its vocabulary; "
+                    f"{dataset.stream.name} is too large to scan for its vocabulary; "
                     "set model_cfg.vocab_size or data_cfg.tokenizer"
                 )
-        return highest_id + 1
+        return max(dataset.highest_id for dataset in self.datasets) + 1
+
+    def _start_of(self, dataset: Dataset, stop: int) -> Cursor:
+        dataset.stream.require_within(self.vocab_size, dataset.highest_id)
+        if not (count := self._epochs[dataset.content_id].whole(self._cfg.seq_len, stop).count):
+            raise DataError(f"{dataset.stream.name} has too few tokens to train on; add data or lower val_fraction")
+        return Cursor(dataset.content_id, 0, (Cut(self._cfg.seq_len, stop, 0),), count, count)
+
+    def _continue(self, starts: list[Cursor], weights: list[float], consumed: int) -> None:
+        """Begins a phase, unless the blend is that of the last one under other names or in another order."""
+        phases = self.history.phases
+        # Shards that all start together need no group to keep them in step.
+        from_the_start = Phase(0, [Group(weight, [start]) for start, weight in zip(starts, weights, strict=True)])
+        if not phases or not consumed:
+            phases[:] = [from_the_start]
+        elif not phases[-1].blends_like(from_the_start):
+            reached, groups = self.history.cursors_at(consumed), [Group(0.0, []) for _ in self._cfg.paths]
+            for dataset, start, weight in zip(self.datasets, starts, weights, strict=True):
+                if cursor := reached.get(start.source):
+                    start = self._epochs[start.source].cut_again(cursor, self._cfg.seq_len, start.cuts[0].stop)
+                groups[dataset.path].weight += weight
+                groups[dataset.path].cursors.append(start)
+            for group in groups:  # a new shard joins the epoch that its path is in
+                epoch = min((cursor.epoch for cursor in group.cursors if cursor.source in reached), default=0)
+                group.cursors = [
+                    it if it.source in reached else Cursor(it.source, epoch, it.cuts, it.left, it.per_epoch)
+                    for it in group.cursors
+                ]
+            phases.append(Phase(consumed, groups))
+
+    def _warn_of_notes(self, stops: list[int]) -> None:
+        notes = [Notes() for _ in self._cfg.paths]
+        for dataset, stop in zip(self.datasets, stops, strict=True):
+            stream, windows = dataset.stream, self._epochs[dataset.content_id].whole(self._cfg.seq_len, stop)
+            notes[dataset.path].update(dataset.record.notes if dataset.record else {})
+            if type(stream) is TokenStream and stream.num_documents == 1 and stream.split_at is None:
+                notes[dataset.path][_NO_INDEX] += 1
+            if isinstance(windows, WholeDocumentWindows) and len(windows.lengths_cut):
+                logger.warning(
+                    "%s: %d of %d documents do not fit data_cfg.seq_len=%d, so their later tokens do not see the "
+                    "prompt; all would fit %d",
+                    *(stream.name, len(windows.lengths_cut), stream.num_documents),
+                    *(self._cfg.seq_len, windows.lengths_cut.max() - 1),
+                )
+        for path, of_path in zip(self._cfg.paths, notes, strict=True):
+            warn_of(path, of_path)
+
+    @property
+    def stop_ids(self) -> set[int]:
+        """The tokens that the data is known to end its documents and responses with."""
+        stop_ids: set[int] = set()
+        for dataset in self.datasets:
+            if dataset.record and dataset.record.stop_ids:
+                stop_ids.update(dataset.record.stop_ids)
+            elif self.tokenizer:
+                stop_ids.add(self.tokenizer.end_id)
+        has_unknown_chats = any(it.stream.has_chats and not (it.record and it.record.stop_ids) for it in self.datasets)
+        return stop_ids | (usual_stop_ids(self.tokenizer) if self.tokenizer and has_unknown_chats else set())
+
+    def samples(self, start: int, stop: int) -> list[Sample]:
+        """Any of the run's samples, past ones too."""
+        cursors = self.history.cursors_of(start, stop)
+        for cursor in cursors:
+            if cursor.source not in self._epochs:
+                name = self.history.sources[cursor.source].name
+                raise DataError(
+                    f"samples {start:,} to {stop:,} come in part from {name}; add it to data_cfg.paths again"
+                )
+        return [self._epochs[cursor.source].sample_at(cursor) for cursor in cursors]
 
     def train_batch(self, consumed: int, global_size: int, micro_size: int) -> list[dict[str, Tensor]]:
         """This data rank's micro-batches of the global batch that follows `consumed` samples."""
         share = global_size // self._mesh.dp
         start = consumed + self._mesh.dp_rank * share
-        samples = [(self._train[dataset], sample) for dataset, sample in blend(self._weights, start, start + share)]
-        return self._micro_batches(samples, micro_size)
+        return self._micro_batches(self.samples(start, start + share), micro_size, self.history.phase_of(start).seq_len)
 
     def validation_batches(self, count: int, global_size: int, micro_size: int) -> list[list[dict[str, Tensor]]]:
         """This data rank's share of up to `count` global batches, with no sequence twice."""
-        held_out = [
-            (windows, weight)
-            for windows, weight in zip(self._validation, self._weights, strict=True)
-            if windows.per_epoch
-        ]
-        if not held_out:
+        if not self._held_out:
             return []
-        order = blend([weight for _, weight in held_out], 0, count * global_size)
-        samples = [
-            (held_out[dataset][0], sample) for dataset, sample in order if sample < held_out[dataset][0].per_epoch
-        ]
-        batches = (samples[start : start + global_size] for start in range(0, len(samples), global_size))
-        return [self._micro_batches(batch[self._mesh.dp_rank :: self._mesh.dp], micro_size) for batch in batches]
+        order = Blend([weight for *_, weight in self._held_out]).samples(0, count * global_size)
+        chosen = [(self._held_out[dataset], sample) for dataset, sample in order]
+        chosen = [(held_out, sample) for held_out, sample in chosen if sample < held_out[2].count]
+        batches = []
+        for start in range(0, len(chosen), global_size):
+            own = chosen[start : start + global_size][self._mesh.dp_rank :: self._mesh.dp]
+            samples = [
+                Sample(stream, windows.spans(sample, derive_seed(number, 0)))
+                for (number, stream, windows, _), sample in own
+            ]
+            batches.append(self._micro_batches(samples, micro_size, self._cfg.seq_len))
+        return batches
 
-    def _micro_batches(self, samples: list[tuple[Windows, int]], size: int) -> list[dict[str, Tensor]]:
-        rows = [windows.read(sample, self.vocab_size) for windows, sample in samples]
-        return [collate(rows[start : start + size]) for start in range(0, len(rows), size)]
-
-
-def indexed_prefix(name: str) -> Path | None:
-    """The prefix of the first .bin/.idx pair that `name` stands for, or None for text. It opens no data."""
-    return next(iter(_find(name).prefixes), None)
-
-
-def _find(name: str) -> Source:
-    if name == BUILTIN_CORPUS:
-        return Source([], standard_library_files(), [])
-    try:
-        return find_source(name)
-    except DataError as error:
-        raise DataError(f"data_cfg.paths: {error}") from None
+    def _micro_batches(self, samples: list[Sample], size: int, seq_len: int) -> list[dict[str, Tensor]]:
+        return [micro_batch(samples[at : at + size], seq_len, self.vocab_size) for at in range(0, len(samples), size)]
 
 
-def _require_same_on_all_ranks(paths: list[str], sizes_by_rank: list[list[list[int]]]) -> None:
-    for rank, sizes in enumerate(sizes_by_rank):
-        for path, first, theirs in zip(paths, sizes_by_rank[0], sizes, strict=True):
-            if first != theirs:
-                raise DataError(
-                    f"data_cfg.paths: {path} has {sum(first):,} tokens on rank 0 and {sum(theirs):,} on rank {rank}; "
-                    "give every node the same files"
-                )
+def _latest_first(history: History) -> list[Source]:
+    sources = (
+        cursor.source for phase in reversed(history.phases) for group in phase.groups for cursor in group.cursors
+    )
+    return [history.sources[source] for source in dict.fromkeys(sources)]
 
 
-def _stream_weights(weights: list[float] | None, streams_of_path: list[int], train: list[Windows]) -> list[float]:
+def _dataset_weights(weights: list[float] | None, datasets: list[Dataset], sizes: list[int]) -> list[float]:
     """The shards of one path share its weight by their sizes."""
-    sizes = [float(windows.per_epoch) for windows in train]
     if weights is None:
-        return sizes
-    shared: list[float] = []
-    for weight, count in zip(weights, streams_of_path, strict=True):
-        shards = sizes[len(shared) : len(shared) + count]
-        total = sum(shards)
-        shared += [weight * (size / total) for size in shards]
-    return shared
+        return [float(size) for size in sizes]
+    totals: Counter[int] = Counter()
+    for dataset, size in zip(datasets, sizes, strict=True):
+        totals[dataset.path] += size
+    return [weights[it.path] * (size / totals[it.path]) for it, size in zip(datasets, sizes, strict=True)]

@@ -8,7 +8,7 @@ import os
 import shutil
 import tempfile
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +16,8 @@ import numpy as np
 from megatron_pp.data.encoding import Encoded
 from megatron_pp.data.indexed import INDEX_HEADER, INDEX_MAGIC
 from megatron_pp.data.loss_mask import INDEX_MARK, MASK_SUFFIX, LossMaskWriter
+from megatron_pp.data.notes import Notes
+from megatron_pp.errors import DataError
 
 _UINT16_CODE, _INT32_CODE = 8, 4
 _UINT16_VOCABULARY = 65500  # Megatron's own threshold
@@ -29,11 +31,18 @@ class Written:
     highest_id: int = 0
     masked_out: int = 0
     has_mask: bool = False
+    stop_ids: set[int] = field(default_factory=set)
+    """The tokens that end its texts and responses. There are none if all its records came as ids."""
+    has_given_ids: bool = False
+    is_used: np.ndarray = field(default_factory=lambda: np.zeros(0, dtype=bool))
+    """For each id of the tokenizer."""
+    notes: Notes = field(default_factory=Notes)
 
 
 def write_dataset(prefix: Path, batches: Iterable[Encoded], vocab_size: int, written: Written) -> None:
     """Keeps `written` up to date as it goes. The files are synced when it returns."""
     dtype, code = (np.dtype("<u2"), _UINT16_CODE) if vocab_size < _UINT16_VOCABULARY else (np.dtype("<i4"), _INT32_CODE)
+    written.is_used = np.zeros(vocab_size, dtype=bool)
     with contextlib.ExitStack() as stack:
         files = [stack.enter_context(open(f"{prefix}{suffix}", "wb")) for suffix in (".bin", ".idx")]
         tokens, index = files
@@ -43,6 +52,14 @@ def write_dataset(prefix: Path, batches: Iterable[Encoded], vocab_size: int, wri
         boundaries.write(bytes(8))
         mask = None
         for batch in batches:
+            if batch.has_given_ids and not written.tokens:  # they may be of a larger vocabulary
+                dtype, code = np.dtype("<i4"), _INT32_CODE
+            written.highest_id = int(batch.tokens.max(initial=written.highest_id))
+            if written.highest_id > np.iinfo(dtype).max:
+                raise DataError(
+                    f"a record holds token id {written.highest_id}, and the text before it has a tokenizer of "
+                    f"{vocab_size:,} tokens; name the tokenizer that made the ids"
+                )
             tokens.write(batch.tokens.astype(dtype).tobytes())
             index.write(batch.lengths.astype("<i4").tobytes())
             starts = written.tokens + np.cumsum(batch.lengths, dtype=np.int64) - batch.lengths
@@ -58,7 +75,10 @@ def write_dataset(prefix: Path, batches: Iterable[Encoded], vocab_size: int, wri
             written.tokens += len(batch.tokens)
             written.sequences += len(batch.lengths)
             written.documents += int(batch.ends_document.sum())
-            written.highest_id = int(batch.tokens.max(initial=written.highest_id))
+            written.is_used[np.minimum(batch.tokens, vocab_size - 1, dtype=np.int32)] = True
+            written.stop_ids |= batch.stop_ids
+            written.has_given_ids |= batch.has_given_ids
+            written.notes += batch.notes
         for spilled in (pointers, boundaries):
             spilled.seek(0)
             shutil.copyfileobj(spilled, index)

@@ -1,6 +1,6 @@
-"""Reads documents out of text, JSON and Parquet files, and out of the built-in corpus."""
+"""Reads documents out of files of text or records, and out of the built-in corpus."""
 
-import logging
+import functools
 import os
 import re
 import sysconfig
@@ -9,14 +9,15 @@ from pathlib import Path
 from typing import NamedTuple
 
 from megatron_pp.config.data import RecordKeys
+from megatron_pp.data import sources
 from megatron_pp.data.chat import Chat
+from megatron_pp.data.csv_records import read_csv_records
 from megatron_pp.data.json_records import read_json_records
-from megatron_pp.data.parquet_records import PARQUET_MAGIC, read_parquet_records
-from megatron_pp.data.records import may_read, read_records
-from megatron_pp.data.sources import COMPRESSED_SUFFIXES, JSON_SUFFIXES, PARQUET_SUFFIXES, TEXT_SUFFIXES, format_suffix
+from megatron_pp.data.notes import Notes
+from megatron_pp.data.records import holds_content, may_read, read_records
+from megatron_pp.data.table_records import ARROW_MAGIC, PARQUET_MAGIC, read_table_records
 from megatron_pp.data.text_file import Advance, first_bytes, open_text, refuse_lfs_pointer
-
-logger = logging.getLogger(__name__)
+from megatron_pp.data.token_records import Tokens
 
 _PART_CHARS = 1 << 22
 _JSON_START = re.compile(rb'(\xef\xbb\xbf)?\s*(\[\s*)?\{\s*"[^"\n]*"\s*:')
@@ -34,7 +35,7 @@ class Part(NamedTuple):
         return len(self.text)
 
 
-Document = Part | Chat
+Document = Part | Chat | Tokens
 
 
 def standard_library_files() -> list[Path]:
@@ -45,28 +46,30 @@ def standard_library_files() -> list[Path]:
     return sorted(files)
 
 
-def read_source_code(path: Path, advance: Advance) -> Iterator[Part]:
+def read_source_code(path: Path, advance: Advance, notes: Notes) -> Iterator[Part]:
     advance(path.stat().st_size)
     if text := path.read_text(encoding="utf-8", errors="replace"):
         yield Part(text)
 
 
-def read_documents(path: Path, advance: Advance, keys: RecordKeys) -> Iterator[Document]:
-    """Each JSON object or Parquet row is a document. Any other file is one document."""
-    suffix, head = format_suffix(path), first_bytes(path, 256)
+def read_documents(path: Path, advance: Advance, notes: Notes, keys: RecordKeys) -> Iterator[Document]:
+    """Each JSON object or row of a table is a record. Any other file is one document."""
+    suffix, head = sources.format_suffix(path), first_bytes(path, 256)
     refuse_lfs_pointer(path, head)
-    looks_like_json, is_compressed = _JSON_START.match(head), path.suffix.lower() in COMPRESSED_SUFFIXES
-    if suffix in PARQUET_SUFFIXES or head.startswith(PARQUET_MAGIC):
-        records = read_parquet_records(path, advance, lambda column: may_read(keys, column))
-    elif suffix in JSON_SUFFIXES or (looks_like_json and is_compressed and suffix not in TEXT_SUFFIXES):
+    looks_like_json, is_compressed = _JSON_START.match(head), path.suffix.lower() in sources.COMPRESSED_SUFFIXES
+    is_parquet = suffix in sources.PARQUET_SUFFIXES or head.startswith(PARQUET_MAGIC)
+    if is_parquet or suffix in sources.ARROW_SUFFIXES or head.startswith(ARROW_MAGIC):
+        records = read_table_records(path, advance, functools.partial(may_read, keys), is_parquet)
+    elif suffix in sources.JSON_SUFFIXES or (looks_like_json and is_compressed and suffix not in sources.TEXT_SUFFIXES):
         records = read_json_records(path, advance)
+    elif suffix in sources.CSV_SUFFIXES:
+        records = read_csv_records(path, advance, notes, functools.partial(holds_content, keys), suffix == ".tsv")
     else:
-        if looks_like_json or suffix in (".csv", ".tsv"):
-            fix = "give it the suffix .jsonl" if looks_like_json else "convert it to JSONL or Parquet"
-            logger.warning("%s is read as one plain text; to read its records, %s", path, fix)
+        if looks_like_json:
+            notes["a file that looks like JSON is read as one plain text; to read its records, name it .jsonl"] += 1
         yield from _read_text(path, advance)
         return
-    for document in read_records(records, keys):
+    for document in read_records(records, keys, notes):
         yield Part(document) if isinstance(document, str) else document
 
 
@@ -74,7 +77,7 @@ def _read_text(path: Path, advance: Advance) -> Iterator[Part]:
     lines: list[str] = []
     size, is_first = 0, True
     with open_text(path, advance) as file:
-        for line in file.lines():
+        while line := file.rest_of_line():
             # Cut before a word, where tokenizers start a new token anyway.
             if size >= _PART_CHARS and (line[0].isalnum() or size >= 2 * _PART_CHARS):
                 yield Part("".join(lines), is_first, ends_document=False)

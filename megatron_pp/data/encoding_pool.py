@@ -12,7 +12,7 @@ from typing import Self
 
 from megatron_pp.data.documents import Document
 from megatron_pp.data.encoding import Encoded, encode
-from megatron_pp.data.tokenizer import HuggingFaceTokenizer, Tokenizer
+from megatron_pp.data.tokenizer import Tokenizer
 from megatron_pp.errors import DataError
 
 _BATCH_CHARS = 1 << 18
@@ -36,8 +36,6 @@ class EncodingPool:
             self._executor, self._encode = ThreadPoolExecutor(2), functools.partial(encode, tokenizer)
             self._batch_chars, self._depth = 8 * _BATCH_CHARS, 3
             return
-        if isinstance(tokenizer, HuggingFaceTokenizer):
-            _ = tokenizer.chat_template  # fetched once, not by every worker
         # Forked, since a fresh interpreter would spend seconds and hundreds of MB on importing torch.
         context = multiprocessing.get_context("fork")
         self._executor = ProcessPoolExecutor(processes, context, _start_worker, (tokenizer,))

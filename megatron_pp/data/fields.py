@@ -5,6 +5,10 @@ from typing import Any
 from megatron_pp.data.text_file import is_unicode
 from megatron_pp.errors import DataError
 
+Record = tuple[str, dict[str, Any]]
+"""The words that say where it is, and its fields."""
+_YES_AND_NO = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
+
 
 def folded(name: str) -> str:
     return name.strip().lower()
@@ -42,6 +46,10 @@ class Fields:
         if not is_unicode(value):
             raise self.error(f"{key!r} has half of a surrogate pair, which is no character; fix the record")
         return value
+
+    def flag(self, key: str) -> bool | None:
+        """None for a value that is neither yes nor no. A CSV file has these as text."""
+        return _YES_AND_NO.get(folded(str(self.values[key])))
 
     def error(self, message: str) -> DataError:
         return DataError(f"{self.where}: {message}")

@@ -1,105 +1,102 @@
 """Streams the objects of a JSON file: one a line, pretty-printed, or in an array."""
 
+import io
 import json
-import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from megatron_pp.data.text_file import MAX_LINE_CHARS, Advance, TextFile, open_text
+import json_stream
+from json_stream.base import StreamingJSONBase, TokenType
+from json_stream.select_tokenizer import default_tokenizer
+
+from megatron_pp.data import text_file
+from megatron_pp.data.fields import Record
+from megatron_pp.data.text_file import Advance, TextFile, open_text, too_long
 from megatron_pp.errors import DataError
 
 MAX_NESTING = 100
 _READ_CHARS = 1 << 20
-# Joining files leaves their byte-order marks, and DOS end-of-file marks, between records.
-_BLANK = re.compile(r"[\s\ufeff\x1a]*")
-_LONGEST_WORD = len(r"\ud83d\ude00")
-_DECODER = json.JSONDecoder()
+_JOINTS = "\ufeff\x1a"  # joining files leaves their byte-order marks and DOS end-of-file marks between records
+_BLANKS = f" \t\n\f\v\x85\xa0\u2028\u2029{_JOINTS}"
 _FIX = 'write one JSON object, such as {"text": "..."}, on each line'
 
 
-def read_json_records(path: Path, advance: Advance) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Each object, after the words that say where it starts."""
+def read_json_records(path: Path, advance: Advance) -> Iterator[Record]:
     with open_text(path, advance, is_json=True) as file:
-        yield from _Scanner(str(path), file).records()
-
-
-class _Scanner:
-    def __init__(self, name: str, file: TextFile) -> None:
-        self._name, self._file = name, file
-        self._text, self._at, self._line = "", 0, 1
-
-    def records(self) -> Iterator[tuple[str, dict[str, Any]]]:
-        while mark := self._next_mark():
-            if mark == "[":
-                yield from self._array()
-            else:
-                yield self._record(self._where())
-
-    def _array(self) -> Iterator[tuple[str, dict[str, Any]]]:
-        self._at += 1
-        count = 0
-        while (mark := self._next_mark()) != "]":
-            if not mark:
-                raise DataError(f"{self._where()}: the file ends inside its array; it may be cut short")
-            if mark == ",":
-                self._at += 1
-            else:
-                count += 1
-                yield self._record(f"{self._where()}, record {count}")
-        self._at += 1
-
-    def _where(self) -> str:
-        return f"{self._name}, line {self._line}"
-
-    def _next_mark(self) -> str:
-        """Moves to the next character that is not blank. Empty at the end of the file."""
-        while True:
-            blank = _BLANK.match(self._text, self._at)
-            assert blank is not None
-            self._move_to(blank.end())
-            if self._at < len(self._text) or not self._read_more():
-                return self._text[self._at : self._at + 1]
-
-    def _move_to(self, position: int) -> None:
-        self._line += self._text.count("\n", self._at, position)
-        self._at = position
-
-    def _read_more(self) -> bool:
-        # Doubling keeps the parsing of a long record linear.
-        held = len(self._text) - self._at
-        if more := self._file.read(min(max(held, _READ_CHARS), MAX_LINE_CHARS - held)):
-            self._text, self._at = self._text[self._at :] + more, 0
-        return bool(more)
-
-    def _record(self, where: str) -> tuple[str, dict[str, Any]]:
-        if self._text[self._at] != "{":
-            found = self._text[self._at : self._at + 20].partition("\n")[0]
-            raise DataError(f"{where}: not a JSON object (it starts {found!r}); {_FIX}")
-        record, end = self._decode(where)
-        brackets = self._text.count("{", self._at, end) + self._text.count("[", self._at, end)
-        if brackets > MAX_NESTING and is_too_deep(record):
-            raise _too_deep(where)
-        self._move_to(end)
-        return where, record
-
-    def _decode(self, where: str) -> tuple[dict[str, Any], int]:
-        while True:
+        while piece := file.readline(_READ_CHARS):
+            if piece.lstrip(_BLANKS).startswith("{"):
+                piece = file.rest_of_line(piece)
+            if not (line := piece.strip(_BLANKS)):
+                continue
             try:
-                return _DECODER.raw_decode(self._text, self._at)
-            except json.JSONDecodeError as error:
-                wants_more = error.msg.startswith("Unterminated") or error.pos + _LONGEST_WORD >= len(self._text)
-                if wants_more and len(self._text) - self._at >= MAX_LINE_CHARS:
-                    raise DataError(f"{where}: longer than {MAX_LINE_CHARS:,} characters; split it") from None
-                if not (wants_more and self._read_more()):
-                    before = self._text[max(self._at, error.pos - 30) : error.pos + 1]
-                    line = self._line + self._text.count("\n", self._at, error.pos)
-                    reason = f"{error.msg.removesuffix(' at')} at {before!r}{f' on line {line}' * (line > self._line)}"
-                    raise DataError(f"{where}: not valid JSON ({reason}); {_FIX}") from None
-            except RecursionError:
-                raise _too_deep(where) from None
-            except ValueError:
-                raise DataError(f"{where}: a number has thousands of digits; put it in quotes") from None
+                record = json.loads(line)
+            except (ValueError, RecursionError):
+                record = None
+            if not isinstance(record, dict):
+                yield from _streamed(_Feed(file, piece))
+                return
+            if line.count("{") + line.count("[") > MAX_NESTING and is_too_deep(record):
+                raise _too_deep(file.where())
+            yield file.where(), record
+
+
+class _Feed(io.TextIOBase):
+    """Gives json-stream at most a line at a time, so that the file knows the line of each token."""
+
+    def __init__(self, file: TextFile, first: str) -> None:
+        self.file, self._first = file, first
+        self.record_start: str | None = None
+        self.record_chars = 0
+        self.fault: BaseException | None = None
+        """json-stream hides what `read` raises."""
+
+    def read(self, size: int | None = -1) -> str:
+        if size == 0:
+            return ""
+        try:
+            if self.record_start and self.record_chars > text_file.MAX_LINE_CHARS:
+                raise too_long(self.record_start, text_file.MAX_LINE_CHARS)
+            piece, self._first = self._first or self.file.readline(_READ_CHARS), ""
+        except BaseException as error:
+            self.fault = error
+            raise
+        self.record_chars += len(piece)
+        return piece if self.record_start or not piece else piece.lstrip(_JOINTS) or " "
+
+
+def _streamed(feed: _Feed) -> Iterator[Record]:
+    """The rest of a file whose records are not one a line."""
+    tokens, count = default_tokenizer(feed, buffering=_READ_CHARS, correct_cursor=False), None
+    try:
+        for kind, token in tokens:
+            mark, where = token if kind == TokenType.OPERATOR else None, feed.file.where()
+            if mark == "{":
+                count = None if count is None else count + 1
+                feed.record_start, feed.record_chars = where + f", record {count}" * bool(count), 0
+                record = json_stream.to_standard_types(StreamingJSONBase.factory(token, tokens, persistent=False))
+                if is_too_deep(record):
+                    raise RecursionError
+                yield feed.record_start, record
+                feed.record_start = None
+            elif mark == ("[" if count is None else "]"):
+                count = 0 if count is None else None
+            elif mark != "," or count is None:
+                raise DataError(f"{where}: not a JSON object (it starts {token!r:.30}); {_FIX}")
+    except DataError:
+        raise
+    except RecursionError:
+        raise _too_deep(str(feed.record_start)) from None
+    except (ValueError, OSError, StopIteration) as error:
+        if feed.fault:
+            raise feed.fault from feed.fault.__cause__
+        where = feed.record_start or feed.file.where()
+        if "for integer string conversion" in str(error):
+            raise DataError(f"{where}: a number has thousands of digits; put it in quotes") from None
+        reason = str(error).partition(" at index")[0][:120] or "Unexpected end of file"
+        raise DataError(f"{where}: not valid JSON ({reason}, on line {feed.file.line}); {_FIX}") from None
+    if count is not None:
+        raise DataError(f"{feed.file.where()}: the file ends inside its array; it may be cut short")
 
 
 def is_too_deep(value: Any) -> bool:

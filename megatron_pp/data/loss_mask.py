@@ -6,6 +6,7 @@ from typing import BinaryIO
 
 import numpy as np
 
+from megatron_pp.data.stored_file import StoredFile
 from megatron_pp.errors import DataError
 
 MASK_SUFFIX = ".mask"
@@ -42,8 +43,8 @@ class LossMask:
     def __init__(self, path: Path, num_tokens: int) -> None:
         again = "copy it with the .bin and .idx, or preprocess the dataset again"
         try:
-            with path.open("rb") as file:
-                magic, version, covered = _HEADER.unpack(file.read(_HEADER.size).ljust(_HEADER.size, b"\0"))
+            self._file = StoredFile(path)
+            magic, version, covered = _HEADER.unpack(self._file.read(0, _HEADER.size).ljust(_HEADER.size, b"\0"))
             if magic != _MAGIC:
                 raise DataError(f"{path} is not a loss mask; {again}")
             if version != MASK_FORMAT_VERSION:
@@ -51,12 +52,12 @@ class LossMask:
                     f"{path} has format version {version}, and this release reads {MASK_FORMAT_VERSION}; "
                     "upgrade megatron_pp"
                 )
-            if covered != num_tokens or path.stat().st_size != _HEADER.size + -(-num_tokens // 8):
+            if covered != num_tokens or self._file.size != _HEADER.size + -(-num_tokens // 8):
                 raise DataError(f"{path} is truncated or does not belong with its {num_tokens:,} tokens; {again}")
-            self._bytes = np.asarray(np.memmap(path, np.uint8, "r", _HEADER.size))
         except OSError as error:
             raise DataError(f"cannot read {path}, which marks the responses: {error.strerror}; {again}") from error
 
     def read(self, start: int, stop: int) -> np.ndarray:
-        bits = np.unpackbits(self._bytes[start // 8 : -(-stop // 8)], bitorder="little")
+        packed = self._file.read(_HEADER.size + start // 8, -(-stop // 8) - start // 8)
+        bits = np.unpackbits(np.frombuffer(packed, np.uint8), bitorder="little")
         return bits[start % 8 : start % 8 + stop - start].view(bool)

@@ -14,16 +14,20 @@ from megatron_pp.config.data import RecordKeys
 from megatron_pp.data.dataset_writer import Written
 from megatron_pp.data.documents import read_documents
 from megatron_pp.data.encoding_pool import EncodingPool
+from megatron_pp.data.indexed import IndexedStream
 from megatron_pp.data.loss_mask import MASK_SUFFIX
+from megatron_pp.data.notes import warn_of
 from megatron_pp.data.sources import find_source
 from megatron_pp.data.tokenizer import Tokenizer
+from megatron_pp.data.tokenizer_record import RECORD_SUFFIX, TokenizerRecord
 from megatron_pp.data.tokenizing import tokenize_files
 from megatron_pp.errors import DataError
-from megatron_pp.files import hidden_draft
+from megatron_pp.files import hidden_draft, write_synced
+from megatron_pp.retries import retried
 
 logger = logging.getLogger(__name__)
 
-_SUFFIXES = (MASK_SUFFIX, ".bin", ".idx")
+_SUFFIXES = (RECORD_SUFFIX, MASK_SUFFIX, ".bin", ".idx")
 """In the order of publishing. No reader opens a dataset without its index, so that comes last."""
 
 
@@ -38,7 +42,10 @@ def preprocess(
                     raise DataError(f"{path} already exists; choose another --output, or pass --overwrite")
             logger.info("tokenizing %s", files[0] if len(files) == 1 else f"{len(files):,} files")
             read = functools.partial(read_documents, keys=keys)
-            written = tokenize_files(", ".join(names[:3]), files, read, pool, draft)
+            written = tokenize_files(name := ", ".join(names[:3]), files, read, pool, draft)
+            warn_of(name, written.notes)
+            record = TokenizerRecord.of(written, tokenizer, IndexedStream(draft, name).content_id())
+            retried(lambda: write_synced(Path(f"{draft}{RECORD_SUFFIX}"), record.to_json()))
             _publish(draft, prefix)
     except OSError as error:
         raise DataError(
@@ -49,8 +56,8 @@ def preprocess(
 
 def _text_files(name: str) -> list[Path]:
     source = find_source(name, prefer_folder=True)
-    if source.prefixes:
-        raise DataError(f"{source.prefixes[0]}.bin is already tokenized; name it in data_cfg.paths as it is")
+    if source.token_files:
+        raise DataError(f"{source.token_files[0]} is already tokenized; name it in data_cfg.paths as it is")
     if source.passed_over:
         logger.warning("%s: %s", name, source.passed_over_warning())
     return source.files
@@ -79,4 +86,4 @@ def _publish(draft: Path, prefix: Path) -> None:
         Path(f"{prefix}{suffix}").unlink(missing_ok=True)
     for suffix in _SUFFIXES:
         if os.path.exists(f"{draft}{suffix}"):
-            os.replace(f"{draft}{suffix}", f"{prefix}{suffix}")
+            retried(functools.partial(os.replace, f"{draft}{suffix}", f"{prefix}{suffix}"))

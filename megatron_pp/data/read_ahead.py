@@ -18,7 +18,7 @@ class ReadAhead:
     """
 
     def __init__(self, corpus: Corpus, cfg: TrainerConfig) -> None:
-        self._corpus, self._cfg = corpus, cfg
+        self._corpus, self._cfg, self._batch_size = corpus, cfg, cfg.global_batch_size
         self._thread = ThreadPoolExecutor(1, "data")
         self._ahead: dict[int, Future[Batch]] = {}
 
@@ -31,14 +31,14 @@ class ReadAhead:
     def train_batch(self, consumed: int) -> Batch:
         """A fault in a batch is raised here, at the step that needs it."""
         batch = (self._ahead.get(consumed) or self._read(consumed)).result()
-        following = consumed + self._cfg.global_batch_size
+        following = consumed + self._batch_size
         self._ahead = {following: self._read(following)}
         return batch
 
     def validation_batches(self) -> list[Batch]:
-        sizes = self._cfg.eval_iters, self._cfg.global_batch_size, self._cfg.micro_batch_size
+        sizes = self._cfg.eval_iters, self._batch_size, self._cfg.micro_batch_size
         return self._thread.submit(self._corpus.validation_batches, *sizes).result()
 
     def _read(self, consumed: int) -> Future[Batch]:
-        sizes = self._cfg.global_batch_size, self._cfg.micro_batch_size
+        sizes = self._batch_size, self._cfg.micro_batch_size
         return self._thread.submit(self._corpus.train_batch, consumed, *sizes)

@@ -1,38 +1,58 @@
-"""Decides what a JSON object or a Parquet row holds: a text, a conversation, or a prompt and its response."""
+"""Decides what a record holds: a text, a conversation, a prompt and its response, or token ids."""
 
-import logging
 from collections.abc import Iterable, Iterator
-from typing import Any
 
 from megatron_pp.config.data import RecordKeys
 from megatron_pp.data.chat import SIDE_KEYS, Chat, conversation, prompt_and_response
-from megatron_pp.data.fields import Fields, folded
+from megatron_pp.data.fields import Fields, Record, folded
+from megatron_pp.data.json_records import parsed_if_json
+from megatron_pp.data.notes import Notes
+from megatron_pp.data.token_records import BESIDE_IDS_KEYS, IDS_KEY, Tokens, token_documents
 from megatron_pp.errors import DataError
-
-logger = logging.getLogger(__name__)
 
 _CONVERSATION_KEYS = ("messages", "conversations", "conversation")
 _PROMPT_KEYS = ("prompt", "instruction", "question", "query", "problem")
 _RESPONSE_KEYS = ("response", "completion", "output", "answer", "solution")
+_CONTENT_KEYS = (*_CONVERSATION_KEYS, *_PROMPT_KEYS, *_RESPONSE_KEYS, IDS_KEY)
+
+
+def holds_content(keys: RecordKeys, field: str) -> bool:
+    return folded(field) in {folded(name) for name in (keys.text, keys.prompt, keys.response, *_CONTENT_KEYS) if name}
 
 
 def may_read(keys: RecordKeys, field: str) -> bool:
-    names = (keys.text, keys.prompt, keys.response, *_CONVERSATION_KEYS, *_PROMPT_KEYS, *_RESPONSE_KEYS, *SIDE_KEYS)
-    return folded(field) in {folded(name) for name in names if name}
+    return holds_content(keys, field) or folded(field) in (*SIDE_KEYS, *BESIDE_IDS_KEYS, "label")
 
 
-def read_records(records: Iterable[tuple[str, dict[str, Any]]], keys: RecordKeys) -> Iterator[str | Chat]:
-    for index, (where, values) in enumerate(records):
+def read_records(records: Iterable[Record], keys: RecordKeys, notes: Notes) -> Iterator[str | Chat | Tokens]:
+    for where, values in records:
         record = Fields(values, where)
         document = _document(record, keys)
-        if index == 0 and isinstance(document, str) and keys.text == "text" and _has_response(record):
-            logger.warning(
-                "%s has a response too, but its 'text' is trained on whole; set %s to none to train on responses only",
-                where,
-                keys.setting("text"),
-            )
-        if document:
+        if isinstance(document, list):
+            yield from document
+        elif isinstance(document, Chat) and _is_rejected(record):
+            notes["a response whose 'label' is false, the mark of a bad one, is left out"] += 1
+        elif document:
+            if len(values) > 1 and (note := _passed_over(record, document, keys)):
+                notes[note] += 1
             yield document
+
+
+def _is_rejected(record: Fields) -> bool:
+    """As in KTO's data. A number there is a class, and says nothing of the response."""
+    return (key := record.find("label")) is not None and folded(str(record.values[key])) == "false"
+
+
+def _passed_over(record: Fields, document: str | Chat, keys: RecordKeys) -> str | None:
+    setting = keys.setting("text")
+    if isinstance(document, str) and keys.text == "text" and _has_response(record):
+        return (
+            f"a record has a response too, but its 'text' is trained on whole; "
+            f"set {setting} to none to train on responses only"
+        )
+    if keys.text in (None, "text") and record.get(IDS_KEY):
+        return f"a record has {IDS_KEY!r} too, but its text is tokenized again; set {setting} to {IDS_KEY} to use those"
+    return None
 
 
 def _has_response(record: Fields) -> bool:
@@ -40,12 +60,11 @@ def _has_response(record: Fields) -> bool:
     return bool(present & {*_CONVERSATION_KEYS} or (present & {*_RESPONSE_KEYS} and present & {*_PROMPT_KEYS, "input"}))
 
 
-def _document(record: Fields, keys: RecordKeys) -> str | Chat:
+def _document(record: Fields, keys: RecordKeys) -> str | Chat | list[Tokens]:
     if not (keys.prompt or keys.response):
-        if keys.text and (key := record.find(keys.text)):
-            value = record.values[key]
-            is_chat = isinstance(value, list) and any(isinstance(item, dict) for item in value)
-            return conversation(record, key) if is_chat else record.text(key)
+        key = keys.text and record.find(keys.text)
+        if key and not (record.values[key] == "" and keys.text == "text" and _has_response(record)):
+            return _named_field(record, key)
         if keys.text not in (None, "text"):  # a field that the user named is never replaced by a guess
             raise _nothing_found(record, keys)
         if key := record.find(*_CONVERSATION_KEYS, fix=f"set {keys.setting('text')} to the right one"):
@@ -57,10 +76,24 @@ def _document(record: Fields, keys: RecordKeys) -> str | Chat:
     if not keys.prompt:
         prompt = prompt or record.find("input")
     if prompt is None or response is None:
+        if not (keys.prompt or keys.response) and (key := record.find(IDS_KEY)):
+            return token_documents(record, key)
         raise _nothing_found(record, keys)
     if prompt == response:
         raise record.error(f"{prompt!r} would be both prompt and response; name both fields, and different ones")
     return prompt_and_response(record, prompt, response)
+
+
+def _named_field(record: Fields, key: str) -> str | Chat | list[Tokens]:
+    value = record.values[key]
+    items = value if isinstance(value, list) else []
+    if folded(key) == IDS_KEY or (items and type(items[0]) is int):
+        return token_documents(record, key)
+    if any(isinstance(item, dict) for item in items) or (
+        folded(key) in _CONVERSATION_KEYS and parsed_if_json(value) is not value
+    ):
+        return conversation(record, key)
+    return record.text(key)
 
 
 def _nothing_found(record: Fields, keys: RecordKeys) -> DataError:

@@ -8,30 +8,44 @@ from pathlib import Path
 from typing import NamedTuple
 
 from megatron_pp.data.loss_mask import MASK_SUFFIX
+from megatron_pp.data.tokenizer_record import RECORD_SUFFIX
 from megatron_pp.errors import DataError
 
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 PARQUET_SUFFIXES = (".parquet", ".pq")
+ARROW_SUFFIXES = (".arrow", ".feather")
+CSV_SUFFIXES = (".csv", ".tsv")
 TEXT_SUFFIXES = (".txt", ".text", ".md")
 COMPRESSED_SUFFIXES = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz")
 _PAIR_SUFFIXES = (".bin", ".idx")
-_ABOUT_THE_DATA = re.compile(
-    r"(readme|licen[sc]e)(\.(md|txt))?|(dataset_(infos?|dict)|state)\.json|_success|thumbs\.db|desktop\.ini", re.I
+_OTHER_TOKEN_SUFFIXES = (".ds", ".npy")
+_READ_IN_A_FOLDER = (
+    (*JSON_SUFFIXES, *PARQUET_SUFFIXES, *TEXT_SUFFIXES, *_PAIR_SUFFIXES),
+    (*_OTHER_TOKEN_SUFFIXES, *ARROW_SUFFIXES),
+    CSV_SUFFIXES,
 )
+"""A folder is read for the first of these that it has. The later ones often describe the data, or repeat it."""
+_ABOUT_THE_DATA = re.compile(
+    r"(readme|licen[sc]e)(\.(md|txt))?|(dataset_(infos?|dict)|state)\.json|_success|thumbs\.db|desktop\.ini"
+    r"|cache-[0-9a-f]{16}.*\.arrow",
+    re.I,
+)
+_BESIDE_TOKENS = (MASK_SUFFIX, RECORD_SUFFIX, ".ds.index", ".ds.loss", ".ds.metadata")
 
 
 class Source(NamedTuple):
-    """Either `prefixes` or `files` is empty."""
+    """Either `token_files` or `files` is empty."""
 
-    prefixes: list[Path]
+    token_files: list[Path]
+    """A Megatron pair stands here as its .bin."""
     files: list[Path]
     passed_over: list[Path]
-    """Files of a folder that might be data, but have no suffix that says so."""
+    """Files of a folder that might be data, but have no suffix that says so, or not that of the rest."""
 
     def passed_over_warning(self) -> str:
         names = ", ".join(map(str, self.passed_over[:3])) + ", ..." * (len(self.passed_over) > 3)
         return (
-            f"passed over {len(self.passed_over):,} of unknown type ({names}); name such files by a glob to read them"
+            f"passed over {len(self.passed_over):,} of another type ({names}); name such files by a glob to read them"
         )
 
 
@@ -45,9 +59,9 @@ def find_source(name: str, prefer_folder: bool = False) -> Source:
     path = Path(os.path.expanduser(name))
     try:
         if path.is_file():
-            return _sorted_out(name, [path], [])
+            return _sorted_out(name, [path.with_suffix("") if path.name.endswith(".ds.index") else path], [])
         if not (prefer_folder and path.is_dir()) and (prefix := _prefix_of_pair(path)):
-            return Source([prefix], [], [])
+            return Source([Path(f"{prefix}.bin")], [], [])
         if path.exists() and not path.is_dir():
             raise DataError(f"{name} is a pipe or a device; save its content to a file, compressed if you like")
         named: list[Path] = []
@@ -59,8 +73,10 @@ def find_source(name: str, prefer_folder: bool = False) -> Source:
                 named.append(match)
     except OSError as error:
         raise DataError(f"cannot reach {error.filename or name}: {error.strerror}") from error
-    known = (*JSON_SUFFIXES, *PARQUET_SUFFIXES, *TEXT_SUFFIXES, *_PAIR_SUFFIXES, MASK_SUFFIX)
-    unknown = {file for file in in_folders if format_suffix(file) not in known and not _is_compressed_shard(file)}
+    in_folders = [file for file in in_folders if not file.name.endswith(_BESIDE_TOKENS)]
+    kinds = {file: JSON_SUFFIXES[0] if _is_compressed_shard(file) else format_suffix(file) for file in in_folders}
+    known = next((suffixes for suffixes in _READ_IN_A_FOLDER if not set(suffixes).isdisjoint(kinds.values())), ())
+    unknown = {file for file, kind in kinds.items() if kind not in known}
     return _sorted_out(name, sorted({*named, *set(in_folders) - unknown}), sorted(unknown - set(named)))
 
 
@@ -95,19 +111,24 @@ def _walk(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator[Path]:
 
 
 def _sorted_out(name: str, found: list[Path], passed_over: list[Path]) -> Source:
-    prefixes = sorted({path.with_suffix("") for path in found if path.suffix in _PAIR_SUFFIXES})
-    files = [path for path in found if path.suffix not in (*_PAIR_SUFFIXES, MASK_SUFFIX)]
-    if prefixes and files:
+    pairs = sorted({path.with_suffix("") for path in found if path.suffix in _PAIR_SUFFIXES})
+    others = [path for path in found if path.suffix not in _PAIR_SUFFIXES and not path.name.endswith(_BESIDE_TOKENS)]
+    tokens = [Path(f"{prefix}.bin") for prefix in pairs]
+    tokens += [path for path in others if path.suffix.lower() in _OTHER_TOKEN_SUFFIXES]
+    files = [path for path in others if path.suffix.lower() not in _OTHER_TOKEN_SUFFIXES]
+    if tokens and files:
         raise DataError(
-            f"{name} holds both tokenized data ({prefixes[0]}.bin) and text ({files[0]}), which may be the same "
-            f"documents twice; choose with a glob such as '{prefixes[0].parent}/*.bin'"
+            f"{name} holds both tokenized data ({tokens[0]}) and text ({files[0]}), which may be the same "
+            f"documents twice; choose with a glob such as '{tokens[0].parent}/*{tokens[0].suffix}'"
         )
-    if not prefixes and not files:
+    if not tokens and not files:
         raise DataError(
-            f"{name} holds no .bin/.idx, .jsonl, .json, .parquet, .txt or .md file; "
+            f"{name} holds no .bin/.idx, .jsonl, .json, .parquet, .txt, .md, .ds, .npy, .arrow, .csv or .tsv file; "
             "name other text files by a glob, such as 'src/**/*.py'"
         )
+    if packed := [file for file in files if format_suffix(file) in (".bin", *_OTHER_TOKEN_SUFFIXES)]:
+        raise DataError(f"{packed[0]} holds compressed token ids, which cannot be read at random; unpack it")
     for file in files:
         if not file.is_file():
             raise DataError(f"{file} is a broken link, a pipe or a device; restore it, or move it out of {name}")
-    return Source(prefixes, files, passed_over)
+    return Source(tokens, files, passed_over)

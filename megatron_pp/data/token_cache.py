@@ -1,39 +1,57 @@
 """Tokenizes text once, into a cache that many ranks and jobs can share."""
 
+import functools
 import hashlib
 import json
 import logging
 import shutil
 from pathlib import Path
+from typing import NamedTuple
 
 from filelock import FileLock
 
 from megatron_pp.data.encoding_pool import EncodingPool
-from megatron_pp.data.indexed import TokenStream
-from megatron_pp.data.tokenizer import HuggingFaceTokenizer, Tokenizer
+from megatron_pp.data.indexed import IndexedStream
+from megatron_pp.data.old_token_cache import adopt_version_1
+from megatron_pp.data.tokenizer import Tokenizer
+from megatron_pp.data.tokenizer_record import RECORD_SUFFIX, TokenizerRecord
 from megatron_pp.data.tokenizing import Read, tokenize_files
 from megatron_pp.errors import DataError
+from megatron_pp.files import write_synced
+from megatron_pp.retries import may_pass, retried
 
 logger = logging.getLogger(__name__)
 
-CACHE_FORMAT_VERSION = 1
+CACHE_FORMAT_VERSION = 2
 
 
-def cached_tokens(
-    name: str, files: list[Path], read: Read, reading: object, tokenizer: Tokenizer, cache_dir: Path
-) -> TokenStream:
-    """`reading` stands, as JSON, for any setting of `read` that changes the documents."""
-    stamps = [(str(file.resolve()), file.stat().st_size, file.stat().st_mtime_ns) for file in files]
-    entry = cache_dir / _digest(json.dumps([CACHE_FORMAT_VERSION, stamps, reading, tokenizer.fingerprint]))
-    if stream := _find(entry, name, tokenizer):
-        return stream
-    try:
+class Texts(NamedTuple):
+    """Files that are tokenized into one dataset."""
+
+    name: str
+    files: list[Path]
+    file_ids: list[str]
+    read: Read
+    reading: object
+    """Stands, as JSON, for any setting of `read` that changes the documents."""
+
+
+Entry = tuple[IndexedStream, TokenizerRecord]
+
+
+def cached_tokens(texts: Texts, tokenizer: Tokenizer, cache_dir: Path) -> Entry:
+    def find_or_build() -> Entry:
+        stamps = [(str(file.resolve()), file.stat().st_size, file.stat().st_mtime_ns) for file in texts.files]
+        key = [CACHE_FORMAT_VERSION, stamps, texts.file_ids, texts.reading, tokenizer.fingerprint]
+        entry = cache_dir / _digest(json.dumps(key))
+        if found := _find(entry, texts.name, tokenizer):
+            return found
         cache_dir.mkdir(parents=True, exist_ok=True)
-        with FileLock(f"{entry}.lock"):
-            if stream := _find(entry, name, tokenizer):  # another process built it while this one waited
-                return stream
-            logger.info("tokenizing %s into %s", name, cache_dir)
-            return _open_whole(_build(entry, name, files, read, tokenizer), name)
+        with FileLock(f"{entry}.lock"):  # another process may build it while this one waits
+            return _find(entry, texts.name, tokenizer) or _open(_build(entry, texts, stamps, tokenizer), texts.name)
+
+    try:
+        return retried(find_or_build)
     except OSError as error:
         raise DataError(
             f"cannot write the token cache in {cache_dir}: {error.strerror}; free space or set data_cfg.cache_dir"
@@ -46,35 +64,46 @@ def _digest(key: str) -> str:
 
 def _chat_entry(entry: Path, tokenizer: Tokenizer) -> Path:
     """Only chats depend on the template, so only their entries are named after it."""
-    template = tokenizer.chat_template if isinstance(tokenizer, HuggingFaceTokenizer) else None
+    template = tokenizer.chat_template
     return entry.with_name(f"{entry.name}-{_digest(template.fingerprint if template else '')}")
 
 
-def _find(entry: Path, name: str, tokenizer: Tokenizer) -> TokenStream | None:
-    return _open(entry, name) or _open(_chat_entry(entry, tokenizer), name)
-
-
-def _open_whole(entry: Path, name: str) -> TokenStream:
-    return TokenStream(entry / "tokens", name, json.loads((entry / "info.json").read_bytes())["highest_id"])
-
-
-def _open(entry: Path, name: str) -> TokenStream | None:
+def _find(entry: Path, name: str, tokenizer: Tokenizer) -> Entry | None:
     """None for an entry that is absent or damaged; either way it can be built again."""
-    try:
-        return _open_whole(entry, name)
-    except (OSError, ValueError, KeyError):
-        return None
+    for folder in (entry, _chat_entry(entry, tokenizer)):
+        try:
+            return _open(folder, name)
+        except DataError as error:
+            if may_pass(error):
+                raise
+    return None
 
 
-def _build(entry: Path, name: str, files: list[Path], read: Read, tokenizer: Tokenizer) -> Path:
+def _open(entry: Path, name: str) -> Entry:
+    stream, record = IndexedStream(entry / "tokens", name), TokenizerRecord.read(entry / f"tokens{RECORD_SUFFIX}")
+    if record is None or record.content_id != stream.content_id():
+        raise DataError(f"{entry} is damaged; delete it")
+    stream.known_highest_id = record.highest_id
+    return stream, record
+
+
+def _build(entry: Path, texts: Texts, stamps: list[tuple[str, int, int]], tokenizer: Tokenizer) -> Path:
     draft = entry.with_suffix(".partial")
     shutil.rmtree(draft, ignore_errors=True)
     draft.mkdir()
     try:
-        with EncodingPool(tokenizer) as pool:
-            written = tokenize_files(name, files, read, pool, draft / "tokens")
-        info = {"format_version": CACHE_FORMAT_VERSION, "source": name, "highest_id": written.highest_id}
-        (draft / "info.json").write_text(json.dumps(info))
+        written = adopt_version_1(
+            draft, stamps, texts.reading, tokenizer, functools.partial(texts.read, texts.files[0])
+        )
+        if written is None:
+            logger.info("tokenizing %s into %s", texts.name, entry.parent)
+            with EncodingPool(tokenizer) as pool:
+                written = tokenize_files(texts.name, texts.files, texts.read, pool, draft / "tokens")
+        record = TokenizerRecord.of(written, tokenizer, IndexedStream(draft / "tokens", texts.name).content_id())
+        write_synced(draft / f"tokens{RECORD_SUFFIX}", record.to_json())
+        write_synced(
+            draft / "info.json", json.dumps({"format_version": CACHE_FORMAT_VERSION, "source": texts.name}).encode()
+        )
         final = _chat_entry(entry, tokenizer) if written.has_mask else entry
         shutil.rmtree(final, ignore_errors=True)
         return draft.rename(final)  # readers see the whole entry or none of it

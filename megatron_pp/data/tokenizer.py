@@ -1,19 +1,20 @@
 """Text to token ids and back."""
 
+import bisect
 import contextlib
 import functools
 import hashlib
 import itertools
+import json
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from megatron_pp.data.chat_template import ChatTemplate
+from megatron_pp.data.chat_template import ChatTemplate, Rendered
+from megatron_pp.data.tokenizer_loading import transformers_tokenizer
 from megatron_pp.errors import DataError
-from megatron_pp.hub import find_file, read_json
 
 KEY = "data_cfg.tokenizer"
 _USUAL_END_TOKENS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[SEP]")
@@ -27,10 +28,13 @@ _CONTEXT_CHARS = 64
 class ByteTokenizer:
     """UTF-8 bytes. 255 never occurs in UTF-8, so it can end a document."""
 
+    chat_template = None
+
     def __init__(self) -> None:
-        self.vocab_size, self.fingerprint = 256, "bytes"
+        self.vocab_size, self.source, self.fingerprint = 256, "bytes", "bytes"
         self.end_token, self.end_id = "<|endoftext|>", 255
         self.start_ids: list[int] = []
+        self.added_tokens, self.special_ids = {self.end_id: self.end_token}, {self.end_id}
 
     def encode(self, texts: list[str]) -> list[np.ndarray]:
         return [np.frombuffer(text.encode(), dtype=np.uint8) for text in texts]
@@ -38,95 +42,105 @@ class ByteTokenizer:
     def decode(self, ids: Sequence[int]) -> str:
         return bytes(token for token in ids if token < self.end_id).decode(errors="replace")
 
-    def to_json(self) -> str:
-        """The same mapping as a tokenizer.json: byte-level BPE with no merges."""
+    @functools.cached_property
+    def base_vocab(self) -> dict[str, int]:
+        """As byte-level BPE spells bytes: printable ones as themselves, the others as characters from 256 up."""
         import tokenizers
 
-        # Printable bytes stand for themselves, and the others, in order, for the characters from 256 up.
         printable, stand_ins = set(tokenizers.pre_tokenizers.ByteLevel.alphabet()), map(chr, itertools.count(256))
         vocab = {chr(byte) if chr(byte) in printable else next(stand_ins): byte for byte in range(self.end_id)}
-        tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(vocab | {self.end_token: self.end_id}, []))
+        return vocab | {self.end_token: self.end_id}
+
+    def save(self, folder: Path) -> None:
+        """In files that transformers' AutoTokenizer reads: byte-level BPE with no merges."""
+        import tokenizers
+
+        tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(self.base_vocab, []))
         tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
         tokenizer.decoder = tokenizers.decoders.ByteLevel()
         tokenizer.add_special_tokens([self.end_token])
-        return tokenizer.to_str()
+        (folder / "tokenizer.json").write_text(tokenizer.to_str(), encoding="utf-8")
+        config = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": self.end_token}
+        (folder / "tokenizer_config.json").write_text(json.dumps(config, indent=2) + "\n")
 
 
 class HuggingFaceTokenizer:
+    """Whatever transformers loads. Text goes straight to the `tokenizers` library beneath it, where there is one."""
+
     def __init__(self, source: str, key: str = KEY) -> None:
         """`key` is the setting that named `source`."""
-        import tokenizers
-
-        self._key = key
-        path: Path | None = Path(source).expanduser()
-        if path is not None and path.is_file():
-            source = str(path.parent)
-        else:
-            path = find_file(source, "tokenizer.json", key)
-        if path is None:
-            raise DataError(f"{key}={source} has no tokenizer.json; save it with a fast tokenizer's save_pretrained")
-        try:
-            self._tokenizer = tokenizers.Tokenizer.from_file(str(path))
-        except Exception as error:  # the library raises the base class
-            raise DataError(f"{key}: {path} is not a readable tokenizer ({error}); restore the file") from error
-        # Saved limits would silently cut documents short.
-        self._tokenizer.no_truncation()
-        self._tokenizer.no_padding()
-        vocab = self._tokenizer.get_vocab()
+        self.source, self._key = source, key
+        self._theirs = theirs = transformers_tokenizer(source, key)
+        self._backend = getattr(theirs, "backend_tokenizer", None)
+        if self._backend is not None:  # saved limits would silently cut documents short
+            self._backend.no_truncation()
+            self._backend.no_padding()
+        vocab = theirs.get_vocab()
         self.vocab_size = max(vocab.values()) + 1
-        probe = self._tokenizer.encode("a")
-        self.start_ids = probe.ids[: [*probe.special_tokens_mask, 0].index(0)]
+        theirs.eos_token = theirs.eos_token or next((token for token in _USUAL_END_TOKENS if token in vocab), None)
+        if theirs.eos_token not in vocab:
+            raise DataError(
+                f"{key}={source} has no end-of-document token; name one as eos_token in its tokenizer_config.json"
+            )
+        self.end_token, self.end_id = theirs.eos_token, vocab[theirs.eos_token]
+        with self._reporting():
+            probe = theirs("a", return_special_tokens_mask=True)
+        self.start_ids: list[int] = probe["input_ids"][: [*probe["special_tokens_mask"], 0].index(0)]
         """What the tokenizer puts before each document."""
-        self.path, self.source = path, source
-        config = find_file(source, "tokenizer_config.json", key)
-        self._config = read_json(config) if config else {}
-        self.end_token = self._find_end_token()
-        self.end_id = vocab[self.end_token]
-        self.fingerprint = f"{hashlib.sha256(path.read_bytes()).hexdigest()}:{self.end_id}"
-
-    def _find_end_token(self) -> str:
-        stated = _token_text(self._config.get("eos_token"))
-        for token in [stated] if stated is not None else _USUAL_END_TOKENS:
-            if self._tokenizer.token_to_id(token) is not None:
-                return token
-        raise DataError(
-            f"{self._key}={self.source} has no end-of-document token; "
-            "name one of its tokens as eos_token in tokenizer_config.json"
-        )
+        added = getattr(theirs, "added_tokens_decoder", {})
+        self.added_tokens: dict[int, str] = {number: token.content for number, token in added.items()}
+        special = {number: token.content for number, token in added.items() if token.special}
+        self.special_ids = {self.end_id, *special}
+        has_template = bool(theirs.chat_template)
+        self.chat_template = ChatTemplate(theirs, (self.end_token, *special.values())) if has_template else None
 
     @functools.cached_property
-    def chat_template(self) -> ChatTemplate | None:
-        stated = self._config.get("chat_template")
-        try:
-            if path := find_file(self.source, "chat_template.jinja", self._key, required=False):
-                stated = path.read_text(encoding="utf-8-sig")
-            if not stated:
-                return None
-            sources = {"default": stated} if isinstance(stated, str) else {it["name"]: it["template"] for it in stated}
-        except (OSError, ValueError, KeyError, TypeError) as error:
-            raise DataError(f"{self._key}={self.source} has an unreadable chat template ({error}); fix it") from error
-        older = find_file(self.source, "special_tokens_map.json", self._key, required=False)
-        settings = [*(read_json(older) if older else {}).items(), *self._config.items()]
-        named = {name: text for name, value in settings if name.endswith("_token") and (text := _token_text(value))}
-        added = [token.content for token in self._tokenizer.get_added_tokens_decoder().values() if token.special]
-        return ChatTemplate(sources, named | {"eos_token": self.end_token}, (self.end_token, *added))
+    def base_vocab(self) -> dict[str, int]:
+        """Without the added tokens, which a tuned model's tokenizer often has more of."""
+        if self._backend is not None:
+            return self._backend.get_vocab(with_added_tokens=False)
+        return {token: number for token, number in self._theirs.get_vocab().items() if number < self._theirs.vocab_size}
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        """Of all that decides the tokens of a text."""
+        rules = self._backend.to_str() if self._backend is not None else repr(sorted(self._theirs.get_vocab().items()))
+        return f"{hashlib.sha256(rules.encode()).hexdigest()}:{self.start_ids}:{self.end_id}"
+
+    def save(self, folder: Path) -> None:
+        self._theirs.save_pretrained(folder)
 
     def encode(self, texts: list[str]) -> list[np.ndarray]:
         with self._reporting():
+            if self._backend is None:
+                return [np.array(self._ids(text), dtype=np.int32) for text in texts]
             cut = [self._pieces(text) for text in texts]
             encoded = self._encode_pieces([piece for pieces in cut for piece in pieces])
             return [np.concatenate([next(encoded) for _ in pieces]) for pieces in cut]
 
-    def encode_with_offsets(self, text: str) -> tuple[np.ndarray, list[tuple[int, int]]]:
-        """Ids, and the characters that each stands for."""
+    def encode_rendered(self, rendered: Rendered) -> tuple[np.ndarray, list[tuple[int, int]]]:
+        """The ids, and the spans counted in tokens. A token that straddles an edge is inside."""
+        text, spans = rendered
         with self._reporting():
-            (encoding,) = self._tokenizer.encode_batch([text], add_special_tokens=False)
-        return np.array(encoding.ids, dtype=np.int32), encoding.offsets
+            if self._backend is None:
+                ids = self._ids(text)
+                edges = [(len(self._ids(text[:start])), len(self._ids(text[:stop]))) for start, stop in spans]
+                return np.array(ids, dtype=np.int32), edges
+            (encoding,) = self._backend.encode_batch([text], add_special_tokens=False)
+        offsets = encoding.offsets
+        return np.array(encoding.ids, dtype=np.int32), [
+            (
+                bisect.bisect_right(offsets, start, key=lambda offset: offset[1]),
+                bisect.bisect_left(offsets, stop, key=lambda offset: offset[0]),
+            )
+            for start, stop in spans
+        ]
 
     def _encode_pieces(self, pieces: list[str]) -> Iterator[np.ndarray]:
+        assert self._backend is not None
         ends = itertools.accumulate(map(len, pieces))
         for _, group in itertools.groupby(zip(pieces, ends, strict=True), lambda pair: pair[1] // _CALL_CHARS):
-            for encoding in self._tokenizer.encode_batch_fast([piece for piece, _ in group], add_special_tokens=False):
+            for encoding in self._backend.encode_batch_fast([piece for piece, _ in group], add_special_tokens=False):
                 yield np.array(encoding.ids, dtype=np.int32)
 
     def _pieces(self, text: str) -> list[str]:
@@ -146,7 +160,7 @@ class HuggingFaceTokenizer:
         return [*pieces, text[start:]]
 
     def _ids(self, text: str) -> list[int]:
-        return self._tokenizer.encode(text, add_special_tokens=False).ids
+        return self._theirs.encode(text, add_special_tokens=False, verbose=False)
 
     @contextlib.contextmanager
     def _reporting(self) -> Iterator[None]:
@@ -156,12 +170,7 @@ class HuggingFaceTokenizer:
             raise DataError(f"{self._key}={self.source} cannot encode the text ({error}); use another") from error
 
     def decode(self, ids: Sequence[int]) -> str:
-        return self._tokenizer.decode(list(ids))
-
-
-def _token_text(setting: Any) -> str | None:
-    text = setting.get("content") if isinstance(setting, dict) else setting
-    return text if isinstance(text, str) else None
+        return self._theirs.decode(list(ids), skip_special_tokens=True)
 
 
 Tokenizer = ByteTokenizer | HuggingFaceTokenizer

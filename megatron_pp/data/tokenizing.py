@@ -14,41 +14,36 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 from megatron_pp.data.dataset_writer import Written, write_dataset
 from megatron_pp.data.documents import Document
 from megatron_pp.data.encoding_pool import EncodingPool
+from megatron_pp.data.notes import Notes
 from megatron_pp.data.sources import format_suffix
 from megatron_pp.data.text_file import Advance
-from megatron_pp.data.tokenizer import HuggingFaceTokenizer
 from megatron_pp.errors import DataError
 
 logger = logging.getLogger(__name__)
 
-Read = Callable[[Path, Advance], Iterable[Document]]
+Read = Callable[[Path, Advance, Notes], Iterable[Document]]
 _LINE_SECONDS = 10.0
 
 
 def tokenize_files(name: str, files: list[Path], read: Read, pool: EncodingPool, prefix: Path) -> Written:
     """`name` is what messages call the files together."""
-    written, tokenizer = Written(), pool.tokenizer
+    written = Written()
     empty: list[Path] = []
     with _Progress(sum(file.stat().st_size for file in files), written) as progress:
-        documents = _documents(files, read, progress.advance, empty)
-        write_dataset(prefix, pool.encode(documents), tokenizer.vocab_size, written)
+        documents = _documents(files, read, progress.advance, written.notes, empty)
+        write_dataset(prefix, pool.encode(documents), pool.tokenizer.vocab_size, written)
     if not written.documents:
-        raise DataError(f"{name} holds no text; name a file that does")
+        reasons = "".join(f" ({note})" for note in written.notes)
+        raise DataError(f"{name} holds no text{reasons}; name a file that does")
     if shards := [file for file in empty if format_suffix(file) != ".py"]:  # an empty __init__.py is no fault
-        logger.warning("%d of %d files hold no text, such as %s", len(shards), len(files), shards[0])
-    if written.has_mask and isinstance(tokenizer, HuggingFaceTokenizer) and not tokenizer.chat_template:
-        logger.warning(
-            "%s has no chat template, so a prompt is joined to its response as it is, "
-            "and a conversation gets 'User:' and 'Assistant:' lines",
-            tokenizer.source,
-        )
+        written.notes[f"a file holds no text, such as {shards[0]}"] = len(shards)
     return written
 
 
-def _documents(files: list[Path], read: Read, advance: Advance, empty: list[Path]) -> Iterator[Document]:
+def _documents(files: list[Path], read: Read, advance: Advance, notes: Notes, empty: list[Path]) -> Iterator[Document]:
     for file in files:
         document = None
-        for document in read(file, advance):
+        for document in read(file, advance, notes):
             yield document
         if document is None:
             empty.append(file)

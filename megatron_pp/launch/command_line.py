@@ -15,14 +15,16 @@ import torch.distributed as dist
 from megatron_pp.config.experiment import Experiment
 from megatron_pp.config.overrides import apply_overrides, full_key
 from megatron_pp.config.schema import checked, flatten, walk
-from megatron_pp.data.corpus import indexed_prefix
+from megatron_pp.data.datasets import require_exists
 from megatron_pp.errors import ConfigError, DataError, HubError, MegatronPPError, TrainingError, TrainingStopped
 from megatron_pp.launch.job_folder import has_job_folder, tell_script
-from megatron_pp.launch.process import Place, current_place, started_by_torchrun
+from megatron_pp.launch.process import Place, abandon_job, current_place, started_by_torchrun
+from megatron_pp.launch.run_folder import resolved_for_run
 from megatron_pp.launch.slurm import requeue_job
 from megatron_pp.launch.stopping import SavedAndInterrupted
 from megatron_pp.monitor.describe import describe_model
 from megatron_pp.monitor.terminal import log_to_terminal
+from megatron_pp.retries import may_pass
 from megatron_pp.tuning.pins import pins_of
 
 EXIT_FAILED = 1
@@ -58,9 +60,12 @@ def reporting_errors() -> Iterator[None]:
     try:
         yield
     except KeyboardInterrupt:
+        abandon_job()
         sys.exit(EXIT_INTERRUPTED)
     except MegatronPPError as error:
-        if isinstance(error, ConfigError | DataError | TrainingError) and not isinstance(error, HubError):
+        abandon_job()
+        may_go_better = isinstance(error, HubError) or may_pass(error)
+        if isinstance(error, ConfigError | DataError | TrainingError) and not may_go_better:
             tell_script("no-restart")  # it would only happen again
         if not error.on_every_rank or current_place().local_rank == 0:
             print(f"error: {error}", file=sys.stderr, flush=True)
@@ -96,13 +101,17 @@ def _read_command_line(experiment: Experiment, argv: Sequence[str] | None, place
 
 def _resolve(asked: Experiment, overrides: Sequence[str], world_size: int) -> Experiment:
     """A pretrained model or a saved adapter may replace a recipe's architecture, but not what was typed with it."""
-    resolved = asked.resolved(world_size)
+    resolved = resolved_for_run(asked, world_size)
     pins_of(resolved.model_cfg, resolved.optim_cfg)  # so that --dry-run finds a misspelt kernel too
     typed = {full_key(type(asked), override) for override in overrides}
     cfg, theirs = resolved.model_cfg, resolved.model_cfg.architecture()
+    if cfg.moe is None and asked.model_cfg.moe and (keys := [key for key in typed if key.startswith("model_cfg.moe.")]):
+        raise ConfigError(
+            f"{min(keys)} has no effect, since model_cfg.pretrained={cfg.pretrained} has no experts; drop it"
+        )
     for key, value in asked.model_cfg.architecture().items():
         if key in typed and value not in (None, theirs.get(key)):
-            is_lora = cfg.lora and key.startswith("model_cfg.lora.")
+            is_lora = key.startswith("model_cfg.lora.") or not cfg.pretrained
             source = f"lora.adapter={cfg.lora.adapter}" if cfg.lora and is_lora else f"pretrained={cfg.pretrained}"
             raise ConfigError(
                 f"{key}={value} contradicts model_cfg.{source}, which sets it to {theirs.get(key)}; drop one of the two"
@@ -152,7 +161,7 @@ def check_without_data(asked: Experiment, overrides: Sequence[str], world_size: 
     exp, doubts = resolve_offline(asked, overrides, world_size)
     for path in exp.data_cfg.paths:
         try:
-            indexed_prefix(path)
+            require_exists(path)
         except DataError as error:
             doubts.append(str(error))
     return exp, doubts

@@ -1,6 +1,8 @@
 """This process's place in its job, as the variables of torchrun or srun give it."""
 
+import atexit
 import os
+import sys
 import time
 from datetime import timedelta
 from typing import NamedTuple
@@ -22,6 +24,7 @@ from megatron_pp.launch.open_files import make_room_for
 from megatron_pp.launch.rendezvous import store_at, store_beside_torchruns
 
 _TELLING_SECONDS = 10
+_SETTLING_SECONDS = 0.2
 
 
 class Place(NamedTuple):
@@ -74,7 +77,21 @@ def join_job(timeout: timedelta | None = None) -> torch.device:
             backend_for(device), timeout=timeout, store=store, rank=place.rank, world_size=place.world_size
         )
         torch.set_num_threads(shared_threads(place))
+        atexit.register(_leave_job)
     return device
+
+
+def abandon_job() -> None:
+    """For a rank that ends in an error. Leaving in good order could wait for ranks that are waiting for it."""
+    atexit.unregister(_leave_job)
+
+
+def _leave_job() -> None:
+    """Ends the process group that `join_job` started, unless the program has, or is ending in an exception."""
+    if dist.is_initialized() and not hasattr(sys, "last_value"):
+        dist.destroy_process_group()
+        # Gloo's threads let go of a collective's tensors after it returns, and abort if Python has shut down by then.
+        time.sleep(_SETTLING_SECONDS)
 
 
 def _card_index(place: Place) -> int:

@@ -73,7 +73,9 @@ def read_adapter(source: str, cfg: MegatronPPModelConfig, fingerprint: str, chun
         embedding, head = tensors.get("model.embed_tokens.weight"), tensors.pop("lm_head.weight", None)
         if embedding is None or head is None or not torch.equal(embedding, head):
             raise _needs_own_model(source, "keeps the embedding and the head apart, and this model ties them")
-    if whole := sorted(f"{module}.weight" for module in files.saved.values() if f"{module}.weight" in tensors.keys() - expected.keys()):
+    if whole := sorted(
+        f"{module}.weight" for module in files.saved.values() if f"{module}.weight" in tensors.keys() - expected.keys()
+    ):
         raise _needs_own_model(source, f"brings its own {whole[0]}, where this model has the base's")
     for name, shape in expected.items():
         if name not in tensors or tensors[name].shape != shape:

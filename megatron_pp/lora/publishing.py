@@ -1,11 +1,12 @@
 """A LoRA run's adapters/ and broadcasts/ folders."""
 
+import os
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from megatron_pp.checkpoint.history import prune, step_folder
+from megatron_pp.checkpoint.resume import KEEP_BROADCASTS, KEEP_CHECKPOINTS, Position
 from megatron_pp.config.experiment import Experiment
-from megatron_pp.errors import CheckpointError
 
 if TYPE_CHECKING:
     from megatron_pp.packed_model import PackedModel
@@ -14,10 +15,10 @@ ADAPTERS_FOLDER, BROADCASTS_FOLDER = "adapters", "broadcasts"
 
 
 def publish_adapters(
-    exp: Experiment, model: "PackedModel", run_folder: Path, step: int, saves_checkpoint: bool
+    exp: Experiment, model: "PackedModel", run_folder: Path, position: Position, saves_checkpoint: bool
 ) -> None:
-    """Writes what is due after `step`. It comes before that step's checkpoint, so a resume finds it there."""
-    lora = exp.model_cfg.lora
+    """Writes what is due after a step. It comes before that step's checkpoint, so a resume finds it there."""
+    lora, step, mesh = exp.model_cfg.lora, position.step, model.mesh
     if lora is None:
         return
     interval = lora.broadcast_interval
@@ -25,15 +26,13 @@ def publish_adapters(
     if interval is not None:
         broadcasts = interval > 0 and (step % interval == 0 or step == exp.trainer_cfg.last_step)
     due = {
-        ADAPTERS_FOLDER: (saves_checkpoint, exp.checkpoint_cfg.keep),
-        BROADCASTS_FOLDER: (broadcasts, lora.keep_broadcasts),
+        ADAPTERS_FOLDER: (saves_checkpoint, exp.checkpoint_cfg.keep, KEEP_CHECKPOINTS),
+        BROADCASTS_FOLDER: (broadcasts, lora.keep_broadcasts, KEEP_BROADCASTS),
     }
-    for name, (is_due, keep) in due.items():
-        if is_due:
-            model.save_adapter(step_folder(run_folder / name, step))
-            with model.mesh.failing_together():
-                try:
-                    if model.mesh.rank == 0:
-                        prune(run_folder / name, keep)
-                except OSError as error:
-                    raise CheckpointError(f"cannot remove {error.filename}: {error.strerror}") from error
+    for name, (is_due, keep, keep_key) in due.items():
+        folder = step_folder(run_folder / name, step)
+        # It is there already if this step's save is being tried again.
+        if is_due and not any(mesh.highest(mesh.rank == 0 and os.path.exists(folder))):
+            model.save_adapter(folder)
+            if mesh.rank == 0:
+                prune(folder.parent, keep, position.spared_up_to.get(keep_key, -1))

@@ -1,15 +1,21 @@
 """Hooks into a run, for recipes and for the built-in monitors."""
 
 import contextlib
+import copy
 import math
+import operator
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
 from megatron_pp.config.experiment import Experiment
+from megatron_pp.config.schema import flatten
 from megatron_pp.errors import ConfigError, TrainingError
 from megatron_pp.packed_model import PackedModel
+
+_READ_ONCE = ("model_cfg", "data_cfg", "optim_cfg", "trainer_cfg.global_batch_size", "trainer_cfg.seed")
+_read_once = operator.attrgetter(*_READ_ONCE)
 
 
 @dataclass
@@ -61,6 +67,7 @@ class Callbacks:
 
     def __init__(self, callbacks: Sequence[Callback], run: Run) -> None:
         self._callbacks, self.run = callbacks, run
+        self._as_started = copy.deepcopy(run.experiment)
 
     def __enter__(self) -> Self:
         with contextlib.ExitStack() as stack:
@@ -68,6 +75,7 @@ class Callbacks:
                 if isinstance(callback, contextlib.AbstractContextManager):
                     stack.enter_context(callback)
                 callback.on_start(self.run)
+            self._require_unchanged()
             self._closing = stack.pop_all()
         return self
 
@@ -82,6 +90,18 @@ class Callbacks:
     def on_step(self) -> None:
         for callback in self._callbacks:
             callback.on_step(self.run)
+        self._require_unchanged()
+
+    def _require_unchanged(self) -> None:
+        """These settings were used at start-up. A change would be ignored, yet saved as if it had been honoured."""
+        before, now = self._as_started, self.run.experiment
+        if _read_once(before) != _read_once(now):
+            old, new = (flatten(asdict(exp)) for exp in (before, now))
+            keys = [key for key in old | new if old.get(key) != new.get(key) and key.startswith(_READ_ONCE)]
+            raise ConfigError(
+                f"a callback changed {', '.join(keys)}, which a running job cannot follow; "
+                "stop the run with run.stop(), and resume it with the new value"
+            )
 
     def on_log(self, metrics: dict[str, Any]) -> None:
         for callback in self._callbacks:

@@ -30,40 +30,47 @@ def curve_writers(cfg: MonitorConfig, mesh: Mesh) -> list[Callback]:
 
 class TensorBoard(Callback):
     _writer: Any = None
+    _faults = _lines_to_wait = 0
 
     def __enter__(self) -> Self:
         return self
 
     def on_start(self, run: Run) -> None:
+        # The purge hides what an earlier job logged after the checkpoint that this one resumes from.
+        self._open(run, purge_step=run.step + 1)
+
+    def _open(self, run: Run, purge_step: int) -> None:
         from torch.utils.tensorboard import SummaryWriter  # slow, and most commands never need it
 
-        with self._giving_up_on_a_fault():
-            # The purge hides what an earlier job logged after the checkpoint that this one resumes from.
-            self._writer = SummaryWriter(str(run.output_dir / "tensorboard"), purge_step=run.step + 1, flush_secs=10)
+        with self._pausing_at_a_fault():
+            self._writer = SummaryWriter(str(run.output_dir / "tensorboard"), purge_step=purge_step, flush_secs=10)
 
     def on_log(self, run: Run, metrics: dict[str, Any]) -> None:
-        with self._giving_up_on_a_fault():
+        self._lines_to_wait -= 1
+        if self._writer is None and self._lines_to_wait <= 0:
+            self._open(run, purge_step=run.step)
+        with self._pausing_at_a_fault():
             for key, value in metrics.items():
                 if self._writer and key != "step":
                     self._writer.add_scalar(key, float(value), run.step)
 
     def on_checkpoint(self, run: Run, folder: Path) -> None:
-        with self._giving_up_on_a_fault():
+        with self._pausing_at_a_fault():
             if writer := self._writer:  # these steps never run again, so a kill must not lose them
                 writer.flush()
 
     def __exit__(self, *_: object) -> None:
-        with self._giving_up_on_a_fault():
+        with self._pausing_at_a_fault():
             if self._writer:
                 self._writer.close()
 
     @contextlib.contextmanager
-    def _giving_up_on_a_fault(self) -> Iterator[None]:
+    def _pausing_at_a_fault(self) -> Iterator[None]:
         try:
             yield
         except OSError as error:
-            self._writer = None
-            logger.warning("cannot write TensorBoard's curves (%s); training goes on without them", error)
+            self._writer, self._lines_to_wait, self._faults = None, 10**self._faults, self._faults + 1
+            logger.warning("cannot write TensorBoard's curves (%s); training goes on, and tries again later", error)
 
 
 class WeightsAndBiases(Callback):

@@ -4,6 +4,7 @@ import math
 
 import torch
 
+from megatron_pp.checkpoint.resume import Position
 from megatron_pp.config.compile import fill_from_level
 from megatron_pp.config.experiment import Experiment
 from megatron_pp.config.model import MegatronPPModelConfig
@@ -11,6 +12,8 @@ from megatron_pp.data.corpus import Corpus
 from megatron_pp.kernels.device import backend_for, device_name
 from megatron_pp.lora.inject import adapter_shapes
 from megatron_pp.parallel.stage_split import choose_layout, workload_of
+
+_PATHS_SHOWN = 50
 
 
 def describe_model(exp: Experiment, world_size: int, device: torch.device | None) -> list[str]:
@@ -30,10 +33,23 @@ def describe_model(exp: Experiment, world_size: int, device: torch.device | None
     ]
 
 
-def describe_data(exp: Experiment, corpus: Corpus) -> str:
-    names = exp.data_cfg.paths
+def describe_data(exp: Experiment, corpus: Corpus, position: Position) -> list[str]:
+    """The whole, and then how far the run will take each path."""
+    names, cfg = exp.data_cfg.paths, exp.trainer_cfg
     source = ", ".join(names) if len(names) <= 3 else f"{len(names)} datasets"
-    return f"data: {source}; {corpus.train_tokens:,} training and {corpus.validation_tokens:,} validation tokens"
+    whole = f"data: {source}; {corpus.train_tokens:,} training and {corpus.validation_tokens:,} validation tokens"
+    end = position.samples + max(0, cfg.train_iters - position.step) * cfg.global_batch_size
+    cursors = {cursor.source: cursor for cursor in corpus.history.phases[-1].cursors_at(end)}
+    done, sizes = [0.0] * len(names), [0] * len(names)
+    for dataset in corpus.datasets:
+        cursor = cursors[dataset.content_id]
+        done[dataset.path] += cursor.epochs_done * cursor.per_epoch
+        sizes[dataset.path] += cursor.per_epoch
+    epochs = sorted(
+        ((samples / size, name) for samples, size, name in zip(done, sizes, names, strict=True)), reverse=True
+    )
+    lines = [f"  {name}: {count:,.2f} epochs by step {cfg.train_iters}" for count, name in epochs[:_PATHS_SHOWN]]
+    return [whole, *lines, *[f"  {len(names) - _PATHS_SHOWN:,} more, with fewer"] * (len(names) > _PATHS_SHOWN)]
 
 
 def _adapters(cfg: MegatronPPModelConfig) -> list[str]:

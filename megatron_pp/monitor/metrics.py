@@ -1,6 +1,5 @@
 """The lines of metrics.jsonl."""
 
-import math
 from typing import Any
 
 import torch
@@ -30,7 +29,7 @@ class Metrics:
         self._flops += self._flop_count.of(*self._model.last_pass)
 
     def line(
-        self, step: int, loss: float, grad_norm: float, lr: float, tokens: int, val_loss: float | None
+        self, step: int, loss: float, grad_norm: float, lr: float, tokens: int, val_loss: float | None, updated: bool
     ) -> dict[str, Any]:
         """Speed covers the training steps since the previous line."""
         mesh = self._model.mesh
@@ -55,6 +54,6 @@ class Metrics:
             line |= {"expert_load_max": relative_load.max().item(), "expert_load_min": relative_load.min().item()}
         if val_loss is not None:
             line["val_loss"] = val_loss
-        if not math.isfinite(grad_norm):
+        if not updated:
             line["skipped"] = True
         return line

@@ -30,11 +30,15 @@ class NanCheck:
     def _record(self, place: int, _module: Any, _args: Any, output: Tensor) -> None:
         self._failed[place] |= ~torch.stack(output.detach().aminmax()).isfinite().all()
 
-    def raise_if_failed(self) -> None:
-        failed = self._mesh.max(self._failed).tolist()
+    def forget(self) -> None:
         self._failed.zero_()
-        if any(failed):
-            raise TrainingError(
-                f"the output of {self._places[failed.index(1)]} is not finite; lower optim_cfg.lr, "
-                "or set model_cfg.check_nan=false to skip such steps"
-            )
+
+    def take_failure(self) -> TrainingError | None:
+        """The same on every rank."""
+        failed = self._mesh.max(self._failed).tolist()
+        if not any(failed):
+            return None
+        return TrainingError(
+            f"the output of {self._places[failed.index(1)]} is not finite; lower optim_cfg.lr, "
+            "or set model_cfg.check_nan=false to skip such steps"
+        )

@@ -13,6 +13,7 @@ from megatron_pp.monitor.timeline import as_svg
 from megatron_pp.parallel.mesh import Mesh
 from megatron_pp.parallel.pipeline import Pipeline
 from megatron_pp.parallel.schedules import Action, Span, idle_share
+from megatron_pp.retries import may_pass, retried
 
 logger = logging.getLogger(__name__)
 
@@ -41,15 +42,21 @@ def profiling(pipeline: Pipeline, mesh: Mesh, folder: Path) -> Iterator[None]:
     profile = torch.profiler.profile() if mesh.stage.rank == 0 else None
     with profile or contextlib.nullcontext(), measuring_timeline(pipeline, mesh) as timeline:
         yield
+
+    def write_timeline() -> None:
+        (folder / "timeline.svg").write_text(as_svg(timeline, folder.name.replace("_", " ")), encoding="utf-8")
+
     with mesh.failing_together():
         try:
             if profile:
-                folder.mkdir(parents=True, exist_ok=True)
+                retried(lambda: folder.mkdir(parents=True, exist_ok=True))
                 profile.export_chrome_trace(str(folder / f"rank_{mesh.rank}.json"))
             if timeline:
-                (folder / "timeline.svg").write_text(as_svg(timeline, folder.name.replace("_", " ")), encoding="utf-8")
+                retried(write_timeline)
                 logger.info("profile: the pipeline was %.1f%% idle; see %s", 100 * idle_share(timeline), folder)
         except OSError as error:
-            raise ConfigError(
-                f"cannot write {folder}: {error.strerror}; free space, or unset trainer_cfg.profile_steps"
-            ) from error
+            if not may_pass(error):
+                raise ConfigError(
+                    f"cannot write {folder}: {error.strerror}; fix the folder, or unset trainer_cfg.profile_steps"
+                ) from error
+            logger.warning("cannot write %s (%s); training goes on without this profile", folder, error.strerror)

@@ -21,6 +21,8 @@ def _print(text: str, stream: TextIO) -> None:
     except BrokenPipeError:  # Ctrl-C also ends a `| tee`, and the run has yet to save
         with open(os.devnull, "w") as nowhere:
             os.dup2(nowhere.fileno(), stream.fileno())
+    except OSError:  # a log on a disk that is full or failing must not end the run
+        pass
 
 
 class _TerminalHandler(logging.Handler):
@@ -89,7 +91,7 @@ class ProgressDisplay:
             status += f" | busiest expert {line['expert_load_max']:.1f}x"
         notes = f" | val_loss {line['val_loss']:.4f}" if "val_loss" in line else ""
         if line.get("skipped"):
-            notes += " | skipped: the gradient is not finite"
+            notes += f" | skipped: {'there are no targets' if line['grad_norm'] == 0 else 'the gradient is not finite'}"
         self._bar.update(self._task, completed=line["step"], description=status)
         if notes or not self._has_bar:
             _print(f"step {line['step']}/{self._total} | {status}{notes}", sys.stdout)

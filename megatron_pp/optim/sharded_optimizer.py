@@ -22,7 +22,7 @@ class StepResult(NamedTuple):
     """The same on every rank."""
 
     success: bool
-    """False if the gradient was not finite. Then nothing changed, the learning-rate schedule included."""
+    """False if the gradient was not finite, or there were no targets. Then nothing changed, not even the schedule."""
     grad_norm: float
     """Of the whole model, before clipping."""
     num_zeros: int
@@ -64,10 +64,11 @@ class ShardedOptimizer:
         self.state = [{name: tensor.to(device) for name, tensor in state.items()} for state in self.state]
 
     @torch.no_grad()
-    def step(self) -> StepResult:
+    def step(self, had_targets: bool) -> StepResult:
+        """Without targets, momentum and weight decay would still move the weights. A caller's loss may need none."""
         self._data_parallel.sum_tied_gradients()
         norm, zeros = self._measure_gradients()
-        success = math.isfinite(norm)
+        success = math.isfinite(norm) and (had_targets or norm > 0)
         if success:
             limit = self.cfg.clip_grad or math.inf
             self._update(divisor=norm / limit if norm > limit else None)

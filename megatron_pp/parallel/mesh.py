@@ -11,10 +11,11 @@ import torch.distributed as dist
 from torch import Tensor
 
 from megatron_pp.config.parallel import ParallelConfig
-from megatron_pp.errors import MegatronPPError
+from megatron_pp.errors import MegatronPPError, TrainingError
 from megatron_pp.kernels.collectives import Peers, sparing_options
 from megatron_pp.kernels.device import HOST, calm_socket_threads, use_expandable_segments
 from megatron_pp.launch.process import Place, current_place, join_job
+from megatron_pp.retries import may_pass
 
 Value = TypeVar("Value")
 
@@ -169,18 +170,32 @@ class Mesh:
 
     @contextlib.contextmanager
     def failing_together(self) -> Iterator[None]:
-        """If the body fails on any rank, all raise that error. No rank may be left waiting inside it."""
-        failure = None
+        """If the body fails on any rank, all raise. No rank may be left waiting inside it."""
         try:
             yield
-        except MegatronPPError as error:
-            failure = error
-        if first := self.first_of(failure):
-            raise shared_failure(first)
+        except Exception as error:
+            self.raise_together(error)
+        self.raise_together(None)
+
+    def raise_together(self, own: Exception | None, as_it_is: bool = False) -> None:
+        """Our own errors reach every rank. Any other is raised as it is where it arose, and described elsewhere."""
+        told = None if own is None else portable(own)
+        if first := self.first_of(told):
+            raise own if own is not None and (as_it_is or told is not own) else shared_failure(first)
+
+
+def portable(error: Exception) -> MegatronPPError:
+    """What other ranks are told of an error. A caller's exception might not survive pickling."""
+    if isinstance(error, MegatronPPError) and type(error).__module__ == MegatronPPError.__module__:
+        error.is_passing = may_pass(error)
+        return error
+    described = TrainingError(f"{type(error).__name__}: {error}")
+    described.is_passing = True  # it may be a fault of that rank's hardware, which a restart would get past
+    return described
 
 
 def shared_failure(first: FirstValue) -> MegatronPPError:
     """One rank's error, as every rank raises it."""
     error = first.value if first.from_all else type(first.value)(f"on rank {first.rank}: {first.value}")
-    error.on_every_rank = True
+    error.on_every_rank, error.is_passing = True, first.value.is_passing
     return error

@@ -51,7 +51,7 @@ class Passes:
         self._nan_check = NanCheck(list(model.decoders.values()), cfg.num_layers, mesh) if cfg.check_nan else None
         self._tapping = Tapping(model.decoders.values())
         self._converted = ConvertedWeights(model.decoders.values(), model.buckets)
-        self._shape = (1, 1)
+        self._shape, self._failure = (1, 1), pipeline.failure
         self._compiled_for: set[bool] = set()
         self.last_size = (0, 0)
         """Of the last pass with a loss, over all data ranks: real tokens, and pairs of them that attend."""
@@ -59,12 +59,18 @@ class Passes:
     def loss(self, batches: list[MicroBatch], loss_fn: LogitsFn | None, training: Training | None) -> LossResult:
         mesh = self._mesh
         local = sum((batch.counts(self._cfg.sliding_window) for batch in batches), torch.zeros(3, dtype=torch.int64))
-        counts = mesh.sum_over_dp(to_device(local, mesh.device))
-        batches, inputs = self._prepare(batches, train=training is not None)
-        if training is not None:
-            inputs = self._for_training(inputs, batches, training, real_tokens=counts[1])
-        share = self._run(batches, inputs, loss_fn, 1 / counts[0].clamp(min=1), training)
-        loss, targets, tokens, pairs = torch.cat([mesh.sum(share)[None], counts.double()]).tolist()
+        with self._failure.one_pass():
+            counts = mesh.sum_over_dp(to_device(local, mesh.device))
+            batches, inputs = self._prepare(batches, train=training is not None)
+            if training is not None:
+                inputs = self._for_training(inputs, batches, training, real_tokens=counts[1])
+            share = self._run(batches, inputs, loss_fn, 1 / counts[0].clamp(min=1), training)
+            # A failure travels with the loss, so that a pass without one pays nothing for it.
+            totals = mesh.sum(torch.stack([share, torch.full_like(share, bool(self._failure))]))
+            loss, failures, targets, tokens, pairs = torch.cat([totals, counts.double()]).tolist()
+            not_finite = self._nan_check.take_failure() if self._nan_check else None
+            if failures or not_finite:
+                self._failure.raise_on_all(not_finite)
         self.last_size = int(tokens), int(pairs)
         return LossResult(loss, int(targets))
 
@@ -75,7 +81,9 @@ class Passes:
             outputs.append(output_fn(logits, batch) if output_fn else logits)
             return logits.new_zeros(())
 
-        self._run(*self._prepare(batches, train=False), collect, torch.ones((), device=self._mesh.device), None)
+        with self._failure.one_pass():
+            self._run(*self._prepare(batches, train=False), collect, torch.ones((), device=self._mesh.device), None)
+            self._failure.raise_on_all(self._nan_check.take_failure() if self._nan_check else None)
         return outputs
 
     def _prepare(self, batches: list[MicroBatch], train: bool) -> tuple[list[MicroBatch], list[DeviceBatch]]:
@@ -130,7 +138,7 @@ class Passes:
             twins = self._mesh.tensor  # the ranks that get this same loss
             if logits_fn is not None and batches[index].given:
                 logits = whole_logits(stage(x, pack), self._cfg.sizes.vocab, self._mesh)
-                loss, twins = _call_on_logits(logits_fn, logits, batches[index]) * scale, self._mesh.sequence
+                loss, twins = self._callers_loss(logits_fn, logits, batches[index]) * scale, self._mesh.sequence
             elif self._cfg.fused_loss:
                 loss = stage(x, pack, (targets, scale))
             else:
@@ -139,6 +147,8 @@ class Passes:
                 total.add_(loss.detach())
             return loss
 
+        if self._nan_check:
+            self._nan_check.forget()
         if training:
             training.data_parallel.begin_backward(len(batches))
         if batches:
@@ -146,15 +156,23 @@ class Passes:
             watching = self._compiler.watching(kind) if self._compiler else contextlib.nullcontext()
             with watching, self._converted.in_use():
                 try:
-                    self._compile_at_once(inputs[0].pack, train=training is not None)
+                    with self._failure.stopping_at_one("compiling"):
+                        self._compile_at_once(inputs[0].pack, train=training is not None)
                     self._pipeline.run(step, len(batches), self._new_stream, train=training is not None)
                 finally:
                     self._tapping.remove_taps()
         if training:
             training.data_parallel.finish_backward()
-        if self._nan_check:
-            self._nan_check.raise_if_failed()
         return total
+
+    def _callers_loss(self, logits_fn: LogitsFn, logits: Tensor, batch: MicroBatch) -> Tensor:
+        """If the caller's function fails, a stand-in keeps this rank's backward in step with its peers'."""
+        if not self._failure:
+            try:
+                return _call_on_logits(logits_fn, logits, batch)
+            except Exception as error:
+                self._failure.note(error)
+        return logits[0, 0, 0].float() * 0
 
     def _compile_at_once(self, pack: Pack, train: bool) -> None:
         """Before its first pass, each stage runs one block of each kind on noise, and throws the result away.
@@ -189,4 +207,9 @@ def _call_on_logits(logits_fn: LogitsFn, logits: Tensor, batch: MicroBatch) -> T
     loss = logits_fn(unpadded, batch.for_callback(logits.device))
     if not isinstance(loss, Tensor) or loss.numel() != 1:
         raise ConfigError("loss_fn must return one number as a tensor: the loss summed over the micro-batch")
+    if logits.requires_grad and not loss.requires_grad:
+        raise ConfigError(
+            "loss_fn returned a number that does not depend on the logits, so there is no gradient; "
+            "do not detach them, and for a micro-batch with nothing to learn return `logits.sum() * 0`"
+        )
     return loss.float().reshape(())

@@ -17,6 +17,7 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 from megatron_pp.kernels.device import Stopwatch
 from megatron_pp.kernels.main_grad import Job, WeightQueue
 from megatron_pp.parallel.mesh import Mesh
+from megatron_pp.parallel.pass_failure import PassFailure
 from megatron_pp.parallel.programs import Program, Receive, Send, rank_programs
 from megatron_pp.parallel.schedules import Action, Message, forward_orders, simulate
 from megatron_pp.parallel.stage_split import Layout
@@ -32,6 +33,7 @@ class Pipeline:
 
     def __init__(self, layout: Layout, mesh: Mesh) -> None:
         self.layout, self._mesh, self.queue = layout, mesh, WeightQueue()
+        self.failure = PassFailure(mesh)
         self.stopwatch: Stopwatch[Action] | None = None
         """While set, it times every action."""
         self.current_stage: int | None = None
@@ -48,13 +50,18 @@ class Pipeline:
                 if isinstance(action, Send):
                     work.send(action)
                     continue
-                self.current_stage = action.stage
                 work.wait_for_input(action)
-                timed = self.stopwatch.timing(action) if self.stopwatch else contextlib.nullcontext()
-                with torch.profiler.record_function(f"{action.kind} stage {action.stage}"), timed:
-                    work.perform(action)
+                if not self.failure.has_stopped:
+                    self.current_stage = action.stage
+                    timed = self.stopwatch.timing(action) if self.stopwatch else contextlib.nullcontext()
+                    name = f"{action.kind} stage {action.stage}"
+                    with self.failure.stopping_at_one(action), torch.profiler.record_function(name), timed:
+                        work.perform(action)
+                if self.failure.has_stopped:
+                    work.pass_over(action, new_stream)
         work.finish_sends(keep=0)
-        self.current_stage = None
+        if not self.failure.has_stopped:  # else it says where memory ran out
+            self.current_stage = None
 
     def _program(self, count: int, train: bool) -> Program:
         if (count, train) not in self._programs:
@@ -103,6 +110,14 @@ class _Work:
                 jobs.pop()()
         else:
             self._keep(action.result, self._forward(action) if action.kind == "F" else self._backward(action))
+
+    def pass_over(self, action: Action, new_stream: Callable[[], Tensor]) -> None:
+        """After a failure: frees what was under way, and gives whoever waits for this action zeros."""
+        self._graphs.clear()
+        self._weight_jobs.clear()
+        self._tensors.pop(action.need, None)
+        if action.kind != "W":
+            self._keep(action.result, new_stream().zero_())
 
     def _forward(self, action: Action) -> Tensor:
         x = self._tensors.pop(action.need, None)

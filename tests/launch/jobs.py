@@ -87,7 +87,7 @@ def _is_alive(process):
 def run_ranks(exp, callbacks, world_size=2, variables=None):
     """Each rank's exit status and output, with no launcher to end the others. They start fast, being forked."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["tests.helpers", "torch._dynamo", "megatron.core.datasets.indexed_dataset"])
+    context.set_forkserver_preload(["tests.helpers", "torch._dynamo"])
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1]), "OMP_NUM_THREADS": "1"}

@@ -1,0 +1,104 @@
+"""What travels with the weights: the tokenizer, its chat templates, the stop tokens, and the base model's settings."""
+
+import tempfile
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from megatron_pp.checkpoint.history import Checkpoint
+from megatron_pp.config.huggingface import KEY as PRETRAINED_KEY
+from megatron_pp.data.tokenizer import ByteTokenizer, Tokenizer
+from megatron_pp.data.tokenizer_loading import has_tokenizer, tokenizer_files
+from megatron_pp.errors import CheckpointError, DataError
+from megatron_pp.hub import find_file
+from megatron_pp.retries import retried
+
+PRETRAINED_FOLDER = "pretrained"
+_TOKENIZER_FOLDER, _BYTES = "tokenizer", "bytes"
+_MODEL_FILES = ("config.json", "generation_config.json")
+_VERSION_1_FOLDER = "export_assets"
+
+
+@dataclass
+class Assets:
+    """Held in memory by rank 0, so that every checkpoint gets them, whatever becomes of their source."""
+
+    files: dict[str, bytes] = field(default_factory=dict)
+    """By their path inside a checkpoint."""
+    tokenizer: str | None = None
+    """`bytes`, or the folder among `files` that holds it."""
+    stop_ids: list[int] = field(default_factory=list)
+
+    @staticmethod
+    def of_pretrained(source: str, with_tokenizer: bool) -> "Assets":
+        paths = {
+            name: path for name in _MODEL_FILES if (path := find_file(source, name, PRETRAINED_KEY, required=False))
+        }
+        theirs = tokenizer_files(source, PRETRAINED_KEY) if with_tokenizer else {}
+        return Assets(_contents(paths | theirs, PRETRAINED_FOLDER), PRETRAINED_FOLDER if theirs else None)
+
+    @staticmethod
+    def of_checkpoint(checkpoint: Checkpoint) -> "Assets":
+        folder, manifest = checkpoint
+        if manifest.stop_ids is not None:
+            paths = {name: folder / name for name in manifest.files if "/" in name and _is_inside(name)}
+            return Assets(_contents(paths), manifest.tokenizer, manifest.stop_ids)
+        if (old := _version_1_assets(folder)) is None:
+            return Assets()
+        ours = tokenizer_files(str(old), PRETRAINED_KEY)
+        files = Assets.of_pretrained(str(old), with_tokenizer=False).files | _contents(ours, _TOKENIZER_FOLDER)
+        return Assets(files, _BYTES if (old / _BYTES).exists() else _TOKENIZER_FOLDER if ours else None)
+
+    def trained_with(self, tokenizer: Tokenizer | None, stop_ids: set[int]) -> "Assets":
+        """Earlier stop tokens stay, unless their ids are ordinary tokens to this tokenizer."""
+        earlier = [number for number in self.stop_ids if tokenizer is None or number in tokenizer.special_ids]
+        stops = list(dict.fromkeys([*sorted(stop_ids), *earlier]))
+        if tokenizer is None:
+            return replace(self, stop_ids=stops)
+        kept = [f"{PRETRAINED_FOLDER}/{name}" for name in _MODEL_FILES]
+        files = {name: content for name, content in self.files.items() if name in kept}
+        if isinstance(tokenizer, ByteTokenizer):
+            return Assets(files, _BYTES, stops)
+        return Assets(files | retried(lambda: _saved_files(tokenizer)), _TOKENIZER_FOLDER, stops)
+
+
+def saved_tokenizer(checkpoint: Checkpoint) -> str | None:
+    """A name that loads the tokenizer which a checkpoint was trained with, if that is known."""
+    folder, manifest = checkpoint
+    if manifest.stop_ids is not None:
+        name = manifest.tokenizer
+        return name if name is None or name == _BYTES else str(folder.absolute() / Path(name).name)
+    if old := _version_1_assets(folder):
+        return _BYTES if (old / _BYTES).exists() else str(old) if (old / "tokenizer.json").exists() else None
+    # Version 1 kept it beside the checkpoints, and this one was taken from there. Its settings may still lead to it.
+    named = manifest.extra.get("experiment", {}).get("data_cfg", {}).get("tokenizer")
+    pretrained = manifest.model_cfg["pretrained"]
+    try:
+        if named == _BYTES or (named and (Path(named).expanduser().is_file() or has_tokenizer(named, PRETRAINED_KEY))):
+            return named
+        return pretrained if pretrained and not named and has_tokenizer(pretrained, PRETRAINED_KEY) else None
+    except DataError:
+        return None
+
+
+def _version_1_assets(checkpoint_folder: Path) -> Path | None:
+    """`checkpoints` may be a link to another disk, or the checkpoint may be reached by one."""
+    runs = (folder.parent.parent for folder in (checkpoint_folder.resolve(), checkpoint_folder.absolute()))
+    return next((run / _VERSION_1_FOLDER for run in runs if (run / _VERSION_1_FOLDER).is_dir()), None)
+
+
+def _is_inside(name: str) -> bool:
+    return not name.startswith("/") and ".." not in name.split("/")
+
+
+def _saved_files(tokenizer: Tokenizer) -> dict[str, bytes]:
+    with tempfile.TemporaryDirectory() as name:
+        tokenizer.save(folder := Path(name))
+        paths = {path.relative_to(folder).as_posix(): path for path in folder.rglob("*") if path.is_file()}
+        return _contents(paths, _TOKENIZER_FOLDER)
+
+
+def _contents(paths: dict[str, Path], folder: str = "") -> dict[str, bytes]:
+    try:
+        return {Path(folder, name).as_posix(): retried(path.read_bytes) for name, path in paths.items()}
+    except OSError as error:
+        raise CheckpointError(f"cannot read {error.filename}: {error.strerror}; fix that and run again") from error

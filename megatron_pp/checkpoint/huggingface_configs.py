@@ -1,0 +1,91 @@
+"""The files of an export that are not weights: its config, its generation settings and its tokenizer."""
+
+import json
+import logging
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from megatron_pp.checkpoint.assets import PRETRAINED_FOLDER, Assets
+from megatron_pp.checkpoint.history import Checkpoint
+from megatron_pp.config.dtypes import dtype_name
+from megatron_pp.config.huggingface import config_for
+from megatron_pp.data.encoding import usual_stop_ids
+from megatron_pp.data.tokenizer import Tokenizer, load_tokenizer
+from megatron_pp.errors import CheckpointError, DataError
+from megatron_pp.files import write_atomically
+
+logger = logging.getLogger(__name__)
+
+_CARRIED_OVER = ("max_position_embeddings", "initializer_range")
+_SAMPLE = "It's 2048  tokens:\n\n\tdef f(x): return 'e\u0301 世界'"
+
+
+def stop_ids(checkpoint: Checkpoint, tokenizer: Tokenizer | None) -> list[int]:
+    """Those that training taught, then the base model's own."""
+    assets = Assets.of_checkpoint(checkpoint)
+    trained = assets.stop_ids or (sorted(usual_stop_ids(tokenizer)) if tokenizer else [])
+    stated = (_imported(assets, name).get("eos_token_id") for name in ("config.json", "generation_config.json"))
+    inherited: list[Any] = [number for ids in stated for number in (ids if isinstance(ids, list) else [ids])]
+    return list(dict.fromkeys([*trained, *(number for number in inherited if _is_still_special(number, tokenizer))]))
+
+
+def write_configs(checkpoint: Checkpoint, folder: Path, tokenizer: Tokenizer | None, dtype: torch.dtype) -> None:
+    cfg, assets = checkpoint.manifest.saved_model_cfg(), Assets.of_checkpoint(checkpoint)
+    imported, stops = _imported(assets, "config.json"), stop_ids(checkpoint, tokenizer)
+
+    def token_ids(stated: dict[str, Any]) -> dict[str, Any]:
+        ids = {key: stated.get(key) for key in ("bos_token_id", "pad_token_id")}
+        ids = {key: number if _is_still_special(number, tokenizer) else None for key, number in ids.items()}
+        ids |= {"bos_token_id": tokenizer.start_ids[0]} if tokenizer and tokenizer.start_ids else {}
+        return ids | {"eos_token_id": stops[0] if len(stops) == 1 else stops or None}
+
+    config: dict[str, Any] = {
+        **token_ids(imported),
+        **{key: imported[key] for key in _CARRIED_OVER if key in imported},
+        **config_for(cfg, imported.get("model_type")),
+        "dtype": dtype_name(dtype),
+        "torch_dtype": dtype_name(dtype),
+    }
+    if experiment := checkpoint.manifest.extra.get("experiment"):
+        longest = max(experiment["data_cfg"]["seq_len"], config.get("max_position_embeddings", 0))
+        config["max_position_embeddings"] = longest
+    write_json(folder / "config.json", config)
+    if generation := _imported(assets, "generation_config.json"):
+        write_json(folder / "generation_config.json", generation | token_ids(generation))
+    if tokenizer is not None:
+        tokenizer.save(folder)
+        if not _loads_the_same(folder, tokenizer):
+            logger.warning(
+                "AutoTokenizer gives a %s model its family's own rules, which split text otherwise than in training; "
+                "load this tokenizer with PreTrainedTokenizerFast.from_pretrained",
+                config["model_type"],
+            )
+
+
+def write_json(path: Path, content: dict[str, Any]) -> None:
+    write_atomically(path, json.dumps(content, indent=2) + "\n")
+
+
+def _imported(assets: Assets, name: str) -> dict[str, Any]:
+    try:
+        return dict(json.loads(assets.files.get(f"{PRETRAINED_FOLDER}/{name}", b"{}")))
+    except (ValueError, TypeError) as error:
+        raise CheckpointError(f"the base model's {name}, which the checkpoint keeps, is not JSON ({error})") from error
+
+
+def _is_still_special(number: Any, tokenizer: Tokenizer | None) -> bool:
+    """Under another tokenizer, an id of the base model's may be an ordinary word."""
+    return isinstance(number, int) and (tokenizer is None or number in tokenizer.special_ids)
+
+
+def _loads_the_same(folder: Path, tokenizer: Tokenizer) -> bool:
+    try:
+        expected = tokenizer.encode([_SAMPLE])[0].tolist()
+    except DataError:  # a tokenizer need not know these characters
+        return True
+    try:
+        return load_tokenizer(str(folder)).encode([_SAMPLE])[0].tolist() == expected
+    except DataError:
+        return False

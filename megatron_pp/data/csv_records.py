@@ -1,0 +1,83 @@
+"""Streams the rows of a CSV or TSV file."""
+
+import csv
+import itertools
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from megatron_pp.data.fields import Record
+from megatron_pp.data.notes import Notes
+from megatron_pp.data.text_file import Advance, TextFile, open_text, too_long
+from megatron_pp.errors import DataError
+
+MAX_ROW_CHARS = 1 << 24
+_DELIMITERS = ",\t;|"  # Excel writes ; where the comma is the decimal mark
+_LINES_FOR_HEADER = 20
+
+
+def read_csv_records(
+    path: Path, advance: Advance, notes: Notes, is_wanted: Callable[[str], bool], is_tsv: bool
+) -> Iterator[Record]:
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARS))
+    with open_text(path, advance) as file:
+        names, delimiter = _header(file, notes, is_wanted, "\t" if is_tsv else _DELIMITERS)
+        wanted = [name for name in names if is_wanted(name)]
+        if len(set(wanted)) < len(wanted):
+            raise DataError(f"{path} has two columns of one name among {wanted}; rename one")
+        for where, row in _rows(file, delimiter):
+            if row == names:
+                notes["a row repeats the header, as in files that were joined, and is left out"] += 1
+            elif any(cell.strip(" \t\x1a") for cell in row):
+                if len(row) < len(names) or any(row[len(names) :]):
+                    raise DataError(
+                        f"{where}: {len(row)} cells under a header of {len(names)}; the file may be cut short, "
+                        f'or a cell that holds {delimiter!r} or a line break lacks its quotes ("...")'
+                    )
+                yield where, dict(zip(names, row, strict=False))
+
+
+def _header(file: TextFile, notes: Notes, is_wanted: Callable[[str], bool], delimiters: str) -> tuple[list[str], str]:
+    """The first line that names a column to read. The delimiter is the one that makes it do so."""
+    above: list[str] = []
+    while len(above) < _LINES_FOR_HEADER and (line := file.readline(MAX_ROW_CHARS)):
+        for delimiter in delimiters:
+            names = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
+            if any(map(is_wanted, names)) and not line.startswith("#"):
+                if above:
+                    notes["a line above the header is left out"] += len(above)
+                while not names[-1]:
+                    names.pop()
+                return next(csv.reader([line], delimiter=delimiter))[: len(names)], delimiter
+        if line.strip() and not line.lower().startswith(("sep=", '"sep=')):
+            above.append(line.strip())
+    if above:
+        raise DataError(
+            f"{file.path} has no header that names a column to read (it starts {above[0][:80]!r}); "
+            "name the column 'text', or set data_cfg.text_key or --text-key to its name"
+        )
+    return [], delimiters[0]
+
+
+def _rows(file: TextFile, delimiter: str) -> Iterator[tuple[str, list[str]]]:
+    def further_lines(where: str, size: int) -> Iterator[str]:
+        while size <= MAX_ROW_CHARS and (line := file.readline(MAX_ROW_CHARS + 1 - size)):
+            size += len(line)
+            yield line
+        if size > MAX_ROW_CHARS:
+            raise too_long(where, MAX_ROW_CHARS)
+
+    while first := file.readline(MAX_ROW_CHARS + 1):
+        where, start, first = file.where(), file.line, first.lstrip("\ufeff")
+        if len(first) > MAX_ROW_CHARS:
+            raise too_long(where, MAX_ROW_CHARS)
+        lines = itertools.chain([first], further_lines(where, len(first)))
+        try:
+            row = next(csv.reader(lines, delimiter=delimiter, strict=True))
+        except csv.Error as error:
+            if delimiter != "\t" or file.line > start or not first.endswith("\n"):
+                raise DataError(
+                    f"{where}: a quoted cell does not end properly ({error}); the file may be cut short, "
+                    'or a " inside a cell is not doubled'
+                ) from None
+            row = first[:-1].split("\t")  # many TSV files never quote, so a cell may just start with a quotation
+        yield where, row

@@ -1,0 +1,183 @@
+"""Opens the paths of a run, and learns what each dataset in them is."""
+
+import functools
+import hashlib
+import logging
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from megatron_pp.config.data import BUILTIN_CORPUS, DataConfig
+from megatron_pp.data.documents import read_documents, read_source_code, standard_library_files
+from megatron_pp.data.indexed import IndexedStream
+from megatron_pp.data.sources import Source, find_source
+from megatron_pp.data.stored_file import StoredFile
+from megatron_pp.data.token_cache import Texts, cached_tokens
+from megatron_pp.data.token_files import open_token_file
+from megatron_pp.data.token_stream import FULL_SCAN_TOKENS, TokenStream, sampled_ranges
+from megatron_pp.data.tokenizer import ByteTokenizer, Tokenizer
+from megatron_pp.data.tokenizer_record import RECORD_SUFFIX, TokenizerRecord
+from megatron_pp.errors import DataError
+from megatron_pp.files import user_cache_dir
+from megatron_pp.parallel.mesh import Mesh
+
+logger = logging.getLogger(__name__)
+
+_ID_PLACES, _ID_BYTES = 8, 4096
+"""Checkpoints hold the ids of text files, so these never change."""
+
+
+@dataclass
+class Dataset:
+    """A shard of tokens, or text files that are tokenized together."""
+
+    stream: TokenStream
+    path: int
+    """Which of `data_cfg.paths` it is in."""
+    record: TokenizerRecord | None = None
+    file_ids: list[str] = field(default_factory=list)
+    token_file: Path | None = None
+    content_id: str = ""
+    highest_id: int = 0
+
+    @property
+    def was_text(self) -> bool:
+        return self.token_file is None and self.record is not None and self.record.tokenizer is not None
+
+
+def open_datasets(
+    cfg: DataConfig, tokenizer: Tokenizer | None, known_texts: list[list[str]], knows_vocabulary: bool, mesh: Mesh
+) -> list[Dataset]:
+    """Text is read as bytes if there is no tokenizer. Files that were one of `known_texts` stay together."""
+    with mesh.failing_together():
+        datasets: list[Dataset] = []
+        for number, path in enumerate(cfg.paths):
+            source = _find(path)
+            if source.passed_over and mesh.rank == 0:
+                logger.warning("%s: %s", path, source.passed_over_warning())
+            datasets += _token_files(source.token_files, number, cfg, tokenizer)
+            datasets += _text_files(source.files, number, cfg, tokenizer or ByteTokenizer(), known_texts)
+        # With a known vocabulary the scan is only an early warning, so a rank's shards share one budget.
+        own = range(mesh.rank, len(datasets), mesh.world_size)
+        budget = FULL_SCAN_TOKENS // max(1, len(own) if knows_vocabulary else 1)
+        facts = {index: _inspect(datasets[index], budget) for index in own}
+        sizes = _sizes(datasets, len(cfg.paths))
+    first_sizes = mesh.from_first(sizes)
+    with mesh.failing_together():
+        for path, first, ours in zip(cfg.paths, first_sizes, sizes, strict=True):
+            if first != ours:
+                raise DataError(
+                    f"data_cfg.paths: {path} has {first[0]:,} tokens on rank 0 and {ours[0]:,} on rank {mesh.rank}, "
+                    "or other shards; give every node the same files"
+                )
+    for found in mesh.gather(facts):
+        for index, (content_id, highest_id, record) in found.items():
+            dataset = datasets[index]
+            dataset.content_id, dataset.highest_id, dataset.record = content_id, highest_id, record
+    _tell_twins_apart(datasets, mesh)
+    return datasets
+
+
+def require_exists(name: str) -> None:
+    """It opens no data."""
+    _find(name)
+
+
+def _find(name: str) -> Source:
+    if name == BUILTIN_CORPUS:
+        return Source([], standard_library_files(), [])
+    try:
+        return find_source(name)
+    except DataError as error:
+        raise DataError(f"data_cfg.paths: {error}") from error.__cause__
+
+
+def _token_files(files: list[Path], path: int, cfg: DataConfig, tokenizer: Tokenizer | None) -> Iterator[Dataset]:
+    has_pairs = any(file.suffix == ".bin" and file.with_suffix(".idx").exists() for file in files)
+    for file in files:
+        stream = open_token_file(file, cfg.token_dtype, has_pairs)
+        if type(stream) is TokenStream and tokenizer is not None:  # it has no index
+            stream.split_at = tokenizer.end_id
+        yield Dataset(stream, path, token_file=file)
+
+
+def _text_files(
+    files: list[Path], path: int, cfg: DataConfig, tokenizer: Tokenizer, known_texts: list[list[str]]
+) -> Iterator[Dataset]:
+    name, keys = cfg.paths[path], cfg.record_keys()
+    cache_dir = Path(cfg.cache_dir).expanduser() if cfg.cache_dir else user_cache_dir()
+    if name == BUILTIN_CORPUS:
+        all_texts = [Texts(name, files, [], read_source_code, "")]
+    else:
+        reading = [keys.prompt, keys.response] if keys.prompt or keys.response else keys.text
+        read = functools.partial(read_documents, keys=keys)
+        groups = _regrouped({file: _file_id(file) for file in files}, known_texts)
+        all_texts = [
+            Texts(name if len(groups) == 1 else _name_of(group), list(group), list(group.values()), read, reading)
+            for group in groups
+        ]
+    for texts in all_texts:
+        stream, record = cached_tokens(texts, tokenizer, cache_dir)
+        yield Dataset(stream, path, record, texts.file_ids)
+
+
+def _file_id(path: Path) -> str:
+    try:
+        file = StoredFile(path)
+    except OSError as error:
+        raise DataError(f"cannot read {path}: {error.strerror}") from error
+    parts = (file.read(start, stop - start) for start, stop in sampled_ranges(file.size, _ID_PLACES, _ID_BYTES))
+    return hashlib.sha256(b"%d:" % file.size + b"".join(parts)).hexdigest()[:16]
+
+
+def _regrouped(ids: dict[Path, str], known_texts: Iterable[list[str]]) -> list[dict[Path, str]]:
+    """Each known dataset whose files are all here, in their old order, and then the other files as one."""
+    files_by_id: dict[str, list[Path]] = {}
+    for file, file_id in ids.items():
+        files_by_id.setdefault(file_id, []).append(file)
+    groups = []
+    for known in known_texts if ids else ():
+        if all(len(files_by_id.get(file_id, ())) >= count for file_id, count in Counter(known).items()):
+            groups.append({files_by_id[file_id].pop(0): file_id for file_id in known})
+    rest = {file: file_id for file, file_id in ids.items() if file in files_by_id[file_id]}
+    # Empty files cannot be a dataset by themselves.
+    return [*groups, rest] if rest and (not groups or any(file.stat().st_size for file in rest)) else groups
+
+
+def _name_of(files: dict[Path, str]) -> str:
+    return f"{next(iter(files))}{f' and {len(files) - 1:,} more' * (len(files) > 1)}"
+
+
+def _inspect(dataset: Dataset, budget: int) -> tuple[str, int, TokenizerRecord | None]:
+    stream, record = dataset.stream, dataset.record
+    content_id = stream.content_id()
+    if dataset.token_file and isinstance(stream, IndexedStream):
+        record = TokenizerRecord.read(dataset.token_file.with_suffix(RECORD_SUFFIX))
+        record = record if record and record.content_id == content_id else None
+    return content_id, record.highest_id if record else stream.highest_id(budget), record
+
+
+def _sizes(datasets: list[Dataset], paths: int) -> list[tuple[int, int]]:
+    """For each path, its tokens and a hash of its shards' sizes."""
+    sizes: list[list[int]] = [[] for _ in range(paths)]
+    for dataset in datasets:
+        sizes[dataset.path].append(dataset.stream.num_tokens)
+    return [(sum(of_path), hash(tuple(of_path))) for of_path in sizes]
+
+
+def _tell_twins_apart(datasets: list[Dataset], mesh: Mesh) -> None:
+    by_id: dict[str, list[Dataset]] = {}
+    for dataset in datasets:
+        by_id.setdefault(dataset.content_id, []).append(dataset)
+    twins = [same for same in by_id.values() if len(same) > 1]
+    for same in twins:
+        for number, dataset in enumerate(same[1:], 2):
+            dataset.content_id += f"#{number}"
+    if twins and mesh.rank == 0:
+        names = twins[0][0].stream.name, twins[0][1].stream.name
+        logger.warning(
+            "%s and %s have the same content, which is trained on twice as often (%s of the datasets repeat another)",
+            *names,
+            f"{sum(len(same) - 1 for same in twins):,}",
+        )

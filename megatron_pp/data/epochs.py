@@ -1,0 +1,47 @@
+"""One dataset's training samples, epoch after epoch."""
+
+from megatron_pp.data.history import Cursor, Cut
+from megatron_pp.data.packing import Sample
+from megatron_pp.data.token_stream import TokenStream
+from megatron_pp.data.windows import AnyWindows, windows_of
+from megatron_pp.seeds import derive_seed
+
+
+class Epochs:
+    """Every epoch visits all windows in a new order."""
+
+    def __init__(self, stream: TokenStream, seed: int) -> None:
+        self.stream, self._seed = stream, seed
+        self._windows: dict[object, AnyWindows] = {}
+
+    def whole(self, seq_len: int, stop: int) -> AnyWindows:
+        return self._windows_of(0, (Cut(seq_len, stop, 0),))
+
+    def sample_at(self, cursor: Cursor) -> Sample:
+        *earlier, cut = cursor.cuts
+        seed = self._seed_of(cursor.epoch, len(earlier))
+        return Sample(self.stream, self._windows_of(cursor.epoch, cursor.cuts).spans(cut.taken, seed))
+
+    def cut_again(self, cursor: Cursor, seq_len: int, stop: int) -> Cursor:
+        """The same position, with what is left of the epoch in windows of another length, or up to another stop."""
+        if (cursor.cuts[-1].seq_len, cursor.cuts[-1].stop) == (seq_len, stop):
+            return cursor
+        cuts = (*(cut for cut in cursor.cuts if cut.taken), Cut(seq_len, stop, 0))
+        left, per_epoch = self._windows_of(cursor.epoch, cuts).count, self.whole(seq_len, stop).count
+        return Cursor(cursor.source, cursor.epoch, cuts, left, per_epoch).after(0)
+
+    def _seed_of(self, epoch: int, earlier_cuts: int) -> int:
+        return derive_seed(self._seed, epoch, earlier_cuts) if earlier_cuts else derive_seed(self._seed, epoch)
+
+    def _windows_of(self, epoch: int, cuts: tuple[Cut, ...]) -> AnyWindows:
+        earlier, cut = cuts[:-1], cuts[-1]
+        key = earlier and (epoch, earlier), cut.seq_len, cut.stop
+        if key not in self._windows:
+            if earlier:
+                seed = self._seed_of(epoch, len(earlier) - 1)
+                self._windows[key] = self._windows_of(epoch, earlier).rest(
+                    earlier[-1].taken, seed, cut.stop, cut.seq_len
+                )
+            else:
+                self._windows[key] = windows_of(self.stream, 0, cut.stop, cut.seq_len)
+        return self._windows[key]

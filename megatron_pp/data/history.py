@@ -1,0 +1,176 @@
+"""The data position of a run: where each source stands, and every change that led there. It needs no data file.
+
+A phase lasts as long as the sources, their weights and their cuts stay the same. Within one, the samples are a pure
+function of their number, so the history grows only with changes.
+"""
+
+import bisect
+import functools
+import itertools
+import math
+from collections.abc import Iterator
+
+import msgspec
+
+from megatron_pp.data.order import Blend
+
+
+class Source(msgspec.Struct, omit_defaults=True):
+    number: int
+    """In the order of first appearance. It seeds the source's shuffle."""
+    name: str
+    """The last that it had."""
+    files: list[str] = []
+    """For text, the content ids of its files, in the order in which they were tokenized."""
+
+
+class Cut(msgspec.Struct, array_like=True, frozen=True):
+    """One way of cutting a source into windows, and how many of those were trained on in an epoch."""
+
+    seq_len: int
+    stop: int
+    """Where the held-out tokens begin."""
+    taken: int
+
+
+class Cursor(msgspec.Struct, array_like=True, frozen=True):
+    source: str
+    """Its content id."""
+    epoch: int
+    cuts: tuple[Cut, ...]
+    """Of this epoch. Each cuts what those before it left, and the last is in use."""
+    left: int
+    """Samples until this epoch ends."""
+    per_epoch: int
+    """Samples in each later one."""
+
+    def after(self, samples: int) -> "Cursor":
+        *earlier, cut = self.cuts
+        epoch, taken, left = self.epoch, cut.taken + samples, self.left - samples
+        if left <= 0:
+            epochs, taken = divmod(-left, self.per_epoch)
+            earlier, epoch, left = [], epoch + 1 + epochs, self.per_epoch - taken
+        return Cursor(self.source, epoch, (*earlier, Cut(cut.seq_len, cut.stop, taken)), left, self.per_epoch)
+
+    @property
+    def epochs_done(self) -> float:
+        return self.epoch + max(0.0, 1 - self.left / self.per_epoch)
+
+
+class Group(msgspec.Struct, dict=True):
+    """The shards of one path. None starts a new epoch before the others have ended theirs."""
+
+    weight: float
+    cursors: list[Cursor]
+    """At the start of the phase."""
+
+    @functools.cached_property
+    def _rounds(self) -> list[tuple[int | float, Blend]]:
+        """Those in the earliest epoch end it; then all end theirs; from then on they go by size."""
+        earliest = min(cursor.epoch for cursor in self.cursors)
+        catching_up = [cursor.left * (cursor.epoch == earliest) for cursor in self.cursors]
+        ending = [cursor.per_epoch if cursor.epoch == earliest else cursor.left for cursor in self.cursors]
+        sizes = [cursor.per_epoch for cursor in self.cursors]
+        return [(sum(catching_up), Blend(catching_up)), (sum(ending), Blend(ending)), (math.inf, Blend(sizes))]
+
+    def taken(self, position: int) -> list[int]:
+        if len(self.cursors) == 1:
+            return [position]
+        counts = []
+        for length, blend in self._rounds:
+            counts.append(blend.taken(within := int(min(position, length))))
+            position -= within
+        return [sum(of_shard) for of_shard in zip(*counts, strict=True)]
+
+    def cursor_of(self, position: int) -> Cursor:
+        """That of the shard which gives the group's sample `position`, just before it does."""
+        if len(self.cursors) == 1:
+            return self.cursors[0].after(position)
+        number = 0
+        while position >= self._rounds[number][0]:
+            position, number = position - int(self._rounds[number][0]), number + 1
+        ((shard, sample),) = self._rounds[number][1].samples(position, position + 1)
+        return self.cursors[shard].after(sample + sum(int(blend.weights[shard]) for _, blend in self._rounds[:number]))
+
+
+class Phase(msgspec.Struct, dict=True):
+    first_sample: int
+    groups: list[Group]
+
+    @property
+    def seq_len(self) -> int:
+        return self.groups[0].cursors[0].cuts[-1].seq_len
+
+    @functools.cached_property
+    def _blend(self) -> Blend:
+        return Blend([group.weight for group in self.groups])
+
+    def cursors_of(self, start: int, stop: int) -> list[Cursor]:
+        """For each of the run's samples in a range."""
+        order = self._blend.samples(start - self.first_sample, stop - self.first_sample)
+        return [self.groups[group].cursor_of(position) for group, position in order]
+
+    def cursors_at(self, consumed: int) -> Iterator[Cursor]:
+        """Of each source, once the run has had `consumed` samples."""
+        for group, position in zip(self.groups, self._blend.taken(consumed - self.first_sample), strict=True):
+            yield from map(Cursor.after, group.cursors, group.taken(position))
+
+    def shares(self) -> dict[tuple[str, int, int], float]:
+        """By source, seq_len and stop."""
+        shares, total = {}, sum(group.weight for group in self.groups)
+        for group in self.groups:
+            size = sum(cursor.per_epoch for cursor in group.cursors)
+            for cursor in group.cursors:
+                cut = cursor.cuts[-1]
+                shares[cursor.source, cut.seq_len, cut.stop] = group.weight / total * cursor.per_epoch / size
+        return shares
+
+    def blends_like(self, other: "Phase") -> bool:
+        ours, theirs = self.shares(), other.shares()
+        return ours.keys() == theirs.keys() and all(math.isclose(ours[key], theirs[key]) for key in ours)
+
+
+class Batching(msgspec.Struct):
+    """The global batch size from one step on."""
+
+    first_step: int
+    first_sample: int
+    size: int
+
+
+class History(msgspec.Struct):
+    sources: dict[str, Source] = {}
+    """All that the run ever had, by content id."""
+    phases: list[Phase] = []
+    batchings: list[Batching] = []
+
+    def cursors_at(self, consumed: int) -> dict[str, Cursor]:
+        """Also of the sources that have left the blend, as they stood then."""
+        ends = [*(phase.first_sample for phase in self.phases[1:]), consumed]
+        cursors = (cursor for phase, end in zip(self.phases, ends, strict=False) for cursor in phase.cursors_at(end))
+        return {cursor.source: cursor for cursor in cursors}
+
+    def _number_of_phase(self, sample: int) -> int:
+        return bisect.bisect_right(self.phases, sample, key=lambda phase: phase.first_sample) - 1
+
+    def phase_of(self, sample: int) -> Phase:
+        return self.phases[self._number_of_phase(sample)]
+
+    def cursors_of(self, start: int, stop: int) -> list[Cursor]:
+        """For each of the run's samples in a range, whichever phases it lies in."""
+        number = self._number_of_phase(start)
+        edges = [start, *(min(stop, phase.first_sample) for phase in self.phases[number + 1 :]), stop]
+        parts = zip(self.phases[number:], itertools.pairwise(edges), strict=True)
+        return [cursor for phase, (low, high) in parts if low < high for cursor in phase.cursors_of(low, high)]
+
+    def set_batch_size(self, next_step: int, consumed: int, size: int) -> None:
+        if not self.batchings or self.batchings[-1].size != size:
+            self.batchings.append(Batching(next_step, consumed, size))
+
+    def samples_of_step(self, step: int) -> range | None:
+        """None for a step from before the run had a history, if the batch size has changed since its start."""
+        batching = next((it for it in reversed(self.batchings) if it.first_step <= step), None)
+        if batching is None:
+            return None
+        start = batching.first_sample + (step - batching.first_step) * batching.size
+        return range(start, start + batching.size)

@@ -1,0 +1,103 @@
+"""PREFIX.tokenizer: which tokenizer made a dataset, and what was noted on the way. docs/data.md has the format."""
+
+import functools
+import hashlib
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import msgspec
+
+from megatron_pp.errors import DataError
+from megatron_pp.retries import retried
+
+if TYPE_CHECKING:
+    from megatron_pp.data.dataset_writer import Written
+    from megatron_pp.data.tokenizer import Tokenizer
+
+RECORD_SUFFIX = ".tokenizer"
+RECORD_FORMAT_VERSION = 1
+
+
+class TokenizerRecord(msgspec.Struct):
+    format_version: int
+    content_id: str
+    """Of the tokens, so that a record which another tool's output has outlived is ignored."""
+    tokenizer: str | None
+    """Its name, for messages. None if all records came as ids."""
+    vocabulary: str
+    """A digest of the base vocabulary."""
+    added_tokens: dict[int, str]
+    """Those that the data uses."""
+    stop_ids: list[int]
+    highest_id: int
+    notes: dict[str, int]
+
+    @staticmethod
+    def of(written: "Written", tokenizer: "Tokenizer", content_id: str) -> "TokenizerRecord":
+        return TokenizerRecord(
+            RECORD_FORMAT_VERSION,
+            content_id,
+            tokenizer.source if written.stop_ids or not written.has_given_ids else None,
+            _vocabulary_digest(tokenizer),
+            {number: token for number, token in tokenizer.added_tokens.items() if written.is_used[number]},
+            sorted(written.stop_ids),
+            written.highest_id,
+            dict(written.notes),
+        )
+
+    def to_json(self) -> bytes:
+        return json.dumps(msgspec.to_builtins(self), indent=1).encode() + b"\n"
+
+    @staticmethod
+    def read(path: Path) -> "TokenizerRecord | None":
+        try:
+            content = json.loads(retried(path.read_bytes))
+            if (version := content["format_version"]) == RECORD_FORMAT_VERSION:
+                return msgspec.convert(content, TokenizerRecord, str_keys=True)
+        except FileNotFoundError:
+            return None
+        except (OSError, ValueError, LookupError, TypeError, RecursionError, msgspec.ValidationError) as error:
+            raise DataError(
+                f"cannot read {path}, which records the dataset's tokenizer ({error}); copy it again, or delete it"
+            ) from error
+        raise DataError(
+            f"{path} has format version {version}, and this release reads {RECORD_FORMAT_VERSION}; upgrade megatron_pp"
+        )
+
+    def require_same_meaning(self, name: str, tokenizer: "Tokenizer") -> None:
+        """A tokenizer that differs only in tokens which the data does not use will do, such as a tuned model's."""
+        if self.tokenizer is None:
+            return
+        fault = "has another vocabulary" if self.vocabulary != _vocabulary_digest(tokenizer) else None
+        for number, token in self.added_tokens.items():
+            if not fault and token != tokenizer.added_tokens.get(number) and tokenizer.base_vocab.get(token) != number:
+                fault = f"does not have {token} as id {number}"
+        if fault:
+            raise DataError(
+                f"{name} was tokenized with {self.tokenizer}, and the run's tokenizer, {tokenizer.source}, {fault}; "
+                "set data_cfg.tokenizer to the first, or preprocess the data again"
+            )
+
+
+def require_one_tokenizer(records: Mapping[str, TokenizerRecord], tokenizer: "Tokenizer | None") -> None:
+    """`records` are by the name of their dataset."""
+    named = {name: record for name, record in records.items() if record.tokenizer is not None}
+    first = next(iter(named), "")
+    for name, record in named.items():
+        if tokenizer is not None:
+            record.require_same_meaning(name, tokenizer)
+        elif record.vocabulary != named[first].vocabulary:
+            raise DataError(
+                f"{first} was tokenized with {named[first].tokenizer}, and {name} with {record.tokenizer}, "
+                "which has another vocabulary; preprocess one of them again"
+            )
+
+
+@functools.lru_cache(1)
+def _vocabulary_digest(tokenizer: "Tokenizer") -> str:
+    vocab = tokenizer.base_vocab
+    return hashlib.sha256(
+        json.dumps([sorted(vocab, key=vocab.__getitem__), sorted(vocab.values())]).encode()
+    ).hexdigest()
