@@ -16,6 +16,7 @@ from megatron_pp.data.text_file import Advance, TextFile, open_text, too_long
 from megatron_pp.errors import DataError
 
 MAX_NESTING = 100
+_MAX_INTEGER_BITS = 14_000  # Python refuses to print much more
 _READ_CHARS = 1 << 20
 _JOINTS = "\ufeff\x1a"  # joining files leaves their byte-order marks and DOS end-of-file marks between records
 _BLANKS = f" \t\n\f\v\x85\xa0\u2028\u2029{_JOINTS}"
@@ -31,8 +32,10 @@ def read_json_records(path: Path, advance: Advance) -> Iterator[Record]:
                 continue
             try:
                 record = json.loads(line)
-            except (ValueError, RecursionError):
+            except (json.JSONDecodeError, RecursionError):
                 record = None
+            except ValueError:
+                raise _too_many_digits(file) from None
             if not isinstance(record, dict):
                 yield from _streamed(_Feed(file, piece))
                 return
@@ -49,7 +52,7 @@ class _Feed(io.TextIOBase):
         self.record_start: str | None = None
         self.record_chars = 0
         self.fault: BaseException | None = None
-        """json-stream hides what `read` raises."""
+        """json-stream hides what its input raises."""
 
     def read(self, size: int | None = -1) -> str:
         if size == 0:
@@ -67,7 +70,7 @@ class _Feed(io.TextIOBase):
 
 def _streamed(feed: _Feed) -> Iterator[Record]:
     """The rest of a file whose records are not one a line."""
-    tokens, count = default_tokenizer(feed, buffering=_READ_CHARS, correct_cursor=False), None
+    tokens, count = _within_limits(default_tokenizer(feed, buffering=_READ_CHARS, correct_cursor=False), feed), None
     try:
         for kind, token in tokens:
             mark, where = token if kind == TokenType.OPERATOR else None, feed.file.where()
@@ -75,8 +78,6 @@ def _streamed(feed: _Feed) -> Iterator[Record]:
                 count = None if count is None else count + 1
                 feed.record_start, feed.record_chars = where + f", record {count}" * bool(count), 0
                 record = json_stream.to_standard_types(StreamingJSONBase.factory(token, tokens, persistent=False))
-                if is_too_deep(record):
-                    raise RecursionError
                 yield feed.record_start, record
                 feed.record_start = None
             elif mark == ("[" if count is None else "]"):
@@ -85,18 +86,28 @@ def _streamed(feed: _Feed) -> Iterator[Record]:
                 raise DataError(f"{where}: not a JSON object (it starts {token!r:.30}); {_FIX}")
     except DataError:
         raise
-    except RecursionError:
-        raise _too_deep(str(feed.record_start)) from None
     except (ValueError, OSError, StopIteration) as error:
         if feed.fault:
             raise feed.fault from feed.fault.__cause__
         where = feed.record_start or feed.file.where()
-        if "for integer string conversion" in str(error):
-            raise DataError(f"{where}: a number has thousands of digits; put it in quotes") from None
         reason = str(error).partition(" at index")[0][:120] or "Unexpected end of file"
         raise DataError(f"{where}: not valid JSON ({reason}, on line {feed.file.line}); {_FIX}") from None
     if count is not None:
         raise DataError(f"{feed.file.where()}: the file ends inside its array; it may be cut short")
+
+
+def _within_limits(tokens: Iterator[tuple[int, Any]], feed: _Feed) -> Iterator[tuple[int, Any]]:
+    depth = 0
+    for kind, token in tokens:
+        if kind == TokenType.OPERATOR and (feed.record_start or token == "{"):
+            depth += (token in "{[") - (token in "}]")
+            if depth > MAX_NESTING:
+                feed.fault = _too_deep(str(feed.record_start))
+                raise feed.fault
+        elif type(token) is int and token.bit_length() > _MAX_INTEGER_BITS:
+            feed.fault = _too_many_digits(feed.file)
+            raise feed.fault
+        yield kind, token
 
 
 def is_too_deep(value: Any) -> bool:
@@ -110,6 +121,10 @@ def is_too_deep(value: Any) -> bool:
 
 def _too_deep(where: str) -> DataError:
     return DataError(f"{where}: nested deeper than {MAX_NESTING} levels; flatten or remove the record")
+
+
+def _too_many_digits(file: TextFile) -> DataError:
+    return DataError(f"{file.where()}: a number has thousands of digits; put it in quotes")
 
 
 def parsed_if_json(value: Any) -> Any:

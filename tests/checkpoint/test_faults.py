@@ -1,4 +1,3 @@
-import json
 import os
 import pickle
 import resource
@@ -87,10 +86,20 @@ def test_a_run_that_cannot_be_continued_is_refused_by_its_difference(folder, dat
     assert contents(folder) == before
 
 
-def test_a_newer_format_is_refused_rather_than_passed_over(folder, dataset):
+def test_a_newer_format_is_refused_rather_than_passed_over(folder, dataset, monkeypatch):
+    newest = folder / "checkpoints" / "step_4"
+    saved = Manifest.read(newest)
+    with monkeypatch.context() as patch:
+        patch.setattr("megatron_pp.checkpoint.manifest.CHECKPOINT_FORMAT_VERSION", 3)
+        saved.write(newest)
+    assert "format version 3, and this release reads up to 2" in error_of(train, tiny_experiment(dataset, folder))
+
+
+def test_a_flipped_byte_in_the_format_version_is_damage_like_any_other(folder, dataset, template, caplog):
     path = folder / "checkpoints" / "step_4" / "manifest.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 2}))
-    assert "format version 2, and this release reads up to 1" in error_of(train, tiny_experiment(dataset, folder))
+    path.write_text(path.read_text().replace('"format_version": 2', '"format_version": 3'))
+    assert curve(run(tiny_experiment(dataset, folder, *SETTINGS))) == curve(template[1])
+    assert "step_4 is damaged" in caplog.text and "upgrade" not in caplog.text
 
 
 class Trap:
@@ -121,7 +130,7 @@ def test_loading_never_runs_a_pickle_even_with_valid_checksums(folder, tmp_path,
 def error_with_no_room_on_the_last_rank(exp):
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     if dist.get_rank() == dist.get_world_size() - 1:
-        resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, limits[1]))  # writes fail as they do on a full disk
+        resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, limits[1]))
     try:
         return error_of(train, exp)
     finally:
@@ -129,7 +138,7 @@ def error_with_no_room_on_the_last_rank(exp):
 
 
 @pytest.mark.parametrize(("world_size", "background"), [(1, False), (2, True)])
-def test_a_full_disk_stops_every_rank_soon_and_spares_earlier_checkpoints(
+def test_a_lasting_fault_stops_every_rank_soon_and_spares_earlier_checkpoints(
     folder, dataset, ranks, world_size, background
 ):
     before = contents(folder / "checkpoints")

@@ -105,6 +105,13 @@ def test_fields_left_out_of_config_json_mean_what_they_mean_to_transformers(fami
     assert short == full
 
 
+def test_an_early_spelling_of_llamas_class_is_imported(tmp_path):
+    reference, ids = save_reference(tmp_path), random_batch(0)["input_ids"]
+    edit_config(tmp_path, architectures=["LLaMAForCausalLM"])
+    (logits,) = PackedModel(tiny_model(pretrained=str(tmp_path))).forward([ids])
+    torch.testing.assert_close(logits, reference(ids).logits, atol=1e-4, rtol=1e-4)
+
+
 def test_the_rope_spelling_of_transformers_4_is_read(tmp_path):
     save_reference(tmp_path, "llama-linear-rope")
     new = read_config(str(tmp_path))

@@ -20,7 +20,6 @@ from tests.helpers import (
     tiny_experiment,
     train,
     weights_of,
-    write_dataset,
 )
 
 MODEL = "model_cfg.tie_embeddings=true", "model_cfg.hidden_dropout=0.1", "model_cfg.qkv_bias=true"
@@ -98,14 +97,6 @@ def test_a_new_learning_rate_is_used_and_logged(tmp_path, dataset, unbroken, sto
     assert metrics[4]["lr"] == pytest.approx(10 * unbroken[4]["lr"])
     assert metrics[5]["loss"] != pytest.approx(unbroken[5]["loss"], rel=1e-3)
     assert "changed: optim_cfg.lr 0.003 -> 0.03" in caplog.text
-
-
-def test_data_that_changed_under_the_same_name_is_reported(tmp_path, caplog):
-    for step, length in enumerate([200, 200, 300], start=1):
-        assert "training tokens and now has" not in caplog.text
-        data = write_dataset(tmp_path / "data", [[1] * length])
-        run(tiny_experiment(data, tmp_path / "run", f"trainer_cfg.exit_at_iter={step}"))
-    assert "had 192 training tokens and now has 288" in caplog.text
 
 
 def test_a_run_resumes_in_another_precision(tmp_path, dataset, unbroken, stopped_under_pp2):

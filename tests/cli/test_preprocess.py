@@ -16,12 +16,11 @@ from filelock import FileLock
 
 from megatron_pp import cli
 from megatron_pp.data import documents, encoding_pool, tokenizing
-from megatron_pp.data.indexed import megatron_indexed_dataset
 from tests.data.test_chat import PROMPT, TURN, each, save_jsonl, shown, tokenizer_with, turns
 from tests.data.test_corpus import open_corpus
 from tests.data.test_readers import save, save_parquet
 from tests.data.test_text import as_bytes, documents_in
-from tests.helpers import ROOT, error_of, write_dataset
+from tests.helpers import ROOT, error_of, megatron_indexed_dataset, write_dataset
 
 PAIR = {"prompt": "q", "response": "a"}
 
@@ -58,7 +57,8 @@ def test_every_format_gives_the_files_that_megatron_core_writes(capsys, monkeypa
     Path("a.txt").write_text("last")
     preprocess("shards", "*.parquet", "a.txt")
     write_dataset("expected", as_bytes(*texts, "last"))
-    assert outputs() == {f"data.{suffix}": Path(f"expected.{suffix}").read_bytes() for suffix in ("bin", "idx")}
+    for suffix in ("bin", "idx"):
+        assert outputs()[f"data.{suffix}"] == Path(f"expected.{suffix}").read_bytes()
     printed = capsys.readouterr().out
     assert "100% | " in printed and "201 documents" in printed
 
@@ -106,13 +106,13 @@ def test_the_mask_has_its_documented_format_and_is_never_done_without():
 def test_an_output_is_replaced_only_when_asked_and_only_by_a_whole_one(capsys):
     preprocess(save_jsonl(Path("a.jsonl"), [PAIR | {"text": "t"}]), "--text-key=None")
     before = outputs()
-    assert set(before) == {"data.bin", "data.idx", "data.mask"}
+    assert set(before) == {"data.bin", "data.idx", "data.mask", "data.tokenizer"}
     texts = save_jsonl(Path("b.jsonl"), [{"text": "b"}] * 99 + [{"body": "c"}])
     assert "already exists" in refusal(capsys, texts)
     assert "b.jsonl, line 100: no field 'text' among ['body']; set --text-key" in refusal(capsys, texts, "--overwrite")
     assert outputs() == before
     preprocess(save_jsonl(texts, [{"text": "b"}]), "--overwrite", "--output=out/data.bin")
-    assert set(outputs()) == {"data.bin", "data.idx"} and documents_in("out/data") == as_bytes("b")
+    assert set(outputs()) == {"data.bin", "data.idx", "data.tokenizer"} and documents_in("out/data") == as_bytes("b")
 
 
 @pytest.mark.parametrize(
@@ -173,4 +173,4 @@ def test_a_killed_run_leaves_no_output_and_no_worker_and_can_be_repeated(sent, l
             os.killpg(process.pid, signal.SIGKILL)
     assert process.returncode and b"Traceback" not in printed and list(outputs()) == left
     preprocess(save_jsonl(Path("a.jsonl"), [{"text": "b"}]))
-    assert set(outputs()) == {"data.bin", "data.idx"}
+    assert set(outputs()) == {"data.bin", "data.idx", "data.tokenizer"}

@@ -1,4 +1,5 @@
 import json
+import os
 from dataclasses import asdict
 
 import pytest
@@ -92,3 +93,25 @@ def test_quoted_paths_arrive_unchanged(paths):
 def test_every_value_that_help_prints_can_be_typed_back():
     exp = apply_overrides(Experiment(), ["lora=on", "moe=on", "rope_scaling=on", "weights=[1]"])
     assert apply_overrides(Experiment(), [f"{key}={value}" for key, value in flatten(asdict(exp)).items()]) == exp
+
+
+def test_a_short_key_that_turns_a_section_on_gets_a_warning(caplog):
+    for overrides in (["moe.z_loss_coeff=1e-4"], ["z_loss_coeff=1e-4", "moe.top_k=1"], ["lr=1"]):
+        apply_overrides(Experiment(), overrides)
+    assert not caplog.text
+    assert apply_overrides(Experiment(), ["z_loss_coeff=1e-4"]).model_cfg.moe.z_loss_coeff == 1e-4
+    assert "short for model_cfg.moe.z_loss_coeff, so it turned model_cfg.moe on" in caplog.text
+
+
+def test_none_in_a_config_file_is_what_it_is_in_an_override(tmp_path):
+    (path := tmp_path / "config.yaml").write_text("trainer_cfg:\n  output_dir: None\ndata_cfg: {text_key: 'none'}")
+    exp = Experiment.from_yaml(path)
+    assert exp == apply_overrides(Experiment(), ["output_dir=None", "text_key='none'"])
+    path.write_text(exp.to_yaml())
+    assert Experiment.from_yaml(path) == exp and exp.trainer_cfg.output_dir is None
+
+
+@pytest.mark.parametrize("key", ["output_dir", "paths"])
+def test_a_path_that_is_not_utf_8_is_refused_by_its_key(key):
+    message = error_of(apply_overrides, Experiment(), [f"{key}={os.fsdecode(bytes([99, 0xE9]))}"])
+    assert key in message and "UTF-8" in message and message.encode()

@@ -9,7 +9,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from megatron_pp import DataConfig, DataError, PackedModel
-from megatron_pp.checkpoint.huggingface_assets import write_tokenizer
 from megatron_pp.data.tokenizer import ByteTokenizer, load_tokenizer
 from tests.data.test_corpus import open_corpus
 from tests.data.test_readers import save_parquet
@@ -32,7 +31,7 @@ def save_jsonl(path, records):
 
 def tokenizer_with(folder, template):
     folder.mkdir(exist_ok=True)
-    write_tokenizer(ByteTokenizer(), folder)
+    ByteTokenizer().save(folder)
     (folder / "chat_template.jinja").write_text(template)
     return str(folder)
 
@@ -44,7 +43,7 @@ def each(turn):
 def tokens_and_masks(path, **settings):
     (stream,) = open_corpus(path, seq_len=4096, **settings).streams
     spans = itertools.pairwise(stream.document_starts(0, stream.num_documents + 1))
-    return [(stream.read(*span).tolist(), stream.loss_mask.read(*span).tolist()) for span in spans]
+    return [(stream.read(*span).tolist(), stream.read_mask(*span).tolist()) for span in spans]
 
 
 def shown(path, **settings):
@@ -213,7 +212,7 @@ def test_tools_and_named_templates_render_as_in_transformers(tmp_path):
     with_tools = (
         "{{ tools | tojson(indent=1) }}\n  {% if true %}\n" + each("{{ m | tojson }}{{ eos_token }}") + "{% endif %}"
     )
-    write_tokenizer(ByteTokenizer(), tmp_path)
+    ByteTokenizer().save(tmp_path)
     templates = [{"name": "default", "template": each(TURN)}, {"name": "tool_use", "template": with_tools}]
     (tmp_path / "tokenizer_config.json").write_text(
         json.dumps({"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": END, "chat_template": templates})
@@ -237,7 +236,7 @@ def test_packing_trains_on_each_response_once_and_keeps_it_with_its_prompt(tmp_p
     corpus = open_corpus(path, seq_len=seq_len, val_fraction=held_out)
     validation = [batch for batches in corpus.validation_batches(200, 1, 1) for batch in batches]
     found = []
-    for batch in corpus.train_batch(0, corpus._train[0].per_epoch, 1) + validation:
+    for batch in corpus.train_batch(0, corpus.history.phases[0].groups[0].cursors[0].per_epoch, 1) + validation:
         ids, targets, documents = (batch[key][0] for key in ("input_ids", "targets", "document_ids"))
         assert len(ids) == seq_len and (targets >= 0).any()
         for at in (targets >= 0).nonzero()[:, 0]:

@@ -10,10 +10,10 @@ from hypothesis import strategies as st
 
 from megatron_pp import DataConfig, DataError, ParallelConfig
 from megatron_pp.data.corpus import Corpus
-from megatron_pp.data.indexed import TokenStream, megatron_indexed_dataset
-from megatron_pp.data.order import blend, shuffled
+from megatron_pp.data.indexed import IndexedStream
+from megatron_pp.data.order import Blend, Unshuffle, shuffled
 from megatron_pp.parallel.mesh import Mesh
-from tests.helpers import error_of, shared_data, write_dataset
+from tests.helpers import error_of, megatron_indexed_dataset, shared_data, write_dataset
 
 
 def open_corpus(*paths, vocab_size=None, seed=0, **settings):
@@ -33,13 +33,14 @@ def pairs_in(micro_batches):
 
 @given(st.integers(1, 300), st.integers(0, 2**63))
 def test_the_shuffle_is_a_permutation(size, seed):
-    assert sorted(shuffled(index, size, seed) for index in range(size)) == list(range(size))
+    order = [shuffled(index, size, seed) for index in range(size)]
+    assert sorted(order) == Unshuffle(size, seed)(np.array(order)).tolist() == list(range(size))
 
 
 @given(st.lists(st.floats(0.01, 100), min_size=1, max_size=6), st.integers(0, 200))
 def test_a_blend_follows_its_weights_and_is_the_same_from_any_start(weights, start):
-    whole = blend(weights, 0, 300)
-    assert blend(weights, start, start + 20) == whole[start : start + 20]
+    whole = Blend(weights).samples(0, 300)
+    assert Blend(weights).samples(start, start + 20) == whole[start : start + 20]
     for dataset, weight in enumerate(weights):
         samples = [sample for source, sample in whole if source == dataset]
         assert samples == list(range(len(samples)))
@@ -83,7 +84,7 @@ def test_sentences_of_one_document_stay_together(tmp_path):
     builder.add_document(np.arange(5), [2, 3])
     builder.add_document(np.arange(3), [1, 2])
     builder.finalize(str(tmp_path / "data.idx"))
-    assert TokenStream(tmp_path / "data", "").document_numbers(1, 8).tolist() == [0, 0, 0, 0, 1, 1, 1]
+    assert IndexedStream(tmp_path / "data", "").document_numbers(1, 8).tolist() == [0, 0, 0, 0, 1, 1, 1]
 
 
 def test_a_dataset_written_by_megatrons_own_tool():
@@ -149,7 +150,7 @@ def test_an_id_beyond_the_vocabulary_names_the_file_the_id_and_the_limit(tmp_pat
     message = r"data\.bin holds token id 77, but model_cfg\.vocab_size is 77"
     with pytest.raises(DataError, match=message):
         open_corpus(data, vocab_size=77)
-    monkeypatch.setattr(TokenStream, "highest_id", lambda _: 1)  # as when sampling a huge file misses it
+    monkeypatch.setattr(IndexedStream, "highest_id", lambda *_: 1)  # as when sampling a huge file misses it
     corpus = open_corpus(data, vocab_size=77)
     with pytest.raises(DataError, match=message):
         corpus.train_batch(0, 8, 1)

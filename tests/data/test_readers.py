@@ -9,19 +9,20 @@ from unittest import mock
 import pyarrow
 import pyarrow.parquet
 import pytest
-import zstandard
+from backports import zstd
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from megatron_pp import DataError
 from megatron_pp.config.data import RecordKeys
 from megatron_pp.data import documents, json_records, text_file
+from megatron_pp.data.notes import Notes
 from tests.helpers import error_of
 
 PACKERS = {
     "": bytes,
     ".gz": gzip.compress,
-    ".zst": zstandard.ZstdCompressor(write_checksum=True).compress,
+    ".zst": lambda content: zstd.compress(content, options={zstd.CompressionParameter.checksum_flag: 1}),
     ".bz2": bz2.compress,
     ".xz": lambda content: lzma.compress(content, preset=0),
 }
@@ -43,8 +44,8 @@ def folder(tmp_path_factory):
     return tmp_path_factory.mktemp("readers")
 
 
-def read(path, **keys):
-    return list(documents.read_documents(path, lambda _: None, RecordKeys(**keys)))
+def read(path, notes=None, **keys):
+    return list(documents.read_documents(path, lambda _: None, Notes() if notes is None else notes, RecordKeys(**keys)))
 
 
 def texts_in(path, **keys):
@@ -167,8 +168,7 @@ def test_the_limits_hold_exactly(tmp_path, monkeypatch):
 
     assert texts_in(nested(100)) == ["a"]
     assert "line 1: nested deeper than 100 levels" in error_of(read, nested(101))
-    for module in (json_records, text_file):
-        monkeypatch.setattr(module, "MAX_LINE_CHARS", 20)
+    monkeypatch.setattr(text_file, "MAX_LINE_CHARS", 20)
     for name in ("a.jsonl", "a.txt"):
         assert "12345678" in texts_in(save(tmp_path / name, b'\n{"text": "12345678"}\n'))[0]
         assert "line 2: longer than 20" in error_of(read, save(tmp_path / name, b'\n{"text": "123456789"}\n'))
@@ -180,7 +180,8 @@ def test_parquet_errors_name_the_row_and_the_columns(tmp_path):
     assert "row 301: 'body' is null" in error_of(lambda: read(path, text="body"))
 
 
-def test_content_decides_where_the_name_does_not(tmp_path, caplog):
+def test_content_decides_where_the_name_does_not(tmp_path):
+    notes = Notes()
     line = b'{"text": "a"}'
     (tmp_path / "unpacked.jsonl.gz").write_bytes(line)
     for path in (
@@ -188,7 +189,7 @@ def test_content_decides_where_the_name_does_not(tmp_path, caplog):
         save(tmp_path / "shard_01", line, ".zst"),
         save_parquet(tmp_path / "part-0", [{"text": "a"}]),
     ):
-        assert texts_in(path) == ["a"]
-    assert not caplog.text
-    assert texts_in(save(tmp_path / "a.txt", line)) == [line.decode()]
-    assert "a.txt is read as one plain text" in caplog.text
+        assert texts_in(path, notes=notes) == ["a"]
+    assert not notes
+    assert texts_in(save(tmp_path / "a.txt", line), notes=notes) == [line.decode()]
+    assert "is read as one plain text" in str(notes)

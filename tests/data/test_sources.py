@@ -3,7 +3,7 @@ import collections
 import pytest
 import torch.distributed as dist
 
-from megatron_pp.data.corpus import indexed_prefix
+from megatron_pp.data.datasets import require_exists
 from tests.data.test_corpus import open_corpus
 from tests.data.test_readers import save, save_parquet
 from tests.data.test_text import as_bytes, documents_in
@@ -24,18 +24,17 @@ def download(tmp_path):
 
 def test_a_folder_is_its_data_files_in_order(download, caplog):
     assert documents_in(download) == as_bytes("one", "two", "three")
-    assert f"passed over 1 of unknown type ({download / 'logo.png'})" in caplog.text
+    assert f"passed over 1 of another type ({download / 'logo.png'})" in caplog.text
     (download / "data" / "c.txt").write_text("new")
     (download / "data" / "failed.jsonl.gz").touch()
     assert documents_in(download) == as_bytes("one", "two", "new", "three")
-    assert "1 of 5 files hold no text" in caplog.text
+    assert f"a file holds no text, such as {download / 'data' / 'failed.jsonl.gz'} (once)" in caplog.text
 
 
 def test_a_glob_is_what_it_matches_unless_a_file_has_that_name(download):
     assert documents_in(download / "*" / "[ab].*") == as_bytes("one", "two")
     assert documents_in(download / "z [1].txt") == as_bytes("three")
-    assert indexed_prefix(str(download / "*.txt")) is None
-    assert "*.csv matches no file" in error_of(indexed_prefix, str(download / "*.csv"))
+    assert "*.csv matches no file" in error_of(require_exists, str(download / "*.csv"))
 
 
 @pytest.mark.parametrize("name", ["", "*", "*.bin", "part_?"])

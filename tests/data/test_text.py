@@ -98,7 +98,8 @@ def test_a_bad_tokenizer_is_named(tmp_path):
     assert "neither a folder nor a Hugging Face name" in error(tmp_path / "absent")
     assert "has no tokenizer.json" in error(tmp_path)
     assert "not a readable tokenizer" in error(tmp_path / "a.txt")
-    assert "no end-of-document token" in error(save_tokenizer(tmp_path / "odd", eos="<none>"))
+    tokenizers.Tokenizer(tokenizers.models.WordLevel({"a": 0}, unk_token="a")).save(str(tmp_path / "tokenizer.json"))
+    assert "no end-of-document token" in error(tmp_path)
 
 
 def test_text_is_tokenized_again_only_when_it_or_the_cache_changes(tmp_path, caplog):

@@ -227,7 +227,9 @@ def test_a_lora_run_writes_its_base_once_and_leaves_it_bit_identical(tmp_path, d
     torch.testing.assert_close(loaded_weights(tmp_path / "next"), loaded_weights(child), atol=1e-3, rtol=1e-2)  # bf16
 
     flip_a_bit(base / "__0_0.distcp")
-    assert f"{base.name}/__0_0.distcp does not match" in error_of(train, tiny_experiment(dataset, child, *settings))
+    shutil.rmtree(parent)
+    message = error_of(train, tiny_experiment(dataset, child, *settings))
+    assert f"{base.name}/__0_0.distcp does not match" in message and "cannot be made again" in message
 
 
 def test_adapters_of_steps_that_run_again_are_replaced(tmp_path, dataset):
