@@ -17,15 +17,16 @@ from pathlib import Path
 
 import pyarrow.parquet
 import tokenizers
-import zstandard
+import transformers
+from backports import zstd
 from bench_common import MIB, hardware
 from bench_process import measure
 
 from megatron_pp.data.documents import standard_library_files
-from megatron_pp.data.indexed import TokenStream
+from megatron_pp.data.indexed import IndexedStream
 from megatron_pp.data.tokenizer import HuggingFaceTokenizer
 
-OPENERS = {"jsonl": open, "jsonl.gz": gzip.open, "jsonl.zst": zstandard.open}
+OPENERS = {"jsonl": open, "jsonl.gz": gzip.open, "jsonl.zst": zstd.open}
 BATCH_DOCUMENTS = 1000
 
 
@@ -66,7 +67,7 @@ def main() -> None:
     parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     args = parser.parse_args()
     ours = HuggingFaceTokenizer(args.tokenizer)
-    theirs = tokenizers.Tokenizer.from_file(str(ours.path))
+    theirs = transformers.AutoTokenizer.from_pretrained(args.tokenizer).backend_tokenizer
     print(f"{hardware()}; tokenizers {tokenizers.__version__}, {args.tokenizer}, {args.format}\n")
     print("| Input | Tokenizer alone, tokens/s | `preprocess`, tokens/s | Ratio | Seconds | Peak memory, MiB |")
     print("|---|---|---|---|---|---|")
@@ -75,7 +76,7 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as folder:
             path, prefix = Path(folder, f"input.{args.format}"), Path(folder, "output")
             save(documents, path, args.format)
-            command = ["-m", "megatron_pp", "preprocess", path, "--tokenizer", ours.path, "--output", prefix]
+            command = ["-m", "megatron_pp", "preprocess", path, "--tokenizer", args.tokenizer, "--output", prefix]
             # Half before and half after, so that a drift in the machine's speed favours neither.
             before = tokenizer_alone(theirs, documents[: len(documents) // 2])
             usage = measure([sys.executable, *command])
@@ -83,7 +84,7 @@ def main() -> None:
             seconds, tokens = before[0] + after[0], before[1] + after[1]
             if args.format != "txt":  # one long text has other tokens where the documents meet
                 framing = len(documents) * (len(ours.start_ids) + 1)
-                assert TokenStream(prefix, "the output").num_tokens == tokens + framing
+                assert IndexedStream(prefix, "the output").num_tokens == tokens + framing
         print(
             f"| {chars // 10**6} MB | {tokens / seconds:,.0f} | {tokens / usage.seconds:,.0f} "
             f"| {seconds / usage.seconds:.2f}x | {usage.seconds:.1f} | {usage.peak_bytes / MIB:,.0f} |",

@@ -1,6 +1,7 @@
 """Adapters as adapter_model.safetensors and adapter_config.json, under Hugging Face names."""
 
 import json
+import logging
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -20,6 +21,8 @@ from megatron_pp.files import new_folder, save_tensors, write_synced
 from megatron_pp.lora.inject import adapter_shapes
 from megatron_pp.model.huggingface import huggingface_tensors
 from megatron_pp.retries import retried
+
+logger = logging.getLogger(__name__)
 
 STABLE_FILE = "STABLE"
 
@@ -86,6 +89,10 @@ def read_adapter(source: str, cfg: MegatronPPModelConfig, fingerprint: str, chun
             raise files.for_another_base(f"{name} has no place in this model")
     if files.metadata.get("base_fingerprint", fingerprint) != fingerprint:
         raise files.for_another_base("the shapes agree, but the frozen weights differ")
+    if (dropout := files.config.get("lora_dropout")) and cfg.lora and dropout != cfg.lora.dropout:
+        logger.info(
+            "%s has lora_dropout=%s; training follows model_cfg.lora.dropout=%s", source, dropout, cfg.lora.dropout
+        )
     fill_from_parts(chunks, cfg, lambda part, box: tensors[peft.neutral_name(part.name)][box])
 
 
