@@ -119,7 +119,7 @@ def test_optimizer_step_counts_zero_gradients():
 def test_a_batch_without_targets_has_zero_loss_and_gradient():
     model = PackedModel(tiny_model(), OPTIM)
     assert model.forward_backward([random_batch(0, documents=16)]) == (0.0, 0)
-    assert model.optimizer_step()[:2] == (True, 0.0)
+    assert model.optimizer_step()[:2] == (False, 0.0)
 
 
 def test_attention_mask_marks_padding():

@@ -4,6 +4,7 @@ import csv
 import itertools
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 from megatron_pp.data.fields import Record
 from megatron_pp.data.notes import Notes
@@ -15,16 +16,23 @@ _DELIMITERS = ",\t;|"  # Excel writes ; where the comma is the decimal mark
 _LINES_FOR_HEADER = 20
 
 
+class _Header(NamedTuple):
+    names: list[str]
+    delimiter: str
+    is_spaced: bool
+    """Whether a space follows each delimiter, as in a file that was typed. Then it is no part of a cell."""
+
+
 def read_csv_records(
     path: Path, advance: Advance, notes: Notes, is_wanted: Callable[[str], bool], is_tsv: bool
 ) -> Iterator[Record]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARS))
     with open_text(path, advance) as file:
-        names, delimiter = _header(file, notes, is_wanted, "\t" if is_tsv else _DELIMITERS)
+        names, delimiter, is_spaced = _header(file, notes, is_wanted, "\t" * is_tsv + _DELIMITERS)
         wanted = [name for name in names if is_wanted(name)]
         if len(set(wanted)) < len(wanted):
             raise DataError(f"{path} has two columns of one name among {wanted}; rename one")
-        for where, row in _rows(file, delimiter):
+        for where, row in _rows(file, delimiter, is_spaced):
             if row == names:
                 notes["a row repeats the header, as in files that were joined, and is left out"] += 1
             elif any(cell.strip(" \t\x1a") for cell in row):
@@ -36,7 +44,7 @@ def read_csv_records(
                 yield where, dict(zip(names, row, strict=False))
 
 
-def _header(file: TextFile, notes: Notes, is_wanted: Callable[[str], bool], delimiters: str) -> tuple[list[str], str]:
+def _header(file: TextFile, notes: Notes, is_wanted: Callable[[str], bool], delimiters: str) -> _Header:
     """The first line that names a column to read. The delimiter is the one that makes it do so."""
     above: list[str] = []
     while len(above) < _LINES_FOR_HEADER and (line := file.readline(MAX_ROW_CHARS)):
@@ -47,7 +55,9 @@ def _header(file: TextFile, notes: Notes, is_wanted: Callable[[str], bool], deli
                     notes["a line above the header is left out"] += len(above)
                 while not names[-1]:
                     names.pop()
-                return next(csv.reader([line], delimiter=delimiter))[: len(names)], delimiter
+                is_spaced = line.count(f"{delimiter} ") >= max(1, len(names) - 1)
+                typed = next(csv.reader([line], delimiter=delimiter, skipinitialspace=is_spaced))
+                return _Header(typed[: len(names)], delimiter, is_spaced)
         if line.strip() and not line.lower().startswith(("sep=", '"sep=')):
             above.append(line.strip())
     if above:
@@ -55,10 +65,10 @@ def _header(file: TextFile, notes: Notes, is_wanted: Callable[[str], bool], deli
             f"{file.path} has no header that names a column to read (it starts {above[0][:80]!r}); "
             "name the column 'text', or set data_cfg.text_key or --text-key to its name"
         )
-    return [], delimiters[0]
+    return _Header([], delimiters[0], False)
 
 
-def _rows(file: TextFile, delimiter: str) -> Iterator[tuple[str, list[str]]]:
+def _rows(file: TextFile, delimiter: str, is_spaced: bool) -> Iterator[tuple[str, list[str]]]:
     def further_lines(where: str, size: int) -> Iterator[str]:
         while size <= MAX_ROW_CHARS and (line := file.readline(MAX_ROW_CHARS + 1 - size)):
             size += len(line)
@@ -72,7 +82,7 @@ def _rows(file: TextFile, delimiter: str) -> Iterator[tuple[str, list[str]]]:
             raise too_long(where, MAX_ROW_CHARS)
         lines = itertools.chain([first], further_lines(where, len(first)))
         try:
-            row = next(csv.reader(lines, delimiter=delimiter, strict=True))
+            row = next(csv.reader(lines, delimiter=delimiter, skipinitialspace=is_spaced, strict=True))
         except csv.Error as error:
             if delimiter != "\t" or file.line > start or not first.endswith("\n"):
                 raise DataError(

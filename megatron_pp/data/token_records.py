@@ -53,6 +53,8 @@ def token_documents(record: Fields, key: str) -> list[Tokens]:
 
 def _integers(record: Fields, key: str, length: int | None) -> np.ndarray:
     values = parsed_if_json(record.values[key])
+    if isinstance(values, list) and values and type(values[0]) is float:  # as pandas writes a padded column
+        values = [int(value) if type(value) is float and value.is_integer() else value for value in values]
     is_flat = isinstance(values, list) and set(map(type, values)) <= {int, bool}
     if not is_flat or length not in (None, len(values)) or max(map(abs, values), default=0) >= 2**63:
         count = "" if length is None else f"{length:,} "

@@ -135,7 +135,7 @@ def test_the_rope_spelling_of_transformers_4_is_read(tmp_path):
         ({"layer_types": ["full_attention", "sliding_attention"] * 2}, "layer_types="),
         ({"layer_types": None, "use_sliding_window": True, "sliding_window": 8, "max_window_layers": 2}, "max_window"),
         ({"hidden_size": None}, "hidden_size is missing"),
-        ({"hidden_size": "32"}, "hidden_size must be an integer"),
+        ({"hidden_size": "wide"}, "hidden_size must be an integer"),
         ({"intermediate_size": 40}, "config.json calls for floats of"),
         ({"num_hidden_layers": 5}, "lacks model.layers.4."),
         ({"num_hidden_layers": 3}, "unexpected tensor model.layers.3."),

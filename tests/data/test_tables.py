@@ -23,7 +23,7 @@ cells = st.text('ab ,;|\t\n"é世#', min_size=1).filter(str.strip)
 @settings(max_examples=200)
 @given(
     st.lists(cells, min_size=1, max_size=5),
-    st.sampled_from([("a.csv", ","), ("a.csv", ";"), ("a.CSV", "\t"), ("a.tsv", "\t")]),
+    st.sampled_from([("a.csv", ","), ("a.csv", ";"), ("a.CSV", "\t"), ("a.tsv", "\t"), ("a.tsv", ",")]),
     st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]),
     st.sampled_from([["text", "id"], ["", " Text", "id"], ["id", "TEXT"]]),
     st.sampled_from(ENCODINGS),
@@ -42,6 +42,7 @@ def test_a_csv_file_gives_its_texts_however_it_is_saved(
 def test_what_spreadsheets_add_is_left_out_and_counted(tmp_path):
     notes, content = Notes(), b"sep=;\nMy export\n\nid;text;;\n1;a;;\n;;;\nid;text\n2;b\n"
     assert texts_in(save(tmp_path / "a.csv", content), notes=notes) == ["a", "b"] and sum(notes.values()) == 2
+    assert texts_in(save(tmp_path / "a.csv", b'id, text\n1, "a, b"\n2, c\n')) == ["a, b", "c"]
     assert texts_in(save(tmp_path / "a.tsv", b'text\tid\n"Hi," she said\t1\n')) == ['"Hi," she said']
 
 

@@ -70,7 +70,7 @@ def test_input_ids_train_as_they_are_with_the_fields_beside_them(tmp_path, save)
     path = tmp_path / ("a.jsonl" if save is save_jsonl else "a.parquet")
     corpus = open_corpus(save(path, [{"input_ids": [70_000, 2]}]))
     assert (corpus.vocab_size, corpus.tokenizer, documents_in(path)) == (70_001, None, [[70_000, 2]])
-    padded = {"input_ids": [3, 4, 5, 0], "attention_mask": [1, 1, 1, 0], "labels": [-100, -100, 5, -100]}
+    padded = {"input_ids": [3, 4, 5, 0], "attention_mask": [1.0, 1.0, 1.0, 0.0], "labels": [-100, -100, 5, -100]}
     assert tokens_and_masks(save(path, [padded])) == [([3, 4, 5], [False, False, True])]
     assert documents_in(save(path, [{"input_ids": TOKENS, "seq_lengths": [4, 4]}])) == DOCUMENTS
     assert "give labels unshifted" in error_of(open_corpus, save(path, [{"input_ids": [3, 4], "labels": [4, -100]}]))
