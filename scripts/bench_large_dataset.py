@@ -1,13 +1,15 @@
-"""Start-up and resume on a sparse dataset of 10 billion tokens, against a tiny one.
+"""Start-up and resume on a sparse dataset of 10 billion tokens, against a tiny one, and in 10,000 shards.
 
 python scripts/bench_large_dataset.py
 
 The .bin is a 20 GB hole; the index is real, with 10 million documents. Each figure is a whole run of recipes/tiny.py
-that trains one step and saves. The resumed run has been moved on to 90% of its first epoch.
+that trains one step and saves. The resumed run has been moved on to 90% of its first epoch. No run may
+have more than 1,024 files open.
 """
 
 import json
 import os
+import resource
 import sys
 import tempfile
 from pathlib import Path
@@ -24,9 +26,10 @@ DOCUMENT_TOKENS, SEQ_LEN = 1000, 128
 UINT16_CODE = 8
 
 
-def write_sparse_dataset(prefix: Path, tokens: int) -> None:
+def write_sparse_dataset(prefix: Path, tokens: int, number: int) -> None:
     count = tokens // DOCUMENT_TOKENS
     with open(f"{prefix}.bin", "wb") as file:
+        np.array(divmod(number, 256), dtype="<u2").tofile(file)  # no two shards are alike
         file.truncate(2 * tokens)
     with open(f"{prefix}.idx", "wb") as file:
         file.write(INDEX_HEADER.pack(INDEX_MAGIC, 1, UINT16_CODE, count, count + 1))
@@ -35,10 +38,10 @@ def write_sparse_dataset(prefix: Path, tokens: int) -> None:
         np.arange(count + 1, dtype="<i8").tofile(file)
 
 
-def drop_from_page_cache(prefix: Path) -> None:
-    for suffix in (".bin", ".idx"):
-        with open(f"{prefix}{suffix}", "rb") as file:
-            os.fsync(file.fileno())
+def drop_from_page_cache(folder: Path) -> None:
+    os.sync()
+    for path in folder.iterdir():
+        with path.open("rb") as file:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
@@ -50,26 +53,28 @@ def move_on(run: Path, samples: int) -> None:
 
 
 def main() -> None:
-    print(
-        f"{hardware()}\n\n| Tokens | Start-up, s | Peak RSS, MiB | Resume, s | Peak RSS, MiB |\n|---|---|---|---|---|"
-    )
+    print(f"{hardware()}\n\n| Tokens | Shards | Start-up, s | Peak RSS, MiB | Resume, s | Peak RSS, MiB |")
+    print("|---|---|---|---|---|---|")
+    resource.setrlimit(resource.RLIMIT_NOFILE, (1024, 1024))
     measure([sys.executable, RECIPE, "--dry-run"])  # so that the first row does not pay for reading the libraries
-    for tokens in (10**5, 10**10):
+    for tokens, shards in ((10**5, 1), (10**10, 1), (10**10, 10_000)):
         with tempfile.TemporaryDirectory() as folder:
-            prefix, run = Path(folder, "data"), Path(folder, "run")
-            write_sparse_dataset(prefix, tokens)
-            command = [sys.executable, RECIPE, f"data_cfg.paths={prefix}", f"trainer_cfg.output_dir={run}"]
+            data, run = Path(folder, "data"), Path(folder, "run")
+            data.mkdir()
+            for number in range(shards):
+                write_sparse_dataset(data / f"part_{number}", tokens // shards, number)
+            command = [sys.executable, RECIPE, f"data_cfg.paths={data}", f"trainer_cfg.output_dir={run}"]
             command += ["model_cfg.compile=None", "model_cfg.vocab_size=256", f"data_cfg.seq_len={SEQ_LEN}"]
             samples, cells = int(0.9 * tokens / SEQ_LEN), []
             for step in (1, 2):
                 if step == 2:
                     move_on(run, samples)
-                drop_from_page_cache(prefix)
+                drop_from_page_cache(data)
                 usage = measure([*command, f"trainer_cfg.exit_at_iter={step}"])
                 cells.append(f"{usage.seconds:.1f} | {usage.highest_rss_bytes / MIB:,.0f}")
             last = json.loads((run / "metrics.jsonl").read_text().splitlines()[-1])
             assert last["step"] == 2 and last["tokens"] > samples * SEQ_LEN, "the run did not resume where it was put"
-        print(f"| {tokens:,} | {' | '.join(cells)} |", flush=True)
+        print(f"| {tokens:,} | {shards:,} | {' | '.join(cells)} |", flush=True)
 
 
 if __name__ == "__main__":

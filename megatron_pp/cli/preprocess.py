@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import gc
 import logging
 import os
 import shlex
@@ -40,6 +41,7 @@ def run(args: argparse.Namespace) -> None:
     keys = RecordKeys(text_key, args.prompt_key, args.response_key, setting_format="--{}-key")
     keys.validate()
     tokenizer = load_tokenizer(args.tokenizer, key="--tokenizer")
+    gc.freeze()  # so that neither the workers nor the exit scan all that the imports made
     with _unwinding_on_sigterm():
         written = preprocess(args.files, tokenizer, prefix, keys, workers, args.overwrite)
     logger.info(

@@ -20,6 +20,7 @@ Advance = Callable[[int], object]
 
 _MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)  # UTF-32 LE's starts with the first
 _NOT_TEXT = re.compile("[\0\ud800-\udfff]")
+_WITH_ZERO_BYTES = "an archive, UTF-16 without a byte-order mark, or token ids, whose name must end in .bin or .npy"
 _PZSTD_START = b"\x50\x2a\x4d\x18"  # a skippable frame, which xopen does not take for zstd
 _PROGRESS_CHARS = 1 << 16
 
@@ -71,11 +72,7 @@ class TextFile:
                 f"encoding after line {self.line}; save it as UTF-8"
             ) from error
         if ("\0" in text or not is_unicode(text)) and (fault := _NOT_TEXT.search(text)):
-            cause = "Windows-1252 or another code page"
-            if fault[0] == "\0":
-                cause = (
-                    "an archive, UTF-16 without a byte-order mark, or token ids, whose name must end in .bin or .npy"
-                )
+            cause = _WITH_ZERO_BYTES if fault[0] == "\0" else "Windows-1252 or another code page"
             raise DataError(f"{self.where()}: not UTF-8 text (it may be {cause}); if it is text, save it as UTF-8")
         self._is_mid_line, self._unreported = not text.endswith("\n"), self._unreported + len(text)
         if self._unreported >= _PROGRESS_CHARS or not text:

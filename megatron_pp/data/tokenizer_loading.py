@@ -5,6 +5,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+from megatron_pp.collector import collector_paused
 from megatron_pp.errors import DataError, HubError
 from megatron_pp.hub import find_file, local_folder
 
@@ -52,6 +53,7 @@ def transformers_tokenizer(source: str, key: str) -> Any:
         return _load(folder, source, key)
 
 
+@collector_paused()  # importing transformers makes no garbage, only work for the collector
 def _load(place: Path | str, source: str, key: str) -> Any:
     from transformers import AutoTokenizer
 

@@ -1,6 +1,5 @@
 """What the watchdog says when it ends a job."""
 
-import gc
 import linecache
 import os
 import re
@@ -13,6 +12,7 @@ from typing import Literal, NamedTuple
 
 import psutil
 
+from megatron_pp.collector import collector_paused
 from megatron_pp.errors import MegatronPPError
 
 Stack = Sequence[tuple[str, int, str]]
@@ -55,14 +55,9 @@ def stack_of(thread: int) -> Stack:
     """Reads no source file, so that a stuck file system cannot silence a heartbeat."""
     # Python 3.11 may collect garbage in the middle of reaching a frame. A finaliser then lets the other thread leave
     # that frame, and the process crashes.
-    was_collecting = gc.isenabled()
-    gc.disable()
-    try:
+    with collector_paused():
         frames = traceback.walk_stack(sys._current_frames()[thread])
         places = [(frame.f_code.co_filename, line or 0, frame.f_code.co_name) for frame, line in frames]
-    finally:
-        if was_collecting:
-            gc.enable()
     return [place for place in places if not place[0].startswith("<frozen ")][:_MOST_FRAMES][::-1]
 
 

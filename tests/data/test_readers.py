@@ -193,3 +193,11 @@ def test_content_decides_where_the_name_does_not(tmp_path):
     assert not notes
     assert texts_in(save(tmp_path / "a.txt", line), notes=notes) == [line.decode()]
     assert "is read as one plain text" in str(notes)
+
+
+def test_zstd_with_the_longest_window_or_from_pzstd(tmp_path):
+    compressor = zstd.ZstdCompressor(options={zstd.CompressionParameter.window_log: 31})  # as `zstd --long=31` writes
+    frame = compressor.compress(b'{"text": "a"}') + compressor.flush()
+    for content in (frame, b"\x50\x2a\x4d\x18\x04\0\0\0" + len(frame).to_bytes(4, "little") + frame):
+        (tmp_path / "a.jsonl.zst").write_bytes(content)
+        assert texts_in(tmp_path / "a.jsonl.zst") == ["a"]
