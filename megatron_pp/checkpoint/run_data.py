@@ -96,10 +96,10 @@ def _history_of_version_1(exp: Experiment, cfg: DataConfig, start: Checkpoint, a
                 raise
             continue
         history, found = corpus.history, corpus.train_tokens
-        if found == at.corpus_tokens:
+        if at.corpus_tokens in (None, found):
             break
     assert history is not None
-    if found != at.corpus_tokens and mesh.rank == 0:
+    if at.corpus_tokens not in (None, found) and mesh.rank == 0:
         logger.warning(
             "the data had %d training tokens and now has %d, and a checkpoint of format version 1 does not say "
             "where each source stood, so samples may repeat or be skipped",

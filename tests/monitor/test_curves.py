@@ -33,7 +33,7 @@ def test_tensorboard_can_be_turned_off(tmp_path, dataset):
 def test_training_outlives_a_fault_of_tensorboard(tmp_path, dataset, caplog):
     (tmp_path / "tensorboard").touch()
     assert len(run(quick_experiment(dataset, tmp_path, *SETTINGS))) == 5
-    assert caplog.text.count("cannot write TensorBoard's curves") == 1
+    assert caplog.text.count("cannot write TensorBoard's curves") == 2  # it tries ever more seldom
 
 
 def test_asking_for_wandb_without_it_is_an_error_before_the_first_step(tmp_path, dataset, monkeypatch):

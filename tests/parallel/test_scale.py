@@ -76,7 +76,8 @@ def alone_in_a_job(rank, world_size, objects):
 
     def gather_objects(values, value):
         objects.append("all_gather_object")
-        values[:] = [{0: 0} if value == {} else value] * world_size  # another rank has scanned the dataset
+        scanned_by_another_rank = {0: ("its content id", 0, None)}
+        values[:] = [value or scanned_by_another_rank] * world_size
 
     def read_in_turn(reader, consumed):
         return reader._corpus.train_batch(consumed, reader._cfg.global_batch_size, reader._cfg.micro_batch_size)
