@@ -7,6 +7,7 @@ import re
 from typing import Any, NamedTuple
 
 from megatron_pp.data.chat import Chat, Message, text_fields
+from megatron_pp.data.chat_pattern import ChatPattern, blanks
 from megatron_pp.data.notes import Notes
 from megatron_pp.errors import DataError
 
@@ -31,11 +32,31 @@ class ChatTemplate:
         self._tokenizer, self._end_marks = tokenizer, end_marks
         self._strftime = datetime.datetime.now().strftime  # one date for all records, even past midnight
         self._hidden_by_shape: dict[Any, set[_Place]] = {}
+        self._pattern_of_shape = functools.lru_cache(_SHAPES_KEPT)(self._find_pattern)
         self.fingerprint = json.dumps([tokenizer.chat_template, tokenizer.special_tokens_map], sort_keys=True)
 
     def render(self, chat: Chat, notes: Notes) -> list[Rendered]:
         """One text, and one more for each response that the template rewrites once later turns follow it."""
-        whole = self._text(chat, chat.messages)
+        whole, contents = self._text(chat, chat.messages), [message["content"] for message in chat.messages]
+        if (pattern := self._pattern(chat)) and (spans := pattern.spans_in(whole, contents)):
+            return [Rendered(whole, spans)]
+        return self._turn_by_turn(chat, whole, notes)
+
+    def _pattern(self, chat: Chat) -> ChatPattern | None:
+        if chat.variables or not all(len(message) == 2 and message["content"].strip() for message in chat.messages):
+            return None
+        return self._pattern_of_shape(tuple(message["role"] for message in chat.messages), tuple(chat.responses))
+
+    def _find_pattern(self, roles: tuple[str, ...], responses: tuple[int, ...]) -> ChatPattern | None:
+        messages = [{"role": role, "content": blank} for role, blank in zip(roles, blanks(len(roles)), strict=True)]
+        chat, notes = Chat(messages, list(responses), {}, "", []), Notes()
+        try:
+            first, *others = self._turn_by_turn(chat, self._text(chat, messages), notes)
+        except DataError:
+            return None
+        return None if others or notes else ChatPattern.of(*first, len(roles))
+
+    def _turn_by_turn(self, chat: Chat, whole: str, notes: Notes) -> list[Rendered]:
         self._require_responses_shown(chat, whole)
         hidden = self._hidden(chat, chat.messages)
         trains_all = len(chat.responses) == sum(message["role"] == "assistant" for message in chat.messages)

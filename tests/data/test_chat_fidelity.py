@@ -4,8 +4,13 @@ import json
 
 import pytest
 import transformers
+from hypothesis import given
+from hypothesis import strategies as st
 
 from megatron_pp import cli
+from megatron_pp.data.chat import Chat
+from megatron_pp.data.notes import Notes
+from megatron_pp.data.tokenizer import load_tokenizer
 from tests.data.test_chat import (
     PROMPT,
     TURN,
@@ -119,3 +124,27 @@ def test_a_text_gets_its_start_and_end_token_once(tmp_path, text):
     tokenizer = save_tokenizer(tmp_path / "tokenizer")
     (tmp_path / "tokenizer" / "tokenizer_config.json").write_text(json.dumps(config))
     assert documents_in(save_jsonl(tmp_path / "a.jsonl", [{"text": text}]), tokenizer=tokenizer) == [[0, 3, 4, 1]]
+
+
+@pytest.mark.parametrize(
+    ("template", "has_pattern"),
+    [
+        (each(TURN) + PROMPT, True),
+        (each(TURN.replace("m.content", "m.content | trim")), True),
+        (each(TURN.replace("m.content", "m.content.split('</think>')[-1] if not loop.last else m.content")), True),
+        (each("{% generation %}" + TURN + "{% endgeneration %}"), True),
+        (each("<{{ m.role }}>{{ m.content }}\n"), False),
+        (each(TURN.replace("m.content", "m.content * 2")), False),
+    ],
+)
+def test_the_short_cut_for_plain_conversations_changes_nothing(tmp_path, template, has_pattern):
+    ours = load_tokenizer(tokenizer_with(tmp_path, template)).chat_template
+    contents = st.lists(st.sampled_from(["a", " ", "\n", "</think>", "<user>"]), max_size=3).map("".join)
+
+    @given(st.lists(contents, min_size=4, max_size=4), st.sampled_from([[3], [1, 3]]))
+    def compare(texts, responses):
+        chat = Chat(turns(*texts), responses, {}, "", [])
+        assert ours.render(chat, Notes()) == ours._turn_by_turn(chat, ours._text(chat, chat.messages), Notes())
+
+    compare()
+    assert bool(ours._pattern(Chat(TWO_TURNS, [1, 3], {}, "", []))) == has_pattern
