@@ -47,10 +47,12 @@ def read_csv_records(
 def _header(file: TextFile, notes: Notes, is_wanted: Callable[[str], bool], delimiters: str) -> _Header:
     """The first line that names a column to read. The delimiter is the one that makes it do so."""
     above: list[str] = []
-    while len(above) < _LINES_FOR_HEADER and (line := file.readline(MAX_ROW_CHARS)):
+    while len(above) < _LINES_FOR_HEADER and (line := file.readline(MAX_ROW_CHARS + 1)):
+        if len(line) > MAX_ROW_CHARS:
+            raise too_long(file.where(), MAX_ROW_CHARS)
         for delimiter in delimiters:
             names = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
-            if any(map(is_wanted, names)) and not line.startswith("#"):
+            if any(map(is_wanted, set(names))) and not line.startswith("#"):
                 if above:
                     notes["a line above the header is left out"] += len(above)
                 while not names[-1]:

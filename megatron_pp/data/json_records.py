@@ -1,5 +1,6 @@
 """Streams the objects of a JSON file: one a line, pretty-printed, or in an array."""
 
+import contextlib
 import io
 import json
 from collections.abc import Iterator
@@ -12,6 +13,7 @@ from json_stream.select_tokenizer import default_tokenizer
 
 from megatron_pp.data import text_file
 from megatron_pp.data.fields import Record
+from megatron_pp.data.json_lengths import record_ends
 from megatron_pp.data.text_file import Advance, TextFile, open_text, too_long
 from megatron_pp.errors import DataError
 
@@ -37,7 +39,8 @@ def read_json_records(path: Path, advance: Advance) -> Iterator[Record]:
             except ValueError:
                 raise _too_many_digits(file) from None
             if not isinstance(record, dict):
-                yield from _streamed(_Feed(file, piece))
+                with contextlib.closing(record_ends(path, _READ_CHARS)) as ends:
+                    yield from _streamed(_Feed(file, piece, ends))
                 return
             if line.count("{") + line.count("[") > MAX_NESTING and is_too_deep(record):
                 raise _too_deep(file.where())
@@ -47,8 +50,9 @@ def read_json_records(path: Path, advance: Advance) -> Iterator[Record]:
 class _Feed(io.TextIOBase):
     """Gives json-stream at most a line at a time, so that the file knows the line of each token."""
 
-    def __init__(self, file: TextFile, first: str) -> None:
+    def __init__(self, file: TextFile, first: str, ends: Iterator[int]) -> None:
         self.file, self._first = file, first
+        self._ends, self._measured_offset = ends, 0
         self.record_start: str | None = None
         self.record_chars = 0
         self.fault: BaseException | None = None
@@ -58,7 +62,7 @@ class _Feed(io.TextIOBase):
         if size == 0:
             return ""
         try:
-            if self.record_start and self.record_chars > text_file.MAX_LINE_CHARS:
+            if self.record_start and self._is_too_long():
                 raise too_long(self.record_start, text_file.MAX_LINE_CHARS)
             piece, self._first = self._first or self.file.readline(_READ_CHARS), ""
         except BaseException as error:
@@ -66,6 +70,13 @@ class _Feed(io.TextIOBase):
             raise
         self.record_chars += len(piece)
         return piece if self.record_start or not piece else piece.lstrip(_JOINTS) or " "
+
+    def _is_too_long(self) -> bool:
+        if self.record_chars > 2 * _READ_CHARS and self._measured_offset < self.file.offset:
+            self._measured_offset = next((end for end in self._ends if end >= self.file.offset), 0)
+            if not self._measured_offset:
+                return True
+        return self.record_chars > text_file.MAX_LINE_CHARS
 
 
 def _streamed(feed: _Feed) -> Iterator[Record]:

@@ -57,7 +57,9 @@ class TextFile:
         self.path, self._text, self._report_progress = path, text, report_progress
         self.line = 0
         """The number of the line that was last read from."""
-        self._is_mid_line, self._unreported = False, 0
+        self.offset = 0
+        """How many characters have been read."""
+        self._is_mid_line, self._reported_offset = False, 0
 
     def where(self) -> str:
         return f"{self.path}, line {self.line}"
@@ -74,10 +76,16 @@ class TextFile:
         if ("\0" in text or not is_unicode(text)) and (fault := _NOT_TEXT.search(text)):
             cause = _WITH_ZERO_BYTES if fault[0] == "\0" else "Windows-1252 or another code page"
             raise DataError(f"{self.where()}: not UTF-8 text (it may be {cause}); if it is text, save it as UTF-8")
-        self._is_mid_line, self._unreported = not text.endswith("\n"), self._unreported + len(text)
-        if self._unreported >= _PROGRESS_CHARS or not text:
+        self._is_mid_line, self.offset = not text.endswith("\n"), self.offset + len(text)
+        if self.offset - self._reported_offset >= _PROGRESS_CHARS or not text:
             self._report_progress()
-            self._unreported = 0
+            self._reported_offset = self.offset
+        return text
+
+    def read_unchecked(self, size: int) -> str:
+        """For a look ahead: it neither counts lines nor refuses what is not text."""
+        text = self._text.read(size)
+        self.offset += len(text)
         return text
 
     def rest_of_line(self, start: str = "") -> str:

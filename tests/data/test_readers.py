@@ -174,6 +174,21 @@ def test_the_limits_hold_exactly(tmp_path, monkeypatch):
         assert "line 2: longer than 20" in error_of(read, save(tmp_path / name, b'\n{"text": "123456789"}\n'))
 
 
+@given(st.lists(st.text('{}[]"\\é\n', max_size=12), min_size=1, max_size=6), st.integers(1, 9))
+def test_a_long_record_in_an_array_is_refused_before_it_is_parsed(folder, texts, chunk):
+    records = [json.dumps({"m": {text: [{}]}, "text": f"a{text}"}, ensure_ascii=False) for text in texts]
+    # The parser would stop at the bare word, and say so.
+    too_long = '{"m": [' + ", ".join([*records * 3, "oops", *records * 9]) + "]}"
+    with (
+        mock.patch.object(json_records, "_READ_CHARS", chunk),
+        mock.patch.object(text_file, "MAX_LINE_CHARS", 4 * sum(map(len, records))),
+    ):
+        path = save(folder / "a.json", f"[{','.join(records * 9)}]".encode())
+        assert texts_in(path) == [f"a{text}" for text in texts] * 9
+        path = save(folder / "a.json", f"[{','.join(records)},\n{too_long}]".encode())
+        assert f"line 2, record {len(texts) + 1}: longer than" in error_of(read, path)
+
+
 def test_parquet_errors_name_the_row_and_the_columns(tmp_path):
     path = save_parquet(tmp_path / "a.parquet", [{"id": 1, "body": "a"}] * 300 + [{"id": 2, "body": None}])
     assert "row 1: no field 'text' among ['id', 'body']" in error_of(read, path)
