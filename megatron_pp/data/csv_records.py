@@ -47,9 +47,7 @@ def read_csv_records(
 def _header(file: TextFile, notes: Notes, is_wanted: Callable[[str], bool], delimiters: str) -> _Header:
     """The first line that names a column to read. The delimiter is the one that makes it do so."""
     above: list[str] = []
-    while len(above) < _LINES_FOR_HEADER and (line := file.readline(MAX_ROW_CHARS + 1)):
-        if len(line) > MAX_ROW_CHARS:
-            raise too_long(file.where(), MAX_ROW_CHARS)
+    while len(above) < _LINES_FOR_HEADER and (line := _line_of_row(file)):
         for delimiter in delimiters:
             names = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
             if any(map(is_wanted, set(names))) and not line.startswith("#"):
@@ -72,16 +70,12 @@ def _header(file: TextFile, notes: Notes, is_wanted: Callable[[str], bool], deli
 
 def _rows(file: TextFile, delimiter: str, is_spaced: bool) -> Iterator[tuple[str, list[str]]]:
     def further_lines(where: str, size: int) -> Iterator[str]:
-        while size <= MAX_ROW_CHARS and (line := file.readline(MAX_ROW_CHARS + 1 - size)):
+        while line := _line_of_row(file, where, size):
             size += len(line)
             yield line
-        if size > MAX_ROW_CHARS:
-            raise too_long(where, MAX_ROW_CHARS)
 
-    while first := file.readline(MAX_ROW_CHARS + 1):
+    while first := _line_of_row(file):
         where, start, first = file.where(), file.line, first.lstrip("\ufeff")
-        if len(first) > MAX_ROW_CHARS:
-            raise too_long(where, MAX_ROW_CHARS)
         lines = itertools.chain([first], further_lines(where, len(first)))
         try:
             row = next(csv.reader(lines, delimiter=delimiter, skipinitialspace=is_spaced, strict=True))
@@ -93,3 +87,11 @@ def _rows(file: TextFile, delimiter: str, is_spaced: bool) -> Iterator[tuple[str
                 ) from None
             row = first[:-1].split("\t")  # many TSV files never quote, so a cell may just start with a quotation
         yield where, row
+
+
+def _line_of_row(file: TextFile, row_start: str | None = None, row_chars: int = 0) -> str:
+    """The next line: of a new row, or of one that began at `row_start` and has `row_chars` so far."""
+    line = file.readline(MAX_ROW_CHARS + 1 - row_chars)
+    if row_chars + len(line) > MAX_ROW_CHARS:
+        raise too_long(row_start or file.where(), MAX_ROW_CHARS)
+    return line

@@ -54,7 +54,7 @@ class _Feed(io.TextIOBase):
         self.file, self._first = file, first
         self._ends, self._measured_offset = ends, 0
         self.record_start: str | None = None
-        self.record_chars = 0
+        self.record_offset = 0
         self.fault: BaseException | None = None
         """json-stream hides what its input raises."""
 
@@ -68,15 +68,15 @@ class _Feed(io.TextIOBase):
         except BaseException as error:
             self.fault = error
             raise
-        self.record_chars += len(piece)
         return piece if self.record_start or not piece else piece.lstrip(_JOINTS) or " "
 
     def _is_too_long(self) -> bool:
-        if self.record_chars > 2 * _READ_CHARS and self._measured_offset < self.file.offset:
+        record_chars = self.file.offset - self.record_offset
+        if record_chars > 2 * _READ_CHARS and self._measured_offset < self.file.offset:
             self._measured_offset = next((end for end in self._ends if end >= self.file.offset), 0)
             if not self._measured_offset:
                 return True
-        return self.record_chars > text_file.MAX_LINE_CHARS
+        return record_chars > text_file.MAX_LINE_CHARS
 
 
 def _streamed(feed: _Feed) -> Iterator[Record]:
@@ -87,7 +87,7 @@ def _streamed(feed: _Feed) -> Iterator[Record]:
             mark, where = token if kind == TokenType.OPERATOR else None, feed.file.where()
             if mark == "{":
                 count = None if count is None else count + 1
-                feed.record_start, feed.record_chars = where + f", record {count}" * bool(count), 0
+                feed.record_start, feed.record_offset = where + f", record {count}" * bool(count), feed.file.offset
                 record = json_stream.to_standard_types(StreamingJSONBase.factory(token, tokens, persistent=False))
                 yield feed.record_start, record
                 feed.record_start = None

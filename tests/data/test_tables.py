@@ -63,6 +63,7 @@ def test_a_row_is_any_kind_of_record(tmp_path):
         (b"text\ncaf\xe9\n", "line 2: not UTF-8"),
         (b'text\na\n"' + b"line\n" * 50, "line 3: longer than 100 characters"),
         (b"a," * 60 + b"text\n", "line 1: longer than 100 characters"),
+        (b"text\n\xef\xbb\xbf" + b"a" * 150 + b"\n", "line 2: longer than 100 characters"),
     ],
 )
 def test_a_bad_csv_file_is_named_with_its_line(tmp_path, monkeypatch, content, message):
