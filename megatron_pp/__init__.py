@@ -8,7 +8,6 @@ with collector_paused():
     from megatron_pp.config.checkpoint import CheckpointConfig
     from megatron_pp.config.compile import CompileConfig
     from megatron_pp.config.data import DataConfig
-    from megatron_pp.config.experiment import Experiment
     from megatron_pp.config.kernels import KernelsConfig
     from megatron_pp.config.lora import LoRAConfig
     from megatron_pp.config.model import MegatronPPModelConfig, RopeScalingConfig
@@ -25,11 +24,12 @@ with collector_paused():
         TrainingError,
         TrainingStopped,
     )
+    from megatron_pp.experiment.experiment import Experiment
     from megatron_pp.launch.recipes import load_recipe
     from megatron_pp.lora.modules import MultiLoRAPERFTE
     from megatron_pp.model.float16_module import Float16Module
-    from megatron_pp.monitor.callbacks import Callback, Run
     from megatron_pp.packed_model import PackedModel, apply_lora_to_model
+    from megatron_pp.train.callbacks import Callback, Run
 
 __all__ = [
     "Callback",

@@ -9,28 +9,28 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from megatron_pp.checkpoint.history import Checkpoint, damage_of, find_checkpoint, newest_checkpoint, step_folder
-from megatron_pp.checkpoint.resume import Position, resumed_position
-from megatron_pp.checkpoint.run_data import open_run_data
-from megatron_pp.checkpoint.saving import Saving
-from megatron_pp.config.experiment import Experiment
 from megatron_pp.data.corpus import Corpus
 from megatron_pp.data.read_ahead import ReadAhead
+from megatron_pp.distributed.mesh import Mesh
+from megatron_pp.distributed.process import current_place, tune_process
 from megatron_pp.errors import CheckpointError, MegatronPPError, TrainingError
+from megatron_pp.experiment.experiment import Experiment
 from megatron_pp.launch.command_line import run_recipe
-from megatron_pp.launch.process import current_place, tune_process
-from megatron_pp.launch.run_folder import RunFolder, default_output_dir, resolved_for_run
-from megatron_pp.launch.stopping import Reason, StopRequests, sparing_child_processes
-from megatron_pp.launch.watchdog import Watchdog, collective_timeout
-from megatron_pp.monitor.callbacks import Callback, Callbacks, Run, require_callbacks
-from megatron_pp.monitor.curves import curve_writers
-from megatron_pp.monitor.describe import describe_data, describe_model
-from megatron_pp.monitor.loss_spikes import LossSpikes
-from megatron_pp.monitor.metrics import Metrics
-from megatron_pp.monitor.stragglers import Stragglers
-from megatron_pp.monitor.terminal import ProgressDisplay
 from megatron_pp.packed_model import PackedModel
-from megatron_pp.parallel.mesh import Mesh
 from megatron_pp.parallel.stage_split import workload_of
+from megatron_pp.train.callbacks import Callback, Callbacks, Run, require_callbacks
+from megatron_pp.train.curves import curve_writers
+from megatron_pp.train.describe import describe_data, describe_model
+from megatron_pp.train.loss_spikes import LossSpikes
+from megatron_pp.train.metrics import Metrics
+from megatron_pp.train.resume import Position, resumed_position
+from megatron_pp.train.run_data import open_run_data
+from megatron_pp.train.run_folder import RunFolder, default_output_dir, resolved_for_run
+from megatron_pp.train.saving import Saving
+from megatron_pp.train.stopping import Reason, StopRequests, sparing_child_processes
+from megatron_pp.train.stragglers import Stragglers
+from megatron_pp.train.terminal import ProgressDisplay
+from megatron_pp.train.watchdog import Watchdog, collective_timeout
 
 logger = logging.getLogger(__name__)
 

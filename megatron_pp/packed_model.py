@@ -10,6 +10,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from megatron_pp.checkpoint.adapter_files import read_adapter, write_adapter
 from megatron_pp.checkpoint.assets import Assets
 from megatron_pp.checkpoint.frozen_base import FrozenBase
 from megatron_pp.checkpoint.history import Checkpoint, find_checkpoint
@@ -22,22 +23,21 @@ from megatron_pp.config.dtypes import to_dtype
 from megatron_pp.config.lora import LoRAConfig
 from megatron_pp.config.model import MegatronPPModelConfig
 from megatron_pp.config.optim import OptimConfig
-from megatron_pp.data.micro_batch import MicroBatch
+from megatron_pp.distributed.mesh import Mesh
 from megatron_pp.errors import CheckpointError, ConfigError, DataError, TrainingError
 from megatron_pp.kernels.device import HOST, release_cached_memory
 from megatron_pp.kernels.problem import Problem
-from megatron_pp.lora.adapter_files import read_adapter, write_adapter
 from megatron_pp.lora.inject import is_adapter
 from megatron_pp.model.compiler import Compiler
 from megatron_pp.model.initialize import initialize
-from megatron_pp.monitor.out_of_memory import explaining_out_of_memory
-from megatron_pp.monitor.profiler import profiling
+from megatron_pp.model.micro_batch import MicroBatch
 from megatron_pp.optim.muon import takes_muon
 from megatron_pp.optim.sharded_optimizer import ShardedOptimizer, StepResult
 from megatron_pp.parallel.data_parallel import DataParallel
-from megatron_pp.parallel.mesh import Mesh
+from megatron_pp.parallel.out_of_memory import explaining_out_of_memory
 from megatron_pp.parallel.passes import LogitsFn, LossResult, Passes, Training
 from megatron_pp.parallel.pipeline import Pipeline
+from megatron_pp.parallel.profiler import profiling
 from megatron_pp.parallel.rank_model import RankModel
 from megatron_pp.parallel.router_balance import RouterBalance, RouterStats
 from megatron_pp.parallel.stage_split import Workload, choose_layout

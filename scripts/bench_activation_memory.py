@@ -6,7 +6,7 @@ import torch
 from bench_common import MIB, RankGroup, hardware
 
 from megatron_pp import MegatronPPModelConfig, OptimConfig, PackedModel, ParallelConfig
-from megatron_pp.monitor.tensor_memory import tensor_memory
+from megatron_pp.kernels.tensor_memory import tensor_memory
 
 
 class Trainee:

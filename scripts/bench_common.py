@@ -16,9 +16,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from megatron_pp.distributed.process import tune_process
 from megatron_pp.kernels.device import backend_for, calm_socket_threads, device_name, select_device
 from megatron_pp.kernels.matmul import CPU_MULTIPLIES_BF16
-from megatron_pp.launch.process import tune_process
 
 MIB = 2**20
 

@@ -12,8 +12,8 @@ from bench_common import Remote, hardware, median_and_range
 from bench_stages import Trainee
 
 from megatron_pp import MegatronPPModelConfig
+from megatron_pp.distributed.process import tune_process
 from megatron_pp.kernels.device import select_device
-from megatron_pp.launch.process import tune_process
 from megatron_pp.parallel.stage_split import Workload
 
 

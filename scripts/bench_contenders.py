@@ -14,10 +14,10 @@ import torch
 from bench_common import MIB, Remote, median_and_range
 
 from megatron_pp import MegatronPPModelConfig, OptimConfig, PackedModel
+from megatron_pp.checkpoint.adapter_files import under_their_names
 from megatron_pp.config.huggingface import config_for
+from megatron_pp.distributed.process import current_place, tune_process
 from megatron_pp.kernels.device import peak_memory_bytes, select_device, synchronize
-from megatron_pp.launch.process import current_place, tune_process
-from megatron_pp.lora.adapter_files import under_their_names
 from megatron_pp.model.decoder import Decoder
 from megatron_pp.model.initialize import initialize
 from megatron_pp.parallel.stage_split import Workload

@@ -24,7 +24,7 @@ from bench_peer_transformers import Ddp, StockPipeline, pipelined, split_for
 from megatron_pp import MegatronPPError, MegatronPPModelConfig
 from megatron_pp.kernels.device import release_cached_memory, select_device
 from megatron_pp.kernels.peak_flops import peak_flops
-from megatron_pp.monitor.flops import FlopCount
+from megatron_pp.parallel.flops import FlopCount
 
 SIZES = ("layers", "width", "ffn", "query_groups", "vocab", "seq_len", "micro_batch_size", "micro_batches")
 # The small vocabulary makes an even split a balanced one, so that the ratios compare schedules and not splits.

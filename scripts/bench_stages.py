@@ -15,8 +15,8 @@ from megatron_pp import MegatronPPModelConfig, OptimConfig, PackedModel, Paralle
 from megatron_pp.config.dtypes import to_dtype
 from megatron_pp.kernels.device import synchronize
 from megatron_pp.kernels.peak_flops import peak_flops
-from megatron_pp.monitor.flops import FlopCount
-from megatron_pp.monitor.profiler import measuring_timeline
+from megatron_pp.parallel.flops import FlopCount
+from megatron_pp.parallel.profiler import measuring_timeline
 from megatron_pp.parallel.schedules import Timeline, idle_share
 from megatron_pp.parallel.stage_split import Workload
 

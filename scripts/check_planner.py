@@ -8,9 +8,9 @@ from bench_common import RankGroup, hardware
 
 from megatron_pp import DataConfig, Experiment, MegatronPPModelConfig, PackedModel
 from megatron_pp.config.overrides import apply_overrides
-from megatron_pp.launch.process import current_place, join_job
-from megatron_pp.monitor.profiler import measuring_timeline
-from megatron_pp.monitor.tensor_memory import tensor_memory
+from megatron_pp.distributed.process import current_place, join_job
+from megatron_pp.kernels.tensor_memory import tensor_memory
+from megatron_pp.parallel.profiler import measuring_timeline
 from megatron_pp.parallel.schedules import idle_share
 from megatron_pp.parallel.stage_split import workload_of
 from megatron_pp.plan.estimate import Estimate

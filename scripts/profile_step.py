@@ -11,14 +11,14 @@ import torch
 
 from megatron_pp import ConfigError, OptimConfig, PackedModel, ParallelConfig, load_recipe
 from megatron_pp.config.overrides import apply_overrides
+from megatron_pp.distributed.mesh import Mesh
 from megatron_pp.kernels.device import device_name, peak_memory_bytes, synchronize
 from megatron_pp.kernels.peak_flops import peak_flops
 from megatron_pp.kernels.problem import Problem
 from megatron_pp.kernels.table import TABLE
-from megatron_pp.monitor.flops import FlopCount
-from megatron_pp.monitor.terminal import log_to_terminal
-from megatron_pp.parallel.mesh import Mesh
+from megatron_pp.parallel.flops import FlopCount
 from megatron_pp.parallel.stage_split import Workload
+from megatron_pp.train.terminal import log_to_terminal
 from megatron_pp.tuning.shapes import shapes_of
 
 # Few layers and a small vocabulary: the blocks then take most of the step, and drawing the weights takes seconds.

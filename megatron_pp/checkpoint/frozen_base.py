@@ -9,9 +9,9 @@ from megatron_pp.checkpoint.history import DAMAGED_SUFFIX, damage_of
 from megatron_pp.checkpoint.manifest import Manifest
 from megatron_pp.checkpoint.model_state import ModelState
 from megatron_pp.checkpoint.saver import Saver
+from megatron_pp.distributed.mesh import Mesh
 from megatron_pp.errors import CheckpointError
 from megatron_pp.files import set_aside
-from megatron_pp.parallel.mesh import Mesh
 from megatron_pp.retries import retried
 
 logger = logging.getLogger(__name__)

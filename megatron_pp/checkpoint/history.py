@@ -11,9 +11,9 @@ from typing import NamedTuple
 
 from megatron_pp.checkpoint.manifest import MANIFEST_FILE, Manifest
 from megatron_pp.checkpoint.tensor_store import METADATA_FILE
+from megatron_pp.distributed.mesh import Mesh
 from megatron_pp.errors import CheckpointError, DamagedCheckpointError
 from megatron_pp.files import DRAFT_SUFFIX, hidden_draft, set_aside
-from megatron_pp.parallel.mesh import Mesh
 from megatron_pp.retries import retried
 
 logger = logging.getLogger(__name__)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import torch
 
-from megatron_pp.checkpoint.chunks import WEIGHTS, Chunk, whole_chunk
+from megatron_pp.checkpoint.adapter_files import under_their_names, write_adapter
 from megatron_pp.checkpoint.history import Checkpoint
 from megatron_pp.checkpoint.huggingface_configs import write_configs, write_json
 from megatron_pp.checkpoint.huggingface_import import INDEX_FILE, SINGLE_FILE
@@ -18,10 +18,10 @@ from megatron_pp.data.tokenizer import Tokenizer
 from megatron_pp.errors import CheckpointError
 from megatron_pp.files import new_folder, save_tensors
 from megatron_pp.kernels.device import HOST, release_cached_memory
-from megatron_pp.lora.adapter_files import under_their_names, write_adapter
 from megatron_pp.lora.inject import adapter_shapes
 from megatron_pp.model.decoder import parameter_shapes
 from megatron_pp.model.huggingface import HuggingFaceTensor, huggingface_tensors
+from megatron_pp.parallel.chunks import WEIGHTS, Chunk, whole_chunk
 from megatron_pp.retries import retried
 
 logger = logging.getLogger(__name__)

@@ -9,13 +9,13 @@ from typing import Any
 import torch
 from safetensors import SafetensorError, safe_open
 
-from megatron_pp.checkpoint.chunks import Chunk
 from megatron_pp.config.huggingface import KEY, read_config
 from megatron_pp.config.model import MegatronPPModelConfig
 from megatron_pp.errors import CheckpointError
 from megatron_pp.hub import find_file, read_json
 from megatron_pp.model.decoder import parameter_shapes
 from megatron_pp.model.huggingface import HuggingFaceTensor, huggingface_tensors
+from megatron_pp.parallel.chunks import Chunk
 
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"

@@ -8,16 +8,16 @@ from collections.abc import Callable, Collection, Iterator
 import torch
 from torch import Tensor
 
-from megatron_pp.checkpoint.chunks import WEIGHTS, Chunk, shard_chunks, whole_chunk
 from megatron_pp.checkpoint.history import Checkpoint
 from megatron_pp.checkpoint.reader import CheckpointReader
 from megatron_pp.config.model import MegatronPPModelConfig
+from megatron_pp.distributed.mesh import Mesh
 from megatron_pp.errors import CheckpointError
 from megatron_pp.lora.inject import adapter_shapes
 from megatron_pp.model.decoder import parameter_shapes
 from megatron_pp.optim.sharded_optimizer import MASTER, MUON_MOMENTUM, ShardedOptimizer
 from megatron_pp.parallel.buckets import Bucket, gather_weights
-from megatron_pp.parallel.mesh import Mesh
+from megatron_pp.parallel.chunks import WEIGHTS, Chunk, shard_chunks, whole_chunk
 from megatron_pp.parallel.rank_model import RankModel
 
 _HOLD_NO_WEIGHTS = ("rope_theta", "rope_scaling", "sliding_window", "norm_eps")

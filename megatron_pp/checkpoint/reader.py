@@ -4,13 +4,13 @@ from collections.abc import Iterable
 
 import torch
 
-from megatron_pp.checkpoint.chunks import MASTER_WEIGHTS, WEIGHTS, Chunk
 from megatron_pp.checkpoint.history import Checkpoint
 from megatron_pp.checkpoint.tensor_store import TensorReader
 from megatron_pp.config.model import MegatronPPModelConfig
 from megatron_pp.errors import CheckpointError
 from megatron_pp.lora.inject import inject_lora
 from megatron_pp.model.decoder import TIED_WEIGHT, Decoder
+from megatron_pp.parallel.chunks import MASTER_WEIGHTS, WEIGHTS, Chunk
 
 
 class CheckpointReader:

@@ -13,14 +13,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from megatron_pp.checkpoint.chunks import WEIGHTS, Chunk
 from megatron_pp.checkpoint.manifest import Manifest, describe_file
 from megatron_pp.checkpoint.tensor_store import METADATA_FILE, Written, write_chunks, write_index
+from megatron_pp.distributed.mesh import FirstValue, Mesh, portable, shared_failure
+from megatron_pp.distributed.store_channel import StoreChannel
 from megatron_pp.errors import CheckpointError, ConfigError, MegatronPPError
 from megatron_pp.files import DRAFT_SUFFIX, hidden_draft, is_free, publish_folder, write_synced
 from megatron_pp.kernels.device import host_buffer_like, synchronize
-from megatron_pp.parallel.mesh import FirstValue, Mesh, portable, shared_failure
-from megatron_pp.parallel.store_channel import StoreChannel
+from megatron_pp.parallel.chunks import WEIGHTS, Chunk
 from megatron_pp.retries import may_pass, retried
 
 logger = logging.getLogger(__name__)

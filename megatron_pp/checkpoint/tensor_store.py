@@ -14,8 +14,8 @@ from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, Wri
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 from torch.distributed.checkpoint.storage import WriteResult
 
-from megatron_pp.checkpoint.chunks import Chunk
 from megatron_pp.errors import CheckpointError
+from megatron_pp.parallel.chunks import Chunk
 from megatron_pp.retries import retried
 from megatron_pp.torch_internals import CHECKPOINT_METADATA_GLOBALS
 

@@ -6,7 +6,7 @@ import pkgutil
 from collections.abc import Sequence
 
 from megatron_pp.launch.command_line import reporting_errors
-from megatron_pp.monitor.terminal import log_to_terminal
+from megatron_pp.train.terminal import log_to_terminal
 
 
 def main(argv: Sequence[str] | None = None) -> None:

@@ -10,12 +10,12 @@ import torch
 import torch.distributed as dist
 
 from megatron_pp.config.parallel import ParallelConfig
+from megatron_pp.distributed.mesh import Mesh
+from megatron_pp.distributed.process import tune_process
 from megatron_pp.doctor import cluster, machine, training
 from megatron_pp.doctor.finding import Finding
 from megatron_pp.errors import ConfigError, MegatronPPError
-from megatron_pp.launch.process import tune_process
-from megatron_pp.launch.verdicts import Member
-from megatron_pp.parallel.mesh import Mesh
+from megatron_pp.train.verdicts import Member
 
 _PATIENCE = timedelta(minutes=10)
 _OF_EACH_RANK = {

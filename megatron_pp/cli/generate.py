@@ -7,7 +7,6 @@ from collections.abc import Iterable
 
 import torch
 
-from megatron_pp.checkpoint.chunks import whole_chunk
 from megatron_pp.checkpoint.history import Checkpoint
 from megatron_pp.checkpoint.huggingface_configs import stop_ids
 from megatron_pp.checkpoint.reader import CheckpointReader
@@ -22,6 +21,7 @@ from megatron_pp.lora.inject import inject_lora
 from megatron_pp.model.decoder import Decoder
 from megatron_pp.model.float16_module import Float16Module
 from megatron_pp.model.generation import Sampling, generate
+from megatron_pp.parallel.chunks import whole_chunk
 
 logger = logging.getLogger(__name__)
 

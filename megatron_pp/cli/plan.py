@@ -5,12 +5,12 @@ import math
 from dataclasses import replace
 
 from megatron_pp.config.data import BUILTIN_CORPUS
-from megatron_pp.config.experiment import Experiment
 from megatron_pp.config.overrides import apply_overrides
 from megatron_pp.config.parallel import ParallelConfig
 from megatron_pp.config.schema import checked
 from megatron_pp.data.tokenizer import load_tokenizer
 from megatron_pp.errors import ConfigError
+from megatron_pp.experiment.experiment import Experiment
 from megatron_pp.launch.command_line import resolve_offline
 from megatron_pp.launch.recipes import load_recipe
 from megatron_pp.plan.estimate import Estimate

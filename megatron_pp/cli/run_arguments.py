@@ -6,8 +6,8 @@ from pathlib import Path
 from megatron_pp.checkpoint.assets import saved_tokenizer
 from megatron_pp.checkpoint.history import Checkpoint, find_checkpoint
 from megatron_pp.data.tokenizer import Tokenizer, load_tokenizer
+from megatron_pp.distributed.mesh import Mesh
 from megatron_pp.errors import ConfigError
-from megatron_pp.parallel.mesh import Mesh
 
 
 def add_run_arguments(parser: argparse.ArgumentParser) -> None:

@@ -10,6 +10,7 @@ from megatron_pp.config.compile import CompileConfig, CompileLevel
 from megatron_pp.config.dtypes import DTypeName
 from megatron_pp.config.huggingface import architecture_of, read_config
 from megatron_pp.config.kernels import KernelsConfig
+from megatron_pp.config.layers import BlockPlugIn, MixerPlugIn, MLPPlugIn
 from megatron_pp.config.lora import LORA_STRUCTURE_KEYS, LoRAConfig, validate_lora
 from megatron_pp.config.moe import MOE_TRAINING_KEYS, MoEConfig
 from megatron_pp.config.parallel import ParallelConfig
@@ -147,6 +148,13 @@ class MegatronPPModelConfig:
     """Whose RMSNorm runs. apex is kernels.norm=apex, and needs NVIDIA's Apex and a GPU."""
     kernels: KernelsConfig = field(default_factory=KernelsConfig)
     """Pins kernels. The rest are checked and timed at start-up."""
+
+    block: BlockPlugIn | None = None
+    """A recipe's own blocks, in place of the family's."""
+    mixer: MixerPlugIn | None = None
+    """A recipe's own module in place of attention."""
+    mlp: MLPPlugIn | None = None
+    """A recipe's own module in place of the MLP or the experts."""
 
     @property
     def sizes(self) -> Sizes:

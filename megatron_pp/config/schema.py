@@ -11,12 +11,13 @@ import sys
 import types
 import typing
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Annotated, Any, Literal, NamedTuple, TypeVar
+from typing import Annotated, Any, Literal, NamedTuple, TypeVar, cast
 
 import msgspec
 from msgspec import Meta
 
 from megatron_pp.config.dtypes import DTypeName, dtype_name
+from megatron_pp.config.plugins import PlugIn, plug_in_of
 from megatron_pp.errors import ConfigError
 
 Section = TypeVar("Section")
@@ -115,6 +116,9 @@ def checked(section: type[Section], values: Section | Mapping[str, Any], key: st
     prefix = f"{key}." if key else ""
     if isinstance(values, section):
         section, values = type(values), vars(values)
+    elif issubclass(section, PlugIn) and isinstance(values, Mapping):
+        section = cast(type[Section], plug_in_of(section, dict(values), key))
+        values = {name: value for name, value in values.items() if name != "tag"}
     if not isinstance(values, Mapping):
         example = f"{prefix}{next(iter(field_types(section)))}"
         raise ConfigError(

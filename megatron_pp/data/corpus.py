@@ -17,8 +17,8 @@ from megatron_pp.data.token_stream import TokenStream
 from megatron_pp.data.tokenizer import ByteTokenizer, Tokenizer, load_tokenizer
 from megatron_pp.data.tokenizer_record import require_one_tokenizer
 from megatron_pp.data.windows import WholeDocumentWindows, validation_start, windows_of
+from megatron_pp.distributed.mesh import Mesh
 from megatron_pp.errors import DataError
-from megatron_pp.parallel.mesh import Mesh
 from megatron_pp.seeds import derive_seed
 
 logger = logging.getLogger(__name__)

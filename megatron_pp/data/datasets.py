@@ -18,9 +18,9 @@ from megatron_pp.data.token_files import open_token_file
 from megatron_pp.data.token_stream import FULL_SCAN_TOKENS, TokenStream, sampled_ranges
 from megatron_pp.data.tokenizer import ByteTokenizer, Tokenizer
 from megatron_pp.data.tokenizer_record import RECORD_SUFFIX, TokenizerRecord
+from megatron_pp.distributed.mesh import Mesh
 from megatron_pp.errors import DataError
 from megatron_pp.files import user_cache_dir
-from megatron_pp.parallel.mesh import Mesh
 
 logger = logging.getLogger(__name__)
 

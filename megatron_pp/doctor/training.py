@@ -12,13 +12,13 @@ from megatron_pp.config.compile import CompileConfig, fill_from_level
 from megatron_pp.config.model import MegatronPPModelConfig
 from megatron_pp.config.moe import MoEConfig
 from megatron_pp.config.optim import OptimConfig
+from megatron_pp.distributed.mesh import Mesh
 from megatron_pp.doctor.finding import Finding
 from megatron_pp.kernels.problem import Problem
 from megatron_pp.kernels.race import try_kernel
 from megatron_pp.kernels.table import TABLE, Tier
 from megatron_pp.model.compiler import Compiler
 from megatron_pp.packed_model import PackedModel
-from megatron_pp.parallel.mesh import Mesh
 from megatron_pp.parallel.stage_split import Workload
 from megatron_pp.tuning.shapes import shapes_of
 

@@ -1,1 +1,1 @@
-"""Starting and ending the processes of a job."""
+"""Starting a run: recipes, their command line, and the SLURM job script."""

@@ -12,19 +12,19 @@ from dataclasses import asdict, replace
 
 import torch.distributed as dist
 
-from megatron_pp.config.experiment import Experiment
 from megatron_pp.config.overrides import apply_overrides, full_key
 from megatron_pp.config.schema import checked, flatten, walk
 from megatron_pp.data.datasets import require_exists
+from megatron_pp.distributed.job_folder import has_job_folder, tell_script
+from megatron_pp.distributed.process import Place, abandon_job, current_place, started_by_torchrun
+from megatron_pp.distributed.slurm import requeue_job
 from megatron_pp.errors import ConfigError, DataError, HubError, MegatronPPError, TrainingError, TrainingStopped
-from megatron_pp.launch.job_folder import has_job_folder, tell_script
-from megatron_pp.launch.process import Place, abandon_job, current_place, started_by_torchrun
-from megatron_pp.launch.run_folder import resolved_for_run
-from megatron_pp.launch.slurm import requeue_job
-from megatron_pp.launch.stopping import SavedAndInterrupted
-from megatron_pp.monitor.describe import describe_model
-from megatron_pp.monitor.terminal import log_to_terminal
+from megatron_pp.experiment.experiment import Experiment
 from megatron_pp.retries import may_pass
+from megatron_pp.train.describe import describe_model
+from megatron_pp.train.run_folder import resolved_for_run
+from megatron_pp.train.stopping import SavedAndInterrupted
+from megatron_pp.train.terminal import log_to_terminal
 from megatron_pp.tuning.pins import pins_of
 
 EXIT_FAILED = 1

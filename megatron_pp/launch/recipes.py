@@ -8,9 +8,9 @@ import traceback
 from collections.abc import Iterator
 from pathlib import Path
 
-from megatron_pp.config.experiment import Experiment
 from megatron_pp.config.schema import one_of
 from megatron_pp.errors import ConfigError, MegatronPPError
+from megatron_pp.experiment.experiment import Experiment
 
 _PACKAGE = Path(__file__).parent.parent
 _CONFIG_SUFFIXES = (".yaml", ".yml")

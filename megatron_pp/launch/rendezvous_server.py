@@ -10,7 +10,7 @@ import time
 
 import torch.distributed as dist
 
-from megatron_pp.launch.open_files import make_room_for
+from megatron_pp.distributed.open_files import make_room_for
 
 if __name__ == "__main__":
     for number in (signal.SIGTERM, signal.SIGUSR1):  # the job still needs it while it saves

@@ -11,14 +11,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from megatron_pp.checkpoint.chunks import shard_chunks
 from megatron_pp.config.dtypes import to_dtype
 from megatron_pp.config.model import MegatronPPModelConfig
 from megatron_pp.config.optim import OptimConfig
+from megatron_pp.distributed.mesh import Mesh
 from megatron_pp.kernels.newton_schulz import orthogonalize
 from megatron_pp.model.huggingface import huggingface_tensors
 from megatron_pp.parallel.buckets import Bucket
-from megatron_pp.parallel.mesh import Mesh
+from megatron_pp.parallel.chunks import shard_chunks
 
 _WAVE_ELEMENTS = 1 << 26  # about the most that a rank puts together at a time
 

@@ -9,11 +9,11 @@ from torch import Tensor
 
 from megatron_pp.config.model import MegatronPPModelConfig
 from megatron_pp.config.optim import OptimConfig
+from megatron_pp.distributed.mesh import Mesh
 from megatron_pp.optim.lr_schedule import learning_rate
 from megatron_pp.optim.muon import Muon, takes_muon
 from megatron_pp.parallel.buckets import ALIGNMENT, Bucket, gather_weights
 from megatron_pp.parallel.data_parallel import DataParallel
-from megatron_pp.parallel.mesh import Mesh
 
 MASTER, MUON_MOMENTUM = "master", "momentum"
 

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from megatron_pp.config.model import MegatronPPModelConfig
+from megatron_pp.distributed.mesh import Mesh
 from megatron_pp.kernels.collectives import start_gather_shards
 from megatron_pp.kernels.cross_entropy import spare_rows
 from megatron_pp.model.decoder import TIED_WEIGHT, Decoder
 from megatron_pp.model.shard import Shard, Shards, shard_of
-from megatron_pp.parallel.mesh import Mesh
 
 ALIGNMENT = 128
 """Parameters and shards start at multiples of this many elements, as vectorised kernels expect."""

@@ -10,15 +10,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megatron_pp.data.micro_batch import DeviceBatch
+from megatron_pp.distributed.mesh import Mesh
 from megatron_pp.kernels.attention import Documents
 from megatron_pp.kernels.collectives import Peers, stack_over, swap_parts
 from megatron_pp.model.block import Attention
 from megatron_pp.model.decoder import Decoder
 from megatron_pp.model.layers import Dropout
+from megatron_pp.model.micro_batch import DeviceBatch
 from megatron_pp.model.moe import MoE, Router
 from megatron_pp.model.shard import part_of
-from megatron_pp.parallel.mesh import Mesh
 
 
 class SplitAttention(Attention):

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from megatron_pp.config.lora import saved_modules
 from megatron_pp.config.model import MegatronPPModelConfig
 from megatron_pp.kernels.attention import attended_pairs
-from megatron_pp.monitor.flops import score_multiplications
+from megatron_pp.parallel.flops import score_multiplications
 from megatron_pp.parallel.schedules import Cost
 
 # Round figures, the same on every device so that ranks and the planner agree. Without them a head, which is nearly

@@ -7,12 +7,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from megatron_pp.distributed.mesh import Mesh
 from megatron_pp.errors import TrainingError
 from megatron_pp.kernels.collectives import start_reduce_to_shard
 from megatron_pp.kernels.main_grad import MainGrad, WeightQueue, main_grad_of, set_main_grad
 from megatron_pp.model.decoder import TIED_WEIGHT
 from megatron_pp.parallel.buckets import Bucket
-from megatron_pp.parallel.mesh import Mesh
 
 
 class DataParallel:

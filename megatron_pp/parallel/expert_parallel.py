@@ -6,12 +6,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from megatron_pp.distributed.mesh import Mesh
 from megatron_pp.kernels.grouped import permute, sort_by
 from megatron_pp.model.decoder import Decoder
 from megatron_pp.model.layers import GroupedLinear
 from megatron_pp.model.moe import Experts, MoE
 from megatron_pp.model.shard import Shard, Shards, cut, part_of
-from megatron_pp.parallel.mesh import Mesh
 
 
 def shard_experts(stage: Decoder, mesh: Mesh, shards: Shards) -> None:

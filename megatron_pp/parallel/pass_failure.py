@@ -8,8 +8,8 @@ from collections.abc import Iterator
 
 import torch.distributed as dist
 
+from megatron_pp.distributed.mesh import Mesh
 from megatron_pp.errors import TrainingError
-from megatron_pp.parallel.mesh import Mesh
 from megatron_pp.seeds import derive_seed
 
 MEETING_SECONDS = 10.0

@@ -10,18 +10,18 @@ from torch import Tensor
 
 from megatron_pp.config.dtypes import to_dtype
 from megatron_pp.config.model import MegatronPPModelConfig
-from megatron_pp.data.micro_batch import DeviceBatch, MicroBatch
+from megatron_pp.distributed.mesh import Mesh
 from megatron_pp.errors import ConfigError
 from megatron_pp.kernels.device import to_device
 from megatron_pp.kernels.dropout import mix
 from megatron_pp.model.compiler import Compiler
+from megatron_pp.model.micro_batch import DeviceBatch, MicroBatch
 from megatron_pp.model.pack import Pack
 from megatron_pp.model.rotary import rotation_at
-from megatron_pp.monitor.nan_check import NanCheck
 from megatron_pp.parallel.context_parallel import own_run, whole_logits
 from megatron_pp.parallel.converted_weights import ConvertedWeights
 from megatron_pp.parallel.data_parallel import DataParallel
-from megatron_pp.parallel.mesh import Mesh
+from megatron_pp.parallel.nan_check import NanCheck
 from megatron_pp.parallel.pipeline import Pipeline
 from megatron_pp.parallel.rank_model import RankModel
 from megatron_pp.parallel.weight_gradients import Tapping

@@ -14,9 +14,9 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
+from megatron_pp.distributed.mesh import Mesh
 from megatron_pp.kernels.device import Stopwatch
 from megatron_pp.kernels.main_grad import Job, WeightQueue
-from megatron_pp.parallel.mesh import Mesh
 from megatron_pp.parallel.pass_failure import PassFailure
 from megatron_pp.parallel.programs import Program, Receive, Send, rank_programs
 from megatron_pp.parallel.schedules import Action, Message, forward_orders, simulate

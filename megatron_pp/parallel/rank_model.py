@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from megatron_pp.config.model import MegatronPPModelConfig
+from megatron_pp.distributed.mesh import Mesh
 from megatron_pp.kernels.cross_entropy import spare_rows
 from megatron_pp.lora.inject import adapter_names, inject_lora, is_adapter
 from megatron_pp.model.backends import use_kernels
@@ -16,7 +17,6 @@ from megatron_pp.model.shard import Shards
 from megatron_pp.parallel.buckets import Bucket, make_buckets
 from megatron_pp.parallel.context_parallel import shard_sequence
 from megatron_pp.parallel.expert_parallel import shard_experts
-from megatron_pp.parallel.mesh import Mesh
 from megatron_pp.parallel.stage_split import Layout, build_stages
 from megatron_pp.parallel.tensor_parallel import shard_tensors
 

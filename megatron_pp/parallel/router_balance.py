@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from megatron_pp.config.model import MegatronPPModelConfig
+from megatron_pp.distributed.mesh import Mesh
 from megatron_pp.model.block import MoEBlock
 from megatron_pp.model.decoder import Decoder
-from megatron_pp.parallel.mesh import Mesh
 
 
 class RouterStats(NamedTuple):

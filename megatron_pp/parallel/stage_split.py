@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import torch
 
-from megatron_pp.config.experiment import Experiment
 from megatron_pp.config.model import MegatronPPModelConfig
 from megatron_pp.config.parallel import V_SCHEDULES, can_run
+from megatron_pp.experiment.experiment import Experiment
 from megatron_pp.model.decoder import Decoder
 from megatron_pp.parallel.costs import embedding_cost, head_cost, layer_cost, total_cost
 from megatron_pp.parallel.schedules import Cost, Timeline, duration, simulate, training_orders

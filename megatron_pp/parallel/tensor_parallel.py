@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from megatron_pp.config.model import MegatronPPModelConfig
+from megatron_pp.distributed.mesh import Mesh
 from megatron_pp.kernels.collectives import Peers, gather_sequence, sum_to_own_sequence
 from megatron_pp.kernels.linear import embedding
 from megatron_pp.lora.modules import LoRA, ProjectionAdapters
@@ -18,7 +19,6 @@ from megatron_pp.model.decoder import Decoder
 from megatron_pp.model.layers import Embedding, Linear
 from megatron_pp.model.mlp import SwiGLU
 from megatron_pp.model.shard import Shard, Shards, cut, part_of
-from megatron_pp.parallel.mesh import Mesh
 
 
 class ColumnLinear(Linear):

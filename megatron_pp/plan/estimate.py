@@ -2,7 +2,7 @@
 
 import functools
 
-from megatron_pp.config.experiment import Experiment
+from megatron_pp.experiment.experiment import Experiment
 from megatron_pp.parallel.programs import rank_programs
 from megatron_pp.parallel.stage_split import choose_layout, workload_of
 from megatron_pp.plan.hardware import Hardware

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 
 from megatron_pp.config.dtypes import to_dtype
-from megatron_pp.config.experiment import Experiment
+from megatron_pp.experiment.experiment import Experiment
 from megatron_pp.kernels.cross_entropy import chunk_tokens
 from megatron_pp.kernels.matmul import compute_dtype
 from megatron_pp.parallel.pipeline import SENDS_IN_FLIGHT

@@ -3,9 +3,9 @@
 import datetime
 from collections.abc import Sequence
 
-from megatron_pp.config.experiment import Experiment
-from megatron_pp.monitor.flops import FlopCount
-from megatron_pp.monitor.timeline import as_text
+from megatron_pp.experiment.experiment import Experiment
+from megatron_pp.parallel.flops import FlopCount
+from megatron_pp.parallel.timeline import as_text
 from megatron_pp.plan.estimate import Estimate
 from megatron_pp.plan.hardware import GB
 from megatron_pp.plan.memory import RankMemory

@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Literal
 
-from megatron_pp.config.experiment import Experiment
 from megatron_pp.config.parallel import ParallelConfig
 from megatron_pp.config.schema import divisors
 from megatron_pp.errors import ConfigError
+from megatron_pp.experiment.experiment import Experiment
 from megatron_pp.parallel.stage_split import choose_layout, workload_of
 from megatron_pp.plan.estimate import Estimate
 from megatron_pp.plan.hardware import Hardware

@@ -5,7 +5,7 @@ from collections import Counter
 from typing import NamedTuple
 
 from megatron_pp.config.dtypes import to_dtype
-from megatron_pp.config.experiment import Experiment
+from megatron_pp.experiment.experiment import Experiment
 from megatron_pp.parallel.costs import attention_cost, total_cost
 from megatron_pp.parallel.schedules import Cost, Timeline, duration, simulate, training_orders
 from megatron_pp.parallel.stage_split import Layout

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import torch
 
-from megatron_pp.config.experiment import Experiment
 from megatron_pp.config.parallel import ParallelConfig
+from megatron_pp.experiment.experiment import Experiment
 from megatron_pp.kernels.cross_entropy import spare_rows
 from megatron_pp.lora.inject import inject_lora, is_adapter
 from megatron_pp.model.decoder import Decoder

@@ -11,13 +11,13 @@ import torch
 from megatron_pp import torch_internals
 from megatron_pp.config.model import MegatronPPModelConfig
 from megatron_pp.config.optim import OptimConfig
+from megatron_pp.distributed.mesh import Mesh
 from megatron_pp.errors import ConfigError
 from megatron_pp.files import user_cache_dir
 from megatron_pp.kernels.device import device_name, release_cached_memory
 from megatron_pp.kernels.problem import Problem
 from megatron_pp.kernels.race import OUT_OF_MEMORY, try_kernel
 from megatron_pp.kernels.table import TABLE, Tier
-from megatron_pp.parallel.mesh import Mesh
 from megatron_pp.seeds import derive_seed
 from megatron_pp.tuning.pins import Pin, operations_of, pins_of
 from megatron_pp.tuning.record import Record, RecordFile

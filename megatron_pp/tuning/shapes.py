@@ -6,11 +6,11 @@ import torch
 
 from megatron_pp.config.dtypes import to_dtype
 from megatron_pp.config.model import MegatronPPModelConfig
+from megatron_pp.distributed.mesh import Mesh
 from megatron_pp.kernels.problem import Shapes
 from megatron_pp.lora.inject import inject_lora, is_adapter
 from megatron_pp.model.decoder import Decoder
 from megatron_pp.model.layers import GroupedLinear, Linear
-from megatron_pp.parallel.mesh import Mesh
 from megatron_pp.parallel.stage_split import Workload
 from megatron_pp.parallel.tensor_parallel import shard_tensors
 

@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 from megatron_pp import CheckpointError, CompileConfig, PackedModel, ParallelConfig
-from megatron_pp.checkpoint import chunks, saver
+from megatron_pp.checkpoint import saver
+from megatron_pp.parallel import chunks
 from tests.helpers import (
     OPTIM,
     error_of,

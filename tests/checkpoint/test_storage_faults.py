@@ -15,9 +15,9 @@ from safetensors import SafetensorError
 from megatron_pp import Callback, files, lm_trainer
 from megatron_pp.checkpoint import saver
 from megatron_pp.checkpoint.history import verified
-from megatron_pp.parallel.mesh import Mesh
-from tests.checkpoint.test_resume import saved_steps
+from megatron_pp.distributed.mesh import Mesh
 from tests.helpers import PP2, curve, error_of, read_metrics, run, tiny_experiment, train
+from tests.train.test_resume import saved_steps
 
 SMALL = "num_layers=2", "train_iters=3", "checkpoint_cfg.interval=1", "keep=1", "global_batch_size=2", "eval_interval=0"
 

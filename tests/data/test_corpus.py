@@ -12,7 +12,7 @@ from megatron_pp import DataConfig, DataError, ParallelConfig
 from megatron_pp.data.corpus import Corpus
 from megatron_pp.data.indexed import IndexedStream
 from megatron_pp.data.order import Blend, Unshuffle, shuffled
-from megatron_pp.parallel.mesh import Mesh
+from megatron_pp.distributed.mesh import Mesh
 from tests.helpers import error_of, megatron_indexed_dataset, shared_data, write_dataset
 
 

@@ -15,11 +15,11 @@ from hypothesis import strategies as st
 
 from megatron_pp import Callback, DataConfig, PackedModel, lm_trainer
 from megatron_pp.checkpoint.history import find_checkpoint
-from megatron_pp.checkpoint.resume import saved_history
 from megatron_pp.data import windows
 from megatron_pp.data.corpus import Corpus
 from megatron_pp.data.history import History
-from megatron_pp.parallel.mesh import Mesh
+from megatron_pp.distributed.mesh import Mesh
+from megatron_pp.train.resume import saved_history
 from tests.data.test_chat import save_jsonl
 from tests.data.test_corpus import pairs_in
 from tests.helpers import PP2, error_of, tiny_experiment, write_dataset

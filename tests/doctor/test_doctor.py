@@ -11,7 +11,7 @@ from megatron_pp import cli
 from megatron_pp.cli import doctor
 from megatron_pp.doctor import cluster, training
 from megatron_pp.kernels.table import TABLE
-from megatron_pp.launch.verdicts import Member
+from megatron_pp.train.verdicts import Member
 from tests.helpers import command
 
 

@@ -14,7 +14,7 @@ from megatron_pp.kernels.dropout import dropout, mix
 from megatron_pp.kernels.grouped import grouped_linear
 from megatron_pp.kernels.peak_flops import peak_flops
 from megatron_pp.kernels.softmax import EAGER, Softmax
-from megatron_pp.monitor.tensor_memory import tensor_memory
+from megatron_pp.kernels.tensor_memory import tensor_memory
 from tests.gpu.compare import BF16_ERROR, ERRORS, FP32_ERROR, assert_near, random, with_gradients
 
 pytestmark = pytest.mark.gpu

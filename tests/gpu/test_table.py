@@ -6,12 +6,12 @@ import pytest
 import torch
 
 from megatron_pp import CompileConfig, MegatronPPModelConfig, MoEConfig, OptimConfig, PackedModel, load_recipe
+from megatron_pp.distributed.mesh import Mesh
 from megatron_pp.kernels.device import use_expandable_segments
 from megatron_pp.kernels.problem import Problem
 from megatron_pp.kernels.race import try_kernel
 from megatron_pp.kernels.table import TABLE
 from megatron_pp.model.compiler import Compiler
-from megatron_pp.parallel.mesh import Mesh
 from megatron_pp.parallel.stage_split import Workload
 from megatron_pp.tuning.choice import choose_kernels
 from megatron_pp.tuning.shapes import shapes_of

@@ -15,6 +15,7 @@ from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from megatron_pp import torch_internals
+from megatron_pp.distributed.mesh import Mesh
 from megatron_pp.kernels import attention, fp8, grouped, matmul, transformer_engine
 from megatron_pp.kernels.attention import Documents
 from megatron_pp.kernels.collectives import sparing_options
@@ -26,7 +27,6 @@ from megatron_pp.kernels.problem import Problem
 from megatron_pp.kernels.race import try_kernel
 from megatron_pp.kernels.softmax import EAGER
 from megatron_pp.kernels.table import TABLE
-from megatron_pp.parallel.mesh import Mesh
 from megatron_pp.tuning.shapes import shapes_of
 from tests.helpers import tiny_model
 

@@ -7,10 +7,10 @@ import pytest
 
 from megatron_pp import cli
 from megatron_pp.cli.slurm import limit_seconds
-from megatron_pp.launch.process import Place, current_place
-from megatron_pp.launch.slurm import first_node, step_port
+from megatron_pp.distributed.process import Place, current_place
+from megatron_pp.distributed.slurm import first_node, step_port
 from tests.helpers import PP2, curve, read_metrics, run
-from tests.launch.jobs import quick_experiment, run_ranks
+from tests.jobs import quick_experiment, run_ranks
 
 TASK = {
     "SLURM_JOB_ID": "7",

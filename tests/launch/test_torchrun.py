@@ -6,7 +6,7 @@ import time
 
 from megatron_pp.config.overrides import apply_overrides
 from tests.helpers import PP2, curve, read_metrics, run
-from tests.launch.jobs import ENDLESS, Torchrun, quick_experiment, saved_steps
+from tests.jobs import ENDLESS, Torchrun, quick_experiment, saved_steps
 
 
 def test_two_jobs_on_one_node_do_not_clash_and_a_warning_ends_each_in_a_checkpoint(tmp_path, dataset, ranks):

@@ -11,7 +11,6 @@ from safetensors.torch import load_file, save_file
 
 from megatron_pp import Experiment, LoRAConfig, PackedModel, ParallelConfig, cli
 from tests.checkpoint.test_faults import contents, flip_a_bit
-from tests.checkpoint.test_resume import loaded_weights
 from tests.helpers import (
     OPTIM,
     PP2,
@@ -26,6 +25,7 @@ from tests.helpers import (
 )
 from tests.model.test_moe import MODES
 from tests.references import load_reference, save_reference
+from tests.train.test_resume import loaded_weights
 
 IDS = random_batch(0)["input_ids"]
 WEIGHTS = "adapter_model.safetensors"

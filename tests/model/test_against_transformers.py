@@ -2,8 +2,8 @@ import pytest
 import torch
 
 from megatron_pp import MoEConfig, OptimConfig, PackedModel
+from megatron_pp.checkpoint.adapter_files import under_their_names
 from megatron_pp.config.peft import neutral_name
-from megatron_pp.lora.adapter_files import under_their_names
 from tests.helpers import OPTIM, gradients_of, random_batch, tiny_model, weights_of
 from tests.references import FAMILIES, one_tensor_an_expert, save_reference
 

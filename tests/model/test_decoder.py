@@ -3,10 +3,10 @@ import torch
 from torch import nn
 
 from megatron_pp import Float16Module, PackedModel
-from megatron_pp.data.micro_batch import next_token_targets
 from megatron_pp.kernels.device import HOST
 from megatron_pp.model.decoder import Decoder
 from megatron_pp.model.initialize import initialize
+from megatron_pp.model.micro_batch import next_token_targets
 from megatron_pp.model.pack import Pack
 from tests.helpers import OPTIM, gradients_of, logits_of, random_batch, tiny_model, weights_of
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from megatron_pp import CompileConfig, LoRAConfig, PackedModel, ParallelConfig, TrainingError
-from megatron_pp.monitor.tensor_memory import tensor_memory
+from megatron_pp.kernels.tensor_memory import tensor_memory
 from tests.helpers import OPTIM, gradients_of, random_batch, tiny_model, tiny_moe, wake_adapters
 
 MODELS = {

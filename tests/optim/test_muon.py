@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from megatron_pp import CheckpointError, ConfigError, OptimConfig, PackedModel
-from megatron_pp.lora.adapter_files import under_their_names
+from megatron_pp.checkpoint.adapter_files import under_their_names
 from megatron_pp.optim import muon
 from tests.helpers import (
     PP2,

@@ -14,11 +14,11 @@ from torch.testing._internal.distributed import fake_pg  # noqa: F401  (it regis
 from megatron_pp import Callback, lm_trainer
 from megatron_pp.checkpoint.saver import Saver
 from megatron_pp.data.read_ahead import ReadAhead
+from megatron_pp.distributed import process, store_channel
 from megatron_pp.kernels import collectives
 from megatron_pp.kernels.device import HOST
-from megatron_pp.launch import links, process
-from megatron_pp.parallel import store_channel
 from megatron_pp.parallel.passes import Passes
+from megatron_pp.train import links
 from tests.helpers import ROOT, tiny_experiment
 from tests.parallel.nccl_replay import Recording
 

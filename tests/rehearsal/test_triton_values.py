@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch.nn.functional import cross_entropy
 
+from megatron_pp.distributed.mesh import Mesh
 from megatron_pp.kernels import fp8
 from megatron_pp.kernels import triton_kernels as kernels
 from megatron_pp.kernels.collectives import Peers
@@ -13,7 +14,6 @@ from megatron_pp.kernels.device import HOST
 from megatron_pp.kernels.problem import Problem
 from megatron_pp.kernels.race import try_kernel
 from megatron_pp.kernels.softmax import Softmax
-from megatron_pp.parallel.mesh import Mesh
 from megatron_pp.parallel.stage_split import Workload
 from megatron_pp.tuning.shapes import shapes_of
 from tests.helpers import tiny_moe

@@ -12,11 +12,11 @@ import torch.distributed as dist
 
 from megatron_pp import KernelsConfig, LoRAConfig, OptimConfig, PackedModel, lm_trainer
 from megatron_pp.config.schema import walk
+from megatron_pp.distributed.mesh import Mesh
 from megatron_pp.kernels.device import HOST
 from megatron_pp.kernels.problem import Problem
 from megatron_pp.kernels.race import try_kernel
 from megatron_pp.kernels.table import TABLE, Kernel
-from megatron_pp.parallel.mesh import Mesh
 from megatron_pp.parallel.stage_split import Workload
 from megatron_pp.tuning.shapes import shapes_of
 from tests.helpers import (

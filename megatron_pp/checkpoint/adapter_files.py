@@ -1,0 +1,123 @@
+"""Adapters as adapter_model.safetensors and adapter_config.json, under Hugging Face names."""
+
+import json
+import logging
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file
+from torch import Tensor
+
+from megatron_pp.checkpoint.huggingface_import import fill_from_parts
+from megatron_pp.config import peft
+from megatron_pp.config.dtypes import to_dtype
+from megatron_pp.config.lora import adapted_modules
+from megatron_pp.config.model import MegatronPPModelConfig
+from megatron_pp.errors import CheckpointError
+from megatron_pp.files import new_folder, save_tensors, write_synced
+from megatron_pp.lora.inject import adapter_shapes
+from megatron_pp.model.huggingface import huggingface_tensors
+from megatron_pp.parallel.chunks import Chunk
+from megatron_pp.retries import retried
+
+logger = logging.getLogger(__name__)
+
+STABLE_FILE = "STABLE"
+
+
+def under_their_names(weights: Mapping[str, Tensor], cfg: MegatronPPModelConfig) -> dict[str, Tensor]:
+    return {
+        part.name: part.of(tensor)
+        for name, tensor in weights.items()
+        for part in huggingface_tensors(name, tensor.shape, cfg)
+    }
+
+
+def write_adapter(
+    folder: Path, weights: Mapping[str, Tensor], cfg: MegatronPPModelConfig, fingerprint: str, dtype: str
+) -> None:
+    """`weights` are whole, under our names. The folder appears complete, with its STABLE mark, or not at all."""
+    theirs = under_their_names({**weights, **_zeros_for_peft(cfg)}, cfg)
+    # peft renames Mixtral's adapters as it loads them, but not the modules to save.
+    tensors = {name if ".lora_" in name else peft.neutral_name(name): tensor for name, tensor in theirs.items()}
+    if cfg.tie_embeddings and "model.embed_tokens.weight" in tensors:
+        tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"]
+    stored = {peft.TENSOR_PREFIX + name: tensor.to(to_dtype(dtype), copy=True) for name, tensor in tensors.items()}
+    metadata = {"format_version": str(peft.ADAPTER_FORMAT_VERSION), "base_fingerprint": fingerprint}
+
+    def write() -> None:
+        with new_folder(folder) as draft:
+            save_tensors(draft / peft.WEIGHTS_FILE, stored, metadata)
+            write_synced(draft / peft.CONFIG_FILE, f"{json.dumps(peft.adapter_config(cfg), indent=2)}\n".encode())
+            (draft / STABLE_FILE).touch()
+
+    retried(write)
+
+
+def _zeros_for_peft(cfg: MegatronPPModelConfig) -> dict[str, Tensor]:
+    assert cfg.lora is not None
+    if not (absent := sorted(peft.modules_for_peft(cfg) - adapted_modules(cfg))):
+        return {}
+    only_absent = replace(cfg, lora=replace(cfg.lora, target_modules=absent, modules_to_save=None, frozen_modules=None))
+    return {name: torch.zeros(shape) for name, shape in adapter_shapes(only_absent)}
+
+
+def read_adapter(source: str, cfg: MegatronPPModelConfig, fingerprint: str, chunks: Iterable[Chunk]) -> None:
+    files = peft.AdapterFiles(source, cfg)
+    tensors = _as_our_pairs(files, cfg)
+    expected = {
+        peft.neutral_name(part.name): part.shape
+        for name, shape in adapter_shapes(cfg)
+        for part in huggingface_tensors(name, shape, cfg)
+    }
+    if cfg.tie_embeddings and "model.embed_tokens.weight" in expected:
+        embedding, head = tensors.get("model.embed_tokens.weight"), tensors.pop("lm_head.weight", None)
+        if embedding is None or head is None or not torch.equal(embedding, head):
+            raise _needs_own_model(source, "keeps the embedding and the head apart, and this model ties them")
+    if whole := sorted(
+        f"{module}.weight" for module in files.saved.values() if f"{module}.weight" in tensors.keys() - expected.keys()
+    ):
+        raise _needs_own_model(source, f"brings its own {whole[0]}, where this model has the base's")
+    for name, shape in expected.items():
+        if name not in tensors or tensors[name].shape != shape:
+            found = list(tensors[name].shape) if name in tensors else "absent"
+            raise files.for_another_base(f"{name} is {found} there and {list(shape)} here")
+    for name in tensors.keys() - expected.keys():
+        if not name.endswith("lora_A.weight") and tensors[name].any():
+            raise files.for_another_base(f"{name} has no place in this model")
+    if files.metadata.get("base_fingerprint", fingerprint) != fingerprint:
+        raise files.for_another_base("the shapes agree, but the frozen weights differ")
+    if (dropout := files.config.get("lora_dropout")) and cfg.lora and dropout != cfg.lora.dropout:
+        logger.info(
+            "%s has lora_dropout=%s; training follows model_cfg.lora.dropout=%s", source, dropout, cfg.lora.dropout
+        )
+    fill_from_parts(chunks, cfg, lambda part, box: tensors[peft.neutral_name(part.name)][box])
+
+
+def _needs_own_model(source: str, reason: str) -> CheckpointError:
+    return CheckpointError(f"the adapter {source} {reason}; build the model with {peft.KEY}={source}")
+
+
+def _as_our_pairs(files: peft.AdapterFiles, cfg: MegatronPPModelConfig) -> dict[str, Tensor]:
+    """One A and B for each projection and expert, at this model's rank and scale."""
+    assert cfg.lora is not None
+    stored = load_file(files.weights_path)
+    tensors = {f"{module}.weight": stored[name] for name, module in files.saved.items()}
+    for pair in files.pairs:
+        if (spare := cfg.lora.rank - pair.rank) < 0:
+            raise CheckpointError(
+                f"{files.source} has rank {pair.rank}, above model_cfg.lora.rank={cfg.lora.rank}; "
+                f"set {peft.KEY}, which takes the rank from the file"
+            )
+        a = stored[f"{pair.prefix}.lora_A.weight"].float()
+        b = stored[f"{pair.prefix}.lora_B.weight"].float() * (pair.scale / cfg.lora.scale)
+        # peft stacks A as [experts * rank, in], and B as [out, rank * experts].
+        all_a, all_b = a.unflatten(0, (-1, pair.rank)), b.unflatten(1, (pair.rank, -1)).permute(2, 0, 1)
+        for expert, (a, b) in enumerate(zip(all_a, all_b, strict=True)):
+            for module, rows in zip(pair.modules, b.chunk(len(pair.modules)), strict=True):
+                name = module.replace(".experts.", f".experts.{expert}.") if pair.is_stacked else module
+                tensors[f"{name}.lora_A.weight"] = torch.nn.functional.pad(a, (0, 0, 0, spare))
+                tensors[f"{name}.lora_B.weight"] = torch.nn.functional.pad(rows, (0, spare))
+    return tensors

@@ -1,0 +1,201 @@
+"""The ranks of a job as a grid of pipeline by data by context by tensor ranks. Experts are split within a stage."""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from datetime import timedelta
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from megatron_pp.config.parallel import ParallelConfig
+from megatron_pp.distributed.process import Place, current_place, join_job
+from megatron_pp.errors import MegatronPPError, TrainingError
+from megatron_pp.kernels.collectives import Peers, sparing_options
+from megatron_pp.kernels.device import HOST, calm_socket_threads, use_expandable_segments
+from megatron_pp.retries import may_pass
+
+Value = TypeVar("Value")
+
+
+class FirstValue(NamedTuple):
+    rank: int
+    value: Any
+    from_all: bool
+    """Whether every rank had one."""
+
+
+class Mesh:
+    """One process needs no process group; its collectives do nothing."""
+
+    def __init__(self, parallel: ParallelConfig, place: Place | None = None, timeout: timedelta | None = None) -> None:
+        self.rank, self.world_size, *_ = place or current_place()
+        self.pp, self.tp, self.cp, self.ep = parallel.pp, parallel.tp, parallel.cp, parallel.ep
+        self.dp = parallel.data_parallel_size(self.world_size)
+        self.device = HOST if place else join_job(timeout)
+        self._timeout = timeout
+        self.patience = timeout or dist.default_pg_timeout
+        """How long a rank waits for another."""
+        self._control_device = HOST if self.device.type == "meta" else self.device
+        if self.ep > 1:  # an expert rank's row counts change with every micro-batch
+            use_expandable_segments(self.device)
+        # The more often ranks talk, the closer they sit: tensor ranks are neighbours, and stages farthest apart.
+        tp, run, stage = self.tp, self.tp * self.cp, self.world_size // self.pp
+        # Two sets of groups, so that neither kind of traffic queues behind the other.
+        per_layer, per_step = functools.cache(self._every), functools.cache(self._every)
+        self.tensor, self.context, self.sequence = per_layer(tp, 1), per_layer(self.cp, tp), per_layer(run, 1)
+        self.experts = per_layer(self.ep, 1)
+        self.data, self.stage = per_step(self.dp, run), per_step(stage, 1)
+        self.replicas = {
+            "none": self.stage,
+            "tensor": per_step(stage // tp, tp),
+            "expert": per_step(stage // self.ep, self.ep),
+        }
+        """The ranks that hold the same weights, by how those are split."""
+        pipeline = self._every(self.pp, stage, sparing_options(self.device, timeout))
+        self.pp_group, self.pp_rank, self.dp_rank = pipeline.group, pipeline.rank, self.data.rank
+        if self.world_size > 1:
+            calm_socket_threads()
+        if self.world_size > 1 and self.device.type != "meta":
+            self._connect(pipeline)
+
+    def _connect(self, pipeline: Peers) -> None:
+        """Uses every group once, in each way that training will.
+
+        NCCL makes a communicator, and the connections between two ranks, at their first use. In the middle of a step
+        that would block the host, and might not find the memory.
+        """
+        token = torch.zeros(1, device=self.device)
+        dist.all_reduce(token)
+        everyone = self.tensor, self.context, self.sequence, self.experts, self.data, *self.replicas.values(), pipeline
+        for peers in dict.fromkeys(everyone):
+            if peers.size > 1:
+                dist.all_reduce(token, group=peers.group)
+        for peers in dict.fromkeys((self.context, self.experts)):
+            if peers.size > 1:
+                dist.all_to_all_single(token.repeat(peers.size), token.repeat(peers.size), group=peers.group)
+        # Stages send to the next rank and back, and interleaved ones from the last rank to the first.
+        neighbours = {tuple(sorted((rank, (rank + 1) % self.pp))) for rank in range(self.pp)} if self.pp > 1 else set()
+        for low, high in sorted(neighbours, key=lambda pair: (pair[0] % 2, pair)):
+            for sender, receiver in ((low, high), (high, low)):
+                if self.pp_rank == sender:
+                    dist.send(token, group=self.pp_group, group_dst=receiver)
+                elif self.pp_rank == receiver:
+                    dist.recv(token, group=self.pp_group, group_src=sender)
+
+    def _every(self, size: int, stride: int, options: Any = None) -> Peers:
+        """Divides all ranks into groups of `size` that are `stride` apart, and returns this rank's."""
+        if size == 1:
+            return Peers()
+        groups = torch.arange(self.world_size).view(-1, size, stride).transpose(1, 2).flatten(0, 1)
+        own, _ = dist.new_subgroups_by_enumeration(groups.tolist(), self._timeout, pg_options=options)
+        return Peers(size, self.rank // stride % size, own)
+
+    @staticmethod
+    def alone(device: torch.device = HOST) -> "Mesh":
+        """This process by itself, whatever job it was started in."""
+        mesh = Mesh(ParallelConfig(), Place(rank=0, world_size=1, local_rank=0, local_size=1))
+        mesh.device = device
+        return mesh
+
+    def sum(self, tensor: Tensor) -> Tensor:
+        """Over all ranks, in place."""
+        if self.world_size > 1:
+            dist.all_reduce(tensor)
+        return tensor
+
+    def max(self, tensor: Tensor) -> Tensor:
+        """Over all ranks, in place."""
+        if self.world_size > 1:
+            dist.all_reduce(tensor, op=dist.ReduceOp.MAX)
+        return tensor
+
+    def highest(self, *numbers: float) -> list[float]:
+        """Of each number, over all ranks."""
+        if self.world_size == 1:
+            return list(numbers)
+        return self.max(torch.tensor(numbers, dtype=torch.float64, device=self._control_device)).tolist()
+
+    def sum_over_dp(self, tensor: Tensor) -> Tensor:
+        """In place."""
+        if self.dp > 1:
+            dist.all_reduce(tensor, group=self.data.group)
+        return tensor
+
+    def sum_over_earlier_dp(self, count: int) -> Tensor:
+        """Of the data ranks before this one, on the device."""
+        counts = torch.zeros(self.dp, dtype=torch.int64, device=self.device)
+        counts[self.dp_rank + 1 :].fill_(count)
+        return self.sum_over_dp(counts)[self.dp_rank]
+
+    def most_in_step_with_experts(self, count: int) -> int:
+        """Over the whole stage, since tensor and context ranks tie one group of expert ranks to another."""
+        if self.ep == 1:
+            return count
+        most = torch.tensor(count, device=self.device)
+        dist.all_reduce(most, op=dist.ReduceOp.MAX, group=self.stage.group)
+        return int(most)
+
+    def gather_on_first(self, value: Value) -> list[Value]:
+        """Every rank's value on rank 0, and nothing on the others."""
+        values = [value] * self.world_size if self.rank == 0 else None
+        if self.world_size > 1:
+            dist.gather_object(value, values)
+        return values or []
+
+    def gather(self, value: Value) -> list[Value]:
+        """Every rank's value, on every rank. Each costs a GPU a synchronisation, so this is for start-up."""
+        values = [value] * self.world_size
+        if self.world_size > 1:
+            dist.all_gather_object(values, value)
+        return values
+
+    def from_first(self, value: Value, rank: int = 0) -> Value:
+        """The value of rank 0, or of `rank`, on every rank."""
+        values = [value]
+        if self.world_size > 1:
+            dist.broadcast_object_list(values, src=rank, device=self._control_device)
+        return values[0]
+
+    def first_of(self, value: Any) -> FirstValue | None:
+        """From the lowest rank whose value is not None. If there is none, it costs one small collective."""
+        has_one = value is not None
+        countdown, some_lack = self.highest((self.world_size - self.rank) * has_one, not has_one)
+        if not countdown:
+            return None
+        rank = self.world_size - int(countdown)
+        return FirstValue(rank, self.from_first(value, rank), from_all=not some_lack)
+
+    @contextlib.contextmanager
+    def failing_together(self) -> Iterator[None]:
+        """If the body fails on any rank, all raise. No rank may be left waiting inside it."""
+        try:
+            yield
+        except Exception as error:
+            self.raise_together(error)
+        self.raise_together(None)
+
+    def raise_together(self, own: Exception | None, as_it_is: bool = False) -> None:
+        """Our own errors reach every rank. Any other is raised as it is where it arose, and described elsewhere."""
+        told = None if own is None else portable(own)
+        if first := self.first_of(told):
+            raise own if own is not None and (as_it_is or told is not own) else shared_failure(first)
+
+
+def portable(error: Exception) -> MegatronPPError:
+    """What other ranks are told of an error. A caller's exception might not survive pickling."""
+    if isinstance(error, MegatronPPError) and type(error).__module__ == MegatronPPError.__module__:
+        error.is_passing = may_pass(error)
+        return error
+    described = TrainingError(f"{type(error).__name__}: {error}")
+    described.is_passing = True  # it may be a fault of that rank's hardware, which a restart would get past
+    return described
+
+
+def shared_failure(first: FirstValue) -> MegatronPPError:
+    """One rank's error, as every rank raises it."""
+    error = first.value if first.from_all else type(first.value)(f"on rank {first.rank}: {first.value}")
+    error.on_every_rank, error.is_passing = True, first.value.is_passing
+    return error

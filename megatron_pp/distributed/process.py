@@ -1,0 +1,154 @@
+"""This process's place in its job, as the variables of torchrun or srun give it."""
+
+import atexit
+import os
+import sys
+import time
+from datetime import timedelta
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from megatron_pp.distributed import slurm
+from megatron_pp.distributed.open_files import make_room_for
+from megatron_pp.distributed.rendezvous import store_at, store_beside_torchruns
+from megatron_pp.errors import ConfigError
+from megatron_pp.kernels.device import (
+    backend_for,
+    card_identity,
+    device_for,
+    reuse_host_memory,
+    select_device,
+    visible_cards,
+)
+
+_TELLING_SECONDS = 10
+_SETTLING_SECONDS = 0.2
+
+
+class Place(NamedTuple):
+    rank: int
+    world_size: int
+    local_rank: int
+    local_size: int
+
+
+def current_place() -> Place:
+    by_srun = slurm.started_by_srun()
+    if dist.is_initialized():
+        rank, world_size = dist.get_rank(), dist.get_world_size()
+    elif by_srun:
+        rank, world_size = _integer_variable("SLURM_PROCID", 0), _integer_variable("SLURM_STEP_NUM_TASKS", 1)
+    else:
+        rank, world_size = _integer_variable("RANK", 0), _integer_variable("WORLD_SIZE", 1)
+    if by_srun:
+        return Place(rank, world_size, _integer_variable("SLURM_LOCALID", 0), slurm.tasks_on_this_node())
+    return Place(
+        rank, world_size, _integer_variable("LOCAL_RANK", rank), _integer_variable("LOCAL_WORLD_SIZE", world_size)
+    )
+
+
+def _integer_variable(name: str, default: int) -> int:
+    text = os.environ.get(name, str(default))
+    if not text.isdigit():
+        raise ConfigError(f"the environment variable {name}={text!r} is not a whole number; fix or unset it")
+    return int(text)
+
+
+def started_by_torchrun() -> bool:
+    return "TORCHELASTIC_RUN_ID" in os.environ
+
+
+def join_job(timeout: timedelta | None = None) -> torch.device:
+    """Returns this rank's device, after starting the process group if the job needs one and has none."""
+    place = current_place()
+    card = _card_index(place)
+    if dist.is_initialized():
+        return device_for(dist.get_backend(), card)
+    device = select_device(card)
+    if place.world_size > 1:
+        # NCCL then connects a communicator when it is made, not at the first use of each algorithm.
+        os.environ.setdefault("NCCL_RUNTIME_CONNECT", "0")
+        store = _store(place)
+        if identity := card_identity(device):
+            _require_own_card(store, place, identity)
+        dist.init_process_group(
+            backend_for(device), timeout=timeout, store=store, rank=place.rank, world_size=place.world_size
+        )
+        torch.set_num_threads(shared_threads(place))
+        atexit.register(_leave_job)
+    return device
+
+
+def abandon_job() -> None:
+    """For a rank that ends in an error. Leaving in good order could wait for ranks that are waiting for it."""
+    atexit.unregister(_leave_job)
+
+
+def _leave_job() -> None:
+    """Ends the process group that `join_job` started, unless the program has, or is ending in an exception."""
+    if dist.is_initialized() and not hasattr(sys, "last_value"):
+        dist.destroy_process_group()
+        # Gloo's threads let go of a collective's tensors after it returns, and abort if Python has shut down by then.
+        time.sleep(_SETTLING_SECONDS)
+
+
+def _card_index(place: Place) -> int:
+    """Among the visible cards. srun may show a task all of its node's, or only those that are bound to it."""
+    return place.local_rank % max(1, visible_cards()) if slurm.started_by_srun() else place.local_rank
+
+
+def _require_own_card(store: dist.Store, place: Place, identity: str) -> None:
+    """NCCL would refuse two ranks on one card too, but with a traceback and no advice."""
+    store = dist.PrefixStore("megatron_pp/cards", store)
+    if (owner := int(store.compare_set(identity, "", str(place.rank)))) != place.rank:
+        store.set("clash", f"ranks {min(owner, place.rank)} and {max(owner, place.rank)}")
+    if store.add("arrived", 1) == place.world_size:
+        store.set("outcome", store.get("clash").decode() if store.check(["clash"]) else "")
+    if clash := store.get("outcome").decode():
+        store.add("told", 1)
+        deadline = time.monotonic() + _TELLING_SECONDS  # the store ends with rank 0
+        while place.rank == 0 and store.add("told", 0) < place.world_size and time.monotonic() < deadline:
+            time.sleep(0.02)
+        error = ConfigError(
+            f"{clash} have the same GPU; start one rank for each card, as `srun --ntasks-per-node=8 --gpus-per-node=8` "
+            "does, or set CUDA_VISIBLE_DEVICES= (empty) to train on the CPU"
+        )
+        error.on_every_rank = True
+        raise error
+
+
+def _store(place: Place) -> dist.Store:
+    uses_torchruns = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+    make_room_for(place.world_size, place.rank == 0, os.getppid() if uses_torchruns and place.rank == 0 else None)
+    if slurm.started_by_srun():
+        host = os.environ.get("MASTER_ADDR") or slurm.first_node_address()
+        return store_at(host, _integer_variable("MASTER_PORT", slurm.step_port()), place.rank, place.world_size)
+    if missing := [name for name in ("RANK", "MASTER_ADDR", "MASTER_PORT") if name not in os.environ]:
+        raise ConfigError(
+            f"WORLD_SIZE={place.world_size} is set without {', '.join(missing)}; "
+            "launch with torchrun, or unset WORLD_SIZE to run one process"
+        )
+    connect = store_beside_torchruns if uses_torchruns else store_at
+    return connect(os.environ["MASTER_ADDR"], _integer_variable("MASTER_PORT", 0), place.rank, place.world_size)
+
+
+def tune_process(device: torch.device, threads: int | None) -> None:
+    """Process-wide settings, which only a program that owns its process may change."""
+    if threads is not None:
+        torch.set_num_threads(threads)
+    reuse_host_memory(device)
+
+
+def shared_threads(place: Place) -> int:
+    """This rank's share of the cores, unless the user chose a number with OMP_NUM_THREADS."""
+    chosen = os.environ.get("OMP_NUM_THREADS", "")
+    torchruns_own = chosen == "1" and started_by_torchrun() and place.local_size > 1
+    if chosen.isdigit() and not torchruns_own:
+        return max(1, int(chosen))
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    if slurm.started_by_srun():  # which may have bound this task to its share already
+        return min(cores, _integer_variable("SLURM_CPUS_PER_TASK", max(1, cores // place.local_size)))
+    granted = _integer_variable("SLURM_CPUS_PER_TASK", cores)  # not every cluster binds a task to its cores
+    return max(1, min(cores, granted) // place.local_size)

@@ -1,0 +1,62 @@
+"""Lets a background thread on every rank report to rank 0, and hear its answer.
+
+It goes through the job's store: one connection for each rank, where a gloo group would open one for each pair. It also
+never mixes with the collectives of training, and never touches a GPU.
+"""
+
+import pickle
+import secrets
+import zlib
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch.distributed as dist
+
+from megatron_pp.distributed.mesh import Mesh
+
+Report = TypeVar("Report")
+Answer = TypeVar("Answer")
+
+
+class StoreChannel:
+    """Every rank builds one, on the thread that trains. One thread at a time may use it."""
+
+    def __init__(self, mesh: Mesh) -> None:
+        self._rank, self._size, self._round = mesh.rank, mesh.world_size, 0
+        if self._size > 1 and mesh.device.type != "meta":
+            assert dist.group.WORLD is not None
+            shared: Any = dist.group.WORLD.get_group_store()
+            store = shared.clone()  # a call that waits blocks its whole connection
+            store.set_timeout(mesh.patience)
+            self._store = dist.PrefixStore(f"megatron_pp/{mesh.from_first(secrets.token_hex(8))}", store)
+
+    def ask_first(self, report: Report, answer: Callable[[list[Report]], Answer]) -> Answer:
+        """Rank 0 calls `answer` with all ranks' reports, and every rank returns its result. It must not raise."""
+        if self._size == 1:
+            return answer([report])
+        self._round += 1
+        store, (answer_key, count_key, end_key) = self._store, (self._key(name) for name in ("answer", "heard", "end"))
+        if self._rank:
+            store.set(self._key(self._rank), _packed(report))
+            result = _unpacked(store.get(answer_key))
+            if store.add(count_key, 1) == self._size - 1:
+                store.set(end_key, "")
+            return result
+        report_keys = [self._key(rank) for rank in range(1, self._size)]
+        result = answer([report, *map(_unpacked, store.multi_get(report_keys))])
+        store.set(answer_key, _packed(result))
+        store.wait([end_key])  # the store may end with this process
+        for key in (*report_keys, answer_key, count_key, end_key):
+            store.delete_key(key)
+        return result
+
+    def _key(self, name: int | str) -> str:
+        return f"{self._round}/{name}"
+
+
+def _packed(value: Any) -> Any:
+    return zlib.compress(pickle.dumps(value), level=1)  # a store takes at most 8 MB for a key
+
+
+def _unpacked(data: bytes) -> Any:
+    return pickle.loads(zlib.decompress(data))

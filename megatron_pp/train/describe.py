@@ -1,0 +1,97 @@
+"""What the start-up log and --dry-run say of a run."""
+
+import math
+
+import torch
+
+from megatron_pp.config.compile import fill_from_level
+from megatron_pp.config.model import MegatronPPModelConfig
+from megatron_pp.data.corpus import Corpus
+from megatron_pp.experiment.experiment import Experiment
+from megatron_pp.kernels.device import backend_for, device_name
+from megatron_pp.lora.inject import adapter_shapes
+from megatron_pp.parallel.stage_split import choose_layout, workload_of
+from megatron_pp.train.resume import Position
+
+_PATHS_SHOWN = 50
+
+
+def describe_model(exp: Experiment, world_size: int, device: torch.device | None) -> list[str]:
+    cfg = exp.model_cfg
+    size = "vocabulary from the data"
+    if cfg.vocab_size is not None:
+        size = f"vocabulary {cfg.vocab_size:,}, {cfg.num_parameters:,} parameters"
+    experts = f"{cfg.moe.top_k} of {cfg.moe.num_experts} experts, " if cfg.moe else ""
+    extras = ", FP8 products" * cfg.fp8 + ", fp32 residual" * cfg.fp32_residual_connection
+    return [
+        f"model: {cfg.num_layers} layers of width {cfg.hidden_size}, {experts}{size}",
+        *_adapters(cfg),
+        f"layout: {_layout(exp, world_size)}{_hardware(device, world_size)}",
+        f"precision: {cfg.params_dtype}{extras}; {_logits_form(cfg)}",
+        *[f"recompute: {cfg.recompute}"] * (cfg.recompute != "none"),
+        f"compile: {_compilation(cfg)}",
+    ]
+
+
+def describe_data(exp: Experiment, corpus: Corpus, position: Position) -> list[str]:
+    """The whole, and then how far the run will take each path."""
+    names, cfg = exp.data_cfg.paths, exp.trainer_cfg
+    source = ", ".join(names) if len(names) <= 3 else f"{len(names)} datasets"
+    whole = f"data: {source}; {corpus.train_tokens:,} training and {corpus.validation_tokens:,} validation tokens"
+    end = position.samples + max(0, cfg.train_iters - position.step) * cfg.global_batch_size
+    cursors = {cursor.source: cursor for cursor in corpus.history.phases[-1].cursors_at(end)}
+    done, sizes = [0.0] * len(names), [0] * len(names)
+    for dataset in corpus.datasets:
+        cursor = cursors[dataset.content_id]
+        done[dataset.path] += cursor.epochs_done * cursor.per_epoch
+        sizes[dataset.path] += cursor.per_epoch
+    epochs = sorted(
+        ((samples / size, name) for samples, size, name in zip(done, sizes, names, strict=True)), reverse=True
+    )
+    lines = [f"  {name}: {count:,.2f} epochs by step {cfg.train_iters}" for count, name in epochs[:_PATHS_SHOWN]]
+    return [whole, *lines, *[f"  {len(names) - _PATHS_SHOWN:,} more, with fewer"] * (len(names) > _PATHS_SHOWN)]
+
+
+def _adapters(cfg: MegatronPPModelConfig) -> list[str]:
+    if cfg.lora is None:
+        return []
+    text = f"lora: rank {cfg.lora.rank}{f', {cfg.lora.moe_lora_mode}' if cfg.moe else ''}"
+    if cfg.vocab_size is not None:
+        text += f", {sum(math.prod(shape) for _, shape in adapter_shapes(cfg, only_trained=True)):,} trained parameters"
+    return [text]
+
+
+def _layout(exp: Experiment, world_size: int) -> str:
+    cfg, parallel = exp.model_cfg, exp.model_cfg.parallel
+    dp = parallel.data_parallel_size(world_size)
+    workload = workload_of(exp, dp)
+    count, layers = workload.micro_batches, ""
+    schedule: str = parallel.schedule if parallel.pp > 1 else "no pipeline"
+    if parallel.pp > 1 and cfg.vocab_size is not None:
+        layout = choose_layout(cfg, workload)
+        schedule = layout.fastest(count)[0] + " (auto)" * (parallel.schedule == "auto")
+        layers = f", layers {[len(layers) for layers in layout.layers]}"
+    splits = "".join(f" {key}={size}" for key in ("tp", "cp", "ep") if (size := getattr(parallel, key)) > 1)
+    return f"pp={parallel.pp} dp={dp}{splits}, {schedule}, {count} micro-batch{'es' * (count > 1)} a step{layers}"
+
+
+def _hardware(device: torch.device | None, world_size: int) -> str:
+    if device is None:
+        return ""
+    threads = torch.get_num_threads()
+    backend = f" over {backend_for(device)}" if world_size > 1 else ""
+    return f"; {device_name(device)}{backend}, {threads} thread{'s' * (threads > 1)} a rank"
+
+
+def _logits_form(cfg: MegatronPPModelConfig) -> str:
+    if cfg.fused_loss:
+        return f"fused head and loss, no full logits (fp32_output={cfg.fp32_output})"
+    return f"{'float32' if cfg.fp32_output else cfg.params_dtype} logits (fp32_output={cfg.fp32_output})"
+
+
+def _compilation(cfg: MegatronPPModelConfig) -> str:
+    settings = fill_from_level(cfg.compile, cfg.default_compile_level)
+    if settings is None:
+        return "off"
+    mode = f" in {settings.mode} mode" if settings.backend == "inductor" else ""
+    return f"each block, {settings.backend}{mode}; the first step and the first evaluation take longer"

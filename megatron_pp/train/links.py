@@ -1,0 +1,178 @@
+"""Connections that join the ranks in a tree under rank 0, and work while every collective is stuck.
+
+They are plain sockets because a store's calls block when its host freezes, and say nothing when a client dies.
+"""
+
+import contextlib
+import json
+import os
+import secrets
+import selectors
+import socket
+import time
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from megatron_pp.distributed.mesh import Mesh
+from megatron_pp.errors import ConfigError
+from megatron_pp.train.pulse import PULSE
+
+Message = dict[str, Any]
+
+_MOST_CHILDREN = 64  # so that no rank's work grows with the job
+_CONNECT_SECONDS = 60
+_GOODBYE_SECONDS = 2
+
+
+def parent_of(rank: int) -> int | None:
+    return (rank - 1) // _MOST_CHILDREN if rank else None
+
+
+def children_of(rank: int, world_size: int) -> range:
+    return range(rank * _MOST_CHILDREN + 1, min((rank + 1) * _MOST_CHILDREN + 1, world_size))
+
+
+class _Link:
+    def __init__(self, connection: socket.socket) -> None:
+        self.connection, self.received, self.unsent = connection, b"", b""
+
+
+class Links:
+    """Lines of JSON. After `connect`, no call blocks for longer than it is told to."""
+
+    def __init__(self) -> None:
+        self._links: dict[int, _Link] = {}
+        self._selector = selectors.DefaultSelector()
+        self._bell, self._rope = socket.socketpair()
+        self._selector.register(self._bell, selectors.EVENT_READ)
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(list(self._links))
+
+    def __len__(self) -> int:
+        return len(self._links)
+
+    def descriptors(self) -> list[int]:
+        return [link.connection.fileno() for link in self._links.values()]
+
+    def connect(self, mesh: Mesh, on_one_node: bool, on_first_node: bool) -> None:
+        """Every rank calls it."""
+        parent, children = parent_of(mesh.rank), children_of(mesh.rank, mesh.world_size)
+        first_host = "127.0.0.1" if on_one_node else os.environ.get("MASTER_ADDR") or socket.gethostname()
+        first_host, password = mesh.from_first((first_host, secrets.token_hex(16).encode()))
+        with contextlib.ExitStack() as closing:
+            address = None
+            with mesh.failing_together(), _explained():
+                if children:
+                    server = closing.enter_context(_listen(on_one_node, len(children)))
+                    address = first_host if on_first_node else _own_address(first_host), server.getsockname()[1]
+            addresses: list[Any] = mesh.gather(address)
+            with mesh.failing_together(), _explained():
+                if parent is not None:
+                    connection = socket.create_connection(addresses[parent], _CONNECT_SECONDS)
+                    connection.sendall(password + mesh.rank.to_bytes(4))
+                    self._add(parent, connection)
+                while not all(child in self._links for child in children):
+                    self._admit(server.accept()[0], password)
+
+    def _admit(self, connection: socket.socket, password: bytes) -> None:
+        connection.settimeout(_CONNECT_SECONDS)
+        greeting = b""
+        with contextlib.suppress(OSError):
+            greeting = connection.recv(len(password) + 4, socket.MSG_WAITALL)
+        if greeting[:-4] == password:
+            self._add(int.from_bytes(greeting[-4:]), connection)
+        else:
+            connection.close()
+
+    def _add(self, rank: int, connection: socket.socket) -> None:
+        connection.setblocking(False)
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self._links[rank] = _Link(connection)
+        self._selector.register(connection, selectors.EVENT_READ, rank)
+
+    def send(self, message: Message, to: Iterable[int | None] | None = None, may_drop: bool = False) -> None:
+        """To every linked rank, or to those of `to`. `may_drop` passes over one that is not reading."""
+        line = json.dumps(message).encode() + b"\n"
+        for link in [self._links[rank] for rank in (self if to is None else to) if rank in self._links]:
+            if not (may_drop and link.unsent):
+                link.unsent += line
+            with contextlib.suppress(OSError):  # a broken link shows in `receive`
+                link.unsent = link.unsent[link.connection.send(link.unsent) :]
+
+    def receive(self, seconds: float) -> list[tuple[int, Message | None]]:
+        """What has come from which rank, after waiting for anything or for `wake`. None ends a link.
+
+        A pulse comes as an empty message.
+        """
+        news: list[tuple[int, Message | None]] = []
+        for key, _ in self._selector.select(seconds):
+            if (rank := key.data) is None:
+                self._bell.recv(64)
+                continue
+            link = self._links[rank]
+            try:
+                data = link.connection.recv(1 << 16)
+            except BlockingIOError:
+                continue
+            except OSError:
+                data = b""
+            *lines, link.received = (link.received + data.replace(PULSE, b"")).split(b"\n")
+            if PULSE in data:
+                news.append((rank, {}))
+            news += [(rank, json.loads(line)) for line in lines]
+            if not data:
+                self.drop(rank)
+                news.append((rank, None))
+        return news
+
+    def wake(self) -> None:
+        """The one method for another thread."""
+        self._rope.send(b"!")
+
+    def drop(self, rank: int) -> None:
+        if link := self._links.pop(rank, None):
+            self._selector.unregister(link.connection)
+            with contextlib.suppress(OSError):  # the pulse's process has the socket open too
+                link.connection.shutdown(socket.SHUT_RDWR)
+            link.connection.close()
+
+    def close(self) -> None:
+        """Lets the other ends hang up first: closing over unread data may discard what was last sent."""
+        deadline = time.monotonic() + _GOODBYE_SECONDS
+        for link in self._links.values():
+            with contextlib.suppress(OSError):
+                link.connection.shutdown(socket.SHUT_WR)
+        while self._links and (left := deadline - time.monotonic()) > 0:
+            self.receive(left)
+        for rank in self:
+            self.drop(rank)
+        for resource in (self._selector, self._bell, self._rope):
+            resource.close()
+
+
+def _own_address(first_host: str) -> str:
+    """On the network that leads to the first node. A datagram socket picks it without sending anything."""
+    family, kind, _, _, destination = socket.getaddrinfo(first_host, 1, type=socket.SOCK_DGRAM)[0]
+    with socket.socket(family, kind) as probe:
+        probe.connect(destination)
+        return probe.getsockname()[0]
+
+
+def _listen(on_one_node: bool, backlog: int) -> socket.socket:
+    both = not on_one_node and socket.has_dualstack_ipv6()
+    family = socket.AF_INET6 if both else socket.AF_INET
+    server = socket.create_server(("127.0.0.1" * on_one_node, 0), family=family, backlog=backlog, dualstack_ipv6=both)
+    server.settimeout(_CONNECT_SECONDS)
+    return server
+
+
+@contextlib.contextmanager
+def _explained() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise ConfigError(
+            f"cannot connect the ranks' heartbeats: {error.strerror or error}; set MASTER_ADDR to an "
+            "address of the first node, raise `ulimit -n`, or do without them with trainer_cfg.heartbeat_timeout=None"
+        ) from error

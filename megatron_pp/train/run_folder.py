@@ -1,0 +1,175 @@
+"""A run's `output_dir`. Rank 0 locks it and writes its small files."""
+
+import contextlib
+import fcntl
+import glob
+import json
+import logging
+import math
+import os
+import socket
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, Any, Self
+
+from megatron_pp.checkpoint.history import CHECKPOINTS_FOLDER, DAMAGED_SUFFIX, newest_manifest, tidy
+from megatron_pp.config.model import MegatronPPModelConfig
+from megatron_pp.config.schema import checked
+from megatron_pp.distributed.mesh import Mesh
+from megatron_pp.errors import ConfigError, MegatronPPError
+from megatron_pp.experiment.experiment import Experiment
+from megatron_pp.experiment.moved_run import STARTED_AS_FILE
+from megatron_pp.files import set_aside, write_atomically
+from megatron_pp.retries import retried
+from megatron_pp.seeds import derive_seed
+from megatron_pp.train.publishing import ADAPTERS_FOLDER, BROADCASTS_FOLDER
+
+logger = logging.getLogger(__name__)
+
+_EARLIER_SUFFIX = ".earlier"
+
+
+def default_output_dir(exp: Experiment) -> Path:
+    """The same for the same recipe, model, data and starting point, whatever the layout.
+
+    A rerun finds its checkpoints by this name, so the identity of an existing run must never change.
+    """
+    model, data = exp.model_cfg, exp.data_cfg
+    architecture = sorted((key, value) for key, value in model.architecture().items() if value)
+    start = [exp.trainer_cfg.seed, model.pretrained, exp.checkpoint_cfg.init_from, model.lora and model.lora.adapter]
+    identity = json.dumps([architecture, data.paths, data.tokenizer, start])
+    return Path("runs", f"{_recipe_name()}-{derive_seed(identity) % 16**6:06x}")
+
+
+def _recipe_name() -> str:
+    recipe = Path(sys.argv[0])
+    return recipe.stem if recipe.suffix == ".py" else "run"
+
+
+def resolved_for_run(asked: Experiment, world_size: int) -> Experiment:
+    """A run that has a checkpoint takes from it what `pretrained` and `lora.adapter` once set, so they may be gone."""
+    asked = checked(Experiment, asked)
+    cfg, output_dir = asked.model_cfg, asked.trainer_cfg.output_dir
+    if cfg.pretrained or (cfg.lora and cfg.lora.adapter):
+        if output_dir and (manifest := newest_manifest(Path(output_dir).expanduser() / CHECKPOINTS_FOLDER)):
+            return asked.resolved(world_size, manifest.saved_model_cfg())
+        # The default folder's name comes from the architecture, so each of the recipe's runs is tried.
+        for folder in () if output_dir else sorted(Path("runs").glob(f"{glob.escape(_recipe_name())}-??????")):
+            manifest = newest_manifest(folder / CHECKPOINTS_FOLDER)
+            if manifest and manifest.model_cfg["pretrained"] == cfg.pretrained and _has_lost_its_start(cfg):
+                with contextlib.suppress(MegatronPPError):
+                    if default_output_dir(exp := asked.resolved(world_size, manifest.saved_model_cfg())) == folder:
+                        return exp
+    return asked.resolved(world_size)
+
+
+def _has_lost_its_start(cfg: MegatronPPModelConfig) -> bool:
+    """A folder that is still there may hold another model by now, which is another run."""
+    sources = {cfg.pretrained: "config.json", cfg.lora and cfg.lora.adapter: "adapter_config.json"}
+    return not all(Path(source, name).expanduser().exists() for source, name in sources.items() if source)
+
+
+class RunFolder:
+    def __init__(self, path: str, mesh: Mesh) -> None:
+        self.path, self._mesh = Path(path).expanduser(), mesh
+        self.checkpoints = self.path / CHECKPOINTS_FOLDER
+        self._metrics = self.path / "metrics.jsonl"
+        self._unwritten: list[bytes] = []
+        self._whole_up_to: int | None = None
+        self._lock: IO[str] | None = None
+
+    def __enter__(self) -> Self:
+        with self._mesh.failing_together(), self._writing():
+            if self._mesh.rank == 0:
+                retried(self._take_lock)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        try:
+            if self._unwritten:
+                retried(self._append_metrics)
+        except OSError as error:
+            logger.warning("%s lacks its last %d lines (%s)", self._metrics, len(self._unwritten), error.strerror)
+        if self._lock is not None:
+            with contextlib.suppress(OSError):
+                self._lock.close()
+
+    def _take_lock(self) -> None:
+        self.path.mkdir(parents=True, exist_ok=True)
+        # The kernel drops this lock when its process dies, so a killed job never blocks its restart.
+        lock = (self.path / ".lock").open("a+")
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            with lock:
+                lock.seek(0)
+                raise ConfigError(
+                    f"trainer_cfg.output_dir={self.path} is in use by another job ({lock.read() or 'just started'}); "
+                    "stop that job, or choose another folder"
+                ) from None
+        except OSError as error:
+            logger.warning("cannot lock %s (%s), so a second job on it would go unnoticed", self.path, error.strerror)
+        self._lock = lock
+        with contextlib.suppress(OSError):  # it only serves the message above
+            lock.truncate(0)
+            print(f"process {os.getpid()} on {socket.gethostname()}", end="", file=lock, flush=True)
+
+    def begin(self, exp: Experiment, resumed_step: int | None) -> None:
+        """Called once the run is sure to start, so that a refused one changes nothing here."""
+        with self._mesh.failing_together(), self._writing():
+            if self._mesh.rank == 0:
+                retried(lambda: self._begin(exp, resumed_step))
+
+    def _begin(self, exp: Experiment, resumed_step: int | None) -> None:
+        is_new = resumed_step is None
+        step = -1 if resumed_step is None else resumed_step
+        tidy(self.checkpoints, step, keep_as=DAMAGED_SUFFIX)  # a later one was passed over, so it is damaged
+        for name in (ADAPTERS_FOLDER, BROADCASTS_FOLDER):
+            tidy(self.path / name, step, keep_as=_EARLIER_SUFFIX if is_new else None)
+        if is_new and self._metrics.exists() and self._metrics.stat().st_size:
+            set_aside(self._metrics, _EARLIER_SUFFIX)
+        write_atomically(self.path / STARTED_AS_FILE, str(exp.trainer_cfg.output_dir))
+        write_atomically(self.path / "config.yaml", exp.to_yaml())
+        write_atomically(self._metrics, "".join(self._lines_up_to(step)))
+
+    def _lines_up_to(self, step: int) -> Iterator[str]:
+        """Later steps will run again, and a kill may have torn the last line."""
+        text = self._metrics.read_text(errors="replace") if self._metrics.exists() else ""
+        for line in text.splitlines():
+            with contextlib.suppress(ValueError, KeyError, TypeError):
+                if json.loads(line)["step"] <= step:
+                    yield line + "\n"
+
+    def log(self, line: dict[str, Any]) -> None:
+        """A line that cannot be written waits for the next one."""
+        if self._mesh.rank == 0:
+            # JSON has no NaN, and strict readers refuse Python's spelling of it.
+            finite = {key: value if math.isfinite(value) else None for key, value in line.items()}
+            self._unwritten.append(json.dumps(finite).encode() + b"\n")
+            try:
+                self._append_metrics()
+            except OSError as error:
+                if len(self._unwritten) == 1:
+                    logger.warning(
+                        "cannot write %s (%s); training goes on, and tries again", self._metrics, error.strerror
+                    )
+
+    def _append_metrics(self) -> None:
+        with self._metrics.open("ab") as file:
+            if self._whole_up_to is None:
+                self._whole_up_to = file.tell()
+            elif file.tell() > self._whole_up_to:  # the failed try left a part
+                file.truncate(self._whole_up_to)
+            file.write(b"".join(self._unwritten))
+        self._whole_up_to, self._unwritten = None, []
+
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise ConfigError(
+                f"cannot write to trainer_cfg.output_dir={self.path}: {error.strerror or error}; "
+                "free space or choose another folder"
+            ) from error

@@ -1,0 +1,111 @@
+"""Requests to stop early. Any rank may get one, and all act on it after the same step."""
+
+import contextlib
+import enum
+import os
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from typing import Any, Self
+
+from megatron_pp.distributed.job_folder import is_told_to_stop
+from megatron_pp.distributed.mesh import Mesh
+from megatron_pp.distributed.process import current_place, started_by_torchrun
+from megatron_pp.errors import TrainingStopped
+
+_SAME_KEYSTROKE_SECONDS = 0.5  # a launcher may pass on a signal that its whole process group also got
+
+
+class SavedAndInterrupted(KeyboardInterrupt):
+    """Ctrl-C, held back until every rank had saved."""
+
+
+class Reason(enum.IntEnum):
+    """The highest wins, so that nobody's wish to end the job is answered with a requeue."""
+
+    NONE = 0
+    BUDGET = enum.auto()
+    WARNING = enum.auto()
+    LAUNCHER_GONE = enum.auto()
+    SIGTERM = enum.auto()
+    CALLBACK = enum.auto()
+    INTERRUPT = enum.auto()
+
+    def __str__(self) -> str:
+        return {
+            Reason.BUDGET: "trainer_cfg.exit_after_minutes is spent",
+            Reason.WARNING: "warned of a time limit or preemption",
+            Reason.LAUNCHER_GONE: "torchrun is gone",
+            Reason.SIGTERM: "got SIGTERM",
+            Reason.CALLBACK: "a callback asked for it",
+            Reason.INTERRUPT: "interrupted",
+        }.get(self, "")
+
+
+@contextlib.contextmanager
+def sparing_child_processes() -> Iterator[None]:
+    """A signal to the whole job would kill a compiler in mid-pass, and the run with it.
+
+    Children inherit this thread's mask, while the process still gets its signals through its other threads.
+    """
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM, signal.SIGUSR1})
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+class StopRequests:
+    """Signals are caught only on the main thread, and their handlers are put back afterwards."""
+
+    def __init__(self, budget_minutes: float | None) -> None:
+        self.agreed = Reason.NONE
+        self._mine, self._interrupted_at = Reason.NONE, 0.0
+        self._deadline = time.monotonic() + 60 * (budget_minutes or float("inf"))
+        self._launcher = os.getppid() if started_by_torchrun() else None
+        self._handlers: dict[int, Any] = {}
+
+    def __enter__(self) -> Self:
+        self._catch(signal.SIGUSR1, lambda *_: self.request(Reason.WARNING))
+        return self
+
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
+        for number, handler in self._handlers.items():
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+        if error is not None or self.agreed in (Reason.NONE, Reason.CALLBACK):
+            return
+        raise SavedAndInterrupted if self.agreed is Reason.INTERRUPT else TrainingStopped(str(self.agreed))
+
+    def defer_signals(self) -> None:
+        """Until training starts there is nothing to save, so SIGTERM and Ctrl-C end the process as usual."""
+        self._catch(signal.SIGTERM, lambda *_: self.request(Reason.SIGTERM))
+        self._catch(signal.SIGINT, self._interrupt)
+
+    def request(self, reason: Reason) -> None:
+        self._mine = max(self._mine, reason)
+
+    def agree(self, mesh: Mesh) -> Reason:
+        """Every rank calls it after the same steps, and gets the same answer."""
+        if time.monotonic() >= self._deadline:
+            self.request(Reason.BUDGET)
+        if mesh.rank == 0 and is_told_to_stop():
+            self.request(Reason.WARNING)
+        # SIGUSR1 kills a plain torchrun, and never reaches its workers.
+        if self._launcher not in (None, os.getppid()):
+            self.request(Reason.LAUNCHER_GONE)
+        self.agreed = Reason(int(*mesh.highest(self._mine)))
+        return self.agreed
+
+    def _catch(self, number: int, handler: Any) -> None:
+        if threading.current_thread() is threading.main_thread():
+            self._handlers[number] = signal.signal(number, handler)
+
+    def _interrupt(self, *_: object) -> None:
+        if self._mine is not Reason.INTERRUPT:
+            self._mine, self._interrupted_at = Reason.INTERRUPT, time.monotonic()
+            if current_place().local_rank == 0:
+                with contextlib.suppress(OSError):  # not print, which the signal may have interrupted
+                    os.write(2, b"saving after this step; Ctrl-C again quits at once\n")
+        elif time.monotonic() - self._interrupted_at > _SAME_KEYSTROKE_SECONDS:
+            raise KeyboardInterrupt

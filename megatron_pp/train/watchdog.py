@@ -1,0 +1,208 @@
+"""Ends a job that has a dead, frozen or hung rank, and names it.
+
+A thread on each rank sends a heartbeat that carries its stack, since a dead or frozen rank cannot be asked for one.
+A process beside the rank sends a pulse, which does not need the GIL. Each rank watches its parent and children in a
+tree, and whoever reaches a verdict passes it on.
+"""
+
+import contextlib
+import itertools
+import math
+import os
+import threading
+import time
+from datetime import timedelta
+from typing import NamedTuple, Self
+
+import psutil
+
+from megatron_pp.config.trainer import TrainerConfig
+from megatron_pp.distributed.mesh import Mesh
+from megatron_pp.errors import MegatronPPError
+from megatron_pp.train import verdicts
+from megatron_pp.train.links import Links, children_of, parent_of
+from megatron_pp.train.pulse import Pulse
+from megatron_pp.train.stopping import sparing_child_processes
+from megatron_pp.train.verdicts import Crowd, Member, Stack, Verdict
+
+_SLOW_FACTOR = 10
+_LONGEST_PERIOD = 0.25
+_CAUSE_SECONDS = 0.5  # a death breaks its peers' collectives, and their errors may be heard of first
+_UNWIND_SECONDS = 5
+_LEAST_COLLECTIVE_SECONDS = 30 * 60  # start-up has no other limit
+_MOST_COLLECTIVE_SECONDS = 7 * 24 * 3600
+
+
+def collective_timeout(cfg: TrainerConfig) -> timedelta:
+    """Longer than the watchdog's own limits. NCCL's default of ten minutes would end a first step that compiles."""
+    seconds = (cfg.step_timeout or math.inf) * (_SLOW_FACTOR + 1)
+    return timedelta(seconds=min(max(seconds, _LEAST_COLLECTIVE_SECONDS), _MOST_COLLECTIVE_SECONDS))
+
+
+class _Task(NamedTuple):
+    name: str
+    seconds: float
+
+
+class Watchdog:
+    """A stuck collective cannot be interrupted, so a verdict ends the process, with status 1."""
+
+    def __init__(self, cfg: TrainerConfig, mesh: Mesh) -> None:
+        self._cfg, self._mesh = cfg, mesh
+        self._silence = cfg.heartbeat_timeout or math.inf
+        shortest = min(self._silence, cfg.step_timeout or math.inf)
+        self._period = min(shortest / 5, _LONGEST_PERIOD)
+        self._parent, self._children = parent_of(mesh.rank), children_of(mesh.rank, mesh.world_size)
+        self._pulse: Pulse | None = None
+        self._longest_tick = shortest / 3
+        self._task = _Task("start-up", math.inf)
+        self._trainer = threading.get_ident()
+        self._thread = threading.Thread(target=self._watch, name="watchdog", daemon=True)
+        self._leaving = threading.Event()
+        self._own_failure: Verdict | None = None
+        self._failure: Verdict | None = None
+        self._failure_due = math.inf
+        self._verdict: Verdict | None = None
+
+    def expect(self, task: str, is_slow: bool = False) -> None:
+        """Starts the clock of `step_timeout` again. A slow task is one that compiles or writes."""
+        self._begin(_Task(task, (self._cfg.step_timeout or math.inf) * (_SLOW_FACTOR if is_slow else 1)))
+
+    def relax(self, task: str) -> None:
+        """Only heartbeats are checked from here on."""
+        self._begin(_Task(task, math.inf))
+
+    def _begin(self, task: _Task) -> None:
+        self._task = task
+        if self._pulse:
+            self._pulse.allow(*task)
+
+    def __enter__(self) -> Self:
+        self._members = self._mesh.gather(Member.me(self._mesh.rank))
+        self._me = self._members[self._mesh.rank]
+        self._neighbours = [member for member in self._members if member.node == self._me.node]
+        self._links = Links()
+        if self._cfg.heartbeat_timeout and self._mesh.world_size > 1:
+            on_one_node, on_first_node = self._neighbours == self._members, self._neighbours[0].rank == 0
+            self._links.connect(self._mesh, on_one_node, on_first_node)
+            with sparing_child_processes():
+                self._pulse = Pulse(self._links.descriptors(), self._period, self._longest_tick, str(self._me))
+        self._crowds: dict[int, list[Crowd]] = {}
+        """The stacks of each child and of the ranks under it."""
+        self._stacks: dict[int, Stack] = dict.fromkeys(self._links, ())
+        self._heard_at = dict.fromkeys(self._links, 0.0)
+        self._clock, self._ticked_at = 0.0, time.monotonic()
+        self._thread.start()
+        return self
+
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
+        is_news = isinstance(error, Exception) and not getattr(error, "on_every_rank", False)
+        is_aftermath = self._verdict is not None
+        if error is not None and is_news:
+            self._own_failure = verdicts.failed(self._me, error)
+        self._leaving.set()
+        self._links.wake()
+        self._thread.join()
+        if self._pulse:
+            self._pulse.close()
+        self._links.close()
+        if error is not None and is_news and not isinstance(error, MegatronPPError) and self._mesh.world_size > 1:
+            if is_aftermath:
+                raise SystemExit(1) from error
+            error.add_note(f"raised on {self._me}")
+
+    def _watch(self) -> None:
+        self._verdict = self._await_verdict()
+        if self._verdict is None:
+            self._links.send({"leaving": True})
+        else:
+            self._links.send({"verdict": self._verdict})
+            self._carry_out(self._verdict)
+
+    def _await_verdict(self) -> Verdict | None:
+        """None if this rank leaves first."""
+        task, task_began, next_beat = self._task, 0.0, 0.0
+        while True:
+            if self._leaving.is_set():
+                if self._own_failure is None or not self._links:
+                    return None
+                self._note_failure(self._own_failure)
+            if verdict := self._listen(until=min(next_beat, self._failure_due)):
+                return verdict
+            if self._clock >= self._failure_due:
+                return self._failure
+            if task is not self._task:
+                task, task_began = self._task, self._clock
+            if self._clock >= next_beat:
+                next_beat = self._clock + self._period
+                stack = verdicts.stack_of(self._trainer)
+                crowds = verdicts.merged([Crowd(stack, 1, [self._me.rank]), *itertools.chain(*self._crowds.values())])
+                self._links.send({"stack": stack, "crowds": crowds}, to=[self._parent], may_drop=True)
+                self._links.send({"stack": stack}, to=self._children, may_drop=True)
+                if verdict := self._judge(task, crowds, is_overdue=self._clock - task_began > task.seconds):
+                    return verdict
+
+    def _listen(self, until: float) -> Verdict | None:
+        news, now = self._links.receive(max(0, until - self._clock)), time.monotonic()
+        # Time for which the whole job was suspended counts against nobody.
+        self._clock, self._ticked_at = self._clock + min(now - self._ticked_at, self._longest_tick), now
+        for rank, message in news:
+            if rank not in self._heard_at:
+                continue
+            if message is None:
+                return verdicts.lost("died", [self._members[rank]], self._stacks[rank], f"during {self._task.name}")
+            self._heard_at[rank] = self._clock
+            if "stack" in message:
+                self._stacks[rank] = message["stack"]
+                self._crowds[rank] = message.get("crowds", [])
+            elif "verdict" in message:
+                return Verdict(*message["verdict"])
+            elif "failure" in message:
+                self._note_failure(Verdict(*message["failure"]))
+            elif "leaving" in message:
+                self._links.drop(rank)
+                self._crowds.pop(rank, None)
+                del self._heard_at[rank]
+        return None
+
+    def _note_failure(self, failure: Verdict) -> None:
+        """The first becomes rank 0's verdict, unless a death explains it. The others wait to be told."""
+        if self._failure is None:
+            self._failure = failure
+            self._links.send({"failure": failure}, to=[self._parent])
+            self._failure_due = self._clock + (_UNWIND_SECONDS if self._me.rank else _CAUSE_SECONDS)
+
+    def _judge(self, task: _Task, crowds: list[Crowd], is_overdue: bool) -> Verdict | None:
+        limit = min(self._silence, task.seconds / 2) if is_overdue else self._silence
+        if silent := sorted(rank for rank, at in self._heard_at.items() if self._clock - at > limit):
+            key = "step_timeout" if is_overdue else "heartbeat_timeout"
+            when = f"during {task.name} (trainer_cfg.{key}={getattr(self._cfg, key):g})"
+            return verdicts.lost("silent", [self._members[rank] for rank in silent], self._stacks[silent[0]], when)
+        if is_overdue and self._parent not in self._heard_at:  # the root has everyone's stack, so it speaks if it can
+            return verdicts.stalled(crowds, self._members, task.name, task.seconds)
+        return None
+
+    def _carry_out(self, verdict: Verdict) -> None:
+        """One rank reports on each node. One that raised an error reports that itself."""
+        culprits = [member for member in self._neighbours if member.rank in verdict.culprits]
+        witnesses = [member for member in self._neighbours if member not in culprits]
+        reports = witnesses[:1] == [self._me] and not (verdict.kind == "failed" and culprits)
+        if reports or (verdict.kind == "stalled" and not self._cfg.heartbeat_timeout):
+            show_cursor = "\x1b[?25h\n" * os.isatty(2)  # the progress bar hides it
+            with contextlib.suppress(OSError):  # not print, whose lock the stuck thread may hold
+                os.write(2, f"{show_cursor}error: {verdict.text}\n".encode(errors="backslashreplace"))
+        if verdict.kind == "failed" and self._leaving.wait(_UNWIND_SECONDS):
+            return
+        if verdict.kind == "silent" and reports:
+            for member in culprits:
+                _kill(member)
+        time.sleep(_CAUSE_SECONDS)  # so that the verdict outruns the errors that this exit causes
+        os._exit(1)
+
+
+def _kill(member: Member) -> None:
+    """A frozen process does not act on its launcher's SIGTERM, and would hold the job up."""
+    with contextlib.suppress(psutil.Error):
+        process = psutil.Process(member.pid)
+        if process.create_time() == member.born:  # in another container the number is another process's
+            process.kill()

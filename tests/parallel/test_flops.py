@@ -1,0 +1,85 @@
+"""The FLOP count, against PyTorch's counter on a plain model that computes no masked score."""
+
+import itertools
+from dataclasses import replace
+
+import pytest
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+
+from megatron_pp import LoRAConfig, PackedModel
+from megatron_pp.kernels import grouped
+from megatron_pp.kernels.device import HOST
+from megatron_pp.lora.inject import inject_lora
+from megatron_pp.model.decoder import Decoder
+from megatron_pp.model.initialize import initialize
+from megatron_pp.model.pack import Pack
+from megatron_pp.parallel.flops import FlopCount
+from megatron_pp.train import metrics
+from tests.helpers import random_batch, run, tiny_experiment, tiny_model, tiny_moe, write_dataset
+
+
+def query_by_query(q, k, v, documents, window):
+    shape, (q, k, v) = q.shape, (t.flatten(0, 1).repeat_interleave(q.shape[2] // t.shape[2], 1) for t in (q, k, v))
+    outputs = []
+    for start, end in itertools.pairwise(documents.starts.tolist()):
+        for query in range(start, end):
+            keys = slice(max(start, query + 1 - (window or end)), query + 1)
+            chances = (q[query, :, None] @ k[keys].permute(1, 2, 0)).softmax(-1)
+            outputs.append(chances @ v[keys].transpose(0, 1))
+    return torch.stack(outputs).view(shape)
+
+
+def expert_by_expert(rows, weight, ends, *_):
+    return torch.cat([part @ each.T for part, each in zip(rows.tensor_split(ends[:-1].tolist()), weight, strict=True)])
+
+
+def counted_by_pytorch(cfg, batch):
+    model = Decoder(cfg)
+    if cfg.lora:
+        inject_lora(model, cfg)
+    initialize(model.named_parameters(), cfg, seed=0)
+    for _, block in model.blocks():
+        block.attention.kernel = query_by_query
+    with pytest.MonkeyPatch.context() as patch, FlopCounterMode(display=False) as counter:
+        patch.setattr(grouped._GroupedLinear, "apply", expert_by_expert)
+        model(batch["input_ids"], Pack.of(batch["document_ids"], HOST)).sum().backward()
+    return counter.get_total_flops()
+
+
+MODELS = {
+    "dense": tiny_model(num_layers=2),
+    "window": tiny_model(num_layers=2, sliding_window=3, tie_embeddings=True),
+    "moe": tiny_moe(num_shared_experts=1, num_dense_layers=1),
+    "lora": tiny_model(num_layers=2, lora=LoRAConfig(rank=4, modules_to_save=["lm_head", "embed_tokens"])),
+    "expert-lora": tiny_moe(LoRAConfig(rank=4, target_modules=["experts"])),
+    "bypass": tiny_moe(LoRAConfig(rank=4, moe_lora_mode="perft_e")),
+}
+
+
+@pytest.mark.parametrize("documents", [1, 5])
+@pytest.mark.parametrize("name", MODELS)
+def test_the_count_equals_pytorchs(name, documents):
+    cfg, batch = MODELS[name].resolved(), random_batch(0, documents=documents)
+    model = PackedModel(cfg)
+    model.evaluate([batch])
+    expected = counted_by_pytorch(cfg, batch)
+    assert FlopCount(cfg).of(*model.last_pass) == expected
+    assert (FlopCount(cfg).per_token(16) * 32 == expected) == (documents == 1)
+
+
+def test_padding_is_not_counted():
+    model, ids = PackedModel(tiny_model()), torch.zeros(2, 6, dtype=torch.int64)
+    model.evaluate([{"input_ids": ids, "attention_mask": torch.tensor([[1] * 6, [0, 0, 1, 1, 0, 0]])}])
+    assert model.last_pass == (6 + 2, 21 + 3)
+
+
+@pytest.mark.parametrize(("length", "window", "keys"), [(2, None, 1.5), (4000, 2, 31 / 16), (4000, None, 8.5)])
+def test_mfu_counts_the_attention_that_is_done(length, window, keys, tmp_path, monkeypatch):
+    monkeypatch.setattr(metrics, "peak_flops", lambda *_: 1.0)
+    data = write_dataset(tmp_path / "data", [[1] * length] * (4000 // length))
+    exp = tiny_experiment(data, tmp_path / "run", "train_iters=1", "val_fraction=0")
+    exp.model_cfg = replace(exp.model_cfg, num_layers=1, sliding_window=window)
+    (line,) = run(exp)
+    weights = 32 * (64 + 32) + 3 * 32 * 48 + 32 * 64  # attention, the MLP and the head
+    assert line["mfu"] / line["tokens_per_s"] == pytest.approx(6 * weights + 12 * 32 * keys, rel=2e-3)

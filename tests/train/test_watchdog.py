@@ -1,0 +1,214 @@
+import ctypes
+import os
+import re
+import signal
+import threading
+import time
+from dataclasses import dataclass
+
+import psutil
+import pytest
+import torch
+
+from megatron_pp import Callback, lm_trainer
+from megatron_pp.train import links, pulse
+from tests.helpers import PP2, command, tiny_experiment
+from tests.jobs import quick_experiment, run_ranks, saved_steps
+
+
+@dataclass
+class Fault(Callback):
+    rank: int
+    action: object
+
+    def on_step(self, run):
+        if (run.rank, run.step) == (self.rank, 2):
+            self.action()
+
+
+def deadlock():
+    threading.Event().wait()
+
+
+def freeze():
+    time.sleep(1)  # for a heartbeat from here
+    os.kill(os.getpid(), signal.SIGSTOP)
+
+
+def die():
+    time.sleep(1)
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def divide_by_zero():
+    return 1 / 0
+
+
+def on_two_nodes(rank):
+    return {"RANK": str(rank), "WORLD_SIZE": "3", "SLURMD_NODENAME": "ab"[rank // 2]}
+
+
+def test_a_hung_rank_is_told_from_those_that_wait_for_it(tmp_path, dataset):
+    exp = quick_experiment(dataset, tmp_path / "run", PP2, "trainer_cfg.step_timeout=4")
+    statuses, (log, other) = run_ranks(exp, [Fault(1, deadlock)])
+    assert statuses == [1, 1] and "error" not in other
+    stuck, waiting = re.search(r"step 2 has not ended in 4 s.*?\n(rank 1 .*)\n(rank 0 .*)", log, re.DOTALL).groups()
+    assert "is stuck at:" in stuck and "in deadlock" in stuck and "is waiting at:" in waiting
+
+
+def limit_of_pipeline_traffic(exp):
+    group = lm_trainer.train(exp).mesh.pp_group
+    return group._get_backend(torch.device("cpu")).options._timeout.total_seconds()
+
+
+@pytest.mark.parametrize(("step_timeout", "seconds"), [(2000, 22_000), (None, 7 * 24 * 3600)])
+def test_pytorchs_own_limit_does_not_cut_a_long_step_short(tmp_path, dataset, ranks, step_timeout, seconds):
+    exp = tiny_experiment(dataset, tmp_path, PP2, "train_iters=1", f"step_timeout={step_timeout}")
+    assert ranks.run(2, limit_of_pipeline_traffic, exp) == [seconds] * 2
+
+
+def test_one_process_that_hangs_ends_too(tmp_path, dataset):
+    exp = quick_experiment(dataset, tmp_path / "run", "trainer_cfg.step_timeout=3")
+    (status,), (log,) = run_ranks(exp, [Fault(0, deadlock)], world_size=1)
+    assert status == 1 and "in deadlock" in log
+
+
+def test_a_frozen_rank_0_is_named_and_killed_by_its_neighbour(tmp_path, dataset):
+    exp = quick_experiment(dataset, tmp_path / "run", PP2, "trainer_cfg.step_timeout=4")
+    statuses, (_, log) = run_ranks(exp, [Fault(0, freeze)])
+    assert statuses == [-signal.SIGKILL, 1]
+    assert re.search(r"error: rank 0 \(.*\) stopped answering during step 2", log) and "in freeze" in log
+
+
+def test_a_death_is_reported_once_on_each_node_instead_of_the_errors_it_causes(tmp_path, dataset):
+    exp = quick_experiment(dataset, tmp_path / "run", "trainer_cfg.global_batch_size=3")
+    statuses, logs = run_ranks(exp, [Fault(1, die)], 3, on_two_nodes)
+    assert statuses == [1, -signal.SIGKILL, 1]
+    for log in (logs[0], logs[2]):
+        assert len(re.findall(r"error: rank 1 \(process \d+ on a\) died during step 2", log)) == 1
+        assert "in die" in log and "Traceback" not in log
+
+
+def test_an_exception_on_one_rank_is_reported_once_on_each_node(tmp_path, dataset):
+    exp = quick_experiment(dataset, tmp_path / "run", "trainer_cfg.global_batch_size=3")
+    statuses, logs = run_ranks(exp, [Fault(1, divide_by_zero)], 3, on_two_nodes)
+    assert statuses == [1, 1, 1] and [log.count("Traceback") for log in logs] == [0, 1, 1]
+    assert "ZeroDivisionError: division by zero\nraised on rank 1 (" in logs[1]
+    assert "error: rank 1 (" in logs[2] and "in divide_by_zero" in logs[2]
+
+
+class SuspendTheJob(Callback):
+    """As Ctrl-Z or `scontrol suspend` would, for longer than either timeout."""
+
+    def on_step(self, run):
+        if run.step == 2:
+            pids = " ".join(map(str, run.model.mesh.gather(os.getpid())))
+            if run.rank == 0:
+                psutil.Popen(["sh", "-c", f"kill -STOP {pids}; sleep 5; kill -CONT {pids}"]).wait()
+
+
+class SlowStart(Callback):
+    def on_start(self, run):
+        time.sleep(5 * run.rank)
+
+
+@pytest.mark.parametrize("callback", [SuspendTheJob(), SlowStart()], ids=["suspended", "slow-start"])
+def test_a_healthy_job_is_left_alone(tmp_path, dataset, callback):
+    timeouts = "trainer_cfg.step_timeout=4", "trainer_cfg.heartbeat_timeout=4"
+    exp = quick_experiment(dataset, tmp_path / "run", PP2, "trainer_cfg.train_iters=3", *timeouts)
+    statuses, logs = run_ranks(exp, [callback])
+    assert statuses == [0, 0], logs
+
+
+@dataclass
+class HoldTheGil:
+    seconds: int
+
+    def __call__(self):
+        ctypes.PyDLL(None).sleep(self.seconds)  # PyDLL keeps the GIL during the call
+
+
+@pytest.mark.parametrize("rank", [0, 1])
+def test_a_rank_that_holds_the_gil_for_twice_the_heartbeat_timeout_finishes_its_run(tmp_path, dataset, rank):
+    exp = quick_experiment(dataset, tmp_path / "run", PP2, "train_iters=3", "heartbeat_timeout=3")
+    statuses, logs = run_ranks(exp, [Fault(rank, HoldTheGil(6))])
+    assert statuses == [0, 0] and saved_steps(tmp_path / "run") == [3], logs
+
+
+def test_a_stopped_rank_is_still_named_by_the_heartbeat_timeout(tmp_path, dataset):
+    exp = quick_experiment(dataset, tmp_path / "run", PP2, "heartbeat_timeout=3")
+    statuses, (log, _) = run_ranks(exp, [Fault(1, freeze)])
+    assert statuses == [1, -signal.SIGKILL] and "in freeze" in log
+    assert re.search(r"rank 1 \(.*\) stopped answering during step 2 \(trainer_cfg.heartbeat_timeout=3\)", log)
+
+
+class WithSettings(Fault):
+    """A rank unpickles its callbacks before it starts, so this one can change constants there."""
+
+    def __setstate__(self, state):
+        vars(self).update(state)
+        pulse._GRACE_SECONDS, links._MOST_CHILDREN = 2, 1
+
+
+def test_a_rank_that_never_gives_the_gil_back_is_ended_by_the_step_timeout(tmp_path, dataset):
+    exp = quick_experiment(dataset, tmp_path / "run", PP2, "step_timeout=3")
+    statuses, (log, other) = run_ranks(exp, [WithSettings(0, HoldTheGil(1000))])
+    assert statuses[0] == -signal.SIGKILL and statuses[1] != 0, other
+    assert re.search(r"error: rank 0 \(.*\) has not ended step 2 in 3 s, and its Python threads cannot run", log)
+
+
+@pytest.mark.parametrize(
+    ("action", "words"),
+    [
+        (deadlock, r"rank 2 \(.*\) is stuck at"),
+        (die, r"rank 2 \(.*\) died"),
+        (freeze, r"rank 2 \(.*\) stopped answering"),
+        (divide_by_zero, r"rank 2 \(.*\) failed"),
+    ],
+)
+def test_news_of_a_rank_two_links_away_reaches_rank_0(tmp_path, dataset, action, words):
+    exp = quick_experiment(dataset, tmp_path / "run", "global_batch_size=3", "step_timeout=6", "heartbeat_timeout=3")
+
+    def rank_0_alone_on_its_node(rank):
+        return {"RANK": str(rank), "WORLD_SIZE": "3", "SLURMD_NODENAME": "abb"[rank]}
+
+    statuses, logs = run_ranks(exp, [WithSettings(2, action)], 3, rank_0_alone_on_its_node)
+    assert 0 not in statuses and re.search(words, logs[0]) and f"in {action.__name__}" in logs[0]
+
+
+READ_A_BUSY_STACK = """
+import gc, itertools, threading, time
+from megatron_pp.train.verdicts import stack_of
+
+class Garbage:
+    def __init__(self):
+        self.cycle = self
+
+    def __del__(self):
+        time.sleep(2e-4)  # lets the other thread run
+
+def narrow(depth):
+    return narrow(depth - 1) if depth else time.sleep(1e-5)
+
+def wide(depth, a=2, b=2, c=2, d=2, e=2, f=2, g=2, h=2, i=2, j=2, k=2, l=2, m=2, n=2, o=2, p=2, q=2):
+    return wide(depth - 1) if depth else time.sleep(1e-5)
+
+def watch():
+    for threshold in itertools.islice(itertools.cycle(range(1, 12)), 3000):
+        gc.collect(0)
+        gc.set_threshold(threshold)
+        Garbage()
+        stack_of(threading.main_thread().ident)
+        time.sleep(1e-4)
+
+watcher = threading.Thread(target=watch)
+watcher.start()
+for depth in itertools.takewhile(lambda _: watcher.is_alive(), itertools.cycle(range(9))):
+    narrow(depth), wide(depth)
+print(gc.isenabled())
+"""
+
+
+def test_reading_a_stack_while_garbage_is_collected_does_not_crash_the_rank():
+    done = command("-c", READ_A_BUSY_STACK)
+    assert (done.returncode, done.stdout) == (0, "True\n") and "Traceback" not in done.stderr
