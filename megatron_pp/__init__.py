@@ -1,4 +1,4 @@
-"""Compiled, pipeline-parallel pretraining. The names here are the public interface; see docs/api.md."""
+"""Compiled, pipeline-parallel pretraining. The names here are the public interface; see docs/reference/api.md."""
 
 from megatron_pp.collector import collector_paused
 

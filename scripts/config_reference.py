@@ -1,4 +1,4 @@
-"""Rewrites docs/config.md from the config dataclasses."""
+"""Rewrites docs/reference/config.md from the config dataclasses."""
 
 from dataclasses import asdict
 from pathlib import Path
@@ -6,7 +6,7 @@ from pathlib import Path
 from megatron_pp import Experiment
 from megatron_pp.config.schema import section_type, walk
 
-PAGE = Path(__file__).parent.parent / "docs" / "config.md"
+PAGE = Path(__file__).parent.parent / "docs" / "reference" / "config.md"
 
 
 def render() -> str:

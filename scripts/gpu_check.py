@@ -1,6 +1,6 @@
 """Gets the most from ten minutes on a machine with a GPU, and leaves a report, logs and profiles in a folder.
 
-Start it through gpu_check.sh. Options that are not listed here go to bench_pipeline.py.
+Start it through gpu_check.sh. Options that are not listed here go to benchmarks/bench_pipeline.py.
 """
 
 import argparse
@@ -55,7 +55,7 @@ def parts(folder: Path, on_cpu: bool, for_benchmark: list[str]) -> list[Part]:
     # Two contenders are in memory at once, at about 30 GiB each for the whole 1b model.
     sizes = ["--preset", "1b", *["--layers", str(max(4, gibibytes // 4))] * (gibibytes < 70)]
     sizes = ["--layers", "2", "--width", "128", "--pp", "1"] if on_cpu else sizes
-    benchmark = ["scripts/bench_pipeline.py", *sizes, "--steps", "5", "--start-within", "110", *for_benchmark]
+    benchmark = ["benchmarks/bench_pipeline.py", *sizes, "--steps", "5", "--start-within", "110", *for_benchmark]
     fp8 = ["fp8=true", *["kernels.fp8_linear=torch"] * on_cpu]
     return [
         Part("doctor", 130, ["-m", "megatron_pp", "doctor"]),

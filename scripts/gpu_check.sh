@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Checks and profiles the GPU path within ten minutes and without a network; --help lists its options.
 # It uses PYTHON, else .venv, else python3. Wheels in WHEELS (default: wheels/) are unpacked into a temporary folder,
-# and nothing is installed. See docs/gpu.md.
+# and nothing is installed. See docs/reference/gpu.md.
 set -euo pipefail
 root=$(cd "$(dirname "$0")/.." && pwd)
 python=${PYTHON:-$([[ -x $root/.venv/bin/python ]] && echo "$root/.venv/bin/python" || echo python3)}

@@ -24,7 +24,7 @@ MOST_RANKS = 4
 
 
 def documented_commands():
-    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("recipes/*.py"))]:
+    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md")), *sorted(ROOT.glob("recipes/*.py"))]:
         text = re.sub(r"\\\n", "", page.read_text())
         commands = re.findall(rf"^(?:\| `)?({PROGRAM}[^`\n]*)", text, re.MULTILINE)
         if commands:

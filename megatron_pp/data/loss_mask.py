@@ -1,4 +1,7 @@
-"""PREFIX.mask: one bit for each token of PREFIX.bin, set if the token is a target. docs/data.md has the format."""
+"""PREFIX.mask: one bit for each token of PREFIX.bin, set if the token is a target.
+
+docs/reference/data.md has the format.
+"""
 
 import struct
 from pathlib import Path

@@ -1,4 +1,7 @@
-"""PREFIX.tokenizer: which tokenizer made a dataset, and what was noted on the way. docs/data.md has the format."""
+"""PREFIX.tokenizer: which tokenizer made a dataset, and what was noted on the way.
+
+docs/reference/data.md has the format.
+"""
 
 import functools
 import hashlib

@@ -1,4 +1,4 @@
-"""What needs no cluster. scripts/check_slurm.py runs jobs on a real one."""
+"""What needs no cluster. benchmarks/check_slurm.py runs jobs on a real one."""
 
 import socket
 import subprocess

@@ -104,6 +104,6 @@ def test_bad_input_gets_one_message(capsys, arguments, message):
 
 
 def test_the_ends_of_a_16384_rank_job_set_up_without_memory():
-    result = command("scripts/check_large_setup.py")
+    result = command("benchmarks/check_large_setup.py")
     assert result.returncode == 0, result.stderr
     assert "rank 0:" in result.stdout and "stages [0" in result.stdout and "rank 16383:" in result.stdout

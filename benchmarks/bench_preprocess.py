@@ -1,6 +1,6 @@
 """`megatron-pp preprocess` against the tokenizer's own batch speed, and its memory at ten times the input.
 
-python scripts/bench_preprocess.py [--megabytes 200] [--format jsonl] [--tokenizer NAME]
+python benchmarks/bench_preprocess.py [--megabytes 200] [--format jsonl] [--tokenizer NAME]
 
 The text is the standard library's source, in documents of 200 to 8,000 characters, repeated to size. The tokenizer
 gets it ready in memory and its results are dropped. The command is timed whole, from before Python starts.

@@ -148,7 +148,7 @@ def frozen_worker(_: Job) -> str:
 
 
 def two_jobs(unbroken: Job) -> str:
-    ready_script = ["sbatch", "--nodes=2", str(Path(__file__).with_name("train.sbatch"))]
+    ready_script = ["sbatch", "--nodes=2", str(Path(__file__).parent.parent / "scripts" / "train.sbatch")]
     jobs = [Job("first", is_slow=True), Job("second", is_slow=True, submit=ready_script)]
     for job in jobs:
         job.wait_for("step 6/")

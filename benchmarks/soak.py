@@ -1,7 +1,7 @@
 """Trains for 2,000 steps, with evaluations and background saves, and fails if anything grows.
 
-python scripts/soak.py [key=value ...]
-torchrun --nproc-per-node 2 scripts/soak.py model_cfg.parallel.pp=2
+python benchmarks/soak.py [key=value ...]
+torchrun --nproc-per-node 2 benchmarks/soak.py model_cfg.parallel.pp=2
 """
 
 import gc
