@@ -12,7 +12,7 @@ from megatron_pp.data.tokenizer import load_tokenizer
 from megatron_pp.errors import ConfigError
 from megatron_pp.experiment.experiment import Experiment
 from megatron_pp.launch.command_line import resolve_offline
-from megatron_pp.launch.recipes import load_recipe
+from megatron_pp.launch.recipes import add_plugins_argument, load_plug_ins, load_recipe
 from megatron_pp.plan.estimate import Estimate
 from megatron_pp.plan.hardware import CARDS, GB, Hardware, hardware_named
 from megatron_pp.plan.report import describe_layout, describe_search
@@ -24,6 +24,7 @@ _SHOWN = 5
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("recipe", help="a recipe's file, a built-in recipe's name, or a run's config.yaml")
     parser.add_argument("overrides", nargs="*", metavar="key=value")
+    add_plugins_argument(parser)
     parser.add_argument("--gpus", type=int, help="ranks in the job (default: the fewest that the layout needs)")
     parser.add_argument("--gpu", default="h100", help=f"{', '.join(CARDS)}, or cpu for this machine (default: h100)")
     parser.add_argument("--search", action="store_true", help="rank the layouts that fit")
@@ -38,6 +39,7 @@ def run(args: argparse.Namespace) -> None:
         if (value := getattr(args, name)) is not None and not 0 < value <= most:
             limit = " and at most 1" * (most == 1)
             raise ConfigError(f"--{name.replace('_', '-')} {value} is out of range; it must be above 0{limit}")
+    load_plug_ins(args.plugins)
     asked = checked(Experiment, apply_overrides(load_recipe(args.recipe), args.overrides))
     ranks = args.gpus or asked.model_cfg.parallel.smallest_world_size
     hardware = _hardware(args, ranks)

@@ -8,14 +8,17 @@ from megatron_pp.checkpoint.history import Checkpoint, find_checkpoint
 from megatron_pp.data.tokenizer import Tokenizer, load_tokenizer
 from megatron_pp.distributed.mesh import Mesh
 from megatron_pp.errors import ConfigError
+from megatron_pp.launch.recipes import add_plugins_argument, load_plug_ins
 
 
 def add_run_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("run_dir", metavar="RUN_DIR", type=Path, help="a run's output_dir, or one checkpoint in it")
     parser.add_argument("--tokenizer", help="bytes, or a Hugging Face name or folder (default: the run's)")
+    add_plugins_argument(parser)
 
 
 def open_run(args: argparse.Namespace) -> tuple[Checkpoint, Tokenizer | None]:
+    load_plug_ins(args.plugins)
     checkpoint = find_checkpoint(args.run_dir, Mesh.alone())
     name = args.tokenizer or saved_tokenizer(checkpoint)
     tokenizer = load_tokenizer(name) if name else None

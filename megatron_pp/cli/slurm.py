@@ -12,7 +12,7 @@ from pathlib import Path
 from megatron_pp.config.overrides import apply_overrides
 from megatron_pp.errors import ConfigError
 from megatron_pp.launch.command_line import check_without_data
-from megatron_pp.launch.recipes import find_recipe, load_recipe
+from megatron_pp.launch.recipes import add_plugins_argument, find_plug_ins, find_recipe, load_plug_ins, load_recipe
 
 logger = logging.getLogger(__name__)
 
@@ -25,6 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("recipe", metavar="RECIPE", help="a recipe's file, a built-in recipe's name, or a run's config.yaml")
     add("overrides", metavar="key=value", nargs="*", help="overrides for the recipe")
+    add_plugins_argument(parser)
     add("--nodes", type=int, required=True)
     add("--gpus-per-node", type=int, help="default: none are asked for")
     add("--nproc-per-node", type=int, help="ranks on a node (default: one for each GPU, or 1)")
@@ -48,6 +49,7 @@ def run(args: argparse.Namespace) -> None:
     if processes > (args.gpus_per_node or processes):
         raise ConfigError(f"--nproc-per-node={processes} needs a GPU for each rank; lower it, or raise --gpus-per-node")
     script = _script(args, processes)
+    load_plug_ins(args.plugins)
     asked = apply_overrides(load_recipe(args.recipe), args.overrides)
     try:
         _, warnings = check_without_data(asked, args.overrides, args.nodes * processes)
@@ -89,13 +91,14 @@ def _script(args: argparse.Namespace, processes: int) -> str:
         "processes_per_node": processes,
         "max_restarts": args.max_restarts,
     }
+    plug_ins = [f"--plugins={find_plug_ins(name).absolute()}" for name in args.plugins]
     lines = [
         "#!/bin/bash",
         *(f"#SBATCH {directive}" for directive in directives),
         "",
         *(f"{name}={shlex.quote(str(value))}" for name, value in settings.items()),
         "arguments=(",
-        *(f"    {shlex.quote(argument)}" for argument in [str(recipe.absolute()), *args.overrides]),
+        *(f"    {shlex.quote(argument)}" for argument in [str(recipe.absolute()), *plug_ins, *args.overrides]),
         ")",
         "",
         resources.files("megatron_pp.launch").joinpath("job.sbatch").read_text(),

@@ -4,18 +4,30 @@ import argparse
 import sys
 
 from megatron_pp import lm_trainer
-from megatron_pp.launch.recipes import builtin_recipes, find_recipe, load_recipe, run_main_block
+from megatron_pp.launch.recipes import (
+    add_plugins_argument,
+    builtin_recipes,
+    find_recipe,
+    load_plug_ins,
+    load_recipe,
+    run_main_block,
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     builtin = ", ".join(builtin_recipes())
     parser.add_argument("recipe", metavar="RECIPE", help=f"a recipe's file, a run's config.yaml, or one of {builtin}")
+    add_plugins_argument(parser)
     parser.add_argument("arguments", nargs=argparse.REMAINDER, help="key=value overrides, --dry-run or --help")
 
 
 def run(args: argparse.Namespace) -> None:
     path, argv = find_recipe(args.recipe), sys.argv
-    sys.argv = [str(path), *args.arguments]  # as for `python recipe.py`, so that both find the same output_dir
+    parser = argparse.ArgumentParser("megatron-pp train", add_help=False, allow_abbrev=False)
+    add_plugins_argument(parser)
+    after_recipe, arguments = parser.parse_known_args(args.arguments)
+    load_plug_ins([*args.plugins, *after_recipe.plugins])
+    sys.argv = [str(path), *arguments]  # as for `python recipe.py`, so that both find the same output_dir
     try:
         if not run_main_block(path):
             lm_trainer.main(load_recipe(str(path)))

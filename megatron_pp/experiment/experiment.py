@@ -9,6 +9,7 @@ from megatron_pp.config.data import DataConfig
 from megatron_pp.config.model import MegatronPPModelConfig
 from megatron_pp.config.monitor import MonitorConfig
 from megatron_pp.config.optim import OptimConfig
+from megatron_pp.config.plugins import require_plug_ins
 from megatron_pp.config.schema import checked, divisors, one_of
 from megatron_pp.config.trainer import TrainerConfig
 from megatron_pp.errors import ConfigError
@@ -39,6 +40,7 @@ class Experiment:
         `saved` is the model of the checkpoint that the job resumes from.
         """
         exp = checked(Experiment, self)
+        require_plug_ins(exp)
         exp.model_cfg = exp.model_cfg.resolved(saved)
         exp.scheduled_optim_cfg().resolved()
         exp.data_cfg.validate()

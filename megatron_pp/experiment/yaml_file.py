@@ -8,7 +8,8 @@ from typing import Any
 import yaml
 from omegaconf import OmegaConf
 
-from megatron_pp.config.schema import field_types, section_type, split_optional
+from megatron_pp.config.fields import field_types
+from megatron_pp.config.schema import item_type, plug_in_type, section_type, split_optional
 from megatron_pp.errors import ConfigError
 
 CONFIG_FORMAT_VERSION = 1
@@ -16,7 +17,7 @@ CONFIG_FORMAT_VERSION = 1
 
 def yaml_of(values: dict[str, Any]) -> str:
     text = OmegaConf.to_yaml({"format_version": CONFIG_FORMAT_VERSION, **_escaped(values)})
-    return re.sub(r"(?im)^( *\w+: )(none)$", r"\1'\2'", text)  # without quotes it would unset the key
+    return re.sub(r"(?im)^([ -]*\w+: )(none)$", r"\1'\2'", text)  # without quotes it would unset the key
 
 
 def read_yaml(path: Path, root: type) -> dict[str, Any]:
@@ -37,14 +38,21 @@ def read_yaml(path: Path, root: type) -> dict[str, Any]:
     return _with_unset(values, root, bare_nones)
 
 
-def _with_unset(values: dict[Any, Any], section: type, bare_nones: set[tuple[str, str]]) -> dict[str, Any]:
-    result = {str(name): value for name, value in values.items()}
-    for name, annotation in field_types(section).items():
-        value, inner = result.get(name), section_type(annotation)
-        if inner and isinstance(value, dict):
-            result[name] = _with_unset(value, inner, bare_nones)
-        elif isinstance(value, str) and (name, value) in bare_nones and split_optional(annotation)[1]:
-            result[name] = None
+def _with_unset(value: Any, annotation: Any, bare_nones: set[tuple[str, str]]) -> Any:
+    """`bare_nones` holds each key that the file follows with the word None in no quotes, and that word."""
+    if isinstance(value, list):
+        return [_with_unset(item, item_type(annotation, index), bare_nones) for index, item in enumerate(value)]
+    if not isinstance(value, dict):
+        return value
+    kind = plug_in_type(annotation)
+    section = kind.registered.get(str(value.get("tag"))) if kind else section_type(annotation)
+    if section is None:
+        return value
+    result = {str(name): item for name, item in value.items()}
+    for name, hint in field_types(section).items():
+        if name in result:
+            is_none = isinstance(result[name], str) and (name, result[name]) in bare_nones and split_optional(hint)[1]
+            result[name] = None if is_none else _with_unset(result[name], hint, bare_nones)
     return result
 
 
@@ -52,6 +60,6 @@ def _escaped(value: Any) -> Any:
     """omegaconf would read `${` in a path as an interpolation."""
     if isinstance(value, dict):
         return {name: _escaped(item) for name, item in value.items()}
-    if isinstance(value, list):
+    if isinstance(value, list | tuple):
         return [_escaped(item) for item in value]
     return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value

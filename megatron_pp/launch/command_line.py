@@ -8,18 +8,20 @@ import textwrap
 import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import asdict, replace
+from dataclasses import MISSING, replace
 
 import torch.distributed as dist
 
-from megatron_pp.config.overrides import apply_overrides, full_key
-from megatron_pp.config.schema import checked, flatten, walk
+from megatron_pp.config.overrides import apply_overrides, matching_keys
+from megatron_pp.config.plugins import PlugIn
+from megatron_pp.config.schema import Key, checked, is_section, item_type, plug_in_type, walk
 from megatron_pp.data.datasets import require_exists
 from megatron_pp.distributed.job_folder import has_job_folder, tell_script
 from megatron_pp.distributed.process import Place, abandon_job, current_place, started_by_torchrun
 from megatron_pp.distributed.slurm import requeue_job
 from megatron_pp.errors import ConfigError, DataError, HubError, MegatronPPError, TrainingError, TrainingStopped
 from megatron_pp.experiment.experiment import Experiment
+from megatron_pp.launch.recipes import add_plugins_argument, load_plug_ins
 from megatron_pp.retries import may_pass
 from megatron_pp.train.describe import describe_model
 from megatron_pp.train.run_folder import resolved_for_run
@@ -81,9 +83,11 @@ def _read_command_line(experiment: Experiment, argv: Sequence[str] | None, place
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     parser.add_argument("-h", "--help", action="store_true")
     parser.add_argument("--dry-run", action="store_true")
+    add_plugins_argument(parser)
     flags, overrides = parser.parse_known_args(argv)
     warnings.filterwarnings("default" if place.rank == 0 else "ignore", "model_cfg", DeprecationWarning)
     try:
+        load_plug_ins(flags.plugins)
         if flags.help:
             text = _help(parser.prog, checked(Experiment, experiment))
         else:
@@ -103,7 +107,7 @@ def _resolve(asked: Experiment, overrides: Sequence[str], world_size: int) -> Ex
     """A pretrained model or a saved adapter may replace a recipe's architecture, but not what was typed with it."""
     resolved = resolved_for_run(asked, world_size)
     pins_of(resolved.model_cfg, resolved.optim_cfg)  # so that --dry-run finds a misspelt kernel too
-    typed = {full_key(type(asked), override) for override in overrides}
+    typed = {key for override in overrides for key in matching_keys(type(asked), override)}
     cfg, theirs = resolved.model_cfg, resolved.model_cfg.architecture()
     if cfg.moe is None and asked.model_cfg.moe and (keys := [key for key in typed if key.startswith("model_cfg.moe.")]):
         raise ConfigError(
@@ -120,18 +124,40 @@ def _resolve(asked: Experiment, overrides: Sequence[str], world_size: int) -> Ex
 
 
 def _help(program: str, experiment: Experiment) -> str:
-    values = flatten(asdict(experiment))
     lines = [
-        f"usage: {program} [--help] [--dry-run] [key=value ...]",
+        f"usage: {program} [--help] [--dry-run] [--plugins FILE] [key=value ...]",
         "",
-        "  --dry-run  check and print the resolved config, without training",
+        "  --dry-run       check and print the resolved config, without training",
+        "  --plugins FILE  load the plug-ins and model families that a Python file defines; repeatable",
         "",
         "keys, with this recipe's values:",
     ]
-    for key in walk(type(experiment)):
-        lines.append(f"  {key.name}={values[key.name]}" if key.name in values else f"  {key.name}")
-        lines += textwrap.wrap(key.doc, 100, initial_indent=" " * 6, subsequent_indent=" " * 6)
+    for key in walk(experiment):
+        lines.append(f"  {key.name}{_assignment(key.value)}")
+        lines += textwrap.wrap(_description(key), 100, initial_indent=" " * 6, subsequent_indent=" " * 6)
     return "\n".join(lines)
+
+
+def _assignment(value: object) -> str:
+    """What follows the key in the override that would set `value`. Nothing for a section, whose keys follow."""
+    if isinstance(value, PlugIn):
+        return f"={value.tag}"
+    if isinstance(value, list) and value and all(isinstance(item, PlugIn) for item in value):
+        return f"=[{','.join(item.tag for item in value)}]"
+    return "" if value is MISSING or is_section(value) else f"={value}"
+
+
+def _description(key: Key) -> str:
+    """The key's docstring, then that of the plug-in that it holds, then the other tags that it could."""
+    parts = [key.doc]
+    if isinstance(key.value, PlugIn):
+        cls = type(key.value)
+        if cls.__doc__ and not cls.__doc__.startswith(f"{cls.__name__}("):  # which dataclass writes if there is none
+            parts.append(f"{key.value.tag}: {' '.join(cls.__doc__.split())}")
+    kind = plug_in_type(key.annotation) or plug_in_type(item_type(key.annotation))
+    if key.doc and kind and kind.registered:
+        parts.append(f"Loaded tags: {', '.join(sorted(kind.registered))}.")
+    return " ".join(filter(None, parts))
 
 
 def _dry_run(asked: Experiment, overrides: Sequence[str], world_size: int) -> str:

@@ -1,19 +1,28 @@
-"""Finds and loads a recipe: a Python file, the name of a built-in one, or a saved config.yaml."""
+"""Finds and loads files of plug-ins, and recipes: a Python file, a built-in one's name, or a saved config.yaml."""
 
+import argparse
 import ast
 import contextlib
+import itertools
 import runpy
 import sys
 import traceback
-from collections.abc import Iterator
+import types
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from megatron_pp.config.fields import globals_of
+from megatron_pp.config.plugins import PlugIn
 from megatron_pp.config.schema import one_of
 from megatron_pp.errors import ConfigError, MegatronPPError
 from megatron_pp.experiment.experiment import Experiment
 
 _PACKAGE = Path(__file__).parent.parent
 _CONFIG_SUFFIXES = (".yaml", ".yml")
+
+_module_numbers = itertools.count()
+_neighbours: dict[str, Path] = {}
+"""The modules that recipes have imported from their own folders, with those folders."""
 
 
 def builtin_recipes() -> dict[str, Path]:
@@ -46,15 +55,54 @@ def load_recipe(name_or_path: str) -> Experiment:
     if path.suffix in _CONFIG_SUFFIXES:
         return Experiment.from_yaml(path)
     with _naming_the_line(path), _beside(path):
-        if line := _unguarded_training(path):
-            raise ConfigError(f'{path}, line {line}, trains on import; put it under `if __name__ == "__main__":`')
-        function = runpy.run_path(str(path)).get("experiment")
+        function = getattr(_run_as_module(path), "experiment", None)
         if not callable(function):
             raise ConfigError(f"{path} has no experiment(); define that function, returning an Experiment")
         experiment = function()
     if not isinstance(experiment, Experiment):
         raise ConfigError(f"experiment() in {path} returned {type(experiment).__name__}; return an Experiment")
     return experiment
+
+
+def add_plugins_argument(parser: argparse.ArgumentParser) -> None:
+    text = "a Python file or a built-in recipe that defines plug-ins or model families; repeatable"
+    parser.add_argument("--plugins", action="append", default=[], metavar="FILE", help=text)
+
+
+def find_plug_ins(name_or_path: str) -> Path:
+    try:
+        if (path := find_recipe(name_or_path)).suffix == ".py":
+            return path
+    except ConfigError:
+        pass
+    raise ConfigError(f"--plugins {name_or_path} is not a Python file that can be read; name the one with the classes")
+
+
+def load_plug_ins(names_or_paths: Iterable[str]) -> None:
+    """Runs each file without its `__main__` block, so that the classes in it register themselves."""
+    defined_in: dict[tuple[str, str], Path] = {}
+    for path in map(find_plug_ins, names_or_paths):
+        before = _registered()
+        with _naming_the_line(path), _beside(path):
+            _run_as_module(path)
+        for (kind, tag), cls in _registered().items() - before.items():
+            source = Path(globals_of(cls).get("__file__", path)).resolve()
+            if (earlier := defined_in.setdefault((kind, tag), source)) != source:
+                raise ConfigError(f"{earlier} and {source} both define a {kind} with the tag {tag!r}; change one")
+
+
+def _registered() -> dict[tuple[str, str], type[PlugIn]]:
+    return {(kind.__name__, tag): cls for kind in PlugIn.__subclasses__() for tag, cls in kind.registered.items()}
+
+
+def _run_as_module(path: Path) -> types.ModuleType:
+    """The module stays importable under a name of its own, since torch.compile finds a function's globals so."""
+    if line := _unguarded_training(path):
+        raise ConfigError(f'{path}, line {line}, trains on import; put it under `if __name__ == "__main__":`')
+    module = types.ModuleType(f"_megatron_pp_recipe_{next(_module_numbers)}")
+    module.__file__, sys.modules[module.__name__] = str(path), module
+    exec(compile(path.read_bytes(), str(path), "exec", dont_inherit=True), vars(module))
+    return module
 
 
 def run_main_block(path: Path) -> bool:
@@ -81,15 +129,20 @@ def _unguarded_training(path: Path) -> int | None:
 @contextlib.contextmanager
 def _beside(path: Path) -> Iterator[None]:
     """Lets a recipe import its neighbours, as `python recipe.py` does."""
-    folder, known = path.resolve().parent, set(sys.modules)
+    folder = path.resolve().parent
+    for name, home in list(_neighbours.items()):  # they stay imported for torch.compile, unless they would hide ours
+        if home != folder and (folder / f"{name}.py").exists():
+            del _neighbours[name]
+            sys.modules.pop(name, None)
+    known = set(sys.modules)
     sys.path.insert(0, str(folder))
     try:
         yield
     finally:
         sys.path.remove(str(folder))
-        for name in set(sys.modules) - known:  # another folder's recipes may have neighbours of the same names
+        for name in set(sys.modules) - known:
             if Path(getattr(sys.modules[name], "__file__", None) or "/").parent == folder:
-                del sys.modules[name]
+                _neighbours[name] = folder
 
 
 @contextlib.contextmanager
