@@ -7,15 +7,18 @@ with collector_paused():
     from megatron_pp import lm_trainer, packed_model
     from megatron_pp.config.checkpoint import CheckpointConfig
     from megatron_pp.config.compile import CompileConfig
-    from megatron_pp.config.data import DataConfig
+    from megatron_pp.config.data import DataConfig, DataPlugIn
     from megatron_pp.config.kernels import KernelsConfig
+    from megatron_pp.config.layers import BlockPlugIn, MixerPlugIn, MLPPlugIn
     from megatron_pp.config.lora import LoRAConfig
     from megatron_pp.config.model import MegatronPPModelConfig, RopeScalingConfig
     from megatron_pp.config.moe import MoEConfig
     from megatron_pp.config.monitor import MonitorConfig
     from megatron_pp.config.optim import OptimConfig
     from megatron_pp.config.parallel import ParallelConfig
-    from megatron_pp.config.trainer import TrainerConfig
+    from megatron_pp.config.trainer import CallbackPlugIn, LossPlugIn, TrainerConfig
+    from megatron_pp.data.plug_in_data import DataSource
+    from megatron_pp.data.tokenizer import Tokenizer
     from megatron_pp.errors import (
         CheckpointError,
         ConfigError,
@@ -30,21 +33,30 @@ with collector_paused():
     from megatron_pp.model.float16_module import Float16Module
     from megatron_pp.packed_model import PackedModel, apply_lora_to_model
     from megatron_pp.train.callbacks import Callback, Run
+    from megatron_pp.train.loss import Loss
 
 __all__ = [
+    "BlockPlugIn",
     "Callback",
+    "CallbackPlugIn",
     "CheckpointConfig",
     "CheckpointError",
     "CompileConfig",
     "ConfigError",
     "DataConfig",
     "DataError",
+    "DataPlugIn",
+    "DataSource",
     "Experiment",
     "Float16Module",
     "KernelsConfig",
     "LoRAConfig",
+    "Loss",
+    "LossPlugIn",
+    "MLPPlugIn",
     "MegatronPPError",
     "MegatronPPModelConfig",
+    "MixerPlugIn",
     "MoEConfig",
     "MonitorConfig",
     "MultiLoRAPERFTE",
@@ -53,6 +65,7 @@ __all__ = [
     "ParallelConfig",
     "RopeScalingConfig",
     "Run",
+    "Tokenizer",
     "TrainerConfig",
     "TrainingError",
     "TrainingStopped",

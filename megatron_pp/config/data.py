@@ -1,12 +1,14 @@
 """What to train on."""
 
-from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from dataclasses import dataclass, field, fields
+from typing import Any, Literal, NamedTuple
 
+from megatron_pp.config.plugins import PlugIn
 from megatron_pp.config.schema import Count, Fraction, Positive
 from megatron_pp.errors import ConfigError
 
 BUILTIN_CORPUS = "builtin:python"
+_KEYS_FOR_ANY_SOURCE = ("source", "seq_len", "tokenizer")
 
 
 class RecordKeys(NamedTuple):
@@ -25,6 +27,18 @@ class RecordKeys(NamedTuple):
         if (self.prompt or self.response) and self.text not in (None, "text"):
             pair = self.setting("prompt" if self.prompt else "response")
             raise ConfigError(f"{self.setting('text')} has no effect beside {pair}; drop one of the two")
+
+
+@dataclass
+class DataPlugIn(PlugIn):
+    """Supplies a run's samples, in place of `data_cfg.paths`."""
+
+    def build(self, seq_len: int, seed: int, tokenizer: Any) -> Any:
+        """Returns a `DataSource`, the same on every rank.
+
+        `tokenizer` is the `Tokenizer` that `data_cfg.tokenizer` names, else the starting model's, else bytes.
+        """
+        raise NotImplementedError
 
 
 @dataclass
@@ -51,11 +65,15 @@ class DataConfig:
     """The field of a record that holds its response, which alone is trained on. Unset tries the usual names."""
     token_dtype: Literal["uint16", "uint32"] | None = None
     """The type of the ids in token files that do not state it, such as a .bin with no index."""
+    source: DataPlugIn | None = None
+    """A plug-in that supplies the samples, in place of paths. Of the other keys only seq_len and tokenizer apply."""
 
     def record_keys(self) -> RecordKeys:
         return RecordKeys(self.text_key, self.prompt_key, self.response_key)
 
     def validate(self) -> None:
+        if self.source is not None:
+            self._refuse_keys_for_files(self.source)
         self.record_keys().validate()
         if not self.paths:
             raise ConfigError("data_cfg.paths is empty; name at least one dataset")
@@ -63,3 +81,11 @@ class DataConfig:
             raise ConfigError(
                 f"data_cfg.weights has {len(self.weights)} entries for {len(self.paths)} paths; give one for each"
             )
+
+    def _refuse_keys_for_files(self, source: DataPlugIn) -> None:
+        for key in fields(unset := DataConfig()):
+            if key.name not in _KEYS_FOR_ANY_SOURCE and getattr(self, key.name) != getattr(unset, key.name):
+                raise ConfigError(
+                    f"data_cfg.{key.name} has no effect, since data_cfg.source ({source.tag}) supplies the samples; "
+                    "drop one of the two"
+                )

@@ -1,8 +1,29 @@
 """The training loop."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
 
+from megatron_pp.config.plugins import PlugIn
 from megatron_pp.config.schema import Count, Natural, Positive
+
+
+@dataclass
+class LossPlugIn(PlugIn):
+    """Supplies the loss of training and evaluation, in place of cross-entropy."""
+
+    def build(self, frozen_reference: Callable[[], Any]) -> Any:
+        """Returns a `Loss`. `frozen_reference()` gives the model that the run started from, as a `PackedModel`."""
+        raise NotImplementedError
+
+
+@dataclass
+class CallbackPlugIn(PlugIn):
+    """Supplies a callback whose settings are part of the config."""
+
+    def build(self) -> Any:
+        """Returns a `Callback`. Every rank builds its own."""
+        raise NotImplementedError
 
 
 @dataclass
@@ -39,6 +60,10 @@ class TrainerConfig:
     """Compute threads of each process. Unset shares the machine's cores among its ranks."""
     profile_steps: list[Count] | None = None
     """Steps for which profile/ gets profiler traces and a picture of the pipeline's timeline. Step 1 compiles."""
+    loss: LossPlugIn | None = None
+    """A plug-in that supplies the loss of training and evaluation. Unset is cross-entropy."""
+    callbacks: list[CallbackPlugIn] = field(default_factory=list)
+    """Plug-ins that each supply a callback. They are called in this order."""
 
     @property
     def last_step(self) -> int:

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from megatron_pp.config.trainer import TrainerConfig
 from megatron_pp.data.corpus import Corpus
+from megatron_pp.data.plug_in_data import PlugInData
 
 Batch = list[dict[str, Tensor]]
 
@@ -17,7 +18,7 @@ class ReadAhead:
     All reading is on one thread, so the corpus need not be thread-safe.
     """
 
-    def __init__(self, corpus: Corpus, cfg: TrainerConfig) -> None:
+    def __init__(self, corpus: Corpus | PlugInData, cfg: TrainerConfig) -> None:
         self._corpus, self._cfg, self._batch_size = corpus, cfg, cfg.global_batch_size
         self._thread = ThreadPoolExecutor(1, "data")
         self._ahead: dict[int, Future[Batch]] = {}

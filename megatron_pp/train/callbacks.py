@@ -14,13 +14,21 @@ from megatron_pp.errors import ConfigError, TrainingError
 from megatron_pp.experiment.experiment import Experiment
 from megatron_pp.packed_model import PackedModel
 
-_READ_ONCE = ("model_cfg", "data_cfg", "optim_cfg", "trainer_cfg.global_batch_size", "trainer_cfg.seed")
-_read_once = operator.attrgetter(*_READ_ONCE)
+_FIXED_AT_START = (
+    "model_cfg",
+    "data_cfg",
+    "optim_cfg",
+    "trainer_cfg.global_batch_size",
+    "trainer_cfg.seed",
+    "trainer_cfg.loss",
+    "trainer_cfg.callbacks",
+)
+_fixed_settings = operator.attrgetter(*_FIXED_AT_START)
 
 
 @dataclass
 class Run:
-    """What a callback sees. It is for reading."""
+    """What a callback sees of the run. Setting its fields changes nothing."""
 
     experiment: Experiment
     model: PackedModel
@@ -56,12 +64,6 @@ class Callback:
         """After this job's last checkpoint, also when it stops early, but not after an error."""
 
 
-def require_callbacks(callbacks: object) -> list[Callback]:
-    if not isinstance(callbacks, Sequence) or not all(isinstance(callback, Callback) for callback in callbacks):
-        raise ConfigError(f"callbacks={callbacks!r} must be a list of instances of megatron_pp.Callback's subclasses")
-    return list(callbacks)
-
-
 class Callbacks:
     """Calls each in turn. One that is a context manager is entered for the run, so that it closes after an error."""
 
@@ -95,9 +97,9 @@ class Callbacks:
     def _require_unchanged(self) -> None:
         """These settings were used at start-up. A change would be ignored, yet saved as if it had been honoured."""
         before, now = self._as_started, self.run.experiment
-        if _read_once(before) != _read_once(now):
+        if _fixed_settings(before) != _fixed_settings(now):
             old, new = (flatten(asdict(exp)) for exp in (before, now))
-            keys = [key for key in old | new if old.get(key) != new.get(key) and key.startswith(_READ_ONCE)]
+            keys = [key for key in old | new if old.get(key) != new.get(key) and key.startswith(_FIXED_AT_START)]
             raise ConfigError(
                 f"a callback changed {', '.join(keys)}, which a running job cannot follow; "
                 "stop the run with run.stop(), and resume it with the new value"

@@ -31,6 +31,7 @@ def curve_writers(cfg: MonitorConfig, mesh: Mesh) -> list[Callback]:
 class TensorBoard(Callback):
     _writer: Any = None
     _faults = _lines_to_wait = 0
+    """After a storage fault the writer is opened again: 1 line later, then 10, then 100."""
 
     def __enter__(self) -> Self:
         return self

@@ -1,5 +1,6 @@
 """What the start-up log and --dry-run say of a run."""
 
+import logging
 import math
 
 import torch
@@ -7,13 +8,26 @@ import torch
 from megatron_pp.config.compile import fill_from_level
 from megatron_pp.config.model import MegatronPPModelConfig
 from megatron_pp.data.corpus import Corpus
+from megatron_pp.data.plug_in_data import PlugInData
 from megatron_pp.experiment.experiment import Experiment
 from megatron_pp.kernels.device import backend_for, device_name
 from megatron_pp.lora.inject import adapter_shapes
 from megatron_pp.parallel.stage_split import choose_layout, workload_of
+from megatron_pp.train.job import Job
 from megatron_pp.train.resume import Position
+from megatron_pp.train.run_data import RunData
+
+logger = logging.getLogger(__name__)
 
 _PATHS_SHOWN = 50
+
+
+def log_description(exp: Experiment, data: RunData, position: Position, job: Job) -> None:
+    mesh = job.mesh
+    if mesh.rank == 0:
+        for line in [*describe_model(exp, mesh.world_size, mesh.device), *_describe_data(exp, data, position)]:
+            logger.info("%s", line)
+    logger.info("output: %s", job.folder.path)
 
 
 def describe_model(exp: Experiment, world_size: int, device: torch.device | None) -> list[str]:
@@ -28,17 +42,32 @@ def describe_model(exp: Experiment, world_size: int, device: torch.device | None
         *_adapters(cfg),
         f"layout: {_layout(exp, world_size)}{_hardware(device, world_size)}",
         f"precision: {cfg.params_dtype}{extras}; {_logits_form(cfg)}",
+        *([f"loss: {exp.trainer_cfg.loss}"] if exp.trainer_cfg.loss else []),
         *[f"recompute: {cfg.recompute}"] * (cfg.recompute != "none"),
         f"compile: {_compilation(cfg)}",
     ]
 
 
-def describe_data(exp: Experiment, corpus: Corpus, position: Position) -> list[str]:
-    """The whole, and then how far the run will take each path."""
+def _describe_data(exp: Experiment, data: RunData, position: Position) -> list[str]:
+    cfg = exp.trainer_cfg
+    end = position.samples + max(0, cfg.train_iters - position.step) * cfg.global_batch_size
+    return _describe_source(exp, data, end) if isinstance(data, PlugInData) else _describe_paths(exp, data, end)
+
+
+def _describe_source(exp: Experiment, data: PlugInData, end: int) -> list[str]:
+    """`end` is the count of samples that the run will have had after its last step."""
+    size = f"{data.train_samples:,}" if data.train_samples else "endless"
+    lines = [f"data: {exp.data_cfg.source}; {size} training and {data.validation_samples:,} validation samples"]
+    if data.train_samples:
+        lines.append(f"  {end / data.train_samples:,.2f} epochs by step {exp.trainer_cfg.train_iters}")
+    return lines
+
+
+def _describe_paths(exp: Experiment, corpus: Corpus, end: int) -> list[str]:
+    """A line of totals, and then each path's epochs once the run has had `end` samples."""
     names, cfg = exp.data_cfg.paths, exp.trainer_cfg
     source = ", ".join(names) if len(names) <= 3 else f"{len(names)} datasets"
-    whole = f"data: {source}; {corpus.train_tokens:,} training and {corpus.validation_tokens:,} validation tokens"
-    end = position.samples + max(0, cfg.train_iters - position.step) * cfg.global_batch_size
+    totals = f"data: {source}; {corpus.train_tokens:,} training and {corpus.validation_tokens:,} validation tokens"
     cursors = {cursor.source: cursor for cursor in corpus.history.phases[-1].cursors_at(end)}
     done, sizes = [0.0] * len(names), [0] * len(names)
     for dataset in corpus.datasets:
@@ -49,7 +78,7 @@ def describe_data(exp: Experiment, corpus: Corpus, position: Position) -> list[s
         ((samples / size, name) for samples, size, name in zip(done, sizes, names, strict=True)), reverse=True
     )
     lines = [f"  {name}: {count:,.2f} epochs by step {cfg.train_iters}" for count, name in epochs[:_PATHS_SHOWN]]
-    return [whole, *lines, *[f"  {len(names) - _PATHS_SHOWN:,} more, with fewer"] * (len(names) > _PATHS_SHOWN)]
+    return [totals, *lines, *[f"  {len(names) - _PATHS_SHOWN:,} more, with fewer"] * (len(names) > _PATHS_SHOWN)]
 
 
 def _adapters(cfg: MegatronPPModelConfig) -> list[str]:

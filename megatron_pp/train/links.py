@@ -1,6 +1,6 @@
 """Connections that join the ranks in a tree under rank 0, and work while every collective is stuck.
 
-They are plain sockets because a store's calls block when its host freezes, and say nothing when a client dies.
+They are plain sockets because a TCPStore blocks when its host freezes, and says nothing when a client dies.
 """
 
 import contextlib
@@ -43,8 +43,8 @@ class Links:
     def __init__(self) -> None:
         self._links: dict[int, _Link] = {}
         self._selector = selectors.DefaultSelector()
-        self._bell, self._rope = socket.socketpair()
-        self._selector.register(self._bell, selectors.EVENT_READ)
+        self._wakeup_reader, self._wakeup_writer = socket.socketpair()
+        self._selector.register(self._wakeup_reader, selectors.EVENT_READ)
 
     def __iter__(self) -> Iterator[int]:
         return iter(list(self._links))
@@ -62,20 +62,20 @@ class Links:
         first_host, password = mesh.from_first((first_host, secrets.token_hex(16).encode()))
         with contextlib.ExitStack() as closing:
             address = None
-            with mesh.failing_together(), _explained():
+            with mesh.failing_together(), _explaining_socket_errors():
                 if children:
                     server = closing.enter_context(_listen(on_one_node, len(children)))
                     address = first_host if on_first_node else _own_address(first_host), server.getsockname()[1]
             addresses: list[Any] = mesh.gather(address)
-            with mesh.failing_together(), _explained():
+            with mesh.failing_together(), _explaining_socket_errors():
                 if parent is not None:
                     connection = socket.create_connection(addresses[parent], _CONNECT_SECONDS)
                     connection.sendall(password + mesh.rank.to_bytes(4))
                     self._add(parent, connection)
                 while not all(child in self._links for child in children):
-                    self._admit(server.accept()[0], password)
+                    self._accept_child(server.accept()[0], password)
 
-    def _admit(self, connection: socket.socket, password: bytes) -> None:
+    def _accept_child(self, connection: socket.socket, password: bytes) -> None:
         connection.settimeout(_CONNECT_SECONDS)
         greeting = b""
         with contextlib.suppress(OSError):
@@ -92,7 +92,7 @@ class Links:
         self._selector.register(connection, selectors.EVENT_READ, rank)
 
     def send(self, message: Message, to: Iterable[int | None] | None = None, may_drop: bool = False) -> None:
-        """To every linked rank, or to those of `to`. `may_drop` passes over one that is not reading."""
+        """To every linked rank, or to those of `to`. `may_drop` skips a rank that has not read the last one."""
         line = json.dumps(message).encode() + b"\n"
         for link in [self._links[rank] for rank in (self if to is None else to) if rank in self._links]:
             if not (may_drop and link.unsent):
@@ -101,14 +101,14 @@ class Links:
                 link.unsent = link.unsent[link.connection.send(link.unsent) :]
 
     def receive(self, seconds: float) -> list[tuple[int, Message | None]]:
-        """What has come from which rank, after waiting for anything or for `wake`. None ends a link.
+        """Waits up to `seconds` for a message or for `wake`, and returns (rank, message) for all that arrived.
 
-        A pulse comes as an empty message.
+        The message is None if that link has closed, and empty for a pulse.
         """
-        news: list[tuple[int, Message | None]] = []
+        arrived: list[tuple[int, Message | None]] = []
         for key, _ in self._selector.select(seconds):
             if (rank := key.data) is None:
-                self._bell.recv(64)
+                self._wakeup_reader.recv(64)
                 continue
             link = self._links[rank]
             try:
@@ -119,16 +119,16 @@ class Links:
                 data = b""
             *lines, link.received = (link.received + data.replace(PULSE, b"")).split(b"\n")
             if PULSE in data:
-                news.append((rank, {}))
-            news += [(rank, json.loads(line)) for line in lines]
+                arrived.append((rank, {}))
+            arrived += [(rank, json.loads(line)) for line in lines]
             if not data:
                 self.drop(rank)
-                news.append((rank, None))
-        return news
+                arrived.append((rank, None))
+        return arrived
 
     def wake(self) -> None:
-        """The one method for another thread."""
-        self._rope.send(b"!")
+        """Ends the wait in `receive`. It is the only method that another thread may call."""
+        self._wakeup_writer.send(b"!")
 
     def drop(self, rank: int) -> None:
         if link := self._links.pop(rank, None):
@@ -147,12 +147,12 @@ class Links:
             self.receive(left)
         for rank in self:
             self.drop(rank)
-        for resource in (self._selector, self._bell, self._rope):
+        for resource in (self._selector, self._wakeup_reader, self._wakeup_writer):
             resource.close()
 
 
 def _own_address(first_host: str) -> str:
-    """On the network that leads to the first node. A datagram socket picks it without sending anything."""
+    """This node's address on the route to the first node. A datagram socket finds it without sending anything."""
     family, kind, _, _, destination = socket.getaddrinfo(first_host, 1, type=socket.SOCK_DGRAM)[0]
     with socket.socket(family, kind) as probe:
         probe.connect(destination)
@@ -168,7 +168,7 @@ def _listen(on_one_node: bool, backlog: int) -> socket.socket:
 
 
 @contextlib.contextmanager
-def _explained() -> Iterator[None]:
+def _explaining_socket_errors() -> Iterator[None]:
     try:
         yield
     except OSError as error:

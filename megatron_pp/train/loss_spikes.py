@@ -15,7 +15,7 @@ _SIGMAS_IN_A_MEDIAN_DEVIATION = 1.4826
 
 
 class LossSpikes(Callback):
-    """By medians, so that one spike does not hide the next. A spike of several steps is warned of once."""
+    """Compares with the recent median, so that one spike does not hide the next. A long spike gets one warning."""
 
     def __init__(self, sigmas: float | None) -> None:
         self._sigmas, self._in_spike = sigmas, False

@@ -18,8 +18,8 @@ class Metrics:
     def __init__(self, exp: Experiment, model: PackedModel) -> None:
         self._model, mesh = model, model.mesh
         self._step_tokens = exp.trainer_cfg.global_batch_size * exp.data_cfg.seq_len
-        own_peak = peak_flops(mesh.device, to_dtype(exp.model_cfg.params_dtype))
-        self._job_peak = mesh.sum(torch.tensor(own_peak, dtype=torch.float64, device=mesh.device)).item()
+        device_peak_flops = peak_flops(mesh.device, to_dtype(exp.model_cfg.params_dtype))
+        self._job_peak_flops = mesh.sum(torch.tensor(device_peak_flops, dtype=torch.float64, device=mesh.device)).item()
         self._flop_count = FlopCount(exp.model_cfg)
         self._steps, self._seconds, self._flops = 0, 0.0, 0
 
@@ -35,7 +35,7 @@ class Metrics:
         mesh = self._model.mesh
         memory, graphs = map(int, mesh.highest(peak_memory_bytes(mesh.device), self._model.compiled_graphs))
         tokens_per_s = self._steps * self._step_tokens / self._seconds
-        mfu = self._flops / self._seconds / self._job_peak
+        mfu = self._flops / self._seconds / self._job_peak_flops
         self._steps, self._seconds, self._flops = 0, 0.0, 0
         line = {
             "step": step,

@@ -2,20 +2,17 @@
 
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from megatron_pp.checkpoint.history import prune, step_folder
 from megatron_pp.experiment.experiment import Experiment
+from megatron_pp.packed_model import PackedModel
 from megatron_pp.train.resume import KEEP_BROADCASTS, KEEP_CHECKPOINTS, Position
-
-if TYPE_CHECKING:
-    from megatron_pp.packed_model import PackedModel
 
 ADAPTERS_FOLDER, BROADCASTS_FOLDER = "adapters", "broadcasts"
 
 
 def publish_adapters(
-    exp: Experiment, model: "PackedModel", run_folder: Path, position: Position, saves_checkpoint: bool
+    exp: Experiment, model: PackedModel, run_folder: Path, position: Position, saves_checkpoint: bool
 ) -> None:
     """Writes what is due after a step. It comes before that step's checkpoint, so a resume finds it there."""
     lora, step, mesh = exp.model_cfg.lora, position.step, model.mesh

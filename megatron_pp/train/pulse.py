@@ -1,4 +1,4 @@
-"""A small process beside each rank that vouches for it while its Python threads cannot run.
+"""A small process beside each rank that signals that the rank is alive, even while its Python threads cannot run.
 
 A healthy rank may hold the GIL for minutes: Inductor's launcher does, while a launch waits behind NCCL. This process
 shares the rank's links, and puts a byte on each for as long as the rank is neither stopped nor dead. It is run as a
@@ -17,13 +17,13 @@ from collections.abc import Sequence
 import psutil
 
 PULSE = b"\0"
-"""JSON never holds it, so a reader can strip it from anywhere in a line."""
+"""The byte that is sent. JSON never holds it, so a reader can strip it from anywhere in a line."""
 
-_GRACE_SECONDS = 15  # for the rank's own watchdog, which says more, to end an overdue task first
+_GRACE_SECONDS = 15  # lets the rank's own watchdog, whose message has the stacks, end an overdue task first
 
 
 class Pulse:
-    """The rank's end. The process ends when this is closed, or when the rank dies."""
+    """The rank's handle on that process, which ends when this is closed or when the rank dies."""
 
     def __init__(self, links: Sequence[int], period: float, longest_tick: float, rank: str) -> None:
         arguments = [os.getpid(), rank, period, longest_tick, _GRACE_SECONDS, *links]
@@ -44,7 +44,7 @@ class Pulse:
         self._pipe.close()
 
 
-def _vouch(pid: int, rank: str, period: float, longest_tick: float, grace: float, links: Sequence[int]) -> None:
+def _send_pulses(pid: int, rank: str, period: float, longest_tick: float, grace: float, links: Sequence[int]) -> None:
     process, task, allowed, spent, ticked_at = psutil.Process(pid), "", math.inf, 0.0, time.monotonic()
     while os.getppid() == pid:
         if select.select([sys.stdin], [], [], period)[0]:
@@ -76,4 +76,4 @@ def _vouch(pid: int, rank: str, period: float, longest_tick: float, grace: float
 if __name__ == "__main__":
     with contextlib.suppress(psutil.NoSuchProcess):
         period, longest_tick, grace = map(float, sys.argv[3:6])
-        _vouch(int(sys.argv[1]), sys.argv[2], period, longest_tick, grace, [int(link) for link in sys.argv[6:]])
+        _send_pulses(int(sys.argv[1]), sys.argv[2], period, longest_tick, grace, [int(link) for link in sys.argv[6:]])

@@ -26,9 +26,9 @@ class Position:
     tokens: int = 0
     skipped_in_a_row: int = 0
     corpus_tokens: int | None = None
-    """All that version 1 knew of its data."""
+    """The count of training tokens, which is all that a checkpoint of format version 1 says of its data."""
     spared_up_to: dict[str, int] = field(default_factory=dict)
-    """For each of the two keys above, the last step that was saved while it was higher than now."""
+    """For KEEP_CHECKPOINTS and KEEP_BROADCASTS, the step at which it was lowered. Nothing up to there is pruned."""
 
     def advance(self, samples: int, seq_len: int, is_finite: bool) -> None:
         self.step += 1
@@ -42,12 +42,23 @@ def trainer_state(exp: Experiment, position: Position, history: History) -> dict
 
 
 def saved_experiment(checkpoint: Checkpoint) -> Experiment | None:
+    """Without its plug-ins, which this job need not define. None if the trainer did not save the checkpoint."""
     extra = checkpoint.manifest.extra
-    return checked(Experiment, extra["experiment"]) if {"position", "experiment"} <= extra.keys() else None
+    if {"position", "experiment"} <= extra.keys():
+        return checked(Experiment, _without_plug_ins(extra["experiment"]))
+    return None
+
+
+def _without_plug_ins(section: dict[str, Any]) -> dict[str, Any]:
+    return {
+        key: _without_plug_ins(value) if isinstance(value, dict) else value
+        for key, value in section.items()
+        if not any(isinstance(item, dict) and "tag" in item for item in (value if isinstance(value, list) else [value]))
+    }
 
 
 def saved_history(checkpoint: Checkpoint) -> History | None:
-    """None in version 1."""
+    """None in format version 1."""
     extra = checkpoint.manifest.extra
     return msgspec.convert(extra["data"], History) if {"position", "experiment", "data"} <= extra.keys() else None
 
@@ -69,7 +80,8 @@ def resumed_position(checkpoint: Checkpoint, exp: Experiment, mesh: Mesh) -> Pos
             )
     position = Position(**checkpoint.manifest.extra["position"])
     logger.info("resuming from %s, after step %d", checkpoint.folder, position.step)
-    before, now = flatten(asdict(saved)), flatten(asdict(exp))
+    # `saved` has the defaults of keys that are newer than the checkpoint, and the stored values have the plug-ins.
+    before, now = flatten(asdict(saved)) | flatten(checkpoint.manifest.extra["experiment"]), flatten(asdict(exp))
     for key in before | now:
         if (old := before.get(key)) != (new := now.get(key)):
             logger.info("changed: %s %s -> %s", key, old, new)

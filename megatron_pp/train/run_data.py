@@ -10,47 +10,87 @@ from megatron_pp.checkpoint.history import Checkpoint
 from megatron_pp.config.data import DataConfig
 from megatron_pp.config.huggingface import KEY as PRETRAINED_KEY
 from megatron_pp.data.corpus import Corpus
-from megatron_pp.data.history import Batching, History
+from megatron_pp.data.history import Batching, History, Source
+from megatron_pp.data.plug_in_data import PlugInData
 from megatron_pp.data.tokenizer import ByteTokenizer
 from megatron_pp.data.tokenizer_loading import has_tokenizer
 from megatron_pp.distributed.mesh import Mesh
-from megatron_pp.errors import DataError
+from megatron_pp.errors import CheckpointError, DataError
 from megatron_pp.experiment.experiment import Experiment
 from megatron_pp.train.resume import Position, saved_experiment, saved_history
+from megatron_pp.train.start import Start
 
 logger = logging.getLogger(__name__)
+
+RunData = Corpus | PlugInData
 
 _NAMES_SHOWN = 3
 
 
-def open_run_data(exp: Experiment, start: Checkpoint | None, resumed: Position | None, mesh: Mesh) -> Corpus:
-    """`start` has the weights: the run's own checkpoint if it is `resumed`, else that of `init_from`."""
+def open_run_data(exp: Experiment, start: Start, mesh: Mesh) -> RunData:
+    checkpoint, position = start.checkpoint, start.position
     with mesh.failing_together():
-        cfg = replace(exp.data_cfg, tokenizer=_tokenizer_name(exp, start, resumed is not None))
-    history, consumed = None, resumed.samples if resumed else 0
-    if start and resumed:
-        history = saved_history(start) or _history_of_version_1(exp, cfg, start, resumed, mesh)
+        cfg = replace(exp.data_cfg, tokenizer=_tokenizer_name(exp, checkpoint, start.is_resumed))
+        if checkpoint and start.is_resumed:
+            _require_same_kind_of_data(cfg, checkpoint)
+    data = _open_source(exp, cfg, start, mesh) if cfg.source else _open_paths(exp, cfg, start, mesh)
+    data.history.set_batch_size(position.step + 1, position.samples, exp.trainer_cfg.global_batch_size)
+    with mesh.failing_together():
+        if cfg.tokenizer is None and data.tokenizer is not None:
+            _check_fallback_to_bytes(exp, checkpoint, start.is_resumed, data.vocab_size, mesh)
+    if mesh.rank == 0 and checkpoint and not start.is_resumed and _repeats_parents_samples(checkpoint, exp, data):
+        logger.warning(
+            "%s was trained on this data with this seed, so this run replays its samples in the same order; "
+            "change trainer_cfg.seed for another order, or resume that run to go on with unseen samples",
+            checkpoint.folder,
+        )
+    return data
+
+
+def _require_same_kind_of_data(cfg: DataConfig, checkpoint: Checkpoint) -> None:
+    """A position in paths means nothing to a plug-in, nor the other way round."""
+    had_source = checkpoint.manifest.extra["experiment"]["data_cfg"].get("source") is not None
+    if had_source != (cfg.source is not None):
+        before, now = ("source", "paths") if had_source else ("paths", "source")
+        raise CheckpointError(
+            f"{checkpoint.folder} was trained on data_cfg.{before}, so it cannot be resumed on data_cfg.{now}; "
+            "start from it with checkpoint_cfg.init_from, in another trainer_cfg.output_dir"
+        )
+
+
+def _open_source(exp: Experiment, cfg: DataConfig, start: Start, mesh: Mesh) -> PlugInData:
+    """The history of such a run has no phases, and one source: the plug-in, under its fingerprint."""
+    history = (saved_history(start.checkpoint) if start.checkpoint and start.is_resumed else None) or History()
+    data = PlugInData(cfg, exp.model_cfg.vocab_size, exp.trainer_cfg.seed, mesh, history)
+    if mesh.rank == 0 and start.position.samples and data.fingerprint not in history.sources:
+        logger.warning(
+            "%s: the samples are not what they were; the run goes on from sample %d of the new ones, "
+            "so some may repeat or be skipped",
+            data.name,
+            start.position.samples,
+        )
+    history.sources = {data.fingerprint: Source(0, data.name)}
+    return data
+
+
+def _open_paths(exp: Experiment, cfg: DataConfig, start: Start, mesh: Mesh) -> Corpus:
+    history, consumed = None, start.position.samples
+    if start.checkpoint and start.is_resumed:
+        history = saved_history(start.checkpoint) or _history_of_version_1(
+            exp, cfg, start.checkpoint, start.position, mesh
+        )
     earlier = dict(history.sources) if history else {}
     in_use = list(history.phases[-1].shares()) if history else []
     corpus = Corpus(cfg, exp.model_cfg.vocab_size, exp.trainer_cfg.seed, mesh, history, consumed)
-    corpus.history.set_batch_size(resumed.step + 1 if resumed else 1, consumed, exp.trainer_cfg.global_batch_size)
-    with mesh.failing_together():
-        if cfg.tokenizer is None and corpus.tokenizer is not None:
-            _doubt_bytes(exp, start, resumed is not None, corpus.vocab_size, mesh)
     if mesh.rank == 0 and consumed:
         new = [it.stream.name for it in corpus.datasets if it.content_id not in earlier]
         ids = {it.content_id for it in corpus.datasets}
         _report_changes([earlier[source].name for source, *_ in in_use if source not in ids], new)
-    if mesh.rank == 0 and start and not resumed and _replays(start, exp, corpus.history):
-        logger.warning(
-            "%s was trained on this data with this seed, so this run replays its samples in the same order; "
-            "change trainer_cfg.seed for another order, or resume that run to go on with unseen samples",
-            start.folder,
-        )
     return corpus
 
 
 def _tokenizer_name(exp: Experiment, start: Checkpoint | None, is_resumed: bool) -> str | None:
+    """`data_cfg.tokenizer`, else the tokenizer in the checkpoint `start`, else that of `pretrained`."""
     named, pretrained = exp.data_cfg.tokenizer, exp.model_cfg.pretrained
     own = saved_tokenizer(start) if start else None
     if named:
@@ -63,12 +103,16 @@ def _tokenizer_name(exp: Experiment, start: Checkpoint | None, is_resumed: bool)
     return pretrained if has_tokenizer(pretrained, PRETRAINED_KEY) else None
 
 
-def _doubt_bytes(exp: Experiment, start: Checkpoint | None, is_resumed: bool, vocab_size: int, mesh: Mesh) -> None:
+def _check_fallback_to_bytes(
+    exp: Experiment, start: Checkpoint | None, is_resumed: bool, vocab_size: int, mesh: Mesh
+) -> None:
     """Nothing names a tokenizer, so text has been read as bytes. That is right only for weights that learnt them."""
     saved = saved_experiment(start) if start else None
     # A checkpoint of version 1, without its run's folder, does not say that it was trained on bytes.
-    always_did = is_resumed and saved and saved.data_cfg.paths == exp.data_cfg.paths and not saved.data_cfg.tokenizer
-    if start and vocab_size != ByteTokenizer().vocab_size and not (always_did and not _began_with_weights(exp)):
+    always_read_bytes = (
+        is_resumed and saved and saved.data_cfg.paths == exp.data_cfg.paths and not saved.data_cfg.tokenizer
+    )
+    if start and vocab_size != ByteTokenizer().vocab_size and not (always_read_bytes and not _began_with_weights(exp)):
         raise DataError(
             f"{start.folder} has a vocabulary of {vocab_size:,} and records no tokenizer, so text would be read as "
             "bytes; set data_cfg.tokenizer to the one that it was trained with, or to bytes"
@@ -84,11 +128,11 @@ def _began_with_weights(exp: Experiment) -> bool:
 
 
 def _history_of_version_1(exp: Experiment, cfg: DataConfig, start: Checkpoint, at: Position, mesh: Mesh) -> History:
-    """Version 1 kept only a count of samples. The data as the checkpoint describes it tells where each source stood."""
+    """Format version 1 kept only a count of samples, so each source's position is worked out from the saved config."""
     saved = saved_experiment(start)
     assert saved is not None
     history, found = None, None
-    for candidate in _data_as_it_was(saved.data_cfg, cfg):
+    for candidate in _candidates_for_saved_data(saved.data_cfg, cfg):
         try:
             corpus = Corpus(candidate, exp.model_cfg.vocab_size, exp.trainer_cfg.seed, mesh, is_quiet=True)
         except DataError:
@@ -111,7 +155,8 @@ def _history_of_version_1(exp: Experiment, cfg: DataConfig, start: Checkpoint, a
     return history
 
 
-def _data_as_it_was(saved: DataConfig, now: DataConfig) -> Iterator[DataConfig]:
+def _candidates_for_saved_data(saved: DataConfig, now: DataConfig) -> Iterator[DataConfig]:
+    """Configs that may describe the data which the checkpoint was trained on, the likeliest first."""
     saved = replace(saved, tokenizer=now.tokenizer, cache_dir=now.cache_dir, token_dtype=now.token_dtype)
     if saved != now:
         yield saved
@@ -137,10 +182,12 @@ def _listed(names: list[str]) -> str:
     return ", ".join(names[:_NAMES_SHOWN]) + f" and {len(names) - _NAMES_SHOWN:,} more" * (len(names) > _NAMES_SHOWN)
 
 
-def _replays(parent: Checkpoint, exp: Experiment, ours: History) -> bool:
-    saved, theirs = saved_experiment(parent), saved_history(parent)
+def _repeats_parents_samples(parent: Checkpoint, exp: Experiment, data: RunData) -> bool:
+    saved, theirs, ours = saved_experiment(parent), saved_history(parent), data.history
     if saved is None or saved.trainer_cfg.seed != exp.trainer_cfg.seed or not parent.manifest.extra["position"]["step"]:
         return False
+    if isinstance(data, PlugInData):
+        return theirs is not None and data.fingerprint in theirs.sources
     if theirs is None:
         return saved.data_cfg.paths[0] == exp.data_cfg.paths[0] and saved.data_cfg.seq_len == exp.data_cfg.seq_len
     cuts = {cut for phase in theirs.phases for cut in phase.shares()}

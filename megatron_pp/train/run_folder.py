@@ -10,6 +10,7 @@ import os
 import socket
 import sys
 from collections.abc import Iterator
+from dataclasses import asdict
 from pathlib import Path
 from typing import IO, Any, Self
 
@@ -31,14 +32,15 @@ _EARLIER_SUFFIX = ".earlier"
 
 
 def default_output_dir(exp: Experiment) -> Path:
-    """The same for the same recipe, model, data and starting point, whatever the layout.
+    """The same for the same recipe, model, data, loss and starting point, whatever the layout.
 
     A rerun finds its checkpoints by this name, so the identity of an existing run must never change.
     """
     model, data = exp.model_cfg, exp.data_cfg
     architecture = sorted((key, value) for key, value in model.architecture().items() if value)
     start = [exp.trainer_cfg.seed, model.pretrained, exp.checkpoint_cfg.init_from, model.lora and model.lora.adapter]
-    identity = json.dumps([architecture, data.paths, data.tokenizer, start])
+    plug_ins = [asdict(plug_in) for plug_in in (data.source, exp.trainer_cfg.loss) if plug_in is not None]
+    identity = json.dumps([architecture, data.paths, data.tokenizer, start, *plug_ins])
     return Path("runs", f"{_recipe_name()}-{derive_seed(identity) % 16**6:06x}")
 
 
@@ -48,7 +50,10 @@ def _recipe_name() -> str:
 
 
 def resolved_for_run(asked: Experiment, world_size: int) -> Experiment:
-    """A run that has a checkpoint takes from it what `pretrained` and `lora.adapter` once set, so they may be gone."""
+    """`asked.resolved()`, which also works once the files of `pretrained` or `lora.adapter` are gone.
+
+    The settings that those files gave are then taken from the run's checkpoint.
+    """
     asked = checked(Experiment, asked)
     cfg, output_dir = asked.model_cfg, asked.trainer_cfg.output_dir
     if cfg.pretrained or (cfg.lora and cfg.lora.adapter):
@@ -57,15 +62,15 @@ def resolved_for_run(asked: Experiment, world_size: int) -> Experiment:
         # The default folder's name comes from the architecture, so each of the recipe's runs is tried.
         for folder in () if output_dir else sorted(Path("runs").glob(f"{glob.escape(_recipe_name())}-??????")):
             manifest = newest_manifest(folder / CHECKPOINTS_FOLDER)
-            if manifest and manifest.model_cfg["pretrained"] == cfg.pretrained and _has_lost_its_start(cfg):
+            if manifest and manifest.model_cfg["pretrained"] == cfg.pretrained and _starting_files_are_gone(cfg):
                 with contextlib.suppress(MegatronPPError):
                     if default_output_dir(exp := asked.resolved(world_size, manifest.saved_model_cfg())) == folder:
                         return exp
     return asked.resolved(world_size)
 
 
-def _has_lost_its_start(cfg: MegatronPPModelConfig) -> bool:
-    """A folder that is still there may hold another model by now, which is another run."""
+def _starting_files_are_gone(cfg: MegatronPPModelConfig) -> bool:
+    """While they exist they decide the architecture: they may hold another model by now, which is another run."""
     sources = {cfg.pretrained: "config.json", cfg.lora and cfg.lora.adapter: "adapter_config.json"}
     return not all(Path(source, name).expanduser().exists() for source, name in sources.items() if source)
 
@@ -76,7 +81,7 @@ class RunFolder:
         self.checkpoints = self.path / CHECKPOINTS_FOLDER
         self._metrics = self.path / "metrics.jsonl"
         self._unwritten: list[bytes] = []
-        self._whole_up_to: int | None = None
+        self._size_before_failure: int | None = None
         self._lock: IO[str] | None = None
 
     def __enter__(self) -> Self:
@@ -157,12 +162,12 @@ class RunFolder:
 
     def _append_metrics(self) -> None:
         with self._metrics.open("ab") as file:
-            if self._whole_up_to is None:
-                self._whole_up_to = file.tell()
-            elif file.tell() > self._whole_up_to:  # the failed try left a part
-                file.truncate(self._whole_up_to)
+            if self._size_before_failure is None:
+                self._size_before_failure = file.tell()
+            elif file.tell() > self._size_before_failure:  # the failed try left a part
+                file.truncate(self._size_before_failure)
             file.write(b"".join(self._unwritten))
-        self._whole_up_to, self._unwritten = None, []
+        self._size_before_failure, self._unwritten = None, []
 
     @contextlib.contextmanager
     def _writing(self) -> Iterator[None]:

@@ -1,4 +1,4 @@
-"""When the trainer saves, and how it trains on through a storage fault that may pass."""
+"""When the trainer saves, and how it trains on through a temporary storage fault."""
 
 import logging
 import time
@@ -12,6 +12,7 @@ from megatron_pp.retries import may_pass
 from megatron_pp.train.callbacks import Callbacks
 from megatron_pp.train.publishing import publish_adapters
 from megatron_pp.train.resume import KEEP_CHECKPOINTS, Position, trainer_state
+from megatron_pp.train.watchdog import Watchdog
 
 logger = logging.getLogger(__name__)
 
@@ -24,44 +25,53 @@ _LONGEST_PAUSE_SECONDS = 30
 class Saving:
     """Every rank calls each method. A failed save is raised on all, and rank 0's clock decides what follows."""
 
-    def __init__(self, hooks: Callbacks, position: Position, history: History) -> None:
-        self._hooks, self._position, self._history = hooks, position, history
+    def __init__(self, hooks: Callbacks, position: Position, history: History, watchdog: Watchdog) -> None:
+        self._hooks, self._position, self._history, self._watchdog = hooks, position, history, watchdog
         self._exp, self._model = hooks.run.experiment, hooks.run.model
         self._retry_at_step: int | None = None
         self._failures, self._failing_since = 0, 0.0
-        """Since the last save that worked, on rank 0."""
+        """Rank 0's count of failures since the last save that worked, and the time of the first."""
 
-    def despite_a_failed_save(self, action: Callable[[], Result]) -> Result:
-        """For a call that begins by raising the error of a background save."""
+    def surviving_a_failed_save(self, action: Callable[[], Result]) -> Result:
+        """`action` first raises the error of a failed background save. That schedules a retry, and it runs again."""
         try:
             return action()
         except CheckpointError as error:
-            self._try_later(error)
+            self._schedule_retry(error)
         return action()
 
     def after_step(self) -> None:
+        """Starts the checkpoint and writes the adapters that are due."""
+        self._tell_watchdog()
         step, interval = self._position.step, self._exp.checkpoint_cfg.interval
         is_retry = self._retry_at_step is not None and step >= self._retry_at_step
         is_due = is_retry or (bool(interval) and step % interval == 0)
         if is_due:
-            self.despite_a_failed_save(self._model.wait_for_save)
+            self.surviving_a_failed_save(self._model.wait_for_save)
         try:
             self._save(is_due)
         except CheckpointError as error:
-            self._try_later(error)
+            self._schedule_retry(error)
 
-    def at_the_end(self, before_each_try: Callable[[], None]) -> None:
-        self.despite_a_failed_save(self._model.wait_for_save)
+    def at_the_end(self) -> None:
+        """Saves the last step, and waits until that checkpoint is whole."""
+        self.surviving_a_failed_save(self._model.wait_for_save)
         while True:
-            before_each_try()
+            self._tell_watchdog()
             try:
                 self._save(checkpoint=True)
                 return self._model.wait_for_save()
             except CheckpointError as error:
-                time.sleep(min(0.1 * self._try_later(error), _LONGEST_PAUSE_SECONDS))
+                time.sleep(min(0.1 * self._schedule_retry(error), _LONGEST_PAUSE_SECONDS))
 
-    def _try_later(self, error: CheckpointError) -> int:
-        """Returns a count that doubles with each failure in a row. Raises once there is no more hope."""
+    def _tell_watchdog(self) -> None:
+        self._watchdog.expect(f"the save after step {self._position.step}", is_slow=True)
+
+    def _schedule_retry(self, error: CheckpointError) -> int:
+        """Schedules a retry, and returns the pause: 1, 2, 4... for failures in a row.
+
+        Raises if the fault is permanent, or if `retry_minutes` are spent.
+        """
         if not may_pass(error):
             raise error
         mesh, limit = self._model.mesh, self._exp.checkpoint_cfg.retry_minutes

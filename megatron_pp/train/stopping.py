@@ -22,7 +22,7 @@ class SavedAndInterrupted(KeyboardInterrupt):
 
 
 class Reason(enum.IntEnum):
-    """The highest wins, so that nobody's wish to end the job is answered with a requeue."""
+    """Why to stop. If ranks have different reasons the highest wins, so an interrupt outranks a time limit."""
 
     NONE = 0
     BUDGET = enum.auto()
@@ -44,10 +44,11 @@ class Reason(enum.IntEnum):
 
 
 @contextlib.contextmanager
-def sparing_child_processes() -> Iterator[None]:
-    """A signal to the whole job would kill a compiler in mid-pass, and the run with it.
+def shielding_child_processes() -> Iterator[None]:
+    """Child processes that the body starts do not get the signals that ask for a stop.
 
-    Children inherit this thread's mask, while the process still gets its signals through its other threads.
+    A signal to the whole job would otherwise kill a compiler in mid-pass, and the run with it. Children inherit this
+    thread's signal mask, while this process still gets its signals through its other threads.
     """
     before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM, signal.SIGUSR1})
     try:
@@ -61,7 +62,7 @@ class StopRequests:
 
     def __init__(self, budget_minutes: float | None) -> None:
         self.agreed = Reason.NONE
-        self._mine, self._interrupted_at = Reason.NONE, 0.0
+        self._requested, self._interrupted_at = Reason.NONE, 0.0
         self._deadline = time.monotonic() + 60 * (budget_minutes or float("inf"))
         self._launcher = os.getppid() if started_by_torchrun() else None
         self._handlers: dict[int, Any] = {}
@@ -83,7 +84,7 @@ class StopRequests:
         self._catch(signal.SIGINT, self._interrupt)
 
     def request(self, reason: Reason) -> None:
-        self._mine = max(self._mine, reason)
+        self._requested = max(self._requested, reason)
 
     def agree(self, mesh: Mesh) -> Reason:
         """Every rank calls it after the same steps, and gets the same answer."""
@@ -94,7 +95,7 @@ class StopRequests:
         # SIGUSR1 kills a plain torchrun, and never reaches its workers.
         if self._launcher not in (None, os.getppid()):
             self.request(Reason.LAUNCHER_GONE)
-        self.agreed = Reason(int(*mesh.highest(self._mine)))
+        self.agreed = Reason(int(*mesh.highest(self._requested)))
         return self.agreed
 
     def _catch(self, number: int, handler: Any) -> None:
@@ -102,8 +103,8 @@ class StopRequests:
             self._handlers[number] = signal.signal(number, handler)
 
     def _interrupt(self, *_: object) -> None:
-        if self._mine is not Reason.INTERRUPT:
-            self._mine, self._interrupted_at = Reason.INTERRUPT, time.monotonic()
+        if self._requested is not Reason.INTERRUPT:
+            self._requested, self._interrupted_at = Reason.INTERRUPT, time.monotonic()
             if current_place().local_rank == 0:
                 with contextlib.suppress(OSError):  # not print, which the signal may have interrupted
                     os.write(2, b"saving after this step; Ctrl-C again quits at once\n")

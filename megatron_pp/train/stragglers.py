@@ -32,27 +32,28 @@ class Stragglers:
     def __init__(self, factor: float | None, model: PackedModel) -> None:
         self._factor = factor if model.mesh.world_size > 1 else None
         self._model, self._me = model, Member.me(model.mesh.rank)
-        self._marks: list[Any] = []
+        self._forward_times: list[Any] = []
+        """The start and the end of each forward pass of this step."""
         self._host_seconds = 0.0
-        self._own: list[float] = []
-        self._whole: list[float] = []
+        self._own_seconds: list[float] = []
+        self._step_seconds: list[float] = []
         self._best = torch.full((model.mesh.pp,), torch.inf, dtype=torch.float64)
-        """For each pipeline rank, the least that its stages have usually taken."""
+        """For each pipeline rank, the lowest median time of own work that any window of steps has had."""
         self._last_slow = -_RECOVERY_STEPS
 
     def __enter__(self) -> Self:
         stages = self._model.stages.values() if self._factor else ()
-        self._hooks = [stage.register_forward_pre_hook(self._mark) for stage in stages]
-        self._hooks += [stage.register_forward_hook(self._mark) for stage in stages]
+        self._hooks = [stage.register_forward_pre_hook(self._record_time) for stage in stages]
+        self._hooks += [stage.register_forward_hook(self._record_time) for stage in stages]
         return self
 
     def __exit__(self, *_: object) -> None:
         for hook in self._hooks:
             hook.remove()
 
-    def _mark(self, *_: object) -> None:
+    def _record_time(self, *_: object) -> None:
         if torch.is_grad_enabled():  # not an evaluation
-            self._marks.append(now_on(self._model.mesh.device))
+            self._forward_times.append(now_on(self._model.mesh.device))
 
     @contextlib.contextmanager
     def own_work(self) -> Iterator[None]:
@@ -64,19 +65,21 @@ class Stragglers:
         """Every rank calls it."""
         if self._factor is None:
             return
-        self._own.append(self._host_seconds + sum(map(seconds_between, self._marks[::2], self._marks[1::2])))
-        self._whole.append(seconds)
-        self._marks, self._host_seconds = [], 0.0
-        if len(self._own) == WINDOW:
-            warning = self._judge_self(statistics.median(self._own), step, self._factor)
+        self._own_seconds.append(
+            self._host_seconds + sum(map(seconds_between, self._forward_times[::2], self._forward_times[1::2]))
+        )
+        self._step_seconds.append(seconds)
+        self._forward_times, self._host_seconds = [], 0.0
+        if len(self._own_seconds) == WINDOW:
+            warning = self._warning_if_slow(statistics.median(self._own_seconds), step, self._factor)
             mesh = self._model.mesh
             if any(mesh.highest(warning is not None)):
                 for text in filter(None, mesh.gather_on_first(warning)):
                     logger.warning("%s", text)
-            self._own, self._whole = [], []
+            self._own_seconds, self._step_seconds = [], []
 
-    def _judge_self(self, taken: float, step: int, factor: float) -> str | None:
-        """Stages differ in cost, so a rank is held to the best that its stages have usually taken on any rank."""
+    def _warning_if_slow(self, taken: float, step: int, factor: float) -> str | None:
+        """Stages differ in cost, so a rank is compared with the best time of the ranks that have the same stages."""
         mesh = self._model.mesh
         counts = torch.zeros(mesh.pp, len(_BIN_SECONDS), dtype=torch.int32)
         counts[mesh.pp_rank, int((_BIN_SECONDS - taken).abs().argmin())] = 1
@@ -84,12 +87,12 @@ class Stragglers:
         self._best = self._best.minimum(torch.stack([_median_low(_BIN_SECONDS, row) for row in counts]))
         # A job that slows down as a whole has no straggler.
         pace = _median_low((_BIN_SECONDS / self._best[:, None]).flatten(), counts.flatten())
-        due = float(pace * self._best[mesh.pp_rank])
-        if taken <= max(factor * due, due + _LEAST_SHARE_OF_A_STEP * statistics.median(self._whole)):
+        expected = float(pace * self._best[mesh.pp_rank])
+        if taken <= max(factor * expected, expected + _LEAST_SHARE_OF_A_STEP * statistics.median(self._step_seconds)):
             return None
-        is_news, self._last_slow = step - self._last_slow >= _RECOVERY_STEPS, step
-        account = f"up to step {step} its own work took {taken:.3g} s a step instead of {due:.3g}"
-        return f"{self._me} is straggling: {account}" if is_news else None
+        is_new, self._last_slow = step - self._last_slow >= _RECOVERY_STEPS, step
+        account = f"up to step {step} its own work took {taken:.3g} s a step instead of {expected:.3g}"
+        return f"{self._me} is straggling: {account}" if is_new else None
 
 
 def _median_low(values: Tensor, counts: Tensor) -> Tensor:

@@ -18,15 +18,18 @@ from megatron_pp.errors import MegatronPPError
 Stack = Sequence[tuple[str, int, str]]
 """File, line and function, innermost last."""
 
-_MOST_FRAMES, _MOST_CROWDS, _MOST_STACKS, _MOST_NAMES = 40, 16, 6, 4
+_MOST_FRAMES, _MOST_GROUPS, _MOST_STACKS, _MOST_NAMES = 40, 16, 6, 4
 _WAITING_CALL = re.compile(r"\.(wait|item|tolist|synchronize)\(")  # on a GPU, any read waits for the collectives
 
 
 class Member(NamedTuple):
+    """One process of the job."""
+
     rank: int
     node: str
     pid: int
-    born: float
+    started_at: float
+    """Tells it from a later process with the same id."""
 
     @staticmethod
     def me(rank: int) -> "Member":
@@ -37,7 +40,7 @@ class Member(NamedTuple):
         return f"rank {self.rank} (process {self.pid} on {self.node})"
 
 
-class Crowd(NamedTuple):
+class StackGroup(NamedTuple):
     """Ranks with the same stack."""
 
     stack: Stack
@@ -46,6 +49,8 @@ class Crowd(NamedTuple):
 
 
 class Verdict(NamedTuple):
+    """Why the job ends, the ranks that caused it, and the message for the user."""
+
     kind: Literal["died", "silent", "failed", "stalled"]
     culprits: list[int]
     text: str
@@ -72,22 +77,24 @@ def failed(member: Member, error: BaseException) -> Verdict:
     return Verdict("failed", [member.rank], f"{member} failed:{account[-20_000:].rstrip()}")
 
 
-def merged(crowds: Iterable[Crowd]) -> list[Crowd]:
-    """One for each stack, the smallest first. Only so many are kept, as they travel with every heartbeat."""
+def merged(groups: Iterable[StackGroup]) -> list[StackGroup]:
+    """Joins groups with the same stack. Only the smallest few are kept, as they travel with every heartbeat."""
     alike = defaultdict(list)
-    for stack, size, ranks in crowds:
+    for stack, size, ranks in groups:
         alike[tuple((file, line, function) for file, line, function in stack)].append((size, ranks))
     joined = (
-        Crowd(stack, sum(size for size, _ in parts), sorted(rank for _, ranks in parts for rank in ranks)[:_MOST_NAMES])
+        StackGroup(
+            stack, sum(size for size, _ in parts), sorted(rank for _, ranks in parts for rank in ranks)[:_MOST_NAMES]
+        )
         for stack, parts in alike.items()
     )
-    return sorted(joined, key=lambda crowd: (crowd.size, crowd.first_ranks))[:_MOST_CROWDS]
+    return sorted(joined, key=lambda group: (group.size, group.first_ranks))[:_MOST_GROUPS]
 
 
-def stalled(crowds: Sequence[Crowd], members: Sequence[Member], task: str, seconds: float) -> Verdict:
-    """Ranks that are not waiting for another come first."""
+def stalled(groups: Sequence[StackGroup], members: Sequence[Member], task: str, seconds: float) -> Verdict:
+    """For a task that is overdue. Ranks that are stuck are listed before those that only wait for another."""
     parts = [f"{task} has not ended in {seconds:g} s; if it is only slow, raise trainer_cfg.step_timeout"]
-    for stack, size, ranks in sorted(crowds, key=lambda crowd: _is_waiting(crowd.stack))[:_MOST_STACKS]:
+    for stack, size, ranks in sorted(groups, key=lambda group: _is_waiting(group.stack))[:_MOST_STACKS]:
         state = f"{'is' if size == 1 else 'are'} {'waiting' if _is_waiting(stack) else 'stuck'}"
         parts.append(f"{_names([members[rank] for rank in ranks], size)} {state} at:\n{_format(stack)}")
     return Verdict("stalled", [], "\n".join(parts))

@@ -2,7 +2,7 @@
 
 A thread on each rank sends a heartbeat that carries its stack, since a dead or frozen rank cannot be asked for one.
 A process beside the rank sends a pulse, which does not need the GIL. Each rank watches its parent and children in a
-tree, and whoever reaches a verdict passes it on.
+tree, and whoever reaches a verdict (a reason to end the job) passes it on.
 """
 
 import contextlib
@@ -22,13 +22,13 @@ from megatron_pp.errors import MegatronPPError
 from megatron_pp.train import verdicts
 from megatron_pp.train.links import Links, children_of, parent_of
 from megatron_pp.train.pulse import Pulse
-from megatron_pp.train.stopping import sparing_child_processes
-from megatron_pp.train.verdicts import Crowd, Member, Stack, Verdict
+from megatron_pp.train.stopping import shielding_child_processes
+from megatron_pp.train.verdicts import Member, Stack, StackGroup, Verdict
 
-_SLOW_FACTOR = 10
+_SLOW_FACTOR = 10  # times `step_timeout`, for a task that compiles or saves
 _LONGEST_PERIOD = 0.25
-_CAUSE_SECONDS = 0.5  # a death breaks its peers' collectives, and their errors may be heard of first
-_UNWIND_SECONDS = 5
+_CAUSE_SECONDS = 0.5  # to wait for word of a dead rank, which may come after the errors that it caused on its peers
+_UNWIND_SECONDS = 5  # for a rank that raised an error to leave the run by itself
 _LEAST_COLLECTIVE_SECONDS = 30 * 60  # start-up has no other limit
 _MOST_COLLECTIVE_SECONDS = 7 * 24 * 3600
 
@@ -56,7 +56,7 @@ class Watchdog:
         self._pulse: Pulse | None = None
         self._longest_tick = shortest / 3
         self._task = _Task("start-up", math.inf)
-        self._trainer = threading.get_ident()
+        self._trainer_thread = threading.get_ident()
         self._thread = threading.Thread(target=self._watch, name="watchdog", daemon=True)
         self._leaving = threading.Event()
         self._own_failure: Verdict | None = None
@@ -80,14 +80,14 @@ class Watchdog:
     def __enter__(self) -> Self:
         self._members = self._mesh.gather(Member.me(self._mesh.rank))
         self._me = self._members[self._mesh.rank]
-        self._neighbours = [member for member in self._members if member.node == self._me.node]
+        self._node_members = [member for member in self._members if member.node == self._me.node]
         self._links = Links()
         if self._cfg.heartbeat_timeout and self._mesh.world_size > 1:
-            on_one_node, on_first_node = self._neighbours == self._members, self._neighbours[0].rank == 0
+            on_one_node, on_first_node = self._node_members == self._members, self._node_members[0].rank == 0
             self._links.connect(self._mesh, on_one_node, on_first_node)
-            with sparing_child_processes():
+            with shielding_child_processes():
                 self._pulse = Pulse(self._links.descriptors(), self._period, self._longest_tick, str(self._me))
-        self._crowds: dict[int, list[Crowd]] = {}
+        self._stack_groups: dict[int, list[StackGroup]] = {}
         """The stacks of each child and of the ranks under it."""
         self._stacks: dict[int, Stack] = dict.fromkeys(self._links, ())
         self._heard_at = dict.fromkeys(self._links, 0.0)
@@ -96,9 +96,9 @@ class Watchdog:
         return self
 
     def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
-        is_news = isinstance(error, Exception) and not getattr(error, "on_every_rank", False)
-        is_aftermath = self._verdict is not None
-        if error is not None and is_news:
+        is_unshared = isinstance(error, Exception) and not getattr(error, "on_every_rank", False)
+        follows_a_verdict = self._verdict is not None
+        if error is not None and is_unshared:
             self._own_failure = verdicts.failed(self._me, error)
         self._leaving.set()
         self._links.wake()
@@ -106,8 +106,8 @@ class Watchdog:
         if self._pulse:
             self._pulse.close()
         self._links.close()
-        if error is not None and is_news and not isinstance(error, MegatronPPError) and self._mesh.world_size > 1:
-            if is_aftermath:
+        if error is not None and is_unshared and not isinstance(error, MegatronPPError) and self._mesh.world_size > 1:
+            if follows_a_verdict:
                 raise SystemExit(1) from error
             error.add_note(f"raised on {self._me}")
 
@@ -120,7 +120,7 @@ class Watchdog:
             self._carry_out(self._verdict)
 
     def _await_verdict(self) -> Verdict | None:
-        """None if this rank leaves first."""
+        """Sends and checks heartbeats until there is a verdict. None if this rank leaves the run first."""
         task, task_began, next_beat = self._task, 0.0, 0.0
         while True:
             if self._leaving.is_set():
@@ -135,11 +135,13 @@ class Watchdog:
                 task, task_began = self._task, self._clock
             if self._clock >= next_beat:
                 next_beat = self._clock + self._period
-                stack = verdicts.stack_of(self._trainer)
-                crowds = verdicts.merged([Crowd(stack, 1, [self._me.rank]), *itertools.chain(*self._crowds.values())])
-                self._links.send({"stack": stack, "crowds": crowds}, to=[self._parent], may_drop=True)
+                stack = verdicts.stack_of(self._trainer_thread)
+                groups = verdicts.merged(
+                    [StackGroup(stack, 1, [self._me.rank]), *itertools.chain(*self._stack_groups.values())]
+                )
+                self._links.send({"stack": stack, "groups": groups}, to=[self._parent], may_drop=True)
                 self._links.send({"stack": stack}, to=self._children, may_drop=True)
-                if verdict := self._judge(task, crowds, is_overdue=self._clock - task_began > task.seconds):
+                if verdict := self._check_deadlines(task, groups, is_overdue=self._clock - task_began > task.seconds):
                     return verdict
 
     def _listen(self, until: float) -> Verdict | None:
@@ -154,39 +156,39 @@ class Watchdog:
             self._heard_at[rank] = self._clock
             if "stack" in message:
                 self._stacks[rank] = message["stack"]
-                self._crowds[rank] = message.get("crowds", [])
+                self._stack_groups[rank] = message.get("groups", [])
             elif "verdict" in message:
                 return Verdict(*message["verdict"])
             elif "failure" in message:
                 self._note_failure(Verdict(*message["failure"]))
             elif "leaving" in message:
                 self._links.drop(rank)
-                self._crowds.pop(rank, None)
+                self._stack_groups.pop(rank, None)
                 del self._heard_at[rank]
         return None
 
     def _note_failure(self, failure: Verdict) -> None:
-        """The first becomes rank 0's verdict, unless a death explains it. The others wait to be told."""
+        """Passes the first error up the tree. Rank 0 makes it the verdict, unless a rank turns out to have died."""
         if self._failure is None:
             self._failure = failure
             self._links.send({"failure": failure}, to=[self._parent])
             self._failure_due = self._clock + (_UNWIND_SECONDS if self._me.rank else _CAUSE_SECONDS)
 
-    def _judge(self, task: _Task, crowds: list[Crowd], is_overdue: bool) -> Verdict | None:
+    def _check_deadlines(self, task: _Task, groups: list[StackGroup], is_overdue: bool) -> Verdict | None:
         limit = min(self._silence, task.seconds / 2) if is_overdue else self._silence
         if silent := sorted(rank for rank, at in self._heard_at.items() if self._clock - at > limit):
             key = "step_timeout" if is_overdue else "heartbeat_timeout"
             when = f"during {task.name} (trainer_cfg.{key}={getattr(self._cfg, key):g})"
             return verdicts.lost("silent", [self._members[rank] for rank in silent], self._stacks[silent[0]], when)
         if is_overdue and self._parent not in self._heard_at:  # the root has everyone's stack, so it speaks if it can
-            return verdicts.stalled(crowds, self._members, task.name, task.seconds)
+            return verdicts.stalled(groups, self._members, task.name, task.seconds)
         return None
 
     def _carry_out(self, verdict: Verdict) -> None:
-        """One rank reports on each node. One that raised an error reports that itself."""
-        culprits = [member for member in self._neighbours if member.rank in verdict.culprits]
-        witnesses = [member for member in self._neighbours if member not in culprits]
-        reports = witnesses[:1] == [self._me] and not (verdict.kind == "failed" and culprits)
+        """Prints the verdict once on each node, and ends this process. A rank that raised an error prints its own."""
+        culprits = [member for member in self._node_members if member.rank in verdict.culprits]
+        healthy = [member for member in self._node_members if member not in culprits]
+        reports = healthy[:1] == [self._me] and not (verdict.kind == "failed" and culprits)
         if reports or (verdict.kind == "stalled" and not self._cfg.heartbeat_timeout):
             show_cursor = "\x1b[?25h\n" * os.isatty(2)  # the progress bar hides it
             with contextlib.suppress(OSError):  # not print, whose lock the stuck thread may hold
@@ -204,5 +206,5 @@ def _kill(member: Member) -> None:
     """A frozen process does not act on its launcher's SIGTERM, and would hold the job up."""
     with contextlib.suppress(psutil.Error):
         process = psutil.Process(member.pid)
-        if process.create_time() == member.born:  # in another container the number is another process's
+        if process.create_time() == member.started_at:  # in another container the number is another process's
             process.kill()

@@ -1,0 +1,48 @@
+"""Gathers a run's callbacks: the user's, then the built-in ones that watch it."""
+
+import copy
+from collections.abc import Sequence
+from typing import Any
+
+from megatron_pp.config.trainer import CallbackPlugIn
+from megatron_pp.config.user_code import explaining_user_errors
+from megatron_pp.errors import ConfigError
+from megatron_pp.experiment.experiment import Experiment
+from megatron_pp.train.callbacks import Callback, Run
+from megatron_pp.train.curves import curve_writers
+from megatron_pp.train.job import Job
+from megatron_pp.train.loss_spikes import LossSpikes
+from megatron_pp.train.progress import ProgressDisplay
+from megatron_pp.train.run_folder import RunFolder
+
+
+def callbacks_of_run(exp: Experiment, given: Sequence[Callback], job: Job) -> list[Callback]:
+    """Those that write metrics come last, so that they see the numbers which the others add."""
+    with job.mesh.failing_together():
+        if not isinstance(given, Sequence) or not all(isinstance(callback, Callback) for callback in given):
+            raise ConfigError(f"callbacks={given!r} must be a list of instances of megatron_pp.Callback's subclasses")
+        plugged_in = [_build(plug_in, index) for index, plug_in in enumerate(exp.trainer_cfg.callbacks)]
+    return [
+        *plugged_in,
+        *given,
+        LossSpikes(exp.monitor_cfg.loss_spike_sigmas),
+        *curve_writers(exp.monitor_cfg, job.mesh),
+        *([_MetricsFile(job.folder), ProgressDisplay()] if job.mesh.rank == 0 else []),
+    ]
+
+
+def _build(plug_in: CallbackPlugIn, index: int) -> Callback:
+    name = f"build() of trainer_cfg.callbacks[{index}] ({plug_in.tag})"
+    with explaining_user_errors(name):
+        callback = copy.deepcopy(plug_in).build()  # what it keeps on itself stays out of the config
+    if not isinstance(callback, Callback):
+        raise ConfigError(f"{name} returned {callback!r}; return an instance of a subclass of megatron_pp.Callback")
+    return callback
+
+
+class _MetricsFile(Callback):
+    def __init__(self, folder: RunFolder) -> None:
+        self._folder = folder
+
+    def on_log(self, run: Run, metrics: dict[str, Any]) -> None:
+        self._folder.log(metrics)

@@ -1,0 +1,64 @@
+"""A frozen copy of the model that a run started from, for losses such as DPO.
+
+It is saved beside the checkpoints, because `pretrained` or `init_from` may have changed or gone before a resume.
+"""
+
+import logging
+import shutil
+from dataclasses import replace
+from pathlib import Path
+
+from megatron_pp.checkpoint.history import verified
+from megatron_pp.config.model import MegatronPPModelConfig
+from megatron_pp.errors import DamagedCheckpointError
+from megatron_pp.experiment.experiment import Experiment
+from megatron_pp.packed_model import PackedModel
+from megatron_pp.train.job import Job
+from megatron_pp.train.run_model import packed_model, starting_model
+from megatron_pp.train.start import Start, parent_checkpoint
+
+logger = logging.getLogger(__name__)
+
+REFERENCE_FOLDER = "reference"
+
+
+def frozen_reference(exp: Experiment, start: Start, job: Job) -> PackedModel:
+    """Every rank calls it."""
+    mesh, folder = job.mesh, job.folder.checkpoints / REFERENCE_FOLDER
+    if start.is_resumed and mesh.from_first(folder.exists()):
+        return _saved_reference(exp, folder, job)
+    if start.is_resumed and mesh.rank == 0:
+        logger.warning(
+            "%s does not exist, so the reference is made from what the run's seed, model_cfg.pretrained and "
+            "checkpoint_cfg.init_from give now",
+            folder,
+        )
+    parent = parent_checkpoint(exp, mesh) if start.is_resumed else start.checkpoint
+    lora = exp.model_cfg.lora
+    has_trained_adapter = bool((lora and lora.adapter) or (parent and parent.manifest.base))
+    model = starting_model(exp, _model_cfg(exp, has_trained_adapter), None, parent, job)
+    with mesh.failing_together():
+        if mesh.rank == 0:  # an earlier job may have left one, and ended before its first checkpoint
+            shutil.rmtree(folder, ignore_errors=True)
+    model.save_checkpoint(folder)
+    return model
+
+
+def _saved_reference(exp: Experiment, folder: Path, job: Job) -> PackedModel:
+    try:
+        checkpoint = verified(folder, job.mesh)
+    except DamagedCheckpointError as error:
+        explained = DamagedCheckpointError(
+            f"the frozen reference is damaged ({error}); restore {folder}, "
+            "or delete it to make it again from what the run started from"
+        )
+        explained.on_every_rank = True
+        raise explained from error
+    model = packed_model(exp, _model_cfg(exp, checkpoint.manifest.base is not None), None, job, init_weights=False)
+    model.load_checkpoint(checkpoint, weights_only=True)
+    return model
+
+
+def _model_cfg(exp: Experiment, has_trained_adapter: bool) -> MegatronPPModelConfig:
+    """A new adapter adds nothing to the outputs, so the reference does without it."""
+    return exp.model_cfg if has_trained_adapter else replace(exp.model_cfg, lora=None)
