@@ -35,7 +35,7 @@ from megatron_pp.optim.muon import takes_muon
 from megatron_pp.optim.sharded_optimizer import ShardedOptimizer, StepResult
 from megatron_pp.parallel.data_parallel import DataParallel
 from megatron_pp.parallel.out_of_memory import explaining_out_of_memory
-from megatron_pp.parallel.passes import LogitsFn, LossResult, Passes, Training
+from megatron_pp.parallel.passes import CallersLoss, LogitsFn, LossResult, Passes, Training
 from megatron_pp.parallel.pipeline import Pipeline
 from megatron_pp.parallel.profiler import profiling
 from megatron_pp.parallel.rank_model import RankModel
@@ -165,23 +165,30 @@ class PackedModel:
         return self._trainable("lr")[1].next_lr
 
     def forward_backward(
-        self, data_list: Iterable[Any], data_proc_fn: DataProcFn | None = None, loss_fn: LogitsFn | None = None
+        self,
+        data_list: Iterable[Any],
+        data_proc_fn: DataProcFn | None = None,
+        loss_fn: LogitsFn | None = None,
+        *,
+        logprob_loss_fn: LogitsFn | None = None,
     ) -> LossResult:
         """Adds the gradient of the mean loss to those that the next `optimizer_step` uses.
 
         `loss_fn(logits, batch)` replaces cross-entropy. It returns the loss summed over the micro-batch,
-        which is then divided by the global count of target tokens.
+        which is then divided by the global count of target tokens. `logprob_loss_fn(logprobs, batch)` does the same
+        from what `logprobs` returns, without the memory of the logits.
 
         If it fails on any rank it raises on all, and adds nothing. It may take the gradients of earlier calls with
         it; then `zero_grad` must come next.
         """
         data_parallel, _ = self._trainable("forward_backward")
         self._require_whole_gradients()
+        own_loss = self._callers_loss(loss_fn, logprob_loss_fn)
         batches, pending = self._check(data_list, data_proc_fn), self._pending
         dropout_seed = derive_seed(self._seed, "dropout", self._training_passes)
         try:
             with self._explaining_memory():
-                result = self._passes.loss(batches, loss_fn, Training(data_parallel, dropout_seed))
+                result = self._passes.loss(batches, own_loss, Training(data_parallel, dropout_seed))
         except BaseException as error:
             self._forget_gradients()
             if pending.calls:
@@ -190,7 +197,7 @@ class PackedModel:
             raise
         self._training_passes += 1
         pending.calls, pending.targets = pending.calls + 1, pending.targets + result.num_targets
-        pending.has_own_loss |= loss_fn is not None
+        pending.has_own_loss |= own_loss is not None
         return result
 
     def zero_grad(self) -> None:
@@ -200,12 +207,24 @@ class PackedModel:
         self._forget_gradients()
 
     def evaluate(
-        self, data_list: Iterable[Any], data_proc_fn: DataProcFn | None = None, loss_fn: LogitsFn | None = None
+        self,
+        data_list: Iterable[Any],
+        data_proc_fn: DataProcFn | None = None,
+        loss_fn: LogitsFn | None = None,
+        *,
+        logprob_loss_fn: LogitsFn | None = None,
     ) -> LossResult:
         """The loss of `forward_backward`, without gradients or dropout."""
+        own_loss = self._callers_loss(loss_fn, logprob_loss_fn)
         batches = self._check(data_list, data_proc_fn)
         with self._explaining_memory():
-            return self._passes.loss(batches, loss_fn, None)
+            return self._passes.loss(batches, own_loss, None)
+
+    def logprobs(self, data_list: Iterable[Any], data_proc_fn: DataProcFn | None = None) -> list[Tensor]:
+        """For each micro-batch, on every rank: fp32 [batch, seq], the log-probability of each target, or 0."""
+        batches = self._check(data_list, data_proc_fn)
+        with self._explaining_memory():
+            return self._passes.logprobs(batches)
 
     def forward(
         self, data_list: Iterable[Any], data_proc_fn: DataProcFn | None = None, output_fn: LogitsFn | None = None
@@ -357,6 +376,13 @@ class PackedModel:
                 self.offload_model()
             if offloaded["state"]:
                 self.offload_state()
+
+    def _callers_loss(self, loss_fn: LogitsFn | None, logprob_loss_fn: LogitsFn | None) -> CallersLoss | None:
+        if loss_fn is not None and logprob_loss_fn is not None:
+            raise ConfigError("loss_fn and logprob_loss_fn are both given, but a pass has one loss; drop one")
+        if logprob_loss_fn is not None:
+            return CallersLoss(logprob_loss_fn, takes_logprobs=True)
+        return None if loss_fn is None else CallersLoss(loss_fn)
 
     def _manifest(self, extra: Mapping[str, Any]) -> Manifest:
         updates = self._optimizer.updates if self._optimizer else 0

@@ -15,12 +15,12 @@ SoftmaxStep = Callable[[Tensor, Tensor, Tensor], Tensor]
 """(logits, targets, each token's weight) -> the weighted loss."""
 
 
-def _rows_at_a_time(logits: Tensor) -> int:
+def rows_at_a_time(logits: Tensor) -> int:
     return max(1, _CPU_ELEMENTS // logits.shape[1]) if logits.is_cpu else len(logits)
 
 
 def eager_softmax_step(logits: Tensor, targets: Tensor, weights: Tensor) -> Tensor:
-    rows = _rows_at_a_time(logits)
+    rows = rows_at_a_time(logits)
     losses = []
     for part, target, weight in zip(
         *(t.split(rows) for t in (logits, targets[:, None], weights[:, None])), strict=True
@@ -59,7 +59,7 @@ class Softmax(NamedTuple):
         """The weighted loss, the same on all peers, from this rank's logits of the ids from `first_id` on."""
         if self.unsplit and peers.size == 1:
             return self.unsplit(logits, targets, weights)
-        rows = _rows_at_a_time(logits)
+        rows = rows_at_a_time(logits)
         parts = list(zip(logits.split(rows), (targets - first_id).split(rows), strict=True))
         lse, picked = own = torch.cat([self.statistics(*part) for part in parts], dim=1)
         if peers.size > 1:

@@ -8,6 +8,8 @@ from torch import Tensor, nn
 from megatron_pp.config.model import MegatronPPModelConfig
 from megatron_pp.kernels.cross_entropy import ChunkedCrossEntropy
 from megatron_pp.kernels.dropout import salted
+from megatron_pp.kernels.logprobs import target_logprobs
+from megatron_pp.kernels.main_grad import main_grad_of
 from megatron_pp.model.block import Block, MoEBlock
 from megatron_pp.model.layers import Embedding, Linear, RMSNorm
 from megatron_pp.model.pack import Pack
@@ -42,7 +44,9 @@ class Decoder(nn.Module):
     def blocks(self) -> list[tuple[int, Block]]:
         return [(int(layer), cast(Block, block)) for layer, block in self.layers.items()]
 
-    def forward(self, x: Tensor, pack: Pack, fused_loss: tuple[Tensor, Tensor] | None = None) -> Tensor:
+    def forward(
+        self, x: Tensor, pack: Pack, fused_loss: tuple[Tensor, Tensor] | None = None, logprobs_of: Tensor | None = None
+    ) -> Tensor:
         """Takes token ids on the first stage, else the residual stream, [batch, seq, hidden].
 
         Returns that stream, except on the last stage: the logits, or the loss if `fused_loss` gives its
@@ -60,6 +64,10 @@ class Decoder(nn.Module):
         if not self.is_last:
             return hidden
         hidden = self.final_norm(hidden)
+        if logprobs_of is not None:
+            head, loss = self.head, self.cross_entropy
+            main_grad = main_grad_of(head.weight)
+            return target_logprobs(head.gathered(hidden), head.weight, main_grad, logprobs_of, loss, head.spare_rows)
         if fused_loss is None:
             return self.head(hidden)  # [batch, seq, vocab]
         head = self.head

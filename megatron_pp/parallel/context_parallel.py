@@ -69,7 +69,12 @@ def whole_logits(logits: Tensor, vocab_size: int, mesh: Mesh) -> Tensor:
     """For a caller's function, which every tensor and context rank then runs alike."""
     if mesh.tp > 1:
         logits = _Join.apply(logits, 2, vocab_size, mesh.tensor)
-    return _Join.apply(logits, 1, logits.shape[1] * mesh.cp, mesh.context) if mesh.cp > 1 else logits
+    return whole_sequence(logits, mesh.context)
+
+
+def whole_sequence(run: Tensor, peers: Peers) -> Tensor:
+    """[batch, seq / peers, ...] -> [batch, seq, ...], for a caller's function that all the peers run alike."""
+    return _Join.apply(run, 1, run.shape[1] * peers.size, peers) if peers.size > 1 else run
 
 
 class _Join(torch.autograd.Function):

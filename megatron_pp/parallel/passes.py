@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from megatron_pp.config.dtypes import to_dtype
@@ -18,7 +19,7 @@ from megatron_pp.model.compiler import Compiler
 from megatron_pp.model.micro_batch import DeviceBatch, MicroBatch
 from megatron_pp.model.pack import Pack
 from megatron_pp.model.rotary import rotation_at
-from megatron_pp.parallel.context_parallel import own_run, whole_logits
+from megatron_pp.parallel.context_parallel import own_run, whole_logits, whole_sequence
 from megatron_pp.parallel.converted_weights import ConvertedWeights
 from megatron_pp.parallel.data_parallel import DataParallel
 from megatron_pp.parallel.nan_check import NanCheck
@@ -35,6 +36,28 @@ class LossResult(NamedTuple):
     loss: float
     """Mean over the target tokens of all micro-batches on all data ranks; 0 if there are none."""
     num_targets: int
+
+
+class CallersLoss(NamedTuple):
+    """A function of each micro-batch's outputs, in place of cross-entropy."""
+
+    function: LogitsFn
+    takes_logprobs: bool = False
+    """Whether it takes the targets' log-probabilities, rather than what the head puts out."""
+
+    def of(self, outputs: Tensor, batch: MicroBatch) -> Tensor:
+        name, given = ("logprob_loss_fn", "logprobs") if self.takes_logprobs else ("loss_fn", "logits")
+        rows, length = batch.input_ids.shape
+        unpadded = outputs if outputs.shape[:2] == (rows, length) else outputs[:rows, :length]
+        loss = self.function(unpadded, batch.for_callback(outputs.device))
+        if not isinstance(loss, Tensor) or loss.numel() != 1:
+            raise ConfigError(f"{name} must return one number as a tensor: the loss summed over the micro-batch")
+        if outputs.requires_grad and not loss.requires_grad:
+            raise ConfigError(
+                f"{name} returned a number that does not depend on the {given}, so there is no gradient; "
+                f"do not detach them, and for a micro-batch with nothing to learn return `{given}.sum() * 0`"
+            )
+        return loss.float().reshape(())
 
 
 class Training(NamedTuple):
@@ -56,7 +79,7 @@ class Passes:
         self.last_size = (0, 0)
         """Of the last pass with a loss, over all data ranks: real tokens, and pairs of them that attend."""
 
-    def loss(self, batches: list[MicroBatch], loss_fn: LogitsFn | None, training: Training | None) -> LossResult:
+    def loss(self, batches: list[MicroBatch], own_loss: CallersLoss | None, training: Training | None) -> LossResult:
         mesh = self._mesh
         local = sum((batch.counts(self._cfg.sliding_window) for batch in batches), torch.zeros(3, dtype=torch.int64))
         with self._failure.one_pass():
@@ -64,7 +87,7 @@ class Passes:
             batches, inputs = self._prepare(batches, train=training is not None)
             if training is not None:
                 inputs = self._for_training(inputs, batches, training, real_tokens=counts[1])
-            share = self._run(batches, inputs, loss_fn, 1 / counts[0].clamp(min=1), training)
+            share = self._run(batches, inputs, own_loss, 1 / counts[0].clamp(min=1), training)
             # A failure travels with the loss, so that a pass without one pays nothing for it.
             totals = mesh.sum(torch.stack([share, torch.full_like(share, bool(self._failure))]))
             loss, failures, targets, tokens, pairs = torch.cat([totals, counts.double()]).tolist()
@@ -74,17 +97,33 @@ class Passes:
         self.last_size = int(tokens), int(pairs)
         return LossResult(loss, int(targets))
 
-    def outputs(self, batches: list[MicroBatch], output_fn: LogitsFn | None) -> list[Any]:
+    def outputs(self, batches: list[MicroBatch], output_fn: LogitsFn | None, takes_logprobs: bool = False) -> list[Any]:
+        """One for each micro-batch on the ranks with the last stage, and none on the others."""
         outputs = []
 
-        def collect(logits: Tensor, batch: dict[str, Any]) -> Tensor:
-            outputs.append(output_fn(logits, batch) if output_fn else logits)
-            return logits.new_zeros(())
+        def collect(output: Tensor, batch: dict[str, Any]) -> Tensor:
+            outputs.append(output_fn(output, batch) if output_fn else output)
+            return output.new_zeros(())
 
         with self._failure.one_pass():
-            self._run(*self._prepare(batches, train=False), collect, torch.ones((), device=self._mesh.device), None)
+            collector, unscaled = CallersLoss(collect, takes_logprobs), torch.ones((), device=self._mesh.device)
+            self._run(*self._prepare(batches, train=False), collector, unscaled, None)
             self._failure.raise_on_all(self._nan_check.take_failure() if self._nan_check else None)
         return outputs
+
+    def logprobs(self, batches: list[MicroBatch]) -> list[Tensor]:
+        """The last stage sends them to all other stages, so that every rank can put them in its next batches."""
+        found, mesh = self.outputs(batches, None, takes_logprobs=True), self._mesh
+        if mesh.pp == 1 or not batches:
+            return found
+        sizes = [batch.input_ids.numel() for batch in batches]
+        flat = (
+            torch.cat([each.flatten() for each in found])
+            if found
+            else torch.empty(sum(sizes), dtype=torch.float32, device=mesh.device)
+        )
+        dist.broadcast(flat, group=mesh.pp_group, group_src=self._pipeline.layout.ranks[-1])
+        return [part.view_as(batch.input_ids) for part, batch in zip(flat.split(sizes), batches, strict=True)]
 
     def _prepare(self, batches: list[MicroBatch], train: bool) -> tuple[list[MicroBatch], list[DeviceBatch]]:
         """Fills the list up to what the schedule and the expert ranks need, and pads each to one shape."""
@@ -122,7 +161,7 @@ class Passes:
         self,
         batches: list[MicroBatch],
         inputs: list[DeviceBatch],
-        logits_fn: LogitsFn | None,
+        own_loss: CallersLoss | None,
         scale: Tensor,
         training: Training | None,
     ) -> Tensor:
@@ -136,9 +175,12 @@ class Passes:
             if not decoder.is_last:
                 return stage(x, pack)
             twins = self._mesh.tensor  # the ranks that get this same loss
-            if logits_fn is not None and batches[index].given:
-                logits = whole_logits(stage(x, pack), self._cfg.sizes.vocab, self._mesh)
-                loss, twins = self._callers_loss(logits_fn, logits, batches[index]) * scale, self._mesh.sequence
+            if own_loss is not None and batches[index].given:
+                if own_loss.takes_logprobs:
+                    outputs = whole_sequence(stage(x, pack, logprobs_of=targets), self._mesh.context)
+                else:
+                    outputs = whole_logits(stage(x, pack), self._cfg.sizes.vocab, self._mesh)
+                loss, twins = self._callers_loss(own_loss, outputs, batches[index]) * scale, self._mesh.sequence
             elif self._cfg.fused_loss:
                 loss = stage(x, pack, (targets, scale))
             else:
@@ -152,7 +194,7 @@ class Passes:
         if training:
             training.data_parallel.begin_backward(len(batches))
         if batches:
-            kind = (training is None, logits_fn is None)
+            kind = (training is None, own_loss is None)
             watching = self._compiler.watching(kind) if self._compiler else contextlib.nullcontext()
             with watching, self._converted.in_use():
                 try:
@@ -165,14 +207,14 @@ class Passes:
             training.data_parallel.finish_backward()
         return total
 
-    def _callers_loss(self, logits_fn: LogitsFn, logits: Tensor, batch: MicroBatch) -> Tensor:
+    def _callers_loss(self, own_loss: CallersLoss, outputs: Tensor, batch: MicroBatch) -> Tensor:
         """If the caller's function fails, a stand-in keeps this rank's backward in step with its peers'."""
         if not self._failure:
             try:
-                return _call_on_logits(logits_fn, logits, batch)
+                return own_loss.of(outputs, batch)
             except Exception as error:
                 self._failure.note(error)
-        return logits[0, 0, 0].float() * 0
+        return outputs[0, 0].float().sum() * 0
 
     def _compile_at_once(self, pack: Pack, train: bool) -> None:
         """Before its first pass, each stage runs one block of each kind on noise, and throws the result away.
@@ -199,17 +241,3 @@ class Passes:
         return torch.empty(
             rows, length // self._mesh.sequence.size, self._cfg.hidden_size, dtype=dtype, device=self._mesh.device
         )
-
-
-def _call_on_logits(logits_fn: LogitsFn, logits: Tensor, batch: MicroBatch) -> Tensor:
-    rows, length = batch.input_ids.shape
-    unpadded = logits if logits.shape[:2] == (rows, length) else logits[:rows, :length]
-    loss = logits_fn(unpadded, batch.for_callback(logits.device))
-    if not isinstance(loss, Tensor) or loss.numel() != 1:
-        raise ConfigError("loss_fn must return one number as a tensor: the loss summed over the micro-batch")
-    if logits.requires_grad and not loss.requires_grad:
-        raise ConfigError(
-            "loss_fn returned a number that does not depend on the logits, so there is no gradient; "
-            "do not detach them, and for a micro-batch with nothing to learn return `logits.sum() * 0`"
-        )
-    return loss.float().reshape(())
