@@ -1,11 +1,27 @@
 """The optimizer and its learning-rate schedule."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal
+from typing import ClassVar, Literal
 
 from megatron_pp.config.dtypes import DTypeName
-from megatron_pp.config.schema import Count, Fraction, Natural, NonNegative, Positive, checked
+from megatron_pp.config.plugins import PlugIn, require_plug_ins
+from megatron_pp.config.schema import Count, Fraction, Natural, NonNegative, Positive, checked, one_of
 from megatron_pp.errors import ConfigError
+
+_SCHEDULE_KEYS = ("lr", "min_lr", "warmup_iters", "decay_style", "decay_iters", "wsd_decay_iters")
+
+
+@dataclass
+class SchedulePlugIn(PlugIn):
+    """Supplies the learning rate of every update, the warm-up included."""
+
+    reads: ClassVar[tuple[str, ...]] = ("lr",)
+    """The built-in schedule's keys that `build` uses. Setting another is refused, as it would have no effect."""
+
+    def build(self, cfg: "OptimConfig") -> Callable[[int], float]:
+        """The rate as a pure function of the update's number, which counts from 1."""
+        raise NotImplementedError
 
 
 @dataclass
@@ -46,16 +62,21 @@ class OptimConfig:
     """muon: match_rms_adamw lets AdamW's lr carry over; original scales by sqrt(max(1, rows / columns))."""
     muon_dtype: DTypeName | None = None
     """muon: precision of the orthogonalisation. Unset is model_cfg.params_dtype."""
+    schedule: SchedulePlugIn | None = None
+    """A recipe's own learning-rate schedule, in place of the warm-up and the decay."""
 
     def resolved(self) -> "OptimConfig":
         """A checked copy. Raises ConfigError."""
         cfg = checked(OptimConfig, self, "optim_cfg")
+        require_plug_ins(cfg, "optim_cfg")
+        if cfg.schedule:
+            cfg._refuse_unread("schedule", _SCHEDULE_KEYS)
         for key, default in vars(OptimConfig()).items():
             if key.startswith("muon_") and cfg.name != "muon" and getattr(cfg, key) != default:
                 raise ConfigError(f"optim_cfg.{key} needs optim_cfg.name=muon, not {cfg.name}")
         if cfg.min_lr is not None and cfg.min_lr > cfg.lr:
             raise ConfigError(f"optim_cfg.min_lr={cfg.min_lr} is above lr={cfg.lr}; lower it or unset it")
-        if cfg.wsd_decay_iters is not None and cfg.decay_style != "wsd":
+        if cfg.wsd_decay_iters is not None and cfg.decay_style != "wsd" and not cfg.schedule:
             raise ConfigError(f"optim_cfg.wsd_decay_iters needs decay_style=wsd, not {cfg.decay_style}")
         if cfg.decay_style == "constant" and (cfg.min_lr is not None or cfg.decay_iters is not None):
             raise ConfigError("optim_cfg.decay_style=constant never decays; unset min_lr and decay_iters")
@@ -65,3 +86,18 @@ class OptimConfig:
                 f"({cfg.decay_iters} updates); shorten it"
             )
         return cfg
+
+    def _refuse_unread(self, slot: str, replaced: tuple[str, ...]) -> None:
+        """`replaced` are the keys of the built-in part that the plug-in at `slot` stands in for."""
+        plug_in, defaults = getattr(self, slot), OptimConfig()
+        name = type(plug_in).__name__
+        if not isinstance(plug_in.reads, tuple | list) or any(key not in replaced for key in plug_in.reads):
+            raise ConfigError(
+                f"optim_cfg.{slot}: {name}.reads is {plug_in.reads!r}; make it a tuple of {one_of(replaced)}"
+            )
+        for key in replaced:
+            if key not in plug_in.reads and getattr(self, key) != getattr(defaults, key):
+                raise ConfigError(
+                    f"optim_cfg.{key}={getattr(self, key)} has no effect with optim_cfg.{slot}={plug_in.tag}; leave it "
+                    f"at {getattr(defaults, key)}, or add {key!r} to {name}.reads if its build() uses it"
+                )

@@ -54,9 +54,11 @@ class Experiment:
 
     def scheduled_optim_cfg(self) -> OptimConfig:
         """`optim_cfg` with its decay ending where the run does, unless it says otherwise."""
-        if self.optim_cfg.decay_iters is not None or self.optim_cfg.decay_style == "constant":
-            return self.optim_cfg
-        return replace(self.optim_cfg, decay_iters=max(1, self.trainer_cfg.train_iters))
+        cfg = self.optim_cfg
+        decays = cfg.decay_style != "constant" and (cfg.schedule is None or "decay_iters" in cfg.schedule.reads)
+        if cfg.decay_iters is not None or not decays:
+            return cfg
+        return replace(cfg, decay_iters=max(1, self.trainer_cfg.train_iters))
 
     def _validate_batch(self, world_size: int) -> None:
         parallel = self.model_cfg.parallel

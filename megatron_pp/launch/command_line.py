@@ -22,6 +22,7 @@ from megatron_pp.distributed.slurm import requeue_job
 from megatron_pp.errors import ConfigError, DataError, HubError, MegatronPPError, TrainingError, TrainingStopped
 from megatron_pp.experiment.experiment import Experiment
 from megatron_pp.launch.recipes import add_plugins_argument, load_plug_ins
+from megatron_pp.optim.lr_schedule import schedule_of
 from megatron_pp.retries import may_pass
 from megatron_pp.train.describe import describe_model
 from megatron_pp.train.run_folder import resolved_for_run
@@ -107,6 +108,7 @@ def _resolve(asked: Experiment, overrides: Sequence[str], world_size: int) -> Ex
     """A pretrained model or a saved adapter may replace a recipe's architecture, but not what was typed with it."""
     resolved = resolved_for_run(asked, world_size)
     pins_of(resolved.model_cfg, resolved.optim_cfg)  # so that --dry-run finds a misspelt kernel too
+    schedule_of(resolved.scheduled_optim_cfg())(max(1, resolved.trainer_cfg.train_iters))  # and a faulty schedule
     typed = {key for override in overrides for key in matching_keys(type(asked), override)}
     cfg, theirs = resolved.model_cfg, resolved.model_cfg.architecture()
     if cfg.moe is None and asked.model_cfg.moe and (keys := [key for key in typed if key.startswith("model_cfg.moe.")]):

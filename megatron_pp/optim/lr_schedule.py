@@ -1,12 +1,62 @@
 """The learning rate as a pure function of the update's number."""
 
+import contextlib
+import functools
 import math
+import numbers
+from collections.abc import Callable, Iterator
 
 from megatron_pp.config.optim import OptimConfig
+from megatron_pp.errors import ConfigError, MegatronPPError
 
 
 def learning_rate(cfg: OptimConfig, update: int) -> float:
     """`update` counts from 1."""
+    return schedule_of(cfg)(update)
+
+
+def schedule_of(cfg: OptimConfig) -> Callable[[int], float]:
+    """Builds a plug-in once, and tries it on the first update."""
+    if cfg.schedule is None:
+        return functools.partial(_built_in_rate, cfg)
+    with _naming_the_schedule(cfg, "in build()"):
+        function = cfg.schedule.build(cfg)
+    if not callable(function):
+        raise _fault(cfg, f"built {function!r}; return a function from the update's number to its rate")
+    schedule = functools.partial(_plug_in_rate, cfg, function)
+    schedule(1)
+    return schedule
+
+
+def _plug_in_rate(cfg: OptimConfig, function: Callable[[int], float], update: int) -> float:
+    with _naming_the_schedule(cfg, f"at update {update}"):
+        rate = function(update)
+    if not isinstance(rate, numbers.Real) or not 0 <= float(rate) < math.inf:
+        raise _fault(cfg, f"gives {rate!r} for update {update}; a rate must be a finite float, 0 or more")
+    return float(rate)
+
+
+@contextlib.contextmanager
+def _naming_the_schedule(cfg: OptimConfig, when: str) -> Iterator[None]:
+    try:
+        yield
+    except MegatronPPError:
+        raise
+    except Exception as error:  # a plug-in is the user's code, and may raise anything
+        advice = "fix it"
+        if "NoneType" in str(error) and cfg.decay_iters is None:
+            advice = "if it uses decay_iters, list that in its `reads`, and outside the trainer set it too"
+        raise _fault(cfg, f"failed {when}: {type(error).__name__}: {error}; {advice}") from error
+
+
+def _fault(cfg: OptimConfig, text: str) -> ConfigError:
+    assert cfg.schedule is not None
+    error = ConfigError(f"optim_cfg.schedule={cfg.schedule.tag} {text}")
+    error.on_every_rank = True
+    return error
+
+
+def _built_in_rate(cfg: OptimConfig, update: int) -> float:
     if update <= cfg.warmup_iters:
         return cfg.lr * update / cfg.warmup_iters
     if cfg.decay_iters is None:

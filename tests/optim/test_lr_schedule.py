@@ -1,10 +1,14 @@
+import math
 import warnings
+from dataclasses import dataclass
 
 import pytest
 import torch
 
-from megatron_pp import OptimConfig
+from megatron_pp import OptimConfig, PackedModel
+from megatron_pp.config.optim import SchedulePlugIn
 from megatron_pp.optim.lr_schedule import learning_rate
+from tests.helpers import PP2, error_of, run, tiny_experiment, tiny_model
 
 
 @pytest.mark.parametrize(
@@ -32,3 +36,43 @@ def test_schedules_match_megatron_core(ours, style):
 def test_unset_values_follow_the_peak_rate_and_the_length():
     cfg = OptimConfig(lr=1.0, decay_style="wsd", decay_iters=100)
     assert [learning_rate(cfg, update) for update in (1, 80, 90, 100)] == pytest.approx([1, 1, 0.55, 0.1])
+
+
+@dataclass
+class Falling(SchedulePlugIn, tag="falling"):
+    power: float = 1.0
+    reads = ("lr", "decay_iters")
+
+    def build(self, cfg):
+        return lambda update: cfg.lr * (1 - (update - 1) / cfg.decay_iters) ** self.power
+
+
+def test_a_plug_in_sets_every_rate_across_a_resume_in_another_layout(tmp_path, dataset, ranks):
+    settings = "optim_cfg.schedule=falling", "power=2", "warmup_iters=0", "lr=0.016", "train_iters=4"
+    run(tiny_experiment(dataset, tmp_path, *settings, "exit_at_iter=2"))
+    rates = [line["lr"] for line in run(tiny_experiment(dataset, tmp_path, *settings, PP2), ranks, 2)]
+    assert rates == pytest.approx([0.016, 0.009, 0.004, 0.001])
+
+
+@pytest.mark.parametrize("setting", [{"warmup_iters": 5}, {"min_lr": 0.0}, {"decay_style": "wsd"}])
+def test_a_key_that_the_plug_in_does_not_read_is_refused(setting):
+    ((key, value),) = setting.items()
+    message = error_of(OptimConfig(schedule=Falling(), **setting).resolved)
+    assert f"optim_cfg.{key}={value} has no effect with optim_cfg.schedule=falling" in message
+
+
+@pytest.mark.parametrize(
+    ("build", "keys", "message"),
+    [
+        (lambda cfg: 0.1, (), "built 0.1; return a function"),
+        (lambda cfg: lambda update: -1, (), "gives -1 for update 1"),
+        (lambda cfg: lambda update: math.nan, (), "gives nan for update 1"),
+        (lambda cfg: lambda update: None, (), "gives None for update 1"),
+        (lambda cfg: lambda update: 1 / (update - 1), (), "failed at update 1: ZeroDivisionError"),
+        (lambda cfg: lambda update: 1 / cfg.decay_iters, (), "list that in its `reads`"),
+        (lambda cfg: lambda update: 0.1, "lr", "Faulty.reads is 'lr'; make it a tuple"),
+    ],
+)
+def test_a_faulty_schedule_is_explained(build, keys, message):
+    faulty = type("Faulty", (SchedulePlugIn,), {"build": staticmethod(build), "reads": keys}, tag="faulty")
+    assert message in error_of(lambda: PackedModel(tiny_model(num_layers=1), OptimConfig(schedule=faulty())).lr)
