@@ -1,6 +1,7 @@
 """Runs the commands of the README, the docs and the recipes' docstrings, for one short step without compiling.
 
 A command that needs GPUs, the hub, a cluster or the reader's own files has only its arguments and overrides checked.
+The tutorial has its own test, in test_tutorial.py.
 """
 
 import contextlib
@@ -24,7 +25,7 @@ MOST_RANKS = 4
 
 
 def documented_commands():
-    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md")), *sorted(ROOT.glob("recipes/*.py"))]:
+    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*/*.md")), *sorted(ROOT.glob("recipes/*.py"))]:
         text = re.sub(r"\\\n", "", page.read_text())
         commands = re.findall(rf"^(?:\| `)?({PROGRAM}[^`\n]*)", text, re.MULTILINE)
         if commands:
