@@ -1,5 +1,8 @@
-"""Empty files through which the ranks and the script of `megatron-pp slurm` talk, as torchrun passes on neither
-a warning nor an exit status."""
+"""Marker files through which the ranks talk with the batch script that `megatron-pp slurm` writes.
+
+Signals and exit statuses will not do: torchrun kills the ranks soon after it passes a signal on, and hides their
+statuses from the script.
+"""
 
 import contextlib
 import os

@@ -28,7 +28,7 @@ class FirstValue(NamedTuple):
 
 
 class Mesh:
-    """One process needs no process group; its collectives do nothing."""
+    """This rank's process groups, and small collectives over them. In a job of one process they all do nothing."""
 
     def __init__(self, parallel: ParallelConfig, place: Place | None = None, timeout: timedelta | None = None) -> None:
         self.rank, self.world_size, *_ = place or current_place()
@@ -43,7 +43,7 @@ class Mesh:
             use_expandable_segments(self.device)
         # The more often ranks talk, the closer they sit: tensor ranks are neighbours, and stages farthest apart.
         tp, run, stage = self.tp, self.tp * self.cp, self.world_size // self.pp
-        # Two sets of groups, so that neither kind of traffic queues behind the other.
+        # Collectives inside a layer and those once a step get separate groups, so neither queues behind the other.
         per_layer, per_step = functools.cache(self._every), functools.cache(self._every)
         self.tensor, self.context, self.sequence = per_layer(tp, 1), per_layer(self.cp, tp), per_layer(run, 1)
         self.experts = per_layer(self.ep, 1)
@@ -53,7 +53,7 @@ class Mesh:
             "tensor": per_step(stage // tp, tp),
             "expert": per_step(stage // self.ep, self.ep),
         }
-        """The ranks that hold the same weights, by how those are split."""
+        """For each way to split a weight, the ranks that hold the same part of it as this one."""
         pipeline = self._every(self.pp, stage, sparing_options(self.device, timeout))
         self.pp_group, self.pp_rank, self.dp_rank = pipeline.group, pipeline.rank, self.data.rank
         if self.world_size > 1:
@@ -101,37 +101,40 @@ class Mesh:
         return mesh
 
     def sum(self, tensor: Tensor) -> Tensor:
-        """Over all ranks, in place."""
+        """Sums `tensor` over all ranks, in place."""
         if self.world_size > 1:
             dist.all_reduce(tensor)
         return tensor
 
     def max(self, tensor: Tensor) -> Tensor:
-        """Over all ranks, in place."""
+        """Takes the elementwise maximum of `tensor` over all ranks, in place."""
         if self.world_size > 1:
             dist.all_reduce(tensor, op=dist.ReduceOp.MAX)
         return tensor
 
     def highest(self, *numbers: float) -> list[float]:
-        """Of each number, over all ranks."""
+        """Returns the maximum of each number over all ranks."""
         if self.world_size == 1:
             return list(numbers)
         return self.max(torch.tensor(numbers, dtype=torch.float64, device=self._control_device)).tolist()
 
     def sum_over_dp(self, tensor: Tensor) -> Tensor:
-        """In place."""
+        """Sums `tensor` over the data-parallel ranks, in place."""
         if self.dp > 1:
             dist.all_reduce(tensor, group=self.data.group)
         return tensor
 
     def sum_over_earlier_dp(self, count: int) -> Tensor:
-        """Of the data ranks before this one, on the device."""
+        """Returns the sum of `count` over the data-parallel ranks before this one, as a scalar on the device."""
         counts = torch.zeros(self.dp, dtype=torch.int64, device=self.device)
         counts[self.dp_rank + 1 :].fill_(count)
         return self.sum_over_dp(counts)[self.dp_rank]
 
     def most_in_step_with_experts(self, count: int) -> int:
-        """Over the whole stage, since tensor and context ranks tie one group of expert ranks to another."""
+        """Returns the highest `count` among the ranks that expert parallelism forces to run as many passes.
+
+        That is the whole stage, since tensor and context ranks tie one group of expert ranks to another.
+        """
         if self.ep == 1:
             return count
         most = torch.tensor(count, device=self.device)
@@ -160,7 +163,7 @@ class Mesh:
         return values[0]
 
     def first_of(self, value: Any) -> FirstValue | None:
-        """From the lowest rank whose value is not None. If there is none, it costs one small collective."""
+        """Returns the value of the lowest rank that passed one, or None, for one small collective, if none did."""
         has_one = value is not None
         countdown, some_lack = self.highest((self.world_size - self.rank) * has_one, not has_one)
         if not countdown:
@@ -178,14 +181,18 @@ class Mesh:
         self.raise_together(None)
 
     def raise_together(self, own: Exception | None, as_it_is: bool = False) -> None:
-        """Our own errors reach every rank. Any other is raised as it is where it arose, and described elsewhere."""
+        """Raises on every rank if any rank passes an error as `own`. All ranks must call it.
+
+        Every rank raises the lowest failing rank's error, in its `portable` form. But a rank raises `own` unchanged
+        if that is not one of this package's errors, or if `as_it_is` is set.
+        """
         told = None if own is None else portable(own)
         if first := self.first_of(told):
             raise own if own is not None and (as_it_is or told is not own) else shared_failure(first)
 
 
 def portable(error: Exception) -> MegatronPPError:
-    """What other ranks are told of an error. A caller's exception might not survive pickling."""
+    """Returns an error that can be sent to other ranks. A foreign one might not pickle, so it becomes text."""
     if isinstance(error, MegatronPPError) and type(error).__module__ == MegatronPPError.__module__:
         error.is_passing = may_pass(error)
         return error
@@ -195,7 +202,7 @@ def portable(error: Exception) -> MegatronPPError:
 
 
 def shared_failure(first: FirstValue) -> MegatronPPError:
-    """One rank's error, as every rank raises it."""
+    """Returns the error for every rank to raise. It names the rank that failed, unless all did."""
     error = first.value if first.from_all else type(first.value)(f"on rank {first.rank}: {first.value}")
     error.on_every_rank, error.is_passing = True, first.value.is_passing
     return error

@@ -1,4 +1,4 @@
-"""The limit on open files, which the host of a large job's store runs into."""
+"""Raises the limit on open files: rank 0 hosts the job's store, and holds sockets to every other rank."""
 
 import contextlib
 import resource
@@ -11,7 +11,10 @@ _FOR_THE_REST = 1024
 
 
 def make_room_for(ranks: int, must_fit: bool, launcher: int | None = None) -> None:
-    """Raises the soft limit as far as is useful and allowed, and that of a launcher that the ranks connect to."""
+    """Raises this process's soft limit to suit a job of `ranks`, and that of the process with the id `launcher`.
+
+    With `must_fit`, a hard limit that is too low for the job is an error.
+    """
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     least = _LEAST_FOR_EACH_RANK * ranks + _FOR_THE_REST // 8
     if must_fit and hard != resource.RLIM_INFINITY and hard < least:
@@ -21,7 +24,7 @@ def make_room_for(ranks: int, must_fit: bool, launcher: int | None = None) -> No
         )
     resource.setrlimit(resource.RLIMIT_NOFILE, _raised(soft, hard, ranks))
     if launcher is not None and hasattr(resource, "prlimit"):
-        with contextlib.suppress(OSError):  # it may be another user's
+        with contextlib.suppress(OSError):  # the launcher may belong to another user
             limits = resource.prlimit(launcher, resource.RLIMIT_NOFILE)
             resource.prlimit(launcher, resource.RLIMIT_NOFILE, _raised(*limits, ranks))
 

@@ -82,12 +82,12 @@ def join_job(timeout: timedelta | None = None) -> torch.device:
 
 
 def abandon_job() -> None:
-    """For a rank that ends in an error. Leaving in good order could wait for ranks that are waiting for it."""
+    """Skips the process group's shutdown at exit. After an error, it could wait for ranks that wait for this one."""
     atexit.unregister(_leave_job)
 
 
 def _leave_job() -> None:
-    """Ends the process group that `join_job` started, unless the program has, or is ending in an exception."""
+    """Destroys the process group that `join_job` started, unless it is gone or an uncaught exception ends Python."""
     if dist.is_initialized() and not hasattr(sys, "last_value"):
         dist.destroy_process_group()
         # Gloo's threads let go of a collective's tensors after it returns, and abort if Python has shut down by then.
@@ -95,12 +95,12 @@ def _leave_job() -> None:
 
 
 def _card_index(place: Place) -> int:
-    """Among the visible cards. srun may show a task all of its node's, or only those that are bound to it."""
+    """Returns this rank's index among the visible GPUs. srun may show a task all of its node's, or only its own."""
     return place.local_rank % max(1, visible_cards()) if slurm.started_by_srun() else place.local_rank
 
 
 def _require_own_card(store: dist.Store, place: Place, identity: str) -> None:
-    """NCCL would refuse two ranks on one card too, but with a traceback and no advice."""
+    """Raises on every rank if two share a GPU. NCCL would refuse that too, but with a traceback and no advice."""
     store = dist.PrefixStore("megatron_pp/cards", store)
     if (owner := int(store.compare_set(identity, "", str(place.rank)))) != place.rank:
         store.set("clash", f"ranks {min(owner, place.rank)} and {max(owner, place.rank)}")
@@ -108,7 +108,7 @@ def _require_own_card(store: dist.Store, place: Place, identity: str) -> None:
         store.set("outcome", store.get("clash").decode() if store.check(["clash"]) else "")
     if clash := store.get("outcome").decode():
         store.add("told", 1)
-        deadline = time.monotonic() + _TELLING_SECONDS  # the store ends with rank 0
+        deadline = time.monotonic() + _TELLING_SECONDS  # rank 0 hosts the store, so it waits until all have read
         while place.rank == 0 and store.add("told", 0) < place.world_size and time.monotonic() < deadline:
             time.sleep(0.02)
         error = ConfigError(
@@ -135,7 +135,7 @@ def _store(place: Place) -> dist.Store:
 
 
 def tune_process(device: torch.device, threads: int | None) -> None:
-    """Process-wide settings, which only a program that owns its process may change."""
+    """Sets the thread count and the host allocator. Both are process-wide, so a library call must not do this."""
     if threads is not None:
         torch.set_num_threads(threads)
     reuse_host_memory(device)

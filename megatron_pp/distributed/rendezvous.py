@@ -21,13 +21,14 @@ def store_at(host: str, port: int, rank: int, world_size: int) -> dist.Store:
 
 
 def store_beside_torchruns(host: str, port: int, rank: int, world_size: int) -> dist.Store:
-    """A store of the workers' own, whose port they learn through torchrun's.
+    """Starts a second store on rank 0, whose port the other ranks learn through torchrun's store at `host:port`.
 
-    torchrun's dies with torchrun, though a save needs one, and keeps the addresses of the workers before a restart.
+    torchrun's own store will not do. It dies with torchrun, when the ranks still need a store to save a checkpoint,
+    and after a restart it still holds the addresses of the old workers.
     """
     theirs = dist.PrefixStore("megatron_pp", dist.TCPStore(host, port, timeout=_PATIENCE))
     if rank:
-        # A ticket is never given out twice, so its answer cannot be from before a restart.
+        # Each rank asks under a new ticket number, so it cannot read a port that was published before a restart.
         ours = dist.TCPStore(host, int(theirs.get(f"port/{theirs.add('tickets', 1)}")), timeout=_PATIENCE)
         ours.add("arrived", 1)
         return ours

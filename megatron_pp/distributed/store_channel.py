@@ -31,7 +31,7 @@ class StoreChannel:
             self._store = dist.PrefixStore(f"megatron_pp/{mesh.from_first(secrets.token_hex(8))}", store)
 
     def ask_first(self, report: Report, answer: Callable[[list[Report]], Answer]) -> Answer:
-        """Rank 0 calls `answer` with all ranks' reports, and every rank returns its result. It must not raise."""
+        """Rank 0 calls `answer` with all ranks' reports, and all return its result. `answer` must not raise."""
         if self._size == 1:
             return answer([report])
         self._round += 1
@@ -45,7 +45,7 @@ class StoreChannel:
         report_keys = [self._key(rank) for rank in range(1, self._size)]
         result = answer([report, *map(_unpacked, store.multi_get(report_keys))])
         store.set(answer_key, _packed(result))
-        store.wait([end_key])  # the store may end with this process
+        store.wait([end_key])  # this process hosts the store, so it stays until all have the answer
         for key in (*report_keys, answer_key, count_key, end_key):
             store.delete_key(key)
         return result

@@ -19,7 +19,7 @@ def adamw_step(
     weight_decay: float,
     divisor: float | None,
 ) -> None:
-    """PyTorch's fused kernel. Update number `update`, from 1, with the gradients divided by `divisor`."""
+    """One step in PyTorch's fused kernel. `update` counts steps from 1; gradients are divided by `divisor`."""
     if not masters:
         return
     adamw(
@@ -54,7 +54,7 @@ def plain_adamw_step(
     weight_decay: float,
     divisor: float | None,
 ) -> None:
-    """The same in several passes."""
+    """Does what `adamw_step` does with ordinary tensor operations, as a fallback."""
     for master, grad, mean, square in zip(masters, grads, exp_avgs, exp_avg_sqs, strict=True):
         grad = grad / (divisor or 1)
         mean.lerp_(grad, 1 - betas[0])

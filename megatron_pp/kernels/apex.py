@@ -65,7 +65,7 @@ def adamw_step(
     weight_decay: float,
     divisor: float | None,
 ) -> None:
-    """Update number `update`, from 1, over contiguous fp32 tensors. `grads` are first divided in place."""
+    """One step over contiguous fp32 tensors. `update` counts steps from 1; `divisor` divides `grads` in place."""
     import amp_C
     from apex.multi_tensor_apply import multi_tensor_applier
 

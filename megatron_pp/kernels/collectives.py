@@ -18,7 +18,7 @@ _SENDING_MULTIPROCESSORS = 2  # what NCCL itself gives a peer on another node
 
 
 class Peers:
-    """Some ranks, and this one's place among them. One alone has no group."""
+    """A process group, its size, and this process's rank in it. A size of 1 needs no group."""
 
     def __init__(self, size: int = 1, rank: int = 0, group: Any = None) -> None:
         self.size, self.rank, self.group = size, rank, group
@@ -28,12 +28,12 @@ class Peers:
 
 
 def sparing_options(device: torch.device, timeout: timedelta | None) -> Any:
-    """For a group whose sends may wait beside compute: NCCL may then hold only so many multiprocessors."""
+    """Returns process-group options that cap NCCL's multiprocessors, so a waiting send does not starve compute."""
     return torch_internals.nccl_options(_SENDING_MULTIPROCESSORS, timeout) if device.type == "cuda" else None
 
 
 def _has_reduce_scatter(tensor: Tensor) -> bool:
-    """gloo's is an all-reduce of a copy."""
+    """Whether the back end has a true reduce-scatter. gloo emulates one with an all-reduce of a copy."""
     return not tensor.is_cpu
 
 

@@ -41,7 +41,7 @@ def visible_cards() -> int:
 
 
 def card_identity(device: torch.device) -> str | None:
-    """The same in every process that has this GPU, whatever its number there. None for a CPU."""
+    """Returns the GPU's UUID, which unlike its index is the same in every process. None for a CPU."""
     return str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else None
 
 
@@ -61,7 +61,7 @@ def device_name(device: torch.device) -> str:
 
 
 def capability(device: torch.device) -> tuple[int, int]:
-    """Of a GPU. The meta device, on which large jobs are set up and rehearsed, stands for an H100."""
+    """Returns a GPU's compute capability. The meta device, on which large jobs are rehearsed, counts as an H100."""
     return (9, 0) if device.type == "meta" else torch.cuda.get_device_capability(device)
 
 
@@ -83,7 +83,7 @@ def synchronize(device: torch.device) -> None:
 
 
 def now_on(device: torch.device) -> Any:
-    """The moment at which the device gets here. On a GPU that is an event, as the host runs ahead."""
+    """Returns a timestamp for `seconds_between`. On a GPU it is a CUDA event, as the host runs ahead of the card."""
     if device.type != "cuda":
         return time.perf_counter()
     event = torch.cuda.Event(enable_timing=True)
@@ -110,7 +110,7 @@ class Stopwatch(Generic[Label]):
         self._laps.append((label, start, now_on(self._device)))
 
     def laps(self) -> list[tuple[Label, float, float]]:
-        """Starts and ends, in seconds since the stopwatch was made."""
+        """Returns each timed section's label, start and end, in seconds since the stopwatch was made."""
         zero = self._zero
         return [(label, seconds_between(zero, start), seconds_between(zero, end)) for label, start, end in self._laps]
 
@@ -152,7 +152,8 @@ def reuse_host_memory(device: torch.device) -> None:
 def calm_socket_threads() -> None:
     """Stops gloo's socket threads from preempting a rank as they wake.
 
-    Where ranks fill the cores, one would else interrupt the thread that holds its lock, and spin for a time slice.
+    When every core is busy, a waking socket thread would interrupt the thread that holds the lock it needs, and then
+    spin on that lock for a whole time slice.
     """
     for name in Path("/proc/self/task").glob("*/comm"):
         with contextlib.suppress(OSError):
@@ -161,7 +162,7 @@ def calm_socket_threads() -> None:
 
 
 def require_compiler(device: torch.device) -> str:
-    """Returns its path. Fails early, and plainly, where Inductor would fail in the middle of the first step."""
+    """Returns the path of the compiler that Inductor needs. If it is missing, says so before the first step."""
     if device.type == "cuda":
         language, variable, usual = "C", "CC", ["gcc", "clang"]
     else:

@@ -7,7 +7,7 @@ _LOW_32 = 0xFFFFFFFF
 
 
 def mix(seeds: Tensor, salt: Tensor | int) -> Tensor:
-    """New 32-bit seeds, held in int64 so that no product overflows."""
+    """Hashes `seeds` with `salt` into new 32-bit seeds, held in int64 so that no product overflows."""
     bits = (seeds ^ (salt * 0x2545F491)) & _LOW_32
     for multiplier in (0x7FEB352D, 0x45D9F3B):
         bits = ((bits ^ (bits >> 16)) * multiplier) & _LOW_32
@@ -19,12 +19,15 @@ def salted(seeds: Tensor | None, salt: int) -> Tensor | None:
 
 
 def token_seeds(row_seeds: Tensor, length: int, part: int) -> Tensor:
-    """[batch] -> [batch, length], for the `part`th run of that length in the sequence."""
+    """Derives a seed for each token, [batch] -> [batch, length], for the positions from `part * length` on."""
     return mix(row_seeds[:, None], torch.arange(part * length, (part + 1) * length, device=row_seeds.device))
 
 
 def dropout(x: Tensor, probability: float, seeds: Tensor | None, seq_part: int = 0, width_part: int = 0) -> Tensor:
-    """x is [batch, seq, width] or [rows, width], with a seed for each of its first dimension. None keeps all."""
+    """x is [batch, seq, width] or [rows, width], and `seeds` is [batch] or [rows]. With no seeds, nothing is dropped.
+
+    Where ranks split the sequence or the width, `seq_part` and `width_part` say which slice `x` is.
+    """
     if seeds is None or not probability:
         return x
     if x.ndim == 3:

@@ -44,7 +44,7 @@ def flash3_backward(
 def flash4_forward(q: Tensor, k: Tensor, v: Tensor, starts: Tensor, longest: int, window: int) -> tuple[Tensor, Tensor]:
     from flash_attn.cute.interface import _flash_attn_fwd
 
-    # It compiles a kernel for each range of the longest length, so it is always told the same one.
+    # FlashAttention 4 recompiles as the longest length changes, so it gets the token count, which does not.
     out, lse, *_ = _flash_attn_fwd(q, k, v, causal=True, return_lse=True, **_masking(starts, len(q), window))
     return out, lse
 
@@ -67,7 +67,7 @@ def _cudnn_lengths(starts: Tensor, longest: int, tokens: int) -> tuple[Tensor, i
 
 def cudnn_forward(q: Tensor, k: Tensor, v: Tensor, starts: Tensor, longest: int, window: int) -> tuple[Tensor, Tensor]:
     out, statistics = torch_internals.cudnn_attention_forward(q, k, v, *_cudnn_lengths(starts, longest, len(q)))
-    return out, statistics.reshape(q.shape[1], len(q))  # releases shape it differently, and take back its memory
+    return out, statistics.reshape(q.shape[1], len(q))  # its shape differs between torch releases
 
 
 def cudnn_backward(

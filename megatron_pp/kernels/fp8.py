@@ -37,7 +37,10 @@ def quantize_rows(x: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def convert(weight: Tensor) -> tuple[Tensor, ...]:
-    """Values and scales for the forward, then for the input gradient: the kernels want each summed dimension last."""
+    """Returns the FP8 values and scales of `weight`, for the forward, then of its transpose, for the input gradient.
+
+    It takes two copies because the kernels want the summed dimension last.
+    """
     return *quantize_rows(weight), *quantize_rows(weight.mT)
 
 

@@ -69,7 +69,7 @@ def add_weight_gradient(total: Tensor, grad: Tensor, x: Tensor) -> None:
 
 
 def add_rounded_weight_gradient(total: Tensor, grad: Tensor, x: Tensor) -> None:
-    """The same through a product in the operands' dtype, which costs a rounding and a pass."""
+    """Like `add_weight_gradient`, but the product is rounded to `grad`'s dtype, and added in a second pass."""
     total.add_(grad.T @ x.to(grad.dtype))
 
 

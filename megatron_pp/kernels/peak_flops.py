@@ -1,4 +1,4 @@
-"""The matmul rate that MFU is a share of."""
+"""A device's peak matmul rate: the denominator of model FLOPs utilisation (MFU)."""
 
 import re
 import time
@@ -9,7 +9,7 @@ from megatron_pp.kernels.device import device_name, synchronize
 from megatron_pp.kernels.matmul import compute_dtype
 
 # Dense bf16 TFLOP/s by the makers' data sheets; those from GB200 on as torchtitan 0.4.0 cites them.
-# The first name that the card's own contains wins.
+# The first key found in the card's name is used, so "H100 NVL" comes before "H100".
 _BF16_TFLOPS = {
     "H100 NVL": 835,
     "H100 PCIe": 756,
@@ -34,7 +34,7 @@ def listed_flops(card_name: str) -> float | None:
 
 
 def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
-    """From the table for a listed card in bf16; otherwise the best of a few timed products."""
+    """Returns FLOP/s: from the table for a listed card in bf16, otherwise from the best of a few timed products."""
     if dtype == torch.bfloat16 and (listed := listed_flops(device_name(device))):
         return listed
     size = 768 if device.type == "cpu" else 4096

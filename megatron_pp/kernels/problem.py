@@ -1,4 +1,4 @@
-"""What the kernels of one run are asked to do."""
+"""The shapes, dtypes and device of a run, at which its kernels are chosen, checked and timed."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -7,13 +7,14 @@ import torch
 
 
 class Shapes(NamedTuple):
-    """For one micro-batch on one rank. Every rank of a job has the same."""
+    """The sizes of one micro-batch's operations on one rank. They are the same on every rank of a job."""
 
     dtype: torch.dtype
     stream_dtype: torch.dtype
+    """The dtype of the residual stream."""
     batch: int
     seq_len: int
-    """Of what attention sees, which is whole sequences."""
+    """The length that attention sees: the whole sequence, even where ranks split it elsewhere."""
     heads: int
     query_groups: int
     head_dim: int
@@ -22,9 +23,9 @@ class Shapes(NamedTuple):
     """Rows that a dense linear multiplies."""
     norm_widths: tuple[int, ...]
     linears: tuple[tuple[int, int], ...]
-    """Outputs and inputs of each linear in a block."""
+    """The (output width, input width) of each linear in a block."""
     trained_linears: tuple[tuple[int, int], ...]
-    """Those with a weight gradient: the same, or their adapters."""
+    """The shapes of the matrices that get a gradient: those linears, or under LoRA their adapters."""
     vocab: int
     splits_vocab: bool
     experts: int
@@ -37,4 +38,4 @@ class Problem(NamedTuple):
     shapes: Shapes
     device: torch.device
     compile: Callable[[Callable[..., Any]], Callable[..., Any]] | None
-    """None where the run does not generate code."""
+    """Compiles a function as the run would. None where the run does not generate code."""

@@ -1,4 +1,4 @@
-"""The three products of a linear layer, as one value that a layer is given."""
+"""A linear layer's three matrix products (forward, input gradient, weight gradient), bundled as one kernel."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -17,4 +17,4 @@ class Products:
     add_weight_gradient: Callable[..., None]
     """(total, grad, x): adds `grad.T @ x` to the fp32 total."""
     convert: Callable[[Tensor], tuple[Tensor, ...]] | None = None
-    """Makes `converted`: the weight as the products want it, which lasts until the weight changes."""
+    """(weight) -> `converted`, such as FP8 values and scales. The result is valid until the weight changes."""

@@ -14,7 +14,7 @@ from megatron_pp.kernels.problem import Problem
 from megatron_pp.kernels.table import TABLE
 from megatron_pp.kernels.trials import Results
 
-# Several times what rounding costs. That of fp32 leaves room for TF32, which a user may have turned on.
+# Several times the error that rounding causes. The fp32 tolerance allows for TF32, which a user may have turned on.
 _TOLERANCES = {torch.bfloat16: 0.02, torch.float32: 0.003}
 OUT_OF_MEMORY = "it ran out of memory"
 _BLOCK_ELEMENTS = 2048
@@ -29,13 +29,13 @@ class Outcome(NamedTuple):
 
 
 def try_kernel(operation: str, name: str, problem: Problem) -> Outcome:
-    """Raises only if the kernel leaves the card unusable."""
+    """Checks a kernel against fp32 PyTorch and times it. A failure is returned, unless it leaves the GPU unusable."""
     entry = TABLE[operation]
     tolerance = entry.tolerance or _TOLERANCES[problem.shapes.dtype]
     worst, seconds = 0.0, 0.0
     try:
         kernel = entry.kernels[name].make(problem)
-        if kernel is None:  # it only leaves the operation out
+        if kernel is None:  # this row turns the operation off, so there is nothing to try
             return Outcome(None, 0.0, 0.0)
         with torch.inference_mode(False), torch.no_grad():  # a trial needs autograd, whatever mode its caller is in
             for case in entry.trial(problem):
@@ -58,7 +58,7 @@ def try_kernel(operation: str, name: str, problem: Problem) -> Outcome:
 
 
 def worst_error(found: Tensor, exact: Tensor) -> float:
-    """The largest error of a block of elements, relative to that block plus a typical one.
+    """Returns the largest error of any block of elements, relative to that block's norm plus a typical block's.
 
     A norm over the whole tensor would hide one wrong document or expert, and a single row may be nearly zero.
     """
@@ -76,7 +76,7 @@ def _block_norms(tensor: Tensor) -> Tensor:
 
 
 def _best_seconds(run: Callable[[], Results], device: torch.device) -> float:
-    """By the host's clock, so that a kernel that is slow to launch loses."""
+    """Returns a call's time in the fastest round. It uses the host's clock, so that slow launches count too."""
     rounds: list[float] = []
     while len(rounds) < _ROUNDS and sum(rounds) < _ENOUGH_SECONDS:
         synchronize(device)

@@ -1,4 +1,4 @@
-"""Turns each pair of a head's elements, i and i + head_dim / 2, by its angle."""
+"""Applies rotary position embeddings (RoPE): rotates elements i and i + head_dim / 2 of a head as a pair."""
 
 import torch
 from torch import Tensor

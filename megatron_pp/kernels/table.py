@@ -21,7 +21,7 @@ Need = Callable[[Problem], str | None]
 
 
 class Tier(enum.IntEnum):
-    """The fastest right kernel of the first tier that has one wins."""
+    """Tiers are tried in order. In the first with a kernel that passes its trial, the fastest such kernel wins."""
 
     CONTENDER = enum.auto()
     FALLBACK = enum.auto()
@@ -34,7 +34,7 @@ class Kernel(NamedTuple):
     needs: tuple[Need, ...] = ()
     tier: Tier = Tier.CONTENDER
     cpu_tier: Tier | None = None
-    """Where it differs. A CPU has one contender for each operation, so that its results never depend on a clock."""
+    """Replaces `tier` on a CPU. There each operation has one contender, so that results never depend on timing."""
 
     def why_not(self, problem: Problem) -> str | None:
         return next(filter(None, (need(problem) for need in self.needs)), None)
@@ -46,9 +46,9 @@ class Kernel(NamedTuple):
 class Operation(NamedTuple):
     trial: Callable[[Problem], Iterator[trials.Case]]
     kernels: dict[str, Kernel]
-    """With the likely fastest first."""
+    """The kernels by name, with the likely fastest first."""
     tolerance: float | None = None
-    """Of `race.worst_error`. Unset follows the run's precision."""
+    """The highest `race.worst_error` that a kernel may have. None takes the default for the run's precision."""
 
 
 def _ready(form: Any) -> Callable[[Problem], Any]:
@@ -224,7 +224,7 @@ TABLE: dict[str, Operation] = {
         trials.loss,
         {
             "triton": Kernel(_triton_softmax, _TRITON),
-            # It moves the same bytes as ours, and racing it would add a compilation to every first start.
+            # It moves as many bytes as "triton", and racing it would add a compilation to every first start.
             "compiled": Kernel(_compiled_softmax, (_compiler,), Tier.FALLBACK, cpu_tier=Tier.ON_REQUEST),
             "eager": Kernel(_ready(softmax.EAGER), tier=Tier.FALLBACK, cpu_tier=Tier.CONTENDER),
         },

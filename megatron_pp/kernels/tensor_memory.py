@@ -12,7 +12,7 @@ from megatron_pp.torch_internals import host_allocations
 @dataclass
 class TensorMemory:
     peak: int = 0
-    """Bytes, above what existed before. It is known once the context ends."""
+    """The most bytes in use at once, above those in use at the start. It is set when the context ends."""
 
 
 @contextlib.contextmanager
@@ -30,7 +30,10 @@ def tensor_memory(device: torch.device) -> Iterator[TensorMemory]:
 
 
 def _peak(changes: list[tuple[int, int]]) -> int:
-    """The profiler misses releases on gloo's threads, so a block also ends when its place is given out again."""
+    """Returns the peak of live bytes, from (address, size) events in which a negative size is a release.
+
+    The profiler misses releases on gloo's threads, so a block also counts as freed when its address is reused.
+    """
     live: dict[int, int] = {}
     peak = 0
     for address, size in changes:

@@ -1,4 +1,4 @@
-"""A trial of each operation: inputs at the run's shapes, and what plain fp32 PyTorch makes of them.
+"""A trial of each operation: random inputs at the run's shapes, and reference results from plain fp32 PyTorch.
 
 A trial yields a `Case` for each shape. The cases are made one at a time, since together they might not fit.
 """
@@ -24,18 +24,21 @@ Results = dict[str, Tensor]
 MOST_TOKENS = 32_768
 """Longer micro-batches are tried at this length, so that the references take seconds."""
 
-_MOST_SCORES = 1 << 27  # that the reference of attention holds at a time
+_MOST_SCORES = 1 << 27  # attention scores that the reference holds at a time
 _UPDATED_ELEMENTS = 1 << 22
 
 
 class Case(NamedTuple):
     prepare: Callable[[Any], Callable[[], Results]]
-    """Sets a kernel up on fresh copies of what it overwrites. The first call is checked, and later ones are timed."""
+    """Returns a function that runs the given kernel, on fresh copies of the tensors that the kernel overwrites.
+
+    The function's first call is checked against `exact`, and later ones are timed.
+    """
     exact: Callable[[], Results]
 
 
 class _Dice:
-    """The same values for every kernel and rank, without a draw from PyTorch's global generator."""
+    """Draws random tensors that are the same for every kernel and rank, and leaves the global generator alone."""
 
     def __init__(self, problem: Problem) -> None:
         self._device, self._dtype = problem.device, problem.shapes.dtype
@@ -73,7 +76,7 @@ def attention(problem: Problem) -> Iterator[Case]:
 
 
 def _exact_attention(inputs: Results, grad: Tensor, spans: Sequence[tuple[int, int]], window: int | None) -> Results:
-    """A few queries at a time, so that memory does not grow as the square of the length."""
+    """Attention and its gradients in fp32, a few queries at a time so that memory is not quadratic in the length."""
     q, k, v = inputs.values()
     whole = {"output": q} | {f"gradient of {name}": tensor for name, tensor in inputs.items()}
     totals = {name: torch.zeros_like(tensor, dtype=torch.float32) for name, tensor in whole.items()}
@@ -90,7 +93,7 @@ def _exact_attention(inputs: Results, grad: Tensor, spans: Sequence[tuple[int, i
 
 
 def _attend_to_last(window: int | None, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    """The queries are those of the last keys."""
+    """Causal attention in which the queries stand at the last positions of the keys."""
     scores = torch.einsum("bqgrd,bkgd->bgrqk", q.unflatten(2, (k.shape[2], -1)), k) / q.shape[-1] ** 0.5
     places = torch.arange(k.shape[1], device=k.device)
     distance = places[-q.shape[1] :, None] - places
@@ -103,7 +106,7 @@ def _converted(products: Products, weight: Tensor) -> tuple[Tensor, ...]:
 
 
 def _operands(problem: Problem, rows: int, weight_shape: Sequence[int]) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """An input, a weight, the output's gradient, and a total as large as what is added to it."""
+    """Returns an input, a weight, an output gradient, and an fp32 total of the weight gradient's magnitude."""
     dice, (*groups, outputs, inputs) = _Dice(problem), weight_shape
     total = dice(*weight_shape, dtype=torch.float32).mul_((rows / (groups or [1])[0]) ** 0.5)
     return dice(rows, inputs), dice(*weight_shape), dice(rows, outputs), total
@@ -163,7 +166,7 @@ def weight_gradient(problem: Problem) -> Iterator[Case]:
 
 
 def _uneven_groups(problem: Problem) -> tuple[list[int], Tensor]:
-    """Each expert's rows, and where they end. With three experts or more, one has a single row and one has none."""
+    """Returns each expert's row count, and their running sum. Of three or more, one gets one row and one none."""
     experts, rows = problem.shapes.experts, min(problem.shapes.expert_rows, 8 * MOST_TOKENS)
     shares = [2 + expert % 3 for expert in range(experts)]
     ends = [rows * upto // sum(shares) for upto in itertools.accumulate(shares)]
@@ -221,7 +224,7 @@ def grouped_weight_gradient(problem: Problem) -> Iterator[Case]:
 
 
 def _norm_case(problem: Problem, width: int, dtype: torch.dtype) -> Case:
-    dice, tokens, eps = _Dice(problem), min(problem.shapes.tokens, MOST_TOKENS), 0.5  # so large that it counts
+    dice, tokens, eps = _Dice(problem), min(problem.shapes.tokens, MOST_TOKENS), 0.5  # a wrong eps must show
     inputs, grad = {"the input": dice(tokens, width, dtype=dtype), "the weight": dice(width)}, dice(tokens, width)
 
     def plain(x: Tensor, weight: Tensor) -> Tensor:
@@ -262,7 +265,7 @@ def loss(problem: Problem) -> Iterator[Case]:
 
 
 def update(problem: Problem) -> Iterator[Case]:
-    # Settings so large that leaving any one of them out shows.
+    # The settings are large, so that a kernel that ignores any one of them fails.
     lr, betas, eps, decay, divisor, number = 0.5, (0.8, 0.9), 0.1, 0.3, 2.0, 3
     master, grad, first, second = _Dice(problem)(4, _UPDATED_ELEMENTS // 128, 128, dtype=torch.float32)
     second = second.square()

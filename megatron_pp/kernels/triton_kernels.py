@@ -39,7 +39,7 @@ def _add_group_products(
             values = tl.load(rows + index.to(tl.int64) * rows_stride + inputs, (index < end) & has_input, 0.0)
             product = tl.dot(tl.trans(grads), values, product, input_precision="ieee")
         tile = total + group.to(tl.int64) * (OUTPUTS * INPUTS) + (outputs[:, None] * INPUTS + inputs)
-        # Nobody else adds here. The atomic form only spares loading the tile, and the registers that it would take.
+        # No other program writes this tile. The add is atomic only to avoid loading the tile into registers.
         tl.atomic_add(tile, product, has_output[:, None] & has_input, sem="relaxed")
 
 
@@ -119,7 +119,7 @@ def _softmax_statistics(
 def _load_part(
     row: tl.tensor, start: tl.tensor, other: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr
 ) -> tl.tensor:
-    """In fp32. A mask that ends inside a vector would make every load scalar, so only the last part has one."""
+    """Loads BLOCK elements of a row as fp32. Only the last block is masked, as a mask can make every load scalar."""
     columns = start + tl.arange(0, BLOCK)
     if start + BLOCK <= WIDTH:  # noqa: SIM108  (Triton branches only on a statement)
         part = tl.load(row + columns)
