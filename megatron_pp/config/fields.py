@@ -8,6 +8,7 @@ import itertools
 import sys
 import types
 import typing
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,9 +16,13 @@ from megatron_pp.config.plugins import PlugIn
 from megatron_pp.errors import ConfigError
 
 
-@functools.cache
-def field_types(section: type) -> dict[str, Any]:
+def field_types(section: type) -> Mapping[str, Any]:
     """A plug-in's tag belongs to its class, so it is not among them."""
+    return _field_types(section)
+
+
+@functools.cache
+def _field_types(section: type) -> dict[str, Any]:
     hints = {}
     for field in dataclasses.fields(section):
         if field.name == "tag" and issubclass(section, PlugIn):
@@ -52,15 +57,15 @@ def globals_of(cls: type) -> dict[str, Any]:
     return getattr(sys.modules.get(cls.__module__), "__dict__", {})
 
 
-@functools.cache
 def field_docs(section: type) -> dict[str, str]:
     """The string that follows each field in the source, inherited fields included."""
     docs: dict[str, str] = {}
     for base in reversed(section.__mro__):
-        docs |= _own_field_docs(base) if dataclasses.is_dataclass(base) else {}
+        docs |= _own_field_docs(base) if "__dataclass_fields__" in vars(base) else {}
     return docs
 
 
+@functools.cache
 def _own_field_docs(cls: type) -> dict[str, str]:
     try:
         tree = ast.parse(Path(globals_of(cls)["__file__"]).read_bytes())

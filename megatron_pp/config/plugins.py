@@ -82,7 +82,8 @@ def plug_in_of(kind: type[PlugIn], values: Mapping[str, Any], key: str) -> type[
         is_name = isinstance(name, str) and name.isidentifier() and not keyword.iskeyword(name)
         if not is_name or name.startswith("__") or name in ("build", "registered", "_key"):
             raise ConfigError(f"{key} has the key {name!r}, which cannot be a field of a plug-in; remove it")
-    return _missing_class(kind_of(kind), tag, names, key)
+    base: type = kind_of(kind)
+    return _missing_class(base, tag, names, key)
 
 
 @functools.cache  # so that two readings of one file are equal
