@@ -12,6 +12,7 @@ from bench_common import MIB, Remote, hardware, median_and_range
 
 from megatron_pp import MegatronPPModelConfig, OptimConfig, PackedModel, cli
 from megatron_pp.kernels.device import HOST, peak_memory_bytes
+from megatron_pp.outline import Outline
 
 
 class Trainer:
@@ -21,7 +22,8 @@ class Trainer:
         self.model = PackedModel(cfg, OptimConfig())
 
     def parameters(self) -> int:
-        return self.model.model_cfg.num_parameters
+        outline = Outline(self.model.model_cfg)
+        return outline.count(outline.base_shapes)
 
     def step(self) -> float:
         started = time.perf_counter()

@@ -14,12 +14,11 @@ import torch
 from bench_common import MIB, Remote, median_and_range
 
 from megatron_pp import MegatronPPModelConfig, OptimConfig, PackedModel
-from megatron_pp.checkpoint.adapter_files import under_their_names
-from megatron_pp.config.huggingface import config_for
 from megatron_pp.distributed.process import current_place, tune_process
+from megatron_pp.families.registry import config_for
 from megatron_pp.kernels.device import peak_memory_bytes, select_device, synchronize
-from megatron_pp.model.decoder import Decoder
 from megatron_pp.model.initialize import initialize
+from megatron_pp.outline import Outline
 from megatron_pp.parallel.stage_split import Workload
 
 SEED = 1
@@ -103,9 +102,10 @@ class PeerSetting:
 
 def initial_weights(cfg: MegatronPPModelConfig) -> dict[str, torch.Tensor]:
     """Those that we start from, in fp32 and under Hugging Face's names."""
-    ours = dict(Decoder(cfg).named_parameters())
-    initialize(ours.items(), cfg, SEED)
-    return {name: weight.detach().clone() for name, weight in under_their_names(ours, cfg).items()}
+    outline = Outline(cfg)
+    initialize(model := outline.stage(), cfg, SEED)
+    theirs = outline.under_stored_names(dict(model.named_parameters()))
+    return {name: weight.detach().clone() for name, weight in theirs.items()}
 
 
 def transformers_model(cfg: MegatronPPModelConfig, setting: PeerSetting) -> Any:

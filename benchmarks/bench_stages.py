@@ -15,6 +15,8 @@ from megatron_pp import MegatronPPModelConfig, OptimConfig, PackedModel, Paralle
 from megatron_pp.config.dtypes import to_dtype
 from megatron_pp.kernels.device import synchronize
 from megatron_pp.kernels.peak_flops import peak_flops
+from megatron_pp.model.costs import CostSetting
+from megatron_pp.outline import Outline
 from megatron_pp.parallel.flops import FlopCount
 from megatron_pp.parallel.profiler import measuring_timeline
 from megatron_pp.parallel.schedules import Timeline, idle_share
@@ -95,7 +97,8 @@ def main() -> None:
         print_ratio(speeds, "auto", "one process")
 
     if args.part != "scaling":
-        vocab_of_a_layer = cfg.block_weights(only_active=True) // args.layers // args.width
+        of_layers = Outline(cfg).per_layer(CostSetting.of(cfg, seq_len=1), lambda cost: cost.multiplications)
+        vocab_of_a_layer = int(sum(of_layers)) // args.layers // args.width
         cfg.vocab_size = args.vocab or 4 * vocab_of_a_layer
         print(f"vocabulary {cfg.vocab_size:,}, the weights of {cfg.vocab_size / vocab_of_a_layer:.1f} layers")
         layouts = {}

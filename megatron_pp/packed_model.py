@@ -1,38 +1,37 @@
-"""`PackedModel`: this rank's stages, their optimizer and its schedule, packed into one object."""
+"""`PackedModel`: this rank's stages, their optimizer and its schedule, packed into one object.
+
+A step is one or more calls of `forward_backward`, which add up a gradient, and then `optimizer_step`, which uses it.
+"""
 
 import contextlib
 import functools
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
-from megatron_pp.checkpoint.adapter_files import read_adapter, write_adapter
 from megatron_pp.checkpoint.assets import Assets
-from megatron_pp.checkpoint.frozen_base import FrozenBase
 from megatron_pp.checkpoint.history import Checkpoint, find_checkpoint
-from megatron_pp.checkpoint.huggingface_import import read_pretrained
-from megatron_pp.checkpoint.manifest import Manifest, as_json
-from megatron_pp.checkpoint.model_state import ModelState
-from megatron_pp.checkpoint.saver import Saver
+from megatron_pp.checkpoint.model_files import ModelFiles, RandomState
 from megatron_pp.config.compile import fill_from_level
 from megatron_pp.config.dtypes import to_dtype
 from megatron_pp.config.lora import LoRAConfig
 from megatron_pp.config.model import MegatronPPModelConfig
 from megatron_pp.config.optim import OptimConfig
 from megatron_pp.distributed.mesh import Mesh
-from megatron_pp.errors import CheckpointError, ConfigError, DataError, TrainingError
-from megatron_pp.kernels.device import HOST, release_cached_memory
+from megatron_pp.errors import ConfigError, DataError, TrainingError
+from megatron_pp.experiment.model import resolve_model
 from megatron_pp.kernels.problem import Problem
-from megatron_pp.lora.inject import is_adapter
 from megatron_pp.model.compiler import Compiler
-from megatron_pp.model.initialize import initialize
 from megatron_pp.model.micro_batch import MicroBatch
-from megatron_pp.optim.muon import takes_muon
+from megatron_pp.optim.muon import bucket_kind
+from megatron_pp.optim.offloading import Offloading
 from megatron_pp.optim.sharded_optimizer import ShardedOptimizer, StepResult
+from megatron_pp.outline import Outline
 from megatron_pp.parallel.data_parallel import DataParallel
 from megatron_pp.parallel.out_of_memory import explaining_out_of_memory
 from megatron_pp.parallel.passes import CallersLoss, LogitsFn, LossResult, Passes, Training
@@ -69,8 +68,8 @@ class PackedModel:
     """
 
     model_cfg: MegatronPPModelConfig
-    assets: Assets
     _model: RankModel
+    _offloading: Offloading
 
     def __init__(
         self,
@@ -84,85 +83,58 @@ class PackedModel:
         run_folder: Path | None = None,
         base: "PackedModel | None" = None,
     ) -> None:
-        self.model_cfg = cfg = model_cfg.resolved(base.model_cfg if base else model_cfg if run_folder else None)
-        self._vocab_size = cfg.sizes.vocab
-        optim_cfg = optim_cfg and optim_cfg.resolved()
+        self.model_cfg = cfg = resolve_model(model_cfg, base.model_cfg if base else model_cfg if run_folder else None)
+        outline, optim_cfg = Outline(cfg), optim_cfg and optim_cfg.resolved()
         self.mesh = mesh = mesh or Mesh(cfg.parallel)
         if any(getattr(mesh, key) != getattr(cfg.parallel, key) for key in ("pp", "tp", "cp", "ep")):
             raise ConfigError("the mesh was made for another model_cfg.parallel; omit it")
+        if base is not None:
+            base._offloading.require_loaded()
         self.adapters: dict[str, PackedModel] = {}
         """The models that `apply_lora_to_model` made over this one, by name."""
         self.router_stats: RouterStats | None = None
         """Of the batches behind the last `optimizer_step`, for a model with experts."""
-        self._seed, self._training_passes, self._state_is_offloaded = seed, 0, False
-        self._pending = _Pending()
+        self._seed, self._training_passes, self._pending = seed, 0, _Pending()
 
+        # Choose the kernels, and where to cut the layers into stages.
         compile_cfg = fill_from_level(cfg.compile, cfg.default_compile_level)
         with mesh.failing_together():
             self._compiler = Compiler(compile_cfg, mesh.device) if compile_cfg else None
-        generates_code = self._compiler.compile if self._compiler and self._compiler.cfg.backend == "inductor" else None
+        compile = self._compiler.compile if self._compiler else None
+        generates_code = compile if compile_cfg and compile_cfg.backend == "inductor" else None
         problem = Problem(shapes_of(cfg, workload, mesh), mesh.device, generates_code)
         self.kernels, kernels = choose_kernels(cfg, optim_cfg, problem, mesh, run_folder)
-
-        if base is not None:
-            base._require_loaded("model")
-        layout = base._model.layout if base else choose_layout(cfg, workload)
+        layout = base._model.layout if base else choose_layout(cfg, workload, outline)
         self._pipeline = pipeline = Pipeline(layout, mesh)
         self._explaining_memory = functools.partial(
             explaining_out_of_memory, cfg, mesh.rank, layout.stages_of(mesh.pp_rank), lambda: pipeline.current_stage
         )
-        fresh_base = init_weights and base is None
+
+        # Give this rank's stages memory and first values, and then gradients and optimizer state.
+        has_new_base = init_weights and base is None
         self._data_parallel = self._optimizer = None
         with self._explaining_memory():
-            apart = functools.partial(takes_muon, optim_cfg)
-            lender = base._model if base else None
-            self._model = model = RankModel(cfg, layout, mesh, kernels, bool(optim_cfg), lender, apart)
-            draws_base = fresh_base and not cfg.pretrained
-            drawn = [(name, weight) for name, weight in model.parameters.items() if draws_base or is_adapter(name)]
-            initialize(drawn, cfg, seed, model.shards)
+            kind, base_model = functools.partial(bucket_kind, optim_cfg), base._model if base else None
+            self._model = model = RankModel(outline, layout, mesh, kernels, bool(optim_cfg), base_model, kind)
+            not_drawn = set() if has_new_base and not cfg.pretrained else model.names_without_adapters
+            model.initialize(model.parameters.keys() - not_drawn, seed)
             if optim_cfg is not None:
-                self._data_parallel = DataParallel(model.trained_buckets, mesh, cfg.tie_embeddings, pipeline.queue)
-                self._optimizer = ShardedOptimizer(optim_cfg, cfg, self._data_parallel, mesh, kernels["update"])
+                self._data_parallel = gradients = DataParallel(model, mesh, cfg.tie_embeddings, pipeline.queue)
+                self._optimizer = ShardedOptimizer(optim_cfg, cfg, gradients, mesh, kernels["update"], compile)
         self.stages = model.stages
-        self._state, self._saver = ModelState(cfg, model, self._optimizer, mesh), Saver(mesh)
-        self._frozen_base = FrozenBase(self._state, self._saver, mesh)
-        self.assets = base.assets if base else Assets()
-        """For the trainer: what this model's checkpoints carry besides tensors."""
-        if fresh_base and cfg.pretrained:
-            # A saved adapter brings its whole modules along, perhaps for a larger vocabulary.
-            names = model.base_names if cfg.lora and cfg.lora.adapter else model.names_without_adapters
-            self._state.load_weights(names, functools.partial(read_pretrained, cfg))
-            with mesh.failing_together():
-                if mesh.rank == 0:
-                    self.assets = Assets.of_pretrained(cfg.pretrained, with_tokenizer=run_folder is None)
+        self._offloading = Offloading(model, self._data_parallel, self._optimizer, mesh.device)
+
+        # Load the weights that come from files.
+        self._files = ModelFiles(model, self._optimizer, mesh, base.assets if base else Assets())
+        if has_new_base and cfg.pretrained:
+            self._files.load_pretrained(with_tokenizer=run_folder is None)
         if init_weights and cfg.lora and cfg.lora.adapter:
             self.load_adapter(cfg.lora.adapter)
 
-        decoders = list(model.decoders.values())
-        if self._compiler:
-            for decoder in decoders:
-                self._compiler.compile_stage(decoder)
-        self._balance = RouterBalance(decoders, cfg, mesh) if cfg.moe else None
-        self._passes = Passes(model, self._pipeline, cfg, mesh, self._compiler)
-
-    def named_parameters(self) -> Iterator[tuple[str, nn.Parameter]]:
-        """This rank's parameters, under names that do not depend on the layout."""
-        return iter(self._model.parameters.items())
-
-    @property
-    def compiled_graphs(self) -> int:
-        """Graphs that this rank has compiled for this model."""
-        return self._compiler.graphs if self._compiler else 0
-
-    @property
-    def last_pass(self) -> tuple[int, int]:
-        """For the trainer: the real tokens of the last loss, and the pairs of them that attend to each other."""
-        return self._passes.last_size
-
-    @property
-    def lr(self) -> float:
-        """The learning rate that the next `optimizer_step` will use."""
-        return self._trainable("lr")[1].next_lr
+        if compile:
+            model.compile_with(compile)
+        self._balance = RouterBalance(list(model.decoders.values()), cfg, mesh) if cfg.moe else None
+        self._passes = Passes(model, pipeline, cfg, mesh, self._compiler)
 
     def forward_backward(
         self,
@@ -200,6 +172,23 @@ class PackedModel:
         pending.has_own_loss |= own_loss is not None
         return result
 
+    def optimizer_step(self) -> StepResult:
+        """Clips, updates and clears the gradients. A non-finite gradient, or a lack of targets, skips the update."""
+        data_parallel, optimizer = self._trainable("optimizer_step")
+        self._offloading.require_loaded(with_state=True)
+        self._require_whole_gradients()
+        if not data_parallel.has_gradients:
+            raise TrainingError("optimizer_step has no gradients to use; call forward_backward first")
+        self._files.saver.poll()
+        pending, self._pending = self._pending, _Pending()
+        if not (pending.targets or pending.has_own_loss):
+            data_parallel.zero_gradients()  # a router's own losses give a gradient even then
+        with self._explaining_memory():
+            result = optimizer.step(had_targets=pending.targets > 0)
+        if self._balance:
+            self.router_stats = self._balance.finish_step(result.success)
+        return result
+
     def zero_grad(self) -> None:
         """Takes back every `forward_backward` since the last update, so that repeating one gives the same gradient."""
         self._trainable("zero_grad")
@@ -222,6 +211,7 @@ class PackedModel:
 
     def logprobs(self, data_list: Iterable[Any], data_proc_fn: DataProcFn | None = None) -> list[Tensor]:
         """For each micro-batch, on every rank: fp32 [batch, seq], the log-probability of each target, or 0."""
+        self._require_logits("logprobs")
         batches = self._check(data_list, data_proc_fn)
         with self._explaining_memory():
             return self._passes.logprobs(batches)
@@ -229,30 +219,13 @@ class PackedModel:
     def forward(
         self, data_list: Iterable[Any], data_proc_fn: DataProcFn | None = None, output_fn: LogitsFn | None = None
     ) -> list[Any]:
-        """Each micro-batch's logits, or what `output_fn(logits, batch)` makes of them.
+        """Each micro-batch's logits (values, with a value head), or what `output_fn(logits, batch)` makes of them.
 
         Only ranks with the last stage get them; on the others the list is empty.
         """
         batches = self._check(data_list, data_proc_fn)
         with self._explaining_memory():
             return self._passes.outputs(batches, output_fn)
-
-    def optimizer_step(self) -> StepResult:
-        """Clips, updates and clears the gradients. A non-finite gradient, or a lack of targets, skips the update."""
-        data_parallel, optimizer = self._trainable("optimizer_step")
-        self._require_loaded("model", "state")
-        self._require_whole_gradients()
-        if not data_parallel.has_gradients:
-            raise TrainingError("optimizer_step has no gradients to use; call forward_backward first")
-        self._saver.poll()
-        pending, self._pending = self._pending, _Pending()
-        if not (pending.targets or pending.has_own_loss):
-            data_parallel.zero_gradients()  # a router's own losses give a gradient even then
-        with self._explaining_memory():
-            result = optimizer.step(had_targets=pending.targets > 0)
-        if self._balance:
-            self.router_stats = self._balance.finish_step(result.success)
-        return result
 
     def profile(self, path: str | os.PathLike[str]) -> contextlib.AbstractContextManager[None]:
         """Writes a profiler trace of its body for each pipeline rank, and a picture of the timeline, to a folder."""
@@ -272,34 +245,10 @@ class PackedModel:
         save, or a later `optimizer_step`. `on_saved` runs on rank 0 when the checkpoint is whole.
         With LoRA the frozen base goes to a folder beside `path`, unless it is there and whole.
         """
-        with self.mesh.failing_together():
-            extra = as_json(extra or {})
-        folder, manifest = Path(path).expanduser().absolute(), self._manifest(extra)
-        if self.model_cfg.lora:
-            fingerprint = self._state.base_fingerprint()
-            base = folder.with_name(f"base-{fingerprint}-{self.model_cfg.params_dtype}")
-            self._frozen_base.ensure_whole(base, manifest)
-            manifest.base = {"folder": base.name, "fingerprint": fingerprint}
-        self._saver.save(folder, list(self._state.changing_chunks()), manifest, self.assets.files, background, on_saved)
-
-    def restore_base(self, checkpoint: Checkpoint) -> None:
-        """For the trainer: writes a LoRA checkpoint's damaged base again, from this model's frozen weights."""
-        base, recorded = checkpoint.manifest.base_folder(checkpoint.folder), checkpoint.manifest.base
-        assert base is not None and recorded is not None
-        if self._state.base_fingerprint() != recorded["fingerprint"]:
-            error = CheckpointError(
-                f"{base} is damaged, and the weights that the run began with have changed since; restore one of the two"
-            )
-            error.on_every_rank = True
-            raise error
-        self._frozen_base.ensure_whole(base, self._manifest({}))
-
-    def rehearse_save(self, folder: Path, background: bool) -> None:
-        """For the trainer: tries all that a save into `folder` needs."""
-        self._saver.rehearse(folder.absolute(), list(self._state.changing_chunks()), self._manifest({}), background)
+        self._files.save(Path(path).expanduser().absolute(), self._random_state, extra or {}, background, on_saved)
 
     def wait_for_save(self) -> None:
-        self._saver.wait()
+        self._files.saver.wait()
 
     def load_checkpoint(
         self, path: str | os.PathLike[str] | Checkpoint, *, weights_only: bool = False
@@ -308,86 +257,118 @@ class PackedModel:
 
         `weights_only` leaves moments, schedule and random state alone, and lets positions be rescaled.
         """
-        self._require_loaded("model", "state")
+        self._offloading.require_loaded(with_state=True)
         self.wait_for_save()
         checkpoint = path if isinstance(path, Checkpoint) else find_checkpoint(Path(path), self.mesh)
-        self._state.load(checkpoint, weights_only)
+        self._files.load(checkpoint, weights_only)
         if not weights_only:
             self._seed, self._training_passes = checkpoint.manifest.seed, checkpoint.manifest.training_passes
         self._forget_gradients()
-        with self.mesh.failing_together():
-            if self.mesh.rank == 0 and (theirs := Assets.of_checkpoint(checkpoint)) != Assets():
-                self.assets = theirs
         return checkpoint.manifest.extra
 
     def save_adapter(self, path: str | os.PathLike[str]) -> None:
         """Writes the adapter alone, in `lora.save_dtype`, to a new folder that appears only when whole."""
-        dtype = self._lora("save_adapter").save_dtype
-        fingerprint, weights = self._state.base_fingerprint(), self._state.gather_adapter(to_dtype(dtype))
-        with self.mesh.failing_together():
-            if self.mesh.rank == 0:
-                write_adapter(Path(path).expanduser().absolute(), weights, self.model_cfg, fingerprint, dtype)
+        self._files.save_adapter(Path(path).expanduser().absolute())
 
     def load_adapter(self, path: str | os.PathLike[str]) -> None:
         """Replaces the adapter's weights with saved ones, ours or peft's, for the same modules."""
-        self._lora("load_adapter")
-        self._require_loaded("model", "state")
-        read = functools.partial(read_adapter, os.fspath(path), self.model_cfg, self._state.base_fingerprint())
-        self._state.load_weights(self._model.own_names, read)
+        self._offloading.require_loaded(with_state=True)
+        self._files.load_adapter(os.fspath(path))
+
+    def huggingface_weights(self, dtype: str | torch.dtype | None = None) -> Iterator[tuple[str, Tensor]]:
+        """The names and whole tensors that an export would hold, one at a time, on every rank's device.
+
+        Any adapter is merged in. Every rank must take all of them, and train nothing meanwhile.
+        """
+        return self._files.whole_weights.exported(to_dtype(dtype or self.model_cfg.params_dtype))
 
     def offload_model(self) -> None:
         """Moves the weights to host memory, a shared base included, and frees empty gradient buffers."""
-        for bucket in self._model.buckets:
-            bucket.move_weights(HOST)
-            bucket.is_offloaded = True
-        if self._data_parallel:
-            self._data_parallel.offload_gradients(HOST)
-        release_cached_memory(self.mesh.device)
+        self._offloading.offload_model()
 
     def backload_model(self) -> None:
-        if self._data_parallel and any(bucket.is_offloaded for bucket in self._model.trained_buckets):
-            self._data_parallel.place_gradients(self.mesh.device)
-        for bucket in self._model.buckets:
-            bucket.move_weights(self.mesh.device)
-            bucket.is_offloaded = False
+        self._offloading.backload_model()
 
     def offload_state(self) -> None:
         """Moves master weights and optimizer moments to host memory."""
-        if self._optimizer:
-            self._optimizer.move_state(HOST)
-        self._state_is_offloaded = True
-        release_cached_memory(self.mesh.device)
+        self._offloading.offload_state()
 
     def backload_state(self) -> None:
-        if self._optimizer:
-            self._optimizer.move_state(self.mesh.device)
-        self._state_is_offloaded = False
+        self._offloading.backload_state()
 
     @contextlib.contextmanager
     def on_gpu(self) -> Iterator["PackedModel"]:
         """Backloads whatever is offloaded, and offloads the same again afterwards."""
-        offloaded = self._offloaded()
+        had_model_offloaded, had_state_offloaded = (
+            self._offloading.model_is_offloaded,
+            self._offloading.state_is_offloaded,
+        )
         self.backload_model()
         self.backload_state()
         try:
             yield self
         finally:
-            if offloaded["model"]:
+            if had_model_offloaded:
                 self.offload_model()
-            if offloaded["state"]:
+            if had_state_offloaded:
                 self.offload_state()
+
+    def named_parameters(self) -> Iterator[tuple[str, nn.Parameter]]:
+        """This rank's parameters, under names that do not depend on the layout."""
+        return iter(self._model.parameters.items())
+
+    @property
+    def lr(self) -> float:
+        """The learning rate that the next `optimizer_step` will use."""
+        return self._trainable("lr")[1].next_lr
+
+    @property
+    def compiled_graphs(self) -> int:
+        """Graphs that this rank has compiled for this model."""
+        return self._compiler.graphs if self._compiler else 0
+
+    @property
+    def last_pass(self) -> tuple[int, int]:
+        """For the trainer: the real tokens of the last loss, and the pairs of them that attend to each other."""
+        return self._passes.last_size
+
+    @property
+    def assets(self) -> Assets:
+        """For the trainer: what this model's checkpoints carry besides tensors."""
+        return self._files.assets
+
+    @assets.setter
+    def assets(self, assets: Assets) -> None:
+        self._files.assets = assets
+
+    def restore_base(self, checkpoint: Checkpoint) -> None:
+        """For the trainer: writes a LoRA checkpoint's damaged base again, from this model's frozen weights."""
+        self._files.restore_base(checkpoint, self._random_state)
+
+    def rehearse_save(self, folder: Path, background: bool) -> None:
+        """For the trainer: tries all that a save into `folder` needs."""
+        self._files.rehearse_save(folder.absolute(), self._random_state, background)
+
+    @property
+    def _random_state(self) -> RandomState:
+        return RandomState(self._seed, self._training_passes)
 
     def _callers_loss(self, loss_fn: LogitsFn | None, logprob_loss_fn: LogitsFn | None) -> CallersLoss | None:
         if loss_fn is not None and logprob_loss_fn is not None:
             raise ConfigError("loss_fn and logprob_loss_fn are both given, but a pass has one loss; drop one")
         if logprob_loss_fn is not None:
+            self._require_logits("logprob_loss_fn")
             return CallersLoss(logprob_loss_fn, takes_logprobs=True)
+        if loss_fn is None:
+            self._require_logits("cross-entropy")
         return None if loss_fn is None else CallersLoss(loss_fn)
 
-    def _manifest(self, extra: Mapping[str, Any]) -> Manifest:
-        updates = self._optimizer.updates if self._optimizer else 0
-        manifest = Manifest(asdict(self.model_cfg), updates, self._seed, self._training_passes, dict(extra))
-        return replace(manifest, tokenizer=self.assets.tokenizer, stop_ids=self.assets.stop_ids)
+    def _require_logits(self, user: str) -> None:
+        if self.model_cfg.value_head:
+            raise ConfigError(
+                f"{user} needs logits, and model_cfg.value_head=true gives values instead; "
+                "pass a loss_fn over those (trainer_cfg.loss in a recipe), or read them with forward"
+            )
 
     def _forget_gradients(self) -> None:
         self._pending = _Pending()
@@ -403,32 +384,20 @@ class PackedModel:
                 "call zero_grad(), and repeat every call since the last optimizer_step"
             )
 
-    def _offloaded(self) -> dict[str, bool]:
-        return {"model": any(bucket.is_offloaded for bucket in self._model.buckets), "state": self._state_is_offloaded}
-
-    def _lora(self, action: str) -> LoRAConfig:
-        if self.model_cfg.lora is None:
-            raise ConfigError(f"{action} needs an adapter; set model_cfg.lora, or use apply_lora_to_model")
-        return self.model_cfg.lora
-
     def _trainable(self, action: str) -> tuple[DataParallel, ShardedOptimizer]:
         if self._data_parallel is None or self._optimizer is None:
             raise TrainingError(f"{action} needs an optimizer, and this model is frozen; build it with an optim_cfg")
         return self._data_parallel, self._optimizer
 
-    def _require_loaded(self, *parts: str) -> None:
-        for part in parts:
-            if self._offloaded()[part]:
-                raise TrainingError(f"the {part} is offloaded; call backload_{part}() or use `with model.on_gpu():`")
-
     def _check(self, data_list: Iterable[Any], data_proc_fn: DataProcFn | None) -> list[MicroBatch]:
         """All ranks hear of a bad batch before any begins the pass."""
         batches, failure = [], None
         try:
-            self._require_loaded("model")
+            self._offloading.require_loaded()
             if isinstance(data_list, dict | Tensor):
                 raise DataError("data_list must be a list of micro-batches; put a single one in brackets")
-            batches = [MicroBatch.check(data_proc_fn(it) if data_proc_fn else it, self._vocab_size) for it in data_list]
+            vocab_size = self.model_cfg.sizes.vocab
+            batches = [MicroBatch.check(data_proc_fn(it) if data_proc_fn else it, vocab_size) for it in data_list]
         except Exception as error:
             failure = error
         self._pipeline.failure.require_in_step()
@@ -454,7 +423,8 @@ def apply_lora_to_model(
     if name in model.adapters:
         raise ConfigError(f"this model already has an adapter named {name!r}; pass another name")
     cfg = replace(model.model_cfg, lora=config)
-    if (own := cfg.resolved(model.model_cfg)).tie_embeddings != cfg.tie_embeddings or own.vocab_size != cfg.vocab_size:
+    own = resolve_model(cfg, model.model_cfg)
+    if (own.tie_embeddings, own.vocab_size) != (cfg.tie_embeddings, cfg.vocab_size):
         raise ConfigError(
             f"the adapter {config.adapter} unties or resizes the embedding, so it cannot share this base; "
             "give it a PackedModel of its own, with model_cfg.lora.adapter"

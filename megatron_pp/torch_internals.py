@@ -10,6 +10,26 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+
+class EffectsOfOps(TorchDispatchMode):
+    """While active, notes the ops that draw random numbers, and the memory that ops write in place."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.random_ops: list[str] = []
+        self.written: list[torch.UntypedStorage] = []
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        values = dict(zip((argument.name for argument in op._schema.arguments), args, strict=False)) | (kwargs or {})
+        is_attention_without_dropout = "attention" in str(op) and not values.get("dropout_p")
+        if torch.Tag.nondeterministic_seeded in op.tags and not is_attention_without_dropout:
+            self.random_ops.append(str(op))
+        for argument in op._schema.arguments:
+            if argument.alias_info and argument.alias_info.is_write and isinstance(values.get(argument.name), Tensor):
+                self.written.append(values[argument.name].untyped_storage())
+        return op(*args, **(kwargs or {}))
 
 
 def cpu_multiplies_bf16() -> bool:

@@ -24,6 +24,7 @@ from megatron_pp import (
     lm_trainer,
 )
 from megatron_pp.config.overrides import apply_overrides
+from megatron_pp.outline import Outline
 from megatron_pp.seeds import derive_seed
 
 ROOT = Path(__file__).parent.parent
@@ -140,8 +141,13 @@ def weights_of(model):
     return {name: parameter.detach().clone() for name, parameter in model.named_parameters()}
 
 
+def under_their_names(tensors, cfg):
+    return Outline(cfg).under_stored_names(tensors)
+
+
 def gradients_of(model):
-    return {name: p.main_grad.total.clone() for name, p in model.named_parameters() if p.requires_grad}
+    main_grads = model._data_parallel.main_grads
+    return {name: main_grads[p].total.clone() for name, p in model.named_parameters() if p.requires_grad}
 
 
 def logits_of(cfg, batch, **options):

@@ -2,11 +2,10 @@ import pytest
 import torch
 
 from megatron_pp import ConfigError, MoEConfig, PackedModel, ParallelConfig
-from megatron_pp.checkpoint.adapter_files import under_their_names
 from megatron_pp.kernels import logprobs as kernel
 from megatron_pp.kernels.tensor_memory import tensor_memory
 from megatron_pp.parallel.chunks import shard_chunks
-from tests.helpers import OPTIM, random_batch, tiny_model
+from tests.helpers import OPTIM, random_batch, tiny_model, under_their_names
 from tests.references import one_tensor_an_expert, save_reference
 
 BATCHES = [random_batch(seed, rows=1 + seed % 2, length=13 + seed)["input_ids"] for seed in range(4)]

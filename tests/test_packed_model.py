@@ -84,7 +84,7 @@ def test_building_and_training_leave_the_global_random_state_alone():
 
 def test_a_frozen_model_has_no_gradients_and_refuses_to_train():
     frozen = PackedModel(tiny_model())
-    assert not any(p.requires_grad or hasattr(p, "main_grad") for _, p in frozen.named_parameters())
+    assert not any(p.requires_grad for _, p in frozen.named_parameters()) and frozen._data_parallel is None
     assert frozen.evaluate([random_batch(0)]) == PackedModel(tiny_model(), OPTIM).evaluate([random_batch(0)])
     with pytest.raises(TrainingError, match="frozen"):
         frozen.forward_backward([random_batch(0)])
@@ -133,7 +133,7 @@ def test_offloading_between_any_two_calls_changes_nothing():
     moved.offload_model()
     moved.offload_state()
     for step in range(2):
-        assert all(parameter.main_grad is None for _, parameter in moved.named_parameters()) or step
+        assert not (moved._data_parallel.main_grads or moved.stages[0].module.head.main_grad) or step
         with moved.on_gpu():
             moved.forward_backward([random_batch(step)])
         with moved.on_gpu():

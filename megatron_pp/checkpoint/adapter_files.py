@@ -11,14 +11,12 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from megatron_pp.checkpoint.huggingface_import import fill_from_parts
-from megatron_pp.config import peft
 from megatron_pp.config.dtypes import to_dtype
-from megatron_pp.config.lora import adapted_modules
-from megatron_pp.config.model import MegatronPPModelConfig
 from megatron_pp.errors import CheckpointError
 from megatron_pp.files import new_folder, save_tensors, write_synced
-from megatron_pp.lora.inject import adapter_shapes
-from megatron_pp.model.huggingface import huggingface_tensors
+from megatron_pp.lora import peft_files as peft
+from megatron_pp.lora.targets import Targets
+from megatron_pp.outline import Outline
 from megatron_pp.parallel.chunks import Chunk
 from megatron_pp.retries import retried
 
@@ -27,58 +25,47 @@ logger = logging.getLogger(__name__)
 STABLE_FILE = "STABLE"
 
 
-def under_their_names(weights: Mapping[str, Tensor], cfg: MegatronPPModelConfig) -> dict[str, Tensor]:
-    return {
-        part.name: part.of(tensor)
-        for name, tensor in weights.items()
-        for part in huggingface_tensors(name, tensor.shape, cfg)
-    }
-
-
-def write_adapter(
-    folder: Path, weights: Mapping[str, Tensor], cfg: MegatronPPModelConfig, fingerprint: str, dtype: str
-) -> None:
+def write_adapter(folder: Path, weights: Mapping[str, Tensor], outline: Outline, fingerprint: str, dtype: str) -> None:
     """`weights` are whole, under our names. The folder appears complete, with its STABLE mark, or not at all."""
-    theirs = under_their_names({**weights, **_zeros_for_peft(cfg)}, cfg)
-    # peft renames Mixtral's adapters as it loads them, but not the modules to save.
-    tensors = {name if ".lora_" in name else peft.neutral_name(name): tensor for name, tensor in theirs.items()}
-    if cfg.tie_embeddings and "model.embed_tokens.weight" in tensors:
-        tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"]
+    names, targets = outline.names, outline.targets
+    assert targets is not None
+    theirs = outline.under_stored_names(weights) | _zeros_for_peft(targets)
+    # peft gives adapters their loaded names as it reads them, but not the modules to save.
+    tensors = {name if ".lora_" in name else names.family.loaded_name(name): tensor for name, tensor in theirs.items()}
+    if outline.cfg.tie_embeddings and f"{names.embedding}.weight" in tensors:
+        tensors[f"{names.head}.weight"] = tensors[f"{names.embedding}.weight"]
     stored = {peft.TENSOR_PREFIX + name: tensor.to(to_dtype(dtype), copy=True) for name, tensor in tensors.items()}
     metadata = {"format_version": str(peft.ADAPTER_FORMAT_VERSION), "base_fingerprint": fingerprint}
 
     def write() -> None:
         with new_folder(folder) as draft:
             save_tensors(draft / peft.WEIGHTS_FILE, stored, metadata)
-            write_synced(draft / peft.CONFIG_FILE, f"{json.dumps(peft.adapter_config(cfg), indent=2)}\n".encode())
+            write_synced(draft / peft.CONFIG_FILE, f"{json.dumps(peft.adapter_config(targets), indent=2)}\n".encode())
             (draft / STABLE_FILE).touch()
 
     retried(write)
 
 
-def _zeros_for_peft(cfg: MegatronPPModelConfig) -> dict[str, Tensor]:
-    assert cfg.lora is not None
-    if not (absent := sorted(peft.modules_for_peft(cfg) - adapted_modules(cfg))):
+def _zeros_for_peft(targets: Targets) -> dict[str, Tensor]:
+    if not (absent := sorted(targets.for_peft - targets.adapted)):
         return {}
-    only_absent = replace(cfg, lora=replace(cfg.lora, target_modules=absent, modules_to_save=None, frozen_modules=None))
-    return {name: torch.zeros(shape) for name, shape in adapter_shapes(only_absent)}
+    only_absent = Outline(replace(targets.cfg, lora=replace(targets.lora, target_modules=absent)))
+    adapters = only_absent.shapes.keys() - only_absent.base_shapes.keys()
+    return only_absent.under_stored_names({name: torch.zeros(only_absent.shapes[name]) for name in adapters})
 
 
-def read_adapter(source: str, cfg: MegatronPPModelConfig, fingerprint: str, chunks: Iterable[Chunk]) -> None:
-    files = peft.AdapterFiles(source, cfg)
-    tensors = _as_our_pairs(files, cfg)
+def read_adapter(source: str, outline: Outline, fingerprint: str, chunks: Iterable[Chunk]) -> None:
+    cfg, names, loaded_name = outline.cfg, outline.names, outline.names.family.loaded_name
+    files = peft.AdapterFiles(source, cfg, names)
+    tensors = _as_our_pairs(files, outline)
     expected = {
-        peft.neutral_name(part.name): part.shape
-        for name, shape in adapter_shapes(cfg)
-        for part in huggingface_tensors(name, shape, cfg)
+        loaded_name(part.name): part.shape for name in outline.adapter_shapes for part in outline.stored_tensors(name)
     }
-    if cfg.tie_embeddings and "model.embed_tokens.weight" in expected:
-        embedding, head = tensors.get("model.embed_tokens.weight"), tensors.pop("lm_head.weight", None)
+    if cfg.tie_embeddings and f"{names.embedding}.weight" in expected:
+        embedding, head = tensors.get(f"{names.embedding}.weight"), tensors.pop(f"{names.head}.weight", None)
         if embedding is None or head is None or not torch.equal(embedding, head):
             raise _needs_own_model(source, "keeps the embedding and the head apart, and this model ties them")
-    if whole := sorted(
-        f"{module}.weight" for module in files.saved.values() if f"{module}.weight" in tensors.keys() - expected.keys()
-    ):
+    if whole := sorted(name for name in tensors.keys() - expected.keys() if ".lora_" not in name):
         raise _needs_own_model(source, f"brings its own {whole[0]}, where this model has the base's")
     for name, shape in expected.items():
         if name not in tensors or tensors[name].shape != shape:
@@ -93,18 +80,19 @@ def read_adapter(source: str, cfg: MegatronPPModelConfig, fingerprint: str, chun
         logger.info(
             "%s has lora_dropout=%s; training follows model_cfg.lora.dropout=%s", source, dropout, cfg.lora.dropout
         )
-    fill_from_parts(chunks, cfg, lambda part, box: tensors[peft.neutral_name(part.name)][box])
+    fill_from_parts(chunks, outline, lambda part, box: tensors[loaded_name(part.name)][box])
 
 
 def _needs_own_model(source: str, reason: str) -> CheckpointError:
     return CheckpointError(f"the adapter {source} {reason}; build the model with {peft.KEY}={source}")
 
 
-def _as_our_pairs(files: peft.AdapterFiles, cfg: MegatronPPModelConfig) -> dict[str, Tensor]:
+def _as_our_pairs(files: peft.AdapterFiles, outline: Outline) -> dict[str, Tensor]:
     """One A and B for each projection and expert, at this model's rank and scale."""
+    cfg = outline.cfg
     assert cfg.lora is not None
     stored = load_file(files.weights_path)
-    tensors = {f"{module}.weight": stored[name] for name, module in files.saved.items()}
+    tensors = {f"{module}.{name.rpartition('.')[2]}": stored[name] for name, module in files.saved.items()}
     for pair in files.pairs:
         if (spare := cfg.lora.rank - pair.rank) < 0:
             raise CheckpointError(
@@ -117,7 +105,7 @@ def _as_our_pairs(files: peft.AdapterFiles, cfg: MegatronPPModelConfig) -> dict[
         all_a, all_b = a.unflatten(0, (-1, pair.rank)), b.unflatten(1, (pair.rank, -1)).permute(2, 0, 1)
         for expert, (a, b) in enumerate(zip(all_a, all_b, strict=True)):
             for module, rows in zip(pair.modules, b.chunk(len(pair.modules)), strict=True):
-                name = module.replace(".experts.", f".experts.{expert}.") if pair.is_stacked else module
+                name = outline.names.family.of_expert(module, expert) if pair.is_stacked else module
                 tensors[f"{name}.lora_A.weight"] = torch.nn.functional.pad(a, (0, 0, 0, spare))
                 tensors[f"{name}.lora_B.weight"] = torch.nn.functional.pad(rows, (0, spare))
     return tensors

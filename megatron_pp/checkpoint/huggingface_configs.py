@@ -10,10 +10,10 @@ import torch
 from megatron_pp.checkpoint.assets import PRETRAINED_FOLDER, Assets
 from megatron_pp.checkpoint.history import Checkpoint
 from megatron_pp.config.dtypes import dtype_name
-from megatron_pp.config.huggingface import config_for
 from megatron_pp.data.encoding import usual_stop_ids
 from megatron_pp.data.tokenizer import Tokenizer, load_tokenizer
 from megatron_pp.errors import CheckpointError, DataError
+from megatron_pp.families.registry import config_for
 from megatron_pp.files import write_atomically
 
 logger = logging.getLogger(__name__)

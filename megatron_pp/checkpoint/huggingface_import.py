@@ -9,61 +9,66 @@ from typing import Any
 import torch
 from safetensors import SafetensorError, safe_open
 
-from megatron_pp.config.huggingface import KEY, read_config
-from megatron_pp.config.model import MegatronPPModelConfig
+from megatron_pp.config.model import LAYER_PLUG_INS
+from megatron_pp.config.model import PRETRAINED_KEY as KEY
 from megatron_pp.errors import CheckpointError
+from megatron_pp.families.registry import read_config, settings_of
 from megatron_pp.hub import find_file, read_json
-from megatron_pp.model.decoder import parameter_shapes
-from megatron_pp.model.huggingface import HuggingFaceTensor, huggingface_tensors
+from megatron_pp.model.decoder import VALUE_WEIGHT
+from megatron_pp.model.stacked import Stacked
+from megatron_pp.outline import Outline
 from megatron_pp.parallel.chunks import Chunk
 
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
-_HEAD, _EMBEDDING = "lm_head.weight", "model.embed_tokens.weight"
 
 
-def read_pretrained(cfg: MegatronPPModelConfig, chunks: Iterable[Chunk]) -> None:
-    """Opens, and downloads, only the files that hold these chunks."""
-    files = _WeightFiles(str(cfg.pretrained))
-    is_tied = bool(read_config(str(cfg.pretrained)).get("tie_word_embeddings"))
-    _require_same_tensors(files, replace(cfg, tie_embeddings=is_tied))
+def read_pretrained(outline: Outline, chunks: Iterable[Chunk]) -> None:
+    """Opens, and downloads, only the files that hold these chunks. A value head that they lack stays as it is."""
+    cfg, head, embedding = outline.cfg, f"{outline.names.head}.weight", f"{outline.names.embedding}.weight"
+    files, settings = _WeightFiles(str(cfg.pretrained)), settings_of(read_config(str(cfg.pretrained)))
+    is_tied, has_value_head = bool(settings["tie_embeddings"]), bool(settings.get("value_head"))
+    as_stored = Outline(
+        replace(cfg, tie_embeddings=is_tied and not has_value_head, value_head=has_value_head, lora=None)
+    )
+    _require_same_tensors(files, as_stored, may_add=head)
 
-    def read(part: HuggingFaceTensor, box: tuple[slice, ...]) -> torch.Tensor:
-        if part.name == _HEAD and is_tied:  # an adapter has untied them
-            part = part._replace(name=_EMBEDDING)
+    def read(part: Stacked, box: tuple[slice, ...]) -> torch.Tensor:
+        if part.name == head and is_tied:  # an adapter has untied them
+            part = part._replace(name=embedding)
         values = files.read(part, box)
-        has_stored_twin = is_tied and part.name == _EMBEDDING and _HEAD in files.file_of
-        if has_stored_twin and not torch.equal(values, files.read(part._replace(name=_HEAD), box)):
+        has_stored_twin = is_tied and part.name == embedding and head in files.file_of
+        if has_stored_twin and not torch.equal(values, files.read(part._replace(name=head), box)):
             raise CheckpointError(
-                f"{KEY}={cfg.pretrained} says tie_word_embeddings=true, but its {_HEAD} differs from its "
+                f"{KEY}={cfg.pretrained} says tie_word_embeddings=true, but its {head} differs from its "
                 "embedding; set it to false in config.json"
             )
         return values
 
-    fill_from_parts(chunks, cfg, read)
+    fill_from_parts((chunk for chunk in chunks if has_value_head or chunk.name != VALUE_WEIGHT), outline, read)
 
 
 def fill_from_parts(
-    chunks: Iterable[Chunk],
-    cfg: MegatronPPModelConfig,
-    read: Callable[[HuggingFaceTensor, tuple[slice, ...]], torch.Tensor],
+    chunks: Iterable[Chunk], outline: Outline, read: Callable[[Stacked, tuple[slice, ...]], torch.Tensor]
 ) -> None:
     """`read` returns a box of one of their tensors."""
     for chunk in chunks:
-        for part in huggingface_tensors(chunk.name, chunk.shape, cfg):
+        for part in outline.stored_tensors(chunk.name):
             if overlap := part.overlap(chunk.region):
                 chunk.values[overlap[0]] = read(part, overlap[1])
 
 
-def _require_same_tensors(files: "_WeightFiles", cfg: MegatronPPModelConfig) -> None:
-    expected = {part.name for name, shape in parameter_shapes(cfg) for part in huggingface_tensors(name, shape, cfg)}
-    stored = {name for name in files.file_of if not name.endswith("rotary_emb.inv_freq")}
-    for names, fault in ((expected - stored, "lacks"), (stored - expected - {_HEAD}, "has the unexpected tensor")):
+def _require_same_tensors(files: "_WeightFiles", outline: Outline, may_add: str) -> None:
+    expected = {part.name for name in outline.shapes for part in outline.stored_tensors(name)}
+    stored = {name for name in files.file_of if not name.endswith(outline.names.family.ignored_tensors)}
+    for names, fault in ((expected - stored, "lacks"), (stored - expected - {may_add}, "has the unexpected tensor")):
         if names:
             others = f" and {len(names) - 1} more" if len(names) > 1 else ""
+            plug_ins = [key for key in LAYER_PLUG_INS if getattr(outline.cfg, key)]
+            fix = f"it has no weights for model_cfg.{plug_ins[0]}, so drop one of the two" if plug_ins else None
             raise CheckpointError(
-                f"{KEY}={cfg.pretrained} {fault} {min(names)}{others}; "
-                "its weights and its config.json must be of one model"
+                f"{KEY}={outline.cfg.pretrained} {fault} {min(names)}{others}; "
+                f"{fix or 'its weights and its config.json must be of one model'}"
             )
 
 
@@ -85,7 +90,7 @@ class _WeightFiles:
                 "so save the model again with transformers' save_pretrained"
             )
 
-    def read(self, part: HuggingFaceTensor, box: tuple[slice, ...]) -> torch.Tensor:
+    def read(self, part: Stacked, box: tuple[slice, ...]) -> torch.Tensor:
         # Opened for each read: pages of a mapped file count as this process's memory until it is closed.
         with self._open(self.file_of[part.name]) as file:
             stored = file.get_slice(part.name)

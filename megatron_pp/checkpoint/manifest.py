@@ -11,6 +11,7 @@ from typing import Any
 from megatron_pp.config.model import MegatronPPModelConfig
 from megatron_pp.config.schema import checked
 from megatron_pp.errors import CheckpointError, DamagedCheckpointError
+from megatron_pp.families.registry import architecture_of
 from megatron_pp.files import write_atomically
 from megatron_pp.retries import retried
 
@@ -86,7 +87,7 @@ class Manifest:
                 raise DamagedCheckpointError(f"{folder / name} does not match its checksum")
 
     def require_architecture(self, cfg: MegatronPPModelConfig, folder: Path, may_differ: Collection[str]) -> None:
-        saved, current = self.saved_model_cfg().architecture(), cfg.architecture()
+        saved, current = architecture_of(self.saved_model_cfg()), architecture_of(cfg)
         differences = [
             f"{key} is {saved.get(key)} there and {current.get(key)} here"
             for key in saved | current

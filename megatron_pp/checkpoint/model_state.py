@@ -1,8 +1,7 @@
 """A rank's weights and optimizer state as chunks, and what a checkpoint must be to load into them."""
 
 import hashlib
-import math
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Collection, Iterator
 
 import torch
@@ -10,18 +9,15 @@ from torch import Tensor
 
 from megatron_pp.checkpoint.history import Checkpoint
 from megatron_pp.checkpoint.reader import CheckpointReader
-from megatron_pp.config.model import MegatronPPModelConfig
 from megatron_pp.distributed.mesh import Mesh
 from megatron_pp.errors import CheckpointError
-from megatron_pp.lora.inject import adapter_shapes
-from megatron_pp.model.decoder import parameter_shapes
+from megatron_pp.model.decoder import VALUE_WEIGHT
 from megatron_pp.optim.sharded_optimizer import MASTER, MUON_MOMENTUM, ShardedOptimizer
 from megatron_pp.parallel.buckets import Bucket, gather_weights
 from megatron_pp.parallel.chunks import WEIGHTS, Chunk, shard_chunks, whole_chunk
 from megatron_pp.parallel.rank_model import RankModel
 
 _HOLD_NO_WEIGHTS = ("rope_theta", "rope_scaling", "sliding_window", "norm_eps")
-_SLAB_ELEMENTS = 1 << 26  # of an adapter's tensor that is put together at a time
 
 ReadInto = Callable[[Iterator[Chunk]], None]
 
@@ -29,10 +25,9 @@ ReadInto = Callable[[Iterator[Chunk]], None]
 class ModelState:
     """Each rank reads and writes only its own shard. Over all ranks, chunks cover every element once."""
 
-    def __init__(
-        self, cfg: MegatronPPModelConfig, model: RankModel, optimizer: ShardedOptimizer | None, mesh: Mesh
-    ) -> None:
-        self._cfg, self._model, self._optimizer, self._mesh = cfg, model, optimizer, mesh
+    def __init__(self, model: RankModel, optimizer: ShardedOptimizer | None, mesh: Mesh) -> None:
+        self._model, self._optimizer, self._mesh = model, optimizer, mesh
+        self._outline, self._cfg = model.outline, model.outline.cfg
 
     def _state_of(self, bucket: Bucket) -> dict[str, Tensor]:
         buckets = self._model.trained_buckets
@@ -75,33 +70,9 @@ class ModelState:
                 if (key := (chunk.name, chunk.offsets)) not in bucket.checksums:
                     bucket.checksums[key] = int(chunk.values.bfloat16().view(torch.int16).sum())
                 sums[chunk.name] += bucket.checksums[key]
-        names = sorted(dict(parameter_shapes(self._cfg)).keys() - dict(adapter_shapes(self._cfg)).keys())
+        names = sorted(self._outline.base_shapes.keys() - self._outline.adapter_shapes.keys())
         totals = self._mesh.sum(torch.tensor([sums[name] for name in names], device=self._mesh.device)).tolist()
         return hashlib.sha256(repr(list(zip(names, totals, strict=True))).encode()).hexdigest()[:16]
-
-    def gather_adapter(self, dtype: torch.dtype) -> dict[str, Tensor]:
-        """Whole tensors on rank 0's host; nothing on the other ranks."""
-        chunks = defaultdict(list)
-        for chunk in self.weight_chunks(self._model.own_names, most_precise=True):
-            chunks[chunk.name].append(chunk)
-        whole = {}
-        for name, shape in adapter_shapes(self._cfg):
-            step = max(1, _SLAB_ELEMENTS // math.prod(shape[1:]))
-            spans = (range(start, min(start + step, shape[0])) for start in range(0, shape[0], step))
-            slabs = [self._slab_on_first(chunks[name], rows, shape, dtype) for rows in spans]
-            if self._mesh.rank == 0:
-                whole[name] = torch.cat(slabs)
-        return whole
-
-    def _slab_on_first(self, chunks: list[Chunk], rows: range, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        """Each rank fills its part into zeros, so a sum of the bytes puts the rows together."""
-        slab = torch.zeros(len(rows), *shape[1:], dtype=dtype, device=self._mesh.device)
-        for chunk in chunks:
-            own, *across = chunk.region
-            if (low := max(own.start, rows.start)) < (high := min(own.stop, rows.stop)):
-                slab[low - rows.start : high - rows.start, *across] = chunk.values[low - own.start : high - own.start]
-        self._mesh.sum(slab.view(torch.uint8))
-        return slab.cpu() if self._mesh.rank == 0 else torch.empty(0)
 
     @torch.no_grad()
     def load_weights(self, names: Collection[str], read_into: ReadInto) -> None:
@@ -124,6 +95,8 @@ class ModelState:
             may_differ = _HOLD_NO_WEIGHTS * weights_only + ("lora",) * is_only_a_base
             brings_adapter = is_only_a_base and bool(self._cfg.lora and self._cfg.lora.adapter)
             may_differ += ("tie_embeddings",) * (brings_adapter and manifest.model_cfg["tie_embeddings"])
+            adds_value_head = weights_only and self._cfg.value_head and not manifest.model_cfg.get("value_head")
+            may_differ += ("value_head", "tie_embeddings") * adds_value_head
             manifest.require_architecture(self._cfg, folder, may_differ)
             if optimizer and manifest.groups == [WEIGHTS]:
                 raise CheckpointError(f"{folder} is of a frozen model, with no optimizer state; pass weights_only=True")
@@ -138,9 +111,8 @@ class ModelState:
                     f"{folder} is not of the base that this adapter shares; load it into a model of its own"
                 )
             reader = CheckpointReader(checkpoint)
-        self.load_weights(
-            self._model.names_without_adapters if is_only_a_base else self._model.parameters, reader.read_into
-        )
+        names = self._model.names_without_adapters if is_only_a_base else set(self._model.parameters)
+        self.load_weights(names - {VALUE_WEIGHT} if adds_value_head else names, reader.read_into)
         with self._mesh.failing_together():
             reader.read_into(self._buffer_chunks())
             if optimizer:

@@ -6,10 +6,9 @@ import torch
 
 from megatron_pp.checkpoint.history import Checkpoint
 from megatron_pp.checkpoint.tensor_store import TensorReader
-from megatron_pp.config.model import MegatronPPModelConfig
 from megatron_pp.errors import CheckpointError
-from megatron_pp.lora.inject import inject_lora
-from megatron_pp.model.decoder import TIED_WEIGHT, Decoder
+from megatron_pp.model.decoder import TIED_WEIGHT
+from megatron_pp.outline import Outline
 from megatron_pp.parallel.chunks import MASTER_WEIGHTS, WEIGHTS, Chunk
 
 
@@ -19,7 +18,8 @@ class CheckpointReader:
         base = checkpoint.manifest.base_folder(checkpoint.folder)
         self._base = TensorReader(base) if base else None
         cfg = checkpoint.manifest.saved_model_cfg()
-        self._is_tied = cfg.tie_embeddings
+        self.outline = Outline(cfg)
+        """Of the model that was saved."""
         stored = {
             key.removeprefix(f"{WEIGHTS}.")
             for reader in (self._own, self._base)
@@ -27,7 +27,7 @@ class CheckpointReader:
             for key in reader.names()
             if key.startswith(f"{WEIGHTS}.")
         }
-        if unknown := sorted(stored - _tensor_names(cfg)):
+        if unknown := sorted(stored - self.outline.shapes.keys() - dict(self.outline.decoder.named_buffers()).keys()):
             raise CheckpointError(
                 f"{checkpoint.folder} holds {unknown[0]}{f' and {len(unknown) - 1} more' * (len(unknown) > 1)}, which "
                 "its model has no place for and which would be lost; use the release of megatron_pp that saved it"
@@ -37,7 +37,7 @@ class CheckpointReader:
         """fp32 weights come from the master weights, and frozen ones from a LoRA checkpoint's base."""
         own, frozen = [], []
         for chunk in chunks:
-            if self._is_tied and chunk.name == "head.weight":  # an adapter has untied them
+            if self.outline.cfg.tie_embeddings and chunk.name == "head.weight":  # an adapter has untied them
                 chunk = chunk._replace(name=TIED_WEIGHT)
             master = chunk._replace(group=MASTER_WEIGHTS)
             if chunk.group == WEIGHTS and chunk.values.dtype == torch.float32 and self._own.has(master.key):
@@ -49,11 +49,3 @@ class CheckpointReader:
         self._own.read_into(own)
         if self._base:
             self._base.read_into(frozen)
-
-
-def _tensor_names(cfg: MegatronPPModelConfig) -> set[str]:
-    with torch.device("meta"):
-        model = Decoder(cfg)
-        if cfg.lora:
-            inject_lora(model, cfg)
-    return {name for name, _ in (*model.named_parameters(), *model.named_buffers())}

@@ -17,7 +17,6 @@ from megatron_pp.data.tokenizer import Tokenizer
 from megatron_pp.errors import ConfigError
 from megatron_pp.kernels.device import select_device
 from megatron_pp.kernels.matmul import compute_dtype
-from megatron_pp.lora.inject import inject_lora
 from megatron_pp.model.decoder import Decoder
 from megatron_pp.model.float16_module import Float16Module
 from megatron_pp.model.generation import Sampling, generate
@@ -65,15 +64,15 @@ def _prompt_ids(prompt: str, tokenizer: Tokenizer | None) -> list[int]:
 
 
 def load_decoder(checkpoint: Checkpoint) -> Decoder:
-    cfg = checkpoint.manifest.saved_model_cfg()
-    device = select_device(0)
+    reader, device = CheckpointReader(checkpoint), select_device(0)
+    cfg = reader.outline.cfg
+    if cfg.value_head:
+        raise ConfigError(f"{checkpoint.folder} has model_cfg.value_head=true, so it scores text and writes none")
     dtype = compute_dtype(torch.empty(0, dtype=to_dtype(cfg.params_dtype), device=device))
-    model = Decoder(cfg)  # its pages are not touched until the weights are read into them
-    if cfg.lora:
-        inject_lora(model, cfg)
+    model = reader.outline.stage()  # its pages are not touched until the weights are read into them
     Float16Module(model, dtype)
     tensors = [*model.named_parameters(), *model.named_buffers()]
-    CheckpointReader(checkpoint).read_into(whole_chunk(name, tensor) for name, tensor in tensors)
+    reader.read_into(whole_chunk(name, tensor) for name, tensor in tensors)
     return model.to(device)
 
 

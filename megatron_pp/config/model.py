@@ -1,25 +1,21 @@
 """The model: architecture, precision, compilation and layout."""
 
-import logging
-import math
 import warnings
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from megatron_pp.config.compile import CompileConfig, CompileLevel
 from megatron_pp.config.dtypes import DTypeName
-from megatron_pp.config.huggingface import architecture_of, read_config
 from megatron_pp.config.kernels import KernelsConfig
 from megatron_pp.config.layers import BlockPlugIn, MixerPlugIn, MLPPlugIn
-from megatron_pp.config.lora import LORA_STRUCTURE_KEYS, LoRAConfig, validate_lora
+from megatron_pp.config.lora import LORA_STRUCTURE_KEYS, LoRAConfig
 from megatron_pp.config.moe import MOE_TRAINING_KEYS, MoEConfig
 from megatron_pp.config.parallel import ParallelConfig
-from megatron_pp.config.peft import AdapterFiles
 from megatron_pp.config.schema import Count, Fraction, Positive, checked, divisors, flatten, one_of
 from megatron_pp.errors import ConfigError
 
-logger = logging.getLogger(__name__)
-
+PRETRAINED_KEY = "model_cfg.pretrained"
+LAYER_PLUG_INS = ("block", "mixer", "mlp")
 ARCHITECTURE_KEYS = (
     "num_layers",
     "hidden_size",
@@ -37,6 +33,8 @@ ARCHITECTURE_KEYS = (
     "sliding_window",
     "moe",
     "lora",
+    "value_head",
+    *LAYER_PLUG_INS,
 )
 
 
@@ -78,10 +76,10 @@ class Sizes(NamedTuple):
 
 @dataclass
 class MegatronPPModelConfig:
-    """A Llama/Qwen-class decoder and how to run it."""
+    """A decoder, and how to run it."""
 
     pretrained: str | None = None
-    """A Hugging Face folder or name (Llama, Mistral, Mixtral, Qwen2, Qwen3, Qwen3-MoE): architecture and weights."""
+    """A Hugging Face folder or name, of a known family. It sets the architecture and the weights."""
     num_layers: Count = 4
     """Transformer blocks."""
     hidden_size: Count = 128
@@ -99,9 +97,9 @@ class MegatronPPModelConfig:
     tie_embeddings: bool = False
     """Use the embedding as the output head."""
     qk_norm: bool = False
-    """RMSNorm on each query and key head, as in Qwen3."""
+    """RMSNorm on each query and key head."""
     qkv_bias: bool = False
-    """Bias on the query, key and value projections, as in Qwen2."""
+    """Bias on the query, key and value projections."""
     norm_eps: Positive = 1e-5
     """Epsilon of every RMSNorm."""
     rope_theta: Positive = 10000.0
@@ -109,7 +107,7 @@ class MegatronPPModelConfig:
     rope_scaling: RopeScalingConfig | None = None
     """Long-context scaling of the rotary frequencies."""
     sliding_window: Count | None = None
-    """Tokens that a query sees, itself included, as in Mistral. Unset is its whole document."""
+    """Tokens that a query sees, itself included. Unset is its whole document."""
     hidden_dropout: Fraction = 0.0
     """Dropout on the output of attention and of the MLP."""
     init_std: Positive = 0.02
@@ -154,18 +152,17 @@ class MegatronPPModelConfig:
     mixer: MixerPlugIn | None = None
     """A recipe's own module in place of attention."""
     mlp: MLPPlugIn | None = None
-    """A recipe's own module in place of the MLP or the experts."""
+    """A recipe's own module in place of the MLP."""
+    family: str | None = None
+    """The family whose layers and Hugging Face files this model has. Unset follows pretrained and the keys above."""
+    value_head: bool = False
+    """End in one number for each token instead of logits, for a critic or a reward model. It needs a loss of yours."""
 
     @property
     def sizes(self) -> Sizes:
         if self.vocab_size is None:
             raise ConfigError("model_cfg.vocab_size is unset, and there is no data to take it from; set it")
         return self._sizes(self.vocab_size)
-
-    @property
-    def is_mixtral(self) -> bool:
-        """Whether Hugging Face files of this model use Mixtral's names."""
-        return self.moe is not None and not self.qk_norm
 
     def has_experts(self, layer: int) -> bool:
         return self.moe is not None and layer >= self.moe.num_dense_layers
@@ -209,46 +206,24 @@ class MegatronPPModelConfig:
             vocab=vocab,
         )
 
-    def resolved(self, saved: "MegatronPPModelConfig | None" = None) -> "MegatronPPModelConfig":
+    def resolved(self) -> "MegatronPPModelConfig":
         """A checked copy with its derived defaults filled in. Raises ConfigError.
 
-        What `pretrained` and `lora.adapter` set is taken from `saved` if that names the same, so they may be gone.
+        It reads no file and builds no module: `resolve_model` does both, and calls this.
         """
         cfg = checked(MegatronPPModelConfig, self, "model_cfg")
-        if cfg.pretrained is not None:
-            cfg = cfg._with_architecture_of(cfg.pretrained, saved)
-        cfg._resolve_heads()
+        cfg.resolve_heads()
         cfg._resolve_compile()
         cfg._validate_rope_scaling()
         cfg._resolve_moe()
-        cfg._resolve_lora(saved)
         cfg.validate_layout()
         if cfg.fp8 and cfg.params_dtype != "bfloat16":
             raise ConfigError(f"model_cfg.fp8=true needs params_dtype=bfloat16, not {cfg.params_dtype}; change one")
+        if cfg.value_head and cfg.tie_embeddings:
+            raise ConfigError("model_cfg.value_head=true leaves no head for tie_embeddings=true to tie; unset that")
         return cfg
 
-    def _with_architecture_of(self, pretrained: str, saved: "MegatronPPModelConfig | None") -> "MegatronPPModelConfig":
-        known = asdict(saved) if saved and saved.pretrained == pretrained else None
-        config = {} if known else read_config(pretrained)
-        try:
-            settings = (
-                {key: known[key] for key in ARCHITECTURE_KEYS if key != "lora"} if known else architecture_of(config)
-            )
-            if settings["moe"]:
-                settings["moe"] = {key: value for key, value in settings["moe"].items() if key not in MOE_TRAINING_KEYS}
-            if settings["moe"] and self.moe:
-                settings["moe"] |= {key: getattr(self.moe, key) for key in MOE_TRAINING_KEYS}
-            cfg = checked(type(self), vars(self) | settings, "model_cfg")
-            cfg._resolve_heads()
-        except ConfigError as error:
-            raise ConfigError(f"config.json of model_cfg.pretrained={pretrained}: {error}") from None
-        unset, theirs = MegatronPPModelConfig().architecture(), cfg.architecture()
-        replaced = [key for key, value in self.architecture().items() if value not in (unset.get(key), theirs.get(key))]
-        if replaced:
-            logger.info("%s sets the architecture, in place of the recipe's %s", pretrained, ", ".join(replaced))
-        return cfg
-
-    def _resolve_heads(self) -> None:
+    def resolve_heads(self) -> None:
         sizes = self._sizes(vocab=0)
         if self.head_dim is None and sizes.hidden % sizes.heads:
             raise ConfigError(
@@ -276,41 +251,9 @@ class MegatronPPModelConfig:
 
     def validate_layout(self) -> None:
         self.parallel.validate(self.num_layers)
-        sizes, moe, tp, cp = self._sizes(vocab=0), self.moe, self.parallel.tp, self.parallel.cp
-        widths = {"num_query_groups": sizes.groups}
-        if moe is None or moe.num_dense_layers:
-            widths["ffn_hidden_size"] = sizes.ffn
-        if moe and moe.num_shared_experts:
-            widths["moe.ffn_hidden_size times num_shared_experts"] = moe.num_shared_experts * (moe.ffn_hidden_size or 0)
-        for key, width in widths.items():
-            if width % tp:
-                raise ConfigError(
-                    f"model_cfg.parallel.tp={tp} does not divide {key}={width}; "
-                    f"use tp={one_of(divisors(math.gcd(*widths.values())))}"
-                )
-        if sizes.heads // tp % cp:
-            heads = f"num_attention_heads={sizes.heads}"
-            among = heads if tp == 1 else f"the {sizes.heads // tp} heads that tp={tp} leaves of {heads}"
-            raise ConfigError(
-                f"model_cfg.parallel.cp={cp} does not divide {among}; use cp={one_of(divisors(sizes.heads // tp))}"
-            )
+        tp = self.parallel.tp
         if self.vocab_size is not None and self.vocab_size < tp:
             raise ConfigError(f"model_cfg.vocab_size={self.vocab_size} is below parallel.tp={tp}; raise it to {tp}")
-
-    def _resolve_lora(self, saved: "MegatronPPModelConfig | None") -> None:
-        if self.lora and self.lora.adapter:
-            if saved and saved.lora and saved.lora.adapter == self.lora.adapter:
-                settings = {key: getattr(saved.lora, key) for key in LORA_STRUCTURE_KEYS}
-                self.tie_embeddings &= saved.tie_embeddings
-            else:
-                files = AdapterFiles(self.lora.adapter, self)
-                settings = files.settings()
-                self.tie_embeddings &= not files.unties_embeddings
-                if self.pretrained:
-                    self.vocab_size = files.vocab_size or self.vocab_size
-            self.lora = checked(LoRAConfig, vars(self.lora) | settings, "model_cfg.lora")
-        if self.lora:
-            validate_lora(self)
 
     def _resolve_compile(self) -> None:
         if self.compile and self.compile.backend != "inductor" and self.compile.mode not in (None, "default"):
@@ -326,7 +269,7 @@ class MegatronPPModelConfig:
         warnings.warn(
             f"model_cfg.use_default_compile_configs is deprecated; use default_compile_level={level}",
             DeprecationWarning,
-            stacklevel=4,  # whoever built the PackedModel
+            stacklevel=5,  # whoever built the PackedModel
         )
         self.default_compile_level, self.use_default_compile_configs = level, None
 

@@ -13,6 +13,7 @@ from megatron_pp.config.plugins import require_plug_ins
 from megatron_pp.config.schema import checked, divisors, one_of
 from megatron_pp.config.trainer import TrainerConfig
 from megatron_pp.errors import ConfigError
+from megatron_pp.experiment.model import resolve_model
 from megatron_pp.experiment.moved_run import current_output_dir
 from megatron_pp.experiment.yaml_file import read_yaml, yaml_of
 
@@ -41,7 +42,7 @@ class Experiment:
         """
         exp = checked(Experiment, self)
         require_plug_ins(exp)
-        exp.model_cfg = exp.model_cfg.resolved(saved)
+        exp.model_cfg = resolve_model(exp.model_cfg, saved)
         exp.scheduled_optim_cfg().resolved()
         exp.data_cfg.validate()
         exp._validate_batch(world_size)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from megatron_pp.kernels.collectives import Peers
-from megatron_pp.kernels.main_grad import main_grad_of
+from megatron_pp.kernels.main_grad import MainGrad
 from megatron_pp.kernels.matmul import add_weight_gradient, compute_dtype, input_gradient, project
 from megatron_pp.kernels.softmax import EAGER, SoftmaxStep
 
@@ -32,24 +32,32 @@ def with_spare_rows(matrix: Tensor, count: int) -> Tensor:
 class ChunkedCrossEntropy:
     """`scale` times the cross-entropy summed over the tokens that have a target."""
 
-    def __init__(self) -> None:
+    def __init__(self, peers: Peers | None = None, first_id: int = 0, chunked_as_width: int | None = None) -> None:
         self.softmax, self.add_weight_gradient = EAGER, add_weight_gradient
-        self.peers, self.first_id = Peers(), 0
+        self.peers, self.first_id = peers or Peers(), first_id
         """The ranks that split the vocabulary, and where this one's part starts."""
-        self.chunked_as_width: int | None = None
+        self.chunked_as_width = chunked_as_width
         """Ranks that split the vocabulary unevenly must still cut the tokens alike."""
         self._host_chunk: Tensor | None = None
 
     def softmax_step(self, logits: Tensor, targets: Tensor, weights: Tensor) -> Tensor:
         return self.softmax.step(logits, targets, weights, self.peers, self.first_id)
 
-    def from_hidden(self, hidden: Tensor, weight: Tensor, targets: Tensor, scale: Tensor, spare: int = 0) -> Tensor:
-        """Head and loss together. With a main gradient on `weight`, the result must be backpropagated unscaled.
+    def from_hidden(
+        self,
+        hidden: Tensor,
+        weight: Tensor,
+        targets: Tensor,
+        scale: Tensor,
+        spare: int = 0,
+        main_grad: MainGrad | None = None,
+    ) -> Tensor:
+        """Head and loss together. With the weight's `main_grad`, the result must be backpropagated unscaled.
 
         `spare` rows of zeros follow the weight and its main gradient in memory. The softmax does not see their logits.
         """
-        needs_grad = torch.is_grad_enabled()
-        return _FusedHeadLoss.apply(hidden.flatten(0, -2), weight, *_weigh(targets, scale), self, needs_grad, spare)
+        tokens, needs_grad = hidden.flatten(0, -2), torch.is_grad_enabled()
+        return _FusedHeadLoss.apply(tokens, weight, *_weigh(targets, scale), self, needs_grad, spare, main_grad)
 
     def from_logits(self, logits: Tensor, targets: Tensor, scale: Tensor) -> Tensor:
         """Consumes `logits`: they hold the gradient afterwards."""
@@ -91,8 +99,9 @@ class _FusedHeadLoss(torch.autograd.Function):
         owner: ChunkedCrossEntropy,
         needs_grad: bool,
         spare: int,
+        main_grad: MainGrad | None,
     ) -> Tensor:
-        main_grad, padded = main_grad_of(weight), with_spare_rows(weight, spare)
+        padded = with_spare_rows(weight, spare)
         grad_hidden = torch.empty_like(hidden) if needs_grad else None
         grad_weight = None
         if needs_grad and weight.requires_grad:
@@ -118,7 +127,7 @@ class _FusedHeadLoss(torch.autograd.Function):
         grad_hidden, grad_weight = ctx.saved_tensors
         if ctx.main_grad:
             ctx.main_grad.added()
-        return grad_hidden * grad, None if grad_weight is None else grad_weight * grad, *[None] * 5
+        return grad_hidden * grad, None if grad_weight is None else grad_weight * grad, *[None] * 6
 
 
 class _LogitsLoss(torch.autograd.Function):

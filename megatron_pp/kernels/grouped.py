@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.functional import grouped_mm, pad
 
 from megatron_pp.kernels import fp8
-from megatron_pp.kernels.main_grad import main_grad_of
+from megatron_pp.kernels.main_grad import MainGrad
 from megatron_pp.kernels.matmul import add_rows, compute_dtype
 from megatron_pp.kernels.products import Products
 
@@ -96,9 +96,17 @@ class _GroupedLinear(torch.autograd.Function):
     """A rank's experts may get no rows at all, which the kernels never see."""
 
     @staticmethod
-    def forward(ctx: Any, rows: Tensor, weight: Tensor, ends: Tensor, products: Products, *converted: Tensor) -> Tensor:
+    def forward(
+        ctx: Any,
+        rows: Tensor,
+        weight: Tensor,
+        ends: Tensor,
+        products: Products,
+        main_grad: MainGrad | None,
+        *converted: Tensor,
+    ) -> Tensor:
         ctx.save_for_backward(rows if weight.requires_grad else None, weight, ends, *converted)
-        ctx.main_grad, ctx.products = main_grad_of(weight), products
+        ctx.main_grad, ctx.products = main_grad, products
         return products.project(rows, weight, ends, *converted) if len(rows) else rows.new_zeros(0, weight.shape[1])
 
     @staticmethod
@@ -112,7 +120,7 @@ class _GroupedLinear(torch.autograd.Function):
             ctx.main_grad.contribute(ctx.products.add_weight_gradient if len(grad) else _add_nothing, grad, rows, ends)
         elif rows is not None and len(rows):
             grad_weight = _weight_gradient(grad, rows, ends)
-        return grad_rows, grad_weight, None, None, *[None] * len(converted)
+        return grad_rows, grad_weight, None, None, None, *[None] * len(converted)
 
 
 def _add_nothing(*_: Tensor) -> None:
@@ -120,13 +128,18 @@ def _add_nothing(*_: Tensor) -> None:
 
 
 def grouped_linear(
-    rows: Tensor, weight: Tensor, ends: Tensor, products: Products = GROUPED_MM, converted: tuple[Tensor, ...] = ()
+    rows: Tensor,
+    weight: Tensor,
+    ends: Tensor,
+    products: Products = GROUPED_MM,
+    converted: tuple[Tensor, ...] = (),
+    main_grad: MainGrad | None = None,
 ) -> Tensor:
     """Rows `ends[e - 1]` to `ends[e]` times `weight[e].T`. Every row belongs to a group, and is read.
 
     The rows are in `compute_dtype` and stay so, which spares a CPU without bf16 a conversion at each product.
     """
-    return _GroupedLinear.apply(rows.to(compute_dtype(weight)), weight, ends, products, *converted)
+    return _GroupedLinear.apply(rows.to(compute_dtype(weight)), weight, ends, products, main_grad, *converted)
 
 
 class Padding(NamedTuple):

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from megatron_pp.kernels import matmul
-from megatron_pp.kernels.main_grad import main_grad_of
+from megatron_pp.kernels.main_grad import MainGrad
 from megatron_pp.kernels.matmul import add_rows, compute_dtype
 from megatron_pp.kernels.products import Products
 
@@ -72,19 +72,19 @@ def linear(
 
 class _Embedding(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, ids: Tensor, weight: Tensor) -> Tensor:
-        ctx.ids, ctx.main_grad = ids, main_grad_of(weight)
+    def forward(ctx: Any, ids: Tensor, weight: Tensor, main_grad: MainGrad) -> Tensor:
+        ctx.ids, ctx.main_grad = ids, main_grad
         return torch.nn.functional.embedding(ids, weight)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[None, None]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[None, None, None]:
         add_rows(ctx.main_grad.total, ctx.ids.flatten(), grad.flatten(0, -2))
         ctx.main_grad.added()
-        return None, None
+        return None, None, None
 
 
-def embedding(ids: Tensor, weight: Tensor) -> Tensor:
+def embedding(ids: Tensor, weight: Tensor, main_grad: MainGrad | None) -> Tensor:
     """A look-up whose backward touches only the rows that were read."""
-    if main_grad_of(weight) is None:
+    if main_grad is None:
         return torch.nn.functional.embedding(ids, weight)
-    return _Embedding.apply(ids, weight)
+    return _Embedding.apply(ids, weight, main_grad)

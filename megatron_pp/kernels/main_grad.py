@@ -42,11 +42,3 @@ class MainGrad(NamedTuple):
             job()
         else:
             self.queue.jobs.append(job)
-
-
-def main_grad_of(parameter: Tensor) -> MainGrad | None:
-    return getattr(parameter, "main_grad", None)
-
-
-def set_main_grad(parameter: Tensor, main_grad: MainGrad | None) -> None:
-    parameter.main_grad = main_grad  # type: ignore[attr-defined]

@@ -2,65 +2,56 @@
 
 import torch
 
-from megatron_pp.config.lora import LoRAConfig, adapted_modules, frozen_modules, saved_modules
 from megatron_pp.config.model import MegatronPPModelConfig
+from megatron_pp.families.build import build_decoder
+from megatron_pp.families.registry import family_of
+from megatron_pp.families.weight_names import WeightNames, adapter_key
 from megatron_pp.lora.modules import LoRA, MultiLoRAPERFTE, ProjectionAdapters
+from megatron_pp.lora.targets import Targets
 from megatron_pp.model.decoder import Decoder
-from megatron_pp.model.huggingface import huggingface_modules
-from megatron_pp.model.layers import GroupedLinear, Linear
+from megatron_pp.model.layers import GroupedLinear, Linear, Projection
 from megatron_pp.model.moe import MoE
 
 
-def inject_lora(stage: Decoder, cfg: MegatronPPModelConfig) -> None:
-    """The new parameters are not initialised."""
-    assert cfg.lora is not None
-    adapted, saved = adapted_modules(cfg), saved_modules(cfg)
+def inject_lora(stage: Decoder, targets: Targets) -> set[str]:
+    """Returns the names of the adapter's parameters: all that train, and those of its frozen modules.
+
+    The new parameters are not initialised.
+    """
+    lora, hidden, frozen = targets.lora, targets.cfg.hidden_size, set()
     for name, parameter in stage.named_parameters():
-        modules = huggingface_modules(name.rpartition(".")[0], len(parameter), cfg)
-        parameter.requires_grad_(not saved.isdisjoint(modules))
+        modules = targets.names.modules[name.rpartition(".")[0]]
+        parameter.requires_grad_(not targets.saved.isdisjoint(modules))
+        if not targets.frozen.isdisjoint(modules):
+            frozen.add(name)
     for name, module in list(stage.named_modules()):
-        if isinstance(module, Linear | GroupedLinear):
-            _adapt(module, huggingface_modules(name, module.weight.shape[-2], cfg), adapted, cfg.lora)
-        elif isinstance(module, MoE) and cfg.lora.moe_lora_mode == "perft_e":
-            module.experts.bypass = MultiLoRAPERFTE(cfg.lora, cfg.hidden_size, module.cfg.num_experts)
-        elif isinstance(module, MoE) and cfg.lora.moe_lora_mode == "perft_s":
-            module.bypass = LoRA(cfg.lora, cfg.hidden_size, cfg.hidden_size)
+        if isinstance(module, Projection):
+            _adapt(module, targets.names.modules[name], targets)
+        elif isinstance(module, MoE) and lora.moe_lora_mode == "perft_e":
+            module.experts.bypass = MultiLoRAPERFTE(lora, hidden, module.cfg.num_experts)
+        elif isinstance(module, MoE) and lora.moe_lora_mode == "perft_s":
+            module.bypass = LoRA(lora, hidden, hidden)
+    return frozen | {name for name, parameter in stage.named_parameters() if parameter.requires_grad}
 
 
-def _adapt(linear: Linear | GroupedLinear, projections: dict[str, int], adapted: set[str], cfg: LoRAConfig) -> None:
-    experts = len(linear.weight) if isinstance(linear, GroupedLinear) else None
-    widths = {module.rpartition(".")[2]: width for module, width in projections.items()}
+def _adapt(linear: Projection, projections: dict[str, tuple[int, ...]], targets: Targets) -> None:
+    experts = linear.experts if isinstance(linear, GroupedLinear) else None
+    split = linear.split if isinstance(linear, Linear) else None
     adapters = {
-        module.rpartition(".")[2]: LoRA(cfg, linear.weight.shape[-1], width, experts)
-        for module, width in projections.items()
-        if module in adapted
+        adapter_key(name): LoRA(targets.lora, linear.in_features, widths, experts, split)
+        for name, widths in projections.items()
+        if name in targets.adapted
     }
     if adapters:
-        linear.lora = ProjectionAdapters(adapters, widths)
+        linear.lora = ProjectionAdapters(adapters, {adapter_key(name): sum(each) for name, each in projections.items()})
+    if isinstance(linear, Linear):  # an adapter is called as often as its linear is, and on the same shapes
+        for side in linear.modules():
+            if isinstance(side, Linear):
+                side.is_tapped = linear.is_tapped
 
 
-def is_adapter(parameter_name: str) -> bool:
-    return parameter_name.endswith((".lora_A.weight", ".lora_B.weight"))
-
-
-def adapter_names(stage: Decoder, cfg: MegatronPPModelConfig) -> set[str]:
-    """The parameters of a stage that belong to the adapter and not to the base: all that train, and frozen modules."""
-    frozen = frozen_modules(cfg)
-    return {
-        name
-        for name, parameter in stage.named_parameters()
-        if parameter.requires_grad
-        or (not is_adapter(name) and frozen & huggingface_modules(name.rpartition(".")[0], len(parameter), cfg).keys())
-    }
-
-
-def adapter_shapes(cfg: MegatronPPModelConfig, only_trained: bool = False) -> list[tuple[str, tuple[int, ...]]]:
-    """Of `adapter_names` in the whole model."""
+def adapter_shapes(cfg: MegatronPPModelConfig, only_trained: bool) -> list[tuple[str, tuple[int, ...]]]:
     with torch.device("meta"):
-        inject_lora(model := Decoder(cfg), cfg)
-    names = adapter_names(model, cfg)
-    return [
-        (name, tuple(parameter.shape))
-        for name, parameter in model.named_parameters()
-        if name in names and (parameter.requires_grad or not only_trained)
-    ]
+        model = build_decoder(cfg)
+        inject_lora(model, Targets(cfg, WeightNames(model, family_of(cfg))))
+    return [(name, tuple(parameter.shape)) for name, parameter in model.named_parameters() if parameter.requires_grad]

@@ -1,22 +1,41 @@
 """Adapters as modules. Each computes `alpha / rank * B(A(dropout(x)))`, with B starting at zero."""
 
+from collections.abc import Sequence
+from dataclasses import replace
+
 import torch
 from torch import Tensor, nn
 
 from megatron_pp.config.lora import LoRAConfig
 from megatron_pp.kernels.dropout import salted
-from megatron_pp.model.layers import Dropout, GroupedLinear, Linear
+from megatron_pp.model.layers import Dropout, GroupedLinear, Linear, LinearSplit, Projection, split_in_proportion
 
 
 class LoRA(nn.Module):
-    def __init__(self, cfg: LoRAConfig, in_features: int, out_features: int, experts: int | None = None) -> None:
-        """With `experts`, each has its own A and B, and a call takes sorted rows and their `ends`."""
+    def __init__(
+        self,
+        cfg: LoRAConfig,
+        in_features: int,
+        out_features: int | Sequence[int],
+        experts: int | None = None,
+        split: LinearSplit | None = None,
+    ) -> None:
+        """With `experts`, each has its own A and B, and a call takes sorted rows and their `ends`.
+
+        `split` is the adapted linear's. The one of A and B that touches the split features is split alike.
+        """
         super().__init__()
-        self.scale, self.dropout = cfg.scale, Dropout(cfg.dropout)
-        sizes = (in_features, cfg.rank), (cfg.rank, out_features)
-        self.lora_A, self.lora_B = (
-            Linear(*size) if experts is None else GroupedLinear(experts, *size) for size in sizes
-        )
+        self.scale, self.dropout = cfg.scale, Dropout(cfg.dropout, has_split_features=split == "rows")
+        self.lora_A: Projection
+        self.lora_B: Projection
+        if experts is None:
+            self.lora_A = Linear(in_features, cfg.rank, split=split if split == "rows" else None, start="fan_in")
+            self.lora_B = Linear(cfg.rank, out_features, split=split if split == "columns" else None, start=0.0)
+        else:
+            self.lora_A = GroupedLinear(experts, in_features, cfg.rank, start="fan_in")
+            self.lora_B = GroupedLinear(experts, cfg.rank, out_features, start=0.0)
+        for side in (self.lora_A, self.lora_B):
+            side.declarations["weight"] = replace(side.declarations["weight"], is_adapter=True)
 
     def forward(self, x: Tensor, seeds: Tensor | None, *ends: Tensor) -> Tensor:
         return self.lora_B(self.lora_A(self.dropout(x, seeds), *ends) * self.scale, *ends)
@@ -32,7 +51,7 @@ class ProjectionAdapters(nn.ModuleDict):
     def forward(self, x: Tensor, y: Tensor, seeds: Tensor | None, *ends: Tensor) -> Tensor:
         if len(self.widths) == 1:
             return y + next(iter(self.values()))(x, seeds, *ends)
-        parts = y.split(list(self.widths.values()), dim=-1)
+        parts = split_in_proportion(y, list(self.widths.values()))
         adapted = [
             part + self[name](x, salted(seeds, index), *ends) if name in self else part
             for index, (name, part) in enumerate(zip(self.widths, parts, strict=True))

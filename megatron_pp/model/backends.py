@@ -6,7 +6,7 @@ from typing import Any
 
 from megatron_pp.kernels import grouped, matmul
 from megatron_pp.kernels.products import Products
-from megatron_pp.model.block import Attention
+from megatron_pp.model.attention import AttentionCore
 from megatron_pp.model.decoder import Decoder
 from megatron_pp.model.layers import GroupedLinear, Linear, RMSNorm
 
@@ -22,17 +22,17 @@ def use_kernels(stage: Decoder, kernels: Mapping[str, Any]) -> None:
             kernels.get("fp8_grouped") or routed, grouped.GROUPED_MM, routed.add_weight_gradient
         ),
     }
-    for name, module in stage.named_modules():
-        is_base = name.startswith("layers.") and not name.endswith(("lora_A", "lora_B"))
+    of_layers = set(stage.layers.modules())
+    for module in stage.modules():
         if isinstance(module, Linear):
-            module.products = in_blocks[Linear] if is_base else dense
+            module.products = in_blocks[Linear] if module in of_layers and not module.is_adapter else dense
         elif isinstance(module, GroupedLinear):
-            module.products = in_blocks[GroupedLinear] if is_base else routed
+            module.products = routed if module.is_adapter else in_blocks[GroupedLinear]
         elif isinstance(module, RMSNorm):
             module.kernel = kernels["norm"]
-        elif isinstance(module, Attention):
+        elif isinstance(module, AttentionCore):
             module.kernel = kernels["attention"]
-    if stage.is_last:
+    if stage.has_head:
         stage.cross_entropy.softmax = kernels["loss"]
         stage.cross_entropy.add_weight_gradient = dense.add_weight_gradient
 

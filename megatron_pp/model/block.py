@@ -1,110 +1,187 @@
-"""Transformer blocks. They hold no layer number, so that all of one kind share their compiled graphs."""
+"""The layers of a decoder. They hold no layer number, so that all of one kind share their compiled graphs."""
+
+import functools
+from collections.abc import Callable, Hashable
+from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from megatron_pp import torch_internals
 from megatron_pp.config.model import MegatronPPModelConfig
-from megatron_pp.kernels.attention import Documents, default_attention
-from megatron_pp.kernels.dropout import salted
-from megatron_pp.model.layers import Dropout, Linear, RMSNorm
-from megatron_pp.model.mlp import SwiGLU
+from megatron_pp.model.attention import Attention
+from megatron_pp.model.costs import CostSetting, ModuleCost
+from megatron_pp.model.layers import Dropout, RMSNorm
+from megatron_pp.model.mlp import SwiGLU, swiglu
 from megatron_pp.model.moe import MoE, Routed
 from megatron_pp.model.pack import Pack
+from megatron_pp.model.plain_modules import call, takes_pack
 from megatron_pp.model.recompute import recomputed
-from megatron_pp.model.rotary import Rotation, rotate
+
+Compile = Callable[[Callable[..., Any]], Callable[..., Any]]
+PartCost = Callable[[nn.Module], ModuleCost]
 
 
-class Attention(nn.Module):
+class Layer(nn.Module):
+    """One step of the residual stream: `forward(hidden, pack)` takes [batch, seq, hidden] and returns the same."""
+
     def __init__(self, cfg: MegatronPPModelConfig) -> None:
         super().__init__()
-        sizes = cfg.sizes
-        self.head_dim, self.window = sizes.head_dim, cfg.sliding_window
-        self.kernel = default_attention
-        self.qkv_sizes: tuple[int, ...] = sizes.qkv
-        self.qkv = Linear(sizes.hidden, sum(sizes.qkv), bias=cfg.qkv_bias)
-        self.q_norm = RMSNorm(sizes.head_dim, cfg.norm_eps) if cfg.qk_norm else nn.Identity()
-        self.k_norm = RMSNorm(sizes.head_dim, cfg.norm_eps) if cfg.qk_norm else nn.Identity()
-        self.out = Linear(sizes.qkv[0], sizes.hidden)
+        self.width, self.recomputes = cfg.hidden_size, cfg.recompute == "full"
 
-    def project(self, x: Tensor, rotation: Rotation, seeds: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor]:
-        parts = self.qkv(x, seeds).split(self.qkv_sizes, dim=-1)
-        q, k, v = (part.unflatten(-1, (-1, self.head_dim)) for part in parts)  # [batch, seq, heads, head_dim]
-        # As a view, v would keep the queries and keys from before their rotation alive until the backward.
-        return rotate(self.q_norm(q), rotation), rotate(self.k_norm(k), rotation), v.contiguous()
+    def parts(self) -> list[nn.Module]:
+        """The modules that a family or a plug-in supplied. They decide which splits the layer supports."""
+        raise NotImplementedError
 
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, documents: Documents) -> Tensor:
-        return self.kernel(q, k, v, documents, self.window)
+    def compile_with(self, compile: Compile) -> None:
+        """Only functions inside `forward` are compiled, so names stay as they are and hooks run outside the graph."""
+        raise NotImplementedError
 
-    def forward(self, x: Tensor, rotation: Rotation, documents: Documents, seeds: Tensor | None) -> Tensor:
-        q, k, v = self.project(x, rotation, salted(seeds, 1))
-        return self.out(self.attend(q, k, v, documents).flatten(-2), salted(seeds, 2))
+    def cost(self, setting: CostSetting, cost_of: PartCost) -> ModuleCost:
+        raise NotImplementedError
+
+    def outside_parts(self) -> list[nn.Module]:
+        """The parts that this package did not write."""
+        return [part for part in self.parts() if type(part) not in (Attention, SwiGLU, MoE)]
+
+    def kind(self) -> Hashable:
+        """Layers of one kind differ only in the values of their weights, so they cost and compile alike."""
+        settings = (
+            (name, type(module), *(item for item in vars(module).items() if isinstance(item[1], int | float | str)))
+            for name, module in self.named_modules()
+        )
+        return *settings, *(parameter.shape for parameter in self.parameters())
+
+    def warm_up(self, hidden: Tensor, pack: Pack) -> None:
+        """Runs what compiles, with no hook and no effect on a parameter's gradient."""
+        output = self.forward(hidden, pack)
+        if output.requires_grad:
+            torch.autograd.grad(output, hidden, torch.zeros_like(output))
 
 
-class Block(nn.Module):
-    COMPILED_METHODS: tuple[str, ...] = ("attend_and_feed",)
+class CustomLayer(Layer):
+    """Holds a whole block that a family or a plug-in supplied."""
 
-    def __init__(self, cfg: MegatronPPModelConfig, mlp: nn.Module | None = None) -> None:
-        super().__init__()
-        self.recomputes = cfg.recompute == "full"
+    def __init__(self, cfg: MegatronPPModelConfig, block: nn.Module) -> None:
+        super().__init__(cfg)
+        self.block, self.block_takes_pack = block, takes_pack(block)
+        self._run: Callable[..., Tensor] = CustomLayer._run_block
+
+    def forward(self, hidden: Tensor, pack: Pack) -> Tensor:
+        return self._run(self, hidden, pack)
+
+    def _run_block(self, hidden: Tensor, pack: Pack) -> Tensor:
+        output = recomputed(self.recomputes, lambda x: call(self.block, self.block_takes_pack, x, pack), hidden)
+        return output.to(hidden.dtype)
+
+    def parts(self) -> list[nn.Module]:
+        return [self.block]
+
+    def compile_with(self, compile: Compile) -> None:
+        self._run = compile(CustomLayer._run_block)
+
+    def cost(self, setting: CostSetting, cost_of: PartCost) -> ModuleCost:
+        return cost_of(self.block) + ModuleCost(kept_bytes=self.width * setting.stream_bytes)
+
+
+class Block(Layer):
+    """A mixer and then an MLP, each behind a norm and added to the stream. Any mixer is named `attention`."""
+
+    def __init__(self, cfg: MegatronPPModelConfig, mixer: nn.Module, mlp: nn.Module) -> None:
+        super().__init__(cfg)
         self.dropout = Dropout(cfg.hidden_dropout)
         self.attention_norm = RMSNorm(cfg.hidden_size, cfg.norm_eps)
-        self.attention = Attention(cfg)
+        self.attention, self.mixer_takes_pack = mixer, takes_pack(mixer)
         self.mlp_norm = RMSNorm(cfg.hidden_size, cfg.norm_eps)
-        self.mlp = mlp or SwiGLU(cfg.sizes.hidden, cfg.sizes.ffn, cfg.recompute == "selective")
+        self.mlp = mlp
 
-    def forward(self, hidden: Tensor, rotation: Rotation, pack: Pack) -> Tensor:
-        return self.attend_and_feed(hidden, rotation, pack)[0]
+    def _mix(self, hidden: Tensor, pack: Pack) -> Tensor:
+        mixed = call(self.attention, self.mixer_takes_pack, self.attention_norm(hidden), pack.for_part(3))
+        return hidden + self.dropout(mixed, pack.seeds(1)).to(hidden.dtype)
 
-    def attend_and_feed(self, hidden: Tensor, rotation: Rotation, pack: Pack) -> tuple[Tensor, Tensor]:
-        """Also returns the stream between attention and the MLP, so that the compiler keeps that for the backward.
+    def parts(self) -> list[nn.Module]:
+        return [self.attention, self.mlp]
+
+    def cost(self, setting: CostSetting, cost_of: PartCost) -> ModuleCost:
+        norms_and_sums = ModuleCost(kept_bytes=2 * self.width * setting.stream_bytes, moves=10 * self.width)
+        return norms_and_sums + cost_of(self.attention) + cost_of(self.mlp)
+
+
+class DenseBlock(Block):
+    def __init__(self, cfg: MegatronPPModelConfig, mixer: nn.Module, mlp: nn.Module) -> None:
+        super().__init__(cfg, mixer, mlp)
+        self.recomputes_mlp, self.mlp_takes_pack = cfg.recompute == "selective", takes_pack(mlp)
+        self._run: Callable[..., tuple[Tensor, Tensor]] = DenseBlock._mix_and_feed
+
+    def forward(self, hidden: Tensor, pack: Pack) -> Tensor:
+        return self._run(self, hidden, pack)[0]
+
+    def _mix_and_feed(self, hidden: Tensor, pack: Pack) -> tuple[Tensor, Tensor]:
+        """Also returns the stream between the mixer and the MLP, so that the compiler keeps that for the backward.
 
         It would otherwise keep the two terms of that sum, and read both twice.
         """
 
+        def feed(x: Tensor) -> Tensor:
+            return call(self.mlp, self.mlp_takes_pack, x, pack.for_part(4))
+
         def layer(hidden: Tensor) -> tuple[Tensor, Tensor]:
-            hidden, seeds = self._attend(hidden, rotation, pack), pack.dropout_seeds
-            fed = self.mlp(self.mlp_norm(hidden), salted(seeds, 4))
-            return hidden + self.dropout(fed, salted(seeds, 2)), hidden.detach()
+            hidden = self._mix(hidden, pack)
+            fed = recomputed(self.recomputes_mlp, feed, self.mlp_norm(hidden))
+            return hidden + self.dropout(fed, pack.seeds(2)).to(hidden.dtype), hidden.detach()
 
         return recomputed(self.recomputes, layer, hidden)
 
-    def warm_up(self, hidden: Tensor, rotation: Rotation, pack: Pack) -> None:
-        """Runs what compiles, with no hook and no effect on a parameter's gradient."""
-        output = self.forward(hidden, rotation, pack)
-        if output.requires_grad:
-            torch.autograd.grad(output, hidden, torch.zeros_like(output))
+    def compile_with(self, compile: Compile) -> None:
+        self._run = compile(DenseBlock._mix_and_feed)
 
-    def _attend(self, hidden: Tensor, rotation: Rotation, pack: Pack) -> Tensor:
-        seeds = pack.dropout_seeds
-        attended = self.attention(self.attention_norm(hidden), rotation, pack.documents, salted(seeds, 3))
-        return hidden + self.dropout(attended, salted(seeds, 1))
+    def cost(self, setting: CostSetting, cost_of: PartCost) -> ModuleCost:
+        mlp = cost_of(self.mlp)
+        return replace(
+            super().cost(setting, cost_of),
+            selective_multiplications=mlp.multiplications - mlp.closing_multiplications,
+            selective_bytes=mlp.kept_bytes,
+            selective_gathered=mlp.gathered,
+        )
 
 
 class MoEBlock(Block):
     """Compiled on both sides of its experts, whose row count changes and may cross ranks."""
 
-    COMPILED_METHODS = ("before_experts", "after_experts")
     mlp: MoE
 
-    def __init__(self, cfg: MegatronPPModelConfig) -> None:
-        assert cfg.moe is not None
-        super().__init__(cfg, MoE(cfg.hidden_size, cfg.moe, cfg.recompute == "selective"))
+    def __init__(self, cfg: MegatronPPModelConfig, mixer: nn.Module, mlp: MoE) -> None:
+        super().__init__(cfg, mixer, mlp)
+        self._before: Callable[..., tuple[Tensor, Routed]] = MoEBlock._before_experts
+        self._after: Callable[..., Tensor] = MoEBlock._after_experts
 
-    def forward(self, hidden: Tensor, rotation: Rotation, pack: Pack) -> Tensor:
+    def forward(self, hidden: Tensor, pack: Pack) -> Tensor:
         def layer(hidden: Tensor) -> Tensor:
-            hidden, routed = self.before_experts(hidden, rotation, pack)
-            return self.after_experts(hidden, self.mlp.run_experts(routed, pack.router_loss_scale), routed, pack)
+            hidden, routed = self._before(self, hidden, pack)
+            return self._after(self, hidden, self.mlp.run_experts(routed, pack.router_loss_scale), routed, pack)
 
         return recomputed(self.recomputes, layer, hidden)
 
-    def warm_up(self, hidden: Tensor, rotation: Rotation, pack: Pack) -> None:
+    def _before_experts(self, hidden: Tensor, pack: Pack) -> tuple[Tensor, Routed]:
+        hidden = self._mix(hidden, pack)
+        return hidden, self.mlp.route(self.mlp_norm(hidden), pack.for_part(4))
+
+    def _after_experts(self, hidden: Tensor, y: Tensor, routed: Routed, pack: Pack) -> Tensor:
+        return hidden + self.dropout(self.mlp.merge(y, routed).to(hidden.dtype), pack.seeds(2))
+
+    def compile_with(self, compile: Compile) -> None:
+        self._before, self._after = compile(MoEBlock._before_experts), compile(MoEBlock._after_experts)
+        self.mlp.experts.activation = functools.partial(_for_any_row_count, compile(swiglu))
+
+    def warm_up(self, hidden: Tensor, pack: Pack) -> None:
         tally = self.mlp.tally
-        super().warm_up(hidden, rotation, pack)
+        super().warm_up(hidden, pack)
         self.mlp.tally = tally
 
-    def before_experts(self, hidden: Tensor, rotation: Rotation, pack: Pack) -> tuple[Tensor, Routed]:
-        hidden = self._attend(hidden, rotation, pack)
-        return hidden, self.mlp.route(self.mlp_norm(hidden), pack.is_real, salted(pack.dropout_seeds, 4))
 
-    def after_experts(self, hidden: Tensor, y: Tensor, routed: Routed, pack: Pack) -> Tensor:
-        return hidden + self.dropout(self.mlp.merge(y, routed).to(hidden.dtype), salted(pack.dropout_seeds, 2))
+def _for_any_row_count(compiled: Callable[[Tensor], Tensor], rows: Tensor) -> Tensor:
+    if len(rows) < 2:  # Dynamo would compile again for 0 and for 1
+        return _for_any_row_count(compiled, nn.functional.pad(rows, (0, 0, 0, 2)))[: len(rows)]
+    torch_internals.mark_dynamic(rows, 0)
+    return compiled(rows)

@@ -1,7 +1,6 @@
-"""Compiles one model's blocks in place, and keeps count of its graphs."""
+"""Compiles one model's functions, and keeps count of its graphs."""
 
 import contextlib
-import functools
 import itertools
 import logging
 import types
@@ -13,9 +12,6 @@ import torch
 from megatron_pp import torch_internals
 from megatron_pp.config.compile import CompileConfig
 from megatron_pp.kernels.device import require_compiler
-from megatron_pp.model.block import MoEBlock
-from megatron_pp.model.decoder import Decoder
-from megatron_pp.model.mlp import swiglu
 
 logger = logging.getLogger(__name__)
 
@@ -31,14 +27,6 @@ class Compiler:
         self._compiled: dict[Callable[..., Any], Callable[..., Any]] = {}
         self._warm_passes: set[Hashable] = set()
         self._is_warm = False
-
-    def compile_stage(self, stage: Decoder) -> None:
-        """Only methods are replaced: names stay as they are, and hooks run outside the graph."""
-        for _, block in stage.blocks():
-            for name in block.COMPILED_METHODS:
-                setattr(block, name, types.MethodType(self.compile(getattr(type(block), name)), block))
-            if isinstance(block, MoEBlock):
-                block.mlp.experts.activation = functools.partial(_for_any_row_count, self.compile(swiglu))
 
     @contextlib.contextmanager
     def watching(self, kind_of_pass: Hashable) -> Iterator[None]:
@@ -66,10 +54,3 @@ class Compiler:
             copy, backend=counting_backend, fullgraph=self.cfg.fullgraph, dynamic=self.cfg.dynamic
         )
         return self._compiled[function]
-
-
-def _for_any_row_count(compiled: Callable[[torch.Tensor], torch.Tensor], rows: torch.Tensor) -> torch.Tensor:
-    if len(rows) < 2:  # Dynamo would compile again for 0 and for 1
-        return _for_any_row_count(compiled, torch.nn.functional.pad(rows, (0, 0, 0, 2)))[: len(rows)]
-    torch_internals.mark_dynamic(rows, 0)
-    return compiled(rows)

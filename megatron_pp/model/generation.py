@@ -1,13 +1,14 @@
-"""Samples from a whole decoder on one device, a token at a time, with a key-value cache."""
+"""Samples from a whole decoder on one device, a token at a time, through the `forward` that training uses."""
 
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from megatron_pp.model.decoder import Decoder
-from megatron_pp.model.rotary import rotation_at
+from megatron_pp.model.described import supports
+from megatron_pp.model.pack import Pack
 
 
 class Sampling(NamedTuple):
@@ -23,34 +24,18 @@ class Sampling(NamedTuple):
 @torch.no_grad()
 def generate(model: Decoder, prompt: Sequence[int], sampling: Sampling) -> Iterator[int]:
     """Never ends; the caller stops it."""
-    generator = torch.Generator().manual_seed(sampling.seed)
-    cache: dict[int, Tensor] = {}
-    ids, position = list(prompt), 0
+    generator, device = torch.Generator().manual_seed(sampling.seed), model.head.weight.device
+    has_cache = all(supports(part, "cache") for _, layer in model.blocks() for part in layer.parts())
+    cache: dict[nn.Module, Any] = {}
+    ids, cached = list(prompt), 0
     while True:
-        logits = _next_logits(model, ids, position, cache)[: sampling.vocab_size].float().cpu()
-        position += len(ids)
-        ids = [_sample(logits, sampling, generator)]
-        yield ids[0]
-
-
-def _next_logits(model: Decoder, ids: list[int], position: int, cache: dict[int, Tensor]) -> Tensor:
-    device = model.head.weight.device
-    positions = torch.arange(position + len(ids), device=device)
-    distance = positions[position:, None] - positions  # [query, key]
-    rotation = rotation_at(positions[None, position:], model.frequencies.to(device))
-    hidden = model.embedding(torch.tensor([ids], device=device))
-    if model.fp32_residual:
-        hidden = hidden.float()
-    for layer, block in model.blocks():
-        attention = block.attention
-        q, k, v = (t.transpose(1, 2) for t in attention.project(block.attention_norm(hidden), rotation))
-        new = torch.stack([k, v])  # [2, 1, groups, seq, head_dim]
-        k, v = cache[layer] = torch.cat([cache[layer], new], dim=3) if position else new
-        visible = (distance >= 0) & (distance < (attention.window or len(positions)))
-        attended = torch.nn.functional.scaled_dot_product_attention(q, k, v, attn_mask=visible, enable_gqa=True)
-        hidden = hidden + attention.out(attended.transpose(1, 2).flatten(-2))
-        hidden = hidden + block.mlp(block.mlp_norm(hidden))
-    return model.head(model.final_norm(hidden[:, -1]))[0]
+        positions = torch.arange(cached, len(ids))[None]
+        pack = Pack.of(torch.zeros_like(positions), device, positions)._replace(cache=cache)
+        logits = model(torch.tensor([ids[cached:]], device=device), pack)[0, -1, : sampling.vocab_size]
+        # If any module cannot remember, the whole text goes through again for each token.
+        cache, cached = (cache, len(ids)) if has_cache else ({}, 0)
+        ids.append(_sample(logits.float().cpu(), sampling, generator))
+        yield ids[-1]
 
 
 def _sample(logits: Tensor, sampling: Sampling, generator: torch.Generator) -> int:

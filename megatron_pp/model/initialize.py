@@ -2,41 +2,98 @@
 
 import itertools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 import torch
 from torch import Tensor
 
 from megatron_pp.config.model import MegatronPPModelConfig
-from megatron_pp.model.shard import Shards, shard_of
+from megatron_pp.model.block import Layer
+from megatron_pp.model.decoder import Decoder
+from megatron_pp.model.described import Declaration, declarations_of
+from megatron_pp.model.shard import Shard, Shards, region_at, shard_of
 from megatron_pp.seeds import derive_seed
-
-_INTO_RESIDUAL = ("attention.out.weight", ".down.weight")
 
 # A large matrix is drawn in tiles with seeds of their own, so that a rank draws little more than its shard.
 _LARGEST_WHOLE = 1 << 24
 _TILE = 1024
 
+Drawing = Callable[[Sequence[int], int], Tensor]
+"""(shape, seed) -> values"""
+
 
 @torch.no_grad()
 def initialize(
-    parameters: Iterable[tuple[str, Tensor]], cfg: MegatronPPModelConfig, seed: int, shards: Shards | None = None
+    stage: Decoder,
+    cfg: MegatronPPModelConfig,
+    seed: int,
+    shards: Shards | None = None,
+    names: Collection[str] | None = None,
 ) -> None:
-    for name, parameter in parameters:
-        if parameter.ndim == 1 or name.endswith("lora_B.weight"):
-            parameter.fill_(1 if parameter.ndim == 1 and not name.endswith(".bias") else 0)
-        elif not parameter.is_meta:
-            shard = shard_of(parameter, shards or {})
-            for offsets, box in shard.locate(parameter):
-                if box.ndim == 2:
-                    _fill(box, offsets, shard.shape, cfg, (seed, name))
-                for expert, matrix in enumerate(box if box.ndim == 3 else (), start=offsets[0]):
-                    _fill(matrix, (0, 0), shard.shape[1:], cfg, (seed, name, expert))
+    """Gives every parameter, or those in `names`, the start that it declares."""
+    declarations = declarations_of(stage)
+    for name, parameter in stage.named_parameters():
+        declaration = declarations[name]
+        if declaration.start is None or parameter.is_meta or (names is not None and name not in names):
+            continue
+        if isinstance(declaration.start, str):
+            _draw_shard(parameter, shard_of(parameter, shards or {}), declaration, cfg, (seed, name))
+        else:
+            parameter.fill_(declaration.start)
 
 
-def _fill(
-    box: Tensor, offsets: Sequence[int], shape: Sequence[int], cfg: MegatronPPModelConfig, key: tuple[int | str, ...]
+@torch.no_grad()
+def copy_constructed_values(
+    stage: Decoder, build_layer: Callable[[int], Layer], seed: int, shards: Shards, names: Collection[str]
 ) -> None:
+    """For the buffers of outside modules, and for those of `names` that declare no start.
+
+    Stages are built on the meta device, where constructors compute nothing. So each such layer is built once more,
+    whole and on the host, from a seed of its own.
+    """
+    for number, layer in stage.blocks():
+        if not layer.outside_parts():
+            continue
+        with torch.random.fork_rng(devices=[]), torch.device("cpu"):
+            torch.default_generator.manual_seed(derive_seed(seed, "layer", number))
+            whole = build_layer(number)
+        for name, declaration in declarations_of(whole).items():
+            if declaration.start is None and f"layers.{number}.{name}" in names:
+                parameter = layer.get_parameter(name)
+                _copy_shard(parameter, shard_of(parameter, shards), whole.get_parameter(name))
+        for name, buffer in whole.named_buffers():
+            layer.get_buffer(name).copy_(buffer)
+
+
+def _copy_shard(parameter: Tensor, shard: Shard, whole: Tensor) -> None:
+    for offsets, box in shard.locate(parameter):
+        box.copy_(whole[region_at(offsets, box.shape)])
+
+
+def _draw_shard(
+    parameter: Tensor, shard: Shard, declaration: Declaration, cfg: MegatronPPModelConfig, key: tuple[int, str]
+) -> None:
+    has_experts = declaration.role == "expert_matrix"
+    fan_in = math.prod(shard.shape[1 + has_experts :])
+
+    def draw(shape: Sequence[int], seed: int) -> Tensor:
+        # On the host in fp32, so that neither the device nor the dtype changes the model.
+        values, generator = torch.empty(shape, dtype=torch.float32), torch.Generator().manual_seed(seed)
+        if declaration.start == "fan_in":
+            return values.uniform_(-(fan_in**-0.5), fan_in**-0.5, generator=generator)
+        std = cfg.init_std / math.sqrt(2 * cfg.num_layers) if declaration.start == "residual" else cfg.init_std
+        return values.normal_(0, std, generator=generator)
+
+    if parameter.ndim != 2 and not has_experts:
+        return _copy_shard(parameter, shard, draw(shard.shape, derive_seed(*key)))
+    for offsets, box in shard.locate(parameter):
+        if not has_experts:
+            _fill(box, offsets, shard.shape, draw, key)
+        for expert, matrix in enumerate(box if has_experts else (), start=offsets[0]):
+            _fill(matrix, (0, 0), shard.shape[1:], draw, (*key, expert))
+
+
+def _fill(box: Tensor, offsets: Sequence[int], shape: Sequence[int], draw: Drawing, key: tuple[int | str, ...]) -> None:
     """`box` lies at `offsets` in a matrix of `shape`; `key` is the seed, the name, and any expert."""
     is_tiled = math.prod(shape) > _LARGEST_WHOLE
     tile = (_TILE, _TILE) if is_tiled else shape
@@ -44,15 +101,6 @@ def _fill(
     for top, left in itertools.product(*starts):
         seed = derive_seed(*key, top, left) if is_tiled else derive_seed(*key)
         down, right = top - offsets[0], left - offsets[1]
-        values = _draw(tile, str(key[1]), shape[1], cfg, seed)[max(0, -down) :, max(0, -right) :]
+        values = draw(tile, seed)[max(0, -down) :, max(0, -right) :]
         target = box[max(0, down) :, max(0, right) :][: len(values), : values.shape[1]]
         target.copy_(values[: len(target), : target.shape[1]])
-
-
-def _draw(shape: Sequence[int], name: str, fan_in: int, cfg: MegatronPPModelConfig, seed: int) -> Tensor:
-    # Drawn on the host in fp32, so that neither the device nor the dtype changes the model.
-    values, generator = torch.empty(shape, dtype=torch.float32), torch.Generator().manual_seed(seed)
-    if name.endswith("lora_A.weight"):
-        return values.uniform_(-(fan_in**-0.5), fan_in**-0.5, generator=generator)
-    std = cfg.init_std / math.sqrt(2 * cfg.num_layers) if name.endswith(_INTO_RESIDUAL) else cfg.init_std
-    return values.normal_(0, std, generator=generator)

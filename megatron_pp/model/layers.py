@@ -1,26 +1,87 @@
-"""Layers that hold parameters. They allocate without initialising; see initialize.py."""
+"""The layers that hold parameters. They allocate without initialising; see initialize.py."""
+
+from collections.abc import Sequence
+from typing import Literal
 
 import torch
 from torch import Tensor, nn
 
+from megatron_pp.errors import ConfigError
 from megatron_pp.kernels import matmul
 from megatron_pp.kernels.cross_entropy import with_spare_rows
 from megatron_pp.kernels.dropout import dropout
 from megatron_pp.kernels.grouped import GROUPED_MM, grouped_linear
 from megatron_pp.kernels.linear import Taps, embedding, linear
+from megatron_pp.kernels.main_grad import MainGrad
 from megatron_pp.kernels.norm import rms_norm
+from megatron_pp.kernels.products import Products
+from megatron_pp.model.described import EVERY_FEATURE, DescribedModule, Draw, Role
+
+LinearSplit = Literal["columns", "rows"]
 
 
-class Linear(nn.Module):
-    def __init__(self, in_features: int, out_features: int, bias: bool = False) -> None:
+class DirectGradient(DescribedModule):
+    """A layer whose weight gradient bypasses autograd, and adds straight into fp32."""
+
+    weight: nn.Parameter
+
+    def __init__(self) -> None:
         super().__init__()
-        self.weight = nn.Parameter(torch.empty(out_features, in_features))
-        self.bias = nn.Parameter(torch.empty(out_features)) if bias else None
-        self.taps: Taps | None = None  # set before a forward by whoever collects the weight gradient
-        self.products = matmul.PRODUCTS
-        self.converted: tuple[Tensor, ...] = ()  # set during a pass, if the products convert the weight
-        self.spare_rows = 0  # of zeros after the weight in memory, which align a head's products
+        self.main_grad: MainGrad | None = None
+        """Where that gradient goes, while the weight is being trained."""
+
+
+class Projection(DirectGradient):
+    """What `Linear` and `GroupedLinear` have in common. The sizes are those before any split."""
+
+    def __init__(self, in_features: int, out_features: int | Sequence[int], products: Products) -> None:
+        super().__init__()
+        self.widths = (out_features,) if isinstance(out_features, int) else tuple(out_features)
+        """The output features of each projection that is fused in this one."""
+        self.in_features, self.out_features = in_features, sum(self.widths)
+        self.products = products
+        self.converted: tuple[Tensor, ...] = ()
+        """The weight as the products want it, such as in FP8. It is there only during a pass."""
         self.lora: nn.Module | None = None
+
+    @property
+    def is_adapter(self) -> bool:
+        return self.declarations["weight"].is_adapter
+
+
+class Linear(Projection):
+    """Takes [batch, seq, in_features], once in each forward of its block.
+
+    Under tensor parallelism, `split="columns"` takes this rank's run of the sequence and gives its share of the
+    features for the whole sequence. `split="rows"` goes the other way.
+    """
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int | Sequence[int],
+        bias: bool = False,
+        *,
+        split: LinearSplit | None = None,
+        start: Draw | float | None = "normal",
+        role: Role = "matrix",
+    ) -> None:
+        super().__init__(in_features, out_features, matmul.PRODUCTS)
+        if split not in (None, "columns", "rows"):
+            raise ConfigError(f"Linear has split={split!r}; use columns, rows or None")
+        self.split = split
+        self.weight = nn.Parameter(torch.empty(self.out_features, in_features))
+        self.bias = nn.Parameter(torch.empty(self.out_features)) if bias else None
+        split_dim = None if split is None else 0 if split == "columns" else 1
+        self.declare("weight", role=role, start=start, split_dim=split_dim, fused=self.widths)
+        if bias:
+            self.declare("bias", start=0.0, split_dim=0 if split == "columns" else None, fused=self.widths)
+        self.is_tapped = True
+        """Whether its weight gradient leaves the backward through taps; see kernels/linear.py."""
+        self.taps: Taps | None = None
+        """Set before a forward by whoever collects the weight gradient."""
+        self.spare_rows = 0
+        """Rows of zeros that follow the weight in memory, and align a head's products."""
 
     def forward(self, x: Tensor, seeds: Tensor | None = None) -> Tensor:
         """`seeds` are for an adapter's dropout."""
@@ -28,6 +89,10 @@ class Linear(nn.Module):
         if self.bias is not None:
             y = y + self.bias
         return y if self.lora is None else self.lora(x, y, seeds)
+
+    def parts(self, y: Tensor) -> tuple[Tensor, ...]:
+        """Cuts an output into those of the fused projections."""
+        return split_in_proportion(y, self.widths)
 
     def product(self, x: Tensor) -> Tensor:
         whole, weight = self.gathered(x), with_spare_rows(self.weight, self.spare_rows)
@@ -37,43 +102,66 @@ class Linear(nn.Module):
         return y.unflatten(0, whole.shape[:-1])
 
     def gathered(self, x: Tensor) -> Tensor:
-        """The rows that the weight multiplies. Tensor parallelism overrides this, `product` and `tap_rows`."""
+        """The tokens that the weight multiplies. Tensor parallelism overrides this, `product` and `tap_rows`."""
         return x
 
     def tap_rows(self, tokens: int) -> tuple[int, int]:
-        """Of the input's tap and the output's, in a block that is given `tokens`."""
+        """Returns the row counts of the input tap and the output tap, in a block that is given `tokens`."""
         return tokens, tokens
 
 
-class GroupedLinear(nn.Module):
+def split_in_proportion(y: Tensor, widths: Sequence[int]) -> tuple[Tensor, ...]:
+    """Cuts the last dimension, of which a tensor rank has the same share of each width."""
+    return y.split([width * y.shape[-1] // sum(widths) for width in widths], dim=-1)
+
+
+class GroupedLinear(Projection):
     """One linear for each expert, over rows sorted by expert."""
 
-    def __init__(self, experts: int, in_features: int, out_features: int) -> None:
-        super().__init__()
-        self.weight = nn.Parameter(torch.empty(experts, out_features, in_features))
-        self.products = GROUPED_MM
-        self.converted: tuple[Tensor, ...] = ()
-        self.lora: nn.Module | None = None
+    def __init__(
+        self, experts: int, in_features: int, out_features: int | Sequence[int], *, start: Draw | float = "normal"
+    ) -> None:
+        super().__init__(in_features, out_features, GROUPED_MM)
+        self.experts = experts
+        self.weight = nn.Parameter(torch.empty(experts, self.out_features, in_features))
+        self.declare("weight", role="expert_matrix", start=start, fused=self.widths)
 
     def forward(self, rows: Tensor, ends: Tensor, seeds: Tensor | None = None) -> Tensor:
-        y = grouped_linear(rows, self.weight, ends, self.products, self.converted)
+        y = grouped_linear(rows, self.weight, ends, self.products, self.converted, self.main_grad)
         return y if self.lora is None else self.lora(rows, y, seeds, ends)
 
 
-class Embedding(nn.Module):
+class Embedding(DirectGradient):
     def __init__(self, vocab_size: int, width: int) -> None:
         super().__init__()
+        self.vocab_size = vocab_size
         self.weight = nn.Parameter(torch.empty(vocab_size, width))
+        self.declare("weight", role="embedding", start="normal", split_dim=0)
 
     def forward(self, ids: Tensor) -> Tensor:
-        return embedding(ids, self.weight)
+        return embedding(ids, self.weight, self.main_grad)
+
+
+class ValueHead(DescribedModule):
+    """One number for each token, in fp32. It starts at zero, so that an untrained critic adds no noise."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.empty(1, width))
+        self.declare("weight", start=0.0)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x.float() @ self.weight[0].float()  # [batch, seq]
 
 
 class Dropout(nn.Module):
-    def __init__(self, probability: float) -> None:
+    """Its mask depends on where an element is in the whole batch, so it must know which part this rank has."""
+
+    def __init__(self, probability: float, has_split_features: bool = False) -> None:
+        """`has_split_features` is for a place between a column-split and a row-split linear."""
         super().__init__()
-        self.probability = probability
-        self.seq_part = self.width_part = 0  # which run of the sequence and of the features this rank has
+        self.probability, self.has_split_features = probability, has_split_features
+        self.seq_part = self.width_part = 0
 
     def forward(self, x: Tensor, seeds: Tensor | None) -> Tensor:
         if not self.probability:
@@ -81,12 +169,15 @@ class Dropout(nn.Module):
         return dropout(x, self.probability, seeds, self.seq_part, self.width_part)
 
 
-class RMSNorm(nn.Module):
+class RMSNorm(DescribedModule):
     """Statistics in fp32; the result in the weight's dtype."""
+
+    SUPPORTS = EVERY_FEATURE
 
     def __init__(self, width: int, eps: float) -> None:
         super().__init__()
         self.weight = nn.Parameter(torch.empty(width))
+        self.declare("weight", start=1.0)
         self.eps = eps
         self.kernel = rms_norm
 

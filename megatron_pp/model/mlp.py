@@ -2,9 +2,10 @@
 
 from torch import Tensor, nn
 
-from megatron_pp.kernels.dropout import salted
+from megatron_pp.model.costs import CostSetting, ModuleCost
+from megatron_pp.model.described import EVERY_FEATURE, DescribedModule
 from megatron_pp.model.layers import Linear
-from megatron_pp.model.recompute import recomputed
+from megatron_pp.model.pack import Pack
 
 
 def swiglu(gate_up: Tensor) -> Tensor:
@@ -12,15 +13,26 @@ def swiglu(gate_up: Tensor) -> Tensor:
     return nn.functional.silu(gate) * up
 
 
-class SwiGLU(nn.Module):
-    def __init__(self, hidden: int, ffn: int, recomputes: bool = False) -> None:
+class SwiGLU(DescribedModule):
+    SUPPORTS = EVERY_FEATURE
+
+    def __init__(self, hidden: int, ffn: int, ffn_name: str = "the width of a SwiGLU") -> None:
+        """`ffn_name` is what an error calls `ffn`."""
         super().__init__()
-        self.recomputes = recomputes
-        self.gate_up = Linear(hidden, 2 * ffn)
-        self.down = Linear(ffn, hidden)
+        self.gate_up = Linear(hidden, (ffn, ffn), split="columns")
+        self.down = Linear(ffn, hidden, split="rows", start="residual")
+        self.split_widths = {ffn_name: ffn}
 
-    def forward(self, x: Tensor, seeds: Tensor | None = None) -> Tensor:
-        def mlp(x: Tensor) -> Tensor:
-            return self.down(swiglu(self.gate_up(x, salted(seeds, 1))), salted(seeds, 2))
+    def forward(self, x: Tensor, pack: Pack) -> Tensor:
+        return self.down(swiglu(self.gate_up(x, pack.seeds(1))), pack.seeds(2))
 
-        return recomputed(self.recomputes, mlp, x)
+    def cost(self, setting: CostSetting) -> ModuleCost:
+        hidden, ffn = self.down.out_features, self.down.in_features
+        widens_weights = setting.product_bytes > setting.element_bytes
+        return ModuleCost(
+            multiplications=3 * hidden * ffn,
+            kept_bytes=2 * ffn * setting.element_bytes,
+            moves=3 * ffn,
+            closing_multiplications=hidden * ffn,
+            scratch_bytes=2 * ffn * hidden // setting.tp * setting.product_bytes * widens_weights,
+        )

@@ -13,18 +13,30 @@ from megatron_pp.config.moe import MoEConfig
 from megatron_pp.kernels.dropout import mix, salted, token_seeds
 from megatron_pp.kernels.grouped import Padding, permute, sort_by
 from megatron_pp.kernels.matmul import compute_dtype
+from megatron_pp.model.costs import CostSetting, ModuleCost
+from megatron_pp.model.described import EVERY_FEATURE, DescribedModule
 from megatron_pp.model.layers import GroupedLinear
 from megatron_pp.model.mlp import SwiGLU, swiglu
+from megatron_pp.model.pack import Pack
 from megatron_pp.model.recompute import recomputed
 
 
-class Router(nn.Module):
+class SequenceSum(nn.Module):
+    """Turns a sum over this rank's tokens into one over whole sequences. On one device they are the same."""
+
+    def forward(self, partial: Tensor) -> Tensor:
+        return partial
+
+
+class Router(DescribedModule):
     """Everything here is fp32: in bf16, close scores tie."""
 
     def __init__(self, hidden: int, cfg: MoEConfig) -> None:
         super().__init__()
         self.cfg = cfg
         self.weight = nn.Parameter(torch.empty(cfg.num_experts, hidden))
+        self.declare("weight", role="router", start="normal")
+        self.over_sequence = SequenceSum()
         self.selection_bias = nn.Buffer(torch.zeros(cfg.num_experts, dtype=torch.float32))
 
     def forward(self, x: Tensor, is_real: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
@@ -48,17 +60,13 @@ class Router(nn.Module):
         z_loss = (logits.logsumexp(-1).square() * is_real).sum()
         return gates, experts, chosen.sum((0, 1)).long(), load.sum(0).long(), torch.stack([balance_loss, z_loss])
 
-    def over_sequence(self, load: Tensor) -> Tensor:
-        """Overridden where other ranks have the rest of the sequence."""
-        return load
-
 
 class Experts(nn.Module):
     def __init__(self, count: int, hidden: int, ffn: int, recomputes: bool) -> None:
         super().__init__()
         self.recomputes = recomputes
-        self.gate_up = GroupedLinear(count, hidden, 2 * ffn)
-        self.down = GroupedLinear(count, ffn, hidden)
+        self.gate_up = GroupedLinear(count, hidden, (ffn, ffn))
+        self.down = GroupedLinear(count, ffn, hidden, start="residual")
         self.bypass: nn.Module | None = None
         self.activation: Callable[[Tensor], Tensor] = swiglu
 
@@ -93,15 +101,20 @@ class Routed(NamedTuple):
     losses: Tensor
 
 
-class MoE(nn.Module):
+class MoE(DescribedModule):
+    """It has no `forward`: its block calls the three steps, and compiles around the middle one."""
+
+    SUPPORTS = EVERY_FEATURE
+
     def __init__(self, hidden: int, cfg: MoEConfig, recomputes: bool = False) -> None:
         super().__init__()
         assert cfg.ffn_hidden_size is not None
-        self.cfg = cfg
+        self.cfg, self.recomputes = cfg, recomputes
         self.router = Router(hidden, cfg)
         self.experts = Experts(cfg.num_experts, hidden, cfg.ffn_hidden_size, recomputes)
         shared_width = cfg.num_shared_experts * cfg.ffn_hidden_size
-        self.shared = SwiGLU(hidden, shared_width, recomputes) if shared_width else None
+        shared_name = "moe.ffn_hidden_size times num_shared_experts"
+        self.shared = SwiGLU(hidden, shared_width, shared_name) if shared_width else None
         self.seq_part = 0  # which run of the sequence this rank has
         self.bypass: nn.Module | None = None
         self.exchange: Callable[..., Tensor] | None = None
@@ -109,21 +122,18 @@ class MoE(nn.Module):
         self.tally: Tensor | None = None
         """Balance loss, z-loss and each expert's tokens, summed since someone last took them."""
 
-    def forward(self, x: Tensor) -> Tensor:
-        routed = self.route(x, torch.ones(x.shape[:2], dtype=torch.bool, device=x.device), None)
-        return self.merge(self.run_experts(routed, None), routed).to(x.dtype)
-
-    def route(self, x: Tensor, is_real: Tensor, seeds: Tensor | None) -> Routed:
-        top_k = self.cfg.top_k
-        gates, experts, counts, load, losses = self.router(x, is_real)
+    def route(self, x: Tensor, pack: Pack) -> Routed:
+        top_k, seeds = self.cfg.top_k, pack.dropout_seeds
+        gates, experts, counts, load, losses = self.router(x, pack.is_real)
         order, inverse = sort_by(experts.flatten())
         rows = permute(x.flatten(0, 1).to(compute_dtype(x)).repeat_interleave(top_k, dim=0), order, inverse)
         row_seeds = None
         if seeds is not None:
             row_seeds = mix(token_seeds(mix(seeds, 1), x.shape[1], self.seq_part)[..., None], experts).flatten()[order]
-        unrouted = None if self.shared is None else self.shared(x, salted(seeds, 2))
+        shared, shared_pack = self.shared, pack.for_part(2)
+        unrouted = None if shared is None else recomputed(self.recomputes, lambda x: shared(x, shared_pack), x)
         if self.bypass is not None:
-            bypassed = self.bypass(x, salted(seeds, 3))
+            bypassed = self.bypass(x, pack.seeds(3))
             unrouted = bypassed if unrouted is None else unrouted + bypassed
         return Routed(rows, counts, row_seeds, order, inverse, gates, unrouted, load, losses)
 
@@ -144,6 +154,29 @@ class MoE(nn.Module):
         per_token = permute(y, routed.inverse, routed.order).unflatten(0, routed.gates.shape)
         merged = (per_token * routed.gates[..., None]).sum(2)  # over top_k
         return merged if routed.unrouted is None else merged + routed.unrouted
+
+    def cost(self, setting: CostSetting) -> ModuleCost:
+        cfg, hidden, ffn = self.cfg, self.experts.down.out_features, self.experts.down.in_features
+        product, shared = setting.product_bytes, cfg.num_shared_experts * ffn
+        rows, routed = cfg.top_k * hidden, cfg.top_k * ffn
+        active = hidden * (3 * (shared + routed) + cfg.num_experts)
+        insides = 2 * shared * setting.element_bytes + (2 + setting.is_trained) * routed * product
+        of_the_router = 4 * (hidden + 2 * cfg.num_experts)  # its input and scores, in fp32
+        # A weight gradient that is not added in place, or a weight that a CPU without bf16 widens.
+        needs_scratch = setting.is_trained or product > setting.element_bytes
+        return ModuleCost(
+            multiplications=active,
+            kept_bytes=insides + (1 + setting.is_trained) * rows * product + of_the_router,
+            moves=active / hidden + 2 * rows,  # the activation, and sorting rows to their experts and back
+            selective_multiplications=2 / 3 * active,
+            selective_bytes=insides,
+            selective_gathered=hidden * bool(shared),
+            deferred_bytes=(2 * rows + 3 * routed) * product,
+            routed_bytes=rows * product,
+            scratch_bytes=cfg.num_experts // setting.ep * 2 * ffn * hidden * product * needs_scratch,
+            expert_traffic=2 * rows,
+            expert_weights=hidden * (3 * (shared + cfg.num_experts * ffn) + cfg.num_experts),
+        )
 
 
 class _AddToLoss(torch.autograd.Function):

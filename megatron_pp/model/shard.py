@@ -16,10 +16,13 @@ class Shard(NamedTuple):
 
     @staticmethod
     def whole(parameter: Tensor) -> "Shard":
-        return Shard(tuple(parameter.shape), 0, (range(len(parameter)),), "none")
+        return Shard(tuple(parameter.shape), 0, (range(len(parameter) if parameter.ndim else 1),), "none")
 
     def locate(self, values: Tensor, offsets: Sequence[int] | None = None) -> Iterator[tuple[tuple[int, ...], Tensor]]:
         """Cuts a box of the rank's tensor, at `offsets` in it, into views with their offsets in the whole."""
+        if not values.ndim:
+            yield (), values
+            return
         at = list(offsets or [0] * values.ndim)
         start, before = at[self.dim], 0
         for run in self.runs:
@@ -36,6 +39,10 @@ Shards = dict[Tensor, Shard]
 
 def shard_of(parameter: Tensor, shards: Shards) -> Shard:
     return shards.get(parameter) or Shard.whole(parameter)
+
+
+def region_at(offsets: Sequence[int], sizes: Sequence[int]) -> tuple[slice, ...]:
+    return tuple(slice(at, at + size) for at, size in zip(offsets, sizes, strict=True))
 
 
 def part_of(size: int, parts: int, index: int) -> range:

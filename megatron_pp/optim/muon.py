@@ -16,17 +16,21 @@ from megatron_pp.config.model import MegatronPPModelConfig
 from megatron_pp.config.optim import OptimConfig
 from megatron_pp.distributed.mesh import Mesh
 from megatron_pp.kernels.newton_schulz import orthogonalize
-from megatron_pp.model.huggingface import huggingface_tensors
+from megatron_pp.model.described import Declaration
+from megatron_pp.model.stacked import unstack
 from megatron_pp.parallel.buckets import Bucket
 from megatron_pp.parallel.chunks import shard_chunks
 
 _WAVE_ELEMENTS = 1 << 26  # about the most that a rank puts together at a time
 
 
-def takes_muon(cfg: OptimConfig | None, name: str) -> bool:
-    """The matrices inside blocks, except routers."""
-    is_hidden = name.startswith("layers.") and not name.endswith((".bias", "norm.weight", "router.weight"))
-    return cfg is not None and cfg.name == "muon" and is_hidden
+def takes_muon(cfg: OptimConfig | None, declaration: Declaration) -> bool:
+    return cfg is not None and cfg.name == "muon" and declaration.role in ("matrix", "expert_matrix")
+
+
+def bucket_kind(cfg: OptimConfig | None, declaration: Declaration) -> tuple[bool, bool]:
+    """Muon updates whole buckets, so they hold nothing else, and all of one decays or none."""
+    return (True, declaration.decays) if takes_muon(cfg, declaration) else (False, False)
 
 
 class _Part(NamedTuple):
@@ -77,20 +81,26 @@ class Muon:
         views = [bucket.grads.as_strided(*geometry) for _, bucket, geometry in self._own_parts]
         for wave in self._waves:
             self._orthogonalize(wave, views)
-        for master, update in zip(masters, updates, strict=True):
-            master.mul_(1 - lr * self._cfg.weight_decay).add_(update, alpha=-lr)
+        for bucket, master, update in zip(self._buckets, masters, updates, strict=True):
+            weight_decay = self._cfg.weight_decay * bucket.slots[0].declaration.decays
+            master.mul_(1 - lr * weight_decay).add_(update, alpha=-lr)
 
     @functools.cached_property
     def _own_parts(self) -> list[tuple[_Part, Bucket, tuple]]:
         """Places, not views: offloading replaces the gradient buffers."""
         parts = []
         for bucket in self._buckets:
+            declarations = {slot.name: slot.declaration for slot in bucket.slots}
             for chunk in shard_chunks("", bucket, bucket.grads[bucket.shard]):
-                for matrix in huggingface_tensors(chunk.name, chunk.shape, self._model):
+                declaration = declarations[chunk.name]
+                rows = {f"{chunk.name}:{index}": width for index, width in enumerate(declaration.fused or [0])}
+                for matrix in unstack(chunk.shape, declaration.role == "expert_matrix", rows):
                     if overlap := matrix.overlap(chunk.region):
                         view = chunk.values[overlap[0]]
                         geometry = view.shape[-2:], view.stride()[-2:], view.storage_offset()
-                        parts.append((_Part(matrix.name, matrix.shape, overlap[1]), bucket, geometry))
+                        parts.append(
+                            (_Part(f"{matrix.name}:{matrix.expert}", matrix.shape, overlap[1]), bucket, geometry)
+                        )
         return parts
 
     def _plan_waves(self) -> list[_Wave]:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -37,6 +37,7 @@ class ShardedOptimizer:
         data_parallel: DataParallel,
         mesh: Mesh,
         adamw_step: Callable[..., None],
+        compile: Callable[..., Any] | None,
     ) -> None:
         self.cfg, self._data_parallel, self._mesh, self._adamw_step = cfg, data_parallel, mesh, adamw_step
         self.updates = 0
@@ -46,7 +47,7 @@ class ShardedOptimizer:
         self._muon = Muon(cfg, model, for_muon, mesh) if for_muon else None
 
     def _takes_muon(self, bucket: Bucket) -> bool:
-        return takes_muon(self.cfg, bucket.slots[0].name)
+        return takes_muon(self.cfg, bucket.slots[0].declaration)
 
     def _initial_state(self, bucket: Bucket) -> dict[str, Tensor]:
         weights = bucket.weights[bucket.shard]
@@ -107,7 +108,7 @@ class ShardedOptimizer:
     def _adamw(self, bucket: Bucket, master: Tensor, state: dict[str, Tensor], divisor: float | None) -> None:
         cfg, flats = self.cfg, (master, bucket.grads[bucket.shard], state["exp_avg"], state["exp_avg_sq"])
         for decays in (True, False):
-            spans = [piece.in_shard for piece in bucket.pieces() if (piece.slot.parameter.ndim > 1) == decays]
+            spans = [piece.in_shard for piece in bucket.pieces() if piece.slot.declaration.decays == decays]
             self._adamw_step(
                 *([flat[span] for span in spans] for flat in flats),
                 update=self.updates + 1,

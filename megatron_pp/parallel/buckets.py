@@ -1,7 +1,7 @@
 """Flat buffers that hold a rank's weights and gradients, cut into one shard for each rank with the same weights."""
 
 import math
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -12,12 +12,15 @@ from megatron_pp.distributed.mesh import Mesh
 from megatron_pp.kernels.collectives import start_gather_shards
 from megatron_pp.kernels.cross_entropy import spare_rows
 from megatron_pp.model.decoder import TIED_WEIGHT, Decoder
+from megatron_pp.model.described import Declaration, declarations_of
 from megatron_pp.model.shard import Shard, Shards, shard_of
 
 ALIGNMENT = 128
 """Parameters and shards start at multiples of this many elements, as vectorised kernels expect."""
 
-NamedParameters = list[tuple[str, nn.Parameter]]
+Member = tuple[str, nn.Parameter, Declaration]
+BucketKind = Callable[[Declaration], Hashable]
+"""Parameters of different kinds share no bucket, so that an optimizer can treat whole buckets alike."""
 
 
 class Slot(NamedTuple):
@@ -25,6 +28,7 @@ class Slot(NamedTuple):
     parameter: nn.Parameter
     start: int
     shard: Shard
+    declaration: Declaration
 
     def view(self, flat: Tensor) -> Tensor:
         return flat[self.start : self.start + self.parameter.numel()].view(self.parameter.shape)
@@ -41,7 +45,7 @@ class Piece(NamedTuple):
 class Bucket:
     """Gives memory to parameters on the meta device. They are all trained or all frozen, and all split alike."""
 
-    def __init__(self, parameters: NamedParameters, shards: Shards, mesh: Mesh, tied_rank: int | None = None) -> None:
+    def __init__(self, parameters: list[Member], shards: Shards, mesh: Mesh, tied_rank: int | None = None) -> None:
         first = parameters[0][1]
         self.is_trained = first.requires_grad
         self.is_offloaded = False
@@ -56,9 +60,9 @@ class Bucket:
         self.replicas = mesh.replicas[shard_of(first, shards).split]
         self.slots: list[Slot] = []
         size = 0
-        for name, parameter in parameters:
-            self.slots.append(Slot(name, parameter, size, shard_of(parameter, shards)))
-            size += _round_up(parameter.numel() + _spare_elements(name, parameter), ALIGNMENT)
+        for name, parameter, declaration in parameters:
+            self.slots.append(Slot(name, parameter, size, shard_of(parameter, shards), declaration))
+            size += _round_up(parameter.numel() + _spare_elements(parameter, declaration), ALIGNMENT)
         shard_size = _round_up(size, ALIGNMENT * self.replicas.size) // self.replicas.size
         self.shard = slice(self.replicas.rank * shard_size, (self.replicas.rank + 1) * shard_size)
         self.weights = torch.zeros(shard_size * self.replicas.size, dtype=first.dtype, device=mesh.device)
@@ -86,21 +90,22 @@ def make_buckets(
     shards: Shards,
     cfg: MegatronPPModelConfig,
     mesh: Mesh,
-    kept_apart: Callable[[str], bool],
+    bucket_kind: BucketKind,
 ) -> list[Bucket]:
     """For the named parameters, in the order in which the backward finishes their gradients."""
     buckets = []
     has_both_ends = stages[0].is_first and stages[-1].is_last
     for stage in reversed(stages):
-        parameters = {name: parameter for name, parameter in reversed(list(stage.named_parameters())) if name in names}
+        declarations, backwards = declarations_of(stage), reversed(list(stage.named_parameters()))
+        parameters = {name: (name, parameter, declarations[name]) for name, parameter in backwards if name in names}
         tied: list[Bucket] = []
         if has_both_ends and not stage.is_first:
             parameters.pop(TIED_WEIGHT, None)  # it is the first stage's
         elif cfg.tie_embeddings and not has_both_ends and TIED_WEIGHT in parameters:
             # Alone in its bucket, so that both ranks shard it alike.
             other_rank = 0 if stage.is_last else mesh.pp - 1
-            tied.append(Bucket([(TIED_WEIGHT, parameters.pop(TIED_WEIGHT))], shards, mesh, other_rank))
-        rest = [Bucket(group, shards, mesh) for group in _groups(parameters, shards, cfg, kept_apart)]
+            tied.append(Bucket([parameters.pop(TIED_WEIGHT)], shards, mesh, other_rank))
+        rest = [Bucket(group, shards, mesh) for group in _groups(parameters.values(), shards, cfg, bucket_kind)]
         buckets += tied + rest if stage.is_last else rest + tied
     return buckets
 
@@ -115,25 +120,24 @@ def gather_weights(buckets: Sequence[Bucket]) -> None:
 
 
 def _groups(
-    parameters: dict[str, nn.Parameter], shards: Shards, cfg: MegatronPPModelConfig, kept_apart: Callable[[str], bool]
-) -> Iterator[NamedParameters]:
-    open_groups: dict[tuple[bool, str, bool], NamedParameters] = {}
-    for name, parameter in parameters.items():
+    members: Collection[Member], shards: Shards, cfg: MegatronPPModelConfig, bucket_kind: BucketKind
+) -> Iterator[list[Member]]:
+    open_groups: dict[Hashable, list[Member]] = {}
+    for name, parameter, declaration in members:
         split = shard_of(parameter, shards).split
-        kind = parameter.requires_grad, split, kept_apart(name)
-        open_groups.setdefault(kind, []).append((name, parameter))
+        kind = parameter.requires_grad, split, bucket_kind(declaration)
+        open_groups.setdefault(kind, []).append((name, parameter, declaration))
         # By whole sizes, so that ranks with unequal parts of the vocabulary still cut their buckets alike.
-        whole = sum(math.prod(shard_of(member, shards).shape) for _, member in open_groups[kind])
-        if whole >= cfg.parallel.grad_bucket_size * {"tensor": cfg.parallel.tp, "expert": cfg.parallel.ep}.get(
-            split, 1
-        ):
+        whole = sum(math.prod(shard_of(member, shards).shape) for _, member, _ in open_groups[kind])
+        parts = {"tensor": cfg.parallel.tp, "expert": cfg.parallel.ep}.get(split, 1)
+        if whole >= cfg.parallel.grad_bucket_size * parts:
             yield open_groups.pop(kind)
     yield from open_groups.values()
 
 
-def _spare_elements(name: str, parameter: Tensor) -> int:
+def _spare_elements(parameter: Tensor, declaration: Declaration) -> int:
     """Room for a head's spare rows. Like all padding here they stay zero, and no optimizer or checkpoint sees them."""
-    return spare_rows(len(parameter)) * parameter.shape[1] if name in ("head.weight", TIED_WEIGHT) else 0
+    return spare_rows(len(parameter)) * parameter[0].numel() if declaration.role == "embedding" else 0
 
 
 def _round_up(number: int, multiple: int) -> int:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from megatron_pp.model.shard import region_at
 from megatron_pp.parallel.buckets import Bucket
 
 WEIGHTS = "model"
@@ -30,7 +31,7 @@ class Chunk(NamedTuple):
 
     @property
     def region(self) -> tuple[slice, ...]:
-        return tuple(slice(at, at + size) for at, size in zip(self.offsets, self.values.shape, strict=True))
+        return region_at(self.offsets, self.values.shape)
 
 
 def whole_chunk(name: str, weights: Tensor) -> Chunk:
@@ -50,6 +51,9 @@ def shard_chunks(group: str, bucket: Bucket, shard: Tensor) -> Iterator[Chunk]:
 
 def boxes(shape: Sequence[int], start: int, stop: int) -> Iterator[tuple[tuple[int, ...], tuple[int, ...]]]:
     """The (offsets, sizes) of boxes that cover elements `start` to `stop` of a flattened tensor, in order."""
+    if not shape:  # a single number
+        yield (), ()
+        return
     row_size = math.prod(shape[1:])
     while start < stop:
         row, within = divmod(start, row_size)

@@ -11,45 +11,51 @@ import torch
 from torch import Tensor
 
 from megatron_pp.distributed.mesh import Mesh
-from megatron_pp.kernels.attention import Documents
 from megatron_pp.kernels.collectives import Peers, stack_over, swap_parts
-from megatron_pp.model.block import Attention
+from megatron_pp.model.attention import AttentionCore
 from megatron_pp.model.decoder import Decoder
 from megatron_pp.model.layers import Dropout
 from megatron_pp.model.micro_batch import DeviceBatch
-from megatron_pp.model.moe import MoE, Router
+from megatron_pp.model.moe import MoE, SequenceSum
+from megatron_pp.model.pack import Pack
 from megatron_pp.model.shard import part_of
 
 
-class SplitAttention(Attention):
-    peers: Peers
+class SplitAttentionCore(AttentionCore):
+    def __init__(self, window: int | None, peers: Peers) -> None:
+        super().__init__(window)
+        self.peers = peers
 
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, documents: Documents) -> Tensor:
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, pack: Pack) -> Tensor:
         size = self.peers.size
         if (copies := size // math.gcd(k.shape[2], size)) > 1:  # more ranks than query groups
             k, v = k.repeat_interleave(copies, 2), v.repeat_interleave(copies, 2)
         parts = [tensor.unflatten(2, (size, -1)) for tensor in (q, k, v)]  # [batch, run, rank, its heads, head_dim]
         whole = swap_parts(torch.cat(parts, dim=3).movedim(2, 0), self.peers).transpose(0, 1).flatten(1, 2)
         q, k, v = whole.split([part.shape[3] for part in parts], dim=2)  # [batch, seq, own heads, head_dim]
-        runs = super().attend(q, k, v, documents).unflatten(1, (size, -1)).transpose(0, 1)
+        runs = super().forward(q, k, v, pack).unflatten(1, (size, -1)).transpose(0, 1)
         return swap_parts(runs, self.peers).movedim(0, 2).flatten(2, 3)
 
 
-class SplitRouter(Router):
-    peers: Peers
+class SplitSequenceSum(SequenceSum):
+    def __init__(self, peers: Peers) -> None:
+        super().__init__()
+        self.peers = peers
 
-    def over_sequence(self, load: Tensor) -> Tensor:
-        return stack_over(load, self.peers).sum(0)
+    def forward(self, partial: Tensor) -> Tensor:
+        return stack_over(partial, self.peers).sum(0)
 
 
 def shard_sequence(stage: Decoder, mesh: Mesh) -> None:
-    for module in stage.modules():
-        if isinstance(module, Dropout | MoE):
+    for name, module in list(stage.named_modules()):
+        if isinstance(module, Dropout) and module.has_split_features:
+            module.seq_part, module.width_part = mesh.context.rank, mesh.tensor.rank
+        elif isinstance(module, Dropout | MoE):
             module.seq_part = mesh.sequence.rank
-        elif isinstance(module, Router) and mesh.sequence.size > 1:
-            module.__class__, vars(module)["peers"] = SplitRouter, mesh.sequence
-        elif isinstance(module, Attention) and mesh.cp > 1:
-            module.__class__, vars(module)["peers"] = SplitAttention, mesh.context
+        elif isinstance(module, SequenceSum) and mesh.sequence.size > 1:
+            stage.set_submodule(name, SplitSequenceSum(mesh.sequence))
+        elif isinstance(module, AttentionCore) and mesh.cp > 1:
+            stage.set_submodule(name, SplitAttentionCore(module.window, mesh.context))
 
 
 def own_run(batch: DeviceBatch, mesh: Mesh) -> DeviceBatch:
@@ -61,7 +67,8 @@ def own_run(batch: DeviceBatch, mesh: Mesh) -> DeviceBatch:
         return tensor.chunk(peers.size, dim=1)[peers.rank].clone(memory_format=torch.contiguous_format)
 
     ids, targets, pack = batch
-    pack = pack._replace(positions=run(pack.positions, mesh.context), is_real=run(pack.is_real, mesh.sequence))
+    positions, document_ids = run(pack.positions, mesh.context), run(pack.document_ids, mesh.context)
+    pack = pack._replace(positions=positions, document_ids=document_ids, is_real=run(pack.is_real, mesh.sequence))
     return DeviceBatch(run(ids, mesh.context), run(targets, mesh.context), pack)
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 import torch
 
 from megatron_pp.model.decoder import Decoder
-from megatron_pp.model.layers import GroupedLinear, Linear
+from megatron_pp.model.layers import Projection
 from megatron_pp.parallel.buckets import Bucket
 
 
@@ -19,7 +19,7 @@ class ConvertedWeights:
             (module, module.products.convert, *homes[module.weight])
             for stage in stages
             for module in stage.modules()
-            if isinstance(module, Linear | GroupedLinear) and module.products.convert
+            if isinstance(module, Projection) and module.products.convert
         ]
 
     @contextlib.contextmanager

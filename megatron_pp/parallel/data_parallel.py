@@ -1,6 +1,7 @@
 """fp32 gradient accumulation, and its reduction over data ranks while the backward still runs."""
 
 import functools
+import weakref
 from typing import Any
 
 import torch
@@ -10,14 +11,19 @@ from torch import Tensor
 from megatron_pp.distributed.mesh import Mesh
 from megatron_pp.errors import TrainingError
 from megatron_pp.kernels.collectives import start_reduce_to_shard
-from megatron_pp.kernels.main_grad import MainGrad, WeightQueue, main_grad_of, set_main_grad
+from megatron_pp.kernels.main_grad import MainGrad, WeightQueue
 from megatron_pp.model.decoder import TIED_WEIGHT
-from megatron_pp.parallel.buckets import Bucket
+from megatron_pp.model.layers import DirectGradient
+from megatron_pp.parallel.rank_model import RankModel
 
 
 class DataParallel:
-    def __init__(self, buckets: list[Bucket], mesh: Mesh, tied: bool, queue: WeightQueue) -> None:
-        self.buckets, self._mesh, self._queue = buckets, mesh, queue
+    def __init__(self, model: RankModel, mesh: Mesh, tied: bool, queue: WeightQueue) -> None:
+        self.buckets = buckets = model.trained_buckets
+        self._mesh, self._queue = mesh, queue
+        self._layers = [module for module in model.modules() if isinstance(module, DirectGradient)]
+        self.main_grads: dict[Tensor, MainGrad] = {}
+        """The fp32 gradient of each trained parameter."""
         self.has_gradients = False
         used_twice = TIED_WEIGHT if tied and all(bucket.tied_rank is None for bucket in buckets) else None
         self._uses = [sum(1 + (slot.name == used_twice) for slot in bucket.slots) for bucket in buckets]
@@ -25,9 +31,11 @@ class DataParallel:
         self._reductions: list[Any] = []
         self._started = 0
         self.place_gradients(mesh.device)
+        # Python cannot collect a cycle that runs through autograd's hooks.
+        hook = functools.partial(_move_to_main_grad, weakref.proxy(self))
         for bucket in buckets:
             for slot in bucket.slots:
-                slot.parameter.register_post_accumulate_grad_hook(_move_to_main_grad)
+                slot.parameter.register_post_accumulate_grad_hook(hook)
             if bucket.tied_rank is not None and mesh.device.type != "meta":  # so that NCCL connects the two ends now
                 self._trade(bucket.grads[:1], bucket.tied_rank)
 
@@ -39,7 +47,12 @@ class DataParallel:
                 bucket.grads = torch.zeros(len(bucket.weights), dtype=torch.float32, device=device)
             for slot in bucket.slots:
                 added = functools.partial(self._added, index)
-                set_main_grad(slot.parameter, MainGrad(slot.view(bucket.grads), added, self._queue))
+                self.main_grads[slot.parameter] = MainGrad(slot.view(bucket.grads), added, self._queue)
+        self._hand_to_layers()
+
+    def _hand_to_layers(self) -> None:
+        for layer in self._layers:
+            layer.main_grad = self.main_grads.get(layer.weight)
 
     def offload_gradients(self, host: torch.device) -> None:
         """Frees the buffers, unless they hold gradients that no step has used yet."""
@@ -48,8 +61,8 @@ class DataParallel:
             return
         for bucket in self.buckets:
             bucket.grads = torch.empty(0)
-            for slot in bucket.slots:
-                set_main_grad(slot.parameter, None)
+        self.main_grads.clear()
+        self._hand_to_layers()
 
     def begin_backward(self, micro_batches: int) -> None:
         if self.has_gradients:  # an earlier pass is already summed into its owner's shard
@@ -104,9 +117,9 @@ class DataParallel:
         self.has_gradients = False
 
 
-def _move_to_main_grad(parameter: Tensor) -> None:
-    """For the small parameters whose gradients do come from autograd: norm weights and biases."""
-    main_grad = main_grad_of(parameter)
+def _move_to_main_grad(owner: DataParallel, parameter: Tensor) -> None:
+    """For the parameters whose gradients do come from autograd: norm weights, biases, and those of plain modules."""
+    main_grad = owner.main_grads.get(parameter)
     if parameter.grad is not None and main_grad is not None:
         main_grad.total.add_(parameter.grad)
         parameter.grad = None

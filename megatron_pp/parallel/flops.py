@@ -7,23 +7,24 @@ import math
 
 from megatron_pp.config.model import MegatronPPModelConfig
 from megatron_pp.kernels.attention import attended_pairs
-from megatron_pp.lora.inject import adapter_shapes, is_adapter
-
-
-def score_multiplications(cfg: MegatronPPModelConfig) -> int:
-    """In one layer's forward, for one pair: the score, and its share of the output."""
-    return 2 * cfg.sizes.heads * cfg.sizes.head_dim
+from megatron_pp.model.costs import CostSetting
+from megatron_pp.model.decoder import TIED_WEIGHT
+from megatron_pp.outline import Outline
 
 
 class FlopCount:
     """Forward and backward. A product has two more behind it in the backward, or one if its weight is frozen."""
 
-    def __init__(self, cfg: MegatronPPModelConfig) -> None:
-        weights = cfg.block_weights(only_active=True) + cfg.sizes.vocab * cfg.hidden_size
-        frozen, trained = (0, weights) if cfg.lora is None else _frozen_and_trained(cfg, weights)
+    def __init__(self, cfg: MegatronPPModelConfig, seq_len: int = 1024) -> None:
+        """`seq_len` matters only to modules whose cost is traced."""
+        outline = Outline(cfg)
+        layers = outline.per_layer(CostSetting.of(cfg, seq_len), lambda cost: cost)
+        outputs = 1 if cfg.value_head else cfg.sizes.vocab
+        weights = round(sum(layer.multiplications for layer in layers)) + outputs * cfg.hidden_size
+        frozen, trained = (0, weights) if cfg.lora is None else _frozen_and_trained(outline, weights)
         self._window = cfg.sliding_window
         self._of_a_token = 2 * (2 * frozen + 3 * trained)
-        self._of_a_pair = 2 * 3 * cfg.num_layers * score_multiplications(cfg)
+        self._of_a_pair = 2 * 3 * round(sum(layer.score_multiplications for layer in layers))
 
     def of(self, tokens: int, pairs: int) -> int:
         return tokens * self._of_a_token + pairs * self._of_a_pair
@@ -33,11 +34,13 @@ class FlopCount:
         return self.of(seq_len, attended_pairs(seq_len, self._window)) / seq_len
 
 
-def _frozen_and_trained(cfg: MegatronPPModelConfig, base: int) -> tuple[int, int]:
+def _frozen_and_trained(outline: Outline, base: int) -> tuple[int, int]:
     """Of the weights that a token is multiplied with, under LoRA."""
-    adapters = unfrozen = 0
-    for name, shape in adapter_shapes(cfg, only_trained=True):
-        is_multiplied = len(shape) > 1 and (name != "embedding.weight" or cfg.tie_embeddings)
-        active = is_multiplied * math.prod(shape[-2:]) * (cfg.moe.top_k if cfg.moe and len(shape) == 3 else 1)
-        adapters, unfrozen = (adapters + active, unfrozen) if is_adapter(name) else (adapters, unfrozen + active)
+    cfg, adapters, unfrozen = outline.cfg, 0, 0
+    for name in outline.trained:
+        shape, declaration = outline.shapes[name], outline.declarations[name]
+        is_multiplied = len(shape) > 1 and (name != TIED_WEIGHT or cfg.tie_embeddings)
+        copies = cfg.moe.top_k if cfg.moe and declaration.role == "expert_matrix" else 1
+        active = is_multiplied * math.prod(shape[-2:]) * copies
+        adapters, unfrozen = (adapters + active, unfrozen) if declaration.is_adapter else (adapters, unfrozen + active)
     return base - unfrozen, adapters + unfrozen

@@ -18,7 +18,6 @@ from megatron_pp.kernels.dropout import mix
 from megatron_pp.model.compiler import Compiler
 from megatron_pp.model.micro_batch import DeviceBatch, MicroBatch
 from megatron_pp.model.pack import Pack
-from megatron_pp.model.rotary import rotation_at
 from megatron_pp.parallel.context_parallel import own_run, whole_logits, whole_sequence
 from megatron_pp.parallel.converted_weights import ConvertedWeights
 from megatron_pp.parallel.data_parallel import DataParallel
@@ -178,9 +177,13 @@ class Passes:
             if own_loss is not None and batches[index].given:
                 if own_loss.takes_logprobs:
                     outputs = whole_sequence(stage(x, pack, logprobs_of=targets), self._mesh.context)
+                elif self._cfg.value_head:
+                    outputs = whole_sequence(stage(x, pack), self._mesh.sequence)
                 else:
                     outputs = whole_logits(stage(x, pack), self._cfg.sizes.vocab, self._mesh)
                 loss, twins = self._callers_loss(own_loss, outputs, batches[index]) * scale, self._mesh.sequence
+            elif self._cfg.value_head:  # a micro-batch that only fills the schedule up
+                loss = stage(x, pack).sum() * 0
             elif self._cfg.fused_loss:
                 loss = stage(x, pack, (targets, scale))
             else:
@@ -228,12 +231,12 @@ class Passes:
         # Equal tokens would all go to the same experts, and might not fit on their rank.
         stream.copy_(torch.randn(stream.shape, generator=torch.Generator().manual_seed(0)))
         decoders = self._decoders.values()
-        rotation = rotation_at(pack.positions, next(iter(decoders)).frequencies.to(stream.device))
-        kinds = {type(block): block for decoder in decoders for _, block in decoder.blocks()}
+        pack = next(iter(decoders)).with_rotation(pack)
+        kinds = {block.kind(): block for decoder in decoders for _, block in decoder.blocks()}
         with torch.set_grad_enabled(train), self._pipeline.queue.collecting():  # weight gradients are never run
             for block in kinds.values():
                 self._tapping.attach(block, stream)
-                block.warm_up(stream.requires_grad_(train), rotation, pack)
+                block.warm_up(stream.requires_grad_(train), pack)
 
     def _new_stream(self) -> Tensor:
         dtype = torch.float32 if self._cfg.fp32_residual_connection else to_dtype(self._cfg.params_dtype)

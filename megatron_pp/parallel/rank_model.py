@@ -1,20 +1,22 @@
 """This rank's part of a model: its stages, cut from the whole on the meta device, and the memory behind them."""
 
-from collections.abc import Callable, Mapping
+import functools
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from megatron_pp.config.model import MegatronPPModelConfig
 from megatron_pp.distributed.mesh import Mesh
+from megatron_pp.families.build import build_layer
 from megatron_pp.kernels.cross_entropy import spare_rows
-from megatron_pp.lora.inject import adapter_names, inject_lora, is_adapter
 from megatron_pp.model.backends import use_kernels
+from megatron_pp.model.block import Compile
 from megatron_pp.model.float16_module import Float16Module
-from megatron_pp.model.moe import Router
+from megatron_pp.model.initialize import copy_constructed_values, initialize
 from megatron_pp.model.shard import Shards
-from megatron_pp.parallel.buckets import Bucket, make_buckets
+from megatron_pp.outline import Outline
+from megatron_pp.parallel.buckets import Bucket, BucketKind, make_buckets
 from megatron_pp.parallel.context_parallel import shard_sequence
 from megatron_pp.parallel.expert_parallel import shard_experts
 from megatron_pp.parallel.stage_split import Layout, build_stages
@@ -24,56 +26,66 @@ from megatron_pp.parallel.tensor_parallel import shard_tensors
 class RankModel:
     def __init__(
         self,
-        cfg: MegatronPPModelConfig,
+        outline: Outline,
         layout: Layout,
         mesh: Mesh,
         kernels: Mapping[str, Any],
         trains: bool,
-        lender: "RankModel | None",
-        kept_apart: Callable[[str], bool],
+        base_model: "RankModel | None",
+        bucket_kind: BucketKind,
     ) -> None:
-        """With a `lender`, the frozen base is that model's own tensors. New weights start as zeros.
-
-        Parameters whose names are `kept_apart` share no bucket with the others.
-        """
-        self.layout = layout
-        self.decoders = build_stages(cfg, layout, mesh.pp_rank)
+        """With a `base_model`, the frozen base is that model's own tensors. New weights start as zeros."""
+        self.outline, self.layout, cfg = outline, layout, outline.cfg
+        self.decoders = build_stages(outline, layout, mesh.pp_rank)
         self.shards: Shards = {}
         for decoder in self.decoders.values():
-            if cfg.lora:
-                with torch.device("meta"):
-                    inject_lora(decoder, cfg)
-        for decoder in self.decoders.values():
             shard_sequence(decoder, mesh)
-            shard_tensors(decoder, cfg, mesh, self.shards)
+            shard_tensors(decoder, mesh, self.shards)
             shard_experts(decoder, mesh, self.shards)
             use_kernels(decoder, kernels)
-            if decoder.is_last:
+            if decoder.has_head:
                 decoder.head.spare_rows = spare_rows(len(decoder.head.weight))
-        self.own_names = set(self._named_parameters())
-        """With LoRA, those of the adapter, and the rest is the base. Without, all."""
-        if cfg.lora:
-            self.own_names = {name for decoder in self.decoders.values() for name in adapter_names(decoder, cfg)}
-        self.base_names = self._named_parameters().keys() - self.own_names
+        names = set(self._named_parameters())
+        self.own_names = names & outline.adapter_shapes.keys() if cfg.lora else names
+        """With LoRA, the names of the adapter's parameters. Without, all."""
+        self.base_names = names - self.own_names
+        self.names_without_adapters = names & outline.base_shapes.keys()
         self.stages = {
             number: Float16Module(
                 decoder if trains else decoder.requires_grad_(False), cfg.params_dtype, cfg.fp32_output
             )
             for number, decoder in self.decoders.items()
         }
-        self.shares_base = lender is not None
-        shared = self._borrow_base(lender) if lender else []
-        unshared = self.own_names if lender else self.own_names | self.base_names
-        self.unshared_buckets = make_buckets(list(self.decoders.values()), unshared, self.shards, cfg, mesh, kept_apart)
+        self.shares_base = base_model is not None
+        shared = self._share_base(base_model) if base_model else []
+        unshared = self.own_names if base_model else names
+        self.unshared_buckets = make_buckets(
+            list(self.decoders.values()), unshared, self.shards, cfg, mesh, bucket_kind
+        )
         self.trained_buckets = [bucket for bucket in self.unshared_buckets if bucket.is_trained]
         self.buckets = self.unshared_buckets + shared
         self.parameters = self._named_parameters()
-        self.names_without_adapters = {name for name in self.parameters if not is_adapter(name)}
-        for module in (module for decoder in self.decoders.values() for module in decoder.modules()):
-            if isinstance(module, Router):
-                module.selection_bias = nn.Buffer(torch.zeros_like(module.selection_bias, device=mesh.device))
-        if lender:
-            self._copy_from(lender)
+        for module in self.modules():
+            for name, buffer in list(module.named_buffers(recurse=False)):
+                module.register_buffer(name, torch.zeros_like(buffer, device=mesh.device))
+        if base_model:
+            self._copy_from(base_model)
+
+    def initialize(self, names: Collection[str], seed: int) -> None:
+        """Gives these parameters their first values, and the buffers theirs unless the base is another model's."""
+        cfg = self.outline.cfg
+        for decoder in self.decoders.values():
+            initialize(decoder, cfg, seed, self.shards, names)
+            if not self.shares_base:
+                copy_constructed_values(decoder, functools.partial(build_layer, cfg), seed, self.shards, names)
+
+    def compile_with(self, compile: Compile) -> None:
+        for decoder in self.decoders.values():
+            for _, layer in decoder.blocks():
+                layer.compile_with(compile)
+
+    def modules(self) -> Iterator[nn.Module]:
+        return (module for decoder in self.decoders.values() for module in decoder.modules())
 
     def _named_parameters(self) -> dict[str, nn.Parameter]:
         return {name: parameter for decoder in self.decoders.values() for name, parameter in decoder.named_parameters()}
@@ -81,21 +93,22 @@ class RankModel:
     def buffers(self) -> dict[str, Tensor]:
         return {name: buffer for decoder in self.decoders.values() for name, buffer in decoder.named_buffers()}
 
-    def _borrow_base(self, lender: "RankModel") -> list[Bucket]:
-        lent = {
-            id(parameter): lender.parameters[name]
+    def _share_base(self, base_model: "RankModel") -> list[Bucket]:
+        """Puts the base model's parameters in place of this one's frozen ones, and returns their buckets."""
+        theirs = {
+            id(parameter): base_model.parameters[name]
             for name, parameter in self._named_parameters().items()
             if name in self.base_names
         }
-        for module in (module for decoder in self.decoders.values() for module in decoder.modules()):
+        for module in self.modules():
             for name, parameter in list(module.named_parameters(recurse=False)):
-                setattr(module, name, lent.get(id(parameter), parameter))
-        return [bucket for bucket in lender.buckets if not bucket.is_trained]
+                module.register_parameter(name, theirs.get(id(parameter), parameter))
+        return [bucket for bucket in base_model.buckets if not bucket.is_trained]
 
     @torch.no_grad()
-    def _copy_from(self, lender: "RankModel") -> None:
+    def _copy_from(self, base_model: "RankModel") -> None:
         for name in self.own_names & self.names_without_adapters:
-            self.parameters[name].copy_(lender.parameters[name])
-        lent_buffers = lender.buffers()
+            self.parameters[name].copy_(base_model.parameters[name])
+        theirs = base_model.buffers()
         for name, buffer in self.buffers().items():
-            buffer.copy_(lent_buffers[name])
+            buffer.copy_(theirs[name])

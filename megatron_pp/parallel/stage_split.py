@@ -11,7 +11,8 @@ from megatron_pp.config.model import MegatronPPModelConfig
 from megatron_pp.config.parallel import V_SCHEDULES, can_run
 from megatron_pp.experiment.experiment import Experiment
 from megatron_pp.model.decoder import Decoder
-from megatron_pp.parallel.costs import embedding_cost, head_cost, layer_cost, total_cost
+from megatron_pp.outline import Outline
+from megatron_pp.parallel.costs import embedding_cost, head_cost, layer_costs, total_cost
 from megatron_pp.parallel.schedules import Cost, Timeline, duration, simulate, training_orders
 
 _WORTHWHILE = 0.999  # a later candidate, with more traffic or memory, must be faster by this much
@@ -56,35 +57,39 @@ class Layout(NamedTuple):
         return next(found for found in timelines.items() if duration(found[1]) * _WORTHWHILE <= best)
 
 
-def choose_layout(cfg: MegatronPPModelConfig, workload: Workload | None) -> Layout:
+def choose_layout(cfg: MegatronPPModelConfig, workload: Workload | None, outline: Outline | None = None) -> Layout:
     """Without a workload, `auto` keeps the fewest stages and ends on the last rank, where callers look for outputs."""
-    choices = cfg.parallel.stage_choices(cfg.num_layers)
+    choices, outline = cfg.parallel.stage_choices(cfg.num_layers), outline or Outline(cfg)
+    layers = layer_costs(outline, cfg, workload.seq_len if workload else cfg.hidden_size)
+    parts = [embedding_cost(cfg), *layers, head_cost(outline)]
     if workload is None:
-        return _layout(cfg, cfg.hidden_size, choices[0], cfg.parallel.schedules_for(choices[0], may_choose_v=False))
-    layouts = [_layout(cfg, workload.seq_len, count, cfg.parallel.schedules_for(count)) for count in choices]
+        return _layout(cfg, parts, choices[0], cfg.parallel.schedules_for(choices[0], may_choose_v=False))
+    layouts = [_layout(cfg, parts, count, cfg.parallel.schedules_for(count)) for count in choices]
     if len(layouts) == 1:
         return layouts[0]
     times = [duration(each.fastest(each.runnable_micro_batches(workload.micro_batches))[1]) for each in layouts]
     return next(each for each, time in zip(layouts, times, strict=True) if time * _WORTHWHILE <= min(times))
 
 
-def build_stages(cfg: MegatronPPModelConfig, layout: Layout, pp_rank: int) -> dict[int, Decoder]:
+def build_stages(outline: Outline, layout: Layout, pp_rank: int) -> dict[int, Decoder]:
     """One rank's stages by number, on the meta device."""
     last = len(layout.layers) - 1
     with torch.device("meta"):
         stages = {
-            stage: Decoder(cfg, layout.layers[stage], is_first=stage == 0, is_last=stage == last)
+            stage: outline.stage(layout.layers[stage], is_first=stage == 0, is_last=stage == last)
             for stage in layout.stages_of(pp_rank)
         }
-    if cfg.tie_embeddings and {0, last} <= stages.keys():  # a V begins and ends on one rank, which needs one copy
+    if (
+        outline.cfg.tie_embeddings and {0, last} <= stages.keys()
+    ):  # a V begins and ends on one rank, which needs one copy
         stages[last].head.weight = stages[last].embedding.weight = stages[0].embedding.weight
     return stages
 
 
-def _layout(cfg: MegatronPPModelConfig, seq_len: int, per_rank: int, schedules: tuple[str, ...]) -> Layout:
+def _layout(cfg: MegatronPPModelConfig, parts: list[Cost], per_rank: int, schedules: tuple[str, ...]) -> Layout:
+    """`parts` are the costs of the embedding, of each layer, and of the head."""
     once = tuple(range(cfg.parallel.pp))
     ranks = once + once[::-1] if per_rank == 2 and schedules[0] in V_SCHEDULES else once * per_rank
-    parts = [embedding_cost(cfg), *(layer_cost(cfg, layer, seq_len) for layer in range(cfg.num_layers)), head_cost(cfg)]
     if cfg.parallel.layer_split:
         cuts = [0, *(1 + end for end in itertools.accumulate(cfg.parallel.layer_split[:-1])), len(parts)]
     else:

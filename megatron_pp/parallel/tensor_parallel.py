@@ -5,26 +5,33 @@ sequence and makes its share of the features; one into the stream sums the share
 Experts are left whole: they take the rank's own tokens, and `ep` splits them.
 """
 
-from collections.abc import Sequence
+import itertools
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
-from megatron_pp.config.model import MegatronPPModelConfig
 from megatron_pp.distributed.mesh import Mesh
 from megatron_pp.kernels.collectives import Peers, gather_sequence, sum_to_own_sequence
+from megatron_pp.kernels.cross_entropy import ChunkedCrossEntropy
 from megatron_pp.kernels.linear import embedding
-from megatron_pp.lora.modules import LoRA, ProjectionAdapters
-from megatron_pp.model.block import Attention
 from megatron_pp.model.decoder import Decoder
+from megatron_pp.model.described import Declaration, own_declarations
 from megatron_pp.model.layers import Embedding, Linear
-from megatron_pp.model.mlp import SwiGLU
 from megatron_pp.model.shard import Shard, Shards, cut, part_of
 
 
-class ColumnLinear(Linear):
-    """Has some of the output features. It keeps only its own tokens for the backward, which gathers them again."""
+class _SplitLinear(Linear):
+    """Takes the place of a whole linear, with its parameters and its adapters."""
 
-    peers: Peers
+    def __init__(self, whole: Linear, peers: Peers) -> None:
+        with torch.device("meta"):
+            super().__init__(whole.in_features, whole.widths, split=whole.split)
+        self.weight, self.bias, self.lora, self.declarations = whole.weight, whole.bias, whole.lora, whole.declarations
+        self.peers = peers
+
+
+class ColumnLinear(_SplitLinear):
+    """Has some of the output features. It keeps only its own tokens for the backward, which gathers them again."""
 
     def gathered(self, x: Tensor) -> Tensor:
         return gather_sequence(x, self.peers)
@@ -33,10 +40,8 @@ class ColumnLinear(Linear):
         return tokens, tokens * self.peers.size
 
 
-class RowLinear(Linear):
+class RowLinear(_SplitLinear):
     """Has some of the input features."""
-
-    peers: Peers
 
     def product(self, x: Tensor) -> Tensor:
         return sum_to_own_sequence(super().product(x), self.peers)
@@ -46,71 +51,49 @@ class RowLinear(Linear):
 
 
 class SplitEmbedding(Embedding):
-    peers: Peers
-    first_id: int
+    """Has some of the vocabulary, and gives zeros for the rest before the ranks sum what they found."""
+
+    def __init__(self, whole: Embedding, peers: Peers) -> None:
+        with torch.device("meta"):
+            super().__init__(whole.vocab_size, whole.weight.shape[1])
+        self.weight, self.peers = whole.weight, peers
+        self.first_id = part_of(whole.vocab_size, peers.size, peers.rank).start
 
     def forward(self, ids: Tensor) -> Tensor:
         rows = ids - self.first_id
         held = rows.clamp(0, len(self.weight) - 1)
-        return sum_to_own_sequence(embedding(held, self.weight).where((held == rows)[..., None], 0), self.peers)
+        found = embedding(held, self.weight, self.main_grad).where((held == rows)[..., None], 0)
+        return sum_to_own_sequence(found, self.peers)
 
 
-def shard_tensors(stage: Decoder, cfg: MegatronPPModelConfig, mesh: Mesh, shards: Shards) -> None:
+_LINEARS = {"columns": ColumnLinear, "rows": RowLinear}
+
+
+def shard_tensors(stage: Decoder, mesh: Mesh, shards: Shards) -> None:
     """The stage must still be on the meta device. Weights that stay whole get a part of their gradient on each rank."""
     if mesh.tp == 1:
         return
     peers = mesh.tensor
-    for module in stage.modules():
-        if isinstance(module, Attention):
-            _split_columns(module.qkv, module.qkv_sizes, peers, shards)
-            _split_rows(module.out, mesh, shards)
-            module.qkv_sizes = tuple(size // peers.size for size in module.qkv_sizes)
-        elif isinstance(module, SwiGLU):
-            _split_columns(module.gate_up, [module.down.weight.shape[1]] * 2, peers, shards)
-            _split_rows(module.down, mesh, shards)
-
-    ids = part_of(cfg.sizes.vocab, peers.size, peers.rank)
-    table = Shard((cfg.sizes.vocab, cfg.hidden_size), 0, (ids,), "tensor")
-    if stage.is_first:
-        cut(stage.embedding.weight, table, shards)
-        stage.embedding.__class__ = SplitEmbedding
-        vars(stage.embedding).update(peers=peers, first_id=ids.start)
-    if stage.is_last:
-        cut(stage.head.weight, table, shards)
-        _become(stage.head, ColumnLinear, peers)
-        stage.cross_entropy.peers, stage.cross_entropy.first_id = peers, ids.start
-        stage.cross_entropy.chunked_as_width = -(-cfg.sizes.vocab // peers.size)
+    for name, module in list(stage.named_modules()):
+        for _, parameter, declaration in own_declarations(module):
+            if declaration.split_dim is not None and parameter not in shards:  # a tied weight comes up twice
+                cut(parameter, _own_shard(parameter, declaration, peers), shards)
+        if isinstance(module, Linear) and module.split:
+            stage.set_submodule(name, _LINEARS[module.split](module, peers))
+        elif isinstance(module, Embedding):
+            stage.set_submodule(name, SplitEmbedding(module, peers))
+    if stage.has_head:
+        vocab = stage.head.out_features
+        stage.cross_entropy = ChunkedCrossEntropy(
+            peers, part_of(vocab, peers.size, peers.rank).start, -(-vocab // peers.size)
+        )
 
 
-def _split_columns(linear: Linear, widths: Sequence[int], peers: Peers, shards: Shards) -> None:
-    """Each stacked projection is split on its own. An adapter's A stays whole, and its B is split alike."""
-    parts = [part_of(width, peers.size, peers.rank) for width in widths]
-    runs = tuple(range(sum(widths[:i]) + part.start, sum(widths[:i]) + part.stop) for i, part in enumerate(parts))
-    for parameter in linear.parameters(recurse=False):
-        cut(parameter, Shard(tuple(parameter.shape), 0, runs, "tensor"), shards)
-    _become(linear, ColumnLinear, peers)
-    if isinstance(linear.lora, ProjectionAdapters):
-        linear.lora.widths = {name: width // peers.size for name, width in linear.lora.widths.items()}
-    for adapter in _adapters(linear):
-        assert isinstance(adapter.lora_B, Linear)
-        _split_columns(adapter.lora_B, [len(adapter.lora_B.weight)], peers, shards)
-
-
-def _split_rows(linear: Linear, mesh: Mesh, shards: Shards) -> None:
-    """An adapter's A is split alike, and its B stays whole."""
-    peers, shape = mesh.tensor, tuple(linear.weight.shape)
-    cut(linear.weight, Shard(shape, 1, (part_of(shape[1], peers.size, peers.rank),), "tensor"), shards)
-    _become(linear, RowLinear, peers)
-    for adapter in _adapters(linear):
-        assert isinstance(adapter.lora_A, Linear)
-        _split_rows(adapter.lora_A, mesh, shards)
-        adapter.dropout.seq_part, adapter.dropout.width_part = mesh.context.rank, peers.rank
-
-
-def _adapters(linear: Linear) -> list[LoRA]:
-    return [module for module in linear.modules() if isinstance(module, LoRA)]
-
-
-def _become(linear: Linear, kind: type[Linear], peers: Peers) -> None:
-    linear.__class__ = kind
-    vars(linear)["peers"] = peers
+def _own_shard(parameter: nn.Parameter, declaration: Declaration, peers: Peers) -> Shard:
+    """Each of the matrices that are fused by rows is split on its own."""
+    dim = declaration.split_dim or 0
+    widths = (dim == 0 and declaration.fused) or (parameter.shape[dim],)
+    parts = (part_of(width, peers.size, peers.rank) for width in widths)
+    starts = itertools.accumulate(widths[:-1], initial=0)
+    runs = tuple(range(start + part.start, start + part.stop) for start, part in zip(starts, parts, strict=True))
+    return Shard(tuple(parameter.shape), dim, runs, "tensor")

@@ -10,7 +10,6 @@ from torch import Tensor, nn
 
 from megatron_pp.kernels.cross_entropy import with_spare_rows
 from megatron_pp.kernels.linear import tap_dtype
-from megatron_pp.kernels.main_grad import main_grad_of
 from megatron_pp.model.decoder import Decoder
 from megatron_pp.model.layers import Linear
 
@@ -21,8 +20,8 @@ class Tapping:
     def __init__(self, stages: Iterable[Decoder]) -> None:
         self._linears: dict[nn.Module, list[Linear]] = {}
         for stage in stages:
-            for unit in [*stage.layers.values(), *([stage.head] if stage.is_last else [])]:
-                linears = (module for module in unit.modules() if isinstance(module, Linear))
+            for unit in [*stage.layers.values(), *([stage.head] if stage.has_head else [])]:
+                linears = (module for module in unit.modules() if isinstance(module, Linear) and module.is_tapped)
                 self._linears[unit] = [linear for linear in linears if linear.weight.requires_grad]
                 if self._linears[unit]:
                     unit.register_forward_pre_hook(lambda unit, args: self.attach(unit, args[0]))
@@ -58,9 +57,8 @@ class _Taps(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *pairs: Tensor) -> tuple[None, ...]:
         for linear, x, grad in zip(ctx.linears, pairs[::2], pairs[1::2], strict=True):
-            main_grad = main_grad_of(linear.weight)
-            assert main_grad is not None
-            main_grad.contribute(functools.partial(_add_product, linear, ctx.batch), grad, x)
+            assert linear.main_grad is not None
+            linear.main_grad.contribute(functools.partial(_add_product, linear, ctx.batch), grad, x)
         return (None,) * (3 + len(ctx.linears))
 
 

@@ -20,10 +20,11 @@ class Estimate:
         parallel = exp.model_cfg.parallel
         self.dp = parallel.data_parallel_size(ranks)
         workload = workload_of(exp, self.dp)
-        self.micro_batches, self.layout = workload.micro_batches, choose_layout(exp.model_cfg, workload)
+        outline = self.inventory.outline
+        self.micro_batches, self.layout = workload.micro_batches, choose_layout(exp.model_cfg, workload, outline)
         self._weights = [self.inventory.of_rank(self.layout, rank, parallel.tp) for rank in range(parallel.pp)]
-        self._memory = MemoryModel(exp, self.layout, ranks // parallel.pp, is_cpu=hardware.name == "CPU")
-        self._seconds = stage_seconds(exp, self.layout, hardware)
+        self._memory = MemoryModel(exp, outline, self.layout, ranks // parallel.pp, is_cpu=hardware.name == "CPU")
+        self._seconds = stage_seconds(exp, outline, self.layout, hardware)
         self._update = max(update_seconds(exp, held, ranks // parallel.pp, hardware) for held in self._weights)
 
     @property

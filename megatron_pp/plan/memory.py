@@ -1,6 +1,5 @@
 """Bytes of tensors on a rank, found by replaying its part of the schedule. The counts are those of compiled blocks."""
 
-import math
 from collections import Counter
 from typing import NamedTuple
 
@@ -10,6 +9,8 @@ from megatron_pp.config.dtypes import to_dtype
 from megatron_pp.experiment.experiment import Experiment
 from megatron_pp.kernels.cross_entropy import chunk_tokens
 from megatron_pp.kernels.matmul import compute_dtype
+from megatron_pp.model.costs import CostSetting, ModuleCost
+from megatron_pp.outline import Outline
 from megatron_pp.parallel.pipeline import SENDS_IN_FLIGHT
 from megatron_pp.parallel.programs import Program, Receive, Send
 from megatron_pp.parallel.stage_split import Layout
@@ -38,7 +39,7 @@ class _Bytes(NamedTuple):
 
 
 class MemoryModel:
-    def __init__(self, exp: Experiment, layout: Layout, stage_ranks: int, is_cpu: bool) -> None:
+    def __init__(self, exp: Experiment, outline: Outline, layout: Layout, stage_ranks: int, is_cpu: bool) -> None:
         self._cfg = cfg = exp.model_cfg
         self._layout, self._stage_ranks, self._is_cpu = layout, stage_ranks, is_cpu
         dtype = to_dtype(cfg.params_dtype)
@@ -48,46 +49,21 @@ class MemoryModel:
         self._tokens = exp.trainer_cfg.micro_batch_size * exp.data_cfg.seq_len // (cfg.parallel.tp * cfg.parallel.cp)
         self.stream = self._tokens * cfg.hidden_size * self._residual
         self._rotation = self._tokens * cfg.parallel.tp * cfg.sizes.head_dim * 4
-        kinds = {has_experts: self._layer(has_experts) for has_experts in {False, cfg.moe is not None}}
+        per_layer = outline.per_layer(CostSetting.of(cfg, exp.data_cfg.seq_len, self._multiplied), self._layer)
         self._stages = [
-            self._stage([kinds[cfg.has_experts(layer)] for layer in layers], is_last=stage == len(layout.layers) - 1)
+            self._stage(per_layer[layers.start : layers.stop], is_last=stage == len(layout.layers) - 1)
             for stage, layers in enumerate(layout.layers)
         ]
 
-    def _layer(self, has_experts: bool) -> _Bytes:
-        cfg, sizes, moe = self._cfg, self._cfg.sizes, self._cfg.moe
-        tp, element, multiplied, hidden = cfg.parallel.tp, self._element, self._multiplied, sizes.hidden
-        queries, qkv = sizes.qkv[0], sum(sizes.qkv)
-        # Context ranks that outnumber the query groups hold copies of keys and values.
-        keys = tp * math.lcm(sizes.groups // tp, cfg.parallel.cp) * sizes.head_dim
-        attention = (2 * queries + 2 * keys + queries * (cfg.parallel.cp > 1) + qkv * cfg.qk_norm) * element
-        attention += 4 * sizes.heads
-        dense, rows, routed = sizes.ffn, 0, 0
-        if moe and has_experts:
-            width = moe.ffn_hidden_size or sizes.ffn
-            dense, rows, routed = moe.num_shared_experts * width, moe.top_k * hidden, moe.top_k * width
-        trained = cfg.lora is None
-        mlp = 2 * dense * element + (3 if trained else 2) * routed * multiplied
-        around = 2 * hidden * self._residual + attention + (1 + trained) * rows * multiplied
-        if moe and has_experts:
-            around += 4 * (hidden + 2 * moe.num_experts)  # the router's input and scores
-
-        # Each linear's input and output gradient; a tensor split gathers the gradients that enter the stream.
-        pairs = hidden + qkv + queries + tp * hidden + (hidden + 3 * dense + tp * hidden) * bool(dense)
-        pairs = (pairs + 2 * rows + 3 * routed) * multiplied
-        kept = {"none": around + mlp, "selective": around, "full": hidden * self._residual}[cfg.recompute]
-        working = around + mlp - kept + (pairs if trained and not has_experts else 2 * mlp + rows * multiplied)
-        return _Bytes(
-            self._tokens * kept, self._tokens * pairs * trained, self._tokens * working + self._scratch(has_experts)
-        )
-
-    def _scratch(self, has_experts: bool) -> float:
-        """A product that is not added in place, or a weight converted for a CPU without bf16."""
-        cfg = self._cfg
-        if cfg.moe and has_experts:
-            gate_up = cfg.moe.num_experts // cfg.parallel.ep * 2 * (cfg.moe.ffn_hidden_size or 0) * cfg.hidden_size
-            return gate_up * self._multiplied * (cfg.lora is None or self._multiplied > self._element)
-        return 2 * cfg.sizes.ffn * cfg.hidden_size // cfg.parallel.tp * 4 * (self._multiplied > self._element)
+    def _layer(self, layer: ModuleCost) -> _Bytes:
+        cfg, is_trained, everything = self._cfg, self._cfg.lora is None, layer.kept_bytes
+        stream = cfg.hidden_size * self._residual
+        kept = {"none": everything, "selective": everything - layer.selective_bytes, "full": stream}[cfg.recompute]
+        # A dense block's backward hands all its linears' operands over at once. Otherwise the MLP's gradients peak.
+        is_dense = not layer.routed_bytes
+        passing = layer.deferred_bytes if is_trained and is_dense else 2 * layer.selective_bytes + layer.routed_bytes
+        working = self._tokens * (everything - kept + passing) + layer.scratch_bytes
+        return _Bytes(self._tokens * kept, self._tokens * layer.deferred_bytes * is_trained, working)
 
     def _stage(self, layers: list[_Bytes], is_last: bool) -> _Bytes:
         kept = sum(layer.kept for layer in layers) + self._rotation * bool(layers)
@@ -98,6 +74,8 @@ class MemoryModel:
     def _logits(self) -> tuple[float, float, float]:
         """Bytes that always exist, that a micro-batch keeps until its backward, and that pass within an action."""
         cfg = self._cfg
+        if cfg.value_head:
+            return 0, 0, 0
         width, tokens = -(-cfg.sizes.vocab // cfg.parallel.tp), self._tokens * cfg.parallel.tp
         if not cfg.fused_loss:
             upcast = cfg.fp32_output and self._element < 4

@@ -91,8 +91,8 @@ def _tokens_per_s(estimate: Estimate) -> float:
 
 def _mfu(estimate: Estimate) -> float:
     cfg = estimate.exp.model_cfg
-    peak = estimate.ranks * estimate.hardware.flops[cfg.params_dtype]
-    return _tokens_per_s(estimate) * FlopCount(cfg).per_token(estimate.exp.data_cfg.seq_len) / peak
+    peak, seq_len = estimate.ranks * estimate.hardware.flops[cfg.params_dtype], estimate.exp.data_cfg.seq_len
+    return _tokens_per_s(estimate) * FlopCount(cfg, seq_len).per_token(seq_len) / peak
 
 
 def _table(rows: list[list[str]], left: int) -> list[str]:

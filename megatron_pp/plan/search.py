@@ -10,6 +10,9 @@ from megatron_pp.config.parallel import ParallelConfig
 from megatron_pp.config.schema import divisors
 from megatron_pp.errors import ConfigError
 from megatron_pp.experiment.experiment import Experiment
+from megatron_pp.model.block import Block
+from megatron_pp.model.splits import require_splits
+from megatron_pp.outline import Outline
 from megatron_pp.parallel.stage_split import choose_layout, workload_of
 from megatron_pp.plan.estimate import Estimate
 from megatron_pp.plan.hardware import Hardware
@@ -26,7 +29,7 @@ def search(exp: Experiment, ranks: int, hardware: Hardware, count: int) -> list[
     """The fastest `count`, each the best for its split of the ranks. The global batch stays as it is."""
     inventory = Inventory(exp)
     best: dict[tuple[int, ...], Estimate] = {}
-    for least_seconds, each in _most_promising_first(exp, ranks, hardware):
+    for least_seconds, each in _most_promising_first(exp, inventory.outline, ranks, hardware):
         steps = sorted(found.speed.step for found in best.values())
         last_place = steps[count - 1] if len(steps) >= count else math.inf
         if least_seconds >= last_place:
@@ -43,17 +46,27 @@ def search(exp: Experiment, ranks: int, hardware: Hardware, count: int) -> list[
     return sorted(best.values(), key=lambda found: found.speed.step)[:count]
 
 
-def _most_promising_first(exp: Experiment, ranks: int, hardware: Hardware) -> list[tuple[float, Experiment]]:
+def _most_promising_first(
+    exp: Experiment, outline: Outline, ranks: int, hardware: Hardware
+) -> list[tuple[float, Experiment]]:
     """With the seconds that a step would take if its stages were even and never waited."""
     unsplit = replace(exp.model_cfg, parallel=ParallelConfig())
-    whole = {level: choose_layout(replace(unsplit, recompute=level), workload_of(exp, 1)) for level in _RECOMPUTE}
+    whole = {
+        level: choose_layout(replace(unsplit, recompute=level), workload_of(exp, 1), outline) for level in _RECOMPUTE
+    }
 
     def least_seconds(each: Experiment) -> float:
         parallel = each.model_cfg.parallel
         micro_batches = workload_of(each, parallel.data_parallel_size(ranks)).micro_batches
-        return micro_batches * sum(stage_seconds(each, whole[each.model_cfg.recompute], hardware)[0]) / parallel.pp
+        return (
+            micro_batches
+            * sum(stage_seconds(each, outline, whole[each.model_cfg.recompute], hardware)[0])
+            / parallel.pp
+        )
 
-    return sorted(((least_seconds(each), each) for each in _candidates(exp, ranks, hardware)), key=lambda pair: pair[0])
+    return sorted(
+        ((least_seconds(each), each) for each in _candidates(exp, outline, ranks, hardware)), key=lambda pair: pair[0]
+    )
 
 
 def overrides_for(estimate: Estimate, recipe: Experiment) -> list[str]:
@@ -70,19 +83,22 @@ def overrides_for(estimate: Estimate, recipe: Experiment) -> list[str]:
     return [f"{key}={value}" for key, value in settings(estimate.exp).items() if value != before[key]]
 
 
-def _candidates(exp: Experiment, ranks: int, hardware: Hardware) -> Iterator[Experiment]:
+def _candidates(exp: Experiment, outline: Outline, ranks: int, hardware: Hardware) -> Iterator[Experiment]:
     cfg = exp.model_cfg
+    has_mlps = any(isinstance(layer, Block) for layer in outline.distinct_layers.values())
+    levels = [level for level in _RECOMPUTE if has_mlps or level != "selective"]
     for pp, tp, cp, ep in _splits(exp, ranks, hardware):
         for schedule in ["auto"] if pp == 1 else ["1f1b", "zbv" if cfg.num_layers >= 2 * pp else "zero_bubble"]:
             changes = {"pp": pp, "tp": tp, "cp": cp, "ep": ep, "virtual_stages": None, "layer_split": None}
             parallel = replace(cfg.parallel, schedule=schedule, **changes)  # type: ignore[arg-type]
             try:
                 replace(cfg, parallel=parallel).validate_layout()
+                require_splits(outline.distinct_layers, parallel)
                 parallel.validate_seq_len(exp.data_cfg.seq_len)
             except ConfigError:
                 continue
             per_rank, spare = divmod(exp.trainer_cfg.global_batch_size, parallel.data_parallel_size(ranks))
-            for size, recompute in itertools.product(_MICRO_BATCH_SIZES, _RECOMPUTE):
+            for size, recompute in itertools.product(_MICRO_BATCH_SIZES, levels):
                 if (
                     not (spare or per_rank % size)
                     and parallel.runnable_micro_batches(per_rank // size) * size == per_rank

@@ -1,11 +1,12 @@
 """Seconds for a step: the stages' multiplications and traffic, played through the real schedule."""
 
-import math
 from collections import Counter
 from typing import NamedTuple
 
 from megatron_pp.config.dtypes import to_dtype
 from megatron_pp.experiment.experiment import Experiment
+from megatron_pp.model.costs import CostSetting, ModuleCost
+from megatron_pp.outline import Outline
 from megatron_pp.parallel.costs import attention_cost, total_cost
 from megatron_pp.parallel.schedules import Cost, Timeline, duration, simulate, training_orders
 from megatron_pp.parallel.stage_split import Layout
@@ -27,7 +28,7 @@ class Speed(NamedTuple):
         return self.pipeline + self.update
 
 
-def stage_seconds(exp: Experiment, layout: Layout, hardware: Hardware) -> list[Cost]:
+def stage_seconds(exp: Experiment, outline: Outline, layout: Layout, hardware: Hardware) -> list[Cost]:
     """For one micro-batch."""
     cfg, parallel = exp.model_cfg, exp.model_cfg.parallel
     rows = exp.trainer_cfg.micro_batch_size * exp.data_cfg.seq_len / parallel.cp
@@ -35,37 +36,31 @@ def stage_seconds(exp: Experiment, layout: Layout, hardware: Hardware) -> list[C
     reading_a_weight = to_dtype(cfg.params_dtype).itemsize / hardware.memory_bandwidth / rows
     per_multiplication = 2 / (flops * hardware.efficiency) + reading_a_weight
     slower = 2 * (1 / hardware.flops["float32"] - 1 / flops) / hardware.efficiency * hardware.attends_in_fp32
-    attention = Cost(*(slower * part for part in attention_cost(cfg, exp.data_cfg.seq_len)))
-    dense, moe = (total_cost([attention, _traffic(exp, hardware, has_experts)]) for has_experts in (False, True))
-    first_moe = cfg.moe.num_dense_layers if cfg.moe else cfg.num_layers
-    stages = []
+
+    def beside_matmuls(layer: ModuleCost) -> Cost:
+        attention = Cost(*(slower * part for part in attention_cost(layer, cfg, exp.data_cfg.seq_len)))
+        return total_cost([attention, _traffic(layer, exp, hardware)])
+
+    extras, stages = outline.per_layer(CostSetting.of(cfg, exp.data_cfg.seq_len), beside_matmuls), []
     for layers, cost in zip(layout.layers, layout.costs, strict=True):
-        with_experts = len(range(max(layers.start, first_moe), layers.stop))
-        parts = zip(cost, dense, moe, strict=True)
-        seconds = (
-            per_multiplication * own + (len(layers) - with_experts) * d + with_experts * m for own, d, m in parts
-        )
+        seconds = total_cost([Cost(*(per_multiplication * part for part in cost)), *extras[layers.start : layers.stop]])
         stages.append(Cost(*(rows / parallel.tp * part for part in seconds)))
     return stages
 
 
-def _traffic(exp: Experiment, hardware: Hardware, has_experts: bool) -> Cost:
+def _traffic(layer: ModuleCost, exp: Experiment, hardware: Hardware) -> Cost:
     """Seconds of one layer in moving data, for each token that a rank has. None of it overlaps with compute."""
-    cfg, sizes, parallel = exp.model_cfg, exp.model_cfg.sizes, exp.model_cfg.parallel
+    cfg, parallel = exp.model_cfg, exp.model_cfg.parallel
     tp, cp, ep, element = parallel.tp, parallel.cp, parallel.ep, to_dtype(cfg.params_dtype).itemsize
-    gather = (tp - 1) * sizes.hidden * element / hardware.bandwidth(tp)
-    mlp_gather = gather if not has_experts or (cfg.moe and cfg.moe.num_shared_experts) else 0
-    key_heads = tp * math.lcm(sizes.groups // tp, cp)
-    heads = 2 * (sizes.heads + key_heads) * sizes.head_dim * element * (cp - 1) / cp / hardware.bandwidth(tp * cp)
-    rows = cfg.moe.top_k if cfg.moe and has_experts else 0
-    experts = 2 * rows * sizes.hidden * element * (ep - 1) / ep / hardware.bandwidth(ep)
+    per_feature = (tp - 1) * element / hardware.bandwidth(tp)
+    context = layer.context_traffic * element * (cp - 1) / cp / hardware.bandwidth(tp * cp)
+    experts = layer.expert_traffic * element * (ep - 1) / ep / hardware.bandwidth(ep)
     # Every expert of the rank is read in each pass, however few tokens it gets; its fp32 gradient is rewritten too.
     tokens = exp.trainer_cfg.micro_batch_size * exp.data_cfg.seq_len / (tp * cp)
-    expert_weights = cfg.mlp_weights(cfg.num_layers - 1, only_active=False) / ep * has_experts
-    reading = expert_weights / tokens / hardware.memory_bandwidth
-    once = 2 * gather + 2 * mlp_gather + heads + experts + reading * element
-    again = {"none": 0, "selective": mlp_gather, "full": once}[cfg.recompute]
-    return Cost(once, once + again, 0 if cfg.lora else gather + mlp_gather + reading * (2 * element + 8))
+    reading = layer.expert_weights / ep / tokens / hardware.memory_bandwidth
+    once = (layer.gathered + layer.scattered) * per_feature + context + experts + reading * element
+    again = {"none": 0, "selective": layer.selective_gathered * per_feature, "full": once}[cfg.recompute]
+    return Cost(once, once + again, 0 if cfg.lora else layer.gathered * per_feature + reading * (2 * element + 8))
 
 
 def busiest_rank(layout: Layout, seconds: list[Cost]) -> float:

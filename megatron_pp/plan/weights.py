@@ -1,22 +1,15 @@
 """The parameters of each part of a model, by how they are split and trained."""
 
-import re
-from collections import Counter
+import math
+from collections import Counter, defaultdict
 from typing import NamedTuple
-
-import torch
 
 from megatron_pp.config.parallel import ParallelConfig
 from megatron_pp.experiment.experiment import Experiment
 from megatron_pp.kernels.cross_entropy import spare_rows
-from megatron_pp.lora.inject import inject_lora, is_adapter
-from megatron_pp.model.decoder import Decoder
 from megatron_pp.optim.muon import takes_muon
+from megatron_pp.outline import Outline
 from megatron_pp.parallel.stage_split import Layout
-
-_TENSOR_SPLIT = re.compile(
-    r"((embedding|head|qkv|out|gate_up|down)|(qkv|gate_up)\.lora\.\w+\.lora_B|(out|down)\.lora\.\w+\.lora_A)\.\w+$"
-)
 
 
 class Kind(NamedTuple):
@@ -34,18 +27,18 @@ class Inventory:
 
     def __init__(self, exp: Experiment) -> None:
         cfg = exp.model_cfg
-        with torch.device("meta"):
-            model = Decoder(cfg)
-            if cfg.lora:
-                inject_lora(model, cfg)
-        self._is_tied, self._sizes = cfg.tie_embeddings, cfg.sizes
-        self._parts: dict[str, Counter[Kind]] = {"head": Counter()}
-        for name, parameter in model.named_parameters():
-            split = "expert" if parameter.ndim == 3 else "tensor" if _TENSOR_SPLIT.search(name) else "none"
-            moments = parameter.requires_grad * (1 if takes_muon(exp.optim_cfg, name) else 2)
+        self.outline = outline = Outline(cfg)
+        self._head = "value_head" if cfg.value_head else "embedding" if cfg.tie_embeddings else "head"
+        self._sizes = cfg.sizes
+        self._parts: defaultdict[str, Counter[Kind]] = defaultdict(Counter)
+        """By a layer's number, or by the name of a module outside the layers."""
+        for name, declaration in outline.declarations.items():
+            is_expert = declaration.role == "expert_matrix"
+            split = "expert" if is_expert else "none" if declaration.split_dim is None else "tensor"
+            moments = (name in outline.trained) * (1 if takes_muon(exp.optim_cfg, declaration) else 2)
+            takes_fp8 = (is_expert or declaration.role == "matrix") and not declaration.is_adapter
             part = name.split(".")[name.startswith("layers.")]
-            takes_fp8 = name.startswith("layers.") and split != "none" and parameter.ndim > 1 and not is_adapter(name)
-            self._parts.setdefault(part, Counter())[Kind(split, moments, takes_fp8)] += parameter.numel()
+            self._parts[part][Kind(split, moments, takes_fp8)] += math.prod(outline.shapes[name])
 
     def total(self, only_trained: bool = False) -> int:
         counts = (item for part in self._parts.values() for item in part.items())
@@ -57,7 +50,7 @@ class Inventory:
         if layout.ranks[0] == pp_rank:
             parts.add("embedding")
         if layout.ranks[-1] == pp_rank:
-            parts |= {"final_norm", "embedding" if self._is_tied else "head"}
+            parts |= {"final_norm", self._head}
         counts: Counter[Kind] = Counter()
         for part in parts:
             counts.update(self._parts[part])

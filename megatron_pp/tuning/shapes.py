@@ -8,9 +8,9 @@ from megatron_pp.config.dtypes import to_dtype
 from megatron_pp.config.model import MegatronPPModelConfig
 from megatron_pp.distributed.mesh import Mesh
 from megatron_pp.kernels.problem import Shapes
-from megatron_pp.lora.inject import inject_lora, is_adapter
-from megatron_pp.model.decoder import Decoder
-from megatron_pp.model.layers import GroupedLinear, Linear
+from megatron_pp.model.attention import Attention
+from megatron_pp.model.layers import GroupedLinear, Linear, RMSNorm
+from megatron_pp.outline import Outline
 from megatron_pp.parallel.stage_split import Workload
 from megatron_pp.parallel.tensor_parallel import shard_tensors
 
@@ -19,22 +19,23 @@ _WITHOUT_A_WORKLOAD = Workload(seq_len=2048, micro_batches=1)
 
 def shapes_of(cfg: MegatronPPModelConfig, workload: Workload | None, mesh: Mesh) -> Shapes:
     workload, sizes, moe = workload or _WITHOUT_A_WORKLOAD, cfg.sizes, cfg.moe
-    first_moe = moe.num_dense_layers if moe else 0
+    outline = Outline(cfg)
     with torch.device("meta"):
-        blocks = Decoder(cfg, range(max(0, first_moe - 1), first_moe + 1), is_first=False, is_last=False)
-        if cfg.lora:
-            inject_lora(blocks, cfg)
-    shard_tensors(blocks, cfg, mesh, {})
+        blocks = outline.stage(outline.distinct_layers, is_first=False, is_last=False)
+    shard_tensors(blocks, mesh, {})
+    norm_widths = [len(module.weight) for module in blocks.modules() if isinstance(module, RMSNorm)]
 
     def matrices(kind: type[Linear | GroupedLinear], trained: bool) -> tuple[tuple[int, int], ...]:
         found = (
             (module.weight.shape[-2], module.weight.shape[-1])
-            for name, module in blocks.named_modules()
-            if isinstance(module, kind)
-            and (module.weight.requires_grad if trained else not is_adapter(f"{name}.weight"))
+            for module in blocks.modules()
+            if isinstance(module, kind) and (module.weight.requires_grad if trained else not module.is_adapter)
         )
         return tuple(dict.fromkeys(found))
 
+    heads, groups = sizes.heads // (mesh.tp * mesh.cp), math.lcm(sizes.groups // mesh.tp, mesh.cp) // mesh.cp
+    if not any(isinstance(module, Attention) for module in blocks.modules()):  # so the split need not fit its heads
+        heads = groups = 1
     tokens = max(1, workload.micro_batch_size * workload.seq_len // mesh.cp)
     dtype = to_dtype(cfg.params_dtype)
     return Shapes(
@@ -42,12 +43,12 @@ def shapes_of(cfg: MegatronPPModelConfig, workload: Workload | None, mesh: Mesh)
         stream_dtype=torch.float32 if cfg.fp32_residual_connection else dtype,
         batch=workload.micro_batch_size,
         seq_len=workload.seq_len,
-        heads=sizes.heads // (mesh.tp * mesh.cp),
-        query_groups=math.lcm(sizes.groups // mesh.tp, mesh.cp) // mesh.cp,
+        heads=heads,
+        query_groups=groups,
         head_dim=sizes.head_dim,
         window=cfg.sliding_window,
         tokens=tokens,
-        norm_widths=(sizes.hidden, *[sizes.head_dim] * cfg.qk_norm),
+        norm_widths=tuple(dict.fromkeys([sizes.hidden, *norm_widths])),
         linears=matrices(Linear, trained=False),
         trained_linears=matrices(Linear, trained=True),
         vocab=-(-sizes.vocab // mesh.tp),

@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 
 from megatron_pp import Experiment, PackedModel, ParallelConfig, cli, lm_trainer
 from megatron_pp.checkpoint import huggingface_import
-from megatron_pp.config.huggingface import architecture_of, read_config
+from megatron_pp.families.registry import read_config, settings_of
 from tests.data.test_text import save_tokenizer
 from tests.helpers import BF16, INTERLEAVED, PP2, error_of, random_batch, run, tiny_experiment, tiny_model
 from tests.references import FAMILIES, load_reference, save_reference
@@ -101,7 +101,7 @@ def test_fields_left_out_of_config_json_mean_what_they_mean_to_transformers(fami
         "vocab_size": 9,
     }
     spelled_out = transformers.AutoConfig.for_model(family, **stated).to_dict()
-    short, full = (tiny_model(**architecture_of(c)).resolved() for c in (stated | {"model_type": family}, spelled_out))
+    short, full = (tiny_model(**settings_of(c)).resolved() for c in (stated | {"model_type": family}, spelled_out))
     assert short == full
 
 
@@ -116,7 +116,7 @@ def test_the_rope_spelling_of_transformers_4_is_read(tmp_path):
     save_reference(tmp_path, "llama-linear-rope")
     new = read_config(str(tmp_path))
     old = new | {"rope_parameters": None, "rope_theta": 100.0, "rope_scaling": {"type": "linear", "factor": 3.0}}
-    assert architecture_of(old) == architecture_of(new)
+    assert settings_of(old) == settings_of(new)
 
 
 @pytest.mark.parametrize(

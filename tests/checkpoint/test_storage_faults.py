@@ -126,7 +126,9 @@ def test_training_goes_on_through_an_outage_and_saves_after_it(tmp_path, dataset
     settings = *SMALL, "train_iters=19", "checkpoint_cfg.interval=10", "keep=None", f"background={background}"
     unbroken = run(tiny_experiment(dataset, tmp_path / "unbroken", *settings))
     outage = Outage(monkeypatch, range(10, 13))
-    outage.on_log = lambda run, _: run.model._saver._running and run.model._saver._running.exception()  # wait for it
+    outage.on_log = lambda run, _: (
+        run.model._files.saver._running and run.model._files.saver._running.exception()
+    )  # wait for it
     lm_trainer.train(tiny_experiment(dataset, tmp_path / "run", *settings), callbacks=[outage])
     assert curve(read_metrics(tmp_path / "run")) == curve(unbroken)
     assert "Input/output error; the run goes on" in caplog.text

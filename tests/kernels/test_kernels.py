@@ -10,7 +10,7 @@ from megatron_pp.kernels.collectives import Peers
 from megatron_pp.kernels.device import HOST
 from megatron_pp.kernels.dropout import dropout, mix
 from megatron_pp.kernels.grouped import Padding, grouped_linear
-from megatron_pp.kernels.main_grad import MainGrad, WeightQueue, set_main_grad
+from megatron_pp.kernels.main_grad import MainGrad, WeightQueue
 from megatron_pp.kernels.softmax import EAGER
 from tests.helpers import OPTIM, gradients_of, random_batch, tiny_model, tiny_moe, wake_adapters
 
@@ -63,11 +63,12 @@ def test_padded_groups_give_each_experts_product_and_gradients(counts, width):
     exact = torch.cat([part.float() @ each.float().T for part, each in zip(rows.split(counts), weight, strict=True)])
     expected = exact, *torch.autograd.grad(exact.square().sum(), [rows, weight])
     total = torch.zeros(weight.shape)
-    set_main_grad(weight, MainGrad(total, lambda: None, WeightQueue()))
+    main_grad = MainGrad(total, lambda: None, WeightQueue())
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(matmul, "CPU_MULTIPLIES_BF16", True)
         padding = Padding.wanted_for(rows, torch.tensor(counts))
-        y = padding.remove(grouped_linear(padding.add(rows), weight, padding.counts.cumsum(0, dtype=torch.int32)))
+        ends = padding.counts.cumsum(0, dtype=torch.int32)
+        y = padding.remove(grouped_linear(padding.add(rows), weight, ends, main_grad=main_grad))
         y.square().sum().backward()
     assert not (padding.counts % 16).any()
     for ours, theirs in zip((y, rows.grad, total), expected, strict=True):

@@ -41,7 +41,9 @@ def test_only_adapters_and_modules_to_save_change_or_get_optimizer_state():
     changed = {name for name, weight in weights_of(model).items() if not torch.equal(weight, before[name])}
     saved = {"head.weight", "layers.0.mlp.router.weight", "layers.1.mlp.router.weight"}
     assert changed == trained_names(model) == saved | {name for name in before if ".lora_" in name}
-    assert {name for name, parameter in model.named_parameters() if hasattr(parameter, "main_grad")} == changed
+    assert {
+        name for name, parameter in model.named_parameters() if parameter in model._data_parallel.main_grads
+    } == changed
     state = sum(tensor.numel() for bucket in model._optimizer.state for tensor in bucket.values())
     assert state == 3 * sum(before[name].numel() for name in changed)
 

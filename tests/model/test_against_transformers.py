@@ -2,9 +2,9 @@ import pytest
 import torch
 
 from megatron_pp import MoEConfig, OptimConfig, PackedModel
-from megatron_pp.checkpoint.adapter_files import under_their_names
-from megatron_pp.config.peft import neutral_name
-from tests.helpers import OPTIM, gradients_of, random_batch, tiny_model, weights_of
+from megatron_pp.families.mixtral import Mixtral
+from megatron_pp.outline import Outline
+from tests.helpers import OPTIM, gradients_of, random_batch, tiny_model, under_their_names, weights_of
 from tests.references import FAMILIES, one_tensor_an_expert, save_reference
 
 UNBALANCED = MoEConfig(aux_loss_coeff=0)
@@ -22,12 +22,16 @@ def test_logits_loss_and_gradients_match(tmp_path, family, fused_loss):
     torch.testing.assert_close(model.forward([ids])[0], expected.logits, atol=1e-4, rtol=0)
     assert model.forward_backward([ids]).loss == pytest.approx(expected.loss.item(), rel=1e-5)
     torch.testing.assert_close(
-        {neutral_name(name): grad for name, grad in under_their_names(gradients_of(model), model.model_cfg).items()},
+        {
+            Mixtral().loaded_name(name): grad
+            for name, grad in under_their_names(gradients_of(model), model.model_cfg).items()
+        },
         one_tensor_an_expert({name: parameter.grad for name, parameter in reference.named_parameters()}),
         atol=1e-5,
         rtol=1e-4,
     )
-    assert model.model_cfg.num_parameters == reference.num_parameters()
+    outline = Outline(model.model_cfg)
+    assert outline.count(outline.shapes) == reference.num_parameters()
 
 
 @pytest.mark.parametrize("family", ["qwen3", "mistral-window"])

@@ -3,8 +3,8 @@ import torch
 from torch import nn
 
 from megatron_pp import Float16Module, PackedModel
+from megatron_pp.families.build import build_decoder
 from megatron_pp.kernels.device import HOST
-from megatron_pp.model.decoder import Decoder
 from megatron_pp.model.initialize import initialize
 from megatron_pp.model.micro_batch import next_token_targets
 from megatron_pp.model.pack import Pack
@@ -38,8 +38,8 @@ def test_rotary_angles_stay_exact_at_large_positions_in_bf16():
 @pytest.mark.parametrize("fused", [True, False])
 def test_the_plain_decoder_under_autograd_gives_the_packed_gradients(fused):
     cfg, batch = tiny_model(tie_embeddings=True, qk_norm=True, qkv_bias=True), random_batch(0)
-    plain = Decoder(cfg)
-    initialize(plain.named_parameters(), cfg, seed=7)
+    plain = build_decoder(cfg)
+    initialize(plain, cfg, seed=7)
     targets, pack = next_token_targets(**batch), Pack.of(batch["document_ids"], HOST)
     if fused:
         plain(batch["input_ids"], pack, (targets, 1 / (targets >= 0).sum())).backward()

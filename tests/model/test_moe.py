@@ -7,6 +7,8 @@ from torch.nn.functional import silu
 from megatron_pp import CompileConfig, LoRAConfig, MultiLoRAPERFTE, PackedModel
 from megatron_pp.kernels import matmul
 from megatron_pp.kernels.grouped import grouped_linear
+from megatron_pp.model.layers import DirectGradient
+from megatron_pp.model.pack import Pack
 from tests.helpers import OPTIM, gradients_of, logits_of, random_batch, tiny_moe, wake_adapters
 
 MODES = ["per_projection", "perft_e", "perft_s"]
@@ -64,9 +66,10 @@ def test_outputs_and_gradients_match_the_formula(cfg):
     trained = {name: parameter for name, parameter in moe.named_parameters() if parameter.requires_grad}
     expected_grads = torch.autograd.grad(expected, [x, *(w[name] for name in trained)], grad)
 
-    for parameter in trained.values():
-        parameter.main_grad = None  # plain autograd, outside a pass
-    found = moe(x)
+    for layer in (module for module in moe.modules() if isinstance(module, DirectGradient)):
+        layer.main_grad = None  # plain autograd, outside a pass
+    routed = moe.route(x, Pack.of(torch.zeros(1, 9), x.device))
+    found = moe.merge(moe.run_experts(routed, None), routed)
     torch.testing.assert_close(found, expected)
     torch.testing.assert_close(
         torch.autograd.grad(found, [x, *trained.values()], grad), expected_grads, atol=1e-4, rtol=1e-4

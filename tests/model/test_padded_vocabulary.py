@@ -7,8 +7,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from megatron_pp import PackedModel
 from megatron_pp.checkpoint.tensor_store import TensorReader
+from megatron_pp.families.build import build_decoder
 from megatron_pp.kernels.device import HOST
-from megatron_pp.model.decoder import Decoder
 from megatron_pp.model.pack import Pack
 from megatron_pp.parallel.chunks import whole_chunk
 from tests.helpers import OPTIM, gradients_of, random_batch, tiny_model, weights_of
@@ -41,7 +41,7 @@ def test_no_product_has_the_vocabularys_odd_size(form):
 @FORMS
 def test_steps_logits_and_checkpoints_are_those_of_the_unpadded_model(form, tmp_path):
     cfg, batch = tiny_model(num_layers=1, vocab_size=VOCAB, **form), random_batch(0, documents=1)
-    model, plain = PackedModel(cfg, OPTIM), Decoder(cfg.resolved())
+    model, plain = PackedModel(cfg, OPTIM), build_decoder(cfg.resolved())
     for _ in range(3):  # an update must leave the padding at zero
         plain.load_state_dict(weights_of(model), strict=False)
         plain.zero_grad()

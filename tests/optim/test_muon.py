@@ -4,7 +4,6 @@ import pytest
 import torch
 
 from megatron_pp import CheckpointError, ConfigError, OptimConfig, PackedModel
-from megatron_pp.checkpoint.adapter_files import under_their_names
 from megatron_pp.optim import muon
 from tests.helpers import (
     PP2,
@@ -18,6 +17,7 @@ from tests.helpers import (
     tiny_model,
     tiny_moe,
     train,
+    under_their_names,
     weights_of,
 )
 

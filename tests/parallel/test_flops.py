@@ -10,10 +10,9 @@ from torch.utils.flop_counter import FlopCounterMode
 from megatron_pp import LoRAConfig, PackedModel
 from megatron_pp.kernels import grouped
 from megatron_pp.kernels.device import HOST
-from megatron_pp.lora.inject import inject_lora
-from megatron_pp.model.decoder import Decoder
 from megatron_pp.model.initialize import initialize
 from megatron_pp.model.pack import Pack
+from megatron_pp.outline import Outline
 from megatron_pp.parallel.flops import FlopCount
 from megatron_pp.train import metrics
 from tests.helpers import random_batch, run, tiny_experiment, tiny_model, tiny_moe, write_dataset
@@ -35,12 +34,10 @@ def expert_by_expert(rows, weight, ends, *_):
 
 
 def counted_by_pytorch(cfg, batch):
-    model = Decoder(cfg)
-    if cfg.lora:
-        inject_lora(model, cfg)
-    initialize(model.named_parameters(), cfg, seed=0)
+    model = Outline(cfg).stage()
+    initialize(model, cfg, seed=0)
     for _, block in model.blocks():
-        block.attention.kernel = query_by_query
+        block.attention.core.kernel = query_by_query
     with pytest.MonkeyPatch.context() as patch, FlopCounterMode(display=False) as counter:
         patch.setattr(grouped._GroupedLinear, "apply", expert_by_expert)
         model(batch["input_ids"], Pack.of(batch["document_ids"], HOST)).sum().backward()

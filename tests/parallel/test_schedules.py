@@ -9,8 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from megatron_pp import CompileConfig, ConfigError, LoRAConfig, MoEConfig, PackedModel, ParallelConfig
+from megatron_pp.outline import Outline
 from megatron_pp.parallel import weight_gradients
-from megatron_pp.parallel.costs import head_cost, layer_cost
+from megatron_pp.parallel.costs import head_cost, layer_costs
 from megatron_pp.parallel.programs import Receive, Send, rank_programs
 from megatron_pp.parallel.schedules import Action, Cost, idle_share, simulate, training_orders
 from megatron_pp.parallel.stage_split import Workload, choose_layout
@@ -141,7 +142,9 @@ def test_simulated_bubbles_equal_the_textbook_ones():
 )
 def test_stages_are_balanced_by_cost(layers, head_in_layers, parallel, expected):
     one = tiny_model(vocab_size=1).resolved()
-    vocab = max(1, int(head_in_layers * sum(layer_cost(one, 0, seq_len=1)) / sum(head_cost(one))))
+    vocab = max(
+        1, int(head_in_layers * sum(layer_costs(Outline(one), one, seq_len=1)[0]) / sum(head_cost(Outline(one))))
+    )
     layout = layout_of(tiny_model(num_layers=layers, vocab_size=vocab, parallel=parallel))
     assert [len(stage) for stage in layout.layers] == expected
 

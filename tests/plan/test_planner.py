@@ -6,6 +6,7 @@ from megatron_pp import PackedModel
 from megatron_pp.cli import main
 from megatron_pp.config.overrides import apply_overrides
 from megatron_pp.launch.recipes import load_recipe
+from megatron_pp.outline import Outline
 from megatron_pp.plan import estimate, search
 from megatron_pp.plan.estimate import Estimate
 from megatron_pp.plan.hardware import CARDS
@@ -79,7 +80,8 @@ def test_a_long_step_is_played_in_part_with_the_same_result(monkeypatch):
 def test_the_search_finds_the_best_layout_and_its_overrides_reproduce_it(capsys):
     overrides = ["trainer_cfg.global_batch_size=8", "model_cfg.parallel.tp=1"]
     recipe = apply_overrides(load_recipe("llama3_8b"), overrides)
-    every = [Estimate(each, 4, H100) for each in search._candidates(recipe.resolved(4), 4, H100)]
+    resolved = recipe.resolved(4)
+    every = [Estimate(each, 4, H100) for each in search._candidates(resolved, Outline(resolved.model_cfg), 4, H100)]
     best = min(each.speed.step for each in every if each.fits)
     assert min(each.speed.step for each in every) < best  # so memory decides
     text = printed(capsys, "llama3_8b", "--gpus", "4", *overrides, "--search")

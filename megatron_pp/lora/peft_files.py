@@ -5,25 +5,16 @@ import json
 import math
 import re
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from safetensors import SafetensorError, safe_open
 
-from megatron_pp.config.lora import (
-    EMBEDDING_MODULES,
-    MIXTRAL_PROJECTIONS,
-    MLP_PROJECTIONS,
-    adaptable_modules,
-    adapted_modules,
-    savable_modules,
-    saved_modules,
-)
+from megatron_pp.config.model import MegatronPPModelConfig
 from megatron_pp.config.schema import Count, Positive, convert
 from megatron_pp.errors import CheckpointError, ConfigError
+from megatron_pp.families.weight_names import WeightNames
 from megatron_pp.hub import find_file, read_json
-
-if TYPE_CHECKING:
-    from megatron_pp.config.model import MegatronPPModelConfig
+from megatron_pp.lora.targets import Targets
 
 KEY = "model_cfg.lora.adapter"
 CONFIG_FILE, WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
@@ -49,18 +40,6 @@ _REFUSED_UNLESS_EMPTY = (
 _PLAIN_INITIALISATIONS = ("none", "true", "false", "gaussian", "eva", "orthogonal")
 
 
-def neutral_name(name: str) -> str:
-    """A Mixtral tensor or module under the names that Qwen3-MoE uses."""
-    name = name.replace(".block_sparse_moe.", ".mlp.")
-    return re.sub(r"(?<=\.)w[123](?=\.|$)", lambda found: MIXTRAL_PROJECTIONS[found[0]], name)
-
-
-def mixtral_name(name: str) -> str:
-    for theirs, ours in MIXTRAL_PROJECTIONS.items():
-        name = name.replace(f".{ours}", f".{theirs}")
-    return name.replace(".mlp.", ".block_sparse_moe.")
-
-
 class Pair(NamedTuple):
     """One A and B in the file."""
 
@@ -75,8 +54,9 @@ class Pair(NamedTuple):
 
 
 class AdapterFiles:
-    def __init__(self, source: str, cfg: "MegatronPPModelConfig") -> None:
-        self.source, self._cfg = source, cfg
+    def __init__(self, source: str, cfg: MegatronPPModelConfig, names: WeightNames) -> None:
+        self.source, self._cfg, self._names, self._family = source, cfg, names, names.family
+        self._embeddings = {names.embedding, names.head}
         self.config = read_json(self._find(CONFIG_FILE))
         self.weights_path = self._find(WEIGHTS_FILE)
         try:
@@ -89,12 +69,12 @@ class AdapterFiles:
         prefixes = {name.rsplit(".", 2)[0] for name in self._shapes if re.search(r"\.lora_[AB]\.weight$", name)}
         self.pairs = [self._pair(prefix) for prefix in sorted(prefixes)]
         # Under save_embedding_layers, peft writes a trained module twice more, under the names of its wrapper.
-        names = [name for name in self._shapes if not re.search(r"\.(original_module|modules_to_save)\.weight$", name)]
-        self.saved = {name: _module_of(name.removesuffix(".weight")) for name in names if ".lora_" not in name}
+        stored = [name for name in self._shapes if not re.search(r"\.(original_module|modules_to_save)\.\w+$", name)]
+        self.saved = {name: self._module_of(name.rpartition(".")[0]) for name in stored if ".lora_" not in name}
         """Tensors of whole modules, with those modules."""
-        for name in names:
-            if name.rsplit(".", 2)[0] not in prefixes and self.saved.get(name) not in savable_modules(cfg):
-                if self.saved.get(name) in self._adaptable or ".lora_" in name:
+        for name in stored:
+            if name.rsplit(".", 2)[0] not in prefixes and self.saved.get(name) not in names.whole_modules:
+                if self.saved.get(name) in names.projections or ".lora_" in name:
                     raise self._unsupported(f"the tensor {name}")
                 raise self.for_another_base(f"it has the tensor {name}, which has no place in this model")
         if not self.pairs:
@@ -105,9 +85,9 @@ class AdapterFiles:
         """The whole modules that go on training. An embedding or head may also be there only to be loaded."""
         modules = set(self.saved.values())
         endings = convert(self.config.get("modules_to_save") or [], list[str], f"modules_to_save of {self.source}")
-        trained = {module for module in modules if module not in EMBEDDING_MODULES or module.endswith(tuple(endings))}
-        stays_tied = self._cfg.tie_embeddings and self._keeps_ties and trained & EMBEDDING_MODULES
-        return trained | EMBEDDING_MODULES if stays_tied else trained
+        trained = {module for module in modules if module not in self._embeddings or module.endswith(tuple(endings))}
+        stays_tied = self._cfg.tie_embeddings and self._keeps_ties and trained & self._embeddings
+        return trained | self._embeddings if stays_tied else trained
 
     @property
     def _keeps_ties(self) -> bool:
@@ -117,23 +97,25 @@ class AdapterFiles:
     @property
     def unties_embeddings(self) -> bool:
         """peft trains a copy of a module, so the embedding and head of a tied model part unless it is told not to."""
-        return bool(self.trained & EMBEDDING_MODULES) and not self._keeps_ties
+        return bool(self.trained & self._embeddings) and not self._keeps_ties
 
     @property
     def vocab_size(self) -> int | None:
         """Where the file has both the embedding and the head, as after tokens were added to the base's."""
-        rows = [self._shapes[name][0] for name, module in self.saved.items() if module in EMBEDDING_MODULES]
+        rows = [self._shapes[name][0] for name, module in self.saved.items() if module in self._embeddings]
         return rows[0] if len(rows) == 2 else None
 
     def settings(self) -> dict[str, Any]:
         """For `LoRAConfig`. Pairs of a lower rank or another scale are padded and rescaled as they load."""
         widest = max(self.pairs, key=lambda pair: pair.rank)
-        modules = {_for_all_experts(module) for pair in self.pairs for module in pair.modules}
-        savable = savable_modules(self._cfg)
+        modules = {self._family.for_all_experts(module) for pair in self.pairs for module in pair.modules}
+        savable = self._names.whole_modules
         return {
             "rank": widest.rank,
             "alpha": widest.scale * widest.rank,
-            "target_modules": _shortest_names({m for m in modules if ".bypass" not in m}, adaptable_modules(self._cfg)),
+            "target_modules": _shortest_names(
+                {m for m in modules if ".bypass" not in m}, list(self._names.projections)
+            ),
             "modules_to_save": _shortest_names(self.trained, savable) or None,
             "frozen_modules": _shortest_names(set(self.saved.values()) - self.trained, savable) or None,
             "moe_lora_mode": next(mode for mode, kind in _PEFT_TYPES.items() if kind == self.config["peft_type"]),
@@ -172,21 +154,19 @@ class AdapterFiles:
         a, b = (self._shapes.get(f"{prefix}.lora_{side}.weight", []) for side in "AB")
         if len(a) != 2 or len(b) != 2 or a[0] != b[1] or not a[0]:
             raise CheckpointError(f"{self.weights_path}: {prefix} lacks a matching lora_A and lora_B; save it again")
-        module, rank = _module_of(prefix).removesuffix(".base_layer"), a[0]
+        module, rank = self._module_of(prefix).removesuffix(".base_layer"), a[0]
         modules: tuple[str, ...] = (module,)
         name_in_peft, moe = module, self._cfg.moe
-        if is_stacked := module.endswith(".experts") and moe is not None:
+        if is_stacked := any(name.rpartition(".")[0] == module for name in self._names.in_experts):
             assert moe is not None
-            is_gate_up = (a[1], b[0]) == (self._cfg.hidden_size, 2 * (moe.ffn_hidden_size or 0))
-            modules = (f"{module}.gate_proj", f"{module}.up_proj") if is_gate_up else (f"{module}.down_proj",)
-            name_in_peft = f"{module}.{'gate_up_proj' if is_gate_up else 'down_proj'}"
+            name_in_peft, modules = self._stack_of(module, (b[0], a[1]))
             if rank % moe.num_experts:
                 raise self.for_another_base(f"{prefix} is not for {moe.num_experts} experts")
             rank //= moe.num_experts
-        known = _for_all_experts(modules[0])
-        if known in EMBEDDING_MODULES or known.endswith(".mlp.gate"):
+        known = self._family.for_all_experts(modules[0])
+        if known in self._embeddings | self._names.routers:
             raise self._unsupported(f"an adapter on {module}")
-        if not known.endswith(".bypass") and known not in self._adaptable:
+        if not known.endswith(".bypass") and known not in self._names.projections:
             raise self.for_another_base(f"it adapts {module}, which is not a projection in this model's blocks")
         patterns = self.config.get("alpha_pattern") or {}
         alphas = (alpha for pattern, alpha in patterns.items() if re.fullmatch(rf"(.*\.)?({pattern})", name_in_peft))
@@ -199,23 +179,17 @@ class AdapterFiles:
             prefix, modules, is_stacked, rank, alpha / (math.sqrt(rank) if self.config.get("use_rslora") else rank)
         )
 
-    @functools.cached_property
-    def _adaptable(self) -> set[str]:
-        return set(adaptable_modules(self._cfg))
+    def _stack_of(self, experts: str, shape: tuple[int, int]) -> tuple[str, tuple[str, ...]]:
+        """peft's name for a stack of all experts, and the modules in it. Only their shapes tell the stacks apart."""
+        for stack, projections in self._family.stacked_experts.items():
+            found = f"{experts}.{stack}", tuple(f"{experts}.{projection}" for projection in projections)
+            sizes = [self._names.projections[module] for module in found[1]]
+            if (sum(outputs for outputs, _ in sizes), sizes[0][1]) == shape:
+                break
+        return found
 
-
-def _with_mixtral_leaf(name: str) -> str:
-    """peft matches targets against the modules of transformers 5, where only the last word is Mixtral's own."""
-    parent, dot, leaf = name.rpartition(".")
-    return parent + dot + mixtral_name(f".{leaf}")[1:]
-
-
-def _for_all_experts(module: str) -> str:
-    return re.sub(r"\.experts\.\d+\.", ".experts.", module)
-
-
-def _module_of(prefix: str) -> str:
-    return neutral_name(prefix.removeprefix(TENSOR_PREFIX))
+    def _module_of(self, prefix: str) -> str:
+        return self._family.loaded_name(prefix.removeprefix(TENSOR_PREFIX))
 
 
 def _shortest_names(chosen: set[str], modules: list[str]) -> list[str]:
@@ -227,34 +201,21 @@ def _shortest_names(chosen: set[str], modules: list[str]) -> list[str]:
     return sorted(names)
 
 
-def modules_for_peft(cfg: "MegatronPPModelConfig") -> set[str]:
-    """peft adapts the experts' gate and up projections together, and loads them only along with down.
-
-    Those that we leave out are saved as zeros.
-    """
-    modules = adapted_modules(cfg)
-    fused = {module.rpartition(".")[0] for module in modules if re.search(r"\.experts\.(gate|up)_proj$", module)}
-    return modules | {f"{experts}.{name}" for experts in fused for name in MLP_PROJECTIONS}
-
-
-def adapter_config(cfg: "MegatronPPModelConfig") -> dict[str, Any]:
-    assert cfg.lora is not None
-    lora, modules = cfg.lora, modules_for_peft(cfg)
-    targets = _shortest_names(modules, adaptable_modules(cfg))
-    if cfg.is_mixtral:
-        targets = sorted(_with_mixtral_leaf(name) for name in targets)
+def adapter_config(targets: Targets) -> dict[str, Any]:
+    cfg, lora, names = targets.cfg, targets.lora, targets.names
+    # peft matches targets against the modules of a loaded model, where only the last word is spelled as in files.
+    shortest = (name.rpartition(".") for name in _shortest_names(targets.for_peft, list(names.projections)))
+    target_modules = sorted(parent + dot + names.family.stored_name(f".{leaf}")[1:] for parent, dot, leaf in shortest)
     return {
         "peft_type": _PEFT_TYPES[lora.moe_lora_mode],
-        "task_type": "CAUSAL_LM",
+        "task_type": "SEQ_CLS" if cfg.value_head else "CAUSAL_LM",
         "base_model_name_or_path": cfg.pretrained,
         "r": lora.rank,
         "lora_alpha": lora.alpha,
-        "lora_dropout": 0.0
-        if any(".experts." in module for module in modules)
-        else lora.dropout,  # peft takes none there
+        "lora_dropout": 0.0 if targets.for_peft & names.in_experts else lora.dropout,  # peft takes none on experts
         "bias": "none",
-        "target_modules": targets,
-        "modules_to_save": sorted(saved_modules(cfg)) or None,
-        "ensure_weight_tying": cfg.tie_embeddings and saved_modules(cfg) >= EMBEDDING_MODULES,
+        "target_modules": target_modules,
+        "modules_to_save": sorted(targets.saved) or None,
+        "ensure_weight_tying": cfg.tie_embeddings and targets.saved >= {names.embedding, names.head},
         "inference_mode": True,
     }

@@ -1,0 +1,111 @@
+"""Moves one model between this rank's memory and files: checkpoints, pretrained weights and adapters."""
+
+import functools
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from megatron_pp.checkpoint.adapter_files import read_adapter, write_adapter
+from megatron_pp.checkpoint.assets import Assets
+from megatron_pp.checkpoint.frozen_base import FrozenBase
+from megatron_pp.checkpoint.history import Checkpoint
+from megatron_pp.checkpoint.huggingface_import import read_pretrained
+from megatron_pp.checkpoint.manifest import Manifest, as_json
+from megatron_pp.checkpoint.model_state import ModelState
+from megatron_pp.checkpoint.saver import Saver
+from megatron_pp.checkpoint.whole_weights import WholeWeights
+from megatron_pp.config.dtypes import to_dtype
+from megatron_pp.config.lora import LoRAConfig
+from megatron_pp.distributed.mesh import Mesh
+from megatron_pp.errors import CheckpointError, ConfigError
+from megatron_pp.optim.sharded_optimizer import ShardedOptimizer
+from megatron_pp.parallel.rank_model import RankModel
+
+
+class RandomState(NamedTuple):
+    """All that dropout depends on."""
+
+    seed: int
+    training_passes: int
+
+
+class ModelFiles:
+    """Every rank calls its methods together."""
+
+    def __init__(self, model: RankModel, optimizer: ShardedOptimizer | None, mesh: Mesh, assets: Assets) -> None:
+        self._model, self._cfg, self._optimizer, self._mesh = model, model.outline.cfg, optimizer, mesh
+        self._state, self.saver = ModelState(model, optimizer, mesh), Saver(mesh)
+        self._frozen_base = FrozenBase(self._state, self.saver, mesh)
+        self.whole_weights = WholeWeights(model, self._state, mesh)
+        self.assets = assets
+        """On rank 0, what this model's checkpoints carry besides tensors."""
+
+    def load_pretrained(self, with_tokenizer: bool) -> None:
+        cfg, model = self._cfg, self._model
+        # A saved adapter brings its whole modules along, perhaps for a larger vocabulary.
+        names = model.base_names if cfg.lora and cfg.lora.adapter else model.names_without_adapters
+        self._state.load_weights(names, functools.partial(read_pretrained, model.outline))
+        with self._mesh.failing_together():
+            if self._mesh.rank == 0:
+                self.assets = Assets.of_pretrained(str(cfg.pretrained), with_tokenizer=with_tokenizer)
+
+    def save(
+        self,
+        folder: Path,
+        random: RandomState,
+        extra: Mapping[str, Any],
+        background: bool,
+        on_saved: Callable[[], None] | None,
+    ) -> None:
+        with self._mesh.failing_together():
+            extra = as_json(extra)
+        manifest = self._manifest(random, extra)
+        if self._cfg.lora:
+            fingerprint = self._state.base_fingerprint()
+            base = folder.with_name(f"base-{fingerprint}-{self._cfg.params_dtype}")
+            self._frozen_base.ensure_whole(base, manifest)
+            manifest.base = {"folder": base.name, "fingerprint": fingerprint}
+        self.saver.save(folder, list(self._state.changing_chunks()), manifest, self.assets.files, background, on_saved)
+
+    def rehearse_save(self, folder: Path, random: RandomState, background: bool) -> None:
+        self.saver.rehearse(folder, list(self._state.changing_chunks()), self._manifest(random, {}), background)
+
+    def restore_base(self, checkpoint: Checkpoint, random: RandomState) -> None:
+        base, recorded = checkpoint.manifest.base_folder(checkpoint.folder), checkpoint.manifest.base
+        assert base is not None and recorded is not None
+        if self._state.base_fingerprint() != recorded["fingerprint"]:
+            error = CheckpointError(
+                f"{base} is damaged, and the weights that the run began with have changed since; restore one of the two"
+            )
+            error.on_every_rank = True
+            raise error
+        self._frozen_base.ensure_whole(base, self._manifest(random, {}))
+
+    def load(self, checkpoint: Checkpoint, weights_only: bool) -> None:
+        self._state.load(checkpoint, weights_only)
+        with self._mesh.failing_together():
+            if self._mesh.rank == 0 and (theirs := Assets.of_checkpoint(checkpoint)) != Assets():
+                self.assets = theirs
+
+    def save_adapter(self, folder: Path) -> None:
+        dtype = self._lora("save_adapter").save_dtype
+        fingerprint, weights = self._state.base_fingerprint(), self.whole_weights.adapter(to_dtype(dtype))
+        with self._mesh.failing_together():
+            if self._mesh.rank == 0:
+                write_adapter(folder, weights, self._model.outline, fingerprint, dtype)
+
+    def load_adapter(self, source: str) -> None:
+        self._lora("load_adapter")
+        read = functools.partial(read_adapter, source, self._model.outline, self._state.base_fingerprint())
+        self._state.load_weights(self._model.own_names, read)
+
+    def _lora(self, action: str) -> LoRAConfig:
+        if self._cfg.lora is None:
+            raise ConfigError(f"{action} needs an adapter; set model_cfg.lora, or use apply_lora_to_model")
+        return self._cfg.lora
+
+    def _manifest(self, random: RandomState, extra: Mapping[str, Any]) -> Manifest:
+        updates = self._optimizer.updates if self._optimizer else 0
+        manifest = Manifest(asdict(self._cfg), updates, random.seed, random.training_passes, dict(extra))
+        return replace(manifest, tokenizer=self.assets.tokenizer, stop_ids=self.assets.stop_ids)

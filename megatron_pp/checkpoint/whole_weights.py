@@ -1,0 +1,86 @@
+"""Puts whole tensors together from the shards of a live model, whatever its layout."""
+
+import math
+from collections import defaultdict
+from collections.abc import Collection, Iterator
+
+import torch
+from torch import Tensor
+
+from megatron_pp.checkpoint.exported_tensors import (
+    adapter_pair_names,
+    exported_tensors,
+    merge_adapter,
+    require_exportable,
+    selection_biases,
+)
+from megatron_pp.checkpoint.model_state import ModelState
+from megatron_pp.distributed.mesh import Mesh
+from megatron_pp.model.stacked import Stacked
+from megatron_pp.parallel.chunks import Chunk
+from megatron_pp.parallel.rank_model import RankModel
+
+_SLAB_ELEMENTS = 1 << 26  # of an adapter's tensor that is put together at a time
+
+
+class WholeWeights:
+    """Every rank calls its methods together."""
+
+    def __init__(self, model: RankModel, state: ModelState, mesh: Mesh) -> None:
+        self._model, self._outline, self._state, self._mesh = model, model.outline, state, mesh
+
+    def adapter(self, dtype: torch.dtype) -> dict[str, Tensor]:
+        """Under our names, on rank 0's host. The other ranks get nothing."""
+        chunks, whole = self._chunks(self._model.own_names, most_precise=True), {}
+        for name, shape in self._outline.adapter_shapes.items():
+            slabs = [
+                slab.cpu() if self._mesh.rank == 0 else None
+                for slab in (self._gather(chunks[name], part, dtype) for part in _slabs(name, shape))
+            ]
+            if self._mesh.rank == 0:
+                whole[name] = torch.cat([slab.flatten() for slab in slabs if slab is not None]).view(shape)
+        return whole
+
+    def exported(self, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
+        """The tensors of an export, one at a time, on every rank's device. A refusal is raised at once."""
+        biases = [buffer for name, buffer in self._model.buffers().items() if name in selection_biases(self._outline)]
+        require_exportable(self._outline, any(self._mesh.highest(any(bias.any() for bias in biases))))
+        return self._stream(dtype)
+
+    def _stream(self, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
+        outline = self._outline
+        adapters = [name for name in outline.shapes if name not in outline.base_shapes]
+        pairs = {part.name: (name, part) for name in adapters for part in outline.stored_tensors(name)}
+        of_weights = self._chunks(outline.base_shapes, most_precise=dtype == torch.float32)
+        of_adapters = self._chunks(set(adapters), most_precise=True)
+        for part, source in exported_tensors(outline):
+            weight = self._gather(of_weights[source] if source else [], part, dtype)
+            own = {key: pairs[key] for key in adapter_pair_names(part.name) if key in pairs}
+            pair = {key: self._gather(of_adapters[name], side, torch.float32) for key, (name, side) in own.items()}
+            merge_adapter(part.name, weight, pair, outline)
+            yield part.name, weight
+
+    def _chunks(self, names: Collection[str], most_precise: bool) -> defaultdict[str, list[Chunk]]:
+        chunks = defaultdict(list)
+        for chunk in self._state.weight_chunks(names, most_precise):
+            chunks[chunk.name].append(chunk)
+        return chunks
+
+    def _gather(self, chunks: list[Chunk], part: Stacked, dtype: torch.dtype) -> Tensor:
+        """Each element is on one rank, which fills it into zeros. So a sum of the bytes puts the tensor together."""
+        whole = torch.zeros(part.shape, dtype=dtype, device=self._mesh.device)
+        for chunk in chunks:
+            if overlap := part.overlap(chunk.region):
+                whole[overlap[1]] = chunk.values[overlap[0]]
+        self._mesh.sum(whole.view(-1).view(torch.uint8))
+        return whole
+
+
+def _slabs(name: str, shape: tuple[int, ...]) -> Iterator[Stacked]:
+    """Runs of a tensor's rows."""
+    if not shape:
+        yield Stacked(name, (), (), None)
+        return
+    step, across = max(1, _SLAB_ELEMENTS // math.prod(shape[1:])), shape[1:]
+    for start in range(0, shape[0], step):
+        yield Stacked(name, (start, *[0] * len(across)), (min(step, shape[0] - start), *across), None)

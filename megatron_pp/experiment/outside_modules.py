@@ -1,0 +1,39 @@
+"""Refuses, before the first step, what a family's or a plug-in's modules would get wrong or leave without effect."""
+
+from torch import nn
+
+from megatron_pp.errors import ConfigError
+from megatron_pp.model.block import Block
+from megatron_pp.model.layers import Linear
+from megatron_pp.model.tracing import trace
+from megatron_pp.outline import Outline
+
+_TRIAL_TOKENS = 24
+
+
+def require_sound_modules(outline: Outline) -> None:
+    cfg, layers = outline.cfg, outline.distinct_layers
+    for layer in layers.values():
+        for part in layer.outside_parts():
+            unseeded = trace(part, cfg, _TRIAL_TOKENS).unseeded
+            for name in sorted(unseeded) if cfg.lora and cfg.lora.dropout else ():
+                if isinstance(linear := part.get_submodule(name), Linear) and linear.lora is not None:
+                    raise ConfigError(
+                        f"model_cfg.lora.dropout cannot reach the adapter of {type(part).__name__}.{name}, which is "
+                        "called without seeds; pass it pack.seeds(n), or set the dropout to 0"
+                    )
+    if not any(isinstance(layer, Block) for layer in layers.values()):
+        for setting, is_set in (("hidden_dropout", cfg.hidden_dropout), ("recompute", cfg.recompute == "selective")):
+            if is_set:
+                raise ConfigError(
+                    f"model_cfg.{setting}={getattr(cfg, setting)} acts on a block's mixer and MLP, and every layer "
+                    "here is one whole module; unset it, or supply model_cfg.mixer and mlp instead"
+                )
+    owners: dict[nn.Parameter, int] = {}
+    for number, layer in outline.decoder.blocks():
+        for name, parameter in layer.named_parameters():
+            if owners.setdefault(parameter, number) != number:
+                raise ConfigError(
+                    f"layers {owners[parameter]} and {number} share {name}, and a pipeline may part them; "
+                    "build a new module for each layer"
+                )

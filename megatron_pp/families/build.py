@@ -1,0 +1,68 @@
+"""Builds a model's layers from what its family and its plug-ins supply."""
+
+from collections.abc import Callable, Iterable
+
+from torch import nn
+
+from megatron_pp.config.model import LAYER_PLUG_INS, MegatronPPModelConfig
+from megatron_pp.errors import ConfigError, MegatronPPError
+from megatron_pp.families.registry import family_of
+from megatron_pp.model.block import CustomLayer, DenseBlock, Layer, MoEBlock
+from megatron_pp.model.decoder import Decoder
+from megatron_pp.model.moe import MoE
+from megatron_pp.model.plain_modules import with_our_linears
+
+Builder = Callable[[MegatronPPModelConfig, int], nn.Module | None]
+
+
+def build_decoder(
+    cfg: MegatronPPModelConfig, layers: Iterable[int] | None = None, is_first: bool = True, is_last: bool = True
+) -> Decoder:
+    """The whole model, or one stage of it, on the default device. It has no adapters and is not initialised."""
+    numbers = range(cfg.num_layers) if layers is None else layers
+    return Decoder(cfg, {number: build_layer(cfg, number) for number in numbers}, is_first, is_last)
+
+
+def build_layer(cfg: MegatronPPModelConfig, number: int) -> Layer:
+    family = family_of(cfg)
+    plugged = {
+        key: module
+        for key in LAYER_PLUG_INS
+        if (plug_in := getattr(cfg, key)) and (module := _build(plug_in.build, cfg, number)) is not None
+    }
+
+    def part(key: str) -> nn.Module | None:
+        return plugged[key] if key in plugged else _build(getattr(family, key), cfg, number)
+
+    layer: Layer
+    if (block := part("block")) is not None:
+        if unused := sorted(plugged.keys() - {"block"}):
+            raise ConfigError(
+                f"layer {number} is a whole {type(block).__name__}, so it has no place for model_cfg.{unused[0]}; "
+                "have one of the two build None for that layer"
+            )
+        layer = CustomLayer(cfg, block)
+    else:
+        mixer, mlp = part("mixer"), part("mlp")
+        if mixer is None or mlp is None:
+            raise ConfigError(f"the family {family.name} gives layer {number} no mixer or no MLP; return a module")
+        layer = MoEBlock(cfg, mixer, mlp) if isinstance(mlp, MoE) else DenseBlock(cfg, mixer, mlp)
+    if cfg.has_experts(number) and not isinstance(layer, MoEBlock):
+        raise ConfigError(
+            f"model_cfg.moe puts experts in layer {number}, where {type(layer.parts()[-1]).__name__} takes their "
+            "place; build None for that layer, or raise moe.num_dense_layers"
+        )
+    return layer
+
+
+def _build(builder: Builder, cfg: MegatronPPModelConfig, number: int) -> nn.Module | None:
+    name = builder.__qualname__
+    try:
+        module = builder(cfg, number)
+    except MegatronPPError:
+        raise
+    except Exception as error:  # it is the user's code, and may raise anything
+        raise ConfigError(f"{name} fails for layer {number}: {type(error).__name__}: {error}") from error
+    if not isinstance(module, nn.Module | None):
+        raise ConfigError(f"{name} returned a {type(module).__name__}; return an nn.Module, or None")
+    return None if module is None else with_our_linears(module)

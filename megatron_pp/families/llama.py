@@ -1,0 +1,15 @@
+"""Llama 1, 2 and 3, and the many models that reuse its class."""
+
+from typing import ClassVar
+
+from megatron_pp.config.model import MegatronPPModelConfig
+from megatron_pp.families.family import Family
+
+
+class Llama(Family, name="llama"):
+    settings: ClassVar = {"qk_norm": False, "qkv_bias": False, "sliding_window": None}
+
+    def mismatch(self, cfg: MegatronPPModelConfig) -> str | None:
+        if cfg.hidden_size % cfg.num_attention_heads:  # transformers refuses that for Llama alone
+            return f"needs num_attention_heads to divide hidden_size={cfg.hidden_size}"
+        return super().mismatch(cfg)

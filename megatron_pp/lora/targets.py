@@ -1,0 +1,68 @@
+"""Which modules get adapters, and which are saved whole. Users name them as Hugging Face models do."""
+
+import functools
+
+from megatron_pp.config.model import MegatronPPModelConfig
+from megatron_pp.config.schema import one_of
+from megatron_pp.errors import ConfigError
+from megatron_pp.families.weight_names import WeightNames
+
+
+class Targets:
+    """Raises ConfigError for a name that matches nothing, or a setting that the model cannot honour."""
+
+    def __init__(self, cfg: MegatronPPModelConfig, names: WeightNames) -> None:
+        assert cfg.lora is not None
+        self.cfg, self.lora, self.names = cfg, cfg.lora, names
+        mode = self.lora.moe_lora_mode
+        if mode != "per_projection" and cfg.moe is None:
+            raise ConfigError(
+                f"model_cfg.lora.moe_lora_mode={mode} bypasses experts, and this model has none; use per_projection"
+            )
+        if cfg.moe and cfg.moe.bias_update_rate:
+            raise ConfigError("model_cfg.moe.bias_update_rate would change the base that LoRA freezes; set it to 0")
+        self.saved = self._whole_modules("modules_to_save")
+        """The modules that are trained in full."""
+        if cfg.value_head:  # a base model has none
+            self.saved |= names.modules["value_head"].keys()
+        self.frozen = self._whole_modules("frozen_modules") - self.saved
+        """The modules that the adapter brings along in place of the base's, and that nothing trains."""
+        wanted = self.lora.target_modules
+        chosen = set(names.projections) if wanted is None else self._matching(list(names.projections), "target_modules")
+        self.adapted = chosen if mode == "per_projection" else chosen - names.in_experts
+        """The projections that get an adapter of their own. A bypass takes the place of those inside experts."""
+        if not self.adapted and mode == "per_projection":
+            raise ConfigError(
+                "model_cfg.lora.target_modules is empty, so there is nothing to adapt; name a module or unset it"
+            )
+
+    @functools.cached_property
+    def for_peft(self) -> set[str]:
+        """`adapted`, and the projections that must be saved as zeros beside it.
+
+        peft adapts the experts' fused projections together, and loads them only along with the others.
+        """
+        fused = {name for stack in self.names.family.stacked_experts.values() if len(stack) > 1 for name in stack}
+        parts = (module.rpartition(".") for module in self.adapted & self.names.in_experts)
+        layers = {experts for experts, _, projection in parts if projection in fused}
+        return self.adapted | {module for module in self.names.in_experts if module.rpartition(".")[0] in layers}
+
+    def _whole_modules(self, key: str) -> set[str]:
+        modules, tied = self._matching(self.names.whole_modules, key), {self.names.embedding, self.names.head}
+        return modules | tied if self.cfg.tie_embeddings and modules & tied else modules
+
+    def _matching(self, modules: list[str], key: str) -> set[str]:
+        matched, aliases, in_experts = set(), self.names.family.expert_aliases, self.names.in_experts
+        for ending in getattr(self.lora, key) or []:
+            prefix, dot, leaf = ending.rpartition(".")
+            wanted = f".{prefix}{dot}{aliases.get(leaf, leaf)}"
+            among = [module for module in modules if leaf not in aliases or module in in_experts]
+            found = {m for m in among if f".{m}".endswith(wanted) or f".{m.rpartition('.')[0]}".endswith(wanted)}
+            if not found:
+                leaves = dict.fromkeys(module.rpartition(".")[2] for module in modules)
+                choices = [*leaves, *["experts"] * (not in_experts.isdisjoint(modules))]
+                raise ConfigError(
+                    f"model_cfg.lora.{key}: {ending!r} matches no module of this model; use {one_of(choices)}"
+                )
+            matched |= found
+        return matched

@@ -1,0 +1,148 @@
+"""Runs an outside module on the meta device, to count its cost and to refuse what the layout would change."""
+
+import copy
+from collections import Counter
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.utils.flop_counter import FlopCounterMode
+
+from megatron_pp import torch_internals
+from megatron_pp.config.dtypes import to_dtype
+from megatron_pp.config.model import MegatronPPModelConfig
+from megatron_pp.errors import ConfigError, MegatronPPError
+from megatron_pp.model.costs import CostSetting, ModuleCost
+from megatron_pp.model.described import DescribedModule
+from megatron_pp.model.float16_module import Float16Module
+from megatron_pp.model.layers import Linear
+from megatron_pp.model.pack import Pack
+from megatron_pp.model.plain_modules import call, takes_pack
+from megatron_pp.model.rotary import rotary_frequencies, rotation_at
+
+_META = torch.device("meta")
+
+
+class Trace(NamedTuple):
+    cost: ModuleCost
+    unseeded: set[str]
+    """The linears that were called without dropout seeds, by their names in the module."""
+
+
+def cost_of(part: nn.Module, cfg: MegatronPPModelConfig, setting: CostSetting) -> ModuleCost:
+    """What a part declares, or else what a trace counts; and what follows from how its linears split."""
+    declared = part.cost(setting) if isinstance(part, DescribedModule) else None
+    total = declared or trace(part, cfg, setting.seq_len).cost
+    for linear in part.modules():
+        if isinstance(linear, Linear) and linear.is_tapped and not linear.is_adapter:
+            inputs, outputs = linear.in_features, linear.out_features
+            # A row-split linear keeps the gradient of its output for the whole sequence.
+            deferred = inputs + outputs * (setting.tp if linear.split == "rows" else 1)
+            total += ModuleCost(
+                deferred_bytes=deferred * setting.product_bytes,
+                gathered=inputs * (linear.split == "columns"),
+                scattered=outputs * (linear.split == "rows"),
+            )
+    return total
+
+
+def trace(part: nn.Module, cfg: MegatronPPModelConfig, seq_len: int) -> Trace:
+    """One forward of a copy of `part`, which must be on the meta device, without its adapters. Raises ConfigError."""
+    _require_registered_tensors(part)
+    module = Float16Module(copy.deepcopy(part), cfg.params_dtype).module
+    calls = _LinearCalls(module, seq_len)
+    x = torch.empty(1, seq_len, cfg.hidden_size, dtype=to_dtype(cfg.params_dtype), device=_META, requires_grad=True)
+    kept: dict[int, Any] = {}
+
+    def keep(tensor: Tensor) -> Tensor:
+        storage = tensor.untyped_storage()
+        kept[id(storage)] = storage
+        return tensor
+
+    with (
+        torch.enable_grad(),
+        torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor),
+        FlopCounterMode(display=False) as flops,
+        torch_internals.EffectsOfOps() as effects,
+    ):
+        y = _forward(module, x, cfg)
+    name = type(part).__name__
+    if not isinstance(y, Tensor) or y.shape != x.shape:
+        found = list(y.shape) if isinstance(y, Tensor) else f"a {type(y).__name__}"
+        raise ConfigError(f"{name} returns {found} for an input of {list(x.shape)}; return one tensor of that shape")
+    _require_no_effects(name, module, effects)
+    calls.require_one_each(name)
+    for held in (x, *module.parameters(), *module.buffers()):
+        kept.pop(id(held.untyped_storage()), None)
+    kept_bytes = sum(storage.nbytes() for storage in kept.values()) / seq_len
+    cost = ModuleCost(multiplications=flops.get_total_flops() / 2 / seq_len, kept_bytes=kept_bytes)
+    return Trace(replace(cost, moves=2 * kept_bytes / x.itemsize), calls.unseeded)  # each is written, and read
+
+
+def _forward(module: nn.Module, x: Tensor, cfg: MegatronPPModelConfig) -> Any:
+    pack = Pack.of(torch.zeros(x.shape[:2], dtype=torch.int64, device="cpu"), _META)
+    rotation = rotation_at(pack.positions, rotary_frequencies(cfg).to(_META))
+    pack = pack._replace(rotation=rotation, dropout_seeds=torch.zeros(1, dtype=torch.int64, device=_META))
+    try:
+        return call(module, takes_pack(module), x, pack)
+    except MegatronPPError:
+        raise
+    except Exception as error:  # it is the user's code, and may raise anything
+        raise ConfigError(
+            f"{type(module).__name__} fails on a meta tensor of {list(x.shape)}: {type(error).__name__}: {error}. Its "
+            "forward must take (x) or (x, pack), and no shape or branch in it may depend on a tensor's values"
+        ) from error
+
+
+def _require_registered_tensors(part: nn.Module) -> None:
+    for module in part.modules():
+        if names := [name for name, value in vars(module).items() if isinstance(value, Tensor)]:
+            raise ConfigError(
+                f"{type(module).__name__}.{names[0]} is a bare tensor, which would be neither moved nor saved; "
+                "make it an nn.Buffer or an nn.Parameter"
+            )
+
+
+def _require_no_effects(name: str, module: nn.Module, effects: torch_internals.EffectsOfOps) -> None:
+    if effects.random_ops:
+        raise ConfigError(
+            f"{name} draws random numbers in its forward ({effects.random_ops[0]}), so the layout would change the "
+            "result; remove that, and use model_cfg.hidden_dropout for dropout"
+        )
+    for buffer_name, buffer in module.named_buffers():
+        if any(buffer.untyped_storage() is written for written in effects.written):
+            raise ConfigError(
+                f"{name} updates its buffer {buffer_name} in its forward, so the layout would change the result; "
+                "keep no running statistics"
+            )
+
+
+class _LinearCalls:
+    """Watches the calls of a module's linears."""
+
+    def __init__(self, module: nn.Module, tokens: int) -> None:
+        self._names = {linear: name for name, linear in module.named_modules() if isinstance(linear, Linear)}
+        self._tokens = tokens
+        self._whole_calls: Counter[Linear] = Counter()
+        self._calls: Counter[Linear] = Counter()
+        self.unseeded: set[str] = set()
+        for linear in self._names:
+            linear.lora = None
+            linear.register_forward_pre_hook(self._note, with_kwargs=True)
+
+    def _note(self, linear: Linear, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        x, *seeds = *args, *kwargs.values()
+        self._calls[linear] += 1
+        self._whole_calls[linear] += x.shape[:-1] == (1, self._tokens)
+        if not seeds or seeds[0] is None:
+            self.unseeded.add(self._names[linear])
+
+    def require_one_each(self, owner: str) -> None:
+        """A second call would add its input and its gradient to the first one's taps."""
+        for linear, name in self._names.items():
+            if linear.is_tapped and not linear.is_adapter and not self._calls[linear] == self._whole_calls[linear] == 1:
+                raise ConfigError(
+                    f"{owner}.{name} is a megatron_pp.Linear, which each forward must call once, on "
+                    "[batch, seq, features]; use torch.nn.Linear for anything else"
+                )
