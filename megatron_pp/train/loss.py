@@ -38,8 +38,8 @@ class Loss:
 
 class MeanLoss(NamedTuple):
     value: float
-    count: int
-    """Of the targets or samples that it is the mean over."""
+    divisor: int
+    """The count of targets or samples that it is the mean over."""
 
 
 class RunLoss:

@@ -42,7 +42,7 @@ def trainer_state(exp: Experiment, position: Position, history: History) -> dict
 
 
 def saved_experiment(checkpoint: Checkpoint) -> Experiment | None:
-    """Without its plug-ins, which this job need not define. None if the trainer did not save the checkpoint."""
+    """Without its plug-ins, whose fields may have changed since. None if the trainer did not save it."""
     extra = checkpoint.manifest.extra
     if {"position", "experiment"} <= extra.keys():
         return checked(Experiment, _without_plug_ins(extra["experiment"]))

@@ -77,8 +77,8 @@ class Steps:
             self._job.watchdog.expect(f"the evaluation of step {step}", is_slow=compiles)
             with shielding_child_processes():
                 losses.append(self._loss.evaluate(batch))
-        count = sum(loss.count for loss in losses)
-        return sum(loss.value * loss.count for loss in losses) / count if count else None
+        count = sum(loss.divisor for loss in losses)
+        return sum(loss.value * loss.divisor for loss in losses) / count if count else None
 
     def report(self, step: int, update: Update, val_loss: float | None) -> None:
         """Tells the callbacks of the step, and of its line of metrics if it gets one."""

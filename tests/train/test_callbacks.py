@@ -1,9 +1,12 @@
+from dataclasses import dataclass
+
 import pytest
 import torch
 
-from megatron_pp import Callback, lm_trainer
+from megatron_pp import Callback, CallbackPlugIn, lm_trainer
 from tests.helpers import PP2, error_of, read_metrics
 from tests.jobs import quick_experiment, saved_steps
+from tests.train.plug_ins import AddMetric, Metric
 
 
 class Diary(Callback):
@@ -82,3 +85,23 @@ class LogsATensor(Callback):
 )
 def test_a_misused_callback_is_explained(tmp_path, dataset, callback, message):
     assert message in error_of(train_with, quick_experiment(dataset, tmp_path), callback)
+
+
+def test_plug_ins_are_called_in_order_before_the_given_callbacks_and_may_be_dropped_on_a_resume(tmp_path, dataset):
+    exp = quick_experiment(dataset, tmp_path, "trainer_cfg.train_iters=1")
+    exp.trainer_cfg.callbacks = [Metric("first"), Metric("second")]
+    train_with(exp, AddMetric("third"))
+    train_with(quick_experiment(dataset, tmp_path, "trainer_cfg.train_iters=2"))
+    assert [list(line)[-3:] == ["first", "second", "third"] for line in read_metrics(tmp_path)] == [True, False]
+
+
+@dataclass
+class BuildsAClass(CallbackPlugIn, tag="test_builds_a_class"):
+    def build(self):
+        return Diary
+
+
+def test_a_plug_in_that_builds_no_callback_is_explained(tmp_path, dataset):
+    exp = quick_experiment(dataset, tmp_path)
+    exp.trainer_cfg.callbacks = [Metric(), BuildsAClass()]
+    assert "build() of trainer_cfg.callbacks[1] (test_builds_a_class) returned <class" in error_of(train_with, exp)
