@@ -18,6 +18,7 @@ from megatron_pp.config.overrides import apply_overrides
 from tests.helpers import ROOT
 
 SHORT = "model_cfg.compile=None", "trainer_cfg.train_iters=1", "trainer_cfg.eval_interval=0", "data_cfg.seq_len=16"
+PAIR = {"prompt": "Yes?", "chosen": "Yes.", "rejected": "No."}
 OWN_FILES = "my.jsonl", "corpus.jsonl"
 PROGRAM = r"(?:python recipes/|torchrun --|megatron-pp )"
 NEEDS_MORE = re.compile(r"pretrained=|tokenizer[= ](?!bytes)|--submit|--search|--gpu cpu|fp8|apex|\*")
@@ -63,7 +64,7 @@ def earlier_runs(tmp_path_factory):
 
 def filled_in(word, command, earlier_runs):
     (quick_start,) = earlier_runs.glob("runs/tiny-*")
-    run = {"--adapter-only": earlier_runs / "lora", "init_from": earlier_runs / "moe"}
+    run = {"--adapter-only": earlier_runs / "lora", "tiny_dpo": quick_start, "init_from": earlier_runs / "moe"}
     run_dir = next((folder for sign, folder in run.items() if sign in command), quick_start)
     word = word.replace(f"runs/{quick_start.name}", str(quick_start)).replace("RUN_DIR", str(run_dir))
     return str(ROOT / word) if word.startswith("recipes/") else word
@@ -74,6 +75,7 @@ def test_the_commands_of_a_page_work_in_order(commands, tmp_path, earlier_runs, 
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     for name in OWN_FILES:
         (tmp_path / name).write_text("".join(json.dumps({"text": f"Line {n}."}) + "\n" for n in range(200)))
+    (tmp_path / "pairs.jsonl").write_text(json.dumps(PAIR) + "\n")
     for number, words in enumerate(commands):
         command = shlex.join(words)
         processes, arguments = as_subcommand([filled_in(word, command, earlier_runs) for word in words])
@@ -91,7 +93,8 @@ def test_the_commands_of_a_page_work_in_order(commands, tmp_path, earlier_runs, 
         if is_large or lacks_input or NEEDS_MORE.search(command):
             continue
         if trains:
-            arguments += [*SHORT, f"trainer_cfg.output_dir={exp.trainer_cfg.output_dir or number}"]
+            short = SHORT[:-1] if exp.data_cfg.source else SHORT  # a source's samples are not cut to fit
+            arguments += [*short, f"trainer_cfg.output_dir={exp.trainer_cfg.output_dir or number}"]
         if processes == 1:
             output = output_in(tmp_path, arguments)
         else:
