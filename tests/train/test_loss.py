@@ -7,7 +7,7 @@ import torch
 
 from megatron_pp import Loss, LossPlugIn, PackedModel, lm_trainer
 from tests.helpers import assert_same_curve, error_of, run, tiny_model, train, wake_adapters, weights_of
-from tests.train.plug_ins import CrossEntropy, plugged_experiment
+from tests.train.plug_ins import Counting, CrossEntropy, counting, plugged_experiment
 
 GIVEN, REFERENCES = {}, []
 PROBE = [torch.arange(12)[None]]
@@ -36,6 +36,24 @@ def reference_of(exp):
 def test_cross_entropy_as_a_plug_in_trains_and_evaluates_as_the_built_in_one(tmp_path, over):
     expected = run(plugged_experiment(tmp_path / "built-in"))
     assert_same_curve(run(plugged_experiment(tmp_path / "own", loss=CrossEntropy(over))), expected)
+
+
+def test_a_value_head_learns_from_a_samples_own_keys_with_a_mean_over_samples(tmp_path, monkeypatch):
+    def squared_error(values, batch):
+        return (values[:, 2] - batch["number"] / 100).square().sum()
+
+    monkeypatch.setitem(GIVEN, "loss", Loss(loss_fn=squared_error, per_sample=True))
+    exp = plugged_experiment(tmp_path, "model_cfg.value_head=true", source=Counting(count=None), loss=Given())
+    before, after = PackedModel(exp.model_cfg), lm_trainer.train(exp)
+
+    def mean_error(model, numbers):
+        values = model.forward([torch.tensor([counting(number)["input_ids"]]) for number in numbers])
+        return sum((float(value[0, 2]) - n / 100) ** 2 for value, n in zip(values, numbers, strict=True)) / len(numbers)
+
+    metrics = run(exp)
+    assert metrics[0]["loss"] == pytest.approx(mean_error(before, range(4)), rel=1e-4)
+    assert metrics[-1]["val_loss"] == pytest.approx(mean_error(after, range(100, 105)), rel=1e-4)
+    assert mean_error(after, range(100, 105)) != mean_error(before, range(100, 105))
 
 
 def test_the_reference_is_the_starting_model_even_once_that_is_gone(tmp_path):
