@@ -158,6 +158,11 @@ def mark_dynamic(tensor: Tensor, dim: int) -> None:
     torch._dynamo.mark_dynamic(tensor, dim)
 
 
+def was_written(tensor: Tensor) -> bool:
+    """Whether an operation has written to it in place since it was made, even if no value changed."""
+    return tensor._version > 0
+
+
 def last_guard_failure(code: CodeType) -> str | None:
     """Why Dynamo last had to compile `code` again."""
     from torch._dynamo.utils import guard_failures

@@ -37,6 +37,10 @@ def test_dynamo_still_compiles_graphs_and_explains_recompiles():
     assert "dtype" in torch_internals.last_guard_failure(double.__code__)
 
 
+def test_a_write_in_place_still_shows():
+    assert not torch_internals.was_written(torch.ones(2).clone()) and torch_internals.was_written(torch.ones(2).mul_(1))
+
+
 def test_the_bf16_probe_still_answers():
     assert isinstance(torch_internals.cpu_multiplies_bf16(), bool)
 

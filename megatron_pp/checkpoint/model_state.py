@@ -8,11 +8,12 @@ import torch
 from torch import Tensor
 
 from megatron_pp.checkpoint.history import Checkpoint
+from megatron_pp.checkpoint.optimizer_record import plug_in_marker, require_same_optimizer
 from megatron_pp.checkpoint.reader import CheckpointReader
 from megatron_pp.distributed.mesh import Mesh
 from megatron_pp.errors import CheckpointError
 from megatron_pp.model.decoder import VALUE_WEIGHT
-from megatron_pp.optim.sharded_optimizer import MASTER, MUON_MOMENTUM, ShardedOptimizer
+from megatron_pp.optim.sharded_optimizer import MASTER, ShardedOptimizer
 from megatron_pp.parallel.buckets import Bucket, gather_weights
 from megatron_pp.parallel.chunks import WEIGHTS, Chunk, shard_chunks, whole_chunk
 from megatron_pp.parallel.rank_model import RankModel
@@ -55,6 +56,8 @@ class ModelState:
                 yield from shard_chunks(f"optimizer.{name}", bucket, shard)
         if self._mesh.stage.rank == 0:
             yield from self._buffer_chunks()
+        if self._mesh.rank == 0 and self._optimizer:
+            yield from plug_in_marker(self._optimizer.cfg)
 
     def base_chunks(self) -> list[Chunk]:
         return list(self.weight_chunks(self._model.base_names))
@@ -98,14 +101,8 @@ class ModelState:
             adds_value_head = weights_only and self._cfg.value_head and not manifest.model_cfg.get("value_head")
             may_differ += ("value_head", "tie_embeddings") * adds_value_head
             manifest.require_architecture(self._cfg, folder, may_differ)
-            if optimizer and manifest.groups == [WEIGHTS]:
-                raise CheckpointError(f"{folder} is of a frozen model, with no optimizer state; pass weights_only=True")
-            saved_by = "muon" if f"optimizer.{MUON_MOMENTUM}" in manifest.groups else "adamw"
-            if optimizer and optimizer.cfg.name != saved_by:
-                raise CheckpointError(
-                    f"{folder} holds the state of optim_cfg.name={saved_by}, not {optimizer.cfg.name}; keep that "
-                    "optimizer, or take only the weights, with checkpoint_cfg.init_from or weights_only=True"
-                )
+            if optimizer:
+                require_same_optimizer(checkpoint, optimizer.cfg)
             if fingerprint and (manifest.base or {}).get("fingerprint") != fingerprint:
                 raise CheckpointError(
                     f"{folder} is not of the base that this adapter shares; load it into a model of its own"

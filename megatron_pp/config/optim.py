@@ -4,12 +4,38 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import ClassVar, Literal
 
+from torch import Tensor
+
 from megatron_pp.config.dtypes import DTypeName
 from megatron_pp.config.plugins import PlugIn, require_plug_ins
 from megatron_pp.config.schema import Count, Fraction, Natural, NonNegative, Positive, checked, one_of
 from megatron_pp.errors import ConfigError
 
 _SCHEDULE_KEYS = ("lr", "min_lr", "warmup_iters", "decay_style", "decay_iters", "wsd_decay_iters")
+_OPTIMIZER_KEYS = ("adam_beta1", "adam_beta2", "adam_eps", "muon_momentum", "muon_steps", "muon_scale", "muon_dtype")
+
+UpdateRule = Callable[[Tensor, Tensor, dict[str, Tensor], Tensor, float, Tensor], None]
+"""`rule(weight, grad, state, lr, weight_decay, step)`."""
+
+
+@dataclass
+class OptimizerPlugIn(PlugIn):
+    """Supplies the rule that updates the weights. Sharding, clipping, offloading and saving stay as they are."""
+
+    state: ClassVar[tuple[str, ...]] = ()
+    """Names of the fp32 tensors that the rule keeps for each weight, in its shape. They start at zero."""
+    whole_matrices: ClassVar[bool] = False
+    """Give the rule each matrix inside a block whole and in two dimensions, as Muon gets them."""
+    reads: ClassVar[tuple[str, ...]] = ()
+    """The adam_ and muon_ keys that `build` uses. Setting another is refused, as it would have no effect."""
+
+    def build(self, cfg: "OptimConfig") -> UpdateRule:
+        """`rule(weight, grad, state, lr, weight_decay, step)`, which changes `weight` and `state`'s tensors in place.
+
+        The tensors are a flat fp32 piece of one parameter, cut anywhere, so the rule must be element-wise. `grad` is
+        clipped. `lr` and `step`, which counts from 1, are scalar tensors. `weight_decay` is 0.0 if it does not decay.
+        """
+        raise NotImplementedError
 
 
 @dataclass
@@ -64,6 +90,8 @@ class OptimConfig:
     """muon: precision of the orthogonalisation. Unset is model_cfg.params_dtype."""
     schedule: SchedulePlugIn | None = None
     """A recipe's own learning-rate schedule, in place of the warm-up and the decay."""
+    optimizer: OptimizerPlugIn | None = None
+    """A recipe's own update rule, in place of AdamW and Muon."""
 
     def resolved(self) -> "OptimConfig":
         """A checked copy. Raises ConfigError."""
@@ -71,8 +99,10 @@ class OptimConfig:
         require_plug_ins(cfg, "optim_cfg")
         if cfg.schedule:
             cfg._refuse_unread("schedule", _SCHEDULE_KEYS)
+        if cfg.optimizer:
+            cfg._validate_optimizer(cfg.optimizer)
         for key, default in vars(OptimConfig()).items():
-            if key.startswith("muon_") and cfg.name != "muon" and getattr(cfg, key) != default:
+            if key.startswith("muon_") and cfg.name != "muon" and not cfg.optimizer and getattr(cfg, key) != default:
                 raise ConfigError(f"optim_cfg.{key} needs optim_cfg.name=muon, not {cfg.name}")
         if cfg.min_lr is not None and cfg.min_lr > cfg.lr:
             raise ConfigError(f"optim_cfg.min_lr={cfg.min_lr} is above lr={cfg.lr}; lower it or unset it")
@@ -86,6 +116,22 @@ class OptimConfig:
                 f"({cfg.decay_iters} updates); shorten it"
             )
         return cfg
+
+    def _validate_optimizer(self, plug_in: OptimizerPlugIn) -> None:
+        for key in ("name", "backend"):
+            if (value := getattr(self, key)) != (default := getattr(OptimConfig, key)):
+                raise ConfigError(
+                    f"optim_cfg.{key}={value} has no effect with optim_cfg.optimizer={plug_in.tag}; "
+                    f"leave it at {default}, or unset the plug-in"
+                )
+        self._refuse_unread("optimizer", _OPTIMIZER_KEYS)
+        names = plug_in.state
+        are_words = isinstance(names, tuple | list) and all(isinstance(n, str) and n.isidentifier() for n in names)
+        if not are_words or len(set(names)) < len(names):
+            raise ConfigError(
+                f"optim_cfg.optimizer: {type(plug_in).__name__}.state is {names!r}; "
+                "make it a tuple of different names, such as ('momentum',)"
+            )
 
     def _refuse_unread(self, slot: str, replaced: tuple[str, ...]) -> None:
         """`replaced` are the keys of the built-in part that the plug-in at `slot` stands in for."""

@@ -1,8 +1,8 @@
-"""AdamW and Muon, with master weights and moments sharded over the ranks that hold the same weights (ZeRO-1)."""
+"""The optimizer, with master weights and state sharded over the ranks that hold the same weights (ZeRO-1)."""
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,8 +10,12 @@ from torch import Tensor
 from megatron_pp.config.model import MegatronPPModelConfig
 from megatron_pp.config.optim import OptimConfig
 from megatron_pp.distributed.mesh import Mesh
-from megatron_pp.optim.lr_schedule import learning_rate
-from megatron_pp.optim.muon import Muon, takes_muon
+from megatron_pp.model.described import Declaration
+from megatron_pp.optim.lr_schedule import schedule_of
+from megatron_pp.optim.muon import Muon
+from megatron_pp.optim.plug_in_optimizer import PlugInOptimizer
+from megatron_pp.optim.plug_in_rule import Compile
+from megatron_pp.optim.whole_matrices import is_updated_whole
 from megatron_pp.parallel.buckets import ALIGNMENT, Bucket, gather_weights
 from megatron_pp.parallel.data_parallel import DataParallel
 
@@ -29,6 +33,13 @@ class StepResult(NamedTuple):
     """Gradient elements of the whole model that are exactly zero."""
 
 
+def state_names(cfg: OptimConfig, declaration: Declaration) -> list[str]:
+    """The tensors kept for a parameter besides its master weights, as checkpoints name them."""
+    if cfg.optimizer:
+        return [f"{cfg.optimizer.tag}.{name}" for name in cfg.optimizer.state]
+    return [MUON_MOMENTUM] if is_updated_whole(cfg, declaration) else ["exp_avg", "exp_avg_sq"]
+
+
 class ShardedOptimizer:
     def __init__(
         self,
@@ -37,29 +48,28 @@ class ShardedOptimizer:
         data_parallel: DataParallel,
         mesh: Mesh,
         adamw_step: Callable[..., None],
-        compile: Callable[..., Any] | None,
+        compile: Compile | None,
     ) -> None:
         self.cfg, self._data_parallel, self._mesh, self._adamw_step = cfg, data_parallel, mesh, adamw_step
-        self.updates = 0
+        self.updates, self._schedule = 0, schedule_of(cfg)
         self.state = [self._initial_state(bucket) for bucket in data_parallel.buckets]
         """For each bucket, fp32 tensors the size of its shard. fp32 weights are their own master."""
-        for_muon = [bucket for bucket in data_parallel.buckets if self._takes_muon(bucket)]
+        buckets = data_parallel.buckets
+        self._plug_in = PlugInOptimizer(cfg, buckets, mesh, compile) if cfg.optimizer else None
+        for_muon = [bucket for bucket, state in zip(buckets, self.state, strict=True) if MUON_MOMENTUM in state]
         self._muon = Muon(cfg, model, for_muon, mesh) if for_muon else None
-
-    def _takes_muon(self, bucket: Bucket) -> bool:
-        return takes_muon(self.cfg, bucket.slots[0].declaration)
 
     def _initial_state(self, bucket: Bucket) -> dict[str, Tensor]:
         weights = bucket.weights[bucket.shard]
-        moments = [MUON_MOMENTUM] if self._takes_muon(bucket) else ["exp_avg", "exp_avg_sq"]
-        state = {name: torch.zeros_like(weights, dtype=torch.float32) for name in moments}
+        names = state_names(self.cfg, bucket.slots[0].declaration)
+        state = {name: torch.zeros_like(weights, dtype=torch.float32) for name in names}
         if weights.dtype != torch.float32:
             state[MASTER] = weights.float()
         return state
 
     @property
     def next_lr(self) -> float:
-        return learning_rate(self.cfg, self.updates + 1)
+        return self._schedule(self.updates + 1)
 
     def move_state(self, device: torch.device) -> None:
         self.state = [{name: tensor.to(device) for name, tensor in state.items()} for state in self.state]
@@ -91,14 +101,18 @@ class ShardedOptimizer:
         return math.sqrt(squares), int(zeros)
 
     def _update(self, divisor: float | None) -> None:
-        masters, momenta = [], []
+        masters, momenta, for_plug_in = [], [], []
         for bucket, state in zip(self._data_parallel.buckets, self.state, strict=True):
             master = state.get(MASTER, bucket.weights[bucket.shard])
-            if MUON_MOMENTUM in state:
+            if self._plug_in:
+                for_plug_in.append([master, *(tensor for name, tensor in state.items() if name != MASTER)])
+            elif MUON_MOMENTUM in state:
                 masters.append(master)
                 momenta.append(state[MUON_MOMENTUM])
             else:
                 self._adamw(bucket, master, state, divisor)
+        if self._plug_in:
+            self._plug_in.step(for_plug_in, self.next_lr, self.updates + 1, divisor)
         if self._muon:
             self._muon.step(masters, momenta, self.next_lr, divisor)
         for bucket, state in zip(self._data_parallel.buckets, self.state, strict=True):

@@ -18,7 +18,7 @@ _MAX_CHUNK_ELEMENTS = 1 << 22
 
 class Chunk(NamedTuple):
     group: str
-    """`model`, or `optimizer.` and then `master`, `exp_avg`, `exp_avg_sq` or `momentum`."""
+    """`model`, or `optimizer.` and then `master`, `exp_avg`, `exp_avg_sq`, `momentum` or a plug-in's `TAG.NAME`."""
     name: str
     shape: tuple[int, ...]
     """Of the whole tensor."""

@@ -86,8 +86,8 @@ class MemoryModel:
     def _state(self, weights: Counter[Kind]) -> tuple[float, float, float]:
         parallel, has_master = self._cfg.parallel, self._element < 4
         held = {kind: count / kind.parts(parallel) for kind, count in weights.items()}
-        sharded = sum((kind.moments + has_master) * count for kind, count in weights.items() if kind.moments)
-        trained = sum(count for kind, count in held.items() if kind.moments)
+        sharded = sum((kind.moments + has_master) * count for kind, count in weights.items() if kind.is_trained)
+        trained = sum(count for kind, count in held.items() if kind.is_trained)
         fp8_copies = 2 * self._cfg.fp8 * sum(count for kind, count in held.items() if kind.takes_fp8)
         return sum(held.values()) * self._element + fp8_copies, 4 * trained, 4 * sharded / self._stage_ranks
 

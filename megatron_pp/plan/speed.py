@@ -71,7 +71,7 @@ def update_seconds(exp: Experiment, weights: Counter[Kind], stage_ranks: int, ha
     """Half of the gradient reduction is taken to hide behind the backward; the gather of weights does not."""
     cfg, seconds = exp.model_cfg, 0.0
     for kind, count in weights.items():
-        if kind.moments:
+        if kind.is_trained:
             held, replicas = count / kind.parts(cfg.parallel), stage_ranks // kind.parts(cfg.parallel)
             sent = held * (4 / 2 + to_dtype(cfg.params_dtype).itemsize) * (replicas - 1) / replicas
             # A ring crosses between nodes through the adapters of all replicas in a node at once.

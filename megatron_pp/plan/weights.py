@@ -7,15 +7,16 @@ from typing import NamedTuple
 from megatron_pp.config.parallel import ParallelConfig
 from megatron_pp.experiment.experiment import Experiment
 from megatron_pp.kernels.cross_entropy import spare_rows
-from megatron_pp.optim.muon import takes_muon
+from megatron_pp.optim.sharded_optimizer import state_names
 from megatron_pp.outline import Outline
 from megatron_pp.parallel.stage_split import Layout
 
 
 class Kind(NamedTuple):
     split: str
+    is_trained: bool
     moments: int
-    """Optimizer tensors besides the master weights; 0 if frozen."""
+    """Optimizer tensors besides the master weights, if it is trained."""
     takes_fp8: bool
 
     def parts(self, parallel: ParallelConfig) -> int:
@@ -35,14 +36,15 @@ class Inventory:
         for name, declaration in outline.declarations.items():
             is_expert = declaration.role == "expert_matrix"
             split = "expert" if is_expert else "none" if declaration.split_dim is None else "tensor"
-            moments = (name in outline.trained) * (1 if takes_muon(exp.optim_cfg, declaration) else 2)
+            is_trained = name in outline.trained
+            moments = is_trained * len(state_names(exp.optim_cfg, declaration))
             takes_fp8 = (is_expert or declaration.role == "matrix") and not declaration.is_adapter
             part = name.split(".")[name.startswith("layers.")]
-            self._parts[part][Kind(split, moments, takes_fp8)] += math.prod(outline.shapes[name])
+            self._parts[part][Kind(split, is_trained, moments, takes_fp8)] += math.prod(outline.shapes[name])
 
     def total(self, only_trained: bool = False) -> int:
         counts = (item for part in self._parts.values() for item in part.items())
-        return sum(count for kind, count in counts if kind.moments or not only_trained)
+        return sum(count for kind, count in counts if kind.is_trained or not only_trained)
 
     def of_rank(self, layout: Layout, pp_rank: int, tp: int) -> Counter[Kind]:
         """Whole counts, before any tensor or expert split, with the rows that pad each rank's vocabulary."""

@@ -35,6 +35,11 @@ def pins_of(cfg: MegatronPPModelConfig, optim_cfg: OptimConfig | None) -> dict[s
     for operation, (key, is_wanted) in wants_apex.items():
         if is_wanted and (pin := pins.setdefault(operation, Pin("apex", key))).kernel != "apex":
             raise ConfigError(f"{key}=apex contradicts {pin.key}={pin.kernel}; drop one of the two")
+    if optim_cfg and optim_cfg.optimizer and (update := pins.get("update")):
+        raise ConfigError(
+            f"{update.key}={update.kernel} has no effect with optim_cfg.optimizer={optim_cfg.optimizer.tag}; "
+            f"set it to {AUTO}"
+        )
     return pins
 
 

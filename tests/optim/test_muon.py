@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from megatron_pp import CheckpointError, ConfigError, OptimConfig, PackedModel
-from megatron_pp.optim import muon
+from megatron_pp.optim import whole_matrices
 from tests.helpers import (
     PP2,
     assert_same_curve,
@@ -82,7 +82,7 @@ def one_process(tmp_path_factory, dataset):
 
 def train_in_small_waves(exp):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(muon, "_WAVE_ELEMENTS", 2000)
+        patch.setattr(whole_matrices, "_WAVE_ELEMENTS", 2000)
         train(exp)
 
 
