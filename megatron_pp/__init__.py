@@ -28,14 +28,22 @@ with collector_paused():
         TrainingStopped,
     )
     from megatron_pp.experiment.experiment import Experiment
+    from megatron_pp.families.family import Family
     from megatron_pp.launch.recipes import load_recipe
     from megatron_pp.lora.modules import MultiLoRAPERFTE
+    from megatron_pp.model.attention import Attention
+    from megatron_pp.model.costs import ModuleCost
+    from megatron_pp.model.described import DescribedModule
     from megatron_pp.model.float16_module import Float16Module
+    from megatron_pp.model.layers import Linear, RMSNorm
+    from megatron_pp.model.mlp import SwiGLU
+    from megatron_pp.model.pack import Pack
     from megatron_pp.packed_model import PackedModel, apply_lora_to_model
     from megatron_pp.train.callbacks import Callback, Run
     from megatron_pp.train.loss import Loss
 
 __all__ = [
+    "Attention",
     "BlockPlugIn",
     "Callback",
     "CallbackPlugIn",
@@ -47,9 +55,12 @@ __all__ = [
     "DataError",
     "DataPlugIn",
     "DataSource",
+    "DescribedModule",
     "Experiment",
+    "Family",
     "Float16Module",
     "KernelsConfig",
+    "Linear",
     "LoRAConfig",
     "Loss",
     "LossPlugIn",
@@ -58,13 +69,17 @@ __all__ = [
     "MegatronPPModelConfig",
     "MixerPlugIn",
     "MoEConfig",
+    "ModuleCost",
     "MonitorConfig",
     "MultiLoRAPERFTE",
     "OptimConfig",
+    "Pack",
     "PackedModel",
     "ParallelConfig",
+    "RMSNorm",
     "RopeScalingConfig",
     "Run",
+    "SwiGLU",
     "Tokenizer",
     "TrainerConfig",
     "TrainingError",

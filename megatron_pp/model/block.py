@@ -1,7 +1,7 @@
 """The layers of a decoder. They hold no layer number, so that all of one kind share their compiled graphs."""
 
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -45,7 +45,7 @@ class Layer(nn.Module):
         """The parts that this package did not write."""
         return [part for part in self.parts() if type(part) not in (Attention, SwiGLU, MoE)]
 
-    def kind(self) -> Hashable:
+    def kind(self) -> tuple[object, ...]:
         """Layers of one kind differ only in the values of their weights, so they cost and compile alike."""
         settings = (
             (name, type(module), *(item for item in vars(module).items() if isinstance(item[1], int | float | str)))

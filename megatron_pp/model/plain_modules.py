@@ -1,6 +1,7 @@
 """Takes in modules that were written for plain PyTorch."""
 
 import inspect
+from typing import cast
 
 from torch import Tensor, nn
 
@@ -16,7 +17,7 @@ class PlainLinear(Linear):
 
     def __init__(self, plain: nn.Linear) -> None:
         super().__init__(plain.in_features, plain.out_features, start=None)
-        self.weight, self.bias = plain.weight, plain.bias
+        self.weight, self.bias = cast(nn.Parameter, plain.weight), plain.bias
         self.is_tapped = False
 
     def product(self, x: Tensor) -> Tensor:

@@ -13,6 +13,8 @@ from megatron_pp import torch_internals
 from megatron_pp.config.dtypes import to_dtype
 from megatron_pp.config.model import MegatronPPModelConfig
 from megatron_pp.errors import ConfigError, MegatronPPError
+from megatron_pp.kernels.attention import Documents
+from megatron_pp.model.attention import Attention, AttentionCore
 from megatron_pp.model.costs import CostSetting, ModuleCost
 from megatron_pp.model.described import DescribedModule
 from megatron_pp.model.float16_module import Float16Module
@@ -34,6 +36,9 @@ def cost_of(part: nn.Module, cfg: MegatronPPModelConfig, setting: CostSetting) -
     """What a part declares, or else what a trace counts; and what follows from how its linears split."""
     declared = part.cost(setting) if isinstance(part, DescribedModule) else None
     total = declared or trace(part, cfg, setting.seq_len).cost
+    for inner in () if declared else part.modules():
+        if isinstance(inner, Attention):  # the trace counted its projections, and skipped its core
+            total += replace(inner.cost(setting), multiplications=0)
     for linear in part.modules():
         if isinstance(linear, Linear) and linear.is_tapped and not linear.is_adapter:
             inputs, outputs = linear.in_features, linear.out_features
@@ -51,6 +56,8 @@ def trace(part: nn.Module, cfg: MegatronPPModelConfig, seq_len: int) -> Trace:
     """One forward of a copy of `part`, which must be on the meta device, without its adapters. Raises ConfigError."""
     _require_registered_tensors(part)
     module = Float16Module(copy.deepcopy(part), cfg.params_dtype).module
+    for core in (inner for inner in module.modules() if isinstance(inner, AttentionCore)):
+        core.kernel = _skip_attention
     calls = _LinearCalls(module, seq_len)
     x = torch.empty(1, seq_len, cfg.hidden_size, dtype=to_dtype(cfg.params_dtype), device=_META, requires_grad=True)
     kept: dict[int, Any] = {}
@@ -78,6 +85,11 @@ def trace(part: nn.Module, cfg: MegatronPPModelConfig, seq_len: int) -> Trace:
     kept_bytes = sum(storage.nbytes() for storage in kept.values()) / seq_len
     cost = ModuleCost(multiplications=flops.get_total_flops() / 2 / seq_len, kept_bytes=kept_bytes)
     return Trace(replace(cost, moves=2 * kept_bytes / x.itemsize), calls.unseeded)  # each is written, and read
+
+
+def _skip_attention(q: Tensor, k: Tensor, v: Tensor, documents: Documents, window: int | None) -> Tensor:
+    """The plain form would count a matrix of scores, which the real kernels never keep."""
+    return q
 
 
 def _forward(module: nn.Module, x: Tensor, cfg: MegatronPPModelConfig) -> Any:

@@ -1,0 +1,64 @@
+"""A block from a recipe in every other layer: a gated short convolution, then an MLP of squared ReLUs.
+
+python recipes/custom_block.py model_cfg.block.kernel_size=8
+torchrun --nproc-per-node 2 recipes/custom_block.py model_cfg.parallel.tp=2
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+import megatron_pp as mpp
+
+
+class ConvolutionBlock(mpp.DescribedModule):
+    # Between a column-split and a row-split linear, a tensor rank has some channels of the whole sequence.
+    SUPPORTS = ("tp",)
+
+    def __init__(self, width: int, ffn: int, kernel_size: int, eps: float) -> None:
+        super().__init__()
+        self.mix_norm, self.mlp_norm = mpp.RMSNorm(width, eps), mpp.RMSNorm(width, eps)
+        self.value_and_gate = mpp.Linear(width, (width, width), split="columns")
+        self.filters = nn.Parameter(torch.randn(kernel_size, width) / kernel_size**0.5)
+        self.declare("filters", split_dim=1, decays=False)
+        self.mixed = mpp.Linear(width, width, split="rows", start="residual")
+        self.up = mpp.Linear(width, ffn, split="columns")
+        self.down = mpp.Linear(ffn, width, split="rows", start="residual")
+
+    def forward(self, hidden: Tensor, pack: mpp.Pack) -> Tensor:
+        value, gate = self.value_and_gate.parts(self.value_and_gate(self.mix_norm(hidden), pack.seeds(1)))
+        hidden = hidden + self.mixed(self.convolve(value, pack) * nn.functional.silu(gate), pack.seeds(2))
+        return hidden + self.down(self.up(self.mlp_norm(hidden), pack.seeds(3)).relu().square(), pack.seeds(4))
+
+    def convolve(self, value: Tensor, pack: mpp.Pack) -> Tensor:
+        """Each channel of [batch, seq, channels] over the last few tokens of the same document."""
+        length, total = value.shape[1], torch.zeros_like(value)
+        for back, weights in enumerate(self.filters):
+            earlier = nn.functional.pad(value, (0, 0, back, 0))[:, :length]
+            its_document = nn.functional.pad(pack.document_ids, (back, 0), value=-1)[:, :length]
+            total = total + earlier * weights * (its_document == pack.document_ids)[..., None]
+        return total
+
+
+@dataclass
+class Convolution(mpp.BlockPlugIn, tag="convolution"):
+    kernel_size: int = 4
+    """Tokens that a convolution sees."""
+    every: int = 2
+    """One layer in this many is a convolution block. The others keep attention."""
+
+    def build(self, cfg: mpp.MegatronPPModelConfig, layer: int) -> nn.Module | None:
+        if layer % self.every:
+            return None
+        return ConvolutionBlock(cfg.hidden_size, cfg.ffn_hidden_size, self.kernel_size, cfg.norm_eps)
+
+
+def experiment() -> mpp.Experiment:
+    exp = mpp.load_recipe("tiny")
+    exp.model_cfg.block = Convolution()
+    return exp
+
+
+if __name__ == "__main__":
+    mpp.lm_trainer.main(experiment())

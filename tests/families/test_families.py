@@ -1,0 +1,141 @@
+import json
+import re
+from dataclasses import replace
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from torch import nn
+
+from megatron_pp import LoRAConfig, MoEConfig, PackedModel, cli
+from megatron_pp.families.registry import config_for
+from tests.families import made_up
+from tests.helpers import (
+    PP2,
+    ROOT,
+    assert_same_curve,
+    command,
+    error_of,
+    random_batch,
+    run,
+    tiny_experiment,
+    tiny_model,
+    train,
+)
+from tests.references import save_reference
+
+
+class River(nn.Module):
+    """The made-up family's MLP, as its authors would have written it for transformers."""
+
+    def __init__(self):
+        super().__init__()
+        self.source, self.mouth = nn.Linear(32, 40), nn.Linear(40, 32, bias=False)
+        self.slopes = nn.Parameter(torch.rand(40))
+
+    def forward(self, x):
+        return self.mouth(nn.functional.prelu(self.source(x).transpose(1, 2), self.slopes).transpose(1, 2))
+
+
+def save_otter(folder):
+    model = save_reference(folder)
+    for layer in model.model.layers:
+        layer.mlp = River()
+    save_file(
+        {name.replace(".mlp.", ".river."): w for name, w in model.state_dict().items()}, folder / "model.safetensors"
+    )
+    config = json.loads((folder / "config.json").read_text())
+    config |= {"model_type": "otter", "architectures": ["OtterForCausalLM"], "river_width": 40}
+    (folder / "config.json").write_text(json.dumps(config))
+    return model
+
+
+def train_otter(exp):
+    """Unpickling this function makes a rank import this file, and with it the family."""
+    train(exp)
+
+
+def test_a_family_from_outside_is_imported_trained_planned_and_exported(tmp_path, ranks, dataset, capsys):
+    reference, ids = save_otter(tmp_path / "theirs"), random_batch(0)["input_ids"]
+    imported = PackedModel(tiny_model(pretrained=str(tmp_path / "theirs")))
+    assert imported.model_cfg.family == "otter"
+    torch.testing.assert_close(imported.forward([ids])[0], reference(ids).logits, atol=1e-4, rtol=0)
+
+    start = f"model_cfg.pretrained={tmp_path / 'theirs'}"
+    expected = run(tiny_experiment(dataset, tmp_path / "alone", start))
+    split = tiny_experiment(dataset, tmp_path / "split", start, PP2, "model_cfg.parallel.tp=2")
+    ranks.run(4, train_otter, split)
+    assert expected[-1]["loss"] < expected[0]["loss"]
+    assert_same_curve(run(split), expected)
+
+    cli.main(["plan", str(tmp_path / "split" / "config.yaml"), "--gpus", "4", "--gpu", "H100"])
+    assert f"{reference.num_parameters():,}" in capsys.readouterr().out
+
+    export = ["-m", "megatron_pp", "export", tmp_path / "split", tmp_path / "exported"]
+    refused = command(*export)
+    assert "family=otter is not known" in refused.stderr and "Traceback" not in refused.stderr
+    assert command(*export, "--plugins", made_up.__file__).returncode == 0
+    config = json.loads((tmp_path / "exported" / "config.json").read_text())
+    assert (config["architectures"], config["river_width"]) == (["OtterForCausalLM"], 40)
+    weights = load_file(tmp_path / "exported" / "model.safetensors")
+    reference.load_state_dict({name.replace(".river.", ".mlp."): weight for name, weight in weights.items()})
+    imported.load_checkpoint(tmp_path / "split")
+    torch.testing.assert_close(imported.forward([ids])[0], reference(ids).logits, atol=1e-4, rtol=0)
+
+
+def test_lora_names_an_outside_familys_modules_as_its_files_do():
+    model = PackedModel(tiny_model(family="otter", num_layers=1, lora=LoRAConfig(target_modules=["river.mouth"])))
+    adapters = [name for name, _ in model.named_parameters() if ".lora." in name]
+    assert adapters == [f"layers.0.mlp.down.lora.mouth.lora_{side}.weight" for side in "AB"]
+
+
+@pytest.mark.parametrize(
+    ("family", "flat"),
+    [
+        ("llama", {}),
+        ("mistral", {"sliding_window": 5}),
+        ("qwen2", {"qkv_bias": True}),
+        ("qwen3", {"qk_norm": True}),
+        ("mixtral", {"moe": MoEConfig(4)}),
+        ("qwen3_moe", {"qk_norm": True, "moe": MoEConfig(4)}),
+    ],
+)
+def test_naming_a_family_gives_the_model_of_its_flat_keys(tmp_path, family, flat):
+    by_keys = PackedModel(tiny_model(num_layers=1, **flat))
+    named = PackedModel(replace(by_keys.model_cfg, family=family, qk_norm=False, qkv_bias=False), init_weights=False)
+    by_keys.save_checkpoint(tmp_path / "saved")
+    named.load_checkpoint(tmp_path / "saved")
+    assert named.evaluate([random_batch(0)]) == by_keys.evaluate([random_batch(0)])
+    assert config_for(named.model_cfg) == config_for(by_keys.model_cfg)
+    assert config_for(named.model_cfg)["model_type"] == family
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"family": "lama"}, "family=lama is not known; use llama, mistral, "),
+        ({"family": "llama", "qk_norm": True}, "family=llama has qk_norm=False, not True"),
+        ({"family": "mixtral"}, "family=mixtral needs experts"),
+        ({"family": "qwen3", "moe": MoEConfig()}, "family=qwen3 has no experts"),
+    ],
+)
+def test_a_family_that_the_keys_contradict_is_refused(settings, message):
+    assert message in error_of(PackedModel, tiny_model(**settings))
+
+
+def test_a_family_is_part_of_what_files_must_agree_with(tmp_path):
+    save_reference(tmp_path / "llama")
+    assert "a llama model" in error_of(PackedModel, tiny_model(pretrained=str(tmp_path / "llama"), family="qwen2"))
+    PackedModel(tiny_model()).save_checkpoint(tmp_path / "saved")
+    otter = PackedModel(tiny_model(family="otter"))
+    assert "model_cfg.family is None there and otter here" in error_of(otter.load_checkpoint, tmp_path / "saved")
+
+
+def test_no_file_outside_families_names_a_familys_weights():
+    theirs = re.compile(
+        r"\b([qkvo]|gate|up|down|gate_up)_proj\b|self_attn|embed_tokens|lm_head|_layernorm|block_sparse_moe"
+        r"|\.shared_experts|model\.layers|model\.norm|mlp\.gate\b|inv_freq"
+    )
+    package = ROOT / "megatron_pp"
+    naming = {path.relative_to(package).parts[0] for path in package.rglob("*.py") if theirs.search(path.read_text())}
+    assert naming == {"families"}
