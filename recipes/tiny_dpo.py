@@ -12,7 +12,6 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-import tiny
 import torch
 from torch import Tensor
 
@@ -29,6 +28,7 @@ from megatron_pp import (
     PackedModel,
     Tokenizer,
     lm_trainer,
+    load_recipe,
 )
 
 # A pair is one row of two documents, so that no layout or micro-batch size can part it.
@@ -118,7 +118,7 @@ def read_pairs(path: str) -> Iterator[tuple[str, list[str]]]:
 
 
 def experiment() -> Experiment:
-    exp = tiny.experiment()
+    exp = load_recipe("tiny")
     exp.data_cfg = DataConfig(source=PreferencePairs(), seq_len=96)
     exp.optim_cfg = OptimConfig(lr=1e-4, warmup_iters=5, weight_decay=0.0)
     exp.trainer_cfg.loss = DPO()

@@ -64,15 +64,6 @@ class Sizes(NamedTuple):
     head_dim: int
     vocab: int
 
-    @property
-    def qkv(self) -> tuple[int, int, int]:
-        """Rows of the fused projection that make queries, keys and values."""
-        return self.heads * self.head_dim, self.groups * self.head_dim, self.groups * self.head_dim
-
-    @property
-    def attention_weights(self) -> int:
-        return self.hidden * (sum(self.qkv) + self.qkv[0])
-
 
 @dataclass
 class MegatronPPModelConfig:
@@ -167,27 +158,6 @@ class MegatronPPModelConfig:
     def has_experts(self, layer: int) -> bool:
         return self.moe is not None and layer >= self.moe.num_dense_layers
 
-    def mlp_weights(self, layer: int, only_active: bool) -> int:
-        """Of one layer's MLP or experts, or of those that one token goes through."""
-        sizes, moe = self.sizes, self.moe
-        if moe is None or not self.has_experts(layer):
-            return 3 * sizes.hidden * sizes.ffn
-        experts = moe.num_shared_experts + (moe.top_k if only_active else moe.num_experts)
-        return sizes.hidden * (experts * 3 * (moe.ffn_hidden_size or sizes.ffn) + moe.num_experts)
-
-    def block_weights(self, only_active: bool) -> int:
-        """Matrix weights of all blocks."""
-        mlps = sum(self.mlp_weights(layer, only_active) for layer in range(self.num_layers))
-        return self.num_layers * self.sizes.attention_weights + mlps
-
-    @property
-    def num_parameters(self) -> int:
-        """Without adapters."""
-        sizes = self.sizes
-        vectors = 2 * sizes.hidden + 2 * sizes.head_dim * self.qk_norm + sum(sizes.qkv) * self.qkv_bias
-        tables = (1 if self.tie_embeddings else 2) * sizes.vocab * sizes.hidden
-        return self.block_weights(only_active=False) + self.num_layers * vectors + tables + sizes.hidden
-
     def architecture(self) -> dict[str, Any]:
         """The settings that decide what a set of weights computes, by dotted key."""
         values = {name: value for name, value in asdict(self).items() if name in ARCHITECTURE_KEYS}
@@ -221,6 +191,8 @@ class MegatronPPModelConfig:
             raise ConfigError(f"model_cfg.fp8=true needs params_dtype=bfloat16, not {cfg.params_dtype}; change one")
         if cfg.value_head and cfg.tie_embeddings:
             raise ConfigError("model_cfg.value_head=true leaves no head for tie_embeddings=true to tie; unset that")
+        if cfg.value_head and not cfg.fused_loss:
+            raise ConfigError("model_cfg.value_head=true has no use for fused_loss=false; unset that")
         return cfg
 
     def resolve_heads(self) -> None:

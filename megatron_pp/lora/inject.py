@@ -1,11 +1,6 @@
 """Adds adapters to a stage and freezes the rest of it."""
 
-import torch
-
-from megatron_pp.config.model import MegatronPPModelConfig
-from megatron_pp.families.build import build_decoder
-from megatron_pp.families.registry import family_of
-from megatron_pp.families.weight_names import WeightNames, adapter_key
+from megatron_pp.families.weight_names import adapter_key
 from megatron_pp.lora.modules import LoRA, MultiLoRAPERFTE, ProjectionAdapters
 from megatron_pp.lora.targets import Targets
 from megatron_pp.model.decoder import Decoder
@@ -48,10 +43,3 @@ def _adapt(linear: Projection, projections: dict[str, tuple[int, ...]], targets:
         for side in linear.modules():
             if isinstance(side, Linear):
                 side.is_tapped = linear.is_tapped
-
-
-def adapter_shapes(cfg: MegatronPPModelConfig, only_trained: bool) -> list[tuple[str, tuple[int, ...]]]:
-    with torch.device("meta"):
-        model = build_decoder(cfg)
-        inject_lora(model, Targets(cfg, WeightNames(model, family_of(cfg))))
-    return [(name, tuple(parameter.shape)) for name, parameter in model.named_parameters() if parameter.requires_grad]

@@ -1,17 +1,16 @@
 """What the start-up log and --dry-run say of a run."""
 
 import logging
-import math
 
 import torch
 
 from megatron_pp.config.compile import fill_from_level
-from megatron_pp.config.model import MegatronPPModelConfig
+from megatron_pp.config.model import LAYER_PLUG_INS, MegatronPPModelConfig
 from megatron_pp.data.corpus import Corpus
 from megatron_pp.data.plug_in_data import PlugInData
 from megatron_pp.experiment.experiment import Experiment
 from megatron_pp.kernels.device import backend_for, device_name
-from megatron_pp.lora.inject import adapter_shapes
+from megatron_pp.outline import Outline
 from megatron_pp.parallel.stage_split import choose_layout, workload_of
 from megatron_pp.train.job import Job
 from megatron_pp.train.resume import Position
@@ -32,15 +31,16 @@ def log_description(exp: Experiment, data: RunData, position: Position, job: Job
 
 def describe_model(exp: Experiment, world_size: int, device: torch.device | None) -> list[str]:
     cfg = exp.model_cfg
-    size = "vocabulary from the data"
-    if cfg.vocab_size is not None:
-        size = f"vocabulary {cfg.vocab_size:,}, {cfg.num_parameters:,} parameters"
+    size, outline = "vocabulary from the data", None if cfg.vocab_size is None else Outline(cfg)
+    if outline:
+        size = f"vocabulary {cfg.vocab_size:,}, {outline.count(outline.base_shapes):,} parameters"
     experts = f"{cfg.moe.top_k} of {cfg.moe.num_experts} experts, " if cfg.moe else ""
     extras = ", FP8 products" * cfg.fp8 + ", fp32 residual" * cfg.fp32_residual_connection
     return [
         f"model: {cfg.num_layers} layers of width {cfg.hidden_size}, {experts}{size}",
-        *_adapters(cfg),
-        f"layout: {_layout(exp, world_size)}{_hardware(device, world_size)}",
+        *(f"{key}: {getattr(cfg, key)}" for key in ("family", *LAYER_PLUG_INS) if getattr(cfg, key)),
+        *_adapters(cfg, outline),
+        f"layout: {_layout(exp, world_size, outline)}{_hardware(device, world_size)}",
         f"precision: {cfg.params_dtype}{extras}; {_logits_form(cfg)}",
         *([f"loss: {exp.trainer_cfg.loss}"] if exp.trainer_cfg.loss else []),
         *[f"recompute: {cfg.recompute}"] * (cfg.recompute != "none"),
@@ -81,23 +81,23 @@ def _describe_paths(exp: Experiment, corpus: Corpus, end: int) -> list[str]:
     return [totals, *lines, *[f"  {len(names) - _PATHS_SHOWN:,} more, with fewer"] * (len(names) > _PATHS_SHOWN)]
 
 
-def _adapters(cfg: MegatronPPModelConfig) -> list[str]:
+def _adapters(cfg: MegatronPPModelConfig, outline: Outline | None) -> list[str]:
     if cfg.lora is None:
         return []
     text = f"lora: rank {cfg.lora.rank}{f', {cfg.lora.moe_lora_mode}' if cfg.moe else ''}"
-    if cfg.vocab_size is not None:
-        text += f", {sum(math.prod(shape) for _, shape in adapter_shapes(cfg, only_trained=True)):,} trained parameters"
+    if outline:
+        text += f", {outline.count(outline.trained):,} trained parameters"
     return [text]
 
 
-def _layout(exp: Experiment, world_size: int) -> str:
+def _layout(exp: Experiment, world_size: int, outline: Outline | None) -> str:
     cfg, parallel = exp.model_cfg, exp.model_cfg.parallel
     dp = parallel.data_parallel_size(world_size)
     workload = workload_of(exp, dp)
     count, layers = workload.micro_batches, ""
     schedule: str = parallel.schedule if parallel.pp > 1 else "no pipeline"
-    if parallel.pp > 1 and cfg.vocab_size is not None:
-        layout = choose_layout(cfg, workload)
+    if parallel.pp > 1 and outline:
+        layout = choose_layout(cfg, workload, outline)
         schedule = layout.fastest(count)[0] + " (auto)" * (parallel.schedule == "auto")
         layers = f", layers {[len(layers) for layers in layout.layers]}"
     splits = "".join(f" {key}={size}" for key in ("tp", "cp", "ep") if (size := getattr(parallel, key)) > 1)
@@ -113,6 +113,8 @@ def _hardware(device: torch.device | None, world_size: int) -> str:
 
 
 def _logits_form(cfg: MegatronPPModelConfig) -> str:
+    if cfg.value_head:
+        return "a value head, in float32"
     if cfg.fused_loss:
         return f"fused head and loss, no full logits (fp32_output={cfg.fp32_output})"
     return f"{'float32' if cfg.fp32_output else cfg.params_dtype} logits (fp32_output={cfg.fp32_output})"

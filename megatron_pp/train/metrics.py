@@ -20,7 +20,7 @@ class Metrics:
         self._step_tokens = exp.trainer_cfg.global_batch_size * exp.data_cfg.seq_len
         device_peak_flops = peak_flops(mesh.device, to_dtype(exp.model_cfg.params_dtype))
         self._job_peak_flops = mesh.sum(torch.tensor(device_peak_flops, dtype=torch.float64, device=mesh.device)).item()
-        self._flop_count = FlopCount(exp.model_cfg)
+        self._flop_count = FlopCount(exp.model_cfg, exp.data_cfg.seq_len)
         self._steps, self._seconds, self._flops = 0, 0.0, 0
 
     def count_step(self, seconds: float) -> None:

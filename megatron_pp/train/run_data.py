@@ -8,7 +8,7 @@ from pathlib import Path
 from megatron_pp.checkpoint.assets import saved_tokenizer
 from megatron_pp.checkpoint.history import Checkpoint
 from megatron_pp.config.data import DataConfig
-from megatron_pp.config.huggingface import KEY as PRETRAINED_KEY
+from megatron_pp.config.model import PRETRAINED_KEY
 from megatron_pp.data.corpus import Corpus
 from megatron_pp.data.history import Batching, History, Source
 from megatron_pp.data.plug_in_data import PlugInData

@@ -21,6 +21,7 @@ from megatron_pp.distributed.mesh import Mesh
 from megatron_pp.errors import ConfigError, MegatronPPError
 from megatron_pp.experiment.experiment import Experiment
 from megatron_pp.experiment.moved_run import STARTED_AS_FILE
+from megatron_pp.families.registry import architecture_of
 from megatron_pp.files import set_aside, write_atomically
 from megatron_pp.retries import retried
 from megatron_pp.seeds import derive_seed
@@ -37,7 +38,7 @@ def default_output_dir(exp: Experiment) -> Path:
     A rerun finds its checkpoints by this name, so the identity of an existing run must never change.
     """
     model, data = exp.model_cfg, exp.data_cfg
-    architecture = sorted((key, value) for key, value in model.architecture().items() if value)
+    architecture = sorted((key, value) for key, value in architecture_of(model).items() if value)
     start = [exp.trainer_cfg.seed, model.pretrained, exp.checkpoint_cfg.init_from, model.lora and model.lora.adapter]
     plug_ins = [asdict(plug_in) for plug_in in (data.source, exp.trainer_cfg.loss) if plug_in is not None]
     identity = json.dumps([architecture, data.paths, data.tokenizer, start, *plug_ins])

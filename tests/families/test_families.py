@@ -17,6 +17,7 @@ from tests.helpers import (
     command,
     error_of,
     random_batch,
+    read_metrics,
     run,
     tiny_experiment,
     tiny_model,
@@ -66,7 +67,7 @@ def test_a_family_from_outside_is_imported_trained_planned_and_exported(tmp_path
     split = tiny_experiment(dataset, tmp_path / "split", start, PP2, "model_cfg.parallel.tp=2")
     ranks.run(4, train_otter, split)
     assert expected[-1]["loss"] < expected[0]["loss"]
-    assert_same_curve(run(split), expected)
+    assert_same_curve(read_metrics(tmp_path / "split"), expected)
 
     cli.main(["plan", str(tmp_path / "split" / "config.yaml"), "--gpus", "4", "--gpu", "H100"])
     assert f"{reference.num_parameters():,}" in capsys.readouterr().out
@@ -134,7 +135,7 @@ def test_a_family_is_part_of_what_files_must_agree_with(tmp_path):
 def test_no_file_outside_families_names_a_familys_weights():
     theirs = re.compile(
         r"\b([qkvo]|gate|up|down|gate_up)_proj\b|self_attn|embed_tokens|lm_head|_layernorm|block_sparse_moe"
-        r"|\.shared_experts|model\.layers|model\.norm|mlp\.gate\b|inv_freq"
+        r"|\.shared_experts|(?<![./])model\.(layers\.|norm\b)|mlp\.gate\b|inv_freq"
     )
     package = ROOT / "megatron_pp"
     naming = {path.relative_to(package).parts[0] for path in package.rglob("*.py") if theirs.search(path.read_text())}

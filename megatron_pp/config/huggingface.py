@@ -1,3 +1,0 @@
-"""The key that names a pretrained model."""
-
-KEY = "model_cfg.pretrained"
