@@ -1,4 +1,4 @@
-"""Peak memory of one training step with fp32 logits, bf16 logits and the fused loss.
+"""Peak memory of one training step with fp32 logits, bf16 logits, the fused loss, and a loss over log-probabilities.
 
 Logit memory is the peak above that of the same model stepping on 8 tokens.
 """
@@ -15,6 +15,7 @@ FORMS = {
     "fp32_output=True": {"fused_loss": False, "fp32_output": True},
     "fp32_output=False": {"fused_loss": False, "fp32_output": False},
     "fused loss": {"fused_loss": True},
+    "logprob_loss_fn": {"fused_loss": True},
 }
 
 
@@ -24,9 +25,15 @@ class Trial:
             num_layers=1, hidden_size=args.width, vocab_size=args.vocab, compile=None, **FORMS[form]
         )
         self.model, self.vocab = PackedModel(cfg, OptimConfig()), args.vocab
+        self.has_own_loss = form == "logprob_loss_fn"
 
     def peak_after_step(self, tokens: int) -> int:
-        self.model.forward_backward([torch.randint(self.vocab, (1, tokens))])
+        batches = [torch.randint(self.vocab, (1, tokens))]
+        if self.has_own_loss:  # as in RL: the probabilities of the sampled tokens, then a loss over their ratios
+            (old,) = self.model.logprobs(batches)
+            self.model.forward_backward(batches, logprob_loss_fn=lambda new, _: -(new - old).exp().sum())
+        else:
+            self.model.forward_backward(batches)
         self.model.optimizer_step()
         return peak_memory_bytes(self.model.mesh.device)
 

@@ -14,7 +14,7 @@ with collector_paused():
     from megatron_pp.config.model import MegatronPPModelConfig, RopeScalingConfig
     from megatron_pp.config.moe import MoEConfig
     from megatron_pp.config.monitor import MonitorConfig
-    from megatron_pp.config.optim import OptimConfig
+    from megatron_pp.config.optim import OptimConfig, OptimizerPlugIn, SchedulePlugIn
     from megatron_pp.config.parallel import ParallelConfig
     from megatron_pp.config.trainer import CallbackPlugIn, LossPlugIn, TrainerConfig
     from megatron_pp.data.plug_in_data import DataSource
@@ -73,12 +73,14 @@ __all__ = [
     "MonitorConfig",
     "MultiLoRAPERFTE",
     "OptimConfig",
+    "OptimizerPlugIn",
     "Pack",
     "PackedModel",
     "ParallelConfig",
     "RMSNorm",
     "RopeScalingConfig",
     "Run",
+    "SchedulePlugIn",
     "SwiGLU",
     "Tokenizer",
     "TrainerConfig",

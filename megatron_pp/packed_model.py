@@ -28,9 +28,9 @@ from megatron_pp.experiment.model import resolve_model
 from megatron_pp.kernels.problem import Problem
 from megatron_pp.model.compiler import Compiler
 from megatron_pp.model.micro_batch import MicroBatch
-from megatron_pp.optim.muon import bucket_kind
 from megatron_pp.optim.offloading import Offloading
 from megatron_pp.optim.sharded_optimizer import ShardedOptimizer, StepResult
+from megatron_pp.optim.whole_matrices import bucket_kind
 from megatron_pp.outline import Outline
 from megatron_pp.parallel.data_parallel import DataParallel
 from megatron_pp.parallel.out_of_memory import explaining_out_of_memory
@@ -120,7 +120,7 @@ class PackedModel:
             model.initialize(model.parameters.keys() - not_drawn, seed)
             if optim_cfg is not None:
                 self._data_parallel = gradients = DataParallel(model, mesh, cfg.tie_embeddings, pipeline.queue)
-                self._optimizer = ShardedOptimizer(optim_cfg, cfg, gradients, mesh, kernels["update"], compile)
+                self._optimizer = ShardedOptimizer(optim_cfg, cfg, gradients, mesh, kernels, compile)
         self.stages = model.stages
         self._offloading = Offloading(model, self._data_parallel, self._optimizer, mesh.device)
 

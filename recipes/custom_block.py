@@ -49,6 +49,8 @@ class Convolution(mpp.BlockPlugIn, tag="convolution"):
     """One layer in this many is a convolution block. The others keep attention."""
 
     def build(self, cfg: mpp.MegatronPPModelConfig, layer: int) -> nn.Module | None:
+        if min(self.kernel_size, self.every) < 1:
+            raise mpp.ConfigError(f"model_cfg.block is {self}; make kernel_size and every 1 or more")
         if layer % self.every:
             return None
         return ConvolutionBlock(cfg.hidden_size, cfg.ffn_hidden_size, self.kernel_size, cfg.norm_eps)

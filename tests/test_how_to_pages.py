@@ -1,12 +1,42 @@
 import re
 
 import pytest
+import torch
+import transformers
 
-from tests.helpers import ROOT
+from megatron_pp import Family, PackedModel
+from megatron_pp.config.plugins import PlugIn
+from tests.helpers import ROOT, VOCAB, random_batch, tiny_model
+
+PAGES = [*sorted((ROOT / "docs" / "how-to").glob("*.md")), ROOT / "docs" / "reference" / "plugins.md"]
 
 
-@pytest.mark.parametrize("page", ["loss.md", "data_source.md", "callbacks.md"])
-def test_the_example_runs_and_its_assertions_hold(page):
-    example = re.search(r"```python\n(.*?)```", (ROOT / "docs" / "how-to" / page).read_text(), re.DOTALL)[1]
-    assert "assert " in example
-    exec(example, {})
+@pytest.fixture(autouse=True)
+def forget_what_the_examples_register(monkeypatch):
+    for kind in (Family, *PlugIn.__subclasses__()):
+        monkeypatch.setattr(kind, "registered", dict(kind.registered))
+
+
+def examples_of(page):
+    return re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
+
+
+def run_examples(page):
+    for example in examples_of(page):
+        exec(example, {})
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_examples_run_and_their_assertions_hold(page):
+    assert examples_of(page) and all("assert " in example for example in examples_of(page))
+    run_examples(page)
+
+
+def test_the_example_family_computes_what_transformers_does(tmp_path):
+    run_examples(ROOT / "docs" / "how-to" / "family.md")
+    sizes = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 4}
+    torch.manual_seed(0)
+    theirs = transformers.ArceeForCausalLM(transformers.ArceeConfig(vocab_size=VOCAB, initializer_range=0.2, **sizes))
+    theirs.save_pretrained(tmp_path)
+    ours, ids = PackedModel(tiny_model(pretrained=str(tmp_path))), random_batch(0)["input_ids"]
+    torch.testing.assert_close(ours.forward([ids])[0], theirs(ids).logits, atol=1e-4, rtol=1e-4)

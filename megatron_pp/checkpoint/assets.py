@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from megatron_pp.checkpoint.history import Checkpoint
-from megatron_pp.config.huggingface import KEY as PRETRAINED_KEY
+from megatron_pp.config.model import PRETRAINED_KEY
 from megatron_pp.data.tokenizer import ByteTokenizer, Tokenizer
 from megatron_pp.data.tokenizer_loading import has_tokenizer, tokenizer_files
 from megatron_pp.errors import CheckpointError, DataError

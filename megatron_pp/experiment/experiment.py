@@ -43,6 +43,11 @@ class Experiment:
         exp = checked(Experiment, self)
         require_plug_ins(exp)
         exp.model_cfg = resolve_model(exp.model_cfg, saved)
+        if exp.model_cfg.value_head and exp.trainer_cfg.loss is None:
+            raise ConfigError(
+                "model_cfg.value_head=true gives values, and cross-entropy needs logits; "
+                "set trainer_cfg.loss to a plug-in over those values"
+            )
         exp.scheduled_optim_cfg().resolved()
         exp.data_cfg.validate()
         exp._validate_batch(world_size)

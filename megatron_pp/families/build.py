@@ -5,7 +5,8 @@ from collections.abc import Callable, Iterable
 from torch import nn
 
 from megatron_pp.config.model import LAYER_PLUG_INS, MegatronPPModelConfig
-from megatron_pp.errors import ConfigError, MegatronPPError
+from megatron_pp.config.user_code import explaining_user_errors
+from megatron_pp.errors import ConfigError
 from megatron_pp.families.registry import family_of
 from megatron_pp.model.block import CustomLayer, DenseBlock, Layer, MoEBlock
 from megatron_pp.model.decoder import Decoder
@@ -57,12 +58,8 @@ def build_layer(cfg: MegatronPPModelConfig, number: int) -> Layer:
 
 def _build(builder: Builder, cfg: MegatronPPModelConfig, number: int) -> nn.Module | None:
     name = builder.__qualname__
-    try:
+    with explaining_user_errors(f"{name} for layer {number}"):
         module = builder(cfg, number)
-    except MegatronPPError:
-        raise
-    except Exception as error:  # it is the user's code, and may raise anything
-        raise ConfigError(f"{name} fails for layer {number}: {type(error).__name__}: {error}") from error
     if not isinstance(module, nn.Module | None):
         raise ConfigError(f"{name} returned a {type(module).__name__}; return an nn.Module, or None")
     return None if module is None else with_our_linears(module)

@@ -27,7 +27,7 @@ from megatron_pp.retries import may_pass
 from megatron_pp.train.describe import describe_model
 from megatron_pp.train.run_folder import resolved_for_run
 from megatron_pp.train.stopping import SavedAndInterrupted
-from megatron_pp.train.terminal import log_to_terminal
+from megatron_pp.train.terminal import log_to_terminal, print_safely
 from megatron_pp.tuning.pins import pins_of
 
 EXIT_FAILED = 1
@@ -100,12 +100,12 @@ def _read_command_line(experiment: Experiment, argv: Sequence[str] | None, place
         error.on_every_rank = True  # all ranks read the same recipe and arguments
         raise
     if place.rank == 0:
-        print(text)
+        print_safely(text, sys.stdout)
     return None
 
 
 def _resolve(asked: Experiment, overrides: Sequence[str], world_size: int) -> Experiment:
-    """A pretrained model or a saved adapter may replace a recipe's architecture, but not what was typed with it."""
+    """A pretrained model, a family or an adapter may replace a recipe's architecture, but not what was typed."""
     resolved = resolved_for_run(asked, world_size)
     pins_of(resolved.model_cfg, resolved.optim_cfg)  # so that --dry-run finds a misspelt kernel too
     schedule_of(resolved.scheduled_optim_cfg())(max(1, resolved.trainer_cfg.train_iters))  # and a faulty schedule
@@ -117,8 +117,9 @@ def _resolve(asked: Experiment, overrides: Sequence[str], world_size: int) -> Ex
         )
     for key, value in asked.model_cfg.architecture().items():
         if key in typed and value not in (None, theirs.get(key)):
-            is_lora = key.startswith("model_cfg.lora.") or not cfg.pretrained
-            source = f"lora.adapter={cfg.lora.adapter}" if cfg.lora and is_lora else f"pretrained={cfg.pretrained}"
+            source = f"pretrained={cfg.pretrained}" if cfg.pretrained else f"family={cfg.family}"
+            if cfg.lora and cfg.lora.adapter and (key.startswith("model_cfg.lora.") or not cfg.pretrained):
+                source = f"lora.adapter={cfg.lora.adapter}"
             raise ConfigError(
                 f"{key}={value} contradicts model_cfg.{source}, which sets it to {theirs.get(key)}; drop one of the two"
             )

@@ -10,7 +10,6 @@ from megatron_pp.config.optim import OptimConfig
 from megatron_pp.distributed.mesh import Mesh
 from megatron_pp.kernels.newton_schulz import orthogonalize
 from megatron_pp.optim.whole_matrices import WholeMatrices
-from megatron_pp.optim.whole_matrices import bucket_kind as bucket_kind
 from megatron_pp.parallel.buckets import Bucket
 
 

@@ -1,8 +1,8 @@
 """The optimizer, with master weights and state sharded over the ranks that hold the same weights (ZeRO-1)."""
 
 import math
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -47,10 +47,10 @@ class ShardedOptimizer:
         model: MegatronPPModelConfig,
         data_parallel: DataParallel,
         mesh: Mesh,
-        adamw_step: Callable[..., None],
+        kernels: Mapping[str, Any],
         compile: Compile | None,
     ) -> None:
-        self.cfg, self._data_parallel, self._mesh, self._adamw_step = cfg, data_parallel, mesh, adamw_step
+        self.cfg, self._data_parallel, self._mesh, self._kernels = cfg, data_parallel, mesh, kernels
         self.updates, self._schedule = 0, schedule_of(cfg)
         self.state = [self._initial_state(bucket) for bucket in data_parallel.buckets]
         """For each bucket, fp32 tensors the size of its shard. fp32 weights are their own master."""
@@ -123,7 +123,7 @@ class ShardedOptimizer:
         cfg, flats = self.cfg, (master, bucket.grads[bucket.shard], state["exp_avg"], state["exp_avg_sq"])
         for decays in (True, False):
             spans = [piece.in_shard for piece in bucket.pieces() if piece.slot.declaration.decays == decays]
-            self._adamw_step(
+            self._kernels["update"](
                 *([flat[span] for span in spans] for flat in flats),
                 update=self.updates + 1,
                 lr=self.next_lr,

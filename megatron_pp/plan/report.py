@@ -65,6 +65,8 @@ def assumptions(estimate: Estimate) -> list[str]:
         "tensor, context and expert traffic is not hidden; half of the gradient reduction is",
         *["experts get equal loads"] * bool(cfg.moe),
         *["Muon's orthogonalisation takes no time"] * (estimate.exp.optim_cfg.name == "muon"),
+        *["the loss plug-in costs what cross-entropy does; a frozen reference or full logits come on top"]
+        * bool(estimate.exp.trainer_cfg.loss),
         *["FP8 saves no time, and keeps two more bytes for each weight that it multiplies"] * cfg.fp8,
         f"blocks are compiled, and tensors may take {hardware.usable_memory / hardware.memory:.0%} of the memory",
     ]

@@ -44,6 +44,8 @@ def choose_kernels(
     with mesh.failing_together():
         pins = pins_of(cfg, optim_cfg)
         operations = operations_of(cfg, problem.shapes, pins, trains=optim_cfg is not None)
+    if optim_cfg and optim_cfg.optimizer:
+        operations.remove("update")  # the plug-in brings its own
     race = _Race(problem, mesh, operations, pins, (run_folder or user_cache_dir()) / KERNELS_FOLDER)
     names = {operation: race.winner(operation) for operation in operations}
     if names.get("fp8_grouped") == "bf16" and "fp8_grouped" not in pins and mesh.rank == 0:

@@ -105,8 +105,16 @@ def test_a_block_is_compiled_once_for_training_and_once_for_evaluation(ranks, da
     assert_same_curve(read_metrics(tmp_path / "compiled"), read_metrics(tmp_path / "eager"))
 
 
+def first_muon_step(weight):
+    """In fp64: torch's Muon iterates in bf16, which moves such a small matrix's update by a tenth."""
+    x = weight.grad.double() / weight.grad.norm()
+    for _ in range(5):
+        x = 3.4445 * x - 4.775 * x @ x.T @ x + 2.0315 * x @ x.T @ x @ x.T @ x
+    return weight * (1 - OPTIM.lr * OPTIM.weight_decay) - OPTIM.lr * 0.2 * max(weight.shape) ** 0.5 * x
+
+
 def test_a_plain_block_gets_the_updates_that_pytorch_gives_it():
-    optim_cfg = replace(OPTIM, name="muon", clip_grad=None, muon_dtype="bfloat16")
+    optim_cfg = replace(OPTIM, name="muon", clip_grad=None)
     model, ids = PackedModel(tiny_model(num_layers=1, block=Plain()), optim_cfg), random_batch(0)["input_ids"]
     start, block = weights_of(model), PlainBlock(32)
     block.load_state_dict({name.removeprefix("layers.0.block."): w for name, w in start.items()}, strict=False)
@@ -119,12 +127,11 @@ def test_a_plain_block_gets_the_updates_that_pytorch_gives_it():
     gradients = gradients_of(model)
     torch.testing.assert_close({name: gradients[name] for name in used}, {name: p.grad for name, p in used.items()})
 
-    matrices, others = ([p for p in used.values() if (p.ndim == 2) == is_matrix] for is_matrix in (True, False))
-    torch.optim.Muon(matrices, lr=OPTIM.lr, adjust_lr_fn="match_rms_adamw").step()
-    torch.optim.AdamW(others, lr=OPTIM.lr, weight_decay=0).step()
+    torch.optim.AdamW([p for p in used.values() if p.ndim < 2], lr=OPTIM.lr, weight_decay=0).step()
     model.optimizer_step()
-    for name, expected in used.items():  # torch's Muon iterates in bf16
-        assert (weights_of(model)[name] - expected).norm() < 0.1 * (expected - start[name]).norm(), name
+    for name, p in used.items():
+        expected = first_muon_step(p) if p.ndim == 2 else p
+        assert (weights_of(model)[name] - expected).norm() < 0.01 * (expected - start[name]).norm(), name
 
 
 def test_the_recipes_block_keeps_to_its_documents_and_to_80_lines():
@@ -243,7 +250,7 @@ SHARED = nn.LayerNorm(32, device="meta")
         (Bare, {}, "Bare.scale is a bare tensor"),
         (lambda _: Branching(), {}, "Branching fails on a meta tensor"),
         (lambda _: SHARED, {}, "layers 0 and 1 share mlp.weight"),
-        (lambda _: 1 / 0, {}, "Mine.build fails for layer 0: ZeroDivisionError"),
+        (lambda _: 1 / 0, {}, f"Mine.build for layer 0 failed at {__file__}, line"),
         (lambda _: torch.relu, {}, "Mine.build returned a builtin_function_or_method"),
         (nn.LayerNorm, {"moe": MoEConfig()}, "moe puts experts in layer 0, where LayerNorm takes their place"),
         (nn.LayerNorm, {"block": Plain()}, "layer 0 is a whole PlainBlock, so it has no place for model_cfg.mlp"),

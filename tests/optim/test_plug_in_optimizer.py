@@ -4,8 +4,7 @@ from dataclasses import dataclass, replace
 import pytest
 import torch
 
-from megatron_pp import CompileConfig, OptimConfig, PackedModel
-from megatron_pp.config.optim import OptimizerPlugIn
+from megatron_pp import CompileConfig, LoRAConfig, OptimConfig, OptimizerPlugIn, PackedModel
 from megatron_pp.config.overrides import apply_overrides
 from megatron_pp.plan.estimate import Estimate
 from megatron_pp.plan.hardware import CARDS
@@ -126,6 +125,16 @@ def test_every_layout_makes_the_same_updates_and_resumes_the_last(tmp_path, data
     for last, layout in [(2, []), (4, [PP2, "tp=2"]), (6, ["ep=2"])]:
         run(experiment("split", *layout, f"exit_at_iter={last}"), ranks, 4)
     assert_same_curve(read_metrics(tmp_path / "split"), run(experiment("one")))
+
+
+def test_a_rule_trains_an_adapter_in_place_of_the_update_kernel():
+    optim_cfg = OptimConfig(lr=0.5, clip_grad=None, optimizer=stateless(descend))
+    model = PackedModel(tiny_model(num_layers=1, lora=LoRAConfig(4)), optim_cfg)
+    model.forward_backward([random_batch(0)])
+    start, gradients = weights_of(model), gradients_of(model)
+    model.optimizer_step()
+    assert "update" not in model.kernels and 0 < len(gradients) < len(start)
+    torch.testing.assert_close(weights_of(model), start | {name: start[name] - g / 2 for name, g in gradients.items()})
 
 
 def test_a_resume_in_bf16_is_exact(tmp_path, dataset):
