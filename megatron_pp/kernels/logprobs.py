@@ -58,12 +58,12 @@ class _TargetLogprobs(torch.autograd.Function):
         spare: int,
     ) -> Tensor:
         columns = targets.clamp(min=0) - loss.first_id
-        statistics = [
-            loss.softmax.statistics(*part)
-            for tokens, logits in _logit_chunks(hidden, with_spare_rows(weight, spare))
-            for part in _in_parts(logits[:, : len(weight)], columns[tokens])
-        ]
-        log_sum_exp, picked = own = torch.cat(statistics, dim=1)
+        # Filled in place: small results that stayed between the large temporaries would fragment a CPU's heap.
+        own = hidden.new_empty(2, len(hidden), dtype=torch.float32)
+        for tokens, logits in _logit_chunks(hidden, with_spare_rows(weight, spare)):
+            for *part, out in _in_parts(logits[:, : len(weight)], columns[tokens], own.T[tokens]):
+                out.T.copy_(loss.softmax.statistics(*part))
+        log_sum_exp, picked = own
         if loss.peers.size > 1:
             everyones = stack_over(own, loss.peers)  # [peer, 2, tokens]
             log_sum_exp, picked = everyones[:, 0].logsumexp(0), everyones[:, 1].sum(0)
