@@ -210,7 +210,7 @@ def pipeline_order(class_name: str, stage_ranks: Sequence[int], micro_batches: i
 
 
 CHECKPOINT_METADATA_GLOBALS = {
-    "torch": {"Size", "float32", "bfloat16"},
+    "torch": {"Size", *(name for name, value in vars(torch).items() if isinstance(value, torch.dtype))},
     "torch.serialization": {"_get_layout"},
     "torch.distributed.checkpoint.filesystem": {"_StorageInfo"},
     "torch.distributed.checkpoint.metadata": {

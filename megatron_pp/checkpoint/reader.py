@@ -27,7 +27,8 @@ class CheckpointReader:
             for key in reader.names()
             if key.startswith(f"{WEIGHTS}.")
         }
-        if unknown := sorted(stored - self.outline.shapes.keys() - dict(self.outline.decoder.named_buffers()).keys()):
+        buffers = dict(self.outline.decoder.named_buffers(remove_duplicate=False))
+        if unknown := sorted(stored - self.outline.shapes.keys() - buffers.keys()):
             raise CheckpointError(
                 f"{checkpoint.folder} holds {unknown[0]}{f' and {len(unknown) - 1} more' * (len(unknown) > 1)}, which "
                 "its model has no place for and which would be lost; use the release of megatron_pp that saved it"

@@ -27,6 +27,8 @@ class Targets:
             self.saved |= names.modules["value_head"].keys()
         self.frozen = self._whole_modules("frozen_modules") - self.saved
         """The modules that the adapter brings along in place of the base's, and that nothing trains."""
+        if not names.projections:
+            raise ConfigError("model_cfg.lora finds no linear to adapt in the layers; give a block one, or unset lora")
         wanted = self.lora.target_modules
         chosen = set(names.projections) if wanted is None else self._matching(list(names.projections), "target_modules")
         self.adapted = chosen if mode == "per_projection" else chosen - names.in_experts

@@ -61,7 +61,7 @@ def copy_constructed_values(
             if declaration.start is None and f"layers.{number}.{name}" in names:
                 parameter = layer.get_parameter(name)
                 _copy_shard(parameter, shard_of(parameter, shards), whole.get_parameter(name))
-        for name, buffer in whole.named_buffers():
+        for name, buffer in whole.named_buffers(remove_duplicate=False):
             layer.get_buffer(name).copy_(buffer)
 
 

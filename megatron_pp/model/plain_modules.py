@@ -1,8 +1,9 @@
 """Takes in modules that were written for plain PyTorch."""
 
 import inspect
-from typing import cast
+from typing import TypeGuard
 
+import torch
 from torch import Tensor, nn
 
 from megatron_pp.model.layers import Linear
@@ -17,18 +18,28 @@ class PlainLinear(Linear):
 
     def __init__(self, plain: nn.Linear) -> None:
         super().__init__(plain.in_features, plain.out_features, start=None)
-        self.weight, self.bias = cast(nn.Parameter, plain.weight), plain.bias
+        del self.weight, self.bias
+        vars(self).update(vars(plain))  # takes over its weight and bias, and any hook or attribute that its owner added
         self.is_tapped = False
 
     def product(self, x: Tensor) -> Tensor:
         return super().product(x[None])[0] if x.ndim == 1 else super().product(x)
 
 
+def _is_replaceable(module: nn.Module) -> TypeGuard[nn.Linear]:
+    """A subclass may compute something else, and so may a linear with other parameters or another `forward`."""
+    if type(module) is not nn.Linear or "forward" in vars(module):
+        return False
+    return dict(module.named_parameters()).keys() - {"bias"} == {"weight"}
+
+
 def with_our_linears(module: nn.Module) -> nn.Module:
-    """Replaces every `nn.Linear` in a module. Subclasses of it may compute something else, and stay."""
-    if type(module) is nn.Linear:
+    """Replaces the `nn.Linear`s in a module."""
+    if _is_replaceable(module):
         return PlainLinear(module)
-    plain = {name: child for name, child in module.named_modules(remove_duplicate=False) if type(child) is nn.Linear}
+    if any(isinstance(child, nn.TransformerEncoderLayer) for child in module.modules()):
+        torch.backends.mha.set_fastpath_enabled(False)  # in evaluation, that path would go around the linears' adapters
+    plain = {name: child for name, child in module.named_modules(remove_duplicate=False) if _is_replaceable(child)}
     ours = {child: PlainLinear(child) for child in plain.values()}
     for name, child in plain.items():
         module.set_submodule(name, ours[child])

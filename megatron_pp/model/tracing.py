@@ -54,7 +54,7 @@ def cost_of(part: nn.Module, cfg: MegatronPPModelConfig, setting: CostSetting) -
 
 def trace(part: nn.Module, cfg: MegatronPPModelConfig, seq_len: int) -> Trace:
     """One forward of a copy of `part`, which must be on the meta device, without its adapters. Raises ConfigError."""
-    _require_registered_tensors(part)
+    _require_movable_tensors(part)
     module = Float16Module(copy.deepcopy(part), cfg.params_dtype).module
     for core in (inner for inner in module.modules() if isinstance(inner, AttentionCore)):
         core.kernel = _skip_attention
@@ -107,12 +107,22 @@ def _forward(module: nn.Module, x: Tensor, cfg: MegatronPPModelConfig) -> Any:
         ) from error
 
 
-def _require_registered_tensors(part: nn.Module) -> None:
+def _require_movable_tensors(part: nn.Module) -> None:
     for module in part.modules():
         if names := [name for name, value in vars(module).items() if isinstance(value, Tensor)]:
             raise ConfigError(
                 f"{type(module).__name__}.{names[0]} is a bare tensor, which would be neither moved nor saved; "
                 "make it an nn.Buffer or an nn.Parameter"
+            )
+        if names := [name for name, value in module.named_parameters(recurse=False) if not value.is_floating_point()]:
+            raise ConfigError(
+                f"{type(module).__name__}.{names[0]} is a parameter that model_cfg.params_dtype cannot hold; "
+                "make it an nn.Buffer, or give it real floating-point values"
+            )
+        if isinstance(module, nn.RNNBase):
+            raise ConfigError(
+                f"{type(module).__name__} keeps its weights in memory of its own, so they cannot be sharded, and "
+                "PyTorch does not compile it; loop over a cell, such as nn.GRUCell"
             )
 
 

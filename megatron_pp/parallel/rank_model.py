@@ -66,8 +66,8 @@ class RankModel:
         self.buckets = self.unshared_buckets + shared
         self.parameters = self._named_parameters()
         for module in self.modules():
-            for name, buffer in list(module.named_buffers(recurse=False)):
-                module.register_buffer(name, torch.zeros_like(buffer, device=mesh.device))
+            for name, buffer in list(module.named_buffers(recurse=False, remove_duplicate=False)):
+                setattr(module, name, torch.zeros_like(buffer, device=mesh.device))
         if base_model:
             self._copy_from(base_model)
 

@@ -1,6 +1,7 @@
 """A recipe's own blocks, mixers and MLPs."""
 
 import copy
+import functools
 import itertools
 from dataclasses import dataclass, replace
 
@@ -181,6 +182,45 @@ def test_a_mixer_trains_in_bf16_beside_experts_and_its_adapter_loads_again(tmp_p
     assert in_bf16.optimizer_step().success and in_bf16.evaluate(batches).loss < before
 
 
+class Tables(nn.Module):
+    """Buffers of several dtypes, one of them under three names, and a linear that its owner has added to."""
+
+    def __init__(self, width):
+        super().__init__()
+        self.order, self.keeps = nn.Buffer(torch.randperm(width)), nn.Buffer(torch.arange(width) % 3 > 0)
+        self.scale = nn.Buffer(torch.rand(width, dtype=torch.float64), persistent=False)
+        self.out = nn.Linear(width, width)
+        self.register_buffer("same_scale", self.scale)
+        self.out.register_buffer("scale", self.scale)
+        self.out.limit = 0.1
+        self.out.register_forward_hook(lambda linear, _, y: y.clamp(max=linear.limit) * linear.scale.float())
+
+    def forward(self, x):
+        return self.out(x[..., self.order] * self.keeps * (self.scale + self.same_scale).float())
+
+
+def test_buffers_and_hooks_work_as_in_pytorch_and_come_back_from_a_checkpoint(monkeypatch, tmp_path):
+    monkeypatch.setattr(Mine, "make", Tables, raising=False)
+    cfg, x = tiny_model(num_layers=1, mlp=Mine()), torch.randn(1, 5, 32)
+    model = PackedModel(cfg)
+    ours, plain = model.stages[0].module.get_submodule("layers.0.mlp"), Tables(32)
+    plain.load_state_dict(ours.state_dict())
+    assert ours.scale.all() and ours.scale.equal(ours.same_scale) and ours.scale.equal(ours.out.scale)
+    torch.testing.assert_close(ours(x), plain(x))
+    model.save_checkpoint(tmp_path / "saved")
+    again = PackedModel(cfg, seed=5)
+    again.load_checkpoint(tmp_path / "saved")
+    assert again.evaluate([random_batch(0)]) == model.evaluate([random_batch(0)])
+
+
+def test_pytorchs_own_encoder_layer_keeps_its_adapters_in_evaluation(monkeypatch):
+    layer = functools.partial(nn.TransformerEncoderLayer, nhead=2, dim_feedforward=8, dropout=0, batch_first=True)
+    monkeypatch.setattr(Mine, "make", staticmethod(layer), raising=False)
+    lora = LoRAConfig(4, target_modules=["linear1", "linear2"])
+    model, batches = wake_adapters(PackedModel(tiny_model(mlp=Mine(), lora=lora), OPTIM)), [random_batch(0)]
+    assert model.evaluate(batches).loss == pytest.approx(model.forward_backward(batches).loss, rel=1e-6)
+
+
 class Declared(mpp.DescribedModule):
     SUPPORTS = ("tp",)
 
@@ -248,6 +288,8 @@ SHARED = nn.LayerNorm(32, device="meta")
         (lambda _: nn.BatchNorm1d(24), {}, "BatchNorm1d updates its buffer"),
         (lambda w: nn.Linear(w, 5), {}, "returns [1, 24, 5] for an input of [1, 24, 32]"),
         (Bare, {}, "Bare.scale is a bare tensor"),
+        (lambda w: nn.LayerNorm(w, dtype=torch.cfloat), {}, "LayerNorm.weight is a parameter that model_cfg.params"),
+        (lambda w: nn.GRU(w, w), {}, "GRU keeps its weights in memory of its own"),
         (lambda _: Branching(), {}, "Branching fails on a meta tensor"),
         (lambda _: SHARED, {}, "layers 0 and 1 share mlp.weight"),
         (lambda _: 1 / 0, {}, f"Mine.build for layer 0 failed at {__file__}, line"),
@@ -283,3 +325,8 @@ def test_a_wrong_declaration_is_refused(arguments, message):
 def test_a_model_with_a_plug_in_is_not_exported_as_a_family_that_lacks_it():
     model = PackedModel(tiny_model(mixer=MeanFirst()))
     assert "the family llama cannot hold model_cfg.mixer=mean_first" in error_of(model.huggingface_weights)
+
+
+def test_lora_is_refused_where_no_layer_has_a_linear(monkeypatch):
+    monkeypatch.setattr(Plain, "build", lambda self, cfg, layer: nn.LayerNorm(32))
+    assert "finds no linear to adapt" in error_of(PackedModel, tiny_model(block=Plain(), lora=LoRAConfig()))
