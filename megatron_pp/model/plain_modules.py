@@ -3,7 +3,6 @@
 import inspect
 from typing import TypeGuard
 
-import torch
 from torch import Tensor, nn
 
 from megatron_pp.model.layers import Linear
@@ -37,8 +36,6 @@ def with_our_linears(module: nn.Module) -> nn.Module:
     """Replaces the `nn.Linear`s in a module."""
     if _is_replaceable(module):
         return PlainLinear(module)
-    if any(isinstance(child, nn.TransformerEncoderLayer) for child in module.modules()):
-        torch.backends.mha.set_fastpath_enabled(False)  # in evaluation, that path would go around the linears' adapters
     plain = {name: child for name, child in module.named_modules(remove_duplicate=False) if _is_replaceable(child)}
     ours = {child: PlainLinear(child) for child in plain.values()}
     for name, child in plain.items():

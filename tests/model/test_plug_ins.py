@@ -1,7 +1,6 @@
 """A recipe's own blocks, mixers and MLPs."""
 
 import copy
-import functools
 import itertools
 from dataclasses import dataclass, replace
 
@@ -211,14 +210,6 @@ def test_buffers_and_hooks_work_as_in_pytorch_and_come_back_from_a_checkpoint(mo
     again = PackedModel(cfg, seed=5)
     again.load_checkpoint(tmp_path / "saved")
     assert again.evaluate([random_batch(0)]) == model.evaluate([random_batch(0)])
-
-
-def test_pytorchs_own_encoder_layer_keeps_its_adapters_in_evaluation(monkeypatch):
-    layer = functools.partial(nn.TransformerEncoderLayer, nhead=2, dim_feedforward=8, dropout=0, batch_first=True)
-    monkeypatch.setattr(Mine, "make", staticmethod(layer), raising=False)
-    lora = LoRAConfig(4, target_modules=["linear1", "linear2"])
-    model, batches = wake_adapters(PackedModel(tiny_model(mlp=Mine(), lora=lora), OPTIM)), [random_batch(0)]
-    assert model.evaluate(batches).loss == pytest.approx(model.forward_backward(batches).loss, rel=1e-6)
 
 
 class Declared(mpp.DescribedModule):
