@@ -8,6 +8,7 @@ import torch.distributed as dist
 
 from megatron_pp import DataError, Experiment, Float16Module, PackedModel, TrainingError
 from megatron_pp.data.corpus import Corpus
+from megatron_pp.model.block import Block
 from tests.helpers import BF16, PP2, VOCAB, curve, error_of, read_metrics, run, tiny_experiment, train
 
 
@@ -40,7 +41,7 @@ def test_precision_settings_reach_the_stage_and_the_log(tmp_path, dataset, caplo
     def observe(module, _args, output):
         if isinstance(module, Float16Module):
             logits.add(output.dtype if output.ndim == 3 else None)
-        elif type(module).__name__ == "Block":
+        elif isinstance(module, Block):
             residual.add(output.dtype)
 
     caplog.set_level(logging.INFO)

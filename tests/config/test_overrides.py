@@ -3,11 +3,11 @@ import os
 from dataclasses import asdict
 
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from megatron_pp import CompileConfig, ConfigError, Experiment, LoRAConfig
-from megatron_pp.config.overrides import apply_overrides, full_key
+from megatron_pp.config.overrides import apply_overrides, full_key, releases_of_keys
 from megatron_pp.config.schema import flatten, walk
 from tests.config.test_config import value_at
 from tests.helpers import error_of
@@ -71,12 +71,16 @@ def test_what_is_ambiguous_is_refused(override, message):
 
 
 @given(st.sampled_from(KEYS), st.integers(0, 3), st.sampled_from([str, str.upper, lambda key: f"--{key}"]))
-def test_any_ending_of_a_key_finds_that_key_or_lists_it(key, dropped, spell):
-    words = key.split(".")
+@example("optim_cfg.schedule", 1, str)
+def test_any_ending_of_a_key_finds_that_key_or_an_older_one_or_lists_it(key, dropped, spell):
+    words, release = key.split("."), releases_of_keys()
+    ending = ".".join(words[min(dropped, len(words) - 1) :])
+    older = [other for other in KEYS if other.endswith(f".{ending}") and release[other] < release[key]]
+    allowed = older if older and ending != key else [key]
     try:
-        assert full_key(Experiment, spell(".".join(words[min(dropped, len(words) - 1) :])) + "=1") == key
+        assert full_key(Experiment, f"{spell(ending)}=1") in allowed
     except ConfigError as error:
-        assert "several keys" in str(error) and key in str(error)
+        assert "several keys" in str(error) and any(other in str(error) for other in allowed)
 
 
 @given(st.floats(1e-300, 1e300), st.integers(0, 2**63 - 1), st.sampled_from(["{}", "{:_}", "{:+}", " {} ", "0{}"]))

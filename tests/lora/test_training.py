@@ -135,7 +135,7 @@ def test_apply_lora_to_model_refuses_a_trained_base_and_a_taken_name():
 
 
 def fingerprint_of(cfg):
-    return PackedModel(cfg)._state.base_fingerprint()
+    return PackedModel(cfg)._files._state.base_fingerprint()
 
 
 @pytest.mark.parametrize(

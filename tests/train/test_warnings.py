@@ -9,6 +9,7 @@ from types import SimpleNamespace
 import pytest
 
 from megatron_pp import Callback, PackedModel, lm_trainer
+from megatron_pp.model.block import Block
 from megatron_pp.parallel.passes import LossResult
 from megatron_pp.train.loss_spikes import LossSpikes
 from megatron_pp.train.stragglers import WINDOW
@@ -46,7 +47,7 @@ class SlowLayer(Callback):
             time.sleep(0.12 if run.rank == self.rank and run.step >= self.from_step else 0.02)
 
         (stage,) = run.model.stages.values()
-        next(module for module in stage.modules() if type(module).__name__ == "Block").register_forward_hook(dawdle)
+        next(module for module in stage.modules() if isinstance(module, Block)).register_forward_hook(dawdle)
 
 
 def warnings_of(exp, callback):
