@@ -53,7 +53,8 @@ def test_what_flash_attention_does_not_take_is_right_too(card, dtype, head_dim, 
 
 
 @pytest.mark.parametrize("shape", [(256, 128, 64), (37, 50, 21)])
-def test_a_bf16_weight_gradient_is_added_without_rounding_to_bf16(card, shape):
+def test_a_bf16_weight_gradient_is_added_without_rounding_to_bf16(card, shape, monkeypatch):
+    monkeypatch.setattr(matmul, "CPU_MULTIPLIES_BF16", False)  # for a rehearsal: a CPU's own bf16 product does round
     tokens, outputs, inputs = shape
     before, grad, x = random(outputs, inputs, dtype=torch.float32), random(tokens, outputs), random(tokens, inputs)
     total = before.to(card, copy=True)
