@@ -109,6 +109,7 @@ def read_pairs(path: str) -> Iterator[tuple[str, list[str]]]:
         place = f"{path}, line {number},"
         try:
             record = json.loads(line)
+            json.dumps(record, ensure_ascii=False).encode()  # JSON allows half an emoji, which no tokenizer takes
         except ValueError as error:
             raise DataError(f"{place} is not JSON in UTF-8 ({error}); write one object a line") from None
         texts = [record.get(field) if isinstance(record, dict) else None for field in FIELDS]

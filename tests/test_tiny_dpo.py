@@ -121,6 +121,7 @@ def test_it_learns_the_built_in_pairs(tmp_path):
     ("line", "message"),
     [
         ("{", "line 2, is not JSON"),
+        (json.dumps({"prompt": "\ud83d", "chosen": "b", "rejected": "c"}), "line 2, is not JSON"),
         ('{"prompt": "a", "chosen": "b"}', "line 2, is not a pair"),
         (json.dumps({"prompt": "a" * 20, "chosen": "b", "rejected": "c"}), "line 2, needs 42 tokens"),
     ],
