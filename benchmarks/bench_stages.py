@@ -31,9 +31,9 @@ class Trainee:
 
     def step(self, number: int) -> tuple[float, Timeline]:
         """Seconds, and on rank 0 the pipeline's timeline."""
-        model, (seq_len, count) = self.model, self.workload
+        model, (seq_len, count, rows) = self.model, self.workload
         generator = torch.Generator().manual_seed(number)
-        batches = list(torch.randint(model.model_cfg.sizes.vocab, (count, 1, seq_len), generator=generator))
+        batches = list(torch.randint(model.model_cfg.sizes.vocab, (count, rows, seq_len), generator=generator))
         with measuring_timeline(model._pipeline, model.mesh) as timeline:
             started = time.perf_counter()
             model.forward_backward(batches)
