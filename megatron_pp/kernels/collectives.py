@@ -1,5 +1,8 @@
 """Collectives: in place over flat buffers, and as custom ops that compile and differentiate."""
 
+import contextlib
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from datetime import timedelta
 from typing import Any
 
@@ -25,6 +28,45 @@ class Peers:
         # The group's name enters graphs as a host tensor, not a constant, so all groups share one compiled graph.
         name = "" if group is None else group.group_name
         self.handle = torch.tensor(list(name.ljust(_NAME_BYTES).encode()), dtype=torch.uint8, device="cpu")
+
+
+# Like grad mode, it belongs to one thread for the length of a `with`: a compiled graph cannot pass it to its ops.
+_other_work: ContextVar[Callable[[], None] | None] = ContextVar("other_work", default=None)
+
+
+@contextlib.contextmanager
+def before_each_wait(other_work: Callable[[], None] | None) -> Iterator[None]:
+    """Within it, this thread calls `other_work` whenever it is about to wait for a `Transfer`."""
+    token = _other_work.set(other_work)
+    try:
+        yield
+    finally:
+        _other_work.reset(token)
+
+
+class Transfer:
+    """A collective that is under way."""
+
+    def __init__(self, work: Any, arriving: Tensor) -> None:
+        self._work, self._arriving = work, arriving
+
+    def wait(self) -> Tensor:
+        """Lets other work run, and then returns what arrived.
+
+        It does so whether or not the transfer has ended, so that all ranks call their collectives in one order. Each
+        wait uses up a piece of that work, so a few bytes, such as row counts, are better sent by a blocking call.
+        """
+        if other_work := _other_work.get():
+            other_work()
+        self._work.wait()
+        return self._arriving
+
+
+def start_all_to_all(rows: Tensor, sent: list[int], received: list[int], group: dist.ProcessGroup) -> Transfer:
+    """Sends each rank its run of `rows`. `sent` and `received` count the rows for and from each rank."""
+    arriving = rows.new_empty(sum(received), *rows.shape[1:])
+    work = dist.all_to_all_single(arriving, rows.contiguous(), received, sent, group=group, async_op=True)
+    return Transfer(work, arriving)
 
 
 def sparing_options(device: torch.device, timeout: timedelta | None) -> Any:
@@ -81,9 +123,8 @@ def _stack(x: Tensor, handle: Tensor, size: int) -> Tensor:
 
 @torch.library.custom_op("megatron_pp::swap", mutates_args=())
 def _swap(parts: Tensor, handle: Tensor) -> Tensor:
-    swapped = parts.new_empty(parts.shape)
-    dist.all_to_all_single(swapped, parts.contiguous(), group=_group(handle))
-    return swapped
+    one_each = [1] * len(parts)
+    return start_all_to_all(parts, one_each, one_each, _group(handle)).wait()
 
 
 @torch.library.custom_op("megatron_pp::sum_own", mutates_args=())
