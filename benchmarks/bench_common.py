@@ -1,5 +1,6 @@
 """What the benchmarks share: a process or a group of ranks for each contender, and a description of the machine."""
 
+import argparse
 import contextlib
 import multiprocessing
 import os
@@ -21,6 +22,7 @@ from megatron_pp.kernels.device import backend_for, calm_socket_threads, device_
 from megatron_pp.kernels.matmul import CPU_MULTIPLIES_BF16
 
 MIB = 2**20
+SHORT_STEPS = 5
 
 
 def hardware() -> str:
@@ -36,6 +38,19 @@ def hardware() -> str:
 
 def median_and_range(values: list[float], digits: int = 0) -> str:
     return f"{statistics.median(values):,.{digits}f} ({min(values):,.{digits}f} to {max(values):,.{digits}f})"
+
+
+def parse_sizes(description: str | None, small: dict[str, int], large: dict[str, int]) -> argparse.Namespace:
+    """A flag for each size. `--large` takes its defaults from `large`, and `--short` has fewer steps and peers."""
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--short", action="store_true", help="take under three minutes")
+    parser.add_argument("--large", action="store_true", help=f"the second size: {large}")
+    for name in small:
+        parser.add_argument(f"--{name}", type=int)
+    args = parser.parse_args()
+    defaults = small | (large if args.large else {}) | ({"steps": SHORT_STEPS} if args.short else {})
+    parser.set_defaults(**{name.replace("-", "_"): value for name, value in defaults.items()})
+    return parser.parse_args()
 
 
 class Remote:

@@ -11,7 +11,7 @@ import time
 from typing import Any
 
 import torch
-from bench_common import MIB, Remote, median_and_range
+from bench_common import MIB, Remote, median_and_range, parse_sizes
 
 from megatron_pp import MegatronPPModelConfig, OptimConfig, PackedModel
 from megatron_pp.distributed.process import current_place, tune_process
@@ -28,11 +28,12 @@ PRECISIONS = ("float32", "autocast", "bfloat16")
 WARM_UP_STEPS = 2
 
 
-def parse_arguments(description: str | None, defaults: dict[str, int]) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=description)
-    for name, default in ({"layers": 4, "width": 256, "seq-len": 512, "threads": 1, "steps": 9} | defaults).items():
-        parser.add_argument(f"--{name}", type=int, default=default)
-    return parser.parse_args()
+def parse_arguments(
+    description: str | None, defaults: dict[str, int], large: dict[str, int] | None = None
+) -> argparse.Namespace:
+    """`large` has what else changes under `--large`, which doubles the width and the length."""
+    small = {"layers": 4, "width": 256, "seq-len": 512, "threads": 1, "steps": 9} | defaults
+    return parse_sizes(description, small, {"width": 512, "seq-len": 1024} | (large or {}))
 
 
 def model_config(args: argparse.Namespace, **more: Any) -> MegatronPPModelConfig:
@@ -68,6 +69,10 @@ class Contender:
     def footprint(self) -> tuple[int, int]:
         """Peak memory, and trained parameters."""
         return peak_memory_bytes(self.device), sum(p.numel() for p in self.parameters if p.requires_grad)
+
+    def shares(self) -> dict[str, float]:
+        """Where a step's time goes, if the contender knows."""
+        return {}
 
 
 class Ours(Contender):
@@ -188,7 +193,9 @@ def race(contenders: dict[str, Remote], steps: int) -> dict[str, list[float]]:
     for name, each in contenders.items():
         memory, trained = each.call("footprint")
         speed, loss = median_and_range(speeds[name]), rounds[-1][name][1]
-        print(f"{name:40}{speed:>28}{memory / MIB:>10,.0f}{trained:>13,}{loss:>11.4f}")
+        shares = ", ".join(f"{part} {share:.0%}" for part, share in each.call("shares").items())
+        last = f"  {shares}" if loss is None else f"{loss:>11.4f}"
+        print(f"{name:40}{speed:>28}{memory / MIB:>10,.0f}{trained:>13,}{last}")
         each.close()
     return speeds
 

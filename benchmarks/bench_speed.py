@@ -1,4 +1,7 @@
-"""Trains one dense model with megatron_pp and with transformers, eager and compiled; prints speed and memory."""
+"""Trains one dense model with megatron_pp and with transformers, eager and compiled; prints speed and memory.
+
+The floor takes its turn too. The short form leaves out eager transformers.
+"""
 
 from bench_common import Remote, hardware
 from bench_contenders import (
@@ -11,19 +14,24 @@ from bench_contenders import (
     print_ratio,
     race,
 )
+from bench_floor import floor
 
 
 def main() -> None:
-    args = parse_arguments(__doc__, {"vocab": 32000, "micro-batch-size": 1, "micro-batches": 4})
+    args = parse_arguments(__doc__, {"vocab": 32000, "micro-batch-size": 1, "micro-batches": 4}, {"micro-batches": 2})
     print(f"{hardware()}\n{vars(args)}")
     cfg = model_config(args)
-    contenders = {"megatron_pp": Remote(Ours, args, cfg)}
+    contenders = {"megatron_pp": Remote(Ours, args, cfg), "floor": floor(args, cfg)}
     for precision in competitive_precisions(args, cfg):
-        for setting in (PeerSetting(precision), PeerSetting(precision, compiled=True)):
+        for compiled in [True] if args.short else [False, True]:
+            setting = PeerSetting(precision, compiled)
             contenders[f"transformers {setting}"] = Remote(Transformers, args, cfg, setting)
     speeds = race(contenders, args.steps)
-    print_ratio(speeds, "megatron_pp", "transformers eager")
+    if not args.short:
+        print_ratio(speeds, "megatron_pp", "transformers eager")
     print_ratio(speeds, "megatron_pp", "transformers compiled")
+    print_ratio(speeds, "megatron_pp", "floor")
+    print_ratio(speeds, "floor", "transformers compiled")
 
 
 if __name__ == "__main__":
