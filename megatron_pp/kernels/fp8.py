@@ -5,13 +5,11 @@ depend on the other tokens of its micro-batch, and there is no state to save. We
 over tokens, which would take a transposed FP8 copy of each factor, and FP8 products cannot add to an fp32 total.
 """
 
-import functools
-import importlib.util
-
 import torch
 from torch import Tensor
 
 from megatron_pp import torch_internals
+from megatron_pp.kernels.has_triton import runs_triton
 
 WIDTH_MULTIPLE = 16
 """Both dimensions of a weight must be multiples of this."""
@@ -20,14 +18,9 @@ _DTYPE = torch.float8_e4m3fn
 _LEAST_SCALE = 2.0**-60  # for a row of zeros; the product of two scales must not underflow
 
 
-@functools.cache
-def _has_triton() -> bool:
-    return importlib.util.find_spec("triton") is not None
-
-
 def quantize_rows(x: Tensor) -> tuple[Tensor, Tensor]:
     """[..., width] -> contiguous FP8 values, and the [...] fp32 scales that restore them."""
-    if not (torch.compiler.is_compiling() or x.is_cpu) and _has_triton():  # the compiler fuses the plain form itself
+    if not torch.compiler.is_compiling() and runs_triton(x):  # the compiler fuses the plain form itself
         from megatron_pp.kernels import triton_kernels
 
         return triton_kernels.quantize_rows(x, _DTYPE, _LEAST_SCALE)

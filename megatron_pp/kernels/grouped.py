@@ -1,8 +1,9 @@
-"""Grouped matmuls over rows sorted by expert, and the gathers that sort them."""
+"""Grouped matmuls: each expert's rows times its own matrix. `Groups` says where the rows come from and go to."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,12 +13,13 @@ from megatron_pp.kernels import fp8
 from megatron_pp.kernels.main_grad import MainGrad
 from megatron_pp.kernels.matmul import add_rows, compute_dtype
 from megatron_pp.kernels.products import Products
+from megatron_pp.kernels.routes import Groups, Routes, plain_sum_rows
 
 _MULTIPLE = 8  # the kernel wants strides of 16 bytes
 
-# A CPU generates a bf16 kernel for each new count of rows, which takes longer than a small expert's product. So
-# groups are padded to whole blocks there. It also has a high cost for each group, which an adapter's thin weights
-# avoid by going through one batched product over the blocks.
+# On a CPU, PyTorch generates a bf16 kernel for each new count of rows, which takes longer than a small expert's
+# product. So groups are padded to whole blocks there. It also has a high cost for each group, which an adapter's thin
+# weights avoid by going through one batched product over the blocks.
 _BLOCK_ROWS = 16
 _THIN_UP_TO = 16
 
@@ -53,6 +55,15 @@ def _multiply(rows: Tensor, weight: Tensor, ends: Tensor, transposed: bool) -> T
     return product if product.shape[1] == width else product[:, :width].contiguous()
 
 
+def _on_gathered_rows(multiply: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """For a product that neither gathers its rows nor sums them."""
+
+    def product(x: Tensor, weight: Tensor, groups: Groups, *converted: Tensor) -> Tensor:
+        return groups.result_of(multiply(groups.rows_of(x), weight, groups.ends, *converted))
+
+    return product
+
+
 def _weight_gradient(grad: Tensor, rows: Tensor, ends: Tensor) -> Tensor:
     products = grouped_mm(_aligned(grad, 1).T, _aligned(rows, 1), offs=ends)[:, : grad.shape[1], : rows.shape[1]]
     if products.is_cuda:  # the kernel need not write the block of a group with no rows
@@ -61,35 +72,64 @@ def _weight_gradient(grad: Tensor, rows: Tensor, ends: Tensor) -> Tensor:
     return products
 
 
-def _add_weight_gradient(total: Tensor, grad: Tensor, rows: Tensor, ends: Tensor) -> None:
-    if (owners := _block_owners(rows, total.shape, ends)) is not None:
+def _add_weight_gradient(total: Tensor, grad: Tensor, x: Tensor, groups: Groups) -> None:
+    grad, rows = groups.backwards().rows_of(grad), groups.rows_of(x)
+    if (owners := _block_owners(rows, total.shape, groups.ends)) is not None:
         add_rows(total, owners, torch.bmm(_blocks(grad).mT, _blocks(rows)))
     else:
-        total.add_(_weight_gradient(grad, rows, ends))
+        total.add_(_weight_gradient(grad, rows, groups.ends))
 
 
-def _groups(rows: Tensor, ends: Tensor) -> Sequence[Tensor]:
-    return rows.tensor_split(ends[:-1].tolist())
+def _split(x: Tensor, groups: Groups) -> Sequence[Tensor]:
+    return groups.rows_of(x).tensor_split(groups.ends[:-1].tolist())
 
 
-def _multiply_in_turn(rows: Tensor, weight: Tensor, ends: Tensor, transposed: bool) -> Tensor:
-    matrices = (weight.mT if transposed else weight).to(rows.dtype)
-    return torch.cat([group @ matrix for group, matrix in zip(_groups(rows, ends), matrices, strict=True)])
+def _multiply_in_turn(x: Tensor, weight: Tensor, groups: Groups, transposed: bool) -> Tensor:
+    matrices = (weight.mT if transposed else weight).to(x.dtype)
+    rows = torch.cat([part @ matrix for part, matrix in zip(_split(x, groups), matrices, strict=True)])
+    return plain_sum_rows(rows, groups.places) if groups.places is not None and groups.gives_tokens else rows
 
 
-def _add_weight_gradients_in_turn(total: Tensor, grad: Tensor, rows: Tensor, ends: Tensor) -> None:
-    for matrix, grads, group in zip(total, _groups(grad, ends), _groups(rows, ends), strict=True):
-        matrix.add_(grads.T @ group)
+def _add_weight_gradients_in_turn(total: Tensor, grad: Tensor, x: Tensor, groups: Groups) -> None:
+    for matrix, grads, rows in zip(total, _split(grad, groups.backwards()), _split(x, groups), strict=True):
+        matrix.add_(grads.T @ rows)
 
 
-GROUPED_MM = Products(partial(_multiply, transposed=True), partial(_multiply, transposed=False), _add_weight_gradient)
-LOOP = Products(
+@dataclass(frozen=True)
+class GroupedProducts(Products):
+    """Each function takes its `Groups` after the two factors. Those of `input_gradient` already run backwards."""
+
+    takes_any_count: bool = False
+    """Whether a new count of rows costs it nothing on a CPU."""
+
+    def fitted(self, routes: Routes, x: Tensor) -> Routes:
+        """The routes as these products run them fastest."""
+        return routes.padded(_BLOCK_ROWS) if _is_cpu_bf16(x) and not self.takes_any_count else routes
+
+
+GROUPED_MM = GroupedProducts(
+    _on_gathered_rows(partial(_multiply, transposed=True)),
+    _on_gathered_rows(partial(_multiply, transposed=False)),
+    _add_weight_gradient,
+)
+LOOP = GroupedProducts(
     partial(_multiply_in_turn, transposed=True),
     partial(_multiply_in_turn, transposed=False),
     _add_weight_gradients_in_turn,
 )
-"""One product for each expert. On a GPU, the host waits for the row counts."""
-FP8 = Products(fp8.project_groups, fp8.input_gradient_of_groups, _add_weight_gradient, fp8.convert)
+"""One product for each expert, in plain PyTorch. On a GPU, the host waits for the row counts."""
+FP8 = GroupedProducts(
+    _on_gathered_rows(fp8.project_groups),
+    _on_gathered_rows(fp8.input_gradient_of_groups),
+    _add_weight_gradient,
+    fp8.convert,
+)
+
+
+def gathering(multiply: Callable[..., Tensor]) -> GroupedProducts:
+    """For `multiply(x, weight, groups, transposed)`, a kernel of our own that reads tokens where they lie."""
+    both = partial(multiply, transposed=True), partial(multiply, transposed=False)
+    return GroupedProducts(*both, _add_weight_gradient, takes_any_count=True)
 
 
 class _GroupedLinear(torch.autograd.Function):
@@ -98,89 +138,50 @@ class _GroupedLinear(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any,
-        rows: Tensor,
+        x: Tensor,
         weight: Tensor,
-        ends: Tensor,
+        groups: Groups,
         products: Products,
         main_grad: MainGrad | None,
         *converted: Tensor,
     ) -> Tensor:
-        ctx.save_for_backward(rows if weight.requires_grad else None, weight, ends, *converted)
-        ctx.main_grad, ctx.products = main_grad, products
-        return products.project(rows, weight, ends, *converted) if len(rows) else rows.new_zeros(0, weight.shape[1])
+        ctx.save_for_backward(x if weight.requires_grad else None, weight, *converted)
+        ctx.groups, ctx.main_grad, ctx.products, ctx.inputs = groups, main_grad, products, x.shape
+        ctx.has_rows = groups.row_count(x) > 0
+        if not ctx.has_rows:
+            return x.new_zeros(groups.result_count(x), weight.shape[1])
+        return products.project(x, weight, groups, *converted)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        rows, weight, ends, *converted = ctx.saved_tensors
-        grad_rows = grad_weight = None
-        if ctx.needs_input_grad[0]:
-            no_rows = grad.new_zeros(0, weight.shape[2])
-            grad_rows = ctx.products.input_gradient(grad, weight, ends, *converted) if len(grad) else no_rows
+        x, weight, *converted = ctx.saved_tensors
+        groups, grad_x, grad_weight = ctx.groups, None, None
+        if ctx.needs_input_grad[0] and ctx.has_rows:
+            grad_x = ctx.products.input_gradient(grad, weight, groups.backwards(), *converted)
+        elif ctx.needs_input_grad[0]:
+            grad_x = grad.new_zeros(ctx.inputs)
         if ctx.main_grad:
-            ctx.main_grad.contribute(ctx.products.add_weight_gradient if len(grad) else _add_nothing, grad, rows, ends)
-        elif rows is not None and len(rows):
-            grad_weight = _weight_gradient(grad, rows, ends)
-        return grad_rows, grad_weight, None, None, None, *[None] * len(converted)
+            add = ctx.products.add_weight_gradient if ctx.has_rows else _add_nothing
+            ctx.main_grad.contribute(lambda *operands: add(*operands, groups), grad, x)
+        elif x is not None and ctx.has_rows:
+            grad_weight = _weight_gradient(groups.backwards().rows_of(grad), groups.rows_of(x), groups.ends)
+        return grad_x, grad_weight, None, None, None, *[None] * len(converted)
 
 
-def _add_nothing(*_: Tensor) -> None:
+def _add_nothing(*_: object) -> None:
     """Still a contribution, which the gradient's reduction counts."""
 
 
 def grouped_linear(
-    rows: Tensor,
+    x: Tensor,
     weight: Tensor,
-    ends: Tensor,
+    groups: Groups,
     products: Products = GROUPED_MM,
     converted: tuple[Tensor, ...] = (),
     main_grad: MainGrad | None = None,
 ) -> Tensor:
-    """Rows `ends[e - 1]` to `ends[e]` times `weight[e].T`. Every row belongs to a group, and is read.
+    """The rows of group g times `weight[g].T`.
 
-    The rows are in `compute_dtype` and stay so, which spares a CPU without bf16 a conversion at each product.
+    The result is in `compute_dtype`, which spares a CPU without bf16 a conversion at each product.
     """
-    return _GroupedLinear.apply(rows.to(compute_dtype(weight)), weight, ends, products, main_grad, *converted)
-
-
-class Padding(NamedTuple):
-    """Rows of zeros that fill each group up to whole blocks."""
-
-    counts: Tensor
-    places: Tensor
-    """Of the real rows, among the padded ones."""
-
-    @staticmethod
-    def wanted_for(rows: Tensor, counts: Tensor) -> "Padding | None":
-        if not _is_cpu_bf16(rows):
-            return None
-        added = -counts % _BLOCK_ROWS
-        added[-1] += -(len(rows) + added.sum()) % (8 * _BLOCK_ROWS)  # batched products get few shapes too
-        return Padding(counts + added, torch.arange(len(rows)) + (added.cumsum(0) - added).repeat_interleave(counts))
-
-    def add(self, rows: Tensor) -> Tensor:
-        return rows.new_zeros(int(self.counts.sum()), *rows.shape[1:]).index_put_((self.places,), rows)
-
-    def remove(self, rows: Tensor) -> Tensor:
-        return rows.index_select(0, self.places)
-
-
-class _Permute(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, rows: Tensor, order: Tensor, inverse: Tensor) -> Tensor:
-        ctx.save_for_backward(inverse)
-        return rows.index_select(0, order)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        return grad.index_select(0, *ctx.saved_tensors), None, None
-
-
-def permute(rows: Tensor, order: Tensor, inverse: Tensor) -> Tensor:
-    """`rows[order]`. Its backward is a gather too, where autograd's would be a slow, unordered scatter."""
-    return _Permute.apply(rows, order, inverse)
-
-
-def sort_by(keys: Tensor) -> tuple[Tensor, Tensor]:
-    """The stable order that sorts `keys`, and its inverse."""
-    order = keys.argsort(stable=True)
-    return order, torch.empty_like(order).scatter(0, order, torch.arange(len(order), device=order.device))
+    return _GroupedLinear.apply(x.to(compute_dtype(weight)), weight, groups, products, main_grad, *converted)

@@ -29,6 +29,7 @@ class Shapes(NamedTuple):
     vocab: int
     splits_vocab: bool
     experts: int
+    top_k: int
     expert_rows: int
     expert_linears: tuple[tuple[int, int], ...]
     trained_expert_linears: tuple[tuple[int, int], ...]

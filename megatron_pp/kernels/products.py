@@ -8,7 +8,7 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class Products:
-    """For routed experts, each function also takes the groups' `ends`, after the first two operands."""
+    """Routed experts have `GroupedProducts`."""
 
     project: Callable[..., Tensor]
     """(x, weight, *converted) -> `x @ weight.T`"""

@@ -133,9 +133,15 @@ def _fused_attention(name: str, *needs: Need) -> Kernel:
 
 
 def _triton_weight_gradient(_: Problem) -> Callable[..., None]:
-    from megatron_pp.kernels import triton_kernels
+    from megatron_pp.kernels import triton_experts
 
-    return triton_kernels.add_group_products
+    return triton_experts.add_group_products
+
+
+def _triton_grouped(_: Problem) -> Products:
+    from megatron_pp.kernels import triton_experts
+
+    return grouped.gathering(triton_experts.multiply_groups)
 
 
 def _triton_softmax(_: Problem) -> softmax.Softmax:
@@ -174,7 +180,11 @@ TABLE: dict[str, Operation] = {
     ),
     "grouped": Operation(
         trials.grouped,
-        {"grouped_mm": Kernel(_ready(grouped.GROUPED_MM)), "loop": Kernel(_ready(grouped.LOOP), tier=Tier.FALLBACK)},
+        {
+            "triton": Kernel(_triton_grouped, (*_TRITON, _bf16)),
+            "grouped_mm": Kernel(_ready(grouped.GROUPED_MM)),
+            "loop": Kernel(_ready(grouped.LOOP), tier=Tier.FALLBACK),
+        },
     ),
     "weight_gradient": Operation(
         trials.weight_gradient,

@@ -17,6 +17,7 @@ from megatron_pp.kernels.cross_entropy import chunk_tokens, spare_rows
 from megatron_pp.kernels.matmul import compute_dtype
 from megatron_pp.kernels.problem import Problem
 from megatron_pp.kernels.products import Products
+from megatron_pp.kernels.routes import Groups
 from megatron_pp.kernels.softmax import Softmax
 
 Results = dict[str, Tensor]
@@ -165,35 +166,52 @@ def weight_gradient(problem: Problem) -> Iterator[Case]:
     return (_weight_gradient_case(problem, shape) for shape in problem.shapes.trained_linears)
 
 
-def _uneven_groups(problem: Problem) -> tuple[list[int], Tensor]:
-    """Returns each expert's row count, and their running sum. Of three or more, one gets one row and one none."""
-    experts, rows = problem.shapes.experts, min(problem.shapes.expert_rows, 8 * MOST_TOKENS)
-    shares = [2 + expert % 3 for expert in range(experts)]
+def _uneven_groups(problem: Problem, shape: tuple[int, int]) -> tuple[list[int], Groups]:
+    """Returns each expert's row count, and the groups of a matrix of this shape.
+
+    Of three or more experts, one gets one row and one none. Each side that has the stream's width is by token.
+    """
+    shapes, device = problem.shapes, problem.device
+    tokens = min(shapes.expert_rows // shapes.top_k, MOST_TOKENS)
+    rows, shares = tokens * shapes.top_k, [2 + expert % 3 for expert in range(shapes.experts)]
     ends = [rows * upto // sum(shares) for upto in itertools.accumulate(shares)]
-    if experts >= 3:
+    if shapes.experts >= 3:
         ends[0] = ends[1] = 1
     counts = [end - start for start, end in itertools.pairwise([0, *ends])]
-    return counts, torch.tensor(ends, dtype=torch.int32, device=problem.device)
+    choices = torch.randperm(rows, generator=torch.Generator().manual_seed(0), device="cpu")
+    routes = (choices // shapes.top_k).to(device), choices.argsort().view(tokens, -1).to(device)
+    gives, takes = (size == shapes.norm_widths[0] for size in shape)
+    return counts, Groups(torch.tensor(ends, dtype=torch.int32, device=device), *routes, takes, gives)
+
+
+def _grouped_operands(problem: Problem, groups: Groups, shape: tuple[int, int]) -> tuple[Tensor, ...]:
+    assert groups.tokens is not None
+    x, weight, grad, before = _operands(problem, len(groups.tokens), (len(groups.ends), *shape))
+    x, grad = x[: groups.backwards().result_count(x)], grad[: groups.result_count(grad)]
+    return x.to(compute_dtype(weight)), weight, grad.to(compute_dtype(weight)), before
 
 
 def _grouped_case(problem: Problem, shape: tuple[int, int]) -> Case:
-    counts, ends = _uneven_groups(problem)
-    rows, weight, grad, _ = _operands(problem, sum(counts), (len(counts), *shape))
-    rows, grad = rows.to(compute_dtype(weight)), grad.to(compute_dtype(weight))
+    counts, groups = _uneven_groups(problem, shape)
+    x, weight, grad, _ = _grouped_operands(problem, groups, shape)
 
     def prepare(products: Products) -> Callable[[], Results]:
         converted = _converted(products, weight)
         return lambda: {
-            "output": products.project(rows, weight, ends, *converted),
-            "gradient of the input": products.input_gradient(grad, weight, ends, *converted),
+            "output": products.project(x, weight, groups, *converted),
+            "gradient of the input": products.input_gradient(grad, weight, groups.backwards(), *converted),
         }
 
-    def one_by_one(left: Tensor, matrices: Tensor) -> Tensor:
-        return torch.cat([part.float() @ each.float() for part, each in zip(left.split(counts), matrices, strict=True)])
+    def one_by_one(left: Tensor, matrices: Tensor, groups: Groups) -> Tensor:
+        parts = zip(groups.rows_of(left).split(counts), matrices, strict=True)
+        rows = torch.cat([part.float() @ each.float() for part, each in parts])
+        return rows[groups.places].sum(1) if groups.gives_tokens else rows
 
-    return Case(
-        prepare, lambda: {"output": one_by_one(rows, weight.mT), "gradient of the input": one_by_one(grad, weight)}
-    )
+    def exact() -> Results:
+        output, of_input = one_by_one(x, weight.mT, groups), one_by_one(grad, weight, groups.backwards())
+        return {"output": output, "gradient of the input": of_input}
+
+    return Case(prepare, exact)
 
 
 def grouped(problem: Problem) -> Iterator[Case]:
@@ -206,17 +224,16 @@ def fp8_grouped(problem: Problem) -> Iterator[Case]:
 
 
 def _grouped_weight_gradient_case(problem: Problem, shape: tuple[int, int]) -> Case:
-    counts, ends = _uneven_groups(problem)
-    rows, weight, grad, before = _operands(problem, sum(counts), (len(counts), *shape))
-    rows, grad = rows.to(compute_dtype(weight)), grad.to(compute_dtype(weight))
+    counts, groups = _uneven_groups(problem, shape)
+    x, _, grad, before = _grouped_operands(problem, groups, shape)
 
     def exact() -> Results:
-        total = before.clone()
-        for matrix, grads, values in zip(total, grad.split(counts), rows.split(counts), strict=True):
+        total, factors = before.clone(), (groups.backwards().rows_of(grad), groups.rows_of(x))
+        for matrix, grads, values in zip(total, *(factor.split(counts) for factor in factors), strict=True):
             matrix += grads.float().T @ values.float()
         return {"gradient of the weight": total}
 
-    return Case(functools.partial(_adding_to, before, grad, rows, ends), exact)
+    return Case(functools.partial(_adding_to, before, grad, x, groups), exact)
 
 
 def grouped_weight_gradient(problem: Problem) -> Iterator[Case]:

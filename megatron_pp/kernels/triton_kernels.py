@@ -12,52 +12,6 @@ _ROW_BLOCK = 4096  # elements of a long row that one program holds at a time
 
 
 @triton.jit
-def _add_group_products(
-    total: tl.tensor,
-    grad: tl.tensor,
-    rows: tl.tensor,
-    ends: tl.tensor,
-    grad_stride: tl.tensor,
-    rows_stride: tl.tensor,
-    OUTPUTS: tl.constexpr,
-    INPUTS: tl.constexpr,
-    TILE_OUTPUTS: tl.constexpr,
-    TILE_INPUTS: tl.constexpr,
-    TILE_ROWS: tl.constexpr,
-) -> None:
-    """One program owns one tile of one group's gradient, so the sum has a fixed order."""
-    group = tl.program_id(2)
-    first, end = tl.load(ends + group - 1, mask=group > 0, other=0), tl.load(ends + group)
-    if first < end:  # a group with no rows costs no traffic
-        outputs = tl.program_id(1) * TILE_OUTPUTS + tl.arange(0, TILE_OUTPUTS)
-        inputs = tl.program_id(0) * TILE_INPUTS + tl.arange(0, TILE_INPUTS)
-        has_output, has_input = outputs < OUTPUTS, inputs < INPUTS
-        product = tl.zeros((TILE_OUTPUTS, TILE_INPUTS), tl.float32)
-        for start in range(first, end, TILE_ROWS):
-            index = start + tl.arange(0, TILE_ROWS)[:, None]
-            grads = tl.load(grad + index.to(tl.int64) * grad_stride + outputs, (index < end) & has_output, 0.0)
-            values = tl.load(rows + index.to(tl.int64) * rows_stride + inputs, (index < end) & has_input, 0.0)
-            product = tl.dot(tl.trans(grads), values, product, input_precision="ieee")
-        tile = total + group.to(tl.int64) * (OUTPUTS * INPUTS) + (outputs[:, None] * INPUTS + inputs)
-        # No other program writes this tile. The add is atomic only to avoid loading the tile into registers.
-        tl.atomic_add(tile, product, has_output[:, None] & has_input, sem="relaxed")
-
-
-def add_group_products(total: Tensor, grad: Tensor, rows: Tensor, ends: Tensor) -> None:
-    """`total[e] += grad[group e].T @ rows[group e]`, summed in fp32. `total` is contiguous."""
-    groups, outputs, inputs = total.shape
-    grad, rows = _with_dense_rows(grad), _with_dense_rows(rows)
-    tile = [min(128, max(16, triton.next_power_of_2(size))) for size in (outputs, inputs)]
-    grid = triton.cdiv(inputs, tile[1]), triton.cdiv(outputs, tile[0]), groups
-    _add_group_products[grid](
-        *(total, grad, rows, ends, grad.stride(0), rows.stride(0), outputs, inputs, *tile),
-        TILE_ROWS=64,
-        num_warps=8 if min(tile) == 128 else 4,
-        num_stages=3,
-    )
-
-
-@triton.jit
 def _quantize_rows(
     x: tl.tensor,
     values: tl.tensor,

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from megatron_pp.config.lora import LoRAConfig
 from megatron_pp.kernels.dropout import salted
+from megatron_pp.kernels.routes import Groups, regroup
 from megatron_pp.model.layers import Dropout, GroupedLinear, Linear, LinearSplit, Projection, split_in_proportion
 
 
@@ -20,7 +21,7 @@ class LoRA(nn.Module):
         experts: int | None = None,
         split: LinearSplit | None = None,
     ) -> None:
-        """With `experts`, each has its own A and B, and a call takes sorted rows and their `ends`.
+        """With `experts`, each has its own A and B, and a call takes the `Groups` of their rows.
 
         `split` is the adapted linear's. The one of A and B that touches the split features is split alike.
         """
@@ -37,8 +38,17 @@ class LoRA(nn.Module):
         for side in (self.lora_A, self.lora_B):
             side.declarations["weight"] = replace(side.declarations["weight"], is_adapter=True)
 
-    def forward(self, x: Tensor, seeds: Tensor | None, *ends: Tensor) -> Tensor:
-        return self.lora_B(self.lora_A(self.dropout(x, seeds), *ends) * self.scale, *ends)
+    def forward(
+        self, x: Tensor, seeds: Tensor | None, groups: Groups | None = None, gates: Tensor | None = None
+    ) -> Tensor:
+        """`gates` scale each row."""
+        if groups is None:
+            return self.lora_B(self.lora_A(self.dropout(x, seeds)) * self.scale)
+        if groups.takes_tokens and seeds is not None and self.dropout.probability:  # each row has a mask of its own
+            x, groups = regroup(x, groups._replace(gives_tokens=False)), groups._replace(takes_tokens=False)
+        inner = self.lora_A(self.dropout(x, seeds), groups._replace(gives_tokens=False))
+        scale = self.scale if gates is None else self.scale * gates[:, None]
+        return self.lora_B(inner * scale, groups._replace(takes_tokens=False))
 
 
 class ProjectionAdapters(nn.ModuleDict):
@@ -48,12 +58,12 @@ class ProjectionAdapters(nn.ModuleDict):
         super().__init__(adapters)
         self.widths = widths
 
-    def forward(self, x: Tensor, y: Tensor, seeds: Tensor | None, *ends: Tensor) -> Tensor:
+    def forward(self, x: Tensor, y: Tensor, seeds: Tensor | None, *groups: Groups) -> Tensor:
         if len(self.widths) == 1:
-            return y + next(iter(self.values()))(x, seeds, *ends)
+            return y + next(iter(self.values()))(x, seeds, *groups)
         parts = split_in_proportion(y, list(self.widths.values()))
         adapted = [
-            part + self[name](x, salted(seeds, index), *ends) if name in self else part
+            part + self[name](x, salted(seeds, index), *groups) if name in self else part
             for index, (name, part) in enumerate(zip(self.widths, parts, strict=True))
         ]
         return torch.cat(adapted, dim=-1)

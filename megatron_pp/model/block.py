@@ -1,6 +1,5 @@
 """The layers of a decoder. They hold no layer number, so that all of one kind share their compiled graphs."""
 
-import functools
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -8,12 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from megatron_pp import torch_internals
 from megatron_pp.config.model import MegatronPPModelConfig
 from megatron_pp.model.attention import Attention
 from megatron_pp.model.costs import CostSetting, ModuleCost
 from megatron_pp.model.layers import Dropout, RMSNorm
-from megatron_pp.model.mlp import SwiGLU, swiglu
+from megatron_pp.model.mlp import SwiGLU
 from megatron_pp.model.moe import MoE, Routed
 from megatron_pp.model.pack import Pack
 from megatron_pp.model.plain_modules import call, takes_pack
@@ -159,7 +157,7 @@ class MoEBlock(Block):
     def forward(self, hidden: Tensor, pack: Pack) -> Tensor:
         def layer(hidden: Tensor) -> Tensor:
             hidden, routed = self._before(self, hidden, pack)
-            return self._after(self, hidden, self.mlp.run_experts(routed, pack.router_loss_scale), routed, pack)
+            return self._after(self, hidden, self.mlp.run_experts(routed, pack.for_part(4)), pack)
 
         return recomputed(self.recomputes, layer, hidden)
 
@@ -167,21 +165,14 @@ class MoEBlock(Block):
         hidden = self._mix(hidden, pack)
         return hidden, self.mlp.route(self.mlp_norm(hidden), pack.for_part(4))
 
-    def _after_experts(self, hidden: Tensor, y: Tensor, routed: Routed, pack: Pack) -> Tensor:
-        return hidden + self.dropout(self.mlp.merge(y, routed).to(hidden.dtype), pack.seeds(2))
+    def _after_experts(self, hidden: Tensor, terms: list[Tensor], pack: Pack) -> Tensor:
+        return hidden + self.dropout(self.mlp.merge(terms).to(hidden.dtype), pack.seeds(2))
 
     def compile_with(self, compile: Compile) -> None:
         self._before, self._after = compile(MoEBlock._before_experts), compile(MoEBlock._after_experts)
-        self.mlp.experts.activation = functools.partial(_for_any_row_count, compile(swiglu))
+        self.mlp.compile_with(compile)
 
     def warm_up(self, hidden: Tensor, pack: Pack) -> None:
         tally = self.mlp.tally
         super().warm_up(hidden, pack)
         self.mlp.tally = tally
-
-
-def _for_any_row_count(compiled: Callable[[Tensor], Tensor], rows: Tensor) -> Tensor:
-    if len(rows) < 2:  # Dynamo would compile again for 0 and for 1
-        return _for_any_row_count(compiled, nn.functional.pad(rows, (0, 0, 0, 2)))[: len(rows)]
-    torch_internals.mark_dynamic(rows, 0)
-    return compiled(rows)

@@ -15,6 +15,7 @@ from megatron_pp.kernels.linear import Taps, embedding, linear
 from megatron_pp.kernels.main_grad import MainGrad
 from megatron_pp.kernels.norm import rms_norm
 from megatron_pp.kernels.products import Products
+from megatron_pp.kernels.routes import Groups
 from megatron_pp.model.described import EVERY_FEATURE, DescribedModule, Draw, Role
 
 LinearSplit = Literal["columns", "rows"]
@@ -116,7 +117,7 @@ def split_in_proportion(y: Tensor, widths: Sequence[int]) -> tuple[Tensor, ...]:
 
 
 class GroupedLinear(Projection):
-    """One linear for each expert, over rows sorted by expert."""
+    """One linear for each expert."""
 
     def __init__(
         self, experts: int, in_features: int, out_features: int | Sequence[int], *, start: Draw | float = "normal"
@@ -126,9 +127,9 @@ class GroupedLinear(Projection):
         self.weight = nn.Parameter(torch.empty(experts, self.out_features, in_features))
         self.declare("weight", role="expert_matrix", start=start, fused=self.widths)
 
-    def forward(self, rows: Tensor, ends: Tensor, seeds: Tensor | None = None) -> Tensor:
-        y = grouped_linear(rows, self.weight, ends, self.products, self.converted, self.main_grad)
-        return y if self.lora is None else self.lora(rows, y, seeds, ends)
+    def forward(self, x: Tensor, groups: Groups, seeds: Tensor | None = None) -> Tensor:
+        y = grouped_linear(x, self.weight, groups, self.products, self.converted, self.main_grad)
+        return y if self.lora is None else self.lora(x, y, seeds, groups)
 
 
 class Embedding(DirectGradient):

@@ -1,22 +1,23 @@
 """A dropless mixture of experts, in three steps: route, run the experts, merge.
 
-Routing and merging have fixed shapes. Only the middle step sees how many rows each expert got.
+Routing and merging have fixed shapes. Only the middle step sees how many rows each expert or rank got.
 """
 
+import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
 
 from megatron_pp.config.moe import MoEConfig
-from megatron_pp.kernels.dropout import mix, salted, token_seeds
-from megatron_pp.kernels.grouped import Padding, permute, sort_by
-from megatron_pp.kernels.matmul import compute_dtype
+from megatron_pp.kernels.dropout import mix, token_seeds
+from megatron_pp.kernels.router import router_logits
+from megatron_pp.kernels.routes import Routes
 from megatron_pp.model.costs import CostSetting, ModuleCost
 from megatron_pp.model.described import EVERY_FEATURE, DescribedModule
-from megatron_pp.model.layers import GroupedLinear
-from megatron_pp.model.mlp import SwiGLU, swiglu
+from megatron_pp.model.experts import Experts
+from megatron_pp.model.mlp import SwiGLU
 from megatron_pp.model.pack import Pack
 from megatron_pp.model.recompute import recomputed
 
@@ -29,7 +30,7 @@ class SequenceSum(nn.Module):
 
 
 class Router(DescribedModule):
-    """Everything here is fp32: in bf16, close scores tie."""
+    """Scores are fp32: in bf16, close scores tie."""
 
     def __init__(self, hidden: int, cfg: MoEConfig) -> None:
         super().__init__()
@@ -39,10 +40,10 @@ class Router(DescribedModule):
         self.over_sequence = SequenceSum()
         self.selection_bias = nn.Buffer(torch.zeros(cfg.num_experts, dtype=torch.float32))
 
-    def forward(self, x: Tensor, is_real: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
-        """Gates and experts, [batch, seq, top_k]; each expert's rows, and its real tokens; and the two losses."""
+    def forward(self, x: Tensor, is_real: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """Gates and experts, [batch, seq, top_k]; each expert's real tokens; and the two losses."""
         cfg = self.cfg
-        logits = x.float() @ self.weight.float().T  # [batch, seq, experts]
+        logits = router_logits(x, self.weight)  # [batch, seq, experts]
         scores = logits.softmax(-1) if cfg.score_function == "softmax" else logits.sigmoid()
         experts = (scores.detach() + self.selection_bias).topk(cfg.top_k, dim=-1).indices
         gates = scores.gather(-1, experts)
@@ -58,47 +59,35 @@ class Router(DescribedModule):
         # Both are sums over tokens, and the share is each sequence's own, so no split of the batch changes them.
         balance_loss = (share * (chances * real).sum(1)).sum()
         z_loss = (logits.logsumexp(-1).square() * is_real).sum()
-        return gates, experts, chosen.sum((0, 1)).long(), load.sum(0).long(), torch.stack([balance_loss, z_loss])
-
-
-class Experts(nn.Module):
-    def __init__(self, count: int, hidden: int, ffn: int, recomputes: bool) -> None:
-        super().__init__()
-        self.recomputes = recomputes
-        self.gate_up = GroupedLinear(count, hidden, (ffn, ffn))
-        self.down = GroupedLinear(count, ffn, hidden, start="residual")
-        self.bypass: nn.Module | None = None
-        self.activation: Callable[[Tensor], Tensor] = swiglu
-
-    def forward(self, rows: Tensor, counts: Tensor, seeds: Tensor | None) -> Tensor:
-        """`rows` is [rows, hidden], sorted by expert, with `counts` of them for each and a seed for each row."""
-        if padding := Padding.wanted_for(rows, counts):
-            seeds = None if seeds is None else padding.add(seeds)
-            return padding.remove(self._run(padding.add(rows), padding.counts, seeds))
-        return self._run(rows, counts, seeds)
-
-    def _run(self, rows: Tensor, counts: Tensor, seeds: Tensor | None) -> Tensor:
-        ends = counts.cumsum(0, dtype=torch.int32)
-
-        def mlp(rows: Tensor) -> Tensor:
-            return self.down(self.activation(self.gate_up(rows, ends, salted(seeds, 1))), ends, salted(seeds, 2))
-
-        y = recomputed(self.recomputes, mlp, rows)
-        return y if self.bypass is None else y + self.bypass(rows, salted(seeds, 3), ends)
+        return gates, experts, load.sum(0), torch.stack([balance_loss, z_loss])
 
 
 class Routed(NamedTuple):
-    rows: Tensor
-    """[tokens * top_k, hidden], sorted by expert."""
-    counts: Tensor
-    row_seeds: Tensor | None
-    order: Tensor
-    inverse: Tensor
+    x: Tensor
+    """[batch, seq, hidden]"""
+    experts: Tensor
+    """[tokens, top_k], like the gates."""
     gates: Tensor
-    unrouted: Tensor | None
-    """The output of shared experts and of a bypass around the whole block."""
-    load: Tensor
-    losses: Tensor
+    seeds: Tensor | None
+    """Of each token, for the dropout of the experts' adapters."""
+    routes: Routes
+    """To the experts; under expert parallelism, to their ranks."""
+    losses: tuple[Tensor, Tensor] | None
+    """In training: what the router adds to the loss, and to the layer's `tally`."""
+
+
+class Exchange(Protocol):
+    """Takes tokens to their experts' ranks, and brings the results back."""
+
+    def routes(self, experts: Tensor) -> Routes: ...
+
+    def start(self, routed: Routed) -> Callable[[Experts], Tensor]:
+        """Sends the tokens off. The function that it returns does the rest."""
+
+
+def choice_seeds(seeds: Tensor | None, experts: Tensor) -> Tensor | None:
+    """[tokens] -> [tokens, top_k]"""
+    return None if seeds is None else mix(seeds[:, None], experts)
 
 
 class MoE(DescribedModule):
@@ -117,48 +106,64 @@ class MoE(DescribedModule):
         self.shared = SwiGLU(hidden, shared_width, shared_name) if shared_width else None
         self.seq_part = 0  # which run of the sequence this rank has
         self.bypass: nn.Module | None = None
-        self.exchange: Callable[..., Tensor] | None = None
-        """Under expert parallelism: takes rows to their experts' ranks, runs them, and brings them back."""
+        self.exchange: Exchange | None = None
+        self._unrouted: Callable[..., Tensor] = MoE._run_unrouted
         self.tally: Tensor | None = None
         """Balance loss, z-loss and each expert's tokens, summed since someone last took them."""
 
+    def compile_with(self, compile: Callable[[Any], Callable[..., Any]]) -> None:
+        """What lies inside the middle step."""
+        self.experts.compile_with(compile)
+        self._unrouted = compile(MoE._run_unrouted)
+
     def route(self, x: Tensor, pack: Pack) -> Routed:
-        top_k, seeds = self.cfg.top_k, pack.dropout_seeds
-        gates, experts, counts, load, losses = self.router(x, pack.is_real)
-        order, inverse = sort_by(experts.flatten())
-        rows = permute(x.flatten(0, 1).to(compute_dtype(x)).repeat_interleave(top_k, dim=0), order, inverse)
-        row_seeds = None
+        cfg, seeds = self.cfg, pack.dropout_seeds
+        gates, experts, load, both = self.router(x, pack.is_real)
+        gates, experts = gates.flatten(0, 1), experts.flatten(0, 1)
+        routes = Routes.of(experts, cfg.num_experts) if self.exchange is None else self.exchange.routes(experts)
         if seeds is not None:
-            row_seeds = mix(token_seeds(mix(seeds, 1), x.shape[1], self.seq_part)[..., None], experts).flatten()[order]
-        shared, shared_pack = self.shared, pack.for_part(2)
-        unrouted = None if shared is None else recomputed(self.recomputes, lambda x: shared(x, shared_pack), x)
-        if self.bypass is not None:
-            bypassed = self.bypass(x, pack.seeds(3))
-            unrouted = bypassed if unrouted is None else unrouted + bypassed
-        return Routed(rows, counts, row_seeds, order, inverse, gates, unrouted, load, losses)
+            seeds = token_seeds(mix(seeds, 1), x.shape[1], self.seq_part).flatten()
+        losses = None
+        if pack.router_loss_scale is not None:
+            both = both * pack.router_loss_scale
+            tally = torch.cat([both.detach().double(), load.double()])
+            losses = cfg.aux_loss_coeff * both[0] + cfg.z_loss_coeff * both[1], tally
+        return Routed(x, experts, gates, seeds, routes, losses)
 
-    def run_experts(self, routed: Routed, router_loss_scale: Tensor | None) -> Tensor:
-        if self.exchange is None:
-            y = self.experts(routed.rows, routed.counts, routed.row_seeds)
+    def run_experts(self, routed: Routed, pack: Pack) -> list[Tensor]:
+        """Returns the terms of the layer's output. Shared experts work while the tokens travel."""
+        finish = self.exchange.start(routed) if self.exchange else None
+        has_unrouted = self.shared is not None or self.bypass is not None
+        unrouted = [self._unrouted(self, routed.x, pack)] if has_unrouted else []
+        if finish:
+            y = finish(self.experts)
         else:
-            y = self.exchange(self.experts, routed.rows, routed.counts, routed.row_seeds)
-        if router_loss_scale is None:
-            return y
-        losses = routed.losses * router_loss_scale
-        tally = torch.cat([losses.detach().double(), routed.load.double()])
-        loss = self.cfg.aux_loss_coeff * losses[0] + self.cfg.z_loss_coeff * losses[1]
-        return _AddToLoss.apply(y, loss, self, tally)
+            seeds = choice_seeds(routed.seeds, routed.experts)
+            y = self.experts(routed.x.flatten(0, 1), routed.routes, routed.gates, seeds)
+        if routed.losses is not None:
+            y = _AddToLoss.apply(y, *routed.losses, self)
+        return [y.view(routed.x.shape), *unrouted]
 
-    def merge(self, y: Tensor, routed: Routed) -> Tensor:
+    def _run_unrouted(self, x: Tensor, pack: Pack) -> Tensor:
+        """The shared experts, and a bypass around the whole block."""
+        shared, shared_pack, terms = self.shared, pack.for_part(2), []
+        if shared is not None:
+            terms.append(recomputed(self.recomputes, lambda x: shared(x, shared_pack), x))
+        if self.bypass is not None:
+            terms.append(self.bypass(x, pack.seeds(3)))
+        return sum(terms[1:], terms[0])
+
+    def merge(self, terms: list[Tensor]) -> Tensor:
         """In fp32."""
-        per_token = permute(y, routed.inverse, routed.order).unflatten(0, routed.gates.shape)
-        merged = (per_token * routed.gates[..., None]).sum(2)  # over top_k
-        return merged if routed.unrouted is None else merged + routed.unrouted
+        return sum(terms[1:], terms[0].float())
 
     def cost(self, setting: CostSetting) -> ModuleCost:
         cfg, hidden, ffn = self.cfg, self.experts.down.out_features, self.experts.down.in_features
         product, shared = setting.product_bytes, cfg.num_shared_experts * ffn
         rows, routed = cfg.top_k * hidden, cfg.top_k * ffn
+        # A token goes once to each rank that has any of its experts, which are taken to be drawn evenly.
+        elsewhere = math.comb(cfg.num_experts - cfg.num_experts // setting.ep, cfg.top_k)
+        copies = hidden * setting.ep * (1 - elsewhere / math.comb(cfg.num_experts, cfg.top_k))
         active = hidden * (3 * (shared + routed) + cfg.num_experts)
         insides = 2 * shared * setting.element_bytes + (2 + setting.is_trained) * routed * product
         of_the_router = 4 * (hidden + 2 * cfg.num_experts)  # its input and scores, in fp32
@@ -166,15 +171,15 @@ class MoE(DescribedModule):
         needs_scratch = setting.is_trained or product > setting.element_bytes
         return ModuleCost(
             multiplications=active,
-            kept_bytes=insides + (1 + setting.is_trained) * rows * product + of_the_router,
-            moves=active / hidden + 2 * rows,  # the activation, and sorting rows to their experts and back
+            kept_bytes=insides + setting.is_trained * copies * product + of_the_router,
+            moves=active / hidden + rows,  # the activation, and summing each token's rows
             selective_multiplications=2 / 3 * active,
             selective_bytes=insides,
             selective_gathered=hidden * bool(shared),
-            deferred_bytes=(2 * rows + 3 * routed) * product,
+            deferred_bytes=(2 * copies + 3 * routed) * product,
             routed_bytes=rows * product,
             scratch_bytes=cfg.num_experts // setting.ep * 2 * ffn * hidden * product * needs_scratch,
-            expert_traffic=2 * rows,
+            expert_traffic=2 * copies,
             expert_weights=hidden * (3 * (shared + cfg.num_experts * ffn) + cfg.num_experts),
         )
 
@@ -186,7 +191,7 @@ class _AddToLoss(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, y: Tensor, loss: Tensor, moe: MoE, tally: Tensor) -> Tensor:
+    def forward(ctx: Any, y: Tensor, loss: Tensor, tally: Tensor, moe: MoE) -> Tensor:
         ctx.moe, ctx.tally = moe, tally
         return y.detach()
 

@@ -1,5 +1,9 @@
-"""Expert parallelism: each rank keeps a run of every layer's experts, and rows travel to them by all-to-all."""
+"""Expert parallelism: each rank keeps a run of every layer's experts, and tokens travel to them by all-to-all.
 
+A token goes once to a rank, however many of its experts live there, and one sum of their outputs comes back.
+"""
+
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -7,10 +11,12 @@ import torch.distributed as dist
 from torch import Tensor
 
 from megatron_pp.distributed.mesh import Mesh
-from megatron_pp.kernels.grouped import permute, sort_by
+from megatron_pp.kernels.collectives import Transfer, before_each_wait, start_all_to_all
+from megatron_pp.kernels.routes import Routes, regroup
 from megatron_pp.model.decoder import Decoder
+from megatron_pp.model.experts import Experts
 from megatron_pp.model.layers import GroupedLinear
-from megatron_pp.model.moe import Experts, MoE
+from megatron_pp.model.moe import MoE, Routed, choice_seeds
 from megatron_pp.model.shard import Shard, Shards, cut, part_of
 
 
@@ -23,42 +29,89 @@ def shard_experts(stage: Decoder, mesh: Mesh, shards: Shards) -> None:
             own = part_of(len(module.weight), mesh.ep, mesh.experts.rank)
             cut(module.weight, Shard(tuple(module.weight.shape), 0, (own,), "expert"), shards)
         elif isinstance(module, MoE):
-            module.exchange = _Exchange(mesh)
+            module.exchange = _Exchange(mesh, module.cfg.num_experts // mesh.ep)
 
 
 class _Exchange:
-    def __init__(self, mesh: Mesh) -> None:
-        self._size, self._group = mesh.ep, mesh.experts.group
+    def __init__(self, mesh: Mesh, experts_of_a_rank: int) -> None:
+        self._size, self._rank, self._group = mesh.ep, mesh.experts.rank, mesh.experts.group
+        self._held = experts_of_a_rank
 
-    def __call__(self, experts: Experts, rows: Tensor, counts: Tensor, seeds: Tensor | None) -> Tensor:
-        sent = counts.view(self._size, -1)  # [to rank, its expert]
-        received = torch.empty_like(sent)  # [from rank, local expert]
-        dist.all_to_all_single(received, sent, group=self._group)
+    def routes(self, experts: Tensor) -> Routes:
+        ranks = experts // self._held
+        is_repeat = (ranks[:, :, None] == ranks[:, None, :]).tril(-1).any(-1)
+        return Routes.of(ranks.masked_fill(is_repeat, self._size), self._size)
+
+    def start(self, routed: Routed) -> Callable[[Experts], Tensor]:
+        sent, received, rows = self._counts(routed)
+        routes, x = routed.routes.first(sum(sent)), routed.x.flatten(0, 1)
+        labels = routed.experts if routed.seeds is None else torch.cat([routed.experts, routed.seeds[:, None]], 1)
+        out, back = _Journey(sent, received, self._group), _Journey(received, sent, self._group)
+        travellers = (regroup(each, routes.from_tokens) for each in (routed.gates, x))
+        ticket = _Depart.apply(out, labels.int().index_select(0, routes.tokens), *travellers)
+
+        def finish(experts: Experts) -> Tensor:
+            labels, gates, arrived = _Arrive.apply(out, ticket)
+            chosen, seeds = labels[:, : gates.shape[1]].long(), None if routed.seeds is None else labels[:, -1].long()
+            here = torch.where(chosen // self._held == self._rank, chosen % self._held, self._held)
+            y = experts(arrived, Routes.of(here, self._held).first(rows), gates, choice_seeds(seeds, chosen))
+            (returned,) = _Arrive.apply(back, _Depart.apply(back, y.to(x.dtype)))
+            return regroup(returned, routes.to_tokens)
+
+        return finish
+
+    def _counts(self, routed: Routed) -> tuple[list[int], list[int], int]:
+        """The tokens for each rank and from each, and the rows that those make for this rank's experts."""
+        ends, ranks = routed.routes.ends, routed.experts.flatten() // self._held
+        rows = torch.zeros_like(ends).index_add_(0, ranks, ends.new_ones(()).expand(len(ranks)))
+        mine = torch.stack([ends.diff(prepend=ends.new_zeros(1)), rows], dim=1)  # [to rank, 2]
+        theirs = torch.empty_like(mine)
+        dist.all_to_all_single(theirs, mine, group=self._group)
         # The one wait for the device: collectives take their sizes on the host.
-        sent_rows, received_rows = torch.stack([sent.sum(1), received.sum(1)]).tolist()
-
-        # Rows arrive by rank, then expert; the experts want them by expert.
-        expert_of_run = torch.arange(received.shape[1], device=rows.device).repeat(self._size)
-        order, inverse = sort_by(expert_of_run.repeat_interleave(received.flatten(), output_size=sum(received_rows)))
-        arrived = permute(_AllToAll.apply(rows, sent_rows, received_rows, self._group), order, inverse)
-        if seeds is not None:
-            seeds = _all_to_all(seeds, sent_rows, received_rows, self._group)[order]
-        y = experts(arrived, received.sum(0), seeds)
-        return _AllToAll.apply(permute(y, inverse, order), received_rows, sent_rows, self._group)
+        sent, _, received, arriving_rows = torch.cat([mine, theirs], dim=1).T.tolist()
+        return sent, received, sum(arriving_rows)
 
 
-def _all_to_all(rows: Tensor, sent: list[int], received: list[int], group: Any) -> Tensor:
-    arrived = rows.new_empty(sum(received), *rows.shape[1:])
-    dist.all_to_all_single(arrived, rows.contiguous(), received, sent, group=group)
-    return arrived
+class _Journey:
+    """Tensors that travel together, integers first and the largest last; and later their gradients."""
+
+    def __init__(self, sent: list[int], received: list[int], group: Any) -> None:
+        self._counts, self._group = (sent, received), group
+        self._transfers: list[Transfer] = []
+
+    def start(self, tensors: Sequence[Tensor], is_backward: bool) -> None:
+        sent, received = self._counts[::-1] if is_backward else self._counts
+        self._transfers = [start_all_to_all(tensor, sent, received, self._group) for tensor in tensors]
+
+    def finish(self) -> tuple[Tensor, ...]:
+        (*small, largest), self._transfers = self._transfers, []
+        last = largest.wait()
+        with before_each_wait(None):  # these came first, so there is nothing left to hide
+            return *(transfer.wait() for transfer in small), last
 
 
-class _AllToAll(torch.autograd.Function):
+class _Depart(torch.autograd.Function):
+    """Starts a journey, and returns a ticket for `_Arrive`. Whatever runs between the two does so in both passes."""
+
     @staticmethod
-    def forward(ctx: Any, rows: Tensor, sent: list[int], received: list[int], group: Any) -> Tensor:
-        ctx.way_back = received, sent, group
-        return _all_to_all(rows, sent, received, group)
+    def forward(ctx: Any, journey: _Journey, *tensors: Tensor) -> Tensor:
+        ctx.journey, ctx.without_gradient = journey, sum(not tensor.is_floating_point() for tensor in tensors)
+        journey.start(tensors, is_backward=False)
+        return tensors[-1].new_empty(0)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
-        return _all_to_all(grad, *ctx.way_back), None, None, None
+    def backward(ctx: Any, _: Tensor) -> tuple[Tensor | None, ...]:
+        return None, *[None] * ctx.without_gradient, *ctx.journey.finish()
+
+
+class _Arrive(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, journey: _Journey, ticket: Tensor) -> tuple[Tensor, ...]:
+        arrived = journey.finish()
+        ctx.journey, ctx.without_gradient = journey, sum(not tensor.is_floating_point() for tensor in arrived)
+        return arrived
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[None, Tensor]:
+        ctx.journey.start(grads[ctx.without_gradient :], is_backward=True)
+        return None, grads[-1].new_empty(0)

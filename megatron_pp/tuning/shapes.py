@@ -54,6 +54,7 @@ def shapes_of(cfg: MegatronPPModelConfig, workload: Workload | None, mesh: Mesh)
         vocab=-(-sizes.vocab // mesh.tp),
         splits_vocab=mesh.tp > 1,
         experts=moe.num_experts // mesh.ep if moe else 0,
+        top_k=moe.top_k if moe else 0,
         expert_rows=max(1, tokens // mesh.tp) * moe.top_k if moe else 0,
         expert_linears=matrices(GroupedLinear, trained=False),
         trained_expert_linears=matrices(GroupedLinear, trained=True),

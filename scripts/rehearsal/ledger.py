@@ -15,7 +15,7 @@ from rehearsal.binaries import Source
 Kind = Literal["matmul", "attention", "traffic", "other"]
 
 _KINDS: dict[Kind, str] = {
-    "matmul": r"\b(mm|addmm_?|bmm|_scaled_mm|_grouped_mm|_scaled_grouped_mm|_add_group_products)\b",
+    "matmul": r"\b((_scaled)?(_grouped)?_?mm|addmm_?|bmm|mm_into_fp32|_add_group_products|_multiply_groups)\b",
     "attention": r"attention",
     "traffic": r"^c10d\.|megatron_pp\.(stack|swap|sum_own)",
 }

@@ -1,5 +1,6 @@
 """Each CUDA branch of kernels/ against plain PyTorch on the CPU."""
 
+from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -11,11 +12,14 @@ from megatron_pp.kernels.attention import Documents, fused_attention, masked_att
 from megatron_pp.kernels.cross_entropy import NO_TARGET, ChunkedCrossEntropy
 from megatron_pp.kernels.device import HOST, Stopwatch, host_buffer_like, to_device
 from megatron_pp.kernels.dropout import dropout, mix
-from megatron_pp.kernels.grouped import grouped_linear
+from megatron_pp.kernels.grouped import gathering, grouped_linear
 from megatron_pp.kernels.peak_flops import peak_flops
+from megatron_pp.kernels.router import router_logits
+from megatron_pp.kernels.routes import Groups
 from megatron_pp.kernels.softmax import EAGER, Softmax
 from megatron_pp.kernels.tensor_memory import tensor_memory
 from tests.gpu.compare import BF16_ERROR, ERRORS, FP32_ERROR, assert_near, random, with_gradients
+from tests.kernels.expert_cases import SIDES, found_and_exact, random_choices
 
 pytestmark = pytest.mark.gpu
 
@@ -83,9 +87,28 @@ def test_grouped_matmuls_equal_one_product_an_expert(card, counts, widths, dtype
 
     # Freed at once: the allocator hands this memory to the products, so a block that is never written shows.
     [torch.full((1 << 17,), torch.nan, device=card) for _ in range(8)]
-    found = with_gradients(lambda rows, weight: grouped_linear(rows, weight, ends), inputs, grad, card)
+    found = with_gradients(lambda rows, weight: grouped_linear(rows, weight, Groups(ends)), inputs, grad, card)
     for tensor, exact in zip(found, with_gradients(one_by_one, inputs, grad, HOST, torch.float64), strict=True):
         assert_near(tensor, exact, ERRORS[dtype])
+
+
+@pytest.mark.parametrize("sides", SIDES)
+@pytest.mark.parametrize("widths", [(512, 128), (270, 20), (4, 200)], ids=["whole-tiles", "ragged", "thin"])
+def test_our_grouped_products_gather_and_sum_their_rows(real_card, widths, sides):
+    from megatron_pp.kernels import triton_experts
+
+    products = replace(gathering(triton_experts.multiply_groups), add_weight_gradient=triton_experts.add_group_products)
+    pairs = found_and_exact(products, random_choices(300, 3, 5), 5, widths, sides, torch.bfloat16, real_card)
+    for (found, exact), error in zip(pairs, (BF16_ERROR, BF16_ERROR, FP32_ERROR), strict=True):
+        assert_near(found, exact, error)
+
+
+def test_the_routers_logits_are_not_rounded(card):
+    inputs, grad = (random(2, 37, 64), random(6, 64)), random(2, 37, 6, dtype=torch.float32)
+    found = with_gradients(router_logits, inputs, grad, card)
+    exact = with_gradients(lambda x, weight: x @ weight.T, inputs, grad, HOST, torch.float64)
+    for *pair, error in zip(found, exact, (FP32_ERROR, BF16_ERROR, BF16_ERROR), strict=True):
+        assert_near(*pair, error)
 
 
 @pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])

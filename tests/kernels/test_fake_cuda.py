@@ -25,6 +25,7 @@ from megatron_pp.kernels.dropout import dropout
 from megatron_pp.kernels.grouped import grouped_linear
 from megatron_pp.kernels.problem import Problem
 from megatron_pp.kernels.race import try_kernel
+from megatron_pp.kernels.routes import Groups
 from megatron_pp.kernels.softmax import EAGER
 from megatron_pp.kernels.table import TABLE
 from megatron_pp.tuning.shapes import shapes_of
@@ -125,7 +126,7 @@ def test_embedding_rows_are_added_by_the_deterministic_kernel(card):
 
 @pytest.mark.parametrize("widths", [(128, 64), (20, 36)])
 def test_grouped_matmuls_get_strides_that_the_kernel_takes(card, widths):
-    rows, weight, ends = card.empty(37, widths[1]), card.empty(4, *widths), card.empty(4, dtype=torch.int32)
+    rows, weight, ends = card.empty(37, widths[1]), card.empty(4, *widths), Groups(card.empty(4, dtype=torch.int32))
     assert card.trace(lambda *both: grouped_linear(*both, ends), rows, weight) == described(card.empty(37, widths[0]))
 
 
@@ -153,14 +154,14 @@ def test_fp8_products_have_the_shapes_and_dtypes_of_the_plain_ones(card):
 
 
 def test_pytorchs_fp8_products_get_the_layouts_and_scales_that_they_take(card, monkeypatch):
-    monkeypatch.setattr(fp8, "_has_triton", lambda: False)
+    monkeypatch.setattr(fp8, "runs_triton", lambda _: False)
     x, weight, grad = card.empty(37, 48), card.empty(80, 48), card.empty(37, 80)
     converted = fp8.convert(weight)
     assert described(fp8.project(x, weight, *converted), fp8.input_gradient(grad, weight, *converted)) == described(
         grad, x
     )
     weight, ends = card.empty(4, 80, 48), card.empty(4, dtype=torch.int32)
-    rest = weight, ends, *fp8.convert(weight)
+    rest = weight, Groups(ends), *fp8.convert(weight)
     assert described(grouped.FP8.project(x, *rest), grouped.FP8.input_gradient(grad, *rest)) == described(grad, x)
 
 

@@ -9,8 +9,6 @@ from megatron_pp.kernels.attention import Documents, default_attention, masked_a
 from megatron_pp.kernels.collectives import Peers
 from megatron_pp.kernels.device import HOST
 from megatron_pp.kernels.dropout import dropout, mix
-from megatron_pp.kernels.grouped import Padding, grouped_linear
-from megatron_pp.kernels.main_grad import MainGrad, WeightQueue
 from megatron_pp.kernels.softmax import EAGER
 from tests.helpers import OPTIM, gradients_of, random_batch, tiny_model, tiny_moe, wake_adapters
 
@@ -53,26 +51,6 @@ def test_bf16_gradients_are_close_to_fp32_on_either_kind_of_cpu(monkeypatch, nat
         gradients.append(gradients_of(model))
     for name, exact in gradients[1].items():
         assert 0 < (gradients[0][name] - exact).norm() < 0.05 * exact.norm(), name
-
-
-@given(st.lists(st.integers(0, 40), min_size=1, max_size=5).filter(any), st.sampled_from([3, 16, 20]))
-def test_padded_groups_give_each_experts_product_and_gradients(counts, width):
-    torch.manual_seed(0)
-    shapes = (sum(counts), 24), (len(counts), width, 24)
-    rows, weight = (torch.randn(shape).bfloat16().requires_grad_() for shape in shapes)
-    exact = torch.cat([part.float() @ each.float().T for part, each in zip(rows.split(counts), weight, strict=True)])
-    expected = exact, *torch.autograd.grad(exact.square().sum(), [rows, weight])
-    total = torch.zeros(weight.shape)
-    main_grad = MainGrad(total, lambda: None, WeightQueue())
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(matmul, "CPU_MULTIPLIES_BF16", True)
-        padding = Padding.wanted_for(rows, torch.tensor(counts))
-        ends = padding.counts.cumsum(0, dtype=torch.int32)
-        y = padding.remove(grouped_linear(padding.add(rows), weight, ends, main_grad=main_grad))
-        y.square().sum().backward()
-    assert not (padding.counts % 16).any()
-    for ours, theirs in zip((y, rows.grad, total), expected, strict=True):
-        assert (ours - theirs).norm() < 0.02 * theirs.norm()
 
 
 @pytest.mark.parametrize("mode", ["per_projection", "perft_e"])

@@ -7,6 +7,7 @@ from torch.nn.functional import silu
 from megatron_pp import CompileConfig, LoRAConfig, MultiLoRAPERFTE, PackedModel
 from megatron_pp.kernels import matmul
 from megatron_pp.kernels.grouped import grouped_linear
+from megatron_pp.kernels.routes import Groups
 from megatron_pp.model.layers import DirectGradient
 from megatron_pp.model.pack import Pack
 from tests.helpers import OPTIM, gradients_of, logits_of, random_batch, tiny_moe, wake_adapters
@@ -68,8 +69,8 @@ def test_outputs_and_gradients_match_the_formula(cfg):
 
     for layer in (module for module in moe.modules() if isinstance(module, DirectGradient)):
         layer.main_grad = None  # plain autograd, outside a pass
-    routed = moe.route(x, Pack.of(torch.zeros(1, 9), x.device))
-    found = moe.merge(moe.run_experts(routed, None), routed)
+    pack = Pack.of(torch.zeros(1, 9), x.device)
+    found = moe.merge(moe.run_experts(moe.route(x, pack), pack))
     torch.testing.assert_close(found, expected)
     torch.testing.assert_close(
         torch.autograd.grad(found, [x, *trained.values()], grad), expected_grads, atol=1e-4, rtol=1e-4
@@ -144,7 +145,7 @@ def test_grouped_matmuls_never_read_uninitialised_memory():
     torch.use_deterministic_algorithms(True)  # fills every new tensor with NaN
     try:
         rows, weight = torch.randn(5, 3, requires_grad=True), torch.randn(4, 7, 3, requires_grad=True)
-        found = grouped_linear(rows, weight, torch.tensor([0, 2, 2, 5], dtype=torch.int32))
+        found = grouped_linear(rows, weight, Groups(torch.tensor([0, 2, 2, 5], dtype=torch.int32)))
         expected = torch.cat([rows[:2] @ weight[1].T, rows[2:] @ weight[3].T])
         torch.testing.assert_close(
             *((y, torch.autograd.grad(y.square().sum(), [rows, weight])) for y in (found, expected))

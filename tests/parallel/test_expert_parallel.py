@@ -107,7 +107,7 @@ def steps_with_shifting_loads(ep, mode, dtype="float32"):
         batches = [random_batch(3 * step + index) for index in range(3)]
         loss = model.forward_backward(batches[model.mesh.dp_rank :: ep]).loss
         history += [loss, model.optimizer_step().grad_norm, int(model.router_stats.load[:, 2:].sum())]
-        assert model.compiled_graphs == (3 if ep > 1 else 0)
+        assert model.compiled_graphs == (3 + (mode == "perft_s") if ep > 1 else 0)
     experts = dict(model.named_parameters())["layers.0.mlp.experts.down.weight"]
     return history, experts.detach().clone()
 

@@ -29,8 +29,10 @@ def query_by_query(q, k, v, documents, window):
     return torch.stack(outputs).view(shape)
 
 
-def expert_by_expert(rows, weight, ends, *_):
-    return torch.cat([part @ each.T for part, each in zip(rows.tensor_split(ends[:-1].tolist()), weight, strict=True)])
+def expert_by_expert(x, weight, groups, *_):
+    parts = groups.rows_of(x).tensor_split(groups.ends[:-1].tolist())
+    rows = torch.cat([part @ each.T for part, each in zip(parts, weight, strict=True)])
+    return rows[groups.places].sum(1) if groups.gives_tokens else rows
 
 
 def counted_by_pytorch(cfg, batch):

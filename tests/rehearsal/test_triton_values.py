@@ -1,13 +1,14 @@
 """Our Triton kernels in the interpreter, against plain PyTorch."""
 
 import os
+from dataclasses import replace
 
 import pytest
 import torch
 from torch.nn.functional import cross_entropy
 
 from megatron_pp.distributed.mesh import Mesh
-from megatron_pp.kernels import fp8
+from megatron_pp.kernels import fp8, grouped, matmul, routes, triton_experts
 from megatron_pp.kernels import triton_kernels as kernels
 from megatron_pp.kernels.collectives import Peers
 from megatron_pp.kernels.device import HOST
@@ -17,6 +18,7 @@ from megatron_pp.kernels.softmax import Softmax
 from megatron_pp.parallel.stage_split import Workload
 from megatron_pp.tuning.shapes import shapes_of
 from tests.helpers import tiny_moe
+from tests.kernels.expert_cases import SIDES, found_and_exact, random_choices
 
 pytestmark = pytest.mark.skipif(not os.environ.get("TRITON_INTERPRET"), reason="needs TRITON_INTERPRET=1")
 
@@ -27,16 +29,20 @@ def seeded():
 
 
 # Not bf16, which the interpreter's `tl.dot` gets wrong. fp16 has the same size.
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
-@pytest.mark.parametrize("widths", [(256, 128), (130, 20), (4, 200)], ids=["whole-tiles", "ragged", "thin"])
-@pytest.mark.parametrize("counts", [[64, 128], [0, 37, 0, 1, 130, 0]], ids=["even", "ragged"])
-def test_group_products_are_added_without_rounding(counts, widths, dtype):
-    grad, rows = torch.randn(sum(counts), sum(widths)).to(dtype).split(widths, dim=1)  # strided, as an adapter's are
-    total = torch.randn(len(counts), *widths)
-    products = [g.double().T @ x.double() for g, x in zip(grad.split(counts), rows.split(counts), strict=True)]
-    expected = total + torch.stack(products)
-    kernels.add_group_products(total, grad, rows, torch.tensor(counts).cumsum(0, dtype=torch.int32))
-    torch.testing.assert_close(total.double(), expected, atol=1e-4, rtol=1e-5)
+@pytest.mark.parametrize("sides", SIDES)
+@pytest.mark.parametrize(
+    ("widths", "dtype"),
+    [((256, 128), torch.float16), ((270, 20), torch.float32), ((4, 200), torch.float16)],
+    ids=["whole-tiles", "ragged", "thin"],
+)
+def test_grouped_products_gather_and_sum_their_rows(monkeypatch, widths, dtype, sides):
+    monkeypatch.setattr(routes, "runs_triton", lambda _: True)
+    monkeypatch.setattr(matmul, "CPU_MULTIPLIES_BF16", True)
+    products = grouped.gathering(triton_experts.multiply_groups)
+    products = replace(products, add_weight_gradient=triton_experts.add_group_products)
+    *rounded, (total, exact) = found_and_exact(products, random_choices(100, 3, 3), 3, widths, sides, dtype)
+    assert all((found - exact).norm() < 1e-3 * exact.norm() for found, exact in rounded)
+    torch.testing.assert_close(total, exact, atol=1e-4, rtol=1e-5)  # added without rounding
 
 
 @pytest.mark.parametrize(("vocab", "spread"), [(50, 1), (4096, 1), (9001, 1), (9001, 300)])
@@ -72,7 +78,7 @@ def test_rows_are_quantized_as_the_plain_form_does(shape):
         assert torch.equal(values.float() * scales[..., None], matrix.float())
 
 
-@pytest.mark.parametrize("operation", ["grouped_weight_gradient", "loss"])
+@pytest.mark.parametrize("operation", ["grouped", "grouped_weight_gradient", "loss"])
 def test_our_kernels_pass_their_trials_in_the_table(operation):
     shapes = shapes_of(tiny_moe().resolved(), Workload(seq_len=10, micro_batches=1), Mesh.alone())
     assert try_kernel(operation, "triton", Problem(shapes, HOST, None)).fault is None

@@ -1,0 +1,28 @@
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from megatron_pp.kernels import grouped, matmul
+from megatron_pp.kernels.routes import Routes
+from tests.kernels.expert_cases import SIDES, found_and_exact, random_choices
+
+
+@pytest.mark.parametrize("products", [grouped.GROUPED_MM, grouped.LOOP], ids=["grouped_mm", "loop"])
+@given(st.integers(1, 60), st.integers(1, 3), st.sampled_from([3, 16, 20]), st.sampled_from(SIDES))
+def test_padded_groups_give_each_choices_product_and_gradients(products, tokens, top_k, width, sides):
+    torch.manual_seed(tokens)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(matmul, "CPU_MULTIPLIES_BF16", True)
+        pairs = found_and_exact(products, random_choices(tokens, top_k, 4), 4, (width, 24), sides, torch.bfloat16)
+    for found, exact in pairs:
+        assert (found - exact).norm() <= 0.02 * exact.norm()
+
+
+def test_routes_keep_the_tokens_order_and_padding_fills_whole_blocks():
+    routes = Routes.of(torch.tensor([[2, 0], [3, 2], [0, 3]]), groups=3).first(4)
+    assert (routes.tokens.tolist(), routes.ends.tolist()) == ([0, 2, 0, 1], [2, 2, 4])
+    padded = routes.padded(16)
+    assert padded.ends.tolist() == [16, 16, 128]
+    assert padded.places.tolist() == [[16, 0], [128, 17], [1, 128]]
+    assert padded.per_row(torch.ones(3, 2)).nonzero().flatten().tolist() == [0, 1, 16, 17]
