@@ -74,11 +74,11 @@ def _multiply_groups(
         # Rows past the group's end repeat its last one and are not stored, which spares the loop a mask.
         values = x + _lines(tl.minimum(rows, end - 1), tokens, True)[:, None] * stride
         outputs = across * WIDTH + tl.arange(0, WIDTH)[None, :]
-        weight += group.to(tl.int64) * (INPUTS * OUTPUTS) + outputs * (INPUTS if TRANSPOSED else 1)
+        columns = weight + group.to(tl.int64) * (INPUTS * OUTPUTS) + outputs * (INPUTS if TRANSPOSED else 1)
         product = tl.zeros((HEIGHT, WIDTH), tl.float32)
         for start in range(0, INPUTS, DEPTH):
             inputs = start + tl.arange(0, DEPTH)
-            matrix = weight + inputs[:, None] * (1 if TRANSPOSED else OUTPUTS)
+            matrix = columns + inputs[:, None] * (1 if TRANSPOSED else OUTPUTS)
             if INPUTS % DEPTH == 0 and OUTPUTS % WIDTH == 0:
                 left, right = tl.load(values + inputs[None, :]), tl.load(matrix)
             else:

@@ -154,8 +154,7 @@ class MoE(DescribedModule):
         return sum(terms[1:], terms[0])
 
     def merge(self, terms: list[Tensor]) -> Tensor:
-        """In fp32."""
-        return sum(terms[1:], terms[0].float())
+        return sum(terms[1:], terms[0])
 
     def cost(self, setting: CostSetting) -> ModuleCost:
         cfg, hidden, ffn = self.cfg, self.experts.down.out_features, self.experts.down.in_features
