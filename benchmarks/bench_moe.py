@@ -1,6 +1,8 @@
 """Trains one Qwen3-MoE in full and with each kind of expert LoRA, against transformers and peft.
 
-The peers run under each of their expert implementations and precisions that a short trial finds competitive.
+The peers run under each of their expert implementations and precisions that a short trial finds competitive. The
+floors of full training and of `per_projection` take their turns too. The short form leaves out the PErFT adapters, and
+the peers' settings other than `grouped_mm`.
 """
 
 from dataclasses import replace
@@ -17,23 +19,28 @@ from bench_contenders import (
     print_ratio,
     race,
 )
+from bench_floor import floor
 
 from megatron_pp import LoRAConfig, MoEConfig
 
 
 def main() -> None:
     sizes = {"vocab": 8000, "experts": 64, "top-k": 8, "expert-width": 96, "rank": 16}
-    args = parse_arguments(__doc__, sizes | {"micro-batch-size": 1, "micro-batches": 2})
+    args = parse_arguments(
+        __doc__, sizes | {"micro-batch-size": 1, "micro-batches": 2}, {"layers": 2, "expert-width": 192}
+    )
     print(f"{hardware()}\n{vars(args)}")
     full = model_config(
         args, qk_norm=True, moe=MoEConfig(args.experts, args.top_k, args.expert_width, aux_loss_coeff=0)
     )
     adapted = {
         mode: replace(full, lora=LoRAConfig(args.rank, target_modules=["experts"], moe_lora_mode=mode))
-        for mode in ("per_projection", "perft_e", "perft_s")
+        for mode in (["per_projection"] if args.short else ["per_projection", "perft_e", "perft_s"])
     }
     contenders = {f"megatron_pp {name}": Remote(Ours, args, cfg) for name, cfg in ({"full": full} | adapted).items()}
-    kinds = ("eager", "grouped_mm", "batched_mm")
+    floors = {"full": full, "per_projection": adapted["per_projection"]}
+    contenders |= {f"floor {name}": floor(args, cfg) for name, cfg in floors.items()}
+    kinds = ["grouped_mm"] if args.short else ["eager", "grouped_mm", "batched_mm"]
     settings = [
         PeerSetting(precision, experts=kind) for precision in competitive_precisions(args, full) for kind in kinds
     ]
@@ -44,6 +51,8 @@ def main() -> None:
     print_ratio(speeds, "megatron_pp full", "transformers")
     for mode in adapted:
         print_ratio(speeds, f"megatron_pp {mode}", "peft")
+    for name in floors:
+        print_ratio(speeds, f"megatron_pp {name}", f"floor {name}")
 
 
 if __name__ == "__main__":

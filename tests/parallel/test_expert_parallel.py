@@ -5,6 +5,8 @@ import torch
 
 from megatron_pp import CompileConfig, LoRAConfig, PackedModel, ParallelConfig
 from megatron_pp.kernels import matmul
+from megatron_pp.kernels.collectives import Transfer
+from megatron_pp.parallel import expert_parallel
 from tests.helpers import (
     BF16,
     INTERLEAVED,
@@ -132,3 +134,40 @@ def test_a_rank_without_tokens_trains_on_where_groups_are_padded(ranks):
     assert expected[2] == 0
     for history in ranks.run(2, shifting_loads_in_padded_groups, 2):
         assert history[::3] + history[1::3] == pytest.approx(expected[::3] + expected[1::3], rel=0.05)
+
+
+def traffic_of_one_layer():
+    """The experts that the tokens chose, the tokens for each rank, and the order of transfers and shared experts."""
+    cfg = tiny_moe(top_k=3, num_experts=8, num_shared_experts=1)
+    cfg.num_layers, cfg.parallel = 1, ParallelConfig(ep=2)
+    model, chosen, sent, events = PackedModel(cfg, OPTIM), [], [], []
+    moe, start, wait = model.stages[0].module.layers["0"].mlp, expert_parallel.start_all_to_all, Transfer.wait
+
+    def starting(rows, counts, *rest):
+        if rows.shape[1] == cfg.hidden_size:
+            sent.append(counts)
+            events.append("start")
+        return start(rows, counts, *rest)
+
+    def waiting(transfer):
+        arrived = wait(transfer)
+        events.extend(["wait"] * (arrived.shape[1] == cfg.hidden_size))
+        return arrived
+
+    def in_both_passes(_module, _args, output):
+        events.append("shared")
+        output.register_hook(lambda _: events.append("shared"))
+
+    moe.router.register_forward_hook(lambda *args: chosen.extend(args[-1][1].flatten(0, 1).tolist()))
+    moe.shared.register_forward_hook(in_both_passes)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(expert_parallel, "start_all_to_all", starting)
+        patch.setattr(Transfer, "wait", waiting)
+        model.forward_backward([random_batch(model.mesh.dp_rank)])
+    return chosen, sent[0], " ".join(events)
+
+
+def test_a_token_goes_once_to_a_rank_while_shared_experts_work(ranks):
+    for chosen, sent, events in ranks.run(2, traffic_of_one_layer):
+        assert sent == [sum(any(expert // 4 == rank for expert in experts) for experts in chosen) for rank in (0, 1)]
+        assert events == "start shared wait start wait start wait start shared wait"
