@@ -4,6 +4,7 @@ import argparse
 
 import torch
 from bench_common import MIB, RankGroup, hardware
+from bench_short import parse_with_short_form
 
 from megatron_pp import MegatronPPModelConfig, OptimConfig, PackedModel, ParallelConfig
 from megatron_pp.kernels.tensor_memory import tensor_memory
@@ -25,7 +26,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     for name, default in {"layers": 24, "width": 256, "seq-len": 512}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
-    args = parser.parse_args()
+    args = parse_with_short_form(parser, layers=8, seq_len=256)
     print(f"{hardware()}\n{vars(args)}")
     sizes = {"num_layers": args.layers, "hidden_size": args.width, "num_query_groups": 2, "vocab_size": 256}
     settings = {
@@ -36,6 +37,8 @@ def main() -> None:
         "full recompute": ({"recompute": "full"}, args.seq_len),
         "ten times the length": ({}, 10 * args.seq_len),
     }
+    if args.short:  # each setting compiles anew
+        settings = {name: settings[name] for name in ("one process", "tp=2", "full recompute")}
     peaks = {}
     for name, (changes, seq_len) in settings.items():
         cfg = MegatronPPModelConfig(**sizes, **changes)

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import torch
 from bench_common import MIB, Remote, hardware, median_and_range
+from bench_short import parse_with_short_form
 
 from megatron_pp import MegatronPPModelConfig, OptimConfig, PackedModel, cli
 from megatron_pp.kernels.device import HOST, peak_memory_bytes
@@ -57,7 +58,7 @@ def main() -> None:
         parser.add_argument(f"--{name}", type=int, default=default)
     parser.add_argument("--max-shard-size", default="50MB")
     parser.add_argument("--folder", default=".", help="on the file system to measure")
-    args = parser.parse_args()
+    args = parse_with_short_form(parser, layers=4, width=512, saves=3)
     with tempfile.TemporaryDirectory(dir=args.folder) as scratch:
         checkpoint, exported = Path(scratch, "checkpoint"), Path(scratch, "exported")
         trainer = Remote(Trainer, args)

@@ -9,6 +9,7 @@ import statistics
 import tempfile
 
 from bench_common import Remote, hardware, median_and_range
+from bench_short import parse_with_short_form
 from bench_stages import Trainee
 
 from megatron_pp import MegatronPPModelConfig
@@ -56,7 +57,7 @@ def main() -> None:
     parser.add_argument("part", nargs="?", choices=["depth", "levels"], help="default: both")
     for name, default in {"width": 256, "seq-len": 512, "steps": 21}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
-    args = parser.parse_args()
+    args = parse_with_short_form(parser, part="depth")
     print(f"{hardware()}\n{vars(args)}")
     with tempfile.TemporaryDirectory() as folder:
         if args.part != "levels":

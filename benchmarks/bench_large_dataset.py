@@ -7,6 +7,7 @@ that trains one step and saves. The resumed run has been moved on to 90% of its 
 have more than 1,024 files open.
 """
 
+import argparse
 import json
 import os
 import resource
@@ -17,6 +18,7 @@ from pathlib import Path
 import numpy as np
 from bench_common import MIB, hardware
 from bench_process import measure
+from bench_short import parse_with_short_form
 
 from megatron_pp.checkpoint.manifest import Manifest
 from megatron_pp.data.indexed import INDEX_HEADER, INDEX_MAGIC
@@ -53,11 +55,14 @@ def move_on(run: Path, samples: int) -> None:
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--shards", type=int, default=10_000, help="of the last row")
+    args = parse_with_short_form(parser, shards=2000)
     print(f"{hardware()}\n\n| Tokens | Shards | Start-up, s | Peak RSS, MiB | Resume, s | Peak RSS, MiB |")
     print("|---|---|---|---|---|---|")
     resource.setrlimit(resource.RLIMIT_NOFILE, (1024, 1024))
     measure([sys.executable, RECIPE, "--dry-run"])  # so that the first row does not pay for reading the libraries
-    for tokens, shards in ((10**5, 1), (10**10, 1), (10**10, 10_000)):
+    for tokens, shards in ((10**5, 1), (10**10, 1), (10**10, args.shards)):
         with tempfile.TemporaryDirectory() as folder:
             data, run = Path(folder, "data"), Path(folder, "run")
             data.mkdir()

@@ -7,6 +7,7 @@ import argparse
 
 import torch
 from bench_common import MIB, Remote, hardware
+from bench_short import parse_with_short_form
 
 from megatron_pp import MegatronPPModelConfig, OptimConfig, PackedModel
 from megatron_pp.kernels.device import peak_memory_bytes
@@ -42,7 +43,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     for name, default in {"vocab": 248_320, "tokens": 4096, "width": 64}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
-    args = parser.parse_args()
+    args = parse_with_short_form(parser, tokens=2048, vocab=128_256)
     print(f"{hardware()}\n{vars(args)}\n{'':20}{'peak MiB':>10}{'logit MiB':>11}{'of True':>9}")
     logit_memory = {}
     for form in FORMS:

@@ -21,6 +21,7 @@ import transformers
 from backports import zstd
 from bench_common import MIB, hardware
 from bench_process import measure
+from bench_short import parse_with_short_form
 
 from megatron_pp.data.documents import standard_library_files
 from megatron_pp.data.indexed import IndexedStream
@@ -65,7 +66,7 @@ def main() -> None:
     parser.add_argument("--megabytes", type=int, default=200, help="of the larger input")
     parser.add_argument("--format", choices=[*OPENERS, "parquet", "txt"], default="jsonl")
     parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    args = parser.parse_args()
+    args = parse_with_short_form(parser, megabytes=30)
     ours = HuggingFaceTokenizer(args.tokenizer)
     theirs = transformers.AutoTokenizer.from_pretrained(args.tokenizer).backend_tokenizer
     print(f"{hardware()}; tokenizers {tokenizers.__version__}, {args.tokenizer}, {args.format}\n")
