@@ -39,6 +39,10 @@ class Layer(nn.Module):
     def cost(self, setting: CostSetting, cost_of: PartCost) -> ModuleCost:
         raise NotImplementedError
 
+    def halves(self, cfg: MegatronPPModelConfig) -> "tuple[Layer, Layer] | None":
+        """Two layers over this one's modules that compute the same in turn, or None if it cannot be cut."""
+        return None
+
     def outside_parts(self) -> list[nn.Module]:
         """The parts that this package did not write."""
         return [part for part in self.parts() if type(part) not in (Attention, SwiGLU, MoE)]
@@ -84,33 +88,63 @@ class CustomLayer(Layer):
 
 
 class Block(Layer):
-    """A mixer and then an MLP, each behind a norm and added to the stream. Any mixer is named `attention`."""
+    """A mixer and then an MLP, each behind a norm and added to the stream. Any mixer is named `attention`.
 
-    def __init__(self, cfg: MegatronPPModelConfig, mixer: nn.Module, mlp: nn.Module) -> None:
+    Where a stage ends between the two, each side has a block with one of them, under the same names.
+    """
+
+    def __init__(self, cfg: MegatronPPModelConfig, mixer: nn.Module | None, mlp: nn.Module | None) -> None:
         super().__init__(cfg)
         self.dropout = Dropout(cfg.hidden_dropout)
-        self.attention_norm = RMSNorm(cfg.hidden_size, cfg.norm_eps)
-        self.attention, self.mixer_takes_pack = mixer, takes_pack(mixer)
-        self.mlp_norm = RMSNorm(cfg.hidden_size, cfg.norm_eps)
-        self.mlp = mlp
+        self.has_mixer, self.has_mlp = mixer is not None, mlp is not None
+        if mixer is not None:
+            self.attention_norm = RMSNorm(cfg.hidden_size, cfg.norm_eps)
+            self.attention, self.mixer_takes_pack = mixer, takes_pack(mixer)
+        if mlp is not None:
+            self.mlp_norm = RMSNorm(cfg.hidden_size, cfg.norm_eps)
+            self.mlp = mlp
 
     def _mix(self, hidden: Tensor, pack: Pack) -> Tensor:
         mixed = call(self.attention, self.mixer_takes_pack, self.attention_norm(hidden), pack.for_part(3))
         return hidden + self.dropout(mixed, pack.seeds(1)).to(hidden.dtype)
 
     def parts(self) -> list[nn.Module]:
-        return [self.attention, self.mlp]
+        return ([self.attention] if self.has_mixer else []) + ([self.mlp] if self.has_mlp else [])
+
+    def halves(self, cfg: MegatronPPModelConfig) -> tuple[Layer, Layer]:
+        first, second = MixerBlock(cfg, self.attention), type(self)(cfg, None, self.mlp)
+        first.attention_norm, second.mlp_norm = self.attention_norm, self.mlp_norm
+        return first, second
 
     def cost(self, setting: CostSetting, cost_of: PartCost) -> ModuleCost:
-        norms_and_sums = ModuleCost(kept_bytes=2 * self.width * setting.stream_bytes, moves=10 * self.width)
-        return norms_and_sums + cost_of(self.attention) + cost_of(self.mlp)
+        norm_and_sum = ModuleCost(kept_bytes=self.width * setting.stream_bytes, moves=5 * self.width)
+        return sum((norm_and_sum + cost_of(part) for part in self.parts()), ModuleCost())
+
+
+class MixerBlock(Block):
+    """The first half of a dense or an MoE block."""
+
+    def __init__(self, cfg: MegatronPPModelConfig, mixer: nn.Module) -> None:
+        super().__init__(cfg, mixer, None)
+        self._run: Callable[..., Tensor] = MixerBlock._mix_alone
+
+    def forward(self, hidden: Tensor, pack: Pack) -> Tensor:
+        return self._run(self, hidden, pack)
+
+    def _mix_alone(self, hidden: Tensor, pack: Pack) -> Tensor:
+        return recomputed(self.recomputes, lambda x: self._mix(x, pack), hidden)
+
+    def compile_with(self, compile: Compile) -> None:
+        self._run = compile(MixerBlock._mix_alone)
 
 
 class DenseBlock(Block):
-    def __init__(self, cfg: MegatronPPModelConfig, mixer: nn.Module, mlp: nn.Module) -> None:
+    def __init__(self, cfg: MegatronPPModelConfig, mixer: nn.Module | None, mlp: nn.Module) -> None:
         super().__init__(cfg, mixer, mlp)
         self.recomputes_mlp, self.mlp_takes_pack = cfg.recompute == "selective", takes_pack(mlp)
-        self._run: Callable[..., tuple[Tensor, Tensor]] = DenseBlock._mix_and_feed
+        # A half has a function of its own, since Dynamo limits the graphs of each.
+        self._plain = DenseBlock._mix_and_feed if self.has_mixer else DenseBlock._feed_alone
+        self._run: Callable[..., tuple[Tensor, ...]] = self._plain
 
     def forward(self, hidden: Tensor, pack: Pack) -> Tensor:
         return self._run(self, hidden, pack)[0]
@@ -121,18 +155,24 @@ class DenseBlock(Block):
         It would otherwise keep the two terms of that sum, and read both twice.
         """
 
-        def feed(x: Tensor) -> Tensor:
-            return call(self.mlp, self.mlp_takes_pack, x, pack.for_part(4))
-
         def layer(hidden: Tensor) -> tuple[Tensor, Tensor]:
             hidden = self._mix(hidden, pack)
-            fed = recomputed(self.recomputes_mlp, feed, self.mlp_norm(hidden))
-            return hidden + self.dropout(fed, pack.seeds(2)).to(hidden.dtype), hidden.detach()
+            return self._feed(hidden, pack), hidden.detach()
 
         return recomputed(self.recomputes, layer, hidden)
 
+    def _feed_alone(self, hidden: Tensor, pack: Pack) -> tuple[Tensor]:
+        return (recomputed(self.recomputes, lambda x: self._feed(x, pack), hidden),)
+
+    def _feed(self, hidden: Tensor, pack: Pack) -> Tensor:
+        def mlp(x: Tensor) -> Tensor:
+            return call(self.mlp, self.mlp_takes_pack, x, pack.for_part(4))
+
+        fed = recomputed(self.recomputes_mlp, mlp, self.mlp_norm(hidden))
+        return hidden + self.dropout(fed, pack.seeds(2)).to(hidden.dtype)
+
     def compile_with(self, compile: Compile) -> None:
-        self._run = compile(DenseBlock._mix_and_feed)
+        self._run = compile(self._plain)
 
     def cost(self, setting: CostSetting, cost_of: PartCost) -> ModuleCost:
         mlp = cost_of(self.mlp)
@@ -149,9 +189,10 @@ class MoEBlock(Block):
 
     mlp: MoE
 
-    def __init__(self, cfg: MegatronPPModelConfig, mixer: nn.Module, mlp: MoE) -> None:
+    def __init__(self, cfg: MegatronPPModelConfig, mixer: nn.Module | None, mlp: MoE) -> None:
         super().__init__(cfg, mixer, mlp)
-        self._before: Callable[..., tuple[Tensor, Routed]] = MoEBlock._before_experts
+        self._plain_before = MoEBlock._before_experts if self.has_mixer else MoEBlock._route_alone
+        self._before: Callable[..., tuple[Tensor, Routed]] = self._plain_before
         self._after: Callable[..., Tensor] = MoEBlock._after_experts
 
     def forward(self, hidden: Tensor, pack: Pack) -> Tensor:
@@ -162,14 +203,16 @@ class MoEBlock(Block):
         return recomputed(self.recomputes, layer, hidden)
 
     def _before_experts(self, hidden: Tensor, pack: Pack) -> tuple[Tensor, Routed]:
-        hidden = self._mix(hidden, pack)
+        return self._route_alone(self._mix(hidden, pack), pack)
+
+    def _route_alone(self, hidden: Tensor, pack: Pack) -> tuple[Tensor, Routed]:
         return hidden, self.mlp.route(self.mlp_norm(hidden), pack.for_part(4))
 
     def _after_experts(self, hidden: Tensor, terms: list[Tensor], pack: Pack) -> Tensor:
         return hidden + self.dropout(self.mlp.merge(terms).to(hidden.dtype), pack.seeds(2))
 
     def compile_with(self, compile: Compile) -> None:
-        self._before, self._after = compile(MoEBlock._before_experts), compile(MoEBlock._after_experts)
+        self._before, self._after = compile(self._plain_before), compile(MoEBlock._after_experts)
         self.mlp.compile_with(compile)
 
     def warm_up(self, hidden: Tensor, pack: Pack) -> None:

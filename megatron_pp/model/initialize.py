@@ -62,7 +62,8 @@ def copy_constructed_values(
                 parameter = layer.get_parameter(name)
                 _copy_shard(parameter, shard_of(parameter, shards), whole.get_parameter(name))
         for name, buffer in whole.named_buffers(remove_duplicate=False):
-            layer.get_buffer(name).copy_(buffer)
+            if hasattr(layer, name.partition(".")[0]):  # else it is in the half that another stage has
+                layer.get_buffer(name).copy_(buffer)
 
 
 def _copy_shard(parameter: Tensor, shard: Shard, whole: Tensor) -> None:
