@@ -1,0 +1,112 @@
+"""Builds the C++ files of this folder, once for each machine, and loads them.
+
+They include none of PyTorch's headers, so a build takes seconds and serves every release of torch.
+"""
+
+import ctypes
+import functools
+import hashlib
+import logging
+import os
+import platform
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import torch
+from filelock import FileLock
+from torch import Tensor
+
+from megatron_pp.files import user_cache_dir
+from megatron_pp.torch_internals import cpu_multiplies_bf16
+
+logger = logging.getLogger(__name__)
+
+_FOLDER = Path(__file__).parent
+# Without contraction, every sum rounds as it is written, whichever compiler builds it.
+_FLAGS = "-std=c++17", "-O2", "-shared", "-fPIC", "-fopenmp", "-ffp-contract=off", "-fno-strict-aliasing"
+_AVX2 = "-mavx2", "-mfma"
+_INSTRUCTIONS = {"AVX2": _AVX2, "AVX512": (*_AVX2, "-mavx512f", "-mavx512bw", "-mavx512vl", "-mavx512dq")}
+
+
+class Matrix(ctypes.Structure):
+    """See matrix.h. It holds addresses, so the caller keeps the tensors alive."""
+
+    _fields_ = (
+        ("data", ctypes.c_void_p),
+        ("row_bytes", ctypes.c_int64),
+        ("is_bf16", ctypes.c_int64),
+        ("index", ctypes.c_void_p),
+    )
+
+
+def matrix_of(tensor: Tensor, index: Tensor | None = None) -> Matrix:
+    """The last two dimensions of `tensor`, or with `index` those rows of them."""
+    if not tensor.is_cpu or tensor.dtype not in (torch.bfloat16, torch.float32) or not has_dense_rows(tensor):
+        raise ValueError(
+            f"a native kernel cannot take {tensor.dtype} on {tensor.device} with strides {tensor.stride()}"
+        )
+    size = tensor.element_size()
+    rows = None if index is None else address_of(index, torch.int64)
+    return Matrix(tensor.data_ptr(), tensor.stride(-2) * size, size == 2, rows)
+
+
+def has_dense_rows(tensor: Tensor) -> bool:
+    return tensor.stride(-1) == 1 or tensor.shape[-1] == 1 or not tensor.numel()
+
+
+def address_of(tensor: Tensor, dtype: torch.dtype) -> int:
+    if not tensor.is_cpu or tensor.dtype != dtype or not tensor.is_contiguous():
+        raise ValueError(f"a native kernel needs contiguous {dtype} on the CPU, not {tensor.dtype} on {tensor.device}")
+    return tensor.data_ptr()
+
+
+def call(name: str, arguments: ctypes.Structure) -> None:
+    """Every function takes the address of its arguments, and the number of threads that it may use."""
+    library = _library()
+    if isinstance(library, str):
+        raise RuntimeError(f"the native kernel {name} cannot run: {library}")
+    getattr(library, name)(ctypes.byref(arguments), ctypes.c_int64(torch.get_num_threads()))
+
+
+def why_unavailable() -> str | None:
+    """Builds the library, if that has not been tried."""
+    library = _library()
+    return library if isinstance(library, str) else None
+
+
+@functools.cache
+def _library() -> ctypes.CDLL | str:
+    """The library, or why there is none."""
+    instructions = _INSTRUCTIONS.get(torch.backends.cpu.get_cpu_capability())
+    if sys.platform != "linux" or platform.machine() != "x86_64" or not instructions:
+        return "it needs Linux on an x86 CPU with AVX2 or AVX-512"
+    if not (compiler := shutil.which(os.environ.get("CXX", "g++"))):
+        return "it needs a C++ compiler"
+    try:
+        return _load([compiler, *_FLAGS, *instructions, *["-mavx512bf16"] * cpu_multiplies_bf16()])
+    except (OSError, subprocess.CalledProcessError) as error:
+        lines = (getattr(error, "stderr", None) or str(error)).splitlines()
+        cause = next((line for line in lines if "error" in line), lines[0])
+        logger.warning("the native CPU kernels cannot be built, so PyTorch's slower ones are used: %s", cause)
+        return f"it cannot be built: {cause}"
+
+
+def _load(command: list[str]) -> ctypes.CDLL:
+
+    sources = sorted([*_FOLDER.glob("*.h"), *_FOLDER.glob("*.cpp")])
+    recipe = repr((command, platform.libc_ver(), [source.read_text() for source in sources]))
+    folder = user_cache_dir() / "native"
+    path = folder / f"{hashlib.sha256(recipe.encode()).hexdigest()[:16]}.so"
+    if not path.exists():
+        folder.mkdir(parents=True, exist_ok=True)
+        with FileLock(path.with_suffix(".lock")), tempfile.TemporaryDirectory(dir=folder) as scratch:
+            if not path.exists():  # or another rank built it meanwhile
+                whole = "".join(f'#include "{source.name}"\n' for source in sources if source.suffix == ".cpp")
+                built = Path(scratch, path.name)
+                arguments = ["-I", str(_FOLDER), "-x", "c++", "-", "-o", str(built)]
+                subprocess.run([*command, *arguments], input=whole, capture_output=True, text=True, check=True)
+                built.replace(path)
+    return ctypes.CDLL(str(path))

@@ -1,0 +1,173 @@
+// Matrix products of fp32 or bf16, summed in fp32. Each sum runs through the depth in order, on one thread, so the
+// result depends neither on the thread count nor on the other rows.
+
+#include "tiles.h"
+
+// `_Product` in products.py has the same fields.
+struct Product {
+  Matrix left, right, out;
+  Size rows, columns, depth;
+  Size left_is_transposed, right_is_transposed, adds;
+  // Groups cut the rows, and each has its own right operand; or they cut the depth, and each has its own result.
+  const int32_t* ends;
+  Size groups, groups_cut_depth, group_bytes;
+};
+
+namespace {
+
+// A block of the right operand takes 256 KiB, and stays in the second-level cache while the rows pass by.
+constexpr Size BLOCK_WORDS = 256, BLOCK_COLUMNS = 256, BLOCK_ROWS = 1152;
+constexpr Size TRANSPOSED_ROWS = 192;  // of a transposed left operand, packed at a time
+constexpr Size SUMS_STRIDE = BLOCK_COLUMNS + LANES, LINE_BYTES = 64;
+constexpr Size LEAST_WORK_OF_A_THREAD = 1 << 20;
+
+Product group_of(Product whole, Size group) {
+  if (!whole.ends) return whole;
+  Size first = group ? whole.ends[group - 1] : 0, count = whole.ends[group] - first;
+  whole.left = whole.left.from(first, 0);
+  if (whole.groups_cut_depth) {
+    whole.right = whole.right.from(first, 0), whole.out.data += group * whole.group_bytes, whole.depth = count;
+  } else {
+    whole.out = whole.out.from(first, 0), whole.right.data += group * whole.group_bytes, whole.rows = count;
+  }
+  return whole;
+}
+
+// Part of a matrix, as it lies in memory.
+struct Region {
+  Matrix matrix;
+  Size rows, columns;
+};
+
+Region left_region(const Product& p, Size row, Size rows, Size at, Size depth) {
+  rows = lesser(rows, p.rows - row), depth = lesser(depth, p.depth - at);
+  return p.left_is_transposed ? Region{p.left.from(at, row), depth, rows} : Region{p.left.from(row, at), rows, depth};
+}
+
+Region right_region(const Product& p, Size at, Size depth) {
+  depth = lesser(depth, p.depth - at);
+  return p.right_is_transposed ? Region{p.right.from(0, at), p.columns, depth}
+                               : Region{p.right.from(at, 0), depth, p.columns};
+}
+
+// The cache lines for the next tiles to fetch.
+class Lines {
+ public:
+  // Adds one of `parts` equal shares of a region's rows.
+  void add(const Region& region, Size part = 0, Size parts = 1) {
+    Size bytes = region.columns * region.matrix.element_bytes(), share = blocks_in(region.rows, parts);
+    for (Size i = part * share; i < lesser(region.rows, (part + 1) * share); ++i) {
+      if (count + bytes / LINE_BYTES + 1 > MOST) return;
+      const char* row = region.matrix.row<char>(i);
+      for (Size at = 0; at < bytes; at += LINE_BYTES) lines[count++] = row + at;
+    }
+  }
+  Upcoming upcoming() const { return {lines, lines + count}; }
+
+ private:
+  static constexpr Size MOST = 512;
+  const char* lines[MOST];
+  Size count = 0;
+};
+
+// A product of at most BLOCK_ROWS by BLOCK_COLUMNS. `following` is the one that this thread is likely to get next.
+template <class Form> void multiply_block(const Product& p, const Product& following) {
+  static thread_local Scratch for_left, for_right, for_sums;
+  Word* left = for_left.of<Word>(TRANSPOSED_ROWS * BLOCK_WORDS);
+  Word* right = for_right.of<Word>(BLOCK_COLUMNS * BLOCK_WORDS);
+  float* all_sums = for_sums.of<float>(BLOCK_ROWS * SUMS_STRIDE);
+  const Size passes = blocks_in(p.depth, BLOCK_WORDS * Form::DEPTH);
+  const Size pass_depth = round_up(blocks_in(p.depth, passes), LANES * Form::DEPTH);
+  const Size batch = p.left_is_transposed ? TRANSPOSED_ROWS : TILE_ROWS;
+
+  for (Size at = 0; at < p.depth; at += pass_depth) {
+    const Size depth = lesser(pass_depth, p.depth - at), words = words_in<Form>(depth);
+    const bool is_last = at + depth == p.depth;
+    const Product& next = is_last ? following : p;
+    const Size next_at = is_last ? 0 : at + depth;
+    const Region next_right = right_region(next, next_at, pass_depth);
+    auto pack_right = p.right_is_transposed ? pack_transposed<Form> : pack<Form>;
+    pack_right(right_region(p, at, depth).matrix, depth, p.columns, right);
+
+    for (Size first = 0; first < p.rows; first += batch) {
+      const Size end = lesser(first + batch, p.rows);
+      const Matrix source = left_region(p, first, batch, at, depth).matrix;
+      const Region next_left = end < p.rows ? left_region(p, end, batch, at, depth)
+                                            : left_region(next, 0, batch, next_at, pass_depth);
+      if (p.left_is_transposed) pack<Form>(source, depth, end - first, left);
+      else copy_rows<Form>(source, end - first, depth, left, BLOCK_WORDS + LANES);
+
+      for (Size row = first, rows; row < end; row += rows) {
+        const Size within = row - first;
+        rows = lesser(lesser<Size>(TILE_ROWS, end - row), PANEL - within % PANEL);
+        Lines lines;
+        if (is_last) lines.add({p.out.from(row, 0), rows, p.columns});
+        lines.add(next_left, within / TILE_ROWS, blocks_in(end - first, TILE_ROWS));
+        lines.add(next_right, row / TILE_ROWS, blocks_in(p.rows, TILE_ROWS));
+        Upcoming upcoming = lines.upcoming();
+        Left tile = p.left_is_transposed ? left_in_panels(left, words, within) : Left{left, BLOCK_WORDS + LANES, 1};
+        Sums sums{all_sums + (passes > 1 ? row : 0) * SUMS_STRIDE, SUMS_STRIDE, at > 0};
+        multiply_packed<Form>(tile, {right, words}, sums, rows, p.columns, words, upcoming);
+        if (is_last) write_rows(p.out.from(row, 0), rows, p.columns, sums.data, SUMS_STRIDE, p.adds);
+      }
+    }
+  }
+}
+
+// Cuts a product into blocks, numbered by group, then row, then column.
+struct Blocks {
+  const Product& whole;
+  Size rows = BLOCK_ROWS, columns = BLOCK_COLUMNS;
+
+  Size across() const { return blocks_in(whole.columns, columns); }
+  // The largest group is not known here, so most groups leave some of their numbers empty.
+  Size down() const { return blocks_in(whole.rows, rows); }
+  Size count() const { return whole.groups * down() * across(); }
+
+  Product operator[](Size number) const {
+    Product p = group_of(whole, number / across() / down());
+    Size row = number / across() % down() * rows, column = number % across() * columns;
+    if (row >= p.rows) return {};
+    p.left = p.left_is_transposed ? p.left.from(0, row) : p.left.from(row, 0);
+    p.right = p.right_is_transposed ? p.right.from(column, 0) : p.right.from(0, column);
+    p.out = p.out.from(row, column);
+    p.rows = lesser(rows, p.rows - row), p.columns = lesser(columns, p.columns - column);
+    return p;
+  }
+
+  // Multiplies every `step`th block, from `first` up to `end`.
+  void multiply(Size first, Size end, Size step) const {
+    auto run = whole.left.is_bf16 && whole.right.is_bf16 ? multiply_block<Pairs> : multiply_block<Singles>;
+    Product current{};
+    for (Size number = first; number < end; number += step) {
+      Product next = (*this)[number];
+      if (!next.rows || !next.depth) continue;
+      if (current.rows) run(current, next);
+      current = next;
+    }
+    if (current.rows) run(current, {});
+  }
+};
+
+}  // namespace
+
+// Leaves `out` alone where the depth is zero.
+extern "C" void multiply(const Product* product, Size threads) {
+  const Product& p = *product;
+  threads = lesser(threads, 1 + p.rows * p.columns * p.depth / LEAST_WORK_OF_A_THREAD);
+  Blocks blocks{p};
+  if (p.out.index) {  // groups may add to the same row, so threads share out the columns alone
+    blocks.columns = lesser(BLOCK_COLUMNS, round_up(blocks_in(p.columns, threads), LANES));
+#pragma omp parallel for num_threads(threads) if (threads > 1)
+    for (Size first = 0; first < blocks.across(); ++first) blocks.multiply(first, blocks.count(), blocks.across());
+    return;
+  }
+  const Size shares = threads > 1 ? 4 * threads : 1;
+  while (blocks.count() < shares && (blocks.rows > 96 || blocks.columns > PANEL)) {
+    if (blocks.rows > greater<Size>(blocks.columns, 96)) blocks.rows = round_up(blocks.rows / 2, 48);
+    else blocks.columns /= 2;
+  }
+#pragma omp parallel for num_threads(threads) schedule(dynamic) if (threads > 1)
+  for (Size share = 0; share < shares; ++share)
+    blocks.multiply(blocks.count() * share / shares, blocks.count() * (share + 1) / shares, 1);
+}

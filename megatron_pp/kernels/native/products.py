@@ -1,0 +1,111 @@
+"""Matrix products that read fp32 or bf16 as it lies in memory, sum in fp32, and write or add the result in one pass."""
+
+import ctypes
+
+import torch
+from torch import Tensor
+
+from megatron_pp.kernels.native.library import Matrix, address_of, call, has_dense_rows, matrix_of
+
+
+class _Product(ctypes.Structure):
+    """See products.cpp."""
+
+    _fields_ = (
+        *((name, Matrix) for name in ("left", "right", "out")),
+        *((name, ctypes.c_int64) for name in ("rows", "columns", "depth")),
+        *((name, ctypes.c_int64) for name in ("left_is_transposed", "right_is_transposed", "adds")),
+        ("ends", ctypes.c_void_p),
+        *((name, ctypes.c_int64) for name in ("groups", "groups_cut_depth", "group_bytes")),
+    )
+
+
+def multiply(left: Tensor, right: Tensor, out: Tensor, adds: bool = False) -> Tensor:
+    """`out = left @ right`, or `out += left @ right`. Either operand may be a transposed view."""
+    (rows, depth), columns = left.shape, right.shape[1]
+    _require(right.shape == (depth, columns) and out.shape == (rows, columns), left, right, out)
+    if not depth and not adds:
+        return out.zero_()
+    (left, left_is_transposed), (right, right_is_transposed) = _as_stored(left), _as_stored(right)
+    matrices = matrix_of(left), matrix_of(right), matrix_of(out)
+    call("multiply", _Product(*matrices, rows, columns, depth, left_is_transposed, right_is_transposed, adds, None, 1))
+    return out
+
+
+def multiply_groups(
+    left: Tensor,
+    right: Tensor,
+    ends: Tensor,
+    out: Tensor,
+    adds: bool = False,
+    *,
+    left_index: Tensor | None = None,
+    out_index: Tensor | None = None,
+) -> Tensor:
+    """Rows `ends[g - 1]` to `ends[g]` of `left`, times `right[g]`, into or onto the same rows of `out`.
+
+    `right` is [groups, depth, columns], and may be a transposed view. `ends` is int32. With an int64 index, row i is
+    `left[left_index[i]]`, or goes to `out[out_index[i]]`. Rows that go to one place are added in their order.
+    """
+    groups, depth, columns = right.shape
+    rows = _row_count(left, left_index)
+    _require(
+        left.shape[1] == depth > 0 and (_row_count(out, out_index), out.shape[1]) == (rows, columns), left, right, out
+    )
+    left, (right, is_transposed) = _with_dense_rows(left), _as_stored(right)
+    matrices = matrix_of(left, left_index), matrix_of(right), matrix_of(out, out_index)
+    grouping = _checked_ends(ends, groups, rows), groups, False, right.stride(0) * right.element_size()
+    call("multiply", _Product(*matrices, rows, columns, depth, False, is_transposed, adds, *grouping))
+    return out
+
+
+def add_group_products(
+    total: Tensor,
+    grad: Tensor,
+    x: Tensor,
+    ends: Tensor,
+    *,
+    grad_index: Tensor | None = None,
+    x_index: Tensor | None = None,
+) -> None:
+    """`total[g] += grad[group g].T @ x[group g]`. With an index, row i is `grad[grad_index[i]]` or `x[x_index[i]]`."""
+    groups, outputs, inputs = total.shape
+    rows = _row_count(grad, grad_index)
+    _require((grad.shape[1], x.shape[1], _row_count(x, x_index)) == (outputs, inputs, rows), grad, x, total)
+    grad, x = _with_dense_rows(grad), _with_dense_rows(x)
+    matrices = matrix_of(grad, grad_index), matrix_of(x, x_index), matrix_of(total)
+    grouping = _checked_ends(ends, groups, rows), groups, True, total.stride(0) * total.element_size()
+    call("multiply", _Product(*matrices, outputs, inputs, rows, True, False, True, *grouping))
+
+
+def add_weight_gradient(total: Tensor, grad: Tensor, x: Tensor) -> None:
+    multiply(grad.T, x, total, adds=True)
+
+
+def _as_stored(operand: Tensor) -> tuple[Tensor, bool]:
+    """The operand or its transpose, whichever has dense rows, and whether it is the transpose."""
+    if not has_dense_rows(operand) and has_dense_rows(operand.mT):
+        return operand.mT, True
+    return _with_dense_rows(operand), False
+
+
+def _with_dense_rows(operand: Tensor) -> Tensor:
+    return operand if has_dense_rows(operand) else operand.contiguous()
+
+
+def _row_count(matrix: Tensor, index: Tensor | None) -> int:
+    if index is not None and len(index) and not 0 <= index.numpy().min() <= index.numpy().max() < len(matrix):
+        raise IndexError(f"an index points outside a matrix of {len(matrix)} rows")
+    return len(matrix if index is None else index)
+
+
+def _checked_ends(ends: Tensor, groups: int, rows: int) -> int:
+    bounds = [0, *ends.tolist(), rows]
+    if len(ends) != groups or bounds != sorted(bounds):
+        raise ValueError(f"{bounds[1:-1]} are not the ends of {groups} groups within {rows} rows")
+    return address_of(ends, torch.int32)
+
+
+def _require(shapes_fit: bool, *tensors: Tensor) -> None:
+    if not shapes_fit:
+        raise ValueError(f"the shapes of a product do not fit: {[list(tensor.shape) for tensor in tensors]}")
