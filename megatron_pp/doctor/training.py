@@ -66,7 +66,7 @@ def kernels(device: torch.device) -> Iterator[Finding]:
                 advice = f"{effect}, so reinstall its library, or try another release of torch"
                 yield Finding("FAILED" if is_fatal else "warning", f"{operation}={name}: {outcome.fault}; {advice}")
         for name, reason in reasons.items():
-            if reason and not is_cpu and name != "tiled":
+            if reason and not is_cpu and name not in ("tiled", "native"):
                 yield Finding("note", f"{operation}={name} is not tried: {reason.split(';')[0]}")
 
 

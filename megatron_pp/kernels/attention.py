@@ -16,6 +16,7 @@ from megatron_pp import torch_internals
 from megatron_pp.kernels import flash
 from megatron_pp.kernels.device import to_device
 from megatron_pp.kernels.matmul import compute_dtype
+from megatron_pp.kernels.native import attention as native
 
 # The CPU kernel skips masked keys only in blocks of 512, and a call has a fixed cost. So short documents share
 # a tile of this many queries, longer ones are cut into such tiles, and only very long ones go in whole.
@@ -157,6 +158,7 @@ def _tiled_backward(
 
 
 _FORWARD_AND_BACKWARD = {
+    "native": (native.forward, native.backward),
     "tiled": (_tiled_forward, _tiled_backward),
     "flash2": (torch_internals.cuda_flash_forward, torch_internals.cuda_flash_backward),
     "flash3": (flash.flash3_forward, flash.flash3_backward),

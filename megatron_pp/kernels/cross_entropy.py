@@ -7,7 +7,7 @@ from torch import Tensor
 
 from megatron_pp.kernels.collectives import Peers
 from megatron_pp.kernels.main_grad import MainGrad
-from megatron_pp.kernels.matmul import add_weight_gradient, compute_dtype, input_gradient, project
+from megatron_pp.kernels.matmul import PRODUCTS, compute_dtype
 from megatron_pp.kernels.softmax import EAGER, SoftmaxStep
 
 NO_TARGET = -100
@@ -33,7 +33,7 @@ class ChunkedCrossEntropy:
     """`scale` times the cross-entropy summed over the tokens that have a target."""
 
     def __init__(self, peers: Peers | None = None, first_id: int = 0, chunked_as_width: int | None = None) -> None:
-        self.softmax, self.add_weight_gradient = EAGER, add_weight_gradient
+        self.softmax, self.products = EAGER, PRODUCTS
         self.peers, self.first_id = peers or Peers(), first_id
         """The ranks that split the vocabulary, and where this one's part starts."""
         self.chunked_as_width = chunked_as_width
@@ -111,13 +111,13 @@ class _FusedHeadLoss(torch.autograd.Function):
         for start in range(0, len(hidden), len(buffer)):
             chunk = slice(start, start + len(buffer))
             x = hidden[chunk]
-            logits = project(x, padded, out=buffer[: len(x)])  # [chunk, vocab + spare]
+            logits = owner.products.project(x, padded, out=buffer[: len(x)])  # [chunk, vocab + spare]
             # The spare logits are zeros, and stay so as gradients.
             loss += owner.softmax_step(logits[:, : len(weight)], targets[chunk], weights[chunk])
             if grad_hidden is not None:
-                grad_hidden[chunk] = input_gradient(logits, padded)
+                grad_hidden[chunk] = owner.products.input_gradient(logits, padded)
             if grad_weight is not None:
-                owner.add_weight_gradient(grad_weight, logits, x)
+                owner.products.add_weight_gradient(grad_weight, logits, x)
         ctx.main_grad = main_grad
         ctx.save_for_backward(grad_hidden, None if main_grad or grad_weight is None else grad_weight[: len(weight)])
         return loss

@@ -13,7 +13,8 @@ from torch import Tensor
 from megatron_pp.kernels.collectives import stack_over
 from megatron_pp.kernels.cross_entropy import NO_TARGET, ChunkedCrossEntropy, chunk_tokens, with_spare_rows
 from megatron_pp.kernels.main_grad import MainGrad
-from megatron_pp.kernels.matmul import compute_dtype, input_gradient, project
+from megatron_pp.kernels.matmul import compute_dtype
+from megatron_pp.kernels.products import Products
 from megatron_pp.kernels.softmax import rows_at_a_time
 
 _SHARE_OF_FP32_LOGITS = 1 / 16  # the most that a chunk takes
@@ -28,7 +29,7 @@ def target_logprobs(
     return logprobs.view(targets.shape).where(targets != NO_TARGET, 0)
 
 
-def _logit_chunks(hidden: Tensor, head: Tensor) -> Iterator[tuple[slice, Tensor]]:
+def _logit_chunks(hidden: Tensor, head: Tensor, products: Products) -> Iterator[tuple[slice, Tensor]]:
     """Each chunk's tokens and its logits, [chunk, vocab], which the next chunk overwrites."""
     dtype = compute_dtype(head)
     within_share = int(len(hidden) * _SHARE_OF_FP32_LOGITS * 4 / dtype.itemsize)
@@ -38,7 +39,7 @@ def _logit_chunks(hidden: Tensor, head: Tensor) -> Iterator[tuple[slice, Tensor]
     buffer = head.new_empty(rows, len(head), dtype=dtype)
     for start in range(0, len(hidden), rows):
         x = hidden[start : start + rows]
-        yield slice(start, start + rows), project(x, head, out=buffer[: len(x)])
+        yield slice(start, start + rows), products.project(x, head, out=buffer[: len(x)])
 
 
 def _in_parts(logits: Tensor, *per_token: Tensor) -> Iterator[tuple[Tensor, ...]]:
@@ -60,7 +61,7 @@ class _TargetLogprobs(torch.autograd.Function):
         columns = targets.clamp(min=0) - loss.first_id
         # Filled in place: small results that stayed between the large temporaries would fragment a CPU's heap.
         own = hidden.new_empty(2, len(hidden), dtype=torch.float32)
-        for tokens, logits in _logit_chunks(hidden, with_spare_rows(weight, spare)):
+        for tokens, logits in _logit_chunks(hidden, with_spare_rows(weight, spare), loss.products):
             for *part, out in _in_parts(logits[:, : len(weight)], columns[tokens], own.T[tokens]):
                 out.T.copy_(loss.softmax.statistics(*part))
         log_sum_exp, picked = own
@@ -76,13 +77,14 @@ class _TargetLogprobs(torch.autograd.Function):
         hidden, weight, columns, log_sum_exp = ctx.saved_tensors
         assert ctx.main_grad or not weight.requires_grad
         head, grad_hidden = with_spare_rows(weight, ctx.spare), torch.empty_like(hidden)
-        for tokens, logits in _logit_chunks(hidden, head):
+        products = ctx.loss.products
+        for tokens, logits in _logit_chunks(hidden, head, products):
             # A log-probability is minus a cross-entropy. The spare logits are zeros, and stay so as gradients.
             for part in _in_parts(logits[:, : len(weight)], columns[tokens], -grad[tokens], log_sum_exp[tokens]):
                 ctx.loss.softmax.to_gradient(*part)
-            grad_hidden[tokens] = input_gradient(logits, head)
+            grad_hidden[tokens] = products.input_gradient(logits, head)
             if ctx.main_grad:
-                ctx.loss.add_weight_gradient(with_spare_rows(ctx.main_grad.total, ctx.spare), logits, hidden[tokens])
+                products.add_weight_gradient(with_spare_rows(ctx.main_grad.total, ctx.spare), logits, hidden[tokens])
         if ctx.main_grad:
             ctx.main_grad.added()
         return grad_hidden, *[None] * 5

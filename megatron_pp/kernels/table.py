@@ -10,9 +10,13 @@ from typing import Any, NamedTuple
 import torch
 
 from megatron_pp.errors import ConfigError
-from megatron_pp.kernels import adamw, apex, attention, flash, fp8, grouped, matmul, norm, softmax, trials
+from megatron_pp.kernels import adamw, apex, attention, flash, fp8, grouped, matmul, norm, softmax, trials, update
 from megatron_pp.kernels import transformer_engine as engine
 from megatron_pp.kernels.device import capability
+from megatron_pp.kernels.native import library as native_library
+from megatron_pp.kernels.native import linear as native_linear
+from megatron_pp.kernels.native import softmax as native_softmax
+from megatron_pp.kernels.native import update as native_update
 from megatron_pp.kernels.problem import Problem
 from megatron_pp.kernels.products import Products
 
@@ -23,6 +27,7 @@ Need = Callable[[Problem], str | None]
 class Tier(enum.IntEnum):
     """Tiers are tried in order. In the first with a kernel that passes its trial, the fastest such kernel wins."""
 
+    PREFERRED = enum.auto()
     CONTENDER = enum.auto()
     FALLBACK = enum.auto()
     ON_REQUEST = enum.auto()
@@ -34,7 +39,7 @@ class Kernel(NamedTuple):
     needs: tuple[Need, ...] = ()
     tier: Tier = Tier.CONTENDER
     cpu_tier: Tier | None = None
-    """Replaces `tier` on a CPU. There each operation has one contender, so that results never depend on timing."""
+    """Replaces `tier` on a CPU. There a tier has one kernel that can run, so that results never depend on timing."""
 
     def why_not(self, problem: Problem) -> str | None:
         return next(filter(None, (need(problem) for need in self.needs)), None)
@@ -117,6 +122,16 @@ def _compiler(problem: Problem) -> str | None:
     return None if problem.compile else "it needs model_cfg.compile, with the inductor backend"
 
 
+def _no_amx(problem: Problem) -> str | None:
+    uses_amx = problem.shapes.dtype == torch.bfloat16 and matmul.CPU_MULTIPLIES_BF16 and native_library.cpu_has_amx()
+    return "PyTorch multiplies with this CPU's AMX units, and it does not" if uses_amx else None
+
+
+def _native(form: Any, *needs: Need) -> Kernel:
+    """One of our C++ kernels. A run that compiles nothing else does not compile these."""
+    return Kernel(_ready(form), (_cpu, _compiler, lambda _: native_library.why_unavailable(), *needs), Tier.PREFERRED)
+
+
 def _fp8_device(problem: Problem) -> str | None:
     if problem.device.type != "cpu":
         return _gpu(_ADA)(problem)
@@ -150,6 +165,12 @@ def _triton_softmax(_: Problem) -> softmax.Softmax:
     return softmax.Softmax(triton_kernels.softmax_statistics, triton_kernels.softmax_gradient)
 
 
+def _triton_update(_: Problem) -> update.Update:
+    from megatron_pp.kernels import triton_update
+
+    return triton_update.UPDATE
+
+
 def _compiled_softmax(problem: Problem) -> softmax.Softmax:
     assert problem.compile is not None
     return softmax.Softmax(problem.compile(softmax.statistics), problem.compile(softmax.to_gradient))
@@ -174,9 +195,13 @@ TABLE: dict[str, Operation] = {
             ),
             "flash2": _fused_attention("flash2", _gpu(_AMPERE), _bf16, _heads_up_to(256)),
             "cudnn": _fused_attention("cudnn", _gpu(_HOPPER, (11, 0)), _bf16, _heads_up_to(128), _no_window, _cudnn),
+            "native": _native(functools.partial(attention.fused_attention, "native"), _no_amx),
             "tiled": _fused_attention("tiled", _cpu),
             "masked": Kernel(_ready(attention.masked_attention), tier=Tier.FALLBACK),
         },
+    ),
+    "linear": Operation(
+        trials.linear, {"native": _native(native_linear.PRODUCTS, _no_amx), "torch": Kernel(_ready(matmul.PRODUCTS))}
     ),
     "grouped": Operation(
         trials.grouped,
@@ -189,6 +214,7 @@ TABLE: dict[str, Operation] = {
     "weight_gradient": Operation(
         trials.weight_gradient,
         {
+            "native": _native(native_linear.add_weight_gradient, _no_amx),
             "addmm": Kernel(_ready(matmul.add_weight_gradient)),
             "rounded": Kernel(_ready(matmul.add_rounded_weight_gradient), tier=Tier.FALLBACK),
         },
@@ -234,6 +260,7 @@ TABLE: dict[str, Operation] = {
         trials.loss,
         {
             "triton": Kernel(_triton_softmax, _TRITON),
+            "native": _native(native_softmax.SOFTMAX),
             # It moves as many bytes as "triton", and racing it would add a compilation to every first start.
             "compiled": Kernel(_compiled_softmax, (_compiler,), Tier.FALLBACK, cpu_tier=Tier.ON_REQUEST),
             "eager": Kernel(_ready(softmax.EAGER), tier=Tier.FALLBACK, cpu_tier=Tier.CONTENDER),
@@ -242,9 +269,11 @@ TABLE: dict[str, Operation] = {
     "update": Operation(
         trials.update,
         {
-            "torch": Kernel(_ready(adamw.adamw_step)),
-            "apex": Kernel(_ready(apex.adamw_step), (_library(apex.require_adam),), Tier.ON_REQUEST),
-            "plain": Kernel(_ready(adamw.plain_adamw_step), tier=Tier.FALLBACK),
+            "triton": Kernel(_triton_update, _TRITON),
+            "native": _native(native_update.UPDATE),
+            "torch": Kernel(_ready(update.in_passes(adamw.adamw_step))),
+            "apex": Kernel(_ready(update.in_passes(apex.adamw_step)), (_library(apex.require_adam),), Tier.ON_REQUEST),
+            "plain": Kernel(_ready(update.in_passes(adamw.plain_adamw_step)), tier=Tier.FALLBACK),
         },
         _FP32_TOLERANCE,
     ),

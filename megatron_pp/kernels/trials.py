@@ -19,6 +19,7 @@ from megatron_pp.kernels.problem import Problem
 from megatron_pp.kernels.products import Products
 from megatron_pp.kernels.routes import Groups
 from megatron_pp.kernels.softmax import Softmax
+from megatron_pp.kernels.update import Flats, Settings, Span, Update
 
 Results = dict[str, Tensor]
 
@@ -284,16 +285,34 @@ def loss(problem: Problem) -> Iterator[Case]:
 def update(problem: Problem) -> Iterator[Case]:
     # The settings are large, so that a kernel that ignores any one of them fails.
     lr, betas, eps, decay, divisor, number = 0.5, (0.8, 0.9), 0.1, 0.3, 2.0, 3
-    master, grad, first, second = _Dice(problem)(4, _UPDATED_ELEMENTS // 128, 128, dtype=torch.float32)
-    second = second.square()
+    elements = _UPDATED_ELEMENTS if problem.device.type == "cpu" else 8 * _UPDATED_ELEMENTS  # beyond a card's cache
+    master, grad, first, second = state = _Dice(problem)(4, elements, dtype=torch.float32)
+    second.square_()
+    grad[::3] = 0
+    state[:, 1003:1024] = 0  # padding
+    spans = [Span(slice(0, 1003), decay), Span(slice(1024, 5120), 0.0), Span(slice(5120, elements), decay)]
+    settings, dtype = Settings(number, lr, betas, eps, divisor), problem.shapes.dtype
 
-    def prepare(step: Callable[..., None]) -> Callable[[], Results]:
-        state = [tensor.clone() for tensor in (master, grad, first, second)]
-        pieces = [tensor.view(-1).tensor_split([1024, 1024 + 128]) for tensor in state]
+    def prepare(kernel: Update) -> Callable[[], Results]:
+        flats = Flats._make([*state.clone(), None if dtype == torch.float32 else master.to(dtype)])
+        is_checked = False
 
         def run() -> Results:
-            step(*pieces, update=number, lr=lr, betas=betas, eps=eps, weight_decay=decay, divisor=divisor)
-            return {"weights": state[0], "first moment": state[2], "second moment": state[3]}
+            nonlocal is_checked
+            squares, nonzeros = kernel.measure(flats.grads)
+            kernel.step(flats, spans, settings)
+            if is_checked:  # the comparison below is not part of the kernel's time
+                return {}
+            is_checked, weights = True, flats.master if flats.weights is None else flats.weights
+            return {
+                "weights": flats.master,
+                "first moment": flats.mean,
+                "second moment": flats.square,
+                "count of weights that are badly rounded": _count_badly_rounded(weights, flats.master),
+                "count of gradients that are not zeroed": flats.grads.count_nonzero().float(),
+                "sum of squared gradients": squares,
+                "count of gradients": nonzeros,
+            }
 
         return run
 
@@ -301,6 +320,20 @@ def update(problem: Problem) -> Iterator[Case]:
         mean = betas[0] * first + (1 - betas[0]) * grad / divisor
         square = betas[1] * second + (1 - betas[1]) * (grad / divisor) ** 2
         change = mean / (1 - betas[0] ** number) / ((square / (1 - betas[1] ** number)).sqrt() + eps)
-        return {"weights": master * (1 - lr * decay) - lr * change, "first moment": mean, "second moment": square}
+        decayed = master * (1 - lr * decay)
+        decayed[spans[1].elements] = master[spans[1].elements]
+        return {
+            "weights": decayed - lr * change,
+            "first moment": mean,
+            "second moment": square,
+            "count of weights that are badly rounded": master.new_zeros(()),
+            "count of gradients that are not zeroed": master.new_zeros(()),
+            "sum of squared gradients": grad.double().square().sum(),
+            "count of gradients": (grad != 0).sum().double(),
+        }
 
     yield Case(prepare, exact)
+
+
+def _count_badly_rounded(weights: Tensor, master: Tensor) -> Tensor:
+    return (weights != master.to(weights.dtype)).sum().float()

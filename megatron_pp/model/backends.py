@@ -13,7 +13,8 @@ from megatron_pp.model.layers import GroupedLinear, Linear, RMSNorm
 
 def use_kernels(stage: Decoder, kernels: Mapping[str, Any]) -> None:
     """`kernels` is by operation. Adapters and the head never multiply in FP8."""
-    dense = _adding_with(matmul.PRODUCTS, matmul.PRODUCTS, kernels.get("weight_gradient"))
+    dense = kernels.get("linear", matmul.PRODUCTS)
+    dense = replace(dense, add_weight_gradient=kernels.get("weight_gradient", dense.add_weight_gradient))
     routed = kernels.get("grouped", grouped.GROUPED_MM)
     routed = replace(routed, add_weight_gradient=kernels.get("grouped_weight_gradient", routed.add_weight_gradient))
     in_blocks = {
@@ -34,7 +35,7 @@ def use_kernels(stage: Decoder, kernels: Mapping[str, Any]) -> None:
             module.kernel = kernels["attention"]
     if stage.has_head:
         stage.cross_entropy.softmax = kernels["loss"]
-        stage.cross_entropy.add_weight_gradient = dense.add_weight_gradient
+        stage.cross_entropy.products = dense
 
 
 def _adding_with(products: Products, usual: Products, chosen: Any) -> Products:

@@ -10,13 +10,14 @@ from torch import Tensor
 from megatron_pp.config.model import MegatronPPModelConfig
 from megatron_pp.config.optim import OptimConfig
 from megatron_pp.distributed.mesh import Mesh
+from megatron_pp.kernels.update import Flats, Settings, Span, Update, measure
 from megatron_pp.model.described import Declaration
 from megatron_pp.optim.lr_schedule import schedule_of
 from megatron_pp.optim.muon import Muon
 from megatron_pp.optim.plug_in_optimizer import PlugInOptimizer
 from megatron_pp.optim.plug_in_rule import Compile
 from megatron_pp.optim.whole_matrices import is_updated_whole
-from megatron_pp.parallel.buckets import ALIGNMENT, Bucket, gather_weights
+from megatron_pp.parallel.buckets import Bucket, gather_weights
 from megatron_pp.parallel.data_parallel import DataParallel
 
 MASTER, MUON_MOMENTUM = "master", "momentum"
@@ -50,7 +51,9 @@ class ShardedOptimizer:
         kernels: Mapping[str, Any],
         compile: Compile | None,
     ) -> None:
-        self.cfg, self._data_parallel, self._mesh, self._kernels = cfg, data_parallel, mesh, kernels
+        self.cfg, self._data_parallel, self._mesh = cfg, data_parallel, mesh
+        self._kernel: Update | None = kernels.get("update")
+        """None with a plug-in optimizer."""
         self.updates, self._schedule = 0, schedule_of(cfg)
         self.state = [self._initial_state(bucket) for bucket in data_parallel.buckets]
         """For each bucket, fp32 tensors the size of its shard. fp32 weights are their own master."""
@@ -85,50 +88,46 @@ class ShardedOptimizer:
             self._update(divisor=norm / limit if norm > limit else None)
             gather_weights(self._data_parallel.buckets)
             self.updates += 1
-        self._data_parallel.zero_gradients()
+            self._data_parallel.has_gradients = False
+        else:
+            self._data_parallel.zero_gradients()
         return StepResult(success, norm, zeros)
 
     def _measure_gradients(self) -> tuple[float, int]:
+        counted = [bucket for bucket in self._data_parallel.buckets if not bucket.is_replica]
         totals = torch.zeros(2, dtype=torch.float64, device=self._mesh.device)
-        for bucket in self._data_parallel.buckets:
-            if not bucket.is_replica:
-                grads = bucket.grads[bucket.shard]
-                # Short rows first: one long fp32 sum would round differently for each way of sharding.
-                totals[0] += torch.linalg.vector_norm(grads.view(-1, ALIGNMENT), dim=1).double().square().sum()
-                unpadded = sum(piece.in_shard.stop - piece.in_shard.start for piece in bucket.pieces())
-                totals[1] += unpadded - grads.count_nonzero()
-        squares, zeros = self._mesh.sum(totals).tolist()
-        return math.sqrt(squares), int(zeros)
+        for bucket in counted:
+            totals += (self._kernel.measure if self._kernel else measure)(bucket.grads[bucket.shard])
+        totals[1] -= sum(piece.in_shard.stop - piece.in_shard.start for bucket in counted for piece in bucket.pieces())
+        squares, minus_zeros = self._mesh.sum(totals).tolist()
+        return math.sqrt(squares), -int(minus_zeros)
 
     def _update(self, divisor: float | None) -> None:
-        masters, momenta, for_plug_in = [], [], []
+        """Also rounds the master weights into the model's, and zeroes the gradients."""
+        others = []
         for bucket, state in zip(self._data_parallel.buckets, self.state, strict=True):
-            master = state.get(MASTER, bucket.weights[bucket.shard])
-            if self._plug_in:
-                for_plug_in.append([master, *(tensor for name, tensor in state.items() if name != MASTER)])
-            elif MUON_MOMENTUM in state:
-                masters.append(master)
-                momenta.append(state[MUON_MOMENTUM])
+            if self._plug_in or MUON_MOMENTUM in state:
+                others.append((bucket, state.get(MASTER, bucket.weights[bucket.shard]), state))
             else:
-                self._adamw(bucket, master, state, divisor)
+                self._adamw(bucket, state, divisor)
         if self._plug_in:
-            self._plug_in.step(for_plug_in, self.next_lr, self.updates + 1, divisor)
+            tensors = [[master, *(state[name] for name in state if name != MASTER)] for _, master, state in others]
+            self._plug_in.step(tensors, self.next_lr, self.updates + 1, divisor)
         if self._muon:
+            masters, momenta = [master for _, master, _ in others], [state[MUON_MOMENTUM] for *_, state in others]
             self._muon.step(masters, momenta, self.next_lr, divisor)
-        for bucket, state in zip(self._data_parallel.buckets, self.state, strict=True):
+        for bucket, master, state in others:
             if MASTER in state:
-                bucket.weights[bucket.shard].copy_(state[MASTER])
+                bucket.weights[bucket.shard].copy_(master)
+            bucket.grads.zero_()
 
-    def _adamw(self, bucket: Bucket, master: Tensor, state: dict[str, Tensor], divisor: float | None) -> None:
-        cfg, flats = self.cfg, (master, bucket.grads[bucket.shard], state["exp_avg"], state["exp_avg_sq"])
-        for decays in (True, False):
-            spans = [piece.in_shard for piece in bucket.pieces() if piece.slot.declaration.decays == decays]
-            self._kernels["update"](
-                *([flat[span] for span in spans] for flat in flats),
-                update=self.updates + 1,
-                lr=self.next_lr,
-                betas=(cfg.adam_beta1, cfg.adam_beta2),
-                eps=cfg.adam_eps,
-                weight_decay=cfg.weight_decay if decays else 0.0,
-                divisor=divisor,
-            )
+    def _adamw(self, bucket: Bucket, state: dict[str, Tensor], divisor: float | None) -> None:
+        assert self._kernel is not None
+        cfg, weights = self.cfg, bucket.weights[bucket.shard]
+        master, rounded = (state[MASTER], weights) if MASTER in state else (weights, None)
+        flats = Flats(master, bucket.grads[bucket.shard], state["exp_avg"], state["exp_avg_sq"], rounded)
+        spans = [Span(piece.in_shard, cfg.weight_decay * piece.slot.declaration.decays) for piece in bucket.pieces()]
+        betas = cfg.adam_beta1, cfg.adam_beta2
+        self._kernel.step(flats, spans, Settings(self.updates + 1, self.next_lr, betas, cfg.adam_eps, divisor))
+        bucket.grads[: bucket.shard.start].zero_()
+        bucket.grads[bucket.shard.stop :].zero_()

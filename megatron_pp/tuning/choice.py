@@ -98,7 +98,7 @@ class _Race:
         if pin := self._pins.get(operation):
             return [[pin.kernel]]
         kernels, device = TABLE[operation].kernels, self._problem.device
-        tiers = Tier.CONTENDER, Tier.FALLBACK
+        tiers = Tier.PREFERRED, Tier.CONTENDER, Tier.FALLBACK
         return [[name for name, kernel in kernels.items() if kernel.tier_on(device) is tier] for tier in tiers]
 
     def _goes_untried(self, operation: str, able: list[str]) -> bool:

@@ -1,13 +1,25 @@
 """Our C++ kernels against PyTorch in fp64."""
 
 import contextlib
+import functools
+import os
+import subprocess
+import sys
 
 import pytest
 import torch
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from megatron_pp.kernels.native import products
+from megatron_pp import CompileConfig, OptimConfig, PackedModel
+from megatron_pp.kernels.attention import Documents, fused_attention, masked_attention
+from megatron_pp.kernels.collectives import Peers
+from megatron_pp.kernels.device import HOST
+from megatron_pp.kernels.native import library, products
+from megatron_pp.kernels.native.softmax import SOFTMAX
+from megatron_pp.kernels.native.update import UPDATE
+from megatron_pp.kernels.update import Flats, Settings, Span
+from tests.helpers import ROOT, tiny_model
 
 pytestmark = pytest.mark.skipif(
     torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"), reason="needs an x86 CPU"
@@ -87,3 +99,92 @@ def test_operands_that_would_lead_outside_their_memory_are_refused():
         products.multiply_groups(x, weight, ends + 1, out)
     with pytest.raises(IndexError):
         products.multiply_groups(x, weight, ends, out, left_index=torch.arange(1, 5))
+
+
+@given(
+    st.lists(st.integers(1, 60) | st.integers(1, 400), min_size=1, max_size=4),
+    st.sampled_from([None, 1, 7, 150]),
+    st.sampled_from([(1, 1, 64), (4, 2, 6), (3, 1, 41), (2, 2, 80)]),
+    DTYPES,
+)
+@example([5, 801], 300, (2, 1, 128), BF16)
+def test_attention_equals_masked_attention_on_any_number_of_threads(lengths, window, sizes, dtype):
+    torch.manual_seed(0)
+    ids, (heads, groups, width) = torch.repeat_interleave(torch.tensor(lengths)), sizes
+    documents = Documents.find(ids[None], HOST)
+    inputs = [
+        fenced(1, len(ids), count * width, dtype=dtype).unflatten(2, (-1, width)) for count in (heads, groups, groups)
+    ]
+    grad = torch.randn(inputs[0].shape).to(dtype)
+
+    def with_gradients(attend, dtype):
+        leaves = [tensor.to(dtype).detach().requires_grad_() for tensor in inputs]
+        out = attend(*leaves, documents, window)
+        return out, *torch.autograd.grad(out, leaves, grad.to(dtype))
+
+    ours = with_gradients(lambda *args: fused_attention("native", *args), dtype)
+    with threads(3):
+        assert all(map(torch.equal, ours, with_gradients(lambda *args: fused_attention("native", *args), dtype)))
+    for found, exact in zip(ours, with_gradients(masked_attention, torch.float64), strict=True):
+        tolerance = 0.03 if dtype == BF16 else 2e-5
+        torch.testing.assert_close(found.double(), exact, atol=tolerance, rtol=tolerance)
+
+
+@pytest.mark.parametrize("softmax", [SOFTMAX, SOFTMAX._replace(unsplit=None)], ids=["unsplit", "two-passes"])
+@pytest.mark.parametrize(("vocab", "spread"), [(1, 1), (37, 1), (30_001, 1), (30_001, 300)])
+@pytest.mark.parametrize("dtype", [BF16, FP32])
+def test_the_softmax_equals_cross_entropy(softmax, vocab, spread, dtype):
+    torch.manual_seed(0)
+    logits, weights = fenced(9, vocab, dtype=dtype).mul_(spread), torch.arange(9) / 4
+    targets, leaf = torch.arange(9) * (vocab - 1) // 8, logits.double().requires_grad_()
+    exact = (torch.nn.functional.cross_entropy(leaf, targets, reduction="none") * weights).sum()
+    with threads(2):
+        assert_rounded(softmax.step(logits, targets, weights, Peers(), 0), exact.detach())
+    assert_rounded(logits, torch.autograd.grad(exact, leaf)[0], scale=spread / 10)
+    assert logits._base[:, vocab:].isnan().all()
+
+
+def test_the_softmax_keeps_a_nan_and_does_not_pick_another_ranks_target():
+    logits = torch.randn(4, 40)
+    logits[3, 5] = torch.nan
+    lse, picked = SOFTMAX.statistics(logits, torch.tensor([-1, 40, 39, 0]))
+    torch.testing.assert_close(lse, logits.logsumexp(1), equal_nan=True)
+    assert picked[:3].tolist() == [0, 0, logits[2, 39].item()]
+
+
+def test_the_update_equals_pytorchs_adamw_and_rounds_as_it_does():
+    torch.manual_seed(0)
+    count, settings = 70_001, {"lr": 0.1, "betas": (0.8, 0.9), "eps": 0.01}
+    state = torch.zeros(4, count + -count % 128)
+    flats = Flats(*state, state[0].bfloat16())
+    exact = flats.master[:count].normal_().double()
+    optimizer = torch.optim.AdamW([exact], weight_decay=0.3, **settings)
+    for update in (1, 2, 3):
+        exact.grad = flats.grads[:count].normal_().relu_().double() / update
+        with threads(update):
+            squares, nonzeros = UPDATE.measure(flats.grads).tolist()
+            UPDATE.step(flats, [Span(slice(0, count), 0.3)], Settings(update, divisor=update, **settings))
+        optimizer.step()
+        assert squares == pytest.approx(exact.grad.square().sum().item() * update**2, rel=1e-7)
+        assert nonzeros == exact.grad.count_nonzero() and not flats.grads.any()
+        assert_rounded(flats.master[:count], exact, scale=0.1)
+        assert torch.equal(flats.weights, flats.master.bfloat16()) and not state[:, count:].any()
+
+
+def test_a_compiled_model_takes_them_and_gives_way_with_a_warning_if_they_cannot_be_built(monkeypatch, caplog):
+    def chosen():
+        kernels = PackedModel(tiny_model(compile=CompileConfig()), OptimConfig()).kernels
+        return [kernels[operation] for operation in ("attention", "linear", "weight_gradient", "loss", "update")]
+
+    assert chosen() == ["native"] * 5
+    monkeypatch.setattr(library, "_library", functools.cache(library._library.__wrapped__))
+    monkeypatch.setattr(library, "_FLAGS", ("--no-such-flag",))
+    assert chosen() == ["tiled", "torch", "addmm", "eager", "torch"]
+    assert caplog.text.count("cannot be built") == 1 and "--no-such-flag" in caplog.text
+
+
+@pytest.mark.skipif(torch.backends.cpu.get_cpu_capability() != "AVX512", reason="this process has the AVX2 build")
+def test_the_build_for_avx2_passes_these_tests_too():
+    command = [sys.executable, "-m", "pytest", "-qx", __file__, "-k", "not compiled_model"]
+    done = subprocess.run(command, env=os.environ | {"ATEN_CPU_CAPABILITY": "avx2"}, capture_output=True, cwd=ROOT)
+    assert done.returncode == 0, done.stdout.decode()

@@ -57,6 +57,10 @@ def has_dense_rows(tensor: Tensor) -> bool:
     return tensor.stride(-1) == 1 or tensor.shape[-1] == 1 or not tensor.numel()
 
 
+def with_dense_rows(tensor: Tensor) -> Tensor:
+    return tensor if has_dense_rows(tensor) else tensor.contiguous()
+
+
 def address_of(tensor: Tensor, dtype: torch.dtype) -> int:
     if not tensor.is_cpu or tensor.dtype != dtype or not tensor.is_contiguous():
         raise ValueError(f"a native kernel needs contiguous {dtype} on the CPU, not {tensor.dtype} on {tensor.device}")
@@ -75,6 +79,10 @@ def why_unavailable() -> str | None:
     """Builds the library, if that has not been tried."""
     library = _library()
     return library if isinstance(library, str) else None
+
+
+def cpu_has_amx() -> bool:
+    return "amx_bf16" in Path("/proc/cpuinfo").read_text()
 
 
 @functools.cache

@@ -5,7 +5,7 @@ import ctypes
 import torch
 from torch import Tensor
 
-from megatron_pp.kernels.native.library import Matrix, address_of, call, has_dense_rows, matrix_of
+from megatron_pp.kernels.native.library import Matrix, address_of, call, has_dense_rows, matrix_of, with_dense_rows
 
 
 class _Product(ctypes.Structure):
@@ -52,7 +52,7 @@ def multiply_groups(
     _require(
         left.shape[1] == depth > 0 and (_row_count(out, out_index), out.shape[1]) == (rows, columns), left, right, out
     )
-    left, (right, is_transposed) = _with_dense_rows(left), _as_stored(right)
+    left, (right, is_transposed) = with_dense_rows(left), _as_stored(right)
     matrices = matrix_of(left, left_index), matrix_of(right), matrix_of(out, out_index)
     grouping = _checked_ends(ends, groups, rows), groups, False, right.stride(0) * right.element_size()
     call("multiply", _Product(*matrices, rows, columns, depth, False, is_transposed, adds, *grouping))
@@ -72,25 +72,17 @@ def add_group_products(
     groups, outputs, inputs = total.shape
     rows = _row_count(grad, grad_index)
     _require((grad.shape[1], x.shape[1], _row_count(x, x_index)) == (outputs, inputs, rows), grad, x, total)
-    grad, x = _with_dense_rows(grad), _with_dense_rows(x)
+    grad, x = with_dense_rows(grad), with_dense_rows(x)
     matrices = matrix_of(grad, grad_index), matrix_of(x, x_index), matrix_of(total)
     grouping = _checked_ends(ends, groups, rows), groups, True, total.stride(0) * total.element_size()
     call("multiply", _Product(*matrices, outputs, inputs, rows, True, False, True, *grouping))
-
-
-def add_weight_gradient(total: Tensor, grad: Tensor, x: Tensor) -> None:
-    multiply(grad.T, x, total, adds=True)
 
 
 def _as_stored(operand: Tensor) -> tuple[Tensor, bool]:
     """The operand or its transpose, whichever has dense rows, and whether it is the transpose."""
     if not has_dense_rows(operand) and has_dense_rows(operand.mT):
         return operand.mT, True
-    return _with_dense_rows(operand), False
-
-
-def _with_dense_rows(operand: Tensor) -> Tensor:
-    return operand if has_dense_rows(operand) else operand.contiguous()
+    return with_dense_rows(operand), False
 
 
 def _row_count(matrix: Tensor, index: Tensor | None) -> int:

@@ -169,6 +169,11 @@ void multiply_packed(Left left, Right right, Sums sums, Size rows, Size columns,
   }
 }
 
+template <class Form> void multiply_packed(Left left, Right right, Sums sums, Size rows, Size columns, Size words) {
+  Upcoming nothing;
+  multiply_packed<Form>(left, right, sums, rows, columns, words, nothing);
+}
+
 // The left operand's rows from `row` to the end of their panel, where it was packed as a right operand is.
 INLINE Left left_in_panels(const Word* panels, Size words, Size row) {
   return {panels + row / PANEL * words * PANEL + row % PANEL, 1, PANEL};

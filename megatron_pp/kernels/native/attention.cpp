@@ -1,0 +1,228 @@
+// Causal attention within documents, by blocks that stay in the cache, as in FlashAttention. One thread does all of
+// one head of one document, so the result does not depend on the thread count.
+
+#include <initializer_list>
+
+#include "tiles.h"
+
+// `_Attention` in attention.py has the same fields. Each matrix is [tokens, heads * width].
+struct Attention {
+  Matrix queries, keys, values, out;
+  Matrix of_out, of_queries, of_keys, of_values;  // gradients; those of keys and values are for each query head
+  float* log_sums;                                // [heads, tokens]
+  const int32_t* starts;
+  Size documents, tokens, heads, heads_in_a_group, width, window;
+};
+
+namespace {
+
+constexpr Size QUERIES = 48, KEYS = 256;  // in a block
+constexpr Size SCORES_STRIDE = KEYS + 2 * LANES;
+
+// One head of one document.
+template <class Form> class Head {
+ public:
+  Head(const Attention& whole, Size document, Size head)
+      : a(whole), length(a.starts[document + 1] - a.starts[document]), width(a.width),
+        words(words_in<Form>(width)), stride(round_up(width, LANES)), scale(1 / __builtin_sqrtf(width)) {
+    Size start = a.starts[document], own = head * width, shared = head / a.heads_in_a_group * width;
+    a.keys = a.keys.from(start, shared), a.values = a.values.from(start, shared);
+    for (Matrix* each : {&a.queries, &a.out, &a.of_out, &a.of_queries, &a.of_keys, &a.of_values})
+      if (each->data) *each = each->from(start, own);
+    a.log_sums += head * a.tokens + start;
+  }
+
+  void forward() {
+    static thread_local Scratch for_keys, for_values, for_queries, for_sums, for_scores, for_chances;
+    const Right keys = by_position(a.keys, for_keys), values = by_feature(a.values, length, for_values);
+    float *sums = for_sums.of<float>(QUERIES * stride), *scores = for_scores.of<float>(QUERIES * SCORES_STRIDE);
+    Element* chances = for_chances.of<Element>(QUERIES * SCORES_STRIDE);
+    const float to_exponent = scale * LOG2_E;
+
+    for (Size first = 0; first < length; first += QUERIES) {
+      const Size rows = lesser(QUERIES, length - first);
+      const Left queries = as_left(a.queries.from(first, 0), rows, for_queries);
+      float highest[QUERIES], shifts[QUERIES];
+      Floats totals[QUERIES] = {};
+      for (float& each : highest) each = -1e30f;  // finite, as a row may see no key of a block
+      memset(sums, 0, QUERIES * stride * sizeof(float));
+
+      for (Size key = first_key(first); key < first + rows; key += KEYS) {
+        const Size columns = lesser(KEYS, first + rows - key);
+        score(queries, keys, scores, rows, key, columns);
+        hide_unseen(scores, first, rows, key, columns);
+        for (Size i = 0; i < rows; ++i) {
+          Floats peaks = splat(-INFINITE);
+          for (Size j = 0; j < columns; j += LANES) peaks = greater(peaks, load(scores + i * SCORES_STRIDE + j));
+          shifts[i] = greater(highest[i], highest_of(peaks) * to_exponent);
+        }
+        for (Size i = 0; i < rows; ++i) {
+          const Floats shift = splat(-shifts[i]), kept = power_of_two(highest[i] + shift);
+          Floats total = totals[i] * kept;
+          for (Size j = 0, at = i * SCORES_STRIDE; j < columns; j += LANES, at += LANES) {
+            Floats chance = power_of_two(multiply_add(load(scores + at), splat(to_exponent), shift));
+            store(chances + at, chance), total += chance;
+          }
+          totals[i] = total, highest[i] = shifts[i];
+          scale_row(sums + i * stride, kept);
+        }
+        add_over_keys(chances, values, sums, rows, key, columns);
+      }
+
+      for (Size i = 0; i < rows; ++i) {
+        const float total = sum_of(totals[i]);
+        scale_row(sums + i * stride, splat(1 / total));
+        a.log_sums[first + i] = highest[i] / LOG2_E + __builtin_logf(total);
+      }
+      write_rows(a.out.from(first, 0), rows, width, sums, stride, false);
+    }
+  }
+
+  void backward() {
+    static thread_local Scratch for_keys[2], for_values, for_queries[2], for_of_out[2], for_sums, for_scores[2];
+    static thread_local Scratch for_chances[2], for_transposed;
+    const Right keys = by_position(a.keys, for_keys[0]), values = by_position(a.values, for_values);
+    const Right key_features = by_feature(a.keys, length, for_keys[1]);
+    const Size room = round_up(length, 2) * stride;
+    float* of_queries = for_sums.of<float>(QUERIES * stride + 2 * room);
+    float *of_keys = of_queries + QUERIES * stride, *of_values = of_keys + room;
+    memset(of_keys, 0, 2 * room * sizeof(float));
+    float* scores = for_scores[0].of<float>(QUERIES * SCORES_STRIDE);
+    float* of_chances = for_scores[1].of<float>(QUERIES * SCORES_STRIDE);
+    Element* chances = for_chances[0].of<Element>(QUERIES * SCORES_STRIDE);
+    Element* of_scores = for_chances[1].of<Element>(QUERIES * SCORES_STRIDE);
+    Word* transposed = for_transposed.of<Word>(QUERIES * PANEL);
+    const Floats to_exponent = splat(scale * LOG2_E), to_products = splat(scale);
+
+    for (Size first = 0; first < length; first += QUERIES) {
+      const Size rows = lesser(QUERIES, length - first);
+      const Matrix own_queries = a.queries.from(first, 0), own_of_out = a.of_out.from(first, 0);
+      const Left queries = as_left(own_queries, rows, for_queries[0]);
+      const Left of_out = as_left(own_of_out, rows, for_of_out[0]);
+      const Right query_features = by_feature(own_queries, rows, for_queries[1]);
+      const Right of_out_features = by_feature(own_of_out, rows, for_of_out[1]);
+      float means[QUERIES];  // of `of_chances`, weighted by the chances
+      for (Size i = 0; i < rows; ++i) means[i] = dot_of_out(first + i);
+      memset(of_queries, 0, QUERIES * stride * sizeof(float));
+
+      for (Size key = first_key(first); key < first + rows; key += KEYS) {
+        const Size columns = lesser(KEYS, first + rows - key);
+        score(queries, keys, scores, rows, key, columns);
+        hide_unseen(scores, first, rows, key, columns);
+        score(of_out, values, of_chances, rows, key, columns);
+        for (Size i = 0; i < rows; ++i) {
+          const Floats shift = splat(-a.log_sums[first + i] * LOG2_E), mean = splat(means[i]);
+          for (Size j = 0, at = i * SCORES_STRIDE; j < columns; j += LANES, at += LANES) {
+            Floats chance = power_of_two(multiply_add(load(scores + at), to_exponent, shift));
+            store(chances + at, chance);
+            store(of_scores + at, chance * (load(of_chances + at) - mean) * to_products);
+          }
+        }
+        add_over_keys(of_scores, key_features, of_queries, rows, key, columns);
+        add_over_queries(chances, of_out_features, of_values + key * stride, rows, columns, transposed);
+        add_over_queries(of_scores, query_features, of_keys + key * stride, rows, columns, transposed);
+      }
+      write_rows(a.of_queries.from(first, 0), rows, width, of_queries, stride, false);
+    }
+    write_rows(a.of_keys, length, width, of_keys, stride, false);
+    write_rows(a.of_values, length, width, of_values, stride, false);
+  }
+
+ private:
+  using Element = typename Form::Element;
+
+  // The start of the panel with the first key that a query sees.
+  Size first_key(Size query) const { return a.window ? greater<Size>(0, query - a.window + 1) / PANEL * PANEL : 0; }
+
+  Left as_left(Matrix source, Size rows, Scratch& scratch) const {
+    Word* copy = scratch.of<Word>(QUERIES * stride);
+    copy_rows<Form>(source, rows, width, copy, round_up(words, LANES));
+    return {copy, round_up(words, LANES), 1};
+  }
+
+  // A right operand with a column for each position.
+  Right by_position(Matrix source, Scratch& scratch) const {
+    Word* panels = scratch.of<Word>(round_up(length, PANEL) * words);
+    pack_transposed<Form>(source, width, length, panels);
+    return {panels, words};
+  }
+
+  // A right operand with a column for each feature.
+  Right by_feature(Matrix source, Size rows, Scratch& scratch) const {
+    Word* panels = scratch.of<Word>(round_up(width, PANEL) * words_in<Form>(rows));
+    pack<Form>(source, rows, width, panels);
+    return {panels, words_in<Form>(rows)};
+  }
+
+  void score(Left left, Right right, float* scores, Size rows, Size key, Size columns) const {
+    right.panels += key * words;
+    multiply_packed<Form>(left, right, {scores, SCORES_STRIDE, false}, rows, columns, words);
+  }
+
+  void hide_unseen(float* scores, Size first, Size rows, Size key, Size columns) const {
+    for (Size i = 0; i < rows; ++i) {
+      const int last = first + i - key, earliest = a.window ? greater<Size>(0, last - a.window + 1) : 0;
+      auto hide = [=](int from, int to) {
+        for (int j = from / LANES * LANES; j < lesser<int>(to, round_up(columns, LANES)); j += LANES) {
+          float* at = scores + i * SCORES_STRIDE + j;
+          Ints places = lane_numbers() + j;
+          store(at, (places >= earliest) & (places <= last) ? load(at) : splat(-INFINITE));
+        }
+      };
+      hide(0, earliest), hide(greater(0, last + 1), KEYS);
+    }
+  }
+
+  // sums[queries, width] += block @ features[key:]
+  void add_over_keys(const Element* block, Right features, float* sums, Size rows, Size key, Size columns) const {
+    features.panels += key / Form::DEPTH * PANEL;
+    Left left{(const Word*)block, SCORES_STRIDE / Form::DEPTH, 1};
+    multiply_packed<Form>(left, features, {sums, stride, true}, rows, width, words_in<Form>(columns));
+  }
+
+  // sums[keys, width] += block.T @ features
+  void add_over_queries(const Element* block, Right features, float* sums, Size rows, Size columns, Word* panel) const {
+    for (Size key = 0; key < columns; key += PANEL) {
+      const Size count = lesser<Size>(PANEL, columns - key);
+      pack<Form>(matrix_at(block + key, SCORES_STRIDE), rows, round_up(count, LANES), panel);
+      Sums part{sums + key * stride, stride, true};
+      multiply_packed<Form>({panel, 1, PANEL}, features, part, count, width, features.panel_words);
+    }
+  }
+
+  INLINE void scale_row(float* row, Floats factor) const {
+    for (Size j = 0; j < width; j += LANES) store(row + j, load(row + j) * factor);
+  }
+
+  float dot_of_out(Size query) const {
+    Floats sum{};
+    a.out.with_type([&](auto type) {
+      const auto *out = a.out.row<decltype(type)>(query), *of_out = a.of_out.row<decltype(type)>(query);
+      for (Size j = 0; j < width; j += LANES)
+        sum = multiply_add(load(out + j, width - j), load(of_out + j, width - j), sum);
+    });
+    return sum_of(sum);
+  }
+
+  Attention a;
+  const Size length, width, words, stride;
+  const float scale;
+};
+
+template <class Action> void for_each_head(const Attention& a, Size threads, Action action) {
+#pragma omp parallel for num_threads(threads) schedule(dynamic) if (threads > 1)
+  for (Size task = 0; task < a.documents * a.heads; ++task) {
+    if (a.queries.is_bf16) action(Head<Pairs>(a, task / a.heads, task % a.heads));
+    else action(Head<Singles>(a, task / a.heads, task % a.heads));
+  }
+}
+
+}  // namespace
+
+extern "C" void attend(const Attention* attention, Size threads) {
+  for_each_head(*attention, threads, [](auto head) { head.forward(); });
+}
+
+extern "C" void attend_backward(const Attention* attention, Size threads) {
+  for_each_head(*attention, threads, [](auto head) { head.backward(); });
+}
