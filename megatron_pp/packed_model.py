@@ -27,11 +27,13 @@ from megatron_pp.errors import ConfigError, DataError, TrainingError
 from megatron_pp.experiment.model import resolve_model
 from megatron_pp.kernels.problem import Problem
 from megatron_pp.model.compiler import Compiler
+from megatron_pp.model.float16_module import Float16Module
 from megatron_pp.model.micro_batch import MicroBatch
 from megatron_pp.optim.offloading import Offloading
 from megatron_pp.optim.sharded_optimizer import ShardedOptimizer, StepResult
 from megatron_pp.optim.whole_matrices import bucket_kind
 from megatron_pp.outline import Outline
+from megatron_pp.parallel.buckets import finish_gathers
 from megatron_pp.parallel.data_parallel import DataParallel
 from megatron_pp.parallel.out_of_memory import explaining_out_of_memory
 from megatron_pp.parallel.passes import CallersLoss, LogitsFn, LossResult, Passes, Training
@@ -121,7 +123,7 @@ class PackedModel:
             if optim_cfg is not None:
                 self._data_parallel = gradients = DataParallel(model, mesh, cfg.tie_embeddings, pipeline.queue)
                 self._optimizer = ShardedOptimizer(optim_cfg, cfg, gradients, mesh, kernels, compile)
-        self.stages = model.stages
+        self._caller_holds_weights = False
         self._offloading = Offloading(model, self._data_parallel, self._optimizer, mesh.device)
 
         # Load the weights that come from files.
@@ -185,6 +187,8 @@ class PackedModel:
             data_parallel.zero_gradients()  # a router's own losses give a gradient even then
         with self._explaining_memory():
             result = optimizer.step(had_targets=pending.targets > 0)
+        if self._caller_holds_weights:  # else each layer waits for its own, in the next pass
+            finish_gathers(self._model.buckets)
         if self._balance:
             self.router_stats = self._balance.finish_step(result.success)
         return result
@@ -314,8 +318,18 @@ class PackedModel:
                 self.offload_state()
 
     def named_parameters(self) -> Iterator[tuple[str, nn.Parameter]]:
-        """This rank's parameters, under names that do not depend on the layout."""
+        """This rank's parameters, under names that do not depend on the layout.
+
+        From then on `optimizer_step` waits for the data ranks' new weights, so that these are whole when it returns.
+        """
+        self._hand_out_weights()
         return iter(self._model.parameters.items())
+
+    @property
+    def stages(self) -> dict[int, Float16Module]:
+        """This rank's stages by number. Like `named_parameters`, it makes `optimizer_step` wait for the weights."""
+        self._hand_out_weights()
+        return self._model.stages
 
     @property
     def lr(self) -> float:
@@ -331,6 +345,11 @@ class PackedModel:
     def last_pass(self) -> tuple[int, int]:
         """For the trainer: the real tokens of the last loss, and the pairs of them that attend to each other."""
         return self._passes.last_size
+
+    @property
+    def stages_to_watch(self) -> list[Float16Module]:
+        """For the trainer: the stages, for hooks that read no weight."""
+        return list(self._model.stages.values())
 
     @property
     def assets(self) -> Assets:
@@ -352,6 +371,10 @@ class PackedModel:
     @property
     def _random_state(self) -> RandomState:
         return RandomState(self._seed, self._training_passes)
+
+    def _hand_out_weights(self) -> None:
+        self._caller_holds_weights = True
+        finish_gathers(self._model.buckets)
 
     def _callers_loss(self, loss_fn: LogitsFn | None, logprob_loss_fn: LogitsFn | None) -> CallersLoss | None:
         if loss_fn is not None and logprob_loss_fn is not None:

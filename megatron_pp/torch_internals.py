@@ -171,6 +171,10 @@ def last_guard_failure(code: CodeType) -> str | None:
     return str(failures[-1]) if failures else None
 
 
+def profiler_of_all_threads() -> torch.profiler.profile:
+    return torch.profiler.profile(experimental_config=torch._C._profiler._ExperimentalConfig(profile_all_threads=True))
+
+
 def host_allocations(profile: Any) -> list[tuple[int, int]]:
     """In order, the address and bytes of each allocation, or release if negative."""
     found, events = [], list(profile.profiler.kineto_results.experimental_event_tree())
@@ -186,8 +190,11 @@ def group_named(name: Any) -> Any:
     return torch.distributed.distributed_c10d._resolve_process_group(name)
 
 
-def pipeline_order(class_name: str, stage_ranks: Sequence[int], micro_batches: int) -> list[list[tuple[Any, int, int]]]:
-    """Each rank's (F, B, I or W; stage; micro-batch) under one of PyTorch's schedule classes. It needs no group."""
+def pipeline_order(class_name: str, stage_ranks: Sequence[int], micro_batches: int) -> list[list[list[Any]]]:
+    """Each rank's turns under one of PyTorch's schedule classes. It needs no group.
+
+    A turn is a list of one action or of a pair, each as (F, B, I or W; stage; micro-batch).
+    """
     from torch.distributed import pipelining  # slow to import
 
     pp, schedule = max(stage_ranks) + 1, getattr(pipelining, class_name)
@@ -200,10 +207,12 @@ def pipeline_order(class_name: str, stage_ranks: Sequence[int], micro_batches: i
     orders = order_only(stages, micro_batches).pipeline_order
     return [
         [
-            (part.computation_type.value, part.stage_index, part.microbatch_index)
+            [
+                (part.computation_type.value, part.stage_index, part.microbatch_index)
+                for part in action.sub_actions or [action]
+            ]
             for action in orders[rank]
             if action is not None
-            for part in action.sub_actions or [action]
         ]
         for rank in range(pp)
     ]

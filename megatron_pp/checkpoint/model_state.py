@@ -14,7 +14,7 @@ from megatron_pp.distributed.mesh import Mesh
 from megatron_pp.errors import CheckpointError
 from megatron_pp.model.decoder import VALUE_WEIGHT
 from megatron_pp.optim.sharded_optimizer import MASTER, ShardedOptimizer
-from megatron_pp.parallel.buckets import Bucket, gather_weights
+from megatron_pp.parallel.buckets import Bucket, finish_gathers, gather_weights
 from megatron_pp.parallel.chunks import WEIGHTS, Chunk, shard_chunks, whole_chunk
 from megatron_pp.parallel.rank_model import RankModel
 
@@ -87,6 +87,7 @@ class ModelState:
             bucket.weights[bucket.shard].copy_(self._master(bucket))
             bucket.checksums.clear()
         gather_weights(buckets)
+        finish_gathers(buckets)
 
     def load(self, checkpoint: Checkpoint, weights_only: bool) -> None:
         """Everything that can be refused is refused before any weight changes."""

@@ -43,15 +43,15 @@ class Mesh:
             use_expandable_segments(self.device)
         # The more often ranks talk, the closer they sit: tensor ranks are neighbours, and stages farthest apart.
         tp, run, stage = self.tp, self.tp * self.cp, self.world_size // self.pp
-        # Collectives inside a layer and those once a step get separate groups, so neither queues behind the other.
-        per_layer, per_step = functools.cache(self._every), functools.cache(self._every)
-        self.tensor, self.context, self.sequence = per_layer(tp, 1), per_layer(self.cp, tp), per_layer(run, 1)
-        self.experts = per_layer(self.ep, 1)
-        self.data, self.stage = per_step(self.dp, run), per_step(stage, 1)
+        # Weights and gradients travel for much of a step. They get groups of their own, so nothing queues behind them.
+        brief, lasting = functools.cache(self._every), functools.cache(self._every)
+        self.tensor, self.context, self.sequence = brief(tp, 1), brief(self.cp, tp), brief(run, 1)
+        self.experts = brief(self.ep, 1)
+        self.data, self.stage = brief(self.dp, run), brief(stage, 1)
         self.replicas = {
-            "none": self.stage,
-            "tensor": per_step(stage // tp, tp),
-            "expert": per_step(stage // self.ep, self.ep),
+            "none": lasting(stage, 1),
+            "tensor": lasting(stage // tp, tp),
+            "expert": lasting(stage // self.ep, self.ep),
         }
         """For each way to split a weight, the ranks that hold the same part of it as this one."""
         pipeline = self._every(self.pp, stage, sparing_options(self.device, timeout))
@@ -69,11 +69,11 @@ class Mesh:
         """
         token = torch.zeros(1, device=self.device)
         dist.all_reduce(token)
-        everyone = self.tensor, self.context, self.sequence, self.experts, self.data, *self.replicas.values(), pipeline
-        for peers in dict.fromkeys(everyone):
+        of_a_stage = self.tensor, self.context, self.sequence, self.experts, self.data, self.stage
+        for peers in dict.fromkeys((*of_a_stage, *self.replicas.values(), pipeline)):
             if peers.size > 1:
                 dist.all_reduce(token, group=peers.group)
-        for peers in dict.fromkeys((self.context, self.experts)):
+        for peers in dict.fromkeys((self.tensor, self.context, self.experts)):
             if peers.size > 1:
                 dist.all_to_all_single(token.repeat(peers.size), token.repeat(peers.size), group=peers.group)
         # Stages send to the next rank and back, and interleaved ones from the last rank to the first.
@@ -92,6 +92,11 @@ class Mesh:
         groups = torch.arange(self.world_size).view(-1, size, stride).transpose(1, 2).flatten(0, 1)
         own, _ = dist.new_subgroups_by_enumeration(groups.tolist(), self._timeout, pg_options=options)
         return Peers(size, self.rank // stride % size, own)
+
+    @property
+    def gains_from_pairs(self) -> bool:
+        """Whether a forward and a backward can hide each other's traffic. Tensor traffic has too little in between."""
+        return self.ep > 1 or self.cp > 1
 
     @staticmethod
     def alone(device: torch.device = HOST) -> "Mesh":

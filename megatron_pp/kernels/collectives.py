@@ -30,18 +30,27 @@ class Peers:
         self.handle = torch.tensor(list(name.ljust(_NAME_BYTES).encode()), dtype=torch.uint8, device="cpu")
 
 
+OtherWork = Callable[[bool], None]
+"""Runs what does not need a transfer. The argument tells whether that may be a part of another pass."""
+
 # Like grad mode, it belongs to one thread for the length of a `with`: a compiled graph cannot pass it to its ops.
-_other_work: ContextVar[Callable[[], None] | None] = ContextVar("other_work", default=None)
+_other_work: ContextVar[OtherWork | None] = ContextVar("other_work", default=None)
 
 
 @contextlib.contextmanager
-def before_each_wait(other_work: Callable[[], None] | None) -> Iterator[None]:
+def before_each_wait(other_work: OtherWork | None) -> Iterator[None]:
     """Within it, this thread calls `other_work` whenever it is about to wait for a `Transfer`."""
     token = _other_work.set(other_work)
     try:
         yield
     finally:
         _other_work.reset(token)
+
+
+def fill_a_wait(with_another_pass: bool = False) -> None:
+    """Runs other work whether or not a transfer has ended, so that all ranks call their collectives in one order."""
+    if other_work := _other_work.get():
+        other_work(with_another_pass)
 
 
 class Transfer:
@@ -51,22 +60,45 @@ class Transfer:
         self._work, self._arriving = work, arriving
 
     def wait(self) -> Tensor:
-        """Lets other work run, and then returns what arrived.
+        """Lets the paired pass and queued weight gradients run, and then returns what arrived.
 
-        It does so whether or not the transfer has ended, so that all ranks call their collectives in one order. Each
-        wait uses up a piece of that work, so a few bytes, such as row counts, are better sent by a blocking call.
+        Each wait uses up a piece of that work, so a few bytes, such as row counts, are better sent by a blocking call.
         """
-        if other_work := _other_work.get():
-            other_work()
+        fill_a_wait(with_another_pass=True)
+        return self.finish()
+
+    def finish(self) -> Tensor:
+        """Returns what arrived, and runs nothing else meanwhile."""
         self._work.wait()
         return self._arriving
 
 
-def start_all_to_all(rows: Tensor, sent: list[int], received: list[int], group: dist.ProcessGroup) -> Transfer:
+def start_all_to_all(
+    rows: Tensor, sent: list[int], received: list[int], group: dist.ProcessGroup, into: Tensor | None = None
+) -> Transfer:
     """Sends each rank its run of `rows`. `sent` and `received` count the rows for and from each rank."""
-    arriving = rows.new_empty(sum(received), *rows.shape[1:])
+    arriving = rows.new_empty(sum(received), *rows.shape[1:]) if into is None else into
     work = dist.all_to_all_single(arriving, rows.contiguous(), received, sent, group=group, async_op=True)
     return Transfer(work, arriving)
+
+
+def start_shift(rows: Tensor, step: int, group: dist.ProcessGroup, into: Tensor) -> Transfer:
+    """Every rank sends `rows` to the one that is `step` further round the group."""
+    rank, size = dist.get_rank(group), dist.get_world_size(group)
+    sent, received = [0] * size, [0] * size
+    sent[(rank + step) % size] = received[rank - step] = len(rows)
+    return start_all_to_all(rows, sent, received, group, into)
+
+
+def start_stack(x: Tensor, group: dist.ProcessGroup) -> Transfer:
+    """[...] -> [peer, ...]"""
+    stacked = x.new_empty(dist.get_world_size(group), *x.shape)
+    return Transfer(_all_gather(stacked.view(-1), x.contiguous().view(-1), group=group, async_op=True), stacked)
+
+
+def sum_parts(parts: Tensor, out: Tensor) -> Tensor:
+    """[part, ...] -> [...], rounded once. On a CPU, adding two is several times faster than reducing over them."""
+    return torch.add(parts[0], parts[1], out=out) if len(parts) == 2 else torch.sum(parts, 0, out=out)
 
 
 def sparing_options(device: torch.device, timeout: timedelta | None) -> Any:
@@ -79,11 +111,38 @@ def _has_reduce_scatter(tensor: Tensor) -> bool:
     return not tensor.is_cpu
 
 
-def start_reduce_to_shard(flat: Tensor, shard: slice, group: dist.ProcessGroup) -> Any:
-    """Sums `flat` over the group. Once the returned work is done, only `flat[shard]` is meaningful."""
-    if not _has_reduce_scatter(flat):
-        return dist.all_reduce(flat, group=group, async_op=True)
-    return _reduce_scatter(flat[shard], flat, group=group, async_op=True)
+class Reduction:
+    """A sum that is under way. If `parts` arrive unsummed, as over gloo, they are added up into `total` at its end."""
+
+    def __init__(self, work: Any, total: Tensor, parts: Tensor | None = None) -> None:
+        self._work, self._total, self._parts = work, total, parts
+
+    def finish(self) -> Tensor:
+        self._work.wait()
+        if self._parts is not None:
+            sum_parts(self._parts, self._total)
+        self._parts = None
+        return self._total
+
+    def try_to_free_memory(self) -> bool:
+        """Finishes it if it holds parts that have all arrived. That changes no value and no order of collectives."""
+        if is_due := self._parts is not None and self._work.is_completed():
+            self.finish()
+        return is_due
+
+
+def _start_sum(parts: Tensor, total: Tensor, group: dist.ProcessGroup) -> Reduction:
+    """[to peer, ...] -> the sum of what the peers have for this rank."""
+    parts = parts.contiguous()
+    if _has_reduce_scatter(parts):
+        return Reduction(_reduce_scatter(total.view(-1), parts.view(-1), group=group, async_op=True), total)
+    arriving = torch.empty_like(parts)  # half the traffic of an all-reduce
+    return Reduction(dist.all_to_all_single(arriving, parts, group=group, async_op=True), total, arriving)
+
+
+def start_reduce_to_shard(flat: Tensor, shard: slice, group: dist.ProcessGroup) -> Reduction:
+    """Sums `flat` over the group. Once that has finished, only `flat[shard]` is meaningful."""
+    return _start_sum(flat.view(-1, shard.stop - shard.start), flat[shard], group)
 
 
 def start_gather_shards(flat: Tensor, shard: slice, group: dist.ProcessGroup) -> Any:
@@ -102,7 +161,12 @@ def swap_parts(parts: Tensor, peers: Peers) -> Tensor:
 
 def gather_sequence(x: Tensor, peers: Peers) -> Tensor:
     """[batch, seq / peers, ...] -> [batch, seq, ...]"""
-    return stack_over(x, peers).transpose(0, 1).flatten(1, 2)
+    return as_sequence(stack_over(x, peers))
+
+
+def as_sequence(stacked: Tensor) -> Tensor:
+    """[peer, batch, seq / peers, ...] -> [batch, seq, ...]"""
+    return stacked.transpose(0, 1).flatten(1, 2)
 
 
 def sum_to_own_sequence(x: Tensor, peers: Peers) -> Tensor:
@@ -110,30 +174,28 @@ def sum_to_own_sequence(x: Tensor, peers: Peers) -> Tensor:
     return _sum_own(x.unflatten(1, (peers.size, -1)).transpose(0, 1), peers.handle)
 
 
-def _group(handle: Tensor) -> dist.ProcessGroup:
+def group_of(handle: Tensor) -> dist.ProcessGroup:
     return torch_internals.group_named(bytes(handle.tolist()).decode().rstrip())
 
 
 @torch.library.custom_op("megatron_pp::stack", mutates_args=())
 def _stack(x: Tensor, handle: Tensor, size: int) -> Tensor:
-    stacked = x.new_empty(size, *x.shape)
-    _all_gather(stacked.view(-1), x.contiguous().view(-1), group=_group(handle))
-    return stacked
+    transfer = start_stack(x, group_of(handle))
+    fill_a_wait()
+    return transfer.finish()
 
 
 @torch.library.custom_op("megatron_pp::swap", mutates_args=())
 def _swap(parts: Tensor, handle: Tensor) -> Tensor:
     one_each = [1] * len(parts)
-    return start_all_to_all(parts, one_each, one_each, _group(handle)).wait()
+    return start_all_to_all(parts, one_each, one_each, group_of(handle)).wait()
 
 
 @torch.library.custom_op("megatron_pp::sum_own", mutates_args=())
 def _sum_own(parts: Tensor, handle: Tensor) -> Tensor:
-    if not _has_reduce_scatter(parts):  # half the traffic of an all-reduce
-        return _swap(parts, handle).sum(0)
-    total = parts.new_empty(parts.shape[1:])
-    _reduce_scatter(total.view(-1), parts.contiguous().view(-1), group=_group(handle))
-    return total
+    reduction = _start_sum(parts, parts.new_empty(parts.shape[1:]), group_of(handle))
+    fill_a_wait()
+    return reduction.finish()
 
 
 def _keep_handle(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:

@@ -1,27 +1,77 @@
 """A parameter's fp32 gradient accumulator, which kernels add to directly instead of filling `.grad`."""
 
 import contextlib
+import itertools
+from collections import deque
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from torch import Tensor
 
-Job = Callable[[], None]
+_LONGEST_BACKLOG = 6  # about a layer's worth; each job keeps its operands in memory
+_JOBS_AHEAD = 2
+
+
+class Job(NamedTuple):
+    """One weight gradient."""
+
+    run: Callable[[], None]
+    start_transfer: Callable[[], object] | None = None
+    """Starts a transfer that `run` needs, unless it has started."""
+
+
+def run_jobs(jobs: deque[Job], keep: int = 0) -> None:
+    """Runs the oldest, one at a time so that each frees its operands, while the next ones' transfers travel."""
+    while len(jobs) > keep:
+        for job in itertools.islice(jobs, 1 + _JOBS_AHEAD):
+            if job.start_transfer:
+                job.start_transfer()
+        jobs.popleft().run()
 
 
 class WeightQueue:
-    """Lets a zero-bubble schedule put a backward's weight gradients off."""
+    """Puts a backward's weight gradients off: until idle time in the pipeline, or until a wait for a transfer."""
 
     def __init__(self) -> None:
-        self.jobs: list[Job] | None = None
+        self._put_off: deque[Job] | None = None
+        self._backlog: deque[Job] | None = None
 
     @contextlib.contextmanager
-    def collecting(self) -> Iterator[list[Job]]:
-        self.jobs = []
+    def collecting(self) -> Iterator[deque[Job]]:
+        """The caller gets all the jobs of its body, to run when it likes."""
+        self._put_off = deque()
         try:
-            yield self.jobs
+            yield self._put_off
         finally:
-            self.jobs = None
+            self._put_off = None
+
+    @contextlib.contextmanager
+    def keeping_a_backlog(self) -> Iterator[None]:
+        """The newest jobs of its body wait for `fill_a_wait`, or for its end."""
+        self._backlog = deque()
+        try:
+            yield
+            self.clear_backlog()
+        finally:
+            self._backlog = None
+
+    def add(self, job: Job) -> None:
+        if self._put_off is not None:
+            self._put_off.append(job)
+        elif self._backlog is not None:
+            self._backlog.append(job)
+            run_jobs(self._backlog, keep=_LONGEST_BACKLOG)
+        else:
+            job.run()
+
+    def fill_a_wait(self) -> None:
+        """Leaves half of the backlog for the next wait."""
+        if self._backlog:
+            run_jobs(self._backlog, keep=len(self._backlog) // 2)
+
+    def clear_backlog(self) -> None:
+        if self._backlog:
+            run_jobs(self._backlog)
 
 
 class MainGrad(NamedTuple):
@@ -30,15 +80,14 @@ class MainGrad(NamedTuple):
     """Called after each contribution, so that the owner knows when the gradient can be reduced."""
     queue: WeightQueue
 
-    def contribute(self, add: Callable[..., None], *operands: Tensor) -> None:
-        """Runs `add(total, *operands)`: now, or when the schedule asks for this backward's weight gradients."""
+    def contribute(
+        self, add: Callable[..., None], *operands: Tensor, start_transfer: Callable[[], object] | None = None
+    ) -> None:
+        """Runs `add(total, *operands)`: now, or when the queue comes to it."""
         detached = [operand.detach() for operand in operands]
 
-        def job() -> None:
+        def run() -> None:
             add(self.total, *detached)
             self.added()
 
-        if self.queue.jobs is None:
-            job()
-        else:
-            self.queue.jobs.append(job)
+        self.queue.add(Job(run, start_transfer))

@@ -1,8 +1,8 @@
 """Flat buffers that hold a rank's weights and gradients, cut into one shard for each rank with the same weights."""
 
 import math
-from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -65,13 +65,29 @@ class Bucket:
             size += _round_up(parameter.numel() + _spare_elements(parameter, declaration), ALIGNMENT)
         shard_size = _round_up(size, ALIGNMENT * self.replicas.size) // self.replicas.size
         self.shard = slice(self.replicas.rank * shard_size, (self.replicas.rank + 1) * shard_size)
-        self.weights = torch.zeros(shard_size * self.replicas.size, dtype=first.dtype, device=mesh.device)
+        self._gather: Any = None
+        self._weights = torch.zeros(shard_size * self.replicas.size, dtype=first.dtype, device=mesh.device)
         self.grads = torch.empty(0)
         for slot in self.slots:
             torch.utils.swap_tensors(slot.parameter, nn.Parameter(slot.view(self.weights), self.is_trained))
 
+    @property
+    def weights(self) -> Tensor:
+        self.finish_gather()
+        return self._weights
+
+    def start_gather(self) -> None:
+        if self.replicas.size > 1:
+            self._gather = start_gather_shards(self.weights, self.shard, self.replicas.group)
+
+    def finish_gather(self) -> None:
+        """Must come before any use of the parameters, which are views of the weights."""
+        gather, self._gather = self._gather, None
+        if gather is not None:
+            gather.wait()
+
     def move_weights(self, device: torch.device) -> None:
-        self.weights = self.weights.to(device)
+        self._weights = self.weights.to(device)
         self.converted.clear()
         for slot in self.slots:
             slot.parameter.data = slot.view(self.weights)
@@ -111,12 +127,15 @@ def make_buckets(
 
 
 def gather_weights(buckets: Sequence[Bucket]) -> None:
-    """After the shards have changed: shares each with the other ranks that hold the same weights."""
-    for bucket in buckets:
+    """After the shards have changed: starts to share each with its replicas, in the order in which a forward reads."""
+    for bucket in reversed(buckets):
         bucket.converted.clear()
-    shared = [bucket for bucket in buckets if bucket.replicas.size > 1]
-    for gather in [start_gather_shards(bucket.weights, bucket.shard, bucket.replicas.group) for bucket in shared]:
-        gather.wait()
+        bucket.start_gather()
+
+
+def finish_gathers(buckets: Iterable[Bucket]) -> None:
+    for bucket in buckets:
+        bucket.finish_gather()
 
 
 def _groups(

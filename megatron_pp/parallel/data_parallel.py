@@ -2,7 +2,6 @@
 
 import functools
 import weakref
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -10,7 +9,7 @@ from torch import Tensor
 
 from megatron_pp.distributed.mesh import Mesh
 from megatron_pp.errors import TrainingError
-from megatron_pp.kernels.collectives import start_reduce_to_shard
+from megatron_pp.kernels.collectives import Reduction, start_reduce_to_shard
 from megatron_pp.kernels.main_grad import MainGrad, WeightQueue
 from megatron_pp.model.decoder import TIED_WEIGHT
 from megatron_pp.model.layers import DirectGradient
@@ -28,7 +27,7 @@ class DataParallel:
         used_twice = TIED_WEIGHT if tied and all(bucket.tied_rank is None for bucket in buckets) else None
         self._uses = [sum(1 + (slot.name == used_twice) for slot in bucket.slots) for bucket in buckets]
         self._awaited: list[int] = []
-        self._reductions: list[Any] = []
+        self._reductions: list[Reduction] = []
         self._started = 0
         self.place_gradients(mesh.device)
         # Python cannot collect a cycle that runs through autograd's hooks.
@@ -78,7 +77,8 @@ class DataParallel:
         self._awaited = [0] * len(self.buckets)
         self._start_ready_reductions()
         for reduction in self._reductions:
-            reduction.wait()
+            reduction.finish()
+        self._reductions = []
 
     def _added(self, index: int) -> None:
         if index < self._started and self.buckets[index].replicas.size > 1:
@@ -94,6 +94,7 @@ class DataParallel:
             bucket = self.buckets[self._started]
             self._started += 1
             if bucket.replicas.size > 1:
+                self._reductions = [each for each in self._reductions if not each.try_to_free_memory()]
                 self._reductions.append(start_reduce_to_shard(bucket.grads, bucket.shard, bucket.replicas.group))
 
     def sum_tied_gradients(self) -> None:

@@ -19,11 +19,11 @@ from megatron_pp.model.compiler import Compiler
 from megatron_pp.model.micro_batch import DeviceBatch, MicroBatch
 from megatron_pp.model.pack import Pack
 from megatron_pp.parallel.context_parallel import own_run, whole_logits, whole_sequence
-from megatron_pp.parallel.converted_weights import ConvertedWeights
 from megatron_pp.parallel.data_parallel import DataParallel
 from megatron_pp.parallel.nan_check import NanCheck
 from megatron_pp.parallel.pipeline import Pipeline
 from megatron_pp.parallel.rank_model import RankModel
+from megatron_pp.parallel.ready_weights import ReadyWeights
 from megatron_pp.parallel.weight_gradients import Tapping
 
 LogitsFn = Callable[[Tensor, dict[str, Any]], Any]
@@ -72,7 +72,7 @@ class Passes:
         self._cfg, self._mesh, self._compiler = cfg, mesh, compiler
         self._nan_check = NanCheck(list(model.decoders.values()), cfg.num_layers, mesh) if cfg.check_nan else None
         self._tapping = Tapping(model.decoders.values())
-        self._converted = ConvertedWeights(model.decoders.values(), model.buckets)
+        self._weights = ReadyWeights(model.decoders.values(), model.buckets)
         self._shape, self._failure = (1, 1), pipeline.failure
         self._compiled_for: set[bool] = set()
         self.last_size = (0, 0)
@@ -199,7 +199,7 @@ class Passes:
         if batches:
             kind = (training is None, own_loss is None)
             watching = self._compiler.watching(kind) if self._compiler else contextlib.nullcontext()
-            with watching, self._converted.in_use():
+            with watching, self._weights.in_use():
                 try:
                     with self._failure.stopping_at_one("compiling"):
                         self._compile_at_once(inputs[0].pack, train=training is not None)
@@ -227,6 +227,7 @@ class Passes:
         if self._compiler is None or self._mesh.pp == 1 or train in self._compiled_for:
             return
         self._compiled_for.add(train)
+        self._weights.ready_all()
         stream = self._new_stream()
         # Equal tokens would all go to the same experts, and might not fit on their rank.
         stream.copy_(torch.randn(stream.shape, generator=torch.Generator().manual_seed(0)))

@@ -5,9 +5,10 @@ micro-batch until the step ends, so that memory grows with the batch; this one k
 """
 
 import contextlib
+import functools
 from collections import deque
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -15,12 +16,14 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from megatron_pp.distributed.mesh import Mesh
+from megatron_pp.kernels.collectives import before_each_wait
 from megatron_pp.kernels.device import Stopwatch
-from megatron_pp.kernels.main_grad import Job, WeightQueue
+from megatron_pp.kernels.main_grad import Job, WeightQueue, run_jobs
 from megatron_pp.parallel.pass_failure import PassFailure
 from megatron_pp.parallel.programs import Program, Receive, Send, rank_programs
-from megatron_pp.parallel.schedules import Action, Message, forward_orders, simulate
+from megatron_pp.parallel.schedules import Action, Message, Paired, Timeline, forward_orders, simulate, training_orders
 from megatron_pp.parallel.stage_split import Layout
+from megatron_pp.parallel.strands import HandOver, Strands
 
 SENDS_IN_FLIGHT = 3
 
@@ -34,56 +37,69 @@ class Pipeline:
     def __init__(self, layout: Layout, mesh: Mesh) -> None:
         self.layout, self._mesh, self.queue = layout, mesh, WeightQueue()
         self.failure = PassFailure(mesh)
-        self.stopwatch: Stopwatch[Action] | None = None
-        """While set, it times every action."""
+        self.stopwatch: Stopwatch[Sequence[Action]] | None = None
+        """While set, it times every action or pair."""
+        self._strands = Strands(mesh.device)
         self.current_stage: int | None = None
         self._programs: dict[tuple[int, bool], Program] = {}
 
     def run(self, step: StageStep, count: int, new_stream: Callable[[], Tensor], train: bool) -> None:
         """Forward, and backward if `train`, over `count` micro-batches."""
-        work = _Work(self.layout.ranks, self._mesh, self.queue, step)
+        work = _Work(self.layout.ranks, self._mesh, self.queue, step, self._strands)
         with torch.set_grad_enabled(train):
-            for action in self._program(count, train):
+            program = iter(self._program(count, train))
+            for action in program:
                 if isinstance(action, Receive):
                     work.receive(action, new_stream())
                     continue
                 if isinstance(action, Send):
                     work.send(action)
                     continue
-                work.wait_for_input(action)
+                turn = [action, cast(Action, next(program))] if isinstance(action, Paired) else [action]
+                work.wait_for_inputs(turn)
                 if not self.failure.has_stopped:
                     self.current_stage = action.stage
-                    timed = self.stopwatch.timing(action) if self.stopwatch else contextlib.nullcontext()
-                    name = f"{action.kind} stage {action.stage}"
+                    timed = self.stopwatch.timing(turn) if self.stopwatch else contextlib.nullcontext()
+                    name = " with ".join(f"{each.kind} stage {each.stage}" for each in turn)
                     with self.failure.stopping_at_one(action), torch.profiler.record_function(name), timed:
-                        work.perform(action)
+                        work.perform(turn)
                 if self.failure.has_stopped:
-                    work.pass_over(action, new_stream)
+                    for each in turn:
+                        work.pass_over(each, new_stream)
         work.finish_sends(keep=0)
         if not self.failure.has_stopped:  # else it says where memory ran out
             self.current_stage = None
 
     def _program(self, count: int, train: bool) -> Program:
         if (count, train) not in self._programs:
-            layout = self.layout
-            timeline = (
-                layout.fastest(count)[1] if train else simulate(forward_orders(layout.ranks, count), layout.costs)
-            )
-            self._programs[count, train] = rank_programs(timeline, layout.ranks)[self._mesh.pp_rank]
+            programs = rank_programs(self._timeline(count, train), self.layout.ranks)
+            self._programs[count, train] = programs[self._mesh.pp_rank]
         return self._programs[count, train]
+
+    def _timeline(self, count: int, train: bool) -> Timeline:
+        layout = self.layout
+        if not train:
+            return simulate(forward_orders(layout.ranks, count), layout.costs)
+        schedule, timeline = layout.fastest(count)
+        if self._mesh.gains_from_pairs and (self._mesh.pp == 1 or schedule == "dualpipe_v"):
+            return simulate(training_orders(schedule, layout.ranks, count, in_pairs=True), layout.costs)
+        return timeline
 
 
 class _Work:
     """What one pass has under way."""
 
-    def __init__(self, stage_ranks: Sequence[int], mesh: Mesh, queue: WeightQueue, step: StageStep) -> None:
+    def __init__(
+        self, stage_ranks: Sequence[int], mesh: Mesh, queue: WeightQueue, step: StageStep, strands: Strands
+    ) -> None:
+        self._strands = strands
         self._ranks, self._mesh, self._queue, self._step = stage_ranks, mesh, queue, step
         self._tensors: dict[Message | None, Tensor] = {}
         """Those that wait to be sent or used."""
         self._receives: dict[Message | None, Any] = {}
         self._sends: deque[tuple[Any, Tensor]] = deque()
         self._graphs: dict[tuple[int, int], tuple[Tensor | None, GradientEdge]] = {}
-        self._weight_jobs: dict[tuple[int, int], list[Job]] = {}
+        self._weight_jobs: dict[tuple[int, int], deque[Job]] = {}
 
     def receive(self, receive: Receive, buffer: Tensor) -> None:
         self._tensors[receive.message] = buffer
@@ -93,22 +109,35 @@ class _Work:
         tensor = self._tensors.pop(send.message)
         self._sends.append((dist.isend(tensor, group=self._mesh.pp_group, group_dst=send.to_rank), tensor))
 
-    def wait_for_input(self, action: Action) -> None:
-        if action.need in self._receives:
-            self._receives.pop(action.need).wait()
+    def wait_for_inputs(self, turn: Sequence[Action]) -> None:
+        for action in turn:
+            if action.need in self._receives:
+                self._receives.pop(action.need).wait()
         self.finish_sends(keep=SENDS_IN_FLIGHT - 1)
 
     def finish_sends(self, keep: int) -> None:
         while len(self._sends) > keep:
             self._sends.popleft()[0].wait()
 
-    def perform(self, action: Action) -> None:
-        if action.kind == "W":
-            jobs = self._weight_jobs.pop((action.stage, action.micro_batch))
-            jobs.reverse()
-            while jobs:  # one at a time, so that each frees its activations
-                jobs.pop()()
+    def perform(self, turn: Sequence[Action]) -> None:
+        """One action, or a pair."""
+        if len(turn) == 1:
+            self._perform(turn[0], None)
         else:
+            forward, backward = turn if turn[0].kind == "F" else turn[::-1]
+            self._strands.run(functools.partial(self._perform, forward), functools.partial(self._perform, backward))
+
+    def _perform(self, action: Action, hand_over: HandOver | None) -> None:
+        def other_work(may_be_another_pass: bool) -> None:
+            if action.kind == "B":
+                self._queue.fill_a_wait()
+            if hand_over and may_be_another_pass:
+                hand_over()
+
+        if action.kind == "W":
+            run_jobs(self._weight_jobs.pop((action.stage, action.micro_batch)))
+            return
+        with before_each_wait(other_work):
             self._keep(action.result, self._forward(action) if action.kind == "F" else self._backward(action))
 
     def pass_over(self, action: Action, new_stream: Callable[[], Tensor]) -> None:
@@ -132,10 +161,15 @@ class _Work:
         key = action.stage, action.micro_batch
         x, output = self._graphs.pop(key)
         grad = self._tensors.pop(action.need, None)
-        with self._queue.collecting() if action.kind == "I" else contextlib.nullcontext() as jobs:
+        has_waits = self._mesh.sequence.size > 1 or self._mesh.ep > 1
+        with contextlib.ExitStack() as stack:
+            if action.kind == "I":
+                self._weight_jobs[key] = stack.enter_context(self._queue.collecting())
+            elif has_waits:
+                stack.enter_context(self._queue.keeping_a_backlog())
+            if has_waits:  # autograd's own thread for a GPU would not know what fills them
+                stack.enter_context(torch.autograd.set_multithreading_enabled(False))
             torch.autograd.backward([output], [torch.ones((), device=self._mesh.device) if grad is None else grad])
-        if jobs is not None:
-            self._weight_jobs[key] = jobs
         return None if x is None else x.grad
 
     def _keep(self, message: Message | None, tensor: Tensor | None) -> None:

@@ -2,11 +2,12 @@
 
 import contextlib
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import torch
 
+from megatron_pp import torch_internals
 from megatron_pp.distributed.mesh import Mesh
 from megatron_pp.errors import ConfigError
 from megatron_pp.kernels.device import Stopwatch, synchronize
@@ -24,22 +25,29 @@ def measuring_timeline(pipeline: Pipeline, mesh: Mesh) -> Iterator[list[list[Spa
     timeline: list[list[Span]] = []
     mesh.sum(torch.zeros(1, device=mesh.device))  # so that all clocks start together
     synchronize(mesh.device)
-    stopwatch: Stopwatch[Action] = Stopwatch(mesh.device)
+    stopwatch: Stopwatch[Sequence[Action]] = Stopwatch(mesh.device)
     pipeline.stopwatch = stopwatch
     try:
         yield timeline
     finally:
         pipeline.stopwatch = None
-    own = [Span(*lap) for lap in stopwatch.laps()] if mesh.stage.rank == 0 else []
+    own = [span for lap in stopwatch.laps() for span in _spans(*lap)] if mesh.stage.rank == 0 else []
     for row in filter(None, mesh.gather_on_first(own)):
         # Ranks leave a collective at slightly different times, but none begins before its first input exists.
         lag = max(0.0, timeline[-1][0].end - row[0].start) if timeline else 0.0
         timeline.append([Span(action, start + lag, end + lag) for action, start, end in row])
 
 
+def _spans(turn: Sequence[Action], start: float, end: float) -> list[Span]:
+    """Only the whole of a pair is timed, so each of its actions gets half."""
+    middle = (start + end) / 2
+    return [Span(turn[0], start, end)] if len(turn) == 1 else [Span(turn[0], start, middle), Span(turn[1], middle, end)]
+
+
 @contextlib.contextmanager
 def profiling(pipeline: Pipeline, mesh: Mesh, folder: Path) -> Iterator[None]:
-    profile = torch.profiler.profile() if mesh.stage.rank == 0 else None
+    profiler = torch_internals.profiler_of_all_threads if mesh.gains_from_pairs else torch.profiler.profile
+    profile = profiler() if mesh.stage.rank == 0 else None
     with profile or contextlib.nullcontext(), measuring_timeline(pipeline, mesh) as timeline:
         yield
 

@@ -9,7 +9,7 @@ import bisect
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from megatron_pp.parallel.schedules import Action, Message, Span, Timeline
+from megatron_pp.parallel.schedules import Action, Message, Paired, Span, Timeline, turns
 
 _MOMENTS_CONSIDERED = 3  # a message that waits holds memory on its sender
 
@@ -25,10 +25,12 @@ class Receive(NamedTuple):
 
 
 Program = list[Action | Send | Receive]
+"""No send or receive comes between a `Paired` action and the next."""
 
 
 def rank_programs(timeline: Timeline, stage_ranks: Sequence[int]) -> list[Program]:
     """All ranks follow one order, that of the timeline. So none would hang even if every transfer blocked its host."""
+    timeline = [_as_pairs_run(row) for row in timeline]
     needed_at = {span.action.need: span.start for row in timeline for span in row}
     rows = [_Row(row) for row in timeline]
     events: list[tuple[tuple[float, int, float, int], int, Action | Send | Receive]] = []
@@ -47,9 +49,15 @@ def rank_programs(timeline: Timeline, stage_ranks: Sequence[int]) -> list[Progra
     return programs
 
 
+def _as_pairs_run(row: Sequence[Span]) -> list[Span]:
+    """Both actions of a pair last from its start to its end."""
+    return [Span(span.action, turn[0].start, turn[-1].end) for turn in turns(row) for span in turn]
+
+
 class _Row:
     def __init__(self, spans: Sequence[Span]) -> None:
-        self._spans, self._ends = spans, [span.end for span in spans]
+        self._spans = [span for span in spans if not isinstance(span.action, Paired)]  # a pair counts once
+        self._ends = [span.end for span in self._spans]
 
     def busy_for(self, moment: float) -> float:
         """How long the action that is under way at `moment` has run; 0 between actions."""

@@ -1,7 +1,7 @@
 """The order in which each rank works through a step, and when that work would happen at given costs."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple
 
 from megatron_pp.torch_internals import pipeline_order
@@ -29,6 +29,13 @@ class Action(NamedTuple):
     @property
     def need(self) -> "Message | None":
         return None if self.kind == "W" else Message(self.kind == "F", self.stage, self.micro_batch)
+
+
+class Paired(Action):
+    """An action that runs together with the next one of its rank. One is a forward, and the other a backward.
+
+    Both start once both have their inputs, and their results leave together. A timeline gives each a span, in turn.
+    """
 
 
 class Message(NamedTuple):
@@ -59,14 +66,30 @@ Timeline = Sequence[Sequence[Span]]
 """One row for each pipeline rank."""
 
 
+def turns(row: Sequence[Span]) -> Iterator[Sequence[Span]]:
+    """The spans of each pair together, and every other span alone."""
+    spans = iter(row)
+    for span in spans:
+        yield (span, next(spans)) if isinstance(span.action, Paired) else (span,)
+
+
 @functools.lru_cache(maxsize=8)
-def training_orders(schedule: str, stage_ranks: tuple[int, ...], micro_batches: int) -> Orders:
-    pp = max(stage_ranks) + 1
-    if pp == 1 or schedule not in _FROM_PYTORCH:  # PyTorch has no table of these two that can be run
-        is_gpipe = schedule == "gpipe" and pp > 1
+def training_orders(schedule: str, stage_ranks: tuple[int, ...], micro_batches: int, in_pairs: bool = False) -> Orders:
+    """Only a single stage and `dualpipe_v` can run `in_pairs`. In the other schedules, a pair would hold ranks up."""
+    pp, first_of_pair = max(stage_ranks) + 1, Paired if in_pairs else Action
+    if pp == 1:
+        *paired, last = _one_stage_order(0, 1, micro_batches)
+        return [[*(first_of_pair(*action) if action.kind == "B" else action for action in paired), last]]
+    if schedule not in _FROM_PYTORCH:  # PyTorch has no table of these two that can be run
+        is_gpipe = schedule == "gpipe"
         return [_one_stage_order(rank, micro_batches if is_gpipe else pp - rank, micro_batches) for rank in range(pp)]
-    orders = pipeline_order(_FROM_PYTORCH[schedule], stage_ranks, micro_batches)
-    return [_without_needless_splits([Action(*action) for action in order]) for order in orders]
+    orders = []
+    for own_turns in pipeline_order(_FROM_PYTORCH[schedule], stage_ranks, micro_batches):
+        order: list[Action] = []
+        for *firsts, last in own_turns:
+            order += [*(first_of_pair(*first) for first in firsts), Action(*last)]
+        orders.append(_without_needless_splits(order))
+    return orders
 
 
 def _one_stage_order(stage: int, in_flight: int, micro_batches: int) -> list[Action]:
@@ -104,20 +127,25 @@ def simulate(orders: Orders, costs: Sequence[Cost], transfer: float = 0.0) -> Ti
     rows: list[list[Span]] = [[] for _ in orders]
     sent: dict[Message | None, tuple[float, int]] = {}
     least = 1e-6 * max(map(sum, costs))  # every action takes some time, so that times order them as causes do
-    last_stage, left = len(costs) - 1, sum(map(len, orders))
+    origins = {"F": 0, "B": len(costs) - 1, "I": len(costs) - 1}  # the stages that need no message
+    left = sum(map(len, orders))
     while left:
         left_before = left
         for rank, (order, row) in enumerate(zip(orders, rows, strict=True)):
             while len(row) < len(order):
                 action, start = order[len(row)], row[-1].end if row else 0.0
-                if action.kind != "W" and action.stage != (0 if action.kind == "F" else last_stage):
-                    if action.need not in sent:
-                        break
-                    time, sender = sent.pop(action.need)
+                turn = order[len(row) : len(row) + 2] if isinstance(action, Paired) else (action,)
+                needs = [each.need for each in turn if each.kind != "W" and each.stage != origins[each.kind]]
+                if not all(map(sent.__contains__, needs)):
+                    break
+                for need in needs:
+                    time, sender = sent.pop(need)
                     start = max(start, time + transfer * (sender != rank))
-                row.append(Span(action, start, start + max(least, costs[action.stage].of(action.kind))))
-                sent[action.result] = row[-1].end, rank
-                left -= 1
+                for action in turn:
+                    row.append(Span(action, start, start := start + max(least, costs[action.stage].of(action.kind))))
+                for action in turn:
+                    sent[action.result] = start, rank
+                left -= len(turn)
         assert left < left_before, "the schedule waits for itself"
     return rows
 

@@ -2,6 +2,7 @@
 
 Between projections each rank has a run of the sequence. A projection out of the residual stream gathers the
 sequence and makes its share of the features; one into the stream sums the shares and scatters the sequence.
+Each hides its transfers behind its product; see kernels/split_products.py.
 Experts are left whole: they take the rank's own tokens, and `ep` splits them.
 """
 
@@ -14,6 +15,7 @@ from megatron_pp.distributed.mesh import Mesh
 from megatron_pp.kernels.collectives import Peers, gather_sequence, sum_to_own_sequence
 from megatron_pp.kernels.cross_entropy import ChunkedCrossEntropy
 from megatron_pp.kernels.linear import embedding
+from megatron_pp.kernels.split_products import column_linear, kernel_number, row_linear
 from megatron_pp.model.decoder import Decoder
 from megatron_pp.model.described import Declaration, own_declarations
 from megatron_pp.model.layers import Embedding, Linear
@@ -29,9 +31,20 @@ class _SplitLinear(Linear):
         self.weight, self.bias, self.lora, self.declarations = whole.weight, whole.bias, whole.lora, whole.declarations
         self.peers = peers
 
+    def overlapping_kernel(self) -> int | None:
+        """None if the product is made in one piece. An adapter's transfers are too small to be worth hiding."""
+        needs_autograd = self.weight.requires_grad and self.taps is None and torch.is_grad_enabled()
+        is_head = self.declarations["weight"].role == "embedding"  # whose spare rows differ between ranks
+        return None if self.is_adapter or is_head or needs_autograd else kernel_number(self.products)
+
 
 class ColumnLinear(_SplitLinear):
     """Has some of the output features. It keeps only its own tokens for the backward, which gathers them again."""
+
+    def product(self, x: Tensor) -> Tensor:
+        if (kernel := self.overlapping_kernel()) is None:
+            return super().product(x)
+        return column_linear(x, self.weight, self.taps, kernel, self.converted, self.peers)
 
     def gathered(self, x: Tensor) -> Tensor:
         return gather_sequence(x, self.peers)
@@ -44,7 +57,9 @@ class RowLinear(_SplitLinear):
     """Has some of the input features."""
 
     def product(self, x: Tensor) -> Tensor:
-        return sum_to_own_sequence(super().product(x), self.peers)
+        if (kernel := self.overlapping_kernel()) is None:
+            return sum_to_own_sequence(super().product(x), self.peers)
+        return row_linear(x, self.weight, self.taps, kernel, self.converted, self.peers)
 
     def tap_rows(self, tokens: int) -> tuple[int, int]:
         return tokens * self.peers.size, tokens * self.peers.size

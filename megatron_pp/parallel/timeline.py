@@ -1,6 +1,6 @@
 """Pictures of a pipeline's timeline, one row a rank: as SVG, and as text."""
 
-from megatron_pp.parallel.schedules import Timeline, duration, idle_share
+from megatron_pp.parallel.schedules import Timeline, duration, idle_share, turns
 
 _KINDS = {
     "F": ("forward", "#8ab4f8"),
@@ -12,7 +12,7 @@ _WIDTH, _ROW, _LEFT, _TOP = 1200, 34, 130, 56
 
 
 def as_svg(timeline: Timeline, title: str) -> str:
-    """Times are seconds. A box shows its stage and micro-batch."""
+    """Times are seconds. A box shows its stage and micro-batch. Those of a pair lie one above the other."""
     zero, total = min(row[0].start for row in timeline), duration(timeline)
     shapes = [f'<text x="8" y="20">{title}: {total:.3g} s, {idle_share(timeline):.1%} idle</text>']
     for index, (name, colour) in enumerate(_KINDS.values()):
@@ -22,15 +22,17 @@ def as_svg(timeline: Timeline, title: str) -> str:
     for rank, row in enumerate(timeline):
         y, busy = _TOP + rank * _ROW, sum(span.end - span.start for span in row)
         shapes.append(f'<text x="8" y="{y + 19}">rank {rank}, {1 - busy / total:.0%} idle</text>')
-        for (kind, stage, micro_batch), start, end in row:
-            x, width = _LEFT + _WIDTH * (start - zero) / total, _WIDTH * (end - start) / total
-            name, colour = _KINDS[kind]
-            shapes.append(
-                f'<rect x="{x:.1f}" y="{y}" width="{width:.1f}" height="{_ROW - 4}" fill="{colour}" stroke="white">'
-                f"<title>{name}, stage {stage}, micro-batch {micro_batch}: {1000 * (end - start):.1f} ms</title></rect>"
-            )
-            if width > 28:
-                shapes.append(f'<text x="{x + 3:.1f}" y="{y + 19}">{stage}:{micro_batch}</text>')
+        for turn in turns(row):
+            seconds, height = turn[-1].end - turn[0].start, (_ROW - 4) // len(turn)
+            x, width = _LEFT + _WIDTH * (turn[0].start - zero) / total, _WIDTH * seconds / total
+            for index, ((kind, stage, micro_batch), _, _) in enumerate(turn):
+                (name, colour), top = _KINDS[kind], y + index * height
+                shapes.append(
+                    f'<rect x="{x:.1f}" y="{top}" width="{width:.1f}" height="{height}" fill="{colour}" stroke="white">'
+                    f"<title>{name}, stage {stage}, micro-batch {micro_batch}: {1000 * seconds:.1f} ms</title></rect>"
+                )
+                if width > 28:
+                    shapes.append(f'<text x="{x + 3:.1f}" y="{top + height // 2 + 4}">{stage}:{micro_batch}</text>')
     size = f'width="{_LEFT + _WIDTH + 10}" height="{_TOP + len(timeline) * _ROW + 6}"'
     header = f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif" font-size="12">'
     return "\n".join([header, f'<rect {size} fill="white"/>', *shapes, "</svg>\n"])

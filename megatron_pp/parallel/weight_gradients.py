@@ -2,16 +2,18 @@
 
 import functools
 import itertools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from megatron_pp.kernels.collectives import Transfer, as_sequence, start_stack
 from megatron_pp.kernels.cross_entropy import with_spare_rows
 from megatron_pp.kernels.linear import tap_dtype
 from megatron_pp.model.decoder import Decoder
 from megatron_pp.model.layers import Linear
+from megatron_pp.parallel.tensor_parallel import ColumnLinear
 
 
 class Tapping:
@@ -30,7 +32,7 @@ class Tapping:
         """For a block or head that is about to be given `x`."""
         if torch.is_grad_enabled() and (linears := self._linears[unit]):
             weights = [linear.weight for linear in linears]
-            taps = _Taps.apply(linears, x.shape[:-1], tap_dtype(weights[0], is_head=isinstance(unit, Linear)), *weights)
+            taps = _Taps.apply(linears, x.shape[:-1], isinstance(unit, Linear), *weights)
             for index, linear in enumerate(linears):
                 linear.taps = taps[2 * index], taps[2 * index + 1]
 
@@ -45,9 +47,9 @@ class _Taps(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, linears: list[Linear], tokens: torch.Size, dtype: torch.dtype, *weights: Tensor
+        ctx: Any, linears: list[Linear], tokens: torch.Size, is_head: bool, *weights: Tensor
     ) -> tuple[Tensor, ...]:
-        ctx.linears, ctx.batch = linears, tokens[0]
+        ctx.linears, ctx.batch, ctx.is_head, dtype = linears, tokens[0], is_head, tap_dtype(weights[0], is_head)
         return tuple(
             linear.weight.new_empty_strided(shape, (0, 0), dtype=dtype)
             for linear in linears
@@ -56,9 +58,17 @@ class _Taps(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *pairs: Tensor) -> tuple[None, ...]:
-        for linear, x, grad in zip(ctx.linears, pairs[::2], pairs[1::2], strict=True):
+        # Last first: that one needs no gather, and the buckets fill in this order.
+        for linear, x, grad in reversed(list(zip(ctx.linears, pairs[::2], pairs[1::2], strict=True))):
             assert linear.main_grad is not None
-            linear.main_grad.contribute(functools.partial(_add_product, linear, ctx.batch), grad, x)
+            gather = None
+            if isinstance(linear, ColumnLinear):
+                own = x.detach().unflatten(0, (ctx.batch, -1))
+                gather = functools.cache(functools.partial(start_stack, own, linear.peers.group))
+            linear.main_grad.contribute(functools.partial(_add_product, linear, gather), grad, x, start_transfer=gather)
+            # A rank whose micro-batch only fills the list up has no such job, and backlogs must be alike on all.
+            if ctx.is_head:
+                linear.main_grad.queue.clear_backlog()
         return (None,) * (3 + len(ctx.linears))
 
 
@@ -67,6 +77,6 @@ def _tap_widths(linear: Linear) -> tuple[int, int]:
     return inputs, outputs + linear.spare_rows
 
 
-def _add_product(linear: Linear, batch: int, total: Tensor, grad: Tensor, x: Tensor) -> None:
-    whole = linear.gathered(x.unflatten(0, (batch, -1))).flatten(0, -2)
+def _add_product(linear: Linear, gather: Callable[[], Transfer] | None, total: Tensor, grad: Tensor, x: Tensor) -> None:
+    whole = x if gather is None else as_sequence(gather().finish()).flatten(0, -2)
     linear.products.add_weight_gradient(with_spare_rows(total, linear.spare_rows), grad, whole)

@@ -14,6 +14,7 @@ from megatron_pp.plan.hardware import Hardware
 from megatron_pp.plan.weights import Kind
 
 _OPTIMIZER_TRAFFIC = 46  # bytes a parameter: the norm, the update, the copy to the weights, and clearing
+_NEVER_HIDDEN = 0.2  # of any transfer: it takes processors from the work beside it, and that work is uneven
 
 
 class Speed(NamedTuple):
@@ -28,8 +29,10 @@ class Speed(NamedTuple):
         return self.pipeline + self.update
 
 
-def stage_seconds(exp: Experiment, outline: Outline, layout: Layout, hardware: Hardware) -> list[Cost]:
-    """For one micro-batch."""
+def stage_seconds(
+    exp: Experiment, outline: Outline, layout: Layout, hardware: Hardware, micro_batches: int | None = None
+) -> list[Cost]:
+    """For one micro-batch. Without `micro_batches` it is a bound, in which every pass runs in a pair."""
     cfg, parallel = exp.model_cfg, exp.model_cfg.parallel
     rows = exp.trainer_cfg.micro_batch_size * exp.data_cfg.seq_len / parallel.cp
     flops = hardware.flops[cfg.params_dtype]
@@ -39,46 +42,95 @@ def stage_seconds(exp: Experiment, outline: Outline, layout: Layout, hardware: H
 
     def beside_matmuls(layer: ModuleCost) -> Cost:
         attention = Cost(*(slower * part for part in attention_cost(layer, cfg, exp.data_cfg.seq_len)))
-        return total_cost([attention, _traffic(layer, exp, hardware)])
+        exposed = _tensor_traffic(layer, exp, hardware, per_multiplication)
+        return total_cost([attention, exposed, _reading_experts(layer, exp, hardware)])
 
-    extras, stages = outline.per_layer(CostSetting.of(cfg, exp.data_cfg.seq_len), beside_matmuls), []
+    setting, stages = CostSetting.of(cfg, exp.data_cfg.seq_len), []
+    extras = outline.per_layer(setting, beside_matmuls)
+    trades = outline.per_layer(setting, lambda layer: _context_and_expert_traffic(layer, exp, hardware))
+    paired = 1.0 if micro_batches is None else paired_share(layout, micro_batches)
     for layers, cost in zip(layout.layers, layout.costs, strict=True):
         seconds = total_cost([Cost(*(per_multiplication * part for part in cost)), *extras[layers.start : layers.stop]])
+        seconds = total_cost([seconds, _exposed_trades(sum(trades[layers.start : layers.stop]), seconds, paired, exp)])
         stages.append(Cost(*(rows / parallel.tp * part for part in seconds)))
     return stages
 
 
-def _traffic(layer: ModuleCost, exp: Experiment, hardware: Hardware) -> Cost:
-    """Seconds of one layer in moving data, for each token that a rank has. None of it overlaps with compute."""
-    cfg, parallel = exp.model_cfg, exp.model_cfg.parallel
-    tp, cp, ep, element = parallel.tp, parallel.cp, parallel.ep, to_dtype(cfg.params_dtype).itemsize
-    per_feature = (tp - 1) * element / hardware.bandwidth(tp)
+def paired_share(layout: Layout, micro_batches: int) -> float:
+    """Of the passes of the first rank, which has the fewest pairs."""
+    pp = max(layout.ranks) + 1
+    if pp == 1:
+        return 1 - 1 / micro_batches
+    return max(0, 1 - (3 * pp - 1) / (2 * micro_batches)) if layout.schedules == ("dualpipe_v",) else 0
+
+
+def _exposed(wire: float, beside: float) -> float:
+    """The seconds that a transfer of `wire` seconds adds to work that takes `beside` and does not need it."""
+    return max(wire - beside, _NEVER_HIDDEN * wire)
+
+
+def _tensor_traffic(layer: ModuleCost, exp: Experiment, hardware: Hardware, per_multiplication: float) -> Cost:
+    """Exposed seconds for each token that a rank has. All parts of a product but one run beside its transfers."""
+    cfg, tp = exp.model_cfg, exp.model_cfg.parallel.tp
+    per_feature = (tp - 1) * to_dtype(cfg.params_dtype).itemsize / hardware.bandwidth(tp)
+    # Routed experts are not split. A MoE's `selective_multiplications` are two thirds of its own.
+    split = layer.multiplications - 1.5 * layer.selective_multiplications * bool(layer.expert_weights)
+    products, wire = split * per_multiplication, (layer.gathered + layer.scattered) * per_feature
+    once = _exposed(wire, products * (tp - 1) / tp)
+    repeated = {"none": 0, "selective": layer.selective_gathered * per_feature, "full": wire}[cfg.recompute]
+    again = once * repeated / wire if wire else 0
+    return Cost(once, once + again, 0 if cfg.lora else _exposed(layer.gathered * per_feature, products))
+
+
+def _context_and_expert_traffic(layer: ModuleCost, exp: Experiment, hardware: Hardware) -> float:
+    """Seconds on the wire in a forward, for each token that a rank has."""
+    parallel, element = exp.model_cfg.parallel, to_dtype(exp.model_cfg.params_dtype).itemsize
+    tp, cp, ep = parallel.tp, parallel.cp, parallel.ep
     context = layer.context_traffic * element * (cp - 1) / cp / hardware.bandwidth(tp * cp)
-    experts = layer.expert_traffic * element * (ep - 1) / ep / hardware.bandwidth(ep)
-    # Every expert of the rank is read in each pass, however few tokens it gets; its fp32 gradient is rewritten too.
-    tokens = exp.trainer_cfg.micro_batch_size * exp.data_cfg.seq_len / (tp * cp)
-    reading = layer.expert_weights / ep / tokens / hardware.memory_bandwidth
-    once = (layer.gathered + layer.scattered) * per_feature + context + experts + reading * element
-    again = {"none": 0, "selective": layer.selective_gathered * per_feature, "full": once}[cfg.recompute]
-    return Cost(once, once + again, 0 if cfg.lora else layer.gathered * per_feature + reading * (2 * element + 8))
+    return context + layer.expert_traffic * element * (ep - 1) / ep / hardware.bandwidth(ep)
+
+
+def _exposed_trades(wire: float, work: Cost, paired: float, exp: Experiment) -> Cost:
+    """In a pair, each pass's transfers run beside the other pass. A whole backward's also do beside weight gradients.
+
+    Outside pairs, that is counted only at pp=1, as the other schedules may put the weight gradients off.
+    """
+    back = wire * (2 if exp.model_cfg.recompute == "full" else 1)
+    is_whole = exp.model_cfg.parallel.pp == 1 and not exp.model_cfg.lora
+    alone = _exposed(back, work.weight_gradient) if is_whole else back
+    forward = paired * _exposed(wire, work.input_gradient) + (1 - paired) * wire
+    return Cost(forward, paired * _exposed(back, work.forward + work.weight_gradient) + (1 - paired) * alone, 0)
+
+
+def _reading_experts(layer: ModuleCost, exp: Experiment, hardware: Hardware) -> Cost:
+    """Every expert of the rank is read in each pass, however few tokens it gets; its fp32 gradient is rewritten too."""
+    cfg, parallel = exp.model_cfg, exp.model_cfg.parallel
+    tokens = exp.trainer_cfg.micro_batch_size * exp.data_cfg.seq_len / (parallel.tp * parallel.cp)
+    reading = layer.expert_weights / parallel.ep / tokens / hardware.memory_bandwidth
+    once = reading * to_dtype(cfg.params_dtype).itemsize
+    return Cost(once, once * (2 if cfg.recompute == "full" else 1), 0 if cfg.lora else 2 * once + 8 * reading)
 
 
 def busiest_rank(layout: Layout, seconds: list[Cost]) -> float:
     return max(sum(sum(seconds[stage]) for stage in layout.stages_of(rank)) for rank in set(layout.ranks))
 
 
-def update_seconds(exp: Experiment, weights: Counter[Kind], stage_ranks: int, hardware: Hardware) -> float:
-    """Half of the gradient reduction is taken to hide behind the backward; the gather of weights does not."""
-    cfg, seconds = exp.model_cfg, 0.0
+def update_seconds(
+    exp: Experiment, weights: Counter[Kind], stage_ranks: int, hardware: Hardware, passes: Cost | None = None
+) -> float:
+    """`passes` are of one micro-batch. The last backward hides the reduction, the first forward the gather."""
+    cfg, per_byte, updating = exp.model_cfg, 0.0, 0.0
     for kind, count in weights.items():
         if kind.is_trained:
             held, replicas = count / kind.parts(cfg.parallel), stage_ranks // kind.parts(cfg.parallel)
-            sent = held * (4 / 2 + to_dtype(cfg.params_dtype).itemsize) * (replicas - 1) / replicas
             # A ring crosses between nodes through the adapters of all replicas in a node at once.
             adapters = max(1, hardware.ranks_per_node // kind.parts(cfg.parallel))
             bandwidth = min(hardware.within_node, adapters * hardware.bandwidth(stage_ranks))
-            seconds += sent / bandwidth + held / replicas * _OPTIMIZER_TRAFFIC / hardware.memory_bandwidth
-    return seconds
+            per_byte += held * (replicas - 1) / replicas / bandwidth
+            updating += held / replicas * _OPTIMIZER_TRAFFIC / hardware.memory_bandwidth
+    passes = passes or Cost(0, 0, 0)
+    gather = _exposed(to_dtype(cfg.params_dtype).itemsize * per_byte, passes.forward)
+    return _exposed(4 * per_byte, passes.of("B")) + updating + gather
 
 
 def play(

@@ -42,7 +42,7 @@ class Stragglers:
         self._last_slow = -_RECOVERY_STEPS
 
     def __enter__(self) -> Self:
-        stages = self._model.stages.values() if self._factor else ()
+        stages = self._model.stages_to_watch if self._factor else ()
         self._hooks = [stage.register_forward_pre_hook(self._record_time) for stage in stages]
         self._hooks += [stage.register_forward_hook(self._record_time) for stage in stages]
         return self

@@ -14,6 +14,7 @@ import psutil
 
 from megatron_pp.collector import collector_paused
 from megatron_pp.errors import MegatronPPError
+from megatron_pp.parallel.strands import where_it_runs
 
 Stack = Sequence[tuple[str, int, str]]
 """File, line and function, innermost last."""
@@ -61,7 +62,7 @@ def stack_of(thread: int) -> Stack:
     # Python 3.11 may collect garbage in the middle of reaching a frame. A finaliser then lets the other thread leave
     # that frame, and the process crashes.
     with collector_paused():
-        frames = traceback.walk_stack(sys._current_frames()[thread])
+        frames = traceback.walk_stack(where_it_runs(thread, sys._current_frames()))
         places = [(frame.f_code.co_filename, line or 0, frame.f_code.co_name) for frame, line in frames]
     return [place for place in places if not place[0].startswith("<frozen ")][:_MOST_FRAMES][::-1]
 

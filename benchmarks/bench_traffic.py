@@ -1,0 +1,151 @@
+"""How much of each split's traffic a step waits for, on two CPU ranks with a slow link between them. Linux only.
+
+The ranks run in a network namespace of their own. Its loopback is throttled so that a step's bytes need 40% of the
+unthrottled step. The exposed share is the step's growth over that time on the wire: 1 is nothing hidden, 0 everything.
+It includes the processor time that the kernel spends on pacing the packets.
+"""
+
+import argparse
+import json
+import os
+import shutil
+import statistics
+import subprocess
+import sys
+import time
+from typing import Any, NamedTuple
+
+import torch
+from bench_common import RankGroup, hardware, median_and_range
+
+from megatron_pp import CompileConfig, MegatronPPModelConfig, MoEConfig, OptimConfig, PackedModel, ParallelConfig
+
+WIRE_SHARE = 0.4
+VOCAB = 2048
+WARM_UP_STEPS = 2
+
+
+class Case(NamedTuple):
+    """Its sizes keep the link slow enough that pacing it leaves the cores to the ranks."""
+
+    layers: int
+    width: int
+    rows: int
+    seq_len: int
+    micro_batches: int
+    more: dict[str, Any]
+
+
+BUCKET = 1_000_000  # as in a large model, a layer fills several
+CASES = {
+    "dp": Case(8, 384, 6, 512, 1, {}),
+    "ep": Case(2, 512, 1, 512, 4, {"moe": MoEConfig(num_experts=8, top_k=2, ffn_hidden_size=1024)}),
+    "tp": Case(3, 1024, 1, 256, 4, {}),
+    "cp": Case(2, 256, 1, 2048, 4, {}),
+}
+
+
+class Trainer:
+    def __init__(self, split: str, case: Case, args: argparse.Namespace) -> None:
+        cfg = MegatronPPModelConfig(
+            num_layers=case.layers,
+            hidden_size=case.width,
+            num_attention_heads=case.width // 64,
+            vocab_size=VOCAB,
+            params_dtype=args.dtype,
+            compile=CompileConfig() if args.compile else None,
+            parallel=ParallelConfig(grad_bucket_size=BUCKET, **({} if split == "dp" else {split: 2})),
+            **case.more,
+        )
+        self.model = PackedModel(cfg, OptimConfig(lr=1e-5))
+        generator = torch.Generator().manual_seed(self.model.mesh.dp_rank)
+        self.batches = list(torch.randint(VOCAB, (case.micro_batches, case.rows, case.seq_len), generator=generator))
+
+    def steps(self, count: int) -> tuple[float, float]:
+        """The seconds and bytes of a step. An untimed one goes first, as each inherits transfers from the last."""
+        self._step()
+        started, sent = time.perf_counter(), bytes_sent()
+        for _ in range(count):
+            self._step()
+        return (time.perf_counter() - started) / count, (bytes_sent() - sent) / count
+
+    def _step(self) -> None:
+        self.model.forward_backward(self.batches)
+        self.model.optimizer_step()
+
+
+def bytes_sent() -> int:
+    """By both ranks, over this namespace's loopback."""
+    with open("/proc/self/net/dev") as interfaces:
+        return next(int(line.split(":")[1].split()[8]) for line in interfaces if line.split(":")[0].strip() == "lo")
+
+
+def output_of(command: str) -> str:
+    return subprocess.run(command.split(), check=True, stdout=subprocess.PIPE, text=True).stdout
+
+
+def run_in_a_namespace() -> None:
+    if missing := [tool for tool in ("unshare", "ip", "tc") if not shutil.which(tool)]:
+        sys.exit(f"{' and '.join(missing)} not found; install util-linux and iproute2, and put /usr/sbin on PATH")
+    unshare = ["unshare", "--net", *([] if os.geteuid() == 0 else ["--map-root-user"])]
+    trial = subprocess.run([*unshare, *throttling(1e8).split()], capture_output=True, text=True)
+    if trial.returncode:
+        sys.exit(f"cannot throttle a network namespace ({trial.stderr.strip()}); run as root, with the sch_tbf module")
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}
+    os.execvpe(unshare[0], [*unshare, sys.executable, *sys.argv, "--in-namespace"], environment)
+
+
+def bring_up_loopback() -> None:
+    if "UP" in json.loads(output_of("ip -json link show lo"))[0]["flags"]:  # in a new namespace it is down
+        sys.exit("this loopback is in use, and will not be throttled; drop --in-namespace")
+    output_of("ip link set lo up mtu 9000")
+
+
+def throttling(bytes_a_second: float) -> str:
+    return f"tc qdisc replace dev lo root tbf rate {8 * bytes_a_second:.0f}bit burst 20kb limit 64mb"
+
+
+def measure(split: str, args: argparse.Namespace) -> str:
+    case = CASES[split]
+    ranks = RankGroup(2, Trainer, split, case._replace(width=args.width or case.width), args)
+    ranks.call("steps", WARM_UP_STEPS - 1)
+    seconds, sizes, rates, shares = [], [], [], []
+    for _ in range(args.readings):
+        free, size = max(ranks.call("steps", args.steps))
+        on_the_wire = WIRE_SHARE * free
+        output_of(throttling(size / on_the_wire))
+        throttled, _ = max(ranks.call("steps", args.steps))
+        output_of("tc qdisc del dev lo root")
+        seconds.append(free)
+        sizes.append(size / 1e6)
+        rates.append(size / on_the_wire / 1e6)
+        shares.append((throttled - free) / on_the_wire)
+    ranks.close()
+    figures = f"{statistics.median(sizes):.1f} | {statistics.median(rates):.0f} | {median_and_range(shares, 2)}"
+    return f"| {split} | {median_and_range(seconds, 2)} | {figures} |"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--splits", nargs="+", choices=CASES, default=list(CASES))
+    parser.add_argument("--compile", action=argparse.BooleanOptionalAction, help="by default on, except with --short")
+    parser.add_argument("--dtype", choices=("bfloat16", "float32"), default="bfloat16")
+    parser.add_argument("--width", type=int, help="in place of each case's own")
+    parser.add_argument("--readings", type=int, default=5)
+    parser.add_argument("--steps", type=int, help="in a reading: by default 3, and 1 with --short")
+    parser.add_argument("--short", action="store_true", help="take under three minutes")
+    parser.add_argument("--in-namespace", action="store_true", help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    if not args.in_namespace:
+        run_in_a_namespace()
+    bring_up_loopback()
+    args.compile = not args.short if args.compile is None else args.compile
+    args.steps = args.steps or (1 if args.short else 3)
+    print(f"{hardware()}; {args.dtype}, {'compiled' if args.compile else 'not compiled'}\n")
+    print("| Split | Unthrottled step, s | MB a step | Link, MB/s | Exposed share |\n|---|---|---|---|---|")
+    for split in args.splits:
+        print(measure(split, args), flush=True)
+
+
+if __name__ == "__main__":
+    main()
