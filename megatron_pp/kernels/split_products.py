@@ -13,9 +13,10 @@ from torch import Tensor
 from megatron_pp.kernels import fp8, matmul, transformer_engine
 from megatron_pp.kernels.collectives import Peers, fill_a_wait, group_of, start_shift, sum_parts
 from megatron_pp.kernels.linear import Taps
+from megatron_pp.kernels.native import linear as native
 from megatron_pp.kernels.products import Products
 
-_KERNELS: tuple[Any, ...] = (matmul, fp8, transformer_engine)
+_KERNELS: tuple[Any, ...] = (matmul, native, fp8, transformer_engine)
 """A custom op cannot be handed a function, so it gets the number of the module that has the two products."""
 
 
@@ -118,8 +119,8 @@ def _multiply(
     x: Tensor, weight: Tensor, converted: list[Tensor], kernel: int, is_forward: bool, out: Tensor | None = None
 ) -> Tensor:
     module = _KERNELS[kernel]
-    if out is not None and module is matmul and matmul.compute_dtype(weight) == weight.dtype == x.dtype:
-        return torch.mm(x, weight.T if is_forward else weight, out=out)  # saves a copy
+    if out is not None and module in (matmul, native):  # these two can save a copy
+        return module.project(x, weight if is_forward else weight.T, out)
     product = (module.project if is_forward else module.input_gradient)(x, weight, *converted)
     return product if out is None else out.copy_(product)
 
