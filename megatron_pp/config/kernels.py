@@ -12,11 +12,11 @@ class KernelsConfig:
     attention: str = AUTO
     """On a GPU flash4, flash3, flash2 or cudnn; on a CPU tiled; anywhere masked."""
     grouped: str = AUTO
-    """Products of routed experts and their adapters: triton, grouped_mm or loop."""
+    """Products of routed experts and their adapters: triton, native, grouped_mm or loop."""
     weight_gradient: str = AUTO
     """Adds a linear's weight gradient to fp32: addmm or rounded."""
     grouped_weight_gradient: str = AUTO
-    """The same for routed experts: triton, grouped_mm or loop."""
+    """The same for routed experts: triton, native, grouped_mm or loop."""
     fp8_linear: str = AUTO
     """With fp8, the dense linears: torch or transformer_engine."""
     fp8_grouped: str = AUTO

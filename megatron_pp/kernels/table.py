@@ -13,6 +13,7 @@ from megatron_pp.errors import ConfigError
 from megatron_pp.kernels import adamw, apex, attention, flash, fp8, grouped, matmul, norm, softmax, trials, update
 from megatron_pp.kernels import transformer_engine as engine
 from megatron_pp.kernels.device import capability
+from megatron_pp.kernels.native import experts as native_experts
 from megatron_pp.kernels.native import library as native_library
 from megatron_pp.kernels.native import linear as native_linear
 from megatron_pp.kernels.native import softmax as native_softmax
@@ -207,6 +208,7 @@ TABLE: dict[str, Operation] = {
         trials.grouped,
         {
             "triton": Kernel(_triton_grouped, (*_TRITON, _bf16)),
+            "native": _native(grouped.gathering(native_experts.multiply_groups), _no_amx),
             "grouped_mm": Kernel(_ready(grouped.GROUPED_MM)),
             "loop": Kernel(_ready(grouped.LOOP), tier=Tier.FALLBACK),
         },
@@ -223,6 +225,7 @@ TABLE: dict[str, Operation] = {
         trials.grouped_weight_gradient,
         {
             "triton": Kernel(_triton_weight_gradient, (*_TRITON, _bf16)),
+            "native": _native(native_experts.add_group_products, _no_amx),
             "grouped_mm": Kernel(_ready(grouped.GROUPED_MM.add_weight_gradient)),
             "loop": Kernel(_ready(grouped.LOOP.add_weight_gradient), tier=Tier.FALLBACK),
         },

@@ -1,9 +1,12 @@
+from dataclasses import replace
+
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
 from megatron_pp.kernels import grouped, matmul
+from megatron_pp.kernels.native import experts, library
 from megatron_pp.kernels.routes import Routes
 from tests.kernels.expert_cases import SIDES, found_and_exact, random_choices
 
@@ -17,6 +20,19 @@ def test_padded_groups_give_each_choices_product_and_gradients(products, tokens,
         pairs = found_and_exact(products, random_choices(tokens, top_k, 4), 4, (width, 24), sides, torch.bfloat16)
     for found, exact in pairs:
         assert (found - exact).norm() <= 0.02 * exact.norm()
+
+
+@given(st.integers(1, 300), st.integers(1, 3), st.sampled_from([3, 64, 300]), st.sampled_from(SIDES), st.booleans())
+def test_the_native_products_gather_and_sum_without_rounding(tokens, top_k, width, sides, has_bf16):
+    if reason := library.why_unavailable():
+        pytest.skip(reason)
+    torch.manual_seed(tokens)
+    products = replace(grouped.gathering(experts.multiply_groups), add_weight_gradient=experts.add_group_products)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(matmul, "CPU_MULTIPLIES_BF16", has_bf16)
+        pairs = found_and_exact(products, random_choices(tokens, top_k, 4), 4, (width, 37), sides, torch.bfloat16)
+    for (found, exact), error in zip(pairs, (0.005, 0.005, 1e-6), strict=True):
+        assert (found - exact).norm() <= error * exact.norm()
 
 
 def test_routes_keep_the_tokens_order_and_padding_fills_whole_blocks():
