@@ -37,7 +37,7 @@ def test_this_machine_is_ready(processes):
     assert done.returncode == 0 and done.stdout.splitlines()[-1].startswith("ready to train: 0 failed"), done.stdout
     passed = set(re.findall(r"^ok +(\w+)", done.stdout, re.MULTILINE))
     assert passed == {"versions", "compiler", "cards", "kernels", "steps", "speed", *["links"] * (processes > 1)}
-    assert re.search(r"attention: tiled [\d.]+ ms, error", done.stdout) and "within" in done.stdout
+    assert re.search(r"attention: (native .*; )?tiled [\d.]+ ms, error", done.stdout) and "within" in done.stdout
 
 
 def with_a_slow_rank(slow):

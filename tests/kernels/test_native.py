@@ -176,15 +176,24 @@ def test_a_compiled_model_takes_them_and_gives_way_with_a_warning_if_they_cannot
         kernels = PackedModel(tiny_model(compile=CompileConfig()), OptimConfig()).kernels
         return [kernels[operation] for operation in ("attention", "linear", "weight_gradient", "loss", "update")]
 
-    assert chosen() == ["native"] * 5
+    assert chosen() == ["native"] * 5  # in fp32, so on a CPU with AMX too
     monkeypatch.setattr(library, "_library", functools.cache(library._library.__wrapped__))
     monkeypatch.setattr(library, "_FLAGS", ("--no-such-flag",))
     assert chosen() == ["tiled", "torch", "addmm", "eager", "torch"]
     assert caplog.text.count("cannot be built") == 1 and "--no-such-flag" in caplog.text
 
 
+def test_a_cache_that_cannot_be_used_costs_a_warning_and_not_the_kernels(monkeypatch, tmp_path, caplog):
+    (tmp_path / "megatron_pp").touch()
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(library, "_library", functools.cache(library._library.__wrapped__))
+    monkeypatch.setattr(library, "_FLAGS", (*library._FLAGS, "-O0"))
+    assert products.multiply(torch.ones(1, 3), torch.ones(3, 1), torch.empty(1, 1)).item() == 3
+    assert "are built at each start" in caplog.text
+
+
 @pytest.mark.skipif(torch.backends.cpu.get_cpu_capability() != "AVX512", reason="this process has the AVX2 build")
 def test_the_build_for_avx2_passes_these_tests_too():
-    command = [sys.executable, "-m", "pytest", "-qx", __file__, "-k", "not compiled_model"]
+    command = [sys.executable, "-m", "pytest", "-qx", __file__, "-k", "not warning"]
     done = subprocess.run(command, env=os.environ | {"ATEN_CPU_CAPABILITY": "avx2"}, capture_output=True, cwd=ROOT)
     assert done.returncode == 0, done.stdout.decode()

@@ -294,6 +294,18 @@ def test_each_trial_passes_the_right_kernels_and_fails_one_that_is_off_by_a_tent
         assert "is off by" in try_kernel(operation, "planted", problem).fault
 
 
+@pytest.mark.parametrize(("kept", "words"), [("grads", "are not zeroed"), ("weights", "are badly rounded")])
+def test_an_update_that_leaves_out_one_of_its_passes_fails_its_trial(kept, words, monkeypatch):
+    whole = TABLE["update"].kernels["torch"].make(None)
+
+    def step(flats, *rest):
+        whole.step(flats._replace(**{kept: getattr(flats, kept).clone()}), *rest)
+
+    monkeypatch.setitem(TABLE["update"].kernels, "planted", Kernel(lambda _: whole._replace(step=step)))
+    shapes = shapes_of(tiny_model(params_dtype="bfloat16").resolved(), SMALL, Mesh.alone())
+    assert words in try_kernel("update", "planted", Problem(shapes, HOST, None)).fault
+
+
 @pytest.mark.parametrize(
     ("changes", "optim", "words"),
     [

@@ -1,5 +1,5 @@
-// Causal attention within documents, by blocks that stay in the cache, as in FlashAttention. One thread does all of
-// one head of one document, so the result does not depend on the thread count.
+// Causal attention within documents, by blocks that stay in the cache, as in FlashAttention. No sum is shared
+// between threads, so the result does not depend on their count.
 
 #include <initializer_list>
 
@@ -32,14 +32,16 @@ template <class Form> class Head {
     a.log_sums += head * a.tokens + start;
   }
 
-  void forward() {
+  // Takes every `parts`th block of queries.
+  void forward(Size part, Size parts) {
+    if (part * QUERIES >= length) return;
     static thread_local Scratch for_keys, for_values, for_queries, for_sums, for_scores, for_chances;
     const Right keys = by_position(a.keys, for_keys), values = by_feature(a.values, length, for_values);
     float *sums = for_sums.of<float>(QUERIES * stride), *scores = for_scores.of<float>(QUERIES * SCORES_STRIDE);
     Element* chances = for_chances.of<Element>(QUERIES * SCORES_STRIDE);
     const float to_exponent = scale * LOG2_E;
 
-    for (Size first = 0; first < length; first += QUERIES) {
+    for (Size first = part * QUERIES; first < length; first += parts * QUERIES) {
       const Size rows = lesser(QUERIES, length - first);
       const Left queries = as_left(a.queries.from(first, 0), rows, for_queries);
       float highest[QUERIES], shifts[QUERIES];
@@ -209,20 +211,23 @@ template <class Form> class Head {
   const float scale;
 };
 
-template <class Action> void for_each_head(const Attention& a, Size threads, Action action) {
+template <class Action> void for_each_head(const Attention& a, Size threads, Size parts, Action action) {
 #pragma omp parallel for num_threads(threads) schedule(dynamic) if (threads > 1)
-  for (Size task = 0; task < a.documents * a.heads; ++task) {
-    if (a.queries.is_bf16) action(Head<Pairs>(a, task / a.heads, task % a.heads));
-    else action(Head<Singles>(a, task / a.heads, task % a.heads));
+  for (Size task = 0; task < a.documents * a.heads * parts; ++task) {
+    const Size document = task / parts / a.heads, head = task / parts % a.heads;
+    if (a.queries.is_bf16) action(Head<Pairs>(a, document, head), task % parts);
+    else action(Head<Singles>(a, document, head), task % parts);
   }
 }
 
 }  // namespace
 
 extern "C" void attend(const Attention* attention, Size threads) {
-  for_each_head(*attention, threads, [](auto head) { head.forward(); });
+  const Size parts = blocks_in(threads, attention->heads);  // so that one long document keeps every thread busy
+  for_each_head(*attention, threads, parts, [=](auto head, Size part) { head.forward(part, parts); });
 }
 
+// All of a head's queries add to the gradients of its keys, so a head stays whole.
 extern "C" void attend_backward(const Attention* attention, Size threads) {
-  for_each_head(*attention, threads, [](auto head) { head.backward(); });
+  for_each_head(*attention, threads, 1, [](auto head, Size) { head.backward(); });
 }

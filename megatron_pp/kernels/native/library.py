@@ -19,7 +19,7 @@ import torch
 from filelock import FileLock
 from torch import Tensor
 
-from megatron_pp.files import user_cache_dir
+from megatron_pp.files import hidden_draft, user_cache_dir
 from megatron_pp.torch_internals import cpu_multiplies_bf16
 
 logger = logging.getLogger(__name__)
@@ -103,18 +103,24 @@ def _library() -> ctypes.CDLL | str:
 
 
 def _load(command: list[str]) -> ctypes.CDLL:
+    sources = [source.read_text() for source in sorted([*_FOLDER.glob("*.h"), *_FOLDER.glob("*.cpp")])]
+    name = f"{hashlib.sha256(repr((command, platform.libc_ver(), sources)).encode()).hexdigest()[:16]}.so"
+    path = user_cache_dir() / "native" / name
+    try:
+        if not path.exists():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with FileLock(path.with_suffix(".lock")):
+                if not path.exists():  # or another rank built it meanwhile
+                    _build(command, hidden_draft(path)).replace(path)
+        return ctypes.CDLL(str(path))
+    except (OSError, NotImplementedError) as error:  # the latter from a file system without locks
+        logger.warning("cannot use %s (%s), so the native CPU kernels are built at each start", path, error)
+        with tempfile.TemporaryDirectory() as folder:
+            return ctypes.CDLL(str(_build(command, Path(folder, name))))
 
-    sources = sorted([*_FOLDER.glob("*.h"), *_FOLDER.glob("*.cpp")])
-    recipe = repr((command, platform.libc_ver(), [source.read_text() for source in sources]))
-    folder = user_cache_dir() / "native"
-    path = folder / f"{hashlib.sha256(recipe.encode()).hexdigest()[:16]}.so"
-    if not path.exists():
-        folder.mkdir(parents=True, exist_ok=True)
-        with FileLock(path.with_suffix(".lock")), tempfile.TemporaryDirectory(dir=folder) as scratch:
-            if not path.exists():  # or another rank built it meanwhile
-                whole = "".join(f'#include "{source.name}"\n' for source in sources if source.suffix == ".cpp")
-                built = Path(scratch, path.name)
-                arguments = ["-I", str(_FOLDER), "-x", "c++", "-", "-o", str(built)]
-                subprocess.run([*command, *arguments], input=whole, capture_output=True, text=True, check=True)
-                built.replace(path)
-    return ctypes.CDLL(str(path))
+
+def _build(command: list[str], path: Path) -> Path:
+    whole = "".join(f'#include "{source.name}"\n' for source in sorted(_FOLDER.glob("*.cpp")))
+    arguments = ["-I", str(_FOLDER), "-x", "c++", "-", "-o", str(path)]
+    subprocess.run([*command, *arguments], input=whole, capture_output=True, text=True, check=True)
+    return path

@@ -55,18 +55,22 @@ class Lines {
  public:
   // Adds one of `parts` equal shares of a region's rows.
   void add(const Region& region, Size part = 0, Size parts = 1) {
-    Size bytes = region.columns * region.matrix.element_bytes(), share = blocks_in(region.rows, parts);
-    for (Size i = part * share; i < lesser(region.rows, (part + 1) * share); ++i) {
-      if (count + bytes / LINE_BYTES + 1 > MOST) return;
-      const char* row = region.matrix.row<char>(i);
-      for (Size at = 0; at < bytes; at += LINE_BYTES) lines[count++] = row + at;
+    const Matrix matrix = region.matrix;
+    const Size in_a_row = blocks_in(region.columns * matrix.element_bytes(), LINE_BYTES);
+    const Size share = blocks_in(region.rows, parts), end = lesser(region.rows, (part + 1) * share);
+    Size used = count;
+    for (Size i = part * share; i < end && used + in_a_row <= MOST; ++i, used += in_a_row) {
+      const Addresses first = Addresses{0, 1, 2, 3} * LINE_BYTES + (Size)matrix.row<char>(i);
+      for (Size line = 0; line < in_a_row; line += 4) write(lines + used + line, first + line * LINE_BYTES);
     }
+    count = used;
   }
   Upcoming upcoming() const { return {lines, lines + count}; }
 
  private:
+  using Addresses = Size __attribute__((vector_size(32)));
   static constexpr Size MOST = 512;
-  const char* lines[MOST];
+  const char* lines[MOST + 4];
   Size count = 0;
 };
 
