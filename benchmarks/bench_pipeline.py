@@ -15,21 +15,24 @@ from typing import Any
 
 import torch
 from bench_common import MIB, RankFailure, RankGroup, hardware, median_and_range, usable_cores
-from bench_contenders import PRECISIONS, WARM_UP_STEPS, Ours, PeerSetting, Transformers, model_config
+from bench_contenders import PRECISIONS, WARM_UP_STEPS, Ours, PeerSetting, Transformers, model_config, workload
 from bench_peer_deepspeed import DeepSpeed
 from bench_peer_megatron import MegatronCore
 from bench_peer_torchtitan import Torchtitan
-from bench_peer_transformers import Ddp, StockPipeline, pipelined, split_for
+from bench_peer_transformers import Ddp, StockPipeline, pipelined
+from bench_short import parse_with_short_form
 
 from megatron_pp import MegatronPPError, MegatronPPModelConfig
+from megatron_pp.config.parallel import layers_as_text
 from megatron_pp.kernels.device import release_cached_memory, select_device
 from megatron_pp.kernels.peak_flops import peak_flops
 from megatron_pp.parallel.flops import FlopCount
+from megatron_pp.parallel.stage_split import choose_layout
 
 SIZES = ("layers", "width", "ffn", "query_groups", "vocab", "seq_len", "micro_batch_size", "micro_batches")
 # The small vocabulary makes an even split a balanced one, so that the ratios compare schedules and not splits.
 PRESETS = {"small": (8, 512, None, None, 1024, 256, 1, 4), "1b": (22, 2048, 5632, 4, 32000, 2048, 2, 8)}
-SCHEDULES = ("gpipe", "1f1b", "interleaved", "zero_bubble", "zbv", "dualpipe_v")
+SCHEDULES = ("gpipe", "1f1b", "interleaved", "zero_bubble", "zbv", "dualpipe_v", "searched")
 PEERS = ("pipelining", "ddp", "deepspeed", "torchtitan", "megatron-core")
 MODULES = {"deepspeed": ["transformers", "deepspeed"], "torchtitan": ["torchtitan"]}
 MODULES |= {"megatron-core": ["megatron", "transformer_engine"]}
@@ -57,12 +60,15 @@ def parse_arguments() -> argparse.Namespace:
         add(f"--{size.replace('_', '-')}", type=int)
     add("--pp", type=int, help="ranks; 2, or 1 on a single card")
     add("--steps", type=int, default=7, help="timed steps of each contender")
-    add("--schedules", nargs="+", choices=SCHEDULES, default=["1f1b", "zbv"], help="ours")
+    add("--schedules", nargs="+", choices=SCHEDULES, default=["1f1b", "zbv", "searched"], help="ours")
     add("--peers", nargs="*", choices=[*PEERS, "pipelining-interleaved"], default=PEERS)
     add("--precisions", nargs="+", choices=PRECISIONS, help="the peers', in place of the trial")
     add("--at-once", type=int, help="peers in memory beside our contenders; all on a CPU, 1 on cards")
     add("--start-within", type=float, default=float("inf"), help="seconds after which no further peer starts")
-    args = parser.parse_args()
+    add("--margin", type=float, default=COMPETITIVE, help="how much slower than the best a precision may be and run")
+    args = parse_with_short_form(
+        parser, steps=5, margin=1.0, schedules=["1f1b", "searched"], peers=["pipelining", "ddp"]
+    )
     for size, value in zip(SIZES, PRESETS[args.preset], strict=True):
         if getattr(args, size) is None:
             setattr(args, size, value)
@@ -136,7 +142,7 @@ class Trials:
 def competitive_precisions(trials: RankGroup, args: argparse.Namespace, cfg: MegatronPPModelConfig) -> list[str]:
     speeds = {precision: trials.call("speed", args, cfg, precision)[0] for precision in PRECISIONS}
     print("short trial of transformers, tokens/s:", ", ".join(f"{name} {speed:,.0f}" for name, speed in speeds.items()))
-    return [precision for precision, speed in speeds.items() if COMPETITIVE * speed >= max(speeds.values())]
+    return [precision for precision, speed in speeds.items() if args.margin * speed >= max(speeds.values())]
 
 
 def start(entry: Entry, args: argparse.Namespace) -> None:
@@ -219,7 +225,8 @@ def main() -> None:
     ours = []
     for schedule in dict.fromkeys(args.schedules) if args.pp > 1 else [""]:
         ours.append(Entry(f"megatron_pp {schedule}".strip(), (Ours, pipelined(cfg, args.pp, schedule))))
-        print(f"{ours[-1].name}: layers {[len(layers) for layers in split_for(args, cfg, schedule)]}")
+        layout = choose_layout(ours[-1].build[1], workload(args))
+        print(f"{ours[-1].name}: layers {layers_as_text(layout.layer_counts)}")
 
     skipped = {peer: reason for peer in args.peers if (reason := why_not(peer, args))}
     wanted = [peer for peer in dict.fromkeys(args.peers) if peer not in skipped]

@@ -1,5 +1,6 @@
-"""What a pipeline gains on two ranks: over one process, and from the automatic split over the even one.
+"""What a pipeline gains on two ranks: over one process, from the automatic split, and from a searched order.
 
+The last part has stages that whole layers cannot even out, and a stock schedule that gets the best whole-layer cuts.
 Contenders take one optimizer step each in rotation. Each rank has one core, or one card.
 """
 
@@ -10,17 +11,20 @@ from dataclasses import replace
 
 import torch
 from bench_common import RankGroup, hardware, median_and_range
+from bench_short import parse_with_short_form
 
 from megatron_pp import MegatronPPModelConfig, OptimConfig, PackedModel, ParallelConfig
 from megatron_pp.config.dtypes import to_dtype
+from megatron_pp.config.parallel import layers_as_text
 from megatron_pp.kernels.device import synchronize
 from megatron_pp.kernels.peak_flops import peak_flops
 from megatron_pp.model.costs import CostSetting
 from megatron_pp.outline import Outline
 from megatron_pp.parallel.flops import FlopCount
+from megatron_pp.parallel.inventory import Inventory
 from megatron_pp.parallel.profiler import measuring_timeline
 from megatron_pp.parallel.schedules import Timeline, idle_share
-from megatron_pp.parallel.stage_split import Workload
+from megatron_pp.parallel.stage_split import Workload, whole_layer_layout
 
 WARM_UP_STEPS = 2
 
@@ -31,7 +35,7 @@ class Trainee:
 
     def step(self, number: int) -> tuple[float, Timeline]:
         """Seconds, and on rank 0 the pipeline's timeline."""
-        model, (seq_len, count, rows) = self.model, self.workload
+        model, (seq_len, count, rows, *_) = self.model, self.workload
         generator = torch.Generator().manual_seed(number)
         batches = list(torch.randint(model.model_cfg.sizes.vocab, (count, rows, seq_len), generator=generator))
         with measuring_timeline(model._pipeline, model.mesh) as timeline:
@@ -45,8 +49,8 @@ class Trainee:
     def peak(self) -> float:
         return peak_flops(self.model.mesh.device, to_dtype(self.model.model_cfg.params_dtype))
 
-    def layers(self) -> list[int]:
-        return [len(layers) for layers in self.model._pipeline.layout.layers]
+    def layers(self) -> str:
+        return layers_as_text(self.model._pipeline.layout.layer_counts)
 
 
 def last_over_first(timeline: Timeline) -> float:
@@ -60,15 +64,15 @@ def race(configs: dict[str, MegatronPPModelConfig], workload: Workload, steps: i
     speeds, tokens = {}, workload.seq_len * workload.micro_batches
     peak = max(max(group.call("peak")) for group in groups.values())  # one moment of a shared machine may be slow
     print(f"a rank's matmul peak is {peak / 1e9:,.0f} GFLOP/s")
-    print(f"{'':20}{'layers':>14}{'tokens/s, median (range)':>28}{'idle':>7}{'of peak':>9}  last rank's work / first's")
+    print(f"{'':20}{'layers':>22}{'tokens/s, median (range)':>28}{'idle':>7}{'of peak':>9}  last rank's work / first's")
     for name, group in groups.items():
         results = [each[name] for each in rounds[WARM_UP_STEPS:]]
         speeds[name] = [tokens / max(seconds for seconds, _ in ranks) for ranks in results]
         idle = statistics.median(idle_share(ranks[0][1]) for ranks in results)
         work = statistics.median(last_over_first(ranks[0][1]) for ranks in results)
         flops = statistics.median(speeds[name]) * FlopCount(configs[name]).per_token(workload.seq_len)
-        layers, share = str(group.call("layers")[0]), flops / peak / configs[name].parallel.pp
-        print(f"{name:20}{layers:>14}{median_and_range(speeds[name]):>28}{idle:>7.1%}{share:>9.0%}{work:>8.2f}")
+        layers, share = group.call("layers")[0], flops / peak / configs[name].parallel.pp
+        print(f"{name:20}{layers:>22}{median_and_range(speeds[name]):>28}{idle:>7.1%}{share:>9.0%}{work:>8.2f}")
         group.close()
     return speeds
 
@@ -80,23 +84,33 @@ def print_ratio(speeds: dict[str, list[float]], name: str, other: str) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("part", nargs="?", choices=["scaling", "split"], help="default: both")
+    parser.add_argument("part", nargs="?", choices=["scaling", "split", "uneven"], help="default: all")
     for name, default in {"layers": 8, "width": 512, "seq-len": 256, "micro-batches": 8, "steps": 7}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
     parser.add_argument("--vocab", type=int, help="for the split; by default the head has the weights of four layers")
-    args = parser.parse_args()
+    parser.add_argument("--odd-layers", type=int, default=7, help="for the uneven part")
+    args = parse_with_short_form(parser, part="uneven", steps=5)
     print(f"{hardware()}\n{vars(args)}")
     sizes = {"num_layers": args.layers, "hidden_size": args.width, "num_attention_heads": args.width // 64}
     cfg, workload = MegatronPPModelConfig(**sizes, vocab_size=256), Workload(args.seq_len, args.micro_batches)
 
-    if args.part != "split":
+    if args.part in (None, "scaling"):
         layouts = {"one process": ParallelConfig(), "1f1b": ParallelConfig(pp=2, schedule="1f1b")}
         layouts["auto"] = ParallelConfig(pp=2)
         speeds = race({name: replace(cfg, parallel=each) for name, each in layouts.items()}, workload, args.steps)
         print_ratio(speeds, "1f1b", "one process")
         print_ratio(speeds, "auto", "one process")
 
-    if args.part != "scaling":
+    if args.part in (None, "uneven"):
+        odd = replace(cfg, num_layers=args.odd_layers, parallel=ParallelConfig(2, schedule="zbv")).resolved()
+        whole = whole_layer_layout(odd, workload, Inventory(Outline(odd))).layer_counts
+        layouts = {"zbv, whole layers": replace(odd.parallel, layer_split=whole), "zbv": odd.parallel}
+        layouts["searched"] = ParallelConfig(2, schedule="searched")
+        speeds = race({name: replace(odd, parallel=each) for name, each in layouts.items()}, workload, args.steps)
+        print_ratio(speeds, "zbv", "zbv, whole layers")
+        print_ratio(speeds, "searched", "zbv, whole layers")
+
+    if args.part in (None, "split"):
         of_layers = Outline(cfg).per_layer(CostSetting.of(cfg, seq_len=1), lambda cost: cost.multiplications)
         vocab_of_a_layer = int(sum(of_layers)) // args.layers // args.width
         cfg.vocab_size = args.vocab or 4 * vocab_of_a_layer

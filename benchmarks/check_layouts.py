@@ -1,6 +1,7 @@
 """Trains under every pair of splits, then under seeded random layouts, and compares each with one process.
 
-Every run moves its checkpoint to another layout halfway. It exits non-zero if any leaves the promised tolerances.
+Random layouts cut layers in half too. Every run moves its checkpoint to another layout halfway. It exits
+non-zero if any leaves the promised tolerances.
 """
 
 import argparse
@@ -15,15 +16,17 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+from bench_short import parse_with_short_form
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
 from megatron_pp import ConfigError
+from megatron_pp.config.parallel import layers_as_text
 from tests.helpers import VOCAB, read_metrics, tiny_experiment, train, write_dataset
 from tests.ranks import Ranks
 
 SPLITS = ("pp", "dp", "tp", "cp", "ep")
-SCHEDULES = ("auto", "gpipe", "1f1b", "interleaved", "zero_bubble", "zbv", "dualpipe_v")
+SCHEDULES = ("auto", "gpipe", "1f1b", "interleaved", "zero_bubble", "zbv", "dualpipe_v", "searched")
 TOLERANCES = {"loss": 1e-4, "val_loss": 1e-4, "grad_norm": 1e-3}
 MOE = "model_cfg.moe={num_experts: 4, ffn_hidden_size: 20, num_shared_experts: 1, num_dense_layers: 1}"
 OPTIONS = [
@@ -43,7 +46,9 @@ class Layout(NamedTuple):
     overrides: list[str]
 
     def __str__(self) -> str:
-        return f"{self.ranks} ranks: " + " ".join(override.rpartition(".")[2] for override in self.overrides)
+        return f"{self.ranks} ranks: " + " ".join(
+            override.split(".", override.partition("=")[0].count("."))[-1] for override in self.overrides
+        )
 
 
 def pair_layouts() -> list[Layout]:
@@ -64,7 +69,13 @@ def random_layout(draw: random.Random, model: list[str], most_ranks: int) -> Lay
         ]
         ranks = draw.choice([count for count in (2, 4, 8, 8) if count <= most_ranks])
         with contextlib.suppress(ConfigError):
-            tiny_experiment("unread", "unwritten", *model, *overrides).resolved(ranks)
+            cfg = tiny_experiment("unread", "unwritten", *model, *overrides).resolved(ranks).model_cfg
+            stages = cfg.parallel.pp * draw.choice(cfg.parallel.stage_choices(cfg.num_layers))
+            if stages > 1 and draw.random() < 0.6:  # a model this small is not cut into halves unless it is told to
+                ends = [0, *sorted(draw.sample(range(1, 2 * cfg.num_layers), stages - 1)), 2 * cfg.num_layers]
+                split = layers_as_text((end - start) / 2 for start, end in itertools.pairwise(ends)).replace(" ", "")
+                overrides.append(f"model_cfg.parallel.layer_split={split}")
+                tiny_experiment("unread", "unwritten", *model, *overrides).resolved(ranks)
             return Layout(ranks, overrides)
 
 
@@ -89,7 +100,7 @@ def main() -> None:
     parser.add_argument("--random", type=int, default=12, help="how many random cases")
     parser.add_argument("--seed", type=int, default=0, help="of the first random case")
     parser.add_argument("--ranks", type=int, default=8, help="the most ranks of a random layout")
-    args, failures = parser.parse_args(), 0
+    args, failures = parse_with_short_form(parser, pairs=False, random=8, ranks=4), 0
     with tempfile.TemporaryDirectory() as folder, contextlib.closing(Ranks()) as ranks:
         draw = np.random.RandomState(0)
         documents = [(draw.randint(VOCAB) + np.arange(length)) % VOCAB for length in draw.geometric(0.1, 600)]

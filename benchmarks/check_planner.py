@@ -5,6 +5,7 @@ import statistics
 
 import torch
 from bench_common import RankGroup, hardware
+from bench_short import parse_with_short_form
 
 from megatron_pp import DataConfig, Experiment, MegatronPPModelConfig, PackedModel
 from megatron_pp.config.overrides import apply_overrides
@@ -20,6 +21,7 @@ PP2 = "model_cfg.parallel.pp=2"
 RUNS = {
     "1f1b": [PP2, "model_cfg.parallel.schedule=1f1b"],
     "zbv": [PP2, "model_cfg.parallel.schedule=zbv"],
+    "searched, half layers": [PP2, "model_cfg.parallel.schedule=searched", "layer_split=[1.5,2,2.5,2]"],
     "gpipe, large unfused head": [
         PP2,
         "model_cfg.parallel.schedule=gpipe",
@@ -71,12 +73,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--gpu", default="cpu", help="the planner's name for this machine's ranks")
     parser.add_argument("--steps", type=int, default=5)
-    args = parser.parse_args()
+    parser.add_argument("--runs", type=int, default=len(RUNS), help="how many of the layouts, from the first")
+    args = parse_with_short_form(parser, steps=3, runs=3)
     model = MegatronPPModelConfig(num_layers=8, hidden_size=256, num_query_groups=2, vocab_size=256)
     base = apply_overrides(Experiment(model, DataConfig(seq_len=1024)), ["trainer_cfg.global_batch_size=4"])
     print(hardware())
     print(f"{'':30}{'MB planned':>16}{'measured':>16}{'worst error':>13}{'idle planned':>14}{'measured':>10}")
-    for name, overrides in RUNS.items():
+    for name, overrides in list(RUNS.items())[: args.runs]:
         exp = apply_overrides(base, overrides).resolved(2)
         estimate, group = Estimate(exp, 2, hardware_named(args.gpu, 2)), RankGroup(2, Run, exp)
         (first, idle), (second, _) = group.call("measure", args.steps)

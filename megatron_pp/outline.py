@@ -1,20 +1,21 @@
 """A whole model on the meta device: all that can be known of it without memory or a layout."""
 
+import copy
 import functools
 import math
-from collections.abc import Callable, Iterable, Mapping
-from typing import TypeVar
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import TypeVar, cast
 
 import torch
 from torch import Tensor
 
 from megatron_pp.config.model import MegatronPPModelConfig
-from megatron_pp.families.build import build_decoder
+from megatron_pp.families.build import build_decoder, build_layer
 from megatron_pp.families.registry import family_of
 from megatron_pp.families.weight_names import WeightNames
 from megatron_pp.lora.inject import inject_lora
 from megatron_pp.lora.targets import Targets
-from megatron_pp.model.block import Layer
+from megatron_pp.model.block import Block, Layer
 from megatron_pp.model.costs import CostSetting, ModuleCost
 from megatron_pp.model.decoder import Decoder
 from megatron_pp.model.described import declarations_of
@@ -41,6 +42,8 @@ class Outline:
         """With LoRA, the parameters that an adapter's file holds: all that train, and its frozen modules."""
         self.trained = {name for name, parameter in self.decoder.named_parameters() if parameter.requires_grad}
         self.declarations = declarations_of(self.decoder)
+        self._layers: list[Layer | None] = [layer for _, layer in self.decoder.blocks()]
+        self._first_of_kind = _first_of_each_kind(self._layers)
         self._costs: dict[CostSetting, dict[int, ModuleCost]] = {}
 
     def count(self, names: Iterable[str]) -> int:
@@ -49,7 +52,17 @@ class Outline:
 
     def stage(self, layers: Iterable[int] | None = None, is_first: bool = True, is_last: bool = True) -> Decoder:
         """A new stage with its adapters, on the default device."""
-        stage = build_decoder(self.cfg, layers, is_first, is_last)
+        return self._with_adapters(build_decoder(self.cfg, layers, is_first, is_last))
+
+    def stage_of_halves(self, halves: range, is_first: bool, is_last: bool) -> Decoder:
+        """As `stage`. Layer n has the halves 2n, its mixer, and 2n + 1, its MLP."""
+        layers = {}
+        for number, half in layers_in(halves):
+            layer = build_layer(self.cfg, number)
+            layers[number] = layer if half is None else cast(Block, layer).halves(self.cfg)[half]
+        return self._with_adapters(Decoder(self.cfg, layers, is_first, is_last))
+
+    def _with_adapters(self, stage: Decoder) -> Decoder:
         if self.targets:
             inject_lora(stage, self.targets)
         return stage
@@ -62,10 +75,20 @@ class Outline:
         """Views of whole parameters, as Hugging Face files cut and name them."""
         return {part.name: part.of(tensor) for name, tensor in weights.items() for part in self.stored_tensors(name)}
 
+    def can_cut(self, number: int) -> bool:
+        """Whether a stage may end inside this layer."""
+        return isinstance(self._layers[number], Block)
+
     @functools.cached_property
-    def _first_of_kind(self) -> list[int]:
-        firsts: dict[object, int] = {}
-        return [firsts.setdefault(layer.kind(), number) for number, layer in self.decoder.blocks()]
+    def halved(self) -> "Outline":
+        """An outline whose `per_layer` counts halves. A layer that cannot be cut is all in its first."""
+        with torch.device("meta"):
+            of_kind = {first: layer.halves(self.cfg) or (layer, None) for first, layer in self.distinct_layers.items()}
+        halved = copy.copy(self)
+        halved._layers = [half for first in self._first_of_kind for half in of_kind[first]]
+        halved._first_of_kind = [2 * first + half for first in self._first_of_kind for half in (0, 1)]
+        halved._costs = {}
+        return halved
 
     @functools.cached_property
     def distinct_layers(self) -> dict[int, Layer]:
@@ -77,10 +100,23 @@ class Outline:
         if setting not in self._costs:
             of_part = functools.partial(cost_of, cfg=self.cfg, setting=setting)
             self._costs[setting] = {
-                first: layer.cost(setting, of_part) for first, layer in self.distinct_layers.items()
+                first: layer.cost(setting, of_part) if (layer := self._layers[first]) else ModuleCost()
+                for first in dict.fromkeys(self._first_of_kind)
             }
         converted = {first: convert(cost) for first, cost in self._costs[setting].items()}
         return [converted[first] for first in self._first_of_kind]
+
+
+def layers_in(halves: range) -> Iterator[tuple[int, int | None]]:
+    """Each layer's number, and which half of it is there, or None for both."""
+    for number in range(halves.start // 2, (halves.stop + 1) // 2) if halves else ():
+        has_first, has_second = 2 * number in halves, 2 * number + 1 in halves
+        yield number, None if has_first and has_second else int(has_second)
+
+
+def _first_of_each_kind(layers: Iterable[Layer | None]) -> list[int]:
+    firsts: dict[object, int] = {}
+    return [firsts.setdefault(layer and layer.kind(), number) for number, layer in enumerate(layers)]
 
 
 def _shapes_of(model: Decoder) -> Shapes:

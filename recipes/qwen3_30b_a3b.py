@@ -32,7 +32,7 @@ def experiment() -> Experiment:
             norm_eps=1e-6,
             rope_theta=1e6,
             moe=MoEConfig(num_experts=128, top_k=8, ffn_hidden_size=768, aux_loss_coeff=0.001),
-            parallel=ParallelConfig(pp=4, ep=8, schedule="interleaved"),
+            parallel=ParallelConfig(pp=4, ep=8),
         ),
         data_cfg=DataConfig(paths=["data/pretraining_text_document"], tokenizer=NAME, seq_len=4096),
         optim_cfg=OptimConfig(lr=3e-4, warmup_iters=2000, decay_style="wsd"),

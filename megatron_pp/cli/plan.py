@@ -47,9 +47,8 @@ def run(args: argparse.Namespace) -> None:
         print(*describe_layout(Estimate(_resolved(asked, args.overrides, ranks), ranks, hardware)), sep="\n")
         return
     # The recipe's own layout need not suit this many ranks.
-    model = replace(
-        asked.model_cfg, parallel=ParallelConfig(grad_bucket_size=asked.model_cfg.parallel.grad_bucket_size)
-    )
+    kept = {key: getattr(asked.model_cfg.parallel, key) for key in ("grad_bucket_size", "memory_limit_gb", "send_time")}
+    model = replace(asked.model_cfg, parallel=ParallelConfig(**kept))
     alone = replace(asked, model_cfg=model, trainer_cfg=replace(asked.trainer_cfg, micro_batch_size=1))
     found = search(_resolved(alone, args.overrides, 1), ranks, hardware, _SHOWN)
     if not found:

@@ -2,13 +2,14 @@
 
 import itertools
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
 
-from megatron_pp.config.schema import Count, Natural, divisors, one_of
+from megatron_pp.config.schema import Count, NonNegative, Positive, divisors, one_of
 from megatron_pp.errors import ConfigError
 
-ScheduleName = Literal["auto", "gpipe", "1f1b", "interleaved", "zero_bubble", "zbv", "dualpipe_v"]
+ScheduleName = Literal["auto", "gpipe", "1f1b", "interleaved", "zero_bubble", "zbv", "dualpipe_v", "searched"]
 
 V_SCHEDULES = ("zbv", "dualpipe_v")
 """Their stages go down the ranks and back up, so the first rank also has the last stage."""
@@ -20,6 +21,11 @@ def can_run(schedule: str, pp: int, micro_batches: int) -> bool:
     return pp == 1 or micro_batches >= {"1f1b": pp, "dualpipe_v": 2 * pp}.get(schedule, 1)
 
 
+def layers_as_text(counts: Iterable[float]) -> str:
+    """`[9.5, 10]`."""
+    return f"[{', '.join(f'{count:g}' for count in counts)}]"
+
+
 @dataclass
 class ParallelConfig:
     """The layout. Data parallelism takes the processes that these leave over."""
@@ -29,24 +35,32 @@ class ParallelConfig:
     ep: Count = 1
     """Ranks that each layer's experts are split over. They are taken from among the data, tensor and context ranks."""
     schedule: ScheduleName = "auto"
-    """gpipe, 1f1b, interleaved, zero_bubble, zbv, dualpipe_v, or auto for the fastest. pp=1 has no pipeline."""
+    """gpipe, 1f1b, interleaved, zero_bubble, zbv, dualpipe_v, searched, or auto for the fastest that fits."""
     virtual_stages: Count | None = None
     """Stages on each pipeline rank. Unset follows layer_split, else the schedule."""
-    layer_split: list[Natural] | None = None
-    """Layers in each stage, first to last. Unset balances the stages by cost, counting the head."""
+    layer_split: list[NonNegative] | None = None
+    """Layers in each stage, first to last; a half ends after a layer's attention. Unset balances them by cost."""
     grad_bucket_size: Count = 16_000_000
     """Gradient elements reduced together over data-parallel ranks. Smaller buckets start earlier in the backward."""
     tp: Count = 1
     """Tensor ranks. They split attention heads, MLPs and the vocabulary, and the sequence between them."""
     cp: Count = 1
     """Context ranks. They split each sequence, and the heads within attention."""
+    memory_limit_gb: Positive | None = None
+    """GB of tensors that a schedule may leave on a rank, as the planner counts them. Unset is 90% of the card."""
+    send_time: NonNegative = 0.1
+    """The time of a send between pipeline ranks, over that of a layer's forward. Cuts and order are chosen for it."""
+
+    def __post_init__(self) -> None:
+        if isinstance(self.layer_split, list):  # so that whole layers stay integers, in programs and in config.yaml
+            self.layer_split = [int(n) if isinstance(n, float) and n.is_integer() else n for n in self.layer_split]
 
     @property
     def smallest_world_size(self) -> int:
         return self.pp * math.lcm(self.tp * self.cp, self.ep)
 
     def stage_choices(self, num_layers: int) -> list[int]:
-        """The numbers of stages that a rank may have. Only `auto` leaves more than one."""
+        """The numbers of stages that a rank may have. Only `auto` and `searched` leave more than one."""
         if self.virtual_stages is not None:
             return [self.virtual_stages]
         if self.pp == 1 or self.schedule in ("gpipe", "1f1b"):
@@ -58,15 +72,15 @@ class ParallelConfig:
             return [max(fewest, len(self.layer_split) // self.pp)]
         if num_layers < 2 * self.pp:
             return [fewest]
-        return [1, 2] if self.schedule == "auto" else [2]
+        return [1, 2] if self.schedule in ("auto", "searched") else [2]
 
     def schedules_for(self, stages_per_rank: int, may_choose_v: bool = True) -> tuple[str, ...]:
         """Those to choose among, the plainest first."""
         if self.schedule != "auto":
             return (self.schedule,)
         if stages_per_rank == 1:
-            return "1f1b", "gpipe", "zero_bubble"
-        return V_SCHEDULES if stages_per_rank == 2 and may_choose_v else ("interleaved", "zero_bubble")
+            return "1f1b", "gpipe", "zero_bubble", "searched"
+        return *(V_SCHEDULES if stages_per_rank == 2 and may_choose_v else ("interleaved", "zero_bubble")), "searched"
 
     def sure_schedules(self) -> tuple[str, ...]:
         """Those that the layout allows whatever the model."""
@@ -134,13 +148,15 @@ class ParallelConfig:
                     f"model_cfg.num_layers={num_layers} is too few for {stages}; "
                     f"lower {key}.pp or virtual_stages, or add layers"
                 )
-        elif len(self.layer_split) != count or sum(self.layer_split) != num_layers:
+            return
+        split = f"{key}.layer_split={layers_as_text(self.layer_split)}"
+        if any(2 * layers % 1 for layers in self.layer_split):
+            raise ConfigError(f"{split} cuts where no stage can end; use whole layers and halves, such as 9.5")
+        if len(self.layer_split) != count or sum(self.layer_split) != num_layers:
             raise ConfigError(
-                f"{key}.layer_split={self.layer_split} does not fit; it needs one entry for each of {stages}, "
-                f"adding up to num_layers={num_layers}"
+                f"{split} does not fit; it needs one entry for each of {stages}, adding up to num_layers={num_layers}"
             )
-        elif 0 in self.layer_split[1:-1]:
+        if 0 in self.layer_split[1:-1]:
             raise ConfigError(
-                f"{key}.layer_split={self.layer_split} leaves a stage empty; "
-                "only the first (embedding) and the last (head) may have 0 layers"
+                f"{split} leaves a stage empty; only the first (embedding) and the last (head) may have 0 layers"
             )

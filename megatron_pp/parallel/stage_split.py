@@ -1,135 +1,188 @@
-"""Cuts the model into pipeline stages of even cost, and picks the schedule that runs them fastest."""
+"""Cuts the model into pipeline stages, by playing the schedules over a few promising cuts."""
 
-import bisect
-import functools
 import itertools
+import math
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
 
+from megatron_pp.collector import collector_paused
 from megatron_pp.config.model import MegatronPPModelConfig
-from megatron_pp.config.parallel import V_SCHEDULES, can_run
-from megatron_pp.experiment.experiment import Experiment
+from megatron_pp.config.parallel import V_SCHEDULES, layers_as_text
+from megatron_pp.errors import ConfigError
 from megatron_pp.model.decoder import Decoder
 from megatron_pp.outline import Outline
 from megatron_pp.parallel.costs import embedding_cost, head_cost, layer_costs, total_cost
-from megatron_pp.parallel.schedules import Cost, Timeline, duration, simulate, training_orders
+from megatron_pp.parallel.cuts import Cuts, balanced_cuts, neighbours, refined_cuts
+from megatron_pp.parallel.inventory import Inventory
+from megatron_pp.parallel.layout import WORTHWHILE, Layout
+from megatron_pp.parallel.memory import MemoryModel
+from megatron_pp.parallel.workload import GB, Workload, workload_of
 
-_WORTHWHILE = 0.999  # a later candidate, with more traffic or memory, must be faster by this much
+__all__ = ["Layout", "Workload", "build_stages", "choose_layout", "whole_layer_layout", "workload_of"]
 
-
-class Workload(NamedTuple):
-    """What a step will be like. Stages are cut before any batch is seen, and cut for this."""
-
-    seq_len: int
-    micro_batches: int
-    micro_batch_size: int = 1
-
-
-def workload_of(exp: Experiment, dp: int) -> Workload:
-    size = exp.trainer_cfg.micro_batch_size
-    return Workload(exp.data_cfg.seq_len, exp.trainer_cfg.global_batch_size // (dp * size), size)
-
-
-class Layout(NamedTuple):
-    """For each stage, its layers, rank and cost; and the schedules that can run such stages."""
-
-    layers: list[range]
-    ranks: tuple[int, ...]
-    costs: list[Cost]
-    schedules: tuple[str, ...]
-
-    def stages_of(self, pp_rank: int) -> list[int]:
-        return [stage for stage, rank in enumerate(self.ranks) if rank == pp_rank]
-
-    def runnable_micro_batches(self, wanted: int) -> int:
-        return next(count for count in itertools.count(wanted) if self._able(count))
-
-    def _able(self, micro_batches: int) -> list[str]:
-        return [name for name in self.schedules if can_run(name, max(self.ranks) + 1, micro_batches)]
-
-    def fastest(self, micro_batches: int) -> tuple[str, Timeline]:
-        timelines = {
-            name: simulate(training_orders(name, self.ranks, micro_batches), self.costs)
-            for name in self._able(micro_batches)
-        }
-        best = min(map(duration, timelines.values()))
-        return next(found for found in timelines.items() if duration(found[1]) * _WORTHWHILE <= best)
+_WORTH_A_HALF = 0.995  # half layers compile graphs of their own
+_ONE_MORE_CALL = 1e7  # multiplications in the time that it takes to start a compiled graph and its backward
+_ACTIONS_FOR_NEIGHBOURS = 2000  # few micro-batches make the best cuts depend on the order, and are quick to play
 
 
 def choose_layout(cfg: MegatronPPModelConfig, workload: Workload | None, outline: Outline | None = None) -> Layout:
     """Without a workload, `auto` keeps the fewest stages and ends on the last rank, where callers look for outputs."""
-    choices, outline = cfg.parallel.stage_choices(cfg.num_layers), outline or Outline(cfg)
-    layers = layer_costs(outline, cfg, workload.seq_len if workload else cfg.hidden_size)
-    parts = [embedding_cost(cfg), *layers, head_cost(outline)]
+    parallel, asked = cfg.parallel, cfg.parallel.memory_limit_gb
+    choices = parallel.stage_choices(cfg.num_layers)
     if workload is None:
-        return _layout(cfg, parts, choices[0], cfg.parallel.schedules_for(choices[0], may_choose_v=False))
-    layouts = [_layout(cfg, parts, count, cfg.parallel.schedules_for(count)) for count in choices]
-    if len(layouts) == 1:
-        return layouts[0]
-    times = [duration(each.fastest(each.runnable_micro_batches(workload.micro_batches))[1]) for each in layouts]
-    return next(each for each, time in zip(layouts, times, strict=True) if time * _WORTHWHILE <= min(times))
+        if asked is not None:
+            raise ConfigError(
+                "model_cfg.parallel.memory_limit_gb needs the size of a batch, which only the trainer knows; "
+                "unset it, and name a schedule that fits"
+            )
+        choices = choices[:1] if parallel.schedule == "auto" else choices[-1:]
+    cutter = _Cutter(cfg, workload, Inventory(outline or Outline(cfg)))
+    if parallel.pp == 1 and asked is None:
+        return next(cutter.candidates(1))
+    with collector_paused():
+        best = cutter.best(choices)
+    if asked is not None and best.excess:
+        raise ConfigError(
+            f"model_cfg.parallel.memory_limit_gb={asked:g} is less than the {asked + best.excess / GB:.3g} GB that "
+            f"schedule={parallel.schedule} needs on a rank; raise it, or use more recompute or a smaller "
+            "trainer_cfg.micro_batch_size. `megatron-pp plan --search` lists layouts that fit"
+        )
+    return best.layout
+
+
+def whole_layer_layout(cfg: MegatronPPModelConfig, workload: Workload, inventory: Inventory) -> Layout:
+    """A quick stand-in for `choose_layout` under a stock schedule. It plays nothing, and minds no limit."""
+    return next(_Cutter(cfg, workload, inventory).candidates(cfg.parallel.stage_choices(cfg.num_layers)[-1]))
 
 
 def build_stages(outline: Outline, layout: Layout, pp_rank: int) -> dict[int, Decoder]:
     """One rank's stages by number, on the meta device."""
-    last = len(layout.layers) - 1
+    last = len(layout.halves) - 1
     with torch.device("meta"):
         stages = {
-            stage: outline.stage(layout.layers[stage], is_first=stage == 0, is_last=stage == last)
+            stage: outline.stage_of_halves(layout.halves[stage], is_first=stage == 0, is_last=stage == last)
             for stage in layout.stages_of(pp_rank)
         }
-    if (
-        outline.cfg.tie_embeddings and {0, last} <= stages.keys()
-    ):  # a V begins and ends on one rank, which needs one copy
+    if outline.cfg.tie_embeddings and {0, last} <= stages.keys():  # a V begins and ends on one rank: one copy
         stages[last].head.weight = stages[last].embedding.weight = stages[0].embedding.weight
     return stages
 
 
-def _layout(cfg: MegatronPPModelConfig, parts: list[Cost], per_rank: int, schedules: tuple[str, ...]) -> Layout:
-    """`parts` are the costs of the embedding, of each layer, and of the head."""
-    once = tuple(range(cfg.parallel.pp))
-    ranks = once + once[::-1] if per_rank == 2 and schedules[0] in V_SCHEDULES else once * per_rank
-    if cfg.parallel.layer_split:
-        cuts = [0, *(1 + end for end in itertools.accumulate(cfg.parallel.layer_split[:-1])), len(parts)]
-    else:
-        cuts = _balanced_cuts(tuple(map(sum, parts)), ranks)
-    spans = list(itertools.pairwise(cuts))
-    layers = [range(max(start, 1) - 1, min(end, len(parts) - 1) - 1) for start, end in spans]
-    return Layout(layers, ranks, [total_cost(parts[start:end]) for start, end in spans], schedules)
+class _Trial(NamedTuple):
+    excess: float
+    """The bytes by which it misses the limit."""
+    time: float
+    """Of a step, with its handicap."""
+    layout: Layout
+
+    def beats(self, other: "_Trial") -> bool:
+        return (self.excess, self.time) < (other.excess, other.time)
 
 
-@functools.lru_cache(maxsize=64)
-def _balanced_cuts(costs: tuple[float, ...], ranks: tuple[int, ...]) -> list[int]:
-    """Where each stage starts among embedding, layers and head, then the end. Evens out ranks first, then stages."""
-    before, stages = list(itertools.accumulate(costs, initial=0.0)), len(ranks)
+class _Cutter:
+    """Its parts are the embedding, each half layer or layer that cannot be cut, and the head."""
 
-    def loads(cuts: list[int]) -> tuple[list[float], list[float]]:
-        of_stages = [before[end] - before[start] for start, end in itertools.pairwise(cuts)]
-        of_ranks = [0.0] * (max(ranks) + 1)
-        for rank, cost in zip(ranks, of_stages, strict=True):
-            of_ranks[rank] += cost
-        return of_ranks, of_stages
+    def __init__(self, cfg: MegatronPPModelConfig, workload: Workload | None, inventory: Inventory) -> None:
+        self._cfg, self._inventory, self._may_choose_v = cfg, inventory, workload is not None
+        self._workload = workload = workload or Workload(cfg.hidden_size, 4 * cfg.parallel.pp)
+        outline, end = inventory.outline, 2 * cfg.num_layers
+        of_halves = layer_costs(outline.halved, cfg, workload.seq_len)
+        starts = [half for half in range(end) if half % 2 == 0 or outline.can_cut(half // 2)]
+        self._parts = [embedding_cost(cfg), *(of_halves[half] for half in starts), head_cost(outline)]
+        self._starts = [0, *starts, end, end]
+        """The half layer at which each part starts, and then the end."""
+        self._transfer = cfg.parallel.send_time * total_cost(of_halves).forward / cfg.num_layers
+        asked = cfg.parallel.memory_limit_gb
+        self._limit = asked * GB if asked else workload.usable_memory or math.inf
 
-    def unevenness(cuts: list[int]) -> tuple[float, ...]:
-        of_ranks, of_stages = loads(cuts)
-        return max(of_ranks), sum(cost**2 for cost in of_ranks), sum(cost**2 for cost in of_stages)
+    def best(self, choices: list[int]) -> _Trial:
+        """`choices` are the numbers of stages that a rank may have."""
+        found = [list(self.candidates(count)) for count in choices]
+        search_limit = self._search_limit(found[-1][0])
+        best, count = None, self._workload.micro_batches
+        # The most promising goes first, so that few of the others need to be played.
+        for layout in sorted(itertools.chain.from_iterable(found), key=lambda each: each.least_duration(count)):
+            best = self._better(best, layout._replace(search_limit=search_limit))
+        assert best is not None
+        affordable = _ACTIONS_FOR_NEIGHBOURS // (3 * len(best.layout.ranks) * count)
+        while affordable > 0 and not self._cfg.parallel.layer_split:
+            start = best
+            for layout in itertools.islice(self._around(start.layout), affordable):
+                best, affordable = self._better(best, layout._replace(search_limit=search_limit)), affordable - 1
+            if best is start:
+                break
+        return best
 
-    cuts = [0]
-    for stage in range(1, stages):
-        even = bisect.bisect(before, before[-1] * stage / stages) - 1
-        cuts.append(min(max(even, cuts[-1] + 1), len(costs) - (stages - stage)))
-    cuts.append(len(costs))
-    while True:  # the dearest stage, or one of the busiest rank, hands a layer to another while that helps
-        of_ranks, of_stages = loads(cuts)
-        busiest, dearest = of_ranks.index(max(of_ranks)), of_stages.index(max(of_stages))
-        givers = [s for s in range(stages) if (ranks[s] == busiest or s == dearest) and cuts[s + 1] - cuts[s] > 1]
-        moves = (
-            [cut + (taker < index) - (giver < index) for index, cut in enumerate(cuts)]
-            for giver in givers
-            for taker in range(stages)
+    def candidates(self, per_rank: int) -> Iterator[Layout]:
+        """The one with whole layers first."""
+        parallel = self._cfg.parallel
+        schedules, once = parallel.schedules_for(per_rank, self._may_choose_v), tuple(range(parallel.pp))
+        is_v = per_rank == 2 and schedules[0] in (*V_SCHEDULES, "searched")
+        ranks = once + once[::-1] if is_v else once * per_rank
+        seen = set()
+        for cuts in self._promising_cuts(ranks):
+            if cuts not in seen:
+                seen.add(cuts)
+                yield self._layout(cuts, ranks, schedules)
+
+    def _promising_cuts(self, ranks: tuple[int, ...]) -> Iterator[Cuts]:
+        if split := self._cfg.parallel.layer_split:
+            yield self._cuts_at([round(2 * end) for end in itertools.accumulate(split[:-1])])
+            return
+        costs = tuple(map(sum, self._parts))
+        between_layers = [part for part, half in enumerate(self._starts) if half % 2 == 0]
+        of_layers = tuple(sum(costs[start:end]) for start, end in itertools.pairwise(between_layers))
+        yield (whole := tuple(between_layers[cut] for cut in balanced_cuts(of_layers, ranks)))
+        if len(ranks) > 1:
+            yield refined_cuts(costs, (0.0,) * len(costs), ranks, whole)
+            delays = tuple(part.forward / self._workload.micro_batches for part in self._parts)
+            yield refined_cuts(costs, delays, ranks, whole)
+
+    def _around(self, layout: Layout) -> Iterator[Layout]:
+        cuts = self._cuts_at([halves.start for halves in layout.halves[1:]])
+        return (self._layout(moved, layout.ranks, layout.schedules) for moved in neighbours(cuts))
+
+    def _cuts_at(self, halves: list[int]) -> Cuts:
+        """From the half layer at which each stage but the first starts."""
+        for half in set(halves).difference(self._starts):
+            raise ConfigError(
+                f"model_cfg.parallel.layer_split={layers_as_text(self._cfg.parallel.layer_split or [])} cuts layer "
+                f"{half // 2} in half, and it is one whole module; end that stage before or after it"
+            )
+        return 0, *(self._starts.index(half, 1) for half in halves), len(self._parts)
+
+    def _layout(self, cuts: Cuts, ranks: tuple[int, ...], schedules: tuple[str, ...]) -> Layout:
+        halves = [range(self._starts[start], self._starts[end]) for start, end in itertools.pairwise(cuts)]
+        layers = [range(own.start // 2, own.stop // 2) for own in halves]
+        costs = [total_cost(self._parts[start:end]) for start, end in itertools.pairwise(cuts)]
+        memory = MemoryModel(self._cfg, self._inventory, self._workload, halves, ranks)
+        has_pairs = len(ranks) > 1 and max(self._cfg.parallel.cp, self._cfg.parallel.ep) > 1
+        return Layout(halves, layers, ranks, costs, schedules, self._transfer, memory, has_pairs, self._limit)
+
+    def _search_limit(self, whole: Layout) -> float:
+        """Unless the user gives it more, the search gets what a stock zero-bubble schedule takes over whole layers."""
+        if self._cfg.parallel.memory_limit_gb or "searched" not in whole.schedules:
+            return self._limit
+        stock = whole._replace(schedules=("zbv" if whole.ranks[-1] == 0 else "zero_bubble",))
+        return min(self._limit, stock.sampled(stock.runnable_micro_batches(self._workload.micro_batches)).peak_memory)
+
+    def _better(self, best: _Trial | None, layout: Layout) -> _Trial:
+        count = layout.runnable_micro_batches(self._workload.micro_batches)
+        if best and not _Trial(0, self._handicapped(layout, layout.least_duration(count)), layout).beats(best):
+            return best
+        played = layout.sampled(count)
+        time = played.duration + (count - layout.sample_of(count)) * max(layout.loads())
+        trial = _Trial(
+            0.0 if played.fits else max(0.0, played.peak_memory - self._limit), self._handicapped(layout, time), layout
         )
-        best = min([cuts, *moves], key=unevenness)
-        if best is cuts:
-            return cuts
-        cuts = best
+        return trial if best is None or trial.beats(best) else best
+
+    def _handicapped(self, layout: Layout, time: float) -> float:
+        """More stages, and half layers, must gain enough to be worth what a timeline does not show."""
+        time /= WORTHWHILE ** (len(layout.ranks) // self._cfg.parallel.pp)
+        if not any(halves.start % 2 for halves in layout.halves):
+            return time
+        seq_len, count, rows, *_ = self._workload
+        return time / _WORTH_A_HALF + count * _ONE_MORE_CALL / (rows * seq_len)

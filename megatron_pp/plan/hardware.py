@@ -9,8 +9,7 @@ from megatron_pp.config.schema import one_of
 from megatron_pp.errors import ConfigError
 from megatron_pp.kernels.device import HOST
 from megatron_pp.kernels.peak_flops import peak_flops
-
-GB = 1e9
+from megatron_pp.parallel.workload import GB, USABLE_SHARE
 
 
 class Hardware(NamedTuple):
@@ -32,7 +31,7 @@ class Hardware(NamedTuple):
 
     @property
     def usable_memory(self) -> float:
-        return 0.9 * self.memory  # the rest goes to the CUDA context, NCCL and fragmentation
+        return USABLE_SHARE * self.memory
 
 
 def _card(name: str, bf16_tflops: float, fp32_tflops: float, *gigabytes: float) -> Hardware:

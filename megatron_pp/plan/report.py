@@ -4,11 +4,12 @@ import datetime
 from collections.abc import Sequence
 
 from megatron_pp.experiment.experiment import Experiment
+from megatron_pp.outline import layers_in
 from megatron_pp.parallel.flops import FlopCount
+from megatron_pp.parallel.memory import RankMemory
 from megatron_pp.parallel.timeline import as_text
 from megatron_pp.plan.estimate import Estimate
 from megatron_pp.plan.hardware import GB
-from megatron_pp.plan.memory import RankMemory
 from megatron_pp.plan.search import overrides_for
 
 _COLUMNS = 104
@@ -62,7 +63,12 @@ def assumptions(estimate: Estimate) -> list[str]:
         "moving weights and activations takes time on top",
         f"a rank sends {hardware.within_node / GB:.0f} GB/s within a node of {hardware.ranks_per_node}, "
         f"and {hardware.between_nodes / GB:.0f} GB/s between nodes",
-        "tensor, context and expert traffic is not hidden; half of the gradient reduction is",
+        *[
+            f"a send takes {estimate.send_time:.2g} of a layer's forward; "
+            f"cuts and order are chosen for model_cfg.parallel.send_time={cfg.parallel.send_time:g}"
+        ]
+        * (cfg.parallel.pp > 1),
+        "traffic hides behind the work that runs beside it, but for a fifth of its time",
         *["experts get equal loads"] * bool(cfg.moe),
         *["Muon's orthogonalisation takes no time"] * (estimate.exp.optim_cfg.name == "muon"),
         *["the loss plug-in costs what cross-entropy does; a frozen reference or full logits come on top"]
@@ -82,8 +88,11 @@ def _settings(estimate: Estimate) -> str:
 
 
 def _stage(estimate: Estimate, stage: int) -> str:
-    layers = estimate.layout.layers[stage]
-    span = [f"{layers[0]}-{layers[-1]}"] if len(layers) > 1 else [str(layer) for layer in layers]
+    """`3m-7a` runs from the MLP of layer 3 to the attention of layer 7."""
+    layers = [
+        f"{number}{'' if half is None else 'am'[half]}" for number, half in layers_in(estimate.layout.halves[stage])
+    ]
+    span = [f"{layers[0]}-{layers[-1]}"] if len(layers) > 1 else layers
     return "+".join(["embedding"] * (stage == 0) + span + ["head"] * (stage == len(estimate.layout.layers) - 1))
 
 

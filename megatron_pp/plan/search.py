@@ -1,5 +1,6 @@
 """Ranks the layouts that fit."""
 
+import contextlib
 import itertools
 import math
 from collections.abc import Iterator
@@ -17,7 +18,7 @@ from megatron_pp.parallel.stage_split import choose_layout, workload_of
 from megatron_pp.plan.estimate import Estimate
 from megatron_pp.plan.hardware import Hardware
 from megatron_pp.plan.speed import stage_seconds
-from megatron_pp.plan.weights import Inventory
+from megatron_pp.plan.weights import inventory_of
 
 _MICRO_BATCH_SIZES = (1, 2, 4, 8)
 _RECOMPUTE: tuple[Literal["none", "selective", "full"], ...] = ("none", "selective", "full")
@@ -27,7 +28,7 @@ _SHORTEST_RUN = 1024  # tokens of a context rank; below it, latencies that are n
 
 def search(exp: Experiment, ranks: int, hardware: Hardware, count: int) -> list[Estimate]:
     """The fastest `count`, each the best for its split of the ranks. The global batch stays as it is."""
-    inventory = Inventory(exp)
+    inventory = inventory_of(exp)
     best: dict[tuple[int, ...], Estimate] = {}
     for least_seconds, each in _most_promising_first(exp, inventory.outline, ranks, hardware):
         steps = sorted(found.speed.step for found in best.values())
@@ -39,11 +40,23 @@ def search(exp: Experiment, ranks: int, hardware: Hardware, count: int) -> list[
         to_beat = min(last_place, best[split].speed.step if split in best else math.inf)
         if least_seconds >= to_beat:
             continue
-        candidate = Estimate(each, ranks, hardware, inventory)
+        candidate = Estimate(each, ranks, hardware, inventory, is_rough=True)
         may_win = candidate.least_seconds < to_beat and candidate.least_memory <= hardware.usable_memory
         if may_win and candidate.speed.step < to_beat and candidate.fits:
             best[split] = candidate
-    return sorted(best.values(), key=lambda found: found.speed.step)[:count]
+    fastest = sorted(best.values(), key=lambda found: found.speed.step)[:count]
+    return sorted(map(_refined, fastest), key=lambda found: found.speed.step)
+
+
+def _refined(rough: Estimate) -> Estimate:
+    """As training would cut it, and with a searched order if that is faster. It takes seconds, so few get it."""
+    exp, cfg = rough.exp, rough.exp.model_cfg
+    searched = replace(exp, model_cfg=replace(cfg, parallel=replace(cfg.parallel, schedule="searched")))
+    estimates = []
+    for each in [exp, searched] if cfg.parallel.pp > 1 else []:
+        with contextlib.suppress(ConfigError):  # it is just over model_cfg.parallel.memory_limit_gb
+            estimates.append(Estimate(each, rough.ranks, rough.hardware, rough.inventory))
+    return min((each for each in estimates if each.fits), key=lambda each: each.speed.step, default=rough)
 
 
 def _most_promising_first(

@@ -6,12 +6,14 @@ import torch
 
 from megatron_pp.config.compile import fill_from_level
 from megatron_pp.config.model import LAYER_PLUG_INS, MegatronPPModelConfig
+from megatron_pp.config.parallel import layers_as_text
 from megatron_pp.data.corpus import Corpus
 from megatron_pp.data.plug_in_data import PlugInData
 from megatron_pp.experiment.experiment import Experiment
 from megatron_pp.kernels.device import backend_for, device_name
 from megatron_pp.outline import Outline
-from megatron_pp.parallel.stage_split import choose_layout, workload_of
+from megatron_pp.parallel.stage_split import choose_layout
+from megatron_pp.parallel.workload import workload_of, workload_on
 from megatron_pp.train.job import Job
 from megatron_pp.train.resume import Position
 from megatron_pp.train.run_data import RunData
@@ -22,14 +24,17 @@ _PATHS_SHOWN = 50
 
 
 def log_description(exp: Experiment, data: RunData, position: Position, job: Job) -> None:
-    mesh = job.mesh
+    mesh, usable_memory = job.mesh, workload_on(exp, job.mesh).usable_memory
     if mesh.rank == 0:
-        for line in [*describe_model(exp, mesh.world_size, mesh.device), *_describe_data(exp, data, position)]:
+        of_the_model = describe_model(exp, mesh.world_size, mesh.device, usable_memory)
+        for line in [*of_the_model, *_describe_data(exp, data, position)]:
             logger.info("%s", line)
     logger.info("output: %s", job.folder.path)
 
 
-def describe_model(exp: Experiment, world_size: int, device: torch.device | None) -> list[str]:
+def describe_model(
+    exp: Experiment, world_size: int, device: torch.device | None, usable_memory: float | None = None
+) -> list[str]:
     cfg = exp.model_cfg
     size, outline = "vocabulary from the data", None if cfg.vocab_size is None else Outline(cfg)
     if outline:
@@ -40,7 +45,7 @@ def describe_model(exp: Experiment, world_size: int, device: torch.device | None
         f"model: {cfg.num_layers} layers of width {cfg.hidden_size}, {experts}{size}",
         *(f"{key}: {getattr(cfg, key)}" for key in ("family", *LAYER_PLUG_INS) if getattr(cfg, key)),
         *_adapters(cfg, outline),
-        f"layout: {_layout(exp, world_size, outline)}{_hardware(device, world_size)}",
+        f"layout: {_layout(exp, world_size, outline, usable_memory)}{_hardware(device, world_size)}",
         f"precision: {cfg.params_dtype}{extras}; {_logits_form(cfg)}",
         *([f"loss: {exp.trainer_cfg.loss}"] if exp.trainer_cfg.loss else []),
         *[f"recompute: {cfg.recompute}"] * (cfg.recompute != "none"),
@@ -90,16 +95,16 @@ def _adapters(cfg: MegatronPPModelConfig, outline: Outline | None) -> list[str]:
     return [text]
 
 
-def _layout(exp: Experiment, world_size: int, outline: Outline | None) -> str:
+def _layout(exp: Experiment, world_size: int, outline: Outline | None, usable_memory: float | None) -> str:
     cfg, parallel = exp.model_cfg, exp.model_cfg.parallel
     dp = parallel.data_parallel_size(world_size)
-    workload = workload_of(exp, dp)
+    workload = workload_of(exp, dp, usable_memory)
     count, layers = workload.micro_batches, ""
     schedule: str = parallel.schedule if parallel.pp > 1 else "no pipeline"
     if parallel.pp > 1 and outline:
         layout = choose_layout(cfg, workload, outline)
         schedule = layout.fastest(count)[0] + " (auto)" * (parallel.schedule == "auto")
-        layers = f", layers {[len(layers) for layers in layout.layers]}"
+        layers = f", layers {layers_as_text(layout.layer_counts)}"
     splits = "".join(f" {key}={size}" for key in ("tp", "cp", "ep") if (size := getattr(parallel, key)) > 1)
     return f"pp={parallel.pp} dp={dp}{splits}, {schedule}, {count} micro-batch{'es' * (count > 1)} a step{layers}"
 

@@ -6,7 +6,7 @@ from megatron_pp.config.optim import OptimConfig
 from megatron_pp.errors import CheckpointError, MegatronPPError
 from megatron_pp.experiment.experiment import Experiment
 from megatron_pp.packed_model import PackedModel
-from megatron_pp.parallel.stage_split import workload_of
+from megatron_pp.parallel.workload import workload_on
 from megatron_pp.train.job import Job
 from megatron_pp.train.run_data import RunData
 from megatron_pp.train.start import Start, parent_checkpoint
@@ -46,7 +46,7 @@ def packed_model(
         seed=exp.trainer_cfg.seed,
         init_weights=init_weights,
         mesh=job.mesh,
-        workload=workload_of(exp, job.mesh.dp),
+        workload=workload_on(exp, job.mesh),
         run_folder=job.folder.path,
     )
 

@@ -64,12 +64,39 @@ def test_a_layout_trains_the_same_model_as_one_process(tmp_path, dataset, ranks,
 
 
 @pytest.mark.parametrize(
-    "override", ["layer_split=[0,7]", "layer_split=[7,0]", "layer_split=[0,1,4,2]", "virtual_stages=3"]
+    "override",
+    [
+        "layer_split=[0,7]",
+        "layer_split=[7,0]",
+        "layer_split=[0,1,4,2]",
+        "layer_split=[0.5,3,0.5,3]",
+        "virtual_stages=3",
+    ],
 )
 def test_any_split_trains_the_same_model(tmp_path, dataset, ranks, one_process, override):
     model = "tied-7-layers-dropout"
     found = run(tiny_experiment(dataset, tmp_path, *MODELS[model], PP2, f"model_cfg.parallel.{override}"), ranks, 2)
     assert_same_curve(found, one_process[model])
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        ["model_cfg.moe={num_experts: 4, ffn_hidden_size: 20, bias_update_rate: 0.01}", "name=muon", "recompute=full"],
+        ["model_cfg.lora={rank: 4, dropout: 0.1}", "recompute=selective", "check_nan=true"],
+    ],
+    ids=["experts-muon", "lora"],
+)
+def test_half_layers_train_and_resume_as_whole_ones_do(tmp_path, dataset, ranks, model):
+    model = [*model, "hidden_dropout=0.1", "train_iters=4", "micro_batch_size=2"]
+    expected = run(tiny_experiment(dataset, tmp_path / "one", *model))
+    for last, split in ((2, "[1.5,0.5,1.5,0.5]"), (4, "[2.5,1.5]")):
+        exp = tiny_experiment(dataset, tmp_path / "two", *model, PP2, f"layer_split={split}", f"exit_at_iter={last}")
+        found = run(exp, ranks, 2)
+    assert_same_curve(found, expected)
+    assert [line.get("aux_loss", 0) for line in found] == pytest.approx(
+        [line.get("aux_loss", 0) for line in expected], rel=1e-4
+    )
 
 
 def train_on_shares(cfg, shares, passes=1):

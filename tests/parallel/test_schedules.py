@@ -13,11 +13,11 @@ from megatron_pp.outline import Outline
 from megatron_pp.parallel import weight_gradients
 from megatron_pp.parallel.costs import head_cost, layer_costs
 from megatron_pp.parallel.programs import Receive, Send, rank_programs
-from megatron_pp.parallel.schedules import Action, Cost, idle_share, simulate, training_orders
+from megatron_pp.parallel.schedules import Action, Cost, duration, idle_share, simulate, training_orders
 from megatron_pp.parallel.stage_split import Workload, choose_layout
 from tests.helpers import OPTIM, gradients_of, random_batch, tiny_model, tiny_moe, wake_adapters
 
-SCHEDULES = ["gpipe", "1f1b", "interleaved", "zero_bubble", "zbv", "dualpipe_v"]
+SCHEDULES = ["gpipe", "1f1b", "interleaved", "zero_bubble", "zbv", "dualpipe_v", "searched"]
 BATCHES = [random_batch(seed) for seed in range(4)]
 
 
@@ -63,13 +63,15 @@ def compiled_steps(cfg, schedules):
     results = {}
     for schedule in schedules:
         parallel = ParallelConfig(pp=2, schedule=schedule) if schedule else ParallelConfig()
+        if schedule == "halves":
+            parallel = ParallelConfig(pp=2, schedule="searched", layer_split=[0.5, 2, 1, 0.5])
         model = wake_adapters(PackedModel(replace(cfg, parallel=parallel), OPTIM))
         backwards, losses, graphs = Counter(), [], []
         for stage in model.stages.values():
-            for layer, block in stage.module.blocks():
+            for _, block in stage.module.blocks():
 
-                def count(_module, _args, output, layer=layer, backwards=backwards):
-                    output.grad_fn.register_hook(lambda *_: backwards.update([layer]))
+                def count(block, _args, output, backwards=backwards):
+                    output.grad_fn.register_hook(lambda *_: backwards.update([block]))
 
                 block.register_forward_hook(count)
         for _ in range(3):
@@ -94,7 +96,7 @@ def compiled_steps(cfg, schedules):
 def test_every_schedule_compiled_matches_one_process_and_runs_each_backward_once(ranks, cfg):
     expected, expected_gradients, *_ = compiled_steps(cfg, [None])[None]
     traced = replace(cfg, compile=CompileConfig(backend="aot_eager", fullgraph=True))
-    for results in ranks.run(2, compiled_steps, traced, SCHEDULES):
+    for results in ranks.run(2, compiled_steps, traced, [*SCHEDULES[:-1], "halves"]):
         for losses, gradients, graphs, backwards in results.values():
             assert losses == pytest.approx(expected, rel=1e-4)
             wanted = {name: expected_gradients[name] for name in gradients}
@@ -145,8 +147,10 @@ def test_stages_are_balanced_by_cost(layers, head_in_layers, parallel, expected)
     vocab = max(
         1, int(head_in_layers * sum(layer_costs(Outline(one), one, seq_len=1)[0]) / sum(head_cost(Outline(one))))
     )
-    layout = layout_of(tiny_model(num_layers=layers, vocab_size=vocab, parallel=parallel))
-    assert [len(stage) for stage in layout.layers] == expected
+    layout = layout_of(
+        tiny_model(num_layers=layers, vocab_size=vocab, parallel=parallel), micro_batches=10**4 * parallel.pp
+    )
+    assert layout.layer_counts == expected
 
 
 def test_the_split_counts_experts_and_attention():
@@ -163,14 +167,17 @@ def test_the_split_counts_experts_and_attention():
     assert [len(layout_of(wide_head, seq_len=length).layers[-1]) for length in (1, 10**5)] == [3, 4]
 
 
-@pytest.mark.parametrize(
-    ("layers", "micro_batches", "expected"),
-    [(16, 8, "zbv"), (4, 8, "zero_bubble"), (4, 9, "1f1b"), (4, 1, "zero_bubble")],
-)
-def test_auto_picks_the_fastest_schedule_that_the_layout_allows(layers, micro_batches, expected):
-    cfg = tiny_model(num_layers=layers, hidden_size=4096, vocab_size=1, parallel=ParallelConfig(pp=4))
-    layout = layout_of(cfg, micro_batches)
-    assert layout.fastest(micro_batches)[0] == expected
+@pytest.mark.parametrize(("layers", "micro_batches"), [(16, 8), (4, 8), (4, 9), (4, 1)])
+def test_auto_is_as_fast_as_any_schedule_that_the_layout_allows(layers, micro_batches):
+    def time_of(schedule):
+        cfg = tiny_model(
+            num_layers=layers, hidden_size=4096, vocab_size=1, parallel=ParallelConfig(4, schedule=schedule)
+        )
+        layout = layout_of(cfg, micro_batches)
+        return duration(layout.fastest(layout.runnable_micro_batches(micro_batches))[1])
+
+    allowed = SCHEDULES if layers >= 8 else ["gpipe", "1f1b", "zero_bubble", "searched"]
+    assert time_of("auto") <= 1.01 * min(map(time_of, allowed))
 
 
 def test_a_v_with_another_number_of_stages_is_refused():

@@ -6,10 +6,10 @@ from megatron_pp import PackedModel
 from megatron_pp.cli import main
 from megatron_pp.config.overrides import apply_overrides
 from megatron_pp.launch.recipes import load_recipe
-from megatron_pp.outline import Outline
 from megatron_pp.plan import estimate, search
 from megatron_pp.plan.estimate import Estimate
 from megatron_pp.plan.hardware import CARDS
+from megatron_pp.plan.weights import inventory_of
 from tests.helpers import PP2, command, tiny_experiment
 
 H100 = CARDS["h100"]
@@ -35,7 +35,7 @@ def test_the_large_recipes_have_the_published_sizes_and_fit(capsys, recipe, gpus
 
 
 def test_a_plan_shows_layers_memory_bubble_and_schedule(capsys):
-    layout = ["model_cfg.parallel={pp: 4, tp: 1, schedule: 1f1b, layer_split: [8, 8, 8, 8]}"]
+    layout = ["model_cfg.parallel={pp: 4, tp: 1, schedule: gpipe, layer_split: [8, 8, 8, 8]}"]
     even = [*layout, "model_cfg.vocab_size=8", "trainer_cfg.global_batch_size=9"]
     text = printed(capsys, "llama3_8b", *even, "--memory-gb", "40")
     assert "embedding+0-7" in text and "24-31+head" in text and "DOES NOT FIT" in text
@@ -57,7 +57,7 @@ def held_bytes(exp):
     [
         [PP2, "model_cfg.parallel.schedule=zbv", "model_cfg.tie_embeddings=true", "model_cfg.params_dtype=bf16"],
         ["model_cfg.parallel={tp: 2, ep: 4}", "model_cfg.moe={num_shared_experts: 1}", "optim_cfg.name=muon"],
-        ["model_cfg.parallel={tp: 2, pp: 2, schedule: 1f1b, layer_split: [1, 3]}", "model_cfg.lora.rank=32"],
+        ["model_cfg.parallel={tp: 2, pp: 2, schedule: 1f1b, layer_split: [1.5, 2.5]}", "model_cfg.lora.rank=32"],
     ],
 )
 def test_planned_weights_gradients_and_optimizer_are_what_ranks_hold(ranks, overrides):
@@ -68,7 +68,7 @@ def test_planned_weights_gradients_and_optimizer_are_what_ranks_hold(ranks, over
 
 
 def test_a_long_step_is_played_in_part_with_the_same_result(monkeypatch):
-    exp = load_recipe("llama3_70b").resolved(512)
+    exp = apply_overrides(load_recipe("llama3_70b"), ["model_cfg.parallel.schedule=zbv"]).resolved(512)
     whole = Estimate(exp, 512, H100)
     figures = whole.speed.step, whole.peak_memory
     monkeypatch.setattr(estimate, "_MOST_ACTIONS", 0)
@@ -77,22 +77,47 @@ def test_a_long_step_is_played_in_part_with_the_same_result(monkeypatch):
     assert (part.speed.step, part.peak_memory) == pytest.approx(figures, rel=0.02)
 
 
+def plan_of_70b(*overrides, hardware=H100):
+    return Estimate(apply_overrides(load_recipe("llama3_70b"), overrides).resolved(512), 512, hardware)
+
+
+def test_the_70b_recipe_idles_under_4_percent_on_8_stages_within_the_memory_of_zbv():
+    whole_layers = f"layer_split={[5, 6, *[5] * 13, 4]}"
+    stock, found = plan_of_70b("pp=8", "model_cfg.parallel.schedule=zbv", whole_layers), plan_of_70b("pp=8")
+    assert stock.speed.idle_share > 0.07
+    assert found.schedule == "searched" and found.speed.idle_share < 0.04
+    assert found.peak_memory <= stock.peak_memory
+
+
+def test_auto_fits_the_card_or_the_limit_where_zbv_does_not():
+    small, batch = H100._replace(memory=50e9), "global_batch_size=256"
+    assert not plan_of_70b(batch, "model_cfg.parallel.schedule=zbv", hardware=small).fits
+    assert plan_of_70b(batch, hardware=small).fits
+    assert 40e9 < plan_of_70b(batch, "memory_limit_gb=45").peak_memory <= 45e9
+
+
 def test_the_search_finds_the_best_layout_and_its_overrides_reproduce_it(capsys):
     overrides = ["trainer_cfg.global_batch_size=8", "model_cfg.parallel.tp=1"]
     recipe = apply_overrides(load_recipe("llama3_8b"), overrides)
     resolved = recipe.resolved(4)
-    every = [Estimate(each, 4, H100) for each in search._candidates(resolved, Outline(resolved.model_cfg), 4, H100)]
+    inventory = inventory_of(resolved)
+    candidates = search._candidates(resolved, inventory.outline, 4, H100)
+    every = [Estimate(each, 4, H100, inventory, is_rough=True) for each in candidates]
     best = min(each.speed.step for each in every if each.fits)
     assert min(each.speed.step for each in every) < best  # so memory decides
     text = printed(capsys, "llama3_8b", "--gpus", "4", *overrides, "--search")
     pasted = shlex.split(text.split("overrides to paste:\n1. ")[1].splitlines()[0])
-    assert Estimate(apply_overrides(recipe, pasted).resolved(4), 4, H100).speed.step == best
+    again = Estimate(apply_overrides(recipe, pasted).resolved(4), 4, H100)
+    assert again.fits and again.speed.step <= best
+    assert f" {again.speed.idle_share:.1%} " in text.splitlines()[1]
 
 
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
         ("llama3_8b --gpu tpu", "--gpu tpu is not known; use a100-40gb, a100"),
+        ("llama3_8b memory_limit_gb=9", "memory_limit_gb=9 is less than the"),
+        ("tiny pp=2 num_layers=4 layer_split=[1.25,2.75]", "use whole layers and halves"),
         ("llama3_8b --gpus 0", "--gpus 0 is out of range"),
         ("llama3_8b --gpus 3", "tp=2 does not divide 3 processes"),
         ("llama3_70b --gpus 2 --search", "no layout on 2 x H100 both fits"),
