@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from megatron_pp.distributed.mesh import Mesh
-from megatron_pp.kernels.collectives import Transfer, before_each_wait, start_all_to_all
+from megatron_pp.kernels.collectives import Transfer, start_all_to_all
 from megatron_pp.kernels.routes import Routes, regroup
 from megatron_pp.model.decoder import Decoder
 from megatron_pp.model.experts import Experts
@@ -86,8 +86,7 @@ class _Journey:
     def finish(self) -> tuple[Tensor, ...]:
         (*small, largest), self._transfers = self._transfers, []
         last = largest.wait()
-        with before_each_wait(None):  # these came first, so there is nothing left to hide
-            return *(transfer.wait() for transfer in small), last
+        return *(transfer.finish() for transfer in small), last  # these came first, so there is nothing left to hide
 
 
 class _Depart(torch.autograd.Function):
