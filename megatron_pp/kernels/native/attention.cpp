@@ -76,7 +76,7 @@ template <class Form> class Head {
         scale_row(sums + i * stride, splat(1 / total));
         a.log_sums[first + i] = highest[i] / LOG2_E + __builtin_logf(total);
       }
-      write_rows(a.out.from(first, 0), rows, width, sums, stride, false);
+      write_rows<false>(a.out.from(first, 0), rows, width, sums, stride);
     }
   }
 
@@ -124,10 +124,10 @@ template <class Form> class Head {
         add_over_queries(chances, of_out_features, of_values + key * stride, rows, columns, transposed);
         add_over_queries(of_scores, query_features, of_keys + key * stride, rows, columns, transposed);
       }
-      write_rows(a.of_queries.from(first, 0), rows, width, of_queries, stride, false);
+      write_rows<false>(a.of_queries.from(first, 0), rows, width, of_queries, stride);
     }
-    write_rows(a.of_keys, length, width, of_keys, stride, false);
-    write_rows(a.of_values, length, width, of_values, stride, false);
+    write_rows<false>(a.of_keys, length, width, of_keys, stride);
+    write_rows<false>(a.of_values, length, width, of_values, stride);
   }
 
  private:

@@ -18,8 +18,8 @@ namespace {
 // A block of the right operand takes 256 KiB, and stays in the second-level cache while the rows pass by.
 constexpr Size BLOCK_WORDS = 256, BLOCK_COLUMNS = 256, BLOCK_ROWS = 1152;
 constexpr Size TRANSPOSED_ROWS = 192;  // of a transposed left operand, packed at a time
-constexpr Size SUMS_STRIDE = BLOCK_COLUMNS + LANES, LINE_BYTES = 64;
-constexpr Size LEAST_WORK_OF_A_THREAD = 1 << 20;
+constexpr Size LINE_BYTES = 64;
+constexpr Size LEAST_WORK_OF_A_THREAD = 1 << 20, LEAST_WORK_OF_A_STEP = 1 << 16;
 
 Product group_of(Product whole, Size group) {
   if (!whole.ends) return whole;
@@ -39,7 +39,7 @@ struct Region {
   Size rows, columns;
 };
 
-Region left_region(const Product& p, Size row, Size rows, Size at, Size depth) {
+INLINE Region left_region(const Product& p, Size row, Size rows, Size at, Size depth) {
   rows = lesser(rows, p.rows - row), depth = lesser(depth, p.depth - at);
   return p.left_is_transposed ? Region{p.left.from(at, row), depth, rows} : Region{p.left.from(row, at), rows, depth};
 }
@@ -53,13 +53,13 @@ Region right_region(const Product& p, Size at, Size depth) {
 // The cache lines for the next tiles to fetch.
 class Lines {
  public:
-  // Adds one of `parts` equal shares of a region's rows.
-  void add(const Region& region, Size part = 0, Size parts = 1) {
+  // Adds the share of a region's rows that `from` to `to` is of `whole`.
+  INLINE void add(const Region& region, Size from, Size to, Size whole) {
     const Matrix matrix = region.matrix;
     const Size in_a_row = blocks_in(region.columns * matrix.element_bytes(), LINE_BYTES);
-    const Size share = blocks_in(region.rows, parts), end = lesser(region.rows, (part + 1) * share);
+    const Size end = to * region.rows / whole;
     Size used = count;
-    for (Size i = part * share; i < end && used + in_a_row <= MOST; ++i, used += in_a_row) {
+    for (Size i = from * region.rows / whole; i < end && used + in_a_row <= MOST; ++i, used += in_a_row) {
       const Addresses first = Addresses{0, 1, 2, 3} * LINE_BYTES + (Size)matrix.row<char>(i);
       for (Size line = 0; line < in_a_row; line += 4) write(lines + used + line, first + line * LINE_BYTES);
     }
@@ -69,7 +69,7 @@ class Lines {
 
  private:
   using Addresses = Size __attribute__((vector_size(32)));
-  static constexpr Size MOST = 512;
+  static constexpr Size MOST = 1024;
   const char* lines[MOST + 4];
   Size count = 0;
 };
@@ -79,18 +79,25 @@ template <class Form> void multiply_block(const Product& p, const Product& follo
   static thread_local Scratch for_left, for_right, for_sums;
   Word* left = for_left.of<Word>(TRANSPOSED_ROWS * BLOCK_WORDS);
   Word* right = for_right.of<Word>(BLOCK_COLUMNS * BLOCK_WORDS);
-  float* all_sums = for_sums.of<float>(BLOCK_ROWS * SUMS_STRIDE);
+  float* all_sums = for_sums.of<float>(BLOCK_ROWS * (BLOCK_COLUMNS + LANES));
+  const auto pack_right = p.right_is_transposed ? pack_transposed<Form> : pack<Form>;
+  const auto write_out = p.adds ? write_rows<true> : write_rows<false>;
   const Size passes = blocks_in(p.depth, BLOCK_WORDS * Form::DEPTH);
   const Size pass_depth = round_up(blocks_in(p.depth, passes), LANES * Form::DEPTH);
-  const Size batch = p.left_is_transposed ? TRANSPOSED_ROWS : TILE_ROWS;
+  // Strides are odd numbers of vectors, so that rows fall in different sets of the cache.
+  const Size sums_stride = round_up(p.columns, LANES) | LANES;
+  // A step multiplies some rows and writes them out. It takes more of them the less work each is.
+  const Size tiles = blocks_in(LEAST_WORK_OF_A_STEP, words_in<Form>(pass_depth) * p.columns);
+  const Size step = TILE_ROWS * lesser(tiles, blocks_in(PANEL, TILE_ROWS));
+  const Size batch = p.left_is_transposed ? TRANSPOSED_ROWS : step;
 
   for (Size at = 0; at < p.depth; at += pass_depth) {
     const Size depth = lesser(pass_depth, p.depth - at), words = words_in<Form>(depth);
+    const Size left_stride = round_up(words, LANES) | LANES;
     const bool is_last = at + depth == p.depth;
     const Product& next = is_last ? following : p;
     const Size next_at = is_last ? 0 : at + depth;
     const Region next_right = right_region(next, next_at, pass_depth);
-    auto pack_right = p.right_is_transposed ? pack_transposed<Form> : pack<Form>;
     pack_right(right_region(p, at, depth).matrix, depth, p.columns, right);
 
     for (Size first = 0; first < p.rows; first += batch) {
@@ -99,20 +106,20 @@ template <class Form> void multiply_block(const Product& p, const Product& follo
       const Region next_left = end < p.rows ? left_region(p, end, batch, at, depth)
                                             : left_region(next, 0, batch, next_at, pass_depth);
       if (p.left_is_transposed) pack<Form>(source, depth, end - first, left);
-      else copy_rows<Form>(source, end - first, depth, left, BLOCK_WORDS + LANES);
+      else copy_rows<Form>(source, end - first, depth, left, left_stride);
 
       for (Size row = first, rows; row < end; row += rows) {
         const Size within = row - first;
-        rows = lesser(lesser<Size>(TILE_ROWS, end - row), PANEL - within % PANEL);
+        rows = lesser(lesser(step, end - row), p.left_is_transposed ? PANEL - within % PANEL : step);
         Lines lines;
-        if (is_last) lines.add({p.out.from(row, 0), rows, p.columns});
-        lines.add(next_left, within / TILE_ROWS, blocks_in(end - first, TILE_ROWS));
-        lines.add(next_right, row / TILE_ROWS, blocks_in(p.rows, TILE_ROWS));
+        if (is_last) lines.add({p.out, p.rows, p.columns}, row, row + rows, p.rows);
+        lines.add(next_left, within, within + rows, end - first);
+        lines.add(next_right, row, row + rows, p.rows);
         Upcoming upcoming = lines.upcoming();
-        Left tile = p.left_is_transposed ? left_in_panels(left, words, within) : Left{left, BLOCK_WORDS + LANES, 1};
-        Sums sums{all_sums + (passes > 1 ? row : 0) * SUMS_STRIDE, SUMS_STRIDE, at > 0};
+        Left tile = p.left_is_transposed ? left_in_panels(left, words, within) : Left{left, left_stride, 1};
+        Sums sums{all_sums + (passes > 1 ? row : 0) * sums_stride, sums_stride, at > 0};
         multiply_packed<Form>(tile, {right, words}, sums, rows, p.columns, words, upcoming);
-        if (is_last) write_rows(p.out.from(row, 0), rows, p.columns, sums.data, SUMS_STRIDE, p.adds);
+        if (is_last) write_out(p.out.from(row, 0), rows, p.columns, sums.data, sums_stride);
       }
     }
   }

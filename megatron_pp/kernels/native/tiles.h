@@ -43,11 +43,13 @@ template <class Form> INLINE Size words_in(Size depth) { return blocks_in(depth,
 
 // [rows, depth] -> [rows][stride] words, for a left operand. The stride is whole vectors.
 template <class Form> void copy_rows(Matrix source, Size rows, Size depth, Word* to, Size stride) {
-  Form::with_type(source, [=](auto type) {
+  Form::with_type(source, [=](auto type) INLINED {
     for (Size i = 0; i < rows; ++i) {
       auto* row = source.row<decltype(type)>(i);
-      for (Size at = 0; at < depth; at += LANES * Form::DEPTH)
-        write(to + i * stride + at / Form::DEPTH, Form::along(row + at, depth - at));
+      Word* copy = to + i * stride;
+      for_each_vector<LANES * Form::DEPTH>(depth, [=](Size at, Size count) INLINED {
+        write(copy + at / Form::DEPTH, Form::along(row + at, count));
+      });
     }
   });
 }
@@ -55,7 +57,7 @@ template <class Form> void copy_rows(Matrix source, Size rows, Size depth, Word*
 // [depth, columns] -> panels.
 template <class Form> void pack(Matrix source, Size depth, Size columns, Word* panels) {
   Size words = words_in<Form>(depth);
-  Form::with_type(source, [=](auto type) {
+  Form::with_type(source, [=](auto type) INLINED {
     using T = decltype(type);
     for (Size word = 0; word < words; ++word) {
       Size first = word * Form::DEPTH;
@@ -73,7 +75,7 @@ template <class Form> void pack(Matrix source, Size depth, Size columns, Word* p
 // [columns, depth] -> panels.
 template <class Form> void pack_transposed(Matrix source, Size depth, Size columns, Word* panels) {
   Size words = words_in<Form>(depth);
-  Form::with_type(source, [=](auto type) {
+  Form::with_type(source, [=](auto type) INLINED {
     using T = decltype(type);
     for (Size column = 0; column < columns; column += LANES) {
       const T* rows[LANES];  // the last one repeats, into columns that nobody reads
@@ -122,7 +124,7 @@ void multiply_tile(const Left& left, const Word* panel, Size words, const Sums& 
   }
   const Word* a = left.words;
   const Size row_step = left.row_step, word_step = left.word_step;
-  auto step = [&]() __attribute__((always_inline)) {
+  auto step = [&]() INLINED {
     Words b[VECTORS];
     UNROLLED for (int j = 0; j < VECTORS; ++j) b[j] = read<Words>(panel + j * LANES);
     UNROLLED for (int i = 0; i < ROWS; ++i) {
@@ -133,8 +135,10 @@ void multiply_tile(const Left& left, const Word* panel, Size words, const Sums& 
   };
   const char* const* line = upcoming.next;
   for (Size pair = words / 2, lines = upcoming.end - line; pair > 0; --pair) {
-    if (lines > 0) __builtin_prefetch(*line++, 0, 2), --lines;
-    step(), step();
+    UNROLLED for (int half = 0; half < 2; ++half) {
+      if (lines > 0) __builtin_prefetch(*line++, 0, 2), --lines;
+      step();
+    }
   }
   if (words % 2) step();
   upcoming.next = line;
@@ -180,14 +184,14 @@ INLINE Left left_in_panels(const Word* panels, Size words, Size row) {
 }
 
 // to[rows, columns] = sums, or += sums.
-inline void write_rows(Matrix to, Size rows, Size columns, const float* sums, Size stride, bool adds) {
-  to.with_type([=](auto type) {
+template <bool ADDS> void write_rows(Matrix to, Size rows, Size columns, const float* sums, Size stride) {
+  to.with_type([=](auto type) INLINED {
     for (Size i = 0; i < rows; ++i) {
       auto* row = to.row<decltype(type)>(i);
-      for (Size at = 0; at < columns; at += LANES) {
-        Floats sum = load(sums + i * stride + at);
-        store(row + at, adds ? sum + load(row + at, columns - at) : sum, columns - at);
-      }
+      const float* sum = sums + i * stride;
+      for_each_vector(columns, [=](Size at, Size count) INLINED {
+        store(row + at, ADDS ? load(sum + at) + load(row + at, count) : load(sum + at), count);
+      });
     }
   });
 }

@@ -5,7 +5,8 @@
 #include <stdint.h>
 #include <string.h>
 
-#define INLINE inline __attribute__((always_inline))
+#define INLINED __attribute__((always_inline))
+#define INLINE inline INLINED
 #define UNROLLED _Pragma("GCC unroll 16")
 
 #ifdef __AVX512F__
@@ -136,6 +137,13 @@ INLINE Floats load(const Bf16* from, Size count = LANES) {
 }
 INLINE void store(float* to, Floats x, Size count = LANES) { write_up_to(to, x, count); }
 INLINE void store(Bf16* to, Floats x, Size count = LANES) { write_up_to(to, quickly_rounded(x), count); }
+
+// Calls `action(at, count)` for each whole vector of `size` elements, and then for the rest.
+template <int WHOLE = LANES, class Action> INLINE void for_each_vector(Size size, Action action) {
+  Size at = 0;
+  _Pragma("GCC unroll 4") for (; at + WHOLE <= size; at += WHOLE) action(at, WHOLE);
+  if (at < size) action(at, size - at);
+}
 
 // 2 to the power of x, for x below 127, to 2e-7. It is exactly zero from -127 down, and keeps a NaN.
 INLINE Floats power_of_two(Floats x) {
