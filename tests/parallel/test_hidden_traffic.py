@@ -14,12 +14,14 @@ from hypothesis import strategies as st
 
 from megatron_pp import PackedModel, ParallelConfig
 from megatron_pp.kernels import collectives, split_products
+from megatron_pp.kernels.table import TABLE
 from megatron_pp.parallel import weight_gradients
 from megatron_pp.parallel.programs import Receive, Send, rank_programs
 from megatron_pp.parallel.schedules import Action, Cost, Paired, simulate, training_orders
 from megatron_pp.parallel.strands import Strands, where_it_runs
 from tests.helpers import OPTIM, random_batch, tiny_model, tiny_moe, weights_of
-from tests.parallel.nccl_replay import Call, Recording, Wait
+from tests.kernels.test_fp8 import in_fp8
+from tests.parallel.nccl_replay import Call, Recording, Wait, replay
 
 BATCHES = [random_batch(seed) for seed in range(4)]
 
@@ -154,6 +156,41 @@ def test_tensor_transfers_in_a_layer_run_beside_products(ranks):
     assert sum("weight gradient" in beside for beside in of_products) == len(BATCHES) * 3
     ahead = [beside for kind, beside in transfers if "to" not in kind and beside.count("weight gradient") > 1]
     assert len(ahead) >= len(BATCHES) * 2 * 2  # the gathers for weight gradients
+
+
+def test_every_kernel_of_a_linear_can_run_in_parts():
+    kernels = [*TABLE["linear"].kernels.values(), *TABLE["fp8_linear"].kernels.values()]
+    assert None not in [split_products.kernel_number(kernel.make(None)) for kernel in kernels]
+
+
+def loss_and_norm(cfg):
+    model = PackedModel(cfg, OPTIM)
+    return model.forward_backward(BATCHES[:2]).loss, model.optimizer_step().grad_norm
+
+
+@pytest.mark.parametrize(
+    ("cfg", "tolerance"),
+    [
+        (tiny_model(num_layers=2, num_query_groups=4), 1e-4),
+        (in_fp8(tiny_model(num_layers=2, num_query_groups=4, hidden_size=64, ffn_hidden_size=64)), 0.02),
+    ],
+    ids=["fp32", "fp8"],
+)
+def test_products_in_four_parts_match_one_process(ranks, cfg, tolerance):
+    found = ranks.run(4, loss_and_norm, replace(cfg, parallel=ParallelConfig(tp=4)))
+    assert found == [pytest.approx(loss_and_norm(cfg), rel=tolerance)] * 4
+
+
+def pass_with_uneven_lists():
+    with Recording().listening() as recording:
+        model = PackedModel(replace(tiny_moe(), parallel=ParallelConfig(tp=2, ep=4, grad_bucket_size=500)), OPTIM)
+        model.forward_backward(BATCHES[: 3 - 2 * model.mesh.dp_rank], loss_fn=lambda logits, _: logits.square().sum())
+        model.optimizer_step()
+    return recording.events
+
+
+def test_ranks_whose_lists_were_filled_up_keep_the_order_of_the_others(ranks):
+    replay(ranks.run(4, pass_with_uneven_lists), hosts_block=True)
 
 
 def gathers_in_flight(recording):
