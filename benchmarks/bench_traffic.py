@@ -22,11 +22,10 @@ from megatron_pp import CompileConfig, MegatronPPModelConfig, MoEConfig, OptimCo
 
 WIRE_SHARE = 0.4
 VOCAB = 2048
-WARM_UP_STEPS = 2
 
 
 class Case(NamedTuple):
-    """Its sizes keep the link slow enough that pacing it leaves the cores to the ranks."""
+    """On a fast CPU its sizes keep the link near 100 MB/s. Pacing a faster one takes the cores from the ranks."""
 
     layers: int
     width: int
@@ -36,12 +35,12 @@ class Case(NamedTuple):
     more: dict[str, Any]
 
 
-BUCKET = 1_000_000  # as in a large model, a layer fills several
+BUCKET = 200_000  # as in a large model, a layer fills several
 CASES = {
-    "dp": Case(8, 384, 6, 512, 1, {}),
-    "ep": Case(2, 512, 1, 512, 4, {"moe": MoEConfig(num_experts=8, top_k=2, ffn_hidden_size=1024)}),
-    "tp": Case(3, 1024, 1, 256, 4, {}),
-    "cp": Case(2, 256, 1, 2048, 4, {}),
+    "dp": Case(8, 256, 12, 512, 1, {}),
+    "ep": Case(4, 256, 1, 512, 4, {"moe": MoEConfig(num_experts=8, top_k=2, ffn_hidden_size=3072)}),
+    "tp": Case(3, 2048, 1, 192, 4, {}),
+    "cp": Case(3, 128, 1, 8192, 4, {}),
 }
 
 
@@ -62,15 +61,15 @@ class Trainer:
         self.batches = list(torch.randint(VOCAB, (case.micro_batches, case.rows, case.seq_len), generator=generator))
 
     def steps(self, count: int) -> tuple[float, float]:
-        """The seconds and bytes of a step. An untimed one goes first, as each inherits transfers from the last."""
-        self._step()
+        """The seconds and bytes of a step. A short one goes first, as each inherits transfers from the last."""
+        self._step(self.batches[:1])
         started, sent = time.perf_counter(), bytes_sent()
         for _ in range(count):
-            self._step()
+            self._step(self.batches)
         return (time.perf_counter() - started) / count, (bytes_sent() - sent) / count
 
-    def _step(self) -> None:
-        self.model.forward_backward(self.batches)
+    def _step(self, batches: list[torch.Tensor]) -> None:
+        self.model.forward_backward(batches)
         self.model.optimizer_step()
 
 
@@ -108,7 +107,7 @@ def throttling(bytes_a_second: float) -> str:
 def measure(split: str, args: argparse.Namespace) -> str:
     case = CASES[split]
     ranks = RankGroup(2, Trainer, split, case._replace(width=args.width or case.width), args)
-    ranks.call("steps", WARM_UP_STEPS - 1)
+    ranks.call("steps", 1)  # to warm up
     seconds, sizes, rates, shares = [], [], [], []
     for _ in range(args.readings):
         free, size = max(ranks.call("steps", args.steps))
@@ -131,7 +130,7 @@ def main() -> None:
     parser.add_argument("--compile", action=argparse.BooleanOptionalAction, help="by default on, except with --short")
     parser.add_argument("--dtype", choices=("bfloat16", "float32"), default="bfloat16")
     parser.add_argument("--width", type=int, help="in place of each case's own")
-    parser.add_argument("--readings", type=int, default=5)
+    parser.add_argument("--readings", type=int, help="by default 5, and 3 with --short")
     parser.add_argument("--steps", type=int, help="in a reading: by default 3, and 1 with --short")
     parser.add_argument("--short", action="store_true", help="take under three minutes")
     parser.add_argument("--in-namespace", action="store_true", help=argparse.SUPPRESS)
@@ -140,7 +139,7 @@ def main() -> None:
         run_in_a_namespace()
     bring_up_loopback()
     args.compile = not args.short if args.compile is None else args.compile
-    args.steps = args.steps or (1 if args.short else 3)
+    args.readings, args.steps = args.readings or (3 if args.short else 5), args.steps or (1 if args.short else 3)
     print(f"{hardware()}; {args.dtype}, {'compiled' if args.compile else 'not compiled'}\n")
     print("| Split | Unthrottled step, s | MB a step | Link, MB/s | Exposed share |\n|---|---|---|---|---|")
     for split in args.splits:
