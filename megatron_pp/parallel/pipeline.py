@@ -80,10 +80,9 @@ class Pipeline:
         layout = self.layout
         if not train:
             return simulate(forward_orders(layout.ranks, count), layout.costs)
-        schedule, timeline = layout.fastest(count)
-        if self._mesh.gains_from_pairs and (self._mesh.pp == 1 or schedule == "dualpipe_v"):
-            return simulate(training_orders(schedule, layout.ranks, count, in_pairs=True), layout.costs)
-        return timeline
+        if self._mesh.pp == 1 and self._mesh.gains_from_pairs:
+            return simulate(training_orders("1f1b", layout.ranks, count, in_pairs=True), layout.costs)
+        return layout.fastest(count)[1]
 
 
 class _Work:
