@@ -24,7 +24,11 @@ def train_stream_and_save(cfg, dtype, folder):
     ("cfg", "layout", "dtype"),
     [
         (tiny_model(tie_embeddings=True, vocab_size=67, **BF16), {"pp": 2, "tp": 2}, None),
-        (tiny_model(qk_norm=True, qkv_bias=True, **BF16), {"pp": 2, "schedule": "zbv"}, "float32"),
+        (
+            tiny_model(qk_norm=True, qkv_bias=True, **BF16),
+            {"pp": 2, "layer_split": [0.5, 1, 2, 0.5], "schedule": "zbv"},
+            "float32",
+        ),
         (tiny_moe(LoRAConfig(4, modules_to_save=["norm"])), {"ep": 2, "tp": 2}, None),
     ],
     ids=["tied", "master-weights", "mixtral-lora"],
