@@ -15,7 +15,8 @@ from rehearsal.binaries import Source
 Kind = Literal["matmul", "attention", "traffic", "other"]
 
 _KINDS: dict[Kind, str] = {
-    "matmul": r"\b((_scaled)?(_grouped)?_?mm|addmm_?|bmm|mm_into_fp32|_add_group_products|_multiply_groups)\b",
+    "matmul": r"\b((_scaled)?(_grouped)?_?mm|addmm_?|bmm|mm_into_fp32|_add_group_products|_multiply_groups)\b"
+    r"|stack_and_multiply|sum_own_products",
     "attention": r"attention",
     "traffic": r"^c10d\.|megatron_pp\.(stack|swap|sum_own)",
 }
