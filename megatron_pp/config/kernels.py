@@ -10,11 +10,11 @@ class KernelsConfig:
     """A name pins that kernel, which must then pass its check. auto takes the fastest one that does."""
 
     attention: str = AUTO
-    """On a GPU flash4, flash3, flash2 or cudnn; on a CPU tiled; anywhere masked."""
+    """On a GPU flash4, flash3, flash2 or cudnn; on a CPU native or tiled; anywhere masked."""
     grouped: str = AUTO
     """Products of routed experts and their adapters: triton, native, grouped_mm or loop."""
     weight_gradient: str = AUTO
-    """Adds a linear's weight gradient to fp32: addmm or rounded."""
+    """Adds a linear's weight gradient to fp32: native, addmm or rounded."""
     grouped_weight_gradient: str = AUTO
     """The same for routed experts: triton, native, grouped_mm or loop."""
     fp8_linear: str = AUTO
@@ -24,6 +24,8 @@ class KernelsConfig:
     norm: str = AUTO
     """RMSNorm: torch, apex or plain."""
     loss: str = AUTO
-    """The softmax of cross-entropy: triton, compiled or eager."""
+    """The softmax of cross-entropy: triton, native, compiled or eager."""
     update: str = AUTO
-    """AdamW: torch, apex or plain."""
+    """AdamW: triton, native, torch, apex or plain."""
+    linear: str = AUTO
+    """The forward and the input's gradient of linears, adapters and the head: native or torch."""

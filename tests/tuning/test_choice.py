@@ -217,6 +217,7 @@ def test_a_cpu_does_not_race_by_itself(tmp_path):
 
 OTHERS = {
     "attention": "masked",
+    "linear": "torch",
     "grouped": "loop",
     "weight_gradient": "rounded",
     "grouped_weight_gradient": "loop",
@@ -332,11 +333,10 @@ def test_a_setting_that_cannot_be_honoured_says_why(changes, optim, words):
 
 def test_the_config_names_every_operation_and_kernel_of_the_table():
     docs = {key.name: key.doc for key in walk(KernelsConfig)}
-    assert list(docs) == [operation for operation in TABLE if operation != "linear"]
-    unnamed = {
+    assert set(docs) == set(TABLE)
+    assert not [
         (operation, name) for operation in docs for name in TABLE[operation].kernels if name not in docs[operation]
-    }
-    assert {name for operation, name in unnamed - {("update", "triton")}} <= {"native"}
+    ]
 
 
 def test_rounding_as_flash_attention_does_it_passes_with_room_to_spare():
