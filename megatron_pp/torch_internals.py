@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import warnings
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from pathlib import Path
@@ -124,6 +125,8 @@ def compile_graph(backend: str, mode: str, graph: torch.fx.GraphModule, inputs: 
     from torch._inductor import config as inductor_config
     from torch._inductor import list_mode_options
 
+    # On a GPU, Inductor reports each softmax whose sum it splits. A user has nothing to change.
+    warnings.filterwarnings("ignore", r"\s*Online softmax is disabled", UserWarning)
     compiler: Callable[..., Any] = lookup_backend(backend)
     # Cache keys leave out the CPU's vector width, and code made for another is wrong. This table is part of each key,
     # also the backward's, which compiles later and so misses the tag below.

@@ -72,7 +72,7 @@ def measure(model: PackedModel, workload: Workload, steps: int, trace: Path | No
     warm_up, graphs = step(), model.compiled_graphs
     step()
     speeds = [workload.micro_batches * workload.seq_len / step() for _ in range(steps)]
-    with torch.profiler.profile() as profile:
+    with torch.profiler.profile(acc_events=True) as profile:
         step()
     speed = statistics.median(speeds)
     mfu = speed * FlopCount(cfg).per_token(workload.seq_len) / peak_flops(device, torch.bfloat16)

@@ -92,6 +92,9 @@ def _no_window(problem: Problem) -> str | None:
 
 
 def _cudnn(_: Problem) -> str | None:
+    # Earlier backwards take `head_dim` for the longest document, and write past their buffer (PyTorch PR 186142).
+    if torch.__version__ < "2.14":
+        return "it needs torch 2.14 or newer"
     is_recent = (torch.backends.cudnn.version() or 0) >= 91800  # the least for which PyTorch itself uses it
     return None if is_recent else "it needs cuDNN 9.18 or newer"
 
