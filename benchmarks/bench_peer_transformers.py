@@ -1,6 +1,6 @@
 """transformers' layers as peers on several ranks: under DDP, and under stock torch.distributed.pipelining.
 
-"Compiled" means each layer, the head and the loss. A pipeline gets the split of layers that we would use for the same
+"Compiled" means each layer, the head and the loss. A pipeline gets our best split into whole layers for the same
 schedule, which counts the head.
 """
 
@@ -18,7 +18,9 @@ from torch.distributed import pipelining
 from megatron_pp import MegatronPPModelConfig, ParallelConfig
 from megatron_pp.kernels.cross_entropy import NO_TARGET
 from megatron_pp.kernels.device import to_device
-from megatron_pp.parallel.stage_split import choose_layout
+from megatron_pp.outline import Outline
+from megatron_pp.parallel.inventory import Inventory
+from megatron_pp.parallel.stage_split import whole_layer_layout
 
 SCHEDULES = {
     "1f1b": pipelining.Schedule1F1B,
@@ -32,7 +34,8 @@ def pipelined(cfg: MegatronPPModelConfig, pp: int, schedule: str) -> MegatronPPM
 
 
 def split_for(args: argparse.Namespace, cfg: MegatronPPModelConfig, schedule: str) -> list[range]:
-    return choose_layout(pipelined(cfg, args.pp, schedule), workload(args)).layers
+    cfg = pipelined(cfg, args.pp, schedule)
+    return whole_layer_layout(cfg, workload(args), Inventory(Outline(cfg))).layers
 
 
 def targets_of(ids: Tensor) -> Tensor:

@@ -38,8 +38,8 @@ class Estimate:
             self.layout = choose_layout(exp.model_cfg, workload, outline)
         halves = self.layout.halves
         self._memory = MemoryModel(exp.model_cfg, self.inventory, workload, halves, self.layout.ranks, is_cpu)
-        in_halves = self.layout._replace(layers=halves, schedules=(self.schedule,))
-        self._seconds = stage_seconds(exp, outline.halved, in_halves, hardware, self.micro_batches)
+        scheduled = self.layout._replace(schedules=(self.schedule,))
+        self._seconds = stage_seconds(exp, outline, scheduled, hardware, self.micro_batches)
         self._transfer = self._memory.stream / hardware.bandwidth(ranks)
         self._update = max(
             update_seconds(exp, held, ranks // parallel.pp, hardware, self._passes_of(rank))

@@ -8,10 +8,10 @@ from megatron_pp.experiment.experiment import Experiment
 from megatron_pp.model.costs import CostSetting, ModuleCost
 from megatron_pp.outline import Outline
 from megatron_pp.parallel.costs import attention_cost, total_cost
+from megatron_pp.parallel.inventory import Kind
 from megatron_pp.parallel.schedules import Cost, Timeline, duration, simulate, training_orders
 from megatron_pp.parallel.stage_split import Layout
 from megatron_pp.plan.hardware import Hardware
-from megatron_pp.plan.weights import Kind
 
 _OPTIMIZER_TRAFFIC = 46  # bytes a parameter: the norm, the update, the copy to the weights, and clearing
 _NEVER_HIDDEN = 0.2  # of any transfer: it takes processors from the work beside it, and that work is uneven
@@ -46,12 +46,12 @@ def stage_seconds(
         return total_cost([attention, exposed, _reading_experts(layer, exp, hardware)])
 
     setting, stages = CostSetting.of(cfg, exp.data_cfg.seq_len), []
-    extras = outline.per_layer(setting, beside_matmuls)
-    trades = outline.per_layer(setting, lambda layer: _context_and_expert_traffic(layer, exp, hardware))
+    extras = outline.halved.per_layer(setting, beside_matmuls)
+    trades = outline.halved.per_layer(setting, lambda layer: _context_and_expert_traffic(layer, exp, hardware))
     paired = 1.0 if micro_batches is None else paired_share(layout, micro_batches)
-    for layers, cost in zip(layout.layers, layout.costs, strict=True):
-        seconds = total_cost([Cost(*(per_multiplication * part for part in cost)), *extras[layers.start : layers.stop]])
-        seconds = total_cost([seconds, _exposed_trades(sum(trades[layers.start : layers.stop]), seconds, paired, exp)])
+    for halves, cost in zip(layout.halves, layout.costs, strict=True):
+        seconds = total_cost([Cost(*(per_multiplication * part for part in cost)), *extras[halves.start : halves.stop]])
+        seconds = total_cost([seconds, _exposed_trades(sum(trades[halves.start : halves.stop]), seconds, paired, exp)])
         stages.append(Cost(*(rows / parallel.tp * part for part in seconds)))
     return stages
 

@@ -3,9 +3,7 @@
 from megatron_pp.experiment.experiment import Experiment
 from megatron_pp.optim.sharded_optimizer import state_names
 from megatron_pp.outline import Outline
-from megatron_pp.parallel.inventory import Inventory, Kind
-
-__all__ = ["Kind", "inventory_of"]
+from megatron_pp.parallel.inventory import Inventory
 
 
 def inventory_of(exp: Experiment) -> Inventory:
