@@ -15,7 +15,7 @@ export CUDA_VISIBLE_DEVICES= PYTHONPATH=$PWD/scripts
 
 if [[ ${1:-} == --tests ]]; then
     # Triton chooses between its compiler and its interpreter when it is imported.
-    TRITON_INTERPRET=1 "$python" -m pytest tests/rehearsal/test_triton_values.py "${@:2}"
+    TRITON_INTERPRET=1 "$python" -m pytest tests/rehearsal/test_triton_values.py tests/rehearsal/test_triton_update.py "${@:2}"
     exec "$python" -m pytest tests/rehearsal/test_faults.py tests/kernels/test_fake_cuda.py "${@:2}"
 fi
 if [[ -n ${COMMIT:-} ]]; then

@@ -21,6 +21,7 @@ _KINDS: dict[Kind, str] = {
     "traffic": r"^c10d\.|megatron_pp\.(stack|swap|sum_own)",
 }
 _UPDATED_IN_PLACE = {("_add_group_products", "total"), ("_softmax_gradient", "logits")}
+_UPDATED_IN_PLACE |= {("_adamw", name) for name in ("masters", "grads", "means", "squares")}
 _ONLY_ALLOCATE = re.compile(r"aten\.(new_)?empty|aten\._unsafe_view")
 _ONLY_WRITE = re.compile(r"aten\.(copy_|fill_|zero_)\.")
 _TAKE_ONLY_A_SHAPE = re.compile(r"aten\.(new_\w+|\w+_like)\.")

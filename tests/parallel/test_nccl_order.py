@@ -13,7 +13,7 @@ from megatron_pp.parallel.stage_split import choose_layout, workload_of
 from tests.helpers import assert_same_curve, read_metrics, run, tiny_experiment
 from tests.parallel.nccl_replay import Call, Hang, Recording, connections, replay
 
-SCHEDULES = ["gpipe", "1f1b", "interleaved", "zero_bubble", "zbv", "dualpipe_v"]
+SCHEDULES = ["gpipe", "1f1b", "interleaved", "zero_bubble", "zbv", "dualpipe_v", "searched"]
 SPLITS = {"dp": (), **{split: (f"parallel.{split}=2",) for split in ("tp", "cp", "ep")}}
 # All that communicates: experts, tied ends, dropout's row numbers, several buckets, an evaluation and a save.
 MODEL = (
