@@ -8,7 +8,8 @@ import triton
 import triton.language as tl
 
 from megatron_pp import CompileConfig
-from megatron_pp.kernels import triton_kernels
+from megatron_pp.kernels import triton_experts
+from megatron_pp.kernels.routes import Groups
 from rehearsal import report
 from rehearsal.__main__ import STORED, main
 from rehearsal.binaries import catching_launches
@@ -67,7 +68,7 @@ def test_eager_operators_and_our_kernels_are_counted():
     with Watching(ledger), catching_launches(ledger.add_own_kernel):
         x.view(-1).float()
         x.T @ x
-        triton_kernels.add_group_products(total, x, x, ends)
+        triton_experts.add_group_products(total, x, x, Groups(ends))
     assert [(launch.kind, launch.bytes) for launch in ledger.launches["rest"]] == [
         ("other", 6400 * (2 + 4)),
         ("matmul", 2 * 6400 * 2 + 4096 * 2),
