@@ -130,8 +130,9 @@ def main() -> None:
     parser.add_argument("--compile", action=argparse.BooleanOptionalAction, help="by default on, except with --short")
     parser.add_argument("--dtype", choices=("bfloat16", "float32"), default="bfloat16")
     parser.add_argument("--width", type=int, help="in place of each case's own")
-    parser.add_argument("--readings", type=int, help="by default 5, and 3 with --short")
-    parser.add_argument("--steps", type=int, help="in a reading: by default 3, and 1 with --short")
+    # A shared machine's speed drifts, so many short readings are steadier than a few long ones.
+    parser.add_argument("--readings", type=int, help="by default 15, and 3 with --short")
+    parser.add_argument("--steps", type=int, default=1, help="in a reading")
     parser.add_argument("--short", action="store_true", help="take under three minutes")
     parser.add_argument("--in-namespace", action="store_true", help=argparse.SUPPRESS)
     args = parser.parse_args()
@@ -139,7 +140,7 @@ def main() -> None:
         run_in_a_namespace()
     bring_up_loopback()
     args.compile = not args.short if args.compile is None else args.compile
-    args.readings, args.steps = args.readings or (3 if args.short else 5), args.steps or (1 if args.short else 3)
+    args.readings = args.readings or (3 if args.short else 15)
     print(f"{hardware()}; {args.dtype}, {'compiled' if args.compile else 'not compiled'}\n")
     print("| Split | Unthrottled step, s | MB a step | Link, MB/s | Exposed share |\n|---|---|---|---|---|")
     for split in args.splits:
