@@ -164,18 +164,23 @@ class Transformers(Contender):
         return total.item()
 
 
+class Trials:
+    def speed(self, args: argparse.Namespace, cfg: MegatronPPModelConfig, setting: PeerSetting) -> float:
+        peer = Transformers(args, cfg, setting)
+        return max(peer.step(0)[0] for _ in range(3))  # one batch, as a CPU builds bf16 kernels for each new shape
+
+
 def competitive(args: argparse.Namespace, cfg: MegatronPPModelConfig, settings: list[PeerSetting]) -> list[PeerSetting]:
-    """Those within 2x of the best in a short trial. The others could take minutes a step."""
+    """Those within 2x of the best in a short trial, or for `--short` the best. The others could take minutes a step."""
     short = argparse.Namespace(
         **vars(args) | {"micro_batches": 1, "micro_batch_size": 1, "seq_len": min(args.seq_len, 128)}
     )
-    speeds = []
+    speeds, trials, margin = [], Remote(Trials), 1 if args.short else 2
     for setting in settings:
-        trial = Remote(Transformers, short, cfg, setting)
-        speeds.append(max(trial.call("step", number)[0] for number in range(2)))
-        trial.close()
+        speeds.append(trials.call("speed", short, cfg, setting))
         print(f"short trial of transformers {setting}: {speeds[-1]:,.0f} tokens/s", flush=True)
-    return [setting for setting, speed in zip(settings, speeds, strict=True) if 2 * speed >= max(speeds)]
+    trials.close()
+    return [setting for setting, speed in zip(settings, speeds, strict=True) if margin * speed >= max(speeds)]
 
 
 def competitive_precisions(args: argparse.Namespace, cfg: MegatronPPModelConfig) -> list[str]:

@@ -1,19 +1,19 @@
 """Trains one Qwen3-MoE in full and with each kind of expert LoRA, against transformers and peft.
 
-The peers run under each of their expert implementations and precisions that a short trial finds competitive. The
-floors of full training and of `per_projection` take their turns too. The short form leaves out the PErFT adapters, and
-the peers' settings other than `grouped_mm`.
+The peers run under each of their expert implementations and precisions that a short trial finds competitive, and in
+bf16 also compiled. The floors of full training and of `per_projection` take their turns too. The short form leaves out
+the PErFT adapters, and all but the peers' fastest eager setting with `grouped_mm`.
 """
 
 from dataclasses import replace
 
 from bench_common import Remote, hardware
 from bench_contenders import (
+    PRECISIONS,
     Ours,
     PeerSetting,
     Transformers,
     competitive,
-    competitive_precisions,
     model_config,
     parse_arguments,
     print_ratio,
@@ -40,11 +40,15 @@ def main() -> None:
     contenders = {f"megatron_pp {name}": Remote(Ours, args, cfg) for name, cfg in ({"full": full} | adapted).items()}
     floors = {"full": full, "per_projection": adapted["per_projection"]}
     contenders |= {f"floor {name}": floor(args, cfg) for name, cfg in floors.items()}
-    kinds = ["grouped_mm"] if args.short else ["eager", "grouped_mm", "batched_mm"]
-    settings = [
-        PeerSetting(precision, experts=kind) for precision in competitive_precisions(args, full) for kind in kinds
-    ]
-    for setting in competitive(args, full, settings):
+    settings = competitive(args, full, [PeerSetting(precision, experts="grouped_mm") for precision in PRECISIONS])
+    if not args.short:
+        others = [replace(each, experts=kind) for each in settings for kind in ("eager", "batched_mm")]
+        settings = competitive(args, full, settings + others)
+        # PyTorch compiles `grouped_mm` only in bf16.
+        settings += [
+            replace(each, compiled=True) for each in settings if each == PeerSetting("bfloat16", False, "grouped_mm")
+        ]
+    for setting in settings:
         contenders[f"transformers {setting}"] = Remote(Transformers, args, full, setting)
         contenders[f"peft {setting}"] = Remote(Transformers, args, adapted["per_projection"], setting)
     speeds = race(contenders, args.steps)

@@ -66,9 +66,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--at-once", type=int, help="peers in memory beside our contenders; all on a CPU, 1 on cards")
     add("--start-within", type=float, default=float("inf"), help="seconds after which no further peer starts")
     add("--margin", type=float, default=COMPETITIVE, help="how much slower than the best a precision may be and run")
-    args = parse_with_short_form(
-        parser, steps=5, margin=1.0, schedules=["1f1b", "searched"], peers=["pipelining", "ddp"]
-    )
+    args = parse_with_short_form(parser, steps=5, margin=1.0, schedules=["1f1b", "searched"], peers=["pipelining"])
     for size, value in zip(SIZES, PRESETS[args.preset], strict=True):
         if getattr(args, size) is None:
             setattr(args, size, value)

@@ -1,6 +1,6 @@
 """Trains one dense model with megatron_pp and with transformers, eager and compiled; prints speed and memory.
 
-The floor takes its turn too. The short form leaves out eager transformers.
+The floor takes its turn too. The short form has only compiled transformers, in its fastest precision.
 """
 
 from bench_common import Remote, hardware

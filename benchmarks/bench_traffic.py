@@ -2,7 +2,8 @@
 
 The ranks run in a network namespace of their own. Its loopback is throttled so that a step's bytes need 40% of the
 unthrottled step. The exposed share is the step's growth over that time on the wire: 1 is nothing hidden, 0 everything.
-It includes the processor time that the kernel spends on pacing the packets.
+It includes the processor time that the kernel spends on pacing the packets, and any drift in the machine's speed. The
+last column leaves both out: it is the growth of the time in which a rank is off its core, over the same time.
 """
 
 import argparse
@@ -60,13 +61,14 @@ class Trainer:
         generator = torch.Generator().manual_seed(self.model.mesh.dp_rank)
         self.batches = list(torch.randint(VOCAB, (case.micro_batches, case.rows, case.seq_len), generator=generator))
 
-    def steps(self, count: int) -> tuple[float, float]:
-        """The seconds and bytes of a step. A short one goes first, as each inherits transfers from the last."""
+    def steps(self, count: int) -> tuple[float, float, float]:
+        """A step's seconds, bytes, and seconds off the core. A short one goes first, as each inherits transfers."""
         self._step(self.batches[:1])
-        started, sent = time.perf_counter(), bytes_sent()
+        started, sent, worked = time.perf_counter(), bytes_sent(), time.process_time()
         for _ in range(count):
             self._step(self.batches)
-        return (time.perf_counter() - started) / count, (bytes_sent() - sent) / count
+        seconds = time.perf_counter() - started
+        return seconds / count, (bytes_sent() - sent) / count, (seconds - time.process_time() + worked) / count
 
     def _step(self, batches: list[torch.Tensor]) -> None:
         self.model.forward_backward(batches)
@@ -108,20 +110,26 @@ def measure(split: str, args: argparse.Namespace) -> str:
     case = CASES[split]
     ranks = RankGroup(2, Trainer, split, case._replace(width=args.width or case.width), args)
     ranks.call("steps", 1)  # to warm up
-    seconds, sizes, rates, shares = [], [], [], []
+
+    def reading() -> tuple[float, float, float]:
+        seconds, sizes, waits = zip(*ranks.call("steps", args.steps), strict=True)
+        return max(seconds), max(sizes), statistics.mean(waits)
+
+    seconds, sizes, rates, shares, waiting = [], [], [], [], []
     for _ in range(args.readings):
-        free, size = max(ranks.call("steps", args.steps))
+        free, size, free_wait = reading()
         on_the_wire = WIRE_SHARE * free
         output_of(throttling(size / on_the_wire))
-        throttled, _ = max(ranks.call("steps", args.steps))
+        throttled, _, wait = reading()
         output_of("tc qdisc del dev lo root")
         seconds.append(free)
         sizes.append(size / 1e6)
         rates.append(size / on_the_wire / 1e6)
         shares.append((throttled - free) / on_the_wire)
+        waiting.append((wait - free_wait) / on_the_wire)
     ranks.close()
     figures = f"{statistics.median(sizes):.1f} | {statistics.median(rates):.0f} | {median_and_range(shares, 2)}"
-    return f"| {split} | {median_and_range(seconds, 2)} | {figures} |"
+    return f"| {split} | {median_and_range(seconds, 2)} | {figures} | {median_and_range(waiting, 2)} |"
 
 
 def main() -> None:
@@ -142,7 +150,7 @@ def main() -> None:
     args.compile = not args.short if args.compile is None else args.compile
     args.readings = args.readings or (3 if args.short else 15)
     print(f"{hardware()}; {args.dtype}, {'compiled' if args.compile else 'not compiled'}\n")
-    print("| Split | Unthrottled step, s | MB a step | Link, MB/s | Exposed share |\n|---|---|---|---|---|")
+    print("| Split | Unthrottled step, s | MB a step | Link, MB/s | Exposed share | Waiting |\n" + "|---" * 6 + "|")
     for split in args.splits:
         print(measure(split, args), flush=True)
 
