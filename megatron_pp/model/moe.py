@@ -165,7 +165,7 @@ class MoE(DescribedModule):
         copies = hidden * setting.ep * (1 - elsewhere / math.comb(cfg.num_experts, cfg.top_k))
         active = hidden * (3 * (shared + routed) + cfg.num_experts)
         insides = 2 * shared * setting.element_bytes + (2 + setting.is_trained) * routed * product
-        of_the_router = 4 * (hidden + 2 * cfg.num_experts)  # its input and scores, in fp32
+        of_the_router = 4 * (hidden + 2 * cfg.num_experts)  # its input and scores in fp32; a GPU keeps less
         # A weight gradient that is not added in place, or a weight that a CPU without bf16 widens.
         needs_scratch = setting.is_trained or product > setting.element_bytes
         return ModuleCost(
