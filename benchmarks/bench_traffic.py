@@ -116,12 +116,15 @@ def measure(split: str, args: argparse.Namespace) -> str:
         return max(seconds), max(sizes), statistics.mean(waits)
 
     seconds, sizes, rates, shares, waiting = [], [], [], [], []
+    after = reading()
     for _ in range(args.readings):
-        free, size, free_wait = reading()
-        on_the_wire = WIRE_SHARE * free
+        before, size, wait_before = after
+        on_the_wire = WIRE_SHARE * before
         output_of(throttling(size / on_the_wire))
         throttled, _, wait = reading()
         output_of("tc qdisc del dev lo root")
+        after = reading()  # the mean of the steps on both sides cancels a steady drift
+        free, free_wait = (before + after[0]) / 2, (wait_before + after[2]) / 2
         seconds.append(free)
         sizes.append(size / 1e6)
         rates.append(size / on_the_wire / 1e6)
