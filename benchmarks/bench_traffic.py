@@ -23,6 +23,7 @@ from megatron_pp import CompileConfig, MegatronPPModelConfig, MoEConfig, OptimCo
 
 WIRE_SHARE = 0.4
 VOCAB = 2048
+SIZE_FLAGS = ("width", "rows", "seq_len")
 
 
 class Case(NamedTuple):
@@ -107,8 +108,8 @@ def throttling(bytes_a_second: float) -> str:
 
 
 def measure(split: str, args: argparse.Namespace) -> str:
-    case = CASES[split]
-    ranks = RankGroup(2, Trainer, split, case._replace(width=args.width or case.width), args)
+    given = {name: size for name in SIZE_FLAGS if (size := getattr(args, name))}
+    ranks = RankGroup(2, Trainer, split, CASES[split]._replace(**given), args)
     ranks.call("steps", 1)  # to warm up
 
     def reading() -> tuple[float, float, float]:
@@ -140,7 +141,8 @@ def main() -> None:
     parser.add_argument("--splits", nargs="+", choices=CASES, default=list(CASES))
     parser.add_argument("--compile", action=argparse.BooleanOptionalAction, help="by default on, except with --short")
     parser.add_argument("--dtype", choices=("bfloat16", "float32"), default="bfloat16")
-    parser.add_argument("--width", type=int, help="in place of each case's own")
+    for name in SIZE_FLAGS:
+        parser.add_argument(f"--{name.replace('_', '-')}", type=int, help="in place of each case's own")
     # A shared machine's speed drifts, so many short readings are steadier than a few long ones.
     parser.add_argument("--readings", type=int, help="by default 15, and 3 with --short")
     parser.add_argument("--steps", type=int, default=1, help="in a reading")
