@@ -44,6 +44,7 @@ CASES = {
     "tp": Case(3, 2048, 1, 192, 4, {}),
     "cp": Case(3, 128, 1, 8192, 4, {}),
 }
+SHORT_SIZES = {"dp": {"rows": 6}, "ep": {"rows": 1}, "tp": {"width": 1024}, "cp": {"seq_len": 4096}}
 
 
 class Trainer:
@@ -109,7 +110,8 @@ def throttling(bytes_a_second: float) -> str:
 
 def measure(split: str, args: argparse.Namespace) -> str:
     given = {name: size for name in SIZE_FLAGS if (size := getattr(args, name))}
-    ranks = RankGroup(2, Trainer, split, CASES[split]._replace(**given), args)
+    case = CASES[split]._replace(**(SHORT_SIZES[split] if args.short else {}) | given)
+    ranks = RankGroup(2, Trainer, split, case, args)
     ranks.call("steps", 1)  # to warm up
 
     def reading() -> tuple[float, float, float]:
