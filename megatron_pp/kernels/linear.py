@@ -12,15 +12,10 @@ from torch import Tensor
 
 from megatron_pp.kernels import matmul
 from megatron_pp.kernels.main_grad import MainGrad
-from megatron_pp.kernels.matmul import add_rows, compute_dtype
+from megatron_pp.kernels.matmul import add_rows
 from megatron_pp.kernels.products import Products
 
 Taps = tuple[Tensor, Tensor]
-
-
-def tap_dtype(weight: Tensor, is_head: bool) -> torch.dtype:
-    """Taps carry what the backward multiplies anyway, except at the head, where that would be fp32 logits."""
-    return weight.dtype if is_head else compute_dtype(weight)
 
 
 class _Linear(torch.autograd.Function):
@@ -50,15 +45,14 @@ class _TappedLinear(torch.autograd.Function):
         *converted: Tensor,
     ) -> Tensor:
         ctx.save_for_backward(kept, weight, *converted)
-        ctx.tap_dtype, ctx.products = x_tap.dtype, products
+        ctx.products = products
         return products.project(x, weight, *converted)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         kept, weight, *converted = ctx.saved_tensors
-        grad = grad.to(ctx.tap_dtype)
         grad_x = ctx.products.input_gradient(grad, weight, *converted)
-        return grad_x, kept.to(ctx.tap_dtype), grad, None, None, None, *[None] * len(converted)
+        return grad_x, kept, grad, None, None, None, *[None] * len(converted)
 
 
 def linear(

@@ -61,12 +61,12 @@ class _Setting(NamedTuple):
 
 def _keep(ctx: Any, x: Tensor, tap: Tensor | None, setting: _Setting, *operands: Tensor) -> None:
     ctx.save_for_backward(None if tap is None else x, *operands)
-    ctx.setting, ctx.tap_dtype = setting, None if tap is None else tap.dtype
+    ctx.setting = setting
 
 
-def _gradients(ctx: Any, grad_x: Tensor, x: Tensor | None, grad: Tensor, converted: int) -> tuple[Tensor | None, ...]:
+def _gradients(grad_x: Tensor, x: Tensor | None, grad: Tensor, converted: int) -> tuple[Tensor | None, ...]:
     """The taps get the two factors of the weight gradient; see linear.py. A frozen weight has none."""
-    of_taps = (None, None) if x is None else (x.to(ctx.tap_dtype), grad.to(ctx.tap_dtype))
+    of_taps = (None, None) if x is None else (x, grad)
     return grad_x, *of_taps, None, None, None, *[None] * converted
 
 
@@ -90,7 +90,7 @@ class _Column(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (x, weight, handle, *converted), setting = ctx.saved_tensors, ctx.setting
         grad_x = _sum_own_products(setting.by_peer(grad), weight, converted, handle, setting.kernel, False)
-        return _gradients(ctx, grad_x, x, grad, len(converted))
+        return _gradients(grad_x, x, grad, len(converted))
 
 
 class _Row(torch.autograd.Function):
@@ -112,7 +112,7 @@ class _Row(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (x, weight, handle, *converted), setting = ctx.saved_tensors, ctx.setting
         grad_x, whole = _stack_and_multiply(grad, weight, converted, handle, setting.peers, setting.kernel, False)
-        return _gradients(ctx, setting.by_row(grad_x), x, setting.by_row(whole), len(converted))
+        return _gradients(setting.by_row(grad_x), x, setting.by_row(whole), len(converted))
 
 
 def _multiply(

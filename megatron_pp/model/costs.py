@@ -19,7 +19,7 @@ class CostSetting(NamedTuple):
     element_bytes: int
     """The size of one weight or activation."""
     product_bytes: int
-    """The size of one operand of a matmul, which a CPU without bf16 widens to fp32."""
+    """The size of an operand that a CPU without bf16 widens to fp32, such as an expert's input."""
     stream_bytes: int
     """The size of one element of the residual stream."""
 

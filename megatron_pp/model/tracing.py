@@ -45,7 +45,7 @@ def cost_of(part: nn.Module, cfg: MegatronPPModelConfig, setting: CostSetting) -
             # A row-split linear keeps the gradient of its output for the whole sequence.
             deferred = inputs + outputs * (setting.tp if linear.split == "rows" else 1)
             total += ModuleCost(
-                deferred_bytes=deferred * setting.product_bytes,
+                deferred_bytes=deferred * setting.element_bytes,
                 gathered=inputs * (linear.split == "columns"),
                 scattered=outputs * (linear.split == "rows"),
             )

@@ -10,7 +10,6 @@ from torch import Tensor, nn
 
 from megatron_pp.kernels.collectives import Transfer, as_sequence, start_stack
 from megatron_pp.kernels.cross_entropy import with_spare_rows
-from megatron_pp.kernels.linear import tap_dtype
 from megatron_pp.model.decoder import Decoder
 from megatron_pp.model.layers import Linear
 from megatron_pp.parallel.tensor_parallel import ColumnLinear
@@ -49,9 +48,9 @@ class _Taps(torch.autograd.Function):
     def forward(
         ctx: Any, linears: list[Linear], tokens: torch.Size, is_head: bool, *weights: Tensor
     ) -> tuple[Tensor, ...]:
-        ctx.linears, ctx.batch, ctx.is_head, dtype = linears, tokens[0], is_head, tap_dtype(weights[0], is_head)
+        ctx.linears, ctx.batch, ctx.is_head = linears, tokens[0], is_head
         return tuple(
-            linear.weight.new_empty_strided(shape, (0, 0), dtype=dtype)
+            linear.weight.new_empty_strided(shape, (0, 0))
             for linear in linears
             for shape in zip(linear.tap_rows(tokens.numel()), _tap_widths(linear), strict=True)
         )
