@@ -33,6 +33,8 @@ def main() -> None:
         "one process": ({}, args.seq_len),
         "tp=2": ({"parallel": ParallelConfig(tp=2)}, args.seq_len),
         "cp=2": ({"parallel": ParallelConfig(cp=2)}, args.seq_len),
+        # gloo receives each bucket of gradients into a buffer, which NCCL does not need.
+        "cp=2, small buckets": ({"parallel": ParallelConfig(cp=2, grad_bucket_size=200_000)}, args.seq_len),
         "selective recompute": ({"recompute": "selective"}, args.seq_len),
         "full recompute": ({"recompute": "full"}, args.seq_len),
         "ten times the length": ({}, 10 * args.seq_len),
