@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -62,11 +63,32 @@ class ProjectionAdapters(nn.ModuleDict):
         if len(self.widths) == 1:
             return y + next(iter(self.values()))(x, seeds, *groups)
         parts = split_in_proportion(y, list(self.widths.values()))
-        adapted = [
-            part + self[name](x, salted(seeds, index), *groups) if name in self else part
-            for index, (name, part) in enumerate(zip(self.widths, parts, strict=True))
+        terms = [
+            self[name](x, salted(seeds, index), *groups) if name in self else None
+            for index, name in enumerate(self.widths)
         ]
-        return torch.cat(adapted, dim=-1)
+        if groups:  # experts run outside the compiled graphs, where nothing would fuse the sums with the join
+            return _AddToParts.apply(y, [part.shape[-1] for part in parts], *terms)
+        return torch.cat([part if term is None else part + term for part, term in zip(parts, terms, strict=True)], -1)
+
+
+class _AddToParts(torch.autograd.Function):
+    """Adds a term, or None, to each run of columns. It writes the result once, and the backward copies nothing."""
+
+    @staticmethod
+    def forward(ctx: Any, y: Tensor, widths: list[int], *terms: Tensor | None) -> Tensor:
+        ctx.widths, total = widths, torch.empty_like(y)
+        for part, term, out in zip(y.split(widths, -1), terms, total.split(widths, -1), strict=True):
+            if term is None:
+                out.copy_(part)
+            else:
+                torch.add(part, term, out=out)
+        return total
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        parts = zip(grad.split(ctx.widths, -1), ctx.needs_input_grad[2:], strict=True)
+        return grad, None, *(part if is_needed else None for part, is_needed in parts)
 
 
 class MultiLoRAPERFTE(LoRA):
