@@ -16,6 +16,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from bench_short import parse_with_short_form
 
 from megatron_pp.distributed.process import tune_process
 from megatron_pp.kernels.device import backend_for, calm_socket_threads, device_name, select_device
@@ -43,13 +44,11 @@ def median_and_range(values: list[float], digits: int = 0) -> str:
 def parse_sizes(description: str | None, small: dict[str, int], large: dict[str, int]) -> argparse.Namespace:
     """A flag for each size. `--large` takes its defaults from `large`, and `--short` has fewer steps and peers."""
     parser = argparse.ArgumentParser(description=description)
-    parser.add_argument("--short", action="store_true", help="take under three minutes")
     parser.add_argument("--large", action="store_true", help=f"the second size: {large}")
-    for name in small:
-        parser.add_argument(f"--{name}", type=int)
-    args = parser.parse_args()
-    defaults = small | (large if args.large else {}) | ({"steps": SHORT_STEPS} if args.short else {})
-    parser.set_defaults(**{name.replace("-", "_"): value for name, value in defaults.items()})
+    for name, size in small.items():
+        parser.add_argument(f"--{name}", type=int, default=size)
+    if parse_with_short_form(parser, steps=SHORT_STEPS).large:
+        parser.set_defaults(**{name.replace("-", "_"): size for name, size in large.items()})
     return parser.parse_args()
 
 

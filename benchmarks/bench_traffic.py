@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 
 import torch
 from bench_common import RankGroup, hardware, median_and_range
+from bench_short import parse_with_short_form
 
 from megatron_pp import CompileConfig, MegatronPPModelConfig, MoEConfig, OptimConfig, PackedModel, ParallelConfig
 
@@ -141,21 +142,18 @@ def measure(split: str, args: argparse.Namespace) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--splits", nargs="+", choices=CASES, default=list(CASES))
-    parser.add_argument("--compile", action=argparse.BooleanOptionalAction, help="by default on, except with --short")
+    parser.add_argument("--compile", action=argparse.BooleanOptionalAction, default=True, help="off with --short")
     parser.add_argument("--dtype", choices=("bfloat16", "float32"), default="bfloat16")
     for name in SIZE_FLAGS:
         parser.add_argument(f"--{name.replace('_', '-')}", type=int, help="in place of each case's own")
     # A shared machine's speed drifts, so many short readings are steadier than a few long ones.
-    parser.add_argument("--readings", type=int, help="by default 15, and 3 with --short")
+    parser.add_argument("--readings", type=int, default=15)
     parser.add_argument("--steps", type=int, default=1, help="in a reading")
-    parser.add_argument("--short", action="store_true", help="take under three minutes")
     parser.add_argument("--in-namespace", action="store_true", help=argparse.SUPPRESS)
-    args = parser.parse_args()
+    args = parse_with_short_form(parser, compile=False, readings=3)
     if not args.in_namespace:
         run_in_a_namespace()
     bring_up_loopback()
-    args.compile = not args.short if args.compile is None else args.compile
-    args.readings = args.readings or (3 if args.short else 15)
     print(f"{hardware()}; {args.dtype}, {'compiled' if args.compile else 'not compiled'}\n")
     print("| Split | Unthrottled step, s | MB a step | Link, MB/s | Exposed share | Waiting |\n" + "|---" * 6 + "|")
     for split in args.splits:

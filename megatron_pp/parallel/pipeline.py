@@ -1,7 +1,7 @@
 """Runs this rank's part of a schedule, and moves the residual stream and its gradient between stages.
 
-PyTorch supplies the order of work. Its own runner would keep a receive buffer and a sent tensor for every
-micro-batch until the step ends, so that memory grows with the batch; this one keeps only those in flight.
+PyTorch's own runner would keep a receive buffer and a sent tensor for every micro-batch until the step ends, so
+that memory grows with the batch. This one keeps only those in flight.
 """
 
 import contextlib
