@@ -6,7 +6,7 @@ from typing import Any
 
 from megatron_pp.kernels import grouped, matmul
 from megatron_pp.kernels.products import Products
-from megatron_pp.model.attention import AttentionCore
+from megatron_pp.model.attention_core import AttentionCore
 from megatron_pp.model.decoder import Decoder
 from megatron_pp.model.layers import GroupedLinear, Linear, RMSNorm
 

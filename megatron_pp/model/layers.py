@@ -66,11 +66,12 @@ class Linear(Projection):
         split: LinearSplit | None = None,
         start: Draw | float | None = "normal",
         role: Role = "matrix",
+        takes_fp8: bool = True,
     ) -> None:
         super().__init__(in_features, out_features, matmul.PRODUCTS)
         if split not in (None, "columns", "rows"):
             raise ConfigError(f"Linear has split={split!r}; use columns, rows or None")
-        self.split = split
+        self.split, self.takes_fp8 = split, takes_fp8
         self.weight = nn.Parameter(torch.empty(self.out_features, in_features))
         self.bias = nn.Parameter(torch.empty(self.out_features)) if bias else None
         split_dim = None if split is None else 0 if split == "columns" else 1

@@ -14,7 +14,8 @@ from megatron_pp.config.dtypes import to_dtype
 from megatron_pp.config.model import MegatronPPModelConfig
 from megatron_pp.errors import ConfigError, MegatronPPError
 from megatron_pp.kernels.attention import Documents
-from megatron_pp.model.attention import Attention, AttentionCore
+from megatron_pp.model.attention import Attention
+from megatron_pp.model.attention_core import AttentionCore
 from megatron_pp.model.costs import CostSetting, ModuleCost
 from megatron_pp.model.described import DescribedModule
 from megatron_pp.model.float16_module import Float16Module

@@ -12,21 +12,23 @@ from torch import Tensor
 
 from megatron_pp.distributed.mesh import Mesh
 from megatron_pp.kernels.collectives import Peers, stack_over, swap_parts
-from megatron_pp.model.attention import AttentionCore
+from megatron_pp.model.attention_core import AttentionCore
 from megatron_pp.model.decoder import Decoder
+from megatron_pp.model.delta_core import DeltaCore
 from megatron_pp.model.layers import Dropout
 from megatron_pp.model.micro_batch import DeviceBatch
 from megatron_pp.model.moe import MoE, SequenceSum
 from megatron_pp.model.pack import Pack
 from megatron_pp.model.shard import part_of
+from megatron_pp.parallel.split_delta import SplitDeltaCore
 
 
 class SplitAttentionCore(AttentionCore):
-    def __init__(self, window: int | None, peers: Peers) -> None:
-        super().__init__(window)
+    def __init__(self, whole: AttentionCore, peers: Peers) -> None:
+        super().__init__(whole.heads, whole.window)
         self.peers = peers
 
-    def forward(self, q: Tensor, k: Tensor, v: Tensor, pack: Pack) -> Tensor:
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, pack: Pack, sinks: Tensor | None = None) -> Tensor:
         size = self.peers.size
         if (copies := size // math.gcd(k.shape[2], size)) > 1:  # more ranks than query groups
             k, v = k.repeat_interleave(copies, 2), v.repeat_interleave(copies, 2)
@@ -55,7 +57,9 @@ def shard_sequence(stage: Decoder, mesh: Mesh) -> None:
         elif isinstance(module, SequenceSum) and mesh.sequence.size > 1:
             stage.set_submodule(name, SplitSequenceSum(mesh.sequence))
         elif isinstance(module, AttentionCore) and mesh.cp > 1:
-            stage.set_submodule(name, SplitAttentionCore(module.window, mesh.context))
+            stage.set_submodule(name, SplitAttentionCore(module, mesh.context))
+        elif isinstance(module, DeltaCore) and mesh.cp > 1:
+            stage.set_submodule(name, SplitDeltaCore(module, mesh.context))
 
 
 def own_run(batch: DeviceBatch, mesh: Mesh) -> DeviceBatch:

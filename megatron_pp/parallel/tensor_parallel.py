@@ -27,7 +27,7 @@ class _SplitLinear(Linear):
 
     def __init__(self, whole: Linear, peers: Peers) -> None:
         with torch.device("meta"):
-            super().__init__(whole.in_features, whole.widths, split=whole.split)
+            super().__init__(whole.in_features, whole.widths, split=whole.split, takes_fp8=whole.takes_fp8)
         self.weight, self.bias, self.lora, self.declarations = whole.weight, whole.bias, whole.lora, whole.declarations
         self.peers = peers
 

@@ -1,14 +1,12 @@
 """The shapes that a run's kernels will meet, read off one block of each kind as this layout cuts it."""
 
-import math
-
 import torch
 
 from megatron_pp.config.dtypes import to_dtype
 from megatron_pp.config.model import MegatronPPModelConfig
 from megatron_pp.distributed.mesh import Mesh
 from megatron_pp.kernels.problem import Shapes
-from megatron_pp.model.attention import Attention
+from megatron_pp.model.attention_core import AttentionCore, Heads
 from megatron_pp.model.layers import GroupedLinear, Linear, RMSNorm
 from megatron_pp.outline import Outline
 from megatron_pp.parallel.stage_split import Workload
@@ -33,9 +31,8 @@ def shapes_of(cfg: MegatronPPModelConfig, workload: Workload | None, mesh: Mesh)
         )
         return tuple(dict.fromkeys(found))
 
-    heads, groups = sizes.heads // (mesh.tp * mesh.cp), math.lcm(sizes.groups // mesh.tp, mesh.cp) // mesh.cp
-    if not any(isinstance(module, Attention) for module in blocks.modules()):  # so the split need not fit its heads
-        heads = groups = 1
+    cores = [module for module in blocks.modules() if isinstance(module, AttentionCore)]
+    heads = cores[0].heads.of_rank(mesh.tp, mesh.cp) if cores else Heads(1, 1, sizes.head_dim, sizes.head_dim)
     tokens = max(1, workload.micro_batch_size * workload.seq_len // mesh.cp)
     dtype = to_dtype(cfg.params_dtype)
     return Shapes(
@@ -43,9 +40,9 @@ def shapes_of(cfg: MegatronPPModelConfig, workload: Workload | None, mesh: Mesh)
         stream_dtype=torch.float32 if cfg.fp32_residual_connection else dtype,
         batch=workload.micro_batch_size,
         seq_len=workload.seq_len,
-        heads=heads,
-        query_groups=groups,
-        head_dim=sizes.head_dim,
+        heads=heads.queries,
+        query_groups=heads.groups,
+        head_dim=max(heads.key_dim, heads.value_dim),
         window=cfg.sliding_window,
         tokens=tokens,
         norm_widths=tuple(dict.fromkeys([sizes.hidden, *norm_widths])),

@@ -1,0 +1,45 @@
+"""The sizes of the mixers that are not plain attention."""
+
+from dataclasses import dataclass
+
+from megatron_pp.config.schema import Count, divisors, one_of
+from megatron_pp.errors import ConfigError
+
+
+@dataclass
+class LinearAttentionConfig:
+    """The gated delta rule, in the layers whose type is linear_attention."""
+
+    num_key_heads: Count = 16
+    """Query and key heads."""
+    num_value_heads: Count = 32
+    """Value heads, each with a state of its own. They are a multiple of the key heads."""
+    key_head_dim: Count = 128
+    """Width of a query or key head."""
+    value_head_dim: Count = 128
+    """Width of a value head."""
+    conv_width: Count = 4
+    """Tokens that the convolution before the rule sees."""
+
+    def validate(self) -> None:
+        if self.num_value_heads % self.num_key_heads:
+            raise ConfigError(
+                f"model_cfg.linear_attention.num_key_heads={self.num_key_heads} does not divide "
+                f"num_value_heads={self.num_value_heads}; use {one_of(divisors(self.num_value_heads))}"
+            )
+
+
+@dataclass
+class LatentAttentionConfig:
+    """Queries, keys and values come from narrow latents. model_cfg.head_dim is the width of a query or a key."""
+
+    query_rank: Count | None = 1536
+    """Width of the queries' latent. None projects the queries directly."""
+    key_value_rank: Count = 512
+    """Width of the keys' and values' latent."""
+    rotary_head_dim: Count = 64
+    """The last features of a query or key, which carry its position. All heads share that part of a key."""
+    value_head_dim: Count = 128
+    """Width of a value head."""
+    interleaved_rotary: bool = True
+    """Rotate neighbouring features as pairs, and not those that are half of the rotary width apart."""

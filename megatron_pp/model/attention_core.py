@@ -1,0 +1,60 @@
+"""The part of attention that has no projections: scores, their softmax, and the mix of values."""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from megatron_pp.kernels.attention import default_attention
+from megatron_pp.model.costs import CostSetting, ModuleCost
+from megatron_pp.model.pack import Pack
+
+
+class Heads(NamedTuple):
+    queries: int
+    groups: int
+    """Key and value heads."""
+    key_dim: int
+    """The width of a query or a key."""
+    value_dim: int
+
+    def of_tensor_rank(self, tp: int) -> "Heads":
+        """Ranks that outnumber the groups hold copies of keys and values."""
+        return self._replace(queries=self.queries // tp, groups=math.lcm(self.groups, tp) // tp)
+
+    def of_rank(self, tp: int, cp: int) -> "Heads":
+        """Those that one rank's kernel is given."""
+        return self.of_tensor_rank(tp * cp)
+
+
+class AttentionCore(nn.Module):
+    """Mixes values by the scores of queries and keys. All are [batch, seq, heads, width], with scores over sqrt(width)."""
+
+    def __init__(self, heads: Heads, window: int | None) -> None:
+        """`heads` are those before any split."""
+        super().__init__()
+        self.heads, self.window, self.kernel = heads, window, default_attention
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, pack: Pack, sinks: Tensor | None = None) -> Tensor:
+        if pack.cache is None:
+            return self.kernel(q, k, v, pack.documents, self.window)
+        new = torch.stack([k, v])
+        k, v = pack.cache[self] = torch.cat([pack.cache[self], new], dim=2) if self in pack.cache else new
+        keys = torch.arange(k.shape[1], device=k.device)
+        distance = keys[-q.shape[1] :, None] - keys  # [query, key]
+        visible = (distance >= 0) & (distance < (self.window or len(keys)))
+        q, k, v = (tensor.transpose(1, 2) for tensor in (q, k, v))
+        return nn.functional.scaled_dot_product_attention(q, k, v, visible, enable_gqa=True).transpose(1, 2)
+
+    def cost(self, setting: CostSetting) -> ModuleCost:
+        heads = self.heads
+        groups = self.heads.of_rank(setting.tp, setting.cp).groups * setting.tp * setting.cp
+        features = (heads.queries + groups) * (heads.key_dim + heads.value_dim)  # queries, keys, values and the output
+        kept = features + heads.queries * heads.value_dim * (setting.cp > 1)
+        return ModuleCost(
+            kept_bytes=kept * setting.element_bytes + 4 * heads.queries,  # and each head's log-sum-exp
+            score_multiplications=heads.queries * (heads.key_dim + heads.value_dim),
+            window=self.window or 0,
+            context_traffic=features,
+        )

@@ -1,0 +1,5 @@
+from torch import nn
+
+
+class DeltaCore(nn.Module):
+    pass
