@@ -29,3 +29,5 @@ class KernelsConfig:
     """AdamW: triton, native, torch, apex or plain."""
     linear: str = AUTO
     """The forward and the input's gradient of linears, adapters and the head: native or torch."""
+    delta_rule: str = AUTO
+    """Linear attention and its convolution: on a GPU fla; on a CPU native; anywhere chunked."""

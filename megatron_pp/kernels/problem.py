@@ -6,6 +6,21 @@ from typing import Any, NamedTuple
 import torch
 
 
+class DeltaSizes(NamedTuple):
+    """Those of the gated delta rule."""
+
+    key_heads: int
+    value_heads: int
+    key_dim: int
+    value_dim: int
+    conv_width: int
+
+    @property
+    def channels(self) -> int:
+        """The features of q, k and v together."""
+        return 2 * self.key_heads * self.key_dim + self.value_heads * self.value_dim
+
+
 class Shapes(NamedTuple):
     """The sizes of one micro-batch's operations on one rank. They are the same on every rank of a job."""
 
@@ -33,6 +48,10 @@ class Shapes(NamedTuple):
     expert_rows: int
     expert_linears: tuple[tuple[int, int], ...]
     trained_expert_linears: tuple[tuple[int, int], ...]
+    fp8_linears: tuple[tuple[int, int], ...]
+    """Those of `linears` that multiply in FP8 if the run does."""
+    delta_rules: tuple[DeltaSizes, ...]
+    """Empty in a model without linear attention."""
 
 
 class Problem(NamedTuple):

@@ -10,7 +10,21 @@ from typing import Any, NamedTuple
 import torch
 
 from megatron_pp.errors import ConfigError
-from megatron_pp.kernels import adamw, apex, attention, flash, fp8, grouped, matmul, norm, softmax, trials, update
+from megatron_pp.kernels import (
+    adamw,
+    apex,
+    attention,
+    delta_rule,
+    delta_trial,
+    flash,
+    fp8,
+    grouped,
+    matmul,
+    norm,
+    softmax,
+    trials,
+    update,
+)
 from megatron_pp.kernels import transformer_engine as engine
 from megatron_pp.kernels.device import capability
 from megatron_pp.kernels.native import experts as native_experts
@@ -204,6 +218,12 @@ TABLE: dict[str, Operation] = {
             "masked": Kernel(_ready(attention.masked_attention), tier=Tier.FALLBACK),
         },
     ),
+    "delta_rule": Operation(
+        delta_trial.delta_rule,
+        {
+            "chunked": Kernel(_ready(delta_rule.default_rule)),
+        },
+    ),
     "linear": Operation(
         trials.linear, {"native": _native(native_linear.PRODUCTS, _no_amx), "torch": Kernel(_ready(matmul.PRODUCTS))}
     ),
@@ -234,7 +254,7 @@ TABLE: dict[str, Operation] = {
         },
     ),
     "fp8_linear": Operation(
-        trials.linear,
+        trials.fp8_linear,
         {
             "torch": Kernel(
                 _ready(Products(fp8.project, fp8.input_gradient, matmul.add_weight_gradient, fp8.convert)),

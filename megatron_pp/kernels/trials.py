@@ -39,7 +39,7 @@ class Case(NamedTuple):
     exact: Callable[[], Results]
 
 
-class _Dice:
+class Dice:
     """Draws random tensors that are the same for every kernel and rank, and leaves the global generator alone."""
 
     def __init__(self, problem: Problem) -> None:
@@ -50,7 +50,7 @@ class _Dice:
         return torch.randn(shape, generator=self._generator, device=self._device, dtype=dtype or self._dtype)
 
 
-def _with_gradients(function: Callable[..., Tensor], inputs: Results, grad: Tensor) -> Results:
+def with_gradients(function: Callable[..., Tensor], inputs: Results, grad: Tensor) -> Results:
     leaves = [tensor.detach().requires_grad_() for tensor in inputs.values()]
     with torch.enable_grad():
         output = function(*leaves)
@@ -58,21 +58,25 @@ def _with_gradients(function: Callable[..., Tensor], inputs: Results, grad: Tens
     return {"output": output.detach()} | {f"gradient of {name}": g for name, g in zip(inputs, grads, strict=True)}
 
 
-def attention(problem: Problem) -> Iterator[Case]:
-    shapes, dice = problem.shapes, _Dice(problem)
-    seq_len = min(shapes.seq_len, MOST_TOKENS)
-    batch = min(shapes.batch, MOST_TOKENS // seq_len)
-    # Two long documents, and between them some that end inside a kernel's tile.
+def ragged_documents(batch: int, seq_len: int, device: torch.device) -> tuple[list[tuple[int, int]], Documents]:
+    """Every row has two long documents, and between them some that end inside a kernel's tile. Returns their spans."""
     cuts = [cut for cut in itertools.accumulate([seq_len * 5 // 8 + 1, 1, 3, 130]) if cut < seq_len]
     spans = list(itertools.pairwise([0, *cuts, seq_len]))
     ids = torch.repeat_interleave(torch.tensor([end - start for start, end in spans])).expand(batch, -1)
-    documents, window = Documents.find(ids, problem.device), shapes.window
+    return spans, Documents.find(ids, device)
+
+
+def attention(problem: Problem) -> Iterator[Case]:
+    shapes, dice = problem.shapes, Dice(problem)
+    seq_len = min(shapes.seq_len, MOST_TOKENS)
+    batch = min(shapes.batch, MOST_TOKENS // seq_len)
+    (spans, documents), window = ragged_documents(batch, seq_len, problem.device), shapes.window
     heads = {"queries": shapes.heads, "keys": shapes.query_groups, "values": shapes.query_groups}
     inputs = {name: dice(batch, seq_len, count, shapes.head_dim) for name, count in heads.items()}
     grad = dice(*inputs["queries"].shape)
 
     def prepare(attend: Callable[..., Tensor]) -> Callable[[], Results]:
-        return lambda: _with_gradients(lambda *qkv: attend(*qkv, documents, window), inputs, grad)
+        return lambda: with_gradients(lambda *qkv: attend(*qkv, documents, window), inputs, grad)
 
     yield Case(prepare, lambda: _exact_attention(inputs, grad, spans, window))
 
@@ -88,7 +92,7 @@ def _exact_attention(inputs: Results, grad: Tensor, spans: Sequence[tuple[int, i
             queries = slice(first, min(first + step, end))
             keys = slice(max(start, first - window + 1) if window else start, queries.stop)
             part = {"queries": q[:, queries].float(), "keys": k[:, keys].float(), "values": v[:, keys].float()}
-            found = _with_gradients(functools.partial(_attend_to_last, window), part, grad[:, queries])
+            found = with_gradients(functools.partial(_attend_to_last, window), part, grad[:, queries])
             for (name, values), span in zip(found.items(), (queries, queries, keys, keys), strict=True):
                 totals[name][:, span] += values
     return totals
@@ -109,7 +113,7 @@ def _converted(products: Products, weight: Tensor) -> tuple[Tensor, ...]:
 
 def _operands(problem: Problem, rows: int, weight_shape: Sequence[int]) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Returns an input, a weight, an output gradient, and an fp32 total of the weight gradient's magnitude."""
-    dice, (*groups, outputs, inputs) = _Dice(problem), weight_shape
+    dice, (*groups, outputs, inputs) = Dice(problem), weight_shape
     total = dice(*weight_shape, dtype=torch.float32).mul_((rows / (groups or [1])[0]) ** 0.5)
     return dice(rows, inputs), dice(*weight_shape), dice(rows, outputs), total
 
@@ -142,6 +146,10 @@ def _linear_case(problem: Problem, shape: tuple[int, int]) -> Case:
 
 def linear(problem: Problem) -> Iterator[Case]:
     return (_linear_case(problem, shape) for shape in problem.shapes.linears)
+
+
+def fp8_linear(problem: Problem) -> Iterator[Case]:
+    return (_linear_case(problem, shape) for shape in problem.shapes.fp8_linears)
 
 
 def _weight_gradient_case(problem: Problem, shape: tuple[int, int]) -> Case:
@@ -242,15 +250,15 @@ def grouped_weight_gradient(problem: Problem) -> Iterator[Case]:
 
 
 def _norm_case(problem: Problem, width: int, dtype: torch.dtype) -> Case:
-    dice, tokens, eps = _Dice(problem), min(problem.shapes.tokens, MOST_TOKENS), 0.5  # a wrong eps must show
+    dice, tokens, eps = Dice(problem), min(problem.shapes.tokens, MOST_TOKENS), 0.5  # a wrong eps must show
     inputs, grad = {"the input": dice(tokens, width, dtype=dtype), "the weight": dice(width)}, dice(tokens, width)
 
     def plain(x: Tensor, weight: Tensor) -> Tensor:
         return weight * x / (x.square().mean(-1, keepdim=True) + eps).sqrt()
 
     return Case(
-        lambda kernel: lambda: _with_gradients(lambda x, weight: kernel(x, weight, eps), inputs, grad),
-        lambda: _with_gradients(plain, {name: tensor.float() for name, tensor in inputs.items()}, grad),
+        lambda kernel: lambda: with_gradients(lambda x, weight: kernel(x, weight, eps), inputs, grad),
+        lambda: with_gradients(plain, {name: tensor.float() for name, tensor in inputs.items()}, grad),
     )
 
 
@@ -261,7 +269,7 @@ def norm(problem: Problem) -> Iterator[Case]:
 
 
 def loss(problem: Problem) -> Iterator[Case]:
-    shapes, dice, vocab = problem.shapes, _Dice(problem), problem.shapes.vocab
+    shapes, dice, vocab = problem.shapes, Dice(problem), problem.shapes.vocab
     tokens = min(shapes.tokens, chunk_tokens(vocab, problem.device))
     padded = dice(tokens, vocab + spare_rows(vocab)).mul_(4)  # so that some probabilities are large enough to count
     places = torch.arange(tokens, device=problem.device)
@@ -276,7 +284,7 @@ def loss(problem: Problem) -> Iterator[Case]:
         return (torch.nn.functional.cross_entropy(logits, targets, reduction="none") * weights).sum()
 
     def exact() -> Results:
-        value, gradient = _with_gradients(plain, {"": padded[:, :vocab].float()}, weights.new_ones(())).values()
+        value, gradient = with_gradients(plain, {"": padded[:, :vocab].float()}, weights.new_ones(())).values()
         return {"loss": value, "gradient of the logits": gradient}
 
     yield Case(prepare, exact)
@@ -286,7 +294,7 @@ def update(problem: Problem) -> Iterator[Case]:
     # The settings are large, so that a kernel that ignores any one of them fails.
     lr, betas, eps, decay, divisor, number = 0.5, (0.8, 0.9), 0.1, 0.3, 2.0, 3
     elements = _UPDATED_ELEMENTS if problem.device.type == "cpu" else 8 * _UPDATED_ELEMENTS  # beyond a card's cache
-    master, grad, first, second = state = _Dice(problem)(4, elements, dtype=torch.float32)
+    master, grad, first, second = state = Dice(problem)(4, elements, dtype=torch.float32)
     second.square_()
     grad[::3] = 0
     state[:, 1003:1024] = 0  # padding

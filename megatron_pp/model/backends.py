@@ -8,11 +8,12 @@ from megatron_pp.kernels import grouped, matmul
 from megatron_pp.kernels.products import Products
 from megatron_pp.model.attention_core import AttentionCore
 from megatron_pp.model.decoder import Decoder
+from megatron_pp.model.delta_core import DeltaCore
 from megatron_pp.model.layers import GroupedLinear, Linear, RMSNorm
 
 
 def use_kernels(stage: Decoder, kernels: Mapping[str, Any]) -> None:
-    """`kernels` is by operation. Adapters and the head never multiply in FP8."""
+    """`kernels` is by operation. Adapters, the head and linears without `takes_fp8` never multiply in FP8."""
     dense = kernels.get("linear", matmul.PRODUCTS)
     dense = replace(dense, add_weight_gradient=kernels.get("weight_gradient", dense.add_weight_gradient))
     routed = kernels.get("grouped", grouped.GROUPED_MM)
@@ -26,13 +27,16 @@ def use_kernels(stage: Decoder, kernels: Mapping[str, Any]) -> None:
     of_layers = set(stage.layers.modules())
     for module in stage.modules():
         if isinstance(module, Linear):
-            module.products = in_blocks[Linear] if module in of_layers and not module.is_adapter else dense
+            takes_fp8 = module.takes_fp8 and module in of_layers and not module.is_adapter
+            module.products = in_blocks[Linear] if takes_fp8 else dense
         elif isinstance(module, GroupedLinear):
             module.products = routed if module.is_adapter else in_blocks[GroupedLinear]
         elif isinstance(module, RMSNorm):
             module.kernel = kernels["norm"]
         elif isinstance(module, AttentionCore):
             module.kernel = kernels["attention"]
+        elif isinstance(module, DeltaCore):
+            module.kernel = kernels["delta_rule"]
     if stage.has_head:
         stage.cross_entropy.softmax = kernels["loss"]
         stage.cross_entropy.products = dense

@@ -14,8 +14,9 @@ from megatron_pp.model.costs import CostSetting, ModuleCost
 Role = Literal["matrix", "expert_matrix", "embedding", "router", "vector"]
 """Muon takes the first two. An expert matrix is [experts, out, in]. A vector is whatever is none of the others."""
 
-Draw = Literal["normal", "residual", "fan_in"]
-"""Normal with `init_std`; normal with that over sqrt(2 num_layers); or uniform within 1 / sqrt(inputs)."""
+Draw = Literal["normal", "residual", "fan_in", "log_decay_rate"]
+"""Normal with `init_std`; normal with that over sqrt(2 num_layers); uniform within 1 / sqrt(inputs); or the logarithm
+of a rate that is uniform from 0.01 to 16."""
 
 Feature = Literal["tp", "cp", "cache"]
 """Tensor parallelism, context parallelism, and decoding from a cache."""

@@ -82,6 +82,8 @@ def _draw_shard(
         values, generator = torch.empty(shape, dtype=torch.float32), torch.Generator().manual_seed(seed)
         if declaration.start == "fan_in":
             return values.uniform_(-(fan_in**-0.5), fan_in**-0.5, generator=generator)
+        if declaration.start == "log_decay_rate":
+            return values.uniform_(0.01, 16, generator=generator).log_()
         std = cfg.init_std / math.sqrt(2 * cfg.num_layers) if declaration.start == "residual" else cfg.init_std
         return values.normal_(0, std, generator=generator)
 

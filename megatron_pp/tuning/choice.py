@@ -25,7 +25,7 @@ from megatron_pp.tuning.record import Record, RecordFile
 logger = logging.getLogger(__name__)
 
 KERNELS_FOLDER = "kernels"
-LIBRARIES = ("triton", "flash_attn_3", "flash-attn-4", "transformer_engine", "apex")
+LIBRARIES = ("triton", "flash_attn_3", "flash-attn-4", "fla-core", "transformer_engine", "apex")
 
 _MOST_UNFINISHED = 2  # one start may have been ended by a preemption
 

@@ -46,6 +46,7 @@ def pins_of(cfg: MegatronPPModelConfig, optim_cfg: OptimConfig | None) -> dict[s
 def operations_of(cfg: MegatronPPModelConfig, shapes: Shapes, pins: dict[str, Pin], trains: bool) -> list[str]:
     """A frozen model passes over the pins that are about training, so that it can share a config with a trained one."""
     lacks = {
+        "delta_rule": not shapes.delta_rules and "layers of linear attention",
         "grouped": not cfg.moe and "experts",
         "weight_gradient": not shapes.trained_linears and "a linear that is trained",
         "grouped_weight_gradient": not shapes.trained_expert_linears and "experts that are trained",
@@ -55,7 +56,7 @@ def operations_of(cfg: MegatronPPModelConfig, shapes: Shapes, pins: dict[str, Pi
     for operation, pin in pins.items():
         if lack := lacks.get(operation):
             raise ConfigError(f"{pin.key}={pin.kernel} would have no effect, as it needs {lack}; set it to {AUTO}")
-    for outputs, inputs in shapes.linears if cfg.fp8 else ():
+    for outputs, inputs in shapes.fp8_linears if cfg.fp8 else ():
         if outputs % WIDTH_MULTIPLE or inputs % WIDTH_MULTIPLE:
             raise ConfigError(
                 f"model_cfg.fp8=true needs widths that are multiples of {WIDTH_MULTIPLE}, but a rank has a linear from "

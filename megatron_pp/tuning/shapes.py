@@ -7,6 +7,7 @@ from megatron_pp.config.model import MegatronPPModelConfig
 from megatron_pp.distributed.mesh import Mesh
 from megatron_pp.kernels.problem import Shapes
 from megatron_pp.model.attention_core import AttentionCore, Heads
+from megatron_pp.model.delta_core import DeltaCore
 from megatron_pp.model.layers import GroupedLinear, Linear, RMSNorm
 from megatron_pp.outline import Outline
 from megatron_pp.parallel.stage_split import Workload
@@ -33,6 +34,8 @@ def shapes_of(cfg: MegatronPPModelConfig, workload: Workload | None, mesh: Mesh)
 
     cores = [module for module in blocks.modules() if isinstance(module, AttentionCore)]
     heads = cores[0].heads.of_rank(mesh.tp, mesh.cp) if cores else Heads(1, 1, sizes.head_dim, sizes.head_dim)
+    delta_cores = [module for module in blocks.modules() if isinstance(module, DeltaCore)]
+    in_fp8 = (m for m in blocks.modules() if isinstance(m, Linear) and m.takes_fp8 and not m.is_adapter)
     tokens = max(1, workload.micro_batch_size * workload.seq_len // mesh.cp)
     dtype = to_dtype(cfg.params_dtype)
     return Shapes(
@@ -43,7 +46,7 @@ def shapes_of(cfg: MegatronPPModelConfig, workload: Workload | None, mesh: Mesh)
         heads=heads.queries,
         query_groups=heads.groups,
         head_dim=max(heads.key_dim, heads.value_dim),
-        window=cfg.sliding_window,
+        window=next((core.window for core in cores if core.window), None),
         tokens=tokens,
         norm_widths=tuple(dict.fromkeys([sizes.hidden, *norm_widths])),
         linears=matrices(Linear, trained=False),
@@ -55,4 +58,6 @@ def shapes_of(cfg: MegatronPPModelConfig, workload: Workload | None, mesh: Mesh)
         expert_rows=max(1, tokens // mesh.tp) * moe.top_k if moe else 0,
         expert_linears=matrices(GroupedLinear, trained=False),
         trained_expert_linears=matrices(GroupedLinear, trained=True),
+        fp8_linears=tuple(dict.fromkeys((linear.weight.shape[0], linear.weight.shape[1]) for linear in in_fp8)),
+        delta_rules=tuple(dict.fromkeys(core.sizes_of_rank(mesh.tp, mesh.cp) for core in delta_cores)),
     )

@@ -1,0 +1,75 @@
+"""The trial of the gated delta rule. Its reference takes each document alone, one token at a time."""
+
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
+
+from megatron_pp.kernels.delta_rule import UNIT_LENGTH_EPS
+from megatron_pp.kernels.problem import DeltaSizes, Problem
+from megatron_pp.kernels.trials import Case, Dice, Results, ragged_documents, with_gradients
+
+# The reference loops over a row, so longer sequences are tried as several rows.
+_LONGEST_ROW, _MOST_TOKENS = 2048, 8192
+_RECOMPUTED_TOKENS = 32  # autograd would otherwise keep states for every token
+
+
+def delta_rule(problem: Problem) -> Iterator[Case]:
+    return (_case(problem, sizes) for sizes in problem.shapes.delta_rules)
+
+
+def _case(problem: Problem, sizes: DeltaSizes) -> Case:
+    shapes, dice = problem.shapes, Dice(problem)
+    seq_len = min(shapes.seq_len, _LONGEST_ROW)
+    rows = min(shapes.batch * shapes.seq_len, _MOST_TOKENS) // seq_len, seq_len
+    spans, documents = ragged_documents(*rows, problem.device)
+    # The first head remembers hundreds of tokens, and the last hardly one.
+    rates = torch.logspace(-2.5, 1.2, sizes.value_heads, device=problem.device)
+    a, b = dice(2, *rows, sizes.value_heads, dtype=torch.float32)
+    inputs = {
+        "queries": dice(*rows, sizes.key_heads, sizes.key_dim),
+        "keys": dice(*rows, sizes.key_heads, sizes.key_dim),
+        "values": dice(*rows, sizes.value_heads, sizes.value_dim),
+        "decays": -rates * functional.softplus(a),
+        "write strengths": b.sigmoid(),
+        "filters": dice(sizes.channels, sizes.conv_width),
+    }
+    grad = dice(*inputs["values"].shape)
+
+    def prepare(rule: Callable[..., Tensor]) -> Callable[[], Results]:
+        return lambda: with_gradients(lambda *tensors: rule(*tensors, documents), inputs, grad)
+
+    def each_alone(*tensors: Tensor) -> Tensor:
+        *by_token, filters = tensors
+        return torch.cat([plain_rule(filters, *(x[:, start:end] for x in by_token)) for start, end in spans], dim=1)
+
+    in_fp32 = {name: tensor.float() for name, tensor in inputs.items()}
+    return Case(prepare, lambda: with_gradients(each_alone, in_fp32, grad))
+
+
+def plain_rule(filters: Tensor, *by_token: Tensor) -> Tensor:
+    """What a kernel computes from q, k, v, log_decay and beta, where each row is one document."""
+    *qkv, log_decay, beta = by_token
+    features = functional.pad(torch.cat([x.flatten(2) for x in qkv], dim=2), (0, 0, filters.shape[1] - 1, 0))
+    features = functional.silu((features.unfold(1, filters.shape[1], 1) * filters).sum(-1))
+    parts = features.split([x.shape[2] * x.shape[3] for x in qkv], dim=2)
+    q, k, v = (part.view(x.shape) for part, x in zip(parts, qkv, strict=True))
+    q, k = (x / (x.square().sum(-1, keepdim=True) + UNIT_LENGTH_EPS).sqrt() for x in (q, k))
+    q, k = (x.repeat_interleave(v.shape[2] // x.shape[2], dim=2) for x in (q / q.shape[-1] ** 0.5, k))
+    state, outputs = v.new_zeros(len(v), *k.shape[2:], v.shape[3]), []
+    for tokens in zip(*(x.split(_RECOMPUTED_TOKENS, dim=1) for x in (q, k, v, log_decay.exp(), beta)), strict=True):
+        state, output = checkpoint(_token_by_token, state, *tokens, use_reentrant=False, preserve_rng_state=False)
+        outputs.append(output)
+    return torch.cat(outputs, dim=1)
+
+
+def _token_by_token(state: Tensor, *by_token: Tensor) -> tuple[Tensor, Tensor]:
+    outputs = []
+    for q, k, v, decay, beta in zip(*(x.unbind(1) for x in by_token), strict=True):
+        state = decay[..., None, None] * state  # [batch, heads, key_dim, value_dim]
+        correction = beta[..., None] * (v - (k[..., None] * state).sum(-2))
+        state = state + k[..., None] * correction[..., None, :]
+        outputs.append((q[..., None] * state).sum(-2))
+    return state, torch.stack(outputs, dim=1)

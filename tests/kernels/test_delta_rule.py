@@ -1,0 +1,69 @@
+"""The kernels of the gated delta rule, against a loop over each document's tokens."""
+
+import itertools
+
+import pytest
+import torch
+
+from megatron_pp.kernels.attention import Documents
+from megatron_pp.kernels.delta_trial import plain_rule
+from megatron_pp.kernels.device import HOST
+from megatron_pp.kernels.table import TABLE
+
+LENGTHS = [[70, 1, 2, 17, 41], [3, 64, 64]]  # documents end inside chunks of 16 and 64, and on their edges
+NAMES = ["output", "q", "k", "v", "log_decay", "beta", "filters"]
+
+
+@pytest.fixture(params=["chunked"])
+def kernel(request):
+    return TABLE["delta_rule"].kernels[request.param].make(None)
+
+
+def random_inputs(key_heads=2, value_heads=4, key_dim=19, value_dim=10, conv_width=4, dtype=torch.float32, seed=0):
+    """Ends with the gradient of the output. The heads go from a long memory to decays that underflow at once."""
+    torch.manual_seed(seed)
+    rows, widths = (len(LENGTHS), sum(LENGTHS[0])), [key_heads * key_dim] * 2 + [value_heads * value_dim]
+    q, k, v = torch.randn(*rows, sum(widths)).to(dtype).split(widths, dim=2)
+    q, k, v = q.unflatten(2, (key_heads, -1)), k.unflatten(2, (key_heads, -1)), v.unflatten(2, (value_heads, -1))
+    log_decay = -torch.logspace(-2, 4, value_heads) * torch.rand(*rows, value_heads) ** 8
+    filters = torch.randn(sum(widths), conv_width).to(dtype)
+    return [q, k, v, log_decay, torch.rand_like(log_decay), filters, torch.randn_like(v)]
+
+
+def results_of(rule, inputs):
+    leaves = [tensor.detach().requires_grad_() for tensor in inputs[:-1]]
+    output = rule(*leaves)
+    return dict(zip(NAMES, [output, *torch.autograd.grad(output, leaves, inputs[-1])], strict=True))
+
+
+def packed(kernel):
+    ids = torch.stack([torch.repeat_interleave(torch.tensor(row)) for row in LENGTHS])
+    return lambda *tensors: kernel(*tensors, Documents.find(ids, HOST))
+
+
+def each_alone(*tensors):
+    *by_token, filters = tensors
+    documents = zip(*(x.flatten(0, 1)[None].split(list(itertools.chain(*LENGTHS)), 1) for x in by_token), strict=True)
+    return torch.cat([plain_rule(filters, *document) for document in documents], dim=1).view(by_token[2].shape)
+
+
+@pytest.mark.parametrize(
+    ("sizes", "dtype", "tolerance"),
+    [((2, 4, 19, 10, 4), torch.float32, 5e-6), ((3, 3, 32, 40, 1), torch.float32, 5e-6), ((), torch.bfloat16, 1e-2)],
+)
+def test_a_kernel_equals_the_token_loop(kernel, sizes, dtype, tolerance):
+    inputs = random_inputs(*sizes, dtype=dtype)
+    found, exact = results_of(packed(kernel), inputs), results_of(each_alone, [x.double() for x in inputs])
+    for name in NAMES:
+        assert (found[name] - exact[name]).norm() < tolerance * exact[name].norm(), name
+
+
+def test_not_even_rounding_passes_between_documents(kernel):
+    inputs, others, document = random_inputs(), random_inputs(seed=1), (0, slice(73, 90))
+    others[5] = inputs[5]
+    for own, other in zip(inputs, others, strict=True):
+        if own is not other:
+            other[document] = own[document]
+    first, second = results_of(packed(kernel), inputs), results_of(packed(kernel), others)
+    for name in NAMES[:-1]:
+        assert torch.equal(first[name][document], second[name][document]), name
