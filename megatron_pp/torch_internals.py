@@ -59,6 +59,7 @@ def cuda_flash_forward(
     q: Tensor, k: Tensor, v: Tensor, starts: Tensor, longest: int, window: int
 ) -> tuple[Tensor, Tensor]:
     """Causal attention over [tokens, heads, head_dim] cut at `starts`; the log-sum-exp is [heads, tokens]."""
+    longest = max(longest, 2)  # 1 takes a path for decoding, which rearranges heads and allows no empty document
     out, lse, *_ = torch.ops.aten._flash_attention_forward(
         q, k, v, starts, starts, longest, longest, 0.0, True, False, **_window_arguments(window)
     )

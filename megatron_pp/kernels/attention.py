@@ -4,24 +4,15 @@ The fused kernels run inside one custom op. A compiled block therefore sees only
 documents a pack holds.
 """
 
-import functools
-import itertools
-from collections.abc import Iterator
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad, scaled_dot_product_attention
 
-from megatron_pp import torch_internals
-from megatron_pp.kernels import flash
+from megatron_pp.kernels.attention_forms import form_for
+from megatron_pp.kernels.attention_masked import document_numbers, visible_keys
 from megatron_pp.kernels.device import to_device
-from megatron_pp.kernels.matmul import compute_dtype
-from megatron_pp.kernels.native import attention as native
-
-# The CPU kernel skips masked keys only in blocks of 512, and a call has a fixed cost. So short documents share
-# a tile of this many queries, longer ones are cut into such tiles, and only very long ones go in whole.
-_TILE_QUERIES = 128
-_WHOLE_FROM = 1536
 
 Lengths = TypeVar("Lengths", int, Tensor)
 
@@ -55,124 +46,61 @@ def attended_pairs(length: Lengths, window: int | None) -> Lengths:
     return (length * (length + 1) - beyond * (beyond + 1)) // 2
 
 
-def fused_attention(kernel: str, q: Tensor, k: Tensor, v: Tensor, documents: Documents, window: int | None) -> Tensor:
-    """q is [batch, seq, heads, head_dim]; k and v have one head for each query group."""
-    flat = (tensor.flatten(0, 1) for tensor in (q, k, v))  # [tokens, heads, head_dim]
-    return _fused_attention(*flat, documents.starts, documents.extent, window or 0, kernel)[0].view(q.shape)
+def fused_attention(
+    kernel: str, q: Tensor, k: Tensor, v: Tensor, documents: Documents, window: int | None, sinks: Tensor | None = None
+) -> Tensor:
+    """q is [batch, seq, heads, key_dim]. k and v have one head for each query group, and v may have another width.
+
+    `sinks` is [heads]: one more logit in each head's softmax, which has no value.
+    """
+    flat = (tensor.flatten(0, 1) for tensor in (q, k, v))  # [tokens, heads, width]
+    out, _ = _fused_attention(*flat, sinks, documents.starts, documents.extent, window or 0, kernel)
+    return out.unflatten(0, q.shape[:2])
 
 
-def default_attention(q: Tensor, k: Tensor, v: Tensor, documents: Documents, window: int | None) -> Tensor:
+def default_attention(
+    q: Tensor, k: Tensor, v: Tensor, documents: Documents, window: int | None, sinks: Tensor | None = None
+) -> Tensor:
     """For a layer that has not been given a kernel."""
     if q.is_cpu:
-        return fused_attention("tiled", q, k, v, documents, window)
-    return masked_attention(q, k, v, documents, window)
+        return fused_attention("tiled", q, k, v, documents, window, sinks)
+    return masked_attention(q, k, v, documents, window, sinks)
 
 
-def masked_attention(q: Tensor, k: Tensor, v: Tensor, documents: Documents, window: int | None) -> Tensor:
+def masked_attention(
+    q: Tensor, k: Tensor, v: Tensor, documents: Documents, window: int | None, sinks: Tensor | None = None
+) -> Tensor:
     """The plain form, for what flash attention does not take on a GPU: fp32, odd widths and older cards."""
-    tokens = torch.arange(q.shape[0] * q.shape[1], device=q.device, dtype=torch.int32)
-    document = torch.searchsorted(documents.starts, tokens, right=True).view(q.shape[:2])
+    if sinks is not None:
+        return fused_attention("masked", q, k, v, documents, window, sinks)
+    document = document_numbers(documents.starts, q.shape[0] * q.shape[1]).view(q.shape[:2])
     repeats = q.shape[2] // k.shape[2]
-    visible = _visible(document, q.shape[1], window or 0)[:, None]
+    visible = visible_keys(document, q.shape[1], window or 0)[:, None]
     q, k, v = (t.transpose(1, 2) for t in (q, k.repeat_interleave(repeats, 2), v.repeat_interleave(repeats, 2)))
-    return torch.nn.functional.scaled_dot_product_attention(q, k, v, attn_mask=visible).transpose(1, 2)
+    return scaled_dot_product_attention(q, k, v, attn_mask=visible).transpose(1, 2)
 
 
-def _visible(document: Tensor, queries: int, window: int) -> Tensor:
-    """[..., key] document numbers -> [..., query, key], where the queries are the last of the keys."""
-    position = torch.arange(document.shape[-1], device=document.device)
-    distance = position[-queries:, None] - position
-    visible = (document[..., -queries:, None] == document[..., None, :]) & (distance >= 0)
-    return visible & (distance < window) if window else visible
-
-
-@functools.lru_cache(maxsize=64)  # every layer asks for the same ones
-def _tile_mask(lengths: tuple[int, ...], queries: int, window: int, dtype: torch.dtype) -> Tensor | None:
-    """Additive, over keys from documents of these lengths. None where plain causal attention is right."""
-    if lengths == (queries,) and not 0 < window < queries:
-        return None
-    visible = _visible(torch.repeat_interleave(torch.tensor(lengths)), queries, window)
-    return torch.zeros(visible.shape, dtype=dtype).masked_fill_(~visible, -torch.inf)
-
-
-def _cpu_tiles(starts: list[int], window: int, dtype: torch.dtype) -> Iterator[tuple[slice, slice, Tensor | None]]:
-    """Queries, the keys that they may see, and the mask between them."""
-    groups = [[0]]
-    for start, end in itertools.pairwise(starts):
-        if len(groups[-1]) > 1 and end - groups[-1][0] > _TILE_QUERIES:
-            groups.append([start])
-        groups[-1].append(end)
-    for group in groups:
-        start, end = group[0], group[-1]
-        if len(group) > 2 or (end - start >= _WHOLE_FROM and not 0 < window < end - start):
-            lengths = tuple(stop - begin for begin, stop in itertools.pairwise(group))
-            yield slice(start, end), slice(start, end), _tile_mask(lengths, end - start, window, dtype)
-            continue
-        for first in range(start, end, _TILE_QUERIES):
-            stop, first_key = min(first + _TILE_QUERIES, end), max(start, first - window + 1) if window else start
-            yield (
-                slice(first, stop),
-                slice(first_key, stop),
-                _tile_mask((stop - first_key,), stop - first, window, dtype),
-            )
-
-
-def _cpu_dtype(q: Tensor, longest: int) -> torch.dtype:
-    """On tiles, the kernel's backward takes twice as long in bf16 as in fp32, even with bf16 instructions."""
-    return compute_dtype(q) if longest >= _WHOLE_FROM else torch.float32
-
-
-def _heads_first(dtype: torch.dtype, *tensors: Tensor) -> list[Tensor]:
-    return [tensor.to(dtype).transpose(0, 1)[None] for tensor in tensors]  # [1, heads, tokens, head_dim]
-
-
-def _tiled_forward(q: Tensor, k: Tensor, v: Tensor, starts: Tensor, longest: int, window: int) -> tuple[Tensor, Tensor]:
-    out, lse = _allocate_outputs(q)
-    dtype = _cpu_dtype(q, longest)
-    (heads_out,), (q, k, v) = _heads_first(out.dtype, out), _heads_first(dtype, q, k, v)
-    for queries, keys, mask in _cpu_tiles(starts.tolist(), window, dtype):
-        tile = torch_internals.cpu_flash_forward(q[:, :, queries], k[:, :, keys], v[:, :, keys], mask)
-        heads_out[:, :, queries], lse[None, :, queries] = tile
-    return out, lse
-
-
-def _tiled_backward(
-    grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, starts: Tensor, longest: int, window: int
-) -> tuple[Tensor, Tensor, Tensor]:
-    dq, dk, dv = (
-        q.new_empty(q.shape),
-        torch.zeros(k.shape, dtype=torch.float32),
-        torch.zeros(v.shape, dtype=torch.float32),
-    )
-    heads_dq, heads_dk, heads_dv = (tensor.transpose(0, 1)[None] for tensor in (dq, dk, dv))
-    dtype = _cpu_dtype(q, longest)
-    grad, q, k, v, out = _heads_first(dtype, grad, q, k, v, out)
-    for queries, keys, mask in _cpu_tiles(starts.tolist(), window, dtype):
-        inputs = q[:, :, queries], k[:, :, keys], v[:, :, keys]
-        outputs = out[:, :, queries], lse[None, :, queries]
-        tile = torch_internals.cpu_flash_backward(grad[:, :, queries], *inputs, *outputs, mask)
-        heads_dq[:, :, queries] = tile[0]
-        heads_dk[:, :, keys].add_(tile[1])
-        heads_dv[:, :, keys].add_(tile[2])
-    return dq, dk.to(dq.dtype), dv.to(dq.dtype)
-
-
-_FORWARD_AND_BACKWARD = {
-    "native": (native.forward, native.backward),
-    "tiled": (_tiled_forward, _tiled_backward),
-    "flash2": (torch_internals.cuda_flash_forward, torch_internals.cuda_flash_backward),
-    "flash3": (flash.flash3_forward, flash.flash3_backward),
-    "flash4": (flash.flash4_forward, flash.flash4_backward),
-    "cudnn": (flash.cudnn_forward, flash.cudnn_backward),
-}
+def decoding_attention(q: Tensor, k: Tensor, v: Tensor, window: int | None, sinks: Tensor | None) -> Tensor:
+    """Each row is one document, and the queries are its last tokens."""
+    mask = visible_keys(k.new_zeros(k.shape[1]), q.shape[1], window or 0)  # [query, key]
+    q, k, v = (tensor.transpose(1, 2) for tensor in (q, k, v))
+    if sinks is not None:  # a sink is a key and a value of zeros, whose score comes from the mask
+        k, v = pad(k, (0, 0, 0, 1)), pad(v, (0, 0, 0, 1))
+        of_keys = torch.where(mask, 0, -torch.inf).expand(len(sinks), -1, -1)
+        mask = torch.cat([of_keys, sinks[:, None, None].expand(-1, len(mask), 1)], dim=-1).to(q.dtype)
+    return scaled_dot_product_attention(q, k, v, mask, enable_gqa=True).transpose(1, 2)
 
 
 @torch.library.custom_op("megatron_pp::attention", mutates_args=())
 def _fused_attention(
-    q: Tensor, k: Tensor, v: Tensor, starts: Tensor, extent: Tensor, window: int, kernel: str
+    q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, starts: Tensor, extent: Tensor, window: int, kernel: str
 ) -> tuple[Tensor, Tensor]:
     count, longest = extent.tolist()
-    out, lse = _FORWARD_AND_BACKWARD[kernel][0](q, k, v, starts[: count + 1], longest, window)
+    out, lse = form_for(kernel, k.shape[-1], v.shape[-1]).forward(q, k, v, starts[: count + 1], longest, window)
+    if sinks is not None:
+        # A sink only enlarges the softmax's sum. Given this output and sum, a kernel's usual backward is right.
+        of_keys, lse = lse, torch.logaddexp(lse, sinks.float()[:, None])
+        out.mul_((of_keys - lse).exp().T[..., None])
     return out.contiguous(), lse.contiguous()
 
 
@@ -182,13 +110,13 @@ def _fused_attention_backward(
 ) -> tuple[Tensor, Tensor, Tensor]:
     q, k, v, out, lse, starts, extent = saved
     count, longest = extent.tolist()
-    backward = _FORWARD_AND_BACKWARD[kernel][1]
+    backward = form_for(kernel, k.shape[-1], v.shape[-1]).backward
     dq, dk, dv = backward(grad.contiguous(), q, k, v, out, lse, starts[: count + 1], longest, window)
     return dq.contiguous(), dk.contiguous(), dv.contiguous()
 
 
-def _allocate_outputs(q: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
-    return q.new_empty(q.shape), q.new_empty((q.shape[1], q.shape[0]), dtype=torch.float32)
+def _allocate_outputs(q: Tensor, _k: Tensor, v: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    return q.new_empty((*q.shape[:2], v.shape[2])), q.new_empty((q.shape[1], q.shape[0]), dtype=torch.float32)
 
 
 def _allocate_grads(grad: Tensor, saved: list[Tensor], *_: Any) -> tuple[Tensor, ...]:
@@ -196,13 +124,21 @@ def _allocate_grads(grad: Tensor, saved: list[Tensor], *_: Any) -> tuple[Tensor,
 
 
 def _save_for_backward(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    q, k, v, starts, extent, ctx.window, ctx.kernel = inputs
-    ctx.save_for_backward(q, k, v, *output, starts, extent)
+    q, k, v, sinks, starts, extent, ctx.window, ctx.kernel = inputs
+    ctx.save_for_backward(sinks, q, k, v, *output, starts, extent)
     ctx.mark_non_differentiable(output[1])
 
 
 def _backward(ctx: Any, grad: Tensor, _grad_lse: Tensor) -> tuple[Tensor | None, ...]:
-    return *_fused_attention_backward(grad, list(ctx.saved_tensors), ctx.window, ctx.kernel), None, None, None, None
+    sinks, *saved = ctx.saved_tensors
+    of_sinks = _gradient_of_sinks(sinks, grad, *saved[3:5]) if ctx.needs_input_grad[3] else None
+    return *_fused_attention_backward(grad, saved, ctx.window, ctx.kernel), of_sinks, None, None, None, None
+
+
+def _gradient_of_sinks(sinks: Tensor, grad: Tensor, out: Tensor, lse: Tensor) -> Tensor:
+    """Raising a sink shrinks each of its head's outputs, in proportion to the chance that the sink has there."""
+    chances = (sinks.float()[:, None] - lse).exp()  # [heads, tokens]
+    return -(chances * (grad.float() * out).sum(-1).T).sum(1).to(sinks.dtype)
 
 
 _fused_attention.register_fake(_allocate_outputs)

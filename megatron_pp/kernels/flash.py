@@ -1,7 +1,6 @@
-"""The GPU libraries' attention over packed documents, behind one pair of signatures.
+"""The GPU libraries' attention over packed documents.
 
-Tensors are [tokens, heads, head_dim], cut at `starts`. A forward returns the output and [heads, tokens] fp32
-statistics, which only its own backward reads. A window of 0 is the whole document.
+`attention_forms.Form` describes the arguments and the results.
 
 FlashAttention 3 and 4 are called directly: PyTorch's `activate_flash_attention_impl` would switch every model in the
 process. The calls were checked against the source of Dao-AILab/flash-attention at commit 0251105a.
@@ -17,6 +16,11 @@ from megatron_pp import torch_internals
 FLASH3_MODULE, FLASH4_MODULE = "flash_attn_3", "flash_attn.cute"
 
 _CUDNN_LEAST_LENGTH = 256  # PyTorch keeps lengths of up to 128 away from this kernel
+
+
+def takes_unequal(key_dim: int, value_dim: int) -> bool:
+    """DeepSeek's are the unequal widths for which FlashAttention 3 and 4 have kernels on all their cards."""
+    return (key_dim, value_dim) == (192, 128)
 
 
 def _masking(starts: Tensor, longest: int, window: int) -> dict[str, Any]:
@@ -67,7 +71,7 @@ def _cudnn_lengths(starts: Tensor, longest: int, tokens: int) -> tuple[Tensor, i
 
 def cudnn_forward(q: Tensor, k: Tensor, v: Tensor, starts: Tensor, longest: int, window: int) -> tuple[Tensor, Tensor]:
     out, statistics = torch_internals.cudnn_attention_forward(q, k, v, *_cudnn_lengths(starts, longest, len(q)))
-    return out, statistics.reshape(q.shape[1], len(q))  # its shape differs between torch releases
+    return out, statistics.reshape(q.shape[1], len(q))  # torch 2.14, the least that the table allows, has this order
 
 
 def cudnn_backward(

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from megatron_pp.kernels.attention import default_attention
+from megatron_pp.kernels.attention import decoding_attention, default_attention
 from megatron_pp.model.costs import CostSetting, ModuleCost
 from megatron_pp.model.pack import Pack
 
@@ -29,7 +29,7 @@ class Heads(NamedTuple):
 
 
 class AttentionCore(nn.Module):
-    """Mixes values by the scores of queries and keys. All are [batch, seq, heads, width], with scores over sqrt(width)."""
+    """Mixes values by the scores of queries and keys, over sqrt(key_dim). All are [batch, seq, heads, width]."""
 
     def __init__(self, heads: Heads, window: int | None) -> None:
         """`heads` are those before any split."""
@@ -37,15 +37,15 @@ class AttentionCore(nn.Module):
         self.heads, self.window, self.kernel = heads, window, default_attention
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, pack: Pack, sinks: Tensor | None = None) -> Tensor:
-        if pack.cache is None:
+        """`sinks` is [query heads]: one more logit in each head's softmax, which has no value."""
+        if pack.cache is not None:
+            if self in pack.cache:
+                k, v = (torch.cat(pair, dim=1) for pair in zip(pack.cache[self], (k, v), strict=True))
+            pack.cache[self] = k, v
+            return decoding_attention(q, k, v, self.window, sinks)
+        if sinks is None:
             return self.kernel(q, k, v, pack.documents, self.window)
-        new = torch.stack([k, v])
-        k, v = pack.cache[self] = torch.cat([pack.cache[self], new], dim=2) if self in pack.cache else new
-        keys = torch.arange(k.shape[1], device=k.device)
-        distance = keys[-q.shape[1] :, None] - keys  # [query, key]
-        visible = (distance >= 0) & (distance < (self.window or len(keys)))
-        q, k, v = (tensor.transpose(1, 2) for tensor in (q, k, v))
-        return nn.functional.scaled_dot_product_attention(q, k, v, visible, enable_gqa=True).transpose(1, 2)
+        return self.kernel(q, k, v, pack.documents, self.window, sinks)
 
     def cost(self, setting: CostSetting) -> ModuleCost:
         heads = self.heads

@@ -32,10 +32,12 @@ class SplitAttentionCore(AttentionCore):
         size = self.peers.size
         if (copies := size // math.gcd(k.shape[2], size)) > 1:  # more ranks than query groups
             k, v = k.repeat_interleave(copies, 2), v.repeat_interleave(copies, 2)
-        parts = [tensor.unflatten(2, (size, -1)) for tensor in (q, k, v)]  # [batch, run, rank, its heads, head_dim]
+        parts = [tensor.flatten(2).unflatten(2, (size, -1)) for tensor in (q, k, v)]  # [batch, run, rank, features]
         whole = swap_parts(torch.cat(parts, dim=3).movedim(2, 0), self.peers).transpose(0, 1).flatten(1, 2)
-        q, k, v = whole.split([part.shape[3] for part in parts], dim=2)  # [batch, seq, own heads, head_dim]
-        runs = super().forward(q, k, v, pack).unflatten(1, (size, -1)).transpose(0, 1)
+        own = zip(whole.split([part.shape[3] for part in parts], dim=2), (q, k, v), strict=True)
+        q, k, v = (part.unflatten(2, (-1, like.shape[3])) for part, like in own)  # [batch, seq, own heads, width]
+        sinks = None if sinks is None else sinks.chunk(size)[self.peers.rank]
+        runs = super().forward(q, k, v, pack, sinks).unflatten(1, (size, -1)).transpose(0, 1)
         return swap_parts(runs, self.peers).movedim(0, 2).flatten(2, 3)
 
 

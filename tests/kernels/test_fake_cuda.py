@@ -16,7 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from megatron_pp import torch_internals
 from megatron_pp.distributed.mesh import Mesh
-from megatron_pp.kernels import attention, fp8, grouped, matmul, transformer_engine
+from megatron_pp.kernels import attention_tiled, fp8, grouped, matmul, transformer_engine
 from megatron_pp.kernels.attention import Documents
 from megatron_pp.kernels.collectives import sparing_options
 from megatron_pp.kernels.cross_entropy import ChunkedCrossEntropy
@@ -86,7 +86,7 @@ def test_the_flash_kernels_return_what_the_attention_ops_promise(card, window):
     q, k, v = card.empty(48, 8, 64).split([4, 2, 2], dim=1)
     starts, documents = card.empty(4, dtype=torch.int32), card.documents(48)
     out, lse = torch_internals.cuda_flash_forward(q, k, v, starts, 20, window)
-    promised = torch.ops.megatron_pp.attention(q, k, v, *documents, window, "flash2")
+    promised = torch.ops.megatron_pp.attention(q, k, v, None, *documents, window, "flash2")
     assert described(out, lse) == described(*promised) == described(q, card.empty(4, 48, dtype=FP32))
     grads = torch_internals.cuda_flash_backward(out, q, k, v, out, lse, starts, 20, window)
     promised = torch.ops.megatron_pp.attention_backward(out, [q, k, v, out, lse, *documents], window, "flash2")
@@ -180,7 +180,7 @@ def test_each_library_is_told_the_documents_and_the_window(kernel, window, monke
     """Stand-ins compute what their arguments ask for. The names of those are from each library's source."""
     if kernel == "cudnn" and window:
         pytest.skip("the table keeps windows from cuDNN")
-    tiled_forward, tiled_backward = attention._FORWARD_AND_BACKWARD["tiled"]
+    tiled_forward, tiled_backward = attention_tiled.forward, attention_tiled.backward
 
     def reading(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, window_size_left=-1, window_size_right=0):
         assert cu_seqlens_q is cu_seqlens_k and max_seqlen_q == max_seqlen_k >= cu_seqlens_q.diff().max()

@@ -104,18 +104,19 @@ def test_operands_that_would_lead_outside_their_memory_are_refused():
 @given(
     st.lists(st.integers(1, 60) | st.integers(1, 400), min_size=1, max_size=4),
     st.sampled_from([None, 1, 7, 150]),
-    st.sampled_from([(1, 1, 64), (4, 2, 6), (3, 1, 41), (2, 2, 80)]),
+    st.sampled_from([(1, 1, 64, 64), (4, 2, 6, 6), (3, 1, 41, 41), (2, 2, 80, 80), (4, 2, 70, 9), (2, 2, 7, 66)]),
     DTYPES,
 )
-@example([5, 801], 300, (2, 1, 128), BF16)
+@example([5, 801], 300, (2, 1, 192, 128), BF16)
 def test_attention_equals_masked_attention_on_any_number_of_threads(lengths, window, sizes, dtype):
     torch.manual_seed(0)
-    ids, (heads, groups, width) = torch.repeat_interleave(torch.tensor(lengths)), sizes
+    ids, (heads, groups, key_dim, value_dim) = torch.repeat_interleave(torch.tensor(lengths)), sizes
     documents = Documents.find(ids[None], HOST)
     inputs = [
-        fenced(1, len(ids), count * width, dtype=dtype).unflatten(2, (-1, width)) for count in (heads, groups, groups)
+        fenced(1, len(ids), count * width, dtype=dtype).unflatten(2, (-1, width))
+        for count, width in ((heads, key_dim), (groups, key_dim), (groups, value_dim))
     ]
-    grad = torch.randn(inputs[0].shape).to(dtype)
+    grad = torch.randn(1, len(ids), heads, value_dim).to(dtype)
 
     def with_gradients(attend, dtype):
         leaves = [tensor.to(dtype).detach().requires_grad_() for tensor in inputs]

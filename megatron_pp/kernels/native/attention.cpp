@@ -11,7 +11,7 @@ struct Attention {
   Matrix of_out, of_queries, of_keys, of_values;  // gradients; those of keys and values are for each query head
   float* log_sums;                                // [heads, tokens]
   const int32_t* starts;
-  Size documents, tokens, heads, heads_in_a_group, width, window;
+  Size documents, tokens, heads, heads_in_a_group, key_width, value_width, window;
 };
 
 namespace {
@@ -19,16 +19,24 @@ namespace {
 constexpr Size QUERIES = 48, KEYS = 256;  // in a block
 constexpr Size SCORES_STRIDE = KEYS + 2 * LANES;
 
+// The width of a head's queries and keys, or of its values and output.
+template <class Form> struct Width {
+  explicit Width(Size count) : features(count), words(words_in<Form>(count)), stride(round_up(count, LANES)) {}
+  const Size features, words, stride;  // the last is between rows of sums
+};
+
 // One head of one document.
 template <class Form> class Head {
  public:
   Head(const Attention& whole, Size document, Size head)
-      : a(whole), length(a.starts[document + 1] - a.starts[document]), width(a.width),
-        words(words_in<Form>(width)), stride(round_up(width, LANES)), scale(1 / __builtin_sqrtf(width)) {
-    Size start = a.starts[document], own = head * width, shared = head / a.heads_in_a_group * width;
-    a.keys = a.keys.from(start, shared), a.values = a.values.from(start, shared);
-    for (Matrix* each : {&a.queries, &a.out, &a.of_out, &a.of_queries, &a.of_keys, &a.of_values})
-      if (each->data) *each = each->from(start, own);
+      : a(whole), length(a.starts[document + 1] - a.starts[document]), key_width(a.key_width),
+        value_width(a.value_width), scale(1 / __builtin_sqrtf(a.key_width)) {
+    const Size start = a.starts[document], group = head / a.heads_in_a_group;
+    a.keys = a.keys.from(start, group * a.key_width), a.values = a.values.from(start, group * a.value_width);
+    for (Matrix* each : {&a.queries, &a.of_queries, &a.of_keys})
+      if (each->data) *each = each->from(start, head * a.key_width);
+    for (Matrix* each : {&a.out, &a.of_out, &a.of_values})
+      if (each->data) *each = each->from(start, head * a.value_width);
     a.log_sums += head * a.tokens + start;
   }
 
@@ -36,14 +44,16 @@ template <class Form> class Head {
   void forward(Size part, Size parts) {
     if (part * QUERIES >= length) return;
     static thread_local Scratch for_keys, for_values, for_queries, for_sums, for_scores, for_chances;
-    const Right keys = by_position(a.keys, for_keys), values = by_feature(a.values, length, for_values);
+    const Right keys = by_position(a.keys, key_width, for_keys);
+    const Right values = by_feature(a.values, length, value_width, for_values);
+    const Size stride = value_width.stride;
     float *sums = for_sums.of<float>(QUERIES * stride), *scores = for_scores.of<float>(QUERIES * SCORES_STRIDE);
     Element* chances = for_chances.of<Element>(QUERIES * SCORES_STRIDE);
     const float to_exponent = scale * LOG2_E;
 
     for (Size first = part * QUERIES; first < length; first += parts * QUERIES) {
       const Size rows = lesser(QUERIES, length - first);
-      const Left queries = as_left(a.queries.from(first, 0), rows, for_queries);
+      const Left queries = as_left(a.queries.from(first, 0), rows, key_width, for_queries);
       float highest[QUERIES], shifts[QUERIES];
       Floats totals[QUERIES] = {};
       for (float& each : highest) each = -1e30f;  // finite, as a row may see no key of a block
@@ -68,7 +78,7 @@ template <class Form> class Head {
           totals[i] = total, highest[i] = shifts[i];
           scale_row(sums + i * stride, kept);
         }
-        add_over_keys(chances, values, sums, rows, key, columns);
+        add_over_keys(chances, values, value_width, sums, rows, key, columns);
       }
 
       for (Size i = 0; i < rows; ++i) {
@@ -76,19 +86,21 @@ template <class Form> class Head {
         scale_row(sums + i * stride, splat(1 / total));
         a.log_sums[first + i] = highest[i] / LOG2_E + __builtin_logf(total);
       }
-      write_rows<false>(a.out.from(first, 0), rows, width, sums, stride);
+      write_rows<false>(a.out.from(first, 0), rows, a.value_width, sums, stride);
     }
   }
 
   void backward() {
+    if (!length) return;
     static thread_local Scratch for_keys[2], for_values, for_queries[2], for_of_out[2], for_sums, for_scores[2];
     static thread_local Scratch for_chances[2], for_transposed;
-    const Right keys = by_position(a.keys, for_keys[0]), values = by_position(a.values, for_values);
-    const Right key_features = by_feature(a.keys, length, for_keys[1]);
-    const Size room = round_up(length, 2) * stride;
-    float* of_queries = for_sums.of<float>(QUERIES * stride + 2 * room);
-    float *of_keys = of_queries + QUERIES * stride, *of_values = of_keys + room;
-    memset(of_keys, 0, 2 * room * sizeof(float));
+    const Right keys = by_position(a.keys, key_width, for_keys[0]);
+    const Right values = by_position(a.values, value_width, for_values);
+    const Right key_features = by_feature(a.keys, length, key_width, for_keys[1]);
+    const Size even_length = round_up(length, 2), room = even_length * (key_width.stride + value_width.stride);
+    float* of_queries = for_sums.of<float>(QUERIES * key_width.stride + room);
+    float *of_keys = of_queries + QUERIES * key_width.stride, *of_values = of_keys + even_length * key_width.stride;
+    memset(of_keys, 0, room * sizeof(float));
     float* scores = for_scores[0].of<float>(QUERIES * SCORES_STRIDE);
     float* of_chances = for_scores[1].of<float>(QUERIES * SCORES_STRIDE);
     Element* chances = for_chances[0].of<Element>(QUERIES * SCORES_STRIDE);
@@ -99,13 +111,13 @@ template <class Form> class Head {
     for (Size first = 0; first < length; first += QUERIES) {
       const Size rows = lesser(QUERIES, length - first);
       const Matrix own_queries = a.queries.from(first, 0), own_of_out = a.of_out.from(first, 0);
-      const Left queries = as_left(own_queries, rows, for_queries[0]);
-      const Left of_out = as_left(own_of_out, rows, for_of_out[0]);
-      const Right query_features = by_feature(own_queries, rows, for_queries[1]);
-      const Right of_out_features = by_feature(own_of_out, rows, for_of_out[1]);
+      const Left queries = as_left(own_queries, rows, key_width, for_queries[0]);
+      const Left of_out = as_left(own_of_out, rows, value_width, for_of_out[0]);
+      const Right query_features = by_feature(own_queries, rows, key_width, for_queries[1]);
+      const Right of_out_features = by_feature(own_of_out, rows, value_width, for_of_out[1]);
       float means[QUERIES];  // of `of_chances`, weighted by the chances
       for (Size i = 0; i < rows; ++i) means[i] = dot_of_out(first + i);
-      memset(of_queries, 0, QUERIES * stride * sizeof(float));
+      memset(of_queries, 0, QUERIES * key_width.stride * sizeof(float));
 
       for (Size key = first_key(first); key < first + rows; key += KEYS) {
         const Size columns = lesser(KEYS, first + rows - key);
@@ -120,14 +132,14 @@ template <class Form> class Head {
             store(of_scores + at, chance * (load(of_chances + at) - mean) * to_products);
           }
         }
-        add_over_keys(of_scores, key_features, of_queries, rows, key, columns);
-        add_over_queries(chances, of_out_features, of_values + key * stride, rows, columns, transposed);
-        add_over_queries(of_scores, query_features, of_keys + key * stride, rows, columns, transposed);
+        add_over_keys(of_scores, key_features, key_width, of_queries, rows, key, columns);
+        add_over_queries(chances, of_out_features, value_width, of_values, rows, key, columns, transposed);
+        add_over_queries(of_scores, query_features, key_width, of_keys, rows, key, columns, transposed);
       }
-      write_rows<false>(a.of_queries.from(first, 0), rows, width, of_queries, stride);
+      write_rows<false>(a.of_queries.from(first, 0), rows, a.key_width, of_queries, key_width.stride);
     }
-    write_rows<false>(a.of_keys, length, width, of_keys, stride);
-    write_rows<false>(a.of_values, length, width, of_values, stride);
+    write_rows<false>(a.of_keys, length, a.key_width, of_keys, key_width.stride);
+    write_rows<false>(a.of_values, length, a.value_width, of_values, value_width.stride);
   }
 
  private:
@@ -136,29 +148,29 @@ template <class Form> class Head {
   // The start of the panel with the first key that a query sees.
   Size first_key(Size query) const { return a.window ? greater<Size>(0, query - a.window + 1) / PANEL * PANEL : 0; }
 
-  Left as_left(Matrix source, Size rows, Scratch& scratch) const {
-    Word* copy = scratch.of<Word>(QUERIES * stride);
-    copy_rows<Form>(source, rows, width, copy, round_up(words, LANES));
-    return {copy, round_up(words, LANES), 1};
+  Left as_left(Matrix source, Size rows, Width<Form> width, Scratch& scratch) const {
+    Word* copy = scratch.of<Word>(QUERIES * width.stride);
+    copy_rows<Form>(source, rows, width.features, copy, round_up(width.words, LANES));
+    return {copy, round_up(width.words, LANES), 1};
   }
 
   // A right operand with a column for each position.
-  Right by_position(Matrix source, Scratch& scratch) const {
-    Word* panels = scratch.of<Word>(round_up(length, PANEL) * words);
-    pack_transposed<Form>(source, width, length, panels);
-    return {panels, words};
+  Right by_position(Matrix source, Width<Form> width, Scratch& scratch) const {
+    Word* panels = scratch.of<Word>(round_up(length, PANEL) * width.words);
+    pack_transposed<Form>(source, width.features, length, panels);
+    return {panels, width.words};
   }
 
   // A right operand with a column for each feature.
-  Right by_feature(Matrix source, Size rows, Scratch& scratch) const {
-    Word* panels = scratch.of<Word>(round_up(width, PANEL) * words_in<Form>(rows));
-    pack<Form>(source, rows, width, panels);
+  Right by_feature(Matrix source, Size rows, Width<Form> width, Scratch& scratch) const {
+    Word* panels = scratch.of<Word>(round_up(width.features, PANEL) * words_in<Form>(rows));
+    pack<Form>(source, rows, width.features, panels);
     return {panels, words_in<Form>(rows)};
   }
 
   void score(Left left, Right right, float* scores, Size rows, Size key, Size columns) const {
-    right.panels += key * words;
-    multiply_packed<Form>(left, right, {scores, SCORES_STRIDE, false}, rows, columns, words);
+    right.panels += key * right.panel_words;
+    multiply_packed<Form>(left, right, {scores, SCORES_STRIDE, false}, rows, columns, right.panel_words);
   }
 
   void hide_unseen(float* scores, Size first, Size rows, Size key, Size columns) const {
@@ -176,27 +188,30 @@ template <class Form> class Head {
   }
 
   // sums[queries, width] += block @ features[key:]
-  void add_over_keys(const Element* block, Right features, float* sums, Size rows, Size key, Size columns) const {
+  void add_over_keys(const Element* block, Right features, Width<Form> width, float* sums, Size rows, Size key,
+                     Size columns) const {
     features.panels += key / Form::DEPTH * PANEL;
     Left left{(const Word*)block, SCORES_STRIDE / Form::DEPTH, 1};
-    multiply_packed<Form>(left, features, {sums, stride, true}, rows, width, words_in<Form>(columns));
+    multiply_packed<Form>(left, features, {sums, width.stride, true}, rows, width.features, words_in<Form>(columns));
   }
 
-  // sums[keys, width] += block.T @ features
-  void add_over_queries(const Element* block, Right features, float* sums, Size rows, Size columns, Word* panel) const {
-    for (Size key = 0; key < columns; key += PANEL) {
-      const Size count = lesser<Size>(PANEL, columns - key);
-      pack<Form>(matrix_at(block + key, SCORES_STRIDE), rows, round_up(count, LANES), panel);
-      Sums part{sums + key * stride, stride, true};
-      multiply_packed<Form>({panel, 1, PANEL}, features, part, count, width, features.panel_words);
+  // sums[key:, width] += block.T @ features
+  void add_over_queries(const Element* block, Right features, Width<Form> width, float* sums, Size rows, Size key,
+                        Size columns, Word* panel) const {
+    for (Size column = 0; column < columns; column += PANEL) {
+      const Size count = lesser<Size>(PANEL, columns - column);
+      pack<Form>(matrix_at(block + column, SCORES_STRIDE), rows, round_up(count, LANES), panel);
+      Sums part{sums + (key + column) * width.stride, width.stride, true};
+      multiply_packed<Form>({panel, 1, PANEL}, features, part, count, width.features, features.panel_words);
     }
   }
 
   INLINE void scale_row(float* row, Floats factor) const {
-    for (Size j = 0; j < width; j += LANES) store(row + j, load(row + j) * factor);
+    for (Size j = 0, width = value_width.features; j < width; j += LANES) store(row + j, load(row + j) * factor);
   }
 
   float dot_of_out(Size query) const {
+    const Size width = value_width.features;
     Floats sum{};
     a.out.with_type([&](auto type) {
       const auto *out = a.out.row<decltype(type)>(query), *of_out = a.of_out.row<decltype(type)>(query);
@@ -207,7 +222,8 @@ template <class Form> class Head {
   }
 
   Attention a;
-  const Size length, width, words, stride;
+  const Size length;
+  const Width<Form> key_width, value_width;
   const float scale;
 };
 
