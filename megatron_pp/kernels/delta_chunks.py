@@ -18,6 +18,9 @@ from torch.nn import functional
 
 from megatron_pp.kernels.attention import Documents
 
+UNIT_LENGTH_EPS = 1e-6
+"""Added to the squared length of a query or key, before it is divided by its length."""
+
 _CHUNK = 64
 _LEAST_LOG_DECAY = -30  # smaller decays count as zero, as their products would be denormal, which is slow on a CPU
 
@@ -56,7 +59,7 @@ def _cut_at_documents(inputs: Sequence[Tensor], documents: Documents) -> tuple[T
 
 
 def _decay_of(log_decay: Tensor) -> Tensor:
-    return functional.threshold_(log_decay.clamp(min=_LEAST_LOG_DECAY - 1).exp_(), math.exp(_LEAST_LOG_DECAY), 0)
+    return torch.threshold_(log_decay.clamp(min=_LEAST_LOG_DECAY - 1).exp_(), math.exp(_LEAST_LOG_DECAY), 0)
 
 
 def _row_dots(a: Tensor, b: Tensor) -> Tensor:

@@ -17,14 +17,16 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
 
-from megatron_pp.kernels import delta_chunks
+from megatron_pp.kernels import delta_chunks, delta_fla
 from megatron_pp.kernels.attention import Documents
-
-UNIT_LENGTH_EPS = 1e-6
-"""Added to the squared length of a query or key."""
+from megatron_pp.kernels.delta_chunks import UNIT_LENGTH_EPS
+from megatron_pp.kernels.native import delta_rule as native
 
 _FORWARD_AND_BACKWARD = {
+    "fla": (delta_fla.forward, delta_fla.backward),
+    "native": (native.forward, native.backward),
     "chunked": (delta_chunks.forward, delta_chunks.backward),
 }
 
@@ -34,7 +36,16 @@ def convolved_rule(
 ) -> Tensor:
     """For the kernels that leave the convolution to the compiler."""
     is_start = delta_chunks.document_start_flags(documents.starts, *v.shape[:2])
-    return _rule([*convolve((q, k, v), filters, is_start), log_decay, beta], *documents, kernel)
+    # Its shifted copies would otherwise be kept for the backward, and be most of a layer's memory.
+    qkv = checkpoint(convolve, (q, k, v), filters, is_start, use_reentrant=False, preserve_rng_state=False)
+    return _rule([*qkv, log_decay, beta], *documents, kernel)
+
+
+def native_rule(
+    q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor, filters: Tensor, documents: Documents
+) -> Tensor:
+    """It convolves each head as it reads it."""
+    return _rule([q, k, v, log_decay, beta, filters], *documents, "native")
 
 
 def default_rule(

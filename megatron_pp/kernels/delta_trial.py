@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
-from megatron_pp.kernels.delta_rule import UNIT_LENGTH_EPS
+from megatron_pp.kernels.delta_chunks import UNIT_LENGTH_EPS
 from megatron_pp.kernels.problem import DeltaSizes, Problem
 from megatron_pp.kernels.trials import Case, Dice, Results, ragged_documents, with_gradients
 

@@ -101,6 +101,14 @@ def _heads_up_to(widest: int) -> Need:
     return need
 
 
+def _delta_keys_up_to(widest: int) -> Need:
+    def need(problem: Problem) -> str | None:
+        fits = all(sizes.key_dim <= widest for sizes in problem.shapes.delta_rules)
+        return None if fits else f"it needs a linear_attention.key_head_dim up to {widest}"
+
+    return need
+
+
 def _no_window(problem: Problem) -> str | None:
     return "it has no sliding window" if problem.shapes.window else None
 
@@ -221,6 +229,11 @@ TABLE: dict[str, Operation] = {
     "delta_rule": Operation(
         delta_trial.delta_rule,
         {
+            "fla": Kernel(
+                _ready(functools.partial(delta_rule.convolved_rule, "fla")),
+                (*_TRITON, _bf16, _delta_keys_up_to(256), _installed("fla.ops", "fla-core")),
+            ),
+            "native": _native(delta_rule.native_rule),
             "chunked": Kernel(_ready(delta_rule.default_rule)),
         },
     ),

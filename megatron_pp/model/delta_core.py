@@ -31,7 +31,7 @@ def context_parts(value_heads: int, cp: int) -> tuple[int, int]:
 
 
 class DeltaCore(nn.Module):
-    """q, k and v are [batch, seq, heads, width]. b sets how much a token writes and a its decay, for each value head."""
+    """q, k and v are [batch, seq, heads, width]. For each value head, b sets how much is written, and a the decay."""
 
     def __init__(self, sizes: DeltaSizes) -> None:
         """`sizes` are those before any split."""

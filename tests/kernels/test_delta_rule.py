@@ -6,16 +6,23 @@ import pytest
 import torch
 
 from megatron_pp.kernels.attention import Documents
+from megatron_pp.kernels.delta_fla import chunking
+from megatron_pp.kernels.delta_rule import native_rule
 from megatron_pp.kernels.delta_trial import plain_rule
 from megatron_pp.kernels.device import HOST
+from megatron_pp.kernels.native import library
 from megatron_pp.kernels.table import TABLE
+from tests.kernels.test_native import threads
 
 LENGTHS = [[70, 1, 2, 17, 41], [3, 64, 64]]  # documents end inside chunks of 16 and 64, and on their edges
+DOCUMENTS = Documents.find(torch.stack([torch.repeat_interleave(torch.tensor(row)) for row in LENGTHS]), HOST)
 NAMES = ["output", "q", "k", "v", "log_decay", "beta", "filters"]
 
 
-@pytest.fixture(params=["chunked"])
+@pytest.fixture(params=["chunked", "native"])
 def kernel(request):
+    if request.param == "native" and (reason := library.why_unavailable()):
+        pytest.skip(reason)
     return TABLE["delta_rule"].kernels[request.param].make(None)
 
 
@@ -37,8 +44,7 @@ def results_of(rule, inputs):
 
 
 def packed(kernel):
-    ids = torch.stack([torch.repeat_interleave(torch.tensor(row)) for row in LENGTHS])
-    return lambda *tensors: kernel(*tensors, Documents.find(ids, HOST))
+    return lambda *tensors: kernel(*tensors, DOCUMENTS)
 
 
 def each_alone(*tensors):
@@ -67,3 +73,17 @@ def test_not_even_rounding_passes_between_documents(kernel):
     first, second = results_of(packed(kernel), inputs), results_of(packed(kernel), others)
     for name in NAMES[:-1]:
         assert torch.equal(first[name][document], second[name][document]), name
+
+
+def test_the_native_kernel_gives_the_same_bits_on_any_number_of_threads():
+    if reason := library.why_unavailable():
+        pytest.skip(reason)
+    inputs = random_inputs()
+    alone = results_of(packed(native_rule), inputs)
+    with threads(3):
+        torch.testing.assert_close(results_of(packed(native_rule), inputs), alone, rtol=0, atol=0)
+
+
+def test_the_chunks_listed_for_fla_are_every_real_one_and_then_only_empty_ones():
+    real = [[0, 0], [0, 1], *([document, 0] for document in range(1, 8))]
+    assert chunking(DOCUMENTS)["chunk_indices"].tolist() == [*real, [7, 1], [7, 2]]

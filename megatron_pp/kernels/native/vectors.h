@@ -162,3 +162,13 @@ INLINE void transpose(Words (&rows)[LANES]) {
     UNROLLED for (int i = 0; i < LANES; ++i) rows[i] = next[i];
   }
 }
+
+// While it exists, its thread takes denormals as zero. Some CPUs are a hundred times slower with them.
+class WithoutDenormals {
+ public:
+  WithoutDenormals() { _mm_setcsr(before | _MM_FLUSH_ZERO_ON | _MM_DENORMALS_ZERO_ON); }
+  ~WithoutDenormals() { _mm_setcsr(before); }
+
+ private:
+  const unsigned before = _mm_getcsr();
+};
