@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad, scaled_dot_product_attention
 
-from megatron_pp.kernels.attention_forms import form_for
+from megatron_pp.kernels.attention_forms import Form, form_for
 from megatron_pp.kernels.attention_masked import document_numbers, visible_keys
+from megatron_pp.kernels.attention_stripes import Stripes, striped
 from megatron_pp.kernels.device import to_device
 
 Lengths = TypeVar("Lengths", int, Tensor)
@@ -47,32 +48,53 @@ def attended_pairs(length: Lengths, window: int | None) -> Lengths:
 
 
 def fused_attention(
-    kernel: str, q: Tensor, k: Tensor, v: Tensor, documents: Documents, window: int | None, sinks: Tensor | None = None
+    kernel: str,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    documents: Documents,
+    window: int | None,
+    sinks: Tensor | None = None,
+    stripes: Stripes | None = None,
 ) -> Tensor:
     """q is [batch, seq, heads, key_dim]. k and v have one head for each query group, and v may have another width.
 
-    `sinks` is [heads]: one more logit in each head's softmax, which has no value.
+    `sinks` is [heads]: one more logit in each head's softmax, which has no value. With `stripes`, q, k and v are this
+    rank's stripe of each sequence, and `documents` are still those of the whole.
     """
     flat = (tensor.flatten(0, 1) for tensor in (q, k, v))  # [tokens, heads, width]
-    out, _ = _fused_attention(*flat, sinks, documents.starts, documents.extent, window or 0, kernel)
+    handle, count = stripes or (None, 1)
+    out, _ = _fused_attention(*flat, sinks, documents.starts, documents.extent, window or 0, kernel, handle, count)
     return out.unflatten(0, q.shape[:2])
 
 
 def default_attention(
-    q: Tensor, k: Tensor, v: Tensor, documents: Documents, window: int | None, sinks: Tensor | None = None
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    documents: Documents,
+    window: int | None,
+    sinks: Tensor | None = None,
+    stripes: Stripes | None = None,
 ) -> Tensor:
     """For a layer that has not been given a kernel."""
     if q.is_cpu:
-        return fused_attention("tiled", q, k, v, documents, window, sinks)
-    return masked_attention(q, k, v, documents, window, sinks)
+        return fused_attention("tiled", q, k, v, documents, window, sinks, stripes)
+    return masked_attention(q, k, v, documents, window, sinks, stripes)
 
 
 def masked_attention(
-    q: Tensor, k: Tensor, v: Tensor, documents: Documents, window: int | None, sinks: Tensor | None = None
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    documents: Documents,
+    window: int | None,
+    sinks: Tensor | None = None,
+    stripes: Stripes | None = None,
 ) -> Tensor:
     """The plain form, for what flash attention does not take on a GPU: fp32, odd widths and older cards."""
-    if sinks is not None:
-        return fused_attention("masked", q, k, v, documents, window, sinks)
+    if sinks is not None or stripes is not None:
+        return fused_attention("masked", q, k, v, documents, window, sinks, stripes)
     document = document_numbers(documents.starts, q.shape[0] * q.shape[1]).view(q.shape[:2])
     repeats = q.shape[2] // k.shape[2]
     visible = visible_keys(document, q.shape[1], window or 0)[:, None]
@@ -91,12 +113,26 @@ def decoding_attention(q: Tensor, k: Tensor, v: Tensor, window: int | None, sink
     return scaled_dot_product_attention(q, k, v, mask, enable_gqa=True).transpose(1, 2)
 
 
+def _form(kernel: str, k: Tensor, v: Tensor, handle: Tensor | None, stripes: int) -> Form:
+    form = form_for(kernel, k.shape[-1], v.shape[-1])
+    return form if handle is None else striped(form, Stripes(handle, stripes))
+
+
 @torch.library.custom_op("megatron_pp::attention", mutates_args=())
 def _fused_attention(
-    q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, starts: Tensor, extent: Tensor, window: int, kernel: str
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    sinks: Tensor | None,
+    starts: Tensor,
+    extent: Tensor,
+    window: int,
+    kernel: str,
+    handle: Tensor | None,
+    stripes: int,
 ) -> tuple[Tensor, Tensor]:
     count, longest = extent.tolist()
-    out, lse = form_for(kernel, k.shape[-1], v.shape[-1]).forward(q, k, v, starts[: count + 1], longest, window)
+    out, lse = _form(kernel, k, v, handle, stripes).forward(q, k, v, starts[: count + 1], longest, window)
     if sinks is not None:
         # A sink only enlarges the softmax's sum. Given this output and sum, a kernel's usual backward is right.
         of_keys, lse = lse, torch.logaddexp(lse, sinks.float()[:, None])
@@ -106,11 +142,11 @@ def _fused_attention(
 
 @torch.library.custom_op("megatron_pp::attention_backward", mutates_args=())
 def _fused_attention_backward(
-    grad: Tensor, saved: list[Tensor], window: int, kernel: str
+    grad: Tensor, saved: list[Tensor], window: int, kernel: str, handle: Tensor | None, stripes: int
 ) -> tuple[Tensor, Tensor, Tensor]:
     q, k, v, out, lse, starts, extent = saved
     count, longest = extent.tolist()
-    backward = form_for(kernel, k.shape[-1], v.shape[-1]).backward
+    backward = _form(kernel, k, v, handle, stripes).backward
     dq, dk, dv = backward(grad.contiguous(), q, k, v, out, lse, starts[: count + 1], longest, window)
     return dq.contiguous(), dk.contiguous(), dv.contiguous()
 
@@ -124,15 +160,16 @@ def _allocate_grads(grad: Tensor, saved: list[Tensor], *_: Any) -> tuple[Tensor,
 
 
 def _save_for_backward(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    q, k, v, sinks, starts, extent, ctx.window, ctx.kernel = inputs
-    ctx.save_for_backward(sinks, q, k, v, *output, starts, extent)
+    q, k, v, sinks, starts, extent, ctx.window, ctx.kernel, handle, ctx.stripes = inputs
+    ctx.save_for_backward(sinks, handle, q, k, v, *output, starts, extent)
     ctx.mark_non_differentiable(output[1])
 
 
 def _backward(ctx: Any, grad: Tensor, _grad_lse: Tensor) -> tuple[Tensor | None, ...]:
-    sinks, *saved = ctx.saved_tensors
+    sinks, handle, *saved = ctx.saved_tensors
     of_sinks = _gradient_of_sinks(sinks, grad, *saved[3:5]) if ctx.needs_input_grad[3] else None
-    return *_fused_attention_backward(grad, saved, ctx.window, ctx.kernel), of_sinks, None, None, None, None
+    grads = _fused_attention_backward(grad, saved, ctx.window, ctx.kernel, handle, ctx.stripes)
+    return *grads, of_sinks, *[None] * 6
 
 
 def _gradient_of_sinks(sinks: Tensor, grad: Tensor, out: Tensor, lse: Tensor) -> Tensor:

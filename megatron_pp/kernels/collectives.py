@@ -82,11 +82,12 @@ def start_all_to_all(
     return Transfer(work, arriving)
 
 
-def start_shift(rows: Tensor, step: int, group: dist.ProcessGroup, into: Tensor) -> Transfer:
-    """Every rank sends `rows` to the one that is `step` further round the group."""
+def start_shift(rows: Tensor, step: int, group: dist.ProcessGroup, into: Tensor, ring: int | None = None) -> Transfer:
+    """Every rank sends `rows` to the one that is `step` further round the group, or round its `ring` neighbours."""
     rank, size = dist.get_rank(group), dist.get_world_size(group)
-    sent, received = [0] * size, [0] * size
-    sent[(rank + step) % size] = received[rank - step] = len(rows)
+    ring, sent, received = ring or size, [0] * size, [0] * size
+    first = rank - rank % ring
+    sent[first + (rank + step) % ring] = received[first + (rank - step) % ring] = len(rows)
     return start_all_to_all(rows, sent, received, group, into)
 
 

@@ -1,14 +1,21 @@
 """The part of attention that has no projections: scores, their softmax, and the mix of values."""
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from megatron_pp.kernels.attention import decoding_attention, default_attention
+from megatron_pp.kernels.attention_stripes import visits
 from megatron_pp.model.costs import CostSetting, ModuleCost
 from megatron_pp.model.pack import Pack
+
+
+def head_parts(queries: int, cp: int) -> int:
+    """Context ranks divide a tensor rank's query heads into this many parts. Those of one part divide its tokens."""
+    return math.gcd(queries, cp)
 
 
 class Heads(NamedTuple):
@@ -25,7 +32,7 @@ class Heads(NamedTuple):
 
     def of_rank(self, tp: int, cp: int) -> "Heads":
         """Those that one rank's kernel is given."""
-        return self.of_tensor_rank(tp * cp)
+        return self.of_tensor_rank(tp * head_parts(self.queries // tp, cp))
 
 
 class AttentionCore(nn.Module):
@@ -34,7 +41,8 @@ class AttentionCore(nn.Module):
     def __init__(self, heads: Heads, window: int | None) -> None:
         """`heads` are those before any split."""
         super().__init__()
-        self.heads, self.window, self.kernel = heads, window, default_attention
+        self.heads, self.window = heads, window
+        self.kernel: Callable[..., Tensor] = default_attention
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, pack: Pack, sinks: Tensor | None = None) -> Tensor:
         """`sinks` is [query heads]: one more logit in each head's softmax, which has no value."""
@@ -48,13 +56,17 @@ class AttentionCore(nn.Module):
         return self.kernel(q, k, v, pack.documents, self.window, sinks)
 
     def cost(self, setting: CostSetting) -> ModuleCost:
-        heads = self.heads
-        groups = self.heads.of_rank(setting.tp, setting.cp).groups * setting.tp * setting.cp
+        heads, tp, cp = self.heads, setting.tp, setting.cp
+        parts = head_parts(heads.queries // tp, cp)
+        groups = heads.of_rank(tp, cp).groups * tp * parts  # with their copies
         features = (heads.queries + groups) * (heads.key_dim + heads.value_dim)  # queries, keys, values and the output
-        kept = features + heads.queries * heads.value_dim * (setting.cp > 1)
+        kept = features + heads.queries * heads.value_dim * (cp > 1)
+        # Keys and values visit the other stripes once in the forward, and with their gradients twice in the backward.
+        # The planner takes both passes' traffic as equal, and one part in `cp` of it as staying on its rank.
+        visiting = 1.5 * visits(cp // parts, self.window) * groups * (heads.key_dim + heads.value_dim)
         return ModuleCost(
             kept_bytes=kept * setting.element_bytes + 4 * heads.queries,  # and each head's log-sum-exp
             score_multiplications=heads.queries * (heads.key_dim + heads.value_dim),
             window=self.window or 0,
-            context_traffic=features,
+            context_traffic=features + visiting * cp / max(1, cp - 1),
         )

@@ -1,44 +1,24 @@
 """Context parallelism, and what else follows from giving each rank one run of every sequence.
 
-Around attention, ranks trade their run of all heads for whole sequences of some heads (DeepSpeed-Ulysses). So
-each has the same work however the documents fall, and the masking is that of one process.
+Modules that mix tokens are replaced by forms that trade with the other ranks.
 """
 
-import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from megatron_pp.distributed.mesh import Mesh
-from megatron_pp.kernels.collectives import Peers, stack_over, swap_parts
+from megatron_pp.kernels.collectives import Peers, stack_over
 from megatron_pp.model.attention_core import AttentionCore
 from megatron_pp.model.decoder import Decoder
 from megatron_pp.model.delta_core import DeltaCore
 from megatron_pp.model.layers import Dropout
 from megatron_pp.model.micro_batch import DeviceBatch
 from megatron_pp.model.moe import MoE, SequenceSum
-from megatron_pp.model.pack import Pack
 from megatron_pp.model.shard import part_of
+from megatron_pp.parallel.split_attention import SplitAttentionCore
 from megatron_pp.parallel.split_delta import SplitDeltaCore
-
-
-class SplitAttentionCore(AttentionCore):
-    def __init__(self, whole: AttentionCore, peers: Peers) -> None:
-        super().__init__(whole.heads, whole.window)
-        self.peers = peers
-
-    def forward(self, q: Tensor, k: Tensor, v: Tensor, pack: Pack, sinks: Tensor | None = None) -> Tensor:
-        size = self.peers.size
-        if (copies := size // math.gcd(k.shape[2], size)) > 1:  # more ranks than query groups
-            k, v = k.repeat_interleave(copies, 2), v.repeat_interleave(copies, 2)
-        parts = [tensor.flatten(2).unflatten(2, (size, -1)) for tensor in (q, k, v)]  # [batch, run, rank, features]
-        whole = swap_parts(torch.cat(parts, dim=3).movedim(2, 0), self.peers).transpose(0, 1).flatten(1, 2)
-        own = zip(whole.split([part.shape[3] for part in parts], dim=2), (q, k, v), strict=True)
-        q, k, v = (part.unflatten(2, (-1, like.shape[3])) for part, like in own)  # [batch, seq, own heads, width]
-        sinks = None if sinks is None else sinks.chunk(size)[self.peers.rank]
-        runs = super().forward(q, k, v, pack, sinks).unflatten(1, (size, -1)).transpose(0, 1)
-        return swap_parts(runs, self.peers).movedim(0, 2).flatten(2, 3)
 
 
 class SplitSequenceSum(SequenceSum):

@@ -86,10 +86,10 @@ def test_the_flash_kernels_return_what_the_attention_ops_promise(card, window):
     q, k, v = card.empty(48, 8, 64).split([4, 2, 2], dim=1)
     starts, documents = card.empty(4, dtype=torch.int32), card.documents(48)
     out, lse = torch_internals.cuda_flash_forward(q, k, v, starts, 20, window)
-    promised = torch.ops.megatron_pp.attention(q, k, v, None, *documents, window, "flash2")
+    promised = torch.ops.megatron_pp.attention(q, k, v, None, *documents, window, "flash2", None, 1)
     assert described(out, lse) == described(*promised) == described(q, card.empty(4, 48, dtype=FP32))
     grads = torch_internals.cuda_flash_backward(out, q, k, v, out, lse, starts, 20, window)
-    promised = torch.ops.megatron_pp.attention_backward(out, [q, k, v, out, lse, *documents], window, "flash2")
+    promised = torch.ops.megatron_pp.attention_backward(out, [q, k, v, out, lse, *documents], window, "flash2", None, 1)
     assert described(*grads) == described(*promised) == described(q, k, v)
 
 

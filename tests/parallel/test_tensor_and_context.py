@@ -123,11 +123,8 @@ def test_large_matrices_are_drawn_alike_under_any_split(ranks):
 @pytest.mark.parametrize(
     ("cfg", "parallel", "message"),
     [
-        (tiny_model(), {"tp": 4}, "tp=4 does not divide num_query_groups=2; use tp=1 or 2"),
         (tiny_model(ffn_hidden_size=47), {"tp": 2}, "tp=2 does not divide ffn_hidden_size=47; use tp=1"),
         (tiny_moe(ffn_hidden_size=21, num_shared_experts=1), {"tp": 2}, "num_shared_experts=21; use tp=1"),
-        (tiny_model(), {"cp": 3}, "cp=3 does not divide num_attention_heads=4; use cp=1, 2 or 4"),
-        (tiny_model(), {"tp": 2, "cp": 4}, "the 2 heads that tp=2 leaves of num_attention_heads=4; use cp=1 or 2"),
         (tiny_model(), {"tp": 2}, "tp=2 does not divide 1 process; use tp=1, or start a multiple of 2"),
     ],
 )
