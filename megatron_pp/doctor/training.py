@@ -14,7 +14,7 @@ from megatron_pp.config.moe import MoEConfig
 from megatron_pp.config.optim import OptimConfig
 from megatron_pp.distributed.mesh import Mesh
 from megatron_pp.doctor.finding import Finding
-from megatron_pp.kernels.problem import Problem
+from megatron_pp.kernels.problem import DeltaSizes, Problem
 from megatron_pp.kernels.race import try_kernel
 from megatron_pp.kernels.table import TABLE, Tier
 from megatron_pp.model.compiler import Compiler
@@ -46,6 +46,8 @@ def kernels(device: torch.device) -> Iterator[Finding]:
     is_cpu, settings = device.type == "cpu", fill_from_level(cfg.compile, cfg.default_compile_level)
     assert settings is not None
     shapes = shapes_of(cfg, workload, Mesh.alone(device))
+    heads, width = shapes.heads, shapes.head_dim
+    shapes = shapes._replace(delta_rules=(DeltaSizes(heads // 2, heads, width, width, conv_width=4),))
     problem = Problem(shapes, device, lambda function: Compiler(settings, device).compile(function))
     for operation, entry in TABLE.items():
         if is_cpu and operation.startswith("fp8"):

@@ -33,6 +33,9 @@ def context_parts(value_heads: int, cp: int) -> tuple[int, int]:
 class DeltaCore(nn.Module):
     """q, k and v are [batch, seq, heads, width]. For each value head, b sets how much is written, and a the decay."""
 
+    keeps_its_inputs = True
+    """Whether its backward reads the q, k and v that it was given, and not copies."""
+
     def __init__(self, sizes: DeltaSizes) -> None:
         """`sizes` are those before any split."""
         super().__init__()

@@ -13,6 +13,7 @@ from megatron_pp.model.delta_core import DeltaCore, DeltaWeights
 from megatron_pp.model.described import EVERY_FEATURE, DescribedModule
 from megatron_pp.model.layers import Linear, RMSNorm, split_in_proportion
 from megatron_pp.model.pack import Pack
+from megatron_pp.model.recompute import recomputed
 
 
 class Filters(DescribedModule):
@@ -53,8 +54,12 @@ class GatedDeltaNet(DescribedModule):
         b, a = self._parts(self.ba(x, pack.seeds(2)), (sizes.value_heads, sizes.value_heads))
         q, k = (each.unflatten(-1, (-1, sizes.key_dim)) for each in (q, k))  # [batch, seq, heads, width]
         v, z = (each.unflatten(-1, (-1, sizes.value_dim)) for each in (v, z))
+        if not self.core.keeps_its_inputs:  # as a view, z would keep them alive until the backward
+            z = z.contiguous()
         mixed = self.core(q, k, v, b, a, DeltaWeights(self.conv.weight[:, 0], self.A_log, self.dt_bias), pack)
-        return self.out((self.norm(mixed) * nn.functional.silu(z)).flatten(-2), pack.seeds(3))
+        # The compiler keeps what it computes this long after its inputs, unless it is told not to.
+        gated = recomputed(True, lambda mixed: self.norm(mixed) * nn.functional.silu(z), mixed)
+        return self.out(gated.flatten(-2), pack.seeds(3))
 
     def _parts(self, y: Tensor, widths: tuple[int, ...]) -> list[Tensor]:
         group_width = sum(widths) // self.core.sizes.key_heads if self.interleaved else y.shape[-1]

@@ -17,6 +17,8 @@ from megatron_pp.model.pack import Pack
 
 
 class SplitDeltaCore(DeltaCore):
+    keeps_its_inputs = False
+
     def __init__(self, whole: DeltaCore, peers: Peers) -> None:
         super().__init__(whole.sizes)
         self.peers = peers

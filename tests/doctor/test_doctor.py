@@ -38,6 +38,7 @@ def test_this_machine_is_ready(processes):
     passed = set(re.findall(r"^ok +(\w+)", done.stdout, re.MULTILINE))
     assert passed == {"versions", "compiler", "cards", "kernels", "steps", "speed", *["links"] * (processes > 1)}
     assert re.search(r"attention: (native .*; )?tiled [\d.]+ ms, error", done.stdout) and "within" in done.stdout
+    assert re.search(r"delta_rule: (native .*; )?chunked [\d.]+ ms, error", done.stdout)
 
 
 def with_a_slow_rank(slow):

@@ -8,7 +8,7 @@ import torch
 from megatron_pp import CompileConfig, MegatronPPModelConfig, MoEConfig, OptimConfig, PackedModel, load_recipe
 from megatron_pp.distributed.mesh import Mesh
 from megatron_pp.kernels.device import use_expandable_segments
-from megatron_pp.kernels.problem import Problem
+from megatron_pp.kernels.problem import DeltaSizes, Problem
 from megatron_pp.kernels.race import try_kernel
 from megatron_pp.kernels.table import TABLE
 from megatron_pp.model.compiler import Compiler
@@ -23,6 +23,8 @@ MODELS = {
     "aligned": {"vocab_size": 1024, "head_dim": 128},
     "ragged": {"vocab_size": 5003, "head_dim": 64, "sliding_window": 70, "fp32_residual_connection": True},
 }
+# Each size costs fla minutes of tuning, so both models have the same.
+DELTA_SIZES = DeltaSizes(key_heads=2, value_heads=6, key_dim=128, value_dim=48, conv_width=4)
 
 
 @pytest.mark.parametrize("model", MODELS)
@@ -31,6 +33,7 @@ def test_a_kernel_equals_its_reference(card, operation, name, model):
     moe = MoEConfig(num_experts=6, ffn_hidden_size=80)
     cfg = MegatronPPModelConfig(hidden_size=256, num_query_groups=2, moe=moe, **MODELS[model]).resolved()
     shapes = shapes_of(cfg, Workload(seq_len=777, micro_batches=1, micro_batch_size=2), Mesh.alone(card))
+    shapes = shapes._replace(delta_rules=(DELTA_SIZES,))
     problem = Problem(shapes, card, lambda function: Compiler(CompileConfig(), card).compile(function))
     if reason := TABLE[operation].kernels[name].why_not(problem):
         pytest.skip(reason.split(";")[0])
