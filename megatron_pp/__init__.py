@@ -11,11 +11,14 @@ with collector_paused():
     from megatron_pp.config.kernels import KernelsConfig
     from megatron_pp.config.layers import BlockPlugIn, MixerPlugIn, MLPPlugIn
     from megatron_pp.config.lora import LoRAConfig
-    from megatron_pp.config.model import MegatronPPModelConfig, RopeScalingConfig
+    from megatron_pp.config.mixers import LatentAttentionConfig, LinearAttentionConfig
+    from megatron_pp.config.model import MegatronPPModelConfig
     from megatron_pp.config.moe import MoEConfig
     from megatron_pp.config.monitor import MonitorConfig
+    from megatron_pp.config.mtp import MTPConfig
     from megatron_pp.config.optim import OptimConfig, OptimizerPlugIn, SchedulePlugIn
     from megatron_pp.config.parallel import ParallelConfig
+    from megatron_pp.config.rope import RopeScalingConfig
     from megatron_pp.config.trainer import CallbackPlugIn, LossPlugIn, TrainerConfig
     from megatron_pp.data.plug_in_data import DataSource
     from megatron_pp.data.tokenizer import Tokenizer
@@ -60,11 +63,14 @@ __all__ = [
     "Family",
     "Float16Module",
     "KernelsConfig",
+    "LatentAttentionConfig",
     "Linear",
+    "LinearAttentionConfig",
     "LoRAConfig",
     "Loss",
     "LossPlugIn",
     "MLPPlugIn",
+    "MTPConfig",
     "MegatronPPError",
     "MegatronPPModelConfig",
     "MixerPlugIn",

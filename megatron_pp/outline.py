@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from megatron_pp.config.model import MegatronPPModelConfig
-from megatron_pp.families.build import build_decoder, build_layer
+from megatron_pp.families.build import build_decoder, build_layer, decoder_of
 from megatron_pp.families.registry import family_of
 from megatron_pp.families.weight_names import WeightNames
 from megatron_pp.lora.inject import inject_lora
@@ -19,6 +19,8 @@ from megatron_pp.model.block import Block, Layer
 from megatron_pp.model.costs import CostSetting, ModuleCost
 from megatron_pp.model.decoder import Decoder
 from megatron_pp.model.described import declarations_of
+from megatron_pp.model.layers import GroupedLinear
+from megatron_pp.model.router import Router
 from megatron_pp.model.stacked import Stacked
 from megatron_pp.model.tracing import cost_of
 
@@ -40,6 +42,12 @@ class Outline:
         self.shapes = _shapes_of(self.decoder)
         self.adapter_shapes = {name: shape for name, shape in self.shapes.items() if name in of_the_adapter}
         """With LoRA, the parameters that an adapter's file holds: all that train, and its frozen modules."""
+        if self.names.family.selection_bias_name:  # peft saves a module with its buffers
+            self.adapter_shapes |= {
+                name: shape
+                for name, shape in self.selection_biases.items()
+                if f"{name.rpartition('.')[0]}.weight" in of_the_adapter
+            }
         self.trained = {name for name, parameter in self.decoder.named_parameters() if parameter.requires_grad}
         self.declarations = declarations_of(self.decoder)
         self._layers: list[Layer | None] = [layer for _, layer in self.decoder.blocks()]
@@ -49,6 +57,30 @@ class Outline:
     def count(self, names: Iterable[str]) -> int:
         """The elements of these parameters."""
         return sum(math.prod(self.shapes[name]) for name in names)
+
+    @functools.cached_property
+    def of_experts(self) -> set[str]:
+        """The parameters that have a part for each routed expert."""
+        grouped = {name for name, module in self.decoder.named_modules() if isinstance(module, GroupedLinear)}
+        return {name for name in self.shapes if name.rpartition(".")[0] in grouped}
+
+    @functools.cached_property
+    def selection_biases(self) -> Shapes:
+        """The routers' buffers."""
+        routers = ((name, module) for name, module in self.decoder.named_modules() if isinstance(module, Router))
+        return {f"{name}.selection_bias": tuple(router.selection_bias.shape) for name, router in routers}
+
+    @functools.cached_property
+    def file_shapes(self) -> Shapes:
+        """The parameters without adapters, and the buffers, that the family's files have a place for."""
+        family, cfg = self.names.family, self.cfg
+        shapes = self.base_shapes | (self.selection_biases if family.selection_bias_name else {})
+        left_out = set(cfg.mtp_layers) - set(family.stored_mtp_layers(cfg))
+        return {name: shape for name, shape in shapes.items() if layer_of(name) not in left_out}
+
+    def predicts_ahead(self, name: str) -> bool:
+        """Whether a parameter or buffer is in a layer of multi-token prediction."""
+        return layer_of(name) in self.cfg.mtp_layers
 
     def stage(self, layers: Iterable[int] | None = None, is_first: bool = True, is_last: bool = True) -> Decoder:
         """A new stage with its adapters, on the default device."""
@@ -60,7 +92,7 @@ class Outline:
         for number, half in layers_in(halves):
             layer = build_layer(self.cfg, number)
             layers[number] = layer if half is None else cast(Block, layer).halves(self.cfg)[half]
-        return self._with_adapters(Decoder(self.cfg, layers, is_first, is_last))
+        return self._with_adapters(decoder_of(self.cfg, layers, is_first, is_last))
 
     def _with_adapters(self, stage: Decoder) -> Decoder:
         if self.targets:
@@ -68,7 +100,9 @@ class Outline:
         return stage
 
     def stored_tensors(self, name: str) -> list[Stacked]:
-        """The tensors of Hugging Face files that one parameter stacks."""
+        """The tensors of Hugging Face files that one parameter stacks, or that a selection bias is."""
+        if name in self.selection_biases:
+            return [self.names.selection_bias(name, self.selection_biases[name])]
         return self.names.tensors(name, self.shapes[name], self.declarations[name])
 
     def under_stored_names(self, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -105,6 +139,12 @@ class Outline:
             }
         converted = {first: convert(cost) for first, cost in self._costs[setting].items()}
         return [converted[first] for first in self._first_of_kind]
+
+
+def layer_of(name: str) -> int | None:
+    """The number of the layer that a parameter or buffer is in."""
+    module, _, inside = name.partition(".")
+    return int(inside.partition(".")[0]) if module == "layers" else None
 
 
 def layers_in(halves: range) -> Iterator[tuple[int, int | None]]:

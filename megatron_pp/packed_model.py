@@ -119,9 +119,10 @@ class PackedModel:
             kind, base_model = functools.partial(bucket_kind, optim_cfg), base._model if base else None
             self._model = model = RankModel(outline, layout, mesh, kernels, bool(optim_cfg), base_model, kind)
             not_drawn = set() if has_new_base and not cfg.pretrained else model.names_without_adapters
+            not_drawn = {name for name in not_drawn if not outline.predicts_ahead(name)}  # files may lack those
             model.initialize(model.parameters.keys() - not_drawn, seed)
             if optim_cfg is not None:
-                self._data_parallel = gradients = DataParallel(model, mesh, cfg.tie_embeddings, pipeline.queue)
+                self._data_parallel = gradients = DataParallel(model, mesh, pipeline.queue)
                 self._optimizer = ShardedOptimizer(optim_cfg, cfg, gradients, mesh, kernels, compile)
         self._caller_holds_weights = False
         self._offloading = Offloading(model, self._data_parallel, self._optimizer, mesh.device)
@@ -342,8 +343,13 @@ class PackedModel:
         return self._compiler.graphs if self._compiler else 0
 
     @property
-    def last_pass(self) -> tuple[int, int]:
-        """For the trainer: the real tokens of the last loss, and the pairs of them that attend to each other."""
+    def mtp_loss(self) -> float | None:
+        """Of the last `forward_backward`: the mean over the layers of `model_cfg.mtp`, before its coefficient."""
+        return self._passes.mtp_loss
+
+    @property
+    def last_pass(self) -> tuple[int, int, int]:
+        """For the trainer: the size of the last loss's batch, as `FlopCount.of` takes it."""
         return self._passes.last_size
 
     @property

@@ -34,7 +34,14 @@ def write_adapter(folder: Path, weights: Mapping[str, Tensor], outline: Outline,
     tensors = {name if ".lora_" in name else names.family.loaded_name(name): tensor for name, tensor in theirs.items()}
     if outline.cfg.tie_embeddings and f"{names.embedding}.weight" in tensors:
         tensors[f"{names.head}.weight"] = tensors[f"{names.embedding}.weight"]
-    stored = {peft.TENSOR_PREFIX + name: tensor.to(to_dtype(dtype), copy=True) for name, tensor in tensors.items()}
+    if not names.family.peft_stacks_adapters:
+        tensors = _with_experts_stacked(tensors, targets)
+    stored = {
+        peft.TENSOR_PREFIX + names.family.name_in_base(outline.cfg, name): tensor.to(
+            torch.float32 if name.endswith(f".{names.family.selection_bias_name}") else to_dtype(dtype), copy=True
+        )
+        for name, tensor in tensors.items()
+    }
     metadata = {"format_version": str(peft.ADAPTER_FORMAT_VERSION), "base_fingerprint": fingerprint}
 
     def write() -> None:
@@ -44,6 +51,24 @@ def write_adapter(folder: Path, weights: Mapping[str, Tensor], outline: Outline,
             (draft / STABLE_FILE).touch()
 
     retried(write)
+
+
+def _with_experts_stacked(tensors: dict[str, Tensor], targets: Targets) -> dict[str, Tensor]:
+    """One pair for each stack of experts. The pairs of its projections become blocks on the diagonal of that one."""
+    family, moe, tensors = targets.names.family, targets.cfg.moe, dict(tensors)
+    for experts, stacks in targets.stacks.items():
+        assert moe is not None
+        for place, stack in enumerate(stacks):
+            modules = [
+                [family.of_expert(f"{experts}.{name}", expert) for name in family.stacked_experts[stack]]
+                for expert in range(moe.num_experts)
+            ]
+            a, b = ([[tensors.pop(f"{m}.lora_{side}.weight") for m in each] for each in modules] for side in "AB")
+            # peft wraps the module once for each stack, the first innermost.
+            prefix = experts + ".base_layer" * (len(stacks) - 1 - place)
+            tensors[f"{prefix}.lora_A.weight"] = torch.cat([torch.cat(each) for each in a])
+            tensors[f"{prefix}.lora_B.weight"] = torch.stack([torch.block_diag(*each) for each in b], -1).flatten(1)
+    return tensors
 
 
 def _zeros_for_peft(targets: Targets) -> dict[str, Tensor]:
@@ -102,10 +127,12 @@ def _as_our_pairs(files: peft.AdapterFiles, outline: Outline) -> dict[str, Tenso
         a = stored[f"{pair.prefix}.lora_A.weight"].float()
         b = stored[f"{pair.prefix}.lora_B.weight"].float() * (pair.scale / cfg.lora.scale)
         # peft stacks A as [experts * rank, in], and B as [out, rank * experts].
-        all_a, all_b = a.unflatten(0, (-1, pair.rank)), b.unflatten(1, (pair.rank, -1)).permute(2, 0, 1)
+        whole_rank = pair.rank * (len(pair.modules) if pair.is_block_diagonal else 1)
+        all_a, all_b = a.unflatten(0, (-1, whole_rank)), b.unflatten(1, (whole_rank, -1)).permute(2, 0, 1)
         for expert, (a, b) in enumerate(zip(all_a, all_b, strict=True)):
-            for module, rows in zip(pair.modules, b.chunk(len(pair.modules)), strict=True):
+            for place, (module, rows) in enumerate(zip(pair.modules, b.chunk(len(pair.modules)), strict=True)):
+                own = slice(place * pair.rank, (place + 1) * pair.rank) if pair.is_block_diagonal else slice(None)
                 name = outline.names.family.of_expert(module, expert) if pair.is_stacked else module
-                tensors[f"{name}.lora_A.weight"] = torch.nn.functional.pad(a, (0, 0, 0, spare))
-                tensors[f"{name}.lora_B.weight"] = torch.nn.functional.pad(rows, (0, spare))
+                tensors[f"{name}.lora_A.weight"] = torch.nn.functional.pad(a[own], (0, 0, 0, spare))
+                tensors[f"{name}.lora_B.weight"] = torch.nn.functional.pad(rows[:, own], (0, spare))
     return tensors

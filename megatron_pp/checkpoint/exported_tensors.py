@@ -1,46 +1,80 @@
 """The tensors that a model has as a Hugging Face model. An export writes them, and a live model streams them."""
 
-from collections.abc import Iterator, Mapping
+import math
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from megatron_pp.errors import CheckpointError
+from megatron_pp.errors import CheckpointError, MegatronPPError
 from megatron_pp.families.registry import config_for
-from megatron_pp.model.moe import Router
 from megatron_pp.model.stacked import Stacked
 from megatron_pp.outline import Outline
 
 
 class Exported(NamedTuple):
-    tensor: Stacked
+    name: str
+    parts: list[Stacked]
+    """One, or one for each expert where the family's files stack them."""
     source: str | None
-    """The parameter that it is a part of, or None for zeros."""
+    """The parameter or buffer that they are parts of, or None for zeros."""
+    dtype: torch.dtype
+
+    @property
+    def bytes(self) -> int:
+        return sum(math.prod(part.shape) for part in self.parts) * self.dtype.itemsize
+
+    def join(self, values: Sequence[Tensor]) -> Tensor:
+        """From the values of its parts."""
+        return values[0] if self.name == self.parts[0].name else torch.stack([each.t() for each in values])
 
 
-def exported_tensors(outline: Outline) -> Iterator[Exported]:
-    for name in outline.base_shapes:
-        yield from (Exported(part, name) for part in outline.stored_tensors(name))
-    for name, shape in outline.names.family.zero_tensors(outline.cfg).items():
-        yield Exported(Stacked(name, (0,) * len(shape), shape, None), None)
-
-
-def selection_biases(outline: Outline) -> dict[str, torch.Size]:
-    """The names and shapes of the routers' buffers."""
-    routers = ((name, module) for name, module in outline.decoder.named_modules() if isinstance(module, Router))
-    return {f"{name}.selection_bias": router.selection_bias.shape for name, router in routers}
+def exported_tensors(outline: Outline, dtype: torch.dtype) -> Iterator[Exported]:
+    names, family = outline.names, outline.names.family
+    for source in outline.file_shapes:
+        parts = outline.stored_tensors(source)
+        # A selection bias moves in steps that bf16 would lose.
+        own_dtype = torch.float32 if source in outline.selection_biases else dtype
+        if family.stores_experts_stacked and (stack := names.stack_of(parts[0].name)):
+            yield Exported(stack.name, parts, source, own_dtype)
+        else:
+            yield from (Exported(part.name, [part], source, own_dtype) for part in parts)
+    others = [(name, outline.shapes[source], source) for name, source in family.copied_tensors(outline.cfg).items()]
+    for name, shape, copied in [*others, *((*item, None) for item in family.zero_tensors(outline.cfg).items())]:
+        yield Exported(name, [Stacked(name, (0,) * len(shape), shape, None)], copied, dtype)
 
 
 def require_exportable(outline: Outline, has_selection_biases: bool) -> None:
-    cfg, names = outline.cfg, outline.names
-    config_for(cfg)
-    if cfg.lora and cfg.lora.moe_lora_mode != "per_projection":
+    lora = outline.cfg.lora
+    if lora and lora.moe_lora_mode != "per_projection":
         raise CheckpointError(
-            f"a {cfg.lora.moe_lora_mode} adapter bypasses the experts, so it cannot be merged into their weights; "
+            f"a {lora.moe_lora_mode} adapter bypasses the experts, so it cannot be merged into their weights; "
             "export it alone with --adapter-only"
         )
-    if has_selection_biases:
+    _require_a_family_that_holds(outline, has_selection_biases)
+
+
+def export_warnings(outline: Outline) -> list[str]:
+    """What a user should hear before training a model for weeks."""
+    try:
+        _require_a_family_that_holds(outline, bool(outline.cfg.moe and outline.cfg.moe.bias_update_rate))
+    except MegatronPPError as error:
+        return [f"{error}. It trains, resumes and generates all the same"]
+    return left_out_of_export(outline)
+
+
+def left_out_of_export(outline: Outline) -> list[str]:
+    cfg, family = outline.cfg, outline.names.family
+    held, trained = len(family.stored_mtp_layers(cfg)), len(cfg.mtp_layers)
+    words = f"the family {family.name} has a place for {held} of the {trained} layers of model_cfg.mtp"
+    return [f"{words}, so an export leaves the others out; its logits do not depend on them"] * (held < trained)
+
+
+def _require_a_family_that_holds(outline: Outline, has_selection_biases: bool) -> None:
+    names = outline.names
+    config_for(outline.cfg)
+    if has_selection_biases and not names.family.selection_bias_name:
         raise CheckpointError(
             f"the routers have selection biases (model_cfg.moe.bias_update_rate), which the family "
             f"{names.family.name} cannot hold, so this run cannot be exported"

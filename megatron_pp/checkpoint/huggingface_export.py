@@ -1,7 +1,6 @@
 """Writes a checkpoint as a folder that transformers loads, holding one output shard in memory at a time."""
 
 import logging
-import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -11,14 +10,14 @@ from megatron_pp.checkpoint.adapter_files import write_adapter
 from megatron_pp.checkpoint.exported_tensors import (
     Exported,
     exported_tensors,
+    left_out_of_export,
     merge_adapter,
     require_exportable,
-    selection_biases,
 )
 from megatron_pp.checkpoint.history import Checkpoint
 from megatron_pp.checkpoint.huggingface_configs import write_configs, write_json
-from megatron_pp.checkpoint.huggingface_import import INDEX_FILE, SINGLE_FILE
 from megatron_pp.checkpoint.reader import CheckpointReader
+from megatron_pp.checkpoint.weight_files import INDEX_FILE, SINGLE_FILE
 from megatron_pp.data.tokenizer import Tokenizer
 from megatron_pp.errors import CheckpointError
 from megatron_pp.files import new_folder, save_tensors
@@ -61,12 +60,14 @@ def _read_whole(reader: CheckpointReader, shapes: Mapping[str, Sequence[int]]) -
 def _write_weights(checkpoint: Checkpoint, folder: Path, dtype: torch.dtype, shard_bytes: int) -> None:
     reader = CheckpointReader(checkpoint)
     outline = reader.outline
-    require_exportable(outline, any(bias.any() for bias in _read_whole(reader, selection_biases(outline)).values()))
+    require_exportable(outline, any(bias.any() for bias in _read_whole(reader, outline.selection_biases).values()))
+    for warning in left_out_of_export(outline):
+        logger.warning("%s", warning)
     adapter = outline.under_stored_names(_read_whole(reader, outline.adapter_shapes))
     shards: list[list[Exported]] = [[]]
     filled = total = 0
-    for output in exported_tensors(outline):
-        size = math.prod(output.tensor.shape) * dtype.itemsize
+    for output in exported_tensors(outline, dtype):
+        size = output.bytes
         if filled and filled + size > shard_bytes:
             shards.append([])
             filled = 0
@@ -77,26 +78,23 @@ def _write_weights(checkpoint: Checkpoint, folder: Path, dtype: torch.dtype, sha
     for number, shard in enumerate(shards, start=1):
         filename = SINGLE_FILE if len(shards) == 1 else f"model-{number:05d}-of-{len(shards):05d}.safetensors"
         logger.info("writing %s", filename)
-        _write_shard(folder / filename, shard, reader, dtype, adapter)
+        _write_shard(folder / filename, shard, reader, adapter)
         release_cached_memory(HOST)
-        weight_map |= {output.tensor.name: filename for output in shard}
+        weight_map |= {output.name: filename for output in shard}
     if len(shards) > 1:
         write_json(folder / INDEX_FILE, {"metadata": {"total_size": total}, "weight_map": weight_map})
 
 
-def _write_shard(
-    path: Path,
-    shard: list[Exported],
-    reader: CheckpointReader,
-    dtype: torch.dtype,
-    adapter: dict[str, torch.Tensor],
-) -> None:
-    tensors = {output.tensor.name: torch.zeros(output.tensor.shape, dtype=dtype) for output in shard}
+def _write_shard(path: Path, shard: list[Exported], reader: CheckpointReader, adapter: dict[str, torch.Tensor]) -> None:
+    outline = reader.outline
+    values = {part.name: torch.zeros(part.shape, dtype=output.dtype) for output in shard for part in output.parts}
     reader.read_into(
-        Chunk(WEIGHTS, source, reader.outline.shapes[source], tensor.offsets, tensors[tensor.name].view(tensor.box))
-        for tensor, source in shard
+        Chunk(WEIGHTS, source, outline.file_shapes[source], part.offsets, values[part.name].view(part.box))
+        for _, parts, source, _ in shard
+        for part in parts
         if source is not None
     )
-    for name, weight in tensors.items():
-        merge_adapter(name, weight, adapter, reader.outline)
+    for name, weight in values.items():
+        merge_adapter(name, weight, adapter, outline)
+    tensors = {output.name: output.join([values.pop(part.name) for part in output.parts]) for output in shard}
     retried(lambda: save_tensors(path, tensors, {}))

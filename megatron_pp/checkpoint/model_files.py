@@ -1,6 +1,7 @@
 """Moves one model between this rank's memory and files: checkpoints, pretrained weights and adapters."""
 
 import functools
+import itertools
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -10,7 +11,7 @@ from megatron_pp.checkpoint.adapter_files import read_adapter, write_adapter
 from megatron_pp.checkpoint.assets import Assets
 from megatron_pp.checkpoint.frozen_base import FrozenBase
 from megatron_pp.checkpoint.history import Checkpoint
-from megatron_pp.checkpoint.huggingface_import import read_pretrained
+from megatron_pp.checkpoint.huggingface_import import Pretrained
 from megatron_pp.checkpoint.manifest import Manifest, as_json
 from megatron_pp.checkpoint.model_state import ModelState
 from megatron_pp.checkpoint.saver import Saver
@@ -45,9 +46,13 @@ class ModelFiles:
         cfg, model = self._cfg, self._model
         # A saved adapter brings its whole modules along, perhaps for a larger vocabulary.
         names = model.base_names if cfg.lora and cfg.lora.adapter else model.names_without_adapters
-        self._state.load_weights(names, functools.partial(read_pretrained, model.outline))
         with self._mesh.failing_together():
+            pretrained = Pretrained(model.outline)
+        self._state.load_weights(names, pretrained.read_into)
+        with self._mesh.failing_together():
+            pretrained.read_into(self._state.buffer_chunks())
             if self._mesh.rank == 0:
+                pretrained.log_what_is_left_out()
                 self.assets = Assets.of_pretrained(str(cfg.pretrained), with_tokenizer=with_tokenizer)
 
     def save(
@@ -98,7 +103,8 @@ class ModelFiles:
     def load_adapter(self, source: str) -> None:
         self._lora("load_adapter")
         read = functools.partial(read_adapter, source, self._model.outline, self._state.base_fingerprint())
-        self._state.load_weights(self._model.own_names, read)
+        buffers = [chunk for chunk in self._state.buffer_chunks() if chunk.name in self._model.outline.adapter_shapes]
+        self._state.load_weights(self._model.own_names, lambda chunks: read(itertools.chain(chunks, buffers)))
 
     def _lora(self, action: str) -> LoRAConfig:
         if self._cfg.lora is None:

@@ -1,6 +1,7 @@
 """A rank's weights and optimizer state as chunks, and what a checkpoint must be to load into them."""
 
 import hashlib
+import logging
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator
 
@@ -14,11 +15,14 @@ from megatron_pp.distributed.mesh import Mesh
 from megatron_pp.errors import CheckpointError
 from megatron_pp.model.decoder import VALUE_WEIGHT
 from megatron_pp.optim.sharded_optimizer import MASTER, ShardedOptimizer
+from megatron_pp.outline import layer_of
 from megatron_pp.parallel.buckets import Bucket, finish_gathers, gather_weights
 from megatron_pp.parallel.chunks import WEIGHTS, Chunk, shard_chunks, whole_chunk
 from megatron_pp.parallel.rank_model import RankModel
 
-_HOLD_NO_WEIGHTS = ("rope_theta", "rope_scaling", "sliding_window", "norm_eps")
+logger = logging.getLogger(__name__)
+
+_HOLD_NO_WEIGHTS = ("rope_theta", "rope_scaling", "sliding_window", "sliding_rope_theta", "norm_eps")
 
 ReadInto = Callable[[Iterator[Chunk]], None]
 
@@ -55,14 +59,14 @@ class ModelState:
             for name, shard in () if bucket.is_replica else self._state_of(bucket).items():
                 yield from shard_chunks(f"optimizer.{name}", bucket, shard)
         if self._mesh.stage.rank == 0:
-            yield from self._buffer_chunks()
+            yield from self.buffer_chunks()
         if self._mesh.rank == 0 and self._optimizer:
             yield from plug_in_marker(self._optimizer.cfg)
 
     def base_chunks(self) -> list[Chunk]:
         return list(self.weight_chunks(self._model.base_names))
 
-    def _buffer_chunks(self) -> Iterator[Chunk]:
+    def buffer_chunks(self) -> Iterator[Chunk]:
         return (whole_chunk(name, buffer) for name, buffer in self._model.buffers().items())
 
     def base_fingerprint(self) -> str:
@@ -96,7 +100,7 @@ class ModelState:
         is_only_a_base = weights_only and manifest.base is None
         fingerprint = self.base_fingerprint() if self._model.shares_base else None
         with self._mesh.failing_together():
-            may_differ = _HOLD_NO_WEIGHTS * weights_only + ("lora",) * is_only_a_base
+            may_differ = (*_HOLD_NO_WEIGHTS, "mtp") * weights_only + ("lora",) * is_only_a_base
             brings_adapter = is_only_a_base and bool(self._cfg.lora and self._cfg.lora.adapter)
             may_differ += ("tie_embeddings",) * (brings_adapter and manifest.model_cfg["tie_embeddings"])
             adds_value_head = weights_only and self._cfg.value_head and not manifest.model_cfg.get("value_head")
@@ -110,9 +114,15 @@ class ModelState:
                 )
             reader = CheckpointReader(checkpoint)
         names = self._model.names_without_adapters if is_only_a_base else set(self._model.parameters)
+        saved, own = reader.outline.cfg.mtp_layers, self._cfg.mtp_layers
+        if saved != own and self._mesh.rank == 0:
+            fate = "the others are left out" if len(saved) > len(own) else "the others start from the seed"
+            logger.info("%s has %d layers of model_cfg.mtp, and this model %d; %s", folder, len(saved), len(own), fate)
+        new_layers = range(saved.stop, own.stop)
+        names = {name for name in names if layer_of(name) not in new_layers}
         self.load_weights(names - {VALUE_WEIGHT} if adds_value_head else names, reader.read_into)
         with self._mesh.failing_together():
-            reader.read_into(self._buffer_chunks())
+            reader.read_into(chunk for chunk in self.buffer_chunks() if layer_of(chunk.name) not in new_layers)
             if optimizer:
                 reader.read_into(
                     chunk

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from megatron_pp.checkpoint.exported_tensors import (
+    Exported,
     adapter_pair_names,
     exported_tensors,
     merge_adapter,
     require_exportable,
-    selection_biases,
 )
 from megatron_pp.checkpoint.model_state import ModelState
 from megatron_pp.distributed.mesh import Mesh
@@ -33,9 +33,10 @@ class WholeWeights:
         """Under our names, on rank 0's host. The other ranks get nothing."""
         chunks, whole = self._chunks(self._model.own_names, most_precise=True), {}
         for name, shape in self._outline.adapter_shapes.items():
+            own_dtype = torch.float32 if name in self._outline.selection_biases else dtype
             slabs = [
                 slab.cpu() if self._mesh.rank == 0 else None
-                for slab in (self._gather(chunks[name], part, dtype) for part in _slabs(name, shape))
+                for slab in (self._gather(chunks[name], part, own_dtype) for part in _slabs(name, shape))
             ]
             if self._mesh.rank == 0:
                 whole[name] = torch.cat([slab.flatten() for slab in slabs if slab is not None]).view(shape)
@@ -43,7 +44,7 @@ class WholeWeights:
 
     def exported(self, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
         """The tensors of an export, one at a time, on every rank's device. A refusal is raised at once."""
-        biases = [buffer for name, buffer in self._model.buffers().items() if name in selection_biases(self._outline)]
+        biases = [buffer for name, buffer in self._model.buffers().items() if name in self._outline.selection_biases]
         require_exportable(self._outline, any(self._mesh.highest(any(bias.any() for bias in biases))))
         return self._stream(dtype)
 
@@ -53,16 +54,21 @@ class WholeWeights:
         pairs = {part.name: (name, part) for name in adapters for part in outline.stored_tensors(name)}
         of_weights = self._chunks(outline.base_shapes, most_precise=dtype == torch.float32)
         of_adapters = self._chunks(set(adapters), most_precise=True)
-        for part, source in exported_tensors(outline):
-            weight = self._gather(of_weights[source] if source else [], part, dtype)
+
+        def merged(part: Stacked, output: Exported) -> Tensor:
+            weight = self._gather(of_weights[output.source] if output.source else [], part, output.dtype)
             own = {key: pairs[key] for key in adapter_pair_names(part.name) if key in pairs}
             pair = {key: self._gather(of_adapters[name], side, torch.float32) for key, (name, side) in own.items()}
             merge_adapter(part.name, weight, pair, outline)
-            yield part.name, weight
+            return weight
+
+        for output in exported_tensors(outline, dtype):
+            yield output.name, output.join([merged(part, output) for part in output.parts])
 
     def _chunks(self, names: Collection[str], most_precise: bool) -> defaultdict[str, list[Chunk]]:
-        chunks = defaultdict(list)
-        for chunk in self._state.weight_chunks(names, most_precise):
+        """Of these parameters, and of all buffers."""
+        chunks, buffers = defaultdict(list), self._state.buffer_chunks() if self._mesh.stage.rank == 0 else ()
+        for chunk in (*self._state.weight_chunks(names, most_precise), *buffers):
             chunks[chunk.name].append(chunk)
         return chunks
 

@@ -1,9 +1,19 @@
-"""The sizes of the mixers that are not plain attention."""
+"""The types of mixer that a layer can have, and the sizes of those that are not plain attention."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 from megatron_pp.config.schema import Count, divisors, one_of
 from megatron_pp.errors import ConfigError
+
+LayerType = Literal["full_attention", "sliding_attention", "linear_attention"]
+
+
+def shortest_pattern(types: Sequence[LayerType]) -> list[LayerType]:
+    """The shortest start of `types` that gives all of them when it is repeated."""
+    period = next(size for size in range(1, len(types) + 1) if types[size:] == types[: len(types) - size])
+    return list(types[:period])
 
 
 @dataclass

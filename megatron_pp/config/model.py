@@ -9,13 +9,25 @@ from megatron_pp.config.dtypes import DTypeName
 from megatron_pp.config.kernels import KernelsConfig
 from megatron_pp.config.layers import BlockPlugIn, MixerPlugIn, MLPPlugIn
 from megatron_pp.config.lora import LORA_STRUCTURE_KEYS, LoRAConfig
+from megatron_pp.config.mixers import LatentAttentionConfig, LayerType, LinearAttentionConfig, shortest_pattern
 from megatron_pp.config.moe import MOE_TRAINING_KEYS, MoEConfig
+from megatron_pp.config.mtp import MTPConfig
 from megatron_pp.config.parallel import ParallelConfig
-from megatron_pp.config.schema import Count, Fraction, Positive, checked, divisors, flatten, one_of
+from megatron_pp.config.rope import RopeScalingConfig
+from megatron_pp.config.schema import Count, Fraction, Positive, Share, checked, divisors, flatten, one_of
 from megatron_pp.errors import ConfigError
 
 PRETRAINED_KEY = "model_cfg.pretrained"
 LAYER_PLUG_INS = ("block", "mixer", "mlp")
+MIXER_KEYS = (
+    "layer_types",
+    "linear_attention",
+    "latent_attention",
+    "rotary_fraction",
+    "sliding_rope_theta",
+    "attention_scalar",
+)
+"""The keys that plain attention in every layer leaves unset."""
 ARCHITECTURE_KEYS = (
     "num_layers",
     "hidden_size",
@@ -34,24 +46,10 @@ ARCHITECTURE_KEYS = (
     "moe",
     "lora",
     "value_head",
+    *MIXER_KEYS,
+    "mtp",
     *LAYER_PLUG_INS,
 )
-
-
-@dataclass
-class RopeScalingConfig:
-    """Stretches rotary positions beyond the length that a model was first trained on."""
-
-    kind: Literal["llama3", "linear"] = "llama3"
-    """linear slows every frequency; llama3 slows only the long wavelengths."""
-    factor: Positive = 8.0
-    """How much slower."""
-    low_freq_factor: Positive = 1.0
-    """llama3: wavelengths above original_length / low_freq_factor are slowed in full."""
-    high_freq_factor: Positive = 4.0
-    """llama3: wavelengths below original_length / high_freq_factor are left alone."""
-    original_length: Count = 8192
-    """llama3: the sequence length before scaling."""
 
 
 class Sizes(NamedTuple):
@@ -98,7 +96,7 @@ class MegatronPPModelConfig:
     rope_scaling: RopeScalingConfig | None = None
     """Long-context scaling of the rotary frequencies."""
     sliding_window: Count | None = None
-    """Tokens that a query sees, itself included. Unset is its whole document."""
+    """Tokens that a query sees, itself included, in sliding_attention layers. Unset is its whole document."""
     hidden_dropout: Fraction = 0.0
     """Dropout on the output of attention and of the MLP."""
     init_std: Positive = 0.02
@@ -149,6 +147,21 @@ class MegatronPPModelConfig:
     value_head: bool = False
     """End in one number for each token instead of logits, for a critic or a reward model. It needs a loss of yours."""
 
+    layer_types: list[LayerType] | None = None
+    """A pattern of full_attention, sliding_attention and linear_attention that repeats. Unset has all layers alike."""
+    linear_attention: LinearAttentionConfig | None = None
+    """The sizes of linear_attention layers."""
+    latent_attention: LatentAttentionConfig | None = None
+    """Latent attention in place of grouped-query attention."""
+    rotary_fraction: Share | None = None
+    """The share of a head's features, from its first, that carry its position. Unset is all, or the family's share."""
+    sliding_rope_theta: Positive | None = None
+    """Gives sliding_attention layers rotary frequencies of their own, with this base and without rope_scaling."""
+    attention_scalar: Count | None = None
+    """Scores are divided by the square root of this. Unset is head_dim."""
+    mtp: MTPConfig | None = None
+    """Multi-token prediction."""
+
     @property
     def sizes(self) -> Sizes:
         if self.vocab_size is None:
@@ -158,12 +171,40 @@ class MegatronPPModelConfig:
     def has_experts(self, layer: int) -> bool:
         return self.moe is not None and layer >= self.moe.num_dense_layers
 
+    def layer_type(self, layer: int) -> LayerType:
+        """Among mixed layers, those of `mtp`, which follow the model's own, attend in full."""
+        if not self.layer_types:
+            return "sliding_attention" if self.sliding_window else "full_attention"
+        return self.layer_types[layer % len(self.layer_types)] if layer < self.num_layers else "full_attention"
+
+    @property
+    def all_layer_types(self) -> list[LayerType]:
+        return [self.layer_type(layer) for layer in range(self.num_layers)]
+
+    @property
+    def mtp_layers(self) -> range:
+        """The numbers of the layers that predict further ahead."""
+        return range(self.num_layers, self.num_layers + (self.mtp.num_layers if self.mtp else 0))
+
+    @property
+    def embeds_at_both_ends(self) -> bool:
+        """Whether the last stage needs the embedding too."""
+        return self.tie_embeddings or self.mtp is not None
+
     def architecture(self) -> dict[str, Any]:
         """The settings that decide what a set of weights computes, by dotted key."""
         values = {name: value for name, value in asdict(self).items() if name in ARCHITECTURE_KEYS}
         moe, lora = values.pop("moe") or {}, values.pop("lora") or {}
         values["moe"] = {key: value for key, value in moe.items() if key not in MOE_TRAINING_KEYS}
         values["lora"] = {key: value for key, value in lora.items() if key in LORA_STRUCTURE_KEYS}
+        values["mtp"] = {"num_layers": len(self.mtp_layers)}
+        # Two spellings of one model must compare equal.
+        pattern = shortest_pattern(self.all_layer_types)
+        values["layer_types"] = pattern if len(pattern) > 1 or pattern == ["linear_attention"] else None
+        values["rotary_fraction"] = self.rotary_fraction or 1.0
+        values["attention_scalar"] = None if self.attention_scalar == self.head_dim else self.attention_scalar
+        if self.moe:
+            values["moe"]["shared_ffn_hidden_size"] = self.moe.shared_ffn_hidden_size or self.moe.ffn_hidden_size
         return flatten(values, "model_cfg.")
 
     def _sizes(self, vocab: int) -> Sizes:
@@ -184,7 +225,9 @@ class MegatronPPModelConfig:
         cfg = checked(MegatronPPModelConfig, self, "model_cfg")
         cfg.resolve_heads()
         cfg._resolve_compile()
-        cfg._validate_rope_scaling()
+        cfg._resolve_layer_types()
+        for section in filter(None, (cfg.rope_scaling, cfg.linear_attention)):
+            section.validate()
         cfg._resolve_moe()
         cfg.validate_layout()
         if cfg.fp8 and cfg.params_dtype != "bfloat16":
@@ -193,6 +236,10 @@ class MegatronPPModelConfig:
             raise ConfigError("model_cfg.value_head=true leaves no head for tie_embeddings=true to tie; unset that")
         if cfg.value_head and not cfg.fused_loss:
             raise ConfigError("model_cfg.value_head=true has no use for fused_loss=false; unset that")
+        if cfg.mtp and cfg.value_head:
+            raise ConfigError("model_cfg.value_head=true leaves no head for model_cfg.mtp to predict with; unset that")
+        if cfg.mtp and cfg.lora:
+            raise ConfigError("model_cfg.mtp trains layers that an adapter cannot hold; unset it, or model_cfg.lora")
         return cfg
 
     def resolve_heads(self) -> None:
@@ -207,12 +254,49 @@ class MegatronPPModelConfig:
                 f"model_cfg.num_query_groups={sizes.groups} does not divide num_attention_heads={sizes.heads}; "
                 f"use {one_of(divisors(sizes.heads))}"
             )
-        if sizes.head_dim % 2:
+        if self.latent_attention:
+            self._validate_latent_attention(self.latent_attention, sizes)
+        elif (self.rotary_fraction or 1) < 1:
+            if sizes.head_dim * (self.rotary_fraction or 1) < 1:
+                raise ConfigError(
+                    f"model_cfg.rotary_fraction={self.rotary_fraction} leaves none of head_dim={sizes.head_dim} "
+                    "to rotate; raise one of the two"
+                )
+        elif sizes.head_dim % 2:
             raise ConfigError(
                 f"model_cfg.head_dim is {sizes.head_dim}, but rotary positions need an even width; "
                 "change head_dim, hidden_size or num_attention_heads"
             )
         self.ffn_hidden_size, self.num_query_groups, self.head_dim = sizes.ffn, sizes.groups, sizes.head_dim
+
+    def _validate_latent_attention(self, latent: LatentAttentionConfig, sizes: Sizes) -> None:
+        if latent.rotary_head_dim % 2 or latent.rotary_head_dim >= sizes.head_dim:
+            raise ConfigError(
+                f"model_cfg.latent_attention.rotary_head_dim={latent.rotary_head_dim} must be even and below "
+                f"head_dim={sizes.head_dim}; change one of the two"
+            )
+        unused = [key for key in ("qk_norm", "qkv_bias", "rotary_fraction") if getattr(self, key)]
+        for key in unused + ["num_query_groups"] * (sizes.groups != sizes.heads):
+            raise ConfigError(f"model_cfg.latent_attention has no use for {key}={getattr(self, key)}; unset that")
+
+    def _resolve_layer_types(self) -> None:
+        if self.layer_types == []:
+            raise ConfigError("model_cfg.layer_types is empty; name a type, or set it to None")
+        types = self.all_layer_types
+        if "sliding_attention" in types and not self.sliding_window:
+            raise ConfigError("model_cfg.layer_types has sliding_attention, which needs sliding_window; set that")
+        if "linear_attention" in types:
+            self.linear_attention = self.linear_attention or LinearAttentionConfig()
+        needs = {
+            "sliding_window": "sliding_attention",
+            "sliding_rope_theta": "sliding_attention",
+            "linear_attention": "linear_attention",
+        }
+        for key, needed in needs.items():
+            if getattr(self, key) and needed not in types:
+                raise ConfigError(
+                    f"model_cfg.{key} acts on {needed} layers, and there is none; unset it, or see layer_types"
+                )
 
     def _resolve_moe(self) -> None:
         if self.moe:
@@ -244,10 +328,3 @@ class MegatronPPModelConfig:
             stacklevel=5,  # whoever built the PackedModel
         )
         self.default_compile_level, self.use_default_compile_configs = level, None
-
-    def _validate_rope_scaling(self) -> None:
-        scaling = self.rope_scaling
-        if scaling and scaling.high_freq_factor <= scaling.low_freq_factor:
-            raise ConfigError("model_cfg.rope_scaling.high_freq_factor must be above low_freq_factor")
-        if scaling and scaling.kind == "linear" and scaling != RopeScalingConfig("linear", scaling.factor):
-            raise ConfigError("model_cfg.rope_scaling.kind=linear uses only factor; remove its other keys")

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from megatron_pp.config.schema import Count, Natural, NonNegative, divisors, one_of
+from megatron_pp.config.schema import Count, Natural, NonNegative, Positive, divisors, one_of
 from megatron_pp.errors import ConfigError
 
 MOE_TRAINING_KEYS = ("aux_loss_coeff", "z_loss_coeff", "bias_update_rate")
@@ -21,7 +21,7 @@ class MoEConfig:
     ffn_hidden_size: Count | None = None
     """Width of one expert. Unset is model_cfg.ffn_hidden_size."""
     num_shared_experts: Natural = 0
-    """Experts of the same width that every token also goes through."""
+    """Experts that every token also goes through."""
     num_dense_layers: Natural = 0
     """First layers that keep a plain MLP."""
     score_function: Literal["softmax", "sigmoid"] = "softmax"
@@ -34,6 +34,21 @@ class MoEConfig:
     """Weight of each layer's router z-loss, which keeps logits small."""
     bias_update_rate: NonNegative = 0.0
     """Balancing without a loss: each update moves an expert's selection bias this far towards an even load."""
+    num_groups: Count = 1
+    """Equal runs of experts. A group scores the sum of its two best experts."""
+    top_groups: Count = 1
+    """The best groups, among whose experts a token chooses."""
+    routing_scale: Positive = 1.0
+    """Multiplies the gates of the routed experts."""
+    shared_ffn_hidden_size: Count | None = None
+    """Width of one shared expert. Unset is that of a routed one."""
+    swiglu_limit: Positive | None = None
+    """Gives routed experts gpt-oss's activation, whose inputs are clamped to this."""
+
+    @property
+    def shared_width(self) -> int:
+        """Of all shared experts together."""
+        return self.num_shared_experts * (self.shared_ffn_hidden_size or self.ffn_hidden_size or 0)
 
     def validate(self, num_layers: int, ep: int) -> None:
         if self.top_k > self.num_experts:
@@ -47,4 +62,21 @@ class MoEConfig:
             raise ConfigError(
                 f"model_cfg.parallel.ep={ep} does not divide moe.num_experts={self.num_experts}; "
                 f"use ep={one_of(divisors(self.num_experts))}"
+            )
+        if self.shared_ffn_hidden_size and not self.num_shared_experts:
+            raise ConfigError("model_cfg.moe.shared_ffn_hidden_size needs shared experts; set moe.num_shared_experts")
+        self._validate_groups()
+
+    def _validate_groups(self) -> None:
+        fitting = [count for count in divisors(self.num_experts) if count == 1 or count < self.num_experts]
+        if self.num_groups not in fitting:
+            raise ConfigError(
+                f"model_cfg.moe.num_groups={self.num_groups} does not cut num_experts={self.num_experts} into equal "
+                f"groups of two or more; use {one_of(fitting)}"
+            )
+        fewest = -(-self.top_k * self.num_groups // self.num_experts)
+        if not fewest <= self.top_groups <= self.num_groups:
+            raise ConfigError(
+                f"model_cfg.moe.top_groups={self.top_groups} does not fit top_k={self.top_k} and "
+                f"num_groups={self.num_groups}; use {fewest} to {self.num_groups}"
             )

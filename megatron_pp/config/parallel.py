@@ -45,7 +45,7 @@ class ParallelConfig:
     tp: Count = 1
     """Tensor ranks. They split attention heads, MLPs and the vocabulary, and the sequence between them."""
     cp: Count = 1
-    """Context ranks. They split each sequence, and the heads within attention."""
+    """Context ranks. They split each sequence; within attention they split the heads, and beyond those the queries."""
     memory_limit_gb: Positive | None = None
     """GB of tensors that a schedule may leave on a rank, as the planner counts them. Unset is 90% of the card."""
     send_time: NonNegative = 0.1

@@ -30,6 +30,7 @@ Natural = Annotated[int, Meta(ge=0, le=_LARGEST_INTEGER, description="0 or more"
 Positive = Annotated[float, Meta(gt=0, le=LARGEST_FLOAT, description="above 0")]
 NonNegative = Annotated[float, Meta(ge=0, le=LARGEST_FLOAT, description="0 or more")]
 Fraction = Annotated[float, Meta(ge=0, lt=1, description="at least 0 and below 1")]
+Share = Annotated[float, Meta(gt=0, le=1, description="above 0 and at most 1")]
 
 _WANTED = {bool: "true or false", int: "an integer", float: "a number", str: "a non-empty string"}
 _STORABLE = "bool, int, float, str, a Literal, or a list, tuple, dict by str or dataclass of those"
@@ -43,10 +44,10 @@ class Key(NamedTuple):
     """Missing under a section that is unset, or when a class is walked."""
 
 
-def one_of(values: Iterable[object]) -> str:
+def one_of(values: Iterable[object], last_word: str = "or") -> str:
     """`1, 2 or 4`."""
     *most, last = map(str, values)
-    return f"{', '.join(most)} or {last}" if most else last
+    return f"{', '.join(most)} {last_word} {last}" if most else last
 
 
 def divisors(number: int) -> list[int]:

@@ -11,7 +11,14 @@ from megatron_pp.config.plugins import require_plug_ins
 from megatron_pp.config.schema import checked
 from megatron_pp.errors import ConfigError
 from megatron_pp.experiment.outside_modules import require_sound_modules
-from megatron_pp.families.registry import architecture_of, family_named, family_of, read_config, settings_of
+from megatron_pp.families.registry import (
+    architecture_of,
+    family_named,
+    family_of,
+    read_config,
+    settings_of,
+    with_family_defaults,
+)
 from megatron_pp.lora.peft_files import AdapterFiles
 from megatron_pp.model.splits import require_splits
 from megatron_pp.outline import Outline
@@ -29,9 +36,7 @@ def resolve_model(asked: MegatronPPModelConfig, saved: MegatronPPModelConfig | N
     if cfg.pretrained is not None:
         cfg = _with_architecture_of(cfg, cfg.pretrained, saved)
     elif cfg.family is not None:
-        unset = MegatronPPModelConfig()
-        fixed = family_named(cfg.family).settings
-        cfg = replace(cfg, **{key: value for key, value in fixed.items() if getattr(cfg, key) == getattr(unset, key)})
+        cfg = with_family_defaults(cfg, family_named(cfg.family))
     cfg = cfg.resolved()
     if mismatch := family_of(cfg).mismatch(cfg):
         raise ConfigError(f"model_cfg.family={cfg.family} {mismatch}; change that, or unset family")
@@ -64,7 +69,8 @@ def _with_architecture_of(
         cfg.resolve_heads()
     except ConfigError as error:
         raise ConfigError(f"config.json of model_cfg.pretrained={pretrained}: {error}") from None
-    if asked.family is not None and asked.family != (theirs := config.get("model_type", asked.family)):
+    theirs = config.get("model_type", asked.family)
+    if asked.family is not None and family_named(asked.family).name != family_named(theirs).name:
         raise ConfigError(
             f"model_cfg.family={asked.family} contradicts pretrained={pretrained}, a {theirs} model; unset family"
         )
@@ -78,8 +84,8 @@ def _with_architecture_of(
 
 def _saved_settings(asked: MegatronPPModelConfig, saved: MegatronPPModelConfig) -> dict[str, Any]:
     """What the user added to the pretrained model stays as asked, so that a change of it is noticed on resuming."""
-    known = asdict(saved) | {"family": architecture_of(saved)["model_cfg.family"]}
-    own = {"lora", *(key for key in ("family", "value_head", *LAYER_PLUG_INS) if getattr(asked, key))}
+    known = asdict(saved) | {"family": architecture_of(saved)["model_cfg.family"] and saved.family}
+    own = {"lora", "mtp", *(key for key in ("family", "value_head", *LAYER_PLUG_INS) if getattr(asked, key))}
     return {key: known[key] for key in (*ARCHITECTURE_KEYS, "family") if key not in own}
 
 

@@ -12,6 +12,7 @@ from megatron_pp.model.block import CustomLayer, DenseBlock, Layer, MoEBlock
 from megatron_pp.model.decoder import Decoder
 from megatron_pp.model.moe import MoE
 from megatron_pp.model.plain_modules import with_our_linears
+from megatron_pp.model.prediction import PredictionLayer
 
 Builder = Callable[[MegatronPPModelConfig, int], nn.Module | None]
 
@@ -21,7 +22,13 @@ def build_decoder(
 ) -> Decoder:
     """The whole model, or one stage of it, on the default device. It has no adapters and is not initialised."""
     numbers = range(cfg.num_layers) if layers is None else layers
-    return Decoder(cfg, {number: build_layer(cfg, number) for number in numbers}, is_first, is_last)
+    return decoder_of(cfg, {number: build_layer(cfg, number) for number in numbers}, is_first, is_last)
+
+
+def decoder_of(cfg: MegatronPPModelConfig, layers: dict[int, Layer], is_first: bool, is_last: bool) -> Decoder:
+    """The last stage also gets the layers of multi-token prediction."""
+    further = {number: build_layer(cfg, number) for number in (cfg.mtp_layers if is_last else ())}
+    return Decoder(cfg, family_of(cfg).style, layers | further, is_first, is_last)
 
 
 def build_layer(cfg: MegatronPPModelConfig, number: int) -> Layer:
@@ -47,13 +54,17 @@ def build_layer(cfg: MegatronPPModelConfig, number: int) -> Layer:
         mixer, mlp = part("mixer"), part("mlp")
         if mixer is None or mlp is None:
             raise ConfigError(f"the family {family.name} gives layer {number} no mixer or no MLP; return a module")
-        layer = MoEBlock(cfg, mixer, mlp) if isinstance(mlp, MoE) else DenseBlock(cfg, mixer, mlp)
+        layer = (
+            MoEBlock(cfg, family.style, mixer, mlp)
+            if isinstance(mlp, MoE)
+            else DenseBlock(cfg, family.style, mixer, mlp)
+        )
     if cfg.has_experts(number) and not isinstance(layer, MoEBlock):
         raise ConfigError(
             f"model_cfg.moe puts experts in layer {number}, where {type(layer.parts()[-1]).__name__} takes their "
             "place; build None for that layer, or raise moe.num_dense_layers"
         )
-    return layer
+    return PredictionLayer(cfg, family.style, layer) if number in cfg.mtp_layers else layer
 
 
 def _build(builder: Builder, cfg: MegatronPPModelConfig, number: int) -> nn.Module | None:

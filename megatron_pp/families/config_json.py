@@ -1,21 +1,13 @@
 """The parts of a Hugging Face config.json that families have in common."""
 
 import json
-from collections.abc import Mapping
-from dataclasses import asdict
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-from megatron_pp.config.model import MegatronPPModelConfig
-from megatron_pp.config.schema import one_of
+from megatron_pp.config.mixers import LayerType, shortest_pattern
+from megatron_pp.config.schema import Count, Natural, convert, one_of
 from megatron_pp.errors import ConfigError
 
-_LLAMA3_ROPE_NAMES = {
-    "factor": "factor",
-    "low_freq_factor": "low_freq_factor",
-    "high_freq_factor": "high_freq_factor",
-    "original_length": "original_max_position_embeddings",
-}
-_LAYER_TYPES = ("full_attention", "sliding_attention")
 ALL_ALIKE = "use a model whose layers all attend alike"
 
 
@@ -23,40 +15,42 @@ def refusal(name: str, value: Any, fix: str) -> ConfigError:
     return ConfigError(f"{name}={json.dumps(value)[:120]} is not supported; {fix}")
 
 
-def has_sliding_layers(config: Mapping[str, Any]) -> bool | None:
-    """What `layer_types` says, or None if the file has none."""
-    if not (kinds := config.get("layer_types")):
-        return None
-    if not isinstance(kinds, list) or kinds != kinds[:1] * len(kinds) or kinds[0] not in _LAYER_TYPES:
-        raise refusal("layer_types", kinds, ALL_ALIKE)
-    return kinds[0] == "sliding_attention"
+def require_limits(config: Mapping[str, Any], limits: Mapping[str, tuple[Any, ...]]) -> None:
+    for name, allowed in limits.items():
+        if config.get(name) is not None and config[name] not in allowed:
+            raise refusal(name, config[name], f"use a model with {json.dumps(allowed[0]) if allowed else 'none'}")
 
 
-def read_rope(config: Mapping[str, Any]) -> dict[str, Any]:
-    # transformers 5 writes rope_parameters; earlier releases wrote rope_theta and rope_scaling.
-    field = "rope_scaling" if config.get("rope_scaling") else "rope_parameters"
-    if not isinstance(config.get(field) or {}, dict):
-        raise refusal(field, config[field], "make it an object")
-    rope = dict(config.get(field) or {})
-    theta = rope.pop("rope_theta", config.get("rope_theta", 10000.0))
-    kind = rope.pop("rope_type", rope.pop("type", "default"))
-    kinds = {"default": {}, "linear": {"factor": "factor"}, "llama3": _LLAMA3_ROPE_NAMES}
-    if not isinstance(kind, str) or kind not in kinds:
-        raise refusal(f"{field}.rope_type", kind, f"use a model with {one_of(kinds)}")
-    if missing := [name for name in kinds[kind].values() if name not in rope]:
-        raise ConfigError(f"{field}.{missing[0]} is missing; add it")
-    scaling = {ours: rope.pop(theirs) for ours, theirs in kinds[kind].items()}
-    for name, value in rope.items():
-        if name != "original_max_position_embeddings" and (name, value) != ("partial_rotary_factor", 1):
-            raise refusal(f"{field}.{name}", value, "use a model without it")
-    return {"rope_theta": theta, "rope_scaling": {"kind": kind, **scaling} if scaling else None}
+def without(fields: Mapping[str, Any], *names: str) -> dict[str, Any]:
+    return {name: value for name, value in fields.items() if name not in names}
 
 
-def write_rope(cfg: MegatronPPModelConfig) -> dict[str, Any]:
-    """In the spelling that transformers 4 and 5 both read."""
-    scaling = None
-    if cfg.rope_scaling:
-        names = _LLAMA3_ROPE_NAMES if cfg.rope_scaling.kind == "llama3" else {"factor": "factor"}
-        values = asdict(cfg.rope_scaling)
-        scaling = {"rope_type": values["kind"], **{theirs: values[ours] for ours, theirs in names.items()}}
-    return {"rope_theta": cfg.rope_theta, "rope_scaling": scaling}
+def read_named(config: Mapping[str, Any], names: Mapping[str, str]) -> dict[str, Any]:
+    """`names` has our keys, and the fields that hold the same values."""
+    return {ours: config[theirs] for ours, theirs in names.items()}
+
+
+def write_named(section: object, names: Mapping[str, str]) -> dict[str, Any]:
+    return {theirs: getattr(section, ours) for ours, theirs in names.items()}
+
+
+def read_layer_types(config: Mapping[str, Any], pattern: Sequence[LayerType], known: Collection[str]) -> list[Any]:
+    """The shortest pattern of `layer_types`. `pattern` stands in if the file has none."""
+    layers = convert(config["num_hidden_layers"], Count, "num_hidden_layers")
+    types = config.get("layer_types") or [pattern[layer % len(pattern)] for layer in range(layers)]
+    is_known = isinstance(types, list) and all(str(each) in known for each in types)
+    if not is_known or (len(types) != layers and len(set(types)) > 1):
+        raise refusal("layer_types", types, f"give each of the {layers} layers {one_of(known)}")
+    return shortest_pattern(types)
+
+
+def ending_in_full(kind: LayerType, period: int) -> list[LayerType]:
+    """The usual pattern: layers of one kind, and then one of full attention."""
+    return [*[kind] * (period - 1), "full_attention"]
+
+
+def read_dense_layers(config: Mapping[str, Any]) -> int:
+    dense = convert(config.get("mlp_only_layers") or [], list[Natural], "mlp_only_layers")
+    if sorted(dense) != list(range(len(dense))):
+        raise refusal("mlp_only_layers", dense, "use a model whose dense layers are its first")
+    return len(dense)

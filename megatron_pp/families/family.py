@@ -1,21 +1,33 @@
 """What a family of models is. The defaults are what most Hugging Face decoders share, so a family states the rest."""
 
-import json
 import re
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
 from torch import nn
 
-from megatron_pp.config.model import MegatronPPModelConfig
+from megatron_pp.config.mixers import LayerType
+from megatron_pp.config.model import MIXER_KEYS, MegatronPPModelConfig
 from megatron_pp.errors import ConfigError
-from megatron_pp.families.config_json import has_sliding_layers, read_rope, refusal, write_rope
-from megatron_pp.model.attention import Attention
+from megatron_pp.families.config_json import ALL_ALIKE, read_layer_types, read_named, refusal, write_named
+from megatron_pp.families.rope_json import read_rope, write_rope
+from megatron_pp.model.attention import Attention, AttentionStyle
+from megatron_pp.model.delta_net import GatedDeltaNet
+from megatron_pp.model.latent_attention import LatentAttention
 from megatron_pp.model.mlp import SwiGLU
 from megatron_pp.model.moe import MoE
+from megatron_pp.model.style import DecoderStyle
 
 _MLP_PROJECTIONS = {"gate_up": ("gate_proj", "up_proj"), "down": ("down_proj",)}
-_MLPS = {"mlp": "mlp", "mlp.experts": "mlp.experts", "mlp.shared": "mlp.shared_experts"}
+_IN_MULTIMODAL = re.compile(r"^language_model\.|(?<=^model\.)language_model\.")
+
+
+def mlp_names(ours: str, theirs: str) -> dict[str, tuple[str, ...]]:
+    """The `layer_names` of a gated MLP."""
+    return {
+        f"{ours}.{linear}": tuple(f"{theirs}.{projection}" for projection in projections)
+        for linear, projections in _MLP_PROJECTIONS.items()
+    }
 
 
 class Family:
@@ -25,10 +37,20 @@ class Family:
     name: ClassVar[str]
     class_prefix: ClassVar[str]
     """Its transformers classes are this and `ForCausalLM`, or `ForSequenceClassification` with a value head."""
+    classifier: ClassVar[str | None]
+    """The class with a value head, where that has another name. None if transformers has none."""
+    multimodal_type: ClassVar[str | None] = None
+    """The `model_type` of folders whose `text_config` is of this family. `model_cfg.family` takes it too."""
 
     settings: ClassVar[Mapping[str, Any]] = {}
     """The values of `model_cfg` that all of its models have."""
+    expert_settings: ClassVar[Mapping[str, Any]] = {}
+    """The same for `model_cfg.moe`."""
     has_experts: ClassVar[bool] = False
+    style: ClassVar[DecoderStyle] = DecoderStyle()
+    attention_style: ClassVar[AttentionStyle] = AttentionStyle()
+    layer_pattern: ClassVar[list[LayerType] | None] = None
+    """Its usual `layer_types`, if its layers can differ."""
 
     config_names: ClassVar[Mapping[str, str]] = {
         "num_layers": "num_hidden_layers",
@@ -60,10 +82,12 @@ class Family:
         "router_jitter_noise": (0,),
         "decoder_sparse_step": (1,),
         "attention_chunk_size": (),
-        "quantization_config": (),
         "auto_map": (),
     }
-    """Fields that change the computation, with the only values that its layers compute. Null is always fine."""
+    """Fields that change the computation, with the only values that its layers compute. Null is always fine.
+
+    A family that leaves `partial_rotary_factor` out of them reads it as `rotary_fraction`.
+    """
 
     outer_names: ClassVar[Mapping[str, str]] = {
         "embedding": "model.embed_tokens",
@@ -81,22 +105,34 @@ class Family:
         "attention.out": ("self_attn.o_proj",),
         "mlp_norm": ("post_attention_layernorm",),
         "mlp.router": ("mlp.gate",),
-        **{
-            f"{ours}.{linear}": tuple(f"{theirs}.{projection}" for projection in projections)
-            for ours, theirs in _MLPS.items()
-            for linear, projections in _MLP_PROJECTIONS.items()
-        },
+        **mlp_names("mlp", "mlp"),
+        **mlp_names("mlp.experts", "mlp.experts"),
+        **mlp_names("mlp.shared", "mlp.shared_experts"),
     }
-    """Our modules in a layer, and their names after `layer_prefix`: one for each fused projection, or one for all."""
+    """Our modules in a layer, and their names after `layer_prefix`: one for each fused projection, or one for all.
+
+    A name that is repeated takes several projections. `MODULE:PARAMETER` names a module by a parameter of its own,
+    where modules of several kinds can be in its place.
+    """
+    selection_bias_name: ClassVar[str | None] = None
+    """What its routers call their selection bias, if they have one."""
     stacked_experts: ClassVar[Mapping[str, tuple[str, ...]]] = {
         "gate_up_proj": _MLP_PROJECTIONS["gate_up"],
         "down_proj": _MLP_PROJECTIONS["down"],
     }
     """The tensors in which transformers 5 and peft hold all of a layer's experts, and the projections in each."""
+    stores_experts_stacked: ClassVar[bool] = False
+    """Whether its files hold those stacks too, as [experts, in, out]. Else an export has a tensor for each expert."""
+    peft_stacks_adapters: ClassVar[bool] = True
+    """Whether peft itself stacks the adapters of single experts as it reads them. If not, we save them stacked."""
     expert_aliases: ClassVar[Mapping[str, str]] = {}
     """Other words for the experts' projections, which `lora.target_modules` takes too."""
     ignored_tensors: ClassVar[tuple[str, ...]] = ("rotary_emb.inv_freq",)
     """Endings of stored tensors that are computed again, not loaded."""
+    other_modalities: ClassVar[tuple[str, ...]] = ()
+    """Starts of the tensors in a multimodal folder that are not its text model's."""
+    mtp_field: ClassVar[str | None] = None
+    """The field of config.json that counts its layers of multi-token prediction, if its files can hold any."""
 
     def __init_subclass__(cls, name: str | None = None) -> None:
         if name is None:
@@ -106,13 +142,24 @@ class Family:
             raise ConfigError(f"{cls.__name__} and {earlier.__name__} both have the name {name!r}; change one")
         cls.name, cls.registered[name] = name, cls
         cls.class_prefix = vars(cls).get("class_prefix", cls.__name__)
+        cls.classifier = vars(cls).get("classifier", f"{cls.class_prefix}ForSequenceClassification")
+
+    def defaults(self, cfg: MegatronPPModelConfig) -> dict[str, Any]:
+        """Values for the keys of `model_cfg` that a model from scratch leaves at None. It sees its `layer_types`."""
+        slides = "sliding_attention" in cfg.all_layer_types
+        return {
+            "sliding_window": self.config_defaults.get("sliding_window") if slides and self.layer_pattern else None,
+            "rotary_fraction": self.config_defaults.get("partial_rotary_factor"),
+        }
 
     def block(self, cfg: MegatronPPModelConfig, layer: int) -> nn.Module | None:
         """A whole block for this layer, or None for the usual one around `mixer` and `mlp`."""
         return None
 
     def mixer(self, cfg: MegatronPPModelConfig, layer: int) -> nn.Module:
-        return Attention(cfg)
+        if cfg.linear_attention and cfg.layer_type(layer) == "linear_attention":
+            return GatedDeltaNet(cfg.hidden_size, cfg.linear_attention, cfg.norm_eps)
+        return LatentAttention(cfg, layer) if cfg.latent_attention else Attention(cfg, layer, self.attention_style)
 
     def mlp(self, cfg: MegatronPPModelConfig, layer: int) -> nn.Module:
         if cfg.moe and cfg.has_experts(layer):
@@ -123,42 +170,85 @@ class Family:
         """What keeps a model out of this family, as words that follow the family's name."""
         if self.has_experts != (cfg.moe is not None):
             return "needs experts (model_cfg.moe)" if self.has_experts else "has no experts (model_cfg.moe)"
-        wrong = [key for key, value in self.settings.items() if getattr(cfg, key) != value]
-        return f"has {wrong[0]}={self.settings[wrong[0]]}, not {getattr(cfg, wrong[0])}" if wrong else None
+        fixed = [(key, value, getattr(cfg, key)) for key, value in self.settings.items()]
+        fixed += [(f"moe.{key}", value, getattr(cfg.moe, key, value)) for key, value in self.expert_settings.items()]
+        return next((f"has {key}={value}, not {found}" for key, value, found in fixed if found != value), None)
 
     def read_config(self, config: Mapping[str, Any]) -> dict[str, Any]:
         """Values for `model_cfg` from a config.json, whose defaults are filled in. It honours a field or refuses it."""
-        for name, allowed in self.config_limits.items():
-            if config.get(name) is not None and config[name] not in allowed:
-                raise refusal(name, config[name], f"use a model with {json.dumps(allowed[0]) if allowed else 'none'}")
         for name in self.config_names.values():
             if config.get(name) is None and name not in self.config_defaults:
                 raise ConfigError(f"{name} is missing; add it")
-        return {
-            **{ours: config[theirs] for ours, theirs in self.config_names.items()},
+        settings = {
+            **dict.fromkeys(MIXER_KEYS),
+            **read_named(config, self.config_names),
             "qk_norm": False,
             "qkv_bias": False,
             "moe": None,
-            "sliding_window": None if has_sliding_layers(config) is False else self.read_window(config),
-            **read_rope(config),
+            **self.read_layers(config),
+            **self.read_rotary(config),
             **self.settings,
         }
+        if "sliding_attention" not in (settings["layer_types"] or ()):
+            settings["sliding_rope_theta"] = None
+        return settings
+
+    def read_layers(self, config: Mapping[str, Any]) -> dict[str, Any]:
+        """`layer_types` and `sliding_window`."""
+        window = self.read_window(config)
+        usual = self.read_pattern(config) or ["sliding_attention" if window else "full_attention"]
+        known = dict.fromkeys(["full_attention", *(self.layer_pattern or ["sliding_attention"])])
+        pattern = read_layer_types(config, usual, known)
+        if len(pattern) > 1 and not self.layer_pattern and not self.read_pattern(config):
+            raise refusal("layer_types", config["layer_types"], ALL_ALIKE)
+        is_kept = self.layer_pattern or len(pattern) > 1
+        if is_kept and "sliding_attention" in pattern and not window:
+            raise refusal("layer_types", pattern, "its sliding layers need a sliding_window that is in use")
+        return {
+            "layer_types": pattern if is_kept else None,
+            "sliding_window": window if "sliding_attention" in pattern else None,
+        }
+
+    def read_pattern(self, config: Mapping[str, Any]) -> list[LayerType] | None:
+        """The layers of a file without `layer_types`. None if the family's layers cannot differ."""
+        return self.layer_pattern
 
     def read_window(self, config: Mapping[str, Any]) -> int | None:
         return config.get("sliding_window")
 
+    def read_rotary(self, config: Mapping[str, Any]) -> dict[str, Any]:
+        return read_rope(config, may_be_partial="partial_rotary_factor" not in self.config_limits)
+
     def write_config(self, cfg: MegatronPPModelConfig) -> dict[str, Any]:
-        """The config.json of a resolved model. Raises ConfigError if the family's files cannot hold it."""
-        task = "SequenceClassification" if cfg.value_head else "CausalLM"
+        """The config.json of a resolved model. An export is refused unless reading that gives the same model."""
+        has_window = "sliding_window" not in self.settings and (cfg.sliding_window or not self.layer_pattern)
+        may_be_partial = "partial_rotary_factor" not in self.config_limits
         return {
-            "architectures": [f"{self.class_prefix}For{task}"],
+            "architectures": [self.classifier if cfg.value_head else f"{self.class_prefix}ForCausalLM"],
             "model_type": self.name,
             "hidden_act": "silu",
-            **{theirs: getattr(cfg, ours) for ours, theirs in self.config_names.items()},
-            **({} if "sliding_window" in self.settings else {"sliding_window": cfg.sliding_window}),
+            **write_named(cfg, self.config_names),
+            **({"sliding_window": cfg.sliding_window} if has_window else {}),
+            **({"layer_types": cfg.all_layer_types} if self.layer_pattern else {}),
             **write_rope(cfg),
+            **({"partial_rotary_factor": cfg.rotary_fraction or 1.0} if may_be_partial else {}),
+            **({self.mtp_field: len(self.stored_mtp_layers(cfg))} if self.mtp_field else {}),
             **({"id2label": {"0": "LABEL_0"}, "label2id": {"LABEL_0": 0}} if cfg.value_head else {}),
         }
+
+    def stored_mtp_layers(self, cfg: MegatronPPModelConfig) -> range:
+        """Those of `cfg.mtp_layers` that its files have a place for."""
+        return cfg.mtp_layers if self.mtp_field else range(0)
+
+    def mtp_prefixes(self, num_layers: int, depth: int) -> dict[str, str]:
+        """For prediction layer `depth`, from 0: their names of its modules, and under `layer` its block's prefix."""
+        prefix = self.layer_prefix.format(num_layers + depth)
+        own = {"embedding_norm": "enorm", "hidden_norm": "hnorm", "projection": "eh_proj"}
+        return {ours: prefix + name for ours, name in (own | {"final_norm": "shared_head.norm", "layer": ""}).items()}
+
+    def copied_tensors(self, cfg: MegatronPPModelConfig) -> dict[str, str]:
+        """Tensors that its files repeat, with the parameters that they are copies of. They are never loaded."""
+        return {}
 
     def zero_tensors(self, cfg: MegatronPPModelConfig) -> dict[str, tuple[int, ...]]:
         """The shapes of tensors that its files must have and that our model lacks. They are exported as zeros."""
@@ -169,7 +259,11 @@ class Family:
         return name
 
     def loaded_name(self, name: str) -> str:
-        """The inverse of `stored_name`."""
+        """The inverse of `stored_name`. It also takes a text model out of the multimodal one around it."""
+        return _IN_MULTIMODAL.sub("", name) if self.multimodal_type else name
+
+    def name_in_base(self, cfg: MegatronPPModelConfig, name: str) -> str:
+        """An adapter's tensor as peft looks for it in the model that transformers makes of `cfg.pretrained`."""
         return name
 
     def of_expert(self, name: str, expert: int) -> str:

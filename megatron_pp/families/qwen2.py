@@ -3,9 +3,10 @@
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
+from megatron_pp.config.mixers import LayerType
 from megatron_pp.config.model import MegatronPPModelConfig
 from megatron_pp.config.schema import Natural, convert
-from megatron_pp.families.config_json import ALL_ALIKE, has_sliding_layers, refusal
+from megatron_pp.families.config_json import without
 from megatron_pp.families.family import Family
 
 
@@ -18,21 +19,18 @@ class Qwen2(Family, name="qwen2"):
         "max_window_layers": 28,
     }
     # It has its biases whatever `attention_bias` says.
-    config_limits: ClassVar[Mapping[str, tuple[Any, ...]]] = {
-        name: allowed for name, allowed in Family.config_limits.items() if name != "attention_bias"
-    }
+    config_limits: ClassVar[Mapping[str, tuple[Any, ...]]] = without(Family.config_limits, "attention_bias")
 
     def read_window(self, config: Mapping[str, Any]) -> int | None:
-        """Without `layer_types`, the first `max_window_layers` layers attend in full."""
-        window = config["sliding_window"] if config.get("use_sliding_window") else None
-        if window is None or has_sliding_layers(config):
-            return window
+        return config["sliding_window"] if config.get("use_sliding_window") else None
+
+    def read_pattern(self, config: Mapping[str, Any]) -> list[LayerType] | None:
+        """The first `max_window_layers` layers attend in full."""
         full, layers = (convert(config[name], Natural, name) for name in ("max_window_layers", "num_hidden_layers"))
-        if 0 < full < layers:
-            raise refusal("use_sliding_window=true with max_window_layers", full, ALL_ALIKE)
-        return None if full else window
+        slides = self.read_window(config) is not None
+        return ["sliding_attention" if slides and layer >= full else "full_attention" for layer in range(layers)]
 
     def write_config(self, cfg: MegatronPPModelConfig) -> dict[str, Any]:
         slides = bool(cfg.sliding_window)
         window = {"use_sliding_window": slides, "max_window_layers": 0 if slides else cfg.num_layers}
-        return super().write_config(cfg) | window
+        return super().write_config(cfg) | window | ({"layer_types": cfg.all_layer_types} if cfg.layer_types else {})

@@ -13,6 +13,9 @@ class Qwen3(Qwen2, name="qwen3"):
     config_defaults: ClassVar[Mapping[str, Any]] = {**Qwen2.config_defaults, "head_dim": 128}
     config_limits = Family.config_limits
 
+    def read_config(self, config: Mapping[str, Any]) -> dict[str, Any]:
+        return super().read_config(config) | {"qkv_bias": bool(config.get("attention_bias"))}
+
     def write_config(self, cfg: MegatronPPModelConfig) -> dict[str, Any]:
         return super().write_config(cfg) | {"attention_bias": cfg.qkv_bias}
 

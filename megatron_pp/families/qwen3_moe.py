@@ -4,11 +4,29 @@ from collections.abc import Mapping
 from typing import Any, ClassVar
 
 from megatron_pp.config.model import MegatronPPModelConfig
-from megatron_pp.config.schema import Natural, convert
-from megatron_pp.families.config_json import refusal
+from megatron_pp.families.config_json import read_dense_layers, without
 from megatron_pp.families.family import Family
-from megatron_pp.families.mixtral import Mixtral, read_experts, require_plain_experts
+from megatron_pp.families.mixtral import Mixtral, read_experts
 from megatron_pp.families.qwen3 import Qwen3
+
+
+def read_qwen_experts(config: Mapping[str, Any]) -> dict[str, Any]:
+    return read_experts(config) | {
+        "ffn_hidden_size": config["moe_intermediate_size"],
+        "normalize_top_k": config["norm_topk_prob"],
+        "num_dense_layers": read_dense_layers(config),
+    }
+
+
+def write_qwen_experts(cfg: MegatronPPModelConfig) -> dict[str, Any]:
+    assert cfg.moe is not None
+    return {
+        "num_experts": cfg.moe.num_experts,
+        "num_experts_per_tok": cfg.moe.top_k,
+        "moe_intermediate_size": cfg.moe.ffn_hidden_size,
+        "norm_topk_prob": cfg.moe.normalize_top_k,
+        "mlp_only_layers": list(range(cfg.moe.num_dense_layers)),
+    }
 
 
 class Qwen3Moe(Qwen3, name="qwen3_moe"):
@@ -24,31 +42,11 @@ class Qwen3Moe(Qwen3, name="qwen3_moe"):
     }
     expert_aliases = Mixtral.expert_aliases
 
-    def read_window(self, config: Mapping[str, Any]) -> int | None:
-        return config["sliding_window"] if config.get("use_sliding_window") else None
+    def read_pattern(self, config: Mapping[str, Any]) -> None:
+        """All of its layers attend alike."""
 
     def read_config(self, config: Mapping[str, Any]) -> dict[str, Any]:
-        settings = super().read_config(config)
-        dense = convert(config.get("mlp_only_layers") or [], list[Natural], "mlp_only_layers")
-        if sorted(dense) != list(range(len(dense))):
-            raise refusal("mlp_only_layers", dense, "use a model whose dense layers are its first")
-        moe = read_experts(config) | {
-            "ffn_hidden_size": config["moe_intermediate_size"],
-            "normalize_top_k": config["norm_topk_prob"],
-            "num_dense_layers": len(dense),
-        }
-        return settings | {"moe": moe}
+        return super().read_config(config) | {"moe": read_qwen_experts(config)}
 
     def write_config(self, cfg: MegatronPPModelConfig) -> dict[str, Any]:
-        moe = cfg.moe
-        assert moe is not None
-        require_plain_experts(cfg, {})
-        config = super().write_config(cfg)
-        del config["max_window_layers"]  # all of its layers attend alike
-        return config | {
-            "num_experts": moe.num_experts,
-            "num_experts_per_tok": moe.top_k,
-            "moe_intermediate_size": moe.ffn_hidden_size,
-            "norm_topk_prob": moe.normalize_top_k,
-            "mlp_only_layers": list(range(moe.num_dense_layers)),
-        }
+        return without(super().write_config(cfg), "max_window_layers") | write_qwen_experts(cfg)

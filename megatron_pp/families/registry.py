@@ -2,44 +2,74 @@
 
 import json
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from megatron_pp.config.model import LAYER_PLUG_INS, PRETRAINED_KEY, MegatronPPModelConfig
-from megatron_pp.config.schema import one_of
+from megatron_pp.config.moe import MoEConfig
+from megatron_pp.config.schema import checked, one_of
+from megatron_pp.config.user_code import explaining_user_errors
 from megatron_pp.errors import ConfigError
-from megatron_pp.families.config_json import refusal
+from megatron_pp.families import gemma3, gpt_oss, olmo, qwen3_next  # noqa: F401  (a family registers itself)
+from megatron_pp.families.config_json import refusal, require_limits
+from megatron_pp.families.deepseek_v3 import DeepseekV3
 from megatron_pp.families.family import Family
+from megatron_pp.families.glm4_moe import Glm4Moe
 from megatron_pp.families.llama import Llama
 from megatron_pp.families.mistral import Mistral
 from megatron_pp.families.mixtral import Mixtral
+from megatron_pp.families.quantization import block_size_of
 from megatron_pp.families.qwen2 import Qwen2
 from megatron_pp.families.qwen3 import Qwen3
 from megatron_pp.families.qwen3_moe import Qwen3Moe
 from megatron_pp.hub import find_file, read_json
 
-_FLAT = {family.name: family for family in (Llama, Mistral, Qwen2, Qwen3, Qwen3Moe, Mixtral)}
-"""The families that the flat keys describe in full, the plainest first. Their models need no `model_cfg.family`."""
+_FLAT = {family.name: family for family in (Llama, Mistral, Qwen2, Qwen3, DeepseekV3, Glm4Moe, Qwen3Moe, Mixtral)}
+"""The families that the flat keys describe in full, in order of preference. Their models need no `model_cfg.family`."""
 
 _LOAD_IT = "or load the file that defines it, with --plugins FILE or an import"
 
 
+def _known() -> dict[str, type[Family]]:
+    """By `model_type`, of a text model or of the multimodal one around it."""
+    multimodal = {name: each for each in Family.registered.values() if (name := vars(each).get("multimodal_type"))}
+    return _FLAT | multimodal | Family.registered
+
+
 def family_named(name: str) -> Family:
-    if name not in Family.registered:
-        raise ConfigError(f"model_cfg.family={name} is not known; use {one_of(Family.registered)}, {_LOAD_IT}")
-    return Family.registered[name]()
+    if name not in (known := _known()):
+        raise ConfigError(f"model_cfg.family={name} is not known; use {one_of(known)}, {_LOAD_IT}")
+    return known[name]()
 
 
 def family_of(cfg: MegatronPPModelConfig, preferred: str | None = None) -> Family:
-    """The one that `cfg` names. Else, of those that its flat keys fit, `preferred` or the plainest."""
+    """The one that `cfg` names. Else, of those that its flat keys fit, `preferred` or the first."""
     if cfg.family is not None:
         return family_named(cfg.family)
     fitting = {name: family for name, kind in _FLAT.items() if (family := kind()).mismatch(cfg) is None}
     return fitting.get(str(preferred)) or next(iter(fitting.values()))
 
 
+def with_family_defaults(cfg: MegatronPPModelConfig, family: Family) -> MegatronPPModelConfig:
+    """For a model from scratch. Keys that were set stay, so that one which contradicts the family can be named."""
+
+    def fixed(section: Any, unset: Any, settings: Mapping[str, Any]) -> Any:
+        return replace(section, **{k: v for k, v in settings.items() if getattr(section, k) == getattr(unset, k)})
+
+    cfg = fixed(cfg, MegatronPPModelConfig(), {"layer_types": family.layer_pattern, **family.settings})
+    cfg.moe = cfg.moe and fixed(cfg.moe, MoEConfig(), family.expert_settings)
+    for key, value in family.defaults(cfg).items():
+        section = cfg.moe if key.startswith("moe.") else cfg
+        if section is not None and getattr(section, leaf := key.removeprefix("moe.")) is None:
+            setattr(section, leaf, value)
+    return cfg
+
+
 def architecture_of(cfg: MegatronPPModelConfig) -> dict[str, Any]:
     """`cfg.architecture()`, and the family if it adds anything to the flat keys."""
-    return cfg.architecture() | {"model_cfg.family": None if cfg.family in _FLAT else cfg.family}
+    family = _known().get(str(cfg.family))
+    name = family.name if family else cfg.family
+    return cfg.architecture() | {"model_cfg.family": None if name in _FLAT else name}
 
 
 def read_config(source: str) -> dict[str, Any]:
@@ -52,22 +82,36 @@ def read_config(source: str) -> dict[str, Any]:
     return read_json(path)
 
 
+def text_config(config: Mapping[str, Any]) -> tuple[Family, dict[str, Any]]:
+    """A config.json's family, and the fields of its text model with that family's defaults filled in."""
+    name, known = config.get("model_type"), _known()
+    if not isinstance(name, str) or name not in known:
+        raise refusal("model_type", name, f"use a {one_of(known)} model, {_LOAD_IT}")
+    family = known[name]()
+    if name != family.name:
+        if not isinstance(text := config.get("text_config") or {}, dict):
+            raise refusal("text_config", text, "make it an object")
+        of_the_whole = ("architectures", "tie_word_embeddings", "quantization_config", "auto_map", "id2label")
+        config = text | {field: config[field] for field in of_the_whole if config.get(field) is not None}
+    return family, {**family.config_defaults, **config}
+
+
 def settings_of(config: Mapping[str, Any]) -> dict[str, Any]:
     """The values of `model_cfg` that a config.json sets."""
-    name = config.get("model_type")
-    if not isinstance(name, str) or name not in Family.registered:
-        raise refusal("model_type", name, f"use a {one_of(Family.registered)} model, {_LOAD_IT}")
-    family = family_named(name)
+    name, (family, config) = config.get("model_type"), text_config(config)
     # transformers goes by model_type, and early uploads spell their class as LLaMAForCausalLM.
     classes = config.get("architectures")
     has_value_head = {
-        str([f"{each.class_prefix}For{task}"]).lower(): task != "CausalLM"
+        str([kind]).lower(): "Classification" in kind
         for each in Family.registered.values()
-        for task in ("CausalLM", "SequenceClassification")
+        for task in ("CausalLM", "ConditionalGeneration", "SequenceClassification")
+        for kind in (f"{each.class_prefix}For{task}", each.classifier or "")
     }
     if classes and str(classes).lower() not in has_value_head:
         raise refusal("architectures", classes, f"use a model with {json.dumps([family.class_prefix + 'ForCausalLM'])}")
-    settings = family.read_config({**family.config_defaults, **config})
+    require_limits(config, family.config_limits)
+    block_size_of(config, family)
+    settings = family.read_config(config)
     if has_value_head.get(str(classes).lower()):
         if (labels := len(config.get("id2label") or ()) or config.get("num_labels", 2)) != 1:
             raise refusal(f"architectures={json.dumps(classes)} with num_labels", labels, "use a model with 1")
@@ -76,15 +120,29 @@ def settings_of(config: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def config_for(cfg: MegatronPPModelConfig, imported_family: str | None = None) -> dict[str, Any]:
-    """The config.json of a resolved model. Raises ConfigError if its family's files cannot hold it."""
+    """The config.json of a resolved model. Raises ConfigError unless reading it gives the same model."""
     family = family_of(cfg, imported_family)
-    config = family.write_config(cfg)
+
+    def refused(what: str, fix: str = "") -> ConfigError:
+        return ConfigError(f"the family {family.name} cannot hold {what}, so this model cannot be exported{fix}")
+
+    if cfg.value_head and family.classifier is None:
+        raise refused("model_cfg.value_head=true")
+    with explaining_user_errors(f"the config.json of the family {family.name}"):
+        config = family.write_config(cfg)
+        try:
+            settings = family.read_config({**family.config_defaults, **config})
+        except ConfigError as error:
+            raise refused(f"all of this model's settings ({error})") from None
     for key in LAYER_PLUG_INS:
-        if (plug_in := getattr(cfg, key)) and plug_in != family.read_config({**family.config_defaults, **config}).get(
-            key
-        ):
-            raise ConfigError(
-                f"the family {family.name} cannot hold model_cfg.{key}={plug_in.tag}, so this model cannot be "
-                "exported; define a Family for it"
-            )
+        if (plug_in := getattr(cfg, key)) and plug_in != settings.get(key):
+            raise refused(f"model_cfg.{key}={plug_in.tag}", "; define a Family for it")
+    read_back = checked(MegatronPPModelConfig, vars(cfg) | settings, "model_cfg")
+    if cfg.moe and not cfg.moe.num_dense_layers:
+        read_back.ffn_hidden_size = cfg.ffn_hidden_size  # no layer has that width
+    read_back.resolve_heads()
+    ours, theirs = cfg.architecture(), read_back.architecture()
+    if differing := [key for key in ours if ours[key] != theirs.get(key)]:
+        key = min(differing, key=lambda key: key.endswith("ffn_hidden_size"))  # a width often follows from another key
+        raise refused(f"{key}={ours[key]}")
     return config

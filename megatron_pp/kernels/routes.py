@@ -81,6 +81,11 @@ class Routes(NamedTuple):
         found = values.flatten().index_select(0, self.choices)
         return found if self.is_real is None else found * self.is_real
 
+    def memberships(self) -> Tensor:
+        """[rows, groups]: whether a row is that group's."""
+        rows = torch.arange(len(self.choices), device=self.ends.device, dtype=self.ends.dtype)[:, None]
+        return (rows < self.ends) & (rows >= torch.nn.functional.pad(self.ends[:-1], (1, 0)))
+
     @property
     def from_tokens(self) -> Groups:
         return Groups(self.ends, self.tokens, self.places, takes_tokens=True)

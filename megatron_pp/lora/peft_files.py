@@ -12,6 +12,7 @@ from safetensors import SafetensorError, safe_open
 from megatron_pp.config.model import MegatronPPModelConfig
 from megatron_pp.config.schema import Count, Positive, convert
 from megatron_pp.errors import CheckpointError, ConfigError
+from megatron_pp.families.family import Family
 from megatron_pp.families.weight_names import WeightNames
 from megatron_pp.hub import find_file, read_json
 from megatron_pp.lora.targets import Targets
@@ -51,6 +52,8 @@ class Pair(NamedTuple):
     """Whether it covers all experts of a layer, as peft saves them under transformers 5."""
     rank: int
     scale: float
+    is_block_diagonal: bool
+    """Whether each of its modules has a run of the rank to itself, as in the stacks that we save. `rank` is one's."""
 
 
 class AdapterFiles:
@@ -175,9 +178,9 @@ class AdapterFiles:
             # peft doubles rank and alpha for the fused pair, and does not always save that it did.
             default_alpha *= rank / convert(self.config.get("r"), Count, f"r of {self.source}")
         alpha = next(alphas, default_alpha)
-        return Pair(
-            prefix, modules, is_stacked, rank, alpha / (math.sqrt(rank) if self.config.get("use_rslora") else rank)
-        )
+        scale = alpha / (math.sqrt(rank) if self.config.get("use_rslora") else rank)
+        is_ours = is_stacked and "base_fingerprint" in self.metadata
+        return Pair(prefix, modules, is_stacked, rank // len(modules) if is_ours else rank, scale, is_ours)
 
     def _stack_of(self, experts: str, shape: tuple[int, int]) -> tuple[str, tuple[str, ...]]:
         """peft's name for a stack of all experts, and the modules in it. Only their shapes tell the stacks apart."""
@@ -204,8 +207,11 @@ def _shortest_names(chosen: set[str], modules: list[str]) -> list[str]:
 def adapter_config(targets: Targets) -> dict[str, Any]:
     cfg, lora, names = targets.cfg, targets.lora, targets.names
     # peft matches targets against the modules of a loaded model, where only the last word is spelled as in files.
-    shortest = (name.rpartition(".") for name in _shortest_names(targets.for_peft, list(names.projections)))
-    target_modules = sorted(parent + dot + names.family.stored_name(f".{leaf}")[1:] for parent, dot, leaf in shortest)
+    family, in_base = names.family, functools.partial(names.family.name_in_base, cfg)
+    stacked = set() if family.peft_stacks_adapters else names.in_experts
+    linears = [name for name in names.projections if name not in stacked]
+    shortest = (in_base(name).rpartition(".") for name in _shortest_names(targets.for_peft - stacked, linears))
+    target_modules = sorted(parent + dot + family.stored_name(f".{leaf}")[1:] for parent, dot, leaf in shortest)
     return {
         "peft_type": _PEFT_TYPES[lora.moe_lora_mode],
         "task_type": "SEQ_CLS" if cfg.value_head else "CAUSAL_LM",
@@ -215,7 +221,24 @@ def adapter_config(targets: Targets) -> dict[str, Any]:
         "lora_dropout": 0.0 if targets.for_peft & names.in_experts else lora.dropout,  # peft takes none on experts
         "bias": "none",
         "target_modules": target_modules,
-        "modules_to_save": sorted(targets.saved) or None,
+        "modules_to_save": sorted(map(in_base, targets.saved)) or None,
         "ensure_weight_tying": cfg.tie_embeddings and targets.saved >= {names.embedding, names.head},
         "inference_mode": True,
+        **(_stacked_targets(targets) if stacked & targets.for_peft else {}),
+        **({"exclude_modules": _other_modalities(family)} if in_base(names.embedding) != names.embedding else {}),
     }
+
+
+def _stacked_targets(targets: Targets) -> dict[str, Any]:
+    lora, stacked = targets.lora, targets.names.family.stacked_experts
+    wide = {rf".*\.{stack}": len(names) for stack, names in stacked.items() if len(names) > 1}
+    return {
+        "target_parameters": [f"{experts}.{stack}" for experts, stacks in targets.stacks.items() for stack in stacks],
+        "rank_pattern": {pattern: lora.rank * count for pattern, count in wide.items()},
+        "alpha_pattern": {pattern: lora.alpha * count for pattern, count in wide.items()},
+    }
+
+
+def _other_modalities(family: Family) -> str:
+    """A pattern for their modules, which have the same last words as the text model's."""
+    return f"({'|'.join(map(re.escape, family.other_modalities))}).*"

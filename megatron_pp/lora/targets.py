@@ -49,6 +49,16 @@ class Targets:
         layers = {experts for experts, _, projection in parts if projection in fused}
         return self.adapted | {module for module in self.names.in_experts if module.rpartition(".")[0] in layers}
 
+    @functools.cached_property
+    def stacks(self) -> dict[str, list[str]]:
+        """For each layer's experts: the stacks of transformers 5 that have a projection of `for_peft`."""
+        layers = sorted({module.rpartition(".")[0] for module in self.for_peft & self.names.in_experts})
+        stacked = self.names.family.stacked_experts
+        return {
+            experts: [stack for stack, names in stacked.items() if f"{experts}.{names[0]}" in self.for_peft]
+            for experts in layers
+        }
+
     def _whole_modules(self, key: str) -> set[str]:
         modules, tied = self._matching(self.names.whole_modules, key), {self.names.embedding, self.names.head}
         return modules | tied if self.cfg.tie_embeddings and modules & tied else modules

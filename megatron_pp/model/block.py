@@ -10,12 +10,15 @@ from torch import Tensor, nn
 from megatron_pp.config.model import MegatronPPModelConfig
 from megatron_pp.model.attention import Attention
 from megatron_pp.model.costs import CostSetting, ModuleCost
+from megatron_pp.model.delta_net import GatedDeltaNet
+from megatron_pp.model.latent_attention import LatentAttention
 from megatron_pp.model.layers import Dropout, RMSNorm
 from megatron_pp.model.mlp import SwiGLU
 from megatron_pp.model.moe import MoE, Routed
 from megatron_pp.model.pack import Pack
 from megatron_pp.model.plain_modules import call, takes_pack
 from megatron_pp.model.recompute import recomputed
+from megatron_pp.model.style import DecoderStyle
 
 Compile = Callable[[Callable[..., Any]], Callable[..., Any]]
 PartCost = Callable[[nn.Module], ModuleCost]
@@ -45,7 +48,9 @@ class Layer(nn.Module):
 
     def outside_parts(self) -> list[nn.Module]:
         """The parts that this package did not write."""
-        return [part for part in self.parts() if type(part) not in (Attention, SwiGLU, MoE)]
+        return [
+            part for part in self.parts() if type(part) not in (Attention, LatentAttention, GatedDeltaNet, SwiGLU, MoE)
+        ]
 
     def kind(self) -> tuple[object, ...]:
         """Layers of one kind differ only in the values of their weights, so they cost and compile alike."""
@@ -88,44 +93,66 @@ class CustomLayer(Layer):
 
 
 class Block(Layer):
-    """A mixer and then an MLP, each behind a norm and added to the stream. Any mixer is named `attention`.
+    """A mixer and then an MLP, each with its norms, and added to the stream. Any mixer is named `attention`.
 
     Where a stage ends between the two, each side has a block with one of them, under the same names.
     """
 
-    def __init__(self, cfg: MegatronPPModelConfig, mixer: nn.Module | None, mlp: nn.Module | None) -> None:
+    def __init__(
+        self, cfg: MegatronPPModelConfig, style: DecoderStyle, mixer: nn.Module | None, mlp: nn.Module | None
+    ) -> None:
         super().__init__(cfg)
-        self.dropout = Dropout(cfg.hidden_dropout)
+        self.style, self.dropout = style, Dropout(cfg.hidden_dropout)
         self.has_mixer, self.has_mlp = mixer is not None, mlp is not None
         if mixer is not None:
-            self.attention_norm = RMSNorm(cfg.hidden_size, cfg.norm_eps)
+            self.attention_norm = style.norm(cfg) if style.norms_before else None
             self.attention, self.mixer_takes_pack = mixer, takes_pack(mixer)
+            self.attention_out_norm = style.norm(cfg) if style.norms_after else None
         if mlp is not None:
-            self.mlp_norm = RMSNorm(cfg.hidden_size, cfg.norm_eps)
+            self.mlp_norm = style.norm(cfg) if style.norms_before else None
             self.mlp = mlp
+            self.mlp_out_norm = style.norm(cfg) if style.norms_after else None
 
     def _mix(self, hidden: Tensor, pack: Pack) -> Tensor:
-        mixed = call(self.attention, self.mixer_takes_pack, self.attention_norm(hidden), pack.for_part(3))
-        return hidden + self.dropout(mixed, pack.seeds(1)).to(hidden.dtype)
+        x = _input_of_part(hidden, self.attention_norm, self.attention_out_norm)
+        mixed = call(self.attention, self.mixer_takes_pack, x, pack.for_part(3))
+        return hidden + self.dropout(_normed(mixed, self.attention_out_norm), pack.seeds(1)).to(hidden.dtype)
+
+    def _input_of_mlp(self, hidden: Tensor) -> Tensor:
+        return _input_of_part(hidden, self.mlp_norm, self.mlp_out_norm)
 
     def parts(self) -> list[nn.Module]:
         return ([self.attention] if self.has_mixer else []) + ([self.mlp] if self.has_mlp else [])
 
     def halves(self, cfg: MegatronPPModelConfig) -> tuple[Layer, Layer]:
-        first, second = MixerBlock(cfg, self.attention), type(self)(cfg, None, self.mlp)
-        first.attention_norm, second.mlp_norm = self.attention_norm, self.mlp_norm
+        first, second = MixerBlock(cfg, self.style, self.attention), type(self)(cfg, self.style, None, self.mlp)
+        first.attention_norm, first.attention_out_norm = self.attention_norm, self.attention_out_norm
+        second.mlp_norm, second.mlp_out_norm = self.mlp_norm, self.mlp_out_norm
         return first, second
 
     def cost(self, setting: CostSetting, cost_of: PartCost) -> ModuleCost:
         norm_and_sum = ModuleCost(kept_bytes=self.width * setting.stream_bytes, moves=5 * self.width)
+        if self.style.norms_after:
+            norm_and_sum += ModuleCost(kept_bytes=self.width * setting.element_bytes, moves=self.width)
         return sum((norm_and_sum + cost_of(part) for part in self.parts()), ModuleCost())
+
+
+def _input_of_part(hidden: Tensor, before: RMSNorm | None, after: RMSNorm | None) -> Tensor:
+    """The stream may be fp32, and a mixer or MLP takes the dtype of the weights."""
+    if before is not None:
+        return before(hidden)
+    return hidden if after is None else hidden.to(after.weight.dtype)
+
+
+def _normed(output: Tensor, norm: RMSNorm | None) -> Tensor:
+    return output if norm is None else norm(output)
 
 
 class MixerBlock(Block):
     """The first half of a dense or an MoE block."""
 
-    def __init__(self, cfg: MegatronPPModelConfig, mixer: nn.Module) -> None:
-        super().__init__(cfg, mixer, None)
+    def __init__(self, cfg: MegatronPPModelConfig, style: DecoderStyle, mixer: nn.Module) -> None:
+        super().__init__(cfg, style, mixer, None)
         self._run: Callable[..., Tensor] = MixerBlock._mix_alone
 
     def forward(self, hidden: Tensor, pack: Pack) -> Tensor:
@@ -139,8 +166,10 @@ class MixerBlock(Block):
 
 
 class DenseBlock(Block):
-    def __init__(self, cfg: MegatronPPModelConfig, mixer: nn.Module | None, mlp: nn.Module) -> None:
-        super().__init__(cfg, mixer, mlp)
+    def __init__(
+        self, cfg: MegatronPPModelConfig, style: DecoderStyle, mixer: nn.Module | None, mlp: nn.Module
+    ) -> None:
+        super().__init__(cfg, style, mixer, mlp)
         self.recomputes_mlp, self.mlp_takes_pack = cfg.recompute == "selective", takes_pack(mlp)
         # A half has a function of its own, since Dynamo limits the graphs of each.
         self._plain = DenseBlock._mix_and_feed if self.has_mixer else DenseBlock._feed_alone
@@ -168,7 +197,7 @@ class DenseBlock(Block):
         def mlp(x: Tensor) -> Tensor:
             return call(self.mlp, self.mlp_takes_pack, x, pack.for_part(4))
 
-        fed = recomputed(self.recomputes_mlp, mlp, self.mlp_norm(hidden))
+        fed = _normed(recomputed(self.recomputes_mlp, mlp, self._input_of_mlp(hidden)), self.mlp_out_norm)
         return hidden + self.dropout(fed, pack.seeds(2)).to(hidden.dtype)
 
     def compile_with(self, compile: Compile) -> None:
@@ -189,8 +218,8 @@ class MoEBlock(Block):
 
     mlp: MoE
 
-    def __init__(self, cfg: MegatronPPModelConfig, mixer: nn.Module | None, mlp: MoE) -> None:
-        super().__init__(cfg, mixer, mlp)
+    def __init__(self, cfg: MegatronPPModelConfig, style: DecoderStyle, mixer: nn.Module | None, mlp: MoE) -> None:
+        super().__init__(cfg, style, mixer, mlp)
         self._plain_before = MoEBlock._before_experts if self.has_mixer else MoEBlock._route_alone
         self._before: Callable[..., tuple[Tensor, Routed]] = self._plain_before
         self._after: Callable[..., Tensor] = MoEBlock._after_experts
@@ -206,10 +235,11 @@ class MoEBlock(Block):
         return self._route_alone(self._mix(hidden, pack), pack)
 
     def _route_alone(self, hidden: Tensor, pack: Pack) -> tuple[Tensor, Routed]:
-        return hidden, self.mlp.route(self.mlp_norm(hidden), pack.for_part(4))
+        return hidden, self.mlp.route(self._input_of_mlp(hidden), pack.for_part(4))
 
     def _after_experts(self, hidden: Tensor, terms: list[Tensor], pack: Pack) -> Tensor:
-        return hidden + self.dropout(self.mlp.merge(terms).to(hidden.dtype), pack.seeds(2))
+        fed = _normed(self.mlp.merge(terms), self.mlp_out_norm)
+        return hidden + self.dropout(fed.to(hidden.dtype), pack.seeds(2))
 
     def compile_with(self, compile: Compile) -> None:
         self._before, self._after = compile(self._plain_before), compile(MoEBlock._after_experts)

@@ -1,5 +1,6 @@
 """The decoder, or any run of its layers."""
 
+from collections import Counter
 from collections.abc import Mapping
 from typing import cast
 
@@ -10,27 +11,44 @@ from megatron_pp.config.model import MegatronPPModelConfig
 from megatron_pp.kernels.cross_entropy import ChunkedCrossEntropy
 from megatron_pp.kernels.logprobs import target_logprobs
 from megatron_pp.model.block import Layer
-from megatron_pp.model.layers import Embedding, Linear, RMSNorm, ValueHead
+from megatron_pp.model.layers import Embedding, Linear, ValueHead
 from megatron_pp.model.pack import Pack
-from megatron_pp.model.rotary import rotary_frequencies, rotation_at
+from megatron_pp.model.prediction import Ahead
+from megatron_pp.model.rotary import Rotary
+from megatron_pp.model.side_loss import with_side_loss
+from megatron_pp.model.style import DecoderStyle
 
 TIED_WEIGHT = "embedding.weight"
 VALUE_WEIGHT = "value_head.weight"
 
 
 class Decoder(nn.Module):
-    """Layers keep their global numbers, so a stage's parameter names are those of the whole model."""
+    """Layers keep their global numbers, so a stage's parameter names are those of the whole model.
 
-    def __init__(self, cfg: MegatronPPModelConfig, layers: Mapping[int, Layer], is_first: bool, is_last: bool) -> None:
+    The layers of multi-token prediction are numbered on from the model's own, and are in the last stage.
+    """
+
+    def __init__(
+        self,
+        cfg: MegatronPPModelConfig,
+        style: DecoderStyle,
+        layers: Mapping[int, Layer],
+        is_first: bool,
+        is_last: bool,
+    ) -> None:
         super().__init__()
         self.is_first, self.is_last, self.has_head = is_first, is_last, is_last and not cfg.value_head
         self.fp32_residual = cfg.fp32_residual_connection
-        self.frequencies = rotary_frequencies(cfg)
-        if is_first or (is_last and cfg.tie_embeddings):
+        self.embedding_scale = cfg.hidden_size**0.5 if style.scales_embedding else None
+        self.mtp_layers = cfg.mtp_layers if is_last else range(0)
+        self._rotaries = [Rotary.of(cfg), *([Rotary.of(cfg, is_sliding=True)] if cfg.sliding_rope_theta else [])]
+        self._rotary_of = {number: -1 if cfg.layer_type(number) == "sliding_attention" else 0 for number in layers}
+        """Each layer's index among them."""
+        if is_first or (is_last and cfg.embeds_at_both_ends):
             self.embedding = Embedding(cfg.sizes.vocab, cfg.hidden_size)
         self.layers = nn.ModuleDict({str(number): layer for number, layer in layers.items()})
         if is_last:
-            self.final_norm = RMSNorm(cfg.hidden_size, cfg.norm_eps)
+            self.final_norm = style.norm(cfg)
         if self.has_head:
             self.head = Linear(cfg.hidden_size, cfg.sizes.vocab, split="columns", role="embedding")
             self.cross_entropy = ChunkedCrossEntropy()
@@ -42,22 +60,35 @@ class Decoder(nn.Module):
     def blocks(self) -> list[tuple[int, Layer]]:
         return [(int(number), cast(Layer, layer)) for number, layer in self.layers.items()]
 
+    def vocabulary_uses(self) -> Counter[Tensor]:
+        """How many gradients a micro-batch gives the embedding and the head. Any other parameter gets one."""
+        extra = len(self.mtp_layers)
+        uses = [self.head.weight] * (1 + extra) if self.has_head else []
+        return Counter(uses + [self.embedding.weight for _ in range(self.is_first + extra)])
+
     def forward(
-        self, x: Tensor, pack: Pack, fused_loss: tuple[Tensor, Tensor] | None = None, logprobs_of: Tensor | None = None
+        self,
+        x: Tensor,
+        pack: Pack,
+        fused_loss: tuple[Tensor, Tensor] | None = None,
+        logprobs_of: Tensor | None = None,
+        ahead: Ahead | None = None,
     ) -> Tensor:
         """Takes token ids on the first stage, else the residual stream, [batch, seq, hidden], and returns that stream.
 
         The last stage returns logits or values instead; or the loss, if `fused_loss` gives its targets and scale; or
-        the log-probabilities of the targets in `logprobs_of`.
+        the log-probabilities of the targets in `logprobs_of`. With `ahead`, the backward of any of those also
+        backpropagates the losses of multi-token prediction.
         """
-        hidden = self.embedding(x) if self.is_first else x
+        hidden = self._embed(x) if self.is_first else x
         if torch.is_grad_enabled():
             hidden.requires_grad_()  # even from a frozen embedding, so that the first block shares the others' graph
         if self.fp32_residual:
             hidden = hidden.float()
-        pack = self.with_rotation(pack)
+        packs = self.with_rotations(pack)
         for number, layer in self.blocks():
-            hidden = layer(hidden, pack.for_part(number))
+            if number not in self.mtp_layers:
+                hidden = layer(hidden, packs[self._rotary_of[number]].for_part(number))
         if not self.is_last:
             return hidden
         if pack.cache is not None:  # only the last token's logits are sampled from
@@ -65,15 +96,38 @@ class Decoder(nn.Module):
         hidden = self.final_norm(hidden)
         if not self.has_head:
             return self.value_head(hidden)  # [batch, seq]
-        head, loss = self.head, self.cross_entropy
+        if ahead is not None:
+            hidden = with_side_loss(hidden, self._loss_ahead(hidden, packs, ahead))
+        head = self.head
         if logprobs_of is not None:
             return target_logprobs(
-                head.gathered(hidden), head.weight, head.main_grad, logprobs_of, loss, head.spare_rows
+                head.gathered(hidden), head.weight, head.main_grad, logprobs_of, self.cross_entropy, head.spare_rows
             )
-        if fused_loss is not None:
-            return loss.from_hidden(head.gathered(hidden), head.weight, *fused_loss, head.spare_rows, head.main_grad)
-        return head(hidden)  # [batch, seq, vocab]
+        return head(hidden) if fused_loss is None else self._fused_loss(hidden, *fused_loss)  # [batch, seq, vocab]
 
-    def with_rotation(self, pack: Pack) -> Pack:
-        self.frequencies = self.frequencies.to(pack.positions.device)
-        return pack._replace(rotation=rotation_at(pack.positions, self.frequencies))
+    def with_rotations(self, pack: Pack) -> list[Pack]:
+        """The pack for most layers, and then one for sliding layers if they have frequencies of their own."""
+        self._rotaries = [rotary.to(pack.positions.device) for rotary in self._rotaries]
+        return [pack._replace(rotation=rotary.at(pack.positions)) for rotary in self._rotaries]
+
+    def _embed(self, ids: Tensor) -> Tensor:
+        embedded = self.embedding(ids)
+        if self.embedding_scale is None:
+            return embedded
+        # Rounded to the weights' dtype, as the published models were trained.
+        return embedded * torch.tensor(self.embedding_scale, dtype=embedded.dtype, device="cpu").item()
+
+    def _fused_loss(self, hidden: Tensor, targets: Tensor, scale: Tensor) -> Tensor:
+        head = self.head
+        return self.cross_entropy.from_hidden(
+            head.gathered(hidden), head.weight, targets, scale, head.spare_rows, head.main_grad
+        )
+
+    def _loss_ahead(self, hidden: Tensor, packs: list[Pack], ahead: Ahead) -> Tensor:
+        losses = []
+        for number, ids, targets, scale in zip(self.mtp_layers, *ahead[:3], strict=True):
+            hidden = self.layers[str(number)](hidden, packs[self._rotary_of[number]].for_part(number), self._embed(ids))
+            losses.append(self._fused_loss(hidden, targets, scale))
+        loss = torch.stack(losses).sum()
+        ahead.total.add_(loss.detach())
+        return loss

@@ -4,16 +4,20 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from megatron_pp import torch_internals
+from megatron_pp.config.moe import MoEConfig
 from megatron_pp.kernels.dropout import salted
 from megatron_pp.kernels.grouped import GroupedProducts
 from megatron_pp.kernels.matmul import compute_dtype
-from megatron_pp.kernels.routes import Routes
+from megatron_pp.kernels.routes import Routes, regroup
 from megatron_pp.model.layers import GroupedLinear
 from megatron_pp.model.mlp import swiglu
 from megatron_pp.model.recompute import recomputed
+
+CLAMPED_SWIGLU_SLOPE = 1.702  # x * sigmoid(1.702 x) is close to GELU
 
 
 def gated_swiglu(gate_up: Tensor, gates: Tensor) -> Tensor:
@@ -21,14 +25,24 @@ def gated_swiglu(gate_up: Tensor, gates: Tensor) -> Tensor:
     return (swiglu(gate_up) * gates[:, None]).to(gate_up.dtype)
 
 
+def gated_clamped_swiglu(gate_up: Tensor, gates: Tensor, limit: float) -> Tensor:
+    """gpt-oss's activation. Its gate and up features alternate."""
+    gate, up = gate_up.unflatten(-1, (-1, 2)).unbind(-1)
+    gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
+    return (gate * (CLAMPED_SWIGLU_SLOPE * gate).sigmoid() * (up + 1) * gates[:, None]).to(gate_up.dtype)
+
+
 class Experts(nn.Module):
-    def __init__(self, count: int, hidden: int, ffn: int, recomputes: bool) -> None:
+    def __init__(self, hidden: int, cfg: MoEConfig, recomputes: bool, bias: bool) -> None:
         super().__init__()
-        self.recomputes = recomputes
-        self.gate_up = GroupedLinear(count, hidden, (ffn, ffn))
-        self.down = GroupedLinear(count, ffn, hidden, start="residual")
+        count, ffn = cfg.num_experts, cfg.ffn_hidden_size
+        assert ffn is not None
+        self.recomputes, self._limit = recomputes, [cfg.swiglu_limit] if cfg.swiglu_limit else []
+        self.gate_up = GroupedLinear(count, hidden, 2 * ffn if self._limit else (ffn, ffn), bias)
+        self.down = GroupedLinear(count, ffn, hidden, bias, start="residual")
         self.bypass: nn.Module | None = None
-        self.activation: Callable[[Tensor, Tensor], Tensor] = gated_swiglu
+        self._plain_activation: Callable[..., Tensor] = gated_clamped_swiglu if self._limit else gated_swiglu
+        self.activation = self._plain_activation
 
     def forward(self, x: Tensor, routes: Routes, gates: Tensor, seeds: Tensor | None) -> Tensor:
         """x is [tokens, hidden]. The gates, and the seeds of the adapters' dropout, are [tokens, top_k]."""
@@ -36,24 +50,33 @@ class Experts(nn.Module):
         x = x.to(compute_dtype(x))
         routes = self.gate_up.products.fitted(routes, x)
         gates, seeds = routes.per_row(gates), None if seeds is None else routes.per_row(seeds)
+        # Biases are picked by a thin product, whose gradient is a sum in a fixed order where a scatter's would not be.
+        members = None if self.down.bias is None else routes.memberships().to(x.dtype)  # [rows, experts]
 
         def mlp(x: Tensor) -> Tensor:
-            inner = self.activation(self.gate_up(x, routes.from_tokens, salted(seeds, 1)), gates)
-            return self.down(inner, routes.to_tokens, salted(seeds, 2))
+            gate_up = _with_bias(self.gate_up(x, routes.from_tokens, salted(seeds, 1)), members, self.gate_up.bias)
+            return self.down(self.activation(gate_up, gates, *self._limit), routes.to_tokens, salted(seeds, 2))
 
         y = recomputed(self.recomputes, mlp, x)
+        if members is not None:
+            y = _with_bias(y, regroup(members * gates[:, None].to(x.dtype), routes.to_tokens), self.down.bias)
         if self.bypass is None:
             return y
         return y + self.bypass(x, salted(seeds, 3), routes.from_tokens._replace(gives_tokens=True), gates)
 
     def compile_with(self, compile: Callable[[Any], Callable[..., Any]]) -> None:
-        self.activation = functools.partial(_for_any_row_count, compile(gated_swiglu))
+        self.activation = functools.partial(_for_any_row_count, compile(self._plain_activation))
 
 
-def _for_any_row_count(compiled: Callable[[Tensor, Tensor], Tensor], rows: Tensor, gates: Tensor) -> Tensor:
+def _with_bias(y: Tensor, shares: Tensor | None, bias: Tensor | None) -> Tensor:
+    """`shares` is [rows of y, experts]."""
+    return y if shares is None or bias is None else torch.addmm(y, shares, bias.to(y.dtype))
+
+
+def _for_any_row_count(compiled: Callable[..., Tensor], rows: Tensor, gates: Tensor, *settings: float) -> Tensor:
     if len(rows) < 2:  # Dynamo would compile again for 0 and for 1
         more = nn.functional.pad(rows, (0, 0, 0, 2)), nn.functional.pad(gates, (0, 2))
-        return _for_any_row_count(compiled, *more)[: len(rows)]
+        return _for_any_row_count(compiled, *more, *settings)[: len(rows)]
     torch_internals.mark_dynamic(rows, 0)
     torch_internals.mark_dynamic(gates, 0)
-    return compiled(rows, gates)
+    return compiled(rows, gates, *settings)

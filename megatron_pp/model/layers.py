@@ -17,6 +17,7 @@ from megatron_pp.kernels.norm import rms_norm
 from megatron_pp.kernels.products import Products
 from megatron_pp.kernels.routes import Groups
 from megatron_pp.model.described import EVERY_FEATURE, DescribedModule, Draw, Role
+from megatron_pp.model.tensor_ranks import FeatureSum
 
 LinearSplit = Literal["columns", "rows"]
 
@@ -118,15 +119,24 @@ def split_in_proportion(y: Tensor, widths: Sequence[int]) -> tuple[Tensor, ...]:
 
 
 class GroupedLinear(Projection):
-    """One linear for each expert."""
+    """One linear for each expert. Its owner adds the bias, since a row's share of that depends on its gate."""
 
     def __init__(
-        self, experts: int, in_features: int, out_features: int | Sequence[int], *, start: Draw | float = "normal"
+        self,
+        experts: int,
+        in_features: int,
+        out_features: int | Sequence[int],
+        bias: bool = False,
+        *,
+        start: Draw | float = "normal",
     ) -> None:
         super().__init__(in_features, out_features, GROUPED_MM)
         self.experts = experts
         self.weight = nn.Parameter(torch.empty(experts, self.out_features, in_features))
         self.declare("weight", role="expert_matrix", start=start, fused=self.widths)
+        self.bias = nn.Parameter(torch.empty(experts, self.out_features)) if bias else None
+        if bias:
+            self.declare("bias", start=0.0, decays=False)
 
     def forward(self, x: Tensor, groups: Groups, seeds: Tensor | None = None) -> Tensor:
         y = grouped_linear(x, self.weight, groups, self.products, self.converted, self.main_grad)
@@ -176,12 +186,30 @@ class RMSNorm(DescribedModule):
 
     SUPPORTS = EVERY_FEATURE
 
-    def __init__(self, width: int, eps: float) -> None:
+    def __init__(self, width: int, eps: float, *, zero_centred: bool = False) -> None:
+        """A zero-centred norm multiplies by one plus its weight."""
         super().__init__()
         self.weight = nn.Parameter(torch.empty(width))
-        self.declare("weight", start=1.0)
-        self.eps = eps
+        self.declare("weight", start=0.0 if zero_centred else 1.0)
+        self.eps, self.zero_centred = eps, zero_centred
         self.kernel = rms_norm
 
     def forward(self, x: Tensor) -> Tensor:
+        if self.zero_centred:  # bf16 would round a small weight away beside the one
+            return self.kernel(x.float(), 1 + self.weight.float(), self.eps).to(self.weight.dtype)
         return self.kernel(x, self.weight, self.eps)
+
+
+class ProjectionNorm(DescribedModule):
+    """An RMSNorm over all the output features of a column-split linear."""
+
+    def __init__(self, width: int, eps: float) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.empty(width))
+        self.declare("weight", start=1.0, split_dim=0)
+        self.width, self.eps, self.over_features = width, eps, FeatureSum()
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = x.float()
+        mean_square = self.over_features(x.square().sum(-1, keepdim=True)) / self.width
+        return (x * (mean_square + self.eps).rsqrt() * self.weight).to(self.weight.dtype)

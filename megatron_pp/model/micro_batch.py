@@ -15,10 +15,14 @@ from megatron_pp.model.pack import PADDING, Pack
 
 def next_token_targets(input_ids: Tensor, document_ids: Tensor) -> Tensor:
     """Each position's next token, where that is in the same document."""
+    return _next_in_document(input_ids, document_ids, NO_TARGET)
+
+
+def _next_in_document(values: Tensor, document_ids: Tensor, at_the_end: int) -> Tensor:
     continues = (document_ids[:, 1:] == document_ids[:, :-1]) & (document_ids[:, 1:] != PADDING)
-    targets = torch.full_like(input_ids, NO_TARGET)
-    targets[:, :-1] = input_ids[:, 1:].where(continues, NO_TARGET)
-    return targets
+    shifted = torch.full_like(values, at_the_end)
+    shifted[:, :-1] = values[:, 1:].where(continues, at_the_end)
+    return shifted
 
 
 class DeviceBatch(NamedTuple):
@@ -69,29 +73,44 @@ class MicroBatch(NamedTuple):
         nothing = torch.empty(0, 0, dtype=torch.int64)
         return MicroBatch(nothing, nothing, nothing, None, {})
 
-    def counts(self, window: int | None) -> Tensor:
-        """Targets, tokens that are not padding, and the pairs of those that attend to each other."""
+    def ahead(self, depth: int) -> list["MicroBatch"]:
+        """For each layer of multi-token prediction: this batch, moved one more token along within its documents."""
+        batches = [self]
+        for _ in range(depth):
+            ids = _next_in_document(batches[-1].input_ids, self.document_ids, 0)
+            targets = _next_in_document(batches[-1].targets, self.document_ids, NO_TARGET)
+            batches.append(self._replace(input_ids=ids, targets=targets))
+        return batches[1:]
+
+    def counts(self, window: int | None, depth: int = 0) -> Tensor:
+        """Its targets; its real tokens; the pairs of those that attend, within `window` and without one; and then
+        the targets of each batch in `ahead(depth)`.
+        """
         is_real = self.document_ids != PADDING
         lengths = torch.bincount(is_document_start(self.document_ids).flatten().cumsum(0)[is_real.flatten()])
-        return torch.stack([(self.targets != NO_TARGET).sum(), is_real.sum(), attended_pairs(lengths, window).sum()])
+        targets, *further = ((batch.targets != NO_TARGET).sum() for batch in (self, *self.ahead(depth)))
+        pairs = (attended_pairs(lengths, limit).sum() for limit in (window, None))
+        return torch.stack([targets, is_real.sum(), *pairs, *further])
 
     def padded(self, shape: tuple[int, int], device: torch.device) -> DeviceBatch:
-        def pad(tensor: Tensor, value: int) -> Tensor:
-            padded = tensor.new_full(shape, value)
-            padded[: tensor.shape[0], : tensor.shape[1]] = tensor
-            return padded
+        positions = None if self.position_ids is None else _pad(self.position_ids, shape, 0)
+        ids, targets = (to_device(tensor, device) for tensor in self.padded_tokens(shape))
+        return DeviceBatch(ids, targets, Pack.of(_pad(self.document_ids, shape, PADDING), device, positions))
 
-        positions = None if self.position_ids is None else pad(self.position_ids, 0)
-        return DeviceBatch(
-            to_device(pad(self.input_ids, 0), device),
-            to_device(pad(self.targets, NO_TARGET), device),
-            Pack.of(pad(self.document_ids, PADDING), device, positions),
-        )
+    def padded_tokens(self, shape: tuple[int, int]) -> tuple[Tensor, Tensor]:
+        """The ids and the targets."""
+        return _pad(self.input_ids, shape, 0), _pad(self.targets, shape, NO_TARGET)
 
     def for_callback(self, device: torch.device) -> dict[str, Any]:
         """The caller's own batch, with targets and document ids filled in, on the device."""
         batch = {**self.given, "targets": self.targets, "document_ids": self.document_ids}
         return {key: to_device(value, device) if isinstance(value, Tensor) else value for key, value in batch.items()}
+
+
+def _pad(tensor: Tensor, shape: tuple[int, int], value: int) -> Tensor:
+    padded = tensor.new_full(shape, value)
+    padded[: tensor.shape[0], : tensor.shape[1]] = tensor
+    return padded
 
 
 def _read(batch: Mapping[str, Any], key: str, shape: torch.Size | None) -> Tensor:

@@ -3,6 +3,7 @@
 Routing and merging have fixed shapes. Only the middle step sees how many rows each expert or rank got.
 """
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
@@ -12,54 +13,16 @@ from torch import Tensor, nn
 
 from megatron_pp.config.moe import MoEConfig
 from megatron_pp.kernels.dropout import mix, token_seeds
-from megatron_pp.kernels.router import router_logits
 from megatron_pp.kernels.routes import Routes
 from megatron_pp.model.costs import CostSetting, ModuleCost
 from megatron_pp.model.described import EVERY_FEATURE, DescribedModule
 from megatron_pp.model.experts import Experts
+from megatron_pp.model.layers import Linear
 from megatron_pp.model.mlp import SwiGLU
 from megatron_pp.model.pack import Pack
 from megatron_pp.model.recompute import recomputed
-
-
-class SequenceSum(nn.Module):
-    """Turns a sum over this rank's tokens into one over whole sequences. On one device they are the same."""
-
-    def forward(self, partial: Tensor) -> Tensor:
-        return partial
-
-
-class Router(DescribedModule):
-    """Scores are fp32: in bf16, close scores tie."""
-
-    def __init__(self, hidden: int, cfg: MoEConfig) -> None:
-        super().__init__()
-        self.cfg = cfg
-        self.weight = nn.Parameter(torch.empty(cfg.num_experts, hidden))
-        self.declare("weight", role="router", start="normal")
-        self.over_sequence = SequenceSum()
-        self.selection_bias = nn.Buffer(torch.zeros(cfg.num_experts, dtype=torch.float32))
-
-    def forward(self, x: Tensor, is_real: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """Gates and experts, [batch, seq, top_k]; each expert's real tokens; and the two losses."""
-        cfg = self.cfg
-        logits = router_logits(x, self.weight)  # [batch, seq, experts]
-        scores = logits.softmax(-1) if cfg.score_function == "softmax" else logits.sigmoid()
-        experts = (scores.detach() + self.selection_bias).topk(cfg.top_k, dim=-1).indices
-        gates = scores.gather(-1, experts)
-        if cfg.normalize_top_k:
-            gates = gates / (gates.sum(-1, keepdim=True) + 1e-20)
-
-        chosen = torch.zeros_like(scores).scatter(-1, experts, 1.0)
-        real = is_real[..., None]
-        load = (chosen * real).sum(1)  # [batch, experts]
-        share = self.over_sequence(load)
-        share = share * cfg.num_experts / share.sum(1, keepdim=True).clamp(min=1)
-        chances = scores if cfg.score_function == "softmax" else scores / (scores.sum(-1, keepdim=True) + 1e-20)
-        # Both are sums over tokens, and the share is each sequence's own, so no split of the batch changes them.
-        balance_loss = (share * (chances * real).sum(1)).sum()
-        z_loss = (logits.logsumexp(-1).square() * is_real).sum()
-        return gates, experts, load.sum(0), torch.stack([balance_loss, z_loss])
+from megatron_pp.model.router import Router
+from megatron_pp.model.side_loss import with_side_loss
 
 
 class Routed(NamedTuple):
@@ -95,15 +58,18 @@ class MoE(DescribedModule):
 
     SUPPORTS = EVERY_FEATURE
 
-    def __init__(self, hidden: int, cfg: MoEConfig, recomputes: bool = False) -> None:
+    def __init__(
+        self, hidden: int, cfg: MoEConfig, recomputes: bool = False, *, bias: bool = False, gates_shared: bool = False
+    ) -> None:
+        """`bias` is for the router and the routed experts. `gates_shared` gives each token a gate on the others."""
         super().__init__()
-        assert cfg.ffn_hidden_size is not None
         self.cfg, self.recomputes = cfg, recomputes
-        self.router = Router(hidden, cfg)
-        self.experts = Experts(cfg.num_experts, hidden, cfg.ffn_hidden_size, recomputes)
-        shared_width = cfg.num_shared_experts * cfg.ffn_hidden_size
-        shared_name = "moe.ffn_hidden_size times num_shared_experts"
-        self.shared = SwiGLU(hidden, shared_width, shared_name) if shared_width else None
+        self.router = Router(hidden, cfg, bias)
+        self.experts = Experts(hidden, cfg, recomputes, bias)
+        shared_name = f"moe.{'shared_' * bool(cfg.shared_ffn_hidden_size)}ffn_hidden_size times num_shared_experts"
+        self.shared = SwiGLU(hidden, cfg.shared_width, shared_name) if cfg.shared_width else None
+        # A single row has nothing for Muon to orthogonalise.
+        self.shared_gate = Linear(hidden, 1, role="router", takes_fp8=False) if self.shared and gates_shared else None
         self.seq_part = 0  # which run of the sequence this rank has
         self.bypass: nn.Module | None = None
         self.exchange: Exchange | None = None
@@ -141,14 +107,21 @@ class MoE(DescribedModule):
             seeds = choice_seeds(routed.seeds, routed.experts)
             y = self.experts(routed.x.flatten(0, 1), routed.routes, routed.gates, seeds)
         if routed.losses is not None:
-            y = _AddToLoss.apply(y, *routed.losses, self)
+            loss, tally = routed.losses
+            y = with_side_loss(y, loss, functools.partial(self._count, tally))
         return [y.view(routed.x.shape), *unrouted]
+
+    def _count(self, tally: Tensor) -> None:
+        """Called in the backward, which runs once however often the forward is recomputed."""
+        self.tally = tally if self.tally is None else self.tally + tally
 
     def _run_unrouted(self, x: Tensor, pack: Pack) -> Tensor:
         """The shared experts, and a bypass around the whole block."""
         shared, shared_pack, terms = self.shared, pack.for_part(2), []
         if shared is not None:
             terms.append(recomputed(self.recomputes, lambda x: shared(x, shared_pack), x))
+        if self.shared_gate is not None:
+            terms[0] = terms[0] * self.shared_gate(x, pack.seeds(4)).sigmoid()
         if self.bypass is not None:
             terms.append(self.bypass(x, pack.seeds(3)))
         return sum(terms[1:], terms[0])
@@ -158,19 +131,21 @@ class MoE(DescribedModule):
 
     def cost(self, setting: CostSetting) -> ModuleCost:
         cfg, hidden, ffn = self.cfg, self.experts.down.out_features, self.experts.down.in_features
-        product, shared = setting.product_bytes, cfg.num_shared_experts * ffn
+        product, shared = setting.product_bytes, cfg.shared_width
         rows, routed = cfg.top_k * hidden, cfg.top_k * ffn
         # A token goes once to each rank that has any of its experts, which are taken to be drawn evenly.
         elsewhere = math.comb(cfg.num_experts - cfg.num_experts // setting.ep, cfg.top_k)
         copies = hidden * setting.ep * (1 - elsewhere / math.comb(cfg.num_experts, cfg.top_k))
-        active = hidden * (3 * (shared + routed) + cfg.num_experts)
+        is_gated = self.shared_gate is not None
+        active = hidden * (3 * (shared + routed) + cfg.num_experts + is_gated)
         insides = 2 * shared * setting.element_bytes + (2 + setting.is_trained) * routed * product
         of_the_router = 4 * (hidden + 2 * cfg.num_experts)  # its input and scores in fp32; a GPU keeps less
+        of_the_gate = is_gated * hidden * setting.element_bytes  # the shared experts' output
         # A weight gradient that is not added in place, or a weight that a CPU without bf16 widens.
         needs_scratch = setting.is_trained or product > setting.element_bytes
         return ModuleCost(
             multiplications=active,
-            kept_bytes=insides + setting.is_trained * copies * product + of_the_router,
+            kept_bytes=insides + setting.is_trained * copies * product + of_the_router + of_the_gate,
             moves=active / hidden + rows,  # the activation, and summing each token's rows
             selective_multiplications=2 / 3 * active,
             selective_bytes=insides,
@@ -181,20 +156,3 @@ class MoE(DescribedModule):
             expert_traffic=2 * copies,
             expert_weights=hidden * (3 * (shared + cfg.num_experts * ffn) + cfg.num_experts),
         )
-
-
-class _AddToLoss(torch.autograd.Function):
-    """Backpropagates `loss` along with `y`, so that a stage's own losses need not travel to the last one.
-
-    The statistics are counted in the backward, which runs once however often the forward is recomputed.
-    """
-
-    @staticmethod
-    def forward(ctx: Any, y: Tensor, loss: Tensor, tally: Tensor, moe: MoE) -> Tensor:
-        ctx.moe, ctx.tally = moe, tally
-        return y.detach()
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None, None]:
-        ctx.moe.tally = ctx.tally if ctx.moe.tally is None else ctx.moe.tally + ctx.tally
-        return grad, grad.new_ones((), dtype=torch.float32), None, None

@@ -13,7 +13,6 @@ from megatron_pp import torch_internals
 from megatron_pp.config.dtypes import to_dtype
 from megatron_pp.config.model import MegatronPPModelConfig
 from megatron_pp.errors import ConfigError, MegatronPPError
-from megatron_pp.kernels.attention import Documents
 from megatron_pp.model.attention import Attention
 from megatron_pp.model.attention_core import AttentionCore
 from megatron_pp.model.costs import CostSetting, ModuleCost
@@ -22,7 +21,7 @@ from megatron_pp.model.float16_module import Float16Module
 from megatron_pp.model.layers import Linear
 from megatron_pp.model.pack import Pack
 from megatron_pp.model.plain_modules import call, takes_pack
-from megatron_pp.model.rotary import rotary_frequencies, rotation_at
+from megatron_pp.model.rotary import Rotary
 
 _META = torch.device("meta")
 
@@ -88,14 +87,14 @@ def trace(part: nn.Module, cfg: MegatronPPModelConfig, seq_len: int) -> Trace:
     return Trace(replace(cost, moves=2 * kept_bytes / x.itemsize), calls.unseeded)  # each is written, and read
 
 
-def _skip_attention(q: Tensor, k: Tensor, v: Tensor, documents: Documents, window: int | None) -> Tensor:
+def _skip_attention(q: Tensor, k: Tensor, v: Tensor, *_: object) -> Tensor:
     """The plain form would count a matrix of scores, which the real kernels never keep."""
-    return q
+    return q if q.shape[-1] == v.shape[-1] else q[..., :1].expand(*q.shape[:-1], v.shape[-1])
 
 
 def _forward(module: nn.Module, x: Tensor, cfg: MegatronPPModelConfig) -> Any:
     pack = Pack.of(torch.zeros(x.shape[:2], dtype=torch.int64, device="cpu"), _META)
-    rotation = rotation_at(pack.positions, rotary_frequencies(cfg).to(_META))
+    rotation = Rotary.of(cfg).to(_META).at(pack.positions)
     pack = pack._replace(rotation=rotation, dropout_seeds=torch.zeros(1, dtype=torch.int64, device=_META))
     try:
         return call(module, takes_pack(module), x, pack)

@@ -117,7 +117,7 @@ def make_buckets(
         tied: list[Bucket] = []
         if has_both_ends and not stage.is_first:
             parameters.pop(TIED_WEIGHT, None)  # it is the first stage's
-        elif cfg.tie_embeddings and not has_both_ends and TIED_WEIGHT in parameters:
+        elif cfg.embeds_at_both_ends and not has_both_ends and TIED_WEIGHT in parameters:
             # Alone in its bucket, so that both ranks shard it alike.
             other_rank = 0 if stage.is_last else mesh.pp - 1
             tied.append(Bucket([parameters.pop(TIED_WEIGHT)], shards, mesh, other_rank))

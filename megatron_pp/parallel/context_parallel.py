@@ -15,7 +15,8 @@ from megatron_pp.model.decoder import Decoder
 from megatron_pp.model.delta_core import DeltaCore
 from megatron_pp.model.layers import Dropout
 from megatron_pp.model.micro_batch import DeviceBatch
-from megatron_pp.model.moe import MoE, SequenceSum
+from megatron_pp.model.moe import MoE
+from megatron_pp.model.router import SequenceSum
 from megatron_pp.model.shard import part_of
 from megatron_pp.parallel.split_attention import SplitAttentionCore
 from megatron_pp.parallel.split_delta import SplitDeltaCore

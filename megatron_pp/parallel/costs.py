@@ -45,7 +45,8 @@ def head_cost(outline: Outline) -> Cost:
     weights = cfg.sizes.vocab * cfg.hidden_size
     softmax = 3 * _MOVE * cfg.sizes.vocab  # logits are read twice, and overwritten with their gradient
     cost = Cost(weights + softmax, weights, weights if outline.decoder.head.weight.requires_grad else 0)
-    return Cost(sum(cost), 0, 0) if cfg.fused_loss else cost  # the fused loss makes its gradients in the forward
+    fused = Cost(sum(cost), 0, 0)  # the fused loss makes its gradients in the forward
+    return total_cost([fused if cfg.fused_loss else cost, *[fused] * len(cfg.mtp_layers)])
 
 
 def total_cost(costs: Iterable[Cost]) -> Cost:

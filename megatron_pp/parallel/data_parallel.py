@@ -2,6 +2,7 @@
 
 import functools
 import weakref
+from collections import Counter
 
 import torch
 import torch.distributed as dist
@@ -11,21 +12,20 @@ from megatron_pp.distributed.mesh import Mesh
 from megatron_pp.errors import TrainingError
 from megatron_pp.kernels.collectives import Reduction, start_reduce_to_shard
 from megatron_pp.kernels.main_grad import MainGrad, WeightQueue
-from megatron_pp.model.decoder import TIED_WEIGHT
 from megatron_pp.model.layers import DirectGradient
 from megatron_pp.parallel.rank_model import RankModel
 
 
 class DataParallel:
-    def __init__(self, model: RankModel, mesh: Mesh, tied: bool, queue: WeightQueue) -> None:
+    def __init__(self, model: RankModel, mesh: Mesh, queue: WeightQueue) -> None:
         self.buckets = buckets = model.trained_buckets
         self._mesh, self._queue = mesh, queue
         self._layers = [module for module in model.modules() if isinstance(module, DirectGradient)]
         self.main_grads: dict[Tensor, MainGrad] = {}
         """The fp32 gradient of each trained parameter."""
         self.has_gradients = False
-        used_twice = TIED_WEIGHT if tied and all(bucket.tied_rank is None for bucket in buckets) else None
-        self._uses = [sum(1 + (slot.name == used_twice) for slot in bucket.slots) for bucket in buckets]
+        uses = sum((decoder.vocabulary_uses() for decoder in model.decoders.values()), Counter[Tensor]())
+        self._uses = [sum(uses.get(slot.parameter, 1) for slot in bucket.slots) for bucket in buckets]
         self._awaited: list[int] = []
         self._reductions: list[Reduction] = []
         self._started = 0

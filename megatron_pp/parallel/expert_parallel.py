@@ -27,7 +27,8 @@ def shard_experts(stage: Decoder, mesh: Mesh, shards: Shards) -> None:
     for module in stage.modules():
         if isinstance(module, GroupedLinear):
             own = part_of(len(module.weight), mesh.ep, mesh.experts.rank)
-            cut(module.weight, Shard(tuple(module.weight.shape), 0, (own,), "expert"), shards)
+            for parameter in module.parameters(recurse=False):
+                cut(parameter, Shard(tuple(parameter.shape), 0, (own,), "expert"), shards)
         elif isinstance(module, MoE):
             module.exchange = _Exchange(mesh, module.cfg.num_experts // mesh.ep)
 

@@ -19,19 +19,23 @@ class FlopCount:
         """`seq_len` matters only to modules whose cost is traced."""
         outline = Outline(cfg)
         layers = outline.per_layer(CostSetting.of(cfg, seq_len), lambda cost: cost)
-        outputs = 1 if cfg.value_head else cfg.sizes.vocab
+        outputs = 1 if cfg.value_head else cfg.sizes.vocab * (1 + len(cfg.mtp_layers))
         weights = round(sum(layer.multiplications for layer in layers)) + outputs * cfg.hidden_size
         frozen, trained = (0, weights) if cfg.lora is None else _frozen_and_trained(outline, weights)
         self._window = cfg.sliding_window
         self._of_a_token = 2 * (2 * frozen + 3 * trained)
-        self._of_a_pair = 2 * 3 * round(sum(layer.score_multiplications for layer in layers))
+        self._of_a_sliding_pair, self._of_a_full_pair = (
+            2 * 3 * round(sum(layer.score_multiplications for layer in layers if bool(layer.window) == slides))
+            for slides in (True, False)
+        )
 
-    def of(self, tokens: int, pairs: int) -> int:
-        return tokens * self._of_a_token + pairs * self._of_a_pair
+    def of(self, tokens: int, pairs: int, pairs_without_window: int) -> int:
+        """The pairs are of a query and a key that it sees."""
+        return tokens * self._of_a_token + pairs * self._of_a_sliding_pair + pairs_without_window * self._of_a_full_pair
 
     def per_token(self, seq_len: int) -> float:
         """Where each sequence is one document."""
-        return self.of(seq_len, attended_pairs(seq_len, self._window)) / seq_len
+        return self.of(seq_len, attended_pairs(seq_len, self._window), attended_pairs(seq_len, None)) / seq_len
 
 
 def _frozen_and_trained(outline: Outline, base: int) -> tuple[int, int]:

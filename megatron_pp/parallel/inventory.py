@@ -33,11 +33,10 @@ class Inventory:
         self._parts: defaultdict[int | str, Counter[Kind]] = defaultdict(Counter)
         """By the number of a half layer, or by the name of a module outside the layers."""
         for name, declaration in outline.declarations.items():
-            is_expert = declaration.role == "expert_matrix"
-            split = "expert" if is_expert else "none" if declaration.split_dim is None else "tensor"
+            split = "expert" if name in outline.of_experts else "none" if declaration.split_dim is None else "tensor"
             is_trained = name in outline.trained
             moments = is_trained * moments_of(declaration)
-            takes_fp8 = (is_expert or declaration.role == "matrix") and not declaration.is_adapter
+            takes_fp8 = declaration.role in ("matrix", "expert_matrix") and not declaration.is_adapter
             self._parts[_part_of(name)][Kind(split, is_trained, moments, takes_fp8)] += math.prod(outline.shapes[name])
 
     def total(self, only_trained: bool = False) -> int:
@@ -50,7 +49,8 @@ class Inventory:
         if ranks[0] == pp_rank:
             parts.append("embedding")
         if ranks[-1] == pp_rank:
-            parts += ["final_norm", self._head]
+            mtp = self.outline.cfg.mtp_layers
+            parts += ["final_norm", self._head, *["embedding"] * bool(mtp), *range(2 * mtp.start, 2 * mtp.stop)]
         counts: Counter[Kind] = Counter()
         for part in dict.fromkeys(parts):
             counts.update(self._parts[part])
@@ -62,4 +62,4 @@ class Inventory:
 
 def _part_of(parameter: str) -> int | str:
     module, *inside = parameter.split(".")
-    return 2 * int(inside[0]) + (inside[1] in ("mlp_norm", "mlp")) if module == "layers" else module
+    return 2 * int(inside[0]) + inside[1].startswith("mlp") if module == "layers" else module

@@ -11,6 +11,7 @@ from megatron_pp.config.model import MegatronPPModelConfig
 from megatron_pp.kernels.cross_entropy import chunk_tokens
 from megatron_pp.kernels.matmul import compute_dtype
 from megatron_pp.model.costs import CostSetting, ModuleCost
+from megatron_pp.model.rotary import rotary_width
 from megatron_pp.outline import layers_in
 from megatron_pp.parallel.inventory import Inventory, Kind
 from megatron_pp.parallel.order_search import Footprint
@@ -63,13 +64,14 @@ class MemoryModel:
         self._residual = 4 if cfg.fp32_residual_connection else dtype.itemsize
         self._tokens = max(1, workload.micro_batch_size * workload.seq_len // (parallel.tp * parallel.cp))
         self.stream = self._tokens * cfg.hidden_size * self._residual
-        self._rotation = self._tokens * cfg.parallel.tp * cfg.sizes.head_dim * 4
+        self._rotation = self._tokens * cfg.parallel.tp * rotary_width(cfg) * 4 * (1 + bool(cfg.sliding_rope_theta))
         outline, setting = inventory.outline, CostSetting.of(cfg, workload.seq_len, self._multiplied)
         per_layer, per_half = outline.per_layer(setting, self._layer), outline.halved.per_layer(setting, self._layer)
         layers = [
             [per_layer[number] if half is None else per_half[2 * number + half] for number, half in layers_in(own)]
             for own in halves
         ]
+        layers[-1] += per_layer[cfg.num_layers :]  # those of multi-token prediction
         self._stages = [self._stage(own, is_last=stage == len(layers) - 1) for stage, own in enumerate(layers)]
         self._layer_counts = [len(own) for own in layers]
 
@@ -86,7 +88,8 @@ class MemoryModel:
     def _stage(self, layers: list[_Bytes], is_last: bool) -> _Bytes:
         kept = sum(layer.kept for layer in layers) + self._rotation * bool(layers)
         if is_last:  # the final norm runs uncompiled, in fp32; the fused loss keeps the gradient of its gathered input
-            kept += self._tokens * self._cfg.hidden_size * (8 + self._element * self._cfg.parallel.tp)
+            losses = 1 + len(self._cfg.mtp_layers)
+            kept += losses * self._tokens * self._cfg.hidden_size * (8 + self._element * self._cfg.parallel.tp)
         return _Bytes(kept, sum(layer.pairs for layer in layers), max((layer.working for layer in layers), default=0))
 
     def _logits(self) -> tuple[float, float, float]:

@@ -1,6 +1,7 @@
 """One pass of a list of micro-batches through the pipeline: padding, scaling, seeding and the loss."""
 
 import contextlib
+import functools
 import itertools
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -18,6 +19,7 @@ from megatron_pp.kernels.dropout import mix
 from megatron_pp.model.compiler import Compiler
 from megatron_pp.model.micro_batch import DeviceBatch, MicroBatch
 from megatron_pp.model.pack import Pack
+from megatron_pp.model.prediction import Ahead
 from megatron_pp.parallel.context_parallel import own_run, whole_logits, whole_sequence
 from megatron_pp.parallel.data_parallel import DataParallel
 from megatron_pp.parallel.nan_check import NanCheck
@@ -70,31 +72,41 @@ class Passes:
     ) -> None:
         self._decoders, self._stages, self._pipeline = model.decoders, model.stages, pipeline
         self._cfg, self._mesh, self._compiler = cfg, mesh, compiler
-        self._nan_check = NanCheck(list(model.decoders.values()), cfg.num_layers, mesh) if cfg.check_nan else None
+        self._nan_check = NanCheck(list(model.decoders.values()), cfg.mtp_layers.stop, mesh) if cfg.check_nan else None
         self._tapping = Tapping(model.decoders.values())
         self._weights = ReadyWeights(model.decoders.values(), model.buckets)
         self._shape, self._failure = (1, 1), pipeline.failure
         self._compiled_for: set[bool] = set()
-        self.last_size = (0, 0)
-        """Of the last pass with a loss, over all data ranks: real tokens, and pairs of them that attend."""
+        self.last_size = (0, 0, 0)
+        """Of the last pass with a loss, over all data ranks: what `FlopCount.of` takes."""
+        self.mtp_loss: float | None = None
+        """Of the last training pass, before its coefficient."""
 
     def loss(self, batches: list[MicroBatch], own_loss: CallersLoss | None, training: Training | None) -> LossResult:
-        mesh = self._mesh
-        local = sum((batch.counts(self._cfg.sliding_window) for batch in batches), torch.zeros(3, dtype=torch.int64))
+        mesh, mtp = self._mesh, self._cfg.mtp if training else None
+        counted = (self._cfg.sliding_window, mtp.num_layers if mtp else 0)
+        local = sum((batch.counts(*counted) for batch in batches), MicroBatch.empty().counts(*counted))
         with self._failure.one_pass():
             counts = mesh.sum_over_dp(to_device(local, mesh.device))
             batches, inputs = self._prepare(batches, train=training is not None)
             if training is not None:
                 inputs = self._for_training(inputs, batches, training, real_tokens=counts[1])
-            share = self._run(batches, inputs, own_loss, 1 / counts[0].clamp(min=1), training)
+            mtp_share, ahead = torch.zeros((), dtype=torch.float64, device=mesh.device), None
+            if mtp:
+                scales = mtp.loss_coeff / mtp.num_layers / counts[-mtp.num_layers :].clamp(min=1)
+                ahead = functools.partial(self._ahead, scales=scales, total=mtp_share)
+            share = self._run(batches, inputs, own_loss, 1 / counts[0].clamp(min=1), training, ahead)
             # A failure travels with the loss, so that a pass without one pays nothing for it.
-            totals = mesh.sum(torch.stack([share, torch.full_like(share, bool(self._failure))]))
-            loss, failures, targets, tokens, pairs = torch.cat([totals, counts.double()]).tolist()
+            totals = mesh.sum(torch.stack([share, mtp_share, torch.full_like(share, bool(self._failure))]))
+            loss, mtp_loss, failures, *sizes = torch.cat([totals, counts.double()]).tolist()
             not_finite = self._nan_check.take_failure() if self._nan_check else None
             if failures or not_finite:
                 self._failure.raise_on_all(not_finite)
-        self.last_size = int(tokens), int(pairs)
-        return LossResult(loss, int(targets))
+        targets, tokens, pairs, pairs_without_window, *_ = map(int, sizes)
+        self.last_size = tokens, pairs, pairs_without_window
+        if mtp:
+            self.mtp_loss = mtp_loss / mtp.loss_coeff / mesh.tp  # every tensor rank got the whole of it
+        return LossResult(loss, targets)
 
     def outputs(self, batches: list[MicroBatch], output_fn: LogitsFn | None, takes_logprobs: bool = False) -> list[Any]:
         """One for each micro-batch on the ranks with the last stage, and none on the others."""
@@ -147,6 +159,13 @@ class Passes:
             for padded, of_rows in zip(inputs, seeds, strict=True)
         ]
 
+    def _ahead(self, batch: MicroBatch, scales: Tensor, total: Tensor) -> Ahead:
+        """Tokens are moved along on the host, where each context rank still has the whole sequence."""
+        tokens = torch.stack([torch.stack(each.padded_tokens(self._shape)) for each in batch.ahead(len(scales))], dim=1)
+        own = tokens.chunk(self._mesh.cp, dim=-1)[self._mesh.context.rank]  # [2, layer, batch, run]
+        ids, targets = to_device(own.contiguous(), self._mesh.device)
+        return Ahead(ids, targets, scales, total)
+
     def _dropout_seeds(self, batches: list[MicroBatch], pass_seed: int) -> list[Tensor | None]:
         """A row's seed follows its place in the global batch, not its rank or micro-batch."""
         if not (self._cfg.hidden_dropout or (self._cfg.lora and self._cfg.lora.dropout)):
@@ -163,6 +182,7 @@ class Passes:
         own_loss: CallersLoss | None,
         scale: Tensor,
         training: Training | None,
+        ahead: Callable[[MicroBatch], Ahead] | None = None,
     ) -> Tensor:
         """Returns this rank's share of the loss."""
         total = torch.zeros((), dtype=torch.float64, device=self._mesh.device)
@@ -173,21 +193,22 @@ class Passes:
             x = input_ids if hidden is None else hidden
             if not decoder.is_last:
                 return stage(x, pack)
+            last = functools.partial(stage, x, pack, ahead=ahead(batches[index]) if ahead else None)
             twins = self._mesh.tensor  # the ranks that get this same loss
             if own_loss is not None and batches[index].given:
                 if own_loss.takes_logprobs:
-                    outputs = whole_sequence(stage(x, pack, logprobs_of=targets), self._mesh.context)
+                    outputs = whole_sequence(last(logprobs_of=targets), self._mesh.context)
                 elif self._cfg.value_head:
-                    outputs = whole_sequence(stage(x, pack), self._mesh.sequence)
+                    outputs = whole_sequence(last(), self._mesh.sequence)
                 else:
-                    outputs = whole_logits(stage(x, pack), self._cfg.sizes.vocab, self._mesh)
+                    outputs = whole_logits(last(), self._cfg.sizes.vocab, self._mesh)
                 loss, twins = self._callers_loss(own_loss, outputs, batches[index]) * scale, self._mesh.sequence
             elif self._cfg.value_head:  # a micro-batch that only fills the schedule up
-                loss = stage(x, pack).sum() * 0
+                loss = last().sum() * 0
             elif self._cfg.fused_loss:
-                loss = stage(x, pack, (targets, scale))
+                loss = last((targets, scale))
             else:
-                loss = decoder.cross_entropy.from_logits(stage(x, pack), targets, scale)
+                loss = decoder.cross_entropy.from_logits(last(), targets, scale)
             if twins.rank == 0:
                 total.add_(loss.detach())
             return loss
@@ -232,7 +253,7 @@ class Passes:
         # Equal tokens would all go to the same experts, and might not fit on their rank.
         stream.copy_(torch.randn(stream.shape, generator=torch.Generator().manual_seed(0)))
         decoders = self._decoders.values()
-        pack = next(iter(decoders)).with_rotation(pack)
+        pack = next(iter(decoders)).with_rotations(pack)[0]
         kinds = {block.kind(): block for decoder in decoders for _, block in decoder.blocks()}
         with torch.set_grad_enabled(train), self._pipeline.queue.collecting():  # weight gradients are never run
             for block in kinds.values():

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from megatron_pp.config.model import MegatronPPModelConfig
 from megatron_pp.distributed.mesh import Mesh
-from megatron_pp.model.block import MoEBlock
 from megatron_pp.model.decoder import Decoder
+from megatron_pp.model.moe import MoE
 
 
 class RouterStats(NamedTuple):
@@ -26,9 +26,9 @@ class RouterBalance:
     def __init__(self, stages: Sequence[Decoder], cfg: MegatronPPModelConfig, mesh: Mesh) -> None:
         assert cfg.moe is not None
         self._cfg, self._mesh, first = cfg.moe, mesh, cfg.moe.num_dense_layers
-        self._num_layers = cfg.num_layers - first
+        self._num_layers = cfg.mtp_layers.stop - first
         blocks = [numbered for stage in stages for numbered in stage.blocks()]
-        self._moes = {layer - first: block.mlp for layer, block in blocks if isinstance(block, MoEBlock)}
+        self._moes = {layer - first: part for layer, block in blocks for part in block.parts() if isinstance(part, MoE)}
 
     def finish_step(self, updated: bool) -> RouterStats:
         totals = torch.zeros(self._num_layers, 2 + self._cfg.num_experts, dtype=torch.float64, device=self._mesh.device)

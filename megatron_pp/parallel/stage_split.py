@@ -65,8 +65,10 @@ def build_stages(outline: Outline, layout: Layout, pp_rank: int) -> dict[int, De
             stage: outline.stage_of_halves(layout.halves[stage], is_first=stage == 0, is_last=stage == last)
             for stage in layout.stages_of(pp_rank)
         }
-    if outline.cfg.tie_embeddings and {0, last} <= stages.keys():  # a V begins and ends on one rank: one copy
-        stages[last].head.weight = stages[last].embedding.weight = stages[0].embedding.weight
+    if outline.cfg.embeds_at_both_ends and {0, last} <= stages.keys():  # a V begins and ends on one rank: one copy
+        stages[last].embedding.weight = stages[0].embedding.weight
+        if outline.cfg.tie_embeddings:
+            stages[last].head.weight = stages[0].embedding.weight
     return stages
 
 
@@ -90,10 +92,11 @@ class _Cutter:
         outline, end = inventory.outline, 2 * cfg.num_layers
         of_halves = layer_costs(outline.halved, cfg, workload.seq_len)
         starts = [half for half in range(end) if half % 2 == 0 or outline.can_cut(half // 2)]
-        self._parts = [embedding_cost(cfg), *(of_halves[half] for half in starts), head_cost(outline)]
+        after_layers = total_cost([head_cost(outline), *of_halves[end:]])  # with any prediction layers
+        self._parts = [embedding_cost(cfg), *(of_halves[half] for half in starts), after_layers]
         self._starts = [0, *starts, end, end]
         """The half layer at which each part starts, and then the end."""
-        self._transfer = cfg.parallel.send_time * total_cost(of_halves).forward / cfg.num_layers
+        self._transfer = cfg.parallel.send_time * total_cost(of_halves[:end]).forward / cfg.num_layers
         asked = cfg.parallel.memory_limit_gb
         self._limit = asked * GB if asked else workload.usable_memory or math.inf
 

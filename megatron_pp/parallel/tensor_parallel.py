@@ -7,12 +7,13 @@ Experts are left whole: they take the rank's own tokens, and `ep` splits them.
 """
 
 import itertools
+import math
 
 import torch
 from torch import Tensor, nn
 
 from megatron_pp.distributed.mesh import Mesh
-from megatron_pp.kernels.collectives import Peers, gather_sequence, sum_to_own_sequence
+from megatron_pp.kernels.collectives import Peers, gather_sequence, stack_over, sum_to_own_sequence
 from megatron_pp.kernels.cross_entropy import ChunkedCrossEntropy
 from megatron_pp.kernels.linear import embedding
 from megatron_pp.kernels.split_products import column_linear, kernel_number, row_linear
@@ -20,6 +21,7 @@ from megatron_pp.model.decoder import Decoder
 from megatron_pp.model.described import Declaration, own_declarations
 from megatron_pp.model.layers import Embedding, Linear
 from megatron_pp.model.shard import Shard, Shards, cut, part_of
+from megatron_pp.model.tensor_ranks import FeatureSum, OwnGroups, WholeSequence
 
 
 class _SplitLinear(Linear):
@@ -81,6 +83,44 @@ class SplitEmbedding(Embedding):
         return sum_to_own_sequence(found, self.peers)
 
 
+class SplitFeatureSum(FeatureSum):
+    def __init__(self, peers: Peers) -> None:
+        super().__init__()
+        self.peers = peers
+
+    def forward(self, partial: Tensor) -> Tensor:
+        return stack_over(partial, self.peers).sum(0)
+
+
+class SplitWholeSequence(WholeSequence):
+    def __init__(self, peers: Peers) -> None:
+        super().__init__()
+        self.peers = peers
+
+    def forward(self, run: Tensor) -> Tensor:
+        return gather_sequence(run, self.peers)
+
+
+class SharedGroups(OwnGroups):
+    """For ranks that do not divide the query groups.
+
+    Each still holds an equal share of the key and value weights, so no weight has a copy that an optimizer or a
+    checkpoint would have to know of. The few features that those make are gathered instead.
+    """
+
+    def __init__(self, whole: OwnGroups, peers: Peers) -> None:
+        super().__init__(whole.groups)
+        self.peers, places = peers, math.lcm(whole.groups, peers.size)
+        self.own = [place * whole.groups // places for place in part_of(places, peers.size, peers.rank)]
+        """The group that each equal run of this rank's queries attends to."""
+
+    def forward(self, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        whole = stack_over(torch.stack([k, v]), self.peers).movedim(0, -2).flatten(-2)  # [2, batch, seq, features]
+        heads = whole.chunk(self.groups, dim=-1)
+        k, v = torch.cat([heads[group] for group in self.own], dim=-1)
+        return k, v
+
+
 _LINEARS = {"columns": ColumnLinear, "rows": RowLinear}
 
 
@@ -97,6 +137,12 @@ def shard_tensors(stage: Decoder, mesh: Mesh, shards: Shards) -> None:
             stage.set_submodule(name, _LINEARS[module.split](module, peers))
         elif isinstance(module, Embedding):
             stage.set_submodule(name, SplitEmbedding(module, peers))
+        elif isinstance(module, FeatureSum):
+            stage.set_submodule(name, SplitFeatureSum(peers))
+        elif isinstance(module, WholeSequence):
+            stage.set_submodule(name, SplitWholeSequence(peers))
+        elif isinstance(module, OwnGroups) and module.groups % peers.size:
+            stage.set_submodule(name, SharedGroups(module, peers))
     if stage.has_head:
         vocab = stage.head.out_features
         stage.cross_entropy = ChunkedCrossEntropy(

@@ -4,6 +4,7 @@ import logging
 
 import torch
 
+from megatron_pp.checkpoint.exported_tensors import export_warnings
 from megatron_pp.config.compile import fill_from_level
 from megatron_pp.config.model import LAYER_PLUG_INS, MegatronPPModelConfig
 from megatron_pp.config.parallel import layers_as_text
@@ -29,6 +30,8 @@ def log_description(exp: Experiment, data: RunData, position: Position, job: Job
         of_the_model = describe_model(exp, mesh.world_size, mesh.device, usable_memory)
         for line in [*of_the_model, *_describe_data(exp, data, position)]:
             logger.info("%s", line)
+        for warning in export_warnings(Outline(exp.model_cfg)):
+            logger.warning("%s", warning)
     logger.info("output: %s", job.folder.path)
 
 
@@ -44,6 +47,7 @@ def describe_model(
     return [
         f"model: {cfg.num_layers} layers of width {cfg.hidden_size}, {experts}{size}",
         *(f"{key}: {getattr(cfg, key)}" for key in ("family", *LAYER_PLUG_INS) if getattr(cfg, key)),
+        *([f"multi-token prediction: {len(cfg.mtp_layers)} ahead, weighted {cfg.mtp.loss_coeff:g}"] if cfg.mtp else []),
         *_adapters(cfg, outline),
         f"layout: {_layout(exp, world_size, outline, usable_memory)}{_hardware(device, world_size)}",
         f"precision: {cfg.params_dtype}{extras}; {_logits_form(cfg)}",

@@ -52,6 +52,8 @@ class Metrics:
             relative_load = stats.load / stats.load.float().mean(1, keepdim=True).clamp(min=1e-9)
             line |= {"aux_loss": stats.aux_loss, "z_loss": stats.z_loss}
             line |= {"expert_load_max": relative_load.max().item(), "expert_load_min": relative_load.min().item()}
+        if self._model.mtp_loss is not None:
+            line["mtp_loss"] = self._model.mtp_loss
         if val_loss is not None:
             line["val_loss"] = val_loss
         if not updated:

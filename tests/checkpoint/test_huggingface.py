@@ -8,7 +8,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from megatron_pp import Experiment, PackedModel, ParallelConfig, cli, lm_trainer
-from megatron_pp.checkpoint import huggingface_import
+from megatron_pp.checkpoint.weight_files import WeightFiles
 from megatron_pp.families.registry import read_config, settings_of
 from tests.data.test_text import save_tokenizer
 from tests.helpers import BF16, INTERLEAVED, PP2, error_of, random_batch, run, tiny_experiment, tiny_model
@@ -72,7 +72,7 @@ def test_a_model_trained_on_four_ranks_gives_our_logits_in_transformers(tmp_path
 
 
 def elements_read(folder):
-    counts, read = [], huggingface_import._WeightFiles.read
+    counts, read = [], WeightFiles.read
 
     def counting(*args):
         values = read(*args)
@@ -80,7 +80,7 @@ def elements_read(folder):
         return values
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(huggingface_import._WeightFiles, "read", counting)
+        patch.setattr(WeightFiles, "read", counting)
         PackedModel(tiny_model(pretrained=str(folder), parallel=ParallelConfig(pp=2)))
     return sum(counts)
 
@@ -130,10 +130,10 @@ def test_the_rope_spelling_of_transformers_4_is_read(tmp_path):
         ({"attention_dropout": 0.1}, "attention_dropout=0.1"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor=0.5"),
         ({"quantization_config": {"bits": 4}}, "quantization_config="),
-        ({"rope_scaling": {"rope_type": "yarn", "factor": 4}}, 'rope_scaling.rope_type="yarn"'),
+        ({"rope_scaling": {"rope_type": "dynamic", "factor": 4}}, 'rope_scaling.rope_type="dynamic"'),
+        ({"rope_scaling": {"rope_type": "yarn", "factor": 4, "attn_factor": 0.8}}, "rope_scaling.attn_factor=0.8"),
         ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "rope_parameters.partial_rotary_factor"),
         ({"layer_types": ["full_attention", "sliding_attention"] * 2}, "layer_types="),
-        ({"layer_types": None, "use_sliding_window": True, "sliding_window": 8, "max_window_layers": 2}, "max_window"),
         ({"hidden_size": None}, "hidden_size is missing"),
         ({"hidden_size": "wide"}, "hidden_size must be an integer"),
         ({"intermediate_size": 40}, "config.json calls for floats of"),
@@ -155,14 +155,6 @@ def test_moe_fields_that_cannot_be_honoured_are_refused_by_name(tmp_path, change
     save_reference(tmp_path, "qwen3-moe")
     edit_config(tmp_path, **changes)
     assert f"{next(iter(changes))}=" in error_of(PackedModel, tiny_model(pretrained=str(tmp_path)))
-
-
-@pytest.mark.parametrize("setting", ["num_shared_experts=1", "score_function=sigmoid", "bias_update_rate=0.1"])
-def test_an_moe_that_transformers_cannot_hold_is_not_exported(tmp_path, dataset, capsys, setting):
-    run(tiny_experiment(dataset, tmp_path / "run", f"model_cfg.moe.{setting}", "trainer_cfg.train_iters=1"))
-    with pytest.raises(SystemExit):
-        cli.main(["export", str(tmp_path / "run"), str(tmp_path / "out")])
-    assert setting.partition("=")[0] in capsys.readouterr().err and not list(tmp_path.glob("out*"))
 
 
 def test_missing_cut_or_quantized_weights_are_named(tmp_path):

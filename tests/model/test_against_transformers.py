@@ -5,22 +5,28 @@ from megatron_pp import MoEConfig, OptimConfig, PackedModel
 from megatron_pp.families.mixtral import Mixtral
 from megatron_pp.outline import Outline
 from tests.helpers import OPTIM, gradients_of, random_batch, tiny_model, under_their_names, weights_of
-from tests.references import FAMILIES, one_tensor_an_expert, save_reference
+from tests.references import BEYOND_LLAMA, FAMILIES, one_tensor_an_expert, save_reference
 
 UNBALANCED = MoEConfig(aux_loss_coeff=0)
+UNFUSED = [(name, False) for name in FAMILIES if name not in BEYOND_LLAMA or name == "gemma3"]
 
 
-@pytest.mark.parametrize("fused_loss", [True, False])
-@pytest.mark.parametrize("family", FAMILIES)
-def test_logits_loss_and_gradients_match(tmp_path, family, fused_loss):
+@pytest.mark.parametrize(("family", "fused_loss"), [*((name, True) for name in FAMILIES), *UNFUSED])
+def test_logits_loss_and_gradients_of_packed_documents_match_each_alone(tmp_path, family, fused_loss):
     reference = save_reference(tmp_path, family)
-    ids = random_batch(0, rows=4, length=140)["input_ids"]  # more than one chunk of the loss
-    expected = reference(ids, labels=ids)
-    expected.loss.backward()
+    ids, lengths = random_batch(0, rows=4, length=140)["input_ids"], [67, 73]  # more than one chunk of the loss
+    documents = ids.split(lengths, dim=1)
+    alone = [reference(document, use_cache=False).logits for document in documents]
+    losses = [
+        torch.nn.functional.cross_entropy(logits[:, :-1].mT, document[:, 1:], reduction="none")
+        for logits, document in zip(alone, documents, strict=True)
+    ]
+    (loss := torch.cat(losses, dim=1).mean()).backward()
 
+    batch = {"input_ids": ids, "document_ids": torch.repeat_interleave(torch.tensor(lengths)).expand_as(ids)}
     model = PackedModel(tiny_model(pretrained=str(tmp_path), fused_loss=fused_loss, moe=UNBALANCED), OPTIM)
-    torch.testing.assert_close(model.forward([ids])[0], expected.logits, atol=1e-4, rtol=0)
-    assert model.forward_backward([ids]).loss == pytest.approx(expected.loss.item(), rel=1e-5)
+    torch.testing.assert_close(model.forward([batch])[0], torch.cat(alone, dim=1), atol=1e-4, rtol=0)
+    assert model.forward_backward([batch]).loss == pytest.approx(loss.item(), rel=1e-5)
     torch.testing.assert_close(
         {
             Mixtral().loaded_name(name): grad

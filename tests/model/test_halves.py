@@ -30,7 +30,7 @@ def test_the_halves_of_a_block_have_its_names_and_compute_the_same(cfg):
     first, second = whole.halves(cfg)
     assert [*first.state_dict(), *second.state_dict()] == list(whole.state_dict())
     pack = Pack.of(torch.zeros(2, 8, dtype=torch.int64), torch.device("cpu"))
-    pack = decoder.with_rotation(pack._replace(dropout_seeds=torch.tensor([3, 4])))
+    pack = decoder.with_rotations(pack._replace(dropout_seeds=torch.tensor([3, 4])))[0]
     x = torch.randn(2, 8, cfg.hidden_size)
     with torch.no_grad():
         assert torch.equal(second(first(x, pack), pack), whole(x, pack))

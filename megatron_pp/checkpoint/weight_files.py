@@ -1,0 +1,121 @@
+"""The safetensors files of a Hugging Face model, read as if every tensor were plain floats and each expert's own."""
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from megatron_pp.config.model import PRETRAINED_KEY as KEY
+from megatron_pp.errors import CheckpointError
+from megatron_pp.families.weight_names import InStack, WeightNames
+from megatron_pp.hub import find_file, read_json
+from megatron_pp.model.stacked import Stacked
+
+SINGLE_FILE = "model.safetensors"
+INDEX_FILE = "model.safetensors.index.json"
+
+Box = tuple[slice, ...]
+
+_FLOATS = ("F32", "F16", "BF16", "F64")
+_FP4_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)  # of E2M1, whose fourth bit is the sign
+_MXFP4_BLOCK = 32  # numbers with one scale, which is a power of two
+_MXFP4_EXPONENT_BIAS = 127
+
+
+class WeightFiles:
+    """Tensors go by the names that they have in a loaded text model."""
+
+    def __init__(self, source: str, names: WeightNames, experts: int, fp8_block: tuple[int, int] | None) -> None:
+        self._source, self._names, self._experts, self._fp8_block = source, names, experts, fp8_block
+        self._paths: dict[str, Path | None] = {}
+        self._file_of = self._index()
+        self.stored_names = {names.family.loaded_name(name): name for name in self._file_of}
+        """How the files spell each."""
+
+    def sources(self, name: str) -> list[str]:
+        """The tensors that hold one of ours, with their scales. Empty if the files lack it."""
+        name, stack = self._names.family.loaded_name(name), self._names.stack_of(name)
+        forms = [[name, f"{name}_scale_inv"]] * bool(self._fp8_block) + [[name]]
+        if stack:
+            forms += [[stack.name], [f"{stack.name}_blocks", f"{stack.name}_scales"]]
+        return next((form for form in forms if all(each in self.stored_names for each in form)), [])
+
+    def read(self, part: Stacked, box: Box) -> Tensor:
+        (name, *scales), stack = self.sources(part.name), self._names.stack_of(part.name)
+        if name != self._names.family.loaded_name(part.name):
+            assert stack is not None
+            return self._from_mxfp4(name, *scales, stack, part, box) if scales else self._from_stack(stack, part, box)
+        return self._from_fp8(name, *scales, part, box) if scales else self._slice(name, part.shape, box, _FLOATS)
+
+    def _from_stack(self, stack: InStack, part: Stacked, box: Box) -> Tensor:
+        rows, *columns = part.shape
+        own_rows = slice(stack.place * rows + box[0].start, stack.place * rows + box[0].stop)
+        order = -1 if self._names.family.stores_experts_stacked else 1  # those are [experts, in, out]
+        shape, box = (stack.projections * rows, *columns)[::order], (own_rows, *box[1:])[::order]
+        values = self._slice(stack.name, (self._experts, *shape), (_one(stack.expert), *box), _FLOATS)[0]
+        return values.t() if order == -1 else values
+
+    def _from_fp8(self, name: str, scales: str, part: Stacked, box: Box) -> Tensor:
+        """A matrix's last blocks may be short."""
+        assert self._fp8_block is not None
+        values = self._slice(name, part.shape, box, ("F8_E4M3",)).float()
+        grid = tuple(-(-size // block) for size, block in zip(part.shape, self._fp8_block, strict=True))
+        rows, columns = (torch.arange(s.start, s.stop) // block for s, block in zip(box, self._fp8_block, strict=True))
+        return values * self._slice(scales, grid, (slice(None),), _FLOATS).float()[rows][:, columns]
+
+    def _from_mxfp4(self, name: str, scales: str, stack: InStack, part: Stacked, box: Box) -> Tensor:
+        """Each byte has two numbers of a row, the earlier in its low bits."""
+        rows, columns = part.shape
+        grid, where = (self._experts, rows, columns // _MXFP4_BLOCK), (_one(stack.expert), box[0])
+        packed = self._slice(name, (*grid, _MXFP4_BLOCK // 2), where, ("U8",))[0].int()
+        exponents = self._slice(scales, grid, where, ("U8",))[0].int() - _MXFP4_EXPONENT_BIAS
+        numbers = torch.tensor([*_FP4_MAGNITUDES, *(-each for each in _FP4_MAGNITUDES)])
+        blocks = numbers[torch.stack([packed % 16, packed // 16], dim=-1).flatten(-2)]  # [rows, blocks, 32]
+        return torch.ldexp(blocks, exponents[..., None]).flatten(-2)[:, box[1]]
+
+    def _slice(self, name: str, shape: tuple[int, ...], box: Box, dtypes: tuple[str, ...]) -> Tensor:
+        # Opened for each read: pages of a mapped file count as this process's memory until it is closed.
+        name = self.stored_names[name]
+        with self._open(self._file_of[name]) as file:
+            stored = file.get_slice(name)
+            if tuple(stored.get_shape()) != shape or stored.get_dtype() not in dtypes:
+                raise CheckpointError(
+                    f"{KEY}={self._source}: {name} is {stored.get_dtype()} of {stored.get_shape()}, where config.json "
+                    f"calls for {'floats' if dtypes == _FLOATS else dtypes[0]} of {list(shape)}; "
+                    "use weights with their own config.json"
+                )
+            return stored[box].clone()
+
+    def _index(self) -> dict[str, str]:
+        """Each tensor's file."""
+        if find_file(self._source, SINGLE_FILE, KEY, required=False):
+            with self._open(SINGLE_FILE) as file:
+                return dict.fromkeys(file.keys(), SINGLE_FILE)
+        if not (index := find_file(self._source, INDEX_FILE, KEY)):
+            raise CheckpointError(
+                f"{KEY}={self._source} has neither {SINGLE_FILE} nor {INDEX_FILE}; pickled .bin weights are never "
+                "loaded, so save the model again with transformers' save_pretrained"
+            )
+        file_of = read_json(index).get("weight_map", {})
+        if not isinstance(file_of, dict) or not all(isinstance(name, str) for name in file_of.values()):
+            raise CheckpointError(f"{index} has no weight_map from tensors to files; download the model again")
+        return file_of
+
+    @contextlib.contextmanager
+    def _open(self, filename: str) -> Iterator[Any]:
+        path = self._paths[filename] = self._paths.get(filename) or find_file(self._source, filename, KEY)
+        if path is None:
+            raise CheckpointError(f"{KEY}={self._source} lacks {filename}, which its index names; download it again")
+        try:
+            with safe_open(path, framework="pt") as file:
+                yield file
+        except (SafetensorError, OSError) as error:
+            raise CheckpointError(f"cannot read {path} ({error}); it may be truncated, so download it again") from error
+
+
+def _one(index: int) -> slice:
+    return slice(index, index + 1)

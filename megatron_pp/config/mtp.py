@@ -1,0 +1,15 @@
+"""Multi-token prediction."""
+
+from dataclasses import dataclass
+
+from megatron_pp.config.schema import Count, Positive
+
+
+@dataclass
+class MTPConfig:
+    """Extra layers after the last, each of which predicts one token further ahead. They run only in training."""
+
+    num_layers: Count = 1
+    """Tokens that are predicted beyond the next one."""
+    loss_coeff: Positive = 0.1
+    """Weight of the mean of these layers' losses."""

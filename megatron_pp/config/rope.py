@@ -1,0 +1,53 @@
+"""Long-context scaling of rotary positions."""
+
+from dataclasses import dataclass, fields
+from typing import Literal
+
+from megatron_pp.config.schema import Count, Positive, one_of
+from megatron_pp.errors import ConfigError
+
+KEYS_OF_KINDS = {
+    "linear": ("factor",),
+    "llama3": ("factor", "low_freq_factor", "high_freq_factor", "original_length"),
+    "yarn": (
+        *("factor", "original_length", "beta_fast", "beta_slow", "truncate"),
+        *("attention_factor", "mscale", "mscale_all_dim"),
+    ),
+}
+
+
+@dataclass
+class RopeScalingConfig:
+    """Stretches rotary positions beyond the length that a model was first trained on."""
+
+    kind: Literal["llama3", "linear", "yarn"] = "llama3"
+    """linear slows every frequency; llama3 and yarn slow only the long wavelengths, and yarn sharpens the scores."""
+    factor: Positive = 8.0
+    """How much slower."""
+    low_freq_factor: Positive = 1.0
+    """llama3: wavelengths above original_length / low_freq_factor are slowed in full."""
+    high_freq_factor: Positive = 4.0
+    """llama3: wavelengths below original_length / high_freq_factor are left alone."""
+    original_length: Count = 8192
+    """llama3 and yarn: the sequence length before scaling."""
+    beta_fast: Positive = 32.0
+    """yarn: frequencies that turn more often than this within original_length are left alone."""
+    beta_slow: Positive = 1.0
+    """yarn: frequencies that turn less often than this are slowed in full."""
+    truncate: bool = True
+    """yarn: round the range between those two outwards, to whole frequencies."""
+    attention_factor: Positive | None = None
+    """yarn: multiplies the rotated features. Unset is m(1), where m(x) = 1 + 0.1 x ln(factor)."""
+    mscale: Positive | None = None
+    """yarn: along with mscale_all_dim, makes an unset attention_factor m(mscale) / m(mscale_all_dim)."""
+    mscale_all_dim: Positive | None = None
+    """yarn: latent attention also multiplies its scores by the square of m(mscale_all_dim)."""
+
+    def validate(self) -> None:
+        key, used = "model_cfg.rope_scaling", KEYS_OF_KINDS[self.kind]
+        if self.high_freq_factor <= self.low_freq_factor:
+            raise ConfigError(f"{key}.high_freq_factor must be above low_freq_factor")
+        if self.beta_fast < self.beta_slow:
+            raise ConfigError(f"{key}.beta_fast must not be below beta_slow")
+        if any(getattr(self, each.name) != each.default for each in fields(self)[1:] if each.name not in used):
+            raise ConfigError(f"{key}.kind={self.kind} uses only {one_of(used, 'and')}; remove its other keys")

@@ -1,0 +1,70 @@
+"""DeepSeek-V3 and R1: latent attention, and sigmoid routers that choose groups of experts first."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+from megatron_pp.config.mixers import LatentAttentionConfig
+from megatron_pp.config.model import MegatronPPModelConfig
+from megatron_pp.config.schema import Count, convert
+from megatron_pp.families.config_json import read_named, refusal, without, write_named
+from megatron_pp.families.family import Family
+from megatron_pp.families.sigmoid_experts import SigmoidExperts
+
+_LATENT_NAMES = {
+    "query_rank": "q_lora_rank",
+    "key_value_rank": "kv_lora_rank",
+    "rotary_head_dim": "qk_rope_head_dim",
+    "value_head_dim": "v_head_dim",
+    "interleaved_rotary": "rope_interleave",
+}
+
+
+class DeepseekV3(SigmoidExperts, name="deepseek_v3"):
+    settings: ClassVar = {"qk_norm": False, "qkv_bias": False, "sliding_window": None}
+    config_names = without(Family.config_names, "head_dim")  # to transformers, that is the rotary part
+    config_defaults: ClassVar = {
+        **SigmoidExperts.config_defaults,
+        "num_key_value_heads": 128,
+        "q_lora_rank": 1536,
+        "kv_lora_rank": 512,
+        "qk_nope_head_dim": 128,
+        "qk_rope_head_dim": 64,
+        "v_head_dim": 128,
+        "rope_interleave": True,
+        "n_routed_experts": 256,
+        "moe_intermediate_size": 2048,
+        "first_k_dense_replace": 3,
+        "n_group": 8,
+        "topk_group": 4,
+        "routed_scaling_factor": 2.5,
+    }
+    # The published folders name their own code, and transformers' class computes the same.
+    config_limits = without(SigmoidExperts.config_limits, "auto_map")
+    layer_names: ClassVar = {
+        **Family.layer_names,
+        "attention.query": ("self_attn.q_proj",),
+        "attention.query_down": ("self_attn.q_a_proj",),
+        "attention.query_norm": ("self_attn.q_a_layernorm",),
+        "attention.query_up": ("self_attn.q_b_proj",),
+        "attention.key_value_down": ("self_attn.kv_a_proj_with_mqa",),
+        "attention.key_value_norm": ("self_attn.kv_a_layernorm",),
+        "attention.key_value_up": ("self_attn.kv_b_proj",),
+    }
+
+    def defaults(self, cfg: MegatronPPModelConfig) -> dict[str, Any]:
+        return {} if cfg.latent_attention else {"latent_attention": LatentAttentionConfig(), "head_dim": 192}
+
+    def mismatch(self, cfg: MegatronPPModelConfig) -> str | None:
+        return super().mismatch(cfg) if cfg.latent_attention else "needs model_cfg.latent_attention"
+
+    def read_config(self, config: Mapping[str, Any]) -> dict[str, Any]:
+        settings = super().read_config(config)
+        if config["num_key_value_heads"] not in (None, config["num_attention_heads"]):
+            raise refusal("num_key_value_heads", config["num_key_value_heads"], "make it num_attention_heads")
+        head_dim = sum(convert(config[name], Count, name) for name in ("qk_nope_head_dim", "qk_rope_head_dim"))
+        return settings | {"head_dim": head_dim, "latent_attention": read_named(config, _LATENT_NAMES)}
+
+    def write_config(self, cfg: MegatronPPModelConfig) -> dict[str, Any]:
+        assert cfg.latent_attention is not None and cfg.head_dim is not None
+        plain = {"qk_nope_head_dim": cfg.head_dim - cfg.latent_attention.rotary_head_dim}
+        return super().write_config(cfg) | write_named(cfg.latent_attention, _LATENT_NAMES) | plain

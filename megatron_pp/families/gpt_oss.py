@@ -1,0 +1,76 @@
+"""gpt-oss: attention sinks, a window in every other layer, biases throughout, and experts with a clamped activation."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+from torch import nn
+
+from megatron_pp.config.model import MegatronPPModelConfig
+from megatron_pp.families.config_json import ending_in_full, refusal
+from megatron_pp.families.family import Family
+from megatron_pp.families.mixtral import read_experts, write_experts
+from megatron_pp.model.attention import AttentionStyle
+from megatron_pp.model.experts import CLAMPED_SWIGLU_SLOPE
+from megatron_pp.model.moe import MoE
+
+
+class GptOss(Family, name="gpt_oss"):
+    settings: ClassVar = {"qk_norm": False, "qkv_bias": True}
+    has_experts = True
+    attention_style = AttentionStyle(sinks=True, out_bias=True)
+    layer_pattern = ending_in_full("sliding_attention", 2)
+    config_defaults: ClassVar = {
+        **Family.config_defaults,
+        "num_key_value_heads": 8,
+        "head_dim": 64,
+        "rms_norm_eps": 1e-5,
+        "rope_theta": 150000.0,
+        "rope_parameters": {
+            "rope_type": "yarn",
+            "factor": 32.0,
+            "truncate": False,
+            "original_max_position_embeddings": 4096,
+        },
+        "sliding_window": 128,
+        "num_experts": 128,
+        "num_experts_per_tok": 4,
+        "swiglu_limit": 7.0,
+    }
+    config_limits: ClassVar = {
+        **Family.config_limits,
+        "attention_bias": (True,),
+        "swiglu_alpha": (CLAMPED_SWIGLU_SLOPE,),
+    }
+    layer_names: ClassVar = {
+        **Family.layer_names,
+        "attention": ("self_attn",),
+        "mlp.router": ("mlp.router",),
+        "mlp.experts.gate_up": ("mlp.experts.gate_up_proj",),
+    }
+    stacked_experts: ClassVar = {"gate_up_proj": ("gate_up_proj",), "down_proj": ("down_proj",)}
+    stores_experts_stacked = True
+    peft_stacks_adapters = False
+
+    def defaults(self, cfg: MegatronPPModelConfig) -> dict[str, Any]:
+        return super().defaults(cfg) | {"moe.swiglu_limit": self.config_defaults["swiglu_limit"]}
+
+    def mlp(self, cfg: MegatronPPModelConfig, layer: int) -> nn.Module:
+        if cfg.moe and cfg.has_experts(layer):
+            return MoE(cfg.hidden_size, cfg.moe, cfg.recompute == "selective", bias=True)
+        return super().mlp(cfg, layer)
+
+    def read_rotary(self, config: Mapping[str, Any]) -> dict[str, Any]:
+        """Where both spellings are null, transformers scales all the same."""
+        usual = {"rope_parameters": self.config_defaults["rope_parameters"]}
+        return super().read_rotary({**config, **usual} if config["rope_parameters"] is None else config)
+
+    def read_config(self, config: Mapping[str, Any]) -> dict[str, Any]:
+        if not config["swiglu_limit"]:
+            raise refusal("swiglu_limit", config["swiglu_limit"], "use a model with a limit above 0")
+        own = {"ffn_hidden_size": config["intermediate_size"], "swiglu_limit": config["swiglu_limit"]}
+        return super().read_config(config) | {"moe": read_experts(config) | own}
+
+    def write_config(self, cfg: MegatronPPModelConfig) -> dict[str, Any]:
+        assert cfg.moe is not None
+        config = super().write_config(cfg) | write_experts(cfg) | {"swiglu_limit": cfg.moe.swiglu_limit}
+        return config | {"attention_bias": True, "rope_scaling": config["rope_scaling"] or {"rope_type": "default"}}

@@ -1,0 +1,41 @@
+"""OLMo 2 and 3: norms after each part instead of before it, and over all queries and all keys. 3 adds windows."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+from megatron_pp.config.model import MegatronPPModelConfig
+from megatron_pp.families.config_json import ending_in_full
+from megatron_pp.families.family import Family
+from megatron_pp.families.rope_json import read_two_ropes, write_two_ropes
+from megatron_pp.model.attention import AttentionStyle
+from megatron_pp.model.style import DecoderStyle
+
+
+class Olmo2(Family, name="olmo2"):
+    settings: ClassVar[Mapping[str, Any]] = {"qk_norm": True, "qkv_bias": False, "sliding_window": None}
+    style = DecoderStyle(norms_before=False, norms_after=True)
+    attention_style = AttentionStyle(whole_norms=True)
+    config_defaults: ClassVar[Mapping[str, Any]] = {**Family.config_defaults, "rms_norm_eps": 1e-5}
+    layer_names: ClassVar = {
+        **Family.layer_names,
+        "attention_out_norm": ("post_attention_layernorm",),
+        "mlp_out_norm": ("post_feedforward_layernorm",),
+    }
+
+
+class Olmo3(Olmo2, name="olmo3"):
+    settings: ClassVar = {"qk_norm": True, "qkv_bias": False}
+    layer_pattern = ending_in_full("sliding_attention", 4)
+    config_defaults: ClassVar = {**Olmo2.config_defaults, "rope_theta": 5e5, "sliding_window": 4096}
+
+    def defaults(self, cfg: MegatronPPModelConfig) -> dict[str, Any]:
+        """`rope_scaling` stretches only the layers that attend in full."""
+        slides = "sliding_attention" in cfg.all_layer_types
+        return super().defaults(cfg) | {"sliding_rope_theta": cfg.rope_theta if slides else None}
+
+    def read_rotary(self, config: Mapping[str, Any]) -> dict[str, Any]:
+        """transformers gives sliding layers its default base, whatever a plain `rope_theta` says."""
+        return read_two_ropes(config, self.config_defaults["rope_theta"])
+
+    def write_config(self, cfg: MegatronPPModelConfig) -> dict[str, Any]:
+        return super().write_config(cfg) | write_two_ropes(cfg)
