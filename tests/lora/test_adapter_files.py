@@ -24,11 +24,12 @@ from tests.helpers import (
     wake_adapters,
 )
 from tests.model.test_moe import MODES
-from tests.references import load_reference, save_reference
+from tests.references import BEYOND_LLAMA, load_reference, save_reference
 from tests.train.test_resume import loaded_weights
 
 IDS = random_batch(0)["input_ids"]
 WEIGHTS = "adapter_model.safetensors"
+STACKS = ["experts.gate_up_proj", "experts.down_proj"]
 LORA = "model_cfg.moe.num_experts=4", "model_cfg.lora.rank=3", "trainer_cfg.micro_batch_size=4"
 
 
@@ -47,6 +48,10 @@ def assert_same_logits(theirs, ours):
         ("mixtral", {"modules_to_save": ["gate"]}),
         ("mixtral", {"target_modules": ["w1"]}),
         ("llama-tied-llama3-rope", {"modules_to_save": ["lm_head"]}),
+        *((family, {}) for family in BEYOND_LLAMA),
+        ("qwen3.5-moe", {"target_modules": ["up_proj", "in_proj_qkv"], "modules_to_save": ["conv1d", "norm"]}),
+        ("gpt-oss", {"target_modules": ["layers.1.mlp.experts.down_proj"], "modules_to_save": ["router"]}),
+        ("deepseek-v3", {"target_modules": ["kv_b_proj"], "modules_to_save": ["gate"]}),
     ],
 )
 def test_peft_and_the_merged_export_give_our_logits(tmp_path, family, settings):
@@ -62,7 +67,8 @@ def test_peft_and_the_merged_export_give_our_logits(tmp_path, family, settings):
     cli.main(["export", str(tmp_path / "checkpoint"), str(tmp_path / "merged")])
     assert_same_logits(merged := load_reference(tmp_path / "merged"), ours)
     reloaded = tiny_model(pretrained=str(tmp_path / "base"), lora=LoRAConfig(adapter=str(tmp_path / "adapter")))
-    assert_same_logits(merged, PackedModel(reloaded))
+    assert_same_logits(merged, again := PackedModel(reloaded))
+    assert again.model_cfg.lora.rank == 4
 
 
 def train_and_save_adapter(cfg, folder):
@@ -108,6 +114,10 @@ def save_peft_adapter(tmp_path, family, **settings):
         ("qwen3-moe", {"target_modules": ["o_proj", "gate_proj", "up_proj", "down_proj"]}),
         ("qwen3-moe", {"target_modules": [], "target_parameters": ["experts.gate_up_proj"]}),
         ("mixtral", {"target_modules": ["w2"]}),
+        *((family, {"target_modules": "all-linear"}) for family in BEYOND_LLAMA),
+        ("gpt-oss", {"target_modules": ["v_proj"], "target_parameters": STACKS}),
+        ("qwen3.5-moe", {"target_modules": [], "target_parameters": STACKS}),
+        ("glm4-moe", {"target_modules": ["o_proj"], "modules_to_save": ["mlp.gate"]}),
     ],
 )
 def test_an_adapter_made_by_peft_gives_its_logits(tmp_path, family, settings):

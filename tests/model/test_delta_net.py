@@ -10,7 +10,9 @@ from transformers.models.qwen3_next.modeling_qwen3_next import Qwen3NextGatedDel
 
 import megatron_pp as mpp
 from megatron_pp import CompileConfig, ConfigError, PackedModel, ParallelConfig
+from megatron_pp.config.kernels import KernelsConfig
 from megatron_pp.config.mixers import LinearAttentionConfig
+from megatron_pp.kernels import matmul
 from megatron_pp.kernels.device import HOST
 from megatron_pp.model.delta_net import GatedDeltaNet
 from megatron_pp.model.pack import Pack
@@ -94,3 +96,12 @@ def test_a_recomputed_block_compiles_whole_and_once():
 def test_a_cp_that_divides_neither_heads_nor_columns_is_refused():
     with pytest.raises(ConfigError, match=r"cp=8 does not divide the 36 value features .* use cp=1, 2, 3, 4, 6"):
         GatedDeltaNet(HIDDEN, SIZES, 1e-6).check_split(ParallelConfig(tp=2, cp=8))
+
+
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="a CPU emulates FP8 only from torch 2.13")
+def test_the_narrow_projection_stays_out_of_fp8_and_of_its_rule_for_widths():
+    sizes = {"layer_types": ["linear_attention"], "linear_attention": LinearAttentionConfig(1, 2, 16, 16)}
+    settings = {"fp8": True, "params_dtype": "bfloat16", "kernels": KernelsConfig(fp8_linear="torch")}
+    (stage,) = PackedModel(tiny_model(num_layers=1, family="qwen3_5_text", **sizes, **settings)).stages.values()
+    mixer = stage.module.get_submodule("layers.0.attention")
+    assert mixer.ba.products.project is matmul.project is not mixer.qkvz.products.project

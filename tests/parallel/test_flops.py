@@ -70,7 +70,7 @@ def test_the_count_equals_pytorchs(name, documents):
 def test_padding_is_not_counted():
     model, ids = PackedModel(tiny_model()), torch.zeros(2, 6, dtype=torch.int64)
     model.evaluate([{"input_ids": ids, "attention_mask": torch.tensor([[1] * 6, [0, 0, 1, 1, 0, 0]])}])
-    assert model.last_pass == (6 + 2, 21 + 3)
+    assert model.last_pass == (6 + 2, 21 + 3, 21 + 3)
 
 
 @pytest.mark.parametrize(("length", "window", "keys"), [(2, None, 1.5), (4000, 2, 31 / 16), (4000, None, 8.5)])
