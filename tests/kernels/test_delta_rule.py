@@ -5,6 +5,7 @@ import itertools
 import pytest
 import torch
 
+from megatron_pp.kernels import delta_chunks
 from megatron_pp.kernels.attention import Documents
 from megatron_pp.kernels.delta_fla import chunking
 from megatron_pp.kernels.delta_rule import native_rule
@@ -87,3 +88,11 @@ def test_the_native_kernel_gives_the_same_bits_on_any_number_of_threads():
 def test_the_chunks_listed_for_fla_are_every_real_one_and_then_only_empty_ones():
     real = [[0, 0], [0, 1], *([document, 0] for document in range(1, 8))]
     assert chunking(DOCUMENTS)["chunk_indices"].tolist() == [*real, [7, 1], [7, 2]]
+
+
+def test_the_chunked_kernel_reads_no_value_on_the_host():
+    """Meta tensors have none. They also take a GPU's path, which multiplies in bf16."""
+    *inputs, _, grad = (tensor.to("meta") for tensor in random_inputs(dtype=torch.bfloat16))
+    documents = DOCUMENTS._replace(starts=DOCUMENTS.starts.to("meta"))
+    found = [*delta_chunks.backward(grad, inputs, documents), delta_chunks.forward(inputs, documents)]
+    assert [(x.shape, x.dtype) for x in found] == [(x.shape, x.dtype) for x in (*inputs, grad)]
