@@ -1,4 +1,4 @@
-"""Trains under every pair of splits, then under seeded random layouts, and compares each with one process.
+"""Trains under every pair of splits, each family under each split, and seeded random layouts, against one process.
 
 Random layouts cut layers in half too. Every run moves its checkpoint to another layout halfway. It exits
 non-zero if any leaves the promised tolerances.
@@ -22,6 +22,7 @@ sys.path.insert(0, str(Path(__file__).parent.parent))
 
 from megatron_pp import ConfigError
 from megatron_pp.config.parallel import layers_as_text
+from tests.families.models import MODELS
 from tests.helpers import VOCAB, read_metrics, tiny_experiment, train, write_dataset
 from tests.ranks import Ranks
 
@@ -58,6 +59,17 @@ def pair_layouts() -> list[Layout]:
     return [Layout(2 ** len(keys), [size, *(f"model_cfg.parallel.{k}=2" for k in keys if k != "dp")]) for keys in sets]
 
 
+def family_layouts(has_experts: bool) -> list[Layout]:
+    """Each split alone, `zbv`, and then context ranks that outnumber the heads of a tensor rank."""
+    splits = ["{pp: 2}", "{}", "{tp: 2}", "{cp: 2}", "{ep: 2}" if has_experts else "{pp: 2, schedule: dualpipe_v}"]
+    layouts = [Layout(2, [f"model_cfg.parallel={split}"]) for split in (*splits, "{pp: 2, schedule: zbv}")]
+    return [
+        *layouts,
+        Layout(8, ["model_cfg.parallel={tp: 2, cp: 4}"]),
+        Layout(4, ["model_cfg.parallel={tp: 2, cp: 2}"]),
+    ]
+
+
 def random_layout(draw: random.Random, model: list[str], most_ranks: int) -> Layout:
     while True:
         overrides = [f"model_cfg.parallel.{key}={draw.choice([1, 1, 2, 2, 4])}" for key in SPLITS if key != "dp"]
@@ -83,6 +95,10 @@ def cases(args: argparse.Namespace) -> Iterator[tuple[list[str], Layout, Layout]
     pairs = pair_layouts() if args.pairs else []
     for first, second in zip(pairs, pairs[1:] + pairs[:1], strict=True):
         yield [MOE], first, second
+    for name in args.families:
+        layouts = family_layouts(has_experts=any("moe=" in setting for setting in MODELS[name]))
+        for first, second in zip(layouts[::2], layouts[1::2], strict=True):
+            yield MODELS[name], first, second
     for seed in range(args.seed, args.seed + args.random):
         draw = random.Random(seed)
         model = [option for choices in OPTIONS if (option := draw.choice(choices))]
@@ -97,10 +113,11 @@ def train_quietly(exp: object) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--pairs", action=argparse.BooleanOptionalAction, default=True)
+    parser.add_argument("--families", nargs="*", choices=MODELS, default=list(MODELS), help="each under every split")
     parser.add_argument("--random", type=int, default=12, help="how many random cases")
     parser.add_argument("--seed", type=int, default=0, help="of the first random case")
     parser.add_argument("--ranks", type=int, default=8, help="the most ranks of a random layout")
-    args, failures = parse_with_short_form(parser, pairs=False, random=8, ranks=4), 0
+    args, failures = parse_with_short_form(parser, pairs=False, families=[], random=8, ranks=4), 0
     with tempfile.TemporaryDirectory() as folder, contextlib.closing(Ranks()) as ranks:
         draw = np.random.RandomState(0)
         documents = [(draw.randint(VOCAB) + np.arange(length)) % VOCAB for length in draw.geometric(0.1, 600)]

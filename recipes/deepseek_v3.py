@@ -34,7 +34,7 @@ def experiment() -> Experiment:
             aux_loss_coeff=1e-4,
             bias_update_rate=1e-3,
         ),
-        parallel=ParallelConfig(pp=16, ep=32),
+        parallel=ParallelConfig(pp=4, tp=4, ep=64),
     )
     exp.data_cfg.tokenizer = "deepseek-ai/DeepSeek-V3"
     exp.optim_cfg.lr = 2.2e-4

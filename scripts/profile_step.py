@@ -12,6 +12,7 @@ import torch
 from megatron_pp import ConfigError, OptimConfig, PackedModel, ParallelConfig, load_recipe
 from megatron_pp.config.overrides import apply_overrides
 from megatron_pp.distributed.mesh import Mesh
+from megatron_pp.experiment.model import resolve_model
 from megatron_pp.kernels.device import device_name, peak_memory_bytes, synchronize
 from megatron_pp.kernels.peak_flops import peak_flops
 from megatron_pp.kernels.problem import Problem
@@ -22,11 +23,15 @@ from megatron_pp.train.terminal import log_to_terminal
 from megatron_pp.tuning.shapes import shapes_of
 
 # Few layers and a small vocabulary: the blocks then take most of the step, and drawing the weights takes seconds.
+# The last three have about as many experts as one rank of their recipes.
 MODELS = {
     "dense": ("llama3_8b", "num_layers=4", "vocab_size=32000"),
     "moe": ("qwen3_30b_a3b", "num_layers=2", "vocab_size=32000"),
+    "qwen3_5": ("qwen3_5_35b_a3b", "num_layers=4", "vocab_size=32000", "moe.num_experts=32"),
+    "gpt_oss": ("gpt_oss_120b", "num_layers=2", "vocab_size=32000", "moe.num_experts=16"),
+    "deepseek_v3": ("deepseek_v3", "num_layers=2", "vocab_size=32000", "moe={num_experts: 16, num_dense_layers: 1}"),
 }
-TINY = {"dense": ("tiny", "vocab_size=256"), "moe": ("tiny_moe", "vocab_size=256")}
+TINY = {name: ("tiny" if name == "dense" else f"tiny_{name}", "vocab_size=256") for name in MODELS}
 CANNOT_RUN_HERE = 3
 """The exit status for FP8 on a card that has none."""
 
@@ -46,7 +51,7 @@ def main() -> None:
     try:
         exp = apply_overrides(exp, [*sizes, *args.overrides])
         workload, mesh = Workload(exp.data_cfg.seq_len, args.micro_batches), Mesh(ParallelConfig())
-        problem = Problem(shapes_of(exp.model_cfg.resolved(), workload, mesh), mesh.device, None)
+        problem = Problem(shapes_of(resolve_model(exp.model_cfg), workload, mesh), mesh.device, None)
         if exp.model_cfg.fp8 and (reason := TABLE["fp8_linear"].kernels["torch"].why_not(problem)):
             print(f"no FP8 here: {reason}")
             sys.exit(CANNOT_RUN_HERE)

@@ -41,8 +41,8 @@ class Pretrained:
         depths = range(self._declared_mtp or int(family.mtp_field is not None and field not in fields))
         self._stored_mtp = list(itertools.takewhile(bool, map(self._of_mtp_layer, depths)))
         self._loaded_mtp = loaded = min(len(self._stored_mtp), len(family.stored_mtp_layers(cfg)))
-        as_stored = replace(cfg, tie_embeddings=self._is_tied and not has_value_head, value_head=has_value_head)
-        as_stored = Outline(replace(as_stored, lora=None, mtp=MTPConfig(loaded) if loaded else None))
+        with_their_head = replace(cfg, tie_embeddings=self._is_tied and not has_value_head, value_head=has_value_head)
+        as_stored = Outline(replace(with_their_head, lora=None, mtp=MTPConfig(loaded) if loaded else None))
         self._in_files = as_stored.file_shapes
         self._other_modalities = {name for name in self._files.stored_names if name.startswith(family.other_modalities)}
         self._require_same_tensors(as_stored, self._other_modalities.union(*self._stored_mtp[loaded:]))

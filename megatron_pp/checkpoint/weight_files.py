@@ -46,10 +46,10 @@ class WeightFiles:
 
     def read(self, part: Stacked, box: Box) -> Tensor:
         (name, *scales), stack = self.sources(part.name), self._names.stack_of(part.name)
-        if name != self._names.family.loaded_name(part.name):
-            assert stack is not None
-            return self._from_mxfp4(name, *scales, stack, part, box) if scales else self._from_stack(stack, part, box)
-        return self._from_fp8(name, *scales, part, box) if scales else self._slice(name, part.shape, box, _FLOATS)
+        if name == self._names.family.loaded_name(part.name):
+            return self._from_fp8(name, scales[0], part, box) if scales else self._slice(name, part.shape, box, _FLOATS)
+        assert stack is not None
+        return self._from_mxfp4(name, scales[0], stack, part, box) if scales else self._from_stack(stack, part, box)
 
     def _from_stack(self, stack: InStack, part: Stacked, box: Box) -> Tensor:
         rows, *columns = part.shape

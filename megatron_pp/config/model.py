@@ -226,8 +226,8 @@ class MegatronPPModelConfig:
         cfg.resolve_heads()
         cfg._resolve_compile()
         cfg._resolve_layer_types()
-        for section in filter(None, (cfg.rope_scaling, cfg.linear_attention)):
-            section.validate()
+        if cfg.rope_scaling:
+            cfg.rope_scaling.validate()
         cfg._resolve_moe()
         cfg.validate_layout()
         if cfg.fp8 and cfg.params_dtype != "bfloat16":
@@ -287,6 +287,7 @@ class MegatronPPModelConfig:
             raise ConfigError("model_cfg.layer_types has sliding_attention, which needs sliding_window; set that")
         if "linear_attention" in types:
             self.linear_attention = self.linear_attention or LinearAttentionConfig()
+            self.linear_attention.validate()
         needs = {
             "sliding_window": "sliding_attention",
             "sliding_rope_theta": "sliding_attention",

@@ -42,13 +42,13 @@ def resolve_model(asked: MegatronPPModelConfig, saved: MegatronPPModelConfig | N
         raise ConfigError(f"model_cfg.family={cfg.family} {mismatch}; change that, or unset family")
     if cfg.lora and cfg.lora.adapter:
         _take_from_adapter(cfg, cfg.lora, saved)
-    outline = _outline_of(cfg)
+    outline = outline_of(cfg)
     require_sound_modules(outline)
     require_splits(outline.distinct_layers, cfg.parallel)
     return cfg
 
 
-def _outline_of(cfg: MegatronPPModelConfig) -> Outline:
+def outline_of(cfg: MegatronPPModelConfig) -> Outline:
     """The layers do not depend on the vocabulary, which the data may not have told yet."""
     return Outline(replace(cfg, vocab_size=cfg.vocab_size or 1))
 
@@ -70,7 +70,7 @@ def _with_architecture_of(
     except ConfigError as error:
         raise ConfigError(f"config.json of model_cfg.pretrained={pretrained}: {error}") from None
     theirs = config.get("model_type", asked.family)
-    if asked.family is not None and family_named(asked.family).name != family_named(theirs).name:
+    if asked.family is not None and family_named(asked.family).name != family_named(str(theirs)).name:
         raise ConfigError(
             f"model_cfg.family={asked.family} contradicts pretrained={pretrained}, a {theirs} model; unset family"
         )
@@ -94,7 +94,7 @@ def _take_from_adapter(cfg: MegatronPPModelConfig, lora: LoRAConfig, saved: Mega
         settings = {key: getattr(saved.lora, key) for key in LORA_STRUCTURE_KEYS}
         cfg.tie_embeddings &= saved.tie_embeddings
     else:
-        files = AdapterFiles(str(lora.adapter), cfg, _outline_of(replace(cfg, lora=None)).names)
+        files = AdapterFiles(str(lora.adapter), cfg, outline_of(replace(cfg, lora=None)).names)
         settings = files.settings()
         cfg.tie_embeddings &= not files.unties_embeddings
         if cfg.pretrained:

@@ -12,6 +12,7 @@ from dataclasses import MISSING, replace
 
 import torch.distributed as dist
 
+from megatron_pp.checkpoint.exported_tensors import export_warnings
 from megatron_pp.config.overrides import apply_overrides, matching_keys
 from megatron_pp.config.plugins import PlugIn
 from megatron_pp.config.schema import Key, checked, is_section, item_type, plug_in_type, walk
@@ -21,6 +22,7 @@ from megatron_pp.distributed.process import Place, abandon_job, current_place, s
 from megatron_pp.distributed.slurm import requeue_job
 from megatron_pp.errors import ConfigError, DataError, HubError, MegatronPPError, TrainingError, TrainingStopped
 from megatron_pp.experiment.experiment import Experiment
+from megatron_pp.experiment.model import outline_of
 from megatron_pp.launch.recipes import add_plugins_argument, load_plug_ins
 from megatron_pp.optim.lr_schedule import schedule_of
 from megatron_pp.retries import may_pass
@@ -168,6 +170,7 @@ def _dry_run(asked: Experiment, overrides: Sequence[str], world_size: int) -> st
     if world_size == 1:
         world_size = asked.model_cfg.parallel.smallest_world_size
     exp, doubts = check_without_data(asked, overrides, world_size)
+    doubts += export_warnings(outline_of(exp.model_cfg))
     notes = [f"checked for {world_size} process{'es' * (world_size > 1)}", *describe_model(exp, world_size, None)]
     return exp.to_yaml() + "\n".join(f"# {note}" for note in [*notes, *(f"warning: {doubt}" for doubt in doubts)])
 

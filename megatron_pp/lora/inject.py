@@ -6,6 +6,7 @@ from megatron_pp.lora.targets import Targets
 from megatron_pp.model.decoder import Decoder
 from megatron_pp.model.layers import GroupedLinear, Linear, Projection
 from megatron_pp.model.moe import MoE
+from megatron_pp.model.router import Router
 
 
 def inject_lora(stage: Decoder, targets: Targets) -> set[str]:
@@ -22,6 +23,10 @@ def inject_lora(stage: Decoder, targets: Targets) -> set[str]:
     for name, module in list(stage.named_modules()):
         if isinstance(module, Projection):
             _adapt(module, targets.names.modules[name], targets)
+        elif isinstance(module, Router):
+            for theirs in targets.adapted.intersection(targets.names.modules[name]):
+                key, experts = adapter_key(theirs), module.cfg.num_experts
+                module.lora = ProjectionAdapters({key: LoRA(lora, hidden, experts)}, {key: experts})
         elif isinstance(module, MoE) and lora.moe_lora_mode == "perft_e":
             module.experts.bypass = MultiLoRAPERFTE(lora, hidden, module.cfg.num_experts)
         elif isinstance(module, MoE) and lora.moe_lora_mode == "perft_s":

@@ -117,7 +117,7 @@ class AdapterFiles:
             "rank": widest.rank,
             "alpha": widest.scale * widest.rank,
             "target_modules": _shortest_names(
-                {m for m in modules if ".bypass" not in m}, list(self._names.projections)
+                {m for m in modules if ".bypass" not in m}, [*self._names.projections, *self._names.routers]
             ),
             "modules_to_save": _shortest_names(self.trained, savable) or None,
             "frozen_modules": _shortest_names(set(self.saved.values()) - self.trained, savable) or None,
@@ -167,9 +167,9 @@ class AdapterFiles:
                 raise self.for_another_base(f"{prefix} is not for {moe.num_experts} experts")
             rank //= moe.num_experts
         known = self._family.for_all_experts(modules[0])
-        if known in self._embeddings | self._names.routers:
+        if known in self._embeddings:
             raise self._unsupported(f"an adapter on {module}")
-        if not known.endswith(".bypass") and known not in self._names.projections:
+        if not known.endswith(".bypass") and known not in self._names.projections.keys() | self._names.routers:
             raise self.for_another_base(f"it adapts {module}, which is not a projection in this model's blocks")
         patterns = self.config.get("alpha_pattern") or {}
         alphas = (alpha for pattern, alpha in patterns.items() if re.fullmatch(rf"(.*\.)?({pattern})", name_in_peft))
@@ -208,9 +208,14 @@ def adapter_config(targets: Targets) -> dict[str, Any]:
     cfg, lora, names = targets.cfg, targets.lora, targets.names
     # peft matches targets against the modules of a loaded model, where only the last word is spelled as in files.
     family, in_base = names.family, functools.partial(names.family.name_in_base, cfg)
+    # What is no `nn.Linear` to transformers, peft adapts as a bare parameter.
     stacked = set() if family.peft_stacks_adapters else names.in_experts
+    parameters = [f"{router}.weight" for router in sorted(targets.adapted & names.routers)]
+    parameters += [f"{experts}.{stack}" for experts, stacks in targets.stacks.items() for stack in stacks if stacked]
     linears = [name for name in names.projections if name not in stacked]
-    shortest = (in_base(name).rpartition(".") for name in _shortest_names(targets.for_peft - stacked, linears))
+    shortest = (
+        in_base(name).rpartition(".") for name in _shortest_names(targets.for_peft.intersection(linears), linears)
+    )
     target_modules = sorted(parent + dot + family.stored_name(f".{leaf}")[1:] for parent, dot, leaf in shortest)
     return {
         "peft_type": _PEFT_TYPES[lora.moe_lora_mode],
@@ -218,22 +223,25 @@ def adapter_config(targets: Targets) -> dict[str, Any]:
         "base_model_name_or_path": cfg.pretrained,
         "r": lora.rank,
         "lora_alpha": lora.alpha,
-        "lora_dropout": 0.0 if targets.for_peft & names.in_experts else lora.dropout,  # peft takes none on experts
+        "lora_dropout": 0.0
+        if parameters or targets.for_peft & names.in_experts
+        else lora.dropout,  # peft takes none there
         "bias": "none",
         "target_modules": target_modules,
         "modules_to_save": sorted(map(in_base, targets.saved)) or None,
         "ensure_weight_tying": cfg.tie_embeddings and targets.saved >= {names.embedding, names.head},
         "inference_mode": True,
-        **(_stacked_targets(targets) if stacked & targets.for_peft else {}),
+        **({"target_parameters": parameters} if parameters else {}),
+        **(_patterns_of_stacks(targets) if stacked & targets.for_peft else {}),
         **({"exclude_modules": _other_modalities(family)} if in_base(names.embedding) != names.embedding else {}),
     }
 
 
-def _stacked_targets(targets: Targets) -> dict[str, Any]:
+def _patterns_of_stacks(targets: Targets) -> dict[str, Any]:
+    """A stack's pair has the ranks of all its projections."""
     lora, stacked = targets.lora, targets.names.family.stacked_experts
     wide = {rf".*\.{stack}": len(names) for stack, names in stacked.items() if len(names) > 1}
     return {
-        "target_parameters": [f"{experts}.{stack}" for experts, stacks in targets.stacks.items() for stack in stacks],
         "rank_pattern": {pattern: lora.rank * count for pattern, count in wide.items()},
         "alpha_pattern": {pattern: lora.alpha * count for pattern, count in wide.items()},
     }

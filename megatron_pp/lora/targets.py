@@ -30,7 +30,10 @@ class Targets:
         if not names.projections:
             raise ConfigError("model_cfg.lora finds no linear to adapt in the layers; give a block one, or unset lora")
         wanted = self.lora.target_modules
-        chosen = set(names.projections) if wanted is None else self._matching(list(names.projections), "target_modules")
+        adaptable = [*names.projections, *sorted(names.routers)]
+        chosen = set(names.projections) if wanted is None else self._matching(adaptable, "target_modules")
+        if both := chosen & (self.saved | self.frozen):
+            raise ConfigError(f"model_cfg.lora both adapts {min(both)} and saves it whole; name it in one list only")
         self.adapted = chosen if mode == "per_projection" else chosen - names.in_experts
         """The projections that get an adapter of their own. A bypass takes the place of those inside experts."""
         if not self.adapted and mode == "per_projection":
@@ -69,7 +72,10 @@ class Targets:
             prefix, dot, leaf = ending.rpartition(".")
             wanted = f".{prefix}{dot}{aliases.get(leaf, leaf)}"
             among = [module for module in modules if leaf not in aliases or module in in_experts]
-            found = {m for m in among if f".{m}".endswith(wanted) or f".{m.rpartition('.')[0]}".endswith(wanted)}
+            inside = {module for module in among if f".{module.rpartition('.')[0]}".endswith(wanted)}
+            if key == "target_modules":  # a router is adapted only by its own name
+                inside -= self.names.routers
+            found = inside | {module for module in among if f".{module}".endswith(wanted)}
             if not found:
                 leaves = dict.fromkeys(module.rpartition(".")[2] for module in modules)
                 choices = [*leaves, *["experts"] * (not in_experts.isdisjoint(modules))]

@@ -84,7 +84,7 @@ class MoE(DescribedModule):
 
     def route(self, x: Tensor, pack: Pack) -> Routed:
         cfg, seeds = self.cfg, pack.dropout_seeds
-        gates, experts, load, both = self.router(x, pack.is_real)
+        gates, experts, load, both = self.router(x, pack.is_real, pack.seeds(5))
         gates, experts = gates.flatten(0, 1), experts.flatten(0, 1)
         routes = Routes.of(experts, cfg.num_experts) if self.exchange is None else self.exchange.routes(experts)
         if seeds is not None:

@@ -26,15 +26,18 @@ class Router(DescribedModule):
         self.bias = nn.Parameter(torch.empty(cfg.num_experts)) if bias else None
         if bias:
             self.declare("bias", start=0.0)
+        self.lora: nn.Module | None = None
         self.over_sequence = SequenceSum()
         self.selection_bias = nn.Buffer(torch.zeros(cfg.num_experts, dtype=torch.float32))
 
-    def forward(self, x: Tensor, is_real: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    def forward(self, x: Tensor, is_real: Tensor, seeds: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """Gates and experts, [batch, seq, top_k]; each expert's real tokens; and the two losses."""
         cfg = self.cfg
         logits = router_logits(x, self.weight)  # [batch, seq, experts]
         if self.bias is not None:
             logits = logits + self.bias
+        if self.lora is not None:
+            logits = self.lora(x, logits, seeds)
         scores = logits.softmax(-1) if cfg.score_function == "softmax" else logits.sigmoid()
         experts = self._choose(scores.detach() + self.selection_bias)
         gates = scores.gather(-1, experts)

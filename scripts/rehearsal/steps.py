@@ -38,6 +38,7 @@ class Case(NamedTuple):
 
 
 _VARIANTS = {"": (), "-lora": ("lora.rank=16",), "-recompute": ("recompute=full",), "-fp8": ("fp8=true",)}
+_NO_DELTA = ("layer_types=[full_attention]", "linear_attention=None")
 CASES = {
     f"{name}{suffix}": Case(recipe, overrides)
     for name, recipe in (("llama", "llama3_8b"), ("qwen", "qwen3_30b_a3b"))
@@ -47,6 +48,13 @@ CASES = {
     "qwen-ep8": Case("qwen3_30b_a3b", ("parallel.ep=8",)),
     "odd-vocabulary": Case("llama3_8b", ("vocab_size=50257",)),
     "compiled-loss": Case("llama3_8b", ("kernels.loss=compiled",)),
+    "qwen3.5-delta": Case("qwen3_5_35b_a3b"),
+    "qwen3.5-attention-tp4": Case("qwen3_5_35b_a3b", (*_NO_DELTA, "parallel.tp=4")),
+    "gpt-oss": Case("gpt_oss_120b"),
+    "deepseek-mtp-ep8": Case("deepseek_v3", ("moe.num_dense_layers=0", "mtp=true", "parallel.ep=8")),
+    "glm": Case("qwen3_30b_a3b", ("family=glm4_moe", "qkv_bias=true", "moe.num_shared_experts=1")),
+    "gemma3": Case("llama3_8b", ("family=gemma3", "rope_scaling=None")),
+    "olmo3": Case("llama3_8b", ("family=olmo3",)),
 }
 SHORT_CASES = ("llama", "llama-lora", "qwen", "qwen-recompute", "compiled-loss")
 

@@ -51,6 +51,9 @@ def assert_same_logits(theirs, ours):
         *((family, {}) for family in BEYOND_LLAMA),
         ("qwen3.5-moe", {"target_modules": ["up_proj", "in_proj_qkv"], "modules_to_save": ["conv1d", "norm"]}),
         ("gpt-oss", {"target_modules": ["layers.1.mlp.experts.down_proj"], "modules_to_save": ["router"]}),
+        ("gpt-oss", {"target_modules": ["router", "experts"]}),
+        ("glm4-moe", {"target_modules": ["gate", "gate_proj"], "dropout": 0.1}),
+        ("mixtral", {"target_modules": ["gate", "q_proj"]}),
         ("deepseek-v3", {"target_modules": ["kv_b_proj"], "modules_to_save": ["gate"]}),
     ],
 )
@@ -114,6 +117,7 @@ def save_peft_adapter(tmp_path, family, **settings):
         ("qwen3-moe", {"target_modules": ["o_proj", "gate_proj", "up_proj", "down_proj"]}),
         ("qwen3-moe", {"target_modules": [], "target_parameters": ["experts.gate_up_proj"]}),
         ("mixtral", {"target_modules": ["w2"]}),
+        ("qwen3-moe", {"target_modules": "all-linear"}),
         *((family, {"target_modules": "all-linear"}) for family in BEYOND_LLAMA),
         ("gpt-oss", {"target_modules": ["v_proj"], "target_parameters": STACKS}),
         ("qwen3.5-moe", {"target_modules": [], "target_parameters": STACKS}),
