@@ -10,11 +10,13 @@
 struct DeltaRule {
   Matrix inputs[3], of_inputs[3];  // q, k and v, before the convolution
   Matrix out;                      // in the backward, its gradient
-  const float *log_decays, *betas, *filters;      // [tokens, value_heads] twice, and [conv_width, channels]
+  const float *log_decays, *betas, *filters;     // [tokens, value_heads] twice, and [conv_width, channels]
   float *of_log_decays, *of_betas, *of_filters;  // the last for each span, and zero at first
   const int32_t* starts;
   Size documents, span, key_heads, value_heads, key_dim, value_dim, conv_width;
   float unit_length_eps;
+
+  Size channels() const { return 2 * key_heads * key_dim + value_heads * value_dim; }
 };
 
 namespace {
@@ -146,7 +148,7 @@ class Stream {
 
   Stream(const DeltaRule& a, int input, Size start, Size length, bool has_backward, Memory& memory)
       : a(a), input(input), start(start), length(length), padded(round_up(length, CHUNK)), history(a.conv_width - 1),
-        width(input == 2 ? a.value_dim : a.key_dim), channels(2 * a.key_heads * a.key_dim + a.value_heads * a.value_dim) {
+        width(input == 2 ? a.value_dim : a.key_dim), channels(a.channels()) {
     const Size room = round_up(width, LANES);
     raw = memory.rows(history + padded, room), features = memory.rows(padded, room);
     slopes = has_backward ? memory.rows(padded, room) : Rows{};
@@ -162,7 +164,8 @@ class Stream {
         Floats sums[BLOCK];
         filter(sums, raw.from(first), at, false);
         UNROLLED for (int i = 0; i < BLOCK; ++i) {
-          const Floats sigmoid = 1 / (1 + power_of_two(lesser(splat(126), sums[i] * -LOG2_E))), silu = sums[i] * sigmoid;
+          const Floats sigmoid = 1 / (1 + power_of_two(lesser(splat(126), sums[i] * -LOG2_E)));
+          const Floats silu = sums[i] * sigmoid;
           store(to[first + i] + at, silu);
           if (to_slopes.data) store(to_slopes[first + i] + at, multiply_add(silu, 1 - sigmoid, sigmoid));
         }
@@ -185,7 +188,8 @@ class Stream {
         UNROLLED for (int i = 0; i < BLOCK; ++i) block[i] = load(of_sums[first + i] + at);
         for (Size tap = 0; tap <= history; ++tap) {
           Floats sum{};
-          UNROLLED for (int i = 0; i < BLOCK; ++i) sum = multiply_add(block[i], load(inputs[first + i + tap] + at), sum);
+          UNROLLED for (int i = 0; i < BLOCK; ++i)
+            sum = multiply_add(block[i], load(inputs[first + i + tap] + at), sum);
           float* total = of_filters + tap * channels + channel + at;
           store(total, load(total, width - at) + sum, width - at);
         }
@@ -310,7 +314,8 @@ class Group {
 
   void backward(float* of_filters) {
     Gates* gates = memory.of<Gates>(padded / CHUNK);
-    const Rows corrections = memory.rows(padded, value_room), states = memory.rows(padded / CHUNK * value_room, key_room);
+    const Rows corrections = memory.rows(padded, value_room);
+    const Rows states = memory.rows(padded / CHUNK * value_room, key_room);
     auto state_at = [&](Size first) { return states.from(first / CHUNK * value_room); };  // transposed
     of_overlaps = memory.zeros(padded, CHUNK), of_scores = memory.zeros(padded, CHUNK);
     of_out = memory.rows(CHUNK, value_room), of_targets = memory.rows(CHUNK, value_room);
@@ -347,7 +352,8 @@ class Group {
   Size gate_at(Size head, Size first) const { return (start + first) * a.value_heads + head; }
 
   static INLINE void add_chunk(Rows to, Rows more) {
-    for (Size at = 0; at < CHUNK * to.width; at += LANES) store(to.data + at, load(to.data + at) + load(more.data + at));
+    for (Size at = 0; at < CHUNK * to.width; at += LANES)
+      store(to.data + at, load(to.data + at) + load(more.data + at));
   }
 
   // Leaves in place of the values what the state misses of them, and finds what the chunk's tokens write.
@@ -470,8 +476,7 @@ extern "C" void delta_rule(const DeltaRule* a, Size threads) {
 }
 
 extern "C" void delta_rule_backward(const DeltaRule* a, Size threads) {
-  const Size filters = a->conv_width * (2 * a->key_heads * a->key_dim + a->value_heads * a->value_dim);
   delta::for_each_group(*a, threads, [=](Size document, Size head, Size span) {
-    delta::Group(*a, document, head, true).backward(a->of_filters + span * filters);
+    delta::Group(*a, document, head, true).backward(a->of_filters + span * a->conv_width * a->channels());
   });
 }
