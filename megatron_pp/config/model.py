@@ -203,8 +203,8 @@ class MegatronPPModelConfig:
         values["layer_types"] = pattern if len(pattern) > 1 or pattern == ["linear_attention"] else None
         values["rotary_fraction"] = self.rotary_fraction or 1.0
         values["attention_scalar"] = None if self.attention_scalar == self.head_dim else self.attention_scalar
-        if self.moe:
-            values["moe"]["shared_ffn_hidden_size"] = self.moe.shared_ffn_hidden_size or self.moe.ffn_hidden_size
+        if self.moe and self.moe.shared_ffn_hidden_size == self.moe.ffn_hidden_size:
+            values["moe"]["shared_ffn_hidden_size"] = None
         return flatten(values, "model_cfg.")
 
     def _sizes(self, vocab: int) -> Sizes:

@@ -39,6 +39,7 @@ Config = TypeVar("Config")
 _SWITCHES = dict.fromkeys(("true", "yes", "on"), True) | dict.fromkeys(("false", "no", "off"), False)
 _LIST_ITEM = re.compile(r"""\s*("(?:[^"\\]|\\.)*"|'(?:[^']|'')*'|[^,]*)\s*(?:,|\Z)""")
 _MAX_BRACKETS = 100
+_FIRST_LATE_KEY = "model_cfg.layer_types"
 
 
 def apply_overrides(config: Config, overrides: Iterable[str]) -> Config:
@@ -73,10 +74,12 @@ def apply_overrides(config: Config, overrides: Iterable[str]) -> Config:
 def full_key(root: Any, override: str) -> str:
     """The dotted key that an override sets. `lr`, `--LR` and `parallel.pp` are short for the one key that ends so.
 
-    `root` is a config or its class. The fields of a config's plug-ins get only the short forms that ours leave.
+    `root` is a config or its class. A plug-in's field gets a short form unless one of our early keys has it.
     """
     typed = override.partition("=")[0].strip()
-    matches = matching_keys(root if isinstance(root, type) else type(root), override) or matching_keys(root, override)
+    matches = matching_keys(root if isinstance(root, type) else type(root), override)
+    if all(map(is_late_key, matches)) and typed not in matches:
+        matches = [key for key in _keys_ending_as(root, typed) if key not in releases_of_keys()] or matches
     if len(matches) > 1:
         raise ConfigError(f"{typed} is short for several keys; write {one_of(matches)}")
     if not matches:
@@ -86,17 +89,18 @@ def full_key(root: Any, override: str) -> str:
 
 def matching_keys(root: Any, override: str) -> list[str]:
     """The keys that an override may mean. A key of an earlier release wins over later ones."""
-    typed = override.partition("=")[0].strip()
+    matches = _keys_ending_as(root, override.partition("=")[0].strip())
+    releases = releases_of_keys()
+    oldest = min((releases.get(key, math.inf) for key in matches), default=None)
+    return [key for key in matches if releases.get(key, math.inf) == oldest]
+
+
+def _keys_ending_as(root: Any, typed: str) -> list[str]:
     keys = [key.name for key in walk(root)]
     if typed in keys:
         return [typed]
     ending = "." + _spelling(typed.removeprefix("--"))
-    matches = [key for key in keys if f".{key.lower()}" == ending] or [
-        key for key in keys if key.lower().endswith(ending)
-    ]
-    releases = releases_of_keys()
-    oldest = min((releases.get(key, math.inf) for key in matches), default=None)
-    return [key for key in matches if releases.get(key, math.inf) == oldest]
+    return [key for key in keys if f".{key.lower()}" == ending] or [key for key in keys if key.lower().endswith(ending)]
 
 
 def _unknown(typed: str, root: Any) -> ConfigError:
@@ -125,6 +129,12 @@ def releases_of_keys() -> dict[str, int]:
     """For each key, the number of the release that added it."""
     _comment, *groups = Path(__file__).with_name("released_keys.txt").read_text().split("\n\n")
     return {key: release for release, group in enumerate(groups) for key in group.split()}
+
+
+def is_late_key(key: str) -> bool:
+    """Whether it must take no short form from a plug-in, and change no run's folder while it has its default."""
+    releases = releases_of_keys()
+    return releases.get(key, 0) >= releases[_FIRST_LATE_KEY]
 
 
 def _spelling(word: object) -> str:

@@ -16,6 +16,9 @@ from typing import IO, Any, Self
 
 from megatron_pp.checkpoint.history import CHECKPOINTS_FOLDER, DAMAGED_SUFFIX, newest_manifest, tidy
 from megatron_pp.config.model import MegatronPPModelConfig
+from megatron_pp.config.moe import MoEConfig
+from megatron_pp.config.overrides import is_late_key
+from megatron_pp.config.rope import RopeScalingConfig
 from megatron_pp.config.schema import checked
 from megatron_pp.distributed.mesh import Mesh
 from megatron_pp.errors import ConfigError, MegatronPPError
@@ -38,11 +41,19 @@ def default_output_dir(exp: Experiment) -> Path:
     A rerun finds its checkpoints by this name, so the identity of an existing run must never change.
     """
     model, data = exp.model_cfg, exp.data_cfg
-    architecture = sorted((key, value) for key, value in architecture_of(model).items() if value)
+    architecture = sorted((key, value) for key, value in architecture_of(model).items() if _tells_apart(key, value))
     start = [exp.trainer_cfg.seed, model.pretrained, exp.checkpoint_cfg.init_from, model.lora and model.lora.adapter]
     plug_ins = [asdict(plug_in) for plug_in in (data.source, exp.trainer_cfg.loss) if plug_in is not None]
     identity = json.dumps([architecture, data.paths, data.tokenizer, start, *plug_ins])
     return Path("runs", f"{_recipe_name()}-{derive_seed(identity) % 16**6:06x}")
+
+
+def _tells_apart(key: str, value: object) -> bool:
+    """A key that runs were once made without counts only away from its default, so that those keep their folders."""
+    if not is_late_key(key):
+        return bool(value)
+    defaults = MegatronPPModelConfig(moe=MoEConfig(), rope_scaling=RopeScalingConfig()).architecture()
+    return value != defaults.get(key)
 
 
 def _recipe_name() -> str:

@@ -56,7 +56,7 @@ def test_a_faulty_recipe_is_reported_by_its_line(tmp_path, source, message):
 )
 def test_what_is_no_recipe_is_answered_with_the_built_in_ones(name, fault):
     message = error_of(load_recipe, str(name))
-    assert fault in message and "tiny, tiny_dpo, tiny_moe" in message
+    assert fault in message and "tiny_gpt_oss, tiny_moe, tiny_moe_lora" in message
 
 
 def test_the_train_command_runs_a_main_block_with_its_callbacks_or_else_the_experiment(tmp_path, dataset, monkeypatch):
