@@ -16,22 +16,23 @@ class Tiling(NamedTuple):
     height: int
     width: int
     depth: int
+    warps: int
     stages: int
 
     def within(self, height: int, width: int, depth: int) -> "Tiling":
         sizes = zip(self[:3], (height, width, depth), strict=True)
         tile = [min(most, max(16, triton.next_power_of_2(size))) for most, size in sizes]
-        return Tiling(tile[0], tile[1], tile[2], self.stages)
+        warps = self.warps if tile[0] * tile[1] >= 128 * 128 else 4
+        return Tiling(tile[0], tile[1], tile[2], warps, self.stages)
 
     @property
     def options(self) -> dict[str, int]:
-        warps = 8 if self.height * self.width >= 128 * 128 else 4
         sizes = {"HEIGHT": self.height, "WIDTH": self.width, "DEPTH": self.depth}
-        return sizes | {"num_warps": warps, "num_stages": self.stages}
+        return sizes | {"num_warps": self.warps, "num_stages": self.stages}
 
 
-PRODUCT_TILING = Tiling(128, 256, 64, stages=4)
-GRADIENT_TILING = Tiling(128, 128, 64, stages=3)
+PRODUCT_TILING = Tiling(128, 256, 64, warps=8, stages=4)
+GRADIENT_TILING = Tiling(128, 128, 64, warps=8, stages=3)
 
 
 @triton.jit
@@ -127,13 +128,16 @@ def _add_group_products(
         inputs = tl.program_id(0) * WIDTH + tl.arange(0, WIDTH)
         has_output, has_input = outputs < OUTPUTS, inputs < INPUTS
         product = tl.zeros((HEIGHT, WIDTH), tl.float32)
+        # Each step looks up the next one's lines. If it looked up its own, Triton would not load ahead of the product.
+        rows = first + tl.arange(0, DEPTH)
+        grad_lines, x_lines = _lines(rows, grad_tokens, rows < end), _lines(rows, x_tokens, rows < end)
         for start in range(first, end, DEPTH):
             rows = start + tl.arange(0, DEPTH)
-            exists = rows < end
-            grads = grad + _lines(rows, grad_tokens, exists)[:, None] * grad_stride + outputs
-            values = x + _lines(rows, x_tokens, exists)[:, None] * x_stride + inputs
-            left = tl.load(grads, exists[:, None] & has_output, 0.0)
-            right = tl.load(values, exists[:, None] & has_input, 0.0)
+            exists, next_exists = rows[:, None] < end, rows + DEPTH < end
+            left = tl.load(grad + grad_lines[:, None] * grad_stride + outputs, exists & has_output, 0.0)
+            right = tl.load(x + x_lines[:, None] * x_stride + inputs, exists & has_input, 0.0)
+            grad_lines = _lines(rows + DEPTH, grad_tokens, next_exists)
+            x_lines = _lines(rows + DEPTH, x_tokens, next_exists)
             product = tl.dot(tl.trans(left), right, product, input_precision="ieee")
         tile = total + group.to(tl.int64) * (OUTPUTS * INPUTS) + (outputs[:, None] * INPUTS + inputs)
         # No other program writes this tile. The add is atomic only to avoid loading the tile into registers.
