@@ -66,6 +66,7 @@ def parts(folder: Path, on_cpu: bool, for_benchmark: list[str]) -> list[Part]:
         Part("peers", 170, benchmark),
         tests("model tests", 150, "one_card", "back_ends"),
         step("FP8 MoE", "moe", *fp8),
+        step("MoE LoRA", "moe", "lora.rank=16"),
         tests("tests on several cards", 600, "nccl"),
     ]
 
