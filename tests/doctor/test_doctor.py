@@ -1,4 +1,5 @@
 import contextlib
+import functools
 import io
 import re
 import time
@@ -10,6 +11,7 @@ import torch.distributed as dist
 from megatron_pp import cli
 from megatron_pp.cli import doctor
 from megatron_pp.doctor import cluster, training
+from megatron_pp.kernels.native import library
 from megatron_pp.kernels.table import TABLE
 from megatron_pp.train.verdicts import Member
 from tests.helpers import command
@@ -88,6 +90,7 @@ def test_a_link_that_changes_values_fails():
 
 def test_a_missing_compiler_fails_with_its_fix_and_hides_no_other_check(monkeypatch):
     monkeypatch.setenv("CXX", "no-such-compiler")
+    monkeypatch.setattr(library, "_library", functools.cache(library._library.__wrapped__))  # it remembers a failure
     status, output = report()
     assert status == 1 and re.search(r"FAILED +compiler .*install one, point CXX at it", output)
     assert re.search(r"ok +speed", output) and "not ready to train" in output and "Traceback" not in output
