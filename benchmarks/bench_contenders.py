@@ -14,6 +14,7 @@ import torch
 from bench_common import MIB, Remote, median_and_range, parse_sizes
 
 from megatron_pp import MegatronPPModelConfig, OptimConfig, PackedModel
+from megatron_pp.checkpoint.exported_tensors import exported_tensors
 from megatron_pp.distributed.process import current_place, tune_process
 from megatron_pp.families.registry import config_for
 from megatron_pp.kernels.device import peak_memory_bytes, select_device, synchronize
@@ -109,8 +110,11 @@ def initial_weights(cfg: MegatronPPModelConfig) -> dict[str, torch.Tensor]:
     """Those that we start from, in fp32 and under Hugging Face's names."""
     outline = Outline(cfg)
     initialize(model := outline.stage(), cfg, SEED)
-    theirs = outline.under_stored_names(dict(model.named_parameters()))
-    return {name: weight.detach().clone() for name, weight in theirs.items()}
+    ours = model.state_dict()
+    return {
+        each.name: each.join([part.of(ours[each.source]).clone() for part in each.parts])
+        for each in exported_tensors(outline, torch.float32)
+    }
 
 
 def transformers_model(cfg: MegatronPPModelConfig, setting: PeerSetting) -> Any:
@@ -124,7 +128,7 @@ def transformers_model(cfg: MegatronPPModelConfig, setting: PeerSetting) -> Any:
         config=config,
         state_dict=initial_weights(cfg),
         dtype=setting.dtype,
-        attn_implementation="sdpa",
+        attn_implementation=None,  # SDPA, but for gpt-oss, whose sinks it cannot take
         experts_implementation=setting.experts,
     )
 

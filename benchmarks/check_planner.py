@@ -18,8 +18,12 @@ from megatron_pp.plan.estimate import Estimate
 from megatron_pp.plan.hardware import hardware_named
 
 PP2 = "model_cfg.parallel.pp=2"
+ONE_F_ONE_B = [PP2, "model_cfg.parallel.schedule=1f1b"]
+EXPERTS = "model_cfg.moe={num_experts: 8, ffn_hidden_size: 256}"
+DELTA = "{num_key_heads: 2, num_value_heads: 4, key_head_dim: 64, value_head_dim: 64}"
+LATENT = "{query_rank: 96, key_value_rank: 64, rotary_head_dim: 16, value_head_dim: 48}"
 RUNS = {
-    "1f1b": [PP2, "model_cfg.parallel.schedule=1f1b"],
+    "1f1b": ONE_F_ONE_B,
     "zbv": [PP2, "model_cfg.parallel.schedule=zbv"],
     "searched, half layers": [PP2, "model_cfg.parallel.schedule=searched", "layer_split=[1.5,2,2.5,2]"],
     "gpipe, large unfused head": [
@@ -38,8 +42,13 @@ RUNS = {
     "experts, zero_bubble": [
         PP2,
         "model_cfg.parallel.schedule=zero_bubble",
-        "model_cfg.moe={num_experts: 8, ffn_hidden_size: 256}",
+        EXPERTS,
     ],
+    "qwen3_5, mtp": [*ONE_F_ONE_B, "family=qwen3_5", "mtp=true", f"linear_attention={DELTA}"],
+    "gpt_oss": [*ONE_F_ONE_B, "family=gpt_oss", EXPERTS],
+    "deepseek_v3": [*ONE_F_ONE_B, "family=deepseek_v3", EXPERTS, "num_query_groups=4", f"latent_attention={LATENT}"],
+    "gemma3": [*ONE_F_ONE_B, "family=gemma3"],
+    "olmo2": [*ONE_F_ONE_B, "family=olmo2"],
 }
 
 
@@ -74,12 +83,13 @@ def main() -> None:
     parser.add_argument("--gpu", default="cpu", help="the planner's name for this machine's ranks")
     parser.add_argument("--steps", type=int, default=5)
     parser.add_argument("--runs", type=int, default=len(RUNS), help="how many of the layouts, from the first")
+    parser.add_argument("--skip", type=int, default=0, help="how many of those to leave out, from the first")
     args = parse_with_short_form(parser, steps=3, runs=3)
     model = MegatronPPModelConfig(num_layers=8, hidden_size=256, num_query_groups=2, vocab_size=256)
     base = apply_overrides(Experiment(model, DataConfig(seq_len=1024)), ["trainer_cfg.global_batch_size=4"])
     print(hardware())
     print(f"{'':30}{'MB planned':>16}{'measured':>16}{'worst error':>13}{'idle planned':>14}{'measured':>10}")
-    for name, overrides in list(RUNS.items())[: args.runs]:
+    for name, overrides in list(RUNS.items())[args.skip : args.runs]:
         exp = apply_overrides(base, overrides).resolved(2)
         estimate, group = Estimate(exp, 2, hardware_named(args.gpu, 2)), RankGroup(2, Run, exp)
         (first, idle), (second, _) = group.call("measure", args.steps)

@@ -62,11 +62,15 @@ def parts(folder: Path, on_cpu: bool, for_benchmark: list[str]) -> list[Part]:
         step("Dense", "dense"),
         step("MoE", "moe"),
         step("FP8", "dense", *fp8),
-        tests("kernel tests", 70, "kernels", "table"),
+        tests("kernel tests", 70, "kernels", "attention", "table"),
         Part("peers", 170, benchmark),
         tests("model tests", 150, "one_card", "back_ends"),
+        tests("family tests", 150, "families"),
         step("FP8 MoE", "moe", *fp8),
         step("MoE LoRA", "moe", "lora.rank=16"),
+        step("Qwen3.5", "qwen3_5"),
+        step("gpt-oss", "gpt_oss"),
+        step("DeepSeek-V3", "deepseek_v3"),
         tests("tests on several cards", 600, "nccl"),
     ]
 

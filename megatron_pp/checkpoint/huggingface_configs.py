@@ -13,7 +13,7 @@ from megatron_pp.config.dtypes import dtype_name
 from megatron_pp.data.encoding import usual_stop_ids
 from megatron_pp.data.tokenizer import Tokenizer, load_tokenizer
 from megatron_pp.errors import CheckpointError, DataError
-from megatron_pp.families.registry import config_for
+from megatron_pp.families.registry import config_for, text_config
 from megatron_pp.files import write_atomically
 
 logger = logging.getLogger(__name__)
@@ -26,14 +26,14 @@ def stop_ids(checkpoint: Checkpoint, tokenizer: Tokenizer | None) -> list[int]:
     """Those that training taught, then the base model's own."""
     assets = Assets.of_checkpoint(checkpoint)
     trained = assets.stop_ids or (sorted(usual_stop_ids(tokenizer)) if tokenizer else [])
-    stated = (_imported(assets, name).get("eos_token_id") for name in ("config.json", "generation_config.json"))
+    stated = (file.get("eos_token_id") for file in (_base_config(assets), _imported(assets, "generation_config.json")))
     inherited: list[Any] = [number for ids in stated for number in (ids if isinstance(ids, list) else [ids])]
     return list(dict.fromkeys([*trained, *(number for number in inherited if _is_still_special(number, tokenizer))]))
 
 
 def write_configs(checkpoint: Checkpoint, folder: Path, tokenizer: Tokenizer | None, dtype: torch.dtype) -> None:
     cfg, assets = checkpoint.manifest.saved_model_cfg(), Assets.of_checkpoint(checkpoint)
-    imported, stops = _imported(assets, "config.json"), stop_ids(checkpoint, tokenizer)
+    imported, stops = _base_config(assets), stop_ids(checkpoint, tokenizer)
 
     def token_ids(stated: dict[str, Any]) -> dict[str, Any]:
         ids = {key: stated.get(key) for key in ("bos_token_id", "pad_token_id")}
@@ -73,6 +73,14 @@ def _imported(assets: Assets, name: str) -> dict[str, Any]:
         return dict(json.loads(assets.files.get(f"{PRETRAINED_FOLDER}/{name}", b"{}")))
     except (ValueError, TypeError) as error:
         raise CheckpointError(f"the base model's {name}, which the checkpoint keeps, is not JSON ({error})") from error
+
+
+def _base_config(assets: Assets) -> dict[str, Any]:
+    """With the fields of a multimodal model's text model, wherever the whole has none of its own."""
+    whole = _imported(assets, "config.json")
+    if "text_config" not in whole:
+        return whole
+    return text_config(whole)[1] | {name: value for name, value in whole.items() if value is not None}
 
 
 def _is_still_special(number: Any, tokenizer: Tokenizer | None) -> bool:

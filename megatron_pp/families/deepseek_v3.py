@@ -1,11 +1,13 @@
 """DeepSeek-V3 and R1: latent attention, and sigmoid routers that choose groups of experts first."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, ClassVar
 
 from megatron_pp.config.mixers import LatentAttentionConfig
 from megatron_pp.config.model import MegatronPPModelConfig
-from megatron_pp.config.schema import Count, convert
+from megatron_pp.config.moe import MoEConfig
+from megatron_pp.config.schema import Count, Natural, convert
 from megatron_pp.families.config_json import read_named, refusal, without, write_named
 from megatron_pp.families.family import Family
 from megatron_pp.families.sigmoid_experts import SigmoidExperts
@@ -55,13 +57,25 @@ class DeepseekV3(SigmoidExperts, name="deepseek_v3"):
         return {} if cfg.latent_attention else {"latent_attention": LatentAttentionConfig(), "head_dim": 192}
 
     def mismatch(self, cfg: MegatronPPModelConfig) -> str | None:
-        return super().mismatch(cfg) if cfg.latent_attention else "needs model_cfg.latent_attention"
+        """Without experts, it is one whose dense layers are all of its layers."""
+        if cfg.latent_attention is None:
+            return "needs model_cfg.latent_attention"
+        return super().mismatch(cfg if cfg.moe else replace(cfg, moe=MoEConfig(**self.expert_settings)))
+
+    def stored_mtp_layers(self, cfg: MegatronPPModelConfig) -> range:
+        """In its files, those always have experts."""
+        return cfg.mtp_layers if cfg.moe else range(0)
 
     def read_config(self, config: Mapping[str, Any]) -> dict[str, Any]:
         settings = super().read_config(config)
         if config["num_key_value_heads"] not in (None, config["num_attention_heads"]):
             raise refusal("num_key_value_heads", config["num_key_value_heads"], "make it num_attention_heads")
         head_dim = sum(convert(config[name], Count, name) for name in ("qk_nope_head_dim", "qk_rope_head_dim"))
+        dense, layers = (
+            convert(config[name], Natural, name) for name in ("first_k_dense_replace", "num_hidden_layers")
+        )
+        if dense >= layers:
+            settings["moe"] = None
         return settings | {"head_dim": head_dim, "latent_attention": read_named(config, _LATENT_NAMES)}
 
     def write_config(self, cfg: MegatronPPModelConfig) -> dict[str, Any]:

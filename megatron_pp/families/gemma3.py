@@ -34,6 +34,7 @@ class Gemma3(Family, name="gemma3_text"):
         "head_dim": 256,
         "vocab_size": 262208,
         "tie_word_embeddings": True,
+        "max_position_embeddings": 131072,
         "query_pre_attn_scalar": 256,
         "rope_theta": 1e6,
         "rope_local_base_freq": 1e4,

@@ -24,7 +24,7 @@ from megatron_pp.families.qwen3 import Qwen3
 from megatron_pp.families.qwen3_moe import Qwen3Moe
 from megatron_pp.hub import find_file, read_json
 
-_FLAT = {family.name: family for family in (Llama, Mistral, Qwen2, Qwen3, DeepseekV3, Glm4Moe, Qwen3Moe, Mixtral)}
+_FLAT = {family.name: family for family in (Llama, Mistral, Qwen2, Qwen3, Glm4Moe, Qwen3Moe, Mixtral, DeepseekV3)}
 """The families that the flat keys describe in full, in order of preference. Their models need no `model_cfg.family`."""
 
 _LOAD_IT = "or load the file that defines it, with --plugins FILE or an import"
@@ -47,6 +47,7 @@ def family_of(cfg: MegatronPPModelConfig, preferred: str | None = None) -> Famil
     if cfg.family is not None:
         return family_named(cfg.family)
     fitting = {name: family for name, kind in _FLAT.items() if (family := kind()).mismatch(cfg) is None}
+    preferred = DeepseekV3.name if cfg.latent_attention else preferred  # no other has it, with experts or without
     return fitting.get(str(preferred)) or next(iter(fitting.values()))
 
 

@@ -53,7 +53,8 @@ class SigmoidExperts(Family):
         return settings | {"moe": moe}
 
     def write_config(self, cfg: MegatronPPModelConfig) -> dict[str, Any]:
-        return super().write_config(cfg) | write_named(cfg.moe, _MOE_NAMES)
+        experts = write_named(cfg.moe, _MOE_NAMES) if cfg.moe else {"first_k_dense_replace": cfg.num_layers}
+        return super().write_config(cfg) | experts
 
     def zero_tensors(self, cfg: MegatronPPModelConfig) -> dict[str, tuple[int, ...]]:
         """Without shared experts, transformers still has their three matrices, with no width."""
@@ -72,5 +73,5 @@ class SigmoidExperts(Family):
             "embed_tokens": TIED_WEIGHT,
             "shared_head.head": TIED_WEIGHT if cfg.tie_embeddings else "head.weight",
         }
-        prefixes = map(self.layer_prefix.format, cfg.mtp_layers)
+        prefixes = map(self.layer_prefix.format, self.stored_mtp_layers(cfg))
         return {f"{prefix}{name}.weight": source for prefix in prefixes for name, source in sources.items()}

@@ -52,6 +52,8 @@ class Shapes(NamedTuple):
     """Those of `linears` that multiply in FP8 if the run does."""
     delta_rules: tuple[DeltaSizes, ...]
     """Empty in a model without linear attention."""
+    value_dim: int | None = None
+    """The width of attention's values. None is `head_dim`."""
 
 
 class Problem(NamedTuple):

@@ -95,7 +95,8 @@ def _bf16(problem: Problem) -> str | None:
 
 def _heads_up_to(widest: int) -> Need:
     def need(problem: Problem) -> str | None:
-        fits = problem.shapes.head_dim % 8 == 0 and problem.shapes.head_dim <= widest
+        widths = problem.shapes.head_dim, problem.shapes.value_dim or problem.shapes.head_dim
+        fits = all(width % 8 == 0 and width <= widest for width in widths)
         return None if fits else f"it needs a head_dim that is a multiple of 8, up to {widest}"
 
     return need

@@ -71,9 +71,14 @@ def attention(problem: Problem) -> Iterator[Case]:
     seq_len = min(shapes.seq_len, MOST_TOKENS)
     batch = min(shapes.batch, MOST_TOKENS // seq_len)
     (spans, documents), window = ragged_documents(batch, seq_len, problem.device), shapes.window
-    heads = {"queries": shapes.heads, "keys": shapes.query_groups, "values": shapes.query_groups}
-    inputs = {name: dice(batch, seq_len, count, shapes.head_dim) for name, count in heads.items()}
-    grad = dice(*inputs["queries"].shape)
+    value_dim = shapes.value_dim or shapes.head_dim
+    heads = {
+        "queries": (shapes.heads, shapes.head_dim),
+        "keys": (shapes.query_groups, shapes.head_dim),
+        "values": (shapes.query_groups, value_dim),
+    }
+    inputs = {name: dice(batch, seq_len, *sizes) for name, sizes in heads.items()}
+    grad = dice(batch, seq_len, shapes.heads, value_dim)
 
     def prepare(attend: Callable[..., Tensor]) -> Callable[[], Results]:
         return lambda: with_gradients(lambda *qkv: attend(*qkv, documents, window), inputs, grad)
@@ -84,7 +89,7 @@ def attention(problem: Problem) -> Iterator[Case]:
 def _exact_attention(inputs: Results, grad: Tensor, spans: Sequence[tuple[int, int]], window: int | None) -> Results:
     """Attention and its gradients in fp32, a few queries at a time so that memory is not quadratic in the length."""
     q, k, v = inputs.values()
-    whole = {"output": q} | {f"gradient of {name}": tensor for name, tensor in inputs.items()}
+    whole = {"output": grad} | {f"gradient of {name}": tensor for name, tensor in inputs.items()}
     totals = {name: torch.zeros_like(tensor, dtype=torch.float32) for name, tensor in whole.items()}
     step = max(1, _MOST_SCORES // q.shape[:3].numel())
     for start, end in spans:

@@ -45,7 +45,7 @@ def shapes_of(cfg: MegatronPPModelConfig, workload: Workload | None, mesh: Mesh)
         seq_len=workload.seq_len,
         heads=heads.queries,
         query_groups=heads.groups,
-        head_dim=max(heads.key_dim, heads.value_dim),
+        head_dim=heads.key_dim,
         window=next((core.window for core in cores if core.window), None),
         tokens=tokens,
         norm_widths=tuple(dict.fromkeys([sizes.hidden, *norm_widths])),
@@ -59,5 +59,6 @@ def shapes_of(cfg: MegatronPPModelConfig, workload: Workload | None, mesh: Mesh)
         expert_linears=matrices(GroupedLinear, trained=False),
         trained_expert_linears=matrices(GroupedLinear, trained=True),
         fp8_linears=tuple(dict.fromkeys((linear.weight.shape[0], linear.weight.shape[1]) for linear in in_fp8)),
+        value_dim=heads.value_dim,
         delta_rules=tuple(dict.fromkeys(core.sizes_of_rank(mesh.tp, mesh.cp) for core in delta_cores)),
     )

@@ -163,6 +163,7 @@ SIGMOID = "moe={score_function: sigmoid, ffn_hidden_size: 20, %s}"
         ([SIGMOID % "num_shared_experts: 2, num_dense_layers: 1, bias_update_rate: 0.1", "qk_norm=true"], "glm4_moe"),
         ([SIGMOID % "normalize_top_k: false", "qkv_bias=true"], "glm4_moe"),
         (["layer_types=[sliding_attention,full_attention]", "sliding_window=3", "qk_norm=true"], "qwen3"),
+        (["latent_attention={rotary_head_dim: 4, query_rank: 6}", "num_query_groups=4"], "deepseek_v3"),
         (["family=gpt_oss", "moe.num_experts=4", "sliding_window=3"], "gpt_oss"),
         (["family=gemma3", "sliding_window=3", "mtp=true"], "gemma3_text"),
         (["family=olmo3", "sliding_window=3", "rope_scaling={kind: yarn, original_length: 8}"], "olmo3"),

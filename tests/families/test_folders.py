@@ -9,10 +9,10 @@ import transformers
 from safetensors.torch import load_file, save_file
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
-from megatron_pp import LoRAConfig, PackedModel, ParallelConfig
+from megatron_pp import LoRAConfig, PackedModel, ParallelConfig, cli
 from tests.checkpoint.test_huggingface import edit_config
 from tests.helpers import error_of, random_batch, tiny_model, wake_adapters
-from tests.references import FAMILIES, moved_off_its_start, reference_fields, save_reference
+from tests.references import FAMILIES, load_reference, moved_off_its_start, reference_fields, save_reference
 
 IDS = random_batch(0)["input_ids"]
 WEIGHTS = "model.safetensors"
@@ -102,6 +102,14 @@ def test_a_multimodal_folder_gives_its_text_model_and_adapters_that_peft_loads(
     torch.testing.assert_close(ours.forward([IDS])[0], whole(IDS).logits, atol=1e-4, rtol=1e-4)
 
     wake_adapters(ours).save_adapter(tmp_path / "ours")
+    ours.save_checkpoint(tmp_path / "saved")
+    cli.main(["export", str(tmp_path / "saved"), str(tmp_path / "text")])
+    text = load_reference(tmp_path / "text")
+    torch.testing.assert_close(ours.forward([IDS])[0], text(IDS).logits, atol=1e-4, rtol=1e-4)
+    assert (text.config.max_position_embeddings, text.config.eos_token_id) == (
+        config.text_config.max_position_embeddings,
+        config.text_config.eos_token_id,
+    )
     theirs = peft.PeftModel.from_pretrained(transformers.AutoModelForCausalLM.from_pretrained(base), tmp_path / "ours")
     torch.testing.assert_close(ours.forward([IDS])[0], theirs(IDS).logits, atol=1e-4, rtol=1e-4)
 

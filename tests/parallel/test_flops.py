@@ -15,11 +15,15 @@ from megatron_pp.model.pack import Pack
 from megatron_pp.outline import Outline
 from megatron_pp.parallel.flops import FlopCount
 from megatron_pp.train import metrics
+from tests.families.models import model_of
 from tests.helpers import random_batch, run, tiny_experiment, tiny_model, tiny_moe, write_dataset
 
 
-def query_by_query(q, k, v, documents, window):
-    shape, (q, k, v) = q.shape, (t.flatten(0, 1).repeat_interleave(q.shape[2] // t.shape[2], 1) for t in (q, k, v))
+def query_by_query(q, k, v, documents, window, *_):
+    shape, (q, k, v) = (
+        (*q.shape[:-1], -1),
+        (t.flatten(0, 1).repeat_interleave(q.shape[2] // t.shape[2], 1) for t in (q, k, v)),
+    )
     outputs = []
     for start, end in itertools.pairwise(documents.starts.tolist()):
         for query in range(start, end):
@@ -50,6 +54,9 @@ MODELS = {
     "dense": tiny_model(num_layers=2),
     "window": tiny_model(num_layers=2, sliding_window=3, tie_embeddings=True),
     "moe": tiny_moe(num_shared_experts=1, num_dense_layers=1),
+    "mixed-windows": model_of("gemma3", "model_cfg.num_layers=3"),
+    "latent": model_of("deepseek_v3", "model_cfg.num_layers=2"),
+    "gated": model_of("qwen3_5_moe", "num_layers=1", "layer_types=[full_attention]", "linear_attention=None"),
     "lora": tiny_model(num_layers=2, lora=LoRAConfig(rank=4, modules_to_save=["lm_head", "embed_tokens"])),
     "expert-lora": tiny_moe(LoRAConfig(rank=4, target_modules=["experts"])),
     "bypass": tiny_moe(LoRAConfig(rank=4, moe_lora_mode="perft_e")),
