@@ -19,6 +19,7 @@ from megatron_pp.model.moe import MoE
 from megatron_pp.model.style import DecoderStyle
 
 _MLP_PROJECTIONS = {"gate_up": ("gate_proj", "up_proj"), "down": ("down_proj",)}
+_RESERVED_NAMES = ("llama", "mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe")
 _IN_MULTIMODAL = re.compile(r"^language_model\.|(?<=^model\.)language_model\.")
 
 
@@ -138,7 +139,9 @@ class Family:
         if name is None:
             return
         earlier = cls.registered.get(name, cls)
-        if earlier.__name__ != cls.__name__:  # the same class name is a file that was loaded twice
+        # A recipe may have defined a family before this package did, and then keeps its own.
+        gives_way = earlier.__module__.startswith("megatron_pp.") and name not in _RESERVED_NAMES
+        if earlier.__name__ != cls.__name__ and not gives_way:  # the same class name is a file that was loaded twice
             raise ConfigError(f"{cls.__name__} and {earlier.__name__} both have the name {name!r}; change one")
         cls.name, cls.registered[name] = name, cls
         cls.class_prefix = vars(cls).get("class_prefix", cls.__name__)

@@ -302,7 +302,7 @@ def test_what_cannot_be_honoured_is_refused_before_the_first_step(monkeypatch, m
         ({"name": "up"}, "names no parameter"),
         ({"name": "scale", "role": "matrix"}, "its shape [6] does not fit"),
         ({"name": "scale", "role": "table"}, "role='table'"),
-        ({"name": "scale", "start": "ones"}, "use normal, residual, fan_in or a number"),
+        ({"name": "scale", "start": "ones"}, "use normal, residual, fan_in, log_decay_rate or a number"),
         ({"name": "scale", "split_dim": -1}, "count from 0"),
         ({"name": "scale", "fused": (2, 3)}, "add up to its 6 rows"),
     ],
