@@ -43,8 +43,8 @@ def main() -> None:
         settings = competitive(args, cfg, [PeerSetting(precision, experts="grouped_mm") for precision in PRECISIONS])
         others = [replace(each, experts=kind) for each in settings for kind in ("eager", "batched_mm")]
         settings = competitive(args, cfg, settings + others)
-        if not args.short:  # PyTorch compiles `grouped_mm` only in bf16, and breaks its graph there otherwise
-            settings += [replace(each, compiled=True) for each in settings]
+        if not args.short:  # a loop over experts compiles anew for their row counts, and stays slower
+            settings += [replace(each, compiled=True) for each in settings if each.experts != "eager"]
         contenders = {"megatron_pp": Remote(Ours, args, cfg)}
         contenders |= {f"transformers {setting}": Remote(Transformers, args, cfg, setting) for setting in settings}
         print_ratio(race(contenders, args.steps), "megatron_pp", "transformers")

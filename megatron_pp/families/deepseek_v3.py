@@ -45,7 +45,7 @@ class DeepseekV3(SigmoidExperts, name="deepseek_v3"):
     layer_names: ClassVar = {
         **Family.layer_names,
         "attention.query": ("self_attn.q_proj",),
-        "attention.query_down": ("self_attn.q_a_proj",),
+        "attention.down": ("self_attn.q_a_proj", "self_attn.kv_a_proj_with_mqa"),
         "attention.query_norm": ("self_attn.q_a_layernorm",),
         "attention.query_up": ("self_attn.q_b_proj",),
         "attention.key_value_down": ("self_attn.kv_a_proj_with_mqa",),

@@ -9,8 +9,8 @@ from megatron_pp.config.model import MegatronPPModelConfig
 from megatron_pp.families.config_json import ending_in_full, refusal
 from megatron_pp.families.family import Family
 from megatron_pp.families.mixtral import read_experts, write_experts
+from megatron_pp.kernels.activation import CLAMPED_SWIGLU_SLOPE
 from megatron_pp.model.attention import AttentionStyle
-from megatron_pp.model.experts import CLAMPED_SWIGLU_SLOPE
 from megatron_pp.model.moe import MoE
 
 

@@ -101,6 +101,8 @@ class GroupedProducts(Products):
 
     takes_any_count: bool = False
     """Whether a new count of rows costs it nothing on a CPU."""
+    activate: Callable[..., Tensor] | None = None
+    """A kernel for all that lies between the experts' two products. Without one, that is left to the compiler."""
 
     def fitted(self, routes: Routes, x: Tensor) -> Routes:
         """The routes as these products run them fastest."""
@@ -126,10 +128,10 @@ FP8 = GroupedProducts(
 )
 
 
-def gathering(multiply: Callable[..., Tensor]) -> GroupedProducts:
+def gathering(multiply: Callable[..., Tensor], activate: Callable[..., Tensor] | None = None) -> GroupedProducts:
     """For `multiply(x, weight, groups, transposed)`, a kernel of our own that reads tokens where they lie."""
     both = partial(multiply, transposed=True), partial(multiply, transposed=False)
-    return GroupedProducts(*both, _add_weight_gradient, takes_any_count=True)
+    return GroupedProducts(*both, _add_weight_gradient, takes_any_count=True, activate=activate)
 
 
 class _GroupedLinear(torch.autograd.Function):

@@ -32,6 +32,7 @@ from megatron_pp.kernels.native import library as native_library
 from megatron_pp.kernels.native import linear as native_linear
 from megatron_pp.kernels.native import softmax as native_softmax
 from megatron_pp.kernels.native import update as native_update
+from megatron_pp.kernels.native.activation import activate
 from megatron_pp.kernels.problem import Problem
 from megatron_pp.kernels.products import Products
 
@@ -245,7 +246,7 @@ TABLE: dict[str, Operation] = {
         trials.grouped,
         {
             "triton": Kernel(_triton_grouped, (*_TRITON, _bf16)),
-            "native": _native(grouped.gathering(native_experts.multiply_groups), _no_amx),
+            "native": _native(grouped.gathering(native_experts.multiply_groups, activate), _no_amx),
             "grouped_mm": Kernel(_ready(grouped.GROUPED_MM)),
             "loop": Kernel(_ready(grouped.LOOP), tier=Tier.FALLBACK),
         },

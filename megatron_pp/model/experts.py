@@ -4,32 +4,17 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from megatron_pp import torch_internals
 from megatron_pp.config.moe import MoEConfig
+from megatron_pp.kernels.activation import gated_clamped_swiglu, gated_swiglu
 from megatron_pp.kernels.dropout import salted
 from megatron_pp.kernels.grouped import GroupedProducts
 from megatron_pp.kernels.matmul import compute_dtype
 from megatron_pp.kernels.routes import Routes, regroup
 from megatron_pp.model.layers import GroupedLinear
-from megatron_pp.model.mlp import swiglu
 from megatron_pp.model.recompute import recomputed
-
-CLAMPED_SWIGLU_SLOPE = 1.702  # x * sigmoid(1.702 x) is close to GELU
-
-
-def gated_swiglu(gate_up: Tensor, gates: Tensor) -> Tensor:
-    """Gating before the last product rather than after it is the same, and its output then need not be kept."""
-    return (swiglu(gate_up) * gates[:, None]).to(gate_up.dtype)
-
-
-def gated_clamped_swiglu(gate_up: Tensor, gates: Tensor, limit: float) -> Tensor:
-    """gpt-oss's activation. Its gate and up features alternate."""
-    gate, up = gate_up.unflatten(-1, (-1, 2)).unbind(-1)
-    gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
-    return (gate * (CLAMPED_SWIGLU_SLOPE * gate).sigmoid() * (up + 1) * gates[:, None]).to(gate_up.dtype)
 
 
 class Experts(nn.Module):
@@ -37,25 +22,30 @@ class Experts(nn.Module):
         super().__init__()
         count, ffn = cfg.num_experts, cfg.ffn_hidden_size
         assert ffn is not None
-        self.recomputes, self._limit = recomputes, [cfg.swiglu_limit] if cfg.swiglu_limit else []
-        self.gate_up = GroupedLinear(count, hidden, 2 * ffn if self._limit else (ffn, ffn), bias)
+        self.recomputes, self.limit = recomputes, cfg.swiglu_limit
+        self.gate_up = GroupedLinear(count, hidden, 2 * ffn if self.limit else (ffn, ffn), bias)
         self.down = GroupedLinear(count, ffn, hidden, bias, start="residual")
         self.bypass: nn.Module | None = None
-        self._plain_activation: Callable[..., Tensor] = gated_clamped_swiglu if self._limit else gated_swiglu
+        self._plain_activation: Callable[..., Tensor] = gated_clamped_swiglu if self.limit else gated_swiglu
         self.activation = self._plain_activation
 
     def forward(self, x: Tensor, routes: Routes, gates: Tensor, seeds: Tensor | None) -> Tensor:
         """x is [tokens, hidden]. The gates, and the seeds of the adapters' dropout, are [tokens, top_k]."""
-        assert isinstance(self.gate_up.products, GroupedProducts)
+        products = self.gate_up.products
+        assert isinstance(products, GroupedProducts)
         x = x.to(compute_dtype(x))
-        routes = self.gate_up.products.fitted(routes, x)
+        routes = products.fitted(routes, x)
         gates, seeds = routes.per_row(gates), None if seeds is None else routes.per_row(seeds)
         # Biases are picked by a thin product, whose gradient is a sum in a fixed order where a scatter's would not be.
         members = None if self.down.bias is None else routes.memberships().to(x.dtype)  # [rows, experts]
 
         def mlp(x: Tensor) -> Tensor:
-            gate_up = _with_bias(self.gate_up(x, routes.from_tokens, salted(seeds, 1)), members, self.gate_up.bias)
-            return self.down(self.activation(gate_up, gates, *self._limit), routes.to_tokens, salted(seeds, 2))
+            gate_up, bias = self.gate_up(x, routes.from_tokens, salted(seeds, 1)), self.gate_up.bias
+            if products.activate:
+                inner = products.activate(gate_up, gates, bias, routes.ends, self.limit)
+            else:
+                inner = self.activation(_with_bias(gate_up, members, bias), gates, *filter(None, [self.limit]))
+            return self.down(inner, routes.to_tokens, salted(seeds, 2))
 
         y = recomputed(self.recomputes, mlp, x)
         if members is not None:
@@ -69,8 +59,8 @@ class Experts(nn.Module):
 
 
 def _with_bias(y: Tensor, shares: Tensor | None, bias: Tensor | None) -> Tensor:
-    """`shares` is [rows of y, experts]."""
-    return y if shares is None or bias is None else torch.addmm(y, shares, bias.to(y.dtype))
+    """Adds to `y`, which no backward needs. `shares` is [rows of y, experts]."""
+    return y if shares is None or bias is None else y.addmm_(shares, bias.to(y.dtype))
 
 
 def _for_any_row_count(compiled: Callable[..., Tensor], rows: Tensor, gates: Tensor, *settings: float) -> Tensor:

@@ -36,11 +36,11 @@ class LatentAttention(DescribedModule):
         self.query_scale = query_scale(cfg) * sharpening**2
         if latent.query_rank is None:
             self.query = Linear(sizes.hidden, sizes.heads * sizes.head_dim, split="columns")
+            self.key_value_down = Linear(sizes.hidden, self.rank + self.rotary_dim)
         else:
-            self.query_down = Linear(sizes.hidden, latent.query_rank)
+            self.down = Linear(sizes.hidden, (latent.query_rank, self.rank + self.rotary_dim))
             self.query_norm = RMSNorm(latent.query_rank, _LATENT_NORM_EPS)
             self.query_up = Linear(latent.query_rank, sizes.heads * sizes.head_dim, split="columns")
-        self.key_value_down = Linear(sizes.hidden, self.rank + self.rotary_dim)
         self.key_value_norm = RMSNorm(self.rank, _LATENT_NORM_EPS)
         self.key_value_up = Linear(self.rank, sizes.heads * (self.plain_dim + self.value_dim), split="columns")
         self.whole_sequence = WholeSequence()
@@ -53,18 +53,19 @@ class LatentAttention(DescribedModule):
     def forward(self, x: Tensor, pack: Pack) -> Tensor:
         assert pack.rotation is not None
         if self.has_query_latent:
-            q = self.query_up(self.query_norm(self.query_down(x, pack.seeds(1))), pack.seeds(2))
+            of_queries, of_keys = self.down.parts(self.down(x, pack.seeds(1)))
+            q = self.query_up(self.query_norm(of_queries), pack.seeds(2))
         else:
-            q = self.query(x, pack.seeds(1))
+            q, of_keys = self.query(x, pack.seeds(1)), self.key_value_down(x, pack.seeds(2))
         q = q if self.query_scale == 1 else q * self.query_scale
         q_plain, q_rotary = _by_head(q, self.plain_dim, self.rotary_dim)
-        latent, k_rotary = self.key_value_down(x, pack.seeds(3)).split([self.rank, self.rotary_dim], dim=-1)
-        keys_and_values = self.key_value_up(self.key_value_norm(latent), pack.seeds(4))
+        latent, k_rotary = of_keys.split([self.rank, self.rotary_dim], dim=-1)
+        keys_and_values = self.key_value_up(self.key_value_norm(latent), pack.seeds(3))
         k_plain, v = _by_head(keys_and_values, self.plain_dim, self.value_dim)
         k_rotary = self._rotate(self.whole_sequence(k_rotary)[:, :, None], pack.rotation)  # one for all heads
         q = torch.cat([q_plain, self._rotate(q_rotary, pack.rotation)], dim=-1)
         k = torch.cat([k_plain, k_rotary.expand(*k_plain.shape[:-1], -1)], dim=-1)
-        return self.out(self.core(q, k, v.contiguous(), pack).flatten(-2), pack.seeds(5))
+        return self.out(self.core(q, k, v.contiguous(), pack).flatten(-2), pack.seeds(4))
 
     def _rotate(self, x: Tensor, rotation: Rotation) -> Tensor:
         """Interleaved pairs come out in halves, which no score can tell as long as queries and keys agree."""

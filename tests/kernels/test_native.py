@@ -12,6 +12,10 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from megatron_pp import CompileConfig, OptimConfig, PackedModel
+from megatron_pp.kernels.activation import gated_clamped_swiglu, gated_swiglu
+from megatron_pp.kernels.device import HOST
+from megatron_pp.kernels.native.activation import activate
+from tests.gpu.compare import assert_near, with_gradients
 from megatron_pp.kernels.attention import Documents, fused_attention, masked_attention
 from megatron_pp.kernels.collectives import Peers
 from megatron_pp.kernels.device import HOST
@@ -198,3 +202,28 @@ def test_the_build_for_avx2_passes_these_tests_too():
     command = [sys.executable, "-m", "pytest", "-qx", __file__, "-k", "not warning"]
     done = subprocess.run(command, env=os.environ | {"ATEN_CPU_CAPABILITY": "avx2"}, capture_output=True, cwd=ROOT)
     assert done.returncode == 0, done.stdout.decode()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(("width", "limit"), [(1, None), (37, None), (3, 1.5), (45, 1.5), (2048, 1.5)])
+def test_the_experts_activation_equals_pytorchs_on_any_number_of_threads(width, limit, dtype):
+    dice, counts = torch.Generator().manual_seed(0), torch.tensor([30, 0, 1, 9])
+    gate_up = (3 * torch.randn(40, 2 * width, generator=dice)).to(dtype)
+    gate_up[0, 0], gate_up[1, 0] = -300, 300
+    inputs = gate_up, torch.rand(40, generator=dice), torch.randn(4, 2 * width, generator=dice)
+    grad = torch.randn(40, width, generator=dice).to(dtype)
+
+    def plain(gate_up, gates, bias):
+        biased = gate_up + bias.repeat_interleave(counts, dim=0)
+        return gated_clamped_swiglu(biased, gates, limit) if limit else gated_swiglu(biased, gates)
+
+    def ours(*tensors):
+        return activate(*tensors, counts.cumsum(0, dtype=torch.int32), limit)
+
+    found = with_gradients(ours, inputs, grad, HOST)
+    for each, exact in zip(found, with_gradients(plain, inputs, grad, HOST, torch.float64), strict=True):
+        assert_near(each, exact, 1e-6 if dtype == torch.float32 else 4e-3)
+    with threads(3):
+        torch.testing.assert_close(with_gradients(ours, inputs, grad, HOST), found, atol=0, rtol=0)
+    gate_up[2] = torch.nan
+    assert ours(*inputs).isnan().all(1).tolist() == [row == 2 for row in range(40)]

@@ -24,6 +24,7 @@ from megatron_pp.torch_internals import cpu_multiplies_bf16
 
 logger = logging.getLogger(__name__)
 
+_ELEMENT_BYTES = {torch.bfloat16: 2, torch.float32: 4}
 _FOLDER = Path(__file__).parent
 # Without contraction, every sum rounds as it is written, whichever compiler builds it.
 _FLAGS = "-std=c++17", "-O2", "-shared", "-fPIC", "-fopenmp", "-ffp-contract=off", "-fno-strict-aliasing"
@@ -44,13 +45,11 @@ class Matrix(ctypes.Structure):
 
 def matrix_of(tensor: Tensor, index: Tensor | None = None) -> Matrix:
     """The last two dimensions of `tensor`, or with `index` those rows of them."""
-    if not tensor.is_cpu or tensor.dtype not in (torch.bfloat16, torch.float32) or not has_dense_rows(tensor):
-        raise ValueError(
-            f"a native kernel cannot take {tensor.dtype} on {tensor.device} with strides {tensor.stride()}"
-        )
-    size = tensor.element_size()
+    size, strides = _ELEMENT_BYTES.get(tensor.dtype), tensor.stride()
+    if not (size and tensor.is_cpu and (strides[-1] == 1 or has_dense_rows(tensor))):
+        raise ValueError(f"a native kernel cannot take {tensor.dtype} on {tensor.device} with strides {strides}")
     rows = None if index is None else address_of(index, torch.int64)
-    return Matrix(tensor.data_ptr(), tensor.stride(-2) * size, size == 2, rows)
+    return Matrix(tensor.data_ptr(), strides[-2] * size, size == 2, rows)
 
 
 def has_dense_rows(tensor: Tensor) -> bool:

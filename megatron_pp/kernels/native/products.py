@@ -80,15 +80,19 @@ def add_group_products(
 
 def _as_stored(operand: Tensor) -> tuple[Tensor, bool]:
     """The operand or its transpose, whichever has dense rows, and whether it is the transpose."""
-    if not has_dense_rows(operand) and has_dense_rows(operand.mT):
-        return operand.mT, True
-    return with_dense_rows(operand), False
+    if has_dense_rows(operand):
+        return operand, False
+    transpose = operand.mT
+    return (transpose, True) if has_dense_rows(transpose) else (operand.contiguous(), False)
 
 
 def _row_count(matrix: Tensor, index: Tensor | None) -> int:
-    if index is not None and len(index) and not 0 <= index.numpy().min() <= index.numpy().max() < len(matrix):
-        raise IndexError(f"an index points outside a matrix of {len(matrix)} rows")
-    return len(matrix if index is None else index)
+    rows = matrix.shape[0]
+    if index is None:
+        return rows
+    if index.numel() and index.numpy().view("u8").max() >= rows:  # unsigned, a negative one is huge
+        raise IndexError(f"an index points outside a matrix of {rows} rows")
+    return index.shape[0]
 
 
 def _checked_ends(ends: Tensor, groups: int, rows: int) -> int:
