@@ -81,6 +81,11 @@ class Routes(NamedTuple):
         found = values.flatten().index_select(0, self.choices)
         return found if self.is_real is None else found * self.is_real
 
+    def by_group(self, values: Tensor) -> Tensor:
+        """[tokens, top_k] -> [tokens, groups], with zeros for the groups that a token did not choose."""
+        groups = torch.searchsorted(self.ends, self.places.to(self.ends.dtype), right=True)
+        return values.new_zeros(len(values), len(self.ends) + 1).scatter(1, groups, values)[:, :-1]
+
     def memberships(self) -> Tensor:
         """[rows, groups]: whether a row is that group's."""
         rows = torch.arange(len(self.choices), device=self.ends.device, dtype=self.ends.dtype)[:, None]

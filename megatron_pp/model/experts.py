@@ -12,7 +12,7 @@ from megatron_pp.kernels.activation import gated_clamped_swiglu, gated_swiglu
 from megatron_pp.kernels.dropout import salted
 from megatron_pp.kernels.grouped import GroupedProducts
 from megatron_pp.kernels.matmul import compute_dtype
-from megatron_pp.kernels.routes import Routes, regroup
+from megatron_pp.kernels.routes import Routes
 from megatron_pp.model.layers import GroupedLinear
 from megatron_pp.model.recompute import recomputed
 
@@ -34,22 +34,21 @@ class Experts(nn.Module):
         products = self.gate_up.products
         assert isinstance(products, GroupedProducts)
         x = x.to(compute_dtype(x))
-        routes = products.fitted(routes, x)
+        routes, token_gates = products.fitted(routes, x), gates
         gates, seeds = routes.per_row(gates), None if seeds is None else routes.per_row(seeds)
-        # Biases are picked by a thin product, whose gradient is a sum in a fixed order where a scatter's would not be.
-        members = None if self.down.bias is None else routes.memberships().to(x.dtype)  # [rows, experts]
 
         def mlp(x: Tensor) -> Tensor:
             gate_up, bias = self.gate_up(x, routes.from_tokens, salted(seeds, 1)), self.gate_up.bias
             if products.activate:
                 inner = products.activate(gate_up, gates, bias, routes.ends, self.limit)
             else:
-                inner = self.activation(_with_bias(gate_up, members, bias), gates, *filter(None, [self.limit]))
+                gate_up = gate_up if bias is None else _add_biases(gate_up, routes.memberships(), bias)
+                inner = self.activation(gate_up, gates, *filter(None, [self.limit]))
             return self.down(inner, routes.to_tokens, salted(seeds, 2))
 
         y = recomputed(self.recomputes, mlp, x)
-        if members is not None:
-            y = _with_bias(y, regroup(members * gates[:, None].to(x.dtype), routes.to_tokens), self.down.bias)
+        if self.down.bias is not None:
+            y = _add_biases(y, routes.by_group(token_gates), self.down.bias)
         if self.bypass is None:
             return y
         return y + self.bypass(x, salted(seeds, 3), routes.from_tokens._replace(gives_tokens=True), gates)
@@ -58,9 +57,9 @@ class Experts(nn.Module):
         self.activation = functools.partial(_for_any_row_count, compile(self._plain_activation))
 
 
-def _with_bias(y: Tensor, shares: Tensor | None, bias: Tensor | None) -> Tensor:
-    """Adds to `y`, which no backward needs. `shares` is [rows of y, experts]."""
-    return y if shares is None or bias is None else y.addmm_(shares, bias.to(y.dtype))
+def _add_biases(y: Tensor, shares: Tensor, biases: Tensor) -> Tensor:
+    """In place. `shares` is [rows of y, experts]: a product's gradient has a fixed order of sums, unlike a gather's."""
+    return y.addmm_(shares.to(y.dtype), biases.to(y.dtype))
 
 
 def _for_any_row_count(compiled: Callable[..., Tensor], rows: Tensor, gates: Tensor, *settings: float) -> Tensor:
