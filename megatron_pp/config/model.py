@@ -227,7 +227,7 @@ class MegatronPPModelConfig:
         cfg._resolve_compile()
         cfg._resolve_layer_types()
         if cfg.rope_scaling:
-            cfg.rope_scaling.validate()
+            cfg.rope_scaling.validate(cfg.rope_theta)
         cfg._resolve_moe()
         cfg.validate_layout()
         if cfg.fp8 and cfg.params_dtype != "bfloat16":

@@ -43,10 +43,12 @@ class RopeScalingConfig:
     mscale_all_dim: Positive | None = None
     """yarn: latent attention also multiplies its scores by the square of m(mscale_all_dim)."""
 
-    def validate(self) -> None:
+    def validate(self, theta: float) -> None:
         key, used = "model_cfg.rope_scaling", KEYS_OF_KINDS[self.kind]
         if self.high_freq_factor <= self.low_freq_factor:
             raise ConfigError(f"{key}.high_freq_factor must be above low_freq_factor")
+        if self.kind == "yarn" and theta <= 1:
+            raise ConfigError(f"{key}.kind=yarn needs frequencies that fall; raise model_cfg.rope_theta above 1")
         if self.beta_fast < self.beta_slow:
             raise ConfigError(f"{key}.beta_fast must not be below beta_slow")
         if any(getattr(self, each.name) != each.default for each in fields(self)[1:] if each.name not in used):

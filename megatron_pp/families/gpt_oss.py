@@ -67,8 +67,9 @@ class GptOss(Family, name="gpt_oss"):
     def read_config(self, config: Mapping[str, Any]) -> dict[str, Any]:
         if not config["swiglu_limit"]:
             raise refusal("swiglu_limit", config["swiglu_limit"], "use a model with a limit above 0")
+        settings = super().read_config(config)
         own = {"ffn_hidden_size": config["intermediate_size"], "swiglu_limit": config["swiglu_limit"]}
-        return super().read_config(config) | {"moe": read_experts(config) | own}
+        return settings | {"moe": read_experts(config) | own}
 
     def write_config(self, cfg: MegatronPPModelConfig) -> dict[str, Any]:
         assert cfg.moe is not None

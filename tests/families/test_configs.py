@@ -141,6 +141,7 @@ def test_a_field_that_is_not_honoured_is_refused_by_name(tmp_path, name, changes
         ({"latent_attention": LatentAttentionConfig()}, "rotary_head_dim=64 must be even and below head_dim=8"),
         ({"latent_attention": LatentAttentionConfig(rotary_head_dim=4)}, "no use for num_query_groups=2"),
         ({"rope_scaling": RopeScalingConfig(beta_fast=8)}, "kind=llama3 uses only"),
+        ({"rope_scaling": RopeScalingConfig("yarn"), "rope_theta": 1}, "raise model_cfg.rope_theta above 1"),
         ({"moe": MoEConfig(num_groups=3)}, "num_groups=3 does not cut num_experts=8"),
         ({"moe": MoEConfig(num_groups=4, top_k=3)}, "top_groups=1 does not fit top_k=3"),
         ({"moe": MoEConfig(shared_ffn_hidden_size=8)}, "needs shared experts"),
