@@ -83,9 +83,10 @@ def read_adapter(source: str, outline: Outline, fingerprint: str, chunks: Iterab
     cfg, names, loaded_name = outline.cfg, outline.names, outline.names.family.loaded_name
     files = peft.AdapterFiles(source, cfg, names)
     tensors = _as_our_pairs(files, outline)
-    expected = {
-        loaded_name(part.name): part.shape for name in outline.adapter_shapes for part in outline.stored_tensors(name)
-    }
+    # A router that was saved without its selection bias keeps the base's.
+    absent = {name for name in outline.selection_biases if outline.stored_tensors(name)[0].name not in tensors}
+    parts = (part for name in outline.adapter_shapes if name not in absent for part in outline.stored_tensors(name))
+    expected = {loaded_name(part.name): part.shape for part in parts}
     if cfg.tie_embeddings and f"{names.embedding}.weight" in expected:
         embedding, head = tensors.get(f"{names.embedding}.weight"), tensors.pop(f"{names.head}.weight", None)
         if embedding is None or head is None or not torch.equal(embedding, head):
@@ -105,6 +106,7 @@ def read_adapter(source: str, outline: Outline, fingerprint: str, chunks: Iterab
         logger.info(
             "%s has lora_dropout=%s; training follows model_cfg.lora.dropout=%s", source, dropout, cfg.lora.dropout
         )
+    chunks = (chunk for chunk in chunks if chunk.name not in absent)
     fill_from_parts(chunks, outline, lambda part, box: tensors[loaded_name(part.name)][box])
 
 

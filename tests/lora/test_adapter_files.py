@@ -74,6 +74,15 @@ def test_peft_and_the_merged_export_give_our_logits(tmp_path, family, settings):
     assert again.model_cfg.lora.rank == 4
 
 
+def test_an_adapter_of_sigmoid_experts_loads_from_mixtrals_names(tmp_path):
+    """Such a model was a Mixtral to its files before GLM-4 MoE could hold it."""
+    lora = LoRAConfig(rank=2, target_modules=["w1"], modules_to_save=["gate"], save_dtype="float32")
+    cfg = tiny_moe(lora, score_function="sigmoid")
+    (saved := wake_adapters(PackedModel(replace(cfg, family="mixtral")))).save_adapter(tmp_path / "adapter")
+    loaded = PackedModel(replace(cfg, lora=LoRAConfig(adapter=str(tmp_path / "adapter"))))
+    assert torch.equal(loaded.forward([IDS])[0], saved.forward([IDS])[0])
+
+
 def train_and_save_adapter(cfg, folder):
     model = PackedModel(cfg, OPTIM)
     for _ in range(3):
