@@ -40,7 +40,7 @@ def test_tp_above_the_groups_and_cp_above_the_heads_match_one_process(tmp_path, 
     assert_same_curve(run(tiny_experiment(dataset, tmp_path / "split", *model, *layout), ranks, 4), expected)
 
 
-@pytest.mark.parametrize("name", ["qwen3_5_moe", "gpt_oss", "deepseek_v3", "gemma3", "olmo2"])
+@pytest.mark.parametrize("name", MODELS)
 def test_compiled_blocks_have_no_break_and_no_graph_after_warm_up_in_bf16(name):
     shape = "model_cfg.num_layers=2", BF16, "model_cfg.fp32_residual_connection=true", "model_cfg.mtp=true"
     eager = PackedModel(model_of(name, *shape), OPTIM)
