@@ -13,16 +13,15 @@ from hypothesis import strategies as st
 
 from megatron_pp import CompileConfig, OptimConfig, PackedModel
 from megatron_pp.kernels.activation import gated_clamped_swiglu, gated_swiglu
-from megatron_pp.kernels.device import HOST
-from megatron_pp.kernels.native.activation import activate
-from tests.gpu.compare import assert_near, with_gradients
 from megatron_pp.kernels.attention import Documents, fused_attention, masked_attention
 from megatron_pp.kernels.collectives import Peers
 from megatron_pp.kernels.device import HOST
 from megatron_pp.kernels.native import library, products
+from megatron_pp.kernels.native.activation import activate
 from megatron_pp.kernels.native.softmax import SOFTMAX
 from megatron_pp.kernels.native.update import UPDATE
 from megatron_pp.kernels.update import Flats, Settings, Span
+from tests.gpu.compare import assert_near, with_gradients
 from tests.helpers import ROOT, tiny_model
 
 pytestmark = pytest.mark.skipif(
