@@ -80,7 +80,8 @@ class Ours(Contender):
     def __init__(self, args: argparse.Namespace, cfg: MegatronPPModelConfig) -> None:
         super().__init__(args)
         self.model = PackedModel(cfg, OPTIM, seed=SEED, workload=workload(args))
-        self.parameters = [parameter for _, parameter in self.model.named_parameters()]
+        # Only to count them: `named_parameters` would gather sharded weights.
+        self.parameters = list(self.model._model.parameters.values())
 
     def train(self, batches: list[torch.Tensor]) -> float:
         loss = self.model.forward_backward(batches).loss

@@ -1,4 +1,4 @@
-"""transformers' layers as peers on several ranks: under DDP, and under stock torch.distributed.pipelining.
+"""transformers' layers as peers on several ranks: under DDP, FSDP2, and stock torch.distributed.pipelining.
 
 "Compiled" means each layer, the head and the loss. A pipeline gets our best split into whole layers for the same
 schedule, which counts the head.
@@ -14,6 +14,8 @@ import torch.distributed as dist
 from bench_contenders import OPTIM, Contender, PeerSetting, fused_adamw, transformers_model, workload
 from torch import Tensor, nn
 from torch.distributed import pipelining
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 from megatron_pp import MegatronPPModelConfig, ParallelConfig
 from megatron_pp.kernels.cross_entropy import NO_TARGET
@@ -98,6 +100,42 @@ class Ddp(Contender):
                 with self.autocast:
                     loss = self.model(input_ids=ids, labels=ids).loss / len(mine)
                 loss.backward()
+            total += loss.detach()
+        nn.utils.clip_grad_norm_(self.parameters, OPTIM.clip_grad)
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        dist.all_reduce(total)
+        return total.item() / self.ranks
+
+
+class Fsdp(Contender):
+    """Each layer is a unit, as are the embedding and the head. Gradients are reduced after every micro-batch.
+
+    `autocast` stands for FSDP's own mixed precision: fp32 shards and reductions, and bf16 gathers and products.
+    """
+
+    def __init__(self, args: argparse.Namespace, cfg: MegatronPPModelConfig, setting: PeerSetting) -> None:
+        super().__init__(args)
+        self.model = model = transformers_model(cfg, setting).train()
+        self.ranks = dist.get_world_size()
+        if setting.compiled:
+            for module in (*model.model.layers, model.model.norm):
+                module.compile()
+            model.loss_function = torch.compile(model.loss_function)
+        is_mixed = setting.precision == "autocast"
+        policy = MixedPrecisionPolicy(torch.bfloat16, torch.float32) if is_mixed else MixedPrecisionPolicy()
+        mesh = init_device_mesh(self.device.type, (self.ranks,))
+        for unit in (model.model.embed_tokens, *model.model.layers, model):
+            fully_shard(unit, mesh=mesh, mp_policy=policy)
+        self.parameters = list(model.parameters())
+        self.optimizer = fused_adamw(self.parameters)
+
+    def train(self, batches: list[Tensor]) -> float:
+        mine, total = batches[dist.get_rank() :: self.ranks], torch.zeros((), device=self.device)
+        for batch in mine:
+            ids = to_device(batch, self.device)
+            loss = self.model(input_ids=ids, labels=ids).loss / len(mine)
+            loss.backward()
             total += loss.detach()
         nn.utils.clip_grad_norm_(self.parameters, OPTIM.clip_grad)
         self.optimizer.step()

@@ -41,11 +41,19 @@ class Case(NamedTuple):
 BUCKET = 200_000  # as in a large model, a layer fills several
 CASES = {
     "dp": Case(8, 256, 12, 512, 1, {}),
+    "zero3": Case(8, 256, 12, 512, 2, {}),
     "ep": Case(3, 256, 4, 512, 4, {"moe": MoEConfig(num_experts=8, top_k=2, ffn_hidden_size=2048)}),
     "tp": Case(3, 2048, 1, 192, 4, {}),
     "cp": Case(3, 128, 1, 8192, 4, {}),
 }
-SHORT_SIZES = {"dp": {"rows": 6}, "ep": {"rows": 1}, "tp": {"width": 1024}, "cp": {"seq_len": 4096}}
+LAYOUTS: dict[str, dict[str, Any]] = {"dp": {}, "zero3": {"zero": 3}} | {key: {key: 2} for key in ("ep", "tp", "cp")}
+SHORT_SIZES = {
+    "dp": {"rows": 6},
+    "zero3": {"rows": 6},
+    "ep": {"rows": 1},
+    "tp": {"width": 1024},
+    "cp": {"seq_len": 4096},
+}
 
 
 class Trainer:
@@ -57,7 +65,7 @@ class Trainer:
             vocab_size=VOCAB,
             params_dtype=args.dtype,
             compile=CompileConfig() if args.compile else None,
-            parallel=ParallelConfig(grad_bucket_size=BUCKET, **({} if split == "dp" else {split: 2})),
+            parallel=ParallelConfig(grad_bucket_size=BUCKET, **LAYOUTS[split]),
             **case.more,
         )
         self.model = PackedModel(cfg, OptimConfig(lr=1e-5))

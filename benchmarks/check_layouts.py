@@ -1,7 +1,7 @@
 """Trains under every pair of splits, each family under each split, and seeded random layouts, against one process.
 
-Random layouts cut layers in half too. Every run moves its checkpoint to another layout halfway. It exits
-non-zero if any leaves the promised tolerances.
+Random layouts also cut layers in half, shard and offload. Every run moves its checkpoint to another layout halfway. It
+exits non-zero if any leaves the promised tolerances.
 """
 
 import argparse
@@ -78,6 +78,9 @@ def random_layout(draw: random.Random, model: list[str], most_ranks: int) -> Lay
             f"model_cfg.recompute={draw.choice(['none', 'selective', 'full'])}",
             f"model_cfg.fused_loss={draw.random() < 0.7}",
             f"trainer_cfg.micro_batch_size={draw.choice([1, 2, 4])}",
+            f"model_cfg.parallel.zero={draw.choice([1, 2, 3])}",
+            *["model_cfg.parallel.zero_ranks=2"] * (draw.random() < 0.2),
+            f"model_cfg.offload={draw.choice(['None', 'optimizer', 'activations', 'optimizer,activations'])}",
         ]
         ranks = draw.choice([count for count in (2, 4, 8, 8) if count <= most_ranks])
         with contextlib.suppress(ConfigError):

@@ -1,103 +1,154 @@
-"""Compares the planner with real runs on this machine: peak tensor memory of each rank, and the idle share."""
+"""Compares the planner with real runs on this machine, on models and layouts that are drawn from seeds.
+
+It exits non-zero if a rank's planned memory is more than 10% from its measured peak of tensors, or below it with the
+headroom. A seed that the planner was adjusted on proves nothing, so after a change, check it on new ones.
+"""
 
 import argparse
+import contextlib
+import ctypes
+import os
+import random
 import statistics
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
 
 import torch
 from bench_common import RankGroup, hardware
 from bench_short import parse_with_short_form
 
-from megatron_pp import DataConfig, Experiment, MegatronPPModelConfig, PackedModel
+from megatron_pp import ConfigError, Experiment, PackedModel
 from megatron_pp.config.overrides import apply_overrides
-from megatron_pp.distributed.process import current_place, join_job
-from megatron_pp.kernels.tensor_memory import tensor_memory
+from megatron_pp.distributed.process import current_place
+from megatron_pp.kernels.device import visible_cards
 from megatron_pp.parallel.profiler import measuring_timeline
 from megatron_pp.parallel.schedules import idle_share
-from megatron_pp.parallel.stage_split import workload_of
+from megatron_pp.parallel.workload import workload_of
 from megatron_pp.plan.estimate import Estimate
 from megatron_pp.plan.hardware import hardware_named
 
-PP2 = "model_cfg.parallel.pp=2"
-ONE_F_ONE_B = [PP2, "model_cfg.parallel.schedule=1f1b"]
-EXPERTS = "model_cfg.moe={num_experts: 8, ffn_hidden_size: 256}"
-DELTA = "{num_key_heads: 2, num_value_heads: 4, key_head_dim: 64, value_head_dim: 64}"
-LATENT = "{query_rank: 96, key_value_rank: 64, rotary_head_dim: 16, value_head_dim: 48}"
-RUNS = {
-    "1f1b": ONE_F_ONE_B,
-    "zbv": [PP2, "model_cfg.parallel.schedule=zbv"],
-    "searched, half layers": [PP2, "model_cfg.parallel.schedule=searched", "layer_split=[1.5,2,2.5,2]"],
-    "gpipe, large unfused head": [
-        PP2,
-        "model_cfg.parallel.schedule=gpipe",
-        "model_cfg.fused_loss=false",
-        "model_cfg.vocab_size=4096",
-    ],
-    "interleaved, full recompute": [PP2, "model_cfg.parallel.schedule=interleaved", "model_cfg.recompute=full"],
-    "tp=2": ["model_cfg.parallel.tp=2"],
-    "dp=2, fp32, tied": [
-        "model_cfg.params_dtype=float32",
-        "model_cfg.tie_embeddings=true",
-        "model_cfg.vocab_size=8192",
-    ],
-    "experts, zero_bubble": [
-        PP2,
-        "model_cfg.parallel.schedule=zero_bubble",
-        EXPERTS,
-    ],
-    "qwen3_5, mtp": [*ONE_F_ONE_B, "family=qwen3_5", "mtp=true", f"linear_attention={DELTA}"],
-    "gpt_oss": [*ONE_F_ONE_B, "family=gpt_oss", EXPERTS],
-    "deepseek_v3": [*ONE_F_ONE_B, "family=deepseek_v3", EXPERTS, "num_query_groups=4", f"latent_attention={LATENT}"],
-    "gemma3": [*ONE_F_ONE_B, "family=gemma3"],
-    "olmo2": [*ONE_F_ONE_B, "family=olmo2"],
-}
+TOLERANCE = 0.1
+SCHEDULES = ("gpipe", "1f1b", "interleaved", "zero_bubble", "zbv", "dualpipe_v", "searched")
+DELTA = "linear_attention={num_key_heads: 2, num_value_heads: 4, key_head_dim: 64, value_head_dim: 64}"
+LATENT = "latent_attention={query_rank: 96, key_value_rank: 64, rotary_head_dim: 16, value_head_dim: 48}"
+DENSE = ([], [], ["qk_norm=true"], ["family=gemma3"], ["family=olmo2"], ["family=qwen3_5", DELTA])
+WITH_EXPERTS = ([], ["family=gpt_oss"], ["family=deepseek_v3", "num_query_groups=4", LATENT, "num_shared_experts=1"])
+
+
+def draw_model(draw: random.Random) -> list[str]:
+    width = draw.choice([256, 256, 384, 512])
+    sizes = [f"hidden_size={width}", f"num_layers={draw.choice([4, 6, 8, 12])}", "num_query_groups=2"]
+    sizes += [f"vocab_size={draw.choice([256, 2000, 8192])}", f"seq_len={draw.choice([256, 512, 1024])}"]
+    experts = f"moe={{num_experts: {draw.choice([4, 8])}, ffn_hidden_size: {draw.choice([128, 256])}}}"
+    family = [experts, *draw.choice(WITH_EXPERTS)] if draw.random() < 0.35 else draw.choice(DENSE)
+    chances = {"lora.rank=16": 0.15, "optim_cfg.name=muon": 0.15, "mtp=true": 0.1, "params_dtype=float32": 0.15}
+    chances |= {"tie_embeddings=true": 0.25, "fused_loss=false": 0.15}
+    return [*sizes, *family, *(setting for setting, chance in chances.items() if draw.random() < chance)]
+
+
+def draw_layout(draw: random.Random, ranks: int) -> list[str]:
+    splits = [f"parallel.{key}=2" for key in ("pp", "tp", "cp", "ep") if draw.random() < (0.5 if key == "pp" else 0.25)]
+    schedule = [f"parallel.schedule={draw.choice(SCHEDULES)}"] * ("parallel.pp=2" in splits)
+    zero, size = draw.choice([1, 2, 3, 3]), draw.choice([1, 1, 2])
+    offload = ",".join(part for part in ("optimizer", "activations") if draw.random() < 0.3)
+    return [
+        *splits,
+        *schedule,
+        f"zero={zero}",
+        *["zero_ranks=2"] * (zero > 1 and draw.random() < 0.15),
+        *[f"offload={offload}"] * bool(offload),
+        f"recompute={draw.choice(['none', 'none', 'selective', 'full'])}",
+        f"micro_batch_size={size}",
+        f"global_batch_size={size * ranks * draw.choice([1, 2, 4])}",
+    ]
+
+
+def draw_run(seed: int, most_ranks: int) -> tuple[int, list[str], Experiment]:
+    draw = random.Random(seed)
+    model = draw_model(draw)
+    for attempt in range(1, sys.maxsize):
+        ranks = draw.choice([count for count in (2, 2, 4) if count <= most_ranks])
+        overrides = [*model, *draw_layout(draw, ranks)]
+        with contextlib.suppress(ConfigError):
+            return ranks, overrides, apply_overrides(Experiment(), overrides).resolved(ranks)
+        if attempt % 50 == 0:  # the model itself is refused
+            model = draw_model(draw)
+    raise AssertionError
+
+
+@contextlib.contextmanager
+def counting_tensors_of_new_processes() -> Iterator[None]:
+    with tempfile.TemporaryDirectory() as folder:
+        if not visible_cards():
+            source, library = Path(__file__).with_name("tensor_peak.cpp"), f"{folder}/tensor_peak.so"
+            subprocess.run(["g++", "-O2", "-std=c++17", "-shared", "-fPIC", source, "-o", library, "-ldl"], check=True)
+            os.environ["LD_PRELOAD"] = library
+        yield
+        os.environ.pop("LD_PRELOAD", None)
+
+
+def take_tensor_peak() -> int:
+    if visible_cards():
+        peak = torch.cuda.max_memory_allocated()
+        torch.cuda.reset_peak_memory_stats()
+        return peak
+    take = ctypes.CDLL(None).take_tensor_peak
+    take.restype = ctypes.c_size_t
+    return take()
 
 
 class Run:
     def __init__(self, exp: Experiment) -> None:
-        self.exp = exp
-        self.workload = workload_of(exp, exp.model_cfg.parallel.data_parallel_size(current_place().world_size))
+        workload = workload_of(exp, exp.model_cfg.parallel.data_parallel_size(current_place().world_size))
+        self.model = PackedModel(exp.model_cfg, exp.optim_cfg, workload=workload)
+        shape = (workload.micro_batches, workload.micro_batch_size, workload.seq_len)
+        generator = torch.Generator().manual_seed(self.model.mesh.dp_rank)
+        self.batches = list(torch.randint(exp.model_cfg.sizes.vocab, shape, generator=generator))
 
-    def _build(self) -> PackedModel:
-        return PackedModel(self.exp.model_cfg, self.exp.optim_cfg, workload=self.workload)
+    def _step(self) -> None:
+        self.model.forward_backward(self.batches)
+        self.model.optimizer_step()
 
-    def _step(self, model: PackedModel) -> None:
-        shape = (self.workload.micro_batches, self.exp.trainer_cfg.micro_batch_size, self.workload.seq_len)
-        model.forward_backward(list(torch.randint(256, shape, generator=torch.Generator().manual_seed(0))))
-        model.optimizer_step()
-
-    def measure(self, steps: int) -> tuple[int, float | None]:
-        """This rank's peak over building the model and a step, and on rank 0 the median idle share."""
-        with tensor_memory(join_job()) as memory:
-            model = self._build()
-            self._step(model)
+    def measure(self, steps: int) -> tuple[int, int, float | None]:
+        """The pipeline rank; the peak over start-up, compiling and all steps; and on rank 0 the median idle share."""
+        self._step()
         shares = []
         for _ in range(steps):
-            with measuring_timeline(model._pipeline, model.mesh) as timeline:
-                self._step(model)
+            with measuring_timeline(self.model._pipeline, self.model.mesh) as timeline:
+                self._step()
             shares += [idle_share(timeline)] if timeline else []
-        return memory.peak, statistics.median(shares) if shares else None
+        return self.model.mesh.pp_rank, take_tensor_peak(), statistics.median(shares) if shares else None
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--gpu", default="cpu", help="the planner's name for this machine's ranks")
-    parser.add_argument("--steps", type=int, default=5)
-    parser.add_argument("--runs", type=int, default=len(RUNS), help="how many of the layouts, from the first")
-    parser.add_argument("--skip", type=int, default=0, help="how many of those to leave out, from the first")
-    args = parse_with_short_form(parser, steps=3, runs=3)
-    model = MegatronPPModelConfig(num_layers=8, hidden_size=256, num_query_groups=2, vocab_size=256)
-    base = apply_overrides(Experiment(model, DataConfig(seq_len=1024)), ["trainer_cfg.global_batch_size=4"])
-    print(hardware())
-    print(f"{'':30}{'MB planned':>16}{'measured':>16}{'worst error':>13}{'idle planned':>14}{'measured':>10}")
-    for name, overrides in list(RUNS.items())[args.skip : args.runs]:
-        exp = apply_overrides(base, overrides).resolved(2)
-        estimate, group = Estimate(exp, 2, hardware_named(args.gpu, 2)), RankGroup(2, Run, exp)
-        (first, idle), (second, _) = group.call("measure", args.steps)
-        group.close()
-        planned, measured = [sum(estimate.memory[end]) for end in (0, -1)], [first, second]
-        error = max((mine / real - 1 for mine, real in zip(planned, measured, strict=True)), key=abs)
-        sizes = "".join(f"{pair[0] / 1e6:>10.0f},{pair[1] / 1e6:>5.0f}" for pair in (planned, measured))
-        print(f"{name:30}{sizes}{error:>+13.1%}{estimate.speed.idle_share:>14.1%}{idle:>10.1%}", flush=True)
+    parser.add_argument("--steps", type=int, default=1, help="after the first")
+    parser.add_argument("--runs", type=int, default=20)
+    parser.add_argument("--seed", type=int, default=1000, help="of the first run")
+    parser.add_argument("--ranks", type=int, default=4, help="the most in a run")
+    args, failures = parse_with_short_form(parser, runs=2, ranks=2), 0
+    print(f"{hardware()}\nseed | MB planned, measured for each pipeline rank | worst error | idle planned, measured")
+    with counting_tensors_of_new_processes():
+        for seed in range(args.seed, args.seed + args.runs):
+            ranks, overrides, exp = draw_run(seed, args.ranks)
+            estimate, group = Estimate(exp, ranks, hardware_named(args.gpu, ranks)), RankGroup(ranks, Run, exp)
+            results = group.call("measure", args.steps)
+            group.close()
+            planned = [memory.total for memory in estimate.memory]
+            measured = [max(peak for at, peak, _ in results if at == rank) for rank in range(len(planned))]
+            pairs = list(zip(planned, measured, strict=True))
+            error = max((mine / real - 1 for mine, real in pairs), key=abs)
+            is_covered = all(mine + estimate.headroom.on_top_of(mine) >= real for mine, real in pairs)
+            verdict = "ok" if abs(error) <= TOLERANCE and is_covered else "FAILED"
+            failures += verdict != "ok"
+            sizes = "; ".join(f"{mine / 1e6:.1f}, {real / 1e6:.1f}" for mine, real in pairs)
+            idle = f"{estimate.speed.idle_share:.1%}, {results[0][2]:.1%}"
+            print(f"{seed} | {sizes} | {error:+.1%} {verdict} | {idle} | {ranks} ranks:", *overrides, flush=True)
+    sys.exit(f"{failures} runs failed" if failures else 0)
 
 
 if __name__ == "__main__":

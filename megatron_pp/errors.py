@@ -28,6 +28,12 @@ class TrainingError(MegatronPPError, RuntimeError):
     on_every_rank = True
 
 
+class OutOfMemoryError(TrainingError):
+    """An allocation failed on some rank."""
+
+    on_every_rank = False
+
+
 class TrainingStopped(MegatronPPError):
     """The run was saved and stopped before its end, by a signal or its wall-clock budget. Running it again resumes."""
 

@@ -9,6 +9,7 @@ from megatron_pp.distributed.process import current_place
 from megatron_pp.experiment.experiment import Experiment
 from megatron_pp.launch.command_line import run_recipe
 from megatron_pp.packed_model import PackedModel
+from megatron_pp.plan.advice import suggesting_what_fits
 from megatron_pp.train.callbacks import Callback, Callbacks, Run
 from megatron_pp.train.describe import log_description
 from megatron_pp.train.job import Job, open_job
@@ -36,9 +37,10 @@ def train(experiment: Experiment, *, callbacks: Sequence[Callback] = ()) -> Pack
 
     A signal or a spent budget ends in a checkpoint, and then TrainingStopped, or KeyboardInterrupt for Ctrl-C.
     """
-    exp = resolved_for_run(experiment, current_place().world_size)
+    place = current_place()
+    exp = resolved_for_run(experiment, place.world_size)
     cfg = exp.trainer_cfg
-    with open_job(exp) as job:
+    with open_job(exp) as job, suggesting_what_fits(exp, job.mesh.device, place.world_size, place.local_size):
         callbacks = callbacks_of_run(exp, callbacks, job)
         start = find_start(exp, job)
         data = open_run_data(exp, start, job.mesh)

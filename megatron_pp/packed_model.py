@@ -35,12 +35,14 @@ from megatron_pp.optim.whole_matrices import bucket_kind
 from megatron_pp.outline import Outline
 from megatron_pp.parallel.buckets import finish_gathers
 from megatron_pp.parallel.data_parallel import DataParallel
+from megatron_pp.parallel.mover import Mover
 from megatron_pp.parallel.out_of_memory import explaining_out_of_memory
 from megatron_pp.parallel.passes import CallersLoss, LogitsFn, LossResult, Passes, Training
 from megatron_pp.parallel.pipeline import Pipeline
 from megatron_pp.parallel.profiler import profiling
 from megatron_pp.parallel.rank_model import RankModel
 from megatron_pp.parallel.router_balance import RouterBalance, RouterStats
+from megatron_pp.parallel.sharded_gradients import ShardedGradients
 from megatron_pp.parallel.stage_split import Workload, choose_layout
 from megatron_pp.seeds import derive_seed
 from megatron_pp.tuning.choice import choose_kernels
@@ -88,7 +90,9 @@ class PackedModel:
         self.model_cfg = cfg = resolve_model(model_cfg, base.model_cfg if base else model_cfg if run_folder else None)
         outline, optim_cfg = Outline(cfg), optim_cfg and optim_cfg.resolved()
         self.mesh = mesh = mesh or Mesh(cfg.parallel)
-        if any(getattr(mesh, key) != getattr(cfg.parallel, key) for key in ("pp", "tp", "cp", "ep")):
+        if any(
+            getattr(mesh, key) != getattr(cfg.parallel, key) for key in ("pp", "tp", "cp", "ep", "zero", "zero_ranks")
+        ):
             raise ConfigError("the mesh was made for another model_cfg.parallel; omit it")
         if base is not None:
             base._offloading.require_loaded()
@@ -106,7 +110,7 @@ class PackedModel:
         generates_code = compile if compile_cfg and compile_cfg.backend == "inductor" else None
         problem = Problem(shapes_of(cfg, workload, mesh), mesh.device, generates_code)
         self.kernels, kernels = choose_kernels(cfg, optim_cfg, problem, mesh, run_folder)
-        layout = base._model.layout if base else choose_layout(cfg, workload, outline)
+        layout = base._model.layout if base else choose_layout(cfg, workload, outline, mesh)
         self._pipeline = pipeline = Pipeline(layout, mesh)
         self._explaining_memory = functools.partial(
             explaining_out_of_memory, cfg, mesh.rank, layout.stages_of(mesh.pp_rank), lambda: pipeline.current_stage
@@ -122,7 +126,8 @@ class PackedModel:
             not_drawn = {name for name in not_drawn if not outline.predicts_ahead(name)}  # files may lack those
             model.initialize(model.parameters.keys() - not_drawn, seed)
             if optim_cfg is not None:
-                self._data_parallel = gradients = DataParallel(model, mesh, pipeline.queue)
+                gradients = (ShardedGradients if cfg.parallel.zero > 1 else DataParallel)(model, mesh, pipeline.queue)
+                self._data_parallel = gradients
                 self._optimizer = ShardedOptimizer(optim_cfg, cfg, gradients, mesh, kernels, compile)
         self._caller_holds_weights = False
         self._offloading = Offloading(model, self._data_parallel, self._optimizer, mesh.device)
@@ -137,7 +142,8 @@ class PackedModel:
         if compile:
             model.compile_with(compile)
         self._balance = RouterBalance(list(model.decoders.values()), cfg, mesh) if cfg.moe else None
-        self._passes = Passes(model, pipeline, cfg, mesh, self._compiler)
+        mover = Mover(model, self._data_parallel, pipeline.queue, mesh.device) if cfg.has_moves else None
+        self._passes = Passes(model, pipeline, mover, mesh, self._compiler)
 
     def forward_backward(
         self,
@@ -322,13 +328,17 @@ class PackedModel:
         """This rank's parameters, under names that do not depend on the layout.
 
         From then on `optimizer_step` waits for the data ranks' new weights, so that these are whole when it returns.
+        Under `zero=3` they are copies, gathered as they are taken, so every rank must take as many as the others.
         """
         self._hand_out_weights()
-        return iter(self._model.parameters.items())
+        return self._model.whole_parameters(self._model.parameters)
 
     @property
     def stages(self) -> dict[int, Float16Module]:
-        """This rank's stages by number. Like `named_parameters`, it makes `optimizer_step` wait for the weights."""
+        """This rank's stages by number. Like `named_parameters`, it makes `optimizer_step` wait for the weights.
+
+        Under `zero=3` a layer's parameters have their values only while it computes, and read as NaN otherwise.
+        """
         self._hand_out_weights()
         return self._model.stages
 

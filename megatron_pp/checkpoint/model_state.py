@@ -46,11 +46,11 @@ class ModelState:
     def weight_chunks(self, names: Collection[str], most_precise: bool = False) -> Iterator[Chunk]:
         for bucket in self._model.buckets:
             if not bucket.is_replica:
-                shard = self._master(bucket) if most_precise else bucket.weights[bucket.shard]
+                shard = self._master(bucket) if most_precise else bucket.own_weights
                 yield from self._chunks(bucket, shard, names)
 
     def _master(self, bucket: Bucket) -> Tensor:
-        return self._state_of(bucket).get(MASTER, bucket.weights[bucket.shard])
+        return self._state_of(bucket).get(MASTER, bucket.own_weights)
 
     def changing_chunks(self) -> Iterator[Chunk]:
         """All that training changes: with LoRA, everything but the base."""
@@ -73,7 +73,7 @@ class ModelState:
         """Tells frozen bases apart, whatever the layout and precision. It is no defence against forgery."""
         sums: Counter[str] = Counter()
         for bucket in (bucket for bucket in self._model.buckets if not bucket.is_replica):
-            for chunk in self._chunks(bucket, bucket.weights[bucket.shard], self._model.base_names):
+            for chunk in self._chunks(bucket, bucket.own_weights, self._model.base_names):
                 if (key := (chunk.name, chunk.offsets)) not in bucket.checksums:
                     bucket.checksums[key] = int(chunk.values.bfloat16().view(torch.int16).sum())
                 sums[chunk.name] += bucket.checksums[key]
@@ -88,7 +88,7 @@ class ModelState:
         with self._mesh.failing_together():
             read_into(chunk for bucket in buckets for chunk in self._chunks(bucket, self._master(bucket), names))
         for bucket in buckets:
-            bucket.weights[bucket.shard].copy_(self._master(bucket))
+            bucket.own_weights.copy_(self._master(bucket))
             bucket.checksums.clear()
         gather_weights(buckets)
         finish_gathers(buckets)

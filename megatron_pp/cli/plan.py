@@ -13,8 +13,9 @@ from megatron_pp.errors import ConfigError
 from megatron_pp.experiment.experiment import Experiment
 from megatron_pp.launch.command_line import resolve_offline
 from megatron_pp.launch.recipes import add_plugins_argument, load_plug_ins, load_recipe
+from megatron_pp.parallel.headroom import GB
 from megatron_pp.plan.estimate import Estimate
-from megatron_pp.plan.hardware import CARDS, GB, Hardware, hardware_named
+from megatron_pp.plan.hardware import CARDS, Hardware, hardware_named
 from megatron_pp.plan.report import describe_layout, describe_search
 from megatron_pp.plan.search import search
 
@@ -29,12 +30,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--gpu", default="h100", help=f"{', '.join(CARDS)}, or cpu for this machine (default: h100)")
     parser.add_argument("--search", action="store_true", help="rank the layouts that fit")
     parser.add_argument("--memory-gb", type=float, help="memory of a card, in place of the table's")
+    parser.add_argument("--host-memory-gb", type=float, help="memory of a node's host, in place of the table's")
     parser.add_argument("--gpus-per-node", type=int, help="default: 8")
     parser.add_argument("--efficiency", type=float, help="share of the card's peak that matmuls reach (default: 0.7)")
 
 
 def run(args: argparse.Namespace) -> None:
-    for name in ("gpus", "memory_gb", "gpus_per_node", "efficiency"):
+    for name in ("gpus", "memory_gb", "host_memory_gb", "gpus_per_node", "efficiency"):
         most = 1 if name == "efficiency" else math.inf
         if (value := getattr(args, name)) is not None and not 0 < value <= most:
             limit = " and at most 1" * (most == 1)
@@ -63,6 +65,7 @@ def _hardware(args: argparse.Namespace, ranks: int) -> Hardware:
     known = hardware_named(args.gpu, ranks)
     return known._replace(
         memory=args.memory_gb * GB if args.memory_gb else known.memory,
+        host_memory=args.host_memory_gb * GB if args.host_memory_gb else known.host_memory,
         ranks_per_node=args.gpus_per_node or known.ranks_per_node,
         efficiency=args.efficiency or known.efficiency,
     )

@@ -2,7 +2,7 @@
 
 import warnings
 from dataclasses import asdict, dataclass, field
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, get_args
 
 from megatron_pp.config.compile import CompileConfig, CompileLevel
 from megatron_pp.config.dtypes import DTypeName
@@ -16,6 +16,8 @@ from megatron_pp.config.parallel import ParallelConfig
 from megatron_pp.config.rope import RopeScalingConfig
 from megatron_pp.config.schema import Count, Fraction, Positive, Share, checked, divisors, flatten, one_of
 from megatron_pp.errors import ConfigError
+
+Offloadable = Literal["optimizer", "activations"]
 
 PRETRAINED_KEY = "model_cfg.pretrained"
 LAYER_PLUG_INS = ("block", "mixer", "mlp")
@@ -161,6 +163,22 @@ class MegatronPPModelConfig:
     """Scores are divided by the square root of this. Unset is head_dim."""
     mtp: MTPConfig | None = None
     """Multi-token prediction."""
+    offload: list[Offloadable] | None = None
+    """What waits in host memory: optimizer (master weights and moments, which are updated there), activations."""
+
+    def offloads(self, part: Offloadable) -> bool:
+        return part in (self.offload or ())
+
+    @property
+    def has_moves(self) -> bool:
+        """Whether weights, gradients or activations come and go during a pass."""
+        return self.parallel.zero > 1 or self.offloads("activations")
+
+    def sharding_and_offloading(self) -> list[str]:
+        """Those settings that are on, in words for a log."""
+        over = f" over {self.parallel.zero_ranks} ranks" * bool(self.parallel.zero_ranks)
+        offloaded = [f"offload {' and '.join(self.offload)}"] if self.offload else []
+        return [f"zero {self.parallel.zero}{over}"] * (self.parallel.zero > 1) + offloaded
 
     @property
     def sizes(self) -> Sizes:
@@ -229,6 +247,7 @@ class MegatronPPModelConfig:
         if cfg.rope_scaling:
             cfg.rope_scaling.validate(cfg.rope_theta)
         cfg._resolve_moe()
+        cfg.offload = [part for part in get_args(Offloadable) if cfg.offloads(part)] or None
         cfg.validate_layout()
         if cfg.fp8 and cfg.params_dtype != "bfloat16":
             raise ConfigError(f"model_cfg.fp8=true needs params_dtype=bfloat16, not {cfg.params_dtype}; change one")

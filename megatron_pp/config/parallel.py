@@ -47,9 +47,13 @@ class ParallelConfig:
     cp: Count = 1
     """Context ranks. They split each sequence; within attention they split the heads, and beyond those the queries."""
     memory_limit_gb: Positive | None = None
-    """GB of tensors that a schedule may leave on a rank, as the planner counts them. Unset is 90% of the card."""
+    """GB of tensors that a rank may hold, as the planner counts them. Unset is the card less the planner's headroom."""
     send_time: NonNegative = 0.1
     """The time of a send between pipeline ranks, over that of a layer's forward. Cuts and order are chosen for it."""
+    zero: Literal[1, 2, 3] = 1
+    """What data and context ranks shard: 1 the optimizer's state, 2 also the gradients, and 3 also the weights."""
+    zero_ranks: Count | None = None
+    """Neighbouring ranks that shard one copy under zero=2 or 3, such as those of a node. Unset is a whole stage."""
 
     def __post_init__(self) -> None:
         if isinstance(self.layer_split, list):  # so that whole layers stay integers, in programs and in config.yaml
@@ -57,7 +61,11 @@ class ParallelConfig:
 
     @property
     def smallest_world_size(self) -> int:
-        return self.pp * math.lcm(self.tp * self.cp, self.ep)
+        return self.pp * math.lcm(self.tp * self.cp, self.ep, self.zero_ranks or 1)
+
+    def ranks_of_a_copy(self, stage_ranks: int, parts: int) -> int:
+        """The neighbours that hold one copy of a weight that tensor or expert ranks split into `parts`."""
+        return math.lcm(self.zero_ranks or stage_ranks, parts)
 
     def stage_choices(self, num_layers: int) -> list[int]:
         """The numbers of stages that a rank may have. Only `auto` and `searched` leave more than one."""
@@ -113,6 +121,11 @@ class ParallelConfig:
                 f"model_cfg.parallel.ep={self.ep} does not divide the {ranks} that pp={self.pp} leaves; "
                 f"use ep={one_of(divisors(stage))}, or start a multiple of {self.smallest_world_size} processes"
             )
+        if stage % (self.zero_ranks or 1):
+            raise ConfigError(
+                f"model_cfg.parallel.zero_ranks={self.zero_ranks} does not divide the {stage} "
+                f"rank{'s' * (stage > 1)} of a stage; use zero_ranks={one_of(divisors(stage))}, or unset it"
+            )
         return left
 
     def validate_seq_len(self, seq_len: int) -> None:
@@ -127,6 +140,8 @@ class ParallelConfig:
     def validate(self, num_layers: int) -> None:
         key, per_rank = "model_cfg.parallel", self.stage_choices(num_layers)[0]
         count = self.pp * per_rank
+        if self.zero_ranks and self.zero == 1:
+            raise ConfigError(f"{key}.zero_ranks={self.zero_ranks} needs zero=2 or 3; set one of those, or unset it")
         if per_rank > 1 and self.pp == 1:
             raise ConfigError(f"{key}.virtual_stages={self.virtual_stages} needs a pipeline; set pp to 2 or more")
         if per_rank > 1 and self.schedule in ("gpipe", "1f1b"):

@@ -249,6 +249,8 @@ def _convert_untyped(value: Any, key: str) -> Any:
 
 def _convert_sequence(value: Any, annotation: Any, key: str) -> Sequence[Any]:
     container, args = typing.get_origin(annotation) or annotation, typing.get_args(annotation)
+    if isinstance(value, str) and typing.get_origin(item_type(annotation)) is Literal:
+        value = [value]  # one of a few fixed words cannot be mistaken for a list
     if isinstance(value, str) or not isinstance(value, Sequence):
         raise ConfigError(f"{key} must be a list, not {value!r}; write it in brackets, as in [a,b]")
     if container is tuple and args and ... not in args and len(value) != len(args):

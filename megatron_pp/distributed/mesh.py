@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 from collections.abc import Iterator
 from datetime import timedelta
 from typing import Any, NamedTuple, TypeVar
@@ -33,6 +34,7 @@ class Mesh:
     def __init__(self, parallel: ParallelConfig, place: Place | None = None, timeout: timedelta | None = None) -> None:
         self.rank, self.world_size, *_ = place or current_place()
         self.pp, self.tp, self.cp, self.ep = parallel.pp, parallel.tp, parallel.cp, parallel.ep
+        self.zero, self.zero_ranks = parallel.zero, parallel.zero_ranks
         self.dp = parallel.data_parallel_size(self.world_size)
         self.device = HOST if place else join_job(timeout)
         self._timeout = timeout
@@ -48,12 +50,15 @@ class Mesh:
         self.tensor, self.context, self.sequence = brief(tp, 1), brief(self.cp, tp), brief(run, 1)
         self.experts = brief(self.ep, 1)
         self.data, self.stage = brief(self.dp, run), brief(stage, 1)
-        self.replicas = {
-            "none": lasting(stage, 1),
-            "tensor": lasting(stage // tp, tp),
-            "expert": lasting(stage // self.ep, self.ep),
-        }
-        """For each way to split a weight, the ranks that hold the same part of it as this one."""
+        splits = {"none": 1, "tensor": tp, "expert": self.ep}
+        spans = {split: parallel.ranks_of_a_copy(stage, parts) for split, parts in splits.items()}
+        self.replicas = {split: lasting(spans[split] // parts, parts) for split, parts in splits.items()}
+        """For each way to split a weight, the ranks that use the same part of it as this one, and shard its state."""
+        across = functools.cache(self._every)
+        self.copies = {split: across(stage // span, span) for split, span in spans.items()}
+        """With `zero_ranks`, the ranks that hold the same shard as this one."""
+        self.one_copy = brief(math.lcm(*spans.values()), 1)
+        """The fewest neighbours that between them have all of the stage's state."""
         pipeline = self._every(self.pp, stage, sparing_options(self.device, timeout))
         self.pp_group, self.pp_rank, self.dp_rank = pipeline.group, pipeline.rank, self.data.rank
         if self.world_size > 1:
@@ -69,8 +74,8 @@ class Mesh:
         """
         token = torch.zeros(1, device=self.device)
         dist.all_reduce(token)
-        of_a_stage = self.tensor, self.context, self.sequence, self.experts, self.data, self.stage
-        for peers in dict.fromkeys((*of_a_stage, *self.replicas.values(), pipeline)):
+        of_a_stage = self.tensor, self.context, self.sequence, self.experts, self.data, self.stage, self.one_copy
+        for peers in dict.fromkeys((*of_a_stage, *self.replicas.values(), *self.copies.values(), pipeline)):
             if peers.size > 1:
                 dist.all_reduce(token, group=peers.group)
         for peers in dict.fromkeys((self.tensor, self.context, self.experts)):
@@ -135,12 +140,12 @@ class Mesh:
         counts[self.dp_rank + 1 :].fill_(count)
         return self.sum_over_dp(counts)[self.dp_rank]
 
-    def most_in_step_with_experts(self, count: int) -> int:
-        """Returns the highest `count` among the ranks that expert parallelism forces to run as many passes.
+    def most_in_step(self, count: int) -> int:
+        """Returns the highest `count` among the ranks that split experts or `zero` force to run as many passes.
 
         That is the whole stage, since tensor and context ranks tie one group of expert ranks to another.
         """
-        if self.ep == 1:
+        if self.ep == self.zero == 1 or self.stage.size == 1:
             return count
         most = torch.tensor(count, device=self.device)
         dist.all_reduce(most, op=dist.ReduceOp.MAX, group=self.stage.group)

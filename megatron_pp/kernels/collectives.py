@@ -107,8 +107,8 @@ def sparing_options(device: torch.device, timeout: timedelta | None) -> Any:
     return torch_internals.nccl_options(_SENDING_MULTIPROCESSORS, timeout) if device.type == "cuda" else None
 
 
-def _has_reduce_scatter(tensor: Tensor) -> bool:
-    """Whether the back end has a true reduce-scatter. gloo emulates one with an all-reduce of a copy."""
+def _has_flat_collectives(tensor: Tensor) -> bool:
+    """Whether the back end scatters and gathers in place. gloo goes through a copy, and scatters by an all-reduce."""
     return not tensor.is_cpu
 
 
@@ -125,9 +125,14 @@ class Reduction:
         self._parts = None
         return self._total
 
-    def try_to_free_memory(self) -> bool:
+    @property
+    def buffered(self) -> int:
+        """The elements of its unsummed parts."""
+        return 0 if self._parts is None else self._parts.numel()
+
+    def try_to_free_memory(self, may_wait: bool) -> bool:
         """Finishes it if it holds parts that have all arrived. That changes no value and no order of collectives."""
-        if is_due := self._parts is not None and self._work.is_completed():
+        if is_due := self._parts is not None and (may_wait or self._work.is_completed()):
             self.finish()
         return is_due
 
@@ -135,7 +140,7 @@ class Reduction:
 def _start_sum(parts: Tensor, total: Tensor, group: dist.ProcessGroup) -> Reduction:
     """[to peer, ...] -> the sum of what the peers have for this rank."""
     parts = parts.contiguous()
-    if _has_reduce_scatter(parts):
+    if _has_flat_collectives(parts):
         return Reduction(_reduce_scatter(total.view(-1), parts.view(-1), group=group, async_op=True), total)
     arriving = torch.empty_like(parts)  # half the traffic of an all-reduce
     return Reduction(dist.all_to_all_single(arriving, parts, group=group, async_op=True), total, arriving)
@@ -146,8 +151,13 @@ def start_reduce_to_shard(flat: Tensor, shard: slice, group: dist.ProcessGroup) 
     return _start_sum(flat.view(-1, shard.stop - shard.start), flat[shard], group)
 
 
-def start_gather_shards(flat: Tensor, shard: slice, group: dist.ProcessGroup) -> Any:
-    return _all_gather(flat, flat[shard], group=group, async_op=True)
+def start_gather_into(flat: Tensor, own: Tensor, group: dist.ProcessGroup) -> list[Any]:
+    """Fills `flat` with every rank's `own`, in order. Returns what must be waited for."""
+    if _has_flat_collectives(flat):
+        return [_all_gather(flat, own, group=group, async_op=True)]
+    parts = flat.split(len(own))
+    parts[dist.get_rank(group)].copy_(own)
+    return [dist.broadcast(part, group=group, group_src=rank, async_op=True) for rank, part in enumerate(parts)]
 
 
 def stack_over(x: Tensor, peers: Peers) -> Tensor:

@@ -72,8 +72,7 @@ class _Embedding(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[None, None, None]:
-        add_rows(ctx.main_grad.total, ctx.ids.flatten(), grad.flatten(0, -2))
-        ctx.main_grad.added()
+        ctx.main_grad.add_soon(add_rows, ctx.ids.flatten(), grad.flatten(0, -2))
         return None, None, None
 
 

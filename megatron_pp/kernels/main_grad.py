@@ -35,6 +35,11 @@ class WeightQueue:
     def __init__(self) -> None:
         self._put_off: deque[Job] | None = None
         self._backlog: deque[Job] | None = None
+        self._recent = 0
+
+    @property
+    def is_collecting(self) -> bool:
+        return self._put_off is not None
 
     @contextlib.contextmanager
     def collecting(self) -> Iterator[deque[Job]]:
@@ -60,6 +65,7 @@ class WeightQueue:
             self._put_off.append(job)
         elif self._backlog is not None:
             self._backlog.append(job)
+            self._recent += 1
             run_jobs(self._backlog, keep=_LONGEST_BACKLOG)
         else:
             job.run()
@@ -68,6 +74,12 @@ class WeightQueue:
         """Leaves half of the backlog for the next wait."""
         if self._backlog:
             run_jobs(self._backlog, keep=len(self._backlog) // 2)
+
+    def run_stale_jobs(self) -> None:
+        """Runs those in the backlog that were already there at the last call."""
+        if self._backlog:
+            run_jobs(self._backlog, keep=self._recent)
+        self._recent = 0
 
     def clear_backlog(self) -> None:
         if self._backlog:
@@ -79,9 +91,19 @@ class MainGrad(NamedTuple):
     added: Callable[[], None]
     """Called after each contribution, so that the owner knows when the gradient can be reduced."""
     queue: WeightQueue
+    is_transient: bool = False
+    """Whether `total` has memory only while its block's weight gradients run."""
+
+    def add_soon(self, add: Callable[..., object], *operands: Tensor) -> None:
+        """For a sum that is too quick to be worth putting off. It waits only if `total` has no memory yet."""
+        if self.is_transient and self.queue.is_collecting:
+            self.contribute(add, *operands)
+        else:
+            add(self.total, *operands)
+            self.added()
 
     def contribute(
-        self, add: Callable[..., None], *operands: Tensor, start_transfer: Callable[[], object] | None = None
+        self, add: Callable[..., object], *operands: Tensor, start_transfer: Callable[[], object] | None = None
     ) -> None:
         """Runs `add(total, *operands)`: now, or when the queue comes to it."""
         detached = [operand.detach() for operand in operands]

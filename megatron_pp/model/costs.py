@@ -55,10 +55,12 @@ class ModuleCost:
     """The part of `gathered` that `recompute=selective` repeats."""
     deferred_bytes: float = 0
     """The linears' inputs and output gradients, which are kept while a weight gradient is put off."""
-    routed_bytes: float = 0
-    """One copy of the rows that go to experts."""
+    routing_forward_bytes: float = 0
+    """What routed experts hold for a moment in the forward, on top of `kept_bytes`."""
+    routing_backward_bytes: float = 0
+    """The same in the backward."""
     scratch_bytes: float = 0
-    """The largest temporary of a weight's size. It is for the module, not for a token."""
+    """A weight gradient that a GPU's kernel may make before adding it. It is for the module, not for a token."""
     gathered: float = 0
     """The features that tensor ranks gather."""
     scattered: float = 0

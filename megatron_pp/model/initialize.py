@@ -1,25 +1,40 @@
 """Initial weights, each a pure function of the run's seed and the parameter's global name."""
 
+import functools
 import itertools
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from megatron_pp.config.model import MegatronPPModelConfig
 from megatron_pp.model.block import Layer
 from megatron_pp.model.decoder import Decoder
 from megatron_pp.model.described import Declaration, declarations_of
-from megatron_pp.model.shard import Shard, Shards, region_at, shard_of
+from megatron_pp.model.shard import region_at
 from megatron_pp.seeds import derive_seed
 
 # A large matrix is drawn in tiles with seeds of their own, so that a rank draws little more than its shard.
 _LARGEST_WHOLE = 1 << 24
 _TILE = 1024
 
-Drawing = Callable[[Sequence[int], int], Tensor]
+Drawing = Callable[[tuple[int, ...], int], Tensor]
 """(shape, seed) -> values"""
+
+
+class Held(NamedTuple):
+    """What a rank has of a parameter."""
+
+    shape: tuple[int, ...]
+    """Of the whole parameter."""
+    boxes: Iterable[tuple[tuple[int, ...], Tensor]]
+    """Views of the rank's memory, each with its offsets in the whole."""
+
+
+def _all_of(parameter: nn.Parameter) -> Held:
+    return Held(tuple(parameter.shape), [((0,) * parameter.ndim, parameter)])
 
 
 @torch.no_grad()
@@ -27,7 +42,7 @@ def initialize(
     stage: Decoder,
     cfg: MegatronPPModelConfig,
     seed: int,
-    shards: Shards | None = None,
+    held: Callable[[nn.Parameter], Held] = _all_of,
     names: Collection[str] | None = None,
 ) -> None:
     """Gives every parameter, or those in `names`, the start that it declares."""
@@ -37,14 +52,19 @@ def initialize(
         if declaration.start is None or parameter.is_meta or (names is not None and name not in names):
             continue
         if isinstance(declaration.start, str):
-            _draw_shard(parameter, shard_of(parameter, shards or {}), declaration, cfg, (seed, name))
+            _draw_boxes(held(parameter), declaration, cfg, (seed, name))
         else:
-            parameter.fill_(declaration.start)
+            for _, box in held(parameter).boxes:
+                box.fill_(declaration.start)
 
 
 @torch.no_grad()
 def copy_constructed_values(
-    stage: Decoder, build_layer: Callable[[int], Layer], seed: int, shards: Shards, names: Collection[str]
+    stage: Decoder,
+    build_layer: Callable[[int], Layer],
+    seed: int,
+    held: Callable[[nn.Parameter], Held],
+    names: Collection[str],
 ) -> None:
     """For the buffers of outside modules, and for those of `names` that declare no start.
 
@@ -59,25 +79,23 @@ def copy_constructed_values(
             whole = build_layer(number)
         for name, declaration in declarations_of(whole).items():
             if declaration.start is None and f"layers.{number}.{name}" in names:
-                parameter = layer.get_parameter(name)
-                _copy_shard(parameter, shard_of(parameter, shards), whole.get_parameter(name))
+                _copy_boxes(held(layer.get_parameter(name)), whole.get_parameter(name))
         for name, buffer in whole.named_buffers(remove_duplicate=False):
             if hasattr(layer, name.partition(".")[0]):  # else it is in the half that another stage has
                 layer.get_buffer(name).copy_(buffer)
 
 
-def _copy_shard(parameter: Tensor, shard: Shard, whole: Tensor) -> None:
-    for offsets, box in shard.locate(parameter):
+def _copy_boxes(held: Held, whole: Tensor) -> None:
+    for offsets, box in held.boxes:
         box.copy_(whole[region_at(offsets, box.shape)])
 
 
-def _draw_shard(
-    parameter: Tensor, shard: Shard, declaration: Declaration, cfg: MegatronPPModelConfig, key: tuple[int, str]
-) -> None:
+def _draw_boxes(held: Held, declaration: Declaration, cfg: MegatronPPModelConfig, key: tuple[int, str]) -> None:
     has_experts = declaration.role == "expert_matrix"
-    fan_in = math.prod(shard.shape[1 + has_experts :])
+    fan_in = math.prod(held.shape[1 + has_experts :])
 
-    def draw(shape: Sequence[int], seed: int) -> Tensor:
+    @functools.lru_cache(maxsize=1)  # several boxes may lie in one matrix that is drawn whole
+    def draw(shape: tuple[int, ...], seed: int) -> Tensor:
         # On the host in fp32, so that neither the device nor the dtype changes the model.
         values, generator = torch.empty(shape, dtype=torch.float32), torch.Generator().manual_seed(seed)
         if declaration.start == "fan_in":
@@ -87,16 +105,18 @@ def _draw_shard(
         std = cfg.init_std / math.sqrt(2 * cfg.num_layers) if declaration.start == "residual" else cfg.init_std
         return values.normal_(0, std, generator=generator)
 
-    if parameter.ndim != 2 and not has_experts:
-        return _copy_shard(parameter, shard, draw(shard.shape, derive_seed(*key)))
-    for offsets, box in shard.locate(parameter):
+    if len(held.shape) != 2 and not has_experts:
+        return _copy_boxes(held, draw(held.shape, derive_seed(*key)))
+    for offsets, box in held.boxes:
         if not has_experts:
-            _fill(box, offsets, shard.shape, draw, key)
+            _fill(box, offsets, held.shape, draw, key)
         for expert, matrix in enumerate(box if has_experts else (), start=offsets[0]):
-            _fill(matrix, (0, 0), shard.shape[1:], draw, (*key, expert))
+            _fill(matrix, offsets[1:], held.shape[1:], draw, (*key, expert))
 
 
-def _fill(box: Tensor, offsets: Sequence[int], shape: Sequence[int], draw: Drawing, key: tuple[int | str, ...]) -> None:
+def _fill(
+    box: Tensor, offsets: Sequence[int], shape: tuple[int, ...], draw: Drawing, key: tuple[int | str, ...]
+) -> None:
     """`box` lies at `offsets` in a matrix of `shape`; `key` is the seed, the name, and any expert."""
     is_tiled = math.prod(shape) > _LARGEST_WHOLE
     tile = (_TILE, _TILE) if is_tiled else shape

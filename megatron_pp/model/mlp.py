@@ -35,11 +35,9 @@ class SwiGLU(DescribedModule):
 
     def cost(self, setting: CostSetting) -> ModuleCost:
         hidden, ffn = self.down.out_features, self.down.in_features
-        widens_weights = setting.product_bytes > setting.element_bytes
         return ModuleCost(
             multiplications=3 * hidden * ffn,
             kept_bytes=2 * ffn * setting.element_bytes,
             moves=3 * ffn,
             closing_multiplications=hidden * ffn,
-            scratch_bytes=2 * ffn * hidden // setting.tp * setting.product_bytes * widens_weights,
         )

@@ -24,6 +24,8 @@ from megatron_pp.model.recompute import recomputed
 from megatron_pp.model.router import Router
 from megatron_pp.model.side_loss import with_side_loss
 
+_FULLEST_RANK = 1.3  # its rows over the mean, in the layer that is running; over many layers they even out
+
 
 class Routed(NamedTuple):
     x: Tensor
@@ -138,21 +140,29 @@ class MoE(DescribedModule):
         copies = hidden * setting.ep * (1 - elsewhere / math.comb(cfg.num_experts, cfg.top_k))
         is_gated = self.shared_gate is not None
         active = hidden * (3 * (shared + routed) + cfg.num_experts + is_gated)
-        insides = 2 * shared * setting.element_bytes + (2 + setting.is_trained) * routed * product
-        of_the_router = 4 * (hidden + 2 * cfg.num_experts)  # its input and scores in fp32; a GPU keeps less
+        has_adapters = any(linear.lora is not None for linear in (self.experts.gate_up, self.experts.down))
+        keeps_inputs = setting.is_trained or has_adapters
+        inner, arrived = routed * product, copies * product  # bytes of each, on the experts' rank
+        travelling = 2 * copies * setting.element_bytes * (setting.ep > 1)
+        ranks = sum(each.shape[-1] for name, each in self.experts.named_parameters() if name.endswith("lora_B.weight"))
+        insides = 2 * shared * setting.element_bytes + (2 + keeps_inputs) * inner + 2 * ranks * cfg.top_k * product
+        of_the_router = 4 * 2 * cfg.num_experts + 24 * cfg.top_k * (1 + 2 * (setting.ep > 1))  # scores, and routes
         of_the_gate = is_gated * hidden * setting.element_bytes  # the shared experts' output
-        # A weight gradient that is not added in place, or a weight that a CPU without bf16 widens.
-        needs_scratch = setting.is_trained or product > setting.element_bytes
+        # An adapter's term and the sum are each as large as the product that they join.
+        passing = max(3 * inner, 3 * arrived) if has_adapters else arrived + inner * (not keeps_inputs)
+        load = _FULLEST_RANK if setting.ep > 1 else 1
+        above_the_mean = (load - 1) * (insides + arrived)
         return ModuleCost(
             multiplications=active,
-            kept_bytes=insides + setting.is_trained * copies * product + of_the_router + of_the_gate,
+            kept_bytes=insides + keeps_inputs * arrived + of_the_router + of_the_gate,
             moves=active / hidden + rows,  # the activation, and summing each token's rows
             selective_multiplications=2 / 3 * active,
             selective_bytes=insides,
             selective_gathered=hidden * bool(shared),
-            deferred_bytes=(2 * copies + 3 * routed) * product,
-            routed_bytes=rows * product,
-            scratch_bytes=cfg.num_experts // setting.ep * 2 * ffn * hidden * product * needs_scratch,
+            deferred_bytes=keeps_inputs * (2 * arrived + 3 * inner),
+            routing_forward_bytes=load * (passing + travelling) + above_the_mean,
+            routing_backward_bytes=load * (2 * inner + arrived * (1 + has_adapters) + travelling / 2) + above_the_mean,
+            scratch_bytes=cfg.num_experts // setting.ep * 2 * ffn * hidden * product * setting.is_trained,
             expert_traffic=2 * copies,
             expert_weights=hidden * (3 * (shared + cfg.num_experts * ffn) + cfg.num_experts),
         )

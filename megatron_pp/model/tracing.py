@@ -40,12 +40,14 @@ def cost_of(part: nn.Module, cfg: MegatronPPModelConfig, setting: CostSetting) -
         if isinstance(inner, Attention):  # the trace counted its projections, and skipped its core
             total += replace(inner.cost(setting), multiplications=0)
     for linear in part.modules():
+        if isinstance(linear, Linear) and linear.is_adapter:  # the narrow activation between an A and its B
+            total += ModuleCost(kept_bytes=min(linear.weight.shape) * setting.element_bytes / 2)
         if isinstance(linear, Linear) and linear.is_tapped and not linear.is_adapter:
             inputs, outputs = linear.in_features, linear.out_features
             # A row-split linear keeps the gradient of its output for the whole sequence.
             deferred = inputs + outputs * (setting.tp if linear.split == "rows" else 1)
             total += ModuleCost(
-                deferred_bytes=deferred * setting.element_bytes,
+                deferred_bytes=deferred * setting.element_bytes * (setting.is_trained or linear.lora is not None),
                 gathered=inputs * (linear.split == "columns"),
                 scattered=outputs * (linear.split == "rows"),
             )

@@ -9,26 +9,35 @@ from megatron_pp.config.model import MegatronPPModelConfig
 from megatron_pp.config.optim import OptimConfig
 from megatron_pp.distributed.mesh import Mesh
 from megatron_pp.kernels.newton_schulz import orthogonalize
+from megatron_pp.optim.sites import OnDevice
 from megatron_pp.optim.whole_matrices import WholeMatrices
 from megatron_pp.parallel.buckets import Bucket
 
 
 class Muon:
-    def __init__(self, cfg: OptimConfig, model: MegatronPPModelConfig, buckets: Sequence[Bucket], mesh: Mesh) -> None:
-        self._cfg, self._buckets, self._matrices = cfg, buckets, WholeMatrices(buckets, mesh)
+    def __init__(
+        self, cfg: OptimConfig, model: MegatronPPModelConfig, buckets: Sequence[Bucket], mesh: Mesh, site: OnDevice
+    ) -> None:
+        self._cfg, self._buckets, self._matrices, self._site = cfg, buckets, WholeMatrices(buckets, mesh), site
         self._dtype = to_dtype(cfg.muon_dtype or model.params_dtype)
 
     def step(self, masters: Sequence[Tensor], momenta: Sequence[Tensor], lr: float, divisor: float | None) -> None:
-        """Overwrites the gradients."""
-        updates, beta = [bucket.grads[bucket.shard] for bucket in self._buckets], self._cfg.muon_momentum
-        for update, momentum in zip(updates, momenta, strict=True):
+        """Overwrites the gradients. The matrices are orthogonalised on the device, wherever the state is."""
+        buckets, beta = self._buckets, self._cfg.muon_momentum
+
+        def add_momentum(number: int, window: slice, grads: Tensor) -> Tensor:
             if divisor is not None:
-                update.div_(divisor)
-            update.lerp_(momentum.lerp_(update, 1 - beta), beta)  # Nesterov
+                grads.div_(divisor)
+            return grads.lerp_(momenta[number][window].lerp_(grads, 1 - beta), beta)  # Nesterov
+
+        def descend(number: int, window: slice, update: Tensor) -> Tensor:
+            weight_decay = self._cfg.weight_decay * buckets[number].slots[0].declaration.decays
+            return masters[number][window].mul_(1 - lr * weight_decay).add_(update, alpha=-lr)
+
+        updates = [bucket.own_grads for bucket in buckets]
+        self._site.run(add_momentum, buckets, updates)
         self._matrices.apply(self._orthogonalize, [updates])
-        for bucket, master, update in zip(self._buckets, masters, updates, strict=True):
-            weight_decay = self._cfg.weight_decay * bucket.slots[0].declaration.decays
-            master.mul_(1 - lr * weight_decay).add_(update, alpha=-lr)
+        self._site.run(descend, buckets, [bucket.own_weights for bucket in buckets])
 
     def _orthogonalize(self, stacks: list[Tensor], _decays: bool) -> None:
         cfg, (matrices,) = self._cfg, stacks

@@ -1,4 +1,4 @@
-"""The optimizer, with master weights and state sharded over the ranks that hold the same weights (ZeRO-1)."""
+"""The optimizer, with master weights and state sharded over the ranks that use the same weights."""
 
 import math
 from collections.abc import Mapping
@@ -10,12 +10,13 @@ from torch import Tensor
 from megatron_pp.config.model import MegatronPPModelConfig
 from megatron_pp.config.optim import OptimConfig
 from megatron_pp.distributed.mesh import Mesh
-from megatron_pp.kernels.update import Flats, Settings, Span, Update, measure
+from megatron_pp.kernels.update import Flats, Settings, Update, measure
 from megatron_pp.model.described import Declaration
 from megatron_pp.optim.lr_schedule import schedule_of
 from megatron_pp.optim.muon import Muon
 from megatron_pp.optim.plug_in_optimizer import PlugInOptimizer
 from megatron_pp.optim.plug_in_rule import Compile
+from megatron_pp.optim.sites import OnDevice, OnHost, spans_in
 from megatron_pp.optim.whole_matrices import is_updated_whole
 from megatron_pp.parallel.buckets import Bucket, gather_weights
 from megatron_pp.parallel.data_parallel import DataParallel
@@ -55,19 +56,20 @@ class ShardedOptimizer:
         self._kernel: Update | None = kernels.get("update")
         """None with a plug-in optimizer."""
         self.updates, self._schedule = 0, schedule_of(cfg)
-        self.state = [self._initial_state(bucket) for bucket in data_parallel.buckets]
-        """For each bucket, fp32 tensors the size of its shard. fp32 weights are their own master."""
-        buckets = data_parallel.buckets
-        self._plug_in = PlugInOptimizer(cfg, buckets, mesh, compile) if cfg.optimizer else None
+        buckets, self._is_offloaded = data_parallel.buckets, model.offloads("optimizer")
+        self._site = site = OnHost(mesh.device, buckets) if self._is_offloaded else OnDevice(mesh.device)
+        self.state = [self._initial_state(bucket) for bucket in buckets]
+        """For each bucket, fp32 tensors the size of its shard. On the device, fp32 weights are their own master."""
+        self._plug_in = PlugInOptimizer(cfg, buckets, mesh, site, compile) if cfg.optimizer else None
         for_muon = [bucket for bucket, state in zip(buckets, self.state, strict=True) if MUON_MOMENTUM in state]
-        self._muon = Muon(cfg, model, for_muon, mesh) if for_muon else None
+        self._muon = Muon(cfg, model, for_muon, mesh, site) if for_muon else None
 
     def _initial_state(self, bucket: Bucket) -> dict[str, Tensor]:
-        weights = bucket.weights[bucket.shard]
+        weights = bucket.own_weights
         names = state_names(self.cfg, bucket.slots[0].declaration)
-        state = {name: torch.zeros_like(weights, dtype=torch.float32) for name in names}
-        if weights.dtype != torch.float32:
-            state[MASTER] = weights.float()
+        state = {name: self._site.new_state(len(weights)) for name in names}
+        if weights.dtype != torch.float32 or self._is_offloaded:
+            state[MASTER] = self._site.new_state(len(weights)).copy_(weights)
         return state
 
     @property
@@ -75,6 +77,7 @@ class ShardedOptimizer:
         return self._schedule(self.updates + 1)
 
     def move_state(self, device: torch.device) -> None:
+        device = self._site.device if self._is_offloaded else device
         self.state = [{name: tensor.to(device) for name, tensor in state.items()} for state in self.state]
 
     @torch.no_grad()
@@ -96,38 +99,49 @@ class ShardedOptimizer:
     def _measure_gradients(self) -> tuple[float, int]:
         counted = [bucket for bucket in self._data_parallel.buckets if not bucket.is_replica]
         totals = torch.zeros(2, dtype=torch.float64, device=self._mesh.device)
+        measured = self._kernel.measure if self._kernel and not self._is_offloaded else measure  # else it is the host's
         for bucket in counted:
-            totals += (self._kernel.measure if self._kernel else measure)(bucket.grads[bucket.shard])
+            totals += measured(bucket.own_grads)
         totals[1] -= sum(piece.in_shard.stop - piece.in_shard.start for bucket in counted for piece in bucket.pieces())
         squares, minus_zeros = self._mesh.sum(totals).tolist()
         return math.sqrt(squares), -int(minus_zeros)
 
     def _update(self, divisor: float | None) -> None:
         """Also rounds the master weights into the model's, and zeroes the gradients."""
-        others = []
-        for bucket, state in zip(self._data_parallel.buckets, self.state, strict=True):
-            if self._plug_in or MUON_MOMENTUM in state:
-                others.append((bucket, state.get(MASTER, bucket.weights[bucket.shard]), state))
-            else:
-                self._adamw(bucket, state, divisor)
+        states = dict(zip(self._data_parallel.buckets, self.state, strict=True))
+        masters = {bucket: state.get(MASTER, bucket.own_weights) for bucket, state in states.items()}
+        for_muon = [bucket for bucket, state in states.items() if MUON_MOMENTUM in state]
+        for_adamw = [bucket for bucket, state in states.items() if not self._plug_in and MUON_MOMENTUM not in state]
+        self._adamw({bucket: states[bucket] for bucket in for_adamw}, divisor)
         if self._plug_in:
-            tensors = [[master, *(state[name] for name in state if name != MASTER)] for _, master, state in others]
-            self._plug_in.step(tensors, self.next_lr, self.updates + 1, divisor)
+            shards = {
+                bucket: [masters[bucket], *(state[name] for name in state if name != MASTER)]
+                for bucket, state in states.items()
+            }
+            self._plug_in.step(shards, self.next_lr, self.updates + 1, divisor)
         if self._muon:
-            masters, momenta = [master for _, master, _ in others], [state[MUON_MOMENTUM] for *_, state in others]
-            self._muon.step(masters, momenta, self.next_lr, divisor)
-        for bucket, master, state in others:
-            if MASTER in state:
-                bucket.weights[bucket.shard].copy_(master)
-            bucket.grads.zero_()
+            momenta = [states[bucket][MUON_MOMENTUM] for bucket in for_muon]
+            self._muon.step([masters[bucket] for bucket in for_muon], momenta, self.next_lr, divisor)
+        cleared_by_the_kernel = set() if self._is_offloaded else set(for_adamw)
+        for bucket in states:
+            if bucket in cleared_by_the_kernel:
+                bucket.zero_other_grads()
+            else:
+                bucket.grads.zero_()
 
-    def _adamw(self, bucket: Bucket, state: dict[str, Tensor], divisor: float | None) -> None:
-        assert self._kernel is not None
-        cfg, weights = self.cfg, bucket.weights[bucket.shard]
-        master, rounded = (state[MASTER], weights) if MASTER in state else (weights, None)
-        flats = Flats(master, bucket.grads[bucket.shard], state["exp_avg"], state["exp_avg_sq"], rounded)
-        spans = [Span(piece.in_shard, cfg.weight_decay * piece.slot.declaration.decays) for piece in bucket.pieces()]
-        betas = cfg.adam_beta1, cfg.adam_beta2
-        self._kernel.step(flats, spans, Settings(self.updates + 1, self.next_lr, betas, cfg.adam_eps, divisor))
-        bucket.grads[: bucket.shard.start].zero_()
-        bucket.grads[bucket.shard.stop :].zero_()
+    def _adamw(self, states: dict[Bucket, dict[str, Tensor]], divisor: float | None) -> None:
+        cfg, buckets = self.cfg, list(states)
+        settings = Settings(self.updates + 1, self.next_lr, (cfg.adam_beta1, cfg.adam_beta2), cfg.adam_eps, divisor)
+
+        def update(number: int, window: slice, grads: Tensor) -> Tensor | None:
+            assert self._kernel is not None
+            state, weights = states[buckets[number]], buckets[number].own_weights
+            master, mean, square = (
+                flat[window] for flat in (state.get(MASTER, weights), state["exp_avg"], state["exp_avg_sq"])
+            )
+            rounded = weights if MASTER in state and not self._is_offloaded else None
+            spans = spans_in(buckets[number], window, cfg.weight_decay)
+            self._kernel.step(Flats(master, grads, mean, square, rounded), spans, settings)
+            return master if self._is_offloaded else None
+
+        self._site.run(update, buckets, [bucket.own_weights for bucket in buckets])

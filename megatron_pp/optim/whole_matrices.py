@@ -16,8 +16,7 @@ from megatron_pp.model.described import Declaration
 from megatron_pp.model.stacked import unstack
 from megatron_pp.parallel.buckets import Bucket
 from megatron_pp.parallel.chunks import shard_chunks
-
-_WAVE_ELEMENTS = 1 << 26  # about the most that a rank puts together at a time
+from megatron_pp.parallel.state_bytes import WAVE_ELEMENTS
 
 Shards = Sequence[Tensor]
 """For each bucket, a flat tensor that is laid out like this rank's shard of it."""
@@ -77,7 +76,8 @@ class _Wave(NamedTuple):
 
 class WholeMatrices:
     def __init__(self, buckets: Sequence[Bucket], mesh: Mesh, tensors_per_matrix: int = 1) -> None:
-        self._peers, self._wave_elements = mesh.stage, _WAVE_ELEMENTS // tensors_per_matrix
+        self._peers, self._device = mesh.one_copy, mesh.device
+        self._wave_elements = WAVE_ELEMENTS // tensors_per_matrix
         self._own_parts = [] if mesh.device.type == "meta" else list(_parts_of(buckets))
         self._waves = [] if mesh.device.type == "meta" else self._plan_waves()
         if any(wave.crosses_ranks for wave in self._waves):
@@ -96,8 +96,8 @@ class WholeMatrices:
         """`change` gets a stack for each of `written`, then of `read`. Only the former are sent back."""
         for wave in self._waves:
             views = [[self._own_parts[number][1].view(shards) for number in wave.sent] for shards in (*written, *read)]
-            nothing = written[0][0].new_empty(0)
-            outgoing = (torch.cat([nothing, *(view.flatten() for view in mine)]) for mine in views)
+            nothing = torch.empty(0, dtype=torch.float32, device=self._device)
+            outgoing = (torch.cat([nothing, *(view.to(self._device).flatten() for view in mine)]) for mine in views)
             incoming = [self._trade(wave, flat, wave.sent_sizes, wave.received_sizes) for flat in outgoing]
             _change_whole(change, wave.received, incoming, len(written))
             for mine, flat in zip(views[: len(written)], incoming, strict=False):
@@ -146,7 +146,7 @@ class WholeMatrices:
 def _parts_of(buckets: Sequence[Bucket]) -> Iterator[tuple[_Part, _Place]]:
     for number, bucket in enumerate(buckets):
         declarations = {slot.name: slot.declaration for slot in bucket.slots}
-        shard = bucket.weights[bucket.shard]
+        shard = bucket.own_weights
         for chunk in shard_chunks("", bucket, shard):
             declaration = declarations[chunk.name]
             rows = {f"{chunk.name}:{index}": width for index, width in enumerate(declaration.fused or [0])}

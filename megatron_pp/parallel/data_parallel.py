@@ -13,7 +13,10 @@ from megatron_pp.errors import TrainingError
 from megatron_pp.kernels.collectives import Reduction, start_reduce_to_shard
 from megatron_pp.kernels.main_grad import MainGrad, WeightQueue
 from megatron_pp.model.layers import DirectGradient
+from megatron_pp.parallel.buckets import Bucket
 from megatron_pp.parallel.rank_model import RankModel
+
+_MOST_BUFFERED = 16_000_000  # elements in gloo's buffers, above which the next reduction waits for them to empty
 
 
 class DataParallel:
@@ -43,11 +46,17 @@ class DataParallel:
             if self.has_gradients:
                 bucket.grads = bucket.grads.to(device)
             else:
-                bucket.grads = torch.zeros(len(bucket.weights), dtype=torch.float32, device=device)
-            for slot in bucket.slots:
-                added = functools.partial(self._added, index)
-                self.main_grads[slot.parameter] = MainGrad(slot.view(bucket.grads), added, self._queue)
+                bucket.grads = torch.zeros(self._held_elements(bucket), dtype=torch.float32, device=device)
+            parameters = (slot.parameter for slot in bucket.slots)
+            self.main_grads.update(zip(parameters, self._main_grads_of(index, bucket), strict=True))
         self._hand_to_layers()
+
+    def _held_elements(self, bucket: Bucket) -> int:
+        return bucket.size
+
+    def _main_grads_of(self, index: int, bucket: Bucket) -> list[MainGrad]:
+        added = functools.partial(self._added, index)
+        return [MainGrad(slot.view(bucket.grads), added, self._queue) for slot in bucket.slots]
 
     def _hand_to_layers(self) -> None:
         for layer in self._layers:
@@ -66,8 +75,7 @@ class DataParallel:
     def begin_backward(self, micro_batches: int) -> None:
         if self.has_gradients:  # an earlier pass is already summed into its owner's shard
             for bucket in self.buckets:
-                bucket.grads[: bucket.shard.start].zero_()
-                bucket.grads[bucket.shard.stop :].zero_()
+                bucket.zero_other_grads()
         self.has_gradients = True
         self._awaited = [uses * micro_batches for uses in self._uses]
         self._reductions, self._started = [], 0
@@ -94,14 +102,15 @@ class DataParallel:
             bucket = self.buckets[self._started]
             self._started += 1
             if bucket.replicas.size > 1:
-                self._reductions = [each for each in self._reductions if not each.try_to_free_memory()]
+                is_full = sum(each.buffered for each in self._reductions) >= _MOST_BUFFERED
+                self._reductions = [each for each in self._reductions if not each.try_to_free_memory(is_full)]
                 self._reductions.append(start_reduce_to_shard(bucket.grads, bucket.shard, bucket.replicas.group))
 
     def sum_tied_gradients(self) -> None:
         """Both ends of the pipeline get the same bits, since a + b equals b + a."""
         for bucket in self.buckets:
             if bucket.tied_rank is not None:
-                mine = bucket.grads[bucket.shard]
+                mine = bucket.own_grads
                 mine += self._trade(mine, bucket.tied_rank)
 
     def _trade(self, mine: Tensor, pp_rank: int) -> Tensor:
@@ -122,6 +131,5 @@ def _move_to_main_grad(owner: DataParallel, parameter: Tensor) -> None:
     """For the parameters whose gradients do come from autograd: norm weights, biases, and those of plain modules."""
     main_grad = owner.main_grads.get(parameter)
     if parameter.grad is not None and main_grad is not None:
-        main_grad.total.add_(parameter.grad)
-        parameter.grad = None
-        main_grad.added()
+        grad, parameter.grad = parameter.grad, None
+        main_grad.add_soon(Tensor.add_, grad)

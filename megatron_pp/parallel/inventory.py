@@ -2,13 +2,14 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import NamedTuple
 
 from megatron_pp.config.parallel import ParallelConfig
 from megatron_pp.kernels.cross_entropy import spare_rows
 from megatron_pp.model.described import Declaration
 from megatron_pp.outline import Outline
+from megatron_pp.parallel.units import Unit
 
 
 class Kind(NamedTuple):
@@ -17,6 +18,10 @@ class Kind(NamedTuple):
     moments: int
     """Optimizer tensors besides the master weights, if it is trained."""
     takes_fp8: bool
+    whole_tensors: int = 0
+    """The tensors that the optimizer puts together for each of its matrices, if it needs them whole."""
+    matrix: tuple[int, int] = (0, 0)
+    """The shape of the largest of those."""
 
     def parts(self, parallel: ParallelConfig) -> int:
         return {"tensor": parallel.tp, "expert": parallel.ep}.get(self.split, 1)
@@ -25,10 +30,14 @@ class Kind(NamedTuple):
 class Inventory:
     """It does not depend on the layout, so a search takes it once."""
 
-    def __init__(self, outline: Outline, moments_of: Callable[[Declaration], int] = lambda _: 2) -> None:
+    def __init__(
+        self,
+        outline: Outline,
+        moments_of: Callable[[Declaration], int] = lambda _: 2,
+        whole_tensors_of: Callable[[Declaration], int] = lambda _: 0,
+    ) -> None:
         """By default the optimizer is AdamW."""
         self.outline, cfg = outline, outline.cfg
-        self._head = "value_head" if cfg.value_head else "embedding" if cfg.tie_embeddings else "head"
         self._sizes = cfg.sizes
         self._parts: defaultdict[int | str, Counter[Kind]] = defaultdict(Counter)
         """By the number of a half layer, or by the name of a module outside the layers."""
@@ -37,26 +46,21 @@ class Inventory:
             is_trained = name in outline.trained
             moments = is_trained * moments_of(declaration)
             takes_fp8 = declaration.role in ("matrix", "expert_matrix") and not declaration.is_adapter
-            self._parts[_part_of(name)][Kind(split, is_trained, moments, takes_fp8)] += math.prod(outline.shapes[name])
+            shape, whole = outline.shapes[name], is_trained * whole_tensors_of(declaration)
+            matrix = (max(declaration.fused or [shape[-2]]), shape[-1]) if whole else (0, 0)
+            self._parts[_part_of(name)][Kind(split, is_trained, moments, takes_fp8, whole, matrix)] += math.prod(shape)
+        self.everything = sum(self._parts.values(), Counter[Kind]())
 
     def total(self, only_trained: bool = False) -> int:
-        counts = (item for part in self._parts.values() for item in part.items())
-        return sum(count for kind, count in counts if kind.is_trained or not only_trained)
+        return sum(count for kind, count in self.everything.items() if kind.is_trained or not only_trained)
 
-    def of_rank(self, halves: Sequence[range], ranks: Sequence[int], pp_rank: int, tp: int) -> Counter[Kind]:
+    def of_unit(self, unit: Unit, tp: int) -> Counter[Kind]:
         """Whole counts, before any tensor or expert split, with the rows that pad each rank's vocabulary."""
-        parts: list[int | str] = [half for stage, rank in enumerate(ranks) if rank == pp_rank for half in halves[stage]]
-        if ranks[0] == pp_rank:
-            parts.append("embedding")
-        if ranks[-1] == pp_rank:
-            mtp = self.outline.cfg.mtp_layers
-            parts += ["final_norm", self._head, *["embedding"] * bool(mtp), *range(2 * mtp.start, 2 * mtp.stop)]
         counts: Counter[Kind] = Counter()
-        for part in dict.fromkeys(parts):
+        for part in [unit] if isinstance(unit, str) else unit:
             counts.update(self._parts[part])
-            if part in ("embedding", "head"):
-                spare = tp * spare_rows(-(-self._sizes.vocab // tp)) * self._sizes.hidden
-                counts.update(dict.fromkeys(self._parts[part], spare))
+        if unit in ("embedding", "head"):
+            counts.update(dict.fromkeys(counts, tp * spare_rows(-(-self._sizes.vocab // tp)) * self._sizes.hidden))
         return counts
 
 

@@ -10,7 +10,7 @@ from megatron_pp.collector import collector_paused
 from megatron_pp.config.parallel import V_SCHEDULES, can_run
 from megatron_pp.parallel.memory import MemoryModel
 from megatron_pp.parallel.order_search import Stages, searched_orders, with_early_sends
-from megatron_pp.parallel.schedules import Cost, Orders, Timeline, duration, simulate, training_orders
+from megatron_pp.parallel.schedules import Cost, Orders, Timeline, duration, forward_orders, simulate, training_orders
 
 WORTHWHILE = 0.999  # a later candidate, with more traffic or memory, must be faster by this much
 
@@ -32,7 +32,7 @@ class Layout(NamedTuple):
     """The cost of a send."""
     memory: MemoryModel
     has_pairs: bool
-    """Whether the runner keeps the pairs of `dualpipe_v` together."""
+    """Whether the runner pairs forwards with backwards, which it can on a single stage and under `dualpipe_v`."""
     limit: float = math.inf
     """The bytes that any schedule may take on a rank."""
     search_limit: float = math.inf
@@ -61,6 +61,12 @@ class Layout(NamedTuple):
                     best = self._stock(best.name, micro_batches)
             return "searched" if self.schedules == ("searched",) else best.name, best.timeline
 
+    def timeline(self, micro_batches: int, train: bool) -> Timeline:
+        """Of the pass that the runner performs."""
+        if not train:
+            return simulate(forward_orders(self.ranks, micro_batches), self.costs)
+        return self.fastest(micro_batches)[1]
+
     def sampled(self, micro_batches: int) -> "Played":
         """What `fastest` chooses, over `sample_of` these micro-batches."""
         return self._choose(micro_batches)[0]
@@ -70,7 +76,8 @@ class Layout(NamedTuple):
         if self.schedules == ("gpipe",):  # its memory grows with each
             return micro_batches
         pp = max(self.ranks) + 1
-        return min(micro_batches, pp * max(4, _MOST_ACTIONS // (3 * len(self.ranks) * pp)))
+        affordable = 0 if self.memory.cfg.has_moves else _MOST_ACTIONS  # with moves, each layer is replayed
+        return min(micro_batches, pp * max(4, affordable // (3 * len(self.ranks) * pp)))
 
     def least_duration(self, micro_batches: int) -> float:
         """No order beats it: a rank waits for the first forward to reach it, and then has all its work to do."""
@@ -80,6 +87,10 @@ class Layout(NamedTuple):
     def loads(self) -> list[float]:
         """What a micro-batch costs each rank."""
         return [sum(sum(self.costs[stage]) for stage in self.stages_of(rank)) for rank in range(max(self.ranks) + 1)]
+
+    def stock_orders(self, name: str, micro_batches: int) -> Orders:
+        can_pair = len(self.ranks) == 1 or (name == "dualpipe_v" and name in self.schedules)
+        return training_orders(name, self.ranks, micro_batches, self.has_pairs and can_pair)
 
     def _able(self, schedules: Sequence[str], micro_batches: int) -> list[str]:
         return [name for name in schedules if can_run(name, max(self.ranks) + 1, micro_batches)]
@@ -93,8 +104,7 @@ class Layout(NamedTuple):
         return _best(stock + searched), _best(stock) if stock else None
 
     def _stock(self, name: str, micro_batches: int) -> "Played":
-        in_pairs = self.has_pairs and name == "dualpipe_v" and name in self.schedules
-        orders = training_orders(name, self.ranks, micro_batches, in_pairs)
+        orders = self.stock_orders(name, micro_batches)
         limit = self.search_limit if self.schedules == ("searched",) else self.limit
         if name != "1f1b" or len(self.ranks) == 1:
             return Played(name, orders, self, limit)
@@ -129,7 +139,7 @@ class Played:
     @functools.cached_property
     def peaks(self) -> list[float]:
         """The bytes of each rank."""
-        return [sum(rank) for rank in self._layout.memory.replay(self.timeline)]
+        return [rank.total for rank in self._layout.memory.replay(self.timeline)]
 
     @property
     def duration(self) -> float:

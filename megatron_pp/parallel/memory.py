@@ -1,47 +1,54 @@
-"""Bytes of tensors on a rank, found by replaying its part of the schedule. The counts are those of compiled blocks."""
+"""Bytes of tensors on a rank and on its host, found by replaying the program that the rank runs."""
 
+import itertools
 from collections import Counter
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple, cast
 
-import torch
-
-from megatron_pp.config.dtypes import to_dtype
 from megatron_pp.config.model import MegatronPPModelConfig
-from megatron_pp.kernels.cross_entropy import chunk_tokens
-from megatron_pp.kernels.matmul import compute_dtype
-from megatron_pp.model.costs import CostSetting, ModuleCost
-from megatron_pp.model.rotary import rotary_width
-from megatron_pp.outline import layers_in
+from megatron_pp.config.parallel import ParallelConfig
 from megatron_pp.parallel.inventory import Inventory, Kind
+from megatron_pp.parallel.moves import SHORTEST_WAIT, Holding, StageNeeds, with_visits
 from megatron_pp.parallel.order_search import Footprint
-from megatron_pp.parallel.programs import Program, Receive, Send, rank_programs
-from megatron_pp.parallel.schedules import Timeline
+from megatron_pp.parallel.part_bytes import Activations, PartBytes
+from megatron_pp.parallel.programs import Move, Program, Receive, Send, Visit, rank_programs
+from megatron_pp.parallel.schedules import Action, Paired, Timeline
+from megatron_pp.parallel.state_bytes import StateBytes
+from megatron_pp.parallel.units import HeadUse, Unit, needs_of, usual_head_use
 from megatron_pp.parallel.workload import Workload
 
 SENDS_HELD = 2
 """The sent tensors that the runner may still hold while an action runs."""
 
+_ACTIONS_WITHOUT_A_PIPELINE = 6  # after three micro-batches it repeats itself
+_HELD_IN_A_PAUSE = 0.5  # of a visit's peak, while the other action of its pair runs
+_BACKLOG = 0.5  # of a layer's weight gradients, that still wait for a transfer when the next layer's backward peaks
+
 
 class RankMemory(NamedTuple):
-    """At the moment when their sum is highest."""
+    """The device's bytes at the moment when their sum is highest, and the host's at their own."""
 
-    weights: float
-    gradients: float
-    optimizer: float
-    activations: float
-    logits: float
+    weights: float = 0
+    gradients: float = 0
+    optimizer: float = 0
+    activations: float = 0
+    logits: float = 0
+    host: float = 0
+
+    @property
+    def total(self) -> float:
+        """On the device."""
+        return sum(self[:5])
+
+    def plus(self, other: Sequence[float], times: float = 1) -> "RankMemory":
+        return RankMemory._make([mine + times * theirs for mine, theirs in zip(self, other, strict=True)])
 
 
-class _Bytes(NamedTuple):
-    """Of a layer or stage, for one micro-batch."""
+class _Profile(NamedTuple):
+    """What an action or a pair does to the memory that it starts with."""
 
-    kept: float
-    """From the forward until the backward."""
-    pairs: float
-    """From an input gradient until the weight gradient that was put off."""
-    working: float
-    """On top of what is kept, while a backward runs."""
+    change: RankMemory
+    peak: RankMemory
 
 
 class MemoryModel:
@@ -55,123 +62,193 @@ class MemoryModel:
         is_cpu: bool = False,
     ) -> None:
         """`halves` and `ranks` are each stage's."""
-        self._cfg, self._ranks, self._is_cpu, parallel = cfg, ranks, is_cpu, cfg.parallel
+        self.cfg, self.workload, self._inventory, parallel = cfg, workload, inventory, cfg.parallel
+        self._halves, self._ranks, self._is_cpu = halves, ranks, is_cpu
         self._stage_ranks = workload.data_ranks * parallel.tp * parallel.cp
-        self.weights = [inventory.of_rank(halves, ranks, rank, parallel.tp) for rank in range(parallel.pp)]
-        dtype = to_dtype(cfg.params_dtype)
-        self._element = dtype.itemsize
-        self._multiplied = compute_dtype(torch.empty(0, dtype=dtype)).itemsize if is_cpu else dtype.itemsize
-        self._residual = 4 if cfg.fp32_residual_connection else dtype.itemsize
-        self._tokens = max(1, workload.micro_batch_size * workload.seq_len // (parallel.tp * parallel.cp))
-        self.stream = self._tokens * cfg.hidden_size * self._residual
-        self._rotation = self._tokens * cfg.parallel.tp * rotary_width(cfg) * 4 * (1 + bool(cfg.sliding_rope_theta))
-        outline, setting = inventory.outline, CostSetting.of(cfg, workload.seq_len, self._multiplied)
-        per_layer, per_half = outline.per_layer(setting, self._layer), outline.halved.per_layer(setting, self._layer)
-        layers = [
-            [per_layer[number] if half is None else per_half[2 * number + half] for number, half in layers_in(own)]
-            for own in halves
-        ]
-        layers[-1] += per_layer[cfg.num_layers :]  # those of multi-token prediction
-        self._stages = [self._stage(own, is_last=stage == len(layers) - 1) for stage, own in enumerate(layers)]
-        self._layer_counts = [len(own) for own in layers]
+        self.activations = Activations(cfg, inventory.outline, workload, is_cpu)
+        self.stream = self.activations.stream
+        self.needs = self._needs_of(usual_head_use(cfg), train=True)
+        self.state = [self.state_of(*self.units_of(rank)) for rank in range(parallel.pp)]
+        self.leanest = Holding(offloaded_wait=SHORTEST_WAIT) if cfg.offloads("activations") else Holding()
+        self._effects: dict[tuple[str, Unit], RankMemory] = {}
+        self._profiles: dict[object, _Profile] = {}
 
-    def _layer(self, layer: ModuleCost) -> _Bytes:
-        cfg, is_trained, everything = self._cfg, self._cfg.lora is None, layer.kept_bytes
-        stream = cfg.hidden_size * self._residual
-        kept = {"none": everything, "selective": everything - layer.selective_bytes, "full": stream}[cfg.recompute]
-        # A dense block's backward hands all its linears' operands over at once. Otherwise the MLP's gradients peak.
-        is_dense = not layer.routed_bytes
-        passing = layer.deferred_bytes if is_trained and is_dense else 2 * layer.selective_bytes + layer.routed_bytes
-        working = self._tokens * (everything - kept + passing) + layer.scratch_bytes
-        return _Bytes(self._tokens * kept, self._tokens * layer.deferred_bytes * is_trained, working)
+    def _needs_of(self, head_use: HeadUse, train: bool) -> StageNeeds:
+        last = len(self._halves) - 1
+        return {n: needs_of(self.cfg, own, n == 0, n == last, head_use, train) for n, own in enumerate(self._halves)}
 
-    def _stage(self, layers: list[_Bytes], is_last: bool) -> _Bytes:
-        kept = sum(layer.kept for layer in layers) + self._rotation * bool(layers)
-        if is_last:  # the final norm runs uncompiled, in fp32; the fused loss keeps the gradient of its gathered input
-            losses = 1 + len(self._cfg.mtp_layers)
-            kept += losses * self._tokens * self._cfg.hidden_size * (8 + self._element * self._cfg.parallel.tp)
-        return _Bytes(kept, sum(layer.pairs for layer in layers), max((layer.working for layer in layers), default=0))
+    def with_visits(self, program: Program, holding: Holding, train: bool, head_use: HeadUse) -> Program:
+        return with_visits(program, self._needs_of(head_use, train), self.cfg.parallel, holding)
 
-    def _logits(self) -> tuple[float, float, float]:
-        """Bytes that always exist, that a micro-batch keeps until its backward, and that pass within an action."""
-        cfg = self._cfg
-        if cfg.value_head:
-            return 0, 0, 0
-        width, tokens = -(-cfg.sizes.vocab // cfg.parallel.tp), self._tokens * cfg.parallel.tp
-        if not cfg.fused_loss:
-            upcast = cfg.fp32_output and self._element < 4
-            return 0, tokens * width * (4 if upcast else self._element), tokens * width * self._element * upcast
-        chunk = min(tokens, chunk_tokens(width, torch.device("cpu" if self._is_cpu else "cuda"))) * width
-        return (chunk * self._multiplied, 0, 0) if self._is_cpu else (0, 0, chunk * self._element)
+    def units_of_stage(self, stage: int) -> list[Unit]:
+        return list(dict.fromkeys(unit for needs in self.needs[stage]["F"] for unit in needs.reads))
 
-    def _state(self, weights: Counter[Kind]) -> tuple[float, float, float]:
-        parallel, has_master = self._cfg.parallel, self._element < 4
-        held = {kind: count / kind.parts(parallel) for kind, count in weights.items()}
-        sharded = sum((kind.moments + has_master) * count for kind, count in weights.items() if kind.is_trained)
-        trained = sum(count for kind, count in held.items() if kind.is_trained)
-        fp8_copies = 2 * self._cfg.fp8 * sum(count for kind, count in held.items() if kind.takes_fp8)
-        return sum(held.values()) * self._element + fp8_copies, 4 * trained, 4 * sharded / self._stage_ranks
+    def units_of(self, rank: int) -> list[Unit]:
+        stages = (stage for stage, own in enumerate(self._ranks) if own == rank)
+        return list(dict.fromkeys(unit for stage in stages for unit in self.units_of_stage(stage)))
+
+    def state_of(self, *units: Unit) -> StateBytes:
+        counts: Counter[Kind] = Counter()
+        for unit in units:
+            counts.update(self._inventory.of_unit(unit, self.cfg.parallel.tp))
+        return StateBytes(self.cfg, self._stage_ranks, counts)
 
     def least(self, in_flight: int) -> float:
         """For the first rank, with this many micro-batches under way."""
-        return sum(self._state(self.weights[0])) + in_flight * self._stages[0].kept
+        kept = 0 if self.cfg.offloads("activations") else self._alone("F", 0).change.total
+        return self._at_rest(0).total + in_flight * kept
 
     def footprints(self) -> tuple[Footprint, ...]:
-        """What `replay` counts, but for the streams that wait between stages."""
+        """What `replay` counts, but for the streams that wait between stages and for what moves."""
         found = []
-        for stage, (kept, pairs, working) in enumerate(self._stages):
-            _, logits, passing = self._logits() if stage == len(self._stages) - 1 else (0, 0, 0)
-            put_off, whole = self._logits_put_off(logits), max(working, passing + self.stream)
-            split = max(whole, pairs - kept + put_off - logits + self._ending_a_split(stage))
-            found.append(Footprint(kept + logits, pairs + put_off, whole, split))
+        for stage in range(len(self._ranks)):
+            forward, whole, split = (self._alone(kind, stage) for kind in "FBI")
+            kept = forward.change.total
+            on_top = max(forward.peak.total - kept, whole.peak.total)
+            found.append(Footprint(kept, kept + split.change.total, on_top, max(on_top, split.peak.total)))
         return tuple(found)
 
     def room(self, limit: float) -> tuple[float, ...]:
         """What a limit leaves each rank for its footprints."""
-        always = [self._logits()[0] * (rank == self._ranks[-1]) for rank in range(len(self.weights))]
-        sending = SENDS_HELD * self.stream
-        return tuple(limit - sum(self._state(held)) - always[rank] - sending for rank, held in enumerate(self.weights))
+        return tuple(limit - self._at_rest(rank).total - SENDS_HELD * self.stream for rank in range(len(self.state)))
+
+    def programs(self, timeline: Timeline) -> list[Program]:
+        return rank_programs(timeline, self._ranks)
 
     def replay(self, timeline: Timeline) -> list[RankMemory]:
-        return [self._of_rank(rank, program) for rank, program in enumerate(rank_programs(timeline, self._ranks))]
+        """With the leanest holding."""
+        return [self.of_rank(rank, program, self.leanest) for rank, program in enumerate(self.programs(timeline))]
 
-    def _ending_a_split(self, stage: int) -> float:
-        """On top of a stage's pairs, while the input gradient is in the stage's first layer."""
-        (kept, pairs, working), layers = self._stages[stage], self._layer_counts[stage]
-        return (kept - pairs) / layers + working + self.stream if layers else 0
+    def shortened(self, program: Program) -> Program:
+        """As much of a training program as shows its memory."""
+        if len(self._ranks) > 1 or len(program) <= _ACTIONS_WITHOUT_A_PIPELINE:
+            return program
+        *first, last = program[:_ACTIONS_WITHOUT_A_PIPELINE]
+        return [*first, Action(*cast(Action, last))]
 
-    def _of_rank(self, rank: int, program: Program) -> RankMemory:
-        ranks, last = self._ranks, len(self._ranks) - 1
-        always, per_micro_batch, passing = self._logits() if ranks[last] == rank else (0, 0, 0)
-        held, logits, sending, peak = 0.0, always, 0, (0.0, 0.0)
-        for step in program:
+    def of_rank(self, rank: int, program: Program, holding: Holding) -> RankMemory:
+        """Over a training step: its pass, and then the update."""
+        now = rest = self._at_rest(rank)
+        peak = rest.plus(RankMemory(optimizer=self.state[rank].updating))
+        most_on_host, streams, sending, last = rest.host, 0, 0, len(self._ranks) - 1
+        turns = list(self._turns(self.shortened(program), holding))
+        last_turns = {
+            each.stage: index for index, (step, _) in enumerate(turns) if isinstance(step, list) for each in step
+        }
+        reducing = {index: stage for stage, index in last_turns.items() if self._is_cpu and self.cfg.parallel.zero == 1}
+        for index, (step, profile) in enumerate(turns):
             if isinstance(step, Receive):
-                held += self.stream
-                continue
-            if isinstance(step, Send):
-                held, sending = held - self.stream, min(sending + 1, SENDS_HELD)
-                continue
-            stage, is_last, result = self._stages[step.stage], step.stage == last, step.result
-            arrived = self.stream * (step.kind != "W" and step.stage != (0 if step.kind == "F" else last))
-            moments = []
-            if step.kind == "F":
-                held, logits = held + stage.kept - arrived, logits + per_micro_batch * is_last
-                moments.append((held + self.stream, logits + passing * is_last))
-            elif step.kind == "W":
-                held, logits = held - stage.pairs, logits - self._logits_put_off(per_micro_batch) * is_last
+                streams += 1
+            elif isinstance(step, Send):
+                streams, sending = streams - 1, min(sending + 1, SENDS_HELD)
             else:
-                moments.append((held, logits + passing * is_last))
-                logits -= (per_micro_batch - self._logits_put_off(per_micro_batch) * (step.kind == "I")) * is_last
-                moments.append((held + stage.working, logits))
-                held += stage.pairs * (step.kind == "I") - stage.kept - arrived
-                if step.kind == "I":
-                    moments.append((held + self._ending_a_split(step.stage), logits))
-            peak = max([peak, *((own + sending * self.stream, theirs) for own, theirs in moments)], key=sum)
-            if result and 0 <= result.to_stage <= last:
-                held += self.stream
-        return RankMemory(*self._state(self.weights[rank]), *peak)
+                streams -= sum(each.kind == "F" and each.stage > 0 for each in step)  # the first layer keeps it
+                moments = [now.plus(profile.peak)]
+                if index in reducing:
+                    buffer, done = self._first_gloo_buffer(reducing[index])
+                    moments.append(now.plus(profile.peak, done < 1).plus(profile.change, done).plus(buffer))
+                    now = now.plus(buffer)
+                moment = max(moments, key=_total).plus(RankMemory(activations=self.stream), streams + sending)
+                peak, most_on_host = max(peak, moment, key=_total), max(most_on_host, moments[0].host)
+                now = now.plus(profile.change)
+                streams -= sum(each.kind in "BI" and each.stage < last for each in step)
+                streams += sum(bool(each.result and 0 <= each.result.to_stage <= last) for each in step)
+        return peak._replace(host=most_on_host)
 
-    def _logits_put_off(self, kept: float) -> float:
-        """Without the fused loss, a head's weight gradient waits on the gradient of its logits."""
-        is_upcast = self._cfg.fp32_output and self._element < 4
-        return 0 if self._cfg.lora else kept / (2 if is_upcast else 1)
+    def _first_gloo_buffer(self, stage: int) -> tuple[RankMemory, float]:
+        """What gloo takes to reduce a stage's first bucket, and the share of the last backward that is over by then."""
+        shared = ["embedding"] * (stage > 0 and self._ranks[0] == self._ranks[stage])
+        whole = self.state_of(*(unit for unit in self.units_of_stage(stage) if unit not in shared)).reduced
+        bucket = min(whole, 4 * self.cfg.parallel.grad_bucket_size)
+        return RankMemory(gradients=bucket), bucket / whole if whole else 1
+
+    def _at_rest(self, rank: int) -> RankMemory:
+        state, logits = self.state[rank], self.activations.logits_buffer * (rank == self._ranks[-1])
+        if self.cfg.offloads("optimizer"):
+            return RankMemory(state.weights, state.gradients, 0, 0, logits, state.optimizer + state.staging)
+        return RankMemory(state.weights, state.gradients, state.optimizer, 0, logits)
+
+    def _turns(self, program: Program, holding: Holding) -> Iterator[tuple[Send | Receive | list[Action], _Profile]]:
+        """The program's steps, with each action or pair as a list."""
+        steps = with_visits(program, self.needs, self.cfg.parallel, holding) if self.cfg.has_moves else program
+        visits = (step for step in steps if isinstance(step, Visit))
+        others = (step for step in steps if not isinstance(step, Visit))
+        for step in others:
+            if not isinstance(step, Action):
+                yield step, _Profile(RankMemory(), RankMemory())
+                continue
+            turn = [step, cast(Action, next(others))] if isinstance(step, Paired) else [step]
+            count = sum(len(self.needs[each.stage][each.kind]) for each in turn) * self.cfg.has_moves
+            yield turn, self._profile(turn, list(itertools.islice(visits, count)))
+
+    def _alone(self, kind: str, stage: int) -> _Profile:
+        return self._profile([Action(kind, stage, 0)], [])  # type: ignore[arg-type]
+
+    def _profile(self, turn: list[Action], visits: list[Visit]) -> _Profile:
+        """Without `visits`, nothing moves. Few of a step's turns differ in more than their micro-batch."""
+        key = *(each[:2] for each in turn), *(tuple(move[:2] for move in visit.moves) for visit in visits)
+        if key not in self._profiles:
+            if not visits:
+                unmoved = with_visits(list(turn), self.needs, ParallelConfig(), Holding())
+                visits = [step for step in unmoved if isinstance(step, Visit)]
+            self._profiles[key] = self._play(visits)
+        return self._profiles[key]
+
+    def _play(self, visits: Sequence[Visit]) -> _Profile:
+        now = peak = RankMemory()
+        most_on_host = 0.0
+        under_way: dict[str, _Profile] = {}
+        for visit in visits:
+            if ended := under_way.pop(visit.action.kind, None):
+                now = now.plus(ended.change)
+            for move in visit.moves:
+                now = now.plus(self._effect(move))
+                most_on_host = max(most_on_host, now.host)
+            under_way[visit.action.kind] = self._visiting(visit)
+            for running in under_way.values():
+                paused = [each.peak for each in under_way.values() if each is not running] or [RankMemory()]
+                peak = max(peak, now.plus(running.peak).plus(paused[0], _HELD_IN_A_PAUSE), key=_total)
+        for each in under_way.values():
+            now = now.plus(each.change)
+        return _Profile(now, peak._replace(host=most_on_host))
+
+    def _visiting(self, visit: Visit) -> _Profile:
+        (kind, stage, _), place, (part, *_), _ = visit
+        own = self.activations.of(part)
+        if place == (0 if kind == "F" else len(self.needs[stage][kind]) - 1) and self._halves[stage]:
+            own = own._replace(kept=own.kept + self.activations.rotation)
+        logits = self.activations.logits if part == "end" else PartBytes()
+        (change, peak), (of_logits, peak_of_logits) = _change_and_peak(own, kind), _change_and_peak(logits, kind)
+        if kind == "B" and max(self.cfg.parallel.tp, self.cfg.parallel.cp, self.cfg.parallel.ep) > 1 and place:
+            peak += self.activations.of(self.needs[stage][kind][place - 1].part).pairs * _BACKLOG
+        return _Profile(RankMemory(0, 0, 0, change, of_logits), RankMemory(0, 0, 0, peak, peak_of_logits))
+
+    def _effect(self, move: Move) -> RankMemory:
+        if move[:2] not in self._effects:
+            state, kept = self.state_of(move.unit), self.activations.of(move.unit).kept
+            arriving = state.reduced * self._is_cpu  # gloo receives every rank's part before it sums them
+            self._effects[move[:2]] = {
+                "gather": RankMemory(weights=state.gathered),
+                "release": RankMemory(weights=-state.gathered),
+                "open": RankMemory(gradients=state.reduced),
+                "reduce": RankMemory(gradients=arriving),
+                "add": RankMemory(gradients=-state.reduced - arriving),
+                "offload": RankMemory(host=kept),
+                "drop": RankMemory(activations=-kept),
+                "fetch": RankMemory(activations=kept),
+                "restore": RankMemory(host=-kept),
+            }.get(move.kind, RankMemory())
+        return self._effects[move[:2]]
+
+
+def _change_and_peak(part: PartBytes, kind: str) -> tuple[float, float]:
+    """Both above what was held when the visit began."""
+    if kind == "F":
+        return part.kept, part.kept + part.forward
+    if kind == "W":
+        return -part.pairs, 0
+    return part.pairs * (kind == "I") - part.kept, part.backward
+
+
+def _total(memory: RankMemory) -> float:
+    return memory.total

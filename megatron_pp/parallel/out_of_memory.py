@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 import torch
 
 from megatron_pp.config.model import MegatronPPModelConfig
-from megatron_pp.errors import TrainingError
+from megatron_pp.errors import OutOfMemoryError
 
 
 @contextlib.contextmanager
@@ -25,16 +25,16 @@ def explaining_out_of_memory(
             advice = _for_weights(cfg)
         else:
             place, advice = f"in stage {stage}", _for_activations(cfg)
-        explained = TrainingError(
+        raise OutOfMemoryError(
             f"rank {rank} ran out of memory {place}; {', or '.join(advice)}. "
             "`megatron-pp plan RECIPE --gpus N --gpu NAME --search` lists layouts that fit"
-        )
-        explained.on_every_rank = False
-        raise explained from error
+        ) from error
 
 
 def _for_weights(cfg: MegatronPPModelConfig) -> list[str]:
     advice = [f"raise model_cfg.parallel.pp{', ep' * bool(cfg.moe)} or tp", "add data ranks, which share the optimizer"]
+    advice += ["set model_cfg.parallel.zero=3, so that they share the weights too"] * (cfg.parallel.zero < 3)
+    advice += ["set model_cfg.offload=optimizer"] * (not cfg.offloads("optimizer"))
     return advice + ["set model_cfg.params_dtype=bfloat16"] * (cfg.params_dtype == "float32")
 
 
@@ -46,5 +46,6 @@ def _for_activations(cfg: MegatronPPModelConfig) -> list[str]:
             cfg.recompute, []
         ),
         "lower trainer_cfg.micro_batch_size",
+        *["set model_cfg.offload=activations"] * (not cfg.offloads("activations")),
         "raise model_cfg.parallel.tp or cp",
     ]

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -11,21 +11,23 @@ import torch.distributed as dist
 from torch import Tensor
 
 from megatron_pp.config.dtypes import to_dtype
-from megatron_pp.config.model import MegatronPPModelConfig
 from megatron_pp.distributed.mesh import Mesh
 from megatron_pp.errors import ConfigError
 from megatron_pp.kernels.device import to_device
 from megatron_pp.kernels.dropout import mix
+from megatron_pp.model.block import Layer
 from megatron_pp.model.compiler import Compiler
 from megatron_pp.model.micro_batch import DeviceBatch, MicroBatch
 from megatron_pp.model.pack import Pack
 from megatron_pp.model.prediction import Ahead
 from megatron_pp.parallel.context_parallel import own_run, whole_logits, whole_sequence
 from megatron_pp.parallel.data_parallel import DataParallel
+from megatron_pp.parallel.mover import Mover
 from megatron_pp.parallel.nan_check import NanCheck
 from megatron_pp.parallel.pipeline import Pipeline
 from megatron_pp.parallel.rank_model import RankModel
 from megatron_pp.parallel.ready_weights import ReadyWeights
+from megatron_pp.parallel.units import HeadUse, usual_head_use
 from megatron_pp.parallel.weight_gradients import Tapping
 
 LogitsFn = Callable[[Tensor, dict[str, Any]], Any]
@@ -68,8 +70,9 @@ class Training(NamedTuple):
 
 class Passes:
     def __init__(
-        self, model: RankModel, pipeline: Pipeline, cfg: MegatronPPModelConfig, mesh: Mesh, compiler: Compiler | None
+        self, model: RankModel, pipeline: Pipeline, mover: Mover | None, mesh: Mesh, compiler: Compiler | None
     ) -> None:
+        cfg, self._mover = model.outline.cfg, mover
         self._decoders, self._stages, self._pipeline = model.decoders, model.stages, pipeline
         self._cfg, self._mesh, self._compiler = cfg, mesh, compiler
         self._nan_check = NanCheck(list(model.decoders.values()), cfg.mtp_layers.stop, mesh) if cfg.check_nan else None
@@ -137,8 +140,8 @@ class Passes:
         return [part.view_as(batch.input_ids) for part, batch in zip(flat.split(sizes), batches, strict=True)]
 
     def _prepare(self, batches: list[MicroBatch], train: bool) -> tuple[list[MicroBatch], list[DeviceBatch]]:
-        """Fills the list up to what the schedule and the expert ranks need, and pads each to one shape."""
-        count = self._mesh.most_in_step_with_experts(len(batches))
+        """Fills the list up to what the schedule and the other ranks of the stage need, and pads each to one shape."""
+        count = self._mesh.most_in_step(len(batches))
         if count and train:
             count = self._pipeline.layout.runnable_micro_batches(count)
         shapes = [tuple(batch.input_ids.shape) for batch in batches]
@@ -195,7 +198,7 @@ class Passes:
                 return stage(x, pack)
             last = functools.partial(stage, x, pack, ahead=ahead(batches[index]) if ahead else None)
             twins = self._mesh.tensor  # the ranks that get this same loss
-            if own_loss is not None and batches[index].given:
+            if own_loss is not None:
                 if own_loss.takes_logprobs:
                     outputs = whole_sequence(last(logprobs_of=targets), self._mesh.context)
                 elif self._cfg.value_head:
@@ -203,8 +206,6 @@ class Passes:
                 else:
                     outputs = whole_logits(last(), self._cfg.sizes.vocab, self._mesh)
                 loss, twins = self._callers_loss(own_loss, outputs, batches[index]) * scale, self._mesh.sequence
-            elif self._cfg.value_head:  # a micro-batch that only fills the schedule up
-                loss = last().sum() * 0
             elif self._cfg.fused_loss:
                 loss = last((targets, scale))
             else:
@@ -218,22 +219,30 @@ class Passes:
         if training:
             training.data_parallel.begin_backward(len(batches))
         if batches:
-            kind = (training is None, own_loss is None)
+            train, kind = training is not None, (training is None, own_loss is None)
             watching = self._compiler.watching(kind) if self._compiler else contextlib.nullcontext()
             with watching, self._weights.in_use():
                 try:
-                    with self._failure.stopping_at_one("compiling"):
-                        self._compile_at_once(inputs[0].pack, train=training is not None)
-                    self._pipeline.run(step, len(batches), self._new_stream, train=training is not None)
+                    self._compile_at_once(inputs[0].pack, train)
+                    program = self._pipeline.program(len(batches), train, self._head_use(own_loss))
+                    self._pipeline.run(program, step, self._new_stream, self._mover, train)
                 finally:
                     self._tapping.remove_taps()
+                    if self._mover:
+                        self._mover.end_pass()
         if training:
             training.data_parallel.finish_backward()
         return total
 
+    def _head_use(self, own_loss: CallersLoss | None) -> HeadUse | None:
+        """None if nothing moves during a pass, so that it does not matter."""
+        if self._mover is None:
+            return None
+        return usual_head_use(self._cfg) if own_loss is None else "logprobs" if own_loss.takes_logprobs else "logits"
+
     def _callers_loss(self, own_loss: CallersLoss, outputs: Tensor, batch: MicroBatch) -> Tensor:
-        """If the caller's function fails, a stand-in keeps this rank's backward in step with its peers'."""
-        if not self._failure:
+        """A stand-in keeps this rank in step with its peers, if the function fails or the batch only fills the list."""
+        if batch.given and not self._failure:
             try:
                 return own_loss.of(outputs, batch)
             except Exception as error:
@@ -248,15 +257,19 @@ class Passes:
         if self._compiler is None or self._mesh.pp == 1 or train in self._compiled_for:
             return
         self._compiled_for.add(train)
-        self._weights.ready_all()
+        blocks = {block.kind(): block for decoder in self._decoders.values() for _, block in decoder.blocks()}.values()
+        gathered = self._mover.holding(blocks) if self._mover else contextlib.nullcontext()
+        with gathered, self._failure.stopping_at_one("compiling"):
+            self._warm_up(blocks, pack, train)
+
+    def _warm_up(self, blocks: Iterable[Layer], pack: Pack, train: bool) -> None:
         stream = self._new_stream()
         # Equal tokens would all go to the same experts, and might not fit on their rank.
         stream.copy_(torch.randn(stream.shape, generator=torch.Generator().manual_seed(0)))
-        decoders = self._decoders.values()
-        pack = next(iter(decoders)).with_rotations(pack)[0]
-        kinds = {block.kind(): block for decoder in decoders for _, block in decoder.blocks()}
+        pack = next(iter(self._decoders.values())).with_rotations(pack)[0]
         with torch.set_grad_enabled(train), self._pipeline.queue.collecting():  # weight gradients are never run
-            for block in kinds.values():
+            for block in blocks:
+                self._weights.ready(block)
                 self._tapping.attach(block, stream)
                 block.warm_up(stream.requires_grad_(train), pack)
 

@@ -19,11 +19,15 @@ from megatron_pp.distributed.mesh import Mesh
 from megatron_pp.kernels.collectives import before_each_wait
 from megatron_pp.kernels.device import Stopwatch
 from megatron_pp.kernels.main_grad import Job, WeightQueue, run_jobs
+from megatron_pp.parallel.holding import choose_holding
+from megatron_pp.parallel.mover import Mover
+from megatron_pp.parallel.moves import Holding
 from megatron_pp.parallel.pass_failure import PassFailure
-from megatron_pp.parallel.programs import Program, Receive, Send, rank_programs
-from megatron_pp.parallel.schedules import Action, Message, Paired, Timeline, forward_orders, simulate, training_orders
+from megatron_pp.parallel.programs import Program, Receive, Send, Visit, rank_programs
+from megatron_pp.parallel.schedules import Action, Message, Paired
 from megatron_pp.parallel.stage_split import Layout
 from megatron_pp.parallel.strands import HandOver, Strands
+from megatron_pp.parallel.units import HeadUse
 
 SENDS_IN_FLIGHT = 3
 
@@ -42,20 +46,43 @@ class Pipeline:
         self._strands = Strands(mesh.device)
         self.current_stage: int | None = None
         self._programs: dict[tuple[int, bool], Program] = {}
+        self._with_visits: dict[tuple[int, bool, HeadUse], Program] = {}
 
-    def run(self, step: StageStep, count: int, new_stream: Callable[[], Tensor], train: bool) -> None:
-        """Forward, and backward if `train`, over `count` micro-batches."""
-        work = _Work(self.layout.ranks, self._mesh, self.queue, step, self._strands)
+    def program(self, count: int, train: bool, head_use: HeadUse | None = None) -> Program:
+        """Forward, and backward if `train`, over `count` micro-batches. With a `head_use` it has visits and moves."""
+        if (count, train) not in self._programs:
+            programs = rank_programs(self.layout.timeline(count, train), self.layout.ranks)
+            self._programs[count, train] = programs[self._mesh.pp_rank]
+        if head_use is None:
+            return self._programs[count, train]
+        if (key := (count, train, head_use)) not in self._with_visits:
+            self._with_visits[key] = self.layout.memory.with_visits(self.program(count, train), self.holding, *key[1:])
+        return self._with_visits[key]
+
+    @functools.cached_property
+    def holding(self) -> Holding:
+        """Chosen once, for the batch that the stages were cut for, so that all ranks of a stage choose alike."""
+        memory = self.layout.memory
+        count = self.layout.runnable_micro_batches(memory.workload.micro_batches)
+        return choose_holding(memory, self._mesh.pp_rank, lambda: self.program(count, train=True))
+
+    def run(
+        self, program: Program, step: StageStep, new_stream: Callable[[], Tensor], mover: Mover | None, train: bool
+    ) -> None:
+        """A program with visits needs a `mover`."""
+        work, steps = _Work(self.layout.ranks, self._mesh, self.queue, step, self._strands, mover), deque(program)
         with torch.set_grad_enabled(train):
-            program = iter(self._program(count, train))
-            for action in program:
-                if isinstance(action, Receive):
+            while steps:
+                if isinstance(action := steps.popleft(), Receive):
                     work.receive(action, new_stream())
                     continue
                 if isinstance(action, Send):
                     work.send(action)
                     continue
-                turn = [action, cast(Action, next(program))] if isinstance(action, Paired) else [action]
+                assert isinstance(action, Action)
+                turn = [action, cast(Action, steps.popleft())] if isinstance(action, Paired) else [action]
+                while mover and steps and isinstance(steps[0], Visit):
+                    mover.expect(cast(Visit, steps.popleft()))
                 work.wait_for_inputs(turn)
                 if not self.failure.has_stopped:
                     self.current_stage = action.stage
@@ -66,32 +93,26 @@ class Pipeline:
                 if self.failure.has_stopped:
                     for each in turn:
                         work.pass_over(each, new_stream)
+                    if mover:
+                        mover.pass_over()
         work.finish_sends(keep=0)
         if not self.failure.has_stopped:  # else it says where memory ran out
             self.current_stage = None
-
-    def _program(self, count: int, train: bool) -> Program:
-        if (count, train) not in self._programs:
-            programs = rank_programs(self._timeline(count, train), self.layout.ranks)
-            self._programs[count, train] = programs[self._mesh.pp_rank]
-        return self._programs[count, train]
-
-    def _timeline(self, count: int, train: bool) -> Timeline:
-        layout = self.layout
-        if not train:
-            return simulate(forward_orders(layout.ranks, count), layout.costs)
-        if self._mesh.pp == 1 and self._mesh.gains_from_pairs:
-            return simulate(training_orders("1f1b", layout.ranks, count, in_pairs=True), layout.costs)
-        return layout.fastest(count)[1]
 
 
 class _Work:
     """What one pass has under way."""
 
     def __init__(
-        self, stage_ranks: Sequence[int], mesh: Mesh, queue: WeightQueue, step: StageStep, strands: Strands
+        self,
+        stage_ranks: Sequence[int],
+        mesh: Mesh,
+        queue: WeightQueue,
+        step: StageStep,
+        strands: Strands,
+        mover: Mover | None,
     ) -> None:
-        self._strands = strands
+        self._strands, self._mover = strands, mover
         self._ranks, self._mesh, self._queue, self._step = stage_ranks, mesh, queue, step
         self._tensors: dict[Message | None, Tensor] = {}
         """Those that wait to be sent or used."""
@@ -133,11 +154,12 @@ class _Work:
             if hand_over and may_be_another_pass:
                 hand_over()
 
-        if action.kind == "W":
-            run_jobs(self._weight_jobs.pop((action.stage, action.micro_batch)))
-            return
-        with before_each_wait(other_work):
-            self._keep(action.result, self._forward(action) if action.kind == "F" else self._backward(action))
+        with self._mover.performing(action, hand_over) if self._mover else contextlib.nullcontext():
+            if action.kind == "W":
+                run_jobs(self._weight_jobs.pop((action.stage, action.micro_batch)))
+                return
+            with before_each_wait(other_work):
+                self._keep(action.result, self._forward(action) if action.kind == "F" else self._backward(action))
 
     def pass_over(self, action: Action, new_stream: Callable[[], Tensor]) -> None:
         """After a failure: frees what was under way, and gives whoever waits for this action zeros."""

@@ -7,9 +7,10 @@ such moments the one at which its sender has done least since its own last chanc
 
 import bisect
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from megatron_pp.parallel.schedules import Action, Message, Paired, Span, Timeline, turns
+from megatron_pp.parallel.units import Needs, Unit
 
 _MOMENTS_CONSIDERED = 3  # a message that waits holds memory on its sender
 
@@ -24,8 +25,43 @@ class Receive(NamedTuple):
     from_rank: int
 
 
-Program = list[Action | Send | Receive]
-"""No send or receive comes between a `Paired` action and the next."""
+class Move(NamedTuple):
+    """The start of a transfer, the wait for one, or memory that comes or goes with it."""
+
+    kind: Literal[
+        "gather",
+        "ready",
+        "release",
+        "open",
+        "reduce",
+        "add",
+        "sum_copies",
+        "save",
+        "offload",
+        "drop",
+        "fetch",
+        "restore",
+    ]
+    """For weights: start to gather them, wait for that, and free them. For gradients: give them a zeroed buffer, start
+    to reduce it, add the result to the shard and free the buffer, and start to sum that shard over its copies. For
+    activations: note what a forward saves, start to copy it to the host, free it, start to copy it back, and wait."""
+    unit: Unit
+    micro_batch: int = 0
+    """For activations."""
+
+
+class Visit(NamedTuple):
+    """An action comes to one part of its stage. The moves are made, and then that part computes."""
+
+    action: Action
+    place: int
+    """Counts the action's visits."""
+    needs: Needs
+    moves: list[Move]
+
+
+Program = list[Action | Send | Receive | Visit]
+"""Nothing comes between a `Paired` action and the next. Any visits follow the action or pair that makes them."""
 
 
 def rank_programs(timeline: Timeline, stage_ranks: Sequence[int]) -> list[Program]:

@@ -1,6 +1,7 @@
 """This rank's part of a model: its stages, cut from the whole on the meta device, and the memory behind them."""
 
 import functools
+import itertools
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
@@ -13,12 +14,15 @@ from megatron_pp.kernels.cross_entropy import spare_rows
 from megatron_pp.model.backends import use_kernels
 from megatron_pp.model.block import Compile
 from megatron_pp.model.float16_module import Float16Module
-from megatron_pp.model.initialize import copy_constructed_values, initialize
-from megatron_pp.model.shard import Shards
+from megatron_pp.model.initialize import Held, copy_constructed_values, initialize
+from megatron_pp.model.shard import Shards, shard_of
 from megatron_pp.outline import Outline
-from megatron_pp.parallel.buckets import Bucket, BucketKind, make_buckets
+from megatron_pp.parallel.bucketing import BucketKind, make_buckets
+from megatron_pp.parallel.buckets import Bucket
+from megatron_pp.parallel.chunks import WEIGHTS, shard_chunks
 from megatron_pp.parallel.context_parallel import shard_sequence
 from megatron_pp.parallel.expert_parallel import shard_experts
+from megatron_pp.parallel.sharded_weights import ShardedBucket
 from megatron_pp.parallel.stage_split import Layout, build_stages
 from megatron_pp.parallel.tensor_parallel import shard_tensors
 
@@ -60,7 +64,7 @@ class RankModel:
         shared = self._share_base(base_model) if base_model else []
         unshared = self.own_names if base_model else names
         self.unshared_buckets = make_buckets(
-            list(self.decoders.values()), unshared, self.shards, cfg, mesh, bucket_kind
+            self.decoders, layout.halves, unshared, self.shards, cfg, mesh, bucket_kind
         )
         self.trained_buckets = [bucket for bucket in self.unshared_buckets if bucket.is_trained]
         self.buckets = self.unshared_buckets + shared
@@ -74,10 +78,29 @@ class RankModel:
     def initialize(self, names: Collection[str], seed: int) -> None:
         """Gives these parameters their first values, and the buffers theirs unless the base is another model's."""
         cfg = self.outline.cfg
+        homes = {slot.parameter: (bucket, slot.name) for bucket in self.buckets for slot in bucket.slots}
+
+        def held(parameter: nn.Parameter) -> Held:
+            shard, (bucket, name) = shard_of(parameter, self.shards), homes[parameter]
+            if not isinstance(bucket, ShardedBucket):
+                return Held(shard.shape, shard.locate(parameter))
+            chunks = shard_chunks(WEIGHTS, bucket, bucket.own_weights)
+            return Held(shard.shape, ((chunk.offsets, chunk.values) for chunk in chunks if chunk.name == name))
+
         for decoder in self.decoders.values():
-            initialize(decoder, cfg, seed, self.shards, names)
+            initialize(decoder, cfg, seed, held, names)
             if not self.shares_base:
-                copy_constructed_values(decoder, functools.partial(build_layer, cfg), seed, self.shards, names)
+                copy_constructed_values(decoder, functools.partial(build_layer, cfg), seed, held, names)
+
+    def whole_parameters(self, names: Collection[str]) -> Iterator[tuple[str, nn.Parameter]]:
+        """These, with their values. Sharded weights are gathered a unit at a time, so all replicas must take them."""
+        homes = {slot.parameter: bucket for bucket in self.buckets for slot in bucket.slots}
+        wanted = [(name, homes[parameter]) for name, parameter in self.parameters.items() if name in names]
+        for _, of_unit in itertools.groupby(wanted, key=lambda pair: pair[1].unit):
+            values: dict[Bucket, dict[str, nn.Parameter]] = {}
+            for name, bucket in of_unit:
+                values[bucket] = values.get(bucket) or bucket.whole_parameters()
+                yield name, values[bucket][name]
 
     def compile_with(self, compile: Compile) -> None:
         for decoder in self.decoders.values():
@@ -107,8 +130,10 @@ class RankModel:
 
     @torch.no_grad()
     def _copy_from(self, base_model: "RankModel") -> None:
-        for name in self.own_names & self.names_without_adapters:
-            self.parameters[name].copy_(base_model.parameters[name])
+        slots = {slot.name: (bucket, slot) for bucket in self.unshared_buckets for slot in bucket.slots}
+        for name, values in base_model.whole_parameters(self.own_names & self.names_without_adapters):
+            bucket, slot = slots[name]
+            bucket.fill(slot, values)
         theirs = base_model.buffers()
         for name, buffer in self.buffers().items():
             buffer.copy_(theirs[name])

@@ -8,7 +8,6 @@ import contextlib
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
 
-import torch
 from torch import nn
 
 from megatron_pp.model.decoder import Decoder
@@ -20,8 +19,8 @@ class ReadyWeights:
     """The copies are kept by the weights' buckets, so adapters over one base share them."""
 
     def __init__(self, stages: Iterable[Decoder], buckets: Sequence[Bucket]) -> None:
-        homes = {slot.parameter: (bucket, slot.name) for bucket in buckets for slot in bucket.slots}
-        self._units: list[_Unit] = []
+        homes = {slot.parameter: bucket for bucket in buckets for slot in bucket.slots}
+        self._units: dict[nn.Module, _Unit] = {}
         for stage in stages:
             parts: dict[nn.Module, list[nn.Module]] = {layer: [layer] for layer in stage.layers.values()}
             if stage.is_first:
@@ -29,14 +28,14 @@ class ReadyWeights:
             if stage.is_last:  # the fused loss reads the head without calling it
                 parts[stage.final_norm] = [child for child in stage.children() if child is not stage.layers]
             for first, modules in parts.items():
-                self._units.append(_Unit(modules, homes))
-                first.register_forward_pre_hook(self._units[-1].ready)
+                self._units[first] = _Unit(modules, homes)
+                first.register_forward_pre_hook(self._units[first].ready)
         # A rank that left early would cut its peers' gathers off. The last handler in runs first, so before shutdown.
         atexit.register(weakref.finalize(self, _finish_quietly, list(buckets)))
 
-    def ready_all(self) -> None:
-        for unit in self._units:
-            unit.ready()
+    def ready(self, layer: nn.Module) -> None:
+        """For a layer that is about to run without its hooks."""
+        self._units[layer].ready()
 
     @contextlib.contextmanager
     def in_use(self) -> Iterator[None]:
@@ -44,15 +43,15 @@ class ReadyWeights:
         try:
             yield
         finally:
-            for unit in self._units:
+            for unit in self._units.values():
                 unit.release()
 
 
 class _Unit:
-    def __init__(self, modules: list[nn.Module], homes: dict[nn.Parameter, tuple[Bucket, str]]) -> None:
-        self._buckets = list(dict.fromkeys(homes[each][0] for module in modules for each in module.parameters()))
+    def __init__(self, modules: list[nn.Module], homes: dict[nn.Parameter, Bucket]) -> None:
+        self._buckets = list(dict.fromkeys(homes[each] for module in modules for each in module.parameters()))
         self._linears = [
-            (linear, linear.products.convert, *homes[linear.weight])
+            (linear, linear.products.convert, homes[linear.weight])
             for module in modules
             for linear in module.modules()
             if isinstance(linear, Projection) and linear.products.convert
@@ -60,11 +59,8 @@ class _Unit:
 
     def ready(self, *_: object) -> None:
         finish_gathers(self._buckets)
-        for linear, convert, bucket, name in self._linears:
-            if name not in bucket.converted:
-                with torch.no_grad():
-                    bucket.converted[name] = convert(linear.weight.detach())
-            linear.converted = bucket.converted[name]
+        for linear, convert, bucket in self._linears:
+            linear.converted = bucket.converted(linear.weight, convert)
 
     def release(self) -> None:
         for linear, *_ in self._linears:

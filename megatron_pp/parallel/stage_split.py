@@ -10,15 +10,17 @@ import torch
 from megatron_pp.collector import collector_paused
 from megatron_pp.config.model import MegatronPPModelConfig
 from megatron_pp.config.parallel import V_SCHEDULES, layers_as_text
+from megatron_pp.distributed.mesh import Mesh
 from megatron_pp.errors import ConfigError
 from megatron_pp.model.decoder import Decoder
 from megatron_pp.outline import Outline
 from megatron_pp.parallel.costs import embedding_cost, head_cost, layer_costs, total_cost
 from megatron_pp.parallel.cuts import Cuts, balanced_cuts, neighbours, refined_cuts
+from megatron_pp.parallel.headroom import GB
 from megatron_pp.parallel.inventory import Inventory
 from megatron_pp.parallel.layout import WORTHWHILE, Layout
 from megatron_pp.parallel.memory import MemoryModel
-from megatron_pp.parallel.workload import GB, Workload, workload_of
+from megatron_pp.parallel.workload import Workload, guessed_workload, workload_of
 
 __all__ = ["Layout", "Workload", "build_stages", "choose_layout", "whole_layer_layout", "workload_of"]
 
@@ -27,7 +29,9 @@ _ONE_MORE_CALL = 1e7  # multiplications in the time that it takes to start a com
 _ACTIONS_FOR_NEIGHBOURS = 2000  # few micro-batches make the best cuts depend on the order, and are quick to play
 
 
-def choose_layout(cfg: MegatronPPModelConfig, workload: Workload | None, outline: Outline | None = None) -> Layout:
+def choose_layout(
+    cfg: MegatronPPModelConfig, workload: Workload | None, outline: Outline | None = None, mesh: Mesh | None = None
+) -> Layout:
     """Without a workload, `auto` keeps the fewest stages and ends on the last rank, where callers look for outputs."""
     parallel, asked = cfg.parallel, cfg.parallel.memory_limit_gb
     choices = parallel.stage_choices(cfg.num_layers)
@@ -38,7 +42,8 @@ def choose_layout(cfg: MegatronPPModelConfig, workload: Workload | None, outline
                 "unset it, and name a schedule that fits"
             )
         choices = choices[:1] if parallel.schedule == "auto" else choices[-1:]
-    cutter = _Cutter(cfg, workload, Inventory(outline or Outline(cfg)))
+    inventory = Inventory(outline or Outline(cfg))
+    cutter = _Cutter(cfg, workload or guessed_workload(cfg, mesh), inventory, may_choose_v=workload is not None)
     if parallel.pp == 1 and asked is None:
         return next(cutter.candidates(1))
     with collector_paused():
@@ -46,8 +51,8 @@ def choose_layout(cfg: MegatronPPModelConfig, workload: Workload | None, outline
     if asked is not None and best.excess:
         raise ConfigError(
             f"model_cfg.parallel.memory_limit_gb={asked:g} is less than the {asked + best.excess / GB:.3g} GB that "
-            f"schedule={parallel.schedule} needs on a rank; raise it, or use more recompute or a smaller "
-            "trainer_cfg.micro_batch_size. `megatron-pp plan --search` lists layouts that fit"
+            f"schedule={parallel.schedule} needs on a rank; raise it, or use more recompute, zero or offload, "
+            "or a smaller trainer_cfg.micro_batch_size. `megatron-pp plan --search` lists layouts that fit"
         )
     return best.layout
 
@@ -86,9 +91,10 @@ class _Trial(NamedTuple):
 class _Cutter:
     """Its parts are the embedding, each half layer or layer that cannot be cut, and the head."""
 
-    def __init__(self, cfg: MegatronPPModelConfig, workload: Workload | None, inventory: Inventory) -> None:
-        self._cfg, self._inventory, self._may_choose_v = cfg, inventory, workload is not None
-        self._workload = workload = workload or Workload(cfg.hidden_size, 4 * cfg.parallel.pp)
+    def __init__(
+        self, cfg: MegatronPPModelConfig, workload: Workload, inventory: Inventory, may_choose_v: bool = True
+    ) -> None:
+        self._cfg, self._inventory, self._workload, self._may_choose_v = cfg, inventory, workload, may_choose_v
         outline, end = inventory.outline, 2 * cfg.num_layers
         of_halves = layer_costs(outline.halved, cfg, workload.seq_len)
         starts = [half for half in range(end) if half % 2 == 0 or outline.can_cut(half // 2)]
@@ -161,7 +167,7 @@ class _Cutter:
         layers = [range(own.start // 2, own.stop // 2) for own in halves]
         costs = [total_cost(self._parts[start:end]) for start, end in itertools.pairwise(cuts)]
         memory = MemoryModel(self._cfg, self._inventory, self._workload, halves, ranks)
-        has_pairs = len(ranks) > 1 and max(self._cfg.parallel.cp, self._cfg.parallel.ep) > 1
+        has_pairs = max(self._cfg.parallel.cp, self._cfg.parallel.ep) > 1
         return Layout(halves, layers, ranks, costs, schedules, self._transfer, memory, has_pairs, self._limit)
 
     def _search_limit(self, whole: Layout) -> float:

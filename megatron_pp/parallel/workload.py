@@ -2,12 +2,12 @@
 
 from typing import NamedTuple
 
+from megatron_pp.config.model import MegatronPPModelConfig
+from megatron_pp.config.parallel import ParallelConfig
 from megatron_pp.distributed.mesh import Mesh
 from megatron_pp.experiment.experiment import Experiment
 from megatron_pp.kernels.card_memory import card_gigabytes
-
-GB = 1e9
-USABLE_SHARE = 0.9  # the rest of a card goes to the CUDA context, NCCL and fragmentation
+from megatron_pp.parallel.headroom import GB, Headroom
 
 
 class Workload(NamedTuple):
@@ -26,5 +26,17 @@ def workload_of(exp: Experiment, dp: int, usable_memory: float | None = None) ->
 
 def workload_on(exp: Experiment, mesh: Mesh) -> Workload:
     """With the memory of the job's smallest card. Every rank calls it."""
+    return workload_of(exp, mesh.dp, _usable_memory(exp.model_cfg.parallel, mesh))
+
+
+def guessed_workload(cfg: MegatronPPModelConfig, mesh: Mesh | None = None) -> Workload:
+    """For a batch that is not known. Under `zero=3`, kept weights leave half of the card to it. Every rank calls it."""
+    guess = Workload(cfg.hidden_size, 4 * cfg.parallel.pp)
+    if mesh is None or cfg.parallel.zero < 3 or (usable := _usable_memory(cfg.parallel, mesh)) is None:
+        return guess
+    return guess._replace(data_ranks=mesh.dp, usable_memory=usable / 2)
+
+
+def _usable_memory(parallel: ParallelConfig, mesh: Mesh) -> float | None:
     own = card_gigabytes(mesh.device)
-    return workload_of(exp, mesh.dp, None if own is None else -mesh.highest(-own)[0] * GB * USABLE_SHARE)
+    return None if own is None else Headroom.on_a_card(parallel, mesh.world_size).usable(-mesh.highest(-own)[0] * GB)

@@ -4,13 +4,20 @@ import functools
 
 from megatron_pp.experiment.experiment import Experiment
 from megatron_pp.parallel.costs import total_cost
+from megatron_pp.parallel.holding import choose_holding
 from megatron_pp.parallel.inventory import Inventory
 from megatron_pp.parallel.memory import MemoryModel, RankMemory
-from megatron_pp.parallel.schedules import Cost, Timeline, duration, idle_share, simulate
+from megatron_pp.parallel.moves import Holding
+from megatron_pp.parallel.programs import Program
+from megatron_pp.parallel.schedules import Cost, Orders, Timeline, simulate
 from megatron_pp.parallel.stage_split import choose_layout, whole_layer_layout, workload_of
 from megatron_pp.plan.hardware import Hardware
-from megatron_pp.plan.speed import Speed, busiest_rank, play, stage_seconds, update_seconds
+from megatron_pp.plan.speed import Speed, busiest_rank, play, stage_seconds
+from megatron_pp.plan.state_traffic import StateTraffic
 from megatron_pp.plan.weights import inventory_of
+
+USABLE_HOST_SHARE = 0.8
+"""The rest goes to the processes, to data, and to pinned buffers that PyTorch rounds up."""
 
 _MOST_ACTIONS = 10_000  # longer steps are played in part; all schedules but gpipe repeat themselves
 
@@ -26,33 +33,45 @@ class Estimate:
     ) -> None:
         """`exp` is resolved, with its vocabulary size set. A rough estimate is quick, and cuts no layer in half."""
         self.exp, self.ranks, self.hardware, self.inventory = exp, ranks, hardware, inventory or inventory_of(exp)
-        parallel = exp.model_cfg.parallel
+        cfg, parallel = exp.model_cfg, exp.model_cfg.parallel
         self.dp = parallel.data_parallel_size(ranks)
-        is_cpu = hardware.name == "CPU"
-        workload = workload_of(exp, self.dp, None if is_cpu else hardware.usable_memory)
+        self.headroom = hardware.headroom(parallel, ranks)
+        self.usable_memory = self.headroom.usable(hardware.memory)
+        workload = workload_of(exp, self.dp, None if hardware.is_cpu else self.usable_memory)
         outline = self.inventory.outline
         self.micro_batches, self._is_rough = workload.micro_batches, is_rough
         if is_rough:
-            self.layout = whole_layer_layout(exp.model_cfg, workload, self.inventory)
+            self.layout = whole_layer_layout(cfg, workload, self.inventory)
         else:
-            self.layout = choose_layout(exp.model_cfg, workload, outline)
-        halves = self.layout.halves
-        self._memory = MemoryModel(exp.model_cfg, self.inventory, workload, halves, self.layout.ranks, is_cpu)
+            self.layout = choose_layout(cfg, workload, outline)
+        # Training makes its choices by the layout's own model, which is of a card with AdamW on any device.
+        self._memory, halves = self.layout.memory, self.layout.halves
+        if hardware.is_cpu or not is_rough:
+            self._memory = MemoryModel(cfg, self.inventory, workload, halves, self.layout.ranks, hardware.is_cpu)
         scheduled = self.layout._replace(schedules=(self.schedule,))
-        self._seconds = stage_seconds(exp, outline, scheduled, hardware, self.micro_batches)
+        self._computing = stage_seconds(exp, outline, scheduled, hardware, self.micro_batches)
         self._transfer = self._memory.stream / hardware.bandwidth(ranks)
+        self._traffic = StateTraffic(cfg, ranks // parallel.pp, hardware)
         self._update = max(
-            update_seconds(exp, held, ranks // parallel.pp, hardware, self._passes_of(rank))
-            for rank, held in enumerate(self._memory.weights)
+            self._traffic.update_seconds(state, total_cost(self._computing[n] for n in self.layout.stages_of(rank)))
+            for rank, state in enumerate(self._memory.state)
         )
-
-    def _passes_of(self, rank: int) -> Cost:
-        return total_cost(self._seconds[stage] for stage in self.layout.stages_of(rank))
 
     @property
     def least_seconds(self) -> float:
         """A cheap bound on the step."""
-        return self.micro_batches * busiest_rank(self.layout, self._seconds) + self._update
+        parallel, memory = self.exp.model_cfg.parallel, self._memory
+        at_best = [Holding() if parallel.memory_limit_gb else memory.leanest] * parallel.pp
+        if parallel.memory_limit_gb or parallel.pp > 1:
+            at_best = [each._replace(kept=frozenset(memory.units_of(rank))) for rank, each in enumerate(at_best)]
+        return self.micro_batches * busiest_rank(self.layout, self._seconds(at_best)) + self._update
+
+    def _seconds(self, holdings: list[Holding]) -> list[Cost]:
+        """Of each stage, for one micro-batch."""
+        return [
+            total_cost([own, self._traffic.exposed_in_passes(self._memory, stage, holdings[rank], own)])
+            for stage, (rank, own) in enumerate(zip(self.layout.ranks, self._computing, strict=True))
+        ]
 
     @property
     def least_memory(self) -> float:
@@ -62,7 +81,10 @@ class Estimate:
     @functools.cached_property
     def _played(self) -> int:
         stages, pp = len(self.layout.ranks), self.exp.model_cfg.parallel.pp
-        if self.layout.schedules == ("gpipe",) or 3 * stages * self.micro_batches <= _MOST_ACTIONS:
+        is_short = 3 * stages * self.micro_batches <= _MOST_ACTIONS and not (
+            self._is_rough and self.exp.model_cfg.has_moves
+        )
+        if is_short or self.schedule == "searched" or self.layout.schedules == ("gpipe",):
             return self.micro_batches
         return min(self.micro_batches, 3 * pp)
 
@@ -79,26 +101,64 @@ class Estimate:
     @property
     def send_time(self) -> float:
         """On this hardware, in the unit of `model_cfg.parallel.send_time`."""
-        return self._transfer * self.exp.model_cfg.num_layers / sum(stage.forward for stage in self._seconds)
+        return self._transfer * self.exp.model_cfg.num_layers / sum(stage.forward for stage in self._computing)
+
+    @functools.cached_property
+    def _orders(self) -> Orders:
+        if self.schedule == "searched" or (self._played == self.micro_batches and not self._is_rough):
+            return [[span.action for span in row] for row in self._chosen[1]]
+        return self.layout.stock_orders(self.schedule, self._played)
+
+    @functools.cached_property
+    def _programs(self) -> list[Program]:
+        """The runner places its sends by the layout's costs, and not by this hardware's seconds."""
+        return self._memory.programs(simulate(self._orders, self.layout.costs, self.layout.transfer))
+
+    @functools.cached_property
+    def holdings(self) -> list[Holding]:
+        ranks = range(self.exp.model_cfg.parallel.pp)
+        return [choose_holding(self.layout.memory, rank, functools.partial(self._program, rank)) for rank in ranks]
+
+    def _program(self, rank: int) -> Program:
+        return self._programs[rank]
 
     @functools.cached_property
     def speed(self) -> Speed:
-        transfer = self._transfer
-        if self.schedule == "searched" or (self._played == self.micro_batches and not self._is_rough):
-            timeline = simulate([[span.action for span in row] for row in self._chosen[1]], self._seconds, transfer)
-            return Speed(timeline, duration(timeline), idle_share(timeline), self._update)
-        return play(self.layout, self.schedule, self._seconds, transfer, self._played, self.micro_batches, self._update)
+        seconds = self._seconds(self.holdings)
+        return play(self.layout, self._orders, seconds, self._transfer, self.micro_batches - self._played, self._update)
 
     @functools.cached_property
     def memory(self) -> list[RankMemory]:
-        """The runner places its sends by the layout's costs, and not by this hardware's seconds."""
-        orders = [[span.action for span in row] for row in self.speed.timeline]
-        return self._memory.replay(simulate(orders, self.layout.costs, self.layout.transfer))
+        """For each pipeline rank."""
+        return [self._memory_of(rank, holding) for rank, holding in enumerate(self.holdings)]
+
+    def _memory_of(self, rank: int, holding: Holding) -> RankMemory:
+        memory = self._memory.of_rank(rank, self._programs[rank], holding)
+        for_saving = self._memory.state[rank].saved * self.exp.checkpoint_cfg.background
+        return memory._replace(host=memory.host + for_saving)
 
     @property
     def peak_memory(self) -> float:
-        return max(map(sum, self.memory))
+        return max(memory.total for memory in self.memory)
+
+    @property
+    def host_memory(self) -> float:
+        """Of the fullest node."""
+        return max(map(self._on_a_node, self.memory))
+
+    def _on_a_node(self, memory: RankMemory) -> float:
+        """A CPU's ranks have no other memory than the host's."""
+        return min(self.ranks, self.hardware.ranks_per_node) * (memory.host + memory.total * self.hardware.is_cpu)
+
+    def fits_the_device(self, memory: RankMemory) -> bool:
+        return memory.total <= min(self.usable_memory, self.layout.limit)
+
+    def fits_the_host(self, memory: RankMemory) -> bool:
+        return self._on_a_node(memory) <= USABLE_HOST_SHARE * self.hardware.host_memory
 
     @property
     def fits(self) -> bool:
-        return self.peak_memory <= min(self.hardware.usable_memory, self.layout.limit)
+        """A rough estimate stops at the first rank that does not, and skips what ranks keep, since they fit that in."""
+        ranks = range(self.exp.model_cfg.parallel.pp)
+        found = (self._memory_of(rank, self._memory.leanest) for rank in ranks) if self._is_rough else self.memory
+        return all(self.fits_the_device(memory) and self.fits_the_host(memory) for memory in found)

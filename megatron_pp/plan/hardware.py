@@ -5,11 +5,13 @@ from typing import NamedTuple
 
 import torch
 
+from megatron_pp.config.parallel import ParallelConfig
 from megatron_pp.config.schema import one_of
 from megatron_pp.errors import ConfigError
-from megatron_pp.kernels.device import HOST
+from megatron_pp.kernels.card_memory import card_gigabytes
+from megatron_pp.kernels.device import HOST, device_name
 from megatron_pp.kernels.peak_flops import peak_flops
-from megatron_pp.parallel.workload import GB, USABLE_SHARE
+from megatron_pp.parallel.headroom import GB, Headroom
 
 
 class Hardware(NamedTuple):
@@ -25,26 +27,35 @@ class Hardware(NamedTuple):
     efficiency: float = 0.7
     """The share of `flops` that matmuls reach."""
     attends_in_fp32: bool = False
+    host_memory: float = 2000 * GB
+    """Of a whole node."""
+    to_host: float = 25 * GB
+    host_bandwidth: float = 30 * GB
+    """A rank's share of its host's memory bandwidth."""
+
+    @property
+    def is_cpu(self) -> bool:
+        return self.name == "CPU"
 
     def bandwidth(self, ranks_spanned: int) -> float:
         return self.within_node if ranks_spanned <= self.ranks_per_node else self.between_nodes
 
-    @property
-    def usable_memory(self) -> float:
-        return USABLE_SHARE * self.memory
+    def headroom(self, parallel: ParallelConfig, ranks: int) -> Headroom:
+        return Headroom() if self.is_cpu else Headroom.on_a_card(parallel, ranks)
 
 
 def _card(name: str, bf16_tflops: float, fp32_tflops: float, *gigabytes: float) -> Hardware:
-    memory, hbm, nvlink, network = (GB * figure for figure in gigabytes)
-    return Hardware(name, {"bfloat16": bf16_tflops * 1e12, "float32": fp32_tflops * 1e12}, memory, hbm, nvlink, network)
+    memory, hbm, nvlink, network, to_host, host_memory = (GB * figure for figure in gigabytes)
+    flops = {"bfloat16": bf16_tflops * 1e12, "float32": fp32_tflops * 1e12}
+    return Hardware(name, flops, memory, hbm, nvlink, network, host_memory=host_memory, to_host=to_host)
 
 
-# The SXM cards, in nodes with a network adapter for each.
+# The SXM cards, in nodes with a network adapter for each, where two cards share a PCIe link to the host.
 CARDS = {
-    "a100-40gb": _card("A100 40GB", 312, 19.5, 40, 1555, 300, 25),
-    "a100": _card("A100 80GB", 312, 19.5, 80, 2039, 300, 25),
-    "h100": _card("H100", 989, 67, 80, 3350, 450, 50),
-    "h200": _card("H200", 989, 67, 141, 4800, 450, 50),
+    "a100-40gb": _card("A100 40GB", 312, 19.5, 40, 1555, 300, 25, 12, 1000),
+    "a100": _card("A100 80GB", 312, 19.5, 80, 2039, 300, 25, 12, 2000),
+    "h100": _card("H100", 989, 67, 80, 3350, 450, 50, 25, 2000),
+    "h200": _card("H200", 989, 67, 141, 4800, 450, 50, 25, 2000),
 }
 
 
@@ -56,12 +67,23 @@ def hardware_named(name: str, ranks: int) -> Hardware:
     return CARDS[name.lower()]
 
 
+def hardware_like(device: torch.device, ranks_per_node: int) -> Hardware:
+    """With the memory that this job has. A card that the table lacks is given an H100's speeds."""
+    if (gigabytes := card_gigabytes(device)) is None:
+        return _this_machine(ranks_per_node)
+    name = device_name(device)
+    known = next((card for key, card in CARDS.items() if key in name.lower()), CARDS["h100"])
+    return known._replace(name=name, memory=gigabytes * GB, host_memory=_host_memory(), ranks_per_node=ranks_per_node)
+
+
+def _host_memory() -> int:
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+
+
 def _this_machine(ranks: int) -> Hardware:
     threads = torch.get_num_threads()
     torch.set_num_threads(max(1, threads // ranks))
     flops = {"bfloat16": peak_flops(HOST, torch.bfloat16), "float32": peak_flops(HOST, torch.float32)}
     torch.set_num_threads(threads)
-    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") / ranks
-    return Hardware(
-        "CPU", flops, memory, 10 * GB, 1 * GB, 1 * GB, ranks_per_node=ranks, efficiency=0.85, attends_in_fp32=True
-    )
+    copies = {"host_memory": _host_memory(), "to_host": 5 * GB, "host_bandwidth": 10 * GB}
+    return Hardware("CPU", flops, _host_memory() / ranks, 10 * GB, 1 * GB, 1 * GB, ranks, 0.85, True, **copies)

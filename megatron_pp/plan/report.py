@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from megatron_pp.experiment.experiment import Experiment
 from megatron_pp.outline import layers_in
 from megatron_pp.parallel.flops import FlopCount
+from megatron_pp.parallel.headroom import GB
 from megatron_pp.parallel.memory import RankMemory
 from megatron_pp.parallel.timeline import as_text
-from megatron_pp.plan.estimate import Estimate
-from megatron_pp.plan.hardware import GB
+from megatron_pp.plan.estimate import USABLE_HOST_SHARE, Estimate
 from megatron_pp.plan.search import overrides_for
 
 _COLUMNS = 104
@@ -20,11 +20,15 @@ def describe_layout(estimate: Estimate) -> list[str]:
     trained = f", {estimate.inventory.total(only_trained=True):,} trained" if exp.model_cfg.lora else ""
     whole_run = datetime.timedelta(seconds=round(speed.step * exp.trainer_cfg.train_iters))
     unit, scale = ("GB", GB) if estimate.peak_memory >= GB else ("MB", 1e6)
-    rows = [["rank", "layers of its stages", *RankMemory._fields, f"total {unit}"]]
+    rows = [["rank", "layers of its stages", *RankMemory._fields[:5], f"total {unit}", "host"]]
     for rank, memory in enumerate(estimate.memory):
         stages = " | ".join(_stage(estimate, stage) for stage in estimate.layout.stages_of(rank))
-        rows.append([str(rank), stages, *(f"{part / scale:.1f}" for part in (*memory, sum(memory)))])
-    verdict = "fits" if estimate.fits else "DOES NOT FIT (try --search)"
+        rows.append([str(rank), stages, *(f"{part / scale:.1f}" for part in (*memory[:5], memory.total, memory.host))])
+    verdict, of_the_host = (
+        "fits" if all(map(fits, estimate.memory)) else "DOES NOT FIT (try --search)"
+        for fits in (estimate.fits_the_device, estimate.fits_the_host)
+    )
+    peak, headroom = estimate.peak_memory, estimate.headroom
     played = sum(span.action.kind == "F" and span.action.stage == 0 for span in speed.timeline[0])
     shown = "" if played == estimate.micro_batches else f", with {played} of the micro-batches"
     return [
@@ -33,7 +37,13 @@ def describe_layout(estimate: Estimate) -> list[str]:
         "",
         *_table(rows, left=2),
         "",
-        f"memory: {verdict}; {estimate.peak_memory / scale:.1f} of {hardware.usable_memory / scale:,.1f} usable {unit}",
+        f"memory: {verdict}; {estimate.peak_memory / scale:.1f} of {estimate.usable_memory / scale:,.1f} usable {unit}",
+        f"headroom: {headroom.on_top_of(peak) / scale:.1f} {unit} on top, of {hardware.memory / scale:,.1f}: "
+        f"{headroom.allocator_share:.0%} for the allocator, {headroom.nccl / scale:.1f} for NCCL, "
+        f"and {headroom.workspaces / scale:.1f} for kernels' workspaces",
+        f"host: {of_the_host}; {estimate.host_memory / GB:,.1f} of "
+        f"{USABLE_HOST_SHARE * hardware.host_memory / GB:,.0f} usable GB on a node",
+        *_kept_weights(estimate),
         f"bubble: {speed.idle_share:.1%} of the pipeline's time is idle",
         f"step: about {speed.step:.3g} s, {speed.update:.2g} s of it in the update; "
         f"{_tokens_per_s(estimate):,.0f} tokens/s, {_mfu(estimate):.0%} MFU; the run takes {whole_run}",
@@ -46,10 +56,10 @@ def describe_layout(estimate: Estimate) -> list[str]:
 
 
 def describe_search(found: Sequence[Estimate], recipe: Experiment) -> list[str]:
-    rows = [["", "layout", "peak GB", "bubble", "step s", "MFU"]]
+    rows = [["", "layout", "peak GB", "host GB", "bubble", "step s", "MFU"]]
     for place, each in enumerate(found, start=1):
-        figures = f"{each.peak_memory / GB:.1f}", f"{each.speed.idle_share:.1%}", f"{each.speed.step:.3g}"
-        rows.append([f"{place}.", _settings(each), *figures, f"{_mfu(each):.0%}"])
+        figures = f"{each.peak_memory / GB:.1f}", f"{each.host_memory / GB:.0f}", f"{each.speed.idle_share:.1%}"
+        rows.append([f"{place}.", _settings(each), *figures, f"{each.speed.step:.3g}", f"{_mfu(each):.0%}"])
     pastes = (" ".join(overrides_for(each, recipe)) or "(the recipe as it is)" for each in found)
     numbered = [f"{place}. {paste}" for place, paste in enumerate(pastes, start=1)]
     return [*_table(rows, left=2), "", "overrides to paste:", *numbered, "", *assumptions(found[0])]
@@ -74,7 +84,12 @@ def assumptions(estimate: Estimate) -> list[str]:
         *["the loss plug-in costs what cross-entropy does; a frozen reference or full logits come on top"]
         * bool(estimate.exp.trainer_cfg.loss),
         *["FP8 saves no time, and keeps two more bytes for each weight that it multiplies"] * cfg.fp8,
-        f"blocks are compiled, and tensors may take {hardware.usable_memory / hardware.memory:.0%} of the memory",
+        *[
+            f"a rank copies {hardware.to_host / GB:.0f} GB/s to and from its host, "
+            f"and updates there at {hardware.host_bandwidth / GB:.0f} GB/s"
+        ]
+        * bool(cfg.offload),
+        "blocks are compiled",
     ]
     return ["assuming:", *(f"- {line}" for line in lines)]
 
@@ -84,7 +99,16 @@ def _settings(estimate: Estimate) -> str:
     sizes = {"dp": estimate.dp} | {key: getattr(cfg.parallel, key) for key in ("pp", "tp", "cp", "ep")}
     splits = " ".join(f"{key}={ranks}" for key, ranks in sizes.items() if ranks > 1 or key == "dp")
     schedule = f", {estimate.schedule}" * (cfg.parallel.pp > 1)
-    return f"{splits}{schedule}, micro-batches {estimate.micro_batches} x {size}, recompute {cfg.recompute}"
+    batches = f"micro-batches {estimate.micro_batches} x {size}"
+    return ", ".join([f"{splits}{schedule}", batches, f"recompute {cfg.recompute}", *cfg.sharding_and_offloading()])
+
+
+def _kept_weights(estimate: Estimate) -> list[str]:
+    if estimate.exp.model_cfg.parallel.zero < 3:
+        return []
+    memory = estimate.layout.memory
+    counts = [f"{len(each.kept)} of {len(memory.units_of(rank))}" for rank, each in enumerate(estimate.holdings)]
+    return [f"weights: {', '.join(counts)} units stay gathered for a whole pass"]
 
 
 def _stage(estimate: Estimate, stage: int) -> str:

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Literal
 
+from megatron_pp.config.model import Offloadable
 from megatron_pp.config.parallel import ParallelConfig
 from megatron_pp.config.schema import divisors
 from megatron_pp.errors import ConfigError
@@ -14,7 +15,9 @@ from megatron_pp.experiment.experiment import Experiment
 from megatron_pp.model.block import Block
 from megatron_pp.model.splits import require_splits
 from megatron_pp.outline import Outline
+from megatron_pp.parallel.inventory import Inventory
 from megatron_pp.parallel.stage_split import choose_layout, workload_of
+from megatron_pp.parallel.state_bytes import StateBytes
 from megatron_pp.plan.estimate import Estimate
 from megatron_pp.plan.hardware import Hardware
 from megatron_pp.plan.speed import stage_seconds
@@ -22,11 +25,12 @@ from megatron_pp.plan.weights import inventory_of
 
 _MICRO_BATCH_SIZES = (1, 2, 4, 8)
 _RECOMPUTE: tuple[Literal["none", "selective", "full"], ...] = ("none", "selective", "full")
+_OFFLOADS: tuple[list[Offloadable] | None, ...] = (None, ["activations"], ["optimizer"], ["optimizer", "activations"])
 _MOST_PIPELINE_RANKS = 32
 _SHORTEST_RUN = 1024  # tokens of a context rank; below it, latencies that are not modelled take over
 
 
-def search(exp: Experiment, ranks: int, hardware: Hardware, count: int) -> list[Estimate]:
+def search(exp: Experiment, ranks: int, hardware: Hardware, count: int, only_its_split: bool = False) -> list[Estimate]:
     """The fastest `count`, each the best for its split of the ranks. The global batch stays as it is."""
     inventory = inventory_of(exp)
     best: dict[tuple[int, ...], Estimate] = {}
@@ -35,17 +39,59 @@ def search(exp: Experiment, ranks: int, hardware: Hardware, count: int) -> list[
         last_place = steps[count - 1] if len(steps) >= count else math.inf
         if least_seconds >= last_place:
             break
-        parallel = each.model_cfg.parallel
-        split = parallel.pp, parallel.tp, parallel.cp, parallel.ep
+        split = _split_of(each)
         to_beat = min(last_place, best[split].speed.step if split in best else math.inf)
-        if least_seconds >= to_beat:
+        if least_seconds >= to_beat or (only_its_split and split != _split_of(exp)):
             continue
-        candidate = Estimate(each, ranks, hardware, inventory, is_rough=True)
-        may_win = candidate.least_seconds < to_beat and candidate.least_memory <= hardware.usable_memory
-        if may_win and candidate.speed.step < to_beat and candidate.fits:
-            best[split] = candidate
+        if found := _with_the_least_moving(each, ranks, hardware, inventory, to_beat):
+            best[split] = found
     fastest = sorted(best.values(), key=lambda found: found.speed.step)[:count]
     return sorted(map(_refined, fastest), key=lambda found: found.speed.step)
+
+
+def _split_of(exp: Experiment) -> tuple[int, ...]:
+    parallel = exp.model_cfg.parallel
+    return parallel.pp, parallel.tp, parallel.cp, parallel.ep
+
+
+def _with_the_least_moving(
+    exp: Experiment, ranks: int, hardware: Hardware, inventory: Inventory, to_beat: float
+) -> Estimate | None:
+    """The fastest choice of `zero` and `offload` that fits, if it beats `to_beat`. Either can only cost time."""
+    cfg, stage_ranks = exp.model_cfg, ranks // exp.model_cfg.parallel.pp
+    node = hardware.ranks_per_node
+    spans = [node, None] if stage_ranks > node and stage_ranks % node == 0 else [None]
+    levels = [(1, None), *itertools.product((2, 3), spans)] if stage_ranks > 1 else [(1, None)]
+    best = None
+    for offload in _OFFLOADS:
+        for zero, zero_ranks in levels:
+            parallel = replace(cfg.parallel, zero=zero, zero_ranks=zero_ranks)  # type: ignore[arg-type]
+            each = replace(exp, model_cfg=replace(cfg, parallel=parallel, offload=offload))
+            if _state_of_a_mean_rank(each, inventory, stage_ranks) > hardware.memory:
+                continue
+            candidate = Estimate(each, ranks, hardware, inventory, is_rough=True)
+            is_plain = zero == 1 and not offload
+            # The schedule's bubble shows only in `speed`, which is cheap while nothing moves.
+            if is_plain and (candidate.least_seconds >= to_beat or candidate.speed.step >= to_beat):
+                return None
+            if (
+                candidate.least_seconds < to_beat
+                and candidate.least_memory <= candidate.usable_memory
+                and candidate.fits
+            ):
+                if candidate.speed.step < to_beat:
+                    best, to_beat = candidate, candidate.speed.step
+                if is_plain:
+                    return best
+                break  # the higher levels only move more
+    return best
+
+
+def _state_of_a_mean_rank(exp: Experiment, inventory: Inventory, stage_ranks: int) -> float:
+    """A bound on its memory that takes no layout."""
+    state = StateBytes(exp.model_cfg, stage_ranks, inventory.everything)
+    on_device = state.weights + state.gradients + state.optimizer * (not exp.model_cfg.offloads("optimizer"))
+    return on_device / exp.model_cfg.parallel.pp
 
 
 def _refined(rough: Estimate) -> Estimate:
@@ -63,7 +109,7 @@ def _most_promising_first(
     exp: Experiment, outline: Outline, ranks: int, hardware: Hardware
 ) -> list[tuple[float, Experiment]]:
     """With the seconds that a step would take if its stages were even and never waited."""
-    unsplit = replace(exp.model_cfg, parallel=ParallelConfig())
+    unsplit = replace(exp.model_cfg, parallel=ParallelConfig(), offload=None)
     whole = {
         level: choose_layout(replace(unsplit, recompute=level), workload_of(exp, 1), outline) for level in _RECOMPUTE
     }
@@ -89,6 +135,7 @@ def overrides_for(estimate: Estimate, recipe: Experiment) -> list[str]:
         return {
             **{f"model_cfg.parallel.{key}": value for key, value in vars(exp.model_cfg.parallel).items()},
             "model_cfg.recompute": exp.model_cfg.recompute,
+            "model_cfg.offload": ",".join(exp.model_cfg.offload or ()) or None,
             "trainer_cfg.micro_batch_size": exp.trainer_cfg.micro_batch_size,
         }
 
@@ -103,6 +150,7 @@ def _candidates(exp: Experiment, outline: Outline, ranks: int, hardware: Hardwar
     for pp, tp, cp, ep in _splits(exp, ranks, hardware):
         for schedule in ["auto"] if pp == 1 else ["1f1b", "zbv" if cfg.num_layers >= 2 * pp else "zero_bubble"]:
             changes = {"pp": pp, "tp": tp, "cp": cp, "ep": ep, "virtual_stages": None, "layer_split": None}
+            changes |= {"zero": 1, "zero_ranks": None}
             parallel = replace(cfg.parallel, schedule=schedule, **changes)  # type: ignore[arg-type]
             try:
                 replace(cfg, parallel=parallel).validate_layout()
@@ -116,7 +164,7 @@ def _candidates(exp: Experiment, outline: Outline, ranks: int, hardware: Hardwar
                     not (spare or per_rank % size)
                     and parallel.runnable_micro_batches(per_rank // size) * size == per_rank
                 ):
-                    model = replace(cfg, parallel=parallel, recompute=recompute)
+                    model = replace(cfg, parallel=parallel, recompute=recompute, offload=None)
                     yield replace(exp, model_cfg=model, trainer_cfg=replace(exp.trainer_cfg, micro_batch_size=size))
 
 

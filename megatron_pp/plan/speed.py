@@ -1,6 +1,5 @@
 """Seconds for a step: the stages' multiplications and traffic, played through the real schedule."""
 
-from collections import Counter
 from typing import NamedTuple
 
 from megatron_pp.config.dtypes import to_dtype
@@ -8,12 +7,10 @@ from megatron_pp.experiment.experiment import Experiment
 from megatron_pp.model.costs import CostSetting, ModuleCost
 from megatron_pp.outline import Outline
 from megatron_pp.parallel.costs import attention_cost, total_cost
-from megatron_pp.parallel.inventory import Kind
-from megatron_pp.parallel.schedules import Cost, Timeline, duration, simulate, training_orders
+from megatron_pp.parallel.schedules import Cost, Orders, Timeline, duration, simulate
 from megatron_pp.parallel.stage_split import Layout
 from megatron_pp.plan.hardware import Hardware
 
-_OPTIMIZER_TRAFFIC = 46  # bytes a parameter: the norm, the update, the copy to the weights, and clearing
 _NEVER_HIDDEN = 0.2  # of any transfer: it takes processors from the work beside it, and that work is uneven
 
 
@@ -42,8 +39,8 @@ def stage_seconds(
 
     def beside_matmuls(layer: ModuleCost) -> Cost:
         attention = Cost(*(slower * part for part in attention_cost(layer, cfg, exp.data_cfg.seq_len)))
-        exposed = _tensor_traffic(layer, exp, hardware, per_multiplication)
-        return total_cost([attention, exposed, _reading_experts(layer, exp, hardware)])
+        waiting = _tensor_traffic(layer, exp, hardware, per_multiplication)
+        return total_cost([attention, waiting, _reading_experts(layer, exp, hardware)])
 
     setting, stages = CostSetting.of(cfg, exp.data_cfg.seq_len), []
     extras = outline.halved.per_layer(setting, beside_matmuls)
@@ -67,7 +64,7 @@ def paired_share(layout: Layout, micro_batches: int) -> float:
     return max(0, 1 - (3 * pp - 1) / (2 * micro_batches)) if layout.schedules == ("dualpipe_v",) else 0
 
 
-def _exposed(wire: float, beside: float) -> float:
+def exposed(wire: float, beside: float) -> float:
     """The seconds that a transfer of `wire` seconds adds to work that takes `beside` and does not need it."""
     return max(wire - beside, _NEVER_HIDDEN * wire)
 
@@ -79,10 +76,10 @@ def _tensor_traffic(layer: ModuleCost, exp: Experiment, hardware: Hardware, per_
     # Routed experts are not split. A MoE's `selective_multiplications` are two thirds of its own.
     split = layer.multiplications - 1.5 * layer.selective_multiplications * bool(layer.expert_weights)
     products, wire = split * per_multiplication, (layer.gathered + layer.scattered) * per_feature
-    once = _exposed(wire, products * (tp - 1) / tp)
+    once = exposed(wire, products * (tp - 1) / tp)
     repeated = {"none": 0, "selective": layer.selective_gathered * per_feature, "full": wire}[cfg.recompute]
     again = once * repeated / wire if wire else 0
-    return Cost(once, once + again, 0 if cfg.lora else _exposed(layer.gathered * per_feature, products))
+    return Cost(once, once + again, 0 if cfg.lora else exposed(layer.gathered * per_feature, products))
 
 
 def _context_and_expert_traffic(layer: ModuleCost, exp: Experiment, hardware: Hardware) -> float:
@@ -100,9 +97,9 @@ def _exposed_trades(wire: float, work: Cost, paired: float, exp: Experiment) -> 
     """
     back = wire * (2 if exp.model_cfg.recompute == "full" else 1)
     is_whole = exp.model_cfg.parallel.pp == 1 and not exp.model_cfg.lora
-    alone = _exposed(back, work.weight_gradient) if is_whole else back
-    forward = paired * _exposed(wire, work.input_gradient) + (1 - paired) * wire
-    return Cost(forward, paired * _exposed(back, work.forward + work.weight_gradient) + (1 - paired) * alone, 0)
+    alone = exposed(back, work.weight_gradient) if is_whole else back
+    forward = paired * exposed(wire, work.input_gradient) + (1 - paired) * wire
+    return Cost(forward, paired * exposed(back, work.forward + work.weight_gradient) + (1 - paired) * alone, 0)
 
 
 def _reading_experts(layer: ModuleCost, exp: Experiment, hardware: Hardware) -> Cost:
@@ -118,28 +115,9 @@ def busiest_rank(layout: Layout, seconds: list[Cost]) -> float:
     return max(sum(sum(seconds[stage]) for stage in layout.stages_of(rank)) for rank in set(layout.ranks))
 
 
-def update_seconds(
-    exp: Experiment, weights: Counter[Kind], stage_ranks: int, hardware: Hardware, passes: Cost | None = None
-) -> float:
-    """`passes` are of one micro-batch. The last backward hides the reduction, the first forward the gather."""
-    cfg, per_byte, updating = exp.model_cfg, 0.0, 0.0
-    for kind, count in weights.items():
-        if kind.is_trained:
-            held, replicas = count / kind.parts(cfg.parallel), stage_ranks // kind.parts(cfg.parallel)
-            # A ring crosses between nodes through the adapters of all replicas in a node at once.
-            adapters = max(1, hardware.ranks_per_node // kind.parts(cfg.parallel))
-            bandwidth = min(hardware.within_node, adapters * hardware.bandwidth(stage_ranks))
-            per_byte += held * (replicas - 1) / replicas / bandwidth
-            updating += held / replicas * _OPTIMIZER_TRAFFIC / hardware.memory_bandwidth
-    passes = passes or Cost(0, 0, 0)
-    gather = _exposed(to_dtype(cfg.params_dtype).itemsize * per_byte, passes.forward)
-    return _exposed(4 * per_byte, passes.of("B")) + updating + gather
-
-
-def play(
-    layout: Layout, schedule: str, seconds: list[Cost], transfer: float, played: int, count: int, update: float
-) -> Speed:
-    """Micro-batches beyond those `played` each add the time of the busiest rank."""
-    timeline = simulate(training_orders(schedule, layout.ranks, played), seconds, transfer)
-    pipeline = duration(timeline) + (count - played) * busiest_rank(layout, seconds)
-    return Speed(timeline, pipeline, max(0, 1 - count * sum(map(sum, seconds)) / (len(timeline) * pipeline)), update)
+def play(layout: Layout, orders: Orders, seconds: list[Cost], transfer: float, unplayed: int, update: float) -> Speed:
+    """Micro-batches beyond those in `orders` each add the time of the busiest rank."""
+    timeline = simulate(orders, seconds, transfer)
+    pipeline = duration(timeline) + unplayed * busiest_rank(layout, seconds)
+    busy = sum(span.end - span.start for row in timeline for span in row) + unplayed * sum(map(sum, seconds))
+    return Speed(timeline, pipeline, max(0, 1 - busy / (len(timeline) * pipeline)), update)

@@ -2,9 +2,16 @@
 
 from megatron_pp.experiment.experiment import Experiment
 from megatron_pp.optim.sharded_optimizer import state_names
+from megatron_pp.optim.whole_matrices import is_updated_whole
 from megatron_pp.outline import Outline
 from megatron_pp.parallel.inventory import Inventory
 
 
 def inventory_of(exp: Experiment) -> Inventory:
-    return Inventory(Outline(exp.model_cfg), lambda declaration: len(state_names(exp.optim_cfg, declaration)))
+    cfg = exp.optim_cfg
+    whole_tensors = 2 + len(cfg.optimizer.state) if cfg.optimizer else 1  # Muon needs only the update
+    return Inventory(
+        Outline(exp.model_cfg),
+        lambda declaration: len(state_names(cfg, declaration)),
+        lambda declaration: whole_tensors * is_updated_whole(cfg, declaration),
+    )

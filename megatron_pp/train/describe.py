@@ -53,6 +53,7 @@ def describe_model(
         f"precision: {cfg.params_dtype}{extras}; {_logits_form(cfg)}",
         *([f"loss: {exp.trainer_cfg.loss}"] if exp.trainer_cfg.loss else []),
         *[f"recompute: {cfg.recompute}"] * (cfg.recompute != "none"),
+        *(f"memory: {', '.join(words)}" for words in [cfg.sharding_and_offloading()] if words),
         f"compile: {_compilation(cfg)}",
     ]
 

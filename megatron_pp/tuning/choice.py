@@ -15,6 +15,7 @@ from megatron_pp.distributed.mesh import Mesh
 from megatron_pp.errors import ConfigError
 from megatron_pp.files import user_cache_dir
 from megatron_pp.kernels.device import device_name, release_cached_memory
+from megatron_pp.kernels.host_memory import host_of
 from megatron_pp.kernels.problem import Problem
 from megatron_pp.kernels.race import OUT_OF_MEMORY, try_kernel
 from megatron_pp.kernels.table import TABLE, Tier
@@ -46,8 +47,14 @@ def choose_kernels(
         operations = operations_of(cfg, problem.shapes, pins, trains=optim_cfg is not None)
     if optim_cfg and optim_cfg.optimizer:
         operations.remove("update")  # the plug-in brings its own
-    race = _Race(problem, mesh, operations, pins, (run_folder or user_cache_dir()) / KERNELS_FOLDER)
-    names = {operation: race.winner(operation) for operation in operations}
+    folder = (run_folder or user_cache_dir()) / KERNELS_FOLDER
+    on_host = ["update"] * ("update" in operations and cfg.offloads("optimizer"))
+    on_device = [operation for operation in operations if operation not in on_host]
+    race = _Race(problem, mesh, on_device, pins, folder)
+    names = {operation: race.winner(operation) for operation in on_device}
+    for operation in on_host:
+        of_the_host = problem._replace(device=host_of(problem.device))
+        names[operation] = _Race(of_the_host, mesh, on_host, pins, folder).winner(operation)
     if names.get("fp8_grouped") == "bf16" and "fp8_grouped" not in pins and mesh.rank == 0:
         logger.warning(
             "routed experts stay in bf16, since their FP8 kernel cannot be used: %s; "

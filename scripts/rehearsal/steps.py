@@ -20,7 +20,7 @@ READ_BACKS = {
     "passes.loss": "forward_backward returns the loss as a number, once the whole pass is queued",
     "sharded_optimizer._measure_gradients": "the norm decides on clipping, and on whether the step is skipped",
     "router_balance.finish_step": "the routers' statistics are reported once a step",
-    "mesh.most_in_step_with_experts": "expert ranks agree on the count of micro-batches before a pass",
+    "mesh.most_in_step": "ranks with split experts or `zero` agree on the count of micro-batches before a pass",
     "expert_parallel._counts": "NCCL takes the row counts of an all-to-all on the host, once a layer",
 }
 """Where the host may wait for the card, and why."""

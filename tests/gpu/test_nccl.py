@@ -26,6 +26,10 @@ LAYOUTS = {name: (2, layout, ()) for name, layout in SCHEDULES.items()} | {
     "pp-dp": (4, SCHEDULES["zbv"], ()),
     "pp-ep": (4, (PP2, EP2), MOE),
     "tp-cp": (4, (TP2, CP2), ()),
+    "zero2": (2, ("zero=2",), MOE),
+    "zero3-offload": (2, ("zero=3", "offload=optimizer,activations"), ()),
+    "zero3-zbv": (4, ("zero=3", *SCHEDULES["zbv"]), MOE),
+    "zero3-copies": (4, ("zero=3", "zero_ranks=2"), LORA),
 }
 
 

@@ -32,6 +32,12 @@ def test_recompute_leaves_bf16_training_as_it_is(on_cards, recompute):
     assert_similar_curve(found, on_cards(1, BF16, folder="plain"), 0.005)
 
 
+@pytest.mark.parametrize("kind", [(), MOE, MUON], ids=["dense", "moe", "muon"])
+def test_offloading_leaves_compiled_bf16_training_as_it_is(on_cards, kind):
+    found = on_cards(1, BF16, COMPILED, *kind, "offload=optimizer,activations")
+    assert_similar_curve(found, on_cards(1, BF16, COMPILED, *kind, folder="plain"), 0.005)
+
+
 def test_muon_follows_the_cpus(on_cards, ranks, dataset, tmp_path):
     assert_similar_curve(on_cards(1, *MUON), cpu_curve(ranks, dataset, tmp_path, *MUON))
 

@@ -82,7 +82,7 @@ def one_process(tmp_path_factory, dataset):
 
 def train_in_small_waves(exp):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(whole_matrices, "_WAVE_ELEMENTS", 2000)
+        patch.setattr(whole_matrices, "WAVE_ELEMENTS", 2000)
         train(exp)
 
 

@@ -14,7 +14,7 @@ is full. `hosts_block=True` is the worst of that, in which every call blocks unt
 
 import contextlib
 import functools
-from collections import Counter, defaultdict
+from collections import Counter, defaultdict, deque
 from typing import NamedTuple
 
 import pytest
@@ -61,7 +61,7 @@ class Recording:
     @contextlib.contextmanager
     def listening(self):
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(collectives, "_has_reduce_scatter", lambda _: True)  # NCCL's forms
+            patch.setattr(collectives, "_has_flat_collectives", lambda _: True)  # NCCL's forms
             for name in (*COLLECTIVES, "send", "recv"):
                 if hasattr(dist.ProcessGroup, name):
                     patch.setattr(dist.ProcessGroup, name, self._noting(name, getattr(dist.ProcessGroup, name)))
@@ -115,21 +115,35 @@ class _Work:
         return self._work is None or self._work.wait()
 
 
+class _Waits:
+    """The operations that one rank waits for, in order."""
+
+    def __init__(self):
+        self.operations, self._ended = [], 0
+
+    def have_ended(self, count):
+        while self._ended < count and self.operations[self._ended].has_ended:
+            self._ended += 1
+        return self._ended >= count
+
+
 class _Operation:
-    def __init__(self, rank, call, after):
-        self.rank, self.call, self.after = rank, call, after
+    def __init__(self, rank, call, waits, previous):
+        self.rank, self.call, self._previous = rank, call, previous
+        self._waits, self._waited = waits, len(waits.operations)
         self.meetings, self.is_called, self.has_ended = [], False, False
 
     @property
     def has_started(self):
-        return self.is_called and all(earlier.has_ended for earlier in self.after)
+        is_next = self._previous is None or self._previous.has_ended
+        return self.is_called and is_next and self._waits.have_ended(self._waited)
 
 
 def replay(events_by_rank, hosts_block):
     """Raises Hang, with where each rank is, unless every operation ends."""
     queues, first_uses = _operations(events_by_rank)
     called = [0] * len(queues)
-    running, has_moved = [], True
+    running, has_moved = defaultdict(deque), True
     while has_moved:
         has_moved = False
         for rank, queue in enumerate(queues):
@@ -137,12 +151,11 @@ def replay(events_by_rank, hosts_block):
                 if called[rank] and not _returns(queue[called[rank] - 1], first_uses, hosts_block):
                     break
                 queue[called[rank]].is_called = has_moved = True
-                running.append(queue[called[rank]])
+                running[rank, queue[called[rank]].call.communicator].append(queue[called[rank]])
                 called[rank] += 1
-        for operation in running:
-            if all(len(met) == size and all(o.has_started for o in met) for met, size in operation.meetings):
-                operation.has_ended = has_moved = True
-        running = [operation for operation in running if not operation.has_ended]
+        for lane in filter(None, running.values()):
+            if all(len(met) == size and all(o.has_started for o in met) for met, size in lane[0].meetings):
+                lane.popleft().has_ended = has_moved = True
     if stuck := [next(o for o in queue if not o.has_ended) for queue in queues if not all(o.has_ended for o in queue)]:
         raise Hang("\n".join(f"rank {operation.rank} is stuck in {operation.call}" for operation in stuck))
 
@@ -158,12 +171,12 @@ def _returns(operation, first_uses, hosts_block):
 def _operations(events_by_rank):
     queues, meetings, first_uses = [], defaultdict(list), defaultdict(dict)
     for rank, events in enumerate(events_by_rank):
-        queue, waited, last, turns = [], [], {}, Counter()
+        queue, waits, last, turns = [], _Waits(), {}, Counter()
         for event in events:
             if isinstance(event, Wait):
-                waited.append(queue[event.call])
+                waits.operations.append(queue[event.call])
                 continue
-            operation = _Operation(rank, event, [*waited, *filter(None, [last.get(event.communicator)])])
+            operation = _Operation(rank, event, waits, last.get(event.communicator))
             for part in event.parts:
                 lane = event.communicator, part.ranks if part.kind == "send" else "all"
                 turns[lane] += 1

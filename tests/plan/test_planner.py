@@ -29,6 +29,8 @@ def printed(capsys, *arguments):
         ("qwen3_5_35b_a3b", 32, 34_660_610_688),
         ("gpt_oss_120b", 64, 116_829_156_672),
         ("deepseek_v3", 1024, 671_026_404_352),
+        ("llama3_70b_32_gpus", 32, 70_553_706_496),
+        ("llama3_70b_16_gpus", 16, 70_553_706_496),
         ("long_context", 64, 8_030_261_248 + 2 * 4096 * (248_320 - 128_256)),
     ],
 )
@@ -51,8 +53,8 @@ def held_bytes(exp):
     model = PackedModel(exp.model_cfg, exp.optim_cfg)
     buckets = model._model.buckets
     state = [tensor for each in model._optimizer.state for tensor in each.values()]
-    groups = [bucket.weights for bucket in buckets], [bucket.grads for bucket in buckets], state
-    return model.mesh.pp_rank, [sum(tensor.nbytes for tensor in group) for group in groups]
+    groups = [bucket.own_weights for bucket in buckets], [bucket.grads for bucket in buckets], state
+    return model.mesh.pp_rank, [sum(tensor.untyped_storage().nbytes() for tensor in group) for group in groups]
 
 
 @pytest.mark.parametrize(
@@ -61,13 +63,17 @@ def held_bytes(exp):
         [PP2, "model_cfg.parallel.schedule=zbv", "model_cfg.tie_embeddings=true", "model_cfg.params_dtype=bf16"],
         ["model_cfg.parallel={tp: 2, ep: 4}", "model_cfg.moe={num_shared_experts: 1}", "optim_cfg.name=muon"],
         ["model_cfg.parallel={tp: 2, pp: 2, schedule: 1f1b, layer_split: [1.5, 2.5]}", "model_cfg.lora.rank=32"],
+        ["model_cfg.parallel={tp: 2, zero: 2}", "model_cfg.offload=optimizer"],
+        ["model_cfg.parallel={ep: 2, zero: 3, zero_ranks: 2}", "model_cfg.moe.num_experts=4", "params_dtype=bf16"],
     ],
 )
 def test_planned_weights_gradients_and_optimizer_are_what_ranks_hold(ranks, overrides):
     exp = tiny_experiment("unread", "unwritten", "model_cfg.hidden_size=128", *overrides).resolved(4)
-    planned = Estimate(exp, 4, H100).memory
+    planned = Estimate(exp, 4, H100)._memory.state
     for pp_rank, found in ranks.run(4, held_bytes, exp):
-        assert found == pytest.approx(planned[pp_rank][:3], rel=0.03)
+        assert found == pytest.approx(
+            [planned[pp_rank].weights, planned[pp_rank].gradients, planned[pp_rank].optimizer], rel=0.03
+        )
 
 
 def test_a_long_step_is_played_in_part_with_the_same_result(monkeypatch):
@@ -123,6 +129,7 @@ def test_the_search_finds_the_best_layout_and_its_overrides_reproduce_it(capsys)
         ("tiny pp=2 num_layers=4 layer_split=[1.25,2.75]", "use whole layers and halves"),
         ("llama3_8b --gpus 0", "--gpus 0 is out of range"),
         ("llama3_8b --gpus 3", "tp=2 does not divide 3 processes"),
+        ("llama3_8b --host-memory-gb 0", "--host-memory-gb 0.0 is out of range"),
         ("llama3_70b --gpus 2 --search", "no layout on 2 x H100 both fits"),
         ("tiny_dpo", "needs model_cfg.vocab_size or data_cfg.tokenizer"),
         ("llama3_8b model_cfg.value_head=true", "set trainer_cfg.loss to a plug-in"),

@@ -1,0 +1,84 @@
+"""Where an update runs: on the device, or under `offload=optimizer` on the host, a window of each shard at a time."""
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from megatron_pp.kernels.host_memory import Copies, CopyLane, host_buffer, host_of
+from megatron_pp.kernels.update import Span
+from megatron_pp.parallel.buckets import Bucket
+from megatron_pp.parallel.state_bytes import WINDOW_ELEMENTS
+
+Work = Callable[[int, slice, Tensor], Tensor | None]
+"""Takes a bucket's number, a window of its shard, and the gradients there. Returns the values to write back, if any."""
+
+
+class OnDevice:
+    """The state lies beside the gradients, so a window is a whole shard."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+
+    def new_state(self, elements: int) -> Tensor:
+        return torch.zeros(elements, dtype=torch.float32, device=self.device)
+
+    def windows(self, bucket: Bucket) -> list[slice]:
+        return [slice(0, len(bucket.own_grads))]
+
+    def run(self, work: Work, buckets: Sequence[Bucket], targets: Sequence[Tensor]) -> None:
+        """What `work` returns for a bucket goes into the same window of its target."""
+        for number, (bucket, target) in enumerate(zip(buckets, targets, strict=True)):
+            if (result := work(number, slice(0, len(target)), bucket.own_grads)) is not None:
+                target.copy_(result)
+
+
+class OnHost(OnDevice):
+    """While the host works on one window, the next one's gradients arrive and the last one's results leave."""
+
+    def __init__(self, device: torch.device, buckets: Sequence[Bucket]) -> None:
+        super().__init__(host_of(device))
+        self._card, self._to_host, self._to_device = device, CopyLane(device), CopyLane(device)
+        self._window = min(WINDOW_ELEMENTS, max((len(bucket.own_grads) for bucket in buckets), default=0))
+        self._arriving, self._leaving = (
+            [host_buffer(self._window, torch.float32, device) for _ in range(2)] for _ in range(2)
+        )
+
+    def new_state(self, elements: int) -> Tensor:
+        return host_buffer(elements, torch.float32, self._card, pinned=False).zero_()
+
+    def windows(self, bucket: Bucket) -> list[slice]:
+        size = len(bucket.own_grads)
+        return [slice(start, min(start + self._window, size)) for start in range(0, size, self._window)]
+
+    def run(self, work: Work, buckets: Sequence[Bucket], targets: Sequence[Tensor]) -> None:
+        windows = [(number, window) for number, bucket in enumerate(buckets) for window in self.windows(bucket)]
+
+        def arrivals() -> Iterator[tuple[Tensor, Copies]]:
+            for (number, window), buffer in zip(windows, itertools.cycle(self._arriving)):
+                grads = buffer[: window.stop - window.start]
+                yield grads, self._to_host.start([(grads, buckets[number].own_grads[window])])
+
+        departures = [Copies(())] * 2
+        with_the_next_started = itertools.pairwise(itertools.chain(arrivals(), [(torch.empty(0), Copies(()))]))
+        for turn, ((number, window), ((grads, arrival), _)) in enumerate(
+            zip(windows, with_the_next_started, strict=True)
+        ):
+            arrival.finish_on_host()
+            if (result := work(number, window, grads)) is not None:
+                departures[turn % 2].finish_on_host()
+                staged = self._leaving[turn % 2].view(targets[number].dtype)[: len(result)].copy_(result)
+                departures[turn % 2] = self._to_device.start([(targets[number][window], staged)])
+        for departure in departures:
+            departure.finish_on_host()
+
+
+def spans_in(bucket: Bucket, window: slice, weight_decay: float) -> list[Span]:
+    """The elements of each parameter in a window of the bucket's shard, counted from the window's start."""
+    spans = []
+    for slot, _, in_shard in bucket.pieces():
+        start, stop = max(in_shard.start, window.start), min(in_shard.stop, window.stop)
+        if start < stop:
+            spans.append(Span(slice(start - window.start, stop - window.start), weight_decay * slot.declaration.decays))
+    return spans

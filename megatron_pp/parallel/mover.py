@@ -1,0 +1,159 @@
+"""Makes the moves of a program's visits, as forwards and backwards come to each part of their stages.
+
+Hooks outside the compiled graphs tell where a pass is. Autograd runs the newest node first, so when the gradient of a
+part's input is about to be used, all of that part's backward is over.
+"""
+
+import contextlib
+import functools
+from collections import defaultdict, deque
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from megatron_pp.kernels.main_grad import Job, WeightQueue
+from megatron_pp.parallel.buckets import Bucket
+from megatron_pp.parallel.data_parallel import DataParallel
+from megatron_pp.parallel.offloaded_activations import OffloadedActivations
+from megatron_pp.parallel.programs import Move, Visit
+from megatron_pp.parallel.rank_model import RankModel
+from megatron_pp.parallel.schedules import Action
+from megatron_pp.parallel.sharded_gradients import ShardedGradients
+from megatron_pp.parallel.sharded_weights import ShardedBucket
+from megatron_pp.parallel.strands import HandOver
+from megatron_pp.parallel.units import Unit
+
+_OF_WEIGHTS = {"gather": ShardedBucket.start_gather, "ready": ShardedBucket.ready, "release": ShardedBucket.release}
+_OF_GRADIENTS = {
+    "open": ShardedGradients.open,
+    "reduce": ShardedGradients.start_reduction,
+    "add": ShardedGradients.add_reduction,
+    "sum_copies": ShardedGradients.start_sum_of_copies,
+}
+_OF_ACTIVATIONS = {
+    "offload": OffloadedActivations.offload,
+    "drop": OffloadedActivations.drop,
+    "fetch": OffloadedActivations.fetch,
+    "restore": OffloadedActivations.restore,
+}
+
+
+class Mover:
+    def __init__(
+        self, model: RankModel, gradients: DataParallel | None, queue: WeightQueue, device: torch.device
+    ) -> None:
+        self._gradients = gradients if isinstance(gradients, ShardedGradients) else None
+        self._queue, self._activations = queue, OffloadedActivations(device)
+        self._sharded = [bucket for bucket in model.buckets if isinstance(bucket, ShardedBucket)]
+        self._weights_of: defaultdict[Unit | None, list[ShardedBucket]] = defaultdict(list)
+        self._gradients_of: defaultdict[Unit | None, list[Bucket]] = defaultdict(list)
+        for sharded in reversed(self._sharded):
+            self._weights_of[sharded.unit].append(sharded)
+        for bucket in model.trained_buckets:
+            self._gradients_of[bucket.unit].append(bucket)
+        self._visits: deque[Visit] = deque()
+        """Those of the running action or pair that are still to be made."""
+        self._running: dict[bool, tuple[Action, HandOver | None]] = {}
+        """By whether it is a forward."""
+        self._to_save: Move | None = None
+        self._saving = contextlib.ExitStack()
+        for stage in model.decoders.values():
+            layers = [layer for number, layer in stage.blocks() if number not in stage.mtp_layers]
+            parts = [
+                *([stage.embedding] if stage.is_first else []),
+                *layers,
+                *([stage.final_norm] if stage.is_last else []),
+            ]
+            for place, part in enumerate(parts):
+                part.register_forward_pre_hook(functools.partial(self._before, place, len(parts)), prepend=True)
+
+    def expect(self, visit: Visit) -> None:
+        self._visits.append(visit)
+
+    @contextlib.contextmanager
+    def performing(self, action: Action, hand_over: HandOver | None) -> Iterator[None]:
+        is_forward = action.kind == "F"
+        self._running[is_forward] = action, hand_over
+        try:
+            self._reach(is_forward, 0)
+            yield
+            self._reach(is_forward, None)
+        finally:
+            del self._running[is_forward]
+            if is_forward:
+                self._saving.close()
+
+    def pass_over(self) -> None:
+        """After a failure: makes the collectives that are left, for which the other data ranks are waiting."""
+        self._activations.forget()
+        while self._visits:
+            for move in self._visits.popleft().moves:
+                if move.kind in _OF_WEIGHTS or move.kind in _OF_GRADIENTS:
+                    self._make(move)
+
+    @contextlib.contextmanager
+    def holding(self, modules: Iterable[nn.Module]) -> Iterator[None]:
+        """Gathers these modules' weights, for a use that no program has."""
+        wanted = {parameter for module in modules for parameter in module.parameters()}
+        buckets = [bucket for bucket in self._sharded if any(slot.parameter in wanted for slot in bucket.slots)]
+        for bucket in buckets:
+            bucket.start_gather()
+            bucket.ready()
+        yield
+        for bucket in buckets:
+            bucket.release()
+
+    def end_pass(self) -> None:
+        self._visits.clear()
+        self._activations.forget()
+        self._to_save = None
+        for bucket in self._sharded:
+            bucket.end_pass()
+
+    def _before(self, place: int, parts: int, part: nn.Module, args: Sequence[Any]) -> None:
+        if True not in self._running:  # a user calls the stage
+            return
+        self._reach(True, place)
+        if move := self._to_save:
+            self._to_save = None
+            self._saving.enter_context(self._activations.saving(move[1:], part, *args))
+        if place and args[0].grad_fn:  # a frozen embedding has no backward
+            args[0].register_hook(functools.partial(self._after_backward, parts - place))
+
+    def _after_backward(self, next_place: int, _grad: Tensor) -> None:
+        self._queue.run_stale_jobs()  # the program keeps a gradient open for one more visit, and no longer
+        self._reach(False, next_place)
+        if self._queue.is_collecting:  # the weight gradients will come to the same place, in the same order
+            self._queue.add(Job(functools.partial(self._reach, False, next_place)))
+
+    def _reach(self, is_forward: bool, place: int | None) -> None:
+        """Makes an action's visits up to `place`, or all. The other action of a pair must make its own in between."""
+        action, hand_over = self._running[is_forward]
+        if is_forward:
+            self._saving.close()
+        while visit := next((each for each in self._visits if each.action == action), None):
+            if place is not None and visit.place > place:
+                return
+            if visit is not self._visits[0]:
+                assert hand_over is not None
+                hand_over()
+                continue
+            for number, move in enumerate(visit.moves):
+                self._make(move)
+                self._visits[0] = visit._replace(moves=visit.moves[number + 1 :])  # should the next one fail
+            self._visits.popleft()
+
+    def _make(self, move: Move) -> None:
+        if move.kind in _OF_WEIGHTS:
+            for sharded in self._weights_of[move.unit]:
+                _OF_WEIGHTS[move.kind](sharded)
+        elif move.kind in _OF_GRADIENTS:
+            assert self._gradients is not None
+            for bucket in self._gradients_of[move.unit]:
+                _OF_GRADIENTS[move.kind](self._gradients, bucket)
+        elif move.kind == "save":
+            self._to_save = move
+        else:
+            _OF_ACTIVATIONS[move.kind](self._activations, move[1:])

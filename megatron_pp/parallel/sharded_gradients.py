@@ -1,0 +1,72 @@
+"""`zero=2` and 3: a rank keeps only its shard of each gradient.
+
+A unit's whole gradient exists while one micro-batch adds to it, and is then reduced onto the shards. Layers hold views
+of it all along, so its memory comes and goes by resizing their storage.
+"""
+
+from typing import Any
+
+import torch.distributed as dist
+from torch import Tensor
+
+from megatron_pp.distributed.mesh import Mesh
+from megatron_pp.kernels.collectives import Reduction, start_reduce_to_shard
+from megatron_pp.kernels.main_grad import MainGrad, WeightQueue
+from megatron_pp.parallel.buckets import Bucket
+from megatron_pp.parallel.data_parallel import DataParallel
+from megatron_pp.parallel.rank_model import RankModel
+
+
+class ShardedGradients(DataParallel):
+    """The step's program says when each bucket is opened, reduced and added. One with no replica needs none of it."""
+
+    def __init__(self, model: RankModel, mesh: Mesh, queue: WeightQueue) -> None:
+        self._whole: dict[Bucket, Tensor] = {}
+        self._reducing: dict[Bucket, Reduction] = {}
+        self._summing: dict[Bucket, Any] = {}
+        super().__init__(model, mesh, queue)
+
+    def _held_elements(self, bucket: Bucket) -> int:
+        return bucket.size // bucket.replicas.size
+
+    def _main_grads_of(self, index: int, bucket: Bucket) -> list[MainGrad]:
+        is_transient = bucket.replicas.size > 1
+        flat = bucket.grads.new_empty(bucket.size, device=self._mesh.device) if is_transient else bucket.grads
+        main_grads = [MainGrad(slot.view(flat), lambda: None, self._queue, is_transient) for slot in bucket.slots]
+        if is_transient:
+            self._whole[bucket] = flat
+            flat.untyped_storage().resize_(0)
+        return main_grads
+
+    def open(self, bucket: Bucket) -> None:
+        if (whole := self._whole.get(bucket)) is not None:
+            whole.untyped_storage().resize_(whole.nbytes)
+            whole.zero_()
+
+    def start_reduction(self, bucket: Bucket) -> None:
+        if bucket in self._whole and bucket not in self._reducing:
+            self._reducing[bucket] = start_reduce_to_shard(self._whole[bucket], bucket.shard, bucket.replicas.group)
+
+    def add_reduction(self, bucket: Bucket) -> None:
+        if reduction := self._reducing.pop(bucket, None):
+            bucket.grads.add_(reduction.finish())
+            self._whole[bucket].untyped_storage().resize_(0)
+
+    def start_sum_of_copies(self, bucket: Bucket) -> None:
+        """Once a pass, so that little crosses between nodes."""
+        if bucket.copies.size > 1 and bucket not in self._summing:
+            self._summing[bucket] = dist.all_reduce(bucket.grads, group=bucket.copies.group, async_op=True)
+
+    def begin_backward(self, micro_batches: int) -> None:
+        for bucket in self.buckets if self.has_gradients else ():
+            if bucket.copies.rank > 0:  # an earlier pass is already summed into every copy, and must count once
+                bucket.grads.zero_()
+        self.has_gradients = True
+
+    def finish_backward(self) -> None:
+        for bucket in list(self._reducing):
+            self.add_reduction(bucket)
+        for bucket in self.buckets:
+            self.start_sum_of_copies(bucket)
+        while self._summing:
+            self._summing.popitem()[1].wait()
