@@ -84,7 +84,8 @@ class Ours(Contender):
         self.parameters = list(self.model._model.parameters.values())
 
     def train(self, batches: list[torch.Tensor]) -> float:
-        loss = self.model.forward_backward(batches).loss
+        mesh = self.model.mesh
+        loss = self.model.forward_backward(batches[mesh.dp_rank :: mesh.dp]).loss
         self.model.optimizer_step()
         return loss
 

@@ -1,6 +1,8 @@
 """Sharded weights: their speed and memory beside PyTorch's FSDP2, and the memory of each level in a whole run."""
 
 import argparse
+import contextlib
+import io
 import json
 import sys
 import tempfile
@@ -40,7 +42,8 @@ def against_fsdp(args: argparse.Namespace) -> None:
 
 class WholeRun:
     def __init__(self, exp: Experiment) -> None:
-        lm_trainer.train(exp)
+        with contextlib.redirect_stdout(io.StringIO()):
+            lm_trainer.train(exp)
 
 
 def levels(args: argparse.Namespace) -> None:
@@ -49,7 +52,7 @@ def levels(args: argparse.Namespace) -> None:
     cfg.vocab_size = args.vocab
     outline, peaks = Outline(cfg.resolved()), {}
     count = outline.count(outline.shapes)
-    run = [f"seq_len={args.seq_len}", "train_iters=3", "global_batch_size=8", "micro_batch_size=1", "eval_interval=0"]
+    run = [f"seq_len={args.seq_len}", "train_iters=2", "global_batch_size=8", "micro_batch_size=1", "eval_interval=0"]
     for level in LEVELS:
         with tempfile.TemporaryDirectory() as folder:
             RankGroup(4, WholeRun, apply_overrides(Experiment(cfg), [*run, level, f"output_dir={folder}"])).close()

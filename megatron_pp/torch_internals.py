@@ -162,6 +162,14 @@ def mark_dynamic(tensor: Tensor, dim: int) -> None:
     torch._dynamo.mark_dynamic(tensor, dim)
 
 
+CAN_SWAP_MEMORY = hasattr(torch.UntypedStorage, "_swap_data_ptr_")  # torch 2.11 cannot
+
+
+def swap_memory(one: Any, other: torch.UntypedStorage) -> None:
+    """Between two storages, of which one is empty. Their tensors stay theirs."""
+    one._swap_data_ptr_(other)
+
+
 def was_written(tensor: Tensor) -> bool:
     """Whether an operation has written to it in place since it was made, even if no value changed."""
     return tensor._version > 0

@@ -1,5 +1,6 @@
 import re
 
+import pytest
 import torch
 
 from megatron_pp import torch_internals
@@ -53,3 +54,13 @@ def test_cpus_of_different_vector_widths_compile_under_different_settings(monkey
         with torch._inductor.config.patch(torch_internals.compile_graph("inductor", "default", None, [])):
             settings.append(torch._inductor.config.save_config_portable())  # what a cache key holds
     assert settings[0] != settings[1]
+
+
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="earlier releases free and allocate instead")
+def test_a_storage_can_still_hand_its_memory_to_an_empty_one():
+    view, other = torch.arange(4.0)[2:], torch.UntypedStorage(0)
+    assert torch_internals.CAN_SWAP_MEMORY
+    torch_internals.swap_memory(view.untyped_storage(), other)
+    assert (view.untyped_storage().nbytes(), other.nbytes()) == (0, 16)
+    torch_internals.swap_memory(view.untyped_storage(), other)
+    assert view.tolist() == [2, 3]

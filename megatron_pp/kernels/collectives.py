@@ -112,43 +112,46 @@ def _has_flat_collectives(tensor: Tensor) -> bool:
     return not tensor.is_cpu
 
 
+Allocate = Callable[[Tensor], Tensor]
+"""Returns a new tensor like its argument."""
+
+
 class Reduction:
     """A sum that is under way. If `parts` arrive unsummed, as over gloo, they are added up into `total` at its end."""
 
     def __init__(self, work: Any, total: Tensor, parts: Tensor | None = None) -> None:
-        self._work, self._total, self._parts = work, total, parts
+        self._work, self._total, self.parts = work, total, parts
 
     def finish(self) -> Tensor:
         self._work.wait()
-        if self._parts is not None:
-            sum_parts(self._parts, self._total)
-        self._parts = None
+        if self.parts is not None:
+            sum_parts(self.parts, self._total)
+        self.parts = None
         return self._total
-
-    @property
-    def buffered(self) -> int:
-        """The elements of its unsummed parts."""
-        return 0 if self._parts is None else self._parts.numel()
 
     def try_to_free_memory(self, may_wait: bool) -> bool:
         """Finishes it if it holds parts that have all arrived. That changes no value and no order of collectives."""
-        if is_due := self._parts is not None and (may_wait or self._work.is_completed()):
+        if is_due := self.parts is not None and (may_wait or self._work.is_completed()):
             self.finish()
         return is_due
 
 
-def _start_sum(parts: Tensor, total: Tensor, group: dist.ProcessGroup) -> Reduction:
+def _start_sum(
+    parts: Tensor, total: Tensor, group: dist.ProcessGroup, new_like: Allocate = torch.empty_like
+) -> Reduction:
     """[to peer, ...] -> the sum of what the peers have for this rank."""
     parts = parts.contiguous()
     if _has_flat_collectives(parts):
         return Reduction(_reduce_scatter(total.view(-1), parts.view(-1), group=group, async_op=True), total)
-    arriving = torch.empty_like(parts)  # half the traffic of an all-reduce
+    arriving = new_like(parts)  # half the traffic of an all-reduce
     return Reduction(dist.all_to_all_single(arriving, parts, group=group, async_op=True), total, arriving)
 
 
-def start_reduce_to_shard(flat: Tensor, shard: slice, group: dist.ProcessGroup) -> Reduction:
+def start_reduce_to_shard(
+    flat: Tensor, shard: slice, group: dist.ProcessGroup, new_like: Allocate = torch.empty_like
+) -> Reduction:
     """Sums `flat` over the group. Once that has finished, only `flat[shard]` is meaningful."""
-    return _start_sum(flat.view(-1, shard.stop - shard.start), flat[shard], group)
+    return _start_sum(flat.view(-1, shard.stop - shard.start), flat[shard], group, new_like)
 
 
 def start_gather_into(flat: Tensor, own: Tensor, group: dist.ProcessGroup) -> list[Any]:

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from megatron_pp.kernels.main_grad import Job, WeightQueue
+from megatron_pp.kernels.recycler import Recycler
 from megatron_pp.parallel.buckets import Bucket
 from megatron_pp.parallel.data_parallel import DataParallel
 from megatron_pp.parallel.offloaded_activations import OffloadedActivations
@@ -25,19 +26,8 @@ from megatron_pp.parallel.sharded_weights import ShardedBucket
 from megatron_pp.parallel.strands import HandOver
 from megatron_pp.parallel.units import Unit
 
-_OF_WEIGHTS = {"gather": ShardedBucket.start_gather, "ready": ShardedBucket.ready, "release": ShardedBucket.release}
-_OF_GRADIENTS = {
-    "open": ShardedGradients.open,
-    "reduce": ShardedGradients.start_reduction,
-    "add": ShardedGradients.add_reduction,
-    "sum_copies": ShardedGradients.start_sum_of_copies,
-}
-_OF_ACTIVATIONS = {
-    "offload": OffloadedActivations.offload,
-    "drop": OffloadedActivations.drop,
-    "fetch": OffloadedActivations.fetch,
-    "restore": OffloadedActivations.restore,
-}
+_OF_WEIGHTS = ("gather", "ready", "release")
+_OF_GRADIENTS = ("open", "reduce", "add", "sum_copies")
 
 
 class Mover:
@@ -46,6 +36,7 @@ class Mover:
     ) -> None:
         self._gradients = gradients if isinstance(gradients, ShardedGradients) else None
         self._queue, self._activations = queue, OffloadedActivations(device)
+        self._recycler = Recycler()
         self._sharded = [bucket for bucket in model.buckets if isinstance(bucket, ShardedBucket)]
         self._weights_of: defaultdict[Unit | None, list[ShardedBucket]] = defaultdict(list)
         self._gradients_of: defaultdict[Unit | None, list[Bucket]] = defaultdict(list)
@@ -89,9 +80,8 @@ class Mover:
         """After a failure: makes the collectives that are left, for which the other data ranks are waiting."""
         self._activations.forget()
         while self._visits:
-            for move in self._visits.popleft().moves:
-                if move.kind in _OF_WEIGHTS or move.kind in _OF_GRADIENTS:
-                    self._make(move)
+            collectives = [move for move in self._visits[0].moves if move.kind in _OF_WEIGHTS + _OF_GRADIENTS]
+            self._make_all(self._visits[0]._replace(moves=collectives))
 
     @contextlib.contextmanager
     def holding(self, modules: Iterable[nn.Module]) -> Iterator[None]:
@@ -99,7 +89,7 @@ class Mover:
         wanted = {parameter for module in modules for parameter in module.parameters()}
         buckets = [bucket for bucket in self._sharded if any(slot.parameter in wanted for slot in bucket.slots)]
         for bucket in buckets:
-            bucket.start_gather()
+            bucket.start_gather(self._recycler)
             bucket.ready()
         yield
         for bucket in buckets:
@@ -108,6 +98,7 @@ class Mover:
     def end_pass(self) -> None:
         self._visits.clear()
         self._activations.forget()
+        self._recycler.free_the_rest()
         self._to_save = None
         for bucket in self._sharded:
             bucket.end_pass()
@@ -136,24 +127,41 @@ class Mover:
         while visit := next((each for each in self._visits if each.action == action), None):
             if place is not None and visit.place > place:
                 return
-            if visit is not self._visits[0]:
+            if visit is self._visits[0]:
+                self._make_all(visit)
+            else:
                 assert hand_over is not None
                 hand_over()
-                continue
-            for number, move in enumerate(visit.moves):
-                self._make(move)
-                self._visits[0] = visit._replace(moves=visit.moves[number + 1 :])  # should the next one fail
-            self._visits.popleft()
+
+    def _make_all(self, visit: Visit) -> None:
+        """`visit` is the next one. If a move fails, that and the rest are left for `pass_over`."""
+        for number, move in enumerate(visit.moves):
+            self._make(move)
+            self._visits[0] = visit._replace(moves=visit.moves[number + 1 :])
+        self._visits.popleft()
+        self._recycler.free_the_rest()
 
     def _make(self, move: Move) -> None:
-        if move.kind in _OF_WEIGHTS:
+        kind, recycler = move.kind, self._recycler
+        if kind in _OF_WEIGHTS:
             for sharded in self._weights_of[move.unit]:
-                _OF_WEIGHTS[move.kind](sharded)
-        elif move.kind in _OF_GRADIENTS:
-            assert self._gradients is not None
+                if kind == "ready":
+                    sharded.ready()
+                else:
+                    (sharded.start_gather if kind == "gather" else sharded.release)(recycler)
+        elif kind in _OF_GRADIENTS:
+            gradients = self._gradients
+            assert gradients is not None
+            with_memory = {"open": gradients.open, "reduce": gradients.start_reduction, "add": gradients.add_reduction}
             for bucket in self._gradients_of[move.unit]:
-                _OF_GRADIENTS[move.kind](self._gradients, bucket)
-        elif move.kind == "save":
+                if kind == "sum_copies":
+                    gradients.start_sum_of_copies(bucket)
+                else:
+                    with_memory[kind](bucket, recycler)
+        elif kind == "save":
             self._to_save = move
         else:
-            _OF_ACTIVATIONS[move.kind](self._activations, move[1:])
+            saved = self._activations
+            {"offload": saved.offload, "drop": saved.drop, "fetch": saved.fetch, "restore": saved.restore}[kind](
+                move[1:]
+            )

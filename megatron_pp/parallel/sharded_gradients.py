@@ -12,6 +12,7 @@ from torch import Tensor
 from megatron_pp.distributed.mesh import Mesh
 from megatron_pp.kernels.collectives import Reduction, start_reduce_to_shard
 from megatron_pp.kernels.main_grad import MainGrad, WeightQueue
+from megatron_pp.kernels.recycler import Recycler
 from megatron_pp.parallel.buckets import Bucket
 from megatron_pp.parallel.data_parallel import DataParallel
 from megatron_pp.parallel.rank_model import RankModel
@@ -38,19 +39,21 @@ class ShardedGradients(DataParallel):
             flat.untyped_storage().resize_(0)
         return main_grads
 
-    def open(self, bucket: Bucket) -> None:
-        if (whole := self._whole.get(bucket)) is not None:
-            whole.untyped_storage().resize_(whole.nbytes)
-            whole.zero_()
+    def open(self, bucket: Bucket, recycler: Recycler) -> None:
+        if bucket in self._whole:
+            recycler.fill(self._whole[bucket]).zero_()
 
-    def start_reduction(self, bucket: Bucket) -> None:
+    def start_reduction(self, bucket: Bucket, recycler: Recycler) -> None:
         if bucket in self._whole and bucket not in self._reducing:
-            self._reducing[bucket] = start_reduce_to_shard(self._whole[bucket], bucket.shard, bucket.replicas.group)
+            whole, group = self._whole[bucket], bucket.replicas.group
+            self._reducing[bucket] = start_reduce_to_shard(whole, bucket.shard, group, recycler.new_like)
 
-    def add_reduction(self, bucket: Bucket) -> None:
+    def add_reduction(self, bucket: Bucket, recycler: Recycler) -> None:
         if reduction := self._reducing.pop(bucket, None):
+            buffers = [self._whole[bucket], *([] if reduction.parts is None else [reduction.parts])]
             bucket.grads.add_(reduction.finish())
-            self._whole[bucket].untyped_storage().resize_(0)
+            for buffer in buffers:
+                recycler.empty(buffer)
 
     def start_sum_of_copies(self, bucket: Bucket) -> None:
         """Once a pass, so that little crosses between nodes."""
@@ -65,7 +68,7 @@ class ShardedGradients(DataParallel):
 
     def finish_backward(self) -> None:
         for bucket in list(self._reducing):
-            self.add_reduction(bucket)
+            self.add_reduction(bucket, Recycler())
         for bucket in self.buckets:
             self.start_sum_of_copies(bucket)
         while self._summing:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from megatron_pp.distributed.mesh import Mesh
 from megatron_pp.kernels.collectives import start_gather_into
+from megatron_pp.kernels.recycler import Recycler
 from megatron_pp.model.shard import Shards
 from megatron_pp.parallel.buckets import Bucket, Convert, Member, Slot
 from megatron_pp.parallel.units import Unit
@@ -36,10 +37,10 @@ class ShardedBucket(Bucket):
     def share_new_weights(self) -> None:
         """The next use gathers them."""
 
-    def start_gather(self) -> None:
+    def start_gather(self, recycler: Recycler) -> None:
         if self._weights.untyped_storage().nbytes():
             return
-        self._weights.untyped_storage().resize_(self._weights.nbytes)
+        recycler.fill(self._weights)
         # Through `data`, or autograd would take the write for a change to what it has saved.
         self._gather = start_gather_into(self._weights.data, self._own, self.replicas.group)
 
@@ -58,12 +59,13 @@ class ShardedBucket(Bucket):
         self._converters[parameter] = convert
         return super().converted(parameter, convert)
 
-    def release(self) -> None:
+    def release(self, recycler: Recycler | None = None) -> None:
         self.finish_gather()
         for slot, stand_in in zip(self.slots, self._stand_ins, strict=True):
             slot.parameter.data = stand_in
-        for tensor in (self._weights, *(copy for copies in self._converted.values() for copy in copies)):
-            tensor.untyped_storage().resize_(0)
+        (recycler or Recycler()).empty(self._weights)
+        for copy in (copy for copies in self._converted.values() for copy in copies):
+            copy.untyped_storage().resize_(0)
 
     def end_pass(self) -> None:
         """A gather is still under way only after a failure that left the ranks out of step. It may never end."""
