@@ -129,7 +129,7 @@ class MemoryModel:
     def of_rank(self, rank: int, program: Program, holding: Holding) -> RankMemory:
         """Over a training step: its pass, and then the update."""
         now = rest = self._at_rest(rank)
-        peak = rest.plus(RankMemory(optimizer=self.state[rank].updating))
+        peak = rest.plus(RankMemory(optimizer=max(self.state[rank].updating, self._other_end_of_a_tie(rank))))
         most_on_host, streams, sending, last = rest.host, 0, 0, len(self._ranks) - 1
         turns = list(self._turns(self.shortened(program), holding))
         last_turns = {
@@ -154,6 +154,12 @@ class MemoryModel:
                 streams -= sum(each.kind in "BI" and each.stage < last for each in step)
                 streams += sum(bool(each.result and 0 <= each.result.to_stage <= last) for each in step)
         return peak._replace(host=most_on_host)
+
+    def _other_end_of_a_tie(self, rank: int) -> float:
+        """The shard of the embedding's gradient that arrives from there before the update."""
+        is_an_end = (rank == self._ranks[0]) != (rank == self._ranks[-1])
+        shares = self.state_of("embedding").trained if is_an_end and self.cfg.embeds_at_both_ends else []
+        return 4 * sum(share.own for share in shares)
 
     def _first_gloo_buffer(self, stage: int) -> tuple[RankMemory, float]:
         """What gloo takes to reduce a stage's first bucket, and the share of the last backward that is over by then."""
