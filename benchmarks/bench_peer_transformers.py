@@ -75,32 +75,32 @@ def _call(module: nn.Module, x: Tensor) -> Tensor:
     return module(x)
 
 
-class Ddp(Contender):
-    """The ranks share out the micro-batches, and reduce gradients during the last backward."""
+class _DataRanks(Contender):
+    """The ranks share out the micro-batches."""
 
     def __init__(self, args: argparse.Namespace, cfg: MegatronPPModelConfig, setting: PeerSetting) -> None:
         super().__init__(args)
-        model = transformers_model(cfg, setting).to(self.device).train()
+        model = transformers_model(cfg, setting).train()
         if setting.compiled:
             for module in (*model.model.layers, model.model.norm):
                 module.compile()
             model.loss_function = torch.compile(model.loss_function)
-        self.ranks, self.autocast = dist.get_world_size(), setting.autocast(self.device)
+        self.ranks, self.setting = dist.get_world_size(), setting
+        self.model = self.wrap(model)
         self.parameters = list(model.parameters())
-        self.model = model
-        if self.ranks > 1:
-            self.model = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
         self.optimizer = fused_adamw(self.parameters)
+
+    def wrap(self, model: Any) -> nn.Module:
+        raise NotImplementedError
+
+    def backward(self, ids: Tensor, weight: float, is_last: bool) -> Tensor:
+        """One micro-batch. Returns its weighted loss."""
+        raise NotImplementedError
 
     def train(self, batches: list[Tensor]) -> float:
         mine, total = batches[dist.get_rank() :: self.ranks], torch.zeros((), device=self.device)
         for number, batch in enumerate(mine, 1):
-            ids = to_device(batch, self.device)
-            with self.model.no_sync() if self.ranks > 1 and number < len(mine) else contextlib.nullcontext():
-                with self.autocast:
-                    loss = self.model(input_ids=ids, labels=ids).loss / len(mine)
-                loss.backward()
-            total += loss.detach()
+            total += self.backward(to_device(batch, self.device), 1 / len(mine), number == len(mine))
         nn.utils.clip_grad_norm_(self.parameters, OPTIM.clip_grad)
         self.optimizer.step()
         self.optimizer.zero_grad()
@@ -108,40 +108,39 @@ class Ddp(Contender):
         return total.item() / self.ranks
 
 
-class Fsdp(Contender):
+class Ddp(_DataRanks):
+    """Gradients are reduced during the last backward."""
+
+    def wrap(self, model: Any) -> nn.Module:
+        model = model.to(self.device)
+        return nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True) if self.ranks > 1 else model
+
+    def backward(self, ids: Tensor, weight: float, is_last: bool) -> Tensor:
+        with self.model.no_sync() if self.ranks > 1 and not is_last else contextlib.nullcontext():
+            with self.setting.autocast(self.device):
+                loss = self.model(input_ids=ids, labels=ids).loss * weight
+            loss.backward()
+        return loss.detach()
+
+
+class Fsdp(_DataRanks):
     """Each layer is a unit, as are the embedding and the head. Gradients are reduced after every micro-batch.
 
     `autocast` stands for FSDP's own mixed precision: fp32 shards and reductions, and bf16 gathers and products.
     """
 
-    def __init__(self, args: argparse.Namespace, cfg: MegatronPPModelConfig, setting: PeerSetting) -> None:
-        super().__init__(args)
-        self.model = model = transformers_model(cfg, setting).train()
-        self.ranks = dist.get_world_size()
-        if setting.compiled:
-            for module in (*model.model.layers, model.model.norm):
-                module.compile()
-            model.loss_function = torch.compile(model.loss_function)
-        is_mixed = setting.precision == "autocast"
+    def wrap(self, model: Any) -> nn.Module:
+        is_mixed = self.setting.precision == "autocast"
         policy = MixedPrecisionPolicy(torch.bfloat16, torch.float32) if is_mixed else MixedPrecisionPolicy()
         mesh = init_device_mesh(self.device.type, (self.ranks,))
         for unit in (model.model.embed_tokens, *model.model.layers, model):
             fully_shard(unit, mesh=mesh, mp_policy=policy)
-        self.parameters = list(model.parameters())
-        self.optimizer = fused_adamw(self.parameters)
+        return model
 
-    def train(self, batches: list[Tensor]) -> float:
-        mine, total = batches[dist.get_rank() :: self.ranks], torch.zeros((), device=self.device)
-        for batch in mine:
-            ids = to_device(batch, self.device)
-            loss = self.model(input_ids=ids, labels=ids).loss / len(mine)
-            loss.backward()
-            total += loss.detach()
-        nn.utils.clip_grad_norm_(self.parameters, OPTIM.clip_grad)
-        self.optimizer.step()
-        self.optimizer.zero_grad()
-        dist.all_reduce(total)
-        return total.item() / self.ranks
+    def backward(self, ids: Tensor, weight: float, is_last: bool) -> Tensor:
+        loss = self.model(input_ids=ids, labels=ids).loss * weight
+        loss.backward()
+        return loss.detach()
 
 
 class StockPipeline(Contender):

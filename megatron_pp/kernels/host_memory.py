@@ -1,6 +1,7 @@
 """Host memory for what is offloaded, and copies to and from it that run beside the device's other work."""
 
 import mmap
+import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,6 +15,11 @@ from megatron_pp.kernels.device import HOST
 def host_of(device: torch.device) -> torch.device:
     """A job that is set up on the meta device takes no host memory either."""
     return device if device.type == "meta" else HOST
+
+
+def host_bytes() -> int:
+    """All the memory of this machine."""
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
 
 
 def host_buffer(elements: int, dtype: torch.dtype, device: torch.device, pinned: bool = True) -> Tensor:

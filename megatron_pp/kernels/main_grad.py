@@ -1,6 +1,7 @@
 """A parameter's fp32 gradient accumulator, which kernels add to directly instead of filling `.grad`."""
 
 import contextlib
+import functools
 import itertools
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -91,25 +92,25 @@ class MainGrad(NamedTuple):
     added: Callable[[], None]
     """Called after each contribution, so that the owner knows when the gradient can be reduced."""
     queue: WeightQueue
-    is_transient: bool = False
-    """Whether `total` has memory only while its block's weight gradients run."""
+    require_open: Callable[[], None] | None = None
+    """Set if `total` has memory only while its block's weight gradients run. It raises at any other time."""
 
     def add_soon(self, add: Callable[..., object], *operands: Tensor) -> None:
         """For a sum that is too quick to be worth putting off. It waits only if `total` has no memory yet."""
-        if self.is_transient and self.queue.is_collecting:
+        if self.require_open and self.queue.is_collecting:
             self.contribute(add, *operands)
         else:
-            add(self.total, *operands)
-            self.added()
+            self._add(add, *operands)
 
     def contribute(
         self, add: Callable[..., object], *operands: Tensor, start_transfer: Callable[[], object] | None = None
     ) -> None:
         """Runs `add(total, *operands)`: now, or when the queue comes to it."""
         detached = [operand.detach() for operand in operands]
+        self.queue.add(Job(functools.partial(self._add, add, *detached), start_transfer))
 
-        def run() -> None:
-            add(self.total, *detached)
-            self.added()
-
-        self.queue.add(Job(run, start_transfer))
+    def _add(self, add: Callable[..., object], *operands: Tensor) -> None:
+        if self.require_open:
+            self.require_open()
+        add(self.total, *operands)
+        self.added()

@@ -16,7 +16,7 @@ from megatron_pp.optim.lr_schedule import schedule_of
 from megatron_pp.optim.muon import Muon
 from megatron_pp.optim.plug_in_optimizer import PlugInOptimizer
 from megatron_pp.optim.plug_in_rule import Compile
-from megatron_pp.optim.sites import OnDevice, OnHost, spans_in
+from megatron_pp.optim.sites import OnDevice, OnHost, require_host_room, spans_in
 from megatron_pp.optim.whole_matrices import is_updated_whole
 from megatron_pp.parallel.buckets import Bucket, gather_weights
 from megatron_pp.parallel.data_parallel import DataParallel
@@ -57,6 +57,10 @@ class ShardedOptimizer:
         """None with a plug-in optimizer."""
         self.updates, self._schedule = 0, schedule_of(cfg)
         buckets, self._is_offloaded = data_parallel.buckets, model.offloads("optimizer")
+        if self._is_offloaded and mesh.device.type != "meta":
+            tensors = (1 + len(state_names(cfg, bucket.slots[0].declaration)) for bucket in buckets)
+            with mesh.failing_together():
+                require_host_room(sum(n * bucket.own_grads.nbytes for n, bucket in zip(tensors, buckets, strict=True)))
         self._site = site = OnHost(mesh.device, buckets) if self._is_offloaded else OnDevice(mesh.device)
         self.state = [self._initial_state(bucket) for bucket in buckets]
         """For each bucket, fp32 tensors the size of its shard. On the device, fp32 weights are their own master."""

@@ -6,7 +6,9 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 from torch import Tensor
 
-from megatron_pp.kernels.host_memory import Copies, CopyLane, host_buffer, host_of
+from megatron_pp.distributed.process import current_place
+from megatron_pp.errors import ConfigError
+from megatron_pp.kernels.host_memory import Copies, CopyLane, host_buffer, host_bytes, host_of
 from megatron_pp.kernels.update import Span
 from megatron_pp.parallel.buckets import Bucket
 from megatron_pp.parallel.state_bytes import WINDOW_ELEMENTS
@@ -72,6 +74,17 @@ class OnHost(OnDevice):
                 departures[turn % 2] = self._to_device.start([(targets[number][window], staged)])
         for departure in departures:
             departure.finish_on_host()
+
+
+def require_host_room(state_bytes: int) -> None:
+    """Linux grants memory that it lacks, and then kills the process that touches it, with no message."""
+    ranks = current_place().local_size
+    if ranks * state_bytes > host_bytes():
+        raise ConfigError(
+            f"model_cfg.offload=optimizer needs {ranks * state_bytes / 1e9:.3g} GB of host memory for the "
+            f"{ranks} rank{'s' * (ranks > 1)} of this node, which has {host_bytes() / 1e9:.3g}; use more nodes, "
+            "or unset any model_cfg.parallel.zero_ranks"
+        )
 
 
 def spans_in(bucket: Bucket, window: slice, weight_decay: float) -> list[Span]:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from megatron_pp.distributed.mesh import Mesh
+from megatron_pp.errors import TrainingError
 from megatron_pp.kernels.collectives import start_gather_into
 from megatron_pp.kernels.cross_entropy import spare_rows
 from megatron_pp.model.described import Declaration
@@ -142,6 +143,13 @@ def gather_weights(buckets: Sequence[Bucket]) -> None:
 def finish_gathers(buckets: Iterable[Bucket]) -> None:
     for bucket in buckets:
         bucket.finish_gather()
+
+
+def refuse_stray_gradient(*_: object) -> None:
+    raise TrainingError(
+        "a weight got a gradient outside its layer's backward, when that cannot be reduced; "
+        "loss_fn must reach the weights only through the logits"
+    )
 
 
 def _spare_elements(parameter: Tensor, declaration: Declaration) -> int:

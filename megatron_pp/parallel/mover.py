@@ -109,7 +109,7 @@ class Mover:
         self._reach(True, place)
         if move := self._to_save:
             self._to_save = None
-            self._saving.enter_context(self._activations.saving(move[1:], part, *args))
+            self._saving.enter_context(self._activations.saving((move.unit, move.micro_batch), part, *args))
         if place and args[0].grad_fn:  # a frozen embedding has no backward
             args[0].register_hook(functools.partial(self._after_backward, parts - place))
 
@@ -162,6 +162,5 @@ class Mover:
             self._to_save = move
         else:
             saved = self._activations
-            {"offload": saved.offload, "drop": saved.drop, "fetch": saved.fetch, "restore": saved.restore}[kind](
-                move[1:]
-            )
+            steps = {"offload": saved.offload, "drop": saved.drop, "fetch": saved.fetch, "restore": saved.restore}
+            steps[kind]((move.unit, move.micro_batch))

@@ -4,6 +4,7 @@ A unit's whole gradient exists while one micro-batch adds to it, and is then red
 of it all along, so its memory comes and goes by resizing their storage.
 """
 
+import functools
 from typing import Any
 
 import torch.distributed as dist
@@ -13,7 +14,7 @@ from megatron_pp.distributed.mesh import Mesh
 from megatron_pp.kernels.collectives import Reduction, start_reduce_to_shard
 from megatron_pp.kernels.main_grad import MainGrad, WeightQueue
 from megatron_pp.kernels.recycler import Recycler
-from megatron_pp.parallel.buckets import Bucket
+from megatron_pp.parallel.buckets import Bucket, refuse_stray_gradient
 from megatron_pp.parallel.data_parallel import DataParallel
 from megatron_pp.parallel.rank_model import RankModel
 
@@ -31,13 +32,17 @@ class ShardedGradients(DataParallel):
         return bucket.size // bucket.replicas.size
 
     def _main_grads_of(self, index: int, bucket: Bucket) -> list[MainGrad]:
-        is_transient = bucket.replicas.size > 1
-        flat = bucket.grads.new_empty(bucket.size, device=self._mesh.device) if is_transient else bucket.grads
-        main_grads = [MainGrad(slot.view(flat), lambda: None, self._queue, is_transient) for slot in bucket.slots]
-        if is_transient:
-            self._whole[bucket] = flat
-            flat.untyped_storage().resize_(0)
+        if bucket.replicas.size == 1:
+            return [MainGrad(slot.view(bucket.grads), lambda: None, self._queue) for slot in bucket.slots]
+        whole = self._whole[bucket] = bucket.grads.new_empty(bucket.size, device=self._mesh.device)
+        require_open = functools.partial(self._require_open, bucket)
+        main_grads = [MainGrad(slot.view(whole), lambda: None, self._queue, require_open) for slot in bucket.slots]
+        whole.untyped_storage().resize_(0)
         return main_grads
+
+    def _require_open(self, bucket: Bucket) -> None:
+        if bucket in self._reducing or not self._whole[bucket].untyped_storage().nbytes():
+            refuse_stray_gradient()
 
     def open(self, bucket: Bucket, recycler: Recycler) -> None:
         if bucket in self._whole:

@@ -13,7 +13,7 @@ from megatron_pp.distributed.mesh import Mesh
 from megatron_pp.kernels.collectives import start_gather_into
 from megatron_pp.kernels.recycler import Recycler
 from megatron_pp.model.shard import Shards
-from megatron_pp.parallel.buckets import Bucket, Convert, Member, Slot
+from megatron_pp.parallel.buckets import Bucket, Convert, Member, Slot, refuse_stray_gradient
 from megatron_pp.parallel.units import Unit
 
 
@@ -81,7 +81,10 @@ class ShardedBucket(Bucket):
         flat = self._weights.new_empty(self.size)
         for work in start_gather_into(flat, self._own.to(flat.device), self.replicas.group):
             work.wait()
-        return {slot.name: nn.Parameter(slot.view(flat), self.is_trained) for slot in self.slots}
+        copies = {slot.name: nn.Parameter(slot.view(flat), self.is_trained) for slot in self.slots}
+        for copy in copies.values() if self.is_trained else ():
+            copy.register_hook(refuse_stray_gradient)  # it would never reach the real weight
+        return copies
 
     def fill(self, slot: Slot, values: Tensor) -> None:
         for piece in self.pieces():

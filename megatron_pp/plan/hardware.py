@@ -1,6 +1,5 @@
 """The machines that can be planned for."""
 
-import os
 from typing import NamedTuple
 
 import torch
@@ -10,6 +9,7 @@ from megatron_pp.config.schema import one_of
 from megatron_pp.errors import ConfigError
 from megatron_pp.kernels.card_memory import card_gigabytes
 from megatron_pp.kernels.device import HOST, device_name
+from megatron_pp.kernels.host_memory import host_bytes
 from megatron_pp.kernels.peak_flops import peak_flops
 from megatron_pp.parallel.headroom import GB, Headroom
 
@@ -73,11 +73,7 @@ def hardware_like(device: torch.device, ranks_per_node: int) -> Hardware:
         return _this_machine(ranks_per_node)
     name = device_name(device)
     known = next((card for key, card in CARDS.items() if key in name.lower()), CARDS["h100"])
-    return known._replace(name=name, memory=gigabytes * GB, host_memory=_host_memory(), ranks_per_node=ranks_per_node)
-
-
-def _host_memory() -> int:
-    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    return known._replace(name=name, memory=gigabytes * GB, host_memory=host_bytes(), ranks_per_node=ranks_per_node)
 
 
 def _this_machine(ranks: int) -> Hardware:
@@ -85,5 +81,5 @@ def _this_machine(ranks: int) -> Hardware:
     torch.set_num_threads(max(1, threads // ranks))
     flops = {"bfloat16": peak_flops(HOST, torch.bfloat16), "float32": peak_flops(HOST, torch.float32)}
     torch.set_num_threads(threads)
-    copies = {"host_memory": _host_memory(), "to_host": 5 * GB, "host_bandwidth": 10 * GB}
-    return Hardware("CPU", flops, _host_memory() / ranks, 10 * GB, 1 * GB, 1 * GB, ranks, 0.85, True, **copies)
+    copies = {"host_memory": host_bytes(), "to_host": 5 * GB, "host_bandwidth": 10 * GB}
+    return Hardware("CPU", flops, host_bytes() / ranks, 10 * GB, 1 * GB, 1 * GB, ranks, 0.85, True, **copies)

@@ -45,6 +45,7 @@ CASES = {
     for suffix, overrides in _VARIANTS.items()
 } | {
     "llama-tp2": Case("llama3_8b", ("parallel.tp=2",)),
+    "llama-zero3": Case("llama3_8b", ("parallel.zero=3", "parallel.zero_ranks=8", "offload=optimizer,activations")),
     "qwen-ep8": Case("qwen3_30b_a3b", ("parallel.ep=8",)),
     "odd-vocabulary": Case("llama3_8b", ("vocab_size=50257",)),
     "compiled-loss": Case("llama3_8b", ("kernels.loss=compiled",)),

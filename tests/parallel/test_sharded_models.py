@@ -12,8 +12,10 @@ from megatron_pp import LoRAConfig, PackedModel, ParallelConfig, apply_lora_to_m
 from megatron_pp.kernels import host_memory
 from megatron_pp.kernels.tensor_memory import tensor_memory
 from megatron_pp.model import initialize
+from megatron_pp.optim import sites
 from tests.helpers import OPTIM, error_of, random_batch, tiny_model, tiny_moe, weights_of
 from tests.kernels.test_fp8 import in_fp8
+from tests.model.test_plug_ins import Plain
 from tests.parallel.test_layouts import assert_same_history, train_on_shares
 from tests.references import save_reference
 from tests.test_failed_calls import BATCHES, assert_raises_here_or_names_the_rank, failing_in
@@ -30,16 +32,13 @@ def sharded(cfg, offload=None, zero=3, **layout):
 
 
 def bytes_a_parameter(cfg, length=4):
-    """At the peak of start-up, and at that of start-up and a step."""
-    peaks = []
-    for steps in (0, 1):
-        with tensor_memory(torch.device("cpu")) as memory:
-            model = PackedModel(cfg, OPTIM)
-            for _ in range(steps):
-                model.forward_backward([random_batch(0, 1, length)])
-                model.optimizer_step()
-        peaks.append(memory.peak / DEEP_PARAMETERS)
-    return peaks
+    """At the peak of start-up, and what a step takes on top."""
+    with tensor_memory(torch.device("cpu")) as start_up:
+        model = PackedModel(cfg, OPTIM)
+    with tensor_memory(torch.device("cpu")) as step:
+        model.forward_backward([random_batch(0, 1, length)])
+        model.optimizer_step()
+    return start_up.peak / DEEP_PARAMETERS, step.peak / DEEP_PARAMETERS
 
 
 @pytest.mark.parametrize(
@@ -55,18 +54,17 @@ def bytes_a_parameter(cfg, length=4):
 def test_a_rank_holds_its_shards_and_a_few_layers(ranks, settings, at_rest):
     for start_up, step in ranks.run(4, bytes_a_parameter, sharded(DEEP, **settings)):
         assert at_rest <= start_up < at_rest + 0.3
-        assert step < at_rest + 4 * (2 + 4) / 16  # four layers' weights and gradients
+        assert step < 4 * (2 + 4) / 16  # four layers' weights and gradients
 
 
 def test_a_frozen_base_is_sharded_and_has_no_gradients(ranks):
     for start_up, step in ranks.run(4, bytes_a_parameter, sharded(replace(DEEP, lora=LoRAConfig(rank=1)))):
-        assert 2 / 4 <= start_up < 0.85 and step < 1.1
+        assert 2 / 4 <= start_up < 0.85 and step < 0.5
 
 
 def test_offloaded_activations_leave_the_device():
     def activations(offload):
-        start_up, step = bytes_a_parameter(replace(DEEP, offload=offload), length=128)
-        return step - start_up
+        return bytes_a_parameter(replace(DEEP, offload=offload), length=128)[1]
 
     assert activations(["activations"]) < 0.35 * activations(None)
 
@@ -134,6 +132,17 @@ def test_a_callers_loss_gets_its_gradient(ranks, model, option):
     for layout in ({"pp": 2, "schedule": "zbv"}, {"tp": 2}):
         cfg = sharded(tiny_model(**model), BOTH, **layout)
         assert ranks.run(4, step_with_a_callers_loss, cfg, option) == [expected] * 4
+
+
+def step_with_a_stray_gradient(zero):
+    model = PackedModel(sharded(tiny_model(block=Plain()), zero=zero), OPTIM)
+    weight = dict(model.named_parameters())["layers.0.block.unused.weight"]
+    return error_of(model.forward_backward, BATCHES, None, lambda logits, _: logits.sum() + weight.sum())
+
+
+@pytest.mark.parametrize("zero", [2, 3])
+def test_a_loss_that_reads_a_weight_itself_is_refused(ranks, zero):
+    assert all("only through the logits" in message for message in ranks.run(2, step_with_a_stray_gradient, zero))
 
 
 def retry_after_failures_on_one_data_rank(cfg):
@@ -227,3 +236,9 @@ def test_one_word_is_a_list_of_one():
 def test_a_full_host_is_told_from_a_full_card():
     message = error_of(host_memory.host_buffer, 2**58, torch.float32, torch.device("cpu"))
     assert "the host has no 1.15e+09 GB more for model_cfg.offload" in message
+
+
+def test_state_that_the_host_cannot_hold_is_refused_at_start_up(monkeypatch):
+    monkeypatch.setattr(sites, "host_bytes", lambda: 11 * DEEP_PARAMETERS)
+    message = error_of(PackedModel, replace(DEEP, offload=["optimizer"]), OPTIM)
+    assert f"needs {12 * DEEP_PARAMETERS / 1e9:.3g} GB of host memory for the 1 rank" in message

@@ -13,7 +13,7 @@ from tests.parallel.test_nccl_order import recorded_run
 BOTH = "offload=[optimizer,activations]"
 SHORT = ("train_iters=4", "eval_interval=2", "eval_iters=1", "tensorboard=false")
 EXPERTS = "moe={num_experts: 4, ffn_hidden_size: 20, num_shared_experts: 1, num_dense_layers: 2}"
-MODEL = (*SHORT, "num_layers=5", EXPERTS, "tie_embeddings=true", "hidden_dropout=0.1", "qkv_bias=true")
+MODEL = (*SHORT, "train_iters=2", "num_layers=5", EXPERTS, "tie_embeddings=true", "hidden_dropout=0.1", "qkv_bias=true")
 SETTINGS = {
     "zero2": ("zero=2",),
     "zero3": ("zero=3",),
@@ -44,7 +44,7 @@ FURTHER = {
     "copies-ep": ("zero_ranks=2", "ep=4"),
     "copies-pipeline": ("zero_ranks=1", "pp=2", "schedule=1f1b"),
 }
-CASES = {f"{name}-{split}": (*SETTINGS[name], *SPLITS[split]) for name in SETTINGS for split in SPLITS}
+CASES = {f"{name}-{split}": (*SETTINGS[name], *SPLITS[split]) for name in SETTINGS if name != "all" for split in SPLITS}
 CASES |= {f"all-{name}": (*SETTINGS["all"], *layout) for name, layout in FURTHER.items()}
 
 
@@ -96,7 +96,9 @@ def legs(ranks, experiment, *layouts):
 )
 def test_a_run_resumes_under_other_levels(model, optimizer, ranks, dataset, tmp_path):
     def experiment(*overrides, folder="split"):
-        exp = tiny_experiment(dataset, tmp_path / folder, *MODEL, *model, *overrides)
+        exp = tiny_experiment(
+            dataset, tmp_path / folder, *MODEL, "train_iters=4", "eval_interval=4", *model, *overrides
+        )
         exp.optim_cfg.optimizer = optimizer
         return exp
 
@@ -111,7 +113,9 @@ def test_a_run_resumes_under_other_levels(model, optimizer, ranks, dataset, tmp_
 
 def test_bf16_resumes_bit_for_bit_and_offloading_changes_no_bit(ranks, dataset, tmp_path):
     def experiment(*overrides, folder="resumed"):
-        return tiny_experiment(dataset, tmp_path / folder, *MODEL, BF16, "zero=3", "clip_grad=None", *overrides)
+        return tiny_experiment(
+            dataset, tmp_path / folder, *MODEL, "train_iters=4", BF16, "zero=3", "clip_grad=None", *overrides
+        )
 
     unbroken = run(experiment(folder="unbroken"), ranks, 2)
     resumed = legs(ranks, experiment, (2, (BOTH,)), (2, (BOTH,)), (2, ()), (2, ("zero=2",)))
@@ -146,3 +150,11 @@ def test_compiled_blocks_match_and_nothing_compiles_after_warm_up(world_size, la
     found = run(exp, ranks, world_size)
     assert_same_curve(found, run(tiny_experiment(dataset, tmp_path / "alone", *model)))
     assert [line["compiled_graphs"] for line in found] == [1, 2, 2, 2]  # one for training, and one for evaluation
+
+
+def test_compiled_experts_in_pairs_match_and_compile_nothing_after_warm_up(ranks, dataset, tmp_path):
+    model = (*SHORT, "moe={num_experts: 4, ffn_hidden_size: 20}", "eval_interval=0", "recompute=selective")
+    layout = (*SETTINGS["all"], "ep=2", "compile.backend=aot_eager")
+    found = run(tiny_experiment(dataset, tmp_path / "split", *model, *layout), ranks, 4)
+    assert_same_curve(found, run(tiny_experiment(dataset, tmp_path / "alone", *model)))
+    assert len({line["compiled_graphs"] for line in found}) == 1 and found[0]["compiled_graphs"] > 0
