@@ -26,6 +26,7 @@ from megatron_pp.plan.weights import inventory_of
 _MICRO_BATCH_SIZES = (1, 2, 4, 8)
 _RECOMPUTE: tuple[Literal["none", "selective", "full"], ...] = ("none", "selective", "full")
 _OFFLOADS: tuple[list[Offloadable] | None, ...] = (None, ["activations"], ["optimizer"], ["optimizer", "activations"])
+_SHARDED_LEVELS: tuple[Literal[2, 3], ...] = (2, 3)
 _MOST_PIPELINE_RANKS = 32
 _SHORTEST_RUN = 1024  # tokens of a context rank; below it, latencies that are not modelled take over
 
@@ -58,33 +59,33 @@ def _with_the_least_moving(
     exp: Experiment, ranks: int, hardware: Hardware, inventory: Inventory, to_beat: float
 ) -> Estimate | None:
     """The fastest choice of `zero` and `offload` that fits, if it beats `to_beat`. Either can only cost time."""
-    cfg, stage_ranks = exp.model_cfg, ranks // exp.model_cfg.parallel.pp
-    node = hardware.ranks_per_node
-    spans = [node, None] if stage_ranks > node and stage_ranks % node == 0 else [None]
-    levels = [(1, None), *itertools.product((2, 3), spans)] if stage_ranks > 1 else [(1, None)]
-    best = None
-    for offload in _OFFLOADS:
-        for zero, zero_ranks in levels:
-            parallel = replace(cfg.parallel, zero=zero, zero_ranks=zero_ranks)  # type: ignore[arg-type]
-            each = replace(exp, model_cfg=replace(cfg, parallel=parallel, offload=offload))
-            if _state_of_a_mean_rank(each, inventory, stage_ranks) > hardware.memory:
-                continue
-            candidate = Estimate(each, ranks, hardware, inventory, is_rough=True)
-            is_plain = zero == 1 and not offload
-            # The schedule's bubble shows only in `speed`, which is cheap while nothing moves.
-            if is_plain and (candidate.least_seconds >= to_beat or candidate.speed.step >= to_beat):
-                return None
-            if (
-                candidate.least_seconds < to_beat
-                and candidate.least_memory <= candidate.usable_memory
-                and candidate.fits
-            ):
-                if candidate.speed.step < to_beat:
-                    best, to_beat = candidate, candidate.speed.step
-                if is_plain:
-                    return best
-                break  # the higher levels only move more
+    plain = Estimate(exp, ranks, hardware, inventory, is_rough=True)
+    if plain.least_seconds >= to_beat or plain.speed.step >= to_beat:
+        return None
+    if plain.least_memory <= plain.usable_memory and plain.fits:
+        return plain
+    best, stage_ranks = None, ranks // exp.model_cfg.parallel.pp
+    for ladder in _ladders(exp, stage_ranks, hardware.ranks_per_node):
+        hopeful = (each for each in ladder if _state_of_a_mean_rank(each, inventory, stage_ranks) <= hardware.memory)
+        estimates = (Estimate(each, ranks, hardware, inventory, is_rough=True) for each in hopeful)
+        for each in estimates:
+            if each.least_seconds >= to_beat:
+                break
+            if each.least_memory <= each.usable_memory and each.fits:
+                if each.speed.step < to_beat:
+                    best, to_beat = each, each.speed.step
+                break
     return best
+
+
+def _ladders(exp: Experiment, stage_ranks: int, node: int) -> Iterator[list[Experiment]]:
+    """Runs of settings in which each takes less memory, and more time, than the one before."""
+    cfg = exp.model_cfg
+    spans = [node, None] if stage_ranks > node and stage_ranks % node == 0 else [None]
+    for offload, span in itertools.product(_OFFLOADS, spans):
+        levels = [cfg.parallel] * bool(offload and span is None)
+        levels += [replace(cfg.parallel, zero=zero, zero_ranks=span) for zero in _SHARDED_LEVELS if stage_ranks > 1]
+        yield [replace(exp, model_cfg=replace(cfg, parallel=parallel, offload=offload)) for parallel in levels]
 
 
 def _state_of_a_mean_rank(exp: Experiment, inventory: Inventory, stage_ranks: int) -> float:

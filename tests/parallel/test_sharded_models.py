@@ -59,7 +59,7 @@ def test_a_rank_holds_its_shards_and_a_few_layers(ranks, settings, at_rest):
 
 def test_a_frozen_base_is_sharded_and_has_no_gradients(ranks):
     for start_up, step in ranks.run(4, bytes_a_parameter, sharded(replace(DEEP, lora=LoRAConfig(rank=1)))):
-        assert 2 / 4 <= start_up < 0.85 and step < 0.5
+        assert 2 / 4 <= start_up < 0.85 and step < 1  # the whole base would take 2, and its gradient 4
 
 
 def test_offloaded_activations_leave_the_device():

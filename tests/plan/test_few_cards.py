@@ -68,11 +68,11 @@ def test_copies_take_more_memory_and_less_time_between_slow_nodes():
 
 
 def test_the_search_finds_sharding_and_offloading_where_nothing_else_fits(capsys):
-    overrides = ["global_batch_size=16", "model_cfg.parallel={pp: 1, tp: 1, cp: 1}"]
-    text = printed(capsys, "llama3_70b", "--gpus", "8", *overrides, "--search", "--host-memory-gb", "3000")
+    text = printed(capsys, "llama3_8b", "--gpus", "2", "--memory-gb", "40", "global_batch_size=4", "--search")
     pasted = shlex.split(text.split("overrides to paste:\n1. ")[1].splitlines()[0])
-    found = plan("llama3_70b", 8, *overrides, *pasted, hardware=H100._replace(host_memory=3e12))
+    found = plan("llama3_8b", 2, "global_batch_size=4", *pasted, hardware=H100._replace(memory=40e9))
     assert found.fits and found.exp.model_cfg.offloads("optimizer")
+    assert re.search(r"dp=2, .*zero [23], offload optimizer", text)
 
 
 def test_a_plan_that_fits_leaves_its_headroom_free():
