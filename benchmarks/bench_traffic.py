@@ -41,7 +41,7 @@ class Case(NamedTuple):
 BUCKET = 200_000  # as in a large model, a layer fills several
 CASES = {
     "dp": Case(8, 256, 12, 512, 1, {}),
-    "zero3": Case(8, 256, 12, 512, 2, {}),
+    "zero3": Case(8, 256, 12, 512, 1, {}),
     "ep": Case(3, 256, 4, 512, 4, {"moe": MoEConfig(num_experts=8, top_k=2, ffn_hidden_size=2048)}),
     "tp": Case(3, 2048, 1, 192, 4, {}),
     "cp": Case(3, 128, 1, 8192, 4, {}),
