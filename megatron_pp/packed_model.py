@@ -36,7 +36,6 @@ from megatron_pp.outline import Outline
 from megatron_pp.parallel.buckets import finish_gathers
 from megatron_pp.parallel.data_parallel import DataParallel
 from megatron_pp.parallel.mover import Mover
-from megatron_pp.parallel.out_of_memory import explaining_out_of_memory
 from megatron_pp.parallel.passes import CallersLoss, LogitsFn, LossResult, Passes, Training
 from megatron_pp.parallel.pipeline import Pipeline
 from megatron_pp.parallel.profiler import profiling
@@ -112,9 +111,7 @@ class PackedModel:
         self.kernels, kernels = choose_kernels(cfg, optim_cfg, problem, mesh, run_folder)
         layout = base._model.layout if base else choose_layout(cfg, workload, outline, mesh)
         self._pipeline = pipeline = Pipeline(layout, mesh)
-        self._explaining_memory = functools.partial(
-            explaining_out_of_memory, cfg, mesh.rank, layout.stages_of(mesh.pp_rank), lambda: pipeline.current_stage
-        )
+        self._explaining_memory = pipeline.explaining_out_of_memory
 
         # Give this rank's stages memory and first values, and then gradients and optimizer state.
         has_new_base = init_weights and base is None

@@ -1,7 +1,7 @@
 """Where an update runs: on the device, or under `offload=optimizer` on the host, a window of each shard at a time."""
 
-import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections import deque
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -57,16 +57,16 @@ class OnHost(OnDevice):
     def run(self, work: Work, buckets: Sequence[Bucket], targets: Sequence[Tensor]) -> None:
         windows = [(number, window) for number, bucket in enumerate(buckets) for window in self.windows(bucket)]
 
-        def arrivals() -> Iterator[tuple[Tensor, Copies]]:
-            for (number, window), buffer in zip(windows, itertools.cycle(self._arriving)):
-                grads = buffer[: window.stop - window.start]
-                yield grads, self._to_host.start([(grads, buckets[number].own_grads[window])])
+        def fetch(turn: int) -> tuple[Tensor, Copies]:
+            number, window = windows[turn]
+            grads = self._arriving[turn % 2][: window.stop - window.start]
+            return grads, self._to_host.start([(grads, buckets[number].own_grads[window])])
 
-        departures = [Copies(())] * 2
-        with_the_next_started = itertools.pairwise(itertools.chain(arrivals(), [(torch.empty(0), Copies(()))]))
-        for turn, ((number, window), ((grads, arrival), _)) in enumerate(
-            zip(windows, with_the_next_started, strict=True)
-        ):
+        arrivals, departures = deque([fetch(0)] if windows else []), [Copies(())] * 2
+        for turn, (number, window) in enumerate(windows):
+            if turn + 1 < len(windows):
+                arrivals.append(fetch(turn + 1))
+            grads, arrival = arrivals.popleft()
             arrival.finish_on_host()
             if (result := work(number, window, grads)) is not None:
                 departures[turn % 2].finish_on_host()

@@ -102,9 +102,8 @@ class DataParallel:
             bucket = self.buckets[self._started]
             self._started += 1
             if bucket.replicas.size > 1:
-                is_full = (
-                    sum(each.parts.numel() for each in self._reductions if each.parts is not None) >= _MOST_BUFFERED
-                )
+                buffered = sum(each.parts.numel() for each in self._reductions if each.parts is not None)
+                is_full = buffered >= _MOST_BUFFERED
                 self._reductions = [each for each in self._reductions if not each.try_to_free_memory(is_full)]
                 self._reductions.append(start_reduce_to_shard(bucket.grads, bucket.shard, bucket.replicas.group))
 

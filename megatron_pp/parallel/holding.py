@@ -20,13 +20,8 @@ def choose_holding(memory: MemoryModel, rank: int, training_program: Callable[[]
         return memory.of_rank(rank, training_program(), holding).total
 
     if asked and memory.cfg.offloads("activations"):
-        waits = sorted(
-            {
-                holding.offloaded_wait,
-                math.inf,
-                *waits_of_activations(memory.shortened(training_program()), memory.needs),
-            }
-        )
+        found = waits_of_activations(memory.shortened(training_program()), memory.needs)
+        waits = sorted({holding.offloaded_wait, *found, math.inf})  # from offloading all to offloading none
         fitting = bisect.bisect_right(waits, limit, key=lambda wait: peak(Holding(offloaded_wait=wait)))
         holding = Holding(offloaded_wait=waits[max(0, fitting - 1)])
     if parallel.zero < 3 or not (asked or parallel.pp > 1):

@@ -1,34 +1,29 @@
 """Turns a failed allocation into an error that names the stage and the settings that would help."""
 
-import contextlib
-from collections.abc import Callable, Iterator
-
 import torch
 
 from megatron_pp.config.model import MegatronPPModelConfig
-from megatron_pp.errors import OutOfMemoryError
+from megatron_pp.errors import MegatronPPError, OutOfMemoryError
 
 
-@contextlib.contextmanager
-def explaining_out_of_memory(
-    cfg: MegatronPPModelConfig, rank: int, stages: list[int], running: Callable[[], int | None] = lambda: None
-) -> Iterator[None]:
-    """`running` gives the stage whose forward or backward is under way, if any."""
-    try:
-        yield
-    except RuntimeError as error:
-        if not isinstance(error, torch.OutOfMemoryError) and "can't allocate memory" not in str(error):
-            raise
-        stage = running()
-        if stage is None:
-            place = f"for the weights and optimizer of stage{'s' * (len(stages) > 1)} {', '.join(map(str, stages))}"
-            advice = _for_weights(cfg)
-        else:
-            place, advice = f"in stage {stage}", _for_activations(cfg)
-        raise OutOfMemoryError(
-            f"rank {rank} ran out of memory {place}; {', or '.join(advice)}. "
-            "`megatron-pp plan RECIPE --gpus N --gpu NAME --search` lists layouts that fit"
-        ) from error
+def explained(
+    error: Exception, cfg: MegatronPPModelConfig, rank: int, stages: list[int], running: int | None
+) -> Exception:
+    """Any other error is returned as it is. `running` is the stage whose forward or backward is under way, if any."""
+    is_allocation = isinstance(error, torch.OutOfMemoryError) or "can't allocate memory" in str(error)
+    if not is_allocation or not isinstance(error, RuntimeError) or isinstance(error, MegatronPPError):
+        return error
+    if running is None:
+        place = f"for the weights and optimizer of stage{'s' * (len(stages) > 1)} {', '.join(map(str, stages))}"
+        advice = _for_weights(cfg)
+    else:
+        place, advice = f"in stage {running}", _for_activations(cfg)
+    ours = OutOfMemoryError(
+        f"rank {rank} ran out of memory {place}; {', or '.join(advice)}. "
+        "`megatron-pp plan RECIPE --gpus N --gpu NAME --search` lists layouts that fit"
+    )
+    ours.__cause__ = error
+    return ours
 
 
 def _for_weights(cfg: MegatronPPModelConfig) -> list[str]:

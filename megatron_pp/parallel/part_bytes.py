@@ -71,10 +71,8 @@ class Activations:
         """The final norm runs uncompiled, in fp32. The fused loss keeps the gradient of its gathered input."""
         cfg, elements = self._cfg, self._tokens * self._cfg.hidden_size
         ahead = [self._layers[number] for number in cfg.mtp_layers]
-        of_the_norm, of_the_head = (
-            4 * (1 + (self._element < 4 and not cfg.lora)),
-            self._element * (cfg.parallel.tp if cfg.fused_loss else 1),
-        )
+        of_the_norm = 4 * (1 + (self._element < 4 and not cfg.lora))  # its input, and for its weight the result
+        of_the_head = self._element * (cfg.parallel.tp if cfg.fused_loss else 1)
         kept = (1 + len(ahead)) * elements * (of_the_norm + of_the_head)
         return PartBytes(
             kept + sum(layer.kept for layer in ahead),

@@ -4,7 +4,7 @@ import contextlib
 import math
 import time
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch.distributed as dist
 
@@ -18,8 +18,9 @@ MEETING_SECONDS = 10.0
 class PassFailure:
     """One for each model. After a failure the stages and data ranks keep their exchanges, with zeros for results."""
 
-    def __init__(self, mesh: Mesh) -> None:
-        self._mesh = mesh
+    def __init__(self, mesh: Mesh, explained: Callable[[Exception], Exception]) -> None:
+        """`explained` gives the form of an error in which all ranks should hear of it."""
+        self._mesh, self._explained = mesh, explained
         self._error: Exception | None = None
         self.has_stopped = False
         """Whether this rank computes nothing more in this pass."""
@@ -52,7 +53,7 @@ class PassFailure:
         if self._mesh.world_size == 1:
             raise error
         if self._error is None:
-            self._error = error
+            self._error = self._explained(error)
 
     @contextlib.contextmanager
     def stopping_at_one(self, work: object) -> Iterator[None]:

@@ -7,7 +7,7 @@ that memory grows with the batch. This one keeps only those in flight.
 import contextlib
 import functools
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, cast
 
 import torch
@@ -22,6 +22,7 @@ from megatron_pp.kernels.main_grad import Job, WeightQueue, run_jobs
 from megatron_pp.parallel.holding import choose_holding
 from megatron_pp.parallel.mover import Mover
 from megatron_pp.parallel.moves import Holding
+from megatron_pp.parallel.out_of_memory import explained
 from megatron_pp.parallel.pass_failure import PassFailure
 from megatron_pp.parallel.programs import Program, Receive, Send, Visit, rank_programs
 from megatron_pp.parallel.schedules import Action, Message, Paired
@@ -40,13 +41,26 @@ class Pipeline:
 
     def __init__(self, layout: Layout, mesh: Mesh) -> None:
         self.layout, self._mesh, self.queue = layout, mesh, WeightQueue()
-        self.failure = PassFailure(mesh)
+        self.failure = PassFailure(mesh, self._explained)
         self.stopwatch: Stopwatch[Sequence[Action]] | None = None
         """While set, it times every action or pair."""
         self._strands = Strands(mesh.device)
         self.current_stage: int | None = None
         self._programs: dict[tuple[int, bool], Program] = {}
         self._with_visits: dict[tuple[int, bool, HeadUse], Program] = {}
+
+    @contextlib.contextmanager
+    def explaining_out_of_memory(self) -> Iterator[None]:
+        try:
+            yield
+        except RuntimeError as error:
+            if (ours := self._explained(error)) is error:
+                raise
+            raise ours from error
+
+    def _explained(self, error: Exception) -> Exception:
+        stages = self.layout.stages_of(self._mesh.pp_rank)
+        return explained(error, self.layout.memory.cfg, self._mesh.rank, stages, self.current_stage)
 
     def program(self, count: int, train: bool, head_use: HeadUse | None = None) -> Program:
         """Forward, and backward if `train`, over `count` micro-batches. With a `head_use` it has visits and moves."""

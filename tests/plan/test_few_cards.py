@@ -124,13 +124,21 @@ def test_the_advice_for_a_layout_that_does_not_fit_is_one_that_does():
 
 class RunsOut(Callback):
     def on_start(self, run):
-        layer = run.model.stages[0].module.layers["1"]
-        layer.register_forward_hook(lambda *_: torch.empty(2**60, dtype=torch.uint8))
+        for stage in run.model.stages.values():
+            if "3" in stage.module.layers:
+                stage.module.layers["3"].register_forward_hook(lambda *_: torch.empty(2**60, dtype=torch.uint8))
 
 
-def test_a_run_that_runs_out_of_memory_is_given_overrides_that_train_in_less(dataset, tmp_path):
-    exp = tiny_experiment(dataset, tmp_path, BF16, "train_iters=1", "seq_len=64", "micro_batch_size=4")
-    message = error_of(lambda: lm_trainer.train(exp, callbacks=[RunsOut()]))
-    before, after, overrides = re.search(r"needs (\S+) GB.*took the rest.*need (\S+) GB: (.*)", message).groups()
-    assert "ran out of memory in stage 0" in message and float(after) <= 0.81 * float(before)
-    assert len(run(apply_overrides(exp, overrides.split()))) == 1
+def message_of_running_out(exp):
+    return error_of(lambda: lm_trainer.train(exp, callbacks=[RunsOut()]))
+
+
+@pytest.mark.parametrize("pp", [1, 2])
+def test_a_run_that_runs_out_of_memory_is_given_overrides_that_train_in_less(pp, ranks, dataset, tmp_path):
+    """Every rank knows them, since any may be the one that reports."""
+    sizes = "train_iters=1", "seq_len=64", "micro_batch_size=4"
+    exp = tiny_experiment(dataset, tmp_path, BF16, *sizes, f"pp={pp}", "schedule=1f1b")
+    for message in ranks.run(pp, message_of_running_out, exp):
+        before, after, overrides = re.search(r"needs (\S+) GB.*took the rest.*need (\S+) GB: (.*)", message).groups()
+        assert f"rank {pp - 1} ran out of memory in stage {pp - 1}" in message and float(after) <= 0.81 * float(before)
+    assert len(run(apply_overrides(exp, overrides.split()), ranks, pp)) == 1
