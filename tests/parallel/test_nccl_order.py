@@ -46,6 +46,13 @@ def recorded_run(exp):
     return recording.events, connections(recording.calls) - connections(recording.calls[: start.calls_before])
 
 
+def assert_runs_under_nccl_rules(ranks, exp):
+    events, late_connections = zip(*ranks.run(4, recorded_run, exp), strict=True)
+    replay(events, hosts_block=False)
+    replay(events, hosts_block=True)
+    assert late_connections == (set(),) * 4
+
+
 @pytest.fixture(scope="module")
 def one_process(dataset, tmp_path_factory):
     return run(tiny_experiment(dataset, tmp_path_factory.mktemp("alone"), *MODEL))
@@ -54,10 +61,7 @@ def one_process(dataset, tmp_path_factory):
 @pytest.mark.parametrize("name", LAYOUTS)
 def test_a_run_passes_the_replay(name, ranks, dataset, tmp_path, one_process):
     exp = tiny_experiment(dataset, tmp_path, *MODEL, *LAYOUTS[name])
-    events, late_connections = zip(*ranks.run(4, recorded_run, exp), strict=True)
-    replay(events, hosts_block=False)
-    replay(events, hosts_block=True)
-    assert late_connections == (set(),) * 4
+    assert_runs_under_nccl_rules(ranks, exp)
     if name != "muon":  # NCCL's forms of the collectives give the right values, too
         assert_same_curve(read_metrics(tmp_path), one_process)
 

@@ -11,12 +11,12 @@ import torch.distributed as dist
 from megatron_pp import LoRAConfig, PackedModel, ParallelConfig, apply_lora_to_model
 from megatron_pp.kernels import host_memory
 from megatron_pp.kernels.tensor_memory import tensor_memory
-from megatron_pp.model import initialize
 from megatron_pp.optim import sites
 from tests.helpers import OPTIM, error_of, random_batch, tiny_model, tiny_moe, weights_of
 from tests.kernels.test_fp8 import in_fp8
 from tests.model.test_plug_ins import Plain
 from tests.parallel.test_layouts import assert_same_history, train_on_shares
+from tests.parallel.test_tensor_and_context import tiled_weights
 from tests.references import save_reference
 from tests.test_failed_calls import BATCHES, assert_raises_here_or_names_the_rank, failing_in
 from tests.test_logprobs import coupling_loss
@@ -86,17 +86,11 @@ def test_import_and_export_hold_no_whole_model(ranks, tmp_path):
         torch.testing.assert_close(logits, expected, atol=0, rtol=0)
 
 
-def first_weights(cfg):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(initialize, "_LARGEST_WHOLE", 1000)
-        patch.setattr(initialize, "_TILE", 12)
-        return weights_of(PackedModel(cfg))
-
-
 def test_shards_start_as_one_process_does_where_matrices_are_drawn_in_tiles(ranks):
     cfg = tiny_moe(ffn_hidden_size=36)
-    for found in ranks.run(3, first_weights, sharded(cfg)):
-        torch.testing.assert_close(found, first_weights(cfg), atol=0, rtol=0)
+    largest_whole, tile = 1000, 12
+    for found in ranks.run(3, tiled_weights, sharded(cfg), largest_whole, tile):
+        torch.testing.assert_close(found, tiled_weights(cfg, largest_whole, tile), atol=0, rtol=0)
 
 
 @pytest.mark.parametrize("layout", [{"pp": 2, "schedule": "zbv"}, {"zero_ranks": 2}, {"zero": 2}], ids=str)

@@ -7,8 +7,7 @@ from tests.families.models import MODELS as FAMILIES
 from tests.helpers import BF16, assert_same_curve, curve, read_metrics, run, tiny_experiment, train
 from tests.model.test_plug_ins import train_with
 from tests.optim.test_plug_in_optimizer import Adamax, RowScaled
-from tests.parallel.nccl_replay import replay
-from tests.parallel.test_nccl_order import recorded_run
+from tests.parallel.test_nccl_order import assert_runs_under_nccl_rules
 
 BOTH = "offload=[optimizer,activations]"
 SHORT = ("train_iters=4", "eval_interval=2", "eval_iters=1", "tensorboard=false")
@@ -56,11 +55,8 @@ def one_process(dataset, tmp_path_factory):
 @pytest.mark.parametrize("name", CASES)
 def test_a_run_matches_one_process_and_passes_the_nccl_replay(name, ranks, dataset, tmp_path, one_process):
     exp = tiny_experiment(dataset, tmp_path, *MODEL, *CASES[name])
-    events, late_connections = zip(*ranks.run(4, recorded_run, exp), strict=True)
+    assert_runs_under_nccl_rules(ranks, exp)
     assert_same_curve(read_metrics(tmp_path), one_process)
-    replay(events, hosts_block=False)
-    replay(events, hosts_block=True)
-    assert late_connections == (set(),) * 4
 
 
 @pytest.mark.parametrize("name", SETTINGS)

@@ -20,8 +20,7 @@ from megatron_pp.parallel.split_attention import SplitAttentionCore
 from tests.gpu.compare import FP32_ERROR, assert_near, with_gradients
 from tests.helpers import assert_same_curve, read_metrics, run, tiny_experiment, tiny_model
 from tests.kernels.attention_cases import attention_case, packed, visible_pairs
-from tests.parallel.nccl_replay import replay
-from tests.parallel.test_nccl_order import recorded_run
+from tests.parallel.test_nccl_order import assert_runs_under_nccl_rules
 from tests.parallel.test_tensor_and_context import compiled_steps
 
 MIXED = packed([1, 1, 2, 29, 3, 1, 23], [60])  # runs of 15 or 20, which 2, 3 and 4 stripes do not all divide
@@ -119,10 +118,7 @@ def test_shared_heads_train_in_pairs_with_recompute_and_pass_the_replay(ranks, d
     model = "num_attention_heads=1", "num_query_groups=1", "train_iters=2", "eval_iters=1", "tensorboard=false"
     layout = "cp=2", "pp=2", "schedule=dualpipe_v", "recompute=full"
     exp = tiny_experiment(dataset, tmp_path / "split", *model, *layout)
-    events, late_connections = zip(*ranks.run(4, recorded_run, exp), strict=True)
-    replay(events, hosts_block=False)
-    replay(events, hosts_block=True)
-    assert late_connections == (set(),) * 4
+    assert_runs_under_nccl_rules(ranks, exp)
     assert_same_curve(read_metrics(tmp_path / "split"), run(tiny_experiment(dataset, tmp_path / "alone", *model)))
 
 

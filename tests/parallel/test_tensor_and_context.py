@@ -105,10 +105,10 @@ def test_inductor_compiles_both_splits_and_recompute_into_one_graph(ranks):
     assert ranks.run(4, compiled_steps, split) == [(pytest.approx(expected, rel=1e-4), 1)] * 4
 
 
-def tiled_weights(cfg):
+def tiled_weights(cfg, largest_whole=100, tile=10):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(initialize, "_LARGEST_WHOLE", 100)
-        patch.setattr(initialize, "_TILE", 10)
+        patch.setattr(initialize, "_LARGEST_WHOLE", largest_whole)
+        patch.setattr(initialize, "_TILE", tile)
         return weights_of(PackedModel(cfg))
 
 
