@@ -373,6 +373,10 @@ class PackedModel:
     def assets(self, assets: Assets) -> None:
         self._files.assets = assets
 
+    def use_schedule(self, rate_of_update: Callable[[int], float]) -> None:
+        """For the trainer, which knows the tokens of each step: replaces the schedule that `optim_cfg` gave."""
+        self._trainable("use_schedule")[1].schedule = rate_of_update
+
     def restore_base(self, checkpoint: Checkpoint) -> None:
         """For the trainer: writes a LoRA checkpoint's damaged base again, from this model's frozen weights."""
         self._files.restore_base(checkpoint, self._random_state)

@@ -92,6 +92,8 @@ class OptimConfig:
     """A recipe's own learning-rate schedule, in place of the warm-up and the decay."""
     optimizer: OptimizerPlugIn | None = None
     """A recipe's own update rule, in place of AdamW and Muon."""
+    decay_embedding: bool = True
+    """Whether weight decay reaches the embedding, and a head that is tied to it."""
 
     def resolved(self) -> "OptimConfig":
         """A checked copy. Raises ConfigError."""

@@ -55,7 +55,7 @@ class ShardedOptimizer:
         self.cfg, self._data_parallel, self._mesh = cfg, data_parallel, mesh
         self._kernel: Update | None = kernels.get("update")
         """None with a plug-in optimizer."""
-        self.updates, self._schedule = 0, schedule_of(cfg)
+        self.updates, self.schedule = 0, schedule_of(cfg)
         buckets, self._is_offloaded = data_parallel.buckets, model.offloads("optimizer")
         if self._is_offloaded and mesh.device.type != "meta":
             tensors = (1 + len(state_names(cfg, bucket.slots[0].declaration)) for bucket in buckets)
@@ -78,7 +78,7 @@ class ShardedOptimizer:
 
     @property
     def next_lr(self) -> float:
-        return self._schedule(self.updates + 1)
+        return self.schedule(self.updates + 1)
 
     def move_state(self, device: torch.device) -> None:
         device = self._site.device if self._is_offloaded else device
