@@ -103,6 +103,9 @@ class PackedModel:
 
         # Choose the kernels, and where to cut the layers into stages.
         compile_cfg = fill_from_level(cfg.compile, cfg.default_compile_level)
+        planned_lengths = workload.planned_lengths if workload else ()
+        if compile_cfg and compile_cfg.dynamic is None and len(planned_lengths) > 1:
+            compile_cfg.dynamic = False  # else the second length would get slower code, for any shape
         with mesh.failing_together():
             self._compiler = Compiler(compile_cfg, mesh.device) if compile_cfg else None
         compile = self._compiler.compile if self._compiler else None
@@ -140,7 +143,7 @@ class PackedModel:
             model.compile_with(compile)
         self._balance = RouterBalance(list(model.decoders.values()), cfg, mesh) if cfg.moe else None
         mover = Mover(model, self._data_parallel, pipeline.queue, mesh.device) if cfg.has_moves else None
-        self._passes = Passes(model, pipeline, mover, mesh, self._compiler)
+        self._passes = Passes(model, pipeline, mover, mesh, self._compiler, planned_lengths)
 
     def forward_backward(
         self,

@@ -70,7 +70,13 @@ class Training(NamedTuple):
 
 class Passes:
     def __init__(
-        self, model: RankModel, pipeline: Pipeline, mover: Mover | None, mesh: Mesh, compiler: Compiler | None
+        self,
+        model: RankModel,
+        pipeline: Pipeline,
+        mover: Mover | None,
+        mesh: Mesh,
+        compiler: Compiler | None,
+        planned_lengths: tuple[int, ...],
     ) -> None:
         cfg, self._mover = model.outline.cfg, mover
         self._decoders, self._stages, self._pipeline = model.decoders, model.stages, pipeline
@@ -79,7 +85,8 @@ class Passes:
         self._tapping = Tapping(model.decoders.values())
         self._weights = ReadyWeights(model.decoders.values(), model.buckets)
         self._shape, self._failure = (1, 1), pipeline.failure
-        self._compiled_for: set[bool] = set()
+        self._planned_lengths = planned_lengths
+        self._compiled_for: set[tuple[bool, int | None]] = set()
         self.last_size = (0, 0, 0)
         """Of the last pass with a loss, over all data ranks: what `FlopCount.of` takes."""
         self.mtp_loss: float | None = None
@@ -147,7 +154,8 @@ class Passes:
         shapes = [tuple(batch.input_ids.shape) for batch in batches]
         # Compiled blocks keep the largest shape seen, so that a short batch costs no new graph.
         if not shapes or (self._compiler and not self._compiler.cfg.dynamic):
-            shapes.append(self._shape)
+            is_planned = any(length in self._planned_lengths for _, length in shapes)
+            shapes.append((self._shape[0], 1) if is_planned else self._shape)
         longest, runs = max(length for _, length in shapes), self._mesh.sequence.size
         self._shape = max(rows for rows, _ in shapes), longest + -longest % runs
         batches = batches + [MicroBatch.empty()] * (count - len(batches))
@@ -219,7 +227,7 @@ class Passes:
         if training:
             training.data_parallel.begin_backward(len(batches))
         if batches:
-            train, kind = training is not None, (training is None, own_loss is None)
+            train, kind = training is not None, (training is None, own_loss is None, self._planned_length)
             watching = self._compiler.watching(kind) if self._compiler else contextlib.nullcontext()
             with watching, self._weights.in_use():
                 try:
@@ -233,6 +241,11 @@ class Passes:
         if training:
             training.data_parallel.finish_backward()
         return total
+
+    @property
+    def _planned_length(self) -> int | None:
+        """Of this pass. Each has a warm-up of its own."""
+        return self._shape[1] if self._shape[1] in self._planned_lengths else None
 
     def _head_use(self, own_loss: CallersLoss | None) -> HeadUse | None:
         """None if nothing moves during a pass, so that it does not matter."""
@@ -254,9 +267,9 @@ class Passes:
 
         A stage would otherwise start to compile only when the one before it had finished.
         """
-        if self._compiler is None or self._mesh.pp == 1 or train in self._compiled_for:
+        if self._compiler is None or self._mesh.pp == 1 or (train, self._planned_length) in self._compiled_for:
             return
-        self._compiled_for.add(train)
+        self._compiled_for.add((train, self._planned_length))
         blocks = {block.kind(): block for decoder in self._decoders.values() for _, block in decoder.blocks()}.values()
         gathered = self._mover.holding(blocks) if self._mover else contextlib.nullcontext()
         with gathered, self._failure.stopping_at_one("compiling"):

@@ -17,6 +17,8 @@ class Workload(NamedTuple):
     data_ranks: int = 1
     usable_memory: float | None = None
     """The bytes of tensors that a card can hold, if the ranks have cards."""
+    planned_lengths: tuple[int, ...] = ()
+    """Every sequence length of the run. Each is compiled for once, and none is padded to another."""
 
 
 def workload_of(exp: Experiment, dp: int, usable_memory: float | None = None) -> Workload:
