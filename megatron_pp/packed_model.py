@@ -29,8 +29,10 @@ from megatron_pp.kernels.problem import Problem
 from megatron_pp.model.compiler import Compiler
 from megatron_pp.model.float16_module import Float16Module
 from megatron_pp.model.micro_batch import MicroBatch
+from megatron_pp.optim.layer_norms import LayerNorms
 from megatron_pp.optim.offloading import Offloading
 from megatron_pp.optim.sharded_optimizer import ShardedOptimizer, StepResult
+from megatron_pp.optim.weight_decay import require_decay_to_spare
 from megatron_pp.optim.whole_matrices import bucket_kind
 from megatron_pp.outline import Outline
 from megatron_pp.parallel.buckets import finish_gathers
@@ -88,6 +90,8 @@ class PackedModel:
     ) -> None:
         self.model_cfg = cfg = resolve_model(model_cfg, base.model_cfg if base else model_cfg if run_folder else None)
         outline, optim_cfg = Outline(cfg), optim_cfg and optim_cfg.resolved()
+        if optim_cfg is not None:
+            require_decay_to_spare(optim_cfg, outline.trained)
         self.mesh = mesh = mesh or Mesh(cfg.parallel)
         if any(
             getattr(mesh, key) != getattr(cfg.parallel, key) for key in ("pp", "tp", "cp", "ep", "zero", "zero_ranks")
@@ -100,6 +104,7 @@ class PackedModel:
         self.router_stats: RouterStats | None = None
         """Of the batches behind the last `optimizer_step`, for a model with experts."""
         self._seed, self._training_passes, self._pending = seed, 0, _Pending()
+        self._layer_norms: LayerNorms | None = None
 
         # Choose the kernels, and where to cut the layers into stages.
         compile_cfg = fill_from_level(cfg.compile, cfg.default_compile_level)
@@ -193,7 +198,7 @@ class PackedModel:
         if not (pending.targets or pending.has_own_loss):
             data_parallel.zero_gradients()  # a router's own losses give a gradient even then
         with self._explaining_memory():
-            result = optimizer.step(had_targets=pending.targets > 0)
+            result = optimizer.step(had_targets=pending.targets > 0, norms=self._layer_norms)
         if self._caller_holds_weights:  # else each layer waits for its own, in the next pass
             finish_gathers(self._model.buckets)
         if self._balance:
@@ -358,6 +363,11 @@ class PackedModel:
         return self._passes.mtp_loss
 
     @property
+    def output_z_loss(self) -> float | None:
+        """Of the last `forward_backward`: the mean of logsumexp(logits)², if `model_cfg.z_loss_coeff` is set."""
+        return self._passes.output_z_loss
+
+    @property
     def last_pass(self) -> tuple[int, int, int]:
         """For the trainer: the size of the last loss's batch, as `FlopCount.of` takes it."""
         return self._passes.last_size
@@ -379,6 +389,21 @@ class PackedModel:
     def use_schedule(self, rate_of_update: Callable[[int], float]) -> None:
         """For the trainer, which knows the tokens of each step: replaces the schedule that `optim_cfg` gave."""
         self._trainable("use_schedule")[1].schedule = rate_of_update
+
+    def start_layer_norms(self) -> None:
+        """For the trainer: makes the next `optimizer_step` measure each layer's gradient and update."""
+        outline = self._model.outline
+        self._layer_norms = LayerNorms((name for name in outline.shapes if name in outline.trained), self.mesh)
+
+    def finish_layer_norms(self) -> dict[str, float]:
+        """For the trainer, after `start_layer_norms`: those norms, and the weights', by their keys in the metrics."""
+        norms, self._layer_norms = self._layer_norms, None
+        assert norms is not None
+        return norms.finish(self._trainable("finish_layer_norms")[1].masters)
+
+    def cancel_layer_norms(self) -> None:
+        """For the trainer: takes back any `start_layer_norms`."""
+        self._layer_norms = None
 
     def restore_base(self, checkpoint: Checkpoint) -> None:
         """For the trainer: writes a LoRA checkpoint's damaged base again, from this model's frozen weights."""

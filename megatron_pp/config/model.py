@@ -14,7 +14,7 @@ from megatron_pp.config.moe import MOE_TRAINING_KEYS, MoEConfig
 from megatron_pp.config.mtp import MTPConfig
 from megatron_pp.config.parallel import ParallelConfig
 from megatron_pp.config.rope import RopeScalingConfig
-from megatron_pp.config.schema import Count, Fraction, Positive, Share, checked, divisors, flatten, one_of
+from megatron_pp.config.schema import Count, Fraction, NonNegative, Positive, Share, checked, divisors, flatten, one_of
 from megatron_pp.errors import ConfigError
 
 Offloadable = Literal["optimizer", "activations"]
@@ -165,6 +165,8 @@ class MegatronPPModelConfig:
     """Multi-token prediction."""
     offload: list[Offloadable] | None = None
     """What waits in host memory: optimizer (master weights and moments, which are updated there), activations."""
+    z_loss_coeff: NonNegative = 0.0
+    """Weight of the mean of logsumexp(logits)², which keeps the output logits from drifting. 1e-4 is usual."""
 
     def offloads(self, part: Offloadable) -> bool:
         return part in (self.offload or ())
@@ -255,6 +257,11 @@ class MegatronPPModelConfig:
             raise ConfigError("model_cfg.value_head=true leaves no head for tie_embeddings=true to tie; unset that")
         if cfg.value_head and not cfg.fused_loss:
             raise ConfigError("model_cfg.value_head=true has no use for fused_loss=false; unset that")
+        if cfg.value_head and cfg.z_loss_coeff:
+            raise ConfigError(
+                f"model_cfg.value_head=true leaves no logits for model_cfg.z_loss_coeff={cfg.z_loss_coeff} to act on; "
+                "set that to 0"
+            )
         if cfg.mtp and cfg.value_head:
             raise ConfigError("model_cfg.value_head=true leaves no head for model_cfg.mtp to predict with; unset that")
         if cfg.mtp and cfg.lora:

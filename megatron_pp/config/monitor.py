@@ -5,7 +5,7 @@ from typing import Annotated
 
 from msgspec import Meta
 
-from megatron_pp.config.schema import LARGEST_FLOAT, Positive
+from megatron_pp.config.schema import LARGEST_FLOAT, Count, Positive
 
 AboveOne = Annotated[float, Meta(gt=1, le=LARGEST_FLOAT, description="above 1")]
 
@@ -22,3 +22,5 @@ class MonitorConfig:
     """Warn of a loss this many standard deviations above the recent median. None never warns."""
     straggler_factor: AboveOne | None = 1.5
     """Warn of a rank whose own work takes this many times as long as it should. None never warns."""
+    layer_stats_interval: Count | None = None
+    """Every this many steps, log the norms of each layer's weights, gradients and update. None never does."""

@@ -8,7 +8,8 @@ from torch import Tensor
 from megatron_pp.kernels.collectives import Peers
 from megatron_pp.kernels.main_grad import MainGrad
 from megatron_pp.kernels.matmul import PRODUCTS, compute_dtype
-from megatron_pp.kernels.softmax import EAGER, SoftmaxStep
+from megatron_pp.kernels.softmax import EAGER
+from megatron_pp.kernels.z_loss import ZLoss, z_loss_of_tokens
 
 NO_TARGET = -100
 
@@ -30,7 +31,10 @@ def with_spare_rows(matrix: Tensor, count: int) -> Tensor:
 
 
 class ChunkedCrossEntropy:
-    """`scale` times the cross-entropy summed over the tokens that have a target."""
+    """`scale` times the cross-entropy summed over the tokens that have a target.
+
+    A `z_loss` adds its gradient to that of the result, and nothing to its value.
+    """
 
     def __init__(self, peers: Peers | None = None, first_id: int = 0, chunked_as_width: int | None = None) -> None:
         self.softmax, self.products = EAGER, PRODUCTS
@@ -40,8 +44,8 @@ class ChunkedCrossEntropy:
         """Ranks that split the vocabulary unevenly must still cut the tokens alike."""
         self._host_chunk: Tensor | None = None
 
-    def softmax_step(self, logits: Tensor, targets: Tensor, weights: Tensor) -> Tensor:
-        return self.softmax.step(logits, targets, weights, self.peers, self.first_id)
+    def softmax_step(self, logits: Tensor, targets: Tensor, weights: Tensor, z_loss: ZLoss | None) -> Tensor:
+        return self.softmax.step(logits, targets, weights, self.peers, self.first_id, z_loss)
 
     def from_hidden(
         self,
@@ -51,18 +55,19 @@ class ChunkedCrossEntropy:
         scale: Tensor,
         spare: int = 0,
         main_grad: MainGrad | None = None,
+        z_loss: ZLoss | None = None,
     ) -> Tensor:
         """Head and loss together. With the weight's `main_grad`, the result must be backpropagated unscaled.
 
         `spare` rows of zeros follow the weight and its main gradient in memory. The softmax does not see their logits.
         """
         tokens, needs_grad = hidden.flatten(0, -2), torch.is_grad_enabled()
-        return _FusedHeadLoss.apply(tokens, weight, *_weigh(targets, scale), self, needs_grad, spare, main_grad)
+        return _FusedHeadLoss.apply(tokens, weight, *_weigh(targets, scale), self, needs_grad, spare, main_grad, z_loss)
 
-    def from_logits(self, logits: Tensor, targets: Tensor, scale: Tensor) -> Tensor:
+    def from_logits(self, logits: Tensor, targets: Tensor, scale: Tensor, z_loss: ZLoss | None = None) -> Tensor:
         """Consumes `logits`: they hold the gradient afterwards."""
         tokens = chunk_tokens(self.chunked_as_width or logits.shape[-1], logits.device)
-        return _LogitsLoss.apply(logits.flatten(0, -2), *_weigh(targets, scale), self.softmax_step, tokens)
+        return _LogitsLoss.apply(logits.flatten(0, -2), *_weigh(targets, scale), self, tokens, z_loss)
 
     def chunk_buffer(self, tokens: int, weight: Tensor, spare: int) -> Tensor:
         shape = (min(tokens, chunk_tokens(self.chunked_as_width or len(weight), weight.device)), len(weight) + spare)
@@ -79,6 +84,11 @@ def chunk_tokens(vocab_size: int, device: torch.device) -> int:
     if device.type != "cpu":
         return _GPU_CHUNK_TOKENS
     return _CPU_CHUNK_TOKENS * (2 if 2 * _CPU_CHUNK_TOKENS * vocab_size <= _CPU_CHUNK_ELEMENTS else 1)
+
+
+def z_loss_on(targets: Tensor, scale: Tensor, total: Tensor | None = None) -> ZLoss:
+    """`scale` times the z-loss summed over the tokens that have a target."""
+    return ZLoss(_weigh(targets, scale)[1], total)
 
 
 def _weigh(targets: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
@@ -100,6 +110,7 @@ class _FusedHeadLoss(torch.autograd.Function):
         needs_grad: bool,
         spare: int,
         main_grad: MainGrad | None,
+        z_loss: ZLoss | None,
     ) -> Tensor:
         padded = with_spare_rows(weight, spare)
         grad_hidden = torch.empty_like(hidden) if needs_grad else None
@@ -113,7 +124,8 @@ class _FusedHeadLoss(torch.autograd.Function):
             x = hidden[chunk]
             logits = owner.products.project(x, padded, out=buffer[: len(x)])  # [chunk, vocab + spare]
             # The spare logits are zeros, and stay so as gradients.
-            loss += owner.softmax_step(logits[:, : len(weight)], targets[chunk], weights[chunk])
+            real = logits[:, : len(weight)]
+            loss += owner.softmax_step(real, targets[chunk], weights[chunk], z_loss_of_tokens(z_loss, chunk))
             if grad_hidden is not None:
                 grad_hidden[chunk] = owner.products.input_gradient(logits, padded)
             if grad_weight is not None:
@@ -127,17 +139,28 @@ class _FusedHeadLoss(torch.autograd.Function):
         grad_hidden, grad_weight = ctx.saved_tensors
         if ctx.main_grad:
             ctx.main_grad.added()
-        return grad_hidden * grad, None if grad_weight is None else grad_weight * grad, *[None] * 6
+        return grad_hidden * grad, None if grad_weight is None else grad_weight * grad, *[None] * 7
 
 
 class _LogitsLoss(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, logits: Tensor, targets: Tensor, weights: Tensor, step: SoftmaxStep, tokens: int) -> Tensor:
+    def forward(
+        ctx: Any,
+        logits: Tensor,
+        targets: Tensor,
+        weights: Tensor,
+        owner: ChunkedCrossEntropy,
+        tokens: int,
+        z_loss: ZLoss | None,
+    ) -> Tensor:
         ctx.gradient = logits.detach()
-        chunks = (t.split(tokens) for t in (ctx.gradient, targets, weights))
-        return torch.stack([step(*chunk) for chunk in zip(*chunks, strict=True)]).sum()
+        losses = [
+            owner.softmax_step(ctx.gradient[chunk], targets[chunk], weights[chunk], z_loss_of_tokens(z_loss, chunk))
+            for chunk in (slice(start, start + tokens) for start in range(0, len(logits), tokens))
+        ]
+        return torch.stack(losses).sum()
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None, None]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         gradient, ctx.gradient = (ctx.gradient, None)  # the loss outlives its backward, and must not pin the logits
-        return gradient.mul_(grad), None, None, None, None
+        return gradient.mul_(grad), *[None] * 5

@@ -10,22 +10,31 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megatron_pp.kernels.collectives import stack_over
 from megatron_pp.kernels.cross_entropy import NO_TARGET, ChunkedCrossEntropy, chunk_tokens, with_spare_rows
 from megatron_pp.kernels.main_grad import MainGrad
 from megatron_pp.kernels.matmul import compute_dtype
 from megatron_pp.kernels.products import Products
-from megatron_pp.kernels.softmax import rows_at_a_time
+from megatron_pp.kernels.softmax import over_the_vocabulary, rows_at_a_time
+from megatron_pp.kernels.z_loss import ZLoss
 
 _SHARE_OF_FP32_LOGITS = 1 / 16  # the most that a chunk takes
 _SMALL_CHUNK_ELEMENTS = 1 << 21  # below this, a shorter chunk would only be slower
 
 
 def target_logprobs(
-    hidden: Tensor, weight: Tensor, main_grad: MainGrad | None, targets: Tensor, loss: ChunkedCrossEntropy, spare: int
+    hidden: Tensor,
+    weight: Tensor,
+    main_grad: MainGrad | None,
+    targets: Tensor,
+    loss: ChunkedCrossEntropy,
+    spare: int,
+    z_loss: ZLoss | None = None,
 ) -> Tensor:
-    """fp32 in the shape of `targets`, and 0 where there is none. `loss` has the kernels and the vocabulary's split."""
-    logprobs = _TargetLogprobs.apply(hidden.flatten(0, -2), weight, main_grad, targets.flatten(), loss, spare)
+    """fp32 in the shape of `targets`, and 0 where there is none. `loss` has the kernels and the vocabulary's split.
+
+    The backward also adds the gradient of `z_loss`, whatever the result's own is.
+    """
+    logprobs = _TargetLogprobs.apply(hidden.flatten(0, -2), weight, main_grad, targets.flatten(), loss, spare, z_loss)
     return logprobs.view(targets.shape).where(targets != NO_TARGET, 0)
 
 
@@ -57,6 +66,7 @@ class _TargetLogprobs(torch.autograd.Function):
         targets: Tensor,
         loss: ChunkedCrossEntropy,
         spare: int,
+        z_loss: ZLoss | None,
     ) -> Tensor:
         columns = targets.clamp(min=0) - loss.first_id
         # Filled in place: small results that stayed between the large temporaries would fragment a CPU's heap.
@@ -64,12 +74,11 @@ class _TargetLogprobs(torch.autograd.Function):
         for tokens, logits in _logit_chunks(hidden, with_spare_rows(weight, spare), loss.products):
             for *part, out in _in_parts(logits[:, : len(weight)], columns[tokens], own.T[tokens]):
                 out.T.copy_(loss.softmax.statistics(*part))
-        log_sum_exp, picked = own
-        if loss.peers.size > 1:
-            everyones = stack_over(own, loss.peers)  # [peer, 2, tokens]
-            log_sum_exp, picked = everyones[:, 0].logsumexp(0), everyones[:, 1].sum(0)
+        log_sum_exp, picked = over_the_vocabulary(own, loss.peers)
+        if z_loss:
+            z_loss.add_to_total(log_sum_exp)
         ctx.save_for_backward(hidden, weight, columns, log_sum_exp)
-        ctx.main_grad, ctx.loss, ctx.spare = main_grad, loss, spare
+        ctx.main_grad, ctx.loss, ctx.spare, ctx.z_loss = main_grad, loss, spare, z_loss
         return picked - log_sum_exp
 
     @staticmethod
@@ -80,11 +89,11 @@ class _TargetLogprobs(torch.autograd.Function):
         products = ctx.loss.products
         for tokens, logits in _logit_chunks(hidden, head, products):
             # A log-probability is minus a cross-entropy. The spare logits are zeros, and stay so as gradients.
-            for part in _in_parts(logits[:, : len(weight)], columns[tokens], -grad[tokens], log_sum_exp[tokens]):
-                ctx.loss.softmax.to_gradient(*part)
+            real, z_weights = logits[:, : len(weight)], ctx.z_loss.weights[tokens] if ctx.z_loss else None
+            ctx.loss.softmax.write_gradient(real, columns[tokens], -grad[tokens], log_sum_exp[tokens], z_weights)
             grad_hidden[tokens] = products.input_gradient(logits, head)
             if ctx.main_grad:
                 products.add_weight_gradient(with_spare_rows(ctx.main_grad.total, ctx.spare), logits, hidden[tokens])
         if ctx.main_grad:
             ctx.main_grad.added()
-        return grad_hidden, *[None] * 5
+        return grad_hidden, *[None] * 6

@@ -54,6 +54,7 @@ class Shapes(NamedTuple):
     """Empty in a model without linear attention."""
     value_dim: int | None = None
     """The width of attention's values. None is `head_dim`."""
+    has_z_loss: bool = False
 
 
 class Problem(NamedTuple):

@@ -20,6 +20,7 @@ from megatron_pp.kernels.products import Products
 from megatron_pp.kernels.routes import Groups
 from megatron_pp.kernels.softmax import Softmax
 from megatron_pp.kernels.update import Flats, Settings, Span, Update
+from megatron_pp.kernels.z_loss import ZLoss
 
 Results = dict[str, Tensor]
 
@@ -273,26 +274,40 @@ def norm(problem: Problem) -> Iterator[Case]:
     yield from (_norm_case(problem, width, problem.shapes.dtype) for width in of_heads)
 
 
-def loss(problem: Problem) -> Iterator[Case]:
+def _loss_case(problem: Problem, has_z_loss: bool) -> Case:
     shapes, dice, vocab = problem.shapes, Dice(problem), problem.shapes.vocab
     tokens = min(shapes.tokens, chunk_tokens(vocab, problem.device))
     padded = dice(tokens, vocab + spare_rows(vocab)).mul_(4)  # so that some probabilities are large enough to count
     places = torch.arange(tokens, device=problem.device)
     targets, weights = (vocab - 1 - 7919 * places) % vocab, (places % 5 != 1) / 2
+    z_weights = (places % 3) / 32  # large, so that a kernel that ignores them or mixes them up with `weights` fails
 
     def prepare(softmax: Softmax) -> Callable[[], Results]:
         step = (softmax._replace(unsplit=None) if shapes.splits_vocab else softmax).step
-        logits, alone = padded.clone()[:, :vocab], Peers()
-        return lambda: {"loss": step(logits, targets, weights, alone, 0), "gradient of the logits": logits}
+        logits, alone, total = padded.clone()[:, :vocab], Peers(), weights.new_zeros(())
+        z_loss = ZLoss(z_weights, total) if has_z_loss else None
+        return lambda: {
+            "loss": step(logits, targets, weights, alone, 0, z_loss),
+            "z-loss": total,
+            "gradient of the logits": logits,
+        }
 
     def plain(logits: Tensor) -> Tensor:
-        return (torch.nn.functional.cross_entropy(logits, targets, reduction="none") * weights).sum()
+        cross_entropy = (torch.nn.functional.cross_entropy(logits, targets, reduction="none") * weights).sum()
+        z_loss = (logits.logsumexp(1).square() * z_weights).sum() if has_z_loss else weights.new_zeros(())
+        return torch.stack([cross_entropy, z_loss])
 
     def exact() -> Results:
-        value, gradient = with_gradients(plain, {"": padded[:, :vocab].float()}, weights.new_ones(())).values()
-        return {"loss": value, "gradient of the logits": gradient}
+        values, gradient = with_gradients(plain, {"": padded[:, :vocab].float()}, weights.new_ones(2)).values()
+        return {"loss": values[0], "z-loss": values[1], "gradient of the logits": gradient}
 
-    yield Case(prepare, exact)
+    return Case(prepare, exact)
+
+
+def loss(problem: Problem) -> Iterator[Case]:
+    yield _loss_case(problem, has_z_loss=False)  # an evaluation never has one
+    if problem.shapes.has_z_loss:
+        yield _loss_case(problem, has_z_loss=True)
 
 
 def update(problem: Problem) -> Iterator[Case]:

@@ -128,6 +128,7 @@ def _softmax_gradient(
     targets: tl.tensor,
     weights: tl.tensor,
     lse: tl.tensor,
+    z_weights: tl.tensor | None,
     stride: tl.tensor,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -137,6 +138,8 @@ def _softmax_gradient(
     columns = start + tl.arange(0, BLOCK)
     chances = tl.exp(_load_part(logits, start, 0.0, WIDTH, BLOCK) - tl.load(lse + row))
     gradient = (chances - (columns == tl.load(targets + row)).to(tl.float32)) * tl.load(weights + row)
+    if z_weights is not None:  # decided when the kernel is built
+        gradient += chances * (2 * tl.load(z_weights + row) * tl.load(lse + row))
     if start + BLOCK <= WIDTH:
         tl.store(logits + columns, gradient)
     else:
@@ -152,10 +155,10 @@ def softmax_statistics(logits: Tensor, columns: Tensor) -> Tensor:
     return statistics
 
 
-def softmax_gradient(logits: Tensor, columns: Tensor, weights: Tensor, lse: Tensor) -> None:
+def softmax_gradient(logits: Tensor, columns: Tensor, weights: Tensor, lse: Tensor, z_weights: Tensor | None) -> None:
     """`softmax.to_gradient` in one pass."""
     width, block = logits.shape[1], _block_for(logits)
-    vectors = (tensor.contiguous() for tensor in (columns, weights, lse))
+    vectors = (None if tensor is None else tensor.contiguous() for tensor in (columns, weights, lse, z_weights))
     _softmax_gradient[len(logits), triton.cdiv(width, block)](
         logits, *vectors, logits.stride(0), width, block, num_warps=8
     )

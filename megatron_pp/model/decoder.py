@@ -8,8 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from megatron_pp.config.model import MegatronPPModelConfig
-from megatron_pp.kernels.cross_entropy import ChunkedCrossEntropy
+from megatron_pp.kernels.cross_entropy import ChunkedCrossEntropy, z_loss_on
 from megatron_pp.kernels.logprobs import target_logprobs
+from megatron_pp.kernels.z_loss import ZLoss
 from megatron_pp.model.block import Layer
 from megatron_pp.model.layers import Embedding, Linear, ValueHead
 from megatron_pp.model.pack import Pack
@@ -41,6 +42,7 @@ class Decoder(nn.Module):
         self.fp32_residual = cfg.fp32_residual_connection
         self.embedding_scale = cfg.hidden_size**0.5 if style.scales_embedding else None
         self.mtp_layers = cfg.mtp_layers if is_last else range(0)
+        self._z_loss_coeff = cfg.z_loss_coeff
         self._rotaries = [Rotary.of(cfg), *([Rotary.of(cfg, is_sliding=True)] if cfg.sliding_rope_theta else [])]
         self._rotary_of = {number: -1 if cfg.layer_type(number) == "sliding_attention" else 0 for number in layers}
         """Each layer's index among them."""
@@ -73,12 +75,14 @@ class Decoder(nn.Module):
         fused_loss: tuple[Tensor, Tensor] | None = None,
         logprobs_of: Tensor | None = None,
         ahead: Ahead | None = None,
+        z_loss: ZLoss | None = None,
     ) -> Tensor:
         """Takes token ids on the first stage, else the residual stream, [batch, seq, hidden], and returns that stream.
 
         The last stage returns logits or values instead; or the loss, if `fused_loss` gives its targets and scale; or
         the log-probabilities of the targets in `logprobs_of`. With `ahead`, the backward of any of those also
-        backpropagates the losses of multi-token prediction.
+        backpropagates the losses of multi-token prediction. That of the loss or the log-probabilities also
+        backpropagates `z_loss`.
         """
         hidden = self._embed(x) if self.is_first else x
         if torch.is_grad_enabled():
@@ -100,10 +104,19 @@ class Decoder(nn.Module):
             hidden = with_side_loss(hidden, self._loss_ahead(hidden, packs, ahead))
         head = self.head
         if logprobs_of is not None:
-            return target_logprobs(
-                head.gathered(hidden), head.weight, head.main_grad, logprobs_of, self.cross_entropy, head.spare_rows
-            )
-        return head(hidden) if fused_loss is None else self._fused_loss(hidden, *fused_loss)  # [batch, seq, vocab]
+            hidden, loss = head.gathered(hidden), self.cross_entropy
+            return target_logprobs(hidden, head.weight, head.main_grad, logprobs_of, loss, head.spare_rows, z_loss)
+        if fused_loss is not None:
+            return self._fused_loss(hidden, *fused_loss, z_loss)
+        return head(hidden)  # [batch, seq, vocab]
+
+    def with_z_loss(self, logits: Tensor, targets: Tensor, z_loss: ZLoss | None) -> Tensor:
+        """`logits` for a caller's loss, whose backward also backpropagates any `z_loss`."""
+        if z_loss is None:
+            return logits
+        # A cross-entropy of weight 0 carries it. That overwrites its logits, so it gets a copy.
+        carrier = self.cross_entropy.from_logits(logits.clone(), targets, z_loss.weights.new_zeros(()), z_loss)
+        return with_side_loss(logits, carrier)
 
     def with_rotations(self, pack: Pack) -> list[Pack]:
         """The pack for most layers, and then one for sliding layers if they have frequencies of their own."""
@@ -117,17 +130,19 @@ class Decoder(nn.Module):
         # Rounded to the weights' dtype, as the published models were trained.
         return embedded * torch.tensor(self.embedding_scale, dtype=embedded.dtype, device="cpu").item()
 
-    def _fused_loss(self, hidden: Tensor, targets: Tensor, scale: Tensor) -> Tensor:
+    def _fused_loss(self, hidden: Tensor, targets: Tensor, scale: Tensor, z_loss: ZLoss | None) -> Tensor:
         head = self.head
         return self.cross_entropy.from_hidden(
-            head.gathered(hidden), head.weight, targets, scale, head.spare_rows, head.main_grad
+            head.gathered(hidden), head.weight, targets, scale, head.spare_rows, head.main_grad, z_loss
         )
 
     def _loss_ahead(self, hidden: Tensor, packs: list[Pack], ahead: Ahead) -> Tensor:
         losses = []
         for number, ids, targets, scale in zip(self.mtp_layers, *ahead[:3], strict=True):
             hidden = self.layers[str(number)](hidden, packs[self._rotary_of[number]].for_part(number), self._embed(ids))
-            losses.append(self._fused_loss(hidden, targets, scale))
+            # These logits come from a norm of their own, and could drift while the main ones stay.
+            z_loss = z_loss_on(targets, self._z_loss_coeff * scale) if self._z_loss_coeff else None
+            losses.append(self._fused_loss(hidden, targets, scale, z_loss))
         loss = torch.stack(losses).sum()
         ahead.total.add_(loss.detach())
         return loss

@@ -9,7 +9,9 @@ from megatron_pp.config.model import MegatronPPModelConfig
 from megatron_pp.config.optim import OptimConfig
 from megatron_pp.distributed.mesh import Mesh
 from megatron_pp.kernels.newton_schulz import orthogonalize
+from megatron_pp.optim.layer_norms import LayerNorms, measuring
 from megatron_pp.optim.sites import OnDevice
+from megatron_pp.optim.weight_decay import weight_decay_of
 from megatron_pp.optim.whole_matrices import WholeMatrices
 from megatron_pp.parallel.buckets import Bucket
 
@@ -21,7 +23,14 @@ class Muon:
         self._cfg, self._buckets, self._matrices, self._site = cfg, buckets, WholeMatrices(buckets, mesh), site
         self._dtype = to_dtype(cfg.muon_dtype or model.params_dtype)
 
-    def step(self, masters: Sequence[Tensor], momenta: Sequence[Tensor], lr: float, divisor: float | None) -> None:
+    def step(
+        self,
+        masters: Sequence[Tensor],
+        momenta: Sequence[Tensor],
+        lr: float,
+        divisor: float | None,
+        norms: LayerNorms | None,
+    ) -> None:
         """Overwrites the gradients. The matrices are orthogonalised on the device, wherever the state is."""
         buckets, beta = self._buckets, self._cfg.muon_momentum
 
@@ -31,13 +40,13 @@ class Muon:
             return grads.lerp_(momenta[number][window].lerp_(grads, 1 - beta), beta)  # Nesterov
 
         def descend(number: int, window: slice, update: Tensor) -> Tensor:
-            weight_decay = self._cfg.weight_decay * buckets[number].slots[0].declaration.decays
+            weight_decay = weight_decay_of(self._cfg, buckets[number].slots[0])
             return masters[number][window].mul_(1 - lr * weight_decay).add_(update, alpha=-lr)
 
         updates = [bucket.own_grads for bucket in buckets]
         self._site.run(add_momentum, buckets, updates)
         self._matrices.apply(self._orthogonalize, [updates])
-        self._site.run(descend, buckets, [bucket.own_weights for bucket in buckets])
+        self._site.run(measuring(norms, descend, buckets, masters), buckets, [bucket.own_weights for bucket in buckets])
 
     def _orthogonalize(self, stacks: list[Tensor], _decays: bool) -> None:
         cfg, (matrices,) = self._cfg, stacks

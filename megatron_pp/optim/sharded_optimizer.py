@@ -12,6 +12,7 @@ from megatron_pp.config.optim import OptimConfig
 from megatron_pp.distributed.mesh import Mesh
 from megatron_pp.kernels.update import Flats, Settings, Update, measure
 from megatron_pp.model.described import Declaration
+from megatron_pp.optim.layer_norms import LayerNorms, measuring
 from megatron_pp.optim.lr_schedule import schedule_of
 from megatron_pp.optim.muon import Muon
 from megatron_pp.optim.plug_in_optimizer import PlugInOptimizer
@@ -80,19 +81,27 @@ class ShardedOptimizer:
     def next_lr(self) -> float:
         return self.schedule(self.updates + 1)
 
+    @property
+    def masters(self) -> dict[Bucket, Tensor]:
+        """The fp32 weights of each bucket's shard."""
+        states = zip(self._data_parallel.buckets, self.state, strict=True)
+        return {bucket: state.get(MASTER, bucket.own_weights) for bucket, state in states}
+
     def move_state(self, device: torch.device) -> None:
         device = self._site.device if self._is_offloaded else device
         self.state = [{name: tensor.to(device) for name, tensor in state.items()} for state in self.state]
 
     @torch.no_grad()
-    def step(self, had_targets: bool) -> StepResult:
+    def step(self, had_targets: bool, norms: LayerNorms | None = None) -> StepResult:
         """Without targets, momentum and weight decay would still move the weights. A caller's loss may need none."""
         self._data_parallel.sum_tied_gradients()
         norm, zeros = self._measure_gradients()
+        if norms:
+            norms.add_gradients(self._data_parallel.buckets)
         success = math.isfinite(norm) and (had_targets or norm > 0)
         if success:
             limit = self.cfg.clip_grad or math.inf
-            self._update(divisor=norm / limit if norm > limit else None)
+            self._update(divisor=norm / limit if norm > limit else None, norms=norms)
             gather_weights(self._data_parallel.buckets)
             self.updates += 1
             self._data_parallel.has_gradients = False
@@ -110,22 +119,22 @@ class ShardedOptimizer:
         squares, minus_zeros = self._mesh.sum(totals).tolist()
         return math.sqrt(squares), -int(minus_zeros)
 
-    def _update(self, divisor: float | None) -> None:
+    def _update(self, divisor: float | None, norms: LayerNorms | None) -> None:
         """Also rounds the master weights into the model's, and zeroes the gradients."""
         states = dict(zip(self._data_parallel.buckets, self.state, strict=True))
-        masters = {bucket: state.get(MASTER, bucket.own_weights) for bucket, state in states.items()}
+        masters = self.masters
         for_muon = [bucket for bucket, state in states.items() if MUON_MOMENTUM in state]
         for_adamw = [bucket for bucket, state in states.items() if not self._plug_in and MUON_MOMENTUM not in state]
-        self._adamw({bucket: states[bucket] for bucket in for_adamw}, divisor)
+        self._adamw({bucket: states[bucket] for bucket in for_adamw}, [masters[b] for b in for_adamw], divisor, norms)
         if self._plug_in:
             shards = {
                 bucket: [masters[bucket], *(state[name] for name in state if name != MASTER)]
                 for bucket, state in states.items()
             }
-            self._plug_in.step(shards, self.next_lr, self.updates + 1, divisor)
+            self._plug_in.step(shards, self.next_lr, self.updates + 1, divisor, norms)
         if self._muon:
             momenta = [states[bucket][MUON_MOMENTUM] for bucket in for_muon]
-            self._muon.step([masters[bucket] for bucket in for_muon], momenta, self.next_lr, divisor)
+            self._muon.step([masters[bucket] for bucket in for_muon], momenta, self.next_lr, divisor, norms)
         cleared_by_the_kernel = set() if self._is_offloaded else set(for_adamw)
         for bucket in states:
             if bucket in cleared_by_the_kernel:
@@ -133,19 +142,23 @@ class ShardedOptimizer:
             else:
                 bucket.grads.zero_()
 
-    def _adamw(self, states: dict[Bucket, dict[str, Tensor]], divisor: float | None) -> None:
+    def _adamw(
+        self,
+        states: dict[Bucket, dict[str, Tensor]],
+        masters: list[Tensor],
+        divisor: float | None,
+        norms: LayerNorms | None,
+    ) -> None:
         cfg, buckets = self.cfg, list(states)
         settings = Settings(self.updates + 1, self.next_lr, (cfg.adam_beta1, cfg.adam_beta2), cfg.adam_eps, divisor)
 
         def update(number: int, window: slice, grads: Tensor) -> Tensor | None:
             assert self._kernel is not None
             state, weights = states[buckets[number]], buckets[number].own_weights
-            master, mean, square = (
-                flat[window] for flat in (state.get(MASTER, weights), state["exp_avg"], state["exp_avg_sq"])
-            )
+            master, mean, square = (flat[window] for flat in (masters[number], state["exp_avg"], state["exp_avg_sq"]))
             rounded = weights if MASTER in state and not self._is_offloaded else None
-            spans = spans_in(buckets[number], window, cfg.weight_decay)
+            spans = spans_in(buckets[number], window, cfg)
             self._kernel.step(Flats(master, grads, mean, square, rounded), spans, settings)
             return master if self._is_offloaded else None
 
-        self._site.run(update, buckets, [bucket.own_weights for bucket in buckets])
+        self._site.run(measuring(norms, update, buckets, masters), buckets, [bucket.own_weights for bucket in buckets])

@@ -1,16 +1,18 @@
 """Where an update runs: on the device, or under `offload=optimizer` on the host, a window of each shard at a time."""
 
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor
 
+from megatron_pp.config.optim import OptimConfig
 from megatron_pp.distributed.process import current_place
 from megatron_pp.errors import ConfigError
 from megatron_pp.kernels.host_memory import Copies, CopyLane, host_buffer, host_bytes, host_of
 from megatron_pp.kernels.update import Span
-from megatron_pp.parallel.buckets import Bucket
+from megatron_pp.optim.weight_decay import weight_decay_of
+from megatron_pp.parallel.buckets import Bucket, Slot
 from megatron_pp.parallel.state_bytes import WINDOW_ELEMENTS
 
 Work = Callable[[int, slice, Tensor], Tensor | None]
@@ -87,11 +89,13 @@ def require_host_room(state_bytes: int) -> None:
         )
 
 
-def spans_in(bucket: Bucket, window: slice, weight_decay: float) -> list[Span]:
+def pieces_in(bucket: Bucket, window: slice) -> Iterator[tuple[Slot, slice]]:
     """The elements of each parameter in a window of the bucket's shard, counted from the window's start."""
-    spans = []
     for slot, _, in_shard in bucket.pieces():
         start, stop = max(in_shard.start, window.start), min(in_shard.stop, window.stop)
         if start < stop:
-            spans.append(Span(slice(start - window.start, stop - window.start), weight_decay * slot.declaration.decays))
-    return spans
+            yield slot, slice(start - window.start, stop - window.start)
+
+
+def spans_in(bucket: Bucket, window: slice, cfg: OptimConfig) -> list[Span]:
+    return [Span(elements, weight_decay_of(cfg, slot)) for slot, elements in pieces_in(bucket, window)]

@@ -22,6 +22,8 @@ Shards = Sequence[Tensor]
 """For each bucket, a flat tensor that is laid out like this rank's shard of it."""
 Change = Callable[[list[Tensor], bool], None]
 """Works in place on `[matrices, rows, columns]` stacks, and is told whether those matrices decay."""
+Observe = Callable[[Bucket, str, Tensor, Tensor], None]
+"""Takes a bucket, the name of a parameter in it, and the old and new values of a part of that."""
 
 
 def is_updated_whole(cfg: OptimConfig | None, declaration: Declaration) -> bool:
@@ -53,6 +55,7 @@ class _Place(NamedTuple):
     """Where a part lies in a shard. A view would not do, as offloading replaces the tensors."""
 
     bucket: int
+    parameter: str
     size: tuple[int, ...]
     stride: tuple[int, ...]
     offset: int
@@ -76,7 +79,7 @@ class _Wave(NamedTuple):
 
 class WholeMatrices:
     def __init__(self, buckets: Sequence[Bucket], mesh: Mesh, tensors_per_matrix: int = 1) -> None:
-        self._peers, self._device = mesh.one_copy, mesh.device
+        self._buckets, self._peers, self._device = buckets, mesh.one_copy, mesh.device
         self._wave_elements = WAVE_ELEMENTS // tensors_per_matrix
         self._own_parts = [] if mesh.device.type == "meta" else list(_parts_of(buckets))
         self._waves = [] if mesh.device.type == "meta" else self._plan_waves()
@@ -92,17 +95,26 @@ class WholeMatrices:
         incoming, outgoing = torch.zeros(2, sum(trades), device=device)
         dist.all_to_all_single(incoming, outgoing, trades, trades, self._peers.group)
 
-    def apply(self, change: Change, written: Sequence[Shards], read: Sequence[Shards] = ()) -> None:
-        """`change` gets a stack for each of `written`, then of `read`. Only the former are sent back."""
+    def apply(
+        self, change: Change, written: Sequence[Shards], read: Sequence[Shards] = (), observe: Observe | None = None
+    ) -> None:
+        """`change` gets a stack for each of `written`, then of `read`. Only the former are sent back.
+
+        `observe` sees each of this rank's parts of the first of `written`, before that is overwritten.
+        """
         for wave in self._waves:
-            views = [[self._own_parts[number][1].view(shards) for number in wave.sent] for shards in (*written, *read)]
+            places = [self._own_parts[number][1] for number in wave.sent]
+            views = [[place.view(shards) for place in places] for shards in (*written, *read)]
             nothing = torch.empty(0, dtype=torch.float32, device=self._device)
             outgoing = (torch.cat([nothing, *(view.to(self._device).flatten() for view in mine)]) for mine in views)
             incoming = [self._trade(wave, flat, wave.sent_sizes, wave.received_sizes) for flat in outgoing]
             _change_whole(change, wave.received, incoming, len(written))
             for mine, flat in zip(views[: len(written)], incoming, strict=False):
                 returned = self._trade(wave, flat, wave.received_sizes, wave.sent_sizes)
-                for view, values in zip(mine, returned.split([view.numel() for view in mine]), strict=True):
+                parts = returned.split([view.numel() for view in mine])
+                for place, view, values in zip(places, mine, parts, strict=True):
+                    if observe and mine is views[0]:
+                        observe(self._buckets[place.bucket], place.parameter, view, values)
                     view.copy_(values.view_as(view))
 
     def _trade(self, wave: _Wave, outgoing: Tensor, sent_sizes: list[int], received_sizes: list[int]) -> Tensor:
@@ -155,7 +167,7 @@ def _parts_of(buckets: Sequence[Bucket]) -> Iterator[tuple[_Part, _Place]]:
                     view = chunk.values[overlap[0]]
                     offset = int(view.storage_offset() - shard.storage_offset())
                     part = _Part(f"{matrix.name}:{matrix.expert}", matrix.shape, overlap[1], declaration.decays)
-                    yield part, _Place(number, view.shape[-2:], view.stride()[-2:], offset)
+                    yield part, _Place(number, chunk.name, view.shape[-2:], view.stride()[-2:], offset)
 
 
 def _change_whole(change: Change, parts: list[_Part], flats: list[Tensor], written: int) -> None:

@@ -13,8 +13,10 @@ from torch import Tensor
 from megatron_pp.config.dtypes import to_dtype
 from megatron_pp.distributed.mesh import Mesh
 from megatron_pp.errors import ConfigError
+from megatron_pp.kernels.cross_entropy import z_loss_on
 from megatron_pp.kernels.device import to_device
 from megatron_pp.kernels.dropout import mix
+from megatron_pp.kernels.z_loss import ZLoss
 from megatron_pp.model.block import Layer
 from megatron_pp.model.compiler import Compiler
 from megatron_pp.model.micro_batch import DeviceBatch, MicroBatch
@@ -91,9 +93,12 @@ class Passes:
         """Of the last pass with a loss, over all data ranks: what `FlopCount.of` takes."""
         self.mtp_loss: float | None = None
         """Of the last training pass, before its coefficient."""
+        self.output_z_loss: float | None = None
+        """Likewise."""
 
     def loss(self, batches: list[MicroBatch], own_loss: CallersLoss | None, training: Training | None) -> LossResult:
         mesh, mtp = self._mesh, self._cfg.mtp if training else None
+        z_coeff = self._cfg.z_loss_coeff if training else 0
         counted = (self._cfg.sliding_window, mtp.num_layers if mtp else 0)
         local = sum((batch.counts(*counted) for batch in batches), MicroBatch.empty().counts(*counted))
         with self._failure.one_pass():
@@ -101,14 +106,16 @@ class Passes:
             batches, inputs = self._prepare(batches, train=training is not None)
             if training is not None:
                 inputs = self._for_training(inputs, batches, training, real_tokens=counts[1])
-            mtp_share, ahead = torch.zeros((), dtype=torch.float64, device=mesh.device), None
+            (mtp_share, z_share), ahead = torch.zeros(2, dtype=torch.float64, device=mesh.device), None
             if mtp:
                 scales = mtp.loss_coeff / mtp.num_layers / counts[-mtp.num_layers :].clamp(min=1)
                 ahead = functools.partial(self._ahead, scales=scales, total=mtp_share)
-            share = self._run(batches, inputs, own_loss, 1 / counts[0].clamp(min=1), training, ahead)
+            scale = 1 / counts[0].clamp(min=1)
+            z_loss_of = functools.partial(z_loss_on, scale=z_coeff * scale, total=z_share) if z_coeff else None
+            share = self._run(batches, inputs, own_loss, scale, training, ahead, z_loss_of)
             # A failure travels with the loss, so that a pass without one pays nothing for it.
-            totals = mesh.sum(torch.stack([share, mtp_share, torch.full_like(share, bool(self._failure))]))
-            loss, mtp_loss, failures, *sizes = torch.cat([totals, counts.double()]).tolist()
+            totals = mesh.sum(torch.stack([share, mtp_share, z_share, torch.full_like(share, bool(self._failure))]))
+            loss, mtp_loss, z_loss, failures, *sizes = torch.cat([totals, counts.double()]).tolist()
             not_finite = self._nan_check.take_failure() if self._nan_check else None
             if failures or not_finite:
                 self._failure.raise_on_all(not_finite)
@@ -116,6 +123,8 @@ class Passes:
         self.last_size = tokens, pairs, pairs_without_window
         if mtp:
             self.mtp_loss = mtp_loss / mtp.loss_coeff / mesh.tp  # every tensor rank got the whole of it
+        if z_coeff:
+            self.output_z_loss = z_loss / z_coeff / mesh.tp
         return LossResult(loss, targets)
 
     def outputs(self, batches: list[MicroBatch], output_fn: LogitsFn | None, takes_logprobs: bool = False) -> list[Any]:
@@ -194,8 +203,9 @@ class Passes:
         scale: Tensor,
         training: Training | None,
         ahead: Callable[[MicroBatch], Ahead] | None = None,
+        z_loss_of: Callable[[Tensor], ZLoss] | None = None,
     ) -> Tensor:
-        """Returns this rank's share of the loss."""
+        """Returns this rank's share of the loss. `z_loss_of` takes a micro-batch's targets."""
         total = torch.zeros((), dtype=torch.float64, device=self._mesh.device)
 
         def step(number: int, index: int, hidden: Tensor | None) -> Tensor:
@@ -205,19 +215,21 @@ class Passes:
             if not decoder.is_last:
                 return stage(x, pack)
             last = functools.partial(stage, x, pack, ahead=ahead(batches[index]) if ahead else None)
+            z_loss = z_loss_of(targets) if z_loss_of else None
             twins = self._mesh.tensor  # the ranks that get this same loss
             if own_loss is not None:
                 if own_loss.takes_logprobs:
-                    outputs = whole_sequence(last(logprobs_of=targets), self._mesh.context)
+                    outputs = whole_sequence(last(logprobs_of=targets, z_loss=z_loss), self._mesh.context)
                 elif self._cfg.value_head:
                     outputs = whole_sequence(last(), self._mesh.sequence)
                 else:
-                    outputs = whole_logits(last(), self._cfg.sizes.vocab, self._mesh)
+                    vocab = self._cfg.sizes.vocab
+                    outputs = whole_logits(decoder.with_z_loss(last(), targets, z_loss), vocab, self._mesh)
                 loss, twins = self._callers_loss(own_loss, outputs, batches[index]) * scale, self._mesh.sequence
             elif self._cfg.fused_loss:
-                loss = last((targets, scale))
+                loss = last((targets, scale), z_loss=z_loss)
             else:
-                loss = decoder.cross_entropy.from_logits(last(), targets, scale)
+                loss = decoder.cross_entropy.from_logits(last(), targets, scale, z_loss)
             if twins.rank == 0:
                 total.add_(loss.detach())
             return loss

@@ -1,4 +1,4 @@
-"""Gathers a run's callbacks: the user's, then the built-in ones that watch it."""
+"""Gathers a run's callbacks: the user's, and the built-in ones that watch it."""
 
 import copy
 from collections.abc import Sequence
@@ -11,6 +11,7 @@ from megatron_pp.experiment.experiment import Experiment
 from megatron_pp.train.callbacks import Callback, Run
 from megatron_pp.train.curves import curve_writers
 from megatron_pp.train.job import Job
+from megatron_pp.train.layer_stats import LayerStats
 from megatron_pp.train.loss_spikes import LossSpikes
 from megatron_pp.train.progress import ProgressDisplay
 from megatron_pp.train.run_folder import RunFolder
@@ -22,7 +23,9 @@ def callbacks_of_run(exp: Experiment, given: Sequence[Callback], job: Job) -> li
         if not isinstance(given, Sequence) or not all(isinstance(callback, Callback) for callback in given):
             raise ConfigError(f"callbacks={given!r} must be a list of instances of megatron_pp.Callback's subclasses")
         plugged_in = [_build(plug_in, index) for index, plug_in in enumerate(exp.trainer_cfg.callbacks)]
+    interval = exp.monitor_cfg.layer_stats_interval
     return [
+        *([LayerStats(interval)] if interval else []),  # first, so that the user's callbacks see its numbers
         *plugged_in,
         *given,
         LossSpikes(exp.monitor_cfg.loss_spike_sigmas),

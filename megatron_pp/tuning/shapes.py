@@ -61,4 +61,5 @@ def shapes_of(cfg: MegatronPPModelConfig, workload: Workload | None, mesh: Mesh)
         fp8_linears=tuple(dict.fromkeys((linear.weight.shape[0], linear.weight.shape[1]) for linear in in_fp8)),
         value_dim=heads.value_dim,
         delta_rules=tuple(dict.fromkeys(core.sizes_of_rank(mesh.tp, mesh.cp) for core in delta_cores)),
+        has_z_loss=cfg.z_loss_coeff > 0,
     )

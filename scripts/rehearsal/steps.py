@@ -49,6 +49,8 @@ CASES = {
     "qwen-ep8": Case("qwen3_30b_a3b", ("parallel.ep=8",)),
     "odd-vocabulary": Case("llama3_8b", ("vocab_size=50257",)),
     "compiled-loss": Case("llama3_8b", ("kernels.loss=compiled",)),
+    "z-loss": Case("llama3_8b", ("model_cfg.z_loss_coeff=1e-4",)),
+    "compiled-z-loss": Case("llama3_8b", ("model_cfg.z_loss_coeff=1e-4", "kernels.loss=compiled")),
     "qwen3.5-delta": Case("qwen3_5_35b_a3b"),
     "qwen3.5-attention-tp4": Case("qwen3_5_35b_a3b", (*_NO_DELTA, "parallel.tp=4")),
     "gpt-oss": Case("gpt_oss_120b"),

@@ -31,7 +31,8 @@ DELTA_SIZES = DeltaSizes(key_heads=2, value_heads=6, key_dim=128, value_dim=48, 
 @pytest.mark.parametrize(("operation", "name"), KERNELS)
 def test_a_kernel_equals_its_reference(card, operation, name, model):
     moe = MoEConfig(num_experts=6, ffn_hidden_size=80)
-    cfg = MegatronPPModelConfig(hidden_size=256, num_query_groups=2, moe=moe, **MODELS[model]).resolved()
+    cfg = MegatronPPModelConfig(hidden_size=256, num_query_groups=2, moe=moe, z_loss_coeff=1e-4, **MODELS[model])
+    cfg = cfg.resolved()
     shapes = shapes_of(cfg, Workload(seq_len=777, micro_batches=1, micro_batch_size=2), Mesh.alone(card))
     shapes = shapes._replace(delta_rules=(DELTA_SIZES,))
     problem = Problem(shapes, card, lambda function: Compiler(CompileConfig(), card).compile(function))

@@ -21,6 +21,7 @@ from megatron_pp.kernels.native.activation import activate
 from megatron_pp.kernels.native.softmax import SOFTMAX
 from megatron_pp.kernels.native.update import UPDATE
 from megatron_pp.kernels.update import Flats, Settings, Span
+from megatron_pp.kernels.z_loss import ZLoss
 from tests.gpu.compare import assert_near, with_gradients
 from tests.helpers import ROOT, tiny_model
 
@@ -137,14 +138,19 @@ def test_attention_equals_masked_attention_on_any_number_of_threads(lengths, win
 @pytest.mark.parametrize("softmax", [SOFTMAX, SOFTMAX._replace(unsplit=None)], ids=["unsplit", "two-passes"])
 @pytest.mark.parametrize(("vocab", "spread"), [(1, 1), (37, 1), (30_001, 1), (30_001, 300)])
 @pytest.mark.parametrize("dtype", [BF16, FP32])
-def test_the_softmax_equals_cross_entropy(softmax, vocab, spread, dtype):
+@pytest.mark.parametrize("has_z_loss", [False, True])
+def test_the_softmax_equals_cross_entropy(softmax, vocab, spread, dtype, has_z_loss):
     torch.manual_seed(0)
     logits, weights = fenced(9, vocab, dtype=dtype).mul_(spread), torch.arange(9) / 4
     targets, leaf = torch.arange(9) * (vocab - 1) // 8, logits.double().requires_grad_()
     exact = (torch.nn.functional.cross_entropy(leaf, targets, reduction="none") * weights).sum()
+    z_loss = ZLoss(weights.flip(0) / 20 / spread, torch.zeros(()))
+    exact_z_loss = (leaf.logsumexp(1).square() * z_loss.weights).sum() * has_z_loss
     with threads(2):
-        assert_rounded(softmax.step(logits, targets, weights, Peers(), 0), exact.detach())
-    assert_rounded(logits, torch.autograd.grad(exact, leaf)[0], scale=spread / 10)
+        loss = softmax.step(logits, targets, weights, Peers(), 0, z_loss if has_z_loss else None)
+    assert_rounded(loss, exact.detach())
+    assert_rounded(z_loss.total, exact_z_loss.detach())
+    assert_rounded(logits, torch.autograd.grad(exact + exact_z_loss, leaf)[0], scale=spread / 10)
     assert logits._base[:, vocab:].isnan().all()
 
 

@@ -21,7 +21,13 @@ from tests.helpers import (
 
 TRACED = CompileConfig(backend="aot_eager")
 AUTOTUNE = "max-autotune-no-cudagraphs"
-INDUCTOR = ("model_cfg.compile.fullgraph=true", "model_cfg.hidden_dropout=0.1", "model_cfg.qk_norm=true")
+INDUCTOR = (
+    "model_cfg.compile.fullgraph=true",
+    "model_cfg.hidden_dropout=0.1",
+    "model_cfg.qk_norm=true",
+    "model_cfg.z_loss_coeff=0.01",
+    "monitor_cfg.layer_stats_interval=3",
+)
 
 
 @pytest.mark.parametrize(

@@ -80,5 +80,7 @@ def test_rows_are_quantized_as_the_plain_form_does(shape):
 
 @pytest.mark.parametrize("operation", ["grouped", "grouped_weight_gradient", "loss"])
 def test_our_kernels_pass_their_trials_in_the_table(operation):
-    shapes = shapes_of(tiny_moe().resolved(), Workload(seq_len=10, micro_batches=1), Mesh.alone())
+    shapes = shapes_of(
+        replace(tiny_moe(), z_loss_coeff=1e-4).resolved(), Workload(seq_len=10, micro_batches=1), Mesh.alone()
+    )
     assert try_kernel(operation, "triton", Problem(shapes, HOST, None)).fault is None

@@ -9,6 +9,7 @@ struct Softmax {
   const int64_t* targets;  // columns; one that is outside belongs to another rank
   const float* weights;
   float *log_sums, *picked;
+  const float* z_weights;  // null without a z-loss
 };
 
 namespace {
@@ -40,10 +41,19 @@ template <class T> float measure_row(const Softmax& s, Size i, const T* row, flo
   return total;
 }
 
-// Overwrites the row with weight * (chance - is_target).
+// Overwrites the row with weight * (chance - is_target), plus 2 * z_weight * log_sum * chance for a z-loss.
 template <class T, class Chances> INLINE void write_gradient(const Softmax& s, Size i, T* row, Chances chances_at) {
   const Size columns = s.columns, target = s.targets[i];
   const Floats weight = splat(s.weights[i]);
+  if (s.z_weights) {
+    const Floats of_chances = splat(s.weights[i] + 2 * s.z_weights[i] * s.log_sums[i]);
+    for (Size at = 0; at < columns; at += LANES) {
+      Floats gradient = chances_at(at) * of_chances;
+      if (uint64_t(target - at) < LANES) gradient -= lane_numbers() == int(target - at) ? weight : Floats{};
+      store(row + at, gradient, columns - at);
+    }
+    return;
+  }
   for (Size at = 0; at < columns; at += LANES) {
     Floats chances = chances_at(at);
     if (uint64_t(target - at) < LANES) chances -= lane_numbers() == int(target - at) ? splat(1) : Floats{};

@@ -1,0 +1,85 @@
+"""The norms of each layer's weights, gradients and update, from the shards of them that the ranks hold."""
+
+from collections.abc import Iterable, Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from megatron_pp.distributed.mesh import Mesh
+from megatron_pp.kernels.host_memory import host_buffer
+from megatron_pp.kernels.update import ROW
+from megatron_pp.optim.sites import Work, pieces_in
+from megatron_pp.parallel.buckets import Bucket
+from megatron_pp.parallel.state_bytes import WINDOW_ELEMENTS
+
+_KINDS = _WEIGHT, _GRAD, _UPDATE = "weight_norm", "grad_norm", "update_norm"
+
+
+class LayerNorms:
+    """Adds up squares over one step. A shard that is another rank's copy is left to that rank."""
+
+    def __init__(self, names: Iterable[str], mesh: Mesh) -> None:
+        """`names` are those of the whole model's trained parameters, in the same order on every rank."""
+        self._mesh, self._has_gradients = mesh, False
+        self._columns = {layer: column for column, layer in enumerate(dict.fromkeys(map(_layer_name, names)))}
+        self._squares = torch.zeros(len(_KINDS), len(self._columns), dtype=torch.float64, device=mesh.device)
+
+    def add_gradients(self, buckets: Sequence[Bucket]) -> None:
+        """The first call of an optimizer step. It forgets any earlier one."""
+        self._has_gradients = True
+        self._squares.zero_()
+        self._add_shards(_GRAD, {bucket: bucket.own_grads for bucket in buckets})
+
+    def add_change(self, bucket: Bucket, name: str, old: Tensor, new: Tensor) -> None:
+        """For a part of the named parameter's master weights. `old` may be on the host while `new` is not."""
+        if not bucket.is_replica:
+            for old_run, new_run in zip(*(t.flatten().split(WINDOW_ELEMENTS) for t in (old, new)), strict=True):
+                self._add(_UPDATE, name, new_run - old_run.to(new_run.device))
+
+    def finish(self, masters: Mapping[Bucket, Tensor]) -> dict[str, float]:
+        """By the keys of metrics.jsonl. Every rank calls it. A step with no optimizer step has only weight norms."""
+        self._add_shards(_WEIGHT, masters)
+        norms = dict(zip(_KINDS, self._mesh.sum(self._squares).sqrt().tolist(), strict=True))
+        kinds = _KINDS if self._has_gradients else (_WEIGHT,)
+        return {f"{kind}/{layer}": norms[kind][column] for kind in kinds for layer, column in self._columns.items()}
+
+    def _add_shards(self, kind: str, shards: Mapping[Bucket, Tensor]) -> None:
+        for bucket, shard in shards.items():
+            for slot, _, in_shard in () if bucket.is_replica else bucket.pieces():
+                self._add(kind, slot.name, shard[in_shard])
+
+    def _add(self, kind: str, name: str, flat: Tensor) -> None:
+        # Rows are summed in fp32 and their sums in fp64, which is accurate without an fp64 copy of the values.
+        whole = len(flat) - len(flat) % ROW
+        parts = torch.cat([torch.linalg.vector_norm(flat[:whole].view(-1, ROW), dim=1), flat[whole:]])
+        self._squares[_KINDS.index(kind), self._columns[_layer_name(name)]].add_(parts.double().square_().sum())
+
+
+def measuring(norms: LayerNorms | None, work: Work, buckets: Sequence[Bucket], masters: Sequence[Tensor]) -> Work:
+    """`work`, which also tells any `norms` how it changed the master weights. It copies one window at a time."""
+    if norms is None:
+        return work
+
+    def measured(number: int, window: slice, grads: Tensor) -> Tensor | None:
+        bucket, master = buckets[number], masters[number][window]
+        if bucket.is_replica:
+            return work(number, window, grads)
+        before, result = _copy_of(master), work(number, window, grads)
+        for slot, elements in pieces_in(bucket, window):
+            norms.add_change(bucket, slot.name, before[elements], master[elements])
+        return result
+
+    return measured
+
+
+def _copy_of(master: Tensor) -> Tensor:
+    """A large one, such as of an embedding, waits on the host. Cutting the update instead might round it otherwise."""
+    if len(master) <= WINDOW_ELEMENTS:
+        return master.clone()
+    return host_buffer(len(master), master.dtype, master.device, pinned=False).copy_(master)
+
+
+def _layer_name(parameter: str) -> str:
+    """`layers.3`, or the module outside the layers: `embedding`, `final_norm`, `head` or `value_head`."""
+    path = parameter.split(".")
+    return ".".join(path[:2]) if path[0] == "layers" else path[0]

@@ -1,0 +1,27 @@
+"""Which parameters weight decay reaches."""
+
+from collections.abc import Collection
+
+from megatron_pp.config.optim import OptimConfig
+from megatron_pp.errors import ConfigError
+from megatron_pp.model.decoder import TIED_WEIGHT
+from megatron_pp.parallel.buckets import Slot
+
+
+def weight_decay_of(cfg: OptimConfig, slot: Slot) -> float:
+    """A tied head, and the last stage's copy of the embedding, go by the embedding's name."""
+    is_spared = slot.name == TIED_WEIGHT and not cfg.decay_embedding
+    return cfg.weight_decay if slot.declaration.decays and not is_spared else 0.0
+
+
+def require_decay_to_spare(cfg: OptimConfig, trained: Collection[str]) -> None:
+    """`trained` names the whole model's parameters that train."""
+    if cfg.decay_embedding:
+        return
+    if not cfg.weight_decay:
+        raise ConfigError("optim_cfg.decay_embedding=false has no effect with weight_decay=0; leave it at true")
+    if TIED_WEIGHT not in trained:
+        raise ConfigError(
+            "optim_cfg.decay_embedding=false has no effect, since model_cfg.lora freezes the embedding; leave it at "
+            "true, or train the embedding with model_cfg.lora.modules_to_save"
+        )
