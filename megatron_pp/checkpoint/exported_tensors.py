@@ -46,13 +46,16 @@ def exported_tensors(outline: Outline, dtype: torch.dtype) -> Iterator[Exported]
 
 
 def require_exportable(outline: Outline, has_selection_biases: bool) -> None:
+    require_mergeable(outline, "export it alone with --adapter-only")
+    _require_a_family_that_holds(outline, has_selection_biases)
+
+
+def require_mergeable(outline: Outline, fix: str) -> None:
     lora = outline.cfg.lora
     if lora and lora.moe_lora_mode != "per_projection":
         raise CheckpointError(
-            f"a {lora.moe_lora_mode} adapter bypasses the experts, so it cannot be merged into their weights; "
-            "export it alone with --adapter-only"
+            f"a {lora.moe_lora_mode} adapter bypasses the experts, so it cannot be merged into their weights; {fix}"
         )
-    _require_a_family_that_holds(outline, has_selection_biases)
 
 
 def export_warnings(outline: Outline) -> list[str]:
@@ -89,6 +92,12 @@ def _require_a_family_that_holds(outline: Outline, has_selection_biases: bool) -
 def adapter_pair_names(name: str) -> list[str]:
     """The stored names of the A and the B that would adapt an exported tensor."""
     return [f"{name.removesuffix('.weight')}.lora_{side}.weight" for side in "AB"]
+
+
+def adapter_parts(outline: Outline) -> dict[str, tuple[str, Stacked]]:
+    """For the stored name of each A and B: our parameter, and its place in that."""
+    adapters = (name for name in outline.shapes if name not in outline.base_shapes)
+    return {part.name: (name, part) for name in adapters for part in outline.stored_tensors(name)}
 
 
 def merge_adapter(name: str, weight: Tensor, adapter: Mapping[str, Tensor], outline: Outline) -> None:

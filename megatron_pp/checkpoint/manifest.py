@@ -87,17 +87,23 @@ class Manifest:
                 raise DamagedCheckpointError(f"{folder / name} does not match its checksum")
 
     def require_architecture(self, cfg: MegatronPPModelConfig, folder: Path, may_differ: Collection[str]) -> None:
-        saved, current = architecture_of(self.saved_model_cfg()), architecture_of(cfg)
-        differences = [
-            f"{key} is {saved.get(key)} there and {current.get(key)} here"
-            for key in saved | current
-            if saved.get(key) != current.get(key) and key.split(".")[1] not in may_differ
-        ]
-        if differences:
+        if differences := architecture_differences(self.saved_model_cfg(), cfg, may_differ):
             raise CheckpointError(
                 f"{folder} holds another architecture: {', '.join(differences)}; "
                 "match its settings, or start a new run in another trainer_cfg.output_dir"
             )
+
+
+def architecture_differences(
+    there: MegatronPPModelConfig, here: MegatronPPModelConfig, may_differ: Collection[str], name_of_here: str = "here"
+) -> list[str]:
+    """In words, one for each key. `may_differ` names keys directly under `model_cfg`."""
+    theirs, ours = architecture_of(there), architecture_of(here)
+    return [
+        f"{key} is {theirs.get(key)} there and {ours.get(key)} {name_of_here}"
+        for key in theirs | ours
+        if theirs.get(key) != ours.get(key) and key.split(".")[1] not in may_differ
+    ]
 
 
 def as_json(extra: Mapping[str, Any]) -> dict[str, Any]:

@@ -26,12 +26,30 @@ from megatron_pp.retries import may_pass, retried
 logger = logging.getLogger(__name__)
 
 
-class _Part(NamedTuple):
+class Part(NamedTuple):
     """One rank's share of a checkpoint, once it is on disk."""
 
     written: Written
     files: dict[str, dict[str, Any]]
     groups: set[str]
+
+
+def write_part(draft: Path, chunks: Sequence[Chunk], rank: int) -> Part:
+    written = write_chunks(draft, chunks, rank)
+    described = {name: describe_file(draft / name) for name in written.files}
+    return Part(written, described, {chunk.group for chunk in chunks})
+
+
+def complete(draft: Path, parts: Sequence[Part], manifest: Manifest, files: Mapping[str, bytes]) -> None:
+    """Adds the index of the parts, the other `files`, and last the manifest."""
+    write_index(draft, [part.written for part in parts])
+    for name, content in files.items():
+        (draft / name).parent.mkdir(parents=True, exist_ok=True)
+        write_synced(draft / name, content)
+    manifest.groups = sorted({group for part in parts for group in part.groups})
+    manifest.files = {name: facts for part in parts for name, facts in part.files.items()}
+    manifest.files |= {name: describe_file(draft / name) for name in (METADATA_FILE, *files)}
+    manifest.write(draft)
 
 
 class Saver:
@@ -115,31 +133,19 @@ class Saver:
             shutil.rmtree(draft, ignore_errors=True)
             draft.mkdir(parents=True)
 
-        def write_own_part() -> _Part:
-            written = write_chunks(draft, chunks, self._mesh.rank)
-            described = {name: describe_file(draft / name) for name in written.files}
-            return _Part(written, described, {chunk.group for chunk in chunks})
-
-        def publish(parts: list[_Part]) -> None:
+        def publish(parts: list[Part]) -> None:
             _require_visible(draft, parts)
-            write_index(draft, [part.written for part in parts])
-            for name, content in files.items():
-                (draft / name).parent.mkdir(parents=True, exist_ok=True)
-                write_synced(draft / name, content)
-            manifest.groups = sorted({group for part in parts for group in part.groups})
-            manifest.files = {name: facts for part in parts for name, facts in part.files.items()}
-            manifest.files |= {name: describe_file(draft / name) for name in (METADATA_FILE, *files)}
-            manifest.write(draft)
+            complete(draft, parts, manifest, files)
             publish_folder(draft, folder)
 
-        def finish(parts: list[_Part]) -> None:
+        def finish(parts: list[Part]) -> None:
             retried(lambda: publish(parts))
             if then is not None:
                 then()
 
         self._together(folder, lambda: None, lambda _: retried(prepare))
         try:
-            self._together(folder, lambda: retried(write_own_part), finish)
+            self._together(folder, lambda: retried(lambda: write_part(draft, chunks, self._mesh.rank)), finish)
         finally:
             if self._mesh.rank == 0:
                 shutil.rmtree(draft, ignore_errors=True)
@@ -193,7 +199,7 @@ def _report_unheard(save: Future[None]) -> None:
     save.add_done_callback(report)
 
 
-def _require_visible(draft: Path, parts: list[_Part]) -> None:
+def _require_visible(draft: Path, parts: list[Part]) -> None:
     for rank, part in enumerate(parts):
         if not all((draft / name).exists() for name in part.files):
             raise CheckpointError(

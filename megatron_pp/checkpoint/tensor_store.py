@@ -88,13 +88,13 @@ class _MetadataUnpickler(pickle.Unpickler):
 class TensorReader:
     """Reads any box of any stored tensor, whatever boxes it was saved in. It needs no other rank."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, unpickler: type[pickle.Unpickler] = _MetadataUnpickler) -> None:
         self._folder = folder
         self._reader = dcp.FileSystemReader(folder)
         try:
-            metadata = _MetadataUnpickler(io.BytesIO(retried((folder / METADATA_FILE).read_bytes))).load()
-            self._tensors = metadata.state_dict_metadata
-            self._reader.set_up_storage_reader(metadata, is_coordinator=True)
+            self.metadata = unpickler(io.BytesIO(retried((folder / METADATA_FILE).read_bytes))).load()
+            self._tensors = self.metadata.state_dict_metadata
+            self._reader.set_up_storage_reader(self.metadata, is_coordinator=True)
         except Exception as error:  # a bad pickle can raise nearly anything
             raise CheckpointError(
                 f"refusing to read {folder / METADATA_FILE}: {error}; use another checkpoint"

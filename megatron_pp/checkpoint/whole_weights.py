@@ -10,6 +10,7 @@ from torch import Tensor
 from megatron_pp.checkpoint.exported_tensors import (
     Exported,
     adapter_pair_names,
+    adapter_parts,
     exported_tensors,
     merge_adapter,
     require_exportable,
@@ -50,10 +51,9 @@ class WholeWeights:
 
     def _stream(self, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
         outline = self._outline
-        adapters = [name for name in outline.shapes if name not in outline.base_shapes]
-        pairs = {part.name: (name, part) for name in adapters for part in outline.stored_tensors(name)}
+        pairs = adapter_parts(outline)
         of_weights = self._chunks(outline.base_shapes, most_precise=dtype == torch.float32)
-        of_adapters = self._chunks(set(adapters), most_precise=True)
+        of_adapters = self._chunks(outline.shapes.keys() - outline.base_shapes.keys(), most_precise=True)
 
         def merged(part: Stacked, output: Exported) -> Tensor:
             weight = self._gather(of_weights[output.source] if output.source else [], part, output.dtype)

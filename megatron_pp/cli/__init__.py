@@ -4,6 +4,7 @@ import argparse
 import importlib
 import pkgutil
 from collections.abc import Sequence
+from types import ModuleType
 
 from megatron_pp.launch.command_line import reporting_errors
 from megatron_pp.train.terminal import log_to_terminal
@@ -12,15 +13,19 @@ from megatron_pp.train.terminal import log_to_terminal
 def main(argv: Sequence[str] | None = None) -> None:
     args = parse(argv)
     with reporting_errors(), log_to_terminal(rank=0):
-        importlib.import_module(f"{__name__}.{args.command}").run(args)
+        _subcommands()[args.command].run(args)
+
+
+def _subcommands() -> dict[str, ModuleType]:
+    """A module whose name would be a keyword ends in an underscore."""
+    modules = {info.name: importlib.import_module(f"{__name__}.{info.name}") for info in pkgutil.iter_modules(__path__)}
+    return {name.removesuffix("_"): module for name, module in modules.items() if hasattr(module, "add_arguments")}
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="megatron-pp", description="Training, and the tools around a run.")
     subparsers = parser.add_subparsers(dest="command", required=True)
-    modules = {info.name: importlib.import_module(f"{__name__}.{info.name}") for info in pkgutil.iter_modules(__path__)}
-    subcommands = {name: module for name, module in modules.items() if hasattr(module, "add_arguments")}
-    for name, module in subcommands.items():
+    for name, module in _subcommands().items():
         module.add_arguments(subparsers.add_parser(name, help=module.__doc__, description=module.__doc__))
     args, rest = parser.parse_known_args(argv)
     if rest and (not hasattr(args, "overrides") or any(argument.startswith("-") for argument in rest)):

@@ -1,0 +1,158 @@
+"""Turn a torch_dist checkpoint of Megatron-LM or megatron-core into one of ours."""
+
+import argparse
+import logging
+import shlex
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+import yaml
+
+from megatron_pp.checkpoint.assets import Assets
+from megatron_pp.checkpoint.manifest import architecture_differences
+from megatron_pp.checkpoint.megatron.architecture import settings_of_arguments
+from megatron_pp.checkpoint.megatron.arguments import SavedArguments
+from megatron_pp.checkpoint.megatron.conversion import Conversion
+from megatron_pp.checkpoint.megatron.folder import MegatronFolder
+from megatron_pp.checkpoint.megatron.weight_map import EMBEDDING
+from megatron_pp.checkpoint.streamed_save import free_output
+from megatron_pp.config.dtypes import DTypeName
+from megatron_pp.config.model import ARCHITECTURE_KEYS, LAYER_PLUG_INS, MegatronPPModelConfig
+from megatron_pp.config.moe import MOE_TRAINING_KEYS
+from megatron_pp.config.overrides import apply_overrides, full_key
+from megatron_pp.config.rope import RopeScalingConfig
+from megatron_pp.config.schema import checked, flatten, one_of
+from megatron_pp.data.encoding import usual_stop_ids
+from megatron_pp.data.tokenizer import load_tokenizer
+from megatron_pp.errors import CheckpointError, ConfigError
+from megatron_pp.experiment.experiment import Experiment
+from megatron_pp.experiment.model import resolve_model
+from megatron_pp.families.registry import settings_of
+from megatron_pp.hub import find_file, read_json
+from megatron_pp.launch.recipes import add_plugins_argument, load_plug_ins, load_recipe
+
+logger = logging.getLogger(__name__)
+
+_NOT_IN_SHAPES = ("model_cfg.num_attention_heads", "model_cfg.rope_theta", "model_cfg.norm_eps")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    text = "the folder with latest_checkpointed_iteration.txt, or one iter_N folder"
+    parser.add_argument("source", metavar="MEGATRON_DIR", type=Path, help=text)
+    parser.add_argument("overrides", nargs="*", metavar="model_cfg.key=value")
+    parser.add_argument("--output", required=True, metavar="DIR", type=Path, help="a new or empty folder")
+    parser.add_argument("--tokenizer", help="bytes, or a Hugging Face name or folder, for the checkpoint to carry")
+    model = parser.add_mutually_exclusive_group()
+    model.add_argument("--config", help="take the architecture from this Hugging Face name or folder's config.json")
+    model.add_argument("--recipe", dest="model_recipe", metavar="RECIPE", help="take the architecture from this recipe")
+    text = "set one of Megatron's saved arguments, such as rotary_interleaved=true; repeatable"
+    parser.add_argument("--arg", action="append", default=[], type=_argument, metavar="NAME=VALUE", help=text)
+    parser.add_argument("--weights-only", action="store_true", help="leave Adam's moments out")
+    add_plugins_argument(parser)
+
+
+def _argument(text: str) -> tuple[str, Any]:
+    name, equals, value = text.partition("=")
+    try:
+        if equals:
+            return name.lstrip("-").replace("-", "_"), None if value == "None" else yaml.safe_load(value)
+    except yaml.YAMLError:
+        pass
+    raise argparse.ArgumentTypeError(f"cannot read {text!r}; write it as swiglu=true or window_size=[127,0]")
+
+
+def run(args: argparse.Namespace) -> None:
+    output = free_output(args.output)
+    load_plug_ins(args.plugins)
+    folder = MegatronFolder(args.source)
+    saved = SavedArguments(folder.common, dict(args.arg))
+    cfg = _fitted_to_embedding(_model_cfg(args, folder, saved), folder)
+    assets = _assets(args, cfg)
+    conversion = Conversion(folder, cfg, saved.values, args.weights_only)
+    conversion.save(output, assets)
+    what = "weights and Adam's state" if conversion.has_moments else "weights"
+    logger.info("imported the %s of %s into %s", what, folder.path, args.output)
+    if training := saved.of_training():
+        logger.info("how training goes on is up to your recipe; Megatron had %s", ", ".join(training))
+    print("A recipe that starts from it needs this model:", shlex.join(_as_overrides(cfg)), sep="\n")
+
+
+def _model_cfg(args: argparse.Namespace, folder: MegatronFolder, saved: SavedArguments) -> MegatronPPModelConfig:
+    """The saved arguments, then a config or a recipe, then the overrides."""
+    overridden = {full_key(Experiment, override) for override in args.overrides}
+    for key in overridden:
+        if not key.startswith("model_cfg.") or key.split(".")[1] in ("lora", "pretrained"):
+            raise ConfigError(f"{key} does not describe the imported model; set it in the run that starts from it")
+    is_given = args.config or args.model_recipe
+    if saved.lacking and not is_given and not overridden.issuperset(_NOT_IN_SHAPES):
+        raise ConfigError(
+            f"{folder.path} does not hold its architecture (its saved arguments lack {saved.lacking[0]}); give it with "
+            f"--config or --recipe, or as model_cfg.KEY=VALUE with at least {one_of(_NOT_IN_SHAPES, 'and')}"
+        )
+    stated = {} if saved.lacking else settings_of_arguments(saved.values)
+    factor, usual = saved.values.rope_scaling_factor, RopeScalingConfig().factor
+    is_chosen = is_given or "model_cfg.rope_scaling.factor" in overridden
+    if saved.values.use_rope_scaling and factor != usual and not is_chosen:
+        raise ConfigError(
+            f"Megatron's rope_scaling_factor={factor} is in doubt, since pretrain_gpt.py scales by {usual} whatever "
+            "that says; set model_cfg.rope_scaling.factor to the one that the model was trained with"
+        )
+    settings = stated | _given_settings(args)
+    cfg = resolve_model(apply_overrides(Experiment(model_cfg=_as_config(settings)), args.overrides).model_cfg)
+    if stated and (differences := architecture_differences(_as_config(stated).resolved(), cfg, ["vocab_size"])):
+        logger.warning("your settings replace those of %s: %s", folder.path, ", ".join(differences))
+    return cfg
+
+
+def _as_config(settings: dict[str, Any]) -> MegatronPPModelConfig:
+    return checked(MegatronPPModelConfig, settings, "model_cfg")
+
+
+def _given_settings(args: argparse.Namespace) -> dict[str, Any]:
+    if args.model_recipe:
+        cfg = asdict(resolve_model(replace(load_recipe(args.model_recipe).model_cfg, lora=None)))
+        return {key: cfg[key] for key in (*ARCHITECTURE_KEYS, "family")}
+    if not args.config:
+        return {}
+    if (path := find_file(args.config, "config.json", "--config")) is None:
+        raise ConfigError(f"--config {args.config} has no config.json; name a Hugging Face model, or its folder")
+    try:
+        return {"family": None} | settings_of(read_json(path))
+    except ConfigError as error:
+        raise ConfigError(f"config.json of --config {args.config}: {error}") from None
+
+
+def _fitted_to_embedding(cfg: MegatronPPModelConfig, folder: MegatronFolder) -> MegatronPPModelConfig:
+    """Megatron's softmax takes in the rows that pad its vocabulary, so they stay unless the user names a size."""
+    if not folder.shapes.get(EMBEDDING):
+        raise CheckpointError(f"{folder.path} has no {EMBEDDING}; only megatron-core's GPT model can be imported")
+    rows = folder.shapes[EMBEDDING][0]
+    if cfg.vocab_size and cfg.vocab_size < rows:
+        logger.info("the embedding has %d rows; those from vocab_size=%d on are left out", rows, cfg.vocab_size)
+    dtype: DTypeName = "bfloat16" if folder.dtype(EMBEDDING) == torch.bfloat16 else "float32"
+    return replace(cfg, vocab_size=cfg.vocab_size or rows, params_dtype=dtype)
+
+
+def _assets(args: argparse.Namespace, cfg: MegatronPPModelConfig) -> Assets:
+    assets = Assets.of_pretrained(args.config, with_tokenizer=False) if args.config else Assets()
+    if not args.tokenizer:
+        logger.warning("the checkpoint will carry no tokenizer; pass --tokenizer to attach one")
+        return assets
+    tokenizer = load_tokenizer(args.tokenizer, "--tokenizer")
+    if tokenizer.vocab_size > cfg.sizes.vocab:
+        raise ConfigError(
+            f"the {tokenizer.vocab_size} tokens of --tokenizer {args.tokenizer} do not fit the embedding's "
+            f"{cfg.sizes.vocab} rows; name the tokenizer that Megatron trained with"
+        )
+    return assets.trained_with(tokenizer, usual_stop_ids(tokenizer))
+
+
+def _as_overrides(cfg: MegatronPPModelConfig) -> list[str]:
+    """They give any recipe this architecture."""
+    values = flatten({key: value for key, value in asdict(cfg).items() if key in (*ARCHITECTURE_KEYS, "family")})
+    up_to_the_recipe = {"lora", "value_head", "mtp.loss_coeff", *LAYER_PLUG_INS}
+    up_to_the_recipe |= {f"moe.{key}" for key in MOE_TRAINING_KEYS}
+    texts = {key: f"[{','.join(value)}]" if isinstance(value, list) else value for key, value in values.items()}
+    return [f"model_cfg.{key}={text}" for key, text in texts.items() if key not in up_to_the_recipe]
