@@ -7,7 +7,7 @@ with collector_paused():
     from megatron_pp import lm_trainer, packed_model
     from megatron_pp.config.checkpoint import CheckpointConfig
     from megatron_pp.config.compile import CompileConfig
-    from megatron_pp.config.data import DataConfig, DataPlugIn
+    from megatron_pp.config.data import DataConfig, DataPhase, DataPlugIn
     from megatron_pp.config.kernels import KernelsConfig
     from megatron_pp.config.layers import BlockPlugIn, MixerPlugIn, MLPPlugIn
     from megatron_pp.config.lora import LoRAConfig
@@ -19,7 +19,7 @@ with collector_paused():
     from megatron_pp.config.optim import OptimConfig, OptimizerPlugIn, SchedulePlugIn
     from megatron_pp.config.parallel import ParallelConfig
     from megatron_pp.config.rope import RopeScalingConfig
-    from megatron_pp.config.trainer import CallbackPlugIn, LossPlugIn, TrainerConfig
+    from megatron_pp.config.trainer import CallbackPlugIn, LossPlugIn, RampStage, TrainerConfig
     from megatron_pp.data.plug_in_data import DataSource
     from megatron_pp.data.tokenizer import Tokenizer
     from megatron_pp.errors import (
@@ -56,6 +56,7 @@ __all__ = [
     "ConfigError",
     "DataConfig",
     "DataError",
+    "DataPhase",
     "DataPlugIn",
     "DataSource",
     "DescribedModule",
@@ -84,6 +85,7 @@ __all__ = [
     "PackedModel",
     "ParallelConfig",
     "RMSNorm",
+    "RampStage",
     "RopeScalingConfig",
     "Run",
     "SchedulePlugIn",

@@ -1,4 +1,4 @@
-"""Language-model training, told from top to bottom: start or resume, take steps, save. The details are in train/."""
+"""Language-model training, from top to bottom: start, branch or resume, take steps, save. The details are in train/."""
 
 import functools
 import logging
@@ -16,7 +16,7 @@ from megatron_pp.train.job import Job, open_job
 from megatron_pp.train.loss import build_loss
 from megatron_pp.train.monitors import callbacks_of_run
 from megatron_pp.train.reference import frozen_reference
-from megatron_pp.train.run_data import open_run_data
+from megatron_pp.train.run_data import open_named_sets, open_run_data
 from megatron_pp.train.run_folder import resolved_for_run
 from megatron_pp.train.run_model import open_run_model
 from megatron_pp.train.saving import Saving
@@ -45,25 +45,29 @@ def train(experiment: Experiment, *, callbacks: Sequence[Callback] = ()) -> Pack
         start = find_start(exp, job)
         data = open_run_data(exp, start, job.mesh)
         exp.model_cfg.vocab_size = data.vocab_size
-        log_description(exp, data, start.position, job)
+        named_sets = open_named_sets(exp, data, job.mesh)
+        log_description(exp, data, named_sets, start.timetable, job)
 
         model, position = open_run_model(exp, start, data, job), start.position
-        if start.is_resumed and position.step >= cfg.last_step:
-            limit = "train_iters" if position.step >= cfg.train_iters else "exit_at_iter"
+        if start.kind == "resume" and position.step >= cfg.last_step:
+            budget = "train_tokens" if cfg.train_tokens else "train_iters"
+            limit = budget if position.step >= cfg.train_iters else "exit_at_iter"
             logger.info("nothing is left to train; raise trainer_cfg.%s, or choose another output_dir", limit)
             return model
         loss = build_loss(cfg.loss, model, functools.partial(frozen_reference, exp, start, job))
 
-        job.folder.begin(exp, position.step if start.is_resumed else None)
+        job.folder.begin(exp, position.step if start.kind == "resume" else None)
         model.rehearse_save(job.folder.checkpoints, exp.checkpoint_cfg.background)
         run = Run(exp, model, job.folder.path, position.step, stop=lambda: job.stop.request(Reason.CALLBACK))
         job.stop.defer_signals()
         with Callbacks(callbacks, run) as hooks:
             saving = Saving(hooks, position, data.history, job.watchdog)
             try:
-                with Steps(hooks, data, loss, position, saving, job) as steps:
+                if start.kind == "branch":
+                    saving.save_and_wait()  # from here on, the parent may be deleted
+                with Steps(hooks, data, named_sets, loss, start, saving, job) as steps:
                     _take_steps(steps, saving, range(position.step + 1, cfg.last_step + 1), job)
-                saving.at_the_end()
+                saving.save_and_wait()
             finally:
                 model.wait_for_save()
             logger.info("saved %s", step_folder(job.folder.checkpoints, position.step))
@@ -75,8 +79,7 @@ def _take_steps(steps: Steps, saving: Saving, numbers: range, job: Job) -> None:
     """The caller saves the step that this ends on."""
     for step in numbers:
         update = steps.train(step)
-        val_loss = steps.evaluate_if_due(step)
-        steps.report(step, update, val_loss)
+        steps.report(step, update, steps.evaluate_if_due(step))
         steps.require_finite_gradients()
 
         if step == numbers[-1]:

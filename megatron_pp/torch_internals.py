@@ -162,6 +162,11 @@ def mark_dynamic(tensor: Tensor, dim: int) -> None:
     torch._dynamo.mark_dynamic(tensor, dim)
 
 
+def allowing_more_graphs(factor: int) -> Any:
+    """A context that multiplies the count of graphs after which a function falls back to running uncompiled."""
+    return torch._dynamo.config.patch(recompile_limit=factor * torch._dynamo.config.recompile_limit)
+
+
 CAN_SWAP_MEMORY = hasattr(torch.UntypedStorage, "_swap_data_ptr_")  # torch 2.11 cannot
 
 

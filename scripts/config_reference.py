@@ -4,7 +4,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 from megatron_pp import Experiment
-from megatron_pp.config.schema import section_type, walk
+from megatron_pp.config.schema import item_type, section_type, walk
 
 PAGE = Path(__file__).parent.parent / "docs" / "reference" / "config.md"
 
@@ -21,6 +21,9 @@ def render() -> str:
                 if parent == section.name:
                     default = "see below" if isinstance(defaults[name], dict) else f"`{defaults[name]}`"
                     lines.append(f"| `{name}` | {default} | {key.doc} |")
+        elif cls := section_type(item_type(section.annotation)):
+            lines += ["", f"## Each of `{section.name}`: `{cls.__name__}`", "", "| Key | Meaning |", "|---|---|"]
+            lines += [f"| `{key.name}` | {key.doc} |" for key in walk(cls)]
     return "\n".join(lines) + "\n"
 
 

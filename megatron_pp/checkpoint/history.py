@@ -6,6 +6,7 @@ import logging
 import os
 import re
 import shutil
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -23,7 +24,7 @@ DAMAGED_SUFFIX = ".damaged"
 
 
 class Checkpoint(NamedTuple):
-    """One whose files were verified."""
+    """One whose files were verified, unless it comes from `peek_checkpoint`."""
 
     folder: Path
     manifest: Manifest
@@ -33,7 +34,7 @@ def step_folder(root: Path, step: int) -> Path:
     return root / f"step_{step}"
 
 
-def _saved_steps(root: Path) -> list[int]:
+def saved_steps(root: Path) -> list[int]:
     """Raises OSError, where a glob would take a folder that cannot be read for an empty one."""
     try:
         listed = retried(functools.partial(os.listdir, root))
@@ -43,13 +44,19 @@ def _saved_steps(root: Path) -> list[int]:
     return sorted(int(name[1]) for name in names if name)
 
 
-def newest_manifest(root: Path) -> Manifest | None:
-    """A quick look by one process, which verifies no tensors."""
+def peek_checkpoint(path: Path) -> Checkpoint | None:
+    """What `find_checkpoint` would find if nothing is damaged: a quick look by one process, which reads no tensors."""
+    path = path.expanduser()
     with contextlib.suppress(OSError):
-        for step in reversed(_saved_steps(root)):
+        root = path / CHECKPOINTS_FOLDER if (path / CHECKPOINTS_FOLDER).is_dir() else path
+        for folder in (path, *(step_folder(root, step) for step in reversed(saved_steps(root)))):
             with contextlib.suppress(CheckpointError):
-                return Manifest.read(step_folder(root, step))
+                return Checkpoint(folder, Manifest.read(folder))
     return None
+
+
+def newest_manifest(root: Path) -> Manifest | None:
+    return (found := peek_checkpoint(root)) and found.manifest
 
 
 def verified(folder: Path, mesh: Mesh, with_base: bool = True) -> Checkpoint:
@@ -74,7 +81,7 @@ def newest_checkpoint(root: Path, mesh: Mesh, with_base: bool = True) -> Checkpo
     """None only if the run never saved. Damaged checkpoints are passed over with a warning."""
     with mesh.failing_together():
         try:
-            listed = _saved_steps(root) if mesh.rank == 0 else []
+            listed = saved_steps(root) if mesh.rank == 0 else []
         except OSError as error:
             raise CheckpointError(f"cannot list {root}: {error.strerror}; fix that and run again") from error
     steps, damaged_earlier = mesh.from_first((listed, sorted(root.glob(f"step_*{DAMAGED_SUFFIX}*"))))
@@ -120,18 +127,18 @@ def tidy(root: Path, resumed_step: int, keep_as: str | None) -> None:
     """
     for draft in root.glob(f"*{DRAFT_SUFFIX}"):
         shutil.rmtree(draft, ignore_errors=True)
-    for folder in [step_folder(root, step) for step in _saved_steps(root) if step > resumed_step]:
+    for folder in [step_folder(root, step) for step in saved_steps(root) if step > resumed_step]:
         if keep_as:
             set_aside(folder, keep_as)
         else:
             _remove(folder)
 
 
-def prune(root: Path, keep: int | None, spared_up_to: int) -> None:
+def prune(root: Path, keep: int | None, is_spared: Callable[[int], bool]) -> None:
     """What cannot be removed now is no reason to stop a run, and the next call tries it again."""
     try:
-        for step in _saved_steps(root)[:-keep] if keep else ():
-            if step > spared_up_to:
+        for step in saved_steps(root)[:-keep] if keep else ():
+            if not is_spared(step):
                 retried(functools.partial(_remove, step_folder(root, step)))
     except OSError as error:
         logger.warning("cannot remove an old step from %s (%s); training goes on", root, error.strerror)

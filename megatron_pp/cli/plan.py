@@ -76,7 +76,7 @@ def _resolved(asked: Experiment, overrides: list[str], ranks: int) -> Experiment
     for doubt in doubts:
         print(f"warning: {doubt}")
     if exp.model_cfg.vocab_size is None:
-        is_builtin = exp.data_cfg.source is None and exp.data_cfg.paths == [BUILTIN_CORPUS]
+        is_builtin = exp.data_cfg.source is None and all(it.paths == [BUILTIN_CORPUS] for it in exp.data_cfg.by_phase())
         if exp.data_cfg.tokenizer is None and not is_builtin:
             raise ConfigError("a plan reads no data, so it needs model_cfg.vocab_size or data_cfg.tokenizer; set one")
         exp.model_cfg.vocab_size = load_tokenizer(exp.data_cfg.tokenizer).vocab_size

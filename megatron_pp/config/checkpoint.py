@@ -19,3 +19,7 @@ class CheckpointConfig:
     """Another run's folder, or one checkpoint, whose weights a new run starts from."""
     retry_minutes: NonNegative = 30.0
     """While storage fails in a way that may pass, training goes on and saves are tried again for this long."""
+    keep_every: Count | None = None
+    """Steps between milestones: checkpoints that are saved whatever the interval, and that keep never removes."""
+    branch_from: str | None = None
+    """Another run's folder, or one checkpoint, whose weights, optimizer, step and data position a new run takes."""

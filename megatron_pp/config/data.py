@@ -1,14 +1,17 @@
 """What to train on."""
 
-from dataclasses import dataclass, field, fields
+import re
+from dataclasses import dataclass, field, fields, replace
 from typing import Any, Literal, NamedTuple
 
+from megatron_pp.config.amounts import Paths, Tokens
 from megatron_pp.config.plugins import PlugIn
 from megatron_pp.config.schema import Count, Fraction, Positive
 from megatron_pp.errors import ConfigError
 
 BUILTIN_CORPUS = "builtin:python"
-_KEYS_FOR_ANY_SOURCE = ("source", "seq_len", "tokenizer")
+_KEYS_FOR_ANY_SOURCE = ("source", "seq_len", "tokenizer", "validation")
+_KEYS_FOR_READING = ("text_key", "cache_dir", "prompt_key", "response_key", "token_dtype")
 
 
 class RecordKeys(NamedTuple):
@@ -42,6 +45,22 @@ class DataPlugIn(PlugIn):
 
 
 @dataclass
+class DataPhase:
+    """A change of the data partway through a run. Give one of the two starts. What is unset stays as it was."""
+
+    start_step: Count | None = None
+    """Its first step."""
+    start_tokens: Tokens | None = None
+    """It begins after the step that reaches this many tokens."""
+    paths: Paths | None = None
+    """As data_cfg.paths. A source that was used before goes on from where it stood."""
+    weights: list[Positive] | None = None
+    """As data_cfg.weights. New paths without weights are blended by their sizes."""
+    seq_len: Count | None = None
+    """Tokens in a sequence."""
+
+
+@dataclass
 class DataConfig:
     """A weighted blend of datasets, packed to sequences of one length."""
 
@@ -54,7 +73,7 @@ class DataConfig:
     seq_len: Count = 512
     """Tokens in a sequence."""
     val_fraction: Fraction = 0.01
-    """Share of each path, from its end, held out for validation. 0 turns evaluation off."""
+    """Share of each path, from its end, held out for validation. 0 holds none out, so there is no val_loss."""
     text_key: str | None = "text"
     """The field of a record that holds its text or its messages. Unset reads only chats and prompt/response pairs."""
     cache_dir: str | None = None
@@ -66,7 +85,32 @@ class DataConfig:
     token_dtype: Literal["uint16", "uint32"] | None = None
     """The type of the ids in token files that do not state it, such as a .bin with no index."""
     source: DataPlugIn | None = None
-    """A plug-in that supplies the samples, in place of paths. Of the other keys only seq_len and tokenizer apply."""
+    """A plug-in that supplies the samples, in place of paths. Only seq_len, tokenizer and validation still apply."""
+    phases: list[DataPhase] | None = None
+    """The phases after the first, which the keys above describe, as in '[{start_tokens: 280B, seq_len: 32768}]'."""
+    validation: dict[str, Paths] | None = None
+    """Named sets that each evaluation scores, as in '{web: [a.jsonl], code: [b]}', or validation.web=a.jsonl."""
+
+    def by_phase(self) -> list["DataConfig"]:
+        """For each phase, from the first, the config of a run that has only that phase."""
+        configs = [replace(self, phases=None)]
+        for phase in self.phases or ():
+            last = configs[-1]
+            weights = phase.weights if phase.paths is not None or phase.weights is not None else last.weights
+            paths = last.paths if phase.paths is None else phase.paths
+            configs.append(replace(last, paths=paths, weights=weights, seq_len=phase.seq_len or last.seq_len))
+        return configs
+
+    def named_paths(self) -> list[tuple[str, str]]:
+        """Every path of the run, after the key that names it."""
+        lists = {f"{phase_key(n)}.paths": it.paths for n, it in enumerate([self, *(self.phases or ())])}
+        lists |= {validation_key(name): paths for name, paths in (self.validation or {}).items()}
+        return [(key, path) for key, paths in lists.items() for path in paths or ()]
+
+    def reading(self) -> dict[str, Any]:
+        """Those keys that decide how a file is read, and that are not at their defaults."""
+        values = {key: getattr(self, key) for key in _KEYS_FOR_READING}
+        return {key: value for key, value in values.items() if value != getattr(DataConfig, key)}
 
     def record_keys(self) -> RecordKeys:
         return RecordKeys(self.text_key, self.prompt_key, self.response_key)
@@ -75,17 +119,41 @@ class DataConfig:
         if self.source is not None:
             self._refuse_keys_for_files(self.source)
         self.record_keys().validate()
-        if not self.paths:
-            raise ConfigError("data_cfg.paths is empty; name at least one dataset")
-        if self.weights is not None and len(self.weights) != len(self.paths):
-            raise ConfigError(
-                f"data_cfg.weights has {len(self.weights)} entries for {len(self.paths)} paths; give one for each"
-            )
+        for number, cfg in enumerate(self.by_phase()):
+            key = phase_key(number)
+            if not cfg.paths:
+                raise ConfigError(f"{key}.paths is empty; name at least one dataset")
+            if cfg.weights is not None and len(cfg.weights) != len(cfg.paths):
+                raise ConfigError(
+                    f"{key}.weights has {len(cfg.weights)} entries for {len(cfg.paths)} paths; give one for each"
+                )
+        for number, phase in enumerate(self.phases or (), 1):
+            if (phase.paths, phase.weights, phase.seq_len) == (None, None, None):
+                raise ConfigError(f"{phase_key(number)} changes nothing; give it paths, weights or a seq_len")
+        for name, paths in (self.validation or {}).items():
+            require_name_of_a_set(name, "data_cfg.validation")
+            if not paths:
+                raise ConfigError(f"{validation_key(name)} is empty; name at least one dataset")
 
     def _refuse_keys_for_files(self, source: DataPlugIn) -> None:
+        used = _KEYS_FOR_ANY_SOURCE + _KEYS_FOR_READING * bool(self.validation)
         for key in fields(unset := DataConfig()):
-            if key.name not in _KEYS_FOR_ANY_SOURCE and getattr(self, key.name) != getattr(unset, key.name):
+            if key.name not in used and getattr(self, key.name) != getattr(unset, key.name):
                 raise ConfigError(
                     f"data_cfg.{key.name} has no effect, since data_cfg.source ({source.tag}) supplies the samples; "
                     "drop one of the two"
                 )
+
+
+def phase_key(number: int) -> str:
+    """What messages call a phase. The first is number 0."""
+    return f"data_cfg.phases.{number - 1}" if number else "data_cfg"
+
+
+def validation_key(name: str) -> str:
+    return f"data_cfg.validation.{name}"
+
+
+def require_name_of_a_set(name: str, key: str) -> None:
+    if not re.fullmatch(r"[\w.-]+", name):
+        raise ConfigError(f"{key} has the name {name!r}; use letters, digits, dots, dashes and underscores")

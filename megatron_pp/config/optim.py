@@ -6,12 +6,15 @@ from typing import ClassVar, Literal
 
 from torch import Tensor
 
+from megatron_pp.config.amounts import Tokens
 from megatron_pp.config.dtypes import DTypeName
 from megatron_pp.config.plugins import PlugIn, require_plug_ins
 from megatron_pp.config.schema import Count, Fraction, Natural, NonNegative, Positive, checked, one_of
 from megatron_pp.errors import ConfigError
 
 _SCHEDULE_KEYS = ("lr", "min_lr", "warmup_iters", "decay_style", "decay_iters", "wsd_decay_iters")
+SCHEDULE_KEYS_IN_TOKENS = {f"{name}_tokens": f"{name}_iters" for name in ("warmup", "decay", "wsd_decay")}
+"""Each with the key that the trainer works out from it."""
 _OPTIMIZER_KEYS = ("adam_beta1", "adam_beta2", "adam_eps", "muon_momentum", "muon_steps", "muon_scale", "muon_dtype")
 
 UpdateRule = Callable[[Tensor, Tensor, dict[str, Tensor], Tensor, float, Tensor], None]
@@ -65,7 +68,7 @@ class OptimConfig:
     decay_style: Literal["cosine", "wsd", "constant"] = "cosine"
     """After warm-up: cosine, wsd (warmup-stable-decay: hold, then fall linearly) or constant."""
     decay_iters: Count | None = None
-    """The update at which the rate reaches min_lr. Unset is train_iters, or no decay without the trainer."""
+    """The update at which the rate reaches min_lr. Unset is the run's last, or no decay without the trainer."""
     wsd_decay_iters: Count | None = None
     """wsd: length of the final fall. Unset is a fifth of decay_iters."""
     weight_decay: NonNegative = 0.1
@@ -94,11 +97,20 @@ class OptimConfig:
     """A recipe's own update rule, in place of AdamW and Muon."""
     decay_embedding: bool = True
     """Whether weight decay reaches the embedding, and a head that is tied to it."""
+    warmup_tokens: Tokens | None = None
+    """In place of warmup_iters, for the trainer: the warm-up ends with the step that reaches this many tokens."""
+    decay_tokens: Tokens | None = None
+    """In place of decay_iters, for the trainer: the rate reaches min_lr with the step that reaches this many tokens."""
+    wsd_decay_tokens: Tokens | None = None
+    """In place of wsd_decay_iters, for the trainer: the tokens of the final fall, rounded up to whole steps."""
 
     def resolved(self) -> "OptimConfig":
         """A checked copy. Raises ConfigError."""
         cfg = checked(OptimConfig, self, "optim_cfg")
         require_plug_ins(cfg, "optim_cfg")
+        for key, in_steps in SCHEDULE_KEYS_IN_TOKENS.items():
+            if getattr(cfg, key):
+                raise ConfigError(f"optim_cfg.{key} needs lm_trainer, which knows each step's tokens; use {in_steps}")
         if cfg.schedule:
             cfg._refuse_unread("schedule", _SCHEDULE_KEYS)
         if cfg.optimizer:

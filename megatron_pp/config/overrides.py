@@ -15,6 +15,7 @@ from typing import Annotated, Any, Literal, TypeVar
 from omegaconf import OmegaConf
 
 from megatron_pp.config.fields import field_types
+from megatron_pp.config.optim import SCHEDULE_KEYS_IN_TOKENS
 from megatron_pp.config.plugins import MissingPlugIn, PlugIn, plug_in_of, require_plug_ins, require_well_formed
 from megatron_pp.config.schema import (
     checked,
@@ -40,12 +41,18 @@ _SWITCHES = dict.fromkeys(("true", "yes", "on"), True) | dict.fromkeys(("false",
 _LIST_ITEM = re.compile(r"""\s*("(?:[^"\\]|\\.)*"|'(?:[^']|'')*'|[^,]*)\s*(?:,|\Z)""")
 _MAX_BRACKETS = 100
 _FIRST_LATE_KEY = "model_cfg.layer_types"
+_VALIDATION_SET = re.compile(r"(?:--)?(?:data[_-]cfg\.)?validation\.(.+)")
+_IN_TOKENS_OR_STEPS = [
+    ("trainer_cfg", "train_tokens", "train_iters"),
+    *(("optim_cfg", *pair) for pair in SCHEDULE_KEYS_IN_TOKENS.items()),
+]
 
 
 def apply_overrides(config: Config, overrides: Iterable[str]) -> Config:
     """A copy of `config` with each `section.key=value` applied in order."""
     config = copy.deepcopy(config)
     typed_words: set[str] = set()
+    typed_keys: set[str] = set()
     turned_on: dict[str, tuple[str, str]] = {}
     for override in overrides:
         typed, equals, text = override.partition("=")
@@ -55,20 +62,44 @@ def apply_overrides(config: Config, overrides: Iterable[str]) -> Config:
                 "as in trainer_cfg.train_iters=100, or see --help"
             )
         typed_words.update(_spelling(typed.strip().removeprefix("--")).split("."))
-        key = full_key(config, override)
+        if (named_set := _VALIDATION_SET.fullmatch(typed.strip())) and not _keys_ending_as(config, typed.strip()):
+            _set_validation_set(config.data_cfg, named_set[1], text)  # type: ignore[attr-defined]
+            continue
+        typed_keys.add(key := full_key(config, override))
         turned_on |= dict.fromkeys(_set(config, key, text), (override, key))
+    _let_typed_lengths_win(config, typed_keys)
     for entry in walk(config):
         if is_section(entry.value) and values_of(entry.value).keys() != field_types(type(entry.value)).keys():
             checked(type(entry.value), entry.value, entry.name)  # names the field that no override has set
     for section, (override, key) in turned_on.items():
         if section.rpartition(".")[2] not in typed_words:
+            later = [other for other in _keys_ending_as(type(config), override.partition("=")[0]) if other != key]
             logger.warning(
-                "%s is short for %s, so it turned %s on; if you meant that, write the key in full",
-                override,
-                key,
-                section,
+                "%s is short for %s, so it turned %s on; if you meant that%s, write the key in full",
+                *(override, key, section, f", or {one_of(later)}" if later else ""),
             )
     return config
+
+
+def _set_validation_set(data_cfg: Any, name: str, text: str) -> None:
+    """None removes it."""
+    paths = _parse(f"data_cfg.validation.{name}", text, list[str] | None, is_paths=True)
+    sets = (data_cfg.validation or {}) | {name: paths}
+    data_cfg.validation = {name: paths for name, paths in sets.items() if paths is not None} or None
+
+
+def _let_typed_lengths_win(config: Any, typed: set[str]) -> None:
+    """A length that is typed in tokens replaces the recipe's in steps, and the other way round."""
+    for name, *keys in _IN_TOKENS_OR_STEPS:
+        section, given = getattr(config, name, None), [key for key in keys if f"{name}.{key}" in typed]
+        if not given or any(getattr(section, key) is None for key in keys):
+            continue
+        if len(given) == 2 and all(getattr(section, key) for key in keys):
+            raise ConfigError(f"{name}.{keys[0]} and {keys[1]} both set one length; drop one of the two")
+        for key in keys:
+            if key not in given and getattr(section, key) != (default := getattr(type(section), key)):
+                logger.info("%s.%s takes the place of the recipe's %s=%s", name, given[0], key, getattr(section, key))
+                setattr(section, key, default)
 
 
 def full_key(root: Any, override: str) -> str:
@@ -224,7 +255,7 @@ def _chosen_plug_ins(choices: list[Any], current: Iterable[Any], annotation: Any
     return chosen
 
 
-def _parse(key: str, text: str, annotation: Any) -> Any:
+def _parse(key: str, text: str, annotation: Any, is_paths: bool = False) -> Any:
     """By the key's type. YAML alone would turn a folder named 007 into 7, 010 into 8, and 1:30 into 90."""
     kind, optional = split_optional(annotation)
     word, origin = text.strip().lower(), typing.get_origin(kind) or kind
@@ -239,7 +270,7 @@ def _parse(key: str, text: str, annotation: Any) -> Any:
         alike = [choice for choice in typing.get_args(kind) if _spelling(choice) == _spelling(typed)]
         return alike[0] if len(alike) == 1 else typed
     if origin in (list, tuple):
-        return _parse_list(key, text, kind)
+        return _parse_list(key, text, kind, is_paths or key.endswith("paths"))
     plug_in, tag = plug_in_type(kind), _unquoted(text.strip())
     if plug_in and (tag in plug_in.registered or not (word in _SWITCHES or word.startswith("{"))):
         return tag
@@ -265,12 +296,12 @@ def _number(key: str, text: str) -> Any:
     return _yaml(key, text) if is_yamls_own else text
 
 
-def _parse_list(key: str, text: str, annotation: Any) -> Any:
+def _parse_list(key: str, text: str, annotation: Any, is_paths: bool) -> Any:
+    """A path may hold commas and parentheses."""
     listed, first = _unquoted(text.strip()), split_optional(item_type(annotation))[0]
     is_scalar = first in (bool, int, float, str) or typing.get_origin(first) in (Annotated, Literal)
     if not is_scalar and re.search(r"[{\[]", listed.removeprefix("[")):
         return _yaml(key, listed)  # its items hold commas of their own
-    is_paths = key.endswith("paths")  # a path may hold commas and parentheses
     if listed[:1] + listed[-1:] == "[]" or (listed[:1] + listed[-1:] == "()" and not is_paths):
         listed = listed[1:-1]
     elif listed.startswith("["):

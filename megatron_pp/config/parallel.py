@@ -128,12 +128,12 @@ class ParallelConfig:
             )
         return left
 
-    def validate_seq_len(self, seq_len: int) -> None:
+    def validate_seq_len(self, seq_len: int, key: str = "data_cfg.seq_len") -> None:
         runs = self.tp * self.cp
         if spare := seq_len % runs:
             lengths = one_of(filter(None, (seq_len - spare, seq_len - spare + runs)))
             raise ConfigError(
-                f"data_cfg.seq_len={seq_len} does not split over model_cfg.parallel.tp={self.tp} times cp={self.cp}; "
+                f"{key}={seq_len} does not split over model_cfg.parallel.tp={self.tp} times cp={self.cp}; "
                 f"use seq_len={lengths}, or tp times cp of {one_of(divisors(seq_len)[:8])}"
             )
 

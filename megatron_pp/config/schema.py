@@ -9,7 +9,7 @@ import os
 import sys
 import types
 import typing
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Annotated, Any, Literal, NamedTuple, TypeVar, cast
 
 import msgspec
@@ -34,6 +34,12 @@ Share = Annotated[float, Meta(gt=0, le=1, description="above 0 and at most 1")]
 
 _WANTED = {bool: "true or false", int: "an integer", float: "a number", str: "a non-empty string"}
 _STORABLE = "bool, int, float, str, a Literal, or a list, tuple, dict by str or dataclass of those"
+
+
+class Spelling(NamedTuple):
+    """As the last part of an `Annotated` type: `read(value, key)` turns other ways of writing a value into it."""
+
+    read: Callable[[Any, str], Any]
 
 
 class Key(NamedTuple):
@@ -220,6 +226,8 @@ def convert(value: Any, annotation: Any, key: str) -> Any:
     if section := _dataclass_type(annotation):
         return checked(section, value, key)
     origin, args = typing.get_origin(annotation) or annotation, typing.get_args(annotation)
+    if origin is Annotated and isinstance(args[-1], Spelling):
+        return convert(args[-1].read(value, key), Annotated[args[:-1]] if len(args) > 2 else args[0], key)
     if origin is Any:
         return _convert_untyped(value, key)
     if origin is Literal:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from megatron_pp.config.amounts import Steps, Tokens
 from megatron_pp.config.plugins import PlugIn
 from megatron_pp.config.schema import Count, Natural, Positive
 
@@ -27,17 +28,29 @@ class CallbackPlugIn(PlugIn):
 
 
 @dataclass
+class RampStage:
+    """A batch size that holds from the end of the stage before. Give one of the two ends."""
+
+    batch_size: Count
+    """Sequences in a step, over all data-parallel ranks."""
+    until_step: Count | None = None
+    """The last step of this size."""
+    until_tokens: Tokens | None = None
+    """The step that reaches this many tokens, counted from the start of the run, is the last of this size."""
+
+
+@dataclass
 class TrainerConfig:
     """Length, batch size and bookkeeping of a run."""
 
     train_iters: Natural = 1000
-    """Steps in the whole run. 0 only saves the starting weights."""
+    """Steps in the whole run, unless train_tokens is set. 0 only saves the starting weights."""
     exit_at_iter: Natural | None = None
     """Save and stop after this step, leaving the learning-rate schedule as it is."""
     exit_after_minutes: Positive | None = None
     """Save and stop after the first step that ends this long after the job began. A SLURM job requeues."""
     global_batch_size: Count = 8
-    """Sequences in a step, over all data-parallel ranks."""
+    """Sequences in a step, over all data-parallel ranks, once any batch_ramp has ended."""
     micro_batch_size: Count = 1
     """Sequences in one forward pass. It changes speed and memory, not the result."""
     seed: Natural = 1234
@@ -64,6 +77,12 @@ class TrainerConfig:
     """A plug-in that supplies the loss of training and evaluation. Unset is cross-entropy."""
     callbacks: list[CallbackPlugIn] = field(default_factory=list)
     """Plug-ins that each supply a callback. They are called in this order."""
+    train_tokens: Tokens | None = None
+    """In place of train_iters: the run ends with the step that reaches this many tokens, such as 300B or 1.5e12."""
+    batch_ramp: list[RampStage] | None = None
+    """The batch sizes that come before global_batch_size, as in '[{batch_size: 64, until_tokens: 2B}]'."""
+    skip_steps: Steps | None = None
+    """Steps whose batch is passed over with no update, such as [812,900-920]. Their samples and tokens count."""
 
     @property
     def last_step(self) -> int:

@@ -1,86 +1,113 @@
 """The datasets of a run: checked, split and blended, each going on from where it stood."""
 
 import logging
+import os
 from collections import Counter
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from torch import Tensor
 
-from megatron_pp.config.data import DataConfig
-from megatron_pp.data.datasets import Dataset, open_datasets
+from megatron_pp.config.data import BUILTIN_CORPUS, DataConfig
+from megatron_pp.data.datasets import Dataset, open_datasets, require_one_vocabulary
 from megatron_pp.data.encoding import usual_stop_ids
 from megatron_pp.data.epochs import Epochs
 from megatron_pp.data.history import Cursor, Cut, Group, History, Phase, Source
 from megatron_pp.data.notes import Notes, warn_of
-from megatron_pp.data.order import Blend
-from megatron_pp.data.packing import Sample, micro_batch
+from megatron_pp.data.packing import Sample, micro_batches
 from megatron_pp.data.token_stream import TokenStream
 from megatron_pp.data.tokenizer import ByteTokenizer, Tokenizer, load_tokenizer
-from megatron_pp.data.tokenizer_record import require_one_tokenizer
+from megatron_pp.data.validation import Part, ValidationSet
 from megatron_pp.data.windows import WholeDocumentWindows, validation_start, windows_of
 from megatron_pp.distributed.mesh import Mesh
 from megatron_pp.errors import DataError
-from megatron_pp.seeds import derive_seed
 
 logger = logging.getLogger(__name__)
 
 _NO_INDEX = "a token file has no index, so it is one document; set data_cfg.tokenizer to split it at its end token"
 
 
+class PlannedPhase(NamedTuple):
+    first_sample: int
+    cfg: DataConfig
+    """With this phase's paths, weights and seq_len."""
+    key: str = "data_cfg"
+
+
+class OpenPhase(NamedTuple):
+    planned: PlannedPhase
+    datasets: list[Dataset]
+    stops: list[int]
+    """Where the held-out tokens of each dataset begin."""
+    held_out: list[Part]
+
+
 class Corpus:
     """Every rank builds one. A fault that any rank finds is raised on all.
 
-    `history` is that of a run which has had `consumed` samples. It is brought up to date, and kept as `self.history`.
+    `phases` are those that are still to run, and the first starts at the count of samples that the run has had.
+    `history` is that run's. The phases are added to it, and it is kept as `self.history`.
     """
 
     def __init__(
         self,
-        cfg: DataConfig,
+        phases: Sequence[PlannedPhase],
         vocab_size: int | None,
         seed: int,
         mesh: Mesh,
         history: History | None = None,
-        consumed: int = 0,
         is_quiet: bool = False,
     ) -> None:
-        self._cfg, self._mesh = cfg, mesh
-        self.history = history = history or History()
+        self._mesh, self._seed, self.history = mesh, seed, history or History()
+        self._epochs: dict[str, Epochs] = {}
         with mesh.failing_together():
-            named = load_tokenizer(cfg.tokenizer) if cfg.tokenizer else None
-        known_texts = [source.files for source in _latest_first(history) if source.files]
-        self.datasets = datasets = open_datasets(cfg, named, known_texts, bool(vocab_size or named), mesh)
-        self.streams = [dataset.stream for dataset in datasets]
-        self.tokenizer: Tokenizer | None = named or (ByteTokenizer() if any(it.was_text for it in datasets) else None)
-        for dataset in datasets:
-            number = history.sources.get(dataset.content_id, Source(len(history.sources), "")).number
-            history.sources[dataset.content_id] = Source(number, dataset.stream.name, dataset.file_ids)
-        self._epochs = {
-            it.content_id: Epochs(it.stream, derive_seed(seed, "data", self._number(it))) for it in datasets
-        }
+            named = load_tokenizer(name) if (name := phases[0].cfg.tokenizer) else None
+        self.phases: list[OpenPhase] = []
+        for planned in phases:
+            if not self.phases or planned.cfg.paths != self.phases[-1].planned.cfg.paths:
+                known_texts, key = self.history.known_texts(), f"{planned.key}.paths"
+                datasets = open_datasets(planned.cfg, key, named, known_texts, bool(vocab_size or named), mesh)
+            with mesh.failing_together():
+                self.phases.append(self._begin(planned, datasets))
+        self.datasets = list({it.content_id: it for phase in self.phases for it in phase.datasets}.values())
+        self.streams = [dataset.stream for dataset in self.datasets]
+        has_text = any(dataset.was_text for dataset in self.datasets)
+        self.tokenizer: Tokenizer | None = named or (ByteTokenizer() if has_text else None)
         with mesh.failing_together():
             self._require_one_vocabulary(is_named=named is not None)
             self.vocab_size = vocab_size or self._infer_vocab_size()
-            stops = [validation_start(stream, cfg.val_fraction) for stream in self.streams]
-            starts = [self._start_of(dataset, stop) for dataset, stop in zip(datasets, stops, strict=True)]
-            weights = _dataset_weights(cfg.weights, datasets, [cursor.per_epoch for cursor in starts])
-            self._continue(starts, weights, consumed)
-            # Seeded by the source alone, so that runs with different seeds are scored on the same text.
-            self._held_out = [
-                (self._number(dataset), dataset.stream, windows, weight)
-                for dataset, stop, weight in zip(datasets, stops, weights, strict=True)
-                if (windows := windows_of(dataset.stream, stop, dataset.stream.num_tokens, cfg.seq_len)).count
-            ]
-        self._held_out.sort(key=lambda held_out: held_out[0])
-        self.train_tokens = sum(stops)
+            for dataset in self.datasets:
+                dataset.stream.require_within(self.vocab_size, dataset.highest_id)
+        stops = {it.content_id: stop for p in self.phases for it, stop in zip(p.datasets, p.stops, strict=True)}
+        self.train_tokens = sum(stops.values())
         self.validation_tokens = sum(stream.num_tokens for stream in self.streams) - self.train_tokens
         if mesh.rank == 0 and not is_quiet:
-            self._warn_of_notes(stops)
+            self._warn_of_notes()
 
-    def _number(self, dataset: Dataset) -> int:
-        return self.history.sources[dataset.content_id].number
+    def _begin(self, planned: PlannedPhase, datasets: list[Dataset]) -> OpenPhase:
+        cfg, sources = planned.cfg, self.history.sources
+        for dataset in datasets:
+            number = sources.get(dataset.content_id, Source(len(sources), "")).number
+            path = _absolute(cfg.paths[dataset.path])
+            sources[dataset.content_id] = Source(number, dataset.stream.name, dataset.file_ids, path, cfg.reading())
+            self._epochs.setdefault(dataset.content_id, Epochs(dataset.stream, self._seed, number))
+        stops = [validation_start(dataset.stream, cfg.val_fraction) for dataset in datasets]
+        starts = [self._start_of(dataset, cfg.seq_len, stop) for dataset, stop in zip(datasets, stops, strict=True)]
+        weights = _dataset_weights(cfg.weights, datasets, [cursor.per_epoch for cursor in starts])
+        self._continue(planned, datasets, starts, weights)
+        held_out = [
+            Part(
+                sources[it.content_id].number,
+                it.stream,
+                windows_of(it.stream, stop, it.stream.num_tokens, cfg.seq_len),
+                weight,
+            )
+            for it, stop, weight in zip(datasets, stops, weights, strict=True)
+        ]
+        return OpenPhase(planned, datasets, stops, held_out)
 
     def _require_one_vocabulary(self, is_named: bool) -> None:
-        shards = {it.stream.name: it.record for it in self.datasets if it.token_file and it.record}
-        require_one_tokenizer(shards, self.tokenizer)
+        require_one_vocabulary(self.datasets, self.tokenizer)
         widest = max(self.datasets, key=lambda dataset: dataset.highest_id)
         if self.tokenizer and not is_named and widest.highest_id >= self.tokenizer.vocab_size:
             raise DataError(
@@ -99,24 +126,25 @@ class Corpus:
                 )
         return max(dataset.highest_id for dataset in self.datasets) + 1
 
-    def _start_of(self, dataset: Dataset, stop: int) -> Cursor:
-        dataset.stream.require_within(self.vocab_size, dataset.highest_id)
-        if not (count := self._epochs[dataset.content_id].whole(self._cfg.seq_len, stop).count):
+    def _start_of(self, dataset: Dataset, seq_len: int, stop: int) -> Cursor:
+        if not (count := self._epochs[dataset.content_id].whole(seq_len, stop).count):
             raise DataError(f"{dataset.stream.name} has too few tokens to train on; add data or lower val_fraction")
-        return Cursor(dataset.content_id, 0, (Cut(self._cfg.seq_len, stop, 0),), count, count)
+        return Cursor(dataset.content_id, 0, (Cut(seq_len, stop, 0),), count, count)
 
-    def _continue(self, starts: list[Cursor], weights: list[float], consumed: int) -> None:
-        """Begins a phase, unless the blend is that of the last one under other names or in another order."""
-        phases = self.history.phases
+    def _continue(
+        self, planned: PlannedPhase, datasets: list[Dataset], starts: list[Cursor], weights: list[float]
+    ) -> None:
+        """Adds a phase to the history, unless its blend is the last one under other names or in another order."""
+        phases, (consumed, cfg, _) = self.history.phases, planned
         # Shards that all start together need no group to keep them in step.
-        from_the_start = Phase(0, [Group(weight, [start]) for start, weight in zip(starts, weights, strict=True)])
-        if not phases or not consumed:
+        from_the_start = Phase(consumed, [Group(weight, [it]) for it, weight in zip(starts, weights, strict=True)])
+        if not phases or consumed == phases[0].first_sample:
             phases[:] = [from_the_start]
         elif not phases[-1].blends_like(from_the_start):
-            reached, groups = self.history.cursors_at(consumed), [Group(0.0, []) for _ in self._cfg.paths]
-            for dataset, start, weight in zip(self.datasets, starts, weights, strict=True):
+            reached, groups = self.history.cursors_at(consumed), [Group(0.0, []) for _ in cfg.paths]
+            for dataset, start, weight in zip(datasets, starts, weights, strict=True):
                 if cursor := reached.get(start.source):
-                    start = self._epochs[start.source].cut_again(cursor, self._cfg.seq_len, start.cuts[0].stop)
+                    start = self._epochs[start.source].cut_again(cursor, cfg.seq_len, start.cuts[0].stop)
                 groups[dataset.path].weight += weight
                 groups[dataset.path].cursors.append(start)
             for group in groups:  # a new shard joins the epoch that its path is in
@@ -127,21 +155,25 @@ class Corpus:
                 ]
             phases.append(Phase(consumed, groups))
 
-    def _warn_of_notes(self, stops: list[int]) -> None:
-        notes = [Notes() for _ in self._cfg.paths]
-        for dataset, stop in zip(self.datasets, stops, strict=True):
-            stream, windows = dataset.stream, self._epochs[dataset.content_id].whole(self._cfg.seq_len, stop)
-            notes[dataset.path].update(dataset.record.notes if dataset.record else {})
-            if type(stream) is TokenStream and stream.num_documents == 1 and stream.split_at is None:
-                notes[dataset.path][_NO_INDEX] += 1
-            if isinstance(windows, WholeDocumentWindows) and len(windows.lengths_cut):
-                logger.warning(
-                    "%s: %d of %d documents do not fit data_cfg.seq_len=%d, so their later tokens do not see the "
-                    "prompt; all would fit %d",
-                    *(stream.name, len(windows.lengths_cut), stream.num_documents),
-                    *(self._cfg.seq_len, windows.lengths_cut.max() - 1),
-                )
-        for path, of_path in zip(self._cfg.paths, notes, strict=True):
+    def _warn_of_notes(self) -> None:
+        notes: dict[str, Notes] = {}
+        for (_, cfg, key), datasets, stops, _ in self.phases:
+            new_paths = {path: Notes() for path in cfg.paths if path not in notes}
+            for dataset, stop in zip(datasets, stops, strict=True):
+                stream, windows = dataset.stream, self._epochs[dataset.content_id].whole(cfg.seq_len, stop)
+                of_path = new_paths.get(cfg.paths[dataset.path], Notes())
+                of_path.update(dataset.record.notes if dataset.record else {})
+                if type(stream) is TokenStream and stream.num_documents == 1 and stream.split_at is None:
+                    of_path[_NO_INDEX] += 1
+                if isinstance(windows, WholeDocumentWindows) and len(windows.lengths_cut):
+                    logger.warning(
+                        "%s: %d of %d documents do not fit %s.seq_len=%d, so their later tokens do not see the "
+                        "prompt; all would fit %d",
+                        *(stream.name, len(windows.lengths_cut), stream.num_documents),
+                        *(key, cfg.seq_len, windows.lengths_cut.max() - 1),
+                    )
+            notes |= new_paths
+        for path, of_path in notes.items():
             warn_of(path, of_path)
 
     @property
@@ -171,34 +203,20 @@ class Corpus:
         """This data rank's micro-batches of the global batch that follows `consumed` samples."""
         share = global_size // self._mesh.dp
         start = consumed + self._mesh.dp_rank * share
-        return self._micro_batches(self.samples(start, start + share), micro_size, self.history.phase_of(start).seq_len)
+        seq_len = self.history.phase_of(start).seq_len
+        return micro_batches(self.samples(start, start + share), micro_size, seq_len, self.vocab_size)
 
-    def validation_batches(self, count: int, global_size: int, micro_size: int) -> list[list[dict[str, Tensor]]]:
-        """This data rank's share of up to `count` global batches, with no sequence twice."""
-        if not self._held_out:
-            return []
-        order = Blend([weight for *_, weight in self._held_out]).samples(0, count * global_size)
-        chosen = [(self._held_out[dataset], sample) for dataset, sample in order]
-        chosen = [(held_out, sample) for held_out, sample in chosen if sample < held_out[2].count]
-        batches = []
-        for start in range(0, len(chosen), global_size):
-            own = chosen[start : start + global_size][self._mesh.dp_rank :: self._mesh.dp]
-            samples = [
-                Sample(stream, windows.spans(sample, derive_seed(number, 0)))
-                for (number, stream, windows, _), sample in own
-            ]
-            batches.append(self._micro_batches(samples, micro_size, self._cfg.seq_len))
-        return batches
-
-    def _micro_batches(self, samples: list[Sample], size: int, seq_len: int) -> list[dict[str, Tensor]]:
-        return [micro_batch(samples[at : at + size], seq_len, self.vocab_size) for at in range(0, len(samples), size)]
+    def validation_batches(
+        self, count: int, global_size: int, micro_size: int, sample: int = 0
+    ) -> list[list[dict[str, Tensor]]]:
+        """This data rank's share of up to `count` global batches of what is held out in the phase of `sample`."""
+        phase = next((it for it in reversed(self.phases) if it.planned.first_sample <= sample), self.phases[0])
+        held_out = ValidationSet(phase.held_out, phase.planned.cfg.seq_len, self.vocab_size, self._mesh)
+        return list(held_out.batches(count * global_size, global_size, micro_size))
 
 
-def _latest_first(history: History) -> list[Source]:
-    sources = (
-        cursor.source for phase in reversed(history.phases) for group in phase.groups for cursor in group.cursors
-    )
-    return [history.sources[source] for source in dict.fromkeys(sources)]
+def _absolute(path: str) -> str:
+    return path if path == BUILTIN_CORPUS else os.path.abspath(os.path.expanduser(path))
 
 
 def _dataset_weights(weights: list[float] | None, datasets: list[Dataset], sizes: list[int]) -> list[float]:

@@ -17,7 +17,7 @@ from megatron_pp.data.token_cache import Texts, cached_tokens
 from megatron_pp.data.token_files import open_token_file
 from megatron_pp.data.token_stream import FULL_SCAN_TOKENS, TokenStream, sampled_ranges
 from megatron_pp.data.tokenizer import ByteTokenizer, Tokenizer
-from megatron_pp.data.tokenizer_record import RECORD_SUFFIX, TokenizerRecord
+from megatron_pp.data.tokenizer_record import RECORD_SUFFIX, TokenizerRecord, require_one_tokenizer
 from megatron_pp.distributed.mesh import Mesh
 from megatron_pp.errors import DataError
 from megatron_pp.files import user_cache_dir
@@ -47,13 +47,21 @@ class Dataset:
 
 
 def open_datasets(
-    cfg: DataConfig, tokenizer: Tokenizer | None, known_texts: list[list[str]], knows_vocabulary: bool, mesh: Mesh
+    cfg: DataConfig,
+    key: str,
+    tokenizer: Tokenizer | None,
+    known_texts: list[list[str]],
+    knows_vocabulary: bool,
+    mesh: Mesh,
 ) -> list[Dataset]:
-    """Text is read as bytes if there is no tokenizer. Files that were one of `known_texts` stay together."""
+    """Text is read as bytes if there is no tokenizer. Files that were one of `known_texts` stay together.
+
+    `key` is what messages call `cfg.paths`.
+    """
     with mesh.failing_together():
         datasets: list[Dataset] = []
         for number, path in enumerate(cfg.paths):
-            source = _find(path)
+            source = find_path(path, key)
             if source.passed_over and mesh.rank == 0:
                 logger.warning("%s: %s", path, source.passed_over_warning())
             datasets += _token_files(source.token_files, number, cfg, tokenizer)
@@ -68,7 +76,7 @@ def open_datasets(
         for path, first, ours in zip(cfg.paths, first_sizes, sizes, strict=True):
             if first != ours:
                 raise DataError(
-                    f"data_cfg.paths: {path} has {first[0]:,} tokens on rank 0 and {ours[0]:,} on rank {mesh.rank}, "
+                    f"{key}: {path} has {first[0]:,} tokens on rank 0 and {ours[0]:,} on rank {mesh.rank}, "
                     "or other shards; give every node the same files"
                 )
     for found in mesh.gather(facts):
@@ -79,18 +87,18 @@ def open_datasets(
     return datasets
 
 
-def require_exists(name: str) -> None:
+def require_one_vocabulary(datasets: Iterable[Dataset], tokenizer: Tokenizer | None) -> None:
+    require_one_tokenizer({it.stream.name: it.record for it in datasets if it.token_file and it.record}, tokenizer)
+
+
+def find_path(name: str, key: str) -> Source:
     """It opens no data."""
-    _find(name)
-
-
-def _find(name: str) -> Source:
     if name == BUILTIN_CORPUS:
         return Source([], standard_library_files(), [])
     try:
         return find_source(name)
     except DataError as error:
-        raise DataError(f"data_cfg.paths: {error}") from error.__cause__
+        raise DataError(f"{key}: {error}") from error.__cause__
 
 
 def _token_files(files: list[Path], path: int, cfg: DataConfig, tokenizer: Tokenizer | None) -> Iterator[Dataset]:

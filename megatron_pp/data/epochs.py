@@ -10,8 +10,8 @@ from megatron_pp.seeds import derive_seed
 class Epochs:
     """Every epoch visits all windows in a new order."""
 
-    def __init__(self, stream: TokenStream, seed: int) -> None:
-        self.stream, self._seed = stream, seed
+    def __init__(self, stream: TokenStream, run_seed: int, source_number: int) -> None:
+        self.stream, self._seed = stream, derive_seed(run_seed, "data", source_number)
         self._windows: dict[object, AnyWindows] = {}
 
     def whole(self, seq_len: int, stop: int) -> AnyWindows:

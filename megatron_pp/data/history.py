@@ -8,11 +8,13 @@ import bisect
 import functools
 import itertools
 import math
+from collections import Counter
 from collections.abc import Iterator
 
 import msgspec
 
 from megatron_pp.data.order import Blend
+from megatron_pp.experiment.timetable import Batching
 
 
 class Source(msgspec.Struct, omit_defaults=True):
@@ -22,6 +24,10 @@ class Source(msgspec.Struct, omit_defaults=True):
     """The last that it had."""
     files: list[str] = []
     """For text, the content ids of its files, in the order in which they were tokenized."""
+    path: str = ""
+    """The path that it was last found under, made absolute."""
+    reading: dict[str, str | None] = {}
+    """The keys of `data_cfg` that it was read with, where they differ from their defaults."""
 
 
 class Cut(msgspec.Struct, array_like=True, frozen=True):
@@ -115,6 +121,11 @@ class Phase(msgspec.Struct, dict=True):
         for group, position in zip(self.groups, self._blend.taken(consumed - self.first_sample), strict=True):
             yield from map(Cursor.after, group.cursors, group.taken(position))
 
+    def samples_by_source(self, consumed: int) -> Iterator[tuple[str, int]]:
+        """What each has given in this phase, once the run has had `consumed` samples."""
+        for group, position in zip(self.groups, self._blend.taken(consumed - self.first_sample), strict=True):
+            yield from zip((cursor.source for cursor in group.cursors), group.taken(position), strict=True)
+
     def shares(self) -> dict[tuple[str, int, int], float]:
         """By source, seq_len and stop."""
         shares, total = {}, sum(group.weight for group in self.groups)
@@ -130,25 +141,39 @@ class Phase(msgspec.Struct, dict=True):
         return ours.keys() == theirs.keys() and all(math.isclose(ours[key], theirs[key]) for key in ours)
 
 
-class Batching(msgspec.Struct):
-    """The global batch size from one step on."""
-
-    first_step: int
-    first_sample: int
-    size: int
-
-
 class History(msgspec.Struct):
     sources: dict[str, Source] = {}
     """All that the run ever had, by content id."""
     phases: list[Phase] = []
     batchings: list[Batching] = []
 
+    def up_to(self, steps: int, consumed: int) -> "History":
+        """Without what is only planned, which a resume may still change."""
+        phases = self.phases[:1] + [phase for phase in self.phases[1:] if phase.first_sample < consumed]
+        used = (self.sources[source].number for phase in phases for source, *_ in phase.shares())
+        newest = max(used, default=math.inf)
+        sources = {key: source for key, source in self.sources.items() if source.number <= newest}
+        return History(sources, phases, [batching for batching in self.batchings if batching.first_step <= steps])
+
+    def known_texts(self) -> list[list[str]]:
+        """The files of each source that was text, the most recently used first."""
+        groups = (group for phase in reversed(self.phases) for group in phase.groups)
+        sources = dict.fromkeys(cursor.source for group in groups for cursor in group.cursors)
+        return [files for source in sources if (files := self.sources[source].files)]
+
+    def _with_ends(self, consumed: int) -> Iterator[tuple[Phase, int]]:
+        return zip(self.phases, [*(phase.first_sample for phase in self.phases[1:]), consumed], strict=False)
+
     def cursors_at(self, consumed: int) -> dict[str, Cursor]:
         """Also of the sources that have left the blend, as they stood then."""
-        ends = [*(phase.first_sample for phase in self.phases[1:]), consumed]
-        cursors = (cursor for phase, end in zip(self.phases, ends, strict=False) for cursor in phase.cursors_at(end))
-        return {cursor.source: cursor for cursor in cursors}
+        return {cursor.source: cursor for phase, end in self._with_ends(consumed) for cursor in phase.cursors_at(end)}
+
+    def tokens_at(self, consumed: int) -> Counter[str]:
+        """What each source has given, with the padding of its sequences."""
+        tokens: Counter[str] = Counter()
+        for phase, end in self._with_ends(consumed):
+            tokens.update({source: count * phase.seq_len for source, count in phase.samples_by_source(end)})
+        return tokens
 
     def _number_of_phase(self, sample: int) -> int:
         return bisect.bisect_right(self.phases, sample, key=lambda phase: phase.first_sample) - 1
@@ -162,15 +187,3 @@ class History(msgspec.Struct):
         edges = [start, *(min(stop, phase.first_sample) for phase in self.phases[number + 1 :]), stop]
         parts = zip(self.phases[number:], itertools.pairwise(edges), strict=True)
         return [cursor for phase, (low, high) in parts if low < high for cursor in phase.cursors_of(low, high)]
-
-    def set_batch_size(self, next_step: int, consumed: int, size: int) -> None:
-        if not self.batchings or self.batchings[-1].size != size:
-            self.batchings.append(Batching(next_step, consumed, size))
-
-    def samples_of_step(self, step: int) -> range | None:
-        """None for a step from before the run had a history, if the batch size has changed since its start."""
-        batching = next((it for it in reversed(self.batchings) if it.first_step <= step), None)
-        if batching is None:
-            return None
-        start = batching.first_sample + (step - batching.first_step) * batching.size
-        return range(start, start + batching.size)

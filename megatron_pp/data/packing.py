@@ -18,6 +18,10 @@ class Sample(NamedTuple):
     """Several only in the rest of an epoch that began under another seq_len or val_fraction."""
 
 
+def micro_batches(samples: list[Sample], size: int, seq_len: int, vocab_size: int) -> list[dict[str, Tensor]]:
+    return [micro_batch(samples[at : at + size], seq_len, vocab_size) for at in range(0, len(samples), size)]
+
+
 def micro_batch(samples: list[Sample], seq_len: int, vocab_size: int) -> dict[str, Tensor]:
     # One column more, for the last token of a row's last span. It is an input only where the row has room for it.
     ids, targets, documents = (np.full((len(samples), seq_len + 1), fill) for fill in (0, NO_TARGET, PADDING))

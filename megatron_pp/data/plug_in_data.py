@@ -126,17 +126,19 @@ class PlugInData:
         """This data rank's micro-batches of the global batch that follows `consumed` samples."""
         share = global_size // self._mesh.dp
         first = consumed + self._mesh.dp_rank * share
-        return self._micro_batches("train", [self._index_of(first + at) for at in range(share)], micro_size)
+        return self._micro_batches("train", [self.index_of(first + at) for at in range(share)], micro_size)
 
-    def validation_batches(self, count: int, global_size: int, micro_size: int) -> list[list[dict[str, Tensor]]]:
-        """This data rank's share of up to `count` global batches."""
+    def validation_batches(
+        self, count: int, global_size: int, micro_size: int, sample: int = 0
+    ) -> list[list[dict[str, Tensor]]]:
+        """This data rank's share of up to `count` global batches. They are the same after any `sample` of the run."""
         chosen, mesh = range(min(self.validation_samples, count * global_size)), self._mesh
         return [
             self._micro_batches("validation", chosen[at : at + global_size][mesh.dp_rank :: mesh.dp], micro_size)
             for at in chosen[::global_size]
         ]
 
-    def _index_of(self, sample: int) -> int:
+    def index_of(self, sample: int) -> int:
         """Where the run's sample of this number is in the source."""
         if self.train_samples is None:
             return sample

@@ -39,8 +39,9 @@ class ByteTokenizer:
     def encode(self, texts: list[str]) -> list[np.ndarray]:
         return [np.frombuffer(text.encode(), dtype=np.uint8) for text in texts]
 
-    def decode(self, ids: Sequence[int]) -> str:
-        return bytes(token for token in ids if token < self.end_id).decode(errors="replace")
+    def decode(self, ids: Sequence[int], keep_special: bool = False) -> str:
+        end = self.end_token.encode() * keep_special
+        return b"".join(bytes([token]) if token < self.end_id else end for token in ids).decode(errors="replace")
 
     @functools.cached_property
     def base_vocab(self) -> dict[str, int]:
@@ -169,8 +170,8 @@ class HuggingFaceTokenizer:
         except Exception as error:  # the library raises the base class
             raise DataError(f"{self._key}={self.source} cannot encode the text ({error}); use another") from error
 
-    def decode(self, ids: Sequence[int]) -> str:
-        return self._theirs.decode(list(ids), skip_special_tokens=True)
+    def decode(self, ids: Sequence[int], keep_special: bool = False) -> str:
+        return self._theirs.decode(list(ids), skip_special_tokens=not keep_special)
 
 
 Tokenizer = ByteTokenizer | HuggingFaceTokenizer

@@ -3,18 +3,20 @@
 import os
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 from megatron_pp.config.checkpoint import CheckpointConfig
-from megatron_pp.config.data import DataConfig
+from megatron_pp.config.data import DataConfig, phase_key
 from megatron_pp.config.model import MegatronPPModelConfig
 from megatron_pp.config.monitor import MonitorConfig
-from megatron_pp.config.optim import OptimConfig
+from megatron_pp.config.optim import SCHEDULE_KEYS_IN_TOKENS, OptimConfig
 from megatron_pp.config.plugins import require_plug_ins
 from megatron_pp.config.schema import checked, divisors, one_of
 from megatron_pp.config.trainer import TrainerConfig
 from megatron_pp.errors import ConfigError
 from megatron_pp.experiment.model import resolve_model
 from megatron_pp.experiment.moved_run import current_output_dir
+from megatron_pp.experiment.timetable import Batching, Past, Timetable, ramp_key
 from megatron_pp.experiment.yaml_file import read_yaml, yaml_of
 
 
@@ -48,47 +50,92 @@ class Experiment:
                 "model_cfg.value_head=true gives values, and cross-entropy needs logits; "
                 "set trainer_cfg.loss to a plug-in over those values"
             )
-        exp.scheduled_optim_cfg().resolved()
         exp.data_cfg.validate()
-        exp._validate_batch(world_size)
-        exp.model_cfg.parallel.validate_seq_len(exp.data_cfg.seq_len)
-        if (last := max(exp.trainer_cfg.profile_steps or [0])) > exp.trainer_cfg.train_iters:
+        exp._validate_optimizer()
+        exp.validate_shapes(world_size)
+        if exp.data_cfg.validation and not exp.trainer_cfg.eval_interval:
             raise ConfigError(
-                f"trainer_cfg.profile_steps has step {last}, beyond train_iters={exp.trainer_cfg.train_iters}; lower it"
+                "data_cfg.validation is never scored at trainer_cfg.eval_interval=0; raise that, or unset the sets"
             )
         return exp
 
-    def scheduled_optim_cfg(self) -> OptimConfig:
-        """`optim_cfg` with its decay ending where the run does, unless it says otherwise."""
-        cfg = self.optim_cfg
-        decays = cfg.decay_style != "constant" and (cfg.schedule is None or "decay_iters" in cfg.schedule.reads)
-        if cfg.decay_iters is not None or not decays:
-            return cfg
-        return replace(cfg, decay_iters=max(1, self.trainer_cfg.train_iters))
+    def timetable(self, past: Past | None = None) -> Timetable:
+        return Timetable(self.trainer_cfg, self.data_cfg, past)
 
-    def _validate_batch(self, world_size: int) -> None:
-        parallel = self.model_cfg.parallel
+    def heaviest_batching(self) -> Batching:
+        """The run's longest sequences, in the largest batch that has them. Stages and memory are planned for it."""
+        return max(self.timetable().batchings, key=lambda batching: (batching.seq_len, batching.size))
+
+    @property
+    def follows_tokens(self) -> bool:
+        """Whether the learning rate goes by tokens. A run without these keys goes by steps, whatever its batches."""
+        cfg, in_tokens = self.trainer_cfg, [getattr(self.optim_cfg, key) for key in SCHEDULE_KEYS_IN_TOKENS]
+        return any([cfg.train_tokens, cfg.batch_ramp, self.data_cfg.phases, *in_tokens])
+
+    def scheduled_optim_cfg(self, timetable: Timetable | None = None) -> OptimConfig:
+        """`optim_cfg` with its lengths in steps, and its decay ending where the run does, unless it says otherwise."""
+        cfg, table = replace(self.optim_cfg), timetable or self.timetable()
+        for key, in_steps in SCHEDULE_KEYS_IN_TOKENS.items():
+            if getattr(cfg, key) and getattr(cfg, in_steps):
+                raise ConfigError(f"optim_cfg.{key} and {in_steps} both set one length; drop one of the two")
+        if cfg.warmup_tokens:
+            cfg.warmup_iters = table.step_reaching(cfg.warmup_tokens)
+        if cfg.decay_tokens:
+            cfg.decay_iters = table.step_reaching(cfg.decay_tokens)
+        if cfg.decay_style != "constant" and (cfg.schedule is None or "decay_iters" in cfg.schedule.reads):
+            cfg.decay_iters = cfg.decay_iters or max(1, table.end)
+        if cfg.wsd_decay_tokens:
+            last = cfg.decay_iters or table.end
+            cfg.wsd_decay_iters = last + 1 - table.step_reaching(table.tokens_after(last) - cfg.wsd_decay_tokens + 1)
+        return replace(cfg, warmup_tokens=None, decay_tokens=None, wsd_decay_tokens=None)
+
+    def _validate_optimizer(self) -> None:
+        scheduled = self.scheduled_optim_cfg()
+        try:
+            scheduled.resolved()
+        except ConfigError as error:
+            for key, in_steps in SCHEDULE_KEYS_IN_TOKENS.items():
+                if getattr(self.optim_cfg, key) and in_steps in str(error):
+                    raise ConfigError(f"{error} ({in_steps} comes from optim_cfg.{key})") from None
+            raise
+
+    def validate_shapes(self, world_size: int) -> None:
+        """Every batch size and sequence length of the run must suit the layout."""
+        self._validate_batch(world_size, "trainer_cfg", "global_batch_size", self.trainer_cfg.global_batch_size)
+        for number, stage in enumerate(self.trainer_cfg.batch_ramp or ()):
+            self._validate_batch(world_size, ramp_key(number), "batch_size", stage.batch_size)
+        for number, phase in enumerate(self.data_cfg.by_phase()):
+            self.model_cfg.parallel.validate_seq_len(phase.seq_len, f"{phase_key(number)}.seq_len")
+
+    def _validate_batch(self, world_size: int, section: str, key: str, batch: int) -> None:
+        parallel, micro = self.model_cfg.parallel, self.trainer_cfg.micro_batch_size
         dp = parallel.data_parallel_size(world_size)
-        batch, micro = self.trainer_cfg.global_batch_size, self.trainer_cfg.micro_batch_size
         if batch % (dp * micro):
             fix = f"use a multiple of {dp * micro}"
             if batch % dp == 0:
                 fix += f", or micro_batch_size={one_of(divisors(batch // dp))}"
             raise ConfigError(
-                f"trainer_cfg.global_batch_size={batch} does not split into micro_batch_size={micro} "
+                f"{section}.{key}={batch} does not split into micro_batch_size={micro} "
                 f"on {dp} data-parallel rank{'s' * (dp > 1)}; {fix}"
             )
         count = batch // (dp * micro)
         runnable = parallel.runnable_micro_batches(count)
         if runnable != count:
             raise ConfigError(
-                f"trainer_cfg.global_batch_size={batch} gives {count} micro-batches a step, which the "
+                f"{section}.{key}={batch} gives {count} micro-batches a step, which the "
                 f"{parallel.sure_schedules()[0]} schedule cannot run at pp={parallel.pp}; use "
-                f"global_batch_size={runnable * dp * micro}, another micro_batch_size, or schedule=gpipe"
+                f"{key}={runnable * dp * micro}, another micro_batch_size, or schedule=gpipe"
             )
 
+    def as_stored(self) -> dict[str, Any]:
+        """A budget in tokens is stored without its steps, which would contradict another batch size later."""
+        values = asdict(self)
+        if self.trainer_cfg.train_tokens:
+            del values["trainer_cfg"]["train_iters"]
+        return values
+
     def to_yaml(self) -> str:
-        return yaml_of(asdict(self))
+        return yaml_of(self.as_stored())
 
     @classmethod
     def from_yaml(cls, path: str | os.PathLike[str]) -> "Experiment":

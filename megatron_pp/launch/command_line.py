@@ -9,6 +9,7 @@ import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import MISSING, replace
+from pathlib import Path
 
 import torch.distributed as dist
 
@@ -16,7 +17,7 @@ from megatron_pp.checkpoint.exported_tensors import export_warnings
 from megatron_pp.config.overrides import apply_overrides, matching_keys
 from megatron_pp.config.plugins import PlugIn
 from megatron_pp.config.schema import Key, checked, is_section, item_type, plug_in_type, walk
-from megatron_pp.data.datasets import require_exists
+from megatron_pp.data.datasets import find_path
 from megatron_pp.distributed.job_folder import has_job_folder, tell_script
 from megatron_pp.distributed.process import Place, abandon_job, current_place, started_by_torchrun
 from megatron_pp.distributed.slurm import requeue_job
@@ -26,8 +27,11 @@ from megatron_pp.experiment.model import outline_of
 from megatron_pp.launch.recipes import add_plugins_argument, load_plug_ins
 from megatron_pp.optim.lr_schedule import schedule_of
 from megatron_pp.retries import may_pass
+from megatron_pp.train.branching import require_apart_from_parent
 from megatron_pp.train.describe import describe_model
-from megatron_pp.train.run_folder import resolved_for_run
+from megatron_pp.train.describe_plan import describe_timetable
+from megatron_pp.train.run_folder import default_output_dir, resolved_for_run
+from megatron_pp.train.start import Start, check_start, peek_start
 from megatron_pp.train.stopping import SavedAndInterrupted
 from megatron_pp.train.terminal import log_to_terminal, print_safely
 from megatron_pp.tuning.pins import pins_of
@@ -110,7 +114,7 @@ def _resolve(asked: Experiment, overrides: Sequence[str], world_size: int) -> Ex
     """A pretrained model, a family or an adapter may replace a recipe's architecture, but not what was typed."""
     resolved = resolved_for_run(asked, world_size)
     pins_of(resolved.model_cfg, resolved.optim_cfg)  # so that --dry-run finds a misspelt kernel too
-    schedule_of(resolved.scheduled_optim_cfg())(max(1, resolved.trainer_cfg.train_iters))  # and a faulty schedule
+    schedule_of(resolved.scheduled_optim_cfg())(max(1, resolved.timetable().end))  # and a faulty schedule
     typed = {key for override in overrides for key in matching_keys(type(asked), override)}
     cfg, theirs = resolved.model_cfg, resolved.model_cfg.architecture()
     if cfg.moe is None and asked.model_cfg.moe and (keys := [key for key in typed if key.startswith("model_cfg.moe.")]):
@@ -149,7 +153,8 @@ def _assignment(value: object) -> str:
         return f"={value.tag}"
     if isinstance(value, list) and value and all(isinstance(item, PlugIn) for item in value):
         return f"=[{','.join(item.tag for item in value)}]"
-    return "" if value is MISSING or is_section(value) else f"={value}"
+    has_sections = is_section(value) or (isinstance(value, list) and any(map(is_section, value)))
+    return "" if value is MISSING or has_sections else f"={value}"
 
 
 def _description(key: Key) -> str:
@@ -170,8 +175,10 @@ def _dry_run(asked: Experiment, overrides: Sequence[str], world_size: int) -> st
     if world_size == 1:
         world_size = asked.model_cfg.parallel.smallest_world_size
     exp, doubts = check_without_data(asked, overrides, world_size)
+    timetable = _peek_start(exp).timetable
     doubts += export_warnings(outline_of(exp.model_cfg))
     notes = [f"checked for {world_size} process{'es' * (world_size > 1)}", *describe_model(exp, world_size, None)]
+    notes += describe_timetable(exp, timetable)
     return exp.to_yaml() + "\n".join(f"# {note}" for note in [*notes, *(f"warning: {doubt}" for doubt in doubts)])
 
 
@@ -191,9 +198,19 @@ def resolve_offline(asked: Experiment, overrides: Sequence[str], world_size: int
 def check_without_data(asked: Experiment, overrides: Sequence[str], world_size: int) -> tuple[Experiment, list[str]]:
     """The resolved experiment, and warnings of what cannot be reached from here but may be from the cluster."""
     exp, doubts = resolve_offline(asked, overrides, world_size)
-    for path in exp.data_cfg.paths:
+    require_apart_from_parent(exp)
+    start, parent = _peek_start(exp), exp.checkpoint_cfg.branch_from
+    if parent and start.continued is None:
+        doubts.append(f"checkpoint_cfg.branch_from={parent} holds no checkpoint yet, so the branch was not checked")
+    else:
+        check_start(start, exp)
+    for key, path in exp.data_cfg.named_paths():
         try:
-            require_exists(path)
+            find_path(path, key)
         except DataError as error:
             doubts.append(str(error))
     return exp, doubts
+
+
+def _peek_start(exp: Experiment) -> Start:
+    return peek_start(exp, Path(exp.trainer_cfg.output_dir or default_output_dir(exp)))

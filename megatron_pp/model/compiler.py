@@ -5,6 +5,7 @@ import itertools
 import logging
 import types
 from collections.abc import Callable, Hashable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -19,10 +20,11 @@ _copy_numbers = itertools.count()
 
 
 class Compiler:
-    def __init__(self, cfg: CompileConfig, device: torch.device) -> None:
+    def __init__(self, cfg: CompileConfig, device: torch.device, lengths: int = 1) -> None:
+        """Each of a run's sequence `lengths` gets graphs of its own. Graphs for any length would be slower."""
         if cfg.backend == "inductor":
             require_compiler(device)
-        self.cfg = cfg
+        self.cfg, self._lengths = replace(cfg, dynamic=bool(cfg.dynamic)) if lengths > 1 else cfg, max(1, lengths)
         self.graphs = 0
         self._compiled: dict[Callable[..., Any], Callable[..., Any]] = {}
         self._warm_passes: set[Hashable] = set()
@@ -32,7 +34,8 @@ class Compiler:
     def watching(self, kind_of_pass: Hashable) -> Iterator[None]:
         """The first pass of each kind is warm-up. A graph that appears in a later one gets a warning."""
         self._is_warm = kind_of_pass in self._warm_passes
-        yield
+        with torch_internals.allowing_more_graphs(self._lengths):
+            yield
         self._warm_passes.add(kind_of_pass)
 
     def compile(self, function: Any) -> Callable[..., Any]:

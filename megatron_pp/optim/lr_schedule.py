@@ -15,10 +15,13 @@ def learning_rate(cfg: OptimConfig, update: int) -> float:
     return schedule_of(cfg)(update)
 
 
-def schedule_of(cfg: OptimConfig) -> Callable[[int], float]:
-    """Builds a plug-in once, and tries it on the first update."""
+def schedule_of(cfg: OptimConfig, clock: Callable[[int], float] = float) -> Callable[[int], float]:
+    """Builds a plug-in once, and tries it on the first update.
+
+    The built-in schedule moves with `clock`, the training done up to each update. By default all count as 1.
+    """
     if cfg.schedule is None:
-        return functools.partial(_built_in_rate, cfg)
+        return functools.partial(_built_in_rate, cfg, clock)
     with _naming_the_schedule(cfg, "in build()"):
         function = cfg.schedule.build(cfg)
     if not callable(function):
@@ -56,18 +59,18 @@ def _fault(cfg: OptimConfig, text: str) -> ConfigError:
     return error
 
 
-def _built_in_rate(cfg: OptimConfig, update: int) -> float:
+def _built_in_rate(cfg: OptimConfig, clock: Callable[[int], float], update: int) -> float:
+    now, warm = clock(update), clock(cfg.warmup_iters)
     if update <= cfg.warmup_iters:
-        return cfg.lr * update / cfg.warmup_iters
+        return cfg.lr * now / warm
     if cfg.decay_iters is None:
         return cfg.lr
-    floor = cfg.lr / 10 if cfg.min_lr is None else cfg.min_lr
+    floor, end = cfg.lr / 10 if cfg.min_lr is None else cfg.min_lr, clock(cfg.decay_iters)
     if update >= cfg.decay_iters:
         return floor
     if cfg.decay_style == "wsd":
-        fall = min(cfg.wsd_decay_iters or math.ceil(cfg.decay_iters / 5), cfg.decay_iters - cfg.warmup_iters)
-        height = min(1.0, (cfg.decay_iters - update) / fall)
+        fall = end - clock(max(0, cfg.decay_iters - cfg.wsd_decay_iters)) if cfg.wsd_decay_iters else math.ceil(end / 5)
+        height = min(1.0, (end - now) / min(fall, end - warm))
     else:
-        progress = (update - cfg.warmup_iters) / (cfg.decay_iters - cfg.warmup_iters)
-        height = (1 + math.cos(math.pi * progress)) / 2
+        height = (1 + math.cos(math.pi * ((now - warm) / (end - warm)))) / 2
     return floor + (cfg.lr - floor) * height

@@ -22,8 +22,9 @@ class Workload(NamedTuple):
 
 
 def workload_of(exp: Experiment, dp: int, usable_memory: float | None = None) -> Workload:
-    size = exp.trainer_cfg.micro_batch_size
-    return Workload(exp.data_cfg.seq_len, exp.trainer_cfg.global_batch_size // (dp * size), size, dp, usable_memory)
+    size, heaviest = exp.trainer_cfg.micro_batch_size, exp.heaviest_batching()
+    lengths = tuple(sorted({phase.seq_len for phase in exp.data_cfg.by_phase()}))
+    return Workload(heaviest.seq_len, heaviest.size // (dp * size), size, dp, usable_memory, lengths)
 
 
 def workload_on(exp: Experiment, mesh: Mesh) -> Workload:

@@ -2,6 +2,7 @@
 
 import datetime
 from collections.abc import Sequence
+from dataclasses import replace
 
 from megatron_pp.experiment.experiment import Experiment
 from megatron_pp.outline import layers_in
@@ -18,7 +19,7 @@ _COLUMNS = 104
 def describe_layout(estimate: Estimate) -> list[str]:
     exp, speed, hardware = estimate.exp, estimate.speed, estimate.hardware
     trained = f", {estimate.inventory.total(only_trained=True):,} trained" if exp.model_cfg.lora else ""
-    whole_run = datetime.timedelta(seconds=round(speed.step * exp.trainer_cfg.train_iters))
+    whole_run = datetime.timedelta(seconds=round(_seconds_of_the_run(estimate)))
     unit, scale = ("GB", GB) if estimate.peak_memory >= GB else ("MB", 1e6)
     rows = [["rank", "layers of its stages", *RankMemory._fields[:5], f"total {unit}", "host"]]
     for rank, memory in enumerate(estimate.memory):
@@ -34,6 +35,7 @@ def describe_layout(estimate: Estimate) -> list[str]:
     return [
         f"model: {estimate.inventory.total():,} parameters{trained}",
         f"layout: {estimate.ranks} x {hardware.name}, {_settings(estimate)}",
+        *_which_steps(exp),
         "",
         *_table(rows, left=2),
         "",
@@ -120,13 +122,33 @@ def _stage(estimate: Estimate, stage: int) -> str:
     return "+".join(["embedding"] * (stage == 0) + span + ["head"] * (stage == len(estimate.layout.layers) - 1))
 
 
+def _seconds_of_the_run(estimate: Estimate) -> float:
+    """Steps of each other shape get a rough estimate of their own."""
+    exp, total = estimate.exp, 0.0
+    for batching, last_step in exp.timetable().stretches():
+        of_its_steps = estimate
+        if batching != exp.heaviest_batching():
+            data = replace(exp.data_cfg, seq_len=batching.seq_len, phases=None)
+            trainer = replace(exp.trainer_cfg, global_batch_size=batching.size, batch_ramp=None)
+            alike = replace(exp, data_cfg=data, trainer_cfg=trainer)
+            of_its_steps = Estimate(alike, estimate.ranks, estimate.hardware, estimate.inventory, is_rough=True)
+        total += of_its_steps.speed.step * (last_step + 1 - batching.first_step)
+    return total
+
+
+def _which_steps(exp: Experiment) -> list[str]:
+    heaviest = exp.heaviest_batching()
+    words = f"planned for the heaviest steps: {heaviest.size:,} sequences of {heaviest.seq_len:,}"
+    return [words] * (len(exp.timetable().batchings) > 1)
+
+
 def _tokens_per_s(estimate: Estimate) -> float:
-    return estimate.exp.trainer_cfg.global_batch_size * estimate.exp.data_cfg.seq_len / estimate.speed.step
+    return estimate.exp.heaviest_batching().step_tokens / estimate.speed.step
 
 
 def _mfu(estimate: Estimate) -> float:
     cfg = estimate.exp.model_cfg
-    peak, seq_len = estimate.ranks * estimate.hardware.flops[cfg.params_dtype], estimate.exp.data_cfg.seq_len
+    peak, seq_len = estimate.ranks * estimate.hardware.flops[cfg.params_dtype], estimate.exp.heaviest_batching().seq_len
     return _tokens_per_s(estimate) * FlopCount(cfg, seq_len).per_token(seq_len) / peak
 
 

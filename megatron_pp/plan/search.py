@@ -156,24 +156,23 @@ def _candidates(exp: Experiment, outline: Outline, ranks: int, hardware: Hardwar
             try:
                 replace(cfg, parallel=parallel).validate_layout()
                 require_splits(outline.distinct_layers, parallel)
-                parallel.validate_seq_len(exp.data_cfg.seq_len)
             except ConfigError:
                 continue
-            per_rank, spare = divmod(exp.trainer_cfg.global_batch_size, parallel.data_parallel_size(ranks))
             for size, recompute in itertools.product(_MICRO_BATCH_SIZES, levels):
-                if (
-                    not (spare or per_rank % size)
-                    and parallel.runnable_micro_batches(per_rank // size) * size == per_rank
-                ):
-                    model = replace(cfg, parallel=parallel, recompute=recompute, offload=None)
-                    yield replace(exp, model_cfg=model, trainer_cfg=replace(exp.trainer_cfg, micro_batch_size=size))
+                model = replace(cfg, parallel=parallel, recompute=recompute, offload=None)
+                each = replace(exp, model_cfg=model, trainer_cfg=replace(exp.trainer_cfg, micro_batch_size=size))
+                try:
+                    each.validate_shapes(ranks)
+                except ConfigError:
+                    continue
+                yield each
 
 
 def _splits(exp: Experiment, ranks: int, hardware: Hardware) -> Iterator[tuple[int, ...]]:
-    cfg = exp.model_cfg
+    cfg, most_context_ranks = exp.model_cfg, max(1, exp.heaviest_batching().seq_len // _SHORTEST_RUN)
     for pp in (pp for pp in divisors(ranks) if pp <= min(cfg.num_layers, _MOST_PIPELINE_RANKS)):
         stage = ranks // pp
         expert_splits = [ep for ep in divisors(cfg.moe.num_experts) if stage % ep == 0] if cfg.moe else [1]
         for tp in (tp for tp in divisors(stage) if tp <= hardware.ranks_per_node):
-            context_splits = [cp for cp in divisors(stage // tp) if cp <= max(1, exp.data_cfg.seq_len // _SHORTEST_RUN)]
+            context_splits = [cp for cp in divisors(stage // tp) if cp <= most_context_ranks]
             yield from itertools.product([pp], [tp], context_splits, expert_splits)

@@ -31,18 +31,19 @@ def stage_seconds(
 ) -> list[Cost]:
     """For one micro-batch. Without `micro_batches` it is a bound, in which every pass runs in a pair."""
     cfg, parallel = exp.model_cfg, exp.model_cfg.parallel
-    rows = exp.trainer_cfg.micro_batch_size * exp.data_cfg.seq_len / parallel.cp
+    seq_len = exp.heaviest_batching().seq_len
+    rows = exp.trainer_cfg.micro_batch_size * seq_len / parallel.cp
     flops = hardware.flops[cfg.params_dtype]
     reading_a_weight = to_dtype(cfg.params_dtype).itemsize / hardware.memory_bandwidth / rows
     per_multiplication = 2 / (flops * hardware.efficiency) + reading_a_weight
     slower = 2 * (1 / hardware.flops["float32"] - 1 / flops) / hardware.efficiency * hardware.attends_in_fp32
 
     def beside_matmuls(layer: ModuleCost) -> Cost:
-        attention = Cost(*(slower * part for part in attention_cost(layer, cfg, exp.data_cfg.seq_len)))
+        attention = Cost(*(slower * part for part in attention_cost(layer, cfg, seq_len)))
         waiting = _tensor_traffic(layer, exp, hardware, per_multiplication)
         return total_cost([attention, waiting, _reading_experts(layer, exp, hardware)])
 
-    setting, stages = CostSetting.of(cfg, exp.data_cfg.seq_len), []
+    setting, stages = CostSetting.of(cfg, seq_len), []
     extras = outline.halved.per_layer(setting, beside_matmuls)
     trades = outline.halved.per_layer(setting, lambda layer: _context_and_expert_traffic(layer, exp, hardware))
     paired = 1.0 if micro_batches is None else paired_share(layout, micro_batches)
@@ -105,7 +106,7 @@ def _exposed_trades(wire: float, work: Cost, paired: float, exp: Experiment) -> 
 def _reading_experts(layer: ModuleCost, exp: Experiment, hardware: Hardware) -> Cost:
     """Every expert of the rank is read in each pass, however few tokens it gets; its fp32 gradient is rewritten too."""
     cfg, parallel = exp.model_cfg, exp.model_cfg.parallel
-    tokens = exp.trainer_cfg.micro_batch_size * exp.data_cfg.seq_len / (parallel.tp * parallel.cp)
+    tokens = exp.trainer_cfg.micro_batch_size * exp.heaviest_batching().seq_len / (parallel.tp * parallel.cp)
     reading = layer.expert_weights / parallel.ep / tokens / hardware.memory_bandwidth
     once = reading * to_dtype(cfg.params_dtype).itemsize
     return Cost(once, once * (2 if cfg.recompute == "full" else 1), 0 if cfg.lora else 2 * once + 8 * reading)

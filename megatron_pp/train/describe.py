@@ -1,4 +1,4 @@
-"""What the start-up log and --dry-run say of a run."""
+"""What the start-up log and --dry-run say of a run's model and layout."""
 
 import logging
 
@@ -8,27 +8,24 @@ from megatron_pp.checkpoint.exported_tensors import export_warnings
 from megatron_pp.config.compile import fill_from_level
 from megatron_pp.config.model import LAYER_PLUG_INS, MegatronPPModelConfig
 from megatron_pp.config.parallel import layers_as_text
-from megatron_pp.data.corpus import Corpus
-from megatron_pp.data.plug_in_data import PlugInData
 from megatron_pp.experiment.experiment import Experiment
+from megatron_pp.experiment.timetable import Timetable
 from megatron_pp.kernels.device import backend_for, device_name
 from megatron_pp.outline import Outline
 from megatron_pp.parallel.stage_split import choose_layout
 from megatron_pp.parallel.workload import workload_of, workload_on
+from megatron_pp.train.describe_plan import describe_data, describe_timetable
 from megatron_pp.train.job import Job
-from megatron_pp.train.resume import Position
-from megatron_pp.train.run_data import RunData
+from megatron_pp.train.run_data import NamedSets, RunData
 
 logger = logging.getLogger(__name__)
 
-_PATHS_SHOWN = 50
 
-
-def log_description(exp: Experiment, data: RunData, position: Position, job: Job) -> None:
+def log_description(exp: Experiment, data: RunData, named: NamedSets, timetable: Timetable, job: Job) -> None:
     mesh, usable_memory = job.mesh, workload_on(exp, job.mesh).usable_memory
     if mesh.rank == 0:
         of_the_model = describe_model(exp, mesh.world_size, mesh.device, usable_memory)
-        for line in [*of_the_model, *_describe_data(exp, data, position)]:
+        for line in [*of_the_model, *describe_timetable(exp, timetable), *describe_data(exp, data, named, timetable)]:
             logger.info("%s", line)
         for warning in export_warnings(Outline(exp.model_cfg)):
             logger.warning("%s", warning)
@@ -56,39 +53,6 @@ def describe_model(
         *(f"memory: {', '.join(words)}" for words in [cfg.sharding_and_offloading()] if words),
         f"compile: {_compilation(cfg)}",
     ]
-
-
-def _describe_data(exp: Experiment, data: RunData, position: Position) -> list[str]:
-    cfg = exp.trainer_cfg
-    end = position.samples + max(0, cfg.train_iters - position.step) * cfg.global_batch_size
-    return _describe_source(exp, data, end) if isinstance(data, PlugInData) else _describe_paths(exp, data, end)
-
-
-def _describe_source(exp: Experiment, data: PlugInData, end: int) -> list[str]:
-    """`end` is the count of samples that the run will have had after its last step."""
-    size = f"{data.train_samples:,}" if data.train_samples else "endless"
-    lines = [f"data: {exp.data_cfg.source}; {size} training and {data.validation_samples:,} validation samples"]
-    if data.train_samples:
-        lines.append(f"  {end / data.train_samples:,.2f} epochs by step {exp.trainer_cfg.train_iters}")
-    return lines
-
-
-def _describe_paths(exp: Experiment, corpus: Corpus, end: int) -> list[str]:
-    """A line of totals, and then each path's epochs once the run has had `end` samples."""
-    names, cfg = exp.data_cfg.paths, exp.trainer_cfg
-    source = ", ".join(names) if len(names) <= 3 else f"{len(names)} datasets"
-    totals = f"data: {source}; {corpus.train_tokens:,} training and {corpus.validation_tokens:,} validation tokens"
-    cursors = {cursor.source: cursor for cursor in corpus.history.phases[-1].cursors_at(end)}
-    done, sizes = [0.0] * len(names), [0] * len(names)
-    for dataset in corpus.datasets:
-        cursor = cursors[dataset.content_id]
-        done[dataset.path] += cursor.epochs_done * cursor.per_epoch
-        sizes[dataset.path] += cursor.per_epoch
-    epochs = sorted(
-        ((samples / size, name) for samples, size, name in zip(done, sizes, names, strict=True)), reverse=True
-    )
-    lines = [f"  {name}: {count:,.2f} epochs by step {cfg.train_iters}" for count, name in epochs[:_PATHS_SHOWN]]
-    return [totals, *lines, *[f"  {len(names) - _PATHS_SHOWN:,} more, with fewer"] * (len(names) > _PATHS_SHOWN)]
 
 
 def _adapters(cfg: MegatronPPModelConfig, outline: Outline | None) -> list[str]:

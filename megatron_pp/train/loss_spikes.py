@@ -2,6 +2,7 @@
 
 import logging
 import math
+import shlex
 import statistics
 from collections import deque
 
@@ -31,8 +32,9 @@ class LossSpikes(Callback):
             is_high = run.loss - usual > max(self._sigmas * sigma, _LEAST_RISE * usual)
             if is_high and not self._in_spike:
                 logger.warning(
-                    "loss spike at step %d: %.4f after a recent median of %.4f, with gradient norm %.3g",
-                    *(run.step, run.loss, usual, run.grad_norm),
+                    "loss spike at step %d: %.4f after a recent median of %.4f, with gradient norm %.3g; "
+                    "`megatron-pp data %s --step %d` shows its text",
+                    *(run.step, run.loss, usual, run.grad_norm, shlex.quote(str(run.output_dir)), run.step),
                 )
             self._in_spike = is_high
         self._recent.append(run.loss)

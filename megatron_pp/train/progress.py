@@ -40,29 +40,36 @@ class ProgressDisplay(Callback):
             self._bar.stop()
 
     def on_start(self, run: Run) -> None:
-        self._total = run.experiment.trainer_cfg.last_step
+        self._cfg = cfg = run.experiment.trainer_cfg
+        self._total = cfg.last_step
+        # Tokens tell the time left better than steps do, since steps may differ in size.
+        by_tokens = cfg.train_tokens and cfg.last_step == cfg.train_iters
+        self._measure, self._goal = ("tokens", cfg.train_tokens or 0) if by_tokens else ("step", cfg.last_step)
         self._task = self._bar.add_task("warming up", total=self._total, completed=run.step)
         if self._has_bar:
             self._bar.start()
 
     def on_log(self, run: Run, metrics: dict[str, Any]) -> None:
-        status = f"loss {metrics['loss']:.4f} | {metrics['tokens_per_s']:,.0f} tokens/s{self._time_left(run.step)}"
+        status = f"loss {metrics['loss']:.4f} | {metrics['tokens_per_s']:,.0f} tokens/s"
+        status += self._time_left(metrics[self._measure])
         if "expert_load_max" in metrics:
             status += f" | busiest expert {metrics['expert_load_max']:.1f}x"
-        notes = f" | val_loss {metrics['val_loss']:.4f}" if "val_loss" in metrics else ""
-        if metrics.get("skipped"):
+        notes = "".join(f" | {key} {value:.4f}" for key, value in metrics.items() if key.split("/")[0] == "val_loss")
+        if run.step in (self._cfg.skip_steps or ()):
+            status, notes = "skipped, as trainer_cfg.skip_steps asks", notes or " "
+        elif metrics.get("skipped"):
             cause = "there are no targets" if metrics["grad_norm"] == 0 else "the gradient is not finite"
             notes += f" | skipped: {cause}"
         self._bar.update(self._task, completed=metrics["step"], description=status)
         if notes or not self._has_bar:
-            print_safely(f"step {metrics['step']}/{self._total} | {status}{notes}", sys.stdout)
+            print_safely(f"step {metrics['step']}/{self._total} | {status}{notes}".rstrip(), sys.stdout)
         if run.step == self._total:
             self._close()  # so that the lines about the last save come below the bar
 
-    def _time_left(self, step: int) -> str:
-        self._recent.append((step, time.monotonic()))
-        (first_step, first_time), (_, now) = self._recent[0], self._recent[-1]
-        if step == first_step:
+    def _time_left(self, done: int) -> str:
+        self._recent.append((done, time.monotonic()))
+        (done_first, first_time), (_, now) = self._recent[0], self._recent[-1]
+        if done == done_first:
             return ""
-        seconds = (now - first_time) / (step - first_step) * (self._total - step)
+        seconds = (now - first_time) / (done - done_first) * max(0, self._goal - done)
         return f" | {datetime.timedelta(seconds=round(seconds))} left"

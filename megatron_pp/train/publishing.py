@@ -1,5 +1,6 @@
 """A LoRA run's adapters/ and broadcasts/ folders."""
 
+import functools
 import os
 from pathlib import Path
 
@@ -32,4 +33,4 @@ def publish_adapters(
         if is_due and not any(mesh.highest(mesh.rank == 0 and os.path.exists(folder))):
             model.save_adapter(folder)
             if mesh.rank == 0:
-                prune(folder.parent, keep, position.spared_up_to.get(keep_key, -1))
+                prune(folder.parent, keep, functools.partial(position.spares, keep_key))

@@ -1,6 +1,7 @@
 """A frozen copy of the model that a run started from, for losses such as DPO.
 
 It is saved beside the checkpoints, because `pretrained` or `init_from` may have changed or gone before a resume.
+A branch takes over its parent's.
 """
 
 import logging
@@ -25,18 +26,22 @@ REFERENCE_FOLDER = "reference"
 def frozen_reference(exp: Experiment, start: Start, job: Job) -> PackedModel:
     """Every rank calls it."""
     mesh, folder = job.mesh, job.folder.checkpoints / REFERENCE_FOLDER
-    if start.is_resumed and mesh.from_first(folder.exists()):
+    is_resumed = start.kind == "resume"
+    if is_resumed and mesh.from_first(folder.exists()):
         return _saved_reference(exp, folder, job)
-    if start.is_resumed and mesh.rank == 0:
+    if is_resumed and mesh.rank == 0:
         logger.warning(
             "%s does not exist, so the reference is made from what the run's seed, model_cfg.pretrained and "
             "checkpoint_cfg.init_from give now",
             folder,
         )
-    parent = parent_checkpoint(exp, mesh) if start.is_resumed else start.checkpoint
-    lora = exp.model_cfg.lora
-    has_trained_adapter = bool((lora and lora.adapter) or (parent and parent.manifest.base))
-    model = starting_model(exp, _model_cfg(exp, has_trained_adapter), None, parent, job)
+    parent, lora = parent_checkpoint(exp, mesh) if is_resumed else start.checkpoint, exp.model_cfg.lora
+    inherited = parent.folder.resolve().with_name(REFERENCE_FOLDER) if parent and start.kind == "branch" else None
+    if inherited and mesh.from_first(inherited.exists()):
+        model = _saved_reference(exp, inherited, job)
+    else:
+        has_trained_adapter = bool((lora and lora.adapter) or (parent and parent.manifest.base))
+        model = starting_model(exp, _model_cfg(exp, has_trained_adapter), None, parent, job)
     with mesh.failing_together():
         if mesh.rank == 0:  # an earlier job may have left one, and ended before its first checkpoint
             shutil.rmtree(folder, ignore_errors=True)

@@ -1,17 +1,19 @@
 """Where a run stands, and how it gets back there from a checkpoint."""
 
+import copy
 import logging
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import msgspec
 
-from megatron_pp.checkpoint.history import Checkpoint
+from megatron_pp.checkpoint.history import Checkpoint, saved_steps
 from megatron_pp.config.schema import checked, flatten
 from megatron_pp.data.history import History
-from megatron_pp.distributed.mesh import Mesh
 from megatron_pp.errors import CheckpointError
 from megatron_pp.experiment.experiment import Experiment
+from megatron_pp.experiment.timetable import Batching, Past, Timetable
 
 logger = logging.getLogger(__name__)
 
@@ -29,16 +31,26 @@ class Position:
     """The count of training tokens, which is all that a checkpoint of format version 1 says of its data."""
     spared_up_to: dict[str, int] = field(default_factory=dict)
     """For KEEP_CHECKPOINTS and KEEP_BROADCASTS, the step at which it was lowered. Nothing up to there is pruned."""
+    milestones: list[int] = field(default_factory=list)
+    """They stay, whatever `keep_every` becomes."""
+    skipped_steps: list[int] = field(default_factory=list)
+    """Those that `skip_steps` has passed over."""
 
-    def advance(self, samples: int, seq_len: int, is_finite: bool) -> None:
+    def advance(self, timetable: Timetable) -> None:
         self.step += 1
-        self.samples += samples
-        self.tokens += samples * seq_len
-        self.skipped_in_a_row = 0 if is_finite else self.skipped_in_a_row + 1
+        self.samples, self.tokens = timetable.samples_of(self.step).stop, timetable.tokens_after(self.step)
+        if self.step in timetable.skipped:
+            self.skipped_steps.append(self.step)
+
+    def spares(self, keep_key: str, step: int) -> bool:
+        """Whether what was saved at `step` stays, however low that key is."""
+        is_milestone = keep_key == KEEP_CHECKPOINTS and step in self.milestones
+        return is_milestone or step <= self.spared_up_to.get(keep_key, -1)
 
 
 def trainer_state(exp: Experiment, position: Position, history: History) -> dict[str, Any]:
-    return {"position": asdict(position), "experiment": asdict(exp), "data": msgspec.to_builtins(history)}
+    data = msgspec.to_builtins(history.up_to(position.step, position.samples))
+    return {"position": asdict(position), "experiment": exp.as_stored(), "data": data}
 
 
 def saved_experiment(checkpoint: Checkpoint) -> Experiment | None:
@@ -63,31 +75,52 @@ def saved_history(checkpoint: Checkpoint) -> History | None:
     return msgspec.convert(extra["data"], History) if {"position", "experiment", "data"} <= extra.keys() else None
 
 
-def resumed_position(checkpoint: Checkpoint, exp: Experiment, mesh: Mesh) -> Position:
-    """Checks that `exp` continues the saved run, and logs the settings that changed."""
-    with mesh.failing_together():
-        if (saved := saved_experiment(checkpoint)) is None:
-            raise CheckpointError(
-                f"{checkpoint.folder} was not saved by the trainer, so it has no data position; "
-                "start from it with checkpoint_cfg.init_from, in another trainer_cfg.output_dir"
+def saved_position(checkpoint: Checkpoint) -> Position | None:
+    """None if neither the trainer nor an import made the checkpoint."""
+    extra = checkpoint.manifest.extra
+    if {"position", "experiment"} <= extra.keys():
+        return Position(**copy.deepcopy(extra["position"]))
+    return Position(*map(extra["imported"].get, ("step", "samples", "tokens"))) if "imported" in extra else None
+
+
+def past_of(checkpoint: Checkpoint, position: Position) -> Past:
+    batchings, saved = (
+        (history.batchings if (history := saved_history(checkpoint)) else []),
+        saved_experiment(checkpoint),
+    )
+    if not history and saved and position.samples == position.step * saved.trainer_cfg.global_batch_size:
+        batchings = [Batching(1, 0, saved.trainer_cfg.global_batch_size)]  # format version 1 lists none
+    return Past(position.step, position.samples, position.tokens, batchings, tuple(position.skipped_steps))
+
+
+def require_continues(checkpoint: Checkpoint, exp: Experiment) -> None:
+    """A resume or a branch needs the checkpoint's model, and its order of samples."""
+    checkpoint.manifest.require_architecture(exp.model_cfg, checkpoint.folder, may_differ=())
+    if (saved := saved_experiment(checkpoint)) and saved.trainer_cfg.seed != exp.trainer_cfg.seed:
+        raise CheckpointError(
+            f"{checkpoint.folder} was trained with trainer_cfg.seed={saved.trainer_cfg.seed}, not "
+            f"{exp.trainer_cfg.seed}, and another seed would repeat and skip samples; keep the seed, "
+            "or start a new run with checkpoint_cfg.init_from"
+        )
+
+
+def changed_settings(checkpoint: Checkpoint, exp: Experiment) -> Iterator[tuple[str, Any, Any]]:
+    """Each key that differs from the checkpoint's, with its old and its new value."""
+    if saved := saved_experiment(checkpoint):
+        # `saved` has the defaults of keys that are newer than the checkpoint, and the stored values have the plug-ins.
+        before = flatten(saved.as_stored()) | flatten(checkpoint.manifest.extra["experiment"])
+        now = flatten(exp.as_stored())
+        yield from ((key, before.get(key), now.get(key)) for key in before | now if before.get(key) != now.get(key))
+
+
+def spare_what_was_kept(position: Position, checkpoint: Checkpoint, exp: Experiment) -> None:
+    """At a resume, a lowered `keep` removes nothing from before, and a new `keep_every` spares what is there too."""
+    for key, old, new in changed_settings(checkpoint, exp):
+        if key in (KEEP_CHECKPOINTS, KEEP_BROADCASTS) and new is not None and (old is None or new < old):
+            position.spared_up_to[key] = position.step
+            logger.info(
+                "%s counts from here: what was saved up to step %d stays until you delete it", key, position.step
             )
-        checkpoint.manifest.require_architecture(exp.model_cfg, checkpoint.folder, may_differ=())
-        if saved.trainer_cfg.seed != exp.trainer_cfg.seed:
-            raise CheckpointError(
-                f"{checkpoint.folder} was trained with trainer_cfg.seed={saved.trainer_cfg.seed}, not "
-                f"{exp.trainer_cfg.seed}, and another seed would repeat and skip samples; keep the seed, "
-                "or start a new run with checkpoint_cfg.init_from"
-            )
-    position = Position(**checkpoint.manifest.extra["position"])
-    logger.info("resuming from %s, after step %d", checkpoint.folder, position.step)
-    # `saved` has the defaults of keys that are newer than the checkpoint, and the stored values have the plug-ins.
-    before, now = flatten(asdict(saved)) | flatten(checkpoint.manifest.extra["experiment"]), flatten(asdict(exp))
-    for key in before | now:
-        if (old := before.get(key)) != (new := now.get(key)):
-            logger.info("changed: %s %s -> %s", key, old, new)
-            if key in (KEEP_CHECKPOINTS, KEEP_BROADCASTS) and new is not None and (old is None or new < old):
-                position.spared_up_to[key] = position.step
-                logger.info(
-                    "%s counts from here: what was saved up to step %d stays until you delete it", key, position.step
-                )
-    return position
+        if key == "checkpoint_cfg.keep_every" and new:
+            there = (step for step in saved_steps(checkpoint.folder.parent) if step % new == 0)
+            position.milestones = sorted({*position.milestones, *there})

@@ -4,19 +4,25 @@ import logging
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
+
+from torch import Tensor
 
 from megatron_pp.checkpoint.assets import saved_tokenizer
 from megatron_pp.checkpoint.history import Checkpoint
-from megatron_pp.config.data import DataConfig
+from megatron_pp.config.data import DataConfig, phase_key, validation_key
 from megatron_pp.config.model import PRETRAINED_KEY
-from megatron_pp.data.corpus import Corpus
-from megatron_pp.data.history import Batching, History, Source
+from megatron_pp.data.corpus import Corpus, PlannedPhase
+from megatron_pp.data.history import History, Source
 from megatron_pp.data.plug_in_data import PlugInData
+from megatron_pp.data.token_bytes import bytes_of_tokens
 from megatron_pp.data.tokenizer import ByteTokenizer
 from megatron_pp.data.tokenizer_loading import has_tokenizer
+from megatron_pp.data.validation import ValidationSet, open_validation_set
 from megatron_pp.distributed.mesh import Mesh
 from megatron_pp.errors import CheckpointError, DataError
 from megatron_pp.experiment.experiment import Experiment
+from megatron_pp.train.past_edits import require_same_blends
 from megatron_pp.train.resume import Position, saved_experiment, saved_history
 from megatron_pp.train.start import Start
 
@@ -27,24 +33,48 @@ RunData = Corpus | PlugInData
 _NAMES_SHOWN = 3
 
 
+class NamedSets(NamedTuple):
+    """`data_cfg.validation`, opened."""
+
+    sets: dict[str, ValidationSet]
+    token_bytes: Tensor | None
+    """None if there are no bits per byte: the tokenizer does not tell the bytes, or the loss is a plug-in's."""
+
+
 def open_run_data(exp: Experiment, start: Start, mesh: Mesh) -> RunData:
-    checkpoint, position = start.checkpoint, start.position
+    checkpoint, continues = start.checkpoint, start.continued is not None
     with mesh.failing_together():
-        cfg = replace(exp.data_cfg, tokenizer=_tokenizer_name(exp, checkpoint, start.is_resumed))
-        if checkpoint and start.is_resumed:
-            _require_same_kind_of_data(cfg, checkpoint)
+        cfg = replace(exp.data_cfg, tokenizer=tokenizer_name(exp, checkpoint, continues))
+        if start.continued and saved_experiment(start.continued):
+            _require_same_kind_of_data(cfg, start.continued)
     data = _open_source(exp, cfg, start, mesh) if cfg.source else _open_paths(exp, cfg, start, mesh)
-    data.history.set_batch_size(position.step + 1, position.samples, exp.trainer_cfg.global_batch_size)
+    data.history.batchings = start.timetable.batchings
     with mesh.failing_together():
         if cfg.tokenizer is None and data.tokenizer is not None:
-            _check_fallback_to_bytes(exp, checkpoint, start.is_resumed, data.vocab_size, mesh)
-    if mesh.rank == 0 and checkpoint and not start.is_resumed and _repeats_parents_samples(checkpoint, exp, data):
+            _check_fallback_to_bytes(exp, checkpoint, continues, data.vocab_size, mesh)
+    if mesh.rank == 0 and checkpoint and not continues and _repeats_parents_samples(checkpoint, exp, data):
         logger.warning(
             "%s was trained on this data with this seed, so this run replays its samples in the same order; "
-            "change trainer_cfg.seed for another order, or resume that run to go on with unseen samples",
+            "change trainer_cfg.seed for another order, or use checkpoint_cfg.branch_from to go on with unseen samples",
             checkpoint.folder,
         )
+    if mesh.rank == 0 and start.continued and "imported" in start.continued.manifest.extra:
+        logger.warning(
+            "%s was trained in another program's order of samples, so the data starts anew, and samples may repeat",
+            start.continued.folder,
+        )
     return data
+
+
+def open_named_sets(exp: Experiment, data: RunData, mesh: Mesh) -> NamedSets:
+    """They keep the first phase's `seq_len`, so that each curve is of the same sequences from start to end."""
+    cfg, trained_on = exp.data_cfg, data.datasets if isinstance(data, Corpus) else []
+    sets = {
+        name: open_validation_set(validation_key(name), paths, cfg, data.tokenizer, data.vocab_size, mesh, trained_on)
+        for name, paths in (cfg.validation or {}).items()
+    }
+    has_bits = sets and exp.trainer_cfg.loss is None
+    return NamedSets(sets, bytes_of_tokens(data.tokenizer, data.vocab_size) if has_bits else None)
 
 
 def _require_same_kind_of_data(cfg: DataConfig, checkpoint: Checkpoint) -> None:
@@ -60,9 +90,9 @@ def _require_same_kind_of_data(cfg: DataConfig, checkpoint: Checkpoint) -> None:
 
 def _open_source(exp: Experiment, cfg: DataConfig, start: Start, mesh: Mesh) -> PlugInData:
     """The history of such a run has no phases, and one source: the plug-in, under its fingerprint."""
-    history = (saved_history(start.checkpoint) if start.checkpoint and start.is_resumed else None) or History()
+    history = (saved_history(start.continued) if start.continued else None) or History()
     data = PlugInData(cfg, exp.model_cfg.vocab_size, exp.trainer_cfg.seed, mesh, history)
-    if mesh.rank == 0 and start.position.samples and data.fingerprint not in history.sources:
+    if mesh.rank == 0 and start.position.samples and history.sources and data.fingerprint not in history.sources:
         logger.warning(
             "%s: the samples are not what they were; the run goes on from sample %d of the new ones, "
             "so some may repeat or be skipped",
@@ -74,22 +104,31 @@ def _open_source(exp: Experiment, cfg: DataConfig, start: Start, mesh: Mesh) -> 
 
 
 def _open_paths(exp: Experiment, cfg: DataConfig, start: Start, mesh: Mesh) -> Corpus:
-    history, consumed = None, start.position.samples
-    if start.checkpoint and start.is_resumed:
-        history = saved_history(start.checkpoint) or _history_of_version_1(
-            exp, cfg, start.checkpoint, start.position, mesh
+    """Phases that have ended are not opened, so their files may be gone."""
+    history, table, next_step = None, start.timetable, start.position.step + 1
+    if start.continued and (saved := saved_experiment(start.continued)):
+        history = saved_history(start.continued) or history_of_version_1(
+            exp, cfg, start.continued, start.position, mesh
         )
+        require_same_blends(exp, cfg, saved.data_cfg, table, history, mesh)
     earlier = dict(history.sources) if history else {}
     in_use = list(history.phases[-1].shares()) if history else []
-    corpus = Corpus(cfg, exp.model_cfg.vocab_size, exp.trainer_cfg.seed, mesh, history, consumed)
-    if mesh.rank == 0 and consumed:
-        new = [it.stream.name for it in corpus.datasets if it.content_id not in earlier]
-        ids = {it.content_id for it in corpus.datasets}
+    phases = [
+        PlannedPhase(table.samples_of(max(first_step, next_step)).start, of_phase, phase_key(number))
+        for number, (first_step, of_phase) in enumerate(zip(table.first_steps_of_phases, cfg.by_phase(), strict=True))
+    ][table.phase_of(next_step) :]
+    corpus = Corpus(phases, exp.model_cfg.vocab_size, exp.trainer_cfg.seed, mesh, history)
+    if mesh.rank == 0 and history and start.position.samples and next_step not in table.first_steps_of_phases:
+        datasets = corpus.phases[0].datasets
+        new, ids = (
+            [it.stream.name for it in datasets if it.content_id not in earlier],
+            {it.content_id for it in datasets},
+        )
         _report_changes([earlier[source].name for source, *_ in in_use if source not in ids], new)
     return corpus
 
 
-def _tokenizer_name(exp: Experiment, start: Checkpoint | None, is_resumed: bool) -> str | None:
+def tokenizer_name(exp: Experiment, start: Checkpoint | None, is_resumed: bool) -> str | None:
     """`data_cfg.tokenizer`, else the tokenizer in the checkpoint `start`, else that of `pretrained`."""
     named, pretrained = exp.data_cfg.tokenizer, exp.model_cfg.pretrained
     own = saved_tokenizer(start) if start else None
@@ -127,14 +166,16 @@ def _began_with_weights(exp: Experiment) -> bool:
     return bool(exp.model_cfg.pretrained or exp.checkpoint_cfg.init_from)
 
 
-def _history_of_version_1(exp: Experiment, cfg: DataConfig, start: Checkpoint, at: Position, mesh: Mesh) -> History:
+def history_of_version_1(exp: Experiment, cfg: DataConfig, start: Checkpoint, at: Position, mesh: Mesh) -> History:
     """Format version 1 kept only a count of samples, so each source's position is worked out from the saved config."""
     saved = saved_experiment(start)
     assert saved is not None
     history, found = None, None
     for candidate in _candidates_for_saved_data(saved.data_cfg, cfg):
         try:
-            corpus = Corpus(candidate, exp.model_cfg.vocab_size, exp.trainer_cfg.seed, mesh, is_quiet=True)
+            corpus = Corpus(
+                [PlannedPhase(0, candidate)], exp.model_cfg.vocab_size, exp.trainer_cfg.seed, mesh, is_quiet=True
+            )
         except DataError:
             if candidate is cfg:
                 raise
@@ -150,15 +191,13 @@ def _history_of_version_1(exp: Experiment, cfg: DataConfig, start: Checkpoint, a
             at.corpus_tokens,
             found,
         )
-    if at.samples == at.step * saved.trainer_cfg.global_batch_size:
-        history.batchings = [Batching(1, 0, saved.trainer_cfg.global_batch_size)]
     return history
 
 
 def _candidates_for_saved_data(saved: DataConfig, now: DataConfig) -> Iterator[DataConfig]:
     """Configs that may describe the data which the checkpoint was trained on, the likeliest first."""
     saved = replace(saved, tokenizer=now.tokenizer, cache_dir=now.cache_dir, token_dtype=now.token_dtype)
-    if saved != now:
+    if saved != replace(now, phases=None, validation=None):
         yield saved
         if saved.paths != now.paths and len(saved.paths) == len(now.paths):  # the files may have moved
             yield replace(saved, paths=now.paths)

@@ -14,7 +14,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import IO, Any, Self
 
-from megatron_pp.checkpoint.history import CHECKPOINTS_FOLDER, DAMAGED_SUFFIX, newest_manifest, tidy
+from megatron_pp.checkpoint.history import CHECKPOINTS_FOLDER, DAMAGED_SUFFIX, newest_manifest, peek_checkpoint, tidy
 from megatron_pp.config.model import MegatronPPModelConfig
 from megatron_pp.config.moe import MoEConfig
 from megatron_pp.config.overrides import is_late_key
@@ -44,6 +44,7 @@ def default_output_dir(exp: Experiment) -> Path:
     architecture = sorted((key, value) for key, value in architecture_of(model).items() if _tells_apart(key, value))
     start = [exp.trainer_cfg.seed, model.pretrained, exp.checkpoint_cfg.init_from, model.lora and model.lora.adapter]
     plug_ins = [asdict(plug_in) for plug_in in (data.source, exp.trainer_cfg.loss) if plug_in is not None]
+    start += filter(None, [exp.checkpoint_cfg.branch_from])
     identity = json.dumps([architecture, data.paths, data.tokenizer, start, *plug_ins])
     return Path("runs", f"{_recipe_name()}-{derive_seed(identity) % 16**6:06x}")
 
@@ -64,7 +65,7 @@ def _recipe_name() -> str:
 def resolved_for_run(asked: Experiment, world_size: int) -> Experiment:
     """`asked.resolved()`, which also works once the files of `pretrained` or `lora.adapter` are gone.
 
-    The settings that those files gave are then taken from the run's checkpoint.
+    The settings that those files gave are then taken from the run's checkpoint, or its parent's.
     """
     asked = checked(Experiment, asked)
     cfg, output_dir = asked.model_cfg, asked.trainer_cfg.output_dir
@@ -78,6 +79,8 @@ def resolved_for_run(asked: Experiment, world_size: int) -> Experiment:
                 with contextlib.suppress(MegatronPPError):
                     if default_output_dir(exp := asked.resolved(world_size, manifest.saved_model_cfg())) == folder:
                         return exp
+        if parent := asked.checkpoint_cfg.branch_from and peek_checkpoint(Path(asked.checkpoint_cfg.branch_from)):
+            return asked.resolved(world_size, parent.manifest.saved_model_cfg())
     return asked.resolved(world_size)
 
 

@@ -1,5 +1,6 @@
 """When the trainer saves, and how it trains on through a temporary storage fault."""
 
+import functools
 import logging
 import time
 from collections.abc import Callable
@@ -31,6 +32,8 @@ class Saving:
         self._retry_at_step: int | None = None
         self._failures, self._failing_since = 0, 0.0
         """Rank 0's count of failures since the last save that worked, and the time of the first."""
+        self._owes_a_milestone = False
+        """Rank 0's. If a milestone's save fails, the next that works stands in for it."""
 
     def surviving_a_failed_save(self, action: Callable[[], Result]) -> Result:
         """`action` first raises the error of a failed background save. That schedules a retry, and it runs again."""
@@ -45,7 +48,7 @@ class Saving:
         self._tell_watchdog()
         step, interval = self._position.step, self._exp.checkpoint_cfg.interval
         is_retry = self._retry_at_step is not None and step >= self._retry_at_step
-        is_due = is_retry or (bool(interval) and step % interval == 0)
+        is_due = is_retry or self._is_milestone or (bool(interval) and step % interval == 0)
         if is_due:
             self.surviving_a_failed_save(self._model.wait_for_save)
         try:
@@ -53,8 +56,13 @@ class Saving:
         except CheckpointError as error:
             self._schedule_retry(error)
 
-    def at_the_end(self) -> None:
-        """Saves the last step, and waits until that checkpoint is whole."""
+    @property
+    def _is_milestone(self) -> bool:
+        every = self._exp.checkpoint_cfg.keep_every
+        return every is not None and self._position.step % every == 0
+
+    def save_and_wait(self) -> None:
+        """Saves the step that the run is at, and waits until that checkpoint is whole."""
         self.surviving_a_failed_save(self._model.wait_for_save)
         while True:
             self._tell_watchdog()
@@ -98,13 +106,16 @@ class Saving:
         exp, position, run_folder = self._exp, self._position, self._hooks.run.output_dir
         if checkpoint:
             self._retry_at_step = None
+            self._owes_a_milestone |= self._is_milestone
+            if self._owes_a_milestone and position.step not in position.milestones:
+                position.milestones.append(position.step)
         publish_adapters(exp, self._model, run_folder, position, checkpoint)
         if checkpoint:
             path = step_folder(run_folder / CHECKPOINTS_FOLDER, position.step)
 
             def on_saved() -> None:
-                self._failures = 0
-                prune(path.parent, exp.checkpoint_cfg.keep, position.spared_up_to.get(KEEP_CHECKPOINTS, -1))
+                self._failures, self._owes_a_milestone = 0, False
+                prune(path.parent, exp.checkpoint_cfg.keep, functools.partial(position.spares, KEEP_CHECKPOINTS))
                 self._hooks.on_checkpoint(path)
 
             extra = trainer_state(exp, position, self._history)

@@ -1,41 +1,39 @@
 """The parts of a step: training on the next batch, evaluating, and reporting."""
 
 import contextlib
+import functools
 import math
 import time
-from typing import NamedTuple, Self
+from typing import Self
 
 from megatron_pp.checkpoint.history import step_folder
 from megatron_pp.data.read_ahead import ReadAhead
 from megatron_pp.errors import TrainingError
 from megatron_pp.train.callbacks import Callbacks
+from megatron_pp.train.evaluation import Batch, score
 from megatron_pp.train.job import Job
-from megatron_pp.train.loss import RunLoss
-from megatron_pp.train.metrics import Metrics
-from megatron_pp.train.resume import Position
-from megatron_pp.train.run_data import RunData
+from megatron_pp.train.loss import MeanLoss, RunLoss
+from megatron_pp.train.metrics import Metrics, Update
+from megatron_pp.train.run_data import NamedSets, RunData
 from megatron_pp.train.saving import Saving
+from megatron_pp.train.start import Start
 from megatron_pp.train.stopping import shielding_child_processes
 from megatron_pp.train.stragglers import Stragglers
 
 
-class Update(NamedTuple):
-    loss: float
-    grad_norm: float
-    lr: float
-    was_applied: bool
-
-
 class Steps:
-    """Every rank calls each method. It advances `position`, and the `Run` that callbacks see."""
+    """Every rank calls each method. It advances the position of `start`, and the `Run` that callbacks see."""
 
     def __init__(
-        self, hooks: Callbacks, data: RunData, loss: RunLoss, position: Position, saving: Saving, job: Job
+        self, hooks: Callbacks, data: RunData, named: NamedSets, loss: RunLoss, start: Start, saving: Saving, job: Job
     ) -> None:
-        self._hooks, self._loss, self._position, self._saving, self._job = hooks, loss, position, saving, job
+        self._hooks, self._named, self._loss, self._saving, self._job = hooks, named, loss, saving, job
+        self._position, self._timetable = start.position, start.timetable
         self._exp, self._model = exp, model = hooks.run.experiment, hooks.run.model
-        self._cfg, self._first_step = exp.trainer_cfg, position.step + 1
-        self._batches = ReadAhead(data, exp.trainer_cfg)
+        self._cfg, self._batches = exp.trainer_cfg, ReadAhead(data, exp.trainer_cfg, start.timetable)
+        self._trained_shape: tuple[int, int] | None = None
+        self._evaluated_length: int | None = None
+        """Of the last step and the last evaluation. One that differs may compile, or search for a schedule."""
         # A user's source may fail on any sample. Our own readers seldom do, so they save the collective, and leave
         # it to the watchdog to end the other ranks.
         self._reading = job.mesh.failing_together if exp.data_cfg.source else contextlib.nullcontext
@@ -51,42 +49,63 @@ class Steps:
         self._closing.close()
 
     def train(self, step: int) -> Update:
-        self._job.watchdog.expect(f"step {step}", is_slow=step == self._first_step)
+        if step in self._timetable.skipped:
+            self._job.watchdog.expect(f"step {step}")
+            update = Update(math.nan, math.nan, 0.0, was_applied=False, had_a_pass=False)
+        else:
+            update = self._update(step)
+        self._position.advance(self._timetable)
+        run = self._hooks.run
+        run.step, run.loss, run.grad_norm = step, update.loss, update.grad_norm
+        return update
+
+    def _update(self, step: int) -> Update:
+        shape = len(self._timetable.samples_of(step)), self._timetable.seq_len_of(step)
+        is_new_shape, self._trained_shape = shape != self._trained_shape, shape
+        self._job.watchdog.expect(f"step {step}", is_slow=is_new_shape)
+        if is_new_shape:
+            self._stragglers.start_over()
         started, lr = time.perf_counter(), self._model.lr
         with self._reading(), self._stragglers.own_work():
-            batch = self._batches.train_batch(self._position.samples)
+            batch = self._batches.train_batch(step)
         with shielding_child_processes(), self._profiling_if_asked(step):
             loss, _ = self._loss.forward_backward(batch)
             was_applied, grad_norm, _ = self._saving.surviving_a_failed_save(self._model.optimizer_step)
-        self._position.advance(self._cfg.global_batch_size, self._exp.data_cfg.seq_len, math.isfinite(grad_norm))
-        run, seconds = self._hooks.run, time.perf_counter() - started
-        run.step, run.loss, run.grad_norm = step, loss, grad_norm
-        self._metrics.count_step(seconds)
+        self._position.skipped_in_a_row = 0 if math.isfinite(grad_norm) else self._position.skipped_in_a_row + 1
+        seconds = time.perf_counter() - started
+        self._metrics.count_step(seconds, *shape)
         self._stragglers.count_step(step, seconds)
         return Update(loss, grad_norm, lr, was_applied)
 
-    def evaluate_if_due(self, step: int) -> float | None:
-        """The validation loss. None also if the validation data has no targets."""
-        interval = self._cfg.eval_interval
+    def evaluate_if_due(self, step: int) -> dict[str, float]:
+        """The scores, under their names in metrics.jsonl. Data without targets gives none."""
+        interval, scores = self._cfg.eval_interval, {}
         if not interval or (step % interval and step != self._cfg.train_iters):
-            return None
+            return {}
+        length = self._timetable.seq_len_of(step)
+        evaluate = functools.partial(self._evaluate, step, length != self._evaluated_length)
+        self._evaluated_length = length
         with self._reading():
-            batches = self._batches.validation_batches()
-        losses, compiles = [], step < self._first_step + interval
-        for batch in batches:
-            self._job.watchdog.expect(f"the evaluation of step {step}", is_slow=compiles)
-            with shielding_child_processes():
-                losses.append(self._loss.evaluate(batch))
-        count = sum(loss.divisor for loss in losses)
-        return sum(loss.value * loss.divisor for loss in losses) / count if count else None
+            batches = self._batches.held_out_batches(step)
+        if found := score(batches, evaluate, None, self._job.mesh):
+            scores["val_loss"] = found.loss
+        for name, named_set in self._named.sets.items():
+            if found := score(self._batches.batches_of(named_set), evaluate, self._named.token_bytes, self._job.mesh):
+                scores[f"val_loss/{name}"] = found.loss
+                scores |= {} if found.bits_per_byte is None else {f"val_bpb/{name}": found.bits_per_byte}
+        return scores
 
-    def report(self, step: int, update: Update, val_loss: float | None) -> None:
+    def _evaluate(self, step: int, may_compile: bool, batch: Batch) -> MeanLoss:
+        self._job.watchdog.expect(f"the evaluation of step {step}", is_slow=may_compile)
+        with shielding_child_processes():
+            return self._loss.evaluate(batch)
+
+    def report(self, step: int, update: Update, scores: dict[str, float]) -> None:
         """Tells the callbacks of the step, and of its line of metrics if it gets one."""
-        is_due = step % self._cfg.log_interval == 0 or step == self._cfg.last_step
-        if is_due or val_loss is not None or not update.was_applied:
-            loss, grad_norm, lr, was_applied = update
-            tokens = self._position.tokens
-            self._hooks.on_log(self._metrics.line(step, loss, grad_norm, lr, tokens, val_loss, was_applied))
+        intervals = self._cfg.log_interval, getattr(self._exp.monitor_cfg, "layer_stats_interval", None)
+        is_due = any(interval and step % interval == 0 for interval in intervals) or step == self._cfg.last_step
+        if is_due or scores or not update.was_applied:
+            self._hooks.on_log(self._metrics.line(step, update, self._position.tokens, scores))
         with self._stragglers.own_work():
             self._hooks.on_step()
 

@@ -61,6 +61,11 @@ class Stragglers:
         yield
         self._host_seconds += time.perf_counter() - started
 
+    def start_over(self) -> None:
+        """For steps of another shape, whose times say nothing of the earlier ones'."""
+        self._best.fill_(torch.inf)
+        self._own_seconds, self._step_seconds = [], []
+
     def count_step(self, step: int, seconds: float) -> None:
         """Every rank calls it."""
         if self._factor is None:

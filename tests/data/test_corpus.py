@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from megatron_pp import DataConfig, DataError, ParallelConfig
-from megatron_pp.data.corpus import Corpus
+from megatron_pp.data.corpus import Corpus, PlannedPhase
 from megatron_pp.data.indexed import IndexedStream
 from megatron_pp.data.order import Blend, Unshuffle, shuffled
 from megatron_pp.distributed.mesh import Mesh
@@ -18,7 +18,7 @@ from tests.helpers import error_of, megatron_indexed_dataset, shared_data, write
 
 def open_corpus(*paths, vocab_size=None, seed=0, **settings):
     cfg = DataConfig(paths=[str(path) for path in paths], **{"seq_len": 8, "val_fraction": 0} | settings)
-    return Corpus(cfg, vocab_size, seed, Mesh(ParallelConfig()))
+    return Corpus([PlannedPhase(0, cfg)], vocab_size, seed, Mesh(ParallelConfig()))
 
 
 def numbered_documents(lengths):

@@ -16,9 +16,10 @@ from hypothesis import strategies as st
 from megatron_pp import Callback, DataConfig, PackedModel, lm_trainer
 from megatron_pp.checkpoint.history import find_checkpoint
 from megatron_pp.data import windows
-from megatron_pp.data.corpus import Corpus
+from megatron_pp.data.corpus import Corpus, PlannedPhase
 from megatron_pp.data.history import History
 from megatron_pp.distributed.mesh import Mesh
+from megatron_pp.experiment.timetable import Past
 from megatron_pp.train.resume import saved_history
 from tests.data.test_chat import save_jsonl
 from tests.data.test_corpus import pairs_in
@@ -89,9 +90,8 @@ def test_no_sample_repeats_or_is_skipped_through_any_changes_and_all_are_found_a
 
     def resume(paths, weights, seq_len):
         cfg = DataConfig(paths, weights, seq_len=seq_len, val_fraction=0)
-        return Corpus(
-            cfg, VOCAB, seed, Mesh.alone(), stored and msgspec.json.decode(stored, type=History), len(samples)
-        )
+        history = stored and msgspec.json.decode(stored, type=History)
+        return Corpus([PlannedPhase(len(samples), cfg)], VOCAB, seed, Mesh.alone(), history)
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(windows, "_BLOCK_WINDOWS", 3)
@@ -138,9 +138,9 @@ def test_a_run_resumes_through_random_blends_and_layouts(tmp_path, sources, rank
 
     history = saved_history(find_checkpoint(tmp_path / "run", Mesh.alone()))
     cfg = DataConfig([str(of_source[0]) for of_source in files], seq_len=4, val_fraction=0)
-    corpus = Corpus(cfg, VOCAB, exp.trainer_cfg.seed, Mesh.alone(), history, sum(map(len, steps)))
+    corpus = Corpus([PlannedPhase(sum(map(len, steps)), cfg)], VOCAB, exp.trainer_cfg.seed, Mesh.alone(), history)
     for step, expected in enumerate(steps, 1):
-        samples = history.samples_of_step(step)
+        samples = exp.timetable(Past(len(steps), batchings=history.batchings)).samples_of(step)
         assert tokens_of(corpus.train_batch(samples.start, len(samples), 1)) == expected
 
 

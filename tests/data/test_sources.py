@@ -3,7 +3,7 @@ import collections
 import pytest
 import torch.distributed as dist
 
-from megatron_pp.data.datasets import require_exists
+from megatron_pp.data.datasets import find_path
 from tests.data.test_corpus import open_corpus
 from tests.data.test_readers import save, save_parquet
 from tests.data.test_text import as_bytes, documents_in
@@ -34,7 +34,7 @@ def test_a_folder_is_its_data_files_in_order(download, caplog):
 def test_a_glob_is_what_it_matches_unless_a_file_has_that_name(download):
     assert documents_in(download / "*" / "[ab].*") == as_bytes("one", "two")
     assert documents_in(download / "z [1].txt") == as_bytes("three")
-    assert "*.csv matches no file" in error_of(require_exists, str(download / "*.csv"))
+    assert "*.csv matches no file" in error_of(find_path, str(download / "*.csv"), "data_cfg.paths")
 
 
 @pytest.mark.parametrize("name", ["", "*", "*.bin", "part_?"])

@@ -79,9 +79,6 @@ def alone_in_a_job(rank, world_size, objects):
         scanned_by_another_rank = {0: ("its content id", 0, None)}
         values[:] = [value or scanned_by_another_rank] * world_size
 
-    def read_in_turn(reader, consumed):
-        return reader._corpus.train_batch(consumed, reader._cfg.global_batch_size, reader._cfg.micro_batch_size)
-
     def writing_ones(collective):  # some releases' fake group leaves a result as it was allocated
         return lambda result, *args, **kwargs: collective(result.fill_(1), *args, **kwargs)
 
@@ -94,7 +91,7 @@ def alone_in_a_job(rank, world_size, objects):
         patch.setattr(dist, "broadcast_object_list", lambda *_, **__: objects.append("broadcast"))
         patch.setattr(Passes, "_new_stream", lambda self, new=Passes._new_stream: new(self).fill_(1))
         # On this thread, so that reading a batch is counted, and its allocations fall on its own lines.
-        patch.setattr(ReadAhead, "train_batch", read_in_turn)
+        patch.setattr(ReadAhead, "train_batch", ReadAhead._read)
         patch.setattr(store_channel.secrets, "token_hex", lambda _: "token")
         if rank == 0:  # whose gathering and indexing of a save do grow
             patch.setattr(Saver, "save", lambda *_, **__: None)

@@ -1,0 +1,87 @@
+"""Show the text, the sources and the documents that a run trained on at one step."""
+
+import argparse
+import json
+import logging
+import sys
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+
+from megatron_pp.config.schema import Count, convert
+from megatron_pp.data.datasets import find_path
+from megatron_pp.data.tokenizer import Tokenizer
+from megatron_pp.kernels.cross_entropy import NO_TARGET
+from megatron_pp.launch.recipes import add_plugins_argument, load_plug_ins
+from megatron_pp.train.step_data import Piece, Row, StepData, data_of_step
+from megatron_pp.train.terminal import print_safely
+
+_JSON_FORMAT_VERSION = 1
+_SOURCES_SHOWN = 20
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("run_dir", metavar="RUN_DIR", type=Path, help="a run's output_dir, or one checkpoint in it")
+    add("--step", type=int, required=True, help="as in metrics.jsonl; one that has yet to run is shown as planned")
+    add("--json", action="store_true", help="print one line of JSON for each sequence, with its tensors")
+    add("--data", action="append", default=[], metavar="PATH", help="where a source has moved to; repeatable")
+    add_plugins_argument(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    convert(args.step, Count, "--step")
+    for path in args.data:
+        find_path(path, "--data")
+    load_plug_ins(args.plugins)
+    if args.json:  # so that standard output holds nothing else
+        logging.getLogger("megatron_pp").setLevel(logging.WARNING)
+    data = data_of_step(args.run_dir, args.step, args.data)
+    for line in (_as_json if args.json else _as_text)(data, args.step):
+        print_safely(line, sys.stdout)
+
+
+def _as_json(data: StepData, step: int) -> Iterator[str]:
+    for row in data.rows:
+        documents = [
+            {"document": it.document, "first_token": it.first_token, "tokens": len(it.ids)}
+            | ({"text": _text(it, data.tokenizer)} if data.tokenizer else {})
+            for it in row.pieces
+        ]
+        about = {
+            "step": step,
+            "skipped": data.is_skipped,
+            "sample": row.sample,
+            "source": row.source,
+            "epoch": row.epoch,
+        }
+        tensors = {key: values.tolist() for key, values in row.tensors.items()}
+        yield json.dumps({"format_version": _JSON_FORMAT_VERSION, **about, "documents": documents, "batch": tensors})
+
+
+def _as_text(data: StepData, step: int) -> Iterator[str]:
+    length, skipped = len(data.rows[0].tensors["input_ids"]), ", skipped by trainer_cfg.skip_steps" * data.is_skipped
+    yield f"step {step}: {len(data.rows):,} sequences of {length:,} tokens{skipped}"
+    for source, count in Counter(row.source for row in data.rows).most_common(_SOURCES_SHOWN):
+        yield f"  {count:,} from {source}"
+    for row in data.rows:
+        yield f"\n=== {_heading(row)}"
+        for piece in row.pieces:
+            number = "" if piece.document is None else f" {piece.document}"
+            place = "" if piece.first_token is None else f", from token {piece.first_token} of the source"
+            yield f"--- document{number}: {len(piece.ids):,} tokens{place}"
+            yield _printable(_text(piece, data.tokenizer)) if data.tokenizer else " ".join(map(str, piece.ids))
+
+
+def _heading(row: Row) -> str:
+    epoch = f", epoch {row.epoch}" if row.epoch else ""
+    return f"sample {row.sample}: {row.source}{epoch}, {int((row.tensors['targets'] != NO_TARGET).sum()):,} targets"
+
+
+def _text(piece: Piece, tokenizer: Tokenizer) -> str:
+    return tokenizer.decode(piece.ids, keep_special=True)
+
+
+def _printable(text: str) -> str:
+    """A spike's text is often binary junk, whose control characters would garble a terminal."""
+    return "".join(char if char.isprintable() or char in "\n\t" else ascii(char)[1:-1] for char in text)
