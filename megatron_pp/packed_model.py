@@ -109,10 +109,8 @@ class PackedModel:
         # Choose the kernels, and where to cut the layers into stages.
         compile_cfg = fill_from_level(cfg.compile, cfg.default_compile_level)
         planned_lengths = workload.planned_lengths if workload else ()
-        if compile_cfg and compile_cfg.dynamic is None and len(planned_lengths) > 1:
-            compile_cfg.dynamic = False  # else the second length would get slower code, for any shape
         with mesh.failing_together():
-            self._compiler = Compiler(compile_cfg, mesh.device) if compile_cfg else None
+            self._compiler = Compiler(compile_cfg, mesh.device, len(planned_lengths)) if compile_cfg else None
         compile = self._compiler.compile if self._compiler else None
         generates_code = compile if compile_cfg and compile_cfg.backend == "inductor" else None
         problem = Problem(shapes_of(cfg, workload, mesh), mesh.device, generates_code)

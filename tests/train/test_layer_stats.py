@@ -7,6 +7,8 @@ import pytest
 import torch
 
 from megatron_pp import Callback, LoRAConfig, MTPConfig, OptimConfig, PackedModel, ParallelConfig, lm_trainer
+from megatron_pp.kernels.device import HOST
+from megatron_pp.kernels.tensor_memory import tensor_memory
 from megatron_pp.optim import layer_norms, sites
 from tests.helpers import (
     BF16,
@@ -100,6 +102,20 @@ def test_an_update_too_small_for_bf16_is_measured_on_the_master_weights():
     assert model.finish_layer_norms()["update_norm/final_norm"] == pytest.approx(1e-4 * 32**0.5, rel=1e-2)
 
 
+def test_measuring_takes_a_few_windows_of_the_devices_memory_however_large_a_bucket_is(monkeypatch):
+    window = 20_000
+    monkeypatch.setattr(layer_norms, "WINDOW_ELEMENTS", window)
+    model, peaks = PackedModel(tiny_model(num_layers=1, vocab_size=6400), OPTIM), []  # 20 windows
+    for is_measured in (False, True):
+        model.forward_backward(BATCHES[:1])
+        if is_measured:
+            model.start_layer_norms()
+        with tensor_memory(HOST) as memory:
+            model.optimizer_step()
+        peaks.append(memory.peak)
+    assert peaks[1] - peaks[0] < 2.5 * 4 * window
+
+
 def test_a_skipped_update_shows_the_layer_whose_gradient_is_not_finite_and_no_step_shows_only_weights():
     model = PackedModel(tiny_model(num_layers=2), OPTIM)
     model.start_layer_norms()
@@ -131,3 +147,10 @@ def test_a_run_logs_them_at_the_interval_across_a_resume_and_keeps_its_curve(dat
     for line in lines[1::2]:
         of_layers = [line[f"grad_norm/{layer}"] for layer in ("embedding", "layers.0", "final_norm", "head")]
         assert math.hypot(*of_layers) == pytest.approx(line["grad_norm"])
+
+
+def test_they_get_a_line_of_their_own_and_a_step_that_is_passed_over_has_only_weights(dataset, tmp_path):
+    settings = "num_layers=1", "train_iters=3", "eval_interval=0", "tensorboard=false", "log_interval=100"
+    lines = run(tiny_experiment(dataset, tmp_path, *settings, "layer_stats_interval=1", "skip_steps=2"))
+    assert ["update_norm/head" in line for line in lines] == [True, False, True]
+    assert lines[0]["weight_norm/head"] == lines[1]["weight_norm/head"] != lines[2]["weight_norm/head"]
