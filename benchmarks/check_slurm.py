@@ -1,6 +1,7 @@
 """Starts a private two-node SLURM on loopback, puts two-stage jobs through their faults, and stops it again.
 
-It needs root and Debian's slurmctld, slurmd, slurm-client and munge. Arguments choose cases.
+It needs root and Debian's slurmctld, slurmd, slurm-client and munge. Arguments choose cases. `setup_lines` also needs
+Debian's environment-modules, and `apptainer` and `container_step` need Apptainer on the PATH.
 """
 
 import argparse
@@ -15,11 +16,13 @@ import tempfile
 import time
 from pathlib import Path
 
+import psutil
 from kill_and_resume import curve, newest_step
-from private_slurm import output_of, private_slurm, wait_until
+from private_slurm import NODES, output_of, private_slurm, wait_until
 
 STEPS = 32
 AWKWARD = 'it\'s "a" $HOME $$ ${local_rank} `id` 100%j'
+PYTHON, CHECKOUT = Path(sys.executable), Path(__file__).absolute().parent.parent
 MEGATRON_PP = sys.executable, "-m", "megatron_pp"
 RECIPE = f'''
 import json, os, sys, time
@@ -40,6 +43,7 @@ class Witness(Callback):
 
     def on_start(self, run):
         facts = dict(pid=os.getpid(), arguments=sys.argv[1:], rank=run.rank)
+        facts |= dict(environment=dict(os.environ), python=sys.executable, in_image=os.path.exists("/IMAGE"))
         (run.output_dir / os.environ["SLURMD_NODENAME"]).write_text(json.dumps(facts))
 
     def on_step(self, run):
@@ -49,6 +53,19 @@ class Witness(Callback):
 if __name__ == "__main__":
     lm_trainer.main(experiment(), callbacks=[Witness()])
 '''
+PYXIS_STAND_IN = """#!/bin/bash
+options=()
+for (( ; ; )); do
+    case $1 in
+    --container-image=*) image=${{1#*=}} ;;
+    --container-mounts=*) mounts=${{1#*=}} ;;
+    --container-workdir=*) workdir=${{1#*=}} ;;
+    -*) options+=("$1") ;;
+    *) exec {srun} "${{options[@]}}" apptainer exec --bind="$mounts" --pwd="$workdir" "$image" "$@" ;;
+    esac
+    shift
+done
+"""
 
 
 def require(condition: object, fault: str) -> None:
@@ -57,8 +74,10 @@ def require(condition: object, fault: str) -> None:
 
 
 class Job:
-    def __init__(self, name: str, *options: str, is_slow: bool = False, submit: list[str] | None = None) -> None:
-        self.folder = Path(f"{name} {AWKWARD}").absolute()
+    def __init__(
+        self, name: str, *options: str, is_slow: bool = False, submit: list[str] | None = None, parent: Path = Path()
+    ) -> None:
+        self.folder = (parent / f"{name} {AWKWARD}").absolute()
         self.folder.mkdir()
         if is_slow:
             (self.folder / "slow").touch()
@@ -148,7 +167,7 @@ def frozen_worker(_: Job) -> str:
 
 
 def two_jobs(unbroken: Job) -> str:
-    ready_script = ["sbatch", "--nodes=2", str(Path(__file__).parent.parent / "scripts" / "train.sbatch")]
+    ready_script = ["sbatch", "--nodes=2", str(CHECKOUT / "scripts" / "train.sbatch")]
     jobs = [Job("first", is_slow=True), Job("second", is_slow=True, submit=ready_script)]
     for job in jobs:
         job.wait_for("step 6/")
@@ -170,8 +189,8 @@ def plain_srun(unbroken: Job) -> str:
     return f"on SIGUSR1 it saved step {job.stopped_at()}, requeued itself, and ended on the unbroken curve"
 
 
-def cancelled(_: Job) -> str:
-    job = Job("cancelled", is_slow=True)
+def cancelled(_: Job, name: str = "cancelled", *options: str) -> str:
+    job = Job(name, *options, is_slow=True)
     job.wait_for("step 6/")
     output_of("scancel", job.id)
     wait_until(job.has_ended, "the cancelled job")
@@ -189,7 +208,84 @@ def bad_input(_: Job) -> str:
     return "failed once, with the message in the batch log"
 
 
+def setup_lines(unbroken: Job) -> str:
+    modules = Path("/etc/profile.d/modules.sh")
+    require(modules.exists(), "this case needs `apt-get install environment-modules`")
+    Path("../modulefiles").mkdir()  # `module` would expand the $ in the working directory
+    Path("../modulefiles/site").write_text(f"#%Module\nsetenv FROM_MODULE yes\nprepend-path PATH {PYTHON.parent}\n")
+    Path("env.sh").write_text(f"set -u\nsource {modules}\nif true; then\n  module use ../modulefiles\nfi\n")
+    options = "--setup-file=env.sh", "--setup=export PATH=/usr/bin:/bin", f"--python={PYTHON.name}"
+    passed_on = "--srun=--job-name=ranks", "--sbatch=--comment=campaign", "--wrapper=env WRAPPED=yes"
+    job = Job("set up", *options, "--setup=module load site", *passed_on, is_slow=True)
+    job.wait_for("step 6/")
+    require("ranks" in output_of("squeue", "--steps", "-h", "-o", "%j"), "srun did not get its option")
+    require(job.fact("Comment") == "campaign", "sbatch did not get its option")
+    job.finish_like(unbroken)
+    for worker in map(job.worker, NODES):
+        require({"FROM_MODULE", "WRAPPED"} <= worker["environment"].keys(), "a rank missed the module or the wrapper")
+        require(worker["python"] == str(PYTHON), "a rank has another Python than the module's")
+    failing = Job("failing set-up", *options, "--setup=module load absent")
+    failing.finish("FAILED")
+    require("submit again: module load absent" in failing.log() and "starting" not in failing.log(), "not reported")
+    return (
+        "a module gave both nodes their Python and a variable; srun, sbatch and a wrapper got theirs; a bad line failed"
+    )
+
+
+def apptainer_image() -> tuple[Path, list[Path]]:
+    """An image with no programs of its own, and the folders of this machine that give it bash and our Python."""
+    require(shutil.which("apptainer"), "this case needs Apptainer, such as conda-forge's, on the PATH")
+    os.environ["APPTAINER_NO_PRIVS"] = "1"  # run as root, it would otherwise ask for every capability
+    os.environ["APPTAINER_NO_MOUNT"] = "tmp,home,cwd"  # so that only the job's own mounts show it its folders
+    image = Path(tempfile.mkdtemp(dir=Path.cwd().parent))
+    for folder in ("usr", "etc", "proc", "sys", "dev", "tmp"):
+        (image / folder).mkdir()
+    for link in ("bin", "lib", "lib64"):
+        (image / link).symlink_to(f"usr/{link}")
+    (image / "IMAGE").touch()
+    os.environ["APPTAINER_WRITABLE_TMPFS"] = "1"
+    return image, [Path("/usr"), Path("/etc"), Path(sys.base_prefix), Path(sys.prefix), CHECKOUT]
+
+
+def requeue_in_a_container(job: Job, unbroken: Job) -> int:
+    job.wait_for("step 7/")
+    require(all(job.worker(node)["in_image"] for node in NODES), "a rank is outside the image")
+    output_of("scancel", "--batch", "--signal=USR1", job.id)
+    job.wait_for("saved; requeueing")
+    job.finish_like(unbroken, requeues=1)
+    address_file = str(Path("slurm-logs", job.id, "rendezvous").absolute())
+    servers = [it for it in psutil.process_iter(["cmdline"]) if address_file in (it.info["cmdline"] or ())]
+    require(not psutil.wait_procs(servers, timeout=5)[1], "the rendezvous server outlived the job")
+    return job.stopped_at()
+
+
+def apptainer(unbroken: Job) -> str:
+    image, folders = apptainer_image()
+    options = f"--container={image}", *(f"--mount={folder}:{folder}:ro" for folder in folders)
+    outside = Path.cwd().parent  # of the working directory, so the job must mount it
+    job = Job("apptainer", *options, f"--python={PYTHON}", is_slow=True, parent=outside)
+    step = requeue_in_a_container(job, unbroken)
+    lacking = Job("no python", *options, "--python=absent")
+    lacking.finish("FAILED")
+    require("cannot start megatron_pp with absent" in lacking.log(), "a missing Python was not reported")
+    return f"ran in {output_of('apptainer', '--version')}, saved step {step}, requeued, and ended on the unbroken curve"
+
+
+def container_step(unbroken: Job) -> str:
+    """pyxis is not packaged, so a stand-in for srun takes its three options and enters the image with Apptainer."""
+    image, folders = apptainer_image()
+    Path("stand-in").mkdir()
+    Path("stand-in/srun").write_text(PYXIS_STAND_IN.format(srun=shutil.which("srun")))
+    Path("stand-in/srun").chmod(0o755)
+    options = f"--container={image}", "--container-runtime=pyxis", *(f"--mount={folder}" for folder in folders)
+    options += f"--python={PYTHON}", '--setup=PATH="$PWD/stand-in:$PATH"'
+    step = requeue_in_a_container(Job("step", *options, is_slow=True), unbroken)
+    cancelled(unbroken, "cancelled step", *options)
+    return f"with the server in a step of its own it saved step {step} and requeued; on scancel it saved too"
+
+
 CASES = time_limit, killed_worker, frozen_worker, two_jobs, plain_srun, cancelled, bad_input
+CASES += setup_lines, apptainer, container_step
 
 
 def main() -> None:

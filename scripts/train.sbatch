@@ -1,6 +1,7 @@
 #!/bin/bash
 # Trains a recipe on the nodes that sbatch grants, and saves and requeues five minutes before the time limit.
-# Submit it from an environment that has megatron-pp. Its arguments go to `megatron-pp slurm`.
+# Submit it from an environment that has megatron-pp. Its arguments go to `megatron-pp slurm`, so --setup, --srun
+# and --container go after the script's name, and options of sbatch before it.
 #
 #   sbatch --nodes=4 --gpus-per-node=8 --cpus-per-task=32 --time=4:00:00 scripts/train.sbatch RECIPE [key=value ...]
 #

@@ -2,17 +2,30 @@
 
 import argparse
 import logging
+import os
 import re
 import shlex
 import subprocess
 import sys
+from collections.abc import Sequence
 from importlib import resources
 from pathlib import Path
 
 from megatron_pp.config.overrides import apply_overrides
 from megatron_pp.errors import ConfigError
+from megatron_pp.experiment.experiment import Experiment
 from megatron_pp.launch.command_line import check_without_data
-from megatron_pp.launch.recipes import add_plugins_argument, find_plug_ins, find_recipe, load_plug_ins, load_recipe
+from megatron_pp.launch.container import RUNTIMES, SRUN_PREFIXES, Container
+from megatron_pp.launch.recipes import (
+    add_plugins_argument,
+    builtin_recipes,
+    find_plug_ins,
+    find_recipe,
+    load_plug_ins,
+    load_recipe,
+)
+from megatron_pp.launch.setup_lines import setup_script
+from megatron_pp.launch.slurm_options import check_sbatch_options, srun_words, words_of
 
 logger = logging.getLogger(__name__)
 
@@ -38,6 +51,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--job-name", help="default: the recipe's name")
     add("--log-dir", default="slurm-logs", help="gets JOB_ID/NODE.log (default: slurm-logs)")
     add("--sbatch", action="append", default=[], metavar="OPTION", help="any other, as in --sbatch=--mem=0; repeatable")
+    add("--srun", action="append", default=[], metavar="OPTION", help="as in --srun=--cpu-bind=none; repeatable")
+    add("--setup", action="append", default=[], metavar="LINE", help="a shell command that runs first; repeatable")
+    add("--setup-file", action="append", dest="setup", type=Path, metavar="FILE", help="a file of such commands")
+    add("--python", help="the job's Python, by path or name (default: this one, or python3 in a --container)")
+    add("--container", metavar="IMAGE", help="an image to run in")
+    add("--container-runtime", choices=RUNTIMES, help="default: apptainer for a .sif file or a folder, else pyxis")
+    add("--mount", action="append", default=[], metavar="PATH[:TARGET[:ro]]", help="for --container; repeatable")
+    add("--wrapper", default="", metavar="COMMAND", help="goes before the job's Python, as another container's does")
     add("--submit", action="store_true", help="hand the script to sbatch instead of printing it")
 
 
@@ -48,34 +69,39 @@ def run(args: argparse.Namespace) -> None:
     processes = args.nproc_per_node or args.gpus_per_node or 1
     if processes > (args.gpus_per_node or processes):
         raise ConfigError(f"--nproc-per-node={processes} needs a GPU for each rank; lower it, or raise --gpus-per-node")
-    script = _script(args, processes)
+    directives, setup = _directives(args, processes), setup_script(args.setup, Path.cwd())
     load_plug_ins(args.plugins)
     asked = apply_overrides(load_recipe(args.recipe), args.overrides)
     try:
-        _, warnings = check_without_data(asked, args.overrides, args.nodes * processes)
+        exp, warnings = check_without_data(asked, args.overrides, args.nodes * processes)
     except ConfigError as error:
         if "process" not in str(error):
             raise
         raise ConfigError(f"{error} (the job has --nodes={args.nodes} times --nproc-per-node={processes})") from None
     for warning in warnings:
         logger.warning("%s", warning)
+    job = resources.files("megatron_pp.launch").joinpath("job.sbatch").read_text()
+    script = "\n".join(filter(None, [directives, setup, _settings(args, processes, exp), job]))
     if args.submit:
         _submit(script)
     else:
         print(script, end="")
 
 
-def _script(args: argparse.Namespace, processes: int) -> str:
-    recipe = find_recipe(args.recipe)
-    options = {
-        "job-name": args.job_name or re.sub(r"[^\w.-]", "_", recipe.stem),
+def _directives(args: argparse.Namespace, processes: int) -> str:
+    asked = {
+        "job-name": args.job_name or None,
         "partition": args.partition,
         "account": args.account,
         "time": args.time,
         "nodes": args.nodes,
-        "ntasks-per-node": 1,
         "gpus-per-node": args.gpus_per_node,
+        "cpus-per-task": args.cpus_per_node,
+    }
+    options = asked | {
+        "job-name": args.job_name or re.sub(r"[^\w.-]", "_", find_recipe(args.recipe).stem),
         "cpus-per-task": args.cpus_per_node or _CPUS_PER_GPU * (args.gpus_per_node or 0) or processes,
+        "ntasks-per-node": 1,
         "signal": f"B:USR1@{_warning_seconds(args.time, args.warn_seconds)}",
         "open-mode": "append",
     }
@@ -84,26 +110,54 @@ def _script(args: argparse.Namespace, processes: int) -> str:
     for directive in directives:
         if not directive.startswith("-") or not directive.isprintable():
             raise ConfigError(f"{directive!r} is not an option for sbatch; write one line, as in --sbatch=--qos=high")
-    settings = {
-        "directory": Path.cwd(),
-        "python": sys.executable,
-        "log_dir": Path(args.log_dir).expanduser().absolute(),
+    check_sbatch_options(args.sbatch, asked | {"signal": args.warn_seconds and options["signal"]}, args.nodes)
+    return "#!/bin/bash\n" + "".join(f"#SBATCH {directive}\n" for directive in directives)
+
+
+def _settings(args: argparse.Namespace, processes: int, exp: Experiment) -> str:
+    """The variables that job.sbatch reads."""
+    directory, log_dir = Path.cwd(), Path(args.log_dir).expanduser().absolute()
+    recipe, plug_ins = find_recipe(args.recipe).absolute(), [find_plug_ins(name).absolute() for name in args.plugins]
+    srun, wrapper, output = srun_words(args.srun), words_of(args.wrapper, "--wrapper"), []
+    # Another Python has its own copy of the built-in recipes, and may not see this one's.
+    goes_by_name = bool(args.container or args.python) and args.recipe in builtin_recipes()
+    if args.container:
+        output = [Path(folder).expanduser().absolute() for folder in filter(None, [exp.trainer_cfg.output_dir])]
+        code = [file.parent for file in [*plug_ins, *[recipe] * (not goes_by_name)]]
+        container = _container(args, srun, [directory, log_dir, *output, *code])
+        has_gpus = bool(args.gpus_per_node) or any(re.match(r"--gres|--gpus|-G", option) for option in args.sbatch)
+        srun, wrapper = container.srun_options(directory) + srun, container.command(directory, has_gpus) + wrapper
+    elif args.mount or args.container_runtime:
+        raise ConfigError(f"--{'mount' if args.mount else 'container-runtime'} needs an image; add --container IMAGE")
+    values = {
+        "directory": directory,
+        "python": os.path.expanduser(args.python or ("python3" if args.container else sys.executable)),
+        "log_dir": log_dir,
         "processes_per_node": processes,
         "max_restarts": args.max_restarts,
     }
-    plug_ins = [f"--plugins={find_plug_ins(name).absolute()}" for name in args.plugins]
-    lines = [
-        "#!/bin/bash",
-        *(f"#SBATCH {directive}" for directive in directives),
-        "",
-        *(f"{name}={shlex.quote(str(value))}" for name, value in settings.items()),
-        "arguments=(",
-        *(f"    {shlex.quote(argument)}" for argument in [str(recipe.absolute()), *plug_ins, *args.overrides]),
-        ")",
-        "",
-        resources.files("megatron_pp.launch").joinpath("job.sbatch").read_text(),
-    ]
-    return "\n".join(lines)
+    arrays: dict[str, Sequence[object]] = {
+        "mounted_output": output,
+        "container_options": [word for word in srun if word.startswith(SRUN_PREFIXES)],
+        "srun_options": [word for word in srun if not word.startswith(SRUN_PREFIXES)],
+        "wrapper": wrapper,
+        "arguments": [
+            args.recipe if goes_by_name else recipe,
+            *(f"--plugins={file}" for file in plug_ins),
+            *args.overrides,
+        ],
+    }
+    lines = [f"{name}={shlex.quote(str(value))}" for name, value in values.items()]
+    for name, words in arrays.items():
+        lines += [f"{name}=(", *(f"    {shlex.quote(str(word))}" for word in words), ")"] if words else [f"{name}=()"]
+    return "".join(f"{line}\n" for line in lines)
+
+
+def _container(args: argparse.Namespace, srun: Sequence[str], folders: Sequence[Path]) -> Container:
+    for word in (*srun, *args.sbatch):
+        if re.match(r"--(container(-image|-mounts)?|environment)([= ]|$)", word):
+            raise ConfigError(f"{word} contradicts --container {args.container}; drop it, and add folders with --mount")
+    return Container.of(args.container, args.container_runtime, args.mount, folders)
 
 
 def _warning_seconds(time: str | None, asked: int | None) -> int:

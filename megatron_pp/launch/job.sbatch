@@ -1,21 +1,44 @@
 set -u
+((BASH_VERSINFO[0] >= 5)) || set +u  # an older bash may take an empty array for an unset one
 cd "$directory" || exit 1
 
 # The ranks look for `stop` here, and leave `requeue` or `no-restart`.
 logs=$log_dir/$SLURM_JOB_ID
 export MEGATRON_PP_JOB_DIR=$logs
-mkdir -p "$logs" || exit 1
-rm -f "$logs/stop"
+mkdir -p "$logs" "${mounted_output[@]}" || exit 1  # a container can mount only what exists
+rm -f "$logs/stop" "$logs/rendezvous"
 
 # A warning goes by file, as torchrun would kill the workers 30 s after passing a signal on.
 trap 'touch "$logs/stop"' USR1 TERM
 export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=${TORCH_ELASTIC_SHUTDOWN_TIMEOUT:-600}
 
-# The kernel picks the port, and this job holds it to the end.
-exec {server}< <(trap '' USR1 TERM; exec "$python" -m megatron_pp.launch.rendezvous_server)
-until read -r -u "$server" endpoint; do
-    (($? > 128)) || exit 1  # above 128, a signal cut the read short
+run_python=("$python")
+if ((${#wrapper[@]})); then  # which may clear the environment, so it is told what the job cannot do without
+    needed=(MEGATRON_PP_JOB_DIR="$logs" TORCH_ELASTIC_SHUTDOWN_TIMEOUT="$TORCH_ELASTIC_SHUTDOWN_TIMEOUT")
+    run_python=("${wrapper[@]}" env "${needed[@]}" "$python")
+fi
+
+# The kernel picks the port, and this job holds it to the end. The server runs on this node with the ranks' Python,
+# in a step of its own if only srun can enter their container.
+server=("${run_python[@]}" -m megatron_pp.launch.rendezvous_server "$logs/rendezvous")
+if ((${#container_options[@]})); then
+    container_options+=(--overlap)  # the two steps share this node's cores
+    server=(
+        srun "${container_options[@]}" --export=ALL --nodes=1 --ntasks=1 --nodelist="$SLURMD_NODENAME" "${server[@]}"
+    )
+fi
+trap 'rm -f "$logs/rendezvous"' EXIT
+(trap '' USR1 TERM; exec "${server[@]}") &
+server_id=$!
+until [[ -s $logs/rendezvous ]]; do
+    if ! kill -0 "$server_id" 2>/dev/null; then
+        echo "error: the job cannot start megatron_pp with $python, for the reason above;" \
+            "see --python, --setup, and any --container or --wrapper" >&2
+        exit 1
+    fi
+    sleep 0.2
 done
+endpoint=$(<"$logs/rendezvous")
 
 # SIGUSR1 would kill torchrun.
 on_each_node='trap "" USR1; exec "$@" >>"$MEGATRON_PP_JOB_DIR/$SLURMD_NODENAME.log" 2>&1'
@@ -25,11 +48,13 @@ for ((attempt = 0; ; attempt++)); do
     rm -f "$logs/requeue" "$logs/no-restart"
     echo "$(date '+%F %T') starting on $SLURM_JOB_NODELIST; each node's log is in $logs"
     torchrun=(
-        "$python" -m torch.distributed.run --nnodes="$SLURM_JOB_NUM_NODES" --nproc-per-node="$processes_per_node"
+        "${run_python[@]}" -m torch.distributed.run
+        --nnodes="$SLURM_JOB_NUM_NODES" --nproc-per-node="$processes_per_node"
         --rdzv-backend=c10d --rdzv-endpoint="$endpoint" --rdzv-id="$attempt" --rdzv-conf=is_host=false
     )
     # torchrun reads $ in its workers' arguments as a macro, so each is doubled.
-    srun --export=ALL --ntasks-per-node=1 --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" --kill-on-bad-exit=1 \
+    srun "${container_options[@]}" "${srun_options[@]}" \
+        --export=ALL --ntasks-per-node=1 --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" --kill-on-bad-exit=1 \
         bash -c "$on_each_node" bash "${torchrun[@]}" -m megatron_pp train "${arguments[@]//\$/\$\$}" &
     step=$!
     while kill -0 "$step" 2>/dev/null; do wait "$step"; done  # a trapped signal ends a wait early

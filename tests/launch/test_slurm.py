@@ -2,14 +2,18 @@
 
 import socket
 import subprocess
+import sys
+from pathlib import Path
+from time import sleep
 
 import pytest
+import torch.distributed as dist
 
 from megatron_pp import cli
 from megatron_pp.cli.slurm import limit_seconds
 from megatron_pp.distributed.process import Place, current_place
 from megatron_pp.distributed.slurm import first_node, step_port
-from tests.helpers import PP2, curve, read_metrics, run
+from tests.helpers import PP2, ROOT, curve, read_metrics, run
 from tests.jobs import quick_experiment, run_ranks
 
 TASK = {
@@ -22,6 +26,13 @@ TASK = {
     "SLURM_LOCALID": "1",
 }
 ALONE = Place(0, 1, 0, 1)
+STAND_INS = {
+    "srun": 'while [[ $1 == -* ]]; do shift; done; exec "$@"',
+    "apptainer": 'shift; while [[ $1 == -* ]]; do shift; done; shift; exec env -i PATH="$PATH" "$@"',
+    "python3": """
+        [[ $2 == *rendezvous_server ]] || exec echo "$SEEN|$WRAPPED|$MEGATRON_PP_JOB_DIR|$PWD"
+        echo n1:1 >"$3"; while [[ -e $3 ]]; do sleep 0.05; done""",
+}
 
 
 def script_of(capsys, *arguments):
@@ -60,6 +71,20 @@ def test_awkward_overrides_on_either_side_of_an_option_survive_the_shell(capsys,
         (["--nodes=1", "--account=a\nb"], "is not an option for sbatch"),
         (["--nodes=1", "--qos=high"], "unrecognized arguments: --qos=high"),
         (["--nodes=1", "--submit"], "cannot run sbatch"),
+        (["--nodes=2", "--sbatch=--mem 0 -n16"], "set the ranks with --nproc-per-node"),
+        (["--nodes=1", "--sbatch=--ntasks-per-node 8"], "set the ranks with --nproc-per-node"),
+        (["--nodes=1", "--sbatch=--signal=USR1@60"], "set the time with --warn-seconds"),
+        (["--nodes=1", "--srun=--export=NONE"], "--srun=--export=NONE would break the job"),
+        (["--nodes=1", "--srun=-c4"], "set --cpus-per-node"),
+        (["--nodes=1", "--srun=--mpi pmix"], "join its name and value"),
+        (["--nodes=1", "--wrapper=run 'it"], "has a quote that does not end"),
+        (["--nodes=1", "--setup=if true; then"], "--setup 'if true; then' is not valid bash"),
+        (["--nodes=1", "--setup=#SBATCH --mem=0"], "pass it as --sbatch=OPTION"),
+        (["--nodes=1", "--setup-file=absent.sh"], "cannot read --setup-file absent.sh"),
+        (["--nodes=1", "--mount=/data"], "--mount needs an image"),
+        (["--nodes=1", "--container=a", "--mount=/a,/b"], "--mount /a,/b is not a mount"),
+        (["--nodes=1", "--container=a", "--srun=--container-mounts=/a:/a"], "contradicts --container a"),
+        (["--nodes=1", "--container=a", "trainer_cfg.output_dir=/a:b"], "cannot mount /a:b"),
     ],
 )
 def test_a_job_that_cannot_work_is_refused_before_it_queues(capsys, monkeypatch, tmp_path, arguments, message):
@@ -68,6 +93,93 @@ def test_a_job_that_cannot_work_is_refused_before_it_queues(capsys, monkeypatch,
         script_of(capsys, "tiny", *arguments)
     printed = capsys.readouterr()
     assert exit_info.value.code and message in printed.err and not printed.out
+
+
+def test_options_of_sbatch_that_do_no_harm_pass_and_one_that_replaces_a_flag_is_pointed_out(capsys):
+    harmless = "--ntasks=2", "--ntasks-per-node=1", "--signal=B:USR1@600", "--gpus-per-node=h100:2", "-p big", "-t 20"
+    passed = [f"--sbatch={option}" for option in harmless]
+    cli.main(["slurm", "tiny", "--nodes=2", "--gpus-per-node=2", "--time=10", *passed])
+    script, warnings = capsys.readouterr()
+    assert all(f"#SBATCH {option}\n" in script for option in harmless)
+    assert warnings == "warning: --sbatch=-t 20 replaces the time=10 that another flag asks for\n"
+
+
+@pytest.fixture
+def run_job(capsys, tmp_path, monkeypatch):
+    """Runs a job's script, in which srun, apptainer and python3 are programs that note how they were called."""
+    for name, body in STAND_INS.items():
+        (program := tmp_path / "bin" / name).parent.mkdir(exist_ok=True)
+        program.write_text(f'#!/bin/bash\necho "{name} $*" >>"{tmp_path}/calls"\n{body}\n')
+        program.chmod(0o755)
+    (tmp_path / "work").mkdir()
+    (tmp_path / "calls").touch()
+    monkeypatch.chdir(tmp_path / "work")
+
+    def run_it(*options):
+        script = script_of(capsys, "tiny", "--nodes=1", "--max-restarts=0", *options)
+        job = {"SLURM_JOB_ID": "7", "SLURM_JOB_NODELIST": "n1", "SLURMD_NODENAME": "n1", "SLURM_JOB_NUM_NODES": "1"}
+        environment = job | {"PATH": f"{tmp_path}/bin:/usr/bin:/bin"}
+        done = subprocess.run(["bash", "-c", script], env=environment, cwd="/", capture_output=True, text=True)
+        return done, (tmp_path / "calls").read_text().splitlines()
+
+    return run_it
+
+
+def test_set_up_lines_run_in_order_and_their_environment_reaches_the_ranks(run_job):
+    lines = (
+        "set -eu",
+        "",
+        "# it's a comment",
+        'activate() {\n  false; export SEEN="$SEEN $UNSET$1"\n}',
+        "activate \\\n b",
+    )
+    Path("env.sh").write_text("\n".join([*lines, "read -r word <<END\nc\nEND", "python=other; cd /"]))
+    options = "--setup=declare -x SEEN=a", "--setup-file=env.sh", '--setup=activate "$word"', "--python=python3"
+    done, calls = run_job(*options, "--srun=--cpu-bind=none", "--wrapper=env 'WRAPPED=a b'")
+    assert done.returncode == 0, done.stderr
+    assert Path("slurm-logs/7/n1.log").read_text() == f"a b c|a b|{Path.cwd()}/slurm-logs/7|{Path.cwd()}\n"
+    assert [call.split()[:2] for call in calls if call.startswith("srun")] == [["srun", "--cpu-bind=none"]]
+
+
+@pytest.mark.parametrize("line", ["false && true", "exit 0", "echo ${UNSET:?}", "module load absent"])
+def test_a_failing_set_up_line_is_named_and_nothing_starts(run_job, line):
+    done, calls = run_job("--setup=true", f"--setup={line}", "--setup=python3", "--python=python3")
+    assert done.returncode == 1 and done.stderr.endswith(f"fix it and submit again: {line}\n") and not calls
+
+
+def test_a_python_that_cannot_start_ends_the_job_at_once(run_job):
+    done, calls = run_job("--python=absent")
+    assert done.returncode == 1 and "error: the job cannot start megatron_pp with absent" in done.stderr and not calls
+
+
+@pytest.mark.parametrize("image", ["nvcr.io#nvidia/pytorch:25.01-py3", "image.sif"])
+def test_the_server_and_the_ranks_run_in_the_container_with_the_jobs_folders(run_job, tmp_path, image):
+    output, work = tmp_path / "elsewhere" / "run", Path.cwd()
+    options = f"--container={image}", "--mount=/a:/data:ro", "--gpus-per-node=1", "--srun=--mpi=none"
+    done, calls = run_job(*options, f"trainer_cfg.output_dir={output}")
+    assert done.returncode == 0 and output.is_dir(), done.stderr
+    mounts = "/a:/data:ro", f"{output}:{output}", f"{work}:{work}"
+    entering = f"srun --container-image={image} --container-mounts={','.join(mounts)} --container-workdir={work} "
+    if image.endswith(".sif"):
+        entering = f"apptainer exec --nv --bind={' --bind='.join(mounts)} --pwd={work} {image} "
+    server, ranks = (call for call in calls if call.startswith(entering))
+    assert "python3 -m megatron_pp.launch.rendezvous_server" in server and "--mpi" not in server
+    assert "--rdzv-endpoint=n1:1 " in ranks and " train tiny " in ranks
+    assert Path("slurm-logs/7/n1.log").read_text() == f"||{work}/slurm-logs/7|{work}\n"
+
+
+def test_the_rendezvous_server_listens_where_its_file_says_until_that_is_removed(tmp_path):
+    file = tmp_path / "rendezvous"
+    server = subprocess.Popen([sys.executable, "-m", "megatron_pp.launch.rendezvous_server", file], cwd=ROOT)
+    try:
+        while not file.exists():
+            assert server.poll() is None
+            sleep(0.05)
+        assert dist.TCPStore("localhost", int(file.read_text().rpartition(":")[2])).add("count", 3) == 3
+        file.unlink()
+        assert server.wait(30) == 0
+    finally:
+        server.kill()
 
 
 @pytest.mark.parametrize(
