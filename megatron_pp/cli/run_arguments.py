@@ -20,6 +20,10 @@ def add_run_arguments(parser: argparse.ArgumentParser) -> None:
 def open_run(args: argparse.Namespace) -> tuple[Checkpoint, Tokenizer | None]:
     load_plug_ins(args.plugins)
     checkpoint = find_checkpoint(args.run_dir, Mesh.alone())
+    return checkpoint, tokenizer_of(checkpoint, args)
+
+
+def tokenizer_of(checkpoint: Checkpoint, args: argparse.Namespace) -> Tokenizer | None:
     name = args.tokenizer or saved_tokenizer(checkpoint)
     tokenizer = load_tokenizer(name) if name else None
     vocab_size = checkpoint.manifest.saved_model_cfg().sizes.vocab
@@ -28,4 +32,4 @@ def open_run(args: argparse.Namespace) -> tuple[Checkpoint, Tokenizer | None]:
             f"--tokenizer {args.tokenizer} has {tokenizer.vocab_size} tokens, and the model only {vocab_size}; "
             "name the tokenizer that made the training data"
         )
-    return checkpoint, tokenizer
+    return tokenizer

@@ -1,0 +1,119 @@
+"""Score a checkpoint on held-out data, and on lm-eval's tasks. Split it with: torchrun -m megatron_pp eval RUN pp=2."""
+
+import argparse
+import logging
+import os
+import re
+from pathlib import Path
+
+from megatron_pp.checkpoint.history import find_checkpoint
+from megatron_pp.cli.run_arguments import add_run_arguments, tokenizer_of
+from megatron_pp.config.schema import Count, Natural, convert
+from megatron_pp.config.trainer import TrainerConfig
+from megatron_pp.distributed.mesh import Mesh
+from megatron_pp.distributed.process import current_place, tune_process
+from megatron_pp.errors import ConfigError, MegatronPPError
+from megatron_pp.launch.recipes import load_plug_ins
+from megatron_pp.scoring.options import Options, TaskOptions
+from megatron_pp.scoring.progress import Progress
+from megatron_pp.scoring.report import require_writable, write_scores
+from megatron_pp.scoring.scores import score_checkpoint
+from megatron_pp.scoring.settings import layout_of, settings_of
+from megatron_pp.train.terminal import log_to_terminal
+from megatron_pp.train.watchdog import Watchdog, collective_timeout
+
+logger = logging.getLogger(__name__)
+
+_NEEDS = {
+    **dict.fromkeys(TaskOptions._fields[1:], ("tasks",)),
+    "log_samples": ("tasks", "output"),
+    "max_sequences": ("data",),
+}
+"""For each flag, those without which it has no effect."""
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_run_arguments(parser)
+    parser.add_argument("overrides", metavar="key=value", nargs="*", help="the layout, precision, seq_len and the like")
+    parser.add_argument("--output", metavar="FILE", type=_path, help="also write the scores there, as JSON")
+    add = parser.add_argument_group("held-out loss", "With no --data or --tasks, the run's own is scored.").add_argument
+    add("--data", action="append", metavar="[NAME=]PATH", help="anything that data_cfg.paths takes; repeatable")
+    add("--max-sequences", type=int, metavar="N", help="of each set (default: all)")
+    add = parser.add_argument_group("tasks", "These need lm-eval.").add_argument
+    add("--tasks", action="extend", type=_names, metavar="A,B", help="names, patterns such as 'arc_*', or .yaml files")
+    add(
+        "--include-path", action="append", default=[], type=_path, metavar="DIR", help="with your own tasks; repeatable"
+    )
+    add("--num-fewshot", type=int, metavar="N", help="examples in each prompt (default: the task's)")
+    add("--limit", type=float, metavar="N", help="documents of each task, or below 1 their share (default: all)")
+    add("--max-length", type=int, metavar="N", help="tokens that the model is given (default: as its export says)")
+    add("--apply-chat-template", action="store_true", help="the tokenizer's, with examples as turns")
+    add("--confirm-run-unsafe-code", action="store_true", help="let a task run the code that the model writes")
+    add("--log-samples", action="store_true", help="put each request and its answer in --output")
+
+
+def _path(text: str) -> Path:
+    return Path(text).expanduser()
+
+
+def _names(text: str) -> list[str]:
+    if not (names := [name.strip() for name in text.split(",") if name.strip()]):
+        raise argparse.ArgumentTypeError("it names no task; write it as hellaswag,arc_easy")
+    return names
+
+
+def run(args: argparse.Namespace) -> None:
+    with log_to_terminal(current_place().rank):
+        try:
+            load_plug_ins(args.plugins)
+            options = _options(args)
+            # Rank 0 may spend hours in lm-eval while the others wait in a collective. The watchdog minds them.
+            patience = collective_timeout(TrainerConfig(step_timeout=None))
+            mesh = Mesh(layout_of(args.overrides, options.subjects), timeout=patience)
+        except MegatronPPError as error:
+            error.on_every_rank = True  # all ranks read the same arguments
+            raise
+        _evaluate(args, options, mesh)
+
+
+def _evaluate(args: argparse.Namespace, options: Options, mesh: Mesh) -> None:
+    output = args.output if mesh.rank == 0 else None
+    checkpoint = find_checkpoint(args.run_dir, mesh)
+    with mesh.failing_together():
+        settings = settings_of(checkpoint, args.overrides, options.subjects)
+        tokenizer = tokenizer_of(checkpoint, args)
+        if output:
+            require_writable(output)
+    logger.info("scoring %s in %s", checkpoint.folder, settings.exp.model_cfg.params_dtype)
+    tune_process(mesh.device, settings.exp.trainer_cfg.cpu_threads)
+    with Watchdog(settings.exp.trainer_cfg, mesh) as watchdog:
+        scores = score_checkpoint(checkpoint, settings, tokenizer, options, mesh, Progress(watchdog))
+        watchdog.relax("the end of the evaluation")
+        with mesh.failing_together():
+            if output:
+                about = {"checkpoint": str(checkpoint.folder.absolute()), "step": settings.step}
+                write_scores(output, about | {"overrides": args.overrides} | scores)
+                logger.info("wrote %s", output)
+
+
+def _options(args: argparse.Namespace) -> Options:
+    for name, needed in _NEEDS.items():
+        is_given = bool(value := getattr(args, name)) or type(value) in (int, float)  # 0 is a value too
+        for other in needed:
+            if is_given and getattr(args, other) is None:
+                raise ConfigError(f"{_flag(name)} has no effect without {_flag(other)}; add that, or drop it")
+    for name, kind in {"max_sequences": Count, "max_length": Count, "num_fewshot": Natural}.items():
+        if getattr(args, name) is not None:
+            convert(getattr(args, name), kind, _flag(name))
+    if args.limit is not None and not (0 < args.limit < 1 or (args.limit >= 1 and args.limit.is_integer())):
+        raise ConfigError(f"--limit {args.limit:g} is out of range; give a count of documents, or a share below 1")
+    data: dict[str, list[str]] = {}
+    for typed in args.data or ():
+        named = None if os.path.exists(typed) else re.fullmatch(r"([\w.-]+)=(.+)", typed)
+        data.setdefault(named[1] if named else typed, []).append(named[2] if named else typed)
+    tasks = TaskOptions(*(getattr(args, name) for name in TaskOptions._fields)) if args.tasks else None
+    return Options(data, args.max_sequences, tasks)
+
+
+def _flag(name: str) -> str:
+    return f"--{name.replace('_', '-')}"

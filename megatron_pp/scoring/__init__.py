@@ -1,0 +1,1 @@
+"""Scores a checkpoint: its loss on held-out data, and the tasks of lm-eval."""

@@ -1,0 +1,32 @@
+"""What the user asks of an evaluation."""
+
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+Subject = Literal["own", "data", "tasks"]
+"""What is scored: whatever the run itself evaluates, `--data`, or `--tasks`."""
+
+
+class TaskOptions(NamedTuple):
+    """Named as the flags that set them."""
+
+    tasks: list[str]
+    include_path: list[Path]
+    num_fewshot: int | None
+    limit: float | None
+    max_length: int | None
+    apply_chat_template: bool
+    confirm_run_unsafe_code: bool
+    log_samples: bool
+
+
+class Options(NamedTuple):
+    data: dict[str, list[str]]
+    """Paths, by the name of their set."""
+    max_sequences: int | None
+    tasks: TaskOptions | None
+
+    @property
+    def subjects(self) -> list[Subject]:
+        asked: dict[Subject, object] = {"data": self.data, "tasks": self.tasks}
+        return [subject for subject, value in asked.items() if value] or ["own"]

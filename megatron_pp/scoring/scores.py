@@ -1,0 +1,50 @@
+"""An evaluation from top to bottom: open what is to be scored, load the model, and score it."""
+
+import logging
+from typing import Any
+
+from megatron_pp.checkpoint.history import Checkpoint
+from megatron_pp.data.tokenizer import Tokenizer
+from megatron_pp.distributed.mesh import Mesh
+from megatron_pp.scoring.frozen_model import frozen_model, saved_reference
+from megatron_pp.scoring.held_out import named_set, score_sets, sets_of_the_run
+from megatron_pp.scoring.options import Options
+from megatron_pp.scoring.progress import Progress
+from megatron_pp.scoring.report import loss_table, task_table
+from megatron_pp.scoring.settings import Settings
+from megatron_pp.scoring.task_scoring import TaskScoring
+from megatron_pp.train.loss import build_loss
+
+logger = logging.getLogger(__name__)
+
+
+def score_checkpoint(
+    checkpoint: Checkpoint,
+    settings: Settings,
+    tokenizer: Tokenizer | None,
+    options: Options,
+    mesh: Mesh,
+    progress: Progress,
+) -> dict[str, Any]:
+    """Every rank calls it. Rank 0 prints each table as it is ready, and alone gets the results of tasks."""
+    exp, scores = settings.exp, dict[str, Any]()
+
+    # Bad data or a bad task shows before the weights are read.
+    sets = sets_of_the_run(settings, checkpoint, tokenizer, mesh) if options.subjects == ["own"] else []
+    for name, paths in options.data.items():
+        sets.append(named_set(name, "--data", paths, options.max_sequences, exp, tokenizer, mesh))
+    with mesh.failing_together():
+        work = TaskScoring(checkpoint, settings, tokenizer, options.tasks, mesh) if options.tasks else None
+
+    lengths = {*(held_out.seq_len for held_out in sets), *(work.row_lengths if work else ())}
+    model = frozen_model(exp, checkpoint, lengths, mesh)
+    if sets:
+        loss = build_loss(
+            exp.trainer_cfg.loss, model, lambda: frozen_model(exp, saved_reference(checkpoint, mesh), lengths, mesh)
+        )
+        scores["losses"] = score_sets(sets, exp, model, loss, tokenizer, progress)
+        logger.info("\n%s", loss_table(scores["losses"]))
+    if work and (results := work.run(model, progress)):
+        scores["tasks"] = results
+        logger.info("\n%s", task_table(results))
+    return scores

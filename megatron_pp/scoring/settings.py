@@ -1,0 +1,121 @@
+"""The settings of an evaluation: those in the checkpoint, without its run's layout, and then the user's overrides."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from megatron_pp.checkpoint.history import Checkpoint
+from megatron_pp.config.overrides import apply_overrides, full_key
+from megatron_pp.config.parallel import ParallelConfig
+from megatron_pp.config.plugins import require_plug_ins
+from megatron_pp.config.schema import checked
+from megatron_pp.data.corpus import PlannedPhase
+from megatron_pp.errors import ConfigError
+from megatron_pp.experiment.experiment import Experiment
+from megatron_pp.experiment.model import resolve_model
+from megatron_pp.scoring.options import Subject
+from megatron_pp.train.resume import past_of, saved_position
+
+_SEQ_LEN = "data_cfg.seq_len"
+_OF_THE_MODEL = (
+    r"parallel\.(pp|tp|cp|ep|zero|zero_ranks|schedule|virtual_stages|layer_split|send_time)"
+    r"|params_dtype|fp32_residual_connection|fp8|check_nan|rope_theta|rope_scaling.*"
+    r"|compile.*|default_compile_level|norm_backend|kernels\.(?!update|.*weight_gradient).*"
+)
+_OF_ANY_WORK = (
+    rf"model_cfg\.({_OF_THE_MODEL})|{_SEQ_LEN}"
+    r"|trainer_cfg\.(micro_batch_size|cpu_threads|heartbeat_timeout|step_timeout)"
+)
+_OF_A_LOSS = rf"{_OF_ANY_WORK}|model_cfg\.fused_loss|data_cfg\.(cache_dir|token_dtype|(text|prompt|response)_key)"
+_KEYS_WITH_AN_EFFECT: dict[Subject, str] = {
+    "tasks": _OF_ANY_WORK,
+    "data": _OF_A_LOSS,
+    "own": rf"{_OF_A_LOSS}|data_cfg\.(paths|weights|val_fraction|validation|source.*)|trainer_cfg\.(eval_iters|loss.*)",
+}
+_OF_THE_RUNS_MACHINES = {"cpu_threads", "heartbeat_timeout", "step_timeout"}
+
+
+class Settings(NamedTuple):
+    exp: Experiment
+    """Its data is that of the phase which the checkpoint's step is in."""
+    step: int | None
+    """None for an average, and for whatever else the trainer or an import did not save."""
+    earlier_phases: list[PlannedPhase]
+    first_sample: int
+    """Any place in the run's samples from which its own phase goes on."""
+    named_sets_length: int
+    """The `seq_len` at which the run scores `data_cfg.validation`."""
+    longest_length: int | None
+    """The longest `seq_len` that it was trained on, or that is typed. None if the checkpoint records none."""
+
+
+def layout_of(overrides: Sequence[str], subjects: Sequence[Subject]) -> ParallelConfig:
+    """Refuses overrides that would have no effect. It needs no checkpoint, so that the ranks can share its reading."""
+    keys = [_key_of(override) for override in overrides]
+    for override, key in zip(overrides, keys, strict=True):
+        if key == "data_cfg.tokenizer":
+            raise ConfigError(f"`eval` takes the checkpoint's tokenizer, not {key}; name another with --tokenizer")
+        if not any(re.fullmatch(_KEYS_WITH_AN_EFFECT[subject], key) for subject in subjects):
+            is_of_others = re.fullmatch(_KEYS_WITH_AN_EFFECT["own"], key)
+            beside = f" with {' and '.join(f'--{subject}' for subject in subjects)}" if is_of_others else ""
+            raise ConfigError(
+                f"`eval`{beside} has no use for {key}; drop {override}. "
+                "Overrides set the layout, the precision, compilation, micro_batch_size and seq_len"
+            )
+    of_layout = [it for it, key in zip(overrides, keys, strict=True) if key.startswith("model_cfg.parallel.")]
+    parallel = apply_overrides(Experiment(), of_layout).model_cfg.parallel
+    if parallel.zero == 2:
+        raise ConfigError("model_cfg.parallel.zero=2 shards gradients, and `eval` has none; use zero=3, or drop it")
+    return parallel
+
+
+def _key_of(override: str) -> str:
+    if "=" not in override:
+        raise ConfigError(f"{override!r} is not an override; write key=value, as in pp=2, and name one run")
+    is_a_named_set = re.match(r"(data_cfg\.)?validation\.", override)
+    return "data_cfg.validation" if is_a_named_set else full_key(Experiment, override)
+
+
+def settings_of(checkpoint: Checkpoint, overrides: Sequence[str], subjects: Sequence[Subject]) -> Settings:
+    """Raises ConfigError if the checkpoint cannot be scored on one of the `subjects`."""
+    stored, position = checkpoint.manifest.extra.get("experiment"), saved_position(checkpoint)
+    if stored is None and "own" in subjects:
+        raise ConfigError(f"{checkpoint.folder} records no run, so it has no data of its own; pass --data or --tasks")
+    exp = _saved_experiment(checkpoint, stored or {}, with_plug_ins="own" in subjects)
+    table = exp.timetable(past_of(checkpoint, position) if position and stored else None)
+    number = table.phase_of(position.step if position else table.step_of_update(checkpoint.manifest.updates))
+    starts = (table.samples_of(step).start for step in table.first_steps_of_phases)
+    phases = [PlannedPhase(*phase) for phase in zip(starts, exp.data_cfg.by_phase(), strict=True)][: number + 1]
+
+    exp = apply_overrides(replace(exp, data_cfg=phases[-1].cfg), overrides)
+    exp.data_cfg.validate()
+    require_plug_ins(exp)
+    exp.model_cfg = resolve_model(exp.model_cfg, saved=exp.model_cfg)  # so that `pretrained` is not read again
+    if exp.model_cfg.value_head and "own" not in subjects:
+        raise ConfigError(f"{checkpoint.folder} has model_cfg.value_head=true, so no logits; drop --data and --tasks")
+    typed = [exp.data_cfg.seq_len] * (_SEQ_LEN in map(_key_of, overrides))
+    trained = [phase.cfg.seq_len for phase in phases if stored]
+    if not (typed or trained) and "data" in subjects:
+        raise ConfigError(f"{checkpoint.folder} records no sequence length to cut --data to; add seq_len=N")
+    return Settings(
+        exp,
+        position.step if position else None,
+        phases[:-1],
+        position.samples if position else phases[-1].first_sample,
+        named_sets_length=(typed or [phases[0].cfg.seq_len])[0],
+        longest_length=max(typed + trained, default=None),
+    )
+
+
+def _saved_experiment(checkpoint: Checkpoint, stored: dict[str, Any], with_plug_ins: bool) -> Experiment:
+    """Without what only training needs, so that the files of such plug-ins need not be loaded."""
+    unused = {"callbacks", *_OF_THE_RUNS_MACHINES, *(() if with_plug_ins else ("source", "loss"))}
+    sections = {
+        name: {key: value for key, value in stored.get(name, {}).items() if key not in unused}
+        for name in ("data_cfg", "trainer_cfg")
+    }
+    exp, saved = checked(Experiment, sections), checkpoint.manifest.saved_model_cfg()
+    exp.model_cfg = replace(saved, parallel=ParallelConfig(), offload=None, recompute="none", mtp=None)
+    exp.trainer_cfg.step_timeout = None  # a pass may take any time on these machines
+    return exp
