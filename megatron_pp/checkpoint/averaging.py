@@ -46,14 +46,12 @@ class _MergedWeights:
         require_mergeable(self.outline, f"leave {checkpoint.folder} out of the average")
         self._adapters = adapter_parts(self.outline)
 
-    def parts_of(self, name: str) -> Iterator[Tensor]:
-        """The matrices that a parameter stacks, in order."""
-        for part in self.outline.stored_tensors(name):
-            weight = self._read(name, part)
-            sides = self._adapters.keys() & adapter_pair_names(part.name)
-            pair = {side: self._read(*self._adapters[side]) for side in sides}
-            merge_adapter(part.name, weight, pair, self.outline)
-            yield weight
+    def matrix(self, name: str, part: Stacked) -> Tensor:
+        """One of those that a parameter stacks."""
+        weight = self._read(name, part)
+        sides = self._adapters.keys() & adapter_pair_names(part.name)
+        merge_adapter(part.name, weight, {side: self._read(*self._adapters[side]) for side in sides}, self.outline)
+        return weight
 
     def _read(self, name: str, part: Stacked) -> Tensor:
         values = torch.empty(part.box, dtype=torch.float32)
@@ -69,9 +67,10 @@ class _MergedWeights:
 def _means(inputs: Sequence[_MergedWeights]) -> Iterator[Chunk]:
     outline = inputs[-1].outline
     for name, shape in outline.base_shapes.items():
-        streams = [each.parts_of(name) for each in inputs]
-        for part in outline.stored_tensors(name):
-            yield Chunk(WEIGHTS, name, shape, part.offsets, _mean(next(each) for each in streams).view(part.box))
+        # Two families may hold one architecture, so each input has its own names for the parts.
+        for parts in zip(*(each.outline.stored_tensors(name) for each in inputs), strict=True):
+            mean = _mean(each.matrix(name, part) for each, part in zip(inputs, parts, strict=True))
+            yield Chunk(WEIGHTS, name, shape, parts[0].offsets, mean.view(parts[0].box))
     for name, like in outline.decoder.named_buffers():
         if like.is_floating_point():
             yield whole_chunk(name, _mean(each.buffer(name, like) for each in inputs))

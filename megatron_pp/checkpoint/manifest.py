@@ -56,6 +56,8 @@ class Manifest:
             content = json.loads(retried(path.read_bytes))
             version, digest = int(content["format_version"]), content.pop("sha256", None)
         except (FileNotFoundError, NotADirectoryError):
+            if (folder / "metadata.json").exists():
+                raise CheckpointError(f"{folder} was saved by Megatron; convert it with megatron-pp import") from None
             raise DamagedCheckpointError(f"{path} is missing") from None
         except OSError as error:
             raise _unreadable(path, error) from error

@@ -35,6 +35,7 @@ from megatron_pp.launch.recipes import add_plugins_argument, load_plug_ins, load
 
 logger = logging.getLogger(__name__)
 
+_OF_THE_MODEL = [key for key in (*ARCHITECTURE_KEYS, "family") if key != "lora"]
 _NOT_IN_SHAPES = ("model_cfg.num_attention_heads", "model_cfg.rope_theta", "model_cfg.norm_eps")
 
 
@@ -71,6 +72,8 @@ def run(args: argparse.Namespace) -> None:
     cfg = _fitted_to_embedding(_model_cfg(args, folder, saved), folder)
     assets = _assets(args, cfg)
     conversion = Conversion(folder, cfg, saved.values, args.weights_only)
+    if not args.tokenizer:
+        logger.warning("the checkpoint will carry no tokenizer; pass --tokenizer to attach one")
     conversion.save(output, assets)
     what = "weights and Adam's state" if conversion.has_moments else "weights"
     logger.info("imported the %s of %s into %s", what, folder.path, args.output)
@@ -83,7 +86,7 @@ def _model_cfg(args: argparse.Namespace, folder: MegatronFolder, saved: SavedArg
     """The saved arguments, then a config or a recipe, then the overrides."""
     overridden = {full_key(Experiment, override) for override in args.overrides}
     for key in overridden:
-        if not key.startswith("model_cfg.") or key.split(".")[1] in ("lora", "pretrained"):
+        if key.removeprefix("model_cfg.").partition(".")[0] not in _OF_THE_MODEL:
             raise ConfigError(f"{key} does not describe the imported model; set it in the run that starts from it")
     is_given = args.config or args.model_recipe
     if saved.lacking and not is_given and not overridden.issuperset(_NOT_IN_SHAPES):
@@ -113,7 +116,7 @@ def _as_config(settings: dict[str, Any]) -> MegatronPPModelConfig:
 def _given_settings(args: argparse.Namespace) -> dict[str, Any]:
     if args.model_recipe:
         cfg = asdict(resolve_model(replace(load_recipe(args.model_recipe).model_cfg, lora=None)))
-        return {key: cfg[key] for key in (*ARCHITECTURE_KEYS, "family")}
+        return {key: cfg[key] for key in _OF_THE_MODEL}
     if not args.config:
         return {}
     if (path := find_file(args.config, "config.json", "--config")) is None:
@@ -138,7 +141,6 @@ def _fitted_to_embedding(cfg: MegatronPPModelConfig, folder: MegatronFolder) -> 
 def _assets(args: argparse.Namespace, cfg: MegatronPPModelConfig) -> Assets:
     assets = Assets.of_pretrained(args.config, with_tokenizer=False) if args.config else Assets()
     if not args.tokenizer:
-        logger.warning("the checkpoint will carry no tokenizer; pass --tokenizer to attach one")
         return assets
     tokenizer = load_tokenizer(args.tokenizer, "--tokenizer")
     if tokenizer.vocab_size > cfg.sizes.vocab:
@@ -151,8 +153,8 @@ def _assets(args: argparse.Namespace, cfg: MegatronPPModelConfig) -> Assets:
 
 def _as_overrides(cfg: MegatronPPModelConfig) -> list[str]:
     """They give any recipe this architecture."""
-    values = flatten({key: value for key, value in asdict(cfg).items() if key in (*ARCHITECTURE_KEYS, "family")})
-    up_to_the_recipe = {"lora", "value_head", "mtp.loss_coeff", *LAYER_PLUG_INS}
+    values = flatten({key: value for key, value in asdict(cfg).items() if key in _OF_THE_MODEL})
+    up_to_the_recipe = {"value_head", "mtp.loss_coeff", *LAYER_PLUG_INS}
     up_to_the_recipe |= {f"moe.{key}" for key in MOE_TRAINING_KEYS}
     texts = {key: f"[{','.join(value)}]" if isinstance(value, list) else value for key, value in values.items()}
     return [f"model_cfg.{key}={text}" for key, text in texts.items() if key not in up_to_the_recipe]

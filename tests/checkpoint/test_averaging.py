@@ -85,7 +85,7 @@ def test_adapters_are_merged_before_the_mean(tmp_path):
     assert manifest.base is None and manifest.model_cfg["lora"] is None
 
 
-def test_the_average_of_a_run_generates_and_starts_another(tmp_path, capsys):
+def test_the_average_of_a_run_generates_evaluates_and_starts_another(tmp_path, capsys):
     (text := tmp_path / "text.txt").write_text("one two three " * 100)
     small = BF16, "model_cfg.vocab_size=None", "model_cfg.num_layers=1", "trainer_cfg.global_batch_size=2"
     run(tiny_experiment(text, tmp_path / "run", *small, "trainer_cfg.train_iters=2", "checkpoint_cfg.interval=1"))
@@ -100,6 +100,8 @@ def test_the_average_of_a_run_generates_and_starts_another(tmp_path, capsys):
     capsys.readouterr()
     cli.main(["generate", str(mean), "--prompt=one", "--max-new-tokens=1"])
     assert capsys.readouterr().out.startswith("one")
+    cli.main(["eval", str(mean)])
+    assert "val_loss" in capsys.readouterr().out
     start = f"checkpoint_cfg.init_from={mean}", "trainer_cfg.train_iters=0"
     run(tiny_experiment(text, tmp_path / "next", *small, *start))
     assert_is_mean_of_exports(tmp_path / "next", [first, second], tmp_path)

@@ -8,6 +8,7 @@ import pickle
 import shlex
 import shutil
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
@@ -30,7 +31,7 @@ from tests.checkpoint.megatron_models import (
     save_with_prediction_layers,
     train_and_save,
 )
-from tests.helpers import run, tiny_experiment
+from tests.helpers import error_of, run, tiny_experiment
 
 BATCH = {"input_ids": IDS}
 ITERATION_FOLDER = f"iter_{ITERATION:07d}"
@@ -154,6 +155,11 @@ def logits_before_and_after_a_step(folder, parallel):
     return *before, *model.forward([BATCH])
 
 
+def stored(folder, group, name, shape):
+    TensorReader(folder).read_into([Chunk(group, name, tuple(shape), (0,) * len(shape), values := torch.empty(shape))])
+    return values
+
+
 def assert_close(found, expected):
     torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
 
@@ -212,10 +218,43 @@ def test_a_bf16_run_gives_its_master_weights_and_moments(sharding, tmp_path, ran
     ((master, moment),) = ranks.run(1, save_in_bf16, tmp_path / "theirs", sharding)
     folder = imported(tmp_path / "theirs", tmp_path / "ours")
     for group, expected in (("model", master), ("optimizer.exp_avg", moment)):
-        found = torch.empty_like(expected)
-        TensorReader(folder).read_into([Chunk(group, "embedding.weight", tuple(found.shape), (0, 0), found)])
-        torch.testing.assert_close(found, expected, atol=1e-6, rtol=0)
+        torch.testing.assert_close(
+            stored(folder, group, "embedding.weight", expected.shape), expected, atol=1e-6, rtol=0
+        )
     assert model_of(folder, OPTIM).model_cfg.params_dtype == "bfloat16" and Manifest.read(folder).updates == 1
+
+
+@pytest.mark.parametrize("release", ["0.12.1", "0.19.0"])
+def test_the_formats_of_other_releases_import(release, tmp_path, capsys):
+    """Each release's distributed optimizer saved these under tp=2.
+
+    It took one step at lr=0, with the weights as gradients. The first release flattens each rank's block of the
+    state, and the second has no common.pt.
+    """
+    shutil.unpack_archive(Path(__file__).with_name("megatron") / f"{release}.tar.xz", tmp_path, filter="data")
+    folder = imported(tmp_path / ITERATION_FOLDER, tmp_path / "ours")
+    assert "does not round" not in capsys.readouterr().err and Manifest.read(folder).updates == 1
+    for name, weight in model_of(folder).named_parameters():
+        torch.testing.assert_close(stored(folder, "optimizer.exp_avg", name, weight.shape), 0.1 * weight.float())
+
+
+def test_a_master_weight_that_is_not_its_weights_is_passed_over(megatron_run, tmp_path, capsys):
+    source, logits, _ = megatron_run("llama")
+    copy = shutil.copytree(source / ITERATION_FOLDER, tmp_path / "theirs")
+    metadata, key = pickle.loads((copy / ".metadata").read_bytes()), "optimizer.state.{}.output_layer.weight"
+    moment, master = key.format("exp_avg"), key.format("param")
+    metadata.state_dict_metadata[master] = metadata.state_dict_metadata.pop(moment)
+    metadata.storage_data |= {
+        replace(at, fqn=master): to for at, to in metadata.storage_data.items() if at.fqn == moment
+    }
+    (copy / ".metadata").write_bytes(pickle.dumps(metadata))
+    assert_close(model_of(imported(copy, tmp_path / "ours")).forward([BATCH]), [logits])
+    warnings = capsys.readouterr().err
+    assert f"{master} does not round" in warnings and "no exp_avg for output_layer.weight" in warnings
+
+
+def test_other_commands_point_to_the_import(megatron_run):
+    assert "megatron-pp import" in error_of(Manifest.read, megatron_run("llama")[0] / ITERATION_FOLDER)
 
 
 def test_state_that_is_stored_by_bucket_is_left_out_with_advice(tmp_path, ranks, capsys):
@@ -247,6 +286,8 @@ def test_the_result_says_where_the_run_stood_and_serves_every_command(megatron_r
 
     cli.main(["generate", str(folder), "--prompt=import", "--max-new-tokens=1"])
     assert capsys.readouterr().out.startswith("import")
+    cli.main(["eval", str(folder), "seq_len=16", "model_cfg.compile=None", "--data", str(dataset)])
+    assert "perplexity" in capsys.readouterr().out
     start = f"checkpoint_cfg.init_from={folder}", "trainer_cfg.train_iters=0"
     run(tiny_experiment(dataset, tmp_path / "run", *overrides, *start))
     cli.main(["export", str(tmp_path / "run"), str(tmp_path / "export")])
@@ -314,6 +355,8 @@ def test_the_user_can_replace_a_saved_argument(megatron_run, with_saved_args, tm
     _, logits, _ = megatron_run("mixtral")
     source = with_saved_args("mixtral", moe_expert_capacity_factor=2.0, rotary_base=5)
     assert "did you mean rotary_base?" in refusal(capsys, source, tmp_path / "ours", "--arg", "rotary_bas=100")
+    halves = "model_cfg.latent_attention.interleaved_rotary=false"
+    assert "neighbouring features" in refusal(capsys, megatron_run("latent")[0], tmp_path / "ours", halves)
     assert "optim_cfg.lr does not" in refusal(capsys, megatron_run("mixtral")[0], tmp_path / "ours", "lr=1")
     folder = imported(source, tmp_path / "ours", "--arg", "moe-expert-capacity-factor=None", "rope_theta=100")
     assert "model_cfg.rope_theta is 5.0 there and 100.0 here" in capsys.readouterr().err

@@ -10,7 +10,7 @@ from megatron_pp.families.gpt_oss import GptOss
 from megatron_pp.families.qwen3_5 import Qwen35, Qwen35Moe
 from megatron_pp.model.rotary import yarn_sharpening
 
-_LATENT_NORM_EPS = 1e-6
+_LATENT_NORM_EPS = 1e-6  # ours, whatever norm_eps is. Megatron gives those norms its norm_epsilon
 
 
 def settings_of_arguments(args: Arguments) -> dict[str, Any]:
@@ -70,8 +70,7 @@ def _attention(args: Arguments) -> dict[str, Any]:
         "qk_norm": args.qk_layernorm,
         "qkv_bias": args.add_qkv_bias or args.add_bias_linear,
         "attention_scalar": scalar and round(scalar),
-        # Left unset, Qwen3.5 would fill in its own share.
-        "rotary_fraction": args.rotary_percent if args.rotary_percent < 1 or args.attention_output_gate else None,
+        "rotary_fraction": args.rotary_percent,
         "rope_scaling": _rope_scaling(args),
     }
 

@@ -10,6 +10,7 @@ from megatron_pp.config.schema import Count, Natural, NonNegative, Positive
 from megatron_pp.errors import ConfigError
 
 _RENAMED = {"layernorm_epsilon": "norm_epsilon", "layernorm_zero_centered_gamma": "apply_layernorm_1p"}
+"""From the names of later releases to the earlier ones, which are those of the flags."""
 _CORE = (
     *("num_layers", "hidden_size", "ffn_hidden_size", "num_attention_heads", "norm_epsilon", "normalization"),
     *("position_embedding_type", "untie_embeddings_and_output_weights"),
@@ -158,4 +159,6 @@ def unsupported(name: str, value: Any, reason: str) -> ConfigError:
 
 
 def _under_one_name(arguments: Mapping[str, Any]) -> dict[str, Any]:
-    return {_RENAMED.get(name, name): value for name, value in arguments.items()}
+    """A run that was resumed by a later release may have both names, and then used the later one."""
+    renamed = {_RENAMED[name]: value for name, value in arguments.items() if name in _RENAMED}
+    return {name: value for name, value in arguments.items() if name not in _RENAMED} | renamed

@@ -40,10 +40,8 @@ class Conversion:
                 "pass --arg apply_layernorm_1p=%s",
                 *(folder.path, not args.apply_layernorm_1p),
             )
-        self._args, self._map = (
-            args,
-            WeightMap(self._outline, folder, folder.shapes.keys() - self._optimizer.keys, args),
-        )
+        self._args = args
+        self._map = WeightMap(self._outline, folder, folder.shapes.keys() - self._optimizer.keys, args)
         obstacle = self._optimizer.obstacle(key for source in self._map.sources for key in source.keys)
         if obstacle and not weights_only:
             logger.warning("only the weights of %s are imported: %s", folder.path, obstacle)

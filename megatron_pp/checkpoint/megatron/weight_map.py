@@ -121,6 +121,11 @@ class WeightMap:
 
     def __init__(self, outline: Outline, folder: MegatronFolder, weights: set[str], args: Arguments) -> None:
         self._outline, self._folder, self._weights, self._args = outline, folder, weights, args
+        if (latent := outline.cfg.latent_attention) and not latent.interleaved_rotary:
+            raise CheckpointError(
+                "megatron-core's latent attention turns neighbouring features as pairs; "
+                "set model_cfg.latent_attention.interleaved_rotary=true"
+            )
         self._rows = functools.cache(self._row_order)
         self.sources = [source for name in outline.shapes for source in self._sources_of(name)]
         self.biases = {name: self._find(name, None) for name in outline.selection_biases}
