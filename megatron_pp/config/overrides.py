@@ -98,7 +98,9 @@ def _let_typed_lengths_win(config: Any, typed: set[str]) -> None:
             raise ConfigError(f"{name}.{keys[0]} and {keys[1]} both set one length; drop one of the two")
         for key in keys:
             if key not in given and getattr(section, key) != (default := getattr(type(section), key)):
-                logger.info("%s.%s takes the place of the recipe's %s=%s", name, given[0], key, getattr(section, key))
+                logger.warning(
+                    "%s.%s takes the place of the recipe's %s=%s", name, given[0], key, getattr(section, key)
+                )
                 setattr(section, key, default)
 
 

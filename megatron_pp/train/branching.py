@@ -23,7 +23,7 @@ def require_apart_from_parent(exp: Experiment) -> None:
     if is_inside or any(it in ours for it in (path.resolve().parent, (path / CHECKPOINTS_FOLDER).resolve())):
         error = ConfigError(
             f"trainer_cfg.output_dir={output_dir} is in the run of checkpoint_cfg.branch_from={named}, which a branch "
-            "never writes to; set output_dir to a new folder outside it"
+            "never writes to; set output_dir to a new folder outside it, or unset branch_from to resume what is there"
         )
         error.on_every_rank = True
         raise error

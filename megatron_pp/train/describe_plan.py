@@ -14,8 +14,8 @@ _PATHS_SHOWN = 50
 def describe_timetable(exp: Experiment, table: Timetable) -> list[str]:
     lines = [f"plan: {table.end:,} steps, {table.tokens_after(table.end):,} tokens"]
     if exp.trainer_cfg.batch_ramp or exp.data_cfg.phases:
-        changes = {*(batching.first_step for batching, _ in table.stretches()), *table.first_steps_of_phases}
-        firsts = sorted(step for step in changes if step <= table.end and table.samples_of(step))
+        known = [batching.first_step for batching, _ in table.stretches()]
+        firsts = sorted({*known, *(step for step in table.first_steps_of_phases if known and step > known[0])})
         for first, following in zip(firsts, [*firsts[1:], table.end + 1], strict=False):
             phase = f", phase {table.phase_of(first) + 1}" if exp.data_cfg.phases else ""
             lines.append(

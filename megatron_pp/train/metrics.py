@@ -63,5 +63,5 @@ class Metrics:
             relative_load = stats.load / stats.load.float().mean(1, keepdim=True).clamp(min=1e-9)
             found |= {"aux_loss": stats.aux_loss, "z_loss": stats.z_loss}
             found |= {"expert_load_max": relative_load.max().item(), "expert_load_min": relative_load.min().item()}
-        others = {"mtp_loss": model.mtp_loss, "output_z_loss": getattr(model, "output_z_loss", None)}
+        others = {"mtp_loss": model.mtp_loss, "output_z_loss": model.output_z_loss}
         return found | {key: value for key, value in others.items() if value is not None}

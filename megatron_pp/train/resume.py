@@ -84,12 +84,16 @@ def saved_position(checkpoint: Checkpoint) -> Position | None:
 
 
 def past_of(checkpoint: Checkpoint, position: Position) -> Past:
-    batchings, saved = (
-        (history.batchings if (history := saved_history(checkpoint)) else []),
-        saved_experiment(checkpoint),
-    )
-    if not history and saved and position.samples == position.step * saved.trainer_cfg.global_batch_size:
-        batchings = [Batching(1, 0, saved.trainer_cfg.global_batch_size)]  # format version 1 lists none
+    """Earlier releases recorded less. What the position shows to have been constant is filled in."""
+    history, saved = saved_history(checkpoint), saved_experiment(checkpoint)
+    batchings = history.batchings if history else []
+    if saved and not history and position.samples == position.step * saved.trainer_cfg.global_batch_size:
+        batchings = [Batching(1, 0, saved.trainer_cfg.global_batch_size)]
+    if saved and position.tokens == position.samples * (seq_len := saved.data_cfg.seq_len):
+        batchings = [
+            it if it.seq_len else Batching(it.first_step, it.first_sample, it.size, seq_len, it.first_sample * seq_len)
+            for it in batchings
+        ]
     return Past(position.step, position.samples, position.tokens, batchings, tuple(position.skipped_steps))
 
 

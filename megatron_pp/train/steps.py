@@ -51,7 +51,7 @@ class Steps:
     def train(self, step: int) -> Update:
         if step in self._timetable.skipped:
             self._job.watchdog.expect(f"step {step}")
-            update = Update(math.nan, math.nan, 0.0, was_applied=False, had_a_pass=False)
+            update = Update(math.nan, math.nan, math.nan, was_applied=False, had_a_pass=False)
         else:
             update = self._update(step)
         self._position.advance(self._timetable)
@@ -102,7 +102,7 @@ class Steps:
 
     def report(self, step: int, update: Update, scores: dict[str, float]) -> None:
         """Tells the callbacks of the step, and of its line of metrics if it gets one."""
-        intervals = self._cfg.log_interval, getattr(self._exp.monitor_cfg, "layer_stats_interval", None)
+        intervals = self._cfg.log_interval, self._exp.monitor_cfg.layer_stats_interval
         is_due = any(interval and step % interval == 0 for interval in intervals) or step == self._cfg.last_step
         if is_due or scores or not update.was_applied:
             self._hooks.on_log(self._metrics.line(step, update, self._position.tokens, scores))

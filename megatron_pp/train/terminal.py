@@ -24,6 +24,8 @@ class _TerminalHandler(logging.Handler):
 
     def __init__(self, rank: int) -> None:
         super().__init__(logging.INFO if rank == 0 else logging.WARNING)
+        if rank:  # all ranks read the same overrides
+            self.addFilter(lambda record: not record.name.startswith("megatron_pp.config"))
         self._warning = "warning: " if rank == 0 else f"warning on rank {rank}: "
 
     def emit(self, record: logging.LogRecord) -> None:
