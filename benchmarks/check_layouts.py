@@ -1,7 +1,7 @@
 """Trains under every pair of splits, each family under each split, and seeded random layouts, against one process.
 
-Random layouts also cut layers in half, shard and offload. Every run moves its checkpoint to another layout halfway. It
-exits non-zero if any leaves the promised tolerances.
+Random layouts also cut layers in half, shard and offload, and campaigns change their batch, blend and length. Every run
+moves its checkpoint to another layout halfway. It exits non-zero if any leaves the promised tolerances.
 """
 
 import argparse
@@ -28,7 +28,7 @@ from tests.ranks import Ranks
 
 SPLITS = ("pp", "dp", "tp", "cp", "ep")
 SCHEDULES = ("auto", "gpipe", "1f1b", "interleaved", "zero_bubble", "zbv", "dualpipe_v", "searched")
-TOLERANCES = {"loss": 1e-4, "val_loss": 1e-4, "grad_norm": 1e-3}
+TOLERANCES = {"loss": 1e-4, "val_loss": 1e-4, "val_loss/set": 1e-4, "grad_norm": 1e-3}
 MOE = "model_cfg.moe={num_experts: 4, ffn_hidden_size: 20, num_shared_experts: 1, num_dense_layers: 1}"
 OPTIONS = [
     ["", MOE],
@@ -94,7 +94,26 @@ def random_layout(draw: random.Random, model: list[str], most_ranks: int) -> Lay
             return Layout(ranks, overrides)
 
 
-def cases(args: argparse.Namespace) -> Iterator[tuple[list[str], Layout, Layout]]:
+def random_campaign(draw: random.Random, dataset: Path) -> list[str]:
+    """Ten steps whose batch, blend and length change at, before and after the move to another layout."""
+    ends, starts = sorted(draw.sample(range(1, 8), 2)), sorted(draw.sample(range(3, 10), 2))
+    stages = (f"{{batch_size: {draw.choice([8, 16, 24])}, until_step: {end}}}" for end in ends)
+    phases = (
+        f"{{start_step: {start}, seq_len: {draw.choice([16, 32, 48])}, paths: [{dataset}, {dataset}_other], "
+        f"weights: [1, {draw.randint(1, 4)}]}}"
+        for start in starts
+    )
+    return [
+        f"batch_ramp=[{', '.join(stages)}]",
+        f"phases=[{', '.join(phases)}]",
+        f"skip_steps={draw.randint(1, 10)}",
+        f"validation.set={dataset}_set",
+        "model_cfg.z_loss_coeff=1e-3",
+        *["compile.backend=aot_eager"] * (draw.random() < 0.5),
+    ]
+
+
+def cases(args: argparse.Namespace, dataset: Path) -> Iterator[tuple[list[str], Layout, Layout]]:
     pairs = pair_layouts() if args.pairs else []
     for first, second in zip(pairs, pairs[1:] + pairs[:1], strict=True):
         yield [MOE], first, second
@@ -105,6 +124,11 @@ def cases(args: argparse.Namespace) -> Iterator[tuple[list[str], Layout, Layout]
     for seed in range(args.seed, args.seed + args.random):
         draw = random.Random(seed)
         model = [option for choices in OPTIONS if (option := draw.choice(choices))]
+        yield model, random_layout(draw, model, args.ranks), random_layout(draw, model, args.ranks)
+    for seed in range(args.seed, args.seed + args.campaigns):
+        draw = random.Random(f"campaign {seed}")
+        model = draw.choice([*MODELS.values(), *[[it for choices in OPTIONS if (it := draw.choice(choices))]] * 9])
+        model = model + random_campaign(draw, dataset)
         yield model, random_layout(draw, model, args.ranks), random_layout(draw, model, args.ranks)
 
 
@@ -118,21 +142,26 @@ def main() -> None:
     parser.add_argument("--pairs", action=argparse.BooleanOptionalAction, default=True)
     parser.add_argument("--families", nargs="*", choices=MODELS, default=list(MODELS), help="each under every split")
     parser.add_argument("--random", type=int, default=12, help="how many random cases")
+    parser.add_argument("--campaigns", type=int, default=6, help="how many random cases with a ramp and phases")
     parser.add_argument("--seed", type=int, default=0, help="of the first random case")
     parser.add_argument("--ranks", type=int, default=8, help="the most ranks of a random layout")
-    args, failures = parse_with_short_form(parser, pairs=False, families=[], random=8, ranks=4), 0
+    args, failures = parse_with_short_form(parser, pairs=False, families=[], random=8, campaigns=2, ranks=4), 0
     with tempfile.TemporaryDirectory() as folder, contextlib.closing(Ranks()) as ranks:
         draw = np.random.RandomState(0)
-        documents = [(draw.randint(VOCAB) + np.arange(length)) % VOCAB for length in draw.geometric(0.1, 600)]
-        dataset = write_dataset(Path(folder, "data"), documents)
-        for number, (model, *layouts) in enumerate(cases(args)):
+        for name in ("data", "data_other", "data_set"):
+            documents = [(draw.randint(VOCAB) + np.arange(length)) % VOCAB for length in draw.geometric(0.1, 600)]
+            write_dataset(Path(folder, name), documents)
+        dataset = Path(folder, "data")
+        for number, (model, *layouts) in enumerate(cases(args, dataset)):
             alone, split = Path(folder, f"alone-{number}"), Path(folder, f"split-{number}")
             ranks.run(1, train_quietly, tiny_experiment(dataset, alone, *model, "trainer_cfg.micro_batch_size=8"))
             for last, layout in zip((5, 10), layouts, strict=True):
                 exp = tiny_experiment(dataset, split, *model, *layout.overrides, f"trainer_cfg.exit_at_iter={last}")
                 ranks.run(layout.ranks, train_quietly, exp)
             lines = list(zip(read_metrics(split), read_metrics(alone), strict=True))
-            errors = {key: max(abs(a[key] / b[key] - 1) for a, b in lines if key in b) for key in TOLERANCES}
+            errors = {
+                key: max((abs(a[key] / b[key] - 1) for a, b in lines if b.get(key)), default=0) for key in TOLERANCES
+            }
             passed = all(errors[key] <= tolerance for key, tolerance in TOLERANCES.items())
             failures += not passed
             figures = ", ".join(f"{key} {error:.0e}" for key, error in errors.items())

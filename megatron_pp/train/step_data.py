@@ -64,7 +64,12 @@ def data_of_step(run: Path, step: int, more_paths: Sequence[str]) -> StepData:
     """
     exp, mesh = _experiment_of(run.expanduser()), Mesh.alone()
     start = peek_start(exp, run)
-    table = start.timetable
+    table, parent = start.timetable, exp.checkpoint_cfg.branch_from or exp.checkpoint_cfg.init_from
+    if parent and start.checkpoint is None:
+        raise CheckpointError(
+            f"{run} has no checkpoint yet, so its tokenizer and place in the data are those of {parent}, which is "
+            "gone; restore that, or wait for the first checkpoint"
+        )
     if step > (last := max(table.end, start.position.step)):
         raise ConfigError(f"--step {step} is beyond the last step of {run}, which is {last}; lower it")
     if not (samples := table.samples_of(step)):

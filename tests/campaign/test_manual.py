@@ -76,7 +76,7 @@ def test_the_run_follows_the_plan_that_the_page_shows(campaign):
     metrics = read_metrics(folder / "runs/main")
     sizes = [4 * 64] * 8 + [8 * 64] * 8 + [16 * 64] * 24 + [16 * 128] * 20
     assert [line["tokens"] for line in metrics] == [sum(sizes[:step]) for step in range(1, 61)]
-    assert [line["lr"] for line in metrics] == pytest.approx([2e-3 * min(1, it["tokens"] / 4096) for it in metrics])
+    assert [line["lr"] for line in metrics] == pytest.approx([3e-3 * min(1, it["tokens"] / 4096) for it in metrics])
     prose, code = (int(count.replace(",", "")) for count in re.findall(r"by step 60, ([\d,]+) tokens", trained))
     assert prose == pytest.approx(0.8 * 30720 + 0.3 * 40960, abs=128) and prose + code == 71680
     for name in ("prose", "code"):
@@ -95,7 +95,7 @@ def test_blocks_compile_once_for_each_length(campaign):
 def test_the_branch_anneals_and_its_average_is_scored_and_exported(campaign):
     folder, _ = campaign
     main, annealed = (read_metrics(folder / "runs" / name) for name in ("main", "annealed"))
-    assert [line["lr"] for line in annealed] == pytest.approx([2e-3 * (60 - step) / 10 for step in range(51, 61)])
+    assert [line["lr"] for line in annealed] == pytest.approx([3e-3 * (60 - step) / 10 for step in range(51, 61)])
     assert annealed[0]["loss"] == pytest.approx(main[50]["loss"], rel=1e-4)
 
     for step in (55, 60):

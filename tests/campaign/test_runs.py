@@ -21,6 +21,7 @@ from tests.helpers import (
     train,
     write_dataset,
 )
+from tests.parallel.test_nccl_order import assert_runs_under_nccl_rules
 from tests.train import plug_ins
 
 RAMP = "batch_ramp=[{batch_size: 2, until_step: 2}, {batch_size: 4, until_step: 6}]"
@@ -112,6 +113,22 @@ def test_an_edit_of_what_is_to_come_gives_the_run_that_had_it_from_the_start(sto
     run(small(dataset, tmp_path / "resumed", *settings, "decay_style=constant", "exit_at_iter=4"))
     resumed = run(small(dataset, tmp_path / "resumed", *settings, *edits))
     assert curve(resumed) == curve(run(small(dataset, tmp_path / "fresh", *settings, *edits)))
+
+
+def test_a_stop_after_every_step_leaves_the_curve_bit_for_bit(stopped, dataset, tmp_path):
+    settings = *stopped[0], "train_tokens=850", "warmup_tokens=100", "hidden_dropout=0.1"
+    unbroken = run(small(dataset, tmp_path / "unbroken", *settings))
+    for line in unbroken:
+        broken = run(small(dataset, tmp_path / "broken", *settings, f"exit_at_iter={line['step']}"))
+    assert len(unbroken) == 14 and curve(broken) == curve(unbroken)
+
+
+def test_a_campaign_keeps_to_the_order_of_nccl(stopped, dataset, other, tmp_path, ranks):
+    settings, _ = stopped
+    watched = f"validation.other={other}", "tokenizer=bytes", "layer_stats_interval=3"
+    run(small(dataset, tmp_path / "parent", *settings, *watched, "exit_at_iter=4"))
+    exp = small(dataset, tmp_path / "branch", *settings, *watched, f"branch_from={tmp_path}/parent", PP2)
+    assert_runs_under_nccl_rules(ranks, exp)
 
 
 def test_the_files_of_a_phase_that_has_ended_may_be_gone(dataset, tmp_path, caplog):

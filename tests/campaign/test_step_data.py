@@ -94,3 +94,14 @@ def test_a_run_of_format_version_1_is_shown_as_it_was_trained(tmp_path):
     steps = [json.loads(line) for line in (released / "batches.jsonl").read_text().splitlines()]
     for step in (1, 5):
         assert [row["batch"]["input_ids"] for row in shown(released, step)] == steps[step - 1]["input_ids"]
+
+
+def test_a_run_without_a_checkpoint_is_shown_from_its_config_while_its_parent_exists(
+    dataset, tmp_path, received, capsys
+):
+    run(tiny_experiment(dataset, tmp_path / "parent", "train_iters=0"))
+    run(tiny_experiment(dataset, tmp_path / "run", "train_iters=1", f"init_from={tmp_path}/parent"))
+    shutil.rmtree(tmp_path / "run/checkpoints")
+    assert [row["batch"] for row in shown(tmp_path, 1)] == received[0]
+    shutil.rmtree(tmp_path / "parent")
+    assert "has no checkpoint yet" in refusal(capsys, tmp_path, 1)

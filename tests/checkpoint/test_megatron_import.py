@@ -31,7 +31,7 @@ from tests.checkpoint.megatron_models import (
     save_with_prediction_layers,
     train_and_save,
 )
-from tests.helpers import error_of, run, tiny_experiment
+from tests.helpers import assert_same_curve, error_of, run, tiny_experiment
 
 BATCH = {"input_ids": IDS}
 ITERATION_FOLDER = f"iter_{ITERATION:07d}"
@@ -294,6 +294,24 @@ def test_the_result_says_where_the_run_stood_and_serves_every_command(megatron_r
     exported = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "export")
     assert_close(exported(IDS).logits, logits)
     assert exported.config.max_position_embeddings == ARGS["max_position_embeddings"]
+
+
+def test_a_branch_goes_on_with_megatrons_step_tokens_and_moments(megatron_run, tmp_path, dataset, ranks, capsys):
+    folder = imported(megatron_run("qwen3")[0], tmp_path / "ours")
+    overrides = *shlex.split(capsys.readouterr().out.splitlines()[-1]), f"train_tokens={56 * LENGTH + 3 * 128}"
+
+    def trained(name, *changes, world_size=1):
+        return run(tiny_experiment(dataset, tmp_path / name, *overrides, *changes), ranks, world_size)
+
+    unbroken = trained("unbroken", f"branch_from={folder}")
+    assert [(it["step"], it["tokens"]) for it in unbroken] == [
+        (ITERATION + n, 56 * LENGTH + n * 128) for n in (1, 2, 3)
+    ]
+    assert Manifest.read(tmp_path / f"unbroken/checkpoints/step_{ITERATION + 3}").updates == ADAM_STEPS + 3
+    trained("broken", f"branch_from={folder}", f"exit_at_iter={ITERATION + 1}")
+    assert_same_curve(trained("broken", f"branch_from={folder}", "pp=2", world_size=2), unbroken)
+    bare = imported(megatron_run("qwen3")[0], tmp_path / "bare", "--weights-only")
+    assert "has no optimizer state to go on with" in error_of(trained, "refused", f"branch_from={bare}")
 
 
 def test_padding_goes_only_when_a_size_is_named(megatron_run, tmp_path, capsys):
