@@ -1,6 +1,7 @@
 """The loss of a checkpoint on held-out data: the run's own, or any that the user names."""
 
 import itertools
+import logging
 import math
 from collections.abc import Iterable
 from dataclasses import replace
@@ -27,6 +28,8 @@ from megatron_pp.scoring.progress import Progress
 from megatron_pp.scoring.settings import Settings
 from megatron_pp.train.evaluation import Batch, score
 from megatron_pp.train.loss import RunLoss
+
+logger = logging.getLogger(__name__)
 
 
 class HeldOut(NamedTuple):
@@ -105,9 +108,9 @@ def score_sets(
     scores = {}
     for held_out in sets:
         found = score(_watched(held_out, progress, model.mesh), loss.evaluate, token_bytes, model.mesh)
-        with model.mesh.failing_together():
-            if found is None:
-                raise DataError(f"{held_out.name} has no token to predict; give documents of two tokens or more")
+        if found is None:  # as in a run's own evaluation, the other sets are still scored
+            logger.info("%s has no token to predict, so it has no score", held_out.name)
+            continue
         scores[held_out.name] = {
             "seq_len": held_out.seq_len,
             "targets": found.targets,
@@ -115,6 +118,9 @@ def score_sets(
             "perplexity": float(torch.tensor(found.loss, dtype=torch.float64).exp()) if is_cross_entropy else None,
             "bits_per_byte": found.bits_per_byte,
         }
+    with model.mesh.failing_together():
+        if not scores:
+            raise DataError("the held-out data has no token to predict; give documents of two tokens or more")
     return scores
 
 

@@ -67,6 +67,9 @@ def layout_of(overrides: Sequence[str], subjects: Sequence[Subject]) -> Parallel
     parallel = apply_overrides(Experiment(), of_layout).model_cfg.parallel
     if parallel.zero == 2:
         raise ConfigError("model_cfg.parallel.zero=2 shards gradients, and `eval` has none; use zero=3, or drop it")
+    for key in keys:
+        if parallel.pp == 1 and key in ("model_cfg.parallel.schedule", "model_cfg.parallel.send_time"):
+            raise ConfigError(f"{key} has no effect without a pipeline; set pp, or drop it")
     return parallel
 
 

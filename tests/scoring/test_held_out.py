@@ -105,6 +105,7 @@ def test_a_runs_own_loss_is_repeated_with_its_frozen_reference(tmp_path):
         (["lr=1"], "`eval` has no use for optim_cfg.lr"),
         (["num_layers=1"], "`eval` has no use for model_cfg.num_layers"),
         (["zero=2"], "zero=2 shards gradients"),
+        (["schedule=gpipe"], "has no effect without a pipeline"),
         (["pp=2"], "pp=2 does not divide 1 process"),
         (["--num-fewshot=0"], "--num-fewshot has no effect without --tasks"),
         ([], "records no run, so it has no data of its own"),
