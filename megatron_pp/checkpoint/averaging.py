@@ -29,7 +29,10 @@ def average(checkpoints: Sequence[Checkpoint], folder: Path) -> None:
     latest = checkpoints[-1].manifest
     _require_one_architecture(checkpoints)
     assets, inputs = _common_assets(checkpoints), [_MergedWeights(checkpoint) for checkpoint in checkpoints]
-    sources = [{"source": str(each.folder.absolute()), "updates": each.manifest.updates} for each in checkpoints]
+    sources = [
+        {"source": str(source.absolute()), "updates": manifest.updates, "seq_len": manifest.longest_seq_len()}
+        for source, manifest in checkpoints
+    ]
     extra: dict[str, Any] = {"averaged": sources}
     if "experiment" in latest.extra:
         extra["experiment"] = latest.extra["experiment"]

@@ -26,14 +26,14 @@ def stop_ids(checkpoint: Checkpoint, tokenizer: Tokenizer | None) -> list[int]:
     """Those that training taught, then the base model's own."""
     assets = Assets.of_checkpoint(checkpoint)
     trained = assets.stop_ids or (sorted(usual_stop_ids(tokenizer)) if tokenizer else [])
-    stated = (file.get("eos_token_id") for file in (_base_config(assets), _imported(assets, "generation_config.json")))
+    stated = (file.get("eos_token_id") for file in (base_config(assets), _imported(assets, "generation_config.json")))
     inherited: list[Any] = [number for ids in stated for number in (ids if isinstance(ids, list) else [ids])]
     return list(dict.fromkeys([*trained, *(number for number in inherited if _is_still_special(number, tokenizer))]))
 
 
 def write_configs(checkpoint: Checkpoint, folder: Path, tokenizer: Tokenizer | None, dtype: torch.dtype) -> None:
     cfg, assets = checkpoint.manifest.saved_model_cfg(), Assets.of_checkpoint(checkpoint)
-    imported, stops = _base_config(assets), stop_ids(checkpoint, tokenizer)
+    imported, stops = base_config(assets), stop_ids(checkpoint, tokenizer)
 
     def token_ids(stated: dict[str, Any]) -> dict[str, Any]:
         ids = {key: stated.get(key) for key in ("bos_token_id", "pad_token_id")}
@@ -48,9 +48,8 @@ def write_configs(checkpoint: Checkpoint, folder: Path, tokenizer: Tokenizer | N
         "dtype": dtype_name(dtype),
         "torch_dtype": dtype_name(dtype),
     }
-    if experiment := checkpoint.manifest.extra.get("experiment"):
-        longest = max(experiment["data_cfg"]["seq_len"], config.get("max_position_embeddings", 0))
-        config["max_position_embeddings"] = longest
+    if trained := checkpoint.manifest.longest_seq_len():
+        config["max_position_embeddings"] = max(trained, config.get("max_position_embeddings", 0))
     write_json(folder / "config.json", config)
     if generation := _imported(assets, "generation_config.json"):
         write_json(folder / "generation_config.json", generation | token_ids(generation))
@@ -75,7 +74,7 @@ def _imported(assets: Assets, name: str) -> dict[str, Any]:
         raise CheckpointError(f"the base model's {name}, which the checkpoint keeps, is not JSON ({error})") from error
 
 
-def _base_config(assets: Assets) -> dict[str, Any]:
+def base_config(assets: Assets) -> dict[str, Any]:
     """With the fields of a multimodal model's text model, wherever the whole has none of its own."""
     whole = _imported(assets, "config.json")
     if "text_config" not in whole:

@@ -45,6 +45,13 @@ class Manifest:
     def saved_model_cfg(self) -> MegatronPPModelConfig:
         return checked(MegatronPPModelConfig, self.model_cfg, "model_cfg")
 
+    def longest_seq_len(self) -> int:
+        """Of the steps behind these weights. 0 if the trainer did not make them."""
+        if "experiment" not in self.extra:
+            return 0
+        recorded = [*self.extra.get("data", {}).get("batchings", ()), *self.extra.get("averaged", ())]
+        return max(it.get("seq_len", 0) for it in (self.extra["experiment"]["data_cfg"], *recorded))
+
     def write(self, folder: Path) -> None:
         content = {"format_version": CHECKPOINT_FORMAT_VERSION, **vars(self)}
         write_atomically(folder / MANIFEST_FILE, json.dumps({**content, "sha256": _digest(content)}, indent=1) + "\n")

@@ -73,6 +73,8 @@ def _hardware(args: argparse.Namespace, ranks: int) -> Hardware:
 
 def _resolved(asked: Experiment, overrides: list[str], ranks: int) -> Experiment:
     exp, doubts = resolve_offline(asked, overrides, ranks)
+    (timetable := exp.timetable()).validate()
+    exp.validate_shapes(ranks, timetable)
     for doubt in doubts:
         print(f"warning: {doubt}")
     if exp.model_cfg.vocab_size is None:

@@ -18,6 +18,7 @@ from megatron_pp.launch.command_line import check_without_data
 from megatron_pp.launch.container import RUNTIMES, SRUN_PREFIXES, Container
 from megatron_pp.launch.recipes import (
     add_plugins_argument,
+    as_if_run,
     builtin_recipes,
     find_plug_ins,
     find_recipe,
@@ -73,7 +74,8 @@ def run(args: argparse.Namespace) -> None:
     load_plug_ins(args.plugins)
     asked = apply_overrides(load_recipe(args.recipe), args.overrides)
     try:
-        exp, warnings = check_without_data(asked, args.overrides, args.nodes * processes)
+        with as_if_run(find_recipe(args.recipe), args.overrides):  # so that it finds the run which the job will resume
+            exp, warnings = check_without_data(asked, args.overrides, args.nodes * processes)
     except ConfigError as error:
         if "process" not in str(error):
             raise

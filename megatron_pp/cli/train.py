@@ -1,11 +1,11 @@
 """Train a recipe, by its file or its built-in name. Under torchrun: torchrun -m megatron_pp train RECIPE."""
 
 import argparse
-import sys
 
 from megatron_pp import lm_trainer
 from megatron_pp.launch.recipes import (
     add_plugins_argument,
+    as_if_run,
     builtin_recipes,
     find_recipe,
     load_plug_ins,
@@ -22,14 +22,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    path, argv = find_recipe(args.recipe), sys.argv
+    path = find_recipe(args.recipe)
     parser = argparse.ArgumentParser("megatron-pp train", add_help=False, allow_abbrev=False)
     add_plugins_argument(parser)
     after_recipe, arguments = parser.parse_known_args(args.arguments)
     load_plug_ins([*args.plugins, *after_recipe.plugins])
-    sys.argv = [str(path), *arguments]  # as for `python recipe.py`, so that both find the same output_dir
-    try:
+    with as_if_run(path, arguments):
         if not run_main_block(path):
             lm_trainer.main(load_recipe(str(path)))
-    finally:
-        sys.argv = argv

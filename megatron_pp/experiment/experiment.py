@@ -1,5 +1,6 @@
 """A whole run as one value."""
 
+import math
 import os
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
@@ -52,7 +53,7 @@ class Experiment:
             )
         exp.data_cfg.validate()
         exp._validate_optimizer()
-        exp.validate_shapes(world_size)
+        exp.validate_shapes(world_size, timetable=None)
         if exp.data_cfg.validation and not exp.trainer_cfg.eval_interval:
             raise ConfigError(
                 "data_cfg.validation is never scored at trainer_cfg.eval_interval=0; raise that, or unset the sets"
@@ -63,8 +64,10 @@ class Experiment:
         return Timetable(self.trainer_cfg, self.data_cfg, past)
 
     def heaviest_batching(self) -> Batching:
-        """The run's longest sequences, in the largest batch that has them. Stages and memory are planned for it."""
-        return max(self.timetable().batchings, key=lambda batching: (batching.seq_len, batching.size))
+        """The longest sequences up to `exit_at_iter`, in their largest batch. Stages and memory are planned for it."""
+        first, *later = self.timetable().batchings
+        stop = math.inf if self.trainer_cfg.exit_at_iter is None else self.trainer_cfg.exit_at_iter
+        return max([first, *(it for it in later if it.first_step <= stop)], key=lambda it: (it.seq_len, it.size))
 
     @property
     def follows_tokens(self) -> bool:
@@ -99,13 +102,20 @@ class Experiment:
                     raise ConfigError(f"{error} ({in_steps} comes from optim_cfg.{key})") from None
             raise
 
-    def validate_shapes(self, world_size: int) -> None:
-        """Every batch size and sequence length of the run must suit the layout."""
-        self._validate_batch(world_size, "trainer_cfg", "global_batch_size", self.trainer_cfg.global_batch_size)
-        for number, stage in enumerate(self.trainer_cfg.batch_ramp or ()):
-            self._validate_batch(world_size, ramp_key(number), "batch_size", stage.batch_size)
-        for number, phase in enumerate(self.data_cfg.by_phase()):
-            self.model_cfg.parallel.validate_seq_len(phase.seq_len, f"{phase_key(number)}.seq_len")
+    def validate_shapes(self, world_size: int, timetable: Timetable | None) -> None:
+        """The layout must suit the stages and phases that this job will run. The others may have had, or get, another.
+
+        Without a `timetable` it is not known where the job starts, so those are not checked.
+        """
+        cfg, phases = self.trainer_cfg, self.data_cfg.by_phase()
+        self._validate_batch(world_size, "trainer_cfg", "global_batch_size", cfg.global_batch_size)
+        steps = timetable.first_steps_of_the_job() if timetable else []
+        for number, stage in enumerate(cfg.batch_ramp or ()):
+            if timetable and number in map(timetable.stage_of, steps):
+                self._validate_batch(world_size, ramp_key(number), "batch_size", stage.batch_size)
+        for number, phase in enumerate(phases):
+            if len(phases) == 1 or (timetable and number in map(timetable.phase_of, steps)):
+                self.model_cfg.parallel.validate_seq_len(phase.seq_len, f"{phase_key(number)}.seq_len")
 
     def _validate_batch(self, world_size: int, section: str, key: str, batch: int) -> None:
         parallel, micro = self.model_cfg.parallel, self.trainer_cfg.micro_batch_size

@@ -105,9 +105,18 @@ class Timetable:
     def phase_of(self, step: int) -> int:
         return max(0, bisect.bisect_right(self.first_steps_of_phases, step) - 1)
 
+    def stage_of(self, step: int) -> int:
+        return bisect.bisect_left(self.last_steps_of_stages, step)
+
+    def first_steps_of_the_job(self) -> list[int]:
+        """The job's first step, and each later one of its steps that begins a stage or a phase."""
+        first, last = self.past.steps + 1, self.end if self._cfg.exit_at_iter is None else self._cfg.exit_at_iter
+        steps = first, *self.first_steps_of_phases, *(step + 1 for step in self.last_steps_of_stages)
+        return [step for step in steps if first <= step <= min(last, self.end)]
+
     def ramp_size_of(self, step: int) -> int | None:
         """What `batch_ramp` asks of a step, past ones too. None once it has ended."""
-        stages = (self._cfg.batch_ramp or [])[bisect.bisect_left(self.last_steps_of_stages, step) :]
+        stages = (self._cfg.batch_ramp or [])[self.stage_of(step) :]
         return stages[0].batch_size if stages else None
 
     def tokens_after(self, step: int) -> int:

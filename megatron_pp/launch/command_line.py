@@ -203,7 +203,7 @@ def check_without_data(asked: Experiment, overrides: Sequence[str], world_size: 
     if parent and start.continued is None:
         doubts.append(f"checkpoint_cfg.branch_from={parent} holds no checkpoint yet, so the branch was not checked")
     else:
-        check_start(start, exp)
+        check_start(start, exp, world_size)
     for key, path in exp.data_cfg.named_paths():
         try:
             find_path(path, key)

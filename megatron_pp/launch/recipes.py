@@ -105,6 +105,16 @@ def _run_as_module(path: Path) -> types.ModuleType:
     return module
 
 
+@contextlib.contextmanager
+def as_if_run(path: Path, arguments: Iterable[str]) -> Iterator[None]:
+    """With the command line of `python recipe.py`, whose name is part of the default output_dir."""
+    argv, sys.argv = sys.argv, [str(path), *arguments]
+    try:
+        yield
+    finally:
+        sys.argv = argv
+
+
 def run_main_block(path: Path) -> bool:
     """As `python recipe.py`, since that block may add callbacks. False if the recipe has none."""
     if path.suffix in _CONFIG_SUFFIXES:

@@ -43,7 +43,13 @@ def check_sbatch_options(directives: Sequence[str], flags: Mapping[str, object],
         for name, value in _options(words_of(directive, "--sbatch")):
             if reason := _harm_of_sbatch_option(name, value, nodes):
                 raise ConfigError(f"--sbatch={directive} would break the job: {reason}")
-            if flags.get(name) is not None and str(flags[name]) not in (value, value.rpartition(":")[2]):
+            if name == "signal" and not re.fullmatch(r"R?BR?:((SIG)?(USR1|TERM)|10|15)(@\d+)?", value.upper()):
+                logger.warning(
+                    "with --sbatch=%s the job will not save before its time limit, as it does when its script gets "
+                    "SIGUSR1; set the time with --warn-seconds instead",
+                    directive,
+                )
+            elif flags.get(name) is not None and str(flags[name]) not in (value, value.rpartition(":")[2]):
                 logger.warning(
                     "--sbatch=%s replaces the %s=%s that another flag asks for", directive, name, flags[name]
                 )
@@ -53,8 +59,6 @@ def _harm_of_sbatch_option(name: str, value: str, nodes: int) -> str | None:
     harmless_tasks = {"ntasks": str(nodes), "ntasks-per-node": "1", "tasks-per-node": "1", "ntasks-per-gpu": None}
     if harmless_tasks.get(name, value) != value:
         return _ONE_TASK
-    if name == "signal" and not re.fullmatch(r"R?BR?:((SIG)?(USR1|TERM)|10|15)(@\d+)?", value.upper()):
-        return "it saves when its script gets SIGUSR1; set the time with --warn-seconds"
     return _OWN_STEP if name == "wrap" else None
 
 

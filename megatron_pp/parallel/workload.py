@@ -1,5 +1,6 @@
 """What a step will be like. Stages are cut before any batch is seen, and cut for this."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 from megatron_pp.config.model import MegatronPPModelConfig
@@ -24,12 +25,20 @@ class Workload(NamedTuple):
 def workload_of(exp: Experiment, dp: int, usable_memory: float | None = None) -> Workload:
     size, heaviest = exp.trainer_cfg.micro_batch_size, exp.heaviest_batching()
     lengths = tuple(sorted({phase.seq_len for phase in exp.data_cfg.by_phase()}))
-    return Workload(heaviest.seq_len, heaviest.size // (dp * size), size, dp, usable_memory, lengths)
+    return Workload(heaviest.seq_len, max(1, heaviest.size // (dp * size)), size, dp, usable_memory, lengths)
+
+
+def as_planned(exp: Experiment, usable_memory: float | None) -> Experiment:
+    """Where memory has no bound, a job that stops early is planned as the whole run is, so that it rounds alike."""
+    if usable_memory or exp.model_cfg.parallel.memory_limit_gb:
+        return exp
+    return replace(exp, trainer_cfg=replace(exp.trainer_cfg, exit_at_iter=None))
 
 
 def workload_on(exp: Experiment, mesh: Mesh) -> Workload:
     """With the memory of the job's smallest card. Every rank calls it."""
-    return workload_of(exp, mesh.dp, _usable_memory(exp.model_cfg.parallel, mesh))
+    usable = _usable_memory(exp.model_cfg.parallel, mesh)
+    return workload_of(as_planned(exp, usable), mesh.dp, usable)
 
 
 def guessed_workload(cfg: MegatronPPModelConfig, mesh: Mesh | None = None) -> Workload:

@@ -1,6 +1,7 @@
 """Estimates as text."""
 
 import datetime
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -123,16 +124,19 @@ def _stage(estimate: Estimate, stage: int) -> str:
 
 
 def _seconds_of_the_run(estimate: Estimate) -> float:
-    """Steps of each other shape get a rough estimate of their own."""
+    """Up to `exit_at_iter`. Steps of each other shape get a rough estimate of their own."""
     exp, total = estimate.exp, 0.0
+    stop = math.inf if exp.trainer_cfg.exit_at_iter is None else exp.trainer_cfg.exit_at_iter
     for batching, last_step in exp.timetable().stretches():
         of_its_steps = estimate
+        if batching.first_step > stop:
+            break
         if batching != exp.heaviest_batching():
             data = replace(exp.data_cfg, seq_len=batching.seq_len, phases=None)
             trainer = replace(exp.trainer_cfg, global_batch_size=batching.size, batch_ramp=None)
             alike = replace(exp, data_cfg=data, trainer_cfg=trainer)
             of_its_steps = Estimate(alike, estimate.ranks, estimate.hardware, estimate.inventory, is_rough=True)
-        total += of_its_steps.speed.step * (last_step + 1 - batching.first_step)
+        total += of_its_steps.speed.step * (min(last_step, stop) + 1 - batching.first_step)
     return total
 
 

@@ -145,7 +145,7 @@ def overrides_for(estimate: Estimate, recipe: Experiment) -> list[str]:
 
 
 def _candidates(exp: Experiment, outline: Outline, ranks: int, hardware: Hardware) -> Iterator[Experiment]:
-    cfg = exp.model_cfg
+    cfg, timetable = exp.model_cfg, exp.timetable()
     has_mlps = any(isinstance(layer, Block) for layer in outline.distinct_layers.values())
     levels = [level for level in _RECOMPUTE if has_mlps or level != "selective"]
     for pp, tp, cp, ep in _splits(exp, ranks, hardware):
@@ -162,7 +162,7 @@ def _candidates(exp: Experiment, outline: Outline, ranks: int, hardware: Hardwar
                 model = replace(cfg, parallel=parallel, recompute=recompute, offload=None)
                 each = replace(exp, model_cfg=model, trainer_cfg=replace(exp.trainer_cfg, micro_batch_size=size))
                 try:
-                    each.validate_shapes(ranks)
+                    each.validate_shapes(ranks, timetable)
                 except ConfigError:
                     continue
                 yield each

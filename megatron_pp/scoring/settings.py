@@ -98,7 +98,7 @@ def settings_of(checkpoint: Checkpoint, overrides: Sequence[str], subjects: Sequ
     if exp.model_cfg.value_head and "own" not in subjects:
         raise ConfigError(f"{checkpoint.folder} has model_cfg.value_head=true, so no logits; drop --data and --tasks")
     typed = [exp.data_cfg.seq_len] * (_SEQ_LEN in map(_key_of, overrides))
-    trained = [phase.cfg.seq_len for phase in phases if stored]
+    trained = [checkpoint.manifest.longest_seq_len()] * bool(stored)
     if not (typed or trained) and "data" in subjects:
         raise ConfigError(f"{checkpoint.folder} records no sequence length to cut --data to; add seq_len=N")
     return Settings(

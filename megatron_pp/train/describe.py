@@ -13,7 +13,7 @@ from megatron_pp.experiment.timetable import Timetable
 from megatron_pp.kernels.device import backend_for, device_name
 from megatron_pp.outline import Outline
 from megatron_pp.parallel.stage_split import choose_layout
-from megatron_pp.parallel.workload import workload_of, workload_on
+from megatron_pp.parallel.workload import as_planned, workload_of, workload_on
 from megatron_pp.train.describe_plan import describe_data, describe_timetable
 from megatron_pp.train.job import Job
 from megatron_pp.train.run_data import NamedSets, RunData
@@ -23,12 +23,13 @@ logger = logging.getLogger(__name__)
 
 def log_description(exp: Experiment, data: RunData, named: NamedSets, timetable: Timetable, job: Job) -> None:
     mesh, usable_memory = job.mesh, workload_on(exp, job.mesh).usable_memory
-    if mesh.rank == 0:
-        of_the_model = describe_model(exp, mesh.world_size, mesh.device, usable_memory)
-        for line in [*of_the_model, *describe_timetable(exp, timetable), *describe_data(exp, data, named, timetable)]:
-            logger.info("%s", line)
-        for warning in export_warnings(Outline(exp.model_cfg)):
-            logger.warning("%s", warning)
+    with mesh.failing_together():  # cutting the stages may refuse a memory limit
+        if mesh.rank == 0:
+            lines = describe_model(as_planned(exp, usable_memory), mesh.world_size, mesh.device, usable_memory)
+            for line in [*lines, *describe_timetable(exp, timetable), *describe_data(exp, data, named, timetable)]:
+                logger.info("%s", line)
+            for warning in export_warnings(Outline(exp.model_cfg)):
+                logger.warning("%s", warning)
     logger.info("output: %s", job.folder.path)
 
 

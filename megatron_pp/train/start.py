@@ -54,7 +54,7 @@ def find_start(exp: Experiment, job: Job) -> Start:
         start = _start_at(kind, checkpoint, exp)
         if start.continued:
             require_continues(start.continued, exp)
-        check_start(start, exp)
+        check_start(start, exp, mesh.world_size)
         exp.trainer_cfg.train_iters = start.timetable.end
         if start.continued:
             action = "resuming" if kind == "resume" else "branching"
@@ -75,9 +75,10 @@ def peek_start(exp: Experiment, run: Path | None) -> Start:
     return _start_at("branch" if parent and cfg.branch_from else "new", parent, exp)
 
 
-def check_start(start: Start, exp: Experiment) -> None:
-    """Refuses settings that contradict each other, or what has already run."""
+def check_start(start: Start, exp: Experiment, world_size: int) -> None:
+    """Refuses settings that contradict each other, the layout, or what has already run."""
     start.timetable.validate()
+    exp.validate_shapes(world_size, start.timetable)
     if (checkpoint := start.continued) is None:
         return
     saved = saved_experiment(checkpoint)

@@ -106,6 +106,7 @@ def test_the_branch_anneals_and_its_average_is_scored_and_exported(campaign):
     torch.testing.assert_close(mean, {name: (first[name] + second[name]) / 2 for name in first})
 
     model, total, count = transformers.AutoModelForCausalLM.from_pretrained(folder / "exported"), 0.0, 0
+    assert model.config.max_position_embeddings == 128
     for line in (folder / "prose_val.jsonl").read_text().splitlines():
         ids = torch.tensor([*json.loads(line)["text"].encode(), 255])
         for window in (ids[None, at : at + 129] for at in range(0, len(ids) - 1, 128)):

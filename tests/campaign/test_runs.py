@@ -123,6 +123,28 @@ def test_a_stop_after_every_step_leaves_the_curve_bit_for_bit(stopped, dataset, 
     assert len(unbroken) == 14 and curve(broken) == curve(unbroken)
 
 
+def test_a_layout_need_only_suit_the_stages_and_phases_of_its_own_job(dataset, tmp_path, ranks):
+    ramp, phases = (
+        "batch_ramp=[{batch_size: 1, until_step: 2}]",
+        "[{start_step: 3, seq_len: 8}, {start_step: 5, seq_len: 9}]",
+    )
+    settings = ramp, f"phases={phases}", "seq_len=15", "train_iters=6", f"validation.all={dataset}", "eval_interval=2"
+    unbroken = run(small(dataset, tmp_path / "unbroken", *settings))
+    run(small(dataset, tmp_path / "run", *settings, "exit_at_iter=2"))
+    refusals = ranks.run(4, error_of, train, small(dataset, tmp_path / "run", *settings, "cp=2"))
+    assert "data_cfg.phases.1.seq_len=9 does not split" in refusals[0]
+    run(small(dataset, tmp_path / "run", *settings, "cp=2", "exit_at_iter=4"), ranks, 4)
+    broken = run(small(dataset, tmp_path / "run", *settings), ranks, 2)
+    assert_same_curve(broken, unbroken)
+    assert broken[3]["val_loss/all"] == pytest.approx(unbroken[3]["val_loss/all"], rel=1e-4)
+
+
+def test_a_job_that_stops_before_a_phase_need_not_have_memory_for_it(dataset, tmp_path, ranks):
+    settings = "phases=[{start_step: 3, seq_len: 1024}]", PP2, "memory_limit_gb=0.001"
+    assert "memory_limit_gb" in ranks.run(2, error_of, train, small(dataset, tmp_path, *settings))[0]
+    assert len(run(small(dataset, tmp_path, *settings, "exit_at_iter=2"), ranks, 2)) == 2
+
+
 def test_a_campaign_keeps_to_the_order_of_nccl(stopped, dataset, other, tmp_path, ranks):
     settings, _ = stopped
     watched = f"validation.other={other}", "tokenizer=bytes", "layer_stats_interval=3"

@@ -171,3 +171,14 @@ def test_the_planner_counts_the_memory_of_the_longest_phase_and_the_time_of_each
         memory,
         pytest.approx((short + long) / 2, abs=2),
     )
+
+
+def test_slurm_checks_a_job_from_where_its_run_stands(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    settings = "compile=None", "seq_len=8", "eval_interval=0", "batch_ramp=[{batch_size: 2, until_step: 1}]"
+    with pytest.raises(SystemExit):
+        cli.main(["slurm", "tiny", "--nodes=2", *settings])
+    assert "batch_ramp.0.batch_size=2 does not split" in capsys.readouterr().err
+    cli.main(["train", "tiny", *settings, "exit_at_iter=1"])
+    cli.main(["slurm", "tiny", "--nodes=2", *settings])
+    assert "#SBATCH --nodes=2" in capsys.readouterr().out

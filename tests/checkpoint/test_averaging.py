@@ -93,7 +93,7 @@ def test_the_average_of_a_run_generates_evaluates_and_starts_another(tmp_path, c
     mean = averaged(tmp_path / "mean", tmp_path / "run", first)
     manifest = Manifest.read(mean)
     assert manifest.extra == {
-        "averaged": [{"source": str(first), "updates": 1}, {"source": str(second), "updates": 2}],
+        "averaged": [{"source": str(it), "updates": n, "seq_len": 16} for n, it in ((1, first), (2, second))],
         "experiment": Manifest.read(second).extra["experiment"],
     }
     assert (manifest.tokenizer, manifest.stop_ids, manifest.groups) == ("bytes", [255], ["model"])

@@ -73,7 +73,6 @@ def test_awkward_overrides_on_either_side_of_an_option_survive_the_shell(capsys,
         (["--nodes=1", "--submit"], "cannot run sbatch"),
         (["--nodes=2", "--sbatch=--mem 0 -n16"], "set the ranks with --nproc-per-node"),
         (["--nodes=1", "--sbatch=--ntasks-per-node 8"], "set the ranks with --nproc-per-node"),
-        (["--nodes=1", "--sbatch=--signal=USR1@60"], "set the time with --warn-seconds"),
         (["--nodes=1", "--srun=--export=NONE"], "--srun=--export=NONE would break the job"),
         (["--nodes=1", "--srun=-c4"], "set --cpus-per-node"),
         (["--nodes=1", "--srun=--mpi pmix"], "join its name and value"),
@@ -242,3 +241,9 @@ def test_a_port_in_use_is_explained(tmp_path, dataset):
         first_task = as_task(0) | {"MASTER_PORT": str(taken.getsockname()[1])}
         (status,), (log,) = run_ranks(quick_experiment(dataset, tmp_path / "run"), [], 1, lambda _: first_task)
     assert status == 1 and "set MASTER_PORT to a free port" in log and "Traceback" not in log
+
+
+def test_a_signal_that_the_script_would_not_get_is_passed_on_with_a_warning(capsys):
+    cli.main(["slurm", "tiny", "--nodes=1", "--sbatch=--signal=USR1@60"])
+    printed = capsys.readouterr()
+    assert "#SBATCH --signal=USR1@60\n" in printed.out and "will not save before its time limit" in printed.err
