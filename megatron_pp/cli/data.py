@@ -84,4 +84,6 @@ def _text(piece: Piece, tokenizer: Tokenizer) -> str:
 
 def _printable(text: str) -> str:
     """A spike's text is often binary junk, whose control characters would garble a terminal."""
-    return "".join(char if char.isprintable() or char in "\n\t" else ascii(char)[1:-1] for char in text)
+    text = "".join(char if char.isprintable() or char in "\n\t" else ascii(char)[1:-1] for char in text)
+    encoding = sys.stdout.encoding or "utf-8"
+    return text.encode(encoding, "backslashreplace").decode(encoding)

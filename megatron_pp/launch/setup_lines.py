@@ -1,5 +1,6 @@
 """The shell commands with which a SLURM job begins, such as `module load` and `conda activate`."""
 
+import os
 import shlex
 import subprocess
 from collections.abc import Iterator, Sequence
@@ -51,7 +52,8 @@ def _commands(source: str | Path) -> Iterator[str]:
 
 def _text(source: str | Path, name: str) -> str:
     try:
-        text = source.expanduser().read_text(encoding="utf-8") if isinstance(source, Path) else source
+        # A file's text is held as an argument's is, so that it reaches the script unchanged in any locale.
+        text = os.fsdecode(source.expanduser().read_text("utf-8-sig").encode()) if isinstance(source, Path) else source
     except (OSError, UnicodeDecodeError) as error:
         reason = getattr(error, "strerror", "it is not text")
         raise ConfigError(f"cannot read {name}: {reason}; name a file of shell commands") from error

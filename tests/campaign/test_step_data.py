@@ -1,11 +1,12 @@
 """`megatron-pp data`."""
 
+import io
 import json
 import shutil
 
 import pytest
 
-from megatron_pp import PackedModel
+from megatron_pp import PackedModel, cli
 from tests.helpers import ROOT, run, tiny_experiment
 from tests.test_documented_commands import output_in
 from tests.train import plug_ins
@@ -71,6 +72,14 @@ def test_every_step_is_shown_as_it_was_received_with_its_own_documents(changed_r
     assert len(received) == 6
     text = output_in(changed_run, ["data", "run/checkpoints/step_4", "--step", "3"])
     assert text.startswith("step 3: 4 sequences of 16 tokens\n  2 from") and "\\x1b" in text and "\x1b" not in text
+
+
+def test_text_that_the_terminal_cannot_show_is_escaped(tmp_path, monkeypatch):
+    (tmp_path / "a.txt").write_text("caf\u00e9 " * 50, encoding="utf-8")
+    run(tiny_experiment(tmp_path / "a.txt", tmp_path / "run", "vocab_size=None", "num_layers=1", "train_iters=1"))
+    monkeypatch.setattr("sys.stdout", io.TextIOWrapper(written := io.BytesIO(), "ascii", "surrogateescape"))
+    cli.main(["data", str(tmp_path / "run"), "--step=1"])
+    assert b"caf\\xe9 caf" in written.getvalue()
 
 
 def test_sources_are_found_from_any_folder_and_where_they_have_moved(changed_run, received, capsys):

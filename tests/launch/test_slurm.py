@@ -13,7 +13,7 @@ from megatron_pp import cli
 from megatron_pp.cli.slurm import limit_seconds
 from megatron_pp.distributed.process import Place, current_place
 from megatron_pp.distributed.slurm import first_node, step_port
-from tests.helpers import PP2, ROOT, curve, read_metrics, run
+from tests.helpers import PP2, ROOT, command, curve, read_metrics, run
 from tests.jobs import quick_experiment, run_ranks
 
 TASK = {
@@ -247,3 +247,10 @@ def test_a_signal_that_the_script_would_not_get_is_passed_on_with_a_warning(caps
     cli.main(["slurm", "tiny", "--nodes=1", "--sbatch=--signal=USR1@60"])
     printed = capsys.readouterr()
     assert "#SBATCH --signal=USR1@60\n" in printed.out and "will not save before its time limit" in printed.err
+
+
+def test_a_set_up_file_from_windows_reaches_the_script_in_an_ascii_locale(tmp_path):
+    (tmp_path / "setup.sh").write_bytes("export NAME=Zo\u00eb\r\n".encode("utf-8-sig"))
+    arguments = "-m", "megatron_pp", "slurm", "tiny", "--nodes=1", f"--setup-file={tmp_path}/setup.sh"
+    done = command(*arguments, LC_ALL="C", PYTHONUTF8="0", PYTHONCOERCECLOCALE="0")
+    assert "    'export NAME=Zo\u00eb'\n" in done.stdout, done.stderr
