@@ -54,6 +54,8 @@ class Experiment:
         exp.data_cfg.validate()
         exp._validate_optimizer()
         exp.validate_shapes(world_size, timetable=None)
+        if not (exp.follows_tokens or exp.trainer_cfg.skip_steps):  # else it depends on what the run has done
+            exp.timetable().validate()
         if exp.data_cfg.validation and not exp.trainer_cfg.eval_interval:
             raise ConfigError(
                 "data_cfg.validation is never scored at trainer_cfg.eval_interval=0; raise that, or unset the sets"

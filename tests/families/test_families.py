@@ -152,5 +152,11 @@ def test_no_file_outside_families_names_a_familys_weights():
         r"|\.shared_experts|(?<![./])model\.(layers\.|norm\b)|mlp\.gate\b|inv_freq"
     )
     package = ROOT / "megatron_pp"
-    naming = {path.relative_to(package).parts[0] for path in package.rglob("*.py") if theirs.search(path.read_text())}
+
+    def text_of(path):
+        """Megatron's own names, which are the same for every family, share two words with theirs."""
+        is_of_megatron = path.parent == package / "checkpoint" / "megatron"
+        return re.sub(r"_layernorm|\.shared_experts", "", path.read_text()) if is_of_megatron else path.read_text()
+
+    naming = {path.relative_to(package).parts[0] for path in package.rglob("*.py") if theirs.search(text_of(path))}
     assert naming == {"families"}

@@ -23,8 +23,9 @@ def test_each_spike_in_a_falling_noisy_curve_is_warned_of_once(caplog, noise):
     jumps = {400: 1, 401: 0.8, 402: 0.6, 410: 1, 700: math.nan, 900: -1}
     for step in range(1, 2001):
         loss = 2 + 8 / math.sqrt(step) + dice.gauss(0, noise) + jumps.get(step, 0)
-        spikes.on_step(SimpleNamespace(rank=0, step=step, loss=loss, grad_norm=1.0))
+        spikes.on_step(SimpleNamespace(rank=0, step=step, loss=loss, grad_norm=1.0, output_dir="run"))
     assert re.findall(r"loss spike at step (\d+)", caplog.text) == ["400", "410"]
+    assert "`megatron-pp data run --step 410`" in caplog.text
 
 
 @pytest.mark.parametrize(("sigmas", "is_warned"), [(6, True), (1e6, False), (None, False)])
