@@ -170,7 +170,7 @@ class Timetable:
         }
         for words, step in needed.items():
             if step > end:
-                raise ConfigError(f"{words} step {step}, beyond {limit}; lower it, or stop early with exit_at_iter")
+                raise ConfigError(f"{words} step {step}, beyond {limit}; lower or drop it, or stop with exit_at_iter")
         if both := self.skipped.intersection(step for step in cfg.profile_steps or () if step > self.past.steps):
             raise ConfigError(f"trainer_cfg.profile_steps and skip_steps both have step {min(both)}; drop it from one")
 
