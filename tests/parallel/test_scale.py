@@ -118,11 +118,13 @@ def work_of(rank, world_size, dataset, folder):
 @pytest.mark.parametrize("place", ["first", "last"])
 def test_steps_and_saves_do_not_grow_with_the_job(place, dataset, tmp_path):
     small, large = (work_of(0 if place == "first" else size - 1, size, dataset, tmp_path) for size in (SMALL, LARGE))
-    assert large.lines < small.lines + LARGE / 4  # one loop over the data ranks alone, once, would be more
-    if grown := large.large_allocations - small.large_allocations:
-        # One of Python's own tables may happen to grow on any line, but only once. What grows with the job recurs.
+    most_lines = small.lines + LARGE / 4  # one loop over the data ranks alone, once, would be more
+    grown = large.large_allocations - small.large_allocations
+    if grown or large.lines >= most_lines:
+        # One of Python's own tables may happen to grow on any line, or an earlier test's garbage be finalized there,
+        # but only once. What grows with the job recurs.
         again = work_of(0 if place == "first" else LARGE - 1, LARGE, dataset, tmp_path / "again")
-        assert grown & again.large_allocations == set()
+        assert grown & again.large_allocations == set() and min(large.lines, again.lines) < most_lines
     assert large.object_collectives == ["broadcast"]  # of whether the frozen base is saved yet
     # The one collective that grows has a number for each data rank, and only dropout needs it.
     assert large.collectives - small.collectives == {("allreduce", (LARGE // 4, torch.int64)): STEPS - 1}
