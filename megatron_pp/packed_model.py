@@ -25,6 +25,7 @@ from megatron_pp.config.optim import OptimConfig
 from megatron_pp.distributed.mesh import Mesh
 from megatron_pp.errors import ConfigError, DataError, TrainingError
 from megatron_pp.experiment.model import resolve_model
+from megatron_pp.kernels.collectives import may_outlast_the_call
 from megatron_pp.kernels.problem import Problem
 from megatron_pp.model.compiler import Compiler
 from megatron_pp.model.float16_module import Float16Module
@@ -197,8 +198,8 @@ class PackedModel:
             data_parallel.zero_gradients()  # a router's own losses give a gradient even then
         with self._explaining_memory():
             result = optimizer.step(had_targets=pending.targets > 0, norms=self._layer_norms)
-        if self._caller_holds_weights:  # else each layer waits for its own, in the next pass
-            finish_gathers(self._model.buckets)
+        if self._caller_holds_weights or not may_outlast_the_call(self.mesh.device):
+            finish_gathers(self._model.buckets)  # else each layer waits for its own, in the next pass
         if self._balance:
             self.router_stats = self._balance.finish_step(result.success)
         return result

@@ -192,6 +192,10 @@ def profiler_of_all_threads() -> torch.profiler.profile:
     return torch.profiler.profile(experimental_config=torch._C._profiler._ExperimentalConfig(profile_all_threads=True))
 
 
+def a_profiler_records() -> bool:
+    return torch.autograd.profiler._is_profiler_enabled
+
+
 def host_allocations(profile: Any) -> list[tuple[int, int]]:
     """In order, the address and bytes of each allocation, or release if negative."""
     found, events = [], list(profile.profiler.kineto_results.experimental_event_tree())

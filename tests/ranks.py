@@ -2,6 +2,7 @@
 
 import contextlib
 import datetime
+import faulthandler
 import multiprocessing
 import os
 import pickle
@@ -54,12 +55,16 @@ def _collect(pipes, timeout):
         ready = wait(waiting, deadline - time.monotonic())
         assert ready, f"ranks {[pipes.index(pipe) for pipe in waiting]} hang"
         for pipe in ready:
-            failure, results[pipe] = pickle.loads(pipe.recv_bytes())
+            try:
+                failure, results[pipe] = pickle.loads(pipe.recv_bytes())
+            except EOFError:
+                failure = "its process died; a crash leaves its stacks in the captured stderr"
             assert failure is None, f"rank {pipes.index(pipe)} failed:\n{failure}"
     return [results[pipe] for pipe in pipes]
 
 
 def _serve(pipe, backend):
+    faulthandler.enable()
     torch.set_num_threads(1)
     if backend == "gloo":
         os.environ["CUDA_VISIBLE_DEVICES"] = ""

@@ -42,6 +42,12 @@ def test_a_write_in_place_still_shows():
     assert not torch_internals.was_written(torch.ones(2).clone()) and torch_internals.was_written(torch.ones(2).mul_(1))
 
 
+def test_a_recording_profiler_still_shows():
+    with torch.profiler.profile():
+        assert torch_internals.a_profiler_records()
+    assert not torch_internals.a_profiler_records()
+
+
 def test_the_bf16_probe_still_answers():
     assert isinstance(torch_internals.cpu_multiplies_bf16(), bool)
 

@@ -163,6 +163,14 @@ def start_gather_into(flat: Tensor, own: Tensor, group: dist.ProcessGroup) -> li
     return [dist.broadcast(part, group=group, group_src=rank, async_op=True) for rank, part in enumerate(parts)]
 
 
+def may_outlast_the_call(device: torch.device) -> bool:
+    """Whether a transfer that starts now may still be under way when the user's code goes on.
+
+    gloo's threads write into the profiler of the code that started them. If that stops first, the process crashes.
+    """
+    return device.type != "cpu" or not torch_internals.a_profiler_records()
+
+
 def stack_over(x: Tensor, peers: Peers) -> Tensor:
     """[...] -> [peer, ...]"""
     return _stack(x, peers.handle, peers.size)

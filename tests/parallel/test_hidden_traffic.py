@@ -4,6 +4,7 @@ import itertools
 import sys
 import threading
 import traceback
+from contextlib import nullcontext
 from dataclasses import replace
 
 import pytest
@@ -19,6 +20,7 @@ from megatron_pp.parallel import weight_gradients
 from megatron_pp.parallel.programs import Receive, Send, rank_programs
 from megatron_pp.parallel.schedules import Action, Cost, Paired, simulate, training_orders
 from megatron_pp.parallel.strands import Strands, where_it_runs
+from megatron_pp.torch_internals import profiler_of_all_threads
 from tests.helpers import OPTIM, random_batch, tiny_model, tiny_moe, weights_of
 from tests.kernels.test_fp8 import in_fp8
 from tests.parallel.nccl_replay import Call, Recording, Wait, replay
@@ -229,6 +231,24 @@ def test_weights_arrive_during_the_next_forward_unless_someone_reads_them(ranks,
     for left, in_forward, held in ranks.run(2, gathers_over_two_steps, tmp_path):
         assert left[0] == left[1] > in_forward[0] > in_forward[1] > in_forward[2] > 0 and left[2:] == [0] * 4
         torch.testing.assert_close(held, weights_of(alone), atol=1e-4, rtol=1e-3)
+
+
+def gathers_left_by_profiled_steps(folder):
+    with Recording().listening() as recording:
+        model, left = PackedModel(tiny_model(num_layers=1), OPTIM), []
+        for profiler in (model.profile(folder), torch.profiler.profile(), profiler_of_all_threads(), nullcontext()):
+            with profiler:
+                model.forward_backward([BATCHES[dist.get_rank()]])
+                model.optimizer_step()
+                left.append(gathers_in_flight(recording))
+        model.named_parameters()
+        return left
+
+
+def test_no_transfer_is_under_way_when_a_profiler_stops(ranks, tmp_path):
+    """A gloo thread would write into the profiler's freed events, which crashes the process now and then."""
+    first, second = ranks.run(2, gathers_left_by_profiled_steps, tmp_path)
+    assert first == [0, 0, 0, 1] and second == [1, 0, 0, 1]  # `profile` records only a stage's first rank
 
 
 def profiled_pass(folder):
