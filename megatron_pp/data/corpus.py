@@ -9,7 +9,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from megatron_pp.config.data import BUILTIN_CORPUS, DataConfig
-from megatron_pp.data.datasets import Dataset, open_datasets, require_one_vocabulary
+from megatron_pp.data.datasets import Dataset, open_datasets, require_one_vocabulary, split_at_end_tokens
 from megatron_pp.data.encoding import usual_stop_ids
 from megatron_pp.data.epochs import Epochs
 from megatron_pp.data.history import Cursor, Cut, Group, History, Phase, Source
@@ -73,6 +73,8 @@ class Corpus:
         self.streams = [dataset.stream for dataset in self.datasets]
         has_text = any(dataset.was_text for dataset in self.datasets)
         self.tokenizer: Tokenizer | None = named or (ByteTokenizer() if has_text else None)
+        if named is None:  # a resume will name this tokenizer, and must see the same documents
+            split_at_end_tokens((it for phase in self.phases for it in phase.datasets), self.tokenizer)
         with mesh.failing_together():
             self._require_one_vocabulary(is_named=named is not None)
             self.vocab_size = vocab_size or self._infer_vocab_size()

@@ -64,7 +64,7 @@ def open_datasets(
             source = find_path(path, key)
             if source.passed_over and mesh.rank == 0:
                 logger.warning("%s: %s", path, source.passed_over_warning())
-            datasets += _token_files(source.token_files, number, cfg, tokenizer)
+            datasets += _token_files(source.token_files, number, cfg)
             datasets += _text_files(source.files, number, cfg, tokenizer or ByteTokenizer(), known_texts)
         # With a known vocabulary the scan is only an early warning, so a rank's shards share one budget.
         own = range(mesh.rank, len(datasets), mesh.world_size)
@@ -84,7 +84,15 @@ def open_datasets(
             dataset = datasets[index]
             dataset.content_id, dataset.highest_id, dataset.record = content_id, highest_id, record
     _tell_twins_apart(datasets, mesh)
+    split_at_end_tokens(datasets, tokenizer)
     return datasets
+
+
+def split_at_end_tokens(datasets: Iterable[Dataset], tokenizer: Tokenizer | None) -> None:
+    """Gives documents to the files that have no index."""
+    for dataset in datasets:
+        if type(dataset.stream) is TokenStream and tokenizer is not None:
+            dataset.stream.split_at = tokenizer.end_id
 
 
 def require_one_vocabulary(datasets: Iterable[Dataset], tokenizer: Tokenizer | None) -> None:
@@ -101,13 +109,10 @@ def find_path(name: str, key: str) -> Source:
         raise DataError(f"{key}: {error}") from error.__cause__
 
 
-def _token_files(files: list[Path], path: int, cfg: DataConfig, tokenizer: Tokenizer | None) -> Iterator[Dataset]:
+def _token_files(files: list[Path], path: int, cfg: DataConfig) -> Iterator[Dataset]:
     has_pairs = any(file.suffix == ".bin" and file.with_suffix(".idx").exists() for file in files)
     for file in files:
-        stream = open_token_file(file, cfg.token_dtype, has_pairs)
-        if type(stream) is TokenStream and tokenizer is not None:  # it has no index
-            stream.split_at = tokenizer.end_id
-        yield Dataset(stream, path, token_file=file)
+        yield Dataset(open_token_file(file, cfg.token_dtype, has_pairs), path, token_file=file)
 
 
 def _text_files(

@@ -8,11 +8,12 @@ import struct
 import numpy as np
 import pytest
 
+from megatron_pp.data.tokenizer import ByteTokenizer
 from tests.data.test_chat import save_jsonl, tokens_and_masks
 from tests.data.test_corpus import open_corpus, pairs_in
 from tests.data.test_readers import save_parquet
 from tests.data.test_text import documents_in, save_tokenizer
-from tests.helpers import error_of, run, tiny_experiment, write_dataset
+from tests.helpers import curve, error_of, run, tiny_experiment, write_dataset
 
 DOCUMENTS = [[3, 4, 5, 1], [5, 4, 3, 1]]
 TOKENS = [*DOCUMENTS[0], *DOCUMENTS[1]]
@@ -63,6 +64,18 @@ def test_a_file_without_an_index_is_split_at_the_end_token(tmp_path, caplog):
     assert (1, 5) not in pairs_in(corpus.train_batch(0, 1, 1)) and not caplog.text
     assert (1, 5) in pairs_in(open_corpus(tmp_path / "a.bin").train_batch(0, 1, 1))
     assert "has no index, so it is one document" in caplog.text
+
+
+def test_a_file_without_an_index_is_split_alike_before_and_after_a_resume_beside_text(tmp_path, caplog):
+    """The text is read as bytes, and the resumed job finds that tokenizer in the checkpoint."""
+    end = ByteTokenizer().end_id
+    np.save(tmp_path / "a.npy", np.array([[*b"abc", end, *b"de", end]] * 100, "<u2").flatten())
+    (tmp_path / "b.txt").write_text("some words " * 20)
+    settings = f"paths=[{tmp_path}/a.npy,{tmp_path}/b.txt]", "vocab_size=None", "num_layers=1", "train_iters=2"
+    unbroken = run(tiny_experiment("", tmp_path / "unbroken", *settings))
+    run(tiny_experiment("", tmp_path / "resumed", *settings, "exit_at_iter=1"))
+    assert curve(run(tiny_experiment("", tmp_path / "resumed", *settings))) == curve(unbroken)
+    assert "has no index" not in caplog.text
 
 
 @pytest.mark.parametrize("save", [save_jsonl, save_parquet])
