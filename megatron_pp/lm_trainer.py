@@ -18,7 +18,7 @@ from megatron_pp.train.monitors import callbacks_of_run
 from megatron_pp.train.reference import frozen_reference
 from megatron_pp.train.run_data import open_named_sets, open_run_data
 from megatron_pp.train.run_folder import resolved_for_run
-from megatron_pp.train.run_model import open_run_model
+from megatron_pp.train.run_model import ModelMaker
 from megatron_pp.train.saving import Saving
 from megatron_pp.train.start import find_start
 from megatron_pp.train.steps import Steps
@@ -46,15 +46,16 @@ def train(experiment: Experiment, *, callbacks: Sequence[Callback] = ()) -> Pack
         data = open_run_data(exp, start, job.mesh)
         exp.model_cfg.vocab_size = data.vocab_size
         named_sets = open_named_sets(exp, data, job.mesh)
-        log_description(exp, data, named_sets, start.timetable, job)
+        maker = ModelMaker(exp, start, job)
+        log_description(exp, data, named_sets, start.timetable, maker.workload, job)
 
-        model, position = open_run_model(exp, start, data, job), start.position
+        model, position = maker.model_to_train(data), start.position
         if start.kind == "resume" and position.step >= cfg.last_step:
             budget = "train_tokens" if cfg.train_tokens else "train_iters"
             limit = budget if position.step >= cfg.train_iters else "exit_at_iter"
             logger.info("nothing is left to train; raise trainer_cfg.%s, or choose another output_dir", limit)
             return model
-        loss = build_loss(cfg.loss, model, functools.partial(frozen_reference, exp, start, job))
+        loss = build_loss(cfg.loss, model, functools.partial(frozen_reference, maker))
 
         job.folder.begin(exp, position.step if start.kind == "resume" else None)
         model.rehearse_save(job.folder.checkpoints, exp.checkpoint_cfg.background)

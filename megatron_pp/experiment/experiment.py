@@ -65,6 +65,16 @@ class Experiment:
     def timetable(self, past: Past | None = None) -> Timetable:
         return Timetable(self.trainer_cfg, self.data_cfg, past)
 
+    def with_changes_at_the_steps_of(self, timetable: Timetable) -> "Experiment":
+        """A copy whose stages and phases are given in steps. Where one in tokens falls depends on what has run."""
+        stages = zip(self.trainer_cfg.batch_ramp or (), timetable.last_steps_of_stages, strict=True)
+        phases = zip(self.data_cfg.phases or (), timetable.first_steps_of_phases[1:], strict=True)
+        ramp = [replace(stage, until_step=step, until_tokens=None) for stage, step in stages]
+        starts = [replace(phase, start_step=step, start_tokens=None) for phase, step in phases]
+        return replace(
+            self, trainer_cfg=replace(self.trainer_cfg, batch_ramp=ramp), data_cfg=replace(self.data_cfg, phases=starts)
+        )
+
     def heaviest_batching(self) -> Batching:
         """The longest sequences up to `exit_at_iter`, in their largest batch. Stages and memory are planned for it."""
         first, *later = self.timetable().batchings

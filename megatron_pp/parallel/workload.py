@@ -7,6 +7,7 @@ from megatron_pp.config.model import MegatronPPModelConfig
 from megatron_pp.config.parallel import ParallelConfig
 from megatron_pp.distributed.mesh import Mesh
 from megatron_pp.experiment.experiment import Experiment
+from megatron_pp.experiment.timetable import Timetable
 from megatron_pp.kernels.card_memory import card_gigabytes
 from megatron_pp.parallel.headroom import GB, Headroom
 
@@ -28,17 +29,15 @@ def workload_of(exp: Experiment, dp: int, usable_memory: float | None = None) ->
     return Workload(heaviest.seq_len, max(1, heaviest.size // (dp * size)), size, dp, usable_memory, lengths)
 
 
-def as_planned(exp: Experiment, usable_memory: float | None) -> Experiment:
-    """Where memory has no bound, a job that stops early is planned as the whole run is, so that it rounds alike."""
-    if usable_memory or exp.model_cfg.parallel.memory_limit_gb:
-        return exp
-    return replace(exp, trainer_cfg=replace(exp.trainer_cfg, exit_at_iter=None))
-
-
-def workload_on(exp: Experiment, mesh: Mesh) -> Workload:
-    """With the memory of the job's smallest card. Every rank calls it."""
+def workload_on(exp: Experiment, mesh: Mesh, timetable: Timetable | None = None) -> Workload:
+    """With the memory of the job's smallest card. `timetable` knows the steps that have run. Every rank calls it."""
     usable = _usable_memory(exp.model_cfg.parallel, mesh)
-    return workload_of(as_planned(exp, usable), mesh.dp, usable)
+    if not (usable or exp.model_cfg.parallel.memory_limit_gb):
+        # Where memory has no bound, a job that stops early is planned as the whole run is, so that it rounds alike.
+        exp = replace(exp, trainer_cfg=replace(exp.trainer_cfg, exit_at_iter=None))
+    elif timetable:
+        exp = exp.with_changes_at_the_steps_of(timetable)
+    return workload_of(exp, mesh.dp, usable)
 
 
 def guessed_workload(cfg: MegatronPPModelConfig, mesh: Mesh | None = None) -> Workload:

@@ -13,7 +13,7 @@ from megatron_pp.experiment.timetable import Timetable
 from megatron_pp.kernels.device import backend_for, device_name
 from megatron_pp.outline import Outline
 from megatron_pp.parallel.stage_split import choose_layout
-from megatron_pp.parallel.workload import as_planned, workload_of, workload_on
+from megatron_pp.parallel.workload import Workload, workload_of
 from megatron_pp.train.describe_plan import describe_data, describe_timetable
 from megatron_pp.train.job import Job
 from megatron_pp.train.run_data import NamedSets, RunData
@@ -21,11 +21,13 @@ from megatron_pp.train.run_data import NamedSets, RunData
 logger = logging.getLogger(__name__)
 
 
-def log_description(exp: Experiment, data: RunData, named: NamedSets, timetable: Timetable, job: Job) -> None:
-    mesh, usable_memory = job.mesh, workload_on(exp, job.mesh).usable_memory
+def log_description(
+    exp: Experiment, data: RunData, named: NamedSets, timetable: Timetable, workload: Workload, job: Job
+) -> None:
+    mesh = job.mesh
     with mesh.failing_together():  # cutting the stages may refuse a memory limit
         if mesh.rank == 0:
-            lines = describe_model(as_planned(exp, usable_memory), mesh.world_size, mesh.device, usable_memory)
+            lines = describe_model(exp, mesh.world_size, mesh.device, workload)
             for line in [*lines, *describe_timetable(exp, timetable), *describe_data(exp, data, named, timetable)]:
                 logger.info("%s", line)
             for warning in export_warnings(Outline(exp.model_cfg)):
@@ -34,7 +36,7 @@ def log_description(exp: Experiment, data: RunData, named: NamedSets, timetable:
 
 
 def describe_model(
-    exp: Experiment, world_size: int, device: torch.device | None, usable_memory: float | None = None
+    exp: Experiment, world_size: int, device: torch.device | None, workload: Workload | None = None
 ) -> list[str]:
     cfg = exp.model_cfg
     size, outline = "vocabulary from the data", None if cfg.vocab_size is None else Outline(cfg)
@@ -47,7 +49,7 @@ def describe_model(
         *(f"{key}: {getattr(cfg, key)}" for key in ("family", *LAYER_PLUG_INS) if getattr(cfg, key)),
         *([f"multi-token prediction: {len(cfg.mtp_layers)} ahead, weighted {cfg.mtp.loss_coeff:g}"] if cfg.mtp else []),
         *_adapters(cfg, outline),
-        f"layout: {_layout(exp, world_size, outline, usable_memory)}{_hardware(device, world_size)}",
+        f"layout: {_layout(exp, world_size, outline, workload)}{_hardware(device, world_size)}",
         f"precision: {cfg.params_dtype}{extras}; {_logits_form(cfg)}",
         *([f"loss: {exp.trainer_cfg.loss}"] if exp.trainer_cfg.loss else []),
         *[f"recompute: {cfg.recompute}"] * (cfg.recompute != "none"),
@@ -65,10 +67,10 @@ def _adapters(cfg: MegatronPPModelConfig, outline: Outline | None) -> list[str]:
     return [text]
 
 
-def _layout(exp: Experiment, world_size: int, outline: Outline | None, usable_memory: float | None) -> str:
+def _layout(exp: Experiment, world_size: int, outline: Outline | None, workload: Workload | None) -> str:
     cfg, parallel = exp.model_cfg, exp.model_cfg.parallel
     dp = parallel.data_parallel_size(world_size)
-    workload = workload_of(exp, dp, usable_memory)
+    workload = workload or workload_of(exp, dp)
     count, layers = workload.micro_batches, ""
     schedule: str = parallel.schedule if parallel.pp > 1 else "no pipeline"
     if parallel.pp > 1 and outline:

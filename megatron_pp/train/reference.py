@@ -14,21 +14,21 @@ from megatron_pp.config.model import MegatronPPModelConfig
 from megatron_pp.errors import DamagedCheckpointError
 from megatron_pp.experiment.experiment import Experiment
 from megatron_pp.packed_model import PackedModel
-from megatron_pp.train.job import Job
-from megatron_pp.train.run_model import packed_model, starting_model
-from megatron_pp.train.start import Start, parent_checkpoint
+from megatron_pp.train.run_model import ModelMaker
+from megatron_pp.train.start import parent_checkpoint
 
 logger = logging.getLogger(__name__)
 
 REFERENCE_FOLDER = "reference"
 
 
-def frozen_reference(exp: Experiment, start: Start, job: Job) -> PackedModel:
+def frozen_reference(maker: ModelMaker) -> PackedModel:
     """Every rank calls it."""
-    mesh, folder = job.mesh, job.folder.checkpoints / REFERENCE_FOLDER
+    exp, start, mesh = maker.exp, maker.start, maker.job.mesh
+    folder = maker.job.folder.checkpoints / REFERENCE_FOLDER
     is_resumed = start.kind == "resume"
     if is_resumed and mesh.from_first(folder.exists()):
-        return _saved_reference(exp, folder, job)
+        return _saved_reference(maker, folder)
     if is_resumed and mesh.rank == 0:
         logger.warning(
             "%s does not exist, so the reference is made from what the run's seed, model_cfg.pretrained and "
@@ -38,10 +38,10 @@ def frozen_reference(exp: Experiment, start: Start, job: Job) -> PackedModel:
     parent, lora = parent_checkpoint(exp, mesh) if is_resumed else start.checkpoint, exp.model_cfg.lora
     inherited = parent.folder.resolve().with_name(REFERENCE_FOLDER) if parent and start.kind == "branch" else None
     if inherited and mesh.from_first(inherited.exists()):
-        model = _saved_reference(exp, inherited, job)
+        model = _saved_reference(maker, inherited)
     else:
         has_trained_adapter = bool((lora and lora.adapter) or (parent and parent.manifest.base))
-        model = starting_model(exp, _model_cfg(exp, has_trained_adapter), None, parent, job)
+        model = maker.starting(_model_cfg(exp, has_trained_adapter), None, parent)
     with mesh.failing_together():
         if mesh.rank == 0:  # an earlier job may have left one, and ended before its first checkpoint
             shutil.rmtree(folder, ignore_errors=True)
@@ -49,9 +49,9 @@ def frozen_reference(exp: Experiment, start: Start, job: Job) -> PackedModel:
     return model
 
 
-def _saved_reference(exp: Experiment, folder: Path, job: Job) -> PackedModel:
+def _saved_reference(maker: ModelMaker, folder: Path) -> PackedModel:
     try:
-        checkpoint = verified(folder, job.mesh)
+        checkpoint = verified(folder, maker.job.mesh)
     except DamagedCheckpointError as error:
         explained = DamagedCheckpointError(
             f"the frozen reference is damaged ({error}); restore {folder}, "
@@ -59,7 +59,7 @@ def _saved_reference(exp: Experiment, folder: Path, job: Job) -> PackedModel:
         )
         explained.on_every_rank = True
         raise explained from error
-    model = packed_model(exp, _model_cfg(exp, checkpoint.manifest.base is not None), None, job, init_weights=False)
+    model = maker.new(_model_cfg(maker.exp, checkpoint.manifest.base is not None), None, init_weights=False)
     model.load_checkpoint(checkpoint, weights_only=True)
     return model
 

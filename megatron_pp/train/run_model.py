@@ -16,18 +16,63 @@ from megatron_pp.train.run_data import RunData
 from megatron_pp.train.start import Start, parent_checkpoint
 
 
-def open_run_model(exp: Experiment, start: Start, data: RunData, job: Job) -> PackedModel:
-    """Its checkpoints will carry the tokenizer and stop tokens of `data`."""
-    optim_cfg = exp.scheduled_optim_cfg(start.timetable)
-    if start.continued:
-        model = _continued_model(exp, optim_cfg, start.continued, start.kind == "resume", job)
-    else:
-        model = starting_model(exp, exp.model_cfg, optim_cfg, start.checkpoint, job)
-    model.use_schedule(schedule_of_run(exp, start.timetable))
-    with job.mesh.failing_together():
-        if job.mesh.rank == 0:
-            model.assets = model.assets.trained_with(data.tokenizer, data.stop_ids)
-    return model
+class ModelMaker:
+    """Makes models on the job's ranks, with their stages and kernels chosen for its batches. Every rank has one."""
+
+    def __init__(self, exp: Experiment, start: Start, job: Job) -> None:
+        self.exp, self.start, self.job = exp, start, job
+        self.workload = workload_on(exp, job.mesh, start.timetable)
+
+    def model_to_train(self, data: RunData) -> PackedModel:
+        """Its checkpoints will carry the tokenizer and stop tokens of `data`."""
+        exp, start, mesh = self.exp, self.start, self.job.mesh
+        optim_cfg = exp.scheduled_optim_cfg(start.timetable)
+        if start.continued:
+            model = self._continued(optim_cfg, start.continued)
+        else:
+            model = self.starting(exp.model_cfg, optim_cfg, start.checkpoint)
+        model.use_schedule(schedule_of_run(exp, start.timetable))
+        with mesh.failing_together():
+            if mesh.rank == 0:
+                model.assets = model.assets.trained_with(data.tokenizer, data.stop_ids)
+        return model
+
+    def starting(
+        self, cfg: MegatronPPModelConfig, optim_cfg: OptimConfig | None, parent: Checkpoint | None
+    ) -> PackedModel:
+        """The model before step 1: with the weights of `parent`, else of `pretrained`, else drawn from the seed."""
+        model = self.new(cfg, optim_cfg, init_weights=parent is None)
+        if parent:
+            model.load_checkpoint(parent, weights_only=True)
+            if cfg.lora and cfg.lora.adapter:
+                model.load_adapter(cfg.lora.adapter)
+        return model
+
+    def new(self, cfg: MegatronPPModelConfig, optim_cfg: OptimConfig | None, init_weights: bool) -> PackedModel:
+        return PackedModel(
+            cfg,
+            optim_cfg,
+            seed=self.exp.trainer_cfg.seed,
+            init_weights=init_weights,
+            mesh=self.job.mesh,
+            workload=self.workload,
+            run_folder=self.job.folder.path,
+        )
+
+    def _continued(self, optim_cfg: OptimConfig, checkpoint: Checkpoint) -> PackedModel:
+        """All LoRA checkpoints of a run need the same base, so a damaged one is made again as the run first made it."""
+        cfg, mesh, base = self.exp.model_cfg, self.job.mesh, checkpoint.manifest.base_folder(checkpoint.folder)
+        if base and self.start.kind == "resume" and (damage := damage_of(base, mesh)):
+            try:
+                model = self.starting(cfg, optim_cfg, parent_checkpoint(self.exp, mesh))
+            except MegatronPPError as error:
+                message = f"the frozen base is damaged ({damage}), and cannot be made again: {error}"
+                raise CheckpointError(message) from error
+            model.restore_base(checkpoint)
+        else:
+            model = self.new(cfg, optim_cfg, init_weights=False)
+        model.load_checkpoint(checkpoint)
+        return model
 
 
 def schedule_of_run(exp: Experiment, timetable: Timetable) -> Callable[[int], float]:
@@ -36,48 +81,3 @@ def schedule_of_run(exp: Experiment, timetable: Timetable) -> Callable[[int], fl
     clock = (lambda step: timetable.tokens_after(step) / unit) if exp.follows_tokens else float
     rate_of_step = schedule_of(exp.scheduled_optim_cfg(timetable), clock)
     return lambda update: rate_of_step(timetable.step_of_update(update))
-
-
-def starting_model(
-    exp: Experiment, cfg: MegatronPPModelConfig, optim_cfg: OptimConfig | None, parent: Checkpoint | None, job: Job
-) -> PackedModel:
-    """The model before step 1: with the weights of `parent`, else those of `pretrained`, else drawn from the seed."""
-    model = packed_model(exp, cfg, optim_cfg, job, init_weights=parent is None)
-    if parent:
-        model.load_checkpoint(parent, weights_only=True)
-        if cfg.lora and cfg.lora.adapter:
-            model.load_adapter(cfg.lora.adapter)
-    return model
-
-
-def packed_model(
-    exp: Experiment, cfg: MegatronPPModelConfig, optim_cfg: OptimConfig | None, job: Job, init_weights: bool
-) -> PackedModel:
-    """On the job's ranks, with its stages and kernels chosen for the run's batches."""
-    return PackedModel(
-        cfg,
-        optim_cfg,
-        seed=exp.trainer_cfg.seed,
-        init_weights=init_weights,
-        mesh=job.mesh,
-        workload=workload_on(exp, job.mesh),
-        run_folder=job.folder.path,
-    )
-
-
-def _continued_model(
-    exp: Experiment, optim_cfg: OptimConfig, checkpoint: Checkpoint, is_own: bool, job: Job
-) -> PackedModel:
-    """Every LoRA checkpoint of a run needs the same base, so a damaged one is made again as the run first made it."""
-    cfg, base = exp.model_cfg, checkpoint.manifest.base_folder(checkpoint.folder)
-    if base and is_own and (damage := damage_of(base, job.mesh)):
-        try:
-            model = starting_model(exp, cfg, optim_cfg, parent_checkpoint(exp, job.mesh), job)
-        except MegatronPPError as error:
-            message = f"the frozen base is damaged ({damage}), and cannot be made again: {error}"
-            raise CheckpointError(message) from error
-        model.restore_base(checkpoint)
-    else:
-        model = packed_model(exp, cfg, optim_cfg, job, init_weights=False)
-    model.load_checkpoint(checkpoint)
-    return model

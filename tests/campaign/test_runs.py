@@ -145,6 +145,18 @@ def test_a_job_that_stops_before_a_phase_need_not_have_memory_for_it(dataset, tm
     assert len(run(small(dataset, tmp_path, *settings, "exit_at_iter=2"), ranks, 2)) == 2
 
 
+def test_whether_a_job_reaches_a_phase_in_tokens_depends_on_the_batches_that_ran(dataset, tmp_path, ranks):
+    def resumed_with(before, after, start_tokens):
+        folder, phases = tmp_path / str(before), f"phases=[{{start_tokens: {start_tokens}, seq_len: 1024}}]"
+        run(small(dataset, folder, phases, f"global_batch_size={before}", "exit_at_iter=2"))
+        settings = phases, f"global_batch_size={after}", "exit_at_iter=4", PP2, "memory_limit_gb=0.001"
+        return small(dataset, folder, *settings)
+
+    # Step 4 begins after 896 tokens, not the 384 of three steps of 8; and then after 448, not the 768 of three of 16.
+    assert "memory_limit_gb" in ranks.run(2, error_of, train, resumed_with(24, 8, start_tokens=800))[0]
+    assert run(resumed_with(6, 16, start_tokens=700), ranks, 2)[-1]["tokens"] == 704
+
+
 def test_a_campaign_keeps_to_the_order_of_nccl(stopped, dataset, other, tmp_path, ranks):
     settings, _ = stopped
     watched = f"validation.other={other}", "tokenizer=bytes", "layer_stats_interval=3"
