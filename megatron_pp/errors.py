@@ -9,6 +9,10 @@ class MegatronPPError(Exception):
     is_passing = False
     """Whether its cause may pass, as a storage fault may. Unlike `__cause__`, this travels to other ranks."""
 
+    def __init__(self, *args: object, on_every_rank: bool = False) -> None:
+        super().__init__(*args)
+        self.on_every_rank |= on_every_rank
+
 
 class ConfigError(MegatronPPError, ValueError):
     """A setting or argument cannot be honoured."""

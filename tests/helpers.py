@@ -1,5 +1,6 @@
 """Tiny models, batches and runs."""
 
+import contextlib
 import json
 import os
 import subprocess
@@ -81,6 +82,20 @@ def run(exp, ranks=None, world_size=1):
     else:
         ranks.run(world_size, train, exp)
     return read_metrics(exp.trainer_cfg.output_dir)
+
+
+@contextlib.contextmanager
+def recording_batches(as_kept=lambda batches: [batches]):
+    """Gives a list, which each `forward_backward` extends by `as_kept(its micro-batches)`."""
+    kept, real = [], PackedModel.forward_backward
+
+    def recording(model, batches):
+        kept.extend(as_kept(batches))
+        return real(model, batches)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(PackedModel, "forward_backward", recording)
+        yield kept
 
 
 def error_of(function, *args):

@@ -55,10 +55,6 @@ def peek_checkpoint(path: Path) -> Checkpoint | None:
     return None
 
 
-def newest_manifest(root: Path) -> Manifest | None:
-    return (found := peek_checkpoint(root)) and found.manifest
-
-
 def verified(folder: Path, mesh: Mesh, with_base: bool = True) -> Checkpoint:
     """The ranks share the reading."""
     with mesh.failing_together():
@@ -96,12 +92,11 @@ def newest_checkpoint(root: Path, mesh: Mesh, with_base: bool = True) -> Checkpo
             logger.warning("%s; it stays on disk, and step_%d is used", fault, step)
         return checkpoint
     if faults := faults + [f"{folder.name} was set aside earlier" for folder in damaged_earlier]:
-        failure = CheckpointError(
+        raise CheckpointError(
             f"no checkpoint in {root} is usable ({'; '.join(faults)}); restore one from a backup, "
-            "or start again in another trainer_cfg.output_dir"
+            "or start again in another trainer_cfg.output_dir",
+            on_every_rank=True,
         )
-        failure.on_every_rank = True
-        raise failure
     return None
 
 
@@ -114,9 +109,9 @@ def find_checkpoint(path: Path, mesh: Mesh) -> Checkpoint:
     found = verified(path, mesh) if is_one else newest_checkpoint(path / CHECKPOINTS_FOLDER if is_run else path, mesh)
     if found is None:
         fault = "holds no checkpoint" if path.exists() else "does not exist"
-        failure = CheckpointError(f"{path} {fault}; name a run's output_dir, or a checkpoints/step_N folder in it")
-        failure.on_every_rank = True
-        raise failure
+        raise CheckpointError(
+            f"{path} {fault}; name a run's output_dir, or a checkpoints/step_N folder in it", on_every_rank=True
+        )
     return found
 
 

@@ -80,11 +80,11 @@ class ModelFiles:
         base, recorded = checkpoint.manifest.base_folder(checkpoint.folder), checkpoint.manifest.base
         assert base is not None and recorded is not None
         if self._state.base_fingerprint() != recorded["fingerprint"]:
-            error = CheckpointError(
-                f"{base} is damaged, and the weights that the run began with have changed since; restore one of the two"
+            raise CheckpointError(
+                f"{base} is damaged, and the weights that the run began with have changed since; "
+                "restore one of the two",
+                on_every_rank=True,
             )
-            error.on_every_rank = True
-            raise error
         self._frozen_base.ensure_whole(base, self._manifest(random, {}))
 
     def load(self, checkpoint: Checkpoint, weights_only: bool) -> None:

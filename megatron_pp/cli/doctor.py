@@ -49,9 +49,9 @@ def run(args: argparse.Namespace) -> None:
         mesh.highest(0)
         dist.destroy_process_group()
     if failures or (warnings and args.strict):
-        error = ConfigError(f"not ready to train: {summary}; each line that is not ok says what to do")
-        error.on_every_rank = True
-        raise error
+        raise ConfigError(
+            f"not ready to train: {summary}; each line that is not ok says what to do", on_every_rank=True
+        )
     if mesh.rank == 0:
         print(f"ready to train: {summary}")
 

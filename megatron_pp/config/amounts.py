@@ -29,7 +29,7 @@ def _read_tokens(value: Any, key: str) -> Any:
 
 def _read_steps(value: Any, key: str) -> Any:
     steps: list[Any] = []
-    for item in value if isinstance(value, Sequence) and not isinstance(value, str) else [value]:
+    for item in _one_or_many(value, key):
         if isinstance(item, str) and (match := _STEP_RANGE.fullmatch(item)):
             item = range(int(match[1]), int(match[2]) + 1)
             if not 0 < len(item) <= _LONGEST_RANGE:
@@ -40,10 +40,10 @@ def _read_steps(value: Any, key: str) -> Any:
     return steps
 
 
-def _read_paths(value: Any, key: str) -> Any:
+def _one_or_many(value: Any, key: str) -> Any:
     return value if isinstance(value, Sequence) and not isinstance(value, str) else [value]
 
 
 Tokens = Annotated[Count, Spelling(_read_tokens)]
 Steps = Annotated[list[Count], Spelling(_read_steps)]
-Paths = Annotated[list[str], Spelling(_read_paths)]
+Paths = Annotated[list[str], Spelling(_one_or_many)]

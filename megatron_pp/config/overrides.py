@@ -62,8 +62,8 @@ def apply_overrides(config: Config, overrides: Iterable[str]) -> Config:
                 "as in trainer_cfg.train_iters=100, or see --help"
             )
         typed_words.update(_spelling(typed.strip().removeprefix("--")).split("."))
-        if (named_set := _VALIDATION_SET.fullmatch(typed.strip())) and not _keys_ending_as(config, typed.strip()):
-            _set_validation_set(config.data_cfg, named_set[1], text)  # type: ignore[attr-defined]
+        if name := validation_set_in(config, override):
+            _set_validation_set(config.data_cfg, name, text)  # type: ignore[attr-defined]
             continue
         typed_keys.add(key := full_key(config, override))
         turned_on |= dict.fromkeys(_set(config, key, text), (override, key))
@@ -79,6 +79,13 @@ def apply_overrides(config: Config, overrides: Iterable[str]) -> Config:
                 *(override, key, section, f", or {one_of(later)}" if later else ""),
             )
     return config
+
+
+def validation_set_in(root: Any, override: str) -> str | None:
+    """The NAME of `validation.NAME=PATHS`, unless that is short for a plug-in's key."""
+    typed = override.partition("=")[0].strip()
+    found = _VALIDATION_SET.fullmatch(typed)
+    return found[1] if found and not _keys_ending_as(root, typed) else None
 
 
 def _set_validation_set(data_cfg: Any, name: str, text: str) -> None:

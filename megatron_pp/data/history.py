@@ -116,15 +116,10 @@ class Phase(msgspec.Struct, dict=True):
         order = self._blend.samples(start - self.first_sample, stop - self.first_sample)
         return [self.groups[group].cursor_of(position) for group, position in order]
 
-    def cursors_at(self, consumed: int) -> Iterator[Cursor]:
-        """Of each source, once the run has had `consumed` samples."""
+    def taken_at(self, consumed: int) -> Iterator[tuple[Cursor, int]]:
+        """Where each source began this phase, and the samples that it has given once the run has had `consumed`."""
         for group, position in zip(self.groups, self._blend.taken(consumed - self.first_sample), strict=True):
-            yield from map(Cursor.after, group.cursors, group.taken(position))
-
-    def samples_by_source(self, consumed: int) -> Iterator[tuple[str, int]]:
-        """What each has given in this phase, once the run has had `consumed` samples."""
-        for group, position in zip(self.groups, self._blend.taken(consumed - self.first_sample), strict=True):
-            yield from zip((cursor.source for cursor in group.cursors), group.taken(position), strict=True)
+            yield from zip(group.cursors, group.taken(position), strict=True)
 
     def shares(self) -> dict[tuple[str, int, int], float]:
         """By source, seq_len and stop."""
@@ -166,13 +161,14 @@ class History(msgspec.Struct):
 
     def cursors_at(self, consumed: int) -> dict[str, Cursor]:
         """Also of the sources that have left the blend, as they stood then."""
-        return {cursor.source: cursor for phase, end in self._with_ends(consumed) for cursor in phase.cursors_at(end)}
+        taken = (pair for phase, end in self._with_ends(consumed) for pair in phase.taken_at(end))
+        return {cursor.source: cursor.after(count) for cursor, count in taken}
 
     def tokens_at(self, consumed: int) -> Counter[str]:
         """What each source has given, with the padding of its sequences."""
         tokens: Counter[str] = Counter()
         for phase, end in self._with_ends(consumed):
-            tokens.update({source: count * phase.seq_len for source, count in phase.samples_by_source(end)})
+            tokens.update({cursor.source: count * phase.seq_len for cursor, count in phase.taken_at(end)})
         return tokens
 
     def _number_of_phase(self, sample: int) -> int:

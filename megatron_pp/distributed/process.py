@@ -111,12 +111,11 @@ def _require_own_card(store: dist.Store, place: Place, identity: str) -> None:
         deadline = time.monotonic() + _TELLING_SECONDS  # rank 0 hosts the store, so it waits until all have read
         while place.rank == 0 and store.add("told", 0) < place.world_size and time.monotonic() < deadline:
             time.sleep(0.02)
-        error = ConfigError(
+        raise ConfigError(
             f"{clash} have the same GPU; start one rank for each card, as `srun --ntasks-per-node=8 --gpus-per-node=8` "
-            "does, or set CUDA_VISIBLE_DEVICES= (empty) to train on the CPU"
+            "does, or set CUDA_VISIBLE_DEVICES= (empty) to train on the CPU",
+            on_every_rank=True,
         )
-        error.on_every_rank = True
-        raise error
 
 
 def _store(place: Place) -> dist.Store:

@@ -3,6 +3,7 @@
 import bisect
 import itertools
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import msgspec
@@ -68,7 +69,9 @@ class Timetable:
         self.first_steps_of_phases = [self._steps_before(mark) + 1 for mark in phase_starts]
         self.end = self.step_reaching(trainer.train_tokens) if trainer.train_tokens else trainer.train_iters
         """The last step of the whole run."""
+        self.end_of_the_job = replace(trainer, train_iters=self.end).last_step
         self.skipped = {*past.skipped_steps, *(step for step in trainer.skip_steps or () if step > past.steps)}
+        self._skipped_in_order = sorted(self.skipped)
 
     def _plan(self, stage_ends: list[_Mark], phase_starts: list[_Mark]) -> None:
         """Walks from one change to the next, since a mark in tokens depends on all the steps before it."""
@@ -110,9 +113,9 @@ class Timetable:
 
     def first_steps_of_the_job(self) -> list[int]:
         """The job's first step, and each later one of its steps that begins a stage or a phase."""
-        first, last = self.past.steps + 1, self.end if self._cfg.exit_at_iter is None else self._cfg.exit_at_iter
+        first = self.past.steps + 1
         steps = first, *self.first_steps_of_phases, *(step + 1 for step in self.last_steps_of_stages)
-        return [step for step in steps if first <= step <= min(last, self.end)]
+        return [step for step in steps if first <= step <= self.end_of_the_job]
 
     def ramp_size_of(self, step: int) -> int | None:
         """What `batch_ramp` asks of a step, past ones too. None once it has ended."""
@@ -131,7 +134,7 @@ class Timetable:
 
     def step_of_update(self, update: int) -> int:
         """Skipped steps make no update, and the learning rate goes on past them."""
-        for skipped in sorted(self.skipped):
+        for skipped in self._skipped_in_order:
             update += skipped <= update
         return update
 

@@ -54,9 +54,7 @@ def _naming_the_schedule(cfg: OptimConfig, when: str) -> Iterator[None]:
 
 def _fault(cfg: OptimConfig, text: str) -> ConfigError:
     assert cfg.schedule is not None
-    error = ConfigError(f"optim_cfg.schedule={cfg.schedule.tag} {text}")
-    error.on_every_rank = True
-    return error
+    return ConfigError(f"optim_cfg.schedule={cfg.schedule.tag} {text}", on_every_rank=True)
 
 
 def _built_in_rate(cfg: OptimConfig, clock: Callable[[int], float], update: int) -> float:

@@ -1,7 +1,6 @@
 """Estimates as text."""
 
 import datetime
-import math
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -126,17 +125,17 @@ def _stage(estimate: Estimate, stage: int) -> str:
 def _seconds_of_the_run(estimate: Estimate) -> float:
     """Up to `exit_at_iter`. Steps of each other shape get a rough estimate of their own."""
     exp, total = estimate.exp, 0.0
-    stop = math.inf if exp.trainer_cfg.exit_at_iter is None else exp.trainer_cfg.exit_at_iter
-    for batching, last_step in exp.timetable().stretches():
+    table, heaviest = exp.timetable(), exp.heaviest_batching()
+    for batching, last_step in table.stretches():
         of_its_steps = estimate
-        if batching.first_step > stop:
+        if batching.first_step > table.end_of_the_job:
             break
-        if batching != exp.heaviest_batching():
+        if batching != heaviest:
             data = replace(exp.data_cfg, seq_len=batching.seq_len, phases=None)
             trainer = replace(exp.trainer_cfg, global_batch_size=batching.size, batch_ramp=None)
             alike = replace(exp, data_cfg=data, trainer_cfg=trainer)
             of_its_steps = Estimate(alike, estimate.ranks, estimate.hardware, estimate.inventory, is_rough=True)
-        total += of_its_steps.speed.step * (min(last_step, stop) + 1 - batching.first_step)
+        total += of_its_steps.speed.step * (min(last_step, table.end_of_the_job) + 1 - batching.first_step)
     return total
 
 

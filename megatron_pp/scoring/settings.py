@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from megatron_pp.checkpoint.history import Checkpoint
-from megatron_pp.config.overrides import apply_overrides, full_key
+from megatron_pp.config.overrides import apply_overrides, full_key, validation_set_in
 from megatron_pp.config.parallel import ParallelConfig
 from megatron_pp.config.plugins import require_plug_ins
 from megatron_pp.config.schema import checked
@@ -76,8 +76,7 @@ def layout_of(overrides: Sequence[str], subjects: Sequence[Subject]) -> Parallel
 def _key_of(override: str) -> str:
     if "=" not in override:
         raise ConfigError(f"{override!r} is not an override; write key=value, as in pp=2, and name one run")
-    is_a_named_set = re.match(r"(data_cfg\.)?validation\.", override)
-    return "data_cfg.validation" if is_a_named_set else full_key(Experiment, override)
+    return "data_cfg.validation" if validation_set_in(Experiment, override) else full_key(Experiment, override)
 
 
 def settings_of(checkpoint: Checkpoint, overrides: Sequence[str], subjects: Sequence[Subject]) -> Settings:

@@ -21,12 +21,11 @@ def require_apart_from_parent(exp: Experiment) -> None:
     theirs = {_run_folder(it).resolve() for it in (Path(os.path.abspath(path)), path.resolve())}
     is_inside = any(it.is_relative_to(parent) for it in ours for parent in theirs)
     if is_inside or any(it in ours for it in (path.resolve().parent, (path / CHECKPOINTS_FOLDER).resolve())):
-        error = ConfigError(
+        raise ConfigError(
             f"trainer_cfg.output_dir={output_dir} is in the run of checkpoint_cfg.branch_from={named}, which a branch "
-            "never writes to; set output_dir to a new folder outside it, or unset branch_from to resume what is there"
+            "never writes to; set output_dir to a new folder outside it, or unset branch_from to resume what is there",
+            on_every_rank=True,
         )
-        error.on_every_rank = True
-        raise error
 
 
 def _run_folder(path: Path) -> Path:

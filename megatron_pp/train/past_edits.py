@@ -67,16 +67,12 @@ def require_same_blends(
         try:
             corpus = Corpus([as_asked], exp.model_cfg.vocab_size, 0, mesh, copy.deepcopy(history), is_quiet=True)
         except DataError as error:
-            raise _on_every_rank(f"{error} (its phase has run, so restoring {phase_key(number)} will do)") from error
+            hint = f"its phase has run, so restoring {phase_key(number)} will do"
+            raise ConfigError(f"{error} ({hint})", on_every_rank=True) from error
         if not corpus.history.phases[-1].blends_like(history.phase_of(samples.start)):
             keys = [key for key in ("paths", "weights", "seq_len") if getattr(new, key) != getattr(old, key)]
-            raise _on_every_rank(
+            raise ConfigError(
                 f"{phase_key(number)}.{keys[0]} was {getattr(old, keys[0])} in steps that have run, and is now "
-                f"{getattr(new, keys[0])}; restore it, and add a phase with start_step={done + 1} to data_cfg.phases"
+                f"{getattr(new, keys[0])}; restore it, and add a phase with start_step={done + 1} to data_cfg.phases",
+                on_every_rank=True,
             )
-
-
-def _on_every_rank(message: str) -> ConfigError:
-    error = ConfigError(message)
-    error.on_every_rank = True
-    return error

@@ -53,12 +53,11 @@ def _saved_reference(maker: ModelMaker, folder: Path) -> PackedModel:
     try:
         checkpoint = verified(folder, maker.job.mesh)
     except DamagedCheckpointError as error:
-        explained = DamagedCheckpointError(
+        raise DamagedCheckpointError(
             f"the frozen reference is damaged ({error}); restore {folder}, "
-            "or delete it to make it again from what the run started from"
-        )
-        explained.on_every_rank = True
-        raise explained from error
+            "or delete it to make it again from what the run started from",
+            on_every_rank=True,
+        ) from error
     model = maker.new(_model_cfg(maker.exp, checkpoint.manifest.base is not None), None, init_weights=False)
     model.load_checkpoint(checkpoint, weights_only=True)
     return model

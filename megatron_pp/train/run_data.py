@@ -107,9 +107,7 @@ def _open_paths(exp: Experiment, cfg: DataConfig, start: Start, mesh: Mesh) -> C
     """Phases that have ended are not opened, so their files may be gone."""
     history, table, next_step = None, start.timetable, start.position.step + 1
     if start.continued and (saved := saved_experiment(start.continued)):
-        history = saved_history(start.continued) or history_of_version_1(
-            exp, cfg, start.continued, start.position, mesh
-        )
+        history = history_of_paths(exp, cfg, start.continued, start.position, mesh)
         require_same_blends(exp, cfg, saved.data_cfg, table, history, mesh)
     earlier = dict(history.sources) if history else {}
     in_use = list(history.phases[-1].shares()) if history else []
@@ -166,8 +164,10 @@ def _began_with_weights(exp: Experiment) -> bool:
     return bool(exp.model_cfg.pretrained or exp.checkpoint_cfg.init_from)
 
 
-def history_of_version_1(exp: Experiment, cfg: DataConfig, start: Checkpoint, at: Position, mesh: Mesh) -> History:
-    """Format version 1 kept only a count of samples, so each source's position is worked out from the saved config."""
+def history_of_paths(exp: Experiment, cfg: DataConfig, start: Checkpoint, at: Position, mesh: Mesh) -> History:
+    """Format version 1 kept only a count of samples, so there each source's position comes from the saved config."""
+    if recorded := saved_history(start):
+        return recorded
     saved = saved_experiment(start)
     assert saved is not None
     history, found = None, None

@@ -14,7 +14,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import IO, Any, Self
 
-from megatron_pp.checkpoint.history import CHECKPOINTS_FOLDER, DAMAGED_SUFFIX, newest_manifest, peek_checkpoint, tidy
+from megatron_pp.checkpoint.history import CHECKPOINTS_FOLDER, DAMAGED_SUFFIX, peek_checkpoint, tidy
 from megatron_pp.config.model import MegatronPPModelConfig
 from megatron_pp.config.moe import MoEConfig
 from megatron_pp.config.overrides import is_late_key
@@ -70,14 +70,14 @@ def resolved_for_run(asked: Experiment, world_size: int) -> Experiment:
     asked = checked(Experiment, asked)
     cfg, output_dir = asked.model_cfg, asked.trainer_cfg.output_dir
     if cfg.pretrained or (cfg.lora and cfg.lora.adapter):
-        if output_dir and (manifest := newest_manifest(Path(output_dir).expanduser() / CHECKPOINTS_FOLDER)):
-            return asked.resolved(world_size, manifest.saved_model_cfg())
+        if output_dir and (own := peek_checkpoint(Path(output_dir, CHECKPOINTS_FOLDER))):
+            return asked.resolved(world_size, own.manifest.saved_model_cfg())
         # The default folder's name comes from the architecture, so each of the recipe's runs is tried.
         for folder in () if output_dir else sorted(Path("runs").glob(f"{glob.escape(_recipe_name())}-??????")):
-            manifest = newest_manifest(folder / CHECKPOINTS_FOLDER)
-            if manifest and manifest.model_cfg["pretrained"] == cfg.pretrained and _starting_files_are_gone(cfg):
+            own = peek_checkpoint(folder / CHECKPOINTS_FOLDER)
+            if own and own.manifest.model_cfg["pretrained"] == cfg.pretrained and _starting_files_are_gone(cfg):
                 with contextlib.suppress(MegatronPPError):
-                    if default_output_dir(exp := asked.resolved(world_size, manifest.saved_model_cfg())) == folder:
+                    if default_output_dir(exp := asked.resolved(world_size, own.manifest.saved_model_cfg())) == folder:
                         return exp
         if parent := asked.checkpoint_cfg.branch_from and peek_checkpoint(Path(asked.checkpoint_cfg.branch_from)):
             return asked.resolved(world_size, parent.manifest.saved_model_cfg())

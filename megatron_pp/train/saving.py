@@ -90,9 +90,9 @@ class Saving:
             self._failures, time.monotonic() - self._failing_since if self._failures else 0
         )
         if seconds >= 60 * limit:
-            given_up = CheckpointError(f"no save has worked for checkpoint_cfg.retry_minutes={limit:g}: {error}")
-            given_up.on_every_rank = True
-            raise given_up from error
+            raise CheckpointError(
+                f"no save has worked for checkpoint_cfg.retry_minutes={limit:g}: {error}", on_every_rank=True
+            ) from error
         if mesh.rank == 0:
             left = limit - seconds / 60
             logger.warning(

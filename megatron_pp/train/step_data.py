@@ -24,8 +24,8 @@ from megatron_pp.distributed.mesh import Mesh
 from megatron_pp.errors import CheckpointError, ConfigError, DataError
 from megatron_pp.experiment.experiment import Experiment
 from megatron_pp.model.pack import PADDING
-from megatron_pp.train.resume import saved_experiment, saved_history
-from megatron_pp.train.run_data import history_of_version_1, open_run_data, tokenizer_name
+from megatron_pp.train.resume import saved_experiment
+from megatron_pp.train.run_data import history_of_paths, open_run_data, tokenizer_name
 from megatron_pp.train.start import Start, peek_start
 
 
@@ -105,7 +105,7 @@ def _recorded_rows(
     checkpoint = start.continued
     assert checkpoint is not None
     cfg = replace(exp.data_cfg, tokenizer=tokenizer_name(exp, checkpoint, is_resumed=True))
-    history = saved_history(checkpoint) or history_of_version_1(exp, cfg, checkpoint, start.position, mesh)
+    history = history_of_paths(exp, cfg, checkpoint, start.position, mesh)
     tokenizer = load_tokenizer(cfg.tokenizer) if cfg.tokenizer else None
     cursors, streams, epochs = history.cursors_of(samples.start, samples.stop), dict[str, TokenStream](), {}
     for content_id in dict.fromkeys(cursor.source for cursor in cursors):

@@ -14,9 +14,9 @@ import transformers
 from safetensors.torch import load_file
 
 import megatron_pp
-from megatron_pp import PackedModel, lm_trainer, load_recipe
+from megatron_pp import lm_trainer, load_recipe
 from megatron_pp.config.overrides import apply_overrides
-from tests.helpers import ROOT, assert_same_curve, read_metrics
+from tests.helpers import ROOT, assert_same_curve, read_metrics, recording_batches
 from tests.test_documented_commands import as_subcommand, output_in
 
 PAGE = (ROOT / "docs" / "campaign.md").read_text()
@@ -45,15 +45,9 @@ def campaign(tmp_path_factory, ranks):
 
 def train_in(folder, *overrides):
     """The batches that this rank trained on, if it is the first of its data rank."""
-    batches, real = [], PackedModel.forward_backward
-
-    def recording(model, data_list):
-        batches.append([{key: row.tolist() for key, row in batch.items()} for batch in data_list])
-        return real(model, data_list)
-
-    with contextlib.chdir(folder), pytest.MonkeyPatch.context() as patch:
-        patch.setattr(PackedModel, "forward_backward", recording)
+    with contextlib.chdir(folder), recording_batches() as steps:
         mesh = lm_trainer.train(apply_overrides(load_recipe("campaign.py"), overrides)).mesh
+    batches = [[{key: row.tolist() for key, row in batch.items()} for batch in step] for step in steps]
     return batches if mesh.pp_rank == mesh.sequence.rank == 0 else None
 
 

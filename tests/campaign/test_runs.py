@@ -7,7 +7,7 @@ import shutil
 import numpy as np
 import pytest
 
-from megatron_pp import Callback, Experiment, PackedModel, lm_trainer
+from megatron_pp import Callback, Experiment, lm_trainer
 from megatron_pp.checkpoint import saver
 from tests.helpers import (
     PP2,
@@ -16,6 +16,7 @@ from tests.helpers import (
     curve,
     error_of,
     read_metrics,
+    recording_batches,
     run,
     tiny_experiment,
     train,
@@ -41,12 +42,11 @@ def steps_in(folder, name="checkpoints"):
     return sorted(int(path.name.removeprefix("step_")) for path in folder.glob(f"{name}/step_*"))
 
 
-def test_a_skipped_step_leaves_the_model_alone_and_every_other_step_its_data(dataset, tmp_path, ranks, monkeypatch):
-    batches, real = [], PackedModel.forward_backward
-    monkeypatch.setattr(PackedModel, "forward_backward", lambda model, it: real(model, batches.append(it) or it))
-    plain = run(small(dataset, tmp_path / "plain", "eval_interval=1"))
+def test_a_skipped_step_leaves_the_model_alone_and_every_other_step_its_data(dataset, tmp_path, ranks):
     settings = "skip_steps=[1,4-6]", "eval_interval=1", "max_skipped_steps=2"
-    skipping = run(small(dataset, tmp_path / "skipping", *settings))
+    with recording_batches() as batches:
+        plain = run(small(dataset, tmp_path / "plain", "eval_interval=1"))
+        skipping = run(small(dataset, tmp_path / "skipping", *settings))
     ids = [[batch["input_ids"].tolist() for batch in step] for step in batches]
     assert ids[10:] == [ids[step - 1] for step in (2, 3, 7, 8, 9, 10)]
     assert [line["step"] for line in skipping if line.get("skipped") and line["loss"] is None] == [1, 4, 5, 6]

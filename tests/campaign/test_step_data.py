@@ -6,8 +6,8 @@ import shutil
 
 import pytest
 
-from megatron_pp import PackedModel, cli
-from tests.helpers import ROOT, run, tiny_experiment
+from megatron_pp import cli
+from tests.helpers import ROOT, recording_batches, run, tiny_experiment
 from tests.test_documented_commands import output_in
 from tests.train import plug_ins
 
@@ -17,16 +17,12 @@ DOCUMENTS = {
 
 
 @pytest.fixture
-def received(monkeypatch):
+def received():
     """The rows of each step, as `forward_backward` got them."""
-    steps, real = [], PackedModel.forward_backward
-
-    def recording(model, batches):
-        steps.append([{key: rows[0].tolist() for key, rows in batch.items()} for batch in batches])
-        return real(model, batches)
-
-    monkeypatch.setattr(PackedModel, "forward_backward", recording)
-    return steps
+    with recording_batches(
+        lambda step: [[{key: rows[0].tolist() for key, rows in it.items()} for it in step]]
+    ) as steps:
+        yield steps
 
 
 def shown(folder, step, *arguments, run_dir="run"):

@@ -13,7 +13,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from megatron_pp import Callback, DataConfig, PackedModel, lm_trainer
+from megatron_pp import Callback, DataConfig, lm_trainer
 from megatron_pp.checkpoint.history import find_checkpoint
 from megatron_pp.data import windows
 from megatron_pp.data.corpus import Corpus, PlannedPhase
@@ -23,7 +23,7 @@ from megatron_pp.experiment.timetable import Past
 from megatron_pp.train.resume import saved_history
 from tests.data.test_chat import save_jsonl
 from tests.data.test_corpus import pairs_in
-from tests.helpers import PP2, error_of, tiny_experiment, write_dataset
+from tests.helpers import PP2, error_of, recording_batches, tiny_experiment, write_dataset
 
 SPAN = 200
 """Source n has the tokens from n * SPAN up, each once. So a token says where it is from."""
@@ -107,14 +107,7 @@ def test_no_sample_repeats_or_is_skipped_through_any_changes_and_all_are_found_a
 
 def train_and_record(exp):
     """Each step's samples, from one rank of each data rank."""
-    steps, real = [], PackedModel.forward_backward
-
-    def recording(model, batches):
-        steps.append(tokens_of(batches))
-        return real(model, batches)
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(PackedModel, "forward_backward", recording)
+    with recording_batches(lambda step: [tokens_of(step)]) as steps:
         mesh = lm_trainer.train(exp).mesh
     return steps if mesh.pp_rank == mesh.sequence.rank == 0 else None
 

@@ -1,5 +1,6 @@
 """What commit 160550d stored still opens. Never write these files again: they stand for what users have on disk."""
 
+import contextlib
 import hashlib
 import json
 import logging
@@ -19,7 +20,7 @@ from megatron_pp.config.overrides import apply_overrides, full_key, releases_of_
 from megatron_pp.config.schema import flatten, walk
 from tests.data.test_chat import tokens_and_masks
 from tests.data.test_text import documents_in
-from tests.helpers import assert_same_curve, read_metrics
+from tests.helpers import assert_same_curve, read_metrics, recording_batches
 
 STORED = Path(__file__).parent / "160550d"
 
@@ -35,17 +36,9 @@ def lines_of(path):
 
 def batches_in(folder, *changes):
     """Continues the stored run, and returns this rank's rows of each step."""
-    steps, real = [], PackedModel.forward_backward
-
-    def recording(model, batches):
-        steps.append({key: torch.cat([batch[key] for batch in batches]).tolist() for key in batches[0]})
-        return real(model, batches)
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.chdir(folder)
-        patch.setattr(PackedModel, "forward_backward", recording)
+    with contextlib.chdir(folder), recording_batches() as steps:
         lm_trainer.train(apply_overrides(Experiment.from_yaml("run/config.yaml"), ["exit_at_iter=None", *changes]))
-    return steps
+    return [{key: torch.cat([batch[key] for batch in step]).tolist() for key in step[0]} for step in steps]
 
 
 def test_a_run_saved_in_the_middle_of_a_blend_continues_on_the_samples_that_it_would_have_seen(enter):

@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 import torch
 
-from megatron_pp import DataConfig, DataPlugIn, DataSource, Experiment, PackedModel, cli, lm_trainer
+from megatron_pp import DataConfig, DataPlugIn, DataSource, Experiment, cli, lm_trainer
 from megatron_pp.train.run_folder import default_output_dir
-from tests.helpers import PP2, VOCAB, assert_same_curve, error_of, run, train
+from tests.helpers import PP2, VOCAB, assert_same_curve, error_of, recording_batches, run, train
 from tests.train.plug_ins import Counting, CrossEntropy, Metric, Unseeded, counting, plugged_experiment
 
 GIVEN = {}
@@ -23,16 +23,10 @@ class Given(DataPlugIn, tag="test_given"):
 
 
 @pytest.fixture
-def batches(monkeypatch):
+def batches():
     """Every micro-batch that is trained on."""
-    seen, real = [], PackedModel.forward_backward
-
-    def recording(model, batch):
-        seen.extend(batch)
-        return real(model, batch)
-
-    monkeypatch.setattr(PackedModel, "forward_backward", recording)
-    return seen
+    with recording_batches(list) as seen:
+        yield seen
 
 
 def numbers_in(batches):

@@ -16,6 +16,7 @@ from tests.helpers import (
     curve,
     error_of,
     read_metrics,
+    recording_batches,
     run,
     tiny_experiment,
     train,
@@ -75,17 +76,11 @@ def test_resume_under_another_layout_continues_the_curve(
     assert_same_curve(run(tiny_experiment(dataset, tmp_path, *MODEL)), unbroken)
 
 
-def test_another_global_batch_continues_with_the_next_unseen_sample(tmp_path, dataset, monkeypatch):
-    seen, real = [], PackedModel.forward_backward
-
-    def recording(model, batches):
-        seen.extend(row for batch in batches for row in batch["input_ids"].tolist())
-        return real(model, batches)
-
-    monkeypatch.setattr(PackedModel, "forward_backward", recording)
-    run(tiny_experiment(dataset, tmp_path / "a", "trainer_cfg.exit_at_iter=2"))
-    metrics = run(tiny_experiment(dataset, tmp_path / "a", STOP_AT_4, "trainer_cfg.global_batch_size=12"))
-    run(tiny_experiment(dataset, tmp_path / "b", "trainer_cfg.exit_at_iter=5"))
+def test_another_global_batch_continues_with_the_next_unseen_sample(tmp_path, dataset):
+    with recording_batches(lambda step: (row for batch in step for row in batch["input_ids"].tolist())) as seen:
+        run(tiny_experiment(dataset, tmp_path / "a", "trainer_cfg.exit_at_iter=2"))
+        metrics = run(tiny_experiment(dataset, tmp_path / "a", STOP_AT_4, "trainer_cfg.global_batch_size=12"))
+        run(tiny_experiment(dataset, tmp_path / "b", "trainer_cfg.exit_at_iter=5"))
     assert len(seen) == 80 and seen[:40] == seen[40:]
     assert metrics[-1]["tokens"] == 40 * 16
 
