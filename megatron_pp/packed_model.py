@@ -114,7 +114,7 @@ class PackedModel:
             self._compiler = Compiler(compile_cfg, mesh.device, len(planned_lengths)) if compile_cfg else None
         compile = self._compiler.compile if self._compiler else None
         generates_code = compile if compile_cfg and compile_cfg.backend == "inductor" else None
-        problem = Problem(shapes_of(cfg, workload, mesh), mesh.device, generates_code)
+        problem = Problem(shapes_of(cfg, workload, mesh, outline), mesh.device, generates_code)
         self.kernels, kernels = choose_kernels(cfg, optim_cfg, problem, mesh, run_folder)
         layout = base._model.layout if base else choose_layout(cfg, workload, outline, mesh)
         self._pipeline = pipeline = Pipeline(layout, mesh)

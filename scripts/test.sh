@@ -3,4 +3,6 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 scripts/setup.sh dev
+# The tests start hundreds of processes. Under PYTHONDONTWRITEBYTECODE each would compile the package again.
+.venv/bin/python -m compileall -q megatron_pp
 exec .venv/bin/python -m pytest --numprocesses 2 --dist loadfile "$@"

@@ -2,10 +2,10 @@ import os
 
 import numpy as np
 import pytest
-import torch
 from hypothesis import settings
 
 from tests.helpers import VOCAB, write_dataset
+from tests.process_setup import set_up_process
 from tests.ranks import Ranks
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=50, database=None)
@@ -30,7 +30,7 @@ def hides_gpus(request):
 
 @pytest.fixture(scope="session", autouse=True)
 def isolated_environment(tmp_path_factory, hides_gpus):
-    torch.set_num_threads(1)
+    set_up_process()
     if hides_gpus:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
     # The hub's cache stays where it is; only our token cache moves.

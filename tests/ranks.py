@@ -14,6 +14,8 @@ from multiprocessing.connection import wait
 import torch
 import torch.distributed as dist
 
+from tests.process_setup import set_up_process
+
 TIMEOUT_SECONDS = 400
 
 
@@ -65,7 +67,7 @@ def _collect(pipes, timeout):
 
 def _serve(pipe, backend):
     faulthandler.enable()
-    torch.set_num_threads(1)
+    set_up_process()
     if backend == "gloo":
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
     with contextlib.suppress(EOFError):

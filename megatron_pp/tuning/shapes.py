@@ -16,9 +16,11 @@ from megatron_pp.parallel.tensor_parallel import shard_tensors
 _WITHOUT_A_WORKLOAD = Workload(seq_len=2048, micro_batches=1)
 
 
-def shapes_of(cfg: MegatronPPModelConfig, workload: Workload | None, mesh: Mesh) -> Shapes:
+def shapes_of(
+    cfg: MegatronPPModelConfig, workload: Workload | None, mesh: Mesh, outline: Outline | None = None
+) -> Shapes:
     workload, sizes, moe = workload or _WITHOUT_A_WORKLOAD, cfg.sizes, cfg.moe
-    outline = Outline(cfg)
+    outline = outline or Outline(cfg)
     with torch.device("meta"):
         blocks = outline.stage(outline.distinct_layers, is_first=False, is_last=False)
     shard_tensors(blocks, mesh, {})

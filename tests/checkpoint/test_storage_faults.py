@@ -82,7 +82,11 @@ def train_despite(exp, folder, number):
 
 @pytest.mark.parametrize(
     ("world_size", "settings"),
-    [(1, ["background=true"]), (1, ["background=false", "lora.rank=2", "train_iters=2"]), (2, [PP2])],
+    [
+        (1, ["background=true", "num_layers=1"]),
+        (1, ["background=false", "num_layers=1", "lora.rank=2", "train_iters=2"]),
+        (2, [PP2]),
+    ],
     ids=["background", "lora", "second-rank"],
 )
 def test_an_error_at_each_write_in_turn_leaves_the_unbroken_curve(tmp_path, dataset, ranks, world_size, settings):

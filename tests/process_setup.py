@@ -1,0 +1,17 @@
+"""Sets up a process that runs many tiny trainings: pytest's own, or one of the shared ranks."""
+
+import functools
+import gc
+
+import torch
+
+from megatron_pp.train import metrics
+
+
+def set_up_process():
+    torch.set_num_threads(1)
+    # Every run would time the CPU's peak anew, which takes longer than a tiny model's steps.
+    metrics.peak_flops = functools.cache(metrics.peak_flops)
+    # The imports leave a million objects, which every full collection would walk again.
+    gc.freeze()
+    gc.set_threshold(20_000)
