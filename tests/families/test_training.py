@@ -11,7 +11,7 @@ from tests.families.models import MODELS, model_of
 from tests.helpers import BF16, OPTIM, PP2, assert_same_curve, random_batch, run, tiny_experiment, tiny_model
 from tests.references import BEYOND_LLAMA, save_reference
 
-SHORT = "trainer_cfg.train_iters=4", "trainer_cfg.global_batch_size=4", "trainer_cfg.eval_interval=2"
+SHORT = "train_iters=4", "global_batch_size=4", "eval_interval=2", "eval_iters=1"
 
 
 @pytest.mark.parametrize("name", MODELS)

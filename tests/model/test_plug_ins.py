@@ -89,6 +89,7 @@ def test_a_block_matches_one_process_and_resumes_in_another_layout(
     ranks, dataset, tmp_path, block, settings, first, second
 ):
     """Four ranks, so that data parallelism takes what each layout leaves."""
+    settings = [*settings, "trainer_cfg.micro_batch_size=2"]
     train_with(block, dataset, tmp_path / "alone", settings)
     ranks.run(4, train_with, block, dataset, tmp_path / "split", [*settings, *first, "trainer_cfg.exit_at_iter=5"])
     ranks.run(4, train_with, block, dataset, tmp_path / "split", [*settings, *second])

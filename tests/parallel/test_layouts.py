@@ -20,7 +20,7 @@ from tests.helpers import (
 )
 
 MODELS = {
-    "untied": [],
+    "untied": ["trainer_cfg.micro_batch_size=2"],
     "tied-7-layers-dropout": [
         "model_cfg.tie_embeddings=true",
         "model_cfg.num_layers=7",
