@@ -9,6 +9,7 @@ import torch.distributed as dist
 
 from megatron_pp import ConfigError, PackedModel, ParallelConfig, TrainingError
 from tests.helpers import OPTIM, command, error_of, gradients_of, random_batch, tiny_model, tiny_moe, weights_of
+from tests.long import long_case
 from tests.test_packed_model import cross_entropy
 
 BATCHES = [random_batch(seed) for seed in range(4)]
@@ -88,10 +89,10 @@ def retry_after_every_failure(cfg):
         (1, {}),
         (2, {}),
         (2, {"pp": 2, "schedule": "1f1b"}),
-        (2, {"pp": 2, "schedule": "interleaved", "virtual_stages": 2}),
+        long_case(2, {"pp": 2, "schedule": "interleaved", "virtual_stages": 2}),
         (2, {"pp": 2, "schedule": "zero_bubble"}),
         (2, {"cp": 2}),
-        (4, {"pp": 2, "tp": 2, "schedule": "1f1b"}),
+        long_case(4, {"pp": 2, "tp": 2, "schedule": "1f1b"}),
         (4, {"pp": 2, "schedule": "1f1b", "grad_bucket_size": 999}),
     ],
     ids=str,

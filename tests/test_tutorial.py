@@ -8,6 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from tests.helpers import ROOT, read_metrics
@@ -38,6 +39,7 @@ def output_of(command, folder):
     return done.stdout
 
 
+@pytest.mark.long
 def test_the_tutorial_leads_from_raw_text_to_a_model_that_transformers_loads(tmp_path):
     for source in blocks("python"):
         (tmp_path / re.match(r"# (\w+\.py)\n", source)[1]).write_text(source)

@@ -14,6 +14,7 @@ from tests.references import load_reference
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
+@pytest.mark.long
 def test_smollm2_imports_under_pp2_trains_and_exports(tmp_path, ranks):
     text = shared_data("tinyshakespeare.txt")
     try:

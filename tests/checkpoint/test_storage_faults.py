@@ -17,6 +17,7 @@ from megatron_pp.checkpoint import saver
 from megatron_pp.checkpoint.history import verified
 from megatron_pp.distributed.mesh import Mesh
 from tests.helpers import PP2, curve, error_of, read_metrics, run, tiny_experiment, train
+from tests.long import long_case
 from tests.train.test_resume import saved_steps
 
 SMALL = "num_layers=2", "train_iters=3", "checkpoint_cfg.interval=1", "keep=1", "global_batch_size=2", "eval_interval=0"
@@ -84,7 +85,7 @@ def train_despite(exp, folder, number):
     ("world_size", "settings"),
     [
         (1, ["background=true", "num_layers=1"]),
-        (1, ["background=false", "num_layers=1", "lora.rank=2", "train_iters=2"]),
+        long_case(1, ["background=false", "num_layers=1", "lora.rank=2", "train_iters=2"]),
         (2, [PP2]),
     ],
     ids=["background", "lora", "second-rank"],

@@ -15,6 +15,7 @@ from megatron_pp.kernels.native import library
 from megatron_pp.kernels.table import TABLE
 from megatron_pp.train.verdicts import Member
 from tests.helpers import command
+from tests.long import long_case
 
 
 def report(*arguments):
@@ -33,7 +34,7 @@ def only(patch, *checks):
         patch.setattr(doctor, table, {name: check for name, check in getattr(doctor, table).items() if name in checks})
 
 
-@pytest.mark.parametrize("processes", [1, 2])
+@pytest.mark.parametrize("processes", [long_case(1), 2])
 def test_this_machine_is_ready(processes):
     done = command("-m", "megatron_pp", "doctor", processes=processes)
     assert done.returncode == 0 and done.stdout.splitlines()[-1].startswith("ready to train: 0 failed"), done.stdout

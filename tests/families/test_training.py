@@ -9,12 +9,13 @@ from megatron_pp import PackedModel
 from megatron_pp.model.generation import Sampling, generate
 from tests.families.models import MODELS, model_of
 from tests.helpers import BF16, OPTIM, PP2, assert_same_curve, random_batch, run, tiny_experiment, tiny_model
+from tests.long import long_except
 from tests.references import BEYOND_LLAMA, save_reference
 
 SHORT = "train_iters=4", "global_batch_size=4", "eval_interval=2", "eval_iters=1"
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", long_except(MODELS, "qwen3_5_moe", "gpt_oss", "deepseek_v3", "gemma3"))
 def test_every_split_matches_one_process_across_a_resume(tmp_path, dataset, ranks, name):
     """The first layout has tp above the query groups where there is one, and cuts layers in half."""
     model = [*MODELS[name], *SHORT, "optim_cfg.name=muon", "model_cfg.hidden_dropout=0.1", "model_cfg.mtp=true"]
@@ -40,7 +41,7 @@ def test_tp_above_the_groups_and_cp_above_the_heads_match_one_process(tmp_path, 
     assert_same_curve(run(tiny_experiment(dataset, tmp_path / "split", *model, *layout), ranks, 4), expected)
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", long_except(MODELS, "qwen3_next", "gpt_oss", "deepseek_v3", "olmo3"))
 def test_compiled_blocks_have_no_break_and_no_graph_after_warm_up_in_bf16(name):
     shape = "model_cfg.num_layers=2", BF16, "model_cfg.fp32_residual_connection=true", "model_cfg.mtp=true"
     eager = PackedModel(model_of(name, *shape), OPTIM)

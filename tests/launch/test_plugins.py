@@ -99,6 +99,7 @@ def test_a_saved_config_needs_its_plug_ins_to_train_but_not_to_be_read(folder, c
     assert list(SchedulePlugIn.registered) == ["stairs"]
 
 
+@pytest.mark.long
 def test_the_job_that_slurm_writes_loads_the_plug_ins_on_every_rank(folder, capsys):
     """The script runs as it is, with torchrun, under an srun that starts its one task here."""
     settings = "optim_cfg.schedule=stairs", "height=5", "train_iters=2", PP2

@@ -23,6 +23,7 @@ from tests.helpers import (
     train,
     wake_adapters,
 )
+from tests.long import long_case
 from tests.model.test_moe import MODES
 from tests.references import BEYOND_LLAMA, load_reference, save_reference
 from tests.train.test_resume import loaded_weights
@@ -48,7 +49,7 @@ def assert_same_logits(theirs, ours):
         ("mixtral", {"modules_to_save": ["gate"]}),
         ("mixtral", {"target_modules": ["w1"]}),
         ("llama-tied-llama3-rope", {"modules_to_save": ["lm_head"]}),
-        *((family, {}) for family in BEYOND_LLAMA),
+        *(long_case(family, {}) for family in BEYOND_LLAMA),
         ("qwen3.5-moe", {"target_modules": ["up_proj", "in_proj_qkv"], "modules_to_save": ["conv1d", "norm"]}),
         ("gpt-oss", {"target_modules": ["layers.1.mlp.experts.down_proj"], "modules_to_save": ["router"]}),
         ("gpt-oss", {"target_modules": ["router", "experts"]}),

@@ -71,6 +71,7 @@ def test_every_schedule_compiled_by_inductor_matches_one_eager_process(tmp_path,
         assert [line["compiled_graphs"] for line in compiled] == [1] * 4 + [2] * 6
 
 
+@pytest.mark.long
 def test_200_steps_of_varying_documents_add_no_graph(tmp_path, dataset, caplog):
     overrides = "trainer_cfg.train_iters=200", "trainer_cfg.eval_interval=20", "trainer_cfg.global_batch_size=2"
     metrics = run(tiny_experiment(dataset, tmp_path, *INDUCTOR, *overrides))

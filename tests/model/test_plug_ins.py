@@ -29,6 +29,7 @@ from tests.helpers import (
     wake_adapters,
     weights_of,
 )
+from tests.long import long_case
 
 ZBV = (PP2, "model_cfg.parallel.schedule=zbv")
 TP2 = "model_cfg.parallel.tp=2"
@@ -76,12 +77,12 @@ def train_with(block, dataset, folder, overrides):
 @pytest.mark.parametrize(
     ("block", "settings", "first", "second"),
     [
-        ("recipe", [], ZBV, [TP2]),
+        long_case("recipe", [], ZBV, [TP2]),
         ("recipe", [MUON, "model_cfg.block.every=1", "model_cfg.recompute=full"], [TP2, *ZBV], []),
         ("recipe", [LORA, "model_cfg.lora.dropout=0.2", "model_cfg.block.kernel_size=2"], [TP2], [PP2]),
         ("plain", [], ZBV, []),
-        ("plain", [MUON], [], [PP2]),
-        ("plain", [LORA, "model_cfg.lora.modules_to_save=[block.norm]"], ZBV, []),
+        long_case("plain", [MUON], [], [PP2]),
+        long_case("plain", [LORA, "model_cfg.lora.modules_to_save=[block.norm]"], ZBV, []),
     ],
     ids=["recipe", "recipe-muon", "recipe-lora", "plain", "plain-muon", "plain-lora"],
 )
@@ -98,7 +99,7 @@ def test_a_block_matches_one_process_and_resumes_in_another_layout(
     assert_same_curve(read_metrics(tmp_path / "split"), expected)
 
 
-@pytest.mark.parametrize(("block", "layout", "graphs"), [("recipe", [TP2], 4), ("plain", ZBV, 2)])
+@pytest.mark.parametrize(("block", "layout", "graphs"), [("recipe", [TP2], 4), long_case("plain", ZBV, 2)])
 def test_a_block_is_compiled_once_for_training_and_once_for_evaluation(ranks, dataset, tmp_path, block, layout, graphs):
     train_with(block, dataset, tmp_path / "eager", [])
     compiled = [*layout, "model_cfg.compile.backend=aot_eager"]

@@ -20,6 +20,7 @@ from tests.helpers import (
     tiny_experiment,
     tiny_moe,
 )
+from tests.long import long_case, long_except
 from tests.model.test_moe import MODES
 
 EP2 = "model_cfg.parallel.ep=2"
@@ -61,7 +62,11 @@ def assert_same_run(found, expected):
 
 @pytest.mark.parametrize(
     ("model", "layout"),
-    [*((m, layout) for m in MODELS for layout in LAYOUTS), *(("full", more) for more in MORE_LAYOUTS)],
+    [
+        *((model, "ep2-pp2") for model in MODELS),
+        *long_except([(model, "ep2") for model in MODELS], ("full", "ep2")),
+        *(("full", more) for more in MORE_LAYOUTS),
+    ],
 )
 def test_a_layout_trains_the_same_model_as_one_process(tmp_path, dataset, ranks, one_process, model, layout):
     world_size, overrides = (LAYOUTS | MORE_LAYOUTS)[layout]
@@ -70,7 +75,7 @@ def test_a_layout_trains_the_same_model_as_one_process(tmp_path, dataset, ranks,
     )
 
 
-@pytest.mark.parametrize("model", ["full", "per_projection", "perft_e"])
+@pytest.mark.parametrize("model", ["full", "per_projection", long_case("perft_e")])
 def test_a_checkpoint_moves_between_expert_layouts(tmp_path, dataset, ranks, one_process, model):
     for stop, (world_size, overrides) in zip((3, 6, 10), [*LAYOUTS.values(), (1, [])], strict=True):
         exp = tiny_experiment(dataset, tmp_path, *MODELS[model], *overrides, f"trainer_cfg.exit_at_iter={stop}")
@@ -88,7 +93,9 @@ def test_a_bf16_lora_run_resumes_bit_for_bit_from_its_checkpoint_alone(tmp_path,
     assert curve(job("resumed")) == curve(job("unbroken"))
 
 
-@pytest.mark.parametrize(("backend", "layout", "dropout"), [("inductor", "ep2", 0), ("aot_eager", "ep2-pp2", 0.1)])
+@pytest.mark.parametrize(
+    ("backend", "layout", "dropout"), [("inductor", "ep2", 0), long_case("aot_eager", "ep2-pp2", 0.1)]
+)
 def test_compiled_experts_and_adapters_match_one_eager_process(tmp_path, dataset, ranks, backend, layout, dropout):
     model = *MODELS["per_projection"], f"model_cfg.lora.dropout={dropout}"
     world_size, overrides = LAYOUTS[layout]
@@ -117,7 +124,7 @@ def steps_with_shifting_loads(ep, mode, dtype="float32"):
     return history, experts.detach().clone()
 
 
-@pytest.mark.parametrize("mode", [None, *MODES])
+@pytest.mark.parametrize("mode", long_except([None, *MODES], None, "per_projection"))
 def test_a_rank_without_tokens_neither_hangs_nor_recompiles(ranks, mode):
     expected, all_experts = steps_with_shifting_loads(1, mode)
     assert expected[2] == 0 and expected[8] == 2 * 96

@@ -1,5 +1,7 @@
 """The layout never changes the answer."""
 
+import itertools
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -18,6 +20,7 @@ from tests.helpers import (
     tiny_model,
     weights_of,
 )
+from tests.long import long_case, long_except
 
 MODELS = {
     "untied": ["trainer_cfg.micro_batch_size=2"],
@@ -54,8 +57,10 @@ def one_process(tmp_path_factory, dataset):
     }
 
 
-@pytest.mark.parametrize("model", MODELS)
-@pytest.mark.parametrize("layout", LAYOUTS)
+SAMPLE = list(zip(LAYOUTS, itertools.cycle(MODELS)))  # the models take turns
+
+
+@pytest.mark.parametrize(("layout", "model"), long_except(itertools.product(LAYOUTS, MODELS), *SAMPLE))
 def test_a_layout_trains_the_same_model_as_one_process(tmp_path, dataset, ranks, one_process, model, layout):
     world_size, overrides = LAYOUTS[layout]
     assert max(line["grad_norm"] for line in one_process[model]) > OPTIM.clip_grad  # so clipping is tested too
@@ -67,8 +72,8 @@ def test_a_layout_trains_the_same_model_as_one_process(tmp_path, dataset, ranks,
     "override",
     [
         "layer_split=[0,7]",
-        "layer_split=[7,0]",
-        "layer_split=[0,1,4,2]",
+        long_case("layer_split=[7,0]"),
+        long_case("layer_split=[0,1,4,2]"),
         "layer_split=[0.5,3,0.5,3]",
         "virtual_stages=3",
     ],

@@ -11,6 +11,7 @@ from megatron_pp.parallel.programs import Receive, Send, rank_programs
 from megatron_pp.parallel.schedules import Action
 from megatron_pp.parallel.stage_split import choose_layout, workload_of
 from tests.helpers import assert_same_curve, read_metrics, run, tiny_experiment
+from tests.long import long_except
 from tests.parallel.nccl_replay import Call, Hang, Recording, connections, replay
 
 SCHEDULES = ["gpipe", "1f1b", "interleaved", "zero_bubble", "zbv", "dualpipe_v", "searched"]
@@ -29,6 +30,9 @@ LAYOUTS = {
     "compiled": ("pp=2", "schedule=1f1b", "ep=2", "cp=2", "compile.backend=eager"),
     "muon": ("pp=2", *MUON),
 }
+# Of the schedules beside another split, zbv is in the sample with every split, and the rest with one.
+SAMPLE = ["gpipe-dp", "1f1b-tp", "interleaved-cp", "zero_bubble-tp", "dualpipe_v-ep", "searched-ep"]
+SAMPLE += [name for name in LAYOUTS if name.endswith("-pp4") or name.split("-")[0] not in set(SCHEDULES) - {"zbv"}]
 
 
 class MarkTheStart(Callback):
@@ -58,7 +62,7 @@ def one_process(dataset, tmp_path_factory):
     return run(tiny_experiment(dataset, tmp_path_factory.mktemp("alone"), *MODEL))
 
 
-@pytest.mark.parametrize("name", LAYOUTS)
+@pytest.mark.parametrize("name", long_except(LAYOUTS, *SAMPLE))
 def test_a_run_passes_the_replay(name, ranks, dataset, tmp_path, one_process):
     exp = tiny_experiment(dataset, tmp_path, *MODEL, *LAYOUTS[name])
     assert_runs_under_nccl_rules(ranks, exp)

@@ -16,6 +16,7 @@ from megatron_pp.parallel.programs import Receive, Send, rank_programs
 from megatron_pp.parallel.schedules import Action, Cost, duration, idle_share, simulate, training_orders
 from megatron_pp.parallel.stage_split import Workload, choose_layout
 from tests.helpers import OPTIM, gradients_of, random_batch, tiny_model, tiny_moe, wake_adapters
+from tests.long import long_case
 
 SCHEDULES = ["gpipe", "1f1b", "interleaved", "zero_bubble", "zbv", "dualpipe_v", "searched"]
 BATCHES = [random_batch(seed) for seed in range(4)]
@@ -87,8 +88,8 @@ def compiled_steps(cfg, schedules):
     "cfg",
     [
         tiny_model(),
-        replace(tiny_moe(), num_layers=4),
-        tiny_model(lora=LoRAConfig(rank=4, target_modules=["v_proj", "down_proj"])),
+        long_case(replace(tiny_moe(), num_layers=4)),
+        long_case(tiny_model(lora=LoRAConfig(rank=4, target_modules=["v_proj", "down_proj"]))),
         replace(tiny_moe(LoRAConfig(rank=4, target_modules=["experts"])), num_layers=4),
     ],
     ids=["dense", "moe", "lora", "expert-lora"],

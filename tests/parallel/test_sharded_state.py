@@ -5,6 +5,7 @@ import pytest
 from megatron_pp.optim import sites
 from tests.families.models import MODELS as FAMILIES
 from tests.helpers import BF16, assert_same_curve, curve, read_metrics, run, tiny_experiment, train
+from tests.long import long_case, long_except
 from tests.model.test_plug_ins import train_with
 from tests.optim.test_plug_in_optimizer import Adamax, RowScaled
 from tests.parallel.test_nccl_order import assert_runs_under_nccl_rules
@@ -45,6 +46,8 @@ FURTHER = {
 }
 CASES = {f"{name}-{split}": (*SETTINGS[name], *SPLITS[split]) for name in SETTINGS if name != "all" for split in SPLITS}
 CASES |= {f"all-{name}": (*SETTINGS["all"], *layout) for name, layout in FURTHER.items()}
+SAMPLE = [name for name in CASES if name.startswith(("zero3-", "all-"))]
+SAMPLE += ["zero2-zbv", "zero2-ep", "optimizer-1f1b", "optimizer-tp", "activations-dp", "activations-cp"]
 
 
 @pytest.fixture(scope="module")
@@ -52,7 +55,7 @@ def one_process(dataset, tmp_path_factory):
     return run(tiny_experiment(dataset, tmp_path_factory.mktemp("alone"), *MODEL))
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", long_except(CASES, *SAMPLE))
 def test_a_run_matches_one_process_and_passes_the_nccl_replay(name, ranks, dataset, tmp_path, one_process):
     exp = tiny_experiment(dataset, tmp_path, *MODEL, *CASES[name])
     assert_runs_under_nccl_rules(ranks, exp)
@@ -81,11 +84,11 @@ def legs(ranks, experiment, *layouts):
 @pytest.mark.parametrize(
     ("model", "optimizer"),
     [
-        ((), None),
+        long_case((), None),
         (("optim_cfg.name=muon",), None),
-        ((), Adamax()),
-        ((), RowScaled()),
-        (("mtp=true", "tie_embeddings=false"), None),
+        long_case((), Adamax()),
+        long_case((), RowScaled()),
+        long_case(("mtp=true", "tie_embeddings=false"), None),
         (("lora={rank: 4, dropout: 0.1, modules_to_save: [norm]}",), None),
     ],
     ids=["adamw", "muon", "plug-in", "whole-matrix-plug-in", "mtp", "lora"],
@@ -120,7 +123,7 @@ def test_bf16_resumes_bit_for_bit_and_offloading_changes_no_bit(ranks, dataset, 
     ]
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", long_except(FAMILIES, "qwen3_5_moe", "gpt_oss", "deepseek_v3"))
 def test_each_family_matches_one_process(family, ranks, dataset, tmp_path):
     model = (*FAMILIES[family], *SHORT, "train_iters=2", "global_batch_size=4")
     found = run(tiny_experiment(dataset, tmp_path / "split", *model, *SETTINGS["all"]), ranks, 2)
@@ -136,7 +139,7 @@ def test_a_users_block_matches_one_process(block, ranks, dataset, tmp_path):
 
 @pytest.mark.parametrize(
     ("world_size", "layout"),
-    [(2, ("compile.backend=inductor",)), (4, ("compile.backend=aot_eager", *SPLITS["zbv"], "recompute=full"))],
+    [long_case(2, ("compile.backend=inductor",)), (4, ("compile.backend=aot_eager", *SPLITS["zbv"], "recompute=full"))],
     ids=["inductor", "zbv"],
 )
 def test_compiled_blocks_match_and_nothing_compiles_after_warm_up(world_size, layout, ranks, dataset, tmp_path):

@@ -144,6 +144,7 @@ def test_bad_input_gets_one_message(capsys, arguments, message):
     assert message in capsys.readouterr().err
 
 
+@pytest.mark.long
 def test_the_ends_of_a_16384_rank_job_set_up_without_memory():
     result = command("benchmarks/check_large_setup.py")
     assert result.returncode == 0, result.stderr
