@@ -84,7 +84,7 @@ def train_despite(exp, folder, number):
 @pytest.mark.parametrize(
     ("world_size", "settings"),
     [
-        (1, ["background=true", "num_layers=1"]),
+        long_case(1, ["background=true", "num_layers=1"]),
         long_case(1, ["background=false", "num_layers=1", "lora.rank=2", "train_iters=2"]),
         (2, [PP2]),
     ],

@@ -18,6 +18,7 @@ from tests.helpers import (
     tiny_model,
     tiny_moe,
 )
+from tests.long import long_except
 
 TRACED = CompileConfig(backend="aot_eager")
 AUTOTUNE = "max-autotune-no-cudagraphs"
@@ -61,14 +62,16 @@ def test_the_level_reaches_the_compiler(monkeypatch, level, modes):
     assert asked == modes
 
 
-def test_every_schedule_compiled_by_inductor_matches_one_eager_process(tmp_path, dataset, ranks):
+@pytest.mark.parametrize(
+    "schedule", long_except(["gpipe", "1f1b", "interleaved", "zero_bubble", "zbv", "dualpipe_v"], "1f1b", "zbv")
+)
+def test_every_schedule_compiled_by_inductor_matches_one_eager_process(tmp_path, dataset, ranks, schedule):
     # The ranks compile at the same time into one cache; fullgraph=true makes any graph break an error.
     eager = run(tiny_experiment(dataset, tmp_path / "eager", *INDUCTOR, "model_cfg.compile=None"))
-    for schedule in ("gpipe", "1f1b", "interleaved", "zero_bubble", "zbv", "dualpipe_v"):
-        layout = PP2, f"model_cfg.parallel.schedule={schedule}"
-        compiled = run(tiny_experiment(dataset, tmp_path / schedule, *INDUCTOR, *layout), ranks, 2)
-        assert_same_curve(compiled, eager)
-        assert [line["compiled_graphs"] for line in compiled] == [1] * 4 + [2] * 6
+    layout = PP2, f"model_cfg.parallel.schedule={schedule}"
+    compiled = run(tiny_experiment(dataset, tmp_path / schedule, *INDUCTOR, *layout), ranks, 2)
+    assert_same_curve(compiled, eager)
+    assert [line["compiled_graphs"] for line in compiled] == [1] * 4 + [2] * 6
 
 
 @pytest.mark.long

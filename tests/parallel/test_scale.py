@@ -20,7 +20,6 @@ from megatron_pp.kernels.device import HOST
 from megatron_pp.parallel.passes import Passes
 from megatron_pp.train import links
 from tests.helpers import ROOT, tiny_experiment
-from tests.long import long_case
 from tests.parallel.nccl_replay import Recording
 
 PACKAGE = str(ROOT / "megatron_pp")
@@ -116,7 +115,8 @@ def work_of(rank, world_size, dataset, folder):
     return measure.work
 
 
-@pytest.mark.parametrize("place", ["first", long_case("last")])
+@pytest.mark.long
+@pytest.mark.parametrize("place", ["first", "last"])
 def test_steps_and_saves_do_not_grow_with_the_job(place, dataset, tmp_path):
     small, large = (work_of(0 if place == "first" else size - 1, size, dataset, tmp_path) for size in (SMALL, LARGE))
     most_lines = small.lines + LARGE / 4  # one loop over the data ranks alone, once, would be more

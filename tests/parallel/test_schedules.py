@@ -90,7 +90,7 @@ def compiled_steps(cfg, schedules):
         tiny_model(),
         long_case(replace(tiny_moe(), num_layers=4)),
         long_case(tiny_model(lora=LoRAConfig(rank=4, target_modules=["v_proj", "down_proj"]))),
-        replace(tiny_moe(LoRAConfig(rank=4, target_modules=["experts"])), num_layers=4),
+        long_case(replace(tiny_moe(LoRAConfig(rank=4, target_modules=["experts"])), num_layers=4)),
     ],
     ids=["dense", "moe", "lora", "expert-lora"],
 )

@@ -46,7 +46,8 @@ FURTHER = {
 }
 CASES = {f"{name}-{split}": (*SETTINGS[name], *SPLITS[split]) for name in SETTINGS if name != "all" for split in SPLITS}
 CASES |= {f"all-{name}": (*SETTINGS["all"], *layout) for name, layout in FURTHER.items()}
-SAMPLE = [name for name in CASES if name.startswith(("zero3-", "all-"))]
+SAMPLE = [name for name in CASES if name.startswith("zero3-")]
+SAMPLE += [f"all-{name}" for name, layout in FURTHER.items() if not {"tp=2", "cp=2"} & set(layout)]
 SAMPLE += ["zero2-zbv", "zero2-ep", "optimizer-1f1b", "optimizer-tp", "activations-dp", "activations-cp"]
 
 
@@ -89,7 +90,7 @@ def legs(ranks, experiment, *layouts):
         long_case((), Adamax()),
         long_case((), RowScaled()),
         long_case(("mtp=true", "tie_embeddings=false"), None),
-        (("lora={rank: 4, dropout: 0.1, modules_to_save: [norm]}",), None),
+        long_case(("lora={rank: 4, dropout: 0.1, modules_to_save: [norm]}",), None),
     ],
     ids=["adamw", "muon", "plug-in", "whole-matrix-plug-in", "mtp", "lora"],
 )

@@ -18,6 +18,7 @@ from tests.helpers import (
     tiny_moe,
     weights_of,
 )
+from tests.long import long_except
 
 TP2, CP2, EP2 = (f"model_cfg.parallel.{key}=2" for key in ("tp", "cp", "ep"))
 SHORT = "trainer_cfg.train_iters=5", "trainer_cfg.micro_batch_size=2"
@@ -57,7 +58,9 @@ def one_process(tmp_path_factory, dataset):
     }
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize(
+    "layout", long_except(LAYOUTS, "tp", "cp", "tp-cp", "tp-pp", "cp-pp", "cp-dp", "tp-ep", "cp-ep")
+)
 def test_a_layout_trains_the_same_model_as_one_process(tmp_path, dataset, ranks, one_process, layout):
     model, world_size, overrides = LAYOUTS[layout]
     found = run(tiny_experiment(dataset, tmp_path, *SHORT, *MODELS[model], *overrides), ranks, world_size)
