@@ -11,6 +11,7 @@ import time
 import traceback
 from multiprocessing.connection import wait
 
+import psutil
 import torch
 import torch.distributed as dist
 
@@ -45,10 +46,20 @@ class Ranks:
 
     def close(self):
         for process, pipe in self._workers:
+            if process.is_alive():  # a dead rank's id may belong to another process by now
+                _kill_descendants(process.pid)
             pipe.close()
             process.kill()
             process.join()
         self._workers = []
+
+
+def _kill_descendants(pid):
+    """A killed rank stops none of its helpers, such as the queue server of megatron-core's checkpoint writer."""
+    with contextlib.suppress(psutil.NoSuchProcess):
+        for child in psutil.Process(pid).children(recursive=True):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                child.kill()
 
 
 def _collect(pipes, timeout):
