@@ -1,6 +1,5 @@
 """Jobs that a test may signal, freeze or kill."""
 
-import contextlib
 import multiprocessing
 import os
 import socket
@@ -13,6 +12,7 @@ import psutil
 
 from megatron_pp import lm_trainer
 from tests.helpers import ROOT, tiny_experiment
+from tests.processes import is_alive, kill_with_descendants
 
 PATIENCE_SECONDS = 300
 TORCHRUN = sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"
@@ -60,11 +60,8 @@ class Torchrun:
         return self
 
     def __exit__(self, *_):
-        with contextlib.suppress(psutil.NoSuchProcess):
-            self.workers += self.process.children()
-        for process in [self.process, *self.workers]:
-            with contextlib.suppress(psutil.NoSuchProcess):
-                process.kill()
+        for process in [self.process, *self.workers]:  # the workers may have outlived torchrun
+            kill_with_descendants(process)
         self.process.wait()
 
     def wait_for(self, text, times=1):
@@ -74,14 +71,8 @@ class Torchrun:
 
     def finish(self):
         """The log, once the workers have ended too."""
-        wait_until(lambda: self.process.poll() is not None and not any(map(_is_alive, self.workers)), self.log)
+        wait_until(lambda: self.process.poll() is not None and not any(map(is_alive, self.workers)), self.log)
         return self.log.read_text()
-
-
-def _is_alive(process):
-    with contextlib.suppress(psutil.NoSuchProcess):
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    return False
 
 
 def run_ranks(exp, callbacks, world_size=2, variables=None):

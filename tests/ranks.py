@@ -16,6 +16,7 @@ import torch
 import torch.distributed as dist
 
 from tests.process_setup import set_up_process
+from tests.processes import kill_with_descendants
 
 TIMEOUT_SECONDS = 400
 
@@ -33,8 +34,9 @@ class Ranks:
             process = context.Process(target=_serve, args=(theirs, self._backend))
             process.start()
             theirs.close()
-            self._workers.append((process, ours))
-        pipes = [pipe for _, pipe in self._workers[:world_size]]
+            # Unlike a bare id, psutil's handle never mistakes a later process for a rank that has died.
+            self._workers.append((process, psutil.Process(process.pid), ours))
+        pipes = [pipe for *_, pipe in self._workers[:world_size]]
         with tempfile.TemporaryDirectory() as folder:
             try:
                 for rank, pipe in enumerate(pipes):
@@ -45,21 +47,11 @@ class Ranks:
                 raise
 
     def close(self):
-        for process, pipe in self._workers:
-            if process.is_alive():  # a dead rank's id may belong to another process by now
-                _kill_descendants(process.pid)
+        for process, handle, pipe in self._workers:
+            kill_with_descendants(handle)
             pipe.close()
-            process.kill()
             process.join()
         self._workers = []
-
-
-def _kill_descendants(pid):
-    """A killed rank stops none of its helpers, such as the queue server of megatron-core's checkpoint writer."""
-    with contextlib.suppress(psutil.NoSuchProcess):
-        for child in psutil.Process(pid).children(recursive=True):
-            with contextlib.suppress(psutil.NoSuchProcess):
-                child.kill()
 
 
 def _collect(pipes, timeout):

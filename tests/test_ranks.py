@@ -5,6 +5,7 @@ import subprocess
 
 import psutil
 
+from tests.processes import is_alive
 from tests.ranks import Ranks
 
 
@@ -17,4 +18,4 @@ def test_closing_ends_the_ranks_and_what_they_started():
     processes = [psutil.Process(pid) for job in (os.getpid, start_a_child) for pid in ranks.run(1, job)]
     ranks.close()
     _, alive = psutil.wait_procs(processes, timeout=10)
-    assert [process for process in alive if process.status() != psutil.STATUS_ZOMBIE] == []
+    assert [process for process in alive if is_alive(process)] == []
