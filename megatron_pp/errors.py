@@ -38,6 +38,20 @@ class OutOfMemoryError(TrainingError):
     on_every_rank = False
 
 
+class FaultyRankError(TrainingError):
+    """Some rank computes wrongly. A restart without its node gets past it."""
+
+    is_passing = True
+    nodes: tuple[str, ...] = ()
+    """The nodes to keep out. Empty if the fault could not be pinned on any."""
+
+
+class StoreDownError(MegatronPPError):
+    """An object store does not answer."""
+
+    is_passing = True
+
+
 class TrainingStopped(MegatronPPError):
     """The run was saved and stopped before its end, by a signal or its wall-clock budget. Running it again resumes."""
 

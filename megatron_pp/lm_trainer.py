@@ -4,25 +4,22 @@ import functools
 import logging
 from collections.abc import Sequence
 
-from megatron_pp.checkpoint.history import step_folder
 from megatron_pp.distributed.process import current_place
 from megatron_pp.experiment.experiment import Experiment
 from megatron_pp.launch.command_line import run_recipe
 from megatron_pp.packed_model import PackedModel
 from megatron_pp.plan.advice import suggesting_what_fits
-from megatron_pp.train.callbacks import Callback, Callbacks, Run
+from megatron_pp.train.callbacks import Callback
 from megatron_pp.train.describe import log_description
-from megatron_pp.train.job import Job, open_job
+from megatron_pp.train.job import open_job
+from megatron_pp.train.loop import train_to_the_end
 from megatron_pp.train.loss import build_loss
 from megatron_pp.train.monitors import callbacks_of_run
 from megatron_pp.train.reference import frozen_reference
 from megatron_pp.train.run_data import open_named_sets, open_run_data
 from megatron_pp.train.run_folder import resolved_for_run
 from megatron_pp.train.run_model import ModelMaker
-from megatron_pp.train.saving import Saving
 from megatron_pp.train.start import find_start
-from megatron_pp.train.steps import Steps
-from megatron_pp.train.stopping import Reason
 
 logger = logging.getLogger(__name__)
 
@@ -59,33 +56,5 @@ def train(experiment: Experiment, *, callbacks: Sequence[Callback] = ()) -> Pack
 
         job.folder.begin(exp, position.step if start.kind == "resume" else None)
         model.rehearse_save(job.folder.checkpoints, exp.checkpoint_cfg.background)
-        run = Run(exp, model, job.folder.path, position.step, stop=lambda: job.stop.request(Reason.CALLBACK))
-        job.stop.defer_signals()
-        with Callbacks(callbacks, run) as hooks:
-            saving = Saving(hooks, position, data.history, job.watchdog)
-            try:
-                if start.kind == "branch":
-                    saving.save_and_wait()  # from here on, the parent may be deleted
-                with Steps(hooks, data, named_sets, loss, start, saving, job) as steps:
-                    _take_steps(steps, saving, range(position.step + 1, cfg.last_step + 1), job)
-                saving.save_and_wait()
-            finally:
-                model.wait_for_save()
-            logger.info("saved %s", step_folder(job.folder.checkpoints, position.step))
-            job.watchdog.relax("the end of the run")
+        train_to_the_end(maker, model, loss, data, named_sets, callbacks)
     return model
-
-
-def _take_steps(steps: Steps, saving: Saving, numbers: range, job: Job) -> None:
-    """The caller saves the step that this ends on."""
-    for step in numbers:
-        update = steps.train(step)
-        steps.report(step, update, steps.evaluate_if_due(step))
-        steps.require_finite_gradients()
-
-        if step == numbers[-1]:
-            return
-        if reason := job.stop.agree(job.mesh):
-            logger.info("stopping after step %d: %s", step, reason)
-            return
-        saving.after_step()

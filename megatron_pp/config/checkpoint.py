@@ -2,7 +2,9 @@
 
 from dataclasses import dataclass
 
-from megatron_pp.config.schema import Count, Natural, NonNegative
+from megatron_pp.config.schema import Count, Natural, NonNegative, Positive
+from megatron_pp.errors import ConfigError
+from megatron_pp.urls import is_url
 
 
 @dataclass
@@ -23,3 +25,11 @@ class CheckpointConfig:
     """Steps between milestones: checkpoints that are saved whatever the interval, and that keep never removes."""
     branch_from: str | None = None
     """Another run's folder, or one checkpoint, whose weights, optimizer, step and data position a new run takes."""
+    interval_minutes: Positive | None = None
+    """Also save after the first step that ends this long after the last save began."""
+    mirror: str | None = None
+    """An fsspec URL that gets a copy of each checkpoint. A job whose output_dir has none resumes from there."""
+
+    def validate(self) -> None:
+        if self.branch_from and is_url(self.branch_from):
+            raise ConfigError("checkpoint_cfg.branch_from takes a folder, not a URL; copy the checkpoint to one")

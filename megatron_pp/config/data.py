@@ -8,6 +8,7 @@ from megatron_pp.config.amounts import Paths, Tokens
 from megatron_pp.config.plugins import PlugIn
 from megatron_pp.config.schema import Count, Fraction, Positive
 from megatron_pp.errors import ConfigError
+from megatron_pp.urls import is_url
 
 BUILTIN_CORPUS = "builtin:python"
 _KEYS_FOR_ANY_SOURCE = ("source", "seq_len", "tokenizer", "validation")
@@ -90,6 +91,14 @@ class DataConfig:
     """The phases after the first, which the keys above describe, as in '[{start_tokens: 280B, seq_len: 32768}]'."""
     validation: dict[str, Paths] | None = None
     """Named sets that each evaluation scores, as in '{web: [a.jsonl], code: [b]}', or validation.web=a.jsonl."""
+    url_cache_gb: Positive = 16.0
+    """The most that a node keeps on disk of token files that are read from URLs."""
+    url_retry_minutes: Positive = 5.0
+    """When the store of a token file has not answered for this long, the run saves and stops."""
+
+    @property
+    def reads_urls(self) -> bool:
+        return any(is_url(path) for _, path in self.named_paths())
 
     def by_phase(self) -> list["DataConfig"]:
         """For each phase, from the first, the config of a run that has only that phase."""

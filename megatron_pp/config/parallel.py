@@ -54,6 +54,8 @@ class ParallelConfig:
     """What data and context ranks shard: 1 the optimizer's state, 2 also the gradients, and 3 also the weights."""
     zero_ranks: Count | None = None
     """Neighbouring ranks that shard one copy under zero=2 or 3, such as those of a node. Unset is a whole stage."""
+    auto: bool = False
+    """The planner picks the layout, the micro-batch size and the memory settings for the ranks that are there."""
 
     def __post_init__(self) -> None:
         if isinstance(self.layer_split, list):  # so that whole layers stay integers, in programs and in config.yaml

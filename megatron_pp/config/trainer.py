@@ -83,6 +83,14 @@ class TrainerConfig:
     """The batch sizes that come before global_batch_size, as in '[{batch_size: 64, until_tokens: 2B}]'."""
     skip_steps: Steps | None = None
     """Steps whose batch is passed over with no update, such as [812,900-920]. Their samples and tokens count."""
+    replay_interval: Count | None = None
+    """Steps between checks that no card computes wrongly. It also runs a step again whose loss is not finite."""
+    rollback_on_spike: bool = False
+    """When the loss spikes and stays up, go back to a checkpoint before it, and skip the batches of the spike."""
+    spike_steps: Count = 5
+    """With rollback_on_spike, the steps in a row with a high loss that make a run go back."""
+    max_rollbacks: Count = 3
+    """With rollback_on_spike, how often a run may go back before it has stayed well for 1,000 steps."""
 
     @property
     def last_step(self) -> int:

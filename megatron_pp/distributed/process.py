@@ -2,6 +2,7 @@
 
 import atexit
 import os
+import socket
 import sys
 import time
 from datetime import timedelta
@@ -54,6 +55,11 @@ def _integer_variable(name: str, default: int) -> int:
     if not text.isdigit():
         raise ConfigError(f"the environment variable {name}={text!r} is not a whole number; fix or unset it")
     return int(text)
+
+
+def node_name() -> str:
+    """As SLURM knows it, which may differ from the host's name."""
+    return os.environ.get("SLURMD_NODENAME") or socket.gethostname()
 
 
 def started_by_torchrun() -> bool:

@@ -19,6 +19,7 @@ from megatron_pp.experiment.model import resolve_model
 from megatron_pp.experiment.moved_run import current_output_dir
 from megatron_pp.experiment.timetable import Batching, Past, Timetable, ramp_key
 from megatron_pp.experiment.yaml_file import read_yaml, yaml_of
+from megatron_pp.urls import without_credentials
 
 
 @dataclass
@@ -52,6 +53,7 @@ class Experiment:
                 "set trainer_cfg.loss to a plug-in over those values"
             )
         exp.data_cfg.validate()
+        exp.checkpoint_cfg.validate()
         exp._validate_optimizer()
         exp.validate_shapes(world_size, timetable=None)
         if not (exp.follows_tokens or exp.trainer_cfg.skip_steps):  # else it depends on what the run has done
@@ -151,7 +153,7 @@ class Experiment:
 
     def as_stored(self) -> dict[str, Any]:
         """A budget in tokens is stored without its steps, which would contradict another batch size later."""
-        values = asdict(self)
+        values = without_credentials(asdict(self))
         if self.trainer_cfg.train_tokens:
             del values["trainer_cfg"]["train_iters"]
         return values

@@ -63,6 +63,9 @@ class Callback:
     def on_checkpoint(self, run: Run, folder: Path) -> None:
         """When a checkpoint is whole: on rank 0 only, and on the thread that saved it while training went on."""
 
+    def on_rollback(self, run: Run) -> None:
+        """The run has gone back to `run.step`, and its later steps and checkpoints no longer count."""
+
     def on_end(self, run: Run) -> None:
         """After this job's last checkpoint, also when it stops early, but not after an error."""
 
@@ -96,6 +99,10 @@ class Callbacks:
         for callback in self._callbacks:
             callback.on_step(self.run)
         self._require_unchanged()
+
+    def on_rollback(self) -> None:
+        for callback in self._callbacks:
+            callback.on_rollback(self.run)
 
     def _require_unchanged(self) -> None:
         """These settings were used at start-up. A change would be ignored, yet saved as if it had been honoured."""

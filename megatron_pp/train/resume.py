@@ -35,6 +35,8 @@ class Position:
     """They stay, whatever `keep_every` becomes."""
     skipped_steps: list[int] = field(default_factory=list)
     """Those that `skip_steps` has passed over."""
+    checked_step: int = 0
+    """The last step after which the checks of `replay_interval` passed."""
 
     def advance(self, timetable: Timetable) -> None:
         self.step += 1

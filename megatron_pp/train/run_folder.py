@@ -29,6 +29,7 @@ from megatron_pp.files import set_aside, write_atomically
 from megatron_pp.retries import retried
 from megatron_pp.seeds import derive_seed
 from megatron_pp.train.publishing import ADAPTERS_FOLDER, BROADCASTS_FOLDER
+from megatron_pp.urls import without_credentials
 
 logger = logging.getLogger(__name__)
 
@@ -45,7 +46,7 @@ def default_output_dir(exp: Experiment) -> Path:
     start = [exp.trainer_cfg.seed, model.pretrained, exp.checkpoint_cfg.init_from, model.lora and model.lora.adapter]
     plug_ins = [asdict(plug_in) for plug_in in (data.source, exp.trainer_cfg.loss) if plug_in is not None]
     start += filter(None, [exp.checkpoint_cfg.branch_from])
-    identity = json.dumps([architecture, data.paths, data.tokenizer, start, *plug_ins])
+    identity = json.dumps(without_credentials([architecture, data.paths, data.tokenizer, start, *plug_ins]))
     return Path("runs", f"{_recipe_name()}-{derive_seed(identity) % 16**6:06x}")
 
 

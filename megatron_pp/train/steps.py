@@ -34,9 +34,10 @@ class Steps:
         self._trained_shape: tuple[int, int] | None = None
         self._evaluated_length: int | None = None
         """Of the last step and the last evaluation. One that differs may compile, or search for a schedule."""
-        # A user's source may fail on any sample. Our own readers seldom do, so they save the collective, and leave
-        # it to the watchdog to end the other ranks.
-        self._reading = job.mesh.failing_together if exp.data_cfg.source else contextlib.nullcontext
+        # A user's source or a store may fail on any sample. Local files seldom do, so they save the collective, and
+        # leave it to the watchdog to end the other ranks.
+        may_fail = exp.data_cfg.source or exp.data_cfg.reads_urls
+        self._reading = job.mesh.failing_together if may_fail else contextlib.nullcontext
         self._metrics, self._stragglers = Metrics(exp, model), Stragglers(exp.monitor_cfg.straggler_factor, model)
 
     def __enter__(self) -> Self:
