@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# Makes .venv and installs the package in it. `scripts/setup.sh dev` adds the test and lint tools.
+# Makes .venv and installs the package in it. `scripts/setup.sh dev` adds the test and lint tools, and with
+# micromamba, mamba or conda on the PATH the S3 server that some tests start.
 # It does nothing when .venv already matches pyproject.toml. PYTHON, VENV and TORCH_VERSION override the defaults,
 # and TORCH_BUILD=cuda takes a CUDA build even on a machine with no GPU.
 set -euo pipefail
@@ -7,7 +8,9 @@ cd "$(dirname "$0")/.."
 
 extra=${1:-} venv=${VENV:-.venv}
 stamp=$venv/installed-${extra:-base}
-wanted="$(cksum < pyproject.toml) ${TORCH_VERSION:-} $PWD"
+conda=
+[[ $extra == dev ]] && conda=$(type -P micromamba || type -P mamba || type -P conda || true)
+wanted="$(cksum < pyproject.toml) ${TORCH_VERSION:-} $PWD${conda:+ with an S3 server}"
 [[ -f $stamp && $(<"$stamp") == "$wanted" ]] && exit 0
 
 if [[ ! -x $venv/bin/pip ]]; then
@@ -28,4 +31,7 @@ else
     install "$torch+cpu" 2>/dev/null || install "$torch+cpu" --index-url https://download.pytorch.org/whl/cpu
 fi
 install --editable ".${extra:+[$extra]}"
+if [[ -n $conda && ! -x $venv/s3-server/bin/rclone ]]; then
+    "$conda" create --quiet --yes --prefix "$(cd "$venv" && pwd)/s3-server" --override-channels --channel conda-forge rclone
+fi
 echo "$wanted" > "$stamp"
