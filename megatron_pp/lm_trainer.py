@@ -6,9 +6,9 @@ from collections.abc import Sequence
 
 from megatron_pp.distributed.process import current_place
 from megatron_pp.experiment.experiment import Experiment
+from megatron_pp.launch.auto_layout import JobLayout
 from megatron_pp.launch.command_line import run_recipe
 from megatron_pp.packed_model import PackedModel
-from megatron_pp.plan.advice import suggesting_what_fits
 from megatron_pp.train.callbacks import Callback
 from megatron_pp.train.describe import log_description
 from megatron_pp.train.job import open_job
@@ -33,17 +33,17 @@ def train(experiment: Experiment, *, callbacks: Sequence[Callback] = ()) -> Pack
     """Runs or resumes the experiment on this rank, and returns the trained model. Raises MegatronPPError.
 
     A signal or a spent budget ends in a checkpoint, and then TrainingStopped, or KeyboardInterrupt for Ctrl-C.
+    On a rank that `parallel.auto` leaves idle, it waits for the others and then raises SystemExit(0).
     """
-    place = current_place()
-    exp = resolved_for_run(experiment, place.world_size)
+    exp = resolved_for_run(experiment, current_place().world_size)
     cfg = exp.trainer_cfg
-    with open_job(exp) as job, suggesting_what_fits(exp, job.mesh.device, place.world_size, place.local_size):
+    with JobLayout(exp) as layout, open_job(exp) as job, layout.minding(job):
         callbacks = callbacks_of_run(exp, callbacks, job)
         start = find_start(exp, job)
         data = open_run_data(exp, start, job.mesh)
         exp.model_cfg.vocab_size = data.vocab_size
         named_sets = open_named_sets(exp, data, job.mesh)
-        maker = ModelMaker(exp, start, job)
+        maker = ModelMaker(exp, start, job, layout.most_memory)
         log_description(exp, data, named_sets, start.timetable, maker.workload, job)
 
         model, position = maker.model_to_train(data), start.position
@@ -55,6 +55,7 @@ def train(experiment: Experiment, *, callbacks: Sequence[Callback] = ()) -> Pack
         loss = build_loss(cfg.loss, model, functools.partial(frozen_reference, maker))
 
         job.folder.begin(exp, position.step if start.kind == "resume" else None)
+        layout.remember(job)
         model.rehearse_save(job.folder.checkpoints, exp.checkpoint_cfg.background)
         train_to_the_end(maker, model, loss, data, named_sets, callbacks)
     return model

@@ -90,6 +90,11 @@ class PackedModel:
         base: "PackedModel | None" = None,
     ) -> None:
         self.model_cfg = cfg = resolve_model(model_cfg, base.model_cfg if base else model_cfg if run_folder else None)
+        if cfg.parallel.awaits_a_plan:
+            raise ConfigError(
+                "model_cfg.parallel.auto needs the size of a batch, which only the trainer knows; unset it, "
+                "and name a layout. `megatron-pp plan --search` lists those that fit"
+            )
         outline, optim_cfg = Outline(cfg), optim_cfg and optim_cfg.resolved()
         if optim_cfg is not None:
             require_decay_to_spare(optim_cfg, outline.trained)

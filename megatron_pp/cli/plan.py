@@ -4,20 +4,23 @@ import argparse
 import math
 from dataclasses import replace
 
-from megatron_pp.config.data import BUILTIN_CORPUS
+from megatron_pp.config.auto import fewest_ranks
 from megatron_pp.config.overrides import apply_overrides
 from megatron_pp.config.parallel import ParallelConfig
 from megatron_pp.config.schema import checked
 from megatron_pp.data.tokenizer import load_tokenizer
 from megatron_pp.errors import ConfigError
 from megatron_pp.experiment.experiment import Experiment
+from megatron_pp.kernels.device import HOST
 from megatron_pp.launch.command_line import resolve_offline
 from megatron_pp.launch.recipes import add_plugins_argument, load_plug_ins, load_recipe
 from megatron_pp.parallel.headroom import GB
+from megatron_pp.plan.auto import Cluster, estimate_of, plan_job
 from megatron_pp.plan.estimate import Estimate
-from megatron_pp.plan.hardware import CARDS, Hardware, hardware_named
+from megatron_pp.plan.hardware import CARDS, Hardware, hardware_named, nominal_hardware
 from megatron_pp.plan.report import describe_layout, describe_search
 from megatron_pp.plan.search import search
+from megatron_pp.plan.vocabulary import vocabulary_without_data
 
 _SHOWN = 5
 
@@ -43,8 +46,14 @@ def run(args: argparse.Namespace) -> None:
             raise ConfigError(f"--{name.replace('_', '-')} {value} is out of range; it must be above 0{limit}")
     load_plug_ins(args.plugins)
     asked = checked(Experiment, apply_overrides(load_recipe(args.recipe), args.overrides))
-    ranks = args.gpus or asked.model_cfg.parallel.smallest_world_size
-    hardware = _hardware(args, ranks)
+    ranks = args.gpus or fewest_ranks(asked)
+    is_auto = asked.model_cfg.parallel.auto and not args.search
+    hardware = _hardware(args, ranks, is_auto)
+    if is_auto:
+        exp = _resolved(asked, args.overrides, ranks)
+        plan = plan_job(exp, exp.timetable(), Cluster(ranks, hardware), run=None)
+        print(*plan.lines, "", *describe_layout(estimate_of(exp, plan)), sep="\n")
+        return
     if not args.search:
         print(*describe_layout(Estimate(_resolved(asked, args.overrides, ranks), ranks, hardware)), sep="\n")
         return
@@ -61,8 +70,9 @@ def run(args: argparse.Namespace) -> None:
     print(*describe_search(found, asked), sep="\n")
 
 
-def _hardware(args: argparse.Namespace, ranks: int) -> Hardware:
-    known = hardware_named(args.gpu, ranks)
+def _hardware(args: argparse.Namespace, ranks: int, as_auto_sees_it: bool) -> Hardware:
+    is_nominal = as_auto_sees_it and args.gpu.lower() == "cpu"
+    known = nominal_hardware(HOST, ranks) if is_nominal else hardware_named(args.gpu, ranks)
     return known._replace(
         memory=args.memory_gb * GB if args.memory_gb else known.memory,
         host_memory=args.host_memory_gb * GB if args.host_memory_gb else known.host_memory,
@@ -78,9 +88,10 @@ def _resolved(asked: Experiment, overrides: list[str], ranks: int) -> Experiment
     for doubt in doubts:
         print(f"warning: {doubt}")
     if exp.model_cfg.vocab_size is None:
-        is_builtin = exp.data_cfg.source is None and all(it.paths == [BUILTIN_CORPUS] for it in exp.data_cfg.by_phase())
-        if exp.data_cfg.tokenizer is None and not is_builtin:
+        named = exp.data_cfg.tokenizer
+        exp.model_cfg.vocab_size = load_tokenizer(named).vocab_size if named else vocabulary_without_data(exp, None)
+        if exp.model_cfg.vocab_size is None:
             raise ConfigError("a plan reads no data, so it needs model_cfg.vocab_size or data_cfg.tokenizer; set one")
-        exp.model_cfg.vocab_size = load_tokenizer(exp.data_cfg.tokenizer).vocab_size
-        exp.model_cfg.validate_layout()
+        if not exp.model_cfg.parallel.auto:
+            exp.model_cfg.validate_layout()
     return exp

@@ -250,7 +250,8 @@ class MegatronPPModelConfig:
             cfg.rope_scaling.validate(cfg.rope_theta)
         cfg._resolve_moe()
         cfg.offload = [part for part in get_args(Offloadable) if cfg.offloads(part)] or None
-        cfg.validate_layout()
+        if not cfg.parallel.awaits_a_plan:  # a pin, such as layer_split, may need values that the planner will give
+            cfg.validate_layout()
         if cfg.fp8 and cfg.params_dtype != "bfloat16":
             raise ConfigError(f"model_cfg.fp8=true needs params_dtype=bfloat16, not {cfg.params_dtype}; change one")
         if cfg.value_head and cfg.tie_embeddings:

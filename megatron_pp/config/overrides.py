@@ -14,6 +14,7 @@ from typing import Annotated, Any, Literal, TypeVar
 
 from omegaconf import OmegaConf
 
+from megatron_pp.config.auto import pin_typed
 from megatron_pp.config.fields import field_types
 from megatron_pp.config.optim import SCHEDULE_KEYS_IN_TOKENS
 from megatron_pp.config.plugins import MissingPlugIn, PlugIn, plug_in_of, require_plug_ins, require_well_formed
@@ -68,6 +69,7 @@ def apply_overrides(config: Config, overrides: Iterable[str]) -> Config:
         typed_keys.add(key := full_key(config, override))
         turned_on |= dict.fromkeys(_set(config, key, text), (override, key))
     _let_typed_lengths_win(config, typed_keys)
+    _let_typed_layouts_win(config, typed_keys)
     for entry in walk(config):
         if is_section(entry.value) and values_of(entry.value).keys() != field_types(type(entry.value)).keys():
             checked(type(entry.value), entry.value, entry.name)  # names the field that no override has set
@@ -109,6 +111,12 @@ def _let_typed_lengths_win(config: Any, typed: set[str]) -> None:
                     "%s.%s takes the place of the recipe's %s=%s", name, given[0], key, getattr(section, key)
                 )
                 setattr(section, key, default)
+
+
+def _let_typed_layouts_win(config: Any, typed: set[str]) -> None:
+    parallel = getattr(getattr(config, "model_cfg", None), "parallel", None)
+    if getattr(parallel, "auto", False):
+        pin_typed(config, typed)
 
 
 def full_key(root: Any, override: str) -> str:

@@ -10,6 +10,11 @@ from megatron_pp.config.schema import Count, NonNegative, Positive, divisors, on
 from megatron_pp.errors import ConfigError
 
 ScheduleName = Literal["auto", "gpipe", "1f1b", "interleaved", "zero_bubble", "zbv", "dualpipe_v", "searched"]
+Setting = Literal[
+    "pp", "tp", "cp", "ep", "schedule", "virtual_stages", "layer_split", "zero", "zero_ranks",
+    "recompute", "offload", "micro_batch_size",
+]  # fmt: skip
+"""What `auto` decides. The last three are in `model_cfg` and `trainer_cfg`."""
 
 V_SCHEDULES = ("zbv", "dualpipe_v")
 """Their stages go down the ranks and back up, so the first rank also has the last stage."""
@@ -56,6 +61,10 @@ class ParallelConfig:
     """Neighbouring ranks that shard one copy under zero=2 or 3, such as those of a node. Unset is a whole stage."""
     auto: bool = False
     """The planner picks the layout, the micro-batch size and the memory settings for the ranks that are there."""
+    pinned: list[Setting] | None = None
+    """What auto must keep, such as [tp,recompute], beside all that is typed. Unset is all that is not the default."""
+    planned: str | None = None
+    """Written by auto, so that a saved config tells its choices from later edits, which count as pinned."""
 
     def __post_init__(self) -> None:
         if isinstance(self.layer_split, list):  # so that whole layers stay integers, in programs and in config.yaml
@@ -64,6 +73,16 @@ class ParallelConfig:
     @property
     def smallest_world_size(self) -> int:
         return self.pp * math.lcm(self.tp * self.cp, self.ep, self.zero_ranks or 1)
+
+    @property
+    def awaits_a_plan(self) -> bool:
+        """Whether only the pinned settings have their values yet."""
+        return self.auto and self.planned is None
+
+    def as_text(self, world_size: int) -> str:
+        """`dp=3 pp=1 tp=2`. Of the splits within a stage, only those that are on."""
+        splits = "".join(f" {key}={size}" for key in ("tp", "cp", "ep") if (size := getattr(self, key)) > 1)
+        return f"dp={self.data_parallel_size(world_size)} pp={self.pp}{splits}"
 
     def ranks_of_a_copy(self, stage_ranks: int, parts: int) -> int:
         """The neighbours that hold one copy of a weight that tensor or expert ranks split into `parts`."""

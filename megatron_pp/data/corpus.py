@@ -203,10 +203,9 @@ class Corpus:
 
     def train_batch(self, consumed: int, global_size: int, micro_size: int) -> list[dict[str, Tensor]]:
         """This data rank's micro-batches of the global batch that follows `consumed` samples."""
-        share = global_size // self._mesh.dp
-        start = consumed + self._mesh.dp_rank * share
-        seq_len = self.history.phase_of(start).seq_len
-        return micro_batches(self.samples(start, start + share), micro_size, seq_len, self.vocab_size)
+        share = self._mesh.share_of(range(consumed, consumed + global_size))
+        seq_len = self.history.phase_of(consumed).seq_len
+        return micro_batches(self.samples(share.start, share.stop), micro_size, seq_len, self.vocab_size)
 
     def validation_batches(
         self, count: int, global_size: int, micro_size: int, sample: int = 0

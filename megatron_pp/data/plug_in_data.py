@@ -124,9 +124,8 @@ class PlugInData:
 
     def train_batch(self, consumed: int, global_size: int, micro_size: int) -> list[dict[str, Tensor]]:
         """This data rank's micro-batches of the global batch that follows `consumed` samples."""
-        share = global_size // self._mesh.dp
-        first = consumed + self._mesh.dp_rank * share
-        return self._micro_batches("train", [self.index_of(first + at) for at in range(share)], micro_size)
+        share = self._mesh.share_of(range(consumed, consumed + global_size))
+        return self._micro_batches("train", [self.index_of(sample) for sample in share], micro_size)
 
     def validation_batches(
         self, count: int, global_size: int, micro_size: int, sample: int = 0

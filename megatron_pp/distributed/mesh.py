@@ -128,6 +128,12 @@ class Mesh:
             return list(numbers)
         return self.max(torch.tensor(numbers, dtype=torch.float64, device=self._control_device)).tolist()
 
+    def share_of(self, samples: range) -> range:
+        """This data rank's part of a global batch. If that does not split evenly, the first ranks take one more."""
+        least, spare = divmod(len(samples), self.dp)
+        start, stop = (rank * least + min(rank, spare) for rank in (self.dp_rank, self.dp_rank + 1))
+        return samples[start:stop]
+
     def sum_over_dp(self, tensor: Tensor) -> Tensor:
         """Sums `tensor` over the data-parallel ranks, in place."""
         if self.dp > 1:
@@ -199,6 +205,16 @@ class Mesh:
         told = None if own is None else portable(own)
         if first := self.first_of(told):
             raise own if own is not None and (as_it_is or told is not own) else shared_failure(first)
+
+
+class FlatMesh(Mesh):
+    """All ranks as data ranks, for work that comes before the layout. It makes no group, as NCCL's take memory."""
+
+    def __init__(self, timeout: timedelta | None = None) -> None:
+        super().__init__(ParallelConfig(), timeout=timeout)
+
+    def _every(self, size: int, stride: int, options: Any = None) -> Peers:
+        return Peers() if size == 1 else Peers(size, self.rank, dist.group.WORLD)
 
 
 def portable(error: Exception) -> MegatronPPError:

@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from megatron_pp.config.auto import keep_only_pins
 from megatron_pp.config.checkpoint import CheckpointConfig
 from megatron_pp.config.data import DataConfig, phase_key
 from megatron_pp.config.model import MegatronPPModelConfig
@@ -42,10 +43,13 @@ class Experiment:
     def resolved(self, world_size: int = 1, saved: MegatronPPModelConfig | None = None) -> "Experiment":
         """A copy checked for a job of `world_size` processes, with derived defaults filled in.
 
-        `saved` is the model of the checkpoint that the job resumes from.
+        `saved` is the model of the checkpoint that the job resumes from. Under `parallel.auto` the copy has the pinned
+        settings alone, and the planner checks them against the ranks.
         """
         exp = checked(Experiment, self)
         require_plug_ins(exp)
+        if exp.model_cfg.parallel.auto:
+            keep_only_pins(exp)
         exp.model_cfg = resolve_model(exp.model_cfg, saved)
         if exp.model_cfg.value_head and exp.trainer_cfg.loss is None:
             raise ConfigError(
@@ -122,11 +126,12 @@ class Experiment:
         Without a `timetable` it is not known where the job starts, so those are not checked.
         """
         cfg, phases = self.trainer_cfg, self.data_cfg.by_phase()
-        self._validate_batch(world_size, "trainer_cfg", "global_batch_size", cfg.global_batch_size)
         steps = timetable.first_steps_of_the_job() if timetable else []
-        for number, stage in enumerate(cfg.batch_ramp or ()):
-            if timetable and number in map(timetable.stage_of, steps):
-                self._validate_batch(world_size, ramp_key(number), "batch_size", stage.batch_size)
+        if not self.model_cfg.parallel.auto:  # whose data ranks take unequal shares of any batch
+            self._validate_batch(world_size, "trainer_cfg", "global_batch_size", cfg.global_batch_size)
+            for number, stage in enumerate(cfg.batch_ramp or ()):
+                if timetable and number in map(timetable.stage_of, steps):
+                    self._validate_batch(world_size, ramp_key(number), "batch_size", stage.batch_size)
         for number, phase in enumerate(phases):
             if len(phases) == 1 or (timetable and number in map(timetable.phase_of, steps)):
                 self.model_cfg.parallel.validate_seq_len(phase.seq_len, f"{phase_key(number)}.seq_len")

@@ -14,6 +14,7 @@ from pathlib import Path
 import torch.distributed as dist
 
 from megatron_pp.checkpoint.exported_tensors import export_warnings
+from megatron_pp.config.auto import adopt_plan, fewest_ranks
 from megatron_pp.config.overrides import apply_overrides, matching_keys
 from megatron_pp.config.plugins import PlugIn
 from megatron_pp.config.schema import Key, checked, is_section, item_type, plug_in_type, walk
@@ -26,6 +27,8 @@ from megatron_pp.experiment.experiment import Experiment
 from megatron_pp.experiment.model import outline_of
 from megatron_pp.launch.recipes import add_plugins_argument, load_plug_ins
 from megatron_pp.optim.lr_schedule import schedule_of
+from megatron_pp.plan.auto import require_a_layout
+from megatron_pp.plan.auto_rehearsal import rehearsed_plan
 from megatron_pp.retries import may_pass
 from megatron_pp.train.branching import require_apart_from_parent
 from megatron_pp.train.describe import describe_model
@@ -173,12 +176,17 @@ def _description(key: Key) -> str:
 def _dry_run(asked: Experiment, overrides: Sequence[str], world_size: int) -> str:
     """The config as YAML, then notes as comments. Alone, it checks the smallest job that the layout fits."""
     if world_size == 1:
-        world_size = asked.model_cfg.parallel.smallest_world_size
+        world_size = fewest_ranks(asked)
     exp, doubts = check_without_data(asked, overrides, world_size)
-    timetable = _peek_start(exp).timetable
+    start, notes = _peek_start(exp), [f"checked for {world_size} process{'es' * (world_size > 1)}"]
     doubts += export_warnings(outline_of(exp.model_cfg))
-    notes = [f"checked for {world_size} process{'es' * (world_size > 1)}", *describe_model(exp, world_size, None)]
-    notes += describe_timetable(exp, timetable)
+    if exp.model_cfg.parallel.auto:
+        plan, lines = rehearsed_plan(exp, start.timetable, start.checkpoint, world_size, _folder_of(exp))
+        notes += lines
+        if plan:
+            adopt_plan(exp, plan.choice.settings)
+            world_size = plan.choice.ranks
+    notes += [*describe_model(exp, world_size, None), *describe_timetable(exp, start.timetable)]
     return exp.to_yaml() + "\n".join(f"# {note}" for note in [*notes, *(f"warning: {doubt}" for doubt in doubts)])
 
 
@@ -204,6 +212,8 @@ def check_without_data(asked: Experiment, overrides: Sequence[str], world_size: 
         doubts.append(f"checkpoint_cfg.branch_from={parent} holds no checkpoint yet, so the branch was not checked")
     else:
         check_start(start, exp, world_size)
+    if exp.model_cfg.parallel.auto:
+        require_a_layout(exp, start.timetable, world_size)
     for key, path in exp.data_cfg.named_paths():
         try:
             find_path(path, key)
@@ -213,4 +223,8 @@ def check_without_data(asked: Experiment, overrides: Sequence[str], world_size: 
 
 
 def _peek_start(exp: Experiment) -> Start:
-    return peek_start(exp, Path(exp.trainer_cfg.output_dir or default_output_dir(exp)))
+    return peek_start(exp, _folder_of(exp))
+
+
+def _folder_of(exp: Experiment) -> Path:
+    return Path(exp.trainer_cfg.output_dir or default_output_dir(exp)).expanduser()

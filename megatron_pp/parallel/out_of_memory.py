@@ -6,12 +6,17 @@ from megatron_pp.config.model import MegatronPPModelConfig
 from megatron_pp.errors import MegatronPPError, OutOfMemoryError
 
 
+def is_failed_allocation(error: Exception) -> bool:
+    """As PyTorch raises one, on a GPU or a CPU."""
+    is_allocation = isinstance(error, torch.OutOfMemoryError) or "can't allocate memory" in str(error)
+    return is_allocation and isinstance(error, RuntimeError) and not isinstance(error, MegatronPPError)
+
+
 def explained(
     error: Exception, cfg: MegatronPPModelConfig, rank: int, stages: list[int], running: int | None
 ) -> Exception:
     """Any other error is returned as it is. `running` is the stage whose forward or backward is under way, if any."""
-    is_allocation = isinstance(error, torch.OutOfMemoryError) or "can't allocate memory" in str(error)
-    if not is_allocation or not isinstance(error, RuntimeError) or isinstance(error, MegatronPPError):
+    if not is_failed_allocation(error):
         return error
     if running is None:
         place = f"for the weights and optimizer of stage{'s' * (len(stages) > 1)} {', '.join(map(str, stages))}"

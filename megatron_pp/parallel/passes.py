@@ -87,6 +87,8 @@ class Passes:
         self._tapping = Tapping(model.decoders.values())
         self._weights = ReadyWeights(model.decoders.values(), model.buckets)
         self._shape, self._failure = (1, 1), pipeline.failure
+        if cfg.parallel.auto and planned_lengths:  # a share of a batch may be short or empty at first, and grow later
+            self._shape = pipeline.layout.memory.workload.micro_batch_size, min(planned_lengths)
         self._planned_lengths = planned_lengths
         self._compiled_for: set[tuple[bool, int | None]] = set()
         self.last_size = (0, 0, 0)

@@ -1,5 +1,6 @@
 """What a step will be like. Stages are cut before any batch is seen, and cut for this."""
 
+import math
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -26,12 +27,21 @@ class Workload(NamedTuple):
 def workload_of(exp: Experiment, dp: int, usable_memory: float | None = None) -> Workload:
     size, heaviest = exp.trainer_cfg.micro_batch_size, exp.heaviest_batching()
     lengths = tuple(sorted({phase.seq_len for phase in exp.data_cfg.by_phase()}))
-    return Workload(heaviest.seq_len, max(1, heaviest.size // (dp * size)), size, dp, usable_memory, lengths)
+    count, parallel = max(1, heaviest.size // (dp * size)), exp.model_cfg.parallel
+    if parallel.auto:  # of the rank with the largest share, filled up for the schedule
+        count = parallel.runnable_micro_batches(-(-heaviest.size // (dp * size)))
+    return Workload(heaviest.seq_len, count, size, dp, usable_memory, lengths)
 
 
-def workload_on(exp: Experiment, mesh: Mesh, timetable: Timetable | None = None) -> Workload:
-    """With the memory of the job's smallest card. `timetable` knows the steps that have run. Every rank calls it."""
+def workload_on(
+    exp: Experiment, mesh: Mesh, timetable: Timetable | None = None, most_memory: float = math.inf
+) -> Workload:
+    """With the memory of the job's smallest card, up to `most_memory` bytes of tensors. Every rank calls it.
+
+    `timetable` knows the steps that have run.
+    """
     usable = _usable_memory(exp.model_cfg.parallel, mesh)
+    usable = usable and min(usable, most_memory)
     if not (usable or exp.model_cfg.parallel.memory_limit_gb):
         # Where memory has no bound, a job that stops early is planned as the whole run is, so that it rounds alike.
         exp = replace(exp, trainer_cfg=replace(exp.trainer_cfg, exit_at_iter=None))

@@ -36,7 +36,7 @@ class Estimate:
         cfg, parallel = exp.model_cfg, exp.model_cfg.parallel
         self.dp = parallel.data_parallel_size(ranks)
         self.headroom = hardware.headroom(parallel, ranks)
-        self.usable_memory = self.headroom.usable(hardware.memory)
+        self.usable_memory = min(self.headroom.usable(hardware.memory), hardware.most_tensors)
         workload = workload_of(exp, self.dp, None if hardware.is_cpu else self.usable_memory)
         outline = self.inventory.outline
         self.micro_batches, self._is_rough = workload.micro_batches, is_rough
@@ -50,7 +50,7 @@ class Estimate:
             self._memory = MemoryModel(cfg, self.inventory, workload, halves, self.layout.ranks, hardware.is_cpu)
         scheduled = self.layout._replace(schedules=(self.schedule,))
         self._computing = stage_seconds(exp, outline, scheduled, hardware, self.micro_batches)
-        self._transfer = self._memory.stream / hardware.bandwidth(ranks)
+        self._transfer = self._memory.stream / hardware.bandwidth(ranks) + hardware.latency
         self._traffic = StateTraffic(cfg, ranks // parallel.pp, hardware)
         self._update = max(
             self._traffic.update_seconds(state, total_cost(self._computing[n] for n in self.layout.stages_of(rank)))

@@ -1,5 +1,7 @@
 """The machines that can be planned for."""
 
+import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -12,6 +14,8 @@ from megatron_pp.kernels.device import HOST, device_name
 from megatron_pp.kernels.host_memory import host_bytes
 from megatron_pp.kernels.peak_flops import peak_flops
 from megatron_pp.parallel.headroom import GB, Headroom
+
+_CPU_FLOPS, _GLOO_LATENCY = 50e9, 2e-4  # round figures for one core, and for a collective on loopback
 
 
 class Hardware(NamedTuple):
@@ -32,6 +36,10 @@ class Hardware(NamedTuple):
     to_host: float = 25 * GB
     host_bandwidth: float = 30 * GB
     """A rank's share of its host's memory bandwidth."""
+    latency: float = 0
+    """Seconds that each exchange within a pass takes, whatever its size."""
+    most_tensors: float = math.inf
+    """Bytes that a rank's tensors must stay within, whatever its memory."""
 
     @property
     def is_cpu(self) -> bool:
@@ -76,10 +84,28 @@ def hardware_like(device: torch.device, ranks_per_node: int) -> Hardware:
     return known._replace(name=name, memory=gigabytes * GB, host_memory=host_bytes(), ranks_per_node=ranks_per_node)
 
 
+def nominal_hardware(device: torch.device, ranks_per_node: int) -> Hardware:
+    """As `hardware_like`, but nothing is timed, so that every start plans alike."""
+    if card_gigabytes(device) is None:
+        return _cpu(dict.fromkeys(("bfloat16", "float32"), _CPU_FLOPS), ranks_per_node)._replace(latency=_GLOO_LATENCY)
+    return hardware_like(device, ranks_per_node)
+
+
+def common_to(ranks: Sequence[Hardware]) -> Hardware:
+    """What all of a job's ranks have at least, in nodes as large as its largest."""
+    slowest, node = min(ranks, key=lambda it: it.flops["bfloat16"]), max(it.ranks_per_node for it in ranks)
+    host_memory = node * min(it.host_memory / it.ranks_per_node for it in ranks)
+    return slowest._replace(memory=min(it.memory for it in ranks), host_memory=host_memory, ranks_per_node=node)
+
+
 def _this_machine(ranks: int) -> Hardware:
     threads = torch.get_num_threads()
     torch.set_num_threads(max(1, threads // ranks))
     flops = {"bfloat16": peak_flops(HOST, torch.bfloat16), "float32": peak_flops(HOST, torch.float32)}
     torch.set_num_threads(threads)
+    return _cpu(flops, ranks)
+
+
+def _cpu(flops: dict[str, float], ranks: int) -> Hardware:
     copies = {"host_memory": host_bytes(), "to_host": 5 * GB, "host_bandwidth": 10 * GB}
     return Hardware("CPU", flops, host_bytes() / ranks, 10 * GB, 1 * GB, 1 * GB, ranks, 0.85, True, **copies)

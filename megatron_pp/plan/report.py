@@ -34,7 +34,7 @@ def describe_layout(estimate: Estimate) -> list[str]:
     shown = "" if played == estimate.micro_batches else f", with {played} of the micro-batches"
     return [
         f"model: {estimate.inventory.total():,} parameters{trained}",
-        f"layout: {estimate.ranks} x {hardware.name}, {_settings(estimate)}",
+        f"layout: {estimate.ranks} x {hardware.name}, {settings_in_words(estimate)}",
         *_which_steps(exp),
         "",
         *_table(rows, left=2),
@@ -61,7 +61,7 @@ def describe_search(found: Sequence[Estimate], recipe: Experiment) -> list[str]:
     rows = [["", "layout", "peak GB", "host GB", "bubble", "step s", "MFU"]]
     for place, each in enumerate(found, start=1):
         figures = f"{each.peak_memory / GB:.1f}", f"{each.host_memory / GB:.0f}", f"{each.speed.idle_share:.1%}"
-        rows.append([f"{place}.", _settings(each), *figures, f"{each.speed.step:.3g}", f"{_mfu(each):.0%}"])
+        rows.append([f"{place}.", settings_in_words(each), *figures, f"{each.speed.step:.3g}", f"{_mfu(each):.0%}"])
     pastes = (" ".join(overrides_for(each, recipe)) or "(the recipe as it is)" for each in found)
     numbered = [f"{place}. {paste}" for place, paste in enumerate(pastes, start=1)]
     return [*_table(rows, left=2), "", "overrides to paste:", *numbered, "", *assumptions(found[0])]
@@ -96,7 +96,7 @@ def assumptions(estimate: Estimate) -> list[str]:
     return ["assuming:", *(f"- {line}" for line in lines)]
 
 
-def _settings(estimate: Estimate) -> str:
+def settings_in_words(estimate: Estimate) -> str:
     cfg, size = estimate.exp.model_cfg, estimate.exp.trainer_cfg.micro_batch_size
     sizes = {"dp": estimate.dp} | {key: getattr(cfg.parallel, key) for key in ("pp", "tp", "cp", "ep")}
     splits = " ".join(f"{key}={ranks}" for key, ranks in sizes.items() if ranks > 1 or key == "dp")

@@ -3,12 +3,13 @@
 import contextlib
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Literal
+from typing import Literal, NamedTuple
 
+from megatron_pp.config.auto import Settings, settings_of
 from megatron_pp.config.model import Offloadable
-from megatron_pp.config.parallel import ParallelConfig
+from megatron_pp.config.parallel import ParallelConfig, ScheduleName
 from megatron_pp.config.schema import divisors
 from megatron_pp.errors import ConfigError
 from megatron_pp.experiment.experiment import Experiment
@@ -16,38 +17,59 @@ from megatron_pp.model.block import Block
 from megatron_pp.model.splits import require_splits
 from megatron_pp.outline import Outline
 from megatron_pp.parallel.inventory import Inventory
-from megatron_pp.parallel.stage_split import choose_layout, workload_of
+from megatron_pp.parallel.stage_split import Layout, choose_layout, workload_of
 from megatron_pp.parallel.state_bytes import StateBytes
 from megatron_pp.plan.estimate import Estimate
 from megatron_pp.plan.hardware import Hardware
 from megatron_pp.plan.speed import stage_seconds
 from megatron_pp.plan.weights import inventory_of
 
-_MICRO_BATCH_SIZES = (1, 2, 4, 8)
+MICRO_BATCH_SIZES = (1, 2, 4, 8)
 _RECOMPUTE: tuple[Literal["none", "selective", "full"], ...] = ("none", "selective", "full")
 _OFFLOADS: tuple[list[Offloadable] | None, ...] = (None, ["activations"], ["optimizer"], ["optimizer", "activations"])
 _SHARDED_LEVELS: tuple[Literal[2, 3], ...] = (2, 3)
-_MOST_PIPELINE_RANKS = 32
+MOST_PIPELINE_RANKS = 32
 _SHORTEST_RUN = 1024  # tokens of a context rank; below it, latencies that are not modelled take over
+
+
+class Candidate(NamedTuple):
+    """A layout before `zero` and `offload` are chosen."""
+
+    exp: Experiment
+    ranks: int
 
 
 def search(exp: Experiment, ranks: int, hardware: Hardware, count: int, only_its_split: bool = False) -> list[Estimate]:
     """The fastest `count`, each the best for its split of the ranks. The global batch stays as it is."""
     inventory = inventory_of(exp)
+    found = _candidates(exp, inventory.outline, ranks, hardware)
+    candidates = [Candidate(each, ranks) for each in found if not only_its_split or _split_of(each) == _split_of(exp)]
+    fastest = fastest_that_fit(candidates, inventory, hardware, count, pins={})
+    return sorted(map(_refined, fastest), key=lambda found: found.speed.step)
+
+
+def fastest_that_fit(
+    candidates: Sequence[Candidate],
+    inventory: Inventory,
+    hardware: Hardware,
+    count: int,
+    pins: Settings,
+    slowest: float = math.inf,
+) -> list[Estimate]:
+    """Rough estimates of steps below `slowest` seconds, one for each split. `pins` may fix `zero` and `offload`."""
     best: dict[tuple[int, ...], Estimate] = {}
-    for least_seconds, each in _most_promising_first(exp, inventory.outline, ranks, hardware):
+    for least_seconds, (exp, ranks) in _most_promising_first(candidates, inventory.outline, hardware):
         steps = sorted(found.speed.step for found in best.values())
-        last_place = steps[count - 1] if len(steps) >= count else math.inf
+        last_place = steps[count - 1] if len(steps) >= count else slowest
         if least_seconds >= last_place:
             break
-        split = _split_of(each)
+        split = ranks, *_split_of(exp)
         to_beat = min(last_place, best[split].speed.step if split in best else math.inf)
-        if least_seconds >= to_beat or (only_its_split and split != _split_of(exp)):
-            continue
-        if found := _with_the_least_moving(each, ranks, hardware, inventory, to_beat):
+        if least_seconds < to_beat and (
+            found := _with_the_least_moving(exp, ranks, hardware, inventory, to_beat, pins)
+        ):
             best[split] = found
-    fastest = sorted(best.values(), key=lambda found: found.speed.step)[:count]
-    return sorted(map(_refined, fastest), key=lambda found: found.speed.step)
+    return sorted(best.values(), key=lambda found: found.speed.step)[:count]
 
 
 def _split_of(exp: Experiment) -> tuple[int, ...]:
@@ -56,18 +78,23 @@ def _split_of(exp: Experiment) -> tuple[int, ...]:
 
 
 def _with_the_least_moving(
-    exp: Experiment, ranks: int, hardware: Hardware, inventory: Inventory, to_beat: float
+    exp: Experiment, ranks: int, hardware: Hardware, inventory: Inventory, to_beat: float, pins: Settings
 ) -> Estimate | None:
     """The fastest choice of `zero` and `offload` that fits, if it beats `to_beat`. Either can only cost time."""
+    stage_ranks, room = ranks // exp.model_cfg.parallel.pp, min(hardware.memory, hardware.most_tensors)
+
+    def is_hopeful(each: Experiment) -> bool:
+        keeps_pins = all(value == pins.get(name, value) for name, value in settings_of(each).items())
+        return keeps_pins and _state_of_a_mean_rank(each, inventory, stage_ranks) <= room
+
     plain = Estimate(exp, ranks, hardware, inventory, is_rough=True)
     if plain.least_seconds >= to_beat or plain.speed.step >= to_beat:
         return None
-    if plain.least_memory <= plain.usable_memory and plain.fits:
+    if is_hopeful(exp) and plain.least_memory <= plain.usable_memory and plain.fits:
         return plain
-    best, stage_ranks = None, ranks // exp.model_cfg.parallel.pp
-    for ladder in _ladders(exp, stage_ranks, hardware.ranks_per_node):
-        hopeful = (each for each in ladder if _state_of_a_mean_rank(each, inventory, stage_ranks) <= hardware.memory)
-        estimates = (Estimate(each, ranks, hardware, inventory, is_rough=True) for each in hopeful)
+    best = None
+    for ladder in _ladders(exp, stage_ranks, hardware.ranks_per_node, pins):
+        estimates = (Estimate(each, ranks, hardware, inventory, is_rough=True) for each in filter(is_hopeful, ladder))
         for each in estimates:
             if each.least_seconds >= to_beat:
                 break
@@ -78,13 +105,14 @@ def _with_the_least_moving(
     return best
 
 
-def _ladders(exp: Experiment, stage_ranks: int, node: int) -> Iterator[list[Experiment]]:
+def _ladders(exp: Experiment, stage_ranks: int, node: int, pins: Settings) -> Iterator[list[Experiment]]:
     """Runs of settings in which each takes less memory, and more time, than the one before."""
     cfg = exp.model_cfg
     spans = [node, None] if stage_ranks > node and stage_ranks % node == 0 else [None]
-    for offload, span in itertools.product(_OFFLOADS, spans):
+    zeros = _SHARDED_LEVELS if stage_ranks > 1 or {"zero", "zero_ranks"} & pins.keys() else ()
+    for offload, span in itertools.product(_OFFLOADS, [pins["zero_ranks"]] if "zero_ranks" in pins else spans):
         levels = [cfg.parallel] * bool(offload and span is None)
-        levels += [replace(cfg.parallel, zero=zero, zero_ranks=span) for zero in _SHARDED_LEVELS if stage_ranks > 1]
+        levels += [replace(cfg.parallel, zero=zero, zero_ranks=span) for zero in zeros]
         yield [replace(exp, model_cfg=replace(cfg, parallel=parallel, offload=offload)) for parallel in levels]
 
 
@@ -107,26 +135,22 @@ def _refined(rough: Estimate) -> Estimate:
 
 
 def _most_promising_first(
-    exp: Experiment, outline: Outline, ranks: int, hardware: Hardware
-) -> list[tuple[float, Experiment]]:
+    candidates: Sequence[Candidate], outline: Outline, hardware: Hardware
+) -> list[tuple[float, Candidate]]:
     """With the seconds that a step would take if its stages were even and never waited."""
-    unsplit = replace(exp.model_cfg, parallel=ParallelConfig(), offload=None)
-    whole = {
-        level: choose_layout(replace(unsplit, recompute=level), workload_of(exp, 1), outline) for level in _RECOMPUTE
-    }
+    whole: dict[str, Layout] = {}
+    of_all_layers: dict[tuple[object, ...], float] = {}
 
-    def least_seconds(each: Experiment) -> float:
-        parallel = each.model_cfg.parallel
-        micro_batches = workload_of(each, parallel.data_parallel_size(ranks)).micro_batches
-        return (
-            micro_batches
-            * sum(stage_seconds(each, outline, whole[each.model_cfg.recompute], hardware)[0])
-            / parallel.pp
-        )
+    def least_seconds(exp: Experiment, ranks: int) -> float:
+        cfg, parallel = exp.model_cfg, exp.model_cfg.parallel
+        if cfg.recompute not in whole:
+            whole[cfg.recompute] = choose_layout(replace(cfg, parallel=ParallelConfig()), workload_of(exp, 1), outline)
+        key = parallel.pp == 1, *_split_of(exp)[1:], cfg.recompute, exp.trainer_cfg.micro_batch_size
+        if key not in of_all_layers:
+            of_all_layers[key] = sum(stage_seconds(exp, outline, whole[cfg.recompute], hardware)[0])
+        return workload_of(exp, parallel.data_parallel_size(ranks)).micro_batches * of_all_layers[key] / parallel.pp
 
-    return sorted(
-        ((least_seconds(each), each) for each in _candidates(exp, outline, ranks, hardware)), key=lambda pair: pair[0]
-    )
+    return sorted(((least_seconds(*each), each) for each in candidates), key=lambda pair: pair[0])
 
 
 def overrides_for(estimate: Estimate, recipe: Experiment) -> list[str]:
@@ -144,12 +168,23 @@ def overrides_for(estimate: Estimate, recipe: Experiment) -> list[str]:
     return [f"{key}={value}" for key, value in settings(estimate.exp).items() if value != before[key]]
 
 
+def schedules_to_try(pp: int, num_layers: int) -> list[ScheduleName]:
+    return ["auto"] if pp == 1 else ["1f1b", "zbv" if num_layers >= 2 * pp else "zero_bubble"]
+
+
+def recompute_levels(outline: Outline) -> list[Literal["none", "selective", "full"]]:
+    has_mlps = any(isinstance(layer, Block) for layer in outline.distinct_layers.values())
+    return [level for level in _RECOMPUTE if has_mlps or level != "selective"]
+
+
+def most_context_ranks(exp: Experiment) -> int:
+    return max(1, exp.heaviest_batching().seq_len // _SHORTEST_RUN)
+
+
 def _candidates(exp: Experiment, outline: Outline, ranks: int, hardware: Hardware) -> Iterator[Experiment]:
     cfg, timetable = exp.model_cfg, exp.timetable()
-    has_mlps = any(isinstance(layer, Block) for layer in outline.distinct_layers.values())
-    levels = [level for level in _RECOMPUTE if has_mlps or level != "selective"]
     for pp, tp, cp, ep in _splits(exp, ranks, hardware):
-        for schedule in ["auto"] if pp == 1 else ["1f1b", "zbv" if cfg.num_layers >= 2 * pp else "zero_bubble"]:
+        for schedule in schedules_to_try(pp, cfg.num_layers):
             changes = {"pp": pp, "tp": tp, "cp": cp, "ep": ep, "virtual_stages": None, "layer_split": None}
             changes |= {"zero": 1, "zero_ranks": None}
             parallel = replace(cfg.parallel, schedule=schedule, **changes)  # type: ignore[arg-type]
@@ -158,7 +193,7 @@ def _candidates(exp: Experiment, outline: Outline, ranks: int, hardware: Hardwar
                 require_splits(outline.distinct_layers, parallel)
             except ConfigError:
                 continue
-            for size, recompute in itertools.product(_MICRO_BATCH_SIZES, levels):
+            for size, recompute in itertools.product(MICRO_BATCH_SIZES, recompute_levels(outline)):
                 model = replace(cfg, parallel=parallel, recompute=recompute, offload=None)
                 each = replace(exp, model_cfg=model, trainer_cfg=replace(exp.trainer_cfg, micro_batch_size=size))
                 try:
@@ -169,10 +204,10 @@ def _candidates(exp: Experiment, outline: Outline, ranks: int, hardware: Hardwar
 
 
 def _splits(exp: Experiment, ranks: int, hardware: Hardware) -> Iterator[tuple[int, ...]]:
-    cfg, most_context_ranks = exp.model_cfg, max(1, exp.heaviest_batching().seq_len // _SHORTEST_RUN)
-    for pp in (pp for pp in divisors(ranks) if pp <= min(cfg.num_layers, _MOST_PIPELINE_RANKS)):
+    cfg, most_cp = exp.model_cfg, most_context_ranks(exp)
+    for pp in (pp for pp in divisors(ranks) if pp <= min(cfg.num_layers, MOST_PIPELINE_RANKS)):
         stage = ranks // pp
         expert_splits = [ep for ep in divisors(cfg.moe.num_experts) if stage % ep == 0] if cfg.moe else [1]
         for tp in (tp for tp in divisors(stage) if tp <= hardware.ranks_per_node):
-            context_splits = [cp for cp in divisors(stage // tp) if cp <= most_context_ranks]
+            context_splits = [cp for cp in divisors(stage // tp) if cp <= most_cp]
             yield from itertools.product([pp], [tp], context_splits, expert_splits)

@@ -47,13 +47,16 @@ def stage_seconds(
     extras = outline.halved.per_layer(setting, beside_matmuls)
     trades = outline.halved.per_layer(setting, lambda layer: _context_and_expert_traffic(layer, exp, hardware))
     paired = 1.0 if micro_batches is None else paired_share(layout, micro_batches)
+    # A half layer gathers and scatters under tp. Attention trades twice under cp, and experts twice under ep.
+    latency = hardware.latency * (2 * (parallel.tp > 1) + (parallel.cp > 1) + (parallel.ep > 1))
     # The last stage also has the layers of multi-token prediction.
     for halves, cost in zip(
         [*layout.halves[:-1], range(layout.halves[-1].start, len(extras))], layout.costs, strict=True
     ):
         seconds = total_cost([Cost(*(per_multiplication * part for part in cost)), *extras[halves.start : halves.stop]])
         seconds = total_cost([seconds, _exposed_trades(sum(trades[halves.start : halves.stop]), seconds, paired, exp)])
-        stages.append(Cost(*(rows / parallel.tp * part for part in seconds)))
+        waits = Cost(len(halves) * latency, len(halves) * latency, 0)
+        stages.append(total_cost([Cost(*(rows / parallel.tp * part for part in seconds)), waits]))
     return stages
 
 

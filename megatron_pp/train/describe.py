@@ -69,6 +69,8 @@ def _adapters(cfg: MegatronPPModelConfig, outline: Outline | None) -> list[str]:
 
 def _layout(exp: Experiment, world_size: int, outline: Outline | None, workload: Workload | None) -> str:
     cfg, parallel = exp.model_cfg, exp.model_cfg.parallel
+    if parallel.awaits_a_plan:
+        return "chosen when the job starts"
     dp = parallel.data_parallel_size(world_size)
     workload = workload or workload_of(exp, dp)
     count, layers = workload.micro_batches, ""

@@ -1,5 +1,6 @@
 """Builds a run's model, with the weights and state that the job starts from."""
 
+import math
 from collections.abc import Callable
 
 from megatron_pp.checkpoint.history import Checkpoint, damage_of
@@ -19,9 +20,10 @@ from megatron_pp.train.start import Start, parent_checkpoint
 class ModelMaker:
     """Makes models on the job's ranks, with their stages and kernels chosen for its batches. Every rank has one."""
 
-    def __init__(self, exp: Experiment, start: Start, job: Job) -> None:
+    def __init__(self, exp: Experiment, start: Start, job: Job, most_memory: float = math.inf) -> None:
+        """`most_memory` bounds the bytes of tensors on a card."""
         self.exp, self.start, self.job = exp, start, job
-        self.workload = workload_on(exp, job.mesh, start.timetable)
+        self.workload = workload_on(exp, job.mesh, start.timetable, most_memory)
 
     def model_to_train(self, data: RunData) -> PackedModel:
         """Its checkpoints will carry the tokenizer and stop tokens of `data`."""

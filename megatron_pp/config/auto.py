@@ -1,0 +1,109 @@
+"""The settings that `parallel.auto` decides, and which of them the user has pinned."""
+
+import dataclasses
+import typing
+from collections.abc import Iterable, Mapping
+from typing import Any, Protocol, TypeVar
+
+from megatron_pp.config.model import MegatronPPModelConfig
+from megatron_pp.config.parallel import ParallelConfig, Setting
+from megatron_pp.config.trainer import TrainerConfig
+
+Settings = Mapping[Setting, Any]
+
+_OUTSIDE_PARALLEL = {"recompute": "model_cfg", "offload": "model_cfg", "micro_batch_size": "trainer_cfg"}
+KEYS: dict[Setting, str] = {
+    name: f"{_OUTSIDE_PARALLEL.get(name, 'model_cfg.parallel')}.{name}" for name in typing.get_args(Setting)
+}
+"""The dotted key of each setting."""
+DEFAULTS: Settings = {
+    name: getattr(section, name)
+    for section in (ParallelConfig, MegatronPPModelConfig, TrainerConfig)
+    for name in KEYS
+    if hasattr(section, name)
+}
+
+
+class RunConfig(Protocol):
+    """The sections of an `Experiment` that hold the settings."""
+
+    model_cfg: MegatronPPModelConfig
+    trainer_cfg: TrainerConfig
+
+
+Run = TypeVar("Run", bound=RunConfig)
+
+
+def settings_of(exp: RunConfig) -> Settings:
+    return {name: getattr(_section_with(name, exp), name) for name in KEYS}
+
+
+def put_settings(exp: RunConfig, settings: Settings) -> None:
+    for name, value in settings.items():
+        setattr(_section_with(name, exp), name, value)
+
+
+def with_settings(exp: Run, settings: Settings) -> Run:
+    model = dataclasses.replace(exp.model_cfg, parallel=dataclasses.replace(exp.model_cfg.parallel))
+    changed = dataclasses.replace(exp, model_cfg=model, trainer_cfg=dataclasses.replace(exp.trainer_cfg))  # type: ignore[type-var]
+    put_settings(changed, settings)
+    return changed
+
+
+def _section_with(name: Setting, exp: RunConfig) -> object:
+    return getattr(exp, _OUTSIDE_PARALLEL[name]) if name in _OUTSIDE_PARALLEL else exp.model_cfg.parallel
+
+
+def pinned_settings(exp: RunConfig) -> Settings:
+    """Those in `parallel.pinned`, or without that list all but the defaults; and any changed since the last plan."""
+    parallel, values = exp.model_cfg.parallel, settings_of(exp)
+    names = set(_unlike_defaults(values) if parallel.pinned is None else parallel.pinned)
+    if parallel.planned is not None:
+        differing = set(parallel.planned.split()).symmetric_difference(as_record(values).split())
+        names.update(word.partition("=")[0] for word in differing)  # type: ignore[misc]
+    return {name: value for name, value in values.items() if name in names}
+
+
+def fewest_ranks(exp: RunConfig) -> int:
+    """That the layout needs. Under `auto`, that its pins need."""
+    if exp.model_cfg.parallel.auto:
+        exp = with_settings(exp, {**DEFAULTS, **pinned_settings(exp)})
+    return exp.model_cfg.parallel.smallest_world_size
+
+
+def pin_typed(exp: RunConfig, typed_keys: Iterable[str]) -> None:
+    """A value that is typed as an override is pinned even if it is the default."""
+    pins, typed = pinned_settings(exp), set(typed_keys)
+    wanted = [name for name, key in KEYS.items() if name in pins or key in typed]
+    if wanted != list(pins):
+        exp.model_cfg.parallel.pinned = wanted
+
+
+def keep_only_pins(exp: RunConfig) -> None:
+    """Lists the pins in `parallel.pinned`, and takes back whatever an earlier plan chose."""
+    pins, parallel = pinned_settings(exp), exp.model_cfg.parallel
+    put_settings(exp, {**DEFAULTS, **pins})
+    parallel.pinned, parallel.planned = list(pins), None
+
+
+def adopt_plan(exp: RunConfig, settings: Settings) -> None:
+    put_settings(exp, settings)
+    exp.model_cfg.parallel.planned = as_record(settings)
+
+
+def as_record(settings: Settings) -> str:
+    """For `parallel.planned`. It always has pp, since an empty string is no valid value."""
+    return as_words({"pp": settings["pp"], **_unlike_defaults(settings)})
+
+
+def as_words(settings: Settings) -> str:
+    """Overrides in their short form, such as `pp=2 offload=[optimizer]`."""
+    return " ".join(f"{name}={_spelled(value)}" for name, value in settings.items())
+
+
+def _spelled(value: object) -> str:
+    return f"[{','.join(map(str, value))}]" if isinstance(value, list) else str(value)
+
+
+def _unlike_defaults(settings: Settings) -> Settings:
+    return {name: value for name, value in settings.items() if value != DEFAULTS[name]}

@@ -1,0 +1,159 @@
+"""A job's part in `parallel.auto`: its ranks agree on a layout, spare ones wait, and a lack of memory is recorded."""
+
+import contextlib
+import logging
+import math
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch.distributed as dist
+
+from megatron_pp.config.auto import adopt_plan
+from megatron_pp.config.trainer import TrainerConfig
+from megatron_pp.distributed.idle_ranks import IdleRanks
+from megatron_pp.distributed.mesh import FlatMesh, Mesh
+from megatron_pp.distributed.process import current_place
+from megatron_pp.errors import ConfigError, OutOfMemoryError, TrainingStopped
+from megatron_pp.experiment.experiment import Experiment
+from megatron_pp.parallel.out_of_memory import is_failed_allocation
+from megatron_pp.plan.advice import suggesting_what_fits
+from megatron_pp.plan.auto import Cluster, Plan, plan_job
+from megatron_pp.plan.auto_record import RECORD_FILE, OutOfMemory, write_record
+from megatron_pp.plan.hardware import common_to, nominal_hardware
+from megatron_pp.plan.vocabulary import vocabulary_without_data, with_vocabulary
+from megatron_pp.train.job import Job
+from megatron_pp.train.run_data import open_run_data
+from megatron_pp.train.run_folder import default_output_dir
+from megatron_pp.train.start import peek_start
+from megatron_pp.train.stopping import Reason, SavedAndInterrupted, StopRequests
+from megatron_pp.train.watchdog import collective_timeout
+
+logger = logging.getLogger(__name__)
+
+
+class JobLayout:
+    """The user's layout, or under `parallel.auto` the planner's. Every rank enters it before it opens the job.
+
+    Entering it puts the planner's choice into `exp`. On a rank that is left idle, entering does not return: the process
+    ends when the others have, since it has neither a model nor a process group to go on with.
+    """
+
+    def __init__(self, exp: Experiment) -> None:
+        self._exp = exp
+        self._folder = Path(exp.trainer_cfg.output_dir or default_output_dir(exp)).expanduser()
+        self._plan: Plan | None = None
+        self._idle: IdleRanks | None = None
+        self._early_stop = Reason.NONE
+
+    def __enter__(self) -> "JobLayout":
+        if not self._exp.model_cfg.parallel.auto:
+            return self
+        cfg = self._exp.trainer_cfg
+        with StopRequests(budget_minutes=None) as stop:  # so that a warning of preemption does not kill the process
+            self._plan = plan = _agree_on_a_plan(self._exp, self._folder)
+            adopt_plan(self._exp, plan.choice.settings)
+            for line in plan.lines:
+                logger.info("%s", line)
+            if plan.choice.ranks < plan.cluster.ranks:
+                self._idle = IdleRanks(plan.choice.ranks, collective_timeout(cfg))
+                if self._idle.is_idle:
+                    _wait_and_exit(self._idle, stop, cfg)
+        self._early_stop = stop.agree(Mesh.alone())
+        return self
+
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
+        if self._idle:
+            has_failed = error is not None and not isinstance(error, TrainingStopped | SavedAndInterrupted)
+            self._idle.announce(str(error) or type(error).__name__ if has_failed else None)
+
+    @property
+    def most_memory(self) -> float:
+        """The bytes of tensors that earlier failures leave a rank."""
+        return self._plan.most_memory if self._plan else math.inf
+
+    @contextlib.contextmanager
+    def minding(self, job: Job) -> Iterator[None]:
+        """Passes on the stop signals of idle ranks, and says what would help if the body runs out of memory."""
+        if self._plan is None:
+            with suggesting_what_fits(self._exp, job.mesh.device, job.mesh.world_size, current_place().local_size):
+                yield
+            return
+        job.stop.request(self._early_stop)
+        if self._idle:
+            self._idle.listen(lambda reason: job.stop.request(Reason(reason)))
+        try:
+            yield
+        except OutOfMemoryError as error:
+            self._record(self._plan, error, job.mesh.rank)
+            raise
+        except RuntimeError as error:
+            if not is_failed_allocation(error):
+                raise
+            ours = OutOfMemoryError(f"rank {job.mesh.rank} ran out of memory; {error}")
+            self._record(self._plan, ours, job.mesh.rank)
+            raise ours from error
+
+    def remember(self, job: Job) -> None:
+        """Once the run is sure to start. The next start on as many ranks will then choose alike."""
+        if self._plan and job.mesh.rank == 0:
+            try:
+                write_record(self._folder, self._plan.record)
+            except OSError as error:
+                logger.warning("cannot write %s (%s), so a restart plans anew", self._folder / RECORD_FILE, error)
+
+    def _record(self, plan: Plan, error: OutOfMemoryError, rank: int) -> None:
+        """It needs no other rank, since those may be waiting for this one."""
+        failure = OutOfMemory(plan.cluster.kind, plan.choice.layout, plan.choice.peak_bytes)
+        try:
+            if rank == 0 or not error.on_every_rank:  # else this rank has only heard of it
+                write_record(self._folder, plan.record.with_failure(failure))
+        except OSError as fault:
+            error.args = (f"{error}. That cannot be recorded in {self._folder / RECORD_FILE}: {fault.strerror}",)
+        else:
+            what_happened = str(error).partition(";")[0]  # without the advice, which is for a layout made by hand
+            error.args = (f"{what_happened}, under {plan.choice.layout}; the next start looks for a leaner layout",)
+            error.is_passing = True
+
+
+def _agree_on_a_plan(exp: Experiment, folder: Path) -> Plan:
+    """Rank 0 decides, for what all ranks have."""
+    may_idle = not dist.is_initialized()  # a process group that the caller made must stay as it is
+    mesh = FlatMesh(collective_timeout(exp.trainer_cfg))
+    hardware = mesh.gather_on_first(nominal_hardware(mesh.device, current_place().local_size))
+    start, vocab_size, plan = None, None, None
+    with mesh.failing_together():
+        if mesh.rank == 0:
+            start = peek_start(exp, folder)
+            vocab_size = vocabulary_without_data(exp, start.checkpoint)
+    vocab_size = mesh.from_first(vocab_size) or _vocabulary_of_the_data(exp, mesh)
+    refusal = None
+    with mesh.failing_together():
+        try:
+            if start:
+                cluster = Cluster(mesh.world_size, common_to(hardware), may_idle)
+                plan = plan_job(with_vocabulary(exp, vocab_size), start.timetable, cluster, folder)
+        except ConfigError as error:
+            refusal = str(error)
+    plan, refusal = mesh.from_first((plan, refusal))
+    if plan is None:
+        raise ConfigError(refusal, on_every_rank=True)
+    return plan
+
+
+def _vocabulary_of_the_data(exp: Experiment, mesh: Mesh) -> int:
+    """Only a run's first start needs it. The job opens the data again for its layout, and gives any warnings then."""
+    of_the_package = logging.getLogger("megatron_pp")
+    level = of_the_package.level
+    of_the_package.setLevel(logging.ERROR)
+    try:
+        return open_run_data(exp, peek_start(exp, None), mesh).vocab_size
+    finally:
+        of_the_package.setLevel(level)
+
+
+def _wait_and_exit(idle: IdleRanks, stop: StopRequests, cfg: TrainerConfig) -> None:
+    stop.defer_signals()
+    alone = Mesh.alone()
+    idle.wait(lambda: stop.agree(alone), silence=cfg.heartbeat_timeout or math.inf)
+    sys.exit(0)

@@ -1,0 +1,177 @@
+"""`parallel.auto`: the fastest layout that fits a job's ranks, and the reasons for it. One process decides."""
+
+import contextlib
+import json
+import math
+from collections.abc import Iterator
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import NamedTuple
+
+from megatron_pp.collector import collector_paused
+from megatron_pp.config.auto import as_words, settings_of, with_settings
+from megatron_pp.errors import ConfigError
+from megatron_pp.experiment.experiment import Experiment
+from megatron_pp.experiment.model import outline_of
+from megatron_pp.experiment.timetable import Timetable
+from megatron_pp.parallel.headroom import GB
+from megatron_pp.parallel.inventory import Inventory
+from megatron_pp.plan.auto_candidates import Candidates
+from megatron_pp.plan.auto_record import FORMAT_VERSION, RECORD_FILE, Choice, OutOfMemory, Record, read_record
+from megatron_pp.plan.estimate import Estimate
+from megatron_pp.plan.hardware import Hardware
+from megatron_pp.plan.report import settings_in_words
+from megatron_pp.plan.search import Candidate, fastest_that_fit
+from megatron_pp.plan.weights import inventory_of
+from megatron_pp.seeds import derive_seed
+
+MOST_FAILURES = 5
+_WORTH_IDLING = 0.95  # of the step on all ranks; a smaller gain is within the estimate's error
+_AFTER_A_FAILURE = (0.8, 0.9, 0.99)  # of the memory that was planned: the first share in which any layout fits
+
+
+class Cluster(NamedTuple):
+    ranks: int
+    hardware: Hardware
+    may_idle: bool = True
+
+    @property
+    def kind(self) -> str:
+        return f"{self.hardware.name}{f' with {self.hardware.memory / GB:.0f} GB' * (not self.hardware.is_cpu)}"
+
+
+class Plan(NamedTuple):
+    choice: Choice
+    cluster: Cluster
+    record: Record
+    """With this choice in it."""
+    most_memory: float
+    """The bytes of tensors that a rank may hold, after any earlier failures."""
+    lines: list[str]
+    """For the log."""
+
+
+def plan_job(exp: Experiment, timetable: Timetable, cluster: Cluster, run: Path | None) -> Plan:
+    """`exp` is resolved and has its vocabulary size. `run` is the folder with the record of earlier starts."""
+    record = read_record(run) if run else Record(FORMAT_VERSION)
+    failures = [it for it in record.out_of_memory if it.hardware == cluster.kind]
+    # For the whole run if possible, so that the choice does not depend on where a job starts or stops.
+    with contextlib.suppress(ConfigError):
+        whole = replace(exp, trainer_cfg=replace(exp.trainer_cfg, exit_at_iter=None))
+        return _Planner(whole, whole.timetable(), cluster, record, failures, run).plan()
+    return _Planner(exp.with_changes_at_the_steps_of(timetable), timetable, cluster, record, failures, run).plan()
+
+
+def require_a_layout(exp: Experiment, timetable: Timetable, ranks: int) -> None:
+    """Raises ConfigError if the pins allow no layout on this many ranks, whatever their memory."""
+    next(iter(Candidates(exp, timetable, outline_of(exp.model_cfg), ranks, ranks, may_idle=True)))
+
+
+class _Planner:
+    def __init__(
+        self,
+        exp: Experiment,
+        timetable: Timetable,
+        cluster: Cluster,
+        record: Record,
+        failures: list[OutOfMemory],
+        run: Path | None,
+    ) -> None:
+        self._exp, self._cluster, self._record, self._failures = exp, cluster, record, failures
+        self._file = Path(run or "", RECORD_FILE)
+        self._inventory: Inventory = inventory_of(exp)
+        node = cluster.hardware.ranks_per_node
+        self._candidates = Candidates(exp, timetable, self._inventory.outline, cluster.ranks, node, cluster.may_idle)
+        self._lengths = sorted({timetable.seq_len_of(step) for step in timetable.first_steps_of_the_job()})
+
+    def plan(self) -> Plan:
+        if len(self._failures) >= MOST_FAILURES:
+            raise self._no_leaner(f"{MOST_FAILURES} layouts have run out of memory, each leaner than the one before")
+        for most_memory in self._bounds():
+            question = self._question(most_memory)
+            earlier = next((it for it in self._record.choices if it.question == question), None)
+            with collector_paused():
+                choice = earlier or self._choose(question, most_memory)
+            if choice:
+                lines = self._lines(choice, most_memory, is_earlier=earlier is not None)
+                return Plan(choice, self._cluster, self._record.with_choice(choice), most_memory, lines)
+        if self._failures:
+            raise self._no_leaner(f"{self._failures[-1].layout} ran out of memory, and none needs less")
+        limit = self._exp.model_cfg.parallel.memory_limit_gb
+        room = f"model_cfg.parallel.memory_limit_gb={limit:g}" if limit else f"the memory of {self._cluster.kind}"
+        raise self._candidates.error(f"none fits {room}; add ranks or memory, or pin less")
+
+    def _no_leaner(self, cause: str) -> ConfigError:
+        fix = f"add ranks or memory, or pin less. If something else had taken the memory, delete {self._file}"
+        return self._candidates.error(f"{cause}; {fix}")
+
+    def _bounds(self) -> list[float]:
+        least_failed = min((it.peak_bytes for it in self._failures), default=None)
+        return [math.inf] if least_failed is None else [share * least_failed for share in _AFTER_A_FAILURE]
+
+    def _question(self, most_memory: float) -> str:
+        exp, (ranks, hardware, may_idle) = self._exp, self._cluster
+        run = [
+            asdict(exp.model_cfg),
+            exp.trainer_cfg.micro_batch_size,
+            exp.optim_cfg.name,
+            str(exp.optim_cfg.optimizer),
+        ]
+        batches = [exp.heaviest_batching().size, exp.heaviest_batching().seq_len, self._lengths]
+        job = [ranks, may_idle, self._cluster.kind, hardware.ranks_per_node, round(hardware.host_memory / GB)]
+        return f"{derive_seed(json.dumps([run, batches, job, most_memory])):x}"
+
+    def _choose(self, question: str, most_memory: float) -> Choice | None:
+        hardware, on_all, on_fewer = self._cluster.hardware._replace(most_tensors=most_memory), [], []
+        for candidate in self._candidates:
+            (on_all if candidate.ranks == self._cluster.ranks else on_fewer).append(candidate)
+
+        def fastest(candidates: list[Candidate], count: int, slowest: float = math.inf) -> list[Estimate]:
+            return fastest_that_fit(candidates, self._inventory, hardware, count, self._candidates.pins, slowest)
+
+        if using_all := fastest(on_all, 2):
+            found = [*fastest(on_fewer, 1, _WORTH_IDLING * using_all[0].speed.step), *using_all]
+            why_idle = "a step is faster without"
+        else:
+            found = fastest(on_fewer, 2)
+            why_idle = "no layout on all " + ("fits in memory" if on_all else "keeps the pins and divides the model")
+        if not found:
+            return None
+        best = found[0]
+        reasons = list(self._reasons(best, found[1:2], why_idle))
+        return Choice(
+            question, best.ranks, dict(settings_of(best.exp)), settings_in_words(best), best.peak_memory, reasons
+        )
+
+    def _reasons(self, best: Estimate, runners_up: list[Estimate], why_idle: str) -> Iterator[str]:
+        ranks, batch = self._cluster.ranks, self._exp.heaviest_batching().size
+        room = _size(min(best.usable_memory, best.layout.limit))
+        yield f"the fastest that fits: about {best.speed.step:.3g} s a step, and {_size(best.peak_memory)} of {room}"
+        for other in runners_up:
+            yield f"next best: {settings_in_words(other)}: about {other.speed.step:.3g} s a step"
+        if batch % best.dp:
+            yield f"data ranks take {batch // best.dp + 1} or {batch // best.dp} of a step's {batch} sequences"
+        if best.ranks < ranks:
+            idle = f"rank {best.ranks} is" if best.ranks == ranks - 1 else f"ranks {best.ranks} to {ranks - 1} are"
+            yield f"{idle} idle: {why_idle}"
+
+    def _lines(self, choice: Choice, most_memory: float, is_earlier: bool) -> list[str]:
+        pins, details = self._candidates.pins, list(choice.reasons)
+        details.append(f"pinned: {as_words(pins)}" if pins else "nothing is pinned")
+        if self._failures:
+            details.append(
+                f"held to {_size(most_memory)}, since {self._failures[-1].layout} ran out of memory; "
+                f"deleting {self._file} lifts that"
+            )
+        job = f"{self._cluster.ranks} x {self._cluster.kind}{', as at an earlier start' * is_earlier}"
+        return [f"auto, for {job}: {choice.layout}", *(f"  {line}" for line in details)]
+
+
+def estimate_of(exp: Experiment, plan: Plan) -> Estimate:
+    """As training will cut it."""
+    hardware = plan.cluster.hardware._replace(most_tensors=plan.most_memory)
+    return Estimate(with_settings(exp, plan.choice.settings), plan.choice.ranks, hardware)
+
+
+def _size(count: float) -> str:
+    return f"{count / GB:.3g} GB" if count >= GB else f"{count / 1e6:.3g} MB"

@@ -1,0 +1,155 @@
+"""The layouts that `parallel.auto` chooses among: those that keep the pins, on all of a job's ranks or on fewer."""
+
+import itertools
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from typing import Any
+
+from megatron_pp.config.auto import DEFAULTS, Settings, as_words, pinned_settings, with_settings
+from megatron_pp.config.parallel import ParallelConfig, Setting
+from megatron_pp.config.schema import divisors
+from megatron_pp.errors import ConfigError
+from megatron_pp.experiment.experiment import Experiment
+from megatron_pp.experiment.timetable import Timetable
+from megatron_pp.kernels.fp8 import WIDTH_MULTIPLE
+from megatron_pp.model.described import own_declarations
+from megatron_pp.model.layers import Linear
+from megatron_pp.model.splits import require_splits
+from megatron_pp.outline import Outline
+from megatron_pp.plan.search import (
+    MICRO_BATCH_SIZES,
+    MOST_PIPELINE_RANKS,
+    Candidate,
+    most_context_ranks,
+    recompute_levels,
+    schedules_to_try,
+)
+
+_CHOSEN_LAST: Settings = {name: DEFAULTS[name] for name in DEFAULTS if name in ("zero", "zero_ranks", "offload")}
+
+
+class Candidates:
+    """`exp` is resolved, so it holds the pins and nothing else. They suit the steps that `timetable` has left."""
+
+    def __init__(
+        self, exp: Experiment, timetable: Timetable, outline: Outline, ranks: int, ranks_per_node: int, may_idle: bool
+    ) -> None:
+        self._exp, self._timetable, self._outline, self.pins = exp, timetable, outline, pinned_settings(exp)
+        self._ranks, self._node, self._may_idle = ranks, ranks_per_node, may_idle
+        self._batch = exp.heaviest_batching().size
+        self._refusals: dict[tuple[int, int], ConfigError | None] = {}
+
+    def __iter__(self) -> Iterator[Candidate]:
+        """Raises ConfigError if there is none."""
+        self._require_possible_pins()
+        first_refusal, is_any = None, False
+        for parallel in self._layouts():
+            counts = self._rank_counts(parallel)
+            if refusal := counts and self._refusal_of(parallel):
+                first_refusal = first_refusal or refusal
+                continue
+            exp = replace(self._exp, model_cfg=replace(self._exp.model_cfg, parallel=parallel))
+            for ranks, recompute in itertools.product(
+                counts, self._or_pin("recompute", recompute_levels(self._outline))
+            ):
+                for size in self._or_pin("micro_batch_size", self._sizes(parallel.data_parallel_size(ranks))):
+                    is_any = True
+                    settings: Settings = {**_CHOSEN_LAST, "recompute": recompute, "micro_batch_size": size}
+                    yield Candidate(with_settings(exp, settings), ranks)
+        if not is_any:
+            raise self.error(str(first_refusal) if first_refusal else self._why_none_uses_all())
+
+    def error(self, cause: str) -> ConfigError:
+        kept = f" that keeps {as_words(self.pins)} (model_cfg.parallel.pinned lists what is kept)" * bool(self.pins)
+        processes = f"{self._ranks} process{'es' * (self._ranks > 1)}"
+        return ConfigError(f"model_cfg.parallel.auto finds no layout for {processes}{kept}: {cause}")
+
+    def _require_possible_pins(self) -> None:
+        if (least := self._exp.model_cfg.parallel.smallest_world_size) > self._ranks:
+            raise self.error(f"that takes at least {least}; start more, or pin less")
+        if self._exp.trainer_cfg.micro_batch_size > (most := self._exp.trainer_cfg.global_batch_size):
+            raise self.error(f"trainer_cfg.global_batch_size={most} is less than a micro-batch; lower micro_batch_size")
+
+    def _why_none_uses_all(self) -> str:
+        return (
+            "that would leave some idle, which cannot be in a process group that the caller made; "
+            f"start a multiple of {self._exp.model_cfg.parallel.smallest_world_size}, or let the trainer make the group"
+        )
+
+    def _or_pin(self, name: Setting, values: Iterable[Any]) -> list[Any]:
+        return [self.pins[name]] if name in self.pins else list(values)
+
+    def _layouts(self) -> Iterator[ParallelConfig]:
+        """The plainest first. A pinned `zero_ranks` is there, since it bears on the count of ranks."""
+        cfg, ranks = self._exp.model_cfg, self._ranks
+        zero = self.pins.get("zero", 2 if cfg.parallel.zero_ranks else 1)
+        within_a_node = range(1, ranks + 1) if ranks <= self._node else divisors(self._node)
+        context = [cp for cp in divisors(self._exp.heaviest_batching().seq_len) if cp <= most_context_ranks(self._exp)]
+        for pp, tp, cp, ep in itertools.product(
+            self._or_pin("pp", range(1, min(cfg.num_layers, MOST_PIPELINE_RANKS, ranks) + 1)),
+            self._or_pin("tp", within_a_node),
+            self._or_pin("cp", context),
+            self._or_pin("ep", divisors(cfg.moe.num_experts) if cfg.moe else [1]),
+        ):
+            for schedule in self._or_pin("schedule", self._schedules(pp)):
+                yield replace(cfg.parallel, pp=pp, tp=tp, cp=cp, ep=ep, schedule=schedule, zero=zero)
+
+    def _schedules(self, pp: int) -> list[Any]:
+        parallel = self._exp.model_cfg.parallel
+        if parallel.virtual_stages or parallel.layer_split:  # training then takes the fastest for such stages
+            return ["auto"]
+        return schedules_to_try(pp, self._exp.model_cfg.num_layers)
+
+    def _rank_counts(self, parallel: ParallelConfig) -> list[int]:
+        """As many as the splits can use, and the fewest that give no data rank a larger share."""
+        unit, of_a_replica = parallel.smallest_world_size, parallel.pp * parallel.tp * parallel.cp
+        if not (most := self._ranks // unit * unit):
+            return []
+        share = _divided_up(self._batch, most // of_a_replica)
+        fewest = unit * _divided_up(of_a_replica * _divided_up(self._batch, share), unit)
+        return [count for count in dict.fromkeys([most, fewest]) if self._may_idle or count == self._ranks]
+
+    def _sizes(self, dp: int) -> list[int]:
+        """Each is lowered as far as adds no micro-batch, so that the last one has the least padding."""
+        share = _divided_up(self._batch, dp)
+        return sorted({_divided_up(share, _divided_up(share, size)) for size in MICRO_BATCH_SIZES})
+
+    def _refusal_of(self, parallel: ParallelConfig) -> ConfigError | None:
+        try:
+            replace(self._exp.model_cfg, parallel=parallel).validate_layout()
+        except ConfigError as error:
+            return error
+        if (key := (parallel.tp, parallel.cp)) not in self._refusals:
+            self._refusals[key] = self._refusal_of_splits(parallel)
+        return self._refusals[key]
+
+    def _refusal_of_splits(self, parallel: ParallelConfig) -> ConfigError | None:
+        exp = replace(self._exp, model_cfg=replace(self._exp.model_cfg, parallel=parallel))
+        try:
+            require_splits(self._outline.distinct_layers, parallel)
+            exp.validate_shapes(parallel.smallest_world_size, self._timetable)
+        except ConfigError as error:
+            return error
+        if (
+            exp.model_cfg.fp8
+            and parallel.tp > 1
+            and any(it % (parallel.tp * WIDTH_MULTIPLE) for it in self._fp8_widths())
+        ):
+            return ConfigError(
+                f"model_cfg.fp8=true needs widths that are multiples of {WIDTH_MULTIPLE}, and tp={parallel.tp} leaves "
+                "others; lower tp, or set fp8=false"
+            )
+        return None
+
+    def _fp8_widths(self) -> Iterator[int]:
+        """Those that tensor ranks split."""
+        for layer in self._outline.distinct_layers.values():
+            for module in layer.modules():
+                if isinstance(module, Linear) and module.takes_fp8 and not module.is_adapter:
+                    for _, parameter, declaration in own_declarations(module):
+                        if declaration.split_dim is not None:
+                            yield parameter.shape[declaration.split_dim]
+
+
+def _divided_up(total: int, parts: int) -> int:
+    return -(-total // parts)
