@@ -1,4 +1,4 @@
-"""A two-node SLURM cluster on loopback, with its own config, ports and munge key. It needs no systemd or cgroups."""
+"""A three-node SLURM cluster on loopback, with its own config, ports and munge key. It needs no systemd or cgroups."""
 
 import contextlib
 import getpass
@@ -14,7 +14,7 @@ from pathlib import Path
 
 import psutil
 
-NODES = "node1", "node2"
+NODES = "node1", "node2", "node3"
 _PROGRAMS = "munged", "slurmctld", "slurmd", "sbatch"
 _CONFIG = """\
 ClusterName=private
@@ -39,6 +39,7 @@ SelectTypeParameters=CR_CPU
 SchedulerParameters=sched_interval=2,batch_sched_delay=0
 SlurmdParameters=config_overrides
 MinJobAge=3600
+ReturnToService=2
 {nodes}
 PartitionName=all Nodes=ALL Default=YES State=UP
 """
@@ -56,8 +57,43 @@ def output_of(*command: str) -> str:
     return subprocess.run(command, capture_output=True, text=True).stdout.strip()
 
 
+class Cluster:
+    def __init__(self, folder: Path, closing: contextlib.ExitStack) -> None:
+        self._folder, self._closing = folder, closing
+        self._daemons: dict[str, subprocess.Popen[bytes]] = {}
+
+    def start(self, name: str, *command: str) -> None:
+        with (self._folder / f"{name}.out").open("a") as log:
+            self._daemons[name] = subprocess.Popen(command, stdout=log, stderr=log, start_new_session=True)
+        self._closing.callback(lambda daemon=self._daemons[name]: _stop(daemon))
+
+    def boot(self, node: str) -> None:
+        self.start(node, "slurmd", "-D", "-c", "-N", node)
+
+    def processes_of(self, node: str) -> list[psutil.Process]:
+        """Its daemon, and the steps on it. Those leave the daemon's family, and are known by this cluster's sockets."""
+        found, spool = [psutil.Process(self._daemons[node].pid)], f"{self._folder / node}/"
+        for connection in psutil.net_connections("unix"):
+            if connection.laddr.startswith(spool) and connection.pid:
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    found += [step := psutil.Process(connection.pid), *step.children(recursive=True)]
+        return list(dict.fromkeys(found))
+
+    def wait_for_idle_nodes(self) -> None:
+        def are_idle() -> bool:
+            return output_of("sinfo", "-h", "-o", "%D %t") == f"{len(NODES)} idle"
+
+        wait_until(are_idle, f"idle nodes; see {self._folder}")
+
+
+def signal_all(processes: list[psutil.Process], number: int) -> None:
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.send_signal(number)
+
+
 @contextlib.contextmanager
-def private_slurm(folder: Path) -> Iterator[None]:
+def private_slurm(folder: Path) -> Iterator[Cluster]:
     """Points SLURM's commands at the cluster, and afterwards ends its jobs and daemons."""
     os.environ["PATH"] += os.pathsep + "/usr/sbin"
     if missing := [name for name in _PROGRAMS if not shutil.which(name)]:
@@ -67,20 +103,15 @@ def private_slurm(folder: Path) -> Iterator[None]:
     os.environ["SLURM_CONF"] = str(_configure(folder))
     munge = [f"--{name}-file={folder}/munge.{name}" for name in ("key", "pid", "seed", "log")]
     with contextlib.ExitStack() as stack:
-
-        def start(name: str, *command: str) -> None:
-            with (folder / f"{name}.out").open("w") as log:
-                daemon = subprocess.Popen(command, stdout=log, stderr=log, start_new_session=True)
-            stack.callback(_stop, daemon)
-
-        start("munged", "munged", "--foreground", "--force", f"--socket={folder}/munge.socket", *munge)
+        cluster = Cluster(folder, stack)
+        cluster.start("munged", "munged", "--foreground", "--force", f"--socket={folder}/munge.socket", *munge)
         wait_until((folder / "munge.socket").exists, f"munged; see {folder}", 30)
-        start("slurmctld", "slurmctld", "-D", "-c")
+        cluster.start("slurmctld", "slurmctld", "-D", "-c")
         for node in NODES:
-            start(node, "slurmd", "-D", "-N", node)
-        wait_until(lambda: output_of("sinfo", "-h", "-o", "%D %t") == "2 idle", f"idle nodes; see {folder}", 60)
+            cluster.boot(node)
+        cluster.wait_for_idle_nodes()
         stack.callback(_cancel_jobs)
-        yield
+        yield cluster
 
 
 def _configure(folder: Path) -> Path:
@@ -89,7 +120,8 @@ def _configure(folder: Path) -> Path:
     (folder / "munge.key").touch(mode=0o600)
     (folder / "munge.key").write_bytes(secrets.token_bytes(128))
     with contextlib.ExitStack() as stack:
-        port, *ports = [stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(3)]
+        servers = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(len(NODES) + 1)]
+        port, *ports = [server.getsockname()[1] for server in servers]
     host = socket.gethostname().split(".")[0]
     nodes = "\n".join(
         f"NodeName={node} NodeHostname={host} NodeAddr=127.0.0.1 Port={own} CPUs=4"
@@ -107,6 +139,8 @@ def _cancel_jobs() -> None:
 
 
 def _stop(daemon: subprocess.Popen[bytes]) -> None:
+    if daemon.poll() is not None:
+        return
     with contextlib.suppress(psutil.NoSuchProcess):
         family = [psutil.Process(daemon.pid), *psutil.Process(daemon.pid).children(recursive=True)]
         daemon.terminate()

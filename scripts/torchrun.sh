@@ -5,8 +5,9 @@
 #
 #   NPROC_PER_NODE  ranks on this node (default: one for each GPU, or 1)
 #   MAX_RESTARTS    after failures (default: 3)
-#   NNODES          nodes, each of which runs the same command (default: 1); more than one need
-#   RDZV_ENDPOINT   HOST:PORT, on one of them
+#   NNODES          nodes, each of which runs the same command (default: 1), or MIN:MAX to outlive the loss of some
+#   RDZV_ENDPOINT   for several nodes: HOST:PORT, on one of them, which the job cannot lose
+#   RDZV_CONF       more of torchrun's --rdzv-conf, such as is_host=false
 set -euo pipefail
 (($#)) || { echo "usage: $0 RECIPE [key=value ...]" >&2; exit 2; }
 
@@ -14,7 +15,11 @@ processes=${NPROC_PER_NODE:-$(python -c 'import torch; print(torch.cuda.device_c
 rendezvous=(--standalone)
 if [[ ${NNODES:-1} != 1 ]]; then
     rendezvous=(--nnodes="$NNODES" --rdzv-backend=c10d --rdzv-endpoint="${RDZV_ENDPOINT:?set it to HOST:PORT}")
+    # Once MIN nodes have met, the others get this long to come.
+    rendezvous+=(--rdzv-conf="last_call_timeout=15${RDZV_CONF:+,$RDZV_CONF}")
 fi
+# Otherwise each torchrun keeps the address of the first rank 0, also once that node is lost.
+[[ ${NNODES:-1} != *:* ]] || export TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1
 
 export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=${TORCH_ELASTIC_SHUTDOWN_TIMEOUT:-600}
 # torchrun reads $ in its workers' arguments as a macro, so each is doubled.

@@ -32,7 +32,7 @@ logger = logging.getLogger(__name__)
 
 _WARNING_SECONDS = 300
 _CPUS_PER_GPU = 4
-_LEAST = {"nodes": 1, "gpus_per_node": 1, "nproc_per_node": 1, "cpus_per_node": 1, "warn_seconds": 1, "max_restarts": 0}
+_LEAST = {"gpus_per_node": 1, "nproc_per_node": 1, "cpus_per_node": 1, "warn_seconds": 1, "max_restarts": 0}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -40,7 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("recipe", metavar="RECIPE", help="a recipe's file, a built-in recipe's name, or a run's config.yaml")
     add("overrides", metavar="key=value", nargs="*", help="overrides for the recipe")
     add_plugins_argument(parser)
-    add("--nodes", type=int, required=True)
+    add("--nodes", required=True, metavar="COUNT|MIN:MAX", help="with a range, the job goes on after it loses a node")
     add("--gpus-per-node", type=int, help="default: none are asked for")
     add("--nproc-per-node", type=int, help="ranks on a node (default: one for each GPU, or 1)")
     add("--cpus-per-node", type=int, help=f"default: {_CPUS_PER_GPU} for each GPU, or 1 for each rank")
@@ -64,39 +64,69 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    counts = _node_counts(args.nodes)
     for name, least in _LEAST.items():
         if (value := getattr(args, name)) is not None and value < least:
             raise ConfigError(f"--{name.replace('_', '-')}={value} is out of range; it must be at least {least}")
     processes = args.nproc_per_node or args.gpus_per_node or 1
     if processes > (args.gpus_per_node or processes):
         raise ConfigError(f"--nproc-per-node={processes} needs a GPU for each rank; lower it, or raise --gpus-per-node")
-    directives, setup = _directives(args, processes), setup_script(args.setup, Path.cwd())
+    directives, setup = _directives(args, counts, processes), setup_script(args.setup, Path.cwd())
     load_plug_ins(args.plugins)
     asked = apply_overrides(load_recipe(args.recipe), args.overrides)
-    try:
-        with as_if_run(find_recipe(args.recipe), args.overrides):  # so that it finds the run which the job will resume
-            exp, warnings = check_without_data(asked, args.overrides, args.nodes * processes)
-    except ConfigError as error:
-        if "process" not in str(error):
-            raise
-        raise ConfigError(f"{error} (the job has --nodes={args.nodes} times --nproc-per-node={processes})") from None
-    for warning in warnings:
-        logger.warning("%s", warning)
-    job = resources.files("megatron_pp.launch").joinpath("job.sbatch").read_text()
-    script = "\n".join(filter(None, [directives, setup, _settings(args, processes, exp), job]))
+    exp = _check_recipe(args, asked, counts, processes)
+    parts = ["nodes.sbatch"] * (len(counts) > 1) + ["job.sbatch"]
+    job = [resources.files("megatron_pp.launch").joinpath(name).read_text() for name in parts]
+    script = "\n".join(filter(None, [directives, setup, _settings(args, counts, processes, exp), *job]))
     if args.submit:
         _submit(script)
     else:
         print(script, end="")
 
 
-def _directives(args: argparse.Namespace, processes: int) -> str:
+def _node_counts(text: str) -> range:
+    if not (match := re.fullmatch(r"(-?\d+)(?:[:-](\d+))?", text.strip())):
+        raise ConfigError(f"--nodes={text} is not a count of nodes; write one such as 4, or a range such as 3:4")
+    fewest, most = int(match[1]), int(match[2] or match[1])
+    if fewest < 1:
+        raise ConfigError(f"--nodes={text} is out of range; it must be at least 1")
+    if fewest > most:
+        raise ConfigError(f"--nodes={text} is an empty range; write the lower count first, as in {most}:{fewest}")
+    return range(fewest, most + 1)
+
+
+def _check_recipe(args: argparse.Namespace, asked: Experiment, counts: range, processes: int) -> Experiment:
+    """For each count of nodes. A planner that can use the fewest can use more, if only by leaving some idle."""
+    is_elastic, is_auto = len(counts) > 1, asked.model_cfg.parallel.auto
+    warnings: list[str] = []
+    for nodes in sorted({counts[0], counts[-1]}) if is_auto else counts:
+        try:
+            with as_if_run(find_recipe(args.recipe), args.overrides):  # so that it finds the run which the job resumes
+                exp, found = check_without_data(asked, args.overrides, nodes * processes)
+        except ConfigError as error:
+            if is_elastic and re.search("process|rank", str(error)):
+                advice = "" if is_auto else "; model_cfg.parallel.auto=true finds a layout for any count"
+                raise ConfigError(f"{error} (with {nodes} of --nodes={args.nodes}{advice})") from None
+            if "process" not in str(error):
+                raise
+            raise ConfigError(f"{error} (the job has --nodes={nodes} times --nproc-per-node={processes})") from None
+        warnings += found
+    if is_elastic and exp.checkpoint_cfg.interval_minutes is None:
+        warnings.append(
+            "a lost node costs the steps since the last checkpoint; checkpoint_cfg.interval_minutes bounds their time"
+        )
+    for warning in dict.fromkeys(warnings):
+        logger.warning("%s", warning)
+    return exp
+
+
+def _directives(args: argparse.Namespace, counts: range, processes: int) -> str:
     asked = {
         "job-name": args.job_name or None,
         "partition": args.partition,
         "account": args.account,
         "time": args.time,
-        "nodes": args.nodes,
+        "nodes": f"{counts[0]}-{counts[-1]}" if len(counts) > 1 else counts[0],
         "gpus-per-node": args.gpus_per_node,
         "cpus-per-task": args.cpus_per_node,
     }
@@ -108,15 +138,15 @@ def _directives(args: argparse.Namespace, processes: int) -> str:
         "open-mode": "append",
     }
     directives = [f"--{name}={shlex.quote(str(value))}" for name, value in options.items() if value is not None]
-    directives += ["--requeue", *args.sbatch]
+    directives += ["--requeue", *["--no-kill"] * (len(counts) > 1), *args.sbatch]
     for directive in directives:
         if not directive.startswith("-") or not directive.isprintable():
             raise ConfigError(f"{directive!r} is not an option for sbatch; write one line, as in --sbatch=--qos=high")
-    check_sbatch_options(args.sbatch, asked | {"signal": args.warn_seconds and options["signal"]}, args.nodes)
+    check_sbatch_options(args.sbatch, asked | {"signal": args.warn_seconds and options["signal"]}, counts)
     return "#!/bin/bash\n" + "".join(f"#SBATCH {directive}\n" for directive in directives)
 
 
-def _settings(args: argparse.Namespace, processes: int, exp: Experiment) -> str:
+def _settings(args: argparse.Namespace, counts: range, processes: int, exp: Experiment) -> str:
     """The variables that job.sbatch reads."""
     directory, log_dir = Path.cwd(), Path(args.log_dir).expanduser().absolute()
     recipe, plug_ins = find_recipe(args.recipe).absolute(), [find_plug_ins(name).absolute() for name in args.plugins]
@@ -137,6 +167,7 @@ def _settings(args: argparse.Namespace, processes: int, exp: Experiment) -> str:
         "log_dir": log_dir,
         "processes_per_node": processes,
         "max_restarts": args.max_restarts,
+        "fewest_nodes": counts[0] if len(counts) > 1 else 0,
     }
     arrays: dict[str, Sequence[object]] = {
         "mounted_output": output,

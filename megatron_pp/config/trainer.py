@@ -7,6 +7,7 @@ from typing import Any
 from megatron_pp.config.amounts import Steps, Tokens
 from megatron_pp.config.plugins import PlugIn
 from megatron_pp.config.schema import Count, Natural, Positive
+from megatron_pp.errors import ConfigError
 
 
 @dataclass
@@ -90,7 +91,14 @@ class TrainerConfig:
     spike_steps: Count = 5
     """With rollback_on_spike, the steps in a row with a high loss that make a run go back."""
     max_rollbacks: Count = 3
-    """With rollback_on_spike, how often a run may go back before it has stayed well for 1,000 steps."""
+    """With rollback_on_spike, how often a run may go back within 1,000 steps. The next spike ends it."""
+
+    def validate_rollbacks(self, loss_spike_sigmas: float | None) -> None:
+        if self.rollback_on_spike and loss_spike_sigmas is None:
+            raise ConfigError(
+                "trainer_cfg.rollback_on_spike tells a spike by monitor_cfg.loss_spike_sigmas, which is None; "
+                "set that to a number, such as 6"
+            )
 
     @property
     def last_step(self) -> int:

@@ -8,6 +8,7 @@ import torch.distributed as dist
 from megatron_pp.errors import ConfigError
 
 _PATIENCE = datetime.timedelta(minutes=30)
+_PATIENCE_WITH_TORCHRUN = datetime.timedelta(minutes=2)
 
 
 def store_at(host: str, port: int, rank: int, world_size: int) -> dist.Store:
@@ -26,7 +27,7 @@ def store_beside_torchruns(host: str, port: int, rank: int, world_size: int) -> 
     torchrun's own store will not do. It dies with torchrun, when the ranks still need a store to save a checkpoint,
     and after a restart it still holds the addresses of the old workers.
     """
-    theirs = dist.PrefixStore("megatron_pp", dist.TCPStore(host, port, timeout=_PATIENCE))
+    theirs = dist.PrefixStore("megatron_pp", _torchruns_store(host, port))
     if rank:
         # Each rank asks under a new ticket number, so it cannot read a port that was published before a restart.
         ours = dist.TCPStore(host, int(theirs.get(f"port/{theirs.add('tickets', 1)}")), timeout=_PATIENCE)
@@ -42,3 +43,16 @@ def store_beside_torchruns(host: str, port: int, rank: int, world_size: int) -> 
             theirs.set(f"port/{answered}", str(ours.port))
         time.sleep(0.02)
     return ours
+
+
+def _torchruns_store(host: str, port: int) -> dist.Store:
+    """It is up before the workers start. But once its node is lost, other nodes' torchruns still name it."""
+    try:
+        store = dist.TCPStore(host, port, timeout=_PATIENCE_WITH_TORCHRUN)
+    except dist.DistError as error:
+        raise ConfigError(
+            f"torchrun's store at {host}:{port} does not answer; to outlive the loss of a node, start every torchrun "
+            "with TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1"
+        ) from error
+    store.set_timeout(_PATIENCE)
+    return store

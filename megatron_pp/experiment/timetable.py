@@ -38,6 +38,7 @@ class Past(NamedTuple):
     tokens: int = 0
     batchings: Sequence[Batching] = ()
     skipped_steps: Sequence[int] = ()
+    """With those still ahead that a rollback has decided to skip."""
 
 
 class _Mark(NamedTuple):

@@ -27,7 +27,7 @@ if ((${#container_options[@]})); then
         srun "${container_options[@]}" --export=ALL --nodes=1 --ntasks=1 --nodelist="$SLURMD_NODENAME" "${server[@]}"
     )
 fi
-trap 'rm -f "$logs/rendezvous"' EXIT
+trap 'rm -f "$logs"/{rendezvous,attempt,srun-errors}' EXIT
 (trap '' USR1 TERM; exec "${server[@]}") &
 server_id=$!
 until [[ -s $logs/rendezvous ]]; do
@@ -43,20 +43,28 @@ endpoint=$(<"$logs/rendezvous")
 # SIGUSR1 would kill torchrun.
 on_each_node='trap "" USR1; exec "$@" >>"$MEGATRON_PP_JOB_DIR/$SLURMD_NODENAME.log" 2>&1'
 is_running() { [[ $(squeue --noheader --jobs="$SLURM_JOB_ID" --format=%T) == RUNNING ]]; }
+say() { echo "$(date '+%F %T') $*"; }
+
+node_list=$SLURM_JOB_NODELIST node_count=$SLURM_JOB_NUM_NODES placement=() restarts=0
+is_elastic() { ((fewest_nodes)); }
+if is_elastic; then choose_nodes; fi
 
 for ((attempt = 0; ; attempt++)); do
-    rm -f "$logs/requeue" "$logs/no-restart"
-    echo "$(date '+%F %T') starting on $SLURM_JOB_NODELIST; each node's log is in $logs"
+    rm -f "$logs/requeue" "$logs/no-restart" "$logs"/blamed.* "$logs"/faulty.*
+    echo "$attempt" >"$logs/attempt"
+    say "starting on $node_list; each node's log is in $logs"
     torchrun=(
         "${run_python[@]}" -m torch.distributed.run
-        --nnodes="$SLURM_JOB_NUM_NODES" --nproc-per-node="$processes_per_node"
+        --nnodes="$node_count" --nproc-per-node="$processes_per_node"
         --rdzv-backend=c10d --rdzv-endpoint="$endpoint" --rdzv-id="$attempt" --rdzv-conf=is_host=false
     )
     # torchrun reads $ in its workers' arguments as a macro, so each is doubled.
-    srun "${container_options[@]}" "${srun_options[@]}" \
+    srun "${container_options[@]}" "${srun_options[@]}" "${placement[@]}" \
         --export=ALL --ntasks-per-node=1 --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" --kill-on-bad-exit=1 \
-        bash -c "$on_each_node" bash "${torchrun[@]}" -m megatron_pp train "${arguments[@]//\$/\$\$}" &
+        bash -c "$on_each_node" bash "${torchrun[@]}" -m megatron_pp train "${arguments[@]//\$/\$\$}" \
+        2> >(trap '' USR1 TERM; tee "$logs/srun-errors" >&2) &
     step=$!
+    if is_elastic; then watch_step "$step"; fi
     while kill -0 "$step" 2>/dev/null; do wait "$step"; done  # a trapped signal ends a wait early
     wait "$step"
     status=$?
@@ -64,15 +72,23 @@ for ((attempt = 0; ; attempt++)); do
     if ((status == 0)); then
         # scancel also ends in a save, and a requeue would bring the cancelled job back.
         if [[ -e $logs/requeue ]] && is_running; then
-            echo "$(date '+%F %T') saved; requeueing"
+            say "saved; requeueing"
             scontrol requeue "$SLURM_JOB_ID" || exit 1
+            if is_elastic; then keep_excluded_nodes_out; fi
         fi
         exit 0
     fi
-    echo "$(date '+%F %T') ended with status $status"
+    say "ended with status $status"
     for log in "$logs"/*.log; do grep -H '^error: ' "$log" | tail -n 1; done
-    if [[ -e $logs/no-restart ]] || ((attempt >= max_restarts)) || ! is_running; then
+    if [[ -e $logs/no-restart ]] || ! is_running; then
         exit "$status"
     fi
-    echo "restart $((attempt + 1)) of $max_restarts"
+    if is_elastic; then
+        count_before=$node_count
+        judge_nodes
+        choose_nodes
+        ((node_count < count_before)) && continue  # no restart is spent, as this can happen only so often
+    fi
+    ((restarts++ < max_restarts)) || exit "$status"
+    echo "restart $restarts of $max_restarts"
 done

@@ -37,7 +37,7 @@ _REFUSED_FOR_SRUN = {
 }
 
 
-def check_sbatch_options(directives: Sequence[str], flags: Mapping[str, object], nodes: int) -> None:
+def check_sbatch_options(directives: Sequence[str], flags: Mapping[str, object], nodes: range) -> None:
     """`flags` has what the user's other flags set, by sbatch's names. sbatch takes the last of two values."""
     for directive in directives:
         for name, value in _options(words_of(directive, "--sbatch")):
@@ -55,8 +55,9 @@ def check_sbatch_options(directives: Sequence[str], flags: Mapping[str, object],
                 )
 
 
-def _harm_of_sbatch_option(name: str, value: str, nodes: int) -> str | None:
-    harmless_tasks = {"ntasks": str(nodes), "ntasks-per-node": "1", "tasks-per-node": "1", "ntasks-per-gpu": None}
+def _harm_of_sbatch_option(name: str, value: str, nodes: range) -> str | None:
+    tasks = str(nodes[0]) if len(nodes) == 1 else None
+    harmless_tasks = {"ntasks": tasks, "ntasks-per-node": "1", "tasks-per-node": "1", "ntasks-per-gpu": None}
     if harmless_tasks.get(name, value) != value:
         return _ONE_TASK
     return _OWN_STEP if name == "wrap" else None

@@ -25,6 +25,9 @@ _FIXED_AT_START = (
     "trainer_cfg.seed",
     "trainer_cfg.loss",
     "trainer_cfg.callbacks",
+    "trainer_cfg.replay_interval",
+    "trainer_cfg.rollback_on_spike",
+    "checkpoint_cfg.mirror",
 )
 _fixed_settings = operator.attrgetter(*_FIXED_AT_START)
 

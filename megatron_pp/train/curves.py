@@ -14,6 +14,7 @@ from megatron_pp.distributed.mesh import Mesh
 from megatron_pp.errors import ConfigError
 from megatron_pp.files import write_atomically
 from megatron_pp.train.callbacks import Callback, Run
+from megatron_pp.urls import without_credentials
 
 logger = logging.getLogger(__name__)
 
@@ -39,6 +40,10 @@ class TensorBoard(Callback):
     def on_start(self, run: Run) -> None:
         # The purge hides what an earlier job logged after the checkpoint that this one resumes from.
         self._open(run, purge_step=run.step + 1)
+
+    def on_rollback(self, run: Run) -> None:
+        self.__exit__()
+        self.on_start(run)
 
     def _open(self, run: Run, purge_step: int) -> None:
         from torch.utils.tensorboard import SummaryWriter  # slow, and most commands never need it
@@ -98,7 +103,7 @@ class WeightsAndBiases(Callback):
                 id=id_file.read_text().strip(),
                 resume="allow",
                 dir=run.output_dir,
-                config=asdict(run.experiment),
+                config=without_credentials(asdict(run.experiment)),
             )
         except (wandb.Error, OSError, ValueError) as error:
             raise ConfigError(

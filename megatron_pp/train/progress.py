@@ -1,6 +1,7 @@
 """Shows how far the run is: a progress bar on a terminal, and plain lines elsewhere."""
 
 import datetime
+import math
 import sys
 import time
 from collections import deque
@@ -57,6 +58,8 @@ class ProgressDisplay(Callback):
         notes = "".join(f" | {key} {value:.4f}" for key, value in metrics.items() if key.split("/")[0] == "val_loss")
         if run.step in (self._cfg.skip_steps or ()):
             status, notes = "skipped, as trainer_cfg.skip_steps asks", notes or " "
+        elif math.isnan(metrics["lr"]):
+            status, notes = "skipped, after a loss spike", notes or " "
         elif metrics.get("skipped"):
             cause = "there are no targets" if metrics["grad_norm"] == 0 else "the gradient is not finite"
             notes += f" | skipped: {cause}"
@@ -65,6 +68,11 @@ class ProgressDisplay(Callback):
             print_safely(f"step {metrics['step']}/{self._total} | {status}{notes}".rstrip(), sys.stdout)
         if run.step == self._total:
             self._close()  # so that the lines about the last save come below the bar
+
+    def on_rollback(self, run: Run) -> None:
+        self._recent.clear()
+        if self._has_bar:
+            self._bar.start()
 
     def _time_left(self, done: int) -> str:
         self._recent.append((done, time.monotonic()))

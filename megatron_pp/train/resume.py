@@ -21,6 +21,39 @@ KEEP_CHECKPOINTS, KEEP_BROADCASTS = "checkpoint_cfg.keep", "model_cfg.lora.keep_
 
 
 @dataclass
+class Rollback:
+    """A decision to go back to a checkpoint, and to skip some steps on the way forward again."""
+
+    spike_step: int
+    usual_loss: float
+    back_to_step: int
+    first_skipped: int
+    last_skipped: int
+
+    @property
+    def skipped(self) -> range:
+        return range(self.first_skipped, self.last_skipped + 1)
+
+    def __str__(self) -> str:
+        return (
+            f"the loss rose from about {self.usual_loss:.4f} at step {self.spike_step} and stayed up, so the run went "
+            f"back to step {self.back_to_step}, and skips steps {self.first_skipped}-{self.last_skipped}"
+        )
+
+
+@dataclass
+class SpikeWatch:
+    """What `rollback_on_spike` knows. Checkpoints hold it, so that a restart changes no decision."""
+
+    since_step: int = 0
+    """The data has been the same since this step, which was saved. No rollback goes beyond it."""
+    usual_losses: list[float] = field(default_factory=list)
+    high_steps: list[int] = field(default_factory=list)
+    """Those of the spike that the run is in."""
+    rollbacks: list[Rollback] = field(default_factory=list)
+
+
+@dataclass
 class Position:
     step: int = 0
     samples: int = 0
@@ -34,9 +67,10 @@ class Position:
     milestones: list[int] = field(default_factory=list)
     """They stay, whatever `keep_every` becomes."""
     skipped_steps: list[int] = field(default_factory=list)
-    """Those that `skip_steps` has passed over."""
+    """Those that `skip_steps` or a rollback has passed over."""
     checked_step: int = 0
     """The last step after which the checks of `replay_interval` passed."""
+    spikes: SpikeWatch = field(default_factory=SpikeWatch)
 
     def advance(self, timetable: Timetable) -> None:
         self.step += 1
@@ -81,7 +115,7 @@ def saved_position(checkpoint: Checkpoint) -> Position | None:
     """None if neither the trainer nor an import made the checkpoint."""
     extra = checkpoint.manifest.extra
     if {"position", "experiment"} <= extra.keys():
-        return Position(**copy.deepcopy(extra["position"]))
+        return msgspec.convert(copy.deepcopy(extra["position"]), Position)
     return Position(*map(extra["imported"].get, ("step", "samples", "tokens"))) if "imported" in extra else None
 
 
@@ -96,7 +130,8 @@ def past_of(checkpoint: Checkpoint, position: Position) -> Past:
             it if it.seq_len else Batching(it.first_step, it.first_sample, it.size, seq_len, it.first_sample * seq_len)
             for it in batchings
         ]
-    return Past(position.step, position.samples, position.tokens, batchings, tuple(position.skipped_steps))
+    skipped = {*position.skipped_steps, *(step for it in position.spikes.rollbacks for step in it.skipped)}
+    return Past(position.step, position.samples, position.tokens, batchings, tuple(sorted(skipped)))
 
 
 def require_continues(checkpoint: Checkpoint, exp: Experiment) -> None:

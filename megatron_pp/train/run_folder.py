@@ -9,10 +9,13 @@ import math
 import os
 import socket
 import sys
+import time
 from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
 from typing import IO, Any, Self
+
+import tenacity
 
 from megatron_pp.checkpoint.history import CHECKPOINTS_FOLDER, DAMAGED_SUFFIX, peek_checkpoint, tidy
 from megatron_pp.config.model import MegatronPPModelConfig
@@ -20,6 +23,7 @@ from megatron_pp.config.moe import MoEConfig
 from megatron_pp.config.overrides import is_late_key
 from megatron_pp.config.rope import RopeScalingConfig
 from megatron_pp.config.schema import checked
+from megatron_pp.distributed.elastic import is_restart
 from megatron_pp.distributed.mesh import Mesh
 from megatron_pp.errors import ConfigError, MegatronPPError
 from megatron_pp.experiment.experiment import Experiment
@@ -34,6 +38,7 @@ from megatron_pp.urls import without_credentials
 logger = logging.getLogger(__name__)
 
 _EARLIER_SUFFIX = ".earlier"
+_SECONDS_FOR_A_LOST_LOCK = 300  # a shared file system keeps the lock of a dead node until its lease runs out
 
 
 def default_output_dir(exp: Experiment) -> Path:
@@ -91,6 +96,15 @@ def _starting_files_are_gone(cfg: MegatronPPModelConfig) -> bool:
     return not all(Path(source, name).expanduser().exists() for source, name in sources.items() if source)
 
 
+def _lock_file(file: IO[str], patience: float) -> None:
+    tenacity.Retrying(
+        retry=tenacity.retry_if_exception_type(BlockingIOError),
+        wait=tenacity.wait_fixed(0.5),
+        stop=tenacity.stop_after_delay(patience),
+        reraise=True,
+    )(fcntl.flock, file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+
+
 class RunFolder:
     def __init__(self, path: str, mesh: Mesh) -> None:
         self.path, self._mesh = Path(path).expanduser(), mesh
@@ -99,9 +113,10 @@ class RunFolder:
         self._unwritten: list[bytes] = []
         self._size_before_failure: int | None = None
         self._lock: IO[str] | None = None
+        self.opened_at = time.time()
 
     def __enter__(self) -> Self:
-        with self._mesh.failing_together(), self._writing():
+        with self._mesh.failing_together(), self.writing():
             if self._mesh.rank == 0:
                 retried(self._take_lock)
         return self
@@ -121,7 +136,7 @@ class RunFolder:
         # The kernel drops this lock when its process dies, so a killed job never blocks its restart.
         lock = (self.path / ".lock").open("a+")
         try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            _lock_file(lock, patience=_SECONDS_FOR_A_LOST_LOCK if is_restart() else 0)
         except BlockingIOError:
             with lock:
                 lock.seek(0)
@@ -138,7 +153,7 @@ class RunFolder:
 
     def begin(self, exp: Experiment, resumed_step: int | None) -> None:
         """Called once the run is sure to start, so that a refused one changes nothing here."""
-        with self._mesh.failing_together(), self._writing():
+        with self._mesh.failing_together(), self.writing():
             if self._mesh.rank == 0:
                 retried(lambda: self._begin(exp, resumed_step))
 
@@ -186,7 +201,7 @@ class RunFolder:
         self._size_before_failure, self._unwritten = None, []
 
     @contextlib.contextmanager
-    def _writing(self) -> Iterator[None]:
+    def writing(self) -> Iterator[None]:
         try:
             yield
         except OSError as error:

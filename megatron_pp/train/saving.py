@@ -1,6 +1,5 @@
 """When the trainer saves, and how it trains on through a temporary storage fault."""
 
-import functools
 import logging
 import time
 from collections.abc import Callable
@@ -11,8 +10,10 @@ from megatron_pp.data.history import History
 from megatron_pp.errors import CheckpointError
 from megatron_pp.retries import may_pass
 from megatron_pp.train.callbacks import Callbacks
+from megatron_pp.train.fallbacks import fallback_test
 from megatron_pp.train.publishing import publish_adapters
-from megatron_pp.train.resume import KEEP_CHECKPOINTS, Position, trainer_state
+from megatron_pp.train.resume import KEEP_CHECKPOINTS, trainer_state
+from megatron_pp.train.start import Start
 from megatron_pp.train.watchdog import Watchdog
 
 logger = logging.getLogger(__name__)
@@ -26,8 +27,11 @@ _LONGEST_PAUSE_SECONDS = 30
 class Saving:
     """Every rank calls each method. A failed save is raised on all, and rank 0's clock decides what follows."""
 
-    def __init__(self, hooks: Callbacks, position: Position, history: History, watchdog: Watchdog) -> None:
-        self._hooks, self._position, self._history, self._watchdog = hooks, position, history, watchdog
+    def __init__(self, hooks: Callbacks, start: Start, history: History, watchdog: Watchdog) -> None:
+        self._hooks, self._position, self._history, self._watchdog = hooks, start.position, history, watchdog
+        self._saved_step = start.position.step if start.kind == "resume" else None
+        """That of the last save, unless it is known to have failed."""
+        self._saved_at = time.monotonic()
         self._exp, self._model = hooks.run.experiment, hooks.run.model
         self._retry_at_step: int | None = None
         self._failures, self._failing_since = 0, 0.0
@@ -43,18 +47,24 @@ class Saving:
             self._schedule_retry(error)
         return action()
 
-    def after_step(self) -> None:
-        """Starts the checkpoint and writes the adapters that are due."""
+    def after_step(self) -> bool:
+        """Starts the checkpoint and writes the adapters that are due. Returns whether a checkpoint was."""
         self._tell_watchdog()
         step, interval = self._position.step, self._exp.checkpoint_cfg.interval
         is_retry = self._retry_at_step is not None and step >= self._retry_at_step
-        is_due = is_retry or self._is_milestone or (bool(interval) and step % interval == 0)
+        is_due = is_retry or self._is_milestone or (bool(interval) and step % interval == 0) or self._is_time()
         if is_due:
             self.surviving_a_failed_save(self._model.wait_for_save)
         try:
             self._save(is_due)
         except CheckpointError as error:
             self._schedule_retry(error)
+        return is_due
+
+    def _is_time(self) -> bool:
+        if (minutes := self._exp.checkpoint_cfg.interval_minutes) is None:
+            return False
+        return any(self._model.mesh.highest(time.monotonic() - self._saved_at >= 60 * minutes))
 
     @property
     def _is_milestone(self) -> bool:
@@ -64,7 +74,7 @@ class Saving:
     def save_and_wait(self) -> None:
         """Saves the step that the run is at, and waits until that checkpoint is whole."""
         self.surviving_a_failed_save(self._model.wait_for_save)
-        while True:
+        while self._saved_step != self._position.step:
             self._tell_watchdog()
             try:
                 self._save(checkpoint=True)
@@ -80,6 +90,7 @@ class Saving:
 
         Raises if the fault is permanent, or if `retry_minutes` are spent.
         """
+        self._saved_step = None
         if not may_pass(error):
             raise error
         mesh, limit = self._model.mesh, self._exp.checkpoint_cfg.retry_minutes
@@ -105,7 +116,7 @@ class Saving:
     def _save(self, checkpoint: bool) -> None:
         exp, position, run_folder = self._exp, self._position, self._hooks.run.output_dir
         if checkpoint:
-            self._retry_at_step = None
+            self._retry_at_step, self._saved_step, self._saved_at = None, position.step, time.monotonic()
             self._owes_a_milestone |= self._is_milestone
             if self._owes_a_milestone and position.step not in position.milestones:
                 position.milestones.append(position.step)
@@ -113,9 +124,12 @@ class Saving:
         if checkpoint:
             path = step_folder(run_folder / CHECKPOINTS_FOLDER, position.step)
 
+            is_fallback = fallback_test(position, exp.trainer_cfg, path.parent)
+
             def on_saved() -> None:
                 self._failures, self._owes_a_milestone = 0, False
-                prune(path.parent, exp.checkpoint_cfg.keep, functools.partial(position.spares, KEEP_CHECKPOINTS))
+                keep = exp.checkpoint_cfg.keep
+                prune(path.parent, keep, lambda step: position.spares(KEEP_CHECKPOINTS, step) or is_fallback(step))
                 self._hooks.on_checkpoint(path)
 
             extra = trainer_state(exp, position, self._history)

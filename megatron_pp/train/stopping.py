@@ -12,7 +12,7 @@ from typing import Any, Self
 from megatron_pp.distributed.job_folder import is_told_to_stop
 from megatron_pp.distributed.mesh import Mesh
 from megatron_pp.distributed.process import current_place, started_by_torchrun
-from megatron_pp.errors import TrainingStopped
+from megatron_pp.errors import TrainingError, TrainingStopped
 
 _SAME_KEYSTROKE_SECONDS = 0.5  # a launcher may pass on a signal that its whole process group also got
 
@@ -25,6 +25,7 @@ class Reason(enum.IntEnum):
     """Why to stop. If ranks have different reasons the highest wins, so an interrupt outranks a time limit."""
 
     NONE = 0
+    STORE_DOWN = enum.auto()
     BUDGET = enum.auto()
     WARNING = enum.auto()
     LAUNCHER_GONE = enum.auto()
@@ -34,6 +35,7 @@ class Reason(enum.IntEnum):
 
     def __str__(self) -> str:
         return {
+            Reason.STORE_DOWN: "the store of its data is down",
             Reason.BUDGET: "trainer_cfg.exit_after_minutes is spent",
             Reason.WARNING: "warned of a time limit or preemption",
             Reason.LAUNCHER_GONE: "torchrun is gone",
@@ -66,6 +68,8 @@ class StopRequests:
         self._deadline = time.monotonic() + 60 * (budget_minutes or float("inf"))
         self._launcher = os.getppid() if started_by_torchrun() else None
         self._handlers: dict[int, Any] = {}
+        self.is_elastic = False
+        """Whether the other nodes should go on when one is told to leave."""
 
     def __enter__(self) -> Self:
         self._catch(signal.SIGUSR1, lambda *_: self.request(Reason.WARNING))
@@ -76,6 +80,13 @@ class StopRequests:
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
         if error is not None or self.agreed in (Reason.NONE, Reason.CALLBACK):
             return
+        if self.is_elastic and self.agreed in (Reason.SIGTERM, Reason.LAUNCHER_GONE):
+            # A torchrun whose workers succeed takes the run for finished.
+            leaving = TrainingError(
+                f"saved and stopped ({self.agreed}); the status is 1 so that the nodes which are left go on"
+            )
+            leaving.is_passing = True
+            raise leaving
         raise SavedAndInterrupted if self.agreed is Reason.INTERRUPT else TrainingStopped(str(self.agreed))
 
     def defer_signals(self) -> None:

@@ -3,7 +3,6 @@
 import linecache
 import os
 import re
-import socket
 import sys
 import traceback
 from collections import defaultdict
@@ -13,6 +12,7 @@ from typing import Literal, NamedTuple
 import psutil
 
 from megatron_pp.collector import collector_paused
+from megatron_pp.distributed.process import node_name
 from megatron_pp.errors import MegatronPPError
 from megatron_pp.parallel.strands import where_it_runs
 
@@ -34,8 +34,7 @@ class Member(NamedTuple):
 
     @staticmethod
     def me(rank: int) -> "Member":
-        node = os.environ.get("SLURMD_NODENAME") or socket.gethostname()
-        return Member(rank, node, os.getpid(), psutil.Process().create_time())
+        return Member(rank, node_name(), os.getpid(), psutil.Process().create_time())
 
     def __str__(self) -> str:
         return f"rank {self.rank} (process {self.pid} on {self.node})"

@@ -11,12 +11,14 @@ import math
 import os
 import threading
 import time
+from collections.abc import Callable
 from datetime import timedelta
 from typing import NamedTuple, Self
 
 import psutil
 
 from megatron_pp.config.trainer import TrainerConfig
+from megatron_pp.distributed.job_folder import tell_script_of_nodes
 from megatron_pp.distributed.mesh import Mesh
 from megatron_pp.errors import MegatronPPError
 from megatron_pp.train import verdicts
@@ -63,6 +65,9 @@ class Watchdog:
         self._failure: Verdict | None = None
         self._failure_due = math.inf
         self._verdict: Verdict | None = None
+        self._failed_by_surprise = False
+        self.on_verdict: Callable[[str, bool], None] = lambda text, speaks_for_its_node: None
+        """Gets half a second before the process ends."""
 
     def expect(self, task: str, is_slow: bool = False) -> None:
         """Starts the clock of `step_timeout` again. A slow task is one that compiles or writes."""
@@ -100,6 +105,7 @@ class Watchdog:
         follows_a_verdict = self._verdict is not None
         if error is not None and is_unshared:
             self._own_failure = verdicts.failed(self._me, error)
+            self._failed_by_surprise = not isinstance(error, MegatronPPError)
         self._leaving.set()
         self._links.wake()
         self._thread.join()
@@ -193,13 +199,24 @@ class Watchdog:
             show_cursor = "\x1b[?25h\n" * os.isatty(2)  # the progress bar hides it
             with contextlib.suppress(OSError):  # not print, whose lock the stuck thread may hold
                 os.write(2, f"{show_cursor}error: {verdict.text}\n".encode(errors="backslashreplace"))
+        # On a thread of its own, since a stuck file system may be why the job ends.
+        telling = threading.Thread(target=self._leave_word, args=(verdict, reports), daemon=True)
+        telling.start()
         if verdict.kind == "failed" and self._leaving.wait(_UNWIND_SECONDS):
-            return
+            return telling.join(_CAUSE_SECONDS)
         if verdict.kind == "silent" and reports:
             for member in culprits:
                 _kill(member)
         time.sleep(_CAUSE_SECONDS)  # so that the verdict outruns the errors that this exit causes
         os._exit(1)
+
+    def _leave_word(self, verdict: Verdict, speaks_for_its_node: bool) -> None:
+        """An error of this package's has a cause that it names, so the node that raised it is not to blame."""
+        is_own_surprise = verdict.culprits == [self._me.rank] and self._failed_by_surprise
+        if is_own_surprise if verdict.kind == "failed" else speaks_for_its_node:
+            nodes = {self._members[rank].node for rank in verdict.culprits}
+            tell_script_of_nodes("blamed", nodes)
+        self.on_verdict(verdict.text, speaks_for_its_node)
 
 
 def _kill(member: Member) -> None:

@@ -1,0 +1,37 @@
+"""Show a run's starts and rollbacks, and where its time went."""
+
+import argparse
+import datetime
+from pathlib import Path
+
+from megatron_pp.errors import ConfigError
+from megatron_pp.train.accounting import STARTS_FILE, account_of
+from megatron_pp.train.ledger import read_starts
+from megatron_pp.train.records import read_record
+from megatron_pp.train.rollback import ROLLBACKS_FILE, Rollbacks
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("run_dir", metavar="RUN_DIR", type=Path, help="a run's output_dir")
+
+
+def run(args: argparse.Namespace) -> None:
+    folder = args.run_dir.expanduser()
+    if not (starts := read_starts(folder).starts):
+        raise ConfigError(f"{folder} has no {STARTS_FILE}; name the output_dir of a run that has begun to train")
+    for number, start in enumerate(starts, 1):
+        began = datetime.datetime.fromtimestamp(start.began).strftime("%Y-%m-%d %H:%M:%S")
+        steps = f"from step {start.stretches[0].after_step} to {start.stretches[-1].last_step}"
+        unknown = "still running, or killed" if start is starts[-1] else "killed"
+        print(f"start {number}: {began}, for {_duration(start.last_seen - start.began)}, {steps}")
+        print(f"  {len(start.nodes)} node{'s' * (len(start.nodes) > 1)}, {start.layout}")
+        print(f"  {start.ending or unknown}")
+    for rollback in read_record(folder / ROLLBACKS_FILE, Rollbacks).rollbacks:
+        print(f"rollback: {rollback}")
+    account = account_of(starts)
+    print(f"jobs ran for {_duration(sum(account.seconds.values()))}: {account.shares()}")
+    print(f"lost steps: {account.lost_steps:,}; between starts: {_duration(account.seconds_between_starts)}")
+
+
+def _duration(seconds: float) -> str:
+    return str(datetime.timedelta(seconds=round(seconds)))

@@ -1,0 +1,28 @@
+"""What a rank tells its launcher, torchrun or the SLURM script, so that a job goes on without a lost or bad node."""
+
+import os
+import signal
+from collections.abc import Sequence
+
+from megatron_pp.distributed.job_folder import script_has_restarted, tell_script_of_nodes
+from megatron_pp.distributed.process import current_place, node_name
+
+
+def is_restart() -> bool:
+    """Whether the launcher has started this job before."""
+    counters = "TORCHELASTIC_RESTART_COUNT", "SLURM_RESTART_COUNT"
+    return script_has_restarted() or any(os.environ.get(name, "0") != "0" for name in counters)
+
+
+def torchrun_can_regroup() -> bool:
+    """Whether the job has several torchruns, which would meet again after a failure."""
+    return os.environ.get("GROUP_WORLD_SIZE", "1") != "1" and os.environ.get("TORCHELASTIC_MAX_RESTARTS", "0") != "0"
+
+
+def keep_out(nodes: Sequence[str], is_elastic: bool) -> None:
+    """Every rank calls it. A torchrun that gets SIGTERM leaves, and lets the others meet again."""
+    place = current_place()
+    if place.rank == 0:
+        tell_script_of_nodes("faulty", nodes)
+    if is_elastic and place.local_rank == 0 and node_name() in nodes:
+        os.kill(os.getppid(), signal.SIGTERM)
