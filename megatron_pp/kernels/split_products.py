@@ -7,11 +7,10 @@ backward. Tensors over the whole sequence are [peer, that peer's tokens, feature
 from typing import Any, NamedTuple
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from megatron_pp.kernels import fp8, matmul, transformer_engine
-from megatron_pp.kernels.collectives import Peers, fill_a_wait, group_of, start_shift, sum_parts
+from megatron_pp.kernels.collectives import Peers, fill_a_wait, group_of, rank_in, start_shift, sum_parts
 from megatron_pp.kernels.linear import Taps
 from megatron_pp.kernels.native import linear as native
 from megatron_pp.kernels.products import Products
@@ -131,7 +130,7 @@ def _stack_and_multiply(
 ) -> tuple[Tensor, Tensor]:
     """Returns the products of all peers' parts, and those parts."""
     group = group_of(handle)
-    rank = dist.get_rank(group)
+    rank = rank_in(group)
     products, parts = _allocate_stacks(own, weight, converted, handle, size, kernel, is_forward)
     parts[rank] = own
     arrivals = [start_shift(parts[rank], step, group, parts[rank - step]) for step in range(1, size)]
@@ -148,7 +147,7 @@ def _sum_own_products(
 ) -> Tensor:
     """Returns the sum over all peers of their products for this rank's tokens."""
     group, size = group_of(handle), len(parts)
-    rank = dist.get_rank(group)
+    rank = rank_in(group)
     total = _allocate_sum(parts, weight, converted, handle, kernel, is_forward)
     shares = total.new_empty(size, *total.shape)  # by how many ranks back each comes from
     arrivals = []

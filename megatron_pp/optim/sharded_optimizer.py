@@ -57,6 +57,8 @@ class ShardedOptimizer:
         self._kernel: Update | None = kernels.get("update")
         """None with a plug-in optimizer."""
         self.updates, self.schedule = 0, schedule_of(cfg)
+        self.own_squares = torch.zeros((), device="cpu")
+        """This rank's part of the last step's squared gradient norm."""
         buckets, self._is_offloaded = data_parallel.buckets, model.offloads("optimizer")
         if self._is_offloaded and mesh.device.type != "meta":
             tensors = (1 + len(state_names(cfg, bucket.slots[0].declaration)) for bucket in buckets)
@@ -116,6 +118,7 @@ class ShardedOptimizer:
         for bucket in counted:
             totals += measured(bucket.own_grads)
         totals[1] -= sum(piece.in_shard.stop - piece.in_shard.start for bucket in counted for piece in bucket.pieces())
+        self.own_squares = totals[0].clone()
         squares, minus_zeros = self._mesh.sum(totals).tolist()
         return math.sqrt(squares), -int(minus_zeros)
 

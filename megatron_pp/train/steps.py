@@ -9,11 +9,14 @@ from typing import Self
 from megatron_pp.checkpoint.history import step_folder
 from megatron_pp.data.read_ahead import ReadAhead
 from megatron_pp.errors import TrainingError
+from megatron_pp.optim.sharded_optimizer import StepResult
 from megatron_pp.train.callbacks import Callbacks
 from megatron_pp.train.evaluation import Batch, score
 from megatron_pp.train.job import Job
 from megatron_pp.train.loss import MeanLoss, RunLoss
 from megatron_pp.train.metrics import Metrics, Update
+from megatron_pp.train.replay.checks import CardChecks
+from megatron_pp.train.replay.retries import Retries
 from megatron_pp.train.run_data import NamedSets, RunData
 from megatron_pp.train.saving import Saving
 from megatron_pp.train.start import Start
@@ -39,15 +42,23 @@ class Steps:
         may_fail = exp.data_cfg.source or exp.data_cfg.reads_urls
         self._reading = job.mesh.failing_together if may_fail else contextlib.nullcontext
         self._metrics, self._stragglers = Metrics(exp, model), Stragglers(exp.monitor_cfg.straggler_factor, model)
+        self._checks = CardChecks(exp, model) if exp.trainer_cfg.replay_interval else None
+        self._retries = Retries(model, self._checks, job.watchdog) if self._checks else None
+        self._has_unchecked_steps = False
 
     def __enter__(self) -> Self:
         self._closing = contextlib.ExitStack()
         self._closing.enter_context(self._batches)
         self._closing.enter_context(self._stragglers)
+        if self._checks:
+            self._closing.enter_context(self._checks.watch)
         return self
 
-    def __exit__(self, *_: object) -> None:
-        self._closing.close()
+    def __exit__(self, kind: object, *_: object) -> None:
+        """Steps that end early, as for a signal or a loss spike, end with a check of the cards too."""
+        with self._closing:
+            if kind is None and self._has_unchecked_steps:
+                self._check_cards()
 
     def train(self, step: int) -> Update:
         if step in self._timetable.skipped:
@@ -56,6 +67,7 @@ class Steps:
         else:
             update = self._update(step)
         self._position.advance(self._timetable)
+        self._has_unchecked_steps = True
         run = self._hooks.run
         run.step, run.loss, run.grad_norm = step, update.loss, update.grad_norm
         return update
@@ -70,13 +82,21 @@ class Steps:
         with self._reading(), self._stragglers.own_work():
             batch = self._batches.train_batch(step)
         with shielding_child_processes(), self._profiling_if_asked(step):
-            loss, _ = self._loss.forward_backward(batch)
-            was_applied, grad_norm, _ = self._saving.surviving_a_failed_save(self._model.optimizer_step)
+            loss, (was_applied, grad_norm, _) = self._pass_and_update(step, batch)
         self._position.skipped_in_a_row = 0 if math.isfinite(grad_norm) else self._position.skipped_in_a_row + 1
         seconds = time.perf_counter() - started
         self._metrics.count_step(seconds, *shape)
         self._stragglers.count_step(step, seconds)
         return Update(loss, grad_norm, lr, was_applied)
+
+    def _pass_and_update(self, step: int, batch: Batch) -> tuple[float, StepResult]:
+        def forward_backward() -> float:
+            return self._loss.forward_backward(batch).value
+
+        def update() -> StepResult:
+            return self._saving.surviving_a_failed_save(self._model.optimizer_step)
+
+        return self._retries.step(step, forward_backward, update) if self._retries else (forward_backward(), update())
 
     def evaluate_if_due(self, step: int) -> dict[str, float]:
         """The scores, under their names in metrics.jsonl. Data without targets gives none."""
@@ -102,13 +122,24 @@ class Steps:
             return self._loss.evaluate(batch)
 
     def report(self, step: int, update: Update, scores: dict[str, float]) -> None:
-        """Tells the callbacks of the step, and of its line of metrics if it gets one."""
+        """Tells the callbacks of the step, and of its line of metrics if it gets one. Then checks the cards, if due."""
         intervals = self._cfg.log_interval, self._exp.monitor_cfg.layer_stats_interval
         is_due = any(interval and step % interval == 0 for interval in intervals) or step == self._cfg.last_step
         if is_due or scores or not update.was_applied:
             self._hooks.on_log(self._metrics.line(step, update, self._position.tokens, scores))
         with self._stragglers.own_work():
             self._hooks.on_step()
+        # Last in the step, so that it covers the weights that the step's checkpoint gets.
+        if self._cfg.replay_interval and (step % self._cfg.replay_interval == 0 or step == self._cfg.last_step):
+            self._check_cards()
+
+    def _check_cards(self) -> None:
+        if self._checks:
+            step = self._position.step
+            self._job.watchdog.expect(f"the check of the cards after step {step}")
+            with shielding_child_processes():
+                self._checks.require_sound(step)
+            self._position.checked_step, self._has_unchecked_steps = step, False
 
     def require_finite_gradients(self) -> None:
         skipped, step = self._position.skipped_in_a_row, self._position.step
