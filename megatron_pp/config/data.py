@@ -13,6 +13,9 @@ from megatron_pp.urls import is_url
 BUILTIN_CORPUS = "builtin:python"
 _KEYS_FOR_ANY_SOURCE = ("source", "seq_len", "tokenizer", "validation")
 _KEYS_FOR_READING = ("text_key", "cache_dir", "prompt_key", "response_key", "token_dtype")
+_KEYS_FOR_URLS = ("url_cache_gb", "url_retry_minutes")
+URL_ANSWER_SECONDS = 20.0
+"""A request to a store gets at least this long, however little is left of `url_retry_minutes`."""
 
 
 class RecordKeys(NamedTuple):
@@ -66,7 +69,7 @@ class DataConfig:
     """A weighted blend of datasets, packed to sequences of one length."""
 
     paths: list[str] = field(default_factory=lambda: [BUILTIN_CORPUS])
-    """Token files; text, JSON, CSV, Parquet or Arrow files; folders or globs of either; or builtin:python."""
+    """Token files, also at URLs; text, JSON, CSV, Parquet or Arrow files; folders or globs; or builtin:python."""
     weights: list[Positive] | None = None
     """Share of the samples that each path gives. Unset is in proportion to their sizes."""
     tokenizer: str | None = None
@@ -78,7 +81,7 @@ class DataConfig:
     text_key: str | None = "text"
     """The field of a record that holds its text or its messages. Unset reads only chats and prompt/response pairs."""
     cache_dir: str | None = None
-    """Where tokenized text is kept. Unset is megatron_pp under $XDG_CACHE_HOME or ~/.cache."""
+    """Where tokenized text and ranges from URLs are kept. Unset is megatron_pp under $XDG_CACHE_HOME or ~/.cache."""
     prompt_key: str | None = None
     """The field of a record that holds its prompt. Unset tries the usual names."""
     response_key: str | None = None
@@ -92,13 +95,27 @@ class DataConfig:
     validation: dict[str, Paths] | None = None
     """Named sets that each evaluation scores, as in '{web: [a.jsonl], code: [b]}', or validation.web=a.jsonl."""
     url_cache_gb: Positive = 16.0
-    """The most that a node keeps on disk of token files that are read from URLs."""
+    """The most that a node keeps in cache_dir of token files that are read from URLs."""
     url_retry_minutes: Positive = 5.0
     """When the store of a token file has not answered for this long, the run saves and stops."""
 
     @property
     def reads_urls(self) -> bool:
         return any(is_url(path) for _, path in self.named_paths())
+
+    @property
+    def longest_url_wait(self) -> float:
+        """The seconds for which a step may wait for its batch: the retries, a last pause and a last request."""
+        return 60 * self.url_retry_minutes + 1.5 * URL_ANSWER_SECONDS
+
+    def require_retries_within(self, step_timeout: float | None) -> None:
+        """Else the watchdog would end the job, unsaved, while it waits for a store."""
+        if self.reads_urls and step_timeout and self.longest_url_wait >= step_timeout:
+            raise ConfigError(
+                f"with data_cfg.url_retry_minutes={self.url_retry_minutes:g} a step may wait "
+                f"{self.longest_url_wait:g} s for its data, and trainer_cfg.step_timeout={step_timeout:g} would end "
+                "the job first, with nothing saved; lower the first, or raise the second"
+            )
 
     def by_phase(self) -> list["DataConfig"]:
         """For each phase, from the first, the config of a run that has only that phase."""
@@ -145,7 +162,7 @@ class DataConfig:
                 raise ConfigError(f"{validation_key(name)} is empty; name at least one dataset")
 
     def _refuse_keys_for_files(self, source: DataPlugIn) -> None:
-        used = _KEYS_FOR_ANY_SOURCE + _KEYS_FOR_READING * bool(self.validation)
+        used = _KEYS_FOR_ANY_SOURCE + (_KEYS_FOR_READING + _KEYS_FOR_URLS) * bool(self.validation)
         for key in fields(unset := DataConfig()):
             if key.name not in used and getattr(self, key.name) != getattr(unset, key.name):
                 raise ConfigError(

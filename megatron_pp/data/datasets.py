@@ -9,23 +9,29 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from megatron_pp.config.data import BUILTIN_CORPUS, DataConfig
+from megatron_pp.data.background import concurrently, one_by_one
 from megatron_pp.data.documents import read_documents, read_source_code, standard_library_files
 from megatron_pp.data.indexed import IndexedStream
-from megatron_pp.data.sources import Source, find_source
+from megatron_pp.data.sources import Source, find_in_store, find_source
 from megatron_pp.data.stored_file import StoredFile
 from megatron_pp.data.token_cache import Texts, cached_tokens
 from megatron_pp.data.token_files import open_token_file
-from megatron_pp.data.token_stream import FULL_SCAN_TOKENS, TokenStream, sampled_ranges
+from megatron_pp.data.token_stream import BUDGET_OF_AN_ID, FULL_SCAN_TOKENS, TokenStream, sampled_ranges
 from megatron_pp.data.tokenizer import ByteTokenizer, Tokenizer
 from megatron_pp.data.tokenizer_record import RECORD_SUFFIX, TokenizerRecord, require_one_tokenizer
+from megatron_pp.data.url_path import DataPath, UrlPath
+from megatron_pp.data.url_store import Stores, cache_folder
+from megatron_pp.data.windows import validation_start
 from megatron_pp.distributed.mesh import Mesh
-from megatron_pp.errors import DataError
-from megatron_pp.files import user_cache_dir
+from megatron_pp.errors import DataError, StoreDownError
+from megatron_pp.urls import is_url, without_credentials
 
 logger = logging.getLogger(__name__)
 
 _ID_PLACES, _ID_BYTES = 8, 4096
 """Checkpoints hold the ids of text files, so these never change."""
+_URL_SCAN_TOKENS = 1 << 24
+"""The most that is fetched, of all of a list's URLs together, only to learn the size of the vocabulary."""
 
 
 @dataclass
@@ -37,7 +43,7 @@ class Dataset:
     """Which of `data_cfg.paths` it is in."""
     record: TokenizerRecord | None = None
     file_ids: list[str] = field(default_factory=list)
-    token_file: Path | None = None
+    token_file: DataPath | None = None
     content_id: str = ""
     highest_id: int = 0
 
@@ -59,21 +65,23 @@ def open_datasets(
     `key` is what messages call `cfg.paths`.
     """
     with mesh.failing_together():
-        datasets: list[Dataset] = []
-        for number, path in enumerate(cfg.paths):
-            source = find_path(path, key)
+        each = concurrently if any(map(is_url, cfg.paths)) else one_by_one
+        sources = each(functools.partial(_find_path, stores=Stores(cfg, key)), cfg.paths)
+        datasets = each(lambda shard: _open_shard(*shard, cfg), list(_shards(sources)))
+        for number, (path, source) in enumerate(zip(cfg.paths, sources, strict=True)):
             if source.passed_over and mesh.rank == 0:
-                logger.warning("%s: %s", path, source.passed_over_warning())
-            datasets += _token_files(source.token_files, number, cfg)
+                logger.warning("%s: %s", without_credentials(path), source.passed_over_warning())
             datasets += _text_files(source.files, number, cfg, tokenizer or ByteTokenizer(), known_texts)
+        datasets.sort(key=lambda dataset: dataset.path)
+        _limit_scans_of_urls([it.stream for it in datasets if it.stream.is_remote], knows_vocabulary)
         # With a known vocabulary the scan is only an early warning, so a rank's shards share one budget.
         own = range(mesh.rank, len(datasets), mesh.world_size)
         budget = FULL_SCAN_TOKENS // max(1, len(own) if knows_vocabulary else 1)
-        facts = {index: _inspect(datasets[index], budget) for index in own}
+        facts = dict(zip(own, each(lambda index: _inspect(datasets[index], budget), own), strict=True))
         sizes = _sizes(datasets, len(cfg.paths))
     first_sizes = mesh.from_first(sizes)
     with mesh.failing_together():
-        for path, first, ours in zip(cfg.paths, first_sizes, sizes, strict=True):
+        for path, first, ours in zip(without_credentials(cfg.paths), first_sizes, sizes, strict=True):
             if first != ours:
                 raise DataError(
                     f"{key}: {path} has {first[0]:,} tokens on rank 0 and {ours[0]:,} on rank {mesh.rank}, "
@@ -100,26 +108,51 @@ def require_one_vocabulary(datasets: Iterable[Dataset], tokenizer: Tokenizer | N
 
 
 def find_path(name: str, key: str) -> Source:
-    """It opens no data."""
+    """A quick check, which opens no data and does not wait for a store to come back. It raises DataError."""
+    try:
+        return _find_path(name, Stores(DataConfig(), key, retries=False))
+    except StoreDownError as error:
+        raise DataError(str(error)) from error
+
+
+def _find_path(name: str, stores: Stores) -> Source:
     if name == BUILTIN_CORPUS:
         return Source([], standard_library_files(), [])
     try:
-        return find_source(name)
+        return find_in_store(name, stores) if is_url(name) else find_source(name)
     except DataError as error:
-        raise DataError(f"{key}: {error}") from error.__cause__
+        if str(error).startswith(f"{stores.key}="):
+            raise
+        raise DataError(f"{stores.key}: {error}") from error.__cause__
 
 
-def _token_files(files: list[Path], path: int, cfg: DataConfig) -> Iterator[Dataset]:
-    has_pairs = any(file.suffix == ".bin" and file.with_suffix(".idx").exists() for file in files)
-    for file in files:
-        yield Dataset(open_token_file(file, cfg.token_dtype, has_pairs), path, token_file=file)
+def _shards(sources: list[Source]) -> Iterator[tuple[DataPath, int, bool]]:
+    """Each token file, the number of its path, and whether that path has Megatron pairs."""
+    for path, source in enumerate(sources):
+        has_pairs = any(file.suffix == ".bin" and file.with_suffix(".idx").exists() for file in source.token_files)
+        yield from ((file, path, has_pairs) for file in source.token_files)
+
+
+def _open_shard(file: DataPath, path: int, is_beside_pairs: bool, cfg: DataConfig) -> Dataset:
+    stream = open_token_file(file, cfg.token_dtype, is_beside_pairs)
+    if isinstance(file, UrlPath):  # the corpus will ask this of one shard after another, and find it in the cache
+        validation_start(stream, cfg.val_fraction)
+    return Dataset(stream, path, token_file=file)
+
+
+def _limit_scans_of_urls(streams: list[TokenStream], knows_vocabulary: bool) -> None:
+    """A scan is a download, so only little data gets one, and only if nothing else tells the vocabulary."""
+    if knows_vocabulary or sum(stream.num_tokens for stream in streams) > _URL_SCAN_TOKENS:
+        for stream in streams:
+            stream.scan_limit = BUDGET_OF_AN_ID
 
 
 def _text_files(
     files: list[Path], path: int, cfg: DataConfig, tokenizer: Tokenizer, known_texts: list[list[str]]
 ) -> Iterator[Dataset]:
     name, keys = cfg.paths[path], cfg.record_keys()
-    cache_dir = Path(cfg.cache_dir).expanduser() if cfg.cache_dir else user_cache_dir()
+    if not files:
+        return
     if name == BUILTIN_CORPUS:
         all_texts = [Texts(name, files, [], read_source_code, "")]
     else:
@@ -131,7 +164,7 @@ def _text_files(
             for group in groups
         ]
     for texts in all_texts:
-        stream, record = cached_tokens(texts, tokenizer, cache_dir)
+        stream, record = cached_tokens(texts, tokenizer, cache_folder(cfg))
         yield Dataset(stream, path, record, texts.file_ids)
 
 
@@ -168,7 +201,7 @@ def _inspect(dataset: Dataset, budget: int) -> tuple[str, int, TokenizerRecord |
     if dataset.token_file and isinstance(stream, IndexedStream):
         record = TokenizerRecord.read(dataset.token_file.with_suffix(RECORD_SUFFIX))
         record = record if record and record.content_id == content_id else None
-    return content_id, record.highest_id if record else stream.highest_id(budget), record
+    return content_id, record.highest_id if record else stream.highest_id(min(budget, stream.scan_limit)), record
 
 
 def _sizes(datasets: list[Dataset], paths: int) -> list[tuple[int, int]]:

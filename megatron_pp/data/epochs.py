@@ -1,5 +1,7 @@
 """One dataset's training samples, epoch after epoch."""
 
+import threading
+
 from megatron_pp.data.history import Cursor, Cut
 from megatron_pp.data.packing import Sample
 from megatron_pp.data.token_stream import TokenStream
@@ -13,6 +15,7 @@ class Epochs:
     def __init__(self, stream: TokenStream, run_seed: int, source_number: int) -> None:
         self.stream, self._seed = stream, derive_seed(run_seed, "data", source_number)
         self._windows: dict[object, AnyWindows] = {}
+        self._lock = threading.Lock()  # so that steps that are read at once do not each work out the same windows
 
     def whole(self, seq_len: int, stop: int) -> AnyWindows:
         return self._windows_of(0, (Cut(seq_len, stop, 0),))
@@ -20,7 +23,8 @@ class Epochs:
     def sample_at(self, cursor: Cursor) -> Sample:
         *earlier, cut = cursor.cuts
         seed = self._seed_of(cursor.epoch, len(earlier))
-        return Sample(self.stream, self._windows_of(cursor.epoch, cursor.cuts).spans(cut.taken, seed))
+        with self._lock:
+            return Sample(self.stream, self._windows_of(cursor.epoch, cursor.cuts).spans(cut.taken, seed))
 
     def cut_again(self, cursor: Cursor, seq_len: int, stop: int) -> Cursor:
         """The same position, with what is left of the epoch in windows of another length, or up to another stop."""

@@ -8,6 +8,7 @@ import bisect
 import functools
 import itertools
 import math
+import threading
 from collections import Counter
 from collections.abc import Iterator
 
@@ -15,6 +16,9 @@ import msgspec
 
 from megatron_pp.data.order import Blend
 from megatron_pp.experiment.timetable import Batching
+
+_WALKING = threading.Lock()
+"""A blend walks on from where it last stood, and several steps may be read at once."""
 
 
 class Source(msgspec.Struct, omit_defaults=True):
@@ -113,13 +117,17 @@ class Phase(msgspec.Struct, dict=True):
 
     def cursors_of(self, start: int, stop: int) -> list[Cursor]:
         """For each of the run's samples in a range."""
-        order = self._blend.samples(start - self.first_sample, stop - self.first_sample)
-        return [self.groups[group].cursor_of(position) for group, position in order]
+        with _WALKING:
+            order = self._blend.samples(start - self.first_sample, stop - self.first_sample)
+            return [self.groups[group].cursor_of(position) for group, position in order]
 
     def taken_at(self, consumed: int) -> Iterator[tuple[Cursor, int]]:
         """Where each source began this phase, and the samples that it has given once the run has had `consumed`."""
-        for group, position in zip(self.groups, self._blend.taken(consumed - self.first_sample), strict=True):
-            yield from zip(group.cursors, group.taken(position), strict=True)
+        with _WALKING:
+            positions = self._blend.taken(consumed - self.first_sample)
+            counts = [group.taken(position) for group, position in zip(self.groups, positions, strict=True)]
+        for group, taken in zip(self.groups, counts, strict=True):
+            yield from zip(group.cursors, taken, strict=True)
 
     def shares(self) -> dict[tuple[str, int, int], float]:
         """By source, seq_len and stop."""

@@ -1,13 +1,13 @@
 """A Megatron .bin/.idx pair."""
 
 import struct
-from pathlib import Path
 
 import numpy as np
 
 from megatron_pp.data.loss_mask import INDEX_MARK, MASK_SUFFIX, LossMask
-from megatron_pp.data.stored_file import StoredArray, StoredFile
+from megatron_pp.data.stored_file import DataFile, StoredArray, open_file
 from megatron_pp.data.token_stream import TokenStream
+from megatron_pp.data.url_path import DataPath, with_ending
 from megatron_pp.errors import DataError
 
 INDEX_MAGIC = b"MMIDIDX\0\0"
@@ -19,9 +19,9 @@ _AGAIN = "copy or preprocess the dataset again"
 class IndexedStream(TokenStream):
     """After its header, the index has each sequence's length, each one's offset, and each document's first."""
 
-    def __init__(self, prefix: Path, name: str) -> None:
+    def __init__(self, prefix: DataPath, name: str) -> None:
         try:
-            index, tokens = StoredFile(Path(f"{prefix}.idx")), StoredFile(Path(f"{prefix}.bin"))
+            index, tokens = open_file(with_ending(prefix, ".idx")), open_file(with_ending(prefix, ".bin"))
         except OSError as error:
             raise DataError(
                 f"cannot read {error.filename or prefix}: {error.strerror}; a dataset needs both its .bin and its .idx"
@@ -44,7 +44,7 @@ class IndexedStream(TokenStream):
         super().__init__(name, StoredArray(tokens, dtype, 0, expected // dtype.itemsize))
         self.num_documents = documents - 1
         if index.read(self._firsts.offset + 8 * documents, len(INDEX_MARK) + 1) == INDEX_MARK:
-            self.read_mask, self.has_chats = LossMask(Path(f"{prefix}{MASK_SUFFIX}"), self.num_tokens).read, True
+            self.read_mask, self.has_chats = LossMask(with_ending(prefix, MASK_SUFFIX), self.num_tokens).read, True
 
     def document_starts(self, first: int, stop: int) -> np.ndarray:
         if not len(sequences := self._firsts.read(first, stop)):
@@ -62,7 +62,7 @@ class IndexedStream(TokenStream):
         return DataError(f"{self._firsts.file.path} is damaged: its documents do not add up; {_AGAIN}")
 
 
-def _checked_header(index: StoredFile) -> tuple[np.dtype, int, int]:
+def _checked_header(index: DataFile) -> tuple[np.dtype, int, int]:
     if index.size < INDEX_HEADER.size:
         raise DataError(f"{index.path} is truncated: it has only {index.size} bytes; {_AGAIN}")
     magic, version, dtype_code, sequences, documents = INDEX_HEADER.unpack(index.read(0, INDEX_HEADER.size))

@@ -4,12 +4,12 @@ docs/reference/data.md has the format.
 """
 
 import struct
-from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
 
-from megatron_pp.data.stored_file import StoredFile
+from megatron_pp.data.stored_file import open_file
+from megatron_pp.data.url_path import DataPath
 from megatron_pp.errors import DataError
 
 MASK_SUFFIX = ".mask"
@@ -43,10 +43,10 @@ class LossMaskWriter:
 
 
 class LossMask:
-    def __init__(self, path: Path, num_tokens: int) -> None:
+    def __init__(self, path: DataPath, num_tokens: int) -> None:
         again = "copy it with the .bin and .idx, or preprocess the dataset again"
         try:
-            self._file = StoredFile(path)
+            self._file = open_file(path)
             magic, version, covered = _HEADER.unpack(self._file.read(0, _HEADER.size).ljust(_HEADER.size, b"\0"))
             if magic != _MAGIC:
                 raise DataError(f"{path} is not a loss mask; {again}")

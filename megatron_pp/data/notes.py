@@ -4,6 +4,8 @@ import logging
 from collections import Counter
 from collections.abc import Mapping
 
+from megatron_pp.urls import without_credentials
+
 logger = logging.getLogger(__name__)
 
 Notes = Counter[str]
@@ -11,5 +13,6 @@ Notes = Counter[str]
 
 
 def warn_of(name: str, notes: Mapping[str, int]) -> None:
+    name = without_credentials(name)
     for note, count in notes.items():
         logger.warning("%s: %s (%s)", name, note, "once" if count == 1 else f"{count:,} times")

@@ -7,9 +7,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from megatron_pp.data.background import concurrently
 from megatron_pp.data.loss_mask import MASK_SUFFIX
 from megatron_pp.data.tokenizer_record import RECORD_SUFFIX
+from megatron_pp.data.url_path import DataPath, UrlPath, with_ending
+from megatron_pp.data.url_store import WEB, Stores
 from megatron_pp.errors import DataError
+from megatron_pp.urls import is_url, without_credentials
 
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 PARQUET_SUFFIXES = (".parquet", ".pq")
@@ -36,10 +40,10 @@ _BESIDE_TOKENS = (MASK_SUFFIX, RECORD_SUFFIX, ".ds.index", ".ds.loss", ".ds.meta
 class Source(NamedTuple):
     """Either `token_files` or `files` is empty."""
 
-    token_files: list[Path]
+    token_files: list[DataPath]
     """A Megatron pair stands here as its .bin."""
     files: list[Path]
-    passed_over: list[Path]
+    passed_over: list[DataPath]
     """Files of a folder that might be data, but have no suffix that says so, or not that of the rest."""
 
     def passed_over_warning(self) -> str:
@@ -49,23 +53,36 @@ class Source(NamedTuple):
         )
 
 
-def format_suffix(path: Path) -> str:
+def format_suffix(path: DataPath) -> str:
     """`.jsonl` of `a.JSONL.gz`."""
     return (path.with_suffix("") if path.suffix.lower() in COMPRESSED_SUFFIXES else path).suffix.lower()
 
 
 def find_source(name: str, prefer_folder: bool = False) -> Source:
     """A folder `a` and a pair `a.bin`/`a.idx` can stand side by side; `prefer_folder` says which `a` means."""
-    path = Path(os.path.expanduser(name))
+    if is_url(name):
+        raise DataError(f"{without_credentials(name)} is a URL, and text is only read from disk; download it first")
+    return _find(name, Path(os.path.expanduser(name)), prefer_folder)
+
+
+def find_in_store(url: str, stores: Stores) -> Source:
+    """What the same files would give on a disk. They must be token files."""
+    path = UrlPath(*stores.locate(url))
+    # A web server's folder is a page, which only the slash tells from a file.
+    is_page = url.startswith(WEB) and without_credentials(url).endswith("/")
+    return _of_matches(str(path), [], list(_walk(path))) if is_page else _find(str(path), path, prefer_folder=False)
+
+
+def _find(name: str, path: DataPath, prefer_folder: bool) -> Source:
     try:
         if path.is_file():
             return _sorted_out(name, [path.with_suffix("") if path.name.endswith(".ds.index") else path], [])
         if not (prefer_folder and path.is_dir()) and (prefix := _prefix_of_pair(path)):
-            return Source([Path(f"{prefix}.bin")], [], [])
+            return Source([with_ending(prefix, ".bin")], [], [])
         if path.exists() and not path.is_dir():
             raise DataError(f"{name} is a pipe or a device; save its content to a file, compressed if you like")
-        named: list[Path] = []
-        in_folders: list[Path] = []
+        named: list[DataPath] = []
+        in_folders: list[DataPath] = []
         for match in [path] if path.is_dir() else _matches(name, path):
             if match.is_dir():
                 in_folders += _walk(match)
@@ -73,6 +90,10 @@ def find_source(name: str, prefer_folder: bool = False) -> Source:
                 named.append(match)
     except OSError as error:
         raise DataError(f"cannot reach {error.filename or name}: {error.strerror}") from error
+    return _of_matches(name, named, in_folders)
+
+
+def _of_matches(name: str, named: list[DataPath], in_folders: list[DataPath]) -> Source:
     in_folders = [file for file in in_folders if not file.name.endswith(_BESIDE_TOKENS)]
     kinds = {file: JSON_SUFFIXES[0] if _is_compressed_shard(file) else format_suffix(file) for file in in_folders}
     known = next((suffixes for suffixes in _READ_IN_A_FOLDER if not set(suffixes).isdisjoint(kinds.values())), ())
@@ -80,40 +101,50 @@ def find_source(name: str, prefer_folder: bool = False) -> Source:
     return _sorted_out(name, sorted({*named, *set(in_folders) - unknown}), sorted(unknown - set(named)))
 
 
-def _prefix_of_pair(path: Path) -> Path | None:
+def _prefix_of_pair(path: DataPath) -> DataPath | None:
     """With half a pair too, so that opening it names the missing half."""
     candidates = [path, path.with_suffix("")] if path.suffix in _PAIR_SUFFIXES else [path]
-    return next((it for it in candidates if any(Path(f"{it}{end}").is_file() for end in _PAIR_SUFFIXES)), None)
+    return next((it for it in candidates if any(with_ending(it, end).is_file() for end in _PAIR_SUFFIXES)), None)
 
 
-def _is_compressed_shard(path: Path) -> bool:
+def _is_compressed_shard(path: DataPath) -> bool:
     return path.suffix.lower() in COMPRESSED_SUFFIXES and not format_suffix(path)[1:].isalpha()
 
 
-def _matches(name: str, pattern: Path) -> list[Path]:
-    if found := glob.glob(str(pattern), recursive=True) or glob.glob(f"{pattern}.idx", recursive=True):
-        return [Path(match) for match in found]
+def _matches(name: str, pattern: DataPath) -> list[DataPath]:
+    if found := _glob(pattern) or _glob(with_ending(pattern, ".idx")):
+        return found
     fault = "matches no file" if re.search(r"[*?[]", name) else "does not exist, as a file or as a .bin/.idx pair"
     several = "; several paths of a recipe go in brackets, as in [a,b]" if "," in name else ""
-    raise DataError(f"{name} {fault}; check the path (a relative one starts at {Path.cwd()}){several}")
+    what = f"path (a relative one starts at {Path.cwd()})" if isinstance(pattern, Path) else "bucket and the path"
+    raise DataError(f"{name} {fault}; check the {what}{several}")
 
 
-def _walk(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator[Path]:
+def _glob(pattern: DataPath) -> list[DataPath]:
+    if isinstance(pattern, UrlPath):
+        return [*pattern.matches()]
+    return [Path(match) for match in glob.glob(str(pattern), recursive=True)]
+
+
+def _walk(folder: DataPath, above: frozenset[DataPath] = frozenset()) -> Iterator[DataPath]:
     if folder.resolve() in above:  # a link back up
         return
-    for path in folder.iterdir():
-        if path.name.startswith(".") or path.name == "__MACOSX":
-            continue
+    paths = [path for path in folder.iterdir() if not path.name.startswith(".") and path.name != "__MACOSX"]
+    if isinstance(
+        folder, UrlPath
+    ):  # the store remembers the listings, which one by one would take a request's time each
+        concurrently(lambda path: path.iterdir(), [path for path in paths if path.is_dir()])
+    for path in paths:
         if path.is_dir():
             yield from _walk(path, above | {folder.resolve()})
         elif not _ABOUT_THE_DATA.fullmatch(path.name):
             yield path
 
 
-def _sorted_out(name: str, found: list[Path], passed_over: list[Path]) -> Source:
+def _sorted_out(name: str, found: list[DataPath], passed_over: list[DataPath]) -> Source:
     pairs = sorted({path.with_suffix("") for path in found if path.suffix in _PAIR_SUFFIXES})
     others = [path for path in found if path.suffix not in _PAIR_SUFFIXES and not path.name.endswith(_BESIDE_TOKENS)]
-    tokens = [Path(f"{prefix}.bin") for prefix in pairs]
+    tokens = [with_ending(prefix, ".bin") for prefix in pairs]
     tokens += [path for path in others if path.suffix.lower() in _OTHER_TOKEN_SUFFIXES]
     files = [path for path in others if path.suffix.lower() not in _OTHER_TOKEN_SUFFIXES]
     if tokens and files:
@@ -128,7 +159,13 @@ def _sorted_out(name: str, found: list[Path], passed_over: list[Path]) -> Source
         )
     if packed := [file for file in files if format_suffix(file) in (".bin", *_OTHER_TOKEN_SUFFIXES)]:
         raise DataError(f"{packed[0]} holds compressed token ids, which cannot be read at random; unpack it")
+    on_disk = [file for file in files if isinstance(file, Path)]
+    if len(on_disk) < len(files):
+        raise DataError(
+            f"{files[0]} is not a token file, and only those are read from a URL; download it and name the copy, "
+            "or tokenize it with megatron-pp preprocess and upload the output"
+        )
     for file in files:
         if not file.is_file():
             raise DataError(f"{file} is a broken link, a pipe or a device; restore it, or move it out of {name}")
-    return Source(tokens, files, passed_over)
+    return Source(tokens, on_disk, passed_over)

@@ -11,6 +11,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from megatron_pp.data.url_file import UrlFile
+from megatron_pp.data.url_path import DataPath
 from megatron_pp.errors import DataError
 from megatron_pp.retries import may_pass, retried
 
@@ -67,8 +69,16 @@ class _Descriptor:
 _descriptor = functools.lru_cache(MAX_OPEN_FILES)(_Descriptor)
 
 
+DataFile = StoredFile | UrlFile
+
+
+def open_file(path: DataPath) -> DataFile:
+    """Raises OSError."""
+    return StoredFile(path) if isinstance(path, Path) else UrlFile(path)
+
+
 class StoredArray(NamedTuple):
-    file: StoredFile
+    file: DataFile
     dtype: np.dtype
     offset: int
     length: int

@@ -12,6 +12,7 @@ from typing import Any
 
 from xopen import xopen
 
+from megatron_pp.data.url_path import DataPath
 from megatron_pp.errors import DataError
 
 MAX_LINE_CHARS = 1 << 28
@@ -45,7 +46,7 @@ def first_bytes(path: Path, count: int) -> bytes:
         return content.read(count)
 
 
-def refuse_lfs_pointer(path: Path, head: bytes) -> None:
+def refuse_lfs_pointer(path: DataPath, head: bytes) -> None:
     if head.startswith(b"version https://git-lfs.github.com/spec/"):
         raise DataError(f"{path} is a Git LFS pointer, not the data; run git lfs pull")
 

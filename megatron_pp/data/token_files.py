@@ -3,14 +3,14 @@
 import io
 import math
 import struct
-from pathlib import Path
 
 import numpy as np
 
 from megatron_pp.data.indexed import IndexedStream
-from megatron_pp.data.stored_file import StoredArray, StoredFile
+from megatron_pp.data.stored_file import DataFile, StoredArray, open_file
 from megatron_pp.data.text_file import refuse_lfs_pointer
 from megatron_pp.data.token_stream import TokenStream, sampled_ranges
+from megatron_pp.data.url_path import DataPath, with_ending
 from megatron_pp.errors import DataError
 
 _KEY = "data_cfg.token_dtype"
@@ -20,13 +20,13 @@ _LARGEST_VOCABULARY = 1 << 22
 _AGAIN = "copy or download it again"
 
 
-def open_token_file(path: Path, dtype_name: str | None, is_beside_pairs: bool) -> TokenStream:
+def open_token_file(path: DataPath, dtype_name: str | None, is_beside_pairs: bool) -> TokenStream:
     """`path` is a .ds, a .npy or a .bin. `dtype_name` is for a file that does not state its own."""
     suffix = path.suffix.lower()
     if suffix == ".bin" and (is_beside_pairs or path.with_suffix(".idx").exists()):
         return IndexedStream(path.with_suffix(""), str(path))
     try:
-        file = StoredFile(path)
+        file = open_file(path)
         refuse_lfs_pointer(path, head := file.read(0, 1 << 14))
         if not file.size:
             raise DataError(f"{path} is empty; {_AGAIN}")
@@ -42,13 +42,13 @@ def open_token_file(path: Path, dtype_name: str | None, is_beside_pairs: bool) -
     return TokenStream(str(path), _bare(file, dtype_name, lacking))
 
 
-def _array(file: StoredFile, dtype: np.dtype, offset: int, length: int) -> StoredArray:
+def _array(file: DataFile, dtype: np.dtype, offset: int, length: int) -> StoredArray:
     if file.size != (expected := offset + length * dtype.itemsize) or not length:
         raise DataError(f"{file.path} has {file.size:,} bytes, where {length:,} tokens take {expected:,}; {_AGAIN}")
     return StoredArray(file, dtype, offset, length)
 
 
-def _bare(file: StoredFile, dtype_name: str | None, lacking: str = "") -> StoredArray:
+def _bare(file: DataFile, dtype_name: str | None, lacking: str = "") -> StoredArray:
     if dtype_name is None:
         raise DataError(
             f"{lacking}{file.path} does not state the type of its token ids; "
@@ -68,7 +68,7 @@ def _bare(file: StoredFile, dtype_name: str | None, lacking: str = "") -> Stored
     return tokens
 
 
-def _numpy(file: StoredFile, head: bytes) -> TokenStream:
+def _numpy(file: DataFile, head: bytes) -> TokenStream:
     """Each row of a matrix starts a document."""
     header, npy = io.BytesIO(head), np.lib.format
     try:
@@ -86,15 +86,15 @@ def _numpy(file: StoredFile, head: bytes) -> TokenStream:
     return stream
 
 
-def _datatrove(file: StoredFile, dtype_name: str | None) -> TokenStream:
-    index, mask = Path(f"{file.path}.index"), Path(f"{file.path}.loss")
+def _datatrove(file: DataFile, dtype_name: str | None) -> TokenStream:
+    index, mask = with_ending(file.path, ".index"), with_ending(file.path, ".loss")
     stream = (
-        _DatatroveStream(file, StoredFile(index))
+        _DatatroveStream(file, open_file(index))
         if index.exists()
         else TokenStream(str(file.path), _bare(file, dtype_name))
     )
     if mask.exists():
-        flags = _array(StoredFile(mask), np.dtype("u1"), 0, stream.num_tokens)
+        flags = _array(open_file(mask), np.dtype("u1"), 0, stream.num_tokens)
         stream.read_mask = lambda start, stop: flags.read(start, stop) != 0
     return stream
 
@@ -102,7 +102,7 @@ def _datatrove(file: StoredFile, dtype_name: str | None) -> TokenStream:
 class _DatatroveStream(TokenStream):
     """The index has the end of each document, counted in tokens. So it also tells their width."""
 
-    def __init__(self, file: StoredFile, index: StoredFile) -> None:
+    def __init__(self, file: DataFile, index: DataFile) -> None:
         self._ends = StoredArray(index, np.dtype("<i8"), 0, index.size // 8)
         length = self._ends.at(self._ends.length - 1) if index.size and not index.size % 8 else 0
         if file.size not in (2 * length, 4 * length):

@@ -2,19 +2,24 @@
 
 import bisect
 import hashlib
+import itertools
 from collections.abc import Callable
 
 import numpy as np
 
 from megatron_pp.data.stored_file import StoredArray
+from megatron_pp.data.url_file import UrlFile
 from megatron_pp.errors import DataError
 
 FULL_SCAN_TOKENS = 1 << 28
 """Larger datasets are sampled for their highest id; each batch is still checked as it is read."""
 _SCAN_BLOCK = 1 << 20
 _SEARCH_BLOCK = 512
+_BLOCKS_BETWEEN_LANDMARKS = 64
 _ID_PLACES, _ID_TOKENS, _ID_DOCUMENTS = 16, 1024, 16
 """Checkpoints hold content ids, so these never change."""
+BUDGET_OF_AN_ID = 8 * _ID_PLACES * _ID_TOKENS
+"""With this budget, `highest_id` samples the tokens that `content_id` has read anyway."""
 
 
 class TokenStream:
@@ -31,6 +36,10 @@ class TokenStream:
     def __init__(self, name: str, tokens: StoredArray) -> None:
         """`name` is what messages call the dataset."""
         self.name, self._tokens, self.num_tokens = name, tokens, tokens.length
+        self.is_remote = isinstance(tokens.file, UrlFile)
+        self.scan_limit = FULL_SCAN_TOKENS
+        self._landmarks = [(0, 0)]
+        """The first token and the number of some blocks of documents that searches have seen, sorted."""
 
     def read(self, start: int, stop: int) -> np.ndarray:
         return self._tokens.read(start, stop).astype(np.int64)
@@ -43,10 +52,27 @@ class TokenStream:
         return int(self.document_starts(document, document + 1)[0])
 
     def document_at(self, token: int) -> int:
-        blocks = range(0, self.num_documents, _SEARCH_BLOCK)
-        first = blocks[bisect.bisect_right(blocks, token, lo=1, key=self.document_start) - 1]
-        starts = self.document_starts(first, min(first + _SEARCH_BLOCK, self.num_documents))
-        return first + int(starts.searchsorted(token, side="right")) - 1
+        """It guesses a block of documents by interpolation, since a bisection would cost a store 20 requests."""
+        landmarks = self._landmarks
+        after = bisect.bisect_right(landmarks, token, lo=1, key=lambda landmark: landmark[0])
+        end = self.num_tokens, -(-self.num_documents // _SEARCH_BLOCK)
+        (low_token, low), (high_token, high) = around = (*landmarks[after - 1 : after + 1], end)[:2]
+        for turn in itertools.count(1):
+            # Every third turn halves, which bounds the search however uneven the documents are.
+            share = (token - low_token) / max(1, high_token - low_token) if turn % 3 else 0.5
+            block = min(max(low + int(share * (high - low)), low), high - 1)
+            first = block * _SEARCH_BLOCK
+            starts = self.document_starts(first, min(first + _SEARCH_BLOCK + 1, self.num_documents))
+            if token < starts[0] and block > low:
+                high_token, high = int(starts[0]), block
+            elif token >= starts[-1] and block + 1 < high:
+                low_token, low = int(starts[-1]), block + 1
+            else:
+                break
+        if min(block - around[0][1], around[1][1] - block) >= _BLOCKS_BETWEEN_LANDMARKS:
+            # A new list, since other threads may be searching this one.
+            self._landmarks = sorted([*self._landmarks, (int(starts[0]), block)])
+        return first + int(starts[:_SEARCH_BLOCK].searchsorted(token, side="right")) - 1
 
     def document_numbers(self, start: int, stop: int) -> np.ndarray:
         """For each token from `start`, its document, counted from 0."""
@@ -66,7 +92,7 @@ class TokenStream:
 
     @property
     def can_scan_fully(self) -> bool:
-        return self.known_highest_id is not None or self.num_tokens <= FULL_SCAN_TOKENS
+        return self.known_highest_id is not None or self.num_tokens <= self.scan_limit
 
     def highest_id(self, budget: int = FULL_SCAN_TOKENS) -> int:
         """Of a sample, if there are more tokens than `budget`."""

@@ -12,6 +12,8 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
+from megatron_pp.data.url_file import UrlFile
+from megatron_pp.data.url_path import DataPath
 from megatron_pp.errors import DataError
 from megatron_pp.retries import retried
 
@@ -54,13 +56,15 @@ class TokenizerRecord(msgspec.Struct):
         return json.dumps(msgspec.to_builtins(self), indent=1).encode() + b"\n"
 
     @staticmethod
-    def read(path: Path) -> "TokenizerRecord | None":
+    def read(path: DataPath) -> "TokenizerRecord | None":
         try:
-            content = json.loads(retried(path.read_bytes))
+            content = json.loads(_content_of(path))
             if (version := content["format_version"]) == RECORD_FORMAT_VERSION:
                 return msgspec.convert(content, TokenizerRecord, str_keys=True)
         except FileNotFoundError:
             return None
+        except DataError:  # a store's own words
+            raise
         except (OSError, ValueError, LookupError, TypeError, RecursionError, msgspec.ValidationError) as error:
             raise DataError(
                 f"cannot read {path}, which records the dataset's tokenizer ({error}); copy it again, or delete it"
@@ -82,6 +86,10 @@ class TokenizerRecord(msgspec.Struct):
                 f"{name} was tokenized with {self.tokenizer}, and the run's tokenizer, {tokenizer.source}, {fault}; "
                 "set data_cfg.tokenizer to the first, or preprocess the data again"
             )
+
+
+def _content_of(path: DataPath) -> bytes:
+    return retried(path.read_bytes) if isinstance(path, Path) else (file := UrlFile(path)).read(0, file.size)
 
 
 def require_one_tokenizer(records: Mapping[str, TokenizerRecord], tokenizer: "Tokenizer | None") -> None:

@@ -27,7 +27,8 @@ _OF_ANY_WORK = (
     rf"model_cfg\.({_OF_THE_MODEL})|{_SEQ_LEN}"
     r"|trainer_cfg\.(micro_batch_size|cpu_threads|heartbeat_timeout|step_timeout)"
 )
-_OF_A_LOSS = rf"{_OF_ANY_WORK}|model_cfg\.fused_loss|data_cfg\.(cache_dir|token_dtype|(text|prompt|response)_key)"
+_OF_READING = r"data_cfg\.(cache_dir|token_dtype|(text|prompt|response)_key|url_(cache_gb|retry_minutes))"
+_OF_A_LOSS = rf"{_OF_ANY_WORK}|model_cfg\.fused_loss|{_OF_READING}"
 _KEYS_WITH_AN_EFFECT: dict[Subject, str] = {
     "tasks": _OF_ANY_WORK,
     "data": _OF_A_LOSS,

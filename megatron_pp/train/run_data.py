@@ -25,6 +25,7 @@ from megatron_pp.experiment.experiment import Experiment
 from megatron_pp.train.past_edits import require_same_blends
 from megatron_pp.train.resume import Position, saved_experiment, saved_history
 from megatron_pp.train.start import Start
+from megatron_pp.urls import without_credentials
 
 logger = logging.getLogger(__name__)
 
@@ -45,6 +46,7 @@ def open_run_data(exp: Experiment, start: Start, mesh: Mesh) -> RunData:
     checkpoint, continues = start.checkpoint, start.continued is not None
     with mesh.failing_together():
         cfg = replace(exp.data_cfg, tokenizer=tokenizer_name(exp, checkpoint, continues))
+        cfg.require_retries_within(exp.trainer_cfg.step_timeout)
         if start.continued and saved_experiment(start.continued):
             _require_same_kind_of_data(cfg, start.continued)
     data = _open_source(exp, cfg, start, mesh) if cfg.source else _open_paths(exp, cfg, start, mesh)
@@ -108,7 +110,7 @@ def _open_paths(exp: Experiment, cfg: DataConfig, start: Start, mesh: Mesh) -> C
     history, table, next_step = None, start.timetable, start.position.step + 1
     if start.continued and (saved := saved_experiment(start.continued)):
         history = history_of_paths(exp, cfg, start.continued, start.position, mesh)
-        require_same_blends(exp, cfg, saved.data_cfg, table, history, mesh)
+        require_same_blends(exp, cfg, _with_credentials(saved.data_cfg, cfg), table, history, mesh)
     earlier = dict(history.sources) if history else {}
     in_use = list(history.phases[-1].shares()) if history else []
     phases = [
@@ -116,6 +118,7 @@ def _open_paths(exp: Experiment, cfg: DataConfig, start: Start, mesh: Mesh) -> C
         for number, (first_step, of_phase) in enumerate(zip(table.first_steps_of_phases, cfg.by_phase(), strict=True))
     ][table.phase_of(next_step) :]
     corpus = Corpus(phases, exp.model_cfg.vocab_size, exp.trainer_cfg.seed, mesh, history)
+    _forget_credentials(corpus)
     if mesh.rank == 0 and history and start.position.samples and next_step not in table.first_steps_of_phases:
         datasets = corpus.phases[0].datasets
         new, ids = (
@@ -124,6 +127,27 @@ def _open_paths(exp: Experiment, cfg: DataConfig, start: Start, mesh: Mesh) -> C
         )
         _report_changes([earlier[source].name for source, *_ in in_use if source not in ids], new)
     return corpus
+
+
+def _forget_credentials(corpus: Corpus) -> None:
+    """Its files are open, so from here on its paths are only shown and stored."""
+    for number, phase in enumerate(corpus.phases):
+        cfg = replace(phase.planned.cfg, paths=without_credentials(phase.planned.cfg.paths))
+        corpus.phases[number] = phase._replace(planned=phase.planned._replace(cfg=cfg))
+        for dataset in phase.datasets:
+            if dataset.stream.is_remote:
+                corpus.history.sources[dataset.content_id].path = cfg.paths[dataset.path]
+
+
+def _with_credentials(saved: DataConfig, now: DataConfig) -> DataConfig:
+    """A stored config has none, so its URLs get those that `now` gives them, and then compare as equal."""
+    typed = {without_credentials(path): path for _, path in now.named_paths()}
+
+    def restored(paths: list[str]) -> list[str]:
+        return [typed.get(path, path) for path in paths]
+
+    phases = saved.phases and [replace(it, paths=it.paths and restored(it.paths)) for it in saved.phases]
+    return replace(saved, paths=restored(saved.paths), phases=phases)
 
 
 def tokenizer_name(exp: Experiment, start: Checkpoint | None, is_resumed: bool) -> str | None:

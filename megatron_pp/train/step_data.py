@@ -129,6 +129,7 @@ def _streams_in(
 ) -> dict[str, TokenStream]:
     """By content id, read as `wanted` was. Nothing if the path cannot be read so."""
     as_then = DataConfig([path], **(wanted.reading if wanted.path else cfg.reading()))  # type: ignore[arg-type]
+    as_then = replace(as_then, url_cache_gb=cfg.url_cache_gb, url_retry_minutes=cfg.url_retry_minutes)
     with contextlib.suppress(DataError):
         datasets = open_datasets(as_then, "--data", tokenizer, [wanted.files] * bool(wanted.files), True, mesh)
         return {dataset.content_id: dataset.stream for dataset in datasets}
