@@ -56,7 +56,7 @@ def save_tensors(path: Path, tensors: dict[str, Tensor], metadata: dict[str, str
         number = re.search(r"os error (\d+)", str(error))
         raise OSError(int(number[1]) if number else None, str(error)) from error
     path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors makes files that only their owner can read
-    _sync(path)
+    sync_to_disk(path)
 
 
 def write_synced(path: Path, content: bytes) -> None:
@@ -82,10 +82,10 @@ def write_atomically(path: Path, text: str) -> None:
 
 def publish_folder(draft: Path, final: Path) -> None:
     """The files in `draft` must already be synced. If it raises, `final` has not appeared."""
-    _sync(draft)
+    sync_to_disk(draft)
     draft.rename(final)
     try:
-        retried(lambda: _sync(final.parent))
+        retried(lambda: sync_to_disk(final.parent))
     except OSError as error:
         logger.warning("%s is whole, but a power cut may yet lose it (%s)", final, error.strerror)
 
@@ -100,7 +100,7 @@ def is_free(folder: Path) -> bool:
     return not folder.exists() or (folder.is_dir() and not any(folder.iterdir()))
 
 
-def _sync(path: Path) -> None:
+def sync_to_disk(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

@@ -20,6 +20,8 @@ from megatron_pp.retries import retried
 logger = logging.getLogger(__name__)
 
 CHECKPOINTS_FOLDER = "checkpoints"
+REFERENCE_FOLDER = "reference"
+"""Beside the steps: the frozen model that a loss such as DPO compares with."""
 DAMAGED_SUFFIX = ".damaged"
 
 
@@ -34,14 +36,18 @@ def step_folder(root: Path, step: int) -> Path:
     return root / f"step_{step}"
 
 
+def step_of(folder_name: str) -> int | None:
+    match = re.fullmatch(r"step_(0|[1-9][0-9]*)", folder_name)
+    return int(match[1]) if match else None
+
+
 def saved_steps(root: Path) -> list[int]:
     """Raises OSError, where a glob would take a folder that cannot be read for an empty one."""
     try:
         listed = retried(functools.partial(os.listdir, root))
     except (FileNotFoundError, NotADirectoryError):
         return []
-    names = (re.fullmatch(r"step_(0|[1-9][0-9]*)", name) for name in listed)
-    return sorted(int(name[1]) for name in names if name)
+    return sorted(step for step in map(step_of, listed) if step is not None)
 
 
 def peek_checkpoint(path: Path) -> Checkpoint | None:
@@ -92,7 +98,7 @@ def newest_checkpoint(root: Path, mesh: Mesh, with_base: bool = True) -> Checkpo
             logger.warning("%s; it stays on disk, and step_%d is used", fault, step)
         return checkpoint
     if faults := faults + [f"{folder.name} was set aside earlier" for folder in damaged_earlier]:
-        raise CheckpointError(
+        raise DamagedCheckpointError(
             f"no checkpoint in {root} is usable ({'; '.join(faults)}); restore one from a backup, "
             "or start again in another trainer_cfg.output_dir",
             on_every_rank=True,

@@ -60,14 +60,21 @@ class Manifest:
     def read(folder: Path) -> "Manifest":
         path = folder / MANIFEST_FILE
         try:
-            content = json.loads(retried(path.read_bytes))
-            version, digest = int(content["format_version"]), content.pop("sha256", None)
+            return Manifest.parse(retried(path.read_bytes), str(folder))
         except (FileNotFoundError, NotADirectoryError):
             if (folder / "metadata.json").exists():
                 raise CheckpointError(f"{folder} was saved by Megatron; convert it with megatron-pp import") from None
             raise DamagedCheckpointError(f"{path} is missing") from None
         except OSError as error:
             raise _unreadable(path, error) from error
+
+    @staticmethod
+    def parse(text: bytes, folder: str) -> "Manifest":
+        """`folder` is a path or a URL, for errors to name."""
+        path = f"{folder}/{MANIFEST_FILE}"
+        try:
+            content = json.loads(text)
+            version, digest = int(content["format_version"]), content.pop("sha256", None)
         except (ValueError, KeyError, TypeError, OverflowError, RecursionError):
             raise DamagedCheckpointError(f"{path} is not a manifest") from None
         # Before the version, which damage may have hit. So no version may change how this sum is made.

@@ -60,7 +60,7 @@ def _as_json(data: StepData, step: int) -> Iterator[str]:
 
 
 def _as_text(data: StepData, step: int) -> Iterator[str]:
-    length, skipped = len(data.rows[0].tensors["input_ids"]), ", skipped by trainer_cfg.skip_steps" * data.is_skipped
+    length, skipped = len(data.rows[0].tensors["input_ids"]), ", skipped (skip_steps or a rollback)" * data.is_skipped
     yield f"step {step}: {len(data.rows):,} sequences of {length:,} tokens{skipped}"
     for source, count in Counter(row.source for row in data.rows).most_common(_SOURCES_SHOWN):
         yield f"  {count:,} from {source}"

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from megatron_pp.config.schema import Count, Natural, NonNegative, Positive
 from megatron_pp.errors import ConfigError
-from megatron_pp.urls import is_url
+from megatron_pp.urls import without_credentials
 
 
 @dataclass
@@ -18,18 +18,30 @@ class CheckpointConfig:
     background: bool = True
     """Write while training goes on, from a copy of each rank's shard in host memory."""
     init_from: str | None = None
-    """Another run's folder, or one checkpoint, whose weights a new run starts from."""
+    """Another run's folder, or one checkpoint, whose weights a new run starts from. It may be a URL."""
     retry_minutes: NonNegative = 30.0
     """While storage fails in a way that may pass, training goes on and saves are tried again for this long."""
     keep_every: Count | None = None
     """Steps between milestones: checkpoints that are saved whatever the interval, and that keep never removes."""
     branch_from: str | None = None
-    """Another run's folder, or one checkpoint, whose weights, optimizer, step and data position a new run takes."""
+    """Another run's folder, checkpoint or URL, whose weights, optimizer, step and data position a new run takes."""
     interval_minutes: Positive | None = None
     """Also save after the first step that ends this long after the last save began."""
     mirror: str | None = None
-    """An fsspec URL that gets a copy of each checkpoint. A job whose output_dir has none resumes from there."""
+    """An fsspec URL or a folder that gets a copy of each checkpoint. A job resumes from there if it is ahead."""
+    mirror_wait_minutes: NonNegative = 10.0
+    """The longest that a job waits at its end for its last checkpoint to arrive in the mirror."""
 
     def validate(self) -> None:
-        if self.branch_from and is_url(self.branch_from):
-            raise ConfigError("checkpoint_cfg.branch_from takes a folder, not a URL; copy the checkpoint to one")
+        if self.mirror is None:
+            return
+        if not self.mirror.strip():
+            raise ConfigError("checkpoint_cfg.mirror is empty; name a URL or a folder, or set it to null")
+        mirror = without_credentials(self.mirror).rstrip("/")
+        for key in ("init_from", "branch_from"):
+            parent = without_credentials(getattr(self, key) or "").rstrip("/")
+            if parent and (parent == mirror or f"{parent}/".startswith(f"{mirror}/checkpoints/")):
+                raise ConfigError(
+                    f"checkpoint_cfg.mirror={mirror} holds the run of checkpoint_cfg.{key}; give the new run a mirror "
+                    f"of its own, or unset {key} to resume that run"
+                )

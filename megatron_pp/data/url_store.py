@@ -136,9 +136,9 @@ class Store:
         if self._is_s3:
             content, now = self._ask(address, lambda path: self._s3_range(path, known, start, stop)) or (b"", None)
         else:
-            content = self._ask(address, lambda path: self._range(path + self._query, known, start, stop))
+            content = self._ask(address, lambda path: self._range(path + self._query, known, start, stop)) or b""
             now = self._entry_now(address)
-        if now != known or content is None:
+        if now != known:
             raise DataError(
                 f"{address} was {'changed' if now else 'deleted'} while the run read it; "
                 "restore it, or run again to use the data as it is"

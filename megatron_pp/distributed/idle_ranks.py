@@ -23,7 +23,8 @@ class IdleRanks:
         rank, backend, store = dist.get_rank(), dist.get_backend(), dist.group.WORLD.get_group_store()
         self.is_idle, self._count = rank >= working, dist.get_world_size() - working
         self._hosting = store  # the server ends with the last reference to this
-        self._store = dist.PrefixStore("megatron_pp/idle", store.clone())  # a call that waits blocks its connection
+        # A connection of its own, since a call that waits blocks the one that it is made on.
+        self._store = dist.PrefixStore("megatron_pp/idle", store.clone())  # type: ignore[attr-defined]
         dist.destroy_process_group()
         if not self.is_idle:
             own = dist.PrefixStore("megatron_pp/working", store)

@@ -58,6 +58,7 @@ class Experiment:
             )
         exp.data_cfg.validate()
         exp.checkpoint_cfg.validate()
+        exp.trainer_cfg.validate_rollbacks(exp.monitor_cfg.loss_spike_sigmas)
         exp._validate_optimizer()
         exp.validate_shapes(world_size, timetable=None)
         if not (exp.follows_tokens or exp.trainer_cfg.skip_steps):  # else it depends on what the run has done

@@ -122,7 +122,8 @@ class _Planner:
         return f"{derive_seed(json.dumps([run, batches, job, most_memory])):x}"
 
     def _choose(self, question: str, most_memory: float) -> Choice | None:
-        hardware, on_all, on_fewer = self._cluster.hardware._replace(most_tensors=most_memory), [], []
+        hardware = self._cluster.hardware._replace(most_tensors=most_memory)
+        on_all, on_fewer = list[Candidate](), list[Candidate]()
         for candidate in self._candidates:
             (on_all if candidate.ranks == self._cluster.ranks else on_fewer).append(candidate)
 

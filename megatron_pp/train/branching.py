@@ -8,16 +8,17 @@ from megatron_pp.errors import CheckpointError, ConfigError
 from megatron_pp.experiment.experiment import Experiment
 from megatron_pp.experiment.timetable import Timetable
 from megatron_pp.parallel.chunks import WEIGHTS
+from megatron_pp.urls import is_url, without_credentials
 
 
 def require_apart_from_parent(exp: Experiment) -> None:
     """It must be called before anything is written to `output_dir`, even its lock."""
     named, output_dir = exp.checkpoint_cfg.branch_from, exp.trainer_cfg.output_dir
-    if named is None or output_dir is None:
+    if named is None or output_dir is None or is_url(named.removeprefix("file://")):
         return
     output = Path(output_dir).expanduser()
     ours = {output.resolve(), (output / CHECKPOINTS_FOLDER).resolve()}  # the second may be a link to another disk
-    path = Path(named).expanduser()
+    path = Path(named.removeprefix("file://")).expanduser()
     theirs = {_run_folder(it).resolve() for it in (Path(os.path.abspath(path)), path.resolve())}
     is_inside = any(it.is_relative_to(parent) for it in ours for parent in theirs)
     if is_inside or any(it in ours for it in (path.resolve().parent, (path / CHECKPOINTS_FOLDER).resolve())):
@@ -45,7 +46,7 @@ def require_parent(parent: Checkpoint, saved: Experiment | None, exp: Experiment
             "start from its weights with checkpoint_cfg.init_from"
         )
     # A recipe that fine-tunes keeps its init_from in every branch.
-    if exp.checkpoint_cfg.init_from not in (None, saved and saved.checkpoint_cfg.init_from):
+    if without_credentials(exp.checkpoint_cfg.init_from) not in (None, saved and saved.checkpoint_cfg.init_from):
         raise ConfigError(
             "checkpoint_cfg.init_from and branch_from both give the starting weights; drop one of the two"
         )
@@ -64,7 +65,7 @@ def require_parent(parent: Checkpoint, saved: Experiment | None, exp: Experiment
 
 def require_own_run(saved: Experiment, exp: Experiment) -> None:
     """A branch that finds another run in its folder would resume that run, and train on in it."""
-    asked, actual = (it.checkpoint_cfg.branch_from for it in (exp, saved))
+    asked, actual = (without_credentials(it.checkpoint_cfg.branch_from) for it in (exp, saved))
     if asked and (actual is None or Path(asked).expanduser().resolve() != Path(actual).expanduser().resolve()):
         raise ConfigError(
             f"trainer_cfg.output_dir={exp.trainer_cfg.output_dir} holds a run that "

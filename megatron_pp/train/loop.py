@@ -105,7 +105,8 @@ class _Loop:
             try:
                 self._take_step(steps, step)
             except StoreDownError as error:
-                return self._stop_for_the_store(error)
+                self._stop_for_the_store(error)
+                break
             if cfg.rollback_on_spike and step not in start.timetable.skipped:
                 sigmas = self._exp.monitor_cfg.loss_spike_sigmas
                 assert sigmas is not None

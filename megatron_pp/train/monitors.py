@@ -13,16 +13,20 @@ from megatron_pp.train.curves import curve_writers
 from megatron_pp.train.job import Job
 from megatron_pp.train.layer_stats import LayerStats
 from megatron_pp.train.loss_spikes import LossSpikes
+from megatron_pp.train.mirroring import Mirror
 from megatron_pp.train.progress import ProgressDisplay
+from megatron_pp.train.remote_parent import DownloadCleaner
 from megatron_pp.train.run_folder import RunFolder
+from megatron_pp.urls import is_url
 
 
 def callbacks_of_run(exp: Experiment, given: Sequence[Callback], job: Job) -> list[Callback]:
-    """Those that write metrics come last, so that they see the numbers which the others add."""
+    """Those that write metrics come late, so that they see the numbers which the others add."""
     with job.mesh.failing_together():
         if not isinstance(given, Sequence) or not all(isinstance(callback, Callback) for callback in given):
             raise ConfigError(f"callbacks={given!r} must be a list of instances of megatron_pp.Callback's subclasses")
         plugged_in = [_build(plug_in, index) for index, plug_in in enumerate(exp.trainer_cfg.callbacks)]
+    cfg = exp.checkpoint_cfg
     interval = exp.monitor_cfg.layer_stats_interval
     return [
         *([LayerStats(interval)] if interval else []),  # first, so that the user's callbacks see its numbers
@@ -31,6 +35,8 @@ def callbacks_of_run(exp: Experiment, given: Sequence[Callback], job: Job) -> li
         LossSpikes(exp.monitor_cfg.loss_spike_sigmas),
         *curve_writers(exp.monitor_cfg, job.mesh),
         *([_MetricsFile(job.folder), ProgressDisplay()] if job.mesh.rank == 0 else []),
+        *([DownloadCleaner()] if is_url(cfg.branch_from or cfg.init_from or "") else []),
+        *([Mirror(exp, job)] if cfg.mirror else []),  # its wait at the end holds up no other
     ]
 
 

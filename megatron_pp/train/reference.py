@@ -9,7 +9,7 @@ import shutil
 from dataclasses import replace
 from pathlib import Path
 
-from megatron_pp.checkpoint.history import verified
+from megatron_pp.checkpoint.history import REFERENCE_FOLDER, verified
 from megatron_pp.config.model import MegatronPPModelConfig
 from megatron_pp.errors import DamagedCheckpointError
 from megatron_pp.experiment.experiment import Experiment
@@ -18,8 +18,6 @@ from megatron_pp.train.run_model import ModelMaker
 from megatron_pp.train.start import parent_checkpoint
 
 logger = logging.getLogger(__name__)
-
-REFERENCE_FOLDER = "reference"
 
 
 def frozen_reference(maker: ModelMaker) -> PackedModel:

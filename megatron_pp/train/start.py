@@ -1,18 +1,30 @@
-"""Where a job starts: at its run's newest checkpoint, at a parent's, from the weights of `init_from`, or anew."""
+"""Where a job starts: at its run's newest checkpoint or its mirror's, at a parent's, from `init_from`, or anew."""
 
 import logging
 from dataclasses import replace
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from megatron_pp.checkpoint.history import Checkpoint, find_checkpoint, newest_checkpoint, peek_checkpoint
+from megatron_pp.checkpoint.history import (
+    Checkpoint,
+    find_checkpoint,
+    newest_checkpoint,
+    peek_checkpoint,
+    step_of,
+    verified,
+)
 from megatron_pp.distributed.mesh import Mesh
-from megatron_pp.errors import CheckpointError
+from megatron_pp.errors import CheckpointError, DamagedCheckpointError
 from megatron_pp.experiment.experiment import Experiment
 from megatron_pp.experiment.timetable import Timetable
 from megatron_pp.train.branching import require_own_run, require_parent
+from megatron_pp.train.first_rank import patiently_on_first
 from megatron_pp.train.job import Job
+from megatron_pp.train.mirror_record import MIRROR_KEY
+from megatron_pp.train.mirroring import Mirror
 from megatron_pp.train.past_edits import require_same_past
+from megatron_pp.train.remote_parent import fetched_parent, peek_remote
+from megatron_pp.train.restore import restore_from_mirror
 from megatron_pp.train.resume import (
     Position,
     changed_settings,
@@ -22,10 +34,13 @@ from megatron_pp.train.resume import (
     saved_position,
     spare_what_was_kept,
 )
+from megatron_pp.urls import is_url
 
 logger = logging.getLogger(__name__)
 
 Kind = Literal["new", "resume", "branch"]
+
+_BRANCH_KEY, _INIT_KEY = "checkpoint_cfg.branch_from", "checkpoint_cfg.init_from"
 
 
 class Start(NamedTuple):
@@ -44,10 +59,12 @@ class Start(NamedTuple):
 def find_start(exp: Experiment, job: Job) -> Start:
     """An unset `model_cfg.vocab_size` becomes the checkpoint's, and `train_tokens` sets `train_iters`."""
     mesh, branch_from = job.mesh, exp.checkpoint_cfg.branch_from
-    checkpoint = newest_checkpoint(job.folder.checkpoints, mesh, with_base=False)
+    checkpoint = _own_checkpoint(exp, job)
     kind: Kind = "resume" if checkpoint else "branch" if branch_from else "new"
     if checkpoint is None:
-        checkpoint = find_checkpoint(Path(branch_from), mesh) if branch_from else parent_checkpoint(exp, mesh)
+        checkpoint = (
+            _named_checkpoint(branch_from, _BRANCH_KEY, exp, mesh) if branch_from else parent_checkpoint(exp, mesh)
+        )
     if checkpoint:
         exp.model_cfg.vocab_size = exp.model_cfg.vocab_size or checkpoint.manifest.model_cfg["vocab_size"]
     with mesh.failing_together():
@@ -63,7 +80,31 @@ def find_start(exp: Experiment, job: Job) -> Start:
                 logger.info("changed: %s %s -> %s", *change)
             if kind == "resume" and mesh.rank == 0:  # which alone prunes, and writes the position
                 spare_what_was_kept(start.position, start.continued, exp)
+    if exp.checkpoint_cfg.mirror and kind == "resume" and start.position.step >= exp.trainer_cfg.last_step:
+        Mirror(exp, job).catch_up(start.position.step)
     return start
+
+
+def _own_checkpoint(exp: Experiment, job: Job) -> Checkpoint | None:
+    """The newest whole one of the run's folder and its mirror together."""
+    own, all_damaged = None, None
+    try:
+        own = newest_checkpoint(job.folder.checkpoints, job.mesh, with_base=False)
+    except DamagedCheckpointError as error:
+        all_damaged = error
+    if exp.checkpoint_cfg.mirror:
+        step = step_of(own.folder.name) if own else None
+        if restored := patiently_on_first(job.mesh, lambda: restore_from_mirror(exp, job.folder.path, step)):
+            if all_damaged and job.mesh.rank == 0:
+                logger.warning("%s; the mirror's %s is used", str(all_damaged).rpartition(";")[0], restored.name)
+            return verified(restored, job.mesh, with_base=False)
+    if all_damaged:
+        raise all_damaged
+    return own
+
+
+def _named_checkpoint(named: str, key: str, exp: Experiment, mesh: Mesh) -> Checkpoint:
+    return fetched_parent(named, key, exp, mesh) if is_url(named) else find_checkpoint(Path(named), mesh)
 
 
 def peek_start(exp: Experiment, run: Path | None) -> Start:
@@ -71,7 +112,12 @@ def peek_start(exp: Experiment, run: Path | None) -> Start:
     cfg = exp.checkpoint_cfg
     if own := run and peek_checkpoint(run):
         return _start_at("resume", own, exp)
-    parent = peek_checkpoint(Path(named)) if (named := cfg.branch_from or cfg.init_from) else None
+    if mirrored := run and cfg.mirror and peek_remote(cfg.mirror, MIRROR_KEY):
+        return _start_at("resume", mirrored, exp)
+    parent = None
+    if named := cfg.branch_from or cfg.init_from:
+        key = _BRANCH_KEY if cfg.branch_from else _INIT_KEY
+        parent = peek_remote(named, key) if is_url(named) else peek_checkpoint(Path(named))
     return _start_at("branch" if parent and cfg.branch_from else "new", parent, exp)
 
 
@@ -110,6 +156,6 @@ def parent_checkpoint(exp: Experiment, mesh: Mesh) -> Checkpoint | None:
     """The one that `checkpoint_cfg.init_from` names."""
     if exp.checkpoint_cfg.init_from is None:
         return None
-    parent = find_checkpoint(Path(exp.checkpoint_cfg.init_from), mesh)
+    parent = _named_checkpoint(exp.checkpoint_cfg.init_from, _INIT_KEY, exp, mesh)
     logger.info("starting from the weights of %s", parent.folder)
     return parent

@@ -89,7 +89,7 @@ def _disputes(trials: Trials | None, tolerance: float, mesh: Mesh) -> Iterator[_
             bounds = torch.full((2, *shape), -torch.inf, dtype=torch.float32, device=mesh.device)
         minus_low, high = mesh.max(bounds)
         gap = Envelope(-minus_low, high).widest_gap(tolerance)
-        gap = Gap(*mesh.highest(gap.excess), gap.place)  # a faulty card may get even this wrong
+        gap = Gap(mesh.highest(gap.excess)[0], gap.place)  # a faulty card may get even this wrong
         if gap.excess > 1:
             yield _Dispute(gap, own)
 

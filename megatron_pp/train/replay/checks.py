@@ -1,4 +1,4 @@
-"""A check of every card: the copies of weights, products with known answers, and trials that all ranks must agree on."""
+"""A check of every card: the copies of weights, products with known answers, and trials that all must agree on."""
 
 import torch
 
