@@ -5,6 +5,7 @@ Debian's environment-modules, and `apptainer` and `container_step` need Apptaine
 """
 
 import argparse
+import contextlib
 import json
 import os
 import re
@@ -14,13 +15,14 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import psutil
 from kill_and_resume import curve, newest_step
-from private_slurm import NODES, output_of, private_slurm, wait_until
+from private_slurm import output_of, private_slurm, wait_until
 
-STEPS = 32
+STEPS, NODES = 32, ("node1", "node2")
 AWKWARD = 'it\'s "a" $HOME $$ ${local_rank} `id` 100%j'
 PYTHON, CHECKOUT = Path(sys.executable), Path(__file__).absolute().parent.parent
 MEGATRON_PP = sys.executable, "-m", "megatron_pp"
@@ -288,27 +290,38 @@ CASES = time_limit, killed_worker, frozen_worker, two_jobs, plain_srun, cancelle
 CASES += setup_lines, apptainer, container_step
 
 
-def main() -> None:
-    cases = {case.__name__: case for case in CASES}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cases", nargs="*", help=f"of {', '.join(cases)} (default: all)")
-    chosen = parser.parse_args().cases or list(cases)
-    if unknown := set(chosen) - set(cases):
+def chosen_cases(cases: Sequence[Callable], description: str) -> list[Callable]:
+    by_name = {case.__name__: case for case in cases}
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("cases", nargs="*", help=f"of {', '.join(by_name)} (default: all)")
+    chosen = parser.parse_args().cases or list(by_name)
+    if unknown := set(chosen) - set(by_name):
         parser.error(f"there is no case {unknown.pop()}")
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the cluster is stopped then too
+    return [by_name[name] for name in chosen]
+
+
+@contextlib.contextmanager
+def scratch_with(recipe: str) -> Iterator[Path]:
+    """Yields a temporary folder. The working directory is one inside it, with the recipe."""
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that what was started is stopped then too
     scratch = Path(tempfile.mkdtemp(prefix="slurm-"))
     print(f"working in {scratch}, which stays if a case fails", flush=True)
     os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     os.environ["OMP_NUM_THREADS"] = "1"  # the nodes share this machine's cores
     (scratch / "it's $jobs").mkdir()
     os.chdir(scratch / "it's $jobs")
-    Path("my recipe.py").write_text(RECIPE)
-    with private_slurm(scratch / "cluster"):
+    Path("my recipe.py").write_text(recipe)
+    yield scratch
+    shutil.rmtree(scratch)
+
+
+def main() -> None:
+    cases = chosen_cases(CASES, __doc__)
+    with scratch_with(RECIPE) as scratch, private_slurm(scratch / "cluster", NODES):
         print(output_of("sinfo", "--version"))
         unbroken = train_unbroken()
-        for name in chosen:
-            print(f"{name}: {cases[name](unbroken)}", flush=True)
-    shutil.rmtree(scratch)
+        for case in cases:
+            print(f"{case.__name__}: {case(unbroken)}", flush=True)
 
 
 if __name__ == "__main__":

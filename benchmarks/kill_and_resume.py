@@ -5,6 +5,7 @@ Every other kill is aimed at a save in progress. Extra arguments are overrides.
 
 import argparse
 import json
+import math
 import multiprocessing
 import os
 import random
@@ -27,6 +28,7 @@ from megatron_pp import (
 )
 
 PATIENCE_SECONDS = 300
+LOSS_TOLERANCE, NORM_TOLERANCE = 1e-4, 1e-3  # promised between layouts, in fp32
 # Ranks are forked from a server that has done the imports, so that a restart takes a second instead of ten.
 PROCESSES = multiprocessing.get_context("forkserver")
 PROCESSES.set_forkserver_preload(["megatron_pp", "torch._dynamo"])
@@ -87,7 +89,8 @@ class Job:
         for rank in order:
             self.ranks[rank].kill()
         for process in self.ranks:
-            process.join()
+            process.join(PATIENCE_SECONDS)
+            self.require(process.exitcode is not None, "a rank outlived the others")
         self._require_resumed()
 
     def finish(self) -> None:
@@ -112,6 +115,19 @@ def newest_step(folder: Path) -> int:
 def curve(folder: Path) -> list[list[object]]:
     lines = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
     return [[line.get(key) for key in ("step", "loss", "grad_norm", "lr", "tokens", "val_loss")] for line in lines]
+
+
+def largest_differences(folder: Path, reference: Path) -> tuple[float, float]:
+    """Relative, in the losses and in the gradient norm. Infinite if the steps, rates or tokens differ."""
+    lines, expected = curve(folder), curve(reference)
+    if [(step, lr, tokens) for step, _, _, lr, tokens, _ in lines] != [(it[0], it[3], it[4]) for it in expected]:
+        return math.inf, math.inf
+    pairs = list(zip(lines, expected, strict=True))
+    loss, norm, _, _, val_loss = (
+        max(abs((ours[column] or 0) - (theirs[column] or 0)) / (theirs[column] or 1) for ours, theirs in pairs)
+        for column in range(1, 6)
+    )
+    return max(loss, val_loss), norm
 
 
 def main() -> None:

@@ -1,6 +1,7 @@
-"""A three-node SLURM cluster on loopback, with its own config, ports and munge key. It needs no systemd or cgroups."""
+"""A small SLURM cluster on loopback, with its own config, ports and munge key. It needs no systemd or cgroups."""
 
 import contextlib
+import ctypes
 import getpass
 import os
 import secrets
@@ -9,13 +10,13 @@ import socket
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import psutil
 
-NODES = "node1", "node2", "node3"
 _PROGRAMS = "munged", "slurmctld", "slurmd", "sbatch"
+_PR_SET_CHILD_SUBREAPER = 36
 _CONFIG = """\
 ClusterName=private
 SlurmctldHost={host}(127.0.0.1)
@@ -58,32 +59,44 @@ def output_of(*command: str) -> str:
 
 
 class Cluster:
-    def __init__(self, folder: Path, closing: contextlib.ExitStack) -> None:
-        self._folder, self._closing = folder, closing
+    def __init__(self, folder: Path, nodes: Sequence[str], closing: contextlib.ExitStack) -> None:
+        self._folder, self.nodes, self._closing = folder, nodes, closing
         self._daemons: dict[str, subprocess.Popen[bytes]] = {}
 
     def start(self, name: str, *command: str) -> None:
         with (self._folder / f"{name}.out").open("a") as log:
-            self._daemons[name] = subprocess.Popen(command, stdout=log, stderr=log, start_new_session=True)
+            self._daemons[name] = subprocess.Popen(
+                command, stdout=log, stderr=log, start_new_session=True, preexec_fn=_adopt_orphans
+            )
         self._closing.callback(lambda daemon=self._daemons[name]: _stop(daemon))
 
     def boot(self, node: str) -> None:
         self.start(node, "slurmd", "-D", "-c", "-N", node)
 
+    @contextlib.contextmanager
+    def with_setting(self, line: str) -> Iterator[None]:
+        before = (path := self._folder / "slurm.conf").read_text()
+        path.write_text(f"{before}{line}\n")
+        output_of("scontrol", "reconfigure")
+        yield
+        path.write_text(before)
+        output_of("scontrol", "reconfigure")
+
     def processes_of(self, node: str) -> list[psutil.Process]:
-        """Its daemon, and the steps on it. Those leave the daemon's family, and are known by this cluster's sockets."""
-        found, spool = [psutil.Process(self._daemons[node].pid)], f"{self._folder / node}/"
-        for connection in psutil.net_connections("unix"):
-            if connection.laddr.startswith(spool) and connection.pid:
-                with contextlib.suppress(psutil.NoSuchProcess):
-                    found += [step := psutil.Process(connection.pid), *step.children(recursive=True)]
-        return list(dict.fromkeys(found))
+        daemon = psutil.Process(self._daemons[node].pid)
+        return [daemon, *daemon.children(recursive=True)]
 
     def wait_for_idle_nodes(self) -> None:
         def are_idle() -> bool:
-            return output_of("sinfo", "-h", "-o", "%D %t") == f"{len(NODES)} idle"
+            return output_of("sinfo", "-h", "-o", "%D %t") == f"{len(self.nodes)} idle"
 
         wait_until(are_idle, f"idle nodes; see {self._folder}")
+
+
+def _adopt_orphans() -> None:
+    """A job's steps leave slurmd's family by forking twice. This keeps them in it, to be killed with it."""
+    if ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0):
+        raise OSError("prctl failed")
 
 
 def signal_all(processes: list[psutil.Process], number: int) -> None:
@@ -93,42 +106,42 @@ def signal_all(processes: list[psutil.Process], number: int) -> None:
 
 
 @contextlib.contextmanager
-def private_slurm(folder: Path) -> Iterator[Cluster]:
+def private_slurm(folder: Path, nodes: Sequence[str]) -> Iterator[Cluster]:
     """Points SLURM's commands at the cluster, and afterwards ends its jobs and daemons."""
     os.environ["PATH"] += os.pathsep + "/usr/sbin"
     if missing := [name for name in _PROGRAMS if not shutil.which(name)]:
         sys.exit(f"error: {missing[0]} was not found; run `apt-get install slurmctld slurmd slurm-client munge`")
     for name in [name for name in os.environ if name.startswith(("SLURM", "SBATCH", "SQUEUE", "SCANCEL"))]:
         del os.environ[name]
-    os.environ["SLURM_CONF"] = str(_configure(folder))
+    os.environ["SLURM_CONF"] = str(_configure(folder, nodes))
     munge = [f"--{name}-file={folder}/munge.{name}" for name in ("key", "pid", "seed", "log")]
     with contextlib.ExitStack() as stack:
-        cluster = Cluster(folder, stack)
+        cluster = Cluster(folder, nodes, stack)
         cluster.start("munged", "munged", "--foreground", "--force", f"--socket={folder}/munge.socket", *munge)
         wait_until((folder / "munge.socket").exists, f"munged; see {folder}", 30)
         cluster.start("slurmctld", "slurmctld", "-D", "-c")
-        for node in NODES:
+        for node in nodes:
             cluster.boot(node)
         cluster.wait_for_idle_nodes()
         stack.callback(_cancel_jobs)
         yield cluster
 
 
-def _configure(folder: Path) -> Path:
-    for name in ("state", *NODES):
+def _configure(folder: Path, nodes: Sequence[str]) -> Path:
+    for name in ("state", *nodes):
         (folder / name).mkdir(parents=True)
     (folder / "munge.key").touch(mode=0o600)
     (folder / "munge.key").write_bytes(secrets.token_bytes(128))
     with contextlib.ExitStack() as stack:
-        servers = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(len(NODES) + 1)]
+        servers = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(len(nodes) + 1)]
         port, *ports = [server.getsockname()[1] for server in servers]
     host = socket.gethostname().split(".")[0]
-    nodes = "\n".join(
+    lines = "\n".join(
         f"NodeName={node} NodeHostname={host} NodeAddr=127.0.0.1 Port={own} CPUs=4"
-        for node, own in zip(NODES, ports, strict=True)
+        for node, own in zip(nodes, ports, strict=True)
     )
     path = folder / "slurm.conf"
-    path.write_text(_CONFIG.format(host=host, port=port, user=getpass.getuser(), folder=folder, nodes=nodes))
+    path.write_text(_CONFIG.format(host=host, port=port, user=getpass.getuser(), folder=folder, nodes=lines))
     return path
 
 

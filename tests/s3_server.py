@@ -59,7 +59,7 @@ class S3Server:
             return self
         settings = {"HOME": str(self.folder), "RCLONE_AUTH_KEY": f'"{ACCESS_KEY},{SECRET_KEY}"'}
         command = [PROGRAM, "serve", "s3", "--addr", f"127.0.0.1:{self.port}", self.objects.parent]
-        command += ["--dir-cache-time", "0"]
+        command += ["--dir-cache-time", "5ms"]  # it sees a test's changes. At 0, its timers spin and starve requests
         log = self.folder / "server.log"
         with log.open("ab") as output:
             self.process = subprocess.Popen(command, env=settings, stdout=output, stderr=output)

@@ -133,7 +133,7 @@ def _directives(args: argparse.Namespace, counts: range, processes: int) -> str:
     options = asked | {
         "job-name": args.job_name or re.sub(r"[^\w.-]", "_", find_recipe(args.recipe).stem),
         "cpus-per-task": args.cpus_per_node or _CPUS_PER_GPU * (args.gpus_per_node or 0) or processes,
-        "ntasks-per-node": 1,
+        "ntasks-per-node": 1 if len(counts) == 1 else None,  # with it, SLURM grants only the fewest of a range
         "signal": f"B:USR1@{_warning_seconds(args.time, args.warn_seconds)}",
         "open-mode": "append",
     }

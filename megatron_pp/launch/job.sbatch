@@ -47,7 +47,7 @@ say() { echo "$(date '+%F %T') $*"; }
 
 node_list=$SLURM_JOB_NODELIST node_count=$SLURM_JOB_NUM_NODES placement=() restarts=0
 is_elastic() { ((fewest_nodes)); }
-if is_elastic; then choose_nodes; fi
+if is_elastic; then choose_nodes; post_sentries; fi
 
 for ((attempt = 0; ; attempt++)); do
     rm -f "$logs/requeue" "$logs/no-restart" "$logs"/blamed.* "$logs"/faulty.*

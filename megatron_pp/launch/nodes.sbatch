@@ -1,6 +1,6 @@
 # For --nodes MIN:MAX: which of the allocation's nodes the ranks start on. What is learnt of nodes is kept in $logs,
 # which outlives a requeue: `failures` has a line each time a node was blamed, and `excluded` those that stay out.
-probe_seconds=15 seconds_to_end_a_step=15 failures_to_exclude=2
+probe_seconds=15 seconds_to_end_a_step=15 seconds_between_looks=10 failures_to_exclude=2
 
 lines_of() { cat "$logs/$1" 2>/dev/null; }
 error_count() { cat "$logs"/*.log 2>/dev/null | grep -c '^error: '; }
@@ -44,17 +44,37 @@ keep_excluded_nodes_out() {
     scontrol update JobId="$SLURM_JOB_ID" ExcNodeList="${earlier:+$earlier,}$(lines_of excluded | paste -sd,)"
 }
 
+# This script dies with its node, and under --no-kill SLURM may then leave the job running, and idle. So the other nodes
+# take turns at looking whether SLURM has taken this one from the job.
+post_sentries() {
+    local others
+    mapfile -t others < <(tr , '\n' <<<"$node_list" | grep -vxF "$SLURMD_NODENAME")
+    ((${#others[@]})) || return 0
+    srun --job-name=sentry --overlap --no-kill --kill-on-bad-exit=0 --wait=0 --input=none --gres=none --cpus-per-task=1 \
+        --nodes="${#others[@]}" --ntasks="${#others[@]}" --nodelist="$(IFS=,; echo "${others[*]}")" \
+        bash -c "$(declare -f stand_sentry); stand_sentry $SLURMD_NODENAME $seconds_between_looks" &>/dev/null &
+}
+
+stand_sentry() {
+    local list nodes
+    sleep $(($2 * SLURM_PROCID))
+    until list=$(squeue --noheader --jobs="$SLURM_JOB_ID" --format=%N) && [[ -n $list ]] &&
+        nodes=$(scontrol show hostnames "$list") && ! grep -qxF "$1" <<<"$nodes" && scontrol requeue "$SLURM_JOB_ID"; do
+        sleep $(($2 * SLURM_STEP_NUM_TASKS))
+    done
+}
+
 # srun waits for word from a dead node, so it is ended some time after the first of its tasks has failed.
 watch_step() {
     local deadline=
-    while kill -0 "$1" 2>/dev/null; do
+    while kill -0 "$1"; do
         sleep 1
         if [[ -z $deadline && ! -e $logs/stop && -n $(failed_nodes) ]]; then
             deadline=$((SECONDS + seconds_to_end_a_step))
         elif [[ -n $deadline ]] && ((SECONDS > deadline)); then
-            kill -KILL "$1" 2>/dev/null
+            kill -KILL "$1"
         fi
-    done
+    done 2>/dev/null  # where bash would print the whole command of a killed srun
 }
 
 # In the order in which their tasks ended. Several that ended at once are a list, such as node[1-2].

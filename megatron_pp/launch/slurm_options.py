@@ -56,8 +56,9 @@ def check_sbatch_options(directives: Sequence[str], flags: Mapping[str, object],
 
 
 def _harm_of_sbatch_option(name: str, value: str, nodes: range) -> str | None:
-    tasks = str(nodes[0]) if len(nodes) == 1 else None
-    harmless_tasks = {"ntasks": tasks, "ntasks-per-node": "1", "tasks-per-node": "1", "ntasks-per-gpu": None}
+    harmless_tasks = {"ntasks": str(nodes[0]), "ntasks-per-node": "1", "tasks-per-node": "1", "ntasks-per-gpu": None}
+    if len(nodes) > 1 and name in harmless_tasks:
+        return "a count of tasks fixes the count of nodes, and --nodes is a range; drop it"
     if harmless_tasks.get(name, value) != value:
         return _ONE_TASK
     return _OWN_STEP if name == "wrap" else None
