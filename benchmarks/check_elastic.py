@@ -121,17 +121,19 @@ def slurm_silent_node(cluster: Cluster) -> str:
     """As after a power cut, its connections are neither answered nor closed. It wakes later, and is used again."""
     job = submit("silent")
     wait_for_step(job.folder, ranks=3, least=7)
-    signal_all(frozen := cluster.processes_of("node2"), signal.SIGSTOP)
+    # Not rank 0's, as this machine's kernel would keep its lock on the run's folder, which a power cut does not.
+    node = next(node for node in NODES[1:] if job.worker(node)["rank"])
+    signal_all(frozen := cluster.processes_of(node), signal.SIGSTOP)
     try:
         seconds = wait_for_step(job.folder, ranks=2, after=time.time())
     finally:
         signal_all(frozen, signal.SIGKILL)
-    cluster.boot("node2")
+    cluster.boot(node)
     output_of("scancel", "--batch", "--signal=USR1", job.id)
     job.wait_for("saved; requeueing")
     wait_for_step(job.folder, ranks=3, after=time.time())
     job.finish()
-    return f"trained again {seconds:.0f} s after node2 froze, and grew at a requeue; {outcome(job.folder)}"
+    return f"trained again {seconds:.0f} s after {node} froze, and grew at a requeue; {outcome(job.folder)}"
 
 
 def slurm_crashing_node(_: Cluster) -> str:

@@ -2,7 +2,7 @@
 
 A block has one slot that it can be in, and replaces whatever was there. So there is no index, no eviction and nothing
 to clean up after a kill. A slot ends in a digest of its block's name and bytes, and one that is torn, empty or another
-block's fails that digest. docs/reference/data.md has the format.
+block's fails that digest. docs/reference/object_stores.md has the format.
 """
 
 import contextlib

@@ -64,7 +64,7 @@ for ((attempt = 0; ; attempt++)); do
         bash -c "$on_each_node" bash "${torchrun[@]}" -m megatron_pp train "${arguments[@]//\$/\$\$}" \
         2> >(trap '' USR1 TERM; tee "$logs/srun-errors" >&2) &
     step=$!
-    if is_elastic; then watch_step "$step"; fi
+    if is_elastic; then watch_step "$step"; fi 2>/dev/null  # bash would print the whole command of a killed srun
     while kill -0 "$step" 2>/dev/null; do wait "$step"; done  # a trapped signal ends a wait early
     wait "$step"
     status=$?

@@ -72,9 +72,9 @@ watch_step() {
         if [[ -z $deadline && ! -e $logs/stop && -n $(failed_nodes) ]]; then
             deadline=$((SECONDS + seconds_to_end_a_step))
         elif [[ -n $deadline ]] && ((SECONDS > deadline)); then
-            kill -KILL "$1"
+            kill -KILL "$1" && wait "$1"
         fi
-    done 2>/dev/null  # where bash would print the whole command of a killed srun
+    done
 }
 
 # In the order in which their tasks ended. Several that ended at once are a list, such as node[1-2].

@@ -97,7 +97,12 @@ def _starting_files_are_gone(cfg: MegatronPPModelConfig) -> bool:
 
 
 def _lock_file(file: IO[str], patience: float) -> None:
+    def tell_at_first(state: tenacity.RetryCallState) -> None:
+        if state.attempt_number == 1:
+            logger.info("waiting up to %.0f s for the last start to let go of %s", patience, file.name)
+
     tenacity.Retrying(
+        before_sleep=tell_at_first,
         retry=tenacity.retry_if_exception_type(BlockingIOError),
         wait=tenacity.wait_fixed(0.5),
         stop=tenacity.stop_after_delay(patience),

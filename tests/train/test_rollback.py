@@ -5,12 +5,13 @@ import shutil
 from dataclasses import dataclass, field
 
 import pytest
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from megatron_pp import Callback, DataConfig, DataPlugIn, DataSource, TrainerConfig, cli, lm_trainer
 from megatron_pp.errors import CheckpointError, ConfigError, TrainingError
 from megatron_pp.train.resume import Rollback, SpikeWatch
 from megatron_pp.train.spike_rules import steps_to_skip
-from tests.helpers import PP2, VOCAB, assert_same_curve, curve, read_metrics, run
+from tests.helpers import PP2, VOCAB, assert_same_curve, curve, read_metrics, run, write_dataset
 from tests.jobs import quick_experiment, saved_steps
 from tests.long import long_case
 
@@ -139,6 +140,21 @@ def test_other_data_at_a_resume_is_no_spike(tmp_path):
     run(planted(tmp_path, *ROLLING_BACK, "trainer_cfg.exit_at_iter=25", bad=[]))
     lines = run(planted(tmp_path, *ROLLING_BACK))
     assert lines[25]["loss"] > 2 * lines[24]["loss"] and not skipped_steps(tmp_path)
+
+
+@pytest.mark.long
+def test_tensorboard_loses_the_spike(tmp_path):
+    lines = run(planted(tmp_path, *ROLLING_BACK, "monitor_cfg.tensorboard=true"))
+    shown = EventAccumulator(str(tmp_path / "tensorboard")).Reload().Scalars("loss")
+    assert [event.step for event in shown] == [line["step"] for line in lines if line["step"] not in SKIPPED]
+
+
+def test_a_new_phase_is_no_spike_and_is_saved(tmp_path, dataset):
+    easy = write_dataset(tmp_path / "easy", [[number % 4] * 40 for number in range(60)])
+    phases = f"phases=[{{start_step: 21, paths: [{dataset}]}}]"
+    lines = run(quick_experiment(easy, tmp_path / "run", *ROLLING_BACK, phases, "train_iters=25", "lr=0.03"))
+    assert min(line["loss"] for line in lines[20:]) > 3 * lines[19]["loss"] and not skipped_steps(tmp_path / "run")
+    assert 20 in saved_steps(tmp_path / "run")
 
 
 def test_it_needs_the_measure_of_a_spike(tmp_path):

@@ -18,6 +18,9 @@ _BEYOND_DOUBT = 4  # times the tolerance. A smaller gap must come up again with 
 _FURTHER_TRIALS = 8
 # A backward is linear, so a right one gives the same results under each. Each toggles another bit of the exponents.
 _GRADIENT_FACTORS = [2.0**power for power in (0, 1, 2, 4, 8, 16, 32, 64)]
+# A trial's gradients lie just below 1, where most exponent bits are set and a flip only loses one element among many.
+# Times this they lie just above, where it makes that element huge.
+_OTHER_EXPONENTS = 2.0**10
 
 
 class _Outcome:
@@ -27,9 +30,10 @@ class _Outcome:
         self._trials, self._parts = trials, trials.kinds[kind]
         self._lines: dict[str, int] = {}
         self._envelope: Envelope | None = None
-        self.run([1.0] * (2 if len(self._parts) == 1 else 1))
+        self.run([1.0, _OTHER_EXPONENTS])
 
     def run(self, factors: list[float]) -> None:
+        factors = factors if self._parts[0].is_ours else [1.0] * len(factors)
         for results in self._trials.run(self._parts, factors):
             self._lines = {name: len(results[name]) for name in sorted(results)}
             sketch = torch.cat([results[name] for name in self._lines])

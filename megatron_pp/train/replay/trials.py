@@ -44,6 +44,8 @@ class Part(NamedTuple):
     """Has all the weights that it uses."""
     forward: Callable[[float], tuple[list[Tensor], Tensor]]
     """Returns the inputs and the output. A loss is multiplied by the argument, as its backward takes no factor."""
+    is_ours: bool = True
+    """A plug-in's backward may clip or add to a gradient, so it need not be linear."""
 
 
 class Trials:
@@ -64,8 +66,8 @@ class Trials:
                 self._add(Part("the embedding", decoder.embedding, functools.partial(self._embed, decoder)))
             for number, layer in decoder.blocks():
                 # Nothing tells what another's module computes, beyond its place in the model.
-                place = number if layer.outside_parts() else None
-                self._add(Part(f"layer {number}", layer, functools.partial(self._layer, decoder, layer)), place)
+                is_ours, forward = not layer.outside_parts(), functools.partial(self._layer, decoder, layer)
+                self._add(Part(f"layer {number}", layer, forward, is_ours), None if is_ours else number)
             if decoder.is_last:
                 heads = {"head": decoder.head} if self._has_cross_entropy else {}
                 end = nn.ModuleDict({"final_norm": decoder.final_norm, **heads})
