@@ -22,7 +22,7 @@ from megatron_pp.train.replay.checks import CardChecks
 from megatron_pp.train.replay.copies import Copies
 from megatron_pp.train.replay.watching import PassWatch
 
-MODEL = "hidden_size=256", "ffn_hidden_size=704", "seq_len=256", "global_batch_size=8", "micro_batch_size=1"
+MODEL = "hidden_size=256", "model_cfg.ffn_hidden_size=704", "seq_len=256", "global_batch_size=8", "micro_batch_size=1"
 LAYOUTS = {"dp=2": [], "pp=2": ["parallel.pp=2"]}
 WARM_UP_STEPS = 2
 

@@ -51,6 +51,13 @@ def test_compiled_bf16_training_follows_the_cpus_and_adds_no_graph(on_cards, ran
     assert graphs == [graphs[0]] * 4 + [graphs[4]] * 6
 
 
+@pytest.mark.parametrize("kind", [(), MOE], ids=["dense", "moe"])
+def test_the_checks_of_the_card_raise_no_alarm_and_add_no_graph(on_cards, kind):
+    found, plain = (on_cards(1, BF16, COMPILED, *kind, f"replay_interval={it}", folder=str(it)) for it in (2, None))
+    assert_similar_curve(found, plain, 0.005)
+    assert found[-1]["compiled_graphs"] == plain[-1]["compiled_graphs"]
+
+
 def test_the_host_does_not_wait_for_the_card_inside_a_micro_batch(real_card):
     model = PackedModel(tiny_model(params_dtype="bfloat16"), OPTIM)
     step(model, 0)

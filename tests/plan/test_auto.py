@@ -18,6 +18,7 @@ from tests.long import long_case, long_except
 AUTO = "model_cfg.parallel.auto=true"
 SMALL = "hidden_dropout=0.1", "eval_iters=1", "eval_interval=3", "train_iters=6", "monitor_cfg.tensorboard=false"
 MOE = "model_cfg.moe={num_experts: 4, ffn_hidden_size: 20, bias_update_rate: 0.01}"
+WIDE = "hidden_size=128", "seq_len=64", "model_cfg.ffn_hidden_size=512"  # so that every rank is worth having
 
 
 def small(dataset, folder, *overrides):
@@ -40,13 +41,13 @@ class StopsAfter(Callback):
 
 
 def test_one_command_on_four_then_three_then_two_ranks_gives_one_processs_curve(tmp_path, dataset):
-    exp = small(dataset, tmp_path / "run", AUTO, "hidden_size=128", "seq_len=64", "ffn_hidden_size=512")
+    exp = small(dataset, tmp_path / "run", AUTO, *WIDE)
     for count in (4, 3, 2):
         statuses, logs = run_ranks(exp, [StopsAfter(2)], count)
         assert statuses == [0] * count, logs
         assert f"auto, for {count} x CPU: dp=" in logs[0] and "the fastest that fits: about " in logs[0]
     assert [layout.split(":")[0] for layout in layouts_of(tmp_path / "run")] == ["4 ranks", "3 ranks", "2 ranks"]
-    alone = run(small(dataset, tmp_path / "alone", "hidden_size=128", "seq_len=64", "ffn_hidden_size=512"))
+    alone = run(small(dataset, tmp_path / "alone", *WIDE))
     assert_same_curve(read_metrics(tmp_path / "run"), alone)
 
 
@@ -103,7 +104,10 @@ class Fails(Callback):
 
 @pytest.mark.parametrize("how", long_except(["dies", "raises"], "dies"))
 def test_an_idle_rank_fails_with_the_working_ones(tmp_path, dataset, how):
-    statuses, logs = run_ranks(small(dataset, tmp_path / "run", AUTO, PP2), [Fails(how)], 3)
+    def alone_on_its_node(rank):
+        return {"RANK": str(rank), "WORLD_SIZE": "3", "LOCAL_RANK": "0", "LOCAL_WORLD_SIZE": "1"}
+
+    statuses, logs = run_ranks(small(dataset, tmp_path / "run", AUTO, PP2), [Fails(how)], 3, alone_on_its_node)
     assert statuses[1:] == [1, 1] and "this rank was idle, and the working ranks failed" in logs[2]
 
 

@@ -162,7 +162,7 @@ def test_a_card_that_makes_a_step_non_finite_every_time_is_named_at_once(tmp_pat
 
 def test_bad_data_is_told_from_hardware_and_its_step_is_skipped_as_ever(tmp_path, dataset):
     def exp(name, *overrides):
-        return checked(dataset, tmp_path / name, "trainer_cfg.loss=test_poisoned", *overrides)
+        return checked(dataset, tmp_path / name, "trainer_cfg.loss=test_poisoned", "max_skipped_steps=9", *overrides)
 
     warnings, fault = warnings_and_fault(exp("checked"))
     assert fault is None and any("the cause is that step's data" in line for line in warnings)
@@ -173,10 +173,10 @@ def test_bad_data_is_told_from_hardware_and_its_step_is_skipped_as_ever(tmp_path
 
 @dataclass
 class Poisoned(LossPlugIn, tag="test_poisoned"):
-    """Not finite for one in eight sequences, which their tokens decide."""
+    """Not finite for one in seven sequences, which their tokens decide."""
 
     def build(self, frozen_reference):
         def loss(logprobs, batch):
-            return -logprobs.sum() / (batch["input_ids"].sum() % 8 != 0)
+            return -logprobs.sum() / (batch["input_ids"].sum() % 7 != 0)
 
         return Loss(logprob_loss_fn=loss)

@@ -144,9 +144,10 @@ def test_other_data_at_a_resume_is_no_spike(tmp_path):
 
 @pytest.mark.long
 def test_tensorboard_loses_the_spike(tmp_path):
-    lines = run(planted(tmp_path, *ROLLING_BACK, "monitor_cfg.tensorboard=true"))
+    run(planted(tmp_path, *ROLLING_BACK, "monitor_cfg.tensorboard=true"))
     shown = EventAccumulator(str(tmp_path / "tensorboard")).Reload().Scalars("loss")
-    assert [event.step for event in shown] == [line["step"] for line in lines if line["step"] not in SKIPPED]
+    assert [event.step for event in shown] == list(range(1, 35))
+    assert [event.step for event in shown if math.isnan(event.value)] == SKIPPED
 
 
 def test_a_new_phase_is_no_spike_and_is_saved(tmp_path, dataset):

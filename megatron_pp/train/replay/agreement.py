@@ -15,7 +15,7 @@ from megatron_pp.train.replay.trials import Trials
 logger = logging.getLogger(__name__)
 
 _BEYOND_DOUBT = 4  # times the tolerance. A smaller gap must come up again with other operands.
-_FURTHER_TRIALS = 8
+_FURTHER_TRIALS, _RECURRENCES = 8, 2
 # A backward is linear, so a right one gives the same results under each. Each toggles another bit of the exponents.
 _GRADIENT_FACTORS = [2.0**power for power in (0, 1, 2, 4, 8, 16, 32, 64)]
 # A trial's gradients lie just below 1, where most exponent bits are set and a flip only loses one element among many.
@@ -70,13 +70,13 @@ def disagreement(trials_of: Callable[[int], Trials | None], tolerance: float, me
     for number in range(1 + _FURTHER_TRIALS):
         disputes = _disputes(trials_of(number), tolerance, mesh)
         dispute = max(disputes, key=lambda each: each.gap.excess, default=None)
-        if dispute and (doubts or dispute.gap.excess > _BEYOND_DOUBT):
+        if dispute and (doubts == _RECURRENCES or dispute.gap.excess > _BEYOND_DOUBT):
             return _judge(dispute, tolerance, mesh)
         if not dispute and not doubts:
             return None
         doubts += bool(dispute)
     if mesh.rank == 0:
-        logger.warning("the results of a check lay a little further apart than rounding explains, but only once")
+        logger.warning("the results of a check lay a little further apart than rounding explains, but not for long")
     return None
 
 

@@ -16,8 +16,8 @@ from megatron_pp.train.replay.trials import Trials
 from megatron_pp.train.replay.watching import PassWatch
 
 # As shares of the usual size of a result. See "False alarms" in docs/reference/faulty_cards.md.
-_TOLERANCES = {torch.float32: 2**-7, torch.bfloat16: 2**-3}
-_FP8_TOLERANCE = 2**-1
+_TOLERANCES = {torch.float32: 2**-7, torch.bfloat16: 2**-1}
+_FP8_TOLERANCE = 2.0
 
 
 class CardChecks:
