@@ -7,6 +7,7 @@ layouts. Kills fall in start-up, in steps and in saves, on one rank or on all. E
 import argparse
 import json
 import random
+import re
 import tempfile
 import time
 from collections import Counter
@@ -30,8 +31,10 @@ def kill_at_a_random_moment(job: Job, dice: random.Random) -> tuple[str, str]:
         time.sleep(dice.uniform(0, 1.5))
     has_stepped, order = job.has_stepped(), dice.sample(range(len(job.ranks)), len(job.ranks))
     moment = "start-up" if not has_stepped else "a save" if job.is_saving() else "a step"
-    # Before the first step the ranks may not have met yet, and it is their launcher that ends the others.
-    whom = "one rank" if has_stepped and len(order) > 1 and dice.random() < 0.5 else "all ranks"
+    # It is a launcher that ends the others if the ranks have not met yet, or if the one that died was idle.
+    idle = re.search(r"ranks? (\d+)(?: is| to \d+ are) idle", job.log.read_text())
+    is_missed = has_stepped and len(order) > 1 and not (idle and order[0] >= int(idle[1]))
+    whom = "one rank" if is_missed and dice.random() < 0.5 else "all ranks"
     job.kill(order[:1] if whom == "one rank" else order)
     return moment, whom
 
@@ -54,7 +57,7 @@ def main() -> None:
         last_step = newest_step(killed) + 3
         overrides.append(f"trainer_cfg.exit_at_iter={last_step}")
         Job(killed, args.most_ranks, [*overrides, "model_cfg.parallel.auto=true"]).finish()
-        (job := Job(unbroken, 1, overrides)).finish()
+        Job(unbroken, 1, overrides).finish()
         loss, norm = largest_differences(killed, unbroken)
         starts = json.loads((killed / "starts.json").read_text())["starts"]
         print(f"{args.kills} kills: {', '.join(f'{count} {kind}' for kind, count in sorted(seen.items()))}")

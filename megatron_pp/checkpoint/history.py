@@ -16,6 +16,7 @@ from megatron_pp.distributed.mesh import Mesh
 from megatron_pp.errors import CheckpointError, DamagedCheckpointError
 from megatron_pp.files import DRAFT_SUFFIX, hidden_draft, set_aside
 from megatron_pp.retries import retried
+from megatron_pp.urls import without_credentials
 
 logger = logging.getLogger(__name__)
 
@@ -108,6 +109,12 @@ def newest_checkpoint(root: Path, mesh: Mesh, with_base: bool = True) -> Checkpo
 
 def find_checkpoint(path: Path, mesh: Mesh) -> Checkpoint:
     """`path` is one checkpoint, a run's folder, or the folder of its checkpoints."""
+    if re.match(r"\w+:/", str(path)) and not path.exists():  # a Path keeps one slash of a URL's two
+        raise CheckpointError(
+            f"{without_credentials(str(path).replace(':/', '://', 1))} is a URL, which only checkpoint_cfg.init_from "
+            "and branch_from take; download it, and name the copy",
+            on_every_rank=True,
+        )
     path = path.expanduser()
     is_one, is_run = mesh.from_first(
         ((path / MANIFEST_FILE).exists() or (path / METADATA_FILE).exists(), (path / CHECKPOINTS_FOLDER).is_dir())

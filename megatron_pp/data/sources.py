@@ -130,9 +130,7 @@ def _walk(folder: DataPath, above: frozenset[DataPath] = frozenset()) -> Iterato
     if folder.resolve() in above:  # a link back up
         return
     paths = [path for path in folder.iterdir() if not path.name.startswith(".") and path.name != "__MACOSX"]
-    if isinstance(
-        folder, UrlPath
-    ):  # the store remembers the listings, which one by one would take a request's time each
+    if isinstance(folder, UrlPath):  # the store remembers the listings, which one by one would be slow
         concurrently(lambda path: path.iterdir(), [path for path in paths if path.is_dir()])
     for path in paths:
         if path.is_dir():

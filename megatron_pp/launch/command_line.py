@@ -38,6 +38,7 @@ from megatron_pp.train.start import Start, check_start, peek_start
 from megatron_pp.train.stopping import SavedAndInterrupted
 from megatron_pp.train.terminal import log_to_terminal, print_safely
 from megatron_pp.tuning.pins import pins_of
+from megatron_pp.urls import without_credentials
 
 EXIT_FAILED = 1
 EXIT_INTERRUPTED = 130
@@ -80,7 +81,7 @@ def reporting_errors() -> Iterator[None]:
         if isinstance(error, ConfigError | DataError | TrainingError) and not may_go_better:
             tell_script("no-restart")  # it would only happen again
         if not error.on_every_rank or current_place().local_rank == 0:
-            print(f"error: {error}", file=sys.stderr, flush=True)
+            print(without_credentials(f"error: {error}"), file=sys.stderr, flush=True)
         elif started_by_torchrun():
             # torchrun kills the rest when one rank exits, so leave that to the rank that reports.
             signal.signal(signal.SIGTERM, lambda *_: sys.exit(EXIT_FAILED))

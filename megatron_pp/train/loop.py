@@ -10,7 +10,7 @@ from megatron_pp.errors import FaultyRankError, StoreDownError
 from megatron_pp.packed_model import PackedModel
 from megatron_pp.train.callbacks import Callback, Callbacks, Run
 from megatron_pp.train.compile_cache import CompileCache
-from megatron_pp.train.fallbacks import needs_a_fallback, set_unchecked_aside, trust_the_start
+from megatron_pp.train.fallbacks import needs_a_fallback, set_unchecked_aside
 from megatron_pp.train.ledger import Ledger
 from megatron_pp.train.loss import RunLoss
 from megatron_pp.train.rollback import go_back, watch_anew, with_recorded_rollbacks
@@ -18,7 +18,7 @@ from megatron_pp.train.run_data import NamedSets, RunData
 from megatron_pp.train.run_model import ModelMaker, schedule_of_run
 from megatron_pp.train.saving import Saving
 from megatron_pp.train.spike_rules import steps_to_skip
-from megatron_pp.train.start import Start
+from megatron_pp.train.start import Start, trust_the_start
 from megatron_pp.train.steps import Steps
 from megatron_pp.train.stopping import Reason
 

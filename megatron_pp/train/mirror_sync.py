@@ -4,7 +4,6 @@ import contextlib
 import hashlib
 import logging
 import threading
-from collections.abc import Collection
 from pathlib import Path
 
 from megatron_pp.checkpoint.history import (
@@ -18,13 +17,12 @@ from megatron_pp.checkpoint.history import (
 from megatron_pp.checkpoint.manifest import MANIFEST_FILE, Manifest
 from megatron_pp.checkpoint.remote_folder import RemoteFolder
 from megatron_pp.checkpoint.upload import MirroredCheckpoints, manifest_to_upload, pinned
-from megatron_pp.config.trainer import TrainerConfig
 from megatron_pp.errors import ConfigError, DamagedCheckpointError
 from megatron_pp.experiment.experiment import Experiment
+from megatron_pp.train.fallbacks import fallback_steps
 from megatron_pp.train.mirror_record import MIRROR_FILE, MIRROR_KEY, Claim, LocalRecord, read_claim, require_same_run
 from megatron_pp.train.records import read_record, write_record
-from megatron_pp.train.resume import KEEP_CHECKPOINTS, Position, saved_position
-from megatron_pp.train.spike_rules import earliest_step_to_skip
+from megatron_pp.train.resume import KEEP_CHECKPOINTS, saved_position
 from megatron_pp.tuning.choice import KERNELS_FOLDER
 
 logger = logging.getLogger(__name__)
@@ -35,17 +33,6 @@ SMALL_FILE_FOLDERS = ("", KERNELS_FOLDER)
 def is_small_file(name: str) -> bool:
     """Whether a file in one of SMALL_FILE_FOLDERS travels with the checkpoints."""
     return name.endswith((".yaml", ".json", ".jsonl")) and name != MIRROR_FILE and not name.startswith(".")
-
-
-def fallback_steps(steps: Collection[int], position: Position, cfg: TrainerConfig) -> set[int]:
-    """Those of `steps` that a run at `position` may go back to, after a fault or a loss spike."""
-
-    def newest_up_to(last: int) -> int:
-        return max((step for step in steps if step <= last), default=-1)
-
-    checked = newest_up_to(position.checked_step) if cfg.replay_interval else None
-    before_spike = newest_up_to(earliest_step_to_skip(position.spikes, position.step, cfg) - 1)
-    return {step for step in steps if step == checked or (cfg.rollback_on_spike and step >= before_spike)}
 
 
 class MirrorSync:

@@ -26,7 +26,8 @@ from megatron_pp.errors import CheckpointError, ConfigError, DamagedCheckpointEr
 from megatron_pp.experiment.experiment import Experiment
 from megatron_pp.files import set_aside, write_atomically
 from megatron_pp.stores import NotInStoreError
-from megatron_pp.train.mirror_sync import SMALL_FILE_FOLDERS, MirrorSync, fallback_steps, is_small_file
+from megatron_pp.train.fallbacks import fallback_steps
+from megatron_pp.train.mirror_sync import SMALL_FILE_FOLDERS, MirrorSync, is_small_file
 from megatron_pp.train.resume import require_continues, saved_position
 from megatron_pp.urls import is_url
 

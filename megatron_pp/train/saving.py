@@ -1,16 +1,17 @@
 """When the trainer saves, and how it trains on through a temporary storage fault."""
 
+import copy
 import logging
 import time
 from collections.abc import Callable
 from typing import TypeVar
 
-from megatron_pp.checkpoint.history import CHECKPOINTS_FOLDER, prune, step_folder
+from megatron_pp.checkpoint.history import CHECKPOINTS_FOLDER, prune, saved_steps, step_folder
 from megatron_pp.data.history import History
 from megatron_pp.errors import CheckpointError
 from megatron_pp.retries import may_pass
 from megatron_pp.train.callbacks import Callbacks
-from megatron_pp.train.fallbacks import fallback_test
+from megatron_pp.train.fallbacks import fallback_steps
 from megatron_pp.train.publishing import publish_adapters
 from megatron_pp.train.resume import KEEP_CHECKPOINTS, trainer_state
 from megatron_pp.train.start import Start
@@ -123,13 +124,15 @@ class Saving:
         publish_adapters(exp, self._model, run_folder, position, checkpoint)
         if checkpoint:
             path = step_folder(run_folder / CHECKPOINTS_FOLDER, position.step)
+            as_saved = copy.deepcopy(position)  # the run goes on while it is written
 
-            is_fallback = fallback_test(position, exp.trainer_cfg, path.parent)
+            def stays(step: int) -> bool:
+                is_spared = position.spares(KEEP_CHECKPOINTS, step)
+                return is_spared or step in fallback_steps(saved_steps(path.parent), as_saved, exp.trainer_cfg)
 
             def on_saved() -> None:
                 self._failures, self._owes_a_milestone = 0, False
-                keep = exp.checkpoint_cfg.keep
-                prune(path.parent, keep, lambda step: position.spares(KEEP_CHECKPOINTS, step) or is_fallback(step))
+                prune(path.parent, exp.checkpoint_cfg.keep, stays)
                 self._hooks.on_checkpoint(path)
 
             extra = trainer_state(exp, position, self._history)

@@ -85,6 +85,13 @@ def find_start(exp: Experiment, job: Job) -> Start:
     return start
 
 
+def trust_the_start(start: Start) -> None:
+    """A run whose cards have not been checked so far has nothing better to fall back on than where it starts."""
+    saved = start.continued and saved_experiment(start.continued)
+    if start.kind == "branch" or not (saved and saved.trainer_cfg.replay_interval):
+        start.position.checked_step = start.position.step
+
+
 def _own_checkpoint(exp: Experiment, job: Job) -> Checkpoint | None:
     """The newest whole one of the run's folder and its mirror together."""
     own, all_damaged = None, None

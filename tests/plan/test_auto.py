@@ -151,6 +151,12 @@ def test_a_saved_config_plans_anew_and_keeps_its_pins_and_later_edits(tmp_path, 
     assert sizes == ["4 recompute=full", "8 recompute=full", "2 recompute=full"]
 
 
+def test_one_process_scores_a_run_whose_layout_was_chosen(tmp_path, dataset, ranks):
+    trained = run(small(dataset, tmp_path / "run", AUTO, PP2, "train_iters=1"), ranks, 2)
+    cli.main(["eval", str(tmp_path / "run"), "--output", str(tmp_path / "scores.json")])
+    assert f"{trained[0]['val_loss']:.6f}"[:6] in (tmp_path / "scores.json").read_text()
+
+
 def test_a_damaged_record_costs_a_warning(tmp_path, dataset, caplog):
     (tmp_path / "layout.json").write_text("{")
     assert len(run(small(dataset, tmp_path, AUTO, "train_iters=1"))) == 1 and "is planned anew" in caplog.text

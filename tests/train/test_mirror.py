@@ -6,7 +6,7 @@ import threading
 
 import pytest
 
-from megatron_pp import CheckpointError, ConfigError
+from megatron_pp import CheckpointError, ConfigError, cli
 from megatron_pp.checkpoint.remote_folder import RemoteFolder
 from megatron_pp.urls import without_credentials
 from tests.helpers import curve, read_metrics
@@ -104,6 +104,13 @@ def test_a_rollback_travels_with_the_mirror(tmp_path):
     shutil.rmtree(tmp_path / "run")
     job(exp, watching := Watching())
     assert watching.steps == list(range(19, 35)) and skipped_steps(tmp_path / "run") == SKIPPED
+
+
+@pytest.mark.parametrize("command", ["export {url} out", "train tiny {url}"])
+def test_a_misplaced_url_is_named_without_its_credentials(capsys, command):
+    with pytest.raises(SystemExit):
+        cli.main(command.format(url="s3://key:secret@bucket/run").split())
+    assert "s3://bucket/run" in (printed := capsys.readouterr().err) and "secret" not in printed
 
 
 @pytest.mark.parametrize(
