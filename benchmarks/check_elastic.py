@@ -118,7 +118,7 @@ def slurm_lost_script(cluster: Cluster) -> str:
 
 
 def slurm_silent_node(cluster: Cluster) -> str:
-    """As after a power cut, its connections are neither answered nor closed. It wakes later, and is used again."""
+    """As after a power cut, its connections are neither answered nor closed."""
     job = submit("silent")
     wait_for_step(job.folder, ranks=3, least=7)
     # Not rank 0's, as this machine's kernel would keep its lock on the run's folder, which a power cut does not.
@@ -128,12 +128,21 @@ def slurm_silent_node(cluster: Cluster) -> str:
         seconds = wait_for_step(job.folder, ranks=2, after=time.time())
     finally:
         signal_all(frozen, signal.SIGKILL)
+    job.hurry()
     cluster.boot(node)
-    output_of("scancel", "--batch", "--signal=USR1", job.id)
-    job.wait_for("saved; requeueing")
-    wait_for_step(job.folder, ranks=3, after=time.time())
     job.finish()
-    return f"trained again {seconds:.0f} s after {node} froze, and grew at a requeue; {outcome(job.folder)}"
+    return f"trained again {seconds:.0f} s after {node} froze; {outcome(job.folder)}"
+
+
+def slurm_growing(_: Cluster) -> str:
+    output_of("scontrol", "update", "NodeName=node3", "State=DRAIN", "Reason=check")
+    job = submit("growing")
+    wait_for_step(job.folder, ranks=2, least=3)
+    output_of("scontrol", "update", "NodeName=node3", "State=RESUME")
+    output_of("scancel", "--batch", "--signal=USR1", job.id)
+    wait_for_step(job.folder, ranks=3)
+    job.finish()
+    return f"it took in node3 at a requeue; {outcome(job.folder)}"
 
 
 def slurm_crashing_node(_: Cluster) -> str:
@@ -237,8 +246,9 @@ def torchrun_wrong_card(closing: contextlib.ExitStack) -> str:
     return f"node3 left by itself; {outcome(job.folder)}"
 
 
-CASES = slurm_lost_node, slurm_lost_script, slurm_silent_node, slurm_crashing_node, slurm_too_few_nodes
-CASES += slurm_wrong_card, torchrun_lost_node, torchrun_leaving_and_joining, torchrun_wrong_card
+CASES = slurm_lost_node, slurm_lost_script, slurm_silent_node, slurm_growing, slurm_crashing_node
+CASES += slurm_too_few_nodes, slurm_wrong_card
+CASES += torchrun_lost_node, torchrun_leaving_and_joining, torchrun_wrong_card
 
 
 def main() -> None:

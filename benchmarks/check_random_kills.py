@@ -15,7 +15,7 @@ from pathlib import Path
 
 from kill_and_resume import LOSS_TOLERANCE, NORM_TOLERANCE, Job, largest_differences, newest_step
 
-MODEL = "model_cfg.params_dtype=float32", "trainer_cfg.global_batch_size=8", "optim_cfg.lr=1e-3"
+MODEL = "params_dtype=float32", "global_batch_size=8", "optim_cfg.lr=1e-3", "cpu_threads=1"
 PINS = None, None, "pp=2", "tp=2", "cp=2", "zero=3"
 
 
