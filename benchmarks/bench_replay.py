@@ -9,6 +9,7 @@ taken, inside the runs that have them.
 import argparse
 import contextlib
 import functools
+import io
 import tempfile
 import time
 from collections.abc import Callable
@@ -54,7 +55,8 @@ class Timed(Callback):
         self._times, self._spent = [], dict.fromkeys(self._spent, 0.0)
         settings = f"train_iters={WARM_UP_STEPS + interval}", "eval_interval=0", "checkpoint_cfg.interval=0"
         exp = apply_overrides(load_recipe("tiny"), [*MODEL, *settings, f"output_dir={folder}", *overrides])
-        lm_trainer.train(exp, callbacks=[self])
+        with contextlib.redirect_stdout(io.StringIO()):
+            lm_trainer.train(exp, callbacks=[self])
         return self._times[-1] - self._times[WARM_UP_STEPS - 1], self._spent["check"], self._spent["steps"]
 
 
@@ -77,7 +79,7 @@ def compare(ranks: RankGroup, layout: list[str], interval: int, rounds: int) -> 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--interval", type=int, default=100)
+    parser.add_argument("--interval", type=int, default=200)
     parser.add_argument("--rounds", type=int, default=3)
     args = parse_with_short_form(parser, interval=20, rounds=1)
     print(f"{hardware()}\nreplay_interval={args.interval}\n")

@@ -8,6 +8,7 @@ this machine, so they take their share of its cores. It needs the tests' S3 serv
 
 import argparse
 import contextlib
+import io
 import os
 import sys
 import tempfile
@@ -45,10 +46,10 @@ class Clock(Callback):
 
 
 def timed_run(path: object, args: argparse.Namespace) -> Clock:
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
         settings = [f"paths={path}", f"output_dir={folder}/run", f"cache_dir={folder}/cache", "vocab_size=64"]
         settings += [f"train_iters={args.steps}", f"seq_len={args.seq_len}", f"global_batch_size={args.batch}"]
-        settings += ["compile=None", "cpu_threads=1", "eval_interval=None", "checkpoint_cfg.interval=None"]
+        settings += ["cpu_threads=1", "eval_interval=0", "checkpoint_cfg.interval=0"]
         lm_trainer.train(apply_overrides(experiment(), settings), callbacks=[clock := Clock()])
     return clock
 
@@ -79,8 +80,8 @@ def compare(server: s3_server.S3Server, latency: float, args: argparse.Namespace
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--latencies", type=float, nargs="+", default=[0, 50, 200], help="in milliseconds")
-    sizes = {"shards": 8, "tokens": 25_000_000, "seq-len": 512, "batch": 8, "steps": 60, "rounds": 3}
+    parser.add_argument("--latencies", type=float, nargs="+", default=[50, 200], help="in milliseconds")
+    sizes = {"shards": 8, "tokens": 25_000_000, "seq-len": 512, "batch": 8, "steps": 40, "rounds": 3}
     for name, size in sizes.items():
         parser.add_argument(f"--{name}", type=int, default=size, help="of a shard" if name == "tokens" else None)
     args = parse_with_short_form(parser, latencies=[50], steps=30, rounds=2)
@@ -97,7 +98,7 @@ def main() -> None:
             write_pair(server.objects / "data" / f"part_{shard}", lengths, shard)
         s3_server.PROGRAM = remembering_checksums(Path(folder))
         server.start()
-        timed_run(server.objects / "data", argparse.Namespace(**vars(args) | {"steps": 2}))  # for the imports
+        timed_run(server.objects / "data", argparse.Namespace(**vars(args) | {"steps": 2}))  # to compile
         for latency in args.latencies:
             print(compare(server, latency, args), flush=True)
 
