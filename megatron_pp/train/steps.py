@@ -111,7 +111,9 @@ class Steps:
         if found := score(batches, evaluate, None, self._job.mesh):
             scores["val_loss"] = found.loss
         for name, named_set in self._named.sets.items():
-            if found := score(self._batches.batches_of(named_set), evaluate, self._named.token_bytes, self._job.mesh):
+            with self._reading():
+                batches = self._batches.batches_of(named_set)
+            if found := score(batches, evaluate, self._named.token_bytes, self._job.mesh):
                 scores[f"val_loss/{name}"] = found.loss
                 scores |= {} if found.bits_per_byte is None else {f"val_bpb/{name}": found.bits_per_byte}
         return scores

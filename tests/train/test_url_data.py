@@ -19,6 +19,7 @@ from megatron_pp.data import url_store
 from megatron_pp.errors import StoreDownError
 from tests.data.test_urls import cache, uneven, write_pair  # noqa: F401
 from tests.helpers import assert_same_curve, command, curve, error_of, read_metrics, run, tiny_experiment
+from tests.long import long_case
 from tests.s3_server import ACCESS_KEY, BUCKET, SECRET_KEY, s3  # noqa: F401
 from tests.slow_link import SlowLink
 
@@ -176,9 +177,8 @@ def train_with(environment, exp, cut_off_rank=None):
     return "finished"
 
 
-@pytest.mark.long
 @pytest.mark.parametrize(
-    "layout", [["eval_interval=16"], ["eval_interval=4", "val_fraction=0"]], ids=["step", "named set"]
+    "layout", [long_case(["eval_interval=16"]), ["eval_interval=4", "val_fraction=0"]], ids=["step", "named set"]
 )
 def test_one_rank_that_loses_the_store_stops_all_with_a_checkpoint(s3, experiment, tmp_path, ranks, layout):
     exp = experiment(f"s3://{BUCKET}", "run", "url_retry_minutes=0.01", f"cache_dir={tmp_path}/cache", *layout)
