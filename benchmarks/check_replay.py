@@ -23,7 +23,7 @@ from tests.train.faulty_cards import PRODUCTS, Flipping, SumsInAnyOrder, warning
 MOST_CHECKS = 60
 KINDS = *PRODUCTS, "gradient"
 SMALL = "hidden_size=64", "model_cfg.ffn_hidden_size=128", "seq_len=32", "global_batch_size=4", "eval_interval=0"
-QUIET = "compile=None", "monitor_cfg.tensorboard=false", "checkpoint_cfg.interval=0"
+QUIET = "compile=None", "monitor_cfg.tensorboard=false", "checkpoint_cfg.interval=0", "log_interval=1000"
 MOE = "model_cfg.moe={num_experts: 4, ffn_hidden_size: 32}"
 SOUND = {
     "dp=2, bf16, unordered sums": (SumsInAnyOrder(), []),

@@ -1,5 +1,3 @@
-import json
-
 import pytest
 
 from tests.helpers import command
@@ -15,7 +13,7 @@ print(counters["aot_autograd"]["autograd_cache_hit"], counters["aot_autograd"]["
 
 
 @pytest.mark.long
-def test_a_restart_on_a_node_with_an_empty_cache_compiles_nothing(tmp_path, dataset):
+def test_a_restart_on_a_node_with_an_empty_cache_reuses_every_graph(tmp_path, dataset):
     exp = quick_experiment(dataset, tmp_path / "run", "compile=true", "eval_interval=0", "train_iters=3")
     (tmp_path / "recipe.yaml").write_text(exp.to_yaml())
 
@@ -23,8 +21,6 @@ def test_a_restart_on_a_node_with_an_empty_cache_compiles_nothing(tmp_path, data
         caches = {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path / f"node{last_step}"), "XDG_CACHE_HOME": str(tmp_path)}
         done = command("-c", COUNTING, tmp_path / "recipe.yaml", f"exit_at_iter={last_step}", **caches)
         assert done.returncode == 0, done.stderr
-        start = json.loads((tmp_path / "run/starts.json").read_text())["starts"][-1]
-        print(last_step, start["seconds"])
         return tuple(map(int, done.stdout.splitlines()[-1].split()))
 
     (_, compiled), again = hits_and_misses(1), hits_and_misses(3)
