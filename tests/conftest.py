@@ -1,3 +1,9 @@
+# ruff: noqa: E402 (the home folder moves before the libraries are imported)
+
+from tests.isolation import in_an_empty_folder, move_to_an_empty_home
+
+HOME = move_to_an_empty_home()
+
 import os
 
 import numpy as np
@@ -29,13 +35,24 @@ def hides_gpus(request):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def isolated_environment(tmp_path_factory, hides_gpus):
+def isolated_environment(hides_gpus):
     set_up_process()
     if hides_gpus:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
-    # The hub's cache stays where it is; only our token cache moves.
-    os.environ.setdefault("HF_HOME", os.path.expanduser("~/.cache/huggingface"))
-    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+    with in_an_empty_folder(HOME):
+        yield
+
+
+@pytest.fixture(scope="module", autouse=True)
+def empty_folder_for_the_modules_fixtures():
+    with in_an_empty_folder(HOME):
+        yield
+
+
+@pytest.fixture(autouse=True)
+def empty_folder_for_the_test():
+    with in_an_empty_folder(HOME):
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -27,8 +27,9 @@ from megatron_pp import (
 from megatron_pp.config.overrides import apply_overrides
 from megatron_pp.outline import Outline
 from megatron_pp.seeds import derive_seed
+from tests.isolation import CHECKOUT
 
-ROOT = Path(__file__).parent.parent
+ROOT = CHECKOUT
 VOCAB = 64
 OPTIM = OptimConfig(lr=3e-3)
 PP2 = "model_cfg.parallel.pp=2"
@@ -169,13 +170,13 @@ def logits_of(cfg, batch, **options):
     return PackedModel(cfg, **options).forward([batch])[0]
 
 
-def command(*arguments, processes=1, cwd=ROOT, **environment):
+def command(*arguments, processes=1, cwd=None, **environment):
     """Runs Python, under torchrun if there are several processes."""
     launcher = ["-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={processes}"] if processes > 1 else []
     return subprocess.run(
         [sys.executable, *launcher, *map(str, arguments)],
         cwd=cwd,
-        env=os.environ | {"PYTHONPATH": str(ROOT)} | environment,
+        env=os.environ | environment,
         capture_output=True,
         text=True,
         timeout=900,

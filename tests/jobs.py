@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 
 from megatron_pp import lm_trainer
-from tests.helpers import ROOT, tiny_experiment
+from tests.helpers import tiny_experiment
 from tests.processes import is_alive, kill_with_descendants
 
 PATIENCE_SECONDS = 300
@@ -50,7 +50,7 @@ class Torchrun:
         with self.log.open("w") as log:
             self.process = psutil.Popen(
                 [*TORCHRUN, *options, "-m", "megatron_pp", "train", recipe],
-                env=outside_slurm() | {"PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1"},
+                env=outside_slurm() | {"OMP_NUM_THREADS": "1"},
                 stdout=log,
                 stderr=subprocess.STDOUT,
             )

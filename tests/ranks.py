@@ -40,7 +40,7 @@ class Ranks:
         with tempfile.TemporaryDirectory() as folder:
             try:
                 for rank, pipe in enumerate(pipes):
-                    pipe.send_bytes(pickle.dumps((rank, world_size, f"{folder}/store", function, args)))
+                    pipe.send_bytes(pickle.dumps((rank, world_size, f"{folder}/store", os.getcwd(), function, args)))
                 return _collect(pipes, self._timeout)
             except BaseException:
                 self.close()  # the others may be stuck in a collective
@@ -75,7 +75,8 @@ def _serve(pipe, backend):
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
     with contextlib.suppress(EOFError):
         while True:
-            rank, world_size, store, function, args = pickle.loads(pipe.recv_bytes())
+            rank, world_size, store, current_folder, function, args = pickle.loads(pipe.recv_bytes())
+            os.chdir(current_folder)
             os.environ.update(LOCAL_RANK=str(rank), LOCAL_WORLD_SIZE=str(world_size))
             timeout = datetime.timedelta(seconds=TIMEOUT_SECONDS)
             if backend == "nccl":

@@ -79,7 +79,7 @@ def test_text_that_the_terminal_cannot_show_is_escaped(tmp_path, monkeypatch):
 
 
 def test_sources_are_found_from_any_folder_and_where_they_have_moved(changed_run, received, capsys):
-    assert [row["batch"] for row in shown(ROOT, 1, run_dir=changed_run / "run")] == received[0]
+    assert [row["batch"] for row in shown(changed_run.parent, 1, run_dir=changed_run / "run")] == received[0]
     (changed_run / "web.jsonl").rename(changed_run / "moved.jsonl")
     assert "web.jsonl, which is gone or has other content now" in refusal(capsys, changed_run, 1)
     assert [row["batch"] for row in shown(changed_run, 1, "--data", "moved.jsonl")] == received[0]

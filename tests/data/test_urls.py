@@ -22,7 +22,7 @@ from hypothesis import strategies as st
 
 from megatron_pp import DataConfig, DataError
 from megatron_pp.config.data import RecordKeys
-from megatron_pp.data import block_cache, token_stream, url_store
+from megatron_pp.data import background, block_cache, token_stream, url_store
 from megatron_pp.data.block_cache import BLOCK_BYTES, CACHE_FILE, BlockCache
 from megatron_pp.data.indexed import INDEX_HEADER, INDEX_MAGIC, IndexedStream
 from megatron_pp.data.preprocess import preprocess
@@ -185,20 +185,26 @@ def test_the_search_finds_the_document_of_any_token(tmp_path_factory, lengths, r
         assert [stream.document_at(token) for token in tokens] == expected[tokens].tolist()
 
 
-def test_only_ranges_are_fetched_many_at_once_and_a_restart_finds_them_cached(s3, link):
+def test_only_ranges_are_fetched_many_at_once_and_a_restart_finds_them_cached(s3, link, monkeypatch):
     local = open_corpus(write_pair(s3.objects / "a", uneven(300_000)), seq_len=2048, vocab_size=64)
     size = sum(path.stat().st_size for path in s3.objects.iterdir())
-    corpus = open_corpus(s3.url("a"), seq_len=2048, vocab_size=64)
-    assert link.bytes_down < size / 25
-    link.requests, link.bytes_down, link.most_open_requests, link.latency = 0, 0, 0, 0.2
-    torch.testing.assert_close(corpus.train_batch(0, 16, 4), local.train_batch(0, 16, 4))
-    # A sample is one range of tokens, and one or two of each of the index's two arrays.
-    assert link.requests <= 16 * 4 and link.bytes_down < 16 * 100_000 and link.most_open_requests > 4
-    link.latency, link.bytes_down, at_first = 0, 0, link.bytes_down
-    torch.testing.assert_close(
-        open_corpus(s3.url("a"), seq_len=2048, vocab_size=64).train_batch(0, 16, 4), local.train_batch(0, 16, 4)
-    )
-    assert link.bytes_down < at_first / 3  # a search may take another way through the index
+    open_url = functools.partial(open_corpus, s3.url("a"), seq_len=2048, vocab_size=64)
+    # What a sample fetches depends on the samples before it, whose searches leave landmarks and whose requests can set
+    # off reading ahead. Threads take the samples in any order, so bytes are counted with one, in the seed's order.
+    with monkeypatch.context() as patch:
+        patch.setattr(background, "_THREADS", 1)
+        corpus = open_url()
+        assert link.bytes_down < size / 25
+        link.requests = link.bytes_down = 0
+        torch.testing.assert_close(corpus.train_batch(0, 16, 4), local.train_batch(0, 16, 4))
+        # A sample is one range of tokens, and one or two of each of the index's two arrays.
+        assert link.requests <= 16 * 4 and link.bytes_down < 16 * 100_000
+        link.bytes_down = 0
+        torch.testing.assert_close(open_url().train_batch(0, 16, 4), local.train_batch(0, 16, 4))
+        assert link.bytes_down < BLOCK_BYTES
+    link.most_open_requests, link.latency = 0, 0.2
+    torch.testing.assert_close(corpus.train_batch(16, 16, 4), local.train_batch(16, 16, 4))
+    assert link.most_open_requests > 4
 
 
 def test_data_too_large_to_download_for_its_vocabulary_asks_for_it(tmp_path):

@@ -13,7 +13,7 @@ from megatron_pp import cli
 from megatron_pp.cli.slurm import limit_seconds
 from megatron_pp.distributed.process import Place, current_place
 from megatron_pp.distributed.slurm import first_node, step_port
-from tests.helpers import PP2, ROOT, command, curve, read_metrics, run
+from tests.helpers import PP2, command, curve, read_metrics, run
 from tests.jobs import quick_experiment, run_ranks
 
 TASK = {
@@ -174,7 +174,7 @@ def test_the_server_and_the_ranks_run_in_the_container_with_the_jobs_folders(run
 
 def test_the_rendezvous_server_listens_where_its_file_says_until_that_is_removed(tmp_path):
     file = tmp_path / "rendezvous"
-    server = subprocess.Popen([sys.executable, "-m", "megatron_pp.launch.rendezvous_server", file], cwd=ROOT)
+    server = subprocess.Popen([sys.executable, "-m", "megatron_pp.launch.rendezvous_server", file])
     try:
         while not file.exists():
             assert server.poll() is None

@@ -10,7 +10,7 @@ from megatron_pp.plan import estimate, search
 from megatron_pp.plan.estimate import Estimate
 from megatron_pp.plan.hardware import CARDS
 from megatron_pp.plan.weights import inventory_of
-from tests.helpers import PP2, command, tiny_experiment
+from tests.helpers import PP2, ROOT, command, tiny_experiment
 
 H100 = CARDS["h100"]
 
@@ -146,6 +146,6 @@ def test_bad_input_gets_one_message(capsys, arguments, message):
 
 @pytest.mark.long
 def test_the_ends_of_a_16384_rank_job_set_up_without_memory():
-    result = command("benchmarks/check_large_setup.py")
+    result = command(ROOT / "benchmarks/check_large_setup.py")
     assert result.returncode == 0, result.stderr
     assert "rank 0:" in result.stdout and "stages [0" in result.stdout and "rank 16383:" in result.stdout

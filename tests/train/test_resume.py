@@ -147,7 +147,7 @@ def test_init_from_takes_only_the_weights_and_is_not_needed_again(tmp_path, data
 
 @pytest.mark.long
 def test_a_job_killed_at_random_moments_ends_on_the_unbroken_curve():
-    done = command("benchmarks/kill_and_resume.py", "--kills=5")
+    done = command(ROOT / "benchmarks/kill_and_resume.py", "--kills=5")
     assert done.returncode == 0 and "bit for bit" in done.stdout, done.stdout + done.stderr
 
 
