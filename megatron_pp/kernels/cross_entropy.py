@@ -1,4 +1,8 @@
-"""Cross-entropy in chunks of tokens. Each chunk of logits is overwritten with its own gradient."""
+"""Cross-entropy in chunks of tokens. Each chunk of logits is overwritten with its own gradient.
+
+The fused loss multiplies the head only with the tokens that have a target. The host has the targets and lists those
+tokens, so it knows every chunk's size without waiting for the device.
+"""
 
 from typing import Any
 
@@ -6,6 +10,8 @@ import torch
 from torch import Tensor
 
 from megatron_pp.kernels.collectives import Peers
+from megatron_pp.kernels.device import to_device
+from megatron_pp.kernels.logit_chunks import logit_chunks
 from megatron_pp.kernels.main_grad import MainGrad
 from megatron_pp.kernels.matmul import PRODUCTS, compute_dtype
 from megatron_pp.kernels.softmax import EAGER
@@ -18,6 +24,21 @@ _GPU_CHUNK_TOKENS = 2048
 _CPU_CHUNK_TOKENS = 256
 _CPU_CHUNK_ELEMENTS = 1 << 24
 _VOCAB_MULTIPLE = 64  # cuBLAS's fast kernels need aligned rows of logits, which a vocabulary of 50,257 would not give
+_ROW_MULTIPLE = 16  # matmul libraries choose or build a kernel for each new shape, so there should be few
+_LEAST_SKIPPED = 1 / 32  # of the tokens; skipping fewer would not pay for gathering the others
+
+
+def rows_with_targets(targets: Tensor, device: torch.device) -> Tensor | None:
+    """Lists the tokens that the head must multiply, from `targets` on the host. Returns None for all of them.
+
+    The list holds places in the flattened targets. A few tokens without a target round its length up.
+    """
+    is_masked = targets.flatten() == NO_TARGET
+    count = len(is_masked) - int(is_masked.sum())
+    count += -count % _ROW_MULTIPLE
+    if count > len(is_masked) * (1 - _LEAST_SKIPPED):
+        return None
+    return to_device(is_masked.argsort(stable=True)[:count], device)
 
 
 def spare_rows(vocab_size: int) -> int:
@@ -56,13 +77,16 @@ class ChunkedCrossEntropy:
         spare: int = 0,
         main_grad: MainGrad | None = None,
         z_loss: ZLoss | None = None,
+        rows: Tensor | None = None,
     ) -> Tensor:
         """Head and loss together. With the weight's `main_grad`, the result must be backpropagated unscaled.
 
         `spare` rows of zeros follow the weight and its main gradient in memory. The softmax does not see their logits.
+        `rows` comes from `rows_with_targets`.
         """
         tokens, needs_grad = hidden.flatten(0, -2), torch.is_grad_enabled()
-        return _FusedHeadLoss.apply(tokens, weight, *_weigh(targets, scale), self, needs_grad, spare, main_grad, z_loss)
+        settings = self, needs_grad, spare, main_grad, z_loss, rows
+        return _FusedHeadLoss.apply(tokens, weight, *_weigh(targets, scale), *settings)
 
     def from_logits(self, logits: Tensor, targets: Tensor, scale: Tensor, z_loss: ZLoss | None = None) -> Tensor:
         """Consumes `logits`: they hold the gradient afterwards."""
@@ -91,6 +115,11 @@ def z_loss_on(targets: Tensor, scale: Tensor, total: Tensor | None = None) -> ZL
     return ZLoss(_weigh(targets, scale)[1], total)
 
 
+def new_input_gradient(hidden: Tensor, rows: Tensor | None) -> Tensor:
+    """Allocates the gradient of the head's input, which is zero for the tokens that `rows` leaves out."""
+    return torch.empty_like(hidden) if rows is None else torch.zeros_like(hidden)
+
+
 def _weigh(targets: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
     targets = targets.flatten()
     return targets.clamp(min=0), (targets != NO_TARGET) * scale
@@ -111,25 +140,22 @@ class _FusedHeadLoss(torch.autograd.Function):
         spare: int,
         main_grad: MainGrad | None,
         z_loss: ZLoss | None,
+        rows: Tensor | None,
     ) -> Tensor:
         padded = with_spare_rows(weight, spare)
-        grad_hidden = torch.empty_like(hidden) if needs_grad else None
+        grad_hidden = new_input_gradient(hidden, rows) if needs_grad else None
         grad_weight = None
         if needs_grad and weight.requires_grad:
             grad_weight = with_spare_rows(main_grad.total, spare) if main_grad else torch.zeros_like(padded).float()
         buffer = owner.chunk_buffer(len(hidden), weight, spare)
         loss = weights.new_zeros(())
-        for start in range(0, len(hidden), len(buffer)):
-            chunk = slice(start, start + len(buffer))
-            x = hidden[chunk]
-            logits = owner.products.project(x, padded, out=buffer[: len(x)])  # [chunk, vocab + spare]
-            # The spare logits are zeros, and stay so as gradients.
-            real = logits[:, : len(weight)]
-            loss += owner.softmax_step(real, targets[chunk], weights[chunk], z_loss_of_tokens(z_loss, chunk))
+        for chunk in logit_chunks(hidden, rows, padded, len(weight), buffer, owner.products, owner.softmax):
+            own_z_loss = z_loss and z_loss._replace(weights=chunk.take(z_loss.weights))
+            loss += owner.softmax_step(chunk.softmax_input, chunk.take(targets), chunk.take(weights), own_z_loss)
             if grad_hidden is not None:
-                grad_hidden[chunk] = owner.products.input_gradient(logits, padded)
+                chunk.put(grad_hidden, owner.products.input_gradient(chunk.logits, padded))
             if grad_weight is not None:
-                owner.products.add_weight_gradient(grad_weight, logits, x)
+                owner.products.add_weight_gradient(grad_weight, chunk.logits, chunk.hidden)
         ctx.main_grad = main_grad
         ctx.save_for_backward(grad_hidden, None if main_grad or grad_weight is None else grad_weight[: len(weight)])
         return loss
@@ -139,7 +165,7 @@ class _FusedHeadLoss(torch.autograd.Function):
         grad_hidden, grad_weight = ctx.saved_tensors
         if ctx.main_grad:
             ctx.main_grad.added()
-        return grad_hidden * grad, None if grad_weight is None else grad_weight * grad, *[None] * 7
+        return grad_hidden * grad, None if grad_weight is None else grad_weight * grad, *[None] * 8
 
 
 class _LogitsLoss(torch.autograd.Function):

@@ -70,6 +70,11 @@ class Softmax(NamedTuple):
     unsplit: UnsplitStep | None = None
     """A faster form for a rank that has the whole vocabulary."""
 
+    @property
+    def is_compiled(self) -> bool:
+        """Whether `torch.compile` made its passes, so that each new count of tokens would compile them again."""
+        return hasattr(self.statistics, "get_compiler_config")
+
     def step(
         self, logits: Tensor, targets: Tensor, weights: Tensor, peers: Peers, first_id: int, z_loss: ZLoss | None = None
     ) -> Tensor:

@@ -76,13 +76,14 @@ class Decoder(nn.Module):
         logprobs_of: Tensor | None = None,
         ahead: Ahead | None = None,
         z_loss: ZLoss | None = None,
+        target_rows: Tensor | None = None,
     ) -> Tensor:
         """Takes token ids on the first stage, else the residual stream, [batch, seq, hidden], and returns that stream.
 
         The last stage returns logits or values instead; or the loss, if `fused_loss` gives its targets and scale; or
         the log-probabilities of the targets in `logprobs_of`. With `ahead`, the backward of any of those also
         backpropagates the losses of multi-token prediction. That of the loss or the log-probabilities also
-        backpropagates `z_loss`.
+        backpropagates `z_loss`. For those two, the head multiplies only `target_rows`; see `rows_with_targets`.
         """
         hidden = self._embed(x) if self.is_first else x
         if torch.is_grad_enabled():
@@ -104,10 +105,10 @@ class Decoder(nn.Module):
             hidden = with_side_loss(hidden, self._loss_ahead(hidden, packs, ahead))
         head = self.head
         if logprobs_of is not None:
-            hidden, loss = head.gathered(hidden), self.cross_entropy
-            return target_logprobs(hidden, head.weight, head.main_grad, logprobs_of, loss, head.spare_rows, z_loss)
+            operands = head.gathered(hidden), head.weight, head.main_grad, logprobs_of
+            return target_logprobs(*operands, self.cross_entropy, head.spare_rows, z_loss, target_rows)
         if fused_loss is not None:
-            return self._fused_loss(hidden, *fused_loss, z_loss)
+            return self._fused_loss(hidden, *fused_loss, z_loss, target_rows)
         return head(hidden)  # [batch, seq, vocab]
 
     def with_z_loss(self, logits: Tensor, targets: Tensor, z_loss: ZLoss | None) -> Tensor:
@@ -130,19 +131,19 @@ class Decoder(nn.Module):
         # Rounded to the weights' dtype, as the published models were trained.
         return embedded * torch.tensor(self.embedding_scale, dtype=embedded.dtype, device="cpu").item()
 
-    def _fused_loss(self, hidden: Tensor, targets: Tensor, scale: Tensor, z_loss: ZLoss | None) -> Tensor:
+    def _fused_loss(self, hidden: Tensor, targets: Tensor, scale: Tensor, z_loss: ZLoss | None, rows: Tensor | None) -> Tensor:
         head = self.head
         return self.cross_entropy.from_hidden(
-            head.gathered(hidden), head.weight, targets, scale, head.spare_rows, head.main_grad, z_loss
+            head.gathered(hidden), head.weight, targets, scale, head.spare_rows, head.main_grad, z_loss, rows
         )
 
     def _loss_ahead(self, hidden: Tensor, packs: list[Pack], ahead: Ahead) -> Tensor:
         losses = []
-        for number, ids, targets, scale in zip(self.mtp_layers, *ahead[:3], strict=True):
+        for number, ids, targets, scale, rows in zip(self.mtp_layers, *ahead[:3], ahead.target_rows, strict=True):
             hidden = self.layers[str(number)](hidden, packs[self._rotary_of[number]].for_part(number), self._embed(ids))
             # These logits come from a norm of their own, and could drift while the main ones stay.
             z_loss = z_loss_on(targets, self._z_loss_coeff * scale) if self._z_loss_coeff else None
-            losses.append(self._fused_loss(hidden, targets, scale, z_loss))
+            losses.append(self._fused_loss(hidden, targets, scale, z_loss, rows))
         loss = torch.stack(losses).sum()
         ahead.total.add_(loss.detach())
         return loss

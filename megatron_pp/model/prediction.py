@@ -28,6 +28,8 @@ class Ahead(NamedTuple):
     """[layer]: what each one's summed loss is multiplied by."""
     total: Tensor
     """The scaled losses are added to this."""
+    target_rows: list[Tensor | None]
+    """For each layer, what `rows_with_targets` makes of its targets."""
 
 
 class PredictionLayer(Layer):

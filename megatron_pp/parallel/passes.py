@@ -13,7 +13,7 @@ from torch import Tensor
 from megatron_pp.config.dtypes import to_dtype
 from megatron_pp.distributed.mesh import Mesh
 from megatron_pp.errors import ConfigError
-from megatron_pp.kernels.cross_entropy import z_loss_on
+from megatron_pp.kernels.cross_entropy import rows_with_targets, z_loss_on
 from megatron_pp.kernels.device import to_device
 from megatron_pp.kernels.dropout import mix
 from megatron_pp.kernels.z_loss import ZLoss
@@ -91,7 +91,7 @@ class Passes:
             self._shape = pipeline.layout.memory.workload.micro_batch_size, min(planned_lengths)
         self._planned_lengths = planned_lengths
         self._compiled_for: set[tuple[bool, int | None]] = set()
-        self.last_size = (0, 0, 0)
+        self.last_size: tuple[Any, ...] = (0, 0, 0, 0)
         """Of the last pass with a loss, over all data ranks: what `FlopCount.of` takes."""
         self.mtp_loss: float | None = None
         """Of the last training pass, before its coefficient."""
@@ -121,8 +121,9 @@ class Passes:
             not_finite = self._nan_check.take_failure() if self._nan_check else None
             if failures or not_finite:
                 self._failure.raise_on_all(not_finite)
-        targets, tokens, pairs, pairs_without_window, *_ = map(int, sizes)
-        self.last_size = tokens, pairs, pairs_without_window
+        targets, tokens, pairs, pairs_without_window, *targets_ahead = map(int, sizes)
+        head_rows = tokens if self._head_use(own_loss) == "logits" else targets
+        self.last_size = tokens, pairs, pairs_without_window, head_rows + sum(targets_ahead)
         if mtp:
             self.mtp_loss = mtp_loss / mtp.loss_coeff / mesh.tp  # every tensor rank got the whole of it
         if z_coeff:
@@ -184,9 +185,18 @@ class Passes:
     def _ahead(self, batch: MicroBatch, scales: Tensor, total: Tensor) -> Ahead:
         """Tokens are moved along on the host, where each context rank still has the whole sequence."""
         tokens = torch.stack([torch.stack(each.padded_tokens(self._shape)) for each in batch.ahead(len(scales))], dim=1)
-        own = tokens.chunk(self._mesh.cp, dim=-1)[self._mesh.context.rank]  # [2, layer, batch, run]
+        own = self._own_tokens(tokens)  # [2, layer, batch, run]
         ids, targets = to_device(own.contiguous(), self._mesh.device)
-        return Ahead(ids, targets, scales, total)
+        return Ahead(ids, targets, scales, total, [rows_with_targets(each, self._mesh.device) for each in own[1]])
+
+    def _target_rows(self, batch: MicroBatch) -> Tensor | None:
+        """Tensor ranks get the same rows, as they have the same targets."""
+        _, targets = batch.padded_tokens(self._shape)
+        return rows_with_targets(self._own_tokens(targets), self._mesh.device)
+
+    def _own_tokens(self, tokens: Tensor) -> Tensor:
+        """Returns this context rank's part of the last dimension, which is the sequence."""
+        return tokens.chunk(self._mesh.cp, dim=-1)[self._mesh.context.rank]
 
     def _dropout_seeds(self, batches: list[MicroBatch], pass_seed: int) -> list[Tensor | None]:
         """A row's seed follows its place in the global batch, not its rank or micro-batch."""
@@ -209,6 +219,7 @@ class Passes:
     ) -> Tensor:
         """Returns this rank's share of the loss. `z_loss_of` takes a micro-batch's targets."""
         total = torch.zeros((), dtype=torch.float64, device=self._mesh.device)
+        head_use = self._head_use(own_loss)
 
         def step(number: int, index: int, hidden: Tensor | None) -> Tensor:
             stage, decoder = self._stages[number], self._decoders[number]
@@ -216,7 +227,8 @@ class Passes:
             x = input_ids if hidden is None else hidden
             if not decoder.is_last:
                 return stage(x, pack)
-            last = functools.partial(stage, x, pack, ahead=ahead(batches[index]) if ahead else None)
+            rows = None if head_use == "logits" else self._target_rows(batches[index])
+            last = functools.partial(stage, x, pack, ahead=ahead(batches[index]) if ahead else None, target_rows=rows)
             z_loss = z_loss_of(targets) if z_loss_of else None
             twins = self._mesh.tensor  # the ranks that get this same loss
             if own_loss is not None:
@@ -246,7 +258,8 @@ class Passes:
             with watching, self._weights.in_use():
                 try:
                     self._compile_at_once(inputs[0].pack, train)
-                    program = self._pipeline.program(len(batches), train, self._head_use(own_loss))
+                    # Without a mover, the program is the same whatever the head does.
+                    program = self._pipeline.program(len(batches), train, head_use if self._mover else None)
                     self._pipeline.run(program, step, self._new_stream, self._mover, train)
                 finally:
                     self._tapping.remove_taps()
@@ -261,10 +274,7 @@ class Passes:
         """Of this pass. Each has a warm-up of its own."""
         return self._shape[1] if self._shape[1] in self._planned_lengths else None
 
-    def _head_use(self, own_loss: CallersLoss | None) -> HeadUse | None:
-        """None if nothing moves during a pass, so that it does not matter."""
-        if self._mover is None:
-            return None
+    def _head_use(self, own_loss: CallersLoss | None) -> HeadUse:
         return usual_head_use(self._cfg) if own_loss is None else "logprobs" if own_loss.takes_logprobs else "logits"
 
     def _callers_loss(self, own_loss: CallersLoss, outputs: Tensor, batch: MicroBatch) -> Tensor:
