@@ -17,7 +17,7 @@ from megatron_pp.lora.inject import inject_lora
 from megatron_pp.lora.targets import Targets
 from megatron_pp.model.block import Block, Layer
 from megatron_pp.model.costs import CostSetting, ModuleCost
-from megatron_pp.model.decoder import Decoder
+from megatron_pp.model.decoder import TIED_WEIGHT, Decoder
 from megatron_pp.model.described import declarations_of
 from megatron_pp.model.layers import GroupedLinear
 from megatron_pp.model.router import Router
@@ -49,6 +49,8 @@ class Outline:
                 if f"{name.rpartition('.')[0]}.weight" in of_the_adapter
             }
         self.trained = {name for name, parameter in self.decoder.named_parameters() if parameter.requires_grad}
+        self.lowest_trained_layer = _lowest_trained_layer(self.trained, cfg)
+        """The layers below this one need no backward. It is -1 if the embedding is trained."""
         self.declarations = declarations_of(self.decoder)
         self._layers: list[Layer | None] = [layer for _, layer in self.decoder.blocks()]
         self._first_of_kind = _first_of_each_kind(self._layers)
@@ -97,6 +99,7 @@ class Outline:
     def _with_adapters(self, stage: Decoder) -> Decoder:
         if self.targets:
             inject_lora(stage, self.targets)
+        stage.lowest_trained_layer = self.lowest_trained_layer
         return stage
 
     def stored_tensors(self, name: str) -> list[Stacked]:
@@ -140,11 +143,24 @@ class Outline:
         converted = {first: convert(cost) for first, cost in self._costs[setting].items()}
         return [converted[first] for first in self._first_of_kind]
 
+    @property
+    def has_backward(self) -> list[bool]:
+        """Whether the backward reaches each of the layers, or halves, that `per_layer` lists."""
+        per_layer = len(self._layers) // len(self.decoder.layers)
+        return [index // per_layer >= self.lowest_trained_layer for index in range(len(self._layers))]
+
 
 def layer_of(name: str) -> int | None:
     """The number of the layer that a parameter or buffer is in."""
     module, _, inside = name.partition(".")
     return int(inside.partition(".")[0]) if module == "layers" else None
+
+
+def _lowest_trained_layer(trained: set[str], cfg: MegatronPPModelConfig) -> int:
+    """Returns `num_layers` if only weights above the model's own layers are trained."""
+    if TIED_WEIGHT in trained:
+        return -1
+    return min([cfg.num_layers, *(layer for name in trained if (layer := layer_of(name)) is not None)])
 
 
 def layers_in(halves: range) -> Iterator[tuple[int, int | None]]:

@@ -10,7 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megatron_pp.kernels.cross_entropy import NO_TARGET, ChunkedCrossEntropy, chunk_tokens, new_input_gradient, with_spare_rows
+from megatron_pp.kernels.cross_entropy import (
+    NO_TARGET,
+    ChunkedCrossEntropy,
+    chunk_tokens,
+    new_input_gradient,
+    with_spare_rows,
+)
 from megatron_pp.kernels.logit_chunks import LogitChunk, logit_chunks
 from megatron_pp.kernels.main_grad import MainGrad
 from megatron_pp.kernels.matmul import compute_dtype

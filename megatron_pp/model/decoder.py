@@ -42,6 +42,8 @@ class Decoder(nn.Module):
         self.fp32_residual = cfg.fp32_residual_connection
         self.embedding_scale = cfg.hidden_size**0.5 if style.scales_embedding else None
         self.mtp_layers = cfg.mtp_layers if is_last else range(0)
+        self.lowest_trained_layer = -1
+        """The layers below this one run without gradients, and keep no activations."""
         self._z_loss_coeff = cfg.z_loss_coeff
         self._rotaries = [Rotary.of(cfg), *([Rotary.of(cfg, is_sliding=True)] if cfg.sliding_rope_theta else [])]
         self._rotary_of = {number: -1 if cfg.layer_type(number) == "sliding_attention" else 0 for number in layers}
@@ -61,6 +63,10 @@ class Decoder(nn.Module):
 
     def blocks(self) -> list[tuple[int, Layer]]:
         return [(int(number), cast(Layer, layer)) for number, layer in self.layers.items()]
+
+    def has_backward(self, layer: int) -> bool:
+        """Whether this layer, or anything below it, has a trained weight."""
+        return layer >= self.lowest_trained_layer
 
     def vocabulary_uses(self) -> Counter[Tensor]:
         """How many gradients a micro-batch gives the embedding and the head. Any other parameter gets one."""
@@ -86,19 +92,18 @@ class Decoder(nn.Module):
         backpropagates `z_loss`. For those two, the head multiplies only `target_rows`; see `rows_with_targets`.
         """
         hidden = self._embed(x) if self.is_first else x
-        if torch.is_grad_enabled():
-            hidden.requires_grad_()  # even from a frozen embedding, so that the first block shares the others' graph
         if self.fp32_residual:
             hidden = hidden.float()
         packs = self.with_rotations(pack)
         for number, layer in self.blocks():
             if number not in self.mtp_layers:
-                hidden = layer(hidden, packs[self._rotary_of[number]].for_part(number))
+                with torch.set_grad_enabled(torch.is_grad_enabled() and self.has_backward(number)):
+                    hidden = layer(_wanting_a_gradient(hidden), packs[self._rotary_of[number]].for_part(number))
         if not self.is_last:
             return hidden
         if pack.cache is not None:  # only the last token's logits are sampled from
             hidden = hidden[:, -1:]
-        hidden = self.final_norm(hidden)
+        hidden = self.final_norm(_wanting_a_gradient(hidden))
         if not self.has_head:
             return self.value_head(hidden)  # [batch, seq]
         if ahead is not None:
@@ -131,7 +136,9 @@ class Decoder(nn.Module):
         # Rounded to the weights' dtype, as the published models were trained.
         return embedded * torch.tensor(self.embedding_scale, dtype=embedded.dtype, device="cpu").item()
 
-    def _fused_loss(self, hidden: Tensor, targets: Tensor, scale: Tensor, z_loss: ZLoss | None, rows: Tensor | None) -> Tensor:
+    def _fused_loss(
+        self, hidden: Tensor, targets: Tensor, scale: Tensor, z_loss: ZLoss | None, rows: Tensor | None
+    ) -> Tensor:
         head = self.head
         return self.cross_entropy.from_hidden(
             head.gathered(hidden), head.weight, targets, scale, head.spare_rows, head.main_grad, z_loss, rows
@@ -147,3 +154,8 @@ class Decoder(nn.Module):
         loss = torch.stack(losses).sum()
         ahead.total.add_(loss.detach())
         return loss
+
+
+def _wanting_a_gradient(hidden: Tensor) -> Tensor:
+    """The lowest trained layer computes its input's gradient too, so that it shares the graph of those above it."""
+    return hidden.requires_grad_() if torch.is_grad_enabled() else hidden

@@ -8,7 +8,12 @@ from torch import Tensor
 
 
 def with_side_loss(y: Tensor, loss: Tensor, in_backward: Callable[[], None] | None = None) -> Tensor:
-    """`y`, whose backward also backpropagates the fp32 `loss`. So that need not travel to the last stage's loss."""
+    """`y`, whose backward also backpropagates the fp32 `loss`. So that need not travel to the last stage's loss.
+
+    A layer below the lowest trained weight runs without gradients and has no backward, so `in_backward` runs at once.
+    """
+    if in_backward and not torch.is_grad_enabled():
+        in_backward()
     return _SideLoss.apply(y, loss, in_backward)
 
 

@@ -31,7 +31,13 @@ def layer_costs(outline: Outline, cfg: MegatronPPModelConfig, seq_len: int) -> l
         own = Cost(weights + moves, weights + 1.5 * moves + again, 0 if cfg.lora else weights)
         return total_cost([own, attention_cost(layer, cfg, seq_len)])
 
-    return outline.per_layer(CostSetting.of(cfg, seq_len), of_layer)
+    return without_skipped_backwards(outline.per_layer(CostSetting.of(cfg, seq_len), of_layer), outline)
+
+
+def without_skipped_backwards(costs: list[Cost], outline: Outline) -> list[Cost]:
+    """Leaves the layers below the lowest trained weight only their forward."""
+    layers = zip(costs, outline.has_backward, strict=True)
+    return [cost if has_backward else Cost(cost.forward, 0, 0) for cost, has_backward in layers]
 
 
 def embedding_cost(cfg: MegatronPPModelConfig) -> Cost:

@@ -67,18 +67,25 @@ class MemoryModel:
         self._stage_ranks = workload.data_ranks * parallel.tp * parallel.cp
         self.activations = Activations(cfg, inventory.outline, workload, is_cpu)
         self.stream = self.activations.stream
-        self.needs = self._needs_of(usual_head_use(cfg), train=True)
+        self._lowest_trained_layer = inventory.outline.lowest_trained_layer
+        self.needs = self._needs_of(usual_head_use(cfg), True, self._lowest_trained_layer)
         self.state = [self.state_of(*self.units_of(rank)) for rank in range(parallel.pp)]
         self.leanest = Holding(offloaded_wait=SHORTEST_WAIT) if cfg.offloads("activations") else Holding()
         self._effects: dict[tuple[str, Unit], RankMemory] = {}
         self._profiles: dict[object, _Profile] = {}
 
-    def _needs_of(self, head_use: HeadUse, train: bool) -> StageNeeds:
+    def _needs_of(self, head_use: HeadUse, train: bool, lowest_trained_layer: int) -> StageNeeds:
         last = len(self._halves) - 1
-        return {n: needs_of(self.cfg, own, n == 0, n == last, head_use, train) for n, own in enumerate(self._halves)}
+        return {
+            stage: needs_of(self.cfg, own, stage == 0, stage == last, head_use, train, lowest_trained_layer)
+            for stage, own in enumerate(self._halves)
+        }
 
-    def with_visits(self, program: Program, holding: Holding, train: bool, head_use: HeadUse) -> Program:
-        return with_visits(program, self._needs_of(head_use, train), self.cfg.parallel, holding)
+    def with_visits(
+        self, program: Program, holding: Holding, train: bool, head_use: HeadUse, lowest_trained_layer: int = -1
+    ) -> Program:
+        """The caller names the lowest trained layer, since an adapter over a shared base has the base's layout."""
+        return with_visits(program, self._needs_of(head_use, train, lowest_trained_layer), self.cfg.parallel, holding)
 
     def units_of_stage(self, stage: int) -> list[Unit]:
         return list(dict.fromkeys(unit for needs in self.needs[stage]["F"] for unit in needs.reads))
@@ -221,7 +228,8 @@ class MemoryModel:
     def _visiting(self, visit: Visit) -> _Profile:
         (kind, stage, _), place, (part, *_), _ = visit
         own = self.activations.of(part)
-        if place == (0 if kind == "F" else len(self.needs[stage][kind]) - 1) and self._halves[stage]:
+        keeps_rotation = self._halves[stage] and self._halves[stage].stop > 2 * self._lowest_trained_layer
+        if place == (0 if kind == "F" else len(self.needs[stage][kind]) - 1) and keeps_rotation:
             own = own._replace(kept=own.kept + self.activations.rotation)
         logits = self.activations.logits if part == "end" else PartBytes()
         (change, peak), (of_logits, peak_of_logits) = _change_and_peak(own, kind), _change_and_peak(logits, kind)

@@ -36,7 +36,7 @@ class Activations:
         self.stream = self._tokens * cfg.hidden_size * (4 if cfg.fp32_residual_connection else dtype.itemsize)
         self.rotation = self._tokens * parallel.tp * rotary_width(cfg) * 4 * (1 + bool(cfg.sliding_rope_theta))
         setting = CostSetting.of(cfg, workload.seq_len, self._multiplied)
-        self._layers, self._halves = (each.per_layer(setting, self._layer) for each in (outline, outline.halved))
+        self._layers, self._halves = (self._per_layer(each, setting) for each in (outline, outline.halved))
         self._ends = {"embedding": self._embedding(), "end": self._end()}
         self.logits_buffer, self.logits = self._logits()
         """The bytes that always exist, and those that belong to the last stage's end."""
@@ -45,6 +45,11 @@ class Activations:
         if isinstance(part, range):
             return self._layers[part.start // 2] if len(part) == 2 else self._halves[part.start]
         return self._ends.get(part or "", PartBytes())
+
+    def _per_layer(self, outline: Outline, setting: CostSetting) -> list[PartBytes]:
+        """A layer without a backward frees its activations as its forward ends."""
+        layers = zip(outline.per_layer(setting, self._layer), outline.has_backward, strict=True)
+        return [own if has_backward else PartBytes(forward=own.kept + own.forward) for own, has_backward in layers]
 
     def _layer(self, layer: ModuleCost) -> PartBytes:
         cfg, tokens = self._cfg, self._tokens

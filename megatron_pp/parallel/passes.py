@@ -84,6 +84,7 @@ class Passes:
         self._decoders, self._stages, self._pipeline = model.decoders, model.stages, pipeline
         self._cfg, self._mesh, self._compiler = cfg, mesh, compiler
         self._nan_check = NanCheck(list(model.decoders.values()), cfg.mtp_layers.stop, mesh) if cfg.check_nan else None
+        pipeline.end_backward_at(model.outline.lowest_trained_layer)
         self._tapping = Tapping(model.decoders.values())
         self._weights = ReadyWeights(model.decoders.values(), model.buckets)
         self._shape, self._failure = (1, 1), pipeline.failure
@@ -294,21 +295,27 @@ class Passes:
         if self._compiler is None or self._mesh.pp == 1 or (train, self._planned_length) in self._compiled_for:
             return
         self._compiled_for.add((train, self._planned_length))
-        blocks = {block.kind(): block for decoder in self._decoders.values() for _, block in decoder.blocks()}.values()
-        gathered = self._mover.holding(blocks) if self._mover else contextlib.nullcontext()
+        kinds = {
+            (block.kind(), train and decoder.has_backward(number)): block
+            for decoder in self._decoders.values()
+            for number, block in decoder.blocks()
+        }
+        gathered = self._mover.holding(kinds.values()) if self._mover else contextlib.nullcontext()
         with gathered, self._failure.stopping_at_one("compiling"):
-            self._warm_up(blocks, pack, train)
+            self._warm_up([(block, has_backward) for (_, has_backward), block in kinds.items()], pack)
 
-    def _warm_up(self, blocks: Iterable[Layer], pack: Pack, train: bool) -> None:
+    def _warm_up(self, blocks: Iterable[tuple[Layer, bool]], pack: Pack) -> None:
+        """Each block comes with whether it has a backward in this pass."""
         stream = self._new_stream()
         # Equal tokens would all go to the same experts, and might not fit on their rank.
         stream.copy_(torch.randn(stream.shape, generator=torch.Generator().manual_seed(0)))
         pack = next(iter(self._decoders.values())).with_rotations(pack)[0]
-        with torch.set_grad_enabled(train), self._pipeline.queue.collecting():  # weight gradients are never run
-            for block in blocks:
-                self._weights.ready(block)
-                self._tapping.attach(block, stream)
-                block.warm_up(stream.requires_grad_(train), pack)
+        with self._pipeline.queue.collecting():  # weight gradients are never run
+            for block, has_backward in blocks:
+                with torch.set_grad_enabled(has_backward):
+                    self._weights.ready(block)
+                    self._tapping.attach(block, stream)
+                    block.warm_up(stream.detach().requires_grad_(has_backward), pack)
 
     def _new_stream(self) -> Tensor:
         dtype = torch.float32 if self._cfg.fp32_residual_connection else to_dtype(self._cfg.params_dtype)

@@ -2,6 +2,9 @@
 
 PyTorch's own runner would keep a receive buffer and a sent tensor for every micro-batch until the step ends, so
 that memory grows with the batch. This one keeps only those in flight.
+
+The stages below the lowest trained weight keep their backward actions in the program, but those compute nothing, and
+no gradient is sent to them.
 """
 
 import contextlib
@@ -48,6 +51,12 @@ class Pipeline:
         self.current_stage: int | None = None
         self._programs: dict[tuple[int, bool], Program] = {}
         self._with_visits: dict[tuple[int, bool, HeadUse], Program] = {}
+        self._lowest_trained_layer, self._first_backward_stage = -1, 0
+
+    def end_backward_at(self, lowest_trained_layer: int) -> None:
+        """Call this before the first pass. The layout cannot tell, as adapters over one base share it."""
+        self._lowest_trained_layer = lowest_trained_layer
+        self._first_backward_stage = sum(halves.stop <= 2 * lowest_trained_layer for halves in self.layout.halves[:-1])
 
     @contextlib.contextmanager
     def explaining_out_of_memory(self) -> Iterator[None]:
@@ -70,7 +79,9 @@ class Pipeline:
         if head_use is None:
             return self._programs[count, train]
         if (key := (count, train, head_use)) not in self._with_visits:
-            self._with_visits[key] = self.layout.memory.with_visits(self.program(count, train), self.holding, *key[1:])
+            self._with_visits[key] = self.layout.memory.with_visits(
+                self.program(count, train), self.holding, train, head_use, self._lowest_trained_layer
+            )
         return self._with_visits[key]
 
     @functools.cached_property
@@ -84,7 +95,8 @@ class Pipeline:
         self, program: Program, step: StageStep, new_stream: Callable[[], Tensor], mover: Mover | None, train: bool
     ) -> None:
         """A program with visits needs a `mover`."""
-        work, steps = _Work(self.layout.ranks, self._mesh, self.queue, step, self._strands, mover), deque(program)
+        work = _Work(self.layout.ranks, self._first_backward_stage, self._mesh, self.queue, step, self._strands, mover)
+        steps = deque(each for each in program if not isinstance(each, Send | Receive) or work.is_wanted(each.message))
         with torch.set_grad_enabled(train):
             while steps:
                 if isinstance(action := steps.popleft(), Receive):
@@ -120,13 +132,14 @@ class _Work:
     def __init__(
         self,
         stage_ranks: Sequence[int],
+        first_backward_stage: int,
         mesh: Mesh,
         queue: WeightQueue,
         step: StageStep,
         strands: Strands,
         mover: Mover | None,
     ) -> None:
-        self._strands, self._mover = strands, mover
+        self._strands, self._mover, self._first_backward_stage = strands, mover, first_backward_stage
         self._ranks, self._mesh, self._queue, self._step = stage_ranks, mesh, queue, step
         self._tensors: dict[Message | None, Tensor] = {}
         """Those that wait to be sent or used."""
@@ -134,6 +147,12 @@ class _Work:
         self._sends: deque[tuple[Any, Tensor]] = deque()
         self._graphs: dict[tuple[int, int], tuple[Tensor | None, GradientEdge]] = {}
         self._weight_jobs: dict[tuple[int, int], deque[Job]] = {}
+
+    def is_wanted(self, message: Message | None) -> bool:
+        """Whether its stage exists, and will use it."""
+        if message is None:
+            return False
+        return (0 if message.is_forward else self._first_backward_stage) <= message.to_stage < len(self._ranks)
 
     def receive(self, receive: Receive, buffer: Tensor) -> None:
         self._tensors[receive.message] = buffer
@@ -169,6 +188,8 @@ class _Work:
                 hand_over()
 
         with self._mover.performing(action, hand_over) if self._mover else contextlib.nullcontext():
+            if action.kind != "F" and action.stage < self._first_backward_stage:
+                return
             if action.kind == "W":
                 run_jobs(self._weight_jobs.pop((action.stage, action.micro_batch)))
                 return
@@ -185,11 +206,13 @@ class _Work:
 
     def _forward(self, action: Action) -> Tensor:
         x = self._tensors.pop(action.need, None)
-        if x is not None and torch.is_grad_enabled():
+        has_backward = torch.is_grad_enabled() and action.stage >= self._first_backward_stage
+        sends_a_gradient = has_backward and action.stage > self._first_backward_stage
+        if x is not None and sends_a_gradient:
             x.requires_grad_()
         y = self._step(action.stage, action.micro_batch, x)
-        if torch.is_grad_enabled():  # an edge, unlike the tensor, lets the output's memory go once it is sent
-            self._graphs[action.stage, action.micro_batch] = x, get_gradient_edge(y)
+        if has_backward:  # an edge, unlike the tensor, lets the output's memory go once it is sent
+            self._graphs[action.stage, action.micro_batch] = x if sends_a_gradient else None, get_gradient_edge(y)
         return y.detach()
 
     def _backward(self, action: Action) -> Tensor | None:
@@ -208,6 +231,6 @@ class _Work:
         return None if x is None else x.grad
 
     def _keep(self, message: Message | None, tensor: Tensor | None) -> None:
-        if message is not None and 0 <= message.to_stage < len(self._ranks):
+        if self.is_wanted(message):
             assert tensor is not None
             self._tensors[message] = tensor.contiguous()

@@ -52,13 +52,24 @@ def usual_head_use(cfg: MegatronPPModelConfig) -> HeadUse:
 
 
 def needs_of(
-    cfg: MegatronPPModelConfig, halves: range, is_first: bool, is_last: bool, head_use: HeadUse, train: bool
+    cfg: MegatronPPModelConfig,
+    halves: range,
+    is_first: bool,
+    is_last: bool,
+    head_use: HeadUse,
+    train: bool,
+    lowest_trained_layer: int,
 ) -> dict[str, list[Needs]]:
-    """For each kind of action: the stage's parts in the order in which that action meets them, and then its close."""
+    """For each kind of action: the stage's parts in the order in which that action meets them, and then its close.
+
+    A backward keeps the places of the parts below the lowest trained layer, and needs nothing there.
+    """
     layers, embedding = layer_units(halves), ["embedding"] * is_first
     forward = [Needs(part, reads=(part,)) for part in embedding] + [Needs(unit, (unit,), (), True) for unit in layers]
     inputs = [Needs(part) for part in embedding] + forward[is_first:]
     weights = [Needs(each.part, writes=each.reads, is_long=each.is_long) for each in forward]
+    skipped = (is_first and lowest_trained_layer >= 0) + sum(unit.start < 2 * lowest_trained_layer for unit in layers)
+    inputs[:skipped] = weights[:skipped] = [Needs()] * skipped
     if is_last:
         head = (head_unit(cfg),)
         ahead = tuple(layer_units(range(2 * cfg.mtp_layers.start, 2 * cfg.mtp_layers.stop))) * train

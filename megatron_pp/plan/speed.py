@@ -6,7 +6,7 @@ from megatron_pp.config.dtypes import to_dtype
 from megatron_pp.experiment.experiment import Experiment
 from megatron_pp.model.costs import CostSetting, ModuleCost
 from megatron_pp.outline import Outline
-from megatron_pp.parallel.costs import attention_cost, total_cost
+from megatron_pp.parallel.costs import attention_cost, total_cost, without_skipped_backwards
 from megatron_pp.parallel.schedules import Cost, Orders, Timeline, duration, simulate
 from megatron_pp.parallel.stage_split import Layout
 from megatron_pp.plan.hardware import Hardware
@@ -44,7 +44,7 @@ def stage_seconds(
         return total_cost([attention, waiting, _reading_experts(layer, exp, hardware)])
 
     setting, stages = CostSetting.of(cfg, seq_len), []
-    extras = outline.halved.per_layer(setting, beside_matmuls)
+    extras = without_skipped_backwards(outline.halved.per_layer(setting, beside_matmuls), outline.halved)
     trades = outline.halved.per_layer(setting, lambda layer: _context_and_expert_traffic(layer, exp, hardware))
     paired = 1.0 if micro_batches is None else paired_share(layout, micro_batches)
     # A half layer gathers and scatters under tp. Attention trades twice under cp, and experts twice under ep.

@@ -58,6 +58,7 @@ MODELS = {
     "latent": model_of("deepseek_v3", "model_cfg.num_layers=2"),
     "gated": model_of("qwen3_5_moe", "num_layers=1", "layer_types=[full_attention]", "linear_attention=None"),
     "lora": tiny_model(num_layers=2, lora=LoRAConfig(rank=4, modules_to_save=["lm_head", "embed_tokens"])),
+    "upper-lora": tiny_model(lora=LoRAConfig(rank=4, target_modules=["layers.2.mlp.up_proj"]), tie_embeddings=True),
     "expert-lora": tiny_moe(LoRAConfig(rank=4, target_modules=["experts"])),
     "bypass": tiny_moe(LoRAConfig(rank=4, moe_lora_mode="perft_e")),
 }
@@ -68,7 +69,7 @@ MODELS = {
 def test_the_count_equals_pytorchs(name, documents):
     cfg, batch = MODELS[name].resolved(), random_batch(0, documents=documents)
     model = PackedModel(cfg)
-    model.evaluate([batch])
+    model.evaluate([batch | {"targets": batch["input_ids"]}])
     expected = counted_by_pytorch(cfg, batch)
     assert FlopCount(cfg).of(*model.last_pass) == expected
     assert (FlopCount(cfg).per_token(16) * 32 == expected) == (documents == 1)
@@ -77,7 +78,15 @@ def test_the_count_equals_pytorchs(name, documents):
 def test_padding_is_not_counted():
     model, ids = PackedModel(tiny_model()), torch.zeros(2, 6, dtype=torch.int64)
     model.evaluate([{"input_ids": ids, "attention_mask": torch.tensor([[1] * 6, [0, 0, 1, 1, 0, 0]])}])
-    assert model.last_pass == (6 + 2, 21 + 3, 21 + 3)
+    assert model.last_pass == (6 + 2, 21 + 3, 21 + 3, 5 + 1)
+
+
+@pytest.mark.parametrize(("fused_loss", "rows"), [(True, 16), (False, 32)])
+def test_the_head_counts_only_for_the_tokens_that_it_multiplies(fused_loss, rows):
+    cfg, batch = tiny_model(fused_loss=fused_loss).resolved(), random_batch(0)
+    model = PackedModel(cfg)
+    model.evaluate([batch | {"targets": batch["input_ids"].where(torch.arange(16) >= 8, -100)}])
+    assert FlopCount(cfg).of(*model.last_pass) == counted_by_pytorch(cfg, batch) - 6 * (32 - rows) * 32 * 64
 
 
 @pytest.mark.parametrize(("length", "window", "keys"), [(2, None, 1.5), (4000, 2, 31 / 16), (4000, None, 8.5)])
@@ -87,5 +96,6 @@ def test_mfu_counts_the_attention_that_is_done(length, window, keys, tmp_path, m
     exp = tiny_experiment(data, tmp_path / "run", "train_iters=1", "val_fraction=0")
     exp.model_cfg = replace(exp.model_cfg, num_layers=1, sliding_window=window)
     (line,) = run(exp)
-    weights = 32 * (64 + 32) + 3 * 32 * 48 + 32 * 64  # attention, the MLP and the head
+    # Attention, the MLP, and the head, which a document's last token skips for want of a target.
+    weights = 32 * (64 + 32) + 3 * 32 * 48 + 32 * 64 * (1 - 1 / length)
     assert line["mfu"] / line["tokens_per_s"] == pytest.approx(6 * weights + 12 * 32 * keys, rel=2e-3)

@@ -66,8 +66,9 @@ class Trials:
                 self._add(Part("the embedding", decoder.embedding, functools.partial(self._embed, decoder)))
             for number, layer in decoder.blocks():
                 # Nothing tells what another's module computes, beyond its place in the model.
-                is_ours, forward = not layer.outside_parts(), functools.partial(self._layer, decoder, layer)
-                self._add(Part(f"layer {number}", layer, forward, is_ours), None if is_ours else number)
+                is_ours, forward = not layer.outside_parts(), functools.partial(self._layer, decoder, number, layer)
+                part = Part(f"layer {number}", layer, forward, is_ours)
+                self._add(part, None if is_ours else number, decoder.has_backward(number))
             if decoder.is_last:
                 heads = {"head": decoder.head} if self._has_cross_entropy else {}
                 end = nn.ModuleDict({"final_norm": decoder.final_norm, **heads})
@@ -94,7 +95,7 @@ class Trials:
             with lent(part.module, weights), catching_gradients(part.module, take), torch.enable_grad():
                 inputs, output = part.forward(factor)
                 results["the output"] = sketch_of(output[: self._rows] if output.ndim else output / factor)
-                if not output.requires_grad:  # a frozen embedding
+                if not output.requires_grad:  # it lies below the lowest trained weight
                     return results
                 grad = self._gradient_for(output) * factor if output.ndim else None
                 grads = torch.autograd.grad(output, [*inputs, *trained.values()], grad, allow_unused=True)
@@ -119,7 +120,10 @@ class Trials:
             else:
                 bucket.move_weights(self._mesh.device)
 
-    def _layer(self, decoder: Decoder, layer: Layer, _factor: float) -> tuple[list[Tensor], Tensor]:
+    def _layer(self, decoder: Decoder, number: int, layer: Layer, _factor: float) -> tuple[list[Tensor], Tensor]:
+        if not decoder.has_backward(number):
+            with torch.no_grad():
+                return [], layer(self._stream("hidden", self._stream_dtype).detach(), self._pack)
         if not isinstance(layer, PredictionLayer):
             hidden = self._stream("hidden", self._stream_dtype)
             return [hidden], layer(hidden, self._pack)
