@@ -153,7 +153,7 @@ def compile_graph(backend: str, mode: str, graph: torch.fx.GraphModule, inputs: 
 @functools.cache
 def kernels_digest() -> str:
     """The cache's own keys do not see into a custom op's backward, which an upgrade may change."""
-    sources = sorted(Path(__file__).with_name("kernels").glob("*.py"))
+    sources = sorted(Path(__file__).with_name("kernels").rglob("*.py"))
     return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:16]
 
 

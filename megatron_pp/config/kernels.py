@@ -2,21 +2,23 @@
 
 from dataclasses import dataclass
 
+from megatron_pp.config.schema import NonNegative
+
 AUTO = "auto"
 
 
 @dataclass
 class KernelsConfig:
-    """A name pins that kernel, which must then pass its check. auto takes the fastest one that does."""
+    """A name pins that kernel, which must then pass its check. auto takes the fastest right one at each shape."""
 
     attention: str = AUTO
     """On a GPU flash4, flash3, flash2 or cudnn; on a CPU native or tiled; anywhere masked."""
     grouped: str = AUTO
-    """Products of routed experts and their adapters: triton, native, grouped_mm or loop."""
+    """Matmuls of routed experts and their adapters: quack, triton, native, grouped_mm or loop."""
     weight_gradient: str = AUTO
     """Adds a linear's weight gradient to fp32: native, addmm or rounded."""
     grouped_weight_gradient: str = AUTO
-    """The same for routed experts: triton, native, grouped_mm or loop."""
+    """The same for routed experts: quack, triton, native, grouped_mm or loop."""
     fp8_linear: str = AUTO
     """With fp8, the dense linears: torch or transformer_engine."""
     fp8_grouped: str = AUTO
@@ -31,3 +33,7 @@ class KernelsConfig:
     """The forward and the input's gradient of linears, adapters and the head: native or torch."""
     delta_rule: str = AUTO
     """Linear attention and its convolution: on a GPU fla; on a CPU native; anywhere chunked."""
+    fused_experts: str = AUTO
+    """The experts' two matmuls that also do SwiGLU and its derivative: quack, triton or plain."""
+    tuning_seconds: NonNegative = 60.0
+    """The most that autotuning adds to a first start on GPUs. With 0, each operation takes its first right kernel."""

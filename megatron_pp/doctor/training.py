@@ -1,5 +1,6 @@
 """Each kernel against its reference, and a few compiled bf16 steps against fp32. Every rank does this by itself."""
 
+import functools
 import math
 import tempfile
 from collections.abc import Iterator
@@ -9,18 +10,22 @@ from pathlib import Path
 import torch
 
 from megatron_pp.config.compile import CompileConfig, fill_from_level
+from megatron_pp.config.kernels import KernelsConfig
 from megatron_pp.config.model import MegatronPPModelConfig
 from megatron_pp.config.moe import MoEConfig
 from megatron_pp.config.optim import OptimConfig
 from megatron_pp.distributed.mesh import Mesh
 from megatron_pp.doctor.finding import Finding
 from megatron_pp.kernels.problem import DeltaSizes, Problem
-from megatron_pp.kernels.race import try_kernel
-from megatron_pp.kernels.table import TABLE, Tier
+from megatron_pp.kernels.table import TABLE
+from megatron_pp.kernels.table.measure import seconds_of_a_call, try_kernel, why_not
+from megatron_pp.kernels.table.rows import Tier
 from megatron_pp.model.compiler import Compiler
 from megatron_pp.packed_model import PackedModel
 from megatron_pp.parallel.stage_split import Workload
+from megatron_pp.tuning.choice import advice_on_libraries
 from megatron_pp.tuning.shapes import shapes_of
+from megatron_pp.tuning.tasks import find_tasks
 
 _STEPS = 6
 _LOSS_ERROR, _NORM_ERROR = 0.02, 0.05
@@ -46,30 +51,36 @@ def kernels(device: torch.device) -> Iterator[Finding]:
     is_cpu, settings = device.type == "cpu", fill_from_level(cfg.compile, cfg.default_compile_level)
     assert settings is not None
     shapes = shapes_of(cfg, workload, Mesh.alone(device))
-    heads, width = shapes.heads, shapes.head_dim
+    heads, _, width, *_ = shapes.attentions[0]
     shapes = shapes._replace(delta_rules=(DeltaSizes(heads // 2, heads, width, width, conv_width=4),))
     problem = Problem(shapes, device, lambda function: Compiler(settings, device).compile(function))
-    for operation, entry in TABLE.items():
-        if is_cpu and operation.startswith("fp8"):
-            continue
-        reasons = {name: kernel.why_not(problem) for name, kernel in entry.kernels.items()}
-        names = [name for name, reason in reasons.items() if reason is None]
-        names = [name for name in names if not is_cpu or entry.kernels[name].tier_on(device) is not Tier.ON_REQUEST]
-        outcomes = {name: try_kernel(operation, name, problem) for name in names}
-        right = {name: outcome for name, outcome in outcomes.items() if outcome.fault is None}
-        if timed := [
-            f"{name} {1e3 * o.seconds:.3g} ms, error {o.error:.0e}" for name, o in right.items() if o.seconds > 0
-        ]:
-            yield Finding("ok", f"{operation}: {'; '.join(timed)}")
-        for name, outcome in outcomes.items():
-            if outcome.fault:
-                is_fatal = not right and not operation.startswith("fp8")  # only model_cfg.fp8 needs those
-                effect = "training will leave it out" if right else "no other is left"
-                advice = f"{effect}, so reinstall its library, or try another release of torch"
-                yield Finding("FAILED" if is_fatal else "warning", f"{operation}={name}: {outcome.fault}; {advice}")
-        for name, reason in reasons.items():
-            if reason and not is_cpu and name not in ("tiled", "native"):
-                yield Finding("note", f"{operation}={name} is not tried: {reason.split(';')[0]}")
+    operations = [name for name, entry in TABLE.items() if entry.problems(problem) and not (is_cpu and "fp8" in name)]
+    for operation in operations:
+        yield from _kernels_of(operation, problem)
+    if advice := advice_on_libraries(find_tasks(operations, problem, {}, True, Mesh.alone(device))):
+        yield Finding("warning", advice)
+
+
+def _kernels_of(operation: str, problem: Problem) -> Iterator[Finding]:
+    """Tries the first candidate of each kernel that can run."""
+    device, rows = problem.device, TABLE[operation].kernels
+    is_cpu, timer = device.type == "cpu", functools.partial(seconds_of_a_call, device)
+    reasons = {name: why_not(operation, name, problem) for name in rows}
+    names = [name for name, reason in reasons.items() if reason is None]
+    names = [name for name in names if not is_cpu or rows[name].tier_on(device) is not Tier.ON_REQUEST]
+    outcomes = {name: try_kernel(operation, name, problem, timer) for name in names}
+    right = {name: outcome for name, outcome in outcomes.items() if outcome.fault is None}
+    if timed := [f"{name} {1e3 * o.seconds:.3g} ms, error {o.error:.0e}" for name, o in right.items() if o.seconds > 0]:
+        yield Finding("ok", f"{operation}: {'; '.join(timed)}")
+    for name, outcome in outcomes.items():
+        if outcome.fault:
+            is_fatal = not right and not operation.startswith("fp8")  # only model_cfg.fp8 needs those
+            effect = "training will leave it out" if right else "no other is left"
+            advice = f"{effect}, so reinstall its library, or try another release of torch"
+            yield Finding("FAILED" if is_fatal else "warning", f"{operation}={name}: {outcome.fault}; {advice}")
+    for name, reason in reasons.items():
+        if reason and not is_cpu and name not in ("tiled", "native"):
+            yield Finding("note", f"{operation}={name} is not tried: {reason.split(';')[0]}")
 
 
 def steps(device: torch.device) -> Iterator[Finding]:
@@ -99,6 +110,7 @@ def _train(cfg: MegatronPPModelConfig, device: torch.device) -> tuple[list[float
     places, losses, norms, graphs = torch.arange(256).view(2, -1), [], [], []
     with tempfile.TemporaryDirectory() as folder:
         workload = Workload(seq_len=128, micro_batches=1, micro_batch_size=2)
+        cfg = replace(cfg, kernels=KernelsConfig(tuning_seconds=0))
         model = PackedModel(
             cfg, OptimConfig(lr=2e-3), mesh=Mesh.alone(device), workload=workload, run_folder=Path(folder)
         )

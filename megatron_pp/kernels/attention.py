@@ -4,6 +4,7 @@ The fused kernels run inside one custom op. A compiled block therefore sees only
 documents a pack holds.
 """
 
+from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -47,6 +48,28 @@ def attended_pairs(length: Lengths, window: int | None) -> Lengths:
     return (length * (length + 1) - beyond * (beyond + 1)) // 2
 
 
+@dataclass(frozen=True)
+class AttentionKernel:
+    """What a layer calls. It names the `attention_forms.Form` of each direction, and the two may differ."""
+
+    forward: str
+    backward: str
+
+    def __call__(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        documents: Documents,
+        window: int | None,
+        sinks: Tensor | None = None,
+        stripes: Stripes | None = None,
+    ) -> Tensor:
+        if self.forward == self.backward == "masked":
+            return masked_attention(q, k, v, documents, window, sinks, stripes)
+        return fused_attention(self.forward, q, k, v, documents, window, sinks, stripes, self.backward)
+
+
 def fused_attention(
     kernel: str,
     q: Tensor,
@@ -56,6 +79,7 @@ def fused_attention(
     window: int | None,
     sinks: Tensor | None = None,
     stripes: Stripes | None = None,
+    backward_kernel: str | None = None,
 ) -> Tensor:
     """q is [batch, seq, heads, key_dim]. k and v have one head for each query group, and v may have another width.
 
@@ -64,7 +88,7 @@ def fused_attention(
     """
     flat = (tensor.flatten(0, 1) for tensor in (q, k, v))  # [tokens, heads, width]
     handle, count = stripes or (None, 1)
-    out, _ = _fused_attention(*flat, sinks, documents.starts, documents.extent, window or 0, kernel, handle, count)
+    out, _ = _fused_attention(*flat, sinks, *documents, window or 0, kernel, backward_kernel or kernel, handle, count)
     return out.unflatten(0, q.shape[:2])
 
 
@@ -128,6 +152,7 @@ def _fused_attention(
     extent: Tensor,
     window: int,
     kernel: str,
+    backward_kernel: str,
     handle: Tensor | None,
     stripes: int,
 ) -> tuple[Tensor, Tensor]:
@@ -160,7 +185,7 @@ def _allocate_grads(grad: Tensor, saved: list[Tensor], *_: Any) -> tuple[Tensor,
 
 
 def _save_for_backward(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    q, k, v, sinks, starts, extent, ctx.window, ctx.kernel, handle, ctx.stripes = inputs
+    q, k, v, sinks, starts, extent, ctx.window, _, ctx.kernel, handle, ctx.stripes = inputs
     ctx.save_for_backward(sinks, handle, q, k, v, *output, starts, extent)
     ctx.mark_non_differentiable(output[1])
 
@@ -169,7 +194,7 @@ def _backward(ctx: Any, grad: Tensor, _grad_lse: Tensor) -> tuple[Tensor | None,
     sinks, handle, *saved = ctx.saved_tensors
     of_sinks = _gradient_of_sinks(sinks, grad, *saved[3:5]) if ctx.needs_input_grad[3] else None
     grads = _fused_attention_backward(grad, saved, ctx.window, ctx.kernel, handle, ctx.stripes)
-    return *grads, of_sinks, *[None] * 6
+    return *grads, of_sinks, *[None] * 7
 
 
 def _gradient_of_sinks(sinks: Tensor, grad: Tensor, out: Tensor, lse: Tensor) -> Tensor:

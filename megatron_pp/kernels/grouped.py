@@ -3,17 +3,18 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import grouped_mm, pad
 
 from megatron_pp.kernels import fp8
-from megatron_pp.kernels.main_grad import MainGrad
 from megatron_pp.kernels.matmul import add_rows, compute_dtype
 from megatron_pp.kernels.products import Products
 from megatron_pp.kernels.routes import Groups, Routes, plain_sum_rows
+
+SecondProduct = tuple[Tensor, Tensor]
+"""An adapter's thin rows and its matrices, whose product a kernel adds to each of its own rows."""
 
 _MULTIPLE = 8  # the kernel wants strides of 16 bytes
 
@@ -55,11 +56,30 @@ def _multiply(rows: Tensor, weight: Tensor, ends: Tensor, transposed: bool) -> T
     return product if product.shape[1] == width else product[:, :width].contiguous()
 
 
-def _on_gathered_rows(multiply: Callable[..., Tensor]) -> Callable[..., Tensor]:
+def on_gathered_rows(multiply: Callable[..., Tensor]) -> Callable[..., Tensor]:
     """For a product that neither gathers its rows nor sums them."""
 
     def product(x: Tensor, weight: Tensor, groups: Groups, *converted: Tensor) -> Tensor:
         return groups.result_of(multiply(groups.rows_of(x), weight, groups.ends, *converted))
+
+    return product
+
+
+def with_second_product(
+    multiply: Callable[..., Tensor], is_forward: bool, multiply_second: Callable[..., Tensor] | None = None
+) -> Callable[..., Tensor]:
+    """Extends a matmul that takes no `SecondProduct` and does not interleave, at the cost of a pass for each."""
+
+    def product(
+        x: Tensor, weight: Tensor, groups: Groups, *converted: Tensor, second: SecondProduct | None = None
+    ) -> Tensor:
+        if second is None and not groups.interleaves:
+            return multiply(x, weight, groups, *converted)
+        by_row = groups._replace(gives_tokens=False, interleaves=False)
+        rows = multiply(x if is_forward else groups.in_weight_order(x), weight, by_row, *converted)
+        if second is not None:
+            rows += (multiply_second or multiply)(*second, Groups(groups.ends))
+        return groups.result_of(groups.in_result_order(rows) if is_forward else rows)
 
     return product
 
@@ -73,7 +93,7 @@ def _weight_gradient(grad: Tensor, rows: Tensor, ends: Tensor) -> Tensor:
 
 
 def _add_weight_gradient(total: Tensor, grad: Tensor, x: Tensor, groups: Groups) -> None:
-    grad, rows = groups.backwards().rows_of(grad), groups.rows_of(x)
+    grad, rows = groups.backwards().rows_of(groups.in_weight_order(grad)), groups.rows_of(x)
     if (owners := _block_owners(rows, total.shape, groups.ends)) is not None:
         add_rows(total, owners, torch.bmm(_blocks(grad).mT, _blocks(rows)))
     else:
@@ -91,6 +111,7 @@ def _multiply_in_turn(x: Tensor, weight: Tensor, groups: Groups, transposed: boo
 
 
 def _add_weight_gradients_in_turn(total: Tensor, grad: Tensor, x: Tensor, groups: Groups) -> None:
+    grad = groups.in_weight_order(grad)
     for matrix, grads, rows in zip(total, _split(grad, groups.backwards()), _split(x, groups), strict=True):
         matrix.add_(grads.T @ rows)
 
@@ -103,6 +124,8 @@ class GroupedProducts(Products):
     """Whether a new count of rows costs it nothing on a CPU."""
     activate: Callable[..., Tensor] | None = None
     """A kernel for all that lies between the experts' two products. Without one, that is left to the compiler."""
+    takes_second: bool = False
+    """Whether `project` and `input_gradient` take a `SecondProduct` as `second`, and all three can interleave."""
 
     def fitted(self, routes: Routes, x: Tensor) -> Routes:
         """The routes as these products run them fastest."""
@@ -110,80 +133,27 @@ class GroupedProducts(Products):
 
 
 GROUPED_MM = GroupedProducts(
-    _on_gathered_rows(partial(_multiply, transposed=True)),
-    _on_gathered_rows(partial(_multiply, transposed=False)),
+    with_second_product(on_gathered_rows(partial(_multiply, transposed=True)), is_forward=True),
+    with_second_product(on_gathered_rows(partial(_multiply, transposed=False)), is_forward=False),
     _add_weight_gradient,
+    takes_second=True,
 )
 LOOP = GroupedProducts(
-    partial(_multiply_in_turn, transposed=True),
-    partial(_multiply_in_turn, transposed=False),
+    with_second_product(partial(_multiply_in_turn, transposed=True), is_forward=True),
+    with_second_product(partial(_multiply_in_turn, transposed=False), is_forward=False),
     _add_weight_gradients_in_turn,
+    takes_second=True,
 )
 """One product for each expert, in plain PyTorch. On a GPU, the host waits for the row counts."""
 FP8 = GroupedProducts(
-    _on_gathered_rows(fp8.project_groups),
-    _on_gathered_rows(fp8.input_gradient_of_groups),
+    on_gathered_rows(fp8.project_groups),
+    on_gathered_rows(fp8.input_gradient_of_groups),
     _add_weight_gradient,
     fp8.convert,
 )
 
 
 def gathering(multiply: Callable[..., Tensor], activate: Callable[..., Tensor] | None = None) -> GroupedProducts:
-    """For `multiply(x, weight, groups, transposed)`, a kernel of our own that reads tokens where they lie."""
+    """Wraps `multiply(x, weight, groups, transposed, second)`, a kernel that reads tokens where they lie."""
     both = partial(multiply, transposed=True), partial(multiply, transposed=False)
-    return GroupedProducts(*both, _add_weight_gradient, takes_any_count=True, activate=activate)
-
-
-class _GroupedLinear(torch.autograd.Function):
-    """A rank's experts may get no rows at all, which the kernels never see."""
-
-    @staticmethod
-    def forward(
-        ctx: Any,
-        x: Tensor,
-        weight: Tensor,
-        groups: Groups,
-        products: Products,
-        main_grad: MainGrad | None,
-        *converted: Tensor,
-    ) -> Tensor:
-        ctx.save_for_backward(x if weight.requires_grad else None, weight, *converted)
-        ctx.groups, ctx.main_grad, ctx.products, ctx.inputs = groups, main_grad, products, x.shape
-        ctx.has_rows = groups.row_count(x) > 0
-        if not ctx.has_rows:
-            return x.new_zeros(groups.result_count(x), weight.shape[1])
-        return products.project(x, weight, groups, *converted)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight, *converted = ctx.saved_tensors
-        groups, grad_x, grad_weight = ctx.groups, None, None
-        if ctx.needs_input_grad[0] and ctx.has_rows:
-            grad_x = ctx.products.input_gradient(grad, weight, groups.backwards(), *converted)
-        elif ctx.needs_input_grad[0]:
-            grad_x = grad.new_zeros(ctx.inputs)
-        if ctx.main_grad:
-            add = ctx.products.add_weight_gradient if ctx.has_rows else _add_nothing
-            ctx.main_grad.contribute(lambda *operands: add(*operands, groups), grad, x)
-        elif x is not None and ctx.has_rows:
-            grad_weight = _weight_gradient(groups.backwards().rows_of(grad), groups.rows_of(x), groups.ends)
-        return grad_x, grad_weight, None, None, None, *[None] * len(converted)
-
-
-def _add_nothing(*_: object) -> None:
-    """Still a contribution, which the gradient's reduction counts."""
-
-
-def grouped_linear(
-    x: Tensor,
-    weight: Tensor,
-    groups: Groups,
-    products: Products = GROUPED_MM,
-    converted: tuple[Tensor, ...] = (),
-    main_grad: MainGrad | None = None,
-) -> Tensor:
-    """The rows of group g times `weight[g].T`.
-
-    The result is in `compute_dtype`, which spares a CPU without bf16 a conversion at each product.
-    """
-    return _GroupedLinear.apply(x.to(compute_dtype(weight)), weight, groups, products, main_grad, *converted)
+    return GroupedProducts(*both, _add_weight_gradient, takes_any_count=True, activate=activate, takes_second=True)

@@ -1,5 +1,7 @@
 """Matrix products that are fast in bf16 everywhere, and that accumulate in fp32."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -73,7 +75,25 @@ def add_rounded_weight_gradient(total: Tensor, grad: Tensor, x: Tensor) -> None:
     total.add_(grad.T @ x.to(grad.dtype))
 
 
-PRODUCTS = Products(project, input_gradient, add_weight_gradient)
+def _multiply_into(out: Tensor, left: Tensor, right: Tensor, scale: float, adds: bool) -> None:
+    dtype = compute_dtype(out)
+    if dtype == out.dtype:
+        out.addmm_(left, right, beta=int(adds), alpha=scale)
+    else:
+        out.copy_(torch.addmm(out.to(dtype), left.to(dtype), right.to(dtype), beta=int(adds), alpha=scale))
+
+
+def in_place_operator(name: str, implementation: Callable[..., None]) -> Callable[..., None]:
+    """Registers a `Products.multiply_into`. The compiler would turn a visible one into a matmul and a pass of adds."""
+    operator = f"megatron_pp::{name}"
+    torch.library.define(operator, "(Tensor(a!) out, Tensor left, Tensor right, float scale, bool adds) -> ()")
+    torch.library.impl(operator, "default", implementation)
+    torch.library.register_fake(operator, lambda *_: None)
+    return getattr(torch.ops.megatron_pp, name).default
+
+
+multiply_into = in_place_operator("addmm_", _multiply_into)
+PRODUCTS = Products(project, input_gradient, add_weight_gradient, multiply_into=multiply_into)
 
 
 def add_rows(total: Tensor, index: Tensor, rows: Tensor) -> None:

@@ -21,6 +21,12 @@ class Groups(NamedTuple):
     """Whether the input has a line for each token, rather than for each row."""
     gives_tokens: bool = False
     """Whether the result has one for each token, which is the sum of its rows."""
+    interleaves: bool = False
+    """Whether the forward's result takes its features from the two halves of the weight's rows in turn.
+
+    That puts each gate feature beside its up feature, so that a matmul's epilogue has both. The result's gradient
+    is in the same order.
+    """
 
     def backwards(self) -> "Groups":
         """For the product that gives the input's gradient."""
@@ -38,6 +44,14 @@ class Groups(NamedTuple):
 
     def result_of(self, rows: Tensor) -> Tensor:
         return sum_rows(rows, self.places) if self.places is not None and self.gives_tokens else rows
+
+    def in_weight_order(self, rows: Tensor) -> Tensor:
+        """Reorders features from the forward result's order to that of the weight's rows."""
+        return rows.unflatten(-1, (-1, 2)).mT.flatten(-2) if self.interleaves else rows
+
+    def in_result_order(self, rows: Tensor) -> Tensor:
+        """Does the opposite of `in_weight_order`."""
+        return rows.unflatten(-1, (2, -1)).mT.flatten(-2) if self.interleaves else rows
 
 
 class Routes(NamedTuple):
@@ -100,20 +114,24 @@ class Routes(NamedTuple):
         return Groups(self.ends, self.tokens, self.places, gives_tokens=True)
 
 
-def sum_rows(rows: Tensor, places: Tensor) -> Tensor:
-    """Sums each token's rows in fp32. It gathers them, since a scatter's order would not be fixed."""
+def sum_rows(rows: Tensor, places: Tensor, gates: Tensor | None = None) -> Tensor:
+    """Sums each token's rows in fp32, each times its gate if `gates` gives one for each place.
+
+    It gathers them, since a scatter's order would not be fixed.
+    """
     if not len(rows):
         return rows.new_zeros(len(places), rows.shape[1])
     if runs_triton(rows):
         from megatron_pp.kernels import triton_experts
 
-        return triton_experts.sum_rows(rows, places)
-    return plain_sum_rows(rows, places)
+        return triton_experts.sum_rows(rows, places, gates)
+    return plain_sum_rows(rows, places, gates)
 
 
-def plain_sum_rows(rows: Tensor, places: Tensor) -> Tensor:
+def plain_sum_rows(rows: Tensor, places: Tensor, gates: Tensor | None = None) -> Tensor:
     held, exists = places.clamp(max=len(rows) - 1), (places < len(rows)).to(rows.dtype)
-    return torch.nn.functional.embedding_bag(held, rows, mode="sum", per_sample_weights=exists)
+    weights = exists if gates is None else exists * gates.to(rows.dtype)
+    return torch.nn.functional.embedding_bag(held, rows, mode="sum", per_sample_weights=weights)
 
 
 class _Regroup(torch.autograd.Function):

@@ -1,38 +1,20 @@
-"""The experts' GPU kernels, which gather tokens as they load them. Import it only where Triton is installed."""
+"""The experts' Triton kernels. Import this module only where Triton is installed.
 
-from typing import NamedTuple
+One kernel does every grouped matmul but the weight gradient. It gathers tokens as it loads them, can add an adapter's
+product to its sums, and has three epilogues: a plain store, SwiGLU, and SwiGLU's derivative. See fused_experts.py.
+"""
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from megatron_pp.kernels.activation import CLAMPED_SWIGLU_SLOPE
+from megatron_pp.kernels.grouped import SecondProduct
 from megatron_pp.kernels.routes import Groups
+from megatron_pp.kernels.tilings import DERIVATIVES, PRODUCTS, WEIGHT_GRADIENTS, Tiling
 
-
-class Tiling(NamedTuple):
-    """The sizes of a program's tile of the result, and of each step along the summed dimension."""
-
-    height: int
-    width: int
-    depth: int
-    warps: int
-    stages: int
-
-    def within(self, height: int, width: int, depth: int) -> "Tiling":
-        sizes = zip(self[:3], (height, width, depth), strict=True)
-        tile = [min(most, max(16, triton.next_power_of_2(size))) for most, size in sizes]
-        warps = self.warps if tile[0] * tile[1] >= 128 * 128 else 4
-        return Tiling(tile[0], tile[1], tile[2], warps, self.stages)
-
-    @property
-    def options(self) -> dict[str, int]:
-        sizes = {"HEIGHT": self.height, "WIDTH": self.width, "DEPTH": self.depth}
-        return sizes | {"num_warps": self.warps, "num_stages": self.stages}
-
-
-PRODUCT_TILING = Tiling(128, 256, 64, warps=8, stages=4)
-GRADIENT_TILING = Tiling(128, 128, 64, warps=8, stages=3)
+_SLOPE = tl.constexpr(CLAMPED_SWIGLU_SLOPE)
 
 
 @triton.jit
@@ -46,23 +28,100 @@ def _lines(rows: tl.tensor, tokens: tl.tensor, exists: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _weight_rows(features: tl.tensor, COUNT: tl.constexpr, INTERLEAVES: tl.constexpr) -> tl.tensor:
+    """Returns the weight's row for each feature of the forward's result."""
+    if INTERLEAVES:
+        features = features // 2 + features % 2 * (COUNT // 2)
+    return features
+
+
+@triton.jit
+def _accumulate(
+    product: tl.tensor,
+    values: tl.tensor,
+    matrix: tl.tensor,
+    outputs: tl.tensor,
+    INPUTS: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    TRANSPOSED: tl.constexpr,
+    INTERLEAVES: tl.constexpr,
+    DEPTH: tl.constexpr,
+) -> tl.tensor:
+    """Adds the product of the rows that start at `values` and of the `outputs` columns of a matrix or its transpose."""
+    for start in range(0, INPUTS, DEPTH):
+        inputs = start + tl.arange(0, DEPTH)
+        if TRANSPOSED:
+            block = matrix + _weight_rows(outputs, OUTPUTS, INTERLEAVES) * INPUTS + inputs[:, None]
+        else:
+            block = matrix + _weight_rows(inputs, INPUTS, INTERLEAVES)[:, None] * OUTPUTS + outputs
+        if INPUTS % DEPTH == 0 and OUTPUTS % outputs.shape[1] == 0:
+            left, right = tl.load(values + inputs[None, :]), tl.load(block)
+        else:
+            left = tl.load(values + inputs[None, :], inputs[None, :] < INPUTS, 0.0)
+            right = tl.load(block, (inputs[:, None] < INPUTS) & (outputs < OUTPUTS), 0.0)
+        product = tl.dot(left, right, product, input_precision="ieee")
+    return product
+
+
+@triton.jit
+def _store(
+    matrix: tl.tensor, tile: tl.tensor, rows: tl.tensor, end: tl.tensor, across: tl.tensor, COLUMNS: tl.constexpr
+) -> None:
+    """Stores the tile that is `across` tiles from the left of a contiguous matrix, without the rows from `end` on."""
+    columns = across * tile.shape[1] + tl.arange(0, tile.shape[1])[None, :]
+    inside = (rows < end)[:, None] & (columns < COLUMNS)
+    tl.store(matrix + rows.to(tl.int64)[:, None] * COLUMNS + columns, tile.to(matrix.dtype.element_ty), inside)
+
+
+@triton.jit
+def _swiglu(pre: tl.tensor, LIMIT: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Returns the activations of interleaved pre-activations, and their slopes by the gate and by the up feature."""
+    gate, up = tl.split(tl.reshape(pre, (pre.shape[0], pre.shape[1] // 2, 2)))
+    gate, up = gate.to(tl.float32), up.to(tl.float32)
+    if LIMIT is None:
+        chance = tl.sigmoid(gate)
+        activated, by_gate, by_up = gate * chance * up, up * chance * (1 + gate * (1 - chance)), gate * chance
+    else:
+        held_gate, held_up = tl.minimum(gate, LIMIT), tl.clamp(up, -LIMIT, LIMIT) + 1
+        chance = tl.sigmoid(_SLOPE * held_gate)
+        activated = held_gate * chance * held_up
+        by_gate = tl.where(gate <= LIMIT, held_up * chance * (1 + _SLOPE * held_gate * (1 - chance)), 0.0)
+        by_up = tl.where(tl.abs(up) <= LIMIT, held_gate * chance, 0.0)
+    return activated, by_gate, by_up
+
+
+@triton.jit
 def _multiply_groups(
     x: tl.tensor,
-    tokens: tl.tensor,
+    tokens: tl.tensor | None,
     weight: tl.tensor,
+    second_x: tl.tensor | None,
+    second_weight: tl.tensor | None,
     ends: tl.tensor,
     result: tl.tensor,
     stride: tl.tensor,
+    bias: tl.tensor | None,
+    activated: tl.tensor | None,
+    pre: tl.tensor | None,
+    gates: tl.tensor | None,
+    of_gates: tl.tensor | None,
+    LIMIT: tl.constexpr,
     GROUPS: tl.constexpr,
     GROUPS_ROUNDED_UP: tl.constexpr,
     INPUTS: tl.constexpr,
     OUTPUTS: tl.constexpr,
+    RANK: tl.constexpr,
+    RANK_DEPTH: tl.constexpr,
     TRANSPOSED: tl.constexpr,
+    INTERLEAVES: tl.constexpr,
     HEIGHT: tl.constexpr,
     WIDTH: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> None:
-    """Each program finds its own group, so the host needs no row counts. Neighbours share a weight in the cache."""
+    """Each program finds its own group, so the host needs no row counts. Neighbours share a weight in the cache.
+
+    With `activated` it also stores SwiGLU of its result. With `pre` too, its result is the gradient of `pre`.
+    """
     band, across = tl.program_id(0) // tl.cdiv(OUTPUTS, WIDTH), tl.program_id(0) % tl.cdiv(OUTPUTS, WIDTH)
     groups = tl.arange(0, GROUPS_ROUNDED_UP)
     firsts = tl.load(ends + groups - 1, (groups > 0) & (groups < GROUPS), 0)
@@ -72,36 +131,110 @@ def _multiply_groups(
     if group < GROUPS:
         first = tl.sum(tl.where(groups == group, firsts + (band - bands_after + bands) * HEIGHT, 0))
         rows, end = first + tl.arange(0, HEIGHT), tl.load(ends + group)
-        # Rows past the group's end repeat its last one and are not stored, which spares the loop a mask.
-        values = x + _lines(tl.minimum(rows, end - 1), tokens, True)[:, None] * stride
-        outputs = across * WIDTH + tl.arange(0, WIDTH)[None, :]
-        columns = weight + group.to(tl.int64) * (INPUTS * OUTPUTS) + outputs * (INPUTS if TRANSPOSED else 1)
+        # Rows past the group's end repeat its last one and are not stored, which spares the loads a mask.
+        held, outputs = tl.minimum(rows, end - 1), across * WIDTH + tl.arange(0, WIDTH)[None, :]
         product = tl.zeros((HEIGHT, WIDTH), tl.float32)
-        for start in range(0, INPUTS, DEPTH):
-            inputs = start + tl.arange(0, DEPTH)
-            matrix = columns + inputs[:, None] * (1 if TRANSPOSED else OUTPUTS)
-            if INPUTS % DEPTH == 0 and OUTPUTS % WIDTH == 0:
-                left, right = tl.load(values + inputs[None, :]), tl.load(matrix)
-            else:
-                left = tl.load(values + inputs[None, :], inputs[None, :] < INPUTS, 0.0)
-                right = tl.load(matrix, (inputs[:, None] < INPUTS) & (outputs < OUTPUTS), 0.0)
-            product = tl.dot(left, right, product, input_precision="ieee")
-        tile = result + rows.to(tl.int64)[:, None] * OUTPUTS + outputs
-        tl.store(tile, product.to(result.dtype.element_ty), (rows < end)[:, None] & (outputs < OUTPUTS))
+        if second_x is not None:
+            thin = second_x + held.to(tl.int64)[:, None] * RANK
+            matrix = second_weight + group.to(tl.int64) * (RANK * OUTPUTS)
+            product = _accumulate(
+                product, thin, matrix, outputs, RANK, OUTPUTS, TRANSPOSED, INTERLEAVES and TRANSPOSED, RANK_DEPTH
+            )
+        values = x + _lines(held, tokens, True)[:, None] * stride
+        matrix = weight + group.to(tl.int64) * (INPUTS * OUTPUTS)
+        product = _accumulate(product, values, matrix, outputs, INPUTS, OUTPUTS, TRANSPOSED, INTERLEAVES, DEPTH)
+        if pre is None:
+            if bias is not None:
+                features = _weight_rows(outputs, OUTPUTS, INTERLEAVES)
+                product += tl.load(bias + group * OUTPUTS + features, outputs < OUTPUTS, 0.0).to(tl.float32)
+            _store(result, product, rows, end, across, OUTPUTS)
+            if activated is not None:
+                _store(activated, _swiglu(product, LIMIT)[0], rows, end, across, OUTPUTS // 2)
+        else:
+            pairs = across * 2 * WIDTH + tl.arange(0, 2 * WIDTH)[None, :]
+            kept = tl.load(pre + held.to(tl.int64)[:, None] * (2 * OUTPUTS) + pairs, pairs < 2 * OUTPUTS, 0.0)
+            ungated, by_gate, by_up = _swiglu(kept, LIMIT)
+            gate = tl.load(gates + held).to(tl.float32)[:, None]
+            # Each tile leaves its own share of a gate's gradient, so that the sum has a fixed order.
+            tl.store(of_gates + rows * tl.cdiv(OUTPUTS, WIDTH) + across, tl.sum(product * ungated, 1), rows < end)
+            _store(activated, ungated * gate, rows, end, across, OUTPUTS)
+            product *= gate
+            of_pairs = tl.join((product * by_gate).to(kept.dtype), (product * by_up).to(kept.dtype))
+            _store(result, tl.reshape(of_pairs, (HEIGHT, 2 * WIDTH)), rows, end, across, 2 * OUTPUTS)
 
 
-def multiply_groups(x: Tensor, weight: Tensor, groups: Groups, transposed: bool) -> Tensor:
-    """Each group's rows times its matrix, or that matrix's transpose."""
+def _launch(
+    x: Tensor,
+    weight: Tensor,
+    groups: Groups,
+    transposed: bool,
+    second: SecondProduct | None,
+    result: Tensor,
+    tiling: Tiling,
+    epilogue: tuple[Tensor | float | None, ...] = (None,) * 6,
+) -> None:
     count, inputs, outputs = weight.mT.shape if transposed else weight.shape
-    x, rows = _with_dense_rows(x), groups.row_count(x)
-    result, tiling = x.new_empty(rows, outputs), PRODUCT_TILING.within(PRODUCT_TILING.height, outputs, inputs)
-    most_bands = rows // tiling.height + count
+    x, rank = _with_dense_rows(x), second[0].shape[1] if second else 0
+    second_x, second_weight = (each.contiguous() for each in second) if second else (None, None)
+    most_bands = len(result) // tiling.height + count
     _multiply_groups[(most_bands * triton.cdiv(outputs, tiling.width),)](
-        *(x, groups.tokens if groups.takes_tokens else None, weight.contiguous(), groups.ends, result, x.stride(0)),
-        *(count, triton.next_power_of_2(count), inputs, outputs, transposed),
+        *(x, groups.tokens if groups.takes_tokens else None, weight.contiguous(), second_x, second_weight),
+        *(groups.ends, result, x.stride(0), *epilogue, count, triton.next_power_of_2(count), inputs, outputs),
+        *(rank, tiling.within(None, None, rank).depth, transposed, groups.interleaves),
         **tiling.options,
     )
+
+
+def multiply_groups(
+    x: Tensor,
+    weight: Tensor,
+    groups: Groups,
+    transposed: bool,
+    second: SecondProduct | None = None,
+    tiling: Tiling = PRODUCTS[0],
+) -> Tensor:
+    """Multiplies each group's rows by its matrix, or by that matrix's transpose."""
+    _, inputs, outputs = weight.mT.shape if transposed else weight.shape
+    result = x.new_empty(groups.row_count(x), outputs)
+    _launch(x, weight, groups, transposed, second, result, tiling.within(None, outputs, inputs))
     return groups.result_of(result)
+
+
+def activate(
+    x: Tensor,
+    weight: Tensor,
+    groups: Groups,
+    second: SecondProduct | None,
+    bias: Tensor | None,
+    limit: float | None,
+    tiling: Tiling = PRODUCTS[0],
+) -> tuple[Tensor, Tensor]:
+    """See `FusedKernel.activate`."""
+    rows, (_, outputs, inputs) = groups.row_count(x), weight.shape
+    pre, activated = x.new_empty(rows, outputs), x.new_empty(rows, outputs // 2)
+    epilogue = None if bias is None else bias.contiguous(), activated, None, None, None, limit
+    _launch(x, weight, groups, True, second, pre, tiling.within(None, outputs, inputs), epilogue)
+    return pre, activated
+
+
+def differentiate(
+    grad: Tensor,
+    weight: Tensor,
+    groups: Groups,
+    second: SecondProduct | None,
+    pre: Tensor,
+    gates: Tensor,
+    limit: float | None,
+    tiling: Tiling = DERIVATIVES[0],
+) -> tuple[Tensor, Tensor, Tensor]:
+    """See `FusedKernel.differentiate`."""
+    rows, (_, inputs, outputs) = len(pre), weight.shape
+    tiling = tiling.within(None, outputs, inputs)
+    of_pre, gated = pre.new_empty(pre.shape), pre.new_empty(rows, outputs)
+    of_gates = pre.new_empty(rows, triton.cdiv(outputs, tiling.width), dtype=torch.float32)
+    epilogue = None, gated, pre.contiguous(), gates.contiguous(), of_gates, limit
+    _launch(grad, weight, groups, False, second, of_pre, tiling, epilogue)
+    return of_pre, gated, of_gates.sum(1)
 
 
 @triton.jit
@@ -116,6 +249,7 @@ def _add_group_products(
     x_stride: tl.tensor,
     OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
+    INTERLEAVES: tl.constexpr,
     HEIGHT: tl.constexpr,
     WIDTH: tl.constexpr,
     DEPTH: tl.constexpr,
@@ -139,20 +273,23 @@ def _add_group_products(
             grad_lines = _lines(rows + DEPTH, grad_tokens, next_exists)
             x_lines = _lines(rows + DEPTH, x_tokens, next_exists)
             product = tl.dot(tl.trans(left), right, product, input_precision="ieee")
-        tile = total + group.to(tl.int64) * (OUTPUTS * INPUTS) + (outputs[:, None] * INPUTS + inputs)
+        of_weight = _weight_rows(outputs, OUTPUTS, INTERLEAVES)
+        tile = total + group.to(tl.int64) * (OUTPUTS * INPUTS) + (of_weight[:, None] * INPUTS + inputs)
         # No other program writes this tile. The add is atomic only to avoid loading the tile into registers.
         tl.atomic_add(tile, product, has_output[:, None] & has_input, sem="relaxed")
 
 
-def add_group_products(total: Tensor, grad: Tensor, x: Tensor, groups: Groups) -> None:
+def add_group_products(
+    total: Tensor, grad: Tensor, x: Tensor, groups: Groups, tiling: Tiling = WEIGHT_GRADIENTS[0]
+) -> None:
     """`total[g] += grad[rows of g].T @ x[rows of g]`, summed in fp32. `total` is contiguous."""
     count, outputs, inputs = total.shape
     grad, x = _with_dense_rows(grad), _with_dense_rows(x)
-    tiling = GRADIENT_TILING.within(outputs, inputs, GRADIENT_TILING.depth)
+    tiling = tiling.within(outputs, inputs, None)
     _add_group_products[triton.cdiv(inputs, tiling.width), triton.cdiv(outputs, tiling.height), count](
         *(total, grad, groups.tokens if groups.gives_tokens else None),
         *(x, groups.tokens if groups.takes_tokens else None),
-        *(groups.ends, grad.stride(0), x.stride(0), outputs, inputs),
+        *(groups.ends, grad.stride(0), x.stride(0), outputs, inputs, groups.interleaves),
         **tiling.options,
     )
 
@@ -161,6 +298,7 @@ def add_group_products(total: Tensor, grad: Tensor, x: Tensor, groups: Groups) -
 def _sum_rows(
     rows: tl.tensor,
     places: tl.tensor,
+    gates: tl.tensor | None,
     sums: tl.tensor,
     count: tl.tensor,
     stride: tl.tensor,
@@ -172,16 +310,19 @@ def _sum_rows(
     total = tl.zeros((BLOCK,), tl.float32)
     for choice in tl.static_range(TOP_K):
         place = tl.load(places + token * TOP_K + choice)
-        total += tl.load(rows + place * stride + columns, (place < count) & (columns < WIDTH), 0.0).to(tl.float32)
+        row = tl.load(rows + place * stride + columns, (place < count) & (columns < WIDTH), 0.0).to(tl.float32)
+        if gates is not None:
+            row *= tl.load(gates + token * TOP_K + choice).to(tl.float32)
+        total += row
     tl.store(sums + token * WIDTH + columns, total.to(sums.dtype.element_ty), columns < WIDTH)
 
 
-def sum_rows(rows: Tensor, places: Tensor) -> Tensor:
+def sum_rows(rows: Tensor, places: Tensor, gates: Tensor | None = None) -> Tensor:
     rows, width = _with_dense_rows(rows), rows.shape[1]
     sums = torch.empty(len(places), width, dtype=rows.dtype, device=rows.device)
-    block = min(1024, triton.next_power_of_2(width))
+    block, gates = min(1024, triton.next_power_of_2(width)), None if gates is None else gates.contiguous()
     _sum_rows[len(places), triton.cdiv(width, block)](
-        rows, places.contiguous(), sums, len(rows), rows.stride(0), width, places.shape[1], block
+        rows, places.contiguous(), gates, sums, len(rows), rows.stride(0), width, places.shape[1], block
     )
     return sums
 

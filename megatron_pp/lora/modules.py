@@ -1,5 +1,6 @@
 """Adapters as modules. Each computes `alpha / rank * B(A(dropout(x)))`, with B starting at zero."""
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -9,8 +10,11 @@ from torch import Tensor, nn
 
 from megatron_pp.config.lora import LoRAConfig
 from megatron_pp.kernels.dropout import salted
+from megatron_pp.kernels.grouped_linear import GroupedAdapters
+from megatron_pp.kernels.linear import Taps
+from megatron_pp.kernels.low_rank import Columns, add_stacked_term, stacked_inner
 from megatron_pp.kernels.routes import Groups, regroup
-from megatron_pp.model.layers import Dropout, GroupedLinear, Linear, LinearSplit, Projection, split_in_proportion
+from megatron_pp.model.layers import Dropout, GroupedLinear, Linear, LinearSplit, Projection
 
 
 class LoRA(nn.Module):
@@ -42,53 +46,94 @@ class LoRA(nn.Module):
     def forward(
         self, x: Tensor, seeds: Tensor | None, groups: Groups | None = None, gates: Tensor | None = None
     ) -> Tensor:
-        """`gates` scale each row."""
+        """Returns its term alone, as a bypass needs it. `gates` scale each row."""
         if groups is None:
             return self.lora_B(self.lora_A(self.dropout(x, seeds)) * self.scale)
-        if groups.takes_tokens and seeds is not None and self.dropout.probability:  # each row has a mask of its own
-            x, groups = regroup(x, groups._replace(gives_tokens=False)), groups._replace(takes_tokens=False)
-        inner = self.lora_A(self.dropout(x, seeds), groups._replace(gives_tokens=False))
         scale = self.scale if gates is None else self.scale * gates[:, None]
-        return self.lora_B(inner * scale, groups._replace(takes_tokens=False))
+        x, by_row = self.rows_to_drop(x, seeds, groups)
+        return self.lora_B(self.lora_A(self.dropout(x, seeds), by_row) * scale, groups._replace(takes_tokens=False))
+
+    def drops(self, seeds: Tensor | None) -> bool:
+        return seeds is not None and self.dropout.probability > 0
+
+    def rows_to_drop(self, x: Tensor, seeds: Tensor | None, groups: Groups) -> tuple[Tensor, Groups]:
+        """Returns the input and the groups of an expert's A. With dropout each row has a mask, so tokens are copied."""
+        by_row = groups._replace(gives_tokens=False)
+        if groups.takes_tokens and self.drops(seeds):
+            return regroup(x, by_row), by_row._replace(takes_tokens=False)
+        return x, by_row
 
 
 class ProjectionAdapters(nn.ModuleDict):
-    """The adapters of one linear, which may stack several projections. Each has its own pair."""
+    """The adapters of one linear, which may fuse several projections. Each has its own pair of matrices.
+
+    They are multiplied as one stack; see kernels/low_rank.py. With dropout only the B matrices are, since each A reads
+    the input through a mask of its own.
+    """
 
     def __init__(self, adapters: dict[str, LoRA], widths: dict[str, int]) -> None:
+        """`widths` has the output features of each of the linear's projections, adapted or not."""
         super().__init__(adapters)
-        self.widths = widths
+        starts = dict(zip(widths, itertools.accumulate(widths.values(), initial=0), strict=False))
+        self._columns = tuple((starts[name], starts[name] + widths[name]) for name in adapters)
+        self._salts = tuple(list(widths).index(name) if len(widths) > 1 else None for name in adapters)
 
-    def forward(self, x: Tensor, y: Tensor, seeds: Tensor | None, *groups: Groups) -> Tensor:
-        if len(self.widths) == 1:
-            return y + next(iter(self.values()))(x, seeds, *groups)
-        parts = split_in_proportion(y, list(self.widths.values()))
-        terms = [
-            self[name](x, salted(seeds, index), *groups) if name in self else None
-            for index, name in enumerate(self.widths)
-        ]
-        if groups:  # experts run outside the compiled graphs, where nothing would fuse the sums with the join
-            return _AddToParts.apply(y, [part.shape[-1] for part in parts], *terms)
-        return torch.cat([part if term is None else part + term for part, term in zip(parts, terms, strict=True)], -1)
+    def forward(self, x: Tensor, y: Tensor, seeds: Tensor | None) -> Tensor:
+        """Adds their terms to the output `y` of a dense linear or a router."""
+        adapters = self._adapters()
+        first = adapters[0]
+        if y.dtype != first.lora_B.weight.dtype:  # a router's logits are fp32
+            return y + first(x, seeds)
+        if first.drops(seeds):
+            masked = (each.dropout(x, own) for each, own in zip(adapters, self._seeds(seeds), strict=True))
+            inner = torch.cat([_dense_inner([each], own) for each, own in zip(adapters, masked, strict=True)], dim=-1)
+        else:
+            inner = _dense_inner(adapters, x)
+        inner, sides = first.lora_A.summed(inner), [each.lora_B for each in adapters]
+        rows = _as_rows(y), _as_rows(first.lora_B.gathered(inner)), _as_rows(inner)
+        stack = [side.weight for side in sides], _taps_of(sides), self._own_columns(first)
+        return add_stacked_term(*rows, *stack, first.lora_B.products, first.scale).view(y.shape)
+
+    def of_experts(self, with_a: bool = True) -> GroupedAdapters:
+        adapters = self._adapters()
+        a = tuple(each.lora_A.matrices for each in adapters) if with_a else ()
+        b = tuple(each.lora_B.matrices for each in adapters)
+        return GroupedAdapters(a, b, self._columns, adapters[0].scale if with_a else 1.0)
+
+    def dropped_inner(self, x: Tensor, seeds: Tensor | None, groups: Groups) -> Tensor | None:
+        """Returns the rows that the experts' B matrices multiply, or None if there is no dropout to apply."""
+        adapters = self._adapters()
+        if not adapters[0].drops(seeds):
+            return None
+        x, by_row = adapters[0].rows_to_drop(x, seeds, groups)
+        pairs = zip(adapters, self._seeds(seeds), strict=True)
+        return torch.cat([each.lora_A(each.dropout(x, own), by_row) for each, own in pairs], dim=-1) * adapters[0].scale
+
+    def _adapters(self) -> list[Any]:
+        """Their matrices are all `Linear`, or all `GroupedLinear`."""
+        return list(self.values())
+
+    def _seeds(self, seeds: Tensor | None) -> list[Tensor | None]:
+        return [seeds if salt is None else salted(seeds, salt) for salt in self._salts]
+
+    def _own_columns(self, first: LoRA) -> Columns:
+        """A tensor rank has the same share of each projection."""
+        parts = first.lora_B.out_features // first.lora_B.weight.shape[0]
+        return tuple((start // parts, stop // parts) for start, stop in self._columns)
 
 
-class _AddToParts(torch.autograd.Function):
-    """Adds a term, or None, to each run of columns. It writes the result once, and the backward copies nothing."""
+def _dense_inner(adapters: Sequence[Any], x: Tensor) -> Tensor:
+    sides = [each.lora_A for each in adapters]
+    stack = [side.weight for side in sides], _taps_of(sides)
+    return stacked_inner(_as_rows(x), *stack, sides[0].products, adapters[0].scale).view(*x.shape[:-1], -1)
 
-    @staticmethod
-    def forward(ctx: Any, y: Tensor, widths: list[int], *terms: Tensor | None) -> Tensor:
-        ctx.widths, total = widths, torch.empty_like(y)
-        for part, term, out in zip(y.split(widths, -1), terms, total.split(widths, -1), strict=True):
-            if term is None:
-                out.copy_(part)
-            else:
-                torch.add(part, term, out=out)
-        return total
 
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        parts = zip(grad.split(ctx.widths, -1), ctx.needs_input_grad[2:], strict=True)
-        return grad, None, *(part if is_needed else None for part, is_needed in parts)
+def _taps_of(sides: Sequence[Linear]) -> list[Taps]:
+    return [side.taps for side in sides if side.taps is not None]
+
+
+def _as_rows(tensor: Tensor) -> Tensor:
+    return tensor.reshape(-1, tensor.shape[-1])
 
 
 class MultiLoRAPERFTE(LoRA):

@@ -55,7 +55,7 @@ class Attention(DescribedModule):
         self.q_norm, self.k_norm = (self._norm(cfg, width, style) for width in (queries, keys))
         self.own_groups = OwnGroups(sizes.groups)
         self.core = AttentionCore(
-            Heads(sizes.heads, sizes.groups, sizes.head_dim, sizes.head_dim), window_of(cfg, layer)
+            Heads(sizes.heads, sizes.groups, sizes.head_dim, sizes.head_dim), window_of(cfg, layer), style.sinks
         )
         self.out = Linear(queries, sizes.hidden, bias=style.out_bias, split="rows", start="residual")
         self.sinks = nn.Parameter(torch.empty(sizes.heads)) if style.sinks else None

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from megatron_pp.kernels.attention import decoding_attention, default_attention
 from megatron_pp.kernels.attention_stripes import visits
+from megatron_pp.kernels.problem import AttentionShape
 from megatron_pp.model.costs import CostSetting, ModuleCost
 from megatron_pp.model.pack import Pack
 
@@ -38,11 +39,15 @@ class Heads(NamedTuple):
 class AttentionCore(nn.Module):
     """Mixes values by the scores of queries and keys, over sqrt(key_dim). All are [batch, seq, heads, width]."""
 
-    def __init__(self, heads: Heads, window: int | None) -> None:
+    def __init__(self, heads: Heads, window: int | None, has_sinks: bool = False) -> None:
         """`heads` are those before any split."""
         super().__init__()
-        self.heads, self.window = heads, window
+        self.heads, self.window, self.has_sinks = heads, window, has_sinks
         self.kernel: Callable[..., Tensor] = default_attention
+
+    def shape_on(self, tp: int, cp: int) -> AttentionShape:
+        """Returns what its kernel is given in a layout."""
+        return AttentionShape(*self.heads.of_rank(tp, cp), self.window, self.has_sinks)
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, pack: Pack, sinks: Tensor | None = None) -> Tensor:
         """`sinks` is [query heads]: one more logit in each head's softmax, which has no value."""

@@ -1,48 +1,77 @@
-"""Hands a stage's layers the kernels that were chosen for them."""
+"""Hands each layer of a stage the kernels that won at its shapes."""
 
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 from megatron_pp.kernels import grouped, matmul
+from megatron_pp.kernels.attention import AttentionKernel
+from megatron_pp.kernels.fused_experts import FusedKernel
+from megatron_pp.kernels.problem import BACKWARD, FORWARD, WEIGHT_GRADIENT
 from megatron_pp.kernels.products import Products
+from megatron_pp.kernels.table.rows import Winners
 from megatron_pp.model.attention_core import AttentionCore
 from megatron_pp.model.decoder import Decoder
 from megatron_pp.model.delta_core import DeltaCore
-from megatron_pp.model.layers import GroupedLinear, Linear, RMSNorm
+from megatron_pp.model.expert_matmuls import ByDirection, fused_matmuls, grouped_matmuls
+from megatron_pp.model.experts import Experts
+from megatron_pp.model.layers import Linear, RMSNorm
 
 
-def use_kernels(stage: Decoder, kernels: Mapping[str, Any]) -> None:
+def use_kernels(stage: Decoder, kernels: Mapping[str, Winners], tp: int, cp: int) -> None:
     """`kernels` is by operation. Adapters, the head and linears without `takes_fp8` never multiply in FP8."""
-    dense = kernels.get("linear", matmul.PRODUCTS)
-    dense = replace(dense, add_weight_gradient=kernels.get("weight_gradient", dense.add_weight_gradient))
-    routed = kernels.get("grouped", grouped.GROUPED_MM)
-    routed = replace(routed, add_weight_gradient=kernels.get("grouped_weight_gradient", routed.add_weight_gradient))
-    in_blocks = {
-        Linear: _adding_with(kernels.get("fp8_linear") or dense, matmul.PRODUCTS, dense.add_weight_gradient),
-        GroupedLinear: _adding_with(
-            kernels.get("fp8_grouped") or routed, grouped.GROUPED_MM, routed.add_weight_gradient
-        ),
-    }
     of_layers = set(stage.layers.modules())
     for module in stage.modules():
         if isinstance(module, Linear):
-            takes_fp8 = module.takes_fp8 and module in of_layers and not module.is_adapter
-            module.products = in_blocks[Linear] if takes_fp8 else dense
-        elif isinstance(module, GroupedLinear):
-            module.products = routed if module.is_adapter else in_blocks[GroupedLinear]
+            shape = tuple(module.weight.shape)
+            module.products = _dense_products(kernels, shape)
+            if "fp8_linear" in kernels and module.takes_fp8 and module in of_layers and not module.is_adapter:
+                module.products = _adding_as(module.products, kernels["fp8_linear"].of(shape), matmul.PRODUCTS)
+        elif isinstance(module, Experts):
+            _use_expert_kernels(module, kernels)
         elif isinstance(module, RMSNorm):
-            module.kernel = kernels["norm"]
+            module.kernel = kernels["norm"].of(len(module.weight))
         elif isinstance(module, AttentionCore):
-            module.kernel = kernels["attention"]
+            forward, backward = (kernels["attention"].of(module.shape_on(tp, cp), each) for each in (FORWARD, BACKWARD))
+            module.kernel = AttentionKernel(forward.forward, backward.backward)
         elif isinstance(module, DeltaCore):
-            module.kernel = kernels["delta_rule"]
+            module.kernel = kernels["delta_rule"].of(module.sizes_of_rank(tp, cp))
     if stage.has_head:
-        stage.cross_entropy.softmax = kernels["loss"]
-        stage.cross_entropy.products = dense
+        stage.cross_entropy.softmax = kernels["loss"].first
+        stage.cross_entropy.products = stage.head.products
 
 
-def _adding_with(products: Products, usual: Products, chosen: Any) -> Products:
-    """Puts the chosen weight gradient in place of the usual one. Products with one of their own keep that."""
-    is_usual = products.add_weight_gradient is usual.add_weight_gradient
-    return replace(products, add_weight_gradient=chosen) if chosen and is_usual else products
+def _dense_products(kernels: Mapping[str, Winners], shape: tuple[int, ...]) -> Products:
+    products = kernels["linear"].of(shape) if "linear" in kernels else matmul.PRODUCTS
+    if "weight_gradient" not in kernels:
+        return products
+    return replace(products, add_weight_gradient=kernels["weight_gradient"].of(shape))
+
+
+def _use_expert_kernels(experts: Experts, kernels: Mapping[str, Winners]) -> None:
+    if is_fused := "fused_experts" in kernels:
+        forward, backward = (kernels["fused_experts"].of(shape, each) for each, shape in fused_matmuls(experts).items())
+        experts.fused_kernel = FusedKernel(forward.activate, backward.differentiate)
+    for linear, shapes in grouped_matmuls(experts, is_fused, "fp8_grouped" in kernels).items():
+        linear.products = _grouped_products(kernels, shapes)
+        in_fp8 = "fp8_grouped" in kernels and not linear.is_adapter
+        if in_fp8 and (fp8 := kernels["fp8_grouped"].of(tuple(linear.weight.shape[1:]))):
+            linear.products = _adding_as(linear.products, fp8, grouped.GROUPED_MM)
+
+
+def _grouped_products(kernels: Mapping[str, Winners], shapes: ByDirection) -> grouped.GroupedProducts:
+    """Joins the winners of one linear's directions. A direction that it never runs in gets PyTorch's kernel."""
+
+    def winner(operation: str, direction: str, unused: Any) -> Any:
+        is_tuned = direction in shapes and operation in kernels
+        return kernels[operation].of(shapes[direction], direction) if is_tuned else unused
+
+    forward, backward = (winner("grouped", direction, grouped.GROUPED_MM) for direction in (FORWARD, BACKWARD))
+    add = winner("grouped_weight_gradient", WEIGHT_GRADIENT, grouped.GROUPED_MM.add_weight_gradient)
+    return replace(forward, input_gradient=backward.input_gradient, add_weight_gradient=add)
+
+
+def _adding_as(chosen: Products, fp8: Any, usual: Products) -> Any:
+    """Returns the FP8 products, with the chosen weight gradient unless they have one of their own."""
+    is_usual = fp8.add_weight_gradient is usual.add_weight_gradient
+    return replace(fp8, add_weight_gradient=chosen.add_weight_gradient) if is_usual else fp8

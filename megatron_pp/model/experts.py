@@ -10,7 +10,7 @@ from megatron_pp import torch_internals
 from megatron_pp.config.moe import MoEConfig
 from megatron_pp.kernels.activation import gated_clamped_swiglu, gated_swiglu
 from megatron_pp.kernels.dropout import salted
-from megatron_pp.kernels.grouped import GroupedProducts
+from megatron_pp.kernels.fused_experts import FusedKernel, FusedMLP, fused_experts
 from megatron_pp.kernels.matmul import compute_dtype
 from megatron_pp.kernels.routes import Routes
 from megatron_pp.model.layers import GroupedLinear
@@ -26,16 +26,32 @@ class Experts(nn.Module):
         self.gate_up = GroupedLinear(count, hidden, 2 * ffn if self.limit else (ffn, ffn), bias)
         self.down = GroupedLinear(count, ffn, hidden, bias, start="residual")
         self.bypass: nn.Module | None = None
+        self.fused_kernel: FusedKernel | None = None
+        """With one, the experts are a single operation. Without, their activation is a pass of its own."""
         self._plain_activation: Callable[..., Tensor] = gated_clamped_swiglu if self.limit else gated_swiglu
         self.activation = self._plain_activation
 
     def forward(self, x: Tensor, routes: Routes, gates: Tensor, seeds: Tensor | None) -> Tensor:
         """x is [tokens, hidden]. The gates, and the seeds of the adapters' dropout, are [tokens, top_k]."""
-        products = self.gate_up.products
-        assert isinstance(products, GroupedProducts)
         x = x.to(compute_dtype(x))
-        routes, token_gates = products.fitted(routes, x), gates
-        gates, seeds = routes.per_row(gates), None if seeds is None else routes.per_row(seeds)
+        routes = self.down.products.fitted(routes, x)
+        seeds = None if seeds is None else routes.per_row(seeds)
+        if self.fused_kernel and len(routes.tokens):
+            linears = self.gate_up.with_adapters(), self.down.with_adapters()
+            mlp = FusedMLP(self.fused_kernel, *linears, self.limit, self.recomputes)
+            y = fused_experts(x, routes, gates, self.gate_up.bias, mlp)
+        else:
+            y = self._in_separate_passes(x, routes, routes.per_row(gates), seeds)
+        if self.down.bias is not None:
+            y = _add_biases(y, routes.by_group(gates), self.down.bias)
+        if self.bypass is None:
+            return y
+        by_token = routes.from_tokens._replace(gives_tokens=True)
+        return y + self.bypass(x, salted(seeds, 3), by_token, routes.per_row(gates))
+
+    def _in_separate_passes(self, x: Tensor, routes: Routes, gates: Tensor, seeds: Tensor | None) -> Tensor:
+        """Here the gates and the seeds are by row."""
+        products = self.gate_up.products
 
         def mlp(x: Tensor) -> Tensor:
             gate_up, bias = self.gate_up(x, routes.from_tokens, salted(seeds, 1)), self.gate_up.bias
@@ -46,12 +62,7 @@ class Experts(nn.Module):
                 inner = self.activation(gate_up, gates, *filter(None, [self.limit]))
             return self.down(inner, routes.to_tokens, salted(seeds, 2))
 
-        y = recomputed(self.recomputes, mlp, x)
-        if self.down.bias is not None:
-            y = _add_biases(y, routes.by_group(token_gates), self.down.bias)
-        if self.bypass is None:
-            return y
-        return y + self.bypass(x, salted(seeds, 3), routes.from_tokens._replace(gives_tokens=True), gates)
+        return recomputed(self.recomputes, mlp, x)
 
     def compile_with(self, compile: Callable[[Any], Callable[..., Any]]) -> None:
         self.activation = functools.partial(_for_any_row_count, compile(self._plain_activation))

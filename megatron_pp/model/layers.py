@@ -1,7 +1,7 @@
 """The layers that hold parameters. They allocate without initialising; see initialize.py."""
 
 from collections.abc import Sequence
-from typing import Literal
+from typing import Literal, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -10,7 +10,8 @@ from megatron_pp.errors import ConfigError
 from megatron_pp.kernels import matmul
 from megatron_pp.kernels.cross_entropy import with_spare_rows
 from megatron_pp.kernels.dropout import dropout
-from megatron_pp.kernels.grouped import GROUPED_MM, grouped_linear
+from megatron_pp.kernels.grouped import GROUPED_MM, GroupedProducts
+from megatron_pp.kernels.grouped_linear import ExpertLinear, GroupedAdapters, Matrices, grouped_linear
 from megatron_pp.kernels.linear import Taps, embedding, linear
 from megatron_pp.kernels.main_grad import MainGrad
 from megatron_pp.kernels.norm import rms_norm
@@ -20,6 +21,16 @@ from megatron_pp.model.described import EVERY_FEATURE, DescribedModule, Draw, Ro
 from megatron_pp.model.tensor_ranks import FeatureSum
 
 LinearSplit = Literal["columns", "rows"]
+
+
+class Adapters(Protocol):
+    """The LoRA adapters of one linear; see lora/modules.py."""
+
+    def __call__(self, x: Tensor, y: Tensor, seeds: Tensor | None) -> Tensor: ...
+
+    def of_experts(self, with_a: bool = True) -> GroupedAdapters: ...
+
+    def dropped_inner(self, x: Tensor, seeds: Tensor | None, groups: Groups) -> Tensor | None: ...
 
 
 class DirectGradient(DescribedModule):
@@ -44,7 +55,7 @@ class Projection(DirectGradient):
         self.products = products
         self.converted: tuple[Tensor, ...] = ()
         """The weight as the products want it, such as in FP8. It is there only during a pass."""
-        self.lora: nn.Module | None = None
+        self.lora: Adapters | None = None
 
     @property
     def is_adapter(self) -> bool:
@@ -89,9 +100,9 @@ class Linear(Projection):
     def forward(self, x: Tensor, seeds: Tensor | None = None) -> Tensor:
         """`seeds` are for an adapter's dropout."""
         y = self.product(x)
-        if self.bias is not None:
-            y = y + self.bias
-        return y if self.lora is None else self.lora(x, y, seeds)
+        if self.lora is not None:
+            y = self.lora(x, y, seeds)
+        return y if self.bias is None else y + self.bias
 
     def parts(self, y: Tensor) -> tuple[Tensor, ...]:
         """Cuts an output into those of the fused projections."""
@@ -105,12 +116,24 @@ class Linear(Projection):
         return y.unflatten(0, whole.shape[:-1])
 
     def gathered(self, x: Tensor) -> Tensor:
-        """The tokens that the weight multiplies. Tensor parallelism overrides this, `product` and `tap_rows`."""
+        """Returns the tokens that the weight multiplies. Tensor parallelism overrides the methods from `product` on."""
         return x
+
+    def summed(self, y: Tensor) -> Tensor:
+        """Returns the output, from this rank's product of its share of the input features."""
+        return y
 
     def tap_rows(self, tokens: int) -> tuple[int, int]:
         """Returns the row counts of the input tap and the output tap, in a block that is given `tokens`."""
         return tokens, tokens
+
+    def queue_weight_gradient(self, grad: Tensor, x: Tensor, batch: int) -> None:
+        """Takes what its taps got from the backward of `batch` sequences."""
+        assert self.main_grad is not None
+        self.main_grad.contribute(self.add_weight_gradient, grad, x)
+
+    def add_weight_gradient(self, total: Tensor, grad: Tensor, x: Tensor) -> None:
+        self.products.add_weight_gradient(with_spare_rows(total, self.spare_rows), grad, x)
 
 
 def split_in_proportion(y: Tensor, widths: Sequence[int]) -> tuple[Tensor, ...]:
@@ -120,6 +143,8 @@ def split_in_proportion(y: Tensor, widths: Sequence[int]) -> tuple[Tensor, ...]:
 
 class GroupedLinear(Projection):
     """One linear for each expert. Its owner adds the bias, since a row's share of that depends on its gate."""
+
+    products: GroupedProducts
 
     def __init__(
         self,
@@ -139,8 +164,15 @@ class GroupedLinear(Projection):
             self.declare("bias", start=0.0, decays=False)
 
     def forward(self, x: Tensor, groups: Groups, seeds: Tensor | None = None) -> Tensor:
-        y = grouped_linear(x, self.weight, groups, self.products, self.converted, self.main_grad)
-        return y if self.lora is None else self.lora(x, y, seeds, groups)
+        inner = None if self.lora is None else self.lora.dropped_inner(x, seeds, groups)
+        return grouped_linear(x, self.with_adapters(with_a=inner is None), groups, inner)
+
+    @property
+    def matrices(self) -> Matrices:
+        return Matrices(self.weight, self.products, self.converted, self.main_grad)
+
+    def with_adapters(self, with_a: bool = True) -> ExpertLinear:
+        return ExpertLinear(self.matrices, None if self.lora is None else self.lora.of_experts(with_a))
 
 
 class Embedding(DirectGradient):

@@ -54,7 +54,7 @@ class ShardedOptimizer:
         compile: Compile | None,
     ) -> None:
         self.cfg, self._data_parallel, self._mesh = cfg, data_parallel, mesh
-        self._kernel: Update | None = kernels.get("update")
+        self._kernel: Update | None = kernels["update"].first if "update" in kernels else None
         """None with a plug-in optimizer."""
         self.updates, self.schedule = 0, schedule_of(cfg)
         self.own_squares = torch.zeros((), device="cpu")

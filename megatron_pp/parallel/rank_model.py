@@ -3,7 +3,6 @@
 import functools
 import itertools
 from collections.abc import Collection, Iterator, Mapping
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -11,6 +10,7 @@ from torch import Tensor, nn
 from megatron_pp.distributed.mesh import Mesh
 from megatron_pp.families.build import build_layer
 from megatron_pp.kernels.cross_entropy import spare_rows
+from megatron_pp.kernels.table.rows import Winners
 from megatron_pp.model.backends import use_kernels
 from megatron_pp.model.block import Compile
 from megatron_pp.model.float16_module import Float16Module
@@ -33,7 +33,7 @@ class RankModel:
         outline: Outline,
         layout: Layout,
         mesh: Mesh,
-        kernels: Mapping[str, Any],
+        kernels: Mapping[str, Winners],
         trains: bool,
         base_model: "RankModel | None",
         bucket_kind: BucketKind,
@@ -46,7 +46,7 @@ class RankModel:
             shard_sequence(decoder, mesh)
             shard_tensors(decoder, mesh, self.shards)
             shard_experts(decoder, mesh, self.shards)
-            use_kernels(decoder, kernels)
+            use_kernels(decoder, kernels, mesh.tp, mesh.cp)
             if decoder.has_head:
                 decoder.head.spare_rows = spare_rows(len(decoder.head.weight))
         names = set(self._named_parameters())

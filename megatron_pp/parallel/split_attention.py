@@ -19,7 +19,7 @@ from megatron_pp.model.pack import Pack
 
 class SplitAttentionCore(AttentionCore):
     def __init__(self, whole: AttentionCore, peers: Peers) -> None:
-        super().__init__(whole.heads, whole.window)
+        super().__init__(whole.heads, whole.window, whole.has_sinks)
         self.peers = peers
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, pack: Pack, sinks: Tensor | None = None) -> Tensor:

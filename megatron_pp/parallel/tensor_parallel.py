@@ -6,6 +6,7 @@ Each hides its transfers behind its product; see kernels/split_products.py.
 Experts are left whole: they take the rank's own tokens, and `ep` splits them.
 """
 
+import functools
 import itertools
 import math
 
@@ -13,7 +14,14 @@ import torch
 from torch import Tensor, nn
 
 from megatron_pp.distributed.mesh import Mesh
-from megatron_pp.kernels.collectives import Peers, gather_sequence, stack_over, sum_to_own_sequence
+from megatron_pp.kernels.collectives import (
+    Peers,
+    as_sequence,
+    gather_sequence,
+    stack_over,
+    start_stack,
+    sum_to_own_sequence,
+)
 from megatron_pp.kernels.cross_entropy import ChunkedCrossEntropy
 from megatron_pp.kernels.linear import embedding
 from megatron_pp.kernels.split_products import column_linear, kernel_number, row_linear
@@ -54,14 +62,27 @@ class ColumnLinear(_SplitLinear):
     def tap_rows(self, tokens: int) -> tuple[int, int]:
         return tokens, tokens * self.peers.size
 
+    def queue_weight_gradient(self, grad: Tensor, x: Tensor, batch: int) -> None:
+        own = x.detach().unflatten(0, (batch, -1))
+        gather = functools.cache(functools.partial(start_stack, own, self.peers.group))
+
+        def add(total: Tensor, grad: Tensor) -> None:
+            self.add_weight_gradient(total, grad, as_sequence(gather().finish()).flatten(0, -2))
+
+        assert self.main_grad is not None
+        self.main_grad.contribute(add, grad, start_transfer=gather)
+
 
 class RowLinear(_SplitLinear):
     """Has some of the input features."""
 
     def product(self, x: Tensor) -> Tensor:
         if (kernel := self.overlapping_kernel()) is None:
-            return sum_to_own_sequence(super().product(x), self.peers)
+            return self.summed(super().product(x))
         return row_linear(x, self.weight, self.taps, kernel, self.converted, self.peers)
+
+    def summed(self, y: Tensor) -> Tensor:
+        return sum_to_own_sequence(y, self.peers)
 
     def tap_rows(self, tokens: int) -> tuple[int, int]:
         return tokens * self.peers.size, tokens * self.peers.size

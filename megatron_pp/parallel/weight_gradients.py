@@ -1,18 +1,14 @@
 """Collects the (input, output gradient) pairs of tapped linears, and adds their products to fp32."""
 
-import functools
 import itertools
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from megatron_pp.kernels.collectives import Transfer, as_sequence, start_stack
-from megatron_pp.kernels.cross_entropy import with_spare_rows
 from megatron_pp.model.decoder import Decoder
 from megatron_pp.model.layers import Linear
-from megatron_pp.parallel.tensor_parallel import ColumnLinear
 
 
 class Tapping:
@@ -59,12 +55,7 @@ class _Taps(torch.autograd.Function):
     def backward(ctx: Any, *pairs: Tensor) -> tuple[None, ...]:
         # Last first: that one needs no gather, and the buckets fill in this order.
         for linear, x, grad in reversed(list(zip(ctx.linears, pairs[::2], pairs[1::2], strict=True))):
-            assert linear.main_grad is not None
-            gather = None
-            if isinstance(linear, ColumnLinear):
-                own = x.detach().unflatten(0, (ctx.batch, -1))
-                gather = functools.cache(functools.partial(start_stack, own, linear.peers.group))
-            linear.main_grad.contribute(functools.partial(_add_product, linear, gather), grad, x, start_transfer=gather)
+            linear.queue_weight_gradient(grad, x, ctx.batch)
             # A rank whose micro-batch only fills the list up has no such job, and backlogs must be alike on all.
             if ctx.is_head:
                 linear.main_grad.queue.clear_backlog()
@@ -74,8 +65,3 @@ class _Taps(torch.autograd.Function):
 def _tap_widths(linear: Linear) -> tuple[int, int]:
     outputs, inputs = linear.weight.shape
     return inputs, outputs + linear.spare_rows
-
-
-def _add_product(linear: Linear, gather: Callable[[], Transfer] | None, total: Tensor, grad: Tensor, x: Tensor) -> None:
-    whole = x if gather is None else as_sequence(gather().finish()).flatten(0, -2)
-    linear.products.add_weight_gradient(with_spare_rows(total, linear.spare_rows), grad, whole)

@@ -1,1 +1,1 @@
-"""Chooses a kernel for each hot operation, the same on all ranks, and remembers the choice."""
+"""Autotuning: chooses a kernel for each hot operation, shape and direction, and remembers the choice."""

@@ -1,10 +1,9 @@
-"""The race: all ranks try the same kernels at the same time, and take the fastest that is right on every one."""
+"""Chooses a model's kernels at start-up, and says in the log what was chosen and what a missing library costs."""
 
-import functools
-import importlib.metadata
 import logging
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
@@ -12,172 +11,106 @@ from megatron_pp import torch_internals
 from megatron_pp.config.model import MegatronPPModelConfig
 from megatron_pp.config.optim import OptimConfig
 from megatron_pp.distributed.mesh import Mesh
-from megatron_pp.errors import ConfigError
 from megatron_pp.files import user_cache_dir
-from megatron_pp.kernels.device import device_name, release_cached_memory
+from megatron_pp.kernels.device import device_name
 from megatron_pp.kernels.host_memory import host_of
 from megatron_pp.kernels.problem import Problem
-from megatron_pp.kernels.race import OUT_OF_MEMORY, try_kernel
-from megatron_pp.kernels.table import TABLE, Tier
+from megatron_pp.kernels.table import TABLE, measure
+from megatron_pp.kernels.table.libraries import Library, install_command, library_versions
+from megatron_pp.kernels.table.rows import Candidate, Winners
 from megatron_pp.seeds import derive_seed
+from megatron_pp.tuning.autotuner import Autotuner
 from megatron_pp.tuning.pins import Pin, operations_of, pins_of
-from megatron_pp.tuning.record import Record, RecordFile
+from megatron_pp.tuning.tasks import Task, find_tasks
 
 logger = logging.getLogger(__name__)
 
 KERNELS_FOLDER = "kernels"
-LIBRARIES = ("triton", "flash_attn_3", "flash-attn-4", "fla-core", "transformer_engine", "apex")
-
-_MOST_UNFINISHED = 2  # one start may have been ended by a preemption
 
 
 class Choice(NamedTuple):
-    """Both by operation."""
+    """Both tables are by operation. Where several kernels won a share of one, their names are joined by a plus."""
 
     names: dict[str, str]
-    kernels: dict[str, Any]
+    kernels: dict[str, Winners]
 
 
 def choose_kernels(
     cfg: MegatronPPModelConfig, optim_cfg: OptimConfig | None, problem: Problem, mesh: Mesh, run_folder: Path | None
 ) -> Choice:
     """Every rank calls it. The record is kept in the run's folder, or without one in the user's cache."""
+    trains = optim_cfg is not None
     with mesh.failing_together():
         pins = pins_of(cfg, optim_cfg)
-        operations = operations_of(cfg, problem.shapes, pins, trains=optim_cfg is not None)
+        operations = operations_of(cfg, problem.shapes, pins, trains)
     if optim_cfg and optim_cfg.optimizer:
         operations.remove("update")  # the plug-in brings its own
-    folder = (run_folder or user_cache_dir()) / KERNELS_FOLDER
-    on_host = ["update"] * ("update" in operations and cfg.offloads("optimizer"))
-    on_device = [operation for operation in operations if operation not in on_host]
-    race = _Race(problem, mesh, on_device, pins, folder)
-    names = {operation: race.winner(operation) for operation in on_device}
-    for operation in on_host:
-        of_the_host = problem._replace(device=host_of(problem.device))
-        names[operation] = _Race(of_the_host, mesh, on_host, pins, folder).winner(operation)
-    if names.get("fp8_grouped") == "bf16" and "fp8_grouped" not in pins and mesh.rank == 0:
-        logger.warning(
-            "routed experts stay in bf16, since their FP8 kernel cannot be used: %s; "
-            "set model_cfg.kernels.fp8_grouped=bf16 to accept that",
-            race.reasons["fp8_grouped=torch"],
-        )
-    logger.info("kernels: %s%s", ", ".join(f"{operation}={name}" for operation, name in names.items()), race.account())
-    return Choice(names, {operation: TABLE[operation].kernels[name].make(problem) for operation, name in names.items()})
+    on_host = [operation for operation in operations if operation == "update" and cfg.offloads("optimizer")]
+    tasks = find_tasks([each for each in operations if each not in on_host], problem, pins, trains, mesh)
+    if on_host:
+        tasks += find_tasks(on_host, problem._replace(device=host_of(problem.device)), pins, trains, mesh)
+    if measure.timer_for(problem.device):  # another kind of GPU may list other settings
+        for task, tiers in zip(tasks, mesh.from_first([task.tiers for task in tasks]), strict=True):
+            task.tiers = tiers
+    if mesh.rank == 0 and (advice := advice_on_libraries(tasks)):
+        logger.warning("%s", advice)
+
+    seconds, folder = cfg.kernels.tuning_seconds, (run_folder or user_cache_dir()) / KERNELS_FOLDER
+    tuner = Autotuner(mesh, lambda: folder / _record_name(problem, pins, seconds, mesh), seconds)
+    winners = tuner.winners(_without_unused_bf16(tasks, tuner, mesh))
+    names, kernels = {}, {}
+    for operation in dict.fromkeys(task.operation for task in winners):
+        own = {task: candidate for task, candidate in winners.items() if task.operation == operation}
+        names[operation] = "+".join(dict.fromkeys(candidate.name for candidate in own.values()))
+        made = {task.problem[-2:]: TABLE[operation].make(candidate, task.problem) for task, candidate in own.items()}
+        kernels[operation] = Winners(made)
+    logger.info("kernels: %s%s", ", ".join(f"{operation}={name}" for operation, name in names.items()), tuner.account())
+    _log_winners(winners)
+    return Choice(names, kernels)
 
 
-def library_versions() -> dict[str, str]:
-    """Of the optional kernel libraries that are installed."""
-    found = {name: next(iter(importlib.metadata.distributions(name=name)), None) for name in LIBRARIES}
-    return {name: distribution.version for name, distribution in found.items() if distribution}
+def advice_on_libraries(tasks: Iterable[Task]) -> str | None:
+    """Names the missing libraries whose kernels could run these tasks, with the command that installs them."""
+    wanted: dict[Library, dict[str, None]] = {}
+    for task in tasks:
+        for kernel in (TABLE[task.operation].kernels[name] for name in task.kernel_tiers[0]):
+            is_useful = task.problem.device.type == "cuda" and not task.pin
+            if is_useful and kernel.library and kernel.library.versions and kernel.lacks_only_its_library(task.problem):
+                wanted.setdefault(kernel.library, {})[task.operation] = None
+    if not wanted:
+        return None
+    missing = " and ".join(f"{library.package} (for {', '.join(uses)})" for library, uses in wanted.items())
+    return f"this GPU has faster kernels in {missing}; install with: {install_command(wanted)}"
 
 
-class _Race:
-    def __init__(self, problem: Problem, mesh: Mesh, operations: list[str], pins: dict[str, Pin], folder: Path) -> None:
-        self._problem, self._mesh, self._pins, self._folder = problem, mesh, pins, folder
-        self._tried = self._remembered = 0
-        self.reasons: dict[str, str] = {}
-        """Why a kernel, named as `operation=kernel`, is out."""
-        entered = [(operation, name) for operation in operations for tier in self._tiers(operation) for name in tier]
-        own = [TABLE[operation].kernels[name].why_not(problem) for operation, name in entered]
-        flags = mesh.highest(*(flag for reason in own for flag in (reason is not None, reason is None)))
-        for (operation, name), reason, some_cannot, some_can in zip(entered, own, flags[::2], flags[1::2], strict=True):
-            if some_cannot and some_can and (complaint := mesh.first_of(reason)):
-                self._drop(operation, name, f"on rank {complaint.rank}, {complaint.value}")
-            elif reason:
-                self.reasons[f"{operation}={name}"] = reason
+def _without_unused_bf16(tasks: list[Task], tuner: Autotuner, mesh: Mesh) -> list[Task]:
+    """Leaves out the bf16 matmuls of the experts that run in FP8, and warns of the experts that cannot."""
+    in_fp8 = set()
+    for task in (each for each in tasks if each.operation == "fp8_grouped"):
+        if tuner.first_right(task).name != "bf16":
+            in_fp8.add(task.problem.shape)
+        elif not task.pin and mesh.rank == 0 and task.problem.shape == task.problem.shapes.expert_linears[0]:
+            logger.warning(
+                "routed experts stay in bf16, since their FP8 kernel cannot be used: %s; "
+                "set model_cfg.kernels.fp8_grouped=bf16 to accept that",
+                next(iter(task.reasons.values()), "it failed its trial"),
+            )
+    return [
+        task
+        for task in tasks
+        if not (task.operation == "grouped" and not task.pin and task.problem.shape[:2] in in_fp8)
+    ]
 
-    def winner(self, operation: str) -> str:
-        for tier in self._tiers(operation):
-            able = [name for name in tier if f"{operation}={name}" not in self.reasons]
-            if able and self._goes_untried(operation, able):
-                return able[0]
-            seconds = {name: taken for name in able if (taken := self._seconds(operation, name)) is not None}
-            if seconds:
-                return min(seconds, key=seconds.__getitem__)
-        raise self._refusal(operation)
 
-    def account(self) -> str:
-        if self._tried:
-            return f"; checked and timed in {self._file.path}"
-        return f"; as checked and timed before in {self._file.path}" if self._remembered else ""
+def _log_winners(winners: dict[Task, Candidate]) -> None:
+    """Lists the tasks at which a timer chose between candidates."""
+    for task, candidate in winners.items():
+        if len(task.tiers[0]) > 1 and measure.timer_for(task.problem.device):
+            logger.info("  %s: %s", task, candidate)
 
-    def _tiers(self, operation: str) -> list[list[str]]:
-        if pin := self._pins.get(operation):
-            return [[pin.kernel]]
-        kernels, device = TABLE[operation].kernels, self._problem.device
-        tiers = Tier.PREFERRED, Tier.CONTENDER, Tier.FALLBACK
-        return [[name for name, kernel in kernels.items() if kernel.tier_on(device) is tier] for tier in tiers]
 
-    def _goes_untried(self, operation: str, able: list[str]) -> bool:
-        """The meta device has no values, and the test suite proves a CPU's one contender."""
-        kind = self._problem.device.type
-        return kind == "meta" or (kind == "cpu" and len(able) == 1 and operation not in self._pins)
-
-    def _seconds(self, operation: str, name: str) -> float | None:
-        """On the slowest rank. None if the kernel is dropped."""
-        record, key, is_pinned = self._record, f"{operation}={name}", operation in self._pins
-        # Memory may have been short for other reasons, so that fault is not held against a kernel.
-        stays_out = not is_pinned and not record.faults.get(key, OUT_OF_MEMORY).endswith(OUT_OF_MEMORY)
-        if key in record.seconds or stays_out:
-            self._remembered += 1
-        elif record.unfinished.get(key, 0) >= _MOST_UNFINISHED and not is_pinned:
-            record.faults[key] = f"{_MOST_UNFINISHED} starts ended while it was being tried"
-            self._save()
-        else:
-            self._try(operation, name)
-        if key in record.faults:
-            self._drop(operation, name, record.faults[key], f"; delete {self._file.path} to try it again")
-        return record.seconds.get(key)
-
-    def _try(self, operation: str, name: str) -> None:
-        record, key = self._record, f"{operation}={name}"
-        record.unfinished[key] = record.unfinished.get(key, 0) + 1  # written first, as a crash leaves no other trace
-        self._save()
-        self._mesh.highest(0)  # nobody starts before that is on disk
-        outcome = try_kernel(operation, name, self._problem)
-        release_cached_memory(self._problem.device)
-        record.faults.pop(key, None)
-        if complaint := self._mesh.first_of(outcome.fault):
-            record.faults[key] = f"on rank {complaint.rank}, " * (not complaint.from_all) + complaint.value
-        else:
-            (record.seconds[key],) = self._mesh.highest(outcome.seconds)
-        del record.unfinished[key]
-        self._save()
-        self._tried += 1
-
-    def _drop(self, operation: str, name: str, reason: str, advice: str = "") -> None:
-        self.reasons[f"{operation}={name}"] = reason
-        if self._mesh.rank == 0 and operation not in self._pins:
-            logger.warning("the %s kernel %s is dropped on all ranks: %s%s", operation, name, reason, advice)
-
-    def _refusal(self, operation: str) -> ConfigError:
-        if pin := self._pins.get(operation):
-            reason = self.reasons[f"{operation}={pin.kernel}"]
-            error = ConfigError(f"{pin.key}={pin.kernel} cannot be honoured: {reason}; or leave {pin.key} unset")
-        else:
-            names = (name for tier in self._tiers(operation) for name in tier)
-            reasons = ". ".join(f"{name}: {self.reasons[f'{operation}={name}']}" for name in names)
-            if operation == "fp8_linear":
-                error = ConfigError(
-                    f"model_cfg.fp8=true has no kernel here; use a GPU with FP8, or unset it. {reasons}"
-                )
-            else:
-                error = ConfigError(f"no {operation} kernel works here; run `megatron-pp doctor`. {reasons}")
-        error.on_every_rank = True
-        return error
-
-    @functools.cached_property
-    def _file(self) -> RecordFile:
-        """Named after all that could change the outcome, on any rank."""
-        software = torch.__version__, sorted(library_versions().items()), torch_internals.kernels_digest()
-        own = derive_seed(repr((device_name(self._problem.device), software, self._problem.shapes))) % 2**48
-        return RecordFile(self._folder / f"{derive_seed(repr(self._mesh.highest(own, -own))) % 2**48:012x}.json")
-
-    @functools.cached_property
-    def _record(self) -> Record:
-        file = self._file
-        return self._mesh.from_first(file.read() if self._mesh.rank == 0 else Record())
-
-    def _save(self) -> None:
-        if self._mesh.rank == 0:
-            self._file.write(self._record)
+def _record_name(problem: Problem, pins: dict[str, Pin], seconds: float, mesh: Mesh) -> str:
+    """Hashes all that could change the outcome, on any rank. The count of ranks is not part of that."""
+    software = torch.__version__, sorted(library_versions().items()), torch_internals.kernels_digest()
+    own = derive_seed(repr((device_name(problem.device), software, problem.shapes, pins, float(seconds)))) % 2**48
+    return f"{derive_seed(repr([int(bound) for bound in mesh.highest(own, -own)])) % 2**48:012x}.json"

@@ -8,7 +8,7 @@ from megatron_pp.config.optim import OptimConfig
 from megatron_pp.config.schema import one_of
 from megatron_pp.errors import ConfigError
 from megatron_pp.kernels.fp8 import WIDTH_MULTIPLE
-from megatron_pp.kernels.problem import Shapes
+from megatron_pp.kernels.problem import WEIGHT_GRADIENT, Shapes
 from megatron_pp.kernels.table import TABLE
 
 _ONLY_IN_TRAINING = ("weight_gradient", "grouped_weight_gradient", "update")
@@ -22,8 +22,8 @@ class Pin(NamedTuple):
 
 def pins_of(cfg: MegatronPPModelConfig, optim_cfg: OptimConfig | None) -> dict[str, Pin]:
     pins = {}
-    for operation, name in vars(cfg.kernels).items():
-        key, names = f"model_cfg.kernels.{operation}", [AUTO, *TABLE[operation].kernels]
+    for operation, entry in TABLE.items():
+        name, key, names = getattr(cfg.kernels, operation), f"model_cfg.kernels.{operation}", [AUTO, *entry.kernels]
         if name.lower() not in names:
             raise ConfigError(f"{key}={name} is not a kernel; use {one_of(names)}")
         if name.lower() != AUTO:
@@ -44,18 +44,26 @@ def pins_of(cfg: MegatronPPModelConfig, optim_cfg: OptimConfig | None) -> dict[s
 
 
 def operations_of(cfg: MegatronPPModelConfig, shapes: Shapes, pins: dict[str, Pin], trains: bool) -> list[str]:
-    """A frozen model passes over the pins that are about training, so that it can share a config with a trained one."""
+    """Lists the operations that the model performs, and adds to `pins` any that another one implies.
+
+    A frozen model passes over the pins that are about training, so that it can share a config with a trained one.
+    """
+    trains_experts = any(direction == WEIGHT_GRADIENT for _, direction in shapes.grouped)
     lacks = {
+        "attention": not shapes.attentions and "layers with attention",
         "delta_rule": not shapes.delta_rules and "layers of linear attention",
+        "fused_experts": not shapes.fused_experts and "experts that are not in FP8, and whose adapters have no dropout",
         "grouped": not cfg.moe and "experts",
         "weight_gradient": not shapes.trained_linears and "a linear that is trained",
-        "grouped_weight_gradient": not shapes.trained_expert_linears and "experts that are trained",
+        "grouped_weight_gradient": not trains_experts and "experts that are trained",
         "fp8_linear": not cfg.fp8 and "model_cfg.fp8=true",
         "fp8_grouped": not (cfg.fp8 and cfg.moe) and "experts and model_cfg.fp8=true",
     }
     for operation, pin in pins.items():
         if lack := lacks.get(operation):
             raise ConfigError(f"{pin.key}={pin.kernel} would have no effect, as it needs {lack}; set it to {AUTO}")
+    if shapes.fused_experts and "grouped" in pins:  # that pin is for all the experts' matmuls
+        pins.setdefault("fused_experts", pins["grouped"])
     for outputs, inputs in shapes.fp8_linears if cfg.fp8 else ():
         if outputs % WIDTH_MULTIPLE or inputs % WIDTH_MULTIPLE:
             raise ConfigError(

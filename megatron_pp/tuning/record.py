@@ -1,55 +1,62 @@
-"""The outcome of a race, kept in a small file so that a restart does not repeat it."""
+"""What autotuning found, kept in a small file so that a restart repeats none of it."""
 
-import json
 import logging
-from dataclasses import asdict, dataclass, field
 from pathlib import Path
+
+import msgspec
 
 from megatron_pp.files import write_atomically
 
 logger = logging.getLogger(__name__)
 
-RECORD_FORMAT_VERSION = 1
+RECORD_FORMAT_VERSION = 2
 
 
-@dataclass
-class Record:
-    """Kernels are named as `operation=kernel`."""
+class Trial(msgspec.Struct, omit_defaults=True):
+    """What is known of one candidate at one shape and direction."""
 
-    seconds: dict[str, float] = field(default_factory=dict)
-    """Of the kernels that were right."""
-    faults: dict[str, str] = field(default_factory=dict)
-    """Of those that were not."""
-    unfinished: dict[str, int] = field(default_factory=dict)
-    """How many starts ended while a kernel was being tried."""
+    seconds: float | None = None
+    """The time of a call, if it was right. On several ranks it is the slowest one's."""
+    workspace_bytes: int = 0
+    on_all_ranks: bool = False
+    """Whether every rank has checked it, as each must check a winner."""
+    fault: str | None = None
+    unfinished: int = 0
+    """How many starts ended while it was being tried."""
+
+
+class Record(msgspec.Struct):
+    """Both tables are by task: an operation with a shape and a direction."""
+
+    format_version: int
+    winners: dict[str, str] = {}
+    trials: dict[str, dict[str, Trial]] = {}
 
 
 class RecordFile:
-    """A race can always be run again, so a file that cannot be used costs a warning and no more."""
+    """Tuning can always be done again, so a file that cannot be used costs a warning and no more."""
 
     def __init__(self, path: Path) -> None:
         self.path, self._can_write = path, True
 
     def read(self) -> Record:
         try:
-            content = json.loads(self.path.read_bytes())
-            if (version := content["format_version"]) != RECORD_FORMAT_VERSION:
-                raise ValueError(f"it has format version {version}")
-            kinds = {"seconds": float, "faults": str, "unfinished": int}
-            return Record(**{key: {k: kind(v) for k, v in content[key].items()} for key, kind in kinds.items()})
+            record = msgspec.json.decode(self.path.read_text(encoding="utf-8-sig"), type=Record)
+            if record.format_version != RECORD_FORMAT_VERSION:
+                raise ValueError(f"it has format version {record.format_version}")
+            return record
         except (FileNotFoundError, NotADirectoryError):
             pass
-        except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
-            logger.warning("cannot use %s (%r), so the kernels are tried again", self.path, error)
-        return Record()
+        except (OSError, ValueError, msgspec.DecodeError) as error:
+            logger.warning("cannot use %s (%s), so the kernels are tuned again", self.path, error)
+        return Record(RECORD_FORMAT_VERSION)
 
     def write(self, record: Record) -> None:
         if not self._can_write:
             return
         try:
             self.path.parent.mkdir(parents=True, exist_ok=True)
-            content = {"format_version": RECORD_FORMAT_VERSION, **asdict(record)}
-            write_atomically(self.path, json.dumps(content, indent=1) + "\n")
+            write_atomically(self.path, msgspec.json.format(msgspec.json.encode(record), indent=1).decode() + "\n")
         except OSError as error:
             self._can_write = False
-            logger.warning("cannot write %s (%s), so a restart tries the kernels again", self.path, error.strerror)
+            logger.warning("cannot write %s (%s), so a restart tunes the kernels again", self.path, error.strerror)

@@ -3,11 +3,15 @@
 import torch
 
 from megatron_pp.config.dtypes import to_dtype
+from megatron_pp.config.kernels import AUTO
 from megatron_pp.config.model import MegatronPPModelConfig
 from megatron_pp.distributed.mesh import Mesh
 from megatron_pp.kernels.problem import Shapes
-from megatron_pp.model.attention_core import AttentionCore, Heads
+from megatron_pp.kernels.table import TABLE
+from megatron_pp.model.attention_core import AttentionCore
 from megatron_pp.model.delta_core import DeltaCore
+from megatron_pp.model.expert_matmuls import adapters_drop, fused_matmuls, grouped_matmuls
+from megatron_pp.model.experts import Experts
 from megatron_pp.model.layers import GroupedLinear, Linear, RMSNorm
 from megatron_pp.outline import Outline
 from megatron_pp.parallel.stage_split import Workload
@@ -35,7 +39,10 @@ def shapes_of(
         return tuple(dict.fromkeys(found))
 
     cores = [module for module in blocks.modules() if isinstance(module, AttentionCore)]
-    heads = cores[0].heads.of_rank(mesh.tp, mesh.cp) if cores else Heads(1, 1, sizes.head_dim, sizes.head_dim)
+    experts = [module for module in blocks.modules() if isinstance(module, Experts)]
+    is_fused = _fuses_experts(cfg, mesh.device) and not any(map(adapters_drop, experts))
+    grouped = (shapes for each in experts for shapes in grouped_matmuls(each, is_fused, cfg.fp8).values())
+    fused = (fused_matmuls(each) for each in experts if is_fused)
     delta_cores = [module for module in blocks.modules() if isinstance(module, DeltaCore)]
     in_fp8 = (m for m in blocks.modules() if isinstance(m, Linear) and m.takes_fp8 and not m.is_adapter)
     tokens = max(1, workload.micro_batch_size * workload.seq_len // mesh.cp)
@@ -45,10 +52,7 @@ def shapes_of(
         stream_dtype=torch.float32 if cfg.fp32_residual_connection else dtype,
         batch=workload.micro_batch_size,
         seq_len=workload.seq_len,
-        heads=heads.queries,
-        query_groups=heads.groups,
-        head_dim=heads.key_dim,
-        window=next((core.window for core in cores if core.window), None),
+        attentions=tuple(dict.fromkeys(core.shape_on(mesh.tp, mesh.cp) for core in cores)),
         tokens=tokens,
         norm_widths=tuple(dict.fromkeys([sizes.hidden, *norm_widths])),
         linears=matrices(Linear, trained=False),
@@ -59,9 +63,20 @@ def shapes_of(
         top_k=moe.top_k if moe else 0,
         expert_rows=max(1, tokens // mesh.tp) * moe.top_k if moe else 0,
         expert_linears=matrices(GroupedLinear, trained=False),
-        trained_expert_linears=matrices(GroupedLinear, trained=True),
+        grouped=tuple(dict.fromkeys((shape, direction) for each in grouped for direction, shape in each.items())),
+        fused_experts=tuple(dict.fromkeys((shape, direction) for each in fused for direction, shape in each.items())),
         fp8_linears=tuple(dict.fromkeys((linear.weight.shape[0], linear.weight.shape[1]) for linear in in_fp8)),
-        value_dim=heads.value_dim,
         delta_rules=tuple(dict.fromkeys(core.sizes_of_rank(mesh.tp, mesh.cp) for core in delta_cores)),
         has_z_loss=cfg.z_loss_coeff > 0,
     )
+
+
+def _fuses_experts(cfg: MegatronPPModelConfig, device: torch.device) -> bool:
+    """Experts are one operation on a GPU in bf16, unless their matmuls are pinned to a kernel that has no epilogues."""
+    kernels = cfg.kernels
+    if cfg.fp8 and kernels.fp8_grouped.lower() != "bf16":
+        return False
+    if kernels.fused_experts.lower() != AUTO:
+        return True
+    has_epilogues = kernels.grouped.lower() in (AUTO, *TABLE["fused_experts"].kernels)
+    return has_epilogues and device.type != "cpu" and to_dtype(cfg.params_dtype) == torch.bfloat16

@@ -14,7 +14,7 @@ from megatron_pp import torch_internals
 from megatron_pp.distributed.mesh import Mesh
 from megatron_pp.kernels.collectives import Peers
 from megatron_pp.kernels.device import HOST
-from megatron_pp.kernels.problem import Problem
+from megatron_pp.kernels.problem import AttentionShape, Problem
 from megatron_pp.kernels.table import TABLE
 from megatron_pp.model.attention_core import AttentionCore, Heads
 from megatron_pp.model.pack import Pack
@@ -43,7 +43,7 @@ CASES = pytest.mark.parametrize(
 @pytest.fixture
 def kernel(card, name, heads, window):
     shapes = shapes_of(tiny_model(params_dtype="bfloat16").resolved(), None, Mesh.alone())
-    problem = Problem(shapes._replace(head_dim=max(heads.key_dim, heads.value_dim), window=window), card, None)
+    problem = Problem(shapes, card, None, AttentionShape(*heads, window))
     row = TABLE["attention"].kernels["tiled" if card == HOST and name == "flash2" else name]
     if reason := row.why_not(problem):
         pytest.skip(reason)

@@ -12,7 +12,8 @@ from megatron_pp.kernels.attention import Documents, fused_attention, masked_att
 from megatron_pp.kernels.cross_entropy import NO_TARGET, ChunkedCrossEntropy
 from megatron_pp.kernels.device import HOST, Stopwatch, host_buffer_like, to_device
 from megatron_pp.kernels.dropout import dropout, mix
-from megatron_pp.kernels.grouped import gathering, grouped_linear
+from megatron_pp.kernels.grouped import gathering
+from megatron_pp.kernels.grouped_linear import ExpertLinear, Matrices, grouped_linear
 from megatron_pp.kernels.peak_flops import peak_flops
 from megatron_pp.kernels.router import router_logits
 from megatron_pp.kernels.routes import Groups
@@ -87,7 +88,9 @@ def test_grouped_matmuls_equal_one_product_an_expert(card, counts, widths, dtype
 
     # Freed at once: the allocator hands this memory to the products, so a block that is never written shows.
     [torch.full((1 << 17,), torch.nan, device=card) for _ in range(8)]
-    found = with_gradients(lambda rows, weight: grouped_linear(rows, weight, Groups(ends)), inputs, grad, card)
+    found = with_gradients(
+        lambda rows, weight: grouped_linear(rows, ExpertLinear(Matrices(weight)), Groups(ends)), inputs, grad, card
+    )
     for tensor, exact in zip(found, with_gradients(one_by_one, inputs, grad, HOST, torch.float64), strict=True):
         assert_near(tensor, exact, ERRORS[dtype])
 

@@ -9,8 +9,8 @@ from megatron_pp import CompileConfig, MegatronPPModelConfig, MoEConfig, OptimCo
 from megatron_pp.distributed.mesh import Mesh
 from megatron_pp.kernels.device import use_expandable_segments
 from megatron_pp.kernels.problem import DeltaSizes, Problem
-from megatron_pp.kernels.race import try_kernel
 from megatron_pp.kernels.table import TABLE
+from megatron_pp.kernels.table.measure import try_kernel, why_not
 from megatron_pp.model.compiler import Compiler
 from megatron_pp.parallel.stage_split import Workload
 from megatron_pp.tuning.choice import choose_kernels
@@ -36,7 +36,7 @@ def test_a_kernel_equals_its_reference(card, operation, name, model):
     shapes = shapes_of(cfg, Workload(seq_len=777, micro_batches=1, micro_batch_size=2), Mesh.alone(card))
     shapes = shapes._replace(delta_rules=(DELTA_SIZES,))
     problem = Problem(shapes, card, lambda function: Compiler(CompileConfig(), card).compile(function))
-    if reason := TABLE[operation].kernels[name].why_not(problem):
+    if reason := why_not(operation, name, problem):
         pytest.skip(reason.split(";")[0])
     assert try_kernel(operation, name, problem).fault is None
 

@@ -2,7 +2,7 @@
 
 import torch
 
-from megatron_pp.kernels.grouped import grouped_linear
+from megatron_pp.kernels.grouped_linear import ExpertLinear, Matrices, grouped_linear
 from megatron_pp.kernels.main_grad import MainGrad, WeightQueue
 from megatron_pp.kernels.routes import Routes
 
@@ -37,7 +37,8 @@ def found_and_exact(products, chosen, experts, widths, sides, dtype, device="cpu
     groups = routes.from_tokens._replace(takes_tokens=takes_tokens, gives_tokens=gives_tokens)
     real = routes.per_row(torch.ones(chosen.shape, dtype=dtype, device=device))[:, None]
     rows = x if takes_tokens else x[routes.choices] * real
-    y = grouped_linear(rows, weight, groups, products, main_grad=MainGrad(added, lambda: None, WeightQueue()))
+    matrices = Matrices(weight, products, main_grad=MainGrad(added, lambda: None, WeightQueue()))
+    y = grouped_linear(rows, ExpertLinear(matrices), groups)
     if not gives_tokens:
         y = y.new_zeros(chosen.numel(), outputs).index_add(0, routes.choices, y * real)
     y.backward(grad.to(device, y.dtype))

@@ -9,10 +9,10 @@ from megatron_pp.kernels import delta_chunks
 from megatron_pp.kernels.attention import Documents
 from megatron_pp.kernels.delta_fla import chunking
 from megatron_pp.kernels.delta_rule import native_rule
-from megatron_pp.kernels.delta_trial import plain_rule
 from megatron_pp.kernels.device import HOST
 from megatron_pp.kernels.native import library
 from megatron_pp.kernels.table import TABLE
+from megatron_pp.kernels.table.delta_rule import plain_rule
 from tests.kernels.test_native import threads
 
 LENGTHS = [[70, 1, 2, 17, 41], [3, 64, 64]]  # documents end inside chunks of 16 and 64, and on their edges

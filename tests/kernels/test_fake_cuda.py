@@ -22,12 +22,12 @@ from megatron_pp.kernels.collectives import sparing_options
 from megatron_pp.kernels.cross_entropy import ChunkedCrossEntropy
 from megatron_pp.kernels.device import HOST
 from megatron_pp.kernels.dropout import dropout
-from megatron_pp.kernels.grouped import grouped_linear
-from megatron_pp.kernels.problem import Problem
-from megatron_pp.kernels.race import try_kernel
+from megatron_pp.kernels.grouped_linear import ExpertLinear, Matrices, grouped_linear
+from megatron_pp.kernels.problem import AttentionShape, Problem
 from megatron_pp.kernels.routes import Groups
 from megatron_pp.kernels.softmax import EAGER
 from megatron_pp.kernels.table import TABLE
+from megatron_pp.kernels.table.measure import try_kernel
 from megatron_pp.tuning.shapes import shapes_of
 from tests.helpers import tiny_model
 
@@ -86,7 +86,7 @@ def test_the_flash_kernels_return_what_the_attention_ops_promise(card, window):
     q, k, v = card.empty(48, 8, 64).split([4, 2, 2], dim=1)
     starts, documents = card.empty(4, dtype=torch.int32), card.documents(48)
     out, lse = torch_internals.cuda_flash_forward(q, k, v, starts, 20, window)
-    promised = torch.ops.megatron_pp.attention(q, k, v, None, *documents, window, "flash2", None, 1)
+    promised = torch.ops.megatron_pp.attention(q, k, v, None, *documents, window, "flash2", "flash2", None, 1)
     assert described(out, lse) == described(*promised) == described(q, card.empty(4, 48, dtype=FP32))
     grads = torch_internals.cuda_flash_backward(out, q, k, v, out, lse, starts, 20, window)
     promised = torch.ops.megatron_pp.attention_backward(out, [q, k, v, out, lse, *documents], window, "flash2", None, 1)
@@ -101,7 +101,7 @@ def test_attention_falls_back_only_where_flash_cannot_run(card, dtype, head_dim,
     card.capability = generation, 0
     if card.device.type == "meta" and generation != 9:
         pytest.skip("the meta device is an H100")
-    problem = Problem(SHAPES._replace(dtype=dtype, head_dim=head_dim), card.device, None)
+    problem = Problem(SHAPES._replace(dtype=dtype), card.device, None, AttentionShape(4, 2, head_dim, head_dim))
     kernels = (TABLE["attention"].kernels[name] for name in ("flash2", "tiled", "masked"))
     attend = next(kernel for kernel in kernels if not kernel.why_not(problem)).make(problem)
     q, k, v = (card.empty(2, 24, heads, head_dim, dtype=dtype) for heads in (4, 2, 2))
@@ -127,7 +127,9 @@ def test_embedding_rows_are_added_by_the_deterministic_kernel(card):
 @pytest.mark.parametrize("widths", [(128, 64), (20, 36)])
 def test_grouped_matmuls_get_strides_that_the_kernel_takes(card, widths):
     rows, weight, ends = card.empty(37, widths[1]), card.empty(4, *widths), Groups(card.empty(4, dtype=torch.int32))
-    assert card.trace(lambda *both: grouped_linear(*both, ends), rows, weight) == described(card.empty(37, widths[0]))
+    assert card.trace(lambda x, each: grouped_linear(x, ExpertLinear(Matrices(each)), ends), rows, weight) == described(
+        card.empty(37, widths[0])
+    )
 
 
 @traces_addmm_into_fp32
@@ -213,7 +215,8 @@ def test_each_library_is_told_the_documents_and_the_window(kernel, window, monke
     monkeypatch.setattr(
         torch_internals, "cudnn_attention_backward", lambda *args: tiled_backward(*args[:6], args[6].unique(), 20, 0)
     )
-    problem = Problem(SHAPES._replace(seq_len=32, window=window or None), HOST, None)
+    shape = SHAPES.attentions[0]._replace(window=window or None)
+    problem = Problem(SHAPES._replace(seq_len=32, attentions=(shape,)), HOST, None)
     assert try_kernel("attention", kernel, problem).fault is None
 
 

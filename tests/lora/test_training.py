@@ -8,6 +8,7 @@ from megatron_pp import LoRAConfig, OptimConfig, PackedModel, ParallelConfig, ap
 from megatron_pp.kernels import grouped
 from megatron_pp.kernels.routes import Groups
 from megatron_pp.lora.modules import LoRA, ProjectionAdapters
+from megatron_pp.model.layers import GroupedLinear
 from tests.helpers import OPTIM, error_of, random_batch, tiny_model, tiny_moe, wake_adapters, weights_of
 
 
@@ -157,8 +158,10 @@ def test_adapters_of_stacked_experts_add_to_their_own_columns(adapted):
     torch.manual_seed(0)
     cfg, widths, owners = LoRAConfig(rank=2), {"gate": 3, "up": 5}, [0, 0, 1, 1, 1]
     adapters = ProjectionAdapters({name: LoRA(cfg, 4, widths[name], experts=2) for name in adapted}, widths)
-    x, y, grad = torch.randn(5, 4, requires_grad=True), torch.randn(5, 8, requires_grad=True), torch.randn(5, 8)
-    leaves = [x, y, *map(torch.nn.init.normal_, adapters.parameters())]
+    linear = GroupedLinear(2, 4, (3, 5))
+    linear.lora = adapters
+    x, grad = torch.randn(5, 4, requires_grad=True), torch.randn(5, 8)
+    leaves = [x, *map(torch.nn.init.normal_, linear.parameters())]
 
     def term(name):
         if name not in adapted:
@@ -166,6 +169,6 @@ def test_adapters_of_stacked_experts_add_to_their_own_columns(adapted):
         a, b = adapters[name].lora_A.weight[owners], adapters[name].lora_B.weight[owners]
         return cfg.scale * (b @ a @ x[..., None])[..., 0]
 
-    found = adapters(x, y, None, Groups(torch.tensor([2, 5], dtype=torch.int32)))
-    expected = y + torch.cat([term(name) for name in widths], -1)
+    found = linear(x, Groups(torch.tensor([2, 5], dtype=torch.int32)))
+    expected = (linear.weight[owners] @ x[..., None])[..., 0] + torch.cat([term(name) for name in widths], -1)
     torch.testing.assert_close(*([each, *torch.autograd.grad(each, leaves, grad)] for each in (found, expected)))

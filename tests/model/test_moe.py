@@ -6,7 +6,7 @@ from torch.nn.functional import silu
 
 from megatron_pp import CompileConfig, LoRAConfig, MultiLoRAPERFTE, PackedModel
 from megatron_pp.kernels import matmul
-from megatron_pp.kernels.grouped import grouped_linear
+from megatron_pp.kernels.grouped_linear import ExpertLinear, Matrices, grouped_linear
 from megatron_pp.kernels.routes import Groups
 from megatron_pp.model.layers import DirectGradient
 from megatron_pp.model.pack import Pack
@@ -145,7 +145,9 @@ def test_grouped_matmuls_never_read_uninitialised_memory():
     torch.use_deterministic_algorithms(True)  # fills every new tensor with NaN
     try:
         rows, weight = torch.randn(5, 3, requires_grad=True), torch.randn(4, 7, 3, requires_grad=True)
-        found = grouped_linear(rows, weight, Groups(torch.tensor([0, 2, 2, 5], dtype=torch.int32)))
+        found = grouped_linear(
+            rows, ExpertLinear(Matrices(weight)), Groups(torch.tensor([0, 2, 2, 5], dtype=torch.int32))
+        )
         expected = torch.cat([rows[:2] @ weight[1].T, rows[2:] @ weight[3].T])
         torch.testing.assert_close(
             *((y, torch.autograd.grad(y.square().sum(), [rows, weight])) for y in (found, expected))

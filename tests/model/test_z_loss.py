@@ -12,8 +12,9 @@ from megatron_pp.kernels import cross_entropy as chunked
 from megatron_pp.kernels import softmax
 from megatron_pp.kernels.device import HOST
 from megatron_pp.kernels.problem import Problem
-from megatron_pp.kernels.race import try_kernel
-from megatron_pp.kernels.table import TABLE, Kernel
+from megatron_pp.kernels.table import TABLE
+from megatron_pp.kernels.table.measure import try_kernel
+from megatron_pp.kernels.table.rows import Kernel
 from megatron_pp.model.compiler import Compiler
 from megatron_pp.parallel.chunks import shard_chunks
 from megatron_pp.parallel.stage_split import Workload

@@ -9,7 +9,7 @@ from megatron_pp.distributed.mesh import Mesh
 from megatron_pp.kernels import trials
 from megatron_pp.kernels.device import HOST
 from megatron_pp.kernels.problem import Problem
-from megatron_pp.kernels.race import try_kernel
+from megatron_pp.kernels.table.measure import try_kernel
 from megatron_pp.kernels.triton_update import UPDATE
 from megatron_pp.kernels.update import Flats, Settings, Span
 from megatron_pp.tuning.shapes import shapes_of

@@ -13,8 +13,8 @@ from megatron_pp.kernels import triton_kernels as kernels
 from megatron_pp.kernels.collectives import Peers
 from megatron_pp.kernels.device import HOST
 from megatron_pp.kernels.problem import Problem
-from megatron_pp.kernels.race import try_kernel
 from megatron_pp.kernels.softmax import Softmax
+from megatron_pp.kernels.table.measure import try_kernel
 from megatron_pp.parallel.stage_split import Workload
 from megatron_pp.tuning.shapes import shapes_of
 from tests.helpers import tiny_moe

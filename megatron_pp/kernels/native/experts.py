@@ -3,20 +3,29 @@
 import torch
 from torch import Tensor
 
+from megatron_pp.kernels.grouped import SecondProduct
 from megatron_pp.kernels.native import products
 from megatron_pp.kernels.routes import Groups
 
 
-def multiply_groups(x: Tensor, weight: Tensor, groups: Groups, transposed: bool) -> Tensor:
-    matrices, index = weight.mT if transposed else weight, groups.tokens if groups.takes_tokens else None
-    shape = groups.result_count(x), matrices.shape[2]
-    if not groups.gives_tokens:
-        return products.multiply_groups(x, matrices, groups.ends, x.new_empty(shape), left_index=index)
-    sums = x.new_zeros(shape, dtype=torch.float32)
-    products.multiply_groups(x, matrices, groups.ends, sums, adds=True, left_index=index, out_index=groups.tokens)
-    return sums.to(x.dtype)
+def multiply_groups(
+    x: Tensor, weight: Tensor, groups: Groups, transposed: bool, second: SecondProduct | None = None
+) -> Tensor:
+    def multiply(left: Tensor, right: Tensor, adds: bool, index: Tensor | None) -> None:
+        matrices, out_index = right.mT if transposed else right, groups.tokens if groups.gives_tokens else None
+        products.multiply_groups(left, matrices, groups.ends, out, adds, left_index=index, out_index=out_index)
+
+    shape = groups.result_count(x), weight.shape[1 if transposed else 2]
+    out = x.new_zeros(shape, dtype=torch.float32) if groups.gives_tokens else x.new_empty(shape)
+    x = x if transposed else groups.in_weight_order(x)
+    multiply(x, weight, groups.gives_tokens, groups.tokens if groups.takes_tokens else None)
+    if second is not None:
+        multiply(*second, True, None)
+    return (groups.in_result_order(out) if transposed else out).to(x.dtype)
 
 
 def add_group_products(total: Tensor, grad: Tensor, x: Tensor, groups: Groups) -> None:
     grad_index, x_index = (groups.tokens if is_used else None for is_used in (groups.gives_tokens, groups.takes_tokens))
-    products.add_group_products(total, grad, x, groups.ends, grad_index=grad_index, x_index=x_index)
+    products.add_group_products(
+        total, groups.in_weight_order(grad), x, groups.ends, grad_index=grad_index, x_index=x_index
+    )

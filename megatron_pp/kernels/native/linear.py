@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from megatron_pp.kernels.matmul import in_place_operator
 from megatron_pp.kernels.native.products import multiply
 from megatron_pp.kernels.products import Products
 
@@ -36,4 +37,13 @@ def add_weight_gradient(total: Tensor, grad: Tensor, x: Tensor) -> None:
     multiply(grad.T, x, total, adds=True)
 
 
-PRODUCTS = Products(project, input_gradient, add_weight_gradient)
+def _multiply_into(out: Tensor, left: Tensor, right: Tensor, scale: float, adds: bool) -> None:
+    if adds:
+        multiply(left if scale == 1 else left * scale, right, out, adds=True)
+    else:
+        multiply(left, right, out).mul_(scale)
+
+
+PRODUCTS = Products(
+    project, input_gradient, add_weight_gradient, multiply_into=in_place_operator("native_addmm_", _multiply_into)
+)

@@ -1,5 +1,6 @@
-"""The trial of the gated delta rule. Its reference takes each document alone, one token at a time."""
+"""The kernels of the gated delta rule, and their trial, whose reference takes one token of one document at a time."""
 
+import functools
 from collections.abc import Callable, Iterator
 
 import torch
@@ -8,20 +9,20 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 from megatron_pp.kernels.delta_chunks import UNIT_LENGTH_EPS
-from megatron_pp.kernels.problem import DeltaSizes, Problem
-from megatron_pp.kernels.trials import Case, Dice, Results, ragged_documents, with_gradients
+from megatron_pp.kernels.delta_rule import convolved_rule, default_rule, native_rule
+from megatron_pp.kernels.problem import Problem
+from megatron_pp.kernels.table import needs
+from megatron_pp.kernels.table.libraries import FLA
+from megatron_pp.kernels.table.rows import Kernel, Operation, each, ready
+from megatron_pp.kernels.table.trials import Case, Dice, Results, ragged_documents, with_gradients
 
 # The reference loops over a row, so longer sequences are tried as several rows.
 _LONGEST_ROW, _MOST_TOKENS = 2048, 8192
 _RECOMPUTED_TOKENS = 32  # autograd would otherwise keep states for every token
 
 
-def delta_rule(problem: Problem) -> Iterator[Case]:
-    return (_case(problem, sizes) for sizes in problem.shapes.delta_rules)
-
-
-def _case(problem: Problem, sizes: DeltaSizes) -> Case:
-    shapes, dice = problem.shapes, Dice(problem)
+def _trial(problem: Problem) -> Iterator[Case]:
+    shapes, sizes, dice = problem.shapes, problem.shape, Dice(problem)
     seq_len = min(shapes.seq_len, _LONGEST_ROW)
     rows = min(shapes.batch * shapes.seq_len, _MOST_TOKENS) // seq_len, seq_len
     spans, documents = ragged_documents(*rows, problem.device)
@@ -46,7 +47,7 @@ def _case(problem: Problem, sizes: DeltaSizes) -> Case:
         return torch.cat([plain_rule(filters, *(x[:, start:end] for x in by_token)) for start, end in spans], dim=1)
 
     in_fp32 = {name: tensor.float() for name, tensor in inputs.items()}
-    return Case(prepare, lambda: with_gradients(each_alone, in_fp32, grad))
+    yield Case(prepare, lambda: with_gradients(each_alone, in_fp32, grad))
 
 
 def plain_rule(filters: Tensor, *by_token: Tensor) -> Tensor:
@@ -73,3 +74,20 @@ def _token_by_token(state: Tensor, *by_token: Tensor) -> tuple[Tensor, Tensor]:
         state = state + k[..., None] * correction[..., None, :]
         outputs.append((q[..., None] * state).sum(-2))
     return state, torch.stack(outputs, dim=1)
+
+
+def _keys_fit_fla(problem: Problem) -> str | None:
+    return None if problem.shape.key_dim <= 256 else "it needs a linear_attention.key_head_dim up to 256"
+
+
+DELTA_RULE = Operation(
+    lambda shapes: each(shapes.delta_rules),
+    _trial,
+    {
+        "fla": Kernel(
+            ready(functools.partial(convolved_rule, "fla")), (needs.triton, needs.bf16, _keys_fit_fla), library=FLA
+        ),
+        "native": needs.native(native_rule),
+        "chunked": Kernel(ready(default_rule)),
+    },
+)

@@ -1,0 +1,48 @@
+"""The optional libraries that kernels call, and the command that installs the missing ones."""
+
+import importlib.machinery
+import importlib.metadata
+import importlib.util
+import shlex
+import sys
+from collections.abc import Iterable
+from typing import NamedTuple
+
+
+class Library(NamedTuple):
+    module: str
+    package: str
+    versions: str | None = None
+    """The releases that the `gpu` extra asks for. None for a library that is not part of it."""
+
+    def why_missing(self) -> str | None:
+        # It is looked for and not imported: a library that is there and does not load should fail its trial, aloud.
+        parent, _, child = self.module.partition(".")
+        spec = importlib.util.find_spec(parent)
+        if spec and child:
+            spec = importlib.machinery.PathFinder.find_spec(child, spec.submodule_search_locations or [])
+        return None if spec else f"it needs {self.package}, which is not installed"
+
+
+TRITON = Library("triton", "triton")
+FLASH3 = Library("flash_attn_3", "flash_attn_3")
+FLASH4 = Library("flash_attn.cute", "flash-attn-4", "==4.0.0b43")
+CUDNN_FRONTEND = Library("cudnn", "nvidia-cudnn-frontend", ">=1.18")
+FLA = Library("fla.ops", "fla-core", "==0.6.2")
+QUACK = Library("quack", "quack-kernels", "==0.6.5")
+
+LIBRARIES = TRITON, FLASH3, FLASH4, CUDNN_FRONTEND, FLA, QUACK
+_OTHER_PACKAGES = "nvidia-cutlass-dsl", "torchao", "transformer_engine", "apex"
+
+
+def library_versions() -> dict[str, str]:
+    """Returns the version of each kernel library that is installed."""
+    names = *(library.package for library in LIBRARIES), *_OTHER_PACKAGES
+    found = {name: next(iter(importlib.metadata.distributions(name=name)), None) for name in names}
+    return {name: distribution.version for name, distribution in found.items() if distribution}
+
+
+def install_command(libraries: Iterable[Library]) -> str:
+    """Returns a shell command that installs these libraries into the environment of this process."""
+    requirements = (f"{library.package}{library.versions}" for library in libraries)
+    return shlex.join([sys.executable, "-m", "pip", "install", *requirements])
