@@ -20,13 +20,14 @@ from megatron_pp.checkpoint.model_files import ModelFiles, RandomState
 from megatron_pp.config.compile import fill_from_level
 from megatron_pp.config.dtypes import to_dtype
 from megatron_pp.config.lora import LoRAConfig
-from megatron_pp.config.model import MegatronPPModelConfig
+from megatron_pp.config.model import FP8Recipe, MegatronPPModelConfig
 from megatron_pp.config.optim import OptimConfig
 from megatron_pp.distributed.mesh import Mesh
 from megatron_pp.errors import ConfigError, DataError, TrainingError
 from megatron_pp.experiment.model import resolve_model
 from megatron_pp.kernels.collectives import may_outlast_the_call
 from megatron_pp.kernels.problem import Problem
+from megatron_pp.model.backends import use_kernels
 from megatron_pp.model.compiler import Compiler
 from megatron_pp.model.float16_module import Float16Module
 from megatron_pp.model.micro_batch import MicroBatch
@@ -47,7 +48,7 @@ from megatron_pp.parallel.router_balance import RouterBalance, RouterStats
 from megatron_pp.parallel.sharded_gradients import ShardedGradients
 from megatron_pp.parallel.stage_split import Workload, choose_layout
 from megatron_pp.seeds import derive_seed
-from megatron_pp.tuning.choice import choose_kernels
+from megatron_pp.tuning.fp8_recipe import choose_recipe_and_kernels
 from megatron_pp.tuning.shapes import shapes_of
 
 DataProcFn = Callable[[Any], Any]
@@ -70,7 +71,7 @@ class PackedModel:
     A `data_list` holds this data rank's micro-batches; ranks with the same `dp_rank` pass the same list.
     Without `optim_cfg` the model is frozen, and has no gradients or optimizer state.
     `init_weights=False` leaves the weights zero, for a `load_checkpoint` that follows.
-    `mesh`, `workload`, `run_folder` and `base` are for the trainer and `apply_lora_to_model`, and are not public.
+    The arguments from `mesh` on are for the trainer and `apply_lora_to_model`, and are not public.
     """
 
     model_cfg: MegatronPPModelConfig
@@ -88,6 +89,7 @@ class PackedModel:
         workload: Workload | None = None,
         run_folder: Path | None = None,
         base: "PackedModel | None" = None,
+        kept_fp8_recipe: FP8Recipe | None = None,
     ) -> None:
         self.model_cfg = cfg = resolve_model(model_cfg, base.model_cfg if base else model_cfg if run_folder else None)
         if cfg.parallel.awaits_a_plan:
@@ -120,7 +122,10 @@ class PackedModel:
         compile = self._compiler.compile if self._compiler else None
         generates_code = compile if compile_cfg and compile_cfg.backend == "inductor" else None
         problem = Problem(shapes_of(cfg, workload, mesh, outline), mesh.device, generates_code)
-        self.kernels, kernels = choose_kernels(cfg, optim_cfg, problem, mesh, run_folder)
+        asked = replace(cfg, fp8_recipe=None) if base else replace(cfg)  # `cfg` gets the recipe that is chosen
+        self._choose = functools.partial(choose_recipe_and_kernels, asked, optim_cfg, problem, mesh, run_folder)
+        cfg.fp8_recipe, (self.kernels, kernels) = self._choose(cfg.fp8_recipe if base else kept_fp8_recipe)
+        self._may_change_recipe = cfg.fp8_recipe is not None and asked.fp8_recipe is None
         layout = base._model.layout if base else choose_layout(cfg, workload, outline, mesh)
         self._pipeline = pipeline = Pipeline(layout, mesh)
         self._explaining_memory = pipeline.explaining_out_of_memory
@@ -275,11 +280,14 @@ class PackedModel:
     ) -> dict[str, Any]:
         """Loads a checkpoint of any layout, or the newest of a run, and returns the `extra` saved with it.
 
-        `weights_only` leaves moments, schedule and random state alone, and lets positions be rescaled.
+        `weights_only` leaves moments, schedule and random state alone, and lets positions be rescaled. Without it, a
+        model whose `fp8_recipe` was left unset goes on with the checkpoint's.
         """
         self._offloading.require_loaded(with_state=True)
         self.wait_for_save()
         checkpoint = path if isinstance(path, Checkpoint) else find_checkpoint(Path(path), self.mesh)
+        if not weights_only:
+            self._keep_fp8_recipe(checkpoint.manifest.fp8_recipe())
         self._files.load(checkpoint, weights_only)
         if not weights_only:
             self._seed, self._training_passes = checkpoint.manifest.seed, checkpoint.manifest.training_passes
@@ -420,6 +428,12 @@ class PackedModel:
     @property
     def _random_state(self) -> RandomState:
         return RandomState(self._seed, self._training_passes)
+
+    def _keep_fp8_recipe(self, recipe: FP8Recipe | None) -> None:
+        if self._may_change_recipe and recipe not in (None, self.model_cfg.fp8_recipe):
+            self.model_cfg.fp8_recipe, (self.kernels, kernels) = self._choose(recipe)
+            for decoder in self._model.decoders.values():
+                use_kernels(decoder, kernels, self.mesh.tp, self.mesh.cp)
 
     def _hand_out_weights(self) -> None:
         self._caller_holds_weights = True

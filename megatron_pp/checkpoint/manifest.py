@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from megatron_pp.config.model import MegatronPPModelConfig
+from megatron_pp.config.model import FP8Recipe, MegatronPPModelConfig
 from megatron_pp.config.schema import checked
 from megatron_pp.errors import CheckpointError, DamagedCheckpointError
 from megatron_pp.families.registry import architecture_of
@@ -44,6 +44,10 @@ class Manifest:
 
     def saved_model_cfg(self) -> MegatronPPModelConfig:
         return checked(MegatronPPModelConfig, self.model_cfg, "model_cfg")
+
+    def fp8_recipe(self) -> FP8Recipe | None:
+        """Returns the recipe that the model multiplied with. Releases that recorded none scaled by row."""
+        return self.model_cfg.get("fp8_recipe") or ("row" if self.model_cfg.get("fp8") else None)
 
     def longest_seq_len(self) -> int:
         """Of the steps behind these weights. 0 if the trainer did not make them."""

@@ -18,6 +18,7 @@ from megatron_pp.config.schema import Count, Fraction, NonNegative, Positive, Sh
 from megatron_pp.errors import ConfigError
 
 Offloadable = Literal["optimizer", "activations"]
+FP8Recipe = Literal["row", "block", "mxfp8"]
 
 PRETRAINED_KEY = "model_cfg.pretrained"
 LAYER_PLUG_INS = ("block", "mixer", "mlp")
@@ -167,6 +168,8 @@ class MegatronPPModelConfig:
     """What waits in host memory: optimizer (master weights and moments, which are updated there), activations."""
     z_loss_coeff: NonNegative = 0.0
     """Weight of the mean of logsumexp(logits)², which keeps the output logits from drifting. 1e-4 is usual."""
+    fp8_recipe: FP8Recipe | None = None
+    """With fp8, what shares a scale: row, block (Hopper) or mxfp8 (Blackwell). Unset is the run's own, or the best."""
 
     def offloads(self, part: Offloadable) -> bool:
         return part in (self.offload or ())
@@ -254,6 +257,11 @@ class MegatronPPModelConfig:
             cfg.validate_layout()
         if cfg.fp8 and cfg.params_dtype != "bfloat16":
             raise ConfigError(f"model_cfg.fp8=true needs params_dtype=bfloat16, not {cfg.params_dtype}; change one")
+        if cfg.fp8_recipe and not cfg.fp8:
+            raise ConfigError(
+                f"model_cfg.fp8_recipe={cfg.fp8_recipe} has no effect without model_cfg.fp8=true; "
+                "set that, or fp8_recipe=None"
+            )
         if cfg.value_head and cfg.tie_embeddings:
             raise ConfigError("model_cfg.value_head=true leaves no head for tie_embeddings=true to tie; unset that")
         if cfg.value_head and not cfg.fused_loss:

@@ -1,63 +1,171 @@
-"""FP8 products through PyTorch alone.
+"""A linear layer's three matmuls in FP8, under each recipe of `model_cfg.fp8_recipe`.
 
-Both factors are E4M3, with a power-of-two scale for each row along the summed dimension. So a token's result does not
-depend on the other tokens of its micro-batch, and there is no state to save. Weight gradients stay in bf16: they sum
-over tokens, which would take a transposed FP8 copy of each factor, and FP8 products cannot add to an fp32 total.
+Each matmul casts both operands with scales along the dimension that it sums over, as fp8_casts.py describes, and calls
+PyTorch's `scaled_mm`. Scales come from the current values, so there is no state to save. A CPU emulates the matmul: it
+reads the same values and scales, multiplies them in fp32, and rounds the result to bf16 as a GPU does.
 """
+
+import functools
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import ScalingType, SwizzleType, scaled_mm
 
 from megatron_pp import torch_internals
+from megatron_pp.kernels.fp8_casts import Scaled, Scaling, cast_columns, cast_rows, cast_weight, restore
 from megatron_pp.kernels.has_triton import runs_triton
+from megatron_pp.kernels.products import Products
 
-WIDTH_MULTIPLE = 16
-"""Both dimensions of a weight must be multiples of this."""
 
-_DTYPE = torch.float8_e4m3fn
-_LEAST_SCALE = 2.0**-60  # for a row of zeros; the product of two scales must not underflow
+class Recipe(NamedTuple):
+    """How one recipe scales its operands."""
+
+    activations: Scaling
+    """Gradients are scaled like this too."""
+    weights: Scaling
+    width_multiple: int
+    """Both dimensions of a weight must be multiples of this."""
+
+
+RECIPES = {
+    "row": Recipe("row", "row", 16),
+    "block": Recipe("1x128", "128x128", 128),
+    "mxfp8": Recipe("1x32", "1x32", 32),
+}
+WIDTH_MULTIPLE = RECIPES["row"].width_multiple
+"""No recipe takes a width that is not a multiple of this."""
+
+_SCALING_TYPES = {
+    "row": ScalingType.RowWise,
+    "1x128": ScalingType.BlockWise1x128,
+    "128x128": ScalingType.BlockWise128x128,
+    "1x32": ScalingType.BlockWise1x32,
+}
+
+
+@dataclass(frozen=True)
+class Convert:
+    """Makes two FP8 copies of a weight, each with its scales, since the matmuls want the summed dimension last."""
+
+    recipe: str
+
+    def __call__(self, weight: Tensor) -> tuple[Tensor, ...]:
+        return cast_weight(weight, RECIPES[self.recipe].weights)
+
+
+def recipe_of(products: Products) -> str | None:
+    """Returns the recipe that a layer's matmuls follow, or None if they follow none of these."""
+    return products.convert.recipe if isinstance(products.convert, Convert) else None
+
+
+def cast_input(recipe: str, x: Tensor) -> Scaled:
+    """Casts the input of a forward, or the gradient that a backward starts from."""
+    return cast_rows(x, RECIPES[recipe].activations)
+
+
+def copy_for(converted: tuple[Tensor, ...] | list[Tensor], is_forward: bool) -> Scaled:
+    """Picks the weight's copy for the forward, or that for the input gradient."""
+    return Scaled(*converted[:2]) if is_forward else Scaled(*converted[2:])
+
+
+def multiply(recipe: str, x: Scaled, weight: Scaled, rows: int, is_forward: bool) -> Tensor:
+    """Returns the first `rows` rows of `x @ weight.T` in bf16. Any others only pad x."""
+    # Inductor's own lowering of scaled_mm differs between releases, so compiled graphs call it through an operator.
+    run = _multiply_in_a_graph if torch.compiler.is_compiling() else _multiply
+    return run(*x, *weight, rows, recipe, is_forward)
+
+
+def project(x: Tensor, weight: Tensor, *converted: Tensor, recipe: str = "row") -> Tensor:
+    return multiply(recipe, cast_input(recipe, x), copy_for(converted, True), x.shape[0], True)
+
+
+def input_gradient(grad: Tensor, weight: Tensor, *converted: Tensor, recipe: str = "row") -> Tensor:
+    return multiply(recipe, cast_input(recipe, grad), copy_for(converted, False), grad.shape[0], False)
+
+
+def add_weight_gradient(total: Tensor, grad: Tensor, x: Tensor, recipe: str = "row") -> None:
+    """`scaled_mm` cannot add to its output, so the product passes through bf16, which rounds far less than FP8 did."""
+    if len(x):
+        scaling = RECIPES[recipe].activations
+        total.add_(_matmul(cast_columns(grad, scaling), scaling, cast_columns(x, scaling), scaling, False))
+
+
+def products(recipe: str) -> Products:
+    forward, backward = (functools.partial(each, recipe=recipe) for each in (project, input_gradient))
+    return Products(forward, backward, functools.partial(add_weight_gradient, recipe=recipe), Convert(recipe))
+
+
+def library_scales(side: str, scales: Tensor, scaling: Scaling) -> dict[str, Any]:
+    """Returns the arguments that describe operand `a` or `b` to PyTorch's scaled matmuls."""
+    is_mx = scaling == "1x32"
+    return {
+        f"scale_{side}": scales.view(torch.float8_e8m0fnu) if is_mx else scales,
+        f"scale_recipe_{side}": _SCALING_TYPES[scaling],
+        f"swizzle_{side}": SwizzleType.SWIZZLE_32_4_4 if is_mx else None,
+    }
+
+
+def _matmul(left: Scaled, left_scaling: Scaling, right: Scaled, right_scaling: Scaling, is_forward: bool) -> Tensor:
+    """Returns `left @ right.T` in bf16. Only a forward by rows may use the tensor cores' less exact accumulator."""
+    if left.values.is_cpu:
+        return (restore(left, left_scaling) @ restore(right, right_scaling).T).bfloat16()
+    scales = [_aligned(each.scales) for each in (left, right)]
+    if left_scaling == "row":
+        scales = [scales[0].view(-1, 1), scales[1].view(1, -1)]
+    elif left_scaling == "1x128":  # PyTorch checks even the stride of a dimension of size 1, which `view` sets
+        scales = [each.flatten().view(each.shape).T for each in scales]
+    return scaled_mm(
+        left.values,
+        right.values.T,
+        **library_scales("a", scales[0], left_scaling),
+        **library_scales("b", scales[1], right_scaling),
+        output_dtype=torch.bfloat16,
+        use_fast_accum=is_forward and left_scaling == "row",
+    )
+
+
+def _aligned(scales: Tensor) -> Tensor:
+    """cuBLAS wants scales to start at a multiple of 16 bytes, which one rank's in a stack may not."""
+    return scales.clone() if scales.storage_offset() * scales.element_size() % 16 else scales
+
+
+def _multiply(
+    values: Tensor, scales: Tensor, weight: Tensor, weight_scales: Tensor, rows: int, recipe: str, is_forward: bool
+) -> Tensor:
+    activations, weights, _ = RECIPES[recipe]
+    left = Scaled(values.contiguous(), scales.contiguous())
+    return _matmul(left, activations, Scaled(weight, weight_scales), weights, is_forward)[:rows]
+
+
+_multiply_in_a_graph = torch.library.custom_op("megatron_pp::_scaled_mm", _multiply, mutates_args=())
+
+
+@_multiply_in_a_graph.register_fake
+def _allocate_product(
+    values: Tensor, scales: Tensor, weight: Tensor, weight_scales: Tensor, rows: int, recipe: str, is_forward: bool
+) -> Tensor:
+    return values.new_empty(rows, weight.shape[0], dtype=torch.bfloat16)
+
+
+# What follows serves only `grouped.FP8`.
+convert = Convert("row")
 
 
 def quantize_rows(x: Tensor) -> tuple[Tensor, Tensor]:
-    """[..., width] -> contiguous FP8 values, and the [...] fp32 scales that restore them."""
-    if not torch.compiler.is_compiling() and runs_triton(x):  # the compiler fuses the plain form itself
+    if runs_triton(x):
         from megatron_pp.kernels import triton_kernels
 
-        return triton_kernels.quantize_rows(x, _DTYPE, _LEAST_SCALE)
-    peaks = x.abs().amax(-1).float()
-    scales = (peaks / torch.finfo(_DTYPE).max).clamp(min=_LEAST_SCALE).log2().ceil().exp2()
-    return (x / scales[..., None].to(x.dtype)).to(_DTYPE).contiguous(), scales
-
-
-def convert(weight: Tensor) -> tuple[Tensor, ...]:
-    """Returns the FP8 values and scales of `weight`, for the forward, then of its transpose, for the input gradient.
-
-    It takes two copies because the kernels want the summed dimension last.
-    """
-    return *quantize_rows(weight), *quantize_rows(weight.mT)
-
-
-def _multiply(x: Tensor, values: Tensor, scales: Tensor, is_forward: bool) -> Tensor:
-    x_values, x_scales = quantize_rows(x)
-    return torch_internals.scaled_mm(x_values, values.T, x_scales[:, None], scales[None], fast_sums=is_forward)
-
-
-def project(x: Tensor, weight: Tensor, *converted: Tensor) -> Tensor:
-    return _multiply(x, converted[0], converted[1], is_forward=True)
-
-
-def input_gradient(grad: Tensor, weight: Tensor, *converted: Tensor) -> Tensor:
-    return _multiply(grad, converted[2], converted[3], is_forward=False)
-
-
-def _multiply_groups(rows: Tensor, values: Tensor, scales: Tensor, ends: Tensor, is_forward: bool) -> Tensor:
-    row_values, row_scales = quantize_rows(rows)
-    return torch_internals.scaled_grouped_mm(row_values, values.mT, row_scales, scales, ends, fast_sums=is_forward)
+        return triton_kernels.quantize_rows(x, torch.float8_e4m3fn, 2.0**-60)
+    return cast_rows(x, "row")
 
 
 def project_groups(rows: Tensor, weight: Tensor, ends: Tensor, *converted: Tensor) -> Tensor:
-    return _multiply_groups(rows, converted[0], converted[1], ends, is_forward=True)
+    values, scales = quantize_rows(rows)
+    return torch_internals.scaled_grouped_mm(values, converted[0].mT, scales, converted[1], ends, fast_sums=True)
 
 
 def input_gradient_of_groups(grad: Tensor, weight: Tensor, ends: Tensor, *converted: Tensor) -> Tensor:
-    return _multiply_groups(grad, converted[2], converted[3], ends, is_forward=False)
+    values, scales = quantize_rows(grad)
+    return torch_internals.scaled_grouped_mm(values, converted[2].mT, scales, converted[3], ends, fast_sums=False)

@@ -93,6 +93,7 @@ class Shapes(NamedTuple):
     delta_rules: tuple[DeltaSizes, ...]
     """Empty in a model without linear attention."""
     has_z_loss: bool = False
+    fp8_recipe: str | None = None
 
 
 class Problem(NamedTuple):

@@ -2,6 +2,9 @@
 
 A column-split linear gathers the sequence and multiplies, and a row-split one multiplies and sums. Each is the other's
 backward. Tensors over the whole sequence are [peer, that peer's tokens, features].
+
+In FP8 a rank casts its own tokens, and their values and scales are gathered. Sums stay in bf16. The casts come before
+the ops here, so that the compiler fuses them with what makes their input.
 """
 
 from typing import Any, NamedTuple
@@ -10,21 +13,29 @@ import torch
 from torch import Tensor
 
 from megatron_pp.kernels import fp8, matmul, transformer_engine
-from megatron_pp.kernels.collectives import Peers, fill_a_wait, group_of, rank_in, start_shift, sum_parts
+from megatron_pp.kernels.collectives import Peers, fill_a_wait, group_of, rank_in, start_shift, start_stack, sum_parts
+from megatron_pp.kernels.fp8_casts import Scaled, restore
 from megatron_pp.kernels.linear import Taps
 from megatron_pp.kernels.native import linear as native
 from megatron_pp.kernels.products import Products
 
-_KERNELS: tuple[Any, ...] = (matmul, native, fp8, transformer_engine)
-"""A custom op cannot be handed a function, so it gets the number of the module that has the two products."""
+_MODULES: tuple[Any, ...] = (matmul, native, transformer_engine)
+_KERNELS = (*_MODULES, *fp8.RECIPES)
+"""A custom op cannot be handed a function, so it gets the number of a module with the two products, or of a recipe."""
 
 
 def kernel_number(products: Products) -> int | None:
     """None for products that the ops here cannot call."""
-    for number, module in enumerate(_KERNELS):
+    if recipe := fp8.recipe_of(products):
+        return _KERNELS.index(recipe)
+    for number, module in enumerate(_MODULES):
         if products.project is module.project and products.input_gradient is module.input_gradient:
             return number
     return None
+
+
+def _recipe(kernel: int) -> str | None:
+    return _KERNELS[kernel] if kernel >= len(_MODULES) else None
 
 
 def column_linear(
@@ -57,13 +68,41 @@ class _Setting(NamedTuple):
     def by_row(self, parts: Tensor) -> Tensor:
         return parts.unflatten(1, (self.batch, -1)).transpose(0, 1).flatten(0, 2)
 
+    def operand(self, x: Tensor) -> list[Tensor]:
+        """Returns x as the ops take it: alone, or as FP8 values and their scales."""
+        recipe = _recipe(self.kernel)
+        return [x] if recipe is None else list(fp8.cast_input(recipe, x))
+
+    def gather_and_multiply(
+        self, own: Tensor, weight: Tensor, converted: list[Tensor], handle: Tensor, is_forward: bool
+    ) -> tuple[Tensor, list[Tensor]]:
+        """Returns the product for the whole sequence, and each peer's operand."""
+        sizes = self.peers, own.shape[0], self.kernel
+        products, *operands = _stack_and_multiply(self.operand(own), weight, converted, handle, *sizes, is_forward)
+        return self.by_row(products), operands
+
+    def multiply_and_sum(
+        self, whole: Tensor, weight: Tensor, converted: list[Tensor], handle: Tensor, is_forward: bool
+    ) -> Tensor:
+        parts = self.by_peer(whole)
+        return _sum_own_products(
+            self.operand(parts), weight, converted, handle, parts.shape[1], self.kernel, is_forward
+        )
+
+    def restored(self, operands: list[Tensor], like: Tensor) -> Tensor:
+        """Returns the whole sequence that the peers' operands stand for. `like` is this rank's part of it."""
+        if (recipe := _recipe(self.kernel)) is None:
+            return self.by_row(operands[0])
+        parts = restore(Scaled(*operands), fp8.RECIPES[recipe].activations)
+        return self.by_row(parts[:, : like.shape[0]].to(like.dtype))
+
 
 def _keep(ctx: Any, x: Tensor, tap: Tensor | None, setting: _Setting, *operands: Tensor) -> None:
     ctx.save_for_backward(None if tap is None else x, *operands)
     ctx.setting = setting
 
 
-def _gradients(grad_x: Tensor, x: Tensor | None, grad: Tensor, converted: int) -> tuple[Tensor | None, ...]:
+def _gradients(grad_x: Tensor, x: Tensor | None, grad: Tensor | None, converted: int) -> tuple[Tensor | None, ...]:
     """The taps get the two factors of the weight gradient; see linear.py. A frozen weight has none."""
     of_taps = (None, None) if x is None else (x, grad)
     return grad_x, *of_taps, None, None, None, *[None] * converted
@@ -82,13 +121,12 @@ class _Column(torch.autograd.Function):
         *converted: Tensor,
     ) -> Tensor:
         _keep(ctx, x, x_tap, setting, weight, handle, *converted)
-        y, _ = _stack_and_multiply(x, weight, list(converted), handle, setting.peers, setting.kernel, True)
-        return setting.by_row(y)
+        return setting.gather_and_multiply(x, weight, list(converted), handle, True)[0]
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (x, weight, handle, *converted), setting = ctx.saved_tensors, ctx.setting
-        grad_x = _sum_own_products(setting.by_peer(grad), weight, converted, handle, setting.kernel, False)
+        grad_x = setting.multiply_and_sum(grad, weight, converted, handle, False)
         return _gradients(grad_x, x, grad, len(converted))
 
 
@@ -105,56 +143,84 @@ class _Row(torch.autograd.Function):
         *converted: Tensor,
     ) -> Tensor:
         _keep(ctx, x, x_tap, setting, weight, handle, *converted)
-        return _sum_own_products(setting.by_peer(x), weight, list(converted), handle, setting.kernel, True)
+        return setting.multiply_and_sum(x, weight, list(converted), handle, True)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (x, weight, handle, *converted), setting = ctx.saved_tensors, ctx.setting
-        grad_x, whole = _stack_and_multiply(grad, weight, converted, handle, setting.peers, setting.kernel, False)
-        return _gradients(setting.by_row(grad_x), x, setting.by_row(whole), len(converted))
+        grad_x, operands = setting.gather_and_multiply(grad, weight, converted, handle, False)
+        return _gradients(grad_x, x, None if x is None else setting.restored(operands, grad), len(converted))
 
 
 def _multiply(
-    x: Tensor, weight: Tensor, converted: list[Tensor], kernel: int, is_forward: bool, out: Tensor | None = None
+    operand: list[Tensor],
+    weight: Tensor,
+    converted: list[Tensor],
+    rows: int,
+    kernel: int,
+    is_forward: bool,
+    out: Tensor | None = None,
 ) -> Tensor:
     module = _KERNELS[kernel]
-    if out is not None and module in (matmul, native):  # these two can save a copy
-        return module.project(x, weight if is_forward else weight.T, out)
-    product = (module.project if is_forward else module.input_gradient)(x, weight, *converted)
+    if recipe := _recipe(kernel):
+        product = fp8.multiply(recipe, Scaled(*operand), fp8.copy_for(converted, is_forward), rows, is_forward)
+    elif out is not None and module in (matmul, native):  # these two can save a copy
+        return module.project(operand[0], weight if is_forward else weight.T, out)
+    else:
+        product = (module.project if is_forward else module.input_gradient)(operand[0], weight, *converted)
     return product if out is None else out.copy_(product)
 
 
 @torch.library.custom_op("megatron_pp::stack_and_multiply", mutates_args=())
 def _stack_and_multiply(
-    own: Tensor, weight: Tensor, converted: list[Tensor], handle: Tensor, size: int, kernel: int, is_forward: bool
-) -> tuple[Tensor, Tensor]:
-    """Returns the products of all peers' parts, and those parts."""
+    own: list[Tensor],
+    weight: Tensor,
+    converted: list[Tensor],
+    handle: Tensor,
+    size: int,
+    rows: int,
+    kernel: int,
+    is_forward: bool,
+) -> list[Tensor]:
+    """Returns the products of all peers' operands, and then the stack of each tensor of those operands."""
     group = group_of(handle)
     rank = rank_in(group)
-    products, parts = _allocate_stacks(own, weight, converted, handle, size, kernel, is_forward)
-    parts[rank] = own
-    arrivals = [start_shift(parts[rank], step, group, parts[rank - step]) for step in range(1, size)]
-    _multiply(parts[rank], weight, converted, kernel, is_forward, products[rank])
+    products, parts = _allocate_stacks(own[:1], weight, converted, handle, size, rows, kernel, is_forward)
+    parts[rank] = own[0]
+    gathers_of_scales = [start_stack(scales, group) for scales in own[1:]]
+    sent = parts.view(torch.uint8) if _recipe(kernel) else parts  # gloo has no FP8 type
+    arrivals = [start_shift(sent[rank], step, group, sent[rank - step]) for step in range(1, size)]
+    _multiply([parts[rank], *own[1:]], weight, converted, rows, kernel, is_forward, products[rank])
     fill_a_wait()
+    stacks = [parts, *(gather.finish() for gather in gathers_of_scales)]
     for step, arrival in enumerate(arrivals, 1):
-        _multiply(arrival.finish(), weight, converted, kernel, is_forward, products[rank - step])
-    return products, parts
+        arrival.finish()
+        operand = [stack[rank - step] for stack in stacks]
+        _multiply(operand, weight, converted, rows, kernel, is_forward, products[rank - step])
+    return [products, *stacks]
 
 
 @torch.library.custom_op("megatron_pp::sum_own_products", mutates_args=())
 def _sum_own_products(
-    parts: Tensor, weight: Tensor, converted: list[Tensor], handle: Tensor, kernel: int, is_forward: bool
+    stacks: list[Tensor],
+    weight: Tensor,
+    converted: list[Tensor],
+    handle: Tensor,
+    rows: int,
+    kernel: int,
+    is_forward: bool,
 ) -> Tensor:
     """Returns the sum over all peers of their products for this rank's tokens."""
-    group, size = group_of(handle), len(parts)
+    group, size = group_of(handle), len(stacks[0])
     rank = rank_in(group)
-    total = _allocate_sum(parts, weight, converted, handle, kernel, is_forward)
+    total = _allocate_sum(stacks, weight, converted, handle, rows, kernel, is_forward)
     shares = total.new_empty(size, *total.shape)  # by how many ranks back each comes from
     arrivals = []
     for step in range(1, size):
-        product = _multiply(parts[(rank + step) % size], weight, converted, kernel, is_forward)
+        operand = [stack[(rank + step) % size] for stack in stacks]
+        product = _multiply(operand, weight, converted, rows, kernel, is_forward)
         arrivals.append(start_shift(product, step, group, shares[step]))
-    _multiply(parts[rank], weight, converted, kernel, is_forward, shares[0])
+    _multiply([stack[rank] for stack in stacks], weight, converted, rows, kernel, is_forward, shares[0])
     fill_a_wait()
     for arrival in arrivals:
         arrival.finish()
@@ -162,16 +228,29 @@ def _sum_own_products(
 
 
 def _allocate_stacks(
-    own: Tensor, weight: Tensor, converted: list[Tensor], handle: Tensor, size: int, kernel: int, is_forward: bool
-) -> tuple[Tensor, Tensor]:
+    own: list[Tensor],
+    weight: Tensor,
+    converted: list[Tensor],
+    handle: Tensor,
+    size: int,
+    rows: int,
+    kernel: int,
+    is_forward: bool,
+) -> list[Tensor]:
     width = weight.shape[0 if is_forward else 1]
-    return weight.new_empty(size, own.shape[0], width), own.new_empty(size, *own.shape)
+    return [weight.new_empty(size, rows, width), *(each.new_empty(size, *each.shape) for each in own)]
 
 
 def _allocate_sum(
-    parts: Tensor, weight: Tensor, converted: list[Tensor], handle: Tensor, kernel: int, is_forward: bool
+    stacks: list[Tensor],
+    weight: Tensor,
+    converted: list[Tensor],
+    handle: Tensor,
+    rows: int,
+    kernel: int,
+    is_forward: bool,
 ) -> Tensor:
-    return weight.new_empty(parts.shape[1], weight.shape[0 if is_forward else 1])
+    return weight.new_empty(rows, weight.shape[0 if is_forward else 1])
 
 
 _stack_and_multiply.register_fake(_allocate_stacks)

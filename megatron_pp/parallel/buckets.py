@@ -68,7 +68,7 @@ class Bucket:
         shard_size = self.size // self.replicas.size
         self.shard = slice(self.replicas.rank * shard_size, (self.replicas.rank + 1) * shard_size)
         self._gather: list[Any] = []
-        self._converted: dict[nn.Parameter, tuple[Tensor, ...]] = {}
+        self._converted: dict[tuple[nn.Parameter, Convert], tuple[Tensor, ...]] = {}
         self._weights = torch.zeros(self.size, dtype=first.dtype, device=mesh.device)
         self.grads = torch.empty(0)
         """The fp32 gradients that last for a step. From `zero=2` up, they are only those of this shard."""
@@ -107,9 +107,9 @@ class Bucket:
 
     def converted(self, parameter: nn.Parameter, convert: Convert) -> tuple[Tensor, ...]:
         """A parameter's FP8 copies, which are kept until the weights change or move."""
-        if parameter not in self._converted:
-            self._converted[parameter] = convert(parameter.detach())
-        return self._converted[parameter]
+        if (parameter, convert) not in self._converted:
+            self._converted[parameter, convert] = convert(parameter.detach())
+        return self._converted[parameter, convert]
 
     def move_weights(self, device: torch.device) -> None:
         self._weights = self.weights.to(device)

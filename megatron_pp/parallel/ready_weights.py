@@ -51,19 +51,20 @@ class _Unit:
     def __init__(self, modules: list[nn.Module], homes: dict[nn.Parameter, Bucket]) -> None:
         self._buckets = list(dict.fromkeys(homes[each] for module in modules for each in module.parameters()))
         self._linears = [
-            (linear, linear.products.convert, homes[linear.weight])
+            (linear, homes[linear.weight])
             for module in modules
             for linear in module.modules()
-            if isinstance(linear, Projection) and linear.products.convert
+            if isinstance(linear, Projection)
         ]
 
     def ready(self, *_: object) -> None:
         finish_gathers(self._buckets)
-        for linear, convert, bucket in self._linears:
-            linear.converted = bucket.converted(linear.weight, convert)
+        for linear, bucket in self._linears:
+            if convert := linear.products.convert:  # read each time, since loading a checkpoint may change the recipe
+                linear.converted = bucket.converted(linear.weight, convert)
 
     def release(self) -> None:
-        for linear, *_ in self._linears:
+        for linear, _ in self._linears:
             linear.converted = ()
 
 

@@ -2,6 +2,8 @@
 
 Autograd holds views of the weights from a forward until its backward. So a release takes the memory away from under
 all views, by resizing their storage, and the next gather gives it back.
+
+Weights that are only multiplied in FP8 are gathered in FP8. Each rank packs its own shard, and unpacks all of them.
 """
 
 import math
@@ -9,17 +11,26 @@ import math
 import torch
 from torch import Tensor, nn
 
+from megatron_pp import torch_internals
 from megatron_pp.distributed.mesh import Mesh
 from megatron_pp.kernels.collectives import start_gather_into
+from megatron_pp.kernels.fp8_casts import pack, unpack
 from megatron_pp.kernels.recycler import Recycler
 from megatron_pp.model.shard import Shards
-from megatron_pp.parallel.buckets import Bucket, Convert, Member, Slot, refuse_stray_gradient
+from megatron_pp.parallel.buckets import Bucket, Member, Slot, refuse_stray_gradient
 from megatron_pp.parallel.units import Unit
 
 
 class ShardedBucket(Bucket):
     def __init__(
-        self, parameters: list[Member], shards: Shards, mesh: Mesh, unit: Unit | None, tied_rank: int | None = None
+        self,
+        parameters: list[Member],
+        shards: Shards,
+        mesh: Mesh,
+        unit: Unit | None,
+        tied_rank: int | None = None,
+        *,
+        gathers_in_fp8: bool = False,
     ) -> None:
         super().__init__(parameters, shards, mesh, unit, tied_rank)
         self._own = self._weights[self.shard].clone()
@@ -27,7 +38,9 @@ class ShardedBucket(Bucket):
         # A read of a storage without memory would crash the process, so released parameters show NaN instead.
         absent = self._weights.new_full((), math.nan)
         self._stand_ins = [absent.expand(view.shape) for view in self._views]
-        self._converters: dict[nn.Parameter, Convert] = {}
+        self.gathers_in_fp8 = gathers_in_fp8
+        self._packed: Tensor | None = None
+        """Every rank's packed shard, from the start of an FP8 gather until the weights are ready."""
         self.release()
 
     @property
@@ -42,25 +55,29 @@ class ShardedBucket(Bucket):
             return
         recycler.fill(self._weights)
         # Through `data`, or autograd would take the write for a change to what it has saved.
-        self._gather = start_gather_into(self._weights.data, self._own, self.replicas.group)
+        whole, own = self._weights.data, self._own
+        if self.gathers_in_fp8:
+            own = pack(own)
+            self._packed = own.new_empty(self.replicas.size, len(own))
+            whole = self._packed.view(-1)
+        self._gather = start_gather_into(whole, own, self.replicas.group)
 
     def ready(self) -> None:
         """Waits for the gather. The parameters then have their values, and so have any FP8 copies of this pass."""
         self.finish_gather()
+        if self._packed is not None:
+            unpack(self._packed, self._weights.data)
+            self._packed = None
         for slot, view in zip(self.slots, self._views, strict=True):
             slot.parameter.data = view
-        for parameter, copies in self._converted.items():
+        for (parameter, convert), copies in self._converted.items():
             if not copies[0].untyped_storage().nbytes():
-                for copy, fresh in zip(copies, self._converters[parameter](parameter.detach()), strict=True):
-                    copy.untyped_storage().resize_(fresh.untyped_storage().nbytes())
-                    copy.data.copy_(fresh)
-
-    def converted(self, parameter: nn.Parameter, convert: Convert) -> tuple[Tensor, ...]:
-        self._converters[parameter] = convert
-        return super().converted(parameter, convert)
+                for copy, fresh in zip(copies, convert(parameter.detach()), strict=True):
+                    _refill(copy, fresh)
 
     def release(self, recycler: Recycler | None = None) -> None:
         self.finish_gather()
+        self._packed = None
         for slot, stand_in in zip(self.slots, self._stand_ins, strict=True):
             slot.parameter.data = stand_in
         (recycler or Recycler()).empty(self._weights)
@@ -90,3 +107,12 @@ class ShardedBucket(Bucket):
         for piece in self.pieces():
             if piece.slot is slot:
                 self._own[piece.in_shard] = values.flatten()[piece.in_parameter]
+
+
+def _refill(emptied: Tensor, fresh: Tensor) -> None:
+    """Gives a tensor whose memory was taken away the values of one that was made in the same way."""
+    if torch_internals.CAN_SWAP_MEMORY:
+        torch_internals.swap_memory(emptied.untyped_storage(), fresh.untyped_storage())
+    else:
+        emptied.untyped_storage().resize_(fresh.untyped_storage().nbytes())
+        emptied.data.copy_(fresh)

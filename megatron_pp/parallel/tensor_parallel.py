@@ -9,13 +9,16 @@ Experts are left whole: they take the rank's own tokens, and `ep` splits them.
 import functools
 import itertools
 import math
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from megatron_pp.distributed.mesh import Mesh
+from megatron_pp.kernels import fp8
 from megatron_pp.kernels.collectives import (
     Peers,
+    Transfer,
     as_sequence,
     gather_sequence,
     stack_over,
@@ -23,6 +26,7 @@ from megatron_pp.kernels.collectives import (
     sum_to_own_sequence,
 )
 from megatron_pp.kernels.cross_entropy import ChunkedCrossEntropy
+from megatron_pp.kernels.fp8_casts import pack, unpack
 from megatron_pp.kernels.linear import embedding
 from megatron_pp.kernels.split_products import column_linear, kernel_number, row_linear
 from megatron_pp.model.decoder import Decoder
@@ -48,6 +52,18 @@ class _SplitLinear(Linear):
         return None if self.is_adapter or is_head or needs_autograd else kernel_number(self.products)
 
 
+class PackedGather(NamedTuple):
+    """An all-gather in FP8 that is under way."""
+
+    transfer: Transfer
+    own: Tensor
+
+    def finish(self) -> Tensor:
+        """Returns [peer, ...], in the dtype of this rank's own part."""
+        packed = self.transfer.finish()
+        return unpack(packed, self.own.new_empty(len(packed), *self.own.shape))
+
+
 class ColumnLinear(_SplitLinear):
     """Has some of the output features. It keeps only its own tokens for the backward, which gathers them again."""
 
@@ -62,9 +78,15 @@ class ColumnLinear(_SplitLinear):
     def tap_rows(self, tokens: int) -> tuple[int, int]:
         return tokens, tokens * self.peers.size
 
+    def start_gather(self, own: Tensor) -> Transfer | PackedGather:
+        """Starts to gather the input again, for the weight gradient."""
+        if fp8.recipe_of(self.products):
+            return PackedGather(start_stack(pack(own), self.peers.group), own)
+        return start_stack(own, self.peers.group)
+
     def queue_weight_gradient(self, grad: Tensor, x: Tensor, batch: int) -> None:
         own = x.detach().unflatten(0, (batch, -1))
-        gather = functools.cache(functools.partial(start_stack, own, self.peers.group))
+        gather = functools.cache(functools.partial(self.start_gather, own))
 
         def add(total: Tensor, grad: Tensor) -> None:
             self.add_weight_gradient(total, grad, as_sequence(gather().finish()).flatten(0, -2))

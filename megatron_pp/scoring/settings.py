@@ -20,7 +20,7 @@ from megatron_pp.train.resume import past_of, saved_position
 _SEQ_LEN = "data_cfg.seq_len"
 _OF_THE_MODEL = (
     r"parallel\.(pp|tp|cp|ep|zero|zero_ranks|schedule|virtual_stages|layer_split|send_time)"
-    r"|params_dtype|fp32_residual_connection|fp8|check_nan|rope_theta|rope_scaling.*"
+    r"|params_dtype|fp32_residual_connection|fp8|fp8_recipe|check_nan|rope_theta|rope_scaling.*"
     r"|compile.*|default_compile_level|norm_backend|kernels\.(?!update|.*weight_gradient).*"
 )
 _OF_ANY_WORK = (
@@ -92,6 +92,8 @@ def settings_of(checkpoint: Checkpoint, overrides: Sequence[str], subjects: Sequ
     phases = [PlannedPhase(*phase) for phase in zip(starts, exp.data_cfg.by_phase(), strict=True)][: number + 1]
 
     exp = apply_overrides(replace(exp, data_cfg=phases[-1].cfg), overrides)
+    if not exp.model_cfg.fp8 and "model_cfg.fp8_recipe" not in map(_key_of, overrides):
+        exp.model_cfg.fp8_recipe = None  # the run's own goes with its fp8=true
     exp.data_cfg.validate()
     require_plug_ins(exp)
     exp.model_cfg = resolve_model(exp.model_cfg, saved=exp.model_cfg)  # so that `pretrained` is not read again

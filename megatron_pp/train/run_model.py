@@ -59,6 +59,7 @@ class ModelMaker:
             mesh=self.job.mesh,
             workload=self.workload,
             run_folder=self.job.folder.path,
+            kept_fp8_recipe=self.start.continued and self.start.continued.manifest.fp8_recipe(),
         )
 
     def _continued(self, optim_cfg: OptimConfig, checkpoint: Checkpoint) -> PackedModel:

@@ -68,6 +68,7 @@ def shapes_of(
         fp8_linears=tuple(dict.fromkeys((linear.weight.shape[0], linear.weight.shape[1]) for linear in in_fp8)),
         delta_rules=tuple(dict.fromkeys(core.sizes_of_rank(mesh.tp, mesh.cp) for core in delta_cores)),
         has_z_loss=cfg.z_loss_coeff > 0,
+        fp8_recipe=cfg.fp8_recipe,
     )
 
 

@@ -98,7 +98,6 @@ def test_a_cp_that_divides_neither_heads_nor_columns_is_refused():
         GatedDeltaNet(HIDDEN, SIZES, 1e-6).check_split(ParallelConfig(tp=2, cp=8))
 
 
-@pytest.mark.skipif(torch.__version__ < "2.13", reason="a CPU emulates FP8 only from torch 2.13")
 def test_the_narrow_projection_stays_out_of_fp8_and_of_its_rule_for_widths():
     sizes = {"layer_types": ["linear_attention"], "linear_attention": LinearAttentionConfig(1, 2, 16, 16)}
     settings = {"fp8": True, "params_dtype": "bfloat16", "kernels": KernelsConfig(fp8_linear="torch")}

@@ -14,7 +14,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from megatron_pp import PackedModel, ParallelConfig
-from megatron_pp.kernels import collectives, split_products
+from megatron_pp.kernels import collectives, fp8, split_products
 from megatron_pp.kernels.table import TABLE
 from megatron_pp.parallel import weight_gradients
 from megatron_pp.parallel.programs import Receive, Send, rank_programs
@@ -161,8 +161,9 @@ def test_tensor_transfers_in_a_layer_run_beside_products(ranks):
 
 
 def test_every_kernel_of_a_linear_can_run_in_parts():
-    kernels = [*TABLE["linear"].kernels.values(), *TABLE["fp8_linear"].kernels.values()]
-    assert None not in [split_products.kernel_number(kernel.make(None)) for kernel in kernels]
+    kernels = [*TABLE["linear"].kernels.values(), TABLE["fp8_linear"].kernels["transformer_engine"]]
+    products = [kernel.make(None) for kernel in kernels] + [fp8.products(recipe) for recipe in fp8.RECIPES]
+    assert None not in [split_products.kernel_number(each) for each in products]
 
 
 def loss_and_norm(cfg):

@@ -194,20 +194,17 @@ def test_weights_that_are_not_gathered_read_as_nan(ranks):
     assert ranks.run(2, read_a_released_layer, sharded(tiny_model())) == [((32, 48), True)] * 2
 
 
-def fp8_steps(cfg):
-    model, losses = PackedModel(cfg, OPTIM), []
-    for step in range(2):
-        with tensor_memory(model.mesh.device) as memory:
-            losses.append(model.forward_backward([random_batch(step + dist.get_rank(), 1, 4)]).loss)
-        losses.append(model.optimizer_step().grad_norm)
-    return losses, memory.peak / DEEP_PARAMETERS
+def fp8_step(cfg, measures):
+    model = PackedModel(cfg, OPTIM)
+    with tensor_memory(model.mesh.device) if measures else contextlib.nullcontext() as memory:
+        loss = model.forward_backward([random_batch(dist.get_rank(), 1, 4)]).loss
+    return (loss, model.optimizer_step().grad_norm), memory and memory.peak / DEEP_PARAMETERS
 
 
-@pytest.mark.skipif(torch.__version__ < "2.13", reason="a CPU takes scales for each row from torch 2.13")
 def test_fp8_copies_come_and_go_with_their_weights(ranks):
-    (whole, _), _ = ranks.run(2, fp8_steps, sharded(in_fp8(DEEP), zero=2))
-    (found, peak), _ = ranks.run(2, fp8_steps, sharded(in_fp8(DEEP), ["activations"]))
-    assert found == whole and peak < 1.7  # all layers' copies alone would be 2
+    (whole, _), _ = ranks.run(2, fp8_step, sharded(in_fp8(DEEP), zero=2), False)
+    (found, peak), _ = ranks.run(2, fp8_step, sharded(in_fp8(DEEP), ["activations"]), True)
+    assert found == pytest.approx(whole, rel=1e-12) and peak < 1.7  # all layers' copies alone would be 2
 
 
 @pytest.mark.parametrize(

@@ -2,20 +2,25 @@
 
 from collections.abc import Iterator
 
-import torch
-
-from megatron_pp.kernels import fp8, grouped, matmul
+from megatron_pp.kernels import fp8, fp8_experts, fp8_support
 from megatron_pp.kernels import transformer_engine as engine
-from megatron_pp.kernels.problem import BACKWARD, FORWARD, GroupedShape, Problem
-from megatron_pp.kernels.products import Products
+from megatron_pp.kernels.grouped import GroupedProducts
+from megatron_pp.kernels.problem import BACKWARD, FORWARD, WEIGHT_GRADIENT, GroupedShape, Problem
 from megatron_pp.kernels.table import needs
-from megatron_pp.kernels.table.experts import grouped_trial
+from megatron_pp.kernels.table.experts import grouped_trial, grouped_weight_gradient_trial
 from megatron_pp.kernels.table.linear import linear_trial
-from megatron_pp.kernels.table.needs import ADA, BLACKWELL, HOPPER
 from megatron_pp.kernels.table.rows import Kernel, Operation, Tier, each, ready
 from megatron_pp.kernels.table.trials import Case
 
 _TOLERANCE = 0.08  # rounding costs 2.7% in E4M3 and 5.3% in E5M2, and a matmul has two such factors
+
+
+def _recipe(problem: Problem) -> str:
+    """Returns the run's recipe. Without one, as for `doctor`, the kernels are tried with the GPU's best."""
+    if recipe := problem.shapes.fp8_recipe:
+        return recipe
+    recipes = fp8_support.preferred_recipes(problem.device)
+    return next((each for each in recipes if not fp8_support.why_no_matmul(each, problem.device)), "row")
 
 
 def _grouped_trial(problem: Problem) -> Iterator[Case]:
@@ -23,29 +28,40 @@ def _grouped_trial(problem: Problem) -> Iterator[Case]:
     shape = GroupedShape(*problem.shape)._replace(takes_tokens=is_first, gives_tokens=not is_first)
     for direction in (FORWARD, BACKWARD):
         yield from grouped_trial(problem._replace(shape=shape, direction=direction))
+    if (shape, WEIGHT_GRADIENT) in problem.shapes.grouped:
+        (case,) = grouped_weight_gradient_trial(problem._replace(shape=shape, direction=WEIGHT_GRADIENT))
+        yield case._replace(prepare=lambda products: case.prepare(products.add_weight_gradient))
 
 
-def _has_fp8(problem: Problem) -> str | None:
-    if problem.device.type != "cpu":
-        return needs.gpu(ADA)(problem)
-    return None if torch.__version__ >= "2.13" else "a CPU emulates it only from torch 2.13"
+def _has_matmul(problem: Problem) -> str | None:
+    if problem.device.type == "cpu" and not problem.shapes.fp8_recipe:
+        return "a CPU only emulates FP8, which is slow, and it does so if model_cfg.fp8_recipe names a recipe"
+    return fp8_support.why_no_matmul(_recipe(problem), problem.device)
+
+
+def _has_grouped_matmul(problem: Problem) -> str | None:
+    if problem.device.type == "cpu":
+        return None
+    return fp8_support.why_no_grouped_matmul(_recipe(problem), problem.device) or needs.triton(problem)  # for casts
 
 
 def _expert_widths(problem: Problem) -> str | None:
-    fits = all(size % fp8.WIDTH_MULTIPLE == 0 for shape in problem.shapes.expert_linears for size in shape)
-    return None if fits else f"it needs experts whose widths are multiples of {fp8.WIDTH_MULTIPLE}"
+    return fp8_support.why_not_widths(_recipe(problem), problem.shapes.expert_linears, "experts")
+
+
+def _in_triton(problem: Problem, tiling: fp8_support.Tiling) -> GroupedProducts:
+    from megatron_pp.kernels import fp8_triton_experts
+
+    return fp8_triton_experts.products(_recipe(problem), tiling)
 
 
 FP8_LINEAR = Operation(
     lambda shapes: each(shapes.fp8_linears),
     linear_trial,
     {
-        "torch": Kernel(
-            ready(Products(fp8.project, fp8.input_gradient, matmul.add_weight_gradient, fp8.convert)),
-            (_has_fp8,),
-            cpu_tier=Tier.ON_REQUEST,  # a CPU emulates it, slowly
-        ),
-        "transformer_engine": Kernel(ready(engine.PRODUCTS), (needs.passing(engine.require),)),
+        "torch": Kernel(lambda problem: fp8.products(_recipe(problem)), (_has_matmul,)),
+        # It has one scale for each tensor, which is none of the recipes, so a clock must not choose it.
+        "transformer_engine": Kernel(ready(engine.PRODUCTS), (needs.passing(engine.require),), Tier.ON_REQUEST),
     },
     _TOLERANCE,
 )
@@ -53,7 +69,20 @@ FP8_GROUPED = Operation(
     lambda shapes: each(shapes.expert_linears),
     _grouped_trial,
     {
-        "torch": Kernel(ready(grouped.FP8), (needs.gpu(HOPPER, BLACKWELL), _expert_widths)),
+        "torch": Kernel(
+            lambda problem: fp8_experts.products(_recipe(problem), is_emulated=problem.device.type == "cpu"),
+            (_expert_widths, _has_matmul, _has_grouped_matmul),
+        ),
+        "triton": Kernel(
+            _in_triton,
+            (
+                _expert_widths,
+                needs.gpu(needs.ADA),
+                needs.triton,
+                lambda problem: fp8_support.why_no_triton_matmul(_recipe(problem)),
+            ),
+            settings=lambda _: fp8_support.TILINGS,
+        ),
         "bf16": Kernel(ready(None), tier=Tier.FALLBACK),  # None: the winners of `grouped` stay
     },
     _TOLERANCE,
