@@ -13,6 +13,8 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import JITFunction, create_function_from_signature
 
+from rehearsal.quack_calls import catching_quack
+
 SHARED_MEMORY_BYTES = 227 << 10
 """The most that one block may have, on sm_90 and on sm_100."""
 
@@ -52,8 +54,10 @@ def build(source: Source, capability: int) -> Binary:
 
 
 @contextlib.contextmanager
-def catching_launches(on_launch: Callable[[Source, dict[str, Any]], None]) -> Iterator[None]:
-    """A launch of a hand-written kernel is specialised as Triton would, and reported instead of run."""
+def catching_launches(
+    on_launch: Callable[[Source | str, dict[str, Any]], None], builds_quack: bool = False
+) -> Iterator[None]:
+    """Reports each launch instead of running it: a Triton kernel's as Triton would specialise it, QuACK's by name."""
     backend = make_backend(_target(90))
 
     def run(function: JITFunction, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> None:
@@ -62,7 +66,7 @@ def catching_launches(on_launch: Callable[[Source, dict[str, Any]], None]) -> It
         _, signature, constants, attributes = function._pack_args(backend, kwargs, arguments, specialization, options)
         on_launch(Source(function.__name__, function, signature, constants, attributes, options, True), arguments)
 
-    with mock.patch.object(JITFunction, "run", run):
+    with mock.patch.object(JITFunction, "run", run), catching_quack(on_launch, builds_quack):
         yield
 
 

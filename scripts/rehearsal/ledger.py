@@ -15,8 +15,8 @@ from rehearsal.binaries import Source
 Kind = Literal["matmul", "attention", "traffic", "other"]
 
 _KINDS: dict[Kind, str] = {
-    "matmul": r"\b((_scaled)?(_grouped)?_?mm|addmm_?|bmm|mm_into_fp32|_add_group_products|_multiply_groups)\b"
-    r"|stack_and_multiply|sum_own_products",
+    "matmul": r"\b((_scaled)?(_grouped)?_?mm(_v2)?|addmm_?|bmm|mm_into_fp32|_add_group_products|_multiply_groups)\b"
+    r"|quack_gemm|stack_and_multiply|sum_own_products",
     "attention": r"attention",
     "traffic": r"^c10d\.|megatron_pp\.(stack|swap|sum_own)",
 }
@@ -54,8 +54,10 @@ class Ledger:
     def add(self, *launches: Launch) -> None:
         self.launches[self.part] += launches
 
-    def add_own_kernel(self, source: Source, arguments: dict[str, Any]) -> None:
-        """Each tensor passes once, except those that are both read and written."""
+    def add_own_kernel(self, source: Source | str, arguments: dict[str, Any]) -> None:
+        """Each tensor passes once, except those that are both read and written. A library's kernel has only a name."""
+        if isinstance(source, str):
+            return self.add(Launch(source, kind_of(source), _bytes(list(arguments.values())), "library"))
         moved = sum(
             _bytes(value) * (1 + ((source.name, name) in _UPDATED_IN_PLACE)) for name, value in arguments.items()
         )

@@ -190,9 +190,8 @@ def _launch_of(node: Any) -> Launch | None:
         name = str(operator or node.node.get_kernel_name()) if moved else ""
         return Launch(name, kind_of(name), moved, "library") if moved else None
     origins = (origin for part in node.get_nodes() for origin in part.node.get_origins())
-    operators = {
-        str(origin.meta["original_aten"]).split(".")[1] for origin in origins if "original_aten" in origin.meta
-    }
+    names = (str(origin.meta.get("original_aten")).split(".") for origin in origins)
+    operators = {name[1] for name in names if len(name) > 1}
     return Launch(" ".join(sorted(operators)), "other", moved, "inductor") if moved else None
 
 

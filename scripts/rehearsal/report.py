@@ -35,10 +35,10 @@ def counts_of(ledger: Ledger) -> Counts:
 def build_all(ledger: Ledger) -> list[Built]:
     launches = (launch for part in ledger.launches.values() for launch in part)
     sources = {source.key: source for launch in launches for source in launch.sources}
-    return [Built(source, {target: _try_build(source, target) for target in TARGETS}) for source in sources.values()]
+    return [Built(source, {target: try_build(source, target) for target in TARGETS}) for source in sources.values()]
 
 
-def _try_build(source: Source, target: int) -> Binary | str:
+def try_build(source: Source, target: int) -> Binary | str:
     try:
         return build(source, target)
     except Exception as error:  # Triton's front end, its passes and ptxas each raise their own
@@ -51,6 +51,10 @@ def faults_of(ledger: Ledger, built: list[Built]) -> Iterator[str]:
     for place in dict.fromkeys(ledger.read_backs):
         if place not in READ_BACKS:
             yield f"read-back in {place}: keep the value on the card, or list it with its reason in READ_BACKS"
+    yield from faults_of_binaries(built)
+
+
+def faults_of_binaries(built: list[Built]) -> Iterator[str]:
     for source, binaries in built:
         for target, binary in binaries.items():
             if isinstance(binary, str):

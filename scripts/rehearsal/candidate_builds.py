@@ -1,0 +1,94 @@
+"""Builds each candidate that the autotuner may try for the experts, in Triton and in QuACK, with no GPU.
+
+A candidate is called as its trial calls it, on meta tensors. QuACK compiles for one kind of GPU in a process, so each
+target gets a process of its own.
+"""
+
+import argparse
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from unittest import mock
+
+import torch
+
+from megatron_pp.distributed.mesh import Mesh
+from megatron_pp.experiment.model import resolve_model
+from megatron_pp.kernels.problem import Problem
+from megatron_pp.kernels.table import TABLE
+from megatron_pp.kernels.table.rows import Candidate
+from megatron_pp.parallel.stage_split import Workload
+from megatron_pp.tuning.shapes import shapes_of
+from megatron_pp.tuning.tasks import Task, find_tasks
+from rehearsal import report
+from rehearsal.binaries import Source, catching_launches
+from rehearsal.steps import CASES
+
+MODELS = "qwen", "qwen-lora", "gpt-oss"
+"""Between them they have each epilogue, an adapter's term, and widths that no tile divides."""
+OPERATIONS = "fused_experts", "grouped", "grouped_weight_gradient"
+
+
+def candidates(target: int, is_short: bool) -> Iterator[tuple[str, Task, Candidate]]:
+    """The short form has the first candidate of each kernel, for the two matmuls with an epilogue."""
+    for model in MODELS[:1] if is_short else MODELS:
+        cfg, tokens = CASES[model].model_and_tokens()
+        mesh = Mesh.alone(torch.device("cuda", 0))
+        shapes = shapes_of(resolve_model(cfg), Workload(tokens, micro_batches=1), mesh)
+        with mock.patch.object(torch.cuda, "get_device_capability", lambda _: divmod(target, 10)):
+            tasks = find_tasks(
+                OPERATIONS[:1] if is_short else OPERATIONS, Problem(shapes, mesh.device, None), {}, True, mesh
+            )
+        for task in tasks:
+            with_settings = [candidate for candidate in task.tiers[0] if candidate.setting]
+            for candidate in with_settings[:2] if is_short else with_settings:
+                yield model, task, candidate
+            for name in ("quack", "triton"):
+                if name in task.reasons:
+                    print(f"sm_{target} {model} {task}: {name} is no candidate, as {task.reasons[name]}")
+
+
+def build(task: Task, candidate: Candidate, target: int) -> tuple[str, list[str]]:
+    """Returns a summary of the candidate's binaries, and what is wrong with them."""
+    problem, launched = task.problem._replace(device=torch.device("meta")), []
+    try:
+        with catching_launches(lambda source, _: launched.append(source), builds_quack=True):
+            for case in TABLE[task.operation].trial(problem):
+                case.prepare(TABLE[task.operation].make(candidate, problem))()
+    except Exception as error:  # QuACK, its compiler and ptxas each raise their own
+        return "", [f"it does not build: {type(error).__name__}: {str(error).strip()[-300:]}"]
+    built = [
+        report.Built(each, {target: report.try_build(each, target)}) for each in launched if isinstance(each, Source)
+    ]
+    faults = list(report.faults_of_binaries(built)) if launched else ["it launches nothing"]
+    registers = [each.binaries[target].registers for each in built] if not faults else []
+    return f", {max(registers)} registers" if candidate.name == "triton" and registers else "", faults
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--short", action="store_true", help="only the first candidates of the fused matmuls")
+    parser.add_argument("--only", metavar="WORDS", default="", help="the candidates with these words in their line")
+    parser.add_argument("--target", type=int, choices=report.TARGETS, help="by default each in turn")
+    args = parser.parse_args()
+    if args.target is None:
+        command = [sys.executable, "-P", "-m", "rehearsal.candidate_builds", *sys.argv[1:], "--target"]
+        sys.exit(max([subprocess.run([*command, str(target)]).returncode != 0 for target in report.TARGETS]))
+    os.environ |= {"QUACK_ARCH": str(args.target), "CUTE_DSL_ARCH": f"sm_{args.target}a"}
+    count = failures = 0
+    for model, task, candidate in candidates(args.target, args.short):
+        started, label = time.monotonic(), f"sm_{args.target} {model} {task}: {candidate}"
+        if not all(word in label for word in args.only.split()):
+            continue
+        summary, faults = build(task, candidate, args.target)
+        verdict = f"error: {'; '.join(faults)}" if faults else f"built in {time.monotonic() - started:.0f} s{summary}"
+        print(f"{label}: {verdict}", flush=True)
+        count, failures = count + 1, failures + bool(faults)
+    print(f"sm_{args.target}: {count - failures} of {count} candidates for the experts built")
+    sys.exit(failures > 0 or count == 0)
+
+
+if __name__ == "__main__":
+    main()
