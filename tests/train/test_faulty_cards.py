@@ -112,6 +112,7 @@ CLEAN = {
     "zero3": (2, ("parallel.zero=3", "offload=optimizer,activations", BF16)),
     "zero2": (4, ("parallel.zero=2", "zero_ranks=2", "optim_cfg.name=muon")),
     "lora": (2, (MOE, "bias_update_rate=0", "lora.rank=2", "lora.dropout=0.1")),
+    "upper-lora": (2, (PP2, "lora.target_modules=[layers.3.mlp.up_proj]", "compile={backend: aot_eager}")),
     "compiled": (2, (PP2, "compile={backend: aot_eager}", BF16)),
     "compiled-tp": (2, ("parallel.tp=2", "compile={backend: aot_eager}")),
     "compiled-ep": (2, (MOE, "parallel.ep=2", "compile={backend: aot_eager}")),
