@@ -135,6 +135,15 @@ def test_nothing_is_gathered_when_nearly_every_token_has_a_target():
     assert len(set(rows)) == len(rows) == 3280 and set(rows) >= {row for row in range(4096) if row % 5}
 
 
+def test_no_value_is_read_back_from_the_device():
+    meta, targets = torch.device("meta"), BATCHES[0]["targets"]  # its tensors have no values, so any read would raise
+    hidden, head = torch.empty(ROWS, LENGTH, 8, device=meta, requires_grad=True), torch.empty(VOCAB, 8, device=meta)
+    rows, loss = rows_with_targets(targets, meta), cross_entropy.ChunkedCrossEntropy()
+    fused = loss.from_hidden(hidden, head, targets.to(meta), torch.ones((), device=meta), rows=rows)
+    (fused + logprobs.target_logprobs(hidden, head, None, targets.to(meta), loss, 0, rows=rows).sum()).backward()
+    assert len(rows) == 32 and hidden.grad.shape == hidden.shape
+
+
 def test_prediction_layers_skip_their_own_masked_tokens_and_learn_the_same(monkeypatch):
     def trained():
         model = PackedModel(tiny_model(num_layers=1, mtp=MTPConfig(num_layers=2), z_loss_coeff=Z_COEFF), OPTIM)

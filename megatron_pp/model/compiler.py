@@ -31,10 +31,13 @@ class Compiler:
         self._is_warm = False
 
     @contextlib.contextmanager
-    def watching(self, kind_of_pass: Hashable) -> Iterator[None]:
-        """The first pass of each kind is warm-up. A graph that appears in a later one gets a warning."""
+    def watching(self, kind_of_pass: Hashable, modes: int = 1) -> Iterator[None]:
+        """The first pass of each kind is warm-up. A graph that appears in a later one gets a warning.
+
+        `modes` is 2 if training runs some layers without gradients, for which they need more graphs.
+        """
         self._is_warm = kind_of_pass in self._warm_passes
-        with torch_internals.allowing_more_graphs(self._lengths):
+        with torch_internals.allowing_more_graphs(self._lengths * modes):
             yield
         self._warm_passes.add(kind_of_pass)
 

@@ -85,6 +85,7 @@ class Passes:
         self._cfg, self._mesh, self._compiler = cfg, mesh, compiler
         self._nan_check = NanCheck(list(model.decoders.values()), cfg.mtp_layers.stop, mesh) if cfg.check_nan else None
         pipeline.end_backward_at(model.outline.lowest_trained_layer)
+        self._grad_modes = 2 if model.outline.lowest_trained_layer > 0 else 1
         self._tapping = Tapping(model.decoders.values())
         self._weights = ReadyWeights(model.decoders.values(), model.buckets)
         self._shape, self._failure = (1, 1), pipeline.failure
@@ -255,7 +256,7 @@ class Passes:
             training.data_parallel.begin_backward(len(batches))
         if batches:
             train, kind = training is not None, (training is None, own_loss is None, self._planned_length)
-            watching = self._compiler.watching(kind) if self._compiler else contextlib.nullcontext()
+            watching = self._compiler.watching(kind, self._grad_modes) if self._compiler else contextlib.nullcontext()
             with watching, self._weights.in_use():
                 try:
                     self._compile_at_once(inputs[0].pack, train)

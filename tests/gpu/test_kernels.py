@@ -9,7 +9,7 @@ from torch.nn.functional import cross_entropy
 
 from megatron_pp.kernels import matmul
 from megatron_pp.kernels.attention import Documents, fused_attention, masked_attention
-from megatron_pp.kernels.cross_entropy import NO_TARGET, ChunkedCrossEntropy
+from megatron_pp.kernels.cross_entropy import NO_TARGET, ChunkedCrossEntropy, rows_with_targets
 from megatron_pp.kernels.device import HOST, Stopwatch, host_buffer_like, to_device
 from megatron_pp.kernels.dropout import dropout, mix
 from megatron_pp.kernels.grouped import gathering
@@ -115,7 +115,8 @@ def test_the_routers_logits_are_not_rounded(card):
 
 
 @pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])
-def test_the_chunked_head_and_loss_equal_cross_entropy(card, compiled):
+@pytest.mark.parametrize("skips_masked_tokens", [False, True])
+def test_the_chunked_head_and_loss_equal_cross_entropy(card, compiled, skips_masked_tokens):
     tokens, vocab = 2500, 1003  # two chunks, the second short
     inputs, scale = (random(1, tokens, 64), random(vocab, 64) / 4), torch.tensor(1 / tokens, device=card)
     targets = (torch.arange(tokens) * 7 % vocab).masked_fill(torch.arange(tokens) % 5 == 0, NO_TARGET)
@@ -125,7 +126,11 @@ def test_the_chunked_head_and_loss_equal_cross_entropy(card, compiled):
     def plain(hidden, weight):
         return cross_entropy(hidden[0] @ weight.T, targets, reduction="sum") / tokens
 
-    found = with_gradients(lambda *both: loss.from_hidden(*both, targets.to(card), scale), inputs, torch.ones(()), card)
+    def fused(hidden, weight):
+        rows = rows_with_targets(targets, card) if skips_masked_tokens else None
+        return loss.from_hidden(hidden, weight, targets.to(card), scale, rows=rows)
+
+    found = with_gradients(fused, inputs, torch.ones(()), card)
     for tensor, exact in zip(found, with_gradients(plain, inputs, torch.ones(()), HOST, torch.float64), strict=True):
         assert_near(tensor, exact, BF16_ERROR)
 

@@ -61,13 +61,15 @@ def test_the_checks_of_the_card_raise_no_alarm_and_add_no_graph(on_cards, kind):
 def test_the_host_does_not_wait_for_the_card_inside_a_micro_batch(real_card):
     model = PackedModel(tiny_model(params_dtype="bfloat16"), OPTIM)
     step(model, 0)
+    whole = random_batch(0)
+    masked = whole | {"targets": whole["input_ids"].where(torch.arange(16) > 11, -100)}
 
     def waits(micro_batches):
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             torch.cuda.set_sync_debug_mode("warn")
             try:
-                model.forward_backward([random_batch(seed) for seed in range(micro_batches)])
+                model.forward_backward([whole, masked] * (micro_batches // 2))
             finally:
                 torch.cuda.set_sync_debug_mode("default")
         return sum("called a synchronizing" in str(warning.message) for warning in caught)

@@ -153,6 +153,17 @@ def test_every_layout_skips_it_and_matches_one_process(ranks, alone, name, over_
     torch.testing.assert_close(found, whole_gradients([gradients]), atol=1e-5, rtol=1e-3)
 
 
+@pytest.mark.long
+def test_frozen_adapted_and_upper_layers_of_two_types_each_get_their_graphs():
+    types = {"layer_types": ["sliding_attention", "full_attention"] * 4, "sliding_window": 4, "hidden_dropout": 0.1}
+    cfg = tiny_model(num_layers=8, lora=on_layers(2, 3, 4, 5), compile=CompileConfig(backend="eager"), **types)
+    model = PackedModel(cfg, OPTIM)
+    model.forward_backward(BATCHES[:1])
+    assert model.compiled_graphs == 2 * 3  # the lowest trained layer has none of its own
+    model.evaluate(BATCHES[:1])
+    assert model.compiled_graphs == 2 * 3 + 2 * 2  # past Dynamo's usual limit of 8
+
+
 def gathers_of_each_layer(cfg):
     model, gathers = PackedModel(cfg, OPTIM), collections.Counter()
     start = ShardedBucket.start_gather
