@@ -45,6 +45,7 @@ def _accumulate(
     OUTPUTS: tl.constexpr,
     TRANSPOSED: tl.constexpr,
     INTERLEAVES: tl.constexpr,
+    WIDTH: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> tl.tensor:
     """Adds the product of the rows that start at `values` and of the `outputs` columns of a matrix or its transpose."""
@@ -54,7 +55,7 @@ def _accumulate(
             block = matrix + _weight_rows(outputs, OUTPUTS, INTERLEAVES) * INPUTS + inputs[:, None]
         else:
             block = matrix + _weight_rows(inputs, INPUTS, INTERLEAVES)[:, None] * OUTPUTS + outputs
-        if INPUTS % DEPTH == 0 and OUTPUTS % outputs.shape[1] == 0:
+        if INPUTS % DEPTH == 0 and OUTPUTS % WIDTH == 0:
             left, right = tl.load(values + inputs[None, :]), tl.load(block)
         else:
             left = tl.load(values + inputs[None, :], inputs[None, :] < INPUTS, 0.0)
@@ -83,11 +84,36 @@ def _swiglu(pre: tl.tensor, LIMIT: tl.constexpr) -> tuple[tl.tensor, tl.tensor, 
         activated, by_gate, by_up = gate * chance * up, up * chance * (1 + gate * (1 - chance)), gate * chance
     else:
         held_gate, held_up = tl.minimum(gate, LIMIT), tl.clamp(up, -LIMIT, LIMIT) + 1
-        chance = tl.sigmoid(_SLOPE * held_gate)
+        chance = tl.sigmoid(held_gate * _SLOPE)
         activated = held_gate * chance * held_up
-        by_gate = tl.where(gate <= LIMIT, held_up * chance * (1 + _SLOPE * held_gate * (1 - chance)), 0.0)
+        by_gate = tl.where(gate <= LIMIT, held_up * chance * (1 + held_gate * _SLOPE * (1 - chance)), 0.0)
         by_up = tl.where(tl.abs(up) <= LIMIT, held_gate * chance, 0.0)
     return activated, by_gate, by_up
+
+
+@triton.jit
+def _store_derivative(
+    of_pre: tl.tensor,
+    gated: tl.tensor,
+    pre: tl.tensor,
+    of_gated: tl.tensor,
+    gate: tl.tensor,
+    rows: tl.tensor,
+    end: tl.tensor,
+    across: tl.tensor,
+    FFN: tl.constexpr,
+    LIMIT: tl.constexpr,
+) -> tl.tensor:
+    """Stores one tile of the gated activations and of the pre-activations' gradient. Returns that of the gates."""
+    pairs = across * 2 * of_gated.shape[1] + tl.arange(0, 2 * of_gated.shape[1])[None, :]
+    held = tl.minimum(rows, end - 1).to(tl.int64)[:, None]
+    kept = tl.load(pre + held * (2 * FFN) + pairs, pairs < 2 * FFN, 0.0)
+    ungated, by_gate, by_up = _swiglu(kept, LIMIT)
+    _store(gated, ungated * gate, rows, end, across, FFN)
+    of_ungated = of_gated * gate
+    of_pairs = tl.join((of_ungated * by_gate).to(kept.dtype), (of_ungated * by_up).to(kept.dtype))
+    _store(of_pre, tl.reshape(of_pairs, kept.shape), rows, end, across, 2 * FFN)
+    return tl.sum(of_gated * ungated, 1)
 
 
 @triton.jit
@@ -137,12 +163,13 @@ def _multiply_groups(
         if second_x is not None:
             thin = second_x + held.to(tl.int64)[:, None] * RANK
             matrix = second_weight + group.to(tl.int64) * (RANK * OUTPUTS)
+            IS_MIXED: tl.constexpr = INTERLEAVES and TRANSPOSED  # the adapter's rank is never interleaved
             product = _accumulate(
-                product, thin, matrix, outputs, RANK, OUTPUTS, TRANSPOSED, INTERLEAVES and TRANSPOSED, RANK_DEPTH
+                product, thin, matrix, outputs, RANK, OUTPUTS, TRANSPOSED, IS_MIXED, WIDTH, RANK_DEPTH
             )
         values = x + _lines(held, tokens, True)[:, None] * stride
         matrix = weight + group.to(tl.int64) * (INPUTS * OUTPUTS)
-        product = _accumulate(product, values, matrix, outputs, INPUTS, OUTPUTS, TRANSPOSED, INTERLEAVES, DEPTH)
+        product = _accumulate(product, values, matrix, outputs, INPUTS, OUTPUTS, TRANSPOSED, INTERLEAVES, WIDTH, DEPTH)
         if pre is None:
             if bias is not None:
                 features = _weight_rows(outputs, OUTPUTS, INTERLEAVES)
@@ -151,16 +178,13 @@ def _multiply_groups(
             if activated is not None:
                 _store(activated, _swiglu(product, LIMIT)[0], rows, end, across, OUTPUTS // 2)
         else:
-            pairs = across * 2 * WIDTH + tl.arange(0, 2 * WIDTH)[None, :]
-            kept = tl.load(pre + held.to(tl.int64)[:, None] * (2 * OUTPUTS) + pairs, pairs < 2 * OUTPUTS, 0.0)
-            ungated, by_gate, by_up = _swiglu(kept, LIMIT)
+            # The tile goes in two halves, since the registers cannot hold all its pre-activations and slopes at once.
+            left, right = tl.split(tl.permute(tl.reshape(product, (HEIGHT, 2, WIDTH // 2)), (0, 2, 1)))
             gate = tl.load(gates + held).to(tl.float32)[:, None]
+            of_gate = _store_derivative(result, activated, pre, left, gate, rows, end, 2 * across, OUTPUTS, LIMIT)
+            of_gate += _store_derivative(result, activated, pre, right, gate, rows, end, 2 * across + 1, OUTPUTS, LIMIT)
             # Each tile leaves its own share of a gate's gradient, so that the sum has a fixed order.
-            tl.store(of_gates + rows * tl.cdiv(OUTPUTS, WIDTH) + across, tl.sum(product * ungated, 1), rows < end)
-            _store(activated, ungated * gate, rows, end, across, OUTPUTS)
-            product *= gate
-            of_pairs = tl.join((product * by_gate).to(kept.dtype), (product * by_up).to(kept.dtype))
-            _store(result, tl.reshape(of_pairs, (HEIGHT, 2 * WIDTH)), rows, end, across, 2 * OUTPUTS)
+            tl.store(of_gates + rows * tl.cdiv(OUTPUTS, WIDTH) + across, of_gate, rows < end)
 
 
 def _launch(

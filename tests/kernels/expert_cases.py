@@ -1,8 +1,9 @@
-"""A grouped product and its gradients, against one token and one choice at a time."""
+"""The experts' matmuls and their gradients, against every token times every expert in fp64."""
 
 import torch
 
-from megatron_pp.kernels.grouped_linear import ExpertLinear, Matrices, grouped_linear
+from megatron_pp.kernels.fused_experts import FusedMLP, fused_experts
+from megatron_pp.kernels.grouped_linear import ExpertLinear, GroupedAdapters, Matrices, grouped_linear
 from megatron_pp.kernels.main_grad import MainGrad, WeightQueue
 from megatron_pp.kernels.routes import Routes
 
@@ -44,3 +45,71 @@ def found_and_exact(products, chosen, experts, widths, sides, dtype, device="cpu
     y.backward(grad.to(device, y.dtype))
     found = (tensor.detach().cpu().double() for tensor in (y, x.grad, added))
     return zip(found, (exact.detach(), of_input, total + of_weight), strict=True)
+
+
+def fused_and_exact(kernel, products, dtype, hidden, ffn, rank=0, limit=None, recomputes=False, device="cpu"):
+    """Pairs by name, for the output of three experts as one operation and for every gradient.
+
+    With a `rank` the base is frozen, and each projection has an adapter. With a `limit` the experts are gpt-oss's.
+    """
+    experts, chosen, scale = 3, random_choices(70, 2, 3), 0.5
+    spans = ((0, 2 * ffn),) if limit else ((0, ffn), (ffn, 2 * ffn))
+    sizes = {"x": (len(chosen), hidden), "gates": chosen.shape, "gate_up": (experts, 2 * ffn, hidden)}
+    sizes |= {"down": (experts, hidden, ffn)} | ({"bias": (experts, 2 * ffn)} if limit else {})
+    columns = {"gate_up": spans, "down": ((0, hidden),)}
+    for name in columns if rank else ():
+        for index, (start, stop) in enumerate(columns[name]):
+            sizes[f"{name} A{index}"] = experts, rank, sizes[name][2]
+            sizes[f"{name} B{index}"] = experts, stop - start, rank
+    values = {
+        name: (torch.randn(size) / (size[2] ** 0.5 if len(size) == 3 else 1)).to(dtype) for name, size in sizes.items()
+    }
+    trained = [name for name in values if not (rank and name in ("gate_up", "down", "bias"))]
+    grad = torch.randn(len(chosen), hidden).to(dtype)
+
+    def plain(leaves):
+        def merged(name):
+            pairs = [(leaves[f"{name} B{n}"], leaves[f"{name} A{n}"]) for n in range(len(columns[name]) if rank else 0)]
+            return leaves[name] + (scale * torch.cat([b @ a for b, a in pairs], dim=1) if pairs else 0)
+
+        pre = torch.einsum("th,eoh->teo", leaves["x"], merged("gate_up")) + leaves.get("bias", 0)
+        if limit:
+            gate, up = pre[..., 0::2].clamp(max=limit), pre[..., 1::2].clamp(-limit, limit)
+            activated = gate * torch.sigmoid(1.702 * gate) * (up + 1)
+        else:
+            activated = torch.nn.functional.silu(pre[..., :ffn]) * pre[..., ffn:]
+        shares = (leaves["gates"][..., None] * (chosen[..., None] == torch.arange(experts))).sum(1)
+        return torch.einsum("tef,ehf,te->th", activated, merged("down"), shares)
+
+    def fused(leaves):
+        def linear(name):
+            a, b = (
+                tuple(Matrices(leaves[key], products) for key in leaves if key.startswith(f"{name} {side}"))
+                for side in "AB"
+            )
+            adapters = GroupedAdapters(a, b, columns[name], scale) if rank else None
+            return ExpertLinear(Matrices(leaves[name], products), adapters)
+
+        routes = Routes.of(chosen.to(device), experts).first(int((chosen < experts).sum()))
+        mlp = FusedMLP(kernel, linear("gate_up"), linear("down"), limit, recomputes)
+        return fused_experts(
+            leaves["x"], products.fitted(routes, leaves["x"]), leaves["gates"], leaves.get("bias"), mlp
+        )
+
+    def results(run, *target):
+        leaves = {name: value.to(*target, copy=True).requires_grad_(name in trained) for name, value in values.items()}
+        y = run(leaves)
+        found = y.detach(), *torch.autograd.grad(y, [leaves[name] for name in trained], grad.to(y))
+        return [tensor.cpu().double() for tensor in found]
+
+    pairs = zip(results(fused, device), results(plain, torch.float64), strict=True)
+    return dict(zip(["output", *trained], pairs, strict=True))
+
+
+FUSED_FORMS = {
+    "plain": {},
+    "recomputed": {"recomputes": True},
+    "clamped": {"limit": 1.5},
+    "lora": {"rank": 8},
+    "clamped-lora": {"limit": 1.5, "rank": 3, "recomputes": True},
+}

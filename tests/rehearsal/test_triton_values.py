@@ -7,18 +7,21 @@ import pytest
 import torch
 from torch.nn.functional import cross_entropy
 
+from megatron_pp import KernelsConfig
 from megatron_pp.distributed.mesh import Mesh
 from megatron_pp.kernels import fp8, grouped, matmul, routes, triton_experts
 from megatron_pp.kernels import triton_kernels as kernels
 from megatron_pp.kernels.collectives import Peers
 from megatron_pp.kernels.device import HOST
+from megatron_pp.kernels.fused_experts import FusedKernel
 from megatron_pp.kernels.problem import Problem
 from megatron_pp.kernels.softmax import Softmax
-from megatron_pp.kernels.table.measure import try_kernel
+from megatron_pp.kernels.table import TABLE
+from megatron_pp.kernels.table.measure import try_candidate, try_kernel
 from megatron_pp.parallel.stage_split import Workload
 from megatron_pp.tuning.shapes import shapes_of
 from tests.helpers import tiny_moe
-from tests.kernels.expert_cases import SIDES, found_and_exact, random_choices
+from tests.kernels.expert_cases import FUSED_FORMS, SIDES, found_and_exact, fused_and_exact, random_choices
 
 pytestmark = pytest.mark.skipif(not os.environ.get("TRITON_INTERPRET"), reason="needs TRITON_INTERPRET=1")
 
@@ -28,6 +31,14 @@ def seeded():
     torch.manual_seed(0)
 
 
+@pytest.fixture
+def triton_products(monkeypatch):
+    monkeypatch.setattr(routes, "runs_triton", lambda _: True)
+    monkeypatch.setattr(matmul, "CPU_MULTIPLIES_BF16", True)
+    products = grouped.gathering(triton_experts.multiply_groups)
+    return replace(products, add_weight_gradient=triton_experts.add_group_products)
+
+
 # Not bf16, which the interpreter's `tl.dot` gets wrong. fp16 has the same size.
 @pytest.mark.parametrize("sides", SIDES)
 @pytest.mark.parametrize(
@@ -35,14 +46,37 @@ def seeded():
     [((256, 128), torch.float16), ((270, 20), torch.float32), ((4, 200), torch.float16)],
     ids=["whole-tiles", "ragged", "thin"],
 )
-def test_grouped_products_gather_and_sum_their_rows(monkeypatch, widths, dtype, sides):
-    monkeypatch.setattr(routes, "runs_triton", lambda _: True)
-    monkeypatch.setattr(matmul, "CPU_MULTIPLIES_BF16", True)
-    products = grouped.gathering(triton_experts.multiply_groups)
-    products = replace(products, add_weight_gradient=triton_experts.add_group_products)
-    *rounded, (total, exact) = found_and_exact(products, random_choices(100, 3, 3), 3, widths, sides, dtype)
+def test_grouped_products_gather_and_sum_their_rows(triton_products, widths, dtype, sides):
+    *rounded, (total, exact) = found_and_exact(triton_products, random_choices(100, 3, 3), 3, widths, sides, dtype)
     assert all((found - exact).norm() < 1e-3 * exact.norm() for found, exact in rounded)
     torch.testing.assert_close(total, exact, atol=1e-4, rtol=1e-5)  # added without rounding
+
+
+@pytest.mark.parametrize("form", FUSED_FORMS)
+@pytest.mark.parametrize(
+    ("widths", "dtype", "error"),
+    [((64, 128), torch.float16, 2e-3), ((40, 150), torch.float32, 1e-5)],
+    ids=["whole-tiles", "ragged"],
+)
+def test_the_fused_experts_equal_plain_ones(triton_products, widths, dtype, error, form):
+    if dtype == torch.float16 and "limit" in FUSED_FORMS[form]:
+        error = 0.04  # it rounds some values across the limit, where the slope jumps
+    kernel = FusedKernel(triton_experts.activate, triton_experts.differentiate)
+    for name, (found, exact) in fused_and_exact(kernel, triton_products, dtype, *widths, **FUSED_FORMS[form]).items():
+        assert (found - exact).norm() < error * exact.norm(), name
+
+
+@pytest.mark.parametrize("operation", ["fused_experts", "grouped", "grouped_weight_gradient"])
+def test_every_tiling_passes_its_check_in_the_table(operation):
+    cfg = replace(
+        tiny_moe(num_experts=3, ffn_hidden_size=136), hidden_size=160, kernels=KernelsConfig(fused_experts="triton")
+    )
+    problem = Problem(shapes_of(cfg.resolved(), Workload(seq_len=100, micro_batches=1), Mesh.alone()), HOST, None)
+    entry = TABLE[operation]
+    for narrowed in entry.problems(problem):
+        candidates = entry.candidates("triton", narrowed)
+        assert len(candidates) >= 4
+        assert [try_candidate(operation, each, narrowed).fault for each in candidates] == [None] * len(candidates)
 
 
 @pytest.mark.parametrize(("vocab", "spread"), [(50, 1), (4096, 1), (9001, 1), (9001, 300)])
@@ -78,9 +112,8 @@ def test_rows_are_quantized_as_the_plain_form_does(shape):
         assert torch.equal(values.float() * scales[..., None], matrix.float())
 
 
-@pytest.mark.parametrize("operation", ["grouped", "grouped_weight_gradient", "loss"])
-def test_our_kernels_pass_their_trials_in_the_table(operation):
+def test_the_loss_kernel_passes_its_check_in_the_table():
     shapes = shapes_of(
         replace(tiny_moe(), z_loss_coeff=1e-4).resolved(), Workload(seq_len=10, micro_batches=1), Mesh.alone()
     )
-    assert try_kernel(operation, "triton", Problem(shapes, HOST, None)).fault is None
+    assert try_kernel("loss", "triton", Problem(shapes, HOST, None)).fault is None
