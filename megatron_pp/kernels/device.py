@@ -19,6 +19,7 @@ from megatron_pp import torch_internals
 from megatron_pp.errors import ConfigError
 
 HOST = torch.device("cpu")
+META_CAPABILITY = (9, 0)
 
 Label = TypeVar("Label")
 
@@ -62,7 +63,7 @@ def device_name(device: torch.device) -> str:
 
 def capability(device: torch.device) -> tuple[int, int]:
     """Returns a GPU's compute capability. The meta device, on which large jobs are rehearsed, counts as an H100."""
-    return (9, 0) if device.type == "meta" else torch.cuda.get_device_capability(device)
+    return META_CAPABILITY if device.type == "meta" else torch.cuda.get_device_capability(device)
 
 
 def to_device(tensor: Tensor, device: torch.device) -> Tensor:

@@ -1,4 +1,4 @@
-"""Makes meta tensors pass for tensors on an H100, and has Inductor write that card's code for them.
+"""Makes meta tensors pass for tensors on an H100 or a B200, and has Inductor write that GPU's code for them.
 
 Fake CUDA tensors have no backward without a driver. So the step runs on meta tensors, and each graph is moved to
 fake CUDA tensors once autograd has split it. Every private name of PyTorch that the rehearsal needs is in this
@@ -30,6 +30,7 @@ from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
+from megatron_pp.kernels import device as device_module
 from rehearsal.binaries import Source
 from rehearsal.ledger import Launch, Ledger, kind_of
 
@@ -49,30 +50,42 @@ H100 = SimpleNamespace(
     shared_memory_per_block_optin=227 << 10,
     shared_memory_per_multiprocessor=228 << 10,
 )
+B200 = SimpleNamespace(
+    **vars(H100)
+    | {
+        "name": "NVIDIA B200",
+        "major": 10,
+        "total_memory": 180 << 30,
+        "L2_cache_size": 126 << 20,
+        "multi_processor_count": 148,
+    }
+)
 _CUDA, _META = torch.device("cuda", 0), torch.device("meta")
 
 
 @contextlib.contextmanager
-def pretend_h100(ledger: Ledger) -> Iterator[None]:
+def pretend_gpu(ledger: Ledger, gpu: SimpleNamespace = H100) -> Iterator[None]:
     """Inside, compiled graphs write their kernels into `ledger` instead of running."""
 
     def properties(*_: object, **__: object) -> SimpleNamespace:
-        return H100
+        return gpu
 
     replacements = [
         (Tensor, "is_cuda", property(lambda tensor: tensor.device.type != "cpu")),
         (torch.nn.functional, "rms_norm", _rms_norm_as_on_cuda),
         (torch.cuda, "current_device", lambda: 0),
         (torch.cuda, "get_device_properties", properties),
-        (torch.cuda, "get_device_capability", lambda *_: (H100.major, H100.minor)),
+        (torch.cuda, "get_device_capability", lambda *_: (gpu.major, gpu.minor)),
         (CudaInterface, "get_device_properties", staticmethod(properties)),
         (CudaInterface.Worker, "get_device_properties", staticmethod(properties)),
-        (CudaInterface, "get_compute_capability", staticmethod(lambda *_: 10 * H100.major + H100.minor)),
+        (CudaInterface, "get_compute_capability", staticmethod(lambda *_: 10 * gpu.major + gpu.minor)),
         (torch._inductor.scheduler, "has_triton", lambda: True),
-        (torch.utils._triton, "triton_hash_with_backend", lambda: H100.name),
+        (torch.utils._triton, "triton_hash_with_backend", lambda: gpu.name),
         (triton_helpers, "set_driver_to_gpu", lambda: None),
         (torch._dynamo, "lookup_backend", lambda _: functools.partial(_compile, ledger)),
     ]
+    if gpu is not H100:
+        replacements.append((device_module, "META_CAPABILITY", (gpu.major, gpu.minor)))
     with contextlib.ExitStack() as stack:
         for replacement in replacements:
             stack.enter_context(mock.patch.object(*replacement))

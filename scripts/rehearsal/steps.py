@@ -14,7 +14,7 @@ from megatron_pp import MegatronPPModelConfig, OptimConfig, PackedModel, Paralle
 from megatron_pp.config.overrides import apply_overrides
 from rehearsal.binaries import catching_launches
 from rehearsal.ledger import Ledger, ShapeFromValues
-from rehearsal.pretend_card import Watching, pretend_h100
+from rehearsal.pretend_card import B200, H100, Watching, pretend_gpu
 
 READ_BACKS = {
     "passes.loss": "forward_backward returns the loss as a number, once the whole pass is queued",
@@ -38,6 +38,7 @@ class Case(NamedTuple):
 
 
 _VARIANTS = {"": (), "-lora": ("lora.rank=16",), "-recompute": ("recompute=full",), "-fp8": ("fp8=true",)}
+_VARIANTS |= {f"-fp8-{recipe}": ("fp8=true", f"fp8_recipe={recipe}") for recipe in ("row", "mxfp8")}
 _NO_DELTA = ("layer_types=[full_attention]", "linear_attention=None")
 CASES = {
     f"{name}{suffix}": Case(recipe, overrides)
@@ -45,6 +46,9 @@ CASES = {
     for suffix, overrides in _VARIANTS.items()
 } | {
     "llama-tp2": Case("llama3_8b", ("parallel.tp=2",)),
+    "llama-fp8-tp2": Case("llama3_8b", ("fp8=true", "parallel.tp=2")),
+    "llama-fp8-zero3": Case("llama3_8b", ("fp8=true", "parallel.zero=3", "parallel.zero_ranks=8")),
+    "qwen-fp8-ep8": Case("qwen3_30b_a3b", ("fp8=true", "parallel.ep=8")),
     "llama-zero3": Case("llama3_8b", ("parallel.zero=3", "parallel.zero_ranks=8", "offload=optimizer,activations")),
     "qwen-ep8": Case("qwen3_30b_a3b", ("parallel.ep=8",)),
     "odd-vocabulary": Case("llama3_8b", ("vocab_size=50257",)),
@@ -65,9 +69,10 @@ SHORT_CASES = ("llama", "llama-lora", "qwen", "qwen-recompute", "compiled-loss")
 def rehearse(cfg: MegatronPPModelConfig, tokens: int, alter: Callable[[PackedModel], None] | None = None) -> Ledger:
     """One micro-batch and an update. `alter` may change the model first."""
     ranks = cfg.parallel.smallest_world_size
+    gpu = B200 if cfg.fp8_recipe == "mxfp8" else H100
     even_rows = tokens * cfg.moe.top_k // ranks if cfg.moe else 0
     ledger = Ledger(value_read_at=lambda place: even_rows if place.startswith("expert_parallel") else 1)
-    with _job_of(ranks), pretend_h100(ledger), catching_launches(ledger.add_own_kernel):
+    with _job_of(ranks), pretend_gpu(ledger, gpu), catching_launches(ledger.add_own_kernel):
         model = PackedModel(cfg, OptimConfig())
         _name_the_parts(model.stages[0].module, ledger)
         if alter:
