@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_grouped_mm
+from torch.nn.functional import scaled_grouped_mm  # type: ignore[attr-defined]  # its stub leaves this one out
 
 from megatron_pp.kernels import fp8
 from megatron_pp.kernels.fp8_casts import Scaled, Scaling

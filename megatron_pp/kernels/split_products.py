@@ -20,7 +20,7 @@ from megatron_pp.kernels.native import linear as native
 from megatron_pp.kernels.products import Products
 
 _MODULES: tuple[Any, ...] = (matmul, native, transformer_engine)
-_KERNELS = (*_MODULES, *fp8.RECIPES)
+_KERNELS: tuple[Any, ...] = (*_MODULES, *fp8.RECIPES)
 """A custom op cannot be handed a function, so it gets the number of a module with the two products, or of a recipe."""
 
 
