@@ -34,7 +34,7 @@ BATCHES = [with_prompts(0, 30, 41), with_prompts(1, 48, 48), with_prompts(2, 3, 
 
 def in_short_chunks(patch):
     patch.setattr(cross_entropy, "_CPU_CHUNK_TOKENS", 10)
-    patch.setattr(logprobs, "_SMALL_CHUNK_ELEMENTS", 20 * VOCAB)
+    patch.setattr(logprobs, "_LEAST_CHUNK_TOKENS", 20)
 
 
 def counting_rows(model):

@@ -15,6 +15,7 @@ from megatron_pp.kernels.routes import Groups
 from megatron_pp.kernels.tilings import DERIVATIVES, PRODUCTS, WEIGHT_GRADIENTS, Tiling
 
 _SLOPE = tl.constexpr(CLAMPED_SWIGLU_SLOPE)
+_ACTIVATION_COLUMNS, _DERIVATIVE_COLUMNS = tl.constexpr(64), tl.constexpr(32)  # the most that an epilogue takes at once
 
 
 @triton.jit
@@ -92,11 +93,45 @@ def _swiglu(pre: tl.tensor, LIMIT: tl.constexpr) -> tuple[tl.tensor, tl.tensor, 
 
 
 @triton.jit
+def _halves(tile: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Cuts a tile into its left and right half. An epilogue on a whole tile would spill registers."""
+    return tl.split(tl.permute(tl.reshape(tile, (tile.shape[0], 2, tile.shape[1] // 2)), (0, 2, 1)))
+
+
+@triton.jit
+def _store_activation(
+    pre: tl.tensor,
+    activated: tl.tensor,
+    bias: tl.tensor | None,
+    tile: tl.tensor,
+    group: tl.tensor,
+    rows: tl.tensor,
+    end: tl.tensor,
+    across: tl.tensor,
+    OUTPUTS: tl.constexpr,
+    INTERLEAVES: tl.constexpr,
+    LIMIT: tl.constexpr,
+) -> None:
+    """Adds the bias to one tile of the pre-activations, and stores it with its activations."""
+    if tile.shape[1] > _ACTIVATION_COLUMNS:
+        left, right = _halves(tile)
+        _store_activation(pre, activated, bias, left, group, rows, end, 2 * across, OUTPUTS, INTERLEAVES, LIMIT)
+        _store_activation(pre, activated, bias, right, group, rows, end, 2 * across + 1, OUTPUTS, INTERLEAVES, LIMIT)
+    else:
+        if bias is not None:
+            outputs = across * tile.shape[1] + tl.arange(0, tile.shape[1])[None, :]
+            features = _weight_rows(outputs, OUTPUTS, INTERLEAVES)
+            tile += tl.load(bias + group * OUTPUTS + features, outputs < OUTPUTS, 0.0).to(tl.float32)
+        _store(pre, tile, rows, end, across, OUTPUTS)
+        _store(activated, _swiglu(tile, LIMIT)[0], rows, end, across, OUTPUTS // 2)
+
+
+@triton.jit
 def _store_derivative(
     of_pre: tl.tensor,
     gated: tl.tensor,
     pre: tl.tensor,
-    of_gated: tl.tensor,
+    tile: tl.tensor,
     gate: tl.tensor,
     rows: tl.tensor,
     end: tl.tensor,
@@ -104,16 +139,25 @@ def _store_derivative(
     FFN: tl.constexpr,
     LIMIT: tl.constexpr,
 ) -> tl.tensor:
-    """Stores one tile of the gated activations and of the pre-activations' gradient. Returns that of the gates."""
-    pairs = across * 2 * of_gated.shape[1] + tl.arange(0, 2 * of_gated.shape[1])[None, :]
-    held = tl.minimum(rows, end - 1).to(tl.int64)[:, None]
-    kept = tl.load(pre + held * (2 * FFN) + pairs, pairs < 2 * FFN, 0.0)
-    ungated, by_gate, by_up = _swiglu(kept, LIMIT)
-    _store(gated, ungated * gate, rows, end, across, FFN)
-    of_ungated = of_gated * gate
-    of_pairs = tl.join((of_ungated * by_gate).to(kept.dtype), (of_ungated * by_up).to(kept.dtype))
-    _store(of_pre, tl.reshape(of_pairs, kept.shape), rows, end, across, 2 * FFN)
-    return tl.sum(of_gated * ungated, 1)
+    """From a tile of the gated activations' gradient, stores those activations and the pre-activations' gradient.
+
+    Returns the tile's share of the gates' gradient.
+    """
+    if tile.shape[1] > _DERIVATIVE_COLUMNS:
+        left, right = _halves(tile)
+        of_gate = _store_derivative(of_pre, gated, pre, left, gate, rows, end, 2 * across, FFN, LIMIT)
+        of_gate += _store_derivative(of_pre, gated, pre, right, gate, rows, end, 2 * across + 1, FFN, LIMIT)
+    else:
+        pairs = across * 2 * tile.shape[1] + tl.arange(0, 2 * tile.shape[1])[None, :]
+        held = tl.minimum(rows, end - 1).to(tl.int64)[:, None]
+        kept = tl.load(pre + held * (2 * FFN) + pairs, pairs < 2 * FFN, 0.0)
+        ungated, by_gate, by_up = _swiglu(kept, LIMIT)
+        _store(gated, ungated * gate, rows, end, across, FFN)
+        of_ungated = tile * gate
+        of_pairs = tl.join((of_ungated * by_gate).to(kept.dtype), (of_ungated * by_up).to(kept.dtype))
+        _store(of_pre, tl.reshape(of_pairs, kept.shape), rows, end, across, 2 * FFN)
+        of_gate = tl.sum(tile * ungated, 1)
+    return of_gate
 
 
 @triton.jit
@@ -170,21 +214,15 @@ def _multiply_groups(
         values = x + _lines(held, tokens, True)[:, None] * stride
         matrix = weight + group.to(tl.int64) * (INPUTS * OUTPUTS)
         product = _accumulate(product, values, matrix, outputs, INPUTS, OUTPUTS, TRANSPOSED, INTERLEAVES, WIDTH, DEPTH)
-        if pre is None:
-            if bias is not None:
-                features = _weight_rows(outputs, OUTPUTS, INTERLEAVES)
-                product += tl.load(bias + group * OUTPUTS + features, outputs < OUTPUTS, 0.0).to(tl.float32)
-            _store(result, product, rows, end, across, OUTPUTS)
-            if activated is not None:
-                _store(activated, _swiglu(product, LIMIT)[0], rows, end, across, OUTPUTS // 2)
-        else:
-            # The tile goes in two halves, since the registers cannot hold all its pre-activations and slopes at once.
-            left, right = tl.split(tl.permute(tl.reshape(product, (HEIGHT, 2, WIDTH // 2)), (0, 2, 1)))
+        if pre is not None:
             gate = tl.load(gates + held).to(tl.float32)[:, None]
-            of_gate = _store_derivative(result, activated, pre, left, gate, rows, end, 2 * across, OUTPUTS, LIMIT)
-            of_gate += _store_derivative(result, activated, pre, right, gate, rows, end, 2 * across + 1, OUTPUTS, LIMIT)
+            of_gate = _store_derivative(result, activated, pre, product, gate, rows, end, across, OUTPUTS, LIMIT)
             # Each tile leaves its own share of a gate's gradient, so that the sum has a fixed order.
             tl.store(of_gates + rows * tl.cdiv(OUTPUTS, WIDTH) + across, of_gate, rows < end)
+        elif activated is not None:
+            _store_activation(result, activated, bias, product, group, rows, end, across, OUTPUTS, INTERLEAVES, LIMIT)
+        else:
+            _store(result, product, rows, end, across, OUTPUTS)
 
 
 def _launch(

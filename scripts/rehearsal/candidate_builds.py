@@ -28,26 +28,19 @@ from rehearsal.steps import CASES
 
 MODELS = "qwen", "qwen-lora", "gpt-oss"
 """Between them they have each epilogue, an adapter's term, and widths that no tile divides."""
+KERNELS = "quack", "triton"
 OPERATIONS = "fused_experts", "grouped", "grouped_weight_gradient"
 
 
-def candidates(target: int, is_short: bool) -> Iterator[tuple[str, Task, Candidate]]:
-    """The short form has the first candidate of each kernel, for the two matmuls with an epilogue."""
+def tasks_on(target: int, is_short: bool) -> Iterator[tuple[str, Task]]:
+    """The short form has one model's two matmuls with an epilogue."""
+    operations, mesh = OPERATIONS[:1] if is_short else OPERATIONS, Mesh.alone(torch.device("cuda", 0))
     for model in MODELS[:1] if is_short else MODELS:
         cfg, tokens = CASES[model].model_and_tokens()
-        mesh = Mesh.alone(torch.device("cuda", 0))
-        shapes = shapes_of(resolve_model(cfg), Workload(tokens, micro_batches=1), mesh)
+        problem = Problem(shapes_of(resolve_model(cfg), Workload(tokens, micro_batches=1), mesh), mesh.device, None)
         with mock.patch.object(torch.cuda, "get_device_capability", lambda _: divmod(target, 10)):
-            tasks = find_tasks(
-                OPERATIONS[:1] if is_short else OPERATIONS, Problem(shapes, mesh.device, None), {}, True, mesh
-            )
-        for task in tasks:
-            with_settings = [candidate for candidate in task.tiers[0] if candidate.setting]
-            for candidate in with_settings[:2] if is_short else with_settings:
-                yield model, task, candidate
-            for name in ("quack", "triton"):
-                if name in task.reasons:
-                    print(f"sm_{target} {model} {task}: {name} is no candidate, as {task.reasons[name]}")
+            tasks = find_tasks(operations, problem, {}, True, mesh)
+        yield from ((f"sm_{target} {model} {task}", task) for task in tasks)
 
 
 def build(task: Task, candidate: Candidate, target: int) -> tuple[str, list[str]]:
@@ -78,14 +71,17 @@ def main() -> None:
         sys.exit(max([subprocess.run([*command, str(target)]).returncode != 0 for target in report.TARGETS]))
     os.environ |= {"QUACK_ARCH": str(args.target), "CUTE_DSL_ARCH": f"sm_{args.target}a"}
     count = failures = 0
-    for model, task, candidate in candidates(args.target, args.short):
-        started, label = time.monotonic(), f"sm_{args.target} {model} {task}: {candidate}"
-        if not all(word in label for word in args.only.split()):
-            continue
-        summary, faults = build(task, candidate, args.target)
-        verdict = f"error: {'; '.join(faults)}" if faults else f"built in {time.monotonic() - started:.0f} s{summary}"
-        print(f"{label}: {verdict}", flush=True)
-        count, failures = count + 1, failures + bool(faults)
+    for title, task in tasks_on(args.target, args.short):
+        for name in KERNELS:
+            if name in task.reasons and not args.only:
+                print(f"{title}: {name} is no candidate, as {task.reasons[name]}")
+            for candidate in [each for each in task.tiers[0] if each.name == name][: 1 if args.short else None]:
+                started, label = time.monotonic(), f"{title}: {candidate}"
+                if all(word in label for word in args.only.split()):
+                    summary, faults = build(task, candidate, args.target)
+                    built = f"built in {time.monotonic() - started:.0f} s{summary}"
+                    print(f"{label}: {'error: ' + '; '.join(faults) if faults else built}", flush=True)
+                    count, failures = count + 1, failures + bool(faults)
     print(f"sm_{args.target}: {count - failures} of {count} candidates for the experts built")
     sys.exit(failures > 0 or count == 0)
 

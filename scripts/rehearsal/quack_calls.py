@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterator
 from typing import Any
 from unittest import mock
 
+from megatron_pp.kernels.cute_dsl import load_cute_dsl
+
 _MULTIPROCESSORS = 132
 _COMPILERS = {"quack.gemm": "_compile_gemm", "quack.gemm_runtime.host": "_compile_gemm_epi"}
 
@@ -21,6 +23,7 @@ def catching_quack(on_launch: Callable[[str, dict[str, Any]], None], builds: boo
         adds = getattr(plan, "add_to_output", False)
         on_launch("quack_gemm", {"operands": [a, b, d, c, d if adds else None, epilogue, rows]})
 
+    load_cute_dsl()
     with contextlib.ExitStack() as stack:
         for name, compiler in _COMPILERS.items():
             module = importlib.import_module(name)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from megatron_pp.kernels import fused_experts, grouped, tilings
 from megatron_pp.kernels.activation import CLAMPED_SWIGLU_SLOPE
+from megatron_pp.kernels.cute_dsl import load_cute_dsl
 from megatron_pp.kernels.device import capability
 from megatron_pp.kernels.fused_experts import FusedKernel
 from megatron_pp.kernels.grouped import GroupedProducts, SecondProduct
@@ -216,6 +217,7 @@ def _quack(make: Callable[[Callable[[str], Any]], Any], *conditions: Need) -> Ke
     """Does as `_triton`, for quack_experts."""
 
     def with_tile(_: Problem, tile: QuackTile) -> Any:
+        load_cute_dsl()
         from megatron_pp.kernels import quack_experts
 
         return make(lambda name: functools.partial(getattr(quack_experts, name), tile=tile))

@@ -1,0 +1,17 @@
+"""Loads NVIDIA's CuTe DSL, in which FlashAttention 4 and QuACK are written, without its notices to their authors.
+
+They announce changes in later releases of the DSL, and would take dozens of lines of each rank's log.
+"""
+
+import functools
+import importlib
+import os
+import warnings
+
+
+@functools.cache
+def load_cute_dsl() -> None:
+    """Call this before importing either library."""
+    os.environ.setdefault("CUTE_DSL_COMPILER_OPT", "divmod-semantics=legacy")  # the default, spelled out
+    importlib.import_module("cutlass")  # it installs a filter that shows its warnings, which ours must come after
+    warnings.filterwarnings("ignore", category=DeprecationWarning, module=r"(quack|flash_attn)\.")
