@@ -6,9 +6,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from megatron_pp.kernels import grouped, matmul
+from megatron_pp.kernels.fused_experts import PLAIN
 from megatron_pp.kernels.native import experts, library
 from megatron_pp.kernels.routes import Routes
-from tests.kernels.expert_cases import SIDES, found_and_exact, random_choices
+from tests.kernels.expert_cases import FUSED_FORMS, SIDES, found_and_exact, fused_and_exact, random_choices
 
 
 @pytest.mark.parametrize("products", [grouped.GROUPED_MM, grouped.LOOP], ids=["grouped_mm", "loop"])
@@ -33,6 +34,14 @@ def test_the_native_products_gather_and_sum_without_rounding(tokens, top_k, widt
         pairs = found_and_exact(products, random_choices(tokens, top_k, 4), 4, (width, 37), sides, torch.bfloat16)
     for (found, exact), error in zip(pairs, (0.005, 0.005, 1e-6), strict=True):
         assert (found - exact).norm() <= error * exact.norm()
+
+
+@pytest.mark.parametrize("form", FUSED_FORMS)
+@pytest.mark.parametrize("products", [grouped.GROUPED_MM, grouped.LOOP], ids=["grouped_mm", "loop"])
+def test_the_experts_as_one_operation_equal_plain_ones(products, form):
+    torch.manual_seed(0)
+    for name, (found, exact) in fused_and_exact(PLAIN, products, torch.float32, 24, 20, **FUSED_FORMS[form]).items():
+        assert (found - exact).norm() < 1e-5 * exact.norm(), name
 
 
 def test_routes_keep_the_tokens_order_and_padding_fills_whole_blocks():
