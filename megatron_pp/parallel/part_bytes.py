@@ -7,8 +7,10 @@ import torch
 from megatron_pp.config.dtypes import to_dtype
 from megatron_pp.config.model import MegatronPPModelConfig
 from megatron_pp.kernels.cross_entropy import chunk_tokens, spare_rows
+from megatron_pp.kernels.fp8_casts import TILE
 from megatron_pp.kernels.matmul import compute_dtype
 from megatron_pp.model.costs import CostSetting, ModuleCost
+from megatron_pp.model.layers import GroupedLinear, Linear
 from megatron_pp.model.rotary import rotary_width
 from megatron_pp.outline import Outline
 from megatron_pp.parallel.units import Unit
@@ -36,6 +38,7 @@ class Activations:
         self.stream = self._tokens * cfg.hidden_size * (4 if cfg.fp32_residual_connection else dtype.itemsize)
         self.rotation = self._tokens * parallel.tp * rotary_width(cfg) * 4 * (1 + bool(cfg.sliding_rope_theta))
         setting = CostSetting.of(cfg, workload.seq_len, self._multiplied)
+        self._fp8_scratch = self._largest_fp8_scratch(outline) if cfg.fp8 else 0
         self._layers, self._halves = (self._per_layer(each, setting) for each in (outline, outline.halved))
         self._ends = {"embedding": self._embedding(), "end": self._end()}
         self.logits_buffer, self.logits = self._logits()
@@ -65,7 +68,26 @@ class Activations:
             backward = max(pairs, selective) + 1.5 * selective * self._reorders
             if cfg.lora and pairs:  # an adapter's terms are as wide as the MLP, and a recompute makes them again
                 forward, backward = forward + selective, backward + 1.5 * selective * (cfg.recompute != "none")
-        return PartBytes(kept, pairs, everything - kept + forward, everything - kept + backward)
+        return PartBytes(kept, pairs, everything - kept + forward, everything - kept + backward + self._fp8_scratch)
+
+    def _largest_fp8_scratch(self, outline: Outline) -> float:
+        """Returns what one FP8 weight gradient takes: a transposed copy of both operands, and its result in bf16.
+
+        The experts' result is counted in their `scratch_bytes`.
+        """
+        cfg, tp, sizes = self._cfg, self._cfg.parallel.tp, [0.0]
+        for module in (module for layer in outline.distinct_layers.values() for module in layer.modules()):
+            if not isinstance(module, Linear | GroupedLinear) or module.is_adapter or not module.weight.requires_grad:
+                continue
+            inputs, outputs = module.in_features, module.out_features
+            if isinstance(module, Linear) and module.takes_fp8:
+                # A split linear multiplies the whole sequence, with its share of one side's features.
+                features = {"columns": inputs * tp + outputs, "rows": inputs + outputs * tp, None: inputs + outputs}
+                sizes.append(self._tokens * features[module.split] + 2 * inputs * outputs / (tp if module.split else 1))
+            elif isinstance(module, GroupedLinear) and cfg.moe and cfg.kernels.fp8_grouped.lower() != "bf16":
+                padding = TILE * module.experts // cfg.parallel.ep
+                sizes.append((self._tokens * cfg.moe.top_k + padding) * (inputs + outputs))
+        return max(sizes)
 
     def _embedding(self) -> PartBytes:
         """Tensor ranks look up the whole sequence, and its gradient is widened to fp32 before it is added."""

@@ -11,7 +11,7 @@ from megatron_pp.config.schema import divisors
 from megatron_pp.errors import ConfigError
 from megatron_pp.experiment.experiment import Experiment
 from megatron_pp.experiment.timetable import Timetable
-from megatron_pp.kernels.fp8 import WIDTH_MULTIPLE
+from megatron_pp.kernels.fp8 import RECIPES
 from megatron_pp.model.described import own_declarations
 from megatron_pp.model.layers import Linear
 from megatron_pp.model.splits import require_splits
@@ -130,14 +130,13 @@ class Candidates:
             exp.validate_shapes(parallel.smallest_world_size, self._timetable)
         except ConfigError as error:
             return error
-        if (
-            exp.model_cfg.fp8
-            and parallel.tp > 1
-            and any(it % (parallel.tp * WIDTH_MULTIPLE) for it in self._fp8_widths())
-        ):
+        recipe = exp.model_cfg.fp8_recipe
+        multiple = RECIPES[recipe or "row"].width_multiple  # an unset recipe gives way to scales by row
+        if exp.model_cfg.fp8 and parallel.tp > 1 and any(it % (parallel.tp * multiple) for it in self._fp8_widths()):
+            setting, fix = (f"fp8_recipe={recipe}", "unset fp8_recipe") if recipe else ("fp8=true", "set fp8=false")
             return ConfigError(
-                f"model_cfg.fp8=true needs widths that are multiples of {WIDTH_MULTIPLE}, and tp={parallel.tp} leaves "
-                "others; lower tp, or set fp8=false"
+                f"model_cfg.{setting} needs widths that are multiples of {multiple}, and tp={parallel.tp} leaves "
+                f"others; lower tp, or {fix}"
             )
         return None
 

@@ -1,0 +1,61 @@
+"""What the planner counts for FP8, against the tensors that the FP8 code makes."""
+
+import pytest
+import torch
+
+from megatron_pp import ConfigError, PackedModel
+from megatron_pp.config.overrides import apply_overrides
+from megatron_pp.kernels import fp8, fp8_casts
+from megatron_pp.launch.recipes import load_recipe
+from megatron_pp.plan.auto_candidates import Candidates
+from megatron_pp.plan.estimate import Estimate
+from megatron_pp.plan.hardware import CARDS
+from megatron_pp.plan.weights import inventory_of
+from tests.helpers import BF16, random_batch, tiny_experiment
+from tests.kernels.plain_fp8 import RECIPES
+
+WIDE = BF16, "hidden_size=256", "model_cfg.ffn_hidden_size=384", "model_cfg.num_layers=1"
+EXPERTS = "model_cfg.moe={num_experts: 2, ffn_hidden_size: 128}"
+
+
+def memory_of(exp, ranks=1):
+    return Estimate(exp.resolved(ranks), ranks, CARDS["h100"])._memory
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        *([f"fp8_recipe={recipe}"] for recipe in RECIPES),
+        ["fp8_recipe=block", EXPERTS],
+        ["fp8_recipe=block", EXPERTS, "kernels.fp8_grouped=bf16"],
+    ],
+)
+def test_the_planned_weights_have_the_fp8_copies_that_a_model_keeps(settings):
+    exp = tiny_experiment("unread", "unwritten", *WIDE, "fp8=true", *settings)
+    model = PackedModel(exp.model_cfg, exp.optim_cfg)
+    model.evaluate([random_batch(0)])
+    kept = sum(copy.nbytes for bucket in model._model.buckets for each in bucket._converted.values() for copy in each)
+    in_bf16 = tiny_experiment("unread", "unwritten", *WIDE, *[EXPERTS] * (EXPERTS in settings))
+    assert memory_of(exp).state[0].weights - memory_of(in_bf16).state[0].weights == pytest.approx(kept, rel=0.02)
+
+
+@pytest.mark.parametrize("tp", [1, 4])
+def test_a_planned_backward_has_room_for_the_largest_weight_gradients_casts_and_result(tp):
+    exp = apply_overrides(load_recipe("llama3_8b"), [f"parallel.tp={tp}", "micro_batch_size=1"])
+    plain, in_fp8 = (memory_of(apply_overrides(exp, [f"fp8={each}"]), 64).activations for each in ("false", "true"))
+    grad, x = (torch.empty(8192, width, dtype=torch.bfloat16, device="meta") for width in (2 * 14336 // tp, 4096))
+    casts = [fp8_casts.cast_columns(each, "1x128") for each in (grad, x)]
+    made = fp8._matmul(casts[0], "1x128", casts[1], "1x128", False).nbytes + sum(t.nbytes for c in casts for t in c)
+    assert in_fp8.of(range(2)).backward - plain.of(range(2)).backward == pytest.approx(made, rel=0.03)
+
+
+def test_auto_proposes_only_splits_whose_widths_the_recipe_takes():
+    def splits(*settings):
+        exp = tiny_experiment("unread", "unwritten", *WIDE, "fp8=true", "parallel.auto=true", *settings).resolved(2)
+        found = Candidates(exp, exp.timetable(), inventory_of(exp).outline, 2, 2, may_idle=False)
+        return {each.exp.model_cfg.parallel.tp for each in found}
+
+    assert splits() == splits("fp8_recipe=mxfp8") == {1, 2}
+    assert splits("fp8_recipe=block") == {1}  # half of 384 is no whole number of blocks
+    with pytest.raises(ConfigError, match=r"fp8_recipe=block needs widths that are multiples of 128.*unset fp8_recipe"):
+        splits("fp8_recipe=block", "parallel.tp=2")
