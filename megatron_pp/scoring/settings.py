@@ -92,8 +92,6 @@ def settings_of(checkpoint: Checkpoint, overrides: Sequence[str], subjects: Sequ
     phases = [PlannedPhase(*phase) for phase in zip(starts, exp.data_cfg.by_phase(), strict=True)][: number + 1]
 
     exp = apply_overrides(replace(exp, data_cfg=phases[-1].cfg), overrides)
-    if not exp.model_cfg.fp8 and "model_cfg.fp8_recipe" not in map(_key_of, overrides):
-        exp.model_cfg.fp8_recipe = None  # the run's own goes with its fp8=true
     exp.data_cfg.validate()
     require_plug_ins(exp)
     exp.model_cfg = resolve_model(exp.model_cfg, saved=exp.model_cfg)  # so that `pretrained` is not read again
@@ -121,6 +119,7 @@ def _saved_experiment(checkpoint: Checkpoint, stored: dict[str, Any], with_plug_
         for name in ("data_cfg", "trainer_cfg")
     }
     exp, saved = checked(Experiment, sections), checkpoint.manifest.saved_model_cfg()
-    exp.model_cfg = replace(saved, parallel=ParallelConfig(), offload=None, recompute="none", mtp=None)
+    # With `fp8_recipe` unset, the model keeps the checkpoint's as a resumed run does, and `fp8=false` is enough.
+    exp.model_cfg = replace(saved, parallel=ParallelConfig(), offload=None, recompute="none", mtp=None, fp8_recipe=None)
     exp.trainer_cfg.step_timeout = None  # a pass may take any time on these machines
     return exp

@@ -10,15 +10,18 @@ from megatron_pp import ConfigError, KernelsConfig, LoRAConfig, MoEConfig, Packe
 from megatron_pp.checkpoint.history import peek_checkpoint
 from megatron_pp.config.overrides import apply_overrides
 from megatron_pp.distributed.mesh import Mesh
-from megatron_pp.kernels import fp8_support
+from megatron_pp.kernels import fp8, fp8_support
+from megatron_pp.kernels.device import HOST
 from megatron_pp.kernels.problem import Problem
-from megatron_pp.scoring.settings import settings_of
+from megatron_pp.kernels.table.measure import try_kernel
+from megatron_pp.parallel.stage_split import Workload
 from megatron_pp.train.run_folder import default_output_dir
 from megatron_pp.tuning import fp8_recipe
 from megatron_pp.tuning.choice import Choice
 from megatron_pp.tuning.shapes import shapes_of
 from tests.helpers import OPTIM, random_batch, run, tiny_experiment, tiny_model, tiny_moe
 from tests.kernels.test_fp8 import BLOCKS, in_fp8, model_of_blocks
+from tests.scoring.runs import scores_of
 
 ADA, HOPPER, B200, RTX_5090 = (8, 9), (9, 0), (10, 0), (12, 0)
 EXPERTS = {"moe": MoEConfig(num_experts=4, top_k=2, ffn_hidden_size=128)}
@@ -142,8 +145,38 @@ def test_a_resumed_run_keeps_its_recipe_where_another_is_preferred(dataset, tmp_
     resumed = run(experiment(dataset, tmp_path / "run"))
     assert newest(tmp_path / "run").manifest.model_cfg["fp8_recipe"] == first
     assert [line.get("loss") for line in resumed] == [line.get("loss") for line in unbroken]
-    for overrides, expected in ([], first), (["fp8=false"], None), (["fp8_recipe=mxfp8"], "mxfp8"):
-        assert settings_of(newest(tmp_path / "run"), overrides, ["own"]).exp.model_cfg.fp8_recipe == expected
+
+
+@pytest.mark.parametrize("first", ["block", "row"])
+def test_eval_keeps_the_runs_recipe_even_if_its_experts_stayed_in_bf16(dataset, tmp_path, monkeypatch, first):
+    prefer(monkeypatch, first)
+    exp = experiment(dataset, tmp_path / "run", "train_iters=1", "eval_iters=1")
+    exp.model_cfg.moe = MoEConfig(num_experts=2, ffn_hidden_size=20)
+    run(exp)
+    if first == "row":
+        as_an_earlier_release_saved_it(newest(tmp_path / "run"))
+    prefer(monkeypatch, "mxfp8")
+    in_bf16 = ["fp8=false", "kernels.fp8_linear=auto"]
+    other = ["fp8_recipe=mxfp8", "kernels.fp8_grouped=bf16"]
+    used, real = set(), fp8.cast_input
+    monkeypatch.setattr(fp8, "cast_input", lambda recipe, x: used.add(recipe) or real(recipe, x))
+    for overrides, expected in ([], {first}), (in_bf16, set()), (other, {"mxfp8"}):
+        used.clear()
+        scores_of(tmp_path, tmp_path / "run", *overrides)
+        assert used == expected
+
+
+@pytest.mark.parametrize("operation", ["fp8_linear", "fp8_grouped"])
+def test_the_start_up_check_finds_a_kernel_that_reads_another_blocks_scale(monkeypatch, operation):
+    cfg = in_fp8(model_of_blocks("moe", hidden_size=256), "block").resolved()
+    problem, real = Problem(shapes_of(cfg, Workload(64, 1), Mesh.alone()), HOST, None), fp8.cast_weight
+    assert try_kernel(operation, "torch", problem).fault is None
+
+    def with_rows_of_scales_reversed(weight, scaling):
+        return tuple(each.flip(-2) if each.dtype == torch.float32 else each for each in real(weight, scaling))
+
+    monkeypatch.setattr(fp8, "cast_weight", with_rows_of_scales_reversed)
+    assert "is off by" in try_kernel(operation, "torch", problem).fault
 
 
 def test_a_model_of_ones_own_loop_goes_on_with_its_checkpoints_recipe(tmp_path, monkeypatch):

@@ -1,11 +1,18 @@
 """The FP8 kernels, and their trials. One kernel serves all directions of a shape, as it converts the weight for all."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
 
 from megatron_pp.kernels import fp8, fp8_experts, fp8_support
 from megatron_pp.kernels import transformer_engine as engine
+from megatron_pp.kernels.fp8_casts import TILE
 from megatron_pp.kernels.grouped import GroupedProducts
 from megatron_pp.kernels.problem import BACKWARD, FORWARD, WEIGHT_GRADIENT, GroupedShape, Problem
+from megatron_pp.kernels.products import Products
 from megatron_pp.kernels.table import needs
 from megatron_pp.kernels.table.experts import grouped_trial, grouped_weight_gradient_trial
 from megatron_pp.kernels.table.linear import linear_trial
@@ -23,11 +30,46 @@ def _recipe(problem: Problem) -> str:
     return next((each for each in recipes if not fp8_support.why_no_matmul(each, problem.device)), "row")
 
 
+def _on_uneven_blocks(products: Products, problem: Problem) -> Products:
+    """Multiplies the weight's blocks by powers of two, and undoes that on the operands and results, which is exact."""
+    of_outputs, of_inputs = (
+        (2.0 ** (torch.arange(width, device=problem.device) // TILE % period)).to(problem.shapes.dtype)
+        for width, period in zip(problem.shape, (3, 2), strict=True)
+    )
+
+    def convert(weight: Tensor) -> tuple[Tensor, ...]:
+        assert products.convert is not None
+        return products.convert((weight * of_inputs).mul_(of_outputs[:, None]))
+
+    def project(x: Tensor, *rest: Any) -> Tensor:
+        return products.project(x / of_inputs, *rest).div_(of_outputs)
+
+    def input_gradient(grad: Tensor, *rest: Any) -> Tensor:
+        return products.input_gradient(grad / of_outputs, *rest).div_(of_inputs)
+
+    return replace(products, convert=convert, project=project, input_gradient=input_gradient)
+
+
+def _also_on_uneven_blocks(cases: Iterable[Case], problem: Problem) -> Iterator[Case]:
+    """All blocks of a random weight get the same scale, which would hide a kernel that reads another block's."""
+
+    def uneven(case: Case) -> Case:
+        def prepare(products: Products) -> Any:
+            return case.prepare(_on_uneven_blocks(products, problem) if fp8.recipe_of(products) else products)
+
+        return case._replace(prepare=prepare, weight=0.0)
+
+    for case in cases:
+        yield case
+        if _recipe(problem) == "block":
+            yield uneven(case)
+
+
 def _grouped_trial(problem: Problem) -> Iterator[Case]:
     is_first = problem.shape == problem.shapes.expert_linears[0]
     shape = GroupedShape(*problem.shape)._replace(takes_tokens=is_first, gives_tokens=not is_first)
     for direction in (FORWARD, BACKWARD):
-        yield from grouped_trial(problem._replace(shape=shape, direction=direction))
+        yield from _also_on_uneven_blocks(grouped_trial(problem._replace(shape=shape, direction=direction)), problem)
     if (shape, WEIGHT_GRADIENT) in problem.shapes.grouped:
         (case,) = grouped_weight_gradient_trial(problem._replace(shape=shape, direction=WEIGHT_GRADIENT))
         yield case._replace(prepare=lambda products: case.prepare(products.add_weight_gradient))
@@ -57,7 +99,7 @@ def _in_triton(problem: Problem, tiling: fp8_support.Tiling) -> GroupedProducts:
 
 FP8_LINEAR = Operation(
     lambda shapes: each(shapes.fp8_linears),
-    linear_trial,
+    lambda problem: _also_on_uneven_blocks(linear_trial(problem), problem),
     {
         "torch": Kernel(lambda problem: fp8.products(_recipe(problem)), (_has_matmul,)),
         # It has one scale for each tensor, which is none of the recipes, so a clock must not choose it.
