@@ -40,7 +40,7 @@ PRODUCTS = (
     Tiling(128, 256, 64, warps=8, stages=4),
     Tiling(128, 128, 64, warps=8, stages=4),
     Tiling(128, 256, 64, warps=8, stages=3),
-    Tiling(64, 256, 64, warps=4, stages=4),
+    Tiling(64, 256, 64, warps=8, stages=4),
     Tiling(128, 128, 128, warps=8, stages=3),
     Tiling(64, 128, 64, warps=4, stages=4),
 )
