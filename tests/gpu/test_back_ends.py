@@ -1,4 +1,4 @@
-"""FP8 and Apex against the plain path."""
+"""FP8, the fused experts and Apex against the plain path."""
 
 from functools import partial
 
@@ -7,7 +7,8 @@ import torch
 
 from megatron_pp.kernels import apex, transformer_engine
 from megatron_pp.kernels.device import HOST
-from megatron_pp.kernels.problem import Problem
+from megatron_pp.kernels.fp8 import RECIPES
+from megatron_pp.kernels.fp8_support import why_no_matmul
 from megatron_pp.kernels.table import TABLE
 from tests.gpu.compare import (
     BF16_ERROR,
@@ -19,12 +20,17 @@ from tests.gpu.compare import (
     random,
     with_gradients,
 )
+from tests.gpu.table_cases import problems_of
 from tests.helpers import BF16, assert_same_curve
 
 pytestmark = pytest.mark.gpu
 
 # Rounding normal values costs 2.7% in E4M3 and 5.3% in E5M2, and a product has two such factors.
 FP8_ERROR = 0.08
+FUSED = TABLE["fused_experts"].kernels
+# Block scales and QuACK need widths of 128. These tests are not about tuning, which would take a minute in each.
+WIDE = "model_cfg.hidden_size=128", "model_cfg.ffn_hidden_size=128", "model_cfg.init_std=0.05", "tuning_seconds=0"
+WIDE_MOE = *MOE, "model_cfg.moe.ffn_hidden_size=128"
 
 
 @pytest.mark.parametrize("tokens", [256, 37, 0])
@@ -48,18 +54,31 @@ def test_fp8_ops_return_what_their_fakes_promise(card, needs, product, width):
     torch.library.opcheck(getattr(transformer_engine, product), inputs, test_utils=("test_schema", "test_faketensor"))
 
 
-@pytest.mark.parametrize("kind", [(), (*MOE, "model_cfg.moe.ffn_hidden_size=32")], ids=["dense", "moe"])
-@pytest.mark.parametrize("kernel", ["torch", "transformer_engine"])
-def test_compiled_fp8_training_follows_bf16_and_resumes_without_it(card, needs, on_cards, kernel, kind):
-    if kernel == "transformer_engine":
+@pytest.mark.parametrize("kind", [(), WIDE_MOE], ids=["dense", "moe"])
+@pytest.mark.parametrize("recipe", [*RECIPES, "transformer_engine"])
+def test_compiled_fp8_training_follows_bf16_and_resumes_without_it(card, needs, on_cards, recipe, kind):
+    choice = f"model_cfg.fp8_recipe={recipe}"
+    if recipe == "transformer_engine":
         needs(transformer_engine.require)
-    elif reason := TABLE["fp8_linear"].kernels["torch"].why_not(Problem(None, card, None)):
+        choice = f"kernels.fp8_linear={recipe}"
+    elif reason := why_no_matmul(recipe, card):
         pytest.skip(reason)
-    on_cards, in_fp8 = partial(on_cards, 1, BF16, *kind), ("model_cfg.fp8=true", f"kernels.fp8_linear={kernel}")
+    on_cards = partial(on_cards, 1, BF16, *WIDE, *kind)
     plain = on_cards(folder="plain")
-    stopped = on_cards(COMPILED, *in_fp8, "trainer_cfg.exit_at_iter=8")
+    stopped = on_cards(COMPILED, "model_cfg.fp8=true", choice, "trainer_cfg.exit_at_iter=8")
     assert stopped[0]["loss"] != plain[0]["loss"]
     assert_similar_curve(on_cards(), plain, 0.04)
+
+
+@pytest.mark.parametrize("kind", [(), ("model_cfg.lora.rank=8",)], ids=["full", "lora"])
+@pytest.mark.parametrize("kernel", FUSED)
+def test_compiled_training_with_fused_experts_follows_a_loop_over_them(card, on_cards, kernel, kind):
+    model = "lora" if kind else "aligned"
+    if reason := next(filter(None, map(FUSED[kernel].why_not, problems_of("fused_experts", model, card))), None):
+        pytest.skip(reason)
+    on_cards = partial(on_cards, 1, BF16, *WIDE, *WIDE_MOE, *kind)
+    plain = on_cards("kernels.grouped=loop", folder="plain")
+    assert_similar_curve(on_cards(COMPILED, f"kernels.fused_experts={kernel}"), plain)
 
 
 @pytest.mark.parametrize("weight_dtype", ERRORS)

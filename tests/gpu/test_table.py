@@ -1,55 +1,45 @@
-"""Every kernel of the table that this card can run, on more shapes than a race tries."""
-
-import time
+"""Every candidate of the kernel table that this GPU can run, at each shape and direction of a few small models."""
 
 import pytest
 import torch
 
-from megatron_pp import CompileConfig, MegatronPPModelConfig, MoEConfig, OptimConfig, PackedModel, load_recipe
+from megatron_pp import MegatronPPModelConfig, OptimConfig, PackedModel, load_recipe
 from megatron_pp.distributed.mesh import Mesh
 from megatron_pp.kernels.device import use_expandable_segments
-from megatron_pp.kernels.problem import DeltaSizes, Problem
-from megatron_pp.kernels.table import TABLE
-from megatron_pp.kernels.table.measure import try_kernel, why_not
-from megatron_pp.model.compiler import Compiler
+from megatron_pp.kernels.problem import Problem
+from megatron_pp.kernels.table import TABLE, measure
 from megatron_pp.parallel.stage_split import Workload
 from megatron_pp.tuning.choice import choose_kernels
 from megatron_pp.tuning.shapes import shapes_of
+from tests.gpu.table_cases import CASES, problems_of
 
 pytestmark = pytest.mark.gpu
 
-KERNELS = [(operation, name) for operation, entry in TABLE.items() for name in entry.kernels]
-MODELS = {
-    "aligned": {"vocab_size": 1024, "head_dim": 128},
-    "ragged": {"vocab_size": 5003, "head_dim": 64, "sliding_window": 70, "fp32_residual_connection": True},
-}
-# Each size costs fla minutes of tuning, so both models have the same.
-DELTA_SIZES = DeltaSizes(key_heads=2, value_heads=6, key_dim=128, value_dim=48, conv_width=4)
 
-
-@pytest.mark.parametrize("model", MODELS)
-@pytest.mark.parametrize(("operation", "name"), KERNELS)
-def test_a_kernel_equals_its_reference(card, operation, name, model):
-    moe = MoEConfig(num_experts=6, ffn_hidden_size=80)
-    cfg = MegatronPPModelConfig(hidden_size=256, num_query_groups=2, moe=moe, z_loss_coeff=1e-4, **MODELS[model])
-    cfg = cfg.resolved()
-    shapes = shapes_of(cfg, Workload(seq_len=777, micro_batches=1, micro_batch_size=2), Mesh.alone(card))
-    shapes = shapes._replace(delta_rules=(DELTA_SIZES,))
-    problem = Problem(shapes, card, lambda function: Compiler(CompileConfig(), card).compile(function))
-    if reason := why_not(operation, name, problem):
-        pytest.skip(reason.split(";")[0])
-    assert try_kernel(operation, name, problem).fault is None
+@pytest.mark.parametrize(("operation", "name", "model"), CASES)
+def test_each_candidate_of_a_kernel_equals_the_reference(card, operation, name, model):
+    entry, problems = TABLE[operation], problems_of(operation, model, card)
+    reasons = [entry.kernels[name].why_not(problem) for problem in problems]
+    if all(reasons):
+        pytest.skip(reasons[0].split(";")[0])
+    faults = [
+        f"{candidate} at {problem.shape} {problem.direction}: {fault}"
+        for problem, reason in zip(problems, reasons, strict=True)
+        for candidate in (() if reason else entry.candidates(name, problem))
+        if (fault := measure.try_candidate(operation, candidate, problem).fault)
+    ]
+    assert not faults, "\n".join(faults)
 
 
 @pytest.mark.parametrize("recipe", ["llama3_8b", "qwen3_30b_a3b"])
-def test_the_race_of_a_large_recipe_drops_nothing_and_is_remembered(real_card, recipe, tmp_path, caplog):
+def test_tuning_a_large_recipe_finds_no_fault_and_is_remembered(real_card, recipe, tmp_path, caplog, monkeypatch):
     exp, mesh = load_recipe(recipe), Mesh.alone(real_card)
     cfg = exp.model_cfg.resolved()
     problem = Problem(shapes_of(cfg, Workload(exp.data_cfg.seq_len, 1), mesh), real_card, None)
-    started = time.monotonic()
     first = choose_kernels(cfg, OptimConfig(), problem, mesh, tmp_path).names
-    print(f"{recipe}: {first} in {time.monotonic() - started:.1f} s")
-    assert "dropped" not in caplog.text
+    # Dropping a right candidate for the size of its workspace is no fault.
+    assert [line for line in caplog.messages if "dropped" in line and "of workspace" not in line] == []
+    monkeypatch.setattr(measure, "try_candidate", lambda *tried: pytest.fail(f"{tried[:2]} was tried again"))
     assert choose_kernels(cfg, OptimConfig(), problem, mesh, tmp_path).names == first
 
 
