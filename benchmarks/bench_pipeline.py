@@ -7,10 +7,12 @@ as shipped: compiled, in bf16 with master weights. The peers get each precision 
 import argparse
 import importlib.metadata
 import importlib.util
+import json
 import statistics
 import sys
 import time
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -66,6 +68,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--at-once", type=int, help="peers in memory beside our contenders; all on a CPU, 1 on cards")
     add("--start-within", type=float, default=float("inf"), help="seconds after which no further peer starts")
     add("--margin", type=float, default=COMPETITIVE, help="how much slower than the best a precision may be and run")
+    add("--json", type=Path, metavar="FILE", help="also writes the figures there, as a line of JSON for each contender")
     args = parse_with_short_form(parser, steps=5, margin=1.0, schedules=["1f1b", "searched"], peers=["pipelining"])
     for size, value in zip(SIZES, PRESETS[args.preset], strict=True):
         if getattr(args, size) is None:
@@ -213,6 +216,23 @@ def report(ours: list[Entry], peers: list[Entry], peak_speed: float) -> None:
                 print(f"{entry.name} / {other.name}{note}: {median_and_range(ratios, 2)}")
 
 
+def write_json(path: Path, entries: list[Entry], skipped: dict[str, str], peak_speed: float) -> None:
+    lines = [
+        {
+            "kind": "benchmark",
+            "contender": entry.name,
+            "tokens_per_second": median_speed(entry),
+            "mfu": median_speed(entry) / peak_speed,
+            "peak_gib": entry.memory / 2**30,
+            "last_loss": entry.loss,
+            "speeds": list(entry.speeds.values()),
+        }
+        for entry in entries
+    ]
+    lines += [{"kind": "benchmark", "contender": name, "skipped": reason} for name, reason in skipped.items()]
+    path.write_text("".join(json.dumps(line) + "\n" for line in lines))
+
+
 def main() -> None:
     args = parse_arguments()
     deadline = time.monotonic() + args.start_within
@@ -239,7 +259,10 @@ def main() -> None:
     trials.close()
     print(f"\nMFU is a share of {peak / 1e9:,.0f} GFLOP/s a rank")
     finished = [entry for entry in peers if entry.name not in skipped]
-    report(ours, finished, args.pp * peak / FlopCount(cfg).per_token(args.seq_len))
+    peak_speed = args.pp * peak / FlopCount(cfg).per_token(args.seq_len)
+    report(ours, finished, peak_speed)
+    if args.json:
+        write_json(args.json, ours + finished, skipped, peak_speed)
     if args.pp == 1:
         skipped["our schedules"] = "a pipeline needs 2 ranks"
     for name, reason in skipped.items():

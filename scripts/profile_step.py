@@ -1,101 +1,109 @@
 """Times training steps of a few real-size blocks on one device; prints tokens/s, MFU and where a step's time goes."""
 
-import argparse
-import statistics
+import contextlib
 import sys
 import time
-from dataclasses import replace
 from pathlib import Path
 
 import torch
+from torch import Tensor
 
-from megatron_pp import ConfigError, OptimConfig, PackedModel, ParallelConfig, load_recipe
-from megatron_pp.config.overrides import apply_overrides
+from gpu_check import dispatch, figures
+from gpu_check.results import OURS
+from gpu_check.work import MODELS, OPTIM, Work, argument_parser, problem_of, time_steps, work_of
+from megatron_pp import ConfigError, PackedModel, ParallelConfig, torch_internals
 from megatron_pp.distributed.mesh import Mesh
-from megatron_pp.experiment.model import resolve_model
-from megatron_pp.kernels.device import device_name, peak_memory_bytes, synchronize
-from megatron_pp.kernels.peak_flops import peak_flops
-from megatron_pp.kernels.problem import Problem
+from megatron_pp.distributed.process import tune_process
+from megatron_pp.kernels.device import select_device, synchronize
+from megatron_pp.kernels.fp8_support import why_no_matmul
 from megatron_pp.kernels.table import TABLE
-from megatron_pp.parallel.flops import FlopCount
-from megatron_pp.parallel.stage_split import Workload
 from megatron_pp.train.terminal import log_to_terminal
-from megatron_pp.tuning.shapes import shapes_of
+from megatron_pp.tuning.pins import pins_of
 
-# Few layers and a small vocabulary: the blocks then take most of the step, and drawing the weights takes seconds.
-# The last three have about as many experts as one rank of their recipes.
-MODELS = {
-    "dense": ("llama3_8b", "num_layers=4", "vocab_size=32000"),
-    "moe": ("qwen3_30b_a3b", "num_layers=2", "vocab_size=32000"),
-    "qwen3_5": ("qwen3_5_35b_a3b", "num_layers=4", "vocab_size=32000", "moe.num_experts=32"),
-    "gpt_oss": ("gpt_oss_120b", "num_layers=2", "vocab_size=32000", "moe.num_experts=16"),
-    "deepseek_v3": ("deepseek_v3", "num_layers=2", "vocab_size=32000", "moe={num_experts: 16, num_dense_layers: 1}"),
-}
-TINY = {name: ("tiny" if name == "dense" else f"tiny_{name}", "vocab_size=256") for name in MODELS}
-CANNOT_RUN_HERE = 3
-"""The exit status for FP8 on a card that has none."""
+_COSTLIEST = 15
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model", choices=MODELS)
+    parser = argument_parser(__doc__, MODELS)
     parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="such as fp8=true or kernels.attention=cudnn")
-    parser.add_argument("--tiny", action="store_true", help="the tiny recipes instead, for a CPU")
-    parser.add_argument("--micro-batches", type=int, default=8)
-    parser.add_argument("--steps", type=int, default=4, help="that are timed")
+    parser.add_argument("--dispatch", choices=["overlapped", "in-turn"], help="sends the experts' tokens through NCCL")
     parser.add_argument("--trace", type=Path, help="a .json.gz file for Perfetto")
-    args = parser.parse_intermixed_args()
-    recipe, *sizes = (TINY if args.tiny else MODELS)[args.model]
-    exp = load_recipe(recipe)
-    exp.model_cfg = replace(exp.model_cfg, parallel=ParallelConfig())
+    args, device = parser.parse_intermixed_args(), select_device(0)
+    if args.trace and not args.trace.parent.is_dir():
+        parser.error(f"--trace {args.trace} is not in a folder that exists; make the folder first")
+    tune_process(device, threads=None)
     try:
-        exp = apply_overrides(exp, [*sizes, *args.overrides])
-        workload, mesh = Workload(exp.data_cfg.seq_len, args.micro_batches), Mesh(ParallelConfig())
-        problem = Problem(shapes_of(resolve_model(exp.model_cfg), workload, mesh), mesh.device, None)
-        if exp.model_cfg.fp8 and (reason := TABLE["fp8_linear"].kernels["torch"].why_not(problem)):
-            print(f"no FP8 here: {reason}")
-            sys.exit(CANNOT_RUN_HERE)
-        with log_to_terminal(rank=0):
-            model = PackedModel(exp.model_cfg, OptimConfig(lr=5e-5), mesh=mesh, workload=workload)
-            measure(model, workload, args.steps, args.trace)
+        work = work_of(args, args.overrides)
+        if args.dispatch and not work.cfg.moe:
+            parser.error(f"--dispatch needs a model with experts, and {args.model} has none")
+        with log_to_terminal(rank=0), dispatch.group_of_one_rank(device) if args.dispatch else contextlib.nullcontext():
+            mesh = Mesh(ParallelConfig())
+            if reason := why_not(work, device):
+                figures.cannot_run_here(reason)
+            measure(work, mesh, args.dispatch, args.trace)
     except ConfigError as error:
         sys.exit(f"error: {error}")
 
 
-def measure(model: PackedModel, workload: Workload, steps: int, trace: Path | None) -> None:
-    device, cfg = model.mesh.device, model.model_cfg
-    shape, dice = (workload.micro_batches, 1, workload.seq_len), torch.Generator().manual_seed(0)
-    batches, losses = list(torch.randint(cfg.sizes.vocab, shape, generator=dice)), []
+def why_not(work: Work, device: torch.device) -> str | None:
+    """Says if the GPU lacks the FP8 recipe, or a pinned kernel its library. Other refusals are errors."""
+    if work.cfg.fp8 and (reason := why_no_matmul(work.cfg.fp8_recipe or "row", device)):
+        return reason
+    problem = problem_of(work, device)
+    for operation, pin in pins_of(work.cfg, OPTIM).items():
+        row = TABLE[operation].kernels[pin.kernel]
+        for narrowed in TABLE[operation].problems(problem):
+            if row.lacks_only_its_library(narrowed) and (reason := row.why_not(narrowed)):
+                return f"{pin.key}={pin.kernel} is set, and {reason}"
+    return None
 
-    def step() -> float:
-        started = time.perf_counter()
-        losses.append(model.forward_backward(batches).loss)
+
+@torch.no_grad()
+def build_model(work: Work, mesh: Mesh) -> PackedModel:
+    """A frozen base is drawn on the device, since the host would take minutes for 8 billion weights."""
+    is_frozen = work.cfg.lora is not None
+    model = PackedModel(work.cfg, OPTIM, init_weights=not is_frozen, mesh=mesh, workload=work.workload)
+    generator = torch.Generator(mesh.device).manual_seed(0)
+    for name, parameter in model.named_parameters() if is_frozen else ():
+        if parameter.requires_grad or name.endswith("bias"):
+            continue
+        if parameter.ndim == 1:
+            parameter.fill_(1)
+        else:
+            parameter.normal_(std=work.cfg.init_std, generator=generator)
+    return model
+
+
+def measure(work: Work, mesh: Mesh, dispatching: str | None, trace: Path | None) -> None:
+    started, graphs = time.perf_counter(), []
+    model = build_model(work, mesh)
+    details = {"start_up_seconds": time.perf_counter() - started, "state_dtype": "float32", "kernels": model.kernels}
+    if work.cfg.fp8:
+        details |= {"fp8": True, "recipe": model.model_cfg.fp8_recipe}
+    if dispatching:
+        dispatch.force_dispatch(model, overlaps=dispatching == "overlapped")
+        details["overlapped_pairs"] = dispatch.overlapped_pairs(model, work.workload.micro_batches)
+
+    def step(batches: list[Tensor]) -> float:
+        loss = model.forward_backward(batches).loss
         model.optimizer_step()
-        synchronize(device)
-        return time.perf_counter() - started
+        graphs.append(model.compiled_graphs)
+        return loss
 
-    warm_up, graphs = step(), model.compiled_graphs
-    step()
-    speeds = [workload.micro_batches * workload.seq_len / step() for _ in range(steps)]
-    with torch.profiler.profile(acc_events=True) as profile:
-        step()
-    speed = statistics.median(speeds)
-    mfu = speed * FlopCount(cfg).per_token(workload.seq_len) / peak_flops(device, torch.bfloat16)
-    print(
-        f"{device_name(device)}: {speed:,.0f} tokens/s ({min(speeds):,.0f} to {max(speeds):,.0f}), MFU {mfu:.1%}, "
-        f"{peak_memory_bytes(device) / 2**30:.1f} GiB, warm-up {warm_up:.0f} s, "
-        f"loss {losses[0]:.3f} to {losses[-1]:.3f}"
-    )
-    print_costliest(profile, on_cpu=device.type == "cpu")
+    time_steps(step, work, mesh.device, OURS, **details)
+    if not work.steps:
+        return
+    with torch_internals.profiler_of_all_threads() as profile:
+        step(work.batches())
+        synchronize(mesh.device)
+    report_costliest(profile, on_cpu=mesh.device.type == "cpu")
     if trace:
         profile.export_chrome_trace(str(trace))
-    if not losses[-1] < losses[0] or model.compiled_graphs != graphs:
-        sys.exit(
-            f"error: the loss must fall with no new graph, and graphs went from {graphs} to {model.compiled_graphs}"
-        )
+    if graphs[-1] != graphs[0]:
+        sys.exit(f"error: nothing may compile after the first step, and graphs went from {graphs[0]} to {graphs[-1]}")
 
 
-def print_costliest(profile: torch.profiler.profile, on_cpu: bool) -> None:
+def report_costliest(profile: torch.profiler.profile, on_cpu: bool) -> None:
     events = [event for event in profile.key_averages() if not event.is_user_annotation]
     if on_cpu:
         times = {event.key: (event.self_cpu_time_total, event.count) for event in events}
@@ -103,9 +111,12 @@ def print_costliest(profile: torch.profiler.profile, on_cpu: bool) -> None:
         kernels = (event for event in events if event.device_type == torch.autograd.DeviceType.CUDA)
         times = {event.key: (event.self_device_time_total, event.count) for event in kernels}
     total = sum(taken for taken, _ in times.values())
+    all_to_alls = sum(event.count for event in events if event.key == "c10d::alltoall_base_")
+    figures.record("profile", busy_ms=total / 1e3, launches=sum(n for _, n in times.values()), all_to_alls=all_to_alls)
     print(f"the costliest of {total / 1e3:,.0f} ms of work in one step:")
-    for name, (time_taken, count) in sorted(times.items(), key=lambda item: -item[1][0])[:15]:
-        print(f"  {time_taken / total:6.1%} {count:6} x  {name[:100]}")
+    for name, (taken, count) in sorted(times.items(), key=lambda item: -item[1][0])[:_COSTLIEST]:
+        print(f"  {taken / total:6.1%} {count:6} x  {name[:100]}")
+        figures.record("kernel_time", share=taken / total, ms=taken / 1e3, launches=count, name=name[:100])
 
 
 if __name__ == "__main__":

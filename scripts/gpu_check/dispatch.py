@@ -1,0 +1,44 @@
+"""Forces expert dispatch on in a job of one rank, so that one GPU can show what `ep` costs the host.
+
+Every token then goes through NCCL's all-to-all to its own rank. No setting does this, since it gains nothing.
+"""
+
+import contextlib
+from collections.abc import Iterator
+from types import SimpleNamespace
+from typing import Any, cast
+
+import torch
+import torch.distributed as dist
+
+from megatron_pp import PackedModel
+from megatron_pp.kernels.collectives import Peers
+from megatron_pp.kernels.device import backend_for, use_expandable_segments
+from megatron_pp.model.moe import MoE
+from megatron_pp.parallel.expert_parallel import _Exchange
+from megatron_pp.parallel.schedules import Paired
+
+
+@contextlib.contextmanager
+def group_of_one_rank(device: torch.device) -> Iterator[None]:
+    use_expandable_segments(device)  # as every job with `ep` does
+    dist.init_process_group(backend_for(device), store=dist.HashStore(), rank=0, world_size=1)
+    yield
+    dist.destroy_process_group()
+
+
+def force_dispatch(model: PackedModel, overlaps: bool) -> None:
+    """Call this before the model's first pass. With `overlaps`, each backward is paired with the next forward."""
+    one_rank = SimpleNamespace(ep=1, experts=Peers(1, 0, dist.group.WORLD))
+    for decoder in model._model.decoders.values():
+        for module in decoder.modules():
+            if isinstance(module, MoE):
+                module.exchange = _Exchange(cast(Any, one_rank), module.cfg.num_experts)
+    model._pipeline.layout = model._pipeline.layout._replace(has_pairs=overlaps)
+    # The model is built, so from here on this only makes the passes fill their waits, as they do under `ep`.
+    model.mesh.ep = 2
+
+
+def overlapped_pairs(model: PackedModel, micro_batches: int) -> int:
+    """Counts the backwards of a step that run in turns with a forward."""
+    return sum(isinstance(action, Paired) for action in model._pipeline.program(micro_batches, train=True))

@@ -1,0 +1,89 @@
+"""Times transformers with Liger's kernels, and peft for LoRA, on the work of scripts/profile_step.py.
+
+It gets its fastest ordinary settings: bf16 for weights, adapters, gradients and AdamW's moments, PyTorch's fused AdamW,
+cuDNN's attention where that runs, and no recompute. Without Liger it runs as it is, and says so.
+"""
+
+import importlib.util
+import os
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from gpu_check.figures import cannot_run_here
+from gpu_check.work import OPTIM, Work, argument_parser, time_steps, work_of
+from megatron_pp.families.registry import config_for
+from megatron_pp.kernels.device import select_device, to_device
+
+_ATTENTION = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+
+
+def build_model(work: Work, device: torch.device, dtype: torch.dtype, with_liger: bool) -> Any:
+    import transformers
+
+    config = transformers.AutoConfig.for_model(**config_for(work.cfg), use_cache=False)
+    if with_liger:
+        import liger_kernel.transformers
+
+        getattr(liger_kernel.transformers, f"apply_liger_kernel_to_{config.model_type}")()
+    torch.manual_seed(0)
+    with device:
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
+    for parameter in model.parameters():
+        if parameter.ndim == 3:  # transformers does not know how to initialise Liger's experts
+            torch.nn.init.normal_(parameter, std=config.initializer_range)
+    if lora := work.cfg.lora:
+        import peft
+
+        adapters = peft.LoraConfig(r=lora.rank, lora_alpha=lora.alpha, target_modules="all-linear")
+        model = peft.get_peft_model(model, adapters, autocast_adapter_dtype=False)
+    return model.train()
+
+
+def let_the_interpreter_run_liger() -> None:
+    """Liger's norm takes `rsqrt` from CUDA's libdevice, which Triton's interpreter lacks."""
+    import triton.language as tl
+    from liger_kernel.ops import rms_norm
+
+    rms_norm.rsqrt = lambda x: tl.rsqrt(x)  # looked up at each call, since the interpreter replaces it for a launch
+
+
+def main() -> None:
+    args = argument_parser(__doc__, ["dense", "moe", "lora"]).parse_args()
+    work, device = work_of(args), select_device(0)
+    if work.cfg.lora and not importlib.util.find_spec("peft"):
+        cannot_run_here("peft is not installed")
+    # A CPU runs Liger's kernels only in Triton's interpreter, which has no bf16 arithmetic.
+    is_interpreted = os.environ.get("TRITON_INTERPRET") == "1"
+    has_liger = all(map(importlib.util.find_spec, ["liger_kernel", "triton"]))
+    with_liger = has_liger and (device.type == "cuda" or is_interpreted)
+    if with_liger and is_interpreted:
+        let_the_interpreter_run_liger()
+    dtype = torch.float32 if is_interpreted else torch.bfloat16
+    model = build_model(work, device, dtype, with_liger)
+    work.require_same_size(model.parameters())
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    betas = OPTIM.adam_beta1, OPTIM.adam_beta2
+    optimizer = torch.optim.AdamW(trained, OPTIM.lr, betas, OPTIM.adam_eps, OPTIM.weight_decay, fused=True)
+
+    def step(batches: list[Tensor]) -> float:
+        total = torch.zeros((), device=device)
+        for batch in batches:
+            ids = to_device(batch, device)
+            with sdpa_kernel(_ATTENTION, set_priority=True):
+                loss = model(input_ids=ids, labels=ids).loss / len(batches)
+            loss.backward()
+            total += loss.detach()
+        torch.nn.utils.clip_grad_norm_(trained, OPTIM.clip_grad)
+        optimizer.step()
+        optimizer.zero_grad()
+        return total.item()
+
+    contender = "transformers with Liger" if with_liger else "transformers without Liger"
+    time_steps(step, work, device, contender, state_dtype=str(dtype).removeprefix("torch."))
+
+
+if __name__ == "__main__":
+    main()
