@@ -17,7 +17,7 @@ from megatron_pp.kernels.host_memory import host_of
 from megatron_pp.kernels.problem import Problem
 from megatron_pp.kernels.table import TABLE, measure
 from megatron_pp.kernels.table.libraries import Library, install_command, library_versions
-from megatron_pp.kernels.table.rows import Candidate, Winners
+from megatron_pp.kernels.table.rows import Candidate, Fixable, Winners
 from megatron_pp.seeds import derive_seed
 from megatron_pp.tuning.autotuner import Autotuner
 from megatron_pp.tuning.pins import Pin, operations_of, pins_of
@@ -70,17 +70,24 @@ def choose_kernels(
 
 
 def advice_on_libraries(tasks: Iterable[Task]) -> str | None:
-    """Names the missing libraries whose kernels could run these tasks, with the command that installs them."""
+    """Names the missing libraries whose kernels could run these tasks, with the command that installs them.
+
+    Before them come the kernels that something else holds back, if the user can fix it.
+    """
     wanted: dict[Library, dict[str, None]] = {}
+    advice: dict[str, None] = {}
     for task in tasks:
+        for name, reason in task.reasons.items():
+            if isinstance(reason, Fixable) and not task.pin:
+                advice[f"the faster kernel {name} is left out for {task.operation}, as {reason}"] = None
         for kernel in (TABLE[task.operation].kernels[name] for name in task.kernel_tiers[0]):
             is_useful = task.problem.device.type == "cuda" and not task.pin
             if is_useful and kernel.library and kernel.library.versions and kernel.lacks_only_its_library(task.problem):
                 wanted.setdefault(kernel.library, {})[task.operation] = None
-    if not wanted:
-        return None
-    missing = " and ".join(f"{library.package} (for {', '.join(uses)})" for library, uses in wanted.items())
-    return f"this GPU has faster kernels in {missing}; install with: {install_command(wanted)}"
+    if wanted:
+        missing = " and ".join(f"{library.package} (for {', '.join(uses)})" for library, uses in wanted.items())
+        advice[f"this GPU has faster kernels in {missing}; install with: {install_command(wanted)}"] = None
+    return ". Also, ".join(advice) or None
 
 
 def _without_unused_bf16(tasks: list[Task], tuner: Autotuner, mesh: Mesh) -> list[Task]:

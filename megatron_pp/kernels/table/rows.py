@@ -14,6 +14,10 @@ Need = Callable[[Problem], str | None]
 """Says why a kernel cannot run at the problem's shape and direction, if it cannot."""
 
 
+class Fixable(str):
+    """A need's reason that ends with what the user can do about it. Start-up and `doctor` warn with it."""
+
+
 class Tier(enum.IntEnum):
     """Tiers are tried in order. In the first with a candidate that passes its trial, the fastest such one wins."""
 
