@@ -76,19 +76,18 @@ def cuda_flash_backward(
     )
 
 
-def cudnn_attention_forward(q: Tensor, k: Tensor, v: Tensor, starts: Tensor, longest: int) -> tuple[Tensor, Tensor]:
-    out, statistics, *_ = torch.ops.aten._cudnn_attention_forward(
-        q, k, v, None, starts, starts, longest, longest, True, is_causal=True
-    )
-    return out, statistics
+def cudnn_attention_forward(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+    """Causal attention over [batch, heads, seq, head_dim]; the log-sum-exp is [batch, heads, seq, 1]."""
+    out, lse, *_ = torch.ops.aten._scaled_dot_product_cudnn_attention(q, k, v, None, True, is_causal=True)
+    return out, lse.view(*q.shape[:3], 1)
 
 
 def cudnn_attention_backward(
-    grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, statistics: Tensor, starts: Tensor, longest: int
+    grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
-    dropout_state, lengths = q.new_zeros((), dtype=torch.int64), (starts, starts, longest, longest)
-    return torch.ops.aten._cudnn_attention_backward(
-        grad, q, k, v, out, statistics, dropout_state, dropout_state, None, *lengths, 0.0, True
+    dropout_state, lengths = q.new_zeros((), dtype=torch.int64), (None, None, q.shape[2], q.shape[2])
+    return torch.ops.aten._scaled_dot_product_cudnn_attention_backward(
+        grad, q, k, v, out, lse, dropout_state, dropout_state, None, *lengths, 0.0, True
     )
 
 

@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad, scaled_dot_product_attention
 
-from megatron_pp.kernels.attention_forms import Form, form_for
+from megatron_pp.kernels.attention_backend import Backend, Spans, gradient_of_sinks
+from megatron_pp.kernels.attention_forms import backend_named
 from megatron_pp.kernels.attention_masked import document_numbers, visible_keys
 from megatron_pp.kernels.attention_stripes import Stripes, striped
 from megatron_pp.kernels.device import to_device
@@ -26,6 +27,8 @@ class Documents(NamedTuple):
     """int32 [tokens + 1] on the device: each start, then the token count repeated to the fixed length."""
     extent: Tensor
     """[count of documents, longest document]. It stays on the host, so reading it never stalls a GPU."""
+    host_starts: Tensor
+    """A copy of `starts` that stays on the host."""
 
     @staticmethod
     def find(document_ids: Tensor, device: torch.device) -> "Documents":
@@ -33,7 +36,13 @@ class Documents(NamedTuple):
         found = is_document_start(document_ids).flatten().nonzero().flatten()
         starts = torch.full((document_ids.numel() + 1,), document_ids.numel(), dtype=torch.int32)
         starts[: len(found)] = found
-        return Documents(to_device(starts, device), torch.tensor([len(found), int(starts.diff().max())]))
+        extent = torch.tensor([len(found), int(starts.diff().max())])
+        return Documents(to_device(starts, device), extent, starts.clone())
+
+    def spans(self, window: int) -> Spans:
+        """Returns them as a kernel takes them, without the repeats that give `starts` its fixed length."""
+        stop = self.extent.tolist()[0] + 1
+        return Spans(self.starts[:stop], self.host_starts[:stop].tolist(), window, len(self.starts) - 1)
 
 
 def is_document_start(document_ids: Tensor) -> Tensor:
@@ -50,7 +59,7 @@ def attended_pairs(length: Lengths, window: int | None) -> Lengths:
 
 @dataclass(frozen=True)
 class AttentionKernel:
-    """What a layer calls. It names the `attention_forms.Form` of each direction, and the two may differ."""
+    """What a layer calls. It has the name in `attention_forms` of each direction's kernel, and the two may differ."""
 
     forward: str
     backward: str
@@ -88,6 +97,7 @@ def fused_attention(
     """
     flat = (tensor.flatten(0, 1) for tensor in (q, k, v))  # [tokens, heads, width]
     handle, count = stripes or (None, 1)
+    sinks = None if sinks is None else sinks.float()
     out, _ = _fused_attention(*flat, sinks, *documents, window or 0, kernel, backward_kernel or kernel, handle, count)
     return out.unflatten(0, q.shape[:2])
 
@@ -137,9 +147,8 @@ def decoding_attention(q: Tensor, k: Tensor, v: Tensor, window: int | None, sink
     return scaled_dot_product_attention(q, k, v, mask, enable_gqa=True).transpose(1, 2)
 
 
-def _form(kernel: str, k: Tensor, v: Tensor, handle: Tensor | None, stripes: int) -> Form:
-    form = form_for(kernel, k.shape[-1], v.shape[-1])
-    return form if handle is None else striped(form, Stripes(handle, stripes))
+def _backend(kernel: str, handle: Tensor | None, stripes: int) -> Backend:
+    return backend_named(kernel) if handle is None else striped(backend_named(kernel), Stripes(handle, stripes))
 
 
 @torch.library.custom_op("megatron_pp::attention", mutates_args=())
@@ -150,57 +159,55 @@ def _fused_attention(
     sinks: Tensor | None,
     starts: Tensor,
     extent: Tensor,
+    host_starts: Tensor,
     window: int,
     kernel: str,
     backward_kernel: str,
     handle: Tensor | None,
     stripes: int,
 ) -> tuple[Tensor, Tensor]:
-    count, longest = extent.tolist()
-    out, lse = _form(kernel, k, v, handle, stripes).forward(q, k, v, starts[: count + 1], longest, window)
-    if sinks is not None:
-        # A sink only enlarges the softmax's sum. Given this output and sum, a kernel's usual backward is right.
-        of_keys, lse = lse, torch.logaddexp(lse, sinks.float()[:, None])
-        out.mul_((of_keys - lse).exp().T[..., None])
+    spans = Documents(starts, extent, host_starts).spans(window)
+    out, lse = _backend(kernel, handle, stripes).forward(q, k, v, sinks, spans)
     return out.contiguous(), lse.contiguous()
 
 
 @torch.library.custom_op("megatron_pp::attention_backward", mutates_args=())
 def _fused_attention_backward(
-    grad: Tensor, saved: list[Tensor], window: int, kernel: str, handle: Tensor | None, stripes: int
-) -> tuple[Tensor, Tensor, Tensor]:
-    q, k, v, out, lse, starts, extent = saved
-    count, longest = extent.tolist()
-    backward = _form(kernel, k, v, handle, stripes).backward
-    dq, dk, dv = backward(grad.contiguous(), q, k, v, out, lse, starts[: count + 1], longest, window)
-    return dq.contiguous(), dk.contiguous(), dv.contiguous()
+    grad: Tensor,
+    saved: list[Tensor],
+    sinks: Tensor | None,
+    window: int,
+    kernel: str,
+    handle: Tensor | None,
+    stripes: int,
+) -> list[Tensor]:
+    """Returns the gradients of q, k, v and any sinks."""
+    q, k, v, out, lse, *documents = saved
+    backward, spans = _backend(kernel, handle, stripes).backward, Documents(*documents).spans(window)
+    return [each.contiguous() for each in backward(grad.contiguous(), q, k, v, sinks, out, lse, spans)]
 
 
 def _allocate_outputs(q: Tensor, _k: Tensor, v: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
     return q.new_empty((*q.shape[:2], v.shape[2])), q.new_empty((q.shape[1], q.shape[0]), dtype=torch.float32)
 
 
-def _allocate_grads(grad: Tensor, saved: list[Tensor], *_: Any) -> tuple[Tensor, ...]:
-    return tuple(tensor.new_empty(tensor.shape) for tensor in saved[:3])
+def _allocate_grads(_grad: Tensor, saved: list[Tensor], sinks: Tensor | None, *_: Any) -> list[Tensor]:
+    return [tensor.new_empty(tensor.shape) for tensor in (*saved[:3], sinks) if tensor is not None]
 
 
 def _save_for_backward(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    q, k, v, sinks, starts, extent, ctx.window, _, ctx.kernel, handle, ctx.stripes = inputs
-    ctx.save_for_backward(sinks, handle, q, k, v, *output, starts, extent)
+    q, k, v, sinks, *documents, ctx.window, _, ctx.kernel, handle, ctx.stripes = inputs
+    ctx.save_for_backward(sinks, handle, q, k, v, *output, *documents)
     ctx.mark_non_differentiable(output[1])
 
 
 def _backward(ctx: Any, grad: Tensor, _grad_lse: Tensor) -> tuple[Tensor | None, ...]:
     sinks, handle, *saved = ctx.saved_tensors
-    of_sinks = _gradient_of_sinks(sinks, grad, *saved[3:5]) if ctx.needs_input_grad[3] else None
-    grads = _fused_attention_backward(grad, saved, ctx.window, ctx.kernel, handle, ctx.stripes)
-    return *grads, of_sinks, *[None] * 7
-
-
-def _gradient_of_sinks(sinks: Tensor, grad: Tensor, out: Tensor, lse: Tensor) -> Tensor:
-    """Raising a sink shrinks each of its head's outputs, in proportion to the chance that the sink has there."""
-    chances = (sinks.float()[:, None] - lse).exp()  # [heads, tokens]
-    return -(chances * (grad.float() * out).sum(-1).T).sum(1).to(sinks.dtype)
+    own_sinks = sinks if backend_named(ctx.kernel).differentiates_sinks else None
+    grads = _fused_attention_backward(grad, saved, own_sinks, ctx.window, ctx.kernel, handle, ctx.stripes)
+    if own_sinks is None:  # outside the op, the compiler fuses it into one pass
+        grads = [*grads, gradient_of_sinks(sinks, grad, *saved[3:5]) if ctx.needs_input_grad[3] else None]
+    return *grads, *[None] * 8
 
 
 _fused_attention.register_fake(_allocate_outputs)

@@ -8,13 +8,13 @@ Each part is an ordinary causal attention over the visiting stripe's documents, 
 meets every stripe, so all have the same work however the documents fall.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from megatron_pp.kernels.attention_forms import Form
+from megatron_pp.kernels.attention_backend import Backend, Spans
 from megatron_pp.kernels.collectives import Transfer, group_of, rank_in, start_shift
 
 _NO_CHANCE = 1e30  # as a log-sum-exp, it makes every chance 0. Infinity could give a kernel a NaN.
@@ -38,8 +38,7 @@ class _Part(NamedTuple):
 
     queries: slice
     keys: slice
-    masking: tuple[Tensor, int, int]
-    """The kernel's `starts`, `longest` and `window`."""
+    spans: Spans
     is_outside: Tensor
     """Marks the queries whose document has begun since their key. The kernel shows them the document before."""
 
@@ -47,10 +46,10 @@ class _Part(NamedTuple):
 class _Ring:
     """One call's stripes, as this rank sees them. A stripe's `distance` is how many tokens it lies behind our own."""
 
-    def __init__(self, stripes: Stripes, tokens: int, starts: Tensor, longest: int, window: int) -> None:
+    def __init__(self, stripes: Stripes, tokens: int, spans: Spans) -> None:
         self._group, self._count = group_of(stripes.handle), stripes.size
         self._own = rank_in(self._group) % self._count
-        self._tokens, self._starts, self._longest, self._window = tokens, starts, longest, window
+        self._tokens, self._spans, self._window, starts = tokens, spans, spans.window, spans.starts
         positions = torch.arange(self._own, tokens * self._count, self._count, device=starts.device, dtype=starts.dtype)
         self._depths = positions - starts[torch.searchsorted(starts, positions, right=True) - 1]  # in their documents
 
@@ -74,12 +73,14 @@ class _Ring:
         lag = int(stripe > self._own)  # then our first query precedes all its keys, and its last key all our queries
         if not (length := self._tokens - lag):
             return None
-        starts = ((self._starts + (count - 1 - stripe)) // count).clamp_(max=length)
-        # A short document may have no token in this stripe. Empty ones go last, where cuDNN gets its padding.
-        starts = starts.masked_fill(starts.diff(append=starts[-1:]) == 0, length).sort().values
+        shift = count - 1 - stripe
+        # A short document may have no token in this stripe. It is left out, on the host and on the device alike.
+        bounds = list(dict.fromkeys(min((bound + shift) // count, length) for bound in self._spans.bounds))
+        starts = ((self._spans.starts + shift) // count).clamp_(max=length)
+        starts = starts.masked_fill(starts.diff(append=starts[-1:]) == 0, length).sort().values[: len(bounds)]
         window = (self._window - 1 - distance) // count + 1 if self._window else 0
-        masking = starts, -(-self._longest // count), window
-        return _Part(slice(lag, None), slice(length), masking, self._depths[lag:] < distance)
+        spans = Spans(starts, bounds, window, length)
+        return _Part(slice(lag, None), slice(length), spans, self._depths[lag:] < distance)
 
 
 def _split(both: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
@@ -87,50 +88,48 @@ def _split(both: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
     return both[: k.numel()].view(k.shape), both[k.numel() :].view(v.shape)
 
 
-def striped(form: Form, stripes: Stripes) -> Form:
-    """Returns a form that takes this rank's stripe of every tensor, and the `starts` of all the tokens."""
+def striped(backend: Backend, stripes: Stripes) -> Backend:
+    """Returns a kernel that takes this rank's stripe of every tensor, and the spans of all the tokens.
 
-    def forward(q: Tensor, k: Tensor, v: Tensor, starts: Tensor, longest: int, window: int) -> tuple[Tensor, Tensor]:
-        ring = _Ring(stripes, len(q), starts, longest, window)
+    Any sinks join the part of the rank's own stripe, which has all its queries.
+    """
+
+    def forward(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, spans: Spans) -> tuple[Tensor, Tensor]:
+        ring = _Ring(stripes, len(q), spans)
         out = q.new_zeros((*q.shape[:2], v.shape[2]), dtype=torch.float32)
         lse = out.new_full((q.shape[1], len(q)), -torch.inf)  # finite after the first part, as a query sees itself
         for distance, keys, values in ring.visitors(k, v):
             if part := ring.part(distance):
                 rows = part.queries
-                part_out, part_lse = form.forward(q[rows], keys[part.keys], values[part.keys], *part.masking)
+                inputs = q[rows], keys[part.keys], values[part.keys], None if distance else sinks
+                part_out, part_lse = backend.forward(*inputs, part.spans)
                 part_lse = part_lse.masked_fill(part.is_outside, -torch.inf)
                 lse[:, rows] = torch.logaddexp(lse[:, rows], part_lse)
                 out[rows].lerp_(part_out.float(), (part_lse - lse[:, rows]).exp().T[..., None])
         return out.to(q.dtype), lse
 
     def backward(
-        grad: Tensor,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        out: Tensor,
-        lse: Tensor,
-        starts: Tensor,
-        longest: int,
-        window: int,
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        ring = _Ring(stripes, len(q), starts, longest, window)
+        grad: Tensor, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, out: Tensor, lse: Tensor, spans: Spans
+    ) -> Sequence[Tensor]:
+        ring = _Ring(stripes, len(q), spans)
         dq, dk, dv = (tensor.new_zeros(tensor.shape, dtype=torch.float32) for tensor in (q, k, v))
 
         def add(of_keys: Tensor, of_values: Tensor) -> None:
             dk.add_(of_keys)
             dv.add_(of_values)
 
+        of_sinks: list[Tensor] = []
         returning = None  # the gradients that another rank has made for our keys and values
         for distance, keys, values in ring.visitors(k, v):
             of_keys, of_values = torch.zeros_like(keys), torch.zeros_like(values)
             if part := ring.part(distance):
                 rows = part.queries
-                inputs = q[rows], keys[part.keys], values[part.keys]
+                inputs = q[rows], keys[part.keys], values[part.keys], None if distance else sinks
                 part_lse = lse[:, rows].masked_fill(part.is_outside, _NO_CHANCE).contiguous()
-                grads = form.backward(grad[rows], *inputs, out[rows], part_lse, *part.masking)
+                grads = backend.backward(grad[rows], *inputs, out[rows], part_lse, part.spans)
                 dq[rows] += grads[0]
-                of_keys[part.keys], of_values[part.keys] = grads[1:]
+                of_keys[part.keys], of_values[part.keys] = grads[1:3]
+                of_sinks += grads[3:]
             if returning:
                 add(*_split(returning.finish(), k, v))
             if distance:
@@ -139,6 +138,6 @@ def striped(form: Form, stripes: Stripes) -> Form:
                 add(of_keys, of_values)
         if returning:
             add(*_split(returning.finish(), k, v))
-        return dq.to(q.dtype), dk.to(q.dtype), dv.to(q.dtype)
+        return dq.to(q.dtype), dk.to(q.dtype), dv.to(q.dtype), *of_sinks
 
-    return Form(forward, backward)
+    return backend._replace(forward=forward, backward=backward)

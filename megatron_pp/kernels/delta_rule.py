@@ -12,6 +12,7 @@ the backward computes the states again. delta_chunks.py has the mathematics.
 """
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -31,28 +32,26 @@ _FORWARD_AND_BACKWARD = {
 }
 
 
-def convolved_rule(
-    kernel: str, q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor, filters: Tensor, documents: Documents
-) -> Tensor:
-    """For the kernels that leave the convolution to the compiler."""
-    is_start = delta_chunks.document_start_flags(documents.starts, *v.shape[:2])
-    # Its shifted copies would otherwise be kept for the backward, and be most of a layer's memory.
-    qkv = checkpoint(convolve, (q, k, v), filters, is_start, use_reentrant=False, preserve_rng_state=False)
-    return _rule([*qkv, log_decay, beta], *documents, kernel)
+@dataclass(frozen=True)
+class DeltaKernel:
+    """What a layer calls. It has the name of each direction's kernel, and the two may differ."""
+
+    forward: str
+    backward: str
+
+    def __call__(
+        self, q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor, filters: Tensor, documents: Documents
+    ) -> Tensor:
+        if "native" in (self.forward, self.backward):  # it convolves each head as it reads it, so it takes both
+            return _rule([q, k, v, log_decay, beta, filters], *documents, "native", "native")
+        is_start = delta_chunks.document_start_flags(documents.starts, *v.shape[:2])
+        # Its shifted copies would otherwise be kept for the backward, and be most of a layer's memory.
+        qkv = checkpoint(convolve, (q, k, v), filters, is_start, use_reentrant=False, preserve_rng_state=False)
+        return _rule([*qkv, log_decay, beta], *documents, self.forward, self.backward)
 
 
-def native_rule(
-    q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor, filters: Tensor, documents: Documents
-) -> Tensor:
-    """It convolves each head as it reads it."""
-    return _rule([q, k, v, log_decay, beta, filters], *documents, "native")
-
-
-def default_rule(
-    q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor, filters: Tensor, documents: Documents
-) -> Tensor:
-    """For a layer that has not been given a kernel."""
-    return convolved_rule("chunked", q, k, v, log_decay, beta, filters, documents)
+default_rule = DeltaKernel("chunked", "chunked")
+"""For a layer that has not been given a kernel."""
 
 
 def filters_by_head(filters: Tensor, qkv: Sequence[Tensor]) -> list[Tensor]:
@@ -81,23 +80,25 @@ def _filtered(x: Tensor, filters: Tensor, is_start: Tensor) -> Tensor:
 
 
 @torch.library.custom_op("megatron_pp::delta_rule", mutates_args=())
-def _rule(inputs: list[Tensor], starts: Tensor, extent: Tensor, kernel: str) -> Tensor:
-    return _FORWARD_AND_BACKWARD[kernel][0](inputs, Documents(starts, extent)).contiguous()
+def _rule(
+    inputs: list[Tensor], starts: Tensor, extent: Tensor, host_starts: Tensor, kernel: str, backward_kernel: str
+) -> Tensor:
+    return _FORWARD_AND_BACKWARD[kernel][0](inputs, Documents(starts, extent, host_starts)).contiguous()
 
 
 @torch.library.custom_op("megatron_pp::delta_rule_backward", mutates_args=())
-def _rule_backward(grad: Tensor, inputs: list[Tensor], starts: Tensor, extent: Tensor, kernel: str) -> list[Tensor]:
-    return [each.contiguous() for each in _FORWARD_AND_BACKWARD[kernel][1](grad, inputs, Documents(starts, extent))]
+def _rule_backward(grad: Tensor, inputs: list[Tensor], documents: list[Tensor], kernel: str) -> list[Tensor]:
+    return [each.contiguous() for each in _FORWARD_AND_BACKWARD[kernel][1](grad, inputs, Documents(*documents))]
 
 
 def _save_for_backward(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    tensors, starts, extent, ctx.kernel = inputs
-    ctx.save_for_backward(*tensors, starts, extent)
+    tensors, *documents, _, ctx.kernel = inputs
+    ctx.save_for_backward(*tensors, *documents)
 
 
-def _backward(ctx: Any, grad: Tensor) -> tuple[list[Tensor], None, None, None]:
-    *inputs, starts, extent = ctx.saved_tensors
-    return _rule_backward(grad, inputs, starts, extent, ctx.kernel), None, None, None
+def _backward(ctx: Any, grad: Tensor) -> tuple[list[Tensor] | None, ...]:
+    *inputs, starts, extent, host_starts = ctx.saved_tensors
+    return _rule_backward(grad, inputs, [starts, extent, host_starts], ctx.kernel), *[None] * 5
 
 
 _rule.register_fake(lambda inputs, *_: inputs[2].new_empty(inputs[2].shape))

@@ -6,6 +6,7 @@ from typing import Any
 
 from megatron_pp.kernels import grouped, matmul
 from megatron_pp.kernels.attention import AttentionKernel
+from megatron_pp.kernels.delta_rule import DeltaKernel
 from megatron_pp.kernels.fused_experts import FusedKernel
 from megatron_pp.kernels.problem import BACKWARD, FORWARD, WEIGHT_GRADIENT
 from megatron_pp.kernels.products import Products
@@ -35,7 +36,9 @@ def use_kernels(stage: Decoder, kernels: Mapping[str, Winners], tp: int, cp: int
             forward, backward = (kernels["attention"].of(module.shape_on(tp, cp), each) for each in (FORWARD, BACKWARD))
             module.kernel = AttentionKernel(forward.forward, backward.backward)
         elif isinstance(module, DeltaCore):
-            module.kernel = kernels["delta_rule"].of(module.sizes_of_rank(tp, cp))
+            sizes = module.sizes_of_rank(tp, cp)
+            forward, backward = (kernels["delta_rule"].of(sizes, each) for each in (FORWARD, BACKWARD))
+            module.kernel = DeltaKernel(forward.forward, backward.backward)
     if stage.has_head:
         stage.cross_entropy.softmax = kernels["loss"].first
         stage.cross_entropy.products = stage.head.products

@@ -1,30 +1,26 @@
 """Sinks, unequal widths and shared heads in each attention kernel that the card has, against a plain softmax."""
 
 import contextlib
-import queue
-import threading
-from concurrent.futures import ThreadPoolExecutor
-from types import SimpleNamespace
 
 import pytest
 import torch
-import torch.distributed as dist
 
-from megatron_pp import torch_internals
 from megatron_pp.distributed.mesh import Mesh
-from megatron_pp.kernels.collectives import Peers
+from megatron_pp.kernels.attention import AttentionKernel, Documents
+from megatron_pp.kernels.attention_forms import GPU_BACKENDS
 from megatron_pp.kernels.device import HOST
-from megatron_pp.kernels.problem import AttentionShape, Problem
+from megatron_pp.kernels.problem import BACKWARD, FORWARD, AttentionShape, Problem
 from megatron_pp.kernels.table import TABLE
+from megatron_pp.kernels.tensor_memory import tensor_memory
 from megatron_pp.model.attention_core import AttentionCore, Heads
 from megatron_pp.model.pack import Pack
 from megatron_pp.parallel.split_attention import SplitAttentionCore
 from megatron_pp.tuning.shapes import shapes_of
 from tests.gpu.compare import BF16_ERROR, assert_near, with_gradients
 from tests.helpers import tiny_model
-from tests.kernels.attention_cases import attention_case, packed
+from tests.kernels.attention_cases import ThreadsAsRanks, attention_case, packed
 
-pytestmark = [pytest.mark.gpu, pytest.mark.parametrize("name", ["flash2", "flash3", "flash4", "cudnn", "masked"])]
+pytestmark = [pytest.mark.gpu, pytest.mark.parametrize("name", [*GPU_BACKENDS, "masked"])]
 
 MIXED, SINGLE_TOKENS = packed([1, 1, 130, 2, 257, 29], [420]), packed([1] * 36)
 CASES = pytest.mark.parametrize(
@@ -36,18 +32,28 @@ CASES = pytest.mark.parametrize(
         pytest.param(SINGLE_TOKENS, Heads(4, 1, 64, 64), None, True, id="sinks-single-tokens"),
         pytest.param(MIXED, Heads(2, 2, 192, 128), None, False, id="narrow-values"),
         pytest.param(MIXED, Heads(2, 1, 64, 128), None, True, id="wide-values"),
+        pytest.param(MIXED, Heads(4, 1, 256, 256), None, False, id="wide-heads"),
+        pytest.param(MIXED, Heads(4, 2, 256, 256), 100, False, id="wide-heads-window"),
+        pytest.param(packed([2101, *[1, 2] * 200, 59]), Heads(4, 1, 128, 128), None, True, id="long-and-many"),
     ],
 )
 
 
 @pytest.fixture
-def kernel(card, name, heads, window):
+def kernel(card, name, heads, window, has_sinks):
     shapes = shapes_of(tiny_model(params_dtype="bfloat16").resolved(), None, Mesh.alone())
-    problem = Problem(shapes, card, None, AttentionShape(*heads, window))
-    row = TABLE["attention"].kernels["tiled" if card == HOST and name == "flash2" else name]
-    if reason := row.why_not(problem):
-        pytest.skip(reason)
-    return row.make(problem)
+    name = "tiled" if card == HOST and name == "flash2" else name
+    row, _, setting = name.partition(" ")
+    names = []
+    for direction in (FORWARD, BACKWARD):
+        problem = Problem(shapes, card, None, AttentionShape(*heads, window, has_sinks), direction)
+        if reason := TABLE["attention"].kernels[row].why_not(problem):
+            pytest.skip(reason)
+        listed = list(map(str, TABLE["attention"].candidates(row, problem)))
+        names.append(name if name in listed or (setting == "operator" and not window) else listed[0])
+    if name not in names:
+        pytest.skip("the table does not list this setting here")
+    return AttentionKernel(*names)
 
 
 @contextlib.contextmanager
@@ -76,36 +82,16 @@ def test_a_kernel_equals_a_plain_softmax(card, kernel, ids, heads, window, has_s
         assert_near(each, exact, BF16_ERROR)
 
 
-class ThreadsAsRanks:
-    """NCCL refuses two ranks on one card. These share a stream, so the card runs a send before its receive."""
-
-    def __init__(self, size, monkeypatch):
-        self._size, self._own = size, threading.local()
-        self._mail = [[queue.SimpleQueue() for _ in range(size)] for _ in range(size)]  # by sender and receiver
-        monkeypatch.setattr(torch_internals, "group_named", lambda _name: None)
-        monkeypatch.setattr(dist, "get_rank", lambda _group: self._own.rank)
-        monkeypatch.setattr(dist, "get_world_size", lambda _group: size)
-        monkeypatch.setattr(dist, "all_to_all_single", self._all_to_all)
-
-    def run(self, function):
-        def as_rank(rank):
-            self._own.rank = rank
-            with torch.autograd.set_multithreading_enabled(False):  # or one thread would run every rank's backward
-                return function(Peers(self._size, rank))
-
-        with ThreadPoolExecutor(self._size) as pool:
-            results = [pool.submit(as_rank, rank) for rank in range(self._size)]
-        for result in results:  # the first failure, and not a peer's wait for it
-            if not isinstance(result.exception(), queue.Empty):
-                result.result()
-        return [result.result() for result in results]
-
-    def _all_to_all(self, arriving, rows, received, sent, **_):
-        for box, part in zip(self._mail[self._own.rank], rows.split(sent), strict=True):
-            box.put(part.clone())
-        for boxes, part in zip(self._mail, arriving.split(received), strict=True):
-            part.copy_(boxes[self._own.rank].get(timeout=120))
-        return SimpleNamespace(wait=lambda: None)
+@pytest.mark.parametrize("lengths", [[8192], [40] * 199 + [232], [4096] + [1] * 4096], ids=len)
+@pytest.mark.parametrize(("heads", "window", "has_sinks"), [(Heads(32, 8, 128, 128), None, False)])
+def test_no_pack_takes_over_a_gigabyte_of_workspace(card, name, kernel, lengths, heads, window, has_sinks):
+    if card == HOST or name == "masked":
+        pytest.skip("only the GPU libraries have a workspace")
+    q, k, v = (torch.randn(1, 8192, count, 128, dtype=torch.bfloat16, device=card) for count in (32, 8, 8))
+    out = kernel(*(each.requires_grad_() for each in (q, k, v)), Documents.find(packed(lengths), card), window)
+    with tensor_memory(card) as memory:
+        grads = torch.autograd.grad(out, (q, k, v), q.detach())
+    assert memory.peak - 2 * sum(each.nbytes for each in grads) < 1e9  # those of the pieces, and joined
 
 
 @CASES

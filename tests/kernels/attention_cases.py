@@ -1,7 +1,15 @@
-"""Inputs for attention, and what a plain masked softmax makes of them."""
+"""Inputs for attention, what a plain masked softmax makes of them, and context ranks that share one device."""
+
+import queue
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import torch
+import torch.distributed as dist
 
+from megatron_pp import torch_internals
+from megatron_pp.kernels.collectives import Peers
 from tests.gpu.compare import random, with_gradients
 
 
@@ -31,3 +39,35 @@ def attention_case(ids, heads, window, has_sinks, dtype=torch.float32):
         return torch.einsum("bhqk,bkhd->bqhd", weights / total, v)
 
     return inputs, grad, [each.detach() for each in with_gradients(plain, inputs, grad, "cpu", torch.float64)]
+
+
+class ThreadsAsRanks:
+    """NCCL refuses two ranks on one card. These share a stream, so the card runs a send before its receive."""
+
+    def __init__(self, size, monkeypatch):
+        self._size, self._own = size, threading.local()
+        self._mail = [[queue.SimpleQueue() for _ in range(size)] for _ in range(size)]  # by sender and receiver
+        monkeypatch.setattr(torch_internals, "group_named", lambda _name: None)
+        monkeypatch.setattr(dist, "get_rank", lambda _group: self._own.rank)
+        monkeypatch.setattr(dist, "get_world_size", lambda _group: size)
+        monkeypatch.setattr(dist, "all_to_all_single", self._all_to_all)
+
+    def run(self, function):
+        def as_rank(rank):
+            self._own.rank = rank
+            with torch.autograd.set_multithreading_enabled(False):  # or one thread would run every rank's backward
+                return function(Peers(self._size, rank))
+
+        with ThreadPoolExecutor(self._size) as pool:
+            results = [pool.submit(as_rank, rank) for rank in range(self._size)]
+        for result in results:  # the first failure, and not a peer's wait for it
+            if not isinstance(result.exception(), queue.Empty):
+                result.result()
+        return [result.result() for result in results]
+
+    def _all_to_all(self, arriving, rows, received, sent, **_):
+        for box, part in zip(self._mail[self._own.rank], rows.split(sent), strict=True):
+            box.put(part.clone())
+        for boxes, part in zip(self._mail, arriving.split(received), strict=True):
+            part.copy_(boxes[self._own.rank].get(timeout=120))
+        return SimpleNamespace(wait=lambda: None)

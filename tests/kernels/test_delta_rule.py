@@ -1,18 +1,27 @@
 """The kernels of the gated delta rule, against a loop over each document's tokens."""
 
 import itertools
+import sys
 
 import pytest
 import torch
 
-from megatron_pp.kernels import delta_chunks
+from megatron_pp.distributed.mesh import Mesh
+from megatron_pp.kernels import delta_chunks, delta_fla, delta_rule
 from megatron_pp.kernels.attention import Documents
 from megatron_pp.kernels.delta_fla import chunking
-from megatron_pp.kernels.delta_rule import native_rule
+from megatron_pp.kernels.delta_rule import DeltaKernel
 from megatron_pp.kernels.device import HOST
 from megatron_pp.kernels.native import library
-from megatron_pp.kernels.table import TABLE
+from megatron_pp.kernels.problem import BACKWARD, FORWARD, DeltaSizes, Problem
+from megatron_pp.kernels.table import TABLE, libraries
 from megatron_pp.kernels.table.delta_rule import plain_rule
+from megatron_pp.kernels.table.measure import try_candidate
+from megatron_pp.kernels.table.rows import Candidate
+from megatron_pp.tuning.choice import advice_on_libraries
+from megatron_pp.tuning.shapes import shapes_of
+from megatron_pp.tuning.tasks import find_tasks
+from tests.helpers import tiny_model
 from tests.kernels.test_native import threads
 
 LENGTHS = [[70, 1, 2, 17, 41], [3, 64, 64]]  # documents end inside chunks of 16 and 64, and on their edges
@@ -80,14 +89,80 @@ def test_the_native_kernel_gives_the_same_bits_on_any_number_of_threads():
     if reason := library.why_unavailable():
         pytest.skip(reason)
     inputs = random_inputs()
-    alone = results_of(packed(native_rule), inputs)
+    alone = results_of(packed(DeltaKernel("native", "native")), inputs)
     with threads(3):
-        torch.testing.assert_close(results_of(packed(native_rule), inputs), alone, rtol=0, atol=0)
+        torch.testing.assert_close(results_of(packed(DeltaKernel("native", "native")), inputs), alone, rtol=0, atol=0)
 
 
-def test_the_chunks_listed_for_fla_are_every_real_one_and_then_only_empty_ones():
+def test_fla_is_told_each_chunk_of_each_document():
     real = [[0, 0], [0, 1], *([document, 0] for document in range(1, 8))]
-    assert chunking(DOCUMENTS)["chunk_indices"].tolist() == [*real, [7, 1], [7, 2]]
+    assert chunking(DOCUMENTS.spans(window=0))["chunk_indices"].tolist() == real
+
+
+def test_each_direction_runs_its_own_kernel_and_fla_gets_few_documents_at_a_time(monkeypatch):
+    calls = []
+
+    def stand_in(tensors, chunks):
+        """Computes with `chunked` what the library is asked for."""
+        lengths = chunks["cu_seqlens"].diff()
+        calls.append((len(tensors), lengths.tolist()))
+        documents = Documents.find(torch.repeat_interleave(lengths)[None], HOST)
+        if len(tensors) == 5:
+            return [delta_chunks.forward(tensors, documents).contiguous()]
+        return [each.contiguous() for each in delta_chunks.backward(tensors[0], tensors[1:], documents)]
+
+    for name, value in {"_forward": stand_in, "_backward": stand_in, "MOST_DOCUMENTS": 3}.items():
+        monkeypatch.setattr(delta_fla, name, value)
+    inputs = random_inputs()
+    exact = results_of(each_alone, [x.double() for x in inputs])
+    for kernel, tensors_of_a_call in (DeltaKernel("fla", "chunked"), 5), (DeltaKernel("chunked", "fla"), 6):
+        calls.clear()
+        found = results_of(packed(kernel), inputs)
+        assert calls == [(tensors_of_a_call, lengths) for lengths in ([70, 1, 2], [17, 41, 3], [64, 64])]
+        for name in NAMES:
+            assert (found[name] - exact[name]).norm() < 5e-6 * exact[name].norm(), name
+
+
+SHAPES = shapes_of(tiny_model(params_dtype="bfloat16").resolved(), None, Mesh.alone())._replace(
+    batch=2, seq_len=48, delta_rules=(DeltaSizes(1, 2, 16, 16, 4),)
+)
+
+
+@pytest.mark.parametrize("direction", [FORWARD, BACKWARD])
+def test_the_trial_fails_only_the_direction_that_is_wrong_among_many_documents(monkeypatch, direction):
+    def forward(inputs, documents):
+        return delta_chunks.forward(inputs, documents) * (direction != FORWARD or documents.extent[0] < 20)
+
+    def backward(grad, inputs, documents):
+        return delta_chunks.backward(grad * (direction != BACKWARD or documents.extent[0] < 20), inputs, documents)
+
+    monkeypatch.setitem(delta_rule._FORWARD_AND_BACKWARD, "chunked", (forward, backward))
+    for problem in TABLE["delta_rule"].problems(Problem(SHAPES, HOST, None)):
+        fault = try_candidate("delta_rule", Candidate("chunked"), problem).fault
+        assert "is off by" in fault if problem.direction == direction else fault is None
+
+
+@pytest.mark.parametrize(
+    ("capability", "triton", "is_refused"),
+    [
+        ((9, 0), "3.6.0", True),
+        ((9, 0), "3.7.0+git1234", True),
+        ((9, 0), "3.7.1", False),
+        ((9, 0), "3.10.0", False),
+        ((10, 0), "3.6.0", False),
+        ((8, 0), "3.6.0", False),
+    ],
+)
+def test_flas_backward_is_refused_on_hopper_with_a_faulty_triton(monkeypatch, capability, triton, is_refused):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
+    monkeypatch.setattr(libraries.Library, "why_missing", lambda _: None)
+    monkeypatch.setattr(libraries, "library_versions", lambda: {"triton": triton})
+    monkeypatch.setitem(sys.modules, "tilelang", None)
+    mesh = Mesh.alone(torch.device("cuda", 0))
+    forward, backward = tasks = find_tasks(["delta_rule"], Problem(SHAPES, mesh.device, None), {}, True, mesh)
+    assert Candidate("fla") in forward.tiers[0] and (Candidate("fla") not in backward.tiers[0]) == is_refused
+    advice = advice_on_libraries(tasks)
+    assert f"Triton {triton}" in advice and "install torch 2.13" in advice if is_refused else advice is None
 
 
 def test_the_chunked_kernel_reads_no_value_on_the_host():

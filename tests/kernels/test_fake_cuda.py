@@ -5,9 +5,7 @@ test also runs on meta tensors that claim to be on a GPU, which work on any buil
 """
 
 import contextlib
-import sys
 from datetime import timedelta
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -16,18 +14,16 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from megatron_pp import torch_internals
 from megatron_pp.distributed.mesh import Mesh
-from megatron_pp.kernels import attention_tiled, fp8, grouped, matmul, transformer_engine
+from megatron_pp.kernels import fp8, grouped, matmul, transformer_engine
 from megatron_pp.kernels.attention import Documents
 from megatron_pp.kernels.collectives import sparing_options
 from megatron_pp.kernels.cross_entropy import ChunkedCrossEntropy
-from megatron_pp.kernels.device import HOST
 from megatron_pp.kernels.dropout import dropout
 from megatron_pp.kernels.grouped_linear import ExpertLinear, Matrices, grouped_linear
 from megatron_pp.kernels.problem import AttentionShape, Problem
 from megatron_pp.kernels.routes import Groups
 from megatron_pp.kernels.softmax import EAGER
 from megatron_pp.kernels.table import TABLE
-from megatron_pp.kernels.table.measure import try_kernel
 from megatron_pp.tuning.shapes import shapes_of
 from tests.helpers import tiny_model
 
@@ -53,7 +49,8 @@ class Card(TorchDispatchMode):
         return torch.empty(shape, dtype=dtype, device=self.device)
 
     def documents(self, tokens):
-        return Documents(self.empty(tokens + 1, dtype=torch.int32), torch.empty(2, dtype=torch.int64))
+        starts = self.empty(tokens + 1, dtype=torch.int32)
+        return Documents(starts, torch.empty(2, dtype=torch.int64), torch.empty(tokens + 1, dtype=torch.int32))
 
     def trace(self, function, *inputs):
         """Describes the result, having checked that each input's gradient is like that input."""
@@ -89,7 +86,8 @@ def test_the_flash_kernels_return_what_the_attention_ops_promise(card, window):
     promised = torch.ops.megatron_pp.attention(q, k, v, None, *documents, window, "flash2", "flash2", None, 1)
     assert described(out, lse) == described(*promised) == described(q, card.empty(4, 48, dtype=FP32))
     grads = torch_internals.cuda_flash_backward(out, q, k, v, out, lse, starts, 20, window)
-    promised = torch.ops.megatron_pp.attention_backward(out, [q, k, v, out, lse, *documents], window, "flash2", None, 1)
+    saved = [q, k, v, out, lse, *documents]
+    promised = torch.ops.megatron_pp.attention_backward(out, saved, None, window, "flash2", None, 1)
     assert described(*grads) == described(*promised) == described(q, k, v)
 
 
@@ -176,55 +174,8 @@ def test_nccl_and_the_allocator_take_our_settings():
         torch_internals.set_allocator_settings("expandable_segments:Maybe")
 
 
-@pytest.mark.parametrize("window", [0, 7])
-@pytest.mark.parametrize("kernel", ["flash3", "flash4", "cudnn"])
-def test_each_library_is_told_the_documents_and_the_window(kernel, window, monkeypatch):
-    """Stand-ins compute what their arguments ask for. The names of those are from each library's source."""
-    if kernel == "cudnn" and window:
-        pytest.skip("the table keeps windows from cuDNN")
-    tiled_forward, tiled_backward = attention_tiled.forward, attention_tiled.backward
-
-    def reading(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, window_size_left=-1, window_size_right=0):
-        assert cu_seqlens_q is cu_seqlens_k and max_seqlen_q == max_seqlen_k >= cu_seqlens_q.diff().max()
-        assert window_size_right == 0
-        return cu_seqlens_q.unique(), max_seqlen_q, window_size_left + 1
-
-    def flash3_backward(grad, q, k, v, out, lse, *results, is_causal, **masking):
-        for result, values in zip(results, tiled_backward(grad, q, k, v, out, lse, *reading(**masking)), strict=True):
-            result.copy_(values)
-
-    def cudnn_forward(q, k, v, starts, longest):
-        assert (len(starts) - 1, longest) == (4, 256)  # four documents of up to 21, rounded up
-        out, lse = tiled_forward(q, k, v, *reading(starts, starts, longest, longest))
-        return out, lse.view(len(q), -1, 1)
-
-    flash3 = SimpleNamespace(
-        fwd=lambda *qkv, is_causal, num_splits, **masking: (*tiled_forward(*qkv, *reading(**masking)), None, None),
-        bwd=flash3_backward,
-    )
-    flash4 = SimpleNamespace(
-        _flash_attn_fwd=lambda *qkv, causal, return_lse, **masking: (*tiled_forward(*qkv, *reading(**masking)), None),
-        _flash_attn_bwd=lambda q, k, v, out, grad, lse, causal, **masking: tiled_backward(
-            grad, q, k, v, out, lse, *reading(**masking)
-        ),
-    )
-    for module in ("flash_attn_3", "flash_attn_3._C", "flash_attn", "flash_attn.cute", "flash_attn.cute.interface"):
-        monkeypatch.setitem(sys.modules, module, flash4)
-    monkeypatch.setitem(vars(torch.ops), "flash_attn_3", flash3)
-    monkeypatch.setattr(torch_internals, "cudnn_attention_forward", cudnn_forward)
-    monkeypatch.setattr(
-        torch_internals, "cudnn_attention_backward", lambda *args: tiled_backward(*args[:6], args[6].unique(), 20, 0)
-    )
-    shape = SHAPES.attentions[0]._replace(window=window or None)
-    problem = Problem(SHAPES._replace(seq_len=32, attentions=(shape,)), HOST, None)
-    assert try_kernel("attention", kernel, problem).fault is None
-
-
-@pytest.mark.skipif(not torch.backends.cuda.is_built(), reason="needs a CUDA build of PyTorch")
-def test_cudnn_attention_takes_our_arguments():
-    """It has no meta function, so getting as far as asking for one is all that can be seen."""
-    q, starts = torch.empty(24, 4, 16, device="meta", dtype=BF16), torch.empty(3, device="meta", dtype=torch.int32)
-    with pytest.raises(NotImplementedError, match="Meta"):
-        torch_internals.cudnn_attention_forward(q, q, q, starts, 256)
-    with pytest.raises(NotImplementedError, match="Meta"):
-        torch_internals.cudnn_attention_backward(q, q, q, q, q, q.float(), starts, 256)
+def test_cudnns_operator_returns_what_its_inputs_promise(card):
+    q, k, v = (card.empty(1, 256, *sizes).transpose(1, 2) for sizes in ((4, 192), (2, 192), (2, 128)))
+    out, lse = torch_internals.cudnn_attention_forward(q, k, v)
+    assert described(out, lse) == described(card.empty(1, 4, 256, 128), card.empty(1, 4, 256, 1, dtype=FP32))
+    assert described(*torch_internals.cudnn_attention_backward(out, q, k, v, out, lse)) == described(q, k, v)

@@ -1,6 +1,7 @@
 """The kernels of the gated delta rule, and their trial, whose reference takes one token of one document at a time."""
 
-import functools
+import importlib.util
+import re
 from collections.abc import Callable, Iterator
 
 import torch
@@ -8,13 +9,15 @@ from torch import Tensor
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
+from megatron_pp.kernels.attention import Documents
 from megatron_pp.kernels.delta_chunks import UNIT_LENGTH_EPS
-from megatron_pp.kernels.delta_rule import convolved_rule, default_rule, native_rule
-from megatron_pp.kernels.problem import Problem
-from megatron_pp.kernels.table import needs
-from megatron_pp.kernels.table.libraries import FLA
-from megatron_pp.kernels.table.rows import Kernel, Operation, each, ready
-from megatron_pp.kernels.table.trials import Case, Dice, Results, ragged_documents, with_gradients
+from megatron_pp.kernels.delta_rule import DeltaKernel, default_rule
+from megatron_pp.kernels.device import capability
+from megatron_pp.kernels.problem import BACKWARD, FORWARD, Problem
+from megatron_pp.kernels.table import libraries, needs
+from megatron_pp.kernels.table.attention import packs
+from megatron_pp.kernels.table.rows import Fixable, Kernel, Operation, each, ready
+from megatron_pp.kernels.table.trials import Case, Dice, Results, with_gradients
 
 # The reference loops over a row, so longer sequences are tried as several rows.
 _LONGEST_ROW, _MOST_TOKENS = 2048, 8192
@@ -22,10 +25,16 @@ _RECOMPUTED_TOKENS = 32  # autograd would otherwise keep states for every token
 
 
 def _trial(problem: Problem) -> Iterator[Case]:
-    shapes, sizes, dice = problem.shapes, problem.shape, Dice(problem)
-    seq_len = min(shapes.seq_len, _LONGEST_ROW)
-    rows = min(shapes.batch * shapes.seq_len, _MOST_TOKENS) // seq_len, seq_len
-    spans, documents = ragged_documents(*rows, problem.device)
+    """A pack of long documents is timed. One of very many counts through its results and its memory."""
+    seq_len = min(problem.shapes.seq_len, _LONGEST_ROW)
+    batch = min(problem.shapes.batch * problem.shapes.seq_len, _MOST_TOKENS) // seq_len
+    for (lengths, _), weight in zip(packs(seq_len), (1.0, 0.0), strict=False):
+        yield _case(problem, batch, lengths, weight)
+
+
+def _case(problem: Problem, batch: int, lengths: list[int], weight: float) -> Case:
+    sizes, dice, rows = problem.shape, Dice(problem), (batch, sum(lengths))
+    documents = Documents.find(torch.repeat_interleave(torch.tensor(lengths)).expand(batch, -1), problem.device)
     # The first head remembers hundreds of tokens, and the last hardly one.
     rates = torch.logspace(-2.5, 1.2, sizes.value_heads, device=problem.device)
     a, b = dice(2, *rows, sizes.value_heads, dtype=torch.float32)
@@ -37,17 +46,32 @@ def _trial(problem: Problem) -> Iterator[Case]:
         "write strengths": b.sigmoid(),
         "filters": dice(sizes.channels, sizes.conv_width),
     }
-    grad = dice(*inputs["values"].shape)
-
-    def prepare(rule: Callable[..., Tensor]) -> Callable[[], Results]:
-        return lambda: with_gradients(lambda *tensors: rule(*tensors, documents), inputs, grad)
+    in_fp32 = {name: tensor.float() for name, tensor in inputs.items()}
 
     def each_alone(*tensors: Tensor) -> Tensor:
         *by_token, filters = tensors
-        return torch.cat([plain_rule(filters, *(x[:, start:end] for x in by_token)) for start, end in spans], dim=1)
+        by_document = zip(*(x.split(lengths, dim=1) for x in by_token), strict=True)
+        return torch.cat([plain_rule(filters, *document) for document in by_document], dim=1)
 
-    in_fp32 = {name: tensor.float() for name, tensor in inputs.items()}
-    yield Case(prepare, lambda: with_gradients(each_alone, in_fp32, grad))
+    if problem.direction == FORWARD:
+        return Case(
+            lambda rule: lambda: {"output": rule(*inputs.values(), documents)},
+            lambda: {"output": each_alone(*in_fp32.values())},
+            weight,
+        )
+
+    grad, names = dice(*inputs["values"].shape), [f"gradient of {name}" for name in inputs]
+
+    def prepare_backward(rule: Callable[..., Tensor]) -> Callable[[], Results]:
+        leaves = [tensor.detach().requires_grad_() for tensor in inputs.values()]
+        with torch.enable_grad():
+            output = rule(*leaves, documents)
+        return lambda: dict(zip(names, torch.autograd.grad(output, leaves, grad, retain_graph=True), strict=True))
+
+    def exact_gradients() -> Results:
+        return {name: tensor for name, tensor in with_gradients(each_alone, in_fp32, grad).items() if name in names}
+
+    return Case(prepare_backward, exact_gradients, weight)
 
 
 def plain_rule(filters: Tensor, *by_token: Tensor) -> Tensor:
@@ -59,7 +83,7 @@ def plain_rule(filters: Tensor, *by_token: Tensor) -> Tensor:
     q, k, v = (part.view(x.shape) for part, x in zip(parts, qkv, strict=True))
     q, k = (x / (x.square().sum(-1, keepdim=True) + UNIT_LENGTH_EPS).sqrt() for x in (q, k))
     q, k = (x.repeat_interleave(v.shape[2] // x.shape[2], dim=2) for x in (q / q.shape[-1] ** 0.5, k))
-    state, outputs = v.new_zeros(len(v), *k.shape[2:], v.shape[3]), []
+    state, outputs = v.new_zeros(()).expand(len(v), *k.shape[2:], v.shape[3]), []  # each document keeps this one
     for tokens in zip(*(x.split(_RECOMPUTED_TOKENS, dim=1) for x in (q, k, v, log_decay.exp(), beta)), strict=True):
         state, output = checkpoint(_token_by_token, state, *tokens, use_reentrant=False, preserve_rng_state=False)
         outputs.append(output)
@@ -80,14 +104,30 @@ def _keys_fit_fla(problem: Problem) -> str | None:
     return None if problem.shape.key_dim <= 256 else "it needs a linear_attention.key_head_dim up to 256"
 
 
+def _fla_accepts_this_triton(problem: Problem) -> str | None:
+    """Its `chunk_bwd_dqkwg` raises on Hopper with these releases, unless TileLang is there to replace that kernel."""
+    if problem.direction != BACKWARD or capability(problem.device)[0] != needs.HOPPER[0]:
+        return None
+    version = libraries.library_versions().get("triton", "")
+    is_faulty = (3, 4) <= tuple(map(int, re.findall(r"\d+", version)[:3])) < (3, 7, 1)
+    if not is_faulty or importlib.util.find_spec("tilelang"):
+        return None
+    return Fixable(
+        f"its backward refuses Hopper with Triton {version}, which compiles it wrongly; "
+        "install torch 2.13 or newer, which brings Triton 3.7.1 or newer"
+    )
+
+
 DELTA_RULE = Operation(
-    lambda shapes: each(shapes.delta_rules),
+    lambda shapes: each(shapes.delta_rules, FORWARD, BACKWARD),
     _trial,
     {
         "fla": Kernel(
-            ready(functools.partial(convolved_rule, "fla")), (needs.triton, needs.bf16, _keys_fit_fla), library=FLA
+            ready(DeltaKernel("fla", "fla")),
+            (needs.triton, needs.bf16, _keys_fit_fla, _fla_accepts_this_triton),
+            library=libraries.FLA,
         ),
-        "native": needs.native(native_rule),
+        "native": needs.native(DeltaKernel("native", "native")),
         "chunked": Kernel(ready(default_rule)),
     },
 )

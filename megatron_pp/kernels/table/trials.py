@@ -3,14 +3,12 @@
 It yields one `Case` at a time, since together they might not fit. It never sees the model's weights or gradients.
 """
 
-import itertools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from megatron_pp.kernels.attention import Documents
 from megatron_pp.kernels.problem import Problem
 
 Results = dict[str, Tensor]
@@ -47,11 +45,3 @@ def with_gradients(function: Callable[..., Tensor], inputs: Results, grad: Tenso
         output = function(*leaves)
         grads = torch.autograd.grad(output, leaves, grad.to(output.dtype))
     return {"output": output.detach()} | {f"gradient of {name}": g for name, g in zip(inputs, grads, strict=True)}
-
-
-def ragged_documents(batch: int, seq_len: int, device: torch.device) -> tuple[list[tuple[int, int]], Documents]:
-    """Every row has two long documents, and between them some that end inside a kernel's tile. Returns their spans."""
-    cuts = [cut for cut in itertools.accumulate([seq_len * 5 // 8 + 1, 1, 3, 130]) if cut < seq_len]
-    spans = list(itertools.pairwise([0, *cuts, seq_len]))
-    ids = torch.repeat_interleave(torch.tensor([end - start for start, end in spans])).expand(batch, -1)
-    return spans, Documents.find(ids, device)
