@@ -21,10 +21,13 @@ PUBLISHED = "HuggingFaceTB/SmolLM2-135M"
 # Its weights are 269 MB. Where they cannot be brought along, its architecture is trained from scratch on bytes.
 _PUBLISHED_SIZES = (
     *("hidden_size=576", "model_cfg.ffn_hidden_size=1536", "num_attention_heads=9", "num_query_groups=3"),
-    *("vocab_size=49152", "tie_embeddings=true", "rope_theta=100000"),
+    *("vocab_size=49152", "tie_embeddings=true", "rope_theta=100000", "qk_norm=false"),
 )
-_PUBLISHED_RUN = "seq_len=256", "global_batch_size=2", "micro_batch_size=1", "lr=1e-4", "warmup_iters=2"
-_RESTART_RUN = "z_loss_coeff=1e-4", "layer_stats_interval=2"
+_SETTINGS = {
+    "tiny": (),
+    "published": ("seq_len=256", "global_batch_size=2", "micro_batch_size=1", "lr=1e-4"),
+    "restart": ("z_loss_coeff=1e-4", "layer_stats_interval=2"),
+}
 _STEPS = {"tiny": 150, "published": 12, "restart": 20}
 _TINY_STEPS = 6
 
@@ -39,25 +42,20 @@ def settings_of(args: argparse.Namespace) -> tuple[list[str], str]:
     """Returns the settings that the GPU's run and the CPU's share, and where the first weights come from."""
     steps = _TINY_STEPS if args.tiny else _STEPS[args.run]
     settings = [f"data_cfg.paths=[{args.text}]", f"train_iters={steps}", f"eval_interval={steps}", "eval_iters=1"]
-    settings += ["checkpoint_cfg.interval=0", f"warmup_iters={min(20, steps // 3)}"]
+    settings += ["checkpoint_cfg.interval=0", f"warmup_iters={min(20, steps // 3)}", *_SETTINGS[args.run]]
     if args.run != "published":
-        return [*settings, *(_RESTART_RUN if args.run == "restart" else ())], "random"
-    settings = [*settings[:-1], *_PUBLISHED_RUN]
+        return settings, "random"
     is_cached = isinstance(try_to_load_from_cache(PUBLISHED, "model.safetensors"), str)
     if name := args.pretrained or (PUBLISHED if is_cached and not args.tiny else None):
         return [*settings, f"pretrained={name}"], name
     return [*settings, *_PUBLISHED_SIZES, f"num_layers={2 if args.tiny else 30}"], "random"
 
 
-def train(args: argparse.Namespace, settings: Sequence[str], folder: Path, **variables: str) -> Metrics:
+def train(settings: Sequence[str], folder: Path, **variables: str) -> Metrics:
     """Runs `megatron-pp train`, which resumes whatever the folder has. Returns the lines of metrics.jsonl."""
-    with tempfile.NamedTemporaryFile("w", suffix=".yaml") as defaults:
-        defaults.write("{}")
-        defaults.flush()
-        recipe = defaults.name if args.run == "published" else "tiny"
-        command = [sys.executable, "-m", "megatron_pp", "train", recipe, *settings, f"output_dir={folder}"]
-        if status := subprocess.run(command, env=os.environ | variables).returncode:
-            sys.exit(f"error: the trainer ended with status {status}")
+    command = [sys.executable, "-m", "megatron_pp", "train", "tiny", *settings, f"output_dir={folder}"]
+    if status := subprocess.run(command, env=os.environ | variables).returncode:
+        sys.exit(f"error: the trainer ended with status {status}")
     return [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
 
 
@@ -66,15 +64,15 @@ def cpu_curve(args: argparse.Namespace, settings: Sequence[str], scratch: Path) 
     name = f"curve_{hashlib.sha256(repr((args.run, settings)).encode()).hexdigest()[:16]}"
     folder, exact = Path(os.environ.get(CACHE_VARIABLE) or scratch, name), ["params_dtype=float32", "compile=None"]
     if not (done := folder.with_suffix(".json")).exists():
-        done.write_text(json.dumps(train(args, [*settings, *exact], folder, CUDA_VISIBLE_DEVICES="")))
+        done.write_text(json.dumps(train([*settings, *exact], folder, CUDA_VISIBLE_DEVICES="")))
     return json.loads(done.read_text())
 
 
 def restarted_curve(args: argparse.Namespace, settings: Sequence[str], scratch: Path) -> Metrics:
     """The planner picks the layout. The second start has a new node's empty Inductor cache, and the run's own."""
     settings, halfway = [*settings, "parallel.auto=true"], (_TINY_STEPS if args.tiny else _STEPS["restart"]) // 2
-    train(args, [*settings, f"exit_at_iter={halfway}"], scratch / "run")
-    return train(args, settings, scratch / "run", TORCHINDUCTOR_CACHE_DIR=str(scratch / "new_node"))
+    train([*settings, f"exit_at_iter={halfway}"], scratch / "run")
+    return train(settings, scratch / "run", TORCHINDUCTOR_CACHE_DIR=str(scratch / "new_node"))
 
 
 def compare(found: Metrics, exact: Metrics) -> tuple[dict[str, float], list[str]]:
@@ -105,12 +103,12 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         scratch = Path(folder)
         if args.warm_up:
-            train(args, [*settings, "exit_at_iter=1"], scratch / "run")
+            train([*settings, "exit_at_iter=1"], scratch / "run")
             return
         exact = cpu_curve(args, settings, scratch)
         if args.reference:
             return
-        found = restarted_curve(args, settings, scratch) if args.run == "restart" else train(args, settings, scratch)
+        found = restarted_curve(args, settings, scratch) if args.run == "restart" else train(settings, scratch)
     errors, too_large = compare(found, exact)
     losses, cpu_losses = ([line["loss"] for line in lines] for lines in (found, exact))
     figures.record(
@@ -122,7 +120,7 @@ def main() -> None:
         last_loss=losses[-1],
         cpu_last_loss=cpu_losses[-1],
         **errors,
-        tokens_per_second=statistics.median(line["tokens_per_second"] for line in found[1:]),
+        tokens_per_second=statistics.median(line["tokens_per_s"] for line in found[1:]),
         losses=losses,
         cpu_losses=cpu_losses,
     )
