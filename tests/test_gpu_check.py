@@ -1,4 +1,4 @@
-"""The runner of scripts/gpu_check.sh and its JSON, with stand-ins for the parts and for nvidia-smi."""
+"""scripts/gpu_check.sh: its runner and JSON, with stand-ins for the parts and for nvidia-smi, and some real parts."""
 
 import json
 import os
@@ -12,12 +12,14 @@ import pytest
 import torch
 
 from gpu_check import __main__ as check
-from gpu_check import curves, plan, runner
+from gpu_check import attention, curves, figures, plan, runner
 from gpu_check.plan import TRACE, Part, WarmUp
+from megatron_pp.kernels import attention_forms
 from megatron_pp.kernels.table import TABLE
 from megatron_pp.kernels.table.libraries import Library
 from tests.gpu.table_cases import CASES, problems_of
 from tests.helpers import ROOT
+from tests.kernels.attention_stand_ins import Libraries
 
 H100 = {"device": "H100", "gpus": 1, "memory_gib": 80, "cores": 16, "python": "3.12", "fp8_recipes": ["row", "block"]}
 H100["libraries"] = {"torch": "2.11.0"}
@@ -204,6 +206,26 @@ def test_hopper_and_blackwell_between_them_try_every_gpu_kernel_of_the_table(mon
     assert tried == {case[:2] for case in wanted}
 
 
+def test_the_attention_part_times_hoppers_kernels_and_names_a_wrong_one(monkeypatch, tmp_path):
+    Libraries(monkeypatch)
+    monkeypatch.setattr(Library, "why_missing", lambda _: None)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (9, 0))
+    monkeypatch.setattr(torch.backends.cudnn, "version", lambda: 91900)
+    on_gpu, right = attention.kernels_of, attention_forms.GPU_BACKENDS["flash3"]
+    wrong = right._replace(forward=lambda q, *rest: right.forward(2 * q, *rest))
+    monkeypatch.setitem(attention_forms.GPU_BACKENDS, "flash3", wrong)
+    monkeypatch.setattr(attention, "kernels_of", lambda it: on_gpu(it._replace(device=torch.device("cuda", 0))))
+    monkeypatch.setattr(attention, "seconds_of_a_call", lambda *_: 0.002)
+    monkeypatch.setattr(attention, "DOCUMENTS", (8,))
+    monkeypatch.setenv(figures.FILE_VARIABLE, str(tmp_path / "figures"))
+    monkeypatch.setattr(sys, "argv", ["", "192", "--tiny"])
+    with pytest.raises(SystemExit, match=r"these kernels failed: flash3$"):
+        attention.main()
+    timed = [(it["kernel"], it["direction"]) for it in figures.read(tmp_path / "figures") if it.get("ms") == 2]
+    kernels = "flash4 pack_gqa=off", "cudnn frontend", "flash2", "masked"
+    assert timed == [(kernel, direction) for direction in ("forward", "backward") for kernel in kernels]
+
+
 def test_a_curve_that_leaves_the_cpus_fails():
     exact = [{"loss": 5 - 0.1 * step, "grad_norm": 2.0, "val_loss": 2.0} for step in range(30)]
     stalled = [line | {"loss": max(line["loss"], 3)} for line in exact]
@@ -222,3 +244,17 @@ def test_wheels_are_used_without_being_installed_and_no_card_is_an_error(tmp_pat
     assert "cannot import brought_along; bring its wheel along" in run(tmp_path).stderr
     without_a_card = run(tmp_path / "none")
     assert without_a_card.returncode == 1 and without_a_card.stderr.endswith("or pass --rehearse\n")
+
+
+@pytest.mark.long
+def test_real_parts_pass_on_the_cpu(tmp_path):
+    words = "dense step", "transformers, dense", "the tiny recipe", "rank16", "spinning", "overlapped"
+    options = "--rehearse", "--minutes", "30", "--cache", tmp_path / "cache", "--only", *words
+    environment = os.environ | {"PYTHON": sys.executable, "WHEELS": str(tmp_path / "none")}
+    ended = subprocess.run([ROOT / "scripts/gpu_check.sh", *options], env=environment, capture_output=True, text=True)
+    assert ended.returncode == 0, ended.stdout + ended.stderr
+    results = json.loads(Path("gpu_report/results.json").read_text())
+    assert list(of_parts(results, "verdict").values()) == ["passed"] * len(words)
+    assert [it["peer"] for it in results["comparisons"]] == ["peers: transformers, dense"]
+    dispatched = {it["kind"]: it for it in results["parts"]["MoE step with dispatch, overlapped"]["figures"]}
+    assert dispatched["step"]["overlapped_pairs"] > 0 and dispatched["profile"]["all_to_alls"] > 0
