@@ -1,27 +1,40 @@
 #!/usr/bin/env bash
-# Rehearses the GPU path without a card, in an environment of its own with a CUDA build of torch (5.5 GB).
+# Checks the GPU path without a GPU, in an environment of its own with a CUDA build of torch and the `gpu` extra.
 #
-#   scripts/gpu_rehearsal.sh [--short] [--detail] [CASE ...]   generates, builds and counts; --help lists the rest
-#   scripts/gpu_rehearsal.sh --tests [PYTEST ARGUMENTS]        our kernels' values, and the rehearsal's own tests
+#   scripts/gpu_rehearsal.sh [--short]                   the next three in turn
+#   scripts/gpu_rehearsal.sh [--detail] CASE ...         generates, builds and counts a step; --help lists the rest
+#   scripts/gpu_rehearsal.sh --experts [ARGUMENTS]       builds the experts' candidates, in Triton and QuACK
+#   scripts/gpu_rehearsal.sh --attention [ARGUMENTS]     builds FlashAttention 4, and counts attention's workspace
+#   scripts/gpu_rehearsal.sh --tests [PYTEST ARGUMENTS]  our kernels' values, and the check's own tests
 #
-# COMMIT=REV counts the package as it was at that commit.
+# COMMIT=REV counts the steps of the package as it was at that commit.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
-# The rehearsal drives Inductor through private names, so it is tied to one release.
+# The check drives Inductor through private names, so it is tied to one release.
 VENV=.venv-rehearsal TORCH_VERSION=2.14.1 TORCH_BUILD=cuda scripts/setup.sh rehearsal
 python=$PWD/.venv-rehearsal/bin/python
 export CUDA_VISIBLE_DEVICES= PYTHONPATH=$PWD/scripts
 
-if [[ ${1:-} == --tests ]]; then
+case ${1:-} in
+--tests)
     # Triton chooses between its compiler and its interpreter when it is imported.
-    TRITON_INTERPRET=1 "$python" -m pytest tests/rehearsal/test_triton_values.py tests/rehearsal/test_triton_update.py "${@:2}"
-    exec "$python" -m pytest tests/rehearsal/test_faults.py tests/kernels/test_fake_cuda.py "${@:2}"
-fi
+    TRITON_INTERPRET=1 "$python" -m pytest tests/rehearsal/test_triton_*.py tests/rehearsal/test_fla_values.py "${@:2}"
+    exec "$python" -m pytest tests/rehearsal/test_{faults,quack_calls}.py tests/kernels/test_fake_cuda.py "${@:2}"
+    ;;
+--experts) exec "$python" -P -m rehearsal.candidate_builds "${@:2}" ;;
+--attention) exec "$python" -P -m rehearsal.attention_builds "${@:2}" ;;
+esac
 if [[ -n ${COMMIT:-} ]]; then
     earlier=$(mktemp -d)
     trap 'rm -rf "$earlier"' EXIT
     git archive "$COMMIT" megatron_pp recipes | tar -x -C "$earlier"
     PYTHONPATH=$earlier:$PYTHONPATH
 fi
-"$python" -P -m rehearsal "$@"
+checks=(rehearsal)
+[[ -n ${COMMIT:-} || ! $* =~ ^(--short)?$ ]] || checks+=(rehearsal.candidate_builds rehearsal.attention_builds)
+status=0
+for check in "${checks[@]}"; do
+    "$python" -P -m "$check" "$@" || status=$?
+done
+exit $status

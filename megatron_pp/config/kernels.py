@@ -12,7 +12,7 @@ class KernelsConfig:
     """A name pins that kernel, which must then pass its check. auto takes the fastest right one at each shape."""
 
     attention: str = AUTO
-    """On a GPU flash4, flash3, flash2 or cudnn; on a CPU native or tiled; anywhere masked."""
+    """On a GPU flash4, flash3, cudnn or flash2; on a CPU native or tiled; anywhere masked."""
     grouped: str = AUTO
     """Matmuls of routed experts and their adapters: quack, triton, native, grouped_mm or loop."""
     weight_gradient: str = AUTO
@@ -22,7 +22,7 @@ class KernelsConfig:
     fp8_linear: str = AUTO
     """With fp8, the dense linears: torch or transformer_engine."""
     fp8_grouped: str = AUTO
-    """With fp8, the routed experts: torch, or bf16 to leave them out."""
+    """With fp8, the routed experts: torch, triton, or bf16 to leave them out."""
     norm: str = AUTO
     """RMSNorm: torch, apex or plain."""
     loss: str = AUTO

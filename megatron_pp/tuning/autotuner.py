@@ -26,7 +26,7 @@ from megatron_pp.distributed.mesh import Mesh
 from megatron_pp.errors import ConfigError
 from megatron_pp.kernels.device import release_cached_memory
 from megatron_pp.kernels.table import measure
-from megatron_pp.kernels.table.measure import OUT_OF_MEMORY, Outcome
+from megatron_pp.kernels.table.measure import Outcome
 from megatron_pp.kernels.table.rows import Candidate
 from megatron_pp.tuning.record import Record, RecordFile, Trial
 from megatron_pp.tuning.tasks import Task
@@ -66,7 +66,7 @@ class Autotuner:
             self._confirm(open_tasks, deadline)
             for task in open_tasks:
                 winners[task] = self._fastest(task, on_all_ranks=True)
-                if not any(_lacked_memory(trial) for trial in self._trials(task).values()):
+                if not any(trial.lacked_memory for trial in self._trials(task).values()):
                     self._record.winners[str(task)] = str(winners[task])
             self._save()
         for task in tasks:
@@ -177,7 +177,7 @@ class Autotuner:
             return False
         if entry in self._durations or trial.seconds is not None:
             return False
-        return trial.fault is None or _lacked_memory(trial) or entry.task.pin is not None
+        return trial.fault is None or trial.lacked_memory or entry.task.pin is not None
 
     def _is_right_on_all_ranks(self, entry: _Entry) -> bool:
         is_untried, trial = self._is_untried(entry), self._trial(*entry)
@@ -187,12 +187,12 @@ class Autotuner:
         self._begin([entry])
         outcome, duration = self._try(entry)
         complaint = self._mesh.first_of(outcome.fault)
-        seconds, workspace, self._durations[entry] = self._mesh.highest(
-            outcome.seconds, outcome.workspace_bytes, duration
+        seconds, workspace, lacked_memory, self._durations[entry] = self._mesh.highest(
+            outcome.seconds, outcome.workspace_bytes, outcome.lacked_memory, duration
         )
         if complaint:
             where = "" if complaint.from_all else f"on rank {complaint.rank}, "
-            self._note(entry, Trial(fault=where + complaint.value))
+            self._note(entry, Trial(fault=where + complaint.value, lacked_memory=bool(lacked_memory)))
         else:
             self._note(entry, Trial(seconds, int(workspace), on_all_ranks=True))
         self._save()
@@ -204,7 +204,8 @@ class Autotuner:
         results = filter(None, self._mesh.gather(own))
         for entry, (outcome, self._durations[entry]) in zip(entries, results, strict=True):
             measured = Trial(outcome.seconds, outcome.workspace_bytes, on_all_ranks=self._mesh.world_size == 1)
-            self._note(entry, Trial(fault=outcome.fault) if outcome.fault else measured)
+            failed = Trial(fault=outcome.fault, lacked_memory=outcome.lacked_memory)
+            self._note(entry, failed if outcome.fault else measured)
         self._save()
 
     def _begin(self, entries: list[_Entry]) -> None:
@@ -229,7 +230,7 @@ class Autotuner:
             for candidate in (each for tier in task.tiers for each in tier if str(each) in trials):
                 trial = trials[str(candidate)]
                 if trial.fault:
-                    again = "" if _lacked_memory(trial) else f"; delete {self._file.path} to try it again"
+                    again = "" if trial.lacked_memory else f"; delete {self._file.path} to try it again"
                     dropped[candidate] = trial.fault + again
                 elif trial.workspace_bytes > least + SPARE_WORKSPACE_BYTES:
                     sizes = trial.workspace_bytes / 1e9, least / 1e9
@@ -286,7 +287,3 @@ class Autotuner:
     def _save(self) -> None:
         if self._mesh.rank == 0:
             self._file.write(self._record)
-
-
-def _lacked_memory(trial: Trial) -> bool:
-    return trial.fault is not None and trial.fault.endswith(OUT_OF_MEMORY)

@@ -21,6 +21,8 @@ class Trial(msgspec.Struct, omit_defaults=True):
     on_all_ranks: bool = False
     """Whether every rank has checked it, as each must check a winner."""
     fault: str | None = None
+    lacked_memory: bool = False
+    """Whether that was its fault, which may pass."""
     unfinished: int = 0
     """How many starts ended while it was being tried."""
 

@@ -28,14 +28,16 @@ from rehearsal.steps import CASES
 
 MODELS = "qwen", "qwen-lora", "gpt-oss"
 """Between them they have each epilogue, an adapter's term, and widths that no tile divides."""
+FP8_MODELS = "qwen-fp8", "qwen-fp8-row"
 KERNELS = "quack", "triton"
 OPERATIONS = "fused_experts", "grouped", "grouped_weight_gradient"
 
 
 def tasks_on(target: int, is_short: bool) -> Iterator[tuple[str, Task]]:
     """The short form has one model's two matmuls with an epilogue."""
-    operations, mesh = OPERATIONS[:1] if is_short else OPERATIONS, Mesh.alone(torch.device("cuda", 0))
-    for model in MODELS[:1] if is_short else MODELS:
+    work = dict.fromkeys(MODELS, OPERATIONS) | dict.fromkeys(FP8_MODELS, ("fp8_grouped",))
+    mesh = Mesh.alone(torch.device("cuda", 0))
+    for model, operations in ({MODELS[0]: OPERATIONS[:1]} if is_short else work).items():
         cfg, tokens = CASES[model].model_and_tokens()
         problem = Problem(shapes_of(resolve_model(cfg), Workload(tokens, micro_batches=1), mesh), mesh.device, None)
         with mock.patch.object(torch.cuda, "get_device_capability", lambda _: divmod(target, 10)):

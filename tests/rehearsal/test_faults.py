@@ -86,6 +86,16 @@ def test_the_dense_block_moves_15_percent_fewer_bytes_than_the_stored_count():
     assert (now["matmul"], now["attention"]) == (then["matmul"], then["attention"])  # nothing was moved in there
 
 
+@pytest.mark.parametrize(
+    ("case", "most_megabytes", "most_launches"),
+    [("llama-lora", 4600, 65), ("qwen", 1300, 72), ("qwen-lora", 2173, 108)],
+)
+def test_adapters_and_experts_move_little_outside_their_matmuls(case, most_megabytes, most_launches):
+    counts = report.counts_of(rehearse(*CASES[case].model_and_tokens()))
+    assert sum(counts[part]["other"] for part in report.BLOCK_PARTS) <= most_megabytes * 1e6
+    assert sum(counts[part]["launches"] for part in report.BLOCK_PARTS) <= most_launches
+
+
 def test_a_fault_fails_the_command(monkeypatch, capsys):
     monkeypatch.delitem(READ_BACKS, "passes.loss")
     monkeypatch.setattr("sys.argv", ["rehearsal", "llama", "--no-build"])

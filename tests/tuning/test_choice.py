@@ -1,7 +1,10 @@
 """Pins, the trials of each operation, and the advice on missing libraries."""
 
+import shlex
 import sys
+import tomllib
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
@@ -235,6 +238,13 @@ def test_the_install_command_names_the_missing_libraries_that_would_serve(
     _, _, command = advice_for(recipe, capability, monkeypatch, **pins).partition("install with: ")
     assert command.startswith(f"{sys.executable} -m pip install ")
     assert {name for name in ("flash-attn-4", "fla-core", "quack-kernels") if name in command} == wanted
+
+
+def test_the_install_command_asks_for_what_the_gpu_extra_does():
+    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
+    command = libraries.install_command(library for library in libraries.LIBRARIES if library.versions)
+    in_extra = {line.partition(";")[0] for line in project["optional-dependencies"]["gpu-kernels"]}
+    assert set(shlex.split(command)[4:]) == in_extra
 
 
 def test_nothing_is_advised_where_no_library_would_serve(monkeypatch):

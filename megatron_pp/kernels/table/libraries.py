@@ -14,6 +14,8 @@ class Library(NamedTuple):
     package: str
     versions: str | None = None
     """The releases that the `gpu` extra asks for. None for a library that is not part of it."""
+    companions: tuple[str, ...] = ()
+    """The requirements that the extra adds for it, where the library's own are too loose."""
 
     def why_missing(self) -> str | None:
         # It is looked for and not imported: a library that is there and does not load should fail its trial, aloud.
@@ -24,12 +26,14 @@ class Library(NamedTuple):
         return None if spec else f"it needs {self.package}, which is not installed"
 
 
+_CUTE_DSL = "nvidia-cutlass-dsl[cu13]~=4.9.1"
+
 TRITON = Library("triton", "triton")
 FLASH3 = Library("flash_attn_3", "flash_attn_3")
-FLASH4 = Library("flash_attn.cute", "flash-attn-4", "==4.0.0b43")
-CUDNN_FRONTEND = Library("cudnn", "nvidia-cudnn-frontend", ">=1.18")
-FLA = Library("fla.ops", "fla-core", "==0.6.2")
-QUACK = Library("quack", "quack-kernels", "==0.6.5")
+FLASH4 = Library("flash_attn.cute", "flash-attn-4", "==4.0.0b43", (_CUTE_DSL,))
+CUDNN_FRONTEND = Library("cudnn", "nvidia-cudnn-frontend", "~=1.35.1")
+FLA = Library("fla.ops", "fla-core", "~=0.6.2")
+QUACK = Library("quack", "quack-kernels", "==0.6.5", (_CUTE_DSL,))
 
 LIBRARIES = TRITON, FLASH3, FLASH4, CUDNN_FRONTEND, FLA, QUACK
 _OTHER_PACKAGES = "nvidia-cutlass-dsl", "torchao", "transformer_engine", "apex"
@@ -44,5 +48,5 @@ def library_versions() -> dict[str, str]:
 
 def install_command(libraries: Iterable[Library]) -> str:
     """Returns a shell command that installs these libraries into the environment of this process."""
-    requirements = (f"{library.package}{library.versions}" for library in libraries)
-    return shlex.join([sys.executable, "-m", "pip", "install", *requirements])
+    requirements = (each for lib in libraries for each in (f"{lib.package}{lib.versions}", *lib.companions))
+    return shlex.join([sys.executable, "-m", "pip", "install", *dict.fromkeys(requirements)])

@@ -20,8 +20,6 @@ from megatron_pp.kernels.tensor_memory import tensor_memory
 Timer = Callable[[Callable[[], object]], float]
 """Returns the seconds that one call of a function takes."""
 
-OUT_OF_MEMORY = "it ran out of memory"
-
 # Several times the error that rounding causes. The fp32 tolerance allows for TF32, which a user may have turned on.
 _TOLERANCES = {torch.bfloat16: 0.02, torch.float32: 0.003}
 _BLOCK_ELEMENTS = 2048
@@ -35,6 +33,7 @@ class Outcome(NamedTuple):
     seconds: float = 0.0
     workspace_bytes: int = 0
     """The peak memory of its worst case, beyond its operands and results."""
+    lacked_memory: bool = False
 
 
 def timer_for(device: torch.device) -> Timer | None:
@@ -68,7 +67,7 @@ def try_candidate(operation: str, candidate: Candidate, problem: Problem, timer:
                     workspace = max(workspace, _workspace_bytes(run, found, problem.device))
                     seconds += case.weight * timer(run) if case.weight else 0
     except torch.OutOfMemoryError:
-        return Outcome(OUT_OF_MEMORY)
+        return Outcome("it ran out of memory", lacked_memory=True)
     except Exception as error:  # a kernel's library may raise anything
         fault = f"it raised {type(error).__name__}: {next(iter(str(error).strip().splitlines()), '')}"
         _require_working_gpu(problem.device, f"the {operation} kernel {candidate} left the GPU unusable ({fault})")
@@ -83,7 +82,7 @@ def try_kernel(operation: str, name: str, problem: Problem, timer: Timer | None 
         outcomes.append(try_candidate(operation, entry.candidates(name, narrowed)[0], narrowed, timer))
         if outcomes[-1].fault:
             return outcomes[-1]
-    _, errors, seconds, workspaces = zip(*outcomes, strict=True)
+    _, errors, seconds, workspaces, _ = zip(*outcomes, strict=True)
     return Outcome(None, max(errors), sum(seconds), max(workspaces))
 
 
