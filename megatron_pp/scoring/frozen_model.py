@@ -24,7 +24,7 @@ def frozen_model(exp: Experiment, checkpoint: Checkpoint, lengths: Collection[in
         micro_batches=MICRO_BATCHES_A_STAGE * mesh.pp,
         planned_lengths=tuple(sorted({*lengths, *(splitting_evenly(length, mesh) for length in lengths)})),
     )
-    # The record of the kernels' race goes to the user's cache, since nothing may be written into the run.
+    # The record of autotuning goes to the user's cache, since nothing may be written into the run.
     folder, recipe = user_cache_dir(), checkpoint.manifest.fp8_recipe()
     model = PackedModel(
         cfg, init_weights=False, mesh=mesh, workload=workload, run_folder=folder, kept_fp8_recipe=recipe
