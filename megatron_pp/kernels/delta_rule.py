@@ -44,6 +44,8 @@ class DeltaKernel:
     ) -> Tensor:
         if "native" in (self.forward, self.backward):  # it convolves each head as it reads it, so it takes both
             return _rule([q, k, v, log_decay, beta, filters], *documents, "native", "native")
+        if self.forward == self.backward == "fla":  # its convolution moves less memory than the compiler's
+            return _rule([q, k, v, log_decay, beta, filters], *documents, "fla", "fla")
         is_start = delta_chunks.document_start_flags(documents.starts, *v.shape[:2])
         # Its shifted copies would otherwise be kept for the backward, and be most of a layer's memory.
         qkv = checkpoint(convolve, (q, k, v), filters, is_start, use_reentrant=False, preserve_rng_state=False)

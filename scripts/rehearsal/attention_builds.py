@@ -3,7 +3,7 @@
 The library is called as a layer calls it, on fake tensors: it allocates and compiles, and skips only the launch. It
 compiles for one kind of GPU in a process, so each target gets a process of its own, with an empty disk cache.
 
-cuDNN's frontend validates the graphs of the same calls.
+cuDNN's frontend validates the graphs of the same calls, and fla's kernels are built for linear attention.
 """
 
 import argparse
@@ -25,7 +25,7 @@ from megatron_pp.distributed.mesh import Mesh
 from megatron_pp.experiment.model import resolve_model
 from megatron_pp.kernels import attention_cudnn, flash
 from megatron_pp.kernels.attention_pieces import MOST_WORKSPACE_BYTES
-from megatron_pp.kernels.problem import BACKWARD, FORWARD, AttentionShape, Problem
+from megatron_pp.kernels.problem import BACKWARD, FORWARD, AttentionShape, DeltaSizes, Problem
 from megatron_pp.kernels.table import TABLE
 from megatron_pp.kernels.table.attention import packs
 from megatron_pp.tuning.shapes import shapes_of
@@ -54,6 +54,7 @@ FAMILIES = {
     "qwen3_5_moe_text": [AttentionShape(16, 2, 256, 256)],
 }
 """Each kind of attention layer in a published model of each family, on a rank that has all its heads."""
+DELTA_RULE_LABEL, DELTA_RULE = "qwen3_next/qwen3_5 delta rule", DeltaSizes(16, 32, 128, 128, 4)
 
 FORMULAS = {
     "flash2": flash.flash2_workspace,
@@ -62,7 +63,11 @@ FORMULAS = {
 }
 NOT_BUILT = """\
 Not built: cuDNN compiles its plans only on a GPU. FlashAttention 2 comes compiled in PyTorch, and FlashAttention 3 is
-compiled when it is installed. fla tunes its Triton kernels by timing them, so it too builds them only on a GPU."""
+compiled when it is installed. fla lists its settings by the GPU that it finds, so its kernels are built in only one."""
+
+
+def has_words(label: str, words: str) -> bool:
+    return all(word in label for word in words.split())
 
 
 def layers(words: str = "") -> Iterator[tuple[str, AttentionShape]]:
@@ -71,7 +76,7 @@ def layers(words: str = "") -> Iterator[tuple[str, AttentionShape]]:
         names = "/".join(name for name, shapes in FAMILIES.items() if shape in shapes)
         label = f"{names} {shape.heads}:{shape.query_groups} heads of {shape.key_dim}/{shape.value_dim}"
         label += (f" window={shape.window}" if shape.window else "") + (" sinks" if shape.has_sinks else "")
-        if all(word in label for word in words.split()):
+        if has_words(label, words):
             yield label, shape
 
 
@@ -111,6 +116,17 @@ def checks(problem: Problem, target: int, is_short: bool, cache: Path) -> Iterat
     yield "cudnn frontend", cudnn
 
 
+def all_checks(target: int, words: str, is_short: bool, cache: Path) -> Iterator[tuple[str, Callable[[], str]]]:
+    shapes = shapes_of(resolve_model(load_recipe("llama3_8b").model_cfg), None, Mesh.alone())
+    for (label, shape), direction in itertools.product(layers(words), (FORWARD, BACKWARD)):
+        problem = Problem(shapes, torch.device("cuda", 0), None, shape, direction)
+        yield from ((f"{label} {direction}: {name}", check) for name, check in checks(problem, target, is_short, cache))
+    if has_words(DELTA_RULE_LABEL, words):
+        from rehearsal.fla_builds import build_fla  # it needs Triton, which the tests that read `FAMILIES` do not have
+
+        yield f"{DELTA_RULE_LABEL}: fla", functools.partial(build_fla, DELTA_RULE, PACK_OF_200, target)
+
+
 def build_for(target: int, words: str, is_short: bool, cache: Path) -> bool:
     """Prints each check's outcome, and returns whether all passed."""
     os.environ |= {
@@ -120,18 +136,15 @@ def build_for(target: int, words: str, is_short: bool, cache: Path) -> bool:
         "FLASH_ATTENTION_CUTE_DSL_CACHE_DIR": str(cache),
     }
     os.environ.pop("FLASH_ATTENTION_CUTE_DSL_CACHE_ENABLED", None)  # our own import must turn it on
-    shapes = shapes_of(resolve_model(load_recipe("llama3_8b").model_cfg), None, Mesh.alone())
     count = failures = 0
-    for (label, shape), direction in itertools.product(layers(words), (FORWARD, BACKWARD)):
-        problem = Problem(shapes, torch.device("cuda", 0), None, shape, direction)
-        for name, check in checks(problem, target, is_short, cache):
-            count += 1
-            try:
-                outcome = check()
-            except Exception as error:  # the libraries, their compiler and ptxas each raise their own
-                outcome = f"error: {type(error).__name__}: {' '.join(str(error).split())[:300]}"
-                failures += 1
-            print(f"sm_{target} {label} {direction}: {name}: {outcome}", flush=True)
+    for title, check in all_checks(target, words, is_short, cache):
+        count += 1
+        try:
+            outcome = check()
+        except Exception as error:  # the libraries, their compiler and ptxas each raise their own
+            outcome = f"error: {type(error).__name__}: {' '.join(str(error).split())[:300]}"
+            failures += 1
+        print(f"sm_{target} {title}: {outcome}", flush=True)
     print(f"sm_{target}: {failures} of {count} checks of attention failed")
     return count > 0 and failures == 0
 

@@ -26,7 +26,7 @@ from megatron_pp.model.pack import Pack
 from megatron_pp.outline import Outline
 from megatron_pp.parallel.split_attention import SplitAttentionCore
 from megatron_pp.tuning.shapes import shapes_of
-from rehearsal.attention_builds import FAMILIES, layers
+from rehearsal.attention_builds import FAMILIES, layers, report_formulas
 from tests.gpu.compare import FP32_ERROR, assert_near, with_gradients
 from tests.helpers import tiny_model
 from tests.kernels.attention_cases import ThreadsAsRanks, attention_case, packed
@@ -219,6 +219,12 @@ def candidates(monkeypatch, capability, shape, direction, missing=(), cudnn=9190
 def test_the_compile_only_check_has_the_layers_of_every_family():
     own = {name for name, family in Family.registered.items() if family.__module__.startswith("megatron_pp.")}
     assert own <= set(FAMILIES)
+
+
+def test_the_compile_only_check_fails_when_calls_are_not_cut_to_a_gigabyte(monkeypatch, capsys):
+    assert report_formulas()
+    monkeypatch.setattr(attention_pieces, "_heads_of_a_call", lambda _, heads, *__: heads)
+    assert not report_formulas() and "error: one call takes" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("direction", [FORWARD, BACKWARD])

@@ -1,7 +1,6 @@
 """The kernels of the gated delta rule, against a loop over each document's tokens."""
 
 import itertools
-import sys
 
 import pytest
 import torch
@@ -102,23 +101,26 @@ def test_fla_is_told_each_chunk_of_each_document():
 def test_each_direction_runs_its_own_kernel_and_fla_gets_few_documents_at_a_time(monkeypatch):
     calls = []
 
-    def stand_in(tensors, chunks):
-        """Computes with `chunked` what the library is asked for."""
+    def documents_of(chunks, direction):
         lengths = chunks["cu_seqlens"].diff()
-        calls.append((len(tensors), lengths.tolist()))
-        documents = Documents.find(torch.repeat_interleave(lengths)[None], HOST)
-        if len(tensors) == 5:
-            return [delta_chunks.forward(tensors, documents).contiguous()]
-        return [each.contiguous() for each in delta_chunks.backward(tensors[0], tensors[1:], documents)]
+        calls.append((direction, lengths.tolist()))
+        return Documents.find(torch.repeat_interleave(lengths)[None], HOST)
 
-    for name, value in {"_forward": stand_in, "_backward": stand_in, "MOST_DOCUMENTS": 3}.items():
+    def forward(tensors, scale, chunks):
+        """Computes with `chunked` what the library is asked for."""
+        return scale * delta_chunks.forward(tensors, documents_of(chunks, FORWARD))
+
+    def backward(grad, tensors, scale, chunks):
+        return delta_chunks.backward(scale * grad, tensors, documents_of(chunks, BACKWARD))
+
+    for name, value in {"_rule_forward": forward, "_rule_backward": backward, "MOST_DOCUMENTS": 3}.items():
         monkeypatch.setattr(delta_fla, name, value)
     inputs = random_inputs()
     exact = results_of(each_alone, [x.double() for x in inputs])
-    for kernel, tensors_of_a_call in (DeltaKernel("fla", "chunked"), 5), (DeltaKernel("chunked", "fla"), 6):
+    for kernel, direction in (DeltaKernel("fla", "chunked"), FORWARD), (DeltaKernel("chunked", "fla"), BACKWARD):
         calls.clear()
         found = results_of(packed(kernel), inputs)
-        assert calls == [(tensors_of_a_call, lengths) for lengths in ([70, 1, 2], [17, 41, 3], [64, 64])]
+        assert calls == [(direction, lengths) for lengths in ([70, 1, 2], [17, 41, 3], [64, 64])]
         for name in NAMES:
             assert (found[name] - exact[name]).norm() < 5e-6 * exact[name].norm(), name
 
@@ -157,12 +159,11 @@ def test_flas_backward_is_refused_on_hopper_with_a_faulty_triton(monkeypatch, ca
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
     monkeypatch.setattr(libraries.Library, "why_missing", lambda _: None)
     monkeypatch.setattr(libraries, "library_versions", lambda: {"triton": triton})
-    monkeypatch.setitem(sys.modules, "tilelang", None)
     mesh = Mesh.alone(torch.device("cuda", 0))
     forward, backward = tasks = find_tasks(["delta_rule"], Problem(SHAPES, mesh.device, None), {}, True, mesh)
     assert Candidate("fla") in forward.tiers[0] and (Candidate("fla") not in backward.tiers[0]) == is_refused
     advice = advice_on_libraries(tasks)
-    assert f"Triton {triton}" in advice and "install torch 2.13" in advice if is_refused else advice is None
+    assert f"Triton {triton}" in advice and "install a torch" in advice if is_refused else advice is None
 
 
 def test_the_chunked_kernel_reads_no_value_on_the_host():

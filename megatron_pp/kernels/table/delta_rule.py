@@ -1,6 +1,5 @@
 """The kernels of the gated delta rule, and their trial, whose reference takes one token of one document at a time."""
 
-import importlib.util
 import re
 from collections.abc import Callable, Iterator
 
@@ -104,17 +103,20 @@ def _keys_fit_fla(problem: Problem) -> str | None:
     return None if problem.shape.key_dim <= 256 else "it needs a linear_attention.key_head_dim up to 256"
 
 
-def _fla_accepts_this_triton(problem: Problem) -> str | None:
-    """Its `chunk_bwd_dqkwg` raises on Hopper with these releases, unless TileLang is there to replace that kernel."""
+def _triton_compiles_fla(problem: Problem) -> str | None:
+    """On Hopper, these releases miscompile a matmul of a transposed matmul's result (issue 640 of fla).
+
+    The library refuses them in one backward kernel. The kernel that we reach has the same matmul and no such guard. A
+    trial would cover only the setting that the library's own tuning picks in that process.
+    """
     if problem.direction != BACKWARD or capability(problem.device)[0] != needs.HOPPER[0]:
         return None
     version = libraries.library_versions().get("triton", "")
-    is_faulty = (3, 4) <= tuple(map(int, re.findall(r"\d+", version)[:3])) < (3, 7, 1)
-    if not is_faulty or importlib.util.find_spec("tilelang"):
+    if not (3, 4) <= tuple(map(int, re.findall(r"\d+", version)[:3])) < (3, 7, 1):
         return None
     return Fixable(
-        f"its backward refuses Hopper with Triton {version}, which compiles it wrongly; "
-        "install torch 2.13 or newer, which brings Triton 3.7.1 or newer"
+        f"Triton {version} may compile its backward wrongly for Hopper; "
+        "install a torch that brings Triton 3.7.1 or newer, such as 2.14"
     )
 
 
@@ -124,7 +126,7 @@ DELTA_RULE = Operation(
     {
         "fla": Kernel(
             ready(DeltaKernel("fla", "fla")),
-            (needs.triton, needs.bf16, _keys_fit_fla, _fla_accepts_this_triton),
+            (needs.triton, needs.bf16, _keys_fit_fla, _triton_compiles_fla),
             library=libraries.FLA,
         ),
         "native": needs.native(DeltaKernel("native", "native")),
