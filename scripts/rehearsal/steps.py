@@ -63,7 +63,7 @@ CASES = {
     "gemma3": Case("llama3_8b", ("family=gemma3", "rope_scaling=None")),
     "olmo3": Case("llama3_8b", ("family=olmo3",)),
 }
-SHORT_CASES = ("llama", "llama-lora", "qwen", "qwen-recompute", "compiled-loss")
+SHORT_CASES = ("llama", "llama-lora", "qwen", "qwen-recompute", "qwen-fp8", "compiled-loss")
 
 
 def rehearse(cfg: MegatronPPModelConfig, tokens: int, alter: Callable[[PackedModel], None] | None = None) -> Ledger:
