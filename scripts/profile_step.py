@@ -10,15 +10,13 @@ from torch import Tensor
 
 from gpu_check import dispatch, figures
 from gpu_check.results import OURS
-from gpu_check.work import MODELS, OPTIM, Work, argument_parser, problem_of, time_steps, work_of
+from gpu_check.work import MODELS, OPTIM, Work, argument_parser, time_steps, work_of
 from megatron_pp import ConfigError, PackedModel, ParallelConfig, torch_internals
 from megatron_pp.distributed.mesh import Mesh
 from megatron_pp.distributed.process import tune_process
 from megatron_pp.kernels.device import select_device, synchronize
 from megatron_pp.kernels.fp8_support import why_no_matmul
-from megatron_pp.kernels.table import TABLE
 from megatron_pp.train.terminal import log_to_terminal
-from megatron_pp.tuning.pins import pins_of
 
 _COSTLIEST = 15
 
@@ -36,26 +34,12 @@ def main() -> None:
         work = work_of(args, args.overrides)
         if args.dispatch and not work.cfg.moe:
             parser.error(f"--dispatch needs a model with experts, and {args.model} has none")
+        if work.cfg.fp8 and (reason := why_no_matmul(work.cfg.fp8_recipe or "row", device)):
+            figures.cannot_run_here(reason)
         with log_to_terminal(rank=0), dispatch.group_of_one_rank(device) if args.dispatch else contextlib.nullcontext():
-            mesh = Mesh(ParallelConfig())
-            if reason := why_not(work, device):
-                figures.cannot_run_here(reason)
-            measure(work, mesh, args.dispatch, args.trace)
+            measure(work, Mesh(ParallelConfig()), args.dispatch, args.trace)
     except ConfigError as error:
         sys.exit(f"error: {error}")
-
-
-def why_not(work: Work, device: torch.device) -> str | None:
-    """Says if the GPU lacks the FP8 recipe, or a pinned kernel its library. Other refusals are errors."""
-    if work.cfg.fp8 and (reason := why_no_matmul(work.cfg.fp8_recipe or "row", device)):
-        return reason
-    problem = problem_of(work, device)
-    for operation, pin in pins_of(work.cfg, OPTIM).items():
-        row = TABLE[operation].kernels[pin.kernel]
-        for narrowed in TABLE[operation].problems(problem):
-            if row.lacks_only_its_library(narrowed) and (reason := row.why_not(narrowed)):
-                return f"{pin.key}={pin.kernel} is set, and {reason}"
-    return None
 
 
 @torch.no_grad()

@@ -110,8 +110,8 @@ def parts(machine: dict[str, Any], for_curves: Sequence[str] = (), for_benchmark
         step(6, "MoE step with dispatch, overlapped", 10, "moe", "--dispatch", "overlapped"),
         step(6, "MoE step with dispatch, in turn", 10, "moe", "--dispatch", "in-turn"),
         step(6, "offloading step", 12, "dense", "offload=optimizer,activations"),
-        # fla's kernels are written in Triton, so a CPU rehearses this step with its own.
-        step(6, "Qwen3.5 step with fla", 16, "qwen3_5", *["kernels.delta_rule=fla"] * (not on_cpu)),
+        # fla is not pinned, since on Hopper with Triton 3.4 to 3.7.0 only its forward runs.
+        step(6, "Qwen3.5 step, as tuned", 20, "qwen3_5"),
         Part(7, "doctor", 160, doctor),
         tests("kernel tests, every candidate", 300, ["table"], at_once=8),
         tests("kernel tests, other branches", 240, kernel_tests, at_once=8),
