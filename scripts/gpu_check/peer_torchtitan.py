@@ -82,7 +82,7 @@ def build_trainer(work: Work, fp8: str | None, on_cpu: bool, folder: str) -> Any
 
 
 def pretend_the_cpu_is_a_gpu(stack: contextlib.ExitStack) -> None:
-    """Its trainer asks the device for a name and memory statistics, and its router counts with an op for GPUs."""
+    """Its trainer asks the device for a name and memory statistics, and its MoE layer uses two ops for GPUs."""
     histc = torch.histc
     stack.enter_context(
         mock.patch("torch.histc", lambda values, **bins: histc(values.float(), **bins).to(values.dtype))
@@ -93,6 +93,9 @@ def pretend_the_cpu_is_a_gpu(stack: contextlib.ExitStack) -> None:
         "torch._utils", _get_available_device_type=lambda: "cpu", _get_device_module=lambda _: device
     ):
         import torchtitan.tools.utils  # noqa: F401 (it keeps the device that it finds at import)
+    from torchtitan.models.moe import kernels
+
+    stack.enter_context(mock.patch.object(kernels, "fill_indices_wrapper", kernels.fill_indices_cpu))
 
 
 def emulate_fp8(stack: contextlib.ExitStack, recipe: str) -> None:

@@ -1,11 +1,10 @@
 """Times transformers with Liger's kernels, and peft for LoRA, on the work of scripts/profile_step.py.
 
 It gets its fastest ordinary settings: bf16 for weights, adapters, gradients and AdamW's moments, PyTorch's fused AdamW,
-cuDNN's attention where that runs, and no recompute. Without Liger it runs as it is, and says so.
+cuDNN's attention where that runs, and no recompute. Without Liger, as on a CPU, it runs as it is and says so.
 """
 
 import importlib.util
-import os
 from typing import Any
 
 import torch
@@ -20,7 +19,11 @@ from megatron_pp.kernels.device import select_device, to_device
 _ATTENTION = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
-def build_model(work: Work, device: torch.device, dtype: torch.dtype, with_liger: bool) -> Any:
+def can_use_liger(device: torch.device) -> bool:
+    return device.type == "cuda" and all(map(importlib.util.find_spec, ["liger_kernel", "triton"]))
+
+
+def build_model(work: Work, device: torch.device, with_liger: bool) -> Any:
     import transformers
 
     config = transformers.AutoConfig.for_model(**config_for(work.cfg), use_cache=False)
@@ -30,7 +33,7 @@ def build_model(work: Work, device: torch.device, dtype: torch.dtype, with_liger
         getattr(liger_kernel.transformers, f"apply_liger_kernel_to_{config.model_type}")()
     torch.manual_seed(0)
     with device:
-        model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     for parameter in model.parameters():
         if parameter.ndim == 3:  # transformers does not know how to initialise Liger's experts
             torch.nn.init.normal_(parameter, std=config.initializer_range)
@@ -42,27 +45,13 @@ def build_model(work: Work, device: torch.device, dtype: torch.dtype, with_liger
     return model.train()
 
 
-def let_the_interpreter_run_liger() -> None:
-    """Liger's norm takes `rsqrt` from CUDA's libdevice, which Triton's interpreter lacks."""
-    import triton.language as tl
-    from liger_kernel.ops import rms_norm
-
-    rms_norm.rsqrt = lambda x: tl.rsqrt(x)  # looked up at each call, since the interpreter replaces it for a launch
-
-
 def main() -> None:
     args = argument_parser(__doc__, ["dense", "moe", "lora"]).parse_args()
     work, device = work_of(args), select_device(0)
     if work.cfg.lora and not importlib.util.find_spec("peft"):
         cannot_run_here("peft is not installed")
-    # A CPU runs Liger's kernels only in Triton's interpreter, which has no bf16 arithmetic.
-    is_interpreted = os.environ.get("TRITON_INTERPRET") == "1"
-    has_liger = all(map(importlib.util.find_spec, ["liger_kernel", "triton"]))
-    with_liger = has_liger and (device.type == "cuda" or is_interpreted)
-    if with_liger and is_interpreted:
-        let_the_interpreter_run_liger()
-    dtype = torch.float32 if is_interpreted else torch.bfloat16
-    model = build_model(work, device, dtype, with_liger)
+    with_liger = can_use_liger(device)
+    model = build_model(work, device, with_liger)
     work.require_same_size(model.parameters())
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     betas = OPTIM.adam_beta1, OPTIM.adam_beta2
@@ -82,7 +71,7 @@ def main() -> None:
         return total.item()
 
     contender = "transformers with Liger" if with_liger else "transformers without Liger"
-    time_steps(step, work, device, contender, state_dtype=str(dtype).removeprefix("torch."))
+    time_steps(step, work, device, contender, state_dtype="bfloat16")
 
 
 if __name__ == "__main__":

@@ -37,8 +37,6 @@ class Part(NamedTuple):
     """The arguments of Python."""
     warm_ups: Sequence[WarmUp] = ()
     least_gpus: int = 1
-    interprets_triton: bool = False
-    """Whether Triton runs kernels in its interpreter, on the CPU. It decides that when it is imported."""
 
 
 def parts(machine: dict[str, Any], for_curves: Sequence[str] = (), for_benchmark: Sequence[str] = ()) -> list[Part]:
@@ -56,8 +54,7 @@ def parts(machine: dict[str, Any], for_curves: Sequence[str] = (), for_benchmark
         return part._replace(arguments=[*part.arguments, "--trace", TRACE])
 
     def peer(name: str, seconds: float, gib: float, library: str, *arguments: str) -> Part:
-        part = program(1, f"peers: {library}, {name}", seconds, gib, f"gpu_check.peer_{library}", *arguments)
-        return part._replace(interprets_triton=on_cpu)
+        return program(1, f"peers: {library}, {name}", seconds, gib, f"gpu_check.peer_{library}", *arguments)
 
     def fp8(recipe: str) -> list[str]:
         return ["fp8=true", f"fp8_recipe={recipe}"]

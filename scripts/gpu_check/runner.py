@@ -113,7 +113,7 @@ class Runner:
         }
 
     def run(self, part: Part, seconds: float) -> Ended:
-        with Process(part.arguments, self._environment_of(part)) as process:
+        with Process(part.arguments, self._environment) as process:
             return process.finish(seconds)
 
     def is_warm(self, part: Part) -> bool:
@@ -125,7 +125,7 @@ class Runner:
         Those of the `later` parts use the room that is left, and are stopped when the others have ended. All have an
         autotuning record of their own, so the timed parts choose their kernels on a quiet GPU.
         """
-        waiting = [(part, it) for part in (*parts, *later) for it in part.warm_ups if not self._mark(it).exists()]
+        waiting = [it for part in (*parts, *later) for it in part.warm_ups if not self._mark(it).exists()]
         deadline, started_at = time.monotonic() + seconds, time.time()
         threads = str(max(1, self._machine["cores"] // 4))
         own = {"XDG_CACHE_HOME": str(self._cache / "warm_up"), "TORCHINDUCTOR_COMPILE_THREADS": threads}
@@ -135,9 +135,9 @@ class Runner:
         with contextlib.ExitStack() as stack:
             stack.callback(self._forget_timed_choices, started_at)
             while not all(map(self.is_warm, parts)) and time.monotonic() < deadline:
-                if waiting and self._fits(waiting[0][1], list(running.values())):
-                    part, warm_up = waiting.pop(0)
-                    process = Process(warm_up.arguments, self._environment_of(part) | own)
+                if waiting and self._fits(waiting[0], list(running.values())):
+                    warm_up = waiting.pop(0)
+                    process = Process(warm_up.arguments, self._environment | own)
                     running[stack.enter_context(process)] = warm_up
                     continue
                 time.sleep(_POLL_SECONDS)
@@ -147,9 +147,6 @@ class Runner:
             for process in running:
                 process.kill()
             return ended + [(warm_up, process.finish(0)._replace(status=None)) for process, warm_up in running.items()]
-
-    def _environment_of(self, part: Part) -> dict[str, str]:
-        return self._environment | ({"TRITON_INTERPRET": "1"} if part.interprets_triton else {})
 
     def _fits(self, warm_up: WarmUp, running: Sequence[WarmUp]) -> bool:
         memory = _USABLE_MEMORY * (self._machine["memory_gib"] or float("inf"))
