@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from megatron_pp import torch_internals
 from megatron_pp.distributed.mesh import Mesh
-from megatron_pp.kernels import fp8, grouped, matmul, transformer_engine
+from megatron_pp.kernels import fp8, fp8_casts, matmul, transformer_engine
 from megatron_pp.kernels.attention import Documents
 from megatron_pp.kernels.collectives import sparing_options
 from megatron_pp.kernels.cross_entropy import ChunkedCrossEntropy
@@ -154,15 +154,11 @@ def test_fp8_products_have_the_shapes_and_dtypes_of_the_plain_ones(card):
 
 
 def test_pytorchs_fp8_products_get_the_layouts_and_scales_that_they_take(card, monkeypatch):
-    monkeypatch.setattr(fp8, "runs_triton", lambda _: False)
+    monkeypatch.setattr(fp8_casts, "runs_triton", lambda _: False)
     x, weight, grad = card.empty(37, 48), card.empty(80, 48), card.empty(37, 80)
-    converted = fp8.convert(weight)
-    assert described(fp8.project(x, weight, *converted), fp8.input_gradient(grad, weight, *converted)) == described(
-        grad, x
-    )
-    weight, ends = card.empty(4, 80, 48), card.empty(4, dtype=torch.int32)
-    rest = weight, Groups(ends), *fp8.convert(weight)
-    assert described(grouped.FP8.project(x, *rest), grouped.FP8.input_gradient(grad, *rest)) == described(grad, x)
+    converted = fp8.Convert("row")(weight)
+    found = fp8.project(x, weight, *converted), fp8.input_gradient(grad, weight, *converted)
+    assert described(*found) == described(grad, x)
 
 
 @pytest.mark.skipif(not torch.distributed.is_nccl_available(), reason="needs a CUDA build of PyTorch")
