@@ -24,7 +24,7 @@ from megatron_pp.kernels.softmax import Softmax, over_the_vocabulary, rows_at_a_
 from megatron_pp.kernels.z_loss import ZLoss
 
 _SHARE_OF_FP32_LOGITS = 1 / 16  # the most that a chunk takes
-_LEAST_CHUNK_TOKENS = 128  # each chunk reads the whole head, which would take a shorter one longer than its arithmetic
+_SMALL_CHUNK_ELEMENTS = 1 << 23  # a shorter chunk would save little, and each one reads the whole head
 
 
 def target_logprobs(
@@ -52,7 +52,8 @@ def _chunks(
 ) -> Iterator[LogitChunk]:
     head, dtype = with_spare_rows(weight, spare), compute_dtype(weight)
     within_share = int(len(hidden) * _SHARE_OF_FP32_LOGITS * 4 / dtype.itemsize)
-    size = min(len(hidden), chunk_tokens(len(head), head.device), max(within_share, _LEAST_CHUNK_TOKENS))
+    small = max(1, _SMALL_CHUNK_ELEMENTS // len(head))
+    size = min(len(hidden), chunk_tokens(len(head), head.device), max(within_share, small))
     buffer = head.new_empty(size, len(head), dtype=dtype)
     return logit_chunks(hidden, rows, head, len(weight), buffer, loss.products, loss.softmax)
 
