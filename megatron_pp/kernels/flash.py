@@ -142,7 +142,8 @@ def _backward_config(
         local=has_window,
         has_learnable_sink=has_sinks,
         requested_pack_gqa=pack_gqa,
-        requested_head_loop=None if pack_gqa == 1 else False,
+        # At this width a tile holds a pair of heads, and can loop over the group's other pairs.
+        requested_head_loop=pack_gqa == 1 and key_dim == 256 and heads > 2 * groups,
     )
     return select_bwd_config(inputs)
 
