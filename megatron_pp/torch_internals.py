@@ -91,20 +91,6 @@ def cudnn_attention_backward(
     )
 
 
-def scaled_mm(left: Tensor, right: Tensor, left_scales: Tensor, right_scales: Tensor, fast_sums: bool) -> Tensor:
-    """FP8 [m, k] by rows times [k, n] by columns, with scales of [m, 1] and [1, n]; in bf16."""
-    return torch._scaled_mm(left, right, left_scales, right_scales, out_dtype=torch.bfloat16, use_fast_accum=fast_sums)
-
-
-def scaled_grouped_mm(
-    rows: Tensor, right: Tensor, row_scales: Tensor, right_scales: Tensor, ends: Tensor, fast_sums: bool
-) -> Tensor:
-    """The same for [groups, k, n], with scales of [m] and [groups, n]."""
-    return torch._scaled_grouped_mm(
-        rows, right, row_scales, right_scales, ends, out_dtype=torch.bfloat16, use_fast_accum=fast_sums
-    )
-
-
 def nccl_options(most_multiprocessors: int, timeout: timedelta | None) -> Any:
     options = torch.distributed.ProcessGroupNCCL.Options()
     options.config.min_ctas, options.config.max_ctas = 1, most_multiprocessors

@@ -13,9 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import ScalingType, SwizzleType, scaled_mm
 
-from megatron_pp import torch_internals
 from megatron_pp.kernels.fp8_casts import Scaled, Scaling, cast_columns, cast_rows, cast_weight, restore
-from megatron_pp.kernels.has_triton import runs_triton
 from megatron_pp.kernels.products import Products
 
 
@@ -147,25 +145,3 @@ def _allocate_product(
     values: Tensor, scales: Tensor, weight: Tensor, weight_scales: Tensor, rows: int, recipe: str, is_forward: bool
 ) -> Tensor:
     return values.new_empty(rows, weight.shape[0], dtype=torch.bfloat16)
-
-
-# What follows serves only `grouped.FP8`.
-convert = Convert("row")
-
-
-def quantize_rows(x: Tensor) -> tuple[Tensor, Tensor]:
-    if runs_triton(x):
-        from megatron_pp.kernels import triton_kernels
-
-        return triton_kernels.quantize_rows(x, torch.float8_e4m3fn, 2.0**-60)
-    return cast_rows(x, "row")
-
-
-def project_groups(rows: Tensor, weight: Tensor, ends: Tensor, *converted: Tensor) -> Tensor:
-    values, scales = quantize_rows(rows)
-    return torch_internals.scaled_grouped_mm(values, converted[0].mT, scales, converted[1], ends, fast_sums=True)
-
-
-def input_gradient_of_groups(grad: Tensor, weight: Tensor, ends: Tensor, *converted: Tensor) -> Tensor:
-    values, scales = quantize_rows(grad)
-    return torch_internals.scaled_grouped_mm(values, converted[2].mT, scales, converted[3], ends, fast_sums=False)

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 from torch.nn.functional import grouped_mm, pad
 
-from megatron_pp.kernels import fp8
 from megatron_pp.kernels.matmul import add_rows, compute_dtype
 from megatron_pp.kernels.products import Products
 from megatron_pp.kernels.routes import Groups, Routes, plain_sum_rows
@@ -145,12 +144,6 @@ LOOP = GroupedProducts(
     takes_second=True,
 )
 """One product for each expert, in plain PyTorch. On a GPU, the host waits for the row counts."""
-FP8 = GroupedProducts(
-    on_gathered_rows(fp8.project_groups),
-    on_gathered_rows(fp8.input_gradient_of_groups),
-    _add_weight_gradient,
-    fp8.convert,
-)
 
 
 def gathering(multiply: Callable[..., Tensor], activate: Callable[..., Tensor] | None = None) -> GroupedProducts:

@@ -9,79 +9,6 @@ import triton.language as tl
 from torch import Tensor
 
 _ROW_BLOCK = 4096  # elements of a long row that one program holds at a time
-_TRANSPOSED_TILE = 64, 128  # rows and columns of the result
-
-
-@triton.jit
-def _scale_for(peak: tl.tensor, LARGEST: tl.constexpr, LEAST_SCALE: tl.constexpr) -> tl.tensor:
-    return tl.exp2(tl.ceil(tl.log2(tl.maximum(peak / LARGEST, LEAST_SCALE))))
-
-
-@triton.jit
-def _quantize_rows(
-    x: tl.tensor,
-    values: tl.tensor,
-    scales: tl.tensor,
-    stride: tl.tensor,
-    WIDTH: tl.constexpr,
-    BLOCK: tl.constexpr,
-    LARGEST: tl.constexpr,
-    LEAST_SCALE: tl.constexpr,
-) -> None:
-    row = tl.program_id(0).to(tl.int64)
-    peaks = tl.zeros((BLOCK,), tl.float32)
-    for start in range(0, WIDTH, BLOCK):
-        columns = start + tl.arange(0, BLOCK)
-        peaks = tl.maximum(peaks, tl.abs(tl.load(x + row * stride + columns, columns < WIDTH, 0.0).to(tl.float32)))
-    scale = _scale_for(tl.max(peaks), LARGEST, LEAST_SCALE)
-    tl.store(scales + row, scale)
-    for start in range(0, WIDTH, BLOCK):
-        columns = start + tl.arange(0, BLOCK)
-        scaled = tl.load(x + row * stride + columns, columns < WIDTH).to(tl.float32) / scale
-        tl.store(values + row * WIDTH + columns, scaled.to(values.dtype.element_ty), columns < WIDTH)
-
-
-@triton.jit
-def _quantize_transposed(
-    x: tl.tensor,
-    values: tl.tensor,
-    scales: tl.tensor,
-    ROWS: tl.constexpr,
-    WIDTH: tl.constexpr,
-    HEIGHT: tl.constexpr,
-    BLOCK: tl.constexpr,
-    LARGEST: tl.constexpr,
-    LEAST_SCALE: tl.constexpr,
-) -> None:
-    """`x` lies as [matrices, WIDTH, ROWS], and `values` as [matrices, ROWS, WIDTH]."""
-    matrix, rows = tl.program_id(1).to(tl.int64), tl.program_id(0) * HEIGHT + tl.arange(0, HEIGHT)
-    x += matrix * (ROWS * WIDTH)
-    values += matrix * (ROWS * WIDTH)
-    peaks = tl.zeros((HEIGHT, BLOCK), tl.float32)
-    for start in range(0, WIDTH, BLOCK):
-        columns = start + tl.arange(0, BLOCK)[None, :]
-        inside = (rows[:, None] < ROWS) & (columns < WIDTH)
-        peaks = tl.maximum(peaks, tl.abs(tl.load(x + columns * ROWS + rows[:, None], inside, 0.0).to(tl.float32)))
-    scale = _scale_for(tl.max(peaks, 1), LARGEST, LEAST_SCALE)
-    tl.store(scales + matrix * ROWS + rows, scale, rows < ROWS)
-    for start in range(0, WIDTH, BLOCK):
-        columns = start + tl.arange(0, BLOCK)[None, :]
-        inside = (rows[:, None] < ROWS) & (columns < WIDTH)
-        scaled = tl.load(x + columns * ROWS + rows[:, None], inside, 0.0).to(tl.float32) / scale[:, None]
-        tl.store(values + rows[:, None] * WIDTH + columns, scaled.to(values.dtype.element_ty), inside)
-
-
-def quantize_rows(x: Tensor, dtype: torch.dtype, least_scale: float) -> tuple[Tensor, Tensor]:
-    """`fp8.quantize_rows` in one launch."""
-    values, scales = x.new_empty(x.shape, dtype=dtype), x.new_empty(x.shape[:-1], dtype=torch.float32)
-    limits = torch.finfo(dtype).max, least_scale
-    if x.stride(-1) != 1 and x.mT.is_contiguous():  # a weight's transpose, which is slow to copy
-        grid = triton.cdiv(x.shape[-2], _TRANSPOSED_TILE[0]), x.shape[:-2].numel()
-        _quantize_transposed[grid](x, values, scales, *x.shape[-2:], *_TRANSPOSED_TILE, *limits, num_warps=8)
-    else:
-        rows = _with_dense_rows(x.flatten(0, -2))
-        _quantize_rows[(len(rows),)](rows, values, scales, rows.stride(0), rows.shape[1], _block_for(rows), *limits)
-    return values, scales
 
 
 @triton.jit
@@ -166,7 +93,3 @@ def softmax_gradient(logits: Tensor, columns: Tensor, weights: Tensor, lse: Tens
 
 def _block_for(rows: Tensor) -> int:
     return min(_ROW_BLOCK, triton.next_power_of_2(rows.shape[1]))
-
-
-def _with_dense_rows(matrix: Tensor) -> Tensor:
-    return matrix if matrix.stride(1) == 1 else matrix.contiguous()

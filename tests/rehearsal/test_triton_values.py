@@ -9,7 +9,7 @@ from torch.nn.functional import cross_entropy
 
 from megatron_pp import KernelsConfig
 from megatron_pp.distributed.mesh import Mesh
-from megatron_pp.kernels import fp8, grouped, matmul, routes, triton_experts
+from megatron_pp.kernels import grouped, matmul, routes, triton_experts
 from megatron_pp.kernels import triton_kernels as kernels
 from megatron_pp.kernels.collectives import Peers
 from megatron_pp.kernels.device import HOST
@@ -97,19 +97,6 @@ def test_a_target_on_another_rank_is_not_picked_here():
     lse, picked = kernels.softmax_statistics(logits, columns)
     torch.testing.assert_close(lse, logits.float().logsumexp(1))
     assert picked.tolist() == [0, 0, logits[2, 39].item()]
-
-
-@pytest.mark.parametrize("shape", [(6, 48), (3, 5000), (2, 32, 16)])
-def test_rows_are_quantized_as_the_plain_form_does(shape):
-    # Already on FP8's grid, as the interpreter rounds to it in a way of its own.
-    on_grid = (100 * torch.randn(shape)).clamp(-448, 448).to(torch.float8_e4m3fn).float()
-    on_grid[..., 0] = 320
-    x = (on_grid * 2.0 ** torch.randint(-30, 30, (*shape[:-1], 1))).bfloat16()
-    x[0] = 0
-    for matrix in (x, x.mT.contiguous().mT):
-        values, scales = kernels.quantize_rows(matrix, torch.float8_e4m3fn, 2.0**-60)
-        assert torch.equal(scales, fp8.quantize_rows(matrix)[1])
-        assert torch.equal(values.float() * scales[..., None], matrix.float())
 
 
 def test_the_loss_kernel_passes_its_check_in_the_table():
