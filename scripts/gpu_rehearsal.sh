@@ -4,7 +4,7 @@
 #   scripts/gpu_rehearsal.sh [--short]                   the next three in turn
 #   scripts/gpu_rehearsal.sh [--detail] CASE ...         generates, builds and counts a step; --help lists the rest
 #   scripts/gpu_rehearsal.sh --experts [ARGUMENTS]       builds the experts' candidates, in Triton and QuACK
-#   scripts/gpu_rehearsal.sh --attention [ARGUMENTS]     builds FlashAttention 4, and counts attention's workspace
+#   scripts/gpu_rehearsal.sh --attention [ARGUMENTS]     builds FlashAttention 4 and fla, and counts attention's workspace
 #   scripts/gpu_rehearsal.sh --tests [PYTEST ARGUMENTS]  our kernels' values, and the check's own tests
 #
 # COMMIT=REV counts the steps of the package as it was at that commit.
@@ -20,7 +20,8 @@ case ${1:-} in
 --tests)
     # Triton chooses between its compiler and its interpreter when it is imported.
     TRITON_INTERPRET=1 "$python" -m pytest tests/rehearsal/test_triton_*.py tests/rehearsal/test_fla_values.py "${@:2}"
-    exec "$python" -m pytest tests/rehearsal/test_{faults,quack_calls}.py tests/kernels/test_fake_cuda.py "${@:2}"
+    exec "$python" -m pytest tests/rehearsal/test_{faults,quack_calls,flash4_settings}.py \
+        tests/kernels/test_fake_cuda.py "${@:2}"
     ;;
 --experts) exec "$python" -P -m rehearsal.candidate_builds "${@:2}" ;;
 --attention) exec "$python" -P -m rehearsal.attention_builds "${@:2}" ;;
