@@ -123,7 +123,8 @@ class PackedModel:
         generates_code = compile if compile_cfg and compile_cfg.backend == "inductor" else None
         problem = Problem(shapes_of(cfg, workload, mesh, outline), mesh.device, generates_code)
         asked = replace(cfg, fp8_recipe=None) if base else replace(cfg)  # `cfg` gets the recipe that is chosen
-        self._choose = functools.partial(choose_recipe_and_kernels, asked, optim_cfg, problem, mesh, run_folder)
+        layers = outline.distinct_layers
+        self._choose = functools.partial(choose_recipe_and_kernels, asked, optim_cfg, problem, layers, mesh, run_folder)
         cfg.fp8_recipe, (self.kernels, kernels) = self._choose(cfg.fp8_recipe if base else kept_fp8_recipe)
         self._may_change_recipe = cfg.fp8_recipe is not None and asked.fp8_recipe is None
         layout = base._model.layout if base else choose_layout(cfg, workload, outline, mesh)

@@ -20,7 +20,7 @@ def logprobs_and_gradient_chunks(cfg):
     model = PackedModel(cfg, OPTIM)
     own = BATCHES[model.mesh.dp_rank :: model.mesh.dp]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(kernel, "_LEAST_CHUNK_TOKENS", 5)  # several chunks, and a short last one
+        patch.setattr(kernel, "_SMALL_CHUNK_ELEMENTS", 5 * 64)  # several chunks, and a short last one
         logprobs = model.logprobs(own)
         evaluated = model.evaluate(own, logprob_loss_fn=coupling_loss).loss
         loss = model.forward_backward(own, logprob_loss_fn=coupling_loss).loss

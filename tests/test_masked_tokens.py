@@ -34,7 +34,7 @@ BATCHES = [with_prompts(0, 30, 41), with_prompts(1, 48, 48), with_prompts(2, 3, 
 
 def in_short_chunks(patch):
     patch.setattr(cross_entropy, "_CPU_CHUNK_TOKENS", 10)
-    patch.setattr(logprobs, "_LEAST_CHUNK_TOKENS", 20)
+    patch.setattr(logprobs, "_SMALL_CHUNK_ELEMENTS", 20 * VOCAB)
 
 
 def counting_rows(model):
@@ -182,3 +182,16 @@ def test_a_compiled_loss_compiles_nothing_after_a_first_pass_without_targets(mon
     for prompts in [(47, 48), (0, 0), (20, 30), (5, 40)]:
         torch.testing.assert_close(results(model, *prompts), results(plain, *prompts), atol=1e-4, rtol=1e-4)
     assert model.compiled_graphs == graphs
+
+
+def test_nor_does_it_when_one_chunk_holds_all_tokens_and_then_only_some():
+    model = PackedModel(tiny_model(num_layers=1, compile=CompileConfig(backend="aot_eager")), OPTIM)
+    decoder = model.stages[0].module
+    decoder.layers["0"].compile_with(lambda function: function)
+    decoder.cross_entropy.softmax = Softmax(*map(model._compiler.compile, (statistics, to_gradient)))
+    tokens, counts = torch.arange(96).view(2, 48) % VOCAB, []
+    for targets in (tokens, tokens.where(tokens < 20, -100)):
+        for fn in (None, lambda logprobs, _: -logprobs.sum()):
+            model.forward_backward([{"input_ids": tokens, "targets": targets}], logprob_loss_fn=fn)
+        counts.append(model.compiled_graphs)
+    assert counts[0] == counts[1] > 0

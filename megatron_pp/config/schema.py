@@ -281,6 +281,8 @@ def _convert_scalar(value: Any, annotation: Any, key: str) -> Any:
             raise ConfigError(complaint)
         if origin is Annotated:
             complaint = f"{key}={value} is out of range; it must be {getattr(args[1], 'description', None) or args[1]}"
+            if value == math.inf:
+                complaint = f"{key}={value} is out of range; it must be a finite number"
         msgspec.json.encode(value)  # as config.yaml will be
         return msgspec.convert(value, annotation)
     except UnicodeEncodeError:

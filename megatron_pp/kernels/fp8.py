@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import ScalingType, SwizzleType, scaled_mm
+from torch.nn.functional import ScalingType, SwizzleType, pad, scaled_mm
 
 from megatron_pp.kernels.fp8_casts import Scaled, Scaling, cast_columns, cast_rows, cast_weight, restore
 from megatron_pp.kernels.products import Products
@@ -24,7 +24,7 @@ class Recipe(NamedTuple):
     """Gradients are scaled like this too."""
     weights: Scaling
     width_multiple: int
-    """Both dimensions of a weight must be multiples of this."""
+    """Both dimensions of a weight must be multiples of this. The matmuls here pad a linear's outputs up to one."""
 
 
 RECIPES = {
@@ -50,7 +50,7 @@ class Convert:
     recipe: str
 
     def __call__(self, weight: Tensor) -> tuple[Tensor, ...]:
-        return cast_weight(weight, RECIPES[self.recipe].weights)
+        return cast_weight(_padded(weight, self.recipe, dim=-2), RECIPES[self.recipe].weights)
 
 
 def recipe_of(products: Products) -> str | None:
@@ -76,18 +76,20 @@ def multiply(recipe: str, x: Scaled, weight: Scaled, rows: int, is_forward: bool
 
 
 def project(x: Tensor, weight: Tensor, *converted: Tensor, recipe: str = "row") -> Tensor:
-    return multiply(recipe, cast_input(recipe, x), copy_for(converted, True), x.shape[0], True)
+    y = multiply(recipe, cast_input(recipe, x), copy_for(converted, True), x.shape[0], True)
+    return y if y.shape[1] == weight.shape[0] else y[:, : weight.shape[0]].contiguous()
 
 
 def input_gradient(grad: Tensor, weight: Tensor, *converted: Tensor, recipe: str = "row") -> Tensor:
-    return multiply(recipe, cast_input(recipe, grad), copy_for(converted, False), grad.shape[0], False)
+    return multiply(recipe, cast_input(recipe, _padded(grad, recipe)), copy_for(converted, False), grad.shape[0], False)
 
 
 def add_weight_gradient(total: Tensor, grad: Tensor, x: Tensor, recipe: str = "row") -> None:
     """`scaled_mm` cannot add to its output, so the product passes through bf16, which rounds far less than FP8 did."""
     if len(x):
         scaling = RECIPES[recipe].activations
-        total.add_(_matmul(cast_columns(grad, scaling), scaling, cast_columns(x, scaling), scaling, False))
+        of_grad, of_x = cast_columns(_padded(grad, recipe), scaling), cast_columns(x, scaling)
+        total.add_(_matmul(of_grad, scaling, of_x, scaling, False)[: len(total)])
 
 
 def products(recipe: str) -> Products:
@@ -103,6 +105,12 @@ def library_scales(side: str, scales: Tensor, scaling: Scaling) -> dict[str, Any
         f"scale_recipe_{side}": _SCALING_TYPES[scaling],
         f"swizzle_{side}": SwizzleType.SWIZZLE_32_4_4 if is_mx else None,
     }
+
+
+def _padded(tensor: Tensor, recipe: str, dim: int = -1) -> Tensor:
+    """Fills a linear's outputs up with zeros to whole blocks, as the latents of DeepSeek-V3 need."""
+    missing = -tensor.shape[dim] % RECIPES[recipe].width_multiple
+    return pad(tensor, (0, 0) * (-1 - dim) + (0, missing)) if missing else tensor
 
 
 def _matmul(left: Scaled, left_scaling: Scaling, right: Scaled, right_scaling: Scaling, is_forward: bool) -> Tensor:

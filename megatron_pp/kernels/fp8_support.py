@@ -1,13 +1,11 @@
-"""Which FP8 recipes each GPU and each width can take. A CPU emulates all of them, under the same rules for widths."""
+"""Which FP8 recipes each GPU can take. A CPU emulates all of them."""
 
-from collections.abc import Iterable
 from typing import NamedTuple
 
 import torch
 
 from megatron_pp.config.model import FP8Recipe
 from megatron_pp.kernels.device import capability
-from megatron_pp.kernels.fp8 import RECIPES
 
 
 class Tiling(NamedTuple):
@@ -62,15 +60,3 @@ def why_no_grouped_matmul(recipe: str, device: torch.device) -> str | None:
 
 def why_no_triton_matmul(recipe: str) -> str | None:
     return "the Triton grouped matmul has no mxfp8" if recipe == "mxfp8" else None
-
-
-def why_not_widths(recipe: str, shapes: Iterable[tuple[int, int]], kind: str) -> str | None:
-    """Names the first of these (outputs, inputs) that the recipe cannot take. `kind` says what has that shape."""
-    multiple = RECIPES[recipe].width_multiple
-    for outputs, inputs in shapes:
-        if outputs % multiple or inputs % multiple:
-            return (
-                f"the {recipe} recipe needs widths that are multiples of {multiple}, "
-                f"but a rank has {kind} from {inputs} to {outputs}"
-            )
-    return None

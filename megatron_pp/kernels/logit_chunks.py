@@ -21,11 +21,13 @@ class LogitChunk(NamedTuple):
     """[chunk, vocab + spare]. The spare logits are zeros, and stay so as gradients."""
     softmax_input: Tensor
     """The same memory without the spare columns. For a compiled softmax, rows of zeros fill it up to one shape."""
+    is_compiled: bool
 
     def take(self, per_token: Tensor) -> Tensor:
         """Returns this chunk's part of a vector over all tokens, with an element for each row of `softmax_input`."""
         own, missing = per_token[self.tokens], len(self.softmax_input) - len(self.logits)
-        return torch.nn.functional.pad(own, (0, missing)) if missing else own
+        # Padding by nothing copies. A compiled graph would otherwise be tied to the shape of the tensor behind a view.
+        return torch.nn.functional.pad(own, (0, missing)) if self.is_compiled else own
 
     def put(self, per_token: Tensor, values: Tensor) -> None:
         """Writes this chunk's rows of a tensor that has a row for each of all tokens."""
@@ -49,4 +51,4 @@ def logit_chunks(
         logits = products.project(x, head, out=buffer[: len(x)])
         if softmax.is_compiled:
             buffer[len(x) :].zero_()
-        yield LogitChunk(tokens, x, logits, (buffer if softmax.is_compiled else logits)[:, :vocab])
+        yield LogitChunk(tokens, x, logits, (buffer if softmax.is_compiled else logits)[:, :vocab], softmax.is_compiled)

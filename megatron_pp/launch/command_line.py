@@ -37,6 +37,7 @@ from megatron_pp.train.run_folder import default_output_dir, resolved_for_run
 from megatron_pp.train.start import Start, check_start, peek_start
 from megatron_pp.train.stopping import SavedAndInterrupted
 from megatron_pp.train.terminal import log_to_terminal, print_safely
+from megatron_pp.tuning.choice import require_sound_kernel_settings
 from megatron_pp.tuning.pins import pins_of
 from megatron_pp.urls import without_credentials
 
@@ -117,7 +118,7 @@ def _read_command_line(experiment: Experiment, argv: Sequence[str] | None, place
 def _resolve(asked: Experiment, overrides: Sequence[str], world_size: int) -> Experiment:
     """A pretrained model, a family or an adapter may replace a recipe's architecture, but not what was typed."""
     resolved = resolved_for_run(asked, world_size)
-    pins_of(resolved.model_cfg, resolved.optim_cfg)  # so that --dry-run finds a misspelt kernel too
+    pins_of(resolved.model_cfg, resolved.optim_cfg)  # so that a misspelt kernel is found before any rank starts
     schedule_of(resolved.scheduled_optim_cfg())(max(1, resolved.timetable().end))  # and a faulty schedule
     typed = {key for override in overrides for key in matching_keys(type(asked), override)}
     cfg, theirs = resolved.model_cfg, resolved.model_cfg.architecture()
@@ -195,13 +196,15 @@ def resolve_offline(asked: Experiment, overrides: Sequence[str], world_size: int
     """The resolved experiment, with a warning if the recipe had to stand in for an unreachable `pretrained`."""
     cfg = asked.model_cfg
     try:
-        return _resolve(asked, overrides, world_size), []
+        exp, doubts = _resolve(asked, overrides, world_size), []
     except HubError as error:
         if cfg.vocab_size is None:  # the recipe does not spell the model out, so there is nothing to check
             raise
         exp = replace(asked, model_cfg=replace(cfg, pretrained=None)).resolved(world_size)
         exp.model_cfg.pretrained = cfg.pretrained
-        return exp, [f"{error}. The recipe's own architecture was checked instead"]
+        doubts = [f"{error}. The recipe's own architecture was checked instead"]
+    require_sound_kernel_settings(exp.model_cfg, exp.optim_cfg, outline_of(exp.model_cfg))
+    return exp, doubts
 
 
 def check_without_data(asked: Experiment, overrides: Sequence[str], world_size: int) -> tuple[Experiment, list[str]]:

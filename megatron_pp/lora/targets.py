@@ -79,8 +79,10 @@ class Targets:
             if not found:
                 leaves = dict.fromkeys(module.rpartition(".")[2] for module in modules)
                 choices = [*leaves, *["experts"] * (not in_experts.isdisjoint(modules))]
+                example = next((module for module in reversed(modules) if module not in in_experts), modules[-1])
+                longer = f", or a longer ending of a name such as {example}" if dot else ""
                 raise ConfigError(
-                    f"model_cfg.lora.{key}: {ending!r} matches no module of this model; use {one_of(choices)}"
+                    f"model_cfg.lora.{key}: {ending!r} matches no module of this model; use {one_of(choices)}{longer}"
                 )
             matched |= found
         return matched

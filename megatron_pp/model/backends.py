@@ -27,7 +27,7 @@ def use_kernels(stage: Decoder, kernels: Mapping[str, Winners], tp: int, cp: int
             shape = tuple(module.weight.shape)
             module.products = _dense_products(kernels, shape)
             if "fp8_linear" in kernels and module.takes_fp8 and module in of_layers and not module.is_adapter:
-                module.products = _adding_as(module.products, kernels["fp8_linear"].of(shape), matmul.PRODUCTS)
+                module.products = kernels["fp8_linear"].of(shape)
         elif isinstance(module, Experts):
             _use_expert_kernels(module, kernels)
         elif isinstance(module, RMSNorm):
@@ -59,7 +59,7 @@ def _use_expert_kernels(experts: Experts, kernels: Mapping[str, Winners]) -> Non
         linear.products = _grouped_products(kernels, shapes)
         in_fp8 = "fp8_grouped" in kernels and not linear.is_adapter
         if in_fp8 and (fp8 := kernels["fp8_grouped"].of(tuple(linear.weight.shape[1:]))):
-            linear.products = _adding_as(linear.products, fp8, grouped.GROUPED_MM)
+            linear.products = fp8
 
 
 def _grouped_products(kernels: Mapping[str, Winners], shapes: ByDirection) -> grouped.GroupedProducts:
@@ -72,9 +72,3 @@ def _grouped_products(kernels: Mapping[str, Winners], shapes: ByDirection) -> gr
     forward, backward = (winner("grouped", direction, grouped.GROUPED_MM) for direction in (FORWARD, BACKWARD))
     add = winner("grouped_weight_gradient", WEIGHT_GRADIENT, grouped.GROUPED_MM.add_weight_gradient)
     return replace(forward, input_gradient=backward.input_gradient, add_weight_gradient=add)
-
-
-def _adding_as(chosen: Products, fp8: Any, usual: Products) -> Any:
-    """Returns the FP8 products, with the chosen weight gradient unless they have one of their own."""
-    is_usual = fp8.add_weight_gradient is usual.add_weight_gradient
-    return replace(fp8, add_weight_gradient=chosen.add_weight_gradient) if is_usual else fp8

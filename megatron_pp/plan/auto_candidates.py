@@ -11,9 +11,6 @@ from megatron_pp.config.schema import divisors
 from megatron_pp.errors import ConfigError
 from megatron_pp.experiment.experiment import Experiment
 from megatron_pp.experiment.timetable import Timetable
-from megatron_pp.kernels.fp8 import RECIPES
-from megatron_pp.model.described import own_declarations
-from megatron_pp.model.layers import Linear
 from megatron_pp.model.splits import require_splits
 from megatron_pp.outline import Outline
 from megatron_pp.plan.search import (
@@ -24,6 +21,7 @@ from megatron_pp.plan.search import (
     recompute_levels,
     schedules_to_try,
 )
+from megatron_pp.tuning.fp8_widths import require_fp8_widths
 
 _CHOSEN_LAST: Settings = {name: DEFAULTS[name] for name in DEFAULTS if name in ("zero", "zero_ranks", "offload")}
 
@@ -127,27 +125,11 @@ class Candidates:
         exp = replace(self._exp, model_cfg=replace(self._exp.model_cfg, parallel=parallel))
         try:
             require_splits(self._outline.distinct_layers, parallel)
+            require_fp8_widths(exp.model_cfg, self._outline.distinct_layers)
             exp.validate_shapes(parallel.smallest_world_size, self._timetable)
         except ConfigError as error:
             return error
-        recipe = exp.model_cfg.fp8_recipe
-        multiple = RECIPES[recipe or "row"].width_multiple  # an unset recipe gives way to scales by row
-        if exp.model_cfg.fp8 and parallel.tp > 1 and any(it % (parallel.tp * multiple) for it in self._fp8_widths()):
-            setting, fix = (f"fp8_recipe={recipe}", "unset fp8_recipe") if recipe else ("fp8=true", "set fp8=false")
-            return ConfigError(
-                f"model_cfg.{setting} needs widths that are multiples of {multiple}, and tp={parallel.tp} leaves "
-                f"others; lower tp, or {fix}"
-            )
         return None
-
-    def _fp8_widths(self) -> Iterator[int]:
-        """Those that tensor ranks split."""
-        for layer in self._outline.distinct_layers.values():
-            for module in layer.modules():
-                if isinstance(module, Linear) and module.takes_fp8 and not module.is_adapter:
-                    for _, parameter, declaration in own_declarations(module):
-                        if declaration.split_dim is not None:
-                            yield parameter.shape[declaration.split_dim]
 
 
 def _divided_up(total: int, parts: int) -> int:

@@ -23,6 +23,7 @@ from megatron_pp.plan.estimate import Estimate
 from megatron_pp.plan.hardware import Hardware
 from megatron_pp.plan.speed import stage_seconds
 from megatron_pp.plan.weights import inventory_of
+from megatron_pp.tuning.fp8_widths import require_fp8_widths
 
 MICRO_BATCH_SIZES = (1, 2, 4, 8)
 _RECOMPUTE: tuple[Literal["none", "selective", "full"], ...] = ("none", "selective", "full")
@@ -191,6 +192,7 @@ def _candidates(exp: Experiment, outline: Outline, ranks: int, hardware: Hardwar
             try:
                 replace(cfg, parallel=parallel).validate_layout()
                 require_splits(outline.distinct_layers, parallel)
+                require_fp8_widths(replace(cfg, parallel=parallel), outline.distinct_layers)
             except ConfigError:
                 continue
             for size, recompute in itertools.product(MICRO_BATCH_SIZES, recompute_levels(outline)):

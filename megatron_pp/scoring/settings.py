@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from megatron_pp.checkpoint.history import Checkpoint
+from megatron_pp.config.kernels import AUTO
 from megatron_pp.config.overrides import apply_overrides, full_key, validation_set_in
 from megatron_pp.config.parallel import ParallelConfig
 from megatron_pp.config.plugins import require_plug_ins
@@ -91,7 +92,11 @@ def settings_of(checkpoint: Checkpoint, overrides: Sequence[str], subjects: Sequ
     starts = (table.samples_of(step).start for step in table.first_steps_of_phases)
     phases = [PlannedPhase(*phase) for phase in zip(starts, exp.data_cfg.by_phase(), strict=True)][: number + 1]
 
-    exp = apply_overrides(replace(exp, data_cfg=phases[-1].cfg), overrides)
+    exp = replace(exp, data_cfg=phases[-1].cfg)
+    if apply_overrides(exp, overrides).model_cfg.fp8 != exp.model_cfg.fp8:  # these pins suit only the run's precision
+        kernels = replace(exp.model_cfg.kernels, fp8_linear=AUTO, fp8_grouped=AUTO, fused_experts=AUTO)
+        exp.model_cfg = replace(exp.model_cfg, kernels=kernels)
+    exp = apply_overrides(exp, overrides)
     exp.data_cfg.validate()
     require_plug_ins(exp)
     exp.model_cfg = resolve_model(exp.model_cfg, saved=exp.model_cfg)  # so that `pretrained` is not read again

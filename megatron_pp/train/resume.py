@@ -17,6 +17,8 @@ from megatron_pp.experiment.timetable import Batching, Past, Timetable
 
 logger = logging.getLogger(__name__)
 
+_FP8_RECIPE = "model_cfg.fp8_recipe"
+
 KEEP_CHECKPOINTS, KEEP_BROADCASTS = "checkpoint_cfg.keep", "model_cfg.lora.keep_broadcasts"
 
 
@@ -151,6 +153,9 @@ def changed_settings(checkpoint: Checkpoint, exp: Experiment) -> Iterator[tuple[
         # `saved` has the defaults of keys that are newer than the checkpoint, and the stored values have the plug-ins.
         before = flatten(saved.as_stored()) | flatten(checkpoint.manifest.extra["experiment"])
         now = flatten(exp.as_stored())
+        before[_FP8_RECIPE] = checkpoint.manifest.fp8_recipe()  # left unset, it is chosen once and then kept
+        if exp.model_cfg.fp8:
+            now[_FP8_RECIPE] = exp.model_cfg.fp8_recipe or before[_FP8_RECIPE]
         yield from ((key, before.get(key), now.get(key)) for key in before | now if before.get(key) != now.get(key))
 
 

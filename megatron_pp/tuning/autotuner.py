@@ -248,7 +248,7 @@ class Autotuner:
         if pin := task.pin:
             message = f"{pin.key}={pin.kernel} cannot be honoured: {reasons[pin.kernel]}; or leave {pin.key} unset"
         elif task.operation == "fp8_linear":
-            message = f"model_cfg.fp8=true has no kernel here; use a GPU with FP8, or unset it. {listed}"
+            message = f"model_cfg.fp8=true has no kernel here: {reasons['torch']}; use a GPU with FP8, or unset fp8"
         else:
             message = f"no kernel works here for {task}; run `megatron-pp doctor`. {listed}"
         error = ConfigError(message)

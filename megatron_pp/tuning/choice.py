@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,21 +12,27 @@ from megatron_pp import torch_internals
 from megatron_pp.config.model import MegatronPPModelConfig
 from megatron_pp.config.optim import OptimConfig
 from megatron_pp.distributed.mesh import Mesh
+from megatron_pp.errors import ConfigError
 from megatron_pp.files import user_cache_dir
-from megatron_pp.kernels.device import device_name
+from megatron_pp.kernels.device import HOST, device_name
 from megatron_pp.kernels.host_memory import host_of
 from megatron_pp.kernels.problem import Problem
 from megatron_pp.kernels.table import TABLE, measure
 from megatron_pp.kernels.table.libraries import Library, install_command, library_versions
 from megatron_pp.kernels.table.rows import Candidate, Fixable, Winners
+from megatron_pp.outline import Outline
 from megatron_pp.seeds import derive_seed
 from megatron_pp.tuning.autotuner import Autotuner
+from megatron_pp.tuning.fp8_widths import require_fp8_widths
 from megatron_pp.tuning.pins import Pin, operations_of, pins_of
+from megatron_pp.tuning.shapes import shapes_of
 from megatron_pp.tuning.tasks import Task, find_tasks
 
 logger = logging.getLogger(__name__)
 
 KERNELS_FOLDER = "kernels"
+
+_OF_EXPERTS = "grouped", "grouped_weight_gradient"
 
 
 class Choice(NamedTuple):
@@ -57,7 +64,7 @@ def choose_kernels(
 
     seconds, folder = cfg.kernels.tuning_seconds, (run_folder or user_cache_dir()) / KERNELS_FOLDER
     tuner = Autotuner(mesh, lambda: folder / _record_name(problem, pins, seconds, mesh), seconds)
-    winners = tuner.winners(_without_unused_bf16(tasks, tuner, mesh))
+    winners = tuner.winners(_without_unused_bf16(tasks, tuner, mesh, trains))
     names, kernels = {}, {}
     for operation in dict.fromkeys(task.operation for task in winners):
         own = {task: candidate for task, candidate in winners.items() if task.operation == operation}
@@ -67,6 +74,14 @@ def choose_kernels(
     logger.info("kernels: %s%s", ", ".join(f"{operation}={name}" for operation, name in names.items()), tuner.account())
     _log_winners(winners)
     return Choice(names, kernels)
+
+
+def require_sound_kernel_settings(cfg: MegatronPPModelConfig, optim_cfg: OptimConfig, outline: Outline) -> None:
+    """For a run that is not started here: refuses the pins and the FP8 widths that no GPU could honour."""
+    require_fp8_widths(cfg, outline.distinct_layers)
+    if pins := pins_of(cfg, optim_cfg):
+        shapes = shapes_of(replace(cfg, vocab_size=cfg.vocab_size or 1), None, Mesh.alone(HOST), outline)
+        operations_of(cfg, shapes, pins, trains=True)
 
 
 def advice_on_libraries(tasks: Iterable[Task]) -> str | None:
@@ -90,7 +105,7 @@ def advice_on_libraries(tasks: Iterable[Task]) -> str | None:
     return ". Also, ".join(advice) or None
 
 
-def _without_unused_bf16(tasks: list[Task], tuner: Autotuner, mesh: Mesh) -> list[Task]:
+def _without_unused_bf16(tasks: list[Task], tuner: Autotuner, mesh: Mesh, trains: bool) -> list[Task]:
     """Leaves out the bf16 matmuls of the experts that run in FP8, and warns of the experts that cannot."""
     in_fp8 = set()
     for task in (each for each in tasks if each.operation == "fp8_grouped"):
@@ -102,11 +117,17 @@ def _without_unused_bf16(tasks: list[Task], tuner: Autotuner, mesh: Mesh) -> lis
                 "set model_cfg.kernels.fp8_grouped=bf16 to accept that",
                 next(iter(task.reasons.values()), "it failed its trial"),
             )
-    return [
-        task
-        for task in tasks
-        if not (task.operation == "grouped" and not task.pin and task.problem.shape[:2] in in_fp8)
-    ]
+    unused = [task for task in tasks if task.operation in _OF_EXPERTS and task.problem.shape[:2] in in_fp8]
+    used = [task for task in tasks if task not in unused]
+    for task in unused if trains else ():  # a frozen model may have the pins of a run that it only reads
+        if task.pin and not any(each.operation == task.operation for each in used):
+            error = ConfigError(
+                f"{task.pin.key}={task.pin.kernel} would have no effect, as the experts multiply in FP8; "
+                "set it to auto, or set model_cfg.kernels.fp8_grouped=bf16"
+            )
+            error.on_every_rank = True
+            raise error
+    return used
 
 
 def _log_winners(winners: dict[Task, Candidate]) -> None:

@@ -7,6 +7,8 @@ honoured or refused. With neither, it is the best that the GPU and the model's w
 import logging
 from pathlib import Path
 
+import torch
+
 from megatron_pp.config.model import FP8Recipe, MegatronPPModelConfig
 from megatron_pp.config.optim import OptimConfig
 from megatron_pp.distributed.mesh import Mesh
@@ -15,6 +17,7 @@ from megatron_pp.kernels import fp8_support
 from megatron_pp.kernels.fp8 import RECIPES
 from megatron_pp.kernels.problem import Problem
 from megatron_pp.tuning.choice import Choice, choose_kernels
+from megatron_pp.tuning.fp8_widths import Layers, experts_fit_no_recipe, require_fp8_widths, why_not_widths
 
 logger = logging.getLogger(__name__)
 
@@ -23,6 +26,7 @@ def choose_recipe_and_kernels(
     cfg: MegatronPPModelConfig,
     optim_cfg: OptimConfig | None,
     problem: Problem,
+    layers: Layers,
     mesh: Mesh,
     run_folder: Path | None,
     kept: FP8Recipe | None,
@@ -33,7 +37,7 @@ def choose_recipe_and_kernels(
         with_recipe = problem._replace(shapes=problem.shapes._replace(fp8_recipe=recipe))
         return choose_kernels(cfg, optim_cfg, with_recipe, mesh, run_folder)
 
-    recipes = _candidates(cfg, kept, problem, mesh)
+    recipes = _candidates(cfg, kept, problem.device, layers, mesh)
     failure = None
     for recipe in recipes:
         try:
@@ -57,11 +61,12 @@ def choose_recipe_and_kernels(
 
 
 def _candidates(
-    cfg: MegatronPPModelConfig, kept: FP8Recipe | None, problem: Problem, mesh: Mesh
+    cfg: MegatronPPModelConfig, kept: FP8Recipe | None, device: torch.device, layers: Layers, mesh: Mesh
 ) -> list[FP8Recipe | None]:
     """Returns the recipes to try in turn. None stands for a model in which nothing follows a recipe."""
     if not cfg.fp8:
         return [None]
+    require_fp8_widths(cfg, layers)
     if _pinned(cfg, "fp8_linear") == "transformer_engine" and not _has_fp8_experts(cfg):
         if cfg.fp8_recipe:
             raise ConfigError(
@@ -71,20 +76,21 @@ def _candidates(
         return [None]
     if required := cfg.fp8_recipe or kept:
         with mesh.failing_together():
-            _require(required, cfg, problem)
+            _require(required, cfg, device, layers)
         return [required]
-    if problem.device.type == "cpu" and _pinned(cfg, "fp8_linear") != "torch":
+    if device.type == "cpu" and _pinned(cfg, "fp8_linear") != "torch":
         return [None]  # emulation is slow, so it must be asked for; the table says how
-    best = fp8_support.preferred_recipes(problem.device)[0]
-    if mesh.first_of(_why_not(best, cfg, problem, must_take_experts=False)) or not _is_same_on_all_ranks(best, mesh):
+    best = fp8_support.preferred_recipes(device)[0]
+    reason = _why_not(best, cfg, device, layers, must_take_experts=False)
+    if mesh.first_of(reason) or not _is_same_on_all_ranks(best, mesh):
         return ["row"]
-    return list(fp8_support.preferred_recipes(problem.device))
+    return list(fp8_support.preferred_recipes(device))
 
 
-def _require(recipe: FP8Recipe, cfg: MegatronPPModelConfig, problem: Problem) -> None:
-    if not (reason := _why_not(recipe, cfg, problem, must_take_experts=cfg.fp8_recipe is not None)):
+def _require(recipe: FP8Recipe, cfg: MegatronPPModelConfig, device: torch.device, layers: Layers) -> None:
+    if not (reason := _why_not(recipe, cfg, device, layers, must_take_experts=cfg.fp8_recipe is not None)):
         return
-    others = [each for each in fp8_support.preferred_recipes(problem.device) if not _why_not(each, cfg, problem, True)]
+    others = [each for each in fp8_support.preferred_recipes(device) if not _why_not(each, cfg, device, layers, True)]
     fix = (
         f"set model_cfg.fp8_recipe={others[0]}"
         if others
@@ -95,16 +101,11 @@ def _require(recipe: FP8Recipe, cfg: MegatronPPModelConfig, problem: Problem) ->
     raise ConfigError(f"this run was trained with model_cfg.fp8_recipe={recipe}, and keeps it, but {reason}; {fix}")
 
 
-def _why_not(recipe: FP8Recipe, cfg: MegatronPPModelConfig, problem: Problem, must_take_experts: bool) -> str | None:
-    """Unless `must_take_experts`, experts whose widths no recipe can take are left in bf16, and do not count."""
-    shapes, device = problem.shapes, problem.device
-    reasons = [fp8_support.why_no_matmul(recipe, device)]
-    if _pinned(cfg, "fp8_linear") != "transformer_engine":
-        reasons.append(fp8_support.why_not_widths(recipe, shapes.fp8_linears, "a linear"))
-    stay_in_bf16 = not must_take_experts and fp8_support.why_not_widths("row", shapes.expert_linears, "experts")
-    if _has_fp8_experts(cfg) and not stay_in_bf16:
-        if reason := fp8_support.why_not_widths(recipe, shapes.expert_linears, "experts"):
-            reasons.append(f"{reason} (model_cfg.kernels.fp8_grouped=bf16 leaves the experts out)")
+def _why_not(
+    recipe: FP8Recipe, cfg: MegatronPPModelConfig, device: torch.device, layers: Layers, must_take_experts: bool
+) -> str | None:
+    reasons = [fp8_support.why_no_matmul(recipe, device), why_not_widths(recipe, cfg, layers, must_take_experts)]
+    if _has_fp8_experts(cfg) and (must_take_experts or not experts_fit_no_recipe(layers)):
         of_kernels = {
             "torch": fp8_support.why_no_grouped_matmul(recipe, device),
             "triton": fp8_support.why_no_triton_matmul(recipe),

@@ -7,7 +7,6 @@ from megatron_pp.config.model import MegatronPPModelConfig
 from megatron_pp.config.optim import OptimConfig
 from megatron_pp.config.schema import one_of
 from megatron_pp.errors import ConfigError
-from megatron_pp.kernels.fp8 import WIDTH_MULTIPLE
 from megatron_pp.kernels.problem import WEIGHT_GRADIENT, Shapes
 from megatron_pp.kernels.table import TABLE
 
@@ -64,10 +63,4 @@ def operations_of(cfg: MegatronPPModelConfig, shapes: Shapes, pins: dict[str, Pi
             raise ConfigError(f"{pin.key}={pin.kernel} would have no effect, as it needs {lack}; set it to {AUTO}")
     if shapes.fused_experts and "grouped" in pins:  # that pin is for all the experts' matmuls
         pins.setdefault("fused_experts", pins["grouped"])
-    for outputs, inputs in shapes.fp8_linears if cfg.fp8 else ():
-        if outputs % WIDTH_MULTIPLE or inputs % WIDTH_MULTIPLE:
-            raise ConfigError(
-                f"model_cfg.fp8=true needs widths that are multiples of {WIDTH_MULTIPLE}, but a rank has a linear from "
-                f"{inputs} to {outputs}; change that width or parallel.tp, or set fp8=false"
-            )
     return [name for name in TABLE if not lacks.get(name) and (trains or name not in _ONLY_IN_TRAINING)]

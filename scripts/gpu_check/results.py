@@ -137,6 +137,8 @@ def _report(data: dict[str, Any]) -> Iterator[str]:
     machine, parts = data["calls"][-1]["machine"], data["parts"]
     libraries = ", ".join(f"{name} {version}" for name, version in machine["libraries"].items() if version)
     yield f"# GPU check: {machine['device']}\n\nPython {machine['python']}, {libraries}."
+    if not machine["gpus"]:
+        yield "\nThis is a rehearsal on a CPU, at tiny sizes. It ran no CUDA code, and its speeds mean nothing."
     yield from _table(
         [
             {"Part": name, "Result": _result(it), "Seconds": it["seconds"], "Item": it["item"]}

@@ -49,6 +49,12 @@ def test_a_linears_three_matmuls_match_the_plain_recipe(recipe, tokens):
     assert_within_bf16(found_matmuls(fp8.products(recipe), *operands), plain_fp8.matmuls(recipe, *operands))
 
 
+@pytest.mark.parametrize("recipe", ["block", "mxfp8"])
+def test_a_linears_outputs_may_end_inside_a_block(recipe):
+    operands = uneven(37, 256), uneven(208, 256), uneven(37, 208)
+    assert_within_bf16(found_matmuls(fp8.products(recipe), *operands), plain_fp8.matmuls(recipe, *operands))
+
+
 @pytest.mark.parametrize("side", ["from_tokens", "to_tokens"])
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_the_experts_three_matmuls_match_the_plain_recipe(recipe, side):

@@ -6,10 +6,12 @@ import torch
 from megatron_pp import ConfigError, PackedModel
 from megatron_pp.config.overrides import apply_overrides
 from megatron_pp.kernels import fp8, fp8_casts
+from megatron_pp.launch.command_line import resolve_offline
 from megatron_pp.launch.recipes import load_recipe
 from megatron_pp.plan.auto_candidates import Candidates
 from megatron_pp.plan.estimate import Estimate
 from megatron_pp.plan.hardware import CARDS
+from megatron_pp.plan.search import search
 from megatron_pp.plan.weights import inventory_of
 from tests.helpers import BF16, random_batch, tiny_experiment
 from tests.kernels.plain_fp8 import RECIPES
@@ -57,5 +59,34 @@ def test_auto_proposes_only_splits_whose_widths_the_recipe_takes():
 
     assert splits() == splits("fp8_recipe=mxfp8") == {1, 2}
     assert splits("fp8_recipe=block") == {1}  # half of 384 is no whole number of blocks
-    with pytest.raises(ConfigError, match=r"fp8_recipe=block needs widths that are multiples of 128.*unset fp8_recipe"):
+    with pytest.raises(
+        ConfigError, match=r"fp8_recipe=block cannot.* 192 on each rank of parallel.tp=2.*fp8_recipe=row"
+    ):
         splits("fp8_recipe=block", "parallel.tp=2")
+
+
+def test_a_search_proposes_only_such_splits_too():
+    def splits(recipe):
+        exp = tiny_experiment("unread", "unwritten", *WIDE, "fp8=true", f"fp8_recipe={recipe}").resolved(2)
+        return {each.exp.model_cfg.parallel.tp for each in search(exp, 2, CARDS["h100"], count=5)}
+
+    assert (splits("mxfp8"), splits("block")) == ({1, 2}, {1})
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        (["fp8=true", "fp8_recipe=block", "hidden_size=96"], "layers.0.attention.qkv has 96 inputs"),
+        (["fp8=true", "model_cfg.ffn_hidden_size=40"], "fp8=true cannot be honoured: .*mlp.down has 40 inputs"),
+        (["fused_experts=plain"], "fused_experts=plain would have no effect"),
+        (["fp8_linear=torch"], "fp8_linear=torch would have no effect"),
+    ],
+)
+def test_a_dry_run_or_a_plan_refuses_the_widths_and_pins_that_a_run_would(settings, message):
+    with pytest.raises(ConfigError, match=message):
+        resolve_offline(tiny_experiment("unread", "unwritten", *WIDE, *settings), [], 1)
+
+
+def test_deepseek_v3_takes_block_scales():
+    exp = apply_overrides(load_recipe("deepseek_v3"), ["fp8=true", "fp8_recipe=block"])
+    assert resolve_offline(exp, [], exp.model_cfg.parallel.smallest_world_size)[0].model_cfg.fp8_recipe == "block"

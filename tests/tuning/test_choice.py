@@ -162,7 +162,7 @@ def test_an_update_that_leaves_out_one_of_its_passes_fails_its_trial(kept, words
         ({"norm_backend": "apex"}, {}, "model_cfg.norm_backend=apex cannot be honoured: it needs NVIDIA's Apex"),
         ({}, {"backend": "apex"}, "optim_cfg.backend=apex cannot be honoured: it needs NVIDIA's Apex"),
         ({"fp8": True, "params_dtype": "bfloat16"}, {}, "model_cfg.fp8=true has no kernel here"),
-        ({"fp8": True, "params_dtype": "bfloat16", "ffn_hidden_size": 40}, {}, "a linear from 40 to 32"),
+        ({"fp8": True, "params_dtype": "bfloat16", "ffn_hidden_size": 40}, {}, "mlp.down has 40 inputs"),
     ],
 )
 def test_a_setting_that_cannot_be_honoured_says_why(changes, optim, words):

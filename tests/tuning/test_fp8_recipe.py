@@ -14,7 +14,9 @@ from megatron_pp.kernels import fp8, fp8_support
 from megatron_pp.kernels.device import HOST
 from megatron_pp.kernels.problem import Problem
 from megatron_pp.kernels.table.measure import try_kernel
+from megatron_pp.outline import Outline
 from megatron_pp.parallel.stage_split import Workload
+from megatron_pp.train.resume import changed_settings
 from megatron_pp.train.run_folder import default_output_dir
 from megatron_pp.tuning import fp8_recipe
 from megatron_pp.tuning.choice import Choice
@@ -42,7 +44,9 @@ def recipe_on(monkeypatch):
         monkeypatch.setattr(fp8_recipe, "choose_kernels", choose_kernels)
         cfg, mesh = tiny_model(**BLOCKS | {"params_dtype": "bfloat16", "fp8": True} | changes).resolved(), Mesh.alone()
         problem = Problem(shapes_of(cfg, None, mesh), torch.device("cuda"), None)
-        return fp8_recipe.choose_recipe_and_kernels(cfg, None, problem, mesh, None, kept)[0]
+        return fp8_recipe.choose_recipe_and_kernels(cfg, None, problem, Outline(cfg).distinct_layers, mesh, None, kept)[
+            0
+        ]
 
     return choose
 
@@ -87,8 +91,8 @@ def test_only_an_unset_recipe_gives_way_when_its_kernels_fail(recipe_on, caplog)
         (HOPPER, {"fp8_recipe": "mxfp8"}, "=mxfp8 cannot be honoured: .* needs Blackwell.*fp8_recipe=block"),
         (B200, {"kept": "block"}, "was trained with model_cfg.fp8_recipe=block.* needs Hopper.*fp8_recipe=mxfp8"),
         (HOPPER, {"fp8_recipe": "block", "cuda": "12.8"}, "CUDA 12.9 or newer.*fp8_recipe=row"),
-        (HOPPER, {"fp8_recipe": "block", "ffn_hidden_size": 192}, "multiples of 128, .* a linear from 192 to 128"),
-        (HOPPER, {"fp8_recipe": "row", "moe": MoEConfig(ffn_hidden_size=20)}, "experts from 128 to 40.*=bf16"),
+        (HOPPER, {"fp8_recipe": "block", "ffn_hidden_size": 192}, "multiples of 128, .*mlp.down has 192 inputs"),
+        (HOPPER, {"fp8_recipe": "row", "moe": MoEConfig(ffn_hidden_size=20)}, "experts.gate_up has 40 outputs.*=bf16"),
         (
             HOPPER,
             {"fp8_recipe": "block", **EXPERTS, "kernels": KernelsConfig(fp8_grouped="torch")},
@@ -107,6 +111,16 @@ def test_a_cpu_emulates_only_when_it_is_asked_to():
     with pytest.raises(ConfigError, match=r"model_cfg\.fp8_recipe"):
         PackedModel(tiny_model(params_dtype="bfloat16", fp8=True))
     assert PackedModel(in_fp8(tiny_model())).model_cfg.fp8_recipe == "row"
+
+
+@pytest.mark.parametrize("operation", ["grouped", "grouped_weight_gradient"])
+def test_a_pin_for_bf16_experts_is_refused_if_they_multiply_in_fp8(operation):
+    cfg = model_of_blocks("moe")
+    assert operation not in PackedModel(in_fp8(cfg, "row"), OPTIM).kernels
+    with pytest.raises(ConfigError, match=f"kernels.{operation}=loop would have no effect, as the experts multiply"):
+        PackedModel(in_fp8(cfg, "row", **{operation: "loop"}), OPTIM)
+    with_adapters = replace(in_fp8(cfg, "row", **{operation: "loop"}), lora=LoRAConfig(rank=2))
+    assert PackedModel(with_adapters, OPTIM).kernels[operation] == "loop"
 
 
 def test_an_adapter_takes_the_recipe_of_a_base_whose_experts_stay_in_bf16():
@@ -156,7 +170,7 @@ def test_eval_keeps_the_runs_recipe_even_if_its_experts_stayed_in_bf16(dataset, 
     if first == "row":
         as_an_earlier_release_saved_it(newest(tmp_path / "run"))
     prefer(monkeypatch, "mxfp8")
-    in_bf16 = ["fp8=false", "kernels.fp8_linear=auto"]
+    in_bf16 = ["fp8=false"]
     other = ["fp8_recipe=mxfp8", "kernels.fp8_grouped=bf16"]
     used, real = set(), fp8.cast_input
     monkeypatch.setattr(fp8, "cast_input", lambda recipe, x: used.add(recipe) or real(recipe, x))
@@ -195,6 +209,14 @@ def test_a_model_of_ones_own_loop_goes_on_with_its_checkpoints_recipe(tmp_path, 
         layer = model.stages[0].module.get_submodule("layers.0")
         assert {each.products.convert.recipe for each in (layer.attention.out, layer.mlp.experts.down)} == {expected}
     assert unset.forward_backward(batches).loss == saved.forward_backward(batches).loss
+
+
+def test_a_resume_reports_a_change_of_the_recipe_that_is_in_effect(dataset, tmp_path):
+    exp = experiment(dataset, tmp_path / "run", "exit_at_iter=1")
+    run(apply_overrides(exp, ["fp8_recipe=block"]))
+    for overrides, expected in ([], []), (["fp8_recipe=mxfp8"], [("model_cfg.fp8_recipe", "block", "mxfp8")]):
+        changes = changed_settings(newest(tmp_path / "run"), apply_overrides(exp, overrides))
+        assert [change for change in changes if "fp8" in change[0]] == expected
 
 
 def test_the_recipe_has_no_part_in_a_runs_default_folder(dataset):

@@ -77,7 +77,7 @@ def _grouped_trial(problem: Problem) -> Iterator[Case]:
 
 def _has_matmul(problem: Problem) -> str | None:
     if problem.device.type == "cpu" and not problem.shapes.fp8_recipe:
-        return "a CPU only emulates FP8, which is slow, and it does so if model_cfg.fp8_recipe names a recipe"
+        return "a CPU has no FP8, and emulates it slowly if you set model_cfg.fp8_recipe=row, block or mxfp8"
     return fp8_support.why_no_matmul(_recipe(problem), problem.device)
 
 
@@ -88,7 +88,9 @@ def _has_grouped_matmul(problem: Problem) -> str | None:
 
 
 def _expert_widths(problem: Problem) -> str | None:
-    return fp8_support.why_not_widths(_recipe(problem), problem.shapes.expert_linears, "experts")
+    multiple = fp8.RECIPES[_recipe(problem)].width_multiple
+    odd = [width for shape in problem.shapes.expert_linears for width in shape if width % multiple]
+    return f"it needs widths that are multiples of {multiple}, and the experts have one of {odd[0]}" if odd else None
 
 
 def _in_triton(problem: Problem, tiling: fp8_support.Tiling) -> GroupedProducts:

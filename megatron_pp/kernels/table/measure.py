@@ -63,9 +63,10 @@ def try_candidate(operation: str, candidate: Candidate, problem: Problem, timer:
                         fault = f"is off by {error:.2g}, where {tolerance:g} is allowed"
                         return Outcome(f"its {result} {fault if math.isfinite(error) else 'is not finite'}", error)
                     worst = max(worst, error)
-                if timer:
+                if timer and timer_for(problem.device):  # where nothing is tuned, the workspace decides nothing
                     workspace = max(workspace, _workspace_bytes(run, found, problem.device))
-                    seconds += case.weight * timer(run) if case.weight else 0
+                if timer and case.weight:
+                    seconds += case.weight * timer(run)
     except torch.OutOfMemoryError:
         return Outcome("it ran out of memory", lacked_memory=True)
     except Exception as error:  # a kernel's library may raise anything
