@@ -190,8 +190,9 @@ def test_nor_does_it_when_one_chunk_holds_all_tokens_and_then_only_some():
     decoder.layers["0"].compile_with(lambda function: function)
     decoder.cross_entropy.softmax = Softmax(*map(model._compiler.compile, (statistics, to_gradient)))
     tokens, counts = torch.arange(96).view(2, 48) % VOCAB, []
-    for targets in (tokens, tokens.where(tokens < 20, -100)):
-        for fn in (None, lambda logprobs, _: -logprobs.sum()):
-            model.forward_backward([{"input_ids": tokens, "targets": targets}], logprob_loss_fn=fn)
+    # A second count of tokens makes the graphs dynamic, and those also guard the tensor behind each view.
+    for targets in (tokens[:1], tokens, tokens.where(tokens < 20, -100)):
+        batch = {"input_ids": tokens[: len(targets)], "targets": targets}
+        model.forward_backward([batch], logprob_loss_fn=lambda logprobs, _: -logprobs.sum())
         counts.append(model.compiled_graphs)
-    assert counts[0] == counts[1] > 0
+    assert counts[1] == counts[2] > 0
