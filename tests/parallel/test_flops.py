@@ -8,9 +8,10 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from megatron_pp import LoRAConfig, PackedModel
-from megatron_pp.kernels import grouped
 from megatron_pp.kernels.device import HOST
+from megatron_pp.lora.modules import ProjectionAdapters
 from megatron_pp.model.initialize import initialize
+from megatron_pp.model.layers import GroupedLinear
 from megatron_pp.model.pack import Pack
 from megatron_pp.outline import Outline
 from megatron_pp.parallel.flops import FlopCount
@@ -33,10 +34,18 @@ def query_by_query(q, k, v, documents, window, *_):
     return torch.stack(outputs).view(shape)
 
 
-def expert_by_expert(x, weight, groups, *_):
+def expert_by_expert(linear, x, groups, *_):
     parts = groups.rows_of(x).tensor_split(groups.ends[:-1].tolist())
-    rows = torch.cat([part @ each.T for part, each in zip(parts, weight, strict=True)])
-    return rows[groups.places].sum(1) if groups.gives_tokens else rows
+    rows = torch.cat([part @ each.T for part, each in zip(parts, linear.weight, strict=True)])
+    y = rows[groups.places].sum(1) if groups.gives_tokens else rows
+    return adapter_by_adapter(linear.lora, x, y, None, groups) if linear.lora else y
+
+
+def adapter_by_adapter(adapters, x, y, *arguments):
+    """Stacked adapters also multiply the zeros between their blocks, which the model does not need."""
+    for adapter, (start, stop) in zip(adapters.values(), adapters._columns, strict=True):
+        y = y + torch.nn.functional.pad(adapter(x, *arguments), (start, y.shape[-1] - stop))
+    return y
 
 
 def counted_by_pytorch(cfg, batch):
@@ -45,7 +54,8 @@ def counted_by_pytorch(cfg, batch):
     for _, block in model.blocks():
         block.attention.core.kernel = query_by_query
     with pytest.MonkeyPatch.context() as patch, FlopCounterMode(display=False) as counter:
-        patch.setattr(grouped._GroupedLinear, "apply", expert_by_expert)
+        patch.setattr(GroupedLinear, "forward", expert_by_expert)
+        patch.setattr(ProjectionAdapters, "forward", adapter_by_adapter)
         model(batch["input_ids"], Pack.of(batch["document_ids"], HOST)).sum().backward()
     return counter.get_total_flops()
 

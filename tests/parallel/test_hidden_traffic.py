@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 from megatron_pp import PackedModel, ParallelConfig
 from megatron_pp.kernels import collectives, fp8, split_products
 from megatron_pp.kernels.table import TABLE
-from megatron_pp.parallel import weight_gradients
+from megatron_pp.model.layers import Linear
 from megatron_pp.parallel.programs import Receive, Send, rank_programs
 from megatron_pp.parallel.schedules import Action, Cost, Paired, simulate, training_orders
 from megatron_pp.parallel.strands import Strands, where_it_runs
@@ -120,7 +120,7 @@ def work_beside_transfers(cfg):
             function = getattr(owner, name)
             patch.setattr(owner, name, lambda *args: events.append(label()) or function(*args))
 
-        note(weight_gradients, "_add_product", lambda: "weight gradient")
+        note(Linear, "add_weight_gradient", lambda: "weight gradient")
         note(split_products, "_multiply", lambda: "product")
         note(collectives.Transfer, "finish", threading.get_ident)
         model.forward_backward(BATCHES)
@@ -156,7 +156,7 @@ def test_tensor_transfers_in_a_layer_run_beside_products(ranks):
     of_products = [beside for kind, beside in transfers if "to" in kind]  # all-to-all, under either of its names
     assert len(of_products) == len(BATCHES) * 2 * 8 and all("product" in beside for beside in of_products)
     assert sum("weight gradient" in beside for beside in of_products) == len(BATCHES) * 3
-    ahead = [beside for kind, beside in transfers if "to" not in kind and beside.count("weight gradient") > 1]
+    ahead = [beside for kind, beside in transfers if "to" not in kind and "weight gradient" in beside]
     assert len(ahead) >= len(BATCHES) * 2 * 2  # the gathers for weight gradients
 
 

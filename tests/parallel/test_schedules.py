@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from megatron_pp import CompileConfig, ConfigError, LoRAConfig, MoEConfig, PackedModel, ParallelConfig
+from megatron_pp.model.layers import Linear
 from megatron_pp.outline import Outline
-from megatron_pp.parallel import weight_gradients
 from megatron_pp.parallel.costs import head_cost, layer_costs
 from megatron_pp.parallel.programs import Receive, Send, rank_programs
 from megatron_pp.parallel.schedules import Action, Cost, duration, idle_share, simulate, training_orders
@@ -36,7 +36,7 @@ def order_of_passes(schedule):
     for stage in model.stages.values():
         stage.register_forward_hook(note)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(weight_gradients, "_add_product", lambda *_: order.append("w"))
+        patch.setattr(Linear, "add_weight_gradient", lambda *_: order.append("w"))
         model.forward_backward(BATCHES)
     return list(model.stages), "".join(order)
 

@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from megatron_pp.distributed.mesh import Mesh
-from megatron_pp.kernels import trials
 from megatron_pp.kernels.device import HOST
 from megatron_pp.kernels.problem import Problem
+from megatron_pp.kernels.table import update as trials
 from megatron_pp.kernels.table.measure import try_kernel
 from megatron_pp.kernels.triton_update import UPDATE
 from megatron_pp.kernels.update import Flats, Settings, Span

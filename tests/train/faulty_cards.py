@@ -76,8 +76,8 @@ class Flipping(Callback):
         """Tensor ranks multiply inside their transfers, and one with other `products` would fall out of step."""
         right = split_products._multiply
 
-        def wrong(x, weight, converted, kernel, is_forward, out=None):
-            result = right(x, weight, converted, kernel, is_forward, out)
+        def wrong(x, weight, converted, rows, kernel, is_forward, out=None):
+            result = right(x, weight, converted, rows, kernel, is_forward, out)
             return self.spoil(result) if is_forward == (self.what == "project") else result
 
         self.patches.setattr(split_products, "_multiply", wrong)
