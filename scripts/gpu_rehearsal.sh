@@ -7,7 +7,7 @@
 #   scripts/gpu_rehearsal.sh --attention [ARGUMENTS]     builds FlashAttention 4 and fla, and counts attention's workspace
 #   scripts/gpu_rehearsal.sh --tests [PYTEST ARGUMENTS]  our kernels' values, and the check's own tests
 #
-# COMMIT=REV counts the steps of the package as it was at that commit.
+# COMMIT=REV counts the steps of the package as it was at that commit, with that commit's cases.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
@@ -29,8 +29,8 @@ esac
 if [[ -n ${COMMIT:-} ]]; then
     earlier=$(mktemp -d)
     trap 'rm -rf "$earlier"' EXIT
-    git archive "$COMMIT" megatron_pp recipes | tar -x -C "$earlier"
-    PYTHONPATH=$earlier:$PYTHONPATH
+    git archive "$COMMIT" megatron_pp recipes scripts/rehearsal | tar -x -C "$earlier"
+    PYTHONPATH=$earlier:$earlier/scripts
 fi
 checks=(rehearsal)
 [[ -n ${COMMIT:-} || ! $* =~ ^(--short)?$ ]] || checks+=(rehearsal.candidate_builds rehearsal.attention_builds)
