@@ -51,6 +51,7 @@ CASES = {
     "qwen-fp8-ep8": Case("qwen3_30b_a3b", ("fp8=true", "parallel.ep=8")),
     "llama-zero3": Case("llama3_8b", ("parallel.zero=3", "parallel.zero_ranks=8", "offload=optimizer,activations")),
     "qwen-ep8": Case("qwen3_30b_a3b", ("parallel.ep=8",)),
+    "qwen-triton": Case("qwen3_30b_a3b", ("kernels.grouped=triton", "kernels.grouped_weight_gradient=triton")),
     "odd-vocabulary": Case("llama3_8b", ("vocab_size=50257",)),
     "compiled-loss": Case("llama3_8b", ("kernels.loss=compiled",)),
     "z-loss": Case("llama3_8b", ("model_cfg.z_loss_coeff=1e-4",)),
