@@ -16,18 +16,13 @@ from megatron_pp.kernels.grouped import GroupedProducts
 from megatron_pp.kernels.routes import Groups
 
 
-def tokens_to_gather(groups: Groups) -> Tensor | None:
-    """Returns the line of the input that each row comes from, or None if the input already has a line for each row."""
-    return groups.tokens if groups.takes_tokens else None
-
-
 def cast_factors(recipe: str, grad: Tensor, x: Tensor, groups: Groups) -> tuple[Scaled, Scaled, Tensor]:
     """Gathers, transposes and casts both operands of a weight gradient on a GPU. It also returns their groups' ends."""
     from megatron_pp.kernels import fp8_triton
 
     scaling = fp8.RECIPES[recipe].activations
-    left, ends = fp8_triton.cast_columns(grad, scaling, groups.ends, tokens_to_gather(groups.backwards()))
-    right, _ = fp8_triton.cast_columns(x, scaling, groups.ends, tokens_to_gather(groups))
+    left, ends = fp8_triton.cast_columns(grad, scaling, groups.ends, groups.backwards().tokens_to_gather())
+    right, _ = fp8_triton.cast_columns(x, scaling, groups.ends, groups.tokens_to_gather())
     assert ends is not None
     return left, right, ends
 
@@ -54,7 +49,7 @@ def _multiply(recipe: str, is_forward: bool, x: Tensor, weight: Tensor, groups: 
     from megatron_pp.kernels import fp8_triton
 
     scaling = fp8.RECIPES[recipe].activations
-    rows = fp8_triton.cast_rows(x, scaling, groups.ends, tokens_to_gather(groups))
+    rows = fp8_triton.cast_rows(x, scaling, groups.ends, groups.tokens_to_gather())
     return groups.result_of(
         _grouped_matmul(rows, fp8.copy_for(converted, is_forward), scaling, groups.ends, is_forward)
     )

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from megatron_pp.kernels import fp8_casts
 from megatron_pp.kernels.fp8_casts import DTYPE, Scaled, Scaling, packed_bytes, padded_rows, round_up, scales_shape
+from megatron_pp.kernels.triton_experts import find_band, with_dense_rows
 
 _TILE = tl.constexpr(fp8_casts.TILE)
 _RUN = tl.constexpr(fp8_casts.PACKED_RUN)
@@ -39,26 +40,6 @@ def _divided(x: tl.tensor, exponents: tl.tensor) -> tl.tensor:
 @triton.jit
 def _peaks(x: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
     return tl.max(tl.abs(x.to(tl.float32)), AXIS)
-
-
-@triton.jit
-def find_band(
-    ends: tl.tensor, band: tl.tensor, GROUPS: tl.constexpr, HEIGHT: tl.constexpr, LEAST_BANDS: tl.constexpr
-) -> tuple[tl.tensor, ...]:
-    """Returns a band's group, its first row, and that group's end, first band and count of bands.
-
-    A band after the last group's gets the group number `GROUPS` or more.
-    """
-    groups = tl.arange(0, triton.next_power_of_2(GROUPS))
-    firsts = tl.load(ends + groups - 1, (groups > 0) & (groups < GROUPS), 0)
-    lasts = tl.load(ends + groups, groups < GROUPS, 0)
-    counts = tl.maximum(tl.cdiv(lasts - firsts, HEIGHT), LEAST_BANDS)
-    bands_after = tl.cumsum(counts, 0)
-    group = tl.sum((bands_after <= band).to(tl.int32))
-    is_own = (groups == group).to(tl.int32)
-    first_band = tl.sum(is_own * (bands_after - counts))
-    first = tl.sum(is_own * firsts) + (band - first_band) * HEIGHT
-    return group, first, tl.sum(is_own * lasts), first_band, tl.sum(is_own * counts)
 
 
 @triton.jit
@@ -274,8 +255,7 @@ def _new_scales(like: Tensor, stack: list[int], rows: int, width: int, scaling: 
 
 
 def _as_lines(x: Tensor) -> Tensor:
-    lines = x.flatten(0, -2)
-    return lines if lines.stride(1) == 1 else lines.contiguous()
+    return with_dense_rows(x.flatten(0, -2))
 
 
 @triton.jit

@@ -12,11 +12,11 @@ import triton.language as tl
 from torch import Tensor
 
 from megatron_pp.kernels import fp8, fp8_casts, fp8_triton
-from megatron_pp.kernels.fp8_experts import cast_factors, tokens_to_gather
+from megatron_pp.kernels.fp8_experts import cast_factors
 from megatron_pp.kernels.fp8_support import Tiling
-from megatron_pp.kernels.fp8_triton import find_band
 from megatron_pp.kernels.grouped import GroupedProducts
 from megatron_pp.kernels.routes import Groups
+from megatron_pp.kernels.triton_experts import find_band
 
 _TILE = tl.constexpr(fp8_casts.TILE)
 
@@ -77,7 +77,7 @@ def multiply_groups(
     result = x.new_empty(rows, outputs, dtype=torch.bfloat16)
     most_bands = rows // tiling.height + count
     _multiply_groups[(most_bands * triton.cdiv(outputs, fp8_casts.TILE),)](
-        *(*cast, tokens_to_gather(groups), *matrices, groups.ends, result, len(cast.values)),
+        *(*cast, groups.tokens_to_gather(), *matrices, groups.ends, result, len(cast.values)),
         *(count, inputs, outputs, recipe == "block"),
         **tiling.options,
     )

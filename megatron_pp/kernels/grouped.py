@@ -55,7 +55,7 @@ def _multiply(rows: Tensor, weight: Tensor, ends: Tensor, transposed: bool) -> T
     return product if product.shape[1] == width else product[:, :width].contiguous()
 
 
-def on_gathered_rows(multiply: Callable[..., Tensor]) -> Callable[..., Tensor]:
+def _on_gathered_rows(multiply: Callable[..., Tensor]) -> Callable[..., Tensor]:
     """For a product that neither gathers its rows nor sums them."""
 
     def product(x: Tensor, weight: Tensor, groups: Groups, *converted: Tensor) -> Tensor:
@@ -132,8 +132,8 @@ class GroupedProducts(Products):
 
 
 GROUPED_MM = GroupedProducts(
-    with_second_product(on_gathered_rows(partial(_multiply, transposed=True)), is_forward=True),
-    with_second_product(on_gathered_rows(partial(_multiply, transposed=False)), is_forward=False),
+    with_second_product(_on_gathered_rows(partial(_multiply, transposed=True)), is_forward=True),
+    with_second_product(_on_gathered_rows(partial(_multiply, transposed=False)), is_forward=False),
     _add_weight_gradient,
     takes_second=True,
 )

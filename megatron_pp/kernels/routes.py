@@ -45,6 +45,10 @@ class Groups(NamedTuple):
     def result_of(self, rows: Tensor) -> Tensor:
         return sum_rows(rows, self.places) if self.places is not None and self.gives_tokens else rows
 
+    def tokens_to_gather(self) -> Tensor | None:
+        """Returns the line of the input that each row comes from, or None if the input has a line for each row."""
+        return self.tokens if self.takes_tokens else None
+
     def in_weight_order(self, rows: Tensor) -> Tensor:
         """Reorders features from the forward result's order to that of the weight's rows."""
         return rows.unflatten(-1, (-1, 2)).mT.flatten(-2) if self.interleaves else rows

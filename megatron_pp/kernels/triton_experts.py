@@ -29,6 +29,26 @@ def _lines(rows: tl.tensor, tokens: tl.tensor, exists: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def find_band(
+    ends: tl.tensor, band: tl.tensor, GROUPS: tl.constexpr, HEIGHT: tl.constexpr, LEAST_BANDS: tl.constexpr
+) -> tuple[tl.tensor, ...]:
+    """Returns a band's group, its first row, and that group's end, first band and count of bands.
+
+    A band after the last group's gets the group number `GROUPS` or more.
+    """
+    groups = tl.arange(0, triton.next_power_of_2(GROUPS))
+    firsts = tl.load(ends + groups - 1, (groups > 0) & (groups < GROUPS), 0)
+    lasts = tl.load(ends + groups, groups < GROUPS, 0)
+    counts = tl.maximum(tl.cdiv(lasts - firsts, HEIGHT), LEAST_BANDS)
+    bands_after = tl.cumsum(counts, 0)
+    group = tl.sum((bands_after <= band).to(tl.int32))
+    is_own = (groups == group).to(tl.int32)
+    first_band = tl.sum(is_own * (bands_after - counts))
+    first = tl.sum(is_own * firsts) + (band - first_band) * HEIGHT
+    return group, first, tl.sum(is_own * lasts), first_band, tl.sum(is_own * counts)
+
+
+@triton.jit
 def _weight_rows(features: tl.tensor, COUNT: tl.constexpr, INTERLEAVES: tl.constexpr) -> tl.tensor:
     """Returns the weight's row for each feature of the forward's result."""
     if INTERLEAVES:
@@ -177,7 +197,6 @@ def _multiply_groups(
     of_gates: tl.tensor | None,
     LIMIT: tl.constexpr,
     GROUPS: tl.constexpr,
-    GROUPS_ROUNDED_UP: tl.constexpr,
     INPUTS: tl.constexpr,
     OUTPUTS: tl.constexpr,
     RANK: tl.constexpr,
@@ -193,14 +212,9 @@ def _multiply_groups(
     With `activated` it also stores SwiGLU of its result. With `pre` too, its result is the gradient of `pre`.
     """
     band, across = tl.program_id(0) // tl.cdiv(OUTPUTS, WIDTH), tl.program_id(0) % tl.cdiv(OUTPUTS, WIDTH)
-    groups = tl.arange(0, GROUPS_ROUNDED_UP)
-    firsts = tl.load(ends + groups - 1, (groups > 0) & (groups < GROUPS), 0)
-    bands = tl.cdiv(tl.load(ends + groups, groups < GROUPS, 0) - firsts, HEIGHT)
-    bands_after = tl.cumsum(bands, 0)
-    group = tl.sum((bands_after <= band).to(tl.int32))
+    group, first, end, _, _ = find_band(ends, band, GROUPS, HEIGHT, 0)
     if group < GROUPS:
-        first = tl.sum(tl.where(groups == group, firsts + (band - bands_after + bands) * HEIGHT, 0))
-        rows, end = first + tl.arange(0, HEIGHT), tl.load(ends + group)
+        rows = first + tl.arange(0, HEIGHT)
         # Rows past the group's end repeat its last one and are not stored, which spares the loads a mask.
         held, outputs = tl.minimum(rows, end - 1), across * WIDTH + tl.arange(0, WIDTH)[None, :]
         product = tl.zeros((HEIGHT, WIDTH), tl.float32)
@@ -236,12 +250,12 @@ def _launch(
     epilogue: tuple[Tensor | float | None, ...] = (None,) * 6,
 ) -> None:
     count, inputs, outputs = weight.mT.shape if transposed else weight.shape
-    x, rank = _with_dense_rows(x), second[0].shape[1] if second else 0
+    x, rank = with_dense_rows(x), second[0].shape[1] if second else 0
     second_x, second_weight = (each.contiguous() for each in second) if second else (None, None)
     most_bands = len(result) // tiling.height + count
     _multiply_groups[(most_bands * triton.cdiv(outputs, tiling.width),)](
-        *(x, groups.tokens if groups.takes_tokens else None, weight.contiguous(), second_x, second_weight),
-        *(groups.ends, result, x.stride(0), *epilogue, count, triton.next_power_of_2(count), inputs, outputs),
+        *(x, groups.tokens_to_gather(), weight.contiguous(), second_x, second_weight),
+        *(groups.ends, result, x.stride(0), *epilogue, count, inputs, outputs),
         *(rank, tiling.within(None, None, rank).depth, transposed, groups.interleaves),
         **tiling.options,
     )
@@ -346,11 +360,11 @@ def add_group_products(
 ) -> None:
     """`total[g] += grad[rows of g].T @ x[rows of g]`, summed in fp32. `total` is contiguous."""
     count, outputs, inputs = total.shape
-    grad, x = _with_dense_rows(grad), _with_dense_rows(x)
+    grad, x = with_dense_rows(grad), with_dense_rows(x)
     tiling = tiling.within(outputs, inputs, None)
     _add_group_products[triton.cdiv(inputs, tiling.width), triton.cdiv(outputs, tiling.height), count](
-        *(total, grad, groups.tokens if groups.gives_tokens else None),
-        *(x, groups.tokens if groups.takes_tokens else None),
+        *(total, grad, groups.backwards().tokens_to_gather()),
+        *(x, groups.tokens_to_gather()),
         *(groups.ends, grad.stride(0), x.stride(0), outputs, inputs, groups.interleaves),
         **tiling.options,
     )
@@ -380,7 +394,7 @@ def _sum_rows(
 
 
 def sum_rows(rows: Tensor, places: Tensor, gates: Tensor | None = None) -> Tensor:
-    rows, width = _with_dense_rows(rows), rows.shape[1]
+    rows, width = with_dense_rows(rows), rows.shape[1]
     sums = torch.empty(len(places), width, dtype=rows.dtype, device=rows.device)
     block, gates = min(1024, triton.next_power_of_2(width)), None if gates is None else gates.contiguous()
     _sum_rows[len(places), triton.cdiv(width, block)](
@@ -389,5 +403,5 @@ def sum_rows(rows: Tensor, places: Tensor, gates: Tensor | None = None) -> Tenso
     return sums
 
 
-def _with_dense_rows(matrix: Tensor) -> Tensor:
+def with_dense_rows(matrix: Tensor) -> Tensor:
     return matrix if matrix.stride(1) == 1 else matrix.contiguous()

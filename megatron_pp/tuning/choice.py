@@ -69,7 +69,10 @@ def choose_kernels(
     for operation in dict.fromkeys(task.operation for task in winners):
         own = {task: candidate for task, candidate in winners.items() if task.operation == operation}
         names[operation] = "+".join(dict.fromkeys(candidate.name for candidate in own.values()))
-        made = {task.problem[-2:]: TABLE[operation].make(candidate, task.problem) for task, candidate in own.items()}
+        made = {
+            (task.problem.shape, task.problem.direction): TABLE[operation].make(candidate, task.problem)
+            for task, candidate in own.items()
+        }
         kernels[operation] = Winners(made)
     logger.info("kernels: %s%s", ", ".join(f"{operation}={name}" for operation, name in names.items()), tuner.account())
     _log_winners(winners)
@@ -77,7 +80,7 @@ def choose_kernels(
 
 
 def require_sound_kernel_settings(cfg: MegatronPPModelConfig, optim_cfg: OptimConfig, outline: Outline) -> None:
-    """For a run that is not started here: refuses the pins and the FP8 widths that no GPU could honour."""
+    """Refuses the pins and the FP8 widths that no GPU could honour, for a dry run, a plan or a batch script."""
     require_fp8_widths(cfg, outline.distinct_layers)
     if pins := pins_of(cfg, optim_cfg):
         shapes = shapes_of(replace(cfg, vocab_size=cfg.vocab_size or 1), None, Mesh.alone(HOST), outline)
@@ -87,7 +90,7 @@ def require_sound_kernel_settings(cfg: MegatronPPModelConfig, optim_cfg: OptimCo
 def advice_on_libraries(tasks: Iterable[Task]) -> str | None:
     """Names the missing libraries whose kernels could run these tasks, with the command that installs them.
 
-    Before them come the kernels that something else holds back, if the user can fix it.
+    It first names any faster kernel that is left out for another reason that the user can fix.
     """
     wanted: dict[Library, dict[str, None]] = {}
     advice: dict[str, None] = {}

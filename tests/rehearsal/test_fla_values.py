@@ -20,11 +20,11 @@ class Counter(int):
 
 @pytest.mark.filterwarnings("ignore:Triton is not supported", "ignore::RuntimeWarning:triton")
 @pytest.mark.parametrize(
-    ("forward", "most_documents"),
-    [("fla", 8), ("fla", 3), ("chunked", 8)],
-    ids=["whole", "in-pieces", "after-the-compilers-convolution"],
+    ("forward", "backward", "most_documents"),
+    [("fla", "fla", 8), ("fla", "fla", 3), ("chunked", "fla", 8), ("fla", "chunked", 8)],
+    ids=["whole", "in-pieces", "after-the-compilers-convolution", "only-the-forward"],
 )
-def test_fla_equals_the_token_loop(monkeypatch, forward, most_documents):
+def test_fla_equals_the_token_loop(monkeypatch, forward, backward, most_documents):
     from fla.ops.common import chunk_delta_h
     from triton.runtime.autotuner import Autotuner
 
@@ -34,7 +34,7 @@ def test_fla_equals_the_token_loop(monkeypatch, forward, most_documents):
     monkeypatch.setattr(delta_fla, "MOST_DOCUMENTS", most_documents)
     inputs = random_inputs(key_heads=1, value_heads=2, key_dim=32, value_dim=16)
     inputs[3].clamp_(min=-16)  # fla subtracts running sums of these, so larger ones cost it digits
-    found = results_of(packed(DeltaKernel(forward, "fla")), inputs)
+    found = results_of(packed(DeltaKernel(forward, backward)), inputs)
     exact = results_of(each_alone, [x.double() for x in inputs])
     for name in NAMES:
         assert (found[name] - exact[name]).norm() < 1e-5 * exact[name].norm(), name

@@ -18,7 +18,7 @@ def multiply_groups(
     shape = groups.result_count(x), weight.shape[1 if transposed else 2]
     out = x.new_zeros(shape, dtype=torch.float32) if groups.gives_tokens else x.new_empty(shape)
     x = x if transposed else groups.in_weight_order(x)
-    multiply(x, weight, groups.gives_tokens, groups.tokens if groups.takes_tokens else None)
+    multiply(x, weight, groups.gives_tokens, groups.tokens_to_gather())
     if second is not None:
         multiply(*second, True, None)
     return (groups.in_result_order(out) if transposed else out).to(x.dtype)

@@ -61,5 +61,5 @@ def no_amx(problem: Problem) -> str | None:
 
 
 def native(kernel: Any, *needs: Need) -> Kernel:
-    """Returns the row of one of our C++ kernels. A run that compiles nothing else does not compile these."""
+    """Returns the row of one of our C++ kernels, which are built only if the run compiles its blocks too."""
     return Kernel(ready(kernel), (cpu, compiler, lambda _: native_library.why_unavailable(), *needs))
