@@ -38,6 +38,10 @@ def cpu_multiplies_bf16() -> bool:
     return torch.cpu._is_avx512_bf16_supported() and torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
+def cpu_has_amx() -> bool:
+    return torch.cpu._is_amx_tile_supported()
+
+
 def cpu_flash_forward(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
     """Output and log-sum-exp over [batch, heads, seq, head_dim]. Causal unless `mask` is given."""
     return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(q, k, v, 0.0, mask is None, attn_mask=mask)

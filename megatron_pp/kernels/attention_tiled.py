@@ -1,88 +1,123 @@
-"""Attention over packed documents by PyTorch's CPU kernel, a tile at a time. See `attention_forms.Form`."""
+"""Attention over packed documents by PyTorch's CPU kernel, a tile at a time. See `attention_forms.Form`.
+
+The kernel skips masked keys only in blocks of 512, and a call has a fixed cost. So short documents share a tile, longer
+ones are cut into tiles, and only very long ones go in whole.
+
+In bf16 each of the kernel's small matmuls has a fixed cost too, so a small tile is faster in fp32, even with bf16
+instructions. The exception is the forward with AMX, which is two to three times as fast in bf16 at any size.
+"""
 
 import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from megatron_pp import torch_internals
+from megatron_pp.kernels import matmul
 from megatron_pp.kernels.attention_masked import visible_keys
-from megatron_pp.kernels.matmul import compute_dtype
 
-# The CPU kernel skips masked keys only in blocks of 512, and a call has a fixed cost. So short documents share
-# a tile of this many queries, longer ones are cut into such tiles, and only very long ones go in whole.
-_TILE_QUERIES = 128
+_TILE_QUERIES, _WIDE_TILE_QUERIES = 128, 256
 _WHOLE_FROM = 1536
+_MANY_ROWS = 768  # from here the kernel multiplies 256 rows at a time, not 64, and bf16 pays in both directions
+_NARROWEST_JOINED = 64  # at a width of 32, joined heads in bf16 take 1.4 times as long as single ones in fp32
+
+
+class _Tile(NamedTuple):
+    queries: slice
+    keys: slice
+    lengths: tuple[int, ...]
+    """Those of the documents among the keys. The queries are the last of the keys."""
+
+    @property
+    def size(self) -> int:
+        return self.queries.stop - self.queries.start
+
+    def mask(self, window: int, dtype: torch.dtype, heads: int = 1) -> Tensor | None:
+        """Additive, for so many heads' queries one after another. None where plain causal attention is right."""
+        if heads == 1 and self.lengths == (self.size,) and not 0 < window < self.size:
+            return None
+        mask = _mask(self.lengths, self.size, window, dtype)
+        return mask if heads == 1 else mask.repeat(heads, 1)
 
 
 @functools.lru_cache(maxsize=64)  # every layer asks for the same ones
-def _tile_mask(lengths: tuple[int, ...], queries: int, window: int, dtype: torch.dtype) -> Tensor | None:
-    """Additive, over keys from documents of these lengths. None where plain causal attention is right."""
-    if lengths == (queries,) and not 0 < window < queries:
-        return None
+def _mask(lengths: tuple[int, ...], queries: int, window: int, dtype: torch.dtype) -> Tensor:
     visible = visible_keys(torch.repeat_interleave(torch.tensor(lengths)), queries, window)
     return torch.zeros(visible.shape, dtype=dtype).masked_fill_(~visible, -torch.inf)
 
 
-def _cpu_tiles(starts: list[int], window: int, dtype: torch.dtype) -> Iterator[tuple[slice, slice, Tensor | None]]:
-    """Queries, the keys that they may see, and the mask between them."""
+def _tiles(q: Tensor, starts: Tensor, window: int, step: int = _TILE_QUERIES) -> Iterator[_Tile]:
+    """`step` is the number of queries in each tile of a document that is cut."""
+    whole_from = _MANY_ROWS if matmul.uses_amx(q.dtype) else _WHOLE_FROM
     groups = [[0]]
-    for start, end in itertools.pairwise(dict.fromkeys(starts)):  # without empty documents
+    for start, end in itertools.pairwise(dict.fromkeys(starts.tolist())):  # without empty documents
         if len(groups[-1]) > 1 and end - groups[-1][0] > _TILE_QUERIES:
             groups.append([start])
         groups[-1].append(end)
     for group in groups:
         start, end = group[0], group[-1]
-        if len(group) > 2 or (end - start >= _WHOLE_FROM and not 0 < window < end - start):
+        if len(group) > 2 or (end - start >= whole_from and not 0 < window < end - start):
             lengths = tuple(stop - begin for begin, stop in itertools.pairwise(group))
-            yield slice(start, end), slice(start, end), _tile_mask(lengths, end - start, window, dtype)
+            yield _Tile(slice(start, end), slice(start, end), lengths)
             continue
-        for first in range(start, end, _TILE_QUERIES):
-            stop, first_key = min(first + _TILE_QUERIES, end), max(start, first - window + 1) if window else start
-            yield (
-                slice(first, stop),
-                slice(first_key, stop),
-                _tile_mask((stop - first_key,), stop - first, window, dtype),
-            )
+        for first in range(start, end, step):
+            stop, first_key = min(first + step, end), max(start, first - window + 1) if window else start
+            yield _Tile(slice(first, stop), slice(first_key, stop), (stop - first_key,))
 
 
-def _cpu_dtype(q: Tensor, longest: int) -> torch.dtype:
-    """On tiles, the kernel's backward takes twice as long in bf16 as in fp32, even with bf16 instructions."""
-    return compute_dtype(q) if longest >= _WHOLE_FROM else torch.float32
+def _heads_first(tensor: Tensor) -> Tensor:
+    return tensor.transpose(0, 1)[None]  # [1, heads, tokens, head_dim]
 
 
-def _heads_first(dtype: torch.dtype, *tensors: Tensor) -> list[Tensor]:
-    return [tensor.to(dtype).transpose(0, 1)[None] for tensor in tensors]  # [1, heads, tokens, head_dim]
+def _converter(*tensors: Tensor) -> Callable[[torch.dtype], list[Tensor]]:
+    """Returns a function that gives the tensors heads first, and converts them to each dtype only once."""
+    return functools.cache(lambda dtype: [_heads_first(tensor.to(dtype)) for tensor in tensors])
 
 
-def forward(q: Tensor, k: Tensor, v: Tensor, starts: Tensor, longest: int, window: int) -> tuple[Tensor, Tensor]:
+def forward(q: Tensor, k: Tensor, v: Tensor, starts: Tensor, _longest: int, window: int) -> tuple[Tensor, Tensor]:
     out, lse = q.new_empty(q.shape), q.new_empty((q.shape[1], len(q)), dtype=torch.float32)
-    dtype = _cpu_dtype(q, longest)
-    (heads_out,), (q, k, v) = _heads_first(out.dtype, out), _heads_first(dtype, q, k, v)
-    for queries, keys, mask in _cpu_tiles(starts.tolist(), window, dtype):
-        tile = torch_internals.cpu_flash_forward(q[:, :, queries], k[:, :, keys], v[:, :, keys], mask)
-        heads_out[:, :, queries], lse[None, :, queries] = tile
+    heads_out, inputs_in = _heads_first(out), _converter(q, k, v)
+    for tile in _tiles(q, starts, window):
+        dtype = matmul.compute_dtype(q) if tile.size >= _MANY_ROWS or matmul.uses_amx(q.dtype) else torch.float32
+        queries, keys, values = inputs_in(dtype)
+        heads_out[:, :, tile.queries], lse[None, :, tile.queries] = torch_internals.cpu_flash_forward(
+            queries[:, :, tile.queries], keys[:, :, tile.keys], values[:, :, tile.keys], tile.mask(window, dtype)
+        )
     return out, lse
 
 
 def backward(
-    grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, starts: Tensor, longest: int, window: int
+    grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, starts: Tensor, _longest: int, window: int
 ) -> tuple[Tensor, Tensor, Tensor]:
-    dq, dk, dv = (
-        q.new_empty(q.shape),
-        torch.zeros(k.shape, dtype=torch.float32),
-        torch.zeros(v.shape, dtype=torch.float32),
-    )
-    heads_dq, heads_dk, heads_dv = (tensor.transpose(0, 1)[None] for tensor in (dq, dk, dv))
-    dtype = _cpu_dtype(q, longest)
-    grad, q, k, v, out = _heads_first(dtype, grad, q, k, v, out)
-    for queries, keys, mask in _cpu_tiles(starts.tolist(), window, dtype):
-        inputs = q[:, :, queries], k[:, :, keys], v[:, :, keys]
-        outputs = out[:, :, queries], lse[None, :, queries]
-        tile = torch_internals.cpu_flash_backward(grad[:, :, queries], *inputs, *outputs, mask)
-        heads_dq[:, :, queries] = tile[0]
-        heads_dk[:, :, keys].add_(tile[1])
-        heads_dv[:, :, keys].add_(tile[2])
+    """With AMX, the heads that share their keys go in as one longer head, if that gives a tile enough rows for bf16."""
+    dq, dk, dv = q.new_empty(q.shape), *(torch.zeros(each.shape, dtype=torch.float32) for each in (k, v))
+    heads_dq, heads_dk, heads_dv = map(_heads_first, (dq, dk, dv))
+    inputs_in = _converter(grad, q, out, k, v)
+    joinable = q.shape[1] // k.shape[1] if matmul.uses_amx(q.dtype) and q.shape[2] >= _NARROWEST_JOINED else 1
+    step = _WIDE_TILE_QUERIES if joinable * _WIDE_TILE_QUERIES >= _MANY_ROWS else _TILE_QUERIES
+    for tile in _tiles(q, starts, window, step):
+        joined = joinable if tile.size < _MANY_ROWS <= joinable * tile.size else 1
+        dtype = matmul.compute_dtype(q) if joined * tile.size >= _MANY_ROWS else torch.float32
+        *by_query, keys, values = inputs_in(dtype)
+        of_out, queries, outs, sums = (_join(each[:, :, tile.queries], joined) for each in (*by_query, lse[None]))
+        of_queries, of_keys, of_values = torch_internals.cpu_flash_backward(
+            of_out,
+            queries,
+            keys[:, :, tile.keys],
+            values[:, :, tile.keys],
+            outs,
+            sums,
+            tile.mask(window, dtype, joined),
+        )
+        heads_dq[:, :, tile.queries] = of_queries.reshape(1, q.shape[1], tile.size, -1)
+        heads_dk[:, :, tile.keys].add_(of_keys)
+        heads_dv[:, :, tile.keys].add_(of_values)
     return dq, dk.to(dq.dtype), dv.to(dq.dtype)
+
+
+def _join(tensor: Tensor, heads: int) -> Tensor:
+    """[1, all heads, tokens, ...] -> [1, all heads / heads, heads * tokens, ...]"""
+    return tensor if heads == 1 else tensor.unflatten(1, (-1, heads)).flatten(2, 3)

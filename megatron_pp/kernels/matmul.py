@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 
 from megatron_pp.kernels.products import Products
-from megatron_pp.torch_internals import cpu_multiplies_bf16
+from megatron_pp.torch_internals import cpu_has_amx, cpu_multiplies_bf16
 
 CPU_MULTIPLIES_BF16 = cpu_multiplies_bf16()
+CPU_HAS_AMX = cpu_has_amx()
 
 # Eager products with a wide weight (the head) go in slices of its rows, so fp32 copies stay small.
 _SLICE_ROWS = 4096
@@ -17,6 +18,11 @@ _SLICE_ROWS = 4096
 def compute_dtype(tensor: Tensor) -> torch.dtype:
     """The dtype to multiply `tensor` in. Without bf16 instructions, going through fp32 is several times faster."""
     return torch.float32 if tensor.is_cpu and not CPU_MULTIPLIES_BF16 else tensor.dtype
+
+
+def uses_amx(dtype: torch.dtype) -> bool:
+    """Whether PyTorch multiplies this dtype on the CPU with Intel's matrix units."""
+    return dtype == torch.bfloat16 and CPU_MULTIPLIES_BF16 and CPU_HAS_AMX
 
 
 def _in_slices(weight: Tensor) -> bool:

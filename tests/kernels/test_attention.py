@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from megatron_pp.kernels import matmul
 from megatron_pp.kernels.attention import Documents, fused_attention
 from megatron_pp.kernels.device import HOST
 from megatron_pp.kernels.native.library import why_unavailable
@@ -42,3 +43,20 @@ def test_cached_decoding_equals_a_plain_softmax(window, has_sinks):
     pack = Pack.of(ids, HOST)._replace(cache={})
     steps = zip(*(tensor.split([5, 1, 3], dim=1) for tensor in (q, k, v)), strict=True)
     assert_near(torch.cat([core(*step, pack, *sinks) for step in steps], dim=1), exact, FP32_ERROR)
+
+
+@pytest.mark.parametrize("has_amx", [True, False], ids=["amx", "other-bf16-instructions"])
+@pytest.mark.parametrize(
+    ("heads", "window"), [(Heads(6, 2, 64, 64), None), (Heads(4, 1, 64, 64), 200), (Heads(2, 2, 16, 16), None)]
+)
+def test_tiles_in_bf16_and_in_fp32_make_up_a_plain_softmax(monkeypatch, has_amx, heads, window):
+    monkeypatch.setattr(matmul, "CPU_MULTIPLIES_BF16", True)
+    monkeypatch.setattr(matmul, "CPU_HAS_AMX", has_amx)
+    ids = packed([60, 3, 50, 600, 800]) if has_amx else packed([60, 3, 50, 1540])
+    inputs, grad, expected = attention_case(ids, heads, window, False, torch.bfloat16)
+
+    def attend(q, k, v):
+        return fused_attention("tiled", q, k, v, Documents.find(ids, HOST), window)
+
+    for found, exact in zip(with_gradients(attend, inputs, grad, HOST), expected, strict=True):
+        assert_near(found, exact, ERRORS[torch.bfloat16])

@@ -80,10 +80,6 @@ def why_unavailable() -> str | None:
     return library if isinstance(library, str) else None
 
 
-def cpu_has_amx() -> bool:
-    return "amx_bf16" in Path("/proc/cpuinfo").read_text()
-
-
 @functools.cache
 def _library() -> ctypes.CDLL | str:
     """The library, or why there is none."""

@@ -56,7 +56,7 @@ def compiler(problem: Problem) -> str | None:
 
 
 def no_amx(problem: Problem) -> str | None:
-    uses_amx = problem.shapes.dtype == torch.bfloat16 and matmul.CPU_MULTIPLIES_BF16 and native_library.cpu_has_amx()
+    uses_amx = matmul.uses_amx(problem.shapes.dtype)
     return "PyTorch multiplies with this CPU's AMX units, and it does not" if uses_amx else None
 
 
