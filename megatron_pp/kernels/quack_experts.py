@@ -57,7 +57,8 @@ def _config(tile: QuackTile, gathers: bool) -> GemmConfig:
 
 def _by_rows(groups: Groups, tile: QuackTile) -> dict[str, Any]:
     """Returns the arguments of a matmul whose groups divide its rows."""
-    tokens = _as_int32(groups.tokens) if groups.takes_tokens and groups.tokens is not None else None
+    gathered = groups.tokens_to_gather()
+    tokens = None if gathered is None else _as_int32(gathered)
     return {"cu_seqlens_m": _bounds(groups.ends), "A_idx": tokens, "config": _config(tile, tokens is not None)}
 
 

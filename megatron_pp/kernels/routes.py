@@ -40,7 +40,8 @@ class Groups(NamedTuple):
 
     def rows_of(self, x: Tensor) -> Tensor:
         """A product's input, with a line for each row."""
-        return x.index_select(0, self.tokens) if self.tokens is not None and self.takes_tokens else x
+        tokens = self.tokens_to_gather()
+        return x if tokens is None else x.index_select(0, tokens)
 
     def result_of(self, rows: Tensor) -> Tensor:
         return sum_rows(rows, self.places) if self.places is not None and self.gives_tokens else rows

@@ -12,7 +12,7 @@ def multiply_groups(
     x: Tensor, weight: Tensor, groups: Groups, transposed: bool, second: SecondProduct | None = None
 ) -> Tensor:
     def multiply(left: Tensor, right: Tensor, adds: bool, index: Tensor | None) -> None:
-        matrices, out_index = right.mT if transposed else right, groups.tokens if groups.gives_tokens else None
+        matrices, out_index = right.mT if transposed else right, groups.backwards().tokens_to_gather()
         products.multiply_groups(left, matrices, groups.ends, out, adds, left_index=index, out_index=out_index)
 
     shape = groups.result_count(x), weight.shape[1 if transposed else 2]
@@ -25,7 +25,7 @@ def multiply_groups(
 
 
 def add_group_products(total: Tensor, grad: Tensor, x: Tensor, groups: Groups) -> None:
-    grad_index, x_index = (groups.tokens if is_used else None for is_used in (groups.gives_tokens, groups.takes_tokens))
+    grad_index, x_index = groups.backwards().tokens_to_gather(), groups.tokens_to_gather()
     products.add_group_products(
         total, groups.in_weight_order(grad), x, groups.ends, grad_index=grad_index, x_index=x_index
     )
