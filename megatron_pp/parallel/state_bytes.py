@@ -97,7 +97,10 @@ class StateBytes:
         return self._cfg.parallel.zero == 3 and share.replicas > 1
 
     def _whole(self, share: Share) -> float:
-        """Counts any two FP8 copies of each weight too. Only MXFP8 has enough scales to count: a byte for 32 values."""
+        """Returns the weights' bytes when ZeRO does not shard them, with two FP8 copies of those that run in FP8.
+
+        Only MXFP8 has enough scales to count: one byte for every 32 values.
+        """
         cfg = self._cfg
         is_left_out = share.kind.split == "expert" and cfg.kernels.fp8_grouped.lower() == "bf16"
         copies = 2 * (cfg.fp8 and share.kind.takes_fp8 and not is_left_out)
