@@ -25,10 +25,11 @@ def test_logits_loss_and_gradients_of_packed_documents_match_each_alone(tmp_path
 
     batch = {"input_ids": ids, "document_ids": torch.repeat_interleave(torch.tensor(lengths)).expand_as(ids)}
     model = PackedModel(tiny_model(pretrained=str(tmp_path), fused_loss=fused_loss, moe=UNBALANCED), OPTIM)
-    errors, has_delta_rule = model.forward([batch])[0] - torch.cat(alone, dim=1), bool(model.model_cfg.linear_attention)
+    logits, expected_logits = model.forward([batch])[0], torch.cat(alone, dim=1)
+    has_delta_rule = bool(model.model_cfg.linear_attention)
     # Through the delta rule, rounding to fp32 moves a few logits by up to 4e-4, in transformers as well as here.
-    assert errors.abs().max() < (1e-3 if has_delta_rule else 1e-4)
-    assert errors.square().mean().sqrt() < 2e-5
+    torch.testing.assert_close(logits, expected_logits, atol=1e-3 if has_delta_rule else 1e-4, rtol=0)
+    assert (logits - expected_logits).square().mean().sqrt() < 2e-5
     assert model.forward_backward([batch]).loss == pytest.approx(loss.item(), rel=1e-5)
     ours = under_their_names(gradients_of(model), model.model_cfg)
     theirs = one_tensor_an_expert({name: parameter.grad for name, parameter in reference.named_parameters()})
