@@ -2,34 +2,36 @@
 
 from dataclasses import dataclass
 
+from megatron_pp.config.identity import same_curve
+from megatron_pp.config.origins import Section
 from megatron_pp.config.schema import Count, Natural, NonNegative, Positive
 from megatron_pp.errors import ConfigError
 from megatron_pp.urls import without_credentials
 
 
 @dataclass
-class CheckpointConfig:
+class CheckpointConfig(Section):
     """A run resumes by itself from the newest whole checkpoint in its output_dir."""
 
-    interval: Natural = 500
+    interval: Natural = same_curve(500)
     """Steps between checkpoints. The last step is always saved; 0 saves only that one."""
-    keep: Count | None = 3
+    keep: Count | None = same_curve(3)
     """Newest checkpoints to keep. None keeps all. Those that an earlier job saved under a higher value stay."""
-    background: bool = True
+    background: bool = same_curve(True)
     """Write while training goes on, from a copy of each rank's shard in host memory."""
     init_from: str | None = None
     """Another run's folder, or one checkpoint, whose weights a new run starts from. It may be a URL."""
-    retry_minutes: NonNegative = 30.0
+    retry_minutes: NonNegative = same_curve(30.0)
     """While storage fails in a way that may pass, training goes on and saves are tried again for this long."""
-    keep_every: Count | None = None
+    keep_every: Count | None = same_curve(None)
     """Steps between milestones: checkpoints that are saved whatever the interval, and that keep never removes."""
     branch_from: str | None = None
     """Another run's folder, checkpoint or URL, whose weights, optimizer, step and data position a new run takes."""
-    interval_minutes: Positive | None = None
+    interval_minutes: Positive | None = same_curve(None)
     """Also save after the first step that ends this long after the last save began."""
-    mirror: str | None = None
+    mirror: str | None = same_curve(None)
     """An fsspec URL or a folder that gets a copy of each checkpoint. A job resumes from there if it is ahead."""
-    mirror_wait_minutes: NonNegative = 10.0
+    mirror_wait_minutes: NonNegative = same_curve(10.0)
     """The longest that a job waits at its end for its last checkpoint to arrive in the mirror."""
 
     def validate(self) -> None:

@@ -3,11 +3,13 @@
 from dataclasses import dataclass, replace
 from typing import Literal
 
+from megatron_pp.config.origins import Section
+
 CompileLevel = Literal[0, 1, 2, 3]
 
 
 @dataclass
-class CompileConfig:
+class CompileConfig(Section):
     """Arguments of `torch.compile` for each block. What is set here wins over `default_compile_level`."""
 
     fullgraph: bool = False

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field, fields, replace
 from typing import Any, Literal, NamedTuple
 
 from megatron_pp.config.amounts import Paths, Tokens
+from megatron_pp.config.identity import same_curve
+from megatron_pp.config.origins import Section
 from megatron_pp.config.plugins import PlugIn
 from megatron_pp.config.schema import Count, Fraction, Positive
 from megatron_pp.errors import ConfigError
@@ -49,7 +51,7 @@ class DataPlugIn(PlugIn):
 
 
 @dataclass
-class DataPhase:
+class DataPhase(Section):
     """A change of the data partway through a run. Give one of the two starts. What is unset stays as it was."""
 
     start_step: Count | None = None
@@ -65,7 +67,7 @@ class DataPhase:
 
 
 @dataclass
-class DataConfig:
+class DataConfig(Section):
     """A weighted blend of datasets, packed to sequences of one length."""
 
     paths: list[str] = field(default_factory=lambda: [BUILTIN_CORPUS])
@@ -80,7 +82,7 @@ class DataConfig:
     """Share of each path, from its end, held out for validation. 0 holds none out, so there is no val_loss."""
     text_key: str | None = "text"
     """The field of a record that holds its text or its messages. Unset reads only chats and prompt/response pairs."""
-    cache_dir: str | None = None
+    cache_dir: str | None = same_curve(None)
     """Where tokenized text and ranges from URLs are kept. Unset is megatron_pp under $XDG_CACHE_HOME or ~/.cache."""
     prompt_key: str | None = None
     """The field of a record that holds its prompt. Unset tries the usual names."""
@@ -92,11 +94,11 @@ class DataConfig:
     """A plug-in that supplies the samples, in place of paths. Only seq_len, tokenizer and validation still apply."""
     phases: list[DataPhase] | None = None
     """The phases after the first, which the keys above describe, as in '[{start_tokens: 280B, seq_len: 32768}]'."""
-    validation: dict[str, Paths] | None = None
+    validation: dict[str, Paths] | None = same_curve(None)
     """Named sets that each evaluation scores, as in '{web: [a.jsonl], code: [b]}', or validation.web=a.jsonl."""
-    url_cache_gb: Positive = 16.0
+    url_cache_gb: Positive = same_curve(16.0)
     """The most that a node keeps in cache_dir of token files that are read from URLs."""
-    url_retry_minutes: Positive = 5.0
+    url_retry_minutes: Positive = same_curve(5.0)
     """When the store of a token file has not answered for this long, the run saves and stops."""
 
     @property

@@ -2,38 +2,40 @@
 
 from dataclasses import dataclass
 
+from megatron_pp.config.identity import same_curve
+from megatron_pp.config.origins import Section
 from megatron_pp.config.schema import NonNegative
 
 AUTO = "auto"
 
 
 @dataclass
-class KernelsConfig:
+class KernelsConfig(Section):
     """A name pins that kernel, which must then pass its check. auto takes the fastest right one at each shape."""
 
-    attention: str = AUTO
+    attention: str = same_curve(AUTO)
     """On a GPU flash4, flash3, cudnn or flash2; on a CPU native or tiled; anywhere masked."""
-    grouped: str = AUTO
+    grouped: str = same_curve(AUTO)
     """Matmuls of routed experts and their adapters: quack, triton, native, grouped_mm or loop."""
-    weight_gradient: str = AUTO
+    weight_gradient: str = same_curve(AUTO)
     """Adds a linear's weight gradient to fp32: native, addmm or rounded."""
-    grouped_weight_gradient: str = AUTO
+    grouped_weight_gradient: str = same_curve(AUTO)
     """The same for routed experts: quack, triton, native, grouped_mm or loop."""
-    fp8_linear: str = AUTO
+    fp8_linear: str = same_curve(AUTO)
     """With fp8, the dense linears: torch or transformer_engine."""
     fp8_grouped: str = AUTO
     """With fp8, the routed experts: torch, triton, or bf16 to leave them out."""
-    norm: str = AUTO
+    norm: str = same_curve(AUTO)
     """RMSNorm: torch, apex or plain."""
-    loss: str = AUTO
+    loss: str = same_curve(AUTO)
     """The softmax of cross-entropy: triton, native, compiled or eager."""
-    update: str = AUTO
+    update: str = same_curve(AUTO)
     """AdamW: triton, native, torch, apex or plain."""
-    linear: str = AUTO
+    linear: str = same_curve(AUTO)
     """The forward and the input's gradient of linears, adapters and the head: native or torch."""
-    delta_rule: str = AUTO
+    delta_rule: str = same_curve(AUTO)
     """Linear attention and its convolution: on a GPU fla; on a CPU native; anywhere chunked."""
-    fused_experts: str = AUTO
+    fused_experts: str = same_curve(AUTO)
     """The experts' two matmuls that also do SwiGLU and its derivative: quack, triton or plain."""
-    tuning_seconds: NonNegative = 60.0
+    tuning_seconds: NonNegative = same_curve(60.0)
     """The most that autotuning adds to a first start on GPUs. With 0, each operation takes its first right kernel."""

@@ -4,6 +4,8 @@ from dataclasses import dataclass
 from typing import Literal
 
 from megatron_pp.config.dtypes import DTypeName
+from megatron_pp.config.identity import same_curve
+from megatron_pp.config.origins import Section
 from megatron_pp.config.schema import Count, Fraction, Natural, Positive
 
 LORA_STRUCTURE_KEYS = ("rank", "alpha", "target_modules", "modules_to_save", "frozen_modules", "moe_lora_mode")
@@ -11,7 +13,7 @@ LORA_STRUCTURE_KEYS = ("rank", "alpha", "target_modules", "modules_to_save", "fr
 
 
 @dataclass
-class LoRAConfig:
+class LoRAConfig(Section):
     """Freezes the model, and trains low-rank adapters on it."""
 
     rank: Count = 16
@@ -28,11 +30,11 @@ class LoRAConfig:
     """Adapters inside each expert; one bypass around each expert; or one bypass around all of them."""
     adapter: str | None = None
     """A saved adapter, ours or peft's, to start from. It sets rank, alpha, the modules and the mode."""
-    save_dtype: DTypeName = "bfloat16"
+    save_dtype: DTypeName = same_curve("bfloat16")
     """Dtype of saved and broadcast adapters: bfloat16 or float32. Checkpoints always keep full precision."""
-    broadcast_interval: Natural | None = None
+    broadcast_interval: Natural | None = same_curve(None)
     """Steps between adapters put in broadcasts/ for an inference server. Unset follows the checkpoints; 0 is off."""
-    keep_broadcasts: Count | None = 2
+    keep_broadcasts: Count | None = same_curve(2)
     """Newest broadcasts to keep. None keeps all."""
     frozen_modules: list[str] | None = None
     """Modules saved with the adapter but not trained, as under peft's save_embedding_layers. adapter sets it."""

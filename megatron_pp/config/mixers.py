@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+from megatron_pp.config.origins import Section
 from megatron_pp.config.schema import Count, divisors, one_of
 from megatron_pp.errors import ConfigError
 
@@ -17,7 +18,7 @@ def shortest_pattern(types: Sequence[LayerType]) -> list[LayerType]:
 
 
 @dataclass
-class LinearAttentionConfig:
+class LinearAttentionConfig(Section):
     """The gated delta rule, in the layers whose type is linear_attention."""
 
     num_key_heads: Count = 16
@@ -40,7 +41,7 @@ class LinearAttentionConfig:
 
 
 @dataclass
-class LatentAttentionConfig:
+class LatentAttentionConfig(Section):
     """Queries, keys and values come from narrow latents. model_cfg.head_dim is the width of a query or a key."""
 
     query_rank: Count | None = 1536

@@ -6,12 +6,14 @@ from typing import Any, Literal, NamedTuple, get_args
 
 from megatron_pp.config.compile import CompileConfig, CompileLevel
 from megatron_pp.config.dtypes import DTypeName
+from megatron_pp.config.identity import same_curve
 from megatron_pp.config.kernels import KernelsConfig
 from megatron_pp.config.layers import BlockPlugIn, MixerPlugIn, MLPPlugIn
 from megatron_pp.config.lora import LORA_STRUCTURE_KEYS, LoRAConfig
 from megatron_pp.config.mixers import LatentAttentionConfig, LayerType, LinearAttentionConfig, shortest_pattern
 from megatron_pp.config.moe import MOE_TRAINING_KEYS, MoEConfig
 from megatron_pp.config.mtp import MTPConfig
+from megatron_pp.config.origins import Section
 from megatron_pp.config.parallel import ParallelConfig
 from megatron_pp.config.rope import RopeScalingConfig
 from megatron_pp.config.schema import Count, Fraction, NonNegative, Positive, Share, checked, divisors, flatten, one_of
@@ -67,7 +69,7 @@ class Sizes(NamedTuple):
 
 
 @dataclass
-class MegatronPPModelConfig:
+class MegatronPPModelConfig(Section):
     """A decoder, and how to run it."""
 
     pretrained: str | None = None
@@ -111,30 +113,30 @@ class MegatronPPModelConfig:
     """Upcast logits to fp32 whenever they leave the model."""
     fp32_residual_connection: bool = False
     """Keep the residual stream in fp32, between stages too."""
-    fused_loss: bool = True
+    fused_loss: bool = same_curve(True)
     """Compute head and cross-entropy together in chunks, so that the full logits never exist."""
-    check_nan: bool = False
+    check_nan: bool = same_curve(False)
     """Stop at the first non-finite activation and name its layer, instead of skipping the step."""
 
-    compile: CompileConfig | None = field(default_factory=CompileConfig)
+    compile: CompileConfig | None = same_curve(default_factory=CompileConfig)
     """Compile each block. None opts out."""
-    default_compile_level: CompileLevel = 1
+    default_compile_level: CompileLevel = same_curve(1)
     """Fills in what compile leaves unset. 0: off; 1: shortest warm-up; 2: autotuned; 3: autotuned, static."""
-    use_default_compile_configs: bool | None = None
+    use_default_compile_configs: bool | None = same_curve(None)
     """Deprecated: true means default_compile_level=3, and false means 0."""
 
-    parallel: ParallelConfig = field(default_factory=ParallelConfig)
+    parallel: ParallelConfig = same_curve(default_factory=ParallelConfig)
     """The layout."""
     moe: MoEConfig | None = None
     """Mixture of experts."""
     lora: LoRAConfig | None = None
     """Train adapters on the frozen model."""
 
-    recompute: Literal["none", "selective", "full"] = "none"
+    recompute: Literal["none", "selective", "full"] = same_curve("none")
     """What the backward computes again instead of keeping: the insides of MLPs and experts, or whole blocks."""
     fp8: bool = False
     """Multiply the blocks' linears and routed experts in FP8. Needs a GPU that has it; weights stay bfloat16."""
-    norm_backend: Literal["torch", "apex"] = "torch"
+    norm_backend: Literal["torch", "apex"] = same_curve("torch")
     """Whose RMSNorm runs. apex is kernels.norm=apex, and needs NVIDIA's Apex and a GPU."""
     kernels: KernelsConfig = field(default_factory=KernelsConfig)
     """Pins kernels. The rest are checked and timed at start-up."""
@@ -164,7 +166,7 @@ class MegatronPPModelConfig:
     """Scores are divided by the square root of this. Unset is head_dim."""
     mtp: MTPConfig | None = None
     """Multi-token prediction."""
-    offload: list[Offloadable] | None = None
+    offload: list[Offloadable] | None = same_curve(None)
     """What waits in host memory: optimizer (master weights and moments, which are updated there), activations."""
     z_loss_coeff: NonNegative = 0.0
     """Weight of the mean of logsumexp(logits)², which keeps the output logits from drifting. 1e-4 is usual."""

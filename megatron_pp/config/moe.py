@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from megatron_pp.config.origins import Section
 from megatron_pp.config.schema import Count, Natural, NonNegative, Positive, divisors, one_of
 from megatron_pp.errors import ConfigError
 
@@ -11,7 +12,7 @@ MOE_TRAINING_KEYS = ("aux_loss_coeff", "z_loss_coeff", "bias_update_rate")
 
 
 @dataclass
-class MoEConfig:
+class MoEConfig(Section):
     """Replaces each MLP with routed SwiGLU experts. No token is ever dropped."""
 
     num_experts: Count = 8

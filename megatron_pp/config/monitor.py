@@ -5,22 +5,24 @@ from typing import Annotated
 
 from msgspec import Meta
 
+from megatron_pp.config.identity import same_curve
+from megatron_pp.config.origins import Section
 from megatron_pp.config.schema import LARGEST_FLOAT, Count, Positive
 
 AboveOne = Annotated[float, Meta(gt=1, le=LARGEST_FLOAT, description="above 1")]
 
 
 @dataclass
-class MonitorConfig:
+class MonitorConfig(Section):
     """Where metrics go besides metrics.jsonl, and what is warned of."""
 
-    tensorboard: bool = True
+    tensorboard: bool = same_curve(True)
     """Write curves to tensorboard/ in the output_dir."""
-    wandb_project: str | None = None
+    wandb_project: str | None = same_curve(None)
     """Send curves to this Weights & Biases project. It needs the wandb package."""
     loss_spike_sigmas: Positive | None = 6.0
     """Warn of a loss this many standard deviations above the recent median. None never warns."""
-    straggler_factor: AboveOne | None = 1.5
+    straggler_factor: AboveOne | None = same_curve(1.5)
     """Warn of a rank whose own work takes this many times as long as it should. None never warns."""
-    layer_stats_interval: Count | None = None
+    layer_stats_interval: Count | None = same_curve(None)
     """Every this many steps, log the norms of each layer's weights, gradients and update. None never does."""

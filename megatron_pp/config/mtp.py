@@ -2,11 +2,12 @@
 
 from dataclasses import dataclass
 
+from megatron_pp.config.origins import Section
 from megatron_pp.config.schema import Count, Positive
 
 
 @dataclass
-class MTPConfig:
+class MTPConfig(Section):
     """Extra layers after the last, each of which predicts one token further ahead. They run only in training."""
 
     num_layers: Count = 1

@@ -8,6 +8,8 @@ from torch import Tensor
 
 from megatron_pp.config.amounts import Tokens
 from megatron_pp.config.dtypes import DTypeName
+from megatron_pp.config.identity import same_curve
+from megatron_pp.config.origins import Section
 from megatron_pp.config.plugins import PlugIn, require_plug_ins
 from megatron_pp.config.schema import Count, Fraction, Natural, NonNegative, Positive, checked, one_of
 from megatron_pp.errors import ConfigError
@@ -54,7 +56,7 @@ class SchedulePlugIn(PlugIn):
 
 
 @dataclass
-class OptimConfig:
+class OptimConfig(Section):
     """AdamW or Muon on fp32 master weights, with linear warm-up and then decay."""
 
     name: Literal["adamw", "muon"] = "adamw"
@@ -81,7 +83,7 @@ class OptimConfig:
     """Added to the root of the second moment."""
     clip_grad: NonNegative | None = 1.0
     """Largest global gradient norm. 0 or None turns clipping off."""
-    backend: Literal["torch", "apex"] = "torch"
+    backend: Literal["torch", "apex"] = same_curve("torch")
     """Whose fused AdamW kernel runs. apex is model_cfg.kernels.update=apex, and needs NVIDIA's Apex and a GPU."""
     muon_momentum: Fraction = 0.95
     """muon: decay of its Nesterov momentum."""

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
 
+from megatron_pp.config.origins import Section
 from megatron_pp.config.schema import Count, NonNegative, Positive, divisors, one_of
 from megatron_pp.errors import ConfigError
 
@@ -32,7 +33,7 @@ def layers_as_text(counts: Iterable[float]) -> str:
 
 
 @dataclass
-class ParallelConfig:
+class ParallelConfig(Section):
     """The layout. Data parallelism takes the processes that these leave over."""
 
     pp: Count = 1

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, fields
 from typing import Literal
 
+from megatron_pp.config.origins import Section
 from megatron_pp.config.schema import Count, Positive, one_of
 from megatron_pp.errors import ConfigError
 
@@ -17,7 +18,7 @@ KEYS_OF_KINDS = {
 
 
 @dataclass
-class RopeScalingConfig:
+class RopeScalingConfig(Section):
     """Stretches rotary positions beyond the length that a model was first trained on."""
 
     kind: Literal["llama3", "linear", "yarn"] = "llama3"

@@ -17,6 +17,7 @@ from msgspec import Meta
 
 from megatron_pp.config.dtypes import DTypeName, dtype_name
 from megatron_pp.config.fields import field_docs, field_types
+from megatron_pp.config.origins import with_origins_of
 from megatron_pp.config.plugins import MissingPlugIn, PlugIn, kind_of, plug_in_of, require_well_formed
 from megatron_pp.errors import ConfigError, MegatronPPError
 
@@ -146,9 +147,10 @@ def unknown_key(key: str, root: Any, prefix: str = "") -> ConfigError:
 def checked(section: type[Section], values: Section | Mapping[str, Any], key: str = "") -> Section:
     """A fresh `section` from an instance or a mapping, with every value of its declared type.
 
+    An instance keeps the origins of its values, and all in a mapping are the user's.
     A plug-in may also be given by its tag. One that no loaded file defines becomes a `MissingPlugIn`.
     """
-    prefix, attributes = f"{key}." if key else "", []
+    prefix, attributes, source = f"{key}." if key else "", [], values
     if issubclass(section, PlugIn):
         section, values = cast(tuple[type[Section], Any], _choose_plug_in(section, values, key))
     if isinstance(values, section):
@@ -166,7 +168,7 @@ def checked(section: type[Section], values: Section | Mapping[str, Any], key: st
     for name in attributes:  # what the class does not set itself is a mistyped assignment
         if not (name.startswith("_") or name in vars(result) or (_is_users(section) and hasattr(section, name))):
             raise unknown_key(f"{prefix}{name}", section, prefix)
-    return result
+    return with_origins_of(source, result) if is_section(source) else result
 
 
 def _choose_plug_in(kind: type[PlugIn], value: Any, key: str) -> tuple[type[PlugIn], Any]:

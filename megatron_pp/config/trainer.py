@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from megatron_pp.config.amounts import Steps, Tokens
+from megatron_pp.config.identity import same_curve
+from megatron_pp.config.origins import Section
 from megatron_pp.config.plugins import PlugIn
 from megatron_pp.config.schema import Count, Natural, Positive
 from megatron_pp.errors import ConfigError
@@ -29,7 +31,7 @@ class CallbackPlugIn(PlugIn):
 
 
 @dataclass
-class RampStage:
+class RampStage(Section):
     """A batch size that holds from the end of the stage before. Give one of the two ends."""
 
     batch_size: Count
@@ -41,38 +43,38 @@ class RampStage:
 
 
 @dataclass
-class TrainerConfig:
+class TrainerConfig(Section):
     """Length, batch size and bookkeeping of a run."""
 
     train_iters: Natural = 1000
     """Steps in the whole run, unless train_tokens is set. 0 only saves the starting weights."""
-    exit_at_iter: Natural | None = None
+    exit_at_iter: Natural | None = same_curve(None)
     """Save and stop after this step, leaving the learning-rate schedule as it is."""
-    exit_after_minutes: Positive | None = None
+    exit_after_minutes: Positive | None = same_curve(None)
     """Save and stop after the first step that ends this long after the job began. A SLURM job requeues."""
     global_batch_size: Count = 8
     """Sequences in a step, over all data-parallel ranks, once any batch_ramp has ended."""
-    micro_batch_size: Count = 1
+    micro_batch_size: Count = same_curve(1)
     """Sequences in one forward pass. It changes speed and memory, not the result."""
     seed: Natural = 1234
     """Decides initial weights, data order and dropout."""
-    output_dir: str | None = None
+    output_dir: str | None = same_curve(None)
     """Where the run is written. Unset is a folder under runs/ named after the recipe, its model and its data."""
-    log_interval: Count = 1
+    log_interval: Count = same_curve(1)
     """Steps between lines of metrics.jsonl. Evaluated, skipped and final steps always get one."""
-    eval_interval: Natural = 100
+    eval_interval: Natural = same_curve(100)
     """Steps between evaluations; the last step is evaluated too. 0 turns evaluation off."""
-    eval_iters: Count = 4
+    eval_iters: Count = same_curve(4)
     """Global batches in an evaluation, at most. Every evaluation sees the same ones."""
-    max_skipped_steps: Count = 5
+    max_skipped_steps: Count = same_curve(5)
     """Stop after this many steps in a row with a non-finite gradient."""
-    heartbeat_timeout: Positive | None = 60.0
+    heartbeat_timeout: Positive | None = same_curve(60.0)
     """End the job when a rank has been frozen or cut off for this many seconds. None sends no heartbeats."""
-    step_timeout: Positive | None = 540.0
+    step_timeout: Positive | None = same_curve(540.0)
     """End the job when a step takes this many seconds. Passes that compile, and saves, get ten times as long."""
-    cpu_threads: Count | None = None
+    cpu_threads: Count | None = same_curve(None)
     """Compute threads of each process. Unset shares the machine's cores among its ranks."""
-    profile_steps: list[Count] | None = None
+    profile_steps: list[Count] | None = same_curve(None)
     """Steps for which profile/ gets profiler traces and a picture of the pipeline's timeline. Step 1 compiles."""
     loss: LossPlugIn | None = None
     """A plug-in that supplies the loss of training and evaluation. Unset is cross-entropy."""
@@ -84,7 +86,7 @@ class TrainerConfig:
     """The batch sizes that come before global_batch_size, as in '[{batch_size: 64, until_tokens: 2B}]'."""
     skip_steps: Steps | None = None
     """Steps whose batch is passed over with no update, such as [812,900-920]. Their samples and tokens count."""
-    replay_interval: Count | None = None
+    replay_interval: Count | None = same_curve(None)
     """Steps between checks that no card computes wrongly. It also runs a step again whose loss is not finite."""
     rollback_on_spike: bool = False
     """When the loss spikes and stays up, go back to a checkpoint before it, and skip the batches of the spike."""

@@ -1,7 +1,6 @@
 """Opens the paths of a run, and learns what each dataset in them is."""
 
 import functools
-import hashlib
 import logging
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -11,12 +10,12 @@ from pathlib import Path
 from megatron_pp.config.data import BUILTIN_CORPUS, DataConfig
 from megatron_pp.data.background import concurrently, one_by_one
 from megatron_pp.data.documents import read_documents, read_source_code, standard_library_files
+from megatron_pp.data.file_ids import sampled_file_id
 from megatron_pp.data.indexed import IndexedStream
 from megatron_pp.data.sources import Source, find_in_store, find_source
-from megatron_pp.data.stored_file import StoredFile
 from megatron_pp.data.token_cache import Texts, cached_tokens
 from megatron_pp.data.token_files import open_token_file
-from megatron_pp.data.token_stream import BUDGET_OF_AN_ID, FULL_SCAN_TOKENS, TokenStream, sampled_ranges
+from megatron_pp.data.token_stream import BUDGET_OF_AN_ID, FULL_SCAN_TOKENS, TokenStream
 from megatron_pp.data.tokenizer import ByteTokenizer, Tokenizer
 from megatron_pp.data.tokenizer_record import RECORD_SUFFIX, TokenizerRecord, require_one_tokenizer
 from megatron_pp.data.url_path import DataPath, UrlPath
@@ -28,8 +27,6 @@ from megatron_pp.urls import is_url, without_credentials
 
 logger = logging.getLogger(__name__)
 
-_ID_PLACES, _ID_BYTES = 8, 4096
-"""Checkpoints hold the ids of text files, so these never change."""
 _URL_SCAN_TOKENS = 1 << 24
 """The most that is fetched, of all of a list's URLs together, only to learn the size of the vocabulary."""
 
@@ -158,7 +155,7 @@ def _text_files(
     else:
         reading = [keys.prompt, keys.response] if keys.prompt or keys.response else keys.text
         read = functools.partial(read_documents, keys=keys)
-        groups = _regrouped({file: _file_id(file) for file in files}, known_texts)
+        groups = _regrouped({file: sampled_file_id(file) for file in files}, known_texts)
         all_texts = [
             Texts(name if len(groups) == 1 else _name_of(group), list(group), list(group.values()), read, reading)
             for group in groups
@@ -166,15 +163,6 @@ def _text_files(
     for texts in all_texts:
         stream, record = cached_tokens(texts, tokenizer, cache_folder(cfg))
         yield Dataset(stream, path, record, texts.file_ids)
-
-
-def _file_id(path: Path) -> str:
-    try:
-        file = StoredFile(path)
-    except OSError as error:
-        raise DataError(f"cannot read {path}: {error.strerror}") from error
-    parts = (file.read(start, stop - start) for start, stop in sampled_ranges(file.size, _ID_PLACES, _ID_BYTES))
-    return hashlib.sha256(b"%d:" % file.size + b"".join(parts)).hexdigest()[:16]
 
 
 def _regrouped(ids: dict[Path, str], known_texts: Iterable[list[str]]) -> list[dict[Path, str]]:

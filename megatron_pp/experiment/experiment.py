@@ -12,6 +12,7 @@ from megatron_pp.config.data import DataConfig, phase_key
 from megatron_pp.config.model import MegatronPPModelConfig
 from megatron_pp.config.monitor import MonitorConfig
 from megatron_pp.config.optim import SCHEDULE_KEYS_IN_TOKENS, OptimConfig
+from megatron_pp.config.origins import Section
 from megatron_pp.config.plugins import require_plug_ins
 from megatron_pp.config.schema import checked, divisors, one_of
 from megatron_pp.config.trainer import TrainerConfig
@@ -24,7 +25,7 @@ from megatron_pp.urls import without_credentials
 
 
 @dataclass
-class Experiment:
+class Experiment(Section):
     """Everything that `lm_trainer` needs. A recipe is a function that returns one."""
 
     model_cfg: MegatronPPModelConfig = field(default_factory=MegatronPPModelConfig)

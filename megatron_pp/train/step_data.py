@@ -25,7 +25,8 @@ from megatron_pp.errors import CheckpointError, ConfigError, DataError
 from megatron_pp.experiment.experiment import Experiment
 from megatron_pp.model.pack import PADDING
 from megatron_pp.train.resume import saved_experiment
-from megatron_pp.train.run_data import history_of_paths, open_run_data, tokenizer_name
+from megatron_pp.train.run_data import history_of_paths, open_run_data
+from megatron_pp.train.run_tokenizer import tokenizer_name
 from megatron_pp.train.start import Start, peek_start
 
 

@@ -1,0 +1,112 @@
+"""Records where each setting's value came from: the user, the starting weights, or the default.
+
+A default cannot be told from a value that the user chose by comparing the two, since the user may choose the default.
+So every config dataclass derives from `Section`, which notes the arguments of its constructor and each later
+assignment. The notes follow the section through `copy`, `pickle` and `dataclasses.replace`. They are no field, so
+`==`, `repr`, `asdict` and `vars` do not see them.
+
+Code of ours that works out a value for an unset key must use `fill`, because an assignment counts as the user's.
+"""
+
+import dataclasses
+import inspect
+import time
+from typing import Any, Literal, NamedTuple, TypeVar
+
+Origin = Literal["override", "user", "weights", "default"]
+"""An override is the user's too. It differs only in that a later `pretrained` never takes its place."""
+
+AnySection = TypeVar("AnySection")
+
+_COPY_OF = "_copy_of"
+
+
+class _Note(NamedTuple):
+    origin: Origin
+    time: int
+    """It only orders the settings of one config, across its sections."""
+
+
+class _NotesItsArguments(type):
+    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+        names, notes = list(kwargs), {}
+        if _COPY_OF in kwargs:  # `replace` passes its caller's changes first, and then the other fields in order
+            names, notes = names[: names.index(_COPY_OF)], _notes_of(kwargs.pop(_COPY_OF))
+        section = super().__call__(*args, **kwargs)
+        names += [field.name for field in dataclasses.fields(section) if not field.kw_only][: len(args)] if args else []
+        _keep_notes(section, notes | dict.fromkeys(names, _Note("user", time.monotonic_ns())))
+        return section
+
+    @property
+    def __signature__(cls) -> inspect.Signature:
+        """Without this, `help` would show the signature of `__call__`."""
+        signature = inspect.signature(cls.__init__)  # type: ignore[misc]
+        return signature.replace(parameters=list(signature.parameters.values())[1:])
+
+
+@dataclasses.dataclass
+class Section(metaclass=_NotesItsArguments):
+    """The base of our config dataclasses."""
+
+    __slots__ = ("_notes",)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        object.__setattr__(self, name, value)
+        if name != "_notes" and hasattr(self, "_notes"):  # it has none until its constructor returns
+            note(self, name, "user")
+
+    @property
+    def _copy_of(self) -> "Section":
+        return self
+
+
+# `replace` passes every entry of this table to the constructor, while `fields` and `asdict` list only declared ones.
+# So this entry tells a copy which section it was made from.
+Section.__dataclass_fields__[_COPY_OF] = _entry = dataclasses.field(default=None)  # type: ignore[assignment]
+_entry.name = _COPY_OF  # type: ignore[attr-defined]
+
+
+def _notes_of(section: Any) -> dict[str, _Note]:
+    return getattr(section, "_notes", {})
+
+
+def _keep_notes(section: Any, notes: dict[str, _Note]) -> None:
+    """A table is never changed in place, since shallow copies share it."""
+    if isinstance(section, Section):
+        object.__setattr__(section, "_notes", notes)
+
+
+def note(section: Any, name: str, origin: Origin) -> None:
+    _keep_notes(section, _notes_of(section) | {name: _Note(origin, time.monotonic_ns())})
+
+
+def origin_of(section: Any, name: str) -> Origin:
+    """A user's own dataclass, such as a plug-in, keeps no notes, so all of its values count as the user's."""
+    if not isinstance(section, Section):
+        return "user"
+    found = _notes_of(section).get(name)
+    return found.origin if found else "default"
+
+
+def is_set(section: Any, name: str) -> bool:
+    """Returns whether the user chose this value."""
+    return origin_of(section, name) in ("override", "user")
+
+
+def time_of(section: Any, name: str) -> int:
+    found = _notes_of(section).get(name)
+    return found.time if found else 0
+
+
+def fill(section: Any, origin: Origin, **values: Any) -> None:
+    """Sets values that the user did not choose. A key that has its value already keeps its origin."""
+    for name, value in values.items():
+        if getattr(section, name) != value or (origin == "weights" and not is_set(section, name)):
+            object.__setattr__(section, name, value)
+            note(section, name, origin)
+
+
+def with_origins_of(source: Any, section: AnySection) -> AnySection:
+    """Returns `section`, which was built from the values of `source`, with the origins that they have there."""
+    _keep_notes(section, _notes_of(source))
+    return section

@@ -1,0 +1,21 @@
+"""Tells text files apart by their content."""
+
+import hashlib
+from pathlib import Path
+
+from megatron_pp.data.stored_file import StoredFile
+from megatron_pp.data.token_stream import sampled_ranges
+from megatron_pp.errors import DataError
+
+_ID_PLACES, _ID_BYTES = 8, 4096
+"""Checkpoints hold the ids of text files, so these never change."""
+
+
+def sampled_file_id(path: Path) -> str:
+    """Returns the id that a text file has in checkpoints. It comes from the size and a few samples."""
+    try:
+        file = StoredFile(path)
+    except OSError as error:
+        raise DataError(f"cannot read {path}: {error.strerror}") from error
+    parts = (file.read(start, stop - start) for start, stop in sampled_ranges(file.size, _ID_PLACES, _ID_BYTES))
+    return hashlib.sha256(b"%d:" % file.size + b"".join(parts)).hexdigest()[:16]
