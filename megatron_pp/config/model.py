@@ -172,6 +172,8 @@ class MegatronPPModelConfig(Section):
     """Weight of the mean of logsumexp(logits)², which keeps the output logits from drifting. 1e-4 is usual."""
     fp8_recipe: FP8Recipe | None = None
     """With fp8, what shares a scale: row, block (Hopper) or mxfp8 (Blackwell). Unset is the run's own, or the best."""
+    allow_new_vocabulary: bool = same_curve(False)
+    """Train on ids that meant other tokens to the starting weights or the checkpoint. No row of theirs is reset."""
 
     def offloads(self, part: Offloadable) -> bool:
         return part in (self.offload or ())
