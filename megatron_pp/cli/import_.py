@@ -15,6 +15,7 @@ from megatron_pp.checkpoint.manifest import architecture_differences
 from megatron_pp.checkpoint.megatron.architecture import settings_of_arguments
 from megatron_pp.checkpoint.megatron.arguments import SavedArguments
 from megatron_pp.checkpoint.megatron.conversion import Conversion
+from megatron_pp.checkpoint.megatron.description import require_arguments, require_keys, require_megatrons_function
 from megatron_pp.checkpoint.megatron.folder import MegatronFolder
 from megatron_pp.checkpoint.megatron.weight_map import EMBEDDING
 from megatron_pp.checkpoint.streamed_save import free_output
@@ -23,7 +24,7 @@ from megatron_pp.config.model import ARCHITECTURE_KEYS, LAYER_PLUG_INS, Megatron
 from megatron_pp.config.moe import MOE_TRAINING_KEYS
 from megatron_pp.config.overrides import apply_overrides, full_key
 from megatron_pp.config.rope import RopeScalingConfig
-from megatron_pp.config.schema import checked, flatten, one_of
+from megatron_pp.config.schema import checked, flatten
 from megatron_pp.data.encoding import usual_stop_ids
 from megatron_pp.data.tokenizer import load_tokenizer
 from megatron_pp.errors import CheckpointError, ConfigError
@@ -36,7 +37,6 @@ from megatron_pp.launch.recipes import add_plugins_argument, load_plug_ins, load
 logger = logging.getLogger(__name__)
 
 _OF_THE_MODEL = [key for key in (*ARCHITECTURE_KEYS, "family") if key != "lora"]
-_NOT_IN_SHAPES = ("model_cfg.num_attention_heads", "model_cfg.rope_theta", "model_cfg.norm_eps")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -88,13 +88,8 @@ def _model_cfg(args: argparse.Namespace, folder: MegatronFolder, saved: SavedArg
     for key in overridden:
         if key.removeprefix("model_cfg.").partition(".")[0] not in _OF_THE_MODEL:
             raise ConfigError(f"{key} does not describe the imported model; set it in the run that starts from it")
-    is_given = args.config or args.model_recipe
-    if saved.lacking and not is_given and not overridden.issuperset(_NOT_IN_SHAPES):
-        raise ConfigError(
-            f"{folder.path} does not hold its architecture (its saved arguments lack {saved.lacking[0]}); give it with "
-            f"--config or --recipe, or as model_cfg.KEY=VALUE with at least {one_of(_NOT_IN_SHAPES, 'and')}"
-        )
-    stated = {} if saved.lacking else settings_of_arguments(saved.values)
+    is_given = bool(args.config or args.model_recipe)
+    stated = settings_of_arguments(saved.values) if saved.describes_a_model else {}
     factor, usual = saved.values.rope_scaling_factor, RopeScalingConfig().factor
     is_chosen = is_given or "model_cfg.rope_scaling.factor" in overridden
     if saved.values.use_rope_scaling and factor != usual and not is_chosen:
@@ -104,9 +99,23 @@ def _model_cfg(args: argparse.Namespace, folder: MegatronFolder, saved: SavedArg
         )
     settings = stated | _given_settings(args)
     cfg = resolve_model(apply_overrides(Experiment(model_cfg=_as_config(settings)), args.overrides).model_cfg)
+    if not stated and not is_given:
+        require_keys(folder.path, cfg, _keys_set_by(args.overrides))
+    require_arguments(folder.path, saved, cfg, is_whole=is_given)
+    if not stated:
+        require_megatrons_function(saved, cfg)
     if stated and (differences := architecture_differences(_as_config(stated).resolved(), cfg, ["vocab_size"])):
         logger.warning("your settings replace those of %s: %s", folder.path, ", ".join(differences))
     return cfg
+
+
+def _keys_set_by(overrides: list[str]) -> set[str]:
+    """An override may give a section as a mapping, as in `moe={top_k: 4}`, which sets only the keys in it."""
+    keys: set[str] = set()
+    for override in overrides:
+        key, text = full_key(Experiment, override), override.partition("=")[2].strip()
+        keys |= flatten({key: yaml.safe_load(text)}).keys() if text.startswith("{") else {key}
+    return keys
 
 
 def _as_config(settings: dict[str, Any]) -> MegatronPPModelConfig:

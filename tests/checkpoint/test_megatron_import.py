@@ -95,6 +95,8 @@ GPT_OSS = {
 TIED = {"untie_embeddings_and_output_weights": False}
 QWEN2 = ["num_layers=2", "hidden_size=32", "model_cfg.ffn_hidden_size=48", "num_attention_heads=4"]
 QWEN2 += ["qkv_bias=true", "tie_embeddings=true", "rope_theta=100", "norm_eps=1e-6"]
+QWEN2 += [f"model_cfg.{key}=None" for key in ("rope_scaling", "rotary_fraction", "attention_scalar", "sliding_window")]
+PLAIN = ["--arg=apply_layernorm_1p=false", "--arg=rotary_interleaved=false", "--arg=swiglu=true"]
 ENGINE, KEY_EACH = {"engine_names": True}, {"singleton_local_shards": True}
 # Megatron's arguments, how it names its tensors, and the model_type of an export.
 MODELS = {
@@ -329,7 +331,7 @@ def test_without_saved_arguments_the_user_gives_the_architecture(megatron_run, t
     bare = shutil.copytree(source / ITERATION_FOLDER, tmp_path / "bare")
     torch.save({}, bare / "common.pt")
     assert "--config or --recipe" in refusal(capsys, bare, tmp_path / "no", "model_cfg.num_layers=2")
-    assert "no step" in refusal(capsys, bare, tmp_path / "no", *QWEN2)
+    assert "no step" in refusal(capsys, bare, tmp_path / "no", *QWEN2, *PLAIN)
     sizes = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 4, "num_key_value_heads": 4}
     transformers.Qwen2Config(
         **sizes, num_hidden_layers=2, vocab_size=PADDED_VOCAB, rope_theta=100.0, tie_word_embeddings=True
@@ -337,9 +339,57 @@ def test_without_saved_arguments_the_user_gives_the_architecture(megatron_run, t
     recipe = "from tests.helpers import tiny_experiment\nexperiment = lambda: tiny_experiment('data', 'run', *{})"
     (tmp_path / "recipe.py").write_text(recipe.format([*QWEN2, "vocab_size=None", "num_query_groups=4"]))
     for number, given in enumerate([QWEN2, ["--config", tmp_path / "config"], ["--recipe", tmp_path / "recipe.py"]]):
-        folder = imported(bare, tmp_path / str(number), "--weights-only", *given)
+        folder = imported(bare, tmp_path / str(number), "--weights-only", *given, *PLAIN)
         assert_close(model_of(folder).forward([BATCH]), [logits])
     assert Manifest.read(folder).extra["imported"] == {"step": 0, "samples": 0, "tokens": 0, "source": str(bare)}
+
+
+def without_arguments(source, tmp_path):
+    """The checkpoint as megatron-core alone saves it, and an export that has its config.json."""
+    cli.main(["export", str(imported(source, tmp_path / "described")), str(tmp_path / "config")])
+    bare = shutil.copytree(source / ITERATION_FOLDER, tmp_path / "bare")
+    torch.save({}, bare / "common.pt")
+    return bare, ("--weights-only", "--config", tmp_path / "config")
+
+
+@pytest.mark.parametrize(("name", "is_centred", "is_interleaved"), [("llama", True, False), ("qwen3", False, True)])
+def test_how_norms_and_rotary_pairs_are_stored_is_asked(
+    name, is_centred, is_interleaved, megatron_run, tmp_path, capsys
+):
+    source, logits, _ = megatron_run(name)
+    bare, given = without_arguments(source, tmp_path)
+    norms, rotary = f"--arg=layernorm_zero_centered_gamma={is_centred}", f"--arg=rotary_interleaved={is_interleaved}"
+    assert "pass --arg apply_layernorm_1p=" in refusal(capsys, bare, tmp_path / "no", *given, rotary)
+    assert "pass --arg rotary_interleaved=" in refusal(capsys, bare, tmp_path / "no", *given, norms)
+    unused = "--arg=rotary_base=5"
+    assert "--arg rotary_base has no effect" in refusal(capsys, bare, tmp_path / "no", *given, norms, rotary, unused)
+    assert_close(model_of(imported(bare, tmp_path / "ours", *given, norms, rotary)).forward([BATCH]), [logits])
+
+
+def test_overrides_must_set_all_that_no_shape_tells(megatron_run, tmp_path, capsys):
+    source, logits, _ = megatron_run("mixtral")
+    bare, _ = without_arguments(source, tmp_path)
+    model = [it for it in QWEN2 if not it.endswith("=true")]
+    model += ["num_query_groups=2", "moe.num_experts=4", "moe.ffn_hidden_size=24", "--weights-only"]
+    routing = ["top_k=2", "score_function=softmax", "normalize_top_k=true", "routing_scale=1", "num_groups=1"]
+    routing = [f"model_cfg.moe.{it}" for it in (*routing, "swiglu_limit=None")]
+    whole = [*model, *routing, *PLAIN]
+    for left_out in [*QWEN2[-6:], *routing]:
+        error = refusal(capsys, bare, tmp_path / "no", *(it for it in whole if it != left_out))
+        assert f"{left_out.partition('=')[0]}, which no shape tells" in error
+    assert "pass --arg swiglu=" in refusal(capsys, bare, tmp_path / "no", *whole[:-1])
+    assert "swiglu=False is not supported" in refusal(capsys, bare, tmp_path / "no", *whole, "--arg=swiglu=false")
+    assert_close(model_of(imported(bare, tmp_path / "ours", *whole)).forward([BATCH]), [logits])
+
+
+def test_a_config_is_refused_where_megatron_computes_otherwise(megatron_run, tmp_path, capsys):
+    source, logits, _ = megatron_run("deepseek_v3")
+    bare, given = without_arguments(source, tmp_path)
+    given += (PLAIN[0],)
+    assert "norms of latents" in refusal(capsys, bare, tmp_path / "no", *given, "norm_eps=1e-5")
+    assert "by its 1 best" in refusal(capsys, bare, tmp_path / "no", *given, "moe.top_groups=3")
+    assert "pairs its features" in refusal(capsys, bare, tmp_path / "no", *given, "--arg=rotary_interleaved=true")
+    assert_close(model_of(imported(bare, tmp_path / "ours", *given)).forward([BATCH]), [logits])
 
 
 @pytest.mark.parametrize(
@@ -356,6 +406,8 @@ def test_without_saved_arguments_the_user_gives_the_architecture(megatron_run, t
             "of shape [2, 32], where the model's layers.0.attention_norm.weight needs [1, 32]",
         ),
         ("llama", {"num_layers": "two"}, "num_layers"),
+        ("llama", {"num_layers": 10**9}, "<= 10000"),
+        ("llama", {"layernorm_zero_centered_gamma": None}, "pass --arg apply_layernorm_1p="),
         ("llama", {"qk_layernorm": True}, "has no decoder.layers.self_attention.q_layernorm.weight"),
         ("llama", TIED, "holds output_layer.weight, which the model has no place for"),
         ("mixtral", {"moe_layer_freq": 2}, "our dense layers are the first"),

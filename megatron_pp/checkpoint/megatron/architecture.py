@@ -10,7 +10,7 @@ from megatron_pp.families.gpt_oss import GptOss
 from megatron_pp.families.qwen3_5 import Qwen35, Qwen35Moe
 from megatron_pp.model.rotary import yarn_sharpening
 
-_LATENT_NORM_EPS = 1e-6  # ours, whatever norm_eps is. Megatron gives those norms its norm_epsilon
+LATENT_NORM_EPS = 1e-6  # ours, whatever norm_eps is. Megatron gives those norms its norm_epsilon
 
 
 def settings_of_arguments(args: Arguments) -> dict[str, Any]:
@@ -108,8 +108,8 @@ def _yarn(args: Arguments, **ramp: Any) -> dict[str, Any] | None:
 
 def _latent_attention(args: Arguments) -> dict[str, Any]:
     is_yarn = args.rope_type == "yarn"
-    if args.norm_epsilon != _LATENT_NORM_EPS:
-        raise unsupported("norm_epsilon", args.norm_epsilon, f"the norms of our latents have {_LATENT_NORM_EPS}")
+    if args.norm_epsilon != LATENT_NORM_EPS:
+        raise unsupported("norm_epsilon", args.norm_epsilon, f"the norms of our latents have {LATENT_NORM_EPS}")
     if args.rotary_interleaved:
         raise unsupported("rotary_interleaved", True, "latent attention pairs its features itself")
     if not is_yarn and args.rotary_percent < 1:

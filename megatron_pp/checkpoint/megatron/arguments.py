@@ -2,13 +2,14 @@
 
 import difflib
 from collections.abc import Mapping
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 
 from megatron_pp.config.schema import Count, Natural, NonNegative, Positive
 from megatron_pp.errors import ConfigError
 
+_MAX_LAYERS = 10_000
 _RENAMED = {"layernorm_epsilon": "norm_epsilon", "layernorm_zero_centered_gamma": "apply_layernorm_1p"}
 """From the names of later releases to the earlier ones, which are those of the flags."""
 _CORE = (
@@ -46,12 +47,12 @@ class Arguments(msgspec.Struct):
     seed: Natural = 1234
     max_position_embeddings: Count | None = None
 
-    num_layers: Natural = 0
+    num_layers: Annotated[int, msgspec.Meta(ge=0, le=_MAX_LAYERS)] = 0
     hidden_size: Natural = 0
     ffn_hidden_size: Natural = 0
     untie_embeddings_and_output_weights: bool = False
     norm_epsilon: Positive = 1e-5
-    apply_layernorm_1p: bool | None = None
+    apply_layernorm_1p: bool = False
     """Whether norms multiply by one plus their weight."""
     fp32_residual_connection: bool = False
     add_bias_linear: bool = False
@@ -142,8 +143,12 @@ class SavedArguments:
             self.values = msgspec.convert(used, Arguments, strict=False)
         except msgspec.ValidationError as error:
             raise ConfigError(f"cannot use Megatron's arguments: {error}; correct that with --arg NAME=VALUE") from None
-        self.lacking = [name for name in _CORE if name not in self._all]
-        """Those without which they do not describe a model."""
+        self.describes_a_model = all(saved.get(name) is not None for name in _CORE)
+        """Whether Megatron-LM saved them. Only then does an argument that is absent mean a feature that was off."""
+        self.given = set(_under_one_name(given))
+
+    def has(self, name: str) -> bool:
+        return name in self._all
 
     def of_training(self) -> list[str]:
         """As `name=value`, those that a recipe must repeat to train on as Megatron would."""

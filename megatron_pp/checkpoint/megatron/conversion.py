@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from dataclasses import asdict, replace
 from pathlib import Path
 
-import msgspec
 import torch
 from torch import Tensor
 
@@ -33,13 +32,6 @@ class Conversion:
 
     def __init__(self, folder: MegatronFolder, cfg: MegatronPPModelConfig, args: Arguments, weights_only: bool) -> None:
         self._folder, self._outline, self._optimizer = folder, Outline(cfg), OptimizerState(folder)
-        if args.apply_layernorm_1p is None:
-            args = msgspec.structs.replace(args, apply_layernorm_1p=self._outline.names.family.style.zero_centred_norms)
-            logger.warning(
-                "%s does not say how its norms are stored, so they are taken as the family's; if that is wrong, "
-                "pass --arg apply_layernorm_1p=%s",
-                *(folder.path, not args.apply_layernorm_1p),
-            )
         self._args = args
         self._map = WeightMap(self._outline, folder, folder.shapes.keys() - self._optimizer.keys, args)
         obstacle = self._optimizer.obstacle(key for source in self._map.sources for key in source.keys)

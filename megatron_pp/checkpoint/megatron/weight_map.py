@@ -190,7 +190,7 @@ class WeightMap:
 
     def _shift(self, name: str) -> int:
         module = self._outline.decoder.get_submodule(name.rpartition(".")[0])
-        return int(bool(self._args.apply_layernorm_1p)) - module.zero_centred if isinstance(module, RMSNorm) else 0
+        return int(self._args.apply_layernorm_1p) - module.zero_centred if isinstance(module, RMSNorm) else 0
 
     def _row_order(self, name: str) -> Tensor | slice:
         outline = self._outline
