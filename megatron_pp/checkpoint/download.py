@@ -8,7 +8,15 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from megatron_pp.checkpoint.history import CHECKPOINTS_FOLDER, DAMAGED_SUFFIX, REFERENCE_FOLDER, step_of
+from megatron_pp.checkpoint.history import (
+    CHECKPOINTS_FOLDER,
+    DAMAGED_SUFFIX,
+    REFERENCE_FOLDER,
+    faults_after,
+    last_checkpoint_is_unusable,
+    require_not_set_aside,
+    step_of,
+)
 from megatron_pp.checkpoint.manifest import MANIFEST_FILE, Manifest, describe_file
 from megatron_pp.checkpoint.remote_folder import RemoteFolder, for_each_file, require_inside
 from megatron_pp.errors import CheckpointError, DamagedCheckpointError
@@ -66,6 +74,29 @@ def first_usable(
         except DamagedCheckpointError as error:
             faults.append(str(error))
     return None
+
+
+def use_last_checkpoint(store: RemoteFolder, use: Callable[[RemoteCheckpoint], object]) -> RemoteCheckpoint:
+    """As `find_checkpoint`, for a URL. `use` raises DamagedCheckpointError if the files are not the manifest's."""
+    require_not_set_aside(posixpath.basename(store.shown("").partition("?")[0].rstrip("/")), str(store))
+    faults: list[str] = []
+    for name in names_of_checkpoints(store):
+        try:
+            if (checkpoint := RemoteCheckpoint.at(store, name)) is None:
+                raise DamagedCheckpointError(f"{store.shown(name)} has no {MANIFEST_FILE}, so its copy is not complete")
+            if (step := step_of(posixpath.basename(name))) is not None:
+                faults += faults_after(step, store.names_in(posixpath.dirname(name)))
+            if not faults:
+                use(checkpoint)
+                return checkpoint
+        except DamagedCheckpointError as error:
+            faults.append(str(error))
+            continue
+        raise last_checkpoint_is_unusable(str(store), faults, str(checkpoint))
+    raise CheckpointError(
+        f"{store} holds no usable checkpoint{f' ({faults[0]})' if faults else ''}; "
+        "name a run's mirror, a copy of its output_dir, or a checkpoints/step_N folder in either"
+    )
 
 
 def download(checkpoint: RemoteCheckpoint, folder: Path, before_it_appears: Callable[[], None] = lambda: None) -> None:

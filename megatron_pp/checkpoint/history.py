@@ -6,7 +6,7 @@ import logging
 import os
 import re
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -25,6 +25,14 @@ REFERENCE_FOLDER = "reference"
 """Beside the steps: the frozen model that a loss such as DPO compares with."""
 DAMAGED_SUFFIX = ".damaged"
 
+_WHY_SET_ASIDE = {
+    "damaged": "was set aside as damaged",
+    "suspect": "was saved after the last good check of a faulty GPU",
+    "abandoned": "was abandoned when its run went back to an earlier step",
+    "partial": "is a save that has not finished",
+}
+_SET_ASIDE = re.compile(rf"\.?step_(?P<step>[0-9]+)\.(?P<kind>{'|'.join(_WHY_SET_ASIDE)})[-0-9a-f]*")
+
 
 class Checkpoint(NamedTuple):
     """One whose files were verified, unless it comes from `peek_checkpoint`."""
@@ -40,6 +48,40 @@ def step_folder(root: Path, step: int) -> Path:
 def step_of(folder_name: str) -> int | None:
     match = re.fullmatch(r"step_(0|[1-9][0-9]*)", folder_name)
     return int(match[1]) if match else None
+
+
+def why_set_aside(folder_name: str) -> str | None:
+    """Returns why a run does not use a folder such as step_8.suspect, or None for any other name."""
+    match = _SET_ASIDE.fullmatch(folder_name)
+    return _WHY_SET_ASIDE[match["kind"]] if match else None
+
+
+def real_name(folder: Path) -> str:
+    """Returns the name of the folder that a link, or a path such as `.`, stands for."""
+    return os.path.basename(os.path.realpath(folder.expanduser()))
+
+
+def require_not_set_aside(folder_name: str, shown: str) -> None:
+    """Its checksums may well match, so only its name tells. A shell pattern such as step_* picks it up."""
+    if reason := why_set_aside(folder_name):
+        raise CheckpointError(
+            f"{shown} {reason}; name another checkpoint, or copy it to another name to use it all the same",
+            on_every_rank=True,
+        )
+
+
+def faults_after(step: int, folder_names: Iterable[str]) -> list[str]:
+    """Describes each later checkpoint that was set aside. A save that has not finished never was a checkpoint."""
+    matches = filter(None, map(_SET_ASIDE.fullmatch, sorted(folder_names)))
+    return [f"{it[0]} {why_set_aside(it[0])}" for it in matches if int(it["step"]) > step and it["kind"] != "partial"]
+
+
+def last_checkpoint_is_unusable(run: str, faults: list[str], older: str) -> DamagedCheckpointError:
+    return DamagedCheckpointError(
+        f"the last checkpoint of {run} cannot be used ({', '.join(faults)}); "
+        f"restore it, or take the older step by naming {older}",
+        on_every_rank=True,
+    )
 
 
 def saved_steps(root: Path) -> list[int]:
@@ -81,7 +123,27 @@ def damage_of(folder: Path, mesh: Mesh) -> str | None:
 
 
 def newest_checkpoint(root: Path, mesh: Mesh, with_base: bool = True) -> Checkpoint | None:
-    """None only if the run never saved. Damaged checkpoints are passed over with a warning."""
+    """For a run's own resume, which trains the lost steps again. None only if the run never saved."""
+    checkpoint, faults = _newest_whole(root, mesh, with_base)
+    if checkpoint and mesh.rank == 0:
+        for fault in faults:
+            logger.warning("%s; it stays on disk, and %s is used", fault, checkpoint.folder.name)
+    return checkpoint
+
+
+def _last_checkpoint(root: Path, mesh: Mesh) -> Checkpoint | None:
+    """For any other reader, to whom an older step would be another model. None only if the run never saved."""
+    checkpoint, faults = _newest_whole(root, mesh, with_base=True)
+    if checkpoint is None:
+        return None
+    faults += mesh.from_first(faults_after(step_of(checkpoint.folder.name) or 0, (it.name for it in root.glob("*"))))
+    if faults:
+        raise last_checkpoint_is_unusable(str(root), faults, str(checkpoint.folder))
+    return checkpoint
+
+
+def _newest_whole(root: Path, mesh: Mesh, with_base: bool) -> tuple[Checkpoint | None, list[str]]:
+    """Also returns what is wrong with each later one. Raises if the run saved and no checkpoint is whole."""
     with mesh.failing_together():
         try:
             listed = saved_steps(root) if mesh.rank == 0 else []
@@ -91,24 +153,20 @@ def newest_checkpoint(root: Path, mesh: Mesh, with_base: bool = True) -> Checkpo
     faults = []
     for step in reversed(steps):
         try:
-            checkpoint = verified(step_folder(root, step), mesh, with_base)
+            return verified(step_folder(root, step), mesh, with_base), faults
         except DamagedCheckpointError as error:
             faults.append(f"step_{step} is damaged: {error}")
-            continue
-        for fault in faults if mesh.rank == 0 else ():
-            logger.warning("%s; it stays on disk, and step_%d is used", fault, step)
-        return checkpoint
     if faults := faults + [f"{folder.name} was set aside earlier" for folder in damaged_earlier]:
         raise DamagedCheckpointError(
             f"no checkpoint in {root} is usable ({'; '.join(faults)}); restore one from a backup, "
             "or start again in another trainer_cfg.output_dir",
             on_every_rank=True,
         )
-    return None
+    return None, []
 
 
 def find_checkpoint(path: Path, mesh: Mesh) -> Checkpoint:
-    """`path` is one checkpoint, a run's folder, or the folder of its checkpoints."""
+    """`path` is one checkpoint, a run's folder, or the folder of its checkpoints. It never takes an older step."""
     if re.match(r"\w+:/", str(path)) and not path.exists():  # a Path keeps one slash of a URL's two
         raise CheckpointError(
             f"{without_credentials(str(path).replace(':/', '://', 1))} is a URL, which only checkpoint_cfg.init_from "
@@ -116,10 +174,11 @@ def find_checkpoint(path: Path, mesh: Mesh) -> Checkpoint:
             on_every_rank=True,
         )
     path = path.expanduser()
+    require_not_set_aside(mesh.from_first(real_name(path)), str(path))
     is_one, is_run = mesh.from_first(
         ((path / MANIFEST_FILE).exists() or (path / METADATA_FILE).exists(), (path / CHECKPOINTS_FOLDER).is_dir())
     )
-    found = verified(path, mesh) if is_one else newest_checkpoint(path / CHECKPOINTS_FOLDER if is_run else path, mesh)
+    found = verified(path, mesh) if is_one else _last_checkpoint(path / CHECKPOINTS_FOLDER if is_run else path, mesh)
     if found is None:
         fault = "holds no checkpoint" if path.exists() else "does not exist"
         raise CheckpointError(

@@ -5,7 +5,7 @@ import logging
 from pathlib import Path
 
 from megatron_pp.checkpoint.averaging import average
-from megatron_pp.checkpoint.history import Checkpoint, find_checkpoint
+from megatron_pp.checkpoint.history import Checkpoint, find_checkpoint, real_name, why_set_aside
 from megatron_pp.checkpoint.streamed_save import free_output
 from megatron_pp.distributed.mesh import Mesh
 from megatron_pp.errors import ConfigError
@@ -18,6 +18,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     text = "two or more checkpoints; a run's output_dir stands for its newest"
     parser.add_argument("checkpoints", nargs="+", metavar="CHECKPOINTS", type=Path, help=text)
     parser.add_argument("--output", required=True, metavar="DIR", type=Path, help="a new or empty folder")
+    text = "also take the weights that a run started from, which are otherwise left out"
+    parser.add_argument("--include-step-0", action="store_true", help=text)
     add_plugins_argument(parser)
 
 
@@ -29,11 +31,46 @@ def run(args: argparse.Namespace) -> None:
         )
     output = free_output(args.output)
     load_plug_ins(args.plugins)
+    checkpoints = _find_each_once(args.checkpoints)
+    if not args.include_step_0:
+        checkpoints = _without_untrained(checkpoints)
+    if len(checkpoints) < 2:
+        raise ConfigError(
+            f"an average needs two or more checkpoints, and of those named it can take {len(checkpoints)}; "
+            "name more, which a run keeps with checkpoint_cfg.keep_every, or take a step_0 with --include-step-0"
+        )
+    for checkpoint in checkpoints:
+        logger.info("taking %s", checkpoint.folder)
+    average(checkpoints, output)
+    logger.info("averaged %d checkpoints into %s", len(checkpoints), args.output)
+
+
+def _find_each_once(paths: list[Path]) -> list[Checkpoint]:
+    """The pattern step_* also matches the folders that a run has set aside, so those are left out."""
     found: dict[Path, Checkpoint] = {}
-    for path in args.checkpoints:
+    for path in paths:
+        if reason := why_set_aside(real_name(path)):
+            logger.info("leaving out %s, which %s", path, reason)
+            continue
         checkpoint = find_checkpoint(path, Mesh.alone())
         if found.setdefault(checkpoint.folder.resolve(), checkpoint) is not checkpoint:
             raise ConfigError(f"{checkpoint.folder} is named twice, so it would count double; name it once")
-        logger.info("taking %s", checkpoint.folder)
-    average(list(found.values()), output)
-    logger.info("averaged %d checkpoints into %s", len(found), args.output)
+    return list(found.values())
+
+
+def _without_untrained(checkpoints: list[Checkpoint]) -> list[Checkpoint]:
+    """Beside later steps of its run, a step 0 comes from the pattern step_*. Alone it may be meant, and is refused."""
+    trained = [checkpoint for checkpoint in checkpoints if not _is_untrained(checkpoint)]
+    trained_runs = {checkpoint.folder.resolve().parent for checkpoint in trained}
+    for folder, _ in filter(_is_untrained, checkpoints):
+        if folder.resolve().parent not in trained_runs:
+            raise ConfigError(
+                f"{folder} holds the weights that its run started from; drop it, or take it with --include-step-0"
+            )
+        logger.info("leaving out %s, which holds the weights that its run started from", folder)
+    return trained
+
+
+def _is_untrained(checkpoint: Checkpoint) -> bool:
+    """The count of updates means nothing in an import without moments, so only the trainer's checkpoints are judged."""
+    return "position" in checkpoint.manifest.extra and not checkpoint.manifest.updates

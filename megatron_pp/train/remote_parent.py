@@ -14,12 +14,13 @@ from megatron_pp.checkpoint.download import (
     explaining_local_errors,
     first_usable,
     names_of_checkpoints,
+    use_last_checkpoint,
 )
 from megatron_pp.checkpoint.history import Checkpoint, verified
 from megatron_pp.checkpoint.remote_folder import RemoteFolder
 from megatron_pp.data.background import in_background
 from megatron_pp.distributed.mesh import Mesh
-from megatron_pp.errors import CheckpointError, MegatronPPError
+from megatron_pp.errors import MegatronPPError
 from megatron_pp.experiment.experiment import Experiment
 from megatron_pp.seeds import derive_seed
 from megatron_pp.train.callbacks import Callback, Run
@@ -39,8 +40,6 @@ def fetched_parent(url: str, key: str, exp: Experiment, mesh: Mesh) -> Checkpoin
 
 
 def _fetch(url: str, key: str, root: Path) -> Path:
-    store, faults = RemoteFolder(url, key), list[str]()
-
     def fetch(checkpoint: RemoteCheckpoint) -> None:
         logger.info("fetching %s", checkpoint)
         download(checkpoint, _folder_for(checkpoint, root))
@@ -48,15 +47,7 @@ def _fetch(url: str, key: str, root: Path) -> Path:
             download_reference(checkpoint, _folder_for(checkpoint, root).parent)
 
     with explaining_local_errors(root):
-        found = first_usable(store, names_of_checkpoints(store), fetch, faults)
-    if found is None:
-        raise CheckpointError(
-            f"{store} holds no usable checkpoint{f' ({faults[0]})' if faults else ''}; "
-            "name a run's mirror, a copy of its output_dir, or a checkpoints/step_N folder in either"
-        )
-    for fault in faults:
-        logger.warning("%s, so %s is used", fault, found)
-    return _folder_for(found, root)
+        return _folder_for(use_last_checkpoint(RemoteFolder(url, key), fetch), root)
 
 
 def _folder_for(checkpoint: RemoteCheckpoint, root: Path) -> Path:
