@@ -1,5 +1,7 @@
 """The loss of a checkpoint on held-out data: the run's own, or any that the user names."""
 
+import contextlib
+import copy
 import itertools
 import logging
 import math
@@ -7,7 +9,6 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-import msgspec
 import torch
 
 from megatron_pp.checkpoint.history import Checkpoint
@@ -47,7 +48,7 @@ def sets_of_the_run(
     exp, sets = settings.exp, []
     cfg, trainer = exp.data_cfg, exp.trainer_cfg
     if cfg.source or cfg.val_fraction:
-        data = _training_data(settings, checkpoint, tokenizer, mesh)
+        data = _training_data(settings, tokenizer, mesh)
         with mesh.failing_together():
             sizes = trainer.eval_iters, trainer.global_batch_size, trainer.micro_batch_size
             batches = data.validation_batches(*sizes, settings.first_sample)
@@ -62,20 +63,21 @@ def sets_of_the_run(
     return sets
 
 
-def _training_data(
-    settings: Settings, checkpoint: Checkpoint, tokenizer: Tokenizer | None, mesh: Mesh
-) -> Corpus | PlugInData:
+def _training_data(settings: Settings, tokenizer: Tokenizer | None, mesh: Mesh) -> Corpus | PlugInData:
     """A source's place in the run's history seeds the order of its held-out sequences.
 
-    An average has no history, so its earlier phases are opened too, and give the sources their places.
+    Without a history, the earlier phases give the sources their places, as long as their files are there.
     """
-    exp, recorded = settings.exp, checkpoint.manifest.extra.get("data")
-    history = msgspec.convert(recorded, History) if recorded else History()
-    phases = [*([] if recorded else settings.earlier_phases), PlannedPhase(settings.first_sample, exp.data_cfg)]
+    exp, history = settings.exp, copy.deepcopy(settings.history)
+    vocab_size, seed = exp.model_cfg.vocab_size, exp.trainer_cfg.seed
+    phases = [*settings.earlier_phases, PlannedPhase(settings.first_sample, exp.data_cfg)]
     phases = [it._replace(cfg=replace(it.cfg, tokenizer=tokenizer.source if tokenizer else None)) for it in phases]
     if exp.data_cfg.source:
-        return PlugInData(phases[-1].cfg, exp.model_cfg.vocab_size, exp.trainer_cfg.seed, mesh, history)
-    return Corpus(phases, exp.model_cfg.vocab_size, exp.trainer_cfg.seed, mesh, history, is_quiet=True)
+        return PlugInData(phases[-1].cfg, vocab_size, seed, mesh, history or History())
+    if history is None and settings.earlier_phases:
+        with contextlib.suppress(DataError):  # every rank raises it
+            return Corpus(phases, vocab_size, seed, mesh, is_quiet=True)
+    return Corpus(phases[-1:], vocab_size, seed, mesh, history, is_quiet=True)
 
 
 def named_set(

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from megatron_pp.checkpoint.averaging import as_its_latest_input
 from megatron_pp.checkpoint.history import Checkpoint
 from megatron_pp.config.kernels import AUTO
 from megatron_pp.config.overrides import apply_overrides, full_key, validation_set_in
@@ -12,11 +13,12 @@ from megatron_pp.config.parallel import ParallelConfig
 from megatron_pp.config.plugins import require_plug_ins
 from megatron_pp.config.schema import checked
 from megatron_pp.data.corpus import PlannedPhase
+from megatron_pp.data.history import History
 from megatron_pp.errors import ConfigError
 from megatron_pp.experiment.experiment import Experiment
 from megatron_pp.experiment.model import resolve_model
 from megatron_pp.scoring.options import Subject
-from megatron_pp.train.resume import past_of, saved_position
+from megatron_pp.train.resume import past_of, saved_history, saved_position
 
 _SEQ_LEN = "data_cfg.seq_len"
 _OF_THE_MODEL = (
@@ -43,6 +45,8 @@ class Settings(NamedTuple):
     """Its data is that of the phase which the checkpoint's step is in."""
     step: int | None
     """None for an average, and for whatever else the trainer or an import did not save."""
+    history: History | None
+    """The data-loader state at that step, which says what the run held out. None if the checkpoint records none."""
     earlier_phases: list[PlannedPhase]
     first_sample: int
     """Any place in the run's samples from which its own phase goes on."""
@@ -83,12 +87,19 @@ def _key_of(override: str) -> str:
 
 def settings_of(checkpoint: Checkpoint, overrides: Sequence[str], subjects: Sequence[Subject]) -> Settings:
     """Raises ConfigError if the checkpoint cannot be scored on one of the `subjects`."""
+    is_average, checkpoint = "averaged" in checkpoint.manifest.extra, as_its_latest_input(checkpoint)
     stored, position = checkpoint.manifest.extra.get("experiment"), saved_position(checkpoint)
     if stored is None and "own" in subjects:
         raise ConfigError(f"{checkpoint.folder} records no run, so it has no data of its own; pass --data or --tasks")
     exp = _saved_experiment(checkpoint, stored or {}, with_plug_ins="own" in subjects)
     table = exp.timetable(past_of(checkpoint, position) if position and stored else None)
     number = table.phase_of(position.step if position else table.step_of_update(checkpoint.manifest.updates))
+    may_have_skipped = exp.trainer_cfg.rollback_on_spike and number + 1 < len(table.first_steps_of_phases)
+    if "own" in subjects and position is None and may_have_skipped:
+        raise ConfigError(
+            f"{checkpoint.folder} does not record its step, and rollbacks may have taken its run into a later phase; "
+            "average the checkpoints again, or name the held-out data with --data"
+        )
     starts = (table.samples_of(step).start for step in table.first_steps_of_phases)
     phases = [PlannedPhase(*phase) for phase in zip(starts, exp.data_cfg.by_phase(), strict=True)][: number + 1]
 
@@ -108,7 +119,8 @@ def settings_of(checkpoint: Checkpoint, overrides: Sequence[str], subjects: Sequ
         raise ConfigError(f"{checkpoint.folder} records no sequence length to cut --data to; add seq_len=N")
     return Settings(
         exp,
-        position.step if position else None,
+        position.step if position and not is_average else None,
+        saved_history(checkpoint),
         phases[:-1],
         position.samples if position else phases[-1].first_sample,
         named_sets_length=(typed or [phases[0].cfg.seq_len])[0],

@@ -94,7 +94,9 @@ def test_the_average_of_a_run_generates_evaluates_and_starts_another(tmp_path, c
     manifest = Manifest.read(mean)
     assert manifest.extra == {
         "averaged": [{"source": str(it), "updates": n, "seq_len": 16} for n, it in ((1, first), (2, second))],
-        "experiment": Manifest.read(second).extra["experiment"],
+        "experiment": (latest := Manifest.read(second).extra)["experiment"],
+        "data": latest["data"],
+        "latest_position": latest["position"],
     }
     assert (manifest.tokenizer, manifest.stop_ids, manifest.groups) == ("bytes", [255], ["model"])
     capsys.readouterr()

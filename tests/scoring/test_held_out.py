@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import pytest
 import torch
 
-from megatron_pp import Loss, LossPlugIn, PackedModel, cli
+from megatron_pp import Loss, LossPlugIn, PackedModel, SchedulePlugIn, cli
 from megatron_pp.checkpoint.manifest import Manifest
 from tests.helpers import tiny_model
 from tests.scoring.runs import evaluate, refusal, scores_of, train_on_text, write_records, write_text
@@ -45,17 +45,55 @@ def test_it_repeats_the_runs_own_evaluation_of_each_phase_in_any_layout_and_writ
     assert scores["format_version"] == 1 and files_of(run) == before
 
 
+def with_extra_of(source, checkpoint, copy, without=()):
+    """A copy of `checkpoint` that has the record of `source`."""
+    manifest = Manifest.read(checkpoint)
+    manifest.extra = {key: value for key, value in Manifest.read(source).extra.items() if key not in without}
+    manifest.write(shutil.copytree(checkpoint, copy))
+    return copy
+
+
 def test_an_average_is_scored_on_the_sequences_of_its_latest_checkpoint(campaign, tmp_path):
     run, _ = campaign
     cli.main(["average", *(f"{run}/checkpoints/step_{step}" for step in (3, 4)), f"--output={tmp_path}/mean"])
     latest, mean = (scores_of(tmp_path, it)["losses"]["val_loss"] for it in (run, tmp_path / "mean"))
     assert (mean["targets"], mean["seq_len"]) == (latest["targets"], 24) and mean["loss"] != latest["loss"]
     # With the latest one's weights, but still without a position, it gives the latest one's loss.
-    manifest = Manifest.read(run / "checkpoints" / "step_4")
-    manifest.extra = Manifest.read(tmp_path / "mean").extra
-    shutil.copytree(run / "checkpoints" / "step_4", tmp_path / "same")
-    manifest.write(tmp_path / "same")
-    assert scores_of(tmp_path, tmp_path / "same")["losses"]["val_loss"] == pytest.approx(latest)
+    same = with_extra_of(tmp_path / "mean", run / "checkpoints" / "step_4", tmp_path / "same")
+    assert scores_of(tmp_path, same)["losses"]["val_loss"] == pytest.approx(latest)
+
+
+@dataclass
+class Jolt(SchedulePlugIn, tag="test_jolt"):
+    """One update has a huge rate, so that the loss spikes and stays up."""
+
+    reads = ("lr", "warmup_iters", "decay_style", "decay_iters")
+
+    def build(self, cfg):
+        return lambda update: 3.0 if update == 24 else cfg.lr
+
+
+def test_an_average_is_scored_on_its_last_phase_after_a_rollback_and_without_earlier_files(tmp_path):
+    phases = f"phases=[{{start_step: 34, paths: [{write_text(tmp_path / 'late.jsonl', 150)}], seq_len: 24}}]"
+    spiking = "optim_cfg.schedule=test_jolt", "rollback_on_spike=true", "spike_steps=3", "checkpoint_cfg.interval=1"
+    run, metrics = train_on_text(tmp_path, phases, *spiking, "train_iters=35", "eval_interval=35", "val_fraction=0.2")
+    first, last = (run / "checkpoints" / f"step_{step}" for step in (34, 35))
+    assert Manifest.read(last).updates < 34
+    cli.main(["average", str(first), str(last), f"--output={tmp_path}/mean"])
+    (tmp_path / "text.jsonl").unlink()
+    # Both have the last step's weights. The second records no step, as averages of earlier releases do not.
+    recorded = with_extra_of(tmp_path / "mean", last, tmp_path / "recorded")
+    unrecorded = with_extra_of(tmp_path / "mean", last, tmp_path / "unrecorded", ("data", "latest_position"))
+
+    def assert_has_the_last_steps_loss(folder):
+        scores = scores_of(tmp_path, folder)
+        assert (scores["step"], scores["losses"]["val_loss"]["seq_len"]) == (None, 24)
+        assert scores["losses"]["val_loss"]["loss"] == pytest.approx(metrics[-1]["val_loss"], rel=1e-5)
+
+    assert_has_the_last_steps_loss(unrecorded)
+    shutil.rmtree(run)
+    assert_has_the_last_steps_loss(recorded)
+    assert "does not record its step" in refusal(tmp_path / "scores.json", unrecorded)
 
 
 @pytest.fixture(scope="module")
