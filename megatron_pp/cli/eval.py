@@ -7,14 +7,13 @@ import re
 from pathlib import Path
 
 from megatron_pp.checkpoint.history import find_checkpoint
-from megatron_pp.cli.run_arguments import add_run_arguments, tokenizer_of
-from megatron_pp.config.schema import Count, Natural, convert
+from megatron_pp.cli.run_arguments import add_run_arguments, flag_of, require_in_range, tokenizer_of
 from megatron_pp.config.trainer import TrainerConfig
 from megatron_pp.distributed.mesh import Mesh
 from megatron_pp.distributed.process import current_place, tune_process
 from megatron_pp.errors import ConfigError, MegatronPPError
 from megatron_pp.launch.recipes import load_plug_ins
-from megatron_pp.scoring.options import Options, TaskOptions
+from megatron_pp.scoring.options import MAX_TOKENS, Options, TaskOptions
 from megatron_pp.scoring.progress import Progress
 from megatron_pp.scoring.report import require_writable, write_scores
 from megatron_pp.scoring.scores import score_checkpoint
@@ -27,9 +26,17 @@ logger = logging.getLogger(__name__)
 _NEEDS = {
     **dict.fromkeys(TaskOptions._fields[1:], ("tasks",)),
     "log_samples": ("tasks", "output"),
+    "enable_thinking": ("tasks", "apply_chat_template"),
     "max_sequences": ("data",),
 }
 """For each flag, those without which it has no effect."""
+_MAX_RECORDS = 10**12
+_RANGES = {
+    "max_sequences": (1, _MAX_RECORDS),
+    "num_fewshot": (0, 100_000),
+    "max_length": (1, MAX_TOKENS),
+    "max_new_tokens": (1, MAX_TOKENS),
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -47,7 +54,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--num-fewshot", type=int, metavar="N", help="examples in each prompt (default: the task's)")
     add("--limit", type=float, metavar="N", help="documents of each task, or below 1 their share (default: all)")
     add("--max-length", type=int, metavar="N", help="tokens that the model is given (default: as its export says)")
+    add("--max-new-tokens", type=int, metavar="N", help="tokens that the model may write (default: the task's)")
     add("--apply-chat-template", action="store_true", help="the tokenizer's, with examples as turns")
+    add("--enable-thinking", action="store_true", help="let the model reason first, and score what it writes after")
     add("--confirm-run-unsafe-code", action="store_true", help="let a task run the code that the model writes")
     add("--log-samples", action="store_true", help="put each request and its answer in --output")
 
@@ -98,15 +107,14 @@ def _evaluate(args: argparse.Namespace, options: Options, mesh: Mesh) -> None:
 
 def _options(args: argparse.Namespace) -> Options:
     for name, needed in _NEEDS.items():
-        is_given = bool(value := getattr(args, name)) or type(value) in (int, float)  # 0 is a value too
         for other in needed:
-            if is_given and getattr(args, other) is None:
-                raise ConfigError(f"{_flag(name)} has no effect without {_flag(other)}; add that, or drop it")
-    for name, kind in {"max_sequences": Count, "max_length": Count, "num_fewshot": Natural}.items():
-        if getattr(args, name) is not None:
-            convert(getattr(args, name), kind, _flag(name))
-    if args.limit is not None and not (0 < args.limit < 1 or (args.limit >= 1 and args.limit.is_integer())):
-        raise ConfigError(f"--limit {args.limit:g} is out of range; give a count of documents, or a share below 1")
+            if _is_given(args, name) and not _is_given(args, other):
+                raise ConfigError(f"{flag_of(name)} has no effect without {flag_of(other)}; add that, or drop it")
+    require_in_range(args, _RANGES)
+    if (limit := args.limit) is not None and not (0 < limit < 1 or (1 <= limit <= _MAX_RECORDS and limit.is_integer())):
+        raise ConfigError(
+            f"--limit {limit:g} is out of range; give a count of documents up to {_MAX_RECORDS:,}, or a share below 1"
+        )
     data: dict[str, list[str]] = {}
     for typed in args.data or ():
         named = None if os.path.exists(typed) else re.fullmatch(r"([\w.-]+)=(.+)", typed)
@@ -115,5 +123,6 @@ def _options(args: argparse.Namespace) -> Options:
     return Options(data, args.max_sequences, tasks)
 
 
-def _flag(name: str) -> str:
-    return f"--{name.replace('_', '-')}"
+def _is_given(args: argparse.Namespace, name: str) -> bool:
+    value = getattr(args, name)
+    return bool(value) or type(value) in (int, float)  # 0 is a value too

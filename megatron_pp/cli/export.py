@@ -26,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def size(text: str) -> int:
-    match = re.fullmatch(r"(\d+(?:\.\d+)?) *([KMG]?)(I?)B?", text.upper())
+    match = re.fullmatch(r"(\d{1,18}(?:\.\d+)?) *([KMG]?)(I?)B?", text.upper())
     if not match or not float(match[1]):
         raise argparse.ArgumentTypeError(f"{text!r} is not a size; write it as 500MB or 2GB")
     return int(float(match[1]) * (1024 if match[3] else 1000) ** " KMG".index(match[2] or " "))

@@ -10,9 +10,9 @@ import torch
 from megatron_pp.checkpoint.history import Checkpoint
 from megatron_pp.checkpoint.huggingface_configs import stop_ids
 from megatron_pp.checkpoint.reader import CheckpointReader
-from megatron_pp.cli.run_arguments import add_run_arguments, open_run
+from megatron_pp.cli.run_arguments import add_run_arguments, flag_of, open_run, require_in_range
 from megatron_pp.config.dtypes import to_dtype
-from megatron_pp.config.schema import Count, Natural, NonNegative, convert
+from megatron_pp.config.schema import Natural, NonNegative, convert
 from megatron_pp.data.tokenizer import Tokenizer
 from megatron_pp.errors import ConfigError
 from megatron_pp.kernels.device import select_device
@@ -21,6 +21,7 @@ from megatron_pp.model.decoder import Decoder
 from megatron_pp.model.float16_module import Float16Module
 from megatron_pp.model.generation import Sampling, generate
 from megatron_pp.parallel.chunks import whole_chunk
+from megatron_pp.scoring.options import MAX_TOKENS
 
 logger = logging.getLogger(__name__)
 
@@ -35,8 +36,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    for name, kind in {"max_new_tokens": Count, "temperature": NonNegative, "top_k": Natural, "seed": Natural}.items():
-        convert(getattr(args, name), kind, f"--{name.replace('_', '-')}")
+    require_in_range(args, {"max_new_tokens": (1, MAX_TOKENS)})
+    for name, kind in {"temperature": NonNegative, "top_k": Natural, "seed": Natural}.items():
+        convert(getattr(args, name), kind, flag_of(name))
     checkpoint, tokenizer = open_run(args)
     vocab_size = checkpoint.manifest.saved_model_cfg().sizes.vocab
     prompt = _prompt_ids(args.prompt, tokenizer)
@@ -45,7 +47,10 @@ def run(args: argparse.Namespace) -> None:
     sampling = Sampling(args.temperature, args.top_k, tokenizer.vocab_size if tokenizer else vocab_size, args.seed)
     new_ids = itertools.islice(generate(load_decoder(checkpoint), prompt, sampling), args.max_new_tokens)
     if tokenizer is None:
-        print(*prompt, *new_ids)
+        print(*prompt, end="")
+        for token in new_ids:
+            print("", token, end="", flush=True)
+        print()
     else:
         stops = {tokenizer.end_id, *stop_ids(checkpoint, tokenizer)}
         _print_as_it_comes(prompt, itertools.takewhile(lambda token: token not in stops, new_ids), tokenizer)

@@ -1,6 +1,7 @@
 """The arguments of subcommands that read a run."""
 
 import argparse
+from collections.abc import Mapping
 from pathlib import Path
 
 from megatron_pp.checkpoint.assets import saved_tokenizer
@@ -15,6 +16,17 @@ def add_run_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("run_dir", metavar="RUN_DIR", type=Path, help="a run's output_dir, or one checkpoint in it")
     parser.add_argument("--tokenizer", help="bytes, or a Hugging Face name or folder (default: the run's)")
     add_plugins_argument(parser)
+
+
+def require_in_range(args: argparse.Namespace, ranges: Mapping[str, tuple[int, int]]) -> None:
+    """`ranges` has the lowest and the highest value of each option, by its name in `args`."""
+    for name, (lowest, highest) in ranges.items():
+        if (value := getattr(args, name)) is not None and not lowest <= value <= highest:
+            raise ConfigError(f"{flag_of(name)}={value} is out of range; it must be from {lowest} to {highest:,}")
+
+
+def flag_of(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
 
 
 def open_run(args: argparse.Namespace) -> tuple[Checkpoint, Tokenizer | None]:

@@ -22,10 +22,12 @@ from megatron_pp.data.tokenizer import KEY, Tokenizer
 from megatron_pp.data.tokenizer_loading import transformers_tokenizer
 from megatron_pp.errors import ConfigError, DataError
 from megatron_pp.model.generation import Sampling
+from megatron_pp.scoring.chat_prompts import ChatPrompts
 from megatron_pp.scoring.limits import Limits
+from megatron_pp.scoring.options import TaskOptions
 from megatron_pp.scoring.relay import Relay
 from megatron_pp.scoring.request_packing import Document
-from megatron_pp.scoring.token_model import Prompt, Question, TokenModel
+from megatron_pp.scoring.token_model import Prompt, Question, TokenModel, answer_in
 from megatron_pp.seeds import derive_seed
 
 logger = logging.getLogger(__name__)
@@ -35,14 +37,19 @@ _NEUTRAL_SETTINGS = {"num_beams": 1, "num_return_sequences": 1, "repetition_pena
 
 
 class HarnessModel(TemplateLM):
-    def __init__(self, relay: Relay, tokenizer: Tokenizer, limits: Limits) -> None:
+    relay: Relay
+    """Set once the weights are loaded. All that can be refused without them is refused before."""
+
+    def __init__(self, tokenizer: Tokenizer, limits: Limits, options: TaskOptions) -> None:
         super().__init__()
-        self._relay, self._limits = relay, limits
+        self._our_tokenizer, self._limits, self._max_new_tokens = tokenizer, limits, options.max_new_tokens
         self._start_ids, self._added_tokens = tokenizer.start_ids, tokenizer.added_tokens
         with tempfile.TemporaryDirectory() as folder:  # as an export holds it, the byte tokenizer included
             tokenizer.save(Path(folder))
             self.tokenizer: Any = transformers_tokenizer(folder, KEY)
         self._prefix_text = self.tokenizer.decode(self.prefix_token_id)
+        self._chat = ChatPrompts(self.tokenizer, options.enable_thinking) if options.apply_chat_template else None
+        self._end_of_thinking = self._chat.end_of_thinking if self._chat else None
 
     @property
     def eot_token_id(self) -> int:
@@ -63,12 +70,8 @@ class HarnessModel(TemplateLM):
         return ids if add_special_tokens is False or string.startswith(self._prefix_text) else self._start_ids + ids
 
     def apply_chat_template(self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
-        return self.tokenizer.apply_chat_template(
-            chat_history,
-            tokenize=False,
-            add_generation_prompt=add_generation_prompt,
-            continue_final_message=not add_generation_prompt,
-        )
+        assert self._chat is not None
+        return self._chat.render(chat_history, add_generation_prompt)
 
     def _loglikelihood_tokens(
         self, requests: list[tuple[tuple[str, str], list[int], list[int]]], **_: Any
@@ -92,7 +95,7 @@ class HarnessModel(TemplateLM):
             cut += len(ids) > longest
         self._report_cuts(cut, len(requests))
         questions = [Question(ids, [requests[number][2] for number in numbers]) for ids, numbers in sharing.items()]
-        found = self._relay.ask(TokenModel.endings, questions)
+        found = self.relay.ask(TokenModel.endings, questions)
         answers = dict(zip(itertools.chain(*sharing.values()), itertools.chain(*found), strict=True))
         return [answers[number] for number in range(len(requests))]
 
@@ -102,7 +105,7 @@ class HarnessModel(TemplateLM):
             for (text,) in (request.args for request in requests)
         ]
         documents = [Document(ids, len(targets), targets) for ids, targets in itertools.chain(*windows)]
-        logprobs = iter(self._relay.ask(TokenModel.logprobs, documents))
+        logprobs = iter(self.relay.ask(TokenModel.logprobs, documents))
         return [sum(itertools.islice(logprobs, len(of_a_text))) for of_a_text in windows]
 
     def generate_until(self, requests: list[Instance], disable_tqdm: bool = False) -> list[str]:
@@ -115,9 +118,16 @@ class HarnessModel(TemplateLM):
             prompts.append(prompt._replace(ids=prompt.ids[-room:]))
             cut += len(prompt.ids) > room
         self._report_cuts(cut, len(requests))
+        written = self.relay.ask(TokenModel.continuations, prompts)
+        answers = [answer_in(ids, self._end_of_thinking, self._our_tokenizer) for ids in written]
+        if unfinished := answers.count(None):
+            logger.warning(
+                "%d of %d texts end before their reasoning does, and count as empty answers; see --max-new-tokens",
+                *(unfinished, len(answers)),
+            )
         return [
-            postprocess_generated_text(self.tokenizer.decode(ids, skip_special_tokens=True), prompt.stop_texts, None)
-            for prompt, ids in zip(prompts, self._relay.ask(TokenModel.continuations, prompts), strict=True)
+            postprocess_generated_text(answer or "", prompt.stop_texts, None)
+            for prompt, answer in zip(prompts, answers, strict=True)
         ]
 
     def _prompt(self, request: Instance, seed: int) -> Prompt:
@@ -128,6 +138,7 @@ class HarnessModel(TemplateLM):
             return convert(settings.pop(key, default), kind, f"generation_kwargs.{key} of the task {request.task_name}")
 
         stops, most = take("until", list[str]), take("max_gen_toks", Count)
+        most = self._max_new_tokens or most
         temperature = take("do_sample", bool) * take("temperature", NonNegative, 1.0)
         top_k, top_p = take("top_k", Natural, 0), take("top_p", Share, 1.0)
         for key, value in settings.items():
@@ -139,10 +150,11 @@ class HarnessModel(TemplateLM):
         if most >= self._limits.max_length:
             raise ConfigError(
                 f"the task {request.task_name} writes up to {most} tokens, which leaves its prompt none of the "
-                f"{self._limits.max_length} that the model is given; raise --max-length, or lower its max_gen_toks"
+                f"{self._limits.max_length} that the model is given; raise --max-length, or lower --max-new-tokens"
             )
         sampling = Sampling(temperature, top_k, self._limits.vocab_size, seed, top_p)
-        return Prompt(self.tok_encode(context) or [self.prefix_token_id], most, self._stop_ids(stops), stops, sampling)
+        ids = self.tok_encode(context) or [self.prefix_token_id]
+        return Prompt(ids, most, self._stop_ids(stops), stops, sampling, self._end_of_thinking)
 
     def _stop_ids(self, stops: Sequence[str]) -> frozenset[int]:
         """Decoded text leaves special tokens out, so a stop that is one must be known by its id."""

@@ -6,6 +6,9 @@ from typing import Literal, NamedTuple
 Subject = Literal["own", "data", "tasks"]
 """What is scored: whatever the run itself evaluates, `--data`, or `--tasks`."""
 
+MAX_TOKENS = 1 << 24
+"""The limit of --max-length and --max-new-tokens. The longest published contexts are shorter."""
+
 
 class TaskOptions(NamedTuple):
     """Named as the flags that set them."""
@@ -15,7 +18,9 @@ class TaskOptions(NamedTuple):
     num_fewshot: int | None
     limit: float | None
     max_length: int | None
+    max_new_tokens: int | None
     apply_chat_template: bool
+    enable_thinking: bool
     confirm_run_unsafe_code: bool
     log_samples: bool
 

@@ -29,21 +29,21 @@ class TaskScoring:
                 "--apply-chat-template needs a tokenizer that has one; name it with --tokenizer, or drop the flag"
             )
         self._tokenizer, self._rows = tokenizer, settings.exp.trainer_cfg.micro_batch_size
-        self._limits = limits = Limits.of(checkpoint, settings, tokenizer, options.max_length)
+        limits = Limits.of(checkpoint, settings, tokenizer, options.max_length)
         self.row_lengths = [splitting_evenly(it, mesh) for it in limits.row_lengths(settings.exp.data_cfg.seq_len)]
-        self._tasks: Any = _load_tasks(options) if mesh.rank == 0 else None
+        self._tasks: Any = _load_tasks(options, tokenizer, limits) if mesh.rank == 0 else None
 
     def run(self, model: PackedModel, progress: Progress) -> dict[str, Any] | None:
         """lm-eval's results, on rank 0."""
         relay = Relay(TokenModel(model, self._tokenizer, self._rows, self.row_lengths, progress), progress)
-        return relay.lead(lambda: self._tasks.score(relay, self._tokenizer, self._limits))
+        return relay.lead(lambda: self._tasks.score(relay))
 
 
-def _load_tasks(options: TaskOptions) -> Any:
+def _load_tasks(options: TaskOptions, tokenizer: Tokenizer, limits: Limits) -> Any:
     try:
         from megatron_pp.scoring.tasks import Tasks
     except ImportError as error:
         raise ConfigError(
             f"--tasks needs lm-eval, which cannot be imported ({error}); run `pip install 'lm-eval>=0.4.13,<0.5'`"
         ) from error
-    return Tasks(options)
+    return Tasks(options, tokenizer, limits)

@@ -3,7 +3,7 @@
 import difflib
 import logging
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -28,22 +28,37 @@ logger = logging.getLogger(__name__)
 class Tasks:
     """Loaded before the model is, so that a wrong name or file shows at once."""
 
-    def __init__(self, options: TaskOptions) -> None:
-        self._options = options
+    def __init__(self, options: TaskOptions, tokenizer: Tokenizer, limits: Limits) -> None:
+        self._options, self._max_length = options, limits.max_length
+        self._model = HarnessModel(tokenizer, limits, options)
         manager = _manager(options.tasks, options.include_path)
         names = list(dict.fromkeys(name for typed in options.tasks for name in _matches(typed, manager)))
         # Some tasks shuffle their choices as they load. These are the seeds of lm-eval's own command.
         random.seed(DEFAULT_RANDOM_SEED)
         np.random.seed(DEFAULT_OTHER_SEED)
         self._loaded: dict[str, dict[str, Any]] = {"tasks": {}, "groups": {}}
+        first_seen: dict[str, tuple[str, Any]] = {}
         for name in names:
             file = entry.yaml_path if (entry := manager.task_index.get(name)) else None
             with explaining_user_errors(f"loading the task {name}{f' from {file}' if file else ''}", DataError):
                 loaded = manager.load(name)
+            _require_one_meaning(name, loaded, first_seen)
             for kind, found in self._loaded.items():
                 found.update(loaded[kind])
+        self._require_flags_have_an_effect()
         for name, task in self._loaded["tasks"].items():
             self._prepare(name, task)
+
+    def _require_flags_have_an_effect(self) -> None:
+        options, tasks = self._options, self._loaded["tasks"].values()
+        named = ", ".join(options.tasks)
+        if options.num_fewshot and all(task.get_config("num_fewshot") == 0 for task in tasks):
+            raise ConfigError(
+                f"--num-fewshot has no effect on {named}, since lm-eval keeps a task's own num_fewshot: 0; "
+                "drop the flag, or drop that line in a copy of the task"
+            )
+        if options.max_new_tokens and not any(task.OUTPUT_TYPE == "generate_until" for task in tasks):
+            raise ConfigError(f"--max-new-tokens has no effect on {named}, where the model writes no text; drop it")
 
     def _prepare(self, name: str, task: Any) -> None:
         if getattr(task, "UNSAFE_CODE", False) and not self._options.confirm_run_unsafe_code:
@@ -52,18 +67,23 @@ class Tasks:
             )
         if getattr(task, "MULTIMODAL", False):
             raise ConfigError(f"the task {name} has images or sound, and the model reads only text; drop it")
+        if self._options.enable_thinking and (task.OUTPUT_TYPE != "generate_until" or task.get_config("gen_prefix")):
+            raise ConfigError(
+                f"the task {name} gives the answer or its start, which leaves the model no place to think; "
+                "score it without --enable-thinking"
+            )
         asked, own = self._options.num_fewshot, task.get_config("num_fewshot")
         if asked and own == 0:
             logger.warning("the task %s sets num_fewshot: 0, which lm-eval keeps in spite of --num-fewshot", name)
         task.set_config(key="num_fewshot", value=(own or 0) if asked is None or own == 0 else asked)
         task.set_fewshot_seed(seed=DEFAULT_OTHER_SEED)
 
-    def score(self, relay: Relay, tokenizer: Tokenizer, limits: Limits) -> dict[str, Any]:
+    def score(self, relay: Relay) -> dict[str, Any]:
         """lm-eval's own results."""
-        options = self._options
+        options, self._model.relay = self._options, relay
         with explaining_user_errors(f"lm-eval on {', '.join(options.tasks)}", DataError):
             results = evaluate(
-                lm=HarnessModel(relay, tokenizer, limits),
+                lm=self._model,
                 task_dict=self._loaded,
                 limit=options.limit,
                 log_samples=options.log_samples,
@@ -71,7 +91,41 @@ class Tasks:
                 fewshot_as_multiturn=options.apply_chat_template,
                 confirm_run_unsafe_code=options.confirm_run_unsafe_code,
             )
-        return {"lm_eval_version": __version__, "max_length": limits.max_length, **results}
+        return {
+            "lm_eval_version": __version__,
+            "max_length": self._max_length,
+            "enable_thinking": options.enable_thinking,
+            **results,
+        }
+
+
+def _require_one_meaning(typed: str, loaded: Mapping[str, Any], first_seen: dict[str, tuple[str, Any]]) -> None:
+    """lm-eval keeps scores by name, so two tasks or groups of one name would both report the score of the last.
+
+    `first_seen` has the place and the definition of each name so far, and gains those in `loaded`.
+    """
+    for name, place, definition in _definitions(typed, loaded):
+        first_place, first_definition = first_seen.setdefault(name, (place, definition))
+        if definition != first_definition:
+            raise ConfigError(
+                f"{name} has other settings in {place} than in {first_place}, and lm-eval keeps one score for a name; "
+                "score them in separate commands, or give one of the two another name"
+            )
+
+
+def _definitions(typed: str, loaded: Mapping[str, Any]) -> Iterator[tuple[str, str, Any]]:
+    """Yields each name in what `typed` loaded, where it stands, and all that decides its score."""
+
+    def of_task(task: Any) -> dict[str, Any]:
+        return {key: value for key, value in task.dump_config().items() if key != "task_alias"}
+
+    if not loaded["groups"]:
+        yield from ((name, f"--tasks {typed}", of_task(task)) for name, task in loaded["tasks"].items())
+    for outer in loaded["groups"].values():
+        for group in (outer, *outer.get_all_groups()):
+            yield group.name, f"--tasks {typed}", (set(group.child_names), group.aggregate_metric_list)
+            for task in group.get_all_tasks(recursive=False):
+                yield task.task_name, f"the group {group.name}", of_task(task)
 
 
 def _manager(names: Sequence[str], folders: Sequence[Path]) -> TaskManager:

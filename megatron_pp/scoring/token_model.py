@@ -35,11 +35,25 @@ class Prompt(NamedTuple):
     stop_ids: frozenset[int]
     stop_texts: list[str]
     sampling: Sampling
+    end_of_thinking: str | None
+    """If the model is to think, `stop_texts` count only after this."""
 
     def next_token(self, written: list[int], logits: Tensor) -> int:
         """Each token has a seed of its own, since another data rank may draw the next."""
         generator = torch.Generator().manual_seed(derive_seed(self.sampling.seed, len(written)))
         return sample(logits, self.sampling, generator)
+
+
+def answer_in(ids: list[int], end_of_thinking: str | None, tokenizer: Tokenizer) -> str | None:
+    """Returns the text after the reasoning, without special tokens, or None if the reasoning has not ended."""
+    if end_of_thinking is None:
+        return tokenizer.decode(ids)
+    _, has_ended, answer = tokenizer.decode(ids, keep_special=True).rpartition(end_of_thinking)
+    if not has_ended:
+        return None
+    for special in tokenizer.special_ids.intersection(ids):
+        answer = answer.replace(tokenizer.decode([special], keep_special=True), "")
+    return answer.lstrip()
 
 
 class TokenModel:
@@ -124,8 +138,8 @@ class TokenModel:
     def _is_complete(self, prompt: Prompt, ids: list[int]) -> bool:
         if len(ids) == prompt.most_new_tokens or ids[-1] in prompt.stop_ids:
             return True
-        text = self._tokenizer.decode(ids)
-        return any(stop in text for stop in prompt.stop_texts)
+        text = answer_in(ids, prompt.end_of_thinking, self._tokenizer)
+        return text is not None and any(stop in text for stop in prompt.stop_texts)
 
     def _answers(self, documents: list[Document], run: Pass[Answer], work: str, row_length: int = 0) -> list[Answer]:
         mesh, lengths = self.mesh, [len(document.ids) for document in documents]

@@ -70,6 +70,8 @@ def test_an_export_of_a_bytes_run_generates_text_in_transformers(verse_run, tmp_
         (["export", "{run}", "{run}"], "already exists and is not empty"),
         (["export", "{run}", "{run}/config.yaml/out"], "cannot write"),
         (["export", "{run}", "{tmp}/out", "--max-shard-size=big"], "is not a size"),
+        (["export", "{run}", "{tmp}/out", f"--max-shard-size={'9' * 400}GB"], "is not a size"),
+        (["generate", "{run}", "--max-new-tokens=1000000000"], "it must be from 1 to 16,777,216"),
         (["generate", "{tmp}"], "holds no checkpoint"),
         (["generate", "{run}", "--temperature=-1"], "--temperature=-1.0 is out of range"),
     ],

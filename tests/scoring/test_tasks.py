@@ -37,6 +37,7 @@ OTHER_TASKS = {
     | {"repeats": 3, "generation_kwargs": {"do_sample": True, "temperature": 3, "top_p": 0.9, "max_gen_toks": 4}},
     "beams": WRITING | {"generation_kwargs": {"num_beams": 4}},
     "long": WRITING | {"generation_kwargs": {"max_gen_toks": 48}},
+    "no_examples": TASKS["choice"] | {"num_fewshot": 0},
     "typo": TASKS["choice"] | {"doc_to_text": "{{animol}}"},
 }
 COMPILED = "compile.backend=eager"
@@ -53,6 +54,9 @@ def tasks(tmp_path_factory):
         (folder / f"{name}.yaml").write_text(yaml.safe_dump(config))
     group = {"group": "both", "task": ["choice", "letter"], "aggregate_metric_list": [{"metric": "acc"}]}
     (folder / "both.yaml").write_text(yaml.safe_dump(group))
+    with_examples = group | {"group": "with_examples", "task": [{"task": "choice", "num_fewshot": 1}]}
+    (folder / "with_examples.yaml").write_text(yaml.safe_dump(with_examples))
+    (folder / "nested.yaml").write_text(yaml.safe_dump({"group": "nested", "task": ["both", "with_examples"]}))
     return folder
 
 
@@ -77,7 +81,7 @@ def lora_run(tmp_path_factory):
     return train_on_text(tuned, *model, "train_iters=4", "lora.rank=2", f"init_from={base}")[0]
 
 
-def by_lm_eval(run, tasks, names, **options):
+def by_lm_eval(run, tasks, names, of_the_model=None, **options):
     from lm_eval import evaluator
     from lm_eval.models.huggingface import HFLM
     from lm_eval.tasks import TaskManager
@@ -87,7 +91,8 @@ def by_lm_eval(run, tasks, names, **options):
     manager = TaskManager(include_path=tasks, include_defaults=False)
     # The second patch spares the seconds in which it lists this machine's packages.
     with mock.patch("datasets.config.HF_HUB_OFFLINE", True), mock.patch.object(evaluator, "add_env_info"):
-        return evaluator.simple_evaluate(HFLM(str(export), device="cpu"), tasks=names, task_manager=manager, **options)
+        model = HFLM(str(export), device="cpu", **of_the_model or {})
+        return evaluator.simple_evaluate(model, tasks=names, task_manager=manager, **options)
 
 
 def flattened(value):
@@ -174,12 +179,26 @@ def test_sampled_texts_differ_from_each_other_and_not_between_layouts(byte_run, 
         (["choice", "--include-path=absent"], "--include-path absent is not a folder"),
         (["choice", "--apply-chat-template"], "needs a tokenizer that has one"),
         (["choice", "--limit=1.5"], "--limit 1.5 is out of range"),
+        (["choice", "--limit=1e300"], "--limit 1e+300 is out of range"),
+        (["choice", "--num-fewshot=1000000000"], "it must be from 0 to 100,000"),
+        (["choice", "--max-length=1000000000"], "it must be from 1 to 16,777,216"),
+        (["write", "--max-new-tokens=1000000000"], "it must be from 1 to 16,777,216"),
+        (["choice", "--max-new-tokens=5"], "--max-new-tokens has no effect on choice"),
+        (["no_examples", "--num-fewshot=2"], "--num-fewshot has no effect on no_examples"),
+        (["both,with_examples"], "choice has other settings in the group with_examples than in the group both"),
+        (["with_examples,choice"], "choice has other settings in --tasks choice than in the group with_examples"),
+        (["nested"], "choice has other settings in the group with_examples than in the group both"),
         (["choice", "text_key=body"], "`eval` with --tasks has no use for data_cfg.text_key"),
     ],
 )
 def test_a_task_that_cannot_be_scored_is_one_error(byte_run, tasks, tmp_path, arguments, message):
     error = refusal(tmp_path / "scores.json", byte_run, "--include-path", tasks, "--tasks", *arguments)
     assert message in error and error.count("\n") == 1
+
+
+def test_a_task_that_is_named_twice_with_one_meaning_is_scored(byte_run, tasks, tmp_path):
+    alone, twice = (results_of(byte_run, tasks, tmp_path, names) for names in (["both"], ["both", "choice"]))
+    assert twice["results"] == alone["results"]
 
 
 def test_an_unknown_task_and_a_broken_file_are_named(byte_run, tasks, tmp_path):

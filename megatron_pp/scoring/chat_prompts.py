@@ -1,0 +1,52 @@
+"""Puts a task's turns in the chat template, and keeps a model's reasoning apart from its answer.
+
+A thinking model's template often ends its prompt inside an open `<think>`, or leaves the model to open one. An answer
+that is scored there is scored as if it were reasoning. So thinking is turned off with the template's own variable.
+Templates that have none, such as DeepSeek-R1's and gpt-oss's, get an empty reasoning part instead.
+"""
+
+from typing import Any
+
+from megatron_pp.errors import ConfigError
+
+_SWITCHES = ("enable_thinking", "thinking")
+"""Qwen's and GLM's templates read the first, and DeepSeek's and Kimi's the second."""
+_FINAL_CHANNEL = "<|channel|>final<|message|>"
+"""In gpt-oss's format, reasoning has a channel of its own, and this begins the answer."""
+_CLOSINGS = {"<think>\n": "\n</think>\n\n", "<think>": "</think>"}
+"""For each way in which a prompt opens the reasoning, what closes it at once."""
+
+
+class ChatPrompts:
+    def __init__(self, tokenizer: Any, enable_thinking: bool) -> None:
+        """`tokenizer` is one of transformers that has a chat template. Raises ConfigError."""
+        self._tokenizer, self._enable_thinking = tokenizer, enable_thinking
+        template = tokenizer.get_chat_template()
+        self._has_channels = _FINAL_CHANNEL in template
+        if enable_thinking and not (self._has_channels or "think>" in template):
+            raise ConfigError(
+                "--enable-thinking needs a chat template with <think> or with gpt-oss's channels, which tell reasoning "
+                "from the answer; name such a tokenizer with --tokenizer, or drop the flag"
+            )
+
+    @property
+    def end_of_thinking(self) -> str | None:
+        """The text that comes between the reasoning and the answer, or None if the model is not to think."""
+        if not self._enable_thinking:
+            return None
+        return _FINAL_CHANNEL if self._has_channels else "</think>"
+
+    def render(self, turns: list[dict[str, str]], add_generation_prompt: bool) -> str:
+        """Without a generation prompt, the last turn is the start of the answer, which the model goes on with."""
+        text = self._tokenizer.apply_chat_template(
+            turns,
+            tokenize=False,
+            add_generation_prompt=add_generation_prompt,
+            continue_final_message=not add_generation_prompt,
+            **dict.fromkeys(_SWITCHES, self._enable_thinking),
+        )
+        if self._enable_thinking or not add_generation_prompt:
+            return text
+        if self._has_channels and text.endswith("<|start|>assistant"):
+            return text + _FINAL_CHANNEL
+        return text + next((closing for opening, closing in _CLOSINGS.items() if text.endswith(opening)), "")
