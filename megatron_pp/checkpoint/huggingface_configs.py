@@ -2,6 +2,7 @@
 
 import json
 import logging
+import unicodedata
 from pathlib import Path
 from typing import Any
 
@@ -55,12 +56,20 @@ def write_configs(checkpoint: Checkpoint, folder: Path, tokenizer: Tokenizer | N
         write_json(folder / "generation_config.json", generation | token_ids(generation))
     if tokenizer is not None:
         tokenizer.save(folder)
-        if not _loads_the_same(folder, tokenizer):
-            logger.warning(
-                "AutoTokenizer gives a %s model its family's own rules, which split text otherwise than in training; "
-                "load this tokenizer with PreTrainedTokenizerFast.from_pretrained",
-                config["model_type"],
-            )
+
+
+def require_same_token_rules(folder: Path, tokenizer: Tokenizer, is_allowed: bool) -> None:
+    """For some families, such as Qwen2, AutoTokenizer replaces the rules in a folder's files with the family's own."""
+    if _loads_the_same(folder, tokenizer, _SAMPLE):
+        return
+    fault = "AutoTokenizer gives this model its family's own rules, which split text otherwise than in training"
+    fix = "load the tokenizer with PreTrainedTokenizerFast.from_pretrained"
+    if _loads_the_same(folder, tokenizer, unicodedata.normalize("NFC", _SAMPLE)):
+        logger.warning("AutoTokenizer composes this model's text (NFC), and training did not; to avoid that, %s", fix)
+    elif is_allowed:
+        logger.warning("%s; %s", fault, fix)
+    else:
+        raise CheckpointError(f"{fault}; to export it all the same, pass --allow-other-token-rules, and {fix}")
 
 
 def write_json(path: Path, content: dict[str, Any]) -> None:
@@ -87,12 +96,12 @@ def _is_still_special(number: Any, tokenizer: Tokenizer | None) -> bool:
     return isinstance(number, int) and (tokenizer is None or number in tokenizer.special_ids)
 
 
-def _loads_the_same(folder: Path, tokenizer: Tokenizer) -> bool:
+def _loads_the_same(folder: Path, tokenizer: Tokenizer, text: str) -> bool:
     try:
-        expected = tokenizer.encode([_SAMPLE])[0].tolist()
+        expected = tokenizer.encode([text])[0].tolist()
     except DataError:  # a tokenizer need not know these characters
         return True
     try:
-        return load_tokenizer(str(folder)).encode([_SAMPLE])[0].tolist() == expected
+        return load_tokenizer(str(folder)).encode([text])[0].tolist() == expected
     except DataError:
         return False

@@ -15,7 +15,7 @@ from megatron_pp.checkpoint.exported_tensors import (
     require_exportable,
 )
 from megatron_pp.checkpoint.history import Checkpoint
-from megatron_pp.checkpoint.huggingface_configs import write_configs, write_json
+from megatron_pp.checkpoint.huggingface_configs import require_same_token_rules, write_configs, write_json
 from megatron_pp.checkpoint.reader import CheckpointReader
 from megatron_pp.checkpoint.weight_files import INDEX_FILE, SINGLE_FILE
 from megatron_pp.data.tokenizer import Tokenizer
@@ -29,11 +29,18 @@ logger = logging.getLogger(__name__)
 
 
 def export(
-    checkpoint: Checkpoint, folder: Path, tokenizer: Tokenizer | None, dtype: torch.dtype, shard_bytes: int
+    checkpoint: Checkpoint,
+    folder: Path,
+    tokenizer: Tokenizer | None,
+    dtype: torch.dtype,
+    shard_bytes: int,
+    allow_other_token_rules: bool,
 ) -> None:
     """With any adapter merged in. `folder` appears only when whole."""
     with new_folder(folder.expanduser().resolve()) as draft:
         write_configs(checkpoint, draft, tokenizer, dtype)
+        if tokenizer is not None:
+            require_same_token_rules(draft, tokenizer, allow_other_token_rules)
         _write_weights(checkpoint, draft, dtype, shard_bytes)
 
 

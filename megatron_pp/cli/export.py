@@ -23,6 +23,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--dtype", type=dtype_name, choices=DTYPES, help="default: params_dtype, or an adapter's save_dtype"
     )
     parser.add_argument("--max-shard-size", type=size, default="2GB", help="such as 500MB (default: 2GB)")
+    text = "export even if AutoTokenizer would split text otherwise than training did"
+    parser.add_argument("--allow-other-token-rules", action="store_true", help=text)
 
 
 def size(text: str) -> int:
@@ -40,7 +42,8 @@ def run(args: argparse.Namespace) -> None:
     if args.adapter_only:
         export_adapter(checkpoint, args.out_dir, args.dtype)
     else:
-        export(checkpoint, args.out_dir, tokenizer, to_dtype(args.dtype or cfg.params_dtype), args.max_shard_size)
+        dtype = to_dtype(args.dtype or cfg.params_dtype)
+        export(checkpoint, args.out_dir, tokenizer, dtype, args.max_shard_size, args.allow_other_token_rules)
         if tokenizer is None:
             logger.warning("the run names no tokenizer, so the export has none; pass --tokenizer to include one")
     logger.info("exported %s to %s", checkpoint.folder, args.out_dir)
