@@ -4,13 +4,20 @@ import tempfile
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+import msgspec
+
 from megatron_pp.checkpoint.history import Checkpoint
+from megatron_pp.config.data import DataConfig
 from megatron_pp.config.model import PRETRAINED_KEY
+from megatron_pp.data.history import History
+from megatron_pp.data.recorded_tokenizer import records_of
 from megatron_pp.data.tokenizer import ByteTokenizer, Tokenizer
 from megatron_pp.data.tokenizer_loading import has_tokenizer, tokenizer_files
+from megatron_pp.data.tokenizer_record import TokenizerRecord
 from megatron_pp.errors import CheckpointError, DataError
 from megatron_pp.hub import find_file
 from megatron_pp.retries import retried
+from megatron_pp.urls import is_url
 
 PRETRAINED_FOLDER = "pretrained"
 _TOKENIZER_FOLDER, _BYTES = "tokenizer", "bytes"
@@ -78,6 +85,18 @@ def saved_tokenizer(checkpoint: Checkpoint) -> str | None:
         return pretrained if pretrained and not named and has_tokenizer(pretrained, PRETRAINED_KEY) else None
     except DataError:
         return None
+
+
+def records_of_training_data(checkpoint: Checkpoint) -> list[TokenizerRecord]:
+    """For a checkpoint with no tokenizer: the records of the token files of its last phase that are still on disk."""
+    history = msgspec.convert(checkpoint.manifest.extra.get("data", {}), History)
+    groups = history.phases[-1].groups if history.phases else []
+    used = {cursor.source: history.sources[cursor.source] for group in groups for cursor in group.cursors}
+    # A path is absolute. The name of a shard in it may be relative, and then survives a move of the whole project.
+    names = {source.path: source.name for source in used.values() if not source.files}
+    places = [*names, *names.values()]
+    records = records_of((path for path in places if path and not is_url(path)), DataConfig())
+    return [record for record in records if record.content_id in used]
 
 
 def _version_1_assets(checkpoint_folder: Path) -> Path | None:

@@ -21,7 +21,11 @@ _PLACEHOLDER_TOKENS = 16
 
 
 def has_tokenizer(source: str, key: str) -> bool:
-    return any(find_file(source, name, key, required=False) for name in (*_VOCABULARY_FILES, _SETTINGS_FILES[0]))
+    return has_vocabulary_file(source, key) or bool(find_file(source, _SETTINGS_FILES[0], key, required=False))
+
+
+def has_vocabulary_file(source: str, key: str) -> bool:
+    return any(find_file(source, name, key, required=False) for name in _VOCABULARY_FILES)
 
 
 def tokenizer_files(source: str, key: str) -> dict[str, Path]:

@@ -30,7 +30,7 @@ class TokenizerRecord(msgspec.Struct):
     content_id: str
     """Of the tokens, so that a record which another tool's output has outlived is ignored."""
     tokenizer: str | None
-    """Its name, for messages. None if all records came as ids."""
+    """Its name, as it was typed. None if all records came as ids."""
     vocabulary: str
     """A digest of the base vocabulary."""
     added_tokens: dict[int, str]
@@ -38,18 +38,26 @@ class TokenizerRecord(msgspec.Struct):
     stop_ids: list[int]
     highest_id: int
     notes: dict[str, int]
+    tokenizer_path: str | None = None
+    """Its absolute path, if it was on a disk. Earlier releases wrote neither this field nor the next."""
+    vocab_size: int | None = None
+    """The tokenizer's."""
 
     @staticmethod
     def of(written: "Written", tokenizer: "Tokenizer", content_id: str) -> "TokenizerRecord":
+        name = tokenizer.source if written.stop_ids or not written.has_given_ids else None
+        path = Path(name).expanduser().absolute() if name and name != "bytes" else None
         return TokenizerRecord(
             RECORD_FORMAT_VERSION,
             content_id,
-            tokenizer.source if written.stop_ids or not written.has_given_ids else None,
+            name,
             _vocabulary_digest(tokenizer),
             {number: token for number, token in tokenizer.added_tokens.items() if written.is_used[number]},
             sorted(written.stop_ids),
             written.highest_id,
             dict(written.notes),
+            str(path) if path and path.exists() else None,
+            tokenizer.vocab_size if name else None,
         )
 
     def to_json(self) -> bytes:
@@ -73,15 +81,19 @@ class TokenizerRecord(msgspec.Struct):
             f"{path} has format version {version}, and this release reads {RECORD_FORMAT_VERSION}; upgrade megatron_pp"
         )
 
-    def require_same_meaning(self, name: str, tokenizer: "Tokenizer") -> None:
+    def mismatch(self, tokenizer: "Tokenizer") -> str | None:
         """A tokenizer that differs only in tokens which the data does not use will do, such as a tuned model's."""
         if self.tokenizer is None:
-            return
-        fault = "has another vocabulary" if self.vocabulary != _vocabulary_digest(tokenizer) else None
+            return None
+        if self.vocabulary != _vocabulary_digest(tokenizer):
+            return "has another vocabulary"
         for number, token in self.added_tokens.items():
-            if not fault and token != tokenizer.added_tokens.get(number) and tokenizer.base_vocab.get(token) != number:
-                fault = f"does not have {token} as id {number}"
-        if fault:
+            if token != tokenizer.added_tokens.get(number) and tokenizer.base_vocab.get(token) != number:
+                return f"does not have {token} as id {number}"
+        return None
+
+    def require_same_meaning(self, name: str, tokenizer: "Tokenizer") -> None:
+        if fault := self.mismatch(tokenizer):
             raise DataError(
                 f"{name} was tokenized with {self.tokenizer}, and the run's tokenizer, {tokenizer.source}, {fault}; "
                 "set data_cfg.tokenizer to the first, or preprocess the data again"

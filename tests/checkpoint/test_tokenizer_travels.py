@@ -72,7 +72,7 @@ def test_weights_that_record_no_tokenizer_never_get_bytes_unasked():
 
 def test_the_export_has_the_tokenizer_that_was_trained_on_last(tmp_path):
     run(experiment("run", f"tokenizer={save_tokenizer(tmp_path / 'first')}"))
-    run(experiment("run", f"tokenizer={reordered(tmp_path / 'second')}", "exit_at_iter=2"))
+    run(experiment("run", f"tokenizer={reordered(tmp_path / 'second')}", "exit_at_iter=2", "allow_new_vocabulary=true"))
     assert exported("run")[0]("c a").input_ids == [0, 3, 5]
     shutil.rmtree("exported")
     assert exported("run/checkpoints/step_1")[0]("c a").input_ids == [0, 5, 3]
