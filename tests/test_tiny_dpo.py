@@ -53,6 +53,7 @@ def settings(start):
     """Half of the pairs are held out, so that every step has the same four, whatever their order."""
     return (
         f"model_cfg.pretrained={start / 'model'}",
+        "data_cfg.tokenizer=bytes",
         f"data_cfg.source.path={start / 'pairs.jsonl'}",
         "data_cfg.source.val_fraction=0.5",
         f"trainer_cfg.loss.beta={BETA}",
