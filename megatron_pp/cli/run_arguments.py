@@ -4,9 +4,10 @@ import argparse
 from collections.abc import Mapping
 from pathlib import Path
 
-from megatron_pp.checkpoint.assets import saved_tokenizer
+from megatron_pp.checkpoint.assets import records_of_training_data, saved_tokenizer
 from megatron_pp.checkpoint.history import Checkpoint, find_checkpoint
 from megatron_pp.data.tokenizer import Tokenizer, load_tokenizer
+from megatron_pp.data.vocabulary import changed_meaning
 from megatron_pp.distributed.mesh import Mesh
 from megatron_pp.errors import ConfigError
 from megatron_pp.launch.recipes import add_plugins_argument, load_plug_ins
@@ -15,6 +16,8 @@ from megatron_pp.launch.recipes import add_plugins_argument, load_plug_ins
 def add_run_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("run_dir", metavar="RUN_DIR", type=Path, help="a run's output_dir, or one checkpoint in it")
     parser.add_argument("--tokenizer", help="bytes, or a Hugging Face name or folder (default: the run's)")
+    text = "take a --tokenizer whose ids stand for other tokens than they did in training"
+    parser.add_argument("--allow-new-vocabulary", action="store_true", help=text)
     add_plugins_argument(parser)
 
 
@@ -44,4 +47,23 @@ def tokenizer_of(checkpoint: Checkpoint, args: argparse.Namespace) -> Tokenizer 
             f"--tokenizer {args.tokenizer} has {tokenizer.vocab_size} tokens, and the model only {vocab_size}; "
             "name the tokenizer that made the training data"
         )
+    if args.allow_new_vocabulary and not args.tokenizer:
+        raise ConfigError("--allow-new-vocabulary has no effect without --tokenizer; add that, or drop it")
+    if args.tokenizer and tokenizer and not args.allow_new_vocabulary:
+        _require_learnt_vocabulary(checkpoint, tokenizer)
     return tokenizer
+
+
+def _require_learnt_vocabulary(checkpoint: Checkpoint, named: Tokenizer) -> None:
+    """That vocabulary is known from the checkpoint's tokenizer, or else from the records of its token files."""
+    own = saved_tokenizer(checkpoint)
+    faults = (
+        [changed_meaning(load_tokenizer(own), named)]
+        if own
+        else [f"it {fault}" for record in records_of_training_data(checkpoint) if (fault := record.mismatch(named))]
+    )
+    if fault := next(filter(None, faults), None):
+        raise ConfigError(
+            f"--tokenizer {named.source} is not what {checkpoint.folder} was trained with: {fault}; "
+            "name the tokenizer that made the training data, or pass --allow-new-vocabulary"
+        )

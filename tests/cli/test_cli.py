@@ -1,9 +1,12 @@
+import json
+
 import pytest
 import tokenizers
 import torch
 import transformers
 
 from megatron_pp import PackedModel, cli
+from megatron_pp.data.tokenizer import load_tokenizer
 from tests.helpers import command, run, tiny_experiment, tiny_model
 from tests.references import load_reference, save_reference
 
@@ -62,6 +65,19 @@ def test_an_export_of_a_bytes_run_generates_text_in_transformers(verse_run, tmp_
     assert tokenizer(sample).input_ids == list(sample.encode()) and tokenizer.eos_token_id == 255
     ids = load_reference(tmp_path).generate(tokenizer("hé", return_tensors="pt").input_ids, max_new_tokens=12)
     assert tokenizer.decode(ids[0]) == VERSE
+
+
+def test_a_tokenizer_with_other_ids_than_the_runs_is_refused(verse_run, tmp_path, capsys):
+    load_tokenizer("bytes").save(tmp_path)
+    arguments = "generate", verse_run, "--prompt=hé", "--max-new-tokens=3", "--temperature=0", f"--tokenizer={tmp_path}"
+    assert output_of(capsys, *arguments) == "héllo\n"
+    rules = json.loads((file := tmp_path / "tokenizer.json").read_text())
+    rules["model"]["vocab"] |= {"l": ord("o"), "o": ord("l")}
+    file.write_text(json.dumps(rules))
+    with pytest.raises(SystemExit):
+        cli.main(arguments)
+    assert "'l' was id 108 and would be id 111" in capsys.readouterr().err
+    assert output_of(capsys, *arguments, "--allow-new-vocabulary") == "héool\n"
 
 
 def test_an_export_whose_tokenizer_would_load_with_other_rules_is_refused(tmp_path, capsys):
