@@ -1,5 +1,6 @@
 """What to train on."""
 
+import os
 import re
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, Literal, NamedTuple
@@ -10,10 +11,11 @@ from megatron_pp.config.origins import Section
 from megatron_pp.config.plugins import PlugIn
 from megatron_pp.config.schema import Count, Fraction, Positive
 from megatron_pp.errors import ConfigError
-from megatron_pp.urls import is_url
+from megatron_pp.urls import is_url, without_credentials
 
 BUILTIN_CORPUS = "builtin:python"
-_KEYS_FOR_ANY_SOURCE = ("source", "seq_len", "tokenizer", "validation")
+ALLOW_CHANGES = "data_cfg.allow_changed_data"
+_KEYS_FOR_ANY_SOURCE = ("source", "seq_len", "tokenizer", "validation", "allow_changed_data")
 _KEYS_FOR_READING = ("text_key", "cache_dir", "prompt_key", "response_key", "token_dtype")
 _KEYS_FOR_URLS = ("url_cache_gb", "url_retry_minutes")
 URL_ANSWER_SECONDS = 20.0
@@ -79,7 +81,7 @@ class DataConfig(Section):
     seq_len: Count = 512
     """Tokens in a sequence."""
     val_fraction: Fraction = 0.01
-    """Share of each path, from its end, held out for validation. 0 holds none out, so there is no val_loss."""
+    """Share of each dataset, from its end, held out when a run first meets it. With 0 there is no val_loss."""
     text_key: str | None = "text"
     """The field of a record that holds its text or its messages. Unset reads only chats and prompt/response pairs."""
     cache_dir: str | None = same_curve(None)
@@ -91,7 +93,7 @@ class DataConfig(Section):
     token_dtype: Literal["uint16", "uint32"] | None = None
     """The type of the ids in token files that do not state it, such as a .bin with no index."""
     source: DataPlugIn | None = None
-    """A plug-in that supplies the samples, in place of paths. Only seq_len, tokenizer and validation still apply."""
+    """A plug-in that supplies the samples, in place of paths. The keys for reading files then do not apply to it."""
     phases: list[DataPhase] | None = None
     """The phases after the first, which the keys above describe, as in '[{start_tokens: 280B, seq_len: 32768}]'."""
     validation: dict[str, Paths] | None = same_curve(None)
@@ -100,6 +102,10 @@ class DataConfig(Section):
     """The most that a node keeps in cache_dir of token files that are read from URLs."""
     url_retry_minutes: Positive = same_curve(5.0)
     """When the store of a token file has not answered for this long, the run saves and stops."""
+    long_chats: Literal["refuse", "drop", "truncate"] = "refuse"
+    """What becomes of a chat longer than seq_len: it stops the run at its start, is left out, or loses its end."""
+    allow_changed_data: bool = same_curve(False)
+    """Lets a resume go on with data that was edited, although samples may then repeat."""
 
     @property
     def reads_urls(self) -> bool:
@@ -135,6 +141,13 @@ class DataConfig(Section):
         lists |= {validation_key(name): paths for name, paths in (self.validation or {}).items()}
         return [(key, path) for key, paths in lists.items() for path in paths or ()]
 
+    def absolute_path(self, number: int) -> str:
+        """Returns one of `paths` as a checkpoint records it."""
+        path = self.paths[number]
+        if path == BUILTIN_CORPUS or is_url(path):
+            return without_credentials(path)
+        return os.path.abspath(os.path.expanduser(path))
+
     def reading(self) -> dict[str, Any]:
         """Those keys that decide how a file is read, and that are not at their defaults."""
         values = {key: getattr(self, key) for key in _KEYS_FOR_READING}
@@ -164,7 +177,7 @@ class DataConfig(Section):
                 raise ConfigError(f"{validation_key(name)} is empty; name at least one dataset")
 
     def _refuse_keys_for_files(self, source: DataPlugIn) -> None:
-        used = _KEYS_FOR_ANY_SOURCE + (_KEYS_FOR_READING + _KEYS_FOR_URLS) * bool(self.validation)
+        used = _KEYS_FOR_ANY_SOURCE + (*_KEYS_FOR_READING, *_KEYS_FOR_URLS, "long_chats") * bool(self.validation)
         for key in fields(unset := DataConfig()):
             if key.name not in used and getattr(self, key.name) != getattr(unset, key.name):
                 raise ConfigError(

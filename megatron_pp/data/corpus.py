@@ -1,30 +1,32 @@
 """The datasets of a run: checked, split and blended, each going on from where it stood."""
 
 import logging
-import os
 from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from torch import Tensor
 
-from megatron_pp.config.data import BUILTIN_CORPUS, DataConfig
+from megatron_pp.config.data import DataConfig
 from megatron_pp.data.datasets import Dataset, open_datasets, require_one_vocabulary, split_at_end_tokens
 from megatron_pp.data.encoding import usual_stop_ids
 from megatron_pp.data.epochs import Epochs
-from megatron_pp.data.history import Cursor, Cut, Group, History, Phase, Source
+from megatron_pp.data.history import Cursor, Cut, Group, History, Phase, Split
+from megatron_pp.data.long_chats import check_long_chats, handling_of_long_chats
 from megatron_pp.data.notes import Notes, warn_of
 from megatron_pp.data.packing import Sample, micro_batches
+from megatron_pp.data.splits import Splitter
 from megatron_pp.data.token_stream import TokenStream
 from megatron_pp.data.tokenizer import ByteTokenizer, Tokenizer, load_tokenizer
 from megatron_pp.data.validation import Part, ValidationSet
-from megatron_pp.data.windows import WholeDocumentWindows, validation_start, windows_of
+from megatron_pp.data.windows import CUT_CHATS, validation_start, windows_of
 from megatron_pp.distributed.mesh import Mesh
 from megatron_pp.errors import DataError
 
 logger = logging.getLogger(__name__)
 
 _NO_INDEX = "a token file has no index, so it is one document; set data_cfg.tokenizer to split it at its end token"
+_NOT_SCORED = "a dataset is left out of val_loss, since its end may have been trained on"
 
 
 class PlannedPhase(NamedTuple):
@@ -37,8 +39,7 @@ class PlannedPhase(NamedTuple):
 class OpenPhase(NamedTuple):
     planned: PlannedPhase
     datasets: list[Dataset]
-    stops: list[int]
-    """Where the held-out tokens of each dataset begin."""
+    splits: list[Split]
     held_out: list[Part]
 
 
@@ -58,7 +59,8 @@ class Corpus:
         history: History | None = None,
         is_quiet: bool = False,
     ) -> None:
-        self._mesh, self._seed, self.history = mesh, seed, history or History()
+        self._mesh, self.history = mesh, history or History(is_strict=True)
+        self._seed, self._is_quiet = self.history.seed_of_order(seed), is_quiet or mesh.rank != 0
         self._epochs: dict[str, Epochs] = {}
         with mesh.failing_together():
             named = load_tokenizer(name) if (name := phases[0].cfg.tokenizer) else None
@@ -66,8 +68,11 @@ class Corpus:
         for planned in phases:
             if not self.phases or planned.cfg.paths != self.phases[-1].planned.cfg.paths:
                 known_texts, key = self.history.known_texts(), f"{planned.key}.paths"
-                datasets = open_datasets(planned.cfg, key, named, known_texts, bool(vocab_size or named), mesh)
+                knows_vocabulary, is_strict = bool(vocab_size or named), self.history.is_strict
+                datasets = open_datasets(planned.cfg, key, named, known_texts, knows_vocabulary, mesh, is_strict)
             with mesh.failing_together():
+                require_one_vocabulary(datasets, named)  # first, since another tokenizer gives other lengths
+                Splitter(self.history, datasets, planned.cfg, named).enter()
                 self.phases.append(self._begin(planned, datasets))
         self.datasets = list({it.content_id: it for phase in self.phases for it in phase.datasets}.values())
         self.streams = [dataset.stream for dataset in self.datasets]
@@ -80,33 +85,49 @@ class Corpus:
             self.vocab_size = vocab_size or self._infer_vocab_size()
             for dataset in self.datasets:
                 dataset.stream.require_within(self.vocab_size, dataset.highest_id)
-        stops = {it.content_id: stop for p in self.phases for it, stop in zip(p.datasets, p.stops, strict=True)}
-        self.train_tokens = sum(stops.values())
-        self.validation_tokens = sum(stream.num_tokens for stream in self.streams) - self.train_tokens
-        if mesh.rank == 0 and not is_quiet:
+        splits = {it.content_id: split for p in self.phases for it, split in zip(p.datasets, p.splits, strict=True)}
+        self.train_tokens = sum(split.stop for split in splits.values())
+        self.validation_tokens = sum(it.stream.num_tokens - splits[it.content_id].scored_from for it in self.datasets)
+        if not self._is_quiet:
             self._warn_of_notes()
 
     def _begin(self, planned: PlannedPhase, datasets: list[Dataset]) -> OpenPhase:
         cfg, sources = planned.cfg, self.history.sources
+        handling = handling_of_long_chats(cfg.long_chats, self.history.is_strict)
+        datasets = self._without_the_wholly_held_out(datasets)
+        splits, cuts, trained, scored = [], [], [], []
         for dataset in datasets:
-            number = sources.get(dataset.content_id, Source(len(sources), "")).number
-            path = _absolute(cfg.paths[dataset.path])
-            sources[dataset.content_id] = Source(number, dataset.stream.name, dataset.file_ids, path, cfg.reading())
-            self._epochs.setdefault(dataset.content_id, Epochs(dataset.stream, self._seed, number))
-        stops = [validation_start(dataset.stream, cfg.val_fraction) for dataset in datasets]
-        starts = [self._start_of(dataset, cfg.seq_len, stop) for dataset, stop in zip(datasets, stops, strict=True)]
+            stream, source = dataset.stream, sources[dataset.content_id]
+            assert source.split is not None
+            scored_from = min(source.split.scored_from, stream.num_tokens) if cfg.val_fraction else stream.num_tokens
+            splits.append(Split(source.split.stop, scored_from))
+            cuts.append(Cut(cfg.seq_len, source.split.stop, 0, handling if stream.has_chats else CUT_CHATS))
+            epochs = self._epochs.setdefault(dataset.content_id, Epochs(stream, self._seed, source.number))
+            trained.append((stream, epochs.whole(cuts[-1])))
+            scored.append((stream, windows_of(stream, scored_from, stream.num_tokens, cfg.seq_len, handling)))
+        check_long_chats([*trained, *scored], f"{planned.key}.seq_len", cfg.seq_len, handling, self._is_quiet)
+        starts = [self._start_of(dataset, cut) for dataset, cut in zip(datasets, cuts, strict=True)]
         weights = _dataset_weights(cfg.weights, datasets, [cursor.per_epoch for cursor in starts])
         self._continue(planned, datasets, starts, weights)
         held_out = [
-            Part(
-                sources[it.content_id].number,
-                it.stream,
-                windows_of(it.stream, stop, it.stream.num_tokens, cfg.seq_len),
-                weight,
-            )
-            for it, stop, weight in zip(datasets, stops, weights, strict=True)
+            Part(sources[it.content_id].number, stream, windows, weight)
+            for it, (stream, windows), weight in zip(datasets, scored, weights, strict=True)
         ]
-        return OpenPhase(planned, datasets, stops, held_out)
+        return OpenPhase(planned, datasets, splits, held_out)
+
+    def _without_the_wholly_held_out(self, datasets: list[Dataset]) -> list[Dataset]:
+        """Such a dataset is a copy of held-out files, or all that is left of a folder."""
+        splits = (self.history.sources[it.content_id].split for it in datasets)
+        kept = [it for it, split in zip(datasets, splits, strict=True) if split and split.stop > 1]
+        paths = {it.path for it in kept}
+        if lost := next((it for it in datasets if it.path not in paths), None):
+            if self.history.sources[lost.content_id].follows:
+                raise DataError(
+                    f"all of {lost.stream.name} is held out, as a part of the data that it was first in; "
+                    "take it out of the paths"
+                )
+            raise _too_few_tokens(lost)
+        return kept
 
     def _require_one_vocabulary(self, is_named: bool) -> None:
         require_one_vocabulary(self.datasets, self.tokenizer)
@@ -128,10 +149,10 @@ class Corpus:
                 )
         return max(dataset.highest_id for dataset in self.datasets) + 1
 
-    def _start_of(self, dataset: Dataset, seq_len: int, stop: int) -> Cursor:
-        if not (count := self._epochs[dataset.content_id].whole(seq_len, stop).count):
-            raise DataError(f"{dataset.stream.name} has too few tokens to train on; add data or lower val_fraction")
-        return Cursor(dataset.content_id, 0, (Cut(seq_len, stop, 0),), count, count)
+    def _start_of(self, dataset: Dataset, cut: Cut) -> Cursor:
+        if not (count := self._epochs[dataset.content_id].whole(cut).count):
+            raise _too_few_tokens(dataset)
+        return Cursor(dataset.content_id, 0, (cut,), count, count)
 
     def _continue(
         self, planned: PlannedPhase, datasets: list[Dataset], starts: list[Cursor], weights: list[float]
@@ -146,7 +167,7 @@ class Corpus:
             reached, groups = self.history.cursors_at(consumed), [Group(0.0, []) for _ in cfg.paths]
             for dataset, start, weight in zip(datasets, starts, weights, strict=True):
                 if cursor := reached.get(start.source):
-                    start = self._epochs[start.source].cut_again(cursor, cfg.seq_len, start.cuts[0].stop)
+                    start = self._epochs[start.source].cut_again(cursor, start.cuts[0])
                 groups[dataset.path].weight += weight
                 groups[dataset.path].cursors.append(start)
             for group in groups:  # a new shard joins the epoch that its path is in
@@ -159,21 +180,15 @@ class Corpus:
 
     def _warn_of_notes(self) -> None:
         notes: dict[str, Notes] = {}
-        for (_, cfg, key), datasets, stops, _ in self.phases:
+        for (_, cfg, _), datasets, splits, _ in self.phases:
             new_paths = {path: Notes() for path in cfg.paths if path not in notes}
-            for dataset, stop in zip(datasets, stops, strict=True):
-                stream, windows = dataset.stream, self._epochs[dataset.content_id].whole(cfg.seq_len, stop)
-                of_path = new_paths.get(cfg.paths[dataset.path], Notes())
+            for dataset, split in zip(datasets, splits, strict=True):
+                stream, of_path = dataset.stream, new_paths.get(cfg.paths[dataset.path], Notes())
                 of_path.update(dataset.record.notes if dataset.record else {})
                 if type(stream) is TokenStream and stream.num_documents == 1 and stream.split_at is None:
                     of_path[_NO_INDEX] += 1
-                if isinstance(windows, WholeDocumentWindows) and len(windows.lengths_cut):
-                    logger.warning(
-                        "%s: %d of %d documents do not fit %s.seq_len=%d, so their later tokens do not see the "
-                        "prompt; all would fit %d",
-                        *(stream.name, len(windows.lengths_cut), stream.num_documents),
-                        *(key, cfg.seq_len, windows.lengths_cut.max() - 1),
-                    )
+                if split.scored_from == stream.num_tokens > validation_start(stream, cfg.val_fraction):
+                    of_path[_NOT_SCORED] += 1
             notes |= new_paths
         for path, of_path in notes.items():
             warn_of(path, of_path)
@@ -216,8 +231,13 @@ class Corpus:
         return list(held_out.batches(count * global_size, global_size, micro_size))
 
 
-def _absolute(path: str) -> str:
-    return path if path == BUILTIN_CORPUS else os.path.abspath(os.path.expanduser(path))
+def _too_few_tokens(dataset: Dataset) -> DataError:
+    fix = (
+        "add data, lower val_fraction or raise seq_len"
+        if dataset.stream.has_chats
+        else "add data or lower val_fraction"
+    )
+    return DataError(f"{dataset.stream.name} has too few tokens to train on; {fix}")
 
 
 def _dataset_weights(weights: list[float] | None, datasets: list[Dataset], sizes: list[int]) -> list[float]:

@@ -2,17 +2,16 @@
 
 import functools
 import logging
-from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 
 from megatron_pp.config.data import BUILTIN_CORPUS, DataConfig
+from megatron_pp.data import history
 from megatron_pp.data.background import concurrently, one_by_one
 from megatron_pp.data.documents import read_documents, read_source_code, standard_library_files
-from megatron_pp.data.file_ids import sampled_file_id
 from megatron_pp.data.indexed import IndexedStream
-from megatron_pp.data.sources import Source, find_in_store, find_source
+from megatron_pp.data.sources import Source, find_in_store, find_on_disk
+from megatron_pp.data.text_groups import FilePart, grouped, name_id, parts_of
 from megatron_pp.data.token_cache import Texts, cached_tokens
 from megatron_pp.data.token_files import open_token_file
 from megatron_pp.data.token_stream import BUDGET_OF_AN_ID, FULL_SCAN_TOKENS, TokenStream
@@ -39,10 +38,28 @@ class Dataset:
     path: int
     """Which of `data_cfg.paths` it is in."""
     record: TokenizerRecord | None = None
-    file_ids: list[str] = field(default_factory=list)
+    parts: list[FilePart] = field(default_factory=list)
+    """Its text files. The built-in corpus lists none."""
     token_file: DataPath | None = None
     content_id: str = ""
     highest_id: int = 0
+
+    @property
+    def file_ids(self) -> list[str]:
+        return [part.file_id for part in self.parts]
+
+    @property
+    def ids_with_content(self) -> list[str]:
+        """Those of its files that are not empty."""
+        return [part.file_id for part in self.parts if part.size]
+
+    @property
+    def name_ids(self) -> list[str]:
+        return [name_id(part.path) for part in self.parts] or [name_id(self.token_file or BUILTIN_CORPUS)]
+
+    @property
+    def is_builtin(self) -> bool:
+        return self.token_file is None and not self.parts
 
     @property
     def was_text(self) -> bool:
@@ -53,22 +70,39 @@ def open_datasets(
     cfg: DataConfig,
     key: str,
     tokenizer: Tokenizer | None,
-    known_texts: list[list[str]],
+    known_texts: Sequence[history.Source],
     knows_vocabulary: bool,
     mesh: Mesh,
+    is_strict: bool = True,
 ) -> list[Dataset]:
     """Text is read as bytes if there is no tokenizer. Files that were one of `known_texts` stay together.
 
-    `key` is what messages call `cfg.paths`.
+    `key` is what messages call `cfg.paths`. Unless `is_strict`, a folder that mixes splits or types is read too.
     """
     with mesh.failing_together():
         each = concurrently if any(map(is_url, cfg.paths)) else one_by_one
         sources = each(functools.partial(_find_path, stores=Stores(cfg, key)), cfg.paths)
+        for fault in (f"{key}: {source.fault}" for source in sources if source.fault):
+            if is_strict:
+                raise DataError(fault)
+            if mesh.rank == 0:
+                logger.warning("%s (this run began with an earlier release, and goes on as it did)", fault)
         datasets = each(lambda shard: _open_shard(*shard, cfg), list(_shards(sources)))
         for number, (path, source) in enumerate(zip(cfg.paths, sources, strict=True)):
             if source.passed_over and mesh.rank == 0:
                 logger.warning("%s: %s", without_credentials(path), source.passed_over_warning())
-            datasets += _text_files(source.files, number, cfg, tokenizer or ByteTokenizer(), known_texts)
+            if path == BUILTIN_CORPUS:
+                texts = Texts(path, source.files, [], read_source_code, "")
+                stream, of_texts = cached_tokens(texts, tokenizer or ByteTokenizer(), cache_folder(cfg))
+                datasets.append(Dataset(stream, number, of_texts))
+            elif source.files:
+                here = cfg.absolute_path(number)
+                known = [it.files for it in sorted(known_texts, key=lambda it: it.path != here)]
+                known += [it.file_ids for it in datasets if it.parts]
+                of_path = grouped(parts_of(source.files, known_texts), known)
+                for parts in of_path:
+                    name = path if len(of_path) == 1 else _name_of(parts)
+                    datasets.append(tokenized(name, parts, number, cfg, tokenizer or ByteTokenizer()))
         datasets.sort(key=lambda dataset: dataset.path)
         _limit_scans_of_urls([it.stream for it in datasets if it.stream.is_remote], knows_vocabulary)
         # With a known vocabulary the scan is only an early warning, so a rank's shards share one budget.
@@ -116,7 +150,7 @@ def _find_path(name: str, stores: Stores) -> Source:
     if name == BUILTIN_CORPUS:
         return Source([], standard_library_files(), [])
     try:
-        return find_in_store(name, stores) if is_url(name) else find_source(name)
+        return find_in_store(name, stores) if is_url(name) else find_on_disk(name)
     except DataError as error:
         if str(error).startswith(f"{stores.key}="):
             raise
@@ -144,43 +178,19 @@ def _limit_scans_of_urls(streams: list[TokenStream], knows_vocabulary: bool) -> 
             stream.scan_limit = BUDGET_OF_AN_ID
 
 
-def _text_files(
-    files: list[Path], path: int, cfg: DataConfig, tokenizer: Tokenizer, known_texts: list[list[str]]
-) -> Iterator[Dataset]:
-    name, keys = cfg.paths[path], cfg.record_keys()
-    if not files:
-        return
-    if name == BUILTIN_CORPUS:
-        all_texts = [Texts(name, files, [], read_source_code, "")]
-    else:
-        reading = [keys.prompt, keys.response] if keys.prompt or keys.response else keys.text
-        read = functools.partial(read_documents, keys=keys)
-        groups = _regrouped({file: sampled_file_id(file) for file in files}, known_texts)
-        all_texts = [
-            Texts(name if len(groups) == 1 else _name_of(group), list(group), list(group.values()), read, reading)
-            for group in groups
-        ]
-    for texts in all_texts:
-        stream, record = cached_tokens(texts, tokenizer, cache_folder(cfg))
-        yield Dataset(stream, path, record, texts.file_ids)
+def tokenized(name: str, parts: list[FilePart], path: int, cfg: DataConfig, tokenizer: Tokenizer) -> Dataset:
+    """Returns the dataset of some text files, from the cache if it is there. It has no content id yet."""
+    keys, cache_dir = cfg.record_keys(), cache_folder(cfg)
+    reading = [keys.prompt, keys.response] if keys.prompt or keys.response else keys.text
+    files, file_ids = [part.as_file(cache_dir) for part in parts], [part.file_id for part in parts]
+    texts = Texts(name, files, file_ids, functools.partial(read_documents, keys=keys), reading)
+    stream, record = cached_tokens(texts, tokenizer, cache_dir)
+    return Dataset(stream, path, record, parts)
 
 
-def _regrouped(ids: dict[Path, str], known_texts: Iterable[list[str]]) -> list[dict[Path, str]]:
-    """Each known dataset whose files are all here, in their old order, and then the other files as one."""
-    files_by_id: dict[str, list[Path]] = {}
-    for file, file_id in ids.items():
-        files_by_id.setdefault(file_id, []).append(file)
-    groups = []
-    for known in known_texts if ids else ():
-        if all(len(files_by_id.get(file_id, ())) >= count for file_id, count in Counter(known).items()):
-            groups.append({files_by_id[file_id].pop(0): file_id for file_id in known})
-    rest = {file: file_id for file, file_id in ids.items() if file in files_by_id[file_id]}
-    # Empty files cannot be a dataset by themselves.
-    return [*groups, rest] if rest and (not groups or any(file.stat().st_size for file in rest)) else groups
-
-
-def _name_of(files: dict[Path, str]) -> str:
-    return f"{next(iter(files))}{f' and {len(files) - 1:,} more' * (len(files) > 1)}"
+def _name_of(parts: list[FilePart]) -> str:
+    name = f"{parts[0].path} from byte {parts[0].start:,}" if parts[0].start else str(parts[0].path)
+    return f"{name} and {len(parts) - 1:,} more" if len(parts) > 1 else name
 
 
 def _inspect(dataset: Dataset, budget: int) -> tuple[str, int, TokenizerRecord | None]:

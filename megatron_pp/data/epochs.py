@@ -17,8 +17,8 @@ class Epochs:
         self._windows: dict[object, AnyWindows] = {}
         self._lock = threading.Lock()  # so that steps that are read at once do not each work out the same windows
 
-    def whole(self, seq_len: int, stop: int) -> AnyWindows:
-        return self._windows_of(0, (Cut(seq_len, stop, 0),))
+    def whole(self, cut: Cut) -> AnyWindows:
+        return self._windows_of(0, (cut,))
 
     def sample_at(self, cursor: Cursor) -> Sample:
         *earlier, cut = cursor.cuts
@@ -26,12 +26,12 @@ class Epochs:
         with self._lock:
             return Sample(self.stream, self._windows_of(cursor.epoch, cursor.cuts).spans(cut.taken, seed))
 
-    def cut_again(self, cursor: Cursor, seq_len: int, stop: int) -> Cursor:
-        """The same position, with what is left of the epoch in windows of another length, or up to another stop."""
-        if (cursor.cuts[-1].seq_len, cursor.cuts[-1].stop) == (seq_len, stop):
+    def cut_again(self, cursor: Cursor, new: Cut) -> Cursor:
+        """The same position, with what is left of the epoch cut in another way."""
+        if cursor.cuts[-1].with_taken(0) == new:
             return cursor
-        cuts = (*(cut for cut in cursor.cuts if cut.taken), Cut(seq_len, stop, 0))
-        left, per_epoch = self._windows_of(cursor.epoch, cuts).count, self.whole(seq_len, stop).count
+        cuts = (*(cut for cut in cursor.cuts if cut.taken), new)
+        left, per_epoch = self._windows_of(cursor.epoch, cuts).count, self.whole(new).count
         return Cursor(cursor.source, cursor.epoch, cuts, left, per_epoch).after(0)
 
     def _seed_of(self, epoch: int, earlier_cuts: int) -> int:
@@ -39,13 +39,13 @@ class Epochs:
 
     def _windows_of(self, epoch: int, cuts: tuple[Cut, ...]) -> AnyWindows:
         earlier, cut = cuts[:-1], cuts[-1]
-        key = earlier and (epoch, earlier), cut.seq_len, cut.stop
+        key = earlier and (epoch, earlier), cut.seq_len, cut.stop, cut.long_chats
         if key not in self._windows:
             if earlier:
                 seed = self._seed_of(epoch, len(earlier) - 1)
                 self._windows[key] = self._windows_of(epoch, earlier).rest(
-                    earlier[-1].taken, seed, cut.stop, cut.seq_len
+                    earlier[-1].taken, seed, cut.stop, cut.seq_len, cut.long_chats
                 )
             else:
-                self._windows[key] = windows_of(self.stream, 0, cut.stop, cut.seq_len)
+                self._windows[key] = windows_of(self.stream, 0, cut.stop, cut.seq_len, cut.long_chats)
         return self._windows[key]

@@ -10,15 +10,42 @@ import itertools
 import math
 import threading
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 
 import msgspec
 
 from megatron_pp.data.order import Blend
+from megatron_pp.data.windows import CUT_CHATS
 from megatron_pp.experiment.timetable import Batching
+from megatron_pp.seeds import derive_seed
 
 _WALKING = threading.Lock()
 """A blend walks on from where it last stood, and several steps may be read at once."""
+
+
+def content_of(source: str) -> str:
+    """Returns a source's content id without the number that tells it from another source with the same content."""
+    return source.partition("#")[0]
+
+
+class Split(msgspec.Struct, array_like=True, frozen=True):
+    """Of a source's tokens, only those below `stop` are trained on, and only those from `scored_from` are scored."""
+
+    stop: int
+    scored_from: int
+
+
+class Place(msgspec.Struct, array_like=True, frozen=True):
+    """A place in the text files of a source, which can be found again however they are read."""
+
+    file: int
+    """Its number in `Source.files`. The number after the last stands for the end."""
+    document: int = 0
+    documents: int = 0
+    """How many that file had."""
+    offset: int = 0
+    length: int = 0
+    """How many tokens that document had."""
 
 
 class Source(msgspec.Struct, omit_defaults=True):
@@ -32,6 +59,18 @@ class Source(msgspec.Struct, omit_defaults=True):
     """The path that it was last found under, made absolute."""
     reading: dict[str, str | None] = {}
     """The keys of `data_cfg` that it was read with, where they differ from their defaults."""
+    split: Split | None = None
+    """This and the fields below are missing in the checkpoints of earlier releases."""
+    places: tuple[Place, Place] | None = None
+    """For text, the two ends of the split as places in its files."""
+    follows: bool = False
+    """Whether its text files were first in another source, whose `places` count for them."""
+    name_ids: list[str] = []
+    """What its files were last called, as digests."""
+    sizes: list[int] = []
+    """For text, the bytes of each file."""
+    tokenizer: str = ""
+    """For text, a digest of what tokenized it."""
 
 
 class Cut(msgspec.Struct, array_like=True, frozen=True):
@@ -41,6 +80,10 @@ class Cut(msgspec.Struct, array_like=True, frozen=True):
     stop: int
     """Where the held-out tokens begin."""
     taken: int
+    long_chats: str = CUT_CHATS
+
+    def with_taken(self, taken: int) -> "Cut":
+        return Cut(self.seq_len, self.stop, taken, self.long_chats)
 
 
 class Cursor(msgspec.Struct, array_like=True, frozen=True):
@@ -60,7 +103,7 @@ class Cursor(msgspec.Struct, array_like=True, frozen=True):
         if left <= 0:
             epochs, taken = divmod(-left, self.per_epoch)
             earlier, epoch, left = [], epoch + 1 + epochs, self.per_epoch - taken
-        return Cursor(self.source, epoch, (*earlier, Cut(cut.seq_len, cut.stop, taken)), left, self.per_epoch)
+        return Cursor(self.source, epoch, (*earlier, cut.with_taken(taken)), left, self.per_epoch)
 
     @property
     def epochs_done(self) -> float:
@@ -129,14 +172,13 @@ class Phase(msgspec.Struct, dict=True):
         for group, taken in zip(self.groups, counts, strict=True):
             yield from zip(group.cursors, taken, strict=True)
 
-    def shares(self) -> dict[tuple[str, int, int], float]:
-        """By source, seq_len and stop."""
+    def shares(self) -> dict[tuple[str, Cut], float]:
+        """By source, and the way in which it is cut."""
         shares, total = {}, sum(group.weight for group in self.groups)
         for group in self.groups:
             size = sum(cursor.per_epoch for cursor in group.cursors)
             for cursor in group.cursors:
-                cut = cursor.cuts[-1]
-                shares[cursor.source, cut.seq_len, cut.stop] = group.weight / total * cursor.per_epoch / size
+                shares[cursor.source, cursor.cuts[-1].with_taken(0)] = group.weight / total * cursor.per_epoch / size
         return shares
 
     def blends_like(self, other: "Phase") -> bool:
@@ -149,6 +191,37 @@ class History(msgspec.Struct):
     """All that the run ever had, by content id."""
     phases: list[Phase] = []
     batchings: list[Batching] = []
+    is_strict: bool = False
+    """False for a run that an earlier release began. It goes on with data that a new run would refuse."""
+    order: int = 0
+    """Unless 0, it changes the seed of the samples' order, so that a run does not replay that of its `init_from`."""
+    first_index: int = 0
+    """Where the run begins in an endless plug-in source: after what its `init_from` has had."""
+    inherited: dict[str, Source] = {}
+    """The sources of its `init_from`, and of that run's in turn. The run keeps their splits."""
+    named_sets: list[str] = []
+    """The content ids and file ids of all that `data_cfg.validation` has ever named."""
+
+    def seed_of_order(self, run_seed: int) -> int:
+        return derive_seed(run_seed, "order", self.order) if self.order else run_seed
+
+    def lineage(self) -> list[tuple[str, Source]]:
+        """Returns every source that the run's weights may have been trained on, after its content id."""
+        return [(key, it) for key, it in (*self.inherited.items(), *self.sources.items()) if it.split]
+
+    def find_source(self, ids: Container[str]) -> tuple[str, Source] | None:
+        """Returns one of these content ids and file ids that is in the lineage, with the source that has it."""
+        found = ((it, source) for key, source in self.lineage() for it in (content_of(key), *source.files) if it in ids)
+        return next(found, None)
+
+    def fill_in_splits(self) -> None:
+        """Earlier releases let a split move. Training keeps the last one, and only what lies beyond all is scored."""
+        missing = {key for key, source in self.sources.items() if source.split is None}
+        for phase in self.phases if missing else ():
+            for key, cut in phase.shares():
+                if key in missing:
+                    before = self.sources[key].split
+                    self.sources[key].split = Split(cut.stop, max(cut.stop, before.scored_from if before else 0))
 
     def up_to(self, steps: int, consumed: int) -> "History":
         """Without what is only planned, which a resume may still change."""
@@ -156,13 +229,20 @@ class History(msgspec.Struct):
         used = (self.sources[source].number for phase in phases for source, *_ in phase.shares())
         newest = max(used, default=math.inf)
         sources = {key: source for key, source in self.sources.items() if source.number <= newest}
-        return History(sources, phases, [batching for batching in self.batchings if batching.first_step <= steps])
+        batchings = [batching for batching in self.batchings if batching.first_step <= steps]
+        return msgspec.structs.replace(self, sources=sources, phases=phases, batchings=batchings)
 
-    def known_texts(self) -> list[list[str]]:
-        """The files of each source that was text, the most recently used first."""
-        groups = (group for phase in reversed(self.phases) for group in phase.groups)
-        sources = dict.fromkeys(cursor.source for group in groups for cursor in group.cursors)
-        return [files for source in sources if (files := self.sources[source].files)]
+    def before_any_sample(self) -> "History":
+        """Returns that of a run which has trained on nothing, and so may change all its data. Its order stays."""
+        sources = {key: Source(source.number, source.name) for key, source in self.sources.items()}
+        return msgspec.structs.replace(self, sources=sources, phases=[], named_sets=[])
+
+    def known_texts(self) -> list[Source]:
+        """Returns the sources that were text: the most recently used first, and of those the largest."""
+        last_use = {source: number for number, phase in enumerate(self.phases) for source, _ in phase.shares()}
+        own = sorted(last_use, key=lambda source: (-last_use[source], -len(self.sources[source].files)))
+        unused = [source for key, source in self.sources.items() if key not in last_use]
+        return [it for it in (*map(self.sources.__getitem__, own), *unused, *self.inherited.values()) if it.files]
 
     def _with_ends(self, consumed: int) -> Iterator[tuple[Phase, int]]:
         return zip(self.phases, [*(phase.first_sample for phase in self.phases[1:]), consumed], strict=False)

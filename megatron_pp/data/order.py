@@ -1,7 +1,8 @@
 """The order of samples, computed on demand: any sample of any run is found with no index and no state."""
 
 import heapq
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -72,6 +73,15 @@ class Blend:
         """(dataset, its sample number) for samples `start` to `stop` of the blend."""
         self._seek(start)
         return [self._next() for _ in range(start, stop)]
+
+    def samples_within(self, stop: int, sizes: Sequence[int]) -> Iterator[tuple[int, int]]:
+        """As `samples(0, stop)`, without those beyond the size of their dataset, and at no cost for them."""
+
+        def entries(dataset: int, count: int) -> Iterator[tuple[int, int, int]]:
+            return (self._entry(dataset, sample) for sample in range(count))
+
+        counts = map(min, self.taken(stop), sizes)
+        return (entry[1:] for entry in heapq.merge(*itertools.starmap(entries, enumerate(counts))))
 
     def _seek(self, position: int) -> None:
         """It walks on from the last call if that is shorter, so a step does not cost a pass over all datasets."""

@@ -1,8 +1,9 @@
 """A run's data when `data_cfg.source` supplies it: the user's samples, shuffled, checked and put into micro-batches."""
 
+import contextlib
 import copy
 import hashlib
-from collections.abc import Callable, Mapping, Sequence, Sized
+from collections.abc import Callable, Container, Mapping, Sequence, Sized
 from dataclasses import dataclass
 from typing import Any
 
@@ -49,7 +50,7 @@ class PlugInData:
     def __init__(self, cfg: DataConfig, vocab_size: int | None, seed: int, mesh: Mesh, history: History) -> None:
         assert cfg.source is not None
         self.name, self.history = f"data_cfg.source ({cfg.source.tag})", history
-        self._seq_len, self._seed, self._mesh = cfg.seq_len, seed, mesh
+        self._seq_len, self._seed, self._mesh = cfg.seq_len, history.seed_of_order(seed), mesh
         with mesh.failing_together():
             tokenizer = load_tokenizer(cfg.tokenizer)
             with explaining_user_errors(f"build() of {self.name}", DataError):
@@ -114,6 +115,16 @@ class PlugInData:
             "give its DataSource a vocab_size or a tokenizer, or set model_cfg.vocab_size"
         )
 
+    def has_fingerprint(self, fingerprints: Container[str], seq_len: int) -> bool:
+        """Whether these samples had one of them in a run with that `seq_len`, to which they were padded."""
+        if self.fingerprint in fingerprints:
+            return True
+        then = copy.copy(self)
+        then._seq_len = seq_len
+        with contextlib.suppress(DataError):
+            return then._fingerprint() in fingerprints
+        return False
+
     def _fingerprint(self) -> str:
         count = self.train_samples or _SAMPLES_IN_FINGERPRINT
         digest = hashlib.sha256(repr(self.train_samples).encode())
@@ -140,7 +151,7 @@ class PlugInData:
     def index_of(self, sample: int) -> int:
         """Where the run's sample of this number is in the source."""
         if self.train_samples is None:
-            return sample
+            return self.history.first_index + sample
         epoch, place = divmod(sample, self.train_samples)
         return shuffled(place, self.train_samples, derive_seed(self._seed, "data", epoch))
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from megatron_pp.data.background import concurrently
+from megatron_pp.data.folder_faults import mixed_splits, mixed_types
 from megatron_pp.data.loss_mask import MASK_SUFFIX
 from megatron_pp.data.tokenizer_record import RECORD_SUFFIX
 from megatron_pp.data.url_path import DataPath, UrlPath, with_ending
@@ -44,7 +45,9 @@ class Source(NamedTuple):
     """A Megatron pair stands here as its .bin."""
     files: list[Path]
     passed_over: list[DataPath]
-    """Files of a folder that might be data, but have no suffix that says so, or not that of the rest."""
+    """Files of a folder that have no suffix of data, or not that of the rest."""
+    fault: str | None = None
+    """Why a new run must not read it: it mixes splits, or data of several types."""
 
     def passed_over_warning(self) -> str:
         names = ", ".join(map(str, self.passed_over[:3])) + ", ..." * (len(self.passed_over) > 3)
@@ -59,6 +62,14 @@ def format_suffix(path: DataPath) -> str:
 
 
 def find_source(name: str, prefer_folder: bool = False) -> Source:
+    """As `find_on_disk`, but it raises the source's fault."""
+    source = find_on_disk(name, prefer_folder)
+    if source.fault:
+        raise DataError(source.fault)
+    return source
+
+
+def find_on_disk(name: str, prefer_folder: bool = False) -> Source:
     """A folder `a` and a pair `a.bin`/`a.idx` can stand side by side; `prefer_folder` says which `a` means."""
     if is_url(name):
         raise DataError(f"{without_credentials(name)} is a URL, and text is only read from disk; download it first")
@@ -98,7 +109,12 @@ def _of_matches(name: str, named: list[DataPath], in_folders: list[DataPath]) ->
     kinds = {file: JSON_SUFFIXES[0] if _is_compressed_shard(file) else format_suffix(file) for file in in_folders}
     known = next((suffixes for suffixes in _READ_IN_A_FOLDER if not set(suffixes).isdisjoint(kinds.values())), ())
     unknown = {file for file, kind in kinds.items() if kind not in known}
-    return _sorted_out(name, sorted({*named, *set(in_folders) - unknown}), sorted(unknown - set(named)))
+    source = _sorted_out(name, sorted({*named, *set(in_folders) - unknown}), sorted(unknown - set(named)))
+    read = [*source.token_files, *source.files]
+    has_plain_text = any(kinds.get(file) in TEXT_SUFFIXES for file in read)
+    is_folder_of_records = not named and not all(kinds.get(file) in TEXT_SUFFIXES for file in read)
+    fault = mixed_splits(name, read, is_folder_of_records)
+    return source._replace(fault=fault or mixed_types(name, read[0], source.passed_over, has_plain_text))
 
 
 def _prefix_of_pair(path: DataPath) -> DataPath | None:

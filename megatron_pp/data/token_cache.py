@@ -58,6 +58,12 @@ def cached_tokens(texts: Texts, tokenizer: Tokenizer, cache_dir: Path) -> Entry:
         ) from error
 
 
+def tokenizing_id(tokenizer: Tokenizer) -> str:
+    """Two tokenizers with the same id give the same tokens for any text or chat."""
+    template = tokenizer.chat_template
+    return _digest(f"{tokenizer.fingerprint}:{template.fingerprint if template else ''}")[:12]
+
+
 def _digest(key: str) -> str:
     return hashlib.sha256(key.encode()).hexdigest()[:32]
 

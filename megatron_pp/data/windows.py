@@ -16,6 +16,8 @@ from megatron_pp.data.token_stream import TokenStream
 Span = tuple[int, int]
 """The first slot, and the one after the last."""
 _BLOCK_WINDOWS = 1024
+CUT_CHATS = "cut"
+"""In place of a value of `data_cfg.long_chats`: a chat is cut as a text is. Only runs of earlier releases do that."""
 
 
 class Slots:
@@ -41,7 +43,7 @@ class Windows:
         start = self._start + shuffled(sample, self.count, seed) * self.seq_len
         return self.slots.spans(start, min(start + self.seq_len, self.end))
 
-    def rest(self, taken: int, seed: int, stop: int, seq_len: int) -> "Windows":
+    def rest(self, taken: int, seed: int, stop: int, seq_len: int, long_chats: str) -> "Windows":
         """New windows over all that the first `taken` samples have not trained on. `stop` may have moved too."""
         return Windows(0, stop, seq_len, _Unseen(self, taken, seed))
 
@@ -106,20 +108,30 @@ class _Unseen(Slots):
 class WholeDocumentWindows:
     """For chats, where a cut would part a response from its prompt. Each window takes the next documents that fit.
 
-    Only a document longer than a window is cut. `start` and `stop` are document boundaries.
+    A longer chat is truncated or left out, as `long_chats` says. A longer document with no prompt is cut.
+    `start` and `stop` are document boundaries.
     """
 
     def __init__(
-        self, stream: TokenStream, start: int, stop: int, seq_len: int, seen: np.ndarray | None = None
+        self, stream: TokenStream, start: int, stop: int, seq_len: int, long_chats: str, seen: np.ndarray | None = None
     ) -> None:
         """`seen` has the sorted spans to leave out."""
         self._stream, self._seen = stream, seen
         edges = stream.document_starts(stream.document_at(start), stream.document_at(stop - 1) + 2)
         firsts, lengths = (edges[:-1], np.diff(edges)) if seen is None else _unseen_pieces(edges, seen)
-        self.lengths_cut = lengths[lengths > seq_len + 1]
-        # The pieces are laid end to end, and windows are found in that line. Without `seen`, it is the stream itself.
+        documents = edges.searchsorted(firsts, side="right") - 1
+        is_rest = firsts != edges[documents]
+        # These would have a window that starts inside a chat.
+        broken = [it for it in np.flatnonzero(is_rest | (lengths > seq_len + 1)) if self._is_chat(edges, documents[it])]
+        self.long_chats = lengths[broken]
+        """The tokens of each chat that does not fit."""
+        is_whole_stream = seen is None and (long_chats == CUT_CHATS or not broken)
+        if long_chats != CUT_CHATS:
+            lengths[broken] = np.where(is_rest[broken], 0, seq_len + 1) if long_chats == "truncate" else 0
+            firsts, lengths = (firsts, lengths) if is_whole_stream else (firsts[lengths > 0], lengths[lengths > 0])
+        # The pieces are laid end to end, and windows are found in that line. Mostly it is the stream itself.
         line = np.concatenate([[0], lengths.cumsum()])
-        self._firsts, self._line = (np.array([start]), line[[0, -1]]) if seen is None else (firsts, line)
+        self._firsts, self._line = (np.array([start]), line[[0, -1]]) if is_whole_stream else (firsts, line)
         self._edges, boundaries, at = array.array("q"), line.data, 0
         while at < line[-1]:
             end = boundaries[bisect.bisect_right(boundaries, at + seq_len + 1) - 1]
@@ -130,6 +142,10 @@ class WholeDocumentWindows:
                 self._edges.extend((at, end))
             at = end - is_cut
         self.count = len(self._edges) // 2
+
+    def _is_chat(self, edges: np.ndarray, document: int) -> bool:
+        assert self._stream.read_mask is not None
+        return not self._stream.read_mask(int(edges[document]) + 1, int(edges[document + 1])).all()
 
     def _has_targets(self, start: int, stop: int) -> bool:
         assert self._stream.read_mask is not None
@@ -149,13 +165,13 @@ class WholeDocumentWindows:
     def spans(self, sample: int, seed: int) -> list[Span]:
         return self._spans_of(shuffled(sample, self.count, seed))
 
-    def rest(self, taken: int, seed: int, stop: int, seq_len: int) -> "WholeDocumentWindows":
+    def rest(self, taken: int, seed: int, stop: int, seq_len: int, long_chats: str) -> "WholeDocumentWindows":
         windows = np.flatnonzero(Unshuffle(self.count, seed)(np.arange(self.count)) < taken)
         seen = np.array([span for window in windows.tolist() for span in self._spans_of(window)], np.int64).reshape(
             -1, 2
         )
         seen = seen if self._seen is None else np.concatenate([self._seen, seen])
-        return WholeDocumentWindows(self._stream, 0, stop, seq_len, seen[seen[:, 0].argsort()])
+        return WholeDocumentWindows(self._stream, 0, stop, seq_len, long_chats, seen[seen[:, 0].argsort()])
 
 
 def _unseen_pieces(edges: np.ndarray, seen: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -171,9 +187,9 @@ def _unseen_pieces(edges: np.ndarray, seen: np.ndarray) -> tuple[np.ndarray, np.
 AnyWindows = Windows | WholeDocumentWindows
 
 
-def windows_of(stream: TokenStream, start: int, stop: int, seq_len: int) -> AnyWindows:
+def windows_of(stream: TokenStream, start: int, stop: int, seq_len: int, long_chats: str) -> AnyWindows:
     if stream.has_chats and start < stop:
-        return WholeDocumentWindows(stream, start, stop, seq_len)
+        return WholeDocumentWindows(stream, start, stop, seq_len, long_chats)
     return Windows(start, stop, seq_len)
 
 

@@ -63,7 +63,7 @@ def require_same_blends(
         samples = now.samples_of(min([done, *(first - 1 for first in starts[number + 1 :])]))
         if not samples or samples.start < history.phases[0].first_sample:  # it ran in another program
             continue
-        as_asked = PlannedPhase(now.past.samples, replace(new, val_fraction=old.val_fraction), phase_key(number))
+        as_asked = PlannedPhase(now.past.samples, replace(new, long_chats=old.long_chats), phase_key(number))
         try:
             corpus = Corpus([as_asked], exp.model_cfg.vocab_size, 0, mesh, copy.deepcopy(history), is_quiet=True)
         except DataError as error:

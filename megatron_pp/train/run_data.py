@@ -1,14 +1,17 @@
 """Opens a run's data with the tokenizer of its weights, from the position in its checkpoint, and says what changed."""
 
+import copy
 import logging
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
+import msgspec
 from torch import Tensor
 
+from megatron_pp.checkpoint.averaging import as_its_latest_input
 from megatron_pp.checkpoint.history import Checkpoint
-from megatron_pp.config.data import DataConfig, phase_key, validation_key
+from megatron_pp.config.data import ALLOW_CHANGES, DataConfig, phase_key, validation_key
 from megatron_pp.data.corpus import Corpus, PlannedPhase
 from megatron_pp.data.history import History, Source
 from megatron_pp.data.plug_in_data import PlugInData
@@ -17,8 +20,9 @@ from megatron_pp.data.validation import ValidationSet, open_validation_set
 from megatron_pp.distributed.mesh import Mesh
 from megatron_pp.errors import CheckpointError, DataError
 from megatron_pp.experiment.experiment import Experiment
+from megatron_pp.seeds import derive_seed
 from megatron_pp.train.past_edits import require_same_blends
-from megatron_pp.train.resume import Position, saved_experiment, saved_history
+from megatron_pp.train.resume import Position, saved_experiment, saved_history, saved_position
 from megatron_pp.train.run_tokenizer import check_fallback_to_bytes, tokenizer_name
 from megatron_pp.train.start import Start
 from megatron_pp.urls import without_credentials
@@ -50,12 +54,6 @@ def open_run_data(exp: Experiment, start: Start, mesh: Mesh) -> RunData:
     with mesh.failing_together():
         if cfg.tokenizer is None and data.tokenizer is not None:
             check_fallback_to_bytes(exp, checkpoint, continues, data.vocab_size, mesh)
-    if mesh.rank == 0 and checkpoint and not continues and _repeats_parents_samples(checkpoint, exp, data):
-        logger.warning(
-            "%s was trained on this data with this seed, so this run replays its samples in the same order; "
-            "change trainer_cfg.seed for another order, or use checkpoint_cfg.branch_from to go on with unseen samples",
-            checkpoint.folder,
-        )
     if mesh.rank == 0 and start.continued and "imported" in start.continued.manifest.extra:
         logger.warning(
             "%s was trained in another program's order of samples, so the data starts anew, and samples may repeat",
@@ -66,11 +64,19 @@ def open_run_data(exp: Experiment, start: Start, mesh: Mesh) -> RunData:
 
 def open_named_sets(exp: Experiment, data: RunData, mesh: Mesh) -> NamedSets:
     """They keep the first phase's `seq_len`, so that each curve is of the same sequences from start to end."""
-    cfg, trained_on = exp.data_cfg, data.datasets if isinstance(data, Corpus) else []
-    sets = {
-        name: open_validation_set(validation_key(name), paths, cfg, data.tokenizer, data.vocab_size, mesh, trained_on)
-        for name, paths in (cfg.validation or {}).items()
-    }
+    cfg, history, sets = exp.data_cfg, data.history, {}
+    trained_on, named_before = data.datasets if isinstance(data, Corpus) else [], set(history.named_sets)
+    for name, paths in (cfg.validation or {}).items():
+        key = validation_key(name)
+        opened = open_validation_set(key, paths, cfg, data.tokenizer, data.vocab_size, mesh, trained_on, history)
+        if opened.sequences:
+            sets[name] = opened
+    if found := history.find_source(named_before):
+        raise DataError(
+            f"{found[1].name} holds what data_cfg.validation named earlier in this run, and that stays held out; take "
+            "it out of the paths, or train on it in a new run that starts with checkpoint_cfg.init_from",
+            on_every_rank=True,
+        )
     has_bits = sets and exp.trainer_cfg.loss is None
     return NamedSets(sets, bytes_of_tokens(data.tokenizer, data.vocab_size) if has_bits else None)
 
@@ -86,43 +92,90 @@ def _require_same_kind_of_data(cfg: DataConfig, checkpoint: Checkpoint) -> None:
         )
 
 
+def _new_history(start: Start) -> History:
+    """A run from `init_from` keeps the splits of its parent's data, and takes the samples in another order."""
+    history = History(is_strict=True)
+    if start.kind != "new" or start.checkpoint is None or "experiment" not in start.checkpoint.manifest.extra:
+        return history
+    manifest = start.checkpoint.manifest
+    parent = msgspec.convert(manifest.extra.get("data", {}), History)
+    history.order, history.inherited = parent.order, parent.inherited
+    if manifest.updates:
+        parent.fill_in_splits()
+        history.order = derive_seed(parent.order, manifest.updates, len(manifest.extra.get("averaged", ())))
+        history.inherited = dict(parent.lineage())
+    return history
+
+
 def _open_source(exp: Experiment, cfg: DataConfig, start: Start, mesh: Mesh) -> PlugInData:
     """The history of such a run has no phases, and one source: the plug-in, under its fingerprint."""
-    history = (saved_history(start.continued) if start.continued else None) or History()
+    checkpoint = start.checkpoint
+    checkpoint = as_its_latest_input(checkpoint) if checkpoint and "data" in checkpoint.manifest.extra else None
+    before = saved_history(checkpoint) if checkpoint else None
+    history = before if before and start.continued else _new_history(start)
     data = PlugInData(cfg, exp.model_cfg.vocab_size, exp.trainer_cfg.seed, mesh, history)
-    if mesh.rank == 0 and start.position.samples and history.sources and data.fingerprint not in history.sources:
-        logger.warning(
-            "%s: the samples are not what they were; the run goes on from sample %d of the new ones, "
-            "so some may repeat or be skipped",
-            data.name,
-            start.position.samples,
-        )
+    if checkpoint and before and before.sources and (position := saved_position(checkpoint)):
+        with mesh.failing_together():
+            seq_len = checkpoint.manifest.extra["experiment"]["data_cfg"]["seq_len"]
+            is_same = data.has_fingerprint(before.sources, seq_len)
+            if is_same and not start.continued:
+                history.first_index = before.first_index + position.samples
+            if not is_same and start.continued and position.samples and not cfg.allow_changed_data:
+                raise DataError(
+                    f"the samples of {data.name} are not what they were, so some would repeat and others be skipped; "
+                    f"restore them, or set {ALLOW_CHANGES}=true to go on from sample {position.samples:,} anyway"
+                )
     history.sources = {data.fingerprint: Source(0, data.name)}
     return data
 
 
 def _open_paths(exp: Experiment, cfg: DataConfig, start: Start, mesh: Mesh) -> Corpus:
     """Phases that have ended are not opened, so their files may be gone."""
-    history, table, next_step = None, start.timetable, start.position.step + 1
+    table, next_step = start.timetable, start.position.step + 1
     if start.continued and (saved := saved_experiment(start.continued)):
         history = history_of_paths(exp, cfg, start.continued, start.position, mesh)
         require_same_blends(exp, cfg, _with_credentials(saved.data_cfg, cfg), table, history, mesh)
-    earlier = dict(history.sources) if history else {}
-    in_use = list(history.phases[-1].shares()) if history else []
+        if start.position.samples == history.phases[0].first_sample:
+            history = history.before_any_sample()
+        elif mesh.rank == 0 and cfg.val_fraction not in (0, saved.data_cfg.val_fraction):
+            logger.warning(
+                "data_cfg.val_fraction=%g counts for data that is new to the run; the rest keeps what it holds out",
+                cfg.val_fraction,
+            )
+    else:
+        history = _new_history(start)
+    earlier = copy.deepcopy(history.sources) if history.phases else {}
+    in_use = [source for source, _ in history.phases[-1].shares()] if history.phases else []
     phases = [
         PlannedPhase(table.samples_of(max(first_step, next_step)).start, of_phase, phase_key(number))
         for number, (first_step, of_phase) in enumerate(zip(table.first_steps_of_phases, cfg.by_phase(), strict=True))
     ][table.phase_of(next_step) :]
     corpus = Corpus(phases, exp.model_cfg.vocab_size, exp.trainer_cfg.seed, mesh, history)
     _forget_credentials(corpus)
-    if mesh.rank == 0 and history and start.position.samples and next_step not in table.first_steps_of_phases:
-        datasets = corpus.phases[0].datasets
-        new, ids = (
-            [it.stream.name for it in datasets if it.content_id not in earlier],
-            {it.content_id for it in datasets},
-        )
-        _report_changes([earlier[source].name for source, *_ in in_use if source not in ids], new)
+    if in_use and next_step not in table.first_steps_of_phases:
+        now = {it.content_id: history.sources[it.content_id] for it in corpus.phases[0].datasets}
+        gone, new = [earlier[key] for key in in_use if key not in now], [now[key] for key in now if key not in earlier]
+        if not cfg.allow_changed_data:
+            _refuse_restarted_epochs(gone, new)
+        if mesh.rank == 0:
+            _report_changes([it.name for it in gone], [it.name for it in new])
     return corpus
+
+
+def _refuse_restarted_epochs(gone: list[Source], new: list[Source]) -> None:
+    """Text files that go on in a new dataset, and give the same tokens there, would be trained on twice in an epoch."""
+    source_of_file = {file_id: source for source in gone for file_id in source.files}
+    for source in new:
+        files = {file_id for file_id, size in zip(source.files, source.sizes, strict=True) if size}
+        for old in {id(it): it for it in map(source_of_file.get, files) if it}.values():
+            old_keys, keys = (DataConfig(**it.reading).record_keys() for it in (old, source))  # type: ignore[arg-type]
+            has_lost_files = not set(source.files) >= set(old.files)
+            if old_keys == keys and (old.tokenizer == source.tokenizer or (not old.tokenizer and has_lost_files)):
+                raise DataError(
+                    f"{old.name} has {'lost a file' if has_lost_files else 'been edited'} since the checkpoint, so its "
+                    f"epoch would start again, and samples would repeat; restore it, or set {ALLOW_CHANGES}=true",
+                    on_every_rank=True,
+                )
 
 
 def _forget_credentials(corpus: Corpus) -> None:
@@ -130,9 +183,6 @@ def _forget_credentials(corpus: Corpus) -> None:
     for number, phase in enumerate(corpus.phases):
         cfg = replace(phase.planned.cfg, paths=without_credentials(phase.planned.cfg.paths))
         corpus.phases[number] = phase._replace(planned=phase.planned._replace(cfg=cfg))
-        for dataset in phase.datasets:
-            if dataset.stream.is_remote:
-                corpus.history.sources[dataset.content_id].path = cfg.paths[dataset.path]
 
 
 def _with_credentials(saved: DataConfig, now: DataConfig) -> DataConfig:
@@ -155,9 +205,8 @@ def history_of_paths(exp: Experiment, cfg: DataConfig, start: Checkpoint, at: Po
     history, found = None, None
     for candidate in _candidates_for_saved_data(saved.data_cfg, cfg):
         try:
-            corpus = Corpus(
-                [PlannedPhase(0, candidate)], exp.model_cfg.vocab_size, exp.trainer_cfg.seed, mesh, is_quiet=True
-            )
+            phases = [PlannedPhase(0, candidate)]
+            corpus = Corpus(phases, exp.model_cfg.vocab_size, exp.trainer_cfg.seed, mesh, History(), is_quiet=True)
         except DataError:
             if candidate is cfg:
                 raise
@@ -188,29 +237,12 @@ def _candidates_for_saved_data(saved: DataConfig, now: DataConfig) -> Iterator[D
 
 def _report_changes(gone: list[str], new: list[str]) -> None:
     if changed := sorted(set(gone) & set(new)):
-        logger.warning(
-            "%s: the content is not what it was, so it starts a new epoch, and whatever it shares with the old "
-            "content may repeat",
-            _listed(changed),
-        )
+        logger.warning("%s: the tokens are not what they were, so it starts an epoch as new data", _listed(changed))
     if gone := sorted(set(gone) - set(changed)):
-        logger.warning("%s: no longer in the data, or not with the same content; its position is kept", _listed(gone))
+        logger.warning("%s: no longer in the data; its position is kept", _listed(gone))
     if new := sorted(set(new) - set(changed)):
         logger.info("%s: new to this run", _listed(new))
 
 
 def _listed(names: list[str]) -> str:
     return ", ".join(names[:_NAMES_SHOWN]) + f" and {len(names) - _NAMES_SHOWN:,} more" * (len(names) > _NAMES_SHOWN)
-
-
-def _repeats_parents_samples(parent: Checkpoint, exp: Experiment, data: RunData) -> bool:
-    saved, theirs, ours = saved_experiment(parent), saved_history(parent), data.history
-    if saved is None or saved.trainer_cfg.seed != exp.trainer_cfg.seed or not parent.manifest.extra["position"]["step"]:
-        return False
-    if isinstance(data, PlugInData):
-        return theirs is not None and data.fingerprint in theirs.sources
-    if theirs is None:
-        return saved.data_cfg.paths[0] == exp.data_cfg.paths[0] and saved.data_cfg.seq_len == exp.data_cfg.seq_len
-    cuts = {cut for phase in theirs.phases for cut in phase.shares()}
-    shared = (source for source, *_ in cuts & ours.phases[0].shares().keys())
-    return any(theirs.sources[source].number == ours.sources[source].number for source in shared)

@@ -15,7 +15,7 @@ from megatron_pp.config.schema import checked
 from megatron_pp.data.corpus import Corpus
 from megatron_pp.data.datasets import open_datasets
 from megatron_pp.data.epochs import Epochs
-from megatron_pp.data.history import History, Source
+from megatron_pp.data.history import History, Source, content_of
 from megatron_pp.data.packing import Sample, micro_batch
 from megatron_pp.data.plug_in_data import PlugInData
 from megatron_pp.data.token_stream import TokenStream
@@ -110,29 +110,30 @@ def _recorded_rows(
     tokenizer = load_tokenizer(cfg.tokenizer) if cfg.tokenizer else None
     cursors, streams, epochs = history.cursors_of(samples.start, samples.stop), dict[str, TokenStream](), {}
     for content_id in dict.fromkeys(cursor.source for cursor in cursors):
-        source, content = history.sources[content_id], content_id.partition("#")[0]  # a twin's id has a number added
+        source, content = history.sources[content_id], content_of(content_id)
         candidates = [*more_paths, source.name, source.path, *(path for _, path in cfg.named_paths())]
         for path in filter(None, dict.fromkeys(candidates)):
             if content not in streams:
-                streams |= _streams_in(path, source, cfg, tokenizer, mesh)
+                streams |= _streams_in(path, source, history, cfg, tokenizer, mesh)
         if content not in streams:
             raise DataError(
                 f"this step has samples of {source.path or source.name}, which is gone or has other content now; "
                 "pass the place of the files that were trained on with --data"
             )
-        epochs[content_id] = Epochs(streams[content], exp.trainer_cfg.seed, source.number)
+        epochs[content_id] = Epochs(streams[content], history.seed_of_order(exp.trainer_cfg.seed), source.number)
     found = [epochs[cursor.source].sample_at(cursor) for cursor in cursors]
     return _rows(history, samples, found, checkpoint.manifest.model_cfg["vocab_size"]), tokenizer
 
 
 def _streams_in(
-    path: str, wanted: Source, cfg: DataConfig, tokenizer: Tokenizer | None, mesh: Mesh
+    path: str, wanted: Source, history: History, cfg: DataConfig, tokenizer: Tokenizer | None, mesh: Mesh
 ) -> dict[str, TokenStream]:
     """By content id, read as `wanted` was. Nothing if the path cannot be read so."""
     as_then = DataConfig([path], **(wanted.reading if wanted.path else cfg.reading()))  # type: ignore[arg-type]
     as_then = replace(as_then, url_cache_gb=cfg.url_cache_gb, url_retry_minutes=cfg.url_retry_minutes)
     with contextlib.suppress(DataError):
-        datasets = open_datasets(as_then, "--data", tokenizer, [wanted.files] * bool(wanted.files), True, mesh)
+        known_texts = [wanted] * bool(wanted.files) + history.known_texts()
+        datasets = open_datasets(as_then, "--data", tokenizer, known_texts, True, mesh, is_strict=False)
         return {dataset.content_id: dataset.stream for dataset in datasets}
     return {}
 

@@ -123,12 +123,12 @@ def test_a_stop_after_every_step_leaves_the_curve_bit_for_bit(stopped, dataset, 
     assert len(unbroken) == 14 and curve(broken) == curve(unbroken)
 
 
-def test_a_layout_need_only_suit_the_stages_and_phases_of_its_own_job(dataset, tmp_path, ranks):
+def test_a_layout_need_only_suit_the_stages_and_phases_of_its_own_job(dataset, other, tmp_path, ranks):
     ramp, phases = (
         "batch_ramp=[{batch_size: 1, until_step: 2}]",
         "[{start_step: 3, seq_len: 8}, {start_step: 5, seq_len: 9}]",
     )
-    settings = ramp, f"phases={phases}", "seq_len=15", "train_iters=6", f"validation.all={dataset}", "eval_interval=2"
+    settings = ramp, f"phases={phases}", "seq_len=15", "train_iters=6", f"validation.all={other}", "eval_interval=2"
     unbroken = run(small(dataset, tmp_path / "unbroken", *settings))
     run(small(dataset, tmp_path / "run", *settings, "exit_at_iter=2"))
     refusals = ranks.run(4, error_of, train, small(dataset, tmp_path / "run", *settings, "cp=2"))
@@ -157,9 +157,10 @@ def test_whether_a_job_reaches_a_phase_in_tokens_depends_on_the_batches_that_ran
     assert run(resumed_with(6, 16, start_tokens=700), ranks, 2)[-1]["tokens"] == 704
 
 
-def test_a_campaign_keeps_to_the_order_of_nccl(stopped, dataset, other, tmp_path, ranks):
+def test_a_campaign_keeps_to_the_order_of_nccl(stopped, dataset, tmp_path, ranks):
+    named = write_dataset(tmp_path / "named", np.random.RandomState(2).randint(VOCAB, size=(40, 30)))
     settings, _ = stopped
-    watched = f"validation.other={other}", "tokenizer=bytes", "layer_stats_interval=3"
+    watched = f"validation.named={named}", "tokenizer=bytes", "layer_stats_interval=3"
     run(small(dataset, tmp_path / "parent", *settings, *watched, "exit_at_iter=4"))
     exp = small(dataset, tmp_path / "branch", *settings, *watched, f"branch_from={tmp_path}/parent", PP2)
     assert_runs_under_nccl_rules(ranks, exp)

@@ -8,7 +8,7 @@ import transformers
 from megatron_pp.data.token_bytes import bytes_of_tokens
 from megatron_pp.data.tokenizer import load_tokenizer
 from tests.data.test_tokenizer_folders import sentencepiece_folder, vocab_and_merges_folder
-from tests.helpers import PP2, error_of, run, tiny_experiment, train
+from tests.helpers import PP2, error_of, run, tiny_experiment, train, write_dataset
 from tests.test_documented_commands import output_in
 
 TEXTS = {"short": ["Un caf\u00e9, s'il vous pla\u00eet.", "The end."], "long": ["import os\n" * 5]}
@@ -55,9 +55,13 @@ def test_neither_the_blend_nor_the_phase_nor_the_layout_changes_a_set(sets, tmp_
     assert [scores_of(line) for line in second] == [pytest.approx(scores_of(first[0]), rel=1e-5)] * 2
 
 
-def test_without_a_tokenizer_token_files_get_no_bits_and_text_is_refused(dataset, sets, tmp_path, caplog):
-    line = run(tiny_experiment(dataset, tmp_path / "run", f"validation.same={dataset}", "train_iters=1"))[0]
-    assert list(scores_of(line)) == ["val_loss/same"] and "is also trained on" in caplog.text
+def test_without_a_tokenizer_token_files_get_no_bits_and_text_is_refused(dataset, sets, tmp_path):
+    other = write_dataset(tmp_path / "other", [[1, 2, 3]])
+    line = run(tiny_experiment(dataset, tmp_path / "run", f"validation.other={other}", "train_iters=1"))[0]
+    assert list(scores_of(line)) == ["val_loss/other"]
+    assert "is also trained on" in error_of(
+        train, tiny_experiment(dataset, tmp_path / "same", f"validation.a={dataset}")
+    )
     exp = tiny_experiment(dataset, tmp_path / "text", f"validation.text={tmp_path}/a.jsonl")
     assert "is text, and the run names no tokenizer" in error_of(train, exp)
 

@@ -9,7 +9,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from megatron_pp import DataConfig, DataError, PackedModel
+from megatron_pp.data.corpus import Corpus, PlannedPhase
+from megatron_pp.data.history import History
 from megatron_pp.data.tokenizer import ByteTokenizer, load_tokenizer
+from megatron_pp.distributed.mesh import Mesh
 from tests.data.test_corpus import open_corpus
 from tests.data.test_readers import save_parquet
 from tests.helpers import PP2, assert_same_curve, error_of, run, tiny_experiment
@@ -233,7 +236,8 @@ def test_packing_trains_on_each_response_once_and_keeps_it_with_its_prompt(tmp_p
     letters = map(chr, itertools.count(1))  # each token is its own place in the stream
     pairs = [["".join(itertools.islice(letters, size)) for size in pair] for pair in sizes]
     path = save_jsonl(tmp_path_factory.mktemp("pack") / "a.jsonl", [{"prompt": q, "response": a} for q, a in pairs])
-    corpus = open_corpus(path, seq_len=seq_len, val_fraction=held_out)
+    cfg = DataConfig([str(path)], seq_len=seq_len, val_fraction=held_out)
+    corpus = Corpus([PlannedPhase(0, cfg)], None, 0, Mesh.alone(), History(is_strict=False))  # which cuts long chats
     validation = [batch for batches in corpus.validation_batches(200, 1, 1) for batch in batches]
     found = []
     for batch in corpus.train_batch(0, corpus.history.phases[0].groups[0].cursors[0].per_epoch, 1) + validation:
@@ -252,8 +256,11 @@ def test_packing_trains_on_each_response_once_and_keeps_it_with_its_prompt(tmp_p
 
 def test_chats_that_do_not_fit_are_counted(tmp_path, caplog):
     path = save_jsonl(tmp_path / "a.jsonl", [{"prompt": "q" * size, "response": "a"} for size in (7, 8, 20)])
-    open_corpus(path, seq_len=8)
-    assert "2 of 3 documents do not fit data_cfg.seq_len=8" in caplog.text and "all would fit 21" in caplog.text
+    open_corpus(path, seq_len=8, long_chats="drop")
+    assert (
+        "2 chats do not fit data_cfg.seq_len=8, so they are left out" in caplog.text
+        and "all would fit 21" in caplog.text
+    )
 
 
 def test_the_loss_of_a_run_is_that_of_the_responses_alone_in_any_layout(tmp_path, ranks):

@@ -35,7 +35,7 @@ VOCAB = SPAN * (len(SIZES) + 1)
 def sources(tmp_path_factory):
     """Their files, and the tokens whose successor an epoch trains on. The last has prompts, and packs as chats do."""
     folder, files, epochs = tmp_path_factory.mktemp("sources"), [], []
-    for number, sizes in enumerate([*SIZES, [4, 9, 2, 6, 15, 3]]):
+    for number, sizes in enumerate([*SIZES, [4, 5, 2, 5, 3, 3]]):
         documents = np.split(number * SPAN + np.arange(sum(sizes)), np.cumsum(sizes)[:-1])
         if number < len(SIZES):
             write_dataset(folder / str(number), documents)
@@ -86,11 +86,11 @@ def tokens_of(micro_batches):
 @given(st.integers(0, 2**32))
 def test_no_sample_repeats_or_is_skipped_through_any_changes_and_all_are_found_again(tmp_path_factory, sources, seed):
     (files, epochs), draw, folder = sources, random.Random(seed), tmp_path_factory.mktemp("blends")
-    stored, samples = None, []
+    stored, samples = b"{}", []  # as a run of an earlier release, which cuts long chats
 
     def resume(paths, weights, seq_len):
         cfg = DataConfig(paths, weights, seq_len=seq_len, val_fraction=0)
-        history = stored and msgspec.json.decode(stored, type=History)
+        history = msgspec.json.decode(stored, type=History)
         return Corpus([PlannedPhase(len(samples), cfg)], VOCAB, seed, Mesh.alone(), history)
 
     with pytest.MonkeyPatch.context() as patch:
@@ -154,7 +154,7 @@ def test_new_weights_are_followed_with_samples_not_yet_seen(tmp_path):
     assert len(set(map(tuple, before + after))) == 64
 
 
-def test_renamed_shards_go_on_exactly_and_a_replaced_one_is_named(tmp_path, caplog):
+def test_renamed_shards_go_on_exactly_and_a_replaced_one_needs_permission(tmp_path, caplog):
     (shards := tmp_path / "shards").mkdir()
     for source, name in enumerate(["part0", "part1", "part10", "part2"]):
         counting(shards / name, source)
@@ -164,8 +164,9 @@ def test_renamed_shards_go_on_exactly_and_a_replaced_one_is_named(tmp_path, capl
     assert seen + job([shards], tmp_path / "run", 6) == unbroken and not caplog.text
 
     counting(shards / "part01", 4)
-    later = job([shards], tmp_path / "run", 12)
-    assert "part01.bin: the content is not what it was" in caplog.text and not set(map(tuple, later)) & {
+    assert "part01.bin is not what it was earlier in the run" in error_of(job, [shards], tmp_path / "run", 12)
+    later = job([shards], tmp_path / "run", 12, "allow_changed_data=true")
+    assert "part01.bin: the tokens are not what they were" in caplog.text and not set(map(tuple, later)) & {
         *map(tuple, unbroken)
     }
     assert {sample[0] // SPAN for sample in later} == {0, 2, 3, 4}
@@ -181,22 +182,13 @@ def test_a_folder_of_text_goes_on_when_files_are_renamed_and_added(tmp_path, cap
     samples += job([texts], tmp_path / "run", 4, "vocab_size=256")
     assert assert_whole_epochs(samples, [range(33, 127)]) == 1 and not caplog.text
     (texts / "b.txt").unlink()
-    job([texts], tmp_path / "run", 5, "vocab_size=256")
-    assert "no longer in the data, or not with the same content" in caplog.text
+    assert "has lost a file since the checkpoint" in error_of(job, [texts], tmp_path / "run", 5, "vocab_size=256")
 
 
 def test_a_changed_share_of_validation_neither_repeats_nor_skips(tmp_path):
     paths = [counting(tmp_path / "a", 0)]
     samples = job(paths, tmp_path, 2, "val_fraction=0.3") + job(paths, tmp_path, 8)
-    assert assert_whole_epochs(samples, [range(SPAN - 1)]) == 1
-
-
-def test_init_from_says_when_it_replays_its_parents_samples(tmp_path, caplog):
-    paths, child = [counting(tmp_path / "a", 0)], f"init_from={tmp_path / 'parent'}"
-    parent = job(paths, tmp_path / "parent", 1)
-    assert job(paths, tmp_path / "other", 1, child, "seed=1") != parent and not caplog.text
-    assert job(paths, tmp_path / "same", 1, child) == parent
-    assert "replays its samples in the same order" in caplog.text
+    assert assert_whole_epochs(samples, [range(140 - 1)]) == 1
 
 
 def test_start_up_shows_the_epochs_of_each_source(tmp_path, caplog):

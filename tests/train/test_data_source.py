@@ -33,12 +33,11 @@ def numbers_in(batches):
     return [number for batch in batches for number in batch["number"].tolist()]
 
 
-def test_each_epoch_has_every_sample_once_in_a_new_order_across_resumes_and_batch_sizes(tmp_path, batches, caplog):
+def test_each_epoch_has_every_sample_once_in_a_new_order_across_resumes_and_batch_sizes(tmp_path, batches):
     for steps, size in ((3, 4), (7, 7)):
         train(plugged_experiment(tmp_path, f"train_iters={steps}", f"global_batch_size={size}"))
     first, second = numbers_in(batches)[:20], numbers_in(batches)[20:]
     assert sorted(first) == sorted(second) == list(range(20)) and sorted(first) != first != second
-    assert "not what they were" not in caplog.text
 
 
 def test_an_endless_source_is_read_in_order_and_short_samples_are_padded(tmp_path, batches, monkeypatch):
@@ -70,24 +69,44 @@ def test_a_source_matches_one_process_and_resumes_in_another_layout(tmp_path, ra
     assert_same_curve(run(plugged_experiment(tmp_path / "two", *settings, PP2), ranks, 2), expected)
 
 
-def test_a_changed_source_is_noticed(tmp_path, caplog):
-    train(plugged_experiment(tmp_path, "train_iters=1"))
+def test_a_changed_source_needs_permission_and_another_seq_len_is_no_change(tmp_path, caplog):
+    longer = plugged_experiment(tmp_path, "train_iters=1")
+    longer.data_cfg.seq_len = 16
+    train(longer)
+    train(plugged_experiment(tmp_path, "train_iters=2"))
+    error = error_of(train, plugged_experiment(tmp_path, source=Counting(count=30)))
+    assert "(test_counting) are not what they were" in error and "data_cfg.allow_changed_data=true" in error
+    permitted = plugged_experiment(tmp_path, source=Counting(stride=2))
+    permitted.data_cfg.allow_changed_data = True
     with caplog.at_level("INFO"):
-        train(plugged_experiment(tmp_path, "train_iters=2", source=Counting(stride=2)))
+        assert len(run(permitted)) == 3
     assert "changed: data_cfg.source.stride 1 -> 2" in caplog.text
-    assert "(test_counting): the samples are not what they were; the run goes on from sample 4" in caplog.text
     on_paths = replace(plugged_experiment(tmp_path), data_cfg=DataConfig())
     assert "trained on data_cfg.source, so it cannot be resumed on data_cfg.paths" in error_of(train, on_paths)
 
 
-def test_a_run_starts_from_one_whose_plug_ins_are_not_loaded(tmp_path, monkeypatch, caplog):
+def test_a_run_starts_from_one_whose_plug_ins_are_not_loaded(tmp_path, monkeypatch):
     parent = plugged_experiment(tmp_path / "parent", "train_iters=1", loss=CrossEntropy())
     parent.trainer_cfg.callbacks = [Metric()]
     train(parent)
     for plug_in in (CrossEntropy, Metric):
         monkeypatch.delitem(plug_in.registered, plug_in.tag)
     assert len(run(plugged_experiment(tmp_path / "child", f"checkpoint_cfg.init_from={tmp_path / 'parent'}"))) == 3
-    assert "replays its samples in the same order" in caplog.text
+
+
+def test_a_child_does_not_replay_its_parents_samples(tmp_path, batches, monkeypatch):
+    def numbers_of(name, *overrides, **source):
+        batches.clear()
+        train(plugged_experiment(tmp_path / name, *overrides, **source))
+        return numbers_in(batches)
+
+    child = f"init_from={tmp_path / 'parent'}"
+    parent, unbroken = numbers_of("parent"), numbers_of("unbroken", child)
+    assert numbers_of("resumed", child, "exit_at_iter=1") + numbers_of("resumed", child) == unbroken != parent
+
+    monkeypatch.setitem(GIVEN, "build", lambda _: DataSource(lambda n: {"input_ids": [1, 2], "number": n}))
+    assert numbers_of("endless", source=Given()) == list(range(12))
+    assert numbers_of("next", f"init_from={tmp_path / 'endless'}", source=Given()) == list(range(12, 24))
 
 
 def test_the_sources_tokenizer_serves_generate_and_export(tmp_path, monkeypatch, capsys):
