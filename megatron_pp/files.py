@@ -1,12 +1,14 @@
 """Writes that a kill or a power cut leaves either whole or absent."""
 
 import contextlib
+import hashlib
 import itertools
 import logging
 import os
 import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from safetensors import SafetensorError
@@ -106,3 +108,14 @@ def sync_to_disk(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def digest_of_files(paths: Sequence[Path]) -> str:
+    """Returns one SHA-256 for the content of files in this order, whatever their names. Raises OSError."""
+
+    def digest(path: Path) -> bytes:
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").digest()
+
+    with ThreadPoolExecutor() as pool:
+        return hashlib.sha256(b"".join(pool.map(digest, paths))).hexdigest()

@@ -4,6 +4,8 @@ import functools
 import logging
 from collections.abc import Sequence
 
+import torch.distributed as dist
+
 from megatron_pp.distributed.process import current_place
 from megatron_pp.experiment.experiment import Experiment
 from megatron_pp.launch.auto_layout import JobLayout
@@ -11,13 +13,14 @@ from megatron_pp.launch.command_line import run_recipe
 from megatron_pp.packed_model import PackedModel
 from megatron_pp.train.callbacks import Callback
 from megatron_pp.train.describe import log_description
+from megatron_pp.train.identity import Asked
 from megatron_pp.train.job import open_job
 from megatron_pp.train.loop import train_to_the_end
 from megatron_pp.train.loss import build_loss
 from megatron_pp.train.monitors import callbacks_of_run
+from megatron_pp.train.prepare import identity_of_job, prepare_run, require_own_samples
 from megatron_pp.train.reference import frozen_reference
 from megatron_pp.train.run_data import open_named_sets, open_run_data
-from megatron_pp.train.run_folder import resolved_for_run
 from megatron_pp.train.run_model import ModelMaker
 from megatron_pp.train.start import find_start
 
@@ -35,12 +38,15 @@ def train(experiment: Experiment, *, callbacks: Sequence[Callback] = ()) -> Pack
     A signal or a spent budget ends in a checkpoint, and then TrainingStopped, or KeyboardInterrupt for Ctrl-C.
     On a rank that `parallel.auto` leaves idle, it waits for the others and then raises SystemExit(0).
     """
-    exp = resolved_for_run(experiment, current_place().world_size)
+    asked, may_idle = Asked(experiment), not dist.is_initialized()
+    exp = prepare_run(asked, current_place().world_size)
     cfg = exp.trainer_cfg
-    with JobLayout(exp) as layout, open_job(exp) as job, layout.minding(job):
+    with JobLayout(exp, may_idle) as layout, open_job(exp) as job, layout.minding(job):
         callbacks = callbacks_of_run(exp, callbacks, job)
         start = find_start(exp, job)
+        identity = identity_of_job(asked, start, job.mesh)
         data = open_run_data(exp, start, job.mesh)
+        require_own_samples(asked, exp, start, data)
         exp.model_cfg.vocab_size = data.vocab_size
         named_sets = open_named_sets(exp, data, job.mesh)
         maker = ModelMaker(exp, start, job, layout.most_memory)
@@ -50,12 +56,14 @@ def train(experiment: Experiment, *, callbacks: Sequence[Callback] = ()) -> Pack
         if start.kind == "resume" and position.step >= cfg.last_step:
             budget = "train_tokens" if cfg.train_tokens else "train_iters"
             limit = budget if position.step >= cfg.train_iters else "exit_at_iter"
-            logger.info("nothing is left to train; raise trainer_cfg.%s, or choose another output_dir", limit)
+            logger.info(
+                "nothing is left to train; to go on, raise trainer_cfg.%s with output_dir=%s", limit, cfg.output_dir
+            )
             return model
         loss = build_loss(cfg.loss, model, functools.partial(frozen_reference, maker))
 
         job.folder.begin(exp, position.step if start.kind == "resume" else None)
         layout.remember(job)
         model.rehearse_save(job.folder.checkpoints, exp.checkpoint_cfg.background)
-        train_to_the_end(maker, model, loss, data, named_sets, callbacks)
+        train_to_the_end(maker, model, loss, data, named_sets, callbacks, identity)
     return model

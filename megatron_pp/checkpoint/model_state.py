@@ -11,6 +11,8 @@ from torch import Tensor
 from megatron_pp.checkpoint.history import Checkpoint
 from megatron_pp.checkpoint.optimizer_record import plug_in_marker, require_same_optimizer
 from megatron_pp.checkpoint.reader import CheckpointReader
+from megatron_pp.config.model import HOLD_NO_WEIGHTS
+from megatron_pp.config.origins import is_set
 from megatron_pp.distributed.mesh import Mesh
 from megatron_pp.errors import CheckpointError
 from megatron_pp.model.decoder import VALUE_WEIGHT
@@ -21,8 +23,6 @@ from megatron_pp.parallel.chunks import WEIGHTS, Chunk, shard_chunks, whole_chun
 from megatron_pp.parallel.rank_model import RankModel
 
 logger = logging.getLogger(__name__)
-
-_HOLD_NO_WEIGHTS = ("rope_theta", "rope_scaling", "sliding_window", "sliding_rope_theta", "norm_eps")
 
 ReadInto = Callable[[Iterator[Chunk]], None]
 
@@ -100,7 +100,8 @@ class ModelState:
         is_only_a_base = weights_only and manifest.base is None
         fingerprint = self.base_fingerprint() if self._model.shares_base else None
         with self._mesh.failing_together():
-            may_differ = (*_HOLD_NO_WEIGHTS, "mtp") * weights_only + ("lora",) * is_only_a_base
+            changed_on_purpose = [key for key in HOLD_NO_WEIGHTS if is_set(self._cfg, key)]
+            may_differ = (*changed_on_purpose, "mtp") * weights_only + ("lora",) * is_only_a_base
             brings_adapter = is_only_a_base and bool(self._cfg.lora and self._cfg.lora.adapter)
             may_differ += ("tie_embeddings",) * (brings_adapter and manifest.model_cfg["tie_embeddings"])
             adds_value_head = weights_only and self._cfg.value_head and not manifest.model_cfg.get("value_head")

@@ -50,18 +50,18 @@ def run(args: argparse.Namespace) -> None:
     is_auto = asked.model_cfg.parallel.auto and not args.search
     hardware = _hardware(args, ranks, is_auto)
     if is_auto:
-        exp = _resolved(asked, args.overrides, ranks)
+        exp = _resolved(asked, ranks)
         plan = plan_job(exp, exp.timetable(), Cluster(ranks, hardware), run=None)
         print(*plan.lines, "", *describe_layout(estimate_of(exp, plan)), sep="\n")
         return
     if not args.search:
-        print(*describe_layout(Estimate(_resolved(asked, args.overrides, ranks), ranks, hardware)), sep="\n")
+        print(*describe_layout(Estimate(_resolved(asked, ranks), ranks, hardware)), sep="\n")
         return
     # The recipe's own layout need not suit this many ranks.
     kept = {key: getattr(asked.model_cfg.parallel, key) for key in ("grad_bucket_size", "memory_limit_gb", "send_time")}
     model = replace(asked.model_cfg, parallel=ParallelConfig(**kept))
     alone = replace(asked, model_cfg=model, trainer_cfg=replace(asked.trainer_cfg, micro_batch_size=1))
-    found = search(_resolved(alone, args.overrides, 1), ranks, hardware, _SHOWN)
+    found = search(_resolved(alone, 1), ranks, hardware, _SHOWN)
     if not found:
         raise ConfigError(
             f"no layout on {ranks} x {hardware.name} both fits in memory and divides the model, data_cfg.seq_len and "
@@ -81,8 +81,8 @@ def _hardware(args: argparse.Namespace, ranks: int, as_auto_sees_it: bool) -> Ha
     )
 
 
-def _resolved(asked: Experiment, overrides: list[str], ranks: int) -> Experiment:
-    exp, doubts = resolve_offline(asked, overrides, ranks)
+def _resolved(asked: Experiment, ranks: int) -> Experiment:
+    exp, doubts = resolve_offline(asked, ranks)
     (timetable := exp.timetable()).validate()
     exp.validate_shapes(ranks, timetable)
     for doubt in doubts:

@@ -102,7 +102,7 @@ def _check_recipe(args: argparse.Namespace, asked: Experiment, counts: range, pr
     for nodes in sorted({counts[0], counts[-1]}) if is_auto else counts:
         try:
             with as_if_run(find_recipe(args.recipe), args.overrides):  # so that it finds the run which the job resumes
-                exp, found = check_without_data(asked, args.overrides, nodes * processes)
+                exp, found, _ = check_without_data(asked, nodes * processes)
         except ConfigError as error:
             if is_elastic and re.search("process|rank", str(error)):
                 advice = "" if is_auto else "; model_cfg.parallel.auto=true finds a layout for any count"

@@ -5,6 +5,7 @@ from typing import Literal
 
 from megatron_pp.config.dtypes import DTypeName
 from megatron_pp.config.identity import same_curve
+from megatron_pp.config.limits import HeadWidth
 from megatron_pp.config.origins import Section
 from megatron_pp.config.schema import Count, Fraction, Natural, Positive
 
@@ -16,7 +17,7 @@ LORA_STRUCTURE_KEYS = ("rank", "alpha", "target_modules", "modules_to_save", "fr
 class LoRAConfig(Section):
     """Freezes the model, and trains low-rank adapters on it."""
 
-    rank: Count = 16
+    rank: HeadWidth = 16
     """Inner width of each adapter."""
     alpha: Positive = 32.0
     """An adapter's output is scaled by alpha / rank."""
@@ -30,8 +31,8 @@ class LoRAConfig(Section):
     """Adapters inside each expert; one bypass around each expert; or one bypass around all of them."""
     adapter: str | None = None
     """A saved adapter, ours or peft's, to start from. It sets rank, alpha, the modules and the mode."""
-    save_dtype: DTypeName = same_curve("bfloat16")
-    """Dtype of saved and broadcast adapters: bfloat16 or float32. Checkpoints always keep full precision."""
+    save_dtype: DTypeName | None = same_curve(None)
+    """Dtype of saved and broadcast adapters: bfloat16 or float32. Unset is model_cfg.params_dtype."""
     broadcast_interval: Natural | None = same_curve(None)
     """Steps between adapters put in broadcasts/ for an inference server. Unset follows the checkpoints; 0 is off."""
     keep_broadcasts: Count | None = same_curve(2)

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+from megatron_pp.config.limits import Few, Heads, HeadWidth, Width
 from megatron_pp.config.origins import Section
-from megatron_pp.config.schema import Count, divisors, one_of
+from megatron_pp.config.schema import divisors, one_of
 from megatron_pp.errors import ConfigError
 
 LayerType = Literal["full_attention", "sliding_attention", "linear_attention"]
@@ -21,15 +22,15 @@ def shortest_pattern(types: Sequence[LayerType]) -> list[LayerType]:
 class LinearAttentionConfig(Section):
     """The gated delta rule, in the layers whose type is linear_attention."""
 
-    num_key_heads: Count = 16
+    num_key_heads: Heads = 16
     """Query and key heads."""
-    num_value_heads: Count = 32
+    num_value_heads: Heads = 32
     """Value heads, each with a state of its own. They are a multiple of the key heads."""
-    key_head_dim: Count = 128
+    key_head_dim: HeadWidth = 128
     """Width of a query or key head."""
-    value_head_dim: Count = 128
+    value_head_dim: HeadWidth = 128
     """Width of a value head."""
-    conv_width: Count = 4
+    conv_width: Few = 4
     """Tokens that the convolution before the rule sees."""
 
     def validate(self) -> None:
@@ -44,13 +45,13 @@ class LinearAttentionConfig(Section):
 class LatentAttentionConfig(Section):
     """Queries, keys and values come from narrow latents. model_cfg.head_dim is the width of a query or a key."""
 
-    query_rank: Count | None = 1536
+    query_rank: Width | None = 1536
     """Width of the queries' latent. None projects the queries directly."""
-    key_value_rank: Count = 512
+    key_value_rank: Width = 512
     """Width of the keys' and values' latent."""
-    rotary_head_dim: Count = 64
+    rotary_head_dim: HeadWidth = 64
     """The last features of a query or key, which carry its position. All heads share that part of a key."""
-    value_head_dim: Count = 128
+    value_head_dim: HeadWidth = 128
     """Width of a value head."""
     interleaved_rotary: bool = True
     """Rotate neighbouring features as pairs, and not those that are half of the rotary width apart."""

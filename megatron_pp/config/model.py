@@ -9,11 +9,12 @@ from megatron_pp.config.dtypes import DTypeName
 from megatron_pp.config.identity import same_curve
 from megatron_pp.config.kernels import KernelsConfig
 from megatron_pp.config.layers import BlockPlugIn, MixerPlugIn, MLPPlugIn
+from megatron_pp.config.limits import Heads, HeadWidth, HiddenWidth, Layers, Vocabulary, Width
 from megatron_pp.config.lora import LORA_STRUCTURE_KEYS, LoRAConfig
 from megatron_pp.config.mixers import LatentAttentionConfig, LayerType, LinearAttentionConfig, shortest_pattern
 from megatron_pp.config.moe import MOE_TRAINING_KEYS, MoEConfig
 from megatron_pp.config.mtp import MTPConfig
-from megatron_pp.config.origins import Section
+from megatron_pp.config.origins import Section, fill, is_open, origin_of
 from megatron_pp.config.parallel import ParallelConfig
 from megatron_pp.config.rope import RopeScalingConfig
 from megatron_pp.config.schema import Count, Fraction, NonNegative, Positive, Share, checked, divisors, flatten, one_of
@@ -33,6 +34,8 @@ MIXER_KEYS = (
     "attention_scalar",
 )
 """The keys that plain attention in every layer leaves unset."""
+HOLD_NO_WEIGHTS = ("rope_theta", "rope_scaling", "sliding_window", "sliding_rope_theta", "norm_eps")
+"""The parts of the architecture that a new run may change in trained weights."""
 ARCHITECTURE_KEYS = (
     "num_layers",
     "hidden_size",
@@ -74,19 +77,19 @@ class MegatronPPModelConfig(Section):
 
     pretrained: str | None = None
     """A Hugging Face folder or name, of a known family. It sets the architecture and the weights."""
-    num_layers: Count = 4
+    num_layers: Layers = 4
     """Transformer blocks."""
-    hidden_size: Count = 128
+    hidden_size: HiddenWidth = 128
     """Width of the residual stream."""
-    ffn_hidden_size: Count | None = None
+    ffn_hidden_size: Width | None = None
     """Width of the SwiGLU MLP. Unset is 8/3 of hidden_size, rounded up to a multiple of 64."""
-    num_attention_heads: Count = 4
+    num_attention_heads: Heads = 4
     """Query heads."""
-    num_query_groups: Count | None = None
+    num_query_groups: Heads | None = None
     """Key and value heads. Unset is one for each query head."""
-    head_dim: Count | None = None
+    head_dim: HeadWidth | None = None
     """Width of a head. Unset is hidden_size / num_attention_heads."""
-    vocab_size: Count | None = None
+    vocab_size: Vocabulary | None = None
     """Rows of the embedding. Unset, the trainer takes it from the tokenizer or the data."""
     tie_embeddings: bool = False
     """Use the embedding as the output head."""
@@ -256,7 +259,9 @@ class MegatronPPModelConfig(Section):
         if cfg.rope_scaling:
             cfg.rope_scaling.validate(cfg.rope_theta)
         cfg._resolve_moe()
-        cfg.offload = [part for part in get_args(Offloadable) if cfg.offloads(part)] or None
+        if cfg.lora and (cfg.lora.save_dtype is None or is_open(cfg.lora, "save_dtype")):
+            fill(cfg.lora, "default", save_dtype=cfg.params_dtype)
+        fill(cfg, origin_of(cfg, "offload"), offload=[it for it in get_args(Offloadable) if cfg.offloads(it)] or None)
         if not cfg.parallel.awaits_a_plan:  # a pin, such as layer_split, may need values that the planner will give
             cfg.validate_layout()
         if cfg.fp8 and cfg.params_dtype != "bfloat16":
@@ -306,7 +311,7 @@ class MegatronPPModelConfig(Section):
                 f"model_cfg.head_dim is {sizes.head_dim}, but rotary positions need an even width; "
                 "change head_dim, hidden_size or num_attention_heads"
             )
-        self.ffn_hidden_size, self.num_query_groups, self.head_dim = sizes.ffn, sizes.groups, sizes.head_dim
+        fill(self, "default", ffn_hidden_size=sizes.ffn, num_query_groups=sizes.groups, head_dim=sizes.head_dim)
 
     def _validate_latent_attention(self, latent: LatentAttentionConfig, sizes: Sizes) -> None:
         if latent.rotary_head_dim % 2 or latent.rotary_head_dim >= sizes.head_dim:
@@ -325,8 +330,9 @@ class MegatronPPModelConfig(Section):
         if "sliding_attention" in types and not self.sliding_window:
             raise ConfigError("model_cfg.layer_types has sliding_attention, which needs sliding_window; set that")
         if "linear_attention" in types:
-            self.linear_attention = self.linear_attention or LinearAttentionConfig()
-            self.linear_attention.validate()
+            linear = self.linear_attention or LinearAttentionConfig()
+            linear.validate()
+            fill(self, "default", linear_attention=linear)
         needs = {
             "sliding_window": "sliding_attention",
             "sliding_rope_theta": "sliding_attention",
@@ -340,7 +346,7 @@ class MegatronPPModelConfig(Section):
 
     def _resolve_moe(self) -> None:
         if self.moe:
-            self.moe.ffn_hidden_size = self.moe.ffn_hidden_size or self.ffn_hidden_size
+            fill(self.moe, "default", ffn_hidden_size=self.moe.ffn_hidden_size or self.ffn_hidden_size)
             self.moe.validate(self.num_layers, self.parallel.ep)
         elif self.parallel.ep > 1:
             raise ConfigError(f"model_cfg.parallel.ep={self.parallel.ep} needs experts; set model_cfg.moe.num_experts")

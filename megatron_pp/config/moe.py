@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from megatron_pp.config.limits import Experts, SharedExperts, Width
 from megatron_pp.config.origins import Section
 from megatron_pp.config.schema import Count, Natural, NonNegative, Positive, divisors, one_of
 from megatron_pp.errors import ConfigError
@@ -15,13 +16,13 @@ MOE_TRAINING_KEYS = ("aux_loss_coeff", "z_loss_coeff", "bias_update_rate")
 class MoEConfig(Section):
     """Replaces each MLP with routed SwiGLU experts. No token is ever dropped."""
 
-    num_experts: Count = 8
+    num_experts: Experts = 8
     """Routed experts in a layer."""
-    top_k: Count = 2
+    top_k: Experts = 2
     """Experts that each token goes to."""
-    ffn_hidden_size: Count | None = None
+    ffn_hidden_size: Width | None = None
     """Width of one expert. Unset is model_cfg.ffn_hidden_size."""
-    num_shared_experts: Natural = 0
+    num_shared_experts: SharedExperts = 0
     """Experts that every token also goes through."""
     num_dense_layers: Natural = 0
     """First layers that keep a plain MLP."""
@@ -30,7 +31,7 @@ class MoEConfig(Section):
     normalize_top_k: bool = True
     """Scale a token's chosen scores to sum to 1."""
     aux_loss_coeff: NonNegative = 0.01
-    """Weight of each layer's balance loss, which is taken for each sequence."""
+    """Weight of each layer's balance loss, taken for each sequence. Unset is 0 for frozen routers, else the base's."""
     z_loss_coeff: NonNegative = 0.0
     """Weight of each layer's router z-loss, which keeps logits small."""
     bias_update_rate: NonNegative = 0.0
@@ -41,7 +42,7 @@ class MoEConfig(Section):
     """The best groups, among whose experts a token chooses."""
     routing_scale: Positive = 1.0
     """Multiplies the gates of the routed experts."""
-    shared_ffn_hidden_size: Count | None = None
+    shared_ffn_hidden_size: Width | None = None
     """Width of one shared expert. Unset is that of a routed one."""
     swiglu_limit: Positive | None = None
     """Gives routed experts gpt-oss's activation, whose inputs are clamped to this."""

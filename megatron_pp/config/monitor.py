@@ -20,7 +20,7 @@ class MonitorConfig(Section):
     """Write curves to tensorboard/ in the output_dir."""
     wandb_project: str | None = same_curve(None)
     """Send curves to this Weights & Biases project. It needs the wandb package."""
-    loss_spike_sigmas: Positive | None = 6.0
+    loss_spike_sigmas: Positive | None = same_curve(6.0, unless="trainer_cfg.rollback_on_spike")
     """Warn of a loss this many standard deviations above the recent median. None never warns."""
     straggler_factor: AboveOne | None = same_curve(1.5)
     """Warn of a rank whose own work takes this many times as long as it should. None never warns."""

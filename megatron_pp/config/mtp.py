@@ -2,15 +2,16 @@
 
 from dataclasses import dataclass
 
+from megatron_pp.config.limits import Layers
 from megatron_pp.config.origins import Section
-from megatron_pp.config.schema import Count, Positive
+from megatron_pp.config.schema import Positive
 
 
 @dataclass
 class MTPConfig(Section):
     """Extra layers after the last, each of which predicts one token further ahead. They run only in training."""
 
-    num_layers: Count = 1
+    num_layers: Layers = 1
     """Tokens that are predicted beyond the next one."""
     loss_coeff: Positive = 0.1
     """Weight of the mean of these layers' losses."""

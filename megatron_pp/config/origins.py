@@ -13,8 +13,11 @@ import inspect
 import time
 from typing import Any, Literal, NamedTuple, TypeVar
 
-Origin = Literal["override", "user", "weights", "default"]
-"""An override is the user's too. It differs only in that a later `pretrained` never takes its place."""
+Origin = Literal["override", "user", "checkpoint", "weights", "default"]
+"""From the strongest to the weakest. An override is the user's too, and a later `pretrained` never takes its place.
+
+`checkpoint` is a value that a run of ours was trained with, and `weights` one that follows from the starting files.
+"""
 
 AnySection = TypeVar("AnySection")
 
@@ -98,12 +101,21 @@ def time_of(section: Any, name: str) -> int:
     return found.time if found else 0
 
 
+def is_open(section: Any, name: str) -> bool:
+    """Returns whether a default may still be worked out for this key."""
+    return origin_of(section, name) in ("weights", "default")
+
+
 def fill(section: Any, origin: Origin, **values: Any) -> None:
-    """Sets values that the user did not choose. A key that has its value already keeps its origin."""
+    """Sets values, or whole sections, that the user did not choose. An equal value of the user's stays the user's."""
     for name, value in values.items():
-        if getattr(section, name) != value or (origin == "weights" and not is_set(section, name)):
-            object.__setattr__(section, name, value)
-            note(section, name, origin)
+        current = getattr(section, name)
+        if current == value and (origin == "default" or not is_open(section, name)):
+            continue
+        if isinstance(value, Section) and value is not current:
+            _keep_notes(value, {field.name: _Note(origin, 0) for field in dataclasses.fields(value)})
+        object.__setattr__(section, name, value)
+        note(section, name, origin)
 
 
 def with_origins_of(source: Any, section: AnySection) -> AnySection:

@@ -3,20 +3,21 @@
 import contextlib
 import copy
 import dataclasses
-import functools
+import itertools
 import logging
-import math
 import re
+import textwrap
 import typing
 from collections.abc import Iterable
-from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
 from omegaconf import OmegaConf
 
 from megatron_pp.config.auto import pin_typed
 from megatron_pp.config.fields import field_types
+from megatron_pp.config.limits import MAX_YAML_NODES
 from megatron_pp.config.optim import SCHEDULE_KEYS_IN_TOKENS
+from megatron_pp.config.origins import fill, note, with_origins_of
 from megatron_pp.config.plugins import MissingPlugIn, PlugIn, plug_in_of, require_plug_ins, require_well_formed
 from megatron_pp.config.schema import (
     checked,
@@ -24,7 +25,6 @@ from megatron_pp.config.schema import (
     convert_field,
     is_section,
     item_type,
-    one_of,
     plug_in_type,
     section_type,
     split_optional,
@@ -32,6 +32,7 @@ from megatron_pp.config.schema import (
     values_of,
     walk,
 )
+from megatron_pp.config.short_keys import full_key, keys_ending_as, spelling, words_of
 from megatron_pp.errors import ConfigError
 
 logger = logging.getLogger(__name__)
@@ -40,8 +41,7 @@ Config = TypeVar("Config")
 
 _SWITCHES = dict.fromkeys(("true", "yes", "on"), True) | dict.fromkeys(("false", "no", "off"), False)
 _LIST_ITEM = re.compile(r"""\s*("(?:[^"\\]|\\.)*"|'(?:[^']|'')*'|[^,]*)\s*(?:,|\Z)""")
-_MAX_BRACKETS = 100
-_FIRST_LATE_KEY = "model_cfg.layer_types"
+_MAX_NESTING = 20
 _VALIDATION_SET = re.compile(r"(?:--)?(?:data[_-]cfg\.)?validation\.(.+)")
 _IN_TOKENS_OR_STEPS = [
     ("trainer_cfg", "train_tokens", "train_iters"),
@@ -51,35 +51,26 @@ _IN_TOKENS_OR_STEPS = [
 
 def apply_overrides(config: Config, overrides: Iterable[str]) -> Config:
     """A copy of `config` with each `section.key=value` applied in order."""
-    config = copy.deepcopy(config)
-    typed_words: set[str] = set()
+    config, overrides = copy.deepcopy(config), list(overrides)
     typed_keys: set[str] = set()
-    turned_on: dict[str, tuple[str, str]] = {}
-    for override in overrides:
-        typed, equals, text = override.partition("=")
+    for number, override in enumerate(overrides):
+        _, equals, text = override.partition("=")
         if not equals:
             raise ConfigError(
                 f"{override!r} is not an override; write key=value with no spaces, "
                 "as in trainer_cfg.train_iters=100, or see --help"
             )
-        typed_words.update(_spelling(typed.strip().removeprefix("--")).split("."))
         if name := validation_set_in(config, override):
             _set_validation_set(config.data_cfg, name, text)  # type: ignore[attr-defined]
             continue
-        typed_keys.add(key := full_key(config, override))
-        turned_on |= dict.fromkeys(_set(config, key, text), (override, key))
+        named_later = {word for later in overrides[number + 1 :] for word in words_of(later)}
+        typed_keys.add(key := full_key(config, override, named_later))
+        _set(config, key, text)
     _let_typed_lengths_win(config, typed_keys)
     _let_typed_layouts_win(config, typed_keys)
     for entry in walk(config):
         if is_section(entry.value) and values_of(entry.value).keys() != field_types(type(entry.value)).keys():
             checked(type(entry.value), entry.value, entry.name)  # names the field that no override has set
-    for section, (override, key) in turned_on.items():
-        if section.rpartition(".")[2] not in typed_words:
-            later = [other for other in _keys_ending_as(type(config), override.partition("=")[0]) if other != key]
-            logger.warning(
-                "%s is short for %s, so it turned %s on; if you meant that%s, write the key in full",
-                *(override, key, section, f", or {one_of(later)}" if later else ""),
-            )
     return config
 
 
@@ -87,7 +78,7 @@ def validation_set_in(root: Any, override: str) -> str | None:
     """The NAME of `validation.NAME=PATHS`, unless that is short for a plug-in's key."""
     typed = override.partition("=")[0].strip()
     found = _VALIDATION_SET.fullmatch(typed)
-    return found[1] if found and not _keys_ending_as(root, typed) else None
+    return found[1] if found and not keys_ending_as([key.name for key in walk(root)], typed) else None
 
 
 def _set_validation_set(data_cfg: Any, name: str, text: str) -> None:
@@ -107,10 +98,8 @@ def _let_typed_lengths_win(config: Any, typed: set[str]) -> None:
             raise ConfigError(f"{name}.{keys[0]} and {keys[1]} both set one length; drop one of the two")
         for key in keys:
             if key not in given and getattr(section, key) != (default := getattr(type(section), key)):
-                logger.warning(
-                    "%s.%s takes the place of the recipe's %s=%s", name, given[0], key, getattr(section, key)
-                )
-                setattr(section, key, default)
+                logger.info("%s.%s takes the place of the recipe's %s=%s", name, given[0], key, getattr(section, key))
+                fill(section, "default", **{key: default})
 
 
 def _let_typed_layouts_win(config: Any, typed: set[str]) -> None:
@@ -119,86 +108,15 @@ def _let_typed_layouts_win(config: Any, typed: set[str]) -> None:
         pin_typed(config, typed)
 
 
-def full_key(root: Any, override: str) -> str:
-    """The dotted key that an override sets. `lr`, `--LR` and `parallel.pp` are short for the one key that ends so.
-
-    `root` is a config or its class. A plug-in's field gets a short form unless one of our early keys has it.
-    """
-    typed = override.partition("=")[0].strip()
-    matches = matching_keys(root if isinstance(root, type) else type(root), override)
-    if all(map(is_late_key, matches)) and typed not in matches:
-        matches = [key for key in _keys_ending_as(root, typed) if key not in releases_of_keys()] or matches
-    if len(matches) > 1:
-        raise ConfigError(f"{typed} is short for several keys; write {one_of(matches)}")
-    if not matches:
-        raise _unknown(typed, root)
-    return matches[0]
-
-
-def matching_keys(root: Any, override: str) -> list[str]:
-    """The keys that an override may mean. A key of an earlier release wins over later ones."""
-    matches = _keys_ending_as(root, override.partition("=")[0].strip())
-    releases = releases_of_keys()
-    oldest = min((releases.get(key, math.inf) for key in matches), default=None)
-    return [key for key in matches if releases.get(key, math.inf) == oldest]
-
-
-def _keys_ending_as(root: Any, typed: str) -> list[str]:
-    keys = [key.name for key in walk(root)]
-    if typed in keys:
-        return [typed]
-    ending = "." + _spelling(typed.removeprefix("--"))
-    return [key for key in keys if f".{key.lower()}" == ending] or [key for key in keys if key.lower().endswith(ending)]
-
-
-def _unknown(typed: str, root: Any) -> ConfigError:
-    """A key under a plug-in gets advice about that plug-in."""
-    parent, _, leaf = typed.rpartition(".")
-    keys = {key.name: key for key in walk(root)}
-    while parent:
-        if len(matches := matching_keys(root, parent)) == 1:
-            name, annotation, _, value = keys[matches[0]]
-            if plug_in_type(annotation) and (leaf == "tag" or not is_section(value)):
-                return ConfigError(f"cannot set {typed}; choose the plug-in first, as in {name}=TAG")
-            if plug_in_type(annotation):
-                return unknown_key(typed, value, f"{name}.")
-            if isinstance(value, list) and plug_in_type(item_type(annotation)):
-                items = ", ".join(f"{index} is {getattr(item, 'tag', item)}" for index, item in enumerate(value))
-                return ConfigError(
-                    f"cannot set {typed}; name a plug-in by its place in {name} ({items or 'which is empty'}), "
-                    f"or set the list first, as in {name}=[TAG,TAG]"
-                )
-        parent = parent.rpartition(".")[0]
-    return unknown_key(typed, root)
-
-
-@functools.cache
-def releases_of_keys() -> dict[str, int]:
-    """For each key, the number of the release that added it."""
-    _comment, *groups = Path(__file__).with_name("released_keys.txt").read_text().split("\n\n")
-    return {key: release for release, group in enumerate(groups) for key in group.split()}
-
-
-def is_late_key(key: str) -> bool:
-    """Whether it must take no short form from a plug-in, and change no run's folder while it has its default."""
-    releases = releases_of_keys()
-    return releases.get(key, 0) >= releases[_FIRST_LATE_KEY]
-
-
-def _spelling(word: object) -> str:
-    return str(word).strip().lower().replace("-", "_")
-
-
-def _set(config: Any, key: str, text: str) -> list[str]:
-    """Returns the sections that were unset, and that a key under them has turned on."""
+def _set(config: Any, key: str, text: str) -> None:
     *parents, leaf = key.split(".")
-    section, turned_on = config, []
+    section = config
     annotation: Any = type(config)
     for depth, name in enumerate(parents, 1):
         annotation = _type_at(section, annotation, name)
         if (inner := section_type(annotation)) and _get(section, name) is None:
             _put(section, name, _with_defaults(inner, ".".join(parents[:depth])))
-            turned_on.append(".".join(parents[:depth]))
+            note(section, name, "override")
         section = _get(section, name)
     annotation, current = _type_at(section, annotation, leaf), _get(section, leaf)
     value = _parse(key, text, annotation)
@@ -206,14 +124,23 @@ def _set(config: Any, key: str, text: str) -> list[str]:
         value = _chosen_plug_in(value, current, annotation, key)
     elif isinstance(value, list) and plug_in_type(item_type(annotation)):
         value = _chosen_plug_ins(value, current or [], item_type(annotation), key)
+    elif isinstance(value, dict) and section_type(annotation):
+        value = _with_changes(current, value, annotation, key)
+    elif is_section(section):
+        value = convert_field(type(section), leaf, value, key)
     else:
-        if isinstance(value, dict) and section_type(annotation) and is_section(current):
-            value = values_of(current) | value
-        value = (
-            convert_field(type(section), leaf, value, key) if is_section(section) else convert(value, annotation, key)
-        )
+        value = convert(value, annotation, key)
     _put(section, leaf, value)
-    return turned_on
+    note(section, leaf, "override")
+
+
+def _with_changes(current: Any, changes: dict[str, Any], annotation: Any, key: str) -> Any:
+    """Returns the section `current`, or a new one, with `changes`. Its other keys keep their values and origins."""
+    section = convert((values_of(current) if is_section(current) else {}) | changes, annotation, key)
+    with_origins_of(current, section)
+    for name in changes:
+        note(section, name, "override")
+    return section
 
 
 def _type_at(holder: Any, holders_type: Any, name: str) -> Any:
@@ -234,7 +161,7 @@ def _put(holder: Any, name: str, value: Any) -> None:
 
 def _with_defaults(cls: type, key: str, values: dict[str, Any] | None = None) -> Any:
     """A new section. A field with no default is left unset, since a later override may set it."""
-    section: Any = object.__new__(cls)
+    section: Any = with_origins_of(None, object.__new__(cls))
     for field in dataclasses.fields(cls):
         if field.default_factory is not dataclasses.MISSING:
             _put(section, field.name, field.default_factory())
@@ -284,7 +211,7 @@ def _parse(key: str, text: str, annotation: Any, is_paths: bool = False) -> Any:
         return _unquoted(text)
     if origin is Literal:
         typed = _unquoted(text.strip())
-        alike = [choice for choice in typing.get_args(kind) if _spelling(choice) == _spelling(typed)]
+        alike = [choice for choice in typing.get_args(kind) if spelling(choice) == spelling(typed)]
         return alike[0] if len(alike) == 1 else typed
     if origin in (list, tuple):
         return _parse_list(key, text, kind, is_paths or key.endswith("paths"))
@@ -333,10 +260,14 @@ def _parse_list(key: str, text: str, annotation: Any, is_paths: bool) -> Any:
 
 
 def _yaml(key: str, text: str) -> Any:
-    if text.count("[") + text.count("{") > _MAX_BRACKETS:
-        raise ConfigError(f"{key} has more than {_MAX_BRACKETS} brackets; set its keys one by one")
+    depths = itertools.accumulate(1 if bracket in "[{" else -1 for bracket in re.findall(r"[][{}]", text))
+    if any(depth > _MAX_NESTING for depth in depths):
+        raise ConfigError(f"{key} nests more than {_MAX_NESTING} brackets; set its keys one by one")
     try:
-        parsed = OmegaConf.to_container(OmegaConf.from_dotlist([f"value={text}"]), resolve=False)
+        parsed = OmegaConf.to_container(
+            OmegaConf.create(f"value:\n{textwrap.indent(text, ' ')}", max_yaml_expanded_nodes=MAX_YAML_NODES),
+            resolve=False,
+        )
     except Exception as error:  # YAML and omegaconf raise unrelated families of errors
         raise _unreadable(key, text) from error
     assert isinstance(parsed, dict)
@@ -345,6 +276,6 @@ def _yaml(key: str, text: str) -> Any:
 
 def _unreadable(key: str, text: str) -> ConfigError:
     return ConfigError(
-        f"cannot read {key}={text}; close every bracket and quote, and put the whole override "
-        f"in single quotes if it has spaces, as in '{key}=[a, b]'"
+        f"cannot read {key}={text[:200]}{'...' if text[200:] else ''}; close every bracket and quote, and put the "
+        f"whole override in single quotes if it has spaces, as in '{key}=[a, b]'"
     )

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
 
+from megatron_pp.config.limits import Layers, Ranks
 from megatron_pp.config.origins import Section
 from megatron_pp.config.schema import Count, NonNegative, Positive, divisors, one_of
 from megatron_pp.errors import ConfigError
@@ -36,21 +37,21 @@ def layers_as_text(counts: Iterable[float]) -> str:
 class ParallelConfig(Section):
     """The layout. Data parallelism takes the processes that these leave over."""
 
-    pp: Count = 1
+    pp: Layers = 1
     """Pipeline ranks."""
-    ep: Count = 1
+    ep: Ranks = 1
     """Ranks that each layer's experts are split over. They are taken from among the data, tensor and context ranks."""
     schedule: ScheduleName = "auto"
     """gpipe, 1f1b, interleaved, zero_bubble, zbv, dualpipe_v, searched, or auto for the fastest that fits."""
-    virtual_stages: Count | None = None
+    virtual_stages: Layers | None = None
     """Stages on each pipeline rank. Unset follows layer_split, else the schedule."""
     layer_split: list[NonNegative] | None = None
     """Layers in each stage, first to last; a half ends after a layer's attention. Unset balances them by cost."""
     grad_bucket_size: Count = 16_000_000
     """Gradient elements reduced together over data-parallel ranks. Smaller buckets start earlier in the backward."""
-    tp: Count = 1
+    tp: Ranks = 1
     """Tensor ranks. They split attention heads, MLPs and the vocabulary, and the sequence between them."""
-    cp: Count = 1
+    cp: Ranks = 1
     """Context ranks. They split each sequence; within attention they split the heads, and beyond those the queries."""
     memory_limit_gb: Positive | None = None
     """GB of tensors that a rank may hold, as the planner counts them. Unset is the card less the planner's headroom."""
@@ -58,7 +59,7 @@ class ParallelConfig(Section):
     """The time of a send between pipeline ranks, over that of a layer's forward. Cuts and order are chosen for it."""
     zero: Literal[1, 2, 3] = 1
     """What data and context ranks shard: 1 the optimizer's state, 2 also the gradients, and 3 also the weights."""
-    zero_ranks: Count | None = None
+    zero_ranks: Ranks | None = None
     """Neighbouring ranks that shard one copy under zero=2 or 3, such as those of a node. Unset is a whole stage."""
     auto: bool = False
     """The planner picks the layout, the micro-batch size and the memory settings for the ranks that are there."""

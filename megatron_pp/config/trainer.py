@@ -6,6 +6,7 @@ from typing import Any
 
 from megatron_pp.config.amounts import Steps, Tokens
 from megatron_pp.config.identity import same_curve
+from megatron_pp.config.limits import Few, Sequences
 from megatron_pp.config.origins import Section
 from megatron_pp.config.plugins import PlugIn
 from megatron_pp.config.schema import Count, Natural, Positive
@@ -34,7 +35,7 @@ class CallbackPlugIn(PlugIn):
 class RampStage(Section):
     """A batch size that holds from the end of the stage before. Give one of the two ends."""
 
-    batch_size: Count
+    batch_size: Sequences
     """Sequences in a step, over all data-parallel ranks."""
     until_step: Count | None = None
     """The last step of this size."""
@@ -52,14 +53,14 @@ class TrainerConfig(Section):
     """Save and stop after this step, leaving the learning-rate schedule as it is."""
     exit_after_minutes: Positive | None = same_curve(None)
     """Save and stop after the first step that ends this long after the job began. A SLURM job requeues."""
-    global_batch_size: Count = 8
+    global_batch_size: Sequences = 8
     """Sequences in a step, over all data-parallel ranks, once any batch_ramp has ended."""
-    micro_batch_size: Count = same_curve(1)
+    micro_batch_size: Sequences = same_curve(1)
     """Sequences in one forward pass. It changes speed and memory, not the result."""
     seed: Natural = 1234
     """Decides initial weights, data order and dropout."""
     output_dir: str | None = same_curve(None)
-    """Where the run is written. Unset is a folder under runs/ named after the recipe, its model and its data."""
+    """Where the run is written. Unset is a folder under runs/ that belongs to this experiment alone."""
     log_interval: Count = same_curve(1)
     """Steps between lines of metrics.jsonl. Evaluated, skipped and final steps always get one."""
     eval_interval: Natural = same_curve(100)
@@ -72,7 +73,7 @@ class TrainerConfig(Section):
     """End the job when a rank has been frozen or cut off for this many seconds. None sends no heartbeats."""
     step_timeout: Positive | None = same_curve(540.0)
     """End the job when a step takes this many seconds. Passes that compile, and saves, get ten times as long."""
-    cpu_threads: Count | None = same_curve(None)
+    cpu_threads: Few | None = same_curve(None)
     """Compute threads of each process. Unset shares the machine's cores among its ranks."""
     profile_steps: list[Count] | None = same_curve(None)
     """Steps for which profile/ gets profiler traces and a picture of the pipeline's timeline. Step 1 compiles."""

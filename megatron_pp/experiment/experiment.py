@@ -9,6 +9,7 @@ from typing import Any
 from megatron_pp.config.auto import keep_only_pins
 from megatron_pp.config.checkpoint import CheckpointConfig
 from megatron_pp.config.data import DataConfig, phase_key
+from megatron_pp.config.limits import MAX_CHANGES, MAX_TOKENS_IN_A_STEP
 from megatron_pp.config.model import MegatronPPModelConfig
 from megatron_pp.config.monitor import MonitorConfig
 from megatron_pp.config.optim import SCHEDULE_KEYS_IN_TOKENS, OptimConfig
@@ -57,6 +58,7 @@ class Experiment(Section):
                 "model_cfg.value_head=true gives values, and cross-entropy needs logits; "
                 "set trainer_cfg.loss to a plug-in over those values"
             )
+        exp._require_within_limits()
         exp.data_cfg.validate()
         exp.checkpoint_cfg.validate()
         exp.trainer_cfg.validate_rollbacks(exp.monitor_cfg.loss_spike_sigmas)
@@ -69,6 +71,18 @@ class Experiment(Section):
                 "data_cfg.validation is never scored at trainer_cfg.eval_interval=0; raise that, or unset the sets"
             )
         return exp
+
+    def _require_within_limits(self) -> None:
+        ramp, phases = self.trainer_cfg.batch_ramp or [], self.data_cfg.phases or []
+        for key, changes in ("trainer_cfg.batch_ramp", len(ramp)), ("data_cfg.phases", len(phases)):
+            if changes > MAX_CHANGES:
+                raise ConfigError(f"{key} has {changes:,} items, and the limit is {MAX_CHANGES:,}; join some")
+        for it in self.timetable().batchings:
+            if it.step_tokens > MAX_TOKENS_IN_A_STEP:
+                raise ConfigError(
+                    f"a batch of {it.size:,} sequences of {it.seq_len:,} tokens is above the limit of "
+                    f"{MAX_TOKENS_IN_A_STEP:,} tokens in a step; lower global_batch_size or seq_len"
+                )
 
     def timetable(self, past: Past | None = None) -> Timetable:
         return Timetable(self.trainer_cfg, self.data_cfg, past)

@@ -78,10 +78,14 @@ class Timetable:
         """Walks from one change to the next, since a mark in tokens depends on all the steps before it."""
         steps, samples, tokens, *_ = self.past
         sizes = [*(stage.batch_size for stage in self._cfg.batch_ramp or ()), self._cfg.global_batch_size]
+        stage, phase = 0, 0  # how many of each kind of mark have passed
         while True:
-            ahead = [mark for mark in stage_ends + phase_starts if mark.steps_away(steps, tokens, 1) > 0]
-            size = sizes[sum(mark not in ahead for mark in stage_ends)]
-            seq_len = self._lengths[sum(mark not in ahead for mark in phase_starts) - 1]
+            while stage < len(stage_ends) and stage_ends[stage].steps_away(steps, tokens, 1) <= 0:
+                stage += 1
+            while phase < len(phase_starts) and phase_starts[phase].steps_away(steps, tokens, 1) <= 0:
+                phase += 1
+            ahead = stage_ends[stage : stage + 1] + phase_starts[phase : phase + 1]
+            size, seq_len = sizes[stage], self._lengths[phase - 1]
             if not self.batchings or (self.batchings[-1].size, self.batchings[-1].seq_len) != (size, seq_len):
                 self.batchings.append(Batching(steps + 1, samples, size, seq_len, tokens))
             if not ahead:

@@ -9,6 +9,7 @@ import yaml
 from omegaconf import OmegaConf
 
 from megatron_pp.config.fields import field_types
+from megatron_pp.config.limits import MAX_YAML_NODES
 from megatron_pp.config.schema import item_type, plug_in_type, section_type, split_optional
 from megatron_pp.errors import ConfigError
 
@@ -23,7 +24,7 @@ def yaml_of(values: dict[str, Any]) -> str:
 def read_yaml(path: Path, root: type) -> dict[str, Any]:
     """The values for the dataclass `root`. As in an override, None without quotes unsets a key."""
     try:
-        values = OmegaConf.to_container(OmegaConf.load(path), resolve=True)
+        values = OmegaConf.to_container(OmegaConf.load(path, max_yaml_expanded_nodes=MAX_YAML_NODES), resolve=True)
         scalars = [token for token in yaml.scan(path.read_bytes()) if isinstance(token, yaml.ScalarToken)]
     except Exception as error:  # the file system, YAML and omegaconf raise unrelated families of errors
         raise ConfigError(f"cannot read {path}: {' '.join(str(error).split())}") from error

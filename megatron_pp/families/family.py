@@ -196,6 +196,11 @@ class Family:
             settings["sliding_rope_theta"] = None
         return settings
 
+    def read_balance_coeff(self, config: Mapping[str, Any]) -> Any:
+        """Returns the weight of the balance loss. A family that balances by a selection bias has none by default."""
+        stated = (config.get(field) for field in ("router_aux_loss_coef", "aux_loss_alpha"))
+        return next((value for value in stated if value is not None), 0.0 if self.selection_bias_name else 0.001)
+
     def read_layers(self, config: Mapping[str, Any]) -> dict[str, Any]:
         """`layer_types` and `sliding_window`."""
         window = self.read_window(config)

@@ -2,11 +2,10 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
 from megatron_pp.config.model import LAYER_PLUG_INS, PRETRAINED_KEY, MegatronPPModelConfig
-from megatron_pp.config.moe import MoEConfig
+from megatron_pp.config.origins import fill, is_set, origin_of, time_of
 from megatron_pp.config.schema import checked, one_of
 from megatron_pp.config.user_code import explaining_user_errors
 from megatron_pp.errors import ConfigError
@@ -59,15 +58,24 @@ def family_of(cfg: MegatronPPModelConfig, preferred: str | None = None) -> Famil
 def with_family_defaults(cfg: MegatronPPModelConfig, family: Family) -> MegatronPPModelConfig:
     """For a model from scratch. Keys that were set stay, so that one which contradicts the family can be named."""
 
-    def fixed(section: Any, unset: Any, settings: Mapping[str, Any]) -> Any:
-        return replace(section, **{k: v for k, v in settings.items() if getattr(section, k) == getattr(unset, k)})
+    def fix(section: Any, settings: Mapping[str, Any]) -> None:
+        for name, value in settings.items():
+            is_default = getattr(section, name) == getattr(type(section), name)
+            # A recipe that spells out a default may still be given another family.
+            is_older = (
+                origin_of(section, name) == "user" and time_of(cfg, "moe" if section is cfg.moe else name) < named
+            )
+            if is_default and (getattr(section, name) is None or not is_set(section, name) or is_older):
+                fill(section, "default", **{name: value})
 
-    cfg = fixed(cfg, MegatronPPModelConfig(), {"layer_types": family.layer_pattern, **family.settings})
-    cfg.moe = cfg.moe and fixed(cfg.moe, MoEConfig(), family.expert_settings)
+    cfg, named = checked(type(cfg), cfg, "model_cfg"), time_of(cfg, "family")
+    fix(cfg, {"layer_types": family.layer_pattern, **family.settings})
+    if cfg.moe:
+        fix(cfg.moe, family.expert_settings)
     for key, value in family.defaults(cfg).items():
         section = cfg.moe if key.startswith("moe.") else cfg
         if section is not None and getattr(section, leaf := key.removeprefix("moe.")) is None:
-            setattr(section, leaf, value)
+            fill(section, "default", **{leaf: value})
     return cfg
 
 

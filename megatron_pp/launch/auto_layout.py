@@ -7,8 +7,6 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-import torch.distributed as dist
-
 from megatron_pp.config.auto import adopt_plan
 from megatron_pp.config.trainer import TrainerConfig
 from megatron_pp.distributed.idle_ranks import IdleRanks
@@ -24,7 +22,6 @@ from megatron_pp.plan.hardware import common_to, nominal_hardware
 from megatron_pp.plan.vocabulary import vocabulary_without_data, with_vocabulary
 from megatron_pp.train.job import Job
 from megatron_pp.train.run_data import open_run_data
-from megatron_pp.train.run_folder import default_output_dir
 from megatron_pp.train.start import peek_start
 from megatron_pp.train.stopping import Reason, SavedAndInterrupted, StopRequests
 from megatron_pp.train.watchdog import collective_timeout
@@ -39,9 +36,10 @@ class JobLayout:
     ends when the others have, since it has neither a model nor a process group to go on with.
     """
 
-    def __init__(self, exp: Experiment) -> None:
-        self._exp = exp
-        self._folder = Path(exp.trainer_cfg.output_dir or default_output_dir(exp)).expanduser()
+    def __init__(self, exp: Experiment, may_idle: bool) -> None:
+        """`may_idle` is false if the caller made the process group, which must then stay as it is."""
+        self._exp, self._may_idle = exp, may_idle
+        self._folder = Path(str(exp.trainer_cfg.output_dir)).expanduser()
         self._plan: Plan | None = None
         self._idle: IdleRanks | None = None
         self._early_stop = Reason.NONE
@@ -51,7 +49,7 @@ class JobLayout:
             return self
         cfg = self._exp.trainer_cfg
         with StopRequests(budget_minutes=None) as stop:  # so that a warning of preemption does not kill the process
-            self._plan = plan = _agree_on_a_plan(self._exp, self._folder)
+            self._plan = plan = _agree_on_a_plan(self._exp, self._folder, self._may_idle)
             adopt_plan(self._exp, plan.choice.settings)
             for line in plan.lines:
                 logger.info("%s", line)
@@ -76,23 +74,21 @@ class JobLayout:
     def minding(self, job: Job) -> Iterator[None]:
         """Passes on the stop signals of idle ranks, and says what would help if the body runs out of memory."""
         if self._plan is None:
-            with suggesting_what_fits(self._exp, job.mesh.device, job.mesh.world_size, current_place().local_size):
+            with (
+                suggesting_what_fits(self._exp, job.mesh.device, job.mesh.world_size, current_place().local_size),
+                _naming_a_lack_of_memory(job.mesh.rank),
+            ):
                 yield
             return
         job.stop.request(self._early_stop)
         if self._idle:
             self._idle.listen(lambda reason: job.stop.request(Reason(reason)))
         try:
-            yield
+            with _naming_a_lack_of_memory(job.mesh.rank):
+                yield
         except OutOfMemoryError as error:
             self._record(self._plan, error, job.mesh.rank)
             raise
-        except RuntimeError as error:
-            if not is_failed_allocation(error):
-                raise
-            ours = OutOfMemoryError(f"rank {job.mesh.rank} ran out of memory; {error}")
-            self._record(self._plan, ours, job.mesh.rank)
-            raise ours from error
 
     def remember(self, job: Job) -> None:
         """Once the run is sure to start. The next start on as many ranks will then choose alike."""
@@ -116,9 +112,19 @@ class JobLayout:
             error.is_passing = True
 
 
-def _agree_on_a_plan(exp: Experiment, folder: Path) -> Plan:
+@contextlib.contextmanager
+def _naming_a_lack_of_memory(rank: int) -> Iterator[None]:
+    """For an allocation outside the model's passes, such as that of a batch."""
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        if not (isinstance(error, MemoryError) or is_failed_allocation(error)):
+            raise
+        raise OutOfMemoryError(f"rank {rank} ran out of memory; {error}") from error
+
+
+def _agree_on_a_plan(exp: Experiment, folder: Path, may_idle: bool) -> Plan:
     """Rank 0 decides, for what all ranks have."""
-    may_idle = not dist.is_initialized()  # a process group that the caller made must stay as it is
     mesh = FlatMesh(collective_timeout(exp.trainer_cfg))
     hardware = mesh.gather_on_first(nominal_hardware(mesh.device, current_place().local_size))
     start, vocab_size, plan = None, None, None

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import os
 import signal
 import sys
 import textwrap
@@ -15,7 +16,7 @@ import torch.distributed as dist
 
 from megatron_pp.checkpoint.exported_tensors import export_warnings
 from megatron_pp.config.auto import adopt_plan, fewest_ranks
-from megatron_pp.config.overrides import apply_overrides, matching_keys
+from megatron_pp.config.overrides import apply_overrides
 from megatron_pp.config.plugins import PlugIn
 from megatron_pp.config.schema import Key, checked, is_section, item_type, plug_in_type, walk
 from megatron_pp.data.datasets import find_path
@@ -26,24 +27,26 @@ from megatron_pp.errors import ConfigError, DataError, HubError, MegatronPPError
 from megatron_pp.experiment.experiment import Experiment
 from megatron_pp.experiment.model import outline_of
 from megatron_pp.launch.recipes import add_plugins_argument, load_plug_ins
-from megatron_pp.optim.lr_schedule import schedule_of
 from megatron_pp.plan.auto import require_a_layout
 from megatron_pp.plan.auto_rehearsal import rehearsed_plan
 from megatron_pp.retries import may_pass
 from megatron_pp.train.branching import require_apart_from_parent
+from megatron_pp.train.default_folder import existing_default_folder
 from megatron_pp.train.describe import describe_model
 from megatron_pp.train.describe_plan import describe_timetable
-from megatron_pp.train.run_folder import default_output_dir, resolved_for_run
-from megatron_pp.train.start import Start, check_start, peek_start
+from megatron_pp.train.identity import Asked
+from megatron_pp.train.prepare import look_around, resolved_for_run
+from megatron_pp.train.start import check_start, peek_start
 from megatron_pp.train.stopping import SavedAndInterrupted
 from megatron_pp.train.terminal import log_to_terminal, print_safely
 from megatron_pp.tuning.choice import require_sound_kernel_settings
-from megatron_pp.tuning.pins import pins_of
 from megatron_pp.urls import without_credentials
 
 EXIT_FAILED = 1
 EXIT_INTERRUPTED = 130
 _WAIT_FOR_REPORT_SECONDS = 30
+_NO_FOLDER = Path(os.devnull)
+"""Stands for the default folder of a run that has not begun."""
 
 
 def run_recipe(experiment: Experiment, argv: Sequence[str] | None, train: Callable[[Experiment], object]) -> None:
@@ -105,36 +108,14 @@ def _read_command_line(experiment: Experiment, argv: Sequence[str] | None, place
         else:
             exp = apply_overrides(experiment, overrides)
             if not flags.dry_run:
-                return _resolve(exp, overrides, place.world_size)
-            text = _dry_run(checked(Experiment, exp), overrides, place.world_size)
+                return exp
+            text = _dry_run(checked(Experiment, exp), place.world_size)
     except MegatronPPError as error:
         error.on_every_rank = True  # all ranks read the same recipe and arguments
         raise
     if place.rank == 0:
         print_safely(text, sys.stdout)
     return None
-
-
-def _resolve(asked: Experiment, overrides: Sequence[str], world_size: int) -> Experiment:
-    """A pretrained model, a family or an adapter may replace a recipe's architecture, but not what was typed."""
-    resolved = resolved_for_run(asked, world_size)
-    pins_of(resolved.model_cfg, resolved.optim_cfg)  # so that a misspelt kernel is found before any rank starts
-    schedule_of(resolved.scheduled_optim_cfg())(max(1, resolved.timetable().end))  # and a faulty schedule
-    typed = {key for override in overrides for key in matching_keys(type(asked), override)}
-    cfg, theirs = resolved.model_cfg, resolved.model_cfg.architecture()
-    if cfg.moe is None and asked.model_cfg.moe and (keys := [key for key in typed if key.startswith("model_cfg.moe.")]):
-        raise ConfigError(
-            f"{min(keys)} has no effect, since model_cfg.pretrained={cfg.pretrained} has no experts; drop it"
-        )
-    for key, value in asked.model_cfg.architecture().items():
-        if key in typed and value not in (None, theirs.get(key)):
-            source = f"pretrained={cfg.pretrained}" if cfg.pretrained else f"family={cfg.family}"
-            if cfg.lora and cfg.lora.adapter and (key.startswith("model_cfg.lora.") or not cfg.pretrained):
-                source = f"lora.adapter={cfg.lora.adapter}"
-            raise ConfigError(
-                f"{key}={value} contradicts model_cfg.{source}, which sets it to {theirs.get(key)}; drop one of the two"
-            )
-    return resolved
 
 
 def _help(program: str, experiment: Experiment) -> str:
@@ -175,15 +156,17 @@ def _description(key: Key) -> str:
     return " ".join(filter(None, parts))
 
 
-def _dry_run(asked: Experiment, overrides: Sequence[str], world_size: int) -> str:
+def _dry_run(asked: Experiment, world_size: int) -> str:
     """The config as YAML, then notes as comments. Alone, it checks the smallest job that the layout fits."""
     if world_size == 1:
         world_size = fewest_ranks(asked)
-    exp, doubts = check_without_data(asked, overrides, world_size)
-    start, notes = _peek_start(exp), [f"checked for {world_size} process{'es' * (world_size > 1)}"]
+    exp, doubts, folder = check_without_data(asked, world_size)
+    start, notes = peek_start(exp, folder or _NO_FOLDER), [f"checked for {world_size} process{'es' * (world_size > 1)}"]
+    if start.kind == "resume":
+        notes.append(f"resumes {folder or exp.checkpoint_cfg.mirror} after step {start.position.step}")
     doubts += export_warnings(outline_of(exp.model_cfg))
     if exp.model_cfg.parallel.auto:
-        plan, lines = rehearsed_plan(exp, start.timetable, start.checkpoint, world_size, _folder_of(exp))
+        plan, lines = rehearsed_plan(exp, start.timetable, start.checkpoint, world_size, folder or _NO_FOLDER)
         notes += lines
         if plan:
             adopt_plan(exp, plan.choice.settings)
@@ -192,30 +175,37 @@ def _dry_run(asked: Experiment, overrides: Sequence[str], world_size: int) -> st
     return exp.to_yaml() + "\n".join(f"# {note}" for note in [*notes, *(f"warning: {doubt}" for doubt in doubts)])
 
 
-def resolve_offline(asked: Experiment, overrides: Sequence[str], world_size: int) -> tuple[Experiment, list[str]]:
-    """The resolved experiment, with a warning if the recipe had to stand in for an unreachable `pretrained`."""
-    cfg = asked.model_cfg
+def resolve_offline(exp: Experiment, world_size: int, folder: Path | None = None) -> tuple[Experiment, list[str]]:
+    """The resolved experiment, with a warning if the recipe had to stand in for an unreachable `pretrained`.
+
+    `folder` is that of the run, if `output_dir` does not name it.
+    """
+    asked, cfg, named = Asked(exp), exp.model_cfg, exp.trainer_cfg.output_dir
     try:
-        exp, doubts = _resolve(asked, overrides, world_size), []
+        found = look_around(asked, Path(named).expanduser() if named else folder)
+        exp, doubts = resolved_for_run(asked, found, world_size), []
     except HubError as error:
         if cfg.vocab_size is None:  # the recipe does not spell the model out, so there is nothing to check
             raise
-        exp = replace(asked, model_cfg=replace(cfg, pretrained=None)).resolved(world_size)
+        exp = replace(exp, model_cfg=replace(cfg, pretrained=None)).resolved(world_size)
         exp.model_cfg.pretrained = cfg.pretrained
         doubts = [f"{error}. The recipe's own architecture was checked instead"]
     require_sound_kernel_settings(exp.model_cfg, exp.optim_cfg, outline_of(exp.model_cfg))
     return exp, doubts
 
 
-def check_without_data(asked: Experiment, overrides: Sequence[str], world_size: int) -> tuple[Experiment, list[str]]:
-    """The resolved experiment, and warnings of what cannot be reached from here but may be from the cluster."""
-    exp, doubts = resolve_offline(asked, overrides, world_size)
+def check_without_data(asked: Experiment, world_size: int) -> tuple[Experiment, list[str], Path | None]:
+    """The resolved experiment, warnings of what only the cluster may be able to reach, and its folder if known."""
+    named, identified = asked.trainer_cfg.output_dir, Asked(asked)
+    folder = Path(named).expanduser() if named else existing_default_folder(identified)
+    exp, doubts = resolve_offline(asked, world_size, folder)
     require_apart_from_parent(exp)
-    start, parent = _peek_start(exp), exp.checkpoint_cfg.branch_from
+    start, parent = peek_start(exp, folder or _NO_FOLDER), exp.checkpoint_cfg.branch_from
     if parent and start.continued is None:
         doubts.append(f"checkpoint_cfg.branch_from={parent} holds no checkpoint yet, so the branch was not checked")
     else:
         check_start(start, exp, world_size)
+        identified.require_same_weights(start.continued, start.kind)
     if exp.model_cfg.parallel.auto:
         require_a_layout(exp, start.timetable, world_size)
     for key, path in exp.data_cfg.named_paths():
@@ -223,12 +213,4 @@ def check_without_data(asked: Experiment, overrides: Sequence[str], world_size: 
             find_path(path, key)
         except DataError as error:
             doubts.append(str(error))
-    return exp, doubts
-
-
-def _peek_start(exp: Experiment) -> Start:
-    return peek_start(exp, _folder_of(exp))
-
-
-def _folder_of(exp: Experiment) -> Path:
-    return Path(exp.trainer_cfg.output_dir or default_output_dir(exp)).expanduser()
+    return exp, doubts, folder

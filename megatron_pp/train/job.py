@@ -8,7 +8,7 @@ from megatron_pp.distributed.mesh import Mesh
 from megatron_pp.distributed.process import tune_process
 from megatron_pp.experiment.experiment import Experiment
 from megatron_pp.train.branching import require_apart_from_parent
-from megatron_pp.train.run_folder import RunFolder, default_output_dir
+from megatron_pp.train.run_folder import RunFolder
 from megatron_pp.train.stopping import StopRequests
 from megatron_pp.train.watchdog import Watchdog, collective_timeout
 
@@ -22,9 +22,9 @@ class Job(NamedTuple):
 
 @contextlib.contextmanager
 def open_job(exp: Experiment) -> Iterator[Job]:
-    """Fills in `trainer_cfg.output_dir`. If the ranks agreed to stop early, leaving it raises as `train` says."""
+    """If the ranks agreed to stop early, leaving it raises as `train` says."""
     cfg = exp.trainer_cfg
-    cfg.output_dir = cfg.output_dir or str(default_output_dir(exp))
+    assert cfg.output_dir is not None
     require_apart_from_parent(exp)
     with StopRequests(cfg.exit_after_minutes) as stop:
         mesh = Mesh(exp.model_cfg.parallel, timeout=collective_timeout(cfg))

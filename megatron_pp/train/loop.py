@@ -11,6 +11,7 @@ from megatron_pp.packed_model import PackedModel
 from megatron_pp.train.callbacks import Callback, Callbacks, Run
 from megatron_pp.train.compile_cache import CompileCache
 from megatron_pp.train.fallbacks import needs_a_fallback, set_unchecked_aside
+from megatron_pp.train.identity import Identity
 from megatron_pp.train.ledger import Ledger
 from megatron_pp.train.loss import RunLoss
 from megatron_pp.train.rollback import go_back, watch_anew, with_recorded_rollbacks
@@ -26,7 +27,13 @@ logger = logging.getLogger(__name__)
 
 
 def train_to_the_end(
-    maker: ModelMaker, model: PackedModel, loss: RunLoss, data: RunData, named: NamedSets, callbacks: Sequence[Callback]
+    maker: ModelMaker,
+    model: PackedModel,
+    loss: RunLoss,
+    data: RunData,
+    named: NamedSets,
+    callbacks: Sequence[Callback],
+    identity: Identity,
 ) -> None:
     exp, job = maker.exp, maker.job
     start = with_recorded_rollbacks(maker.start, exp, job)
@@ -37,7 +44,7 @@ def train_to_the_end(
     callbacks = [*([CompileCache(job.folder.path)] if model.model_cfg.compile else []), *callbacks]
     try:
         with Ledger(run, job, start.kind == "resume") as ledger, Callbacks(callbacks, run) as hooks:
-            loop = _Loop(maker, hooks, ledger, loss, data, named)
+            loop = _Loop(maker, hooks, ledger, loss, data, named, identity)
             while skipped := loop.train_from(start):
                 start = loop.roll_back(start, skipped)
             is_finished = run.step == exp.trainer_cfg.train_iters
@@ -54,8 +61,16 @@ class _Loop:
     """Every rank calls each method."""
 
     def __init__(
-        self, maker: ModelMaker, hooks: Callbacks, ledger: Ledger, loss: RunLoss, data: RunData, named: NamedSets
+        self,
+        maker: ModelMaker,
+        hooks: Callbacks,
+        ledger: Ledger,
+        loss: RunLoss,
+        data: RunData,
+        named: NamedSets,
+        identity: Identity,
     ) -> None:
+        self._identity = identity
         self._hooks, self._ledger, self._loss, self._data, self._named = hooks, ledger, loss, data, named
         self._exp, self._job, self._model = maker.exp, maker.job, hooks.run.model
         self._cfg, self._first_step = maker.exp.trainer_cfg, maker.start.position.step + 1
@@ -64,7 +79,7 @@ class _Loop:
         """Ends with a checkpoint, or else returns the steps of a loss spike, which the run should skip."""
         job, model = self._job, self._model
         model.use_schedule(schedule_of_run(self._exp, start.timetable))
-        saving = Saving(self._hooks, start, self._data.history, job.watchdog)
+        saving = Saving(self._hooks, start, self._data.history, self._identity, job.watchdog)
         try:
             try:
                 if start.kind == "branch" or needs_a_fallback(self._cfg):  # a branch's parent may be deleted now

@@ -2,98 +2,32 @@
 
 import contextlib
 import fcntl
-import glob
 import json
 import logging
 import math
 import os
 import socket
-import sys
 import time
 from collections.abc import Iterator
-from dataclasses import asdict
 from pathlib import Path
 from typing import IO, Any, Self
 
 import tenacity
 
-from megatron_pp.checkpoint.history import CHECKPOINTS_FOLDER, DAMAGED_SUFFIX, peek_checkpoint, tidy
-from megatron_pp.config.model import MegatronPPModelConfig
-from megatron_pp.config.moe import MoEConfig
-from megatron_pp.config.overrides import is_late_key
-from megatron_pp.config.rope import RopeScalingConfig
-from megatron_pp.config.schema import checked
+from megatron_pp.checkpoint.history import CHECKPOINTS_FOLDER, DAMAGED_SUFFIX, tidy
 from megatron_pp.distributed.elastic import is_restart
 from megatron_pp.distributed.mesh import Mesh
-from megatron_pp.errors import ConfigError, MegatronPPError
+from megatron_pp.errors import ConfigError
 from megatron_pp.experiment.experiment import Experiment
 from megatron_pp.experiment.moved_run import STARTED_AS_FILE
-from megatron_pp.families.registry import architecture_of
 from megatron_pp.files import set_aside, write_atomically
 from megatron_pp.retries import retried
-from megatron_pp.seeds import derive_seed
 from megatron_pp.train.publishing import ADAPTERS_FOLDER, BROADCASTS_FOLDER
-from megatron_pp.urls import without_credentials
 
 logger = logging.getLogger(__name__)
 
 _EARLIER_SUFFIX = ".earlier"
 _SECONDS_FOR_A_LOST_LOCK = 300  # a shared file system keeps the lock of a dead node until its lease runs out
-
-
-def default_output_dir(exp: Experiment) -> Path:
-    """The same for the same recipe, model, data, loss and starting point, whatever the layout.
-
-    A rerun finds its checkpoints by this name, so the identity of an existing run must never change.
-    """
-    model, data = exp.model_cfg, exp.data_cfg
-    architecture = sorted((key, value) for key, value in architecture_of(model).items() if _tells_apart(key, value))
-    start = [exp.trainer_cfg.seed, model.pretrained, exp.checkpoint_cfg.init_from, model.lora and model.lora.adapter]
-    plug_ins = [asdict(plug_in) for plug_in in (data.source, exp.trainer_cfg.loss) if plug_in is not None]
-    start += filter(None, [exp.checkpoint_cfg.branch_from])
-    identity = json.dumps(without_credentials([architecture, data.paths, data.tokenizer, start, *plug_ins]))
-    return Path("runs", f"{_recipe_name()}-{derive_seed(identity) % 16**6:06x}")
-
-
-def _tells_apart(key: str, value: object) -> bool:
-    """A key that runs were once made without counts only away from its default, so that those keep their folders."""
-    if not is_late_key(key):
-        return bool(value)
-    defaults = MegatronPPModelConfig(moe=MoEConfig(), rope_scaling=RopeScalingConfig()).architecture()
-    return value != defaults.get(key)
-
-
-def _recipe_name() -> str:
-    recipe = Path(sys.argv[0])
-    return recipe.stem if recipe.suffix == ".py" else "run"
-
-
-def resolved_for_run(asked: Experiment, world_size: int) -> Experiment:
-    """`asked.resolved()`, which also works once the files of `pretrained` or `lora.adapter` are gone.
-
-    The settings that those files gave are then taken from the run's checkpoint, or its parent's.
-    """
-    asked = checked(Experiment, asked)
-    cfg, output_dir = asked.model_cfg, asked.trainer_cfg.output_dir
-    if cfg.pretrained or (cfg.lora and cfg.lora.adapter):
-        if output_dir and (own := peek_checkpoint(Path(output_dir, CHECKPOINTS_FOLDER))):
-            return asked.resolved(world_size, own.manifest.saved_model_cfg())
-        # The default folder's name comes from the architecture, so each of the recipe's runs is tried.
-        for folder in () if output_dir else sorted(Path("runs").glob(f"{glob.escape(_recipe_name())}-??????")):
-            own = peek_checkpoint(folder / CHECKPOINTS_FOLDER)
-            if own and own.manifest.model_cfg["pretrained"] == cfg.pretrained and _starting_files_are_gone(cfg):
-                with contextlib.suppress(MegatronPPError):
-                    if default_output_dir(exp := asked.resolved(world_size, own.manifest.saved_model_cfg())) == folder:
-                        return exp
-        if parent := asked.checkpoint_cfg.branch_from and peek_checkpoint(Path(asked.checkpoint_cfg.branch_from)):
-            return asked.resolved(world_size, parent.manifest.saved_model_cfg())
-    return asked.resolved(world_size)
-
-
-def _starting_files_are_gone(cfg: MegatronPPModelConfig) -> bool:
-    """While they exist they decide the architecture: they may hold another model by now, which is another run."""
-    sources = {cfg.pretrained: "config.json", cfg.lora and cfg.lora.adapter: "adapter_config.json"}
-    return not all(Path(source, name).expanduser().exists() for source, name in sources.items() if source)
 
 
 def _lock_file(file: IO[str], patience: float) -> None:

@@ -6,12 +6,15 @@ import time
 from collections.abc import Callable
 from typing import TypeVar
 
+import msgspec
+
 from megatron_pp.checkpoint.history import CHECKPOINTS_FOLDER, prune, saved_steps, step_folder
 from megatron_pp.data.history import History
 from megatron_pp.errors import CheckpointError
 from megatron_pp.retries import may_pass
 from megatron_pp.train.callbacks import Callbacks
 from megatron_pp.train.fallbacks import fallback_steps
+from megatron_pp.train.identity import Identity
 from megatron_pp.train.publishing import publish_adapters
 from megatron_pp.train.resume import KEEP_CHECKPOINTS, trainer_state
 from megatron_pp.train.start import Start
@@ -28,7 +31,10 @@ _LONGEST_PAUSE_SECONDS = 30
 class Saving:
     """Every rank calls each method. A failed save is raised on all, and rank 0's clock decides what follows."""
 
-    def __init__(self, hooks: Callbacks, start: Start, history: History, watchdog: Watchdog) -> None:
+    def __init__(
+        self, hooks: Callbacks, start: Start, history: History, identity: Identity, watchdog: Watchdog
+    ) -> None:
+        self._identity = msgspec.to_builtins(identity)
         self._hooks, self._position, self._history, self._watchdog = hooks, start.position, history, watchdog
         self._saved_step = start.position.step if start.kind == "resume" else None
         """That of the last save, unless it is known to have failed."""
@@ -135,5 +141,5 @@ class Saving:
                 prune(path.parent, exp.checkpoint_cfg.keep, stays)
                 self._hooks.on_checkpoint(path)
 
-            extra = trainer_state(exp, position, self._history)
+            extra = trainer_state(exp, position, self._history) | {"identity": self._identity}
             self._model.save_checkpoint(path, extra=extra, background=exp.checkpoint_cfg.background, on_saved=on_saved)

@@ -13,16 +13,19 @@ from megatron_pp.checkpoint.history import (
     step_of,
     verified,
 )
+from megatron_pp.config.origins import fill
 from megatron_pp.distributed.mesh import Mesh
 from megatron_pp.errors import CheckpointError, DamagedCheckpointError
 from megatron_pp.experiment.experiment import Experiment
 from megatron_pp.experiment.timetable import Timetable
 from megatron_pp.train.branching import require_own_run, require_parent
 from megatron_pp.train.first_rank import patiently_on_first
+from megatron_pp.train.identity import BRANCH_KEY, INIT_KEY, saved_identity
 from megatron_pp.train.job import Job
 from megatron_pp.train.mirror_record import MIRROR_KEY
 from megatron_pp.train.mirroring import Mirror
 from megatron_pp.train.past_edits import require_same_past
+from megatron_pp.train.recorded_settings import keep_recorded
 from megatron_pp.train.remote_parent import fetched_parent, peek_remote
 from megatron_pp.train.restore import restore_from_mirror
 from megatron_pp.train.resume import (
@@ -39,8 +42,6 @@ from megatron_pp.urls import is_url
 logger = logging.getLogger(__name__)
 
 Kind = Literal["new", "resume", "branch"]
-
-_BRANCH_KEY, _INIT_KEY = "checkpoint_cfg.branch_from", "checkpoint_cfg.init_from"
 
 
 class Start(NamedTuple):
@@ -63,12 +64,16 @@ def find_start(exp: Experiment, job: Job) -> Start:
     kind: Kind = "resume" if checkpoint else "branch" if branch_from else "new"
     if checkpoint is None:
         checkpoint = (
-            _named_checkpoint(branch_from, _BRANCH_KEY, exp, mesh) if branch_from else parent_checkpoint(exp, mesh)
+            _named_checkpoint(branch_from, BRANCH_KEY, exp, mesh) if branch_from else parent_checkpoint(exp, mesh)
         )
     if checkpoint:
-        exp.model_cfg.vocab_size = exp.model_cfg.vocab_size or checkpoint.manifest.model_cfg["vocab_size"]
+        fill(
+            exp.model_cfg, "weights", vocab_size=exp.model_cfg.vocab_size or checkpoint.manifest.model_cfg["vocab_size"]
+        )
     with mesh.failing_together():
         start = _start_at(kind, checkpoint, exp)
+        if start.continued and (identity := saved_identity(start.continued)):  # it may have come from a store
+            keep_recorded(exp, start.continued.manifest.extra["experiment"], identity)
         if start.continued:
             require_continues(start.continued, exp)
         check_start(start, exp, mesh.world_size)
@@ -123,7 +128,7 @@ def peek_start(exp: Experiment, run: Path | None) -> Start:
         return _start_at("resume", mirrored, exp)
     parent = None
     if named := cfg.branch_from or cfg.init_from:
-        key = _BRANCH_KEY if cfg.branch_from else _INIT_KEY
+        key = BRANCH_KEY if cfg.branch_from else INIT_KEY
         parent = peek_remote(named, key) if is_url(named) else peek_checkpoint(Path(named))
     return _start_at("branch" if parent and cfg.branch_from else "new", parent, exp)
 
@@ -163,6 +168,6 @@ def parent_checkpoint(exp: Experiment, mesh: Mesh) -> Checkpoint | None:
     """The one that `checkpoint_cfg.init_from` names."""
     if exp.checkpoint_cfg.init_from is None:
         return None
-    parent = _named_checkpoint(exp.checkpoint_cfg.init_from, _INIT_KEY, exp, mesh)
+    parent = _named_checkpoint(exp.checkpoint_cfg.init_from, INIT_KEY, exp, mesh)
     logger.info("starting from the weights of %s", parent.folder)
     return parent

@@ -68,17 +68,6 @@ def test_a_terminal_gets_a_progress_bar_instead_of_lines(tmp_path, dataset, caps
     assert "━" in text and "tokens/s" in text and "left" in text and "step 2/3 |" not in text
 
 
-def test_the_default_folder_follows_the_model_and_data_but_not_the_layout(tmp_path, dataset, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    counts = []
-    for override in ("optim_cfg.lr=0.1", "trainer_cfg.micro_batch_size=2", "model_cfg.num_layers=2"):
-        lm_trainer.main(
-            tiny_experiment(dataset, "x"), ["trainer_cfg.output_dir=None", "trainer_cfg.train_iters=0", override]
-        )
-        counts.append(len(list((tmp_path / "runs").iterdir())))
-    assert counts == [1, 1, 2]
-
-
 @pytest.mark.parametrize(
     ("variables", "expected"),
     [

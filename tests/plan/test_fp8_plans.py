@@ -84,9 +84,9 @@ def test_a_search_proposes_only_such_splits_too():
 )
 def test_a_dry_run_or_a_plan_refuses_the_widths_and_pins_that_a_run_would(settings, message):
     with pytest.raises(ConfigError, match=message):
-        resolve_offline(tiny_experiment("unread", "unwritten", *WIDE, *settings), [], 1)
+        resolve_offline(tiny_experiment("unread", "unwritten", *WIDE, *settings), 1)
 
 
 def test_deepseek_v3_takes_block_scales():
     exp = apply_overrides(load_recipe("deepseek_v3"), ["fp8=true", "fp8_recipe=block"])
-    assert resolve_offline(exp, [], exp.model_cfg.parallel.smallest_world_size)[0].model_cfg.fp8_recipe == "block"
+    assert resolve_offline(exp, exp.model_cfg.parallel.smallest_world_size)[0].model_cfg.fp8_recipe == "block"

@@ -17,7 +17,6 @@ from megatron_pp.kernels.table.measure import try_kernel
 from megatron_pp.outline import Outline
 from megatron_pp.parallel.stage_split import Workload
 from megatron_pp.train.resume import changed_settings
-from megatron_pp.train.run_folder import default_output_dir
 from megatron_pp.tuning import fp8_recipe
 from megatron_pp.tuning.choice import Choice
 from megatron_pp.tuning.shapes import shapes_of
@@ -217,8 +216,3 @@ def test_a_resume_reports_a_change_of_the_recipe_that_is_in_effect(dataset, tmp_
     for overrides, expected in ([], []), (["fp8_recipe=mxfp8"], [("model_cfg.fp8_recipe", "block", "mxfp8")]):
         changes = changed_settings(newest(tmp_path / "run"), apply_overrides(exp, overrides))
         assert [change for change in changes if "fp8" in change[0]] == expected
-
-
-def test_the_recipe_has_no_part_in_a_runs_default_folder(dataset):
-    exp = experiment(dataset, None)
-    assert default_output_dir(apply_overrides(exp, ["fp8_recipe=block"])) == default_output_dir(exp)

@@ -1,0 +1,58 @@
+"""Recognises a set of weights by its content, without loading it."""
+
+import hashlib
+import json
+import os
+from pathlib import Path
+
+from megatron_pp.checkpoint.manifest import Manifest
+from megatron_pp.checkpoint.weight_files import INDEX_FILE, SINGLE_FILE
+from megatron_pp.data.background import concurrently
+from megatron_pp.data.token_stream import sampled_ranges
+from megatron_pp.hub import read_json
+from megatron_pp.lora.peft_files import WEIGHTS_FILE
+
+_BYTES_TO_READ = 1 << 28
+_PLACES_IN_A_TENSOR = 4
+
+
+def digest_of_checkpoint(manifest: Manifest) -> str:
+    """The manifest has a checksum of each file."""
+    files = sorted(facts["sha256"] for name, facts in manifest.files.items() if "/" not in name)
+    return hashlib.sha256(json.dumps([files, (manifest.base or {}).get("fingerprint")]).encode()).hexdigest()
+
+
+def digest_of_safetensors(folder: Path) -> str | None:
+    """Returns that of a Hugging Face model or adapter, however it is sharded, or None if its files cannot be read.
+
+    It covers every tensor's name, type and shape, and up to 256 MB of values, which all tensors share evenly.
+    """
+    try:
+        whole = [name for name in (SINGLE_FILE, WEIGHTS_FILE) if (folder / name).is_file()]
+        names = whole[:1] or sorted(set(read_json(folder / INDEX_FILE)["weight_map"].values()))
+        headers = concurrently(_header_of, [folder / name for name in names])
+        length = max(64, _BYTES_TO_READ // (_PLACES_IN_A_TENSOR * sum(len(tensors) for *_, tensors in headers)))
+        of_files = concurrently(lambda header: _digests_of_tensors(*header, length), headers)
+    except (OSError, ValueError, LookupError, TypeError, AttributeError, ZeroDivisionError):  # loading will explain it
+        return None
+    return hashlib.sha256(json.dumps(sorted(it for digests in of_files for it in digests)).encode()).hexdigest()
+
+
+def _header_of(path: Path) -> tuple[Path, int, dict[str, dict]]:
+    """Returns the file, the offset of its values, and what it says of each tensor."""
+    with path.open("rb") as file:
+        size = min(int.from_bytes(file.read(8), "little"), _BYTES_TO_READ)
+        tensors = json.loads(file.read(size))
+    return path, 8 + size, {name: facts for name, facts in tensors.items() if name != "__metadata__"}
+
+
+def _digests_of_tensors(path: Path, offset: int, tensors: dict[str, dict], length: int) -> list[str]:
+    digests = []
+    with path.open("rb") as file:
+        for name, facts in tensors.items():
+            first, end = facts["data_offsets"]
+            digest = hashlib.sha256(json.dumps([name, facts["dtype"], facts["shape"]]).encode())
+            for start, stop in sampled_ranges(end - first, _PLACES_IN_A_TENSOR, length):
+                digest.update(os.pread(file.fileno(), stop - start, offset + first + start))
+            digests.append(digest.hexdigest())
+    return digests

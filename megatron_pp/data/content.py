@@ -1,0 +1,57 @@
+"""Recognises the files under one of `data_cfg`'s paths by what they hold, without tokenizing them."""
+
+import contextlib
+import hashlib
+import json
+from pathlib import Path
+from typing import NamedTuple
+
+from megatron_pp.config.data import BUILTIN_CORPUS, DataConfig
+from megatron_pp.data.background import concurrently
+from megatron_pp.data.documents import standard_library_files
+from megatron_pp.data.file_ids import sampled_file_id
+from megatron_pp.data.sources import find_in_store, find_source
+from megatron_pp.data.token_files import open_token_file
+from megatron_pp.data.url_store import Stores, cache_folder
+from megatron_pp.errors import DataError
+from megatron_pp.files import digest_of_files, write_atomically
+from megatron_pp.urls import is_url
+
+_BYTES_WORTH_A_CACHE = 1 << 26
+_DIGESTS_FOLDER = "digests"
+
+
+class Content(NamedTuple):
+    digest: str
+    """It covers every byte of text. Token files, which may hold terabytes, are sampled."""
+    ids: list[str]
+    """Those of its files, as a checkpoint's history has them."""
+
+
+def content_of(path: str, cfg: DataConfig) -> Content | None:
+    """Returns None if the path cannot be read. Opening the data then says why, unless the run no longer needs it."""
+    try:
+        if path == BUILTIN_CORPUS:
+            return Content(digest_of_files(standard_library_files()), [])
+        source = find_in_store(path, Stores(cfg, "data_cfg.paths")) if is_url(path) else find_source(path)
+        if source.files:
+            return Content(_digest_of_text(source.files, cfg), concurrently(sampled_file_id, source.files))
+        ids = concurrently(lambda file: open_token_file(file, cfg.token_dtype, False).content_id(), source.token_files)
+        return Content(hashlib.sha256(" ".join(ids).encode()).hexdigest(), ids)
+    except (DataError, OSError):
+        return None
+
+
+def _digest_of_text(files: list[Path], cfg: DataConfig) -> str:
+    """Large files are read once for as long as their sizes and times stay the same, as by the token cache."""
+    stamps = [(str(file.resolve()), file.stat().st_size, file.stat().st_mtime_ns) for file in files]
+    if sum(size for _, size, _ in stamps) < _BYTES_WORTH_A_CACHE:
+        return digest_of_files(files)
+    entry = cache_folder(cfg) / _DIGESTS_FOLDER / hashlib.sha256(json.dumps(stamps).encode()).hexdigest()[:32]
+    with contextlib.suppress(OSError):
+        return entry.read_text()
+    digest = digest_of_files(files)
+    with contextlib.suppress(OSError):  # it only saves time
+        entry.parent.mkdir(parents=True, exist_ok=True)
+        write_atomically(entry, digest)
+    return digest

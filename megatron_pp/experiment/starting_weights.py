@@ -1,0 +1,196 @@
+"""Gives a model the settings of the weights that it starts from, wherever the user has set none.
+
+The user's value comes first, then that of the weights, then the default. A value that the weights cannot take is
+refused. There is one exception: to name `pretrained` or `lora.adapter` *after* a recipe has described a model, by an
+assignment or an override, is to put another model in that one's place.
+"""
+
+import copy
+import logging
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict
+from typing import Any
+
+from megatron_pp.config.model import ARCHITECTURE_KEYS, HOLD_NO_WEIGHTS, LAYER_PLUG_INS, MegatronPPModelConfig
+from megatron_pp.config.moe import MOE_TRAINING_KEYS
+from megatron_pp.config.origins import Origin, Section, fill, is_set, origin_of, time_of
+from megatron_pp.config.rope import RopeScalingConfig
+from megatron_pp.config.schema import checked, values_of
+from megatron_pp.errors import ConfigError
+from megatron_pp.families.registry import architecture_of, family_named, read_config, settings_of, text_config
+
+logger = logging.getLogger(__name__)
+
+_ADDED_BY_THE_USER = ("lora", "mtp", "value_head", *LAYER_PLUG_INS)
+_NONE_MEANS_OFF = ("rope_scaling", "sliding_window")
+"""For every other key, None means unset."""
+_SIZES = ("num_layers", "hidden_size", "num_attention_heads")
+
+
+def is_chosen(section: Any, name: str, since: int = 0, section_time: int = 0) -> bool:
+    """Returns whether the user set a value, and no earlier than the time `since`, unless by an override."""
+    has_value = getattr(section, name) is not None or name in _NONE_MEANS_OFF
+    is_recent = origin_of(section, name) == "override" or max(time_of(section, name), section_time) >= since
+    return is_set(section, name) and has_value and is_recent
+
+
+def _chosen(cfg: MegatronPPModelConfig, name: str, since: int) -> Iterator[tuple[str | None, Any]]:
+    """Yields what the user chose of a key: under None its own value, and under their names those of its section."""
+    value = getattr(cfg, name)
+    keys = values_of(value) if isinstance(value, Section) else {}
+    inner = [it for it in keys if is_chosen(value, it, since, time_of(cfg, name))]
+    if inner or is_chosen(cfg, name, since):
+        yield None, value
+    yield from ((it, getattr(value, it)) for it in inner)
+
+
+def _follow(cfg: MegatronPPModelConfig, theirs: MegatronPPModelConfig, name: str, origin: Origin, since: int) -> None:
+    """Takes the weights' value of one key, apart from what the user chose of it."""
+    ours, value = getattr(cfg, name), getattr(theirs, name)
+    chosen = dict(_chosen(cfg, name, since))
+    if not chosen and not (isinstance(ours, Section) and isinstance(value, Section)):
+        fill(cfg, origin, **{name: copy.deepcopy(value)})
+    elif isinstance(ours, Section) and isinstance(value, Section):
+        if isinstance(value, RopeScalingConfig) and chosen.get("kind", value.kind) != value.kind:
+            return  # the numbers of one kind mean nothing to another
+        fill(cfg, origin, **{name: ours})
+        fill(ours, origin, **{it: found for it, found in values_of(value).items() if it not in chosen})
+
+
+def follow_parent(cfg: MegatronPPModelConfig, parent: MegatronPPModelConfig) -> None:
+    """Fills in the keys that `cfg` leaves unset from the checkpoint that a new run starts from."""
+    names = [name for name in (*ARCHITECTURE_KEYS, "family") if name not in _ADDED_BY_THE_USER]
+    if cfg.pretrained or any(is_chosen(cfg, name) and getattr(cfg, name) != getattr(parent, name) for name in _SIZES):
+        # The sizes are settled otherwise, and loading the checkpoint names any that it does not have.
+        names = [*HOLD_NO_WEIGHTS, *["moe"] * bool(cfg.moe and parent.moe and not cfg.pretrained)]
+    for name in names:
+        _follow(cfg, parent, name, "checkpoint" if name in HOLD_NO_WEIGHTS else "weights", _replaced_at(cfg, name))
+    if cfg.value_head and not is_set(cfg, "tie_embeddings"):
+        fill(cfg, "weights", tie_embeddings=False)
+
+
+def _replaced_at(cfg: MegatronPPModelConfig, name: str) -> int:
+    """Returns the time before which a value of this key belongs to a model that `pretrained` has replaced.
+
+    It is 0 for YaRN and linear scaling, and for a position setting that a recipe made after it had described its model.
+    """
+    scaling = cfg.rope_scaling
+    stretches_any_model = name == "rope_scaling" and scaling is not None and scaling.kind != "llama3"
+    shapes = (it for it in (*ARCHITECTURE_KEYS, "family") if it not in (*HOLD_NO_WEIGHTS, *_ADDED_BY_THE_USER))
+    described_at = max((time_of(cfg, it) for it in shapes if origin_of(cfg, it) == "user"), default=0)
+    is_set_apart = name in HOLD_NO_WEIGHTS and time_of(cfg, name) > described_at
+    return time_of(cfg, "pretrained") if cfg.pretrained and not (stretches_any_model or is_set_apart) else 0
+
+
+def with_pretrained(asked: MegatronPPModelConfig, saved: MegatronPPModelConfig | None) -> MegatronPPModelConfig:
+    """Returns a copy with the architecture of `pretrained`, which is that of `saved` if that names the same."""
+    is_saved = saved is not None and saved.pretrained == asked.pretrained
+    config = {} if is_saved else read_config(str(asked.pretrained))
+    try:
+        settings = _saved_settings(asked, saved) if saved and is_saved else _file_settings(config)
+        theirs = checked(type(asked), vars(asked) | settings, "model_cfg")
+        theirs.tie_embeddings &= not theirs.value_head
+        theirs.resolve_heads()
+    except ConfigError as error:
+        raise ConfigError(f"config.json of model_cfg.pretrained={asked.pretrained}: {error}") from None
+    _require_same_family(asked, config.get("model_type", asked.family))
+    _require_clear_positions(asked, theirs)
+    cfg = checked(type(asked), asked, "model_cfg")
+    for name in dict.fromkeys([*settings, "tie_embeddings"]):
+        if name == "moe" and cfg.moe and theirs.moe:
+            kept = [it for it in MOE_TRAINING_KEYS if is_set(cfg.moe, it) or origin_of(cfg.moe, it) == "checkpoint"]
+            fill(cfg.moe, "weights", **{it: value for it, value in vars(theirs.moe).items() if it not in kept})
+        elif name not in HOLD_NO_WEIGHTS:  # `require_honoured` refuses any other value that the user chose
+            fill(cfg, "weights", **{name: getattr(theirs, name)})
+        elif origin_of(cfg, name) != "checkpoint":
+            _follow(cfg, theirs, name, "weights", _replaced_at(asked, name))
+    if config and cfg.rope_scaling and cfg.rope_scaling.kind != "linear":
+        _stretch_from_their_length(cfg.rope_scaling, theirs, config)
+    _log_what_gave_way(asked, cfg)
+    return cfg
+
+
+def _file_settings(config: Mapping[str, Any]) -> dict[str, Any]:
+    settings, (family, fields) = settings_of(config), text_config(config)
+    if settings["moe"]:
+        settings["moe"] = settings["moe"] | {"aux_loss_coeff": family.read_balance_coeff(fields)}
+    return settings
+
+
+def _saved_settings(asked: MegatronPPModelConfig, saved: MegatronPPModelConfig) -> dict[str, Any]:
+    """What the user added to the pretrained model stays as asked, so that a change of it is noticed on resuming."""
+    known = asdict(saved) | {"family": architecture_of(saved)["model_cfg.family"] and saved.family}
+    own = {"lora", "mtp", *(key for key in ("family", "value_head", *LAYER_PLUG_INS) if getattr(asked, key))}
+    return {key: known[key] for key in (*ARCHITECTURE_KEYS, "family") if key not in own}
+
+
+def _require_same_family(asked: MegatronPPModelConfig, theirs: str | None) -> None:
+    if asked.family is not None and family_named(asked.family).name != family_named(str(theirs)).name:
+        raise ConfigError(
+            f"model_cfg.family={asked.family} contradicts pretrained={asked.pretrained}, a {theirs} model; unset family"
+        )
+
+
+def _require_clear_positions(asked: MegatronPPModelConfig, theirs: MegatronPPModelConfig) -> None:
+    """A recipe for a model of the same sizes may mean to change its positions, or may describe another release."""
+    if any(is_set(asked, size) and getattr(asked, size) != getattr(theirs, size) for size in _SIZES):
+        return
+    for name in HOLD_NO_WEIGHTS:
+        ours, found = getattr(asked, name), getattr(theirs, name)
+        if (
+            is_set(asked, name)
+            and ours not in (None, found)
+            and not any(_chosen(asked, name, _replaced_at(asked, name)))
+        ):
+            raise ConfigError(
+                f"the recipe sets model_cfg.{name}={ours}, and pretrained={asked.pretrained}, which was named later, "
+                f"has {found}; set {name} again, after pretrained, to the one that you want"
+            )
+
+
+def _stretch_from_their_length(
+    scaling: RopeScalingConfig, theirs: MegatronPPModelConfig, config: Mapping[str, Any]
+) -> None:
+    was_stretched = theirs.rope_scaling is not None and theirs.rope_scaling.kind != "linear"
+    length = text_config(config)[1].get("max_position_embeddings")
+    if origin_of(scaling, "original_length") == "default" and (was_stretched or isinstance(length, int)):
+        original = theirs.rope_scaling.original_length if theirs.rope_scaling and was_stretched else length
+        fill(scaling, "weights", original_length=original)
+
+
+def _log_what_gave_way(asked: MegatronPPModelConfig, cfg: MegatronPPModelConfig) -> None:
+    names = (name for name in ARCHITECTURE_KEYS if is_set(asked, name) and getattr(asked, name) is not None)
+    if replaced := [name for name in names if getattr(asked, name) != getattr(cfg, name) and not is_set(cfg, name)]:
+        logger.info("%s sets the architecture, in place of the recipe's %s", cfg.pretrained, ", ".join(replaced))
+
+
+def require_honoured(asked: MegatronPPModelConfig, cfg: MegatronPPModelConfig) -> None:
+    """Refuses a part of the architecture that the user chose, and that `pretrained` or `lora.adapter` has otherwise."""
+    adapter = asked.lora.adapter if asked.lora else None
+    of_the_adapter = time_of(asked.lora, "adapter") if adapter else 0
+    found = cfg.architecture()
+    for name in ARCHITECTURE_KEYS:
+        is_adapters = name == "lora" or not asked.pretrained
+        source = f"lora.adapter={adapter}" if is_adapters else f"pretrained={asked.pretrained}"
+        for inner, value in _chosen(asked, name, of_the_adapter if is_adapters else _replaced_at(asked, name)):
+            if isinstance(value, Section) and getattr(cfg, name) is None:
+                raise ConfigError(f"model_cfg.{name} has no effect, since model_cfg.{source} has none; drop it")
+            if isinstance(value, Section) or (name == "lora" and _is_same_adapter_setting(cfg, inner, value)):
+                continue
+            trial = copy.copy(cfg)
+            if inner:
+                setattr(trial, name, copy.copy(getattr(cfg, name)))
+            setattr(getattr(trial, name) if inner else trial, inner or name, value)
+            if trial.architecture() != found:
+                key, theirs = (
+                    (f"{name}.{inner}", getattr(getattr(cfg, name), inner)) if inner else (name, getattr(cfg, name))
+                )
+                raise ConfigError(
+                    f"model_cfg.{key}={value} contradicts model_cfg.{source}, which sets it to {theirs}; "
+                    "drop one of the two"
+                )
+
+
+def _is_same_adapter_setting(cfg: MegatronPPModelConfig, name: str | None, value: Any) -> bool:
+    """Modules may be named in any order."""
+    return isinstance(value, list) and sorted(value) == sorted(getattr(cfg.lora, str(name)) or ())

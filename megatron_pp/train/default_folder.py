@@ -1,0 +1,246 @@
+"""Finds the folder of an experiment whose `output_dir` is unset: that of its own run, or a new one.
+
+A new folder is named `runs/RECIPE-HASH`, after the experiment's identity. But a run is found again by the identity that
+its checkpoints record, and not by that name. So it is still found when its starting files are gone, when its data has
+moved, and when an earlier release named it.
+"""
+
+import contextlib
+import glob
+import itertools
+import json
+import logging
+import os
+import sys
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from megatron_pp.checkpoint.history import CHECKPOINTS_FOLDER, Checkpoint, peek_checkpoint
+from megatron_pp.config.data import BUILTIN_CORPUS
+from megatron_pp.config.origins import Section
+from megatron_pp.distributed.elastic import is_restart
+from megatron_pp.errors import ConfigError, MegatronPPError
+from megatron_pp.experiment.experiment import Experiment
+from megatron_pp.seeds import derive_seed
+from megatron_pp.train.identity import (
+    ARCHITECTURE,
+    WEIGHTS_KEYS,
+    Asked,
+    Identity,
+    identity_of,
+    input_names,
+    saved_identity,
+)
+from megatron_pp.train.mirror_record import MIRROR_KEY
+from megatron_pp.train.recorded_settings import changes_at_a_resume
+from megatron_pp.train.remote_parent import peek_remote
+from megatron_pp.train.resume import saved_history
+from megatron_pp.urls import without_credentials
+
+logger = logging.getLogger(__name__)
+
+_RUNS = Path("runs")
+_KEYS_SHOWN = 3
+
+
+class _Run(NamedTuple):
+    """One of this recipe's that has saved."""
+
+    folder: Path
+    stored: dict[str, Any]
+    """Its latest config."""
+    identity: Identity
+    checkpoint: Checkpoint | None
+    """None if all are damaged."""
+
+    @property
+    def step(self) -> int:
+        return self.checkpoint.manifest.extra["position"]["step"] if self.checkpoint else 0
+
+    @property
+    def is_finished(self) -> bool:
+        cfg = self.stored["trainer_cfg"]
+        if self.checkpoint and cfg.get("train_tokens"):
+            return self.checkpoint.manifest.extra["position"]["tokens"] >= cfg["train_tokens"]
+        return self.checkpoint is not None and self.step >= cfg["train_iters"]
+
+
+class _Gap(NamedTuple):
+    """The keys in which a run differs from the experiment that is asked for."""
+
+    settings: list[str]
+    content: list[str]
+    """Those that name the same files, which hold something else now."""
+
+
+def default_folder(asked: Asked) -> Path:
+    """Raises ConfigError where either going on or starting anew might not be what the user means."""
+    gaps = [(run, _gap(asked, run)) for run in _runs_of_the_recipe()]
+    if own := _own_run(asked, gaps) or _own_run(asked, [(run, _gap(asked, run)) for run in _run_of_the_mirror(asked)]):
+        return own.folder
+    folder = _new_folder(asked)
+    for run, gap in gaps:
+        if not any(key.startswith((*ARCHITECTURE, *WEIGHTS_KEYS)) for key in gap.settings):
+            logger.warning(
+                "this run starts from step 0 in %s, beside %s, which has the same model at step %d and differs in %s; "
+                "to change or extend that run, set trainer_cfg.output_dir=%s",
+                *(folder, run.folder, run.step, _listed(gap.settings or gap.content), run.folder),
+            )
+            break
+    return folder
+
+
+def existing_default_folder(asked: Asked) -> Path | None:
+    """Returns the folder that the experiment would resume in. Data is read only if a run has the same settings."""
+    own = _own_run(asked, [(run, _gap(asked, run)) for run in _runs_of_the_recipe()])
+    return own.folder if own else None
+
+
+def _recipe_name() -> str:
+    recipe = Path(sys.argv[0])
+    return recipe.stem if recipe.suffix == ".py" else "run"
+
+
+def _runs_of_the_recipe() -> list[_Run]:
+    """The one that was last started comes first."""
+    runs = []
+    for folder in _RUNS.glob(_pattern_of_names()):
+        checkpoint = peek_checkpoint(folder / CHECKPOINTS_FOLDER)
+        if checkpoint and (identity := saved_identity(checkpoint)):
+            runs.append(_Run(folder, checkpoint.manifest.extra["experiment"], identity, checkpoint))
+        elif _has_saved(folder):
+            with contextlib.suppress(MegatronPPError):
+                stored = json.loads(json.dumps(Experiment.from_yaml(folder / "config.yaml").as_stored()))
+                runs.append(_Run(folder, stored, identity_of(stored), None))
+    return sorted(runs, key=lambda run: (run.folder / CHECKPOINTS_FOLDER).stat().st_mtime_ns, reverse=True)
+
+
+def _run_of_the_mirror(asked: Asked) -> list[_Run]:
+    """Returns the run in the mirror, if its default folder was lost."""
+    mirror = asked.exp.checkpoint_cfg.mirror
+    checkpoint = peek_remote(mirror, MIRROR_KEY) if mirror else None
+    if checkpoint is None or (identity := saved_identity(checkpoint)) is None:
+        return []
+    stored = checkpoint.manifest.extra["experiment"]
+    folder = Path(stored["trainer_cfg"]["output_dir"])
+    is_lost = folder.parent == _RUNS and folder.match(_pattern_of_names()) and not _has_saved(folder)
+    return [_Run(folder, stored, identity, checkpoint)] if is_lost else []
+
+
+def _pattern_of_names() -> str:
+    return f"{glob.escape(_recipe_name())}-{'[0-9a-f]' * 6}"
+
+
+def _has_saved(folder: Path) -> bool:
+    return any(folder.glob(f"{CHECKPOINTS_FOLDER}/step_*/manifest.json"))
+
+
+def _gap(asked: Asked, run: _Run) -> _Gap:
+    if run.identity.began_unrecorded:
+        return _gap_from_config(asked, run)
+    theirs, names = run.identity.inputs, without_credentials(asked.names)
+    settings = asked.keys_unlike(run.identity.settings) + sorted(names.keys() ^ theirs.keys())
+    renamed = [key for key in names if key in theirs and names[key] != theirs[key].name]
+    if settings:  # no file need be read
+        return _Gap(settings + renamed, [])
+    unlike = [key for key in names if not asked.input(key).is_same(theirs[key])]
+    # A child goes on while its parent does. Once it has finished, the same command asks for a child of the later step.
+    unlike = [key for key in unlike if run.is_finished or not asked.input(key).has_gone_on_from(theirs[key])]
+    return _Gap([key for key in unlike if key in renamed], [key for key in unlike if key not in renamed])
+
+
+def _gap_from_config(asked: Asked, run: _Run) -> _Gap:
+    """For a run that recorded no identity at its start."""
+    ours, theirs = without_credentials(asked.names), input_names(run.stored)
+    settings = changes_at_a_resume(asked.exp, run.stored, run.identity)
+    settings += [key for key in ours | theirs if ours.get(key) != theirs.get(key)]
+    return _Gap(settings, [] if settings or _has_its_data(asked, run) else ["data_cfg.paths"])
+
+
+def _has_its_data(asked: Asked, run: _Run) -> bool:
+    """Returns whether the files of some phase are those that the run last trained on, as far as its history tells."""
+    history = saved_history(run.checkpoint) if run.checkpoint else None
+    if history is None or not history.phases:
+        return True
+    sources = {key: history.sources[key] for key, *_ in history.phases[-1].shares()}
+    theirs = {
+        file
+        for key, source in sources.items()
+        if BUILTIN_CORPUS not in (source.path, source.name)
+        for file in source.files or [key.partition("#")[0]]
+    }
+    for phase in asked.exp.data_cfg.by_phase():
+        contents = [asked.content_of(path) for path in phase.paths]
+        if None in contents or theirs == {file for content in contents if content for file in content.ids}:
+            return True
+    return False
+
+
+def _own_run(asked: Asked, gaps: list[tuple[_Run, _Gap]]) -> _Run | None:
+    for run, gap in gaps:
+        if not gap.settings and not gap.content:
+            _require_unchanged(asked, run)
+            return run
+    job = os.environ.get("SLURM_JOB_ID") if os.environ.get("SLURM_RESTART_COUNT", "0") != "0" else None
+    for run, gap in gaps:
+        is_this_jobs = job is not None and run.identity.slurm_job == job
+        if not gap.settings and (is_this_jobs or (is_restart() and not run.is_finished)):
+            return run
+    for run, gap in gaps:
+        if run.is_finished:
+            continue
+        go_on = f"set trainer_cfg.output_dir={run.folder} to go on with it"
+        if not gap.settings and not any(key in WEIGHTS_KEYS for key in gap.content):
+            names = [without_credentials(asked.names.get(key, key)) for key in gap.content]
+            raise other_data(run.folder, run.step, _listed(names))
+        if job and run.identity.slurm_job == job and run.step != run.stored["trainer_cfg"].get("exit_at_iter"):
+            raise ConfigError(
+                f"SLURM job {job} was requeued at step {run.step} of {run.folder}, and its recipe has another "
+                f"{_listed(gap.settings)} by now; {go_on}, or submit a new job to start from step 0"
+            )
+    return None
+
+
+def other_data(folder: Path, step: int, what: str) -> ConfigError:
+    return ConfigError(
+        f"{folder} holds this experiment at step {step}, but {what} had other content in it; set "
+        f"trainer_cfg.output_dir={folder} to go on with the data as it is now, or to a new folder to start from step 0",
+        on_every_rank=True,
+    )
+
+
+def _require_unchanged(asked: Asked, run: _Run) -> None:
+    """A run that was changed or extended through its `output_dir` is no longer the experiment that it began as."""
+    if run.identity.began_unrecorded or is_restart():
+        return
+    began, ours, latest = run.identity.inputs, without_credentials(asked.names), input_names(run.stored)
+    changes = changes_at_a_resume(asked.exp, run.stored, run.identity)
+    for key in latest.keys() - WEIGHTS_KEYS:
+        if latest[key] != ours.get(key) and not (
+            key in began and began[key].is_same(asked.input_named(key, latest[key]))
+        ):
+            changes.append(key)
+    if changes:
+        raise ConfigError(
+            f"{run.folder} began as this experiment, and has since been given another {_listed(changes)}; "
+            f"set trainer_cfg.output_dir={run.folder} to go on with it, or to a new folder to start from step 0"
+        )
+
+
+def _new_folder(asked: Asked) -> Path:
+    unlike_defaults = set(asked.keys_unlike({}))
+    # The defaults of a plug-in are the user's code, so an edit of one is another experiment.
+    settings = {
+        it.key: it.value for it in asked.settings if it.key in unlike_defaults or not isinstance(it.holder, Section)
+    }
+    inputs = {key: asked.input(key) for key in asked.names}
+    # The built-in corpus goes by its name, so that the built-in recipes have the same folders under every Python.
+    by_content = {key for key, it in inputs.items() if it.content and it.name != BUILTIN_CORPUS}
+    contents = {key: [it.content, it.beside] if key in by_content else it.name for key, it in inputs.items()}
+    text = json.dumps([settings, contents], sort_keys=True)
+    names = (_RUNS / f"{_recipe_name()}-{derive_seed(text, turn) % 16**6:06x}" for turn in itertools.count())
+    return next(folder for folder in names if peek_checkpoint(folder / CHECKPOINTS_FOLDER) is None)
+
+
+def _listed(keys: list[str]) -> str:
+    return ", ".join(keys[:_KEYS_SHOWN]) + (f" and {len(keys) - _KEYS_SHOWN} more" if len(keys) > _KEYS_SHOWN else "")

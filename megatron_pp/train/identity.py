@@ -1,0 +1,240 @@
+"""An experiment's identity: the settings that its user chose, and the content of its data and starting weights.
+
+Each checkpoint records the identity that its run began with, under `extra["identity"]`. That is how a command finds its
+default folder again, and how a resume knows which weights the run started from and which values were left to us.
+"""
+
+import contextlib
+import functools
+import os
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from megatron_pp.checkpoint.history import Checkpoint, peek_checkpoint
+from megatron_pp.checkpoint.weights_digest import digest_of_checkpoint, digest_of_safetensors
+from megatron_pp.config.identity import Setting, differing_keys, settings_in
+from megatron_pp.config.model import ARCHITECTURE_KEYS, PRETRAINED_KEY
+from megatron_pp.config.plugins import require_plug_ins
+from megatron_pp.config.schema import checked
+from megatron_pp.data.content import Content, content_of
+from megatron_pp.distributed.elastic import is_restart
+from megatron_pp.errors import ConfigError
+from megatron_pp.experiment.experiment import Experiment
+from megatron_pp.files import digest_of_files
+from megatron_pp.lora.peft_files import KEY as ADAPTER_KEY
+from megatron_pp.train.remote_parent import peek_remote
+from megatron_pp.urls import is_url, without_credentials
+
+INIT_KEY, BRANCH_KEY, TOKENIZER_KEY = "checkpoint_cfg.init_from", "checkpoint_cfg.branch_from", "data_cfg.tokenizer"
+WEIGHTS_KEYS = (PRETRAINED_KEY, ADAPTER_KEY, INIT_KEY, BRANCH_KEY)
+ARCHITECTURE = tuple(f"model_cfg.{name}" for name in (*ARCHITECTURE_KEYS, "family"))
+"""The starts of the keys that describe the model."""
+
+_BESIDE_WEIGHTS = ("config.json", "adapter_config.json", "tokenizer*", "*.model", "vocab.*", "merges.txt", "*.jinja")
+
+
+class Input(msgspec.Struct, omit_defaults=True):
+    """A path of the data, a tokenizer, or a source of weights."""
+
+    name: str
+    content: str | None = None
+    """A digest. None for a name on the hub, and for files that are gone or were not looked at."""
+    beside: str | None = None
+    """A digest of the config and tokenizer files beside weights."""
+    updates: int | None = None
+    """For a run of ours, how far it had come."""
+
+    def is_same(self, other: "Input") -> bool:
+        if self.content and other.content:
+            return (self.content, self.beside) == (other.content, other.beside)
+        return self.name == other.name
+
+    def has_gone_on_from(self, earlier: "Input") -> bool:
+        """Returns whether both name one run's folder, whose newest checkpoint is a later one by now."""
+        return (
+            self.name == earlier.name and (self.updates or 0) > (earlier.updates or 0) and earlier.updates is not None
+        )
+
+
+class Identity(msgspec.Struct, omit_defaults=True):
+    settings: dict[str, Any]
+    """Those that count and that the user set, when the run began."""
+    inputs: dict[str, Input]
+    """By the key that named each, when the run began."""
+    user_keys: list[str] | None = None
+    """The keys whose values in this checkpoint are the user's choice. None if that was not recorded."""
+    began_unrecorded: bool = False
+    """Whether the run began under a release that recorded no identity. Its `settings` are then empty."""
+    slurm_job: str | None = None
+    """The job that saved this checkpoint."""
+
+
+def identity_of(stored: dict[str, Any], recorded: Any = None) -> Identity:
+    """`recorded` is a checkpoint's identity, if it has one. Otherwise its `stored` config tells what it can."""
+    if recorded is not None:
+        return msgspec.convert(recorded, Identity)
+    return Identity({}, {key: Input(name) for key, name in input_names(stored).items()}, began_unrecorded=True)
+
+
+def saved_identity(checkpoint: Checkpoint) -> Identity | None:
+    """Returns None if the trainer did not save the checkpoint."""
+    extra = checkpoint.manifest.extra
+    return (
+        identity_of(extra["experiment"], extra.get("identity")) if {"position", "experiment"} <= extra.keys() else None
+    )
+
+
+def input_names(stored: dict[str, Any]) -> dict[str, str]:
+    """Returns the files that a config names, by key. A path in a list has its place after the list's key."""
+    model, data, start = (stored.get(name, {}) for name in ("model_cfg", "data_cfg", "checkpoint_cfg"))
+    names = {
+        PRETRAINED_KEY: model.get("pretrained"),
+        ADAPTER_KEY: (model.get("lora") or {}).get("adapter"),
+        INIT_KEY: start.get("init_from"),
+        BRANCH_KEY: start.get("branch_from"),
+        TOKENIZER_KEY: data.get("tokenizer"),
+    }
+    lists = {"data_cfg": None if data.get("source") else data.get("paths")}
+    lists |= {f"data_cfg.phases.{number}": phase["paths"] for number, phase in enumerate(data.get("phases") or ())}
+    names |= {f"{key}.paths.{at}": path for key, paths in lists.items() for at, path in enumerate(paths or ())}
+    return {key: name for key, name in names.items() if name}
+
+
+def names_files(key: str) -> bool:
+    """Returns whether a key counts by the content of what it names, and not by its value."""
+    return key in (*WEIGHTS_KEYS, TOKENIZER_KEY) or (key.startswith("data_cfg.") and key.endswith(".paths"))
+
+
+def counted_settings(exp: Experiment) -> list[Setting]:
+    """Returns those that make up an identity, without the credentials of any URL."""
+    counted = (it for it in settings_in(exp) if it.counts and not names_files(it.key))
+    return [it._replace(value=without_credentials(it.value)) for it in counted]
+
+
+class Asked:
+    """The experiment that a command asks for. Its files are read only when needed, and by rank 0 alone."""
+
+    def __init__(self, exp: Experiment) -> None:
+        try:
+            self.exp = exp = checked(Experiment, exp)
+            require_plug_ins(exp)
+        except ConfigError as error:
+            error.on_every_rank = True  # all ranks read the same recipe and arguments
+            raise
+        self.settings = counted_settings(exp)
+        self.names = input_names(asdict(exp))
+        self._inputs: dict[str, Input] = {}
+        self.content_of = functools.cache(self._content_of)
+
+    def keys_unlike(self, chosen: dict[str, Any]) -> list[str]:
+        """Returns the settings in which this differs from an experiment whose user set the values `chosen`."""
+        follow_weights = ARCHITECTURE if self.names.keys() & WEIGHTS_KEYS else ()
+        follow_weights = tuple(key for key in follow_weights if key != "model_cfg.lora")
+        follow_lora = ("model_cfg.moe.aux_loss_coeff",) if self.exp.model_cfg.lora else ()
+        return differing_keys(self.settings, chosen, follow_weights + follow_lora)
+
+    def input(self, key: str) -> Input:
+        if key not in self._inputs:
+            self._inputs[key] = self.input_named(key, self.names[key])
+        return self._inputs[key]
+
+    def _content_of(self, path: str) -> Content | None:
+        return content_of(path, self.exp.data_cfg)
+
+    def input_named(self, key: str, name: str) -> Input:
+        if key in (INIT_KEY, BRANCH_KEY):
+            return _input_of_run(name, peek_named(name, key))
+        if key in (PRETRAINED_KEY, ADAPTER_KEY):
+            folder = Path(name).expanduser()
+            return Input(name, digest_of_safetensors(folder), _digest_of_settings(folder))
+        if key == TOKENIZER_KEY:
+            return Input(name, _digest_of_settings(Path(name).expanduser()))
+        content = self.content_of(name)
+        return Input(without_credentials(name), content and content.digest)
+
+    def identity_at(self, checkpoint: Checkpoint | None, kind: str) -> Identity:
+        """Returns what the checkpoints of this job will record. It starts at `checkpoint`, as `Start.kind` says."""
+        self.require_same_weights(checkpoint, kind)
+        if checkpoint and kind == "resume" and (earlier := saved_identity(checkpoint)):
+            identity = earlier
+        else:
+            inputs = {key: self._inputs.get(key, Input(without_credentials(name))) for key, name in self.names.items()}
+            inputs |= {key: self.input(key) for key in self.names.keys() & {PRETRAINED_KEY, ADAPTER_KEY}}
+            if checkpoint:
+                key = BRANCH_KEY if kind == "branch" else INIT_KEY
+                inputs[key] = _input_of_run(self.names[key], checkpoint)
+            chosen = {it.key: it.value for it in self.settings if it.is_set or it.value != it.default}
+            identity = Identity(chosen, inputs)
+        return msgspec.structs.replace(identity, slurm_job=os.environ.get("SLURM_JOB_ID"))
+
+    def require_same_weights(self, checkpoint: Checkpoint | None, kind: str) -> None:
+        """A job that goes on from a checkpoint reads no starting weights, so other ones would be passed over."""
+        if checkpoint is None or kind == "new" or (earlier := saved_identity(checkpoint)) is None:
+            return
+        for key in WEIGHTS_KEYS if kind == "resume" else (PRETRAINED_KEY, ADAPTER_KEY):
+            if key not in self.names or (key == INIT_KEY and BRANCH_KEY in earlier.inputs):
+                continue
+            ours, theirs = self.input(key), earlier.inputs.get(key)
+            if theirs and (self._has_same_weights(key, ours, theirs) or (ours.name == theirs.name and is_restart())):
+                continue
+            raise ConfigError(_other_weights(self.exp, key, ours, theirs, kind))
+
+    def _has_same_weights(self, key: str, ours: Input, theirs: Input) -> bool:
+        if ours.name == theirs.name:
+            return (
+                None in (ours.content, theirs.content)
+                or ours.content == theirs.content
+                or ours.has_gone_on_from(theirs)
+            )
+        if Path(ours.name).expanduser().resolve() == Path(theirs.name).expanduser().resolve():
+            return self._has_same_weights(key, msgspec.structs.replace(ours, name=theirs.name), theirs)
+        contents = [it.content or self.input_named(key, _copy_of(it.name)).content for it in (ours, theirs)]
+        return contents[0] is not None and contents[0] == contents[1]
+
+
+def peek_named(name: str, key: str) -> Checkpoint | None:
+    return peek_remote(name, key) if is_url(name) else peek_checkpoint(Path(name))
+
+
+def _input_of_run(name: str, checkpoint: Checkpoint | None) -> Input:
+    if checkpoint is None:
+        return Input(without_credentials(name))
+    manifest = checkpoint.manifest
+    return Input(without_credentials(name), digest_of_checkpoint(manifest), updates=manifest.updates)
+
+
+def _digest_of_settings(path: Path) -> str | None:
+    """Returns that of a tokenizer's file, or of the config and tokenizer files in a folder."""
+    with contextlib.suppress(OSError):
+        found = {path} if path.is_file() else {file for pattern in _BESIDE_WEIGHTS for file in path.glob(pattern)}
+        return digest_of_files(files) if (files := sorted(file for file in found if file.is_file())) else None
+    return None
+
+
+def _copy_of(name: str) -> str:
+    """Returns the folder in which the hub's cache has a model, or else `name`."""
+    from huggingface_hub import try_to_load_from_cache
+
+    for file in ("config.json", "adapter_config.json"):
+        with contextlib.suppress(ValueError):  # which a path that is no name on the hub raises
+            if isinstance(found := try_to_load_from_cache(name, file), str):
+                return str(Path(found).parent)
+    return name
+
+
+def _other_weights(exp: Experiment, key: str, ours: Input, theirs: Input | None, kind: str) -> str:
+    if kind == "resume":
+        run, way_out = f"trainer_cfg.output_dir={exp.trainer_cfg.output_dir}", "choose a new output_dir"
+    else:
+        run, way_out = f"{BRANCH_KEY}={exp.checkpoint_cfg.branch_from}", "unset branch_from"
+    if theirs is None:
+        began, fix = f"without {key}, which is now {ours.name}", f"unset {key}"
+    elif theirs.name == ours.name:
+        began, fix = f"from other weights than {key}={ours.name} has now", f"unset {key}, or restore those files,"
+    else:
+        began = f"from {key}={theirs.name}, and {ours.name} is not known to have the same weights"
+        fix = f"name {theirs.name} again, which need not exist,"
+    return f"{run} holds a run that began {began}; {way_out} to start from these, or {fix} to go on with that run"

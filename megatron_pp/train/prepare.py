@@ -1,0 +1,120 @@
+"""Turns the experiment that a command asks for into the one that its job runs: in its folder, with every value."""
+
+import logging
+from pathlib import Path
+from typing import NamedTuple
+
+import msgspec
+
+from megatron_pp.checkpoint.history import CHECKPOINTS_FOLDER, Checkpoint, peek_checkpoint
+from megatron_pp.config.model import PRETRAINED_KEY
+from megatron_pp.config.schema import checked
+from megatron_pp.data.plug_in_data import PlugInData
+from megatron_pp.distributed.elastic import is_restart
+from megatron_pp.distributed.mesh import FlatMesh, Mesh
+from megatron_pp.errors import MegatronPPError
+from megatron_pp.experiment.experiment import Experiment
+from megatron_pp.experiment.starting_weights import follow_parent
+from megatron_pp.optim.lr_schedule import schedule_of
+from megatron_pp.train.default_folder import default_folder, other_data
+from megatron_pp.train.identity import BRANCH_KEY, INIT_KEY, WEIGHTS_KEYS, Asked, Identity, peek_named, saved_identity
+from megatron_pp.train.mirror_record import MIRROR_KEY
+from megatron_pp.train.recorded_settings import keep_recorded, keep_what_files_replaced, user_keys
+from megatron_pp.train.remote_parent import peek_remote
+from megatron_pp.train.resume import saved_history
+from megatron_pp.train.run_data import RunData
+from megatron_pp.train.start import Start
+from megatron_pp.train.watchdog import collective_timeout
+from megatron_pp.tuning.pins import pins_of
+from megatron_pp.urls import is_url
+
+logger = logging.getLogger(__name__)
+
+
+class Findings(NamedTuple):
+    """What a quick look at the folders tells, before any checkpoint is verified."""
+
+    folder: Path | None
+    own: Checkpoint | None
+    parent: Checkpoint | None
+    """That of `branch_from` or `init_from`, for a run that has none of its own."""
+
+
+def look_around(asked: Asked, folder: Path | None) -> Findings:
+    own = peek_checkpoint(folder / CHECKPOINTS_FOLDER) if folder else None
+    mirror = asked.exp.checkpoint_cfg.mirror
+    if own is None and mirror and asked.names.keys() & WEIGHTS_KEYS:
+        own = peek_remote(mirror, MIRROR_KEY)
+    key = next((key for key in (BRANCH_KEY, INIT_KEY) if key in asked.names), None)
+    return Findings(folder, own, peek_named(asked.names[key], key) if key and own is None else None)
+
+
+def resolved_for_run(asked: Asked, found: Findings, world_size: int) -> Experiment:
+    """`Experiment.resolved`, after unset keys have taken the values of the checkpoint that the job starts from.
+
+    So a resume needs neither the files of `pretrained` and `lora.adapter`, nor its parent.
+    """
+    exp, checkpoint = checked(Experiment, asked.exp), found.own or found.parent
+    saved = checkpoint.manifest.saved_model_cfg() if checkpoint else None
+    is_continued = found.own is not None or exp.checkpoint_cfg.branch_from is not None
+    if checkpoint and is_continued and (identity := saved_identity(checkpoint)):
+        stored = checkpoint.manifest.extra["experiment"]
+        keep_recorded(exp, stored, identity)
+        began_from = identity.inputs.get(PRETRAINED_KEY)
+        if saved and began_from and began_from.name == exp.model_cfg.pretrained:
+            saved.pretrained = began_from.name  # a later job may have named a copy
+        if found.own and keep_what_files_replaced(exp, stored, identity):
+            logger.warning(
+                "this run began without the recipe's rope_scaling, and keeps its base's; "
+                "to apply it, choose a new output_dir"
+            )
+    if saved and found.parent:
+        follow_parent(exp.model_cfg, saved)
+    exp = exp.resolved(world_size, saved if is_continued else None)
+    pins_of(exp.model_cfg, exp.optim_cfg)  # so that a misspelt kernel is found before any rank starts
+    schedule_of(exp.scheduled_optim_cfg())(max(1, exp.timetable().end))  # and a faulty schedule
+    return exp
+
+
+def prepare_run(asked: Asked, world_size: int) -> Experiment:
+    """Returns the resolved experiment, with its `output_dir`. Every rank calls it."""
+    cfg, named = asked.exp.trainer_cfg, asked.exp.trainer_cfg.output_dir
+    reads_stores = any(is_url(asked.names.get(key, "")) for key in (BRANCH_KEY, INIT_KEY))
+    # Rank 0 does for all what takes reading data, or a store. Else errors come before the ranks have met.
+    is_shared = world_size > 1 and (named is None or reads_stores or asked.exp.checkpoint_cfg.mirror is not None)
+    mesh, found = FlatMesh(collective_timeout(cfg)) if is_shared else Mesh.alone(), None
+    with mesh.failing_together():
+        if mesh.rank == 0:
+            found = look_around(asked, Path(named).expanduser() if named else default_folder(asked))
+    found = mesh.from_first(found)
+    assert found is not None
+    try:
+        exp = resolved_for_run(asked, found, world_size)
+    except MegatronPPError as error:
+        error.on_every_rank = True  # all ranks read the same recipe and arguments
+        raise
+    exp.trainer_cfg.output_dir = named or str(found.folder)
+    return exp
+
+
+def identity_of_job(asked: Asked, start: Start, mesh: Mesh) -> Identity:
+    """Returns what the job's checkpoints record. It refuses starting weights that the job would pass over."""
+    identity = None
+    with mesh.failing_together():
+        if mesh.rank == 0:
+            earlier = saved_identity(start.continued) if start.continued else None
+            stored = start.continued.manifest.extra.get("experiment") if start.continued else None
+            identity = asked.identity_at(start.checkpoint, start.kind)
+            identity = msgspec.structs.replace(identity, user_keys=user_keys(asked.exp, stored, earlier))
+    identity = mesh.from_first(identity)
+    assert identity is not None
+    return identity
+
+
+def require_own_samples(asked: Asked, exp: Experiment, start: Start, data: RunData) -> None:
+    """What a data plug-in holds is known only once it is built, which is after the default folder was chosen."""
+    if asked.exp.trainer_cfg.output_dir or start.kind != "resume" or is_restart() or not isinstance(data, PlugInData):
+        return
+    history = saved_history(start.checkpoint) if start.checkpoint else None
+    if history and history.sources and data.fingerprint not in history.sources:
+        raise other_data(Path(str(exp.trainer_cfg.output_dir)), start.position.step, data.name)

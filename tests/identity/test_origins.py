@@ -1,0 +1,182 @@
+"""A value comes from the user, else from the starting weights, else from the default, in Python as in overrides."""
+
+import copy
+import dataclasses
+import pickle
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from megatron_pp import (
+    Experiment,
+    LoRAConfig,
+    MegatronPPModelConfig,
+    MoEConfig,
+    OptimConfig,
+    PackedModel,
+    RopeScalingConfig,
+    cli,
+    lm_trainer,
+)
+from megatron_pp.config.origins import is_set
+from megatron_pp.config.overrides import apply_overrides
+from megatron_pp.config.schema import checked
+from megatron_pp.experiment.model import resolve_model
+from tests.helpers import VOCAB, error_of, logits_of, tiny_experiment, tiny_model, tiny_moe
+from tests.references import load_reference, save_reference
+
+IDS = torch.randint(VOCAB, (2, 40), generator=torch.Generator().manual_seed(0))
+PLAIN = {"params_dtype": "float32", "compile": None}
+POSITIONS = "rope_theta=500", "rope_scaling={kind: linear, factor: 8}", "norm_eps=1e-2", "sliding_window=8"
+
+
+def set_keys(section):
+    return {field.name for field in dataclasses.fields(section) if is_set(section, field.name)}
+
+
+def test_a_default_that_the_user_chose_is_known_as_chosen_through_every_kind_of_copy():
+    cfg = replace(MegatronPPModelConfig(None, rope_theta=10000.0), norm_eps=1e-5)
+    cfg.qk_norm = False
+    typed = apply_overrides(Experiment(cfg), ["num_layers=4", "moe={top_k: 2}", "moe.num_experts=8"]).model_cfg
+    for found in copy.copy(typed), pickle.loads(pickle.dumps(typed)), checked(type(cfg), typed), resolve_model(typed):
+        assert set_keys(found) == {"pretrained", "rope_theta", "norm_eps", "qk_norm", "num_layers", "moe"}
+        assert set_keys(found.moe) == {"top_k", "num_experts"}
+    assert cfg == MegatronPPModelConfig() and vars(cfg).keys() == dataclasses.asdict(cfg).keys()
+    assert "num_layers" not in set_keys(cfg)
+
+
+def train(dataset, name, *overrides, model=None):
+    exp = tiny_experiment(dataset, name, "train_iters=0", "tensorboard=false")
+    exp.model_cfg = model or exp.model_cfg
+    return lm_trainer.train(apply_overrides(exp, overrides))
+
+
+def saved(name):
+    return Experiment.from_yaml(Path(name, "config.yaml")).model_cfg
+
+
+@pytest.mark.parametrize("child", [None, MegatronPPModelConfig(**PLAIN), tiny_model(lora=LoRAConfig())])
+def test_a_child_computes_what_its_parent_did_and_goes_on_without_it(child, dataset):
+    parent = train(dataset, "parent", *POSITIONS, "train_iters=1").forward([IDS])[0]
+    torch.testing.assert_close(train(dataset, "child", "init_from=parent", model=child).forward([IDS])[0], parent)
+    Path("parent").rename("gone")
+    train(dataset, "child", "init_from=parent", "train_iters=1", model=child)
+    assert (saved("child").rope_theta, saved("child").sliding_window) == (500, 8)
+
+
+def test_a_child_keeps_what_its_user_set_even_to_the_default(dataset):
+    train(dataset, "parent", *POSITIONS)
+    mine = tiny_model(rope_theta=10000.0, sliding_window=None, rope_scaling=RopeScalingConfig(factor=2))
+    train(dataset, "child", "init_from=parent", model=mine)
+    found = saved("child")
+    assert (found.rope_theta, found.sliding_window, found.norm_eps) == (10000, None, 1e-2)
+    assert found.rope_scaling == RopeScalingConfig(kind="linear", factor=2)
+
+
+def test_weights_load_under_other_positions_only_where_those_were_set():
+    PackedModel(tiny_model(rope_theta=500.0)).save_checkpoint("saved")
+    load = lambda cfg: PackedModel(cfg).load_checkpoint("saved", weights_only=True)  # noqa: E731
+    assert "rope_theta is 500.0 there and 10000.0 here" in error_of(load, tiny_model())
+    load(tiny_model(rope_theta=10000.0))
+
+
+YARN = {"rope_type": "yarn", "factor": 4.0, "rope_theta": 300.0, "original_max_position_embeddings": 16}
+
+
+def with_yarn(way):
+    scaling = RopeScalingConfig(kind="yarn", factor=4)
+    if way == "constructor":
+        return MegatronPPModelConfig(pretrained="base", rope_scaling=scaling, **PLAIN)
+    if way == "in the recipe":
+        return apply_overrides(
+            Experiment(tiny_model(num_layers=1, rope_scaling=scaling)), ["pretrained=base"]
+        ).model_cfg
+    typed = ["rope_scaling.kind=yarn", "rope_scaling.factor=4", "pretrained=base"]
+    return apply_overrides(Experiment(tiny_model()), typed).model_cfg
+
+
+@pytest.mark.parametrize("way", ["constructor", "in the recipe", "typed"])
+def test_yarn_stretches_a_pretrained_model_as_in_transformers_and_in_its_export(way):
+    unscaled = {"rope_parameters": {"rope_type": "default", "rope_theta": 300.0}, "max_position_embeddings": 16}
+    save_reference("base", changes=unscaled)
+    expected = save_reference("scaled", changes={"rope_parameters": YARN})(IDS).logits
+    model = PackedModel(with_yarn(way))
+    torch.testing.assert_close(model.forward([IDS])[0], expected, atol=1e-4, rtol=1e-4)
+    model.save_checkpoint("saved")
+    cli.main(["export", "saved", "exported"])
+    torch.testing.assert_close(load_reference("exported")(IDS).logits, expected, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"moe": MoEConfig()}, "model_cfg.moe has no effect, since model_cfg.pretrained=base has none"),
+        ({"num_layers": 2}, "model_cfg.num_layers=2 contradicts model_cfg.pretrained=base, which sets it to 4"),
+        ({"hidden_size": 128}, "model_cfg.hidden_size=128 contradicts"),
+        ({"qk_norm": True}, "model_cfg.qk_norm=True contradicts"),
+    ],
+)
+def test_what_pretrained_cannot_honour_is_refused_unless_it_was_named_afterwards(settings, message):
+    expected = save_reference("base")(IDS).logits
+    assert message in error_of(PackedModel, MegatronPPModelConfig(pretrained="base", **settings))
+    assert message in error_of(PackedModel, replace(MegatronPPModelConfig(pretrained="base"), **settings))
+    replaced = replace(MegatronPPModelConfig(**settings, **PLAIN), pretrained="base")
+    torch.testing.assert_close(logits_of(replaced, IDS), expected, atol=1e-4, rtol=1e-4)
+
+
+def test_experts_that_are_typed_for_a_dense_base_are_refused_in_either_order():
+    save_reference("base")
+    for typed in ["moe=true", "pretrained=base"], ["pretrained=base", "moe=true"]:
+        assert "moe has no effect" in error_of(apply_overrides(Experiment(), typed).resolved)
+
+
+def test_a_recipes_rotary_base_is_neither_dropped_nor_forced_on_a_model_that_may_be_another_release():
+    theta = save_reference("base").config.rope_parameters["rope_theta"]
+    same_sizes, other_sizes = (tiny_model(rope_theta=77.0, num_layers=layers) for layers in (4, 1))
+    assert "set rope_theta again" in error_of(resolve_model, replace(same_sizes, pretrained="base"))
+    assert resolve_model(replace(same_sizes, pretrained="base", rope_theta=77.0)).rope_theta == 77
+    assert resolve_model(replace(MegatronPPModelConfig(rope_theta=77.0), pretrained="base")).rope_theta == 77
+    assert resolve_model(replace(other_sizes, pretrained="base")).rope_theta == theta
+    other_sizes.rope_theta = 88.0
+    assert resolve_model(replace(other_sizes, pretrained="base")).rope_theta == 88
+
+
+def test_a_default_that_contradicts_a_family_is_refused():
+    assert "has qk_norm=True" in error_of(resolve_model, MegatronPPModelConfig(family="qwen3", qk_norm=False))
+
+
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [
+        ({}, 0.003),
+        ({"lora": LoRAConfig()}, 0),
+        ({"lora": LoRAConfig(modules_to_save=["gate"])}, 0.003),
+        ({"lora": LoRAConfig(target_modules=["q_proj", "gate"])}, 0.003),
+        ({"lora": LoRAConfig(), "moe": MoEConfig(aux_loss_coeff=0.01)}, 0.01),
+    ],
+)
+def test_the_balance_loss_is_the_users_or_none_for_frozen_routers_or_the_bases(settings, expected):
+    save_reference("base", "qwen3-moe", changes={"router_aux_loss_coef": 0.003})
+    cfg = resolve_model(MegatronPPModelConfig(pretrained="base", **settings))
+    assert cfg.moe.aux_loss_coeff == expected == resolve_model(cfg).moe.aux_loss_coeff
+
+
+def test_lora_on_a_run_of_ours_takes_none_of_its_balancing_and_full_training_takes_all(dataset):
+    train(dataset, "parent", "moe.aux_loss_coeff=0.2", "moe.bias_update_rate=0.1", model=tiny_moe())
+    for name, overrides, expected in ("lora", ["lora=on"], (0, 0)), ("full", [], (0.2, 0.1)):
+        train(dataset, name, "init_from=parent", *overrides, model=tiny_moe())
+        assert (saved(name).moe.aux_loss_coeff, saved(name).moe.bias_update_rate) == expected
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_an_adapter_is_saved_in_the_precision_that_it_was_trained_in(dtype):
+    lora = LoRAConfig(modules_to_save=["model.norm"])
+    model = PackedModel(tiny_model(lora=lora, params_dtype=dtype), OptimConfig())
+    model.forward_backward([IDS])
+    model.optimizer_step()
+    model.save_adapter("adapter")
+    (norm,) = (it for name, it in load_file("adapter/adapter_model.safetensors").items() if "norm" in name)
+    torch.testing.assert_close(norm, dict(model.named_parameters())["final_norm.weight"].detach(), atol=0, rtol=0)
