@@ -1,7 +1,6 @@
 """Language-model training, from top to bottom: start, branch or resume, take steps, save. The details are in train/."""
 
 import functools
-import logging
 from collections.abc import Sequence
 
 import torch.distributed as dist
@@ -18,13 +17,11 @@ from megatron_pp.train.job import open_job
 from megatron_pp.train.loop import train_to_the_end
 from megatron_pp.train.loss import build_loss
 from megatron_pp.train.monitors import callbacks_of_run
-from megatron_pp.train.prepare import identity_of_job, prepare_run, require_own_samples
+from megatron_pp.train.prepare import identity_of_job, prepare_run, report_nothing_left, require_own_samples
 from megatron_pp.train.reference import frozen_reference
 from megatron_pp.train.run_data import open_named_sets, open_run_data
 from megatron_pp.train.run_model import ModelMaker
 from megatron_pp.train.start import find_start
-
-logger = logging.getLogger(__name__)
 
 
 def main(experiment: Experiment, argv: Sequence[str] | None = None, *, callbacks: Sequence[Callback] = ()) -> None:
@@ -40,7 +37,6 @@ def train(experiment: Experiment, *, callbacks: Sequence[Callback] = ()) -> Pack
     """
     asked, may_idle = Asked(experiment), not dist.is_initialized()
     exp = prepare_run(asked, current_place().world_size)
-    cfg = exp.trainer_cfg
     with JobLayout(exp, may_idle) as layout, open_job(exp) as job, layout.minding(job):
         callbacks = callbacks_of_run(exp, callbacks, job)
         start = find_start(exp, job)
@@ -52,17 +48,13 @@ def train(experiment: Experiment, *, callbacks: Sequence[Callback] = ()) -> Pack
         maker = ModelMaker(exp, start, job, layout.most_memory)
         log_description(exp, data, named_sets, start.timetable, maker.workload, job)
 
-        model, position = maker.model_to_train(data), start.position
-        if start.kind == "resume" and position.step >= cfg.last_step:
-            budget = "train_tokens" if cfg.train_tokens else "train_iters"
-            limit = budget if position.step >= cfg.train_iters else "exit_at_iter"
-            logger.info(
-                "nothing is left to train; to go on, raise trainer_cfg.%s with output_dir=%s", limit, cfg.output_dir
-            )
-            return model
-        loss = build_loss(cfg.loss, model, functools.partial(frozen_reference, maker))
+        if start.kind == "resume" and start.position.step >= exp.trainer_cfg.last_step:
+            report_nothing_left(asked, exp, start, data)
+            return maker.model_to_train(data)
+        model = maker.model_to_train(data)
+        loss = build_loss(exp.trainer_cfg.loss, model, functools.partial(frozen_reference, maker))
 
-        job.folder.begin(exp, position.step if start.kind == "resume" else None)
+        job.folder.begin(exp, start.position.step if start.kind == "resume" else None)
         layout.remember(job)
         model.rehearse_save(job.folder.checkpoints, exp.checkpoint_cfg.background)
         train_to_the_end(maker, model, loss, data, named_sets, callbacks, identity)

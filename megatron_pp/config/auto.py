@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any, Protocol, TypeVar
 
 from megatron_pp.config.model import MegatronPPModelConfig
+from megatron_pp.config.origins import is_set, time_of
 from megatron_pp.config.parallel import ParallelConfig, Setting
 from megatron_pp.config.trainer import TrainerConfig
 
@@ -55,13 +56,24 @@ def _section_with(name: Setting, exp: RunConfig) -> object:
 
 
 def pinned_settings(exp: RunConfig) -> Settings:
-    """Those in `parallel.pinned`, or without that list all but the defaults; and any changed since the last plan."""
+    """Those in `parallel.pinned`, or without that list those that were set; and any changed since the last plan."""
     parallel, values = exp.model_cfg.parallel, settings_of(exp)
-    names = set(_unlike_defaults(values) if parallel.pinned is None else parallel.pinned)
+    names = {*_unlike_defaults(values), *_set_beside_auto(exp)} if parallel.pinned is None else set(parallel.pinned)
     if parallel.planned is not None:
         differing = set(parallel.planned.split()).symmetric_difference(as_record(values).split())
         names.update(word.partition("=")[0] for word in differing)  # type: ignore[misc]
     return {name: value for name, value in values.items() if name in names}
+
+
+def _set_beside_auto(exp: RunConfig) -> list[Setting]:
+    """Defaults that a recipe spells out pin nothing if `auto` was turned on afterwards, and nor do a config file's."""
+    parallel = exp.model_cfg.parallel
+    if is_set(parallel, "pinned"):
+        return []
+    turned_on = time_of(parallel, "auto")
+    since = turned_on if turned_on > time_of(exp, "model_cfg") else 0
+    sections = {name: _section_with(name, exp) for name in KEYS}
+    return [name for name, it in sections.items() if is_set(it, name) and time_of(it, name) >= since]
 
 
 def fewest_ranks(exp: RunConfig) -> int:

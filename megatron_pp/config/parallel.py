@@ -64,7 +64,7 @@ class ParallelConfig(Section):
     auto: bool = False
     """The planner picks the layout, the micro-batch size and the memory settings for the ranks that are there."""
     pinned: list[Setting] | None = None
-    """What auto must keep, such as [tp,recompute], beside all that is typed. Unset is all that is not the default."""
+    """What auto must keep, such as [tp,recompute], beside all that is typed. Unset is all that the recipe sets."""
     planned: str | None = None
     """Written by auto, so that a saved config tells its choices from later edits, which count as pinned."""
 

@@ -78,9 +78,12 @@ def default_folder(asked: Asked) -> Path:
     gaps = [(run, _gap(asked, run)) for run in _runs_of_the_recipe()]
     if own := _own_run(asked, gaps) or _own_run(asked, [(run, _gap(asked, run)) for run in _run_of_the_mirror(asked)]):
         return own.folder
-    folder = _new_folder(asked)
+    folder, of_the_model = (
+        _new_folder(asked),
+        {"model_cfg", *ARCHITECTURE, *WEIGHTS_KEYS, *asked.exp.model_cfg.architecture()},
+    )
     for run, gap in gaps:
-        if not any(key.startswith((*ARCHITECTURE, *WEIGHTS_KEYS)) for key in gap.settings):
+        if of_the_model.isdisjoint(gap.settings + gap.content):
             logger.warning(
                 "this run starts from step 0 in %s, beside %s, which has the same model at step %d and differs in %s; "
                 "to change or extend that run, set trainer_cfg.output_dir=%s",

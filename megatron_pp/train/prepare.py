@@ -12,14 +12,14 @@ from megatron_pp.config.schema import checked
 from megatron_pp.data.plug_in_data import PlugInData
 from megatron_pp.distributed.elastic import is_restart
 from megatron_pp.distributed.mesh import FlatMesh, Mesh
-from megatron_pp.errors import MegatronPPError
+from megatron_pp.errors import ConfigError, MegatronPPError
 from megatron_pp.experiment.experiment import Experiment
 from megatron_pp.experiment.starting_weights import follow_parent
 from megatron_pp.optim.lr_schedule import schedule_of
 from megatron_pp.train.default_folder import default_folder, other_data
 from megatron_pp.train.identity import BRANCH_KEY, INIT_KEY, WEIGHTS_KEYS, Asked, Identity, peek_named, saved_identity
 from megatron_pp.train.mirror_record import MIRROR_KEY
-from megatron_pp.train.recorded_settings import keep_recorded, keep_what_files_replaced, user_keys
+from megatron_pp.train.recorded_settings import changes_at_a_resume, keep_recorded, keep_what_files_replaced, user_keys
 from megatron_pp.train.remote_parent import peek_remote
 from megatron_pp.train.resume import saved_history
 from megatron_pp.train.run_data import RunData
@@ -118,3 +118,23 @@ def require_own_samples(asked: Asked, exp: Experiment, start: Start, data: RunDa
     history = saved_history(start.checkpoint) if start.checkpoint else None
     if history and history.sources and data.fingerprint not in history.sources:
         raise other_data(Path(str(exp.trainer_cfg.output_dir)), start.position.step, data.name)
+
+
+def report_nothing_left(asked: Asked, exp: Experiment, start: Start, data: RunData) -> None:
+    """Refuses to hand back a run's model as that of settings or data which came too late to train it."""
+    cfg, checkpoint = exp.trainer_cfg, start.checkpoint
+    assert checkpoint is not None
+    is_finished = start.position.step >= cfg.train_iters
+    limit = ("train_tokens" if cfg.train_tokens else "train_iters") if is_finished else "exit_at_iter"
+    identity, history = saved_identity(checkpoint), saved_history(checkpoint)
+    changes = changes_at_a_resume(asked.exp, checkpoint.manifest.extra["experiment"], identity) if identity else []
+    if is_finished and history and history.sources and not data.history.sources.keys() <= history.sources.keys():
+        changes.append("data")
+    if changes:
+        raise ConfigError(
+            f"{cfg.output_dir} holds a run that has reached step {start.position.step} with other "
+            f"{', '.join(changes[:3])}, and no step is left for the change; choose a new trainer_cfg.output_dir, "
+            f"or raise trainer_cfg.{limit} to go on with that run",
+            on_every_rank=True,
+        )
+    logger.info("nothing is left to train; to go on, raise trainer_cfg.%s with output_dir=%s", limit, cfg.output_dir)

@@ -97,16 +97,17 @@ def changes_at_a_resume(asked: Experiment, stored: dict[str, Any], identity: Ide
     exp = checked(Experiment, asked)
     keep_recorded(exp, stored, identity)
     keep_what_files_replaced(exp, stored, identity)
-    outside = [it for it in counted_settings(exp) if not it.key.startswith(ARCHITECTURE)]
-    if changes := _differing(outside, stored):  # the model takes longer to work out
-        return changes
+    settings = counted_settings(exp)
+    outside = [it for it in settings if not it.key.startswith(ARCHITECTURE)]
+    if changes := _differing(outside, stored):  # then the model, which takes longer to work out, need not be exact
+        return list(dict.fromkeys(changes + _differing([it for it in settings if it.is_set], stored)))
     if any(input_names(asked.as_stored()).get(key) != input_names(stored).get(key) for key in _OF_THE_MODEL):
         return []  # those files decide the model, and the caller compares them
     try:
         saved = checked(MegatronPPModelConfig, stored["model_cfg"], "model_cfg")
         exp.model_cfg = resolve_model(exp.model_cfg, saved)
     except MegatronPPError:
-        return ["model_cfg.architecture"]
+        return ["model_cfg"]
     exp.model_cfg.vocab_size = exp.model_cfg.vocab_size or saved.vocab_size
     return _differing(counted_settings(exp), stored)
 

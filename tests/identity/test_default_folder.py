@@ -143,6 +143,15 @@ def test_a_run_that_was_extended_is_not_taken_for_the_experiment_that_it_began_a
     assert curve(read_metrics(folders()[1])) != curve(read_metrics(folder))
 
 
+def test_a_finished_run_in_a_named_folder_is_not_handed_back_for_other_settings_or_data():
+    train("output_dir=run")
+    train("output_dir=run", "micro_batch_size=2")
+    assert "with other optim_cfg.lr" in error_of(train, "output_dir=run", "lr=0.01")
+    assert "with other trainer_cfg.train_iters" in error_of(train, "output_dir=run", "train_iters=2")
+    write_text("other.jsonl", "b")
+    assert "with other data" in error_of(train, "output_dir=run", "paths=other.jsonl")
+
+
 def test_a_run_that_went_on_from_its_config_file_is_still_found():
     train("exit_at_iter=1")
     (folder,) = folders()

@@ -17,7 +17,9 @@ from megatron_pp import (
     MoEConfig,
     OptimConfig,
     PackedModel,
+    ParallelConfig,
     RopeScalingConfig,
+    TrainerConfig,
     cli,
     lm_trainer,
 )
@@ -142,6 +144,21 @@ def test_a_recipes_rotary_base_is_neither_dropped_nor_forced_on_a_model_that_may
     assert resolve_model(replace(other_sizes, pretrained="base")).rope_theta == theta
     other_sizes.rope_theta = 88.0
     assert resolve_model(replace(other_sizes, pretrained="base")).rope_theta == 88
+
+
+def test_a_default_that_is_set_beside_auto_is_pinned_and_one_set_before_it_is_not(tmp_path):
+    def recipe(**parallel):
+        return Experiment(
+            tiny_model(parallel=ParallelConfig(tp=1, **parallel)), trainer_cfg=TrainerConfig(micro_batch_size=1)
+        )
+
+    def pins(exp, *overrides):
+        return apply_overrides(exp, overrides).resolved().model_cfg.parallel.pinned
+
+    assert pins(recipe(auto=True)) == ["tp", "micro_batch_size"]
+    assert pins(recipe(), "cp=1", "auto=true") == ["cp"]
+    (tmp_path / "config.yaml").write_text(recipe().to_yaml().replace("auto: false", "auto: true"))
+    assert pins(Experiment.from_yaml(tmp_path / "config.yaml")) == []
 
 
 def test_a_default_that_contradicts_a_family_is_refused():
