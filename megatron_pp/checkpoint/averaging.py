@@ -4,15 +4,15 @@ import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from megatron_pp.checkpoint.assets import Assets, saved_tokenizer
+from megatron_pp.checkpoint.averaged_run import as_its_latest_input, record_of_runs
 from megatron_pp.checkpoint.exported_tensors import adapter_pair_names, adapter_parts, merge_adapter, require_mergeable
-from megatron_pp.checkpoint.history import Checkpoint, peek_checkpoint
-from megatron_pp.checkpoint.manifest import Manifest, architecture_differences
+from megatron_pp.checkpoint.history import Checkpoint
+from megatron_pp.checkpoint.manifest import architecture_differences
 from megatron_pp.checkpoint.reader import CheckpointReader
 from megatron_pp.checkpoint.streamed_save import save_streamed
 from megatron_pp.data.tokenizer import load_tokenizer
@@ -21,8 +21,6 @@ from megatron_pp.model.stacked import Stacked
 from megatron_pp.parallel.chunks import WEIGHTS, Chunk, whole_chunk
 
 logger = logging.getLogger(__name__)
-
-_LATEST_POSITION = "latest_position"
 
 
 def average(checkpoints: Sequence[Checkpoint], folder: Path) -> None:
@@ -35,37 +33,10 @@ def average(checkpoints: Sequence[Checkpoint], folder: Path) -> None:
         {"source": str(source.absolute()), "updates": manifest.updates, "seq_len": manifest.longest_seq_len()}
         for source, manifest in checkpoints
     ]
-    extra: dict[str, Any] = {"averaged": sources}
-    if "experiment" in latest.extra:
-        extra["experiment"] = latest.extra["experiment"]
-        extra |= _place_in_run(as_its_latest_input(checkpoints[-1]).manifest)
+    records = [as_its_latest_input(checkpoint).manifest.extra for checkpoint in checkpoints]
+    extra = {"averaged": sources, **record_of_runs(records)}
     model_cfg = asdict(replace(latest.saved_model_cfg(), lora=None))
     save_streamed(folder, _means(inputs), replace(latest, model_cfg=model_cfg, extra=extra, base=None), assets)
-
-
-def _place_in_run(manifest: Manifest) -> dict[str, Any]:
-    """The position gets another name than the trainer's, since no run may go on from an average."""
-    names = {"position": _LATEST_POSITION, "data": "data"}
-    return {ours: manifest.extra[theirs] for theirs, ours in names.items() if theirs in manifest.extra}
-
-
-def as_its_latest_input(checkpoint: Checkpoint) -> Checkpoint:
-    """Returns an average with the step and data-loader state of its latest input, and any other checkpoint as it is.
-
-    An average that does not record them gets them from that input, if it is still there.
-    """
-    extra = checkpoint.manifest.extra
-    if _LATEST_POSITION not in extra and "averaged" in extra:
-        source = peek_checkpoint(Path(extra["averaged"][-1]["source"]))
-        if source and _is_of_one_update(source.manifest, checkpoint.manifest):
-            extra = extra | _place_in_run(source.manifest)
-    if _LATEST_POSITION in extra:
-        extra = extra | {"position": extra[_LATEST_POSITION]}
-    return checkpoint._replace(manifest=replace(checkpoint.manifest, extra=extra))
-
-
-def _is_of_one_update(one: Manifest, other: Manifest) -> bool:
-    return (one.updates, one.extra.get("experiment")) == (other.updates, other.extra.get("experiment"))
 
 
 class _MergedWeights:

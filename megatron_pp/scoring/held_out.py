@@ -25,6 +25,7 @@ from megatron_pp.experiment.experiment import Experiment
 from megatron_pp.model.pack import PADDING
 from megatron_pp.packed_model import PackedModel
 from megatron_pp.scoring.frozen_model import MICRO_BATCHES_A_STAGE
+from megatron_pp.scoring.options import Options
 from megatron_pp.scoring.progress import Progress
 from megatron_pp.scoring.settings import Settings
 from megatron_pp.train.evaluation import Batch, score
@@ -39,6 +40,7 @@ class HeldOut(NamedTuple):
     batches: Iterable[Batch]
     """This data rank's micro-batches of each pass."""
     passes: int
+    was_trained_on: bool = False
 
 
 def sets_of_the_run(
@@ -52,14 +54,17 @@ def sets_of_the_run(
         with mesh.failing_together():
             sizes = trainer.eval_iters, trainer.global_batch_size, trainer.micro_batch_size
             batches = data.validation_batches(*sizes, settings.first_sample)
-        sets += [HeldOut("val_loss", cfg.seq_len, batches, len(batches))] * bool(batches)
+        sets.append(HeldOut("val_loss", cfg.seq_len, batches, len(batches)))
     at_first = replace(exp, data_cfg=replace(cfg, seq_len=settings.named_sets_length))
+    limit, history = trainer.eval_iters * trainer.global_batch_size, copy.deepcopy(settings.history) or History()
     for name, paths in (cfg.validation or {}).items():
-        limit = trainer.eval_iters * trainer.global_batch_size
-        sets.append(named_set(f"val_loss/{name}", validation_key(name), paths, limit, at_first, tokenizer, mesh))
+        sets.append(
+            _named_set(f"val_loss/{name}", validation_key(name), paths, limit, at_first, tokenizer, mesh, history)
+        )
+    sets = [held_out for held_out in sets if held_out.passes]
     with mesh.failing_together():
         if not sets:
-            raise ConfigError(f"the run of {checkpoint.folder} holds no data out; pass --data or --tasks")
+            raise ConfigError(f"{checkpoint.folder} holds no data out from its training; pass --data or --tasks")
     return sets
 
 
@@ -71,20 +76,60 @@ def _training_data(settings: Settings, tokenizer: Tokenizer | None, mesh: Mesh) 
     exp, history = settings.exp, copy.deepcopy(settings.history)
     vocab_size, seed = exp.model_cfg.vocab_size, exp.trainer_cfg.seed
     phases = [*settings.earlier_phases, PlannedPhase(settings.first_sample, exp.data_cfg)]
-    phases = [it._replace(cfg=replace(it.cfg, tokenizer=tokenizer.source if tokenizer else None)) for it in phases]
+    # Changed data is refused below, with advice that suits an evaluation.
+    changes: dict[str, Any] = {"tokenizer": tokenizer.source if tokenizer else None, "allow_changed_data": True}
+    phases = [it._replace(cfg=replace(it.cfg, **changes)) for it in phases]
     if exp.data_cfg.source:
         return PlugInData(phases[-1].cfg, vocab_size, seed, mesh, history or History())
     if history is None and settings.earlier_phases:
         with contextlib.suppress(DataError):  # every rank raises it
-            return Corpus(phases, vocab_size, seed, mesh, is_quiet=True)
-    return Corpus(phases[-1:], vocab_size, seed, mesh, history, is_quiet=True)
+            return Corpus(phases, vocab_size, seed, mesh, History(), is_quiet=True)
+    corpus = Corpus(phases[-1:], vocab_size, seed, mesh, history or History(), is_quiet=True)
+    if settings.history and settings.has_the_runs_data:
+        _require_same_sources(corpus, settings.history)
+    return corpus
 
 
-def named_set(
-    name: str, key: str, paths: list[str], limit: int | None, exp: Experiment, tokenizer: Tokenizer | None, mesh: Mesh
+def _require_same_sources(corpus: Corpus, recorded: History) -> None:
+    """Other content would give another loss under the run's own name for it."""
+    then = {source: recorded.sources[source].name for source, _ in recorded.phases[-1].shares()}
+    now = {dataset.content_id: dataset.stream.name for dataset in corpus.datasets}
+    if changed := sorted(name for source, name in (then | now).items() if source not in then or source not in now):
+        raise DataError(
+            f"{changed[0]} is not what it was at this step of the run, so the run's own evaluation cannot be repeated; "
+            "restore the files, or name the data to score with --data",
+            on_every_rank=True,
+        )
+
+
+def sets_of_the_user(options: Options, settings: Settings, tokenizer: Tokenizer | None, mesh: Mesh) -> list[HeldOut]:
+    """Those of `--data`. They are scored as asked, even if the weights were trained on them, which is then said."""
+    sets, trained = [], copy.deepcopy(settings.history) or History()
+    trained.fill_in_splits()
+    for name, paths in options.data.items():
+        opened = History(is_strict=True)  # it gains the ids of the set's content
+        held_out = _named_set(name, "--data", paths, options.max_sequences, settings.exp, tokenizer, mesh, opened)
+        if (found := trained.find_source(opened.named_sets)) and mesh.rank == 0:
+            logger.warning(
+                "--data %s is scored as you asked, but the weights were trained on it (%s), which lowers its loss",
+                *(name, found[1].name),
+            )
+        sets.append(held_out._replace(was_trained_on=found is not None))
+    return sets
+
+
+def _named_set(
+    name: str,
+    key: str,
+    paths: list[str],
+    limit: int | None,
+    exp: Experiment,
+    tokenizer: Tokenizer | None,
+    mesh: Mesh,
+    history: History,
 ) -> HeldOut:
     """Up to `limit` sequences of `paths`, or all. `key` is what messages call it."""
-    opened = open_validation_set(key, paths, exp.data_cfg, tokenizer, exp.model_cfg.sizes.vocab, mesh)
+    opened = open_validation_set(key, paths, exp.data_cfg, tokenizer, exp.model_cfg.sizes.vocab, mesh, history=history)
     rows = exp.trainer_cfg.micro_batch_size
     in_a_pass = rows * MICRO_BATCHES_A_STAGE * mesh.pp * mesh.dp
     limit = limit if limit and limit < opened.sequences else None
@@ -120,6 +165,8 @@ def score_sets(
             "perplexity": float(torch.tensor(found.loss, dtype=torch.float64).exp()) if is_cross_entropy else None,
             "bits_per_byte": found.bits_per_byte,
         }
+        if held_out.was_trained_on:
+            scores[held_out.name]["trained_on"] = True
     with model.mesh.failing_together():
         if not scores:
             raise DataError("the held-out data has no token to predict; give documents of two tokens or more")

@@ -60,8 +60,8 @@ def _as_json(value: Any) -> Any:
 
 
 def loss_table(losses: dict[str, dict[str, Any]]) -> str:
-    keys = list(next(iter(losses.values())))
-    return _table(["data", *keys], ([name, *scores.values()] for name, scores in losses.items()))
+    keys = list(dict.fromkeys(key for scores in losses.values() for key in scores))
+    return _table(["data", *keys], ([name, *map(scores.get, keys)] for name, scores in losses.items()))
 
 
 def task_table(results: dict[str, Any]) -> str:
@@ -81,6 +81,8 @@ def task_table(results: dict[str, Any]) -> str:
 def _cell(value: Any) -> str:
     if value is None or value == "N/A":
         return "-"
+    if value is True:
+        return "yes"
     if isinstance(value, float):
         return f"{value:.4f}" if abs(value) < 1e6 else f"{value:.4g}"
     return f"{value:,}" if isinstance(value, int) else str(value)

@@ -7,7 +7,7 @@ from megatron_pp.checkpoint.history import Checkpoint
 from megatron_pp.data.tokenizer import Tokenizer
 from megatron_pp.distributed.mesh import Mesh
 from megatron_pp.scoring.frozen_model import frozen_model, saved_reference
-from megatron_pp.scoring.held_out import named_set, score_sets, sets_of_the_run
+from megatron_pp.scoring.held_out import score_sets, sets_of_the_run, sets_of_the_user
 from megatron_pp.scoring.options import Options
 from megatron_pp.scoring.progress import Progress
 from megatron_pp.scoring.report import loss_table, task_table
@@ -31,8 +31,7 @@ def score_checkpoint(
 
     # Bad data or a bad task shows before the weights are read.
     sets = sets_of_the_run(settings, checkpoint, tokenizer, mesh) if options.subjects == ["own"] else []
-    for name, paths in options.data.items():
-        sets.append(named_set(name, "--data", paths, options.max_sequences, exp, tokenizer, mesh))
+    sets += sets_of_the_user(options, settings, tokenizer, mesh)
     with mesh.failing_together():
         work = TaskScoring(checkpoint, settings, tokenizer, options.tasks, mesh) if options.tasks else None
 

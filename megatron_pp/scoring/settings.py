@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from megatron_pp.checkpoint.averaging import as_its_latest_input
+from megatron_pp.checkpoint.averaged_run import as_its_latest_input
 from megatron_pp.checkpoint.history import Checkpoint
 from megatron_pp.config.kernels import AUTO
 from megatron_pp.config.overrides import apply_overrides, full_key, validation_set_in
@@ -30,7 +30,7 @@ _OF_ANY_WORK = (
     rf"model_cfg\.({_OF_THE_MODEL})|{_SEQ_LEN}"
     r"|trainer_cfg\.(micro_batch_size|cpu_threads|heartbeat_timeout|step_timeout)"
 )
-_OF_READING = r"data_cfg\.(cache_dir|token_dtype|(text|prompt|response)_key|url_(cache_gb|retry_minutes))"
+_OF_READING = r"data_cfg\.(cache_dir|token_dtype|long_chats|(text|prompt|response)_key|url_(cache_gb|retry_minutes))"
 _OF_A_LOSS = rf"{_OF_ANY_WORK}|model_cfg\.fused_loss|{_OF_READING}"
 _KEYS_WITH_AN_EFFECT: dict[Subject, str] = {
     "tasks": _OF_ANY_WORK,
@@ -47,6 +47,8 @@ class Settings(NamedTuple):
     """None for an average, and for whatever else the trainer or an import did not save."""
     history: History | None
     """The data-loader state at that step, which says what the run held out. None if the checkpoint records none."""
+    has_the_runs_data: bool
+    """False if overrides name other paths, or another way to read them."""
     earlier_phases: list[PlannedPhase]
     first_sample: int
     """Any place in the run's samples from which its own phase goes on."""
@@ -108,7 +110,12 @@ def settings_of(checkpoint: Checkpoint, overrides: Sequence[str], subjects: Sequ
         kernels = replace(exp.model_cfg.kernels, fp8_linear=AUTO, fp8_grouped=AUTO, fused_experts=AUTO)
         exp.model_cfg = replace(exp.model_cfg, kernels=kernels)
     exp = apply_overrides(exp, overrides)
-    exp.data_cfg.validate()
+    (data := exp.data_cfg).validate()
+    if data.val_fraction not in (0, phases[-1].cfg.val_fraction) and data.paths == phases[-1].cfg.paths:
+        raise ConfigError(
+            f"data_cfg.val_fraction={data.val_fraction:g} cannot change what the run held out, since it trained on "
+            "the rest; drop it, or name the data to score with --data"
+        )
     require_plug_ins(exp)
     exp.model_cfg = resolve_model(exp.model_cfg, saved=exp.model_cfg)  # so that `pretrained` is not read again
     if exp.model_cfg.value_head and "own" not in subjects:
@@ -121,6 +128,7 @@ def settings_of(checkpoint: Checkpoint, overrides: Sequence[str], subjects: Sequ
         exp,
         position.step if position and not is_average else None,
         saved_history(checkpoint),
+        (data.paths, data.reading()) == (phases[-1].cfg.paths, phases[-1].cfg.reading()),
         phases[:-1],
         position.samples if position else phases[-1].first_sample,
         named_sets_length=(typed or [phases[0].cfg.seq_len])[0],

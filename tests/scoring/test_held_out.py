@@ -96,6 +96,31 @@ def test_an_average_is_scored_on_its_last_phase_after_a_rollback_and_without_ear
     assert "does not record its step" in refusal(tmp_path / "scores.json", unrecorded)
 
 
+def test_trained_text_is_scored_only_when_it_is_named_and_is_then_marked(tmp_path, capsys):
+    run, metrics = train_on_text(tmp_path, "train_iters=1", "val_fraction=0.2")
+    text, other, output = tmp_path / "text.jsonl", write_text(tmp_path / "other.jsonl", 9), tmp_path / "scores.json"
+    found = scores_of(tmp_path, run, f"--data=other={other}", f"--data=seen={text}", "--max-sequences=1")["losses"]
+    assert [scores.get("trained_on") for scores in found.values()] == [None, True]
+    assert "--data seen is scored as you asked, but the weights were trained on it" in capsys.readouterr().err
+    assert "cannot change what the run held out" in refusal(output, run, "val_fraction=0.9")
+    assert "trained on" in refusal(output, run, f"validation.seen={text}")
+    moved = shutil.copy(text, tmp_path / "moved.jsonl")
+    text.write_text("".join(reversed(text.read_text().splitlines(keepends=True))))
+    assert "text.jsonl is not what it was at this step" in refusal(output, run)
+    found = scores_of(tmp_path, run, f"paths={moved}", "val_fraction=0.9")["losses"]["val_loss"]
+    assert found["loss"] == pytest.approx(metrics[-1]["val_loss"], rel=1e-5)
+
+
+def test_an_average_is_not_scored_on_what_any_of_its_inputs_trained_on(tmp_path):
+    runs = []
+    for steps, share in enumerate((0.1, 0.5), start=1):
+        (folder := tmp_path / str(share)).mkdir()
+        runs.append(train_on_text(folder, f"train_iters={steps}", f"val_fraction={share}", "eval_iters=100")[0])
+    cli.main(["average", *map(str, runs), f"--output={tmp_path}/mean"])
+    less, more, mean = (scores_of(tmp_path, it)["losses"]["val_loss"]["targets"] for it in (*runs, tmp_path / "mean"))
+    assert mean == less < more
+
+
 @pytest.fixture(scope="module")
 def bare(tmp_path_factory):
     """A model, and a checkpoint of it that records no run and no tokenizer."""
