@@ -7,7 +7,7 @@ Subject = Literal["own", "data", "tasks"]
 """What is scored: whatever the run itself evaluates, `--data`, or `--tasks`."""
 
 MAX_TOKENS = 1 << 24
-"""The limit of --max-length and --max-new-tokens. The longest published contexts are shorter."""
+"""The limit of --max-length, of --max-new-tokens and of a micro-batch."""
 
 
 class TaskOptions(NamedTuple):

@@ -17,7 +17,7 @@ from megatron_pp.data.history import History
 from megatron_pp.errors import ConfigError
 from megatron_pp.experiment.experiment import Experiment
 from megatron_pp.experiment.model import resolve_model
-from megatron_pp.scoring.options import Subject
+from megatron_pp.scoring.options import MAX_TOKENS, Subject
 from megatron_pp.train.resume import past_of, saved_history, saved_position
 
 _SEQ_LEN = "data_cfg.seq_len"
@@ -115,6 +115,11 @@ def settings_of(checkpoint: Checkpoint, overrides: Sequence[str], subjects: Sequ
         raise ConfigError(
             f"data_cfg.val_fraction={data.val_fraction:g} cannot change what the run held out, since it trained on "
             "the rest; drop it, or name the data to score with --data"
+        )
+    if (rows := exp.trainer_cfg.micro_batch_size) * data.seq_len > MAX_TOKENS:
+        raise ConfigError(
+            f"micro_batch_size={rows} times seq_len={data.seq_len} is beyond the {MAX_TOKENS:,} tokens that a "
+            "micro-batch of `eval` may have; lower one of them"
         )
     require_plug_ins(exp)
     exp.model_cfg = resolve_model(exp.model_cfg, saved=exp.model_cfg)  # so that `pretrained` is not read again

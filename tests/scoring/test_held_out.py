@@ -175,6 +175,8 @@ def test_a_runs_own_loss_is_repeated_with_its_frozen_reference(tmp_path):
         (["--data=absent", "eval_iters=1"], "`eval` with --data has no use for trainer_cfg.eval_iters"),
         (["--data=absent"], "records no sequence length"),
         (["--data=absent", "seq_len=8"], "absent does not exist"),
+        (["--data=absent", "seq_len=65536", "micro_batch_size=65536"], "beyond the 16,777,216 tokens"),
+        (["--data=absent", "--max-sequences=0"], "--max-sequences=0 is out of range"),
         (["--tasks=any"], "records no tokenizer"),
         (["--tasks=any", "--tokenizer=bytes"], "give the model's with --max-length"),
     ],
