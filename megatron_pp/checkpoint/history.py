@@ -150,7 +150,7 @@ def _newest_whole(root: Path, mesh: Mesh, with_base: bool) -> tuple[Checkpoint |
         except OSError as error:
             raise CheckpointError(f"cannot list {root}: {error.strerror}; fix that and run again") from error
     steps, damaged_earlier = mesh.from_first((listed, sorted(root.glob(f"step_*{DAMAGED_SUFFIX}*"))))
-    faults = []
+    faults: list[str] = []
     for step in reversed(steps):
         try:
             return verified(step_folder(root, step), mesh, with_base), faults
