@@ -54,7 +54,7 @@ def export_adapter(checkpoint: Checkpoint, folder: Path, dtype: str | None) -> N
         _read_whole(reader, reader.outline.adapter_shapes),
         reader.outline,
         base["fingerprint"],
-        dtype or cfg.lora.save_dtype,
+        dtype or cfg.lora.save_dtype or cfg.params_dtype,
     )
 
 
