@@ -92,6 +92,8 @@ class Splitter:
         bounds = [it.split for it in twins if it.split] + [self._carried(it, dataset) for it in others]
         if source.split is None:
             source.follows = bool(others) and all(twin.follows for twin in twins)
+        elif len(set(dataset.ids_with_content)) < len(dataset.ids_with_content):  # it has copies of its own files
+            bounds.append(self._carried(source, dataset))
         if not others and not twins:
             bounds += self._bounds_of_lost_files(source, dataset, usual)
         known = [it for it in bounds if it]

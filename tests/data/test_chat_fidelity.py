@@ -40,7 +40,7 @@ def test_a_named_template_in_a_file_of_its_own_is_used_and_saved(tmp_path):
     reference.chat_template = {"default": each(TURN), "tool_use": "{{ tools | tojson }}" + each(TURN)}
     reference.save_pretrained(folder)
     path = save_jsonl(tmp_path / "a.jsonl", [{"messages": TWO_TURNS, "tools": TOOLS}])
-    open_corpus(path, tokenizer=str(folder)).tokenizer.save(tmp_path / "saved")
+    open_corpus(path, tokenizer=str(folder), seq_len=64).tokenizer.save(tmp_path / "saved")
     for name in (folder, tmp_path / "saved"):
         assert documents_in(path, tokenizer=str(name)) == [reference.apply_chat_template(TWO_TURNS, TOOLS).input_ids]
 

@@ -321,6 +321,27 @@ def test_an_old_run_on_a_folder_of_splits_goes_on_without_the_score_of_its_train
     assert [key for key in read_metrics(run.folder)[-1] if key.startswith("val")] == ["val_loss"]
 
 
+def test_an_old_run_on_a_file_and_its_copy_scores_neither(run, tmp_path, monkeypatch):
+    write_records(tmp_path / "data" / "a.jsonl", 100)
+    shutil.copy(tmp_path / "data" / "a.jsonl", tmp_path / "data" / "b.jsonl")
+    with monkeypatch.context() as patch:
+        patch.setattr("megatron_pp.data.datasets.grouped", lambda parts, known: [parts])
+        run.job([tmp_path / "data"], "eval_interval=0")
+    run.as_of_an_earlier_release()
+    assert not run.job([tmp_path / "data"], steps=3)[1]
+
+
+def refusals_on_a_rank(folder, data):
+    run = Run(folder, "micro_batch_size=8")
+    return [error_of(run.job, [data / "a.jsonl"]), error_of(run.job, [data], f"validation.dev={data}/b.jsonl")]
+
+
+def test_all_ranks_refuse_together(run, folder, ranks):
+    run.job([folder])
+    for lost, trained in ranks.run(2, refusals_on_a_rank, run.folder, folder):
+        assert "has lost a file" in lost and "is also trained on" in trained
+
+
 def test_a_run_that_has_trained_on_nothing_may_change_all_its_data(run, tmp_path):
     write_records(file := tmp_path / "a.jsonl", 100)
     run.job([file], "val_fraction=0", steps=0)

@@ -14,7 +14,7 @@ JSONL = '{"text": "Grüße"}\n{"id": 1, "text": "two\\nlines"}\n'
 
 
 def documents_in(path, **settings):
-    (stream,) = open_corpus(path, **settings).streams
+    (stream,) = open_corpus(path, **{"seq_len": 4096} | settings).streams
     return [stream.read(*map(stream.document_start, (i, i + 1))).tolist() for i in range(stream.num_documents)]
 
 
