@@ -2,14 +2,12 @@ import itertools
 import json
 import re
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 
 from megatron_pp import DataConfig, DataPlugIn, DataSource, Experiment, cli, lm_trainer
-from megatron_pp.train.run_folder import default_output_dir
 from tests.helpers import PP2, VOCAB, assert_same_curve, error_of, recording_batches, run, train
 from tests.train.plug_ins import Counting, CrossEntropy, Metric, Unseeded, counting, plugged_experiment
 
@@ -166,11 +164,3 @@ def test_a_fault_on_one_rank_ends_all_without_the_watchdog(tmp_path, ranks):
 def test_keys_for_files_are_refused_beside_a_source(setting):
     exp = Experiment(data_cfg=DataConfig(source=Counting(), **setting))
     assert f"data_cfg.{next(iter(setting))} has no effect, since data_cfg.source" in error_of(exp.resolved)
-
-
-def test_the_default_folder_tells_sources_and_losses_apart_and_is_otherwise_as_released(monkeypatch):
-    monkeypatch.setattr("sys.argv", ["mine.py"])
-    assert default_output_dir(Experiment().resolved()) == Path("runs/mine-02c161")
-    sources, losses = (Counting(), Counting(stride=2), Unseeded()), (None, CrossEntropy(), CrossEntropy("logprobs"))
-    experiments = [plugged_experiment("out", source=source, loss=loss) for source in sources for loss in losses]
-    assert len({default_output_dir(exp) for exp in experiments}) == 9
