@@ -17,7 +17,7 @@ from megatron_pp.train.job import open_job
 from megatron_pp.train.loop import train_to_the_end
 from megatron_pp.train.loss import build_loss
 from megatron_pp.train.monitors import callbacks_of_run
-from megatron_pp.train.prepare import identity_of_job, prepare_run, report_nothing_left, require_own_samples
+from megatron_pp.train.prepare import identity_of_job, prepare_run, report_nothing_left
 from megatron_pp.train.reference import frozen_reference
 from megatron_pp.train.run_data import open_named_sets, open_run_data
 from megatron_pp.train.run_model import ModelMaker
@@ -42,7 +42,6 @@ def train(experiment: Experiment, *, callbacks: Sequence[Callback] = ()) -> Pack
         start = find_start(exp, job)
         identity = identity_of_job(asked, start, job.mesh)
         data = open_run_data(exp, start, job.mesh)
-        require_own_samples(asked, exp, start, data)
         exp.model_cfg.vocab_size = data.vocab_size
         named_sets = open_named_sets(exp, data, job.mesh)
         maker = ModelMaker(exp, start, job, layout.most_memory)

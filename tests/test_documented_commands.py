@@ -15,6 +15,8 @@ import pytest
 
 from megatron_pp import cli, load_recipe
 from megatron_pp.config.overrides import apply_overrides
+from megatron_pp.train.default_folder import default_folder
+from megatron_pp.train.identity import Asked
 from tests.helpers import ROOT
 
 SHORT = "model_cfg.compile=None", "trainer_cfg.train_iters=1", "trainer_cfg.eval_interval=0", "data_cfg.seq_len=16"
@@ -23,6 +25,7 @@ OWN_FILES = "my.jsonl", "corpus.jsonl"
 PROGRAM = r"(?:python recipes/|torchrun --|megatron-pp )"
 NEEDS_MORE = re.compile(r"pretrained=|tokenizer[= ](?!bytes)|--submit|--search|--gpu cpu|fp8|apex|\*")
 MOST_RANKS = 4
+QUICK_STARTS_FOLDER = Path(re.search(r"^output: (.*)", (ROOT / "README.md").read_text(), re.MULTILINE)[1])
 
 
 def documented_commands():
@@ -66,8 +69,13 @@ def filled_in(word, command, earlier_runs):
     (quick_start,) = earlier_runs.glob("runs/tiny-*")
     run = {"--adapter-only": earlier_runs / "lora", "tiny_dpo": quick_start, "init_from": earlier_runs / "moe"}
     run_dir = next((folder for sign, folder in run.items() if sign in command), quick_start)
-    word = word.replace(f"runs/{quick_start.name}", str(quick_start)).replace("RUN_DIR", str(run_dir))
+    word = word.replace(str(QUICK_STARTS_FOLDER), str(quick_start)).replace("RUN_DIR", str(run_dir))
     return str(ROOT / word) if word.startswith("recipes/") else word
+
+
+def test_the_readme_names_the_folder_that_the_quick_start_gets(monkeypatch):
+    monkeypatch.setattr("sys.argv", ["recipes/tiny.py"])
+    assert default_folder(Asked(apply_overrides(load_recipe("tiny"), ["pp=2"]))) == QUICK_STARTS_FOLDER
 
 
 @pytest.mark.parametrize("commands", list(documented_commands()))

@@ -94,7 +94,7 @@ class ModelFiles:
                 self.assets = theirs
 
     def save_adapter(self, folder: Path) -> None:
-        dtype = self._lora("save_adapter").save_dtype
+        dtype = self._lora("save_adapter").save_dtype or self._model.outline.cfg.params_dtype
         fingerprint, weights = self._state.base_fingerprint(), self.whole_weights.adapter(to_dtype(dtype))
         with self._mesh.failing_together():
             if self._mesh.rank == 0:

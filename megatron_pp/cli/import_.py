@@ -22,9 +22,10 @@ from megatron_pp.checkpoint.streamed_save import free_output
 from megatron_pp.config.dtypes import DTypeName
 from megatron_pp.config.model import ARCHITECTURE_KEYS, LAYER_PLUG_INS, MegatronPPModelConfig
 from megatron_pp.config.moe import MOE_TRAINING_KEYS
-from megatron_pp.config.overrides import apply_overrides, full_key
+from megatron_pp.config.overrides import apply_overrides
 from megatron_pp.config.rope import RopeScalingConfig
 from megatron_pp.config.schema import checked, flatten
+from megatron_pp.config.short_keys import full_key
 from megatron_pp.data.encoding import usual_stop_ids
 from megatron_pp.data.tokenizer import load_tokenizer
 from megatron_pp.errors import CheckpointError, ConfigError

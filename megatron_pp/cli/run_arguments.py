@@ -42,7 +42,7 @@ def tokenizer_of(checkpoint: Checkpoint, args: argparse.Namespace) -> Tokenizer 
     name = args.tokenizer or saved_tokenizer(checkpoint)
     tokenizer = load_tokenizer(name) if name else None
     vocab_size = checkpoint.manifest.saved_model_cfg().sizes.vocab
-    if args.tokenizer and tokenizer and tokenizer.vocab_size > vocab_size:
+    if args.tokenizer and tokenizer and tokenizer.vocab_size > vocab_size and not _made_its_data(checkpoint, tokenizer):
         raise ConfigError(
             f"--tokenizer {args.tokenizer} has {tokenizer.vocab_size} tokens, and the model only {vocab_size}; "
             "name the tokenizer that made the training data"
@@ -52,6 +52,12 @@ def tokenizer_of(checkpoint: Checkpoint, args: argparse.Namespace) -> Tokenizer 
     if args.tokenizer and tokenizer and not args.allow_new_vocabulary:
         _require_learnt_vocabulary(checkpoint, tokenizer)
     return tokenizer
+
+
+def _made_its_data(checkpoint: Checkpoint, named: Tokenizer) -> bool:
+    """An embedding that was sized by the data's highest id has fewer rows than the right tokenizer has tokens."""
+    records = [] if saved_tokenizer(checkpoint) else records_of_training_data(checkpoint)
+    return bool(records) and not any(record.mismatch(named) for record in records)
 
 
 def _require_learnt_vocabulary(checkpoint: Checkpoint, named: Tokenizer) -> None:

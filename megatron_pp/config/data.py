@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple
 
 from megatron_pp.config.amounts import Paths, Tokens
 from megatron_pp.config.identity import same_curve
+from megatron_pp.config.limits import Length
 from megatron_pp.config.origins import Section
 from megatron_pp.config.plugins import PlugIn
 from megatron_pp.config.schema import Count, Fraction, Positive
@@ -64,7 +65,7 @@ class DataPhase(Section):
     """As data_cfg.paths. A source that was used before goes on from where it stood."""
     weights: list[Positive] | None = None
     """As data_cfg.weights. New paths without weights are blended by their sizes."""
-    seq_len: Count | None = None
+    seq_len: Length | None = None
     """Tokens in a sequence."""
 
 
@@ -77,8 +78,8 @@ class DataConfig(Section):
     weights: list[Positive] | None = None
     """Share of the samples that each path gives. Unset is in proportion to their sizes."""
     tokenizer: str | None = None
-    """bytes, or a Hugging Face name, folder or tokenizer file. Unset is the starting model's, else bytes."""
-    seq_len: Count = 512
+    """bytes, or a Hugging Face name, folder or tokenizer file. Unset is the weights', the data's, else bytes."""
+    seq_len: Length = 512
     """Tokens in a sequence."""
     val_fraction: Fraction = 0.01
     """Share of each dataset, from its end, held out when a run first meets it. With 0 there is no val_loss."""

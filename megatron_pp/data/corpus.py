@@ -147,7 +147,7 @@ class Corpus:
                     f"{dataset.stream.name} is too large to scan for its vocabulary; "
                     "set model_cfg.vocab_size or data_cfg.tokenizer"
                 )
-        return max(dataset.highest_id for dataset in self.datasets) + 1
+        return max((it.record and it.record.vocab_size) or it.highest_id + 1 for it in self.datasets)
 
     def _start_of(self, dataset: Dataset, cut: Cut) -> Cursor:
         if not (count := self._epochs[dataset.content_id].whole(cut).count):

@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 from megatron_pp.checkpoint.averaged_run import as_its_latest_input
 from megatron_pp.checkpoint.history import Checkpoint
 from megatron_pp.config.kernels import AUTO
-from megatron_pp.config.overrides import apply_overrides, full_key, validation_set_in
+from megatron_pp.config.overrides import apply_overrides, validation_set_in
 from megatron_pp.config.parallel import ParallelConfig
 from megatron_pp.config.plugins import require_plug_ins
 from megatron_pp.config.schema import checked
+from megatron_pp.config.short_keys import full_key
 from megatron_pp.data.corpus import PlannedPhase
 from megatron_pp.data.history import History
 from megatron_pp.errors import ConfigError

@@ -195,21 +195,16 @@ def _own_run(asked: Asked, gaps: list[tuple[_Run, _Gap]]) -> _Run | None:
         go_on = f"set trainer_cfg.output_dir={run.folder} to go on with it"
         if not gap.settings and not any(key in WEIGHTS_KEYS for key in gap.content):
             names = [without_credentials(asked.names.get(key, key)) for key in gap.content]
-            raise other_data(run.folder, run.step, _listed(names))
+            raise ConfigError(
+                f"{run.folder} holds this experiment at step {run.step}, but {_listed(names)} had other content then; "
+                f"{go_on}, or to a new folder to start from step 0"
+            )
         if job and run.identity.slurm_job == job and run.step != run.stored["trainer_cfg"].get("exit_at_iter"):
             raise ConfigError(
                 f"SLURM job {job} was requeued at step {run.step} of {run.folder}, and its recipe has another "
                 f"{_listed(gap.settings)} by now; {go_on}, or submit a new job to start from step 0"
             )
     return None
-
-
-def other_data(folder: Path, step: int, what: str) -> ConfigError:
-    return ConfigError(
-        f"{folder} holds this experiment at step {step}, but {what} had other content in it; set "
-        f"trainer_cfg.output_dir={folder} to go on with the data as it is now, or to a new folder to start from step 0",
-        on_every_rank=True,
-    )
 
 
 def _require_unchanged(asked: Asked, run: _Run) -> None:

@@ -9,14 +9,12 @@ import msgspec
 from megatron_pp.checkpoint.history import CHECKPOINTS_FOLDER, Checkpoint, peek_checkpoint
 from megatron_pp.config.model import PRETRAINED_KEY
 from megatron_pp.config.schema import checked
-from megatron_pp.data.plug_in_data import PlugInData
-from megatron_pp.distributed.elastic import is_restart
 from megatron_pp.distributed.mesh import FlatMesh, Mesh
 from megatron_pp.errors import ConfigError, MegatronPPError
 from megatron_pp.experiment.experiment import Experiment
 from megatron_pp.experiment.starting_weights import follow_parent
 from megatron_pp.optim.lr_schedule import schedule_of
-from megatron_pp.train.default_folder import default_folder, other_data
+from megatron_pp.train.default_folder import default_folder
 from megatron_pp.train.identity import BRANCH_KEY, INIT_KEY, WEIGHTS_KEYS, Asked, Identity, peek_named, saved_identity
 from megatron_pp.train.mirror_record import MIRROR_KEY
 from megatron_pp.train.recorded_settings import changes_at_a_resume, keep_recorded, keep_what_files_replaced, user_keys
@@ -109,15 +107,6 @@ def identity_of_job(asked: Asked, start: Start, mesh: Mesh) -> Identity:
     identity = mesh.from_first(identity)
     assert identity is not None
     return identity
-
-
-def require_own_samples(asked: Asked, exp: Experiment, start: Start, data: RunData) -> None:
-    """What a data plug-in holds is known only once it is built, which is after the default folder was chosen."""
-    if asked.exp.trainer_cfg.output_dir or start.kind != "resume" or is_restart() or not isinstance(data, PlugInData):
-        return
-    history = saved_history(start.checkpoint) if start.checkpoint else None
-    if history and history.sources and data.fingerprint not in history.sources:
-        raise other_data(Path(str(exp.trainer_cfg.output_dir)), start.position.step, data.name)
 
 
 def report_nothing_left(asked: Asked, exp: Experiment, start: Start, data: RunData) -> None:

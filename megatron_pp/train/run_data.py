@@ -49,11 +49,12 @@ def open_run_data(exp: Experiment, start: Start, mesh: Mesh) -> RunData:
         cfg.require_retries_within(exp.trainer_cfg.step_timeout)
         if start.continued and saved_experiment(start.continued):
             _require_same_kind_of_data(cfg, start.continued)
+    cfg.tokenizer = mesh.from_first(cfg.tokenizer)  # the one that the data records may load on only some nodes
     data = _open_source(exp, cfg, start, mesh) if cfg.source else _open_paths(exp, cfg, start, mesh)
     data.history.batchings = start.timetable.batchings
     with mesh.failing_together():
         if cfg.tokenizer is None and data.tokenizer is not None:
-            check_fallback_to_bytes(exp, checkpoint, continues, data.vocab_size, mesh)
+            check_fallback_to_bytes(exp, checkpoint, continues, data.vocab_size)
     if mesh.rank == 0 and start.continued and "imported" in start.continued.manifest.extra:
         logger.warning(
             "%s was trained in another program's order of samples, so the data starts anew, and samples may repeat",
@@ -123,7 +124,8 @@ def _open_source(exp: Experiment, cfg: DataConfig, start: Start, mesh: Mesh) -> 
             if not is_same and start.continued and position.samples and not cfg.allow_changed_data:
                 raise DataError(
                     f"the samples of {data.name} are not what they were, so some would repeat and others be skipped; "
-                    f"restore them, or set {ALLOW_CHANGES}=true to go on from sample {position.samples:,} anyway"
+                    f"restore them, choose another folder than output_dir={exp.trainer_cfg.output_dir} to start from "
+                    f"step 0, or set {ALLOW_CHANGES}=true to go on from sample {position.samples:,} anyway"
                 )
     history.sources = {data.fingerprint: Source(0, data.name)}
     return data

@@ -15,7 +15,6 @@ from megatron_pp.data.tokenizer import ByteTokenizer, load_tokenizer
 from megatron_pp.data.tokenizer_loading import has_tokenizer, has_vocabulary_file
 from megatron_pp.data.tokenizer_record import TokenizerRecord
 from megatron_pp.data.vocabulary import changed_meaning, list_the_same_tokens
-from megatron_pp.distributed.mesh import Mesh
 from megatron_pp.distributed.process import current_place
 from megatron_pp.errors import DataError
 from megatron_pp.experiment.experiment import Experiment
@@ -131,9 +130,7 @@ def _has_the_same_paths(exp: Experiment, start: Checkpoint) -> bool:
     return saved is not None and _training_paths(saved) == _training_paths(exp)
 
 
-def check_fallback_to_bytes(
-    exp: Experiment, start: Checkpoint | None, is_resumed: bool, vocab_size: int, mesh: Mesh
-) -> None:
+def check_fallback_to_bytes(exp: Experiment, start: Checkpoint | None, is_resumed: bool, vocab_size: int) -> None:
     """Nothing names a tokenizer, so text has been read as bytes. That is right only for weights that learnt them."""
     weights = start.folder if start else exp.model_cfg.pretrained or (exp.model_cfg.lora and exp.model_cfg.lora.adapter)
     if not weights or (start and is_resumed and _has_always_read_bytes(exp, start, vocab_size)):

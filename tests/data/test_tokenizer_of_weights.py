@@ -1,13 +1,16 @@
 """Trained weights are never fed ids that meant other tokens to them, and preprocessed data brings its tokenizer."""
 
+import contextlib
 import json
 import os
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import tokenizers
+import torch
 import transformers
 
 from megatron_pp import DataConfig, DataPlugIn, DataSource, LoRAConfig, PackedModel, cli
@@ -21,6 +24,7 @@ WORDS = ["</s>", "?", "a", "b", "c"]
 SWAPPED = ["</s>", "?", "c", "b", "a"]
 ADDED = ["<user>", "<assistant>", "<|reserved_0|>"]
 PERMIT = "allow_new_vocabulary=true"
+OFFLINE = "huggingface_hub.constants.HF_HUB_OFFLINE"
 
 
 def save(folder, words=WORDS, added=ADDED, end="</s>", template=None):
@@ -35,7 +39,7 @@ def save(folder, words=WORDS, added=ADDED, end="</s>", template=None):
 
 @pytest.fixture(autouse=True)
 def in_a_folder_with_text(monkeypatch):
-    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(OFFLINE, True)
     Path("a.txt").write_text("a b " * 100)
     save("words")
     save("swapped", SWAPPED)
@@ -234,3 +238,31 @@ def test_weights_that_could_not_take_the_recorded_tokenizer_are_still_held_to_it
             assert "was trained on the tokens of words" in error_of(train, exp)
     assert ids_trained_on(experiment("child", "init_from=run", "tokenizer=elsewhere")) == {2, 3}
     assert ids_trained_on(experiment("other_child", "init_from=run", PERMIT, data=other)) == {4, 3}
+
+
+def test_a_run_that_could_not_load_the_recorded_tokenizer_can_be_given_it_later(capsys):
+    data = preprocess("words", "tokens")
+    shutil.move("words", "elsewhere")
+    train(experiment("run", data=data))
+    with pytest.raises(SystemExit):
+        cli.main(["export", "run", "hf", "--tokenizer=swapped"])
+    assert "has another vocabulary" in capsys.readouterr().err
+    os.remove("tokens.tokenizer")
+    cli.main(["export", "run", "hf", "--tokenizer=elsewhere"])
+    assert transformers.AutoConfig.from_pretrained("hf").vocab_size == 8
+    assert transformers.AutoTokenizer.from_pretrained("hf").encode("a <assistant>") == [2, 6]
+    capsys.readouterr()
+    cli.main(["generate", "run", "--tokenizer=elsewhere", "--prompt=c a", "--max-new-tokens=1"])
+    assert capsys.readouterr().out.startswith("c a")
+
+
+def error_in_folder_of_rank(folders, exp):
+    with contextlib.chdir(folders[torch.distributed.get_rank()]), mock.patch(OFFLINE, True):
+        return error_of(train, exp)
+
+
+def test_ranks_stop_together_if_only_some_can_load_the_recorded_tokenizer(ranks, tmp_path):
+    data, here = os.path.abspath(preprocess("./words", "tokens")), Path.cwd()
+    shutil.move("words", tmp_path / "words")
+    messages = ranks.run(2, error_in_folder_of_rank, [tmp_path, here], experiment(here / "run", data=data))
+    assert all("words" in message and "rank 1" in message for message in messages)

@@ -47,6 +47,7 @@ ALONE = {
     "model_cfg.kernels.tuning_seconds": "0",
     "data_cfg.cache_dir": "cache",
     "data_cfg.validation": "{other: [other]}",
+    "data_cfg.allow_changed_data": "true",
     "data_cfg.url_cache_gb": "1",
     "data_cfg.url_retry_minutes": "1",
     "trainer_cfg.exit_at_iter": "3",

@@ -162,6 +162,15 @@ def test_a_checkpoint_gives_its_logits_and_its_tokenizer(kind):
     assert tokenizer.encode("av ez </s>") == [2, 26, 0] and "<assistant>" in tokenizer.chat_template
 
 
+def test_a_run_on_token_files_can_be_given_the_tokenizer_that_they_record(capsys):
+    """Its embedding ends at the data's highest id, so it has 27 rows for the tokenizer's 29 tokens."""
+    cli.main(["export", str(FOLDERS["token_files"]), "exported", "--tokenizer=words"])
+    assert transformers.AutoTokenizer.from_pretrained("exported").encode("av ez") == [2, 26]
+    capsys.readouterr()
+    cli.main(["generate", str(FOLDERS["token_files"]), "--tokenizer=words", "--prompt=av ez", "--max-new-tokens=2"])
+    assert capsys.readouterr().out.startswith("av ez")
+
+
 def test_an_adapter():
     lora = LoRAConfig(adapter=str(FOLDERS["lora"] / "adapters" / "step_3"))
     model = PackedModel(MegatronPPModelConfig(pretrained="mixture", lora=lora, params_dtype="float32", compile=None))

@@ -52,7 +52,9 @@ def test_a_run_saved_in_the_middle_of_a_blend_continues_on_the_samples_that_it_w
     assert_same_curve(read_metrics("run"), lines_of("unbroken.jsonl"))
 
 
-def test_a_new_run_sees_the_samples_that_it_saw_there(enter):
+def test_a_new_run_sees_the_samples_that_it_saw_there(enter, monkeypatch):
+    """Its chats are longer than its sequences. That release cut them, which only its own runs still do."""
+    monkeypatch.setattr("megatron_pp.data.corpus.handling_of_long_chats", lambda *_: "cut")
     enter("blend")
     assert batches_in(".", "output_dir=new") == lines_of("batches.jsonl")
     assert_same_curve(read_metrics("new"), lines_of("unbroken.jsonl"))
