@@ -52,6 +52,8 @@ class Attention(DescribedModule):
         self.is_gated, self.has_whole_norms, self.query_scale = style.gated, style.whole_norms, query_scale(cfg)
         queries, keys = sizes.heads * sizes.head_dim, sizes.groups * sizes.head_dim
         self.qkv = Linear(sizes.hidden, (queries * (1 + style.gated), keys, keys), bias=cfg.qkv_bias, split="columns")
+        if style.gated:
+            self.qkv.interleave(sizes.head_dim, sizes.head_dim)
         self.q_norm, self.k_norm = (self._norm(cfg, width, style) for width in (queries, keys))
         self.own_groups = OwnGroups(sizes.groups)
         self.core = AttentionCore(

@@ -37,6 +37,9 @@ class GatedDeltaNet(DescribedModule):
         self.qkvz = Linear(hidden, sum(self.widths) if interleaved else self.widths, split="columns")
         # It is narrow, and an error in a decay compounds over the tokens that follow.
         self.ba = Linear(hidden, 2 * heads if interleaved else (heads, heads), split="columns", takes_fp8=False)
+        if interleaved:
+            self.qkvz.interleave(*(width // cfg.num_key_heads for width in self.widths))
+            self.ba.interleave(heads // cfg.num_key_heads, heads // cfg.num_key_heads)
         self.conv = Filters(self.widths[:3], cfg.conv_width)
         self.A_log, self.dt_bias = nn.Parameter(torch.empty(heads)), nn.Parameter(torch.empty(heads))
         self.declare("A_log", start="log_decay_rate", split_dim=0)

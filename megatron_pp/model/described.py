@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import ClassVar, Literal, get_args
+from typing import ClassVar, Literal, NamedTuple, get_args
 
 from torch import nn
 
@@ -24,6 +24,19 @@ Feature = Literal["tp", "cp", "cache"]
 EVERY_FEATURE: tuple[Feature, ...] = get_args(Feature)
 
 
+class ProjectionRows(NamedTuple):
+    """The rows that one projection has in a weight: `runs` runs of `length` rows, which start `period` apart."""
+
+    first: int
+    length: int
+    period: int
+    runs: int
+
+    @property
+    def height(self) -> int:
+        return self.length * self.runs
+
+
 @dataclass(frozen=True)
 class Declaration:
     """What is known of one parameter."""
@@ -37,6 +50,16 @@ class Declaration:
     """The row counts of the matrices that are stacked in it. Each is split, and orthogonalised, on its own."""
     decays: bool
     is_adapter: bool = False
+    interleaved: tuple[tuple[int, ...], ...] = ()
+    """For each of `fused`, if any holds projections whose rows take turns: the rows that each has in one turn."""
+
+    def projections(self, rows: int) -> Iterator[ProjectionRows]:
+        """The matrices that an optimizer takes one by one, in a weight (or one expert's weight) of `rows` rows."""
+        heights, first = self.fused or (rows,), 0
+        for height, turn in zip(heights, self.interleaved or [(each,) for each in heights], strict=True):
+            for index, length in enumerate(turn):
+                yield ProjectionRows(first + sum(turn[:index]), length, sum(turn), height // sum(turn))
+            first += height
 
 
 class DescribedModule(nn.Module):

@@ -24,6 +24,8 @@ class Experts(nn.Module):
         assert ffn is not None
         self.recomputes, self.limit = recomputes, cfg.swiglu_limit
         self.gate_up = GroupedLinear(count, hidden, 2 * ffn if self.limit else (ffn, ffn), bias)
+        if self.limit:
+            self.gate_up.interleave(1, 1)
         self.down = GroupedLinear(count, ffn, hidden, bias, start="residual")
         self.bypass: nn.Module | None = None
         self.fused_kernel: FusedKernel | None = None

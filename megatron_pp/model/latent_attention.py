@@ -37,12 +37,15 @@ class LatentAttention(DescribedModule):
         if latent.query_rank is None:
             self.query = Linear(sizes.hidden, sizes.heads * sizes.head_dim, split="columns")
             self.key_value_down = Linear(sizes.hidden, self.rank + self.rotary_dim)
+            self.key_value_down.interleave(self.rank, self.rotary_dim)
         else:
             self.down = Linear(sizes.hidden, (latent.query_rank, self.rank + self.rotary_dim))
+            self.down.interleave(self.rank, self.rotary_dim, part=1)
             self.query_norm = RMSNorm(latent.query_rank, _LATENT_NORM_EPS)
             self.query_up = Linear(latent.query_rank, sizes.heads * sizes.head_dim, split="columns")
         self.key_value_norm = RMSNorm(self.rank, _LATENT_NORM_EPS)
         self.key_value_up = Linear(self.rank, sizes.heads * (self.plain_dim + self.value_dim), split="columns")
+        self.key_value_up.interleave(self.plain_dim, self.value_dim)
         self.whole_sequence = WholeSequence()
         self.core = AttentionCore(
             Heads(sizes.heads, sizes.heads, sizes.head_dim, self.value_dim), window_of(cfg, layer)

@@ -1,6 +1,7 @@
 """The layers that hold parameters. They allocate without initialising; see initialize.py."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Literal, Protocol
 
 import torch
@@ -60,6 +61,19 @@ class Projection(DirectGradient):
     @property
     def is_adapter(self) -> bool:
         return self.declarations["weight"].is_adapter
+
+    @property
+    def turns(self) -> tuple[tuple[int, ...], ...]:
+        """For each of `widths`: the features that each projection in it has in one turn; see `interleave`."""
+        return self.declarations["weight"].interleaved or tuple((width,) for width in self.widths)
+
+    def interleave(self, *turn: int, part: int = 0) -> None:
+        """Declares that `widths[part]` holds several projections, which take turns with these counts of features.
+
+        Files, adapters and `tp` see one matrix there, as the family publishes it. Muon takes each projection alone.
+        """
+        turns = (*self.turns[:part], turn, *self.turns[part + 1 :])
+        self.declarations["weight"] = replace(self.declarations["weight"], interleaved=turns)
 
 
 class Linear(Projection):

@@ -1,6 +1,7 @@
 """Whole matrices from sharded state. Each is put together on one rank of its stage, changed there, and sent back."""
 
 import heapq
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -12,10 +13,9 @@ from torch import Tensor
 
 from megatron_pp.config.optim import OptimConfig
 from megatron_pp.distributed.mesh import Mesh
-from megatron_pp.model.described import Declaration
-from megatron_pp.model.stacked import unstack
+from megatron_pp.model.described import Declaration, ProjectionRows
 from megatron_pp.parallel.buckets import Bucket
-from megatron_pp.parallel.chunks import shard_chunks
+from megatron_pp.parallel.chunks import boxes, shard_chunks
 from megatron_pp.parallel.state_bytes import WAVE_ELEMENTS
 
 Shards = Sequence[Tensor]
@@ -160,14 +160,33 @@ def _parts_of(buckets: Sequence[Bucket]) -> Iterator[tuple[_Part, _Place]]:
         declarations = {slot.name: slot.declaration for slot in bucket.slots}
         shard = bucket.own_weights
         for chunk in shard_chunks("", bucket, shard):
-            declaration = declarations[chunk.name]
-            rows = {f"{chunk.name}:{index}": width for index, width in enumerate(declaration.fused or [0])}
-            for matrix in unstack(chunk.shape, declaration.role == "expert_matrix", rows):
-                if overlap := matrix.overlap(chunk.region):
-                    view = chunk.values[overlap[0]]
-                    offset = int(view.storage_offset() - shard.storage_offset())
-                    part = _Part(f"{matrix.name}:{matrix.expert}", matrix.shape, overlap[1], declaration.decays)
-                    yield part, _Place(number, chunk.name, view.shape[-2:], view.stride()[-2:], offset)
+            declaration, (*experts, rows, columns) = declarations[chunk.name], chunk.region
+            matrices = enumerate(chunk.values, experts[0].start) if experts else [(0, chunk.values)]
+            projections = enumerate(declaration.projections(chunk.shape[-2]))
+            for (index, projection), (expert, values) in itertools.product(projections, matrices):
+                name, shape = f"{chunk.name}:{index}:{expert}", (projection.height, chunk.shape[-1])
+                row_stride, column_stride = values.stride()
+                stride = projection.period * row_stride, row_stride, column_stride
+                for own_rows, first, runs, length in _runs_in(rows, projection):
+                    offset = int(values.storage_offset() - shard.storage_offset()) + (first - rows.start) * row_stride
+                    place = _Place(number, chunk.name, (runs, length, values.shape[1]), stride, offset)
+                    yield _Part(name, shape, (own_rows, columns), declaration.decays), place
+
+
+def _runs_in(rows: slice, projection: ProjectionRows) -> Iterator[tuple[slice, int, int, int]]:
+    """Cuts a projection's share of these rows of a weight into groups of equal runs.
+
+    Yields each group's rows in the projection, its first row in the weight, and the count and length of its runs.
+    """
+
+    def own_rows_before(row: int) -> int:
+        turns, within = divmod(max(row - projection.first, 0), projection.period)
+        return min(turns * projection.length + min(within, projection.length), projection.height)
+
+    grid = projection.runs, projection.length
+    for (run, within), (runs, length) in boxes(grid, own_rows_before(rows.start), own_rows_before(rows.stop)):
+        start = run * projection.length + within
+        yield slice(start, start + runs * length), projection.first + run * projection.period + within, runs, length
 
 
 def _change_whole(change: Change, parts: list[_Part], flats: list[Tensor], written: int) -> None:
@@ -179,15 +198,15 @@ def _change_whole(change: Change, parts: list[_Part], flats: list[Tensor], writt
     for (shape, decays), numbers in alike.items():
         index = {name: place for place, name in enumerate(dict.fromkeys(parts[n].matrix for n in numbers))}
         stacks = [flat.new_empty(len(index), *shape) for flat in flats]
-        boxes = [
+        pairs = [
             (stack[index[parts[n].matrix]][parts[n].region], values[n])
             for stack, values in zip(stacks, pieces, strict=True)
             for n in numbers
         ]
-        for box, piece in boxes:
+        for box, piece in pairs:
             box.copy_(piece.view_as(box))
         change(stacks, decays)
-        for box, piece in boxes[: written * len(numbers)]:
+        for box, piece in pairs[: written * len(numbers)]:
             piece.view_as(box).copy_(box)
 
 

@@ -47,7 +47,7 @@ class Inventory:
             moments = is_trained * moments_of(declaration)
             takes_fp8 = declaration.role in ("matrix", "expert_matrix") and not declaration.is_adapter
             shape, whole = outline.shapes[name], is_trained * whole_tensors_of(declaration)
-            matrix = (max(declaration.fused or [shape[-2]]), shape[-1]) if whole else (0, 0)
+            matrix = (max(rows.height for rows in declaration.projections(shape[-2])), shape[-1]) if whole else (0, 0)
             self._parts[_part_of(name)][Kind(split, is_trained, moments, takes_fp8, whole, matrix)] += math.prod(shape)
         self.everything = sum(self._parts.values(), Counter[Kind]())
 
