@@ -125,7 +125,12 @@ def compile_graph(backend: str, mode: str, graph: torch.fx.GraphModule, inputs: 
     # that saves the backward of SwiGLU a whole pass. torch 2.11 lacks the second limit, and so the saving.
     limits = "max_pointwise_cat_inputs", "max_complex_pointwise_cat_inputs"
     in_place = {limit: 0 for limit in limits if hasattr(inductor_config, limit)}
-    options = {"config_patches": list_mode_options(mode) | keyed | in_place} if backend == "inductor" else {}
+    # Inductor otherwise rounds to bf16 only what it writes to memory, and a graph with a backward writes more than
+    # one without. The same weights would then give other log-probabilities in training than in evaluation.
+    rounding = {"emulate_precision_casts": True}
+    # That setting also looks for the CUDA toolkit's math library. Triton's own serves both graphs alike.
+    warnings.filterwarnings("ignore", r".*using Triton's bundled libdevice", UserWarning)
+    options = {"config_patches": list_mode_options(mode) | keyed | in_place | rounding} if backend == "inductor" else {}
     compiler_config: Any = torch.compiler.config
     with (
         compiler_config.patch(cache_key_tag=compiler_config.cache_key_tag + kernels_digest()),
