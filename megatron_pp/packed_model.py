@@ -28,6 +28,7 @@ from megatron_pp.experiment.model import resolve_model
 from megatron_pp.kernels.collectives import may_outlast_the_call
 from megatron_pp.kernels.problem import Problem
 from megatron_pp.model.backends import use_kernels
+from megatron_pp.model.batch_keys import refuse_unread_loss_keys
 from megatron_pp.model.compiler import Compiler
 from megatron_pp.model.float16_module import Float16Module
 from megatron_pp.model.micro_batch import MicroBatch
@@ -100,6 +101,8 @@ class PackedModel:
         outline, optim_cfg = Outline(cfg), optim_cfg and optim_cfg.resolved()
         if optim_cfg is not None:
             require_decay_to_spare(optim_cfg, outline.trained)
+            if init_weights:
+                _check_new_adapter(outline)
         self.mesh = mesh = mesh or Mesh(cfg.parallel)
         if any(
             getattr(mesh, key) != getattr(cfg.parallel, key) for key in ("pp", "tp", "cp", "ep", "zero", "zero_ranks")
@@ -180,7 +183,10 @@ class PackedModel:
         data_parallel, _ = self._trainable("forward_backward")
         self._require_whole_gradients()
         own_loss = self._callers_loss(loss_fn, logprob_loss_fn)
-        batches, pending = self._check(data_list, data_proc_fn), self._pending
+        batches, pending = (
+            self._check(data_list, data_proc_fn, cross_entropy=own_loss is None, trains=True),
+            self._pending,
+        )
         dropout_seed = derive_seed(self._seed, "dropout", self._training_passes)
         try:
             with self._explaining_memory():
@@ -231,7 +237,7 @@ class PackedModel:
     ) -> LossResult:
         """The loss of `forward_backward`, without gradients or dropout."""
         own_loss = self._callers_loss(loss_fn, logprob_loss_fn)
-        batches = self._check(data_list, data_proc_fn)
+        batches = self._check(data_list, data_proc_fn, cross_entropy=own_loss is None)
         with self._explaining_memory():
             return self._passes.loss(batches, own_loss, None)
 
@@ -287,6 +293,8 @@ class PackedModel:
         self._offloading.require_loaded(with_state=True)
         self.wait_for_save()
         checkpoint = path if isinstance(path, Checkpoint) else find_checkpoint(Path(path), self.mesh)
+        if self._optimizer and not checkpoint.manifest.base:
+            _check_new_adapter(self._model.outline)
         if not weights_only:
             self._keep_fp8_recipe(checkpoint.manifest.fp8_recipe())
         self._files.load(checkpoint, weights_only)
@@ -476,20 +484,36 @@ class PackedModel:
             raise TrainingError(f"{action} needs an optimizer, and this model is frozen; build it with an optim_cfg")
         return self._data_parallel, self._optimizer
 
-    def _check(self, data_list: Iterable[Any], data_proc_fn: DataProcFn | None) -> list[MicroBatch]:
-        """All ranks hear of a bad batch before any begins the pass."""
+    def _check(
+        self,
+        data_list: Iterable[Any],
+        data_proc_fn: DataProcFn | None,
+        *,
+        cross_entropy: bool = False,
+        trains: bool = False,
+    ) -> list[MicroBatch]:
+        """All ranks hear of a bad batch or weight before any begins the pass."""
         batches, failure = [], None
         try:
             self._offloading.require_loaded()
+            if trains:
+                self._model.require_same_trained_weights()
             if isinstance(data_list, dict | Tensor):
                 raise DataError("data_list must be a list of micro-batches; put a single one in brackets")
             vocab_size = self.model_cfg.sizes.vocab
             batches = [MicroBatch.check(data_proc_fn(it) if data_proc_fn else it, vocab_size) for it in data_list]
+            for batch in batches if cross_entropy else ():
+                refuse_unread_loss_keys(batch.given, batch.targets)
         except Exception as error:
             failure = error
         self._pipeline.failure.require_in_step()
         self.mesh.raise_together(failure, as_it_is=True)
         return batches
+
+
+def _check_new_adapter(outline: Outline) -> None:
+    if outline.targets and not outline.targets.lora.adapter:
+        outline.targets.require_complete_modules()
 
 
 def apply_lora_to_model(

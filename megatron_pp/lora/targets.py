@@ -1,6 +1,7 @@
 """Which modules get adapters, and which are saved whole. Users name them as Hugging Face models do."""
 
 import functools
+from collections.abc import Iterable
 
 from megatron_pp.config.model import MegatronPPModelConfig
 from megatron_pp.config.schema import one_of
@@ -40,6 +41,32 @@ class Targets:
             raise ConfigError(
                 "model_cfg.lora.target_modules is empty, so there is nothing to adapt; name a module or unset it"
             )
+
+    def require_complete_modules(self) -> None:
+        """Refuses a name that selects only a part of the module that it names.
+
+        This is for a new adapter. One that exists keeps the modules that it has.
+        """
+        everything = [module for theirs in self.names.modules.values() for module in theirs]
+        for ending in self.lora.modules_to_save or []:
+            has_own_weights = any(f".{module}".endswith(f".{ending}") for module in self.saved)
+            trained = self.saved | self.adapted if has_own_weights else self.saved
+            if left_out := [module for module in _inside(ending, everything) if module not in trained]:
+                savable = _inside(ending, self.names.whole_modules)
+                instead = f"name {one_of(dict.fromkeys(_from(ending, m) for m in savable))} instead, and " * bool(
+                    savable
+                )
+                raise ConfigError(
+                    f"model_cfg.lora.modules_to_save: {ending!r} holds {left_out[0]}, which cannot be trained in full "
+                    f"beside adapters; {instead}adapt its projections with target_modules"
+                )
+        covered = self.adapted if self.lora.moe_lora_mode == "per_projection" else self.adapted | self.names.in_experts
+        for ending in self.lora.target_modules or []:
+            if left_out := [module for module in _inside(ending, self.names.projections) if module not in covered]:
+                raise ConfigError(
+                    f"model_cfg.lora.target_modules: {ending!r} takes only the projections directly inside it, and "
+                    f"not {left_out[0]}; add {_from(ending, left_out[0]).rpartition('.')[0]}, or name the projections"
+                )
 
     @functools.cached_property
     def for_peft(self) -> set[str]:
@@ -86,3 +113,13 @@ class Targets:
                 )
             matched |= found
         return matched
+
+
+def _inside(ending: str, modules: Iterable[str]) -> list[str]:
+    """Those at any depth inside a module whose name has this ending."""
+    return [module for module in modules if f".{ending}." in f".{module}"]
+
+
+def _from(ending: str, module: str) -> str:
+    """The name of one of those, from that ending on."""
+    return module[f".{module}".index(f".{ending}.") :]

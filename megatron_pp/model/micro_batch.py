@@ -10,7 +10,10 @@ from megatron_pp.errors import DataError
 from megatron_pp.kernels.attention import attended_pairs, is_document_start
 from megatron_pp.kernels.cross_entropy import NO_TARGET
 from megatron_pp.kernels.device import to_device
+from megatron_pp.model.batch_keys import read_documents, read_integers, refuse_foreign_keys
 from megatron_pp.model.pack import PADDING, Pack
+
+_TARGET_KEYS = ("targets", "shift_labels")
 
 
 def next_token_targets(input_ids: Tensor, document_ids: Tensor) -> Tensor:
@@ -46,26 +49,23 @@ class MicroBatch(NamedTuple):
             batch = {"input_ids": batch}
         if not isinstance(batch, Mapping) or "input_ids" not in batch:
             raise DataError("a micro-batch must be a dict with input_ids; pass data_proc_fn to make one from your data")
-        if "labels" in batch and "targets" not in batch:
-            raise DataError(
-                "a micro-batch has labels, which libraries shift differently; pass targets instead, "
-                f"holding the token that each position should predict, or {NO_TARGET} for none"
-            )
-        ids = _read(batch, "input_ids", None)
-        documents = _read(batch, "document_ids", ids.shape) if "document_ids" in batch else torch.zeros_like(ids)
-        if "attention_mask" in batch:
-            documents = documents.where(_read(batch, "attention_mask", ids.shape) != 0, PADDING)
+        ids = read_integers(batch, "input_ids", None)
+        keys = {key: value for key, value in batch.items() if value is not None}
+        refuse_foreign_keys(keys, len(ids))
+        positions = read_integers(keys, "position_ids", ids.shape) if "position_ids" in keys else None
+        documents = read_documents(keys, ids.shape, positions)
         is_real = documents != PADDING
         ids = ids.where(is_real, 0)
-        targets = _read(batch, "targets", ids.shape) if "targets" in batch else next_token_targets(ids, documents)
-        targets = targets.where(is_real, NO_TARGET)
+        stated = [read_integers(keys, key, ids.shape).where(is_real, NO_TARGET) for key in _TARGET_KEYS if key in keys]
+        if len(stated) == 2 and not torch.equal(*stated):
+            raise DataError("targets and shift_labels differ, and both say what to predict; leave one out")
+        targets = stated[0] if stated else next_token_targets(ids, documents)
         for key, tokens in (("input_ids", ids), ("targets", targets[targets != NO_TARGET])):
             if len(outside := tokens[(tokens < 0) | (tokens >= vocab_size)]):
                 raise DataError(
                     f"{key} holds token id {int(outside[0])}, outside model_cfg.vocab_size={vocab_size}; "
                     "raise vocab_size or check the tokenizer"
                 )
-        positions = _read(batch, "position_ids", ids.shape) if "position_ids" in batch else None
         return MicroBatch(ids, targets, documents, positions, batch)
 
     @staticmethod
@@ -111,15 +111,3 @@ def _pad(tensor: Tensor, shape: tuple[int, int], value: int) -> Tensor:
     padded = tensor.new_full(shape, value)
     padded[: tensor.shape[0], : tensor.shape[1]] = tensor
     return padded
-
-
-def _read(batch: Mapping[str, Any], key: str, shape: torch.Size | None) -> Tensor:
-    wanted = f"{key} must be integers of shape {'[batch, seq]' if shape is None else list(shape)}"
-    try:
-        tensor = torch.as_tensor(batch[key])
-    except (TypeError, ValueError, RuntimeError) as error:
-        raise DataError(f"{wanted}: {error}") from error
-    fits = tensor.ndim == 2 and tensor.numel() > 0 if shape is None else tensor.shape == shape
-    if not fits or (tensor.is_floating_point() and key != "attention_mask"):
-        raise DataError(f"{wanted}, not {tensor.dtype} of {list(tensor.shape)}")
-    return tensor.to("cpu", torch.int64)

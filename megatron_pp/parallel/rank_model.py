@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from megatron_pp.distributed.mesh import Mesh
+from megatron_pp.errors import TrainingError
 from megatron_pp.families.build import build_layer
 from megatron_pp.kernels.cross_entropy import spare_rows
 from megatron_pp.kernels.table.rows import Winners
@@ -101,6 +102,17 @@ class RankModel:
             for name, bucket in of_unit:
                 values[bucket] = values.get(bucket) or bucket.whole_parameters()
                 yield name, values[bucket][name]
+
+    def require_same_trained_weights(self) -> None:
+        """Buckets and optimizer state were laid out for the weights that trained when the model was built."""
+        for bucket in self.buckets:
+            for slot in bucket.slots:
+                if slot.parameter.requires_grad != bucket.is_trained:
+                    raise TrainingError(
+                        f"{slot.name} was given requires_grad={not bucket.is_trained}, but which weights train is "
+                        "fixed when a model is built; set it back. To train only some, use model_cfg.lora with "
+                        "target_modules and modules_to_save, or freeze a parameter in the plug-in that builds it"
+                    )
 
     def compile_with(self, compile: Compile) -> None:
         for decoder in self.decoders.values():

@@ -21,6 +21,27 @@ from megatron_pp.parallel.buckets import Bucket, Member, Slot, refuse_stray_grad
 from megatron_pp.parallel.units import Unit
 
 
+class _Copy(nn.Parameter):
+    """A gathered copy. A change of its `requires_grad` is passed to the real parameter, so that it is not lost."""
+
+    _original: nn.Parameter
+
+    @staticmethod
+    def of(original: nn.Parameter, values: Tensor) -> nn.Parameter:
+        copy = _Copy(values, original.requires_grad)
+        copy._original = original
+        return copy
+
+    def requires_grad_(self, requires_grad: bool = True) -> "_Copy":
+        self.requires_grad = requires_grad
+        return self
+
+    def __setattr__(self, name: str, value: object) -> None:
+        super().__setattr__(name, value)
+        if name == "requires_grad" and hasattr(self, "_original"):  # a deep copy has none
+            self._original.requires_grad = self.requires_grad
+
+
 class ShardedBucket(Bucket):
     def __init__(
         self,
@@ -98,9 +119,10 @@ class ShardedBucket(Bucket):
         flat = self._weights.new_empty(self.size)
         for work in start_gather_into(flat, self._own.to(flat.device), self.replicas.group):
             work.wait()
-        copies = {slot.name: nn.Parameter(slot.view(flat), self.is_trained) for slot in self.slots}
-        for copy in copies.values() if self.is_trained else ():
-            copy.register_hook(refuse_stray_gradient)  # it would never reach the real weight
+        copies = {slot.name: _Copy.of(slot.parameter, slot.view(flat)) for slot in self.slots}
+        for copy in copies.values():
+            if copy.requires_grad:
+                copy.register_hook(refuse_stray_gradient)  # it would never reach the real weight
         return copies
 
     def fill(self, slot: Slot, values: Tensor) -> None:
