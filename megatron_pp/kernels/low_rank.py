@@ -107,7 +107,9 @@ class _AddTerm(torch.autograd.Function):
         ctx.is_untapped = stacked.requires_grad
         total = y.clone()  # the compiler drops this copy, since nothing else reads `y`
         (products.multiply_into or matmul.multiply_into)(total, inner, stacked.T, 1.0, True)
-        return total
+        # It drops this one too. Tracing makes the views of a tensor that was written in place again where they are
+        # first used, and cannot divide the graph if that is inside a recomputed part.
+        return total.clone() if torch.compiler.is_compiling() else total
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:

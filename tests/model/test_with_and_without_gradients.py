@@ -73,3 +73,15 @@ def test_compiled_with_visible_matmuls_and_beside_a_frozen_copy(tmp_path, monkey
         tmp_path, "qwen3", settings, compile=CompileConfig(), kernels=kernels
     )
     assert torch.equal(wake_adapters(PackedModel(cfg)).logprobs(BATCHES)[0], logprobs)
+
+
+@pytest.mark.parametrize("recompute", ["none", long_case("full")])
+def test_lora_on_the_delta_rule_compiles(tmp_path, recompute):
+    """Tracing is enough to choose what the backward keeps, which is where this could fail."""
+    save_reference(tmp_path, "qwen3.5", changes={"num_hidden_layers": 1, "layer_types": ["linear_attention"]})
+    cfg, norms = tiny_model(pretrained=str(tmp_path), lora=LoRAConfig(8), recompute=recompute), []
+    for compile in (None, CompileConfig(backend="aot_eager")):
+        model = wake_adapters(PackedModel(replace(cfg, compile=compile), OPTIM))
+        model.forward_backward(BATCHES)
+        norms.append(model.optimizer_step().grad_norm)
+    assert norms[1] == pytest.approx(norms[0], rel=1e-4)
