@@ -1,11 +1,12 @@
 import pytest
 import torch
 
-from megatron_pp import ConfigError, MoEConfig, PackedModel, ParallelConfig
+from megatron_pp import ConfigError, PackedModel, ParallelConfig
 from megatron_pp.kernels import logprobs as kernel
 from megatron_pp.kernels.tensor_memory import tensor_memory
 from megatron_pp.parallel.chunks import shard_chunks
 from tests.helpers import OPTIM, random_batch, tiny_model, under_their_names
+from tests.model.pretrained import without_balancing
 from tests.references import one_tensor_an_expert, save_reference
 
 BATCHES = [random_batch(seed, rows=1 + seed % 2, length=13 + seed)["input_ids"] for seed in range(4)]
@@ -49,7 +50,7 @@ def test_logprobs_and_the_gradient_of_a_loss_over_them_match_transformers(tmp_pa
     expected_loss.backward()
     expected = [torch.nn.functional.pad(each.detach(), (0, 1)) for each in picked]
 
-    cfg = tiny_model(pretrained=str(tmp_path), moe=MoEConfig(aux_loss_coeff=0), parallel=ParallelConfig(**layout))
+    cfg = without_balancing(tmp_path, parallel=ParallelConfig(**layout))
     results, gradients = ranks.run(world_size, logprobs_and_gradient_chunks, cfg), {}
     for _, own, logprobs, losses, chunks in results:
         torch.testing.assert_close(logprobs, expected[own], atol=1e-4, rtol=0)

@@ -11,9 +11,10 @@ from pathlib import Path
 
 from megatron_pp.checkpoint.history import REFERENCE_FOLDER, verified
 from megatron_pp.config.model import MegatronPPModelConfig
-from megatron_pp.errors import DamagedCheckpointError
+from megatron_pp.errors import CheckpointError, DamagedCheckpointError
 from megatron_pp.experiment.experiment import Experiment
 from megatron_pp.packed_model import PackedModel
+from megatron_pp.train.identity import BRANCH_KEY, INIT_KEY, WEIGHTS_KEYS, Asked, saved_identity
 from megatron_pp.train.run_model import ModelMaker
 from megatron_pp.train.start import parent_checkpoint
 
@@ -27,6 +28,10 @@ def frozen_reference(maker: ModelMaker) -> PackedModel:
     is_resumed = start.kind == "resume"
     if is_resumed and mesh.from_first(folder.exists()):
         return _saved_reference(maker, folder)
+    if is_resumed:
+        with mesh.failing_together():
+            if mesh.rank == 0:
+                _require_same_start(maker, folder)
     if is_resumed and mesh.rank == 0:
         logger.warning(
             "%s does not exist, so the reference is made from what the run's seed, model_cfg.pretrained and "
@@ -45,6 +50,20 @@ def frozen_reference(maker: ModelMaker) -> PackedModel:
             shutil.rmtree(folder, ignore_errors=True)
     model.save_checkpoint(folder)
     return model
+
+
+def _require_same_start(maker: ModelMaker, folder: Path) -> None:
+    """A missing reference can be made again only from the weights that the run began with."""
+    identity = maker.start.checkpoint and saved_identity(maker.start.checkpoint)
+    recorded, asked = identity.inputs if identity else {}, Asked(maker.exp)
+    for key in (key for key in WEIGHTS_KEYS if key in recorded):
+        now = asked.input(key) if key in asked.names and key != BRANCH_KEY else None
+        if now is None or (recorded[key].content and now.content and now.content != recorded[key].content):
+            raise CheckpointError(
+                f"the frozen reference {folder} does not exist, and {key} no longer gives the weights that the run "
+                f"began with, from {recorded[key].name}; restore that folder, or start a new run from this one with "
+                f"{INIT_KEY}, which makes its present weights the reference"
+            )
 
 
 def _saved_reference(maker: ModelMaker, folder: Path) -> PackedModel:

@@ -5,7 +5,7 @@ from dataclasses import replace
 import peft
 import pytest
 
-from megatron_pp import ConfigError, LoRAConfig, MoEConfig, PackedModel
+from megatron_pp import ConfigError, LoRAConfig, PackedModel
 from megatron_pp.experiment.model import resolve_model
 from megatron_pp.lora.targets import Targets
 from megatron_pp.outline import Outline
@@ -16,7 +16,7 @@ A_LAYER = "model_cfg.lora={rank: 2, modules_to_save: [layers.1]}"
 
 
 def trained_by_us(folder, lists):
-    cfg = resolve_model(tiny_model(pretrained=str(folder), lora=LoRAConfig(2, **lists), moe=MoEConfig()))
+    cfg = resolve_model(tiny_model(pretrained=str(folder), lora=LoRAConfig(2, **lists)))
     outline = Outline(cfg)
     outline.targets.require_complete_modules()
     return {part.name for name in outline.trained for part in outline.stored_tensors(name)}

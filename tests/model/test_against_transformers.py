@@ -1,13 +1,13 @@
 import pytest
 import torch
 
-from megatron_pp import MoEConfig, OptimConfig, PackedModel
+from megatron_pp import OptimConfig, PackedModel
 from megatron_pp.families.mixtral import Mixtral
 from megatron_pp.outline import Outline
 from tests.helpers import OPTIM, gradients_of, random_batch, tiny_model, under_their_names, weights_of
+from tests.model.pretrained import without_balancing
 from tests.references import BEYOND_LLAMA, FAMILIES, one_tensor_an_expert, save_reference
 
-UNBALANCED = MoEConfig(aux_loss_coeff=0)
 UNFUSED = [(name, False) for name in FAMILIES if name not in BEYOND_LLAMA or name == "gemma3"]
 
 
@@ -24,7 +24,7 @@ def test_logits_loss_and_gradients_of_packed_documents_match_each_alone(tmp_path
     (loss := torch.cat(losses, dim=1).mean()).backward()
 
     batch = {"input_ids": ids, "document_ids": torch.repeat_interleave(torch.tensor(lengths)).expand_as(ids)}
-    model = PackedModel(tiny_model(pretrained=str(tmp_path), fused_loss=fused_loss, moe=UNBALANCED), OPTIM)
+    model = PackedModel(without_balancing(tmp_path, fused_loss=fused_loss), OPTIM)
     logits, expected_logits = model.forward([batch])[0], torch.cat(alone, dim=1)
     has_delta_rule = bool(model.model_cfg.linear_attention)
     # Through the delta rule, rounding to fp32 moves a few logits by up to 4e-4, in transformers as well as here.

@@ -7,9 +7,10 @@ import torch
 import transformers
 from transformers.masking_utils import find_packed_sequence_indices
 
-from megatron_pp import DataError, DataPlugIn, DataSource, MoEConfig, PackedModel, ParallelConfig
+from megatron_pp import DataError, DataPlugIn, DataSource, PackedModel, ParallelConfig
 from megatron_pp.model.micro_batch import MicroBatch
 from tests.helpers import OPTIM, VOCAB, error_of, random_batch, run, tiny_model, train
+from tests.model.pretrained import without_balancing
 from tests.references import save_reference
 from tests.train.plug_ins import plugged_experiment
 
@@ -62,7 +63,7 @@ def test_every_way_to_pack_equals_the_sequences_alone_in_transformers(tmp_path, 
     (loss := -torch.cat(picked, dim=1).sum() / count).backward()
     norm = torch.nn.utils.get_total_norm([each.grad for each in reference.parameters()]).item()
 
-    cfg = tiny_model(pretrained=str(tmp_path), moe=MoEConfig(aux_loss_coeff=0), parallel=ParallelConfig(**layout))
+    cfg = without_balancing(tmp_path, parallel=ParallelConfig(**layout))
     outputs, logprobs, losses, grad_norm = ranks.run(world_size, results_of_every_method, cfg, batches)[-1]
     torch.testing.assert_close(outputs, [torch.cat(logits, dim=1)] * len(batches), atol=1e-3, rtol=0)
     torch.testing.assert_close(logprobs, [torch.cat(picked, dim=1)] * len(batches), atol=1e-3, rtol=0)

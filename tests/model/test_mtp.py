@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers.modeling_layers import MtpModel
 
-from megatron_pp import MoEConfig, MTPConfig, PackedModel, cli
+from megatron_pp import MTPConfig, PackedModel, cli
 from tests.checkpoint.test_huggingface import edit_config, tensors_in
 from tests.families.models import model_of
 from tests.helpers import (
@@ -24,6 +24,7 @@ from tests.helpers import (
     under_their_names,
     weights_of,
 )
+from tests.model.pretrained import without_balancing
 from tests.references import moved_off_its_start, one_tensor_an_expert, save_reference
 
 BATCH = random_batch(0)
@@ -63,7 +64,7 @@ def test_losses_and_gradients_of_packed_documents_match_transformers_on_each_alo
     loss, *of_depths = (torch.cat(each, dim=1).mean() for each in losses)
     (loss + 0.3 * sum(of_depths) / 2).backward()
 
-    cfg = tiny_model(pretrained=str(tmp_path), mtp=MTPConfig(2, 0.3), moe=MoEConfig(aux_loss_coeff=0))
+    cfg = without_balancing(tmp_path, mtp=MTPConfig(2, 0.3))
     batch = {"input_ids": ids, "document_ids": torch.repeat_interleave(torch.tensor(lengths)).expand_as(ids)}
     model, options = (
         PackedModel(cfg, OPTIM),

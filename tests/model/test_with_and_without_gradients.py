@@ -5,10 +5,11 @@ from dataclasses import replace
 import pytest
 import torch
 
-from megatron_pp import CompileConfig, LoRAConfig, MoEConfig, PackedModel
+from megatron_pp import CompileConfig, LoRAConfig, PackedModel
 from megatron_pp.kernels import matmul
 from tests.helpers import OPTIM, random_batch, tiny_model, wake_adapters
 from tests.long import long_case
+from tests.model.pretrained import without_balancing
 from tests.references import BEYOND_LLAMA, save_reference
 
 BATCHES = [random_batch(0, rows=4, length=64)]
@@ -24,7 +25,7 @@ SETTINGS = {
 
 def assert_same_with_and_without_gradients(folder, family, settings, **changes):
     save_reference(folder, family)
-    cfg = tiny_model(pretrained=str(folder), params_dtype="bfloat16", moe=MoEConfig(bias_update_rate=0))
+    cfg = without_balancing(folder, params_dtype="bfloat16")
     cfg = replace(cfg, **SETTINGS[settings], **changes)
     model, trained = wake_adapters(PackedModel(cfg, OPTIM)), []
 

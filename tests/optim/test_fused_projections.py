@@ -5,9 +5,10 @@ from dataclasses import dataclass, replace
 import pytest
 import torch
 
-from megatron_pp import LoRAConfig, MoEConfig, OptimConfig, OptimizerPlugIn, PackedModel, ParallelConfig
+from megatron_pp import LoRAConfig, OptimConfig, OptimizerPlugIn, PackedModel, ParallelConfig
 from megatron_pp.parallel.chunks import shard_chunks
-from tests.helpers import random_batch, tiny_model, under_their_names
+from tests.helpers import random_batch, under_their_names
+from tests.model.pretrained import without_balancing
 from tests.references import BEYOND_LLAMA, save_reference
 
 LR = 0.5
@@ -93,7 +94,7 @@ FAMILIES = ["llama", "mixtral", "qwen3-moe", *BEYOND_LLAMA]
 )
 def test_each_projection_is_orthogonalised_alone(tmp_path, ranks, family, lora, optim_cfg, layout):
     config = save_reference(tmp_path, family, changes={"tie_word_embeddings": False}).config
-    cfg = tiny_model(pretrained=str(tmp_path), lora=lora, moe=MoEConfig(bias_update_rate=0))
+    cfg = without_balancing(tmp_path, lora=lora)
     cfg = replace(cfg, parallel=ParallelConfig(grad_bucket_size=3000, **layout))
     results = ranks.run(4 if layout else 1, gradients_and_updates, cfg, optim_cfg)
     gradients, updates = (joined([chunk for own in results for chunk in own[i]], results[0][0]) for i in (1, 2))

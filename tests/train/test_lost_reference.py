@@ -1,0 +1,21 @@
+import shutil
+
+import torch
+
+from megatron_pp import lm_trainer
+from tests.helpers import error_of, train, weights_of
+from tests.train.plug_ins import plugged_experiment
+from tests.train.test_loss import reference_of
+
+
+def test_a_lost_reference_is_made_again_only_from_the_weights_that_the_run_began_with(tmp_path):
+    parent = lm_trainer.train(plugged_experiment(tmp_path / "parent", "exit_at_iter=1"))
+    folder, init_from = tmp_path / "run" / "checkpoints" / "reference", f"init_from={tmp_path / 'parent'}"
+    for last in (1, 2):
+        reference = reference_of(plugged_experiment(tmp_path / "run", init_from, f"exit_at_iter={last}"))
+        torch.testing.assert_close(weights_of(reference), weights_of(parent), rtol=0, atol=0)
+        shutil.rmtree(folder)
+    train(plugged_experiment(tmp_path / "parent"))
+    for settings in ([init_from], []):
+        message = error_of(reference_of, plugged_experiment(tmp_path / "run", *settings))
+        assert "checkpoint_cfg.init_from no longer gives the weights that the run began with" in message
