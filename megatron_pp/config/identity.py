@@ -43,6 +43,11 @@ class Setting(NamedTuple):
     def is_set(self) -> bool:
         return is_set(self.holder, self.name)
 
+    @property
+    def is_recorded(self) -> bool:
+        """Whether an identity holds it. A config that was resolved beforehand has values that nobody set."""
+        return self.is_set or self.value != self.default
+
 
 def summary(value: Any) -> Any:
     """Returns a value as JSON holds it. A section has settings of its own, so it is `True`, or its tag."""
@@ -107,7 +112,7 @@ def differing_keys(settings: list[Setting], chosen: Mapping[str, Any], follow_we
 
     def differs(setting: Setting) -> bool:
         is_ours = isinstance(setting.holder, Section)
-        if is_ours and setting.key.startswith(follow_weights) and setting.is_set != (setting.key in chosen):
+        if is_ours and setting.key.startswith(follow_weights) and setting.is_recorded != (setting.key in chosen):
             return True
         return setting.value != chosen.get(setting.key, setting.default)
 

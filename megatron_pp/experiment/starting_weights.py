@@ -8,12 +8,12 @@ assignment or an override, is to put another model in that one's place.
 import copy
 import logging
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 from megatron_pp.config.model import ARCHITECTURE_KEYS, HOLD_NO_WEIGHTS, LAYER_PLUG_INS, MegatronPPModelConfig
 from megatron_pp.config.moe import MOE_TRAINING_KEYS
-from megatron_pp.config.origins import Origin, Section, fill, is_set, origin_of, time_of
+from megatron_pp.config.origins import Origin, Section, fill, is_set, note, origin_of, time_of
 from megatron_pp.config.rope import RopeScalingConfig
 from megatron_pp.config.schema import checked, values_of
 from megatron_pp.errors import ConfigError
@@ -48,6 +48,8 @@ def _follow(cfg: MegatronPPModelConfig, theirs: MegatronPPModelConfig, name: str
     """Takes the weights' value of one key, apart from what the user chose of it."""
     ours, value = getattr(cfg, name), getattr(theirs, name)
     chosen = dict(_chosen(cfg, name, since))
+    if chosen and name in HOLD_NO_WEIGHTS and not isinstance(ours, Section) and ours != value:
+        logger.info("model_cfg.%s=%s takes the place of the starting weights' %s", name, ours, value)
     if not chosen and not (isinstance(ours, Section) and isinstance(value, Section)):
         fill(cfg, origin, **{name: copy.deepcopy(value)})
     elif isinstance(ours, Section) and isinstance(value, Section):
@@ -167,30 +169,34 @@ def _log_what_gave_way(asked: MegatronPPModelConfig, cfg: MegatronPPModelConfig)
 def require_honoured(asked: MegatronPPModelConfig, cfg: MegatronPPModelConfig) -> None:
     """Refuses a part of the architecture that the user chose, and that `pretrained` or `lora.adapter` has otherwise."""
     adapter = asked.lora.adapter if asked.lora else None
-    of_the_adapter = time_of(asked.lora, "adapter") if adapter else 0
-    found = cfg.architecture()
     for name in ARCHITECTURE_KEYS:
-        is_adapters = name == "lora" or not asked.pretrained
-        source = f"lora.adapter={adapter}" if is_adapters else f"pretrained={asked.pretrained}"
-        for inner, value in _chosen(asked, name, of_the_adapter if is_adapters else _replaced_at(asked, name)):
-            if isinstance(value, Section) and getattr(cfg, name) is None:
-                raise ConfigError(f"model_cfg.{name} has no effect, since model_cfg.{source} has none; drop it")
-            if isinstance(value, Section) or (name == "lora" and _is_same_adapter_setting(cfg, inner, value)):
-                continue
-            trial = copy.copy(cfg)
-            if inner:
-                setattr(trial, name, copy.copy(getattr(cfg, name)))
-            setattr(getattr(trial, name) if inner else trial, inner or name, value)
-            if trial.architecture() != found:
-                key, theirs = (
-                    (f"{name}.{inner}", getattr(getattr(cfg, name), inner)) if inner else (name, getattr(cfg, name))
-                )
-                raise ConfigError(
-                    f"model_cfg.{key}={value} contradicts model_cfg.{source}, which sets it to {theirs}; "
-                    "drop one of the two"
-                )
+        if name == "lora" or not asked.pretrained:
+            source, since = f"model_cfg.lora.adapter={adapter}", time_of(asked.lora, "adapter") if adapter else 0
+        else:
+            source, since = f"model_cfg.pretrained={asked.pretrained}", _replaced_at(asked, name)
+        for inner, value in _chosen(asked, name, since):
+            theirs = getattr(getattr(cfg, name), inner) if inner else getattr(cfg, name)
+            if isinstance(value, Section):
+                if theirs is None:
+                    raise ConfigError(f"model_cfg.{name} has no effect, since {source} has none; drop it")
+            elif value != theirs and _is_another_model(cfg, name, inner, value):
+                key = f"model_cfg.{name}.{inner}" if inner else f"model_cfg.{name}"
+                raise ConfigError(f"{key}={value} contradicts {source}, which sets it to {theirs}; drop one of the two")
 
 
-def _is_same_adapter_setting(cfg: MegatronPPModelConfig, name: str | None, value: Any) -> bool:
-    """Modules may be named in any order."""
-    return isinstance(value, list) and sorted(value) == sorted(getattr(cfg.lora, str(name)) or ())
+def _is_another_model(cfg: MegatronPPModelConfig, name: str, inner: str | None, value: Any) -> bool:
+    """One model may have several spellings, such as of its pattern of layers, or of the list of its adapters."""
+    if name == "lora" and isinstance(value, list):
+        return sorted(value) != sorted(getattr(cfg.lora, str(inner)) or ())
+    changed = replace(getattr(cfg, name), **{inner: value}) if inner else value
+    return replace(cfg, **{name: changed}).architecture() != cfg.architecture()
+
+
+def without_replaced_positions(asked: MegatronPPModelConfig) -> MegatronPPModelConfig:
+    """Returns a copy in which the rotary settings, window and epsilon that give way to `pretrained` are unset."""
+    cfg = copy.copy(asked)
+    for name in HOLD_NO_WEIGHTS if asked.pretrained else ():
+        if not any(_chosen(asked, name, _replaced_at(asked, name))):
+            setattr(cfg, name, getattr(MegatronPPModelConfig, name))
+            note(cfg, name, "default")
+    return cfg

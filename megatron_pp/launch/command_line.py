@@ -36,6 +36,7 @@ from megatron_pp.train.describe import describe_model
 from megatron_pp.train.describe_plan import describe_timetable
 from megatron_pp.train.identity import Asked
 from megatron_pp.train.prepare import look_around, resolved_for_run
+from megatron_pp.train.same_weights import require_same_weights
 from megatron_pp.train.start import check_start, peek_start
 from megatron_pp.train.stopping import SavedAndInterrupted
 from megatron_pp.train.terminal import log_to_terminal, print_safely
@@ -205,7 +206,7 @@ def check_without_data(asked: Experiment, world_size: int) -> tuple[Experiment, 
         doubts.append(f"checkpoint_cfg.branch_from={parent} holds no checkpoint yet, so the branch was not checked")
     else:
         check_start(start, exp, world_size)
-        identified.require_same_weights(start.continued, start.kind)
+        require_same_weights(identified, start)
     if exp.model_cfg.parallel.auto:
         require_a_layout(exp, start.timetable, world_size)
     for key, path in exp.data_cfg.named_paths():

@@ -148,7 +148,9 @@ def _gap(asked: Asked, run: _Run) -> _Gap:
         return _Gap(settings + renamed, [])
     unlike = [key for key in names if not asked.input(key).is_same(theirs[key])]
     # A child goes on while its parent does. Once it has finished, the same command asks for a child of the later step.
-    unlike = [key for key in unlike if run.is_finished or not asked.input(key).has_gone_on_from(theirs[key])]
+    unlike = [
+        key for key in unlike if run.is_finished or key in renamed or not asked.input(key).is_later_than(theirs[key])
+    ]
     return _Gap([key for key in unlike if key in renamed], [key for key in unlike if key not in renamed])
 
 

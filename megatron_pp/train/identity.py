@@ -7,7 +7,7 @@ default folder again, and how a resume knows which weights the run started from 
 import contextlib
 import functools
 import os
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -20,11 +20,12 @@ from megatron_pp.config.model import ARCHITECTURE_KEYS, PRETRAINED_KEY
 from megatron_pp.config.plugins import require_plug_ins
 from megatron_pp.config.schema import checked
 from megatron_pp.data.content import Content, content_of
-from megatron_pp.distributed.elastic import is_restart
 from megatron_pp.errors import ConfigError
 from megatron_pp.experiment.experiment import Experiment
+from megatron_pp.experiment.starting_weights import without_replaced_positions
 from megatron_pp.files import digest_of_files
 from megatron_pp.lora.peft_files import KEY as ADAPTER_KEY
+from megatron_pp.seeds import derive_seed
 from megatron_pp.train.remote_parent import peek_remote
 from megatron_pp.urls import is_url, without_credentials
 
@@ -46,17 +47,17 @@ class Input(msgspec.Struct, omit_defaults=True):
     """A digest of the config and tokenizer files beside weights."""
     updates: int | None = None
     """For a run of ours, how far it had come."""
+    run: int | None = None
+    """For a run of ours, a hash of the identity that it began with."""
 
     def is_same(self, other: "Input") -> bool:
         if self.content and other.content:
             return (self.content, self.beside) == (other.content, other.beside)
         return self.name == other.name
 
-    def has_gone_on_from(self, earlier: "Input") -> bool:
-        """Returns whether both name one run's folder, whose newest checkpoint is a later one by now."""
-        return (
-            self.name == earlier.name and (self.updates or 0) > (earlier.updates or 0) and earlier.updates is not None
-        )
+    def is_later_than(self, earlier: "Input") -> bool:
+        """Returns whether both are checkpoints of one run, and this is the later one."""
+        return earlier.updates is not None and self.run == earlier.run and (self.updates or 0) > earlier.updates
 
 
 class Identity(msgspec.Struct, omit_defaults=True):
@@ -82,9 +83,9 @@ def identity_of(stored: dict[str, Any], recorded: Any = None) -> Identity:
 def saved_identity(checkpoint: Checkpoint) -> Identity | None:
     """Returns None if the trainer did not save the checkpoint."""
     extra = checkpoint.manifest.extra
-    return (
-        identity_of(extra["experiment"], extra.get("identity")) if {"position", "experiment"} <= extra.keys() else None
-    )
+    if {"position", "experiment"} <= extra.keys():
+        return identity_of(extra["experiment"], extra.get("identity"))
+    return None
 
 
 def input_names(stored: dict[str, Any]) -> dict[str, str]:
@@ -124,7 +125,7 @@ class Asked:
         except ConfigError as error:
             error.on_every_rank = True  # all ranks read the same recipe and arguments
             raise
-        self.settings = counted_settings(exp)
+        self.settings = counted_settings(replace(exp, model_cfg=without_replaced_positions(exp.model_cfg)))
         self.names = input_names(asdict(exp))
         self._inputs: dict[str, Input] = {}
         self.content_of = functools.cache(self._content_of)
@@ -157,7 +158,6 @@ class Asked:
 
     def identity_at(self, checkpoint: Checkpoint | None, kind: str) -> Identity:
         """Returns what the checkpoints of this job will record. It starts at `checkpoint`, as `Start.kind` says."""
-        self.require_same_weights(checkpoint, kind)
         if checkpoint and kind == "resume" and (earlier := saved_identity(checkpoint)):
             identity = earlier
         else:
@@ -166,33 +166,9 @@ class Asked:
             if checkpoint:
                 key = BRANCH_KEY if kind == "branch" else INIT_KEY
                 inputs[key] = _input_of_run(self.names[key], checkpoint)
-            chosen = {it.key: it.value for it in self.settings if it.is_set or it.value != it.default}
+            chosen = {it.key: it.value for it in self.settings if it.is_recorded}
             identity = Identity(chosen, inputs)
         return msgspec.structs.replace(identity, slurm_job=os.environ.get("SLURM_JOB_ID"))
-
-    def require_same_weights(self, checkpoint: Checkpoint | None, kind: str) -> None:
-        """A job that goes on from a checkpoint reads no starting weights, so other ones would be passed over."""
-        if checkpoint is None or kind == "new" or (earlier := saved_identity(checkpoint)) is None:
-            return
-        for key in WEIGHTS_KEYS if kind == "resume" else (PRETRAINED_KEY, ADAPTER_KEY):
-            if key not in self.names or (key == INIT_KEY and BRANCH_KEY in earlier.inputs):
-                continue
-            ours, theirs = self.input(key), earlier.inputs.get(key)
-            if theirs and (self._has_same_weights(key, ours, theirs) or (ours.name == theirs.name and is_restart())):
-                continue
-            raise ConfigError(_other_weights(self.exp, key, ours, theirs, kind))
-
-    def _has_same_weights(self, key: str, ours: Input, theirs: Input) -> bool:
-        if ours.name == theirs.name:
-            return (
-                None in (ours.content, theirs.content)
-                or ours.content == theirs.content
-                or ours.has_gone_on_from(theirs)
-            )
-        if Path(ours.name).expanduser().resolve() == Path(theirs.name).expanduser().resolve():
-            return self._has_same_weights(key, msgspec.structs.replace(ours, name=theirs.name), theirs)
-        contents = [it.content or self.input_named(key, _copy_of(it.name)).content for it in (ours, theirs)]
-        return contents[0] is not None and contents[0] == contents[1]
 
 
 def peek_named(name: str, key: str) -> Checkpoint | None:
@@ -202,8 +178,11 @@ def peek_named(name: str, key: str) -> Checkpoint | None:
 def _input_of_run(name: str, checkpoint: Checkpoint | None) -> Input:
     if checkpoint is None:
         return Input(without_credentials(name))
-    manifest = checkpoint.manifest
-    return Input(without_credentials(name), digest_of_checkpoint(manifest), updates=manifest.updates)
+    manifest, identity = checkpoint.manifest, saved_identity(checkpoint)
+    run = None
+    if identity and not identity.began_unrecorded:
+        run = derive_seed(msgspec.json.encode([identity.settings, identity.inputs], order="sorted").decode())
+    return Input(without_credentials(name), digest_of_checkpoint(manifest), updates=manifest.updates, run=run)
 
 
 def _digest_of_settings(path: Path) -> str | None:
@@ -212,29 +191,3 @@ def _digest_of_settings(path: Path) -> str | None:
         found = {path} if path.is_file() else {file for pattern in _BESIDE_WEIGHTS for file in path.glob(pattern)}
         return digest_of_files(files) if (files := sorted(file for file in found if file.is_file())) else None
     return None
-
-
-def _copy_of(name: str) -> str:
-    """Returns the folder in which the hub's cache has a model, or else `name`."""
-    from huggingface_hub import try_to_load_from_cache
-
-    for file in ("config.json", "adapter_config.json"):
-        with contextlib.suppress(ValueError):  # which a path that is no name on the hub raises
-            if isinstance(found := try_to_load_from_cache(name, file), str):
-                return str(Path(found).parent)
-    return name
-
-
-def _other_weights(exp: Experiment, key: str, ours: Input, theirs: Input | None, kind: str) -> str:
-    if kind == "resume":
-        run, way_out = f"trainer_cfg.output_dir={exp.trainer_cfg.output_dir}", "choose a new output_dir"
-    else:
-        run, way_out = f"{BRANCH_KEY}={exp.checkpoint_cfg.branch_from}", "unset branch_from"
-    if theirs is None:
-        began, fix = f"without {key}, which is now {ours.name}", f"unset {key}"
-    elif theirs.name == ours.name:
-        began, fix = f"from other weights than {key}={ours.name} has now", f"unset {key}, or restore those files,"
-    else:
-        began = f"from {key}={theirs.name}, and {ours.name} is not known to have the same weights"
-        fix = f"name {theirs.name} again, which need not exist,"
-    return f"{run} holds a run that began {began}; {way_out} to start from these, or {fix} to go on with that run"

@@ -21,6 +21,7 @@ from megatron_pp.train.recorded_settings import changes_at_a_resume, keep_record
 from megatron_pp.train.remote_parent import peek_remote
 from megatron_pp.train.resume import saved_history
 from megatron_pp.train.run_data import RunData
+from megatron_pp.train.same_weights import require_same_weights
 from megatron_pp.train.start import Start
 from megatron_pp.train.watchdog import collective_timeout
 from megatron_pp.tuning.pins import pins_of
@@ -100,6 +101,7 @@ def identity_of_job(asked: Asked, start: Start, mesh: Mesh) -> Identity:
     identity = None
     with mesh.failing_together():
         if mesh.rank == 0:
+            require_same_weights(asked, start)
             earlier = saved_identity(start.continued) if start.continued else None
             stored = start.continued.manifest.extra.get("experiment") if start.continued else None
             identity = asked.identity_at(start.checkpoint, start.kind)

@@ -12,7 +12,7 @@ import torch
 from megatron_pp import DataPlugIn, DataSource, OptimConfig, lm_trainer
 from megatron_pp.config.overrides import apply_overrides
 from megatron_pp.data import content
-from tests.helpers import curve, error_of, read_metrics, tiny_experiment, weights_of
+from tests.helpers import curve, error_of, read_metrics, tiny_experiment, tiny_model, weights_of
 from tests.references import save_reference
 
 
@@ -223,6 +223,22 @@ def test_weights_are_known_by_their_content_and_a_run_needs_them_only_to_start(d
     assert [steps_of(folder) for folder in folders()] == [[1, 2, 3], [1, 2, 3, 4]]
 
 
+def test_a_config_that_was_resolved_beforehand_finds_its_run_again(dataset):
+    save_base("base", 0)
+    exp = tiny_experiment(dataset, "unset", "train_iters=2", "tensorboard=false", "output_dir=None", "pretrained=base")
+    for stop in 1, 2:
+        lm_trainer.train(apply_overrides(exp.resolved(), [f"exit_at_iter={stop}"]))
+    assert [starts_of(folder) for folder in folders()] == [2]
+
+
+def test_a_rotary_base_that_gave_way_to_pretrained_is_not_the_same_as_one_that_replaces_its(dataset):
+    save_base("base", 0)
+    exp = tiny_experiment(dataset, "unset", "train_iters=1", "tensorboard=false", "output_dir=None")
+    exp.model_cfg = tiny_model(num_layers=1, rope_theta=77.0)
+    models = [lm_trainer.train(apply_overrides(exp, ["pretrained=base", *more])) for more in ([], ["rope_theta=77"])]
+    assert models[0].model_cfg.rope_theta != 77 == models[1].model_cfg.rope_theta and len(folders()) == 2
+
+
 def test_other_weights_in_the_same_output_dir_are_refused_and_the_same_ones_are_not(dataset):
     save_base("base", 0), save_base("other", 1), save_base("sharded", 0, max_shard_size="20KB")
     tuned(dataset, "pretrained=base", "output_dir=run", "exit_at_iter=1")
@@ -245,6 +261,9 @@ def test_another_parent_in_the_same_output_dir_is_refused(dataset):
     )
     tuned(dataset, "init_from=one/checkpoints/step_1", "output_dir=run")
     assert starts_of(Path("run")) == 2
+    shutil.rmtree("one")
+    tuned(dataset, "output_dir=one", "seed=3", "train_iters=2")
+    assert "from other weights than" in error_of(tuned, dataset, "init_from=one", "output_dir=run")
 
 
 def test_a_child_goes_on_while_its_parent_does_and_a_finished_one_gets_a_sibling(dataset):
