@@ -19,7 +19,7 @@ from megatron_pp.files import write_atomically
 
 logger = logging.getLogger(__name__)
 
-_CARRIED_OVER = ("max_position_embeddings", "initializer_range")
+_CARRIED_OVER = ("max_position_embeddings", "initializer_range", "router_aux_loss_coef", "aux_loss_alpha")
 _SAMPLE = "It's 2048  tokens:\n\n\tdef f(x): return 'e\u0301 世界'"
 
 
@@ -49,6 +49,8 @@ def write_configs(checkpoint: Checkpoint, folder: Path, tokenizer: Tokenizer | N
         "dtype": dtype_name(dtype),
         "torch_dtype": dtype_name(dtype),
     }
+    if cfg.moe and cfg.moe.aux_loss_coeff and not imported:
+        config["router_aux_loss_coef"] = cfg.moe.aux_loss_coeff
     if trained := checkpoint.manifest.longest_seq_len():
         config["max_position_embeddings"] = max(trained, config.get("max_position_embeddings", 0))
     write_json(folder / "config.json", config)

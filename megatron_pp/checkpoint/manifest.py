@@ -108,9 +108,14 @@ class Manifest:
 
     def require_architecture(self, cfg: MegatronPPModelConfig, folder: Path, may_differ: Collection[str]) -> None:
         if differences := architecture_differences(self.saved_model_cfg(), cfg, may_differ):
+            if not may_differ:
+                other_way = "start a new run in another trainer_cfg.output_dir"
+            elif self.base and not cfg.lora:  # only weights are being loaded
+                other_way = "export it with its adapter merged, and start from that with model_cfg.pretrained"
+            else:
+                other_way = "leave them unset in a run that starts from it with checkpoint_cfg.init_from"
             raise CheckpointError(
-                f"{folder} holds another architecture: {', '.join(differences)}; "
-                "match its settings, or start a new run in another trainer_cfg.output_dir"
+                f"{folder} holds another architecture: {', '.join(differences)}; match its settings, or {other_way}"
             )
 
 

@@ -30,7 +30,7 @@ class RopeScalingConfig(Section):
     high_freq_factor: Positive = 4.0
     """llama3: wavelengths below original_length / high_freq_factor are left alone."""
     original_length: Count = 8192
-    """llama3 and yarn: the sequence length before scaling."""
+    """llama3 and yarn: the sequence length before scaling. Unset, it is that of any starting weights."""
     beta_fast: Positive = 32.0
     """yarn: frequencies that turn more often than this within original_length are left alone."""
     beta_slow: Positive = 1.0

@@ -71,6 +71,8 @@ class Source(msgspec.Struct, omit_defaults=True):
     """For text, the bytes of each file."""
     tokenizer: str = ""
     """For text, a digest of what tokenized it."""
+    made_from: list[str] = []
+    """For a token file, the ids of the text files that it was preprocessed from, if its record has them."""
 
 
 class Cut(msgspec.Struct, array_like=True, frozen=True):
@@ -211,8 +213,11 @@ class History(msgspec.Struct):
 
     def find_source(self, ids: Container[str]) -> tuple[str, Source] | None:
         """Returns one of these content ids and file ids that is in the lineage, with the source that has it."""
-        found = ((it, source) for key, source in self.lineage() for it in (content_of(key), *source.files) if it in ids)
-        return next(found, None)
+        for key, source in self.lineage():
+            for found in (content_of(key), *source.files, *source.made_from):
+                if found in ids:
+                    return found, source
+        return None
 
     def fill_in_splits(self) -> None:
         """Earlier releases let a split move. Training keeps the last one, and only what lies beyond all is scored."""

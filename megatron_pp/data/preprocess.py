@@ -14,6 +14,7 @@ from megatron_pp.config.data import RecordKeys
 from megatron_pp.data.dataset_writer import Written
 from megatron_pp.data.documents import read_documents
 from megatron_pp.data.encoding_pool import EncodingPool
+from megatron_pp.data.file_ids import sampled_file_id
 from megatron_pp.data.indexed import IndexedStream
 from megatron_pp.data.loss_mask import MASK_SUFFIX
 from megatron_pp.data.notes import warn_of
@@ -45,6 +46,7 @@ def preprocess(
             written = tokenize_files(name := ", ".join(names[:3]), files, read, pool, draft)
             warn_of(name, written.notes)
             record = TokenizerRecord.of(written, tokenizer, IndexedStream(draft, name).content_id())
+            record.files = [sampled_file_id(file) for file in files if file.stat().st_size]
             retried(lambda: write_synced(Path(f"{draft}{RECORD_SUFFIX}"), record.to_json()))
             _publish(draft, prefix)
     except OSError as error:

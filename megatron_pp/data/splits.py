@@ -77,6 +77,7 @@ class Splitter:
             source.name, source.path = dataset.stream.name, self._cfg.absolute_path(dataset.path)
             source.files, source.sizes = dataset.file_ids, [part.size for part in dataset.parts]
             source.name_ids, source.reading = dataset.name_ids, self._cfg.reading()
+            source.made_from = dataset.record.files if dataset.record else []
             source.tokenizer = tokenizing_id(self._tokenizer) if dataset.parts else ""
             self._locate(source, dataset)
             if dataset.content_id not in known:

@@ -39,9 +39,11 @@ class TokenizerRecord(msgspec.Struct):
     highest_id: int
     notes: dict[str, int]
     tokenizer_path: str | None = None
-    """Its absolute path, if it was on a disk. Earlier releases wrote neither this field nor the next."""
+    """Its absolute path, if it was on a disk. Earlier releases wrote no field from here on."""
     vocab_size: int | None = None
     """The tokenizer's."""
+    files: list[str] = []
+    """The ids of the text files that `preprocess` made it from."""
 
     @staticmethod
     def of(written: "Written", tokenizer: "Tokenizer", content_id: str) -> "TokenizerRecord":
@@ -96,7 +98,7 @@ class TokenizerRecord(msgspec.Struct):
         if fault := self.mismatch(tokenizer):
             raise DataError(
                 f"{name} was tokenized with {self.tokenizer}, and the run's tokenizer, {tokenizer.source}, {fault}; "
-                "set data_cfg.tokenizer to the first, or preprocess the data again"
+                "name the first as the tokenizer, or preprocess the data again"
             )
 
 

@@ -116,6 +116,7 @@ def _enter_if_untrained(key: str, datasets: list[Dataset], history: History, is_
     namesakes = [it for it in history.known_texts() if not name_ids.isdisjoint(it.name_ids)]
     parts = parts_of([part.path for part in files], namesakes)
     names |= {part.file_id: str(part.path) for part in (*files, *parts)}
+    names |= {file_id: it.stream.name for it in datasets if it.record for file_id in it.record.files}
     if (found := history.find_source(names)) is None:
         history.named_sets = sorted({*history.named_sets, *names})
         return True

@@ -59,8 +59,11 @@ def _follow(cfg: MegatronPPModelConfig, theirs: MegatronPPModelConfig, name: str
         fill(ours, origin, **{it: found for it, found in values_of(value).items() if it not in chosen})
 
 
-def follow_parent(cfg: MegatronPPModelConfig, parent: MegatronPPModelConfig) -> None:
-    """Fills in the keys that `cfg` leaves unset from the checkpoint that a new run starts from."""
+def follow_parent(cfg: MegatronPPModelConfig, parent: MegatronPPModelConfig, length: int | None) -> None:
+    """Fills in the keys that `cfg` leaves unset from the checkpoint that a new run starts from.
+
+    `length` is the longest sequence that the parent's weights have been trained on, if that is known.
+    """
     names = [name for name in (*ARCHITECTURE_KEYS, "family") if name not in _ADDED_BY_THE_USER]
     if cfg.pretrained or any(is_chosen(cfg, name) and getattr(cfg, name) != getattr(parent, name) for name in _SIZES):
         # The sizes are settled otherwise, and loading the checkpoint names any that it does not have.
@@ -69,6 +72,7 @@ def follow_parent(cfg: MegatronPPModelConfig, parent: MegatronPPModelConfig) -> 
         _follow(cfg, parent, name, "checkpoint" if name in HOLD_NO_WEIGHTS else "weights", _replaced_at(cfg, name))
     if cfg.value_head and not is_set(cfg, "tie_embeddings"):
         fill(cfg, "weights", tie_embeddings=False)
+    _stretch_from_their_length(cfg.rope_scaling, parent, length)
 
 
 def _replaced_at(cfg: MegatronPPModelConfig, name: str) -> int:
@@ -106,8 +110,8 @@ def with_pretrained(asked: MegatronPPModelConfig, saved: MegatronPPModelConfig |
             fill(cfg, "weights", **{name: getattr(theirs, name)})
         elif origin_of(cfg, name) != "checkpoint":
             _follow(cfg, theirs, name, "weights", _replaced_at(asked, name))
-    if config and cfg.rope_scaling and cfg.rope_scaling.kind != "linear":
-        _stretch_from_their_length(cfg.rope_scaling, theirs, config)
+    if config:
+        _stretch_from_their_length(cfg.rope_scaling, theirs, text_config(config)[1].get("max_position_embeddings"))
     _log_what_gave_way(asked, cfg)
     return cfg
 
@@ -150,14 +154,18 @@ def _require_clear_positions(asked: MegatronPPModelConfig, theirs: MegatronPPMod
             )
 
 
-def _stretch_from_their_length(
-    scaling: RopeScalingConfig, theirs: MegatronPPModelConfig, config: Mapping[str, Any]
-) -> None:
-    was_stretched = theirs.rope_scaling is not None and theirs.rope_scaling.kind != "linear"
-    length = text_config(config)[1].get("max_position_embeddings")
-    if origin_of(scaling, "original_length") == "default" and (was_stretched or isinstance(length, int)):
-        original = theirs.rope_scaling.original_length if theirs.rope_scaling and was_stretched else length
-        fill(scaling, "weights", original_length=original)
+def _stretch_from_their_length(scaling: RopeScalingConfig | None, theirs: MegatronPPModelConfig, length: Any) -> None:
+    """An unset `original_length` is the length that the weights had before any scaling."""
+    if scaling is None or scaling.kind == "linear" or origin_of(scaling, "original_length") != "default":
+        return
+    if theirs.rope_scaling and theirs.rope_scaling.kind != "linear":
+        length = theirs.rope_scaling.original_length
+    if not isinstance(length, int) or length < 1:
+        raise ConfigError(
+            "the starting weights do not say which length they were trained at; "
+            "set model_cfg.rope_scaling.original_length to it"
+        )
+    fill(scaling, "weights", original_length=length)
 
 
 def _log_what_gave_way(asked: MegatronPPModelConfig, cfg: MegatronPPModelConfig) -> None:

@@ -29,6 +29,7 @@ from megatron_pp.experiment.model import outline_of
 from megatron_pp.launch.recipes import add_plugins_argument, load_plug_ins
 from megatron_pp.plan.auto import require_a_layout
 from megatron_pp.plan.auto_rehearsal import rehearsed_plan
+from megatron_pp.plan.vocabulary import with_vocabulary
 from megatron_pp.retries import may_pass
 from megatron_pp.train.branching import require_apart_from_parent
 from megatron_pp.train.default_folder import existing_default_folder
@@ -36,6 +37,7 @@ from megatron_pp.train.describe import describe_model
 from megatron_pp.train.describe_plan import describe_timetable
 from megatron_pp.train.identity import Asked
 from megatron_pp.train.prepare import look_around, resolved_for_run
+from megatron_pp.train.resume import require_continues
 from megatron_pp.train.same_weights import require_same_weights
 from megatron_pp.train.start import check_start, peek_start
 from megatron_pp.train.stopping import SavedAndInterrupted
@@ -205,6 +207,11 @@ def check_without_data(asked: Experiment, world_size: int) -> tuple[Experiment, 
     if parent and start.continued is None:
         doubts.append(f"checkpoint_cfg.branch_from={parent} holds no checkpoint yet, so the branch was not checked")
     else:
+        if start.continued:
+            vocab_size = exp.model_cfg.vocab_size or start.continued.manifest.model_cfg["vocab_size"]
+            require_continues(start.continued, with_vocabulary(exp, vocab_size))
+        elif start.checkpoint is None and (parent := exp.checkpoint_cfg.init_from):
+            doubts.append(f"checkpoint_cfg.init_from={without_credentials(parent)} holds no checkpoint yet")
         check_start(start, exp, world_size)
         require_same_weights(identified, start)
     if exp.model_cfg.parallel.auto:

@@ -14,8 +14,10 @@ import torch
 from megatron_pp.checkpoint.history import Checkpoint
 from megatron_pp.config.data import validation_key
 from megatron_pp.data.corpus import Corpus, PlannedPhase
+from megatron_pp.data.datasets import find_path
 from megatron_pp.data.history import History
 from megatron_pp.data.plug_in_data import PlugInData
+from megatron_pp.data.text_groups import parts_of
 from megatron_pp.data.token_bytes import bytes_of_tokens
 from megatron_pp.data.tokenizer import Tokenizer
 from megatron_pp.data.validation import open_validation_set
@@ -30,6 +32,7 @@ from megatron_pp.scoring.progress import Progress
 from megatron_pp.scoring.settings import Settings
 from megatron_pp.train.evaluation import Batch, score
 from megatron_pp.train.loss import RunLoss
+from megatron_pp.urls import is_url
 
 logger = logging.getLogger(__name__)
 
@@ -57,10 +60,16 @@ def sets_of_the_run(
         sets.append(HeldOut("val_loss", cfg.seq_len, batches, len(batches)))
     at_first = replace(exp, data_cfg=replace(cfg, seq_len=settings.named_sets_length))
     limit, history = trainer.eval_iters * trainer.global_batch_size, copy.deepcopy(settings.history) or History()
+    recorded, was_recorded = (
+        checkpoint.manifest.extra["experiment"]["data_cfg"].get("validation") or {},
+        bool(history.named_sets),
+    )
     for name, paths in (cfg.validation or {}).items():
-        sets.append(
-            _named_set(f"val_loss/{name}", validation_key(name), paths, limit, at_first, tokenizer, mesh, history)
-        )
+        known, key = set(history.named_sets), validation_key(name)
+        sets.append(_named_set(f"val_loss/{name}", key, paths, limit, at_first, tokenizer, mesh, history))
+        is_the_runs = was_recorded and settings.has_the_runs_data and recorded.get(name) == paths
+        if is_the_runs and not known.issuperset(history.named_sets):
+            raise _changed_since(key)
     sets = [held_out for held_out in sets if held_out.passes]
     with mesh.failing_together():
         if not sets:
@@ -95,11 +104,15 @@ def _require_same_sources(corpus: Corpus, recorded: History) -> None:
     then = {source: recorded.sources[source].name for source, _ in recorded.phases[-1].shares()}
     now = {dataset.content_id: dataset.stream.name for dataset in corpus.datasets}
     if changed := sorted(name for source, name in (then | now).items() if source not in then or source not in now):
-        raise DataError(
-            f"{changed[0]} is not what it was at this step of the run, so the run's own evaluation cannot be repeated; "
-            "restore the files, or name the data to score with --data",
-            on_every_rank=True,
-        )
+        raise _changed_since(changed[0])
+
+
+def _changed_since(name: str) -> DataError:
+    return DataError(
+        f"{name} is not what it was at this step of the run, so the run's own evaluation cannot be repeated; "
+        "restore the files, or name the data to score with --data",
+        on_every_rank=True,
+    )
 
 
 def sets_of_the_user(options: Options, settings: Settings, tokenizer: Tokenizer | None, mesh: Mesh) -> list[HeldOut]:
@@ -109,7 +122,10 @@ def sets_of_the_user(options: Options, settings: Settings, tokenizer: Tokenizer 
     for name, paths in options.data.items():
         opened = History(is_strict=True)  # it gains the ids of the set's content
         held_out = _named_set(name, "--data", paths, options.max_sequences, settings.exp, tokenizer, mesh, opened)
-        if (found := trained.find_source(opened.named_sets)) and mesh.rank == 0:
+        files = [file for path in paths if not is_url(path) for file in find_path(path, "--data").files]
+        parts = parts_of(files, trained.known_texts())  # records may have been appended to a file since
+        ids = {*opened.named_sets, *(part.file_id for part in parts if part.size)}
+        if (found := trained.find_source(ids)) and mesh.rank == 0:
             logger.warning(
                 "--data %s is scored as you asked, but the weights were trained on it (%s), which lowers its loss",
                 *(name, found[1].name),

@@ -12,6 +12,7 @@ import json
 import logging
 import os
 import sys
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -40,11 +41,12 @@ from megatron_pp.urls import without_credentials
 logger = logging.getLogger(__name__)
 
 _RUNS = Path("runs")
+_HASH = "[0-9a-f]" * 6
 _KEYS_SHOWN = 3
 
 
 class _Run(NamedTuple):
-    """One of this recipe's that has saved."""
+    """One in a default folder that has saved."""
 
     folder: Path
     stored: dict[str, Any]
@@ -75,27 +77,33 @@ class _Gap(NamedTuple):
 
 def default_folder(asked: Asked) -> Path:
     """Raises ConfigError where either going on or starting anew might not be what the user means."""
-    gaps = [(run, _gap(asked, run)) for run in _runs_of_the_recipe()]
+    gaps = [(run, _gap(asked, run)) for run in _runs_named(_pattern_of_names())]
     if own := _own_run(asked, gaps) or _own_run(asked, [(run, _gap(asked, run)) for run in _run_of_the_mirror(asked)]):
         return own.folder
-    folder, of_the_model = (
-        _new_folder(asked),
-        {"model_cfg", *ARCHITECTURE, *WEIGHTS_KEYS, *asked.exp.model_cfg.architecture()},
-    )
-    for run, gap in gaps:
-        if of_the_model.isdisjoint(gap.settings + gap.content):
-            logger.warning(
-                "this run starts from step 0 in %s, beside %s, which has the same model at step %d and differs in %s; "
-                "to change or extend that run, set trainer_cfg.output_dir=%s",
-                *(folder, run.folder, run.step, _listed(gap.settings or gap.content), run.folder),
-            )
-            break
+    folder = _new_folder(asked)
+    of_other_recipes = (run for run in _runs_named(f"*-{_HASH}") if not run.folder.match(_pattern_of_names()))
+    _tell_of_the_same_model(asked, folder, itertools.chain(gaps, ((run, _gap(asked, run)) for run in of_other_recipes)))
     return folder
+
+
+def _tell_of_the_same_model(asked: Asked, folder: Path, gaps: Iterable[tuple[_Run, _Gap]]) -> None:
+    of_the_model = {"model_cfg", *ARCHITECTURE, *WEIGHTS_KEYS, *asked.exp.model_cfg.architecture()}
+    for run, gap in gaps:
+        if of_the_model.isdisjoint(gap.settings):
+            keys = gap.settings or [f"the content of {key}" for key in gap.content] or ["the name of its recipe"]
+            advice = f"to change or extend that run, set trainer_cfg.output_dir={run.folder}"
+            if any(key in WEIGHTS_KEYS for key in gap.content):
+                advice = "to go on with that run, restore its starting weights or move the new ones away"
+            logger.warning(
+                "a new run starts in %s, beside %s, which has the same model at step %d and differs in %s; %s",
+                *(folder, run.folder, run.step, _listed(keys), advice),
+            )
+            return
 
 
 def existing_default_folder(asked: Asked) -> Path | None:
     """Returns the folder that the experiment would resume in. Data is read only if a run has the same settings."""
-    own = _own_run(asked, [(run, _gap(asked, run)) for run in _runs_of_the_recipe()])
+    own = _own_run(asked, [(run, _gap(asked, run)) for run in _runs_named(_pattern_of_names())])
     return own.folder if own else None
 
 
@@ -104,10 +112,10 @@ def _recipe_name() -> str:
     return recipe.stem if recipe.suffix == ".py" else "run"
 
 
-def _runs_of_the_recipe() -> list[_Run]:
+def _runs_named(pattern: str) -> list[_Run]:
     """The one that was last started comes first."""
     runs = []
-    for folder in _RUNS.glob(_pattern_of_names()):
+    for folder in _RUNS.glob(pattern):
         checkpoint = peek_checkpoint(folder / CHECKPOINTS_FOLDER)
         if checkpoint and (identity := saved_identity(checkpoint)):
             runs.append(_Run(folder, checkpoint.manifest.extra["experiment"], identity, checkpoint))
@@ -131,7 +139,7 @@ def _run_of_the_mirror(asked: Asked) -> list[_Run]:
 
 
 def _pattern_of_names() -> str:
-    return f"{glob.escape(_recipe_name())}-{'[0-9a-f]' * 6}"
+    return f"{glob.escape(_recipe_name())}-{_HASH}"
 
 
 def _has_saved(folder: Path) -> bool:
@@ -186,27 +194,53 @@ def _own_run(asked: Asked, gaps: list[tuple[_Run, _Gap]]) -> _Run | None:
         if not gap.settings and not gap.content:
             _require_unchanged(asked, run)
             return run
-    job = os.environ.get("SLURM_JOB_ID") if os.environ.get("SLURM_RESTART_COUNT", "0") != "0" else None
     for run, gap in gaps:
-        is_this_jobs = job is not None and run.identity.slurm_job == job
-        if not gap.settings and (is_this_jobs or (is_restart() and not run.is_finished)):
+        if not gap.settings and _is_restarted(run):
             return run
     for run, gap in gaps:
-        if run.is_finished:
-            continue
-        go_on = f"set trainer_cfg.output_dir={run.folder} to go on with it"
-        if not gap.settings and not any(key in WEIGHTS_KEYS for key in gap.content):
-            names = [without_credentials(asked.names.get(key, key)) for key in gap.content]
-            raise ConfigError(
-                f"{run.folder} holds this experiment at step {run.step}, but {_listed(names)} had other content then; "
-                f"{go_on}, or to a new folder to start from step 0"
-            )
-        if job and run.identity.slurm_job == job and run.step != run.stored["trainer_cfg"].get("exit_at_iter"):
-            raise ConfigError(
-                f"SLURM job {job} was requeued at step {run.step} of {run.folder}, and its recipe has another "
-                f"{_listed(gap.settings)} by now; {go_on}, or submit a new job to start from step 0"
-            )
+        if not run.is_finished and (reason := _why_it_may_be_meant(asked, run, gap)):
+            raise _in_doubt(run, reason)
     return None
+
+
+def _is_restarted(run: _Run) -> bool:
+    """Returns whether this job is a restart of the one that last saved a run."""
+    if (job := _requeued_job()) and run.identity.slurm_job:
+        return job == run.identity.slurm_job
+    return is_restart() and not run.is_finished
+
+
+def _requeued_job() -> str | None:
+    return os.environ.get("SLURM_JOB_ID") if os.environ.get("SLURM_RESTART_COUNT", "0") != "0" else None
+
+
+def _why_it_may_be_meant(asked: Asked, run: _Run, gap: _Gap) -> str | None:
+    """Returns a reason to think that the user means to go on with an unfinished run, although it differs."""
+    names, job = without_credentials(asked.names), _requeued_job()
+    if not gap.settings:
+        weights = (key for key in gap.content if key in WEIGHTS_KEYS)
+        if any(asked.input(key).content != run.identity.inputs[key].content for key in weights):
+            return None
+        changed = _listed([names.get(key, key) for key in gap.content])
+        return f"holds this experiment at step {run.step}, but {changed} had other content then"
+    if job and job == run.identity.slurm_job and run.step != run.stored["trainer_cfg"].get("exit_at_iter"):
+        return f"is where SLURM job {job} was requeued, and the recipe has another {_listed(gap.settings)} by now"
+    # A resume would keep some values that a new run takes from its starting weights, so unset keys tell nothing.
+    is_spelled_out = {it.key for it in asked.settings if it.is_set}.issuperset(gap.settings)
+    if (
+        is_spelled_out
+        and names == input_names(run.stored)
+        and not changes_at_a_resume(asked.exp, run.stored, run.identity)
+    ):
+        return f"began with another {_listed(gap.settings)}, and has these settings now, at step {run.step}"
+    return None
+
+
+def _in_doubt(run: _Run, reason: str) -> ConfigError:
+    return ConfigError(
+        f"{run.folder} {reason}; set trainer_cfg.output_dir={run.folder} to go on with it, "
+        "or to a new folder to start from step 0"
+    )
 
 
 def _require_unchanged(asked: Asked, run: _Run) -> None:
@@ -221,10 +255,7 @@ def _require_unchanged(asked: Asked, run: _Run) -> None:
         ):
             changes.append(key)
     if changes:
-        raise ConfigError(
-            f"{run.folder} began as this experiment, and has since been given another {_listed(changes)}; "
-            f"set trainer_cfg.output_dir={run.folder} to go on with it, or to a new folder to start from step 0"
-        )
+        raise _in_doubt(run, f"began as this experiment, and has since been given another {_listed(changes)}")
 
 
 def _new_folder(asked: Asked) -> Path:

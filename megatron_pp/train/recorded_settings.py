@@ -13,7 +13,7 @@ from megatron_pp.config.schema import checked, convert_field
 from megatron_pp.errors import MegatronPPError
 from megatron_pp.experiment.experiment import Experiment
 from megatron_pp.experiment.model import resolve_model
-from megatron_pp.train.identity import ARCHITECTURE, Identity, counted_settings, input_names
+from megatron_pp.train.identity import ARCHITECTURE, WEIGHTS_KEYS, Identity, counted_settings, input_names
 
 _SAVE_DTYPE = "model_cfg.lora.save_dtype"
 _OF_THE_MODEL = ("model_cfg.pretrained", "model_cfg.lora.adapter")
@@ -100,7 +100,9 @@ def changes_at_a_resume(asked: Experiment, stored: dict[str, Any], identity: Ide
     settings = counted_settings(exp)
     outside = [it for it in settings if not it.key.startswith(ARCHITECTURE)]
     if changes := _differing(outside, stored):  # then the model, which takes longer to work out, need not be exact
-        return list(dict.fromkeys(changes + _differing([it for it in settings if it.is_set], stored)))
+        follows_weights = not input_names(stored).keys().isdisjoint(WEIGHTS_KEYS)
+        known = [it for it in settings if it.is_set or (it.key == "model_cfg.moe" and not follows_weights)]
+        return list(dict.fromkeys(changes + _differing(known, stored)))
     if any(input_names(asked.as_stored()).get(key) != input_names(stored).get(key) for key in _OF_THE_MODEL):
         return []  # those files decide the model, and the caller compares them
     try:

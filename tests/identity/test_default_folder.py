@@ -143,6 +143,47 @@ def test_a_run_that_was_extended_is_not_taken_for_the_experiment_that_it_began_a
     assert curve(read_metrics(folders()[1])) != curve(read_metrics(folder))
 
 
+def test_an_unfinished_run_is_not_begun_again_under_the_settings_that_it_was_given_later():
+    train()
+    train("train_iters=8", f"output_dir={folders()[0]}", "exit_at_iter=6")
+    assert f"set trainer_cfg.output_dir={folders()[0]} to go on" in error_of(train, "train_iters=8")
+
+
+def test_a_renamed_recipe_hears_of_its_earlier_run(monkeypatch, caplog):
+    train("exit_at_iter=2")
+    monkeypatch.setattr(sys, "argv", ["copy.py"])
+    train("exit_at_iter=1")
+    assert f"beside {folders()[0]}" in caplog.text and "the name of its recipe" in caplog.text
+
+
+def test_a_requeue_does_not_take_over_another_jobs_run(dataset, monkeypatch):
+    save_base("base", 0)
+    monkeypatch.setenv("SLURM_JOB_ID", "1")
+    tuned(dataset, "pretrained=base", "exit_at_iter=2")
+    save_base("base", 1)
+    monkeypatch.setenv("SLURM_RESTART_COUNT", "1")
+    tuned(dataset, "pretrained=base", "exit_at_iter=3")
+    monkeypatch.setenv("SLURM_JOB_ID", "2")
+    tuned(dataset, "pretrained=base")
+    assert [starts_of(folder) for folder in folders()] == [2, 1]
+
+
+def test_an_edit_beside_the_weights_of_an_unfinished_run_does_not_start_it_again(dataset):
+    save_base("base", 0)
+    tuned(dataset, "pretrained=base", "exit_at_iter=2")
+    Path("base/config.json").write_text(Path("base/config.json").read_text() + "\n")
+    assert f"output_dir={folders()[0]}" in error_of(tuned, dataset, "pretrained=base")
+    tuned(dataset, "pretrained=base", f"output_dir={folders()[0]}")
+    assert [starts_of(folder) for folder in folders()] == [2]
+
+
+def test_a_dry_run_refuses_a_resume_under_another_architecture(capsys):
+    train("output_dir=run", "exit_at_iter=1")
+    with pytest.raises(SystemExit):
+        lm_trainer.main(experiment("output_dir=run"), ["--dry-run", "hidden_size=64"])
+    assert "holds another architecture" in capsys.readouterr().err
+
+
 def test_a_finished_run_in_a_named_folder_is_not_handed_back_for_other_settings_or_data():
     train("output_dir=run")
     train("output_dir=run", "micro_batch_size=2")
@@ -210,7 +251,7 @@ def tuned(dataset, *overrides):
     return lm_trainer.train(apply_overrides(exp, overrides))
 
 
-def test_weights_are_known_by_their_content_and_a_run_needs_them_only_to_start(dataset):
+def test_weights_are_known_by_their_content_and_a_run_needs_them_only_to_start(dataset, caplog):
     save_base("base", 0)
     tuned(dataset, "pretrained=base", "exit_at_iter=1")
     shutil.copytree("base", "copy")
@@ -221,6 +262,7 @@ def test_weights_are_known_by_their_content_and_a_run_needs_them_only_to_start(d
     save_base("base", 1)
     tuned(dataset, "pretrained=base")
     assert [steps_of(folder) for folder in folders()] == [[1, 2, 3], [1, 2, 3, 4]]
+    assert "differs in the content of model_cfg.pretrained" in caplog.text
 
 
 def test_a_config_that_was_resolved_beforehand_finds_its_run_again(dataset):
@@ -235,8 +277,9 @@ def test_a_rotary_base_that_gave_way_to_pretrained_is_not_the_same_as_one_that_r
     save_base("base", 0)
     exp = tiny_experiment(dataset, "unset", "train_iters=1", "tensorboard=false", "output_dir=None")
     exp.model_cfg = tiny_model(num_layers=1, rope_theta=77.0)
-    models = [lm_trainer.train(apply_overrides(exp, ["pretrained=base", *more])) for more in ([], ["rope_theta=77"])]
-    assert models[0].model_cfg.rope_theta != 77 == models[1].model_cfg.rope_theta and len(folders()) == 2
+    typed = ["pretrained=base", "train_iters=2", "exit_at_iter=1"]
+    models = [lm_trainer.train(apply_overrides(exp, [*typed, *more])) for more in (["rope_theta=77"], [])]
+    assert models[0].model_cfg.rope_theta == 77 != models[1].model_cfg.rope_theta and len(folders()) == 2
 
 
 def test_other_weights_in_the_same_output_dir_are_refused_and_the_same_ones_are_not(dataset):

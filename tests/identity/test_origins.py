@@ -112,6 +112,27 @@ def test_yarn_stretches_a_pretrained_model_as_in_transformers_and_in_its_export(
     torch.testing.assert_close(load_reference("exported")(IDS).logits, expected, atol=1e-4, rtol=1e-4)
 
 
+def test_yarn_stretches_a_parent_from_the_length_that_its_weights_were_trained_at(dataset):
+    save_reference("base", changes={"max_position_embeddings": 64})
+    yarn = "rope_scaling={kind: yarn, factor: 4}", "seq_len=32"
+    for name, start, expected in ("tuned", ["pretrained=base"], 64), ("scratch", [], 16):
+        train(dataset, name, *start)
+        train(dataset, f"{name}_child", f"init_from={name}", *yarn, model=MegatronPPModelConfig(**PLAIN))
+        assert saved(f"{name}_child").rope_scaling.original_length == expected
+    PackedModel(tiny_model()).save_checkpoint("bare")
+    assert "set model_cfg.rope_scaling.original_length" in error_of(train, dataset, "child", "init_from=bare", *yarn)
+
+
+def test_the_bases_balance_loss_outlives_lora_through_an_average_and_an_export(dataset):
+    save_reference("base", "qwen3-moe", changes={"router_aux_loss_coef": 0.02})
+    train(dataset, "lora", "pretrained=base", "lora=on", "train_iters=2", "checkpoint_cfg.interval=1")
+    cli.main(["average", "lora/checkpoints/step_1", "lora/checkpoints/step_2", "--output", "mean"])
+    cli.main(["export", "lora", "exported"])
+    for name, start in ("one", "init_from=mean"), ("two", "pretrained=exported"):
+        train(dataset, name, start, model=MegatronPPModelConfig(**PLAIN))
+        assert saved(name).moe.aux_loss_coeff == 0.02
+
+
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
