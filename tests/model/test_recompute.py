@@ -5,6 +5,7 @@ import torch
 
 from megatron_pp import CompileConfig, LoRAConfig, PackedModel, ParallelConfig, TrainingError
 from megatron_pp.kernels.tensor_memory import tensor_memory
+from megatron_pp.parallel import buckets
 from tests.helpers import OPTIM, gradients_of, random_batch, tiny_model, tiny_moe, wake_adapters
 
 MODELS = {
@@ -55,10 +56,11 @@ def test_each_level_keeps_less():
     assert peak("full") < 0.8 * peak("selective") < 0.64 * peak("none")
 
 
-def test_running_out_of_memory_names_the_stage_and_what_would_help():
+def test_running_out_of_memory_names_the_stage_and_what_would_help(monkeypatch):
     model = PackedModel(tiny_model(recompute="selective"), OPTIM)
     model.stages[0].module.layers["1"].register_forward_hook(lambda *_: torch.empty(2**60, dtype=torch.uint8))
     with pytest.raises(TrainingError, match=r"rank 0 ran out of memory in stage 0; set model_cfg.recompute=full, or"):
         model.forward_backward([random_batch(0)])
+    monkeypatch.setattr(buckets, "ALIGNMENT", 2**50)  # no size within the config's limits fails on every machine
     with pytest.raises(TrainingError, match=r"for the weights and optimizer of stage 0; raise model_cfg.parallel.pp"):
-        PackedModel(tiny_model(vocab_size=2**50), OPTIM)
+        PackedModel(tiny_model(), OPTIM)
