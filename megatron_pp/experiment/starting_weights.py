@@ -182,7 +182,10 @@ def require_honoured(asked: MegatronPPModelConfig, cfg: MegatronPPModelConfig) -
             source, since = f"model_cfg.lora.adapter={adapter}", time_of(asked.lora, "adapter") if adapter else 0
         else:
             source, since = f"model_cfg.pretrained={asked.pretrained}", _replaced_at(asked, name)
-        for inner, value in _chosen(asked, name, since):
+        chosen = dict(_chosen(asked, name, since))
+        if name == "moe" and origin_of(asked, name) == "user" and _only_turns_balancing_off(chosen):
+            continue
+        for inner, value in chosen.items():
             theirs = getattr(getattr(cfg, name), inner) if inner else getattr(cfg, name)
             if isinstance(value, Section):
                 if theirs is None:
@@ -190,6 +193,12 @@ def require_honoured(asked: MegatronPPModelConfig, cfg: MegatronPPModelConfig) -
             elif value != theirs and _is_another_model(cfg, name, inner, value):
                 key = f"model_cfg.{name}.{inner}" if inner else f"model_cfg.{name}"
                 raise ConfigError(f"{key}={value} contradicts {source}, which sets it to {theirs}; drop one of the two")
+
+
+def _only_turns_balancing_off(chosen: dict[str | None, Any]) -> bool:
+    """A recipe that serves several bases may do so, and a base without experts honours it too."""
+    inner = {name: value for name, value in chosen.items() if name}
+    return bool(inner) and inner.keys() <= set(MOE_TRAINING_KEYS) and not any(inner.values())
 
 
 def _is_another_model(cfg: MegatronPPModelConfig, name: str, inner: str | None, value: Any) -> bool:

@@ -109,10 +109,10 @@ def _read_command_line(experiment: Experiment, argv: Sequence[str] | None, place
         if flags.help:
             text = _help(parser.prog, checked(Experiment, experiment))
         else:
-            exp = apply_overrides(experiment, overrides)
             if not flags.dry_run:
-                return exp
-            text = _dry_run(checked(Experiment, exp), place.world_size)
+                return apply_overrides(experiment, overrides)
+            with contextlib.redirect_stdout(sys.stderr):  # so that the output is a config file, with no log in it
+                text = _dry_run(checked(Experiment, apply_overrides(experiment, overrides)), place.world_size)
     except MegatronPPError as error:
         error.on_every_rank = True  # all ranks read the same recipe and arguments
         raise

@@ -13,6 +13,7 @@ from megatron_pp.config.model import PRETRAINED_KEY, MegatronPPModelConfig
 from megatron_pp.config.moe import MoEConfig
 from megatron_pp.config.schema import checked
 from megatron_pp.distributed.mesh import FlatMesh, Mesh
+from megatron_pp.distributed.process import current_place
 from megatron_pp.errors import ConfigError, MegatronPPError
 from megatron_pp.experiment.experiment import Experiment
 from megatron_pp.experiment.starting_weights import follow_parent
@@ -67,7 +68,7 @@ def resolved_for_run(asked: Asked, found: Findings, world_size: int) -> Experime
         began_from = identity.inputs.get(PRETRAINED_KEY)
         if saved and began_from and began_from.name == exp.model_cfg.pretrained:
             saved.pretrained = began_from.name  # a later job may have named a copy
-        if found.own and keep_what_files_replaced(exp, stored, identity):
+        if found.own and keep_what_files_replaced(exp, stored, identity) and current_place().rank == 0:
             logger.warning(
                 "this run began without the recipe's rope_scaling, and keeps its base's; "
                 "to apply it, choose a new output_dir"

@@ -1,6 +1,5 @@
 import json
 import re
-from dataclasses import replace
 
 import pytest
 import torch
@@ -104,7 +103,8 @@ def test_lora_names_an_outside_familys_modules_as_its_files_do():
 )
 def test_naming_a_family_gives_the_model_of_its_flat_keys(tmp_path, family, flat):
     by_keys = PackedModel(tiny_model(num_layers=1, **flat))
-    named = PackedModel(replace(by_keys.model_cfg, family=family, qk_norm=False, qkv_bias=False), init_weights=False)
+    unimplied = {key: value for key, value in flat.items() if key not in ("qk_norm", "qkv_bias")}
+    named = PackedModel(tiny_model(num_layers=1, family=family, **unimplied), init_weights=False)
     by_keys.save_checkpoint(tmp_path / "saved")
     named.load_checkpoint(tmp_path / "saved")
     assert named.evaluate([random_batch(0)]) == by_keys.evaluate([random_batch(0)])

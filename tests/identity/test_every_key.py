@@ -199,6 +199,16 @@ def test_a_new_key_counts_once_it_is_set_and_not_before():
     assert folders[0] == folder_of(ALL_ON) != folders[1]
 
 
+def test_a_plug_ins_field_counts_unless_it_is_declared_not_to():
+    @dataclass
+    class Printing(PLUG_INS[CallbackPlugIn], tag="test_printing"):
+        every: int = dataclasses.field(default=10, metadata={"changes_curve": False})
+
+    plug_ins = Printing(), Printing(every=5), Printing(size=2)
+    folders = [folder_of(with_value(ALL_ON, "trainer_cfg.callbacks", [it])) for it in plug_ins]
+    assert folders[0] == folders[1] != folders[2]
+
+
 def training_curve(dataset, overrides, ranks=None, world_size=1):
     small = "num_layers=2", "train_iters=4", "global_batch_size=4", "tensorboard=false", "hidden_dropout=0.1"
     exp = tiny_experiment(dataset, "run", *MODELS["qwen3_5_moe"], *small, *overrides)

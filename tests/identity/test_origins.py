@@ -150,6 +150,21 @@ def test_what_pretrained_cannot_honour_is_refused_unless_it_was_named_afterwards
     torch.testing.assert_close(logits_of(replaced, IDS), expected, atol=1e-4, rtol=1e-4)
 
 
+def test_a_dense_base_honours_having_no_balance_loss_and_cannot_have_one():
+    save_reference("base")
+    assert resolve_model(MegatronPPModelConfig(pretrained="base", moe=MoEConfig(aux_loss_coeff=0))).moe is None
+    with_one = MegatronPPModelConfig(pretrained="base", moe=MoEConfig(aux_loss_coeff=0.1))
+    assert "moe has no effect" in error_of(resolve_model, with_one)
+
+
+def test_a_dry_run_prints_a_config_file_whatever_gave_way(capsys):
+    save_reference("base")
+    capsys.readouterr()
+    cli.main(["train", "tiny", "--dry-run", "pretrained=base", "rope_theta=77", "train_tokens=1M"])
+    Path("config.yaml").write_text(capsys.readouterr().out)
+    assert saved(".").rope_theta == 77
+
+
 def test_experts_that_are_typed_for_a_dense_base_are_refused_in_either_order():
     save_reference("base")
     for typed in ["moe=true", "pretrained=base"], ["pretrained=base", "moe=true"]:

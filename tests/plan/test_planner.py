@@ -133,7 +133,7 @@ def test_the_search_finds_the_best_layout_and_its_overrides_reproduce_it(capsys)
         ("llama3_70b --gpus 2 --search", "no layout on 2 x H100 both fits"),
         ("tiny_dpo", "needs model_cfg.vocab_size or data_cfg.tokenizer"),
         ("llama3_8b model_cfg.value_head=true", "set trainer_cfg.loss to a plug-in"),
-        ("tiny family=qwen3 qk_norm=false", "qk_norm=False contradicts model_cfg.family=qwen3"),
+        ("tiny family=qwen3 qk_norm=false", "model_cfg.family=qwen3 has qk_norm=True, not False"),
         ("custom_block every=0", "make kernel_size and every 1 or more"),
         ("llama3_8b model_cfg.vocab_size=none", "needs model_cfg.vocab_size or data_cfg.tokenizer"),
     ],
