@@ -3,8 +3,9 @@
 import json
 import logging
 from collections.abc import Iterable, Mapping
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors.torch import load_file
@@ -12,6 +13,8 @@ from torch import Tensor
 
 from megatron_pp.checkpoint.huggingface_import import fill_from_parts
 from megatron_pp.config.dtypes import to_dtype
+from megatron_pp.config.model import HOLD_NO_WEIGHTS, MegatronPPModelConfig
+from megatron_pp.config.origins import is_set
 from megatron_pp.errors import CheckpointError
 from megatron_pp.files import new_folder, save_tensors, write_synced
 from megatron_pp.lora import peft_files as peft
@@ -43,6 +46,7 @@ def write_adapter(folder: Path, weights: Mapping[str, Tensor], outline: Outline,
         for name, tensor in tensors.items()
     }
     metadata = {"format_version": str(peft.ADAPTER_FORMAT_VERSION), "base_fingerprint": fingerprint}
+    metadata[peft.POSITIONS_FIELD] = json.dumps(_positions_of(outline.cfg))
 
     def write() -> None:
         with new_folder(folder) as draft:
@@ -51,6 +55,10 @@ def write_adapter(folder: Path, weights: Mapping[str, Tensor], outline: Outline,
             (draft / STABLE_FILE).touch()
 
     retried(write)
+
+
+def _positions_of(cfg: MegatronPPModelConfig) -> dict[str, Any]:
+    return {name: value for name, value in asdict(cfg).items() if name in HOLD_NO_WEIGHTS}
 
 
 def _with_experts_stacked(tensors: dict[str, Tensor], targets: Targets) -> dict[str, Tensor]:
@@ -102,6 +110,12 @@ def read_adapter(source: str, outline: Outline, fingerprint: str, chunks: Iterab
             raise files.for_another_base(f"{name} has no place in this model")
     if files.metadata.get("base_fingerprint", fingerprint) != fingerprint:
         raise files.for_another_base("the shapes agree, but the frozen weights differ")
+    ours = _positions_of(cfg)
+    for name, theirs in files.positions.items():
+        if theirs != ours[name] and not is_set(cfg, name):
+            raise _needs_own_model(
+                source, f"was trained with model_cfg.{name}={theirs}, and this model has {ours[name]}"
+            )
     if (dropout := files.config.get("lora_dropout")) and cfg.lora and dropout != cfg.lora.dropout:
         logger.info(
             "%s has lora_dropout=%s; training follows model_cfg.lora.dropout=%s", source, dropout, cfg.lora.dropout

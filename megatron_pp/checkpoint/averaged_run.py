@@ -21,7 +21,7 @@ def record_of_runs(records: Sequence[dict[str, Any]]) -> dict[str, Any]:
     *others, latest = records
     if "experiment" not in latest:
         return {}
-    record = {"experiment": latest["experiment"]}
+    record: dict[str, Any] = {key: latest[key] for key in ("experiment", "identity") if key in latest}
     if "position" in latest:
         record[_LATEST_POSITION] = latest["position"]
     if "data" in latest:

@@ -50,11 +50,12 @@ class Manifest:
         return self.model_cfg.get("fp8_recipe") or ("row" if self.model_cfg.get("fp8") else None)
 
     def longest_seq_len(self) -> int:
-        """Of the steps behind these weights. 0 if the trainer did not make them."""
+        """Of the steps behind these weights, in earlier runs too. 0 if the trainer did not make them."""
         if "experiment" not in self.extra:
             return 0
         recorded = [*self.extra.get("data", {}).get("batchings", ()), *self.extra.get("averaged", ())]
-        return max(it.get("seq_len", 0) for it in (self.extra["experiment"]["data_cfg"], *recorded))
+        own = max(it.get("seq_len", 0) for it in (self.extra["experiment"]["data_cfg"], *recorded))
+        return max(own, self.extra.get("identity", {}).get("parents_length", 0))
 
     def write(self, folder: Path) -> None:
         content = {"format_version": CHECKPOINT_FORMAT_VERSION, **vars(self)}
@@ -112,6 +113,8 @@ class Manifest:
                 other_way = "start a new run in another trainer_cfg.output_dir"
             elif self.base and not cfg.lora:  # only weights are being loaded
                 other_way = "export it with its adapter merged, and start from that with model_cfg.pretrained"
+            elif self.base or self.model_cfg.get("value_head"):
+                other_way = "start from the weights that its own run began with"
             else:
                 other_way = "leave them unset in a run that starts from it with checkpoint_cfg.init_from"
             raise CheckpointError(

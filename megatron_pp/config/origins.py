@@ -28,6 +28,8 @@ class _Note(NamedTuple):
     origin: Origin
     time: int
     """It only orders the settings of one config, across its sections."""
+    first_time: int
+    """When the key was first given a value."""
 
 
 class _NotesItsArguments(type):
@@ -37,7 +39,7 @@ class _NotesItsArguments(type):
             names, notes = names[: names.index(_COPY_OF)], _notes_of(kwargs.pop(_COPY_OF))
         section = super().__call__(*args, **kwargs)
         names += [field.name for field in dataclasses.fields(section) if not field.kw_only][: len(args)] if args else []
-        _keep_notes(section, notes | dict.fromkeys(names, _Note("user", time.monotonic_ns())))
+        _keep_notes(section, _with_new_notes(notes, names, "user"))
         return section
 
     @property
@@ -79,8 +81,13 @@ def _keep_notes(section: Any, notes: dict[str, _Note]) -> None:
         object.__setattr__(section, "_notes", notes)
 
 
+def _with_new_notes(notes: dict[str, _Note], names: list[str], origin: Origin) -> dict[str, _Note]:
+    now = time.monotonic_ns()
+    return notes | {name: _Note(origin, now, notes[name].first_time if name in notes else now) for name in names}
+
+
 def note(section: Any, name: str, origin: Origin) -> None:
-    _keep_notes(section, _notes_of(section) | {name: _Note(origin, time.monotonic_ns())})
+    _keep_notes(section, _with_new_notes(_notes_of(section), [name], origin))
 
 
 def origin_of(section: Any, name: str) -> Origin:
@@ -101,6 +108,11 @@ def time_of(section: Any, name: str) -> int:
     return found.time if found else 0
 
 
+def first_time_of(section: Any, name: str) -> int:
+    found = _notes_of(section).get(name)
+    return found.first_time if found else 0
+
+
 def is_open(section: Any, name: str) -> bool:
     """Returns whether a default may still be worked out for this key."""
     return origin_of(section, name) in ("weights", "default")
@@ -113,7 +125,7 @@ def fill(section: Any, origin: Origin, **values: Any) -> None:
         if current == value and (origin == "default" or not is_open(section, name)):
             continue
         if isinstance(value, Section) and value is not current:
-            _keep_notes(value, {field.name: _Note(origin, 0) for field in dataclasses.fields(value)})
+            _keep_notes(value, {field.name: _Note(origin, 0, 0) for field in dataclasses.fields(value)})
         object.__setattr__(section, name, value)
         note(section, name, origin)
 

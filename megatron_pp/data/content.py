@@ -10,7 +10,7 @@ from megatron_pp.config.data import BUILTIN_CORPUS, DataConfig
 from megatron_pp.data.background import concurrently
 from megatron_pp.data.documents import standard_library_files
 from megatron_pp.data.file_ids import sampled_file_id
-from megatron_pp.data.sources import find_in_store, find_source
+from megatron_pp.data.sources import find_in_store, find_on_disk
 from megatron_pp.data.token_files import open_token_file
 from megatron_pp.data.url_store import Stores, cache_folder
 from megatron_pp.errors import DataError
@@ -33,7 +33,7 @@ def content_of(path: str, cfg: DataConfig) -> Content | None:
     try:
         if path == BUILTIN_CORPUS:
             return Content(digest_of_files(standard_library_files()), [])
-        source = find_in_store(path, Stores(cfg, "data_cfg.paths")) if is_url(path) else find_source(path)
+        source = find_in_store(path, Stores(cfg, "data_cfg.paths")) if is_url(path) else find_on_disk(path)
         if source.files:
             return Content(_digest_of_text(source.files, cfg), concurrently(sampled_file_id, source.files))
         ids = concurrently(lambda file: open_token_file(file, cfg.token_dtype, False).content_id(), source.token_files)

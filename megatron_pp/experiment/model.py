@@ -10,7 +10,7 @@ from megatron_pp.config.plugins import require_plug_ins
 from megatron_pp.config.schema import checked
 from megatron_pp.errors import ConfigError
 from megatron_pp.experiment.outside_modules import require_sound_modules
-from megatron_pp.experiment.starting_weights import require_honoured, with_pretrained
+from megatron_pp.experiment.starting_weights import follow_adapter, require_honoured, with_pretrained
 from megatron_pp.families.registry import (
     family_named,
     family_of,
@@ -68,6 +68,7 @@ def _take_from_adapter(cfg: MegatronPPModelConfig, lora: LoRAConfig, saved: Mega
     else:
         files = AdapterFiles(str(lora.adapter), cfg, outline_of(replace(cfg, lora=None)).names)
         settings = files.settings()
+        follow_adapter(cfg, files.positions)
         fill(cfg, "weights", tie_embeddings=cfg.tie_embeddings and not files.unties_embeddings)
         if cfg.pretrained:
             fill(cfg, "weights", vocab_size=files.vocab_size or cfg.vocab_size)

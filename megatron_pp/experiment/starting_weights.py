@@ -11,13 +11,21 @@ from collections.abc import Iterator, Mapping
 from dataclasses import asdict, replace
 from typing import Any
 
+from megatron_pp.config.lora import LORA_STRUCTURE_KEYS
 from megatron_pp.config.model import ARCHITECTURE_KEYS, HOLD_NO_WEIGHTS, LAYER_PLUG_INS, MegatronPPModelConfig
 from megatron_pp.config.moe import MOE_TRAINING_KEYS
-from megatron_pp.config.origins import Origin, Section, fill, is_set, note, origin_of, time_of
+from megatron_pp.config.origins import Origin, Section, fill, first_time_of, is_set, note, origin_of, time_of
 from megatron_pp.config.rope import RopeScalingConfig
 from megatron_pp.config.schema import checked, values_of
 from megatron_pp.errors import ConfigError
-from megatron_pp.families.registry import architecture_of, family_named, read_config, settings_of, text_config
+from megatron_pp.families.registry import (
+    architecture_of,
+    family_named,
+    family_of,
+    read_config,
+    settings_of,
+    text_config,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -48,8 +56,8 @@ def _follow(cfg: MegatronPPModelConfig, theirs: MegatronPPModelConfig, name: str
     """Takes the weights' value of one key, apart from what the user chose of it."""
     ours, value = getattr(cfg, name), getattr(theirs, name)
     chosen = dict(_chosen(cfg, name, since))
-    if chosen and name in HOLD_NO_WEIGHTS and not isinstance(ours, Section) and ours != value:
-        logger.info("model_cfg.%s=%s takes the place of the starting weights' %s", name, ours, value)
+    if chosen and name in HOLD_NO_WEIGHTS and ours != value:
+        logger.info("your model_cfg.%s takes the place of the starting weights'", name)
     if not chosen and not (isinstance(ours, Section) and isinstance(value, Section)):
         fill(cfg, origin, **{name: copy.deepcopy(value)})
     elif isinstance(ours, Section) and isinstance(value, Section):
@@ -70,9 +78,19 @@ def follow_parent(cfg: MegatronPPModelConfig, parent: MegatronPPModelConfig, len
         names = [*HOLD_NO_WEIGHTS, *["moe"] * bool(cfg.moe and parent.moe and not cfg.pretrained)]
     for name in names:
         _follow(cfg, parent, name, "checkpoint" if name in HOLD_NO_WEIGHTS else "weights", _replaced_at(cfg, name))
+    if cfg.lora and parent.lora and not cfg.lora.adapter:
+        unset = [name for name in LORA_STRUCTURE_KEYS if not is_chosen(cfg.lora, name)]
+        fill(cfg.lora, "weights", **{name: getattr(parent.lora, name) for name in unset})
     if cfg.value_head and not is_set(cfg, "tie_embeddings"):
         fill(cfg, "weights", tie_embeddings=False)
     _stretch_from_their_length(cfg.rope_scaling, parent, length)
+
+
+def follow_adapter(cfg: MegatronPPModelConfig, positions: Mapping[str, Any]) -> None:
+    """Fills in unset rotary settings, window and epsilon from those that an adapter was trained with."""
+    theirs = checked(MegatronPPModelConfig, positions, "model_cfg")
+    for name in positions:
+        _follow(cfg, theirs, name, "checkpoint", _replaced_at(cfg, name))
 
 
 def _replaced_at(cfg: MegatronPPModelConfig, name: str) -> int:
@@ -81,7 +99,9 @@ def _replaced_at(cfg: MegatronPPModelConfig, name: str) -> int:
     It is 0 for YaRN and linear scaling, and for a position setting that a recipe made after it had described its model.
     """
     scaling = cfg.rope_scaling
-    stretches_any_model = name == "rope_scaling" and scaling is not None and scaling.kind != "llama3"
+    # A run's config.yaml states its scaling together with its `pretrained`, so there it is that model's.
+    came_with_its_model = time_of(cfg, name) == first_time_of(cfg, "pretrained")
+    stretches_any_model = name == "rope_scaling" and scaling and scaling.kind != "llama3" and not came_with_its_model
     shapes = (it for it in (*ARCHITECTURE_KEYS, "family") if it not in (*HOLD_NO_WEIGHTS, *_ADDED_BY_THE_USER))
     described_at = max((time_of(cfg, it) for it in shapes if origin_of(cfg, it) == "user"), default=0)
     is_set_apart = name in HOLD_NO_WEIGHTS and time_of(cfg, name) > described_at
@@ -112,6 +132,7 @@ def with_pretrained(asked: MegatronPPModelConfig, saved: MegatronPPModelConfig |
             _follow(cfg, theirs, name, "weights", _replaced_at(asked, name))
     if config:
         _stretch_from_their_length(cfg.rope_scaling, theirs, text_config(config)[1].get("max_position_embeddings"))
+    _require_same_names(theirs, cfg)
     _log_what_gave_way(asked, cfg)
     return cfg
 
@@ -134,6 +155,15 @@ def _require_same_family(asked: MegatronPPModelConfig, theirs: str | None) -> No
     if asked.family is not None and family_named(asked.family).name != family_named(str(theirs)).name:
         raise ConfigError(
             f"model_cfg.family={asked.family} contradicts pretrained={asked.pretrained}, a {theirs} model; unset family"
+        )
+
+
+def _require_same_names(theirs: MegatronPPModelConfig, cfg: MegatronPPModelConfig) -> None:
+    """With a window, a Llama is a Mistral, whose files are alike. Other families have no such twin."""
+    family = family_of(theirs)
+    if (mismatch := family.mismatch(cfg)) and family_of(cfg).layer_names != family.layer_names:
+        raise ConfigError(
+            f"model_cfg.pretrained={cfg.pretrained} is a {family.name} model, which {mismatch}; unset that"
         )
 
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from safetensors import SafetensorError, safe_open
 
-from megatron_pp.config.model import MegatronPPModelConfig
+from megatron_pp.config.model import HOLD_NO_WEIGHTS, MegatronPPModelConfig
 from megatron_pp.config.schema import Count, Positive, convert
 from megatron_pp.errors import CheckpointError, ConfigError
 from megatron_pp.families.family import Family
@@ -19,6 +19,8 @@ from megatron_pp.lora.targets import Targets
 
 KEY = "model_cfg.lora.adapter"
 CONFIG_FILE, WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
+POSITIONS_FIELD = "model_cfg"
+"""In the metadata of our adapters: the settings without weights, which a run may have changed in its base."""
 TENSOR_PREFIX = "base_model.model."
 ADAPTER_FORMAT_VERSION = 1
 
@@ -79,6 +81,8 @@ class AdapterFiles:
             if name.rsplit(".", 2)[0] not in prefixes and self.saved.get(name) not in names.whole_modules:
                 if self.saved.get(name) in names.projections or ".lora_" in name:
                     raise self._unsupported(f"the tensor {name}")
+                if name.endswith(f".{names.family.outer_names['value_head']}.weight"):
+                    raise ConfigError(f"{KEY}={source} has a value head; set model_cfg.value_head=true")
                 raise self.for_another_base(f"it has the tensor {name}, which has no place in this model")
         if not self.pairs:
             raise ConfigError(f"{KEY}={source} holds no LoRA weights; name another adapter")
@@ -101,6 +105,15 @@ class AdapterFiles:
     def unties_embeddings(self) -> bool:
         """peft trains a copy of a module, so the embedding and head of a tied model part unless it is told not to."""
         return bool(self.trained & self._embeddings) and not self._keeps_ties
+
+    @property
+    def positions(self) -> dict[str, Any]:
+        """The rotary settings, window and epsilon that it was trained with. Empty if it does not say."""
+        try:
+            stated = json.loads(self.metadata.get(POSITIONS_FIELD, "{}"))
+            return {name: stated[name] for name in HOLD_NO_WEIGHTS if name in stated}
+        except (ValueError, TypeError) as error:
+            raise CheckpointError(f"the metadata of {self.weights_path} is damaged ({error}); restore it") from error
 
     @property
     def vocab_size(self) -> int | None:

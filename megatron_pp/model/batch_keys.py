@@ -24,7 +24,9 @@ _OTHER_INPUT_KEY = re.compile(
     r"inputs_embeds|past_key_values|pixel_values.*|input_features.*|block_sequence_ids|cu_seqlens.*_padded"
 )
 _LOSS_KEY = re.compile(r"(.*_)?masks?|.*_weights?|loss_.*|labels|target")
-_NOT_LOSS_KEYS = ("attention_mask", "special_tokens_mask")
+_LOSS_KEY_FOR_TOKENS = re.compile(r"weights?|label|(label|target)_ids|.*_labels")
+"""With one number for each sequence, such a key is more likely the caller's own."""
+_NOT_LOSS_KEYS = ("attention_mask", "special_tokens_mask", "shift_labels")
 
 
 def read_integers(batch: Mapping[str, Any], key: str, shape: torch.Size | None) -> Tensor:
@@ -126,7 +128,7 @@ def refuse_foreign_keys(batch: Mapping[str, Any], rows: int) -> None:
 def refuse_unread_loss_keys(batch: Mapping[str, Any], targets: Tensor) -> None:
     """For cross-entropy, which reads only the targets. A mask or labels may stay if the targets already follow them."""
     for key, value in batch.items():
-        if value is None or key in _NOT_LOSS_KEYS or not _LOSS_KEY.fullmatch(str(key)):
+        if value is None or key in _NOT_LOSS_KEYS or not _looks_like_a_loss_key(str(key), value, targets.shape):
             continue
         if not _is_applied(str(key), _numbers(value), targets):
             raise DataError(
@@ -136,12 +138,19 @@ def refuse_unread_loss_keys(batch: Mapping[str, Any], targets: Tensor) -> None:
             )
 
 
+def _looks_like_a_loss_key(key: str, value: Any, shape: torch.Size) -> bool:
+    if _LOSS_KEY_FOR_TOKENS.fullmatch(key):
+        return (numbers := _numbers(value)) is not None and numbers.shape == shape
+    return _LOSS_KEY.fullmatch(key) is not None
+
+
 def _is_applied(key: str, values: Tensor | None, targets: Tensor) -> bool:
     """`values` may line up with the targets, as in Megatron-LM, or with the inputs, as in transformers."""
     if values is None or values.shape != targets.shape:
         return False
     has_target = targets != NO_TARGET
-    expected = targets if key in ("labels", "target") else torch.ones_like(targets)
+    holds_ids = re.search(r"(labels?|target|_ids)$", key)
+    expected = targets if holds_ids else torch.ones_like(targets)
     lines_up_with_targets = (values == expected)[has_target].all()
     lines_up_with_inputs = (values[:, 1:] == expected[:, :-1])[has_target[:, :-1]].all()
     return bool(lines_up_with_targets or lines_up_with_inputs)

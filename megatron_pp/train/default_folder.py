@@ -33,7 +33,7 @@ from megatron_pp.train.identity import (
     saved_identity,
 )
 from megatron_pp.train.mirror_record import MIRROR_KEY
-from megatron_pp.train.recorded_settings import changes_at_a_resume
+from megatron_pp.train.recorded_settings import changes_at_a_resume, has_stored_value
 from megatron_pp.train.remote_parent import peek_remote
 from megatron_pp.train.resume import saved_history
 from megatron_pp.urls import without_credentials
@@ -226,9 +226,10 @@ def _why_it_may_be_meant(asked: Asked, run: _Run, gap: _Gap) -> str | None:
     if job and job == run.identity.slurm_job and run.step != run.stored["trainer_cfg"].get("exit_at_iter"):
         return f"is where SLURM job {job} was requeued, and the recipe has another {_listed(gap.settings)} by now"
     # A resume would keep some values that a new run takes from its starting weights, so unset keys tell nothing.
-    is_spelled_out = {it.key for it in asked.settings if it.is_set}.issuperset(gap.settings)
+    unlike_its_start = [it for it in asked.settings if it.key in gap.settings]
+    was_changed_so = all(it.is_set and has_stored_value(it, run.stored) for it in unlike_its_start)
     if (
-        is_spelled_out
+        was_changed_so
         and names == input_names(run.stored)
         and not changes_at_a_resume(asked.exp, run.stored, run.identity)
     ):

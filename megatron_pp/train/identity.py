@@ -14,6 +14,7 @@ from typing import Any
 import msgspec
 
 from megatron_pp.checkpoint.history import Checkpoint, peek_checkpoint
+from megatron_pp.checkpoint.inheritance import router_balancing
 from megatron_pp.checkpoint.weights_digest import digest_of_checkpoint, digest_of_safetensors
 from megatron_pp.config.identity import Setting, differing_keys, settings_in
 from megatron_pp.config.model import ARCHITECTURE_KEYS, PRETRAINED_KEY
@@ -71,6 +72,10 @@ class Identity(msgspec.Struct, omit_defaults=True):
     """Whether the run began under a release that recorded no identity. Its `settings` are then empty."""
     slurm_job: str | None = None
     """The job that saved this checkpoint."""
+    parents_length: int = 0
+    """The longest sequence in the runs of ours that this one descends from."""
+    parents_balancing: dict[str, float] = {}
+    """The keys of `moe` that its parent's routers were trained with."""
 
 
 def identity_of(stored: dict[str, Any], recorded: Any = None) -> Identity:
@@ -168,6 +173,9 @@ class Asked:
                 inputs[key] = _input_of_run(self.names[key], checkpoint)
             chosen = {it.key: it.value for it in self.settings if it.is_recorded}
             identity = Identity(chosen, inputs)
+            if checkpoint:
+                identity.parents_length = checkpoint.manifest.longest_seq_len()
+                identity.parents_balancing = router_balancing(checkpoint)
         return msgspec.structs.replace(identity, slurm_job=os.environ.get("SLURM_JOB_ID"))
 
 

@@ -1,24 +1,21 @@
 """Turns the experiment that a command asks for into the one that its job runs: in its folder, with every value."""
 
-import contextlib
 import logging
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import msgspec
 
-from megatron_pp.checkpoint.assets import PRETRAINED_FOLDER
 from megatron_pp.checkpoint.history import CHECKPOINTS_FOLDER, Checkpoint, peek_checkpoint
+from megatron_pp.checkpoint.inheritance import router_balancing, trained_length
 from megatron_pp.config.model import PRETRAINED_KEY, MegatronPPModelConfig
-from megatron_pp.config.moe import MoEConfig
 from megatron_pp.config.schema import checked
 from megatron_pp.distributed.mesh import FlatMesh, Mesh
 from megatron_pp.distributed.process import current_place
 from megatron_pp.errors import ConfigError, MegatronPPError
 from megatron_pp.experiment.experiment import Experiment
 from megatron_pp.experiment.starting_weights import follow_parent
-from megatron_pp.families.registry import text_config
-from megatron_pp.hub import read_json
 from megatron_pp.optim.lr_schedule import schedule_of
 from megatron_pp.train.default_folder import default_folder
 from megatron_pp.train.identity import BRANCH_KEY, INIT_KEY, WEIGHTS_KEYS, Asked, Identity, peek_named, saved_identity
@@ -82,16 +79,9 @@ def resolved_for_run(asked: Asked, found: Findings, world_size: int) -> Experime
 
 
 def _follow_parent(cfg: MegatronPPModelConfig, parent: Checkpoint) -> None:
-    saved, length = parent.manifest.saved_model_cfg(), parent.manifest.longest_seq_len()
-    base: dict[str, Any] = {}
-    if saved.pretrained:  # its run may have been far shorter than its pretraining
-        with contextlib.suppress(MegatronPPError):  # a checkpoint in a store has not been fetched yet
-            family, base = text_config(read_json(parent.folder / PRETRAINED_FOLDER / "config.json"))
-        length = max(length, base["max_position_embeddings"]) if base.get("max_position_embeddings") else 0
-    had_lora = parent.manifest.extra.get("experiment", {}).get("model_cfg", {}).get("lora")
-    if saved.moe and had_lora and not saved.moe.aux_loss_coeff:  # as in an average; the new run may train the routers
-        saved.moe.aux_loss_coeff = family.read_balance_coeff(base) if base else MoEConfig.aux_loss_coeff
-    follow_parent(cfg, saved, length)
+    saved = parent.manifest.saved_model_cfg()
+    saved.moe = saved.moe and replace(saved.moe, **router_balancing(parent))  # type: ignore[arg-type]
+    follow_parent(cfg, saved, trained_length(parent))
 
 
 def prepare_run(asked: Asked, world_size: int) -> Experiment:

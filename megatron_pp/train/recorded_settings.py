@@ -115,12 +115,12 @@ def changes_at_a_resume(asked: Experiment, stored: dict[str, Any], identity: Ide
 
 
 def _differing(settings: list[Setting], stored: dict[str, Any]) -> list[str]:
-    """A key that is newer than the run had its default in it."""
+    return [setting.key for setting in settings if not has_stored_value(setting, stored)]
 
-    def differs(setting: Setting) -> bool:
-        recorded = stored_value(stored, setting.key)
-        if recorded is MISSING:
-            return setting.is_set and setting.value != setting.default and setting.key != "trainer_cfg.train_iters"
-        return setting.value not in (recorded, _summary_of_stored(recorded))
 
-    return [setting.key for setting in settings if differs(setting)]
+def has_stored_value(setting: Setting, stored: dict[str, Any]) -> bool:
+    """A key that is newer than the run had its default in it. A budget in tokens is stored without `train_iters`."""
+    recorded = stored_value(stored, setting.key)
+    if recorded is MISSING:
+        return not setting.is_set or setting.value == setting.default or setting.key == "trainer_cfg.train_iters"
+    return setting.value in (recorded, _summary_of_stored(recorded))

@@ -27,7 +27,7 @@ from megatron_pp.config.origins import is_set
 from megatron_pp.config.overrides import apply_overrides
 from megatron_pp.config.schema import checked
 from megatron_pp.experiment.model import resolve_model
-from tests.helpers import VOCAB, error_of, logits_of, tiny_experiment, tiny_model, tiny_moe
+from tests.helpers import VOCAB, error_of, logits_of, tiny_experiment, tiny_model, tiny_moe, wake_adapters
 from tests.references import load_reference, save_reference
 
 IDS = torch.randint(VOCAB, (2, 40), generator=torch.Generator().manual_seed(0))
@@ -121,6 +121,61 @@ def test_yarn_stretches_a_parent_from_the_length_that_its_weights_were_trained_a
         assert saved(f"{name}_child").rope_scaling.original_length == expected
     PackedModel(tiny_model()).save_checkpoint("bare")
     assert "set model_cfg.rope_scaling.original_length" in error_of(train, dataset, "child", "init_from=bare", *yarn)
+
+
+def test_a_short_run_in_between_does_not_shorten_the_length_that_weights_were_trained_at(dataset):
+    train(dataset, "long", "seq_len=64")
+    train(dataset, "short", "init_from=long")
+    train(dataset, "stretched", "init_from=short", "rope_scaling={kind: yarn, factor: 4}")
+    cli.main(["export", "short", "exported"])
+    assert saved("stretched").rope_scaling.original_length == 64
+    assert load_reference("exported").config.max_position_embeddings == 64
+
+
+def test_an_adapter_brings_the_positions_that_it_was_trained_with():
+    save_reference("base")
+    base = MegatronPPModelConfig(pretrained="base", **PLAIN)
+    changed = replace(base, rope_theta=77.0, rope_scaling=RopeScalingConfig("linear", 4), sliding_window=4)
+    model = wake_adapters(PackedModel(replace(changed, lora=LoRAConfig())))
+    model.save_adapter("adapter")
+    torch.testing.assert_close(
+        logits_of(replace(base, lora=LoRAConfig(adapter="adapter")), IDS), model.forward([IDS])[0]
+    )
+    other = PackedModel(replace(base, lora=LoRAConfig()))
+    assert "was trained with model_cfg.rope_theta=77.0" in error_of(other.load_adapter, "adapter")
+    assert resolve_model(replace(base, rope_theta=5.0, lora=LoRAConfig(adapter="adapter"))).rope_theta == 5
+
+
+def test_a_config_files_scaling_stays_with_its_own_base(dataset):
+    linear = {"rope_type": "linear", "factor": 8.0, "rope_theta": 10000.0}
+    save_reference("scaled", changes={"rope_parameters": linear})
+    save_reference("other", changes={"num_hidden_layers": 2})
+    train(dataset, "run", "pretrained=scaled")
+    exp = apply_overrides(Experiment.from_yaml("run/config.yaml"), ["pretrained=other"])
+    assert saved("run").rope_scaling.factor == 8 and exp.resolved().model_cfg.rope_scaling is None
+
+
+def test_a_window_is_refused_on_a_base_whose_family_has_none():
+    save_reference("base", "deepseek-v3")
+    message = error_of(resolve_model, MegatronPPModelConfig(pretrained="base", sliding_window=4))
+    assert "is a deepseek_v3 model, which has sliding_window=None, not 4" in message
+
+
+def test_a_parents_balancing_and_adapter_outlive_a_lora_run(dataset):
+    train(dataset, "parent", "moe.aux_loss_coeff=0", "moe.bias_update_rate=0.01", model=tiny_moe())
+    train(dataset, "lora", "init_from=parent", "lora.rank=4", "train_iters=2", "interval=1", model=tiny_moe())
+    train(dataset, "more_lora", "init_from=lora", "lora=on", model=tiny_moe())
+    assert (saved("more_lora").lora.rank, saved("more_lora").moe.bias_update_rate) == (4, 0)
+    cli.main(["average", "lora/checkpoints/step_1", "lora/checkpoints/step_2", "--output", "mean"])
+    train(dataset, "full", "init_from=mean", model=tiny_moe())
+    assert (saved("full").moe.aux_loss_coeff, saved("full").moe.bias_update_rate) == (0, 0.01)
+
+
+@pytest.mark.parametrize("key", ["weights", "weight", "label_ids", "target_ids", "lm_labels"])
+def test_other_names_for_a_mask_or_labels_are_refused_unless_they_describe_whole_sequences(key):
+    model = PackedModel(tiny_model(num_layers=1))
+    assert f"has {key}," in error_of(model.evaluate, [{"input_ids": IDS, key: IDS % 2}])
+    assert model.evaluate([{"input_ids": IDS, key: torch.tensor([0, 1])}]) == model.evaluate([IDS])
 
 
 def test_the_bases_balance_loss_outlives_lora_through_an_average_and_an_export(dataset):

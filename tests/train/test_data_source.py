@@ -40,7 +40,7 @@ def test_each_epoch_has_every_sample_once_in_a_new_order_across_resumes_and_batc
 
 def test_an_endless_source_is_read_in_order_and_short_samples_are_padded(tmp_path, batches, monkeypatch):
     def sample(number):
-        return {"input_ids": np.array([5, 6, number], np.uint16), "weight": [0.5, 1, 2], "number": number}
+        return {"input_ids": np.array([5, 6, number], np.uint16), "reward": [0.5, 1, 2], "number": number}
 
     monkeypatch.setitem(GIVEN, "build", lambda _: DataSource(sample))
     train(plugged_experiment(tmp_path, "micro_batch_size=2", source=Given()))
@@ -49,7 +49,7 @@ def test_an_endless_source_is_read_in_order_and_short_samples_are_padded(tmp_pat
         "input_ids": [5, 6, 3] + [0] * 9,
         "targets": [6, 3] + [-100] * 10,
         "document_ids": [0] * 3 + [-1] * 9,
-        "weight": [0.5, 1, 2] + [0] * 9,
+        "reward": [0.5, 1, 2] + [0] * 9,
         "number": 3,
     }
 
