@@ -35,12 +35,16 @@ SCHEDULES = ("gpipe", "1f1b", "interleaved", "zero_bubble", "zbv", "dualpipe_v",
 DELTA = "linear_attention={num_key_heads: 2, num_value_heads: 4, key_head_dim: 64, value_head_dim: 64}"
 LATENT = "latent_attention={query_rank: 96, key_value_rank: 64, rotary_head_dim: 16, value_head_dim: 48}"
 DENSE = ([], [], ["qk_norm=true"], ["family=gemma3"], ["family=olmo2"], ["family=qwen3_5", DELTA])
-WITH_EXPERTS = ([], ["family=gpt_oss"], ["family=deepseek_v3", "num_query_groups=4", LATENT, "num_shared_experts=1"])
+WITH_EXPERTS = (
+    [],
+    ["family=gpt_oss"],
+    ["family=deepseek_v3", "num_query_groups=4", LATENT, "moe.num_shared_experts=1"],
+)
 
 
 def draw_model(draw: random.Random) -> list[str]:
     width = draw.choice([256, 256, 384, 512])
-    sizes = [f"hidden_size={width}", f"num_layers={draw.choice([4, 6, 8, 12])}", "num_query_groups=2"]
+    sizes = [f"hidden_size={width}", f"model_cfg.num_layers={draw.choice([4, 6, 8, 12])}", "num_query_groups=2"]
     sizes += [f"vocab_size={draw.choice([256, 2000, 8192])}", f"seq_len={draw.choice([256, 512, 1024])}"]
     experts = f"moe={{num_experts: {draw.choice([4, 8])}, ffn_hidden_size: {draw.choice([128, 256])}}}"
     family = [experts, *draw.choice(WITH_EXPERTS)] if draw.random() < 0.35 else draw.choice(DENSE)

@@ -106,8 +106,11 @@ def prepare_run(asked: Asked, world_size: int) -> Experiment:
 
 
 def identity_of_job(asked: Asked, start: Start, mesh: Mesh) -> Identity:
-    """Returns what the job's checkpoints record. It refuses starting weights that the job would pass over."""
-    identity = None
+    """Returns what the job's checkpoints record, and refuses starting weights that the job would pass over.
+
+    Rank 0 alone writes the manifests, so the others get an empty one.
+    """
+    identity = Identity({}, {})
     with mesh.failing_together():
         if mesh.rank == 0:
             require_same_weights(asked, start)
@@ -115,8 +118,6 @@ def identity_of_job(asked: Asked, start: Start, mesh: Mesh) -> Identity:
             stored = start.continued.manifest.extra.get("experiment") if start.continued else None
             identity = asked.identity_at(start.checkpoint, start.kind)
             identity = msgspec.structs.replace(identity, user_keys=user_keys(asked.exp, stored, earlier))
-    identity = mesh.from_first(identity)
-    assert identity is not None
     return identity
 
 

@@ -31,16 +31,21 @@ OPTIM = OptimConfig(lr=5e-5)
 # Few layers and a small vocabulary: the blocks then take most of the step, and drawing the weights takes seconds.
 # The models with experts have about as many as one rank of their recipes. `lora` is the whole of Llama-3 8B.
 MODELS = {
-    "dense": ("llama3_8b", "num_layers=4", "vocab_size=32000"),
-    "moe": ("qwen3_30b_a3b", "num_layers=2", "vocab_size=32000", "moe.num_experts=16"),
+    "dense": ("llama3_8b", "model_cfg.num_layers=4", "vocab_size=32000"),
+    "moe": ("qwen3_30b_a3b", "model_cfg.num_layers=2", "vocab_size=32000", "moe.num_experts=16"),
     "lora": ("llama3_8b", "lora.rank=16", "seq_len=4096", "micro_batch_size=2"),
-    "qwen3_5": ("qwen3_5_35b_a3b", "num_layers=4", "vocab_size=32000", "moe.num_experts=32"),
-    "gpt_oss": ("gpt_oss_120b", "num_layers=2", "vocab_size=32000", "moe.num_experts=16"),
-    "deepseek_v3": ("deepseek_v3", "num_layers=2", "vocab_size=32000", "moe={num_experts: 16, num_dense_layers: 1}"),
+    "qwen3_5": ("qwen3_5_35b_a3b", "model_cfg.num_layers=4", "vocab_size=32000", "moe.num_experts=32"),
+    "gpt_oss": ("gpt_oss_120b", "model_cfg.num_layers=2", "vocab_size=32000", "moe.num_experts=16"),
+    "deepseek_v3": (
+        "deepseek_v3",
+        "model_cfg.num_layers=2",
+        "vocab_size=32000",
+        "moe={num_experts: 16, num_dense_layers: 1}",
+    ),
 }
 _TINY_SIZES = "vocab_size=256", "seq_len=128"
 _TINY_HEADS = "num_attention_heads=4", "num_query_groups=2"
-_TINY_LLAMA = "num_layers=2", "hidden_size=256", "model_cfg.ffn_hidden_size=512", *_TINY_HEADS
+_TINY_LLAMA = "model_cfg.num_layers=2", "hidden_size=256", "model_cfg.ffn_hidden_size=512", *_TINY_HEADS
 _TINY_EXPERTS = "head_dim=64", "moe.num_experts=4", "moe.top_k=2", "moe.ffn_hidden_size=128"
 TINY = {
     "dense": (*MODELS["dense"], *_TINY_LLAMA, *_TINY_SIZES),
@@ -99,7 +104,7 @@ def _count(text: str) -> int:
 
 def work_of(args: argparse.Namespace, overrides: Sequence[str] = ()) -> Work:
     if args.warm_up and args.model in _LAYERS_TO_WARM:
-        overrides = [f"num_layers={_LAYERS_TO_WARM[args.model]}", *overrides]
+        overrides = [f"model_cfg.num_layers={_LAYERS_TO_WARM[args.model]}", *overrides]
     work = work_named(args.model, args.tiny, overrides, args.micro_batches)
     return work._replace(steps=0 if args.warm_up else args.steps)
 

@@ -13,7 +13,15 @@ from tests.parallel.test_nccl_order import assert_runs_under_nccl_rules
 BOTH = "offload=[optimizer,activations]"
 SHORT = ("train_iters=4", "eval_interval=2", "eval_iters=1", "tensorboard=false")
 EXPERTS = "moe={num_experts: 4, ffn_hidden_size: 20, num_shared_experts: 1, num_dense_layers: 2}"
-MODEL = (*SHORT, "train_iters=2", "num_layers=5", EXPERTS, "tie_embeddings=true", "hidden_dropout=0.1", "qkv_bias=true")
+MODEL = (
+    *SHORT,
+    "train_iters=2",
+    "model_cfg.num_layers=5",
+    EXPERTS,
+    "tie_embeddings=true",
+    "hidden_dropout=0.1",
+    "qkv_bias=true",
+)
 SETTINGS = {
     "zero2": ("zero=2",),
     "zero3": ("zero=3",),
