@@ -96,6 +96,7 @@ def test_the_average_of_a_run_generates_evaluates_and_starts_another(tmp_path, c
         "averaged": [{"source": str(it), "updates": n, "seq_len": 16} for n, it in ((1, first), (2, second))],
         "experiment": (latest := Manifest.read(second).extra)["experiment"],
         "data": latest["data"],
+        "identity": latest["identity"],
         "latest_position": latest["position"],
     }
     assert (manifest.tokenizer, manifest.stop_ids, manifest.groups) == ("bytes", [255], ["model"])
