@@ -183,10 +183,8 @@ class PackedModel:
         data_parallel, _ = self._trainable("forward_backward")
         self._require_whole_gradients()
         own_loss = self._callers_loss(loss_fn, logprob_loss_fn)
-        batches, pending = (
-            self._check(data_list, data_proc_fn, cross_entropy=own_loss is None, trains=True),
-            self._pending,
-        )
+        batches = self._check(data_list, data_proc_fn, cross_entropy=own_loss is None, trains=True)
+        pending = self._pending
         dropout_seed = derive_seed(self._seed, "dropout", self._training_passes)
         try:
             with self._explaining_memory():

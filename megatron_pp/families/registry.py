@@ -57,18 +57,18 @@ def family_of(cfg: MegatronPPModelConfig, preferred: str | None = None) -> Famil
 
 def with_family_defaults(cfg: MegatronPPModelConfig, family: Family) -> MegatronPPModelConfig:
     """For a model from scratch. Keys that were set stay, so that one which contradicts the family can be named."""
+    family_set_at = time_of(cfg, "family")
+    cfg = checked(type(cfg), cfg, "model_cfg")
 
     def fix(section: Any, settings: Mapping[str, Any]) -> None:
         for name, value in settings.items():
             is_default = getattr(section, name) == getattr(type(section), name)
             # A recipe that spells out a default may still be given another family.
-            is_older = (
-                origin_of(section, name) == "user" and time_of(cfg, "moe" if section is cfg.moe else name) < named
-            )
+            set_at = time_of(cfg, "moe" if section is cfg.moe else name)
+            is_older = origin_of(section, name) == "user" and set_at < family_set_at
             if is_default and (getattr(section, name) is None or not is_set(section, name) or is_older):
                 fill(section, "default", **{name: value})
 
-    cfg, named = checked(type(cfg), cfg, "model_cfg"), time_of(cfg, "family")
     fix(cfg, {"layer_types": family.layer_pattern, **family.settings})
     if cfg.moe:
         fix(cfg.moe, family.expert_settings)
