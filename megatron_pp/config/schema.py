@@ -57,6 +57,12 @@ def one_of(values: Iterable[object], last_word: str = "or") -> str:
     return f"{', '.join(most)} {last_word} {last}" if most else last
 
 
+def first_few(names: list[str], shown: int = 3) -> str:
+    """`a, b, c and 2 more`."""
+    text = ", ".join(names[:shown])
+    return f"{text} and {len(names) - shown:,} more" if len(names) > shown else text
+
+
 def divisors(number: int) -> list[int]:
     small = [d for d in range(1, math.isqrt(number) + 1) if number % d == 0]
     return sorted({*small, *(number // d for d in small)})

@@ -28,7 +28,7 @@ class Content(NamedTuple):
     """Those of its files, as a checkpoint's history has them."""
 
 
-def content_of(path: str, cfg: DataConfig) -> Content | None:
+def read_content(path: str, cfg: DataConfig) -> Content | None:
     """Returns None if the path cannot be read. Opening the data then says why, unless the run no longer needs it."""
     try:
         if path == BUILTIN_CORPUS:

@@ -12,13 +12,15 @@ import json
 import logging
 import os
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from megatron_pp.checkpoint.history import CHECKPOINTS_FOLDER, Checkpoint, peek_checkpoint
 from megatron_pp.config.data import BUILTIN_CORPUS
 from megatron_pp.config.origins import Section
+from megatron_pp.config.schema import first_few
+from megatron_pp.data.history import content_of
 from megatron_pp.distributed.elastic import is_restart
 from megatron_pp.errors import ConfigError, MegatronPPError
 from megatron_pp.experiment.experiment import Experiment
@@ -42,11 +44,10 @@ logger = logging.getLogger(__name__)
 
 _RUNS = Path("runs")
 _HASH = "[0-9a-f]" * 6
-_KEYS_SHOWN = 3
 
 
 class _Run(NamedTuple):
-    """One in a default folder that has saved."""
+    """A run that has saved a checkpoint in a default folder."""
 
     folder: Path
     stored: dict[str, Any]
@@ -77,13 +78,23 @@ class _Gap(NamedTuple):
 
 def default_folder(asked: Asked) -> Path:
     """Raises ConfigError where either going on or starting anew might not be what the user means."""
-    gaps = [(run, _gap(asked, run)) for run in _runs_named(_pattern_of_names())]
-    if own := _own_run(asked, gaps) or _own_run(asked, [(run, _gap(asked, run)) for run in _run_of_the_mirror(asked)]):
+    gaps = _gaps(asked, _runs_in(_RUNS.glob(_pattern_of_names())))
+    if own := _own_run(asked, gaps) or _own_run(asked, _gaps(asked, _run_of_the_mirror(asked))):
         return own.folder
     folder = _new_folder(asked)
-    of_other_recipes = (run for run in _runs_named(f"*-{_HASH}") if not run.folder.match(_pattern_of_names()))
-    _tell_of_the_same_model(asked, folder, itertools.chain(gaps, ((run, _gap(asked, run)) for run in of_other_recipes)))
+    _tell_of_the_same_model(asked, folder, itertools.chain(gaps, _gaps_of_other_recipes(asked)))
     return folder
+
+
+def _gaps(asked: Asked, runs: list[_Run]) -> list[tuple[_Run, _Gap]]:
+    return [(run, _gap(asked, run)) for run in runs]
+
+
+def _gaps_of_other_recipes(asked: Asked) -> Iterator[tuple[_Run, _Gap]]:
+    """This is a generator, so that no manifest is read if a run of this recipe already has the same model."""
+    ours = set(_RUNS.glob(_pattern_of_names()))
+    for run in _runs_in(folder for folder in _RUNS.glob(f"*-{_HASH}") if folder not in ours):
+        yield run, _gap(asked, run)
 
 
 def _tell_of_the_same_model(asked: Asked, folder: Path, gaps: Iterable[tuple[_Run, _Gap]]) -> None:
@@ -96,14 +107,14 @@ def _tell_of_the_same_model(asked: Asked, folder: Path, gaps: Iterable[tuple[_Ru
                 advice = "to go on with that run, restore its starting weights or move the new ones away"
             logger.warning(
                 "a new run starts in %s, beside %s, which has the same model at step %d and differs in %s; %s",
-                *(folder, run.folder, run.step, _listed(keys), advice),
+                *(folder, run.folder, run.step, first_few(keys), advice),
             )
             return
 
 
 def existing_default_folder(asked: Asked) -> Path | None:
     """Returns the folder that the experiment would resume in. Data is read only if a run has the same settings."""
-    own = _own_run(asked, [(run, _gap(asked, run)) for run in _runs_named(_pattern_of_names())])
+    own = _own_run(asked, _gaps(asked, _runs_in(_RUNS.glob(_pattern_of_names()))))
     return own.folder if own else None
 
 
@@ -112,10 +123,10 @@ def _recipe_name() -> str:
     return recipe.stem if recipe.suffix == ".py" else "run"
 
 
-def _runs_named(pattern: str) -> list[_Run]:
-    """The one that was last started comes first."""
+def _runs_in(folders: Iterable[Path]) -> list[_Run]:
+    """Returns the runs in `folders`, with the one that saved last at the front."""
     runs = []
-    for folder in _RUNS.glob(pattern):
+    for folder in folders:
         checkpoint = peek_checkpoint(folder / CHECKPOINTS_FOLDER)
         if checkpoint and (identity := saved_identity(checkpoint)):
             runs.append(_Run(folder, checkpoint.manifest.extra["experiment"], identity, checkpoint))
@@ -180,10 +191,10 @@ def _has_its_data(asked: Asked, run: _Run) -> bool:
         file
         for key, source in sources.items()
         if BUILTIN_CORPUS not in (source.path, source.name)
-        for file in source.files or [key.partition("#")[0]]
+        for file in source.files or [content_of(key)]
     }
     for phase in asked.exp.data_cfg.by_phase():
-        contents = [asked.content_of(path) for path in phase.paths]
+        contents = [asked.read_content(path) for path in phase.paths]
         if None in contents or theirs == {file for content in contents if content for file in content.ids}:
             return True
     return False
@@ -198,8 +209,8 @@ def _own_run(asked: Asked, gaps: list[tuple[_Run, _Gap]]) -> _Run | None:
         if not gap.settings and _is_restarted(run):
             return run
     for run, gap in gaps:
-        if not run.is_finished and (reason := _why_it_may_be_meant(asked, run, gap)):
-            raise _in_doubt(run, reason)
+        if not run.is_finished and (reason := _reason_to_resume(asked, run, gap)):
+            raise _ambiguous_run_error(run, reason)
     return None
 
 
@@ -214,17 +225,17 @@ def _requeued_job() -> str | None:
     return os.environ.get("SLURM_JOB_ID") if os.environ.get("SLURM_RESTART_COUNT", "0") != "0" else None
 
 
-def _why_it_may_be_meant(asked: Asked, run: _Run, gap: _Gap) -> str | None:
+def _reason_to_resume(asked: Asked, run: _Run, gap: _Gap) -> str | None:
     """Returns a reason to think that the user means to go on with an unfinished run, although it differs."""
     names, job = without_credentials(asked.names), _requeued_job()
     if not gap.settings:
         weights = (key for key in gap.content if key in WEIGHTS_KEYS)
         if any(asked.input(key).content != run.identity.inputs[key].content for key in weights):
             return None
-        changed = _listed([names.get(key, key) for key in gap.content])
+        changed = first_few([names.get(key, key) for key in gap.content])
         return f"holds this experiment at step {run.step}, but {changed} had other content then"
     if job and job == run.identity.slurm_job and run.step != run.stored["trainer_cfg"].get("exit_at_iter"):
-        return f"is where SLURM job {job} was requeued, and the recipe has another {_listed(gap.settings)} by now"
+        return f"is where SLURM job {job} was requeued, and the recipe has another {first_few(gap.settings)} by now"
     # A resume would keep some values that a new run takes from its starting weights, so unset keys tell nothing.
     unlike_its_start = [it for it in asked.settings if it.key in gap.settings]
     was_changed_so = all(it.is_set and has_stored_value(it, run.stored) for it in unlike_its_start)
@@ -233,11 +244,11 @@ def _why_it_may_be_meant(asked: Asked, run: _Run, gap: _Gap) -> str | None:
         and names == input_names(run.stored)
         and not changes_at_a_resume(asked.exp, run.stored, run.identity)
     ):
-        return f"began with another {_listed(gap.settings)}, and has these settings now, at step {run.step}"
+        return f"began with another {first_few(gap.settings)}, and has these settings now, at step {run.step}"
     return None
 
 
-def _in_doubt(run: _Run, reason: str) -> ConfigError:
+def _ambiguous_run_error(run: _Run, reason: str) -> ConfigError:
     return ConfigError(
         f"{run.folder} {reason}; set trainer_cfg.output_dir={run.folder} to go on with it, "
         "or to a new folder to start from step 0"
@@ -256,7 +267,9 @@ def _require_unchanged(asked: Asked, run: _Run) -> None:
         ):
             changes.append(key)
     if changes:
-        raise _in_doubt(run, f"began as this experiment, and has since been given another {_listed(changes)}")
+        raise _ambiguous_run_error(
+            run, f"began as this experiment, and has since been given another {first_few(changes)}"
+        )
 
 
 def _new_folder(asked: Asked) -> Path:
@@ -272,7 +285,3 @@ def _new_folder(asked: Asked) -> Path:
     text = json.dumps([settings, contents], sort_keys=True)
     names = (_RUNS / f"{_recipe_name()}-{derive_seed(text, turn) % 16**6:06x}" for turn in itertools.count())
     return next(folder for folder in names if peek_checkpoint(folder / CHECKPOINTS_FOLDER) is None)
-
-
-def _listed(keys: list[str]) -> str:
-    return ", ".join(keys[:_KEYS_SHOWN]) + (f" and {len(keys) - _KEYS_SHOWN} more" if len(keys) > _KEYS_SHOWN else "")

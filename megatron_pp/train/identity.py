@@ -20,7 +20,7 @@ from megatron_pp.config.identity import Setting, differing_keys, settings_in
 from megatron_pp.config.model import ARCHITECTURE_KEYS, PRETRAINED_KEY
 from megatron_pp.config.plugins import require_plug_ins
 from megatron_pp.config.schema import checked
-from megatron_pp.data.content import Content, content_of
+from megatron_pp.data.content import Content, read_content
 from megatron_pp.errors import ConfigError
 from megatron_pp.experiment.experiment import Experiment
 from megatron_pp.experiment.starting_weights import without_replaced_positions
@@ -133,7 +133,7 @@ class Asked:
         self.settings = counted_settings(replace(exp, model_cfg=without_replaced_positions(exp.model_cfg)))
         self.names = input_names(asdict(exp))
         self._inputs: dict[str, Input] = {}
-        self.content_of = functools.cache(self._content_of)
+        self.read_content = functools.cache(self._read_content)
 
     def keys_unlike(self, chosen: dict[str, Any]) -> list[str]:
         """Returns the settings in which this differs from an experiment whose user set the values `chosen`."""
@@ -147,8 +147,8 @@ class Asked:
             self._inputs[key] = self.input_named(key, self.names[key])
         return self._inputs[key]
 
-    def _content_of(self, path: str) -> Content | None:
-        return content_of(path, self.exp.data_cfg)
+    def _read_content(self, path: str) -> Content | None:
+        return read_content(path, self.exp.data_cfg)
 
     def input_named(self, key: str, name: str) -> Input:
         if key in (INIT_KEY, BRANCH_KEY):
@@ -158,7 +158,7 @@ class Asked:
             return Input(name, digest_of_safetensors(folder), _digest_of_settings(folder))
         if key == TOKENIZER_KEY:
             return Input(name, _digest_of_settings(Path(name).expanduser()))
-        content = self.content_of(name)
+        content = self.read_content(name)
         return Input(without_credentials(name), content and content.digest)
 
     def identity_at(self, checkpoint: Checkpoint | None, kind: str) -> Identity:

@@ -12,6 +12,7 @@ from torch import Tensor
 from megatron_pp.checkpoint.averaged_run import as_its_latest_input
 from megatron_pp.checkpoint.history import Checkpoint
 from megatron_pp.config.data import ALLOW_CHANGES, DataConfig, phase_key, validation_key
+from megatron_pp.config.schema import first_few
 from megatron_pp.data.corpus import Corpus, PlannedPhase
 from megatron_pp.data.history import History, Source
 from megatron_pp.data.plug_in_data import PlugInData
@@ -30,8 +31,6 @@ from megatron_pp.urls import without_credentials
 logger = logging.getLogger(__name__)
 
 RunData = Corpus | PlugInData
-
-_NAMES_SHOWN = 3
 
 
 class NamedSets(NamedTuple):
@@ -239,12 +238,8 @@ def _candidates_for_saved_data(saved: DataConfig, now: DataConfig) -> Iterator[D
 
 def _report_changes(gone: list[str], new: list[str]) -> None:
     if changed := sorted(set(gone) & set(new)):
-        logger.warning("%s: the tokens are not what they were, so it starts an epoch as new data", _listed(changed))
+        logger.warning("%s: the tokens are not what they were, so it starts an epoch as new data", first_few(changed))
     if gone := sorted(set(gone) - set(changed)):
-        logger.warning("%s: no longer in the data; its position is kept", _listed(gone))
+        logger.warning("%s: no longer in the data; its position is kept", first_few(gone))
     if new := sorted(set(new) - set(changed)):
-        logger.info("%s: new to this run", _listed(new))
-
-
-def _listed(names: list[str]) -> str:
-    return ", ".join(names[:_NAMES_SHOWN]) + f" and {len(names) - _NAMES_SHOWN:,} more" * (len(names) > _NAMES_SHOWN)
+        logger.info("%s: new to this run", first_few(new))

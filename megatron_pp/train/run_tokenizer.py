@@ -18,11 +18,11 @@ from megatron_pp.data.vocabulary import changed_meaning, list_the_same_tokens
 from megatron_pp.distributed.process import current_place
 from megatron_pp.errors import DataError
 from megatron_pp.experiment.experiment import Experiment
+from megatron_pp.lora.peft_files import KEY as ADAPTER_KEY
 from megatron_pp.train.resume import saved_experiment
 
 logger = logging.getLogger(__name__)
 
-_ADAPTER_KEY = "model_cfg.lora.adapter"
 _TO_PERMIT = "set model_cfg.allow_new_vocabulary=true to teach the weights the new ids"
 
 
@@ -55,7 +55,7 @@ def tokenizer_name(exp: Experiment, start: Checkpoint | None, is_resumed: bool) 
 def _tokenizer_of_weights(exp: Experiment, start: Checkpoint | None, is_resumed: bool) -> str | None:
     """Returns that of the weights which were trained last. An adapter may have only a tokenizer's settings."""
     pretrained, adapter = exp.model_cfg.pretrained, exp.model_cfg.lora and exp.model_cfg.lora.adapter
-    if adapter and not is_resumed and has_vocabulary_file(adapter, _ADAPTER_KEY):
+    if adapter and not is_resumed and has_vocabulary_file(adapter, ADAPTER_KEY):
         return adapter
     own = saved_tokenizer(start) if start else None
     if own or not pretrained or (is_resumed and not Path(pretrained).expanduser().is_dir()):
