@@ -3,6 +3,7 @@
 import tempfile
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
@@ -15,7 +16,8 @@ from megatron_pp.data.tokenizer import ByteTokenizer, Tokenizer
 from megatron_pp.data.tokenizer_loading import has_tokenizer, tokenizer_files
 from megatron_pp.data.tokenizer_record import TokenizerRecord
 from megatron_pp.errors import CheckpointError, DataError
-from megatron_pp.hub import find_file
+from megatron_pp.families.registry import text_config
+from megatron_pp.hub import find_file, read_json
 from megatron_pp.retries import retried
 from megatron_pp.urls import is_url
 
@@ -87,8 +89,23 @@ def saved_tokenizer(checkpoint: Checkpoint) -> str | None:
         return None
 
 
+def base_file(checkpoint: Checkpoint, name: str) -> dict[str, Any]:
+    """Returns a JSON file of the pretrained model that a checkpoint descends from. It is empty if none was kept."""
+    folder, manifest = checkpoint
+    kept = _version_1_assets(folder) if manifest.stop_ids is None else folder / PRETRAINED_FOLDER
+    return read_json(kept / name) if kept and (kept / name).is_file() else {}
+
+
+def base_config(checkpoint: Checkpoint) -> dict[str, Any]:
+    """Returns that model's config.json, with the fields of its text model and its family's defaults filled in."""
+    whole = base_file(checkpoint, "config.json")
+    if "model_type" not in whole:  # an import from Megatron-LM records only a length
+        return whole
+    return text_config(whole)[1] | {name: value for name, value in whole.items() if value is not None}
+
+
 def records_of_training_data(checkpoint: Checkpoint) -> list[TokenizerRecord]:
-    """For a checkpoint with no tokenizer: the records of the token files of its last phase that are still on disk."""
+    """Returns the tokenizer records of the token files that a checkpoint last trained on, if they are still on disk."""
     history = msgspec.convert(checkpoint.manifest.extra.get("data", {}), History)
     groups = history.phases[-1].groups if history.phases else []
     used = {cursor.source: history.sources[cursor.source] for group in groups for cursor in group.cursors}

@@ -8,33 +8,35 @@ from typing import Any
 
 import torch
 
-from megatron_pp.checkpoint.assets import PRETRAINED_FOLDER, Assets
+from megatron_pp.checkpoint.assets import base_config, base_file
 from megatron_pp.checkpoint.history import Checkpoint
+from megatron_pp.checkpoint.inheritance import router_balancing
 from megatron_pp.config.dtypes import dtype_name
 from megatron_pp.data.encoding import usual_stop_ids
 from megatron_pp.data.tokenizer import Tokenizer, load_tokenizer
 from megatron_pp.errors import CheckpointError, DataError
+from megatron_pp.families.family import BALANCE_FIELDS
 from megatron_pp.families.registry import config_for, text_config
 from megatron_pp.files import write_atomically
 
 logger = logging.getLogger(__name__)
 
-_CARRIED_OVER = ("max_position_embeddings", "initializer_range", "router_aux_loss_coef", "aux_loss_alpha")
+_CARRIED_OVER = ("max_position_embeddings", "initializer_range", *BALANCE_FIELDS)
 _SAMPLE = "It's 2048  tokens:\n\n\tdef f(x): return 'e\u0301 世界'"
 
 
 def stop_ids(checkpoint: Checkpoint, tokenizer: Tokenizer | None) -> list[int]:
     """Those that training taught, then the base model's own."""
-    assets = Assets.of_checkpoint(checkpoint)
-    trained = assets.stop_ids or (sorted(usual_stop_ids(tokenizer)) if tokenizer else [])
-    stated = (file.get("eos_token_id") for file in (base_config(assets), _imported(assets, "generation_config.json")))
+    trained = checkpoint.manifest.stop_ids or (sorted(usual_stop_ids(tokenizer)) if tokenizer else [])
+    files = base_config(checkpoint), base_file(checkpoint, "generation_config.json")
+    stated = (file.get("eos_token_id") for file in files)
     inherited: list[Any] = [number for ids in stated for number in (ids if isinstance(ids, list) else [ids])]
     return list(dict.fromkeys([*trained, *(number for number in inherited if _is_still_special(number, tokenizer))]))
 
 
 def write_configs(checkpoint: Checkpoint, folder: Path, tokenizer: Tokenizer | None, dtype: torch.dtype) -> None:
-    cfg, assets = checkpoint.manifest.saved_model_cfg(), Assets.of_checkpoint(checkpoint)
-    imported, stops = base_config(assets), stop_ids(checkpoint, tokenizer)
+    cfg = checkpoint.manifest.saved_model_cfg()
+    imported, stops = base_config(checkpoint), stop_ids(checkpoint, tokenizer)
 
     def token_ids(stated: dict[str, Any]) -> dict[str, Any]:
         ids = {key: stated.get(key) for key in ("bos_token_id", "pad_token_id")}
@@ -49,12 +51,11 @@ def write_configs(checkpoint: Checkpoint, folder: Path, tokenizer: Tokenizer | N
         "dtype": dtype_name(dtype),
         "torch_dtype": dtype_name(dtype),
     }
-    if cfg.moe and cfg.moe.aux_loss_coeff and not imported:
-        config["router_aux_loss_coef"] = cfg.moe.aux_loss_coeff
+    config |= _balance_fields(checkpoint, config)
     if trained := checkpoint.manifest.longest_seq_len():
         config["max_position_embeddings"] = max(trained, config.get("max_position_embeddings", 0))
     write_json(folder / "config.json", config)
-    if generation := _imported(assets, "generation_config.json"):
+    if generation := base_file(checkpoint, "generation_config.json"):
         write_json(folder / "generation_config.json", generation | token_ids(generation))
     if tokenizer is not None:
         tokenizer.save(folder)
@@ -78,19 +79,13 @@ def write_json(path: Path, content: dict[str, Any]) -> None:
     write_atomically(path, json.dumps(content, indent=2) + "\n")
 
 
-def _imported(assets: Assets, name: str) -> dict[str, Any]:
-    try:
-        return dict(json.loads(assets.files.get(f"{PRETRAINED_FOLDER}/{name}", b"{}")))
-    except (ValueError, TypeError) as error:
-        raise CheckpointError(f"the base model's {name}, which the checkpoint keeps, is not JSON ({error})") from error
-
-
-def base_config(assets: Assets) -> dict[str, Any]:
-    """With the fields of a multimodal model's text model, wherever the whole has none of its own."""
-    whole = _imported(assets, "config.json")
-    if "text_config" not in whole:
-        return whole
-    return text_config(whole)[1] | {name: value for name, value in whole.items() if value is not None}
+def _balance_fields(checkpoint: Checkpoint, config: dict[str, Any]) -> dict[str, float]:
+    """Returns the fields that `config` needs to state the balance loss that the routers were last trained with."""
+    coeff = router_balancing(checkpoint).get("aux_loss_coeff")
+    stated = [field for field in BALANCE_FIELDS if field in config]
+    if coeff is None or (coeff == 0 and not stated and text_config(config)[0].read_balance_coeff(config) == 0):
+        return {}  # the model is dense, or its family balances by a selection bias
+    return dict.fromkeys(stated or BALANCE_FIELDS[:1], coeff)
 
 
 def _is_still_special(number: Any, tokenizer: Tokenizer | None) -> bool:

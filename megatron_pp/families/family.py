@@ -18,6 +18,8 @@ from megatron_pp.model.mlp import SwiGLU
 from megatron_pp.model.moe import MoE
 from megatron_pp.model.style import DecoderStyle
 
+BALANCE_FIELDS = ("router_aux_loss_coef", "aux_loss_alpha")
+"""The names under which a config.json may state the weight of the balance loss."""
 _MLP_PROJECTIONS = {"gate_up": ("gate_proj", "up_proj"), "down": ("down_proj",)}
 _RESERVED_NAMES = ("llama", "mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe")
 _IN_MULTIMODAL = re.compile(r"^language_model\.|(?<=^model\.)language_model\.")
@@ -198,7 +200,7 @@ class Family:
 
     def read_balance_coeff(self, config: Mapping[str, Any]) -> Any:
         """Returns the weight of the balance loss. A family that balances by a selection bias has none by default."""
-        stated = (config.get(field) for field in ("router_aux_loss_coef", "aux_loss_alpha"))
+        stated = (config.get(field) for field in BALANCE_FIELDS)
         return next((value for value in stated if value is not None), 0.0 if self.selection_bias_name else 0.001)
 
     def read_layers(self, config: Mapping[str, Any]) -> dict[str, Any]:

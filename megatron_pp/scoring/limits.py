@@ -2,9 +2,9 @@
 
 from typing import NamedTuple
 
-from megatron_pp.checkpoint.assets import Assets
+from megatron_pp.checkpoint.assets import base_config
 from megatron_pp.checkpoint.history import Checkpoint
-from megatron_pp.checkpoint.huggingface_configs import base_config, stop_ids
+from megatron_pp.checkpoint.huggingface_configs import stop_ids
 from megatron_pp.data.tokenizer import Tokenizer
 from megatron_pp.errors import ConfigError
 from megatron_pp.scoring.options import MAX_TOKENS
@@ -20,7 +20,7 @@ class Limits(NamedTuple):
     @staticmethod
     def of(checkpoint: Checkpoint, settings: Settings, tokenizer: Tokenizer, max_length: int | None) -> "Limits":
         """Unless `max_length` is given, it is the longest that the run or the model that it started from has had."""
-        of_the_base = base_config(Assets.of_checkpoint(checkpoint)).get("max_position_embeddings")
+        of_the_base = base_config(checkpoint).get("max_position_embeddings")
         if not (max_length := max_length or max(of_the_base or 0, settings.longest_length or 0)):
             raise ConfigError(f"{checkpoint.folder} records no sequence length; give the model's with --max-length")
         return Limits(min(max_length, MAX_TOKENS), settings.exp.model_cfg.sizes.vocab, stop_ids(checkpoint, tokenizer))

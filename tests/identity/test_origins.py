@@ -188,6 +188,22 @@ def test_the_bases_balance_loss_outlives_lora_through_an_average_and_an_export(d
         assert saved(name).moe.aux_loss_coeff == 0.02
 
 
+@pytest.mark.parametrize("start", ["pretrained=base", "pretrained=None"])
+@pytest.mark.parametrize("coeff", [0.5, 0])
+def test_an_export_states_the_balance_loss_that_its_routers_were_trained_with(dataset, start, coeff):
+    save_reference("base", "qwen3-moe", changes={"router_aux_loss_coef": 0.02})
+    train(dataset, "run", start, f"moe.aux_loss_coeff={coeff}", model=tiny_moe())
+    cli.main(["export", "run", "exported"])
+    assert load_reference("exported").config.router_aux_loss_coef == coeff
+
+
+def test_an_export_of_a_packed_models_adapter_keeps_the_bases_balance_loss():
+    save_reference("base", "qwen3-moe", changes={"router_aux_loss_coef": 0.02})
+    PackedModel(MegatronPPModelConfig(pretrained="base", lora=LoRAConfig(), **PLAIN)).save_checkpoint("tuned/step_1")
+    cli.main(["export", "tuned/step_1", "exported"])
+    assert load_reference("exported").config.router_aux_loss_coef == 0.02
+
+
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
