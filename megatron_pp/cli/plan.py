@@ -12,7 +12,7 @@ from megatron_pp.data.tokenizer import load_tokenizer
 from megatron_pp.errors import ConfigError
 from megatron_pp.experiment.experiment import Experiment
 from megatron_pp.kernels.device import HOST
-from megatron_pp.launch.command_line import resolve_offline
+from megatron_pp.launch.dry_run import resolve_offline
 from megatron_pp.launch.recipes import add_plugins_argument, load_plug_ins, load_recipe
 from megatron_pp.parallel.headroom import GB
 from megatron_pp.plan.auto import Cluster, estimate_of, plan_job
@@ -21,6 +21,7 @@ from megatron_pp.plan.hardware import CARDS, Hardware, hardware_named, nominal_h
 from megatron_pp.plan.report import describe_layout, describe_search
 from megatron_pp.plan.search import search
 from megatron_pp.plan.vocabulary import vocabulary_without_data
+from megatron_pp.train.identity import Asked
 
 _SHOWN = 5
 
@@ -81,8 +82,9 @@ def _hardware(args: argparse.Namespace, ranks: int, as_auto_sees_it: bool) -> Ha
     )
 
 
-def _resolved(asked: Experiment, ranks: int) -> Experiment:
-    exp, doubts = resolve_offline(asked, ranks)
+def _resolved(experiment: Experiment, ranks: int) -> Experiment:
+    asked = Asked(experiment)
+    exp, doubts = resolve_offline(asked, ranks, asked.output_dir)
     (timetable := exp.timetable()).validate()
     exp.validate_shapes(ranks, timetable)
     for doubt in doubts:

@@ -14,8 +14,8 @@ from pathlib import Path
 from megatron_pp.config.overrides import apply_overrides
 from megatron_pp.errors import ConfigError
 from megatron_pp.experiment.experiment import Experiment
-from megatron_pp.launch.command_line import check_without_data
 from megatron_pp.launch.container import RUNTIMES, SRUN_PREFIXES, Container
+from megatron_pp.launch.dry_run import check_without_data
 from megatron_pp.launch.recipes import (
     add_plugins_argument,
     as_if_run,
@@ -27,6 +27,7 @@ from megatron_pp.launch.recipes import (
 )
 from megatron_pp.launch.setup_lines import setup_script
 from megatron_pp.launch.slurm_options import check_sbatch_options, srun_words, words_of
+from megatron_pp.train.identity import Asked
 
 logger = logging.getLogger(__name__)
 
@@ -99,10 +100,11 @@ def _check_recipe(args: argparse.Namespace, asked: Experiment, counts: range, pr
     """For each count of nodes. A planner that can use the fewest can use more, if only by leaving some idle."""
     is_elastic, is_auto = len(counts) > 1, asked.model_cfg.parallel.auto
     warnings: list[str] = []
+    for_every_count = Asked(asked)  # so that its files are read once
     for nodes in sorted({counts[0], counts[-1]}) if is_auto else counts:
         try:
             with as_if_run(find_recipe(args.recipe), args.overrides):  # so that it finds the run which the job resumes
-                exp, found, _ = check_without_data(asked, nodes * processes)
+                preflight = check_without_data(for_every_count, nodes * processes)
         except ConfigError as error:
             if is_elastic and re.search("process|rank", str(error)):
                 advice = "" if is_auto else "; model_cfg.parallel.auto=true finds a layout for any count"
@@ -110,14 +112,14 @@ def _check_recipe(args: argparse.Namespace, asked: Experiment, counts: range, pr
             if "process" not in str(error):
                 raise
             raise ConfigError(f"{error} (the job has --nodes={nodes} times --nproc-per-node={processes})") from None
-        warnings += found
-    if is_elastic and exp.checkpoint_cfg.interval_minutes is None:
+        warnings += preflight.doubts
+    if is_elastic and preflight.exp.checkpoint_cfg.interval_minutes is None:
         warnings.append(
             "a lost node costs the steps since the last checkpoint; checkpoint_cfg.interval_minutes bounds their time"
         )
     for warning in dict.fromkeys(warnings):
         logger.warning("%s", warning)
-    return exp
+    return preflight.exp
 
 
 def _directives(args: argparse.Namespace, counts: range, processes: int) -> str:

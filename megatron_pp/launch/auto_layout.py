@@ -22,7 +22,7 @@ from megatron_pp.plan.hardware import common_to, nominal_hardware
 from megatron_pp.plan.vocabulary import vocabulary_without_data, with_vocabulary
 from megatron_pp.train.job import Job
 from megatron_pp.train.run_data import open_run_data
-from megatron_pp.train.start import peek_start
+from megatron_pp.train.start import new_start, peek_start
 from megatron_pp.train.stopping import Reason, SavedAndInterrupted, StopRequests
 from megatron_pp.train.watchdog import collective_timeout
 
@@ -153,7 +153,7 @@ def _vocabulary_of_the_data(exp: Experiment, mesh: Mesh) -> int:
     level = of_the_package.level
     of_the_package.setLevel(logging.ERROR)
     try:
-        return open_run_data(exp, peek_start(exp, None), mesh).vocab_size
+        return open_run_data(exp, new_start(exp), mesh).vocab_size
     finally:
         of_the_package.setLevel(level)
 

@@ -2,54 +2,34 @@
 
 import argparse
 import contextlib
-import os
 import signal
 import sys
 import textwrap
 import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import MISSING, replace
-from pathlib import Path
+from dataclasses import MISSING
 
 import torch.distributed as dist
 
-from megatron_pp.checkpoint.exported_tensors import export_warnings
-from megatron_pp.config.auto import adopt_plan, fewest_ranks
 from megatron_pp.config.overrides import apply_overrides
 from megatron_pp.config.plugins import PlugIn
 from megatron_pp.config.schema import Key, checked, is_section, item_type, plug_in_type, walk
-from megatron_pp.data.datasets import find_path
 from megatron_pp.distributed.job_folder import has_job_folder, tell_script
 from megatron_pp.distributed.process import Place, abandon_job, current_place, started_by_torchrun
 from megatron_pp.distributed.slurm import requeue_job
 from megatron_pp.errors import ConfigError, DataError, HubError, MegatronPPError, TrainingError, TrainingStopped
 from megatron_pp.experiment.experiment import Experiment
-from megatron_pp.experiment.model import outline_of
+from megatron_pp.launch.dry_run import dry_run
 from megatron_pp.launch.recipes import add_plugins_argument, load_plug_ins
-from megatron_pp.plan.auto import require_a_layout
-from megatron_pp.plan.auto_rehearsal import rehearsed_plan
-from megatron_pp.plan.vocabulary import with_vocabulary
 from megatron_pp.retries import may_pass
-from megatron_pp.train.branching import require_apart_from_parent
-from megatron_pp.train.default_folder import existing_default_folder
-from megatron_pp.train.describe import describe_model
-from megatron_pp.train.describe_plan import describe_timetable
-from megatron_pp.train.identity import Asked
-from megatron_pp.train.prepare import look_around, resolved_for_run
-from megatron_pp.train.resume import require_continues
-from megatron_pp.train.same_weights import require_same_weights
-from megatron_pp.train.start import check_start, peek_start
 from megatron_pp.train.stopping import SavedAndInterrupted
 from megatron_pp.train.terminal import log_to_terminal, print_safely
-from megatron_pp.tuning.choice import require_sound_kernel_settings
 from megatron_pp.urls import without_credentials
 
 EXIT_FAILED = 1
 EXIT_INTERRUPTED = 130
 _WAIT_FOR_REPORT_SECONDS = 30
-_NO_FOLDER = Path(os.devnull)
-"""Stands for the default folder of a run that has not begun."""
 
 
 def run_recipe(experiment: Experiment, argv: Sequence[str] | None, train: Callable[[Experiment], object]) -> None:
@@ -112,7 +92,7 @@ def _read_command_line(experiment: Experiment, argv: Sequence[str] | None, place
             if not flags.dry_run:
                 return apply_overrides(experiment, overrides)
             with contextlib.redirect_stdout(sys.stderr):  # so that the output is a config file, with no log in it
-                text = _dry_run(checked(Experiment, apply_overrides(experiment, overrides)), place.world_size)
+                text = dry_run(apply_overrides(experiment, overrides), place.world_size)
     except MegatronPPError as error:
         error.on_every_rank = True  # all ranks read the same recipe and arguments
         raise
@@ -157,68 +137,3 @@ def _description(key: Key) -> str:
     if key.doc and kind and kind.registered:
         parts.append(f"Loaded tags: {', '.join(sorted(kind.registered))}.")
     return " ".join(filter(None, parts))
-
-
-def _dry_run(asked: Experiment, world_size: int) -> str:
-    """The config as YAML, then notes as comments. Alone, it checks the smallest job that the layout fits."""
-    if world_size == 1:
-        world_size = fewest_ranks(asked)
-    exp, doubts, folder = check_without_data(asked, world_size)
-    start, notes = peek_start(exp, folder or _NO_FOLDER), [f"checked for {world_size} process{'es' * (world_size > 1)}"]
-    if start.kind == "resume":
-        notes.append(f"resumes {folder or exp.checkpoint_cfg.mirror} after step {start.position.step}")
-    doubts += export_warnings(outline_of(exp.model_cfg))
-    if exp.model_cfg.parallel.auto:
-        plan, lines = rehearsed_plan(exp, start.timetable, start.checkpoint, world_size, folder or _NO_FOLDER)
-        notes += lines
-        if plan:
-            adopt_plan(exp, plan.choice.settings)
-            world_size = plan.choice.ranks
-    notes += [*describe_model(exp, world_size, None), *describe_timetable(exp, start.timetable)]
-    return exp.to_yaml() + "\n".join(f"# {note}" for note in [*notes, *(f"warning: {doubt}" for doubt in doubts)])
-
-
-def resolve_offline(exp: Experiment, world_size: int, folder: Path | None = None) -> tuple[Experiment, list[str]]:
-    """The resolved experiment, with a warning if the recipe had to stand in for an unreachable `pretrained`.
-
-    `folder` is that of the run, if `output_dir` does not name it.
-    """
-    asked, cfg, named = Asked(exp), exp.model_cfg, exp.trainer_cfg.output_dir
-    try:
-        found = look_around(asked, Path(named).expanduser() if named else folder)
-        exp, doubts = resolved_for_run(asked, found, world_size), []
-    except HubError as error:
-        if cfg.vocab_size is None:  # the recipe does not spell the model out, so there is nothing to check
-            raise
-        exp = replace(exp, model_cfg=replace(cfg, pretrained=None)).resolved(world_size)
-        exp.model_cfg.pretrained = cfg.pretrained
-        doubts = [f"{error}. The recipe's own architecture was checked instead"]
-    require_sound_kernel_settings(exp.model_cfg, exp.optim_cfg, outline_of(exp.model_cfg))
-    return exp, doubts
-
-
-def check_without_data(asked: Experiment, world_size: int) -> tuple[Experiment, list[str], Path | None]:
-    """The resolved experiment, warnings of what only the cluster may be able to reach, and its folder if known."""
-    named, identified = asked.trainer_cfg.output_dir, Asked(asked)
-    folder = Path(named).expanduser() if named else existing_default_folder(identified)
-    exp, doubts = resolve_offline(asked, world_size, folder)
-    require_apart_from_parent(exp)
-    start, parent = peek_start(exp, folder or _NO_FOLDER), exp.checkpoint_cfg.branch_from
-    if parent and start.continued is None:
-        doubts.append(f"checkpoint_cfg.branch_from={parent} holds no checkpoint yet, so the branch was not checked")
-    else:
-        if start.continued:
-            vocab_size = exp.model_cfg.vocab_size or start.continued.manifest.model_cfg["vocab_size"]
-            require_continues(start.continued, with_vocabulary(exp, vocab_size))
-        elif start.checkpoint is None and (parent := exp.checkpoint_cfg.init_from):
-            doubts.append(f"checkpoint_cfg.init_from={without_credentials(parent)} holds no checkpoint yet")
-        check_start(start, exp, world_size)
-        require_same_weights(identified, start)
-    if exp.model_cfg.parallel.auto:
-        require_a_layout(exp, start.timetable, world_size)
-    for key, path in exp.data_cfg.named_paths():
-        try:
-            find_path(path, key)
-        except DataError as error:
-            doubts.append(str(error))
-    return exp, doubts, folder

@@ -15,7 +15,7 @@ from megatron_pp.plan.vocabulary import vocabulary_without_data, with_vocabulary
 
 
 def rehearsed_plan(
-    exp: Experiment, timetable: Timetable, checkpoint: Checkpoint | None, ranks: int, run: Path
+    exp: Experiment, timetable: Timetable, checkpoint: Checkpoint | None, ranks: int, run: Path | None
 ) -> tuple[Plan | None, list[str]]:
     """The plan for machines like this one, if there is one, and lines to print. The pins must allow `ranks`."""
     vocab_size = None

@@ -34,9 +34,7 @@ from megatron_pp.train.identity import (
     input_names,
     saved_identity,
 )
-from megatron_pp.train.mirror_record import MIRROR_KEY
 from megatron_pp.train.recorded_settings import changes_at_a_resume, has_stored_value
-from megatron_pp.train.remote_parent import peek_remote
 from megatron_pp.train.resume import saved_history
 from megatron_pp.urls import without_credentials
 
@@ -139,8 +137,7 @@ def _runs_in(folders: Iterable[Path]) -> list[_Run]:
 
 def _run_of_the_mirror(asked: Asked) -> list[_Run]:
     """Returns the run in the mirror, if its default folder was lost."""
-    mirror = asked.exp.checkpoint_cfg.mirror
-    checkpoint = peek_remote(mirror, MIRROR_KEY) if mirror else None
+    checkpoint = asked.mirrored
     if checkpoint is None or (identity := saved_identity(checkpoint)) is None:
         return []
     stored = checkpoint.manifest.extra["experiment"]

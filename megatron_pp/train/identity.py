@@ -27,6 +27,7 @@ from megatron_pp.experiment.starting_weights import without_replaced_positions
 from megatron_pp.files import digest_of_files
 from megatron_pp.lora.peft_files import KEY as ADAPTER_KEY
 from megatron_pp.seeds import derive_seed
+from megatron_pp.train.mirror_record import MIRROR_KEY
 from megatron_pp.train.remote_parent import peek_remote
 from megatron_pp.urls import is_url, without_credentials
 
@@ -134,6 +135,18 @@ class Asked:
         self.names = input_names(asdict(exp))
         self._inputs: dict[str, Input] = {}
         self.read_content = functools.cache(self._read_content)
+        self.peek_named = functools.cache(peek_named)
+
+    @property
+    def output_dir(self) -> Path | None:
+        named = self.exp.trainer_cfg.output_dir
+        return Path(named).expanduser() if named else None
+
+    @functools.cached_property
+    def mirrored(self) -> Checkpoint | None:
+        """The newest checkpoint in the mirror, by a quick look."""
+        mirror = self.exp.checkpoint_cfg.mirror
+        return peek_remote(mirror, MIRROR_KEY) if mirror else None
 
     def keys_unlike(self, chosen: dict[str, Any]) -> list[str]:
         """Returns the settings in which this differs from an experiment whose user set the values `chosen`."""
@@ -152,7 +165,7 @@ class Asked:
 
     def input_named(self, key: str, name: str) -> Input:
         if key in (INIT_KEY, BRANCH_KEY):
-            return _input_of_run(name, peek_named(name, key))
+            return _input_of_run(name, self.peek_named(name, key))
         if key in (PRETRAINED_KEY, ADAPTER_KEY):
             folder = Path(name).expanduser()
             return Input(name, digest_of_safetensors(folder), _digest_of_settings(folder))

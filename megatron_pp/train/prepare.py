@@ -10,7 +10,7 @@ import msgspec
 from megatron_pp.checkpoint.history import CHECKPOINTS_FOLDER, Checkpoint, peek_checkpoint
 from megatron_pp.checkpoint.inheritance import router_balancing, trained_length
 from megatron_pp.config.model import PRETRAINED_KEY, MegatronPPModelConfig
-from megatron_pp.config.schema import checked
+from megatron_pp.config.schema import checked, first_few
 from megatron_pp.distributed.mesh import FlatMesh, Mesh
 from megatron_pp.distributed.process import current_place
 from megatron_pp.errors import ConfigError, MegatronPPError
@@ -18,10 +18,8 @@ from megatron_pp.experiment.experiment import Experiment
 from megatron_pp.experiment.starting_weights import follow_parent
 from megatron_pp.optim.lr_schedule import schedule_of
 from megatron_pp.train.default_folder import default_folder
-from megatron_pp.train.identity import BRANCH_KEY, INIT_KEY, WEIGHTS_KEYS, Asked, Identity, peek_named, saved_identity
-from megatron_pp.train.mirror_record import MIRROR_KEY
+from megatron_pp.train.identity import BRANCH_KEY, INIT_KEY, WEIGHTS_KEYS, Asked, Identity, saved_identity
 from megatron_pp.train.recorded_settings import changes_at_a_resume, keep_recorded, keep_what_files_replaced, user_keys
-from megatron_pp.train.remote_parent import peek_remote
 from megatron_pp.train.resume import saved_history
 from megatron_pp.train.run_data import RunData
 from megatron_pp.train.same_weights import require_same_weights
@@ -44,11 +42,10 @@ class Findings(NamedTuple):
 
 def look_around(asked: Asked, folder: Path | None) -> Findings:
     own = peek_checkpoint(folder / CHECKPOINTS_FOLDER) if folder else None
-    mirror = asked.exp.checkpoint_cfg.mirror
-    if own is None and mirror and asked.names.keys() & WEIGHTS_KEYS:
-        own = peek_remote(mirror, MIRROR_KEY)
+    if own is None and asked.names.keys() & WEIGHTS_KEYS:
+        own = asked.mirrored
     key = next((key for key in (BRANCH_KEY, INIT_KEY) if key in asked.names), None)
-    return Findings(folder, own, peek_named(asked.names[key], key) if key and own is None else None)
+    return Findings(folder, own, asked.peek_named(asked.names[key], key) if key and own is None else None)
 
 
 def resolved_for_run(asked: Asked, found: Findings, world_size: int) -> Experiment:
@@ -93,7 +90,7 @@ def prepare_run(asked: Asked, world_size: int) -> Experiment:
     mesh, found = FlatMesh(collective_timeout(cfg)) if is_shared else Mesh.alone(), None
     with mesh.failing_together():
         if mesh.rank == 0:
-            found = look_around(asked, Path(named).expanduser() if named else default_folder(asked))
+            found = look_around(asked, asked.output_dir or default_folder(asked))
     found = mesh.from_first(found)
     assert found is not None
     try:
@@ -134,7 +131,7 @@ def report_nothing_left(asked: Asked, exp: Experiment, start: Start, data: RunDa
     if changes:
         raise ConfigError(
             f"{cfg.output_dir} holds a run that has reached step {start.position.step} with other "
-            f"{', '.join(changes[:3])}, and no step is left for the change; choose a new trainer_cfg.output_dir, "
+            f"{first_few(changes)}, and no step is left for the change; choose a new trainer_cfg.output_dir, "
             f"or raise trainer_cfg.{limit} to go on with that run",
             on_every_rank=True,
         )

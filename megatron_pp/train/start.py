@@ -20,7 +20,7 @@ from megatron_pp.experiment.experiment import Experiment
 from megatron_pp.experiment.timetable import Timetable
 from megatron_pp.train.branching import require_own_run, require_parent
 from megatron_pp.train.first_rank import patiently_on_first
-from megatron_pp.train.identity import BRANCH_KEY, INIT_KEY, saved_identity
+from megatron_pp.train.identity import BRANCH_KEY, INIT_KEY, peek_named, saved_identity
 from megatron_pp.train.job import Job
 from megatron_pp.train.mirror_record import MIRROR_KEY
 from megatron_pp.train.mirroring import Mirror
@@ -63,9 +63,7 @@ def find_start(exp: Experiment, job: Job) -> Start:
     checkpoint = _own_checkpoint(exp, job)
     kind: Kind = "resume" if checkpoint else "branch" if branch_from else "new"
     if checkpoint is None:
-        checkpoint = (
-            _named_checkpoint(branch_from, BRANCH_KEY, exp, mesh) if branch_from else parent_checkpoint(exp, mesh)
-        )
+        checkpoint = starting_checkpoint(exp, mesh)
     if checkpoint:
         fill(
             exp.model_cfg, "weights", vocab_size=exp.model_cfg.vocab_size or checkpoint.manifest.model_cfg["vocab_size"]
@@ -120,17 +118,19 @@ def _named_checkpoint(named: str, key: str, exp: Experiment, mesh: Mesh) -> Chec
 
 
 def peek_start(exp: Experiment, run: Path | None) -> Start:
-    """Where a job on the folder `run` would start, by a quick look that changes and checks nothing."""
+    """Returns where a job would start, by a quick look that changes and checks nothing. `run` is its folder, if any."""
     cfg = exp.checkpoint_cfg
     if own := run and peek_checkpoint(run):
         return _start_at("resume", own, exp)
-    if mirrored := run and cfg.mirror and peek_remote(cfg.mirror, MIRROR_KEY):
+    if mirrored := cfg.mirror and peek_remote(cfg.mirror, MIRROR_KEY):
         return _start_at("resume", mirrored, exp)
-    parent = None
-    if named := cfg.branch_from or cfg.init_from:
-        key = BRANCH_KEY if cfg.branch_from else INIT_KEY
-        parent = peek_remote(named, key) if is_url(named) else peek_checkpoint(Path(named))
-    return _start_at("branch" if parent and cfg.branch_from else "new", parent, exp)
+    if cfg.branch_from:
+        return _start_at("branch", peek_named(cfg.branch_from, BRANCH_KEY), exp)
+    return new_start(exp, peek_named(cfg.init_from, INIT_KEY) if cfg.init_from else None)
+
+
+def new_start(exp: Experiment, parent: Checkpoint | None = None) -> Start:
+    return Start("new", parent, Position(), exp.timetable())
 
 
 def check_start(start: Start, exp: Experiment, world_size: int) -> None:
@@ -150,7 +150,7 @@ def check_start(start: Start, exp: Experiment, world_size: int) -> None:
 
 def _start_at(kind: Kind, checkpoint: Checkpoint | None, exp: Experiment) -> Start:
     if kind == "new" or checkpoint is None:
-        return Start(kind, checkpoint, Position(), exp.timetable())
+        return new_start(exp, checkpoint)
     position = saved_position(checkpoint)
     if position is None or (kind == "resume" and "imported" in checkpoint.manifest.extra):
         raise CheckpointError(
@@ -164,8 +164,15 @@ def _start_at(kind: Kind, checkpoint: Checkpoint | None, exp: Experiment) -> Sta
     return Start(kind, checkpoint, position, exp.timetable(past_of(checkpoint, position)))
 
 
+def starting_checkpoint(exp: Experiment, mesh: Mesh) -> Checkpoint | None:
+    """Returns the checkpoint that `branch_from` names, or else that of `init_from`."""
+    if exp.checkpoint_cfg.branch_from:
+        return _named_checkpoint(exp.checkpoint_cfg.branch_from, BRANCH_KEY, exp, mesh)
+    return parent_checkpoint(exp, mesh)
+
+
 def parent_checkpoint(exp: Experiment, mesh: Mesh) -> Checkpoint | None:
-    """The one that `checkpoint_cfg.init_from` names."""
+    """Returns the checkpoint that `init_from` names."""
     if exp.checkpoint_cfg.init_from is None:
         return None
     parent = _named_checkpoint(exp.checkpoint_cfg.init_from, INIT_KEY, exp, mesh)

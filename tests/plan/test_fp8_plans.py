@@ -6,13 +6,14 @@ import torch
 from megatron_pp import ConfigError, PackedModel
 from megatron_pp.config.overrides import apply_overrides
 from megatron_pp.kernels import fp8, fp8_casts
-from megatron_pp.launch.command_line import resolve_offline
+from megatron_pp.launch.dry_run import resolve_offline
 from megatron_pp.launch.recipes import load_recipe
 from megatron_pp.plan.auto_candidates import Candidates
 from megatron_pp.plan.estimate import Estimate
 from megatron_pp.plan.hardware import CARDS
 from megatron_pp.plan.search import search
 from megatron_pp.plan.weights import inventory_of
+from megatron_pp.train.identity import Asked
 from tests.helpers import BF16, random_batch, tiny_experiment
 from tests.kernels.plain_fp8 import RECIPES
 
@@ -84,9 +85,10 @@ def test_a_search_proposes_only_such_splits_too():
 )
 def test_a_dry_run_or_a_plan_refuses_the_widths_and_pins_that_a_run_would(settings, message):
     with pytest.raises(ConfigError, match=message):
-        resolve_offline(tiny_experiment("unread", "unwritten", *WIDE, *settings), 1)
+        resolve_offline(Asked(tiny_experiment("unread", "unwritten", *WIDE, *settings)), 1, None)
 
 
 def test_deepseek_v3_takes_block_scales():
     exp = apply_overrides(load_recipe("deepseek_v3"), ["fp8=true", "fp8_recipe=block"])
-    assert resolve_offline(exp, exp.model_cfg.parallel.smallest_world_size)[0].model_cfg.fp8_recipe == "block"
+    resolved, _ = resolve_offline(Asked(exp), exp.model_cfg.parallel.smallest_world_size, None)
+    assert resolved.model_cfg.fp8_recipe == "block"

@@ -1,0 +1,109 @@
+"""Checks an experiment without training it, for `--dry-run`, `megatron-pp slurm` and `megatron-pp plan`.
+
+These often run on a login node. So what only the cluster may be able to reach gets a warning here, and no error.
+"""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+from megatron_pp.checkpoint.exported_tensors import export_warnings
+from megatron_pp.config.auto import adopt_plan, fewest_ranks
+from megatron_pp.data.datasets import find_path
+from megatron_pp.errors import DataError, HubError
+from megatron_pp.experiment.experiment import Experiment
+from megatron_pp.experiment.model import outline_of
+from megatron_pp.plan.auto import require_a_layout
+from megatron_pp.plan.auto_rehearsal import rehearsed_plan
+from megatron_pp.plan.vocabulary import with_vocabulary
+from megatron_pp.train.branching import require_apart_from_parent
+from megatron_pp.train.default_folder import existing_default_folder
+from megatron_pp.train.describe import describe_model
+from megatron_pp.train.describe_plan import describe_timetable
+from megatron_pp.train.identity import Asked
+from megatron_pp.train.prepare import look_around, resolved_for_run
+from megatron_pp.train.resume import require_continues
+from megatron_pp.train.same_weights import require_same_weights
+from megatron_pp.train.start import Start, check_start, peek_start
+from megatron_pp.tuning.choice import require_sound_kernel_settings
+from megatron_pp.urls import without_credentials
+
+
+class Preflight(NamedTuple):
+    """What is known of a job before it has opened its data."""
+
+    exp: Experiment
+    """The resolved experiment."""
+    doubts: list[str]
+    """A warning for each thing that could not be checked from this machine."""
+    folder: Path | None
+    """The run's folder. It is None for a default folder that does not exist yet."""
+    start: Start
+
+
+def dry_run(experiment: Experiment, world_size: int) -> str:
+    """Returns the config as YAML, and notes as comments. One process checks the smallest job that the layout fits."""
+    asked = Asked(experiment)
+    if world_size == 1:
+        world_size = fewest_ranks(asked.exp)
+    exp, doubts, folder, start = check_without_data(asked, world_size)
+    notes = ["checked for 1 process" if world_size == 1 else f"checked for {world_size} processes"]
+    if start.kind == "resume":
+        notes.append(f"resumes {folder or exp.checkpoint_cfg.mirror} after step {start.position.step}")
+    doubts += export_warnings(outline_of(exp.model_cfg))
+    if exp.model_cfg.parallel.auto:
+        plan, lines = rehearsed_plan(exp, start.timetable, start.checkpoint, world_size, folder)
+        notes += lines
+        if plan:
+            adopt_plan(exp, plan.choice.settings)
+            world_size = plan.choice.ranks
+    notes += [*describe_model(exp, world_size, None), *describe_timetable(exp, start.timetable)]
+    return exp.to_yaml() + "\n".join(f"# {note}" for note in [*notes, *(f"warning: {doubt}" for doubt in doubts)])
+
+
+def resolve_offline(asked: Asked, world_size: int, folder: Path | None) -> tuple[Experiment, list[str]]:
+    """Returns the resolved experiment, with a warning if the recipe had to stand in for an unreachable `pretrained`."""
+    cfg, doubts = asked.exp.model_cfg, []
+    try:
+        exp = resolved_for_run(asked, look_around(asked, folder), world_size)
+    except HubError as error:
+        if cfg.vocab_size is None:  # the recipe does not spell the model out, so there is nothing to check
+            raise
+        exp = replace(asked.exp, model_cfg=replace(cfg, pretrained=None)).resolved(world_size)
+        exp.model_cfg.pretrained = cfg.pretrained
+        doubts.append(f"{error}. The recipe's own architecture was checked instead")
+    require_sound_kernel_settings(exp.model_cfg, exp.optim_cfg, outline_of(exp.model_cfg))
+    return exp, doubts
+
+
+def check_without_data(asked: Asked, world_size: int) -> Preflight:
+    """Makes every check of a job's start that needs neither its data nor its GPUs."""
+    folder = asked.output_dir or existing_default_folder(asked)
+    exp, doubts = resolve_offline(asked, world_size, folder)
+    require_apart_from_parent(exp)
+    start = peek_start(exp, folder)
+    doubts += _check_the_start(asked, exp, start, world_size)
+    if exp.model_cfg.parallel.auto:
+        require_a_layout(exp, start.timetable, world_size)
+    for key, path in exp.data_cfg.named_paths():
+        try:
+            find_path(path, key)
+        except DataError as error:
+            doubts.append(str(error))
+    return Preflight(exp, doubts, folder, start)
+
+
+def _check_the_start(asked: Asked, exp: Experiment, start: Start, world_size: int) -> list[str]:
+    """Returns a warning if the run's parent has no checkpoint, which it may have by the time the job starts."""
+    cfg = exp.checkpoint_cfg
+    if cfg.branch_from and start.continued is None:
+        parent = without_credentials(cfg.branch_from)
+        return [f"checkpoint_cfg.branch_from={parent} holds no checkpoint yet, so the branch was not checked"]
+    if start.continued:
+        vocab_size = exp.model_cfg.vocab_size or start.continued.manifest.model_cfg["vocab_size"]
+        require_continues(start.continued, with_vocabulary(exp, vocab_size))
+    check_start(start, exp, world_size)
+    require_same_weights(asked, start)
+    if cfg.init_from and start.checkpoint is None:
+        return [f"checkpoint_cfg.init_from={without_credentials(cfg.init_from)} holds no checkpoint yet"]
+    return []
