@@ -14,9 +14,9 @@ from megatron_pp.config.model import MegatronPPModelConfig
 from megatron_pp.errors import CheckpointError, DamagedCheckpointError
 from megatron_pp.experiment.experiment import Experiment
 from megatron_pp.packed_model import PackedModel
-from megatron_pp.train.identity import BRANCH_KEY, INIT_KEY, WEIGHTS_KEYS, Asked, saved_identity
+from megatron_pp.train.identity import BRANCH_KEY, INIT_KEY, WEIGHTS_KEYS, Asked, Input, saved_identity
 from megatron_pp.train.run_model import ModelMaker
-from megatron_pp.train.start import parent_checkpoint
+from megatron_pp.train.start import starting_checkpoint
 
 logger = logging.getLogger(__name__)
 
@@ -32,14 +32,11 @@ def frozen_reference(maker: ModelMaker) -> PackedModel:
         with mesh.failing_together():
             if mesh.rank == 0:
                 _require_same_start(maker, folder)
-    if is_resumed and mesh.rank == 0:
-        logger.warning(
-            "%s does not exist, so the reference is made from what the run's seed, model_cfg.pretrained and "
-            "checkpoint_cfg.init_from give now",
-            folder,
-        )
-    parent, lora = parent_checkpoint(exp, mesh) if is_resumed else start.checkpoint, exp.model_cfg.lora
-    inherited = parent.folder.resolve().with_name(REFERENCE_FOLDER) if parent and start.kind == "branch" else None
+        if mesh.rank == 0:
+            logger.warning("%s does not exist, so the reference is made again from the run's starting weights", folder)
+    parent = starting_checkpoint(exp, mesh) if is_resumed else start.checkpoint
+    is_branch, lora = exp.checkpoint_cfg.branch_from is not None, exp.model_cfg.lora
+    inherited = parent.folder.resolve().with_name(REFERENCE_FOLDER) if parent and is_branch else None
     if inherited and mesh.from_first(inherited.exists()):
         model = _saved_reference(maker, inherited)
     else:
@@ -56,14 +53,19 @@ def _require_same_start(maker: ModelMaker, folder: Path) -> None:
     """A missing reference can be made again only from the weights that the run began with."""
     identity = maker.start.checkpoint and saved_identity(maker.start.checkpoint)
     recorded, asked = identity.inputs if identity else {}, Asked(maker.exp)
-    for key in (key for key in WEIGHTS_KEYS if key in recorded):
-        now = asked.input(key) if key in asked.names and key != BRANCH_KEY else None
-        if now is None or (recorded[key].content and now.content and now.content != recorded[key].content):
+    is_branch = BRANCH_KEY in recorded  # then all of its weights came from there
+    for key in [BRANCH_KEY] if is_branch else [key for key in WEIGHTS_KEYS if key in recorded]:
+        if key not in asked.names or _may_have_changed(recorded[key], asked.input(key), is_branch):
             raise CheckpointError(
                 f"the frozen reference {folder} does not exist, and {key} no longer gives the weights that the run "
                 f"began with, from {recorded[key].name}; restore that folder, or start a new run from this one with "
                 f"{INIT_KEY}, which makes its present weights the reference"
             )
+
+
+def _may_have_changed(then: Input, now: Input, is_branch: bool) -> bool:
+    """A name on the hub has no known content, and is trusted. A branch's parent is not, since it usually trains on."""
+    return then.content != now.content if then.content and now.content else is_branch
 
 
 def _saved_reference(maker: ModelMaker, folder: Path) -> PackedModel:

@@ -19,3 +19,16 @@ def test_a_lost_reference_is_made_again_only_from_the_weights_that_the_run_began
     for settings in ([init_from], []):
         message = error_of(reference_of, plugged_experiment(tmp_path / "run", *settings))
         assert "checkpoint_cfg.init_from no longer gives the weights that the run began with" in message
+
+
+def test_a_branch_takes_a_lost_reference_from_its_parent_again_unless_that_has_trained_on(tmp_path):
+    def reference_in(name, *settings):
+        return weights_of(reference_of(plugged_experiment(tmp_path / name, "train_iters=4", *settings)))
+
+    expected, branch_from = reference_in("parent", "exit_at_iter=1"), f"branch_from={tmp_path / 'parent'}"
+    for last in (2, 3):
+        torch.testing.assert_close(reference_in("run", branch_from, f"exit_at_iter={last}"), expected, rtol=0, atol=0)
+        shutil.rmtree(tmp_path / "run" / "checkpoints" / "reference")
+    reference_in("parent", "exit_at_iter=2")
+    message = error_of(reference_in, "run", branch_from)
+    assert "checkpoint_cfg.branch_from no longer gives the weights that the run began with" in message
