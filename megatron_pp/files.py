@@ -110,12 +110,17 @@ def sync_to_disk(path: Path) -> None:
         os.close(descriptor)
 
 
+def sha256_of(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
 def digest_of_files(paths: Sequence[Path]) -> str:
     """Returns one SHA-256 for the content of files in this order, whatever their names. Raises OSError."""
-
-    def digest(path: Path) -> bytes:
-        with path.open("rb") as file:
-            return hashlib.file_digest(file, "sha256").digest()
-
     with ThreadPoolExecutor() as pool:
-        return hashlib.sha256(b"".join(pool.map(digest, paths))).hexdigest()
+        return hashlib.sha256(bytes.fromhex("".join(pool.map(sha256_of, paths)))).hexdigest()
+
+
+def stamps_of(paths: Sequence[Path]) -> list[tuple[str, int, int]]:
+    """Returns each file's real path, size and time of change, by which a cache knows it without reading it."""
+    return [(str(path.resolve()), (status := path.stat()).st_size, status.st_mtime_ns) for path in paths]

@@ -12,7 +12,7 @@ from megatron_pp.config.model import FP8Recipe, MegatronPPModelConfig
 from megatron_pp.config.schema import checked
 from megatron_pp.errors import CheckpointError, DamagedCheckpointError
 from megatron_pp.families.registry import architecture_of
-from megatron_pp.files import write_atomically
+from megatron_pp.files import sha256_of, write_atomically
 from megatron_pp.retries import retried
 
 CHECKPOINT_FORMAT_VERSION = 2
@@ -143,8 +143,7 @@ def as_json(extra: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def describe_file(path: Path) -> dict[str, Any]:
-    with path.open("rb") as file:
-        return {"bytes": path.stat().st_size, "sha256": hashlib.file_digest(file, "sha256").hexdigest()}
+    return {"bytes": path.stat().st_size, "sha256": sha256_of(path)}
 
 
 def _digest(content: dict[str, Any]) -> str:

@@ -8,12 +8,13 @@ from pathlib import Path
 
 from megatron_pp.checkpoint.history import find_checkpoint
 from megatron_pp.cli.run_arguments import add_run_arguments, flag_of, require_in_range, tokenizer_of
+from megatron_pp.config.limits import MAX_SCORED_TOKENS
 from megatron_pp.config.trainer import TrainerConfig
 from megatron_pp.distributed.mesh import Mesh
 from megatron_pp.distributed.process import current_place, tune_process
 from megatron_pp.errors import ConfigError, MegatronPPError
 from megatron_pp.launch.recipes import load_plug_ins
-from megatron_pp.scoring.options import MAX_TOKENS, Options, TaskOptions
+from megatron_pp.scoring.options import Options, TaskOptions
 from megatron_pp.scoring.progress import Progress
 from megatron_pp.scoring.report import require_writable, write_scores
 from megatron_pp.scoring.scores import score_checkpoint
@@ -34,8 +35,8 @@ _MAX_RECORDS = 10**12
 _RANGES = {
     "max_sequences": (1, _MAX_RECORDS),
     "num_fewshot": (0, 100_000),
-    "max_length": (1, MAX_TOKENS),
-    "max_new_tokens": (1, MAX_TOKENS),
+    "max_length": (1, MAX_SCORED_TOKENS),
+    "max_new_tokens": (1, MAX_SCORED_TOKENS),
 }
 
 

@@ -12,6 +12,7 @@ from megatron_pp.checkpoint.huggingface_configs import stop_ids
 from megatron_pp.checkpoint.reader import CheckpointReader
 from megatron_pp.cli.run_arguments import add_run_arguments, flag_of, open_run, require_in_range
 from megatron_pp.config.dtypes import to_dtype
+from megatron_pp.config.limits import MAX_SCORED_TOKENS
 from megatron_pp.config.schema import Natural, NonNegative, convert
 from megatron_pp.data.tokenizer import Tokenizer
 from megatron_pp.errors import ConfigError
@@ -21,7 +22,6 @@ from megatron_pp.model.decoder import Decoder
 from megatron_pp.model.float16_module import Float16Module
 from megatron_pp.model.generation import Sampling, generate
 from megatron_pp.parallel.chunks import whole_chunk
-from megatron_pp.scoring.options import MAX_TOKENS
 
 logger = logging.getLogger(__name__)
 
@@ -36,7 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    require_in_range(args, {"max_new_tokens": (1, MAX_TOKENS)})
+    require_in_range(args, {"max_new_tokens": (1, MAX_SCORED_TOKENS)})
     for name, kind in {"temperature": NonNegative, "top_k": Natural, "seed": Natural}.items():
         convert(getattr(args, name), kind, flag_of(name))
     checkpoint, tokenizer = open_run(args)

@@ -7,6 +7,7 @@ from pathlib import Path
 from megatron_pp.checkpoint.assets import records_of_training_data, saved_tokenizer
 from megatron_pp.checkpoint.history import Checkpoint, find_checkpoint
 from megatron_pp.data.tokenizer import Tokenizer, load_tokenizer
+from megatron_pp.data.tokenizer_record import first_mismatch
 from megatron_pp.data.vocabulary import changed_meaning
 from megatron_pp.distributed.mesh import Mesh
 from megatron_pp.errors import ConfigError
@@ -39,36 +40,30 @@ def open_run(args: argparse.Namespace) -> tuple[Checkpoint, Tokenizer | None]:
 
 
 def tokenizer_of(checkpoint: Checkpoint, args: argparse.Namespace) -> Tokenizer | None:
-    name = args.tokenizer or saved_tokenizer(checkpoint)
-    tokenizer = load_tokenizer(name) if name else None
-    vocab_size = checkpoint.manifest.saved_model_cfg().sizes.vocab
-    if args.tokenizer and tokenizer and tokenizer.vocab_size > vocab_size and not _made_its_data(checkpoint, tokenizer):
+    own = saved_tokenizer(checkpoint)
+    if args.tokenizer:
+        named = load_tokenizer(args.tokenizer)
+        _require_fit(checkpoint, own, named, args.allow_new_vocabulary)
+        return named
+    if args.allow_new_vocabulary:
+        raise ConfigError("--allow-new-vocabulary has no effect without --tokenizer; add that, or drop it")
+    return load_tokenizer(own) if own else None
+
+
+def _require_fit(checkpoint: Checkpoint, own: str | None, named: Tokenizer, allow_new_vocabulary: bool) -> None:
+    """Compares `named` with the checkpoint's `own` tokenizer, or else with the records of its token files."""
+    records = [] if own else records_of_training_data(checkpoint)
+    mismatch, vocab_size = first_mismatch(records, named), checkpoint.manifest.saved_model_cfg().sizes.vocab
+    # An embedding that was sized by the data's highest id has fewer rows than the right tokenizer has tokens.
+    made_its_data = bool(records) and mismatch is None
+    if named.vocab_size > vocab_size and not made_its_data:
         raise ConfigError(
-            f"--tokenizer {args.tokenizer} has {tokenizer.vocab_size} tokens, and the model only {vocab_size}; "
+            f"--tokenizer {named.source} has {named.vocab_size} tokens, and the model only {vocab_size}; "
             "name the tokenizer that made the training data"
         )
-    if args.allow_new_vocabulary and not args.tokenizer:
-        raise ConfigError("--allow-new-vocabulary has no effect without --tokenizer; add that, or drop it")
-    if args.tokenizer and tokenizer and not args.allow_new_vocabulary:
-        _require_learnt_vocabulary(checkpoint, tokenizer)
-    return tokenizer
-
-
-def _made_its_data(checkpoint: Checkpoint, named: Tokenizer) -> bool:
-    """An embedding that was sized by the data's highest id has fewer rows than the right tokenizer has tokens."""
-    records = [] if saved_tokenizer(checkpoint) else records_of_training_data(checkpoint)
-    return bool(records) and not any(record.mismatch(named) for record in records)
-
-
-def _require_learnt_vocabulary(checkpoint: Checkpoint, named: Tokenizer) -> None:
-    """That vocabulary is known from the checkpoint's tokenizer, or else from the records of its token files."""
-    own = saved_tokenizer(checkpoint)
-    faults = (
-        [changed_meaning(load_tokenizer(own), named)]
-        if own
-        else [f"it {fault}" for record in records_of_training_data(checkpoint) if (fault := record.mismatch(named))]
-    )
-    if fault := next(filter(None, faults), None):
+    if allow_new_vocabulary:
+        return
+    if fault := changed_meaning(load_tokenizer(own), named) if own else mismatch and f"it {mismatch[1]}":
         raise ConfigError(
             f"--tokenizer {named.source} is not what {checkpoint.folder} was trained with: {fault}; "
             "name the tokenizer that made the training data, or pass --allow-new-vocabulary"

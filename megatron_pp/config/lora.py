@@ -5,7 +5,7 @@ from typing import Literal
 
 from megatron_pp.config.dtypes import DTypeName
 from megatron_pp.config.identity import same_curve
-from megatron_pp.config.limits import HeadWidth
+from megatron_pp.config.limits import LoRARank
 from megatron_pp.config.origins import Section
 from megatron_pp.config.schema import Count, Fraction, Natural, Positive
 
@@ -17,7 +17,7 @@ LORA_STRUCTURE_KEYS = ("rank", "alpha", "target_modules", "modules_to_save", "fr
 class LoRAConfig(Section):
     """Freezes the model, and trains low-rank adapters on it."""
 
-    rank: HeadWidth = 16
+    rank: LoRARank = 16
     """Inner width of each adapter."""
     alpha: Positive = 32.0
     """An adapter's output is scaled by alpha / rank."""

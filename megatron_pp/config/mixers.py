@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from megatron_pp.config.limits import Few, Heads, HeadWidth, Width
+from megatron_pp.config.limits import ConvolutionWidth, Heads, HeadWidth, Width
 from megatron_pp.config.origins import Section
 from megatron_pp.config.schema import divisors, one_of
 from megatron_pp.errors import ConfigError
@@ -30,7 +30,7 @@ class LinearAttentionConfig(Section):
     """Width of a query or key head."""
     value_head_dim: HeadWidth = 128
     """Width of a value head."""
-    conv_width: Few = 4
+    conv_width: ConvolutionWidth = 4
     """Tokens that the convolution before the rule sees."""
 
     def validate(self) -> None:

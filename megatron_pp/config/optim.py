@@ -9,7 +9,7 @@ from torch import Tensor
 from megatron_pp.config.amounts import Tokens
 from megatron_pp.config.dtypes import DTypeName
 from megatron_pp.config.identity import same_curve
-from megatron_pp.config.limits import Few
+from megatron_pp.config.limits import Iterations
 from megatron_pp.config.origins import Section
 from megatron_pp.config.plugins import PlugIn, require_plug_ins
 from megatron_pp.config.schema import Count, Fraction, Natural, NonNegative, Positive, checked, one_of
@@ -88,7 +88,7 @@ class OptimConfig(Section):
     """Whose fused AdamW kernel runs. apex is model_cfg.kernels.update=apex, and needs NVIDIA's Apex and a GPU."""
     muon_momentum: Fraction = 0.95
     """muon: decay of its Nesterov momentum."""
-    muon_steps: Few = 5
+    muon_steps: Iterations = 5
     """muon: Newton-Schulz iterations."""
     muon_scale: Literal["match_rms_adamw", "original"] = "match_rms_adamw"
     """muon: match_rms_adamw lets AdamW's lr carry over; original scales by sqrt(max(1, rows / columns))."""

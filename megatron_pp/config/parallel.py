@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
 
-from megatron_pp.config.limits import Layers, Ranks
+from megatron_pp.config.limits import Ranks, Stages
 from megatron_pp.config.origins import Section
 from megatron_pp.config.schema import Count, NonNegative, Positive, divisors, one_of
 from megatron_pp.errors import ConfigError
@@ -37,13 +37,13 @@ def layers_as_text(counts: Iterable[float]) -> str:
 class ParallelConfig(Section):
     """The layout. Data parallelism takes the processes that these leave over."""
 
-    pp: Layers = 1
+    pp: Stages = 1
     """Pipeline ranks."""
     ep: Ranks = 1
     """Ranks that each layer's experts are split over. They are taken from among the data, tensor and context ranks."""
     schedule: ScheduleName = "auto"
     """gpipe, 1f1b, interleaved, zero_bubble, zbv, dualpipe_v, searched, or auto for the fastest that fits."""
-    virtual_stages: Layers | None = None
+    virtual_stages: Stages | None = None
     """Stages on each pipeline rank. Unset follows layer_split, else the schedule."""
     layer_split: list[NonNegative] | None = None
     """Layers in each stage, first to last; a half ends after a layer's attention. Unset balances them by cost."""

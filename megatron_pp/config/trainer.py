@@ -6,7 +6,7 @@ from typing import Any
 
 from megatron_pp.config.amounts import Steps, Tokens
 from megatron_pp.config.identity import same_curve
-from megatron_pp.config.limits import Few, Sequences
+from megatron_pp.config.limits import Sequences, Threads
 from megatron_pp.config.origins import Section
 from megatron_pp.config.plugins import PlugIn
 from megatron_pp.config.schema import Count, Natural, Positive
@@ -73,7 +73,7 @@ class TrainerConfig(Section):
     """End the job when a rank has been frozen or cut off for this many seconds. None sends no heartbeats."""
     step_timeout: Positive | None = same_curve(540.0)
     """End the job when a step takes this many seconds. Passes that compile, and saves, get ten times as long."""
-    cpu_threads: Few | None = same_curve(None)
+    cpu_threads: Threads | None = same_curve(None)
     """Compute threads of each process. Unset shares the machine's cores among its ranks."""
     profile_steps: list[Count] | None = same_curve(None)
     """Steps for which profile/ gets profiler traces and a picture of the pipeline's timeline. Step 1 compiles."""

@@ -10,12 +10,11 @@ from megatron_pp.config.data import BUILTIN_CORPUS, DataConfig
 from megatron_pp.data.background import concurrently
 from megatron_pp.data.documents import standard_library_files
 from megatron_pp.data.file_ids import sampled_file_id
-from megatron_pp.data.sources import find_in_store, find_on_disk
+from megatron_pp.data.sources import find_anywhere
 from megatron_pp.data.token_files import open_token_file
 from megatron_pp.data.url_store import Stores, cache_folder
 from megatron_pp.errors import DataError
-from megatron_pp.files import digest_of_files, write_atomically
-from megatron_pp.urls import is_url
+from megatron_pp.files import digest_of_files, stamps_of, write_atomically
 
 _BYTES_WORTH_A_CACHE = 1 << 26
 _DIGESTS_FOLDER = "digests"
@@ -33,7 +32,7 @@ def read_content(path: str, cfg: DataConfig) -> Content | None:
     try:
         if path == BUILTIN_CORPUS:
             return Content(digest_of_files(standard_library_files()), [])
-        source = find_in_store(path, Stores(cfg, "data_cfg.paths")) if is_url(path) else find_on_disk(path)
+        source = find_anywhere(path, Stores(cfg, "data_cfg.paths"))
         if source.files:
             return Content(_digest_of_text(source.files, cfg), concurrently(sampled_file_id, source.files))
         ids = concurrently(lambda file: open_token_file(file, cfg.token_dtype, False).content_id(), source.token_files)
@@ -44,7 +43,7 @@ def read_content(path: str, cfg: DataConfig) -> Content | None:
 
 def _digest_of_text(files: list[Path], cfg: DataConfig) -> str:
     """Large files are read once for as long as their sizes and times stay the same, as by the token cache."""
-    stamps = [(str(file.resolve()), file.stat().st_size, file.stat().st_mtime_ns) for file in files]
+    stamps = stamps_of(files)
     if sum(size for _, size, _ in stamps) < _BYTES_WORTH_A_CACHE:
         return digest_of_files(files)
     entry = cache_folder(cfg) / _DIGESTS_FOLDER / hashlib.sha256(json.dumps(stamps).encode()).hexdigest()[:32]

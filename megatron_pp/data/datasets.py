@@ -10,7 +10,7 @@ from megatron_pp.data import history
 from megatron_pp.data.background import concurrently, one_by_one
 from megatron_pp.data.documents import read_documents, read_source_code, standard_library_files
 from megatron_pp.data.indexed import IndexedStream
-from megatron_pp.data.sources import Source, find_in_store, find_on_disk
+from megatron_pp.data.sources import Source, find_anywhere
 from megatron_pp.data.text_groups import FilePart, grouped, name_id, parts_of
 from megatron_pp.data.token_cache import Texts, cached_tokens
 from megatron_pp.data.token_files import open_token_file
@@ -150,7 +150,7 @@ def _find_path(name: str, stores: Stores) -> Source:
     if name == BUILTIN_CORPUS:
         return Source([], standard_library_files(), [])
     try:
-        return find_in_store(name, stores) if is_url(name) else find_on_disk(name)
+        return find_anywhere(name, stores)
     except DataError as error:
         if str(error).startswith(f"{stores.key}="):
             raise

@@ -8,9 +8,9 @@ from collections.abc import Iterable
 from megatron_pp.config.data import BUILTIN_CORPUS, DataConfig
 from megatron_pp.data.background import concurrently, one_by_one
 from megatron_pp.data.indexed import IndexedStream
-from megatron_pp.data.sources import find_in_store, find_source
+from megatron_pp.data.sources import find_anywhere
 from megatron_pp.data.tokenizer import load_tokenizer
-from megatron_pp.data.tokenizer_record import RECORD_SUFFIX, TokenizerRecord
+from megatron_pp.data.tokenizer_record import RECORD_SUFFIX, TokenizerRecord, first_mismatch
 from megatron_pp.data.url_store import Stores
 from megatron_pp.errors import DataError
 from megatron_pp.urls import is_url
@@ -26,7 +26,7 @@ def records_of(paths: Iterable[str], cfg: DataConfig) -> list[TokenizerRecord]:
 
 def _first_record(path: str, stores: Stores) -> TokenizerRecord | None:
     with contextlib.suppress(DataError):  # the run reports these faults when it opens the path
-        for file in (find_in_store(path, stores) if is_url(path) else find_source(path)).token_files:
+        for file in find_anywhere(path, stores).token_files:
             if not (beside := file.with_suffix(RECORD_SUFFIX)).exists():
                 continue
             record = TokenizerRecord.read(beside)
@@ -40,8 +40,7 @@ def recorded_tokenizer(records: list[TokenizerRecord]) -> str | None:
     """Returns the first of the recorded tokenizers that still loads, and that gives all these ids their meaning."""
     for name in dict.fromkeys(name for record in records for name in _places_of(record)):
         with contextlib.suppress(DataError):
-            tokenizer = load_tokenizer(name)
-            if not any(record.mismatch(tokenizer) for record in records):
+            if first_mismatch(records, load_tokenizer(name)) is None:
                 return name
     return None
 

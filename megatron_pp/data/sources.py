@@ -76,7 +76,12 @@ def find_on_disk(name: str, prefer_folder: bool = False) -> Source:
     return _find(name, Path(os.path.expanduser(name)), prefer_folder)
 
 
-def find_in_store(url: str, stores: Stores) -> Source:
+def find_anywhere(name: str, stores: Stores) -> Source:
+    """Returns the files that a path or a URL stands for."""
+    return _find_in_store(name, stores) if is_url(name) else find_on_disk(name)
+
+
+def _find_in_store(url: str, stores: Stores) -> Source:
     """What the same files would give on a disk. They must be token files."""
     path = UrlPath(*stores.locate(url))
     # A web server's folder is a page, which only the slash tells from a file.

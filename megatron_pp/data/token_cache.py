@@ -17,7 +17,7 @@ from megatron_pp.data.tokenizer import Tokenizer
 from megatron_pp.data.tokenizer_record import RECORD_SUFFIX, TokenizerRecord
 from megatron_pp.data.tokenizing import Read, tokenize_files
 from megatron_pp.errors import DataError
-from megatron_pp.files import write_synced
+from megatron_pp.files import stamps_of, write_synced
 from megatron_pp.retries import may_pass, retried
 
 logger = logging.getLogger(__name__)
@@ -41,7 +41,7 @@ Entry = tuple[IndexedStream, TokenizerRecord]
 
 def cached_tokens(texts: Texts, tokenizer: Tokenizer, cache_dir: Path) -> Entry:
     def find_or_build() -> Entry:
-        stamps = [(str(file.resolve()), file.stat().st_size, file.stat().st_mtime_ns) for file in texts.files]
+        stamps = stamps_of(texts.files)
         key = [CACHE_FORMAT_VERSION, stamps, texts.file_ids, texts.reading, tokenizer.fingerprint]
         entry = cache_dir / _digest(json.dumps(key))
         if found := _find(entry, texts.name, tokenizer):

@@ -6,7 +6,7 @@ docs/reference/data.md has the format.
 import functools
 import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -104,6 +104,11 @@ class TokenizerRecord(msgspec.Struct):
 
 def _content_of(path: DataPath) -> bytes:
     return retried(path.read_bytes) if isinstance(path, Path) else (file := UrlFile(path)).read(0, file.size)
+
+
+def first_mismatch(records: Iterable[TokenizerRecord], tokenizer: "Tokenizer") -> tuple[TokenizerRecord, str] | None:
+    """Returns the first record whose ids mean other tokens to `tokenizer`, and what the tokenizer does otherwise."""
+    return next(((record, fault) for record in records if (fault := record.mismatch(tokenizer))), None)
 
 
 def require_one_tokenizer(records: Mapping[str, TokenizerRecord], tokenizer: "Tokenizer | None") -> None:

@@ -5,9 +5,9 @@ from typing import NamedTuple
 from megatron_pp.checkpoint.assets import base_config
 from megatron_pp.checkpoint.history import Checkpoint
 from megatron_pp.checkpoint.huggingface_configs import stop_ids
+from megatron_pp.config.limits import MAX_SCORED_TOKENS
 from megatron_pp.data.tokenizer import Tokenizer
 from megatron_pp.errors import ConfigError
-from megatron_pp.scoring.options import MAX_TOKENS
 from megatron_pp.scoring.settings import Settings
 
 
@@ -23,7 +23,9 @@ class Limits(NamedTuple):
         of_the_base = base_config(checkpoint).get("max_position_embeddings")
         if not (max_length := max_length or max(of_the_base or 0, settings.longest_length or 0)):
             raise ConfigError(f"{checkpoint.folder} records no sequence length; give the model's with --max-length")
-        return Limits(min(max_length, MAX_TOKENS), settings.exp.model_cfg.sizes.vocab, stop_ids(checkpoint, tokenizer))
+        return Limits(
+            min(max_length, MAX_SCORED_TOKENS), settings.exp.model_cfg.sizes.vocab, stop_ids(checkpoint, tokenizer)
+        )
 
     def row_lengths(self, seq_len: int) -> list[int]:
         """From `seq_len`, doubling up to the limit. Rows at a limit of 131,072 would be too dear for short requests."""

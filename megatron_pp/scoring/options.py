@@ -6,9 +6,6 @@ from typing import Literal, NamedTuple
 Subject = Literal["own", "data", "tasks"]
 """What is scored: whatever the run itself evaluates, `--data`, or `--tasks`."""
 
-MAX_TOKENS = 1 << 24
-"""The limit of --max-length, of --max-new-tokens and of a micro-batch."""
-
 
 class TaskOptions(NamedTuple):
     """Named as the flags that set them."""

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from megatron_pp.checkpoint.averaged_run import as_its_latest_input
 from megatron_pp.checkpoint.history import Checkpoint
 from megatron_pp.config.kernels import AUTO
+from megatron_pp.config.limits import MAX_SCORED_TOKENS
 from megatron_pp.config.overrides import apply_overrides, validation_set_in
 from megatron_pp.config.parallel import ParallelConfig
 from megatron_pp.config.plugins import require_plug_ins
@@ -18,7 +19,7 @@ from megatron_pp.data.history import History
 from megatron_pp.errors import ConfigError
 from megatron_pp.experiment.experiment import Experiment
 from megatron_pp.experiment.model import resolve_model
-from megatron_pp.scoring.options import MAX_TOKENS, Subject
+from megatron_pp.scoring.options import Subject
 from megatron_pp.train.resume import past_of, saved_history, saved_position
 
 _SEQ_LEN = "data_cfg.seq_len"
@@ -117,9 +118,9 @@ def settings_of(checkpoint: Checkpoint, overrides: Sequence[str], subjects: Sequ
             f"data_cfg.val_fraction={data.val_fraction:g} cannot change what the run held out, since it trained on "
             "the rest; drop it, or name the data to score with --data"
         )
-    if (rows := exp.trainer_cfg.micro_batch_size) * data.seq_len > MAX_TOKENS:
+    if (rows := exp.trainer_cfg.micro_batch_size) * data.seq_len > MAX_SCORED_TOKENS:
         raise ConfigError(
-            f"micro_batch_size={rows} times seq_len={data.seq_len} is beyond the {MAX_TOKENS:,} tokens that a "
+            f"micro_batch_size={rows} times seq_len={data.seq_len} is beyond the {MAX_SCORED_TOKENS:,} tokens that a "
             "micro-batch of `eval` may have; lower one of them"
         )
     require_plug_ins(exp)

@@ -32,7 +32,9 @@ from megatron_pp.train.remote_parent import peek_remote
 from megatron_pp.urls import is_url, without_credentials
 
 INIT_KEY, BRANCH_KEY, TOKENIZER_KEY = "checkpoint_cfg.init_from", "checkpoint_cfg.branch_from", "data_cfg.tokenizer"
-WEIGHTS_KEYS = (PRETRAINED_KEY, ADAPTER_KEY, INIT_KEY, BRANCH_KEY)
+MODEL_FILE_KEYS = (PRETRAINED_KEY, ADAPTER_KEY)
+"""These name Hugging Face files, which decide the model as well as its weights."""
+WEIGHTS_KEYS = (*MODEL_FILE_KEYS, INIT_KEY, BRANCH_KEY)
 ARCHITECTURE = tuple(f"model_cfg.{name}" for name in (*ARCHITECTURE_KEYS, "family"))
 """The starts of the keys that describe the model."""
 
@@ -166,7 +168,7 @@ class Asked:
     def input_named(self, key: str, name: str) -> Input:
         if key in (INIT_KEY, BRANCH_KEY):
             return _input_of_run(name, self.peek_named(name, key))
-        if key in (PRETRAINED_KEY, ADAPTER_KEY):
+        if key in MODEL_FILE_KEYS:
             folder = Path(name).expanduser()
             return Input(name, digest_of_safetensors(folder), _digest_of_settings(folder))
         if key == TOKENIZER_KEY:
@@ -180,7 +182,7 @@ class Asked:
             identity = earlier
         else:
             inputs = {key: self._inputs.get(key, Input(without_credentials(name))) for key, name in self.names.items()}
-            inputs |= {key: self.input(key) for key in self.names.keys() & {PRETRAINED_KEY, ADAPTER_KEY}}
+            inputs |= {key: self.input(key) for key in self.names.keys() & MODEL_FILE_KEYS}
             if checkpoint:
                 key = BRANCH_KEY if kind == "branch" else INIT_KEY
                 inputs[key] = _input_of_run(self.names[key], checkpoint)

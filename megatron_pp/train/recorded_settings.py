@@ -13,10 +13,16 @@ from megatron_pp.config.schema import checked, convert_field
 from megatron_pp.errors import MegatronPPError
 from megatron_pp.experiment.experiment import Experiment
 from megatron_pp.experiment.model import resolve_model
-from megatron_pp.train.identity import ARCHITECTURE, WEIGHTS_KEYS, Identity, counted_settings, input_names
+from megatron_pp.train.identity import (
+    ARCHITECTURE,
+    MODEL_FILE_KEYS,
+    WEIGHTS_KEYS,
+    Identity,
+    counted_settings,
+    input_names,
+)
 
 _SAVE_DTYPE = "model_cfg.lora.save_dtype"
-_OF_THE_MODEL = ("model_cfg.pretrained", "model_cfg.lora.adapter")
 _DEFAULTS_BEFORE_ORIGINS = {_SAVE_DTYPE: "bfloat16"}
 """Where they were not today's. A checkpoint with no `user_keys` tells the user's values only by these."""
 _BALANCE_KEYS = tuple(f"model_cfg.moe.{name}" for name in MOE_TRAINING_KEYS)
@@ -60,8 +66,9 @@ def keep_what_files_replaced(exp: Experiment, stored: dict[str, Any], identity: 
 
     A run that began so keeps the architecture that it has. Returns whether the recipe asks for another rotary scaling.
     """
-    names, before, scaling = input_names(exp.as_stored()), input_names(stored), copy.copy(exp.model_cfg.rope_scaling)
-    has_base, has_adapter = (key in names.keys() & before for key in _OF_THE_MODEL)
+    names, before = input_names(exp.as_stored()), input_names(stored)
+    scaling = copy.copy(exp.model_cfg.rope_scaling)
+    has_base, has_adapter = (key in names.keys() & before for key in MODEL_FILE_KEYS)
     for setting in settings_in(exp) if identity.began_unrecorded else ():
         key, recorded = setting.key, stored_value(stored, setting.key)
         if key.startswith("model_cfg.lora"):
@@ -97,13 +104,14 @@ def changes_at_a_resume(asked: Experiment, stored: dict[str, Any], identity: Ide
     exp = checked(Experiment, asked)
     keep_recorded(exp, stored, identity)
     keep_what_files_replaced(exp, stored, identity)
-    settings = counted_settings(exp)
+    settings, stored_names = counted_settings(exp), input_names(stored)
     outside = [it for it in settings if not it.key.startswith(ARCHITECTURE)]
     if changes := _differing(outside, stored):  # then the model, which takes longer to work out, need not be exact
-        follows_weights = not input_names(stored).keys().isdisjoint(WEIGHTS_KEYS)
+        follows_weights = not stored_names.keys().isdisjoint(WEIGHTS_KEYS)
         known = [it for it in settings if it.is_set or (it.key == "model_cfg.moe" and not follows_weights)]
         return list(dict.fromkeys(changes + _differing(known, stored)))
-    if any(input_names(asked.as_stored()).get(key) != input_names(stored).get(key) for key in _OF_THE_MODEL):
+    names = input_names(asked.as_stored())
+    if any(names.get(key) != stored_names.get(key) for key in MODEL_FILE_KEYS):
         return []  # those files decide the model, and the caller compares them
     try:
         saved = checked(MegatronPPModelConfig, stored["model_cfg"], "model_cfg")

@@ -13,7 +13,7 @@ from megatron_pp.config.model import PRETRAINED_KEY
 from megatron_pp.data.recorded_tokenizer import recorded_tokenizer, records_of
 from megatron_pp.data.tokenizer import ByteTokenizer, load_tokenizer
 from megatron_pp.data.tokenizer_loading import has_tokenizer, has_vocabulary_file
-from megatron_pp.data.tokenizer_record import TokenizerRecord
+from megatron_pp.data.tokenizer_record import TokenizerRecord, first_mismatch
 from megatron_pp.data.vocabulary import changed_meaning, list_the_same_tokens
 from megatron_pp.distributed.process import current_place
 from megatron_pp.errors import DataError
@@ -86,14 +86,13 @@ def _require_same_tokens(own: str, named: str) -> None:
 
 
 def _require_tokenizer_of_training_data(start: Checkpoint, named: str) -> None:
-    if records := records_of_training_data(start):
-        tokenizer = load_tokenizer(named)
-        for record in records:
-            if fault := record.mismatch(tokenizer):
-                raise DataError(
-                    f"{start.folder} was trained on the tokens of {record.tokenizer}, and data_cfg.tokenizer={named} "
-                    f"{fault}; name the first, or {_TO_PERMIT}"
-                )
+    records = records_of_training_data(start)
+    if records and (mismatch := first_mismatch(records, load_tokenizer(named))):
+        record, fault = mismatch
+        raise DataError(
+            f"{start.folder} was trained on the tokens of {record.tokenizer}, and data_cfg.tokenizer={named} "
+            f"{fault}; name the first, or {_TO_PERMIT}"
+        )
 
 
 def _require_vocabulary_of_training_data(start: Checkpoint, of_the_data: TokenizerRecord) -> None:

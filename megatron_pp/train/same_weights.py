@@ -3,19 +3,17 @@
 import contextlib
 from pathlib import Path
 
-from megatron_pp.config.model import PRETRAINED_KEY
 from megatron_pp.distributed.elastic import is_restart
 from megatron_pp.errors import ConfigError
 from megatron_pp.experiment.experiment import Experiment
-from megatron_pp.lora.peft_files import KEY as ADAPTER_KEY
-from megatron_pp.train.identity import BRANCH_KEY, INIT_KEY, WEIGHTS_KEYS, Asked, Input, saved_identity
+from megatron_pp.train.identity import BRANCH_KEY, INIT_KEY, MODEL_FILE_KEYS, WEIGHTS_KEYS, Asked, Input, saved_identity
 from megatron_pp.train.start import Start
 
 
 def require_same_weights(asked: Asked, start: Start) -> None:
     if start.continued is None or (identity := saved_identity(start.continued)) is None:
         return
-    keys = WEIGHTS_KEYS if start.kind == "resume" else (PRETRAINED_KEY, ADAPTER_KEY)
+    keys = WEIGHTS_KEYS if start.kind == "resume" else MODEL_FILE_KEYS
     for key in keys:
         if key not in asked.names or (key == INIT_KEY and BRANCH_KEY in identity.inputs):  # a branch took its parent's
             continue

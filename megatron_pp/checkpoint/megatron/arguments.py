@@ -6,10 +6,10 @@ from typing import Annotated, Any
 
 import msgspec
 
+from megatron_pp.config.limits import MAX_LAYERS
 from megatron_pp.config.schema import Count, Natural, NonNegative, Positive
 from megatron_pp.errors import ConfigError
 
-_MAX_LAYERS = 10_000
 _RENAMED = {"layernorm_epsilon": "norm_epsilon", "layernorm_zero_centered_gamma": "apply_layernorm_1p"}
 """From the names of later releases to the earlier ones, which are those of the flags."""
 _CORE = (
@@ -47,7 +47,7 @@ class Arguments(msgspec.Struct):
     seed: Natural = 1234
     max_position_embeddings: Count | None = None
 
-    num_layers: Annotated[int, msgspec.Meta(ge=0, le=_MAX_LAYERS)] = 0
+    num_layers: Annotated[int, msgspec.Meta(ge=0, le=MAX_LAYERS)] = 0
     hidden_size: Natural = 0
     ffn_hidden_size: Natural = 0
     untie_embeddings_and_output_weights: bool = False
