@@ -13,7 +13,7 @@ from torch import Tensor
 
 from megatron_pp.checkpoint.huggingface_import import fill_from_parts
 from megatron_pp.config.dtypes import to_dtype
-from megatron_pp.config.model import HOLD_NO_WEIGHTS, MegatronPPModelConfig
+from megatron_pp.config.model import WEIGHTLESS_KEYS, MegatronPPModelConfig
 from megatron_pp.config.origins import is_set
 from megatron_pp.errors import CheckpointError
 from megatron_pp.files import new_folder, save_tensors, write_synced
@@ -58,7 +58,7 @@ def write_adapter(folder: Path, weights: Mapping[str, Tensor], outline: Outline,
 
 
 def _positions_of(cfg: MegatronPPModelConfig) -> dict[str, Any]:
-    return {name: value for name, value in asdict(cfg).items() if name in HOLD_NO_WEIGHTS}
+    return {name: value for name, value in asdict(cfg).items() if name in WEIGHTLESS_KEYS}
 
 
 def _with_experts_stacked(tensors: dict[str, Tensor], targets: Targets) -> dict[str, Tensor]:

@@ -13,7 +13,7 @@ from megatron_pp.checkpoint.manifest import Manifest
 from megatron_pp.data.history import History, Place, Source, Split, content_of
 
 _LATEST_POSITION = "latest_position"
-"""Not the trainer's name for it, since no run may go on from an average."""
+"""An average keeps its position under this name and not the trainer's, since no run may go on from it."""
 
 
 def record_of_runs(records: Sequence[dict[str, Any]]) -> dict[str, Any]:
@@ -59,7 +59,7 @@ def _history_in(extra: dict[str, Any]) -> History:
 
 
 def _add_trained_data(history: History, other: History) -> None:
-    """Another run may have trained on what this one holds out. That is then no longer scored."""
+    """Takes whatever the `other` run has trained on out of the data that `history` scores."""
     lineage = history.lineage()
     by_content: dict[str, list[Source]] = {}
     for key, source in lineage:
@@ -79,7 +79,7 @@ def _add_trained_data(history: History, other: History) -> None:
 
 
 def _score_only_from(source: Source, token: int, place: Place | None) -> None:
-    """`place` is that token's in the source's text files. Where it is not known, their end stands in for it."""
+    """Moves the start of the scored data up to `token`. It lies at `place` in the text files, or else at their end."""
     assert source.split is not None
     if token > source.split.scored_from:
         source.split = Split(source.split.stop, token)

@@ -77,7 +77,7 @@ def first_usable(
 
 
 def use_last_checkpoint(store: RemoteFolder, use: Callable[[RemoteCheckpoint], object]) -> RemoteCheckpoint:
-    """As `find_checkpoint`, for a URL. `use` raises DamagedCheckpointError if the files are not the manifest's."""
+    """Calls `use` on the last checkpoint at a URL. `use` raises DamagedCheckpointError if its files are damaged."""
     require_not_set_aside(posixpath.basename(store.shown("").partition("?")[0].rstrip("/")), str(store))
     faults: list[str] = []
     for name in names_of_checkpoints(store):

@@ -62,7 +62,7 @@ def real_name(folder: Path) -> str:
 
 
 def require_not_set_aside(folder_name: str, shown: str) -> None:
-    """Its checksums may well match, so only its name tells. A shell pattern such as step_* picks it up."""
+    """Refuses a checkpoint that its run has set aside. Its checksums may well match, so only its name tells."""
     if reason := why_set_aside(folder_name):
         raise CheckpointError(
             f"{shown} {reason}; name another checkpoint, or copy it to another name to use it all the same",
@@ -123,7 +123,7 @@ def damage_of(folder: Path, mesh: Mesh) -> str | None:
 
 
 def newest_checkpoint(root: Path, mesh: Mesh, with_base: bool = True) -> Checkpoint | None:
-    """For a run's own resume, which trains the lost steps again. None only if the run never saved."""
+    """Returns the newest whole checkpoint, for a resume to train any lost steps again. None means it never saved."""
     checkpoint, faults = _newest_whole(root, mesh, with_base)
     if checkpoint and mesh.rank == 0:
         for fault in faults:
@@ -132,7 +132,7 @@ def newest_checkpoint(root: Path, mesh: Mesh, with_base: bool = True) -> Checkpo
 
 
 def _last_checkpoint(root: Path, mesh: Mesh) -> Checkpoint | None:
-    """For any other reader, to whom an older step would be another model. None only if the run never saved."""
+    """Returns a run's last checkpoint and never an older one, which is another model. None means it never saved."""
     checkpoint, faults = _newest_whole(root, mesh, with_base=True)
     if checkpoint is None:
         return None
@@ -143,7 +143,7 @@ def _last_checkpoint(root: Path, mesh: Mesh) -> Checkpoint | None:
 
 
 def _newest_whole(root: Path, mesh: Mesh, with_base: bool) -> tuple[Checkpoint | None, list[str]]:
-    """Also returns what is wrong with each later one. Raises if the run saved and no checkpoint is whole."""
+    """Returns the newest whole checkpoint, and what is wrong with each later one. It raises if all are damaged."""
     with mesh.failing_together():
         try:
             listed = saved_steps(root) if mesh.rank == 0 else []

@@ -50,7 +50,7 @@ class Manifest:
         return self.model_cfg.get("fp8_recipe") or ("row" if self.model_cfg.get("fp8") else None)
 
     def longest_seq_len(self) -> int:
-        """Of the steps behind these weights, in earlier runs too. 0 if the trainer did not make them."""
+        """Returns the longest `seq_len` of this run and of those before it, or 0 if the trainer did not save this."""
         if "experiment" not in self.extra:
             return 0
         recorded = [*self.extra.get("data", {}).get("batchings", ()), *self.extra.get("averaged", ())]

@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 from megatron_pp.checkpoint.history import Checkpoint
+from megatron_pp.checkpoint.manifest import Manifest
 from megatron_pp.checkpoint.optimizer_record import plug_in_marker, require_same_optimizer
 from megatron_pp.checkpoint.reader import CheckpointReader
-from megatron_pp.config.model import HOLD_NO_WEIGHTS
+from megatron_pp.config.model import WEIGHTLESS_KEYS
 from megatron_pp.config.origins import is_set
 from megatron_pp.distributed.mesh import Mesh
 from megatron_pp.errors import CheckpointError
@@ -93,6 +94,18 @@ class ModelState:
         gather_weights(buckets)
         finish_gathers(buckets)
 
+    def _keys_that_may_differ_from(self, parent: Manifest) -> tuple[str, ...]:
+        """Returns the keys of the architecture that a model may change if it takes only the weights of `parent`."""
+        cfg = self._cfg
+        keys = ["mtp", *(key for key in WEIGHTLESS_KEYS if is_set(cfg, key))]
+        if parent.base is None:  # it has no adapter
+            keys.append("lora")
+            if cfg.lora and cfg.lora.adapter and parent.model_cfg["tie_embeddings"]:
+                keys.append("tie_embeddings")
+        if cfg.value_head and not parent.model_cfg.get("value_head"):
+            keys += ["value_head", "tie_embeddings"]
+        return tuple(keys)
+
     def load(self, checkpoint: Checkpoint, weights_only: bool) -> None:
         """Everything that can be refused is refused before any weight changes."""
         folder, manifest = checkpoint
@@ -100,12 +113,7 @@ class ModelState:
         is_only_a_base = weights_only and manifest.base is None
         fingerprint = self.base_fingerprint() if self._model.shares_base else None
         with self._mesh.failing_together():
-            changed_on_purpose = [key for key in HOLD_NO_WEIGHTS if is_set(self._cfg, key)]
-            may_differ = (*changed_on_purpose, "mtp") * weights_only + ("lora",) * is_only_a_base
-            brings_adapter = is_only_a_base and bool(self._cfg.lora and self._cfg.lora.adapter)
-            may_differ += ("tie_embeddings",) * (brings_adapter and manifest.model_cfg["tie_embeddings"])
-            adds_value_head = weights_only and self._cfg.value_head and not manifest.model_cfg.get("value_head")
-            may_differ += ("value_head", "tie_embeddings") * adds_value_head
+            may_differ = self._keys_that_may_differ_from(manifest) if weights_only else ()
             manifest.require_architecture(self._cfg, folder, may_differ)
             if optimizer:
                 require_same_optimizer(checkpoint, optimizer.cfg)
@@ -121,7 +129,9 @@ class ModelState:
             logger.info("%s has %d layers of model_cfg.mtp, and this model %d; %s", folder, len(saved), len(own), fate)
         new_layers = range(saved.stop, own.stop)
         names = {name for name in names if layer_of(name) not in new_layers}
-        self.load_weights(names - {VALUE_WEIGHT} if adds_value_head else names, reader.read_into)
+        if not reader.outline.cfg.value_head:  # then one that this model adds starts from the seed
+            names.discard(VALUE_WEIGHT)
+        self.load_weights(names, reader.read_into)
         with self._mesh.failing_together():
             reader.read_into(chunk for chunk in self.buffer_chunks() if layer_of(chunk.name) not in new_layers)
             if optimizer:

@@ -17,7 +17,7 @@ _PLACES_IN_A_TENSOR = 4
 
 
 def digest_of_checkpoint(manifest: Manifest) -> str:
-    """The manifest has a checksum of each file."""
+    """Returns a digest of a checkpoint's content, from the checksums in its manifest."""
     files = sorted(facts["sha256"] for name, facts in manifest.files.items() if "/" not in name)
     return hashlib.sha256(json.dumps([files, (manifest.base or {}).get("fingerprint")]).encode()).hexdigest()
 

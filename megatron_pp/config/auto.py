@@ -56,7 +56,7 @@ def _section_with(name: Setting, exp: RunConfig) -> object:
 
 
 def pinned_settings(exp: RunConfig) -> Settings:
-    """Those in `parallel.pinned`, or without that list those that were set; and any changed since the last plan."""
+    """Returns the settings in `parallel.pinned`, or else those that were set, and any edited since the last plan."""
     parallel, values = exp.model_cfg.parallel, settings_of(exp)
     names = {*_unlike_defaults(values), *_set_beside_auto(exp)} if parallel.pinned is None else set(parallel.pinned)
     if parallel.planned is not None:
@@ -66,7 +66,11 @@ def pinned_settings(exp: RunConfig) -> Settings:
 
 
 def _set_beside_auto(exp: RunConfig) -> list[Setting]:
-    """Defaults that a recipe spells out pin nothing if `auto` was turned on afterwards, and nor do a config file's."""
+    """Returns the settings that the user set for `auto` to keep, even if their value is the default.
+
+    Those that a recipe had set before `auto` was turned on are left out. So are all of a config file's, which states
+    every key, `pinned` included.
+    """
     parallel = exp.model_cfg.parallel
     if is_set(parallel, "pinned"):
         return []

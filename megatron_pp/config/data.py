@@ -178,7 +178,9 @@ class DataConfig(Section):
                 raise ConfigError(f"{validation_key(name)} is empty; name at least one dataset")
 
     def _refuse_keys_for_files(self, source: DataPlugIn) -> None:
-        used = _KEYS_FOR_ANY_SOURCE + (*_KEYS_FOR_READING, *_KEYS_FOR_URLS, "long_chats") * bool(self.validation)
+        used = [*_KEYS_FOR_ANY_SOURCE]
+        if self.validation:  # its sets are read from files
+            used += [*_KEYS_FOR_READING, *_KEYS_FOR_URLS, "long_chats"]
         for key in fields(unset := DataConfig()):
             if key.name not in used and getattr(self, key.name) != getattr(unset, key.name):
                 raise ConfigError(

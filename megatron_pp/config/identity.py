@@ -31,12 +31,12 @@ class Setting(NamedTuple):
 
     key: str
     value: Any
-    """As `summary` gives it."""
+    """The field's value, in the form that `summary` returns."""
     default: Any
     counts: bool
     """Whether it can change the loss curve."""
     holder: Any
-    """The section that it is in."""
+    """The section that the field is in."""
     name: str
 
     @property
@@ -55,16 +55,14 @@ def summary(value: Any) -> Any:
         return value.tag if isinstance(value, PlugIn) else True
     if isinstance(value, list | tuple):
         return [summary(item) for item in value]
-    return {name: _whole(item) for name, item in value.items()} if isinstance(value, dict) else value
-
-
-def _whole(value: Any) -> Any:
-    return summary(vars(value) if is_section(value) else value)
+    if isinstance(value, dict):  # its items get no settings of their own, so a section among them is spelled out
+        return {name: summary(vars(item) if is_section(item) else item) for name, item in value.items()}
+    return value
 
 
 def settings_in(config: Any) -> Iterator[Setting]:
     """Yields each setting before those under it, which are read only then, so the caller may replace a section."""
-    yield from _settings_in(config, "", True, config)
+    return _settings_in(config, prefix="", counts=True, root=config)
 
 
 def _settings_in(section: Any, prefix: str, counts: bool, root: Any) -> Iterator[Setting]:

@@ -34,8 +34,8 @@ MIXER_KEYS = (
     "attention_scalar",
 )
 """The keys that plain attention in every layer leaves unset."""
-HOLD_NO_WEIGHTS = ("rope_theta", "rope_scaling", "sliding_window", "sliding_rope_theta", "norm_eps")
-"""The parts of the architecture that a new run may change in trained weights."""
+WEIGHTLESS_KEYS = ("rope_theta", "rope_scaling", "sliding_window", "sliding_rope_theta", "norm_eps")
+"""These parts of the architecture have no weights, so a new run may change them in a trained model."""
 ARCHITECTURE_KEYS = (
     "num_layers",
     "hidden_size",
@@ -176,7 +176,7 @@ class MegatronPPModelConfig(Section):
     fp8_recipe: FP8Recipe | None = None
     """With fp8, what shares a scale: row, block (Hopper) or mxfp8 (Blackwell). Unset is the run's own, or the best."""
     allow_new_vocabulary: bool = same_curve(False)
-    """Train on ids that meant other tokens to the starting weights or the checkpoint. No row of theirs is reset."""
+    """Permits a tokenizer whose ids meant other tokens to the trained weights. Their embeddings are not reset."""
 
     def offloads(self, part: Offloadable) -> bool:
         return part in (self.offload or ())

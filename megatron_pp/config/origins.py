@@ -14,7 +14,7 @@ import time
 from typing import Any, Literal, NamedTuple, TypeVar
 
 Origin = Literal["override", "user", "checkpoint", "weights", "default"]
-"""From the strongest to the weakest. An override is the user's too, and a later `pretrained` never takes its place.
+"""These go from strongest to weakest. An override is the user's too, and a later `pretrained` never takes its place.
 
 `checkpoint` is a value that a run of ours was trained with, and `weights` one that follows from the starting files.
 """
@@ -27,7 +27,7 @@ _COPY_OF = "_copy_of"
 class _Note(NamedTuple):
     origin: Origin
     time: int
-    """It only orders the settings of one config, across its sections."""
+    """When the key was last given a value. Times only order the settings of one config, across its sections."""
     first_time: int
     """When the key was first given a value."""
 
@@ -114,7 +114,7 @@ def first_time_of(section: Any, name: str) -> int:
 
 
 def is_open(section: Any, name: str) -> bool:
-    """Returns whether a default may still be worked out for this key."""
+    """Returns whether our code may still change this value, since neither the user nor an earlier run chose it."""
     return origin_of(section, name) in ("weights", "default")
 
 
@@ -133,4 +133,11 @@ def fill(section: Any, origin: Origin, **values: Any) -> None:
 def with_origins_of(source: Any, section: AnySection) -> AnySection:
     """Returns `section`, which was built from the values of `source`, with the origins that they have there."""
     _keep_notes(section, _notes_of(source))
+    return section
+
+
+def without_constructor(cls: type[AnySection]) -> AnySection:
+    """Returns a section that has no values yet, and that notes each assignment from here on."""
+    section = object.__new__(cls)
+    _keep_notes(section, {})
     return section

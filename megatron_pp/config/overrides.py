@@ -17,7 +17,7 @@ from megatron_pp.config.auto import pin_typed
 from megatron_pp.config.fields import field_types
 from megatron_pp.config.limits import MAX_YAML_NODES
 from megatron_pp.config.optim import SCHEDULE_KEYS_IN_TOKENS
-from megatron_pp.config.origins import fill, note, with_origins_of
+from megatron_pp.config.origins import fill, note, with_origins_of, without_constructor
 from megatron_pp.config.plugins import MissingPlugIn, PlugIn, plug_in_of, require_plug_ins, require_well_formed
 from megatron_pp.config.schema import (
     checked,
@@ -161,7 +161,7 @@ def _put(holder: Any, name: str, value: Any) -> None:
 
 def _with_defaults(cls: type, key: str, values: dict[str, Any] | None = None) -> Any:
     """A new section. A field with no default is left unset, since a later override may set it."""
-    section: Any = with_origins_of(None, object.__new__(cls))
+    section: Any = without_constructor(cls)
     for field in dataclasses.fields(cls):
         if field.default_factory is not dataclasses.MISSING:
             _put(section, field.name, field.default_factory())

@@ -58,7 +58,7 @@ def one_of(values: Iterable[object], last_word: str = "or") -> str:
 
 
 def first_few(names: list[str], shown: int = 3) -> str:
-    """`a, b, c and 2 more`."""
+    """Returns the start of a list for a message, as in `a, b, c and 2 more`."""
     text = ", ".join(names[:shown])
     return f"{text} and {len(names) - shown:,} more" if len(names) > shown else text
 

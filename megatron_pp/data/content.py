@@ -24,7 +24,7 @@ class Content(NamedTuple):
     digest: str
     """It covers every byte of text. Token files, which may hold terabytes, are sampled."""
     ids: list[str]
-    """Those of its files, as a checkpoint's history has them."""
+    """The id of each file, as a checkpoint's history records it."""
 
 
 def read_content(path: str, cfg: DataConfig) -> Content | None:

@@ -116,7 +116,7 @@ class Corpus:
         return OpenPhase(planned, datasets, splits, held_out)
 
     def _without_the_wholly_held_out(self, datasets: list[Dataset]) -> list[Dataset]:
-        """Such a dataset is a copy of held-out files, or all that is left of a folder."""
+        """Leaves out a dataset with nothing to train on: a copy of held-out files, or the rest of a folder."""
         splits = (self.history.sources[it.content_id].split for it in datasets)
         kept = [it for it, split in zip(datasets, splits, strict=True) if split and split.stop > 1]
         paths = {it.path for it in kept}

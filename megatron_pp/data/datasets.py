@@ -4,6 +4,7 @@ import functools
 import logging
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from megatron_pp.config.data import BUILTIN_CORPUS, DataConfig
 from megatron_pp.data import history
@@ -50,7 +51,7 @@ class Dataset:
 
     @property
     def ids_with_content(self) -> list[str]:
-        """Those of its files that are not empty."""
+        """The ids of its files that are not empty."""
         return [part.file_id for part in self.parts if part.size]
 
     @property
@@ -82,27 +83,13 @@ def open_datasets(
     with mesh.failing_together():
         each = concurrently if any(map(is_url, cfg.paths)) else one_by_one
         sources = each(functools.partial(_find_path, stores=Stores(cfg, key)), cfg.paths)
-        for fault in (f"{key}: {source.fault}" for source in sources if source.fault):
-            if is_strict:
-                raise DataError(fault)
-            if mesh.rank == 0:
-                logger.warning("%s (this run began with an earlier release, and goes on as it did)", fault)
+        _check_folders(sources, key, is_strict, mesh)
         datasets = each(lambda shard: _open_shard(*shard, cfg), list(_shards(sources)))
         for number, (path, source) in enumerate(zip(cfg.paths, sources, strict=True)):
             if source.passed_over and mesh.rank == 0:
                 logger.warning("%s: %s", without_credentials(path), source.passed_over_warning())
-            if path == BUILTIN_CORPUS:
-                texts = Texts(path, source.files, [], read_source_code, "")
-                stream, of_texts = cached_tokens(texts, tokenizer or ByteTokenizer(), cache_folder(cfg))
-                datasets.append(Dataset(stream, number, of_texts))
-            elif source.files:
-                here = cfg.absolute_path(number)
-                known = [it.files for it in sorted(known_texts, key=lambda it: it.path != here)]
-                known += [it.file_ids for it in datasets if it.parts]
-                of_path = grouped(parts_of(source.files, known_texts), known)
-                for parts in of_path:
-                    name = path if len(of_path) == 1 else _name_of(parts)
-                    datasets.append(tokenized(name, parts, number, cfg, tokenizer or ByteTokenizer()))
+            if source.files:
+                datasets += _open_texts(source.files, number, cfg, tokenizer or ByteTokenizer(), known_texts, datasets)
         datasets.sort(key=lambda dataset: dataset.path)
         _limit_scans_of_urls([it.stream for it in datasets if it.stream.is_remote], knows_vocabulary)
         # With a known vocabulary the scan is only an early warning, so a rank's shards share one budget.
@@ -125,6 +112,34 @@ def open_datasets(
     _tell_twins_apart(datasets, mesh)
     split_at_end_tokens(datasets, tokenizer)
     return datasets
+
+
+def _check_folders(sources: list[Source], key: str, is_strict: bool, mesh: Mesh) -> None:
+    for fault in (f"{key}: {source.fault}" for source in sources if source.fault):
+        if is_strict:
+            raise DataError(fault)
+        if mesh.rank == 0:
+            logger.warning("%s (this run began with an earlier release, and goes on as it did)", fault)
+
+
+def _open_texts(
+    files: list[Path],
+    number: int,
+    cfg: DataConfig,
+    tokenizer: Tokenizer,
+    known_texts: Sequence[history.Source],
+    opened: list[Dataset],
+) -> list[Dataset]:
+    """Tokenizes the `files` of one path. Those that are together in `known_texts` or in `opened` stay together."""
+    path = cfg.paths[number]
+    if path == BUILTIN_CORPUS:
+        stream, record = cached_tokens(Texts(path, files, [], read_source_code, ""), tokenizer, cache_folder(cfg))
+        return [Dataset(stream, number, record)]
+    here = cfg.absolute_path(number)
+    known = [it.files for it in sorted(known_texts, key=lambda it: it.path != here)]
+    known += [it.file_ids for it in opened if it.parts]
+    groups = grouped(parts_of(files, known_texts), known)
+    return [tokenized(path if len(groups) == 1 else _name_of(parts), parts, number, cfg, tokenizer) for parts in groups]
 
 
 def split_at_end_tokens(datasets: Iterable[Dataset], tokenizer: Tokenizer | None) -> None:

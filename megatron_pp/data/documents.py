@@ -75,7 +75,7 @@ def _documents_of(records: Iterable[Record], keys: RecordKeys, notes: Notes) -> 
 
 
 def _records_in(path: Path, advance: Advance, notes: Notes, keys: RecordKeys) -> Iterable[Record] | None:
-    """None for plain text."""
+    """Returns the records of a file, or None if it is plain text."""
     suffix, head = sources.format_suffix(path), first_bytes(path, 256)
     refuse_lfs_pointer(path, head)
     looks_like_json, is_compressed = _JSON_START.match(head), path.suffix.lower() in sources.COMPRESSED_SUFFIXES

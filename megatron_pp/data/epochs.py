@@ -27,7 +27,7 @@ class Epochs:
             return Sample(self.stream, self._windows_of(cursor.epoch, cursor.cuts).spans(cut.taken, seed))
 
     def cut_again(self, cursor: Cursor, new: Cut) -> Cursor:
-        """The same position, with what is left of the epoch cut in another way."""
+        """Returns the same position, with what is left of the epoch cut in another way."""
         if cursor.cuts[-1].with_taken(0) == new:
             return cursor
         cuts = (*(cut for cut in cursor.cuts if cut.taken), new)

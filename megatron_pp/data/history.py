@@ -39,7 +39,7 @@ class Place(msgspec.Struct, array_like=True, frozen=True):
     """A place in the text files of a source, which can be found again however they are read."""
 
     file: int
-    """Its number in `Source.files`. The number after the last stands for the end."""
+    """The file's number in `Source.files`. The number after the last stands for the end."""
     document: int = 0
     documents: int = 0
     """How many that file had."""
@@ -175,7 +175,7 @@ class Phase(msgspec.Struct, dict=True):
             yield from zip(group.cursors, taken, strict=True)
 
     def shares(self) -> dict[tuple[str, Cut], float]:
-        """By source, and the way in which it is cut."""
+        """Returns the share of the samples that each source has, by its id and the way in which it is cut."""
         shares, total = {}, sum(group.weight for group in self.groups)
         for group in self.groups:
             size = sum(cursor.per_epoch for cursor in group.cursors)

@@ -75,7 +75,7 @@ class Blend:
         return [self._next() for _ in range(start, stop)]
 
     def samples_within(self, stop: int, sizes: Sequence[int]) -> Iterator[tuple[int, int]]:
-        """As `samples(0, stop)`, without those beyond the size of their dataset, and at no cost for them."""
+        """Returns the first `stop` samples, less those beyond the size of their dataset, which cost no time."""
 
         def entries(dataset: int, count: int) -> Iterator[tuple[int, int, int]]:
             return (self._entry(dataset, sample) for sample in range(count))

@@ -18,7 +18,7 @@ _FILLS = {"input_ids": 0, "targets": NO_TARGET, "document_ids": PADDING}
 class Sample(NamedTuple):
     stream: TokenStream
     spans: list[Span]
-    """Several in the rest of an epoch that began under another seq_len, and where long chats are left out."""
+    """A sample has several spans if its epoch began under another seq_len, or where long chats are left out."""
 
 
 def micro_batches(samples: list[Sample], size: int, seq_len: int, vocab_size: int) -> list[dict[str, Tensor]]:

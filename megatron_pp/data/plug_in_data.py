@@ -116,7 +116,7 @@ class PlugInData:
         )
 
     def has_fingerprint(self, fingerprints: Container[str], seq_len: int) -> bool:
-        """Whether these samples had one of them in a run with that `seq_len`, to which they were padded."""
+        """Returns whether these samples have one of the `fingerprints`, once they are padded to `seq_len`."""
         if self.fingerprint in fingerprints:
             return True
         then = copy.copy(self)

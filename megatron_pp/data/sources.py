@@ -62,7 +62,7 @@ def format_suffix(path: DataPath) -> str:
 
 
 def find_source(name: str, prefer_folder: bool = False) -> Source:
-    """As `find_on_disk`, but it raises the source's fault."""
+    """Returns the files that a name on disk stands for, and refuses a folder that mixes splits or types."""
     source = find_on_disk(name, prefer_folder)
     if source.fault:
         raise DataError(source.fault)

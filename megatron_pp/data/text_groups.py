@@ -63,7 +63,7 @@ class FilePart(NamedTuple):
 
 
 def name_id(path: object) -> str:
-    """A short stand-in for a file's absolute path, or for its URL."""
+    """Returns a short digest of a file's absolute path, or of its URL."""
     name = os.path.abspath(path) if isinstance(path, Path) else str(path)
     return hashlib.sha256(os.fsencode(name)).hexdigest()[:12]
 

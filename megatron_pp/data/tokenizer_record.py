@@ -30,7 +30,7 @@ class TokenizerRecord(msgspec.Struct):
     content_id: str
     """Of the tokens, so that a record which another tool's output has outlived is ignored."""
     tokenizer: str | None
-    """Its name, as it was typed. None if all records came as ids."""
+    """The tokenizer's name, as it was typed. It is None if all records came as ids."""
     vocabulary: str
     """A digest of the base vocabulary."""
     added_tokens: dict[int, str]
@@ -39,9 +39,9 @@ class TokenizerRecord(msgspec.Struct):
     highest_id: int
     notes: dict[str, int]
     tokenizer_path: str | None = None
-    """Its absolute path, if it was on a disk. Earlier releases wrote no field from here on."""
+    """The tokenizer's absolute path, if it was on a disk. Earlier releases wrote no field from here on."""
     vocab_size: int | None = None
-    """The tokenizer's."""
+    """The size of the tokenizer's vocabulary."""
     files: list[str] = []
     """The ids of the text files that `preprocess` made it from."""
 

@@ -12,7 +12,7 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from megatron_pp.config.lora import LORA_STRUCTURE_KEYS
-from megatron_pp.config.model import ARCHITECTURE_KEYS, HOLD_NO_WEIGHTS, LAYER_PLUG_INS, MegatronPPModelConfig
+from megatron_pp.config.model import ARCHITECTURE_KEYS, LAYER_PLUG_INS, WEIGHTLESS_KEYS, MegatronPPModelConfig
 from megatron_pp.config.moe import MOE_TRAINING_KEYS
 from megatron_pp.config.origins import Origin, Section, fill, first_time_of, is_set, note, origin_of, time_of
 from megatron_pp.config.rope import RopeScalingConfig
@@ -35,7 +35,7 @@ _NONE_MEANS_OFF = ("rope_scaling", "sliding_window")
 _SIZES = ("num_layers", "hidden_size", "num_attention_heads")
 
 
-def is_chosen(section: Any, name: str, since: int = 0, section_time: int = 0) -> bool:
+def _is_chosen(section: Any, name: str, since: int = 0, section_time: int = 0) -> bool:
     """Returns whether the user set a value, and no earlier than the time `since`, unless by an override."""
     has_value = getattr(section, name) is not None or name in _NONE_MEANS_OFF
     is_recent = origin_of(section, name) == "override" or max(time_of(section, name), section_time) >= since
@@ -46,8 +46,8 @@ def _chosen(cfg: MegatronPPModelConfig, name: str, since: int) -> Iterator[tuple
     """Yields what the user chose of a key: under None its own value, and under their names those of its section."""
     value = getattr(cfg, name)
     keys = values_of(value) if isinstance(value, Section) else {}
-    inner = [it for it in keys if is_chosen(value, it, since, time_of(cfg, name))]
-    if inner or is_chosen(cfg, name, since):
+    inner = [it for it in keys if _is_chosen(value, it, since, time_of(cfg, name))]
+    if inner or _is_chosen(cfg, name, since):
         yield None, value
     yield from ((it, getattr(value, it)) for it in inner)
 
@@ -56,15 +56,15 @@ def _follow(cfg: MegatronPPModelConfig, theirs: MegatronPPModelConfig, name: str
     """Takes the weights' value of one key, apart from what the user chose of it."""
     ours, value = getattr(cfg, name), getattr(theirs, name)
     chosen = dict(_chosen(cfg, name, since))
-    if chosen and name in HOLD_NO_WEIGHTS and ours != value:
+    if chosen and name in WEIGHTLESS_KEYS and ours != value:
         logger.info("your model_cfg.%s takes the place of the starting weights'", name)
-    if not chosen and not (isinstance(ours, Section) and isinstance(value, Section)):
-        fill(cfg, origin, **{name: copy.deepcopy(value)})
-    elif isinstance(ours, Section) and isinstance(value, Section):
+    if isinstance(ours, Section) and isinstance(value, Section):
         if isinstance(value, RopeScalingConfig) and chosen.get("kind", value.kind) != value.kind:
             return  # the numbers of one kind mean nothing to another
-        fill(cfg, origin, **{name: ours})
+        fill(cfg, origin, **{name: ours})  # the section stays, and only gets its origin
         fill(ours, origin, **{it: found for it, found in values_of(value).items() if it not in chosen})
+    elif not chosen:
+        fill(cfg, origin, **{name: copy.deepcopy(value)})
 
 
 def follow_parent(cfg: MegatronPPModelConfig, parent: MegatronPPModelConfig, length: int | None) -> None:
@@ -73,13 +73,15 @@ def follow_parent(cfg: MegatronPPModelConfig, parent: MegatronPPModelConfig, len
     `length` is the longest sequence that the parent's weights have been trained on, if that is known.
     """
     names = [name for name in (*ARCHITECTURE_KEYS, "family") if name not in _ADDED_BY_THE_USER]
-    if cfg.pretrained or any(is_chosen(cfg, name) and getattr(cfg, name) != getattr(parent, name) for name in _SIZES):
+    if cfg.pretrained or any(_is_chosen(cfg, name) and getattr(cfg, name) != getattr(parent, name) for name in _SIZES):
         # The sizes are settled otherwise, and loading the checkpoint names any that it does not have.
-        names = [*HOLD_NO_WEIGHTS, *["moe"] * bool(cfg.moe and parent.moe and not cfg.pretrained)]
+        names = list(WEIGHTLESS_KEYS)
+        if cfg.moe and parent.moe and not cfg.pretrained:
+            names.append("moe")
     for name in names:
-        _follow(cfg, parent, name, "checkpoint" if name in HOLD_NO_WEIGHTS else "weights", _replaced_at(cfg, name))
+        _follow(cfg, parent, name, "checkpoint" if name in WEIGHTLESS_KEYS else "weights", _replaced_at(cfg, name))
     if cfg.lora and parent.lora and not cfg.lora.adapter:
-        unset = [name for name in LORA_STRUCTURE_KEYS if not is_chosen(cfg.lora, name)]
+        unset = [name for name in LORA_STRUCTURE_KEYS if not _is_chosen(cfg.lora, name)]
         fill(cfg.lora, "weights", **{name: getattr(parent.lora, name) for name in unset})
     if cfg.value_head and not is_set(cfg, "tie_embeddings"):
         fill(cfg, "weights", tie_embeddings=False)
@@ -96,16 +98,21 @@ def follow_adapter(cfg: MegatronPPModelConfig, positions: Mapping[str, Any]) -> 
 def _replaced_at(cfg: MegatronPPModelConfig, name: str) -> int:
     """Returns the time before which a value of this key belongs to a model that `pretrained` has replaced.
 
-    It is 0 for YaRN and linear scaling, and for a position setting that a recipe made after it had described its model.
+    That is when `pretrained` was named. It is 0, so that the value is kept, in two cases. YaRN and linear scaling
+    stretch any model. And a weightless key that a recipe set after it had described its model is no part of that model.
     """
-    scaling = cfg.rope_scaling
-    # A run's config.yaml states its scaling together with its `pretrained`, so there it is that model's.
-    came_with_its_model = time_of(cfg, name) == first_time_of(cfg, "pretrained")
-    stretches_any_model = name == "rope_scaling" and scaling and scaling.kind != "llama3" and not came_with_its_model
-    shapes = (it for it in (*ARCHITECTURE_KEYS, "family") if it not in (*HOLD_NO_WEIGHTS, *_ADDED_BY_THE_USER))
+    if not cfg.pretrained:
+        return 0
+    if name == "rope_scaling" and cfg.rope_scaling and cfg.rope_scaling.kind != "llama3":
+        # A run's config.yaml states its scaling together with its `pretrained`, so there it is that model's.
+        came_with_its_model = time_of(cfg, name) == first_time_of(cfg, "pretrained")
+        if not came_with_its_model:
+            return 0
+    shapes = (it for it in (*ARCHITECTURE_KEYS, "family") if it not in (*WEIGHTLESS_KEYS, *_ADDED_BY_THE_USER))
     described_at = max((time_of(cfg, it) for it in shapes if origin_of(cfg, it) == "user"), default=0)
-    is_set_apart = name in HOLD_NO_WEIGHTS and time_of(cfg, name) > described_at
-    return time_of(cfg, "pretrained") if cfg.pretrained and not (stretches_any_model or is_set_apart) else 0
+    if name in WEIGHTLESS_KEYS and time_of(cfg, name) > described_at:
+        return 0
+    return time_of(cfg, "pretrained")
 
 
 def with_pretrained(asked: MegatronPPModelConfig, saved: MegatronPPModelConfig | None) -> MegatronPPModelConfig:
@@ -126,7 +133,7 @@ def with_pretrained(asked: MegatronPPModelConfig, saved: MegatronPPModelConfig |
         if name == "moe" and cfg.moe and theirs.moe:
             kept = [it for it in MOE_TRAINING_KEYS if is_set(cfg.moe, it) or origin_of(cfg.moe, it) == "checkpoint"]
             fill(cfg.moe, "weights", **{it: value for it, value in vars(theirs.moe).items() if it not in kept})
-        elif name not in HOLD_NO_WEIGHTS:  # `require_honoured` refuses any other value that the user chose
+        elif name not in WEIGHTLESS_KEYS:  # `require_honoured` refuses any other value that the user chose
             fill(cfg, "weights", **{name: getattr(theirs, name)})
         elif origin_of(cfg, name) != "checkpoint":
             _follow(cfg, theirs, name, "weights", _replaced_at(asked, name))
@@ -171,7 +178,7 @@ def _require_clear_positions(asked: MegatronPPModelConfig, theirs: MegatronPPMod
     """A recipe for a model of the same sizes may mean to change its positions, or may describe another release."""
     if any(is_set(asked, size) and getattr(asked, size) != getattr(theirs, size) for size in _SIZES):
         return
-    for name in HOLD_NO_WEIGHTS:
+    for name in WEIGHTLESS_KEYS:
         ours, found = getattr(asked, name), getattr(theirs, name)
         if (
             is_set(asked, name)
@@ -242,7 +249,7 @@ def _is_another_model(cfg: MegatronPPModelConfig, name: str, inner: str | None, 
 def without_replaced_positions(asked: MegatronPPModelConfig) -> MegatronPPModelConfig:
     """Returns a copy in which the rotary settings, window and epsilon that give way to `pretrained` are unset."""
     cfg = copy.copy(asked)
-    for name in HOLD_NO_WEIGHTS if asked.pretrained else ():
+    for name in WEIGHTLESS_KEYS if asked.pretrained else ():
         if not any(_chosen(asked, name, _replaced_at(asked, name))):
             setattr(cfg, name, getattr(MegatronPPModelConfig, name))
             note(cfg, name, "default")

@@ -114,7 +114,7 @@ class JobLayout:
 
 @contextlib.contextmanager
 def _naming_a_lack_of_memory(rank: int) -> Iterator[None]:
-    """For an allocation outside the model's passes, such as that of a batch."""
+    """Raises OutOfMemoryError if an allocation fails outside the model's passes, such as that of a batch."""
     try:
         yield
     except (RuntimeError, MemoryError) as error:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from safetensors import SafetensorError, safe_open
 
-from megatron_pp.config.model import HOLD_NO_WEIGHTS, MegatronPPModelConfig
+from megatron_pp.config.model import WEIGHTLESS_KEYS, MegatronPPModelConfig
 from megatron_pp.config.schema import Count, Positive, convert
 from megatron_pp.errors import CheckpointError, ConfigError
 from megatron_pp.families.family import Family
@@ -20,7 +20,7 @@ from megatron_pp.lora.targets import Targets
 KEY = "model_cfg.lora.adapter"
 CONFIG_FILE, WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
 POSITIONS_FIELD = "model_cfg"
-"""In the metadata of our adapters: the settings without weights, which a run may have changed in its base."""
+"""Under this name our adapters' metadata has the weightless keys, which a run may have changed in its base."""
 TENSOR_PREFIX = "base_model.model."
 ADAPTER_FORMAT_VERSION = 1
 
@@ -111,7 +111,7 @@ class AdapterFiles:
         """The rotary settings, window and epsilon that it was trained with. Empty if it does not say."""
         try:
             stated = json.loads(self.metadata.get(POSITIONS_FIELD, "{}"))
-            return {name: stated[name] for name in HOLD_NO_WEIGHTS if name in stated}
+            return {name: stated[name] for name in WEIGHTLESS_KEYS if name in stated}
         except (ValueError, TypeError) as error:
             raise CheckpointError(f"the metadata of {self.weights_path} is damaged ({error}); restore it") from error
 

@@ -52,10 +52,8 @@ class Targets:
             has_own_weights = any(f".{module}".endswith(f".{ending}") for module in self.saved)
             trained = self.saved | self.adapted if has_own_weights else self.saved
             if left_out := [module for module in _inside(ending, everything) if module not in trained]:
-                savable = _inside(ending, self.names.whole_modules)
-                instead = f"name {one_of(dict.fromkeys(_from(ending, m) for m in savable))} instead, and " * bool(
-                    savable
-                )
+                savable = dict.fromkeys(_from(ending, it) for it in _inside(ending, self.names.whole_modules))
+                instead = f"name {one_of(savable)} instead, and " if savable else ""
                 raise ConfigError(
                     f"model_cfg.lora.modules_to_save: {ending!r} holds {left_out[0]}, which cannot be trained in full "
                     f"beside adapters; {instead}adapt its projections with target_modules"
@@ -116,10 +114,10 @@ class Targets:
 
 
 def _inside(ending: str, modules: Iterable[str]) -> list[str]:
-    """Those at any depth inside a module whose name has this ending."""
+    """Returns the `modules` that lie at any depth inside one whose name has this ending."""
     return [module for module in modules if f".{ending}." in f".{module}"]
 
 
 def _from(ending: str, module: str) -> str:
-    """The name of one of those, from that ending on."""
+    """Returns the part of a module's name that starts with `ending`."""
     return module[f".{module}".index(f".{ending}.") :]

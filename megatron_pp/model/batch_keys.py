@@ -126,7 +126,7 @@ def refuse_foreign_keys(batch: Mapping[str, Any], rows: int) -> None:
 
 
 def refuse_unread_loss_keys(batch: Mapping[str, Any], targets: Tensor) -> None:
-    """For cross-entropy, which reads only the targets. A mask or labels may stay if the targets already follow them."""
+    """Refuses a mask or labels that cross-entropy would pass over, unless the targets already follow them."""
     for key, value in batch.items():
         if value is None or key in _NOT_LOSS_KEYS or not _looks_like_a_loss_key(str(key), value, targets.shape):
             continue

@@ -54,7 +54,7 @@ class Declaration:
     """For each of `fused`, if any holds projections whose rows take turns: the rows that each has in one turn."""
 
     def projections(self, rows: int) -> Iterator[ProjectionRows]:
-        """The matrices that an optimizer takes one by one, in a weight (or one expert's weight) of `rows` rows."""
+        """Yields the matrices that an optimizer takes one by one, in a weight (or one expert's) of `rows` rows."""
         heights, first = self.fused or (rows,), 0
         for height, turn in zip(heights, self.interleaved or [(each,) for each in heights], strict=True):
             for index, length in enumerate(turn):

@@ -59,11 +59,10 @@ def sets_of_the_run(
             batches = data.validation_batches(*sizes, settings.first_sample)
         sets.append(HeldOut("val_loss", cfg.seq_len, batches, len(batches)))
     at_first = replace(exp, data_cfg=replace(cfg, seq_len=settings.named_sets_length))
-    limit, history = trainer.eval_iters * trainer.global_batch_size, copy.deepcopy(settings.history) or History()
-    recorded, was_recorded = (
-        checkpoint.manifest.extra["experiment"]["data_cfg"].get("validation") or {},
-        bool(history.named_sets),
-    )
+    limit = trainer.eval_iters * trainer.global_batch_size
+    history = copy.deepcopy(settings.history) or History()
+    recorded = checkpoint.manifest.extra["experiment"]["data_cfg"].get("validation") or {}
+    was_recorded = bool(history.named_sets)
     for name, paths in (cfg.validation or {}).items():
         known, key = set(history.named_sets), validation_key(name)
         sets.append(_named_set(f"val_loss/{name}", key, paths, limit, at_first, tokenizer, mesh, history))
@@ -100,7 +99,7 @@ def _training_data(settings: Settings, tokenizer: Tokenizer | None, mesh: Mesh) 
 
 
 def _require_same_sources(corpus: Corpus, recorded: History) -> None:
-    """Other content would give another loss under the run's own name for it."""
+    """Refuses data that has changed, since it would give another loss under the name of the run's own."""
     then = {source: recorded.sources[source].name for source, _ in recorded.phases[-1].shares()}
     now = {dataset.content_id: dataset.stream.name for dataset in corpus.datasets}
     if changed := sorted(name for source, name in (then | now).items() if source not in then or source not in now):
@@ -116,7 +115,7 @@ def _changed_since(name: str) -> DataError:
 
 
 def sets_of_the_user(options: Options, settings: Settings, tokenizer: Tokenizer | None, mesh: Mesh) -> list[HeldOut]:
-    """Those of `--data`. They are scored as asked, even if the weights were trained on them, which is then said."""
+    """Returns the sets of `--data`. One that the weights were trained on is still scored, with a warning."""
     sets, trained = [], copy.deepcopy(settings.history) or History()
     trained.fill_in_splits()
     for name, paths in options.data.items():

@@ -52,7 +52,7 @@ class _Run(NamedTuple):
     """Its latest config."""
     identity: Identity
     checkpoint: Checkpoint | None
-    """None if all are damaged."""
+    """Its newest checkpoint, or None if all are damaged."""
 
     @property
     def step(self) -> int:
@@ -71,7 +71,7 @@ class _Gap(NamedTuple):
 
     settings: list[str]
     content: list[str]
-    """Those that name the same files, which hold something else now."""
+    """These keys name the same files as the run did, and the files hold something else now."""
 
 
 def default_folder(asked: Asked) -> Path:
@@ -171,7 +171,7 @@ def _gap(asked: Asked, run: _Run) -> _Gap:
 
 
 def _gap_from_config(asked: Asked, run: _Run) -> _Gap:
-    """For a run that recorded no identity at its start."""
+    """Compares the experiment with the stored config of a run that recorded no identity at its start."""
     ours, theirs = without_credentials(asked.names), input_names(run.stored)
     settings = changes_at_a_resume(asked.exp, run.stored, run.identity)
     settings += [key for key in ours | theirs if ours.get(key) != theirs.get(key)]

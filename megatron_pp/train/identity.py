@@ -66,9 +66,9 @@ class Input(msgspec.Struct, omit_defaults=True):
 
 class Identity(msgspec.Struct, omit_defaults=True):
     settings: dict[str, Any]
-    """Those that count and that the user set, when the run began."""
+    """The settings that can change the curve and that the user had set when the run began."""
     inputs: dict[str, Input]
-    """By the key that named each, when the run began."""
+    """The files that the run began with, by the key that named each."""
     user_keys: list[str] | None = None
     """The keys whose values in this checkpoint are the user's choice. None if that was not recorded."""
     began_unrecorded: bool = False
@@ -82,7 +82,7 @@ class Identity(msgspec.Struct, omit_defaults=True):
 
 
 def identity_of(stored: dict[str, Any], recorded: Any = None) -> Identity:
-    """`recorded` is a checkpoint's identity, if it has one. Otherwise its `stored` config tells what it can."""
+    """Returns the identity that a checkpoint has `recorded`, or else as much of one as its `stored` config tells."""
     if recorded is not None:
         return msgspec.convert(recorded, Identity)
     return Identity({}, {key: Input(name) for key, name in input_names(stored).items()}, began_unrecorded=True)

@@ -37,7 +37,7 @@ class Findings(NamedTuple):
     folder: Path | None
     own: Checkpoint | None
     parent: Checkpoint | None
-    """That of `branch_from` or `init_from`, for a run that has none of its own."""
+    """The checkpoint of `branch_from` or `init_from`, if the run has none of its own."""
 
 
 def look_around(asked: Asked, folder: Path | None) -> Findings:
@@ -49,7 +49,7 @@ def look_around(asked: Asked, folder: Path | None) -> Findings:
 
 
 def resolved_for_run(asked: Asked, found: Findings, world_size: int) -> Experiment:
-    """`Experiment.resolved`, after unset keys have taken the values of the checkpoint that the job starts from.
+    """Returns the resolved experiment, whose unset keys have the values of the checkpoint that the job starts from.
 
     So a resume needs neither the files of `pretrained` and `lora.adapter`, nor its parent.
     """
@@ -87,7 +87,8 @@ def prepare_run(asked: Asked, world_size: int) -> Experiment:
     reads_stores = any(is_url(asked.names.get(key, "")) for key in (BRANCH_KEY, INIT_KEY))
     # Rank 0 does for all what takes reading data, or a store. Else errors come before the ranks have met.
     is_shared = world_size > 1 and (named is None or reads_stores or asked.exp.checkpoint_cfg.mirror is not None)
-    mesh, found = FlatMesh(collective_timeout(cfg)) if is_shared else Mesh.alone(), None
+    mesh = FlatMesh(collective_timeout(cfg)) if is_shared else Mesh.alone()
+    found = None
     with mesh.failing_together():
         if mesh.rank == 0:
             found = look_around(asked, asked.output_dir or default_folder(asked))

@@ -24,7 +24,7 @@ from megatron_pp.train.identity import (
 
 _SAVE_DTYPE = "model_cfg.lora.save_dtype"
 _DEFAULTS_BEFORE_ORIGINS = {_SAVE_DTYPE: "bfloat16"}
-"""Where they were not today's. A checkpoint with no `user_keys` tells the user's values only by these."""
+"""These defaults were other ones in releases that stored no `user_keys`. Any other stored value was the user's."""
 _BALANCE_KEYS = tuple(f"model_cfg.moe.{name}" for name in MOE_TRAINING_KEYS)
 _NEVER_FROM_FILES = (
     *(f"model_cfg.{name}" for name in ("mtp", "value_head", "family", *LAYER_PLUG_INS)),
@@ -81,14 +81,17 @@ def keep_what_files_replaced(exp: Experiment, stored: dict[str, Any], identity: 
 
 
 def _summary_of_stored(value: Any) -> Any:
-    """As `summary` gives it for a section."""
+    """Returns a stored value in the form that `config.identity.summary` gives to a config's."""
     if isinstance(value, list):
         return [_summary_of_stored(item) for item in value]
     return value.get("tag", True) if isinstance(value, dict) else value
 
 
 def user_keys(asked: Experiment, stored: dict[str, Any] | None, earlier: Identity | None) -> list[str]:
-    """To repeat a recorded value, as a run's own config.yaml does with all of them, does not make it the user's."""
+    """Returns the keys whose values are the user's choice.
+
+    To repeat a recorded value, as a run's own config.yaml does with all of them, does not make it the user's.
+    """
 
     def repeats(setting: Setting) -> bool:
         recorded = stored_value(stored or {}, setting.key)
@@ -127,7 +130,10 @@ def _differing(settings: list[Setting], stored: dict[str, Any]) -> list[str]:
 
 
 def has_stored_value(setting: Setting, stored: dict[str, Any]) -> bool:
-    """A key that is newer than the run had its default in it. A budget in tokens is stored without `train_iters`."""
+    """Returns whether a run's `stored` config has this setting's value.
+
+    A key that is newer than the run had its default in it. A budget in tokens is stored without `train_iters`.
+    """
     recorded = stored_value(stored, setting.key)
     if recorded is MISSING:
         return not setting.is_set or setting.value == setting.default or setting.key == "trainer_cfg.train_iters"

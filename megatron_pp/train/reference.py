@@ -52,7 +52,8 @@ def frozen_reference(maker: ModelMaker) -> PackedModel:
 def _require_same_start(maker: ModelMaker, folder: Path) -> None:
     """A missing reference can be made again only from the weights that the run began with."""
     identity = maker.start.checkpoint and saved_identity(maker.start.checkpoint)
-    recorded, asked = identity.inputs if identity else {}, Asked(maker.exp)
+    recorded = identity.inputs if identity else {}
+    asked = Asked(maker.exp)
     is_branch = BRANCH_KEY in recorded  # then all of its weights came from there
     for key in [BRANCH_KEY] if is_branch else [key for key in WEIGHTS_KEYS if key in recorded]:
         if key not in asked.names or _may_have_changed(recorded[key], asked.input(key), is_branch):

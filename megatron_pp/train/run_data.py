@@ -65,7 +65,8 @@ def open_run_data(exp: Experiment, start: Start, mesh: Mesh) -> RunData:
 def open_named_sets(exp: Experiment, data: RunData, mesh: Mesh) -> NamedSets:
     """They keep the first phase's `seq_len`, so that each curve is of the same sequences from start to end."""
     cfg, history, sets = exp.data_cfg, data.history, {}
-    trained_on, named_before = data.datasets if isinstance(data, Corpus) else [], set(history.named_sets)
+    trained_on = data.datasets if isinstance(data, Corpus) else []
+    named_before = set(history.named_sets)
     for name, paths in (cfg.validation or {}).items():
         key = validation_key(name)
         opened = open_validation_set(key, paths, cfg, data.tokenizer, data.vocab_size, mesh, trained_on, history)
@@ -155,7 +156,8 @@ def _open_paths(exp: Experiment, cfg: DataConfig, start: Start, mesh: Mesh) -> C
     _forget_credentials(corpus)
     if in_use and next_step not in table.first_steps_of_phases:
         now = {it.content_id: history.sources[it.content_id] for it in corpus.phases[0].datasets}
-        gone, new = [earlier[key] for key in in_use if key not in now], [now[key] for key in now if key not in earlier]
+        gone = [earlier[key] for key in in_use if key not in now]
+        new = [now[key] for key in now if key not in earlier]
         if not cfg.allow_changed_data:
             _refuse_restarted_epochs(gone, new)
         if mesh.rank == 0:

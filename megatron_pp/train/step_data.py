@@ -132,7 +132,7 @@ def _streams_in(
     as_then = DataConfig([path], **(wanted.reading if wanted.path else cfg.reading()))  # type: ignore[arg-type]
     as_then = replace(as_then, url_cache_gb=cfg.url_cache_gb, url_retry_minutes=cfg.url_retry_minutes)
     with contextlib.suppress(DataError):
-        known_texts = [wanted] * bool(wanted.files) + history.known_texts()
+        known_texts = [wanted, *history.known_texts()] if wanted.files else history.known_texts()
         datasets = open_datasets(as_then, "--data", tokenizer, known_texts, True, mesh, is_strict=False)
         return {dataset.content_id: dataset.stream for dataset in datasets}
     return {}

@@ -33,7 +33,7 @@ def require_arguments(path: Path, saved: SavedArguments, cfg: MegatronPPModelCon
 
 
 def require_keys(path: Path, cfg: MegatronPPModelConfig, overridden: set[str]) -> None:
-    """For a model that overrides alone describe. `overridden` has the full name of each key that they set."""
+    """Asks for the keys that a model needs if overrides alone describe it. `overridden` has those that they set."""
 
     def is_given(key: str) -> bool:
         return any(f"{other}.".startswith(f"{key}.") for other in overridden)
