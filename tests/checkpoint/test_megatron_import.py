@@ -406,7 +406,7 @@ def test_a_config_is_refused_where_megatron_computes_otherwise(megatron_run, tmp
             "of shape [2, 32], where the model's layers.0.attention_norm.weight needs [1, 32]",
         ),
         ("llama", {"num_layers": "two"}, "num_layers"),
-        ("llama", {"num_layers": 10**9}, "<= 10000"),
+        ("llama", {"num_layers": 10**9}, "<= 1024"),
         ("llama", {"layernorm_zero_centered_gamma": None}, "pass --arg apply_layernorm_1p="),
         ("llama", {"qk_layernorm": True}, "has no decoder.layers.self_attention.q_layernorm.weight"),
         ("llama", TIED, "holds output_layer.weight, which the model has no place for"),

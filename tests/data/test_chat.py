@@ -257,10 +257,8 @@ def test_packing_trains_on_each_response_once_and_keeps_it_with_its_prompt(tmp_p
 def test_chats_that_do_not_fit_are_counted(tmp_path, caplog):
     path = save_jsonl(tmp_path / "a.jsonl", [{"prompt": "q" * size, "response": "a"} for size in (7, 8, 20)])
     open_corpus(path, seq_len=8, long_chats="drop")
-    assert (
-        "2 chats do not fit data_cfg.seq_len=8, so they are left out" in caplog.text
-        and "all would fit 21" in caplog.text
-    )
+    assert "2 chats do not fit data_cfg.seq_len=8, so they are left out" in caplog.text
+    assert "all would fit 21" in caplog.text
 
 
 def test_the_loss_of_a_run_is_that_of_the_responses_alone_in_any_layout(tmp_path, ranks):

@@ -143,7 +143,7 @@ def test_no_record_is_both_trained_on_and_scored_through_random_changes(tmp_path
         settings += [f"weights={[draw.choice([1, 2, 5]) for _ in paths]}", "global_batch_size=32"]
         if job and draw.random() < 0.15:  # a branch or a child, in place of a resume
             key = draw.choice(["branch_from", "init_from"])
-            run.settings, run.step = [f"{key}={run.folder}"], run.step * (key == "branch_from")
+            run.settings, run.step = [f"{key}={run.folder}"], run.step if key == "branch_from" else 0
             run.folder = tmp_path / f"run{job}"
         try:
             _, scored = run.job(paths, *settings)

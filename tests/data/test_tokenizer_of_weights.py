@@ -95,7 +95,7 @@ def weights_that_learnt_words(way):
     if way == "adapter":
         return ["pretrained=base", f"model_cfg.lora.adapter={save(save_adapter('adapter', save_model('base')))}"]
     train(experiment("run" if way == "resume" else "parent", "tokenizer=words"))
-    return ["exit_at_iter=2"] + [f"{way}=parent"] * (way != "resume")
+    return ["exit_at_iter=2"] if way == "resume" else ["exit_at_iter=2", f"{way}=parent"]
 
 
 @pytest.mark.parametrize("way", ["pretrained", "adapter", "init_from", "branch_from", "resume"])

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from megatron_pp import DataPlugIn, DataSource, OptimConfig, lm_trainer
+from megatron_pp import DataConfig, DataPlugIn, DataSource, Experiment, OptimConfig, lm_trainer
 from megatron_pp.config.overrides import apply_overrides
 from megatron_pp.data import content
 from tests.helpers import curve, error_of, read_metrics, tiny_experiment, tiny_model, weights_of
@@ -90,7 +90,8 @@ def test_two_ranks_go_on_in_the_folder_that_one_began(ranks):
 def test_one_changed_letter_in_a_large_file_is_another_experiment(cached, monkeypatch):
     monkeypatch.setattr(content, "_BYTES_WORTH_A_CACHE", 0 if cached else 1 << 26)
     write_text("text.jsonl", "a", count=5000)
-    train(), train()
+    train()
+    train()
     assert len(folders()) == 1
     Path("text.jsonl").write_text(Path("text.jsonl").read_text().replace("a 321 ", "b 321 ", 1))
     train()
@@ -196,7 +197,7 @@ def test_a_finished_run_in_a_named_folder_is_not_handed_back_for_other_settings_
 def test_a_run_that_went_on_from_its_config_file_is_still_found():
     train("exit_at_iter=1")
     (folder,) = folders()
-    lm_trainer.train(apply_overrides(type(experiment()).from_yaml(folder / "config.yaml"), ["exit_at_iter=2"]))
+    lm_trainer.train(apply_overrides(Experiment.from_yaml(folder / "config.yaml"), ["exit_at_iter=2"]))
     train()
     assert [starts_of(folder) for folder in folders()] == [3]
 
@@ -231,7 +232,7 @@ class Lines(DataPlugIn, tag="test_identity_lines"):
 
 def test_a_plug_in_with_other_samples_never_gets_the_finished_runs_model():
     exp = experiment()
-    exp.data_cfg = type(exp.data_cfg)(source=Lines(), seq_len=16)
+    exp.data_cfg = DataConfig(source=Lines(), seq_len=16)
     lm_trainer.train(exp)
     write_text("text.jsonl", "b")
     assert f"output_dir={folders()[0]}" in error_of(lm_trainer.train, exp)
@@ -256,7 +257,8 @@ def test_weights_are_known_by_their_content_and_a_run_needs_them_only_to_start(d
     tuned(dataset, "pretrained=base", "exit_at_iter=1")
     shutil.copytree("base", "copy")
     tuned(dataset, "pretrained=copy", "exit_at_iter=2")
-    shutil.rmtree("base"), shutil.rmtree("copy")
+    shutil.rmtree("base")
+    shutil.rmtree("copy")
     tuned(dataset, "pretrained=base", "exit_at_iter=3")
     assert [starts_of(folder) for folder in folders()] == [3]
     save_base("base", 1)
@@ -283,7 +285,9 @@ def test_a_rotary_base_that_gave_way_to_pretrained_is_not_the_same_as_one_that_r
 
 
 def test_other_weights_in_the_same_output_dir_are_refused_and_the_same_ones_are_not(dataset):
-    save_base("base", 0), save_base("other", 1), save_base("sharded", 0, max_shard_size="20KB")
+    save_base("base", 0)
+    save_base("other", 1)
+    save_base("sharded", 0, max_shard_size="20KB")
     tuned(dataset, "pretrained=base", "output_dir=run", "exit_at_iter=1")
     config = Path("run/config.yaml").read_text()
     assert "began from model_cfg.pretrained=base" in error_of(tuned, dataset, "pretrained=other", "output_dir=run")

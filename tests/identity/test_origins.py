@@ -171,13 +171,6 @@ def test_a_parents_balancing_and_adapter_outlive_a_lora_run(dataset):
     assert (saved("full").moe.aux_loss_coeff, saved("full").moe.bias_update_rate) == (0, 0.01)
 
 
-@pytest.mark.parametrize("key", ["weights", "weight", "label_ids", "target_ids", "lm_labels"])
-def test_other_names_for_a_mask_or_labels_are_refused_unless_they_describe_whole_sequences(key):
-    model = PackedModel(tiny_model(num_layers=1))
-    assert f"has {key}," in error_of(model.evaluate, [{"input_ids": IDS, key: IDS % 2}])
-    assert model.evaluate([{"input_ids": IDS, key: torch.tensor([0, 1])}]) == model.evaluate([IDS])
-
-
 def test_the_bases_balance_loss_outlives_lora_through_an_average_and_an_export(dataset):
     save_reference("base", "qwen3-moe", changes={"router_aux_loss_coef": 0.02})
     train(dataset, "lora", "pretrained=base", "lora=on", "train_iters=2", "checkpoint_cfg.interval=1")

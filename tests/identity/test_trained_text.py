@@ -21,7 +21,9 @@ def experiment(paths, *overrides):
 
 
 def test_a_file_that_went_into_a_token_file_is_refused_for_validation_and_the_other_way_round():
-    write_text("set/a.jsonl", "a"), write_text("set/b.jsonl", "b"), write_text("other.jsonl", "c")
+    write_text("set/a.jsonl", "a")
+    write_text("set/b.jsonl", "b")
+    write_text("other.jsonl", "c")
     cli.main(["preprocess", "set", "--tokenizer=bytes", "--output=tokens", "--workers=1"])
     assert "also trained on" in error_of(train, experiment("tokens", "validation.v=set/a.jsonl"))
     assert "also trained on" in error_of(train, experiment("set/b.jsonl", "validation.v=tokens"))
@@ -29,7 +31,8 @@ def test_a_file_that_went_into_a_token_file_is_refused_for_validation_and_the_ot
 
 
 def test_eval_marks_a_trained_file_that_has_grown_and_refuses_a_named_set_that_has_changed(capsys):
-    write_text("a.jsonl", "a"), write_text("v.jsonl", "v")
+    write_text("a.jsonl", "a")
+    write_text("v.jsonl", "v")
     train(experiment("a.jsonl", "validation.v=v.jsonl"))
     cli.main(["eval", "run"])
     write_text("v.jsonl", "w")

@@ -145,6 +145,13 @@ def test_cross_entropy_refuses_a_mask_or_weights_and_a_callers_loss_gets_them(mo
     assert model.logprobs([batch])[0].count_nonzero() == 3
 
 
+@pytest.mark.parametrize("key", ["weights", "weight", "label_ids", "target_ids", "lm_labels"])
+def test_other_names_for_a_mask_or_labels_are_refused_unless_they_describe_whole_sequences(model, key):
+    ids = IDS.repeat(2, 1)
+    assert f"has {key}," in error_of(model.evaluate, [{"input_ids": ids, key: ids % 2}])
+    assert model.evaluate([{"input_ids": ids, key: torch.tensor([0, 1])}]) == model.evaluate([ids])
+
+
 @pytest.mark.parametrize("mask", [[0, 0, 1, 1], [0, 1, 1, 0]], ids=["by input", "by target"])
 def test_a_mask_that_the_targets_already_follow_may_stay(model, mask):
     batch = {"input_ids": [[1, 2, 3, 4]], "targets": [[-100, 3, 4, -100]]}
