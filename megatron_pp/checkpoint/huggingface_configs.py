@@ -36,6 +36,7 @@ def stop_ids(checkpoint: Checkpoint, tokenizer: Tokenizer | None) -> list[int]:
 
 def write_configs(checkpoint: Checkpoint, folder: Path, tokenizer: Tokenizer | None, dtype: torch.dtype) -> None:
     cfg = checkpoint.manifest.saved_model_cfg()
+    of_the_model = config_for(cfg, base_file(checkpoint, "config.json").get("model_type"))
     imported, stops = base_config(checkpoint), stop_ids(checkpoint, tokenizer)
 
     def token_ids(stated: dict[str, Any]) -> dict[str, Any]:
@@ -47,7 +48,7 @@ def write_configs(checkpoint: Checkpoint, folder: Path, tokenizer: Tokenizer | N
     config: dict[str, Any] = {
         **token_ids(imported),
         **{key: imported[key] for key in _CARRIED_OVER if key in imported},
-        **config_for(cfg, imported.get("model_type")),
+        **of_the_model,
         "dtype": dtype_name(dtype),
         "torch_dtype": dtype_name(dtype),
     }

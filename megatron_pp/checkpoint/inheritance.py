@@ -16,12 +16,12 @@ def trained_length(checkpoint: Checkpoint) -> int | None:
 
 def router_balancing(checkpoint: Checkpoint) -> dict[str, float]:
     """Returns the keys of `moe` that the routers were last trained with. LoRA sets them to 0 while it freezes those."""
-    manifest = checkpoint.manifest
-    if not (moe := manifest.model_cfg["moe"]):
+    manifest, cfg = checkpoint.manifest, checkpoint.manifest.saved_model_cfg()
+    if cfg.moe is None:
         return {}
-    own = {key: moe[key] for key in MOE_TRAINING_KEYS}
+    own = {key: getattr(cfg.moe, key) for key in MOE_TRAINING_KEYS}
     # An average has merged its adapters, so only the record of its run tells that it had any.
-    had_lora = manifest.model_cfg["lora"] or manifest.extra.get("experiment", {}).get("model_cfg", {}).get("lora")
+    had_lora = cfg.lora or manifest.extra.get("experiment", {}).get("model_cfg", {}).get("lora")
     if any(own.values()) or not had_lora:
         return own
     if inherited := manifest.extra.get("identity", {}).get("parents_balancing"):

@@ -161,3 +161,12 @@ def test_a_run_saved_in_format_version_1_still_resumes_and_exports(tmp_path, mon
     continuation = ["model_cfg.parallel.pp=1", "model_cfg.params_dtype=float32", "trainer_cfg.exit_at_iter=None"]
     lm_trainer.main(Experiment.from_yaml("run/config.yaml"), continuation)
     assert_same_curve(read_metrics("run"), read_metrics("continued_in_fp32"))
+
+
+def test_a_run_starts_from_a_checkpoint_that_is_older_than_experts_and_lora(tmp_path, monkeypatch):
+    shutil.copytree(ROOT / "tests" / "checkpoint" / "format_v1", tmp_path, dirs_exist_ok=True)
+    monkeypatch.chdir(tmp_path)
+    child = ["pp=1", "init_from=run", "output_dir=child", "train_iters=0"]
+    lm_trainer.main(Experiment.from_yaml("run/config.yaml"), child)
+    cli.main(["export", "child", "exported"])
+    torch.testing.assert_close(load_file("exported/model.safetensors"), load_file("step_3.safetensors"), atol=0, rtol=0)
