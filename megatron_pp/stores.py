@@ -93,6 +93,8 @@ def _explained(error: Exception, url: str, key: str) -> MegatronPPError:
 
 def _http_status(error: BaseException | None) -> int | None:
     """As botocore, aiohttp and gcsfs give it."""
+    if type(error).__module__ == "aiohttp.http_exceptions":  # its parser has a code of 400 for a body that was cut off
+        return None
     response = getattr(error, "response", None)
     if isinstance(response, dict):
         return response.get("ResponseMetadata", {}).get("HTTPStatusCode")

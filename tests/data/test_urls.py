@@ -134,8 +134,9 @@ def test_other_drivers_give_the_same_samples(tmp_path, protocol):
 
 
 @contextlib.contextmanager
-def web_server(folder, answers_ranges):
-    """It gives only what is asked for with the signature `sig=open-sesame`."""
+def web_server(folder, answers_ranges, cut_off=()):
+    """It gives only what is asked for with the signature `sig=open-sesame`. A true `cut_off` halves that answer."""
+    cut_off = iter(cut_off)
 
     class Handler(http.server.SimpleHTTPRequestHandler):
         def send_head(self):
@@ -147,7 +148,7 @@ def web_server(folder, answers_ranges):
             self.send_response(206)
             self.send_header("Content-Length", str(len(content)))
             self.end_headers()
-            self.wfile.write(content)
+            self.wfile.write(content[: len(content) // 2] if next(cut_off, False) else content)
 
         def log_message(self, *_):
             pass
@@ -159,6 +160,13 @@ def web_server(folder, answers_ranges):
             yield f"http://127.0.0.1:{server.server_port}"
         finally:
             server.shutdown()
+
+
+def test_an_answer_that_is_cut_off_is_asked_for_again(tmp_path, caplog):
+    local = open_corpus(write_pair(tmp_path / "web" / "a", uneven(500)))
+    with web_server(tmp_path / "web", answers_ranges=True, cut_off=[True]) as root:
+        assert_same_data(open_corpus(f"{root}/a.bin?sig=open-sesame"), local)
+    assert "trying again" in caplog.text
 
 
 def test_a_web_server_gets_the_signature_with_every_file_and_must_answer_ranges(tmp_path):
