@@ -1,6 +1,7 @@
 """What travels with the weights: the tokenizer, its chat templates, the stop tokens, and the base model's settings."""
 
 import tempfile
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -24,6 +25,8 @@ from megatron_pp.urls import is_url
 PRETRAINED_FOLDER = "pretrained"
 _TOKENIZER_FOLDER, _BYTES = "tokenizer", "bytes"
 _MODEL_FILES = ("config.json", "generation_config.json")
+_RECORDS_FILE = "token_data/records.json"
+"""A run that has no tokenizer keeps the tokenizer records of its token files here."""
 _VERSION_1_FOLDER = "export_assets"
 
 
@@ -69,6 +72,16 @@ class Assets:
             return Assets(files, _BYTES, stops)
         return Assets(files | retried(lambda: _saved_files(tokenizer)), _TOKENIZER_FOLDER, stops)
 
+    def with_records(self, records: Iterable[TokenizerRecord]) -> "Assets":
+        """Keeps one record for each vocabulary, so that a tokenizer can be checked once the token files are gone."""
+        distinct = {(it.vocabulary, *it.added_tokens.items()): it for it in records if it.tokenizer}
+        files = {name: content for name, content in self.files.items() if name != _RECORDS_FILE}
+        if distinct:
+            files[_RECORDS_FILE] = msgspec.json.encode(
+                [msgspec.structs.replace(it, files=[]) for it in distinct.values()]
+            )
+        return replace(self, files=files)
+
 
 def saved_tokenizer(checkpoint: Checkpoint) -> str | None:
     """A name that loads the tokenizer which a checkpoint was trained with, if that is known."""
@@ -105,7 +118,13 @@ def base_config(checkpoint: Checkpoint) -> dict[str, Any]:
 
 
 def records_of_training_data(checkpoint: Checkpoint) -> list[TokenizerRecord]:
-    """Returns the tokenizer records of the token files that a checkpoint last trained on, if they are still on disk."""
+    """Returns the tokenizer records of the token files that a checkpoint last trained on.
+
+    Earlier releases kept no copy of them, so there they are known only while those files are on disk.
+    """
+    if _RECORDS_FILE in checkpoint.manifest.files:
+        (content,) = _contents({_RECORDS_FILE: checkpoint.folder / _RECORDS_FILE}).values()
+        return msgspec.json.decode(content, type=list[TokenizerRecord])
     history = msgspec.convert(checkpoint.manifest.extra.get("data", {}), History)
     groups = history.phases[-1].groups if history.phases else []
     used = {cursor.source: history.sources[cursor.source] for group in groups for cursor in group.cursors}

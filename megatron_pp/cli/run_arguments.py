@@ -42,7 +42,7 @@ def open_run(args: argparse.Namespace) -> tuple[Checkpoint, Tokenizer | None]:
 def tokenizer_of(checkpoint: Checkpoint, args: argparse.Namespace) -> Tokenizer | None:
     own = saved_tokenizer(checkpoint)
     if args.tokenizer:
-        named = load_tokenizer(args.tokenizer)
+        named = load_tokenizer(args.tokenizer, "--tokenizer")
         _require_fit(checkpoint, own, named, args.allow_new_vocabulary)
         return named
     if args.allow_new_vocabulary:

@@ -108,8 +108,8 @@ def _require_same_sources(corpus: Corpus, recorded: History) -> None:
 
 def _changed_since(name: str) -> DataError:
     return DataError(
-        f"{name} is not what it was at this step of the run, so the run's own evaluation cannot be repeated; "
-        "restore the files, or name the data to score with --data",
+        f"{name} is not what it was at this step of the run, or is read with another tokenizer, so the run's own "
+        "evaluation cannot be repeated; restore the files and use the run's tokenizer, or pass --data",
         on_every_rank=True,
     )
 

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from megatron_pp.checkpoint.history import Checkpoint, damage_of
 from megatron_pp.config.model import MegatronPPModelConfig
 from megatron_pp.config.optim import OptimConfig
+from megatron_pp.data.corpus import Corpus
 from megatron_pp.errors import CheckpointError, MegatronPPError
 from megatron_pp.experiment.experiment import Experiment
 from megatron_pp.experiment.timetable import Timetable
@@ -37,6 +38,8 @@ class ModelMaker:
         with mesh.failing_together():
             if mesh.rank == 0:
                 model.assets = model.assets.trained_with(data.tokenizer, data.stop_ids)
+                if data.tokenizer is None and isinstance(data, Corpus):
+                    model.assets = model.assets.with_records(it.record for it in data.datasets if it.record)
         return model
 
     def starting(

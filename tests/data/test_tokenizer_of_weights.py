@@ -244,10 +244,11 @@ def test_a_run_that_could_not_load_the_recorded_tokenizer_can_be_given_it_later(
     data = preprocess("words", "tokens")
     shutil.move("words", "elsewhere")
     train(experiment("run", data=data))
-    with pytest.raises(SystemExit):
-        cli.main(["export", "run", "hf", "--tokenizer=swapped"])
-    assert "has another vocabulary" in capsys.readouterr().err
     os.remove("tokens.tokenizer")
+    for name, message in ("swapped", "has another vocabulary"), ("./absent", "--tokenizer=./absent"):
+        with pytest.raises(SystemExit):
+            cli.main(["export", "run", "hf", f"--tokenizer={name}"])
+        assert message in capsys.readouterr().err
     cli.main(["export", "run", "hf", "--tokenizer=elsewhere"])
     assert transformers.AutoConfig.from_pretrained("hf").vocab_size == 8
     assert transformers.AutoTokenizer.from_pretrained("hf").encode("a <assistant>") == [2, 6]

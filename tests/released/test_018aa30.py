@@ -164,6 +164,9 @@ def test_a_checkpoint_gives_its_logits_and_its_tokenizer(kind):
 
 def test_a_run_on_token_files_can_be_given_the_tokenizer_that_they_record(capsys):
     """Its embedding ends at the data's highest id, so it has 27 rows for the tokenizer's 29 tokens."""
+    with pytest.raises(SystemExit):
+        cli.main(["export", str(FOLDERS["token_files"]), "exported", "--tokenizer=reversed_words"])
+    assert "name the tokenizer that made the training data" in capsys.readouterr().err
     cli.main(["export", str(FOLDERS["token_files"]), "exported", "--tokenizer=words"])
     assert transformers.AutoTokenizer.from_pretrained("exported").encode("av ez") == [2, 26]
     capsys.readouterr()
