@@ -18,7 +18,7 @@ from megatron_pp.train.loop import train_to_the_end
 from megatron_pp.train.loss import build_loss
 from megatron_pp.train.monitors import callbacks_of_run
 from megatron_pp.train.prepare import identity_of_job, prepare_run, report_nothing_left
-from megatron_pp.train.reference import frozen_reference
+from megatron_pp.train.reference import frozen_reference, keeps_a_reference
 from megatron_pp.train.run_data import open_named_sets, open_run_data
 from megatron_pp.train.run_model import ModelMaker
 from megatron_pp.train.start import find_start
@@ -52,6 +52,7 @@ def train(experiment: Experiment, *, callbacks: Sequence[Callback] = ()) -> Pack
             return maker.model_to_train(data)
         model = maker.model_to_train(data)
         loss = build_loss(exp.trainer_cfg.loss, model, functools.partial(frozen_reference, maker))
+        identity.has_reference = keeps_a_reference(job)
 
         job.folder.begin(exp, start.position.step if start.kind == "resume" else None)
         layout.remember(job)

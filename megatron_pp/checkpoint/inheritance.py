@@ -25,7 +25,7 @@ def router_balancing(checkpoint: Checkpoint) -> dict[str, float]:
     if any(own.values()) or not had_lora:
         return own
     if inherited := manifest.extra.get("identity", {}).get("parents_balancing"):
-        return inherited
+        return own | inherited
     if "model_type" in (base := base_config(checkpoint)):
         family, fields = text_config(base)
         return own | {"aux_loss_coeff": family.read_balance_coeff(fields)}

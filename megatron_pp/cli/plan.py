@@ -5,6 +5,8 @@ import math
 from dataclasses import replace
 
 from megatron_pp.config.auto import fewest_ranks
+from megatron_pp.config.model import SIZE_KEYS
+from megatron_pp.config.origins import is_set
 from megatron_pp.config.overrides import apply_overrides
 from megatron_pp.config.parallel import ParallelConfig
 from megatron_pp.config.schema import checked
@@ -22,6 +24,7 @@ from megatron_pp.plan.report import describe_layout, describe_search
 from megatron_pp.plan.search import search
 from megatron_pp.plan.vocabulary import vocabulary_without_data
 from megatron_pp.train.identity import Asked
+from megatron_pp.train.prepare import look_around
 
 _SHOWN = 5
 
@@ -84,7 +87,13 @@ def _hardware(args: argparse.Namespace, ranks: int, as_auto_sees_it: bool) -> Ha
 
 def _resolved(experiment: Experiment, ranks: int) -> Experiment:
     asked = Asked(experiment)
-    exp, doubts = resolve_offline(asked, ranks, asked.output_dir)
+    found, cfg = look_around(asked, asked.output_dir), asked.exp.model_cfg
+    if found.missing_parent and not (cfg.pretrained or any(is_set(cfg, size) for size in SIZE_KEYS)):
+        raise ConfigError(
+            f"{found.missing_parent} holds no checkpoint, and the recipe leaves the model's sizes to it; "
+            "correct that path, or set the sizes"
+        )
+    exp, doubts = resolve_offline(asked, found, ranks)
     (timetable := exp.timetable()).validate()
     exp.validate_shapes(ranks, timetable)
     for doubt in doubts:

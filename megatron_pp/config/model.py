@@ -34,6 +34,8 @@ MIXER_KEYS = (
     "attention_scalar",
 )
 """The keys that plain attention in every layer leaves unset."""
+SIZE_KEYS = ("num_layers", "hidden_size", "num_attention_heads")
+"""A recipe that sets these describes a model of its own."""
 WEIGHTLESS_KEYS = ("rope_theta", "rope_scaling", "sliding_window", "sliding_rope_theta", "norm_eps")
 """These parts of the architecture have no weights, so a new run may change them in a trained model."""
 ARCHITECTURE_KEYS = (

@@ -12,7 +12,13 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from megatron_pp.config.lora import LORA_STRUCTURE_KEYS
-from megatron_pp.config.model import ARCHITECTURE_KEYS, LAYER_PLUG_INS, WEIGHTLESS_KEYS, MegatronPPModelConfig
+from megatron_pp.config.model import (
+    ARCHITECTURE_KEYS,
+    LAYER_PLUG_INS,
+    SIZE_KEYS,
+    WEIGHTLESS_KEYS,
+    MegatronPPModelConfig,
+)
 from megatron_pp.config.moe import MOE_TRAINING_KEYS
 from megatron_pp.config.origins import Origin, Section, fill, first_time_of, is_set, note, origin_of, time_of
 from megatron_pp.config.rope import RopeScalingConfig
@@ -32,7 +38,6 @@ logger = logging.getLogger(__name__)
 _ADDED_BY_THE_USER = ("lora", "mtp", "value_head", *LAYER_PLUG_INS)
 _NONE_MEANS_OFF = ("rope_scaling", "sliding_window")
 """For every other key, None means unset."""
-_SIZES = ("num_layers", "hidden_size", "num_attention_heads")
 
 
 def _is_chosen(section: Any, name: str, since: int = 0, section_time: int = 0) -> bool:
@@ -73,7 +78,9 @@ def follow_parent(cfg: MegatronPPModelConfig, parent: MegatronPPModelConfig, len
     `length` is the longest sequence that the parent's weights have been trained on, if that is known.
     """
     names = [name for name in (*ARCHITECTURE_KEYS, "family") if name not in _ADDED_BY_THE_USER]
-    if cfg.pretrained or any(_is_chosen(cfg, name) and getattr(cfg, name) != getattr(parent, name) for name in _SIZES):
+    if cfg.pretrained or any(
+        _is_chosen(cfg, name) and getattr(cfg, name) != getattr(parent, name) for name in SIZE_KEYS
+    ):
         # The sizes are settled otherwise, and loading the checkpoint names any that it does not have.
         names = list(WEIGHTLESS_KEYS)
         if cfg.moe and parent.moe and not cfg.pretrained:
@@ -131,7 +138,9 @@ def with_pretrained(asked: MegatronPPModelConfig, saved: MegatronPPModelConfig |
     cfg = checked(type(asked), asked, "model_cfg")
     for name in dict.fromkeys([*settings, "tie_embeddings"]):
         if name == "moe" and cfg.moe and theirs.moe:
-            kept = [it for it in MOE_TRAINING_KEYS if is_set(cfg.moe, it) or origin_of(cfg.moe, it) == "checkpoint"]
+            # At a resume, a value that follows the weights is already the base's, where `saved` may have the user's.
+            settled = ("override", "user", "checkpoint", "weights") if is_saved else ("override", "user", "checkpoint")
+            kept = [it for it in MOE_TRAINING_KEYS if origin_of(cfg.moe, it) in settled]
             fill(cfg.moe, "weights", **{it: value for it, value in vars(theirs.moe).items() if it not in kept})
         elif name not in WEIGHTLESS_KEYS:  # `require_honoured` refuses any other value that the user chose
             fill(cfg, "weights", **{name: getattr(theirs, name)})
@@ -149,6 +158,12 @@ def _file_settings(config: Mapping[str, Any]) -> dict[str, Any]:
     if settings["moe"]:
         settings["moe"] = settings["moe"] | {"aux_loss_coeff": family.read_balance_coeff(fields)}
     return settings
+
+
+def pretrained_balancing(source: str) -> dict[str, float]:
+    """Returns the router losses that a pretrained model's config.json states."""
+    moe = _file_settings(read_config(source))["moe"] or {}
+    return {key: moe[key] for key in MOE_TRAINING_KEYS if key in moe}
 
 
 def _saved_settings(asked: MegatronPPModelConfig, saved: MegatronPPModelConfig) -> dict[str, Any]:
@@ -176,7 +191,7 @@ def _require_same_names(theirs: MegatronPPModelConfig, cfg: MegatronPPModelConfi
 
 def _require_clear_positions(asked: MegatronPPModelConfig, theirs: MegatronPPModelConfig) -> None:
     """A recipe for a model of the same sizes may mean to change its positions, or may describe another release."""
-    if any(is_set(asked, size) and getattr(asked, size) != getattr(theirs, size) for size in _SIZES):
+    if any(is_set(asked, size) and getattr(asked, size) != getattr(theirs, size) for size in SIZE_KEYS):
         return
     for name in WEIGHTLESS_KEYS:
         ours, found = getattr(asked, name), getattr(theirs, name)

@@ -21,12 +21,11 @@ from megatron_pp.train.default_folder import existing_default_folder
 from megatron_pp.train.describe import describe_model
 from megatron_pp.train.describe_plan import describe_timetable
 from megatron_pp.train.identity import Asked
-from megatron_pp.train.prepare import look_around, resolved_for_run
+from megatron_pp.train.prepare import Findings, look_around, naming_a_missing_parent, resolved_for_run
 from megatron_pp.train.resume import require_continues
 from megatron_pp.train.same_weights import require_same_weights
 from megatron_pp.train.start import Start, check_start, peek_start
 from megatron_pp.tuning.choice import require_sound_kernel_settings
-from megatron_pp.urls import without_credentials
 
 
 class Preflight(NamedTuple):
@@ -61,11 +60,13 @@ def dry_run(experiment: Experiment, world_size: int) -> str:
     return exp.to_yaml() + "\n".join(f"# {note}" for note in [*notes, *(f"warning: {doubt}" for doubt in doubts)])
 
 
-def resolve_offline(asked: Asked, world_size: int, folder: Path | None) -> tuple[Experiment, list[str]]:
-    """Returns the resolved experiment, with a warning if the recipe had to stand in for an unreachable `pretrained`."""
+def resolve_offline(asked: Asked, found: Findings, world_size: int) -> tuple[Experiment, list[str]]:
+    """Returns the resolved experiment, with a warning if the recipe had to stand in for its starting weights."""
     cfg, doubts = asked.exp.model_cfg, []
+    if found.missing_parent:
+        doubts.append(f"{found.missing_parent} holds no checkpoint yet, so the recipe was checked without it")
     try:
-        exp = resolved_for_run(asked, look_around(asked, folder), world_size)
+        exp = resolved_for_run(asked, found, world_size)
     except HubError as error:
         if cfg.vocab_size is None:  # the recipe does not spell the model out, so there is nothing to check
             raise
@@ -79,12 +80,14 @@ def resolve_offline(asked: Asked, world_size: int, folder: Path | None) -> tuple
 def check_without_data(asked: Asked, world_size: int) -> Preflight:
     """Makes every check of a job's start that needs neither its data nor its GPUs."""
     folder = asked.output_dir or existing_default_folder(asked)
-    exp, doubts = resolve_offline(asked, world_size, folder)
+    found = look_around(asked, folder)
+    exp, doubts = resolve_offline(asked, found, world_size)
     require_apart_from_parent(exp)
     start = peek_start(exp, folder)
-    doubts += _check_the_start(asked, exp, start, world_size)
-    if exp.model_cfg.parallel.auto:
-        require_a_layout(exp, start.timetable, world_size)
+    with naming_a_missing_parent(found):
+        _check_the_start(asked, exp, start, world_size)
+        if exp.model_cfg.parallel.auto:
+            require_a_layout(exp, start.timetable, world_size)
     for key, path in exp.data_cfg.named_paths():
         try:
             find_path(path, key)
@@ -93,17 +96,11 @@ def check_without_data(asked: Asked, world_size: int) -> Preflight:
     return Preflight(exp, doubts, folder, start)
 
 
-def _check_the_start(asked: Asked, exp: Experiment, start: Start, world_size: int) -> list[str]:
-    """Returns a warning if the run's parent has no checkpoint, which it may have by the time the job starts."""
-    cfg = exp.checkpoint_cfg
-    if cfg.branch_from and start.continued is None:
-        parent = without_credentials(cfg.branch_from)
-        return [f"checkpoint_cfg.branch_from={parent} holds no checkpoint yet, so the branch was not checked"]
+def _check_the_start(asked: Asked, exp: Experiment, start: Start, world_size: int) -> None:
     if start.continued:
         vocab_size = exp.model_cfg.vocab_size or start.continued.manifest.model_cfg["vocab_size"]
         require_continues(start.continued, with_vocabulary(exp, vocab_size))
+    elif exp.checkpoint_cfg.branch_from:  # a branch's schedule goes on from its parent's, which is not there yet
+        return
     check_start(start, exp, world_size)
     require_same_weights(asked, start)
-    if cfg.init_from and start.checkpoint is None:
-        return [f"checkpoint_cfg.init_from={without_credentials(cfg.init_from)} holds no checkpoint yet"]
-    return []

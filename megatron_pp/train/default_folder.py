@@ -235,6 +235,9 @@ def _reason_to_resume(asked: Asked, run: _Run, gap: _Gap) -> str | None:
         return f"is where SLURM job {job} was requeued, and the recipe has another {first_few(gap.settings)} by now"
     # A resume would keep some values that a new run takes from its starting weights, so unset keys tell nothing.
     unlike_its_start = [it for it in asked.settings if it.key in gap.settings]
+    never_given = [it for it in unlike_its_start if it.key not in (run.identity.user_keys or ())]
+    if len(never_given) == len(gap.settings):  # the command spells out values that the run left to its weights
+        return None
     was_changed_so = all(it.is_set and has_stored_value(it, run.stored) for it in unlike_its_start)
     if (
         was_changed_so

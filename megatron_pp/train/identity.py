@@ -23,7 +23,7 @@ from megatron_pp.config.schema import checked
 from megatron_pp.data.content import Content, read_content
 from megatron_pp.errors import ConfigError
 from megatron_pp.experiment.experiment import Experiment
-from megatron_pp.experiment.starting_weights import without_replaced_positions
+from megatron_pp.experiment.starting_weights import pretrained_balancing, without_replaced_positions
 from megatron_pp.files import digest_of_files
 from megatron_pp.lora.peft_files import KEY as ADAPTER_KEY
 from megatron_pp.seeds import derive_seed
@@ -78,7 +78,9 @@ class Identity(msgspec.Struct, omit_defaults=True):
     parents_length: int = 0
     """The longest sequence in the runs of ours that this one descends from."""
     parents_balancing: dict[str, float] = {}
-    """The keys of `moe` that its parent's routers were trained with."""
+    """The keys of `moe` that the routers of its starting weights were trained with."""
+    has_reference: bool | None = None
+    """Whether the run keeps a frozen reference for its loss. None if that was not recorded."""
 
 
 def identity_of(stored: dict[str, Any], recorded: Any = None) -> Identity:
@@ -190,8 +192,15 @@ class Asked:
             identity = Identity(chosen, inputs)
             if checkpoint:
                 identity.parents_length = checkpoint.manifest.longest_seq_len()
-                identity.parents_balancing = router_balancing(checkpoint)
+            identity.parents_balancing = self._balancing_at(checkpoint, kind)
         return msgspec.structs.replace(identity, slurm_job=os.environ.get("SLURM_JOB_ID"))
+
+    def _balancing_at(self, parent: Checkpoint | None, kind: str) -> dict[str, float]:
+        """Returns the router losses of a new run's starting weights. A branch has its parent's starting weights."""
+        if parent is None:
+            return pretrained_balancing(self.names[PRETRAINED_KEY]) if PRETRAINED_KEY in self.names else {}
+        earlier = saved_identity(parent) if kind == "branch" else None
+        return earlier.parents_balancing if earlier and not earlier.began_unrecorded else router_balancing(parent)
 
 
 def peek_named(name: str, key: str) -> Checkpoint | None:

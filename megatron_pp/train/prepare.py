@@ -1,6 +1,8 @@
 """Turns the experiment that a command asks for into the one that its job runs: in its folder, with every value."""
 
+import contextlib
 import logging
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -19,14 +21,20 @@ from megatron_pp.experiment.starting_weights import follow_parent
 from megatron_pp.optim.lr_schedule import schedule_of
 from megatron_pp.train.default_folder import default_folder
 from megatron_pp.train.identity import BRANCH_KEY, INIT_KEY, WEIGHTS_KEYS, Asked, Identity, saved_identity
-from megatron_pp.train.recorded_settings import changes_at_a_resume, keep_recorded, keep_what_files_replaced, user_keys
+from megatron_pp.train.recorded_settings import (
+    changes_at_a_resume,
+    follow_weights_again,
+    keep_recorded,
+    keep_what_files_replaced,
+    user_keys,
+)
 from megatron_pp.train.resume import saved_history
 from megatron_pp.train.run_data import RunData
 from megatron_pp.train.same_weights import require_same_weights
 from megatron_pp.train.start import Start
 from megatron_pp.train.watchdog import collective_timeout
 from megatron_pp.tuning.pins import pins_of
-from megatron_pp.urls import is_url
+from megatron_pp.urls import is_url, without_credentials
 
 logger = logging.getLogger(__name__)
 
@@ -38,6 +46,8 @@ class Findings(NamedTuple):
     own: Checkpoint | None
     parent: Checkpoint | None
     """The checkpoint of `branch_from` or `init_from`, if the run has none of its own."""
+    missing_parent: str | None = None
+    """That setting and its value, if the run needs the checkpoint and none was found."""
 
 
 def look_around(asked: Asked, folder: Path | None) -> Findings:
@@ -45,7 +55,10 @@ def look_around(asked: Asked, folder: Path | None) -> Findings:
     if own is None and asked.names.keys() & WEIGHTS_KEYS:
         own = asked.mirrored
     key = next((key for key in (BRANCH_KEY, INIT_KEY) if key in asked.names), None)
-    return Findings(folder, own, asked.peek_named(asked.names[key], key) if key and own is None else None)
+    if own or key is None:
+        return Findings(folder, own, None)
+    parent = asked.peek_named(asked.names[key], key)
+    return Findings(folder, None, parent, None if parent else f"{key}={without_credentials(asked.names[key])}")
 
 
 def resolved_for_run(asked: Asked, found: Findings, world_size: int) -> Experiment:
@@ -59,6 +72,7 @@ def resolved_for_run(asked: Asked, found: Findings, world_size: int) -> Experime
     if checkpoint and is_continued and (identity := saved_identity(checkpoint)):
         stored = checkpoint.manifest.extra["experiment"]
         keep_recorded(exp, stored, identity)
+        follow_weights_again(exp, stored, identity)
         began_from = identity.inputs.get(PRETRAINED_KEY)
         if saved and began_from and began_from.name == exp.model_cfg.pretrained:
             saved.pretrained = began_from.name  # a later job may have named a copy
@@ -69,10 +83,24 @@ def resolved_for_run(asked: Asked, found: Findings, world_size: int) -> Experime
             )
     if found.parent:
         _follow_parent(exp.model_cfg, found.parent)
-    exp = exp.resolved(world_size, saved if is_continued else None)
+    with naming_a_missing_parent(found):
+        exp = exp.resolved(world_size, saved if is_continued else None)
     pins_of(exp.model_cfg, exp.optim_cfg)  # so that a misspelt kernel is found before any rank starts
     schedule_of(exp.scheduled_optim_cfg())(max(1, exp.timetable().end))  # and a faulty schedule
     return exp
+
+
+@contextlib.contextmanager
+def naming_a_missing_parent(found: Findings) -> Iterator[None]:
+    """Without its parent a model has default sizes, which may be all that is wrong with its layout or adapters."""
+    try:
+        yield
+    except ConfigError as error:
+        if found.missing_parent is None:
+            raise
+        raise ConfigError(
+            f"{error} ({found.missing_parent} holds no checkpoint, so the keys that would follow it have our defaults)"
+        ) from None
 
 
 def _follow_parent(cfg: MegatronPPModelConfig, parent: Checkpoint) -> None:

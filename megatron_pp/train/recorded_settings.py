@@ -6,15 +6,17 @@ from typing import Any
 
 from megatron_pp.config.identity import Setting, settings_in, stored_value
 from megatron_pp.config.lora import LORA_STRUCTURE_KEYS
-from megatron_pp.config.model import LAYER_PLUG_INS, MegatronPPModelConfig
+from megatron_pp.config.model import LAYER_PLUG_INS, PRETRAINED_KEY, WEIGHTLESS_KEYS, MegatronPPModelConfig
 from megatron_pp.config.moe import MOE_TRAINING_KEYS, MoEConfig
-from megatron_pp.config.origins import fill, note, origin_of
+from megatron_pp.config.origins import Origin, fill, note, origin_of
 from megatron_pp.config.schema import checked, convert_field
 from megatron_pp.errors import MegatronPPError
 from megatron_pp.experiment.experiment import Experiment
 from megatron_pp.experiment.model import resolve_model
 from megatron_pp.train.identity import (
     ARCHITECTURE,
+    BRANCH_KEY,
+    INIT_KEY,
     MODEL_FILE_KEYS,
     WEIGHTS_KEYS,
     Identity,
@@ -26,6 +28,7 @@ _SAVE_DTYPE = "model_cfg.lora.save_dtype"
 _DEFAULTS_BEFORE_ORIGINS = {_SAVE_DTYPE: "bfloat16"}
 """These defaults were other ones in releases that stored no `user_keys`. Any other stored value was the user's."""
 _BALANCE_KEYS = tuple(f"model_cfg.moe.{name}" for name in MOE_TRAINING_KEYS)
+_WEIGHTLESS = tuple(f"model_cfg.{name}" for name in WEIGHTLESS_KEYS)
 _NEVER_FROM_FILES = (
     *(f"model_cfg.{name}" for name in ("mtp", "value_head", "family", *LAYER_PLUG_INS)),
     *_BALANCE_KEYS,
@@ -47,18 +50,39 @@ def keep_recorded(exp: Experiment, stored: dict[str, Any], identity: Identity) -
             _take(setting, setting.default)
 
 
+def follow_weights_again(exp: Experiment, stored: dict[str, Any], identity: Identity) -> None:
+    """Gives each key that the user has stopped setting the value of the run's starting weights, if it had any.
+
+    It comes after `keep_recorded` and before the model is resolved, which turns off the losses of frozen routers.
+    """
+    if identity.inputs.keys().isdisjoint((PRETRAINED_KEY, INIT_KEY, BRANCH_KEY)):
+        return
+    for setting in settings_in(exp):
+        if setting.is_set or setting.key not in (identity.user_keys or ()):
+            continue
+        if setting.key in _BALANCE_KEYS:
+            _take(setting, identity.parents_balancing.get(setting.name, setting.default), "weights")
+        elif _is_fixed_by_weights(setting.key) and (recorded := stored_value(stored, setting.key)) is not MISSING:
+            _take(setting, recorded)
+
+
+def _is_fixed_by_weights(key: str) -> bool:
+    """Returns whether a key can have had no other value than that of the starting weights."""
+    return key.startswith(ARCHITECTURE) and not key.startswith((*_NEVER_FROM_FILES, *_WEIGHTLESS, "model_cfg.lora"))
+
+
 def _was_set(setting: Setting, recorded: Any, identity: Identity) -> bool:
     if identity.user_keys is not None:
         return setting.key in identity.user_keys
     return recorded != _DEFAULTS_BEFORE_ORIGINS.get(setting.key, setting.default)
 
 
-def _take(setting: Setting, recorded: Any) -> None:
+def _take(setting: Setting, recorded: Any, origin: Origin = "checkpoint") -> None:
     if isinstance(recorded, dict) and setting.value is not None:
         return  # its keys come next
     value = convert_field(type(setting.holder), setting.name, recorded, setting.key)
-    fill(setting.holder, "checkpoint", **{setting.name: value})
-    note(setting.holder, setting.name, "checkpoint")
+    fill(setting.holder, origin, **{setting.name: value})
+    note(setting.holder, setting.name, origin)
 
 
 def keep_what_files_replaced(exp: Experiment, stored: dict[str, Any], identity: Identity) -> bool:
@@ -106,6 +130,7 @@ def changes_at_a_resume(asked: Experiment, stored: dict[str, Any], identity: Ide
     """Returns the keys that count, and that would get another value if `asked` resumed a run. It reads no file."""
     exp = checked(Experiment, asked)
     keep_recorded(exp, stored, identity)
+    follow_weights_again(exp, stored, identity)
     keep_what_files_replaced(exp, stored, identity)
     settings, stored_names = counted_settings(exp), input_names(stored)
     outside = [it for it in settings if not it.key.startswith(ARCHITECTURE)]

@@ -9,12 +9,13 @@ import shutil
 from dataclasses import replace
 from pathlib import Path
 
-from megatron_pp.checkpoint.history import REFERENCE_FOLDER, verified
+from megatron_pp.checkpoint.history import REFERENCE_FOLDER, Checkpoint, verified
 from megatron_pp.config.model import MegatronPPModelConfig
 from megatron_pp.errors import CheckpointError, DamagedCheckpointError
 from megatron_pp.experiment.experiment import Experiment
 from megatron_pp.packed_model import PackedModel
 from megatron_pp.train.identity import BRANCH_KEY, INIT_KEY, WEIGHTS_KEYS, Asked, Input, saved_identity
+from megatron_pp.train.job import Job
 from megatron_pp.train.run_model import ModelMaker
 from megatron_pp.train.start import starting_checkpoint
 
@@ -32,21 +33,31 @@ def frozen_reference(maker: ModelMaker) -> PackedModel:
         with mesh.failing_together():
             if mesh.rank == 0:
                 _require_same_start(maker, folder)
-        if mesh.rank == 0:
-            logger.warning("%s does not exist, so the reference is made again from the run's starting weights", folder)
     parent = starting_checkpoint(exp, mesh) if is_resumed else start.checkpoint
     is_branch, lora = exp.checkpoint_cfg.branch_from is not None, exp.model_cfg.lora
     inherited = parent.folder.resolve().with_name(REFERENCE_FOLDER) if parent and is_branch else None
     if inherited and mesh.from_first(inherited.exists()):
         model = _saved_reference(maker, inherited)
+    elif parent and inherited and _had_a_reference(parent, exp):
+        raise CheckpointError(
+            f"a branch takes its parent's frozen reference, and {inherited} does not exist; restore that folder, or "
+            f"start from the parent with {INIT_KEY}, which makes its present weights the reference",
+            on_every_rank=True,
+        )
     else:
         has_trained_adapter = bool((lora and lora.adapter) or (parent and parent.manifest.base))
         model = maker.starting(_model_cfg(exp, has_trained_adapter), None, parent)
+    if is_resumed and mesh.rank == 0:
+        logger.warning("%s does not exist, so the reference was made again as at the run's start", folder)
     with mesh.failing_together():
         if mesh.rank == 0:  # an earlier job may have left one, and ended before its first checkpoint
             shutil.rmtree(folder, ignore_errors=True)
     model.save_checkpoint(folder)
     return model
+
+
+def keeps_a_reference(job: Job) -> bool:
+    return (job.folder.checkpoints / REFERENCE_FOLDER).exists()
 
 
 def _require_same_start(maker: ModelMaker, folder: Path) -> None:
@@ -57,16 +68,27 @@ def _require_same_start(maker: ModelMaker, folder: Path) -> None:
     is_branch = BRANCH_KEY in recorded  # then all of its weights came from there
     for key in [BRANCH_KEY] if is_branch else [key for key in WEIGHTS_KEYS if key in recorded]:
         if key not in asked.names or _may_have_changed(recorded[key], asked.input(key), is_branch):
+            copies = "its parent or a mirror" if is_branch else "a mirror"
             raise CheckpointError(
                 f"the frozen reference {folder} does not exist, and {key} no longer gives the weights that the run "
-                f"began with, from {recorded[key].name}; restore that folder, or start a new run from this one with "
-                f"{INIT_KEY}, which makes its present weights the reference"
+                f"began with, from {recorded[key].name}; restore that folder, of which {copies} may have a copy, or "
+                f"start a new run from this one with {INIT_KEY}, which makes its present weights the reference"
             )
 
 
 def _may_have_changed(then: Input, now: Input, is_branch: bool) -> bool:
     """A name on the hub has no known content, and is trusted. A branch's parent is not, since it usually trains on."""
-    return then.content != now.content if then.content and now.content else is_branch
+    return then.content != now.content if then.content else is_branch
+
+
+def _had_a_reference(parent: Checkpoint, exp: Experiment) -> bool:
+    """A checkpoint of an earlier release does not say so. It had one if it had the loss that asks for one now."""
+    if (identity := saved_identity(parent)) is None:
+        return False
+    if identity.has_reference is not None:
+        return identity.has_reference
+    theirs, ours = parent.manifest.extra["experiment"]["trainer_cfg"].get("loss"), exp.trainer_cfg.loss
+    return theirs is not None and ours is not None and theirs["tag"] == ours.tag
 
 
 def _saved_reference(maker: ModelMaker, folder: Path) -> PackedModel:

@@ -150,6 +150,13 @@ def test_an_unfinished_run_is_not_begun_again_under_the_settings_that_it_was_giv
     assert f"set trainer_cfg.output_dir={folders()[0]} to go on" in error_of(train, "train_iters=8")
 
 
+def test_a_sweep_point_that_equals_the_bases_value_gets_a_folder_beside_an_unfinished_run(dataset):
+    save_reference("base", "qwen3-moe", changes={"router_aux_loss_coef": 0.003})
+    for point in [], ["moe.aux_loss_coeff=0.003"]:
+        tuned(dataset, "pretrained=base", "exit_at_iter=1", *point)
+    assert [starts_of(folder) for folder in folders()] == [1, 1]
+
+
 def test_a_renamed_recipe_hears_of_its_earlier_run(monkeypatch, caplog):
     train("exit_at_iter=2")
     monkeypatch.setattr(sys, "argv", ["copy.py"])

@@ -297,3 +297,33 @@ def test_an_adapter_is_saved_in_the_precision_that_it_was_trained_in(dtype):
     model.save_adapter("adapter")
     (norm,) = (it for name, it in load_file("adapter/adapter_model.safetensors").items() if "norm" in name)
     torch.testing.assert_close(norm, dict(model.named_parameters())["final_norm.weight"].detach(), atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("start", ["pretrained=base", "init_from=parent", "branch_from=parent"])
+@pytest.mark.parametrize(("lora", "expected"), [("lora=off", 0.003), ("lora=on", 0)])
+def test_a_key_that_is_dropped_at_a_resume_follows_the_starting_weights_again(dataset, start, lora, expected):
+    base = save_reference("base", "qwen3-moe", changes={"router_aux_loss_coef": 0.003})
+    model = MegatronPPModelConfig(**PLAIN)
+    train(dataset, "parent", "pretrained=base", lora, "train_iters=4", "exit_at_iter=0", model=model)
+    command = start, lora, "train_iters=4", *(["pretrained=base"] if "branch" in start else [])
+    dropped = "moe.aux_loss_coeff=0.05", "moe.z_loss_coeff=0.01", f"hidden_size={base.config.hidden_size}"
+    train(dataset, "run", *command, *dropped, "exit_at_iter=1", model=model)
+    assert saved("run").moe.aux_loss_coeff == 0.05
+    Path("base").rename("gone")
+    for step in (2, 3):
+        train(dataset, "run", *command, f"exit_at_iter={step}", model=model)
+        assert (saved("run").moe.aux_loss_coeff, saved("run").moe.z_loss_coeff) == (expected, 0)
+    train(dataset, "run", *command, *dropped, "exit_at_iter=4", model=model)
+    train(dataset, "run", *command, "train_iters=5", model=model)
+    assert saved("run").moe.aux_loss_coeff == expected
+
+
+def test_a_parent_that_does_not_exist_is_named_where_our_defaults_stand_in_for_it(capsys):
+    Path("child.py").write_text("import megatron_pp as mpp\ndef experiment(): return mpp.Experiment()\n")
+    for command in ["plan"], ["train", "ep=2"], ["train", "--dry-run", "pp=8"], ["slurm", "--nodes=8", "ep=2"]:
+        with pytest.raises(SystemExit):
+            cli.main([command[0], "child.py", *command[1:], "init_from=absent"])
+        assert "checkpoint_cfg.init_from=absent holds no checkpoint" in capsys.readouterr().err
+    for command in ["plan", "tiny"], ["train", "child.py", "--dry-run"]:
+        cli.main([*command, "init_from=absent"])
+        assert "warning: checkpoint_cfg.init_from=absent holds no checkpoint yet" in capsys.readouterr().out

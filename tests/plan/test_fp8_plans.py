@@ -14,9 +14,11 @@ from megatron_pp.plan.hardware import CARDS
 from megatron_pp.plan.search import search
 from megatron_pp.plan.weights import inventory_of
 from megatron_pp.train.identity import Asked
+from megatron_pp.train.prepare import Findings
 from tests.helpers import BF16, random_batch, tiny_experiment
 from tests.kernels.plain_fp8 import RECIPES
 
+NOTHING_FOUND = Findings(None, None, None)
 WIDE = BF16, "hidden_size=256", "model_cfg.ffn_hidden_size=384", "model_cfg.num_layers=1"
 EXPERTS = "model_cfg.moe={num_experts: 2, ffn_hidden_size: 128}"
 
@@ -85,10 +87,10 @@ def test_a_search_proposes_only_such_splits_too():
 )
 def test_a_dry_run_or_a_plan_refuses_the_widths_and_pins_that_a_run_would(settings, message):
     with pytest.raises(ConfigError, match=message):
-        resolve_offline(Asked(tiny_experiment("unread", "unwritten", *WIDE, *settings)), 1, None)
+        resolve_offline(Asked(tiny_experiment("unread", "unwritten", *WIDE, *settings)), NOTHING_FOUND, 1)
 
 
 def test_deepseek_v3_takes_block_scales():
     exp = apply_overrides(load_recipe("deepseek_v3"), ["fp8=true", "fp8_recipe=block"])
-    resolved, _ = resolve_offline(Asked(exp), exp.model_cfg.parallel.smallest_world_size, None)
+    resolved, _ = resolve_offline(Asked(exp), NOTHING_FOUND, exp.model_cfg.parallel.smallest_world_size)
     assert resolved.model_cfg.fp8_recipe == "block"
