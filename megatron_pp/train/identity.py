@@ -192,15 +192,10 @@ class Asked:
             identity = Identity(chosen, inputs)
             if checkpoint:
                 identity.parents_length = checkpoint.manifest.longest_seq_len()
-            identity.parents_balancing = self._balancing_at(checkpoint, kind)
+                identity.parents_balancing = router_balancing(checkpoint)
+            elif PRETRAINED_KEY in self.names:
+                identity.parents_balancing = pretrained_balancing(self.names[PRETRAINED_KEY])
         return msgspec.structs.replace(identity, slurm_job=os.environ.get("SLURM_JOB_ID"))
-
-    def _balancing_at(self, parent: Checkpoint | None, kind: str) -> dict[str, float]:
-        """Returns the router losses of a new run's starting weights. A branch has its parent's starting weights."""
-        if parent is None:
-            return pretrained_balancing(self.names[PRETRAINED_KEY]) if PRETRAINED_KEY in self.names else {}
-        earlier = saved_identity(parent) if kind == "branch" else None
-        return earlier.parents_balancing if earlier and not earlier.began_unrecorded else router_balancing(parent)
 
 
 def peek_named(name: str, key: str) -> Checkpoint | None:

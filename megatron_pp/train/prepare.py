@@ -72,7 +72,8 @@ def resolved_for_run(asked: Asked, found: Findings, world_size: int) -> Experime
     if checkpoint and is_continued and (identity := saved_identity(checkpoint)):
         stored = checkpoint.manifest.extra["experiment"]
         keep_recorded(exp, stored, identity)
-        follow_weights_again(exp, stored, identity)
+        if found.own:  # a new branch follows its parent, below
+            follow_weights_again(exp, stored, identity)
         began_from = identity.inputs.get(PRETRAINED_KEY)
         if saved and began_from and began_from.name == exp.model_cfg.pretrained:
             saved.pretrained = began_from.name  # a later job may have named a copy

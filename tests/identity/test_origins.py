@@ -318,6 +318,14 @@ def test_a_key_that_is_dropped_at_a_resume_follows_the_starting_weights_again(da
     assert saved("run").moe.aux_loss_coeff == expected
 
 
+@pytest.mark.parametrize("base", ["pretrained=base", "pretrained=None"])
+def test_a_branch_that_sets_no_balance_loss_keeps_its_parents(dataset, base):
+    save_reference("base", "qwen3-moe", changes={"router_aux_loss_coef": 0.003})
+    train(dataset, "parent", "pretrained=base", "moe.aux_loss_coeff=0.05", "train_iters=2", "exit_at_iter=1")
+    train(dataset, "run", "branch_from=parent", base, "train_iters=2", model=MegatronPPModelConfig(**PLAIN))
+    assert saved("run").moe.aux_loss_coeff == 0.05
+
+
 def test_a_parent_that_does_not_exist_is_named_where_our_defaults_stand_in_for_it(capsys):
     Path("child.py").write_text("import megatron_pp as mpp\ndef experiment(): return mpp.Experiment()\n")
     for command in ["plan"], ["train", "ep=2"], ["train", "--dry-run", "pp=8"], ["slurm", "--nodes=8", "ep=2"]:
