@@ -1,6 +1,6 @@
 """What a run takes over from the checkpoint that it starts from, beyond that checkpoint's own config."""
 
-from megatron_pp.checkpoint.assets import base_config
+from megatron_pp.checkpoint.assets import PRETRAINED_FOLDER, base_config
 from megatron_pp.checkpoint.history import Checkpoint
 from megatron_pp.config.moe import MOE_TRAINING_KEYS, MoEConfig
 from megatron_pp.families.registry import text_config
@@ -8,10 +8,12 @@ from megatron_pp.families.registry import text_config
 
 def trained_length(checkpoint: Checkpoint) -> int | None:
     """Returns the longest sequence that the weights have been trained on, in a pretrained base too, if it is known."""
-    of_the_base = base_config(checkpoint).get("max_position_embeddings")
-    if checkpoint.manifest.model_cfg["pretrained"] and not of_the_base:
-        return None  # its run may have been far shorter than its pretraining
-    return max(checkpoint.manifest.longest_seq_len(), of_the_base or 0) or None
+    manifest, of_the_base = checkpoint.manifest, base_config(checkpoint).get("max_position_embeddings")
+    # A checkpoint in a store lists its base's config.json, but that has not been fetched yet.
+    has_base = manifest.model_cfg["pretrained"] or f"{PRETRAINED_FOLDER}/config.json" in manifest.files
+    if has_base and not of_the_base:
+        return None  # its runs may have been far shorter than its pretraining
+    return max(manifest.longest_seq_len(), of_the_base or 0) or None
 
 
 def router_balancing(checkpoint: Checkpoint) -> dict[str, float]:

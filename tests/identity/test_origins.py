@@ -123,6 +123,18 @@ def test_yarn_stretches_a_parent_from_the_length_that_its_weights_were_trained_a
     assert "set model_cfg.rope_scaling.original_length" in error_of(train, dataset, "child", "init_from=bare", *yarn)
 
 
+def test_a_descendant_of_a_base_in_a_store_is_not_stretched_from_the_length_of_its_own_short_runs(dataset):
+    save_reference("base", changes={"max_position_embeddings": 64})
+    model, yarn = MegatronPPModelConfig(**PLAIN), "rope_scaling={kind: yarn, factor: 4}"
+    train(dataset, "tuned", "pretrained=base")
+    train(dataset, "child", "init_from=tuned", model=model)
+    train(dataset, "from_disk", "init_from=child", yarn, model=model)
+    assert saved("from_disk").rope_scaling.original_length == 64
+    in_a_store = f"init_from={Path('child').absolute().as_uri()}"
+    message = error_of(lambda: train(dataset, "from_store", in_a_store, yarn, model=model))
+    assert "set model_cfg.rope_scaling.original_length" in message
+
+
 def test_a_short_run_in_between_does_not_shorten_the_length_that_weights_were_trained_at(dataset):
     train(dataset, "long", "seq_len=64")
     train(dataset, "short", "init_from=long")
