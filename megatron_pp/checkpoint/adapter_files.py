@@ -46,7 +46,7 @@ def write_adapter(folder: Path, weights: Mapping[str, Tensor], outline: Outline,
         for name, tensor in tensors.items()
     }
     metadata = {"format_version": str(peft.ADAPTER_FORMAT_VERSION), "base_fingerprint": fingerprint}
-    metadata[peft.POSITIONS_FIELD] = json.dumps(_positions_of(outline.cfg))
+    metadata[peft.WEIGHTLESS_FIELD] = json.dumps(_weightless_settings_of(outline.cfg))
 
     def write() -> None:
         with new_folder(folder) as draft:
@@ -57,7 +57,7 @@ def write_adapter(folder: Path, weights: Mapping[str, Tensor], outline: Outline,
     retried(write)
 
 
-def _positions_of(cfg: MegatronPPModelConfig) -> dict[str, Any]:
+def _weightless_settings_of(cfg: MegatronPPModelConfig) -> dict[str, Any]:
     return {name: value for name, value in asdict(cfg).items() if name in WEIGHTLESS_KEYS}
 
 
@@ -110,8 +110,8 @@ def read_adapter(source: str, outline: Outline, fingerprint: str, chunks: Iterab
             raise files.for_another_base(f"{name} has no place in this model")
     if files.metadata.get("base_fingerprint", fingerprint) != fingerprint:
         raise files.for_another_base("the shapes agree, but the frozen weights differ")
-    ours = _positions_of(cfg)
-    for name, theirs in files.positions.items():
+    ours = _weightless_settings_of(cfg)
+    for name, theirs in files.weightless_settings.items():
         if theirs != ours[name] and not is_set(cfg, name):
             raise _needs_own_model(
                 source, f"was trained with model_cfg.{name}={theirs}, and this model has {ours[name]}"

@@ -36,6 +36,7 @@ def stop_ids(checkpoint: Checkpoint, tokenizer: Tokenizer | None) -> list[int]:
 
 def write_configs(checkpoint: Checkpoint, folder: Path, tokenizer: Tokenizer | None, dtype: torch.dtype) -> None:
     cfg = checkpoint.manifest.saved_model_cfg()
+    # This comes first, so that a family which is not loaded is reported under its config key.
     of_the_model = config_for(cfg, base_file(checkpoint, "config.json").get("model_type"))
     imported, stops = base_config(checkpoint), stop_ids(checkpoint, tokenizer)
 

@@ -63,7 +63,10 @@ def _require_fit(checkpoint: Checkpoint, own: str | None, named: Tokenizer, allo
         )
     if allow_new_vocabulary:
         return
-    if fault := changed_meaning(load_tokenizer(own), named) if own else mismatch and f"it {mismatch[1]}":
+    fault = changed_meaning(load_tokenizer(own), named) if own else None
+    if mismatch:
+        fault = f"it {mismatch[1]}"
+    if fault:
         raise ConfigError(
             f"--tokenizer {named.source} is not what {checkpoint.folder} was trained with: {fault}; "
             "name the tokenizer that made the training data, or pass --allow-new-vocabulary"

@@ -75,7 +75,7 @@ class Blend:
         return [self._next() for _ in range(start, stop)]
 
     def samples_within(self, stop: int, sizes: Sequence[int]) -> Iterator[tuple[int, int]]:
-        """Returns the first `stop` samples, less those beyond the size of their dataset, which cost no time."""
+        """Returns the first `stop` samples. Those beyond their dataset's size are skipped without being computed."""
 
         def entries(dataset: int, count: int) -> Iterator[tuple[int, int, int]]:
             return (self._entry(dataset, sample) for sample in range(count))

@@ -68,7 +68,7 @@ def _take_from_adapter(cfg: MegatronPPModelConfig, lora: LoRAConfig, saved: Mega
     else:
         files = AdapterFiles(str(lora.adapter), cfg, outline_of(replace(cfg, lora=None)).names)
         settings = files.settings()
-        follow_adapter(cfg, files.positions)
+        follow_adapter(cfg, files.weightless_settings)
         fill(cfg, "weights", tie_embeddings=cfg.tie_embeddings and not files.unties_embeddings)
         if cfg.pretrained:
             fill(cfg, "weights", vocab_size=files.vocab_size or cfg.vocab_size)

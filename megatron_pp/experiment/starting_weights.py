@@ -20,7 +20,7 @@ from megatron_pp.config.model import (
     MegatronPPModelConfig,
 )
 from megatron_pp.config.moe import MOE_TRAINING_KEYS
-from megatron_pp.config.origins import Origin, Section, fill, first_time_of, is_set, note, origin_of, time_of
+from megatron_pp.config.origins import Origin, Section, fill, first_time_of, is_open, is_set, note, origin_of, time_of
 from megatron_pp.config.rope import RopeScalingConfig
 from megatron_pp.config.schema import checked, values_of
 from megatron_pp.errors import ConfigError
@@ -95,10 +95,10 @@ def follow_parent(cfg: MegatronPPModelConfig, parent: MegatronPPModelConfig, len
     _stretch_from_their_length(cfg.rope_scaling, parent, length)
 
 
-def follow_adapter(cfg: MegatronPPModelConfig, positions: Mapping[str, Any]) -> None:
+def follow_adapter(cfg: MegatronPPModelConfig, weightless: Mapping[str, Any]) -> None:
     """Fills in unset rotary settings, window and epsilon from those that an adapter was trained with."""
-    theirs = checked(MegatronPPModelConfig, positions, "model_cfg")
-    for name in positions:
+    theirs = checked(MegatronPPModelConfig, weightless, "model_cfg")
+    for name in weightless:
         _follow(cfg, theirs, name, "checkpoint", _replaced_at(cfg, name))
 
 
@@ -138,9 +138,9 @@ def with_pretrained(asked: MegatronPPModelConfig, saved: MegatronPPModelConfig |
     cfg = checked(type(asked), asked, "model_cfg")
     for name in dict.fromkeys([*settings, "tie_embeddings"]):
         if name == "moe" and cfg.moe and theirs.moe:
-            # At a resume, a value that follows the weights is already the base's, where `saved` may have the user's.
-            settled = ("override", "user", "checkpoint", "weights") if is_saved else ("override", "user", "checkpoint")
-            kept = [it for it in MOE_TRAINING_KEYS if origin_of(cfg.moe, it) in settled]
+            kept = [it for it in MOE_TRAINING_KEYS if not is_open(cfg.moe, it)]
+            if is_saved:  # then `theirs` may hold a value that the user has stopped setting, in place of the base's
+                kept += [it for it in MOE_TRAINING_KEYS if origin_of(cfg.moe, it) == "weights"]
             fill(cfg.moe, "weights", **{it: value for it, value in vars(theirs.moe).items() if it not in kept})
         elif name not in WEIGHTLESS_KEYS:  # `require_honoured` refuses any other value that the user chose
             fill(cfg, "weights", **{name: getattr(theirs, name)})
@@ -181,7 +181,10 @@ def _require_same_family(asked: MegatronPPModelConfig, theirs: str | None) -> No
 
 
 def _require_same_names(theirs: MegatronPPModelConfig, cfg: MegatronPPModelConfig) -> None:
-    """With a window, a Llama is a Mistral, whose files are alike. Other families have no such twin."""
+    """Refuses a setting that turns the model into another family, unless both name their weights alike.
+
+    A Llama with a sliding window is a Mistral, which does.
+    """
     family = family_of(theirs)
     if (mismatch := family.mismatch(cfg)) and family_of(cfg).layer_names != family.layer_names:
         raise ConfigError(

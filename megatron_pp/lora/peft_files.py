@@ -19,7 +19,7 @@ from megatron_pp.lora.targets import Targets
 
 KEY = "model_cfg.lora.adapter"
 CONFIG_FILE, WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
-POSITIONS_FIELD = "model_cfg"
+WEIGHTLESS_FIELD = "model_cfg"
 """Under this name our adapters' metadata has the weightless keys, which a run may have changed in its base."""
 TENSOR_PREFIX = "base_model.model."
 ADAPTER_FORMAT_VERSION = 1
@@ -107,10 +107,10 @@ class AdapterFiles:
         return bool(self.trained & self._embeddings) and not self._keeps_ties
 
     @property
-    def positions(self) -> dict[str, Any]:
+    def weightless_settings(self) -> dict[str, Any]:
         """The rotary settings, window and epsilon that it was trained with. Empty if it does not say."""
         try:
-            stated = json.loads(self.metadata.get(POSITIONS_FIELD, "{}"))
+            stated = json.loads(self.metadata.get(WEIGHTLESS_FIELD, "{}"))
             return {name: stated[name] for name in WEIGHTLESS_KEYS if name in stated}
         except (ValueError, TypeError) as error:
             raise CheckpointError(f"the metadata of {self.weights_path} is damaged ({error}); restore it") from error

@@ -233,11 +233,12 @@ def _reason_to_resume(asked: Asked, run: _Run, gap: _Gap) -> str | None:
         return f"holds this experiment at step {run.step}, but {changed} had other content then"
     if job and job == run.identity.slurm_job and run.step != run.stored["trainer_cfg"].get("exit_at_iter"):
         return f"is where SLURM job {job} was requeued, and the recipe has another {first_few(gap.settings)} by now"
-    # A resume would keep some values that a new run takes from its starting weights, so unset keys tell nothing.
     unlike_its_start = [it for it in asked.settings if it.key in gap.settings]
-    never_given = [it for it in unlike_its_start if it.key not in (run.identity.user_keys or ())]
-    if len(never_given) == len(gap.settings):  # the command spells out values that the run left to its weights
+    set_by_its_user = run.identity.user_keys or ()
+    left_unset = [it for it in unlike_its_start if it.key not in set_by_its_user]
+    if len(left_unset) == len(gap.settings):  # the command only sets keys that the run leaves unset
         return None
+    # A resume would keep some values that a new run takes from its starting weights, so unset keys tell nothing.
     was_changed_so = all(it.is_set and has_stored_value(it, run.stored) for it in unlike_its_start)
     if (
         was_changed_so

@@ -26,7 +26,7 @@ from megatron_pp.train.identity import (
 
 _SAVE_DTYPE = "model_cfg.lora.save_dtype"
 _DEFAULTS_BEFORE_ORIGINS = {_SAVE_DTYPE: "bfloat16"}
-"""These defaults were other ones in releases that stored no `user_keys`. Any other stored value was the user's."""
+"""Releases that stored no `user_keys` had these defaults. There, a value unlike its default was the user's."""
 _BALANCE_KEYS = tuple(f"model_cfg.moe.{name}" for name in MOE_TRAINING_KEYS)
 _WEIGHTLESS = tuple(f"model_cfg.{name}" for name in WEIGHTLESS_KEYS)
 _NEVER_FROM_FILES = (

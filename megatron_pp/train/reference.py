@@ -34,19 +34,7 @@ def frozen_reference(maker: ModelMaker) -> PackedModel:
             if mesh.rank == 0:
                 _require_same_start(maker, folder)
     parent = starting_checkpoint(exp, mesh) if is_resumed else start.checkpoint
-    is_branch, lora = exp.checkpoint_cfg.branch_from is not None, exp.model_cfg.lora
-    inherited = parent.folder.resolve().with_name(REFERENCE_FOLDER) if parent and is_branch else None
-    if inherited and mesh.from_first(inherited.exists()):
-        model = _saved_reference(maker, inherited)
-    elif parent and inherited and _had_a_reference(parent, exp):
-        raise CheckpointError(
-            f"a branch takes its parent's frozen reference, and {inherited} does not exist; restore that folder, or "
-            f"start from the parent with {INIT_KEY}, which makes its present weights the reference",
-            on_every_rank=True,
-        )
-    else:
-        has_trained_adapter = bool((lora and lora.adapter) or (parent and parent.manifest.base))
-        model = maker.starting(_model_cfg(exp, has_trained_adapter), None, parent)
+    model = _new_reference(maker, parent)
     if is_resumed and mesh.rank == 0:
         logger.warning("%s does not exist, so the reference was made again as at the run's start", folder)
     with mesh.failing_together():
@@ -54,6 +42,24 @@ def frozen_reference(maker: ModelMaker) -> PackedModel:
             shutil.rmtree(folder, ignore_errors=True)
     model.save_checkpoint(folder)
     return model
+
+
+def _new_reference(maker: ModelMaker, parent: Checkpoint | None) -> PackedModel:
+    """Returns the parent's reference for a branch whose parent has one, and else the run's starting weights."""
+    exp = maker.exp
+    if parent and exp.checkpoint_cfg.branch_from is not None:
+        inherited = parent.folder.resolve().with_name(REFERENCE_FOLDER)
+        if maker.job.mesh.from_first(inherited.exists()):
+            return _saved_reference(maker, inherited)
+        if _had_a_reference(parent, exp):
+            raise CheckpointError(
+                f"a branch takes its parent's frozen reference, and {inherited} does not exist; restore that folder, "
+                f"or start from the parent with {INIT_KEY}, which makes its present weights the reference",
+                on_every_rank=True,
+            )
+    lora = exp.model_cfg.lora
+    has_trained_adapter = bool((lora and lora.adapter) or (parent and parent.manifest.base))
+    return maker.starting(_model_cfg(exp, has_trained_adapter), None, parent)
 
 
 def keeps_a_reference(job: Job) -> bool:
@@ -82,7 +88,10 @@ def _may_have_changed(then: Input, now: Input, is_branch: bool) -> bool:
 
 
 def _had_a_reference(parent: Checkpoint, exp: Experiment) -> bool:
-    """A checkpoint of an earlier release does not say so. It had one if it had the loss that asks for one now."""
+    """Returns whether the parent's run kept a frozen reference.
+
+    Earlier releases did not record that, so their runs are taken to have kept one if they used this run's loss.
+    """
     if (identity := saved_identity(parent)) is None:
         return False
     if identity.has_reference is not None:

@@ -23,7 +23,7 @@ def require_same_weights(asked: Asked, start: Start) -> None:
 
 
 def _are_the_same(asked: Asked, key: str, ours: Input, theirs: Input) -> bool:
-    """Weights under the same name count as the same in a restart, and else unless their files show otherwise."""
+    """Weights under the same name are the same unless their files show otherwise. A restart trusts the name."""
     if Path(ours.name).expanduser().resolve() == Path(theirs.name).expanduser().resolve():
         is_unknown = None in (ours.content, theirs.content)
         return is_unknown or ours.content == theirs.content or ours.is_later_than(theirs) or is_restart()
