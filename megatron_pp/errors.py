@@ -1,17 +1,29 @@
 """Errors that the user can act on. Commands print their message without a traceback."""
 
+import msgspec
+
 
 class MegatronPPError(Exception):
-    """The message names the cause and the fix."""
+    """Its message is the problem, and then the advice. Code that wants only one of the two reads that field."""
 
     on_every_rank = False
     """Whether all ranks are known to raise it, so that one of them can report it for all."""
-    is_passing = False
-    """Whether its cause may pass, as a storage fault may. Unlike `__cause__`, this travels to other ranks."""
+    is_transient = False
+    """Whether its cause may go away by itself, as an outage may. Unlike `__cause__`, this reaches other ranks."""
 
-    def __init__(self, *args: object, on_every_rank: bool = False) -> None:
+    def __init__(self, *args: object, advice: str | None = None, on_every_rank: bool = False) -> None:
         super().__init__(*args)
+        self.advice = advice
+        """What the user can do about it."""
         self.on_every_rank |= on_every_rank
+
+    @property
+    def problem(self) -> str:
+        """What went wrong, without the advice."""
+        return super().__str__()
+
+    def __str__(self) -> str:
+        return f"{self.problem}; {self.advice}" if self.advice else self.problem
 
 
 class ConfigError(MegatronPPError, ValueError):
@@ -41,15 +53,27 @@ class OutOfMemoryError(TrainingError):
 class FaultyRankError(TrainingError):
     """Some rank computes wrongly. A restart without its node gets past it."""
 
-    is_passing = True
+    is_transient = True
     nodes: tuple[str, ...] = ()
     """The nodes to keep out. Empty if the fault could not be pinned on any."""
 
 
-class StoreDownError(MegatronPPError):
-    """An object store does not answer."""
+class StoreError(MegatronPPError):
+    """A request to an object store failed."""
 
-    is_passing = True
+
+class StoreDownError(StoreError):
+    """An object store does not answer, or fails in another way that is transient."""
+
+    is_transient = True
+
+
+class StoreRefusedError(StoreError, ConfigError):
+    """An object store refused a request, and would refuse it again."""
+
+
+class NotInStoreError(StoreRefusedError):
+    """An object store answered that it has no such file or bucket."""
 
 
 class TrainingStopped(MegatronPPError):
@@ -64,3 +88,24 @@ class CheckpointError(MegatronPPError, RuntimeError):
 
 class DamagedCheckpointError(CheckpointError):
     """A checkpoint's files are not the ones that were written."""
+
+
+class ErrorRecord(msgspec.Struct):
+    """One of the errors above as plain data, which can be sent to another rank as JSON."""
+
+    kind: str
+    problem: str
+    advice: str | None
+    is_transient: bool
+
+    @staticmethod
+    def of(error: MegatronPPError) -> "ErrorRecord":
+        return ErrorRecord(type(error).__name__, error.problem, error.advice, error.is_transient)
+
+    def to_error(self) -> MegatronPPError:
+        kind = globals().get(self.kind)
+        if not (isinstance(kind, type) and issubclass(kind, MegatronPPError)):
+            kind = MegatronPPError
+        error = kind(self.problem, advice=self.advice)
+        error.is_transient = self.is_transient
+        return error

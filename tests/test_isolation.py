@@ -7,7 +7,7 @@ from pathlib import Path
 import huggingface_hub.constants
 import pytest
 
-from megatron_pp.files import user_cache_dir
+from megatron_pp.storage.files import user_cache_dir
 from tests.helpers import ROOT
 
 

@@ -16,12 +16,12 @@ from megatron_pp.config.dtypes import to_dtype
 from megatron_pp.config.model import WEIGHTLESS_KEYS, MegatronPPModelConfig
 from megatron_pp.config.origins import is_set
 from megatron_pp.errors import CheckpointError
-from megatron_pp.files import new_folder, save_tensors, write_synced
 from megatron_pp.lora import peft_files as peft
 from megatron_pp.lora.targets import Targets
 from megatron_pp.outline import Outline
 from megatron_pp.parallel.chunks import Chunk
-from megatron_pp.retries import retried
+from megatron_pp.storage.files import new_folder, save_tensors, write_synced
+from megatron_pp.storage.retry import retried
 
 logger = logging.getLogger(__name__)
 

@@ -19,7 +19,7 @@ from megatron_pp.data.tokenizer_record import TokenizerRecord
 from megatron_pp.errors import CheckpointError, DataError
 from megatron_pp.families.registry import text_config
 from megatron_pp.hub import find_file, read_json
-from megatron_pp.retries import retried
+from megatron_pp.storage.retry import retried
 from megatron_pp.urls import is_url
 
 PRETRAINED_FOLDER = "pretrained"

@@ -18,9 +18,9 @@ from megatron_pp.checkpoint.history import (
     step_of,
 )
 from megatron_pp.checkpoint.manifest import MANIFEST_FILE, Manifest, describe_file
-from megatron_pp.checkpoint.remote_folder import RemoteFolder, for_each_file, require_inside
 from megatron_pp.errors import CheckpointError, DamagedCheckpointError
-from megatron_pp.files import hidden_draft, publish_folder, set_aside, sync_to_disk, write_synced
+from megatron_pp.storage.files import hidden_draft, publish_folder, set_aside, sync_to_disk, write_synced
+from megatron_pp.storage.store import Store, for_each_file, require_inside
 
 logger = logging.getLogger(__name__)
 
@@ -28,14 +28,14 @@ logger = logging.getLogger(__name__)
 class RemoteCheckpoint(NamedTuple):
     """One whose manifest is there. That is written last, so its copy was once complete."""
 
-    store: RemoteFolder
+    store: Store
     name: str
     """Of its folder in the store. Empty if the store's URL is the checkpoint itself."""
     manifest: Manifest
     manifest_bytes: bytes
 
     @staticmethod
-    def at(store: RemoteFolder, name: str) -> "RemoteCheckpoint | None":
+    def at(store: Store, name: str) -> "RemoteCheckpoint | None":
         path = posixpath.join(name, MANIFEST_FILE)
         if (content := store.read(path)) is None:
             return None
@@ -48,13 +48,13 @@ class RemoteCheckpoint(NamedTuple):
         return RemoteCheckpoint.at(self.store, posixpath.join(self.name, "..", name))
 
 
-def remote_steps(store: RemoteFolder, root: str = CHECKPOINTS_FOLDER) -> dict[int, str]:
+def remote_steps(store: Store, root: str = CHECKPOINTS_FOLDER) -> dict[int, str]:
     """The name of each step's folder, newest first. Some may be half-copied."""
     found = {step: posixpath.join(root, name) for name in store.names_in(root) if (step := step_of(name)) is not None}
     return dict(sorted(found.items(), reverse=True))
 
 
-def names_of_checkpoints(store: RemoteFolder) -> Iterator[str]:
+def names_of_checkpoints(store: Store) -> Iterator[str]:
     """Newest first, for a URL that is one checkpoint, a run or its mirror, or a folder of checkpoints."""
     if store.read(MANIFEST_FILE) is not None:
         yield ""
@@ -63,7 +63,7 @@ def names_of_checkpoints(store: RemoteFolder) -> Iterator[str]:
 
 
 def first_usable(
-    store: RemoteFolder, names: Iterator[str], use: Callable[[RemoteCheckpoint], object], faults: list[str]
+    store: Store, names: Iterator[str], use: Callable[[RemoteCheckpoint], object], faults: list[str]
 ) -> RemoteCheckpoint | None:
     """The first for which `use` finds no damage. What was wrong with those before it is added to `faults`."""
     for name in names:
@@ -76,7 +76,7 @@ def first_usable(
     return None
 
 
-def use_last_checkpoint(store: RemoteFolder, use: Callable[[RemoteCheckpoint], object]) -> RemoteCheckpoint:
+def use_last_checkpoint(store: Store, use: Callable[[RemoteCheckpoint], object]) -> RemoteCheckpoint:
     """Calls `use` on the last checkpoint at a URL. `use` raises DamagedCheckpointError if its files are damaged."""
     require_not_set_aside(posixpath.basename(store.shown("").partition("?")[0].rstrip("/")), str(store))
     faults: list[str] = []

@@ -11,8 +11,8 @@ from megatron_pp.checkpoint.model_state import ModelState
 from megatron_pp.checkpoint.saver import Saver
 from megatron_pp.distributed.mesh import Mesh
 from megatron_pp.errors import CheckpointError
-from megatron_pp.files import set_aside
-from megatron_pp.retries import retried
+from megatron_pp.storage.files import set_aside
+from megatron_pp.storage.retry import retried
 
 logger = logging.getLogger(__name__)
 

@@ -14,8 +14,8 @@ from megatron_pp.checkpoint.manifest import MANIFEST_FILE, Manifest
 from megatron_pp.checkpoint.tensor_store import METADATA_FILE
 from megatron_pp.distributed.mesh import Mesh
 from megatron_pp.errors import CheckpointError, DamagedCheckpointError
-from megatron_pp.files import DRAFT_SUFFIX, hidden_draft, set_aside
-from megatron_pp.retries import retried
+from megatron_pp.storage.files import DRAFT_SUFFIX, hidden_draft, set_aside
+from megatron_pp.storage.retry import retried
 from megatron_pp.urls import without_credentials
 
 logger = logging.getLogger(__name__)

@@ -17,7 +17,7 @@ from megatron_pp.data.tokenizer import Tokenizer, load_tokenizer
 from megatron_pp.errors import CheckpointError, DataError
 from megatron_pp.families.family import BALANCE_FIELDS
 from megatron_pp.families.registry import config_for, text_config
-from megatron_pp.files import write_atomically
+from megatron_pp.storage.files import write_atomically
 
 logger = logging.getLogger(__name__)
 

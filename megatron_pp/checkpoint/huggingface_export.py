@@ -20,10 +20,10 @@ from megatron_pp.checkpoint.reader import CheckpointReader
 from megatron_pp.checkpoint.weight_files import INDEX_FILE, SINGLE_FILE
 from megatron_pp.data.tokenizer import Tokenizer
 from megatron_pp.errors import CheckpointError
-from megatron_pp.files import new_folder, save_tensors
 from megatron_pp.kernels.device import HOST, release_cached_memory
 from megatron_pp.parallel.chunks import WEIGHTS, Chunk, whole_chunk
-from megatron_pp.retries import retried
+from megatron_pp.storage.files import new_folder, save_tensors
+from megatron_pp.storage.retry import retried
 
 logger = logging.getLogger(__name__)
 

@@ -12,8 +12,8 @@ from megatron_pp.config.model import FP8Recipe, MegatronPPModelConfig
 from megatron_pp.config.schema import checked
 from megatron_pp.errors import CheckpointError, DamagedCheckpointError
 from megatron_pp.families.registry import architecture_of
-from megatron_pp.files import sha256_of, write_atomically
-from megatron_pp.retries import retried
+from megatron_pp.storage.files import sha256_of, write_atomically
+from megatron_pp.storage.retry import retried
 
 CHECKPOINT_FORMAT_VERSION = 2
 MANIFEST_FILE = "manifest.json"

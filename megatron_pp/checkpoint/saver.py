@@ -18,10 +18,10 @@ from megatron_pp.checkpoint.tensor_store import METADATA_FILE, Written, write_ch
 from megatron_pp.distributed.mesh import FirstValue, Mesh, portable, shared_failure
 from megatron_pp.distributed.store_channel import StoreChannel
 from megatron_pp.errors import CheckpointError, ConfigError, MegatronPPError
-from megatron_pp.files import DRAFT_SUFFIX, hidden_draft, is_free, publish_folder, write_synced
 from megatron_pp.kernels.device import host_buffer_like, synchronize
 from megatron_pp.parallel.chunks import WEIGHTS, Chunk
-from megatron_pp.retries import may_pass, retried
+from megatron_pp.storage.files import DRAFT_SUFFIX, hidden_draft, is_free, publish_folder, write_synced
+from megatron_pp.storage.retry import is_transient, retried
 
 logger = logging.getLogger(__name__)
 
@@ -163,7 +163,7 @@ class Saver:
                     f"cannot save {folder}: {error.strerror or error}; earlier checkpoints are intact, "
                     "so free space or fix the folder, and run again"
                 )
-                failure.is_passing = may_pass(error)
+                failure.is_transient = is_transient(error)
                 return failure
             except MegatronPPError as error:
                 return portable(error)

@@ -16,7 +16,7 @@ from torch.distributed.checkpoint.storage import WriteResult
 
 from megatron_pp.errors import CheckpointError
 from megatron_pp.parallel.chunks import Chunk
-from megatron_pp.retries import retried
+from megatron_pp.storage.retry import retried
 from megatron_pp.torch_internals import CHECKPOINT_METADATA_GLOBALS
 
 METADATA_FILE = ".metadata"

@@ -14,9 +14,9 @@ from typing import Any, NamedTuple
 
 from megatron_pp.checkpoint.history import CHECKPOINTS_FOLDER
 from megatron_pp.checkpoint.manifest import MANIFEST_FILE, Manifest
-from megatron_pp.checkpoint.remote_folder import RemoteFolder, for_each_file
 from megatron_pp.errors import DamagedCheckpointError
-from megatron_pp.files import hidden_draft
+from megatron_pp.storage.files import hidden_draft
+from megatron_pp.storage.store import Store, for_each_file
 
 ABANDONED_SUFFIX = ".abandoned"
 _WITHDRAWN_MANIFEST = MANIFEST_FILE + ABANDONED_SUFFIX
@@ -34,7 +34,7 @@ class Copy(NamedTuple):
 class MirroredCheckpoints:
     """One thread at a time may use it."""
 
-    def __init__(self, store: RemoteFolder) -> None:
+    def __init__(self, store: Store) -> None:
         self._store = store
         self.copies: dict[str, Copy] = {}
         """By the name of their folder, as of the last `survey` and the changes since."""

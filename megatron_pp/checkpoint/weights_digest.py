@@ -5,9 +5,9 @@ import json
 import os
 from pathlib import Path
 
+from megatron_pp.background import concurrently
 from megatron_pp.checkpoint.manifest import Manifest
 from megatron_pp.checkpoint.weight_files import INDEX_FILE, SINGLE_FILE
-from megatron_pp.data.background import concurrently
 from megatron_pp.data.token_stream import sampled_ranges
 from megatron_pp.hub import read_json
 from megatron_pp.lora.peft_files import WEIGHTS_FILE

@@ -6,15 +6,15 @@ import json
 from pathlib import Path
 from typing import NamedTuple
 
+from megatron_pp.background import concurrently
 from megatron_pp.config.data import BUILTIN_CORPUS, DataConfig
-from megatron_pp.data.background import concurrently
 from megatron_pp.data.documents import standard_library_files
 from megatron_pp.data.file_ids import sampled_file_id
 from megatron_pp.data.sources import find_anywhere
 from megatron_pp.data.token_files import open_token_file
 from megatron_pp.data.url_store import Stores, cache_folder
 from megatron_pp.errors import DataError
-from megatron_pp.files import digest_of_files, stamps_of, write_atomically
+from megatron_pp.storage.files import digest_of_files, stamps_of, write_atomically
 
 _BYTES_WORTH_A_CACHE = 1 << 26
 _DIGESTS_FOLDER = "digests"

@@ -6,9 +6,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from megatron_pp.background import concurrently, one_by_one
 from megatron_pp.config.data import BUILTIN_CORPUS, DataConfig
 from megatron_pp.data import history
-from megatron_pp.data.background import concurrently, one_by_one
 from megatron_pp.data.documents import read_documents, read_source_code, standard_library_files
 from megatron_pp.data.indexed import IndexedStream
 from megatron_pp.data.sources import Source, find_anywhere

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from megatron_pp.data.background import concurrently, one_by_one
+from megatron_pp.background import concurrently, one_by_one
 from megatron_pp.data.token_stream import TokenStream
 from megatron_pp.data.windows import Span
 from megatron_pp.kernels.cross_entropy import NO_TARGET

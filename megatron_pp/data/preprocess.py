@@ -23,8 +23,8 @@ from megatron_pp.data.tokenizer import Tokenizer
 from megatron_pp.data.tokenizer_record import RECORD_SUFFIX, TokenizerRecord
 from megatron_pp.data.tokenizing import tokenize_files
 from megatron_pp.errors import DataError
-from megatron_pp.files import hidden_draft, write_synced
-from megatron_pp.retries import retried
+from megatron_pp.storage.files import hidden_draft, write_synced
+from megatron_pp.storage.retry import retried
 
 logger = logging.getLogger(__name__)
 

@@ -8,8 +8,8 @@ from typing import Self
 
 from torch import Tensor
 
+from megatron_pp.background import Result, in_background
 from megatron_pp.config.trainer import TrainerConfig
-from megatron_pp.data.background import Result, in_background
 from megatron_pp.data.corpus import Corpus
 from megatron_pp.data.plug_in_data import PlugInData
 from megatron_pp.data.validation import ValidationSet

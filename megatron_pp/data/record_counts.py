@@ -16,7 +16,7 @@ from megatron_pp.data.text_groups import FilePart
 from megatron_pp.data.token_cache import CACHE_FORMAT_VERSION, tokenizing_id
 from megatron_pp.data.tokenizer import Tokenizer
 from megatron_pp.errors import DataError
-from megatron_pp.files import hidden_draft, write_synced
+from megatron_pp.storage.files import hidden_draft, write_synced
 
 _CACHED_FROM_BYTES = 1 << 18
 

@@ -5,8 +5,8 @@ import functools
 import os
 from collections.abc import Iterable
 
+from megatron_pp.background import concurrently, one_by_one
 from megatron_pp.config.data import BUILTIN_CORPUS, DataConfig
-from megatron_pp.data.background import concurrently, one_by_one
 from megatron_pp.data.indexed import IndexedStream
 from megatron_pp.data.sources import find_anywhere
 from megatron_pp.data.tokenizer import load_tokenizer

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from megatron_pp.data.background import concurrently
+from megatron_pp.background import concurrently
 from megatron_pp.data.folder_faults import mixed_splits, mixed_types
 from megatron_pp.data.loss_mask import MASK_SUFFIX
 from megatron_pp.data.tokenizer_record import RECORD_SUFFIX

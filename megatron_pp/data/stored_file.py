@@ -14,7 +14,7 @@ import numpy as np
 from megatron_pp.data.url_file import UrlFile
 from megatron_pp.data.url_path import DataPath
 from megatron_pp.errors import DataError
-from megatron_pp.retries import may_pass, retried
+from megatron_pp.storage.retry import is_transient, retried
 
 MAX_OPEN_FILES = 256
 _RETRY_SECONDS = 120.0
@@ -35,7 +35,7 @@ class StoredFile:
             try:
                 return read()
             except OSError as error:
-                if not may_pass(error):
+                if not is_transient(error):
                     raise
                 return retried(read, _RETRY_SECONDS)
         except OSError as error:

@@ -20,7 +20,7 @@ from megatron_pp.data.history import Source
 from megatron_pp.data.sources import JSON_SUFFIXES, format_suffix
 from megatron_pp.data.stored_file import StoredFile
 from megatron_pp.errors import DataError
-from megatron_pp.files import hidden_draft, sync_to_disk
+from megatron_pp.storage.files import hidden_draft, sync_to_disk
 
 _MAX_COMPARISONS = 4096
 """Looking for one file inside another costs a few reads, so beyond this many pairs only equal names are tried."""

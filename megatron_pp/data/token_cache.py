@@ -17,8 +17,8 @@ from megatron_pp.data.tokenizer import Tokenizer
 from megatron_pp.data.tokenizer_record import RECORD_SUFFIX, TokenizerRecord
 from megatron_pp.data.tokenizing import Read, tokenize_files
 from megatron_pp.errors import DataError
-from megatron_pp.files import stamps_of, write_synced
-from megatron_pp.retries import may_pass, retried
+from megatron_pp.storage.files import stamps_of, write_synced
+from megatron_pp.storage.retry import is_transient, retried
 
 logger = logging.getLogger(__name__)
 
@@ -80,7 +80,7 @@ def _find(entry: Path, name: str, tokenizer: Tokenizer) -> Entry | None:
         try:
             return _open(folder, name)
         except DataError as error:
-            if may_pass(error):
+            if is_transient(error):
                 raise
     return None
 

@@ -15,7 +15,7 @@ import msgspec
 from megatron_pp.data.url_file import UrlFile
 from megatron_pp.data.url_path import DataPath
 from megatron_pp.errors import DataError
-from megatron_pp.retries import retried
+from megatron_pp.storage.retry import retried
 
 if TYPE_CHECKING:
     from megatron_pp.data.dataset_writer import Written

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePosixPath
 from typing import Self, TypeVar
 
-from megatron_pp.data.background import concurrently
+from megatron_pp.background import concurrently
 from megatron_pp.data.url_store import Store
 
 

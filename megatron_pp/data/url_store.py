@@ -14,13 +14,13 @@ from typing import Any, NamedTuple, TypeVar
 import tenacity
 from fsspec.asyn import sync
 
+from megatron_pp.background import in_background
 from megatron_pp.config.data import URL_ANSWER_SECONDS, DataConfig
-from megatron_pp.data.background import in_background
 from megatron_pp.data.block_cache import BlockCache
 from megatron_pp.distributed.process import current_place
-from megatron_pp.errors import ConfigError, DataError, StoreDownError
-from megatron_pp.files import user_cache_dir
-from megatron_pp.stores import NotInStoreError, explaining_store_errors, open_store
+from megatron_pp.errors import ConfigError, DataError, NotInStoreError, StoreDownError
+from megatron_pp.storage.drivers import explaining_store_errors, open_store
+from megatron_pp.storage.files import user_cache_dir
 from megatron_pp.urls import split_login, without_credentials
 
 logger = logging.getLogger(__name__)

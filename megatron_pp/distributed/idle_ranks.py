@@ -68,7 +68,7 @@ class IdleRanks:
             self._stop_reason = int(own_stop_reason())
         if self._failure:
             error = TrainingError(f"this rank was idle, and the working ranks failed: {self._failure}")
-            error.is_passing = True  # whether a restart can help is for those to say
+            error.is_transient = True  # whether a restart can help is for those to say
             raise error
 
     def _ask_until_the_end(self) -> None:

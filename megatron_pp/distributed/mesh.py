@@ -1,6 +1,7 @@
 """The ranks of a job as a grid of pipeline by data by context by tensor ranks. Experts are split within a stage."""
 
 import contextlib
+import copy
 import functools
 import math
 from collections.abc import Iterator
@@ -16,7 +17,7 @@ from megatron_pp.distributed.process import Place, current_place, join_job
 from megatron_pp.errors import MegatronPPError, TrainingError
 from megatron_pp.kernels.collectives import Peers, sparing_options
 from megatron_pp.kernels.device import HOST, calm_socket_threads, use_expandable_segments
-from megatron_pp.retries import may_pass
+from megatron_pp.storage.retry import is_transient
 
 Value = TypeVar("Value")
 
@@ -220,15 +221,18 @@ class FlatMesh(Mesh):
 def portable(error: Exception) -> MegatronPPError:
     """Returns an error that can be sent to other ranks. A foreign one might not pickle, so it becomes text."""
     if isinstance(error, MegatronPPError) and type(error).__module__ == MegatronPPError.__module__:
-        error.is_passing = may_pass(error)
+        error.is_transient = is_transient(error)
         return error
     described = TrainingError(f"{type(error).__name__}: {error}")
-    described.is_passing = True  # it may be a fault of that rank's hardware, which a restart would get past
+    described.is_transient = True  # it may be a fault of that rank's hardware, which a restart would get past
     return described
 
 
 def shared_failure(first: FirstValue) -> MegatronPPError:
     """Returns the error for every rank to raise. It names the rank that failed, unless all did."""
-    error = first.value if first.from_all else type(first.value)(f"on rank {first.rank}: {first.value}")
-    error.on_every_rank, error.is_passing = True, first.value.is_passing
+    error = first.value
+    if not first.from_all:
+        error = copy.copy(error)
+        error.args = (f"on rank {first.rank}: {error.problem}",)
+    error.on_every_rank = True
     return error

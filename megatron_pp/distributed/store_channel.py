@@ -18,17 +18,22 @@ Report = TypeVar("Report")
 Answer = TypeVar("Answer")
 
 
+def connect_to_job_store(mesh: Mesh) -> dist.Store:
+    """Opens a new connection to the job's store, with keys of its own. Every rank of a job of several calls it."""
+    assert dist.group.WORLD is not None
+    shared: Any = dist.group.WORLD.get_group_store()
+    store = shared.clone()  # a call that waits blocks its whole connection
+    store.set_timeout(mesh.patience)
+    return dist.PrefixStore(f"megatron_pp/{mesh.from_first(secrets.token_hex(8))}", store)
+
+
 class StoreChannel:
     """Every rank builds one, on the thread that trains. One thread at a time may use it."""
 
     def __init__(self, mesh: Mesh) -> None:
         self._rank, self._size, self._round = mesh.rank, mesh.world_size, 0
         if self._size > 1 and mesh.device.type != "meta":
-            assert dist.group.WORLD is not None
-            shared: Any = dist.group.WORLD.get_group_store()
-            store = shared.clone()  # a call that waits blocks its whole connection
-            store.set_timeout(mesh.patience)
-            self._store = dist.PrefixStore(f"megatron_pp/{mesh.from_first(secrets.token_hex(8))}", store)
+            self._store = connect_to_job_store(mesh)
 
     def ask_first(self, report: Report, answer: Callable[[list[Report]], Answer]) -> Answer:
         """Rank 0 calls `answer` with all ranks' reports, and all return its result. `answer` must not raise."""

@@ -109,7 +109,7 @@ class JobLayout:
         else:
             what_happened = str(error).partition(";")[0]  # without the advice, which is for a layout made by hand
             error.args = (f"{what_happened}, under {plan.choice.layout}; the next start looks for a leaner layout",)
-            error.is_passing = True
+            error.is_transient = True
 
 
 @contextlib.contextmanager

@@ -22,7 +22,7 @@ from megatron_pp.errors import ConfigError, DataError, HubError, MegatronPPError
 from megatron_pp.experiment.experiment import Experiment
 from megatron_pp.launch.dry_run import dry_run
 from megatron_pp.launch.recipes import add_plugins_argument, load_plug_ins
-from megatron_pp.retries import may_pass
+from megatron_pp.storage.retry import is_transient
 from megatron_pp.train.stopping import SavedAndInterrupted
 from megatron_pp.train.terminal import log_to_terminal, print_safely
 from megatron_pp.urls import without_credentials
@@ -64,7 +64,7 @@ def reporting_errors() -> Iterator[None]:
         sys.exit(EXIT_INTERRUPTED)
     except MegatronPPError as error:
         abandon_job()
-        may_go_better = isinstance(error, HubError) or may_pass(error)
+        may_go_better = isinstance(error, HubError) or is_transient(error)
         if isinstance(error, ConfigError | DataError | TrainingError) and not may_go_better:
             tell_script("no-restart")  # it would only happen again
         if not error.on_every_rank or current_place().local_rank == 0:

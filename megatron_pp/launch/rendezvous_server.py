@@ -15,7 +15,7 @@ from pathlib import Path
 import torch.distributed as dist
 
 from megatron_pp.distributed.open_files import make_room_for
-from megatron_pp.files import write_atomically
+from megatron_pp.storage.files import write_atomically
 
 
 def serve(file: Path | None) -> None:

@@ -14,7 +14,7 @@ from megatron_pp.kernels.device import Stopwatch, synchronize
 from megatron_pp.parallel.pipeline import Pipeline
 from megatron_pp.parallel.schedules import Action, Span, idle_share
 from megatron_pp.parallel.timeline import as_svg
-from megatron_pp.retries import may_pass, retried
+from megatron_pp.storage.retry import is_transient, retried
 
 logger = logging.getLogger(__name__)
 
@@ -63,7 +63,7 @@ def profiling(pipeline: Pipeline, mesh: Mesh, folder: Path) -> Iterator[None]:
                 retried(write_timeline)
                 logger.info("profile: the pipeline was %.1f%% idle; see %s", 100 * idle_share(timeline), folder)
         except OSError as error:
-            if not may_pass(error):
+            if not is_transient(error):
                 raise ConfigError(
                     f"cannot write {folder}: {error.strerror}; fix the folder, or unset trainer_cfg.profile_steps"
                 ) from error

@@ -9,8 +9,8 @@ from typing import Any
 import msgspec
 
 from megatron_pp.config.parallel import Setting
-from megatron_pp.files import DRAFT_SUFFIX, write_synced
-from megatron_pp.retries import retried
+from megatron_pp.storage.files import DRAFT_SUFFIX, write_synced
+from megatron_pp.storage.retry import retried
 
 logger = logging.getLogger(__name__)
 

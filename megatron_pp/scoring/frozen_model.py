@@ -7,9 +7,9 @@ from megatron_pp.checkpoint.history import Checkpoint, verified
 from megatron_pp.distributed.mesh import Mesh
 from megatron_pp.errors import CheckpointError
 from megatron_pp.experiment.experiment import Experiment
-from megatron_pp.files import user_cache_dir
 from megatron_pp.packed_model import PackedModel
 from megatron_pp.parallel.workload import workload_on
+from megatron_pp.storage.files import user_cache_dir
 from megatron_pp.train.reference import REFERENCE_FOLDER
 
 MICRO_BATCHES_A_STAGE = 8

@@ -15,7 +15,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from megatron_pp.errors import ConfigError
-from megatron_pp.files import write_atomically
+from megatron_pp.storage.files import write_atomically
 
 SCORES_FORMAT_VERSION = 1
 

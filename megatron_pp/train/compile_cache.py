@@ -7,8 +7,8 @@ from pathlib import Path
 import torch
 
 from megatron_pp.distributed.process import current_place
-from megatron_pp.files import hidden_draft, user_cache_dir
 from megatron_pp.seeds import derive_seed
+from megatron_pp.storage.files import hidden_draft, user_cache_dir
 from megatron_pp.train.callbacks import Callback, Run
 
 logger = logging.getLogger(__name__)

@@ -12,7 +12,7 @@ from typing import Any, Self
 from megatron_pp.config.monitor import MonitorConfig
 from megatron_pp.distributed.mesh import Mesh
 from megatron_pp.errors import ConfigError
-from megatron_pp.files import write_atomically
+from megatron_pp.storage.files import write_atomically
 from megatron_pp.train.callbacks import Callback, Run
 from megatron_pp.urls import without_credentials
 

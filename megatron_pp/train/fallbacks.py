@@ -44,3 +44,9 @@ def set_unchecked_aside(root: Path, checked_step: int) -> None:
 
 def _names(steps: list[int]) -> str:
     return "the checkpoints " + ", ".join(f"step_{step}" for step in steps)
+
+
+def healthy_steps(steps: Collection[int], position: Position, cfg: TrainerConfig) -> set[int]:
+    """Returns those of `steps` that must stay because no later one is known to be healthy."""
+    first_high = position.spikes.high_steps[0] if position.spikes.high_steps else position.step + 2
+    return set(sorted(step for step in steps if step < first_high - 1)[-1:])

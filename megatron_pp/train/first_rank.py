@@ -4,7 +4,7 @@ from collections.abc import Callable
 from concurrent.futures import Future, wait
 from typing import TypeVar
 
-from megatron_pp.data.background import in_background
+from megatron_pp.background import in_background
 from megatron_pp.distributed.mesh import Mesh
 
 Result = TypeVar("Result")

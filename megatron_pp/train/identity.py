@@ -24,9 +24,9 @@ from megatron_pp.data.content import Content, read_content
 from megatron_pp.errors import ConfigError
 from megatron_pp.experiment.experiment import Experiment
 from megatron_pp.experiment.starting_weights import pretrained_balancing, without_replaced_positions
-from megatron_pp.files import digest_of_files
 from megatron_pp.lora.peft_files import KEY as ADAPTER_KEY
 from megatron_pp.seeds import derive_seed
+from megatron_pp.storage.files import digest_of_files
 from megatron_pp.train.mirror_record import MIRROR_KEY
 from megatron_pp.train.remote_parent import peek_remote
 from megatron_pp.urls import is_url, without_credentials

@@ -10,7 +10,7 @@ from typing import Literal, Self
 
 from megatron_pp.distributed.process import node_name
 from megatron_pp.errors import CheckpointError, MegatronPPError
-from megatron_pp.files import set_aside
+from megatron_pp.storage.files import set_aside
 from megatron_pp.train.accounting import STARTS_FILE, StartRecord, Starts, Stretch, account_of
 from megatron_pp.train.callbacks import Run
 from megatron_pp.train.job import Job

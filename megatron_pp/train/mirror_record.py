@@ -8,10 +8,10 @@ import msgspec
 
 from megatron_pp.checkpoint.history import CHECKPOINTS_FOLDER
 from megatron_pp.checkpoint.manifest import as_json
-from megatron_pp.checkpoint.remote_folder import RemoteFolder
 from megatron_pp.config.schema import flatten
 from megatron_pp.errors import CheckpointError, ConfigError
 from megatron_pp.experiment.experiment import Experiment
+from megatron_pp.storage.store import Store
 
 MIRROR_KEY = "checkpoint_cfg.mirror"
 MIRROR_FILE = "mirror.json"
@@ -58,11 +58,11 @@ class Claim(msgspec.Struct):
             _VERSION, run_id or secrets.token_hex(8), secrets.token_hex(8), str(run.resolve()), as_json(settings)
         )
 
-    def write(self, store: RemoteFolder) -> None:
+    def write(self, store: Store) -> None:
         store.write(MIRROR_FILE, msgspec.json.format(msgspec.json.encode(self)) + b"\n")
 
 
-def read_claim(store: RemoteFolder) -> Claim | None:
+def read_claim(store: Store) -> Claim | None:
     """None for a place that no run uses. One that holds a run but is no mirror is refused."""
     if (content := store.read(MIRROR_FILE)) is None:
         if {CHECKPOINTS_FOLDER, "config.yaml", "manifest.json"} & set(store.names_in("")):
@@ -82,7 +82,7 @@ def read_claim(store: RemoteFolder) -> Claim | None:
         ) from error
 
 
-def require_same_run(theirs: Claim, ours: Claim, store: RemoteFolder, has_other_checkpoints: bool) -> None:
+def require_same_run(theirs: Claim, ours: Claim, store: Store, has_other_checkpoints: bool) -> None:
     """A run is known by its folder, or in another folder by its settings."""
     both = sorted(theirs.settings.keys() & ours.settings.keys())
     changed = [key for key in both if theirs.settings[key] != ours.settings[key]]

@@ -15,10 +15,10 @@ from megatron_pp.checkpoint.history import (
     step_of,
 )
 from megatron_pp.checkpoint.manifest import MANIFEST_FILE, Manifest
-from megatron_pp.checkpoint.remote_folder import RemoteFolder
 from megatron_pp.checkpoint.upload import MirroredCheckpoints, manifest_to_upload, pinned
 from megatron_pp.errors import ConfigError, DamagedCheckpointError
 from megatron_pp.experiment.experiment import Experiment
+from megatron_pp.storage.store import Store
 from megatron_pp.train.fallbacks import fallback_steps
 from megatron_pp.train.mirror_record import MIRROR_FILE, MIRROR_KEY, Claim, LocalRecord, read_claim, require_same_run
 from megatron_pp.train.records import read_record, write_record
@@ -40,7 +40,7 @@ class MirrorSync:
 
     def __init__(self, exp: Experiment, run: Path) -> None:
         assert exp.checkpoint_cfg.mirror is not None
-        self.store = RemoteFolder(exp.checkpoint_cfg.mirror, MIRROR_KEY)
+        self.store = Store(exp.checkpoint_cfg.mirror, MIRROR_KEY)
         self._exp, self._run, self._root = exp, run, run / CHECKPOINTS_FOLDER
         self._remote = MirroredCheckpoints(self.store)
         self._record = read_record(run / MIRROR_FILE, LocalRecord)

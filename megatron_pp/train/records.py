@@ -6,8 +6,8 @@ from typing import TypeVar
 import msgspec
 
 from megatron_pp.errors import CheckpointError
-from megatron_pp.files import write_atomically
-from megatron_pp.retries import retried
+from megatron_pp.storage.files import write_atomically
+from megatron_pp.storage.retry import retried
 
 Record = TypeVar("Record", bound=msgspec.Struct)
 

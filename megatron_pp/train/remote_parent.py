@@ -7,6 +7,7 @@ import shutil
 from concurrent.futures import wait
 from pathlib import Path
 
+from megatron_pp.background import in_background
 from megatron_pp.checkpoint.download import (
     RemoteCheckpoint,
     download,
@@ -17,12 +18,11 @@ from megatron_pp.checkpoint.download import (
     use_last_checkpoint,
 )
 from megatron_pp.checkpoint.history import Checkpoint, verified
-from megatron_pp.checkpoint.remote_folder import RemoteFolder
-from megatron_pp.data.background import in_background
 from megatron_pp.distributed.mesh import Mesh
 from megatron_pp.errors import MegatronPPError
 from megatron_pp.experiment.experiment import Experiment
 from megatron_pp.seeds import derive_seed
+from megatron_pp.storage.store import Store
 from megatron_pp.train.callbacks import Callback, Run
 from megatron_pp.train.first_rank import patiently_on_first
 from megatron_pp.train.restore import SECONDS_FOR_A_LOOK, through_outages
@@ -47,7 +47,7 @@ def _fetch(url: str, key: str, root: Path) -> Path:
             download_reference(checkpoint, _folder_for(checkpoint, root).parent)
 
     with explaining_local_errors(root):
-        return _folder_for(use_last_checkpoint(RemoteFolder(url, key), fetch), root)
+        return _folder_for(use_last_checkpoint(Store(url, key), fetch), root)
 
 
 def _folder_for(checkpoint: RemoteCheckpoint, root: Path) -> Path:
@@ -58,7 +58,7 @@ def _folder_for(checkpoint: RemoteCheckpoint, root: Path) -> Path:
 
 def peek_remote(url: str, key: str) -> Checkpoint | None:
     """As `peek_checkpoint`, and its folder does not exist. None also if the store gives no answer soon."""
-    store = RemoteFolder(url, key)
+    store = Store(url, key)
     look = in_background(lambda: first_usable(store, names_of_checkpoints(store), lambda _: None, []))
     with contextlib.suppress(MegatronPPError):
         if wait([look], SECONDS_FOR_A_LOOK).done and (found := look.result()):

@@ -11,6 +11,7 @@ from typing import TypeVar
 
 import tenacity
 
+from megatron_pp.background import in_background
 from megatron_pp.checkpoint.download import (
     RemoteCheckpoint,
     download,
@@ -20,12 +21,10 @@ from megatron_pp.checkpoint.download import (
     remote_steps,
 )
 from megatron_pp.checkpoint.history import CHECKPOINTS_FOLDER, Checkpoint, saved_steps, step_folder, step_of
-from megatron_pp.checkpoint.remote_folder import RemoteFolder
-from megatron_pp.data.background import in_background
-from megatron_pp.errors import CheckpointError, ConfigError, DamagedCheckpointError, StoreDownError
+from megatron_pp.errors import CheckpointError, ConfigError, DamagedCheckpointError, NotInStoreError, StoreDownError
 from megatron_pp.experiment.experiment import Experiment
-from megatron_pp.files import set_aside, write_atomically
-from megatron_pp.stores import NotInStoreError
+from megatron_pp.storage.files import set_aside, write_atomically
+from megatron_pp.storage.store import Store
 from megatron_pp.train.fallbacks import fallback_steps
 from megatron_pp.train.mirror_sync import SMALL_FILE_FOLDERS, MirrorSync, is_small_file
 from megatron_pp.train.resume import require_continues, saved_position
@@ -186,7 +185,7 @@ def _fetch_fallbacks(newest: RemoteCheckpoint, root: Path, exp: Experiment) -> N
             logger.warning("%s, so the run cannot fall back on step_%d", error, step)
 
 
-def _fetch_small_files(store: RemoteFolder, run: Path, is_ahead: bool) -> None:
+def _fetch_small_files(store: Store, run: Path, is_ahead: bool) -> None:
     """The folder's own stay if it had got as far as the mirror. Else they are set aside."""
     names = [posixpath.join(top, it) for top in SMALL_FILE_FOLDERS for it in store.names_in(top) if is_small_file(it)]
     for name in names:

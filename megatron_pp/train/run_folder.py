@@ -20,8 +20,8 @@ from megatron_pp.distributed.mesh import Mesh
 from megatron_pp.errors import ConfigError
 from megatron_pp.experiment.experiment import Experiment
 from megatron_pp.experiment.moved_run import STARTED_AS_FILE
-from megatron_pp.files import set_aside, write_atomically
-from megatron_pp.retries import retried
+from megatron_pp.storage.files import set_aside, write_atomically
+from megatron_pp.storage.retry import retried
 from megatron_pp.train.publishing import ADAPTERS_FOLDER, BROADCASTS_FOLDER
 
 logger = logging.getLogger(__name__)

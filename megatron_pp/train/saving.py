@@ -11,7 +11,7 @@ import msgspec
 from megatron_pp.checkpoint.history import CHECKPOINTS_FOLDER, prune, saved_steps, step_folder
 from megatron_pp.data.history import History
 from megatron_pp.errors import CheckpointError
-from megatron_pp.retries import may_pass
+from megatron_pp.storage.retry import is_transient
 from megatron_pp.train.callbacks import Callbacks
 from megatron_pp.train.fallbacks import fallback_steps
 from megatron_pp.train.identity import Identity
@@ -98,7 +98,7 @@ class Saving:
         Raises if the fault is permanent, or if `retry_minutes` are spent.
         """
         self._saved_step = None
-        if not may_pass(error):
+        if not is_transient(error):
             raise error
         mesh, limit = self._model.mesh, self._exp.checkpoint_cfg.retry_minutes
         if mesh.rank == 0:

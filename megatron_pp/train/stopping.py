@@ -85,7 +85,7 @@ class StopRequests:
             leaving = TrainingError(
                 f"saved and stopped ({self.agreed}); the status is 1 so that the nodes which are left go on"
             )
-            leaving.is_passing = True
+            leaving.is_transient = True
             raise leaving
         raise SavedAndInterrupted if self.agreed is Reason.INTERRUPT else TrainingStopped(str(self.agreed))
 

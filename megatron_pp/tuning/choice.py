@@ -13,7 +13,6 @@ from megatron_pp.config.model import MegatronPPModelConfig
 from megatron_pp.config.optim import OptimConfig
 from megatron_pp.distributed.mesh import Mesh
 from megatron_pp.errors import ConfigError
-from megatron_pp.files import user_cache_dir
 from megatron_pp.kernels.device import HOST, device_name
 from megatron_pp.kernels.host_memory import host_of
 from megatron_pp.kernels.problem import Problem
@@ -22,6 +21,7 @@ from megatron_pp.kernels.table.libraries import Library, install_command, librar
 from megatron_pp.kernels.table.rows import Candidate, Fixable, Winners
 from megatron_pp.outline import Outline
 from megatron_pp.seeds import derive_seed
+from megatron_pp.storage.files import user_cache_dir
 from megatron_pp.tuning.autotuner import Autotuner
 from megatron_pp.tuning.fp8_widths import require_fp8_widths
 from megatron_pp.tuning.pins import Pin, operations_of, pins_of

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import msgspec
 
-from megatron_pp.files import write_atomically
+from megatron_pp.storage.files import write_atomically
 
 logger = logging.getLogger(__name__)
 

@@ -12,10 +12,11 @@ import pytest
 import torch.distributed as dist
 from safetensors import SafetensorError
 
-from megatron_pp import Callback, files, lm_trainer
+from megatron_pp import Callback, lm_trainer
 from megatron_pp.checkpoint import saver
 from megatron_pp.checkpoint.history import verified
 from megatron_pp.distributed.mesh import Mesh
+from megatron_pp.storage import files
 from tests.helpers import PP2, curve, error_of, read_metrics, run, tiny_experiment, train
 from tests.long import long_case
 from tests.train.test_resume import saved_steps

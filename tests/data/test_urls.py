@@ -20,9 +20,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from megatron_pp import DataConfig, DataError
+from megatron_pp import DataConfig, DataError, background
 from megatron_pp.config.data import RecordKeys
-from megatron_pp.data import background, block_cache, token_stream, url_store
+from megatron_pp.data import block_cache, token_stream, url_store
 from megatron_pp.data.block_cache import BLOCK_BYTES, CACHE_FILE, BlockCache
 from megatron_pp.data.indexed import INDEX_HEADER, INDEX_MAGIC, IndexedStream
 from megatron_pp.data.preprocess import preprocess

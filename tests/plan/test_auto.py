@@ -125,7 +125,7 @@ def test_each_lack_of_memory_makes_the_next_start_leaner_until_nothing_is(tmp_pa
     exp = small(dataset, tmp_path / "run", AUTO, "seq_len=64")
     with pytest.raises(OutOfMemoryError, match="the next start looks for a leaner layout") as caught:
         lm_trainer.train(exp, callbacks=[RunsOutOfMemory()])
-    assert caught.value.is_passing
+    assert caught.value.is_transient
     exp.trainer_cfg.exit_at_iter = 3
     assert_same_curve(run(exp), run(small(dataset, tmp_path / "alone", "seq_len=64", "exit_at_iter=3")))
     failed, chosen = json.loads((tmp_path / "run/layout.json").read_text())["choices"]

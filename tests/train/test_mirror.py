@@ -7,7 +7,7 @@ import threading
 import pytest
 
 from megatron_pp import CheckpointError, ConfigError, cli
-from megatron_pp.checkpoint.remote_folder import RemoteFolder
+from megatron_pp.storage.store import Store
 from megatron_pp.urls import without_credentials
 from tests.helpers import curve, read_metrics
 from tests.train.faulty_cards import Flipping, fault_found
@@ -53,9 +53,9 @@ def test_a_place_that_cannot_be_the_mirror_is_refused(tmp_path, dataset, finishe
 
 
 def test_a_frozen_mirror_holds_up_neither_training_nor_the_end(tmp_path, dataset, finished, monkeypatch, caplog):
-    thawed, upload = threading.Event(), RemoteFolder.upload
+    thawed, upload = threading.Event(), Store.upload
     with monkeypatch.context() as patch:
-        patch.setattr(RemoteFolder, "upload", lambda *args: thawed.wait() and upload(*args))
+        patch.setattr(Store, "upload", lambda *args: thawed.wait() and upload(*args))
         exp = mirrored(dataset, tmp_path / "run", tmp_path / "mirror", "mirror_wait_minutes=0.001")
         assert curve(job(exp)) == curve(read_metrics(finished / "run"))
         thawed.set()

@@ -8,8 +8,8 @@ import psutil
 import pytest
 
 from megatron_pp import Experiment, lm_trainer
-from megatron_pp.checkpoint.remote_folder import RemoteFolder
 from megatron_pp.errors import ConfigError, StoreDownError
+from megatron_pp.storage.store import Store
 from tests.helpers import PP2, curve, error_of, read_metrics
 from tests.s3_server import ACCESS_KEY, BUCKET, SECRET_KEY, s3  # noqa: F401
 from tests.train.mirrors import (
@@ -36,18 +36,18 @@ def unbroken(tmp_path_factory, dataset):
 
 def kill_during_the_upload_of(step, server, monkeypatch):
     """Once the step's shard has arrived, and before its other files have."""
-    upload = RemoteFolder.upload
+    upload = Store.upload
 
     def killing(store, source, name):
         if f"step_{step}/" in name and name.endswith(".distcp"):
             upload(store, source, name)
-            monkeypatch.setattr(RemoteFolder, "upload", upload)
+            monkeypatch.setattr(Store, "upload", upload)
             return server.kill()
         if f"step_{step}/" in name:
             eventually(lambda: server.process is None)
         return upload(store, source, name)
 
-    monkeypatch.setattr(RemoteFolder, "upload", killing)
+    monkeypatch.setattr(Store, "upload", killing)
 
 
 def test_training_outlives_the_server_and_a_lost_folder_resumes_from_the_last_whole_copy(
@@ -146,7 +146,7 @@ def test_the_server_listens_on_loopback_alone(s3):
 @pytest.mark.long
 def test_a_kill_between_the_parts_of_a_large_file(tmp_path, dataset, s3, monkeypatch, caplog):
     """A shard of 150 MB goes in several parts."""
-    between_parts, kills = RemoteFolder._between_parts, []
+    between_parts, kills = Store._between_parts, []
 
     def killing(store):
         def after_a_part(size, value):
@@ -162,7 +162,7 @@ def test_a_kill_between_the_parts_of_a_large_file(tmp_path, dataset, s3, monkeyp
         assert kills and whole_steps(s3.objects / "run") == []
         s3.start()
 
-    monkeypatch.setattr(RemoteFolder, "_between_parts", killing)
+    monkeypatch.setattr(Store, "_between_parts", killing)
     wide = "model_cfg.hidden_size=512", "model_cfg.ffn_hidden_size=3584", stop_at(3)
     exp = mirrored(dataset, tmp_path / "run", s3.url("run"), *wide)
     job(exp, After({3: restart}))

@@ -14,7 +14,7 @@ from megatron_pp.checkpoint.megatron.inert_pickle import InertUnpickler, load_in
 from megatron_pp.checkpoint.tensor_store import METADATA_FILE, TensorReader
 from megatron_pp.errors import CheckpointError, MegatronPPError
 from megatron_pp.parallel.chunks import Chunk
-from megatron_pp.retries import retried
+from megatron_pp.storage.retry import retried
 
 _TRACKER_FILE, _BACKEND_FILE, _COMMON_FILE = "latest_checkpointed_iteration.txt", "metadata.json", "common.pt"
 _COMMON_KEY = "common_state/shard_0_1"  # later releases store common.pt among the tensors

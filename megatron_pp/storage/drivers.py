@@ -7,7 +7,7 @@ from typing import Any
 
 import fsspec
 
-from megatron_pp.errors import ConfigError, MegatronPPError, StoreDownError
+from megatron_pp.errors import ConfigError, MegatronPPError, NotInStoreError, StoreDownError, StoreRefusedError
 from megatron_pp.urls import split_login, without_credentials, without_secrets
 
 _S3 = ("s3", "s3a")
@@ -16,10 +16,6 @@ _S3_CLIENT = {"retries": {"total_max_attempts": 2, "mode": "standard"}}
 _PACKAGES = {"s3": "'megatron_pp[s3]'", "s3a": "'megatron_pp[s3]'", "http": "aiohttp", "https": "aiohttp"}
 _DENIED_STATUSES, _MISSING_STATUSES, _PASSING_STATUSES = (401, 403), (404, 410), (408, 409, 425, 429)
 _LASTING_ERRNOS = (errno.EEXIST, errno.EISDIR, errno.ELOOP, errno.ENAMETOOLONG, errno.ENOTDIR, errno.EROFS)
-
-
-class NotInStoreError(ConfigError):
-    """The store answered that it has no such file or bucket."""
 
 
 def open_store(url: str, key: str) -> tuple[fsspec.AbstractFileSystem, str]:
@@ -80,15 +76,15 @@ def _explained(error: Exception, url: str, key: str) -> MegatronPPError:
     words = without_secrets(" ".join(str(cause).split()) or type(cause).__name__, url)
     named = f"{key}={without_credentials(url)}"
     if status in _DENIED_STATUSES or isinstance(cause, PermissionError) or _is_about_credentials(cause):
-        return ConfigError(
+        return StoreRefusedError(
             f"{named} denies access ({words}); give credentials that it accepts, in the environment (for S3, "
             "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY) or in the URL, which config.yaml stores without them"
         )
     if status in _MISSING_STATUSES or isinstance(cause, FileNotFoundError):
         return NotInStoreError(f"{named} was not found ({words}); check the bucket and the path")
     if _may_pass(cause, status):
-        return StoreDownError(f"{named} is not available ({words}); check the store and the network")
-    return ConfigError(f"{named} cannot be used ({words}); check the URL, and what its store allows")
+        return StoreDownError(f"{named} is not available ({words})", advice="check the store and the network")
+    return StoreRefusedError(f"{named} cannot be used ({words}); check the URL, and what its store allows")
 
 
 def _http_status(error: BaseException | None) -> int | None:

@@ -11,10 +11,11 @@ from typing import Any
 
 from fsspec.callbacks import Callback
 
-from megatron_pp.data.background import in_background
-from megatron_pp.errors import CheckpointError, StoreDownError
-from megatron_pp.files import DRAFT_SUFFIX
-from megatron_pp.stores import NotInStoreError, explaining_store_errors, open_store
+from megatron_pp.background import in_background
+from megatron_pp.errors import CheckpointError, NotInStoreError, StoreDownError
+from megatron_pp.storage.drivers import explaining_store_errors, open_store
+from megatron_pp.storage.files import DRAFT_SUFFIX
+from megatron_pp.storage.retry import Retry
 from megatron_pp.urls import without_credentials
 
 _FILES_AT_ONCE = 4  # a driver also sends several parts of each file at once, and holds them in memory
@@ -22,11 +23,13 @@ _FILES_AT_ONCE = 4  # a driver also sends several parts of each file at once, an
 _BUCKET_PROTOCOLS = {"s3", "gs", "gcs", "abfs", "az"}
 
 
-class RemoteFolder:
+class Store:
     """Names are relative to the URL. Errors are those of `explaining_store_errors`, but a missing file is no error."""
 
-    def __init__(self, url: str, key: str) -> None:
-        self._url, self.key = url, key
+    def __init__(self, url: str, key: str, retry: Retry | None = None) -> None:
+        self._url, self.key, self._retry = url, key, retry
+        self.bytes_moved = 0
+        """A count that grows whenever a transfer gets further."""
         self._fs, path = open_store(url, key)
         protocols = {self._fs.protocol} if isinstance(self._fs.protocol, str) else set(self._fs.protocol)
         self._is_bucket = bool(protocols & _BUCKET_PROTOCOLS)
@@ -93,6 +96,14 @@ class RemoteFolder:
     def remove_file(self, name: str) -> None:
         with contextlib.suppress(NotInStoreError), self._calling():
             self._fs.rm_file(self._path(name))
+
+    def remove_empty_folders(self, name: str) -> None:
+        """Removes the folder and those in it, as far as they hold no file. A bucket has none."""
+        if not self._is_bucket:
+            with contextlib.suppress(NotInStoreError), self._calling():
+                for folder, *_ in list(self._fs.walk(self._path(name), topdown=False)):
+                    if not self._fs.ls(folder):
+                        self._fs.rmdir(folder)
 
     def remove_folder(self, name: str) -> None:
         with contextlib.suppress(NotInStoreError), self._calling():

@@ -16,7 +16,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from megatron_pp.errors import CheckpointError
-from megatron_pp.retries import retried
+from megatron_pp.storage.retry import retried
 
 logger = logging.getLogger(__name__)
 
