@@ -1,12 +1,67 @@
-"""Notices that a run's folder was copied or moved since its config.yaml was written."""
+"""The config in a run's folder: which file is the run's own, and whether the folder has moved since it was written.
+
+Each start writes the resolved config to a hidden file, and the same text to config.yaml. A config.yaml that differs
+from the hidden file was written or edited by the user, and is never written again. A folder may lack the hidden file,
+since earlier releases wrote none and `cp run/*` leaves it behind. Its config.yaml is then the run's own if it has the
+form that we write, and names the `output_dir` that the run recorded.
+"""
 
 import contextlib
 import json
 from collections.abc import Iterator
 from pathlib import Path
 
+import yaml
+
+from megatron_pp.storage.files import hidden_draft, write_atomically, write_synced
+
+CONFIG_FILE = "config.yaml"
+RESOLVED_CONFIG_FILE = ".resolved_config.yaml"
 STARTED_AS_FILE = ".output_dir"
 """Holds the `output_dir` that config.yaml was written with, which tells a move from an edit of that key."""
+
+
+def config_file_of(run: Path) -> Path:
+    """Returns the file with the run's resolved config, which is never a file of the user's. It may not exist yet."""
+    is_absent = not (run / CONFIG_FILE).exists() and (run / RESOLVED_CONFIG_FILE).exists()
+    return run / (RESOLVED_CONFIG_FILE if is_absent or has_config_of_the_user(run) else CONFIG_FILE)
+
+
+def has_config_of_the_user(run: Path) -> bool:
+    """Returns whether the folder has a config.yaml that the user wrote or edited."""
+    config, resolved = run / CONFIG_FILE, run / RESOLVED_CONFIG_FILE
+    if config.is_symlink():
+        return True
+    if not config.exists():
+        return False
+    try:
+        written = [file.read_bytes() for file in (resolved, hidden_draft(resolved)) if file.exists()]
+        return config.read_bytes() not in written and (resolved.exists() or not _looks_written_by_a_run(config))
+    except OSError:
+        return True
+
+
+def _looks_written_by_a_run(config: Path) -> bool:
+    try:
+        text = config.read_text(encoding="utf-8")
+        stated = yaml.safe_load(text)["trainer_cfg"]["output_dir"]
+    except (ValueError, LookupError, TypeError, yaml.YAMLError):
+        return False
+    has_comment = any(word.startswith("#") for word in text.split())
+    return text.startswith("format_version:") and not has_comment and stated in _names_when_written(config.parent)
+
+
+def write_config(run: Path, text: str, output_dir: str, keeps_config_file: bool) -> None:
+    """Wherever a kill interrupts this, config.yaml equals the hidden file or its draft, and so stays the run's own."""
+    resolved = run / RESOLVED_CONFIG_FILE
+    draft = hidden_draft(resolved)
+    if draft.exists() and (run / CONFIG_FILE).is_file() and draft.read_bytes() == (run / CONFIG_FILE).read_bytes():
+        draft.replace(resolved)  # the last start was killed just before it did this
+    write_synced(draft, text.encode())
+    if not keeps_config_file:
+        write_atomically(run / CONFIG_FILE, text)
+    draft.replace(resolved)
+    write_atomically(run / STARTED_AS_FILE, output_dir)
 
 
 def current_output_dir(config_file: Path, stated: str | None) -> str | None:

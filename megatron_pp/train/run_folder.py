@@ -19,7 +19,7 @@ from megatron_pp.distributed.elastic import is_restart
 from megatron_pp.distributed.mesh import Mesh
 from megatron_pp.errors import ConfigError
 from megatron_pp.experiment.experiment import Experiment
-from megatron_pp.experiment.moved_run import STARTED_AS_FILE
+from megatron_pp.experiment.moved_run import CONFIG_FILE, RESOLVED_CONFIG_FILE, has_config_of_the_user, write_config
 from megatron_pp.storage.files import set_aside, write_atomically
 from megatron_pp.storage.retry import retried
 from megatron_pp.train.publishing import ADAPTERS_FOLDER, BROADCASTS_FOLDER
@@ -52,12 +52,14 @@ class RunFolder:
         self._unwritten: list[bytes] = []
         self._size_before_failure: int | None = None
         self._lock: IO[str] | None = None
+        self._keeps_config_file = False
         self.opened_at = time.time()
 
     def __enter__(self) -> Self:
         with self._mesh.failing_together(), self.writing():
             if self._mesh.rank == 0:
                 retried(self._take_lock)
+                self._keeps_config_file = has_config_of_the_user(self.path)  # before a mirror's files are restored
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -104,8 +106,12 @@ class RunFolder:
             tidy(self.path / name, step, keep_as=_EARLIER_SUFFIX if is_new else None)
         if is_new and self._metrics.exists() and self._metrics.stat().st_size:
             set_aside(self._metrics, _EARLIER_SUFFIX)
-        write_atomically(self.path / STARTED_AS_FILE, str(exp.trainer_cfg.output_dir))
-        write_atomically(self.path / "config.yaml", exp.to_yaml())
+        write_config(self.path, exp.to_yaml(), str(exp.trainer_cfg.output_dir), self._keeps_config_file)
+        if self._keeps_config_file:
+            logger.info(
+                "%s is yours, and stays as it is; the resolved config is in %s",
+                *(self.path / CONFIG_FILE, self.path / RESOLVED_CONFIG_FILE),
+            )
         write_atomically(self._metrics, "".join(self._lines_up_to(step)))
 
     def _lines_up_to(self, step: int) -> Iterator[str]:

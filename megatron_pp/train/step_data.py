@@ -23,6 +23,7 @@ from megatron_pp.data.tokenizer import Tokenizer, load_tokenizer
 from megatron_pp.distributed.mesh import Mesh
 from megatron_pp.errors import CheckpointError, ConfigError, DataError
 from megatron_pp.experiment.experiment import Experiment
+from megatron_pp.experiment.moved_run import config_file_of
 from megatron_pp.model.pack import PADDING
 from megatron_pp.train.resume import saved_experiment
 from megatron_pp.train.run_data import history_of_paths, open_run_data
@@ -91,8 +92,8 @@ def data_of_step(run: Path, step: int, more_paths: Sequence[str]) -> StepData:
 
 
 def _experiment_of(run: Path) -> Experiment:
-    if (run / "config.yaml").is_file():
-        return Experiment.from_yaml(run / "config.yaml")
+    if (config := config_file_of(run)).is_file():
+        return Experiment.from_yaml(config)
     if (checkpoint := peek_checkpoint(run)) and saved_experiment(checkpoint):
         return checked(Experiment, checkpoint.manifest.extra["experiment"])
     fault = "has neither a config.yaml nor a checkpoint of the trainer" if run.exists() else "does not exist"
