@@ -233,6 +233,11 @@ def pipeline_order(class_name: str, stage_ranks: Sequence[int], micro_batches: i
     ]
 
 
+def checkpoint_storage_info(file: str, first_byte: int, byte_count: int) -> Any:
+    """Returns the entry by which a checkpoint's index points into one of its files."""
+    return torch.distributed.checkpoint.filesystem._StorageInfo(file, first_byte, byte_count)
+
+
 CHECKPOINT_METADATA_GLOBALS = {
     "torch": {"Size", *(name for name, value in vars(torch).items() if isinstance(value, torch.dtype))},
     "torch.serialization": {"_get_layout"},

@@ -7,8 +7,9 @@ import weakref
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
+import msgspec
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -17,7 +18,7 @@ from megatron_pp.checkpoint.manifest import Manifest, describe_file
 from megatron_pp.checkpoint.tensor_store import METADATA_FILE, Written, write_chunks, write_index
 from megatron_pp.distributed.mesh import FirstValue, Mesh, portable, shared_failure
 from megatron_pp.distributed.store_channel import StoreChannel
-from megatron_pp.errors import CheckpointError, ConfigError, MegatronPPError
+from megatron_pp.errors import CheckpointError, ConfigError, ErrorRecord, MegatronPPError
 from megatron_pp.kernels.device import host_buffer_like, synchronize
 from megatron_pp.parallel.chunks import WEIGHTS, Chunk
 from megatron_pp.storage.files import DRAFT_SUFFIX, hidden_draft, is_free, publish_folder, write_synced
@@ -26,7 +27,7 @@ from megatron_pp.storage.retry import is_transient, retried
 logger = logging.getLogger(__name__)
 
 
-class Part(NamedTuple):
+class Part(msgspec.Struct, tag=True):
     """One rank's share of a checkpoint, once it is on disk."""
 
     written: Written
@@ -34,9 +35,18 @@ class Part(NamedTuple):
     groups: set[str]
 
 
+class _Failure(msgspec.Struct, tag=True):
+    """An error of a save, on its way to the other ranks."""
+
+    rank: int
+    error: ErrorRecord
+    from_all: bool = False
+    """Whether every rank had one."""
+
+
 def write_part(draft: Path, chunks: Sequence[Chunk], rank: int) -> Part:
     written = write_chunks(draft, chunks, rank)
-    described = {name: describe_file(draft / name) for name in written.files}
+    described = {name: describe_file(draft / name) for name in written}
     return Part(written, described, {chunk.group for chunk in chunks})
 
 
@@ -56,7 +66,8 @@ class Saver:
     """One save runs at a time. Every rank calls each method."""
 
     def __init__(self, mesh: Mesh) -> None:
-        self._mesh, self._channel = mesh, StoreChannel(mesh)
+        self._mesh = mesh
+        self._channel: StoreChannel[Any, _Failure | None] = StoreChannel(mesh, Part | _Failure | None, _Failure | None)
         self._host_copies: list[Tensor] = []
         self._running: Future[None] | None = None
 
@@ -107,7 +118,8 @@ class Saver:
         except RuntimeError as error:
             raise ConfigError(
                 f"rank {self._mesh.rank} cannot get {sum(c.values.nbytes for c in chunks) / 1e9:.1f} GB of host memory "
-                "for a background save; give the job more, or set checkpoint_cfg.background=false"
+                "for a background save",
+                advice="give the job more, or set checkpoint_cfg.background=false",
             ) from error
 
     def _snapshot(self, chunks: Sequence[Chunk]) -> list[Chunk]:
@@ -129,7 +141,7 @@ class Saver:
 
         def prepare() -> None:
             if not is_free(folder):
-                raise CheckpointError(f"{folder} already exists; save under a new name, or delete it first")
+                raise CheckpointError(f"{folder} already exists", advice="save under a new name, or delete it first")
             shutil.rmtree(draft, ignore_errors=True)
             draft.mkdir(parents=True)
 
@@ -159,34 +171,35 @@ class Saver:
             try:
                 return action()
             except OSError as error:
-                failure = CheckpointError(
-                    f"cannot save {folder}: {error.strerror or error}; earlier checkpoints are intact, "
-                    "so free space or fix the folder, and run again"
+                failure: MegatronPPError = CheckpointError(
+                    f"cannot save {folder}: {error.strerror or error}",
+                    advice="earlier checkpoints are intact, so free space or fix the folder, and run again",
                 )
                 failure.is_transient = is_transient(error)
-                return failure
             except MegatronPPError as error:
-                return portable(error)
+                failure = portable(error)
             except Exception as error:  # such as a callback's: this rank raises it as it is, but must first answer
                 own_error = error
-                return CheckpointError(f"saving {folder} raised {error!r}")
+                failure = CheckpointError(f"saving {folder} raised {error!r}")
+            record = ErrorRecord.of(failure)
+            record.problem = record.problem.encode(errors="backslashreplace").decode()  # a path need not be UTF-8
+            return _Failure(self._mesh.rank, record)
 
-        def answer(reports: list[Any]) -> FirstValue | None:
-            failed = [rank for rank, report in enumerate(reports) if isinstance(report, MegatronPPError)]
-            if failed:
-                return FirstValue(failed[0], reports[failed[0]], from_all=len(failed) == len(reports))
-            failure = attempt(lambda: on_first(reports))
-            return failure and FirstValue(0, failure, from_all=len(reports) == 1)
+        def answer(reports: list[Any]) -> _Failure | None:
+            failures = [report for report in reports if isinstance(report, _Failure)]
+            if not failures and (own_failure := attempt(lambda: on_first(reports))):
+                failures = [own_failure]
+            return msgspec.structs.replace(failures[0], from_all=len(failures) == len(reports)) if failures else None
 
         try:
             failure = self._channel.ask_first(attempt(on_each), answer)
         except dist.DistError as error:
             raise CheckpointError(
-                f"cannot save {folder}, as a rank did not answer ({str(error).splitlines()[0]}); "
-                "earlier checkpoints are intact, so run again"
+                f"cannot save {folder}, as a rank did not answer ({str(error).splitlines()[0]})",
+                advice="earlier checkpoints are intact, so run again",
             ) from error
         if failure:
-            raise own_error or shared_failure(failure)
+            raise own_error or shared_failure(FirstValue(failure.rank, failure.error.to_error(), failure.from_all))
 
 
 def _report_unheard(save: Future[None]) -> None:
@@ -203,6 +216,6 @@ def _require_visible(draft: Path, parts: list[Part]) -> None:
     for rank, part in enumerate(parts):
         if not all((draft / name).exists() for name in part.files):
             raise CheckpointError(
-                f"rank 0 does not see what rank {rank} wrote to {draft}; "
-                "save to a folder on a file system that all nodes share"
+                f"rank 0 does not see what rank {rank} wrote to {draft}",
+                advice="save to a folder on a file system that all nodes share",
             )

@@ -4,8 +4,9 @@ import io
 import pickle
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
+import msgspec
 import torch
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
@@ -17,20 +18,26 @@ from torch.distributed.checkpoint.storage import WriteResult
 from megatron_pp.errors import CheckpointError
 from megatron_pp.parallel.chunks import Chunk
 from megatron_pp.storage.retry import retried
-from megatron_pp.torch_internals import CHECKPOINT_METADATA_GLOBALS
+from megatron_pp.torch_internals import CHECKPOINT_METADATA_GLOBALS, checkpoint_storage_info
 
 METADATA_FILE = ".metadata"
+_DTYPES = {str(value): value for value in vars(torch).values() if isinstance(value, torch.dtype)}
 
 
-class Written(NamedTuple):
-    """What rank 0 needs to index one rank's file."""
+class StoredChunk(msgspec.Struct, array_like=True, gc=False):
+    """Where one chunk lies in its tensor, and in its file. Rank 0 may hold millions, hence the compact form."""
 
-    plan: dcp.SavePlan
-    results: list[WriteResult]
+    key: str
+    dtype: str
+    tensor_shape: tuple[int, ...]
+    offsets: tuple[int, ...]
+    sizes: tuple[int, ...]
+    first_byte: int
+    byte_count: int
 
-    @property
-    def files(self) -> list[str]:
-        return sorted({result.storage_data.relative_path for result in self.results})
+
+Written = dict[str, list[StoredChunk]]
+"""The chunks in each file that one rank wrote. It is plain data, and all that rank 0 needs to index them."""
 
 
 def write_chunks(folder: Path, chunks: Sequence[Chunk], rank: int) -> Written:
@@ -39,15 +46,44 @@ def write_chunks(folder: Path, chunks: Sequence[Chunk], rank: int) -> Written:
     writer.set_up_storage_writer(is_coordinator=False, rank=rank, use_collectives=False)
     plan = writer.prepare_local_plan(planner.create_local_plan())
     try:
-        return Written(plan, writer.write_data(plan, planner).wait())
+        places = {result.index: result.storage_data for result in writer.write_data(plan, planner).wait()}
     except RuntimeError as error:  # torch.save hides a full disk behind an error of its own
         raise error.__context__ if isinstance(error.__context__, OSError) else error from None
+    written: Written = {}
+    for index, chunk in planner.chunks.items():
+        place, values = places[index], chunk.values
+        stored = StoredChunk(
+            chunk.key,
+            str(values.dtype),
+            tuple(chunk.shape),
+            tuple(chunk.offsets),
+            tuple(values.shape),
+            place.offset,
+            place.length,
+        )
+        written.setdefault(place.relative_path, []).append(stored)
+    return written
 
 
 def write_index(folder: Path, everyones: Sequence[Written]) -> None:
     """PyTorch also checks here that the chunks cover each tensor once."""
-    _, metadata = _SavePlanner(()).create_global_plan([written.plan for written in everyones])
-    _Writer(folder).finish(metadata, [written.results for written in everyones])
+    plans, results = [], []
+    for written in everyones:
+        items = []
+        for file, chunks in written.items():
+            for chunk in chunks:
+                box = dcp.ChunkStorageMetadata(torch.Size(chunk.offsets), torch.Size(chunk.sizes))
+                items.append(_write_item(chunk.key, box, _DTYPES[chunk.dtype], chunk.tensor_shape))
+                place = checkpoint_storage_info(file, chunk.first_byte, chunk.byte_count)
+                results.append(WriteResult(items[-1].index, chunk.byte_count, place))
+        plans.append(dcp.SavePlan(items))
+    _, metadata = _SavePlanner(()).create_global_plan(plans)
+    _Writer(folder).finish(metadata, [results])
+
+
+def _write_item(key: str, box: dcp.ChunkStorageMetadata, dtype: torch.dtype, shape: Sequence[int]) -> WriteItem:
+    data = TensorWriteData(box, TensorProperties(dtype), torch.Size(shape))
+    return WriteItem(MetadataIndex(key, box.offsets), WriteItemType.SHARD, tensor_data=data)
 
 
 def _box(chunk: Chunk) -> dcp.ChunkStorageMetadata:
@@ -57,17 +93,13 @@ def _box(chunk: Chunk) -> dcp.ChunkStorageMetadata:
 class _SavePlanner(dcp.DefaultSavePlanner):
     def __init__(self, chunks: Sequence[Chunk]) -> None:
         super().__init__(flatten_state_dict=False, flatten_sharded_tensors=False)
-        self._chunks = {MetadataIndex(chunk.key, chunk.offsets): chunk for chunk in chunks}
+        self.chunks = {MetadataIndex(chunk.key, chunk.offsets): chunk for chunk in chunks}
 
     def create_local_plan(self) -> dcp.SavePlan:
-        items = []
-        for index, chunk in self._chunks.items():
-            data = TensorWriteData(_box(chunk), TensorProperties(chunk.values.dtype), torch.Size(chunk.shape))
-            items.append(WriteItem(index, WriteItemType.SHARD, tensor_data=data))
-        return dcp.SavePlan(items)
+        return dcp.SavePlan([_write_item(it.key, _box(it), it.values.dtype, it.shape) for it in self.chunks.values()])
 
     def resolve_data(self, write_item: WriteItem) -> Tensor:
-        return self._chunks[write_item.index].values
+        return self.chunks[write_item.index].values
 
 
 class _Writer(dcp.FileSystemWriter):
