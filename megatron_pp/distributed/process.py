@@ -14,6 +14,7 @@ import torch.distributed as dist
 from megatron_pp.distributed import slurm
 from megatron_pp.distributed.open_files import make_room_for
 from megatron_pp.distributed.rendezvous import store_at, store_beside_torchruns
+from megatron_pp.distributed.sockets import is_loopback
 from megatron_pp.errors import ConfigError
 from megatron_pp.kernels.device import (
     backend_for,
@@ -129,14 +130,18 @@ def _store(place: Place) -> dist.Store:
     make_room_for(place.world_size, place.rank == 0, os.getppid() if uses_torchruns and place.rank == 0 else None)
     if slurm.started_by_srun():
         host = os.environ.get("MASTER_ADDR") or slurm.first_node_address()
-        return store_at(host, _integer_variable("MASTER_PORT", slurm.step_port()), place.rank, place.world_size)
+        port = _integer_variable("MASTER_PORT", slurm.step_port())
+        return store_at(host, port, place.rank, place.world_size, is_one_node=place.local_size == place.world_size)
     if missing := [name for name in ("RANK", "MASTER_ADDR", "MASTER_PORT") if name not in os.environ]:
         raise ConfigError(
             f"WORLD_SIZE={place.world_size} is set without {', '.join(missing)}; "
             "launch with torchrun, or unset WORLD_SIZE to run one process"
         )
+    host, port = os.environ["MASTER_ADDR"], _integer_variable("MASTER_PORT", 0)
+    # With variables set by hand, `local_size` may be only a default, or count ranks in other containers.
+    is_one_node = place.local_size == place.world_size and (started_by_torchrun() or is_loopback(host))
     connect = store_beside_torchruns if uses_torchruns else store_at
-    return connect(os.environ["MASTER_ADDR"], _integer_variable("MASTER_PORT", 0), place.rank, place.world_size)
+    return connect(host, port, place.rank, place.world_size, is_one_node)
 
 
 def tune_process(device: torch.device, threads: int | None) -> None:

@@ -10,10 +10,11 @@ import secrets
 import selectors
 import socket
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from megatron_pp.distributed.mesh import Mesh
+from megatron_pp.distributed.sockets import EVERY_ADDRESS, LOOPBACK, Route, listen, route_to
 from megatron_pp.errors import ConfigError
 from megatron_pp.train.pulse import PULSE
 
@@ -55,21 +56,28 @@ class Links:
     def descriptors(self) -> list[int]:
         return [link.connection.fileno() for link in self._links.values()]
 
-    def connect(self, mesh: Mesh, on_one_node: bool, on_first_node: bool) -> None:
-        """Every rank calls it."""
+    def connect(self, mesh: Mesh, nodes: Sequence[str]) -> None:
+        """Every rank calls it, with the node of each rank. A parent listens only until its children have come."""
         parent, children = parent_of(mesh.rank), children_of(mesh.rank, mesh.world_size)
-        first_host = "127.0.0.1" if on_one_node else os.environ.get("MASTER_ADDR") or socket.gethostname()
+        first_host = os.environ.get("MASTER_ADDR") or socket.gethostname()
         first_host, password = mesh.from_first((first_host, secrets.token_hex(16).encode()))
+        routes: list[Route] = []
+        if len(set(nodes)) > 1:
+            with mesh.failing_together(), _explaining_socket_errors():
+                route = route_to(first_host)
+            routes = mesh.gather(route)
         with contextlib.ExitStack() as closing:
-            address = None
+            endpoint = None
             with mesh.failing_together(), _explaining_socket_errors():
                 if children:
-                    server = closing.enter_context(_listen(on_one_node, len(children)))
-                    address = first_host if on_first_node else _own_address(first_host), server.getsockname()[1]
-            addresses: list[Any] = mesh.gather(address)
+                    address = _address_for_children(mesh.rank, nodes, routes)
+                    server = closing.enter_context(listen(address))
+                    server.settimeout(_CONNECT_SECONDS)
+                    endpoint = first_host if address == EVERY_ADDRESS else address, server.getsockname()[1]
+            endpoints: list[Any] = mesh.gather(endpoint)
             with mesh.failing_together(), _explaining_socket_errors():
                 if parent is not None:
-                    connection = socket.create_connection(addresses[parent], _CONNECT_SECONDS)
+                    connection = socket.create_connection(endpoints[parent], _CONNECT_SECONDS)
                     connection.sendall(password + mesh.rank.to_bytes(4))
                     self._add(parent, connection)
                 while not all(child in self._links for child in children):
@@ -151,20 +159,19 @@ class Links:
             resource.close()
 
 
-def _own_address(first_host: str) -> str:
-    """This node's address on the route to the first node. A datagram socket finds it without sending anything."""
-    family, kind, _, _, destination = socket.getaddrinfo(first_host, 1, type=socket.SOCK_DGRAM)[0]
-    with socket.socket(family, kind) as probe:
-        probe.connect(destination)
-        return probe.getsockname()[0]
-
-
-def _listen(on_one_node: bool, backlog: int) -> socket.socket:
-    both = not on_one_node and socket.has_dualstack_ipv6()
-    family = socket.AF_INET6 if both else socket.AF_INET
-    server = socket.create_server(("127.0.0.1" * on_one_node, 0), family=family, backlog=backlog, dualstack_ipv6=both)
-    server.settimeout(_CONNECT_SECONDS)
-    return server
+def _address_for_children(rank: int, nodes: Sequence[str], routes: Sequence[Route]) -> str:
+    """Returns the address on which `rank` listens. `routes` has each rank's `Route` to the first node."""
+    remote_children = [child for child in children_of(rank, len(nodes)) if nodes[child] != nodes[rank]]
+    if not remote_children:
+        return LOOPBACK
+    if nodes[rank] != nodes[0]:
+        return routes[rank].source
+    # Only the other nodes know this one's address: here, its name may well mean 127.0.1.1.
+    address, *others = {routes[child].destination for child in remote_children}
+    with contextlib.suppress(OSError):
+        if not others and route_to(address).stays_on_this_node:
+            return address
+    return EVERY_ADDRESS  # they come through a NAT, or over several networks
 
 
 @contextlib.contextmanager
@@ -173,6 +180,7 @@ def _explaining_socket_errors() -> Iterator[None]:
         yield
     except OSError as error:
         raise ConfigError(
-            f"cannot connect the ranks' heartbeats: {error.strerror or error}; set MASTER_ADDR to an "
-            "address of the first node, raise `ulimit -n`, or do without them with trainer_cfg.heartbeat_timeout=None"
+            f"cannot connect the ranks' heartbeats: {error.strerror or error}",
+            advice="set MASTER_ADDR to an address of the first node, raise `ulimit -n`, "
+            "or do without them with trainer_cfg.heartbeat_timeout=None",
         ) from error

@@ -88,8 +88,7 @@ class Watchdog:
         self._node_members = [member for member in self._members if member.node == self._me.node]
         self._links = Links()
         if self._cfg.heartbeat_timeout and self._mesh.world_size > 1:
-            on_one_node, on_first_node = self._node_members == self._members, self._node_members[0].rank == 0
-            self._links.connect(self._mesh, on_one_node, on_first_node)
+            self._links.connect(self._mesh, [member.node for member in self._members])
             with shielding_child_processes():
                 self._pulse = Pulse(self._links.descriptors(), self._period, self._longest_tick, str(self._me))
         self._stack_groups: dict[int, list[StackGroup]] = {}

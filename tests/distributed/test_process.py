@@ -66,7 +66,7 @@ from megatron_pp.distributed import rendezvous
 
 resource.setrlimit(resource.RLIMIT_NOFILE, (1024, int(sys.argv[1])))
 os.environ.update(RANK="0", MASTER_ADDR="127.0.0.1", MASTER_PORT="0")
-process.store_at = lambda host, port, *_: rendezvous.dist.TCPStore(host, port, is_master=True, wait_for_workers=False)
+process.store_at = lambda host, port, *_: rendezvous.serve_store(rendezvous.listen(host, port))
 try:
     store = process._store(process.Place(0, 1000, 0, 8))
 except ConfigError as error:
