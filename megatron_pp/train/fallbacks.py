@@ -2,10 +2,12 @@
 
 import logging
 from collections.abc import Collection
-from pathlib import Path
 
 from megatron_pp.checkpoint.history import saved_steps, tidy
 from megatron_pp.config.trainer import TrainerConfig
+from megatron_pp.errors import FaultyRankError, MegatronPPError
+from megatron_pp.train.job import Job
+from megatron_pp.train.joint_retry import retried_together
 from megatron_pp.train.resume import Position
 from megatron_pp.train.spike_rules import earliest_step_to_skip
 
@@ -29,24 +31,51 @@ def fallback_steps(steps: Collection[int], position: Position, cfg: TrainerConfi
     return {step for step in steps if step == checked or (cfg.rollback_on_spike and step >= before_spike)}
 
 
-def set_unchecked_aside(root: Path, checked_step: int) -> None:
-    """After a fault, so that no restart resumes from them."""
+def healthy_steps(steps: Collection[int], position: Position, cfg: TrainerConfig) -> set[int]:
+    """Returns those of `steps` that must stay because no later one is known to be healthy.
+
+    That is the newest healthy one, and the last before each rise of the loss that a change of data or settings hid.
+    """
+    watch = position.spikes
+    # No loss has vouched for the latest step. It gets the benefit of the doubt if the next could not, or never comes.
+    trusts_the_latest = not watch.is_up and (not watch.knows_the_noise or position.step >= cfg.train_iters)
+    latest = position.step if trusts_the_latest else watch.healthy_step
+    assert latest is not None
+
+    def rank(step: int) -> tuple[bool, int]:
+        """A step inside a spike that the run got over is better than none."""
+        return not any(first <= step <= last for first, last in watch.past_spikes), step
+
+    limits = latest, *(setback.healthy_step for setback in watch.setbacks)
+    candidates = ([step for step in steps if step <= limit] for limit in limits)
+    return {max(earlier, key=rank) for earlier in candidates if earlier}
+
+
+def set_unchecked_aside(job: Job, checked_step: int, fault: FaultyRankError, minutes: float) -> None:
+    """Renames the checkpoints after the last good check, so that no restart resumes from them. Every rank calls it.
+
+    If that fails for `minutes`, it raises `fault` in a form that forbids a restart.
+    """
+    root = job.folder.checkpoints
+
+    def rename() -> None:
+        # The other ranks wait, or a launcher would end rank 0 before it is done.
+        with job.mesh.failing_together(), job.folder.writing():
+            if job.mesh.rank == 0 and (later := [step for step in saved_steps(root) if step > checked_step]):
+                tidy(root, checked_step, keep_as=SUSPECT_SUFFIX)
+                logger.warning("%s came after the last good check, and now end in %s", _names(later), SUSPECT_SUFFIX)
+
     try:
-        if later := [step for step in saved_steps(root) if step > checked_step]:
-            tidy(root, checked_step, keep_as=SUSPECT_SUFFIX)
-            logger.warning("%s came after the last good check, and now end in %s", _names(later), SUSPECT_SUFFIX)
-    except OSError as error:
-        logger.warning(
-            "cannot set aside the checkpoints in %s after step %d (%s); move them away before the run goes on",
-            *(root, checked_step, error.strerror),
+        retried_together(rename, job, "setting aside the unchecked checkpoints", minutes)
+    except MegatronPPError as error:
+        final = FaultyRankError(
+            f"{fault.problem}. The checkpoints in {root} after step {checked_step} may be wrong, "
+            f"and cannot be set aside ({error.problem})",
+            advice="move them away before the run goes on",
         )
+        final.nodes, final.is_transient = fault.nodes, False
+        raise final from None
 
 
 def _names(steps: list[int]) -> str:
     return "the checkpoints " + ", ".join(f"step_{step}" for step in steps)
-
-
-def healthy_steps(steps: Collection[int], position: Position, cfg: TrainerConfig) -> set[int]:
-    """Returns those of `steps` that must stay because no later one is known to be healthy."""
-    first_high = position.spikes.high_steps[0] if position.spikes.high_steps else position.step + 2
-    return set(sorted(step for step in steps if step < first_high - 1)[-1:])

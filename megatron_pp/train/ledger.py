@@ -58,7 +58,7 @@ class Ledger:
         try:
             record = read_starts(self._path.parent)
         except CheckpointError as error:
-            logger.warning("%s; it is set aside, and the accounts begin again", str(error).partition(";")[0])
+            logger.warning("%s; it is set aside, and the accounts begin again", error.problem)
             return set_aside(self._path, ".damaged")
         # A job that ended before the run's first checkpoint leaves nothing to resume, but it did take time.
         if self._is_resume or not any(start.ending == "finished" for start in record.starts):

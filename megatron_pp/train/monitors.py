@@ -12,7 +12,6 @@ from megatron_pp.train.callbacks import Callback, Run
 from megatron_pp.train.curves import curve_writers
 from megatron_pp.train.job import Job
 from megatron_pp.train.layer_stats import LayerStats
-from megatron_pp.train.loss_spikes import LossSpikes
 from megatron_pp.train.mirroring import Mirror
 from megatron_pp.train.progress import ProgressDisplay
 from megatron_pp.train.remote_parent import DownloadCleaner
@@ -32,7 +31,6 @@ def callbacks_of_run(exp: Experiment, given: Sequence[Callback], job: Job) -> li
         *([LayerStats(interval)] if interval else []),  # first, so that the user's callbacks see its numbers
         *plugged_in,
         *given,
-        LossSpikes(exp.monitor_cfg.loss_spike_sigmas),
         *curve_writers(exp.monitor_cfg, job.mesh),
         *([_MetricsFile(job.folder), ProgressDisplay()] if job.mesh.rank == 0 else []),
         *([DownloadCleaner()] if is_url(cfg.branch_from or cfg.init_from or "") else []),

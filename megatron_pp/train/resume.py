@@ -14,45 +14,13 @@ from megatron_pp.data.history import History
 from megatron_pp.errors import CheckpointError
 from megatron_pp.experiment.experiment import Experiment
 from megatron_pp.experiment.timetable import Batching, Past, Timetable
+from megatron_pp.train.loss_spikes import SpikeWatch
 
 logger = logging.getLogger(__name__)
 
 _FP8_RECIPE = "model_cfg.fp8_recipe"
 
 KEEP_CHECKPOINTS, KEEP_BROADCASTS = "checkpoint_cfg.keep", "model_cfg.lora.keep_broadcasts"
-
-
-@dataclass
-class Rollback:
-    """A decision to go back to a checkpoint, and to skip some steps on the way forward again."""
-
-    spike_step: int
-    usual_loss: float
-    back_to_step: int
-    first_skipped: int
-    last_skipped: int
-
-    @property
-    def skipped(self) -> range:
-        return range(self.first_skipped, self.last_skipped + 1)
-
-    def __str__(self) -> str:
-        return (
-            f"the loss rose from about {self.usual_loss:.4f} at step {self.spike_step} and stayed up, so the run went "
-            f"back to step {self.back_to_step}, and skips steps {self.first_skipped}-{self.last_skipped}"
-        )
-
-
-@dataclass
-class SpikeWatch:
-    """What `rollback_on_spike` knows. Checkpoints hold it, so that a restart changes no decision."""
-
-    since_step: int = 0
-    """The data has been the same since this step, which was saved. No rollback goes beyond it."""
-    usual_losses: list[float] = field(default_factory=list)
-    high_steps: list[int] = field(default_factory=list)
-    """Those of the spike that the run is in."""
-    rollbacks: list[Rollback] = field(default_factory=list)
 
 
 @dataclass
@@ -73,6 +41,11 @@ class Position:
     checked_step: int = 0
     """The last step after which the checks of `replay_interval` passed."""
     spikes: SpikeWatch = field(default_factory=SpikeWatch)
+
+    def __post_init__(self) -> None:
+        if self.spikes.healthy_step is None:
+            first_in_doubt = self.spikes.high_steps[0] - 1 if self.spikes.high_steps else self.step
+            self.spikes.healthy_step = max(first_in_doubt - 1, 0)
 
     def advance(self, timetable: Timetable) -> None:
         self.step += 1

@@ -1,27 +1,24 @@
 """Takes a run back to a checkpoint before a loss spike, and keeps the record that later jobs repeat."""
 
 import logging
-import statistics
 from dataclasses import replace
 
 import msgspec
 
 from megatron_pp.checkpoint.history import Checkpoint, saved_steps, step_folder, tidy, verified
+from megatron_pp.data.history import History
 from megatron_pp.errors import CheckpointError, DamagedCheckpointError
 from megatron_pp.experiment.experiment import Experiment
 from megatron_pp.train.job import Job
+from megatron_pp.train.loss_changes import note_changes
+from megatron_pp.train.loss_spikes import Rollback
 from megatron_pp.train.records import read_record, write_record
-from megatron_pp.train.resume import Position, Rollback, SpikeWatch, changed_settings, past_of, saved_position
+from megatron_pp.train.resume import Position, past_of, saved_position
 from megatron_pp.train.start import Start
 
 logger = logging.getLogger(__name__)
 
 ROLLBACKS_FILE = "rollbacks.json"
-
-_KEYS_THAT_MOVE_THE_LOSS = (
-    *(f"data_cfg.{key}" for key in ("paths", "weights", "seq_len", "source", "tokenizer", "val_fraction")),
-    *(f"trainer_cfg.{key}" for key in ("loss", "global_batch_size", "rollback_on_spike")),
-)
 
 
 class Rollbacks(msgspec.Struct):
@@ -29,14 +26,20 @@ class Rollbacks(msgspec.Struct):
     rollbacks: list[Rollback] = []
 
 
+def continue_the_watch(start: Start, exp: Experiment, history: History) -> None:
+    """Tells the watch of the loss what has changed since the checkpoint that a resume or a branch starts from."""
+    position, watch = start.position, start.position.spikes
+    if start.continued:
+        note_changes(position, start.continued, exp, history)
+    if start.kind == "branch":  # it has none of its parent's earlier checkpoints
+        watch.note_change(position.step, moves_the_loss=False)
+        watch.healthy_step, watch.setbacks = position.step, []
+
+
 def with_recorded_rollbacks(start: Start, exp: Experiment, job: Job) -> Start:
     """Adds those that were decided after the checkpoint was saved. Every rank calls it."""
     position, mesh, path = start.position, job.mesh, job.folder.path / ROLLBACKS_FILE
-    if (checkpoint := start.continued) is not None and (
-        start.kind == "branch"
-        or any(key.startswith(_KEYS_THAT_MOVE_THE_LOSS) for key, *_ in changed_settings(checkpoint, exp))
-    ):
-        watch_anew(position)
+    checkpoint = start.continued
     with mesh.failing_together():
         recorded = read_record(path, Rollbacks).rollbacks if mesh.rank == 0 else []
     recorded, known = mesh.from_first(recorded), position.spikes.rollbacks
@@ -51,20 +54,15 @@ def with_recorded_rollbacks(start: Start, exp: Experiment, job: Job) -> Start:
     return start._replace(timetable=exp.timetable(past_of(checkpoint, position))) if checkpoint and ahead else start
 
 
-def watch_anew(position: Position) -> None:
-    """Other data has another loss, so that a jump here is no spike."""
-    position.spikes = SpikeWatch(position.step, rollbacks=position.spikes.rollbacks)
-
-
-def go_back(now: Position, skipped: range, exp: Experiment, job: Job) -> Start:
+def go_back(now: Position, rollback: Rollback, exp: Experiment, history: History, job: Job) -> Start:
     """Removes what was saved in the spike, records the decision, and returns where to go on. Every rank calls it.
 
-    A job that is killed between the two meets the spike again, and decides the same.
+    It is safe to repeat. A job that is killed between the two meets the spike again, and decides the same.
     """
-    checkpoint = _newest_before(skipped.start, now.spikes.since_step, job)
+    checkpoint = _newest_before(rollback.first_skipped, now.spikes.since_step, job)
     saved, watch = saved_position(checkpoint), now.spikes
     assert saved is not None
-    rollback = Rollback(watch.high_steps[0], statistics.median(watch.usual_losses), saved.step, skipped[0], skipped[-1])
+    rollback = replace(rollback, back_to_step=saved.step)
     position = replace(
         saved,
         spared_up_to=now.spared_up_to,
@@ -72,8 +70,7 @@ def go_back(now: Position, skipped: range, exp: Experiment, job: Job) -> Start:
         checked_step=min(now.checked_step, saved.step),
         spikes=replace(saved.spikes, rollbacks=[*watch.rollbacks, rollback]),
     )
-    if saved.step == watch.since_step:
-        watch_anew(position)
+    note_changes(position, checkpoint, exp, history)
     with job.mesh.failing_together(), job.folder.writing():
         if job.mesh.rank == 0:
             tidy(job.folder.checkpoints, saved.step, keep_as=None)

@@ -9,8 +9,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from megatron_pp import Callback, DataConfig, DataPlugIn, DataSource, TrainerConfig, cli, lm_trainer
 from megatron_pp.errors import CheckpointError, ConfigError, TrainingError
-from megatron_pp.train.resume import Rollback, SpikeWatch
-from megatron_pp.train.spike_rules import steps_to_skip
+from megatron_pp.train.loss_spikes import SpikeWatch
+from megatron_pp.train.spike_rules import rollback_for
 from tests.helpers import PP2, VOCAB, assert_same_curve, curve, read_metrics, run, write_dataset
 from tests.jobs import quick_experiment, saved_steps
 from tests.long import long_case
@@ -168,10 +168,11 @@ def decisions(high, steps=3000, **settings):
     cfg, watch, dice, found = TrainerConfig(**settings), SpikeWatch(), random.Random(0), []
     for step in range(1, steps + 1):
         loss = high.get(step, 2 + 8 / math.sqrt(step) + dice.gauss(0, 0.05))
-        if skipped := steps_to_skip(watch, step, loss, cfg, sigmas=6):
-            watch.rollbacks.append(Rollback(watch.high_steps[0], 2, 0, skipped[0], skipped[-1]))
-            watch.high_steps = []
-            found.append((skipped[0], skipped[-1]))
+        spike = watch.observe(step, loss, sigmas=6)
+        if spike and (rollback := rollback_for(spike, watch, cfg, optim_id=0)):
+            watch.rollbacks.append(rollback)
+            watch.high_steps, watch.unlisted_high_steps = [], 0
+            found.append((rollback.first_skipped, rollback.last_skipped))
     return found
 
 

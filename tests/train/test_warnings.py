@@ -4,37 +4,37 @@ import math
 import random
 import re
 import time
-from types import SimpleNamespace
 
 import pytest
 
 from megatron_pp import Callback, PackedModel, lm_trainer
 from megatron_pp.model.block import Block
 from megatron_pp.parallel.passes import LossResult
-from megatron_pp.train.loss_spikes import LossSpikes
+from megatron_pp.train.loss_spikes import SpikeWatch
 from megatron_pp.train.stragglers import WINDOW
 from tests.helpers import PP2, run
 from tests.jobs import quick_experiment
 
 
 @pytest.mark.parametrize("noise", [0.001, 0.05])
-def test_each_spike_in_a_falling_noisy_curve_is_warned_of_once(caplog, noise):
-    dice, spikes = random.Random(0), LossSpikes(sigmas=6)
+def test_each_spike_in_a_falling_noisy_curve_is_found_once(noise):
+    dice, watch, found = random.Random(0), SpikeWatch(), set()
     jumps = {400: 1, 401: 0.8, 402: 0.6, 410: 1, 700: math.nan, 900: -1}
     for step in range(1, 2001):
         loss = 2 + 8 / math.sqrt(step) + dice.gauss(0, noise) + jumps.get(step, 0)
-        spikes.on_step(SimpleNamespace(rank=0, step=step, loss=loss, grad_norm=1.0, output_dir="run"))
-    assert re.findall(r"loss spike at step (\d+)", caplog.text) == ["400", "410"]
-    assert "`megatron-pp data run --step 410`" in caplog.text
+        if (spike := watch.observe(step, loss, sigmas=6)) and spike.is_over:
+            found.add((spike.first_step, spike.last_step))
+    assert found == {(400, 402), (410, 410), (700, 700)}
 
 
 @pytest.mark.parametrize(("sigmas", "is_warned"), [(6, True), (1e6, False), (None, False)])
 def test_a_spike_between_logged_steps_is_warned_of(tmp_path, dataset, caplog, monkeypatch, sigmas, is_warned):
-    real, rises = PackedModel.forward_backward, iter([0] * 11 + [10, 0])
+    real, rises = PackedModel.forward_backward, iter([0] * 11 + [10, 10])
     monkeypatch.setattr(PackedModel, "forward_backward", lambda *args: LossResult(real(*args).loss + next(rises), 1))
     settings = "trainer_cfg.train_iters=13", "trainer_cfg.log_interval=100", f"monitor_cfg.loss_spike_sigmas={sigmas}"
     run(quick_experiment(dataset, tmp_path, *settings))
-    assert ("loss spike at step 12" in caplog.text) == is_warned
+    assert re.findall(r"loss spike at step (\d+)", caplog.text) == (["12"] if is_warned else [])
+    assert (f"`megatron-pp data {tmp_path} --step 12`" in caplog.text) == is_warned
 
 
 class SlowLayer(Callback):
