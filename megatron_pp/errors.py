@@ -76,6 +76,10 @@ class NotInStoreError(StoreRefusedError):
     """An object store answered that it has no such file or bucket."""
 
 
+class DataInStoreError(StoreError, DataError):
+    """A store refuses to give token data, or its file is no longer the one that the run was reading."""
+
+
 class TrainingStopped(MegatronPPError):
     """The run was saved and stopped before its end, by a signal or its wall-clock budget. Running it again resumes."""
 

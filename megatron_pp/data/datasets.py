@@ -22,7 +22,7 @@ from megatron_pp.data.url_path import DataPath, UrlPath
 from megatron_pp.data.url_store import Stores, cache_folder
 from megatron_pp.data.windows import validation_start
 from megatron_pp.distributed.mesh import Mesh
-from megatron_pp.errors import DataError, StoreDownError
+from megatron_pp.errors import DataError, DataInStoreError, StoreDownError
 from megatron_pp.urls import is_url, without_credentials
 
 logger = logging.getLogger(__name__)
@@ -158,7 +158,7 @@ def find_path(name: str, key: str) -> Source:
     try:
         return _find_path(name, Stores(DataConfig(), key, retries=False))
     except StoreDownError as error:
-        raise DataError(str(error)) from error
+        raise DataError(error.problem, advice=error.advice) from error
 
 
 def _find_path(name: str, stores: Stores) -> Source:
@@ -166,10 +166,10 @@ def _find_path(name: str, stores: Stores) -> Source:
         return Source([], standard_library_files(), [])
     try:
         return find_anywhere(name, stores)
+    except DataInStoreError:  # it names the key already
+        raise
     except DataError as error:
-        if str(error).startswith(f"{stores.key}="):
-            raise
-        raise DataError(f"{stores.key}: {error}") from error.__cause__
+        raise DataError(f"{stores.key}: {error.problem}", advice=error.advice) from error.__cause__
 
 
 def _shards(sources: list[Source]) -> Iterator[tuple[DataPath, int, bool]]:

@@ -9,12 +9,12 @@ from pathlib import Path, PurePosixPath
 from typing import Self, TypeVar
 
 from megatron_pp.background import concurrently
-from megatron_pp.data.url_store import Store
+from megatron_pp.data.url_store import Catalog
 
 
 @dataclass(frozen=True)
 class UrlPath:
-    store: Store = field(compare=False, repr=False)
+    store: Catalog = field(compare=False, repr=False)
     address: str
     """The URL without its credentials."""
 

@@ -1,113 +1,266 @@
-"""Opens object stores through fsspec, and turns their drivers' errors into ours."""
+"""What differs between fsspec's drivers. `Store` adds retries, a limit on silence and our errors to these calls.
+
+Only fsspec's calls on a single path are used. The others (`rm`, `cp`, `cat`, `get`, `put` and the default `mv`) take
+their paths for globs.
+"""
 
 import contextlib
-import errno
+import functools
+import posixpath
 from collections.abc import Iterator
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import fsspec
+from fsspec.callbacks import Callback
 
-from megatron_pp.errors import ConfigError, MegatronPPError, NotInStoreError, StoreDownError, StoreRefusedError
-from megatron_pp.urls import split_login, without_credentials, without_secrets
+from megatron_pp.storage.attempt import report_progress, stop_if_abandoned
+from megatron_pp.storage.faults import on_local_disk
+from megatron_pp.storage.files import DRAFT_SUFFIX
 
-_S3 = ("s3", "s3a")
-# Callers try again themselves, and should hear of an outage soon. s3fs bounds each connect and read.
-_S3_CLIENT = {"retries": {"total_max_attempts": 2, "mode": "standard"}}
-_PACKAGES = {"s3": "'megatron_pp[s3]'", "s3a": "'megatron_pp[s3]'", "http": "aiohttp", "https": "aiohttp"}
-_DENIED_STATUSES, _MISSING_STATUSES, _PASSING_STATUSES = (401, 403), (404, 410), (408, 409, 425, 429)
-_LASTING_ERRNOS = (errno.EEXIST, errno.EISDIR, errno.ELOOP, errno.ENAMETOOLONG, errno.ENOTDIR, errno.EROFS)
+CHUNK_BYTES = 1 << 20
+_VERSION_KEYS = ("ETag", "etag", "generation", "blob_id", "mtime", "last_modified", "Last-Modified", "created")
+"""What fsspec's drivers call the thing that changes with a file, the surest first."""
 
-
-def open_store(url: str, key: str) -> tuple[fsspec.AbstractFileSystem, str]:
-    """The file system of a URL or a plain path, and the path in it. `key` is the setting that errors name.
-
-    Listings are not cached. For S3, `s3://KEY:SECRET@bucket` overrides the environment's credentials.
-    """
-    links, options = [], {}
-    for link in url.split("::") if "://[" not in url else [url]:  # an IPv6 address is no chain
-        protocol = link.partition("://")[0] if "://" in link or not url.endswith(link) else "file"
-        _require_driver(protocol, url, key)
-        options[protocol] = {"use_listings_cache": False, "skip_instance_cache": True}
-        if protocol in _S3:
-            link, user, password = split_login(link)
-            options[protocol] |= _s3_options(protocol, user, password)
-        links.append(link)
-    with explaining_store_errors(url, key):
-        return fsspec.url_to_fs("::".join(links), **(options if len(links) > 1 else options[protocol]))
+Facts = dict[str, Any]
+"""What a driver's `info` returns."""
 
 
-def _s3_options(protocol: str, user: str, password: str) -> dict[str, Any]:
-    configured = fsspec.config.conf.get(protocol, {}).get("config_kwargs", {})
-    return {"config_kwargs": _S3_CLIENT | configured, **({"key": user, "secret": password} if user else {})}
+class Entry(NamedTuple):
+    """A file or a folder in a store."""
+
+    is_folder: bool
+    size: int | None
+    version: str | None
+
+    @staticmethod
+    def of(facts: Facts) -> "Entry":
+        version = next((str(facts[key]).strip('"') for key in _VERSION_KEYS if facts.get(key)), None)
+        return Entry(facts["type"] == "directory", facts.get("size"), version)
 
 
-def _require_driver(protocol: str, url: str, key: str) -> None:
-    try:
-        fsspec.get_filesystem_class(protocol)
-    except ValueError:
-        raise ConfigError(
-            f"{key}={without_credentials(url)}: fsspec knows no protocol {protocol!r}; "
-            "correct it (s3, gs, az, https, sftp...), or install the package that adds it"
-        ) from None
-    except ImportError as error:
-        fix = f"pip install {_PACKAGES[protocol]}" if protocol in _PACKAGES else str(error).splitlines()[0]
-        raise ConfigError(f"{key}={without_credentials(url)} needs a driver for {protocol}; {fix}") from None
+class Driver:
+    """A store with real folders, such as a mounted file system or SFTP. Other kinds of store are subclasses."""
+
+    is_bucket = False
+    reports_every_byte = False
+    """If not, a transfer shows progress only between its chunks or parts."""
+
+    def __init__(self, fs: fsspec.AbstractFileSystem, root: str) -> None:
+        self.fs, self.root = fs, root.rstrip("/")
+
+    @staticmethod
+    def prepare(url: str) -> tuple[str, dict[str, Any]]:
+        """Returns the URL that fsspec should open, and the options that its driver needs."""
+        return url, {}
+
+    def is_spoilt_by(self, error: Exception) -> bool:
+        """Whether a new client is needed after this transient error. SFTP's, for one, never connects again."""
+        return True
+
+    def explain(self, error: Exception, path: str) -> None:
+        """Raises an error that tells more than `error` does of why a request for `path` failed, if there is one."""
+
+    def path(self, name: str) -> str:
+        return joined(self.root, name)
+
+    def entry(self, path: str) -> Entry:
+        return Entry.of(self.fs.info(path))
+
+    def listing(self, folder: str) -> dict[str, Facts]:
+        """Returns what is directly in the folder, by name, without the folder's own marker or links to elsewhere."""
+        found = ((facts["name"].rstrip("/").rpartition("/"), facts) for facts in self.fs.ls(folder, detail=True))
+        return {name: facts for (parent, _, name), facts in found if parent.strip("/") == folder.strip("/")}
+
+    def files_under(self, folder: str) -> dict[str, Facts]:
+        """fsspec's `find` would take a subfolder that it cannot read for an empty one."""
+        found = {}
+        for name, facts in self.listing(folder).items():
+            report_progress(len(name))
+            if facts["type"] != "directory":
+                found[name] = facts
+                continue
+            with contextlib.suppress(FileNotFoundError):  # it was removed meanwhile
+                found |= {f"{name}/{inner}": it for inner, it in self.files_under(f"{folder}/{name}").items()}
+        return found
+
+    def read(self, path: str) -> bytes:
+        return self.fs.cat_file(path)
+
+    def read_range(self, path: str, known: Entry, start: int, stop: int) -> tuple[bytes, Entry]:
+        """Returns the bytes, and the file's entry after they were read."""
+        return self._range(path, known, start, stop), self.entry(path)
+
+    def _range(self, path: str, known: Entry, start: int, stop: int) -> bytes:
+        return self.fs.cat_file(path, start=start, end=stop)
+
+    def chunks(self, path: str) -> Iterator[bytes]:
+        with self.fs.open(path, "rb") as file:
+            yield from iter(functools.partial(file.read, CHUNK_BYTES), b"")
+
+    def write(self, path: str, content: bytes) -> None:
+        # The default `mv` is a copy, and a driver that wraps another may pass the call on to that default.
+        can_rename = type(self.fs).mv is not fsspec.AbstractFileSystem.mv and not hasattr(self.fs, "fs")
+        self._make_folder_of(path)
+        self.fs.pipe_file(path + DRAFT_SUFFIX if can_rename else path, content)
+        if can_rename:
+            stop_if_abandoned()
+            self.fs.mv(path + DRAFT_SUFFIX, path)
+
+    def upload(self, source: Path, path: str) -> None:
+        self._write_chunks(_local_chunks(source), path)
+
+    def copy(self, path: str, new_path: str) -> None:
+        self._write_chunks(self.chunks(path), new_path)
+
+    def remove_empty_folders(self, folder: str) -> None:
+        for name, facts in self.listing(folder).items():
+            report_progress(len(name))
+            if facts["type"] == "directory":
+                with contextlib.suppress(FileNotFoundError):
+                    self.remove_empty_folders(f"{folder}/{name}")
+        if not self.fs.ls(folder):
+            self.fs.rmdir(folder)
+
+    def _write_chunks(self, chunks: Iterator[bytes], path: str) -> None:
+        chunk = next(chunks, b"")  # a source that cannot be opened leaves nothing behind
+        self._make_folder_of(path)
+        with self.fs.open(path, "wb") as file:
+            while chunk:
+                stop_if_abandoned()
+                file.write(chunk)
+                report_progress(len(chunk))
+                chunk = next(chunks, b"")
+
+    def _make_folder_of(self, path: str) -> None:
+        self.fs.makedirs(posixpath.dirname(path), exist_ok=True)
+        stop_if_abandoned()
 
 
-@contextlib.contextmanager
-def explaining_store_errors(url: str, key: str) -> Iterator[None]:
-    """Raises StoreDownError for what may pass, NotInStoreError for what is missing, and else ConfigError.
+class BucketDriver(Driver):
+    """A bucket has no folders, and an object appears whole or not at all. `makedirs` would create a misspelt bucket."""
 
-    The driver's error is not chained, since a traceback would show the credentials in it.
-    """
-    try:
-        yield
-    except MegatronPPError:
-        raise
-    except Exception as error:
-        raise _explained(error, url, key) from None
+    is_bucket = True
 
+    def files_under(self, folder: str) -> dict[str, Facts]:
+        found = self.fs.find(folder, detail=True)
+        return {posixpath.relpath(path, folder): facts for path, facts in found.items() if not path.endswith("/")}
 
-def _explained(error: Exception, url: str, key: str) -> MegatronPPError:
-    # fsspec's HTTP driver raises FileNotFoundError for any failure, from the error that tells what happened.
-    hides_its_cause = isinstance(error, FileNotFoundError) and not isinstance(error.__cause__, KeyError)
-    cause = (error.__cause__ or error) if hides_its_cause else error
-    status = _http_status(cause) or _http_status(cause.__cause__)
-    words = without_secrets(" ".join(str(cause).split()) or type(cause).__name__, url)
-    named = f"{key}={without_credentials(url)}"
-    if status in _DENIED_STATUSES or isinstance(cause, PermissionError) or _is_about_credentials(cause):
-        return StoreRefusedError(
-            f"{named} denies access ({words}); give credentials that it accepts, in the environment (for S3, "
-            "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY) or in the URL, which config.yaml stores without them"
-        )
-    if status in _MISSING_STATUSES or isinstance(cause, FileNotFoundError):
-        return NotInStoreError(f"{named} was not found ({words}); check the bucket and the path")
-    if _may_pass(cause, status):
-        return StoreDownError(f"{named} is not available ({words})", advice="check the store and the network")
-    return StoreRefusedError(f"{named} cannot be used ({words}); check the URL, and what its store allows")
+    def write(self, path: str, content: bytes) -> None:
+        self.fs.pipe_file(path, content)
 
+    def upload(self, source: Path, path: str) -> None:
+        with on_local_disk():
+            source.open("rb").close()
+        try:
+            self.fs.put_file(str(source), path, callback=self._after_each_part())
+        except OSError as error:
+            if error.errno and not error.__cause__:  # the driver reads the file itself, and this may be from that
+                for _ in _local_chunks(source):
+                    stop_if_abandoned()
+            raise
 
-def _http_status(error: BaseException | None) -> int | None:
-    """As botocore, aiohttp and gcsfs give it."""
-    if type(error).__module__ == "aiohttp.http_exceptions":  # its parser has a code of 400 for a body that was cut off
-        return None
-    response = getattr(error, "response", None)
-    if isinstance(response, dict):
-        return response.get("ResponseMetadata", {}).get("HTTPStatusCode")
-    status = getattr(error, "status", None) or getattr(error, "code", None)
-    return status if isinstance(status, int) else None
+    def _after_each_part(self) -> Callback:
+        reported = 0
+
+        def report(_size: int | None, done: int, **_: Any) -> None:
+            nonlocal reported
+            report_progress(max(0, done - reported))
+            reported = done
+
+        return Callback(hooks={"progress": report})
+
+    def copy(self, path: str, new_path: str) -> None:
+        self.fs.cp_file(path, new_path)
+
+    def remove_empty_folders(self, folder: str) -> None:
+        pass
 
 
-def _is_about_credentials(error: BaseException) -> bool:
-    """By name, since drivers are optional and share no base class."""
-    return type(error).__name__.startswith(("NoCredentials", "PartialCredentials", "Authentication"))
+class HubDriver(Driver):
+    """A repository on the Hugging Face hub."""
+
+    def is_spoilt_by(self, error: Exception) -> bool:
+        return False
+
+    def entry(self, path: str) -> Entry:
+        """Without these options, the driver would list the whole folder, and leave out the file's version."""
+        return Entry.of(self.fs.info(path, refresh=True, expand_info=True))
+
+    def _range(self, path: str, known: Entry, start: int, stop: int) -> bytes:
+        return _range_without_read_ahead(self.fs, path, known, start, stop)
 
 
-def _may_pass(error: BaseException, status: int | None) -> bool:
-    if status is not None and status >= 400:
-        # S3 reports a stalled upload as a bad request.
-        return status >= 500 or status in _PASSING_STATUSES or "RequestTimeout" in str(error.__cause__)
-    if isinstance(error, OSError):
-        return error.errno not in _LASTING_ERRNOS
-    is_misuse = isinstance(error, ValueError | TypeError | LookupError | NotImplementedError)
-    return not is_misuse and type(error).__name__ != "ParamValidationError"
+class WebDriver(Driver):
+    """A web server. The URL's query is a signature, which every file beside it needs too."""
+
+    def __init__(self, fs: fsspec.AbstractFileSystem, root: str) -> None:
+        root, mark, query = root.partition("?")
+        super().__init__(fs, root)
+        self._query = mark + query
+
+    @staticmethod
+    def prepare(url: str) -> tuple[str, dict[str, Any]]:
+        import aiohttp
+
+        # By default aiohttp ends any request after five minutes, even one whose bytes still move.
+        timeout = aiohttp.ClientTimeout(total=None, sock_connect=30, sock_read=60)
+        configured = fsspec.config.conf.get("http", {}).get("client_kwargs", {})
+        return url, {"client_kwargs": {"timeout": timeout} | configured}
+
+    def is_spoilt_by(self, error: Exception) -> bool:
+        return False
+
+    def path(self, name: str) -> str:
+        return super().path(name) + self._query
+
+    def listing(self, folder: str) -> dict[str, Facts]:
+        """The driver puts the names that a page links to after the query."""
+        prefix = folder.replace(self._query, "") + "/"
+        page = self.fs.ls(prefix.removesuffix("/") + self._query, detail=True)
+        links = {facts["name"].replace(self._query, "").rstrip("/"): facts for facts in page}
+        names = {link.removeprefix(prefix): facts for link, facts in links.items() if link.startswith(prefix)}
+        return {name: facts for name, facts in names.items() if "/" not in name and not name.startswith(("?", "#"))}
+
+    def read(self, path: str) -> bytes:
+        content = bytearray()
+        for chunk in self.chunks(path):
+            content += chunk
+            report_progress(len(chunk))
+        return bytes(content)
+
+    def _range(self, path: str, known: Entry, start: int, stop: int) -> bytes:
+        return _range_without_read_ahead(self.fs, path, known, start, stop)
+
+    def chunks(self, path: str) -> Iterator[bytes]:
+        """A reply that does not state its length ends like one that was cut, so the size is asked for first."""
+        size, received = self.entry(path).size, 0
+        with self.fs.open(path, "rb", block_size=0, size=size) as file:
+            while chunk := file.read(CHUNK_BYTES):
+                received += len(chunk)
+                yield chunk
+        if size is not None and received < size:
+            raise cut_reply()
+
+
+def cut_reply() -> OSError:
+    return ConnectionError("the reply ended early")
+
+
+def joined(root: str, name: str) -> str:
+    """`name` may begin with `..`, which a store would take for a folder's name."""
+    while name == ".." or name.startswith("../"):
+        root, name = root.rstrip("/").rpartition("/")[0], name[3:]
+    return f"{root.rstrip('/')}/{name.rstrip('/')}" if name else root
+
+
+def _range_without_read_ahead(fs: fsspec.AbstractFileSystem, path: str, known: Entry, start: int, stop: int) -> bytes:
+    """`cat_file` would fetch 5 MiB more from the hub, and the whole file from a web server that ignores ranges."""
+    with fs.open(path, size=known.size, cache_type="none") as file:
+        file.seek(start)
+        return file.read(stop - start)
+
+
+def _local_chunks(source: Path) -> Iterator[bytes]:
+    with on_local_disk(), source.open("rb") as file:
+        yield from iter(functools.partial(file.read, CHUNK_BYTES), b"")

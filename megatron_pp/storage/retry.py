@@ -1,6 +1,6 @@
-"""Tells storage faults that may pass from those that last, and tries again after the first kind."""
+"""The one policy for trying again after a transient fault."""
 
-import errno
+import math
 import threading
 import time
 from collections.abc import Callable
@@ -8,30 +8,9 @@ from typing import TypeVar
 
 import tenacity
 
-from megatron_pp.errors import MegatronPPError
+from megatron_pp.storage.faults import is_transient as is_transient
 
 Result = TypeVar("Result")
-
-_LASTING = {
-    errno.EACCES,
-    errno.EEXIST,
-    errno.EFBIG,
-    errno.EINVAL,
-    errno.EISDIR,
-    errno.ELOOP,
-    errno.ENAMETOOLONG,
-    errno.ENOENT,
-    errno.ENOTDIR,
-    errno.ENOTEMPTY,
-    errno.EPERM,
-}
-
-
-def is_transient(error: BaseException | None) -> bool:
-    """True of EIO, ESTALE, a full disk and the like, and of our own errors that such a fault caused."""
-    if isinstance(error, MegatronPPError):
-        return error.is_transient or is_transient(error.__cause__)
-    return isinstance(error, OSError) and error.errno is not None and error.errno not in _LASTING
 
 
 class Retry:
@@ -52,13 +31,15 @@ class Retry:
         self._cancelled = cancelled or threading.Event()
         self._lock = threading.Lock()
         self._failing_since: float | None = None
+        self._last_progress = -math.inf
+        self._has_told = False
 
     def __call__(self, action: Callable[[], Result]) -> Result:
         """`action` must be safe to repeat from any point. The error of its last try is raised."""
         result = tenacity.Retrying(
             retry=tenacity.retry_if_exception(is_transient),
             after=self._note_failure,
-            stop=lambda _: self._is_spent(),
+            stop=lambda _: self.is_spent(),
             wait=tenacity.wait_exponential(0.05, max=min(5, self.seconds)) + tenacity.wait_random(0, 0.05),
             sleep=self._cancelled.wait,  # type: ignore[arg-type]
             reraise=True,
@@ -67,18 +48,32 @@ class Retry:
         return result
 
     def note_progress(self) -> None:
-        self._failing_since = None
+        with self._lock:
+            self._last_progress = time.monotonic()
+            self._failing_since = None
+            self._has_told = False
+
+    def note_silence(self, seconds: float) -> None:
+        """Call it before failing for want of an answer: the outage began with the silence, not with that failure."""
+        with self._lock:
+            self._failing_since = self._start_of_outage(seconds)
+
+    def is_spent(self, silent_seconds: float = 0.0) -> bool:
+        """Whether a try that failed now, after that long a silence, would be the last."""
+        start = self._start_of_outage(silent_seconds)
+        return self._cancelled.is_set() or time.monotonic() - start >= self.seconds
+
+    def _start_of_outage(self, silent_seconds: float) -> float:
+        silent_since = max(time.monotonic() - silent_seconds, self._last_progress)
+        return min(silent_since, self._failing_since or math.inf)
 
     def _note_failure(self, state: tenacity.RetryCallState) -> None:
         with self._lock:
-            is_new = self._failing_since is None
-            self._failing_since = self._failing_since or time.monotonic()
+            self._failing_since = self._start_of_outage(0.0)
+            is_new = not self._has_told
+            self._has_told = True
         if is_new and self.seconds and state.outcome and (error := state.outcome.exception()):
             self._on_outage(error)
-
-    def _is_spent(self) -> bool:
-        now = time.monotonic()
-        return self._cancelled.is_set() or now - (self._failing_since or now) >= self.seconds
 
 
 def retried(action: Callable[[], Result], seconds: float = 2.0) -> Result:

@@ -1,171 +1,307 @@
-"""A folder in an object store, with the few operations that copying checkpoints needs."""
+"""The one wrapper around fsspec: a folder in an object store, on a web server or on a mounted file system.
+
+Every request takes the same way. `Retry` repeats it through an outage. Each try is an `Attempt`, which is abandoned
+when no byte has moved for a while. The try calls a `Driver`, which knows the kind of store. And `faults` translates
+what the driver raises into a StoreError.
+
+A request makes progress when it gets further than any of its earlier tries did. So a slow transfer is waited for as
+long as it takes, while one that always breaks at the same place runs out of retries.
+"""
 
 import collections
 import contextlib
-import posixpath
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from concurrent.futures import wait
 from pathlib import Path
-from typing import Any
-
-from fsspec.callbacks import Callback
+from typing import TypeVar
 
 from megatron_pp.background import in_background
-from megatron_pp.errors import CheckpointError, NotInStoreError, StoreDownError
-from megatron_pp.storage.drivers import explaining_store_errors, open_store
-from megatron_pp.storage.files import DRAFT_SUFFIX
+from megatron_pp.errors import CheckpointError, NotInStoreError, StoreDownError, StoreRefusedError
+from megatron_pp.storage.attempt import Abandoned, Attempt, report_progress, stop_if_abandoned
+from megatron_pp.storage.drivers import Driver, Entry, Facts, cut_reply, joined
+from megatron_pp.storage.faults import LocalFault, as_store_error, on_local_disk, raising_local_faults
+from megatron_pp.storage.opening import driver_class, open_driver
 from megatron_pp.storage.retry import Retry
 from megatron_pp.urls import without_credentials
 
-_FILES_AT_ONCE = 4  # a driver also sends several parts of each file at once, and holds them in memory
-# These have no folders, and an object appears whole or not at all. Their `makedirs` would create a misspelt bucket.
-_BUCKET_PROTOCOLS = {"s3", "gs", "gcs", "abfs", "az"}
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+Request = Callable[[Driver, str], Result]
+"""A call of a driver with a path."""
+
+SILENCE_SECONDS = 30.0
+"""A request that moves no byte for this long is abandoned."""
+SHORTEST_SILENCE_SECONDS = 15.0
+"""A request is abandoned sooner when the time for retries is spent, but never before this."""
+_SILENCE_WITHIN_A_PART_SECONDS = 900.0  # where a driver shows no progress until it has moved tens of megabytes
+_FILES_AT_ONCE = 4  # several parts of each file are under way too, and all are held in memory
+_PARTS_AT_ONCE = 8
+_PART_BYTES = 8 << 20
+_SMALL_RANGE_BYTES = 1 << 20
 
 
 class Store:
-    """Names are relative to the URL. Errors are those of `explaining_store_errors`, but a missing file is no error."""
+    """Names are relative to the URL, and are never globs. Thread-safe.
+
+    A fault of the store is raised as a StoreError, and one of the local side of a transfer as its OSError.
+    """
 
     def __init__(self, url: str, key: str, retry: Retry | None = None) -> None:
-        self._url, self.key, self._retry = url, key, retry
+        """`key` is the setting that errors name. Without `retry`, each request is tried once. It makes no request."""
+        self._url, self.key = url, key
+        self._retry = retry
         self.bytes_moved = 0
-        """A count that grows whenever a transfer gets further."""
-        self._fs, path = open_store(url, key)
-        protocols = {self._fs.protocol} if isinstance(self._fs.protocol, str) else set(self._fs.protocol)
-        self._is_bucket = bool(protocols & _BUCKET_PROTOCOLS)
-        root, mark, query = path.partition("?") if "http" in protocols else (path, "", "")
-        self._root, self._query = root.rstrip("/"), mark + query
+        """A count that grows whenever a transfer gets further, and with each request that is answered."""
+        self._kind = driver_class(url, key)
+        self._driver: Driver | None = None
+        self._lock = threading.Lock()
+        self._has_answered = False
         self._is_closed = threading.Event()
 
     def __str__(self) -> str:
         return f"{self.key}={without_credentials(self._url)}"
 
     def shown(self, name: str) -> str:
-        return _joined(without_credentials(self._url), name)
+        return joined(without_credentials(self._url), name)
 
     def close(self) -> None:
-        """Any thread may call it. Transfers fail at their next part, and nothing new is begun."""
+        """Any thread may call it. Requests that are under way fail, and nothing new is begun."""
         self._is_closed.set()
 
-    def names_in(self, folder: str) -> list[str]:
-        with contextlib.suppress(NotInStoreError), self._calling():
-            paths = self._fs.ls(self._path(folder), detail=False)
-            return [posixpath.basename(path.partition("?")[0].rstrip("/")) for path in paths]
-        return []
+    def entry(self, name: str) -> Entry | None:
+        """Returns None if there is no such file or folder."""
+        return self._unless_missing(name, lambda driver, path: driver.entry(path))
 
-    def files_under(self, folder: str) -> dict[str, dict[str, Any]]:
-        """The driver's facts, such as `size`, by each file's path from `folder`."""
-        top = self._path(folder)
-        with contextlib.suppress(NotInStoreError), self._calling():
-            # Without `on_error`, a folder that cannot be read would pass for an empty one.
-            found = self._fs.find(top, detail=True, **({} if self._is_bucket else {"on_error": _unless_missing}))
-            return {posixpath.relpath(path, top): facts for path, facts in found.items() if not path.endswith("/")}
-        return {}
+    def entries_in(self, folder: str) -> dict[str, Entry]:
+        """Returns the files and folders that are directly in `folder`, by name. A missing folder is empty."""
+        found = self._unless_missing(folder, lambda driver, path: driver.listing(path)) or {}
+        return {name: Entry.of(facts) for name, facts in found.items()}
+
+    def names_in(self, folder: str) -> list[str]:
+        return list(self.entries_in(folder))
+
+    def files_under(self, folder: str) -> dict[str, Facts]:
+        """Returns the driver's facts, such as `size`, by each file's path from `folder`."""
+        return self._unless_missing(folder, lambda driver, path: driver.files_under(path)) or {}
 
     def read(self, name: str) -> bytes | None:
-        with contextlib.suppress(NotInStoreError), self._calling():
-            return self._fs.cat_file(self._path(name))
-        return None
+        """Returns None if there is no such file."""
+        return self._unless_missing(name, lambda driver, path: driver.read(path))
+
+    def read_range(self, name: str, known: Entry, start: int, stop: int) -> tuple[bytes, Entry | None]:
+        """Returns the bytes and the entry of the file that they came from, which is None if it is gone.
+
+        The bytes are the range that was asked for only if that entry equals `known`.
+        """
+
+        def request(driver: Driver, path: str) -> tuple[bytes, Entry | None]:
+            content, now = driver.read_range(path, known, start, stop)
+            if now == known and len(content) < stop - start:
+                raise cut_reply()
+            if now == known and len(content) > stop - start:
+                raise ValueError(f"it gave {len(content):,} bytes for a range of {stop - start:,}")
+            return content, now
+
+        return self._unless_missing(name, request, is_transfer=stop - start > _SMALL_RANGE_BYTES) or (b"", None)
 
     def write(self, name: str, content: bytes) -> None:
         """A reader meets the old content or the new."""
-        with self._calling():
-            path = self._with_its_folder(name)
-            if self._is_bucket:
-                self._fs.pipe_file(path, content)
-            else:
-                self._fs.pipe_file(path + DRAFT_SUFFIX, content)
-                self._fs.mv(path + DRAFT_SUFFIX, path)
+        self._request(name, lambda driver, path: driver.write(path, content))
 
     def upload(self, source: Path, name: str) -> None:
-        with self._calling():
-            self._fs.put_file(str(source), self._with_its_folder(name), callback=self._between_parts())
+        with raising_local_faults():
+            self._request(name, lambda driver, path: driver.upload(source, path), is_transfer=True)
 
     def download(self, name: str, target: Path) -> bool:
-        """False if there is no such file."""
+        """Returns False if there is no such file. A download that fails leaves no part of it behind."""
+        if (known := self.entry(name)) is None or known.is_folder:
+            return False
         target.parent.mkdir(parents=True, exist_ok=True)
-        with contextlib.suppress(NotInStoreError), self._calling():
-            self._fs.get_file(self._path(name), str(target), callback=self._between_parts())
-            return True
-        return False
+        is_complete = False
+        try:
+            with raising_local_faults(), contextlib.suppress(NotInStoreError):
+                if self._kind.is_bucket:
+                    self._download_in_parts(name, known, target)
+                else:
+                    self._download_in_order(name, target)
+                is_complete = True
+        finally:
+            if not is_complete and target.is_file():
+                target.unlink()
+        return is_complete
+
+    def _download_in_parts(self, name: str, known: Entry, target: Path) -> None:
+        """Each part is retried by itself. The thread that waited for it writes it, so an abandoned try never does."""
+        size = known.size or 0
+        if size <= _PART_BYTES:
+            target.write_bytes(self._request(name, lambda driver, path: driver.read(path), is_transfer=True))
+            return
+
+        def download_part(start: int) -> None:
+            content, now = self.read_range(name, known, start, min(start + _PART_BYTES, size))
+            if now is None:
+                raise NotInStoreError(f"{self.shown(name)} was deleted while it was downloaded")
+            if now != known:
+                raise StoreDownError(f"{self.shown(name)} was replaced while it was downloaded", advice="try again")
+            with target.open("r+b") as file:
+                file.seek(start)
+                file.write(content)
+
+        target.write_bytes(b"")
+        _for_each(download_part, range(0, size, _PART_BYTES), _PARTS_AT_ONCE)
+
+    def _download_in_order(self, name: str, target: Path) -> None:
+        """The tries take turns at the file, and one that was abandoned learns so before it writes."""
+        turn = threading.Lock()
+
+        def request(driver: Driver, path: str) -> int:
+            size = 0
+            for chunk in driver.chunks(path):
+                with turn, on_local_disk():
+                    report_progress(len(chunk))
+                    file.seek(size)
+                    size += file.write(chunk)
+            return size
+
+        with target.open("wb") as file:
+            file.truncate(self._request(name, request, is_transfer=True))
 
     def copy(self, name: str, new_name: str) -> None:
-        with self._calling():
-            self._fs.cp_file(self._path(name), self._with_its_folder(new_name))
+        self._request(name, lambda driver, path: driver.copy(path, driver.path(new_name)), is_transfer=True)
 
     def remove_file(self, name: str) -> None:
-        with contextlib.suppress(NotInStoreError), self._calling():
-            self._fs.rm_file(self._path(name))
+        self._unless_missing(name, lambda driver, path: driver.fs.rm_file(path))
 
     def remove_empty_folders(self, name: str) -> None:
         """Removes the folder and those in it, as far as they hold no file. A bucket has none."""
-        if not self._is_bucket:
-            with contextlib.suppress(NotInStoreError), self._calling():
-                for folder, *_ in list(self._fs.walk(self._path(name), topdown=False)):
-                    if not self._fs.ls(folder):
-                        self._fs.rmdir(folder)
+        if not self._kind.is_bucket:
+            self._unless_missing(name, lambda driver, path: driver.remove_empty_folders(path))
 
     def remove_folder(self, name: str) -> None:
-        with contextlib.suppress(NotInStoreError), self._calling():
-            self._fs.rm(self._path(name), recursive=True)
+        for_each_file(lambda file: self.remove_file(f"{name}/{file}"), self.files_under(name))
+        self.remove_empty_folders(name)
 
-    def _path(self, name: str) -> str:
-        return _joined(self._root, name) + self._query
+    def _unless_missing(self, name: str, request: Request[Result], is_transfer: bool = False) -> Result | None:
+        with contextlib.suppress(NotInStoreError):
+            return self._request(name, request, is_transfer)
+        return None
 
-    def _with_its_folder(self, name: str) -> str:
-        if not self._is_bucket:
-            self._fs.makedirs(posixpath.dirname(self._path(name)), exist_ok=True)
-        return self._path(name)
+    def _request(self, name: str, request: Request[Result], is_transfer: bool = False) -> Result:
+        is_unobserved = is_transfer and not self._kind.reports_every_byte
+        longest_silence = _SILENCE_WITHIN_A_PART_SECONDS if is_unobserved else SILENCE_SECONDS
+        furthest = 0
 
-    @contextlib.contextmanager
-    def _calling(self) -> Iterator[None]:
-        self._require_open()
-        with explaining_store_errors(self._url, self.key):
-            yield
+        def on_progress(moved: int) -> None:
+            nonlocal furthest
+            if moved > furthest:
+                self._note_progress(moved - furthest)
+                furthest = moved
 
-    def _between_parts(self) -> Callback:
-        return Callback(hooks={"open": lambda *_: self._require_open()})
+        def try_once() -> Result:
+            self._require_open()
+            return self._await(Attempt(lambda: self._call(name, request), on_progress), longest_silence)
+
+        return self._retry(try_once) if self._retry else try_once()
+
+    def _await(self, attempt: Attempt[Result], longest_silence: float) -> Result:
+        def should_abandon() -> bool:
+            silence = attempt.silent_seconds
+            is_out_of_time = self._retry is not None and self._retry.is_spent(silence)
+            limit = min(SHORTEST_SILENCE_SECONDS, longest_silence) if is_out_of_time else longest_silence
+            return silence >= limit or self._is_closed.is_set()
+
+        try:
+            result = attempt.result(should_abandon)
+        except Abandoned:
+            self._require_open()
+            if self._retry:
+                self._retry.note_silence(attempt.silent_seconds)
+            self._drop_if_spoilt(self._driver, TimeoutError())
+            raise StoreDownError(f"{self} does not answer", advice="check the store and the network") from None
+        except StoreRefusedError:  # a refusal is an answer too, and ends an outage
+            self._note_progress(1)
+            raise
+        self._has_answered = True
+        self._note_progress(1)
+        return result
+
+    def _call(self, name: str, request: Request[Result]) -> Result:
+        """This runs on the thread of an Attempt."""
+        driver = None
+        try:
+            driver = self._open_driver()
+            path = driver.path(name)
+            stop_if_abandoned()
+            try:
+                return request(driver, path)
+            except OSError as error:
+                driver.explain(error, path)
+                raise
+        except (Abandoned, LocalFault):
+            raise
+        except Exception as error:
+            fault = as_store_error(error, self._url, self.key, self._has_answered)
+            if fault.is_transient:
+                self._drop_if_spoilt(driver, error)
+            raise fault from None
+
+    def _open_driver(self) -> Driver:
+        if driver := self._driver:
+            return driver
+        # Threads share one client. But one that hangs as it connects must not hold up every later try.
+        is_first = self._lock.acquire(timeout=SHORTEST_SILENCE_SECONDS)
+        try:
+            self._driver = driver = self._driver or open_driver(self._kind, self._url)
+        finally:
+            if is_first:
+                self._lock.release()
+        return driver
+
+    def _drop_if_spoilt(self, driver: Driver | None, error: Exception) -> None:
+        if driver is not None and driver is self._driver and driver.is_spoilt_by(error):
+            self._driver = None
+
+    def _note_progress(self, count: int) -> None:
+        self.bytes_moved += count
+        if self._retry:
+            self._retry.note_progress()
 
     def _require_open(self) -> None:
         if self._is_closed.is_set():
-            raise StoreDownError(f"{self} was closed")
+            error = StoreDownError(f"{self} was closed")
+            error.is_transient = False  # no retry would get past it
+            raise error
 
 
 def for_each_file(action: Callable[[str], object], names: Iterable[str]) -> None:
     """Several at a time. After an error no more are begun, and it is raised once those under way have ended."""
-    waiting = collections.deque(names)
+    _for_each(action, names, _FILES_AT_ONCE)
+
+
+def _for_each(action: Callable[[Item], object], items: Iterable[Item], at_once: int) -> None:
+    waiting = collections.deque(items)
+
+    def take() -> Item | None:
+        with contextlib.suppress(IndexError):
+            return waiting.popleft()
+        return None
 
     def work() -> None:
         try:
-            while name := _next_of(waiting):
-                action(name)
+            for item in iter(take, None):
+                action(item)
         finally:
             waiting.clear()
 
-    for worker in wait([in_background(work) for _ in range(_FILES_AT_ONCE)]).done:
+    for worker in wait([in_background(work) for _ in range(min(at_once, len(waiting)))]).done:
         worker.result()
-
-
-def _next_of(names: collections.deque[str]) -> str | None:
-    with contextlib.suppress(IndexError):
-        return names.popleft()
-    return None
 
 
 def require_inside(names: Iterable[str], owner: str) -> None:
     """Names that come from a store must not lead out of the folder that they are written to."""
     for name in names:
         if not name or name.startswith("/") or ".." in name.split("/"):
-            raise CheckpointError(f"{owner} names the file {name!r}, which lies outside it; use another checkpoint")
-
-
-def _joined(root: str, name: str) -> str:
-    """`name` may begin with `..`, which a store would take for a folder's name."""
-    for part in filter(None, name.split("/")):
-        root = root.rstrip("/").rpartition("/")[0] if part == ".." else f"{root.rstrip('/')}/{part}"
-    return root
-
-
-def _unless_missing(error: OSError) -> None:
-    if not isinstance(error, FileNotFoundError):
-        raise error
+            raise CheckpointError(
+                f"{owner} names the file {name!r}, which lies outside it", advice="use another checkpoint"
+            )

@@ -329,7 +329,7 @@ def test_bad_urls_are_named_with_their_fix_and_without_credentials(s3):
 def test_a_store_that_accepts_and_never_answers_is_given_up_on(s3, link, monkeypatch, caplog):
     write_pair(s3.objects / "a", [500_000])
     corpus = open_corpus(s3.url("a"), vocab_size=64, url_retry_minutes=0.005)
-    monkeypatch.setattr(url_store, "URL_ANSWER_SECONDS", 0.1)
+    monkeypatch.setattr("megatron_pp.storage.store.SHORTEST_SILENCE_SECONDS", 0.1)
     link.is_silent, threads = True, set(threading.enumerate())
     with pytest.raises(StoreDownError, match=r"url_retry_minutes=0.005: .* does not answer"):
         corpus.train_batch(0, 8, 8)

@@ -9,6 +9,7 @@ import pytest
 
 from megatron_pp import Experiment, lm_trainer
 from megatron_pp.errors import ConfigError, StoreDownError
+from megatron_pp.storage import s3 as s3_driver
 from megatron_pp.storage.store import Store
 from tests.helpers import PP2, curve, error_of, read_metrics
 from tests.s3_server import ACCESS_KEY, BUCKET, SECRET_KEY, s3  # noqa: F401
@@ -146,23 +147,19 @@ def test_the_server_listens_on_loopback_alone(s3):
 @pytest.mark.long
 def test_a_kill_between_the_parts_of_a_large_file(tmp_path, dataset, s3, monkeypatch, caplog):
     """A shard of 150 MB goes in several parts."""
-    between_parts, kills = Store._between_parts, []
+    after_a_reply, kills = s3_driver._after_a_reply, []
 
-    def killing(store):
-        def after_a_part(size, value):
-            if size and 0 < value < size and not kills:
-                kills.append(s3.kill())
-
-        callback = between_parts(store)
-        callback.hooks["kill"] = after_a_part
-        return callback
+    def killing(model, **others):
+        if model.name == "UploadPart" and not kills:
+            kills.append(s3.kill())
+        after_a_reply(model=model, **others)
 
     def restart():
         eventually(lambda: warnings_in(caplog))
         assert kills and whole_steps(s3.objects / "run") == []
         s3.start()
 
-    monkeypatch.setattr(Store, "_between_parts", killing)
+    monkeypatch.setattr(s3_driver, "_after_a_reply", killing)
     wide = "model_cfg.hidden_size=512", "model_cfg.ffn_hidden_size=3584", stop_at(3)
     exp = mirrored(dataset, tmp_path / "run", s3.url("run"), *wide)
     job(exp, After({3: restart}))

@@ -15,7 +15,6 @@ import torch.distributed as dist
 
 from megatron_pp import Callback, TrainingStopped, cli, lm_trainer
 from megatron_pp.config.overrides import apply_overrides
-from megatron_pp.data import url_store
 from megatron_pp.errors import StoreDownError
 from tests.data.test_urls import cache, uneven, write_pair  # noqa: F401
 from tests.helpers import assert_same_curve, command, curve, error_of, read_metrics, run, tiny_experiment
@@ -167,7 +166,7 @@ def train_with(environment, exp, cut_off_rank=None):
         if dist.get_rank() == cut_off_rank:
             own = stack.enter_context(contextlib.closing(SlowLink(int(environment["AWS_ENDPOINT_URL"].split(":")[-1]))))
             environment, callbacks = environment | own.environment, [After(1, lambda: setattr(own, "is_silent", True))]
-            patch.setattr(url_store, "URL_ANSWER_SECONDS", 5)
+            patch.setattr("megatron_pp.storage.store.SHORTEST_SILENCE_SECONDS", 5)
         for name, value in environment.items():
             patch.setenv(name, value)
         try:
