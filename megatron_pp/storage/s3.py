@@ -33,6 +33,8 @@ class S3Driver(BucketDriver):
         url, user, password = split_login(url)
         configured = fsspec.config.conf.get("s3", {})
         session = AioSession(profile=configured.get("profile"))
+        # Some servers answer a range with the checksum of the whole object, which botocore would hold against it.
+        session.set_config_variable("response_checksum_validation", "when_required")
         session.register("before-send.s3", _before_sending)
         session.register("after-call.s3", _after_a_reply)
         options = {"session": session, "config_kwargs": _CLIENT | configured.get("config_kwargs", {})}
@@ -59,7 +61,11 @@ class S3Driver(BucketDriver):
         return path
 
     def read(self, path: str) -> bytes:
-        return self._get(path)[0]
+        content, reply = self._get(path)
+        # A reply that does not state its length ends like one that was cut.
+        if "ContentLength" not in reply and len(content) < (self.entry(path).size or 0):
+            raise cut_reply()
+        return content
 
     def read_range(self, path: str, known: Entry, start: int, stop: int) -> tuple[bytes, Entry]:
         try:
