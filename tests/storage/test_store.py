@@ -158,10 +158,10 @@ def test_a_client_whose_connection_broke_is_replaced(tmp_path, driver):
 
 
 def test_a_driver_that_would_cut_its_path_is_refused(tmp_path, driver):
-    """SFTP's and Azure's parse the path as a URL, so that `run#1` and `run#2` would be one folder."""
+    """SFTP's parses the path as a URL, so that `run?1` and `run?2` would be one folder."""
     driver._strip_protocol = classmethod(lambda _, url: fsspec.utils.infer_storage_options(url)["path"])
     with pytest.raises(StoreRefusedError, match="would drop"):
-        Store(f"odd://host{tmp_path}/run#1", "mirror").write("a", b"")
+        Store(f"odd://host{tmp_path}/run?1", "mirror").write("a", b"")
 
 
 class HttpError(Exception):
