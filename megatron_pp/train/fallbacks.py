@@ -1,4 +1,4 @@
-"""The checkpoints that a run falls back on when a card computes wrongly or the loss spikes."""
+"""The checkpoints that a run falls back on when a GPU computes wrongly or the loss spikes."""
 
 import logging
 from collections.abc import Collection
@@ -21,7 +21,7 @@ def needs_a_fallback(cfg: TrainerConfig) -> bool:
 
 
 def fallback_steps(steps: Collection[int], position: Position, cfg: TrainerConfig) -> set[int]:
-    """Those of `steps` that a run at `position` may go back to, and that must outlive `keep`."""
+    """Returns those of `steps` that a run at `position` may go back to, and that must outlive `keep`."""
 
     def newest_up_to(last: int) -> int:
         return max((step for step in steps if step <= last), default=-1)
@@ -42,13 +42,16 @@ def healthy_steps(steps: Collection[int], position: Position, cfg: TrainerConfig
     latest = position.step if trusts_the_latest else watch.healthy_step
     assert latest is not None
 
-    def rank(step: int) -> tuple[bool, int]:
-        """A step inside a spike that the run got over is better than none."""
-        return not any(first <= step <= last for first, last in watch.past_spikes), step
+    def newest_up_to(last: int) -> int | None:
+        earlier = [step for step in steps if step <= last]
+        outside_spikes = [step for step in earlier if not any(low <= step <= high for low, high in watch.past_spikes)]
+        return max(outside_spikes or earlier, default=None)
 
-    limits = latest, *(setback.healthy_step for setback in watch.setbacks)
-    candidates = ([step for step in steps if step <= limit] for limit in limits)
-    return {max(earlier, key=rank) for earlier in candidates if earlier}
+    found = [newest_up_to(latest)]
+    for setback in watch.setbacks:  # if no checkpoint is old enough, the oldest is the best hope
+        before = newest_up_to(setback.healthy_step)
+        found.append(min(steps, default=None) if before is None else before)
+    return {step for step in found if step is not None}
 
 
 def set_unchecked_aside(job: Job, checked_step: int, fault: FaultyRankError, minutes: float) -> None:

@@ -77,7 +77,8 @@ class Ledger:
 
     def summary(self) -> str:
         count = len(self._record.starts)
-        return f"time over {count} start{'s' * (count > 1)}: {account_of(self._record.starts).shares()}"
+        starts = "1 start" if count == 1 else f"{count} starts"
+        return f"time over {starts}: {account_of(self._record.starts).shares()}"
 
     def begin_stretch(self) -> None:
         self._own.stretches.append(Stretch(self._run.step, self._run.step))
@@ -127,5 +128,5 @@ def _layout_of(run: Run) -> str:
     settings = {key: getattr(mesh, key) for key in ("dp", "pp", "tp", "cp", "ep", "zero")}
     settings |= {"micro_batch_size": run.experiment.trainer_cfg.micro_batch_size, "recompute": cfg.recompute}
     settings |= {"offload": ",".join(cfg.offload)} if cfg.offload else {}
-    ranks = f"{mesh.world_size} rank{'s' * (mesh.world_size > 1)}"
+    ranks = "1 rank" if mesh.world_size == 1 else f"{mesh.world_size} ranks"
     return f"{ranks}: " + " ".join(f"{key}={value}" for key, value in settings.items())

@@ -24,7 +24,6 @@ _ROLLBACK_KEY = "trainer_cfg.rollback_on_spike"
 """It moves no loss either, but a run keeps the checkpoints for a rollback only while it is on."""
 _LITTLE_DATA = 0.02
 """A change of up to this share of the samples leaves the loss at its level."""
-_ROUNDING = 1e-9
 
 
 def note_changes(position: Position, checkpoint: Checkpoint, exp: Experiment, history: History) -> None:
@@ -33,8 +32,9 @@ def note_changes(position: Position, checkpoint: Checkpoint, exp: Experiment, hi
     settings = (it for it in counted_settings(exp) if not it.key.startswith(_ONLY_STEER_UPDATES))
     keys = {it.key for it in settings if not has_stored_value(it, stored)}
     share = _share_of_other_data(saved_history(checkpoint), history, position.samples)
-    if keys or share > _ROUNDING:
-        position.spikes.note_change(position.step, bool(keys - {_ROLLBACK_KEY}) or share > _LITTLE_DATA)
+    if keys or share is not None:
+        moves_the_loss = bool(keys - {_ROLLBACK_KEY}) or (share or 0) > _LITTLE_DATA
+        position.spikes.note_change(position.step, moves_the_loss)
 
 
 def optim_id(exp: Experiment) -> int:
@@ -43,14 +43,20 @@ def optim_id(exp: Experiment) -> int:
     return derive_seed(msgspec.json.encode(chosen, order="sorted").decode())
 
 
-def _share_of_other_data(saved: History | None, history: History, next_sample: int) -> float:
-    """Returns the share of the next samples that come from other data than the checkpoint's last ones did."""
+def _share_of_other_data(saved: History | None, history: History, next_sample: int) -> float | None:
+    """Returns the share of the next samples that come from other files than the checkpoint's last ones did.
+
+    None means that the data is just the same.
+    """
     if saved is None:
         return 1.0
     if not saved.phases or not history.phases:  # a plug-in's source, which is known by its fingerprint
-        return float(saved.sources.keys() != history.sources.keys())
-    before, now = _shares(saved, saved.phases[-1]), _shares(history, history.phase_of(next_sample))
-    return 1 - sum(min(share, before.get(key, 0)) for key, share in now.items())
+        return None if saved.sources.keys() == history.sources.keys() else 1.0
+    last, coming = saved.phases[-1], history.phase_of(next_sample)
+    if last.blends_like(coming):
+        return None
+    before = _shares(saved, last)
+    return 1 - sum(min(share, before.get(key, 0)) for key, share in _shares(history, coming).items())
 
 
 def _shares(history: History, phase: Phase) -> dict[Hashable, float]:

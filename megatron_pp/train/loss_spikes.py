@@ -10,7 +10,7 @@ the watch, so a restart changes no decision. The loss can be up in two ways:
 A loss is taken before its step's update, so one that is not up vouches for the weights of the step before.
 
 A change of data or settings moves the loss, so the watch then learns its level anew. If the loss was up at that moment,
-the watch remembers a `Setback`, until the loss is back at the old level.
+or leaps at the change, the watch remembers a `Setback` until the loss is back.
 """
 
 import itertools
@@ -22,7 +22,7 @@ from typing import NamedTuple
 
 _WINDOW, _LEAST_HISTORY = 50, 10
 _LEAST_RISE = 0.1  # a large batch has so little noise that harmless ripples would count
-_LEAST_EARLY_RISE, _LEAST_EARLY_NATS = 0.5, 2.0  # these must exceed the noise of any batch size
+_LEAP_IN_NATS, _LEAP_AS_A_SHARE = 2.0, 0.5  # a rise by both is more than the noise of even a small batch
 _SIGMAS_IN_A_MEDIAN_DEVIATION = 1.4826
 _SIGMAS_IN_A_LARGE_RISE = 1.8124  # the ninth decile of the difference between two normal values
 _SHORTEST_PAST_SPIKE, _MOST_PAST_SPIKES = 3, 16
@@ -60,7 +60,7 @@ class Rollback:
 
 @dataclass
 class Setback:
-    """A rise of the loss that had not ended when the data or the settings changed."""
+    """A rise of the loss that cannot be followed as a spike, since the data or the settings have changed."""
 
     healthy_step: int
     limit: float
@@ -101,6 +101,8 @@ class SpikeWatch:
     past_spikes: list[tuple[int, int]] = field(default_factory=list)
     """For the last few times that the loss was up and came back, the first and last step with unhealthy weights."""
     setbacks: list[Setback] = field(default_factory=list)
+    possible_setback: Setback | None = None
+    """After a change, it becomes one of `setbacks` if the first loss is above its limit."""
 
     @property
     def knows_the_noise(self) -> bool:
@@ -117,6 +119,9 @@ class SpikeWatch:
         if loss == 0:  # a batch with no targets
             return None
         was_up, is_finite = self.is_up, math.isfinite(loss)
+        if self.possible_setback and not loss <= self.possible_setback.limit:
+            self.setbacks.append(self.possible_setback)
+        self.possible_setback = None
         if is_finite:
             self.recent_losses = [*self.recent_losses, loss][-_LEAST_HISTORY:]
         if not is_finite or loss > _spike_limit(self.usual_losses, sigmas):
@@ -154,10 +159,13 @@ class SpikeWatch:
     def note_change(self, step: int, moves_the_loss: bool) -> None:
         """Takes note that the data or the settings are different after `step`."""
         self.since_step = step
-        if self.is_up and self.usual_losses and self.healthy_step is not None:
+        if self.usual_losses and self.healthy_step is not None:
             usual = statistics.median(self.usual_losses)
-            limit = usual + _LEAST_RISE * abs(usual) if self.drift_limit is None else self.drift_limit
-            self.setbacks.append(Setback(self.healthy_step, limit))
+            if self.is_up:
+                limit = usual + _LEAST_RISE * abs(usual) if self.drift_limit is None else self.drift_limit
+                self.setbacks.append(Setback(self.healthy_step, limit))
+            elif moves_the_loss:  # a leap may come from much harder data, or from the last update before it
+                self.possible_setback = Setback(self.healthy_step, _beyond_any_noise(usual))
         if moves_the_loss or self.is_up:
             self.usual_losses, self.recent_losses = [], []
             self.high_steps, self.unlisted_high_steps = [], 0
@@ -165,14 +173,18 @@ class SpikeWatch:
 
 
 def _spike_limit(usual_losses: Sequence[float], sigmas: float) -> float:
-    """Returns the highest loss that is not high. While the noise is unknown, only a very large jump counts."""
+    """Returns the highest loss that is not high. While the noise is unknown, only a leap counts."""
     if not usual_losses:
         return math.inf
     usual = statistics.median(usual_losses)
     if len(usual_losses) < _LEAST_HISTORY:
-        return usual + max(_LEAST_EARLY_NATS, _LEAST_EARLY_RISE * abs(usual))
+        return _beyond_any_noise(usual)
     spread = _SIGMAS_IN_A_MEDIAN_DEVIATION * statistics.median(abs(each - usual) for each in usual_losses)
     return usual + max(sigmas * max(spread, _sigma_of_rises(usual_losses)), _LEAST_RISE * abs(usual))
+
+
+def _beyond_any_noise(usual_loss: float) -> float:
+    return usual_loss + max(_LEAP_IN_NATS, _LEAP_AS_A_SHARE * abs(usual_loss))
 
 
 def _sigma_of_rises(losses: Sequence[float]) -> float:

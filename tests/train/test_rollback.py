@@ -1,22 +1,34 @@
+import errno
+import itertools
 import json
 import math
+import os
 import random
 import shutil
 from dataclasses import dataclass, field
+from unittest import mock
 
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers import PreTrainedTokenizerFast
 
-from megatron_pp import Callback, DataConfig, DataPlugIn, DataSource, TrainerConfig, cli, lm_trainer
-from megatron_pp.errors import CheckpointError, ConfigError, TrainingError
+from megatron_pp import Callback, DataConfig, DataPlugIn, DataSource, Loss, LossPlugIn, TrainerConfig, cli, lm_trainer
+from megatron_pp.checkpoint.history import peek_checkpoint
+from megatron_pp.errors import CheckpointError, ConfigError, MegatronPPError, TrainingError
+from megatron_pp.storage.retry import is_transient
 from megatron_pp.train.loss_spikes import SpikeWatch
+from megatron_pp.train.records import write_record
+from megatron_pp.train.resume import saved_position
 from megatron_pp.train.spike_rules import rollback_for
 from tests.helpers import PP2, VOCAB, assert_same_curve, curve, read_metrics, run, write_dataset
 from tests.jobs import quick_experiment, saved_steps
 from tests.long import long_case
+from tests.train.test_healthy_steps import jolted
 
 BATCH, BAD = 2, [26, 27, 28]
 SKIPPED = [25, *BAD]  # the step before a spike may be its cause
+HARD_LETTERS = "".join(map(chr, range(33, 127)))
 ROLLING_BACK = "trainer_cfg.rollback_on_spike=true", "trainer_cfg.spike_steps=3"
 
 
@@ -156,6 +168,149 @@ def test_a_new_phase_is_no_spike_and_is_saved(tmp_path, dataset):
     lines = run(quick_experiment(easy, tmp_path / "run", *ROLLING_BACK, phases, "train_iters=25", "lr=0.03"))
     assert min(line["loss"] for line in lines[20:]) > 3 * lines[19]["loss"] and not skipped_steps(tmp_path / "run")
     assert 20 in saved_steps(tmp_path / "run")
+
+
+def write_texts(path, count, letters, **more):
+    dice = random.Random(path.name)
+    path.parent.mkdir(exist_ok=True)
+    records = [
+        {key: "".join(dice.choices(of, k=30)) for key, of in {"text": letters, **more}.items()} for _ in range(count)
+    ]
+    path.write_text("".join(json.dumps(record) + "\n" for record in records))
+
+
+def on_texts(tmp_path, jolt_at, *overrides):
+    """A run on a folder that starts with one file of easy texts."""
+    if not (tmp_path / "texts").exists():
+        write_texts(tmp_path / "texts/a.jsonl", 400, "ab", body=HARD_LETTERS)
+    settings = "lr=0.03", "train_iters=50", "checkpoint_cfg.interval=10", "vocab_size=320", "global_batch_size=8"
+    cache = f"cache_dir={tmp_path / 'cache'}"
+    return jolted(tmp_path / "texts", tmp_path / "run", jolt_at, *ROLLING_BACK, *settings, cache, *overrides)
+
+
+@pytest.mark.parametrize("change", ["a new file", "text_key=body", long_case("tokenizer")])
+def test_other_data_under_the_same_paths_is_no_spike_and_no_rollback_crosses_it(tmp_path, change):
+    named = [f"tokenizer={write_tokenizer(tmp_path / 'tokenizer', '<eos>')}"] if change == "tokenizer" else []
+    run(on_texts(tmp_path, 0, "exit_at_iter=35", *named))
+    if change == "a new file":
+        write_texts(tmp_path / "texts/b.jsonl", 800, HARD_LETTERS)
+    elif change == "tokenizer":
+        write_tokenizer(tmp_path / "tokenizer", "<im_end>")
+    run(on_texts(tmp_path, 0, "exit_at_iter=40", *named, *([change] if "=" in change else [])))
+    assert not skipped_steps(tmp_path / "run")
+    assert saved_position(peek_checkpoint(tmp_path / "run")).spikes.since_step == 35
+
+
+def test_moved_data_and_another_rate_are_no_change(tmp_path):
+    run(on_texts(tmp_path, 30, "exit_at_iter=32"))
+    moved = shutil.copytree(tmp_path / "texts", tmp_path / "moved")
+    run(on_texts(tmp_path, 30, f"data_cfg.paths={moved}", "lr=0.02", "exit_at_iter=34"))
+    assert rollbacks(tmp_path / "run") == [(20, 30, 33)]
+
+
+def test_a_little_more_data_leaves_the_level_of_the_loss_known(tmp_path):
+    run(on_texts(tmp_path, 0, "exit_at_iter=35"))
+    write_texts(tmp_path / "texts/b.jsonl", 6, "ab")
+    run(on_texts(tmp_path, 0, "exit_at_iter=36"))
+    watch = saved_position(peek_checkpoint(tmp_path / "run")).spikes
+    assert (watch.since_step, len(watch.usual_losses)) == (35, 36)
+
+
+def write_tokenizer(folder, end):
+    made = Tokenizer(models.BPE({char: at for at, char in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}, []))
+    made.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    made.add_special_tokens(["<eos>", "<im_end>"])
+    PreTrainedTokenizerFast(tokenizer_object=made, eos_token=end).save_pretrained(folder)
+    return folder
+
+
+def test_a_rollback_keeps_the_tokenizer_that_the_job_was_given(tmp_path):
+    base, chat = write_tokenizer(tmp_path / "base", "<eos>"), write_tokenizer(tmp_path / "chat", "<im_end>")
+    run(on_texts(tmp_path, 7, f"tokenizer={base}", "exit_at_iter=5"))
+    run(on_texts(tmp_path, 7, f"tokenizer={chat}", "exit_at_iter=12"))
+    assert rollbacks(tmp_path / "run") == [(5, 7, 10)]
+    folder, manifest = peek_checkpoint(tmp_path / "run")
+    assert json.loads((folder / "tokenizer/tokenizer_config.json").read_text())["eos_token"] == "<im_end>"
+    assert manifest.stop_ids[0] == 257
+
+
+@pytest.mark.parametrize("start", ["new", "init_from", "branch", "phase", "resume"])
+def test_a_spike_from_the_first_update_after_a_start_or_a_change_is_rolled_back(tmp_path, dataset, start):
+    settings = *ROLLING_BACK, "train_iters=20"
+    if start in ("init_from", "branch", "resume"):
+        run(jolted(dataset, tmp_path / ("run" if start == "resume" else "parent"), 13, *settings, "exit_at_iter=12"))
+    before, change = {
+        "new": (0, "seed=1"),
+        "init_from": (0, f"init_from={tmp_path / 'parent'}"),
+        "branch": (12, f"branch_from={tmp_path / 'parent'}"),
+        "phase": (12, "phases=[{start_step: 13, seq_len: 24}]"),
+        "resume": (12, "hidden_dropout=0.1"),
+    }[start]
+    run(jolted(dataset, tmp_path / "run", before + 1, *settings, change, f"exit_at_iter={before + 4}"))
+    assert rollbacks(tmp_path / "run") == [(before, before + 1, before + 4)]
+
+
+def test_a_branch_judges_its_first_loss_by_its_parents(tmp_path):
+    run(planted(tmp_path / "parent", "exit_at_iter=25"))
+    run(planted(tmp_path / "run", *ROLLING_BACK, f"branch_from={tmp_path / 'parent'}"))
+    assert rollbacks(tmp_path / "run") == [(25, 26, 28)]
+
+
+def test_a_lower_rate_may_go_back_after_the_tries_are_spent(tmp_path):
+    settings = *ROLLING_BACK, "max_rollbacks=1", "checkpoint_cfg.interval=6"
+    with pytest.raises(TrainingError, match="is spent"):
+        run(planted(tmp_path, *settings, bad=list(range(26, 32))))
+    assert saved_steps(tmp_path)[-1] == 30  # inside the spike
+    run(planted(tmp_path, *settings, "lr=0.02", bad=list(range(26, 32))))
+    assert rollbacks(tmp_path) == [(24, 25, 28), (24, 28, 31)]
+
+
+@dataclass
+class NotFinite(LossPlugIn, tag="test_not_finite"):
+    """For the bad steps of `Planted`, the loss is NaN, or only its gradient is."""
+
+    is_loss_finite: bool = False
+
+    def build(self, frozen_reference):
+        def loss(logprobs, batch):
+            if batch["input_ids"].max() < 4:
+                return -logprobs.sum()
+            return (0 * logprobs).sum().sqrt() + 1 if self.is_loss_finite else math.nan * logprobs.sum()
+
+        return Loss(logprob_loss_fn=loss)
+
+
+@pytest.mark.parametrize(("first", "is_loss_finite"), [(15, False), (15, True), (1, False)])
+def test_twelve_batches_in_a_row_that_are_not_finite_are_skipped(tmp_path, first, is_loss_finite):
+    exp = planted(tmp_path, "rollback_on_spike=true", bad=list(range(first, first + 12)))
+    exp.trainer_cfg.loss = NotFinite(is_loss_finite)
+    assert run(exp)[-1]["loss"] < 2
+    assert skipped_steps(tmp_path) == list(range(max(first - 1, 1), first + 12))
+
+
+def train_with_a_full_disk(exp, failures):
+    """The disk is full for so many writes of the record of rollbacks. Returns whether a failure permits a restart."""
+    full = [OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))] * failures
+    outcomes = itertools.chain(full, itertools.repeat(mock.DEFAULT))
+    with mock.patch("megatron_pp.train.rollback.write_record", wraps=write_record, side_effect=outcomes):
+        try:
+            lm_trainer.train(exp)
+        except MegatronPPError as error:
+            return is_transient(error)
+    return None
+
+
+def test_a_rollback_waits_for_a_full_disk(tmp_path, told_to_skip, ranks):
+    assert ranks.run(2, train_with_a_full_disk, planted(tmp_path, *ROLLING_BACK, PP2), 3) == [None, None]
+    assert_same_where_trained(read_metrics(tmp_path), told_to_skip)
+    assert rollbacks(tmp_path) == [(18, 25, 28)]
+
+
+@pytest.mark.long
+def test_a_disk_that_stays_full_fails_on_all_ranks_and_a_restart_goes_on(tmp_path, told_to_skip, ranks):
+    exp = planted(tmp_path, *ROLLING_BACK, PP2, "checkpoint_cfg.retry_minutes=0.005")
+    assert ranks.run(2, train_with_a_full_disk, exp, 1000) == [True, True]
+    assert_same_where_trained(run(exp, ranks, 2), told_to_skip)
 
 
 def test_it_needs_the_measure_of_a_spike(tmp_path):
