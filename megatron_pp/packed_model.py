@@ -27,6 +27,7 @@ from megatron_pp.errors import ConfigError, DataError, TrainingError
 from megatron_pp.experiment.model import resolve_model
 from megatron_pp.kernels.collectives import may_outlast_the_call
 from megatron_pp.kernels.problem import Problem
+from megatron_pp.liveness import limited
 from megatron_pp.model.backends import use_kernels
 from megatron_pp.model.batch_keys import refuse_unread_loss_keys
 from megatron_pp.model.compiler import Compiler
@@ -295,7 +296,8 @@ class PackedModel:
             _check_new_adapter(self._model.outline)
         if not weights_only:
             self._keep_fp8_recipe(checkpoint.manifest.fp8_recipe())
-        self._files.load(checkpoint, weights_only)
+        with limited("the load of a checkpoint"):
+            self._files.load(checkpoint, weights_only)
         if not weights_only:
             self._seed, self._training_passes = checkpoint.manifest.seed, checkpoint.manifest.training_passes
         self._forget_gradients()

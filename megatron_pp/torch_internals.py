@@ -103,6 +103,11 @@ def nccl_options(most_multiprocessors: int, timeout: timedelta | None) -> Any:
     return options
 
 
+def timeout_of(group: Any, device: torch.device) -> timedelta:
+    """Returns how long a collective of a process group may take. PyTorch has only a public way to set that."""
+    return group._get_backend(device).options._timeout
+
+
 def set_allocator_settings(settings: str) -> None:
     """Those that are left out go back to their defaults."""
     torch._C._accelerator_setAllocatorSettings(settings)

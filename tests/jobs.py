@@ -1,5 +1,6 @@
 """Jobs that a test may signal, freeze or kill."""
 
+import functools
 import multiprocessing
 import os
 import socket
@@ -75,8 +76,11 @@ class Torchrun:
         return self.log.read_text()
 
 
-def run_ranks(exp, callbacks, world_size=2, variables=None):
-    """Each rank's exit status and output, with no launcher to end the others. They start fast, being forked."""
+def run_ranks(exp, callbacks, world_size=2, variables=None, prepare=None):
+    """Each rank's exit status and output, with no launcher to end the others. They start fast, being forked.
+
+    `variables(rank)` gives a rank's environment, and each rank first calls `prepare(rank)`.
+    """
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["tests.helpers", "torch._dynamo"])
     with socket.socket() as probe:
@@ -87,9 +91,8 @@ def run_ranks(exp, callbacks, world_size=2, variables=None):
     for rank, log in enumerate(logs):
         log.touch()
         place = variables(rank) if variables else {"RANK": str(rank), "WORLD_SIZE": str(world_size)}
-        processes.append(
-            context.Process(target=_run_rank, args=(outside_slurm() | shared | place, log, exp, callbacks))
-        )
+        arguments = outside_slurm() | shared | place, log, exp, callbacks, prepare and functools.partial(prepare, rank)
+        processes.append(context.Process(target=_run_rank, args=arguments))
         processes[-1].start()
     try:
         for process, log in zip(processes, logs, strict=True):
@@ -101,10 +104,12 @@ def run_ranks(exp, callbacks, world_size=2, variables=None):
     return [process.exitcode for process in processes], [log.read_text() for log in logs]
 
 
-def _run_rank(environment, log, exp, callbacks):
+def _run_rank(environment, log, exp, callbacks, prepare):
     os.environ.clear()
     os.environ.update(environment)
     with log.open("w") as file:
         os.dup2(file.fileno(), 1)
         os.dup2(file.fileno(), 2)
+    if prepare:
+        prepare()
     lm_trainer.main(exp, [], callbacks=callbacks)

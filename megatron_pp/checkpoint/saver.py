@@ -20,6 +20,7 @@ from megatron_pp.distributed.mesh import FirstValue, Mesh, portable, shared_fail
 from megatron_pp.distributed.store_channel import StoreChannel
 from megatron_pp.errors import CheckpointError, ConfigError, ErrorRecord, MegatronPPError
 from megatron_pp.kernels.device import host_buffer_like, synchronize
+from megatron_pp.liveness import ProgressCounter
 from megatron_pp.parallel.chunks import WEIGHTS, Chunk
 from megatron_pp.storage.files import DRAFT_SUFFIX, hidden_draft, is_free, publish_folder, write_synced
 from megatron_pp.storage.retry import is_transient, retried
@@ -70,6 +71,7 @@ class Saver:
         self._channel: StoreChannel[Any, _Failure | None] = StoreChannel(mesh, Part | _Failure | None, _Failure | None)
         self._host_copies: list[Tensor] = []
         self._running: Future[None] | None = None
+        self._background_progress = ProgressCounter()
 
     def save(
         self,
@@ -86,7 +88,8 @@ class Saver:
             self._write(folder, chunks, manifest, files, then)
             return
         executor = ThreadPoolExecutor(1, "checkpoint")
-        self._running = executor.submit(self._write, folder, self._snapshot(chunks), manifest, files, then)
+        write = self._background_progress.counting()(self._write)
+        self._running = executor.submit(write, folder, self._snapshot(chunks), manifest, files, then)
         self._unheard = weakref.finalize(self, _report_unheard, self._running)
         executor.shutdown(wait=False)
 
@@ -104,7 +107,7 @@ class Saver:
         running, self._running = self._running, None
         if running is not None:
             self._unheard.detach()
-            running.result()
+            self._background_progress.result_of(running)
 
     def poll(self) -> None:
         """As `wait`, but only if the save has already ended on every rank."""

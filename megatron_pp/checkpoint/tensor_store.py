@@ -16,6 +16,7 @@ from torch.distributed.checkpoint.planner_helpers import create_read_items_for_c
 from torch.distributed.checkpoint.storage import WriteResult
 
 from megatron_pp.errors import CheckpointError
+from megatron_pp.liveness import note_progress
 from megatron_pp.parallel.chunks import Chunk
 from megatron_pp.storage.retry import retried
 from megatron_pp.torch_internals import CHECKPOINT_METADATA_GLOBALS, checkpoint_storage_info
@@ -99,6 +100,7 @@ class _SavePlanner(dcp.DefaultSavePlanner):
         return dcp.SavePlan([_write_item(it.key, _box(it), it.values.dtype, it.shape) for it in self.chunks.values()])
 
     def resolve_data(self, write_item: WriteItem) -> Tensor:
+        note_progress()
         return self.chunks[write_item.index].values
 
 
@@ -165,4 +167,5 @@ class _LoadPlanner(dcp.DefaultLoadPlanner):
 
     def lookup_tensor(self, index: MetadataIndex) -> Tensor:
         assert index.index is not None
+        note_progress()
         return self._by_key[index.fqn][index.index].values

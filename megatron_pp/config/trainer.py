@@ -72,7 +72,7 @@ class TrainerConfig(Section):
     heartbeat_timeout: Positive | None = same_curve(60.0)
     """End the job when a rank has been frozen or cut off for this many seconds. None sends no heartbeats."""
     step_timeout: Positive | None = same_curve(540.0)
-    """End the job when a step takes this many seconds. Passes that compile, and saves, get ten times as long."""
+    """End the job when no rank has finished a micro-batch for this many seconds. Compiling and saving get ten times."""
     cpu_threads: Threads | None = same_curve(None)
     """Compute threads of each process. Unset shares the machine's cores among its ranks."""
     profile_steps: list[Count] | None = same_curve(None)

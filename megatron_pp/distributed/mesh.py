@@ -18,6 +18,7 @@ from megatron_pp.errors import MegatronPPError, TrainingError
 from megatron_pp.kernels.collectives import Peers, sparing_options
 from megatron_pp.kernels.device import HOST, calm_socket_threads, use_expandable_segments
 from megatron_pp.storage.retry import is_transient
+from megatron_pp.torch_internals import timeout_of
 
 Value = TypeVar("Value")
 
@@ -41,6 +42,9 @@ class Mesh:
         self._timeout = timeout
         self.patience = timeout or dist.default_pg_timeout
         """How long a rank waits for another."""
+        self.current_patience = self.patience
+        """The same, but longer inside `waiting_up_to`."""
+        self._groups: list[Any] = []
         self._control_device = HOST if self.device.type == "meta" else self.device
         if self.ep > 1:  # an expert rank's row counts change with every micro-batch
             use_expandable_segments(self.device)
@@ -97,7 +101,22 @@ class Mesh:
             return Peers()
         groups = torch.arange(self.world_size).view(-1, size, stride).transpose(1, 2).flatten(0, 1)
         own, _ = dist.new_subgroups_by_enumeration(groups.tolist(), self._timeout, pg_options=options)
+        self._groups.append(own)
         return Peers(size, self.rank // stride % size, own)
+
+    @contextlib.contextmanager
+    def waiting_up_to(self, timeout: timedelta) -> Iterator[None]:
+        """Replaces PyTorch's limit on each collective that this rank starts in the body. It needs no other rank."""
+        earlier = {group: timeout_of(group, self.device) for group in (dist.group.WORLD, *self._groups) if group}
+        earlier_patience, self.current_patience = self.current_patience, timeout
+        for group in earlier:
+            group.set_timeout(timeout)
+        try:
+            yield
+        finally:
+            self.current_patience = earlier_patience
+            for group, its_timeout in earlier.items():
+                group.set_timeout(its_timeout)
 
     @property
     def gains_from_pairs(self) -> bool:

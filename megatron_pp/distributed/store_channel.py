@@ -33,6 +33,7 @@ class StoreChannel(Generic[Report, Answer]):
 
     def __init__(self, mesh: Mesh, report_type: Any, answer_type: Any) -> None:
         """The two types are annotations that msgspec can decode, such as `list[int] | None`."""
+        self._mesh = mesh
         self._rank, self._size, self._round = mesh.rank, mesh.world_size, 0
         self._report_decoder = msgspec.msgpack.Decoder(report_type)
         self._answer_decoder = msgspec.msgpack.Decoder(answer_type)
@@ -47,6 +48,7 @@ class StoreChannel(Generic[Report, Answer]):
         if self._size == 1:
             return answer([report])
         self._round += 1
+        self._store.set_timeout(self._mesh.current_patience)
         store, (answer_key, count_key, end_key) = self._store, (self._key(name) for name in ("answer", "heard", "end"))
         if self._rank:
             store.set(self._key(self._rank), _packed(report))

@@ -22,6 +22,7 @@ from megatron_pp.distributed.mesh import Mesh
 from megatron_pp.kernels.collectives import before_each_wait
 from megatron_pp.kernels.device import Stopwatch
 from megatron_pp.kernels.main_grad import Job, WeightQueue, run_jobs
+from megatron_pp.liveness import note_progress
 from megatron_pp.parallel.holding import choose_holding
 from megatron_pp.parallel.mover import Mover
 from megatron_pp.parallel.moves import Holding
@@ -116,6 +117,7 @@ class Pipeline:
                     name = " with ".join(f"{each.kind} stage {each.stage}" for each in turn)
                     with self.failure.stopping_at_one(action), torch.profiler.record_function(name), timed:
                         work.perform(turn)
+                    note_progress(self._mesh.device)
                 if self.failure.has_stopped:
                     for each in turn:
                         work.pass_over(each, new_stream)

@@ -34,9 +34,15 @@ class Pulse:
         os.set_blocking(self._pipe.fileno(), False)
 
     def allow(self, task: str, seconds: float) -> None:
-        """Starts a clock that needs no GIL. If it runs out before the next call, the rank is killed."""
+        """Starts a clock that needs no GIL. If it runs out, the rank is killed."""
+        self._tell(f"{seconds} {task}")
+
+    def restart_clock(self) -> None:
+        self._tell("")
+
+    def _tell(self, line: str) -> None:
         with contextlib.suppress(OSError):
-            self._pipe.write(f"{seconds} {task}\n".encode())
+            self._pipe.write(f"{line}\n".encode())
 
     def close(self) -> None:
         self._process.kill()
@@ -50,8 +56,10 @@ def _send_pulses(pid: int, rank: str, period: float, longest_tick: float, grace:
         if select.select([sys.stdin], [], [], period)[0]:
             if not (lines := os.read(sys.stdin.fileno(), 1 << 16).decode().splitlines()):
                 return
-            seconds, task = lines[-1].split(" ", 1)
-            allowed, spent = float(seconds), 0.0
+            spent = 0.0
+            for line in filter(None, lines):
+                seconds, task = line.split(" ", 1)
+                allowed = float(seconds)
         now, last = time.monotonic(), ticked_at
         if now - last < period:
             continue
@@ -64,8 +72,8 @@ def _send_pulses(pid: int, rank: str, period: float, longest_tick: float, grace:
         spent += min(now - last, longest_tick)  # time for which the whole job was suspended does not count
         if spent > allowed + grace:
             print(
-                f"error: {rank} has not ended {task} in {allowed:g} s, and its Python threads cannot run to say where "
-                "it is; if it is only slow, raise trainer_cfg.step_timeout",
+                f"error: {rank} has made no progress during {task} in {allowed:g} s, and its Python threads cannot run "
+                "to say where it is; if it is only slow, raise trainer_cfg.step_timeout",
                 file=sys.stderr,
                 flush=True,
             )

@@ -93,7 +93,7 @@ def merged(groups: Iterable[StackGroup]) -> list[StackGroup]:
 
 def stalled(groups: Sequence[StackGroup], members: Sequence[Member], task: str, seconds: float) -> Verdict:
     """For a task that is overdue. Ranks that are stuck are listed before those that only wait for another."""
-    parts = [f"{task} has not ended in {seconds:g} s; if it is only slow, raise trainer_cfg.step_timeout"]
+    parts = [f"{task} has made no progress in {seconds:g} s; if it is only slow, raise trainer_cfg.step_timeout"]
     for stack, size, ranks in sorted(groups, key=lambda group: _is_waiting(group.stack))[:_MOST_STACKS]:
         state = f"{'is' if size == 1 else 'are'} {'waiting' if _is_waiting(stack) else 'stuck'}"
         parts.append(f"{_names([members[rank] for rank in ranks], size)} {state} at:\n{_format(stack)}")

@@ -3,6 +3,10 @@
 A thread on each rank sends a heartbeat that carries its stack, since a dead or frozen rank cannot be asked for one.
 A process beside the rank sends a pulse, which does not need the GIL. Each rank watches its parent and children in a
 tree, and whoever reaches a verdict (a reason to end the job) passes it on.
+
+`step_timeout` limits the time in which no rank makes progress, since a healthy rank may wait for the others for most
+of a step. Each rank counts its pieces of work (see liveness.py). Heartbeats carry the sums up the tree and back down,
+and any change starts the clock again. While that clock runs, PyTorch's own limit on a collective is lifted.
 """
 
 import contextlib
@@ -11,7 +15,7 @@ import math
 import os
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from datetime import timedelta
 from typing import NamedTuple, Self
 
@@ -21,6 +25,7 @@ from megatron_pp.config.trainer import TrainerConfig
 from megatron_pp.distributed.job_folder import tell_script_of_nodes
 from megatron_pp.distributed.mesh import Mesh
 from megatron_pp.errors import MegatronPPError
+from megatron_pp.liveness import ProgressCounter
 from megatron_pp.train import verdicts
 from megatron_pp.train.links import Links, children_of, parent_of
 from megatron_pp.train.pulse import Pulse
@@ -29,6 +34,7 @@ from megatron_pp.train.verdicts import Member, Stack, StackGroup, Verdict
 
 _SLOW_FACTOR = 10  # times `step_timeout`, for a task that compiles or saves
 _LONGEST_PERIOD = 0.25
+_QUIET_SHARE = 0.02  # of `step_timeout`: only after so long without progress is the GPU asked for its own
 _CAUSE_SECONDS = 0.5  # to wait for word of a dead rank, which may come after the errors that it caused on its peers
 _UNWIND_SECONDS = 5  # for a rank that raised an error to leave the run by itself
 _LEAST_COLLECTIVE_SECONDS = 30 * 60  # start-up has no other limit
@@ -36,7 +42,7 @@ _MOST_COLLECTIVE_SECONDS = 7 * 24 * 3600
 
 
 def collective_timeout(cfg: TrainerConfig) -> timedelta:
-    """Longer than the watchdog's own limits. NCCL's default of ten minutes would end a first step that compiles."""
+    """The limit wherever the watchdog has none, as in start-up. NCCL's default of ten minutes would be too short."""
     seconds = (cfg.step_timeout or math.inf) * (_SLOW_FACTOR + 1)
     return timedelta(seconds=min(max(seconds, _LEAST_COLLECTIVE_SECONDS), _MOST_COLLECTIVE_SECONDS))
 
@@ -58,6 +64,9 @@ class Watchdog:
         self._pulse: Pulse | None = None
         self._longest_tick = shortest / 3
         self._task = _Task("start-up", math.inf)
+        self._progress = ProgressCounter(self._limiting)
+        self._counting = contextlib.ExitStack()
+        self._lifted_timeouts: contextlib.ExitStack | None = None
         self._trainer_thread = threading.get_ident()
         self._thread = threading.Thread(target=self._watch, name="watchdog", daemon=True)
         self._leaving = threading.Event()
@@ -77,10 +86,30 @@ class Watchdog:
         """Only heartbeats are checked from here on."""
         self._begin(_Task(task, math.inf))
 
+    @contextlib.contextmanager
+    def _limiting(self, task: str) -> Iterator[None]:
+        outer = self._task
+        self.expect(task, is_slow=True)
+        try:
+            yield
+        finally:
+            self._begin(outer)
+
     def _begin(self, task: _Task) -> None:
+        self._progress.start_over()  # first, so that a shorter limit never meets the old clock
         self._task = task
         if self._pulse:
             self._pulse.allow(*task)
+            self._lift_timeouts(task.seconds < math.inf)
+
+    def _lift_timeouts(self, lift: bool) -> None:
+        """Lifts PyTorch's limit on a collective, which knows nothing of progress, or puts it back."""
+        if lift and self._lifted_timeouts is None:
+            self._lifted_timeouts = contextlib.ExitStack()
+            self._lifted_timeouts.enter_context(self._mesh.waiting_up_to(timedelta(seconds=_MOST_COLLECTIVE_SECONDS)))
+        elif not lift and self._lifted_timeouts is not None:
+            self._lifted_timeouts.close()
+            self._lifted_timeouts = None
 
     def __enter__(self) -> Self:
         self._members = self._mesh.gather(Member.me(self._mesh.rank))
@@ -95,7 +124,12 @@ class Watchdog:
         """The stacks of each child and of the ranks under it."""
         self._stacks: dict[int, Stack] = dict.fromkeys(self._links, ())
         self._heard_at = dict.fromkeys(self._links, 0.0)
-        self._clock, self._ticked_at = 0.0, time.monotonic()
+        self._counts = dict.fromkeys(self._links, 0)
+        """The sum of progress that each neighbour last sent."""
+        self._finished_on_gpu = self._job_count = 0
+        self._clock = self._progressed_at = 0.0
+        self._ticked_at = time.monotonic()
+        self._counting.enter_context(self._progress.counting())
         self._thread.start()
         return self
 
@@ -111,6 +145,8 @@ class Watchdog:
         if self._pulse:
             self._pulse.close()
         self._links.close()
+        self._counting.close()
+        self._lift_timeouts(False)
         if error is not None and is_unshared and not isinstance(error, MegatronPPError) and self._mesh.world_size > 1:
             if follows_a_verdict:
                 raise SystemExit(1) from error
@@ -126,7 +162,7 @@ class Watchdog:
 
     def _await_verdict(self) -> Verdict | None:
         """Sends and checks heartbeats until there is a verdict. None if this rank leaves the run first."""
-        task, task_began, next_beat = self._task, 0.0, 0.0
+        next_beat = 0.0
         while True:
             if self._leaving.is_set():
                 if self._own_failure is None or not self._links:
@@ -136,18 +172,34 @@ class Watchdog:
                 return verdict
             if self._clock >= self._failure_due:
                 return self._failure
-            if task is not self._task:
-                task, task_began = self._task, self._clock
             if self._clock >= next_beat:
                 next_beat = self._clock + self._period
-                stack = verdicts.stack_of(self._trainer_thread)
-                groups = verdicts.merged(
-                    [StackGroup(stack, 1, [self._me.rank]), *itertools.chain(*self._stack_groups.values())]
-                )
-                self._links.send({"stack": stack, "groups": groups}, to=[self._parent], may_drop=True)
-                self._links.send({"stack": stack}, to=self._children, may_drop=True)
-                if verdict := self._check_deadlines(task, groups, is_overdue=self._clock - task_began > task.seconds):
+                if verdict := self._beat():
                     return verdict
+
+    def _beat(self) -> Verdict | None:
+        """Sends one heartbeat to each neighbour, and checks the deadlines."""
+        task = self._task
+        subtree_count = self._count_progress()
+        stack = verdicts.stack_of(self._trainer_thread)
+        own_group = StackGroup(stack, 1, [self._me.rank])
+        groups = verdicts.merged([own_group, *itertools.chain(*self._stack_groups.values())])
+        self._links.send({"stack": stack, "groups": groups, "count": subtree_count}, to=[self._parent], may_drop=True)
+        self._links.send({"stack": stack, "count": self._job_count}, to=self._children, may_drop=True)
+        return self._check_deadlines(task, groups, is_overdue=self._clock - self._progressed_at > task.seconds)
+
+    def _count_progress(self) -> int:
+        """Restarts the clock if any rank has made progress. Returns the count of this rank and of those under it."""
+        is_quiet = self._clock - self._progressed_at > _QUIET_SHARE * (self._cfg.step_timeout or math.inf)
+        if is_quiet and self._progress.poll_gpu():
+            self._finished_on_gpu += 1
+        own_count = self._progress.count + self._finished_on_gpu
+        job_count = own_count + sum(self._counts.values())
+        if job_count != self._job_count:
+            self._job_count, self._progressed_at = job_count, self._clock
+            if self._pulse:
+                self._pulse.restart_clock()
+        return own_count + sum(count for rank, count in self._counts.items() if rank != self._parent)
 
     def _listen(self, until: float) -> Verdict | None:
         news, now = self._links.receive(max(0, until - self._clock)), time.monotonic()
@@ -160,7 +212,7 @@ class Watchdog:
                 return verdicts.lost("died", [self._members[rank]], self._stacks[rank], f"during {self._task.name}")
             self._heard_at[rank] = self._clock
             if "stack" in message:
-                self._stacks[rank] = message["stack"]
+                self._stacks[rank], self._counts[rank] = message["stack"], message["count"]
                 self._stack_groups[rank] = message.get("groups", [])
             elif "verdict" in message:
                 return Verdict(*message["verdict"])

@@ -1,3 +1,4 @@
+import contextlib
 import ctypes
 import os
 import re
@@ -5,15 +6,20 @@ import signal
 import threading
 import time
 from dataclasses import dataclass
+from datetime import timedelta
 
 import psutil
 import pytest
 import torch
+import torch.distributed as dist
 
-from megatron_pp import Callback, lm_trainer
-from megatron_pp.train import links, pulse
+from megatron_pp import Attention, Callback, lm_trainer
+from megatron_pp.checkpoint import tensor_store
+from megatron_pp.liveness import note_progress
+from megatron_pp.train import links, pulse, watchdog
 from tests.helpers import PP2, command, tiny_experiment
 from tests.jobs import quick_experiment, run_ranks, saved_steps
+from tests.long import long_case
 
 
 @dataclass
@@ -52,7 +58,9 @@ def test_a_hung_rank_is_told_from_those_that_wait_for_it(tmp_path, dataset):
     exp = quick_experiment(dataset, tmp_path / "run", PP2, "trainer_cfg.step_timeout=4")
     statuses, (log, other) = run_ranks(exp, [Fault(1, deadlock)])
     assert statuses == [1, 1] and "error" not in other
-    stuck, waiting = re.search(r"step 2 has not ended in 4 s.*?\n(rank 1 .*)\n(rank 0 .*)", log, re.DOTALL).groups()
+    stuck, waiting = re.search(
+        r"step 2 has made no progress in 4 s.*?\n(rank 1 .*)\n(rank 0 .*)", log, re.DOTALL
+    ).groups()
     assert "is stuck at:" in stuck and "in deadlock" in stuck and "is waiting at:" in waiting
 
 
@@ -154,7 +162,7 @@ def test_a_rank_that_never_gives_the_gil_back_is_ended_by_the_step_timeout(tmp_p
     exp = quick_experiment(dataset, tmp_path / "run", PP2, "step_timeout=3")
     statuses, (log, other) = run_ranks(exp, [WithSettings(0, HoldTheGil(1000))])
     assert statuses[0] == -signal.SIGKILL and statuses[1] != 0, other
-    assert re.search(r"error: rank 0 \(.*\) has not ended step 2 in 3 s, and its Python threads cannot run", log)
+    assert re.search(r"error: rank 0 \(.*\) has made no progress during step 2 in 3 s, and its Python threads", log)
 
 
 @pytest.mark.parametrize(
@@ -174,6 +182,115 @@ def test_news_of_a_rank_two_links_away_reaches_rank_0(tmp_path, dataset, action,
 
     statuses, logs = run_ranks(exp, [WithSettings(2, action)], 3, rank_0_alone_on_its_node)
     assert 0 not in statuses and re.search(words, logs[0]) and f"in {action.__name__}" in logs[0]
+
+
+class SlowLastRank(Callback):
+    """Each of the last rank's micro-batches in step 2 takes a second, and PyTorch lets a collective wait for three."""
+
+    def on_start(self, run):
+        def pause(module, _):
+            if isinstance(module, Attention) and run.step == 1 and run.rank == run.model.mesh.world_size - 1:
+                time.sleep(1)
+
+        torch.nn.modules.module.register_module_forward_pre_hook(pause)
+        shorten_pytorchs_limits(run.model.mesh)
+
+
+def link_in_a_chain_with_no_grace(_rank):
+    pulse._GRACE_SECONDS, links._MOST_CHILDREN = 0, 1
+
+
+def shorten_pytorchs_limits(mesh):
+    mesh.highest(0)
+    mesh.current_patience = timedelta(seconds=3)
+    for group in filter(None, (dist.group.WORLD, *mesh._groups)):
+        group.set_timeout(mesh.current_patience)
+
+
+@pytest.mark.parametrize("world_size", [1, 3])
+def test_a_step_of_twice_the_step_timeout_goes_on_while_any_rank_makes_progress(tmp_path, dataset, world_size):
+    sizes = "num_layers=1", "micro_batch_size=1", f"global_batch_size={6 * world_size}", "eval_interval=0"
+    exp = quick_experiment(dataset, tmp_path / "run", *sizes, "train_iters=2", "step_timeout=3")
+    statuses, logs = run_ranks(exp, [SlowLastRank()], world_size, prepare=link_in_a_chain_with_no_grace)
+    assert statuses == [0] * world_size and saved_steps(tmp_path / "run") == [2], logs
+
+
+@dataclass
+class SlowFiles(Callback):
+    """Rank 1 takes a second for each of the first six chunks that it writes, or reads."""
+
+    planner: type
+    method: str
+
+    def on_start(self, run):
+        watchdog._SLOW_FACTOR = 1
+        pauses, real = iter([run.rank] * 6), getattr(self.planner, self.method)
+        setattr(self.planner, self.method, lambda *args: time.sleep(next(pauses, 0)) or real(*args))
+        shorten_pytorchs_limits(run.model.mesh)
+        if run.step:
+            run.model.load_checkpoint(run.output_dir)
+
+
+@pytest.mark.parametrize("background", [True, long_case(False)])
+def test_a_slow_save_goes_on_and_so_does_a_slow_load_during_start_up(tmp_path, dataset, background):
+    settings = PP2, "step_timeout=3", "eval_interval=0", f"checkpoint_cfg.background={background}"
+    writing = SlowFiles(tensor_store._SavePlanner, "resolve_data")
+    reading = SlowFiles(tensor_store._LoadPlanner, "lookup_tensor")
+    for step, callback in enumerate([writing, reading], start=1):
+        exp = quick_experiment(dataset, tmp_path / "run", *settings, f"exit_at_iter={step}")
+        statuses, logs = run_ranks(exp, [callback])
+        assert statuses == [0, 0] and saved_steps(tmp_path / "run")[-1] == step, logs
+
+
+def deadlock_beside_background_work():
+    def work():
+        while True:
+            note_progress()
+            time.sleep(0.01)
+
+    threading.Thread(target=work, daemon=True).start()
+    deadlock()
+
+
+def test_the_progress_of_another_thread_does_not_hide_a_hang(tmp_path, dataset):
+    exp = quick_experiment(dataset, tmp_path / "run", "step_timeout=2")
+    (status,), (log,) = run_ranks(exp, [Fault(0, deadlock_beside_background_work)], world_size=1)
+    assert status == 1 and "step 2 has made no progress in 2 s" in log and "in deadlock" in log
+
+
+@dataclass
+class QueueGpuWork:
+    """The host queues six pieces at once, and waits. The imitated GPU ends `done` of them, one each second."""
+
+    done: int
+
+    def __call__(self):
+        finished = []
+
+        class Event:
+            device, queue = 0, []
+
+            def record(self):
+                self.queue.append(self)
+
+            def query(self):
+                return self in finished
+
+        torch.cuda.Event, torch.cuda.device = Event, contextlib.nullcontext
+        for _ in range(6):
+            note_progress(torch.device("cuda", 0))
+        for event in Event.queue[: self.done]:
+            time.sleep(1)
+            finished.append(event)
+        if self.done < 6:
+            deadlock()
+
+
+@pytest.mark.parametrize(("done", "expected_status"), [(6, 0), (1, 1)])
+def test_a_gpu_that_works_through_its_queue_makes_progress(tmp_path, dataset, done, expected_status):
+    exp = quick_experiment(dataset, tmp_path / "run", "train_iters=3", "step_timeout=3")
+    (status,), (log,) = run_ranks(exp, [Fault(0, QueueGpuWork(done))], world_size=1)
+    assert status == expected_status and ("error: step 2 has made no progress in 3 s" in log) == bool(status), log
 
 
 READ_A_BUSY_STACK = """
