@@ -16,6 +16,7 @@ from megatron_pp.train.identity import Asked
 from megatron_pp.train.job import open_job
 from megatron_pp.train.loop import train_to_the_end
 from megatron_pp.train.loss import build_loss
+from megatron_pp.train.mirroring import Mirror
 from megatron_pp.train.monitors import callbacks_of_run
 from megatron_pp.train.prepare import identity_of_job, prepare_run, report_nothing_left
 from megatron_pp.train.reference import frozen_reference, keeps_a_reference
@@ -36,18 +37,23 @@ def train(experiment: Experiment, *, callbacks: Sequence[Callback] = ()) -> Pack
     On a rank that `parallel.auto` leaves idle, it waits for the others and then raises SystemExit(0).
     """
     asked, may_idle = Asked(experiment), not dist.is_initialized()
-    exp = prepare_run(asked, current_place().world_size)
+    exp, points = prepare_run(asked, current_place().world_size)
     with JobLayout(exp, may_idle) as layout, open_job(exp) as job, layout.minding(job):
         callbacks = callbacks_of_run(exp, callbacks, job)
-        start = find_start(exp, job)
+        start = find_start(exp, points, job.mesh)
         identity = identity_of_job(asked, start, job.mesh)
+        is_over = start.kind == "resume" and start.position.step >= exp.trainer_cfg.last_step
+        if exp.checkpoint_cfg.mirror:  # it comes last, so that its wait at the end holds up no other callback
+            callbacks.append(mirror := Mirror(asked, exp, identity, job, points.mirror_was_searched))
+            if is_over:
+                mirror.catch_up(start.position.step)
         data = open_run_data(exp, start, job.mesh)
         exp.model_cfg.vocab_size = data.vocab_size
         named_sets = open_named_sets(exp, data, job.mesh)
         maker = ModelMaker(exp, start, job, layout.most_memory)
         log_description(exp, data, named_sets, start.timetable, maker.workload, job)
 
-        if start.kind == "resume" and start.position.step >= exp.trainer_cfg.last_step:
+        if is_over:
             report_nothing_left(asked, exp, start, data)
             return maker.model_to_train(data)
         model = maker.model_to_train(data)

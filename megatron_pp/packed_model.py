@@ -15,8 +15,9 @@ import torch
 from torch import Tensor, nn
 
 from megatron_pp.checkpoint.assets import Assets
-from megatron_pp.checkpoint.history import Checkpoint, find_checkpoint
+from megatron_pp.checkpoint.history import Checkpoint
 from megatron_pp.checkpoint.model_files import ModelFiles, RandomState
+from megatron_pp.checkpoint.search import find_checkpoint
 from megatron_pp.config.compile import fill_from_level
 from megatron_pp.config.dtypes import to_dtype
 from megatron_pp.config.lora import LoRAConfig

@@ -26,6 +26,7 @@ from megatron_pp.storage.retry import retried
 logger = logging.getLogger(__name__)
 
 STABLE_FILE = "STABLE"
+ADAPTER_FILES = peft.WEIGHTS_FILE, peft.CONFIG_FILE, STABLE_FILE
 
 
 def write_adapter(folder: Path, weights: Mapping[str, Tensor], outline: Outline, fingerprint: str, dtype: str) -> None:

@@ -8,8 +8,9 @@ from typing import Any
 
 import msgspec
 
-from megatron_pp.checkpoint.history import Checkpoint, peek_checkpoint
+from megatron_pp.checkpoint.history import Checkpoint
 from megatron_pp.checkpoint.manifest import Manifest
+from megatron_pp.checkpoint.search import peek_checkpoint
 from megatron_pp.data.history import History, Place, Source, Split, content_of
 
 _LATEST_POSITION = "latest_position"

@@ -1,8 +1,10 @@
 """manifest.json: everything in a checkpoint that is not a tensor, and a checksum of everything that is."""
 
+import contextlib
 import functools
 import hashlib
 import json
+import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -140,6 +142,25 @@ def as_json(extra: Mapping[str, Any]) -> dict[str, Any]:
         return json.loads(json.dumps(dict(extra)))
     except (TypeError, ValueError) as error:
         raise CheckpointError(f"extra must hold only JSON values, since nothing is pickled: {error}") from error
+
+
+def manifest_bytes_in(folder: Path) -> bytes | None:
+    with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+        return (folder / MANIFEST_FILE).read_bytes()
+    return None
+
+
+def files_listed_in(manifest_bytes: bytes | None) -> dict[str, int]:
+    """Returns the size of each file that a manifest lists. One that is absent or damaged lists none."""
+    with contextlib.suppress(DamagedCheckpointError):
+        return {name: facts["bytes"] for name, facts in Manifest.parse(manifest_bytes or b"", "").files.items()}
+    return {}
+
+
+def rank_of_file(name: str, world_size: int) -> int:
+    """Returns the rank that wrote a checkpoint's file, or the one that stands in for it in a smaller job."""
+    shard = re.fullmatch(r"__(\d+)_\d+\.distcp", name)
+    return int(shard[1]) % world_size if shard else 0
 
 
 def describe_file(path: Path) -> dict[str, Any]:

@@ -6,7 +6,7 @@ import os
 import re
 from pathlib import Path
 
-from megatron_pp.checkpoint.history import find_checkpoint
+from megatron_pp.checkpoint.search import find_checkpoint
 from megatron_pp.cli.run_arguments import add_run_arguments, flag_of, require_in_range, tokenizer_of
 from megatron_pp.config.limits import MAX_SCORED_TOKENS
 from megatron_pp.config.trainer import TrainerConfig

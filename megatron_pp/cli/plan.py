@@ -24,7 +24,7 @@ from megatron_pp.plan.report import describe_layout, describe_search
 from megatron_pp.plan.search import search
 from megatron_pp.plan.vocabulary import vocabulary_without_data
 from megatron_pp.train.identity import Asked
-from megatron_pp.train.prepare import look_around
+from megatron_pp.train.starting_points import StartingPoints
 
 _SHOWN = 5
 
@@ -87,7 +87,7 @@ def _hardware(args: argparse.Namespace, ranks: int, as_auto_sees_it: bool) -> Ha
 
 def _resolved(experiment: Experiment, ranks: int) -> Experiment:
     asked = Asked(experiment)
-    found, cfg = look_around(asked, asked.output_dir), asked.exp.model_cfg
+    found, cfg = StartingPoints(asked.exp, asked.output_dir, "look").peek(), asked.exp.model_cfg
     if found.missing_parent and not (cfg.pretrained or any(is_set(cfg, size) for size in SIZE_KEYS)):
         raise ConfigError(
             f"{found.missing_parent} holds no checkpoint, and the recipe leaves the model's sizes to it; "

@@ -5,7 +5,8 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from megatron_pp.checkpoint.assets import records_of_training_data, saved_tokenizer
-from megatron_pp.checkpoint.history import Checkpoint, find_checkpoint
+from megatron_pp.checkpoint.history import Checkpoint
+from megatron_pp.checkpoint.search import find_checkpoint
 from megatron_pp.data.tokenizer import Tokenizer, load_tokenizer
 from megatron_pp.data.tokenizer_record import first_mismatch
 from megatron_pp.data.vocabulary import changed_meaning

@@ -16,7 +16,7 @@ class CheckpointConfig(Section):
     interval: Natural = same_curve(500)
     """Steps between checkpoints. The last step is always saved; 0 saves only that one."""
     keep: Count | None = same_curve(3)
-    """Newest checkpoints to keep. None keeps all. Those that an earlier job saved under a higher value stay."""
+    """Newest checkpoints to keep; None keeps all. The last healthy one stays, as do those of a higher earlier keep."""
     background: bool = same_curve(True)
     """Write while training goes on, from a copy of each rank's shard in host memory."""
     init_from: str | None = None
@@ -27,12 +27,12 @@ class CheckpointConfig(Section):
     """Steps between milestones: checkpoints that are saved whatever the interval, and that keep never removes."""
     branch_from: str | None = None
     """Another run's folder, checkpoint or URL, whose weights, optimizer, step and data position a new run takes."""
-    interval_minutes: Positive | None = same_curve(None)
-    """Also save after the first step that ends this long after the last save began."""
+    interval_minutes: Positive | None = same_curve(30.0)
+    """Also save after the first step that ends this long after the last save began. None saves by steps alone."""
     mirror: str | None = same_curve(None)
     """An fsspec URL or a folder that gets a copy of each checkpoint. A job resumes from there if it is ahead."""
     mirror_wait_minutes: NonNegative = same_curve(10.0)
-    """The longest that a job waits at its end for its last checkpoint to arrive in the mirror."""
+    """At its end, a job waits for the mirror while bytes move. It fails once none have moved for this long."""
 
     def validate(self) -> None:
         if self.mirror is None:

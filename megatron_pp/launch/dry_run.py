@@ -21,10 +21,11 @@ from megatron_pp.train.default_folder import existing_default_folder
 from megatron_pp.train.describe import describe_model
 from megatron_pp.train.describe_plan import describe_timetable
 from megatron_pp.train.identity import Asked
-from megatron_pp.train.prepare import Findings, look_around, naming_a_missing_parent, resolved_for_run
+from megatron_pp.train.prepare import naming_a_missing_parent, resolved_for_run
 from megatron_pp.train.resume import require_continues
 from megatron_pp.train.same_weights import require_same_weights
-from megatron_pp.train.start import Start, check_start, peek_start
+from megatron_pp.train.start import Start, check_start, start_at
+from megatron_pp.train.starting_points import Findings, StartingPoints
 from megatron_pp.tuning.choice import require_sound_kernel_settings
 
 
@@ -62,7 +63,7 @@ def dry_run(experiment: Experiment, world_size: int) -> str:
 
 def resolve_offline(asked: Asked, found: Findings, world_size: int) -> tuple[Experiment, list[str]]:
     """Returns the resolved experiment, with a warning if the recipe had to stand in for its starting weights."""
-    cfg, doubts = asked.exp.model_cfg, []
+    cfg, doubts = asked.exp.model_cfg, list(found.doubts)
     if found.missing_parent:
         doubts.append(f"{found.missing_parent} holds no checkpoint yet, so the recipe was checked without it")
     try:
@@ -80,10 +81,10 @@ def resolve_offline(asked: Asked, found: Findings, world_size: int) -> tuple[Exp
 def check_without_data(asked: Asked, world_size: int) -> Preflight:
     """Makes every check of a job's start that needs neither its data nor its GPUs."""
     folder = asked.output_dir or existing_default_folder(asked)
-    found = look_around(asked, folder)
+    found = StartingPoints(asked.exp, folder, "look", asked).peek()
     exp, doubts = resolve_offline(asked, found, world_size)
     require_apart_from_parent(exp)
-    start = peek_start(exp, folder)
+    start = start_at(found.kind, found.checkpoint, exp)
     with naming_a_missing_parent(found):
         _check_the_start(asked, exp, start, world_size)
         if exp.model_cfg.parallel.auto:

@@ -178,10 +178,6 @@ class Store:
         if not self._kind.is_bucket:
             self._unless_missing(name, lambda driver, path: driver.remove_empty_folders(path))
 
-    def remove_folder(self, name: str) -> None:
-        for_each_file(lambda file: self.remove_file(f"{name}/{file}"), self.files_under(name))
-        self.remove_empty_folders(name)
-
     def _unless_missing(self, name: str, request: Request[Result], is_transfer: bool = False) -> Result | None:
         with contextlib.suppress(NotInStoreError):
             return self._request(name, request, is_transfer)

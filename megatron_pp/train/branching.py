@@ -6,6 +6,7 @@ from pathlib import Path
 from megatron_pp.checkpoint.history import CHECKPOINTS_FOLDER, Checkpoint
 from megatron_pp.errors import CheckpointError, ConfigError
 from megatron_pp.experiment.experiment import Experiment
+from megatron_pp.experiment.moved_run import config_file_of
 from megatron_pp.experiment.timetable import Timetable
 from megatron_pp.parallel.chunks import WEIGHTS
 from megatron_pp.urls import is_url, without_credentials
@@ -35,7 +36,7 @@ def _run_folder(path: Path) -> Path:
 
 
 def _is_run(folder: Path) -> bool:
-    return (folder / "config.yaml").exists()
+    return config_file_of(folder).exists()
 
 
 def require_parent(parent: Checkpoint, saved: Experiment | None, exp: Experiment, timetable: Timetable) -> None:

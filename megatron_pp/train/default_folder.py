@@ -16,14 +16,15 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from megatron_pp.checkpoint.history import CHECKPOINTS_FOLDER, Checkpoint, peek_checkpoint
+from megatron_pp.checkpoint.history import CHECKPOINTS_FOLDER, Checkpoint
+from megatron_pp.checkpoint.search import peek_checkpoint
 from megatron_pp.config.data import BUILTIN_CORPUS
 from megatron_pp.config.origins import Section
 from megatron_pp.config.schema import first_few
-from megatron_pp.data.history import content_of
 from megatron_pp.distributed.elastic import is_restart
 from megatron_pp.errors import ConfigError, MegatronPPError
 from megatron_pp.experiment.experiment import Experiment
+from megatron_pp.experiment.moved_run import config_file_of
 from megatron_pp.seeds import derive_seed
 from megatron_pp.train.identity import (
     ARCHITECTURE,
@@ -35,7 +36,6 @@ from megatron_pp.train.identity import (
     saved_identity,
 )
 from megatron_pp.train.recorded_settings import changes_at_a_resume, has_stored_value
-from megatron_pp.train.resume import saved_history
 from megatron_pp.urls import without_credentials
 
 logger = logging.getLogger(__name__)
@@ -130,7 +130,7 @@ def _runs_in(folders: Iterable[Path]) -> list[_Run]:
             runs.append(_Run(folder, checkpoint.manifest.extra["experiment"], identity, checkpoint))
         elif _has_saved(folder):
             with contextlib.suppress(MegatronPPError):
-                stored = json.loads(json.dumps(Experiment.from_yaml(folder / "config.yaml").as_stored()))
+                stored = json.loads(json.dumps(Experiment.from_yaml(config_file_of(folder)).as_stored()))
                 runs.append(_Run(folder, stored, identity_of(stored), None))
     return sorted(runs, key=lambda run: (run.folder / CHECKPOINTS_FOLDER).stat().st_mtime_ns, reverse=True)
 
@@ -175,26 +175,7 @@ def _gap_from_config(asked: Asked, run: _Run) -> _Gap:
     ours, theirs = without_credentials(asked.names), input_names(run.stored)
     settings = changes_at_a_resume(asked.exp, run.stored, run.identity)
     settings += [key for key in ours | theirs if ours.get(key) != theirs.get(key)]
-    return _Gap(settings, [] if settings or _has_its_data(asked, run) else ["data_cfg.paths"])
-
-
-def _has_its_data(asked: Asked, run: _Run) -> bool:
-    """Returns whether the files of some phase are those that the run last trained on, as far as its history tells."""
-    history = saved_history(run.checkpoint) if run.checkpoint else None
-    if history is None or not history.phases:
-        return True
-    sources = {key: history.sources[key] for key, *_ in history.phases[-1].shares()}
-    theirs = {
-        file
-        for key, source in sources.items()
-        if BUILTIN_CORPUS not in (source.path, source.name)
-        for file in source.files or [content_of(key)]
-    }
-    for phase in asked.exp.data_cfg.by_phase():
-        contents = [asked.read_content(path) for path in phase.paths]
-        if None in contents or theirs == {file for content in contents if content for file in content.ids}:
-            return True
-    return False
+    return _Gap(settings, [] if settings or asked.has_the_data_of(run.checkpoint) else ["data_cfg.paths"])
 
 
 def _own_run(asked: Asked, gaps: list[tuple[_Run, _Gap]]) -> _Run | None:

@@ -3,7 +3,8 @@
 import logging
 from collections.abc import Collection
 
-from megatron_pp.checkpoint.history import saved_steps, tidy
+from megatron_pp.checkpoint.history import saved_steps
+from megatron_pp.checkpoint.removal import tidy
 from megatron_pp.config.trainer import TrainerConfig
 from megatron_pp.errors import FaultyRankError, MegatronPPError
 from megatron_pp.train.job import Job

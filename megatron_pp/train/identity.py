@@ -13,25 +13,31 @@ from typing import Any
 
 import msgspec
 
-from megatron_pp.checkpoint.history import Checkpoint, peek_checkpoint
+from megatron_pp.checkpoint.history import Checkpoint
 from megatron_pp.checkpoint.inheritance import router_balancing
+from megatron_pp.checkpoint.remote_source import SECONDS_FOR_A_LOOK, RemoteSource
+from megatron_pp.checkpoint.search import peek_checkpoint, search
 from megatron_pp.checkpoint.weights_digest import digest_of_checkpoint, digest_of_safetensors
+from megatron_pp.config.data import BUILTIN_CORPUS
 from megatron_pp.config.identity import Setting, differing_keys, settings_in
 from megatron_pp.config.model import ARCHITECTURE_KEYS, PRETRAINED_KEY
 from megatron_pp.config.plugins import require_plug_ins
 from megatron_pp.config.schema import checked
 from megatron_pp.data.content import Content, read_content
-from megatron_pp.errors import ConfigError
+from megatron_pp.data.history import content_of
+from megatron_pp.errors import ConfigError, MegatronPPError
 from megatron_pp.experiment.experiment import Experiment
 from megatron_pp.experiment.starting_weights import pretrained_balancing, without_replaced_positions
 from megatron_pp.lora.peft_files import KEY as ADAPTER_KEY
 from megatron_pp.seeds import derive_seed
 from megatron_pp.storage.files import digest_of_files
-from megatron_pp.train.mirror_record import MIRROR_KEY
-from megatron_pp.train.remote_parent import peek_remote
+from megatron_pp.storage.retry import Retry
+from megatron_pp.storage.store import Store
+from megatron_pp.train.resume import saved_history
 from megatron_pp.urls import is_url, without_credentials
 
 INIT_KEY, BRANCH_KEY, TOKENIZER_KEY = "checkpoint_cfg.init_from", "checkpoint_cfg.branch_from", "data_cfg.tokenizer"
+MIRROR_KEY = "checkpoint_cfg.mirror"
 MODEL_FILE_KEYS = (PRETRAINED_KEY, ADAPTER_KEY)
 """These name Hugging Face files, which decide the model as well as its weights."""
 WEIGHTS_KEYS = (*MODEL_FILE_KEYS, INIT_KEY, BRANCH_KEY)
@@ -150,7 +156,7 @@ class Asked:
     def mirrored(self) -> Checkpoint | None:
         """The newest checkpoint in the mirror, by a quick look."""
         mirror = self.exp.checkpoint_cfg.mirror
-        return peek_remote(mirror, MIRROR_KEY) if mirror else None
+        return peek_named(mirror, MIRROR_KEY) if mirror else None
 
     def keys_unlike(self, chosen: dict[str, Any]) -> list[str]:
         """Returns the settings in which this differs from an experiment whose user set the values `chosen`."""
@@ -158,6 +164,24 @@ class Asked:
         follow_weights = tuple(key for key in follow_weights if key != "model_cfg.lora")
         follow_lora = ("model_cfg.moe.aux_loss_coeff",) if self.exp.model_cfg.lora else ()
         return differing_keys(self.settings, chosen, follow_weights + follow_lora)
+
+    def has_the_data_of(self, checkpoint: Checkpoint | None) -> bool:
+        """Returns whether the files of some phase are those that a run last trained on, as far as that is known."""
+        history = saved_history(checkpoint) if checkpoint else None
+        if history is None or not history.phases:
+            return True
+        sources = {key: history.sources[key] for key, *_ in history.phases[-1].shares()}
+        theirs = {
+            file
+            for key, source in sources.items()
+            if BUILTIN_CORPUS not in (source.path, source.name)
+            for file in source.files or [content_of(key)]
+        }
+        for phase in self.exp.data_cfg.by_phase():
+            contents = [self.read_content(path) for path in phase.paths]
+            if None in contents or theirs == {file for content in contents if content for file in content.ids}:
+                return True
+        return False
 
     def input(self, key: str) -> Input:
         if key not in self._inputs:
@@ -199,7 +223,12 @@ class Asked:
 
 
 def peek_named(name: str, key: str) -> Checkpoint | None:
-    return peek_remote(name, key) if is_url(name) else peek_checkpoint(Path(name))
+    """Peeks at a path or a URL. It returns None also if a store gives no answer soon."""
+    if not is_url(name):
+        return peek_checkpoint(Path(name))
+    with contextlib.suppress(MegatronPPError):
+        return search([RemoteSource(Store(name, key, Retry(SECONDS_FOR_A_LOOK)))], None).checkpoint
+    return None
 
 
 def _input_of_run(name: str, checkpoint: Checkpoint | None) -> Input:

@@ -94,7 +94,7 @@ class _Loop:
         """Ends with a checkpoint, or else returns the rollback that a loss spike calls for."""
         job, model = self._job, self._model
         model.use_schedule(schedule_of_run(self._exp, start.timetable))
-        saving = Saving(self._hooks, start, self._data.history, self._identity, job.watchdog)
+        saving = Saving(self._hooks, start, self._data.history, self._identity, job)
         try:
             try:
                 if start.kind == "branch" or needs_a_fallback(self._cfg):  # a branch's parent may be deleted now

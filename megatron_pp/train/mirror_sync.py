@@ -1,9 +1,21 @@
-"""Decides what a mirror gets next, and what it drops. It reads the run's folder, so nothing waits in a queue."""
+"""Brings a mirror up to date with the run's folder. It reads that folder each time, so nothing waits in a queue.
+
+One pass does this, and may be cut short and repeated at any point:
+
+1. It checks that the mirror is still this job's, or claims it.
+2. It withdraws the steps that the run has gone back from, so that no job resumes from them.
+3. It sends the small files, so that a checkpoint never arrives without its lines of metrics.
+4. It sends the checkpoints that the mirror lacks, the newest first, until another is saved.
+5. It sets aside what was withdrawn, and removes what train/retention.py says has expired.
+"""
 
 import contextlib
 import hashlib
 import logging
+import os
+import secrets
 import threading
+from collections.abc import Callable
 from pathlib import Path
 
 from megatron_pp.checkpoint.history import (
@@ -12,59 +24,72 @@ from megatron_pp.checkpoint.history import (
     Checkpoint,
     saved_steps,
     step_folder,
+    step_name,
     step_of,
 )
-from megatron_pp.checkpoint.manifest import MANIFEST_FILE, Manifest
-from megatron_pp.checkpoint.upload import MirroredCheckpoints, manifest_to_upload, pinned
+from megatron_pp.checkpoint.manifest import Manifest, manifest_bytes_in
+from megatron_pp.checkpoint.node_uploads import NodeUploads
+from megatron_pp.checkpoint.search import peek_checkpoint
+from megatron_pp.checkpoint.upload import Copy, MirroredCheckpoints, manifest_to_upload, pinned
 from megatron_pp.errors import ConfigError, DamagedCheckpointError
 from megatron_pp.experiment.experiment import Experiment
+from megatron_pp.experiment.moved_run import CONFIG_FILE, config_file_of
 from megatron_pp.storage.store import Store
-from megatron_pp.train.fallbacks import fallback_steps
-from megatron_pp.train.mirror_record import MIRROR_FILE, MIRROR_KEY, Claim, LocalRecord, read_claim, require_same_run
-from megatron_pp.train.records import read_record, write_record
-from megatron_pp.train.resume import KEEP_CHECKPOINTS, saved_position
+from megatron_pp.train.identity import Asked, Identity
+from megatron_pp.train.mirror_owner import require_own_mirror
+from megatron_pp.train.mirror_record import MIRROR_FILE, Claim, LocalRecord, read_claim
+from megatron_pp.train.mirror_source import last_step_that_counts, records_among
+from megatron_pp.train.records import write_record
+from megatron_pp.train.resume import saved_experiment, saved_position
+from megatron_pp.train.retention import expired_checkpoints, may_delete_at_a_rollback, protected_steps
 from megatron_pp.tuning.choice import KERNELS_FOLDER
 
 logger = logging.getLogger(__name__)
 
-SMALL_FILE_FOLDERS = ("", KERNELS_FOLDER)
-
-
-def is_small_file(name: str) -> bool:
-    """Whether a file in one of SMALL_FILE_FOLDERS travels with the checkpoints."""
-    return name.endswith((".yaml", ".json", ".jsonl")) and name != MIRROR_FILE and not name.startswith(".")
-
 
 class MirrorSync:
-    """Rank 0's. One thread calls `advance`, and any may call `go_back_to`."""
+    """Rank 0 has one. One thread at a time makes the passes, and any may call `go_back_to`."""
 
-    def __init__(self, exp: Experiment, run: Path) -> None:
-        assert exp.checkpoint_cfg.mirror is not None
-        self.store = Store(exp.checkpoint_cfg.mirror, MIRROR_KEY)
-        self._exp, self._run, self._root = exp, run, run / CHECKPOINTS_FOLDER
-        self._remote = MirroredCheckpoints(self.store)
-        self._record = read_record(run / MIRROR_FILE, LocalRecord)
-        self._claim, self._has_claimed = Claim.of(exp, run, self._record.run_id), False
-        self._lock, self._times_gone_back = threading.Lock(), 0
-        self._small_files: dict[str, bytes] = {}
-        """The digest of what was last sent under each name."""
+    def __init__(
+        self, asked: Asked, exp: Experiment, identity: Identity, run: Path, uploads: NodeUploads, first_step: int
+    ) -> None:
+        self.store: Store = uploads.store
+        self.job_step = first_step
+        """The step that the job has reached. The job keeps it up to date."""
+        self.was_searched = True
+        """Whether the mirror answered when the job searched for its checkpoint."""
+        self.later_step: int | None = None
+        """If it did not, and has turned out to be ahead of the job, this is its newest step. Nothing is sent then."""
+        self.newest_step: int | None = None
+        """The step of the newest whole copy, as far as this job knows."""
+        self._asked, self._exp, self._run, self._root = asked, exp, run, run / CHECKPOINTS_FOLDER
+        self._remote = MirroredCheckpoints(self.store, uploads)
+        self._record = LocalRecord.of(run)
+        run_id = self._record.run_id or secrets.token_hex(8)
+        self._claim = Claim(run_id, secrets.token_hex(8), str(run.resolve()), exp.as_stored(), identity)
+        self.has_claimed = False
+        self._lock, self._times_gone_back, self._earliest_step = threading.Lock(), 0, first_step
+        self._digests_sent: dict[str, bytes] = {}
         self._damaged: set[bytes] = set()
         self._owes_an_older_one = False
-        self.newest_step: int | None = None
-        """Of the whole copies, as far as this job knows."""
 
     @property
-    def void_after(self) -> int | None:
-        return self._record.void_after
+    def has_void_steps(self) -> bool:
+        return self._record.void_after is not None
 
     def go_back_to(self, step: int, keeps_later: bool) -> None:
         """The mirror's later steps no longer count. That is recorded here first, since the mirror may be down."""
         with self._lock:
-            record, earlier = self._record, self._record.void_after
-            record.void_after = step if earlier is None else min(earlier, step)
-            record.keeps_void = keeps_later or (earlier is not None and record.keeps_void)
-            self._times_gone_back += 1
+            self._earliest_step = min(self._earliest_step, step)
+            self._note_void_steps(step, keeps_later)
             self._write_record()
+
+    def _note_void_steps(self, step: int, keeps_later: bool) -> None:
+        record = self._record
+        if record.void_after is not None:
+            step, keeps_later = min(step, record.void_after), keeps_later or record.keeps_void
+        record.void_after, record.keeps_void = step, keeps_later
+        self._times_gone_back += 1
 
     def _write_record(self) -> None:
         try:
@@ -72,56 +97,69 @@ class MirrorSync:
         except OSError as error:
             logger.warning("cannot write %s (%s); training goes on", self._run / MIRROR_FILE, error.strerror)
 
-    def require_ours(self) -> None:
-        """Raises unless the mirror is free, or this run's. It writes nothing there."""
-        if (theirs := read_claim(self.store)) is None:
-            return
-        local = saved_steps(self._root)
-        is_foreign = bool(local) and theirs.run_id != self._claim.run_id
-        if is_foreign:  # or else the record here was lost
-            self._remote.survey()
-            is_foreign = bool(self._whole_steps()) and not any(map(self._is_there, local))
-        require_same_run(theirs, self._claim, self.store, is_foreign)
-        self._claim.run_id = theirs.run_id
-
-    def record_run_id(self) -> None:
-        with self._lock:
-            self._record.run_id = self._claim.run_id
-            self._write_record()
-
     def claim(self) -> None:
-        """Of two jobs with one mirror, the later takes it over, and the earlier stops writing."""
-        if self._has_claimed and (theirs := read_claim(self.store)):
+        """Of two jobs of one run, the later takes the mirror over, and the earlier stops writing."""
+        theirs = read_claim(self.store)
+        if theirs and self.has_claimed:
             if theirs.job_id != self._claim.job_id:
-                raise ConfigError(f"{self.store} was taken over by a job in {theirs.output_dir}")
+                raise ConfigError(
+                    f"{self.store} was taken over by a job in {theirs.output_dir}",
+                    advice="give each run a mirror of its own",
+                )
             return
-        self.require_ours()
-        self.record_run_id()
+        if theirs and theirs.job_id != self._claim.job_id:
+            require_own_mirror(self._asked, self._run, self.store, theirs)
+            self._claim.run_id = theirs.run_id
+            if not self.was_searched and self._is_ahead(theirs):
+                return
+        with self._lock:
+            if not self._record.is_up_to_date(theirs, self._run):
+                self._record.void_after = None
+            self._note_void_steps(self._earliest_step, keeps_later=True)
+            self._record.run_id = self._claim.run_id
+            self._record.job_ids = [it.job_id for it in (theirs, self._claim) if it]
+            self._write_record()
         self._claim.write(self.store)
-        self._has_claimed, self._small_files = True, {}
+        self.has_claimed, self._digests_sent = True, {}
 
-    def advance(self) -> bool:
-        """Copies one checkpoint, and tidies up. Returns whether there is more to do."""
+    def _is_ahead(self, theirs: Claim) -> bool:
+        self._remote.survey()
+        last = last_step_that_counts(self._run, theirs)
+        later = [step for step in self._whole_steps() if step > self.job_step and (last is None or step <= last)]
+        self.later_step = max(later, default=None)
+        return bool(later)
+
+    def make_a_pass(self, is_outdated: Callable[[], bool] = lambda: False) -> None:
+        """`is_outdated` says whether the run's folder has changed since the pass began."""
         self.claim()
+        if not self.has_claimed:
+            return
         self._remote.survey()
         turn = self._void_later_steps()
-        self._send_small_files()  # first, so that a checkpoint never arrives without its lines of metrics
-        if (step := self._next_step()) is not None:
-            self._send_step(step, turn)
         self.newest_step = max(self._whole_steps(), default=None)
-        for name in [name for name, copy in self._remote.copies.items() if copy.is_withdrawn]:
-            self._clear(name)
+        self._send_small_files()
+        for step in self._steps_to_send():
+            self._send_step(step, is_wanted=lambda: turn == self._times_gone_back)
+            if is_outdated():
+                break
+        for name, copy in list(self._remote.copies.items()):
+            self._remote.clear_old_states(name)
+            if copy.is_withdrawn:
+                self._move_aside(name)
         self._prune()
-        return bool(self._missing_steps())
 
     def _void_later_steps(self) -> int:
         with self._lock:
             turn, last, keeps = self._times_gone_back, self._record.void_after, self._record.keeps_void
         if last is None:
             return turn
-        for step, name in sorted(self._remote_steps().items(), reverse=True):
-            if step > last and not self._is_there(step):
-                (self._remote.withdraw if keeps else self._remote.remove)(name)
+        for step, copy in sorted(self._copies().items(), reverse=True):
+            if step <= last or not copy.has_manifest or self._is_there(step):
+                continue
+            if not keeps and (manifest := _manifest_of(copy)) and may_delete_at_a_rollback(manifest):
+                self._remote.remove(step_name(step))
+            else:
+                self._remote.withdraw(step_name(step))
         with self._lock:
             if turn == self._times_gone_back:
                 self._record.void_after = None
@@ -129,106 +167,104 @@ class MirrorSync:
         return turn
 
     def _send_small_files(self) -> None:
-        for path in sorted(path for folder in SMALL_FILE_FOLDERS for path in (self._run / folder).glob("*")):
-            if is_small_file(path.name) and path.is_file():
-                name, content = path.relative_to(self._run).as_posix(), path.read_bytes()
-                if self._small_files.get(name) != (digest := hashlib.sha256(content).digest()):
+        kernels = self._run / KERNELS_FOLDER
+        paths = {name: self._run / name for name in records_among(os.listdir(kernels) if kernels.is_dir() else [])}
+        for name, path in (paths | {CONFIG_FILE: config_file_of(self._run)}).items():
+            with contextlib.suppress(FileNotFoundError):
+                content = path.read_bytes()
+                if self._digests_sent.get(name) != (digest := hashlib.sha256(content).digest()):
                     self.store.write(name, content)
-                    self._small_files[name] = digest
+                    self._digests_sent[name] = digest
 
-    def _next_step(self) -> int | None:
-        """The newest. But a mirror that cannot keep up takes turns with those that must stay, or it would get none."""
-        if not (missing := self._missing_steps()):
-            return None
-        must_stay = sorted(self._steps_that_stay(saved_steps(self._root)).intersection(missing[:-1]))
-        step = must_stay[-1] if must_stay and self._owes_an_older_one else missing[-1]
-        self._owes_an_older_one = False
-        return step
+    def _steps_to_send(self) -> list[int]:
+        """The newest comes first. But a mirror that cannot keep up takes turns with those that must stay."""
+        local = saved_steps(self._root)
+        expired, protected = set[int](), set[int]()
+        if (newest := peek_checkpoint(self._root)) and (position := saved_position(newest)):
+            steps = {*local, *self._whole_steps()}
+            expired = set(expired_checkpoints(steps, position, self._exp))
+            protected = protected_steps(local, position, self._exp)
+        missing = [step for step in reversed(local) if step not in expired and self._is_missing(step)]
+        order = missing[:1] + sorted(missing[1:], key=lambda step: step not in protected)
+        if self._owes_an_older_one and protected.intersection(missing[1:]):
+            order[:2] = reversed(order[:2])
+        return order
 
-    def _missing_steps(self) -> list[int]:
-        manifests = {step: _manifest_bytes(step_folder(self._root, step)) for step in saved_steps(self._root)}
-        return [
-            step
-            for step, content in manifests.items()
-            if content and content not in self._damaged and not self._remote.has(_name(step), content)
-        ]
+    def _is_missing(self, step: int) -> bool:
+        content = manifest_bytes_in(step_folder(self._root, step))
+        return content is not None and content not in self._damaged and not self._remote.has(step_name(step), content)
 
-    def _send_step(self, step: int, turn: int) -> None:
+    def _send_step(self, step: int, is_wanted: Callable[[], bool]) -> None:
         folder = step_folder(self._root, step)
+        content = manifest_bytes_in(folder)
         with pinned(folder) as source:
             try:
-                manifest, content = manifest_to_upload(folder)
-                self._send_what_it_needs(folder, manifest)
-            except DamagedCheckpointError as error:
-                if (damaged := _manifest_bytes(folder)) is not None:  # else it was just pruned
-                    self._damaged.add(damaged)
+                self._send_what_it_needs(folder)
+                self._send(source, folder.name, is_wanted)
+            except (DamagedCheckpointError, FileNotFoundError) as error:
+                if content is not None and content == manifest_bytes_in(folder):  # otherwise it was just pruned
+                    self._damaged.add(content)
                     logger.warning("the mirror does not get %s, since %s", folder.name, error)
-                return
-            if _manifest_bytes(source) == content:  # else the step was saved again after it was pinned
-                self._clear(folder.name, for_manifest=content)
-                self._remote.upload(source, folder.name, content, is_wanted=lambda: turn == self._times_gone_back)
-        self._owes_an_older_one = step == max(self._whole_steps(), default=None)
+        if self._remote.has(folder.name):
+            self.newest_step = max(step, self.newest_step or 0)
+        self._owes_an_older_one = step == self.newest_step
 
-    def _send_what_it_needs(self, folder: Path, manifest: Manifest) -> None:
+    def _send_what_it_needs(self, folder: Path) -> None:
         """A LoRA base and a frozen reference go first. Neither is ever pruned, so they need no pinning."""
-        base, reference = manifest.base_folder(folder), self._root / REFERENCE_FOLDER
+        base, reference = Manifest.read(folder).base_folder(folder), self._root / REFERENCE_FOLDER
         if base and not self._remote.has(base.name):  # it is named for its weights, so any whole one will do
-            self._remote.upload(base, base.name, manifest_to_upload(base)[1])
+            self._send(base, base.name)
         if folder != reference and reference.exists():
-            manifest, content = manifest_to_upload(reference)
-            self._send_what_it_needs(reference, manifest)
-            if not self._remote.has(reference.name, content):
-                self._clear(reference.name, for_manifest=content)
-                self._remote.upload(reference, reference.name, content)
+            self._send_what_it_needs(reference)
+            self._send(reference, reference.name)
 
-    def _clear(self, name: str, for_manifest: bytes | None = None) -> None:
-        """Sets aside what was withdrawn, or what another checkpoint is about to replace."""
-        if self._remote.has(name) and not self._remote.has(name, for_manifest):
+    def _send(self, source: Path, name: str, is_wanted: Callable[[], bool] = lambda: True) -> None:
+        content = manifest_to_upload(source)
+        if self._remote.has(name, content) or not is_wanted():
+            return
+        copy = self._remote.copies.get(name)
+        if copy and copy.has_manifest and copy.manifest_bytes != content:
             self._remote.withdraw(name)
-        if name in self._remote.copies and self._remote.copies[name].is_withdrawn:
-            aside = self._remote.move_aside(name)
-            logger.warning(
-                "the mirror's %s is no longer part of this run; it is now %s, until you delete it", name, aside
-            )
+        if copy and copy.is_withdrawn:
+            self._move_aside(name)
+        if self._remote.upload(source, name, content, is_wanted):
+            self.claim()  # a long upload leaves another job time to take over
+            self._remote.finish(name)
+
+    def _move_aside(self, name: str) -> None:
+        aside = self._remote.move_aside(name)
+        logger.warning("the mirror's %s is no longer part of this run; it is now %s, until you delete it", name, aside)
 
     def _prune(self) -> None:
-        """Removes a step that is gone from the run's folder, once the mirror has `keep` newer ones."""
-        whole, local, keep = self._whole_steps(), saved_steps(self._root), self._exp.checkpoint_cfg.keep
-        stays = self._steps_that_stay(whole).union(local, whole[-keep:] if keep else whole)
-        for step, name in self._remote_steps().items():
-            copy = self._remote.copies[name]
-            is_half_copied = copy.manifest_bytes is None
-            is_damaged = not is_half_copied and not copy.is_whole  # a person may yet save something of it
-            if step not in stays and not is_damaged and (is_half_copied or step < whole[-1]):
-                self._remote.remove(name)
+        """A damaged copy stays, since a person may yet save something of it."""
+        local = set(saved_steps(self._root))
+        given_up = {step for step, copy in self._copies().items() if copy.is_incomplete}
+        for step in sorted((self._expired_steps() | given_up) - local):
+            self._remote.remove(step_name(step))
 
-    def _steps_that_stay(self, steps: list[int]) -> set[int]:
-        """Milestones and fallbacks, as the mirror's newest checkpoint knows them. A resume from it will need those."""
-        cfg, whole = self._exp.checkpoint_cfg, self._whole_steps()
-        content = self._remote.copies[_name(whole[-1])].manifest_bytes if whole else None
-        position = content and saved_position(Checkpoint(self._root, Manifest.parse(content, str(self.store))))
-        if not position or cfg.keep is None:
-            return set(steps)
-        spared = {step for step in steps if position.spares(KEEP_CHECKPOINTS, step)}
-        spared |= {step for step in steps if cfg.keep_every and step and step % cfg.keep_every == 0}
-        return spared | fallback_steps(steps, position, self._exp.trainer_cfg)
+    def _expired_steps(self) -> set[int]:
+        """A resume from the mirror starts at its newest checkpoint, so that one's settings count as well as ours."""
+        whole = self._whole_steps()
+        if not whole or (manifest := _manifest_of(self._remote.copies[step_name(whole[-1])])) is None:
+            return set()
+        newest = Checkpoint(self._root, manifest)
+        position, saved = saved_position(newest), saved_experiment(newest)
+        if position is None or saved is None:
+            return set()
+        return set(expired_checkpoints(whole, position, saved)) & set(expired_checkpoints(whole, position, self._exp))
 
-    def _remote_steps(self) -> dict[int, str]:
-        return {step: name for name in self._remote.copies if (step := step_of(name)) is not None}
+    def _copies(self) -> dict[int, Copy]:
+        return {step: copy for name, copy in self._remote.copies.items() if (step := step_of(name)) is not None}
 
     def _whole_steps(self) -> list[int]:
-        return sorted(step for step, name in self._remote_steps().items() if self._remote.has(name))
+        return sorted(step for step, copy in self._copies().items() if copy.is_whole)
 
     def _is_there(self, step: int) -> bool:
-        content = _manifest_bytes(step_folder(self._root, step))
-        return content is not None and self._remote.has(_name(step), content)
+        content = manifest_bytes_in(step_folder(self._root, step))
+        return content is not None and self._remote.has(step_name(step), content)
 
 
-def _name(step: int) -> str:
-    return step_folder(Path(), step).name
-
-
-def _manifest_bytes(folder: Path) -> bytes | None:
-    with contextlib.suppress(FileNotFoundError, NotADirectoryError):
-        return (folder / MANIFEST_FILE).read_bytes()
+def _manifest_of(copy: Copy) -> Manifest | None:
+    with contextlib.suppress(DamagedCheckpointError):
+        return Manifest.parse(copy.manifest_bytes or b"", "the mirror")
     return None

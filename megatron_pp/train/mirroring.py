@@ -1,33 +1,45 @@
-"""The callback that keeps a run's mirror up to date, from a thread that training never waits for."""
+"""The callback that keeps a run's mirror up to date, from threads that training never waits for."""
 
+import contextlib
+import functools
 import logging
+import math
+import os
 import threading
 import time
-from collections.abc import Callable
 from pathlib import Path
 from typing import Self
 
 from megatron_pp.checkpoint.history import saved_steps
-from megatron_pp.errors import FaultyRankError, MegatronPPError
+from megatron_pp.checkpoint.node_uploads import NodeUploads
+from megatron_pp.distributed.job_folder import has_job_folder
+from megatron_pp.distributed.long_work import on_first_rank
+from megatron_pp.errors import CheckpointError, FaultyRankError, MegatronPPError, StoreDownError
 from megatron_pp.experiment.experiment import Experiment
+from megatron_pp.storage.retry import Retry, is_transient
+from megatron_pp.storage.store import Store
 from megatron_pp.train.callbacks import Callback, Run
-from megatron_pp.train.first_rank import patiently_on_first
+from megatron_pp.train.identity import MIRROR_KEY, Asked, Identity
 from megatron_pp.train.job import Job
 from megatron_pp.train.mirror_sync import MirrorSync
 from megatron_pp.train.stopping import Reason
 
 logger = logging.getLogger(__name__)
 
-_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.5, 60
-_LAST_TRIES = 5  # with the pauses between them, they outlast a server's restart
-_SECONDS_AFTER_A_FAULT = 15  # less than a launcher gives between its SIGTERM and its SIGKILL
+_SECONDS_IN_A_HURRY = 15  # less than a launcher gives between its SIGTERM and its SIGKILL
+_SECONDS_TO_REQUEUE = 60
+_POLL_SECONDS = 0.2
+_FRUITLESS_TRIES = 3  # after so many failures with no file arriving, moving bytes no longer count as progress
 
 
 class Mirror(Callback):
-    """Every rank has one, and rank 0 copies."""
+    """Every rank has one. Rank 0 decides what is copied, and each node sends its own shards."""
 
-    def __init__(self, exp: Experiment, job: Job) -> None:
-        self._exp, self._job = exp, job
+    def __init__(self, asked: Asked, exp: Experiment, identity: Identity, job: Job, was_searched: bool) -> None:
+        """`was_searched` says whether the mirror answered when the job searched for its checkpoint."""
+        self._asked, self._exp, self._identity, self._job = asked, exp, identity, job
+        self._may_be_ahead = not was_searched
+        self._uploads: NodeUploads | None = None
         self._uploader: _Uploader | None = None
 
     def __enter__(self) -> Self:
@@ -35,6 +47,12 @@ class Mirror(Callback):
 
     def on_start(self, run: Run) -> None:
         self._begin(run.step)
+
+    def on_step(self, run: Run) -> None:
+        if self._uploader:
+            self._uploader.sync.job_step = run.step
+        if self._may_be_ahead:
+            self._stop_if_ahead()
 
     def on_checkpoint(self, run: Run, folder: Path) -> None:
         if self._uploader:
@@ -49,60 +67,133 @@ class Mirror(Callback):
         self._finish(run.step)
 
     def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
-        if self._uploader is None:
-            return
         try:
-            if isinstance(error, FaultyRankError):
+            if self._uploader and isinstance(error, FaultyRankError):
                 self._withdraw_suspects(self._uploader)
         finally:
-            self._uploader.close()
+            if self._uploads:
+                self._uploads.close()
+            if self._uploader:
+                self._uploader.close()
 
     def catch_up(self, step: int) -> None:
-        """For a job that has nothing to train, and so runs no callbacks."""
+        """Completes the mirror for a job that has nothing to train, and so runs no callbacks."""
         with self:
             self._begin(step)
             self._finish(step)
 
     def _begin(self, step: int) -> None:
-        with self._job.mesh.failing_together():
-            if self._job.mesh.rank == 0:
-                sync = MirrorSync(self._exp, self._job.folder.path)
-                sync.go_back_to(step, keeps_later=True)
-                self._uploader = _Uploader(sync)
+        assert self._exp.checkpoint_cfg.mirror is not None
+        self._uploads = uploads = NodeUploads(Store(self._exp.checkpoint_cfg.mirror, MIRROR_KEY), self._job.mesh)
+
+        def start_uploader() -> None:
+            sync = MirrorSync(self._asked, self._exp, self._identity, self._job.folder.path, uploads, step)
+            sync.was_searched = not self._may_be_ahead
+            if sync.was_searched:  # so that of two runs which start together, one is refused before its first step
+                with contextlib.suppress(StoreDownError):
+                    sync.claim()
+            self._uploader = _Uploader(sync, uploads)
+
+        on_first_rank(self._job.mesh, start_uploader)
+
+    def _stop_if_ahead(self) -> None:
+        """A job that started while its mirror was down must not go on to replace later steps there."""
+        sync = self._uploader and self._uploader.sync
+        later_step, has_claimed = self._job.mesh.highest(
+            (sync and sync.later_step) or 0, bool(sync and sync.has_claimed)
+        )
+        self._may_be_ahead = not has_claimed
+        if later_step:
+            assert self._uploads is not None
+            error = CheckpointError(
+                f"{self._uploads.store} answers again, and is ahead of this job, with step_{later_step:.0f}",
+                advice="run the same command again to resume from there",
+                on_every_rank=True,
+            )
+            error.is_transient = True
+            raise error
 
     def _finish(self, step: int) -> None:
-        self._job.watchdog.relax("the wait for the mirror")  # which has a limit of its own
-        patiently_on_first(self._job.mesh, lambda: self._wait_for(step))
+        job, reason_before = self._job, self._job.stop.agreed
+        job.watchdog.relax("the wait for the mirror")  # which has a limit of its own
+        self._wait_for_the_uploader()
+        if self._may_be_ahead:
+            self._stop_if_ahead()
+        if on_first_rank(job.mesh, lambda: self._has_arrived(step)):
+            job.stop.agreed = reason_before  # a signal during the upload does not make a finished run a stopped one
 
-    def _wait_for(self, step: int) -> None:
-        assert self._uploader is not None
-        uploader, minutes = self._uploader, self._exp.checkpoint_cfg.mirror_wait_minutes
-        is_hurried = self._job.stop.agreed not in (Reason.NONE, Reason.CALLBACK)
-        is_done = uploader.wait(60 * minutes, tries=1 if is_hurried else _LAST_TRIES)
-        sync, newest = uploader.sync, uploader.sync.newest_step
-        if is_done and newest == step:
-            logger.info("step_%d is in %s", step, sync.store)
-            return
-        why = uploader.fault or (
-            "it is damaged" if is_done else f"checkpoint_cfg.mirror_wait_minutes={minutes:g} is spent"
-        )
+    def _wait_for_the_uploader(self) -> None:
+        """Waits while bytes move, or until the job has to make way for the one that follows it."""
+        job, uploader = self._job, self._uploader
+        deadline_for = functools.cache(self._deadline)
+        if uploader:
+            uploader.ask_for_the_last_time()
+        while True:
+            reason = job.stop.agree(job.mesh)
+            is_over = uploader is not None and (
+                uploader.wait(_POLL_SECONDS)
+                or uploader.seconds_without_progress() >= self._patience(reason)
+                or time.monotonic() >= deadline_for(reason)
+            )
+            if any(job.mesh.highest(is_over)):
+                return
+
+    def _patience(self, reason: Reason) -> float:
+        seconds = 60 * self._exp.checkpoint_cfg.mirror_wait_minutes
+        return seconds if reason in (Reason.NONE, Reason.CALLBACK) else min(seconds, _SECONDS_IN_A_HURRY)
+
+    def _deadline(self, reason: Reason) -> float:
+        if not self._another_job_follows(reason):
+            return math.inf
+        seconds = float(_SECONDS_IN_A_HURRY)
+        end_time = os.environ.get("SLURM_JOB_END_TIME", "")  # which SLURM sets since 23.02
+        if reason < Reason.LAUNCHER_GONE and end_time.isdigit():
+            seconds = max(seconds, int(end_time) - time.time() - _SECONDS_TO_REQUEUE)
+        return time.monotonic() + seconds
+
+    def _another_job_follows(self, reason: Reason) -> bool:
+        if reason in (Reason.NONE, Reason.CALLBACK, Reason.INTERRUPT):
+            return False
+        is_leaving = self._job.stop.is_elastic and reason >= Reason.LAUNCHER_GONE
+        return is_leaving or has_job_folder() or "SLURM_JOB_ID" in os.environ
+
+    def _has_arrived(self, step: int) -> bool:
+        """Raises if the mirror lacks something, unless a job follows that will go on with the copy."""
+        uploader, reason = self._uploader, self._job.stop.agreed
+        assert uploader is not None
+        store, newest, fault = uploader.sync.store, uploader.sync.newest_step, uploader.fault
+        is_done = uploader.wait(0)
+        if is_done and not fault and newest == step:
+            logger.info("step_%d is in %s", step, store)
+            return True
         if newest == step:
-            lack = f"step_{step} is in {sync.store}, but earlier steps or the run's small files may not be"
+            lack = f"step_{step} is in {store}, but earlier steps or the run's small files may not be"
         else:
             has = "" if newest is None else f", whose newest checkpoint is step_{newest}"
-            lack = f"step_{step} did not arrive in {sync.store}{has}"
-        logger.warning("%s: %s. Keep %s, and run the same command again to copy it", lack, why, self._job.folder.path)
+            lack = f"step_{step} did not arrive in {store}{has}"
+        if self._another_job_follows(reason):
+            logger.warning("%s; the next job goes on with the copy", lack)
+            return False
+        advice = f"keep {self._job.folder.path}, and run the same command again to copy it"
+        if is_done:
+            why = fault.problem if fault else "it is damaged"
+            raise CheckpointError(f"{lack}: {why}", advice=f"{(fault and fault.advice) or 'fix that'}; then {advice}")
+        why = fault.problem if fault else "it does not answer"
+        raise StoreDownError(f"{lack}: {why}, and nothing has moved for {self._patience(reason):g} s", advice=advice)
 
     def _withdraw_suspects(self, uploader: "_Uploader") -> None:
         """The trainer has set aside what it saved after the last good check."""
         sync = uploader.sync
         try:
             trusted = max(saved_steps(self._job.folder.checkpoints), default=-1)
-        except OSError:  # the trainer has warned of it
+        except OSError:  # the trainer has told of it
             return
         sync.go_back_to(trusted, keeps_later=True)
-        uploader.wait(_SECONDS_AFTER_A_FAULT, tries=1, is_enough=lambda: sync.void_after is None)
-        if sync.void_after is not None:
+        uploader.ask()
+        deadline = time.monotonic() + _SECONDS_IN_A_HURRY
+        while sync.has_void_steps and time.monotonic() < deadline and not uploader.wait(_POLL_SECONDS):
+            pass
+        if sync.has_void_steps:
             logger.warning(
                 "%s may still hold steps after %d, which are suspect. The next job in %s sets them aside; "
                 "if that folder is lost before then, delete them yourself",
@@ -111,16 +202,19 @@ class Mirror(Callback):
 
 
 class _Uploader:
-    """Runs `sync` whenever asked, until all is copied. After a failure it pauses, and tries again."""
+    """Makes a pass on its own thread whenever it is asked to.
 
-    def __init__(self, sync: MirrorSync) -> None:
-        self.sync = sync
-        self.fault: str | None = None
-        """That of the last try."""
-        self._changed = threading.Condition()
-        self._asked, self._answered, self._failures = 1, 0, 0
-        self._pause, self._is_closed = _FIRST_PAUSE_SECONDS, False
-        self._next_try = 0.0
+    It tries again through any outage. After a permanent error, it waits until it is asked again.
+    """
+
+    def __init__(self, sync: MirrorSync, uploads: NodeUploads) -> None:
+        self.sync, self._uploads = sync, uploads
+        self.fault: MegatronPPError | None = None
+        """The error of the last pass."""
+        self._changed, self._closed = threading.Condition(), threading.Event()
+        self._asked, self._answered = 1, 0
+        self._failures, self._files_at_last_failure = 0, 0
+        self._progress, self._progressed_at = uploads.progress(), time.monotonic()
         self._thread = threading.Thread(target=self._work, name="mirror", daemon=True)
         self._thread.start()
 
@@ -129,54 +223,58 @@ class _Uploader:
             self._asked += 1
             self._changed.notify_all()
 
-    def wait(self, seconds: float, tries: int, is_enough: Callable[[], bool] = lambda: False) -> bool:
-        """Returns whether all is copied. It gives up after `seconds`, or after so many failed tries in a row."""
-        deadline = time.monotonic() + seconds
+    def ask_for_the_last_time(self) -> None:
+        self._failures, self._progressed_at = 0, time.monotonic()
+        self.ask()
+
+    def wait(self, seconds: float) -> bool:
+        """Returns whether the pass that was last asked for has ended."""
         with self._changed:
-            self._pause, self._next_try, self._failures = _FIRST_PAUSE_SECONDS, 0.0, 0
-            self.ask()
-            while self._answered != self._asked and self._failures < tries and time.monotonic() < deadline:
-                if is_enough():
-                    break
-                self._changed.wait(0.05)
-            return self._answered == self._asked
+            return self._changed.wait_for(lambda: self._answered == self._asked, seconds)
+
+    def seconds_without_progress(self) -> float:
+        before, now = self._progress, self._uploads.progress()
+        is_moving = now.bytes_moved > before.bytes_moved and self._failures < _FRUITLESS_TRIES
+        if is_moving or now.files_arrived > before.files_arrived:
+            self._progressed_at = time.monotonic()
+        self._progress = now
+        return time.monotonic() - self._progressed_at
 
     def close(self) -> None:
         with self._changed:
-            self._is_closed = True
+            self._closed.set()
             self._changed.notify_all()
-        self.sync.store.close()
         self._thread.join(1)  # for it to drop its links. A call to a frozen store is left behind
 
     def _work(self) -> None:
-        while (asked := self._await_work()) is not None:
-            try:
-                has_more = self.sync.advance()
-            except Exception as error:  # whatever it is, training goes on
-                self._note_failure(error)
-                continue
+        retry = Retry(math.inf, cancelled=self._closed)
+        while True:
             with self._changed:
-                if self.fault:
-                    logger.info("%s works again", self.sync.store)
-                self.fault, self._failures, self._pause = None, 0, _FIRST_PAUSE_SECONDS
-                self._answered = self._answered if has_more else asked
+                self._changed.wait_for(lambda: self._closed.is_set() or self._answered != self._asked)
+            if self._closed.is_set():
+                return
+            asked = self._asked
+            with contextlib.suppress(Exception):  # whatever it is, `fault` has it, and training goes on
+                retry(functools.partial(self._make_a_pass, asked))
+            with self._changed:
+                self._answered = asked
                 self._changed.notify_all()
 
-    def _await_work(self) -> int | None:
-        with self._changed:
-            while not self._is_closed:
-                pause = self._next_try - time.monotonic()
-                if self._answered != self._asked and pause <= 0:
-                    return self._asked
-                self._changed.wait(pause if pause > 0 else None)
-        return None
+    def _make_a_pass(self, asked: int) -> None:
+        try:
+            self.sync.make_a_pass(is_outdated=lambda: self._asked != asked)
+        except Exception as error:
+            self._note_failure(error)
+            raise
+        if self.fault:
+            logger.info("%s works again", self.sync.store)
+        self.fault, self._failures = None, 0
 
     def _note_failure(self, error: Exception) -> None:
-        fault = str(error).rpartition(";")[0] or str(error) if isinstance(error, MegatronPPError) else repr(error)
-        with self._changed:
-            if not self.fault and not self._is_closed:
-                logger.warning("%s; training goes on, and the mirror is tried again until it works", fault)
-            self.fault, self._failures = fault, self._failures + 1
-            self._next_try = time.monotonic() + self._pause
-            self._pause = min(2 * self._pause, _LONGEST_PAUSE_SECONDS)
-            self._changed.notify_all()
+        fault = error if isinstance(error, MegatronPPError) else CheckpointError(f"the upload raised {error!r}")
+        if self.fault is None and not self._closed.is_set():
+            when = "until it works" if is_transient(error) else "at each checkpoint"
+            logger.warning("%s; training goes on, and the mirror is tried again %s", fault.problem, when)
+        files = self._uploads.progress().files_arrived
+        self._failures = 1 if files > self._files_at_last_failure else self._failures + 1
+        self.fault, self._files_at_last_failure = fault, files

@@ -12,10 +12,9 @@ from megatron_pp.train.callbacks import Callback, Run
 from megatron_pp.train.curves import curve_writers
 from megatron_pp.train.job import Job
 from megatron_pp.train.layer_stats import LayerStats
-from megatron_pp.train.mirroring import Mirror
 from megatron_pp.train.progress import ProgressDisplay
-from megatron_pp.train.remote_parent import DownloadCleaner
 from megatron_pp.train.run_folder import RunFolder
+from megatron_pp.train.starting_points import DownloadCleaner
 from megatron_pp.urls import is_url
 
 
@@ -34,7 +33,6 @@ def callbacks_of_run(exp: Experiment, given: Sequence[Callback], job: Job) -> li
         *curve_writers(exp.monitor_cfg, job.mesh),
         *([_MetricsFile(job.folder), ProgressDisplay()] if job.mesh.rank == 0 else []),
         *([DownloadCleaner()] if is_url(cfg.branch_from or cfg.init_from or "") else []),
-        *([Mirror(exp, job)] if cfg.mirror else []),  # its wait at the end holds up no other
     ]
 
 

@@ -4,15 +4,14 @@ import contextlib
 import logging
 from collections.abc import Iterator
 from dataclasses import replace
-from pathlib import Path
-from typing import NamedTuple
 
 import msgspec
 
-from megatron_pp.checkpoint.history import CHECKPOINTS_FOLDER, Checkpoint, peek_checkpoint
+from megatron_pp.checkpoint.history import Checkpoint
 from megatron_pp.checkpoint.inheritance import router_balancing, trained_length
 from megatron_pp.config.model import PRETRAINED_KEY, MegatronPPModelConfig
 from megatron_pp.config.schema import checked, first_few
+from megatron_pp.distributed.long_work import on_first_rank
 from megatron_pp.distributed.mesh import FlatMesh, Mesh
 from megatron_pp.distributed.process import current_place
 from megatron_pp.errors import ConfigError, MegatronPPError
@@ -20,7 +19,7 @@ from megatron_pp.experiment.experiment import Experiment
 from megatron_pp.experiment.starting_weights import follow_parent
 from megatron_pp.optim.lr_schedule import schedule_of
 from megatron_pp.train.default_folder import default_folder
-from megatron_pp.train.identity import BRANCH_KEY, INIT_KEY, WEIGHTS_KEYS, Asked, Identity, saved_identity
+from megatron_pp.train.identity import BRANCH_KEY, INIT_KEY, Asked, Identity, saved_identity
 from megatron_pp.train.recorded_settings import (
     changes_at_a_resume,
     follow_weights_again,
@@ -32,33 +31,12 @@ from megatron_pp.train.resume import saved_history
 from megatron_pp.train.run_data import RunData
 from megatron_pp.train.same_weights import require_same_weights
 from megatron_pp.train.start import Start
+from megatron_pp.train.starting_points import Findings, StartingPoints
 from megatron_pp.train.watchdog import collective_timeout
 from megatron_pp.tuning.pins import pins_of
-from megatron_pp.urls import is_url, without_credentials
+from megatron_pp.urls import is_url
 
 logger = logging.getLogger(__name__)
-
-
-class Findings(NamedTuple):
-    """What a quick look at the folders tells, before any checkpoint is verified."""
-
-    folder: Path | None
-    own: Checkpoint | None
-    parent: Checkpoint | None
-    """The checkpoint of `branch_from` or `init_from`, if the run has none of its own."""
-    missing_parent: str | None = None
-    """That setting and its value, if the run needs the checkpoint and none was found."""
-
-
-def look_around(asked: Asked, folder: Path | None) -> Findings:
-    own = peek_checkpoint(folder / CHECKPOINTS_FOLDER) if folder else None
-    if own is None and asked.names.keys() & WEIGHTS_KEYS:
-        own = asked.mirrored
-    key = next((key for key in (BRANCH_KEY, INIT_KEY) if key in asked.names), None)
-    if own or key is None:
-        return Findings(folder, own, None)
-    parent = asked.peek_named(asked.names[key], key)
-    return Findings(folder, None, parent, None if parent else f"{key}={without_credentials(asked.names[key])}")
 
 
 def resolved_for_run(asked: Asked, found: Findings, world_size: int) -> Experiment:
@@ -66,24 +44,24 @@ def resolved_for_run(asked: Asked, found: Findings, world_size: int) -> Experime
 
     So a resume needs neither the files of `pretrained` and `lora.adapter`, nor its parent.
     """
-    exp, checkpoint = checked(Experiment, asked.exp), found.own or found.parent
+    exp, checkpoint = checked(Experiment, asked.exp), found.checkpoint
     saved = checkpoint.manifest.saved_model_cfg() if checkpoint else None
-    is_continued = found.own is not None or exp.checkpoint_cfg.branch_from is not None
+    is_continued, is_resumed = found.kind != "new", found.kind == "resume"
     if checkpoint and is_continued and (identity := saved_identity(checkpoint)):
         stored = checkpoint.manifest.extra["experiment"]
         keep_recorded(exp, stored, identity)
-        if found.own:  # a new branch follows its parent, below
+        if is_resumed:  # a new branch follows its parent, below
             follow_weights_again(exp, stored, identity)
         began_from = identity.inputs.get(PRETRAINED_KEY)
         if saved and began_from and began_from.name == exp.model_cfg.pretrained:
             saved.pretrained = began_from.name  # a later job may have named a copy
-        if found.own and keep_what_files_replaced(exp, stored, identity) and current_place().rank == 0:
+        if is_resumed and keep_what_files_replaced(exp, stored, identity) and current_place().rank == 0:
             logger.warning(
                 "this run began without the recipe's rope_scaling, and keeps its base's; "
                 "to apply it, choose a new output_dir"
             )
-    if found.parent:
-        _follow_parent(exp.model_cfg, found.parent)
+    if checkpoint and not is_resumed:
+        _follow_parent(exp.model_cfg, checkpoint)
     with naming_a_missing_parent(found):
         exp = exp.resolved(world_size, saved if is_continued else None)
     pins_of(exp.model_cfg, exp.optim_cfg)  # so that a misspelt kernel is found before any rank starts
@@ -110,26 +88,22 @@ def _follow_parent(cfg: MegatronPPModelConfig, parent: Checkpoint) -> None:
     follow_parent(cfg, saved, trained_length(parent))
 
 
-def prepare_run(asked: Asked, world_size: int) -> Experiment:
-    """Returns the resolved experiment, with its `output_dir`. Every rank calls it."""
+def prepare_run(asked: Asked, world_size: int) -> tuple[Experiment, StartingPoints]:
+    """Returns the resolved experiment, with its `output_dir`, and the places to start from. Every rank calls it."""
     cfg, named = asked.exp.trainer_cfg, asked.exp.trainer_cfg.output_dir
     reads_stores = any(is_url(asked.names.get(key, "")) for key in (BRANCH_KEY, INIT_KEY))
     # Rank 0 does for all what takes reading data, or a store. Else errors come before the ranks have met.
     is_shared = world_size > 1 and (named is None or reads_stores or asked.exp.checkpoint_cfg.mirror is not None)
     mesh = FlatMesh(collective_timeout(cfg)) if is_shared else Mesh.alone()
-    found = None
-    with mesh.failing_together():
-        if mesh.rank == 0:
-            found = look_around(asked, asked.output_dir or default_folder(asked))
-    found = mesh.from_first(found)
-    assert found is not None
+    folder = asked.output_dir or on_first_rank(mesh, lambda: default_folder(asked))
+    points = StartingPoints(asked.exp, folder, "start", asked)
     try:
-        exp = resolved_for_run(asked, found, world_size)
+        exp = resolved_for_run(asked, on_first_rank(mesh, points.peek), world_size)
     except MegatronPPError as error:
         error.on_every_rank = True  # all ranks read the same recipe and arguments
         raise
-    exp.trainer_cfg.output_dir = named or str(found.folder)
-    return exp
+    exp.trainer_cfg.output_dir = named or str(folder)
+    return exp, points
 
 
 def identity_of_job(asked: Asked, start: Start, mesh: Mesh) -> Identity:

@@ -4,12 +4,12 @@ import functools
 import os
 from pathlib import Path
 
-from megatron_pp.checkpoint.history import prune, step_folder
+from megatron_pp.checkpoint.history import ADAPTERS_FOLDER, BROADCASTS_FOLDER, step_folder
+from megatron_pp.checkpoint.removal import prune
 from megatron_pp.experiment.experiment import Experiment
 from megatron_pp.packed_model import PackedModel
 from megatron_pp.train.resume import KEEP_BROADCASTS, KEEP_CHECKPOINTS, Position
-
-ADAPTERS_FOLDER, BROADCASTS_FOLDER = "adapters", "broadcasts"
+from megatron_pp.train.retention import expired_adapters
 
 
 def publish_adapters(
@@ -33,4 +33,6 @@ def publish_adapters(
         if is_due and not any(mesh.highest(mesh.rank == 0 and os.path.exists(folder))):
             model.save_adapter(folder)
             if mesh.rank == 0:
-                prune(folder.parent, keep, functools.partial(position.spares, keep_key))
+                prune(
+                    folder.parent, functools.partial(expired_adapters, position=position, keep=keep, keep_key=keep_key)
+                )

@@ -5,11 +5,11 @@ A branch takes over its parent's.
 """
 
 import logging
-import shutil
 from dataclasses import replace
 from pathlib import Path
 
 from megatron_pp.checkpoint.history import REFERENCE_FOLDER, Checkpoint, verified
+from megatron_pp.checkpoint.removal import remove_saved
 from megatron_pp.config.model import MegatronPPModelConfig
 from megatron_pp.errors import CheckpointError, DamagedCheckpointError
 from megatron_pp.experiment.experiment import Experiment
@@ -17,7 +17,7 @@ from megatron_pp.packed_model import PackedModel
 from megatron_pp.train.identity import BRANCH_KEY, INIT_KEY, WEIGHTS_KEYS, Asked, Input, saved_identity
 from megatron_pp.train.job import Job
 from megatron_pp.train.run_model import ModelMaker
-from megatron_pp.train.start import starting_checkpoint
+from megatron_pp.train.starting_points import StartingPoints
 
 logger = logging.getLogger(__name__)
 
@@ -33,13 +33,15 @@ def frozen_reference(maker: ModelMaker) -> PackedModel:
         with mesh.failing_together():
             if mesh.rank == 0:
                 _require_same_start(maker, folder)
-    parent = starting_checkpoint(exp, mesh) if is_resumed else start.checkpoint
+    parent = (
+        StartingPoints(exp, maker.job.folder.path, "start").parent_checkpoint(mesh) if is_resumed else start.checkpoint
+    )
     model = _new_reference(maker, parent)
     if is_resumed and mesh.rank == 0:
         logger.warning("%s does not exist, so the reference was made again as at the run's start", folder)
-    with mesh.failing_together():
-        if mesh.rank == 0:  # an earlier job may have left one, and ended before its first checkpoint
-            shutil.rmtree(folder, ignore_errors=True)
+    with mesh.failing_together(), maker.job.folder.writing():
+        if mesh.rank == 0 and folder.exists():  # an earlier job left it, and ended before its first checkpoint
+            remove_saved(folder)
     model.save_checkpoint(folder)
     return model
 

@@ -1,22 +1,19 @@
 """Where a run stands, and how it gets back there from a checkpoint."""
 
 import copy
-import logging
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import msgspec
 
-from megatron_pp.checkpoint.history import Checkpoint, saved_steps
+from megatron_pp.checkpoint.history import Checkpoint
 from megatron_pp.config.schema import checked, flatten
 from megatron_pp.data.history import History
 from megatron_pp.errors import CheckpointError
 from megatron_pp.experiment.experiment import Experiment
 from megatron_pp.experiment.timetable import Batching, Past, Timetable
 from megatron_pp.train.loss_spikes import SpikeWatch
-
-logger = logging.getLogger(__name__)
 
 _FP8_RECIPE = "model_cfg.fp8_recipe"
 
@@ -130,16 +127,3 @@ def changed_settings(checkpoint: Checkpoint, exp: Experiment) -> Iterator[tuple[
         if exp.model_cfg.fp8:
             now[_FP8_RECIPE] = exp.model_cfg.fp8_recipe or before[_FP8_RECIPE]
         yield from ((key, before.get(key), now.get(key)) for key in before | now if before.get(key) != now.get(key))
-
-
-def spare_what_was_kept(position: Position, checkpoint: Checkpoint, exp: Experiment) -> None:
-    """At a resume, a lowered `keep` removes nothing from before, and a new `keep_every` spares what is there too."""
-    for key, old, new in changed_settings(checkpoint, exp):
-        if key in (KEEP_CHECKPOINTS, KEEP_BROADCASTS) and new is not None and (old is None or new < old):
-            position.spared_up_to[key] = position.step
-            logger.info(
-                "%s counts from here: what was saved up to step %d stays until you delete it", key, position.step
-            )
-        if key == "checkpoint_cfg.keep_every" and new:
-            there = (step for step in saved_steps(checkpoint.folder.parent) if step % new == 0)
-            position.milestones = sorted({*position.milestones, *there})

@@ -5,16 +5,18 @@ from dataclasses import replace
 
 import msgspec
 
-from megatron_pp.checkpoint.history import Checkpoint, saved_steps, step_folder, tidy, verified
+from megatron_pp.checkpoint.history import Checkpoint
 from megatron_pp.data.history import History
-from megatron_pp.errors import CheckpointError, DamagedCheckpointError
+from megatron_pp.errors import CheckpointError
 from megatron_pp.experiment.experiment import Experiment
 from megatron_pp.train.job import Job
 from megatron_pp.train.loss_changes import note_changes
 from megatron_pp.train.loss_spikes import Rollback
 from megatron_pp.train.records import read_record, write_record
 from megatron_pp.train.resume import Position, past_of, saved_position
+from megatron_pp.train.retention import abandon_steps_after
 from megatron_pp.train.start import Start
+from megatron_pp.train.starting_points import StartingPoints
 
 logger = logging.getLogger(__name__)
 
@@ -59,7 +61,7 @@ def go_back(now: Position, rollback: Rollback, exp: Experiment, history: History
 
     It is safe to repeat. A job that is killed between the two meets the spike again, and decides the same.
     """
-    checkpoint = _newest_before(rollback.first_skipped, now.spikes.since_step, job)
+    checkpoint = _newest_before(rollback.first_skipped, now.spikes.since_step, exp, job)
     saved, watch = saved_position(checkpoint), now.spikes
     assert saved is not None
     rollback = replace(rollback, back_to_step=saved.step)
@@ -73,7 +75,7 @@ def go_back(now: Position, rollback: Rollback, exp: Experiment, history: History
     note_changes(position, checkpoint, exp, history)
     with job.mesh.failing_together(), job.folder.writing():
         if job.mesh.rank == 0:
-            tidy(job.folder.checkpoints, saved.step, keep_as=None)
+            abandon_steps_after(job.folder.checkpoints, saved.step)
     _record(position.spikes.rollbacks, job)
     job.folder.begin(exp, saved.step)
     if job.mesh.rank == 0:
@@ -83,16 +85,13 @@ def go_back(now: Position, rollback: Rollback, exp: Experiment, history: History
     return Start("resume", checkpoint, position, timetable)
 
 
-def _newest_before(step: int, earliest: int, job: Job) -> Checkpoint:
-    root, mesh = job.folder.checkpoints, job.mesh
-    with mesh.failing_together(), job.folder.writing():
-        steps = saved_steps(root) if mesh.rank == 0 else []
-    for saved in mesh.from_first([saved for saved in reversed(steps) if earliest <= saved < step]):
-        try:
-            return verified(step_folder(root, saved), mesh, with_base=False)
-        except DamagedCheckpointError as error:
-            if mesh.rank == 0:
-                logger.warning("step_%d is damaged, so the rollback goes further: %s", saved, error)
+def _newest_before(step: int, earliest: int, exp: Experiment, job: Job) -> Checkpoint:
+    root = job.folder.checkpoints
+    found = StartingPoints(exp, job.folder.path, "rollback").own_checkpoint_among(range(earliest, step), job.mesh)
+    if found.checkpoint:
+        return found.checkpoint
+    if found.unlisted:
+        raise found.unlisted
     raise CheckpointError(
         f"the loss spiked after step {step - 1}, and {root} has no whole checkpoint from step {earliest} to there; "
         "restore one, or set trainer_cfg.rollback_on_spike=false to train through the spike",

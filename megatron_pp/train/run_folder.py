@@ -14,7 +14,8 @@ from typing import IO, Any, Self
 
 import tenacity
 
-from megatron_pp.checkpoint.history import CHECKPOINTS_FOLDER, DAMAGED_SUFFIX, tidy
+from megatron_pp.checkpoint.history import ADAPTERS_FOLDER, BROADCASTS_FOLDER, CHECKPOINTS_FOLDER, DAMAGED_SUFFIX
+from megatron_pp.checkpoint.removal import tidy
 from megatron_pp.distributed.elastic import is_restart
 from megatron_pp.distributed.mesh import Mesh
 from megatron_pp.errors import ConfigError
@@ -22,7 +23,6 @@ from megatron_pp.experiment.experiment import Experiment
 from megatron_pp.experiment.moved_run import CONFIG_FILE, RESOLVED_CONFIG_FILE, has_config_of_the_user, write_config
 from megatron_pp.storage.files import set_aside, write_atomically
 from megatron_pp.storage.retry import retried
-from megatron_pp.train.publishing import ADAPTERS_FOLDER, BROADCASTS_FOLDER
 
 logger = logging.getLogger(__name__)
 

@@ -13,9 +13,11 @@ from megatron_pp.experiment.timetable import Timetable
 from megatron_pp.optim.lr_schedule import schedule_of
 from megatron_pp.packed_model import PackedModel
 from megatron_pp.parallel.workload import workload_on
+from megatron_pp.train.identity import INIT_KEY
 from megatron_pp.train.job import Job
 from megatron_pp.train.run_data import RunData
-from megatron_pp.train.start import Start, parent_checkpoint
+from megatron_pp.train.start import Start
+from megatron_pp.train.starting_points import StartingPoints
 
 
 class ModelMaker:
@@ -70,7 +72,8 @@ class ModelMaker:
         cfg, mesh, base = self.exp.model_cfg, self.job.mesh, checkpoint.manifest.base_folder(checkpoint.folder)
         if base and self.start.kind == "resume" and (damage := damage_of(base, mesh)):
             try:
-                model = self.starting(cfg, optim_cfg, parent_checkpoint(self.exp, mesh))
+                points = StartingPoints(self.exp, self.job.folder.path, "start")
+                model = self.starting(cfg, optim_cfg, points.parent_checkpoint(mesh, INIT_KEY))
             except MegatronPPError as error:
                 message = f"the frozen base is damaged ({damage}), and cannot be made again: {error}"
                 raise CheckpointError(message) from error

@@ -1,6 +1,7 @@
 """When the trainer saves, and how it trains on through a temporary storage fault."""
 
 import copy
+import functools
 import logging
 import time
 from collections.abc import Callable
@@ -8,34 +9,35 @@ from typing import TypeVar
 
 import msgspec
 
-from megatron_pp.checkpoint.history import CHECKPOINTS_FOLDER, prune, saved_steps, step_folder
+from megatron_pp.checkpoint.history import CHECKPOINTS_FOLDER, step_folder
+from megatron_pp.checkpoint.removal import prune
 from megatron_pp.data.history import History
 from megatron_pp.errors import CheckpointError
 from megatron_pp.storage.retry import is_transient
 from megatron_pp.train.callbacks import Callbacks
-from megatron_pp.train.fallbacks import fallback_steps
 from megatron_pp.train.identity import Identity
+from megatron_pp.train.job import Job
+from megatron_pp.train.joint_retry import retried_together
 from megatron_pp.train.publishing import publish_adapters
-from megatron_pp.train.resume import KEEP_CHECKPOINTS, trainer_state
+from megatron_pp.train.resume import trainer_state
+from megatron_pp.train.retention import expired_checkpoints
 from megatron_pp.train.start import Start
-from megatron_pp.train.watchdog import Watchdog
 
 logger = logging.getLogger(__name__)
 
 Result = TypeVar("Result")
 
 _LONGEST_PAUSE_STEPS = 32
-_LONGEST_PAUSE_SECONDS = 30
 
 
 class Saving:
     """Every rank calls each method. A failed save is raised on all, and rank 0's clock decides what follows."""
 
-    def __init__(
-        self, hooks: Callbacks, start: Start, history: History, identity: Identity, watchdog: Watchdog
-    ) -> None:
+    def __init__(self, hooks: Callbacks, start: Start, history: History, identity: Identity, job: Job) -> None:
         self._identity = msgspec.to_builtins(identity)
-        self._hooks, self._position, self._history, self._watchdog = hooks, start.position, history, watchdog
+        self._hooks, self._position, self._history, self._job = hooks, start.position, history, job
+        self._last_saved = copy.deepcopy(start.position)
+        """On rank 0, the position of the newest checkpoint."""
         self._saved_step = start.position.step if start.kind == "resume" else None
         """That of the last save, unless it is known to have failed."""
         self._saved_at = time.monotonic()
@@ -56,7 +58,7 @@ class Saving:
 
     def after_step(self) -> bool:
         """Starts the checkpoint and writes the adapters that are due. Returns whether a checkpoint was."""
-        self._tell_watchdog()
+        self._job.watchdog.expect(self._task, is_slow=True)
         step, interval = self._position.step, self._exp.checkpoint_cfg.interval
         is_retry = self._retry_at_step is not None and step >= self._retry_at_step
         is_due = is_retry or self._is_milestone or (bool(interval) and step % interval == 0) or self._is_time()
@@ -81,22 +83,34 @@ class Saving:
     def save_and_wait(self) -> None:
         """Saves the step that the run is at, and waits until that checkpoint is whole."""
         self.surviving_a_failed_save(self._model.wait_for_save)
-        while self._saved_step != self._position.step:
-            self._tell_watchdog()
-            try:
-                self._save(checkpoint=True)
-                return self._model.wait_for_save()
-            except CheckpointError as error:
-                time.sleep(min(0.1 * self._schedule_retry(error), _LONGEST_PAUSE_SECONDS))
+        if self._saved_step == self._position.step:
+            return
 
-    def _tell_watchdog(self) -> None:
-        self._watchdog.expect(f"the save after step {self._position.step}", is_slow=True)
+        def save() -> None:
+            self._save(checkpoint=True)
+            self._model.wait_for_save()
 
-    def _schedule_retry(self, error: CheckpointError) -> int:
-        """Schedules a retry, and returns the pause: 1, 2, 4... for failures in a row.
+        try:
+            retried_together(save, self._job, self._task, self._exp.checkpoint_cfg.retry_minutes)
+        except CheckpointError as error:
+            if is_transient(error):
+                raise self._out_of_time(error) from error
+            raise
 
-        Raises if the fault is permanent, or if `retry_minutes` are spent.
-        """
+    @property
+    def _task(self) -> str:
+        return f"the save after step {self._position.step}"
+
+    def _out_of_time(self, error: CheckpointError) -> CheckpointError:
+        limit = self._exp.checkpoint_cfg.retry_minutes
+        return CheckpointError(
+            f"no save has worked for checkpoint_cfg.retry_minutes={limit:g}: {error.problem}",
+            advice=error.advice,
+            on_every_rank=True,
+        )
+
+    def _schedule_retry(self, error: CheckpointError) -> None:
+        """Schedules a save after 1, 2, 4... steps. Raises if the fault is permanent, or `retry_minutes` are spent."""
         self._saved_step = None
         if not is_transient(error):
             raise error
@@ -108,17 +122,11 @@ class Saving:
             self._failures, time.monotonic() - self._failing_since if self._failures else 0
         )
         if seconds >= 60 * limit:
-            raise CheckpointError(
-                f"no save has worked for checkpoint_cfg.retry_minutes={limit:g}: {error}", on_every_rank=True
-            ) from error
+            raise self._out_of_time(error) from error
         if mesh.rank == 0:
             left = limit - seconds / 60
-            logger.warning(
-                "%s; the run goes on, and tries again for %.3g more minutes", str(error).partition(";")[0], left
-            )
-        pause = 2 ** min(int(failures) - 1, 16)
-        self._retry_at_step = self._position.step + min(pause, _LONGEST_PAUSE_STEPS)
-        return pause
+            logger.warning("%s; the run goes on, and tries again for %.3g more minutes", error.problem, left)
+        self._retry_at_step = self._position.step + min(2 ** (int(failures) - 1), _LONGEST_PAUSE_STEPS)
 
     def _save(self, checkpoint: bool) -> None:
         exp, position, run_folder = self._exp, self._position, self._hooks.run.output_dir
@@ -132,13 +140,14 @@ class Saving:
             path = step_folder(run_folder / CHECKPOINTS_FOLDER, position.step)
             as_saved = copy.deepcopy(position)  # the run goes on while it is written
 
-            def stays(step: int) -> bool:
-                is_spared = position.spares(KEEP_CHECKPOINTS, step)
-                return is_spared or step in fallback_steps(saved_steps(path.parent), as_saved, exp.trainer_cfg)
+            if self._model.mesh.rank == 0:  # the last save may have left one more, while it was not known to be healthy
+                prune(
+                    path.parent, functools.partial(expired_checkpoints, saved=self._last_saved, exp=exp, now=position)
+                )
 
             def on_saved() -> None:
-                self._failures, self._owes_a_milestone = 0, False
-                prune(path.parent, exp.checkpoint_cfg.keep, stays)
+                self._failures, self._owes_a_milestone, self._last_saved = 0, False, as_saved
+                prune(path.parent, functools.partial(expired_checkpoints, saved=as_saved, exp=exp))
                 self._hooks.on_checkpoint(path)
 
             extra = trainer_state(exp, position, self._history) | {"identity": self._identity}

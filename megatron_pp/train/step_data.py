@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from megatron_pp.checkpoint.history import peek_checkpoint
+from megatron_pp.checkpoint.search import peek_checkpoint
 from megatron_pp.config.data import DataConfig
 from megatron_pp.config.plugins import require_plug_ins
 from megatron_pp.config.schema import checked
@@ -28,7 +28,7 @@ from megatron_pp.model.pack import PADDING
 from megatron_pp.train.resume import saved_experiment
 from megatron_pp.train.run_data import history_of_paths, open_run_data
 from megatron_pp.train.run_tokenizer import tokenizer_name
-from megatron_pp.train.start import Start, peek_start
+from megatron_pp.train.start import Start, peek_start, start_at
 
 
 class Piece(NamedTuple):
@@ -65,7 +65,8 @@ def data_of_step(run: Path, step: int, more_paths: Sequence[str]) -> StepData:
     `more_paths` are also searched for sources that have moved.
     """
     exp, mesh = _experiment_of(run.expanduser()), Mesh.alone()
-    start = peek_start(exp, run)
+    own = peek_checkpoint(run)  # a mirror may be ahead, but only local files have a tokenizer to read
+    start = start_at("resume", own, exp) if own else peek_start(exp, run)
     table, parent = start.timetable, exp.checkpoint_cfg.branch_from or exp.checkpoint_cfg.init_from
     if parent and start.checkpoint is None:
         raise CheckpointError(

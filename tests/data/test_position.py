@@ -14,7 +14,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from megatron_pp import Callback, DataConfig, lm_trainer
-from megatron_pp.checkpoint.history import find_checkpoint
+from megatron_pp.checkpoint.search import find_checkpoint
 from megatron_pp.data import windows
 from megatron_pp.data.corpus import Corpus, PlannedPhase
 from megatron_pp.data.history import History

@@ -14,11 +14,11 @@ from megatron_pp.plan.hardware import CARDS
 from megatron_pp.plan.search import search
 from megatron_pp.plan.weights import inventory_of
 from megatron_pp.train.identity import Asked
-from megatron_pp.train.prepare import Findings
+from megatron_pp.train.starting_points import Findings
 from tests.helpers import BF16, random_batch, tiny_experiment
 from tests.kernels.plain_fp8 import RECIPES
 
-NOTHING_FOUND = Findings(None, None, None)
+NOTHING_FOUND = Findings(None)
 WIDE = BF16, "hidden_size=256", "model_cfg.ffn_hidden_size=384", "model_cfg.num_layers=1"
 EXPERTS = "model_cfg.moe={num_experts: 2, ffn_hidden_size: 128}"
 

@@ -8,7 +8,7 @@ import msgspec
 import pytest
 
 from megatron_pp import SchedulePlugIn, TrainerConfig
-from megatron_pp.checkpoint.history import peek_checkpoint
+from megatron_pp.checkpoint.search import peek_checkpoint
 from megatron_pp.train.fallbacks import healthy_steps
 from megatron_pp.train.resume import Position, saved_position
 from tests.helpers import run, write_dataset

@@ -7,6 +7,7 @@ import threading
 import pytest
 
 from megatron_pp import CheckpointError, ConfigError, cli
+from megatron_pp.errors import StoreDownError
 from megatron_pp.storage.store import Store
 from megatron_pp.urls import without_credentials
 from tests.helpers import curve, read_metrics
@@ -31,7 +32,7 @@ def test_a_damaged_copy_is_passed_over_and_all_damaged_is_no_fresh_start(tmp_pat
     assert curve(job(mirrored(dataset, tmp_path / "run", tmp_path / "one"))) == curve(read_metrics(finished / "run"))
     assert "step_10/__0_0.distcp does not match its checksum" in warnings_in(caplog)[0]
     assert whole_steps(tmp_path / "one") == [6, 8, 10]
-    with pytest.raises(CheckpointError, match=r"no later checkpoint in .* is usable"):
+    with pytest.raises(CheckpointError, match=r"no checkpoint in .* is usable"):
         job(mirrored(dataset, tmp_path / "other", tmp_path / "all"))
 
 
@@ -52,14 +53,16 @@ def test_a_place_that_cannot_be_the_mirror_is_refused(tmp_path, dataset, finishe
     assert not (tmp_path / "metrics.jsonl").exists()
 
 
-def test_a_frozen_mirror_holds_up_neither_training_nor_the_end(tmp_path, dataset, finished, monkeypatch, caplog):
+def test_a_frozen_mirror_does_not_hold_up_training_and_fails_the_job(tmp_path, dataset, finished, monkeypatch):
     thawed, upload = threading.Event(), Store.upload
     with monkeypatch.context() as patch:
         patch.setattr(Store, "upload", lambda *args: thawed.wait() and upload(*args))
         exp = mirrored(dataset, tmp_path / "run", tmp_path / "mirror", "mirror_wait_minutes=0.001")
-        assert curve(job(exp)) == curve(read_metrics(finished / "run"))
+        with pytest.raises(StoreDownError, match=r"step_10 did not arrive .* nothing has moved for 0\.06 s"):
+            job(exp)
         thawed.set()
-    assert "mirror_wait_minutes=0.001 is spent" in warnings_in(caplog)[-1] and not whole_steps(tmp_path / "mirror")
+    assert curve(read_metrics(tmp_path / "run")) == curve(read_metrics(finished / "run"))
+    assert not whole_steps(tmp_path / "mirror")
     exp.checkpoint_cfg.mirror_wait_minutes = 10
     job(exp)
     assert whole_steps(tmp_path / "mirror") == [6, 8, 10]

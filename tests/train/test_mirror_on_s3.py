@@ -55,19 +55,18 @@ def test_training_outlives_the_server_and_a_lost_folder_resumes_from_the_last_wh
     tmp_path, dataset, unbroken, s3, monkeypatch, caplog
 ):
     caplog.set_level(logging.INFO)
-    monkeypatch.setattr("megatron_pp.train.mirroring._LAST_TRIES", 1)
     run, objects = tmp_path / "run", s3.objects / "run"
     kill_during_the_upload_of(4, s3, monkeypatch)
     waits = {
         3: lambda: eventually(lambda: whole_steps(objects) == [2]),
         5: lambda: eventually(lambda: s3.process is None),
     }
-    assert curve(job(mirrored(dataset, run, s3.url("run")), After(waits))) == curve(read_metrics(unbroken))
-    outage, at_the_end = warnings_in(caplog)
-    assert "training goes on" in outage
-    assert "step_10 did not arrive" in at_the_end and "newest checkpoint is step_2" in at_the_end
+    with pytest.raises(StoreDownError, match=r"step_10 did not arrive .* newest checkpoint is step_2"):
+        job(mirrored(dataset, run, s3.url("run"), "mirror_wait_minutes=0.01"), After(waits))
+    (outage,) = warnings_in(caplog)
+    assert "training goes on" in outage and curve(read_metrics(run)) == curve(read_metrics(unbroken))
     assert whole_steps(run) == [6, 8, 10] and len(os.listdir(run / "checkpoints")) == 3
-    assert os.listdir(objects / "checkpoints/step_4") == ["__0_0.distcp"]
+    assert sorted(os.listdir(objects / "checkpoints/step_4")) == ["__0_0.distcp", "manifest.json.incomplete"]
 
     shutil.rmtree(run)
     with pytest.raises(StoreDownError, match="has no usable checkpoint, and the mirror may have one"):

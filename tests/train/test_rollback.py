@@ -14,7 +14,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from megatron_pp import Callback, DataConfig, DataPlugIn, DataSource, Loss, LossPlugIn, TrainerConfig, cli, lm_trainer
-from megatron_pp.checkpoint.history import peek_checkpoint
+from megatron_pp.checkpoint.search import peek_checkpoint
 from megatron_pp.errors import CheckpointError, ConfigError, MegatronPPError, TrainingError
 from megatron_pp.storage.retry import is_transient
 from megatron_pp.train.loss_spikes import SpikeWatch

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from megatron_pp import ConfigError, KernelsConfig, LoRAConfig, MoEConfig, PackedModel, apply_lora_to_model
-from megatron_pp.checkpoint.history import peek_checkpoint
+from megatron_pp.checkpoint.search import peek_checkpoint
 from megatron_pp.config.overrides import apply_overrides
 from megatron_pp.distributed.mesh import Mesh
 from megatron_pp.kernels import fp8, fp8_support

@@ -1,0 +1,81 @@
+"""Removes saved steps from a local folder, or sets them aside. train/retention.py decides which.
+
+Only the files that a step's own manifest lists are ever removed. Whatever else a user has put in its folder stays.
+"""
+
+import contextlib
+import functools
+import logging
+import os
+import re
+import shutil
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+from megatron_pp.checkpoint.adapter_files import ADAPTER_FILES, STABLE_FILE
+from megatron_pp.checkpoint.history import ABANDONED_SUFFIX, REFERENCE_FOLDER, saved_steps, step_folder
+from megatron_pp.checkpoint.manifest import MANIFEST_FILE, files_listed_in, manifest_bytes_in
+from megatron_pp.storage.files import DRAFT_SUFFIX, hidden_draft, set_aside
+from megatron_pp.storage.retry import retried
+
+logger = logging.getLogger(__name__)
+
+_MARKS_OF_A_SAVE = MANIFEST_FILE, STABLE_FILE
+_OUR_DRAFT = re.compile(
+    rf"\.*(step_\d+|base-[-\w]+|{REFERENCE_FOLDER}|trial|uploading[-\w]*)({re.escape(DRAFT_SUFFIX)})+"
+)
+
+
+def remove_saved(folder: Path) -> None:
+    """Removes a checkpoint or an adapter. Of a link to one, it removes the link. Raises OSError."""
+    if folder.is_symlink():
+        return folder.unlink()
+    ours = _files_we_wrote(folder)
+    present = {path.relative_to(folder).as_posix() for path in folder.rglob("*") if not _is_real_folder(path)}
+    if ours and present <= ours:
+        # It is renamed first, so that neither a kill nor a reader meets a half-deleted folder under a real name.
+        return shutil.rmtree(folder.rename(hidden_draft(folder)), ignore_errors=True)
+    for name in sorted(present & ours, key=lambda name: name not in _MARKS_OF_A_SAVE):
+        (folder / name).unlink()
+        with contextlib.suppress(OSError):  # it stops at the first folder that is not empty
+            os.removedirs((folder / name).parent)
+
+
+def _files_we_wrote(folder: Path) -> set[str]:
+    if (folder / STABLE_FILE).exists():
+        return set(ADAPTER_FILES)
+    listed = files_listed_in(manifest_bytes_in(folder))
+    return {*listed, MANIFEST_FILE} if listed else set()
+
+
+def _is_real_folder(path: Path) -> bool:
+    return path.is_dir() and not path.is_symlink()
+
+
+def prune(root: Path, expired: Callable[[list[int]], Iterable[int]]) -> None:
+    """Removes those of the saved steps that `expired` returns. What cannot be removed now is left for the next call."""
+    try:
+        steps = [step for step in saved_steps(root) if _holds_a_save(step_folder(root, step))]
+        for step in expired(steps):
+            retried(functools.partial(remove_saved, step_folder(root, step)))
+    except OSError as error:
+        logger.warning("cannot remove an old step from %s (%s); training goes on", root, error.strerror)
+
+
+def _holds_a_save(folder: Path) -> bool:
+    return any((folder / name).exists() for name in _MARKS_OF_A_SAVE)
+
+
+def tidy(root: Path, resumed_step: int, keep_as: str | None) -> None:
+    """Drops our half-written folders, and frees the names of the steps that will run again. Raises OSError.
+
+    Those steps' folders get the suffix `keep_as`. Without one they are removed.
+    """
+    for draft in root.glob(f"*{DRAFT_SUFFIX}"):
+        if _OUR_DRAFT.fullmatch(draft.name):
+            shutil.rmtree(draft, ignore_errors=True)
+    for folder in [step_folder(root, step) for step in reversed(saved_steps(root)) if step > resumed_step]:
+        if keep_as is None:
+            remove_saved(folder)
+        if folder.exists():
+            set_aside(folder, keep_as or ABANDONED_SUFFIX)

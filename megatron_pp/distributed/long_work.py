@@ -1,0 +1,30 @@
+"""Runs work that may take longer than a collective's timeout, such as a download, while the other ranks wait."""
+
+from collections.abc import Callable
+from concurrent.futures import wait
+from typing import TypeVar
+
+from megatron_pp.background import in_background
+from megatron_pp.distributed.mesh import Mesh
+
+Result = TypeVar("Result")
+
+_SECONDS_BETWEEN_COLLECTIVES = 1
+
+
+def on_each_rank(mesh: Mesh, action: Callable[[], Result]) -> Result:
+    """Returns this rank's result once every rank has one. If `action` fails on any rank, all raise."""
+    if mesh.world_size == 1:
+        return action()
+    work = in_background(action)
+    while any(mesh.highest(not wait([work], _SECONDS_BETWEEN_COLLECTIVES).done)):
+        pass
+    with mesh.failing_together():
+        result = work.result()
+    return result
+
+
+def on_first_rank(mesh: Mesh, action: Callable[[], Result]) -> Result:
+    """Every rank calls it, and gets the result or the error of rank 0's `action`."""
+    results = on_each_rank(mesh, lambda: [action()] if mesh.rank == 0 else [])
+    return mesh.from_first(results)[0]
