@@ -6,6 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from megatron_pp.errors import DataError, HubError
+from megatron_pp.storage.faults import broke_off, is_transient
+from megatron_pp.urls import without_secrets
 
 
 def local_folder(source: str, key: str) -> Path | None:
@@ -22,22 +24,27 @@ def find_file(source: str, filename: str, key: str, required: bool = True) -> Pa
     """None if the model has no such file.
 
     Offline, or behind a mirror, an absent file looks like an unreachable hub. That is an error only if `required`.
+    A request that the hub began to answer and then failed is always one.
     """
     if folder := local_folder(source, key):
         return folder / filename if (folder / filename).is_file() else None
 
-    from huggingface_hub import hf_hub_download
+    from huggingface_hub import hf_hub_download, try_to_load_from_cache
     from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 
     try:
         return Path(hf_hub_download(source, filename))
     except Exception as error:  # the client's errors change family between its releases
-        if not required or (isinstance(error, EntryNotFoundError) and not isinstance(error, LocalEntryNotFoundError)):
+        if isinstance(error, EntryNotFoundError) and not isinstance(error, LocalEntryNotFoundError):
             return None
-        reason = str(error).strip().partition("\n")[0]
+        may_exist = broke_off(error) or is_transient(error)
+        # For a file that the hub once said it lacks, the cache gives a marker in place of None.
+        if not required and (not may_exist or try_to_load_from_cache(source, filename) is not None):
+            return None
+        reason = without_secrets(str(error).strip().partition("\n")[0], source)
         raise HubError(
-            f"{key}={source} is not a folder here, and the Hugging Face hub did not give its {filename} ({reason}); "
-            "check the name, the network and, for a gated model, your login"
+            f"{key}={source} is not a folder here, and the Hugging Face hub did not give its {filename} ({reason})",
+            advice="check the name, the network and, for a gated model, your login",
         ) from error
 
 

@@ -13,7 +13,7 @@ from megatron_pp.config.trainer import TrainerConfig
 from megatron_pp.data.corpus import Corpus
 from megatron_pp.data.plug_in_data import PlugInData
 from megatron_pp.data.validation import ValidationSet
-from megatron_pp.errors import StoreDownError
+from megatron_pp.errors import StoreDownError, StoreError
 from megatron_pp.experiment.timetable import Timetable
 
 Batch = list[dict[str, Tensor]]
@@ -49,8 +49,8 @@ class ReadAhead:
             self._begin_after(step, _STEPS_AHEAD_FROM_URLS)
             if not wait([batch], seconds := self._url_cfg.longest_url_wait).done:  # its requests may each end in time
                 raise StoreDownError(
-                    f"the data of step {step} has not come in {seconds:.0f} s; "
-                    "check the store and the network, or raise data_cfg.url_retry_minutes"
+                    f"the data of step {step} has not come in {seconds:.0f} s",
+                    advice="check the store and the network, or raise data_cfg.url_retry_minutes",
                 )
         else:
             wait([batch])
@@ -76,7 +76,7 @@ class ReadAhead:
     def _under_way(self, step: int) -> Future[Batch]:
         """A read that gave up on its store starts again, since the store may have come back before the step's turn."""
         batch = self._ahead.get(step)
-        if batch is None or (batch.done() and isinstance(batch.exception(), StoreDownError)):
+        if batch is None or (batch.done() and isinstance(batch.exception(), StoreError)):
             return self._begin(functools.partial(self._read, step))
         return batch
 

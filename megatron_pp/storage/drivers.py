@@ -89,10 +89,7 @@ class Driver:
 
     def read_range(self, path: str, known: Entry, start: int, stop: int) -> tuple[bytes, Entry]:
         """Returns the bytes, and the file's entry after they were read."""
-        return self._range(path, known, start, stop), self.entry(path)
-
-    def _range(self, path: str, known: Entry, start: int, stop: int) -> bytes:
-        return self.fs.cat_file(path, start=start, end=stop)
+        return self.fs.cat_file(path, start=start, end=stop), self.entry(path)
 
     def chunks(self, path: str) -> Iterator[bytes]:
         with self.fs.open(path, "rb") as file:
@@ -178,17 +175,33 @@ class BucketDriver(Driver):
 
 
 class HubDriver(Driver):
-    """A repository on the Hugging Face hub."""
+    """The Hugging Face hub. Its driver always caches listings, so a repository's ranges are read at one commit."""
+
+    def __init__(self, fs: fsspec.AbstractFileSystem, root: str) -> None:
+        super().__init__(fs, root)
+        self._commits: dict[tuple[str, str, str], str | None] = {}
 
     def is_spoilt_by(self, error: Exception) -> bool:
         return False
 
-    def entry(self, path: str) -> Entry:
-        """Without these options, the driver would list the whole folder, and leave out the file's version."""
-        return Entry.of(self.fs.info(path, refresh=True, expand_info=True))
+    def read_range(self, path: str, known: Entry, start: int, stop: int) -> tuple[bytes, Entry]:
+        place = self.fs.resolve_path(path)
+        if not hasattr(place, "revision"):  # one of the hub's buckets, which have no commits
+            content = _range_without_read_ahead(self.fs, path, known, start, stop)
+            return content, Entry.of(self.fs.info(path, refresh=True))
+        prefix = "" if place.repo_type == "model" else f"{place.repo_type}s/"
+        commit = self._commit_of(place.repo_type, place.repo_id, place.revision)
+        pinned = f"{prefix}{place.repo_id}@{commit}/{place.path_in_repo}"
+        now = self.entry(pinned)
+        return _range_without_read_ahead(self.fs, pinned, known, start, stop) if now == known else b"", now
 
-    def _range(self, path: str, known: Entry, start: int, stop: int) -> bytes:
-        return _range_without_read_ahead(self.fs, path, known, start, stop)
+    def _commit_of(self, kind: str, name: str, revision: str) -> str | None:
+        from huggingface_hub import HfApi
+
+        if (repository := (kind, name, revision)) not in self._commits:
+            hub = HfApi(endpoint=self.fs.endpoint, token=self.fs.token)
+            self._commits.setdefault(repository, hub.repo_info(name, repo_type=kind, revision=revision).sha)
+        return self._commits[repository]
 
 
 class WebDriver(Driver):
@@ -215,12 +228,21 @@ class WebDriver(Driver):
         return super().path(name) + self._query
 
     def listing(self, folder: str) -> dict[str, Facts]:
-        """The driver puts the names that a page links to after the query."""
-        prefix = folder.replace(self._query, "") + "/"
-        page = self.fs.ls(prefix.removesuffix("/") + self._query, detail=True)
-        links = {facts["name"].replace(self._query, "").rstrip("/"): facts for facts in page}
-        names = {link.removeprefix(prefix): facts for link, facts in links.items() if link.startswith(prefix)}
-        return {name: facts for name, facts in names.items() if "/" not in name and not name.startswith(("?", "#"))}
+        """A page that does not state its length ends like one that was cut, so it is read twice."""
+        folder = folder.replace(self._query, "")
+        found = self._links_of(folder)
+        if found != self._links_of(folder):
+            raise cut_reply()
+        return found
+
+    def _links_of(self, folder: str) -> dict[str, Facts]:
+        found = {}
+        for facts in self.fs.ls(folder + self._query, detail=True):
+            # The driver puts a link's name after the query.
+            parent, _, name = facts["name"].replace(self._query, "").rstrip("/").rpartition("/")
+            if parent == folder and not name.startswith(("?", "#")):
+                found[name] = facts
+        return found
 
     def read(self, path: str) -> bytes:
         content = bytearray()
@@ -229,8 +251,8 @@ class WebDriver(Driver):
             report_progress(len(chunk))
         return bytes(content)
 
-    def _range(self, path: str, known: Entry, start: int, stop: int) -> bytes:
-        return _range_without_read_ahead(self.fs, path, known, start, stop)
+    def read_range(self, path: str, known: Entry, start: int, stop: int) -> tuple[bytes, Entry]:
+        return _range_without_read_ahead(self.fs, path, known, start, stop), self.entry(path)
 
     def chunks(self, path: str) -> Iterator[bytes]:
         """A reply that does not state its length ends like one that was cut, so the size is asked for first."""

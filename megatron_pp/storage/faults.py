@@ -40,6 +40,7 @@ _TRANSIENT_S3_CODES = _EXPIRED_S3_CODES | {
     "XAmzContentSHA256Mismatch",
 }
 """S3 sends these with a status that otherwise means a permanent refusal."""
+_BROKEN_REPLIES = {"ChunkedEncodingError", "ReadError", "ReadTimeout", "RemoteProtocolError"}  # of requests and httpx
 
 
 def is_transient(error: BaseException | None) -> bool:
@@ -97,6 +98,13 @@ def as_store_error(error: Exception, url: str, key: str, has_answered: bool) -> 
     if _is_permanent(cause, status):
         return StoreRefusedError(f"{named} cannot be used ({words})", advice="check the URL, and what its store allows")
     return outage
+
+
+def broke_off(error: BaseException) -> bool:
+    """Whether a server was reached, and its answer was a transient fault or was cut. Having no network is not that."""
+    if (status := _http_status(error)) is not None:
+        return not _is_permanent(error, status)
+    return any(type(link).__name__ in _BROKEN_REPLIES for link in _with_causes(error))
 
 
 def needs_new_credentials(error: BaseException) -> bool:

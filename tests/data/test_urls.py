@@ -20,7 +20,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from megatron_pp import DataConfig, DataError, background
+from megatron_pp import DataConfig, background
 from megatron_pp.config.data import RecordKeys
 from megatron_pp.data import block_cache, token_stream, url_store
 from megatron_pp.data.block_cache import BLOCK_BYTES, CACHE_FILE, BlockCache
@@ -28,12 +28,15 @@ from megatron_pp.data.indexed import INDEX_HEADER, INDEX_MAGIC, IndexedStream
 from megatron_pp.data.preprocess import preprocess
 from megatron_pp.data.tokenizer import ByteTokenizer
 from megatron_pp.data.url_path import UrlPath
-from megatron_pp.errors import StoreDownError
+from megatron_pp.errors import DataInStoreError, StoreDownError
+from megatron_pp.storage.retry import Retry
+from megatron_pp.storage.store import Store
 from tests.data.test_chat import save_jsonl, turns
 from tests.data.test_corpus import open_corpus
 from tests.data.test_text import save_tokenizer
+from tests.faulty_proxy import FAULTS, FaultyProxy, no_driver_retries, proxy  # noqa: F401
 from tests.helpers import error_of
-from tests.long import long_case
+from tests.long import long_case, long_except
 from tests.s3_server import ACCESS_KEY, BUCKET, SECRET_KEY, s3  # noqa: F401
 from tests.slow_link import SlowLink
 
@@ -169,6 +172,38 @@ def test_an_answer_that_is_cut_off_is_asked_for_again(tmp_path, caplog):
     assert "trying again" in caplog.text
 
 
+@pytest.mark.parametrize("fault", long_except([*FAULTS, "cut_unsized"], "expired"))
+def test_a_fault_in_any_one_request_changes_no_sample(s3, proxy, no_driver_retries, tmp_path, monkeypatch, fault):
+    write_pair(s3.objects / "set" / "a", uneven(500))
+    local = open_corpus(s3.objects / "set")
+    monkeypatch.setattr(background, "_THREADS", 1)  # so that each round sends the same requests
+    assert_same_data(open_corpus(s3.url("set"), cache_dir=str(tmp_path / "unbroken")), local)
+    for number in range(1, len(proxy.requests) + 1):
+        proxy.reset()
+        proxy.spoil(number, fault, persistent=True)
+        assert_same_data(open_corpus(s3.url("set"), cache_dir=str(tmp_path / str(number))), local)
+        assert proxy.spoiled
+
+
+@pytest.mark.parametrize("fault", long_except(["cut", "cut_headers", "cut_unsized", "cut_chunked"], "cut_unsized"))
+def test_a_web_servers_reply_that_is_cut_is_neither_a_short_file_nor_an_empty_folder(tmp_path, fault):
+    content = write_pair(tmp_path / "web" / "a", uneven(500)).with_suffix(".bin").read_bytes()
+    with (
+        web_server(tmp_path / "web", answers_ranges=True) as root,
+        contextlib.closing(FaultyProxy(int(root.rpartition(":")[2]))) as proxy,
+    ):
+        store = Store(f"{proxy.endpoint}?sig=open-sesame", "pretrained", Retry(60))
+        for is_right in (
+            lambda: store.read("a.bin") == content,
+            lambda: store.download("a.bin", tmp_path / "copy") and (tmp_path / "copy").read_bytes() == content,
+            lambda: store.read_range("a.bin", store.entry("a.bin"), 10, 500)[0] == content[10:500],
+            lambda: sorted(store.names_in("")) == ["a.bin", "a.idx"],
+        ):
+            proxy.reset()
+            proxy.spoil(1, fault, only=lambda request: request.method == "GET")
+            assert is_right() and proxy.spoiled
+
+
 def test_a_web_server_gets_the_signature_with_every_file_and_must_answer_ranges(tmp_path):
     local = open_corpus(write_pair(tmp_path / "web" / "a", uneven(500)))
     with web_server(tmp_path / "web", answers_ranges=True) as root:
@@ -297,7 +332,9 @@ def test_a_file_that_changes_is_never_mixed_with_what_is_cached(s3, protocol, ch
     write_pair(prefix, [500_000 if change == "changed" else 1000], seed=1)
     if change == "deleted":
         (s3.objects / "a.bin").unlink()
-    with pytest.raises(DataError, match=f"a.bin was {'deleted' if change == 'deleted' else 'changed'} while the run"):
+    with pytest.raises(
+        DataInStoreError, match=f"a.bin was {'deleted' if change == 'deleted' else 'changed'} while the run"
+    ):
         stream.read(20_000, 20_100)
     if change != "deleted":
         (again,) = open_corpus(url, vocab_size=64).streams
