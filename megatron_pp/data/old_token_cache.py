@@ -13,6 +13,7 @@ from pathlib import Path
 
 import numpy as np
 
+from megatron_pp.data.cache_access import restrict_to_readers_of
 from megatron_pp.data.dataset_writer import Written
 from megatron_pp.data.documents import Document
 from megatron_pp.data.encoding import encode
@@ -41,6 +42,7 @@ def adopt_version_1(
         stream = IndexedStream(old / "tokens", str(old))
     except DataError:
         return None
+    restrict_to_readers_of((Path(name) for name, *_ in stamps), old)
     written = Written(stop_ids={tokenizer.end_id}, is_used=np.zeros(tokenizer.vocab_size, dtype=bool))
     first = list(itertools.islice(read_first_file(lambda _: None, written.notes), _DOCUMENTS_COMPARED))
     if not first or written.notes:

@@ -9,6 +9,7 @@ import numpy as np
 from filelock import FileLock
 
 from megatron_pp.config.data import RecordKeys
+from megatron_pp.data.cache_access import own_entry, restrict_to_readers_of
 from megatron_pp.data.chat import Chat
 from megatron_pp.data.documents import documents_by_record
 from megatron_pp.data.encoding import encode
@@ -28,7 +29,7 @@ def documents_per_record(part: FilePart, keys: RecordKeys, tokenizer: Tokenizer,
         return np.fromiter(_counts(file, keys, tokenizer), np.uint32)
     stamp = str(file.resolve()), file.stat().st_mtime_ns, part.file_id
     key = json.dumps([CACHE_FORMAT_VERSION, stamp, keys, tokenizing_id(tokenizer)])
-    entry = cache_dir / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.counts"
+    entry = own_entry(cache_dir / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.counts")
     try:
         if not entry.exists():
             with FileLock(f"{entry}.lock"):  # another rank may count while this one waits
@@ -36,6 +37,7 @@ def documents_per_record(part: FilePart, keys: RecordKeys, tokenizer: Tokenizer,
                     counts = np.fromiter(_counts(file, keys, tokenizer), "<u4")
                     write_synced(draft := hidden_draft(entry), counts.tobytes())
                     draft.rename(entry)
+        restrict_to_readers_of([file], entry)
         return np.fromfile(entry, "<u4")
     except OSError as error:
         raise DataError(f"cannot write {entry}: {error.strerror}; free space or set data_cfg.cache_dir") from error

@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 from filelock import FileLock
 
+from megatron_pp.data.cache_access import make_cache_dir, own_entry, restrict_to_readers_of
 from megatron_pp.data.file_ids import sampled_file_id
 from megatron_pp.data.history import Source
 from megatron_pp.data.sources import JSON_SUFFIXES, format_suffix
@@ -41,8 +42,11 @@ class FilePart(NamedTuple):
         if self.size == status.st_size:
             return self.path
         key = repr((str(self.path.resolve()), status.st_mtime_ns, self.file_id, self.start))
-        copy = cache_dir / "parts" / hashlib.sha256(key.encode()).hexdigest()[:32] / self.path.name
+        copy = own_entry(cache_dir / "parts" / hashlib.sha256(key.encode()).hexdigest()[:32]) / self.path.name
         try:
+            make_cache_dir(cache_dir)
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            restrict_to_readers_of([self.path], copy.parent)
             if not copy.exists():
                 self._copy_to(copy)
         except OSError as error:
@@ -50,7 +54,6 @@ class FilePart(NamedTuple):
         return copy
 
     def _copy_to(self, copy: Path) -> None:
-        copy.parent.mkdir(parents=True, exist_ok=True)
         file, stop = StoredFile(self.path), self.start + self.size
         with FileLock(f"{copy.parent}.lock"):
             if copy.exists():  # another rank made it while this one waited

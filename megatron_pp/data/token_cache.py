@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from filelock import FileLock
 
+from megatron_pp.data.cache_access import make_cache_dir, own_entry, restrict_to_readers_of
 from megatron_pp.data.encoding_pool import EncodingPool
 from megatron_pp.data.indexed import IndexedStream
 from megatron_pp.data.old_token_cache import adopt_version_1
@@ -44,11 +45,12 @@ def cached_tokens(texts: Texts, tokenizer: Tokenizer, cache_dir: Path) -> Entry:
         stamps = stamps_of(texts.files)
         key = [CACHE_FORMAT_VERSION, stamps, texts.file_ids, texts.reading, tokenizer.fingerprint]
         entry = cache_dir / _digest(json.dumps(key))
-        if found := _find(entry, texts.name, tokenizer):
+        make_cache_dir(cache_dir)
+        entry = own_entry(entry, _chat_entry(entry, tokenizer))
+        if found := _find(entry, texts, tokenizer):
             return found
-        cache_dir.mkdir(parents=True, exist_ok=True)
         with FileLock(f"{entry}.lock"):  # another process may build it while this one waits
-            return _find(entry, texts.name, tokenizer) or _open(_build(entry, texts, stamps, tokenizer), texts.name)
+            return _find(entry, texts, tokenizer) or _open(_build(entry, texts, stamps, tokenizer), texts.name)
 
     try:
         return retried(find_or_build)
@@ -74,14 +76,17 @@ def _chat_entry(entry: Path, tokenizer: Tokenizer) -> Path:
     return entry.with_name(f"{entry.name}-{_digest(template.fingerprint if template else '')}")
 
 
-def _find(entry: Path, name: str, tokenizer: Tokenizer) -> Entry | None:
+def _find(entry: Path, texts: Texts, tokenizer: Tokenizer) -> Entry | None:
     """None for an entry that is absent or damaged; either way it can be built again."""
     for folder in (entry, _chat_entry(entry, tokenizer)):
         try:
-            return _open(folder, name)
+            found = _open(folder, texts.name)
         except DataError as error:
             if is_transient(error):
                 raise
+        else:
+            restrict_to_readers_of(texts.files, folder)  # the files may have been made private since
+            return found
     return None
 
 
@@ -98,6 +103,7 @@ def _build(entry: Path, texts: Texts, stamps: list[tuple[str, int, int]], tokeni
     shutil.rmtree(draft, ignore_errors=True)
     draft.mkdir()
     try:
+        restrict_to_readers_of(texts.files, draft)
         written = adopt_version_1(
             draft, stamps, texts.reading, tokenizer, functools.partial(texts.read, texts.files[0])
         )
