@@ -27,6 +27,13 @@ def config_file_of(run: Path) -> Path:
     return run / (RESOLVED_CONFIG_FILE if is_absent or has_config_of_the_user(run) else CONFIG_FILE)
 
 
+def is_run(folder: Path) -> bool:
+    """Returns whether a run has begun in the folder."""
+    with contextlib.suppress(OSError):
+        return any(_names_when_written(folder))
+    return False
+
+
 def has_config_of_the_user(run: Path) -> bool:
     """Returns whether the folder has a config.yaml that the user wrote or edited."""
     config, resolved = run / CONFIG_FILE, run / RESOLVED_CONFIG_FILE
@@ -57,8 +64,10 @@ def write_config(run: Path, text: str, output_dir: str, keeps_config_file: bool)
     draft = hidden_draft(resolved)
     if draft.exists() and (run / CONFIG_FILE).is_file() and draft.read_bytes() == (run / CONFIG_FILE).read_bytes():
         draft.replace(resolved)  # the last start was killed just before it did this
-    write_synced(draft, text.encode())
-    if not keeps_config_file:
+    if keeps_config_file:  # the comment keeps the two files apart, even if the user's has the same settings
+        write_synced(draft, f"# The run's resolved config. {CONFIG_FILE} is the user's.\n{text}".encode())
+    else:
+        write_synced(draft, text.encode())
         write_atomically(run / CONFIG_FILE, text)
     draft.replace(resolved)
     write_atomically(run / STARTED_AS_FILE, output_dir)

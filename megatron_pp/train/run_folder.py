@@ -1,47 +1,53 @@
 """A run's `output_dir`. Rank 0 locks it and writes its small files."""
 
 import contextlib
-import fcntl
 import json
 import logging
 import math
 import os
-import socket
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO, Any, Self
-
-import tenacity
+from typing import Any, Self
 
 from megatron_pp.checkpoint.history import ADAPTERS_FOLDER, BROADCASTS_FOLDER, CHECKPOINTS_FOLDER, DAMAGED_SUFFIX
 from megatron_pp.checkpoint.removal import tidy
-from megatron_pp.distributed.elastic import is_restart
 from megatron_pp.distributed.mesh import Mesh
 from megatron_pp.errors import ConfigError
 from megatron_pp.experiment.experiment import Experiment
-from megatron_pp.experiment.moved_run import CONFIG_FILE, RESOLVED_CONFIG_FILE, has_config_of_the_user, write_config
+from megatron_pp.experiment.moved_run import (
+    CONFIG_FILE,
+    RESOLVED_CONFIG_FILE,
+    has_config_of_the_user,
+    is_run,
+    write_config,
+)
 from megatron_pp.storage.files import set_aside, write_atomically
 from megatron_pp.storage.retry import retried
+from megatron_pp.train.folder_lock import FolderLock
 
 logger = logging.getLogger(__name__)
 
 _EARLIER_SUFFIX = ".earlier"
-_SECONDS_FOR_A_LOST_LOCK = 300  # a shared file system keeps the lock of a dead node until its lease runs out
+_FOLDERS_THAT_A_RUN_CLEARS = (CHECKPOINTS_FOLDER, ADAPTERS_FOLDER, BROADCASTS_FOLDER, ".downloads")
 
 
-def _lock_file(file: IO[str], patience: float) -> None:
-    def tell_at_first(state: tenacity.RetryCallState) -> None:
-        if state.attempt_number == 1:
-            logger.info("waiting up to %.0f s for the last start to let go of %s", patience, file.name)
+def require_outside_other_runs(path: Path, key: str) -> None:
+    """Refuses a place among the folders that a run deletes or renames. `key` is the setting that names `path`.
 
-    tenacity.Retrying(
-        before_sleep=tell_at_first,
-        retry=tenacity.retry_if_exception_type(BlockingIOError),
-        wait=tenacity.wait_fixed(0.5),
-        stop=tenacity.stop_after_delay(patience),
-        reraise=True,
-    )(fcntl.flock, file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    A run that is there already may go on.
+    """
+    path = path.expanduser()
+    if is_run(path):
+        return
+    # Either the path or a run's `checkpoints` may be a link.
+    for place in Path(os.path.abspath(path)), Path(os.path.realpath(path)):
+        for folder in (place, *place.parents):
+            if folder.name in _FOLDERS_THAT_A_RUN_CLEARS and is_run(folder.parent):
+                raise ConfigError(
+                    f"{key}={path} is in {folder}, where the run in {folder.parent} deletes what it no longer needs",
+                    advice="choose a folder outside it",
+                )
 
 
 class RunFolder:
@@ -51,13 +57,14 @@ class RunFolder:
         self._metrics = self.path / "metrics.jsonl"
         self._unwritten: list[bytes] = []
         self._size_before_failure: int | None = None
-        self._lock: IO[str] | None = None
+        self._lock = FolderLock(self.path)
         self._keeps_config_file = False
         self.opened_at = time.time()
 
     def __enter__(self) -> Self:
         with self._mesh.failing_together(), self.writing():
             if self._mesh.rank == 0:
+                require_outside_other_runs(self.path, "trainer_cfg.output_dir")
                 retried(self._take_lock)
                 self._keeps_config_file = has_config_of_the_user(self.path)  # before a mirror's files are restored
         return self
@@ -68,29 +75,11 @@ class RunFolder:
                 retried(self._append_metrics)
         except OSError as error:
             logger.warning("%s lacks its last %d lines (%s)", self._metrics, len(self._unwritten), error.strerror)
-        if self._lock is not None:
-            with contextlib.suppress(OSError):
-                self._lock.close()
+        self._lock.release()
 
     def _take_lock(self) -> None:
         self.path.mkdir(parents=True, exist_ok=True)
-        # The kernel drops this lock when its process dies, so a killed job never blocks its restart.
-        lock = (self.path / ".lock").open("a+")
-        try:
-            _lock_file(lock, patience=_SECONDS_FOR_A_LOST_LOCK if is_restart() else 0)
-        except BlockingIOError:
-            with lock:
-                lock.seek(0)
-                raise ConfigError(
-                    f"trainer_cfg.output_dir={self.path} is in use by another job ({lock.read() or 'just started'}); "
-                    "stop that job, or choose another folder"
-                ) from None
-        except OSError as error:
-            logger.warning("cannot lock %s (%s), so a second job on it would go unnoticed", self.path, error.strerror)
-        self._lock = lock
-        with contextlib.suppress(OSError):  # it only serves the message above
-            lock.truncate(0)
-            print(f"process {os.getpid()} on {socket.gethostname()}", end="", file=lock, flush=True)
+        self._lock.acquire()
 
     def begin(self, exp: Experiment, resumed_step: int | None) -> None:
         """Called once the run is sure to start, so that a refused one changes nothing here."""
@@ -125,6 +114,7 @@ class RunFolder:
     def log(self, line: dict[str, Any]) -> None:
         """A line that cannot be written waits for the next one."""
         if self._mesh.rank == 0:
+            self._lock.require_held()
             # JSON has no NaN, and strict readers refuse Python's spelling of it.
             finite = {key: value if math.isfinite(value) else None for key, value in line.items()}
             self._unwritten.append(json.dumps(finite).encode() + b"\n")

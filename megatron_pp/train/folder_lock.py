@@ -1,0 +1,126 @@
+"""Keeps a second job out of a run's folder.
+
+The lock is an `flock`, which the kernel drops when its process dies, so a killed job never delays its restart. Some
+shared file systems have no `flock`, or one that only holds within a node. There the job takes a lease: a file that a
+thread touches every few seconds. Another job takes it over at once if its holder was on the same node and is dead, and
+otherwise after watching it stay untouched for its whole duration. No two clocks are compared.
+"""
+
+import contextlib
+import errno
+import fcntl
+import logging
+import os
+import socket
+from pathlib import Path
+from typing import IO
+
+import tenacity
+from filelock import SoftFileLease, Timeout
+
+from megatron_pp.distributed.elastic import is_restart
+from megatron_pp.errors import ConfigError
+
+logger = logging.getLogger(__name__)
+
+LEASE_SECONDS = 30.0
+_SECONDS_FOR_A_LOST_LOCK = 300  # a shared file system keeps the lock of a dead node until its own lease runs out
+_POLL_SECONDS = 0.5
+_NO_FLOCK = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, errno.EINVAL)
+_MOUNTS = Path("/proc/self/mountinfo")
+_OPTIONS_OF_LOCAL_LOCKS = {"localflock", "nolock", "local_lock=flock", "local_lock=all"}  # Lustre's, and NFS's
+
+
+class FolderLock:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._file: IO[str] | None = None
+        self._lease: SoftFileLease | None = None
+
+    def acquire(self) -> None:
+        """Raises ConfigError if another job has the folder, and OSError."""
+        file = self._file = (self._folder / ".lock").open("a+")
+        try:
+            if not self._flock(file) or _locks_are_local(self._folder):
+                self._take_lease()
+        except BaseException:
+            self.release()
+            raise
+        with contextlib.suppress(OSError):  # it only serves the message that another job gets
+            file.truncate(0)
+            print(f"process {os.getpid()} on {socket.gethostname()}", end="", file=file, flush=True)
+
+    def _flock(self, file: IO[str]) -> bool:
+        """Returns False if the file system has no such lock."""
+        patience = _SECONDS_FOR_A_LOST_LOCK if is_restart() else 0
+
+        def tell_at_first(state: tenacity.RetryCallState) -> None:
+            if state.attempt_number == 1:
+                logger.info("waiting up to %.0f s for the last start to let go of %s", patience, file.name)
+
+        try:
+            tenacity.Retrying(
+                before_sleep=tell_at_first,
+                retry=tenacity.retry_if_exception_type(BlockingIOError),
+                wait=tenacity.wait_fixed(_POLL_SECONDS),
+                stop=tenacity.stop_after_delay(patience),
+                reraise=True,
+            )(fcntl.flock, file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise self._in_use() from None
+        except OSError as error:
+            if error.errno not in _NO_FLOCK:
+                raise
+            return False
+        return True
+
+    def _take_lease(self) -> None:
+        path = self._folder / ".lease"
+        patience = _SECONDS_FOR_A_LOST_LOCK if is_restart() else 1.5 * LEASE_SECONDS
+        if path.exists():
+            logger.info("waiting up to %.0f s to see whether the job that holds %s is alive", patience, path)
+        self._lease = SoftFileLease(path, lease_duration=LEASE_SECONDS, thread_local=False)
+        try:
+            self._lease.acquire(patience, _POLL_SECONDS)
+        except Timeout:
+            raise self._in_use() from None
+
+    def require_held(self) -> None:
+        """A job that stood still for longer than its lease may have lost the folder to another."""
+        if self._lease is None or (loss := self._lease.compromise) is None:
+            return
+        if loss.reason == "owner-changed":
+            raise self._in_use()
+        try:
+            self._lease.release()
+            self._lease.acquire(timeout=0)
+        except Timeout:
+            raise self._in_use() from None
+        except OSError:  # the storage is still failing, and the next call tries again
+            pass
+
+    def release(self) -> None:
+        if self._lease is not None:
+            with contextlib.suppress(OSError):
+                self._lease.release()
+        if self._file is not None:
+            with contextlib.suppress(OSError):
+                self._file.close()
+        self._file = self._lease = None
+
+    def _in_use(self) -> ConfigError:
+        holder = (self._folder / ".lock").read_text(errors="replace") or "just started"
+        return ConfigError(
+            f"trainer_cfg.output_dir={self._folder} is in use by another job ({holder})",
+            advice="stop that job, or choose another folder",
+        )
+
+
+def _locks_are_local(folder: Path) -> bool:
+    """Returns whether the folder is mounted so that an `flock` succeeds without other nodes seeing it."""
+    number = folder.stat().st_dev
+    with contextlib.suppress(OSError):
+        for fields in map(str.split, _MOUNTS.read_text(errors="replace").splitlines()):
+            if fields[2] == f"{os.major(number)}:{os.minor(number)}":
+                return not _OPTIONS_OF_LOCAL_LOCKS.isdisjoint(fields[-1].split(","))
+    return False
