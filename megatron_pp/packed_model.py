@@ -53,6 +53,7 @@ from megatron_pp.parallel.stage_split import Workload, choose_layout
 from megatron_pp.seeds import derive_seed
 from megatron_pp.tuning.fp8_recipe import choose_recipe_and_kernels
 from megatron_pp.tuning.shapes import shapes_of
+from megatron_pp.urls import local_path, require_no_url
 
 DataProcFn = Callable[[Any], Any]
 
@@ -261,7 +262,7 @@ class PackedModel:
 
     def profile(self, path: str | os.PathLike[str]) -> contextlib.AbstractContextManager[None]:
         """Writes a profiler trace of its body for each pipeline rank, and a picture of the timeline, to a folder."""
-        return profiling(self._pipeline, self.mesh, Path(path).expanduser())
+        return profiling(self._pipeline, self.mesh, local_path(path, "profile"))
 
     def save_checkpoint(
         self,
@@ -277,7 +278,8 @@ class PackedModel:
         save, or a later `optimizer_step`. `on_saved` runs on rank 0 when the checkpoint is whole.
         With LoRA the frozen base goes to a folder beside `path`, unless it is there and whole.
         """
-        self._files.save(Path(path).expanduser().absolute(), self._random_state, extra or {}, background, on_saved)
+        folder = local_path(path, "save_checkpoint").absolute()
+        self._files.save(folder, self._random_state, extra or {}, background, on_saved)
 
     def wait_for_save(self) -> None:
         self._files.saver.wait()
@@ -292,7 +294,9 @@ class PackedModel:
         """
         self._offloading.require_loaded(with_state=True)
         self.wait_for_save()
-        checkpoint = path if isinstance(path, Checkpoint) else find_checkpoint(Path(path), self.mesh)
+        checkpoint = (
+            path if isinstance(path, Checkpoint) else find_checkpoint(local_path(path, "load_checkpoint"), self.mesh)
+        )
         if self._optimizer and not checkpoint.manifest.base:
             _check_new_adapter(self._model.outline)
         if not weights_only:
@@ -306,11 +310,12 @@ class PackedModel:
 
     def save_adapter(self, path: str | os.PathLike[str]) -> None:
         """Writes the adapter alone, in `lora.save_dtype`, to a new folder that appears only when whole."""
-        self._files.save_adapter(Path(path).expanduser().absolute())
+        self._files.save_adapter(local_path(path, "save_adapter").absolute())
 
     def load_adapter(self, path: str | os.PathLike[str]) -> None:
         """Replaces the adapter's weights with saved ones, ours or peft's, for the same modules."""
         self._offloading.require_loaded(with_state=True)
+        require_no_url(path, "load_adapter")
         self._files.load_adapter(os.fspath(path))
 
     def huggingface_weights(self, dtype: str | torch.dtype | None = None) -> Iterator[tuple[str, Tensor]]:

@@ -6,6 +6,7 @@ import pkgutil
 from collections.abc import Sequence
 from types import ModuleType
 
+from megatron_pp.cli.parser import Parser
 from megatron_pp.launch.command_line import reporting_errors
 from megatron_pp.train.terminal import log_to_terminal
 
@@ -22,11 +23,16 @@ def _subcommands() -> dict[str, ModuleType]:
     return {name.removesuffix("_"): module for name, module in modules.items() if hasattr(module, "add_arguments")}
 
 
-def parse(argv: Sequence[str] | None) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(prog="megatron-pp", description="Training, and the tools around a run.")
+def build_parser() -> Parser:
+    parser = Parser(prog="megatron-pp", description="Training, and the tools around a run.")
     subparsers = parser.add_subparsers(dest="command", required=True)
     for name, module in _subcommands().items():
         module.add_arguments(subparsers.add_parser(name, help=module.__doc__, description=module.__doc__))
+    return parser
+
+
+def parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser = build_parser()
     args, rest = parser.parse_known_args(argv)
     if rest and (not hasattr(args, "overrides") or any(argument.startswith("-") for argument in rest)):
         parser.error(f"unrecognized arguments: {' '.join(rest)}")

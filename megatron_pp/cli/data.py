@@ -14,7 +14,8 @@ from megatron_pp.data.tokenizer import Tokenizer
 from megatron_pp.kernels.cross_entropy import NO_TARGET
 from megatron_pp.launch.recipes import add_plugins_argument, load_plug_ins
 from megatron_pp.train.step_data import Piece, Row, StepData, data_of_step
-from megatron_pp.train.terminal import print_safely
+from megatron_pp.train.terminal import print_verbatim
+from megatron_pp.urls import checked_url
 
 _JSON_FORMAT_VERSION = 1
 _SOURCES_SHOWN = 20
@@ -31,14 +32,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     convert(args.step, Count, "--step")
-    for path in args.data:
+    paths = [checked_url(path, "--data") for path in args.data]
+    for path in paths:
         find_path(path, "--data")
     load_plug_ins(args.plugins)
     if args.json:  # so that standard output holds nothing else
         logging.getLogger("megatron_pp").setLevel(logging.WARNING)
-    data = data_of_step(args.run_dir, args.step, args.data)
+    data = data_of_step(args.run_dir, args.step, paths)
     for line in (_as_json if args.json else _as_text)(data, args.step):
-        print_safely(line, sys.stdout)
+        print_verbatim(line, sys.stdout)  # a URL in a document is part of what was trained on
 
 
 def _as_json(data: StepData, step: int) -> Iterator[str]:

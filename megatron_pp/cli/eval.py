@@ -21,6 +21,7 @@ from megatron_pp.scoring.scores import score_checkpoint
 from megatron_pp.scoring.settings import layout_of, settings_of
 from megatron_pp.train.terminal import log_to_terminal
 from megatron_pp.train.watchdog import Watchdog, collective_timeout
+from megatron_pp.urls import checked_url, without_credentials
 
 logger = logging.getLogger(__name__)
 
@@ -118,8 +119,9 @@ def _options(args: argparse.Namespace) -> Options:
         )
     data: dict[str, list[str]] = {}
     for typed in args.data or ():
-        named = None if os.path.exists(typed) else re.fullmatch(r"([\w.-]+)=(.+)", typed)
-        data.setdefault(named[1] if named else typed, []).append(named[2] if named else typed)
+        named = None if os.path.exists(typed) else re.fullmatch(r"([\w.-]+)=(.+)", typed, re.DOTALL)
+        path = checked_url(named[2] if named else typed, "--data")
+        data.setdefault(named[1] if named else without_credentials(path), []).append(path)
     tasks = TaskOptions(*(getattr(args, name) for name in TaskOptions._fields)) if args.tasks else None
     return Options(data, args.max_sequences, tasks)
 

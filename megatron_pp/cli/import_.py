@@ -25,7 +25,7 @@ from megatron_pp.config.moe import MOE_TRAINING_KEYS
 from megatron_pp.config.overrides import apply_overrides
 from megatron_pp.config.rope import RopeScalingConfig
 from megatron_pp.config.schema import checked, flatten
-from megatron_pp.config.short_keys import full_key
+from megatron_pp.config.short_keys import full_key, require_override
 from megatron_pp.data.encoding import usual_stop_ids
 from megatron_pp.data.tokenizer import load_tokenizer
 from megatron_pp.errors import CheckpointError, ConfigError
@@ -56,6 +56,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _argument(text: str) -> tuple[str, Any]:
+    if "://" in text:
+        raise argparse.ArgumentTypeError("no argument that describes a model holds a URL; drop it")
     name, equals, value = text.partition("=")
     try:
         if equals:
@@ -85,6 +87,8 @@ def run(args: argparse.Namespace) -> None:
 
 def _model_cfg(args: argparse.Namespace, folder: MegatronFolder, saved: SavedArguments) -> MegatronPPModelConfig:
     """The saved arguments, then a config or a recipe, then the overrides."""
+    for override in args.overrides:
+        require_override(override)
     overridden = {full_key(Experiment, override) for override in args.overrides}
     for key in overridden:
         if key.removeprefix("model_cfg.").partition(".")[0] not in _OF_THE_MODEL:

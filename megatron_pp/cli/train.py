@@ -3,6 +3,7 @@
 import argparse
 
 from megatron_pp import lm_trainer
+from megatron_pp.cli.parser import Parser
 from megatron_pp.launch.recipes import (
     add_plugins_argument,
     as_if_run,
@@ -23,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     path = find_recipe(args.recipe)
-    parser = argparse.ArgumentParser("megatron-pp train", add_help=False, allow_abbrev=False)
+    parser = Parser("megatron-pp train", add_help=False, allow_abbrev=False)
     add_plugins_argument(parser)
     after_recipe, arguments = parser.parse_known_args(args.arguments)
     load_plug_ins([*args.plugins, *after_recipe.plugins])

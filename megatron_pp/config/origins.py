@@ -60,6 +60,9 @@ class Section(metaclass=_NotesItsArguments):
         if name != "_notes" and hasattr(self, "_notes"):  # it has none until its constructor returns
             note(self, name, "user")
 
+    def check_as_given(self) -> None:
+        """`checked` calls this on its copy of an instance, and not on what it reads from a file, which must open."""
+
     @property
     def _copy_of(self) -> "Section":
         return self

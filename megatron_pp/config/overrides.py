@@ -17,7 +17,7 @@ from megatron_pp.config.auto import pin_typed
 from megatron_pp.config.fields import field_types
 from megatron_pp.config.limits import MAX_YAML_NODES
 from megatron_pp.config.optim import SCHEDULE_KEYS_IN_TOKENS
-from megatron_pp.config.origins import fill, note, with_origins_of, without_constructor
+from megatron_pp.config.origins import Section, fill, note, with_origins_of, without_constructor
 from megatron_pp.config.plugins import MissingPlugIn, PlugIn, plug_in_of, require_plug_ins, require_well_formed
 from megatron_pp.config.schema import (
     checked,
@@ -32,8 +32,10 @@ from megatron_pp.config.schema import (
     values_of,
     walk,
 )
-from megatron_pp.config.short_keys import full_key, keys_ending_as, spelling, words_of
+from megatron_pp.config.short_keys import full_key, keys_ending_as, require_override, spelling, words_of
+from megatron_pp.config.url_keys import require_whole_urls, with_checked_urls
 from megatron_pp.errors import ConfigError
+from megatron_pp.urls import argument_without_credentials
 
 logger = logging.getLogger(__name__)
 
@@ -54,12 +56,8 @@ def apply_overrides(config: Config, overrides: Iterable[str]) -> Config:
     config, overrides = copy.deepcopy(config), list(overrides)
     typed_keys: set[str] = set()
     for number, override in enumerate(overrides):
-        _, equals, text = override.partition("=")
-        if not equals:
-            raise ConfigError(
-                f"{override!r} is not an override; write key=value with no spaces, "
-                "as in trainer_cfg.train_iters=100, or see --help"
-            )
+        require_override(override)
+        text = override.partition("=")[2]
         if name := validation_set_in(config, override):
             _set_validation_set(config.data_cfg, name, text)  # type: ignore[attr-defined]
             continue
@@ -83,7 +81,10 @@ def validation_set_in(root: Any, override: str) -> str | None:
 
 def _set_validation_set(data_cfg: Any, name: str, text: str) -> None:
     """None removes it."""
-    paths = _parse(f"data_cfg.validation.{name}", text, list[str] | None, is_paths=True)
+    key = f"data_cfg.validation.{name}"
+    paths = _parse(key, text, list[str] | None, is_paths=True)
+    require_whole_urls(paths, text, key)
+    paths = with_checked_urls(paths, key)
     sets = (data_cfg.validation or {}) | {name: paths}
     data_cfg.validation = {name: paths for name, paths in sets.items() if paths is not None} or None
 
@@ -120,6 +121,7 @@ def _set(config: Any, key: str, text: str) -> None:
         section = _get(section, name)
     annotation, current = _type_at(section, annotation, leaf), _get(section, leaf)
     value = _parse(key, text, annotation)
+    require_whole_urls(value, text, key)
     if plug_in_type(annotation):
         value = _chosen_plug_in(value, current, annotation, key)
     elif isinstance(value, list) and plug_in_type(item_type(annotation)):
@@ -130,7 +132,7 @@ def _set(config: Any, key: str, text: str) -> None:
         value = convert_field(type(section), leaf, value, key)
     else:
         value = convert(value, annotation, key)
-    _put(section, leaf, value)
+    _put(section, leaf, with_checked_urls(value, key) if isinstance(section, Section) else value)
     note(section, leaf, "override")
 
 
@@ -269,12 +271,13 @@ def _yaml(key: str, text: str) -> Any:
             resolve=False,
         )
     except Exception as error:  # YAML and omegaconf raise unrelated families of errors
-        raise _unreadable(key, text) from error
+        raise _unreadable(key, text) from (None if "://" in text else error)  # which may quote credentials
     assert isinstance(parsed, dict)
     return parsed["value"]
 
 
 def _unreadable(key: str, text: str) -> ConfigError:
+    text = argument_without_credentials(text)
     return ConfigError(
         f"cannot read {key}={text[:200]}{'...' if text[200:] else ''}; close every bracket and quote, and put the "
         f"whole override in single quotes if it has spaces, as in '{key}=[a, b]'"

@@ -15,11 +15,13 @@ from typing import Annotated, Any, Literal, NamedTuple, TypeVar, cast
 import msgspec
 from msgspec import Meta
 
+from megatron_pp.config import origins
 from megatron_pp.config.dtypes import DTypeName, dtype_name
 from megatron_pp.config.fields import field_docs, field_types
 from megatron_pp.config.origins import with_origins_of
 from megatron_pp.config.plugins import MissingPlugIn, PlugIn, kind_of, plug_in_of, require_well_formed
 from megatron_pp.errors import ConfigError, MegatronPPError
+from megatron_pp.urls import argument_without_credentials, without_credentials
 
 Section = TypeVar("Section")
 
@@ -137,7 +139,7 @@ def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 
 def unknown_key(key: str, root: Any, prefix: str = "") -> ConfigError:
     """`root` is a dataclass or an instance, and stands at `prefix`."""
-    known = [entry.name for entry in walk(root, prefix)]
+    key, known = argument_without_credentials(key), [entry.name for entry in walk(root, prefix)]
     if not known:
         return ConfigError(f"unknown key {key}; {prefix.removesuffix('.')} has no fields, so remove it")
     wanted = key.lower().replace("-", "_")
@@ -164,7 +166,7 @@ def checked(section: type[Section], values: Section | Mapping[str, Any], key: st
     hints = field_types(section)
     if not isinstance(values, Mapping):
         raise ConfigError(
-            f"{key or 'the config'} must be a {section.__name__}, not {values!r}; "
+            f"{key or 'the config'} must be a {section.__name__}, not {without_credentials(values)!r}; "
             f"set its keys, as in {prefix}{next(iter(hints), 'KEY')}=..."
         )
     for name in values:
@@ -174,6 +176,8 @@ def checked(section: type[Section], values: Section | Mapping[str, Any], key: st
     for name in attributes:  # what the class does not set itself is a mistyped assignment
         if not (name.startswith("_") or name in vars(result) or (_is_users(section) and hasattr(section, name))):
             raise unknown_key(f"{prefix}{name}", section, prefix)
+    if isinstance(source, origins.Section) and isinstance(result, origins.Section):
+        result.check_as_given()
     return with_origins_of(source, result) if is_section(source) else result
 
 
@@ -190,7 +194,11 @@ def _choose_plug_in(kind: type[PlugIn], value: Any, key: str) -> tuple[type[Plug
     else:
         cls = type(value)
     if not issubclass(cls, kind | MissingPlugIn):
-        found = f"the {kind_of(cls).__name__} {cls.__name__}" if issubclass(cls, PlugIn) else repr(value)
+        found = (
+            f"the {kind_of(cls).__name__} {cls.__name__}"
+            if issubclass(cls, PlugIn)
+            else repr(without_credentials(value))
+        )
         raise ConfigError(f"{key} must be a {kind.__name__}, not {found}; use a subclass of {kind.__name__}")
     require_well_formed(cls, key)
     return cls, value
@@ -244,12 +252,13 @@ def convert(value: Any, annotation: Any, key: str) -> Any:
             for choice in args:
                 if spell(str(choice)) == spell(spelled):
                     return choice
-        raise ConfigError(f"{key}={value} is not supported; use {one_of(args)}")
+        raise ConfigError(f"{key}={without_credentials(value)} is not supported; use {one_of(args)}")
     if origin in (list, tuple):
         return _convert_sequence(value, annotation, key)
     if origin is dict and (not args or args[0] is str):
         if not isinstance(value, Mapping) or not all(isinstance(name, str) for name in value):
-            raise ConfigError(f"{key} must map names to values, not {value!r}; write it as in '{key}={{a: 1, b: 2}}'")
+            problem = f"{key} must map names to values, not {without_credentials(value)!r}"
+            raise ConfigError(problem, advice=f"write it as in '{key}={{a: 1, b: 2}}'")
         return {name: convert(item, args[1] if args else Any, f"{key}[{name}]") for name, item in value.items()}
     return _convert_scalar(value, annotation, key)
 
@@ -268,7 +277,8 @@ def _convert_sequence(value: Any, annotation: Any, key: str) -> Sequence[Any]:
     if isinstance(value, str) and typing.get_origin(item_type(annotation)) is Literal:
         value = [value]  # one of a few fixed words cannot be mistaken for a list
     if isinstance(value, str) or not isinstance(value, Sequence):
-        raise ConfigError(f"{key} must be a list, not {value!r}; write it in brackets, as in [a,b]")
+        problem = f"{key} must be a list, not {without_credentials(value)!r}"
+        raise ConfigError(problem, advice="write it in brackets, as in [a,b]")
     if container is tuple and args and ... not in args and len(value) != len(args):
         raise ConfigError(f"{key} must have {len(args)} items, not {len(value)}; it is a {annotation}")
     place = "{}.{}" if _dataclass_type(item_type(annotation)) else "{}[{}]"  # only the first can be overridden
@@ -282,7 +292,7 @@ def _convert_scalar(value: Any, annotation: Any, key: str) -> Any:
         name = kind.__name__ if isinstance(kind, type) else kind
         advice = "str" if isinstance(kind, type) and issubclass(kind, os.PathLike) else _STORABLE
         raise ConfigError(f"{key} is declared as {name}, which config.yaml cannot store; declare it as {advice}")
-    complaint = f"{key} must be {_WANTED[kind]}, not {value!r}"
+    complaint = f"{key} must be {_WANTED[kind]}, not {without_credentials(value)!r}"
     try:
         value = msgspec.convert(msgspec.to_builtins(value, enc_hook=_as_builtin), kind, strict=False)
         if value == "":
@@ -294,7 +304,8 @@ def _convert_scalar(value: Any, annotation: Any, key: str) -> Any:
         msgspec.json.encode(value)  # as config.yaml will be
         return msgspec.convert(value, annotation)
     except UnicodeEncodeError:
-        raise ConfigError(f"{key}={value!a} is not UTF-8; rename the file or folder, or link to it") from None
+        problem = f"{key}={without_credentials(value)!a} is not UTF-8"
+        raise ConfigError(problem, advice="rename the file or folder, or link to it") from None
     except (msgspec.ValidationError, TypeError):
         raise ConfigError(complaint) from None
 

@@ -18,6 +18,9 @@ from megatron_pp.config.schema import (
     walk,
 )
 from megatron_pp.errors import ConfigError
+from megatron_pp.urls import argument_without_credentials
+
+_ADVICE = "write key=value with no spaces, as in trainer_cfg.train_iters=100, or see --help"
 
 
 def spelling(word: object) -> str:
@@ -27,6 +30,13 @@ def spelling(word: object) -> str:
 def words_of(override: str) -> list[str]:
     """Returns the parts of an override's key."""
     return spelling(override.partition("=")[0].strip().removeprefix("--")).split(".")
+
+
+def require_override(override: str, advice: str = _ADVICE) -> None:
+    """Refuses an argument with no key. The `=` of a URL is in its credentials."""
+    key, equals, _ = override.partition("=")
+    if not equals or "://" in key:
+        raise ConfigError(f"{argument_without_credentials(override)!r} is not an override", advice=advice)
 
 
 def full_key(root: Any, override: str, named_later: Collection[str] = ()) -> str:

@@ -17,12 +17,13 @@ from megatron_pp.config.origins import Section
 from megatron_pp.config.plugins import require_plug_ins
 from megatron_pp.config.schema import checked, divisors, one_of
 from megatron_pp.config.trainer import TrainerConfig
+from megatron_pp.config.url_keys import with_checked_urls
 from megatron_pp.errors import ConfigError
 from megatron_pp.experiment.model import resolve_model
 from megatron_pp.experiment.moved_run import current_output_dir
 from megatron_pp.experiment.timetable import Batching, Past, Timetable, ramp_key
 from megatron_pp.experiment.yaml_file import read_yaml, yaml_of
-from megatron_pp.urls import without_credentials
+from megatron_pp.urls import require_no_url, without_credentials
 
 
 @dataclass
@@ -41,6 +42,9 @@ class Experiment(Section):
     """When the run saves, and what it starts from."""
     monitor_cfg: MonitorConfig = field(default_factory=MonitorConfig)
     """Curves and warnings."""
+
+    def check_as_given(self) -> None:
+        with_checked_urls(self)
 
     def resolved(self, world_size: int = 1, saved: MegatronPPModelConfig | None = None) -> "Experiment":
         """A copy checked for a job of `world_size` processes, with derived defaults filled in.
@@ -188,6 +192,7 @@ class Experiment(Section):
 
         In a run that was copied or moved, `output_dir` becomes the folder that the file is in now.
         """
+        require_no_url(path, "Experiment.from_yaml")
         values = read_yaml(Path(path), cls)
         try:
             exp = checked(cls, values)

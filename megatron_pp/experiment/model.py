@@ -8,6 +8,7 @@ from megatron_pp.config.moe import MOE_TRAINING_KEYS
 from megatron_pp.config.origins import fill, is_open
 from megatron_pp.config.plugins import require_plug_ins
 from megatron_pp.config.schema import checked
+from megatron_pp.config.url_keys import with_checked_urls
 from megatron_pp.errors import ConfigError
 from megatron_pp.experiment.outside_modules import require_sound_modules
 from megatron_pp.experiment.starting_weights import follow_adapter, require_honoured, with_pretrained
@@ -27,7 +28,7 @@ def resolve_model(asked: MegatronPPModelConfig, saved: MegatronPPModelConfig | N
 
     What `pretrained` and `lora.adapter` set is taken from `saved` if that names the same, so their files may be gone.
     """
-    cfg = asked = checked(MegatronPPModelConfig, asked, "model_cfg")
+    cfg = asked = with_checked_urls(checked(MegatronPPModelConfig, asked, "model_cfg"), "model_cfg")
     require_plug_ins(cfg, "model_cfg")
     if cfg.pretrained is not None:
         cfg = with_pretrained(cfg, saved)

@@ -11,7 +11,9 @@ from omegaconf import OmegaConf
 from megatron_pp.config.fields import field_types
 from megatron_pp.config.limits import MAX_YAML_NODES
 from megatron_pp.config.schema import item_type, plug_in_type, section_type, split_optional
+from megatron_pp.config.url_keys import require_whole_urls
 from megatron_pp.errors import ConfigError
+from megatron_pp.urls import ENCODING_ADVICE, argument_without_credentials
 
 CONFIG_FORMAT_VERSION = 1
 
@@ -23,11 +25,17 @@ def yaml_of(values: dict[str, Any]) -> str:
 
 def read_yaml(path: Path, root: type) -> dict[str, Any]:
     """The values for the dataclass `root`. As in an override, None without quotes unsets a key."""
+    text = ""
     try:
-        values = OmegaConf.to_container(OmegaConf.load(path, max_yaml_expanded_nodes=MAX_YAML_NODES), resolve=True)
-        scalars = [token for token in yaml.scan(path.read_bytes()) if isinstance(token, yaml.ScalarToken)]
+        text = path.read_text(encoding="utf-8", errors="replace")
+        loaded = OmegaConf.load(path, max_yaml_expanded_nodes=MAX_YAML_NODES)
+        values = OmegaConf.to_container(loaded, resolve=True)
+        scalars = [token for token in yaml.scan(text) if isinstance(token, yaml.ScalarToken)]
     except Exception as error:  # the file system, YAML and omegaconf raise unrelated families of errors
+        if argument_without_credentials(text) != text:
+            raise _unreadable(path, error) from None
         raise ConfigError(f"cannot read {path}: {' '.join(str(error).split())}") from error
+    require_whole_urls(OmegaConf.to_container(loaded), text, str(path))
     if not isinstance(values, dict) or not values:
         raise ConfigError(f"{path} is not a config; it must map section names such as model_cfg to their keys")
     version = values.pop("format_version", CONFIG_FORMAT_VERSION)
@@ -37,6 +45,19 @@ def read_yaml(path: Path, root: type) -> dict[str, Any]:
         )
     bare_nones = {(a.value, b.value) for a, b in itertools.pairwise(scalars) if b.plain and b.value.lower() == "none"}
     return _with_unset(values, root, bare_nones)
+
+
+def _unreadable(path: Path, error: Exception) -> ConfigError:
+    """Tells only the place, since the error of a file with credentials may quote a piece of them."""
+    if isinstance(error, yaml.MarkedYAMLError) and error.problem_mark:
+        path_and_place = f"{path}, line {error.problem_mark.line + 1}"
+    else:
+        key = getattr(error, "full_key", None)
+        path_and_place = f"{path}, key {key}" if key else str(path)
+    return ConfigError(
+        f"cannot read {path_and_place} ({type(error).__name__})",
+        advice=f"correct it. If a URL is there, put it in quotes, and {ENCODING_ADVICE}",
+    )
 
 
 def _with_unset(value: Any, annotation: Any, bare_nones: set[tuple[str, str]]) -> Any:

@@ -16,6 +16,7 @@ from megatron_pp.config.plugins import PlugIn
 from megatron_pp.config.schema import one_of
 from megatron_pp.errors import ConfigError, MegatronPPError
 from megatron_pp.experiment.experiment import Experiment
+from megatron_pp.urls import local_path, require_no_url
 
 _PACKAGE = Path(__file__).parent.parent
 _CONFIG_SUFFIXES = (".yaml", ".yml")
@@ -33,7 +34,7 @@ def builtin_recipes() -> dict[str, Path]:
 
 def find_recipe(name_or_path: str) -> Path:
     """A file of that name wins over a built-in recipe."""
-    path, builtin = Path(name_or_path).expanduser(), builtin_recipes()
+    path, builtin = local_path(name_or_path, "the recipe"), builtin_recipes()
     try:
         is_file, is_folder = path.is_file(), path.is_dir()
     except OSError as error:
@@ -70,6 +71,7 @@ def add_plugins_argument(parser: argparse.ArgumentParser) -> None:
 
 
 def find_plug_ins(name_or_path: str) -> Path:
+    require_no_url(name_or_path, "--plugins")
     try:
         if (path := find_recipe(name_or_path)).suffix == ".py":
             return path

@@ -4,6 +4,7 @@ import contextlib
 import io
 import json
 import math
+import re
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -16,6 +17,7 @@ from rich.text import Text
 
 from megatron_pp.errors import ConfigError
 from megatron_pp.storage.files import write_atomically
+from megatron_pp.urls import without_credentials
 
 SCORES_FORMAT_VERSION = 1
 
@@ -28,13 +30,27 @@ def require_writable(file: Path) -> None:
     with _explaining_write_errors(file):
         if file.is_dir():
             raise ConfigError(f"--output {file} is a folder; name a file, such as scores.json")
+        if file.exists() and not _is_empty_or_scores(file):
+            raise ConfigError(f"--output {file} exists, and holds no scores", advice="name a new file")
         file.parent.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=file.parent).close()
+
+
+def _is_empty_or_scores(file: Path) -> bool:
+    """Only the start is read, since a slip may name a corpus. Scores begin with their version and their checkpoint."""
+    if not file.is_file():
+        return False
+    with file.open("rb") as content:
+        return re.match(rb'\Z|\{\s*"format_version": \d+,\s*"checkpoint":', content.read(100)) is not None
 
 
 def write_scores(file: Path, scores: dict[str, Any]) -> None:
     with _explaining_write_errors(file):
         content = _as_json({"format_version": SCORES_FORMAT_VERSION, **scores})
+        samples = content.get("tasks", {}).get("samples")
+        content = without_credentials(content)
+        if samples:  # a URL in a document is part of what was scored
+            content["tasks"]["samples"] = samples
         write_atomically(file, json.dumps(content, indent=1, allow_nan=False) + "\n")
 
 

@@ -13,7 +13,7 @@ from megatron_pp.config.overrides import apply_overrides, validation_set_in
 from megatron_pp.config.parallel import ParallelConfig
 from megatron_pp.config.plugins import require_plug_ins
 from megatron_pp.config.schema import checked
-from megatron_pp.config.short_keys import full_key
+from megatron_pp.config.short_keys import full_key, require_override
 from megatron_pp.data.corpus import PlannedPhase
 from megatron_pp.data.history import History
 from megatron_pp.errors import ConfigError
@@ -21,6 +21,7 @@ from megatron_pp.experiment.experiment import Experiment
 from megatron_pp.experiment.model import resolve_model
 from megatron_pp.scoring.options import Subject
 from megatron_pp.train.resume import past_of, saved_history, saved_position
+from megatron_pp.urls import argument_without_credentials
 
 _SEQ_LEN = "data_cfg.seq_len"
 _OF_THE_MODEL = (
@@ -70,7 +71,7 @@ def layout_of(overrides: Sequence[str], subjects: Sequence[Subject]) -> Parallel
             is_of_others = re.fullmatch(_KEYS_WITH_AN_EFFECT["own"], key)
             beside = f" with {' and '.join(f'--{subject}' for subject in subjects)}" if is_of_others else ""
             raise ConfigError(
-                f"`eval`{beside} has no use for {key}; drop {override}. "
+                f"`eval`{beside} has no use for {key}; drop {argument_without_credentials(override)}. "
                 "Overrides set the layout, the precision, compilation, micro_batch_size and seq_len"
             )
     of_layout = [it for it, key in zip(overrides, keys, strict=True) if key.startswith("model_cfg.parallel.")]
@@ -84,8 +85,7 @@ def layout_of(overrides: Sequence[str], subjects: Sequence[Subject]) -> Parallel
 
 
 def _key_of(override: str) -> str:
-    if "=" not in override:
-        raise ConfigError(f"{override!r} is not an override; write key=value, as in pp=2, and name one run")
+    require_override(override, "write key=value, as in pp=2, and name one run")
     return "data_cfg.validation" if validation_set_in(Experiment, override) else full_key(Experiment, override)
 
 

@@ -8,13 +8,18 @@ import sys
 from collections.abc import Iterator
 from typing import TextIO
 
-from megatron_pp.urls import without_credentials
+from megatron_pp.urls import redacted
 
 
 def print_safely(text: str, stream: TextIO) -> None:
     """No URL keeps its credentials, and a stream that fails does not end the run."""
+    print_verbatim(redacted(text), stream)
+
+
+def print_verbatim(text: str, stream: TextIO) -> None:
+    """A stream that fails does not end the run."""
     try:
-        print(without_credentials(text), file=stream, flush=True)
+        print(text, file=stream, flush=True)
     except BrokenPipeError:  # Ctrl-C also ends a `| tee`, and the run has yet to save
         with open(os.devnull, "w") as nowhere:
             os.dup2(nowhere.fileno(), stream.fileno())

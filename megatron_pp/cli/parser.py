@@ -1,0 +1,49 @@
+"""An argument parser that refuses a URL where none belongs, and whose errors show no credentials."""
+
+import argparse
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+from megatron_pp.errors import ConfigError
+from megatron_pp.urls import argument_without_credentials, is_url, require_no_url
+
+_MAY_START_WITH_A_URL = {
+    *("overrides", "arguments", "data"),  # these are checked where they are read
+    *("prompt", "text_key", "prompt_key", "response_key", "container"),  # these are no paths
+}
+
+
+class Parser(argparse.ArgumentParser):
+    """Every argument refuses a URL unless it is listed above, so a new one is safe by itself."""
+
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        self._typed = list(sys.argv[1:] if args is None else args)
+        for action in self._actions:
+            if action.dest not in _MAY_START_WITH_A_URL and action.nargs not in (0, argparse.PARSER):
+                action.type = _refusing_urls(action.type if callable(action.type) else str)
+        return super().parse_known_args(self._typed, namespace)
+
+    def error(self, message: str) -> NoReturn:
+        """argparse quotes an argument as it is or by its `repr`, and it may have dropped a flag from its start."""
+        for argument in sorted(self._typed, key=len, reverse=True):
+            shown = argument_without_credentials(argument).partition("://")[2]
+            for spelling in (repr(argument)[1:-1], argument) if "://" in argument else ():
+                message = message.replace(spelling[spelling.index("://") :], f"://{shown}")
+        super().error(message)
+
+
+def _refusing_urls(convert: Callable[[str], Any]) -> Callable[[str], Any]:
+    """The check comes before `convert`, since a Path or a list of names no longer shows that it was a URL."""
+
+    @functools.wraps(convert, updated=())  # argparse's message about a bad value has the name of its type
+    def checked(text: str) -> Any:
+        if is_url(text.strip()):
+            try:
+                require_no_url(text, "it")
+            except ConfigError as error:
+                raise argparse.ArgumentTypeError(str(error)) from None
+        return convert(text)
+
+    return checked
