@@ -2,8 +2,13 @@
 
 # ruff: noqa: F811 (fixtures are imported)
 
+import http.server
+import io
 import os
 import random
+import shutil
+import ssl
+import subprocess
 import threading
 from types import SimpleNamespace
 
@@ -210,3 +215,44 @@ def test_no_key_is_a_glob_a_query_or_a_fragment(s3, tmp_path):
     assert_no_path_is_a_glob(s3.url, tmp_path)
     with pytest.raises(StoreRefusedError, match="names a version of one file"):
         Store(s3.url("run?versionId=1"), "mirror").write("a", b"")
+
+
+def dechunked(stream):
+    content = b""
+    while size := int(stream.readline(), 16):
+        content += stream.read(size)
+        stream.readline()
+    while stream.readline().strip():  # the trailers
+        pass
+    return content
+
+
+@pytest.mark.skipif(not shutil.which("openssl"), reason="needs openssl")
+def test_over_tls_a_body_in_chunks_arrives_whole_and_can_be_sent_again(s3, tmp_path, monkeypatch):
+    """Only over TLS does botocore send chunks inside chunks, as AWS expects. The tests' S3 server cannot read those."""
+    bodies = []
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        protocol_version = "HTTP/1.1"
+
+        def do_PUT(self):
+            bodies.append(dechunked(io.BytesIO(dechunked(self.rfile))))
+            self.send_response(500 if len(bodies) == 1 else 200)
+            self.send_header("Content-Length", "0")
+            self.end_headers()
+
+    key, certificate = tmp_path / "key", tmp_path / "certificate"
+    command = ["openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-keyout", key, "-out", certificate]
+    subprocess.run([*command, "-subj", "/CN=test", "-addext", "subjectAltName=IP:127.0.0.1"], check=True)
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain(certificate, key)
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.socket = context.wrap_socket(server.socket, server_side=True)
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        monkeypatch.setenv("AWS_ENDPOINT_URL_S3", f"https://127.0.0.1:{server.server_port}")
+        monkeypatch.setenv("AWS_CA_BUNDLE", str(certificate))
+        try:
+            Store(s3.url("run"), "mirror").write("a", CONTENT * 1000)
+        finally:
+            server.shutdown()
+    assert bodies == [CONTENT * 1000] * 2

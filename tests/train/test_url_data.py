@@ -15,8 +15,9 @@ import torch.distributed as dist
 
 from megatron_pp import Callback, TrainingStopped, cli, lm_trainer
 from megatron_pp.config.overrides import apply_overrides
-from megatron_pp.errors import StoreDownError
+from megatron_pp.errors import DataInStoreError, StoreDownError
 from tests.data.test_urls import cache, uneven, write_pair  # noqa: F401
+from tests.faulty_proxy import proxy  # noqa: F401
 from tests.helpers import assert_same_curve, command, curve, error_of, read_metrics, run, tiny_experiment
 from tests.long import long_case
 from tests.s3_server import ACCESS_KEY, BUCKET, SECRET_KEY, s3  # noqa: F401
@@ -112,6 +113,36 @@ def test_an_outage_that_stays_saves_and_stops_and_the_run_resumes_unbroken(s3, e
         lm_trainer.train(exp)
     s3.start()
     assert scores(run(exp)) == scores(run(experiment(s3.objects, "local", "eval_interval=16")))
+
+
+def test_credentials_that_expire_and_a_cut_reply_leave_the_curve_unbroken(s3, proxy, experiment, tmp_path):
+    def spoil():
+        proxy.spoil(1, "expired", persistent=True)
+        proxy.spoil(2, "cut", persistent=True)
+
+    lm_trainer.train(experiment(f"s3://{BUCKET}", "run"), callbacks=[After(1, spoil)])
+    assert len(proxy.spoiled) == 2
+    assert scores(read_metrics(tmp_path / "run")) == scores(run(experiment(s3.objects, "local")))
+
+
+def train_until_data_is_deleted(environment, exp, file):
+    """For ranks. Returns whether the error was known to be raised on all of them."""
+    with pytest.MonkeyPatch.context() as patch:
+        for name, value in environment.items():
+            patch.setenv(name, value)
+        with pytest.raises(DataInStoreError, match="was deleted while the run read it") as caught:
+            lm_trainer.train(exp, callbacks=[After(1, lambda: file.unlink(missing_ok=True))])
+    return caught.value.on_every_rank
+
+
+def test_a_file_that_is_deleted_under_a_run_ends_it_on_all_ranks_with_its_steps_saved(s3, experiment, tmp_path, ranks):
+    exp = experiment(f"s3://{BUCKET}", "run", "eval_interval=16", f"cache_dir={tmp_path}/cache")
+    content = (file := s3.objects / "code.bin").read_bytes()  # the data of steps 13 and on
+    assert ranks.run(2, train_until_data_is_deleted, s3.environment, exp, file) == [True] * 2
+    last = read_metrics(tmp_path / "run")[-1]["step"]
+    assert last >= 12 and [path.name for path in (tmp_path / "run" / "checkpoints").glob("step_*")] == [f"step_{last}"]
+    file.write_bytes(content)
+    assert_same_curve(run(exp), run(experiment(s3.objects, "local", "eval_interval=16")))
 
 
 def once_reads_have_ended(action):
