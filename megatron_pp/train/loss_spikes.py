@@ -111,7 +111,8 @@ class SpikeWatch:
     @property
     def is_up(self) -> bool:
         """Whether the run is in a spike or a drift."""
-        is_drifting = self.drift_limit is not None and statistics.median(self.recent_losses) > self.drift_limit
+        recent, limit = self.recent_losses, self.drift_limit  # read once, since a saving thread may ask too
+        is_drifting = bool(recent) and limit is not None and statistics.median(recent) > limit
         return bool(self.high_steps) or is_drifting
 
     def observe(self, step: int, loss: float, sigmas: float) -> Spike | None:
