@@ -7,6 +7,7 @@ default folder again, and how a resume knows which weights the run started from 
 import contextlib
 import functools
 import os
+from collections.abc import Iterable
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -24,7 +25,7 @@ from megatron_pp.config.model import ARCHITECTURE_KEYS, PRETRAINED_KEY
 from megatron_pp.config.plugins import require_plug_ins
 from megatron_pp.config.schema import checked
 from megatron_pp.data.content import Content, read_content
-from megatron_pp.data.history import content_of
+from megatron_pp.data.history import History, content_of
 from megatron_pp.errors import ConfigError, MegatronPPError
 from megatron_pp.experiment.experiment import Experiment
 from megatron_pp.experiment.starting_weights import pretrained_balancing, without_replaced_positions
@@ -170,13 +171,7 @@ class Asked:
         history = saved_history(checkpoint) if checkpoint else None
         if history is None or not history.phases:
             return True
-        sources = {key: history.sources[key] for key, *_ in history.phases[-1].shares()}
-        theirs = {
-            file
-            for key, source in sources.items()
-            if BUILTIN_CORPUS not in (source.path, source.name)
-            for file in source.files or [content_of(key)]
-        }
+        theirs = file_ids_of(history, [key for key, *_ in history.phases[-1].shares()])
         for phase in self.exp.data_cfg.by_phase():
             contents = [self.read_content(path) for path in phase.paths]
             if None in contents or theirs == {file for content in contents if content for file in content.ids}:
@@ -220,6 +215,17 @@ class Asked:
             elif PRETRAINED_KEY in self.names:
                 identity.parents_balancing = pretrained_balancing(self.names[PRETRAINED_KEY])
         return msgspec.structs.replace(identity, slurm_job=os.environ.get("SLURM_JOB_ID"))
+
+
+def file_ids_of(history: History, source_keys: Iterable[str]) -> set[str]:
+    """Returns the ids of the files that those sources of a run's data have, as `Content.ids` gives them."""
+    sources = {key: history.sources[key] for key in source_keys}
+    return {
+        file
+        for key, source in sources.items()
+        if BUILTIN_CORPUS not in (source.path, source.name)
+        for file in source.files or [content_of(key)]
+    }
 
 
 def peek_named(name: str, key: str) -> Checkpoint | None:

@@ -15,7 +15,6 @@ from megatron_pp.packed_model import PackedModel
 from megatron_pp.storage.retry import is_transient
 from megatron_pp.train.callbacks import Callback, Callbacks, Run
 from megatron_pp.train.compile_cache import CompileCache
-from megatron_pp.train.fallbacks import needs_a_fallback, set_unchecked_aside
 from megatron_pp.train.identity import Identity
 from megatron_pp.train.joint_retry import retried_together
 from megatron_pp.train.ledger import Ledger
@@ -23,6 +22,7 @@ from megatron_pp.train.loss import RunLoss
 from megatron_pp.train.loss_changes import optim_id
 from megatron_pp.train.loss_spikes import Rollback, Spike, SpikeWatch
 from megatron_pp.train.metrics import Update
+from megatron_pp.train.retention import needs_a_fallback
 from megatron_pp.train.rollback import continue_the_watch, go_back, with_recorded_rollbacks
 from megatron_pp.train.run_data import NamedSets, RunData
 from megatron_pp.train.run_model import ModelMaker, schedule_of_run
@@ -31,6 +31,7 @@ from megatron_pp.train.spike_rules import rollback_for
 from megatron_pp.train.start import Start, trust_the_start
 from megatron_pp.train.steps import Steps
 from megatron_pp.train.stopping import Reason
+from megatron_pp.train.suspects import set_unchecked_aside
 
 logger = logging.getLogger(__name__)
 

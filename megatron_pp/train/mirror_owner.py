@@ -18,7 +18,7 @@ from megatron_pp.config.schema import first_few
 from megatron_pp.errors import ConfigError, StoreRefusedError
 from megatron_pp.experiment.moved_run import STARTED_AS_FILE
 from megatron_pp.storage.store import Store
-from megatron_pp.train.identity import WEIGHTS_KEYS, Asked, Identity, Input, input_names, saved_identity
+from megatron_pp.train.identity import WEIGHTS_KEYS, Asked, Identity, Input, file_ids_of, input_names, saved_identity
 from megatron_pp.train.mirror_record import MIRROR_FILE, Claim, LocalRecord
 from megatron_pp.train.recorded_settings import changes_at_a_resume
 from megatron_pp.train.resume import saved_history
@@ -79,7 +79,7 @@ def _keys_unlike(asked: Asked, stored: dict[str, Any], identity: Identity, newes
     if keys := changes_at_a_resume(of_their_length, stored, identity) + sorted(ours.keys() ^ theirs.keys()):
         return keys  # so no file need be read
     history = saved_history(newest) if newest else None
-    trained_on = {file for source in history.sources.values() for file in source.files} if history else set()
+    trained_on = file_ids_of(history, history.sources) if history else set()
 
     def is_same(key: str) -> bool:
         if key in WEIGHTS_KEYS or ".paths." not in key:

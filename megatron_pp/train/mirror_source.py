@@ -24,12 +24,13 @@ from megatron_pp.experiment.experiment import Experiment
 from megatron_pp.experiment.moved_run import CONFIG_FILE
 from megatron_pp.storage.files import set_aside, write_atomically
 from megatron_pp.storage.store import Store
-from megatron_pp.train.fallbacks import SUSPECT_SUFFIX, fallback_steps, needs_a_fallback
 from megatron_pp.train.identity import Asked
 from megatron_pp.train.mirror_owner import require_apart, require_own_mirror
 from megatron_pp.train.mirror_record import MIRROR_FILE, Claim, LocalRecord, read_claim
 from megatron_pp.train.records import write_record
 from megatron_pp.train.resume import saved_position
+from megatron_pp.train.retention import fallback_steps, needs_a_fallback
+from megatron_pp.train.suspects import SUSPECT_SUFFIX
 from megatron_pp.tuning.choice import KERNELS_FOLDER
 
 logger = logging.getLogger(__name__)

@@ -27,7 +27,7 @@ from megatron_pp.checkpoint.history import (
     step_name,
     step_of,
 )
-from megatron_pp.checkpoint.manifest import Manifest, manifest_bytes_in
+from megatron_pp.checkpoint.manifest import MANIFEST_FILE, Manifest, manifest_bytes_in
 from megatron_pp.checkpoint.node_uploads import NodeUploads
 from megatron_pp.checkpoint.search import peek_checkpoint
 from megatron_pp.checkpoint.upload import Copy, MirroredCheckpoints, manifest_to_upload, pinned
@@ -237,7 +237,7 @@ class MirrorSync:
 
     def _prune(self) -> None:
         """A damaged copy stays, since a person may yet save something of it."""
-        local = set(saved_steps(self._root))
+        local = {step for step in saved_steps(self._root) if (step_folder(self._root, step) / MANIFEST_FILE).exists()}
         given_up = {step for step, copy in self._copies().items() if copy.is_incomplete}
         for step in sorted((self._expired_steps() | given_up) - local):
             self._remote.remove(step_name(step))

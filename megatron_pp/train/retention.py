@@ -18,9 +18,10 @@ from megatron_pp.checkpoint.history import ABANDONED_SUFFIX, Checkpoint, saved_s
 from megatron_pp.checkpoint.manifest import Manifest
 from megatron_pp.checkpoint.removal import remove_saved, tidy
 from megatron_pp.checkpoint.search import peek_checkpoint
+from megatron_pp.config.trainer import TrainerConfig
 from megatron_pp.experiment.experiment import Experiment
-from megatron_pp.train.fallbacks import fallback_steps, healthy_steps
 from megatron_pp.train.resume import KEEP_BROADCASTS, KEEP_CHECKPOINTS, Position, changed_settings, saved_position
+from megatron_pp.train.spike_rules import earliest_step_to_skip
 
 logger = logging.getLogger(__name__)
 
@@ -50,6 +51,44 @@ def expired_adapters(steps: Collection[int], position: Position, keep: int | Non
 
 def _older_than_kept(steps: Collection[int], keep: int | None) -> list[int]:
     return sorted(steps)[:-keep] if keep else []
+
+
+def needs_a_fallback(cfg: TrainerConfig) -> bool:
+    return bool(cfg.replay_interval or cfg.rollback_on_spike)
+
+
+def fallback_steps(steps: Collection[int], position: Position, cfg: TrainerConfig) -> set[int]:
+    """Returns those of `steps` that a run at `position` may go back to, and that must outlive `keep`."""
+
+    def newest_up_to(last: int) -> int:
+        return max((step for step in steps if step <= last), default=-1)
+
+    checked = newest_up_to(position.checked_step) if cfg.replay_interval else None
+    before_spike = newest_up_to(earliest_step_to_skip(position.spikes, position.step, cfg) - 1)
+    return {step for step in steps if step == checked or (cfg.rollback_on_spike and step >= before_spike)}
+
+
+def healthy_steps(steps: Collection[int], position: Position, cfg: TrainerConfig) -> set[int]:
+    """Returns those of `steps` that must stay because no later one is known to be healthy.
+
+    That is the newest healthy one, and the last before each rise of the loss that a change of data or settings hid.
+    """
+    watch = position.spikes
+    # No loss has vouched for the latest step. It gets the benefit of the doubt if the next could not, or never comes.
+    trusts_the_latest = not watch.is_up and (not watch.knows_the_noise or position.step >= cfg.train_iters)
+    latest = position.step if trusts_the_latest else watch.healthy_step
+    assert latest is not None
+
+    def newest_up_to(last: int) -> int | None:
+        earlier = [step for step in steps if step <= last]
+        outside_spikes = [step for step in earlier if not any(low <= step <= high for low, high in watch.past_spikes)]
+        return max(outside_spikes or earlier, default=None)
+
+    found = [newest_up_to(latest)]
+    for setback in watch.setbacks:  # if no checkpoint is old enough, the oldest is the best hope
+        before = newest_up_to(setback.healthy_step)
+        found.append(min(steps, default=None) if before is None else before)
+    return {step for step in found if step is not None}
 
 
 def may_delete_at_a_rollback(manifest: Manifest) -> bool:

@@ -28,9 +28,9 @@ def stop_at(step):
     return f"trainer_cfg.exit_at_iter={step}"
 
 
-def is_whole(folder):
+def is_whole(folder, manifest="manifest.json"):
     try:
-        files = json.loads((folder / "manifest.json").read_text())["files"]
+        files = json.loads((folder / manifest).read_text())["files"]
         return all(hashlib.sha256((folder / name).read_bytes()).hexdigest() == files[name]["sha256"] for name in files)
     except (FileNotFoundError, ValueError):
         return False

@@ -58,3 +58,13 @@ def test_a_branch_of_a_run_that_needed_no_reference_takes_the_weights_that_it_br
     parent = lm_trainer.train(plugged_experiment(tmp_path / "parent", "exit_at_iter=1", loss=CrossEntropy()))
     reference = reference_of(plugged_experiment(tmp_path / "run", f"branch_from={tmp_path / 'parent'}"))
     torch.testing.assert_close(weights_of(reference), weights_of(parent), rtol=0, atol=0)
+
+
+def test_a_lost_reference_comes_back_from_the_mirror_once_its_starting_weights_are_gone(tmp_path):
+    parent = lm_trainer.train(plugged_experiment(tmp_path / "parent", "exit_at_iter=1"))
+    settings = f"init_from={tmp_path / 'parent'}", f"mirror={tmp_path / 'mirror'}"
+    reference_of(plugged_experiment(tmp_path / "run", *settings, "exit_at_iter=1"))
+    for lost in ("parent", "run/checkpoints/reference"):
+        shutil.rmtree(tmp_path / lost)
+    reference = reference_of(plugged_experiment(tmp_path / "run", *settings))
+    torch.testing.assert_close(weights_of(reference), weights_of(parent), rtol=0, atol=0)
