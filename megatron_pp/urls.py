@@ -143,8 +143,12 @@ def _holds_a_url(text: str) -> bool:
 
 
 def _shown(text: str) -> str:
+    return argument_without_credentials(_with_both_slashes(text))
+
+
+def _with_both_slashes(text: str) -> str:
     start = _START_IN_A_PATH.match(text)
-    return argument_without_credentials(f"{start[0]}/{text[start.end() :]}" if start else text)
+    return f"{start[0]}/{text[start.end() :]}" if start else text
 
 
 def split_login(url: str) -> tuple[str, str, str]:
@@ -165,6 +169,8 @@ def without_credentials(value: Any) -> Any:
         return [without_credentials(item) for item in value]
     if type(value) is tuple:
         return tuple(without_credentials(item) for item in value)
+    if isinstance(value, str | Path) and _START_IN_A_PATH.match(text := str(value)):
+        return value if _shown(text) == _with_both_slashes(text) else _shown(text)
     if not isinstance(value, str) or "://" not in value:
         return value
     return argument_without_credentials(value) if "://" in value.split(maxsplit=1)[0] else redacted(value)

@@ -83,7 +83,7 @@ def _set_validation_set(data_cfg: Any, name: str, text: str) -> None:
     """None removes it."""
     key = f"data_cfg.validation.{name}"
     paths = _parse(key, text, list[str] | None, is_paths=True)
-    require_whole_urls(paths, text, key)
+    require_whole_urls(paths, text.replace("\n", " "), key)
     paths = with_checked_urls(paths, key)
     sets = (data_cfg.validation or {}) | {name: paths}
     data_cfg.validation = {name: paths for name, paths in sets.items() if paths is not None} or None
@@ -121,7 +121,7 @@ def _set(config: Any, key: str, text: str) -> None:
         section = _get(section, name)
     annotation, current = _type_at(section, annotation, leaf), _get(section, leaf)
     value = _parse(key, text, annotation)
-    require_whole_urls(value, text, key)
+    require_whole_urls(value, text.replace("\n", " "), key)
     if plug_in_type(annotation):
         value = _chosen_plug_in(value, current, annotation, key)
     elif isinstance(value, list) and plug_in_type(item_type(annotation)):

@@ -15,7 +15,8 @@ _TAKES_URLS = re.compile(
     r"data_cfg\.((phases\.\d+\.)?paths|validation\..+)|checkpoint_cfg\.(init_from|branch_from|mirror)"
 )
 _NAMES_A_FIELD = re.compile(r"data_cfg\.(text|prompt|response)_key")  # in JSON-LD, the name of a field is a URL
-_COMMA_BEFORE_AN_ITEM = re.compile(r"\s*,(?!\s*(\w+:\s|[]}]|['\"]?\Z))")
+_START_OF_AN_ITEM = re.compile(r"\s*(:\s|,(?!\s*([]}]|['\"]?\Z)))")
+"""A colon, or a comma that is followed by neither another URL nor the end of a list."""
 
 
 def with_checked_urls(value: Any, key: str = "") -> Any:
@@ -42,18 +43,19 @@ def with_checked_urls(value: Any, key: str = "") -> Any:
 
 
 def require_whole_urls(parsed: Any, text: str, where: str) -> None:
-    """Refuses a list or a mapping, `parsed` from `text`, whose commas may have cut a secret in two.
+    """Refuses a list or a mapping, `parsed` from `text`, whose commas or colons may have cut a secret in two.
 
-    The second part would pass for another item, and be shown and stored.
+    The second part would pass for another item, and be shown and stored. A URL is taken to end with its line.
     """
     if "@" not in text and "?" not in text:
         return
     next_url = re.compile(rf"\b({'|'.join(map(re.escape, fsspec.available_protocols()))})(://|::)|\n")
     for url in filter(is_url, _strings_in(parsed)):
-        for found in re.finditer(rf"(?<!['\"]){re.escape(url)}(?=\s*[],}}#])", text):
+        as_typed = r"\s+".join(map(re.escape, url.split()))  # YAML folds lines
+        for found in re.finditer(rf"(?<!['\"]){as_typed}(?=\s*([],}}#]|:\s))", text):
             after = next_url.split(text[found.end() :], maxsplit=1)[0]
-            may_cut_login = "@" in after and re.search(r"://[^/]*[:@]", url)
-            may_cut_query = re.search(r"\?[^/]*=", url) and _COMMA_BEFORE_AN_ITEM.match(after)
+            may_cut_login = "@" in after and re.search(r"://[^/]*[:@]", url + after[0])
+            may_cut_query = re.search(r"\?[^/]*=", url) and _START_OF_AN_ITEM.match(after)
             if may_cut_login or may_cut_query:
                 shown = argument_without_credentials(url + after)
                 raise ConfigError(

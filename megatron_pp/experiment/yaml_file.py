@@ -52,7 +52,7 @@ def _unreadable(path: Path, error: Exception) -> ConfigError:
     if isinstance(error, yaml.MarkedYAMLError) and error.problem_mark:
         path_and_place = f"{path}, line {error.problem_mark.line + 1}"
     else:
-        key = getattr(error, "full_key", None)
+        key = str(getattr(error, "full_key", None) or "").partition("://")[0]
         path_and_place = f"{path}, key {key}" if key else str(path)
     return ConfigError(
         f"cannot read {path_and_place} ({type(error).__name__})",

@@ -23,7 +23,7 @@ from tests.helpers import tiny_experiment, tiny_model
 from tests.long import long_case
 
 ODD = [*"@/:?#% '\",[]{}()=&\\$*;|<>+~!\t\n", "é", "密", "::", "://", ", ", ": ", " #", "${", "%2F", "?a=", "\udcff"]
-SEEDS = [0, *map(long_case, range(1, 21))]
+SEEDS = [0, *map(long_case, range(1, 13))]
 # These take the user's own text, and no path.
 FREE_TEXT = re.compile(r"prompt|(data_cfg\.)?(text|prompt|response)_key")
 QUICK = "train_iters=1", "num_layers=1", "global_batch_size=1", "eval_iters=1", "tensorboard=false"

@@ -91,6 +91,12 @@ def test_a_list_may_hold_urls_with_credentials_unless_a_comma_may_be_part_of_the
     assert "put it in quotes" in error_of(paths, "[https://me:12,34@host/a]")
 
 
+@pytest.mark.parametrize("url", ["s3://KEY: hidden@bucket/a", "s3://KEY:a: hidden@b/a", "https://host/a?sig=a: hidden"])
+def test_a_secret_that_yaml_cuts_at_a_colon_is_not_shown(url):
+    Path("recipe.yaml").write_text(f"data_cfg:\n  paths:\n  - {url}\n")
+    assert "put it in quotes" in (message := error_of(Experiment.from_yaml, "recipe.yaml")) and "hidden" not in message
+
+
 @pytest.mark.parametrize("key", ["output_dir", "cache_dir", "pretrained", "tokenizer", "lora.adapter"])
 @pytest.mark.parametrize("url", ["s3://k:s@bucket/a", str(Path("s3://k:s@bucket/a"))])
 def test_a_key_for_a_local_path_refuses_a_url(key, url):
