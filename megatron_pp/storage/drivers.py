@@ -68,9 +68,9 @@ class Driver:
         return Entry.of(self.fs.info(path))
 
     def listing(self, folder: str) -> dict[str, Facts]:
-        """Returns what is directly in the folder, by name, without the folder's own marker or links to elsewhere."""
-        found = ((facts["name"].rstrip("/").rpartition("/"), facts) for facts in self.fs.ls(folder, detail=True))
-        return {name: facts for (parent, _, name), facts in found if parent.strip("/") == folder.strip("/")}
+        """Returns what is directly in the folder, by name. `ls` also gives a folder's marker, or a file itself."""
+        found = {facts["name"].strip("/"): facts for facts in self.fs.ls(folder, detail=True)}
+        return {posixpath.basename(path): facts for path, facts in found.items() if path != folder.strip("/")}
 
     def files_under(self, folder: str) -> dict[str, Facts]:
         """fsspec's `find` would take a subfolder that it cannot read for an empty one."""
