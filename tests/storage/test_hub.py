@@ -13,6 +13,7 @@ from urllib.parse import unquote
 import fsspec
 import huggingface_hub
 import pytest
+from huggingface_hub import constants
 
 from megatron_pp.errors import HubError, StoreRefusedError
 from megatron_pp.hub import find_file
@@ -81,8 +82,8 @@ def hub(monkeypatch, tmp_path):
         stack.callback(server.shutdown)
         monkeypatch.setenv("no_proxy", "127.0.0.1")
         monkeypatch.setitem(fsspec.config.conf, "hf", {"endpoint": server.endpoint, "token": False})
-        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
-        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
         download = functools.partial(huggingface_hub.hf_hub_download, endpoint=server.endpoint, token=False)
         monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
         yield server

@@ -1,11 +1,13 @@
 """A Store on a plain folder, in memory, and with drivers that freeze or fail."""
 
+import contextlib
 import errno
 import os
 import ssl
 import threading
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import fsspec
 import pytest
@@ -134,6 +136,25 @@ def test_an_abandoned_download_does_not_write_after_its_retry(tmp_path, monkeypa
     monkeypatch.setattr(store_module, "_SILENCE_WITHIN_A_PART_SECONDS", 1)
     assert Store(str(tmp_path), "mirror", Retry(60)).download("a", tmp_path / "b")
     assert (tmp_path / "b").read_bytes() == b"the whole file"
+
+
+@pytest.mark.parametrize("gets_further", [True, False])
+def test_a_transfer_that_keeps_breaking_is_retried_only_while_it_gets_further(tmp_path, monkeypatch, gets_further):
+    """Each try takes a minute on the retry's clock, which allows an outage of a minute and a half."""
+    tries = []
+
+    def chunks(self, path):
+        tries.append(path)
+        yield b"a" * (len(tries) if gets_further else 1)
+        if len(tries) < 5:
+            raise ConnectionResetError
+
+    (tmp_path / "a").touch()
+    monkeypatch.setattr(drivers.Driver, "chunks", chunks)
+    monkeypatch.setattr("megatron_pp.storage.retry.time", SimpleNamespace(monotonic=lambda: 60.0 * len(tries)))
+    with contextlib.suppress(StoreDownError):
+        Store(str(tmp_path), "mirror", Retry(90)).download("a", tmp_path / "b")
+    assert (len(tries), (tmp_path / "b").exists()) == ((5, True) if gets_further else (3, False))
 
 
 def test_closing_ends_a_request_and_its_retries(tmp_path, driver):

@@ -19,7 +19,7 @@ from megatron_pp.storage import store as store_module
 from megatron_pp.storage.retry import Retry
 from megatron_pp.storage.store import Store
 from tests.faulty_proxy import FAULTS, MORE_FAULTS, no_driver_retries, proxy  # noqa: F401
-from tests.long import long_except
+from tests.long import long_case, long_except
 from tests.s3_server import ACCESS_KEY, BUCKET, SECRET_KEY, s3  # noqa: F401
 from tests.storage.test_store import assert_local_faults_are_plain, assert_no_path_is_a_glob
 
@@ -163,33 +163,33 @@ def test_the_retry_clock_starts_again_after_any_answer(s3, proxy, no_driver_retr
     assert len(outages) == 3
 
 
-def test_a_transfer_that_always_breaks_at_one_place_runs_out_of_retries(s3, proxy):
-    put(s3, "run/a")
-    proxy.outage = "cut"
-    store = Store(s3.url("run"), "mirror", Retry(0.3))
-    with pytest.raises(StoreDownError):
-        store.read("a")
-    assert len(proxy.requests) > 1 and store.bytes_moved == 1500
+@pytest.mark.parametrize("direction", ["up", long_case("down")])
+def test_a_transfer_that_outlasts_the_limit_on_silence_is_waited_for(s3, proxy, tmp_path, monkeypatch, direction):
+    """An upload must be much larger than the sockets' buffers, and a download small enough to be one request."""
+    content = CONTENT * (12_000 if direction == "up" else 100)
+    local, remote = tmp_path / "file", s3.objects / "run" / "file"
+    put(s3, "run/other")
+    (local if direction == "up" else remote).write_bytes(content)
+    store = Store(s3.url("run"), "mirror")
+    store.names_in("")
+    monkeypatch.setattr(store_module, "SILENCE_SECONDS", 6)
+    proxy.bytes_per_second = len(content) // 8
+    if direction == "up":
+        store.upload(local, "file")
+    else:
+        store.download("file", local)
+    assert local.read_bytes() == remote.read_bytes() and store.bytes_moved > len(content) / 3
 
 
-def test_a_slow_transfer_is_waited_for_and_a_frozen_one_is_not(s3, proxy, tmp_path, monkeypatch):
-    store, source = Store(s3.url("run"), "mirror"), tmp_path / "source"
-    store.write("small", content := CONTENT * 100)
-    monkeypatch.setattr(store_module, "SILENCE_SECONDS", 3)
-    proxy.bytes_per_second, before = len(content) // 4, store.bytes_moved
-    assert store.download("small", tmp_path / "small") and store.bytes_moved - before >= len(content)
-
-    source.write_bytes(content := CONTENT * 12_000)
-    proxy.bytes_per_second, before = len(content) // 4, store.bytes_moved
-    store.upload(source, "large")
-    assert (s3.objects / "run" / "large").read_bytes() == content and store.bytes_moved - before > len(content) / 3
-
+def test_a_frozen_server_is_given_up_on_and_moves_no_bytes(s3, proxy, tmp_path, monkeypatch):
+    (source := tmp_path / "source").write_bytes(CONTENT * 3000)
+    store = Store(s3.url("run"), "mirror")
     monkeypatch.setattr(store_module, "SILENCE_SECONDS", 0.5)
-    proxy.outage, before = "freeze", store.bytes_moved
-    for operation in (lambda: store.upload(source, "other"), lambda: store.read("small")):
+    proxy.outage = "freeze"
+    for operation in (lambda: store.read("a"), lambda: store.upload(source, "a")):
         with pytest.raises(StoreDownError, match="does not answer"):
             operation()
-    assert store.bytes_moved == before
+    assert store.bytes_moved == 0
 
 
 def test_an_abandoned_write_is_not_sent_again_over_a_newer_one(s3, proxy, monkeypatch):
