@@ -8,4 +8,5 @@ scripts/setup.sh
 if [[ $(nvidia-smi -L 2>/dev/null | grep -c '^GPU' || true) == 1 ]]; then
     export CUDA_VISIBLE_DEVICES=
 fi
-exec .venv/bin/torchrun --standalone --nproc-per-node 2 recipes/tiny.py model_cfg.parallel.pp=2 "$@"
+export PATH=$PWD/.venv/bin:$PATH NNODES=1 NPROC_PER_NODE=2 MAX_RESTARTS=0
+exec scripts/torchrun.sh recipes/tiny.py model_cfg.parallel.pp=2 "$@"
