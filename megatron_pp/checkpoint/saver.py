@@ -20,7 +20,7 @@ from megatron_pp.distributed.mesh import FirstValue, Mesh, portable, shared_fail
 from megatron_pp.distributed.store_channel import StoreChannel
 from megatron_pp.errors import CheckpointError, ConfigError, ErrorRecord, MegatronPPError
 from megatron_pp.kernels.device import host_buffer_like, synchronize
-from megatron_pp.liveness import ProgressCounter
+from megatron_pp.liveness import ProgressCounter, limited
 from megatron_pp.parallel.chunks import WEIGHTS, Chunk
 from megatron_pp.storage.files import DRAFT_SUFFIX, hidden_draft, is_free, publish_folder, write_synced
 from megatron_pp.storage.retry import is_transient, retried
@@ -85,7 +85,8 @@ class Saver:
         """Rank 0 adds its `files`, and runs `then` once the checkpoint is published."""
         self.wait()
         if not background:
-            self._write(folder, chunks, manifest, files, then)
+            with limited("the save of a checkpoint"):
+                self._write(folder, chunks, manifest, files, then)
             return
         executor = ThreadPoolExecutor(1, "checkpoint")
         write = self._background_progress.counting()(self._write)

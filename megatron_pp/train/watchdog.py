@@ -88,8 +88,9 @@ class Watchdog:
 
     @contextlib.contextmanager
     def _limiting(self, task: str) -> Iterator[None]:
+        """Treats its body as a slow task. Inside another task with a limit, it keeps that one's name."""
         outer = self._task
-        self.expect(task, is_slow=True)
+        self.expect(outer.name if outer.seconds < math.inf else task, is_slow=True)
         try:
             yield
         finally:
