@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributed.checkpoint.filesystem import _StorageInfo
 from torch.utils._python_dispatch import TorchDispatchMode
 
 
@@ -240,7 +241,7 @@ def pipeline_order(class_name: str, stage_ranks: Sequence[int], micro_batches: i
 
 def checkpoint_storage_info(file: str, first_byte: int, byte_count: int) -> Any:
     """Returns the entry by which a checkpoint's index points into one of its files."""
-    return torch.distributed.checkpoint.filesystem._StorageInfo(file, first_byte, byte_count)
+    return _StorageInfo(file, first_byte, byte_count)
 
 
 CHECKPOINT_METADATA_GLOBALS = {
