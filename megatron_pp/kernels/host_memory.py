@@ -2,7 +2,8 @@
 
 import mmap
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -18,8 +19,34 @@ def host_of(device: torch.device) -> torch.device:
 
 
 def host_bytes() -> int:
-    """All the memory of this machine."""
-    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    """Returns the memory that this job may use on its node: all of it, or less if SLURM or a container sets a limit."""
+    return min([os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"), *cgroup_memory_limits(Path("/"))])
+
+
+def cgroup_memory_limits(root: Path) -> Iterator[int]:
+    """Yields the limits of this process's cgroups, v1 and v2, and of their ancestors. `root` holds /proc and /sys.
+
+    A container may have its own cgroup mounted in place of the whole tree. The limit is then found at the top.
+    """
+    for line in _text_if_any(root / "proc/self/cgroup").splitlines():
+        _, controllers, name = line.split(":", 2)
+        if not controllers:
+            tree, file = root / "sys/fs/cgroup", "memory.max"
+        elif "memory" in controllers.split(","):
+            tree, file = root / "sys/fs/cgroup" / controllers, "memory.limit_in_bytes"
+        else:
+            continue
+        group = Path(name.lstrip("/"))
+        for folder in (group, *group.parents):
+            if (limit := _text_if_any(tree / folder / file).strip()).isdigit():
+                yield int(limit)
+
+
+def _text_if_any(file: Path) -> str:
+    try:
+        return os.fsdecode(file.read_bytes())
+    except OSError:
+        return ""
 
 
 def host_buffer(elements: int, dtype: torch.dtype, device: torch.device, pinned: bool = True) -> Tensor:
@@ -37,6 +64,7 @@ def host_buffer(elements: int, dtype: torch.dtype, device: torch.device, pinned:
             "host memory or more nodes, or offload less. `megatron-pp plan` shows what a node needs"
         )
         explained.on_every_rank = False
+        explained.is_transient = True  # another process may have had the memory
         raise explained from error
 
 
