@@ -7,7 +7,7 @@ import secrets
 from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from megatron_pp.config.monitor import MonitorConfig
 from megatron_pp.distributed.mesh import Mesh
@@ -80,6 +80,8 @@ class TensorBoard(Callback):
 
 
 class WeightsAndBiases(Callback):
+    """Only a setting that is wrong at a run's first step ends the job. An outage of the service does not."""
+
     _run: Any = None
 
     def __init__(self, project: str) -> None:
@@ -93,29 +95,56 @@ class WeightsAndBiases(Callback):
     def on_start(self, run: Run) -> None:
         import wandb
 
-        id_file = run.output_dir / "wandb_run_id"
         try:
-            if run.step == 0 or not id_file.exists():
-                write_atomically(id_file, secrets.token_hex(8))
-            self._run = wandb.init(
-                project=self._project,
-                name=run.output_dir.absolute().name,
-                id=id_file.read_text().strip(),
-                resume="allow",
-                dir=run.output_dir,
-                config=without_credentials(asdict(run.experiment)),
+            self._open(run)
+        except Exception as error:  # wandb and its service process raise errors of many kinds
+            is_a_setting = isinstance(error, wandb.errors.UsageError | wandb.errors.AuthenticationError | ValueError)
+            if is_a_setting and run.step == 0:
+                raise ConfigError(
+                    f"cannot start monitor_cfg.wandb_project={self._project}: {error}",
+                    advice="run `wandb login`, or set WANDB_MODE=offline",
+                ) from error
+            logger.warning(
+                "cannot reach Weights & Biases (%s); this job logs to %s, which `wandb sync --append` uploads",
+                error,
+                run.output_dir / "wandb",
             )
-        except (wandb.Error, OSError, ValueError) as error:
-            raise ConfigError(
-                f"cannot start monitor_cfg.wandb_project={self._project}: {error}; "
-                "run `wandb login`, or set WANDB_MODE=offline"
-            ) from error
+            with self._giving_up_at_a_fault():
+                wandb.teardown()  # the failed start keeps the run's id in use
+                self._open(run, mode="offline")
+
+    def _open(self, run: Run, mode: Literal["offline"] | None = None) -> None:
+        import wandb
+
+        id_file = run.output_dir / "wandb_run_id"
+        if run.step == 0 or not id_file.exists():
+            write_atomically(id_file, secrets.token_hex(8))
+        self._run = wandb.init(
+            project=self._project,
+            name=run.output_dir.absolute().name,
+            id=id_file.read_text().strip(),
+            resume="allow",
+            dir=run.output_dir,
+            config=without_credentials(asdict(run.experiment)),
+            mode=mode,
+        )
         # Our step is the x axis: wandb drops a value whose own step is not new, as after a resume.
         self._run.define_metric("*", step_metric="step")
 
     def on_log(self, run: Run, metrics: dict[str, Any]) -> None:
-        self._run.log(dict(metrics))
+        with self._giving_up_at_a_fault():
+            if self._run:
+                self._run.log(dict(metrics))
 
     def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
-        if self._run:
-            self._run.finish(exit_code=int(error is not None))
+        with self._giving_up_at_a_fault():
+            if self._run:
+                self._run.finish(exit_code=int(error is not None))
+
+    @contextlib.contextmanager
+    def _giving_up_at_a_fault(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self._run = None
+            logger.warning("cannot log to Weights & Biases (%s); this job's metrics are in metrics.jsonl", error)

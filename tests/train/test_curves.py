@@ -1,6 +1,9 @@
+import importlib.machinery
+import importlib.util
 import json
 import shutil
 import sys
+import types
 
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
@@ -69,3 +72,49 @@ def test_wandb_gets_the_curve_as_one_run_across_a_resume(tmp_path, dataset, monk
         found.setdefault(path.name, []).extend((row["step"], row["loss"]) for row in wandb_history(path))
         (tmp_path / "wandb").rename(tmp_path / f"wandb-{last}")
     assert list(found.values()) == [[(line["step"], line["loss"]) for line in metrics]]
+
+
+@pytest.fixture
+def mock_wandb(monkeypatch):
+    """Has wandb's names. `fault` is raised by an `init` that goes online, and `log` fails from step 4 on."""
+
+    class CommError(Exception):
+        pass
+
+    def init(mode, **_):
+        if mode != "offline":
+            failed_starts.append(mode)
+            raise wandb.fault
+        if failed_starts:
+            raise RuntimeError("run ID is in use")
+        return types.SimpleNamespace(define_metric=lambda *_, **__: None, log=log, finish=lambda exit_code: None)
+
+    def log(metrics):
+        if metrics["step"] >= 4:
+            raise BrokenPipeError("its service process has died")
+        wandb.steps.append(metrics["step"])
+
+    wandb = importlib.util.module_from_spec(importlib.machinery.ModuleSpec("wandb", None))
+    failed_starts = []
+    wandb.init, wandb.teardown, wandb.steps = init, failed_starts.clear, []
+    wandb.errors = types.SimpleNamespace(
+        CommError=CommError,
+        AuthenticationError=type("AuthenticationError", (CommError,), {}),
+        UsageError=type("UsageError", (Exception,), {}),
+    )
+    monkeypatch.setitem(sys.modules, "wandb", wandb)
+    return wandb
+
+
+def test_a_run_logs_offline_after_a_timeout_of_wandb_and_outlives_its_death(tmp_path, dataset, mock_wandb, caplog):
+    mock_wandb.fault = mock_wandb.errors.CommError("Run initialization has timed out")
+    assert len(run(quick_experiment(dataset, tmp_path, "monitor_cfg.wandb_project=p", "train_iters=5"))) == 5
+    assert mock_wandb.steps == [1, 2, 3] and "wandb sync" in caplog.text
+
+
+def test_a_refused_login_to_wandb_stops_only_a_new_run(tmp_path, dataset, mock_wandb):
+    mock_wandb.fault = mock_wandb.errors.AuthenticationError("401")
+    logged = quick_experiment(dataset, tmp_path, "monitor_cfg.wandb_project=p", "train_iters=2")
+    assert "run `wandb login`" in error_of(train, logged)
+    run(quick_experiment(dataset, tmp_path, "train_iters=2", "exit_at_iter=1"))
+    assert len(run(logged)) == 2 and mock_wandb.steps == [2]
