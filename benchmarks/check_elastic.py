@@ -15,12 +15,13 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import psutil
-from check_slurm import CHECKOUT, MEGATRON_PP, Job, chosen_cases, require, scratch_with
+from check_slurm import CHECKOUT, MEGATRON_PP, OUTAGE_SECONDS, Job, chosen_cases, require, scratch_with
 from kill_and_resume import LOSS_TOLERANCE, NORM_TOLERANCE, largest_differences
 from private_slurm import Cluster, output_of, private_slurm, signal_all, wait_until
 
 NODES, MOST_SECONDS = ("node1", "node2", "node3"), 120
 UNBROKEN = Path("unbroken")
+ON_THE_CPU = "--wrapper=env CUDA_VISIBLE_DEVICES="
 RECIPE = '''
 import json, os, time
 from megatron_pp import *
@@ -128,10 +129,35 @@ def slurm_silent_node(cluster: Cluster) -> str:
         seconds = wait_for_step(job.folder, ranks=2, after=time.time())
     finally:
         signal_all(frozen, signal.SIGKILL)
+    require(seconds < MOST_SECONDS, f"it took {seconds:.0f} s to train again")
     job.hurry()
     cluster.boot(node)
     job.finish()
     return f"trained again {seconds:.0f} s after {node} froze; {outcome(job.folder)}"
+
+
+def slurm_absent_controller(cluster: Cluster) -> str:
+    """No node can be probed while the controller is frozen, which must not count against any."""
+    job = submit("absent controller")
+    wait_for_step(job.folder, ranks=3, least=3)
+    with cluster.without_controller("frozen"):
+        os.kill(job.worker("node2")["pid"], signal.SIGKILL)
+        time.sleep(2 * OUTAGE_SECONDS)
+    wait_for_step(job.folder, ranks=3, after=time.time())
+    job.finish()
+    require("left out" not in job.log() and job.fact("Restarts") == "0", "it lost a node, or was requeued")
+    return f"a rank died while the controller was frozen for {2 * OUTAGE_SECONDS} s; {outcome(job.folder)}"
+
+
+def slurm_with_gpus(_: Cluster) -> str:
+    """The GPUs are only SLURM's entries, so the ranks are told to take the CPU."""
+    job = submit("with GPUs", "--gpus-per-node=2", "--nproc-per-node=1", "--cpus-per-node=1", ON_THE_CPU)
+    wait_for_step(job.folder, ranks=3)
+    require("sentry" in output_of("squeue", "--steps", "-h", "-o", "%j"), "no sentry runs")
+    script = output_of("scontrol", "write", "batch_script", job.id, "-")
+    require("#SBATCH --mem=0" in script, "it did not ask for all the memory of the nodes that it fills")
+    job.finish()
+    return f"it found all nodes on {output_of('sinfo', '--version')}; {outcome(job.folder)}"
 
 
 def slurm_growing(_: Cluster) -> str:
@@ -183,10 +209,10 @@ class Torchruns:
         self.folder, self._closing, self._overrides = Path(name).absolute(), closing, overrides
         self.folder.mkdir()
         (self.folder / "slow").touch()
-        command = sys.executable, "-m", "megatron_pp.launch.rendezvous_server"
+        command = sys.executable, "-m", "megatron_pp.launch.rendezvous_server", "127.0.0.1"
         server = closing.enter_context(subprocess.Popen(command, stdout=subprocess.PIPE, text=True))
         closing.callback(server.kill)
-        self._endpoint = f"localhost:{server.stdout.readline().strip().rpartition(':')[2]}"
+        self._endpoint = server.stdout.readline().strip()
         self.agents = {}
         for node in NODES:
             self.start(node)
@@ -247,7 +273,7 @@ def torchrun_wrong_card(closing: contextlib.ExitStack) -> str:
 
 
 CASES = slurm_lost_node, slurm_lost_script, slurm_silent_node, slurm_growing, slurm_crashing_node
-CASES += slurm_too_few_nodes, slurm_wrong_card
+CASES += slurm_too_few_nodes, slurm_wrong_card, slurm_absent_controller, slurm_with_gpus
 CASES += torchrun_lost_node, torchrun_leaving_and_joining, torchrun_wrong_card
 
 

@@ -18,11 +18,11 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
-import psutil
 from kill_and_resume import curve, newest_step
-from private_slurm import output_of, private_slurm, wait_until
+from private_slurm import Cluster, output_of, private_slurm, wait_until
 
 STEPS, NODES = 32, ("node1", "node2")
+OUTAGE_SECONDS = 30
 AWKWARD = 'it\'s "a" $HOME $$ ${local_rank} `id` 100%j'
 PYTHON, CHECKOUT = Path(sys.executable), Path(__file__).absolute().parent.parent
 MEGATRON_PP = sys.executable, "-m", "megatron_pp"
@@ -51,10 +51,43 @@ class Witness(Callback):
     def on_step(self, run):
         if run.step > 5 and (run.output_dir / "slow").exists():
             time.sleep(4)
+        while run.step > 5 and (run.output_dir / "stuck").exists():
+            time.sleep(1)
 
 if __name__ == "__main__":
     lm_trainer.main(experiment(), callbacks=[Witness()])
 '''
+SLOW_STORE = """
+import os, time
+import fsspec
+from fsspec.implementations.local import LocalFileSystem
+
+class SlowStore(LocalFileSystem):
+    protocol = "slow"
+
+    def __init__(self, **options):
+        super().__init__(**options | {"auto_mkdir": True})
+
+    @classmethod
+    def _strip_protocol(cls, path):
+        return str(path).removeprefix("slow://").rstrip("/")
+
+    def hold(self):
+        while os.path.exists("hold uploads"):
+            open("an upload is held", "w").close()
+            time.sleep(0.5)
+
+    def put_file(self, *arguments, **options):
+        self.hold()
+        return super().put_file(*arguments, **options)
+
+    def _open(self, path, mode="rb", **options):
+        if "w" in mode:
+            self.hold()
+        return super()._open(path, mode, **options)
+
+fsspec.register_implementation("slow", SlowStore, clobber=True)
+"""
 PYXIS_STAND_IN = """#!/bin/bash
 options=()
 for (( ; ; )); do
@@ -134,7 +167,7 @@ def train_unbroken() -> Job:
     return job
 
 
-def time_limit(unbroken: Job) -> str:
+def time_limit(unbroken: Job, _: Cluster) -> str:
     job = Job("time limit", "--time=3", "--warn-seconds=100", is_slow=True)
     job.wait_for("saved; requeueing")
     job.finish_like(unbroken, requeues=1)
@@ -142,7 +175,68 @@ def time_limit(unbroken: Job) -> str:
     return f"warned by SLURM, saved step {job.stopped_at()}, requeued, and ended on the unbroken curve"
 
 
-def killed_worker(unbroken: Job) -> str:
+def absent_controller(unbroken: Job, cluster: Cluster) -> str:
+    """It is stopped when the ranks must restart, and frozen when the job must requeue."""
+    job = Job("absent controller", is_slow=True)
+    job.wait_for("step 7/")
+    with cluster.without_controller("stopped"):
+        os.kill(job.worker("node2")["pid"], signal.SIGKILL)
+        wait_until(lambda: "squeue failed" in job.log(), "a failed squeue")
+        time.sleep(OUTAGE_SECONDS)
+    job.wait_for("step 8/")
+    with cluster.without_controller("frozen"):
+        Path("slurm-logs", job.id, "stop").touch()
+        wait_until(lambda: job.log().count("squeue failed") > 1, "another failed squeue")
+        time.sleep(OUTAGE_SECONDS)
+    job.wait_for("saved; requeueing")
+    job.finish_like(unbroken, requeues=1)
+    return f"restarted and requeued past two outages of over {OUTAGE_SECONDS} s, and ended on the unbroken curve"
+
+
+def late_cancel(*_: object) -> str:
+    """The job is cancelled after its script has found it running, and before the controller gets the requeue."""
+    Path("late").mkdir()
+    Path("late/scontrol").write_text(f'#!/bin/bash\nscancel "$SLURM_JOB_ID"\nexec {shutil.which("scontrol")} "$@"\n')
+    Path("late/scontrol").chmod(0o755)
+    job = Job("cancelled late", '--setup=PATH="$PWD/late:$PATH"', "trainer_cfg.exit_after_minutes=0.001")
+    job.finish("CANCELLED")
+    time.sleep(5)
+    require("saved; requeueing" in job.log() and job.fact("Restarts") == "0", "it did not try, or came back")
+    return "a scancel in the moment before the requeue held"
+
+
+def overrun(unbroken: Job, _: Cluster) -> str:
+    job = Job("overrun", "--time=1", "--warn-seconds=5")
+    (job.folder / "stuck").touch()
+    wait_until(lambda: job.fact("Restarts") == "1" or job.fact("JobState") == "TIMEOUT", "the time limit")
+    (job.folder / "stuck").unlink()
+    output_of("scontrol", "update", f"JobId={job.id}", "TimeLimit=10")
+    job.finish_like(unbroken, requeues=1)
+    require("the time limit came before the ranks had ended" in job.log(), "it was requeued for another reason")
+    return "a step outlasted the time limit; the job requeued, and ended on the unbroken curve"
+
+
+def slow_upload(unbroken: Job, _: Cluster) -> str:
+    """The mirror is a folder behind a driver that does not finish a write while a certain file exists."""
+    Path("slow_store.py").write_text(SLOW_STORE)
+    mirror, hold = Path("mirror").absolute(), Path("hold uploads")
+    mirror.mkdir()
+    job = Job("slow upload", "--plugins=slow_store.py", f"checkpoint_cfg.mirror=slow://{mirror}", is_slow=True)
+    job.wait_for("step 5/")
+    hold.touch()
+    wait_until(Path("an upload is held").exists, "an upload")
+    output_of("scancel", "--batch", "--signal=USR1", job.id)
+    began = time.monotonic()
+    job.wait_for("saved; requeueing")
+    seconds = time.monotonic() - began
+    hold.unlink()
+    job.finish_like(unbroken, requeues=1)
+    require(seconds < 60, f"the requeue came {seconds:.0f} s after the warning")
+    require(list(mirror.rglob(f"step_{STEPS}/manifest.json")), "the mirror lacks the last checkpoint")
+    return f"requeued {seconds:.0f} s after a warning during an upload; the next job completed the mirror and the curve"
+
+
+def killed_worker(unbroken: Job, _: Cluster) -> str:
     job = Job("killed", is_slow=True)
     job.wait_for("step 7/")
     worker, began = job.worker("node2"), time.monotonic()
@@ -156,7 +250,7 @@ def killed_worker(unbroken: Job) -> str:
     return f"named, resumed {seconds:.0f} s after the kill, and ended on the unbroken curve"
 
 
-def frozen_worker(_: Job) -> str:
+def frozen_worker(*_: object) -> str:
     job = Job("frozen", "--max-restarts=0", "trainer_cfg.heartbeat_timeout=10", is_slow=True)
     job.wait_for("step 7/")
     began = time.monotonic()
@@ -168,7 +262,7 @@ def frozen_worker(_: Job) -> str:
     return f"named, and with no restarts allowed the job failed {seconds:.0f} s after SIGSTOP"
 
 
-def two_jobs(unbroken: Job) -> str:
+def two_jobs(unbroken: Job, _: Cluster) -> str:
     ready_script = ["sbatch", "--nodes=2", str(CHECKOUT / "scripts" / "train.sbatch")]
     jobs = [Job("first", is_slow=True), Job("second", is_slow=True, submit=ready_script)]
     for job in jobs:
@@ -181,7 +275,7 @@ def two_jobs(unbroken: Job) -> str:
     return "one from `megatron-pp slurm` and one from train.sbatch shared both nodes, and ended on the unbroken curve"
 
 
-def plain_srun(unbroken: Job) -> str:
+def plain_srun(unbroken: Job, _: Cluster) -> str:
     Path("plain.sbatch").write_text(f'#!/bin/bash\nsrun {sys.executable} "$@"\n')
     job = Job("plain", is_slow=True, submit=["sbatch", "--nodes=2", "--requeue", "--open-mode=append", "plain.sbatch"])
     job.wait_for("step 7/")
@@ -191,7 +285,7 @@ def plain_srun(unbroken: Job) -> str:
     return f"on SIGUSR1 it saved step {job.stopped_at()}, requeued itself, and ended on the unbroken curve"
 
 
-def cancelled(_: Job, name: str = "cancelled", *options: str) -> str:
+def cancelled(*_: object, name: str = "cancelled", options: Sequence[str] = ()) -> str:
     job = Job(name, *options, is_slow=True)
     job.wait_for("step 6/")
     output_of("scancel", job.id)
@@ -202,7 +296,7 @@ def cancelled(_: Job, name: str = "cancelled", *options: str) -> str:
     return f"saved step {job.stopped_at()} and stayed cancelled"
 
 
-def bad_input(_: Job) -> str:
+def bad_input(*_: object) -> str:
     job = Job("bad input", "data_cfg.paths=[absent]")
     job.finish("FAILED")
     text = Path(f"slurm-{job.id}.out").read_text()
@@ -210,7 +304,7 @@ def bad_input(_: Job) -> str:
     return "failed once, with the message in the batch log"
 
 
-def setup_lines(unbroken: Job) -> str:
+def setup_lines(unbroken: Job, _: Cluster) -> str:
     modules = Path("/etc/profile.d/modules.sh")
     require(modules.exists(), "this case needs `apt-get install environment-modules`")
     Path("../modulefiles").mkdir()  # `module` would expand the $ in the working directory
@@ -255,13 +349,10 @@ def requeue_in_a_container(job: Job, unbroken: Job) -> int:
     output_of("scancel", "--batch", "--signal=USR1", job.id)
     job.wait_for("saved; requeueing")
     job.finish_like(unbroken, requeues=1)
-    address_file = str(Path("slurm-logs", job.id, "rendezvous").absolute())
-    servers = [it for it in psutil.process_iter(["cmdline"]) if address_file in (it.info["cmdline"] or ())]
-    require(not psutil.wait_procs(servers, timeout=5)[1], "the rendezvous server outlived the job")
     return job.stopped_at()
 
 
-def apptainer(unbroken: Job) -> str:
+def apptainer(unbroken: Job, _: Cluster) -> str:
     image, folders = apptainer_image()
     options = f"--container={image}", *(f"--mount={folder}:{folder}:ro" for folder in folders)
     outside = Path.cwd().parent  # of the working directory, so the job must mount it
@@ -273,7 +364,7 @@ def apptainer(unbroken: Job) -> str:
     return f"ran in {output_of('apptainer', '--version')}, saved step {step}, requeued, and ended on the unbroken curve"
 
 
-def container_step(unbroken: Job) -> str:
+def container_step(unbroken: Job, _: Cluster) -> str:
     """pyxis is not packaged, so a stand-in for srun takes its three options and enters the image with Apptainer."""
     image, folders = apptainer_image()
     Path("stand-in").mkdir()
@@ -282,11 +373,12 @@ def container_step(unbroken: Job) -> str:
     options = f"--container={image}", "--container-runtime=pyxis", *(f"--mount={folder}" for folder in folders)
     options += f"--python={PYTHON}", '--setup=PATH="$PWD/stand-in:$PATH"'
     step = requeue_in_a_container(Job("step", *options, is_slow=True), unbroken)
-    cancelled(unbroken, "cancelled step", *options)
-    return f"with the server in a step of its own it saved step {step} and requeued; on scancel it saved too"
+    cancelled(name="cancelled step", options=options)
+    return f"it saved step {step} and requeued; on scancel it saved too"
 
 
 CASES = time_limit, killed_worker, frozen_worker, two_jobs, plain_srun, cancelled, bad_input
+CASES += absent_controller, late_cancel, overrun, slow_upload
 CASES += setup_lines, apptainer, container_step
 
 
@@ -317,11 +409,11 @@ def scratch_with(recipe: str) -> Iterator[Path]:
 
 def main() -> None:
     cases = chosen_cases(CASES, __doc__)
-    with scratch_with(RECIPE) as scratch, private_slurm(scratch / "cluster", NODES):
+    with scratch_with(RECIPE) as scratch, private_slurm(scratch / "cluster", NODES) as cluster:
         print(output_of("sinfo", "--version"))
         unbroken = train_unbroken()
         for case in cases:
-            print(f"{case.__name__}: {case(unbroken)}", flush=True)
+            print(f"{case.__name__}: {case(unbroken, cluster)}", flush=True)
 
 
 if __name__ == "__main__":

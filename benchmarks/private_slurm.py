@@ -6,12 +6,14 @@ import getpass
 import os
 import secrets
 import shutil
+import signal
 import socket
 import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from typing import Literal
 
 import psutil
 
@@ -41,6 +43,7 @@ SchedulerParameters=sched_interval=2,batch_sched_delay=0
 SlurmdParameters=config_overrides
 MinJobAge=3600
 ReturnToService=2
+GresTypes=gpu
 {nodes}
 PartitionName=all Nodes=ALL Default=YES State=UP
 """
@@ -81,6 +84,21 @@ class Cluster:
         yield
         path.write_text(before)
         output_of("scontrol", "reconfigure")
+
+    @contextlib.contextmanager
+    def without_controller(self, how: Literal["frozen", "stopped"]) -> Iterator[None]:
+        """Calls to a frozen controller time out, as to a busy one. A stopped one refuses them until it is restarted."""
+        controller = self._daemons["slurmctld"]
+        controller.send_signal(signal.SIGSTOP if how == "frozen" else signal.SIGTERM)
+        try:
+            yield
+        finally:
+            if how == "frozen":
+                controller.send_signal(signal.SIGCONT)
+            else:
+                controller.wait(60)
+                self.start("slurmctld", "slurmctld", "-D")
+            wait_until(lambda: output_of("sinfo"), "the controller")
 
     def processes_of(self, node: str) -> list[psutil.Process]:
         daemon = psutil.Process(self._daemons[node].pid)
@@ -137,9 +155,11 @@ def _configure(folder: Path, nodes: Sequence[str]) -> Path:
         port, *ports = [server.getsockname()[1] for server in servers]
     host = socket.gethostname().split(".")[0]
     lines = "\n".join(
-        f"NodeName={node} NodeHostname={host} NodeAddr=127.0.0.1 Port={own} CPUs=4"
+        f"NodeName={node} NodeHostname={host} NodeAddr=127.0.0.1 Port={own} CPUs=4 Gres=gpu:2"
         for node, own in zip(nodes, ports, strict=True)
     )
+    # SLURM hands out any device file as a GPU.
+    (folder / "gres.conf").write_text("Name=gpu File=/dev/zero\nName=gpu File=/dev/full\n")
     path = folder / "slurm.conf"
     path.write_text(_CONFIG.format(host=host, port=port, user=getpass.getuser(), folder=folder, nodes=lines))
     return path

@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# Trains a recipe under torchrun, with bounded restarts and time to save on a signal.
+# Trains a recipe with bounded restarts, and time to save on a signal. Several nodes meet through torchrun. One node
+# does without it, since torchrun's rendezvous is open to the whole network.
 #
 #   scripts/torchrun.sh RECIPE [key=value ...]
 #
@@ -12,14 +13,15 @@ set -euo pipefail
 (($#)) || { echo "usage: $0 RECIPE [key=value ...]" >&2; exit 2; }
 
 processes=${NPROC_PER_NODE:-$(python -c 'import torch; print(torch.cuda.device_count() or 1)')}
-rendezvous=(--standalone)
-if [[ ${NNODES:-1} != 1 ]]; then
-    rendezvous=(--nnodes="$NNODES" --rdzv-backend=c10d --rdzv-endpoint="${RDZV_ENDPOINT:?set it to HOST:PORT}")
-    # Once MIN nodes have met, the others get this long to come.
-    rendezvous+=(--rdzv-conf="last_call_timeout=15${RDZV_CONF:+,$RDZV_CONF}")
+if [[ ${NNODES:-1} == 1 ]]; then
+    exec python -m megatron_pp.launch.launcher --nproc-per-node="$processes" --max-restarts="${MAX_RESTARTS:-3}" train "$@"
 fi
+
+rendezvous=(--nnodes="$NNODES" --rdzv-backend=c10d --rdzv-endpoint="${RDZV_ENDPOINT:?set it to HOST:PORT}")
+# Once MIN nodes have met, the others get this long to come.
+rendezvous+=(--rdzv-conf="last_call_timeout=15${RDZV_CONF:+,$RDZV_CONF}")
 # Otherwise each torchrun keeps the address of the first rank 0, also once that node is lost.
-[[ ${NNODES:-1} != *:* ]] || export TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1
+[[ $NNODES != *:* ]] || export TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1
 
 export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=${TORCH_ELASTIC_SHUTDOWN_TIMEOUT:-600}
 # torchrun reads $ in its workers' arguments as a macro, so each is doubled.

@@ -3,6 +3,7 @@
 import functools
 import multiprocessing
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -105,6 +106,7 @@ def run_ranks(exp, callbacks, world_size=2, variables=None, prepare=None):
 
 
 def _run_rank(environment, log, exp, callbacks, prepare):
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)  # also if the tests run under nohup
     os.environ.clear()
     os.environ.update(environment)
     with log.open("w") as file:

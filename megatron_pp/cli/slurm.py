@@ -11,11 +11,19 @@ from collections.abc import Sequence
 from importlib import resources
 from pathlib import Path
 
+from megatron_pp.config.auto import fewest_ranks
 from megatron_pp.config.overrides import apply_overrides
+from megatron_pp.distributed.slurm import FINAL_ANSWERS, gpus_in, most_gpus_of_a_node
 from megatron_pp.errors import ConfigError
 from megatron_pp.experiment.experiment import Experiment
 from megatron_pp.launch.container import RUNTIMES, SRUN_PREFIXES, Container
-from megatron_pp.launch.dry_run import check_without_data
+from megatron_pp.launch.dry_run import Preflight, check_without_data
+from megatron_pp.launch.job_secrets import (
+    refuse_secret_in_flag,
+    secrets_of,
+    with_secrets_from_environment,
+    without_secret,
+)
 from megatron_pp.launch.recipes import (
     add_plugins_argument,
     as_if_run,
@@ -26,13 +34,22 @@ from megatron_pp.launch.recipes import (
     load_recipe,
 )
 from megatron_pp.launch.setup_lines import setup_script
-from megatron_pp.launch.slurm_options import check_sbatch_options, srun_words, words_of
+from megatron_pp.launch.slurm_options import (
+    check_sbatch_options,
+    require_exported,
+    sbatch_options,
+    srun_words,
+    words_of,
+)
 from megatron_pp.train.identity import Asked
+from megatron_pp.urls import argument_without_credentials
 
 logger = logging.getLogger(__name__)
 
 _WARNING_SECONDS = 300
 _CPUS_PER_GPU = 4
+_USUAL_GPUS_OF_A_NODE = 8
+_MEMORY_OPTIONS = "mem", "mem-per-node", "mem-per-cpu", "mem-per-gpu"
 _LEAST = {"gpus_per_node": 1, "nproc_per_node": 1, "cpus_per_node": 1, "warn_seconds": 1, "max_restarts": 0}
 
 
@@ -45,6 +62,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--gpus-per-node", type=int, help="default: none are asked for")
     add("--nproc-per-node", type=int, help="ranks on a node (default: one for each GPU, or 1)")
     add("--cpus-per-node", type=int, help=f"default: {_CPUS_PER_GPU} for each GPU, or 1 for each rank")
+    add("--default-memory", action="store_true", help="ask for no memory (default: all of a node that the job fills)")
     add("--time", help="limit of one allocation, as sbatch takes it, such as 4:00:00 (default: the partition's)")
     add("--warn-seconds", type=int, help=f"save this long before the limit (default: {_WARNING_SECONDS}, or a quarter)")
     add("--max-restarts", type=int, default=3, help="after failures, within one allocation (default: 3)")
@@ -52,7 +70,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--account")
     add("--job-name", help="default: the recipe's name")
     add("--log-dir", default="slurm-logs", help="gets JOB_ID/NODE.log (default: slurm-logs)")
-    add("--sbatch", action="append", default=[], metavar="OPTION", help="any other, as in --sbatch=--mem=0; repeatable")
+    add(
+        "--sbatch",
+        action="append",
+        default=[],
+        metavar="OPTION",
+        help="any other, as in --sbatch=--qos=high; repeatable",
+    )
     add("--srun", action="append", default=[], metavar="OPTION", help="as in --srun=--cpu-bind=none; repeatable")
     add("--setup", action="append", default=[], metavar="LINE", help="a shell command that runs first; repeatable")
     add("--setup-file", action="append", dest="setup", type=Path, metavar="FILE", help="a file of such commands")
@@ -65,6 +89,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    _refuse_secrets_in_flags(args)
+    args.overrides = with_secrets_from_environment(args.overrides)
+    secrets = secrets_of(args.overrides)
     counts = _node_counts(args.nodes)
     for name, least in _LEAST.items():
         if (value := getattr(args, name)) is not None and value < least:
@@ -76,13 +103,33 @@ def run(args: argparse.Namespace) -> None:
     load_plug_ins(args.plugins)
     asked = apply_overrides(load_recipe(args.recipe), args.overrides)
     exp = _check_recipe(args, asked, counts, processes)
-    parts = ["nodes.sbatch"] * (len(counts) > 1) + ["job.sbatch"]
+    parts = (
+        ["controller.sbatch", "nodes.sbatch", "job.sbatch"] if len(counts) > 1 else ["controller.sbatch", "job.sbatch"]
+    )
     job = [resources.files("megatron_pp.launch").joinpath(name).read_text() for name in parts]
     script = "\n".join(filter(None, [directives, setup, _settings(args, counts, processes, exp), *job]))
+    for variable in secrets:
+        require_exported(variable, args.sbatch)
     if args.submit:
-        _submit(script)
-    else:
-        print(script, end="")
+        _submit(script, secrets)
+        return
+    for variable, value in secrets.items():
+        if os.environ.get(variable) != value:
+            logger.warning(
+                "a script holds no login or signature, so where you run sbatch, export %s as %s with its credentials; "
+                "--submit does that for you",
+                variable,
+                argument_without_credentials(value),
+            )
+    print(script, end="")
+
+
+def _refuse_secrets_in_flags(args: argparse.Namespace) -> None:
+    """This comes first, since other errors quote the flags. Set-up lines have a check of their own."""
+    for name, value in vars(args).items():
+        if name not in ("overrides", "setup"):
+            for text in value if isinstance(value, list) else [value]:
+                refuse_secret_in_flag(str(text), "RECIPE" if name == "recipe" else f"--{name.replace('_', '-')}")
 
 
 def _node_counts(text: str) -> range:
@@ -101,16 +148,27 @@ def _check_recipe(args: argparse.Namespace, asked: Experiment, counts: range, pr
     is_elastic, is_auto = len(counts) > 1, asked.model_cfg.parallel.auto
     warnings: list[str] = []
     for_every_count = Asked(asked)  # so that its files are read once
+
+    def check(ranks: int) -> Preflight:
+        with as_if_run(find_recipe(args.recipe), args.overrides):  # so that it finds the run which the job resumes
+            return check_without_data(for_every_count, ranks)
+
+    def problem_with(ranks: int) -> str | None:
+        try:
+            check(ranks)
+        except ConfigError as error:
+            return error.problem
+        return None
+
     for nodes in sorted({counts[0], counts[-1]}) if is_auto else counts:
         try:
-            with as_if_run(find_recipe(args.recipe), args.overrides):  # so that it finds the run which the job resumes
-                preflight = check_without_data(for_every_count, nodes * processes)
+            preflight = check(nodes * processes)
         except ConfigError as error:
-            if is_elastic and re.search("process|rank", str(error)):
+            if problem_with(fewest_ranks(asked)) == error.problem:  # so the size of the job is not the cause
+                raise
+            if is_elastic:
                 advice = "" if is_auto else "; model_cfg.parallel.auto=true finds a layout for any count"
                 raise ConfigError(f"{error} (with {nodes} of --nodes={args.nodes}{advice})") from None
-            if "process" not in str(error):
-                raise
             raise ConfigError(f"{error} (the job has --nodes={nodes} times --nproc-per-node={processes})") from None
         warnings += preflight.doubts
     if is_elastic and preflight.exp.checkpoint_cfg.interval_minutes is None:
@@ -138,6 +196,7 @@ def _directives(args: argparse.Namespace, counts: range, processes: int) -> str:
         "ntasks-per-node": 1 if len(counts) == 1 else None,  # with it, SLURM grants only the fewest of a range
         "signal": f"B:USR1@{_warning_seconds(args.time, args.warn_seconds)}",
         "open-mode": "append",
+        "mem": 0 if not args.default_memory and _needs_all_memory(args) else None,
     }
     directives = [f"--{name}={shlex.quote(str(value))}" for name, value in options.items() if value is not None]
     directives += ["--requeue", *["--no-kill"] * (len(counts) > 1), *args.sbatch]
@@ -148,8 +207,20 @@ def _directives(args: argparse.Namespace, counts: range, processes: int) -> str:
     return "#!/bin/bash\n" + "".join(f"#SBATCH {directive}\n" for directive in directives)
 
 
+def _needs_all_memory(args: argparse.Namespace) -> bool:
+    """Even a job that has whole nodes gets only the cluster's default memory, unless it asks for more."""
+    options = sbatch_options(args.sbatch)
+    if any(name in options or f"SBATCH_{name.upper().replace('-', '_')}" in os.environ for name in _MEMORY_OPTIONS):
+        return False
+    if options.get("exclusive", "user") not in ("user", "mcs", "topo"):
+        return True
+    partition = options.get("partition") or args.partition or os.environ.get("SBATCH_PARTITION")
+    gpus = args.gpus_per_node or gpus_in(options.get("gres", "")) or gpus_in(f"gpu:{options.get('gpus-per-node')}")
+    return gpus > 0 and gpus >= (most_gpus_of_a_node(partition) or _USUAL_GPUS_OF_A_NODE)
+
+
 def _settings(args: argparse.Namespace, counts: range, processes: int, exp: Experiment) -> str:
-    """The variables that job.sbatch reads."""
+    """Returns the variables that the .sbatch files read."""
     directory, log_dir = Path.cwd(), Path(args.log_dir).expanduser().absolute()
     recipe, plug_ins = find_recipe(args.recipe).absolute(), [find_plug_ins(name).absolute() for name in args.plugins]
     srun, wrapper, output = srun_words(args.srun), words_of(args.wrapper, "--wrapper"), []
@@ -169,6 +240,7 @@ def _settings(args: argparse.Namespace, counts: range, processes: int, exp: Expe
         "log_dir": log_dir,
         "processes_per_node": processes,
         "max_restarts": args.max_restarts,
+        "final_answers": FINAL_ANSWERS,
         "fewest_nodes": counts[0] if len(counts) > 1 else 0,
     }
     arrays: dict[str, Sequence[object]] = {
@@ -179,7 +251,7 @@ def _settings(args: argparse.Namespace, counts: range, processes: int, exp: Expe
         "arguments": [
             args.recipe if goes_by_name else recipe,
             *(f"--plugins={file}" for file in plug_ins),
-            *args.overrides,
+            *map(without_secret, args.overrides),
         ],
     }
     lines = [f"{name}={shlex.quote(str(value))}" for name, value in values.items()]
@@ -217,9 +289,11 @@ def limit_seconds(time: str) -> int:
     return -(-seconds // 60) * 60  # SLURM rounds up to minutes
 
 
-def _submit(script: str) -> None:
+def _submit(script: str, secrets: dict[str, str]) -> None:
     try:
-        done = subprocess.run(["sbatch"], input=script, stderr=subprocess.PIPE, errors="surrogateescape")
+        done = subprocess.run(
+            ["sbatch"], input=script, env=os.environ | secrets, stderr=subprocess.PIPE, errors="surrogateescape"
+        )
     except OSError as error:
         raise ConfigError(
             f"cannot run sbatch: {error.strerror}; submit from a login node, or drop --submit to print the script"

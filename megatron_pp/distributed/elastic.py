@@ -4,14 +4,14 @@ import os
 import signal
 from collections.abc import Sequence
 
-from megatron_pp.distributed.job_folder import script_has_restarted, tell_script_of_nodes
-from megatron_pp.distributed.process import current_place, node_name
+from megatron_pp.distributed.job_folder import tell_script_of_nodes
+from megatron_pp.distributed.process import RESTART_COUNT_VARIABLE, current_place, node_name
 
 
 def is_restart() -> bool:
     """Whether the launcher has started this job before."""
-    counters = "TORCHELASTIC_RESTART_COUNT", "SLURM_RESTART_COUNT"
-    return script_has_restarted() or any(os.environ.get(name, "0") != "0" for name in counters)
+    counters = RESTART_COUNT_VARIABLE, "TORCHELASTIC_RESTART_COUNT", "SLURM_RESTART_COUNT"
+    return any(os.environ.get(name, "0") != "0" for name in counters)
 
 
 def torchrun_can_regroup() -> bool:
@@ -20,9 +20,14 @@ def torchrun_can_regroup() -> bool:
 
 
 def keep_out(nodes: Sequence[str], is_elastic: bool) -> None:
-    """Every rank calls it. A torchrun that gets SIGTERM leaves, and lets the others meet again."""
-    place = current_place()
-    if place.rank == 0:
-        tell_script_of_nodes("faulty", nodes)
-    if is_elastic and place.local_rank == 0 and node_name() in nodes:
+    """Every rank calls it, for nodes that compute wrongly."""
+    if current_place().rank == 0:
+        tell_script_of_nodes("faulty", nodes, "computes wrongly")
+    if is_elastic:
+        leave_torchrun(nodes)
+
+
+def leave_torchrun(nodes: Sequence[str]) -> None:
+    """Sends SIGTERM to the torchrun of each of `nodes`. It then leaves, and lets the others meet again."""
+    if current_place().local_rank == 0 and node_name() in nodes:
         os.kill(os.getppid(), signal.SIGTERM)

@@ -1,7 +1,7 @@
 """Marker files through which the ranks talk with the batch script that `megatron-pp slurm` writes.
 
-Signals and exit statuses will not do: torchrun kills the ranks soon after it passes a signal on, and hides their
-statuses from the script.
+Signals and exit statuses will not do: containers and wrappers may not pass a signal on, and srun gives the script only
+one status for all nodes.
 """
 
 import contextlib
@@ -21,21 +21,18 @@ def is_told_to_stop() -> bool:
     return has_job_folder() and os.path.exists(Path(os.environ[VARIABLE], "stop"))
 
 
-def script_has_restarted() -> bool:
-    with contextlib.suppress(OSError):
-        return has_job_folder() and Path(os.environ[VARIABLE], "attempt").read_text().strip() != "0"
-    return False
-
-
 def tell_script(outcome: Literal["requeue", "no-restart"]) -> None:
     if has_job_folder():
         with contextlib.suppress(OSError):  # a full disk must not hide the error that it caused
             Path(os.environ[VARIABLE], outcome).touch()
 
 
-def tell_script_of_nodes(finding: Literal["blamed", "faulty"], nodes: Iterable[str]) -> None:
-    """An elastic job leaves out a faulty node at once, and one that is blamed for a failure at the second time."""
+def tell_script_of_nodes(finding: Literal["blamed", "faulty"], nodes: Iterable[str], fault: str = "") -> None:
+    """An elastic job leaves out a faulty node at once, and one that is blamed for a failure at the second time.
+
+    The script prints `fault` after the name of a faulty node.
+    """
     if has_job_folder():
         with contextlib.suppress(OSError):
             for node in nodes:
-                Path(os.environ[VARIABLE], f"{finding}.{node}").touch()
+                Path(os.environ[VARIABLE], f"{finding}.{node}").write_text(fault)

@@ -12,11 +12,14 @@ import torch
 import torch.distributed as dist
 
 from megatron_pp.distributed import slurm
+from megatron_pp.distributed.gpu_census import GpuReport, require_own_gpus
+from megatron_pp.distributed.job_folder import has_job_folder
 from megatron_pp.distributed.open_files import make_room_for
 from megatron_pp.distributed.rendezvous import store_at, store_beside_torchruns
 from megatron_pp.distributed.sockets import is_loopback
 from megatron_pp.errors import ConfigError
 from megatron_pp.kernels.device import (
+    HOST,
     backend_for,
     card_identity,
     device_for,
@@ -25,7 +28,9 @@ from megatron_pp.kernels.device import (
     visible_cards,
 )
 
-_TELLING_SECONDS = 10
+RESTART_COUNT_VARIABLE = "MEGATRON_PP_RESTART_COUNT"
+"""Our own launcher sets it for its ranks."""
+
 _SETTLING_SECONDS = 0.2
 
 
@@ -67,19 +72,24 @@ def started_by_torchrun() -> bool:
     return "TORCHELASTIC_RUN_ID" in os.environ
 
 
+def has_launcher() -> bool:
+    """Whether the parent process is torchrun or our own launcher, which end all of a node's ranks when one fails."""
+    return started_by_torchrun() or RESTART_COUNT_VARIABLE in os.environ
+
+
 def join_job(timeout: timedelta | None = None) -> torch.device:
     """Returns this rank's device, after starting the process group if the job needs one and has none."""
     place = current_place()
     card = _card_index(place)
     if dist.is_initialized():
         return device_for(dist.get_backend(), card)
-    device = select_device(card)
-    if place.world_size > 1:
+    device = select_device(card) if card < visible_cards() else HOST
+    store = _meet(place) if place.world_size > 1 else None
+    report = GpuReport(node_name(), place.local_size, visible_cards(), card_identity(device), _is_granted_gpus())
+    require_own_gpus(store, place.rank, place.world_size, report)
+    if store is not None:
         # NCCL then connects a communicator when it is made, not at the first use of each algorithm.
         os.environ.setdefault("NCCL_RUNTIME_CONNECT", "0")
-        store = _store(place)
-        if identity := card_identity(device):
-            _require_own_card(store, place, identity)
         dist.init_process_group(
             backend_for(device), timeout=timeout, store=store, rank=place.rank, world_size=place.world_size
         )
@@ -106,23 +116,28 @@ def _card_index(place: Place) -> int:
     return place.local_rank % max(1, visible_cards()) if slurm.started_by_srun() else place.local_rank
 
 
-def _require_own_card(store: dist.Store, place: Place, identity: str) -> None:
-    """Raises on every rank if two share a GPU. NCCL would refuse that too, but with a traceback and no advice."""
-    store = dist.PrefixStore("megatron_pp/cards", store)
-    if (owner := int(store.compare_set(identity, "", str(place.rank)))) != place.rank:
-        store.set("clash", f"ranks {min(owner, place.rank)} and {max(owner, place.rank)}")
-    if store.add("arrived", 1) == place.world_size:
-        store.set("outcome", store.get("clash").decode() if store.check(["clash"]) else "")
-    if clash := store.get("outcome").decode():
-        store.add("told", 1)
-        deadline = time.monotonic() + _TELLING_SECONDS  # rank 0 hosts the store, so it waits until all have read
-        while place.rank == 0 and store.add("told", 0) < place.world_size and time.monotonic() < deadline:
-            time.sleep(0.02)
+def _is_granted_gpus() -> bool:
+    """Whether the SLURM script's job has GPUs on this node, and the user has not hidden them."""
+    if not has_job_folder() or not _integer_variable("SLURM_GPUS_ON_NODE", 0):
+        return False
+    if os.environ.get("CUDA_VISIBLE_DEVICES") == "":
+        return False
+    if not visible_cards() and not torch.backends.cuda.is_built():
         raise ConfigError(
-            f"{clash} have the same GPU; start one rank for each card, as `srun --ntasks-per-node=8 --gpus-per-node=8` "
-            "does, or set CUDA_VISIBLE_DEVICES= (empty) to train on the CPU",
+            f"the job has GPUs, but torch {torch.__version__} is built for CPUs only",
+            advice="install a CUDA build, or ask for no GPUs",
             on_every_rank=True,
         )
+    return True
+
+
+def _meet(place: Place) -> dist.Store:
+    """Returns the job's store. A restart may find a free port, or the rank that was missing."""
+    try:
+        return _store(place)
+    except ConfigError as error:
+        error.is_transient = True
+        raise
 
 
 def _store(place: Place) -> dist.Store:

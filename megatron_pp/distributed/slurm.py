@@ -1,15 +1,26 @@
-"""Reads a task's place and its job's address from SLURM's environment, and requeues the job."""
+"""Reads a task's place from SLURM's environment, asks SLURM about its nodes, and requeues the job."""
 
 import logging
 import os
 import re
 import subprocess
+from collections.abc import Sequence
+
+from megatron_pp.errors import MegatronPPError
+from megatron_pp.storage.retry import retried
 
 logger = logging.getLogger(__name__)
+
+FINAL_ANSWERS = (
+    "Invalid job id|presently disabled|permission denied|no longer pending|fatal: |Munge encode|not found|No such"
+)
+"""Matches what SLURM's commands print when a second try would fail too. Any other failure may be a busy controller."""
 
 _PORTS = range(20_000, 29_473)  # a prime count, below torchrun's default and the ports that Linux hands out
 _PORTS_OF_A_JOB = 16
 _COMMAND_SECONDS = 60
+_SECONDS_FOR_NODE_FACTS = 120
+_SECONDS_FOR_A_REQUEUE = 3600
 
 
 def started_by_srun() -> bool:
@@ -34,8 +45,8 @@ def first_node_address() -> str:
     """Returns the address of the step's first node. It asks scontrol, as a node's name need not be a host name."""
     name = first_node(os.environ["SLURM_STEP_NODELIST"])
     try:
-        address = re.search(r"\bNodeAddr=(\S+)", _scontrol("show", "node", name))
-    except OSError:  # containers often lack SLURM's commands
+        address = re.search(r"\bNodeAddr=(\S+)", ask(["scontrol", "show", "node", name], _SECONDS_FOR_NODE_FACTS))
+    except MegatronPPError:  # containers often lack SLURM's commands
         return name
     return address[1] if address else name
 
@@ -46,25 +57,63 @@ def step_port() -> int:
     return _PORTS[(job * _PORTS_OF_A_JOB + step % _PORTS_OF_A_JOB) % len(_PORTS)]
 
 
+def most_gpus_of_a_node(partitions: str | None) -> int:
+    """Returns that count for a list of partitions, or for the default one. It is 0 if SLURM cannot be asked."""
+    try:
+        table = ask(["sinfo", "--noheader", "--exact", "--format=%P %G"], _SECONDS_FOR_NODE_FACTS)
+    except MegatronPPError:
+        return 0
+    most = 0
+    for name, _, resources in (line.partition(" ") for line in table.splitlines()):
+        if name.removesuffix("*") in partitions.split(",") if partitions else name.endswith("*"):
+            most = max(most, gpus_in(resources))
+    return most
+
+
+def gpus_in(resources: str) -> int:
+    """Counts the GPUs in a list of SLURM's generic resources, such as `gpu:a100:4(S:0-1),shard:16`."""
+    return sum(map(int, re.findall(r"(?:^|,)gpu:(?:[^:,(]+:)?(\d+)(?![^,(])", resources.strip())))
+
+
 def requeue_job() -> None:
-    """Asks SLURM to queue this batch job again. Does nothing outside a batch job."""
+    """Asks SLURM to queue this batch job again, unless it was cancelled. Does nothing outside a batch job."""
     if not (job := os.environ.get("SLURM_JOB_ID")):
         return
+
+    def scontrol(*arguments: str) -> set[str]:
+        return set(ask(["scontrol", *arguments, job], _SECONDS_FOR_A_REQUEUE).split())
+
     try:
-        facts = _scontrol("show", "job", job).split()
-        # scancel sends SIGTERM too, and a requeue would bring the cancelled job back.
-        if {"JobState=RUNNING", "BatchFlag=1", "Requeue=1"} <= set(facts):
-            logger.info("requeueing job %s", job)
-            _scontrol("requeue", job)
+        facts = scontrol("show", "job")
+        if not {"BatchFlag=1", "Requeue=1"} <= facts or not facts & {"JobState=RUNNING", "Reason=TimeLimit"}:
+            return
+        logger.info("requeueing job %s", job)
+        # With `Incomplete`, the controller passes over a job that scancel or its time limit has ended meanwhile.
+        scontrol("requeue", "Incomplete")
+        if "Reason=TimeLimit" in scontrol("show", "job"):
+            scontrol("requeue")
+    except MegatronPPError as error:
+        raise MegatronPPError(
+            f"the run is saved, but job {job} cannot be requeued ({error.problem})", advice="submit it again to resume"
+        ) from error
+
+
+def ask(command: Sequence[str], seconds: float) -> str:
+    """Returns the output of one of SLURM's commands. While the controller is busy, it tries again for `seconds`."""
+    return retried(lambda: _output_of(command), seconds)
+
+
+def _output_of(command: Sequence[str]) -> str:
+    try:
+        done = subprocess.run(command, capture_output=True, errors="replace", timeout=_COMMAND_SECONDS)
     except OSError as error:
-        logger.warning("cannot requeue job %s (%s); submit it again to resume", job, error)
-
-
-def _scontrol(*arguments: str) -> str:
-    try:
-        done = subprocess.run(["scontrol", *arguments], capture_output=True, errors="replace", timeout=_COMMAND_SECONDS)
-    except subprocess.TimeoutExpired as error:
-        raise OSError(str(error)) from error
-    if done.returncode:
-        raise OSError(done.stderr.strip())
-    return done.stdout
+        raise MegatronPPError(f"cannot run {command[0]}: {error.strerror}") from error
+    except subprocess.TimeoutExpired:
+        complaint = f"no answer in {_COMMAND_SECONDS} s"
+    else:
+        if done.returncode == 0:
+            return done.stdout
+        complaint = done.stderr.strip()
+    failure = MegatronPPError(f"{command[0]} failed: {complaint}")
+    failure.is_transient = not re.search(FINAL_ANSWERS, complaint)
+    raise failure

@@ -9,10 +9,11 @@ from pathlib import Path
 
 from megatron_pp.config.auto import adopt_plan
 from megatron_pp.config.trainer import TrainerConfig
+from megatron_pp.distributed.elastic import leave_torchrun, torchrun_can_regroup
 from megatron_pp.distributed.idle_ranks import IdleRanks
-from megatron_pp.distributed.mesh import FlatMesh, Mesh
+from megatron_pp.distributed.mesh import FlatMesh, Mesh, portable
 from megatron_pp.distributed.process import current_place
-from megatron_pp.errors import ConfigError, OutOfMemoryError, TrainingStopped
+from megatron_pp.errors import ConfigError, FaultyRankError, OutOfMemoryError, TrainingStopped
 from megatron_pp.experiment.experiment import Experiment
 from megatron_pp.parallel.out_of_memory import is_failed_allocation
 from megatron_pp.plan.advice import suggesting_what_fits
@@ -105,10 +106,12 @@ class JobLayout:
             if rank == 0 or not error.on_every_rank:  # else this rank has only heard of it
                 write_record(self._folder, plan.record.with_failure(failure))
         except OSError as fault:
-            error.args = (f"{error}. That cannot be recorded in {self._folder / RECORD_FILE}: {fault.strerror}",)
+            error.args = (
+                f"{error.problem}, which cannot be recorded in {self._folder / RECORD_FILE}: {fault.strerror}",
+            )
         else:
-            what_happened = str(error).partition(";")[0]  # without the advice, which is for a layout made by hand
-            error.args = (f"{what_happened}, under {plan.choice.layout}; the next start looks for a leaner layout",)
+            error.args = (f"{error.problem}, under {plan.choice.layout}",)
+            error.advice = "the next start looks for a leaner layout"  # in place of advice for a layout made by hand
             error.is_transient = True
 
 
@@ -120,12 +123,17 @@ def _naming_a_lack_of_memory(rank: int) -> Iterator[None]:
     except (RuntimeError, MemoryError) as error:
         if not (isinstance(error, MemoryError) or is_failed_allocation(error)):
             raise
-        raise OutOfMemoryError(f"rank {rank} ran out of memory; {error}") from error
+        raise OutOfMemoryError(f"rank {rank} ran out of memory: {error}") from error
 
 
 def _agree_on_a_plan(exp: Experiment, folder: Path, may_idle: bool) -> Plan:
     """Rank 0 decides, for what all ranks have."""
-    mesh = FlatMesh(collective_timeout(exp.trainer_cfg))
+    try:
+        mesh = FlatMesh(collective_timeout(exp.trainer_cfg))
+    except FaultyRankError as error:  # some node has too few GPUs
+        if torchrun_can_regroup():
+            leave_torchrun(error.nodes)
+        raise
     hardware = mesh.gather_on_first(nominal_hardware(mesh.device, current_place().local_size))
     start, vocab_size, plan = None, None, None
     with mesh.failing_together():
@@ -140,10 +148,12 @@ def _agree_on_a_plan(exp: Experiment, folder: Path, may_idle: bool) -> Plan:
                 cluster = Cluster(mesh.world_size, common_to(hardware), may_idle)
                 plan = plan_job(with_vocabulary(exp, vocab_size), start.timetable, cluster, folder)
         except ConfigError as error:
-            refusal = str(error)
+            refusal = portable(error)
     plan, refusal = mesh.from_first((plan, refusal))
-    if plan is None:
-        raise ConfigError(refusal, on_every_rank=True)
+    if refusal is not None:
+        refusal.on_every_rank = True
+        raise refusal
+    assert plan is not None
     return plan
 
 

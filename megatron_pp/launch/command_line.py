@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import signal
+import socket
 import sys
 import textwrap
 import time
@@ -16,20 +17,30 @@ from megatron_pp.config.overrides import apply_overrides
 from megatron_pp.config.plugins import PlugIn
 from megatron_pp.config.schema import Key, checked, is_section, item_type, plug_in_type, walk
 from megatron_pp.distributed.job_folder import has_job_folder, tell_script
-from megatron_pp.distributed.process import Place, abandon_job, current_place, started_by_torchrun
+from megatron_pp.distributed.process import Place, abandon_job, current_place, has_launcher
 from megatron_pp.distributed.slurm import requeue_job
-from megatron_pp.errors import ConfigError, DataError, HubError, MegatronPPError, TrainingError, TrainingStopped
+from megatron_pp.errors import (
+    ConfigError,
+    DataError,
+    HubError,
+    MegatronPPError,
+    OutOfMemoryError,
+    StoreError,
+    TrainingError,
+    TrainingStopped,
+)
 from megatron_pp.experiment.experiment import Experiment
 from megatron_pp.launch.dry_run import dry_run
+from megatron_pp.launch.job_secrets import with_secrets_from_environment
 from megatron_pp.launch.recipes import add_plugins_argument, load_plug_ins
 from megatron_pp.storage.retry import is_transient
 from megatron_pp.train.stopping import SavedAndInterrupted
 from megatron_pp.train.terminal import log_to_terminal, print_safely
-from megatron_pp.urls import without_credentials
 
 EXIT_FAILED = 1
 EXIT_INTERRUPTED = 130
 _WAIT_FOR_REPORT_SECONDS = 30
+_MAY_PASS = StoreError, HubError, OutOfMemoryError, dist.DistError, TimeoutError, socket.gaierror
 
 
 def run_recipe(experiment: Experiment, argv: Sequence[str] | None, train: Callable[[Experiment], object]) -> None:
@@ -48,7 +59,7 @@ def run_recipe(experiment: Experiment, argv: Sequence[str] | None, train: Callab
                 elif place.rank == 0:
                     requeue_job()
             except SavedAndInterrupted:
-                if not started_by_torchrun():  # which would take the status for a failure, and restart
+                if not has_launcher():  # which would take the status for a failure, and restart
                     raise
     if owns_process_group and dist.is_initialized():
         dist.destroy_process_group()
@@ -64,16 +75,29 @@ def reporting_errors() -> Iterator[None]:
         sys.exit(EXIT_INTERRUPTED)
     except MegatronPPError as error:
         abandon_job()
-        may_go_better = isinstance(error, HubError) or is_transient(error)
-        if isinstance(error, ConfigError | DataError | TrainingError) and not may_go_better:
-            tell_script("no-restart")  # it would only happen again
+        if would_happen_again(error):
+            tell_script("no-restart")
         if not error.on_every_rank or current_place().local_rank == 0:
-            print(without_credentials(f"error: {error}"), file=sys.stderr, flush=True)
-        elif started_by_torchrun():
-            # torchrun kills the rest when one rank exits, so leave that to the rank that reports.
+            print_safely(f"error: {error}", sys.stderr)
+        elif has_launcher():
+            # A launcher ends the rest when one rank exits, so leave that to the rank that reports.
             signal.signal(signal.SIGTERM, lambda *_: sys.exit(EXIT_FAILED))
             time.sleep(_WAIT_FOR_REPORT_SECONDS)
         sys.exit(EXIT_FAILED)
+
+
+def would_happen_again(error: MegatronPPError) -> bool:
+    """Whether no restart can mend the fault, as none mends a bad setting, bad data or a run that has diverged.
+
+    A store's refusal may be one of expired credentials, and a lack of memory may come from fragmentation or another
+    process. So those get their restarts, as does any error that one of them or the network has caused.
+    """
+    if not isinstance(error, ConfigError | DataError | TrainingError) or is_transient(error):
+        return False
+    cause: BaseException | None = error
+    while cause is not None and not isinstance(cause, _MAY_PASS):
+        cause = cause.__cause__
+    return cause is None
 
 
 def _read_command_line(experiment: Experiment, argv: Sequence[str] | None, place: Place) -> Experiment | None:
@@ -85,6 +109,7 @@ def _read_command_line(experiment: Experiment, argv: Sequence[str] | None, place
     flags, overrides = parser.parse_known_args(argv)
     warnings.filterwarnings("default" if place.rank == 0 else "ignore", "model_cfg", DeprecationWarning)
     try:
+        overrides = with_secrets_from_environment(overrides)
         load_plug_ins(flags.plugins)
         if flags.help:
             text = _help(parser.prog, checked(Experiment, experiment))

@@ -6,89 +6,92 @@ cd "$directory" || exit 1
 logs=$log_dir/$SLURM_JOB_ID
 export MEGATRON_PP_JOB_DIR=$logs
 mkdir -p "$logs" "${mounted_output[@]}" || exit 1  # a container can mount only what exists
-rm -f "$logs/stop" "$logs/rendezvous"
+rm -f "$logs/stop"
+trap 'rm -f "$logs"/{address.*,srun-errors}' EXIT
 
-# A warning goes by file, as torchrun would kill the workers 30 s after passing a signal on.
-trap 'touch "$logs/stop"' USR1 TERM
-export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=${TORCH_ELASTIC_SHUTDOWN_TIMEOUT:-600}
+# A warning goes by file, which reaches the ranks through any container, and also while they start.
+trap ': >"$logs/stop"' USR1 HUP
+# At the time limit, SLURM sends SIGTERM, and SIGKILL only some seconds later.
+trap ': >"$logs/stop"; if has_timed_out; then requeue_unsaved "the time limit came before the ranks had ended"; fi' TERM
 
 run_python=("$python")
 if ((${#wrapper[@]})); then  # which may clear the environment, so it is told what the job cannot do without
-    needed=(MEGATRON_PP_JOB_DIR="$logs" TORCH_ELASTIC_SHUTDOWN_TIMEOUT="$TORCH_ELASTIC_SHUTDOWN_TIMEOUT")
-    run_python=("${wrapper[@]}" env "${needed[@]}" "$python")
+    run_python=("${wrapper[@]}" env MEGATRON_PP_JOB_DIR="$logs" "$python")
 fi
 
-# The kernel picks the port, and this job holds it to the end. The server runs on this node with the ranks' Python,
-# in a step of its own if only srun can enter their container.
-server=("${run_python[@]}" -m megatron_pp.launch.rendezvous_server "$logs/rendezvous")
-if ((${#container_options[@]})); then
-    container_options+=(--overlap)  # the two steps share this node's cores
-    server=(
-        srun "${container_options[@]}" --export=ALL --nodes=1 --ntasks=1 --nodelist="$SLURMD_NODENAME" "${server[@]}"
-    )
-fi
-trap 'rm -f "$logs"/{rendezvous,attempt,srun-errors}' EXIT
-(trap '' USR1 TERM; exec "${server[@]}") &
-server_id=$!
-until [[ -s $logs/rendezvous ]]; do
-    if ! kill -0 "$server_id" 2>/dev/null; then
-        echo "error: the job cannot start megatron_pp with $python, for the reason above;" \
-            "see --python, --setup, and any --container or --wrapper" >&2
-        exit 1
+# SIGUSR1 would kill a rank that is still starting.
+on_each_node='trap "" USR1
+exec "$@" --node-rank="$SLURM_NODEID" --node-name="$SLURMD_NODENAME" >>"$MEGATRON_PP_JOB_DIR/$SLURMD_NODENAME.log" 2>&1'
+
+error_count() { cat "$logs"/*.log 2>/dev/null | grep -c '^error: '; }
+has_named_a_cause() { (($(error_count) > errors_before)); }
+srun_missed_the_controller() { grep -qE 'Unable to (confirm allocation|contact slurm controller)' "$logs/srun-errors"; }
+
+# It is tried on this node, in a step of its own if only srun can enter the container. 99 is no status of srun's.
+python_is_broken() {
+    local command=(bash -c '"$@" || exit 99' bash "${run_python[@]}" -c 'import megatron_pp.launch.launcher')
+    if ((${#container_options[@]})); then
+        command=(
+            srun "${container_options[@]}" --overlap --export=ALL --nodes=1 --ntasks=1 --nodelist="$SLURMD_NODENAME"
+            "${command[@]}"
+        )
     fi
-    sleep 0.2
-done
-endpoint=$(<"$logs/rendezvous")
-
-# SIGUSR1 would kill torchrun.
-on_each_node='trap "" USR1; exec "$@" >>"$MEGATRON_PP_JOB_DIR/$SLURMD_NODENAME.log" 2>&1'
-is_running() { [[ $(squeue --noheader --jobs="$SLURM_JOB_ID" --format=%T) == RUNNING ]]; }
-say() { echo "$(date '+%F %T') $*"; }
+    "${command[@]}"
+    (($? == 99))
+}
 
 node_list=$SLURM_JOB_NODELIST node_count=$SLURM_JOB_NUM_NODES placement=() restarts=0
 is_elastic() { ((fewest_nodes)); }
-if is_elastic; then choose_nodes; post_sentries; fi
+if is_elastic; then probe_nodes; choose_nodes; post_sentries; fi
 
 for ((attempt = 0; ; attempt++)); do
-    rm -f "$logs/requeue" "$logs/no-restart" "$logs"/blamed.* "$logs"/faulty.*
-    echo "$attempt" >"$logs/attempt"
+    rm -f "$logs"/{requeue,no-restart,srun-errors} "$logs"/{blamed,faulty,address}.*
     say "starting on $node_list; each node's log is in $logs"
-    torchrun=(
-        "${run_python[@]}" -m torch.distributed.run
-        --nnodes="$node_count" --nproc-per-node="$processes_per_node"
-        --rdzv-backend=c10d --rdzv-endpoint="$endpoint" --rdzv-id="$attempt" --rdzv-conf=is_host=false
+    errors_before=$(error_count)
+    launcher=(
+        "${run_python[@]}" -m megatron_pp.launch.launcher --nodes="$node_count" --nproc-per-node="$processes_per_node"
+        --address-file="$(mktemp "$logs/address.XXXXXX")" --restart-count="$attempt"
     )
-    # torchrun reads $ in its workers' arguments as a macro, so each is doubled.
     srun "${container_options[@]}" "${srun_options[@]}" "${placement[@]}" \
         --export=ALL --ntasks-per-node=1 --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" --kill-on-bad-exit=1 \
-        bash -c "$on_each_node" bash "${torchrun[@]}" -m megatron_pp train "${arguments[@]//\$/\$\$}" \
-        2> >(trap '' USR1 TERM; tee "$logs/srun-errors" >&2) &
+        bash -c "$on_each_node" bash "${launcher[@]}" train "${arguments[@]}" \
+        2> >(trap '' USR1 TERM HUP; tee "$logs/srun-errors" >&2) &
     step=$!
     if is_elastic; then watch_step "$step"; fi 2>/dev/null  # bash would print the whole command of a killed srun
     while kill -0 "$step" 2>/dev/null; do wait "$step"; done  # a trapped signal ends a wait early
     wait "$step"
     status=$?
 
-    if ((status == 0)); then
-        # scancel also ends in a save, and a requeue would bring the cancelled job back.
-        if [[ -e $logs/requeue ]] && is_running; then
-            say "saved; requeueing"
-            scontrol requeue "$SLURM_JOB_ID" || exit 1
-            if is_elastic; then keep_excluded_nodes_out; fi
-        fi
-        exit 0
+    if [[ -e $logs/requeue ]]; then
+        rm -f "$logs/unsaved"
+        requeue saved
+        exit
     fi
+    ((status)) || exit 0
     say "ended with status $status"
-    for log in "$logs"/*.log; do grep -H '^error: ' "$log" | tail -n 1; done
-    if [[ -e $logs/no-restart ]] || ! is_running; then
-        exit "$status"
-    fi
-    if is_elastic; then
+    for log in "$logs"/*.log; do grep -sH '^error: ' "$log" | tail -n 1; done
+    [[ -e $logs/no-restart ]] && exit "$status"
+    is_running || [[ -e $logs/stop ]] || exit "$status"
+
+    is_free=0  # of a restart's cost
+    if srun_missed_the_controller && ! has_named_a_cause; then
+        ((attempt < most_tries)) && is_free=1
+        sleep "$longest_pause"
+    elif ((attempt == 0)) && ! has_named_a_cause && [[ ! -e $logs/stop ]] && python_is_broken; then
+        echo "error: the job cannot start megatron_pp with $python, for the reason above;" \
+            "see --python, --setup, and any --container or --wrapper" >&2
+        exit 1
+    elif is_elastic; then
         count_before=$node_count
         judge_nodes
-        choose_nodes
-        ((node_count < count_before)) && continue  # no restart is spent, as this can happen only so often
+        [[ -e $logs/stop ]] || choose_nodes
+        ((node_count < count_before)) && is_free=1  # as this can happen only so often
     fi
+    if [[ -e $logs/stop ]]; then  # a restart would not reach a save in the time that is left
+        requeue_unsaved "the ranks failed after the warning"
+        exit "$status"
+    fi
+    ((is_free)) && continue
     ((restarts++ < max_restarts)) || exit "$status"
     echo "restart $restarts of $max_restarts"
 done

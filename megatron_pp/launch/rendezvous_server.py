@@ -1,52 +1,37 @@
-"""For a batch script: hosts torchrun's rendezvous on a port that the kernel picks, and tells its HOST:PORT.
+"""Hosts the rendezvous of elastic torchruns away from the nodes that train, and prints its HOST:PORT.
 
-The port is held from the moment it is chosen, so no other job can take it. The address goes to the file that the
-argument names, since a container may print things of its own, or is printed if there is none. The server ends when
-that file is removed, or with its parent.
+torchrun unpickles what it finds in this store, which has no password. So it listens on one address only.
+It ends with its parent.
 """
 
+import argparse
 import os
-import signal
 import socket
 import sys
 import time
-from pathlib import Path
 
-import torch.distributed as dist
-
-from megatron_pp.distributed.open_files import make_room_for
-from megatron_pp.storage.files import write_atomically
+from megatron_pp.distributed.rendezvous import serve_store
+from megatron_pp.distributed.sockets import is_loopback, listen, numeric_host
 
 
-def serve(file: Path | None) -> None:
-    for number in (signal.SIGTERM, signal.SIGUSR1):  # the job still needs it while it saves
-        signal.signal(number, signal.SIG_IGN)
-    parent = os.getppid()
-    make_room_for(int(os.environ.get("SLURM_JOB_NUM_NODES", 1)), must_fit=False)  # each node's torchrun connects
-    store = dist.TCPStore("localhost", 0, is_master=True, wait_for_workers=False)
-    address = f"{socket.gethostname()}:{store.port}"
-    if file is None:
-        print(address, flush=True)
-    else:
-        _publish(address, file)
-    while os.getppid() == parent and not (file and _is_gone(file)):
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    text = "a name or address of this machine on the job's network (default: its host name)"
+    parser.add_argument("host", nargs="?", help=text)
+    chosen, parent = parser.parse_args().host, os.getppid()
+    host, advice = chosen or socket.gethostname(), "give this machine's address on the job's network as the argument"
+    try:
+        listener = listen(host)
+    except OSError as error:
+        sys.exit(f"error: cannot listen on {host}: {error.strerror}; {advice}")
+    address = numeric_host(listener.getsockname())  # a name may mean another address on the nodes
+    if is_loopback(address) and not chosen:
+        sys.exit(f"error: {host} means {address} here, which no other node can reach; {advice}")
+    store = serve_store(listener)
+    print(f"[{address}]:{store.port}" if ":" in address else f"{address}:{store.port}", flush=True)
+    while os.getppid() == parent:
         time.sleep(0.5)
 
 
-def _publish(address: str, file: Path) -> None:
-    try:
-        write_atomically(file, address)
-    except OSError as error:
-        sys.exit(f"error: cannot write to {file.parent}: {error.strerror}; mount it if the job runs in a container")
-
-
-def _is_gone(file: Path) -> bool:
-    try:
-        file.stat()
-    except OSError as error:  # a passing fault of the file system must not end the job
-        return isinstance(error, FileNotFoundError)
-    return False
-
-
 if __name__ == "__main__":
-    serve(Path(sys.argv[1]) if sys.argv[1:] else None)
+    main()

@@ -7,6 +7,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from megatron_pp.errors import ConfigError
+from megatron_pp.launch.job_secrets import refuse_secret_in_setup
+from megatron_pp.urls import redacted
 
 # The lines run at the top level, since a function would make their `declare`s local. The job's own variables are set
 # after them, so they cannot overwrite one.
@@ -35,11 +37,12 @@ def setup_script(sources: Sequence[str | Path], directory: Path) -> str:
 
 def _commands(source: str | Path) -> Iterator[str]:
     """A command takes as many lines as bash needs to parse it, so an `if` or a here-document stays whole."""
-    name = f"--setup-file {source}" if isinstance(source, Path) else f"--setup {source!r}"
+    name = f"--setup-file {source}" if isinstance(source, Path) else f"--setup {redacted(source)!r}"
     command, first_line, complaint = "", 1, ""
     for number, line in enumerate(_text(source, name).split("\n"), 1):
         if not command and line.strip()[:1] in ("", "#"):
             continue
+        refuse_secret_in_setup(line, f"line {number} of {name}" if isinstance(source, Path) else "a --setup line")
         first_line, command = first_line if command else number, command + line
         if complaint := "it ends in a backslash" if line.endswith("\\") else _syntax_fault(command):
             command += "\n"

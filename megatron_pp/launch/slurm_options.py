@@ -1,6 +1,7 @@
 """Checks the options that a user passes through to sbatch and srun against those that the job's script relies on."""
 
 import logging
+import os
 import re
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
@@ -22,7 +23,7 @@ _LONG_NAMES = {
     "r": "relative",
     "t": "time",
 }
-_ONE_TASK = "the job starts one torchrun on each node; set the ranks with --nproc-per-node"
+_ONE_TASK = "the job starts one launcher on each node; set the ranks with --nproc-per-node"
 _RESTARTS = "the job restarts all ranks when one fails; see --max-restarts"
 _OWN_STEP = "the job starts its own command, in its own allocation; drop it"
 _REFUSED_FOR_SRUN = {
@@ -32,7 +33,7 @@ _REFUSED_FOR_SRUN = {
     **dict.fromkeys(("multi-prog", "pty", "jobid", "test-only"), _OWN_STEP),
     **dict.fromkeys(("time", "signal"), "the job saves before its own limit; set --time and --warn-seconds"),
     **dict.fromkeys(("chdir", "container-workdir"), "the job runs in the current folder; change to the one you want"),
-    "cpus-per-task": "each node's torchrun gets all of the job's cores there; set --cpus-per-node",
+    "cpus-per-task": "each node's launcher gets all of the job's cores there; set --cpus-per-node",
     "export": "the ranks need the job's whole environment; add to it with --setup 'export NAME=VALUE'",
 }
 
@@ -53,6 +54,21 @@ def check_sbatch_options(directives: Sequence[str], flags: Mapping[str, object],
                 logger.warning(
                     "--sbatch=%s replaces the %s=%s that another flag asks for", directive, name, flags[name]
                 )
+
+
+def sbatch_options(directives: Sequence[str]) -> dict[str, str]:
+    """Returns the last value of each option, by its long name."""
+    return {name: value for directive in directives for name, value in _options(words_of(directive, "--sbatch"))}
+
+
+def require_exported(variable: str, directives: Sequence[str]) -> None:
+    """Refuses a job that would not get `variable` from the environment in which it is submitted."""
+    exported = os.environ.get("SBATCH_EXPORT") or sbatch_options(directives).get("export", "ALL")
+    if variable not in exported.split(",") and "ALL" not in exported.upper().split(","):
+        raise ConfigError(
+            f"the job takes a URL's credentials from the variable {variable}, which sbatch's --export leaves out",
+            advice="add that name or ALL to --sbatch=--export, and to any SBATCH_EXPORT",
+        )
 
 
 def _harm_of_sbatch_option(name: str, value: str, nodes: range) -> str | None:

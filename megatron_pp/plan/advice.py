@@ -23,7 +23,8 @@ def suggesting_what_fits(exp: Experiment, device: torch.device, ranks: int, rank
         yield
     except OutOfMemoryError as error:
         with contextlib.suppress(MegatronPPError, RuntimeError):  # the first error is the one to report
-            error.args = (f"{error}. {what_fits(exp, ranks, hardware_like(device, ranks_per_node))}",)
+            fitting = what_fits(exp, ranks, hardware_like(device, ranks_per_node))
+            error.advice = f"{error.advice}. {fitting}" if error.advice else fitting
         raise
 
 

@@ -133,6 +133,8 @@ class Callbacks:
             try:
                 callback.on_checkpoint(self.run, folder)
             except Exception as error:  # the other ranks wait for the save, and hear only of our own errors
-                raise TrainingError(
+                failure = TrainingError(
                     f"{type(callback).__name__}.on_checkpoint raised {error!r}; {folder} itself is whole"
-                ) from error
+                )
+                failure.is_transient = True  # it may be an upload's, so it must not forbid a restart
+                raise failure from error

@@ -1,5 +1,6 @@
 """Shows how far the run is: a progress bar on a terminal, and plain lines elsewhere."""
 
+import contextlib
 import datetime
 import math
 import sys
@@ -38,7 +39,8 @@ class ProgressDisplay(Callback):
 
     def _close(self) -> None:
         if self._bar.live.is_started:
-            self._bar.stop()
+            with contextlib.suppress(OSError):  # the terminal may be gone
+                self._bar.stop()
 
     def on_start(self, run: Run) -> None:
         self._cfg = cfg = run.experiment.trainer_cfg

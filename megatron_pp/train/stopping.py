@@ -3,6 +3,7 @@
 import contextlib
 import enum
 import os
+import select
 import signal
 import threading
 import time
@@ -11,7 +12,7 @@ from typing import Any, Self
 
 from megatron_pp.distributed.job_folder import is_told_to_stop
 from megatron_pp.distributed.mesh import Mesh
-from megatron_pp.distributed.process import current_place, started_by_torchrun
+from megatron_pp.distributed.process import current_place, has_launcher, started_by_torchrun
 from megatron_pp.errors import TrainingError, TrainingStopped
 
 _SAME_KEYSTROKE_SECONDS = 0.5  # a launcher may pass on a signal that its whole process group also got
@@ -29,6 +30,7 @@ class Reason(enum.IntEnum):
     BUDGET = enum.auto()
     WARNING = enum.auto()
     LAUNCHER_GONE = enum.auto()
+    SIGHUP = enum.auto()
     SIGTERM = enum.auto()
     CALLBACK = enum.auto()
     INTERRUPT = enum.auto()
@@ -38,7 +40,8 @@ class Reason(enum.IntEnum):
             Reason.STORE_DOWN: "the store of its data is down",
             Reason.BUDGET: "trainer_cfg.exit_after_minutes is spent",
             Reason.WARNING: "warned of a time limit or preemption",
-            Reason.LAUNCHER_GONE: "torchrun is gone",
+            Reason.LAUNCHER_GONE: "torchrun is gone" if started_by_torchrun() else "the launcher is gone",
+            Reason.SIGHUP: "got SIGHUP",
             Reason.SIGTERM: "got SIGTERM",
             Reason.CALLBACK: "a callback asked for it",
             Reason.INTERRUPT: "interrupted",
@@ -52,7 +55,7 @@ def shielding_child_processes() -> Iterator[None]:
     A signal to the whole job would otherwise kill a compiler in mid-pass, and the run with it. Children inherit this
     thread's signal mask, while this process still gets its signals through its other threads.
     """
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM, signal.SIGUSR1})
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1})
     try:
         yield
     finally:
@@ -66,7 +69,7 @@ class StopRequests:
         self.agreed = Reason.NONE
         self._requested, self._interrupted_at = Reason.NONE, 0.0
         self._deadline = time.monotonic() + 60 * (budget_minutes or float("inf"))
-        self._launcher = os.getppid() if started_by_torchrun() else None
+        self._launcher = os.getppid() if has_launcher() else None
         self._handlers: dict[int, Any] = {}
         self.is_elastic = False
         """Whether the other nodes should go on when one is told to leave."""
@@ -80,7 +83,7 @@ class StopRequests:
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
         if error is not None or self.agreed in (Reason.NONE, Reason.CALLBACK):
             return
-        if self.is_elastic and self.agreed in (Reason.SIGTERM, Reason.LAUNCHER_GONE):
+        if self.is_elastic and self.agreed in (Reason.SIGTERM, Reason.SIGHUP, Reason.LAUNCHER_GONE):
             # A torchrun whose workers succeed takes the run for finished.
             leaving = TrainingError(
                 f"saved and stopped ({self.agreed}); the status is 1 so that the nodes which are left go on"
@@ -90,9 +93,11 @@ class StopRequests:
         raise SavedAndInterrupted if self.agreed is Reason.INTERRUPT else TrainingStopped(str(self.agreed))
 
     def defer_signals(self) -> None:
-        """Until training starts there is nothing to save, so SIGTERM and Ctrl-C end the process as usual."""
+        """Until training starts there is nothing to save, so SIGTERM, SIGHUP and Ctrl-C end the process as usual."""
         self._catch(signal.SIGTERM, lambda *_: self.request(Reason.SIGTERM))
         self._catch(signal.SIGINT, self._interrupt)
+        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as it is under nohup
+            self._catch(signal.SIGHUP, self._hang_up)
 
     def request(self, reason: Reason) -> None:
         self._requested = max(self._requested, reason)
@@ -112,6 +117,16 @@ class StopRequests:
     def _catch(self, number: int, handler: Any) -> None:
         if threading.current_thread() is threading.main_thread():
             self._handlers[number] = signal.signal(number, handler)
+
+    def _hang_up(self, *_: object) -> None:
+        """Output that has lost its terminal or pipe is discarded, since a failed `print` would end the run unsaved."""
+        self.request(Reason.SIGHUP)
+        outputs = select.poll()
+        for descriptor in (1, 2):
+            outputs.register(descriptor, select.POLLHUP | select.POLLERR)
+        with open(os.devnull, "w") as nowhere:
+            for descriptor, _events in outputs.poll(0):
+                os.dup2(nowhere.fileno(), descriptor)
 
     def _interrupt(self, *_: object) -> None:
         if self._requested is not Reason.INTERRUPT:

@@ -3,7 +3,6 @@
 import resource
 import subprocess
 import sys
-import threading
 from importlib.metadata import requires
 
 import pytest
@@ -11,7 +10,7 @@ import torch
 import torch.distributed as dist
 from packaging.requirements import Requirement
 
-from megatron_pp import ConfigError, ParallelConfig, torch_internals
+from megatron_pp import ParallelConfig, torch_internals
 from megatron_pp.distributed import mesh, process
 from megatron_pp.kernels import device
 from tests.helpers import command
@@ -40,22 +39,6 @@ def test_srun_tasks_take_their_card_from_those_that_they_see(options, variables,
         for name, value in (step | variables | {"SLURM_LOCALID": str(task)}).items():
             monkeypatch.setenv(name, value)
         assert process.join_job() == torch.device("cuda", card), options
-
-
-@pytest.mark.parametrize(("cards", "refused"), [("abc", 0), ("aba", 3)])
-def test_two_ranks_on_one_card_are_refused_on_all_ranks(cards, refused):
-    store, messages = dist.HashStore(), []
-
-    def claim(rank):
-        try:
-            process._require_own_card(store, process.Place(rank, 3, rank, 3), cards[rank])
-        except ConfigError as error:
-            messages.append(str(error))
-
-    threads = [threading.Thread(target=claim, args=(rank,)) for rank in range(3)]
-    [thread.start() for thread in threads]
-    [thread.join() for thread in threads]
-    assert len(messages) == refused and all(text.startswith("ranks 0 and 2 have the same GPU") for text in messages)
 
 
 HOST_A_STORE = """

@@ -3,68 +3,66 @@
 import fcntl
 import os
 import signal
-import subprocess
 import threading
-from pathlib import Path
 
 import pytest
 
-from megatron_pp import Callback, ConfigError, cli
+from megatron_pp import Callback, ConfigError
 from tests.helpers import read_metrics, run
 from tests.jobs import quick_experiment, run_ranks, saved_steps
+from tests.launch.mock_slurm import run_job, script_for
 
-# `starts` gets the nodes of each start. Line N of `script` is run in place of start N, and then they succeed.
-STAND_INS = {
-    "srun": """
-        [[ $* =~ --nodelist=([^ ]*) ]] && nodes=${BASH_REMATCH[1]}
-        [[ $* == *--job-name=sentry* ]] && exit
-        [[ $* == *torch.distributed.run* ]] || { [[ ! -e dead.$nodes ]] && echo "$nodes"; exit; }
-        crash() { echo "srun: error: $1: task 0: Killed" >&2; exit 1; }
-        echo "$nodes" >>starts
-        eval "$(sed -n "$(wc -l <starts)p" script)" """,
-    "squeue": 'case $* in *%T) echo RUNNING ;; *%N) echo "n[1-3]" ;; esac',
-    "scontrol": '[[ $1 == show ]] && printf "n1\\nn2\\nn3\\n" || echo "$*" >>requests',
-    "sleep": "exec /bin/sleep 0.05",
-    "python3": 'echo n1:1 >"$3"; while [[ -e $3 ]]; do sleep; done',
-}
 KILL_N3, CRASH_N2 = "touch dead.n3; crash n3", "crash n2"
-ALL, KEEP_N2_OUT = "n1,n2,n3", ["requeue 7", "update JobId=7 ExcNodeList=n2"]
+ALL, KEEP_N2_OUT = "n1,n2,n3", ["requeue Incomplete 7", "update JobId=7 ExcNodeList=n2"]
+ELASTIC = "--nodes=2:3", "--max-restarts=1", "parallel.auto=true"
 
 
-@pytest.fixture
-def elastic_script(capsys):
-    cli.main(["slurm", "tiny", "--nodes=2:3", "--max-restarts=1", "--python=python3", "parallel.auto=true"])
-    return capsys.readouterr()
-
-
-def test_a_range_of_nodes_is_asked_for_without_a_count_of_tasks(elastic_script):
-    script, warnings = elastic_script
+def test_a_range_of_nodes_is_asked_for_without_a_count_of_tasks():
+    script = script_for(*ELASTIC)
     assert "#SBATCH --nodes=2-3\n" in script and "#SBATCH --no-kill\n" in script and "#SBATCH --ntasks" not in script
-    assert "checkpoint_cfg.interval_minutes bounds their time" in warnings
 
 
 @pytest.mark.parametrize(
     ("events", "starts", "requests", "status"),
     [
         ([KILL_N3, "exit 1"], [ALL, "n1,n2", "n1,n2"], [], 0),
-        ([CRASH_N2, CRASH_N2, 'touch "$MEGATRON_PP_JOB_DIR/requeue"'], [ALL, ALL, "n1,n3"], KEEP_N2_OUT, 0),
-        (['touch "$MEGATRON_PP_JOB_DIR/faulty.n2"; exit 1', KILL_N3], [ALL, "n1,n3"], KEEP_N2_OUT, 1),
+        ([CRASH_N2, CRASH_N2, "leave requeue"], [ALL, ALL, "n1,n3"], KEEP_N2_OUT, 0),
+        (["leave faulty.n2; exit 1", KILL_N3], [ALL, "n1,n3"], KEEP_N2_OUT, 1),
         (["exit 1", "exit 1"], [ALL, ALL], [], 1),
+        (["fail_next squeue 3; fail_next scontrol 2; fail_next probe.n2 1; exit 1"], [ALL, ALL], [], 0),
+        (["leave faulty.n2; warn; exit 1"], [ALL], KEEP_N2_OUT, 1),
     ],
-    ids=["a-lost-node-spends-no-restart", "two-crashes-keep-it-out", "too-few-are-left", "no-node-is-to-blame"],
+    ids=[
+        "a-lost-node-spends-no-restart",
+        "two-crashes-keep-it-out",
+        "too-few-are-left",
+        "no-node-is-to-blame",
+        "failed-commands-cost-no-node",
+        "a-failure-after-the-warning",
+    ],
 )
-def test_the_script_chooses_the_nodes_of_each_start(tmp_path, monkeypatch, request, events, starts, requests, status):
-    monkeypatch.chdir(tmp_path)
-    for name, body in STAND_INS.items():
-        (tmp_path / name).write_text(f"#!/bin/bash\n{body}\n")
-        (tmp_path / name).chmod(0o755)
-    Path("script").write_text("\n".join(events))
-    Path("requests").touch()
-    job = {"SLURM_JOB_ID": "7", "SLURM_JOB_NODELIST": "n[1-3]", "SLURMD_NODENAME": "n1", "SLURM_JOB_NUM_NODES": "3"}
-    command = "bash", "-c", request.getfixturevalue("elastic_script").out
-    done = subprocess.run(command, env=job | {"PATH": f"{tmp_path}:/usr/bin:/bin"}, capture_output=True, timeout=60)
-    assert Path("starts").read_text().split() == starts, done
-    assert Path("requests").read_text().splitlines() == requests and done.returncode == status
+def test_the_script_chooses_the_nodes_of_each_start(tmp_path, events, starts, requests, status):
+    job = run_job(tmp_path, script_for(*ELASTIC), *events)
+    assert (job.starts, job.requests, job.status) == (starts, requests, status), job.output
+
+
+def test_nodes_that_cannot_be_probed_while_the_controller_is_down_are_not_left_out(tmp_path):
+    job = run_job(tmp_path, script_for(*ELASTIC), "touch down-during-a-probe; exit 1")
+    assert (job.starts, job.requests, job.status) == ([ALL, ALL], [], 0), job.output
+    assert not (tmp_path / "down-during-a-probe").exists()
+
+
+def test_the_nodes_are_probed_while_srun_still_waits_for_a_silent_one(tmp_path):
+    lingers = (
+        "rm probed; touch dead.n3; (crash n1); for _ in {1..200}; do [[ -e probed ]] && exit 1; sleep; done; touch late"
+    )
+    job = run_job(tmp_path, script_for(*ELASTIC), lingers + "; exit 1")
+    assert job.starts == [ALL, "n1,n2"] and not (tmp_path / "late").exists(), job.output
+
+
+def test_a_job_with_gpus_finds_its_nodes_on_slurm_before_23_02_5(tmp_path):
+    job = run_job(tmp_path, script_for(*ELASTIC), SLURM_GPUS_PER_NODE="8")
+    assert (job.starts, job.status) == ([ALL], 0) and (tmp_path / "sentries").exists(), job.output
 
 
 class Leaves(Callback):

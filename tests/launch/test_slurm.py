@@ -4,8 +4,8 @@ import socket
 import subprocess
 import sys
 from pathlib import Path
-from time import sleep
 
+import psutil
 import pytest
 import torch.distributed as dist
 
@@ -15,6 +15,7 @@ from megatron_pp.distributed.process import Place, current_place
 from megatron_pp.distributed.slurm import first_node, step_port
 from tests.helpers import PP2, command, curve, read_metrics, run
 from tests.jobs import quick_experiment, run_ranks
+from tests.launch.mock_slurm import install
 
 TASK = {
     "SLURM_JOB_ID": "7",
@@ -27,11 +28,10 @@ TASK = {
 }
 ALONE = Place(0, 1, 0, 1)
 STAND_INS = {
-    "srun": 'while [[ $1 == -* ]]; do shift; done; exec "$@"',
+    "srun": 'while [[ $1 == -* ]]; do shift; done; SLURM_NODEID=0 exec "$@"',
+    "squeue": "echo RUNNING",
     "apptainer": 'shift; while [[ $1 == -* ]]; do shift; done; shift; exec env -i PATH="$PATH" "$@"',
-    "python3": """
-        [[ $2 == *rendezvous_server ]] || exec echo "$SEEN|$WRAPPED|$MEGATRON_PP_JOB_DIR|$PWD"
-        echo n1:1 >"$3"; while [[ -e $3 ]]; do sleep 0.05; done""",
+    "python3": 'echo "$SEEN|$WRAPPED|$MEGATRON_PP_JOB_DIR|$PWD"',
 }
 
 
@@ -113,7 +113,7 @@ def run_job(capsys, tmp_path, monkeypatch):
     """Runs a job's script, in which srun, apptainer and python3 are programs that note how they were called."""
     for name, body in STAND_INS.items():
         (program := tmp_path / "bin" / name).parent.mkdir(exist_ok=True)
-        program.write_text(f'#!/bin/bash\necho "{name} $*" >>"{tmp_path}/calls"\n{body}\n')
+        program.write_text(f'#!/bin/bash\necho {name} $* >>"{tmp_path}/calls"\n{body}\n')
         program.chmod(0o755)
     (tmp_path / "work").mkdir()
     (tmp_path / "calls").touch()
@@ -152,12 +152,13 @@ def test_a_failing_set_up_line_is_named_and_nothing_starts(run_job, line):
 
 
 def test_a_python_that_cannot_start_ends_the_job_at_once(run_job):
-    done, calls = run_job("--python=absent")
-    assert done.returncode == 1 and "error: the job cannot start megatron_pp with absent" in done.stderr and not calls
+    done, calls = run_job("--python=absent", "--max-restarts=3")
+    assert done.returncode == 1 and "error: the job cannot start megatron_pp with absent" in done.stderr
+    assert sum(call.startswith("srun") for call in calls) == 1
 
 
 @pytest.mark.parametrize("image", ["nvcr.io#nvidia/pytorch:25.01-py3", "image.sif"])
-def test_the_server_and_the_ranks_run_in_the_container_with_the_jobs_folders(run_job, tmp_path, image):
+def test_the_ranks_run_in_the_container_with_the_jobs_folders(run_job, tmp_path, image):
     output, work = tmp_path / "elsewhere" / "run", Path.cwd()
     options = f"--container={image}", "--mount=/a:/data:ro", "--gpus-per-node=1", "--srun=--mpi=none"
     done, calls = run_job(*options, f"trainer_cfg.output_dir={output}")
@@ -166,24 +167,50 @@ def test_the_server_and_the_ranks_run_in_the_container_with_the_jobs_folders(run
     entering = f"srun --container-image={image} --container-mounts={','.join(mounts)} --container-workdir={work} "
     if image.endswith(".sif"):
         entering = f"apptainer exec --nv --bind={' --bind='.join(mounts)} --pwd={work} {image} "
-    server, ranks = (call for call in calls if call.startswith(entering))
-    assert "python3 -m megatron_pp.launch.rendezvous_server" in server and "--mpi" not in server
-    assert "--rdzv-endpoint=n1:1 " in ranks and " train tiny " in ranks
+    (launcher,) = (call for call in calls if call.startswith(entering))
+    assert "python3 -m megatron_pp.launch.launcher " in launcher and " train tiny " in launcher
     assert Path("slurm-logs/7/n1.log").read_text() == f"||{work}/slurm-logs/7|{work}\n"
 
 
-def test_the_rendezvous_server_listens_where_its_file_says_until_that_is_removed(tmp_path):
-    file = tmp_path / "rendezvous"
-    server = subprocess.Popen([sys.executable, "-m", "megatron_pp.launch.rendezvous_server", file])
-    try:
-        while not file.exists():
-            assert server.poll() is None
-            sleep(0.05)
-        assert dist.TCPStore("localhost", int(file.read_text().rpartition(":")[2])).add("count", 3) == 3
-        file.unlink()
-        assert server.wait(30) == 0
-    finally:
-        server.kill()
+def test_the_rendezvous_server_listens_only_on_the_address_that_it_prints():
+    server = [sys.executable, "-m", "megatron_pp.launch.rendezvous_server", "127.0.0.1"]
+    with psutil.Popen(server, stdout=subprocess.PIPE, text=True) as process:
+        try:
+            host, port = process.stdout.readline().split(":")
+            assert dist.TCPStore(host, int(port)).add("count", 3) == 3
+            assert [it.laddr for it in process.net_connections() if it.status == "LISTEN"] == [("127.0.0.1", int(port))]
+        finally:
+            process.kill()
+
+
+SINFO = r"printf '%s\n' 'cpu (null)' 'quad* gpu:a100:4(S:0-1),shard:64' 'big gpu:8' 'big gpu:2g.10gb:2'"
+
+
+@pytest.mark.parametrize(
+    ("sinfo", "options", "asks"),
+    [
+        (SINFO, "--gpus-per-node=4", True),
+        (SINFO, "--gpus-per-node=4 --partition=big", False),
+        (SINFO, "--sbatch=--gres=gpu:h100:8 --sbatch=-pbig", True),
+        (SINFO, "--sbatch=--exclusive", True),
+        (SINFO, "--sbatch=--exclusive=user", False),
+        (SINFO, "--gpus-per-node=4 --sbatch=--mem-per-gpu=80G", False),
+        (SINFO, "--gpus-per-node=4 --default-memory", False),
+        (SINFO, "--partition=cpu", False),
+        ("echo 'sinfo: fatal: no configuration' >&2; exit 1", "--gpus-per-node=8", True),
+        ("echo 'sinfo: fatal: no configuration' >&2; exit 1", "--gpus-per-node=4", False),
+    ],
+)
+def test_a_job_that_fills_its_nodes_asks_for_all_their_memory(capsys, tmp_path, monkeypatch, sinfo, options, asks):
+    monkeypatch.setenv("PATH", install({"sinfo": sinfo}, tmp_path))
+    assert ("#SBATCH --mem=0\n" in script_of(capsys, "tiny", "--nodes=1", *options.split())) == asks
+
+
+def test_only_a_fault_that_depends_on_the_size_of_the_job_names_that_size(capsys):
+    with pytest.raises(SystemExit):
+        script_of(capsys, "tiny", "--nodes=2:4", "parallel.zero_ranks=1")
+    message = capsys.readouterr().err
+    assert "needs zero=2 or 3" in message and "--nodes" not in message
 
 
 @pytest.mark.parametrize(

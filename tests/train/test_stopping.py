@@ -20,6 +20,13 @@ def outside_slurm(monkeypatch):
     monkeypatch.delenv("SLURM_JOB_ID", raising=False)
 
 
+@pytest.fixture(autouse=True)
+def outside_nohup():
+    handler = signal.signal(signal.SIGHUP, signal.SIG_DFL)
+    yield
+    signal.signal(signal.SIGHUP, handler)
+
+
 @pytest.fixture(scope="module")
 def unbroken(tmp_path_factory, dataset):
     return curve(run(quick_experiment(dataset, tmp_path_factory.mktemp("unbroken"), *SETTINGS)))
@@ -39,7 +46,12 @@ class Send(Callback):
 
 @pytest.mark.parametrize(
     ("number", "raised"),
-    [(signal.SIGTERM, TrainingStopped), (signal.SIGUSR1, TrainingStopped), (signal.SIGINT, KeyboardInterrupt)],
+    [
+        (signal.SIGTERM, TrainingStopped),
+        (signal.SIGHUP, TrainingStopped),
+        (signal.SIGUSR1, TrainingStopped),
+        (signal.SIGINT, KeyboardInterrupt),
+    ],
 )
 def test_a_signal_ends_in_a_checkpoint_that_continues_the_curve(tmp_path, dataset, unbroken, number, raised):
     exp, handler = quick_experiment(dataset, tmp_path, *SETTINGS), signal.getsignal(number)
@@ -47,6 +59,31 @@ def test_a_signal_ends_in_a_checkpoint_that_continues_the_curve(tmp_path, datase
         lm_trainer.train(exp, callbacks=[Send(number)])
     assert saved_steps(tmp_path) == [3] and signal.getsignal(number) == handler
     assert curve(run(exp)) == unbroken
+
+
+def test_an_ignored_sighup_stays_ignored(tmp_path, dataset):
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    lm_trainer.train(quick_experiment(dataset, tmp_path, *SETTINGS), callbacks=[Send(signal.SIGHUP)])
+    assert saved_steps(tmp_path) == [6]
+
+
+class LosesItsTerminal(Callback):
+    """It gives the rank a terminal, closes that at step 3, and goes on printing."""
+
+    def on_start(self, run):
+        self.window, terminal = os.openpty()
+        os.login_tty(terminal)
+
+    def on_step(self, run):
+        if run.step == 3:
+            os.close(self.window)
+            time.sleep(0.1)
+        print("still here", flush=True)
+
+
+def test_a_run_whose_terminal_is_closed_saves(tmp_path, dataset):
+    statuses, logs = run_ranks(quick_experiment(dataset, tmp_path / "run", *SETTINGS), [LosesItsTerminal()], 1)
+    assert statuses == [0] and saved_steps(tmp_path / "run") == [3], logs
 
 
 def test_a_second_ctrl_c_quits_without_saving(tmp_path, dataset):
