@@ -107,8 +107,6 @@ def command_lines(run_dir):
     values |= {"step": "1", "nodes": "1"}
     (commands,) = (action for action in cli.build_parser()._actions if action.nargs == argparse.PARSER)
     for name, parser in commands.choices.items():
-        if name == "slurm":
-            continue
         actions = [action for action in parser._actions if action.nargs != 0]
         needed = [action for action in actions if action.required and action.nargs not in ("*", argparse.REMAINDER)]
         yield name, actions, {action: values.get(action.dest, "out") for action in needed}
@@ -152,7 +150,7 @@ def test_no_argument_of_a_command_leaks(trials, run_dir):
     trials.each_kind(lambda url: cli.main(["eval", str(run_dir), f"--data=dev={url}", "--output=scores.json"]))
     trials.each_kind(lambda url: cli.main(["eval", str(run_dir), f"--data={url}", "--output=scores.json"]))
     trials.each_kind(lambda url: cli.main(["train", "tiny", f"--plugins={url}"]))
-    assert {("export", "out_dir"), ("eval", "data"), ("import", "source")} <= tried
+    assert {("export", "out_dir"), ("eval", "data"), ("import", "source"), ("slurm", "log_dir")} <= tried
 
 
 @pytest.mark.parametrize("seed", SEEDS)
