@@ -68,7 +68,7 @@ class NodeUploads:
         self._arrived: list[str] = []
         self._uploads = 0
         self._tasks_given: collections.Counter[int] = collections.Counter()
-        self._unanswered: dict[int, _Task] = {}
+        self._unanswered: set[int] = set()
         self._has_reached_the_mirror = self._has_told_of_an_obstacle = False
         self._worker = in_background(self._serve) if mesh.rank and mesh.rank in self._uploader_of else None
 
@@ -96,8 +96,11 @@ class NodeUploads:
         own_files = shares.pop(0, [])
         for rank, share in shares.items():
             self._give(rank, _Task(self._uploads, str(source.absolute()), folder, share, witness))
-        self._send_files(source, folder, own_files, is_wanted)
-        for rank, reply in self._await_replies(is_wanted).items():
+        try:
+            self._send_files(source, folder, own_files, is_wanted)
+        finally:  # one node's failure lets the others finish, so that the next try has only its files left
+            replies = self._await_replies(is_wanted)
+        for rank, reply in replies.items():
             if reply.outage:
                 raise reply.outage.to_error()
             if reply.obstacle:
@@ -105,19 +108,14 @@ class NodeUploads:
                 self._send_files(source, folder, shares[rank], is_wanted)
 
     def settle(self) -> None:
-        """Waits until no node still works on an upload that has failed or was given up."""
-        self._cancel()
+        """Waits until no node still works on an upload that was given up."""
         self._await_replies(lambda: True)
 
     def _give(self, rank: int, task: _Task) -> None:
         assert self._job_store is not None
         self._tasks_given[rank] += 1
-        self._unanswered[rank] = task
+        self._unanswered.add(rank)
         self._job_store.set(_key("task", rank, self._tasks_given[rank]), msgspec.json.encode(task).decode())
-
-    def _cancel(self) -> None:
-        if self._job_store and self._unanswered:
-            self._job_store.set(_CANCELLED_KEY, str(self._uploads))
 
     def _await_replies(self, is_wanted: Callable[[], bool]) -> dict[int, _Reply]:
         if self._job_store is None or not self._unanswered:
@@ -125,7 +123,7 @@ class NodeUploads:
         keys = {rank: _key("reply", rank, self._tasks_given[rank]) for rank in self._unanswered}
         while not self._job_store.check(list(keys.values())):
             if not is_wanted():
-                self._cancel()
+                self._job_store.set(_CANCELLED_KEY, str(self._uploads))
                 return {}
             if self._closed.wait(_POLL_SECONDS):
                 raise StoreDownError(f"{self.store} was closed")

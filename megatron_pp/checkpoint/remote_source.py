@@ -165,6 +165,9 @@ def _is_whole(folder: Path, mesh: Mesh) -> bool:
 
 def _publish(remote: RemoteCheckpoint, draft: Path, folder: Path) -> None:
     try:
+        for path in draft.glob("*.distcp"):  # an earlier try may have fetched this step as another layout saved it
+            if path.name not in remote.manifest.files:
+                path.unlink()
         write_synced(draft / MANIFEST_FILE, remote.manifest_bytes)
         if folder.exists():
             set_aside(folder, DAMAGED_SUFFIX)

@@ -33,7 +33,7 @@ def set_unchecked_aside(job: Job, checked_step: int, fault: FaultyRankError, min
         final = FaultyRankError(
             f"{fault.problem}. The checkpoints in {root} after step {checked_step} may be wrong, "
             f"and cannot be set aside ({error.problem})",
-            advice="move them away before the run goes on",
+            advice="move them away, and their copies in any mirror, before the run goes on",
         )
         final.nodes, final.is_transient = fault.nodes, False
         raise final from None
