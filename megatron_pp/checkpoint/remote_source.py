@@ -155,7 +155,7 @@ class RemoteSource:
 
 
 def _beside(name: str, other: str) -> str:
-    return posixpath.join(name, "..", other)
+    return posixpath.normpath(posixpath.join(name, "..", other))
 
 
 def _is_whole(folder: Path, mesh: Mesh) -> bool:

@@ -19,8 +19,8 @@ ALLOW_CHANGES = "data_cfg.allow_changed_data"
 _KEYS_FOR_ANY_SOURCE = ("source", "seq_len", "tokenizer", "validation", "allow_changed_data")
 _KEYS_FOR_READING = ("text_key", "cache_dir", "prompt_key", "response_key", "token_dtype")
 _KEYS_FOR_URLS = ("url_cache_gb", "url_retry_minutes")
-URL_ANSWER_SECONDS = 20.0
-"""A request to a store gets at least this long, however little is left of `url_retry_minutes`."""
+_LAST_TRY_SECONDS = 30.0
+"""The last pause and request may end this long after `url_retry_minutes` are spent."""
 
 
 class RecordKeys(NamedTuple):
@@ -115,7 +115,7 @@ class DataConfig(Section):
     @property
     def longest_url_wait(self) -> float:
         """The seconds for which a step may wait for its batch: the retries, a last pause and a last request."""
-        return 60 * self.url_retry_minutes + 1.5 * URL_ANSWER_SECONDS
+        return 60 * self.url_retry_minutes + _LAST_TRY_SECONDS
 
     def require_retries_within(self, step_timeout: float | None) -> None:
         """Else the watchdog would end the job, unsaved, while it waits for a store."""

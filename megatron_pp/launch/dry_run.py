@@ -23,6 +23,7 @@ from megatron_pp.train.describe_plan import describe_timetable
 from megatron_pp.train.identity import Asked
 from megatron_pp.train.prepare import naming_a_missing_parent, resolved_for_run
 from megatron_pp.train.resume import require_continues
+from megatron_pp.train.run_folder import require_outside_other_runs
 from megatron_pp.train.same_weights import require_same_weights
 from megatron_pp.train.start import Start, check_start, start_at
 from megatron_pp.train.starting_points import Findings, StartingPoints
@@ -84,6 +85,8 @@ def check_without_data(asked: Asked, world_size: int) -> Preflight:
     found = StartingPoints(asked.exp, folder, "look", asked).peek()
     exp, doubts = resolve_offline(asked, found, world_size)
     require_apart_from_parent(exp)
+    if folder:
+        require_outside_other_runs(folder, "trainer_cfg.output_dir")
     start = start_at(found.kind, found.checkpoint, exp)
     with naming_a_missing_parent(found):
         _check_the_start(asked, exp, start, world_size)

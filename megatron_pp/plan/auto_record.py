@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 
 from megatron_pp.config.parallel import Setting
-from megatron_pp.storage.files import DRAFT_SUFFIX, write_synced
+from megatron_pp.storage.files import DRAFT_SUFFIX, set_aside, write_synced
 from megatron_pp.storage.retry import retried
 
 logger = logging.getLogger(__name__)
@@ -75,6 +75,16 @@ def write_record(run: Path, record: Record) -> None:
     draft = run / f".{RECORD_FILE}.{secrets.token_hex(4)}{DRAFT_SUFFIX}"
     try:
         retried(lambda: write_synced(draft, msgspec.json.format(msgspec.json.encode(record)) + b"\n"))
+        _keep_a_foreign_file(run / RECORD_FILE)
         os.replace(draft, run / RECORD_FILE)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def _keep_a_foreign_file(path: Path) -> None:
+    try:
+        msgspec.json.decode(path.read_bytes(), type=Record)
+    except FileNotFoundError:
+        pass
+    except msgspec.DecodeError:  # it may be the user's own
+        set_aside(path, ".earlier")

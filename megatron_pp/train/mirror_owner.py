@@ -5,7 +5,6 @@ experiment's identity matches, apart from its length.
 """
 
 import contextlib
-import posixpath
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -16,12 +15,12 @@ from megatron_pp.checkpoint.remote_source import RemoteSource
 from megatron_pp.checkpoint.search import search
 from megatron_pp.config.schema import first_few
 from megatron_pp.errors import ConfigError, StoreRefusedError
-from megatron_pp.experiment.moved_run import STARTED_AS_FILE
 from megatron_pp.storage.store import Store
 from megatron_pp.train.identity import WEIGHTS_KEYS, Asked, Identity, Input, file_ids_of, input_names, saved_identity
 from megatron_pp.train.mirror_record import MIRROR_FILE, Claim, LocalRecord
 from megatron_pp.train.recorded_settings import changes_at_a_resume
 from megatron_pp.train.resume import saved_history
+from megatron_pp.train.run_folder import require_outside_other_runs
 from megatron_pp.urls import is_url, without_credentials
 
 
@@ -102,18 +101,17 @@ def _has_the_same_files(asked: Asked, key: str, their_name: str, began_with: Inp
 
 
 def require_apart(mirror: str, run: Path | None, store: Store) -> None:
-    """Refuses a mirror inside this run's folder, or among the checkpoints of any run or mirror."""
-    path = mirror.removeprefix("file://")
-    if run and not is_url(path) and Path(path).expanduser().resolve().is_relative_to(run.resolve()):
-        raise ConfigError(f"{store} is in trainer_cfg.output_dir", advice="name a place outside it")
-    if not is_url(path):
-        store = Store(str(Path(path).expanduser().resolve()), store.key)
-    parts = store.shown("").rstrip("/").split("/")
+    """Refuses a new mirror inside this run's folder, or among the checkpoints of any run or mirror."""
+    if not is_url(path := mirror.removeprefix("file://")):
+        if run and Path(path).expanduser().resolve().is_relative_to(run.resolve()):
+            raise ConfigError(f"{store} is in trainer_cfg.output_dir", advice="name a place outside it")
+        return require_outside_other_runs(Path(path), store.key)
+    parts = store.shown("").rstrip("/").split("/")[3:]  # those after the bucket or the host
     for depth in (depth for depth, part in enumerate(reversed(parts), 1) if part == CHECKPOINTS_FOLDER):
-        above = posixpath.join(*[".."] * depth)
+        above = "/".join([".."] * depth)
         with contextlib.suppress(StoreRefusedError):  # the credentials may reach no further than the mirror
-            if any(store.read(f"{above}/{name}") is not None for name in (MIRROR_FILE, STARTED_AS_FILE)):
+            if store.read(f"{above}/{MIRROR_FILE}") is not None:
                 raise ConfigError(
-                    f"{store} is among the checkpoints of the run in {store.shown(above)}",
-                    advice="name a place outside that run",
+                    f"{store} is among the checkpoints of the mirror {store.shown(above)}",
+                    advice="name a place outside it",
                 )

@@ -56,11 +56,11 @@ class MirrorSource(RemoteSource):
         self._steps: list[int] = []
 
     def names(self) -> list[str]:
-        if self._asked:
-            require_apart(self._exp.checkpoint_cfg.mirror or "", self._run, self.store)
         self._claim = read_claim(self.store)
         if self._asked and self._claim:
             require_own_mirror(self._asked, self._run, self.store, self._claim)
+        elif self._asked:
+            require_apart(self._exp.checkpoint_cfg.mirror or "", self._run, self.store)
         last = last_step_that_counts(self._run, self._claim) if self._run else None
         steps = (step for step in map(step_of, self.store.names_in(CHECKPOINTS_FOLDER)) if step is not None)
         self._steps = [step for step in steps if last is None or step <= last]

@@ -88,6 +88,8 @@ class RunFolder:
                 retried(lambda: self._begin(exp, resumed_step))
 
     def _begin(self, exp: Experiment, resumed_step: int | None) -> None:
+        if self._unwritten:  # lines that a full disk held back must not arrive after those of a rollback
+            self._append_metrics()
         is_new = resumed_step is None
         step = -1 if resumed_step is None else resumed_step
         tidy(self.checkpoints, step, keep_as=DAMAGED_SUFFIX)  # a later one was passed over, so it is damaged

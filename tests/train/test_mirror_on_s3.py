@@ -6,12 +6,13 @@ import shutil
 
 import psutil
 import pytest
+import torch
 
 from megatron_pp import Experiment, lm_trainer
 from megatron_pp.errors import ConfigError, StoreDownError
 from megatron_pp.storage import s3 as s3_driver
 from megatron_pp.storage.store import Store
-from tests.helpers import PP2, curve, error_of, read_metrics
+from tests.helpers import PP2, curve, error_of, read_metrics, weights_of
 from tests.s3_server import ACCESS_KEY, BUCKET, SECRET_KEY, s3  # noqa: F401
 from tests.train.mirrors import (
     NO_PATIENCE,
@@ -24,6 +25,8 @@ from tests.train.mirrors import (
     warnings_in,
     whole_steps,
 )
+from tests.train.plug_ins import plugged_experiment
+from tests.train.test_loss import reference_of
 
 # ruff: noqa: F811
 
@@ -130,6 +133,24 @@ def test_credentials_in_a_url_work_and_are_never_shown_or_stored(tmp_path, datas
     assert s3.url("parent") in shown
     for secret in (ACCESS_KEY, SECRET_KEY.partition("/")[2], "not-the-servers-secret"):
         assert secret not in shown and not any(secret.encode() in content for content in stored)
+
+
+def test_an_adapter_comes_back_with_its_base_and_its_reference_as_a_resume_and_as_a_branch(tmp_path, s3):
+    def reference_in(name, *settings):
+        return weights_of(reference_of(plugged_experiment(tmp_path / name, "lora.rank=2", "train_iters=3", *settings)))
+
+    expected = reference_in("run", f"mirror={s3.url('run')}", stop_at(1))
+    shutil.rmtree(tmp_path / "run")
+    parents = {"run": f"mirror={s3.url('run')}", "branch": f"branch_from={s3.url('run/checkpoints/step_1')}"}
+    for name, setting in parents.items():
+        torch.testing.assert_close(reference_in(name, setting), expected, rtol=0, atol=0)
+    assert curve(read_metrics(tmp_path / "branch")) == curve(read_metrics(tmp_path / "run"))[1:]
+
+
+def test_a_mirror_among_the_checkpoints_of_another_is_refused(tmp_path, dataset, s3):
+    job(mirrored(dataset, tmp_path / "a", s3.url("checkpoints/a"), stop_at(2)))
+    inside = mirrored(dataset, tmp_path / "b", s3.url("checkpoints/a/checkpoints/step_4"))
+    assert f"is among the checkpoints of the mirror {s3.url('checkpoints/a')};" in error_of(job, inside)
 
 
 def test_a_misspelt_bucket_is_an_error_and_is_not_created(tmp_path, dataset, s3):

@@ -110,11 +110,11 @@ def test_a_folder_with_checkpoints_needs_the_mirrors_run_id_or_one_of_its_checkp
     assert steps_of(mirrored(dataset, tmp_path / "run", mirror)) == [9, 10]
 
 
-@pytest.mark.parametrize("place", ["run/checkpoints/step_4/mine", "mirror/checkpoints/mine", "link/step_6"])
+@pytest.mark.parametrize("place", ["run/checkpoints/step_4/mine", "mirror/checkpoints/mine", "link/mine"])
 @pytest.mark.parametrize("scheme", ["", "file://"])
 def test_a_mirror_among_another_runs_checkpoints_is_refused(tmp_path, dataset, mirror, place, scheme):
     (tmp_path / "link").symlink_to(tmp_path / "run/checkpoints")
-    with pytest.raises(ConfigError, match="is among the checkpoints of the run in"):
+    with pytest.raises(ConfigError, match="deletes what it no longer needs"):
         job(mirrored(dataset, tmp_path / "new", f"{scheme}{tmp_path}/{place}"))
 
 

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -162,3 +163,23 @@ def test_a_lock_that_other_nodes_cannot_see_is_backed_by_a_lease(monkeypatch, op
     monkeypatch.setattr(folder_lock, "_MOUNTS", Path("mounts"))
     with RunFolder("run", Mesh.alone()):
         assert (RUN / ".lease").exists() == takes_a_lease
+
+
+def test_lines_that_a_full_disk_held_back_do_not_arrive_after_a_rollback(dataset):
+    exp = tiny_experiment(dataset, "run", *QUICK)
+    with RunFolder("run", Mesh.alone()) as folder:
+        folder.begin(exp, None)
+        folder.log({"step": 1})
+        with mock.patch.object(Path, "open", side_effect=OSError(errno.ENOSPC, "full")):
+            folder.log({"step": 2})
+            folder.log({"step": 3})
+        folder.begin(exp, 2)
+        folder.log({"step": 3, "skipped": 1})
+    assert read_metrics("run") == [{"step": 1}, {"step": 2}, {"step": 3, "skipped": 1}]
+
+
+def test_a_layout_json_of_the_users_is_set_aside(dataset):
+    Path("run").mkdir()
+    Path("run/layout.json").write_text('{"mine": 1}')
+    train(tiny_experiment(dataset, "run", *QUICK, "parallel.auto=true", "train_iters=1"))
+    assert Path("run/layout.json.earlier").read_text() == '{"mine": 1}'
