@@ -20,8 +20,8 @@ fi
 rendezvous=(--nnodes="$NNODES" --rdzv-backend=c10d --rdzv-endpoint="${RDZV_ENDPOINT:?set it to HOST:PORT}")
 # Once MIN nodes have met, the others get this long to come.
 rendezvous+=(--rdzv-conf="last_call_timeout=15${RDZV_CONF:+,$RDZV_CONF}")
-# Otherwise each torchrun keeps the address of the first rank 0, also once that node is lost.
-[[ $NNODES != *:* ]] || export TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1
+# Otherwise torchrun opens another store on every address, and keeps to it also once its node is lost.
+export TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1
 
 export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=${TORCH_ELASTIC_SHUTDOWN_TIMEOUT:-600}
 # torchrun reads $ in its workers' arguments as a macro, so each is doubled.
