@@ -10,6 +10,7 @@ from typing import NamedTuple
 from megatron_pp.checkpoint.manifest import Manifest
 from megatron_pp.distributed.mesh import Mesh
 from megatron_pp.errors import CheckpointError, DamagedCheckpointError
+from megatron_pp.liveness import limited
 from megatron_pp.storage.retry import retried
 
 CHECKPOINTS_FOLDER, ADAPTERS_FOLDER, BROADCASTS_FOLDER = "checkpoints", "adapters", "broadcasts"
@@ -83,7 +84,7 @@ def saved_steps(root: Path) -> list[int]:
 
 def verified(folder: Path, mesh: Mesh, with_base: bool = True) -> Checkpoint:
     """The ranks share the reading."""
-    with mesh.failing_together():
+    with limited("the verification of a checkpoint"), mesh.failing_together():
         manifest = Manifest.read(folder)
         manifest.verify_files(folder, mesh.rank, mesh.world_size)
     if with_base and (base := manifest.base_folder(folder)):

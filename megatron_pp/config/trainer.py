@@ -68,7 +68,7 @@ class TrainerConfig(Section):
     eval_iters: Count = same_curve(4)
     """Global batches in an evaluation, at most. Every evaluation sees the same ones."""
     max_skipped_steps: Count = same_curve(5)
-    """Stop after this many steps in a row with a non-finite gradient."""
+    """Stop after this many steps in a row with a non-finite gradient. With rollback_on_spike they are a spike."""
     heartbeat_timeout: Positive | None = same_curve(60.0)
     """End the job when a rank has been frozen or cut off for this many seconds. None sends no heartbeats."""
     step_timeout: Positive | None = same_curve(540.0)

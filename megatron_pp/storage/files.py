@@ -16,6 +16,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from megatron_pp.errors import CheckpointError
+from megatron_pp.liveness import note_progress
 from megatron_pp.storage.retry import retried
 
 logger = logging.getLogger(__name__)
@@ -111,8 +112,12 @@ def sync_to_disk(path: Path) -> None:
 
 
 def sha256_of(path: Path) -> str:
+    digest = hashlib.sha256()
     with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+        while block := file.read(1 << 20):
+            digest.update(block)
+            note_progress()
+    return digest.hexdigest()
 
 
 def digest_of_files(paths: Sequence[Path]) -> str:

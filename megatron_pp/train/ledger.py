@@ -111,12 +111,11 @@ class Ledger:
                 self._has_warned = True
 
     def _leave_last_words(self, verdict: str, speaks_for_its_node: bool) -> None:
-        why = verdict.partition(". Rank ")[0]
         if self._keeps_the_file:
-            self.end(why)
+            self.end(verdict)
         elif speaks_for_its_node:
             with contextlib.suppress(OSError):
-                (self._path.parent / _LAST_WORDS_FILE).write_text(_first_line(why), errors="replace")
+                (self._path.parent / _LAST_WORDS_FILE).write_text(_first_line(verdict), errors="replace")
 
 
 def _first_line(text: str) -> str:

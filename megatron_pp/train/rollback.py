@@ -87,7 +87,10 @@ def go_back(now: Position, rollback: Rollback, exp: Experiment, history: History
 
 def _newest_before(step: int, earliest: int, exp: Experiment, job: Job) -> Checkpoint:
     root = job.folder.checkpoints
+    if exp.checkpoint_cfg.mirror:  # a download has a limit of its own on silence
+        job.watchdog.relax("the search for a checkpoint to go back to")
     found = StartingPoints(exp, job.folder.path, "rollback").own_checkpoint_among(range(earliest, step), job.mesh)
+    job.watchdog.expect(f"the rollback to before step {step}", is_slow=True)
     if found.checkpoint:
         return found.checkpoint
     if found.unlisted:

@@ -68,7 +68,7 @@ def stack_of(thread: int) -> Stack:
 
 def lost(kind: Literal["died", "silent"], members: Sequence[Member], stack: Stack, when: str) -> Verdict:
     fault = "died" if kind == "died" else "stopped answering"
-    text = f"{_names(members, len(members))} {fault} {when}. Rank {members[0].rank} was last seen at:\n{_format(stack)}"
+    text = f"{_names(members, len(members))} {fault} {when}\nRank {members[0].rank} was last seen at:\n{_format(stack)}"
     return Verdict(kind, [member.rank for member in members], text)
 
 

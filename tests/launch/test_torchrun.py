@@ -44,5 +44,5 @@ def test_a_dead_rank_and_then_a_frozen_one_are_named_and_restarts_are_bounded(tm
     assert time.monotonic() - since < 30  # which is how long torchrun alone would wait for the frozen one
     assert job.process.returncode != 0 and log.count("resuming from") == 1
     stack = r" was last seen at:\n  File .*, line \d+, in "
-    assert re.search(rf"error: rank 0 \(process {killed.pid} on \S+\) died during .*\. Rank 0{stack}", log)
-    assert re.search(rf"error: rank 1 \(process {frozen.pid} on \S+\) stopped answering .*=5\)\. Rank 1{stack}", log)
+    assert re.search(rf"error: rank 0 \(process {killed.pid} on \S+\) died during .*\nRank 0{stack}", log)
+    assert re.search(rf"error: rank 1 \(process {frozen.pid} on \S+\) stopped answering .*=5\)\nRank 1{stack}", log)

@@ -1,5 +1,6 @@
 import contextlib
 import ctypes
+import io
 import os
 import re
 import signal
@@ -7,6 +8,7 @@ import threading
 import time
 from dataclasses import dataclass
 from datetime import timedelta
+from pathlib import Path
 
 import psutil
 import pytest
@@ -240,6 +242,38 @@ def test_a_slow_save_goes_on_and_so_does_a_slow_load_during_start_up(tmp_path, d
         exp = quick_experiment(dataset, tmp_path / "run", *settings, f"exit_at_iter={step}")
         statuses, logs = run_ranks(exp, [callback])
         assert statuses == [0, 0] and saved_steps(tmp_path / "run")[-1] == step, logs
+
+
+class SlowDisk(io.BytesIO):
+    def read(self, _size):
+        """Gives a sixth of the file each second."""
+        time.sleep(1)
+        return super().read(len(self.getvalue()) // 6 + 1)
+
+
+class SlowVerification(Callback):
+    """Rank 1 reads the first of its files slowly."""
+
+    def on_start(self, run):
+        watchdog._SLOW_FACTOR, real_open, slow_files = 1, Path.open, iter(range(run.rank))
+
+        def open_slowly(path, *args, **options):
+            file = real_open(path, *args, **options)
+            if path.suffix != ".distcp" or next(slow_files, None) is None:
+                return file
+            with file:
+                return SlowDisk(file.read())
+
+        Path.open = open_slowly
+        shorten_pytorchs_limits(run.model.mesh)
+        run.model.load_checkpoint(run.output_dir)
+
+
+def test_a_slow_verification_goes_on(tmp_path, dataset):
+    for step, callbacks in enumerate([[], [SlowVerification()]], start=1):
+        exp = quick_experiment(dataset, tmp_path / "run", PP2, "step_timeout=3", f"exit_at_iter={step}")
+        statuses, logs = run_ranks(exp, callbacks)
+        assert statuses == [0, 0], logs
 
 
 def deadlock_beside_background_work():
