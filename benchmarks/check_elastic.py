@@ -7,6 +7,7 @@ import contextlib
 import functools
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -125,15 +126,18 @@ def slurm_silent_node(cluster: Cluster) -> str:
     # Not rank 0's, as this machine's kernel would keep its lock on the run's folder, which a power cut does not.
     node = next(node for node in NODES[1:] if job.worker(node)["rank"])
     signal_all(frozen := cluster.processes_of(node), signal.SIGSTOP)
+    froze = time.time()
     try:
-        seconds = wait_for_step(job.folder, ranks=2, after=time.time())
+        seconds = wait_for_step(job.folder, ranks=2, after=froze)
     finally:
         signal_all(frozen, signal.SIGKILL)
-    require(seconds < MOST_SECONDS, f"it took {seconds:.0f} s to train again")
     job.hurry()
     cluster.boot(node)
     job.finish()
-    return f"trained again {seconds:.0f} s after {node} froze; {outcome(job.folder)}"
+    restart = time.mktime(time.strptime(re.findall(r"^(.*) starting on", job.log(), re.M)[1], "%Y-%m-%d %H:%M:%S"))
+    times = f"restarted {restart - froze:.0f} s and trained again {seconds:.0f} s after {node} froze"
+    require(seconds < MOST_SECONDS, f"it was too slow: it {times}")
+    return f"{times}; {outcome(job.folder)}"
 
 
 def slurm_absent_controller(cluster: Cluster) -> str:

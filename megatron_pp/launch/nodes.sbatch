@@ -1,6 +1,7 @@
 # For --nodes MIN:MAX: which of the allocation's nodes the ranks start on. What is learnt of nodes is kept in $logs,
 # which outlives a requeue: `failures` has a line each time a node was blamed, and `excluded` those that stay out.
-probe_seconds=15 most_probes=4 seconds_to_end_a_step=15 seconds_between_looks=10 failures_to_exclude=2
+probe_seconds=15 probe_seconds_if_blamed=5 most_probes=4
+seconds_to_end_a_step=15 seconds_between_looks=10 failures_to_exclude=2
 
 # A step that takes no GPUs. Before SLURM 23.02.5, srun adds the variable's GPUs to --gres=none, and then refuses both.
 side_step=(env -u SLURM_GPUS_PER_NODE srun --overlap --gres=none --cpus-per-task=1)
@@ -15,15 +16,22 @@ probe_nodes() {
         while timeout 5 squeue --jobs="$SLURM_JOB_ID"; do sleep 2; done &>/dev/null &
         watcher=$!
         answering+=$'\n'$(
-            silent_nodes | xargs -r -P 128 -I {} timeout --signal=KILL "$probe_seconds" \
-                bash -c '"$@" || { sleep 1; "$@"; }' bash \
-                "${side_step[@]}" --nodes=1 --ntasks=1 --nodelist={} echo {} 2>/dev/null
+            silent_nodes | grep -xFf <(blamed_nodes) | those_that_answer "$probe_seconds_if_blamed" &
+            silent_nodes | grep -vxFf <(blamed_nodes) | those_that_answer "$probe_seconds"
+            wait $!
         )
         silent=$(silent_nodes)
         if kill "$watcher" 2>/dev/null || [[ -z $silent ]]; then return; fi
     done
 }
 
+# Filters a list of nodes. Each gets two tries within the given seconds.
+those_that_answer() {
+    xargs -r -P 128 -I {} timeout --signal=KILL "$1" bash -c '"$@" || { sleep 1; "$@"; }' bash \
+        "${side_step[@]}" --nodes=1 --ntasks=1 --nodelist={} echo {} 2>/dev/null
+}
+
+blamed_nodes() { find "$logs" -name 'blamed.*' | sed 's|.*/blamed\.||'; }
 silent_nodes() { grep -vxFf <(echo "$answering"; lines_of excluded) <<<"$allocated"; }
 
 # Returns only if enough nodes have answered the last probe.
@@ -68,20 +76,24 @@ stand_sentry() {
     done
 }
 
-# srun waits for word from a dead node, so it is ended some time after the first of its tasks has failed. The nodes are
-# probed meanwhile.
+# srun waits for word from a dead node. So once a task has failed, the nodes are probed, and srun is ended when the tasks
+# of all that answer have ended, or some time after the first.
 watch_step() {
     local deadline
     while kill -0 "$1" && [[ -z $(failed_nodes) ]]; do sleep 1; done
     if ! kill -0 "$1" && wait "$1"; then return; fi
     deadline=$((SECONDS + seconds_to_end_a_step))
     [[ -e $logs/stop ]] || probe_nodes
-    while kill -0 "$1" && ((SECONDS < deadline)); do sleep 1; done
+    while kill -0 "$1" && ((SECONDS < deadline)) && is_a_task_left; do sleep 1; done
     kill -KILL "$1" && wait "$1"
 }
 
 # In the order in which their tasks ended. Several that ended at once are a list, such as node[1-2].
 failed_nodes() { lines_of srun-errors | sed -En 's/^srun: error: ([^ :]+): tasks? [0-9].*/\1/p'; }
+
+is_a_task_left() {
+    grep -qvxFf <(echo; lines_of excluded; scontrol show hostnames "$(failed_nodes | paste -sd,)") <<<"$answering"
+}
 
 judge_nodes() {
     local file node
@@ -93,9 +105,7 @@ judge_nodes() {
     if ! has_named_a_cause && [[ -n $node && $node != *[][,]* ]]; then
         touch "$logs/blamed.$node"
     fi
-    for file in "$logs"/blamed.*; do
-        [[ -e $file ]] || continue
-        node=${file##*/blamed.}
+    for node in $(blamed_nodes); do
         echo "$node" >>"$logs/failures"
         if (($(lines_of failures | grep -cxF "$node") >= failures_to_exclude)); then
             exclude "$node" "has failed $failures_to_exclude times"

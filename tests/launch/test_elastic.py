@@ -30,6 +30,7 @@ def test_a_range_of_nodes_is_asked_for_without_a_count_of_tasks():
         (["leave faulty.n2; exit 1", KILL_N3], [ALL, "n1,n3"], KEEP_N2_OUT, 1),
         (["exit 1", "exit 1"], [ALL, ALL], [], 1),
         (["fail_next squeue 3; fail_next scontrol 2; fail_next probe.n2 1; exit 1"], [ALL, ALL], [], 0),
+        (["leave blamed.n2; exit 1"], [ALL, ALL], [], 0),
         (["leave faulty.n2; warn; exit 1"], [ALL], KEEP_N2_OUT, 1),
     ],
     ids=[
@@ -38,6 +39,7 @@ def test_a_range_of_nodes_is_asked_for_without_a_count_of_tasks():
         "too-few-are-left",
         "no-node-is-to-blame",
         "failed-commands-cost-no-node",
+        "a-blamed-node-that-answers-stays",
         "a-failure-after-the-warning",
     ],
 )
@@ -53,9 +55,8 @@ def test_nodes_that_cannot_be_probed_while_the_controller_is_down_are_not_left_o
 
 
 def test_the_nodes_are_probed_while_srun_still_waits_for_a_silent_one(tmp_path):
-    lingers = (
-        "rm probed; touch dead.n3; (crash n1); for _ in {1..200}; do [[ -e probed ]] && exit 1; sleep; done; touch late"
-    )
+    lingers = "rm probed; touch dead.n3; leave blamed.n3; (crash n1); "
+    lingers += "for _ in {1..200}; do [[ -e probed ]] && exit 1; sleep; done; touch late"
     job = run_job(tmp_path, script_for(*ELASTIC), lingers + "; exit 1")
     assert job.starts == [ALL, "n1,n2"] and not (tmp_path / "late").exists(), job.output
 
