@@ -71,9 +71,9 @@ for ((attempt = 0; ; attempt++)); do
     say "ended with status $status"
     for log in "$logs"/*.log; do grep -sH '^error: ' "$log" | tail -n 1; done
     [[ -e $logs/no-restart ]] && exit "$status"
-    is_running || [[ -e $logs/stop ]] || exit "$status"
+    is_running || has_timed_out || exit "$status"
 
-    is_free=0  # of a restart's cost
+    is_free=0  # whether the next start spends none of the restarts
     if srun_missed_the_controller && ! has_named_a_cause; then
         ((attempt < most_tries)) && is_free=1
         sleep "$longest_pause"
