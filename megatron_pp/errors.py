@@ -30,6 +30,10 @@ class ConfigError(MegatronPPError, ValueError):
     """A setting or argument cannot be honoured."""
 
 
+class FolderInUseError(ConfigError):
+    """Another job holds the lock of the run's folder. That may be a dead node's, which a restart waits for."""
+
+
 class DataError(MegatronPPError, ValueError):
     """A data file, tokenizer or batch is missing or malformed."""
 

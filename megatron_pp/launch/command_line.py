@@ -22,6 +22,7 @@ from megatron_pp.distributed.slurm import requeue_job
 from megatron_pp.errors import (
     ConfigError,
     DataError,
+    FolderInUseError,
     HubError,
     MegatronPPError,
     OutOfMemoryError,
@@ -40,7 +41,7 @@ from megatron_pp.train.terminal import log_to_terminal, print_safely
 EXIT_FAILED = 1
 EXIT_INTERRUPTED = 130
 _WAIT_FOR_REPORT_SECONDS = 30
-_MAY_PASS = StoreError, HubError, OutOfMemoryError, dist.DistError, TimeoutError, socket.gaierror
+_MAY_PASS = FolderInUseError, StoreError, HubError, OutOfMemoryError, dist.DistError, TimeoutError, socket.gaierror
 
 
 def run_recipe(experiment: Experiment, argv: Sequence[str] | None, train: Callable[[Experiment], object]) -> None:

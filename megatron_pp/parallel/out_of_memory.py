@@ -24,8 +24,8 @@ def explained(
     else:
         place, advice = f"in stage {running}", _for_activations(cfg)
     ours = OutOfMemoryError(
-        f"rank {rank} ran out of memory {place}; {', or '.join(advice)}. "
-        "`megatron-pp plan RECIPE --gpus N --gpu NAME --search` lists layouts that fit"
+        f"rank {rank} ran out of memory {place}",
+        advice=f"{', or '.join(advice)}. `megatron-pp plan RECIPE --gpus N --gpu NAME --search` lists layouts that fit",
     )
     ours.__cause__ = error
     return ours

@@ -36,6 +36,7 @@ class PassFailure:
                 "start the job again from its last checkpoint"
             )
             error.on_every_rank = False
+            error.is_transient = True
             raise error
 
     @contextlib.contextmanager

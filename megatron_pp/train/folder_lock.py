@@ -19,7 +19,7 @@ import tenacity
 from filelock import SoftFileLease, Timeout
 
 from megatron_pp.distributed.elastic import is_restart
-from megatron_pp.errors import ConfigError
+from megatron_pp.errors import FolderInUseError
 
 logger = logging.getLogger(__name__)
 
@@ -38,7 +38,7 @@ class FolderLock:
         self._lease: SoftFileLease | None = None
 
     def acquire(self) -> None:
-        """Raises ConfigError if another job has the folder, and OSError."""
+        """Raises FolderInUseError if another job has the folder, and OSError."""
         file = self._file = (self._folder / ".lock").open("a+")
         try:
             if not self._flock(file) or _locks_are_local(self._folder):
@@ -108,9 +108,9 @@ class FolderLock:
                 self._file.close()
         self._file = self._lease = None
 
-    def _in_use(self) -> ConfigError:
+    def _in_use(self) -> FolderInUseError:
         holder = (self._folder / ".lock").read_text(errors="replace") or "just started"
-        return ConfigError(
+        return FolderInUseError(
             f"trainer_cfg.output_dir={self._folder} is in use by another job ({holder})",
             advice="stop that job, or choose another folder",
         )

@@ -1,6 +1,7 @@
 """What ends a chain of SLURM jobs, and what does not. benchmarks/check_slurm.py tries it on a real SLURM."""
 
 import errno
+import fcntl
 import socket
 
 import pytest
@@ -107,6 +108,17 @@ def test_a_port_in_use_forbids_no_restart(tmp_path, dataset):
         rank = {"RANK": "0", "WORLD_SIZE": "2", "MASTER_PORT": str(taken.getsockname()[1]), VARIABLE: str(tmp_path)}
         statuses, _ = run_ranks(quick_experiment(dataset, tmp_path / "run"), [], 1, lambda _: rank)
     assert statuses == [1] and not (tmp_path / "no-restart").exists()
+
+
+def test_a_lock_that_is_still_held_forbids_no_restart(tmp_path, dataset):
+    def variables(rank):
+        return {"RANK": str(rank), "WORLD_SIZE": "2", VARIABLE: str(tmp_path)}
+
+    (tmp_path / "run").mkdir()
+    with (tmp_path / "run/.lock").open("a") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        statuses, logs = run_ranks(quick_experiment(dataset, tmp_path / "run"), [], 2, variables)
+    assert statuses == [1, 1] and "in use by another job" in logs[0] and not (tmp_path / "no-restart").exists()
 
 
 class FailedUpload(Callback):
