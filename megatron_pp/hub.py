@@ -52,7 +52,7 @@ def read_json(path: Path) -> dict[str, Any]:
     try:
         values = json.loads(path.read_bytes())
     except (OSError, ValueError, RecursionError) as error:
-        raise DataError(f"cannot read {path} as JSON: {error}; restore the file") from error
+        raise DataError(f"cannot read {path} as JSON: {error}", advice="restore the file") from error
     if not isinstance(values, dict):
-        raise DataError(f"{path} must hold a JSON object; restore the file")
+        raise DataError(f"{path} must hold a JSON object", advice="restore the file")
     return values

@@ -98,8 +98,8 @@ class PackedModel:
         self.model_cfg = cfg = resolve_model(model_cfg, base.model_cfg if base else model_cfg if run_folder else None)
         if cfg.parallel.awaits_a_plan:
             raise ConfigError(
-                "model_cfg.parallel.auto needs the size of a batch, which only the trainer knows; unset it, "
-                "and name a layout. `megatron-pp plan --search` lists those that fit"
+                "model_cfg.parallel.auto needs the size of a batch, which only the trainer knows",
+                advice="unset it, and name a layout. `megatron-pp plan --search` lists those that fit",
             )
         outline, optim_cfg = Outline(cfg), optim_cfg and optim_cfg.resolved()
         if optim_cfg is not None:
@@ -110,7 +110,7 @@ class PackedModel:
         if any(
             getattr(mesh, key) != getattr(cfg.parallel, key) for key in ("pp", "tp", "cp", "ep", "zero", "zero_ranks")
         ):
-            raise ConfigError("the mesh was made for another model_cfg.parallel; omit it")
+            raise ConfigError("the mesh was made for another model_cfg.parallel", advice="omit it")
         if base is not None:
             base._offloading.require_loaded()
         self.adapters: dict[str, PackedModel] = {}
@@ -209,7 +209,7 @@ class PackedModel:
         self._offloading.require_loaded(with_state=True)
         self._require_whole_gradients()
         if not data_parallel.has_gradients:
-            raise TrainingError("optimizer_step has no gradients to use; call forward_backward first")
+            raise TrainingError("optimizer_step has no gradients to use", advice="call forward_backward first")
         self._files.saver.poll()
         pending, self._pending = self._pending, _Pending()
         if not (pending.targets or pending.has_own_loss):
@@ -456,7 +456,7 @@ class PackedModel:
 
     def _callers_loss(self, loss_fn: LogitsFn | None, logprob_loss_fn: LogitsFn | None) -> CallersLoss | None:
         if loss_fn is not None and logprob_loss_fn is not None:
-            raise ConfigError("loss_fn and logprob_loss_fn are both given, but a pass has one loss; drop one")
+            raise ConfigError("loss_fn and logprob_loss_fn are both given, but a pass has one loss", advice="drop one")
         if logprob_loss_fn is not None:
             self._require_logits("logprob_loss_fn")
             return CallersLoss(logprob_loss_fn, takes_logprobs=True)
@@ -467,8 +467,8 @@ class PackedModel:
     def _require_logits(self, user: str) -> None:
         if self.model_cfg.value_head:
             raise ConfigError(
-                f"{user} needs logits, and model_cfg.value_head=true gives values instead; "
-                "pass a loss_fn over those (trainer_cfg.loss in a recipe), or read them with forward"
+                f"{user} needs logits, and model_cfg.value_head=true gives values instead",
+                advice="pass a loss_fn over those (trainer_cfg.loss in a recipe), or read them with forward",
             )
 
     def _forget_gradients(self) -> None:
@@ -481,13 +481,15 @@ class PackedModel:
     def _require_whole_gradients(self) -> None:
         if self._pending.is_lost:
             raise TrainingError(
-                "a failed forward_backward took the gradients of the calls before it; "
-                "call zero_grad(), and repeat every call since the last optimizer_step"
+                "a failed forward_backward took the gradients of the calls before it",
+                advice="call zero_grad(), and repeat every call since the last optimizer_step",
             )
 
     def _trainable(self, action: str) -> tuple[DataParallel, ShardedOptimizer]:
         if self._data_parallel is None or self._optimizer is None:
-            raise TrainingError(f"{action} needs an optimizer, and this model is frozen; build it with an optim_cfg")
+            raise TrainingError(
+                f"{action} needs an optimizer, and this model is frozen", advice="build it with an optim_cfg"
+            )
         return self._data_parallel, self._optimizer
 
     def _check(
@@ -505,7 +507,7 @@ class PackedModel:
             if trains:
                 self._model.require_same_trained_weights()
             if isinstance(data_list, dict | Tensor):
-                raise DataError("data_list must be a list of micro-batches; put a single one in brackets")
+                raise DataError("data_list must be a list of micro-batches", advice="put a single one in brackets")
             vocab_size = self.model_cfg.sizes.vocab
             batches = [MicroBatch.check(data_proc_fn(it) if data_proc_fn else it, vocab_size) for it in data_list]
             for batch in batches if cross_entropy else ():
@@ -538,13 +540,13 @@ def apply_lora_to_model(
     if not isinstance(model, PackedModel) or model._optimizer or model.model_cfg.lora:
         raise ConfigError("apply_lora_to_model needs a frozen base: a PackedModel built with no optim_cfg and no lora")
     if name in model.adapters:
-        raise ConfigError(f"this model already has an adapter named {name!r}; pass another name")
+        raise ConfigError(f"this model already has an adapter named {name!r}", advice="pass another name")
     cfg = replace(model.model_cfg, lora=config)
     own = resolve_model(cfg, model.model_cfg)
     if (own.tie_embeddings, own.vocab_size) != (cfg.tie_embeddings, cfg.vocab_size):
         raise ConfigError(
-            f"the adapter {config.adapter} unties or resizes the embedding, so it cannot share this base; "
-            "give it a PackedModel of its own, with model_cfg.lora.adapter"
+            f"the adapter {config.adapter} unties or resizes the embedding, so it cannot share this base",
+            advice="give it a PackedModel of its own, with model_cfg.lora.adapter",
         )
     model.adapters[name] = PackedModel(cfg, optim_cfg or OptimConfig(), seed=seed, mesh=model.mesh, base=model)
     return model.adapters[name]

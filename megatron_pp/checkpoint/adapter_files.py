@@ -126,7 +126,7 @@ def read_adapter(source: str, outline: Outline, fingerprint: str, chunks: Iterab
 
 
 def _needs_own_model(source: str, reason: str) -> CheckpointError:
-    return CheckpointError(f"the adapter {source} {reason}; build the model with {peft.KEY}={source}")
+    return CheckpointError(f"the adapter {source} {reason}", advice=f"build the model with {peft.KEY}={source}")
 
 
 def _as_our_pairs(files: peft.AdapterFiles, outline: Outline) -> dict[str, Tensor]:
@@ -138,8 +138,8 @@ def _as_our_pairs(files: peft.AdapterFiles, outline: Outline) -> dict[str, Tenso
     for pair in files.pairs:
         if (spare := cfg.lora.rank - pair.rank) < 0:
             raise CheckpointError(
-                f"{files.source} has rank {pair.rank}, above model_cfg.lora.rank={cfg.lora.rank}; "
-                f"set {peft.KEY}, which takes the rank from the file"
+                f"{files.source} has rank {pair.rank}, above model_cfg.lora.rank={cfg.lora.rank}",
+                advice=f"set {peft.KEY}, which takes the rank from the file",
             )
         a = stored[f"{pair.prefix}.lora_A.weight"].float()
         b = stored[f"{pair.prefix}.lora_B.weight"].float() * (pair.scale / cfg.lora.scale)

@@ -156,4 +156,6 @@ def _contents(paths: dict[str, Path], folder: str = "") -> dict[str, bytes]:
     try:
         return {Path(folder, name).as_posix(): retried(path.read_bytes) for name, path in paths.items()}
     except OSError as error:
-        raise CheckpointError(f"cannot read {error.filename}: {error.strerror}; fix that and run again") from error
+        raise CheckpointError(
+            f"cannot read {error.filename}: {error.strerror}", advice="fix that and run again"
+        ) from error

@@ -96,7 +96,8 @@ def _require_one_architecture(checkpoints: Sequence[Checkpoint]) -> None:
         if differences := architecture_differences(*pair, may_differ=["lora"], name_of_here=f"in {latest.folder}"):
             more = f", and {len(differences) - 1} more keys differ" * (len(differences) > 1)
             raise CheckpointError(
-                f"{other.folder} holds another architecture: {differences[0]}{more}; average checkpoints of one model"
+                f"{other.folder} holds another architecture: {differences[0]}{more}",
+                advice="average checkpoints of one model",
             )
 
 
@@ -112,7 +113,8 @@ def _common_assets(checkpoints: Sequence[Checkpoint]) -> Assets:
             if (theirs.base_vocab, theirs.added_tokens) != (tokenizer.base_vocab, tokenizer.added_tokens):
                 raise CheckpointError(
                     f"{other.folder} and {chosen.folder} have tokenizers with other tokens, so the rows of their "
-                    "embeddings do not mean the same; average checkpoints of one tokenizer"
+                    "embeddings do not mean the same",
+                    advice="average checkpoints of one tokenizer",
                 )
         if unnamed := [each.folder for each in checkpoints if not saved_tokenizer(each)]:
             logger.warning("%s records no tokenizer; the average gets that of %s", unnamed[0], chosen.folder)

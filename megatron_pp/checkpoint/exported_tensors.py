@@ -54,7 +54,8 @@ def require_mergeable(outline: Outline, fix: str) -> None:
     lora = outline.cfg.lora
     if lora and lora.moe_lora_mode != "per_projection":
         raise CheckpointError(
-            f"a {lora.moe_lora_mode} adapter bypasses the experts, so it cannot be merged into their weights; {fix}"
+            f"a {lora.moe_lora_mode} adapter bypasses the experts, so it cannot be merged into their weights",
+            advice=f"{fix}",
         )
 
 
@@ -84,8 +85,8 @@ def _require_a_family_that_holds(outline: Outline, has_selection_biases: bool) -
         )
     if names.unknown:
         raise CheckpointError(
-            f"the family {names.family.name} has no name for {names.unknown[0]}, so this model cannot be exported; "
-            "add it to the family's layer_names, with one name or one for each fused projection"
+            f"the family {names.family.name} has no name for {names.unknown[0]}, so this model cannot be exported",
+            advice="add it to the family's layer_names, with one name or one for each fused projection",
         )
 
 

@@ -36,7 +36,9 @@ class FrozenBase:
                     try:
                         retried(lambda: set_aside(folder, DAMAGED_SUFFIX))
                     except OSError as error:
-                        raise CheckpointError(f"cannot move {folder} aside: {error.strerror}; remove it") from error
+                        raise CheckpointError(
+                            f"cannot move {folder} aside: {error.strerror}", advice="remove it"
+                        ) from error
         if damage or not exists:
             bare = replace(manifest, extra={}, base=None, tokenizer=None)
             self._saver.save(folder, self._state.base_chunks(), bare, {}, background=False, then=None)

@@ -62,7 +62,8 @@ def require_not_set_aside(folder_name: str, shown: str) -> None:
     """Refuses a checkpoint that its run has set aside. Its checksums may well match, so only its name tells."""
     if reason := why_set_aside(folder_name):
         raise CheckpointError(
-            f"{shown} {reason}; name another checkpoint, or copy it to another name to use it all the same",
+            f"{shown} {reason}",
+            advice="name another checkpoint, or copy it to another name to use it all the same",
             on_every_rank=True,
         )
 

@@ -74,7 +74,9 @@ def require_same_token_rules(folder: Path, tokenizer: Tokenizer, is_allowed: boo
     elif is_allowed:
         logger.warning("%s; %s", fault, fix)
     else:
-        raise CheckpointError(f"{fault}; to export it all the same, pass --allow-other-token-rules, and {fix}")
+        raise CheckpointError(
+            f"{fault}", advice=f"to export it all the same, pass --allow-other-token-rules, and {fix}"
+        )
 
 
 def write_json(path: Path, content: dict[str, Any]) -> None:

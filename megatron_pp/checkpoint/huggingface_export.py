@@ -47,7 +47,9 @@ def export(
 def export_adapter(checkpoint: Checkpoint, folder: Path, dtype: str | None) -> None:
     cfg, base = checkpoint.manifest.saved_model_cfg(), checkpoint.manifest.base
     if cfg.lora is None or base is None:
-        raise CheckpointError(f"{checkpoint.folder} was trained without LoRA, so it has no adapter; export it whole")
+        raise CheckpointError(
+            f"{checkpoint.folder} was trained without LoRA, so it has no adapter", advice="export it whole"
+        )
     reader = CheckpointReader(checkpoint)
     write_adapter(
         folder.expanduser().resolve(),

@@ -89,7 +89,8 @@ class Pretrained:
         if has_stored_twin and not torch.equal(values, files.read(part._replace(name=head), box)):
             raise CheckpointError(
                 f"{KEY}={self._outline.cfg.pretrained} says tie_word_embeddings=true, but its {head} differs from its "
-                "embedding; set it to false in config.json"
+                "embedding",
+                advice="set it to false in config.json",
             )
         return values
 
@@ -111,8 +112,8 @@ class Pretrained:
                 plug_ins = [key for key in LAYER_PLUG_INS if getattr(cfg, key)]
                 fix = f"it has no weights for model_cfg.{plug_ins[0]}, so drop one of the two" if plug_ins else None
                 raise CheckpointError(
-                    f"{KEY}={cfg.pretrained} {fault} {min(names)}{others}; "
-                    f"{fix or 'its weights and its config.json must be of one model'}"
+                    f"{KEY}={cfg.pretrained} {fault} {min(names)}{others}",
+                    advice=f"{fix or 'its weights and its config.json must be of one model'}",
                 )
 
 

@@ -70,7 +70,9 @@ class Manifest:
             return Manifest.parse(retried(path.read_bytes), str(folder))
         except (FileNotFoundError, NotADirectoryError):
             if (folder / "metadata.json").exists():
-                raise CheckpointError(f"{folder} was saved by Megatron; convert it with megatron-pp import") from None
+                raise CheckpointError(
+                    f"{folder} was saved by Megatron", advice="convert it with megatron-pp import"
+                ) from None
             raise DamagedCheckpointError(f"{path} is missing") from None
         except OSError as error:
             raise _unreadable(path, error) from error
@@ -89,8 +91,8 @@ class Manifest:
             raise DamagedCheckpointError(f"{path} does not match its checksum")
         if version > CHECKPOINT_FORMAT_VERSION:
             raise CheckpointError(
-                f"{folder} has format version {version}, and this release reads up to {CHECKPOINT_FORMAT_VERSION}; "
-                "upgrade megatron_pp"
+                f"{folder} has format version {version}, and this release reads up to {CHECKPOINT_FORMAT_VERSION}",
+                advice="upgrade megatron_pp",
             )
         del content["format_version"]
         return Manifest(**content)
@@ -120,7 +122,8 @@ class Manifest:
             else:
                 other_way = "leave them unset in a run that starts from it with checkpoint_cfg.init_from"
             raise CheckpointError(
-                f"{folder} holds another architecture: {', '.join(differences)}; match its settings, or {other_way}"
+                f"{folder} holds another architecture: {', '.join(differences)}",
+                advice=f"match its settings, or {other_way}",
             )
 
 
@@ -173,4 +176,4 @@ def _digest(content: dict[str, Any]) -> str:
 
 def _unreadable(path: Path, error: OSError) -> CheckpointError:
     # Not damage: falling back over a passing fault of the file system would throw good steps away.
-    return CheckpointError(f"cannot read {path}: {error.strerror}; fix that and run again")
+    return CheckpointError(f"cannot read {path}: {error.strerror}", advice="fix that and run again")

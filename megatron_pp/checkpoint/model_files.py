@@ -81,8 +81,8 @@ class ModelFiles:
         assert base is not None and recorded is not None
         if self._state.base_fingerprint() != recorded["fingerprint"]:
             raise CheckpointError(
-                f"{base} is damaged, and the weights that the run began with have changed since; "
-                "restore one of the two",
+                f"{base} is damaged, and the weights that the run began with have changed since",
+                advice="restore one of the two",
                 on_every_rank=True,
             )
         self._frozen_base.ensure_whole(base, self._manifest(random, {}))
@@ -108,7 +108,7 @@ class ModelFiles:
 
     def _lora(self, action: str) -> LoRAConfig:
         if self._cfg.lora is None:
-            raise ConfigError(f"{action} needs an adapter; set model_cfg.lora, or use apply_lora_to_model")
+            raise ConfigError(f"{action} needs an adapter", advice="set model_cfg.lora, or use apply_lora_to_model")
         return self._cfg.lora
 
     def _manifest(self, random: RandomState, extra: Mapping[str, Any]) -> Manifest:

@@ -119,7 +119,7 @@ class ModelState:
                 require_same_optimizer(checkpoint, optimizer.cfg)
             if fingerprint and (manifest.base or {}).get("fingerprint") != fingerprint:
                 raise CheckpointError(
-                    f"{folder} is not of the base that this adapter shares; load it into a model of its own"
+                    f"{folder} is not of the base that this adapter shares", advice="load it into a model of its own"
                 )
             reader = CheckpointReader(checkpoint)
         names = self._model.names_without_adapters if is_only_a_base else set(self._model.parameters)

@@ -22,7 +22,9 @@ def plug_in_marker(cfg: OptimConfig) -> Iterator[Chunk]:
 def require_same_optimizer(checkpoint: Checkpoint, cfg: OptimConfig) -> None:
     folder, groups = checkpoint.folder, checkpoint.manifest.groups
     if groups == [WEIGHTS]:
-        raise CheckpointError(f"{folder} is of a frozen model, with no optimizer state; pass weights_only=True")
+        raise CheckpointError(
+            f"{folder} is of a frozen model, with no optimizer state", advice="pass weights_only=True"
+        )
     tags = [group.removeprefix(_PLUG_IN) for group in groups if group.startswith(_PLUG_IN)]
     built_in = "muon" if f"optimizer.{MUON_MOMENTUM}" in groups else "adamw"
     saved_key, saved = ("optimizer", tags[0]) if tags else ("name", built_in)
@@ -31,7 +33,8 @@ def require_same_optimizer(checkpoint: Checkpoint, cfg: OptimConfig) -> None:
     if (saved_key, saved) != (key, current):
         ours = current if key == saved_key else f"optim_cfg.{key}={current}"
         raise CheckpointError(
-            f"{folder} holds the state of optim_cfg.{saved_key}={saved}, not {ours}; keep that optimizer, {advice}"
+            f"{folder} holds the state of optim_cfg.{saved_key}={saved}, not {ours}",
+            advice=f"keep that optimizer, {advice}",
         )
     if cfg.optimizer:
         prefix = f"optimizer.{saved}."
@@ -39,5 +42,6 @@ def require_same_optimizer(checkpoint: Checkpoint, cfg: OptimConfig) -> None:
         if set(names) != set(cfg.optimizer.state):
             raise CheckpointError(
                 f"{folder} is of another optim_cfg.optimizer={saved}: its state is {names} there and "
-                f"{tuple(cfg.optimizer.state)} here; keep those names, {advice}"
+                f"{tuple(cfg.optimizer.state)} here",
+                advice=f"keep those names, {advice}",
             )

@@ -31,7 +31,8 @@ class CheckpointReader:
         if unknown := sorted(stored - self.outline.shapes.keys() - buffers.keys()):
             raise CheckpointError(
                 f"{checkpoint.folder} holds {unknown[0]}{f' and {len(unknown) - 1} more' * (len(unknown) > 1)}, which "
-                "its model has no place for and which would be lost; use the release of megatron_pp that saved it"
+                "its model has no place for and which would be lost",
+                advice="use the release of megatron_pp that saved it",
             )
 
     def read_into(self, chunks: Iterable[Chunk]) -> None:

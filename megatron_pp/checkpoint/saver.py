@@ -22,8 +22,9 @@ from megatron_pp.errors import CheckpointError, ConfigError, ErrorRecord, Megatr
 from megatron_pp.kernels.device import host_buffer_like, synchronize
 from megatron_pp.liveness import ProgressCounter, limited
 from megatron_pp.parallel.chunks import WEIGHTS, Chunk
+from megatron_pp.storage.faults import is_transient
 from megatron_pp.storage.files import DRAFT_SUFFIX, hidden_draft, is_free, publish_folder, write_synced
-from megatron_pp.storage.retry import is_transient, retried
+from megatron_pp.storage.retry import retried
 
 logger = logging.getLogger(__name__)
 

@@ -197,7 +197,8 @@ def find_checkpoint(path: Path, mesh: Mesh) -> Checkpoint:
     if ":/" in str(path) and not path.exists():  # a Path keeps one slash of a URL's two
         raise CheckpointError(
             f"{without_credentials(str(path).replace(':/', '://', 1))} is a URL, which only checkpoint_cfg.init_from "
-            "and branch_from take; download it, and name the copy",
+            "and branch_from take",
+            advice="download it, and name the copy",
             on_every_rank=True,
         )
     return last_checkpoint(LocalSource(path), mesh)

@@ -24,9 +24,11 @@ def free_output(path: Path) -> Path:
     folder = path.expanduser().resolve()
     try:
         if not is_free(folder):
-            raise CheckpointError(f"--output {path} already exists and is not empty; choose a new folder")
+            raise CheckpointError(f"--output {path} already exists and is not empty", advice="choose a new folder")
     except OSError as error:
-        raise CheckpointError(f"cannot use --output {path}: {error.strerror}; choose another folder") from error
+        raise CheckpointError(
+            f"cannot use --output {path}: {error.strerror}", advice="choose another folder"
+        ) from error
     return folder
 
 

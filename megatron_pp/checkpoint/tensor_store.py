@@ -131,7 +131,7 @@ class TensorReader:
             self._reader.set_up_storage_reader(self.metadata, is_coordinator=True)
         except Exception as error:  # a bad pickle can raise nearly anything
             raise CheckpointError(
-                f"refusing to read {folder / METADATA_FILE}: {error}; use another checkpoint"
+                f"refusing to read {folder / METADATA_FILE}: {error}", advice="use another checkpoint"
             ) from error
 
     def has(self, key: str) -> bool:

@@ -85,8 +85,8 @@ class WeightFiles:
             if tuple(stored.get_shape()) != shape or stored.get_dtype() not in dtypes:
                 raise CheckpointError(
                     f"{KEY}={self._source}: {name} is {stored.get_dtype()} of {stored.get_shape()}, where config.json "
-                    f"calls for {'floats' if dtypes == _FLOATS else dtypes[0]} of {list(shape)}; "
-                    "use weights with their own config.json"
+                    f"calls for {'floats' if dtypes == _FLOATS else dtypes[0]} of {list(shape)}",
+                    advice="use weights with their own config.json",
                 )
             return stored[box].clone()
 
@@ -97,24 +97,29 @@ class WeightFiles:
                 return dict.fromkeys(file.keys(), SINGLE_FILE)
         if not (index := find_file(self._source, INDEX_FILE, KEY)):
             raise CheckpointError(
-                f"{KEY}={self._source} has neither {SINGLE_FILE} nor {INDEX_FILE}; pickled .bin weights are never "
-                "loaded, so save the model again with transformers' save_pretrained"
+                f"{KEY}={self._source} has neither {SINGLE_FILE} nor {INDEX_FILE}",
+                advice="pickled .bin weights are never loaded, so save the model again with transformers' "
+                "save_pretrained",
             )
         file_of = read_json(index).get("weight_map", {})
         if not isinstance(file_of, dict) or not all(isinstance(name, str) for name in file_of.values()):
-            raise CheckpointError(f"{index} has no weight_map from tensors to files; download the model again")
+            raise CheckpointError(f"{index} has no weight_map from tensors to files", advice="download the model again")
         return file_of
 
     @contextlib.contextmanager
     def _open(self, filename: str) -> Iterator[Any]:
         path = self._paths[filename] = self._paths.get(filename) or find_file(self._source, filename, KEY)
         if path is None:
-            raise CheckpointError(f"{KEY}={self._source} lacks {filename}, which its index names; download it again")
+            raise CheckpointError(
+                f"{KEY}={self._source} lacks {filename}, which its index names", advice="download it again"
+            )
         try:
             with safe_open(path, framework="pt") as file:
                 yield file
         except (SafetensorError, OSError) as error:
-            raise CheckpointError(f"cannot read {path} ({error}); it may be truncated, so download it again") from error
+            raise CheckpointError(
+                f"cannot read {path} ({error})", advice="it may be truncated, so download it again"
+            ) from error
 
 
 def _one(index: int) -> slice:

@@ -27,8 +27,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     if len(args.checkpoints) < 2:
         raise ConfigError(
-            f"{args.checkpoints[0]} stands for one checkpoint, and an average needs two or more; "
-            "name each, as in RUN_DIR/checkpoints/step_*"
+            f"{args.checkpoints[0]} stands for one checkpoint, and an average needs two or more",
+            advice="name each, as in RUN_DIR/checkpoints/step_*",
         )
     output = free_output(args.output)
     load_plug_ins(args.plugins)
@@ -37,8 +37,9 @@ def run(args: argparse.Namespace) -> None:
         checkpoints = _without_untrained(checkpoints)
     if len(checkpoints) < 2:
         raise ConfigError(
-            f"an average needs two or more checkpoints, and of those named it can take {len(checkpoints)}; "
-            "name more, which a run keeps with checkpoint_cfg.keep_every, or take a step_0 with --include-step-0"
+            f"an average needs two or more checkpoints, and of those named it can take {len(checkpoints)}",
+            advice="name more, which a run keeps with checkpoint_cfg.keep_every, or take a step_0 with "
+            "--include-step-0",
         )
     for checkpoint in checkpoints:
         logger.info("taking %s", checkpoint.folder)
@@ -55,7 +56,7 @@ def _find_each_once(paths: list[Path]) -> list[Checkpoint]:
             continue
         checkpoint = find_checkpoint(path, Mesh.alone())
         if found.setdefault(checkpoint.folder.resolve(), checkpoint) is not checkpoint:
-            raise ConfigError(f"{checkpoint.folder} is named twice, so it would count double; name it once")
+            raise ConfigError(f"{checkpoint.folder} is named twice, so it would count double", advice="name it once")
     return list(found.values())
 
 
@@ -66,7 +67,8 @@ def _without_untrained(checkpoints: list[Checkpoint]) -> list[Checkpoint]:
     for folder, _ in filter(_is_untrained, checkpoints):
         if folder.resolve().parent not in trained_runs:
             raise ConfigError(
-                f"{folder} holds the weights that its run started from; drop it, or take it with --include-step-0"
+                f"{folder} holds the weights that its run started from",
+                advice="drop it, or take it with --include-step-0",
             )
         logger.info("leaving out %s, which holds the weights that its run started from", folder)
     return trained

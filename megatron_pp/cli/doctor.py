@@ -50,7 +50,7 @@ def run(args: argparse.Namespace) -> None:
         dist.destroy_process_group()
     if failures or (warnings and args.strict):
         raise ConfigError(
-            f"not ready to train: {summary}; each line that is not ok says what to do", on_every_rank=True
+            f"not ready to train: {summary}", advice="each line that is not ok says what to do", on_every_rank=True
         )
     if mesh.rank == 0:
         print(f"ready to train: {summary}")
@@ -67,8 +67,8 @@ def _findings(mesh: Mesh) -> Iterator[tuple[str, Finding]]:
             yield from ((name, finding) for finding in job_check(mesh))
     except RuntimeError as error:  # the ranks can no longer talk, or the card is lost, so no other check can follow
         raise MegatronPPError(
-            f"the {name} check broke on {me}: {_cause(error)}; look in the other ranks' logs and in dmesg, "
-            "and run again with NCCL_DEBUG=WARN"
+            f"the {name} check broke on {me}: {_cause(error)}",
+            advice="look in the other ranks' logs and in dmesg, and run again with NCCL_DEBUG=WARN",
         ) from error
 
 

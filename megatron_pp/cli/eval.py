@@ -111,11 +111,14 @@ def _options(args: argparse.Namespace) -> Options:
     for name, needed in _NEEDS.items():
         for other in needed:
             if _is_given(args, name) and not _is_given(args, other):
-                raise ConfigError(f"{flag_of(name)} has no effect without {flag_of(other)}; add that, or drop it")
+                raise ConfigError(
+                    f"{flag_of(name)} has no effect without {flag_of(other)}", advice="add that, or drop it"
+                )
     require_in_range(args, _RANGES)
     if (limit := args.limit) is not None and not (0 < limit < 1 or (1 <= limit <= _MAX_RECORDS and limit.is_integer())):
         raise ConfigError(
-            f"--limit {limit:g} is out of range; give a count of documents up to {_MAX_RECORDS:,}, or a share below 1"
+            f"--limit {limit:g} is out of range",
+            advice=f"give a count of documents up to {_MAX_RECORDS:,}, or a share below 1",
         )
     data: dict[str, list[str]] = {}
     for typed in args.data or ():

@@ -38,7 +38,9 @@ def run(args: argparse.Namespace) -> None:
     checkpoint, tokenizer = open_run(args)
     cfg = checkpoint.manifest.saved_model_cfg()
     if args.merge and cfg.lora is None:
-        raise ConfigError(f"{checkpoint.folder} was trained without LoRA, so there is nothing to merge; drop --merge")
+        raise ConfigError(
+            f"{checkpoint.folder} was trained without LoRA, so there is nothing to merge", advice="drop --merge"
+        )
     if args.adapter_only:
         export_adapter(checkpoint, args.out_dir, args.dtype)
     else:

@@ -43,7 +43,9 @@ def run(args: argparse.Namespace) -> None:
     vocab_size = checkpoint.manifest.saved_model_cfg().sizes.vocab
     prompt = _prompt_ids(args.prompt, tokenizer)
     if max(prompt) >= vocab_size:
-        raise ConfigError(f"--prompt holds token id {max(prompt)}, beyond the model's {vocab_size} tokens; reword it")
+        raise ConfigError(
+            f"--prompt holds token id {max(prompt)}, beyond the model's {vocab_size} tokens", advice="reword it"
+        )
     sampling = Sampling(args.temperature, args.top_k, tokenizer.vocab_size if tokenizer else vocab_size, args.seed)
     new_ids = itertools.islice(generate(load_decoder(checkpoint), prompt, sampling), args.max_new_tokens)
     if tokenizer is None:
@@ -63,7 +65,9 @@ def _prompt_ids(prompt: str, tokenizer: Tokenizer | None) -> list[int]:
         ids = ids if ids[: len(start)] == start else start + ids
         return ids or tokenizer.encode(["\n"])[0].tolist() or [tokenizer.end_id]
     if not all(word.isdecimal() for word in prompt.split()):
-        raise ConfigError("the run names no tokenizer; pass --tokenizer, or give --prompt as token ids such as '5 17'")
+        raise ConfigError(
+            "the run names no tokenizer", advice="pass --tokenizer, or give --prompt as token ids such as '5 17'"
+        )
     logger.warning("the run names no tokenizer, so this prints token ids; pass --tokenizer for text")
     return [int(word) for word in prompt.split()] or [0]
 

@@ -92,7 +92,9 @@ def _model_cfg(args: argparse.Namespace, folder: MegatronFolder, saved: SavedArg
     overridden = {full_key(Experiment, override) for override in args.overrides}
     for key in overridden:
         if key.removeprefix("model_cfg.").partition(".")[0] not in _OF_THE_MODEL:
-            raise ConfigError(f"{key} does not describe the imported model; set it in the run that starts from it")
+            raise ConfigError(
+                f"{key} does not describe the imported model", advice="set it in the run that starts from it"
+            )
     is_given = bool(args.config or args.model_recipe)
     stated = settings_of_arguments(saved.values) if saved.describes_a_model else {}
     factor, usual = saved.values.rope_scaling_factor, RopeScalingConfig().factor
@@ -100,7 +102,8 @@ def _model_cfg(args: argparse.Namespace, folder: MegatronFolder, saved: SavedArg
     if saved.values.use_rope_scaling and factor != usual and not is_chosen:
         raise ConfigError(
             f"Megatron's rope_scaling_factor={factor} is in doubt, since pretrain_gpt.py scales by {usual} whatever "
-            "that says; set model_cfg.rope_scaling.factor to the one that the model was trained with"
+            "that says",
+            advice="set model_cfg.rope_scaling.factor to the one that the model was trained with",
         )
     settings = stated | _given_settings(args)
     cfg = resolve_model(apply_overrides(Experiment(model_cfg=_as_config(settings)), args.overrides).model_cfg)
@@ -134,7 +137,9 @@ def _given_settings(args: argparse.Namespace) -> dict[str, Any]:
     if not args.config:
         return {}
     if (path := find_file(args.config, "config.json", "--config")) is None:
-        raise ConfigError(f"--config {args.config} has no config.json; name a Hugging Face model, or its folder")
+        raise ConfigError(
+            f"--config {args.config} has no config.json", advice="name a Hugging Face model, or its folder"
+        )
     try:
         return {"family": None} | settings_of(read_json(path))
     except ConfigError as error:
@@ -144,7 +149,9 @@ def _given_settings(args: argparse.Namespace) -> dict[str, Any]:
 def _fitted_to_embedding(cfg: MegatronPPModelConfig, folder: MegatronFolder) -> MegatronPPModelConfig:
     """Megatron's softmax takes in the rows that pad its vocabulary, so they stay unless the user names a size."""
     if not folder.shapes.get(EMBEDDING):
-        raise CheckpointError(f"{folder.path} has no {EMBEDDING}; only megatron-core's GPT model can be imported")
+        raise CheckpointError(
+            f"{folder.path} has no {EMBEDDING}", advice="only megatron-core's GPT model can be imported"
+        )
     rows = folder.shapes[EMBEDDING][0]
     if cfg.vocab_size and cfg.vocab_size < rows:
         logger.info("the embedding has %d rows; those from vocab_size=%d on are left out", rows, cfg.vocab_size)
@@ -160,7 +167,8 @@ def _assets(args: argparse.Namespace, cfg: MegatronPPModelConfig) -> Assets:
     if tokenizer.vocab_size > cfg.sizes.vocab:
         raise ConfigError(
             f"the {tokenizer.vocab_size} tokens of --tokenizer {args.tokenizer} do not fit the embedding's "
-            f"{cfg.sizes.vocab} rows; name the tokenizer that Megatron trained with"
+            f"{cfg.sizes.vocab} rows",
+            advice="name the tokenizer that Megatron trained with",
         )
     return assets.trained_with(tokenizer, usual_stop_ids(tokenizer))
 

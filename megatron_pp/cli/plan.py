@@ -47,7 +47,9 @@ def run(args: argparse.Namespace) -> None:
         most = 1 if name == "efficiency" else math.inf
         if (value := getattr(args, name)) is not None and not 0 < value <= most:
             limit = " and at most 1" * (most == 1)
-            raise ConfigError(f"--{name.replace('_', '-')} {value} is out of range; it must be above 0{limit}")
+            raise ConfigError(
+                f"--{name.replace('_', '-')} {value} is out of range", advice=f"it must be above 0{limit}"
+            )
     load_plug_ins(args.plugins)
     asked = checked(Experiment, apply_overrides(load_recipe(args.recipe), args.overrides))
     ranks = args.gpus or fewest_ranks(asked)
@@ -69,7 +71,8 @@ def run(args: argparse.Namespace) -> None:
     if not found:
         raise ConfigError(
             f"no layout on {ranks} x {hardware.name} both fits in memory and divides the model, data_cfg.seq_len and "
-            f"trainer_cfg.global_batch_size={asked.trainer_cfg.global_batch_size}; try other --gpus or another batch"
+            f"trainer_cfg.global_batch_size={asked.trainer_cfg.global_batch_size}",
+            advice="try other --gpus or another batch",
         )
     print(*describe_search(found, asked), sep="\n")
 
@@ -90,8 +93,8 @@ def _resolved(experiment: Experiment, ranks: int) -> Experiment:
     found, cfg = StartingPoints(asked.exp, asked.output_dir, "look").peek(), asked.exp.model_cfg
     if found.missing_parent and not (cfg.pretrained or any(is_set(cfg, size) for size in SIZE_KEYS)):
         raise ConfigError(
-            f"{found.missing_parent} holds no checkpoint, and the recipe leaves the model's sizes to it; "
-            "correct that path, or set the sizes"
+            f"{found.missing_parent} holds no checkpoint, and the recipe leaves the model's sizes to it",
+            advice="correct that path, or set the sizes",
         )
     exp, doubts = resolve_offline(asked, found, ranks)
     (timetable := exp.timetable()).validate()
@@ -102,7 +105,9 @@ def _resolved(experiment: Experiment, ranks: int) -> Experiment:
         named = exp.data_cfg.tokenizer
         exp.model_cfg.vocab_size = load_tokenizer(named).vocab_size if named else vocabulary_without_data(exp, None)
         if exp.model_cfg.vocab_size is None:
-            raise ConfigError("a plan reads no data, so it needs model_cfg.vocab_size or data_cfg.tokenizer; set one")
+            raise ConfigError(
+                "a plan reads no data, so it needs model_cfg.vocab_size or data_cfg.tokenizer", advice="set one"
+            )
         if not exp.model_cfg.parallel.auto:
             exp.model_cfg.validate_layout()
     return exp

@@ -59,7 +59,9 @@ def run(args: argparse.Namespace) -> None:
 def _prefix(output: str) -> Path:
     path = Path(os.path.expanduser(output))
     if output.endswith(os.sep) or path.name in ("", ".."):
-        raise ConfigError(f"--output {output} is a folder; add a name for the dataset, as in {path / 'corpus'}")
+        raise ConfigError(
+            f"--output {output} is a folder", advice=f"add a name for the dataset, as in {path / 'corpus'}"
+        )
     return path.with_suffix("") if path.suffix in (".bin", ".idx") else path
 
 

@@ -18,7 +18,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     folder = args.run_dir.expanduser()
     if not (starts := read_starts(folder).starts):
-        raise ConfigError(f"{folder} has no {STARTS_FILE}; name the output_dir of a run that has begun to train")
+        raise ConfigError(
+            f"{folder} has no {STARTS_FILE}", advice="name the output_dir of a run that has begun to train"
+        )
     for number, start in enumerate(starts, 1):
         began = datetime.datetime.fromtimestamp(start.began).strftime("%Y-%m-%d %H:%M:%S")
         steps = f"from step {start.stretches[0].after_step} to {start.stretches[-1].last_step}"

@@ -27,7 +27,9 @@ def require_in_range(args: argparse.Namespace, ranges: Mapping[str, tuple[int, i
     """`ranges` has the lowest and the highest value of each option, by its name in `args`."""
     for name, (lowest, highest) in ranges.items():
         if (value := getattr(args, name)) is not None and not lowest <= value <= highest:
-            raise ConfigError(f"{flag_of(name)}={value} is out of range; it must be from {lowest} to {highest:,}")
+            raise ConfigError(
+                f"{flag_of(name)}={value} is out of range", advice=f"it must be from {lowest} to {highest:,}"
+            )
 
 
 def flag_of(name: str) -> str:
@@ -47,7 +49,7 @@ def tokenizer_of(checkpoint: Checkpoint, args: argparse.Namespace) -> Tokenizer 
         _require_fit(checkpoint, own, named, args.allow_new_vocabulary)
         return named
     if args.allow_new_vocabulary:
-        raise ConfigError("--allow-new-vocabulary has no effect without --tokenizer; add that, or drop it")
+        raise ConfigError("--allow-new-vocabulary has no effect without --tokenizer", advice="add that, or drop it")
     return load_tokenizer(own) if own else None
 
 
@@ -59,8 +61,8 @@ def _require_fit(checkpoint: Checkpoint, own: str | None, named: Tokenizer, allo
     made_its_data = bool(records) and mismatch is None
     if named.vocab_size > vocab_size and not made_its_data:
         raise ConfigError(
-            f"--tokenizer {named.source} has {named.vocab_size} tokens, and the model only {vocab_size}; "
-            "name the tokenizer that made the training data"
+            f"--tokenizer {named.source} has {named.vocab_size} tokens, and the model only {vocab_size}",
+            advice="name the tokenizer that made the training data",
         )
     if allow_new_vocabulary:
         return
@@ -69,6 +71,6 @@ def _require_fit(checkpoint: Checkpoint, own: str | None, named: Tokenizer, allo
         fault = f"it {mismatch[1]}"
     if fault:
         raise ConfigError(
-            f"--tokenizer {named.source} is not what {checkpoint.folder} was trained with: {fault}; "
-            "name the tokenizer that made the training data, or pass --allow-new-vocabulary"
+            f"--tokenizer {named.source} is not what {checkpoint.folder} was trained with: {fault}",
+            advice="name the tokenizer that made the training data, or pass --allow-new-vocabulary",
         )

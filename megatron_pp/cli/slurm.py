@@ -95,10 +95,14 @@ def run(args: argparse.Namespace) -> None:
     counts = _node_counts(args.nodes)
     for name, least in _LEAST.items():
         if (value := getattr(args, name)) is not None and value < least:
-            raise ConfigError(f"--{name.replace('_', '-')}={value} is out of range; it must be at least {least}")
+            raise ConfigError(
+                f"--{name.replace('_', '-')}={value} is out of range", advice=f"it must be at least {least}"
+            )
     processes = args.nproc_per_node or args.gpus_per_node or 1
     if processes > (args.gpus_per_node or processes):
-        raise ConfigError(f"--nproc-per-node={processes} needs a GPU for each rank; lower it, or raise --gpus-per-node")
+        raise ConfigError(
+            f"--nproc-per-node={processes} needs a GPU for each rank", advice="lower it, or raise --gpus-per-node"
+        )
     directives, setup = _directives(args, counts, processes), setup_script(args.setup, Path.cwd())
     load_plug_ins(args.plugins)
     asked = apply_overrides(load_recipe(args.recipe), args.overrides)
@@ -134,12 +138,16 @@ def _refuse_secrets_in_flags(args: argparse.Namespace) -> None:
 
 def _node_counts(text: str) -> range:
     if not (match := re.fullmatch(r"(-?\d+)(?:[:-](\d+))?", text.strip())):
-        raise ConfigError(f"--nodes={text} is not a count of nodes; write one such as 4, or a range such as 3:4")
+        raise ConfigError(
+            f"--nodes={text} is not a count of nodes", advice="write one such as 4, or a range such as 3:4"
+        )
     fewest, most = int(match[1]), int(match[2] or match[1])
     if fewest < 1:
-        raise ConfigError(f"--nodes={text} is out of range; it must be at least 1")
+        raise ConfigError(f"--nodes={text} is out of range", advice="it must be at least 1")
     if fewest > most:
-        raise ConfigError(f"--nodes={text} is an empty range; write the lower count first, as in {most}:{fewest}")
+        raise ConfigError(
+            f"--nodes={text} is an empty range", advice=f"write the lower count first, as in {most}:{fewest}"
+        )
     return range(fewest, most + 1)
 
 
@@ -202,7 +210,9 @@ def _directives(args: argparse.Namespace, counts: range, processes: int) -> str:
     directives += ["--requeue", *["--no-kill"] * (len(counts) > 1), *args.sbatch]
     for directive in directives:
         if not directive.startswith("-") or not directive.isprintable():
-            raise ConfigError(f"{directive!r} is not an option for sbatch; write one line, as in --sbatch=--qos=high")
+            raise ConfigError(
+                f"{directive!r} is not an option for sbatch", advice="write one line, as in --sbatch=--qos=high"
+            )
     check_sbatch_options(args.sbatch, asked | {"signal": args.warn_seconds and options["signal"]}, counts)
     return "#!/bin/bash\n" + "".join(f"#SBATCH {directive}\n" for directive in directives)
 
@@ -233,7 +243,9 @@ def _settings(args: argparse.Namespace, counts: range, processes: int, exp: Expe
         has_gpus = bool(args.gpus_per_node) or any(re.match(r"--gres|--gpus|-G", option) for option in args.sbatch)
         srun, wrapper = container.srun_options(directory) + srun, container.command(directory, has_gpus) + wrapper
     elif args.mount or args.container_runtime:
-        raise ConfigError(f"--{'mount' if args.mount else 'container-runtime'} needs an image; add --container IMAGE")
+        raise ConfigError(
+            f"--{'mount' if args.mount else 'container-runtime'} needs an image", advice="add --container IMAGE"
+        )
     values = {
         "directory": directory,
         "python": os.path.expanduser(args.python or ("python3" if args.container else sys.executable)),
@@ -263,7 +275,9 @@ def _settings(args: argparse.Namespace, counts: range, processes: int, exp: Expe
 def _container(args: argparse.Namespace, srun: Sequence[str], folders: Sequence[Path]) -> Container:
     for word in (*srun, *args.sbatch):
         if re.match(r"--(container(-image|-mounts)?|environment)([= ]|$)", word):
-            raise ConfigError(f"{word} contradicts --container {args.container}; drop it, and add folders with --mount")
+            raise ConfigError(
+                f"{word} contradicts --container {args.container}", advice="drop it, and add folders with --mount"
+            )
     return Container.of(args.container, args.container_runtime, args.mount, folders)
 
 
@@ -272,7 +286,7 @@ def _warning_seconds(time: str | None, asked: int | None) -> int:
     if asked is None:
         return min(_WARNING_SECONDS, limit // 4) if limit else _WARNING_SECONDS
     if asked > 65535 or 0 < limit <= asked:
-        raise ConfigError(f"--warn-seconds={asked} is too long; it must be below --time, and at most 65535")
+        raise ConfigError(f"--warn-seconds={asked} is too long", advice="it must be below --time, and at most 65535")
     return asked
 
 
@@ -282,7 +296,7 @@ def limit_seconds(time: str) -> int:
         return 0
     match = re.fullmatch(r"(?:(\d+)-)?(\d+(?::\d+){0,2})", time)
     if not match:
-        raise ConfigError(f"--time={time} is not a time limit; write minutes, HH:MM:SS or DAYS-HH:MM:SS")
+        raise ConfigError(f"--time={time} is not a time limit", advice="write minutes, HH:MM:SS or DAYS-HH:MM:SS")
     parts = [int(part) for part in match[2].split(":")]
     units = (3600, 60, 1) if match[1] or len(parts) == 3 else (60, 1)
     seconds = 86400 * int(match[1] or 0) + sum(part * unit for part, unit in zip(parts, units, strict=False))
@@ -296,7 +310,8 @@ def _submit(script: str, secrets: dict[str, str]) -> None:
         )
     except OSError as error:
         raise ConfigError(
-            f"cannot run sbatch: {error.strerror}; submit from a login node, or drop --submit to print the script"
+            f"cannot run sbatch: {error.strerror}",
+            advice="submit from a login node, or drop --submit to print the script",
         ) from error
     if done.returncode:
         raise ConfigError(f"sbatch refused the job: {'; '.join(done.stderr.strip().splitlines())}")

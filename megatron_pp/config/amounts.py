@@ -36,7 +36,7 @@ def _read_steps(value: Any, key: str) -> Any:
             item = range(int(match[1]), int(match[2]) + 1)
             if not 0 < len(item) <= _LONGEST_RANGE:
                 raise ConfigError(
-                    f"{key} has the range {match[0]}; write FIRST-LAST, of up to {_LONGEST_RANGE:,} steps"
+                    f"{key} has the range {match[0]}", advice=f"write FIRST-LAST, of up to {_LONGEST_RANGE:,} steps"
                 )
         steps += item if isinstance(item, range) else [item]
     return steps

@@ -38,12 +38,12 @@ class CheckpointConfig(Section):
         if self.mirror is None:
             return
         if not self.mirror.strip():
-            raise ConfigError("checkpoint_cfg.mirror is empty; name a URL or a folder, or set it to null")
+            raise ConfigError("checkpoint_cfg.mirror is empty", advice="name a URL or a folder, or set it to null")
         mirror = without_credentials(self.mirror).rstrip("/")
         for key in ("init_from", "branch_from"):
             parent = without_credentials(getattr(self, key) or "").rstrip("/")
             if parent and (parent == mirror or f"{parent}/".startswith(f"{mirror}/checkpoints/")):
                 raise ConfigError(
-                    f"checkpoint_cfg.mirror={mirror} holds the run of checkpoint_cfg.{key}; give the new run a mirror "
-                    f"of its own, or unset {key} to resume that run"
+                    f"checkpoint_cfg.mirror={mirror} holds the run of checkpoint_cfg.{key}",
+                    advice=f"give the new run a mirror of its own, or unset {key} to resume that run",
                 )

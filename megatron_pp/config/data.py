@@ -38,7 +38,7 @@ class RecordKeys(NamedTuple):
     def validate(self) -> None:
         if (self.prompt or self.response) and self.text not in (None, "text"):
             pair = self.setting("prompt" if self.prompt else "response")
-            raise ConfigError(f"{self.setting('text')} has no effect beside {pair}; drop one of the two")
+            raise ConfigError(f"{self.setting('text')} has no effect beside {pair}", advice="drop one of the two")
 
 
 @dataclass
@@ -121,9 +121,10 @@ class DataConfig(Section):
         """Else the watchdog would end the job, unsaved, while it waits for a store."""
         if self.reads_urls and step_timeout and self.longest_url_wait >= step_timeout:
             raise ConfigError(
-                f"with data_cfg.url_retry_minutes={self.url_retry_minutes:g} a step may wait "
-                f"{self.longest_url_wait:g} s for its data, and trainer_cfg.step_timeout={step_timeout:g} would end "
-                "the job first, with nothing saved; lower the first, or raise the second"
+                f"with data_cfg.url_retry_minutes={self.url_retry_minutes:g} a step may wait {self.longest_url_wait:g} "
+                f"s for its data, and trainer_cfg.step_timeout={step_timeout:g} would end the job first, with nothing "
+                "saved",
+                advice="lower the first, or raise the second",
             )
 
     def by_phase(self) -> list["DataConfig"]:
@@ -164,18 +165,19 @@ class DataConfig(Section):
         for number, cfg in enumerate(self.by_phase()):
             key = phase_key(number)
             if not cfg.paths:
-                raise ConfigError(f"{key}.paths is empty; name at least one dataset")
+                raise ConfigError(f"{key}.paths is empty", advice="name at least one dataset")
             if cfg.weights is not None and len(cfg.weights) != len(cfg.paths):
                 raise ConfigError(
-                    f"{key}.weights has {len(cfg.weights)} entries for {len(cfg.paths)} paths; give one for each"
+                    f"{key}.weights has {len(cfg.weights)} entries for {len(cfg.paths)} paths",
+                    advice="give one for each",
                 )
         for number, phase in enumerate(self.phases or (), 1):
             if (phase.paths, phase.weights, phase.seq_len) == (None, None, None):
-                raise ConfigError(f"{phase_key(number)} changes nothing; give it paths, weights or a seq_len")
+                raise ConfigError(f"{phase_key(number)} changes nothing", advice="give it paths, weights or a seq_len")
         for name, paths in (self.validation or {}).items():
             require_name_of_a_set(name, "data_cfg.validation")
             if not paths:
-                raise ConfigError(f"{validation_key(name)} is empty; name at least one dataset")
+                raise ConfigError(f"{validation_key(name)} is empty", advice="name at least one dataset")
 
     def _refuse_keys_for_files(self, source: DataPlugIn) -> None:
         used = [*_KEYS_FOR_ANY_SOURCE]
@@ -184,8 +186,8 @@ class DataConfig(Section):
         for key in fields(unset := DataConfig()):
             if key.name not in used and getattr(self, key.name) != getattr(unset, key.name):
                 raise ConfigError(
-                    f"data_cfg.{key.name} has no effect, since data_cfg.source ({source.tag}) supplies the samples; "
-                    "drop one of the two"
+                    f"data_cfg.{key.name} has no effect, since data_cfg.source ({source.tag}) supplies the samples",
+                    advice="drop one of the two",
                 )
 
 
@@ -200,4 +202,4 @@ def validation_key(name: str) -> str:
 
 def require_name_of_a_set(name: str, key: str) -> None:
     if not re.fullmatch(r"[\w.-]+", name):
-        raise ConfigError(f"{key} has the name {name!r}; use letters, digits, dots, dashes and underscores")
+        raise ConfigError(f"{key} has the name {name!r}", advice="use letters, digits, dots, dashes and underscores")

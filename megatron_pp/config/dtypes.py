@@ -21,5 +21,5 @@ def dtype_name(dtype: object) -> str:
 def to_dtype(dtype: str | torch.dtype) -> torch.dtype:
     name = dtype_name(dtype)
     if name not in DTYPES:
-        raise ConfigError(f"dtype {dtype} is not supported; use {' or '.join(DTYPES)}")
+        raise ConfigError(f"dtype {dtype} is not supported", advice=f"use {' or '.join(DTYPES)}")
     return DTYPES[name]

@@ -29,8 +29,8 @@ def _field_types(section: type) -> dict[str, Any]:
             continue
         if not field.init:
             raise ConfigError(
-                f"{section.__name__}.{field.name} has init=False, so a saved config could not set it; "
-                "drop the field, and set a plain attribute in __post_init__"
+                f"{section.__name__}.{field.name} has init=False, so a saved config could not set it",
+                advice="drop the field, and set a plain attribute in __post_init__",
             )
         hints[field.name] = _field_type(section, field)
     return hints
@@ -45,8 +45,8 @@ def _field_type(section: type, field: dataclasses.Field[Any]) -> Any:
         return typing.get_type_hints(holder, globals_of(owner), inner_classes, include_extras=True)[field.name]
     except Exception as error:  # an annotation is the user's code
         raise ConfigError(
-            f"cannot read the type of {section.__name__}.{field.name} ({error}); "
-            "define or import that type at the top level of its file"
+            f"cannot read the type of {section.__name__}.{field.name} ({error})",
+            advice="define or import that type at the top level of its file",
         ) from error
 
 

@@ -37,7 +37,8 @@ class LinearAttentionConfig(Section):
         if self.num_value_heads % self.num_key_heads:
             raise ConfigError(
                 f"model_cfg.linear_attention.num_key_heads={self.num_key_heads} does not divide "
-                f"num_value_heads={self.num_value_heads}; use {one_of(divisors(self.num_value_heads))}"
+                f"num_value_heads={self.num_value_heads}",
+                advice=f"use {one_of(divisors(self.num_value_heads))}",
             )
 
 

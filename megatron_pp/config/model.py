@@ -197,7 +197,7 @@ class MegatronPPModelConfig(Section):
     @property
     def sizes(self) -> Sizes:
         if self.vocab_size is None:
-            raise ConfigError("model_cfg.vocab_size is unset, and there is no data to take it from; set it")
+            raise ConfigError("model_cfg.vocab_size is unset, and there is no data to take it from", advice="set it")
         return self._sizes(self.vocab_size)
 
     def has_experts(self, layer: int) -> bool:
@@ -267,51 +267,60 @@ class MegatronPPModelConfig(Section):
         if not cfg.parallel.awaits_a_plan:  # a pin, such as layer_split, may need values that the planner will give
             cfg.validate_layout()
         if cfg.fp8 and cfg.params_dtype != "bfloat16":
-            raise ConfigError(f"model_cfg.fp8=true needs params_dtype=bfloat16, not {cfg.params_dtype}; change one")
+            raise ConfigError(
+                f"model_cfg.fp8=true needs params_dtype=bfloat16, not {cfg.params_dtype}", advice="change one"
+            )
         if cfg.fp8_recipe and not cfg.fp8:
             raise ConfigError(
-                f"model_cfg.fp8_recipe={cfg.fp8_recipe} has no effect without model_cfg.fp8=true; "
-                "set that, or fp8_recipe=None"
+                f"model_cfg.fp8_recipe={cfg.fp8_recipe} has no effect without model_cfg.fp8=true",
+                advice="set that, or fp8_recipe=None",
             )
         if cfg.value_head and cfg.tie_embeddings:
-            raise ConfigError("model_cfg.value_head=true leaves no head for tie_embeddings=true to tie; unset that")
+            raise ConfigError(
+                "model_cfg.value_head=true leaves no head for tie_embeddings=true to tie", advice="unset that"
+            )
         if cfg.value_head and not cfg.fused_loss:
-            raise ConfigError("model_cfg.value_head=true has no use for fused_loss=false; unset that")
+            raise ConfigError("model_cfg.value_head=true has no use for fused_loss=false", advice="unset that")
         if cfg.value_head and cfg.z_loss_coeff:
             raise ConfigError(
-                f"model_cfg.value_head=true leaves no logits for model_cfg.z_loss_coeff={cfg.z_loss_coeff} to act on; "
-                "set that to 0"
+                f"model_cfg.value_head=true leaves no logits for model_cfg.z_loss_coeff={cfg.z_loss_coeff} to act on",
+                advice="set that to 0",
             )
         if cfg.mtp and cfg.value_head:
-            raise ConfigError("model_cfg.value_head=true leaves no head for model_cfg.mtp to predict with; unset that")
+            raise ConfigError(
+                "model_cfg.value_head=true leaves no head for model_cfg.mtp to predict with", advice="unset that"
+            )
         if cfg.mtp and cfg.lora:
-            raise ConfigError("model_cfg.mtp trains layers that an adapter cannot hold; unset it, or model_cfg.lora")
+            raise ConfigError(
+                "model_cfg.mtp trains layers that an adapter cannot hold", advice="unset it, or model_cfg.lora"
+            )
         return cfg
 
     def resolve_heads(self) -> None:
         sizes = self._sizes(vocab=0)
         if self.head_dim is None and sizes.hidden % sizes.heads:
             raise ConfigError(
-                f"model_cfg.num_attention_heads={sizes.heads} does not divide hidden_size={sizes.hidden}; "
-                f"use {one_of(divisors(sizes.hidden))} heads, or set head_dim"
+                f"model_cfg.num_attention_heads={sizes.heads} does not divide hidden_size={sizes.hidden}",
+                advice=f"use {one_of(divisors(sizes.hidden))} heads, or set head_dim",
             )
         if sizes.heads % sizes.groups:
             raise ConfigError(
-                f"model_cfg.num_query_groups={sizes.groups} does not divide num_attention_heads={sizes.heads}; "
-                f"use {one_of(divisors(sizes.heads))}"
+                f"model_cfg.num_query_groups={sizes.groups} does not divide num_attention_heads={sizes.heads}",
+                advice=f"use {one_of(divisors(sizes.heads))}",
             )
         if self.latent_attention:
             self._validate_latent_attention(self.latent_attention, sizes)
         elif (self.rotary_fraction or 1) < 1:
             if sizes.head_dim * (self.rotary_fraction or 1) < 1:
                 raise ConfigError(
-                    f"model_cfg.rotary_fraction={self.rotary_fraction} leaves none of head_dim={sizes.head_dim} "
-                    "to rotate; raise one of the two"
+                    f"model_cfg.rotary_fraction={self.rotary_fraction} leaves none of head_dim={sizes.head_dim} to "
+                    "rotate",
+                    advice="raise one of the two",
                 )
         elif sizes.head_dim % 2:
             raise ConfigError(
-                f"model_cfg.head_dim is {sizes.head_dim}, but rotary positions need an even width; "
-                "change head_dim, hidden_size or num_attention_heads"
+                f"model_cfg.head_dim is {sizes.head_dim}, but rotary positions need an even width",
+                advice="change head_dim, hidden_size or num_attention_heads",
             )
         fill(self, "default", ffn_hidden_size=sizes.ffn, num_query_groups=sizes.groups, head_dim=sizes.head_dim)
 
@@ -319,18 +328,23 @@ class MegatronPPModelConfig(Section):
         if latent.rotary_head_dim % 2 or latent.rotary_head_dim >= sizes.head_dim:
             raise ConfigError(
                 f"model_cfg.latent_attention.rotary_head_dim={latent.rotary_head_dim} must be even and below "
-                f"head_dim={sizes.head_dim}; change one of the two"
+                f"head_dim={sizes.head_dim}",
+                advice="change one of the two",
             )
         unused = [key for key in ("qk_norm", "qkv_bias", "rotary_fraction") if getattr(self, key)]
         for key in unused + ["num_query_groups"] * (sizes.groups != sizes.heads):
-            raise ConfigError(f"model_cfg.latent_attention has no use for {key}={getattr(self, key)}; unset that")
+            raise ConfigError(
+                f"model_cfg.latent_attention has no use for {key}={getattr(self, key)}", advice="unset that"
+            )
 
     def _resolve_layer_types(self) -> None:
         if self.layer_types == []:
-            raise ConfigError("model_cfg.layer_types is empty; name a type, or set it to None")
+            raise ConfigError("model_cfg.layer_types is empty", advice="name a type, or set it to None")
         types = self.all_layer_types
         if "sliding_attention" in types and not self.sliding_window:
-            raise ConfigError("model_cfg.layer_types has sliding_attention, which needs sliding_window; set that")
+            raise ConfigError(
+                "model_cfg.layer_types has sliding_attention, which needs sliding_window", advice="set that"
+            )
         if "linear_attention" in types:
             linear = self.linear_attention or LinearAttentionConfig()
             linear.validate()
@@ -343,7 +357,7 @@ class MegatronPPModelConfig(Section):
         for key, needed in needs.items():
             if getattr(self, key) and needed not in types:
                 raise ConfigError(
-                    f"model_cfg.{key} acts on {needed} layers, and there is none; unset it, or see layer_types"
+                    f"model_cfg.{key} acts on {needed} layers, and there is none", advice="unset it, or see layer_types"
                 )
 
     def _resolve_moe(self) -> None:
@@ -351,24 +365,31 @@ class MegatronPPModelConfig(Section):
             fill(self.moe, "default", ffn_hidden_size=self.moe.ffn_hidden_size or self.ffn_hidden_size)
             self.moe.validate(self.num_layers, self.parallel.ep)
         elif self.parallel.ep > 1:
-            raise ConfigError(f"model_cfg.parallel.ep={self.parallel.ep} needs experts; set model_cfg.moe.num_experts")
+            raise ConfigError(
+                f"model_cfg.parallel.ep={self.parallel.ep} needs experts", advice="set model_cfg.moe.num_experts"
+            )
 
     def validate_layout(self) -> None:
         self.parallel.validate(self.num_layers)
         tp = self.parallel.tp
         if self.vocab_size is not None and self.vocab_size < tp:
-            raise ConfigError(f"model_cfg.vocab_size={self.vocab_size} is below parallel.tp={tp}; raise it to {tp}")
+            raise ConfigError(
+                f"model_cfg.vocab_size={self.vocab_size} is below parallel.tp={tp}", advice=f"raise it to {tp}"
+            )
 
     def _resolve_compile(self) -> None:
         if self.compile and self.compile.backend != "inductor" and self.compile.mode not in (None, "default"):
-            raise ConfigError(f"model_cfg.compile.mode needs backend=inductor, not {self.compile.backend}; unset one")
+            raise ConfigError(
+                f"model_cfg.compile.mode needs backend=inductor, not {self.compile.backend}", advice="unset one"
+            )
         if self.use_default_compile_configs is None:
             return
         level: CompileLevel = 3 if self.use_default_compile_configs else 0
         if self.default_compile_level not in (1, level):
             raise ConfigError(
-                f"model_cfg.use_default_compile_configs={self.use_default_compile_configs} means level {level}, "
-                f"but default_compile_level={self.default_compile_level}; remove use_default_compile_configs"
+                f"model_cfg.use_default_compile_configs={self.use_default_compile_configs} means level {level}, but "
+                f"default_compile_level={self.default_compile_level}",
+                advice="remove use_default_compile_configs",
             )
         warnings.warn(
             f"model_cfg.use_default_compile_configs is deprecated; use default_compile_level={level}",

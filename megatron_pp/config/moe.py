@@ -54,19 +54,24 @@ class MoEConfig(Section):
 
     def validate(self, num_layers: int, ep: int) -> None:
         if self.top_k > self.num_experts:
-            raise ConfigError(f"model_cfg.moe.top_k={self.top_k} is above num_experts={self.num_experts}; lower it")
+            raise ConfigError(
+                f"model_cfg.moe.top_k={self.top_k} is above num_experts={self.num_experts}", advice="lower it"
+            )
         if self.num_dense_layers >= num_layers:
             raise ConfigError(
-                f"model_cfg.moe.num_dense_layers={self.num_dense_layers} leaves none of the {num_layers} layers "
-                "with experts; lower it, or set model_cfg.moe=None"
+                f"model_cfg.moe.num_dense_layers={self.num_dense_layers} leaves none of the {num_layers} layers with "
+                "experts",
+                advice="lower it, or set model_cfg.moe=None",
             )
         if self.num_experts % ep:
             raise ConfigError(
-                f"model_cfg.parallel.ep={ep} does not divide moe.num_experts={self.num_experts}; "
-                f"use ep={one_of(divisors(self.num_experts))}"
+                f"model_cfg.parallel.ep={ep} does not divide moe.num_experts={self.num_experts}",
+                advice=f"use ep={one_of(divisors(self.num_experts))}",
             )
         if self.shared_ffn_hidden_size and not self.num_shared_experts:
-            raise ConfigError("model_cfg.moe.shared_ffn_hidden_size needs shared experts; set moe.num_shared_experts")
+            raise ConfigError(
+                "model_cfg.moe.shared_ffn_hidden_size needs shared experts", advice="set moe.num_shared_experts"
+            )
         self._validate_groups()
 
     def _validate_groups(self) -> None:
@@ -74,11 +79,13 @@ class MoEConfig(Section):
         if self.num_groups not in fitting:
             raise ConfigError(
                 f"model_cfg.moe.num_groups={self.num_groups} does not cut num_experts={self.num_experts} into equal "
-                f"groups of two or more; use {one_of(fitting)}"
+                "groups of two or more",
+                advice=f"use {one_of(fitting)}",
             )
         fewest = -(-self.top_k * self.num_groups // self.num_experts)
         if not fewest <= self.top_groups <= self.num_groups:
             raise ConfigError(
                 f"model_cfg.moe.top_groups={self.top_groups} does not fit top_k={self.top_k} and "
-                f"num_groups={self.num_groups}; use {fewest} to {self.num_groups}"
+                f"num_groups={self.num_groups}",
+                advice=f"use {fewest} to {self.num_groups}",
             )

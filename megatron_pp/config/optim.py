@@ -113,7 +113,9 @@ class OptimConfig(Section):
         require_plug_ins(cfg, "optim_cfg")
         for key, in_steps in SCHEDULE_KEYS_IN_TOKENS.items():
             if getattr(cfg, key):
-                raise ConfigError(f"optim_cfg.{key} needs lm_trainer, which knows each step's tokens; use {in_steps}")
+                raise ConfigError(
+                    f"optim_cfg.{key} needs lm_trainer, which knows each step's tokens", advice=f"use {in_steps}"
+                )
         if cfg.schedule:
             cfg._refuse_unread("schedule", _SCHEDULE_KEYS)
         if cfg.optimizer:
@@ -122,15 +124,16 @@ class OptimConfig(Section):
             if key.startswith("muon_") and cfg.name != "muon" and not cfg.optimizer and getattr(cfg, key) != default:
                 raise ConfigError(f"optim_cfg.{key} needs optim_cfg.name=muon, not {cfg.name}")
         if cfg.min_lr is not None and cfg.min_lr > cfg.lr:
-            raise ConfigError(f"optim_cfg.min_lr={cfg.min_lr} is above lr={cfg.lr}; lower it or unset it")
+            raise ConfigError(f"optim_cfg.min_lr={cfg.min_lr} is above lr={cfg.lr}", advice="lower it or unset it")
         if cfg.wsd_decay_iters is not None and cfg.decay_style != "wsd" and not cfg.schedule:
             raise ConfigError(f"optim_cfg.wsd_decay_iters needs decay_style=wsd, not {cfg.decay_style}")
         if cfg.decay_style == "constant" and (cfg.min_lr is not None or cfg.decay_iters is not None):
-            raise ConfigError("optim_cfg.decay_style=constant never decays; unset min_lr and decay_iters")
+            raise ConfigError("optim_cfg.decay_style=constant never decays", advice="unset min_lr and decay_iters")
         if cfg.wsd_decay_iters and cfg.decay_iters and cfg.wsd_decay_iters > cfg.decay_iters:
             raise ConfigError(
-                f"optim_cfg.wsd_decay_iters={cfg.wsd_decay_iters} is longer than the whole schedule "
-                f"({cfg.decay_iters} updates); shorten it"
+                f"optim_cfg.wsd_decay_iters={cfg.wsd_decay_iters} is longer than the whole schedule ({cfg.decay_iters} "
+                "updates)",
+                advice="shorten it",
             )
         return cfg
 
@@ -138,16 +141,16 @@ class OptimConfig(Section):
         for key in ("name", "backend"):
             if (value := getattr(self, key)) != (default := getattr(OptimConfig, key)):
                 raise ConfigError(
-                    f"optim_cfg.{key}={value} has no effect with optim_cfg.optimizer={plug_in.tag}; "
-                    f"leave it at {default}, or unset the plug-in"
+                    f"optim_cfg.{key}={value} has no effect with optim_cfg.optimizer={plug_in.tag}",
+                    advice=f"leave it at {default}, or unset the plug-in",
                 )
         self._refuse_unread("optimizer", _OPTIMIZER_KEYS)
         names = plug_in.state
         are_words = isinstance(names, tuple | list) and all(isinstance(n, str) and n.isidentifier() for n in names)
         if not are_words or len(set(names)) < len(names):
             raise ConfigError(
-                f"optim_cfg.optimizer: {type(plug_in).__name__}.state is {names!r}; "
-                "make it a tuple of different names, such as ('momentum',)"
+                f"optim_cfg.optimizer: {type(plug_in).__name__}.state is {names!r}",
+                advice="make it a tuple of different names, such as ('momentum',)",
             )
 
     def _refuse_unread(self, slot: str, replaced: tuple[str, ...]) -> None:
@@ -156,11 +159,12 @@ class OptimConfig(Section):
         name = type(plug_in).__name__
         if not isinstance(plug_in.reads, tuple | list) or any(key not in replaced for key in plug_in.reads):
             raise ConfigError(
-                f"optim_cfg.{slot}: {name}.reads is {plug_in.reads!r}; make it a tuple of {one_of(replaced)}"
+                f"optim_cfg.{slot}: {name}.reads is {plug_in.reads!r}", advice=f"make it a tuple of {one_of(replaced)}"
             )
         for key in replaced:
             if key not in plug_in.reads and getattr(self, key) != getattr(defaults, key):
                 raise ConfigError(
-                    f"optim_cfg.{key}={getattr(self, key)} has no effect with optim_cfg.{slot}={plug_in.tag}; leave it "
-                    f"at {getattr(defaults, key)}, or add {key!r} to {name}.reads if its build() uses it"
+                    f"optim_cfg.{key}={getattr(self, key)} has no effect with optim_cfg.{slot}={plug_in.tag}",
+                    advice=f"leave it at {getattr(defaults, key)}, or add {key!r} to {name}.reads if its build() uses "
+                    "it",
                 )

@@ -96,7 +96,7 @@ def _let_typed_lengths_win(config: Any, typed: set[str]) -> None:
         if not given or any(getattr(section, key) is None for key in keys):
             continue
         if len(given) == 2 and all(getattr(section, key) for key in keys):
-            raise ConfigError(f"{name}.{keys[0]} and {keys[1]} both set one length; drop one of the two")
+            raise ConfigError(f"{name}.{keys[0]} and {keys[1]} both set one length", advice="drop one of the two")
         for key in keys:
             if key not in given and getattr(section, key) != (default := getattr(type(section), key)):
                 logger.info("%s.%s takes the place of the recipe's %s=%s", name, given[0], key, getattr(section, key))
@@ -264,7 +264,7 @@ def _parse_list(key: str, text: str, annotation: Any, is_paths: bool) -> Any:
 def _yaml(key: str, text: str) -> Any:
     depths = itertools.accumulate(1 if bracket in "[{" else -1 for bracket in re.findall(r"[][{}]", text))
     if any(depth > _MAX_NESTING for depth in depths):
-        raise ConfigError(f"{key} nests more than {_MAX_NESTING} brackets; set its keys one by one")
+        raise ConfigError(f"{key} nests more than {_MAX_NESTING} brackets", advice="set its keys one by one")
     try:
         parsed = OmegaConf.to_container(
             OmegaConf.create(f"value:\n{textwrap.indent(text, ' ')}", max_yaml_expanded_nodes=MAX_YAML_NODES),
@@ -279,6 +279,7 @@ def _yaml(key: str, text: str) -> Any:
 def _unreadable(key: str, text: str) -> ConfigError:
     text = argument_without_credentials(text)
     return ConfigError(
-        f"cannot read {key}={text[:200]}{'...' if text[200:] else ''}; close every bracket and quote, and put the "
-        f"whole override in single quotes if it has spaces, as in '{key}=[a, b]'"
+        f"cannot read {key}={text[:200]}{'...' if text[200:] else ''}",
+        advice="close every bracket and quote, and put the whole override in single quotes if it has spaces, as in "
+        f"'{key}=[a, b]'",
     )

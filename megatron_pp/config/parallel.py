@@ -132,8 +132,9 @@ class ParallelConfig(Section):
                 among = f"the {processes} left by {' and '.join(used)}" if used else processes
                 fitting = self.smallest_world_size
                 raise ConfigError(
-                    f"model_cfg.parallel.{key}={size} does not divide {among}; use {key}={one_of(divisors(left))}, "
-                    f"or start a multiple of {fitting} processes, as with torchrun --nproc-per-node {fitting}"
+                    f"model_cfg.parallel.{key}={size} does not divide {among}",
+                    advice=f"use {key}={one_of(divisors(left))}, or start a multiple of {fitting} processes, as with "
+                    f"torchrun --nproc-per-node {fitting}",
                 )
             left //= size
             used += [f"{key}={size}"] * (size > 1)
@@ -141,13 +142,14 @@ class ParallelConfig(Section):
         if stage % self.ep:
             ranks = f"{stage} {'data ' * (stage == left)}rank{'s' * (stage > 1)}"
             raise ConfigError(
-                f"model_cfg.parallel.ep={self.ep} does not divide the {ranks} that pp={self.pp} leaves; "
-                f"use ep={one_of(divisors(stage))}, or start a multiple of {self.smallest_world_size} processes"
+                f"model_cfg.parallel.ep={self.ep} does not divide the {ranks} that pp={self.pp} leaves",
+                advice=f"use ep={one_of(divisors(stage))}, or start a multiple of {self.smallest_world_size} processes",
             )
         if stage % (self.zero_ranks or 1):
             raise ConfigError(
-                f"model_cfg.parallel.zero_ranks={self.zero_ranks} does not divide the {stage} "
-                f"rank{'s' * (stage > 1)} of a stage; use zero_ranks={one_of(divisors(stage))}, or unset it"
+                f"model_cfg.parallel.zero_ranks={self.zero_ranks} does not divide the {stage} rank{'s' * (stage > 1)} "
+                "of a stage",
+                advice=f"use zero_ranks={one_of(divisors(stage))}, or unset it",
             )
         return left
 
@@ -156,45 +158,53 @@ class ParallelConfig(Section):
         if spare := seq_len % runs:
             lengths = one_of(filter(None, (seq_len - spare, seq_len - spare + runs)))
             raise ConfigError(
-                f"{key}={seq_len} does not split over model_cfg.parallel.tp={self.tp} times cp={self.cp}; "
-                f"use seq_len={lengths}, or tp times cp of {one_of(divisors(seq_len)[:8])}"
+                f"{key}={seq_len} does not split over model_cfg.parallel.tp={self.tp} times cp={self.cp}",
+                advice=f"use seq_len={lengths}, or tp times cp of {one_of(divisors(seq_len)[:8])}",
             )
 
     def validate(self, num_layers: int) -> None:
         key, per_rank = "model_cfg.parallel", self.stage_choices(num_layers)[0]
         count = self.pp * per_rank
         if self.zero_ranks and self.zero == 1:
-            raise ConfigError(f"{key}.zero_ranks={self.zero_ranks} needs zero=2 or 3; set one of those, or unset it")
+            raise ConfigError(
+                f"{key}.zero_ranks={self.zero_ranks} needs zero=2 or 3", advice="set one of those, or unset it"
+            )
         if per_rank > 1 and self.pp == 1:
-            raise ConfigError(f"{key}.virtual_stages={self.virtual_stages} needs a pipeline; set pp to 2 or more")
+            raise ConfigError(
+                f"{key}.virtual_stages={self.virtual_stages} needs a pipeline", advice="set pp to 2 or more"
+            )
         if per_rank > 1 and self.schedule in ("gpipe", "1f1b"):
             raise ConfigError(
-                f"{key}.schedule={self.schedule} runs one stage a rank, but virtual_stages={self.virtual_stages}; "
-                "use schedule=interleaved, or unset virtual_stages"
+                f"{key}.schedule={self.schedule} runs one stage a rank, but virtual_stages={self.virtual_stages}",
+                advice="use schedule=interleaved, or unset virtual_stages",
             )
         if self.schedule == "interleaved" and self.pp > 1 and per_rank == 1:
-            raise ConfigError(f"{key}.schedule=interleaved needs virtual_stages of 2 or more; raise it or use 1f1b")
+            raise ConfigError(
+                f"{key}.schedule=interleaved needs virtual_stages of 2 or more", advice="raise it or use 1f1b"
+            )
         if self.schedule in V_SCHEDULES and self.pp > 1 and per_rank != 2:
             raise ConfigError(
-                f"{key}.schedule={self.schedule} runs two stages a rank, but virtual_stages={self.virtual_stages}; "
-                "use schedule=zero_bubble, or unset virtual_stages"
+                f"{key}.schedule={self.schedule} runs two stages a rank, but virtual_stages={self.virtual_stages}",
+                advice="use schedule=zero_bubble, or unset virtual_stages",
             )
         stages = f"{count} stages (pp={self.pp}, virtual_stages={per_rank})"
         if self.layer_split is None:
             if count > num_layers:
                 raise ConfigError(
-                    f"model_cfg.num_layers={num_layers} is too few for {stages}; "
-                    f"lower {key}.pp or virtual_stages, or add layers"
+                    f"model_cfg.num_layers={num_layers} is too few for {stages}",
+                    advice=f"lower {key}.pp or virtual_stages, or add layers",
                 )
             return
         split = f"{key}.layer_split={layers_as_text(self.layer_split)}"
         if any(2 * layers % 1 for layers in self.layer_split):
-            raise ConfigError(f"{split} cuts where no stage can end; use whole layers and halves, such as 9.5")
+            raise ConfigError(f"{split} cuts where no stage can end", advice="use whole layers and halves, such as 9.5")
         if len(self.layer_split) != count or sum(self.layer_split) != num_layers:
             raise ConfigError(
-                f"{split} does not fit; it needs one entry for each of {stages}, adding up to num_layers={num_layers}"
+                f"{split} does not fit",
+                advice=f"it needs one entry for each of {stages}, adding up to num_layers={num_layers}",
             )
         if 0 in self.layer_split[1:-1]:
             raise ConfigError(
-                f"{split} leaves a stage empty; only the first (embedding) and the last (head) may have 0 layers"
+                f"{split} leaves a stage empty",
+                advice="only the first (embedding) and the last (head) may have 0 layers",
             )

@@ -29,14 +29,16 @@ class PlugIn:
         if PlugIn in cls.__bases__:
             cls.registered = {}
         if "__slots__" in vars(cls):  # dataclass makes the class a second time, without its tag
-            raise ConfigError(f"the plug-in {cls.__name__} cannot have slots; write a plain @dataclass")
+            raise ConfigError(f"the plug-in {cls.__name__} cannot have slots", advice="write a plain @dataclass")
         if tag is None:
             return
         if not isinstance(tag, str) or not _TAG.fullmatch(tag):
-            raise ConfigError(f"{cls.__name__} has the tag {tag!r}; use a word other than none, such as 'my_layer'")
+            raise ConfigError(
+                f"{cls.__name__} has the tag {tag!r}", advice="use a word other than none, such as 'my_layer'"
+            )
         earlier = cls.registered.get(tag, cls)
         if earlier.__name__ != cls.__name__:  # the same name is a recipe that was loaded twice
-            raise ConfigError(f"{cls.__name__} and {earlier.__name__} both have the tag {tag!r}; change one")
+            raise ConfigError(f"{cls.__name__} and {earlier.__name__} both have the tag {tag!r}", advice="change one")
         cls.tag, cls.registered[tag] = tag, cls
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
@@ -60,8 +62,8 @@ def _not_loaded(missing: type[MissingPlugIn], key: str) -> ConfigError:
     others = [other.__name__ for other in PlugIn.__subclasses__() if other is not kind and tag in other.registered]
     namesake = f"; the loaded {tag!r} is a {others[0]}" if others else ""
     return ConfigError(
-        f"{key} needs the {kind.__name__} {tag!r}, which no loaded file defines{_loaded_tags(kind)}{namesake}; "
-        "name the file that does with --plugins FILE, or import it"
+        f"{key} needs the {kind.__name__} {tag!r}, which no loaded file defines{_loaded_tags(kind)}{namesake}",
+        advice="name the file that does with --plugins FILE, or import it",
     )
 
 
@@ -74,14 +76,16 @@ def plug_in_of(kind: type[PlugIn], values: Mapping[str, Any], key: str) -> type[
     """The class that `values["tag"]` names, or a `MissingPlugIn` that has a field for each value."""
     tag = values.get("tag")
     if not isinstance(tag, str) or not _TAG.fullmatch(tag):
-        raise ConfigError(f"{key} does not say which plug-in it is{_loaded_tags(kind)}; name a tag, as in {key}=TAG")
+        raise ConfigError(
+            f"{key} does not say which plug-in it is{_loaded_tags(kind)}", advice=f"name a tag, as in {key}=TAG"
+        )
     if tag in kind.registered:
         return kind.registered[tag]
     names = tuple(name for name in values if name != "tag")
     for name in names:
         is_name = isinstance(name, str) and name.isidentifier() and not keyword.iskeyword(name)
         if not is_name or name.startswith("__") or name in ("build", "registered", "_key"):
-            raise ConfigError(f"{key} has the key {name!r}, which cannot be a field of a plug-in; remove it")
+            raise ConfigError(f"{key} has the key {name!r}, which cannot be a field of a plug-in", advice="remove it")
     base: type = kind_of(kind)
     return _missing_class(base, tag, names, key)
 
@@ -103,20 +107,26 @@ def require_well_formed(cls: type[PlugIn], key: str) -> None:
         return
     name, kind = cls.__name__, kind_of(cls)
     if cls is kind:
-        raise ConfigError(f'{key} is a bare {name}; subclass it, as in `class Mine({name}, tag="mine")`')
+        raise ConfigError(f"{key} is a bare {name}", advice=f'subclass it, as in `class Mine({name}, tag="mine")`')
     if "tag" in inspect.get_annotations(cls):
-        raise ConfigError(f"{key}: {name} has a field named tag, which is where its own tag is stored; rename it")
+        raise ConfigError(
+            f"{key}: {name} has a field named tag, which is where its own tag is stored", advice="rename it"
+        )
     if vars(cls).get("tag") not in kind.registered:
-        raise ConfigError(f'{key}: {name} has no tag; write `class {name}({cls.__bases__[0].__name__}, tag="...")`')
+        raise ConfigError(
+            f"{key}: {name} has no tag", advice=f'write `class {name}({cls.__bases__[0].__name__}, tag="...")`'
+        )
     _require_dataclass(cls, f"{key}:")
     wanted, build = getattr(kind, "build"), getattr(cls, "build")  # noqa: B009 - each kind has its own signature
     parameters = list(inspect.signature(wanted).parameters)
     if build is wanted or not callable(build):
-        raise ConfigError(f"{key}: {name} has no build(); define build({', '.join(parameters)})")
+        raise ConfigError(f"{key}: {name} has no build()", advice=f"define build({', '.join(parameters)})")
     try:
         inspect.signature(build).bind(*parameters[not inspect.isfunction(inspect.getattr_static(cls, "build")) :])
     except TypeError:
-        raise ConfigError(f"{key}: {name}.build takes other arguments; define build({', '.join(parameters)})") from None
+        raise ConfigError(
+            f"{key}: {name}.build takes other arguments", advice=f"define build({', '.join(parameters)})"
+        ) from None
 
 
 def _require_dataclass(cls: type, where: str) -> None:
@@ -125,7 +135,7 @@ def _require_dataclass(cls: type, where: str) -> None:
             "ClassVar" not in str(annotation) for annotation in inspect.get_annotations(base).values()
         )
         if issubclass(base, PlugIn) and has_settings and "__dataclass_fields__" not in vars(base):
-            raise ConfigError(f"{where} {base.__name__} is not a dataclass; put @dataclass above it")
+            raise ConfigError(f"{where} {base.__name__} is not a dataclass", advice="put @dataclass above it")
 
 
 def plug_ins_in(section: Any, key: str = "") -> Iterator[tuple[str, PlugIn]]:

@@ -49,8 +49,10 @@ class RopeScalingConfig(Section):
         if self.high_freq_factor <= self.low_freq_factor:
             raise ConfigError(f"{key}.high_freq_factor must be above low_freq_factor")
         if self.kind == "yarn" and theta <= 1:
-            raise ConfigError(f"{key}.kind=yarn needs frequencies that fall; raise model_cfg.rope_theta above 1")
+            raise ConfigError(
+                f"{key}.kind=yarn needs frequencies that fall", advice="raise model_cfg.rope_theta above 1"
+            )
         if self.beta_fast < self.beta_slow:
             raise ConfigError(f"{key}.beta_fast must not be below beta_slow")
         if any(getattr(self, each.name) != each.default for each in fields(self)[1:] if each.name not in used):
-            raise ConfigError(f"{key}.kind={self.kind} uses only {one_of(used, 'and')}; remove its other keys")
+            raise ConfigError(f"{key}.kind={self.kind} uses only {one_of(used, 'and')}", advice="remove its other keys")

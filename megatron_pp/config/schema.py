@@ -141,7 +141,7 @@ def unknown_key(key: str, root: Any, prefix: str = "") -> ConfigError:
     """`root` is a dataclass or an instance, and stands at `prefix`."""
     key, known = argument_without_credentials(key), [entry.name for entry in walk(root, prefix)]
     if not known:
-        return ConfigError(f"unknown key {key}; {prefix.removesuffix('.')} has no fields, so remove it")
+        return ConfigError(f"unknown key {key}", advice=f"{prefix.removesuffix('.')} has no fields, so remove it")
     wanted = key.lower().replace("-", "_")
 
     def likeness(name: str) -> float:
@@ -149,7 +149,7 @@ def unknown_key(key: str, root: Any, prefix: str = "") -> ConfigError:
         leaves = difflib.SequenceMatcher(None, wanted.rpartition(".")[2], name.rpartition(".")[2])
         return 3 * leaves.ratio() + difflib.SequenceMatcher(None, wanted, name).ratio()
 
-    return ConfigError(f"unknown key {key}; did you mean {max(known, key=likeness)}? --help lists every key")
+    return ConfigError(f"unknown key {key}", advice=f"did you mean {max(known, key=likeness)}? --help lists every key")
 
 
 def checked(section: type[Section], values: Section | Mapping[str, Any], key: str = "") -> Section:
@@ -166,8 +166,8 @@ def checked(section: type[Section], values: Section | Mapping[str, Any], key: st
     hints = field_types(section)
     if not isinstance(values, Mapping):
         raise ConfigError(
-            f"{key or 'the config'} must be a {section.__name__}, not {without_credentials(values)!r}; "
-            f"set its keys, as in {prefix}{next(iter(hints), 'KEY')}=..."
+            f"{key or 'the config'} must be a {section.__name__}, not {without_credentials(values)!r}",
+            advice=f"set its keys, as in {prefix}{next(iter(hints), 'KEY')}=...",
         )
     for name in values:
         if name not in hints:
@@ -190,7 +190,9 @@ def _choose_plug_in(kind: type[PlugIn], value: Any, key: str) -> tuple[type[Plug
     if isinstance(value, Mapping):
         cls, value = plug_in_of(kind, value, key), {name: item for name, item in value.items() if name != "tag"}
     elif isinstance(value, type) and issubclass(value, kind):
-        raise ConfigError(f"{key} is the class {value.__name__}; make an instance of it, as in {value.__name__}()")
+        raise ConfigError(
+            f"{key} is the class {value.__name__}", advice=f"make an instance of it, as in {value.__name__}()"
+        )
     else:
         cls = type(value)
     if not issubclass(cls, kind | MissingPlugIn):
@@ -199,7 +201,7 @@ def _choose_plug_in(kind: type[PlugIn], value: Any, key: str) -> tuple[type[Plug
             if issubclass(cls, PlugIn)
             else repr(without_credentials(value))
         )
-        raise ConfigError(f"{key} must be a {kind.__name__}, not {found}; use a subclass of {kind.__name__}")
+        raise ConfigError(f"{key} must be a {kind.__name__}, not {found}", advice=f"use a subclass of {kind.__name__}")
     require_well_formed(cls, key)
     return cls, value
 
@@ -208,7 +210,9 @@ def _construct(section: type[Section], values: dict[str, Any], key: str) -> Sect
     for field in dataclasses.fields(cast(Any, section)):
         if field.name not in values and field.default is field.default_factory is dataclasses.MISSING:
             name = f"{key}.{field.name}".removeprefix(".")
-            raise ConfigError(f"{name} is not set, and {section.__name__} has no default for it; add {name}=...")
+            raise ConfigError(
+                f"{name} is not set, and {section.__name__} has no default for it", advice=f"add {name}=..."
+            )
     try:
         return section(**values)
     except MegatronPPError:
@@ -252,7 +256,7 @@ def convert(value: Any, annotation: Any, key: str) -> Any:
             for choice in args:
                 if spell(str(choice)) == spell(spelled):
                     return choice
-        raise ConfigError(f"{key}={without_credentials(value)} is not supported; use {one_of(args)}")
+        raise ConfigError(f"{key}={without_credentials(value)} is not supported", advice=f"use {one_of(args)}")
     if origin in (list, tuple):
         return _convert_sequence(value, annotation, key)
     if origin is dict and (not args or args[0] is str):
@@ -269,7 +273,9 @@ def _convert_untyped(value: Any, key: str) -> Any:
             return value if value == "" else convert(value, kind, key)
     if isinstance(value, list | tuple | dict):
         return convert(value, dict if isinstance(value, dict) else list, key)
-    raise ConfigError(f"{key} holds a {type(value).__name__}, which config.yaml cannot store; use {_STORABLE}")
+    raise ConfigError(
+        f"{key} holds a {type(value).__name__}, which config.yaml cannot store", advice=f"use {_STORABLE}"
+    )
 
 
 def _convert_sequence(value: Any, annotation: Any, key: str) -> Sequence[Any]:
@@ -280,7 +286,7 @@ def _convert_sequence(value: Any, annotation: Any, key: str) -> Sequence[Any]:
         problem = f"{key} must be a list, not {without_credentials(value)!r}"
         raise ConfigError(problem, advice="write it in brackets, as in [a,b]")
     if container is tuple and args and ... not in args and len(value) != len(args):
-        raise ConfigError(f"{key} must have {len(args)} items, not {len(value)}; it is a {annotation}")
+        raise ConfigError(f"{key} must have {len(args)} items, not {len(value)}", advice=f"it is a {annotation}")
     place = "{}.{}" if _dataclass_type(item_type(annotation)) else "{}[{}]"  # only the first can be overridden
     return container(convert(item, item_type(annotation, i), place.format(key, i)) for i, item in enumerate(value))
 
@@ -291,7 +297,9 @@ def _convert_scalar(value: Any, annotation: Any, key: str) -> Any:
     if kind not in list(_WANTED):
         name = kind.__name__ if isinstance(kind, type) else kind
         advice = "str" if isinstance(kind, type) and issubclass(kind, os.PathLike) else _STORABLE
-        raise ConfigError(f"{key} is declared as {name}, which config.yaml cannot store; declare it as {advice}")
+        raise ConfigError(
+            f"{key} is declared as {name}, which config.yaml cannot store", advice=f"declare it as {advice}"
+        )
     complaint = f"{key} must be {_WANTED[kind]}, not {without_credentials(value)!r}"
     try:
         value = msgspec.convert(msgspec.to_builtins(value, enc_hook=_as_builtin), kind, strict=False)

@@ -54,7 +54,7 @@ def full_key(root: Any, override: str, named_later: Collection[str] = ()) -> str
         raise _would_turn_on(override, matches, keys, named)
     matches = [key for key in reachable if _is_in_use(keys[key])] or reachable
     if len(matches) > 1:
-        raise ConfigError(f"{typed} is short for several keys; write {one_of(matches)}")
+        raise ConfigError(f"{typed} is short for several keys", advice=f"write {one_of(matches)}")
     return matches[0]
 
 
@@ -95,14 +95,15 @@ def _unknown(typed: str, root: Any, keys: dict[str, Key]) -> ConfigError:
     while parent:
         for name, annotation, _, value in map(keys.__getitem__, keys_ending_as(keys, parent)):
             if plug_in_type(annotation) and (leaf == "tag" or not is_section(value)):
-                return ConfigError(f"cannot set {typed}; choose the plug-in first, as in {name}=TAG")
+                return ConfigError(f"cannot set {typed}", advice=f"choose the plug-in first, as in {name}=TAG")
             if plug_in_type(annotation):
                 return unknown_key(typed, value, f"{name}.")
             if isinstance(value, list) and plug_in_type(item_type(annotation)):
                 items = ", ".join(f"{index} is {getattr(item, 'tag', item)}" for index, item in enumerate(value))
                 return ConfigError(
-                    f"cannot set {typed}; name a plug-in by its place in {name} ({items or 'which is empty'}), "
-                    f"or set the list first, as in {name}=[TAG,TAG]"
+                    f"cannot set {typed}",
+                    advice=f"name a plug-in by its place in {name} ({items or 'which is empty'}), or set the list "
+                    f"first, as in {name}=[TAG,TAG]",
                 )
         parent = parent.rpartition(".")[0]
     return unknown_key(typed, root)

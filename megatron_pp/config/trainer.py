@@ -99,8 +99,8 @@ class TrainerConfig(Section):
     def validate_rollbacks(self, loss_spike_sigmas: float | None) -> None:
         if self.rollback_on_spike and loss_spike_sigmas is None:
             raise ConfigError(
-                "trainer_cfg.rollback_on_spike tells a spike by monitor_cfg.loss_spike_sigmas, which is None; "
-                "set that to a number, such as 6"
+                "trainer_cfg.rollback_on_spike tells a spike by monitor_cfg.loss_spike_sigmas, which is None",
+                advice="set that to a number, such as 6",
             )
 
     @property

@@ -39,7 +39,9 @@ class BlockCache:
     def __init__(self, folder: Path, gigabytes: float, warns: bool) -> None:
         self._path, self._slots, self._warns = folder / CACHE_FILE, int(gigabytes * 1e9) // _SLOT_BYTES, warns
         if not self._slots:
-            raise ConfigError(f"data_cfg.url_cache_gb={gigabytes:g} holds no block of {_SLOT_BYTES:,} bytes; raise it")
+            raise ConfigError(
+                f"data_cfg.url_cache_gb={gigabytes:g} holds no block of {_SLOT_BYTES:,} bytes", advice="raise it"
+            )
         try:
             folder.mkdir(parents=True, exist_ok=True)
             # Private, since the store may not let this machine's other users read the data.
@@ -49,7 +51,8 @@ class BlockCache:
                 os.ftruncate(self._descriptor, self._slots * _SLOT_BYTES)
         except OSError as error:
             raise DataError(
-                f"cannot keep data from URLs in {self._path}: {error.strerror}; choose another data_cfg.cache_dir"
+                f"cannot keep data from URLs in {self._path}: {error.strerror}",
+                advice="choose another data_cfg.cache_dir",
             ) from error
         self._lock = threading.Lock()
         self._recent: OrderedDict[tuple[int, int], bytes] = OrderedDict()

@@ -147,7 +147,9 @@ class ChatTemplate:
         words = [] if "tool_calls" in last else re.findall(r"\w+", last["content"][-64:])[-1:]
         for what, expected in (("tool calls", names), ("the response", words)):
             if not all(word in text for word in expected):
-                raise DataError(f"{chat.where}: the tokenizer's chat template leaves {what} out; {_OTHER_TEMPLATE}")
+                raise DataError(
+                    f"{chat.where}: the tokenizer's chat template leaves {what} out", advice=f"{_OTHER_TEMPLATE}"
+                )
 
     def _source(self, chat: Chat) -> str:
         return self._tokenizer.get_chat_template(tools=chat.variables.get("tools"))
@@ -178,8 +180,8 @@ class ChatTemplate:
             )
         except Exception as error:  # a template is a program, and can raise anything
             raise DataError(
-                f"{chat.where}: the tokenizer's chat template fails on this record ({error}); "
-                f"fix the record, or {_OTHER_TEMPLATE}"
+                f"{chat.where}: the tokenizer's chat template fails on this record ({error})",
+                advice=f"fix the record, or {_OTHER_TEMPLATE}",
             ) from error
 
 

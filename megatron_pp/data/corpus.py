@@ -123,8 +123,8 @@ class Corpus:
         if lost := next((it for it in datasets if it.path not in paths), None):
             if self.history.sources[lost.content_id].follows:
                 raise DataError(
-                    f"all of {lost.stream.name} is held out, as a part of the data that it was first in; "
-                    "take it out of the paths"
+                    f"all of {lost.stream.name} is held out, as a part of the data that it was first in",
+                    advice="take it out of the paths",
                 )
             raise _too_few_tokens(lost)
         return kept
@@ -135,7 +135,8 @@ class Corpus:
         if self.tokenizer and not is_named and widest.highest_id >= self.tokenizer.vocab_size:
             raise DataError(
                 f"{widest.stream.name} holds token id {widest.highest_id}, but the text beside it would be read as "
-                "bytes; set data_cfg.tokenizer to the tokenizer that made those ids"
+                "bytes",
+                advice="set data_cfg.tokenizer to the tokenizer that made those ids",
             )
 
     def _infer_vocab_size(self) -> int:
@@ -144,8 +145,8 @@ class Corpus:
         for dataset in self.datasets:
             if not (dataset.record or dataset.stream.can_scan_fully):
                 raise DataError(
-                    f"{dataset.stream.name} is too large to scan for its vocabulary; "
-                    "set model_cfg.vocab_size or data_cfg.tokenizer"
+                    f"{dataset.stream.name} is too large to scan for its vocabulary",
+                    advice="set model_cfg.vocab_size or data_cfg.tokenizer",
                 )
         return max((it.record and it.record.vocab_size) or it.highest_id + 1 for it in self.datasets)
 
@@ -212,7 +213,7 @@ class Corpus:
             if cursor.source not in self._epochs:
                 name = self.history.sources[cursor.source].name
                 raise DataError(
-                    f"samples {start:,} to {stop:,} come in part from {name}; add it to data_cfg.paths again"
+                    f"samples {start:,} to {stop:,} come in part from {name}", advice="add it to data_cfg.paths again"
                 )
         return [self._epochs[cursor.source].sample_at(cursor) for cursor in cursors]
 
@@ -237,7 +238,7 @@ def _too_few_tokens(dataset: Dataset) -> DataError:
         if dataset.stream.has_chats
         else "add data or lower val_fraction"
     )
-    return DataError(f"{dataset.stream.name} has too few tokens to train on; {fix}")
+    return DataError(f"{dataset.stream.name} has too few tokens to train on", advice=f"{fix}")
 
 
 def _dataset_weights(weights: list[float] | None, datasets: list[Dataset], sizes: list[int]) -> list[float]:

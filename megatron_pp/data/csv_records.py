@@ -31,15 +31,16 @@ def read_csv_records(
         names, delimiter, is_spaced = _header(file, notes, is_wanted, "\t" * is_tsv + _DELIMITERS)
         wanted = [name for name in names if is_wanted(name)]
         if len(set(wanted)) < len(wanted):
-            raise DataError(f"{path} has two columns of one name among {wanted}; rename one")
+            raise DataError(f"{path} has two columns of one name among {wanted}", advice="rename one")
         for where, row in _rows(file, delimiter, is_spaced):
             if row == names:
                 notes["a row repeats the header, as in files that were joined, and is left out"] += 1
             elif any(cell.strip(" \t\x1a") for cell in row):
                 if len(row) < len(names) or any(row[len(names) :]):
                     raise DataError(
-                        f"{where}: {len(row)} cells under a header of {len(names)}; the file may be cut short, "
-                        f'or a cell that holds {delimiter!r} or a line break lacks its quotes ("...")'
+                        f"{where}: {len(row)} cells under a header of {len(names)}",
+                        advice=f"the file may be cut short, or a cell that holds {delimiter!r} or a line break lacks "
+                        'its quotes ("...")',
                     )
                 yield where, dict(zip(names, row, strict=False))
 
@@ -62,8 +63,8 @@ def _header(file: TextFile, notes: Notes, is_wanted: Callable[[str], bool], deli
             above.append(line.strip())
     if above:
         raise DataError(
-            f"{file.path} has no header that names a column to read (it starts {above[0][:80]!r}); "
-            "name the column 'text', or set data_cfg.text_key or --text-key to its name"
+            f"{file.path} has no header that names a column to read (it starts {above[0][:80]!r})",
+            advice="name the column 'text', or set data_cfg.text_key or --text-key to its name",
         )
     return _Header([], delimiters[0], False)
 
@@ -82,8 +83,8 @@ def _rows(file: TextFile, delimiter: str, is_spaced: bool) -> Iterator[tuple[str
         except csv.Error as error:
             if delimiter != "\t" or file.line > start or not first.endswith("\n"):
                 raise DataError(
-                    f"{where}: a quoted cell does not end properly ({error}); the file may be cut short, "
-                    'or a " inside a cell is not doubled'
+                    f"{where}: a quoted cell does not end properly ({error})",
+                    advice='the file may be cut short, or a " inside a cell is not doubled',
                 ) from None
             row = first[:-1].split("\t")  # many TSV files never quote, so a cell may just start with a quotation
         yield where, row

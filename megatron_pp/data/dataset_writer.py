@@ -58,7 +58,8 @@ def write_dataset(prefix: Path, batches: Iterable[Encoded], vocab_size: int, wri
             if written.highest_id > np.iinfo(dtype).max:
                 raise DataError(
                     f"a record holds token id {written.highest_id}, and the text before it has a tokenizer of "
-                    f"{vocab_size:,} tokens; name the tokenizer that made the ids"
+                    f"{vocab_size:,} tokens",
+                    advice="name the tokenizer that made the ids",
                 )
             tokens.write(batch.tokens.astype(dtype).tobytes())
             index.write(batch.lengths.astype("<i4").tobytes())

@@ -102,8 +102,9 @@ def open_datasets(
         for path, first, ours in zip(without_credentials(cfg.paths), first_sizes, sizes, strict=True):
             if first != ours:
                 raise DataError(
-                    f"{key}: {path} has {first[0]:,} tokens on rank 0 and {ours[0]:,} on rank {mesh.rank}, "
-                    "or other shards; give every node the same files"
+                    f"{key}: {path} has {first[0]:,} tokens on rank 0 and {ours[0]:,} on rank {mesh.rank}, or other "
+                    "shards",
+                    advice="give every node the same files",
                 )
     for found in mesh.gather(facts):
         for index, (content_id, highest_id, record) in found.items():

@@ -58,7 +58,9 @@ class EncodingPool:
             while running:
                 yield running.popleft().result()
         except BrokenExecutor as error:
-            raise DataError("a tokenizing process was killed, perhaps for lack of memory; lower --workers") from error
+            raise DataError(
+                "a tokenizing process was killed, perhaps for lack of memory", advice="lower --workers"
+            ) from error
 
 
 def _batches(documents: Iterable[Document], chars: int) -> Iterator[list[Document]]:

@@ -24,7 +24,8 @@ class IndexedStream(TokenStream):
             index, tokens = open_file(with_ending(prefix, ".idx")), open_file(with_ending(prefix, ".bin"))
         except OSError as error:
             raise DataError(
-                f"cannot read {error.filename or prefix}: {error.strerror}; a dataset needs both its .bin and its .idx"
+                f"cannot read {error.filename or prefix}: {error.strerror}",
+                advice="a dataset needs both its .bin and its .idx",
             ) from error
         dtype, sequences, documents = _checked_header(index)
         lengths = StoredArray(index, np.dtype("<i4"), INDEX_HEADER.size, sequences)
@@ -32,14 +33,14 @@ class IndexedStream(TokenStream):
         self._firsts = StoredArray(index, np.dtype("<i8"), INDEX_HEADER.size + 12 * sequences, documents)
         expected = self._offsets.at(sequences - 1) + lengths.at(sequences - 1) * dtype.itemsize
         if not tokens.size:
-            raise DataError(f"{tokens.path} is empty; {_AGAIN}")
+            raise DataError(f"{tokens.path} is empty", advice=f"{_AGAIN}")
         if self._firsts.at(documents - 1) != sequences or expected <= 0:
             raise self._damaged()
         if tokens.size != expected:
             fault = "is truncated" if tokens.size < expected else "does not belong with its index"
             raise DataError(
-                f"{tokens.path} {fault}: it has {tokens.size:,} bytes, and {index.path.name} describes {expected:,}; "
-                f"{_AGAIN}"
+                f"{tokens.path} {fault}: it has {tokens.size:,} bytes, and {index.path.name} describes {expected:,}",
+                advice=f"{_AGAIN}",
             )
         super().__init__(name, StoredArray(tokens, dtype, 0, expected // dtype.itemsize))
         self.num_documents = documents - 1
@@ -59,19 +60,19 @@ class IndexedStream(TokenStream):
         return starts[sequences - low]
 
     def _damaged(self) -> DataError:
-        return DataError(f"{self._firsts.file.path} is damaged: its documents do not add up; {_AGAIN}")
+        return DataError(f"{self._firsts.file.path} is damaged: its documents do not add up", advice=f"{_AGAIN}")
 
 
 def _checked_header(index: DataFile) -> tuple[np.dtype, int, int]:
     if index.size < INDEX_HEADER.size:
-        raise DataError(f"{index.path} is truncated: it has only {index.size} bytes; {_AGAIN}")
+        raise DataError(f"{index.path} is truncated: it has only {index.size} bytes", advice=f"{_AGAIN}")
     magic, version, dtype_code, sequences, documents = INDEX_HEADER.unpack(index.read(0, INDEX_HEADER.size))
     if magic != INDEX_MAGIC or version != 1 or dtype_code not in _DTYPES:
-        raise DataError(f"{index.path} is not a Megatron index (MMIDIDX, version 1); {_AGAIN}")
+        raise DataError(f"{index.path} is not a Megatron index (MMIDIDX, version 1)", advice=f"{_AGAIN}")
     if (dtype := np.dtype(_DTYPES[dtype_code])).kind == "f":
-        raise DataError(f"{index.path} describes floating-point values, not token ids; {_AGAIN}")
+        raise DataError(f"{index.path} describes floating-point values, not token ids", advice=f"{_AGAIN}")
     if sequences == 0 or documents < 2:
-        raise DataError(f"{index.path} lists no documents; {_AGAIN}")
+        raise DataError(f"{index.path} lists no documents", advice=f"{_AGAIN}")
     if index.size < (expected := INDEX_HEADER.size + 12 * sequences + 8 * documents):
-        raise DataError(f"{index.path} is truncated: it has {index.size:,} bytes of {expected:,}; {_AGAIN}")
+        raise DataError(f"{index.path} is truncated: it has {index.size:,} bytes of {expected:,}", advice=f"{_AGAIN}")
     return dtype, sequences, documents

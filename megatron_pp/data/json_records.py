@@ -94,7 +94,7 @@ def _streamed(feed: _Feed) -> Iterator[Record]:
             elif mark == ("[" if count is None else "]"):
                 count = 0 if count is None else None
             elif mark != "," or count is None:
-                raise DataError(f"{where}: not a JSON object (it starts {token!r:.30}); {_FIX}")
+                raise DataError(f"{where}: not a JSON object (it starts {token!r:.30})", advice=f"{_FIX}")
     except DataError:
         raise
     except (ValueError, OSError, StopIteration) as error:
@@ -102,9 +102,9 @@ def _streamed(feed: _Feed) -> Iterator[Record]:
             raise feed.fault from feed.fault.__cause__
         where = feed.record_start or feed.file.where()
         reason = str(error).partition(" at index")[0][:120] or "Unexpected end of file"
-        raise DataError(f"{where}: not valid JSON ({reason}, on line {feed.file.line}); {_FIX}") from None
+        raise DataError(f"{where}: not valid JSON ({reason}, on line {feed.file.line})", advice=f"{_FIX}") from None
     if count is not None:
-        raise DataError(f"{feed.file.where()}: the file ends inside its array; it may be cut short")
+        raise DataError(f"{feed.file.where()}: the file ends inside its array", advice="it may be cut short")
 
 
 def _within_limits(tokens: Iterator[tuple[int, Any]], feed: _Feed) -> Iterator[tuple[int, Any]]:
@@ -131,11 +131,11 @@ def is_too_deep(value: Any) -> bool:
 
 
 def _too_deep(where: str) -> DataError:
-    return DataError(f"{where}: nested deeper than {MAX_NESTING} levels; flatten or remove the record")
+    return DataError(f"{where}: nested deeper than {MAX_NESTING} levels", advice="flatten or remove the record")
 
 
 def _too_many_digits(file: TextFile) -> DataError:
-    return DataError(f"{file.where()}: a number has thousands of digits; put it in quotes")
+    return DataError(f"{file.where()}: a number has thousands of digits", advice="put it in quotes")
 
 
 def parsed_if_json(value: Any) -> Any:

@@ -33,8 +33,8 @@ def check_long_chats(
     found = f"{count:,} {'chat does' if count == 1 else 'chats do'} not fit {key}={seq_len}"
     if handling == "refuse":
         raise DataError(
-            f"{found} (the longest is in {stream.name}), and a cut would part responses from their prompts; "
-            f"set {key}={fitting}, which fits all, or set data_cfg.long_chats to drop or truncate"
+            f"{found} (the longest is in {stream.name}), and a cut would part responses from their prompts",
+            advice=f"set {key}={fitting}, which fits all, or set data_cfg.long_chats to drop or truncate",
         )
     if not is_quiet:
         logger.warning("%s: %s, so %s; all would fit %d", stream.name, found, _OUTCOMES[handling], fitting)

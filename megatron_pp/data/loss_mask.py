@@ -49,16 +49,20 @@ class LossMask:
             self._file = open_file(path)
             magic, version, covered = _HEADER.unpack(self._file.read(0, _HEADER.size).ljust(_HEADER.size, b"\0"))
             if magic != _MAGIC:
-                raise DataError(f"{path} is not a loss mask; {again}")
+                raise DataError(f"{path} is not a loss mask", advice=f"{again}")
             if version != MASK_FORMAT_VERSION:
                 raise DataError(
-                    f"{path} has format version {version}, and this release reads {MASK_FORMAT_VERSION}; "
-                    "upgrade megatron_pp"
+                    f"{path} has format version {version}, and this release reads {MASK_FORMAT_VERSION}",
+                    advice="upgrade megatron_pp",
                 )
             if covered != num_tokens or self._file.size != _HEADER.size + -(-num_tokens // 8):
-                raise DataError(f"{path} is truncated or does not belong with its {num_tokens:,} tokens; {again}")
+                raise DataError(
+                    f"{path} is truncated or does not belong with its {num_tokens:,} tokens", advice=f"{again}"
+                )
         except OSError as error:
-            raise DataError(f"cannot read {path}, which marks the responses: {error.strerror}; {again}") from error
+            raise DataError(
+                f"cannot read {path}, which marks the responses: {error.strerror}", advice=f"{again}"
+            ) from error
 
     def read(self, start: int, stop: int) -> np.ndarray:
         packed = self._file.read(_HEADER.size + start // 8, -(-stop // 8) - start // 8)

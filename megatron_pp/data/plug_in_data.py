@@ -61,7 +61,7 @@ class PlugInData:
                 """None for endless data."""
                 self.validation_samples = len(source.validation)
             if self.train_samples == 0:
-                raise DataError(f"{self.name} has no training samples; give it at least one")
+                raise DataError(f"{self.name} has no training samples", advice="give it at least one")
             self.tokenizer = tokenizer if cfg.tokenizer else source.tokenizer
             self.stop_ids = {self.tokenizer.end_id} if self.tokenizer else set()
             self.vocab_size = self._choose_vocab_size(vocab_size)
@@ -73,46 +73,46 @@ class PlugInData:
         with mesh.failing_together():
             if not is_repeatable or self.fingerprint != fingerprint_of_first:
                 raise DataError(
-                    f"{self.name} gives other samples {'on another rank' if is_repeatable else 'when asked again'}; "
-                    "draw random numbers only from a generator that is seeded by the seed and the sample's number, "
-                    "and give all ranks the same files"
+                    f"{self.name} gives other samples {'on another rank' if is_repeatable else 'when asked again'}",
+                    advice="draw random numbers only from a generator that is seeded by the seed and the sample's "
+                    "number, and give all ranks the same files",
                 )
 
     def _require_usable(self, source: object, tokenizer: Tokenizer) -> None:
         if not isinstance(source, DataSource):
             raise ConfigError(
-                f"build() of {self.name} returned {type(source).__name__}; return a megatron_pp.DataSource"
+                f"build() of {self.name} returned {type(source).__name__}", advice="return a megatron_pp.DataSource"
             )
         if not (_is_dataset(source.train) or callable(source.train)):
             raise ConfigError(
-                f"train of {self.name} is a {type(source.train).__name__}, which a resume cannot enter in the middle; "
-                "give a list, a dataset with __len__ and __getitem__, or a function of the sample's number"
+                f"train of {self.name} is a {type(source.train).__name__}, which a resume cannot enter in the middle",
+                advice="give a list, a dataset with __len__ and __getitem__, or a function of the sample's number",
             )
         if not _is_dataset(source.validation):
             raise ConfigError(
-                f"validation of {self.name} is a {type(source.validation).__name__}; "
-                "give a list, or a dataset with __len__ and __getitem__"
+                f"validation of {self.name} is a {type(source.validation).__name__}",
+                advice="give a list, or a dataset with __len__ and __getitem__",
             )
         if source.vocab_size is not None and (type(source.vocab_size) is not int or source.vocab_size < 1):
-            raise ConfigError(f"vocab_size of {self.name} is {source.vocab_size!r}; give a positive int")
+            raise ConfigError(f"vocab_size of {self.name} is {source.vocab_size!r}", advice="give a positive int")
         if source.tokenizer not in (None, tokenizer):
             raise ConfigError(
-                f"the tokenizer of {self.name} is not the one that build() was given; "
-                "name yours in data_cfg.tokenizer, and pass that argument on"
+                f"the tokenizer of {self.name} is not the one that build() was given",
+                advice="name yours in data_cfg.tokenizer, and pass that argument on",
             )
 
     def _choose_vocab_size(self, of_model: int | None) -> int:
         of_source = self._source.vocab_size
         if of_model and of_source and of_source > of_model:
             raise DataError(
-                f"{self.name} has a vocabulary of {of_source:,}, beyond model_cfg.vocab_size={of_model}; "
-                "raise that, or use other data"
+                f"{self.name} has a vocabulary of {of_source:,}, beyond model_cfg.vocab_size={of_model}",
+                advice="raise that, or use other data",
             )
         if size := of_model or of_source or (self.tokenizer and self.tokenizer.vocab_size):
             return size
         raise ConfigError(
-            f"{self.name} does not say how large its vocabulary is; "
-            "give its DataSource a vocab_size or a tokenizer, or set model_cfg.vocab_size"
+            f"{self.name} does not say how large its vocabulary is",
+            advice="give its DataSource a vocab_size or a tokenizer, or set model_cfg.vocab_size",
         )
 
     def has_fingerprint(self, fingerprints: Container[str], seq_len: int) -> bool:
@@ -175,8 +175,8 @@ class PlugInData:
         self._keys = self._keys or keys
         if keys != self._keys:
             raise DataError(
-                f"{name} has {', '.join(keys)}, and train sample 0 has {', '.join(self._keys)}; "
-                "give every sample the same keys"
+                f"{name} has {', '.join(keys)}, and train sample 0 has {', '.join(self._keys)}",
+                advice="give every sample the same keys",
             )
         return row
 
@@ -189,18 +189,19 @@ def _padded_row(sample: object, seq_len: int, vocab_size: int) -> dict[str, Tens
     """With targets and document ids filled in, and every sequence `seq_len` long."""
     if not isinstance(sample, Mapping) or "input_ids" not in sample:
         found = f"has the keys {list(sample)}" if isinstance(sample, Mapping) else f"is a {type(sample).__name__}"
-        raise DataError(f"it {found}; give a dict with input_ids")
+        raise DataError(f"it {found}", advice="give a dict with input_ids")
     row = {key: _as_tensor(key, value) for key, value in sample.items()}
     shape = row["input_ids"].shape
     if len(shape) != 1 or not 0 < shape[0] <= seq_len:
         raise DataError(
-            f"input_ids has the shape {list(shape)}; give one sequence of 1 to data_cfg.seq_len={seq_len} tokens"
+            f"input_ids has the shape {list(shape)}",
+            advice=f"give one sequence of 1 to data_cfg.seq_len={seq_len} tokens",
         )
     for key, value in row.items():
         if value.ndim and value.shape != shape:
             raise DataError(
-                f"{key} has the shape {list(value.shape)}; give one number for each of the {shape[0]} tokens, "
-                "or a single number"
+                f"{key} has the shape {list(value.shape)}",
+                advice=f"give one number for each of the {shape[0]} tokens, or a single number",
             )
     checked = MicroBatch.check({key: value[None] for key, value in row.items()}, vocab_size)
     row |= {key: getattr(checked, key)[0] for key in ("input_ids", "targets", "document_ids")}
@@ -213,9 +214,9 @@ def _padded_row(sample: object, seq_len: int, vocab_size: int) -> dict[str, Tens
 
 def _as_tensor(key: object, value: Any) -> Tensor:
     if not isinstance(key, str):
-        raise DataError(f"it has the key {key!r}; use text as keys")
+        raise DataError(f"it has the key {key!r}", advice="use text as keys")
     try:
         # torch.tensor copies, so that read-only arrays, such as a tokenizer's or a memory map's, are fine.
         return value.detach().cpu() if isinstance(value, Tensor) else torch.tensor(value)
     except (TypeError, ValueError, RuntimeError) as error:
-        raise DataError(f"{key} is not made of numbers ({error}); convert it, or leave it out") from None
+        raise DataError(f"{key} is not made of numbers ({error})", advice="convert it, or leave it out") from None

@@ -40,7 +40,7 @@ def preprocess(
         with EncodingPool(tokenizer, workers) as pool, _draft_of(prefix) as draft:
             for path in (Path(f"{prefix}{suffix}") for suffix in reversed(_SUFFIXES)):
                 if path.exists() and not (overwrite and path.is_file()):
-                    raise DataError(f"{path} already exists; choose another --output, or pass --overwrite")
+                    raise DataError(f"{path} already exists", advice="choose another --output, or pass --overwrite")
             logger.info("tokenizing %s", files[0] if len(files) == 1 else f"{len(files):,} files")
             read = functools.partial(read_documents, keys=keys)
             written = tokenize_files(name := ", ".join(names[:3]), files, read, pool, draft)
@@ -51,7 +51,7 @@ def preprocess(
             _publish(draft, prefix)
     except OSError as error:
         raise DataError(
-            f"cannot write {prefix}.bin: {error.strerror}; free space or choose another --output"
+            f"cannot write {prefix}.bin: {error.strerror}", advice="free space or choose another --output"
         ) from error
     return written
 
@@ -59,7 +59,7 @@ def preprocess(
 def _text_files(name: str) -> list[Path]:
     source = find_source(name, prefer_folder=True)
     if source.token_files:
-        raise DataError(f"{source.token_files[0]} is already tokenized; name it in data_cfg.paths as it is")
+        raise DataError(f"{source.token_files[0]} is already tokenized", advice="name it in data_cfg.paths as it is")
     if source.passed_over:
         logger.warning("%s: %s", name, source.passed_over_warning())
     return source.files
@@ -73,7 +73,9 @@ def _draft_of(prefix: Path) -> Iterator[Path]:
     try:
         held = FileLock(folder / "lock").acquire(timeout=0)
     except Timeout:
-        raise DataError(f"another process is writing {prefix}.bin; wait for it, or choose another --output") from None
+        raise DataError(
+            f"another process is writing {prefix}.bin", advice="wait for it, or choose another --output"
+        ) from None
     with held:
         try:
             for leftover in folder.glob("tokens.*"):

@@ -40,7 +40,9 @@ def documents_per_record(part: FilePart, keys: RecordKeys, tokenizer: Tokenizer,
         restrict_to_readers_of([file], entry)
         return np.fromfile(entry, "<u4")
     except OSError as error:
-        raise DataError(f"cannot write {entry}: {error.strerror}; free space or set data_cfg.cache_dir") from error
+        raise DataError(
+            f"cannot write {entry}: {error.strerror}", advice="free space or set data_cfg.cache_dir"
+        ) from error
 
 
 def _counts(file: Path, keys: RecordKeys, tokenizer: Tokenizer) -> Iterator[int]:

@@ -72,7 +72,9 @@ def find_source(name: str, prefer_folder: bool = False) -> Source:
 def find_on_disk(name: str, prefer_folder: bool = False) -> Source:
     """A folder `a` and a pair `a.bin`/`a.idx` can stand side by side; `prefer_folder` says which `a` means."""
     if is_url(name):
-        raise DataError(f"{without_credentials(name)} is a URL, and text is only read from disk; download it first")
+        raise DataError(
+            f"{without_credentials(name)} is a URL, and text is only read from disk", advice="download it first"
+        )
     return _find(name, Path(os.path.expanduser(name)), prefer_folder)
 
 
@@ -96,7 +98,9 @@ def _find(name: str, path: DataPath, prefer_folder: bool) -> Source:
         if not (prefer_folder and path.is_dir()) and (prefix := _prefix_of_pair(path)):
             return Source([with_ending(prefix, ".bin")], [], [])
         if path.exists() and not path.is_dir():
-            raise DataError(f"{name} is a pipe or a device; save its content to a file, compressed if you like")
+            raise DataError(
+                f"{name} is a pipe or a device", advice="save its content to a file, compressed if you like"
+            )
         named: list[DataPath] = []
         in_folders: list[DataPath] = []
         for match in [path] if path.is_dir() else _matches(name, path):
@@ -138,7 +142,7 @@ def _matches(name: str, pattern: DataPath) -> list[DataPath]:
     fault = "matches no file" if re.search(r"[*?[]", name) else "does not exist, as a file or as a .bin/.idx pair"
     several = "; several paths of a recipe go in brackets, as in [a,b]" if "," in name else ""
     what = f"path (a relative one starts at {Path.cwd()})" if isinstance(pattern, Path) else "bucket and the path"
-    raise DataError(f"{name} {fault}; check the {what}{several}")
+    raise DataError(f"{name} {fault}", advice=f"check the {what}{several}")
 
 
 def _glob(pattern: DataPath) -> list[DataPath]:
@@ -168,23 +172,26 @@ def _sorted_out(name: str, found: list[DataPath], passed_over: list[DataPath]) -
     files = [path for path in others if path.suffix.lower() not in _OTHER_TOKEN_SUFFIXES]
     if tokens and files:
         raise DataError(
-            f"{name} holds both tokenized data ({tokens[0]}) and text ({files[0]}), which may be the same "
-            f"documents twice; choose with a glob such as '{tokens[0].parent}/*{tokens[0].suffix}'"
+            f"{name} holds both tokenized data ({tokens[0]}) and text ({files[0]}), which may be the same documents "
+            "twice",
+            advice=f"choose with a glob such as '{tokens[0].parent}/*{tokens[0].suffix}'",
         )
     if not tokens and not files:
         raise DataError(
-            f"{name} holds no .bin/.idx, .jsonl, .json, .parquet, .txt, .md, .ds, .npy, .arrow, .csv or .tsv file; "
-            "name other text files by a glob, such as 'src/**/*.py'"
+            f"{name} holds no .bin/.idx, .jsonl, .json, .parquet, .txt, .md, .ds, .npy, .arrow, .csv or .tsv file",
+            advice="name other text files by a glob, such as 'src/**/*.py'",
         )
     if packed := [file for file in files if format_suffix(file) in (".bin", *_OTHER_TOKEN_SUFFIXES)]:
-        raise DataError(f"{packed[0]} holds compressed token ids, which cannot be read at random; unpack it")
+        raise DataError(f"{packed[0]} holds compressed token ids, which cannot be read at random", advice="unpack it")
     on_disk = [file for file in files if isinstance(file, Path)]
     if len(on_disk) < len(files):
         raise DataError(
-            f"{files[0]} is not a token file, and only those are read from a URL; download it and name the copy, "
-            "or tokenize it with megatron-pp preprocess and upload the output"
+            f"{files[0]} is not a token file, and only those are read from a URL",
+            advice="download it and name the copy, or tokenize it with megatron-pp preprocess and upload the output",
         )
     for file in files:
         if not file.is_file():
-            raise DataError(f"{file} is a broken link, a pipe or a device; restore it, or move it out of {name}")
+            raise DataError(
+                f"{file} is a broken link, a pipe or a device", advice=f"restore it, or move it out of {name}"
+            )
     return Source(tokens, on_disk, passed_over)

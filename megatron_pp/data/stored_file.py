@@ -14,7 +14,8 @@ import numpy as np
 from megatron_pp.data.url_file import UrlFile
 from megatron_pp.data.url_path import DataPath
 from megatron_pp.errors import DataError
-from megatron_pp.storage.retry import is_transient, retried
+from megatron_pp.storage.faults import is_transient
+from megatron_pp.storage.retry import retried
 
 MAX_OPEN_FILES = 256
 _RETRY_SECONDS = 120.0
@@ -39,7 +40,7 @@ class StoredFile:
                     raise
                 return retried(read, _RETRY_SECONDS)
         except OSError as error:
-            raise DataError(f"cannot read {self.path}: {error.strerror}; restore it, and run again") from error
+            raise DataError(f"cannot read {self.path}: {error.strerror}", advice="restore it, and run again") from error
 
     def _read(self, start: int, count: int) -> bytes:
         try:
@@ -50,7 +51,7 @@ class StoredFile:
             raise
         if descriptor.identity != self._identity or len(content) < count:
             raise DataError(
-                f"{self.path} was changed while the run read it; restore it, or run again to use it as it is"
+                f"{self.path} was changed while the run read it", advice="restore it, or run again to use it as it is"
             )
         return content
 

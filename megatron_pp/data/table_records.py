@@ -31,19 +31,21 @@ def read_table_records(
             names, batches_of = _parquet(raw) if is_parquet else _arrow(raw, size)
             wanted, unread = [name for name in names if is_wanted(name)], dict.fromkeys(names)
             if len(set(wanted)) < len(wanted):
-                raise DataError(f"{path} has two columns of one name among {wanted}; rename one")
+                raise DataError(f"{path} has two columns of one name among {wanted}", advice="rename one")
             for batch, share in batches_of(wanted):
                 for number, row in enumerate(batch.to_pylist(), done + 1):
                     yield f"{path}, row {number}", unread | _plain(row)
                 advance(int(size * share) - reported)
                 done, reported = done + len(batch), int(size * share)
     except UnicodeError as error:
-        raise DataError(f"{path}: a value after row {done} is not UTF-8 text; write the file again") from error
+        raise DataError(f"{path}: a value after row {done} is not UTF-8 text", advice="write the file again") from error
     except (OSError, OverflowError, MemoryError, pyarrow.ArrowException) as error:
         if isinstance(error, OSError) and error.strerror:
             raise DataError(f"cannot read {path}: {error.strerror}") from error
         reason, kind = " ".join(str(error).split()), "Parquet" if is_parquet else "Arrow"
-        raise DataError(f"{path} is damaged, cut short or not {kind} ({reason}); copy or download it again") from error
+        raise DataError(
+            f"{path} is damaged, cut short or not {kind} ({reason})", advice="copy or download it again"
+        ) from error
 
 
 def _parquet(raw: BinaryIO) -> tuple[list[str], Callable[[list[str]], _Batches]]:

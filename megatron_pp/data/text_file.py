@@ -38,7 +38,7 @@ def _unpacked(path: Path) -> Iterator[tuple[Any, Any]]:
     except Exception as error:  # each format's library has errors of its own
         if isinstance(error, OSError) and error.strerror:
             raise DataError(f"cannot read {path}: {error.strerror}") from error
-        raise DataError(f"{path} is damaged or cut short ({error}); copy or download it again") from error
+        raise DataError(f"{path} is damaged or cut short ({error})", advice="copy or download it again") from error
 
 
 def first_bytes(path: Path, count: int) -> bytes:
@@ -48,7 +48,7 @@ def first_bytes(path: Path, count: int) -> bytes:
 
 def refuse_lfs_pointer(path: DataPath, head: bytes) -> None:
     if head.startswith(b"version https://git-lfs.github.com/spec/"):
-        raise DataError(f"{path} is a Git LFS pointer, not the data; run git lfs pull")
+        raise DataError(f"{path} is a Git LFS pointer, not the data", advice="run git lfs pull")
 
 
 class TextFile:
@@ -71,12 +71,15 @@ class TextFile:
             text = self._text.readline(size)
         except UnicodeError as error:
             raise DataError(
-                f"{self.path} starts as {self._text.encoding.upper()}, but is cut short or goes on in another "
-                f"encoding after line {self.line}; save it as UTF-8"
+                f"{self.path} starts as {self._text.encoding.upper()}, but is cut short or goes on in another encoding "
+                f"after line {self.line}",
+                advice="save it as UTF-8",
             ) from error
         if ("\0" in text or not is_unicode(text)) and (fault := _NOT_TEXT.search(text)):
             cause = _WITH_ZERO_BYTES if fault[0] == "\0" else "Windows-1252 or another code page"
-            raise DataError(f"{self.where()}: not UTF-8 text (it may be {cause}); if it is text, save it as UTF-8")
+            raise DataError(
+                f"{self.where()}: not UTF-8 text (it may be {cause})", advice="if it is text, save it as UTF-8"
+            )
         self._is_mid_line, self.offset = not text.endswith("\n"), self.offset + len(text)
         if self.offset - self._reported_offset >= _PROGRESS_CHARS or not text:
             self._report_progress()
@@ -98,7 +101,7 @@ class TextFile:
 
 
 def too_long(where: str, limit: int) -> DataError:
-    return DataError(f"{where}: longer than {limit:,} characters; split it")
+    return DataError(f"{where}: longer than {limit:,} characters", advice="split it")
 
 
 def is_unicode(text: str) -> bool:

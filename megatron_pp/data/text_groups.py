@@ -50,7 +50,9 @@ class FilePart(NamedTuple):
             if not copy.exists():
                 self._copy_to(copy)
         except OSError as error:
-            raise DataError(f"cannot write {copy}: {error.strerror}; free space or set data_cfg.cache_dir") from error
+            raise DataError(
+                f"cannot write {copy}: {error.strerror}", advice="free space or set data_cfg.cache_dir"
+            ) from error
         return copy
 
     def _copy_to(self, copy: Path) -> None:

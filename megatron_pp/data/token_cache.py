@@ -18,8 +18,9 @@ from megatron_pp.data.tokenizer import Tokenizer
 from megatron_pp.data.tokenizer_record import RECORD_SUFFIX, TokenizerRecord
 from megatron_pp.data.tokenizing import Read, tokenize_files
 from megatron_pp.errors import DataError
+from megatron_pp.storage.faults import is_transient
 from megatron_pp.storage.files import stamps_of, write_synced
-from megatron_pp.storage.retry import is_transient, retried
+from megatron_pp.storage.retry import retried
 
 logger = logging.getLogger(__name__)
 
@@ -56,7 +57,8 @@ def cached_tokens(texts: Texts, tokenizer: Tokenizer, cache_dir: Path) -> Entry:
         return retried(find_or_build)
     except OSError as error:
         raise DataError(
-            f"cannot write the token cache in {cache_dir}: {error.strerror}; free space or set data_cfg.cache_dir"
+            f"cannot write the token cache in {cache_dir}: {error.strerror}",
+            advice="free space or set data_cfg.cache_dir",
         ) from error
 
 
@@ -93,7 +95,7 @@ def _find(entry: Path, texts: Texts, tokenizer: Tokenizer) -> Entry | None:
 def _open(entry: Path, name: str) -> Entry:
     stream, record = IndexedStream(entry / "tokens", name), TokenizerRecord.read(entry / f"tokens{RECORD_SUFFIX}")
     if record is None or record.content_id != stream.content_id():
-        raise DataError(f"{entry} is damaged; delete it")
+        raise DataError(f"{entry} is damaged", advice="delete it")
     stream.known_highest_id = record.highest_id
     return stream, record
 

@@ -29,7 +29,7 @@ def open_token_file(path: DataPath, dtype_name: str | None, is_beside_pairs: boo
         file = open_file(path)
         refuse_lfs_pointer(path, head := file.read(0, 1 << 14))
         if not file.size:
-            raise DataError(f"{path} is empty; {_AGAIN}")
+            raise DataError(f"{path} is empty", advice=f"{_AGAIN}")
         if head.startswith(np.lib.format.MAGIC_PREFIX):
             return _numpy(file, head)
         if suffix == ".ds":
@@ -44,27 +44,35 @@ def open_token_file(path: DataPath, dtype_name: str | None, is_beside_pairs: boo
 
 def _array(file: DataFile, dtype: np.dtype, offset: int, length: int) -> StoredArray:
     if file.size != (expected := offset + length * dtype.itemsize) or not length:
-        raise DataError(f"{file.path} has {file.size:,} bytes, where {length:,} tokens take {expected:,}; {_AGAIN}")
+        raise DataError(
+            f"{file.path} has {file.size:,} bytes, where {length:,} tokens take {expected:,}", advice=f"{_AGAIN}"
+        )
     return StoredArray(file, dtype, offset, length)
 
 
 def _bare(file: DataFile, dtype_name: str | None, lacking: str = "") -> StoredArray:
     if dtype_name is None:
         raise DataError(
-            f"{lacking}{file.path} does not state the type of its token ids; "
-            f"set {_KEY} to uint16, as is usual below 65,536 tokens, or to uint32"
+            f"{lacking}{file.path} does not state the type of its token ids",
+            advice=f"set {_KEY} to uint16, as is usual below 65,536 tokens, or to uint32",
         )
     dtype = np.dtype(dtype_name).newbyteorder("<")
     tokens = StoredArray(file, dtype, 0, file.size // dtype.itemsize)
     if file.size % dtype.itemsize:
-        raise DataError(f"{file.path} ends in the middle of a {dtype_name} token id; check {_KEY}, or {_AGAIN}")
+        raise DataError(
+            f"{file.path} ends in the middle of a {dtype_name} token id", advice=f"check {_KEY}, or {_AGAIN}"
+        )
     pairs = StoredArray(file, np.dtype("<u4"), 0, file.size // 4)
     words = np.concatenate([pairs.read(*places) for places in sampled_ranges(pairs.length, 4, 1024)])
     # Two 16-bit ids make a number that no vocabulary reaches, unless the second is nearly always tiny.
     if dtype_name == "uint32" and words.max() >= _LARGEST_VOCABULARY:
-        raise DataError(f"{file.path} would hold token id {words.max():,} as uint32; check {_KEY}, and the file")
+        raise DataError(
+            f"{file.path} would hold token id {words.max():,} as uint32", advice=f"check {_KEY}, and the file"
+        )
     if dtype_name == "uint16" and len(words) >= 16 and (words >> 16).max() <= 3 < (words & 0xFFFF).max():
-        raise DataError(f"every second token id of {file.path} would be nearly 0 as uint16; set {_KEY}=uint32")
+        raise DataError(
+            f"every second token id of {file.path} would be nearly 0 as uint16", advice=f"set {_KEY}=uint32"
+        )
     return tokens
 
 
@@ -75,11 +83,11 @@ def _numpy(file: DataFile, head: bytes) -> TokenStream:
         read_header = npy.read_array_header_1_0 if npy.read_magic(header) == (1, 0) else npy.read_array_header_2_0
         shape, by_columns, dtype = read_header(header)
     except Exception as error:  # it parses the header as Python
-        raise DataError(f"{file.path} has a damaged NumPy header ({error}); {_AGAIN}") from error
+        raise DataError(f"{file.path} has a damaged NumPy header ({error})", advice=f"{_AGAIN}") from error
     if dtype.kind not in "iu" or len(shape) not in (1, 2) or (by_columns and min(shape) > 1):
         raise DataError(
-            f"{file.path} holds {dtype} of shape {list(shape)}{' in Fortran order' * by_columns}, not token ids; "
-            "save one row of integers, or a C-ordered matrix with a sequence in each row"
+            f"{file.path} holds {dtype} of shape {list(shape)}{' in Fortran order' * by_columns}, not token ids",
+            advice="save one row of integers, or a C-ordered matrix with a sequence in each row",
         )
     stream = TokenStream(str(file.path), _array(file, dtype, header.tell(), math.prod(shape)))
     stream.num_documents = shape[0] if len(shape) == 2 and shape[1] > 1 else 1
@@ -107,8 +115,8 @@ class _DatatroveStream(TokenStream):
         length = self._ends.at(self._ends.length - 1) if index.size and not index.size % 8 else 0
         if file.size not in (2 * length, 4 * length):
             raise DataError(
-                f"{file.path} has {file.size:,} bytes, and {index.path.name} describes {length:,} tokens; "
-                f"one of them is cut short, so {_AGAIN}"
+                f"{file.path} has {file.size:,} bytes, and {index.path.name} describes {length:,} tokens",
+                advice=f"one of them is cut short, so {_AGAIN}",
             )
         super().__init__(str(file.path), _bare(file, f"uint{8 * file.size // length}"))
         self.num_documents = self._ends.length
@@ -117,5 +125,5 @@ class _DatatroveStream(TokenStream):
         starts = self._ends.read(max(0, first - 1), stop - 1)
         starts = np.append(0, starts) if first == 0 < stop else starts
         if (np.diff(starts, prepend=0, append=self.num_tokens) < 0).any():
-            raise DataError(f"{self._ends.file.path} is damaged: its documents do not add up; {_AGAIN}")
+            raise DataError(f"{self._ends.file.path} is damaged: its documents do not add up", advice=f"{_AGAIN}")
         return starts

@@ -105,15 +105,15 @@ class TokenStream:
 
     def highest_of(self, tokens: np.ndarray) -> int:
         if tokens.min() < 0:
-            raise DataError(f"{self.name} holds the negative token id {tokens.min()}; preprocess it again")
+            raise DataError(f"{self.name} holds the negative token id {tokens.min()}", advice="preprocess it again")
         return int(tokens.max())
 
     def require_within(self, vocab_size: int, highest_id: int) -> None:
         if highest_id >= vocab_size:
             raise DataError(
-                f"{self.name} holds token id {highest_id}, but model_cfg.vocab_size is {vocab_size}; "
-                f"raise vocab_size to at least {highest_id + 1} in a model from scratch, or use the tokenizer that "
-                "the model was made for"
+                f"{self.name} holds token id {highest_id}, but model_cfg.vocab_size is {vocab_size}",
+                advice=f"raise vocab_size to at least {highest_id + 1} in a model from scratch, or use the tokenizer "
+                "that the model was made for",
             )
 
 

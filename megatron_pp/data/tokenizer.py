@@ -81,7 +81,8 @@ class HuggingFaceTokenizer:
         theirs.eos_token = theirs.eos_token or next((token for token in _USUAL_END_TOKENS if token in vocab), None)
         if theirs.eos_token not in vocab:
             raise DataError(
-                f"{key}={source} has no end-of-document token; name one as eos_token in its tokenizer_config.json"
+                f"{key}={source} has no end-of-document token",
+                advice="name one as eos_token in its tokenizer_config.json",
             )
         self.end_token, self.end_id = theirs.eos_token, vocab[theirs.eos_token]
         with self._reporting():
@@ -168,7 +169,9 @@ class HuggingFaceTokenizer:
         try:
             yield
         except Exception as error:  # the library raises the base class
-            raise DataError(f"{self._key}={self.source} cannot encode the text ({error}); use another") from error
+            raise DataError(
+                f"{self._key}={self.source} cannot encode the text ({error})", advice="use another"
+            ) from error
 
     def decode(self, ids: Sequence[int], keep_special: bool = False) -> str:
         return self._theirs.decode(list(ids), skip_special_tokens=not keep_special)

@@ -78,8 +78,8 @@ def _has_vocabulary(place: Path | str) -> bool:
 
 def _no_vocabulary(source: str, key: str) -> DataError:
     return DataError(
-        f"{key}={source} has no tokenizer.json, tokenizer.model or vocab.json; "
-        "name a folder written by a tokenizer's save_pretrained"
+        f"{key}={source} has no tokenizer.json, tokenizer.model or vocab.json",
+        advice="name a folder written by a tokenizer's save_pretrained",
     )
 
 
@@ -87,8 +87,8 @@ def _explained(error: Exception, place: Path | str, source: str, key: str) -> Da
     reason = " ".join(str(error).split())[:300]
     if isinstance(place, str) and isinstance(error, OSError):
         return HubError(
-            f"{key}={source} is not a folder here, and the Hugging Face hub did not give its tokenizer ({reason}); "
-            "check the name, the network and, for a gated model, your login"
+            f"{key}={source} is not a folder here, and the Hugging Face hub did not give its tokenizer ({reason})",
+            advice="check the name, the network and, for a gated model, your login",
         )
     if isinstance(place, Path) and not _has_vocabulary(place):
         return _no_vocabulary(source, key)
@@ -96,7 +96,9 @@ def _explained(error: Exception, place: Path | str, source: str, key: str) -> Da
     is_model_file = isinstance(place, Path) and any(place.glob("*.model")) and not (place / "tokenizer.json").exists()
     if missing and (is_model_file or any(name in reason.lower() for name in missing)):
         return DataError(
-            f"{key}={source} is in SentencePiece's or tiktoken's format, which needs that library; "
-            f"run `pip install {' '.join(missing)}`"
+            f"{key}={source} is in SentencePiece's or tiktoken's format, which needs that library",
+            advice=f"run `pip install {' '.join(missing)}`",
         )
-    return DataError(f"{key}={source} is not a readable tokenizer ({reason}); restore its files, or name another")
+    return DataError(
+        f"{key}={source} is not a readable tokenizer ({reason})", advice="restore its files, or name another"
+    )

@@ -77,10 +77,12 @@ class TokenizerRecord(msgspec.Struct):
             raise
         except (OSError, ValueError, LookupError, TypeError, RecursionError, msgspec.ValidationError) as error:
             raise DataError(
-                f"cannot read {path}, which records the dataset's tokenizer ({error}); copy it again, or delete it"
+                f"cannot read {path}, which records the dataset's tokenizer ({error})",
+                advice="copy it again, or delete it",
             ) from error
         raise DataError(
-            f"{path} has format version {version}, and this release reads {RECORD_FORMAT_VERSION}; upgrade megatron_pp"
+            f"{path} has format version {version}, and this release reads {RECORD_FORMAT_VERSION}",
+            advice="upgrade megatron_pp",
         )
 
     def mismatch(self, tokenizer: "Tokenizer") -> str | None:
@@ -97,8 +99,8 @@ class TokenizerRecord(msgspec.Struct):
     def require_same_meaning(self, name: str, tokenizer: "Tokenizer") -> None:
         if fault := self.mismatch(tokenizer):
             raise DataError(
-                f"{name} was tokenized with {self.tokenizer}, and the run's tokenizer, {tokenizer.source}, {fault}; "
-                "name the first as the tokenizer, or preprocess the data again"
+                f"{name} was tokenized with {self.tokenizer}, and the run's tokenizer, {tokenizer.source}, {fault}",
+                advice="name the first as the tokenizer, or preprocess the data again",
             )
 
 
@@ -120,8 +122,9 @@ def require_one_tokenizer(records: Mapping[str, TokenizerRecord], tokenizer: "To
             record.require_same_meaning(name, tokenizer)
         elif record.vocabulary != named[first].vocabulary:
             raise DataError(
-                f"{first} was tokenized with {named[first].tokenizer}, and {name} with {record.tokenizer}, "
-                "which has another vocabulary; preprocess one of them again"
+                f"{first} was tokenized with {named[first].tokenizer}, and {name} with {record.tokenizer}, which has "
+                "another vocabulary",
+                advice="preprocess one of them again",
             )
 
 

@@ -34,7 +34,7 @@ def tokenize_files(name: str, files: list[Path], read: Read, pool: EncodingPool,
         write_dataset(prefix, pool.encode(documents), pool.tokenizer.vocab_size, written)
     if not written.documents:
         reasons = "".join(f" ({note})" for note in written.notes)
-        raise DataError(f"{name} holds no text{reasons}; name a file that does")
+        raise DataError(f"{name} holds no text{reasons}", advice="name a file that does")
     if shards := [file for file in empty if format_suffix(file) != ".py"]:  # an empty __init__.py is no fault
         written.notes[f"a file holds no text, such as {shards[0]}"] = len(shards)
     return written

@@ -24,7 +24,7 @@ class UrlFile:
         if entry is None or entry.is_folder:
             raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), str(path))
         if entry.size is None:
-            raise DataError(f"the server of {path} does not tell its size; put the file on one that does")
+            raise DataError(f"the server of {path} does not tell its size", advice="put the file on one that does")
         self.path, self.size, self._entry, self._cache = path, entry.size, entry, path.store.stores.cache()
         if entry.version is None:
             path.store.warn_of_no_versions(path.address)

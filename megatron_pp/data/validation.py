@@ -88,8 +88,8 @@ def open_validation_set(
             stream = dataset.stream
             if dataset.was_text and tokenizer is None:
                 raise DataError(
-                    f"{key}: {stream.name} is text, and the run names no tokenizer to read it with; "
-                    "set data_cfg.tokenizer, or give token files"
+                    f"{key}: {stream.name} is text, and the run names no tokenizer to read it with",
+                    advice="set data_cfg.tokenizer, or give token files",
                 )
             stream.require_within(vocab_size, dataset.highest_id)
             windows = windows_of(stream, 0, stream.num_tokens, cfg.seq_len, handling)
@@ -98,7 +98,9 @@ def open_validation_set(
         check_long_chats(of_streams, "data_cfg.seq_len", cfg.seq_len, handling, is_quiet=mesh.rank != 0)
         opened = ValidationSet(parts, cfg.seq_len, vocab_size, mesh)
         if not opened.sequences:
-            raise DataError(f"{key}: {', '.join(without_credentials(paths))} has too few tokens to score; add data")
+            raise DataError(
+                f"{key}: {', '.join(without_credentials(paths))} has too few tokens to score", advice="add data"
+            )
         if history and not _enter_if_untrained(key, datasets, history, is_quiet=mesh.rank != 0):
             opened = ValidationSet([], cfg.seq_len, vocab_size, mesh)
     for dataset in datasets if mesh.rank == 0 else ():
@@ -126,7 +128,7 @@ def _enter_if_untrained(key: str, datasets: list[Dataset], history: History, is_
     fault += f" (in {source.path or source.name}), so its loss would flatter the model"
     if history.is_strict:
         before = ", or take it out of the paths before the run trains on it" if is_own else ""
-        raise DataError(f"{fault}; name other data for validation{before}")
+        raise DataError(f"{fault}", advice=f"name other data for validation{before}")
     if not is_quiet:
         logger.warning("%s; this set is not scored", fault)
     return False

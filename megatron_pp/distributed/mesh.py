@@ -17,7 +17,7 @@ from megatron_pp.distributed.process import Place, current_place, join_job
 from megatron_pp.errors import MegatronPPError, TrainingError
 from megatron_pp.kernels.collectives import Peers, sparing_options
 from megatron_pp.kernels.device import HOST, calm_socket_threads, use_expandable_segments
-from megatron_pp.storage.retry import is_transient
+from megatron_pp.storage.faults import is_transient
 from megatron_pp.torch_internals import timeout_of
 
 Value = TypeVar("Value")

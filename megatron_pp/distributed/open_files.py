@@ -19,8 +19,8 @@ def make_room_for(ranks: int, must_fit: bool, launcher: int | None = None) -> No
     least = _LEAST_FOR_EACH_RANK * ranks + _FOR_THE_REST // 8
     if must_fit and hard != resource.RLIM_INFINITY and hard < least:
         raise ConfigError(
-            f"rank 0 needs {least:,} open files for {ranks:,} ranks, and its hard limit is {hard:,}; "
-            "have `ulimit -Hn` raised on its node"
+            f"rank 0 needs {least:,} open files for {ranks:,} ranks, and its hard limit is {hard:,}",
+            advice="have `ulimit -Hn` raised on its node",
         )
     resource.setrlimit(resource.RLIMIT_NOFILE, _raised(soft, hard, ranks))
     if launcher is not None and hasattr(resource, "prlimit"):

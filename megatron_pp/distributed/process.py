@@ -59,7 +59,7 @@ def current_place() -> Place:
 def _integer_variable(name: str, default: int) -> int:
     text = os.environ.get(name, str(default))
     if not text.isdigit():
-        raise ConfigError(f"the environment variable {name}={text!r} is not a whole number; fix or unset it")
+        raise ConfigError(f"the environment variable {name}={text!r} is not a whole number", advice="fix or unset it")
     return int(text)
 
 
@@ -149,8 +149,8 @@ def _store(place: Place) -> dist.Store:
         return store_at(host, port, place.rank, place.world_size, is_one_node=place.local_size == place.world_size)
     if missing := [name for name in ("RANK", "MASTER_ADDR", "MASTER_PORT") if name not in os.environ]:
         raise ConfigError(
-            f"WORLD_SIZE={place.world_size} is set without {', '.join(missing)}; "
-            "launch with torchrun, or unset WORLD_SIZE to run one process"
+            f"WORLD_SIZE={place.world_size} is set without {', '.join(missing)}",
+            advice="launch with torchrun, or unset WORLD_SIZE to run one process",
         )
     host, port = os.environ["MASTER_ADDR"], _integer_variable("MASTER_PORT", 0)
     # With variables set by hand, `local_size` may be only a default, or count ranks in other containers.

@@ -59,8 +59,8 @@ class Experiment(Section):
         exp.model_cfg = resolve_model(exp.model_cfg, saved)
         if exp.model_cfg.value_head and exp.trainer_cfg.loss is None:
             raise ConfigError(
-                "model_cfg.value_head=true gives values, and cross-entropy needs logits; "
-                "set trainer_cfg.loss to a plug-in over those values"
+                "model_cfg.value_head=true gives values, and cross-entropy needs logits",
+                advice="set trainer_cfg.loss to a plug-in over those values",
             )
         exp._require_within_limits()
         exp.data_cfg.validate()
@@ -72,7 +72,8 @@ class Experiment(Section):
             exp.timetable().validate()
         if exp.data_cfg.validation and not exp.trainer_cfg.eval_interval:
             raise ConfigError(
-                "data_cfg.validation is never scored at trainer_cfg.eval_interval=0; raise that, or unset the sets"
+                "data_cfg.validation is never scored at trainer_cfg.eval_interval=0",
+                advice="raise that, or unset the sets",
             )
         return exp
 
@@ -80,12 +81,13 @@ class Experiment(Section):
         ramp, phases = self.trainer_cfg.batch_ramp or [], self.data_cfg.phases or []
         for key, changes in ("trainer_cfg.batch_ramp", len(ramp)), ("data_cfg.phases", len(phases)):
             if changes > MAX_CHANGES:
-                raise ConfigError(f"{key} has {changes:,} items, and the limit is {MAX_CHANGES:,}; join some")
+                raise ConfigError(f"{key} has {changes:,} items, and the limit is {MAX_CHANGES:,}", advice="join some")
         for it in self.timetable().batchings:
             if it.step_tokens > MAX_TOKENS_IN_A_STEP:
                 raise ConfigError(
                     f"a batch of {it.size:,} sequences of {it.seq_len:,} tokens is above the limit of "
-                    f"{MAX_TOKENS_IN_A_STEP:,} tokens in a step; lower global_batch_size or seq_len"
+                    f"{MAX_TOKENS_IN_A_STEP:,} tokens in a step",
+                    advice="lower global_batch_size or seq_len",
                 )
 
     def timetable(self, past: Past | None = None) -> Timetable:
@@ -118,7 +120,7 @@ class Experiment(Section):
         cfg, table = replace(self.optim_cfg), timetable or self.timetable()
         for key, in_steps in SCHEDULE_KEYS_IN_TOKENS.items():
             if getattr(cfg, key) and getattr(cfg, in_steps):
-                raise ConfigError(f"optim_cfg.{key} and {in_steps} both set one length; drop one of the two")
+                raise ConfigError(f"optim_cfg.{key} and {in_steps} both set one length", advice="drop one of the two")
         if cfg.warmup_tokens:
             cfg.warmup_iters = table.step_reaching(cfg.warmup_tokens)
         if cfg.decay_tokens:
@@ -164,16 +166,17 @@ class Experiment(Section):
             if batch % dp == 0:
                 fix += f", or micro_batch_size={one_of(divisors(batch // dp))}"
             raise ConfigError(
-                f"{section}.{key}={batch} does not split into micro_batch_size={micro} "
-                f"on {dp} data-parallel rank{'s' * (dp > 1)}; {fix}"
+                f"{section}.{key}={batch} does not split into micro_batch_size={micro} on {dp} data-parallel "
+                f"rank{'s' * (dp > 1)}",
+                advice=f"{fix}",
             )
         count = batch // (dp * micro)
         runnable = parallel.runnable_micro_batches(count)
         if runnable != count:
             raise ConfigError(
-                f"{section}.{key}={batch} gives {count} micro-batches a step, which the "
-                f"{parallel.sure_schedules()[0]} schedule cannot run at pp={parallel.pp}; use "
-                f"{key}={runnable * dp * micro}, another micro_batch_size, or schedule=gpipe"
+                f"{section}.{key}={batch} gives {count} micro-batches a step, which the {parallel.sure_schedules()[0]} "
+                f"schedule cannot run at pp={parallel.pp}",
+                advice=f"use {key}={runnable * dp * micro}, another micro_batch_size, or schedule=gpipe",
             )
 
     def as_stored(self) -> dict[str, Any]:

@@ -36,7 +36,7 @@ def resolve_model(asked: MegatronPPModelConfig, saved: MegatronPPModelConfig | N
         cfg = with_family_defaults(cfg, family_named(cfg.family))
     cfg = cfg.resolved()
     if mismatch := family_of(cfg).mismatch(cfg):
-        raise ConfigError(f"model_cfg.family={cfg.family} {mismatch}; change that, or unset family")
+        raise ConfigError(f"model_cfg.family={cfg.family} {mismatch}", advice="change that, or unset family")
     if cfg.lora and cfg.moe and is_open(cfg.moe, "bias_update_rate"):
         fill(cfg.moe, "default", bias_update_rate=0.0)  # the biases belong to the frozen base
     if cfg.lora and cfg.lora.adapter:

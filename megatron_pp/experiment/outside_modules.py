@@ -20,20 +20,22 @@ def require_sound_modules(outline: Outline) -> None:
                 if isinstance(linear := part.get_submodule(name), Linear) and linear.lora is not None:
                     raise ConfigError(
                         f"model_cfg.lora.dropout cannot reach the adapter of {type(part).__name__}.{name}, which is "
-                        "called without seeds; pass it pack.seeds(n), or set the dropout to 0"
+                        "called without seeds",
+                        advice="pass it pack.seeds(n), or set the dropout to 0",
                     )
     if not any(isinstance(layer, Block) for layer in layers.values()):
         for setting, is_set in (("hidden_dropout", cfg.hidden_dropout), ("recompute", cfg.recompute == "selective")):
             if is_set:
                 raise ConfigError(
                     f"model_cfg.{setting}={getattr(cfg, setting)} acts on a block's mixer and MLP, and every layer "
-                    "here is one whole module; unset it, or supply model_cfg.mixer and mlp instead"
+                    "here is one whole module",
+                    advice="unset it, or supply model_cfg.mixer and mlp instead",
                 )
     owners: dict[nn.Parameter, int] = {}
     for number, layer in outline.decoder.blocks():
         for name, parameter in layer.named_parameters():
             if owners.setdefault(parameter, number) != number:
                 raise ConfigError(
-                    f"layers {owners[parameter]} and {number} share {name}, and a pipeline may part them; "
-                    "build a new module for each layer"
+                    f"layers {owners[parameter]} and {number} share {name}, and a pipeline may part them",
+                    advice="build a new module for each layer",
                 )

@@ -176,7 +176,8 @@ def _saved_settings(asked: MegatronPPModelConfig, saved: MegatronPPModelConfig) 
 def _require_same_family(asked: MegatronPPModelConfig, theirs: str | None) -> None:
     if asked.family is not None and family_named(asked.family).name != family_named(str(theirs)).name:
         raise ConfigError(
-            f"model_cfg.family={asked.family} contradicts pretrained={asked.pretrained}, a {theirs} model; unset family"
+            f"model_cfg.family={asked.family} contradicts pretrained={asked.pretrained}, a {theirs} model",
+            advice="unset family",
         )
 
 
@@ -188,7 +189,7 @@ def _require_same_names(theirs: MegatronPPModelConfig, cfg: MegatronPPModelConfi
     family = family_of(theirs)
     if (mismatch := family.mismatch(cfg)) and family_of(cfg).layer_names != family.layer_names:
         raise ConfigError(
-            f"model_cfg.pretrained={cfg.pretrained} is a {family.name} model, which {mismatch}; unset that"
+            f"model_cfg.pretrained={cfg.pretrained} is a {family.name} model, which {mismatch}", advice="unset that"
         )
 
 
@@ -205,7 +206,8 @@ def _require_clear_positions(asked: MegatronPPModelConfig, theirs: MegatronPPMod
         ):
             raise ConfigError(
                 f"the recipe sets model_cfg.{name}={ours}, and pretrained={asked.pretrained}, which was named later, "
-                f"has {found}; set {name} again, after pretrained, to the one that you want"
+                f"has {found}",
+                advice=f"set {name} again, after pretrained, to the one that you want",
             )
 
 
@@ -217,8 +219,8 @@ def _stretch_from_their_length(scaling: RopeScalingConfig | None, theirs: Megatr
         length = theirs.rope_scaling.original_length
     if not isinstance(length, int) or length < 1:
         raise ConfigError(
-            "the starting weights do not say which length they were trained at; "
-            "set model_cfg.rope_scaling.original_length to it"
+            "the starting weights do not say which length they were trained at",
+            advice="set model_cfg.rope_scaling.original_length to it",
         )
     fill(scaling, "weights", original_length=length)
 
@@ -244,10 +246,12 @@ def require_honoured(asked: MegatronPPModelConfig, cfg: MegatronPPModelConfig) -
             theirs = getattr(getattr(cfg, name), inner) if inner else getattr(cfg, name)
             if isinstance(value, Section):
                 if theirs is None:
-                    raise ConfigError(f"model_cfg.{name} has no effect, since {source} has none; drop it")
+                    raise ConfigError(f"model_cfg.{name} has no effect, since {source} has none", advice="drop it")
             elif value != theirs and _is_another_model(cfg, name, inner, value):
                 key = f"model_cfg.{name}.{inner}" if inner else f"model_cfg.{name}"
-                raise ConfigError(f"{key}={value} contradicts {source}, which sets it to {theirs}; drop one of the two")
+                raise ConfigError(
+                    f"{key}={value} contradicts {source}, which sets it to {theirs}", advice="drop one of the two"
+                )
 
 
 def _only_turns_balancing_off(chosen: dict[str | None, Any]) -> bool:

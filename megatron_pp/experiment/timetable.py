@@ -155,19 +155,21 @@ class Timetable:
         if cfg.train_tokens and cfg.train_iters not in (TrainerConfig.train_iters, self.end):
             raise ConfigError(
                 f"trainer_cfg.train_tokens={cfg.train_tokens} ends the run at step {self.end}, and "
-                f"train_iters={cfg.train_iters} at another; drop one of the two"
+                f"train_iters={cfg.train_iters} at another",
+                advice="drop one of the two",
             )
         for number, (before, last) in enumerate(itertools.pairwise(self.last_steps_of_stages), 1):
             if last <= before:
                 raise ConfigError(
-                    f"{ramp_key(number)} ends at step {last}, and the stage before it at step {before}; "
-                    "ends count from the start of the run, so make each later than the one before"
+                    f"{ramp_key(number)} ends at step {last}, and the stage before it at step {before}",
+                    advice="ends count from the start of the run, so make each later than the one before",
                 )
         for number, (before, first) in enumerate(itertools.pairwise(self.first_steps_of_phases), 1):
             if first <= before:
                 raise ConfigError(
-                    f"{phase_key(number)} starts at step {first}, and {phase_key(number - 1)} at step {before}; "
-                    "data_cfg's own keys are the first phase, and each other must start later than the one before"
+                    f"{phase_key(number)} starts at step {first}, and {phase_key(number - 1)} at step {before}",
+                    advice="data_cfg's own keys are the first phase, and each other must start later than the one "
+                    "before",
                 )
         limit = f"train_tokens={cfg.train_tokens}, step {self.end}" if cfg.train_tokens else f"train_iters={self.end}"
         needed = {
@@ -178,9 +180,13 @@ class Timetable:
         }
         for words, step in needed.items():
             if step > end:
-                raise ConfigError(f"{words} step {step}, beyond {limit}; lower or drop it, or stop with exit_at_iter")
+                raise ConfigError(
+                    f"{words} step {step}, beyond {limit}", advice="lower or drop it, or stop with exit_at_iter"
+                )
         if both := self.skipped.intersection(step for step in cfg.profile_steps or () if step > self.past.steps):
-            raise ConfigError(f"trainer_cfg.profile_steps and skip_steps both have step {min(both)}; drop it from one")
+            raise ConfigError(
+                f"trainer_cfg.profile_steps and skip_steps both have step {min(both)}", advice="drop it from one"
+            )
 
 
 def _in_force(batchings: list[Batching], step: int) -> Batching | None:
@@ -192,7 +198,7 @@ def _ends_of_stages(cfg: TrainerConfig) -> list[_Mark]:
     marks = [_Mark(stage.until_step, stage.until_tokens) for stage in cfg.batch_ramp or ()]
     for number, mark in enumerate(marks):
         if mark.count(None) != 1:
-            raise ConfigError(f"{ramp_key(number)} needs exactly one of until_step and until_tokens; give one")
+            raise ConfigError(f"{ramp_key(number)} needs exactly one of until_step and until_tokens", advice="give one")
     return marks
 
 
@@ -201,7 +207,7 @@ def _starts_of_phases(cfg: DataConfig) -> list[_Mark]:
     for number, mark in enumerate(marks):
         if mark.count(None) != 1:
             raise ConfigError(
-                f"{phase_key(number)} needs exactly one of start_step and start_tokens; give one "
-                "(data_cfg's own paths, weights and seq_len are the first phase)"
+                f"{phase_key(number)} needs exactly one of start_step and start_tokens",
+                advice="give one (data_cfg's own paths, weights and seq_len are the first phase)",
             )
     return marks

@@ -37,11 +37,12 @@ def read_yaml(path: Path, root: type) -> dict[str, Any]:
         raise ConfigError(f"cannot read {path}: {' '.join(str(error).split())}") from error
     require_whole_urls(OmegaConf.to_container(loaded), text, str(path))
     if not isinstance(values, dict) or not values:
-        raise ConfigError(f"{path} is not a config; it must map section names such as model_cfg to their keys")
+        raise ConfigError(f"{path} is not a config", advice="it must map section names such as model_cfg to their keys")
     version = values.pop("format_version", CONFIG_FORMAT_VERSION)
     if str(version) != str(CONFIG_FORMAT_VERSION):
         raise ConfigError(
-            f"{path} has format_version {version}, and this release reads {CONFIG_FORMAT_VERSION}; upgrade megatron_pp"
+            f"{path} has format_version {version}, and this release reads {CONFIG_FORMAT_VERSION}",
+            advice="upgrade megatron_pp",
         )
     bare_nones = {(a.value, b.value) for a, b in itertools.pairwise(scalars) if b.plain and b.value.lower() == "none"}
     return _with_unset(values, root, bare_nones)

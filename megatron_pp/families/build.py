@@ -46,14 +46,16 @@ def build_layer(cfg: MegatronPPModelConfig, number: int) -> Layer:
     if (block := part("block")) is not None:
         if unused := sorted(plugged.keys() - {"block"}):
             raise ConfigError(
-                f"layer {number} is a whole {type(block).__name__}, so it has no place for model_cfg.{unused[0]}; "
-                "have one of the two build None for that layer"
+                f"layer {number} is a whole {type(block).__name__}, so it has no place for model_cfg.{unused[0]}",
+                advice="have one of the two build None for that layer",
             )
         layer = CustomLayer(cfg, block)
     else:
         mixer, mlp = part("mixer"), part("mlp")
         if mixer is None or mlp is None:
-            raise ConfigError(f"the family {family.name} gives layer {number} no mixer or no MLP; return a module")
+            raise ConfigError(
+                f"the family {family.name} gives layer {number} no mixer or no MLP", advice="return a module"
+            )
         layer = (
             MoEBlock(cfg, family.style, mixer, mlp)
             if isinstance(mlp, MoE)
@@ -61,8 +63,8 @@ def build_layer(cfg: MegatronPPModelConfig, number: int) -> Layer:
         )
     if cfg.has_experts(number) and not isinstance(layer, MoEBlock):
         raise ConfigError(
-            f"model_cfg.moe puts experts in layer {number}, where {type(layer.parts()[-1]).__name__} takes their "
-            "place; build None for that layer, or raise moe.num_dense_layers"
+            f"model_cfg.moe puts experts in layer {number}, where {type(layer.parts()[-1]).__name__} takes their place",
+            advice="build None for that layer, or raise moe.num_dense_layers",
         )
     return PredictionLayer(cfg, family.style, layer) if number in cfg.mtp_layers else layer
 
@@ -72,5 +74,5 @@ def _build(builder: Builder, cfg: MegatronPPModelConfig, number: int) -> nn.Modu
     with explaining_user_errors(f"{name} for layer {number}"):
         module = builder(cfg, number)
     if not isinstance(module, nn.Module | None):
-        raise ConfigError(f"{name} returned a {type(module).__name__}; return an nn.Module, or None")
+        raise ConfigError(f"{name} returned a {type(module).__name__}", advice="return an nn.Module, or None")
     return None if module is None else with_our_linears(module)

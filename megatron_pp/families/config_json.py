@@ -12,7 +12,7 @@ ALL_ALIKE = "use a model whose layers all attend alike"
 
 
 def refusal(name: str, value: Any, fix: str) -> ConfigError:
-    return ConfigError(f"{name}={json.dumps(value)[:120]} is not supported; {fix}")
+    return ConfigError(f"{name}={json.dumps(value)[:120]} is not supported", advice=f"{fix}")
 
 
 def require_limits(config: Mapping[str, Any], limits: Mapping[str, tuple[Any, ...]]) -> None:

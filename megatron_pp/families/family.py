@@ -144,7 +144,7 @@ class Family:
         # A recipe may have defined a family before this package did, and then keeps its own.
         gives_way = earlier.__module__.startswith("megatron_pp.") and name not in _RESERVED_NAMES
         if earlier.__name__ != cls.__name__ and not gives_way:  # the same class name is a file that was loaded twice
-            raise ConfigError(f"{cls.__name__} and {earlier.__name__} both have the name {name!r}; change one")
+            raise ConfigError(f"{cls.__name__} and {earlier.__name__} both have the name {name!r}", advice="change one")
         cls.name, cls.registered[name] = name, cls
         cls.class_prefix = vars(cls).get("class_prefix", cls.__name__)
         cls.classifier = vars(cls).get("classifier", f"{cls.class_prefix}ForSequenceClassification")
@@ -183,7 +183,7 @@ class Family:
         """Values for `model_cfg` from a config.json, whose defaults are filled in. It honours a field or refuses it."""
         for name in self.config_names.values():
             if config.get(name) is None and name not in self.config_defaults:
-                raise ConfigError(f"{name} is missing; add it")
+                raise ConfigError(f"{name} is missing", advice="add it")
         settings = {
             **dict.fromkeys(MIXER_KEYS),
             **read_named(config, self.config_names),

@@ -42,7 +42,7 @@ def _is_flat(name: str | None) -> bool:
 
 def family_named(name: str) -> Family:
     if name not in (known := _known()):
-        raise ConfigError(f"model_cfg.family={name} is not known; use {one_of(known)}, {_LOAD_IT}")
+        raise ConfigError(f"model_cfg.family={name} is not known", advice=f"use {one_of(known)}, {_LOAD_IT}")
     return known[name]()
 
 
@@ -90,8 +90,8 @@ def read_config(source: str) -> dict[str, Any]:
     path = find_file(source, "config.json", PRETRAINED_KEY)
     if path is None:
         raise ConfigError(
-            f"{PRETRAINED_KEY}={source} has no config.json; name a folder written by save_pretrained, "
-            "or use checkpoint_cfg.init_from for a run of megatron_pp"
+            f"{PRETRAINED_KEY}={source} has no config.json",
+            advice="name a folder written by save_pretrained, or use checkpoint_cfg.init_from for a run of megatron_pp",
         )
     return read_json(path)
 

@@ -69,7 +69,7 @@ def _read(rope: dict[str, Any], field: str, config: Mapping[str, Any], theta: An
     for key in kinds[kind]:
         value = rope.pop(_field_of(key), None)
         if value is None and key not in _OPTIONAL:
-            raise ConfigError(f"{field}.{_field_of(key)} is missing; add it")
+            raise ConfigError(f"{field}.{_field_of(key)} is missing", advice="add it")
         if value is not None and (value != 0 or not key.startswith(("beta", "mscale"))):  # there, 0 means unset
             scaling[key] = value
     for name, value in rope.items():

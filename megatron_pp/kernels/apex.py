@@ -29,18 +29,18 @@ def _require(extension: str, device: torch.device) -> None:
     needs = "it needs NVIDIA's Apex and a GPU"
     spec = importlib.util.find_spec("apex")
     if spec is None:
-        raise ConfigError(f"{needs}, and Apex is not installed; {_BUILD}")
+        raise ConfigError(f"{needs}, and Apex is not installed", advice=f"{_BUILD}")
     # PyPI's `apex` is an unrelated package. It is told apart by its files, so that none of its code runs.
     if not any(Path(folder, "multi_tensor_apply").is_dir() for folder in spec.submodule_search_locations or ()):
         where = spec.origin or next(iter(spec.submodule_search_locations or ()), "an unknown place")
-        raise ConfigError(f"{needs}, and the `apex` at {where} is not NVIDIA's; remove it and {_BUILD}")
+        raise ConfigError(f"{needs}, and the `apex` at {where} is not NVIDIA's", advice=f"remove it and {_BUILD}")
     if device.type != "cuda":
         raise ConfigError(f"{needs}, and this run is on the CPU")
     try:
         importlib.import_module(extension)
         importlib.import_module("apex.normalization.fused_layer_norm")  # here, not first inside a compiled block
     except ImportError as error:
-        raise ConfigError(f"{needs}, and its CUDA extensions do not load ({error}); {_BUILD}") from error
+        raise ConfigError(f"{needs}, and its CUDA extensions do not load ({error})", advice=f"{_BUILD}") from error
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:

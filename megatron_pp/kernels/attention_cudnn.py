@@ -144,7 +144,8 @@ class Plan:
         if self.workspace_bytes > MOST_WORKSPACE_BYTES:  # the filter above does not count the frontend's own share
             raise MegatronPPError(
                 f"cuDNN asks for {self.workspace_bytes / 1e9:.1f} GB of workspace for attention over {call.tokens:,} "
-                "tokens; choose another kernel in model_cfg.kernels.attention"
+                "tokens",
+                advice="choose another kernel in model_cfg.kernels.attention",
             )
         self._token_strides = to_device(torch.tensor([[each.token_stride] for each in call.operands]), call.device)
 

@@ -30,8 +30,8 @@ def select_device(local_rank: int) -> torch.device:
         return HOST
     if local_rank >= torch.cuda.device_count():
         raise ConfigError(
-            f"local rank {local_rank} has no GPU, as this machine shows {torch.cuda.device_count()}; "
-            "start fewer processes on it, or set CUDA_VISIBLE_DEVICES= (empty) to train on the CPU"
+            f"local rank {local_rank} has no GPU, as this machine shows {torch.cuda.device_count()}",
+            advice="start fewer processes on it, or set CUDA_VISIBLE_DEVICES= (empty) to train on the CPU",
         )
     torch.cuda.set_device(local_rank)
     return torch.device("cuda", local_rank)
@@ -172,9 +172,9 @@ def require_compiler(device: torch.device) -> str:
     candidates = [os.environ[variable]] if variable in os.environ else usual
     if not (path := next(filter(None, map(shutil.which, candidates)), None)):
         raise ConfigError(
-            f"compiling the model needs a {language} compiler, and {candidates[0]} was not found; "
-            f"install one, point {variable} at it, {opt_out}"
+            f"compiling the model needs a {language} compiler, and {candidates[0]} was not found",
+            advice=f"install one, point {variable} at it, {opt_out}",
         )
     if not Path(sysconfig.get_path("include"), "Python.h").exists():
-        raise ConfigError(f"compiling the model needs Python's C headers; install python3-dev, {opt_out}")
+        raise ConfigError("compiling the model needs Python's C headers", advice=f"install python3-dev, {opt_out}")
     return path

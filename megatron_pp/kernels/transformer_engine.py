@@ -24,16 +24,18 @@ def require(device: torch.device) -> None:
     """Raises unless `device` can multiply in FP8."""
     needs = "it needs Transformer Engine and a GPU with FP8"
     if importlib.util.find_spec("transformer_engine") is None:
-        raise ConfigError(f"{needs}, and transformer_engine is not installed; {_INSTALL}")
+        raise ConfigError(f"{needs}, and transformer_engine is not installed", advice=f"{_INSTALL}")
     if device.type != "cuda":
         raise ConfigError(f"{needs}, and this run is on the CPU")
     try:
         library = importlib.import_module("transformer_engine.pytorch")
         version = importlib.metadata.version("transformer_engine")
     except (ImportError, OSError, RuntimeError, AssertionError) as error:  # it raises each for a missing part
-        raise ConfigError(f"{needs}, and transformer_engine does not load ({error}); {_INSTALL}") from error
+        raise ConfigError(f"{needs}, and transformer_engine does not load ({error})", advice=f"{_INSTALL}") from error
     if tuple(int(part) for part in version.split(".")[:2]) < _OLDEST:
-        raise ConfigError(f"{needs}, and release {version} is older than {_OLDEST[0]}.{_OLDEST[1]}; {_INSTALL}")
+        raise ConfigError(
+            f"{needs}, and release {version} is older than {_OLDEST[0]}.{_OLDEST[1]}", advice=f"{_INSTALL}"
+        )
     is_available, reason = library.is_fp8_available(return_reason=True)
     if not is_available:
         raise ConfigError(f"{needs}, and this card has none ({reason.rstrip('.')})")

@@ -34,7 +34,7 @@ from megatron_pp.experiment.experiment import Experiment
 from megatron_pp.launch.dry_run import dry_run
 from megatron_pp.launch.job_secrets import with_secrets_from_environment
 from megatron_pp.launch.recipes import add_plugins_argument, load_plug_ins
-from megatron_pp.storage.retry import is_transient
+from megatron_pp.storage.faults import is_transient
 from megatron_pp.train.stopping import SavedAndInterrupted
 from megatron_pp.train.terminal import log_to_terminal, print_safely
 

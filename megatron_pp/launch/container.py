@@ -27,7 +27,9 @@ class Container(NamedTuple):
             if container.sees(folder):
                 continue
             if set(",:") & set(str(folder)):
-                raise ConfigError(f"a container cannot mount {folder}, whose path has a comma or a colon; use another")
+                raise ConfigError(
+                    f"a container cannot mount {folder}, whose path has a comma or a colon", advice="use another"
+                )
             container.mounts.append(f"{folder}:{folder}")
         container.mounts.sort(key=_target)  # else a parent would hide what was mounted inside it
         return container
@@ -52,7 +54,9 @@ def _mount(typed: str) -> str:
     source, *rest = typed.split(":")
     outside = Path(source).expanduser().absolute()
     if not source or "," in f"{outside}{typed}" or len(rest) > 2 or (rest and not rest[0].startswith("/")):
-        raise ConfigError(f"--mount {typed} is not a mount; write one of /data, /data:/inside or /data:/inside:ro")
+        raise ConfigError(
+            f"--mount {typed} is not a mount", advice="write one of /data, /data:/inside or /data:/inside:ro"
+        )
     return ":".join([str(outside), *(rest or [str(outside)])])
 
 

@@ -45,8 +45,8 @@ def find_recipe(name_or_path: str) -> Path:
         return builtin[name_or_path]
     fault = "is not a .py or .yaml file" if is_file else "is a folder" if is_folder else "does not exist"
     raise ConfigError(
-        f"the recipe {name_or_path} {fault}; name a Python file, a run's config.yaml, "
-        f"or a built-in recipe: {one_of(builtin)}"
+        f"the recipe {name_or_path} {fault}",
+        advice=f"name a Python file, a run's config.yaml, or a built-in recipe: {one_of(builtin)}",
     )
 
 
@@ -58,10 +58,10 @@ def load_recipe(name_or_path: str) -> Experiment:
     with _naming_the_line(path), _beside(path):
         function = getattr(_run_as_module(path), "experiment", None)
         if not callable(function):
-            raise ConfigError(f"{path} has no experiment(); define that function, returning an Experiment")
+            raise ConfigError(f"{path} has no experiment()", advice="define that function, returning an Experiment")
         experiment = function()
     if not isinstance(experiment, Experiment):
-        raise ConfigError(f"experiment() in {path} returned {type(experiment).__name__}; return an Experiment")
+        raise ConfigError(f"experiment() in {path} returned {type(experiment).__name__}", advice="return an Experiment")
     return experiment
 
 
@@ -77,7 +77,9 @@ def find_plug_ins(name_or_path: str) -> Path:
             return path
     except ConfigError:
         pass
-    raise ConfigError(f"--plugins {name_or_path} is not a Python file that can be read; name the one with the classes")
+    raise ConfigError(
+        f"--plugins {name_or_path} is not a Python file that can be read", advice="name the one with the classes"
+    )
 
 
 def load_plug_ins(names_or_paths: Iterable[str]) -> None:
@@ -90,7 +92,9 @@ def load_plug_ins(names_or_paths: Iterable[str]) -> None:
         for (kind, tag), cls in _registered().items() - before.items():
             source = Path(globals_of(cls).get("__file__", path)).resolve()
             if (earlier := defined_in.setdefault((kind, tag), source)) != source:
-                raise ConfigError(f"{earlier} and {source} both define a {kind} with the tag {tag!r}; change one")
+                raise ConfigError(
+                    f"{earlier} and {source} both define a {kind} with the tag {tag!r}", advice="change one"
+                )
 
 
 def _registered() -> dict[tuple[str, str], type[PlugIn]]:
@@ -100,7 +104,7 @@ def _registered() -> dict[tuple[str, str], type[PlugIn]]:
 def _run_as_module(path: Path) -> types.ModuleType:
     """The module stays importable under a name of its own, since torch.compile finds a function's globals so."""
     if line := _unguarded_training(path):
-        raise ConfigError(f'{path}, line {line}, trains on import; put it under `if __name__ == "__main__":`')
+        raise ConfigError(f"{path}, line {line}, trains on import", advice='put it under `if __name__ == "__main__":`')
     module = types.ModuleType(f"_megatron_pp_recipe_{next(_module_numbers)}")
     module.__file__, sys.modules[module.__name__] = str(path), module
     exec(compile(path.read_bytes(), str(path), "exec", dont_inherit=True), vars(module))

@@ -50,7 +50,7 @@ def _commands(source: str | Path) -> Iterator[str]:
             yield command
             command = ""
     if command:
-        raise ConfigError(f"{name} is not valid bash from its line {first_line} on ({complaint}); fix that")
+        raise ConfigError(f"{name} is not valid bash from its line {first_line} on ({complaint})", advice="fix that")
 
 
 def _text(source: str | Path, name: str) -> str:
@@ -59,9 +59,11 @@ def _text(source: str | Path, name: str) -> str:
         text = os.fsdecode(source.expanduser().read_text("utf-8-sig").encode()) if isinstance(source, Path) else source
     except (OSError, UnicodeDecodeError) as error:
         reason = getattr(error, "strerror", "it is not text")
-        raise ConfigError(f"cannot read {name}: {reason}; name a file of shell commands") from error
+        raise ConfigError(f"cannot read {name}: {reason}", advice="name a file of shell commands") from error
     if any(line.startswith("#SBATCH") for line in text.split("\n")):
-        raise ConfigError(f"{name} has an #SBATCH line, which would have no effect; pass it as --sbatch=OPTION")
+        raise ConfigError(
+            f"{name} has an #SBATCH line, which would have no effect", advice="pass it as --sbatch=OPTION"
+        )
     return text
 
 
@@ -70,5 +72,7 @@ def _syntax_fault(command: str) -> str:
     try:
         parsed = subprocess.run(["bash", "-n"], input=command, capture_output=True, errors="surrogateescape", env={})
     except OSError as error:
-        raise ConfigError(f"cannot run bash to check the set-up lines: {error.strerror}; install it") from error
+        raise ConfigError(
+            f"cannot run bash to check the set-up lines: {error.strerror}", advice="install it"
+        ) from error
     return parsed.stderr.partition("\n")[0].split(": ", 2)[-1]

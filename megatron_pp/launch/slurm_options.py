@@ -87,7 +87,7 @@ def srun_words(options: Sequence[str]) -> list[str]:
         own = words_of(option, "--srun")
         if not own or not all(re.match(r"--?\w", word) for word in own):  # srun would take it for the command
             raise ConfigError(
-                f"{option!r} is not an option for srun; join its name and value, as in --srun=--cpu-bind=none"
+                f"{option!r} is not an option for srun", advice="join its name and value, as in --srun=--cpu-bind=none"
             )
         for name, _ in _options(own):
             if name in _REFUSED_FOR_SRUN:
@@ -101,7 +101,7 @@ def words_of(text: str, flag: str) -> list[str]:
     try:
         return shlex.split(text, comments=flag == "--sbatch")  # a directive may end in a comment
     except ValueError:
-        raise ConfigError(f"{flag}={text} has a quote that does not end; close it") from None
+        raise ConfigError(f"{flag}={text} has a quote that does not end", advice="close it") from None
 
 
 def _options(words: Sequence[str]) -> Iterator[tuple[str, str]]:

@@ -69,7 +69,7 @@ class AdapterFiles:
                 self.metadata: dict[str, str] = file.metadata() or {}
                 self._shapes = {name: file.get_slice(name).get_shape() for name in file.keys()}  # noqa: SIM118
         except (SafetensorError, OSError) as error:
-            raise CheckpointError(f"cannot read {self.weights_path} ({error}); it may be truncated") from error
+            raise CheckpointError(f"cannot read {self.weights_path} ({error})", advice="it may be truncated") from error
         self._refuse_unsupported()
         prefixes = {name.rsplit(".", 2)[0] for name in self._shapes if re.search(r"\.lora_[AB]\.weight$", name)}
         self.pairs = [self._pair(prefix) for prefix in sorted(prefixes)]
@@ -82,10 +82,10 @@ class AdapterFiles:
                 if self.saved.get(name) in names.projections or ".lora_" in name:
                     raise self._unsupported(f"the tensor {name}")
                 if name.endswith(f".{names.family.outer_names['value_head']}.weight"):
-                    raise ConfigError(f"{KEY}={source} has a value head; set model_cfg.value_head=true")
+                    raise ConfigError(f"{KEY}={source} has a value head", advice="set model_cfg.value_head=true")
                 raise self.for_another_base(f"it has the tensor {name}, which has no place in this model")
         if not self.pairs:
-            raise ConfigError(f"{KEY}={source} holds no LoRA weights; name another adapter")
+            raise ConfigError(f"{KEY}={source} holds no LoRA weights", advice="name another adapter")
 
     @functools.cached_property
     def trained(self) -> set[str]:
@@ -113,7 +113,9 @@ class AdapterFiles:
             stated = json.loads(self.metadata.get(WEIGHTLESS_FIELD, "{}"))
             return {name: stated[name] for name in WEIGHTLESS_KEYS if name in stated}
         except (ValueError, TypeError) as error:
-            raise CheckpointError(f"the metadata of {self.weights_path} is damaged ({error}); restore it") from error
+            raise CheckpointError(
+                f"the metadata of {self.weights_path} is damaged ({error})", advice="restore it"
+            ) from error
 
     @property
     def vocab_size(self) -> int | None:
@@ -140,23 +142,26 @@ class AdapterFiles:
     def for_another_base(self, evidence: str) -> CheckpointError:
         base = self.config.get("base_model_name_or_path")
         fix = f"load it over {base}" if base else "load it over the model that it was trained on"
-        return CheckpointError(f"{KEY}={self.source} is for another base model: {evidence}; {fix}")
+        return CheckpointError(f"{KEY}={self.source} is for another base model: {evidence}", advice=f"{fix}")
 
     def _unsupported(self, what: str) -> ConfigError:
         return ConfigError(
-            f"{KEY}={self.source} has {what}, which is not supported; use plain LoRA, "
-            "or merge it with peft's merge_and_unload and name the result as model_cfg.pretrained"
+            f"{KEY}={self.source} has {what}, which is not supported",
+            advice="use plain LoRA, or merge it with peft's merge_and_unload and name the result as "
+            "model_cfg.pretrained",
         )
 
     def _find(self, filename: str) -> Path:
         if (path := find_file(self.source, filename, KEY)) is None:
-            raise ConfigError(f"{KEY}={self.source} has no {filename}; name an adapter's folder, saved as safetensors")
+            raise ConfigError(
+                f"{KEY}={self.source} has no {filename}", advice="name an adapter's folder, saved as safetensors"
+            )
         return path
 
     def _refuse_unsupported(self) -> None:
         version = self.metadata.get("format_version", "1")
         if version != str(ADAPTER_FORMAT_VERSION):
-            raise CheckpointError(f"{self.weights_path} has format version {version}; upgrade megatron_pp")
+            raise CheckpointError(f"{self.weights_path} has format version {version}", advice="upgrade megatron_pp")
         config = self.config
         refused = [name for name in _REFUSED_UNLESS_EMPTY if config.get(name)]
         refused += ["peft_type"] * (config.get("peft_type") not in _PEFT_TYPES.values())
@@ -169,7 +174,9 @@ class AdapterFiles:
     def _pair(self, prefix: str) -> Pair:
         a, b = (self._shapes.get(f"{prefix}.lora_{side}.weight", []) for side in "AB")
         if len(a) != 2 or len(b) != 2 or a[0] != b[1] or not a[0]:
-            raise CheckpointError(f"{self.weights_path}: {prefix} lacks a matching lora_A and lora_B; save it again")
+            raise CheckpointError(
+                f"{self.weights_path}: {prefix} lacks a matching lora_A and lora_B", advice="save it again"
+            )
         module, rank = self._module_of(prefix).removesuffix(".base_layer"), a[0]
         modules: tuple[str, ...] = (module,)
         name_in_peft, moe = module, self._cfg.moe

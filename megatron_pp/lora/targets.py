@@ -18,10 +18,13 @@ class Targets:
         mode = self.lora.moe_lora_mode
         if mode != "per_projection" and cfg.moe is None:
             raise ConfigError(
-                f"model_cfg.lora.moe_lora_mode={mode} bypasses experts, and this model has none; use per_projection"
+                f"model_cfg.lora.moe_lora_mode={mode} bypasses experts, and this model has none",
+                advice="use per_projection",
             )
         if cfg.moe and cfg.moe.bias_update_rate:
-            raise ConfigError("model_cfg.moe.bias_update_rate would change the base that LoRA freezes; set it to 0")
+            raise ConfigError(
+                "model_cfg.moe.bias_update_rate would change the base that LoRA freezes", advice="set it to 0"
+            )
         self.saved = self._whole_modules("modules_to_save")
         """The modules that are trained in full."""
         if cfg.value_head:  # a base model has none
@@ -29,17 +32,22 @@ class Targets:
         self.frozen = self._whole_modules("frozen_modules") - self.saved
         """The modules that the adapter brings along in place of the base's, and that nothing trains."""
         if not names.projections:
-            raise ConfigError("model_cfg.lora finds no linear to adapt in the layers; give a block one, or unset lora")
+            raise ConfigError(
+                "model_cfg.lora finds no linear to adapt in the layers", advice="give a block one, or unset lora"
+            )
         wanted = self.lora.target_modules
         adaptable = [*names.projections, *sorted(names.routers)]
         chosen = set(names.projections) if wanted is None else self._matching(adaptable, "target_modules")
         if both := chosen & (self.saved | self.frozen):
-            raise ConfigError(f"model_cfg.lora both adapts {min(both)} and saves it whole; name it in one list only")
+            raise ConfigError(
+                f"model_cfg.lora both adapts {min(both)} and saves it whole", advice="name it in one list only"
+            )
         self.adapted = chosen if mode == "per_projection" else chosen - names.in_experts
         """The projections that get an adapter of their own. A bypass takes the place of those inside experts."""
         if not self.adapted and mode == "per_projection":
             raise ConfigError(
-                "model_cfg.lora.target_modules is empty, so there is nothing to adapt; name a module or unset it"
+                "model_cfg.lora.target_modules is empty, so there is nothing to adapt",
+                advice="name a module or unset it",
             )
 
     def require_complete_modules(self) -> None:
@@ -56,14 +64,16 @@ class Targets:
                 instead = f"name {one_of(savable)} instead, and " if savable else ""
                 raise ConfigError(
                     f"model_cfg.lora.modules_to_save: {ending!r} holds {left_out[0]}, which cannot be trained in full "
-                    f"beside adapters; {instead}adapt its projections with target_modules"
+                    "beside adapters",
+                    advice=f"{instead}adapt its projections with target_modules",
                 )
         covered = self.adapted if self.lora.moe_lora_mode == "per_projection" else self.adapted | self.names.in_experts
         for ending in self.lora.target_modules or []:
             if left_out := [module for module in _inside(ending, self.names.projections) if module not in covered]:
                 raise ConfigError(
-                    f"model_cfg.lora.target_modules: {ending!r} takes only the projections directly inside it, and "
-                    f"not {left_out[0]}; add {_from(ending, left_out[0]).rpartition('.')[0]}, or name the projections"
+                    f"model_cfg.lora.target_modules: {ending!r} takes only the projections directly inside it, and not "
+                    f"{left_out[0]}",
+                    advice=f"add {_from(ending, left_out[0]).rpartition('.')[0]}, or name the projections",
                 )
 
     @functools.cached_property
@@ -107,7 +117,8 @@ class Targets:
                 example = next((module for module in reversed(modules) if module not in in_experts), modules[-1])
                 longer = f", or a longer ending of a name such as {example}" if dot else ""
                 raise ConfigError(
-                    f"model_cfg.lora.{key}: {ending!r} matches no module of this model; use {one_of(choices)}{longer}"
+                    f"model_cfg.lora.{key}: {ending!r} matches no module of this model",
+                    advice=f"use {one_of(choices)}{longer}",
                 )
             matched |= found
         return matched

@@ -43,8 +43,8 @@ def read_integers(batch: Mapping[str, Any], key: str, shape: torch.Size | None) 
         raise DataError(f"{wanted}, not {tensor.dtype} of {list(tensor.shape)}")
     if key == "attention_mask" and len(others := tensor[(tensor != 0) & (tensor != 1)]):
         raise DataError(
-            f"attention_mask holds {others[0].item()}; give 1 for a token and 0 for padding, "
-            "and number packed sequences in document_ids"
+            f"attention_mask holds {others[0].item()}",
+            advice="give 1 for a token and 0 for padding, and number packed sequences in document_ids",
         )
     return tensor.to("cpu", torch.int64)
 
@@ -70,15 +70,17 @@ def read_documents(batch: Mapping[str, Any], shape: torch.Size, positions: Tenso
     if stated:
         first, starts = next(iter(starts_by_key.items()))
         if other := next((key for key, own in starts_by_key.items() if not torch.equal(own, starts)), None):
-            raise DataError(f"{first} and {other} start documents at different tokens; correct one, or leave it out")
+            raise DataError(
+                f"{first} and {other} start documents at different tokens", advice="correct one, or leave it out"
+            )
     elif positions is None:
         starts = torch.zeros_like(follows)
     else:  # as in transformers, positions may skip ahead within a document only beside an attention_mask
         starts = follows & (steps(positions) < 1 if has_mask else steps(positions) != 1)
     if (follows & ~starts & (previous != columns - 1) & ~is_padding.roll(1, 1)).any():
         raise DataError(
-            "attention_mask has a 0 between two tokens of one document, and attention cannot reach across padding; "
-            "move the padding to an end of the row, or give the two parts different document_ids"
+            "attention_mask has a 0 between two tokens of one document, and attention cannot reach across padding",
+            advice="move the padding to an end of the row, or give the two parts different document_ids",
         )
     return (starts.cumsum(1) if given is None else given).where(is_real, PADDING)
 
@@ -95,7 +97,8 @@ def _read_numbering(batch: Mapping[str, Any], key: str, shape: torch.Size) -> Te
             return torch.repeat_interleave(lengths).view(shape)
     raise DataError(
         f"{key} must be one list of integers that rises from 0 to {rows * length}, the count of all tokens, and has "
-        f"the start of every row of {length}; correct it, or pass document_ids instead"
+        f"the start of every row of {length}",
+        advice="correct it, or pass document_ids instead",
     )
 
 
@@ -103,25 +106,28 @@ def refuse_foreign_keys(batch: Mapping[str, Any], rows: int) -> None:
     """Refuses the keys with which other libraries change what the model computes, and which nothing here reads."""
     if "labels" in batch and "targets" not in batch and "shift_labels" not in batch:
         raise DataError(
-            "a micro-batch has labels, which libraries shift differently; pass targets instead, holding the token "
-            f"that each position should predict, or {NO_TARGET} for none. For the labels of transformers, that is "
-            f"torch.nn.functional.pad(labels[:, 1:], (0, 1), value={NO_TARGET})"
+            "a micro-batch has labels, which libraries shift differently",
+            advice=f"pass targets instead, holding the token that each position should predict, or {NO_TARGET} for "
+            "none. For the labels of transformers, that is torch.nn.functional.pad(labels[:, 1:], (0, 1), "
+            f"value={NO_TARGET})",
         )
     if (is_causal := _numbers(batch.get("is_causal", True))) is None or not is_causal.all():
-        raise DataError("a micro-batch has is_causal set to false, and these models are always causal; leave it out")
+        raise DataError(
+            "a micro-batch has is_causal set to false, and these models are always causal", advice="leave it out"
+        )
     states_documents = any(key in batch for key in (*_DOCUMENT_KEYS, "position_ids"))
     for key, value in batch.items():
         if _OTHER_INPUT_KEY.fullmatch(str(key)):
             raise DataError(
-                f"a micro-batch has {key}, which these models do not take; leave it out, "
-                "or rename it if it is only for your loss"
+                f"a micro-batch has {key}, which these models do not take",
+                advice="leave it out, or rename it if it is only for your loss",
             )
         if not states_documents and _OTHER_PACKING_KEY.fullmatch(str(key)):
             numbers = _numbers(value)
             if numbers is None or numbers.numel() > rows:  # one number for each row packs nothing
                 raise DataError(
-                    f"a micro-batch has {key}, which is not read, so packed sequences would attend to each other; "
-                    "add document_ids, with the number of each token's sequence"
+                    f"a micro-batch has {key}, which is not read, so packed sequences would attend to each other",
+                    advice="add document_ids, with the number of each token's sequence",
                 )
 
 
@@ -132,9 +138,9 @@ def refuse_unread_loss_keys(batch: Mapping[str, Any], targets: Tensor) -> None:
             continue
         if not _is_applied(str(key), _numbers(value), targets):
             raise DataError(
-                f"a micro-batch has {key}, which cross-entropy does not read, and which libraries shift differently; "
-                f"put {NO_TARGET} in targets wherever a position should learn nothing, and leave {key} out. "
-                "Or apply it in a loss of your own"
+                f"a micro-batch has {key}, which cross-entropy does not read, and which libraries shift differently",
+                advice=f"put {NO_TARGET} in targets wherever a position should learn nothing, and leave {key} out. Or "
+                "apply it in a loss of your own",
             )
 
 

@@ -74,8 +74,8 @@ class GatedDeltaNet(DescribedModule):
         if (columns := heads * sizes.value_dim) % parallel.cp:
             raise ConfigError(
                 f"model_cfg.parallel.cp={parallel.cp} does not divide the {columns} value features that a tensor rank "
-                f"has in linear attention ({heads} heads of linear_attention.value_head_dim={sizes.value_dim}); "
-                f"use cp={one_of(divisors(columns)[:8])}"
+                f"has in linear attention ({heads} heads of linear_attention.value_head_dim={sizes.value_dim})",
+                advice=f"use cp={one_of(divisors(columns)[:8])}",
             )
 
     def cost(self, setting: CostSetting) -> ModuleCost:

@@ -87,18 +87,20 @@ class DescribedModule(nn.Module):
         """Describes this module's own parameter `name`. By default it decays if it has two dimensions or more."""
         parameter, where = getattr(self, name, None), f"{type(self).__name__}.declare({name!r})"
         if not isinstance(parameter, nn.Parameter):
-            raise ConfigError(f"{where} names no parameter of that module; assign an nn.Parameter to it first")
+            raise ConfigError(f"{where} names no parameter of that module", advice="assign an nn.Parameter to it first")
         if role not in get_args(Role):
-            raise ConfigError(f"{where} has role={role!r}; use {one_of(get_args(Role))}")
+            raise ConfigError(f"{where} has role={role!r}", advice=f"use {one_of(get_args(Role))}")
         if isinstance(start, str) and start not in get_args(Draw):
-            raise ConfigError(f"{where} has start={start!r}; use {one_of([*get_args(Draw), 'a number'])}")
+            raise ConfigError(f"{where} has start={start!r}", advice=f"use {one_of([*get_args(Draw), 'a number'])}")
         shape = list(parameter.shape)
         if len(shape) != {"matrix": 2, "expert_matrix": 3}.get(role, len(shape)):
-            raise ConfigError(f"{where} has role={role}, which its shape {shape} does not fit; use role=vector")
+            raise ConfigError(
+                f"{where} has role={role}, which its shape {shape} does not fit", advice="use role=vector"
+            )
         if split_dim is not None and split_dim not in range(len(shape)):
-            raise ConfigError(f"{where} has split_dim={split_dim}, and its shape is {shape}; count from 0")
+            raise ConfigError(f"{where} has split_dim={split_dim}, and its shape is {shape}", advice="count from 0")
         if fused and sum(fused) != (rows := shape[role == "expert_matrix"]):
-            raise ConfigError(f"{where} has fused={list(fused)}; they must add up to its {rows} rows")
+            raise ConfigError(f"{where} has fused={list(fused)}", advice=f"they must add up to its {rows} rows")
         decays = len(shape) > 1 if decays is None else decays
         self.declarations[name] = Declaration(role, start, split_dim, tuple(fused), decays)
 

@@ -96,7 +96,7 @@ class Linear(Projection):
     ) -> None:
         super().__init__(in_features, out_features, matmul.PRODUCTS)
         if split not in (None, "columns", "rows"):
-            raise ConfigError(f"Linear has split={split!r}; use columns, rows or None")
+            raise ConfigError(f"Linear has split={split!r}", advice="use columns, rows or None")
         self.split, self.takes_fp8 = split, takes_fp8
         self.weight = nn.Parameter(torch.empty(self.out_features, in_features))
         self.bias = nn.Parameter(torch.empty(self.out_features)) if bias else None

@@ -48,7 +48,9 @@ class MicroBatch(NamedTuple):
         if isinstance(batch, Tensor):
             batch = {"input_ids": batch}
         if not isinstance(batch, Mapping) or "input_ids" not in batch:
-            raise DataError("a micro-batch must be a dict with input_ids; pass data_proc_fn to make one from your data")
+            raise DataError(
+                "a micro-batch must be a dict with input_ids", advice="pass data_proc_fn to make one from your data"
+            )
         ids = read_integers(batch, "input_ids", None)
         keys = {key: value for key, value in batch.items() if value is not None}
         refuse_foreign_keys(keys, len(ids))
@@ -58,13 +60,13 @@ class MicroBatch(NamedTuple):
         ids = ids.where(is_real, 0)
         stated = [read_integers(keys, key, ids.shape).where(is_real, NO_TARGET) for key in _TARGET_KEYS if key in keys]
         if len(stated) == 2 and not torch.equal(*stated):
-            raise DataError("targets and shift_labels differ, and both say what to predict; leave one out")
+            raise DataError("targets and shift_labels differ, and both say what to predict", advice="leave one out")
         targets = stated[0] if stated else next_token_targets(ids, documents)
         for key, tokens in (("input_ids", ids), ("targets", targets[targets != NO_TARGET])):
             if len(outside := tokens[(tokens < 0) | (tokens >= vocab_size)]):
                 raise DataError(
-                    f"{key} holds token id {int(outside[0])}, outside model_cfg.vocab_size={vocab_size}; "
-                    "raise vocab_size or check the tokenizer"
+                    f"{key} holds token id {int(outside[0])}, outside model_cfg.vocab_size={vocab_size}",
+                    advice="raise vocab_size or check the tokenizer",
                 )
         return MicroBatch(ids, targets, documents, positions, batch)
 

@@ -23,7 +23,8 @@ def require_splits(layers: Mapping[int, Layer], parallel: ParallelConfig) -> Non
                 if not supports(part, split):
                     raise ConfigError(
                         f"model_cfg.parallel.{split}={size} cannot split layer {number}: {type(part).__name__} does "
-                        f"not support it; use {split}=1, or make it a DescribedModule with {split!r} in its SUPPORTS"
+                        "not support it",
+                        advice=f"use {split}=1, or make it a DescribedModule with {split!r} in its SUPPORTS",
                     )
     if parallel.tp > 1:
         widths = [named for number, layer in layers.items() for named in _split_widths(number, layer)]
@@ -31,7 +32,7 @@ def require_splits(layers: Mapping[int, Layer], parallel: ParallelConfig) -> Non
             if width % parallel.tp:
                 fitting = one_of(divisors(math.gcd(*(width for _, width in widths))))
                 raise ConfigError(
-                    f"model_cfg.parallel.tp={parallel.tp} does not divide {name}={width}; use tp={fitting}"
+                    f"model_cfg.parallel.tp={parallel.tp} does not divide {name}={width}", advice=f"use tp={fitting}"
                 )
     for layer in layers.values():
         for module in layer.modules():
@@ -43,7 +44,9 @@ def _split_widths(number: int, layer: Layer) -> Iterator[tuple[str, int]]:
     """A module comes before its children, so its own name for a width is the one that an error gives."""
     for path, module in layer.named_modules(prefix=f"layers.{number}"):
         if isinstance(module, Linear) and module.split and type(module) is not Linear:
-            raise ConfigError(f"tp cannot split {path}, a subclass of Linear; hold a Linear instead, or use tp=1")
+            raise ConfigError(
+                f"tp cannot split {path}, a subclass of Linear", advice="hold a Linear instead, or use tp=1"
+            )
         if isinstance(module, DescribedModule):
             yield from module.split_widths.items()
         for name, parameter, declaration in own_declarations(module):

@@ -79,7 +79,9 @@ def trace(part: nn.Module, cfg: MegatronPPModelConfig, seq_len: int) -> Trace:
     name = type(part).__name__
     if not isinstance(y, Tensor) or y.shape != x.shape:
         found = list(y.shape) if isinstance(y, Tensor) else f"a {type(y).__name__}"
-        raise ConfigError(f"{name} returns {found} for an input of {list(x.shape)}; return one tensor of that shape")
+        raise ConfigError(
+            f"{name} returns {found} for an input of {list(x.shape)}", advice="return one tensor of that shape"
+        )
     _require_no_effects(name, module, effects)
     calls.require_one_each(name)
     for held in (x, *module.parameters(), *module.buffers()):
@@ -113,18 +115,19 @@ def _require_movable_tensors(part: nn.Module) -> None:
     for module in part.modules():
         if names := [name for name, value in vars(module).items() if isinstance(value, Tensor)]:
             raise ConfigError(
-                f"{type(module).__name__}.{names[0]} is a bare tensor, which would be neither moved nor saved; "
-                "make it an nn.Buffer or an nn.Parameter"
+                f"{type(module).__name__}.{names[0]} is a bare tensor, which would be neither moved nor saved",
+                advice="make it an nn.Buffer or an nn.Parameter",
             )
         if names := [name for name, value in module.named_parameters(recurse=False) if not value.is_floating_point()]:
             raise ConfigError(
-                f"{type(module).__name__}.{names[0]} is a parameter that model_cfg.params_dtype cannot hold; "
-                "make it an nn.Buffer, or give it real floating-point values"
+                f"{type(module).__name__}.{names[0]} is a parameter that model_cfg.params_dtype cannot hold",
+                advice="make it an nn.Buffer, or give it real floating-point values",
             )
         if isinstance(module, nn.RNNBase):
             raise ConfigError(
                 f"{type(module).__name__} keeps its weights in memory of its own, so they cannot be sharded, and "
-                "PyTorch does not compile it; loop over a cell, such as nn.GRUCell"
+                "PyTorch does not compile it",
+                advice="loop over a cell, such as nn.GRUCell",
             )
 
 
@@ -132,13 +135,14 @@ def _require_no_effects(name: str, module: nn.Module, effects: torch_internals.E
     if effects.random_ops:
         raise ConfigError(
             f"{name} draws random numbers in its forward ({effects.random_ops[0]}), so the layout would change the "
-            "result; remove that, and use model_cfg.hidden_dropout for dropout"
+            "result",
+            advice="remove that, and use model_cfg.hidden_dropout for dropout",
         )
     for buffer_name, buffer in module.named_buffers():
         if any(buffer.untyped_storage() is written for written in effects.written):
             raise ConfigError(
-                f"{name} updates its buffer {buffer_name} in its forward, so the layout would change the result; "
-                "keep no running statistics"
+                f"{name} updates its buffer {buffer_name} in its forward, so the layout would change the result",
+                advice="keep no running statistics",
             )
 
 
@@ -167,6 +171,7 @@ class _LinearCalls:
         for linear, name in self._names.items():
             if linear.is_tapped and not linear.is_adapter and not self._calls[linear] == self._whole_calls[linear] == 1:
                 raise ConfigError(
-                    f"{owner}.{name} is a megatron_pp.Linear, which each forward must call once, on "
-                    "[batch, seq, features]; use torch.nn.Linear for anything else"
+                    f"{owner}.{name} is a megatron_pp.Linear, which each forward must call once, on [batch, seq, "
+                    "features]",
+                    advice="use torch.nn.Linear for anything else",
                 )

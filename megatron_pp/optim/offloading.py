@@ -54,4 +54,6 @@ class Offloading:
     def require_loaded(self, with_state: bool = False) -> None:
         if self.model_is_offloaded or (with_state and self.state_is_offloaded):
             part = "model" if self.model_is_offloaded else "state"
-            raise TrainingError(f"the {part} is offloaded; call backload_{part}() or use `with model.on_gpu():`")
+            raise TrainingError(
+                f"the {part} is offloaded", advice=f"call backload_{part}() or use `with model.on_gpu():`"
+            )

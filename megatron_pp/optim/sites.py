@@ -83,9 +83,9 @@ def require_host_room(state_bytes: int) -> None:
     ranks = current_place().local_size
     if ranks * state_bytes > host_bytes():
         raise ConfigError(
-            f"model_cfg.offload=optimizer needs {ranks * state_bytes / 1e9:.3g} GB of host memory for the "
-            f"{ranks} rank{'s' * (ranks > 1)} of this node, which has {host_bytes() / 1e9:.3g}; use more nodes, "
-            "or unset any model_cfg.parallel.zero_ranks"
+            f"model_cfg.offload=optimizer needs {ranks * state_bytes / 1e9:.3g} GB of host memory for the {ranks} "
+            f"rank{'s' * (ranks > 1)} of this node, which has {host_bytes() / 1e9:.3g}",
+            advice="use more nodes, or unset any model_cfg.parallel.zero_ranks",
         )
 
 

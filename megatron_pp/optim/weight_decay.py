@@ -19,9 +19,11 @@ def require_decay_to_spare(cfg: OptimConfig, trained: Collection[str]) -> None:
     if cfg.decay_embedding:
         return
     if not cfg.weight_decay:
-        raise ConfigError("optim_cfg.decay_embedding=false has no effect with weight_decay=0; leave it at true")
+        raise ConfigError(
+            "optim_cfg.decay_embedding=false has no effect with weight_decay=0", advice="leave it at true"
+        )
     if TIED_WEIGHT not in trained:
         raise ConfigError(
-            "optim_cfg.decay_embedding=false has no effect, since model_cfg.lora freezes the embedding; leave it at "
-            "true, or train the embedding with model_cfg.lora.modules_to_save"
+            "optim_cfg.decay_embedding=false has no effect, since model_cfg.lora freezes the embedding",
+            advice="leave it at true, or train the embedding with model_cfg.lora.modules_to_save",
         )

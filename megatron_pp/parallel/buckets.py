@@ -147,8 +147,8 @@ def finish_gathers(buckets: Iterable[Bucket]) -> None:
 
 def refuse_stray_gradient(*_: object) -> None:
     raise TrainingError(
-        "a weight got a gradient outside its layer's backward, when that cannot be reduced; "
-        "loss_fn must reach the weights only through the logits"
+        "a weight got a gradient outside its layer's backward, when that cannot be reduced",
+        advice="loss_fn must reach the weights only through the logits",
     )
 
 

@@ -91,7 +91,8 @@ class DataParallel:
     def _added(self, index: int) -> None:
         if index < self._started and self.buckets[index].replicas.size > 1:
             raise TrainingError(
-                "a gradient arrived after its reduction began; loss_fn must reach the weights only through the logits"
+                "a gradient arrived after its reduction began",
+                advice="loss_fn must reach the weights only through the logits",
             )
         self._awaited[index] -= 1
         self._start_ready_reductions()

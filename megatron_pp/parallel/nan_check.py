@@ -39,6 +39,6 @@ class NanCheck:
         if not any(failed):
             return None
         return TrainingError(
-            f"the output of {self._places[failed.index(1)]} is not finite; lower optim_cfg.lr, "
-            "or set model_cfg.check_nan=false to skip such steps"
+            f"the output of {self._places[failed.index(1)]} is not finite",
+            advice="lower optim_cfg.lr, or set model_cfg.check_nan=false to skip such steps",
         )

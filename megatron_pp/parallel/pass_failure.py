@@ -32,8 +32,8 @@ class PassFailure:
     def require_in_step(self) -> None:
         if not self._is_in_step:
             error = TrainingError(
-                "an earlier call broke off on this rank while others waited for it, so the ranks are out of step; "
-                "start the job again from its last checkpoint"
+                "an earlier call broke off on this rank while others waited for it, so the ranks are out of step",
+                advice="start the job again from its last checkpoint",
             )
             error.on_every_rank = False
             error.is_transient = True

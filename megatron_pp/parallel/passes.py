@@ -59,8 +59,8 @@ class CallersLoss(NamedTuple):
             raise ConfigError(f"{name} must return one number as a tensor: the loss summed over the micro-batch")
         if outputs.requires_grad and not loss.requires_grad:
             raise ConfigError(
-                f"{name} returned a number that does not depend on the {given}, so there is no gradient; "
-                f"do not detach them, and for a micro-batch with nothing to learn return `{given}.sum() * 0`"
+                f"{name} returned a number that does not depend on the {given}, so there is no gradient",
+                advice=f"do not detach them, and for a micro-batch with nothing to learn return `{given}.sum() * 0`",
             )
         return loss.float().reshape(())
 

@@ -14,7 +14,8 @@ from megatron_pp.kernels.device import Stopwatch, synchronize
 from megatron_pp.parallel.pipeline import Pipeline
 from megatron_pp.parallel.schedules import Action, Span, idle_share
 from megatron_pp.parallel.timeline import as_svg
-from megatron_pp.storage.retry import is_transient, retried
+from megatron_pp.storage.faults import is_transient
+from megatron_pp.storage.retry import retried
 
 logger = logging.getLogger(__name__)
 
@@ -65,6 +66,7 @@ def profiling(pipeline: Pipeline, mesh: Mesh, folder: Path) -> Iterator[None]:
         except OSError as error:
             if not is_transient(error):
                 raise ConfigError(
-                    f"cannot write {folder}: {error.strerror}; fix the folder, or unset trainer_cfg.profile_steps"
+                    f"cannot write {folder}: {error.strerror}",
+                    advice="fix the folder, or unset trainer_cfg.profile_steps",
                 ) from error
             logger.warning("cannot write %s (%s); training goes on without this profile", folder, error.strerror)

@@ -110,8 +110,9 @@ class RankModel:
                 if slot.parameter.requires_grad != bucket.is_trained:
                     raise TrainingError(
                         f"{slot.name} was given requires_grad={not bucket.is_trained}, but which weights train is "
-                        "fixed when a model is built; set it back. To train only some, use model_cfg.lora with "
-                        "target_modules and modules_to_save, or freeze a parameter in the plug-in that builds it"
+                        "fixed when a model is built",
+                        advice="set it back. To train only some, use model_cfg.lora with target_modules and "
+                        "modules_to_save, or freeze a parameter in the plug-in that builds it",
                     )
 
     def compile_with(self, compile: Compile) -> None:

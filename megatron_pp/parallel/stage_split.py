@@ -38,8 +38,8 @@ def choose_layout(
     if workload is None:
         if asked is not None:
             raise ConfigError(
-                "model_cfg.parallel.memory_limit_gb needs the size of a batch, which only the trainer knows; "
-                "unset it, and name a schedule that fits"
+                "model_cfg.parallel.memory_limit_gb needs the size of a batch, which only the trainer knows",
+                advice="unset it, and name a schedule that fits",
             )
         choices = choices[:1] if parallel.schedule == "auto" else choices[-1:]
     inventory = Inventory(outline or Outline(cfg))
@@ -51,8 +51,9 @@ def choose_layout(
     if asked is not None and best.excess:
         raise ConfigError(
             f"model_cfg.parallel.memory_limit_gb={asked:g} is less than the {asked + best.excess / GB:.3g} GB that "
-            f"schedule={parallel.schedule} needs on a rank; raise it, or use more recompute, zero or offload, "
-            "or a smaller trainer_cfg.micro_batch_size. `megatron-pp plan --search` lists layouts that fit"
+            f"schedule={parallel.schedule} needs on a rank",
+            advice="raise it, or use more recompute, zero or offload, or a smaller trainer_cfg.micro_batch_size. "
+            "`megatron-pp plan --search` lists layouts that fit",
         )
     return best.layout
 
@@ -158,7 +159,8 @@ class _Cutter:
         for half in set(halves).difference(self._starts):
             raise ConfigError(
                 f"model_cfg.parallel.layer_split={layers_as_text(self._cfg.parallel.layer_split or [])} cuts layer "
-                f"{half // 2} in half, and it is one whole module; end that stage before or after it"
+                f"{half // 2} in half, and it is one whole module",
+                advice="end that stage before or after it",
             )
         return 0, *(self._starts.index(half, 1) for half in halves), len(self._parts)
 

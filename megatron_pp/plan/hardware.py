@@ -71,7 +71,9 @@ def hardware_named(name: str, ranks: int) -> Hardware:
     if name.lower() == "cpu":
         return _this_machine(ranks)
     if name.lower() not in CARDS:
-        raise ConfigError(f"--gpu {name} is not known; use {one_of([*CARDS, 'cpu'])}, and --memory-gb for a like card")
+        raise ConfigError(
+            f"--gpu {name} is not known", advice=f"use {one_of([*CARDS, 'cpu'])}, and --memory-gb for a like card"
+        )
     return CARDS[name.lower()]
 
 

@@ -26,7 +26,8 @@ class ChatPrompts:
         if enable_thinking and not (self._has_channels or "think>" in template):
             raise ConfigError(
                 "--enable-thinking needs a chat template with <think> or with gpt-oss's channels, which tell reasoning "
-                "from the answer; name such a tokenizer with --tokenizer, or drop the flag"
+                "from the answer",
+                advice="name such a tokenizer with --tokenizer, or drop the flag",
             )
 
     @property

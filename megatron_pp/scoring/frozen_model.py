@@ -39,8 +39,8 @@ def saved_reference(checkpoint: Checkpoint, mesh: Mesh) -> Checkpoint:
     with mesh.failing_together():
         if not folder.exists():
             raise CheckpointError(
-                f"trainer_cfg.loss needs the run's frozen reference, and {folder} does not exist; "
-                "copy it there from the run's checkpoints, or score cross-entropy with trainer_cfg.loss=None"
+                f"trainer_cfg.loss needs the run's frozen reference, and {folder} does not exist",
+                advice="copy it there from the run's checkpoints, or score cross-entropy with trainer_cfg.loss=None",
             )
     return verified(folder, mesh)
 

@@ -82,13 +82,14 @@ class HarnessModel(TemplateLM):
         for number, ((_context, answer), context, ending) in enumerate(requests):
             if not context or not ending:
                 raise DataError(
-                    f"a task's answer {answer!r}, or the context before it, has no token of its own; "
-                    "see the task's doc_to_text, target_delimiter and doc_to_target"
+                    f"a task's answer {answer!r}, or the context before it, has no token of its own",
+                    advice="see the task's doc_to_text, target_delimiter and doc_to_target",
                 )
             if len(ending) > longest:
                 raise ConfigError(
                     f"a task's answer of {len(ending):,} tokens is longer than the {longest:,} that the model is given "
-                    f"({answer[:40]!r}...); raise --max-length"
+                    f"({answer[:40]!r}...)",
+                    advice="raise --max-length",
                 )
             ids = context + ending[:-1]
             sharing[tuple(ids[-longest:])].append(number)
@@ -144,13 +145,14 @@ class HarnessModel(TemplateLM):
         for key, value in settings.items():
             if value not in (None, _NEUTRAL_SETTINGS.get(key)):
                 raise ConfigError(
-                    f"the task {request.task_name} sets generation_kwargs.{key}={value}, which `eval` cannot honour; "
-                    "drop it in a copy of the task, or run lm-eval itself on an export"
+                    f"the task {request.task_name} sets generation_kwargs.{key}={value}, which `eval` cannot honour",
+                    advice="drop it in a copy of the task, or run lm-eval itself on an export",
                 )
         if most >= self._limits.max_length:
             raise ConfigError(
                 f"the task {request.task_name} writes up to {most} tokens, which leaves its prompt none of the "
-                f"{self._limits.max_length} that the model is given; raise --max-length, or lower --max-new-tokens"
+                f"{self._limits.max_length} that the model is given",
+                advice="raise --max-length, or lower --max-new-tokens",
             )
         sampling = Sampling(temperature, top_k, self._limits.vocab_size, seed, top_p)
         ids = self.tok_encode(context) or [self.prefix_token_id]

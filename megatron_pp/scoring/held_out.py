@@ -72,7 +72,9 @@ def sets_of_the_run(
     sets = [held_out for held_out in sets if held_out.passes]
     with mesh.failing_together():
         if not sets:
-            raise ConfigError(f"{checkpoint.folder} holds no data out from its training; pass --data or --tasks")
+            raise ConfigError(
+                f"{checkpoint.folder} holds no data out from its training", advice="pass --data or --tasks"
+            )
     return sets
 
 
@@ -109,7 +111,8 @@ def _require_same_sources(corpus: Corpus, recorded: History) -> None:
 def _changed_since(name: str) -> DataError:
     return DataError(
         f"{name} is not what it was at this step of the run, or is read with another tokenizer, so the run's own "
-        "evaluation cannot be repeated; restore the files and use the run's tokenizer, or pass --data",
+        "evaluation cannot be repeated",
+        advice="restore the files and use the run's tokenizer, or pass --data",
         on_every_rank=True,
     )
 
@@ -184,7 +187,7 @@ def score_sets(
             scores[held_out.name]["trained_on"] = True
     with model.mesh.failing_together():
         if not scores:
-            raise DataError("the held-out data has no token to predict; give documents of two tokens or more")
+            raise DataError("the held-out data has no token to predict", advice="give documents of two tokens or more")
     return scores
 
 

@@ -22,7 +22,9 @@ class Limits(NamedTuple):
         """Unless `max_length` is given, it is the longest that the run or the model that it started from has had."""
         of_the_base = base_config(checkpoint).get("max_position_embeddings")
         if not (max_length := max_length or max(of_the_base or 0, settings.longest_length or 0)):
-            raise ConfigError(f"{checkpoint.folder} records no sequence length; give the model's with --max-length")
+            raise ConfigError(
+                f"{checkpoint.folder} records no sequence length", advice="give the model's with --max-length"
+            )
         return Limits(
             min(max_length, MAX_SCORED_TOKENS), settings.exp.model_cfg.sizes.vocab, stop_ids(checkpoint, tokenizer)
         )

@@ -29,7 +29,7 @@ def require_writable(file: Path) -> None:
     """Before the scoring, which may take hours."""
     with _explaining_write_errors(file):
         if file.is_dir():
-            raise ConfigError(f"--output {file} is a folder; name a file, such as scores.json")
+            raise ConfigError(f"--output {file} is a folder", advice="name a file, such as scores.json")
         if file.exists() and not _is_empty_or_scores(file):
             raise ConfigError(f"--output {file} exists, and holds no scores", advice="name a new file")
         file.parent.mkdir(parents=True, exist_ok=True)
@@ -59,7 +59,7 @@ def _explaining_write_errors(file: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise ConfigError(f"cannot write --output {file}: {error.strerror}; choose another place") from error
+        raise ConfigError(f"cannot write --output {file}: {error.strerror}", advice="choose another place") from error
 
 
 def _as_json(value: Any) -> Any:

@@ -66,21 +66,26 @@ def layout_of(overrides: Sequence[str], subjects: Sequence[Subject]) -> Parallel
     keys = [_key_of(override) for override in overrides]
     for override, key in zip(overrides, keys, strict=True):
         if key == "data_cfg.tokenizer":
-            raise ConfigError(f"`eval` takes the checkpoint's tokenizer, not {key}; name another with --tokenizer")
+            raise ConfigError(
+                f"`eval` takes the checkpoint's tokenizer, not {key}", advice="name another with --tokenizer"
+            )
         if not any(re.fullmatch(_KEYS_WITH_AN_EFFECT[subject], key) for subject in subjects):
             is_of_others = re.fullmatch(_KEYS_WITH_AN_EFFECT["own"], key)
             beside = f" with {' and '.join(f'--{subject}' for subject in subjects)}" if is_of_others else ""
             raise ConfigError(
-                f"`eval`{beside} has no use for {key}; drop {argument_without_credentials(override)}. "
-                "Overrides set the layout, the precision, compilation, micro_batch_size and seq_len"
+                f"`eval`{beside} has no use for {key}",
+                advice=f"drop {argument_without_credentials(override)}. Overrides set the layout, the precision, "
+                "compilation, micro_batch_size and seq_len",
             )
     of_layout = [it for it, key in zip(overrides, keys, strict=True) if key.startswith("model_cfg.parallel.")]
     parallel = apply_overrides(Experiment(), of_layout).model_cfg.parallel
     if parallel.zero == 2:
-        raise ConfigError("model_cfg.parallel.zero=2 shards gradients, and `eval` has none; use zero=3, or drop it")
+        raise ConfigError(
+            "model_cfg.parallel.zero=2 shards gradients, and `eval` has none", advice="use zero=3, or drop it"
+        )
     for key in keys:
         if parallel.pp == 1 and key in ("model_cfg.parallel.schedule", "model_cfg.parallel.send_time"):
-            raise ConfigError(f"{key} has no effect without a pipeline; set pp, or drop it")
+            raise ConfigError(f"{key} has no effect without a pipeline", advice="set pp, or drop it")
     return parallel
 
 
@@ -94,15 +99,17 @@ def settings_of(checkpoint: Checkpoint, overrides: Sequence[str], subjects: Sequ
     is_average, checkpoint = "averaged" in checkpoint.manifest.extra, as_its_latest_input(checkpoint)
     stored, position = checkpoint.manifest.extra.get("experiment"), saved_position(checkpoint)
     if stored is None and "own" in subjects:
-        raise ConfigError(f"{checkpoint.folder} records no run, so it has no data of its own; pass --data or --tasks")
+        raise ConfigError(
+            f"{checkpoint.folder} records no run, so it has no data of its own", advice="pass --data or --tasks"
+        )
     exp = _saved_experiment(checkpoint, stored or {}, with_plug_ins="own" in subjects)
     table = exp.timetable(past_of(checkpoint, position) if position and stored else None)
     number = table.phase_of(position.step if position else table.step_of_update(checkpoint.manifest.updates))
     may_have_skipped = exp.trainer_cfg.rollback_on_spike and number + 1 < len(table.first_steps_of_phases)
     if "own" in subjects and position is None and may_have_skipped:
         raise ConfigError(
-            f"{checkpoint.folder} does not record its step, and rollbacks may have taken its run into a later phase; "
-            "average the checkpoints again, or name the held-out data with --data"
+            f"{checkpoint.folder} does not record its step, and rollbacks may have taken its run into a later phase",
+            advice="average the checkpoints again, or name the held-out data with --data",
         )
     starts = (table.samples_of(step).start for step in table.first_steps_of_phases)
     phases = [PlannedPhase(*phase) for phase in zip(starts, exp.data_cfg.by_phase(), strict=True)][: number + 1]
@@ -115,22 +122,26 @@ def settings_of(checkpoint: Checkpoint, overrides: Sequence[str], subjects: Sequ
     (data := exp.data_cfg).validate()
     if data.val_fraction not in (0, phases[-1].cfg.val_fraction) and data.paths == phases[-1].cfg.paths:
         raise ConfigError(
-            f"data_cfg.val_fraction={data.val_fraction:g} cannot change what the run held out, since it trained on "
-            "the rest; drop it, or name the data to score with --data"
+            f"data_cfg.val_fraction={data.val_fraction:g} cannot change what the run held out, since it trained on the "
+            "rest",
+            advice="drop it, or name the data to score with --data",
         )
     if (rows := exp.trainer_cfg.micro_batch_size) * data.seq_len > MAX_SCORED_TOKENS:
         raise ConfigError(
             f"micro_batch_size={rows} times seq_len={data.seq_len} is beyond the {MAX_SCORED_TOKENS:,} tokens that a "
-            "micro-batch of `eval` may have; lower one of them"
+            "micro-batch of `eval` may have",
+            advice="lower one of them",
         )
     require_plug_ins(exp)
     exp.model_cfg = resolve_model(exp.model_cfg, saved=exp.model_cfg)  # so that `pretrained` is not read again
     if exp.model_cfg.value_head and "own" not in subjects:
-        raise ConfigError(f"{checkpoint.folder} has model_cfg.value_head=true, so no logits; drop --data and --tasks")
+        raise ConfigError(
+            f"{checkpoint.folder} has model_cfg.value_head=true, so no logits", advice="drop --data and --tasks"
+        )
     typed = [exp.data_cfg.seq_len] * (_SEQ_LEN in map(_key_of, overrides))
     trained = [checkpoint.manifest.longest_seq_len()] * bool(stored)
     if not (typed or trained) and "data" in subjects:
-        raise ConfigError(f"{checkpoint.folder} records no sequence length to cut --data to; add seq_len=N")
+        raise ConfigError(f"{checkpoint.folder} records no sequence length to cut --data to", advice="add seq_len=N")
     return Settings(
         exp,
         position.step if position and not is_average else None,

@@ -23,10 +23,13 @@ class TaskScoring:
         self, checkpoint: Checkpoint, settings: Settings, tokenizer: Tokenizer | None, options: TaskOptions, mesh: Mesh
     ) -> None:
         if tokenizer is None:
-            raise ConfigError(f"{checkpoint.folder} records no tokenizer, and tasks are text; name it with --tokenizer")
+            raise ConfigError(
+                f"{checkpoint.folder} records no tokenizer, and tasks are text", advice="name it with --tokenizer"
+            )
         if options.apply_chat_template and tokenizer.chat_template is None:
             raise ConfigError(
-                "--apply-chat-template needs a tokenizer that has one; name it with --tokenizer, or drop the flag"
+                "--apply-chat-template needs a tokenizer that has one",
+                advice="name it with --tokenizer, or drop the flag",
             )
         self._tokenizer, self._rows = tokenizer, settings.exp.trainer_cfg.micro_batch_size
         limits = Limits.of(checkpoint, settings, tokenizer, options.max_length)
@@ -44,6 +47,7 @@ def _load_tasks(options: TaskOptions, tokenizer: Tokenizer, limits: Limits) -> A
         from megatron_pp.scoring.tasks import Tasks
     except ImportError as error:
         raise ConfigError(
-            f"--tasks needs lm-eval, which cannot be imported ({error}); run `pip install 'lm-eval>=0.4.13,<0.5'`"
+            f"--tasks needs lm-eval, which cannot be imported ({error})",
+            advice="run `pip install 'lm-eval>=0.4.13,<0.5'`",
         ) from error
     return Tasks(options, tokenizer, limits)

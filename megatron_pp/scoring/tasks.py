@@ -54,23 +54,25 @@ class Tasks:
         named = ", ".join(options.tasks)
         if options.num_fewshot and all(task.get_config("num_fewshot") == 0 for task in tasks):
             raise ConfigError(
-                f"--num-fewshot has no effect on {named}, since lm-eval keeps a task's own num_fewshot: 0; "
-                "drop the flag, or drop that line in a copy of the task"
+                f"--num-fewshot has no effect on {named}, since lm-eval keeps a task's own num_fewshot: 0",
+                advice="drop the flag, or drop that line in a copy of the task",
             )
         if options.max_new_tokens and not any(task.OUTPUT_TYPE == "generate_until" for task in tasks):
-            raise ConfigError(f"--max-new-tokens has no effect on {named}, where the model writes no text; drop it")
+            raise ConfigError(
+                f"--max-new-tokens has no effect on {named}, where the model writes no text", advice="drop it"
+            )
 
     def _prepare(self, name: str, task: Any) -> None:
         if getattr(task, "UNSAFE_CODE", False) and not self._options.confirm_run_unsafe_code:
             raise ConfigError(
-                f"the task {name} runs code that the model writes; allow it with --confirm-run-unsafe-code"
+                f"the task {name} runs code that the model writes", advice="allow it with --confirm-run-unsafe-code"
             )
         if getattr(task, "MULTIMODAL", False):
-            raise ConfigError(f"the task {name} has images or sound, and the model reads only text; drop it")
+            raise ConfigError(f"the task {name} has images or sound, and the model reads only text", advice="drop it")
         if self._options.enable_thinking and (task.OUTPUT_TYPE != "generate_until" or task.get_config("gen_prefix")):
             raise ConfigError(
-                f"the task {name} gives the answer or its start, which leaves the model no place to think; "
-                "score it without --enable-thinking"
+                f"the task {name} gives the answer or its start, which leaves the model no place to think",
+                advice="score it without --enable-thinking",
             )
         asked, own = self._options.num_fewshot, task.get_config("num_fewshot")
         if asked and own == 0:
@@ -108,8 +110,8 @@ def _require_one_meaning(typed: str, loaded: Mapping[str, Any], first_seen: dict
         first_place, first_definition = first_seen.setdefault(name, (place, definition))
         if definition != first_definition:
             raise ConfigError(
-                f"{name} has other settings in {place} than in {first_place}, and lm-eval keeps one score for a name; "
-                "score them in separate commands, or give one of the two another name"
+                f"{name} has other settings in {place} than in {first_place}, and lm-eval keeps one score for a name",
+                advice="score them in separate commands, or give one of the two another name",
             )
 
 
@@ -133,7 +135,9 @@ def _manager(names: Sequence[str], folders: Sequence[Path]) -> TaskManager:
     files = [Path(name).expanduser() for name in names if _is_file_name(name)]
     for folder in folders:
         if not folder.is_dir():
-            raise ConfigError(f"--include-path {folder} is not a folder; name one that holds tasks as .yaml files")
+            raise ConfigError(
+                f"--include-path {folder} is not a folder", advice="name one that holds tasks as .yaml files"
+            )
         files += sorted(folder.rglob("*.yaml"))
     members = [member for file in files for member in _members(_read_task_file(file))]
     own = TaskManager(include_path=list(folders), include_defaults=False)
@@ -151,7 +155,9 @@ def _read_task_file(file: Path) -> dict[str, Any]:
     try:
         return load_yaml(file, resolve_func=False)
     except Exception as error:  # it reads YAML, and then the files that this one includes
-        raise DataError(f"cannot read the task file {file} ({' '.join(str(error).split())}); fix or move it") from error
+        raise DataError(
+            f"cannot read the task file {file} ({' '.join(str(error).split())})", advice="fix or move it"
+        ) from error
 
 
 def _members(config: dict[str, Any]) -> Iterator[str]:

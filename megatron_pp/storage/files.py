@@ -39,14 +39,16 @@ def new_folder(final: Path) -> Iterator[Path]:
     draft = hidden_draft(final)
     try:
         if not is_free(final):
-            raise CheckpointError(f"{final} already exists and is not empty; choose a new folder")
+            raise CheckpointError(f"{final} already exists and is not empty", advice="choose a new folder")
         shutil.rmtree(draft, ignore_errors=True)
         draft.mkdir(parents=True)
         yield draft
         publish_folder(draft, final)
     except OSError as error:
         reason = error.strerror or error
-        raise CheckpointError(f"cannot write {final}: {reason}; free space or choose another folder") from error
+        raise CheckpointError(
+            f"cannot write {final}: {reason}", advice="free space or choose another folder"
+        ) from error
     finally:
         shutil.rmtree(draft, ignore_errors=True)
 

@@ -8,7 +8,7 @@ from typing import TypeVar
 
 import tenacity
 
-from megatron_pp.storage.faults import is_transient as is_transient
+from megatron_pp.storage.faults import is_transient
 
 Result = TypeVar("Result")
 

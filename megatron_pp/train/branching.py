@@ -25,7 +25,8 @@ def require_apart_from_parent(exp: Experiment) -> None:
     if is_inside or any(it in ours for it in (path.resolve().parent, (path / CHECKPOINTS_FOLDER).resolve())):
         raise ConfigError(
             f"trainer_cfg.output_dir={output_dir} is in the run of checkpoint_cfg.branch_from={named}, which a branch "
-            "never writes to; set output_dir to a new folder outside it, or unset branch_from to resume what is there",
+            "never writes to",
+            advice="set output_dir to a new folder outside it, or unset branch_from to resume what is there",
             on_every_rank=True,
         )
 
@@ -43,24 +44,25 @@ def require_parent(parent: Checkpoint, saved: Experiment | None, exp: Experiment
     cfg, done = exp.trainer_cfg, timetable.past.steps
     if parent.manifest.groups == [WEIGHTS]:
         raise CheckpointError(
-            f"checkpoint_cfg.branch_from: {parent.folder} has no optimizer state to go on with; "
-            "start from its weights with checkpoint_cfg.init_from"
+            f"checkpoint_cfg.branch_from: {parent.folder} has no optimizer state to go on with",
+            advice="start from its weights with checkpoint_cfg.init_from",
         )
     # A recipe that fine-tunes keeps its init_from in every branch.
     if without_credentials(exp.checkpoint_cfg.init_from) not in (None, saved and saved.checkpoint_cfg.init_from):
         raise ConfigError(
-            "checkpoint_cfg.init_from and branch_from both give the starting weights; drop one of the two"
+            "checkpoint_cfg.init_from and branch_from both give the starting weights", advice="drop one of the two"
         )
     if timetable.end <= done:
         key = "train_tokens" if cfg.train_tokens else "train_iters"
         raise ConfigError(
             f"trainer_cfg.{key}={getattr(cfg, key)} leaves the branch nothing to train: it counts from the parent's "
-            f"start, and {parent.folder} has had {done:,} steps and {timetable.past.tokens:,} tokens; raise it"
+            f"start, and {parent.folder} has had {done:,} steps and {timetable.past.tokens:,} tokens",
+            advice="raise it",
         )
     if cfg.exit_at_iter is not None and cfg.exit_at_iter <= done:
         raise ConfigError(
-            f"trainer_cfg.exit_at_iter={cfg.exit_at_iter} leaves the branch nothing to train after step {done}; "
-            "raise it, or unset it"
+            f"trainer_cfg.exit_at_iter={cfg.exit_at_iter} leaves the branch nothing to train after step {done}",
+            advice="raise it, or unset it",
         )
 
 
@@ -70,6 +72,6 @@ def require_own_run(saved: Experiment, exp: Experiment) -> None:
     if asked and (actual is None or Path(asked).expanduser().resolve() != Path(actual).expanduser().resolve()):
         raise ConfigError(
             f"trainer_cfg.output_dir={exp.trainer_cfg.output_dir} holds a run that "
-            f"{f'branched from {actual}' if actual else 'is no branch'}, and checkpoint_cfg.branch_from is {asked}; "
-            "choose a new output_dir to branch, or unset branch_from to resume that run"
+            f"{f'branched from {actual}' if actual else 'is no branch'}, and checkpoint_cfg.branch_from is {asked}",
+            advice="choose a new output_dir to branch, or unset branch_from to resume that run",
         )

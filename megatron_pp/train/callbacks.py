@@ -114,8 +114,8 @@ class Callbacks:
             old, new = (flatten(asdict(exp)) for exp in (before, now))
             keys = [key for key in old | new if old.get(key) != new.get(key) and key.startswith(_FIXED_AT_START)]
             raise ConfigError(
-                f"a callback changed {', '.join(keys)}, which a running job cannot follow; "
-                "stop the run with run.stop(), and resume it with the new value"
+                f"a callback changed {', '.join(keys)}, which a running job cannot follow",
+                advice="stop the run with run.stop(), and resume it with the new value",
             )
 
     def on_log(self, metrics: dict[str, Any]) -> None:
@@ -124,8 +124,8 @@ class Callbacks:
             for key, value in metrics.items():
                 if not isinstance(key, str) or not isinstance(value, int | float):
                     raise ConfigError(
-                        f"{type(callback).__name__}.on_log set metrics[{key!r}] to a {type(value).__name__}; "
-                        "use text as the key and a Python number as the value, such as tensor.item()"
+                        f"{type(callback).__name__}.on_log set metrics[{key!r}] to a {type(value).__name__}",
+                        advice="use text as the key and a Python number as the value, such as tensor.item()",
                     )
 
     def on_checkpoint(self, folder: Path) -> None:
@@ -134,7 +134,7 @@ class Callbacks:
                 callback.on_checkpoint(self.run, folder)
             except Exception as error:  # the other ranks wait for the save, and hear only of our own errors
                 failure = TrainingError(
-                    f"{type(callback).__name__}.on_checkpoint raised {error!r}; {folder} itself is whole"
+                    f"{type(callback).__name__}.on_checkpoint raised {error!r}", advice=f"{folder} itself is whole"
                 )
                 failure.is_transient = True  # it may be an upload's, so it must not forbid a restart
                 raise failure from error

@@ -86,7 +86,9 @@ class WeightsAndBiases(Callback):
 
     def __init__(self, project: str) -> None:
         if importlib.util.find_spec("wandb") is None:
-            raise ConfigError(f"monitor_cfg.wandb_project={project} needs the wandb package; run `pip install wandb`")
+            raise ConfigError(
+                f"monitor_cfg.wandb_project={project} needs the wandb package", advice="run `pip install wandb`"
+            )
         self._project = project
 
     def __enter__(self) -> Self:

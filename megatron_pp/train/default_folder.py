@@ -232,8 +232,8 @@ def _reason_to_resume(asked: Asked, run: _Run, gap: _Gap) -> str | None:
 
 def _ambiguous_run_error(run: _Run, reason: str) -> ConfigError:
     return ConfigError(
-        f"{run.folder} {reason}; set trainer_cfg.output_dir={run.folder} to go on with it, "
-        "or to a new folder to start from step 0"
+        f"{run.folder} {reason}",
+        advice=f"set trainer_cfg.output_dir={run.folder} to go on with it, or to a new folder to start from step 0",
     )
 
 

@@ -12,7 +12,7 @@ from megatron_pp.config.monitor import MonitorConfig
 from megatron_pp.distributed.elastic import keep_out, torchrun_can_regroup
 from megatron_pp.errors import FaultyRankError, StoreError
 from megatron_pp.packed_model import PackedModel
-from megatron_pp.storage.retry import is_transient
+from megatron_pp.storage.faults import is_transient
 from megatron_pp.train.callbacks import Callback, Callbacks, Run
 from megatron_pp.train.compile_cache import CompileCache
 from megatron_pp.train.identity import Identity

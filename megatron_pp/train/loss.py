@@ -72,7 +72,7 @@ class RunLoss:
             batches = prepare(batches)
         if not isinstance(batches, list):
             raise ConfigError(
-                f"prepare of {self._name} returned {type(batches).__name__}; return the list of micro-batches"
+                f"prepare of {self._name} returned {type(batches).__name__}", advice="return the list of micro-batches"
             )
         return batches
 
@@ -105,9 +105,9 @@ def build_loss(plug_in: LossPlugIn | None, model: PackedModel, make_reference: C
         with explaining_user_errors(f"build() of {name}"):
             loss = copy.deepcopy(plug_in).build(frozen_reference)  # what it keeps on itself stays out of the config
         if not isinstance(loss, Loss):
-            raise ConfigError(f"build() of {name} returned {type(loss).__name__}; return a megatron_pp.Loss")
+            raise ConfigError(f"build() of {name} returned {type(loss).__name__}", advice="return a megatron_pp.Loss")
         if (loss.loss_fn is None) == (loss.logprob_loss_fn is None):
-            raise ConfigError(f"the Loss of {name} needs exactly one of logprob_loss_fn and loss_fn; give one")
+            raise ConfigError(f"the Loss of {name} needs exactly one of logprob_loss_fn and loss_fn", advice="give one")
         return loss
 
     return RunLoss(model, _on_all_ranks(build, model.mesh), name)

@@ -16,7 +16,8 @@ from megatron_pp.distributed.job_folder import has_job_folder
 from megatron_pp.distributed.long_work import on_first_rank
 from megatron_pp.errors import CheckpointError, FaultyRankError, MegatronPPError, StoreDownError
 from megatron_pp.experiment.experiment import Experiment
-from megatron_pp.storage.retry import Retry, is_transient
+from megatron_pp.storage.faults import is_transient
+from megatron_pp.storage.retry import Retry
 from megatron_pp.storage.store import Store
 from megatron_pp.train.callbacks import Callback, Run
 from megatron_pp.train.identity import MIRROR_KEY, Asked, Identity

@@ -41,7 +41,9 @@ def _build(plug_in: CallbackPlugIn, index: int) -> Callback:
     with explaining_user_errors(name):
         callback = copy.deepcopy(plug_in).build()  # what it keeps on itself stays out of the config
     if not isinstance(callback, Callback):
-        raise ConfigError(f"{name} returned {callback!r}; return an instance of a subclass of megatron_pp.Callback")
+        raise ConfigError(
+            f"{name} returned {callback!r}", advice="return an instance of a subclass of megatron_pp.Callback"
+        )
     return callback
 
 

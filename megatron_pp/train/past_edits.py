@@ -18,11 +18,11 @@ def require_same_past(exp: Experiment, saved: Experiment, now: Timetable, is_bra
     skips, old_skips = ({step for step in it.trainer_cfg.skip_steps or () if step <= done} for it in (exp, saved))
     if added := skips - set(now.past.skipped_steps) - old_skips:
         raise ConfigError(
-            f"trainer_cfg.skip_steps has step {min(added)}, which the checkpoint of step {done} has trained on; "
-            "drop it, or go back to a checkpoint before it with checkpoint_cfg.branch_from"
+            f"trainer_cfg.skip_steps has step {min(added)}, which the checkpoint of step {done} has trained on",
+            advice="drop it, or go back to a checkpoint before it with checkpoint_cfg.branch_from",
         )
     if not is_branch and (removed := old_skips - skips):
-        raise ConfigError(f"trainer_cfg.skip_steps lacks step {min(removed)}, which was skipped; put it back")
+        raise ConfigError(f"trainer_cfg.skip_steps lacks step {min(removed)}, which was skipped", advice="put it back")
 
     ends = (*now.last_steps_of_stages, *before.last_steps_of_stages)
     for step in sorted({*(batching.first_step for batching in now.batchings), *(last + 1 for last in ends)}):
@@ -31,15 +31,15 @@ def require_same_past(exp: Experiment, saved: Experiment, now: Timetable, is_bra
             asked = exp.trainer_cfg.global_batch_size
         if step <= done and ran and asked not in (None, ran.size):
             raise ConfigError(
-                f"trainer_cfg.batch_ramp now gives step {step} a batch of {asked}, and it ran with {ran.size}; "
-                f"restore the stages up to step {done}, and change only what comes after it"
+                f"trainer_cfg.batch_ramp now gives step {step} a batch of {asked}, and it ran with {ran.size}",
+                advice=f"restore the stages up to step {done}, and change only what comes after it",
             )
 
     starts, old_starts = ([step for step in it.first_steps_of_phases[1:] if step <= done] for it in (now, before))
     if starts != old_starts and (starts or not is_branch):
         raise ConfigError(
-            f"by step {done}, data_cfg.phases had changed the data {_at(old_starts)}, and now it would {_at(starts)}; "
-            f"restore the phases that have begun, and start a new one with start_step={done + 1} or later"
+            f"by step {done}, data_cfg.phases had changed the data {_at(old_starts)}, and now it would {_at(starts)}",
+            advice=f"restore the phases that have begun, and start a new one with start_step={done + 1} or later",
         )
 
 
@@ -73,6 +73,7 @@ def require_same_blends(
             keys = [key for key in ("paths", "weights", "seq_len") if getattr(new, key) != getattr(old, key)]
             raise ConfigError(
                 f"{phase_key(number)}.{keys[0]} was {getattr(old, keys[0])} in steps that have run, and is now "
-                f"{getattr(new, keys[0])}; restore it, and add a phase with start_step={done + 1} to data_cfg.phases",
+                f"{getattr(new, keys[0])}",
+                advice=f"restore it, and add a phase with start_step={done + 1} to data_cfg.phases",
                 on_every_rank=True,
             )

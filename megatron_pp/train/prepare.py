@@ -135,8 +135,8 @@ def report_nothing_left(asked: Asked, exp: Experiment, start: Start, data: RunDa
     if changes:
         raise ConfigError(
             f"{cfg.output_dir} holds a run that has reached step {start.position.step} with other "
-            f"{first_few(changes)}, and no step is left for the change; choose a new trainer_cfg.output_dir, "
-            f"or raise trainer_cfg.{limit} to go on with that run",
+            f"{first_few(changes)}, and no step is left for the change",
+            advice=f"choose a new trainer_cfg.output_dir, or raise trainer_cfg.{limit} to go on with that run",
             on_every_rank=True,
         )
     logger.info("nothing is left to train; to go on, raise trainer_cfg.%s with output_dir=%s", limit, cfg.output_dir)

@@ -23,12 +23,14 @@ def read_record(path: Path, kind: type[Record]) -> Record:
     try:
         text = retried(lambda: path.read_text(encoding="utf-8-sig"))
         if (version := msgspec.json.decode(text, type=_Versioned).version) > _VERSION:
-            raise CheckpointError(f"{path} has version {version}, from a newer release; upgrade megatron_pp")
+            raise CheckpointError(f"{path} has version {version}, from a newer release", advice="upgrade megatron_pp")
         return msgspec.json.decode(text, type=kind)
     except FileNotFoundError:
         return kind()
     except (OSError, ValueError) as error:
-        raise CheckpointError(f"cannot read {path}: {error}; restore it, or delete it to go on without") from error
+        raise CheckpointError(
+            f"cannot read {path}: {error}", advice="restore it, or delete it to go on without"
+        ) from error
 
 
 def write_record(path: Path, record: msgspec.Struct) -> None:

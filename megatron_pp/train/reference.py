@@ -55,8 +55,9 @@ def _new_reference(maker: ModelMaker, parent: Checkpoint | None) -> PackedModel:
             return _saved_reference(maker, inherited)
         if _had_a_reference(parent, exp):
             raise CheckpointError(
-                f"a branch takes its parent's frozen reference, and {inherited} does not exist; restore that folder, "
-                f"or start from the parent with {INIT_KEY}, which makes its present weights the reference",
+                f"a branch takes its parent's frozen reference, and {inherited} does not exist",
+                advice=f"restore that folder, or start from the parent with {INIT_KEY}, which makes its present "
+                "weights the reference",
                 on_every_rank=True,
             )
     lora = exp.model_cfg.lora
@@ -79,8 +80,9 @@ def _require_same_start(maker: ModelMaker, folder: Path) -> None:
             copies = "its parent or a mirror" if is_branch else "a mirror"
             raise CheckpointError(
                 f"the frozen reference {folder} does not exist, and {key} no longer gives the weights that the run "
-                f"began with, from {recorded[key].name}; restore that folder, of which {copies} may have a copy, or "
-                f"start a new run from this one with {INIT_KEY}, which makes its present weights the reference"
+                f"began with, from {recorded[key].name}",
+                advice=f"restore that folder, of which {copies} may have a copy, or start a new run from this one with "
+                f"{INIT_KEY}, which makes its present weights the reference",
             )
 
 
@@ -107,8 +109,8 @@ def _saved_reference(maker: ModelMaker, folder: Path) -> PackedModel:
         checkpoint = verified(folder, maker.job.mesh)
     except DamagedCheckpointError as error:
         raise DamagedCheckpointError(
-            f"the frozen reference is damaged ({error}); restore {folder}, "
-            "or delete it to make it again from what the run started from",
+            f"the frozen reference is damaged ({error})",
+            advice=f"restore {folder}, or delete it to make it again from what the run started from",
             on_every_rank=True,
         ) from error
     model = maker.new(_model_cfg(maker.exp, checkpoint.manifest.base is not None), None, init_weights=False)

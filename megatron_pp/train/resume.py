@@ -112,8 +112,8 @@ def require_continues(checkpoint: Checkpoint, exp: Experiment) -> None:
     if (saved := saved_experiment(checkpoint)) and saved.trainer_cfg.seed != exp.trainer_cfg.seed:
         raise CheckpointError(
             f"{checkpoint.folder} was trained with trainer_cfg.seed={saved.trainer_cfg.seed}, not "
-            f"{exp.trainer_cfg.seed}, and another seed would repeat and skip samples; keep the seed, "
-            "or start a new run with checkpoint_cfg.init_from"
+            f"{exp.trainer_cfg.seed}, and another seed would repeat and skip samples",
+            advice="keep the seed, or start a new run with checkpoint_cfg.init_from",
         )
 
 

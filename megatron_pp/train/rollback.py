@@ -96,8 +96,8 @@ def _newest_before(step: int, earliest: int, exp: Experiment, job: Job) -> Check
     if found.unlisted:
         raise found.unlisted
     raise CheckpointError(
-        f"the loss spiked after step {step - 1}, and {root} has no whole checkpoint from step {earliest} to there; "
-        "restore one, or set trainer_cfg.rollback_on_spike=false to train through the spike",
+        f"the loss spiked after step {step - 1}, and {root} has no whole checkpoint from step {earliest} to there",
+        advice="restore one, or set trainer_cfg.rollback_on_spike=false to train through the spike",
         on_every_rank=True,
     )
 

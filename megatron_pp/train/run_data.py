@@ -74,8 +74,8 @@ def open_named_sets(exp: Experiment, data: RunData, mesh: Mesh) -> NamedSets:
             sets[name] = opened
     if found := history.find_source(named_before):
         raise DataError(
-            f"{found[1].name} holds what data_cfg.validation named earlier in this run, and that stays held out; take "
-            "it out of the paths, or train on it in a new run that starts with checkpoint_cfg.init_from",
+            f"{found[1].name} holds what data_cfg.validation named earlier in this run, and that stays held out",
+            advice="take it out of the paths, or train on it in a new run that starts with checkpoint_cfg.init_from",
             on_every_rank=True,
         )
     has_bits = sets and exp.trainer_cfg.loss is None
@@ -88,8 +88,8 @@ def _require_same_kind_of_data(cfg: DataConfig, checkpoint: Checkpoint) -> None:
     if had_source != (cfg.source is not None):
         before, now = ("source", "paths") if had_source else ("paths", "source")
         raise CheckpointError(
-            f"{checkpoint.folder} was trained on data_cfg.{before}, so it cannot be resumed on data_cfg.{now}; "
-            "start from it with checkpoint_cfg.init_from, in another trainer_cfg.output_dir"
+            f"{checkpoint.folder} was trained on data_cfg.{before}, so it cannot be resumed on data_cfg.{now}",
+            advice="start from it with checkpoint_cfg.init_from, in another trainer_cfg.output_dir",
         )
 
 
@@ -123,9 +123,9 @@ def _open_source(exp: Experiment, cfg: DataConfig, start: Start, mesh: Mesh) -> 
                 history.first_index = before.first_index + position.samples
             if not is_same and start.continued and position.samples and not cfg.allow_changed_data:
                 raise DataError(
-                    f"the samples of {data.name} are not what they were, so some would repeat and others be skipped; "
-                    f"restore them, choose another folder than output_dir={exp.trainer_cfg.output_dir} to start from "
-                    f"step 0, or set {ALLOW_CHANGES}=true to go on from sample {position.samples:,} anyway"
+                    f"the samples of {data.name} are not what they were, so some would repeat and others be skipped",
+                    advice=f"restore them, choose another folder than output_dir={exp.trainer_cfg.output_dir} to start "
+                    f"from step 0, or set {ALLOW_CHANGES}=true to go on from sample {position.samples:,} anyway",
                 )
     history.sources = {data.fingerprint: Source(0, data.name)}
     return data
@@ -176,7 +176,8 @@ def _refuse_restarted_epochs(gone: list[Source], new: list[Source]) -> None:
             if old_keys == keys and (old.tokenizer == source.tokenizer or (not old.tokenizer and has_lost_files)):
                 raise DataError(
                     f"{old.name} has {'lost a file' if has_lost_files else 'been edited'} since the checkpoint, so its "
-                    f"epoch would start again, and samples would repeat; restore it, or set {ALLOW_CHANGES}=true",
+                    "epoch would start again, and samples would repeat",
+                    advice=f"restore it, or set {ALLOW_CHANGES}=true",
                     on_every_rank=True,
                 )
 

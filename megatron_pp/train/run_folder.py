@@ -143,6 +143,6 @@ class RunFolder:
             yield
         except OSError as error:
             raise ConfigError(
-                f"cannot write to trainer_cfg.output_dir={self.path}: {error.strerror or error}; "
-                "free space or choose another folder"
+                f"cannot write to trainer_cfg.output_dir={self.path}: {error.strerror or error}",
+                advice="free space or choose another folder",
             ) from error

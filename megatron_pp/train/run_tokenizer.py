@@ -80,8 +80,8 @@ def _require_same_tokens(own: str, named: str) -> None:
         return
     if change := changed_meaning(learnt, tokenizer):
         raise DataError(
-            f"data_cfg.tokenizer={named} has another vocabulary than the weights were trained with ({own}): {change}; "
-            f"set data_cfg.tokenizer=None to use theirs, or {_TO_PERMIT}"
+            f"data_cfg.tokenizer={named} has another vocabulary than the weights were trained with ({own}): {change}",
+            advice=f"set data_cfg.tokenizer=None to use theirs, or {_TO_PERMIT}",
         )
 
 
@@ -90,8 +90,8 @@ def _require_tokenizer_of_training_data(start: Checkpoint, named: str) -> None:
     if records and (mismatch := first_mismatch(records, load_tokenizer(named))):
         record, fault = mismatch
         raise DataError(
-            f"{start.folder} was trained on the tokens of {record.tokenizer}, and data_cfg.tokenizer={named} "
-            f"{fault}; name the first, or {_TO_PERMIT}"
+            f"{start.folder} was trained on the tokens of {record.tokenizer}, and data_cfg.tokenizer={named} {fault}",
+            advice=f"name the first, or {_TO_PERMIT}",
         )
 
 
@@ -100,7 +100,8 @@ def _require_vocabulary_of_training_data(start: Checkpoint, of_the_data: Tokeniz
         if record.vocabulary != of_the_data.vocabulary:
             raise DataError(
                 f"{start.folder} was trained on the tokens of {record.tokenizer}, and the data has those of "
-                f"{of_the_data.tokenizer}, which has another vocabulary; preprocess it again, or {_TO_PERMIT}"
+                f"{of_the_data.tokenizer}, which has another vocabulary",
+                advice=f"preprocess it again, or {_TO_PERMIT}",
             )
 
 
@@ -135,8 +136,8 @@ def check_fallback_to_bytes(exp: Experiment, start: Checkpoint | None, is_resume
     if not weights or (start and is_resumed and _has_always_read_bytes(exp, start, vocab_size)):
         return
     raise DataError(
-        f"{weights} has a vocabulary of {vocab_size:,} and records no tokenizer, so text would be read as bytes; "
-        "set data_cfg.tokenizer to the one that it was trained with, or to bytes"
+        f"{weights} has a vocabulary of {vocab_size:,} and records no tokenizer, so text would be read as bytes",
+        advice="set data_cfg.tokenizer to the one that it was trained with, or to bytes",
     )
 
 

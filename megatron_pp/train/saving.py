@@ -13,7 +13,7 @@ from megatron_pp.checkpoint.history import CHECKPOINTS_FOLDER, step_folder
 from megatron_pp.checkpoint.removal import prune
 from megatron_pp.data.history import History
 from megatron_pp.errors import CheckpointError
-from megatron_pp.storage.retry import is_transient
+from megatron_pp.storage.faults import is_transient
 from megatron_pp.train.callbacks import Callbacks
 from megatron_pp.train.identity import Identity
 from megatron_pp.train.job import Job

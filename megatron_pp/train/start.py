@@ -105,8 +105,8 @@ def start_at(kind: Kind, checkpoint: Checkpoint | None, exp: Experiment) -> Star
     position = saved_position(checkpoint)
     if position is None or (kind == "resume" and "imported" in checkpoint.manifest.extra):
         raise CheckpointError(
-            f"{checkpoint.folder} was not saved by the trainer, so it has no data position; "
-            "start from it with checkpoint_cfg.init_from, in another trainer_cfg.output_dir"
+            f"{checkpoint.folder} was not saved by the trainer, so it has no data position",
+            advice="start from it with checkpoint_cfg.init_from, in another trainer_cfg.output_dir",
         )
     if kind == "branch":
         position = replace(position, spared_up_to={}, milestones=[])

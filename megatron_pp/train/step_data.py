@@ -70,11 +70,11 @@ def data_of_step(run: Path, step: int, more_paths: Sequence[str]) -> StepData:
     table, parent = start.timetable, exp.checkpoint_cfg.branch_from or exp.checkpoint_cfg.init_from
     if parent and start.checkpoint is None:
         raise CheckpointError(
-            f"{run} has no checkpoint yet, so its tokenizer and place in the data are those of {parent}, which is "
-            "gone; restore that, or wait for the first checkpoint"
+            f"{run} has no checkpoint yet, so its tokenizer and place in the data are those of {parent}, which is gone",
+            advice="restore that, or wait for the first checkpoint",
         )
     if step > (last := max(table.end, start.position.step)):
-        raise ConfigError(f"--step {step} is beyond the last step of {run}, which is {last}; lower it")
+        raise ConfigError(f"--step {step} is beyond the last step of {run}, which is {last}", advice="lower it")
     if not (samples := table.samples_of(step)):
         raise ConfigError(f"{run} does not record the data of step {step}, which ran in another program or release")
     if exp.data_cfg.source:
@@ -98,7 +98,7 @@ def _experiment_of(run: Path) -> Experiment:
     if (checkpoint := peek_checkpoint(run)) and saved_experiment(checkpoint):
         return checked(Experiment, checkpoint.manifest.extra["experiment"])
     fault = "has neither a config.yaml nor a checkpoint of the trainer" if run.exists() else "does not exist"
-    raise CheckpointError(f"{run} {fault}; name a run's output_dir, or a checkpoints/step_N folder in it")
+    raise CheckpointError(f"{run} {fault}", advice="name a run's output_dir, or a checkpoints/step_N folder in it")
 
 
 def _recorded_rows(
@@ -119,8 +119,8 @@ def _recorded_rows(
                 streams |= _streams_in(path, source, history, cfg, tokenizer, mesh)
         if content not in streams:
             raise DataError(
-                f"this step has samples of {source.path or source.name}, which is gone or has other content now; "
-                "pass the place of the files that were trained on with --data"
+                f"this step has samples of {source.path or source.name}, which is gone or has other content now",
+                advice="pass the place of the files that were trained on with --data",
             )
         epochs[content_id] = Epochs(streams[content], history.seed_of_order(exp.trainer_cfg.seed), source.number)
     found = [epochs[cursor.source].sample_at(cursor) for cursor in cursors]

@@ -147,8 +147,8 @@ class Steps:
         skipped, step = self._position.skipped_in_a_row, self._position.step
         if skipped >= self._cfg.max_skipped_steps:
             raise TrainingError(
-                f"the gradient was not finite for {skipped} steps in a row, up to step {step}; "
-                "lower optim_cfg.lr, lengthen the warm-up, or set model_cfg.check_nan=true to find the layer"
+                f"the gradient was not finite for {skipped} steps in a row, up to step {step}",
+                advice="lower optim_cfg.lr, lengthen the warm-up, or set model_cfg.check_nan=true to find the layer",
             )
 
     def _profiling_if_asked(self, step: int) -> contextlib.AbstractContextManager[None]:

@@ -86,7 +86,7 @@ class StopRequests:
         if self.is_elastic and self.agreed in (Reason.SIGTERM, Reason.SIGHUP, Reason.LAUNCHER_GONE):
             # A torchrun whose workers succeed takes the run for finished.
             leaving = TrainingError(
-                f"saved and stopped ({self.agreed}); the status is 1 so that the nodes which are left go on"
+                f"saved and stopped ({self.agreed})", advice="the status is 1 so that the nodes which are left go on"
             )
             leaving.is_transient = True
             raise leaving

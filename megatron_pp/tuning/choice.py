@@ -125,8 +125,8 @@ def _without_unused_bf16(tasks: list[Task], tuner: Autotuner, mesh: Mesh, trains
     for task in unused if trains else ():  # a frozen model may have the pins of a run that it only reads
         if task.pin and not any(each.operation == task.operation for each in used):
             error = ConfigError(
-                f"{task.pin.key}={task.pin.kernel} would have no effect, as the experts multiply in FP8; "
-                "set it to auto, or set model_cfg.kernels.fp8_grouped=bf16"
+                f"{task.pin.key}={task.pin.kernel} would have no effect, as the experts multiply in FP8",
+                advice="set it to auto, or set model_cfg.kernels.fp8_grouped=bf16",
             )
             error.on_every_rank = True
             raise error

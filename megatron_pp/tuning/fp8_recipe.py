@@ -50,8 +50,8 @@ def choose_recipe_and_kernels(
             break
     if cfg.fp8_recipe and "bf16" in choice.names.get("fp8_grouped", "") and _has_fp8_experts(cfg):
         raise ConfigError(
-            f"model_cfg.fp8_recipe={recipe} has no working kernel for the routed experts; "
-            "set model_cfg.kernels.fp8_grouped=bf16 to leave them out, or choose another recipe"
+            f"model_cfg.fp8_recipe={recipe} has no working kernel for the routed experts",
+            advice="set model_cfg.kernels.fp8_grouped=bf16 to leave them out, or choose another recipe",
         )
     if failure and mesh.rank == 0:
         logger.warning("%s", failure)
@@ -71,7 +71,8 @@ def _candidates(
         if cfg.fp8_recipe:
             raise ConfigError(
                 f"model_cfg.fp8_recipe={cfg.fp8_recipe} has no effect with kernels.fp8_linear=transformer_engine, "
-                "which has one scale for each tensor; drop one of the two"
+                "which has one scale for each tensor",
+                advice="drop one of the two",
             )
         return [None]
     if required := cfg.fp8_recipe or kept:
@@ -97,8 +98,10 @@ def _require(recipe: FP8Recipe, cfg: MegatronPPModelConfig, device: torch.device
         else "change the widths, parallel.tp or the GPU, or unset fp8 and fp8_recipe"
     )
     if cfg.fp8_recipe:
-        raise ConfigError(f"model_cfg.fp8_recipe={recipe} cannot be honoured: {reason}; {fix}")
-    raise ConfigError(f"this run was trained with model_cfg.fp8_recipe={recipe}, and keeps it, but {reason}; {fix}")
+        raise ConfigError(f"model_cfg.fp8_recipe={recipe} cannot be honoured: {reason}", advice=f"{fix}")
+    raise ConfigError(
+        f"this run was trained with model_cfg.fp8_recipe={recipe}, and keeps it, but {reason}", advice=f"{fix}"
+    )
 
 
 def _why_not(

@@ -33,7 +33,7 @@ def require_fp8_widths(cfg: MegatronPPModelConfig, layers: Layers) -> None:
         if others
         else "unset fp8" + (" and fp8_recipe" if cfg.fp8_recipe else "")
     )
-    raise ConfigError(f"model_cfg.{setting} cannot be honoured: {reason}; change that width, or {fix}")
+    raise ConfigError(f"model_cfg.{setting} cannot be honoured: {reason}", advice=f"change that width, or {fix}")
 
 
 def why_not_widths(recipe: str, cfg: MegatronPPModelConfig, layers: Layers, must_take_experts: bool) -> str | None:

@@ -24,7 +24,7 @@ def pins_of(cfg: MegatronPPModelConfig, optim_cfg: OptimConfig | None) -> dict[s
     for operation, entry in TABLE.items():
         name, key, names = getattr(cfg.kernels, operation), f"model_cfg.kernels.{operation}", [AUTO, *entry.kernels]
         if name.lower() not in names:
-            raise ConfigError(f"{key}={name} is not a kernel; use {one_of(names)}")
+            raise ConfigError(f"{key}={name} is not a kernel", advice=f"use {one_of(names)}")
         if name.lower() != AUTO:
             pins[operation] = Pin(name.lower(), key)
     wants_apex = {
@@ -33,11 +33,11 @@ def pins_of(cfg: MegatronPPModelConfig, optim_cfg: OptimConfig | None) -> dict[s
     }
     for operation, (key, is_wanted) in wants_apex.items():
         if is_wanted and (pin := pins.setdefault(operation, Pin("apex", key))).kernel != "apex":
-            raise ConfigError(f"{key}=apex contradicts {pin.key}={pin.kernel}; drop one of the two")
+            raise ConfigError(f"{key}=apex contradicts {pin.key}={pin.kernel}", advice="drop one of the two")
     if optim_cfg and optim_cfg.optimizer and (update := pins.get("update")):
         raise ConfigError(
-            f"{update.key}={update.kernel} has no effect with optim_cfg.optimizer={optim_cfg.optimizer.tag}; "
-            f"set it to {AUTO}"
+            f"{update.key}={update.kernel} has no effect with optim_cfg.optimizer={optim_cfg.optimizer.tag}",
+            advice=f"set it to {AUTO}",
         )
     return pins
 
@@ -60,7 +60,9 @@ def operations_of(cfg: MegatronPPModelConfig, shapes: Shapes, pins: dict[str, Pi
     }
     for operation, pin in pins.items():
         if lack := lacks.get(operation):
-            raise ConfigError(f"{pin.key}={pin.kernel} would have no effect, as it needs {lack}; set it to {AUTO}")
+            raise ConfigError(
+                f"{pin.key}={pin.kernel} would have no effect, as it needs {lack}", advice=f"set it to {AUTO}"
+            )
     if shapes.fused_experts and "grouped" in pins:  # that pin is for all the experts' matmuls
         pins.setdefault("fused_experts", pins["grouped"])
     return [name for name in TABLE if not lacks.get(name) and (trains or name not in _ONLY_IN_TRAINING)]

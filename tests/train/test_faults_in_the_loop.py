@@ -10,7 +10,7 @@ import pytest
 from megatron_pp import lm_trainer
 from megatron_pp.data.read_ahead import ReadAhead
 from megatron_pp.errors import FaultyRankError, StoreRefusedError
-from megatron_pp.storage.retry import is_transient
+from megatron_pp.storage.faults import is_transient
 from tests.helpers import curve, run
 from tests.jobs import quick_experiment, saved_steps
 from tests.train.faulty_cards import Flipping

@@ -10,7 +10,7 @@ import pytest
 from megatron_pp import CheckpointError, ConfigError, cli
 from megatron_pp.errors import StoreDownError
 from megatron_pp.launch.dry_run import dry_run
-from megatron_pp.storage.retry import is_transient
+from megatron_pp.storage.faults import is_transient
 from megatron_pp.storage.store import Store
 from tests.helpers import curve, error_of, read_metrics, write_dataset
 from tests.train.mirrors import NO_PATIENCE, After, eventually, job, mirrored, stop_at, whole_steps

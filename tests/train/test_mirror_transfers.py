@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 from megatron_pp import CheckpointError
 from megatron_pp.errors import StoreDownError, StoreError, TrainingStopped
-from megatron_pp.storage.retry import is_transient
+from megatron_pp.storage.faults import is_transient
 from megatron_pp.storage.store import Store
 from megatron_pp.train import mirroring
 from tests.faulty_proxy import no_driver_retries, proxy  # noqa: F401

@@ -16,7 +16,7 @@ from transformers import PreTrainedTokenizerFast
 from megatron_pp import Callback, DataConfig, DataPlugIn, DataSource, Loss, LossPlugIn, TrainerConfig, cli, lm_trainer
 from megatron_pp.checkpoint.search import peek_checkpoint
 from megatron_pp.errors import CheckpointError, ConfigError, MegatronPPError, TrainingError
-from megatron_pp.storage.retry import is_transient
+from megatron_pp.storage.faults import is_transient
 from megatron_pp.train.loss_spikes import SpikeWatch
 from megatron_pp.train.records import write_record
 from megatron_pp.train.resume import saved_position

@@ -133,7 +133,9 @@ class SavedArguments:
         known = [*Arguments.__struct_fields__, *_LIMITS]
         for name in _under_one_name(given).keys() - set(known):
             (closest,) = difflib.get_close_matches(name, known, 1, cutoff=0)
-            raise ConfigError(f"--arg {name} is not an argument that an import reads; did you mean {closest}?")
+            raise ConfigError(
+                f"--arg {name} is not an argument that an import reads", advice=f"did you mean {closest}?"
+            )
         self._all = {name: value for name, value in (saved | _under_one_name(given)).items() if value is not None}
         for name, allowed in _LIMITS.items():
             if name in self._all and self._all[name] not in allowed:
@@ -142,7 +144,9 @@ class SavedArguments:
             used = {name: self._all[name] for name in Arguments.__struct_fields__ if name in self._all}
             self.values = msgspec.convert(used, Arguments, strict=False)
         except msgspec.ValidationError as error:
-            raise ConfigError(f"cannot use Megatron's arguments: {error}; correct that with --arg NAME=VALUE") from None
+            raise ConfigError(
+                f"cannot use Megatron's arguments: {error}", advice="correct that with --arg NAME=VALUE"
+            ) from None
         self.describes_a_model = all(saved.get(name) is not None for name in _CORE)
         """Whether Megatron-LM saved them. Only then does an argument that is absent mean a feature that was off."""
         self.given = set(_under_one_name(given))
@@ -158,8 +162,8 @@ class SavedArguments:
 
 def unsupported(name: str, value: Any, reason: str) -> ConfigError:
     return ConfigError(
-        f"Megatron's {name}={value} is not supported: {reason}; if the model is to run otherwise than it was trained, "
-        f"say so with --arg {name}=VALUE"
+        f"Megatron's {name}={value} is not supported: {reason}",
+        advice=f"if the model is to run otherwise than it was trained, say so with --arg {name}=VALUE",
     )
 
 

@@ -54,11 +54,15 @@ class Conversion:
     def _adams_step(self) -> int:
         steps, path = self._optimizer.steps(), self._folder.path
         if len(steps) > 1:
-            raise CheckpointError(f"the optimizers in {path} are at the steps {sorted(steps)}; pass --weights-only")
+            raise CheckpointError(
+                f"the optimizers in {path} are at the steps {sorted(steps)}", advice="pass --weights-only"
+            )
         if steps:
             return steps.pop()
         if not self._args.iteration:
-            raise CheckpointError(f"{path} has Adam's moments but no step; pass --arg iteration=N, or --weights-only")
+            raise CheckpointError(
+                f"{path} has Adam's moments but no step", advice="pass --arg iteration=N, or --weights-only"
+            )
         logger.warning("%s does not hold Adam's step, so that is taken to be the iteration", path)
         return self._args.iteration
 

@@ -29,7 +29,9 @@ def require_arguments(path: Path, saved: SavedArguments, cfg: MegatronPPModelCon
     if not saved.describes_a_model and not is_whole and not (cfg.moe and cfg.moe.swiglu_limit):
         needed.append("swiglu")
     if missing := [f"--arg {name}=true or false ({_MEANINGS[name]})" for name in needed if not saved.has(name)]:
-        raise ConfigError(f"{path} does not say how its tensors are to be read; pass {one_of(missing, 'and')}")
+        raise ConfigError(
+            f"{path} does not say how its tensors are to be read", advice=f"pass {one_of(missing, 'and')}"
+        )
 
 
 def require_keys(path: Path, cfg: MegatronPPModelConfig, overridden: set[str]) -> None:
@@ -40,8 +42,9 @@ def require_keys(path: Path, cfg: MegatronPPModelConfig, overridden: set[str]) -
 
     if missing := [key for name in _keys_without_a_shape(cfg) if not is_given(key := f"model_cfg.{name}")]:
         raise ConfigError(
-            f"{path} does not hold its architecture; give it with --config or --recipe, or as overrides that also set "
-            f"{one_of(missing, 'and')}, which no shape tells (None where the model has no such thing)"
+            f"{path} does not hold its architecture",
+            advice=f"give it with --config or --recipe, or as overrides that also set {one_of(missing, 'and')}, which "
+            "no shape tells (None where the model has no such thing)",
         )
 
 
@@ -69,8 +72,8 @@ def require_megatrons_function(saved: SavedArguments, cfg: MegatronPPModelConfig
     """Refuses of a model that the user describes what `settings_of_arguments` refuses of one that describes itself."""
     if unused := sorted(saved.given - {*_OF_THE_RUN, *_MEANINGS}):
         raise ConfigError(
-            f"--arg {unused[0]} has no effect, since the checkpoint's arguments do not describe its model; "
-            "drop it, and set the model_cfg key that docs/reference/megatron.md gives for that flag"
+            f"--arg {unused[0]} has no effect, since the checkpoint's arguments do not describe its model",
+            advice="drop it, and set the model_cfg key that docs/reference/megatron.md gives for that flag",
         )
     if saved.has("swiglu") and not saved.values.swiglu and not (cfg.moe and cfg.moe.swiglu_limit):
         raise unsupported("swiglu", False, "our MLPs are gated with SiLU")
@@ -78,11 +81,13 @@ def require_megatrons_function(saved: SavedArguments, cfg: MegatronPPModelConfig
         raise unsupported("rotary_interleaved", True, "latent attention pairs its features itself")
     if cfg.latent_attention and cfg.norm_eps != LATENT_NORM_EPS:
         raise ConfigError(
-            f"Megatron gives the norms of latents the epsilon {cfg.norm_eps}, and ours have {LATENT_NORM_EPS}; "
-            f"if the model is to run otherwise than it was trained, say so with model_cfg.norm_eps={LATENT_NORM_EPS}"
+            f"Megatron gives the norms of latents the epsilon {cfg.norm_eps}, and ours have {LATENT_NORM_EPS}",
+            advice="if the model is to run otherwise than it was trained, say so with "
+            f"model_cfg.norm_eps={LATENT_NORM_EPS}",
         )
     if (moe := cfg.moe) and moe.top_groups < moe.num_groups and (best := moe.top_k // moe.top_groups) != 2:
         raise ConfigError(
-            f"Megatron ranks a group of experts by its {best} best, and we by its two best; if the model is to run "
-            f"otherwise than it was trained, say so with model_cfg.moe.top_groups={moe.num_groups}"
+            f"Megatron ranks a group of experts by its {best} best, and we by its two best",
+            advice="if the model is to run otherwise than it was trained, say so with "
+            f"model_cfg.moe.top_groups={moe.num_groups}",
         )

@@ -42,7 +42,9 @@ class MegatronFolder:
                     self.shapes[key] = tuple(shape)
             self._require_whole()
         except OSError as error:
-            raise CheckpointError(f"cannot read {error.filename or path}: {error.strerror}; {_COPY_AGAIN}") from error
+            raise CheckpointError(
+                f"cannot read {error.filename or path}: {error.strerror}", advice=f"{_COPY_AGAIN}"
+            ) from error
         self.common = self._read_common()
 
     def dtype(self, key: str) -> torch.dtype:
@@ -72,7 +74,7 @@ class MegatronFolder:
             raise
         except Exception as error:  # these files have no checksums, and a damaged one can raise nearly anything
             reason = str(error).partition("\n")[0]
-            raise CheckpointError(f"{key} in {self.path} is damaged ({reason}); {_COPY_AGAIN}") from error
+            raise CheckpointError(f"{key} in {self.path} is damaged ({reason})", advice=f"{_COPY_AGAIN}") from error
         return values.view(inner)
 
     def _require_whole(self) -> None:
@@ -81,11 +83,11 @@ class MegatronFolder:
             ends[place.relative_path] = max(ends.get(place.relative_path, 0), place.offset + place.length)
         for name, end in ends.items():
             if (size := (self.path / name).stat().st_size) < end:
-                raise CheckpointError(f"{self.path / name} has {size:,} bytes, not {end:,}; {_COPY_AGAIN}")
+                raise CheckpointError(f"{self.path / name} has {size:,} bytes, not {end:,}", advice=f"{_COPY_AGAIN}")
         for key, stored in self._tensors.items():
             is_bucket = "optimizer.distributed." in key  # those have gaps, and are never read
             if not is_bucket and sum(math.prod(chunk.sizes) for chunk in stored.chunks) < math.prod(stored.size):
-                raise CheckpointError(f"{self.path} holds only a part of {key}; import another iteration")
+                raise CheckpointError(f"{self.path} holds only a part of {key}", advice="import another iteration")
 
     def _read_common(self) -> dict[str, Any]:
         place = self._reader.metadata.storage_data.get(MetadataIndex(_COMMON_KEY))
@@ -97,33 +99,39 @@ class MegatronFolder:
             return dict(common[0] if place else common)
         except Exception as error:  # a bad pickle can raise nearly anything
             reason = error.strerror if isinstance(error, OSError) else error
-            raise CheckpointError(f"cannot read {path}: {reason}; {_COPY_AGAIN}") from error
+            raise CheckpointError(f"cannot read {path}: {reason}", advice=f"{_COPY_AGAIN}") from error
 
 
 def _iteration_folder(path: Path) -> Path:
     if (tracker := path / _TRACKER_FILE).is_file():
         latest = retried(tracker.read_bytes).decode(errors="replace").strip()
         if latest != "release" and not latest.isdecimal():
-            raise CheckpointError(f"{tracker} holds {latest[:20]!r}, not an iteration; name one iter_N folder instead")
+            raise CheckpointError(
+                f"{tracker} holds {latest[:20]!r}, not an iteration", advice="name one iter_N folder instead"
+            )
         path /= latest if latest == "release" else f"iter_{int(latest):07d}"
         if not path.is_dir():
-            raise CheckpointError(f"{tracker} names {path.name}, which is not there; name one iter_N folder instead")
+            raise CheckpointError(
+                f"{tracker} names {path.name}, which is not there", advice="name one iter_N folder instead"
+            )
     if (path / MANIFEST_FILE).exists():
-        raise CheckpointError(f"{path} is a checkpoint of megatron_pp already; use it as it is")
+        raise CheckpointError(f"{path} is a checkpoint of megatron_pp already", advice="use it as it is")
     if any(path.glob("mp_rank_*")):
-        raise CheckpointError(f"{path} is in Megatron's torch format, not torch_dist; {_CONVERT}")
+        raise CheckpointError(f"{path} is in Megatron's torch format, not torch_dist", advice=f"{_CONVERT}")
     if not (path / _BACKEND_FILE).is_file():
         if (path / METADATA_FILE).exists() or (path / _COMMON_FILE).exists():
             raise CheckpointError(
-                f"{path} has no {_BACKEND_FILE}, so its save did not finish or its format is not torch_dist; "
-                f"import another iteration, or {_CONVERT}"
+                f"{path} has no {_BACKEND_FILE}, so its save did not finish or its format is not torch_dist",
+                advice=f"import another iteration, or {_CONVERT}",
             )
         fault = "holds no checkpoint of Megatron's" if path.exists() else "does not exist"
-        raise CheckpointError(f"{path} {fault}; name the folder with {_TRACKER_FILE}, or an iter_N folder in it")
+        raise CheckpointError(
+            f"{path} {fault}", advice=f"name the folder with {_TRACKER_FILE}, or an iter_N folder in it"
+        )
     try:
         backend = json.loads(retried((path / _BACKEND_FILE).read_bytes))["sharded_backend"]
     except (ValueError, LookupError, TypeError):
-        raise CheckpointError(f"{path / _BACKEND_FILE} names no sharded_backend; {_COPY_AGAIN}") from None
+        raise CheckpointError(f"{path / _BACKEND_FILE} names no sharded_backend", advice=f"{_COPY_AGAIN}") from None
     if backend != "torch_dist":
-        raise CheckpointError(f"{path} is in Megatron's {backend} format, not torch_dist; {_CONVERT}")
+        raise CheckpointError(f"{path} is in Megatron's {backend} format, not torch_dist", advice=f"{_CONVERT}")
     return path

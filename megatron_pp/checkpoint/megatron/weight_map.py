@@ -123,8 +123,8 @@ class WeightMap:
         self._outline, self._folder, self._weights, self._args = outline, folder, weights, args
         if (latent := outline.cfg.latent_attention) and not latent.interleaved_rotary:
             raise CheckpointError(
-                "megatron-core's latent attention turns neighbouring features as pairs; "
-                "set model_cfg.latent_attention.interleaved_rotary=true"
+                "megatron-core's latent attention turns neighbouring features as pairs",
+                advice="set model_cfg.latent_attention.interleaved_rotary=true",
             )
         self._rows = functools.cache(self._row_order)
         self.sources = [source for name in outline.shapes for source in self._sources_of(name)]
@@ -134,16 +134,22 @@ class WeightMap:
         if unused := sorted(weights - used):
             more = f" and {len(unused) - 1} more" * (len(unused) > 1)
             fix = "set model_cfg.mtp.num_layers" if unused[0].startswith("mtp.") else _FIX
-            raise CheckpointError(f"{folder.path} holds {unused[0]}{more}, which the model has no place for; {fix}")
+            raise CheckpointError(
+                f"{folder.path} holds {unused[0]}{more}, which the model has no place for", advice=f"{fix}"
+            )
 
     def _sources_of(self, name: str) -> Iterator[Source]:
         for expert in range(self._outline.shapes[name][0]) if name in self._outline.of_experts else [None]:
             if source := self._find(name, expert):
                 yield source
             elif first := next(self._candidates(name, expert), None):
-                raise CheckpointError(f"{self._folder.path} has no {first[1][0]} for the model's {name}; {_FIX}")
+                raise CheckpointError(
+                    f"{self._folder.path} has no {first[1][0]} for the model's {name}", advice=f"{_FIX}"
+                )
             else:
-                raise CheckpointError(f"megatron-core's GPT model has nothing like the model's {name}; {_FIX}")
+                raise CheckpointError(
+                    f"megatron-core's GPT model has nothing like the model's {name}", advice=f"{_FIX}"
+                )
 
     def _find(self, name: str, expert: int | None) -> Source | None:
         for place, keys in self._candidates(name, expert):
@@ -184,8 +190,8 @@ class WeightMap:
         if found < rows or (found > rows and not _has_vocabulary_rows(name)):
             stored = " and ".join(f"{key} of shape {list(shape)}" for key, shape in zip(keys, shapes, strict=True))
             raise CheckpointError(
-                f"{self._folder.path} has {stored}, where the model's {name} needs "
-                f"{[*place.counts, rows, *across]}; {_FIX}"
+                f"{self._folder.path} has {stored}, where the model's {name} needs {[*place.counts, rows, *across]}",
+                advice=f"{_FIX}",
             )
 
     def _shift(self, name: str) -> int:

@@ -145,6 +145,6 @@ def _require_working_gpu(device: torch.device, what_happened: str) -> None:
         synchronize(device)
     except RuntimeError as error:
         raise MegatronPPError(
-            f"{what_happened}; start again, as a kernel that ends two starts is left out, "
-            "or pin another in model_cfg.kernels"
+            f"{what_happened}",
+            advice="start again, as a kernel that ends two starts is left out, or pin another in model_cfg.kernels",
         ) from error

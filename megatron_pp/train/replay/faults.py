@@ -30,12 +30,12 @@ def error_for(fault: Fault, step: int, mesh: Mesh) -> FaultyRankError:
     names = _names(fault.ranks, nodes)
     if not fault.is_decided:
         return FaultyRankError(
-            f"at step {step}, one of {names} computes wrongly, and the checks cannot tell which: {fault.evidence}; "
-            "test their cards, or go on from the last checked checkpoint with more ranks, which can outvote it"
+            f"at step {step}, one of {names} computes wrongly, and the checks cannot tell which: {fault.evidence}",
+            advice="test their cards, or go on from the last checked checkpoint with more ranks, which can outvote it",
         )
     error = FaultyRankError(
-        f"at step {step}, {names} compute{'s' * (len(fault.ranks) == 1)} wrongly: {fault.evidence}; "
-        "go on from the last checked checkpoint on other hardware"
+        f"at step {step}, {names} compute{'s' * (len(fault.ranks) == 1)} wrongly: {fault.evidence}",
+        advice="go on from the last checked checkpoint on other hardware",
     )
     error.nodes = tuple(sorted({nodes[rank] for rank in fault.ranks}))
     return error
