@@ -48,6 +48,10 @@ class TrainingError(MegatronPPError, RuntimeError):
     on_every_rank = True
 
 
+class NotFiniteError(TrainingError):
+    """`model_cfg.check_nan` has found an output that is not finite."""
+
+
 class OutOfMemoryError(TrainingError):
     """An allocation failed on some rank."""
 

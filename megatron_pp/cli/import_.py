@@ -143,7 +143,7 @@ def _given_settings(args: argparse.Namespace) -> dict[str, Any]:
     try:
         return {"family": None} | settings_of(read_json(path))
     except ConfigError as error:
-        raise ConfigError(f"config.json of --config {args.config}: {error}") from None
+        raise ConfigError(f"config.json of --config {args.config}: {error.problem}", advice=error.advice) from None
 
 
 def _fitted_to_embedding(cfg: MegatronPPModelConfig, folder: MegatronFolder) -> MegatronPPModelConfig:

@@ -300,22 +300,21 @@ def _convert_scalar(value: Any, annotation: Any, key: str) -> Any:
         raise ConfigError(
             f"{key} is declared as {name}, which config.yaml cannot store", advice=f"declare it as {advice}"
         )
-    complaint = f"{key} must be {_WANTED[kind]}, not {without_credentials(value)!r}"
+    refusal = ConfigError(f"{key} must be {_WANTED[kind]}, not {without_credentials(value)!r}")
     try:
         value = msgspec.convert(msgspec.to_builtins(value, enc_hook=_as_builtin), kind, strict=False)
         if value == "":
-            raise ConfigError(complaint)
+            raise refusal
         if origin is Annotated:
-            complaint = f"{key}={value} is out of range; it must be {getattr(args[1], 'description', None) or args[1]}"
-            if value == math.inf:
-                complaint = f"{key}={value} is out of range; it must be a finite number"
+            allowed = "a finite number" if value == math.inf else getattr(args[1], "description", None) or args[1]
+            refusal = ConfigError(f"{key}={value} is out of range", advice=f"it must be {allowed}")
         msgspec.json.encode(value)  # as config.yaml will be
         return msgspec.convert(value, annotation)
     except UnicodeEncodeError:
         problem = f"{key}={without_credentials(value)!a} is not UTF-8"
         raise ConfigError(problem, advice="rename the file or folder, or link to it") from None
     except (msgspec.ValidationError, TypeError):
-        raise ConfigError(complaint) from None
+        raise refusal from None
 
 
 def _as_builtin(value: Any) -> Any:

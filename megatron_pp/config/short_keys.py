@@ -84,8 +84,8 @@ def _would_turn_on(override: str, matches: list[str], keys: dict[str, Key], name
     sections = [str(_section_that_is_off(keys, key, named)) for key in matches]
     alike = [key for key in keys if key.endswith(f"_{leaf}") and not _section_that_is_off(keys, key, named)]
     return ConfigError(
-        f"{typed} is a key of {one_of(sections, 'and of')}, which this config does not use; "
-        f"write {one_of(matches)} to turn that on" + (f", or did you mean {one_of(alike)}?" if alike else "")
+        f"{typed} is a key of {one_of(sections, 'and of')}, which this config does not use",
+        advice=f"write {one_of(matches)} to turn that on" + (f", or did you mean {one_of(alike)}?" if alike else ""),
     )
 
 

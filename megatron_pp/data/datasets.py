@@ -116,9 +116,10 @@ def open_datasets(
 
 
 def _check_folders(sources: list[Source], key: str, is_strict: bool, mesh: Mesh) -> None:
-    for fault in (f"{key}: {source.fault}" for source in sources if source.fault):
+    for fault in filter(None, (source.fault for source in sources)):
+        fault = DataError(f"{key}: {fault.problem}", advice=fault.advice)
         if is_strict:
-            raise DataError(fault)
+            raise fault
         if mesh.rank == 0:
             logger.warning("%s (this run began with an earlier release, and goes on as it did)", fault)
 

@@ -5,6 +5,7 @@ import re
 from collections.abc import Sequence
 
 from megatron_pp.data.url_path import DataPath
+from megatron_pp.errors import DataError
 
 _SPLIT_OF_WORD = {
     **dict.fromkeys(("train", "training"), "train"),
@@ -21,7 +22,7 @@ _TOOLING = re.compile(r".*\.(py|pyc|sh|ipynb|pkl|log|pdf)|makefile", re.I)
 """Beside records or tokens these made or describe the data. Beside plain text they may be the data."""
 
 
-def mixed_splits(name: str, files: Sequence[DataPath], is_folder_of_records: bool) -> str | None:
+def mixed_splits(name: str, files: Sequence[DataPath], is_folder_of_records: bool) -> DataError | None:
     """Returns the refusal if the names of `files` put them into different splits.
 
     Plain texts and the matches of a glob may have such a word by chance, so there every file must have one.
@@ -34,10 +35,11 @@ def mixed_splits(name: str, files: Sequence[DataPath], is_folder_of_records: boo
     if held_out is None or not (is_folder_of_records or all(splits)):
         return None
     other = min(zip(files, splits, strict=True), key=lambda pair: (pair[1] != {"train"}, pair[0] == held_out))[0]
-    return (
-        f"{name} holds several splits of a dataset, such as {other} and {held_out}; name only one split, by its file, "
+    return DataError(
+        f"{name} holds several splits of a dataset, such as {other} and {held_out}",
+        advice="name only one split, by its file, "
         "its folder or a glob such as 'train*', and give the one to score to data_cfg.validation. "
-        "To read several splits, list each"
+        "To read several splits, list each",
     )
 
 
@@ -45,13 +47,13 @@ def _splits_in(name: str) -> set[str]:
     return {_SPLIT_OF_WORD[word] for word in re.findall("[a-z]+", name.lower()) if word in _SPLIT_OF_WORD}
 
 
-def mixed_types(name: str, read: DataPath, passed_over: Sequence[DataPath], has_plain_text: bool) -> str | None:
+def mixed_types(name: str, read: DataPath, passed_over: Sequence[DataPath], has_plain_text: bool) -> DataError | None:
     """Returns the refusal if a file that the folder would not be read for may be data."""
     for file in passed_over:
         if not _NEVER_DATA.fullmatch(file.name) and (has_plain_text or not _TOOLING.fullmatch(file.name)):
-            return (
-                f"{name} holds files of different types, such as {read} and {file}, and either may be the data; "
-                f"choose with a glob such as '{file.parent}/*{file.suffix}' or '{read.parent}/*{read.suffix}', "
-                "or move the others out"
+            return DataError(
+                f"{name} holds files of different types, such as {read} and {file}, and either may be the data",
+                advice=f"choose with a glob such as '{file.parent}/*{file.suffix}' or '{read.parent}/*{read.suffix}', "
+                "or move the others out",
             )
     return None

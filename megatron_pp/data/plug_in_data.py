@@ -169,7 +169,7 @@ class PlugInData:
         try:
             row = _padded_row(sample, self._seq_len, self.vocab_size)
         except DataError as error:
-            raise DataError(f"{name}: {error}") from None
+            raise DataError(f"{name}: {error.problem}", advice=error.advice) from None
         # Held to the first sample's, not to its neighbours', so that the micro-batch size does not decide what passes.
         keys = sorted(f"{key}{' (one number)' * (value.ndim == 0)}" for key, value in row.items())
         self._keys = self._keys or keys

@@ -46,7 +46,7 @@ class Source(NamedTuple):
     files: list[Path]
     passed_over: list[DataPath]
     """Files of a folder that have no suffix of data, or not that of the rest."""
-    fault: str | None = None
+    fault: DataError | None = None
     """Why a new run must not read it: it mixes splits, or data of several types."""
 
     def passed_over_warning(self) -> str:
@@ -65,7 +65,7 @@ def find_source(name: str, prefer_folder: bool = False) -> Source:
     """Returns the files that a name on disk stands for, and refuses a folder that mixes splits or types."""
     source = find_on_disk(name, prefer_folder)
     if source.fault:
-        raise DataError(source.fault)
+        raise source.fault
     return source
 
 

@@ -115,7 +115,7 @@ class Splitter:
                     continue
                 is_own = any(old is it for it in self._history.sources.values())
                 if is_own and source.split is None and not self._cfg.allow_changed_data:
-                    raise DataError(_changed(dataset, name))
+                    raise _changed(dataset, name)
                 if source.split is None:
                     _forget(old, number)
                 yield None
@@ -168,12 +168,13 @@ def _forget(old: Source, number: int) -> None:
     old.name_ids[number] = "-"
 
 
-def _changed(dataset: Dataset, name: str) -> str:
+def _changed(dataset: Dataset, name: str) -> DataError:
     files = (part.path for part, name_id in zip(dataset.parts, dataset.name_ids, strict=False) if name_id == name)
-    return (
+    return DataError(
         f"{next(files, dataset.stream.name)} is not what it was earlier in the run, so its epoch would start again, "
-        "and its trained and held-out records cannot be told apart; restore it and put new records into a new file, "
-        f"or set {ALLOW_CHANGES}=true to train on it from its start and leave it out of val_loss"
+        "and its trained and held-out records cannot be told apart",
+        advice="restore it and put new records into a new file, "
+        f"or set {ALLOW_CHANGES}=true to train on it from its start and leave it out of val_loss",
     )
 
 

@@ -80,7 +80,7 @@ def _kernels_of(operation: str, problem: Problem) -> Iterator[Finding]:
             yield Finding("FAILED" if is_fatal else "warning", f"{operation}={name}: {outcome.fault}; {advice}")
     for name, reason in reasons.items():
         if reason and not is_cpu and name not in ("tiled", "native"):
-            yield Finding("note", f"{operation}={name} is not tried: {reason.split(';')[0]}")
+            yield Finding("note", f"{operation}={name} is not tried: {reason}")
 
 
 def steps(device: torch.device) -> Iterator[Finding]:

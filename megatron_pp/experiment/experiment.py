@@ -200,6 +200,6 @@ class Experiment(Section):
         try:
             exp = checked(cls, values)
         except ConfigError as error:
-            raise ConfigError(f"{path}: {error}") from None
+            raise ConfigError(f"{path}: {error.problem}", advice=error.advice) from None
         exp.trainer_cfg.output_dir = current_output_dir(Path(path), exp.trainer_cfg.output_dir)
         return exp

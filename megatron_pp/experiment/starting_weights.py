@@ -132,7 +132,9 @@ def with_pretrained(asked: MegatronPPModelConfig, saved: MegatronPPModelConfig |
         theirs.tie_embeddings &= not theirs.value_head
         theirs.resolve_heads()
     except ConfigError as error:
-        raise ConfigError(f"config.json of model_cfg.pretrained={asked.pretrained}: {error}") from None
+        raise ConfigError(
+            f"config.json of model_cfg.pretrained={asked.pretrained}: {error.problem}", advice=error.advice
+        ) from None
     _require_same_family(asked, config.get("model_type", asked.family))
     _require_clear_positions(asked, theirs)
     cfg = checked(type(asked), asked, "model_cfg")

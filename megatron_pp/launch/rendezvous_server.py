@@ -20,6 +20,8 @@ def main() -> None:
     parser.add_argument("host", nargs="?", help=text)
     chosen, parent = parser.parse_args().host, os.getppid()
     host, advice = chosen or socket.gethostname(), "give this machine's address on the job's network as the argument"
+    if "/" in host:
+        sys.exit(f"error: {host} is no host; if a batch script gave it, write that again with `megatron-pp slurm`")
     try:
         listener = listen(host)
     except OSError as error:

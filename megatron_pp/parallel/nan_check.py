@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from megatron_pp.distributed.mesh import Mesh
-from megatron_pp.errors import TrainingError
+from megatron_pp.errors import NotFiniteError
 from megatron_pp.model.decoder import Decoder
 
 
@@ -33,12 +33,12 @@ class NanCheck:
     def forget(self) -> None:
         self._failed.zero_()
 
-    def take_failure(self) -> TrainingError | None:
+    def take_failure(self) -> NotFiniteError | None:
         """The same on every rank."""
         failed = self._mesh.max(self._failed).tolist()
         if not any(failed):
             return None
-        return TrainingError(
+        return NotFiniteError(
             f"the output of {self._places[failed.index(1)]} is not finite",
             advice="lower optim_cfg.lr, or set model_cfg.check_nan=false to skip such steps",
         )

@@ -173,8 +173,8 @@ def _matches(typed: str, manager: TaskManager) -> list[str]:
     if found := [typed] if _is_file_name(typed) else manager.match_tasks([typed]):
         return found
     close = difflib.get_close_matches(typed, manager.all_tasks, n=3)
+    guess = f"did you mean {' or '.join(close)}? " if close else ""
     raise ConfigError(
-        f"--tasks names {typed}, which lm-eval does not know; "
-        + f"did you mean {' or '.join(close)}? " * bool(close)
-        + "`lm-eval ls tasks` lists its tasks, and --include-path adds a folder of yours"
+        f"--tasks names {typed}, which lm-eval does not know",
+        advice=f"{guess}`lm-eval ls tasks` lists its tasks, and --include-path adds a folder of yours",
     )

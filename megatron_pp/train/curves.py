@@ -3,7 +3,9 @@
 import contextlib
 import importlib.util
 import logging
+import os
 import secrets
+import sys
 from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
@@ -14,9 +16,11 @@ from megatron_pp.distributed.mesh import Mesh
 from megatron_pp.errors import ConfigError
 from megatron_pp.storage.files import write_atomically
 from megatron_pp.train.callbacks import Callback, Run
-from megatron_pp.urls import without_credentials
+from megatron_pp.urls import argument_without_credentials, without_credentials
 
 logger = logging.getLogger(__name__)
+
+_SECONDS_TO_FINISH = 60
 
 
 def curve_writers(cfg: MonitorConfig, mesh: Mesh) -> list[Callback]:
@@ -121,15 +125,17 @@ class WeightsAndBiases(Callback):
         id_file = run.output_dir / "wandb_run_id"
         if run.step == 0 or not id_file.exists():
             write_atomically(id_file, secrets.token_hex(8))
-        self._run = wandb.init(
-            project=self._project,
-            name=run.output_dir.absolute().name,
-            id=id_file.read_text().strip(),
-            resume="allow",
-            dir=run.output_dir,
-            config=without_credentials(asdict(run.experiment)),
-            mode=mode,
-        )
+        os.environ.setdefault("WANDB_FINISH_TIMEOUT", str(_SECONDS_TO_FINISH))  # or an outage holds up the job's end
+        with _hiding_credentials_in_argv():
+            self._run = wandb.init(
+                project=self._project,
+                name=run.output_dir.absolute().name,
+                id=id_file.read_text().strip(),
+                resume="allow",
+                dir=run.output_dir,
+                config=without_credentials(asdict(run.experiment)),
+                mode=mode,
+            )
         # Our step is the x axis: wandb drops a value whose own step is not new, as after a resume.
         self._run.define_metric("*", step_metric="step")
 
@@ -150,3 +156,14 @@ class WeightsAndBiases(Callback):
         except Exception as error:
             self._run = None
             logger.warning("cannot log to Weights & Biases (%s); this job's metrics are in metrics.jsonl", error)
+
+
+@contextlib.contextmanager
+def _hiding_credentials_in_argv() -> Iterator[None]:
+    """wandb records the command line."""
+    typed = sys.argv
+    sys.argv = [argument_without_credentials(argument) for argument in typed]
+    try:
+        yield
+    finally:
+        sys.argv = typed

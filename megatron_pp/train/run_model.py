@@ -75,8 +75,8 @@ class ModelMaker:
                 points = StartingPoints(self.exp, self.job.folder.path, "start")
                 model = self.starting(cfg, optim_cfg, points.parent_checkpoint(mesh, INIT_KEY))
             except MegatronPPError as error:
-                message = f"the frozen base is damaged ({damage}), and cannot be made again: {error}"
-                raise CheckpointError(message) from error
+                problem = f"the frozen base is damaged ({damage}), and cannot be made again: {error.problem}"
+                raise CheckpointError(problem, advice=error.advice) from error
             model.restore_base(checkpoint)
         else:
             model = self.new(cfg, optim_cfg, init_weights=False)

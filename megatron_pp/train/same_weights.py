@@ -19,7 +19,7 @@ def require_same_weights(asked: Asked, start: Start) -> None:
             continue
         ours, theirs = asked.input(key), identity.inputs.get(key)
         if theirs is None or not _are_the_same(asked, key, ours, theirs):
-            raise ConfigError(_other_weights(asked.exp, key, ours, theirs, start.kind))
+            raise _other_weights(asked.exp, key, ours, theirs, start.kind)
 
 
 def _are_the_same(asked: Asked, key: str, ours: Input, theirs: Input) -> bool:
@@ -42,7 +42,7 @@ def _copy_of(name: str) -> str:
     return name
 
 
-def _other_weights(exp: Experiment, key: str, ours: Input, theirs: Input | None, kind: str) -> str:
+def _other_weights(exp: Experiment, key: str, ours: Input, theirs: Input | None, kind: str) -> ConfigError:
     if kind == "resume":
         run, way_out = f"trainer_cfg.output_dir={exp.trainer_cfg.output_dir}", "choose a new output_dir"
     else:
@@ -54,4 +54,7 @@ def _other_weights(exp: Experiment, key: str, ours: Input, theirs: Input | None,
     else:
         began = f"from {key}={theirs.name}, and {ours.name} is not known to have the same weights"
         fix = f"name {theirs.name} again, which need not exist,"
-    return f"{run} holds a run that began {began}; {way_out} to start from these, or {fix} to go on with that run"
+    return ConfigError(
+        f"{run} holds a run that began {began}",
+        advice=f"{way_out} to start from these, or {fix} to go on with that run",
+    )

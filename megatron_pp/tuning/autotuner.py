@@ -246,14 +246,14 @@ class Autotuner:
             reasons[candidate.name] = reasons[candidate.name] or self._trial(task, candidate).fault
         listed = ". ".join(f"{name}: {reason}" for name, reason in reasons.items())
         if pin := task.pin:
-            message = f"{pin.key}={pin.kernel} cannot be honoured: {reasons[pin.kernel]}; or leave {pin.key} unset"
+            problem = f"{pin.key}={pin.kernel} cannot be honoured: {reasons[pin.kernel]}"
+            advice = f"or leave {pin.key} unset"
         elif task.operation == "fp8_linear":
-            message = f"model_cfg.fp8=true has no kernel here: {reasons['torch']}; use a GPU with FP8, or unset fp8"
+            problem = f"model_cfg.fp8=true has no kernel here: {reasons['torch']}"
+            advice = "use a GPU with FP8, or unset fp8"
         else:
-            message = f"no kernel works here for {task}; run `megatron-pp doctor`. {listed}"
-        error = ConfigError(message)
-        error.on_every_rank = True
-        return error
+            problem, advice = f"no kernel works here for {task}", f"run `megatron-pp doctor`. {listed}"
+        return ConfigError(problem, advice=advice, on_every_rank=True)
 
     def _tier(self, task: Task) -> list[Candidate]:
         return next(tier for tier in task.tiers if self._first[task] in tier)

@@ -1,6 +1,7 @@
 import importlib.machinery
 import importlib.util
 import json
+import os
 import shutil
 import sys
 import types
@@ -82,6 +83,7 @@ def mock_wandb(monkeypatch):
         pass
 
     def init(mode, **_):
+        wandb.argv, wandb.finish_timeout = list(sys.argv), os.environ.get("WANDB_FINISH_TIMEOUT")
         if mode != "offline":
             failed_starts.append(mode)
             raise wandb.fault
@@ -118,3 +120,13 @@ def test_a_refused_login_to_wandb_stops_only_a_new_run(tmp_path, dataset, mock_w
     assert "run `wandb login`" in error_of(train, logged)
     run(quick_experiment(dataset, tmp_path, "train_iters=2", "exit_at_iter=1"))
     assert len(run(logged)) == 2 and mock_wandb.steps == [2]
+
+
+def test_wandb_sees_no_credentials_in_the_command_line_and_cannot_hold_up_the_end(
+    tmp_path, dataset, mock_wandb, monkeypatch
+):
+    mock_wandb.fault = mock_wandb.errors.CommError("timed out")
+    monkeypatch.setattr(sys, "argv", typed := ["recipe.py", "mirror=s3://key:se/cret@bucket/run"])
+    run(quick_experiment(dataset, tmp_path, "monitor_cfg.wandb_project=p", "train_iters=1"))
+    assert mock_wandb.argv == ["recipe.py", "mirror=s3://bucket/run"] and sys.argv == typed
+    assert mock_wandb.finish_timeout == "60"

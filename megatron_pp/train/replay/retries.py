@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from typing import NamedTuple
 
-from megatron_pp.errors import TrainingError
+from megatron_pp.errors import NotFiniteError, TrainingError
 from megatron_pp.optim.sharded_optimizer import StepResult
 from megatron_pp.packed_model import PackedModel
 from megatron_pp.train.replay.checks import CardChecks
@@ -73,9 +73,7 @@ class Retries:
         self._checks.watch.forget()
         try:
             return forward_backward(), None
-        except TrainingError as error:
-            if "model_cfg.check_nan" not in str(error):
-                raise
+        except NotFiniteError as error:
             return math.nan, error
 
     def _update(self, update: Callable[[], StepResult]) -> StepResult:
