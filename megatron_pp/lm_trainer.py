@@ -42,20 +42,20 @@ def train(experiment: Experiment, *, callbacks: Sequence[Callback] = ()) -> Pack
         callbacks = callbacks_of_run(exp, callbacks, job)
         start = find_start(exp, points, job.mesh)
         identity = identity_of_job(asked, start, job.mesh)
-        is_over = start.kind == "resume" and start.position.step >= exp.trainer_cfg.last_step
-        if exp.checkpoint_cfg.mirror:  # it comes last, so that its wait at the end holds up no other callback
-            callbacks.append(mirror := Mirror(asked, exp, identity, job, points.mirror_was_searched))
-            if is_over:
-                mirror.catch_up(start.position.step)
         data = open_run_data(exp, start, job.mesh)
         exp.model_cfg.vocab_size = data.vocab_size
         named_sets = open_named_sets(exp, data, job.mesh)
         maker = ModelMaker(exp, start, job, layout.most_memory)
         log_description(exp, data, named_sets, start.timetable, maker.workload, job)
 
-        if is_over:
+        mirror = Mirror(asked, exp, identity, job, points.mirror_was_searched) if exp.checkpoint_cfg.mirror else None
+        if start.kind == "resume" and start.position.step >= exp.trainer_cfg.last_step:
             report_nothing_left(asked, exp, start, data)
+            if mirror:
+                mirror.catch_up(start.position.step)
             return maker.model_to_train(data)
+        if mirror:  # it comes last, so that its wait at the end holds up no other callback
+            callbacks.append(mirror)
         model = maker.model_to_train(data)
         loss = build_loss(exp.trainer_cfg.loss, model, functools.partial(frozen_reference, maker))
         identity.has_reference = keeps_a_reference(job)

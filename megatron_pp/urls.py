@@ -106,7 +106,9 @@ def checked_url(value: str, key: str) -> str:
     if start is None:
         if _holds_a_url(value):
             problem = f"{key} is neither a URL nor a local path ({_shown(value)})"
-            raise ConfigError(problem, advice="give a URL as a string that starts with it", on_every_rank=True)
+            raise ConfigError(
+                problem, advice="give a URL as a string that starts with its protocol and ://", on_every_rank=True
+            )
         return value
     protocol, url = start[1].lower(), _parts_of(value, key)
     for kind, part, protocols in ("login", url.login, _TAKE_NO_LOGIN), ("query", url.query, _TAKE_NO_QUERY):

@@ -5,7 +5,8 @@ import logging
 from pathlib import Path
 
 from megatron_pp.checkpoint.averaging import average
-from megatron_pp.checkpoint.history import Checkpoint, real_name, why_set_aside
+from megatron_pp.checkpoint.history import Checkpoint, real_name, step_of, why_set_aside
+from megatron_pp.checkpoint.manifest import MANIFEST_FILE
 from megatron_pp.checkpoint.search import find_checkpoint
 from megatron_pp.checkpoint.streamed_save import free_output
 from megatron_pp.distributed.mesh import Mesh
@@ -48,11 +49,18 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _find_each_once(paths: list[Path]) -> list[Checkpoint]:
-    """The pattern step_* also matches the folders that a run has set aside, so those are left out."""
+    """The pattern step_* also matches folders that a run has set aside or emptied, so those are left out."""
     found: dict[Path, Checkpoint] = {}
     for path in paths:
         if reason := why_set_aside(real_name(path)):
             logger.info("leaving out %s, which %s", path, reason)
+            continue
+        if (
+            step_of(path.name) is not None
+            and path.is_dir()
+            and not any([*path.glob("*.distcp"), *path.glob(MANIFEST_FILE)])
+        ):
+            logger.info("leaving out %s, whose checkpoint was pruned", path)
             continue
         checkpoint = find_checkpoint(path, Mesh.alone())
         if found.setdefault(checkpoint.folder.resolve(), checkpoint) is not checkpoint:

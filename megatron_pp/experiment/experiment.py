@@ -201,5 +201,8 @@ class Experiment(Section):
             exp = checked(cls, values)
         except ConfigError as error:
             raise ConfigError(f"{path}: {error.problem}", advice=error.advice) from None
-        exp.trainer_cfg.output_dir = current_output_dir(Path(path), exp.trainer_cfg.output_dir)
+        mirror = Path((exp.checkpoint_cfg.mirror or "").removeprefix("file://")).expanduser()
+        is_in_its_mirror = bool(exp.checkpoint_cfg.mirror) and mirror.resolve() == Path(path).parent.resolve()
+        if not is_in_its_mirror:
+            exp.trainer_cfg.output_dir = current_output_dir(Path(path), exp.trainer_cfg.output_dir)
         return exp

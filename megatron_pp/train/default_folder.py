@@ -28,6 +28,7 @@ from megatron_pp.experiment.moved_run import config_file_of
 from megatron_pp.seeds import derive_seed
 from megatron_pp.train.identity import (
     ARCHITECTURE,
+    LENGTH_KEYS,
     WEIGHTS_KEYS,
     Asked,
     Identity,
@@ -36,6 +37,7 @@ from megatron_pp.train.identity import (
     saved_identity,
 )
 from megatron_pp.train.recorded_settings import changes_at_a_resume, has_stored_value
+from megatron_pp.train.resume import is_finished
 from megatron_pp.urls import without_credentials
 
 logger = logging.getLogger(__name__)
@@ -60,10 +62,7 @@ class _Run(NamedTuple):
 
     @property
     def is_finished(self) -> bool:
-        cfg = self.stored["trainer_cfg"]
-        if self.checkpoint and cfg.get("train_tokens"):
-            return self.checkpoint.manifest.extra["position"]["tokens"] >= cfg["train_tokens"]
-        return self.checkpoint is not None and self.step >= cfg["train_iters"]
+        return self.checkpoint is not None and is_finished(self.checkpoint)
 
 
 class _Gap(NamedTuple):
@@ -180,7 +179,7 @@ def _gap_from_config(asked: Asked, run: _Run) -> _Gap:
 
 def _own_run(asked: Asked, gaps: list[tuple[_Run, _Gap]]) -> _Run | None:
     for run, gap in gaps:
-        if not gap.settings and not gap.content:
+        if not (gap.settings or gap.content) or _was_adopted_at_this_length(asked, run, gap):
             _require_unchanged(asked, run)
             return run
     for run, gap in gaps:
@@ -190,6 +189,13 @@ def _own_run(asked: Asked, gaps: list[tuple[_Run, _Gap]]) -> _Run | None:
         if not run.is_finished and (reason := _reason_to_resume(asked, run, gap)):
             raise _ambiguous_run_error(run, reason)
     return None
+
+
+def _was_adopted_at_this_length(asked: Asked, run: _Run, gap: _Gap) -> bool:
+    """Returns whether this very command made the folder, for a run of another length that it took from a mirror."""
+    if gap.content or not set(gap.settings) <= {f"trainer_cfg.{key}" for key in LENGTH_KEYS}:
+        return False
+    return asked.exp.checkpoint_cfg.mirror is not None and run.folder == next(_folder_names(asked))
 
 
 def _is_restarted(run: _Run) -> bool:
@@ -231,9 +237,11 @@ def _reason_to_resume(asked: Asked, run: _Run, gap: _Gap) -> str | None:
 
 
 def _ambiguous_run_error(run: _Run, reason: str) -> ConfigError:
+    and_a_mirror = ", with a new mirror," if run.stored.get("checkpoint_cfg", {}).get("mirror") else ""
     return ConfigError(
         f"{run.folder} {reason}",
-        advice=f"set trainer_cfg.output_dir={run.folder} to go on with it, or to a new folder to start from step 0",
+        advice=f"set trainer_cfg.output_dir={run.folder} to go on with it, "
+        f"or to a new folder{and_a_mirror} to start from step 0",
     )
 
 
@@ -255,6 +263,11 @@ def _require_unchanged(asked: Asked, run: _Run) -> None:
 
 
 def _new_folder(asked: Asked) -> Path:
+    return next(folder for folder in _folder_names(asked) if peek_checkpoint(folder / CHECKPOINTS_FOLDER) is None)
+
+
+def _folder_names(asked: Asked) -> Iterator[Path]:
+    """Returns the names that a new run of the experiment may take, in the order in which it tries them."""
     unlike_defaults = set(asked.keys_unlike({}))
     # The defaults of a plug-in are the user's code, so an edit of one is another experiment.
     settings = {
@@ -265,5 +278,4 @@ def _new_folder(asked: Asked) -> Path:
     by_content = {key for key, it in inputs.items() if it.content and it.name != BUILTIN_CORPUS}
     contents = {key: [it.content, it.beside] if key in by_content else it.name for key, it in inputs.items()}
     text = json.dumps([settings, contents], sort_keys=True)
-    names = (_RUNS / f"{_recipe_name()}-{derive_seed(text, turn) % 16**6:06x}" for turn in itertools.count())
-    return next(folder for folder in names if peek_checkpoint(folder / CHECKPOINTS_FOLDER) is None)
+    return (_RUNS / f"{_recipe_name()}-{derive_seed(text, turn) % 16**6:06x}" for turn in itertools.count())

@@ -39,6 +39,8 @@ from megatron_pp.urls import is_url, without_credentials
 
 INIT_KEY, BRANCH_KEY, TOKENIZER_KEY = "checkpoint_cfg.init_from", "checkpoint_cfg.branch_from", "data_cfg.tokenizer"
 MIRROR_KEY = "checkpoint_cfg.mirror"
+LENGTH_KEYS = "train_iters", "train_tokens"
+"""These keys of `trainer_cfg` give a run's length."""
 MODEL_FILE_KEYS = (PRETRAINED_KEY, ADAPTER_KEY)
 """These name Hugging Face files, which decide the model as well as its weights."""
 WEIGHTS_KEYS = (*MODEL_FILE_KEYS, INIT_KEY, BRANCH_KEY)

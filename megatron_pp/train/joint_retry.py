@@ -16,8 +16,13 @@ logger = logging.getLogger(__name__)
 Result = TypeVar("Result")
 
 
-def retried_together(action: Callable[[], Result], job: Job, task: str, minutes: float) -> Result:
-    """Every rank calls it, and `action` must fail on all ranks or on none. After `minutes`, its error is raised."""
+def retried_together(
+    action: Callable[[], Result], job: Job, task: str, minutes: float, kind: type[MegatronPPError] = MegatronPPError
+) -> Result:
+    """Every rank calls it, and `action` must fail on all ranks or on none.
+
+    A transient error of this `kind` is raised only after `minutes`.
+    """
     deadline, is_spent = time.monotonic() + 60 * minutes, threading.Event()
 
     def attempt() -> Result:
@@ -26,7 +31,8 @@ def retried_together(action: Callable[[], Result], job: Job, task: str, minutes:
             return action()
         except MegatronPPError as error:
             # The ranks' clocks differ, so they agree on which try is the last.
-            if not error.on_every_rank or any(job.mesh.highest(time.monotonic() >= deadline)):
+            may_repeat = isinstance(error, kind) and error.on_every_rank
+            if not may_repeat or any(job.mesh.highest(time.monotonic() >= deadline)):
                 is_spent.set()
             raise
         except OSError:

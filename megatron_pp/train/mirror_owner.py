@@ -12,14 +12,23 @@ from typing import Any
 from megatron_pp.checkpoint.history import CHECKPOINTS_FOLDER, Checkpoint, saved_steps, step_folder, step_name
 from megatron_pp.checkpoint.manifest import MANIFEST_FILE, manifest_bytes_in
 from megatron_pp.checkpoint.remote_source import RemoteSource
-from megatron_pp.checkpoint.search import search
+from megatron_pp.checkpoint.search import peek_checkpoint, search
 from megatron_pp.config.schema import first_few
 from megatron_pp.errors import ConfigError, StoreRefusedError
 from megatron_pp.storage.store import Store
-from megatron_pp.train.identity import WEIGHTS_KEYS, Asked, Identity, Input, file_ids_of, input_names, saved_identity
+from megatron_pp.train.identity import (
+    LENGTH_KEYS,
+    WEIGHTS_KEYS,
+    Asked,
+    Identity,
+    Input,
+    file_ids_of,
+    input_names,
+    saved_identity,
+)
 from megatron_pp.train.mirror_record import MIRROR_FILE, Claim, LocalRecord
 from megatron_pp.train.recorded_settings import changes_at_a_resume
-from megatron_pp.train.resume import saved_history
+from megatron_pp.train.resume import is_finished, saved_history
 from megatron_pp.train.run_folder import require_outside_other_runs
 from megatron_pp.urls import is_url, without_credentials
 
@@ -47,8 +56,24 @@ def require_own_mirror(asked: Asked, run: Path | None, store: Store, claim: Clai
     if keys := _keys_unlike_the_mirrors(asked, claim, newest):
         raise ConfigError(
             f"{store} is the mirror of another run, in {claim.output_dir}, which differs in {first_few(keys)}",
-            advice=f"give each run a mirror of its own. To go on with that run, take its settings from "
-            f"{store.shown('config.yaml')} for this start, and change them once its folder is back",
+            advice=f"give each run a mirror of its own. To go on from that run with these changes, also set "
+            f"checkpoint_cfg.branch_from={store.shown('')}",
+        )
+    _require_its_folder_to_be_done_with_it(asked, run, store, claim)
+
+
+def _require_its_folder_to_be_done_with_it(asked: Asked, run: Path | None, store: Store, claim: Claim) -> None:
+    """Another length is another learning-rate schedule, which an unfinished run would get back through its mirror."""
+    theirs = Path(claim.output_dir)
+    last = peek_checkpoint(theirs / CHECKPOINTS_FOLDER) if run is None or theirs != run.resolve() else None
+    if last is None or saved_identity(last) is None or LocalRecord.of(theirs).run_id != claim.run_id:
+        return
+    their_cfg, cfg = last.manifest.extra["experiment"]["trainer_cfg"], asked.exp.trainer_cfg
+    key = "train_tokens" if cfg.train_tokens or their_cfg.get("train_tokens") else "train_iters"
+    if their_cfg.get(key) != getattr(cfg, key) and not is_finished(last):
+        raise ConfigError(
+            f"{store} is the mirror of an unfinished run in {theirs}, which has another trainer_cfg.{key}",
+            advice=f"give each run a mirror of its own, or set trainer_cfg.output_dir={theirs} to change that run",
         )
 
 
@@ -72,7 +97,7 @@ def _keys_unlike_the_mirrors(asked: Asked, claim: Claim, newest: Checkpoint | No
 
 def _keys_unlike(asked: Asked, stored: dict[str, Any], identity: Identity, newest: Checkpoint | None) -> list[str]:
     cfg, their_cfg = asked.exp.trainer_cfg, stored["trainer_cfg"]
-    length = {key: their_cfg.get(key, getattr(cfg, key)) for key in ("train_iters", "train_tokens")}
+    length = {key: their_cfg.get(key, getattr(cfg, key)) for key in LENGTH_KEYS}
     of_their_length = replace(asked.exp, trainer_cfg=replace(cfg, **length))
     ours, theirs = without_credentials(asked.names), input_names(stored)
     if keys := changes_at_a_resume(of_their_length, stored, identity) + sorted(ours.keys() ^ theirs.keys()):
@@ -100,11 +125,15 @@ def _has_the_same_files(asked: Asked, key: str, their_name: str, began_with: Inp
     return asked.input(key).is_same(theirs) or asked.input(key).is_later_than(theirs)
 
 
-def require_apart(mirror: str, run: Path | None, store: Store) -> None:
-    """Refuses a new mirror inside this run's folder, or among the checkpoints of any run or mirror."""
+def require_outside_the_folder(mirror: str, run: Path, store: Store) -> None:
+    path = mirror.removeprefix("file://")
+    if not is_url(path) and Path(path).expanduser().resolve().is_relative_to(run.resolve()):
+        raise ConfigError(f"{store} is in trainer_cfg.output_dir", advice="name a place outside it")
+
+
+def require_outside_other_checkpoints(mirror: str, store: Store) -> None:
+    """Refuses a new mirror among the checkpoints of any run or mirror."""
     if not is_url(path := mirror.removeprefix("file://")):
-        if run and Path(path).expanduser().resolve().is_relative_to(run.resolve()):
-            raise ConfigError(f"{store} is in trainer_cfg.output_dir", advice="name a place outside it")
         return require_outside_other_runs(Path(path), store.key)
     parts = store.shown("").rstrip("/").split("/")[3:]  # those after the bucket or the host
     for depth in (depth for depth, part in enumerate(reversed(parts), 1) if part == CHECKPOINTS_FOLDER):

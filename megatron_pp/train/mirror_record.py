@@ -13,7 +13,10 @@ from megatron_pp.train.records import read_record
 
 MIRROR_FILE = "mirror.json"
 
-_CLAIM_VERSION = 2
+_VERSION = 2
+_NAME_AN_EMPTY_PLACE = (
+    "name an empty place, and to start from what is there use checkpoint_cfg.init_from or branch_from"
+)
 
 
 class Claim(msgspec.Struct):
@@ -25,16 +28,16 @@ class Claim(msgspec.Struct):
     experiment: dict[str, Any] | None = None
     """The job's config, as a checkpoint stores it. Version 1 has neither this nor `identity`."""
     identity: Identity | None = None
-    version: int = _CLAIM_VERSION
+    version: int = _VERSION
 
     def write(self, store: Store) -> None:
         store.write(MIRROR_FILE, msgspec.json.format(msgspec.json.encode(self)) + b"\n")
 
 
 class LocalRecord(msgspec.Struct):
-    """The file in the run's folder."""
+    """The file in the run's folder. A folder that was copied from a mirror has a `Claim`, which reads as one too."""
 
-    version: int = 1
+    version: int = _VERSION
     run_id: str = ""
     void_after: int | None = None
     """The run went on from this step, and the mirror has not heard yet. Its later steps must not be resumed from."""
@@ -43,9 +46,15 @@ class LocalRecord(msgspec.Struct):
     job_ids: list[str] = []
     """The last job that this folder knows to have claimed the mirror, and one that may have since."""
 
+    mirrored_step: int | None = None
+    """The newest step of this folder that is known to have reached the mirror. None if that was not recorded."""
+    forked_after: int | None = None
+    """The mirror's later steps are of another history. They are set aside once one of ours has overtaken them."""
+
     @staticmethod
     def of(run: Path | None) -> "LocalRecord":
-        return read_record(run / MIRROR_FILE, LocalRecord) if run else LocalRecord()
+        record = read_record(run / MIRROR_FILE, LocalRecord, _VERSION) if run else LocalRecord()
+        return msgspec.structs.replace(record, version=_VERSION)
 
     def is_up_to_date(self, claim: Claim | None, run: Path) -> bool:
         """Returns False if the run has gone on from another folder, so that this one knows nothing of later steps."""
@@ -60,17 +69,19 @@ def read_claim(store: Store) -> Claim | None:
         if {CHECKPOINTS_FOLDER, "config.yaml", "manifest.json"} & set(store.names_in("")):
             raise ConfigError(
                 f"{store} holds a run's files, but no {MIRROR_FILE}, so it is not this run's mirror",
-                advice="name an empty place, and to start from what is there use checkpoint_cfg.init_from or "
-                "branch_from",
+                advice=_NAME_AN_EMPTY_PLACE,
             )
         return None
     try:
-        if (version := msgspec.json.decode(content)["version"]) > _CLAIM_VERSION:
+        fields = msgspec.json.decode(content)
+        if (version := fields["version"]) > _VERSION:
             raise CheckpointError(f"{store} has version {version}, from a newer release", advice="upgrade megatron_pp")
-        return msgspec.json.decode(content, type=Claim)
+        if "void_after" not in fields:
+            return msgspec.convert(fields, Claim)
     except (ValueError, LookupError, TypeError) as error:
         raise CheckpointError(
             f"{store.shown(MIRROR_FILE)} is damaged ({error})",
             advice="name a new mirror, and if the run's folder is gone, go on from this one with "
             "checkpoint_cfg.branch_from",
         ) from error
+    raise ConfigError(f"{store} is a run's own folder, so it is not this run's mirror", advice=_NAME_AN_EMPTY_PLACE)

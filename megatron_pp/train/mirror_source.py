@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from megatron_pp.checkpoint.history import (
+    ABANDONED_SUFFIX,
     CHECKPOINTS_FOLDER,
     REFERENCE_FOLDER,
     Checkpoint,
@@ -16,6 +17,7 @@ from megatron_pp.checkpoint.history import (
     step_name,
     step_of,
 )
+from megatron_pp.checkpoint.manifest import MANIFEST_FILE, manifest_bytes_in
 from megatron_pp.checkpoint.remote_source import RemoteCheckpoint, RemoteSource, cannot_download_to
 from megatron_pp.distributed.long_work import on_first_rank
 from megatron_pp.distributed.mesh import Mesh
@@ -25,7 +27,11 @@ from megatron_pp.experiment.moved_run import CONFIG_FILE
 from megatron_pp.storage.files import set_aside, write_atomically
 from megatron_pp.storage.store import Store
 from megatron_pp.train.identity import Asked
-from megatron_pp.train.mirror_owner import require_apart, require_own_mirror
+from megatron_pp.train.mirror_owner import (
+    require_outside_other_checkpoints,
+    require_outside_the_folder,
+    require_own_mirror,
+)
 from megatron_pp.train.mirror_record import MIRROR_FILE, Claim, LocalRecord, read_claim
 from megatron_pp.train.records import write_record
 from megatron_pp.train.resume import saved_position
@@ -56,11 +62,14 @@ class MirrorSource(RemoteSource):
         self._steps: list[int] = []
 
     def names(self) -> list[str]:
+        mirror = self._exp.checkpoint_cfg.mirror or ""
+        if self._asked and self._run:
+            require_outside_the_folder(mirror, self._run, self.store)
         self._claim = read_claim(self.store)
         if self._asked and self._claim:
             require_own_mirror(self._asked, self._run, self.store, self._claim)
         elif self._asked:
-            require_apart(self._exp.checkpoint_cfg.mirror or "", self._run, self.store)
+            require_outside_other_checkpoints(mirror, self.store)
         last = last_step_that_counts(self._run, self._claim) if self._run else None
         steps = (step for step in map(step_of, self.store.names_in(CHECKPOINTS_FOLDER)) if step is not None)
         self._steps = [step for step in steps if last is None or step <= last]
@@ -109,7 +118,7 @@ class MirrorSource(RemoteSource):
         run = self._run
         assert run is not None and self._claim is not None
         try:
-            self._record_claim(run, self._claim)
+            self._join_the_mirrors_history(run, self._claim, step)
             is_ahead = max(saved_steps(run / CHECKPOINTS_FOLDER), default=-1) < step
             for path, content in self._small_files_to_fetch(run, is_ahead):
                 if path.exists() and not content.startswith(path.read_bytes()):
@@ -126,13 +135,24 @@ class MirrorSource(RemoteSource):
             if is_wanted and (content := self.store.read(name)) is not None:
                 yield run / name, content
 
-    @staticmethod
-    def _record_claim(run: Path, claim: Claim) -> None:
+    def _join_the_mirrors_history(self, run: Path, claim: Claim, step: int) -> None:
         record = LocalRecord.of(run)
-        if not record.is_up_to_date(claim, run):
+        if record.forked_after is not None or not record.is_up_to_date(claim, run):
+            last_shared = record.mirrored_step if record.forked_after is None else record.forked_after
+            self._abandon_another_history(run / CHECKPOINTS_FOLDER, last_shared)
             record = LocalRecord()
-        record.run_id, record.job_ids = claim.run_id, [claim.job_id]
+        record.run_id, record.job_ids, record.mirrored_step = claim.run_id, [claim.job_id], step
         write_record(run / MIRROR_FILE, record)
+
+    def _abandon_another_history(self, root: Path, last_shared: int | None) -> None:
+        """Sets aside the folder's checkpoints that the run went on without, or they would replace the mirror's."""
+        for step in saved_steps(root):
+            folder = step_folder(root, step)
+            theirs = self.store.read(f"{_path(folder.name)}/{MANIFEST_FILE}")
+            never_arrived = last_shared is not None and step > last_shared
+            if (ours := manifest_bytes_in(folder)) and ours != theirs and (theirs or never_arrived):
+                set_aside(folder, ABANDONED_SUFFIX)
+                logger.warning("the run went on elsewhere without %s, which now ends in %s", folder, ABANDONED_SUFFIX)
 
 
 class OwnMirrorSource(MirrorSource):

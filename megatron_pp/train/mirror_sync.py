@@ -33,7 +33,7 @@ from megatron_pp.checkpoint.search import peek_checkpoint
 from megatron_pp.checkpoint.upload import Copy, MirroredCheckpoints, manifest_to_upload, pinned
 from megatron_pp.errors import ConfigError, DamagedCheckpointError
 from megatron_pp.experiment.experiment import Experiment
-from megatron_pp.experiment.moved_run import CONFIG_FILE, config_file_of
+from megatron_pp.experiment.moved_run import CONFIG_FILE
 from megatron_pp.storage.store import Store
 from megatron_pp.train.identity import Asked, Identity
 from megatron_pp.train.mirror_owner import require_own_mirror
@@ -67,6 +67,7 @@ class MirrorSync:
         self._record = LocalRecord.of(run)
         run_id = self._record.run_id or secrets.token_hex(8)
         self._claim = Claim(run_id, secrets.token_hex(8), str(run.resolve()), exp.as_stored(), identity)
+        self._config = exp.to_yaml().encode()  # the folder's file may be the user's, or older than its mirror
         self.has_claimed = False
         self._lock, self._times_gone_back, self._earliest_step = threading.Lock(), 0, first_step
         self._digests_sent: dict[str, bytes] = {}
@@ -89,6 +90,8 @@ class MirrorSync:
         if record.void_after is not None:
             step, keeps_later = min(step, record.void_after), keeps_later or record.keeps_void
         record.void_after, record.keeps_void = step, keeps_later
+        if record.mirrored_step is not None:
+            record.mirrored_step = min(record.mirrored_step, step)
         self._times_gone_back += 1
 
     def _write_record(self) -> None:
@@ -113,14 +116,24 @@ class MirrorSync:
             if not self.was_searched and self._is_ahead(theirs):
                 return
         with self._lock:
-            if not self._record.is_up_to_date(theirs, self._run):
-                self._record.void_after = None
-            self._note_void_steps(self._earliest_step, keeps_later=True)
+            if theirs and not self.has_claimed:
+                self._note_later_steps(theirs)
             self._record.run_id = self._claim.run_id
             self._record.job_ids = [it.job_id for it in (theirs, self._claim) if it]
             self._write_record()
         self._claim.write(self.store)
         self.has_claimed, self._digests_sent = True, {}
+
+    def _note_later_steps(self, theirs: Claim) -> None:
+        """Records what becomes of the steps that the mirror has and that this job did not go on from."""
+        record = self._record
+        if not record.is_up_to_date(theirs, self._run):  # the run has also gone on in another folder
+            record.void_after = None
+            record.forked_after = self._earliest_step if record.mirrored_step is None else record.mirrored_step
+        if self.was_searched:  # which found them unusable
+            self._note_void_steps(self._earliest_step, keeps_later=True)
+        elif record.forked_after is None:
+            record.forked_after = self._earliest_step
 
     def _is_ahead(self, theirs: Claim) -> bool:
         self._remote.survey()
@@ -137,16 +150,31 @@ class MirrorSync:
         self._remote.survey()
         turn = self._void_later_steps()
         self.newest_step = max(self._whole_steps(), default=None)
+        self._withdraw_another_history()
         self._send_small_files()
         for step in self._steps_to_send():
             self._send_step(step, is_wanted=lambda: turn == self._times_gone_back)
+            self._withdraw_another_history()
             if is_outdated():
                 break
+        self._record_mirrored_step(turn)
         for name, copy in list(self._remote.copies.items()):
             self._remote.clear_old_states(name)
             if copy.is_withdrawn:
                 self._move_aside(name)
         self._prune()
+
+    def _record_mirrored_step(self, turn: int) -> None:
+        newest = next(filter(self._is_there, reversed(saved_steps(self._root))), None)
+        with self._lock:
+            if newest not in (None, self._record.mirrored_step) and turn == self._times_gone_back:
+                self._record.mirrored_step = newest
+                self._write_record()
+
+    def has_work(self) -> bool:
+        """Returns whether the mirror lacks a checkpoint, or holds one that no longer counts. It writes nothing."""
+        self._remote.survey()
+        return self.has_void_steps or bool(self._steps_to_send())
 
     def _void_later_steps(self) -> int:
         with self._lock:
@@ -166,15 +194,28 @@ class MirrorSync:
                 self._write_record()
         return turn
 
+    def _withdraw_another_history(self) -> None:
+        """It waits until the mirror's newest checkpoint is ours, so that the mirror always has one to resume from."""
+        last = self._record.forked_after
+        if last is None or (self.newest_step is not None and not self._is_there(self.newest_step)):
+            return
+        for step, copy in self._copies().items():
+            if step > last and copy.has_manifest and not self._is_there(step):
+                self._remote.withdraw(step_name(step))
+        with self._lock:
+            self._record.forked_after = None
+            self._write_record()
+
     def _send_small_files(self) -> None:
         kernels = self._run / KERNELS_FOLDER
-        paths = {name: self._run / name for name in records_among(os.listdir(kernels) if kernels.is_dir() else [])}
-        for name, path in (paths | {CONFIG_FILE: config_file_of(self._run)}).items():
+        contents = {CONFIG_FILE: self._config}
+        for name in records_among(os.listdir(kernels) if kernels.is_dir() else []):
             with contextlib.suppress(FileNotFoundError):
-                content = path.read_bytes()
-                if self._digests_sent.get(name) != (digest := hashlib.sha256(content).digest()):
-                    self.store.write(name, content)
-                    self._digests_sent[name] = digest
+                contents[name] = (self._run / name).read_bytes()
+        for name, content in contents.items():
+            if self._digests_sent.get(name) != (digest := hashlib.sha256(content).digest()):
+                self.store.write(name, content)
+                self._digests_sent[name] = digest
 
     def _steps_to_send(self) -> list[int]:
         """The newest comes first. But a mirror that cannot keep up takes turns with those that must stay."""

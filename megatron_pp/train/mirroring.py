@@ -47,7 +47,8 @@ class Mirror(Callback):
         return self
 
     def on_start(self, run: Run) -> None:
-        self._begin(run.step)
+        self._open(run.step)
+        self._start_uploader()
 
     def on_step(self, run: Run) -> None:
         if self._uploader:
@@ -71,6 +72,8 @@ class Mirror(Callback):
         try:
             if self._uploader and isinstance(error, FaultyRankError):
                 self._withdraw_suspects(self._uploader)
+            elif self._uploader and isinstance(error, MegatronPPError) and not is_transient(error):
+                self._let_the_upload_end(self._uploader)
         finally:
             if self._uploads:
                 self._uploads.close()
@@ -78,24 +81,39 @@ class Mirror(Callback):
                 self._uploader.close()
 
     def catch_up(self, step: int) -> None:
-        """Completes the mirror for a job that has nothing to train, and so runs no callbacks."""
+        """Completes the mirror for a job that has nothing to train, and so runs no callbacks.
+
+        A mirror that lacks nothing is left alone, since another job of the run may be using it.
+        """
         with self:
-            self._begin(step)
-            self._finish(step)
+            self._open(step)
+            if self._may_be_ahead or on_first_rank(self._job.mesh, self._has_work):
+                self._start_uploader()
+                self._finish(step)
 
-    def _begin(self, step: int) -> None:
+    def _has_work(self) -> bool:
+        with contextlib.suppress(StoreDownError):
+            return self._sync.has_work()
+        return True
+
+    def _open(self, step: int) -> None:
         assert self._exp.checkpoint_cfg.mirror is not None
-        self._uploads = uploads = NodeUploads(Store(self._exp.checkpoint_cfg.mirror, MIRROR_KEY), self._job.mesh)
+        self._uploads = NodeUploads(Store(self._exp.checkpoint_cfg.mirror, MIRROR_KEY), self._job.mesh)
+        with self._job.mesh.failing_together():
+            if self._job.mesh.rank == 0:
+                run = self._job.folder.path
+                self._sync = MirrorSync(self._asked, self._exp, self._identity, run, self._uploads, step)
+                self._sync.was_searched = not self._may_be_ahead
 
-        def start_uploader() -> None:
-            sync = MirrorSync(self._asked, self._exp, self._identity, self._job.folder.path, uploads, step)
-            sync.was_searched = not self._may_be_ahead
-            if sync.was_searched:  # so that of two runs which start together, one is refused before its first step
+    def _start_uploader(self) -> None:
+        def start() -> None:
+            assert self._uploads is not None
+            if self._sync.was_searched:  # so that of two runs which start together, one is refused before step 1
                 with contextlib.suppress(StoreDownError):
-                    sync.claim()
-            self._uploader = _Uploader(sync, uploads)
+                    self._sync.claim()
+            self._uploader = _Uploader(self._sync, self._uploads)
 
-        on_first_rank(self._job.mesh, start_uploader)
+        on_first_rank(self._job.mesh, start)
 
     def _stop_if_ahead(self) -> None:
         """A job that started while its mirror was down must not go on to replace later steps there."""
@@ -181,6 +199,11 @@ class Mirror(Callback):
             raise CheckpointError(f"{lack}: {why}", advice=f"{(fault and fault.advice) or 'fix that'}; then {advice}")
         why = fault.problem if fault else "it does not answer"
         raise StoreDownError(f"{lack}: {why}, and nothing has moved for {self._patience(reason):g} s", advice=advice)
+
+    def _let_the_upload_end(self, uploader: "_Uploader") -> None:
+        """No restart follows this error. The other ranks may be gone, so the wait is short and uses no collective."""
+        if uploader.fault is None and not uploader.wait(_SECONDS_IN_A_HURRY):
+            logger.warning("%s may lack the newest checkpoint, so keep %s", uploader.sync.store, self._job.folder.path)
 
     def _withdraw_suspects(self, uploader: "_Uploader") -> None:
         """The trainer has set aside what it saved after the last good check."""

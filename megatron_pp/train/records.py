@@ -11,18 +11,16 @@ from megatron_pp.storage.retry import retried
 
 Record = TypeVar("Record", bound=msgspec.Struct)
 
-_VERSION = 1
-
 
 class _Versioned(msgspec.Struct):
     version: int
 
 
-def read_record(path: Path, kind: type[Record]) -> Record:
+def read_record(path: Path, kind: type[Record], newest_version: int = 1) -> Record:
     """An empty one if there is no such file."""
     try:
         text = retried(lambda: path.read_text(encoding="utf-8-sig"))
-        if (version := msgspec.json.decode(text, type=_Versioned).version) > _VERSION:
+        if (version := msgspec.json.decode(text, type=_Versioned).version) > newest_version:
             raise CheckpointError(f"{path} has version {version}, from a newer release", advice="upgrade megatron_pp")
         return msgspec.json.decode(text, type=kind)
     except FileNotFoundError:

@@ -91,6 +91,14 @@ def saved_position(checkpoint: Checkpoint) -> Position | None:
     return Position(*map(extra["imported"].get, ("step", "samples", "tokens"))) if "imported" in extra else None
 
 
+def is_finished(checkpoint: Checkpoint) -> bool:
+    """Returns whether a checkpoint of the trainer is at the end of the run that its own config describes."""
+    cfg, position = checkpoint.manifest.extra["experiment"]["trainer_cfg"], checkpoint.manifest.extra["position"]
+    if cfg.get("train_tokens"):
+        return position["tokens"] >= cfg["train_tokens"]
+    return position["step"] >= cfg["train_iters"]
+
+
 def past_of(checkpoint: Checkpoint, position: Position) -> Past:
     """Earlier releases recorded less. What the position shows to have been constant is filled in."""
     history, saved = saved_history(checkpoint), saved_experiment(checkpoint)

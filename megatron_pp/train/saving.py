@@ -91,7 +91,7 @@ class Saving:
             self._model.wait_for_save()
 
         try:
-            retried_together(save, self._job, self._task, self._exp.checkpoint_cfg.retry_minutes)
+            retried_together(save, self._job, self._task, self._exp.checkpoint_cfg.retry_minutes, CheckpointError)
         except CheckpointError as error:
             if is_transient(error):
                 raise self._out_of_time(error) from error

@@ -86,8 +86,9 @@ def test_the_pattern_of_all_steps_averages_only_the_trained_ones_that_the_run_ke
         shutil.copytree(steps / "step_3", steps / f"step_3.{suffix}")
     shutil.rmtree(steps / "step_3")
     (steps / "step_3.partial" / "manifest.json").unlink()
+    (steps / "step_9" / "my_export").mkdir(parents=True)
     mean = averaged(tmp_path / "mean", *sorted(steps.glob("step_*")))
-    assert capsys.readouterr().out.count("leaving out") == 6
+    assert capsys.readouterr().out.count("leaving out") == 7
     assert_is_mean_of_exports(mean, [steps / "step_1", steps / "step_2"], tmp_path)
 
 

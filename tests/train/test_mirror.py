@@ -40,7 +40,7 @@ def test_a_damaged_copy_is_passed_over_and_all_damaged_is_no_fresh_start(tmp_pat
     ("mirror", "more", "message"),
     [
         ("{finished}/mirror", ["seed=5"], "is the mirror of another run"),
-        ("{finished}/run", [], "is not this run's mirror|is damaged"),
+        ("{finished}/run", [], "is a run's own folder"),
         ("{own}/copy", [], "is in trainer_cfg.output_dir"),
         ("nosuch://bucket", [], "knows no protocol 'nosuch'"),
         ("{finished}/mirror", ["init_from={finished}/mirror"], "give the new run a mirror of its own"),

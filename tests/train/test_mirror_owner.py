@@ -1,19 +1,21 @@
 """Whose a mirror is, and which of a folder and its mirror a job goes on from."""
 
+import contextlib
 import json
 import os
 import shutil
 import threading
+import time
 
 import pytest
 
-from megatron_pp import CheckpointError, ConfigError, cli
-from megatron_pp.errors import StoreDownError
+from megatron_pp import CheckpointError, ConfigError, Experiment, cli, lm_trainer
+from megatron_pp.errors import StoreDownError, TrainingError
 from megatron_pp.launch.dry_run import dry_run
 from megatron_pp.storage.faults import is_transient
 from megatron_pp.storage.store import Store
 from tests.helpers import curve, error_of, read_metrics, write_dataset
-from tests.train.mirrors import NO_PATIENCE, After, eventually, job, mirrored, stop_at, whole_steps
+from tests.train.mirrors import NO_PATIENCE, After, eventually, job, mirrored, stop_at, tensors_at, whole_steps
 from tests.train.shared_bucket import contents
 from tests.train.test_rollback import Watching
 
@@ -31,6 +33,8 @@ def template(tmp_path_factory, dataset):
 @pytest.fixture
 def mirror(tmp_path, template):
     shutil.copytree(template, tmp_path, dirs_exist_ok=True)
+    claim = tmp_path / "mirror/mirror.json"
+    claim.write_text(claim.read_text().replace(str(template), str(tmp_path)))
     return tmp_path / "mirror"
 
 
@@ -67,6 +71,7 @@ def test_an_empty_folder_does_not_adopt_another_experiments_mirror(tmp_path, dat
 
 
 def test_an_empty_folder_adopts_its_experiments_mirror_at_another_length_and_with_moved_data(tmp_path, dataset, mirror):
+    shutil.rmtree(tmp_path / "run")
     (tmp_path / "moved").mkdir()
     for file in dataset.parent.glob(f"{dataset.name}.*"):
         shutil.copy(file, tmp_path / "moved")
@@ -176,3 +181,81 @@ def test_a_lost_folder_resumes_without_the_pretrained_files(tmp_path, dataset, m
         shutil.rmtree(tmp_path / name)
     exp.trainer_cfg.exit_at_iter = None
     assert steps_of(exp) == [9, 10]
+
+
+def test_another_length_is_refused_while_the_unfinished_runs_folder_is_there(tmp_path, dataset):
+    run, mirror = tmp_path / "run", tmp_path / "mirror"
+    job(mirrored(dataset, run, mirror, stop_at(4)))
+    trial = mirrored(dataset, tmp_path / "trial", mirror, "train_iters=12")
+    assert f"is the mirror of an unfinished run in {run}" in error_of(job, trial)
+    job(mirrored(dataset, run, mirror))
+    assert steps_of(trial) == [11, 12]
+
+
+@pytest.mark.parametrize("setting", [stop_at(1), "train_iters=4"])
+def test_a_job_that_only_fetches_or_is_refused_leaves_the_mirror_alone(tmp_path, dataset, mirror, setting):
+    shutil.rmtree(tmp_path / "run")
+    before = contents(mirror)
+    with contextlib.suppress(ConfigError):
+        job(mirrored(dataset, tmp_path / "new", mirror, setting))
+    assert whole_steps(tmp_path / "new") == [8] and contents(mirror) == before
+
+
+@pytest.mark.parametrize(("stale_stops_at", "winner"), [(6, "run"), (10, "stale")])
+def test_of_two_histories_the_one_that_is_ahead_wins_whole(tmp_path, dataset, outage, stale_stops_at, winner):
+    mirror, settings = tmp_path / "mirror", ("checkpoint_cfg.keep=None", "train_iters=12")
+    job(mirrored(dataset, tmp_path / "run", mirror, *settings, stop_at(2)))
+    shutil.copytree(tmp_path / "run", tmp_path / "stale")
+    job(mirrored(dataset, tmp_path / "run", mirror, *settings, stop_at(7)))
+    job(mirrored(dataset, tmp_path / "run", mirror, *settings, stop_at(8)))
+    outage.set()
+    offline = *settings, "lr=0.1", "checkpoint_cfg.interval=1", "mirror_wait_minutes=0", NO_PATIENCE
+    with pytest.raises(StoreDownError):
+        job(mirrored(dataset, tmp_path / "stale", mirror, *offline, stop_at(stale_stops_at)))
+    outage.clear()
+    shutil.rmtree(tmp_path / "stale/checkpoints/step_7", ignore_errors=True)
+    history = {step: tensors_at(tmp_path / winner, step) for step in whole_steps(tmp_path / winner)}
+    job(mirrored(dataset, tmp_path / "stale", mirror, *settings, "lr=0.1", "checkpoint_cfg.interval=0"))
+    assert {step: tensors_at(mirror, step) for step in whole_steps(mirror)[:-1]} == history
+    assert all(tensors_at(tmp_path / "stale", step) == history[step] for step in whole_steps(tmp_path / "stale")[:-1])
+
+
+def test_a_longer_command_that_took_a_lost_run_from_its_mirror_finds_its_default_folder_again(
+    tmp_path, dataset, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+
+    def command(*settings):
+        exp = mirrored(dataset, "unset", "mirror", *settings)
+        exp.trainer_cfg.output_dir = None
+        lm_trainer.train(exp, callbacks=[watching := Watching()])
+        return watching.steps
+
+    command("train_iters=4")
+    shutil.rmtree("runs")
+    assert [command("train_iters=8", *more) for more in ([stop_at(6)], [], [])] == [[5, 6], [7, 8], []]
+    assert len(os.listdir("runs")) == 1
+
+
+@pytest.mark.parametrize("is_copied", [False, True])
+def test_the_config_in_a_mirror_that_came_late_goes_on_with_the_run(tmp_path, dataset, is_copied):
+    """A copy of the mirror is a run's folder. The mirror itself is none."""
+    run, mirror = tmp_path / "run", tmp_path / "mirror"
+    for place in (None, mirror):
+        job(mirrored(dataset, run, place, "train_iters=4"))
+    shutil.rmtree(run)
+    source = shutil.copytree(mirror, tmp_path / "copy") if is_copied else mirror
+    exp = Experiment.from_yaml(source / "config.yaml")
+    exp.trainer_cfg.train_iters = 6
+    assert steps_of(exp) == [5, 6] and whole_steps(mirror)[-1] == 6 and run.exists() != is_copied
+
+
+def test_a_run_that_ends_in_an_error_lets_its_last_upload_end(tmp_path, dataset, monkeypatch):
+    def fail():
+        raise TrainingError("the run has diverged")
+
+    upload = Store.upload
+    monkeypatch.setattr(Store, "upload", lambda *arguments: time.sleep(0.5) or upload(*arguments))
+    with pytest.raises(TrainingError):
+        job(mirrored(dataset, tmp_path / "run", tmp_path / "mirror"), After({3: fail}))
+    assert whole_steps(tmp_path / "mirror") == [2]
