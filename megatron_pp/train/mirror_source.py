@@ -7,6 +7,8 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
+import msgspec
+
 from megatron_pp.checkpoint.history import (
     ABANDONED_SUFFIX,
     CHECKPOINTS_FOLDER,
@@ -118,7 +120,7 @@ class MirrorSource(RemoteSource):
         run = self._run
         assert run is not None and self._claim is not None
         try:
-            self._join_the_mirrors_history(run, self._claim, step)
+            write_record(run / MIRROR_FILE, msgspec.structs.replace(LocalRecord.of(run), run_id=self._claim.run_id))
             is_ahead = max(saved_steps(run / CHECKPOINTS_FOLDER), default=-1) < step
             for path, content in self._small_files_to_fetch(run, is_ahead):
                 if path.exists() and not content.startswith(path.read_bytes()):
@@ -135,24 +137,35 @@ class MirrorSource(RemoteSource):
             if is_wanted and (content := self.store.read(name)) is not None:
                 yield run / name, content
 
-    def _join_the_mirrors_history(self, run: Path, claim: Claim, step: int) -> None:
-        record = LocalRecord.of(run)
-        if record.forked_after is not None or not record.is_up_to_date(claim, run):
-            last_shared = record.mirrored_step if record.forked_after is None else record.forked_after
-            self._abandon_another_history(run / CHECKPOINTS_FOLDER, last_shared)
-            record = LocalRecord()
-        record.run_id, record.job_ids, record.mirrored_step = claim.run_id, [claim.job_id], step
-        write_record(run / MIRROR_FILE, record)
+    def join_its_history(self, resumed: Path) -> None:
+        """Brings the folder's record up to date, if the job resumes from a checkpoint that the mirror has too.
 
-    def _abandon_another_history(self, root: Path, last_shared: int | None) -> None:
-        """Sets aside the folder's checkpoints that the run went on without, or they would replace the mirror's."""
-        for step in saved_steps(root):
-            folder = step_folder(root, step)
-            theirs = self.store.read(f"{_path(folder.name)}/{MANIFEST_FILE}")
-            never_arrived = last_shared is not None and step > last_shared
-            if (ours := manifest_bytes_in(folder)) and ours != theirs and (theirs or never_arrived):
-                set_aside(folder, ABANDONED_SUFFIX)
-                logger.warning("the run went on elsewhere without %s, which now ends in %s", folder, ABANDONED_SUFFIX)
+        Steps that the run went on without are set aside, or they would replace those of the mirror.
+        """
+        run, claim, record = self._run, self._claim, LocalRecord.of(self._run)
+        assert run is not None
+        if claim is None or self._manifest_there(resumed) != manifest_bytes_in(resumed):
+            return
+        try:
+            if record.forked_after is not None or not record.is_up_to_date(claim, run):
+                last_shared = record.mirrored_step if record.forked_after is None else record.forked_after
+                for step in (step for step in saved_steps(resumed.parent) if step < (step_of(resumed.name) or 0)):
+                    is_before_the_fork = last_shared is None or step <= last_shared
+                    self._abandon_unless_shared(step_folder(resumed.parent, step), is_before_the_fork)
+                record = LocalRecord()
+            record.run_id, record.job_ids, record.mirrored_step = claim.run_id, [claim.job_id], step_of(resumed.name)
+            write_record(run / MIRROR_FILE, record)
+        except OSError as error:
+            raise cannot_download_to(run, error) from error
+
+    def _abandon_unless_shared(self, folder: Path, is_before_the_fork: bool) -> None:
+        ours, theirs = manifest_bytes_in(folder), self._manifest_there(folder)
+        if ours and ours != theirs and (theirs or not is_before_the_fork):
+            set_aside(folder, ABANDONED_SUFFIX)
+            logger.warning("the run went on elsewhere without %s, which now ends in %s", folder, ABANDONED_SUFFIX)
+
+    def _manifest_there(self, folder: Path) -> bytes | None:
+        return self.store.read(f"{_path(folder.name)}/{MANIFEST_FILE}")
 
 
 class OwnMirrorSource(MirrorSource):

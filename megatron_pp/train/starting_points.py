@@ -135,7 +135,9 @@ class StartingPoints:
             logger.info("%s does not answer, so the job goes on from its own folder", mirror.store)
         elif mirror:
             on_first_rank(mesh, mirror.require_writable)
-            self._restore_a_lost_reference(mirror, found.checkpoint, mesh)
+            if checkpoint := found.checkpoint:
+                on_first_rank(mesh, lambda: mirror.join_its_history(checkpoint.folder))
+                self._restore_a_lost_reference(mirror, checkpoint, mesh)
         return found.checkpoint
 
     def _require_the_mirror(self, found: Found) -> None:
@@ -149,9 +151,8 @@ class StartingPoints:
                 on_every_rank=True,
             )
 
-    def _restore_a_lost_reference(self, mirror: MirrorSource, checkpoint: Checkpoint | None, mesh: Mesh) -> None:
-        identity = checkpoint and saved_identity(checkpoint)
-        if checkpoint and identity and identity.has_reference:
+    def _restore_a_lost_reference(self, mirror: MirrorSource, checkpoint: Checkpoint, mesh: Mesh) -> None:
+        if (identity := saved_identity(checkpoint)) and identity.has_reference:
             folder = checkpoint.folder.with_name(REFERENCE_FOLDER)
             if not on_first_rank(mesh, folder.exists):
                 mirror.fetch_reference(mesh)
