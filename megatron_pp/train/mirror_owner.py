@@ -59,10 +59,10 @@ def require_own_mirror(asked: Asked, run: Path | None, store: Store, claim: Clai
             advice=f"give each run a mirror of its own. To go on from that run with these changes, also set "
             f"checkpoint_cfg.branch_from={store.shown('')}",
         )
-    _require_its_folder_to_be_done_with_it(asked, run, store, claim)
+    _require_same_length_while_in_use(asked, run, store, claim)
 
 
-def _require_its_folder_to_be_done_with_it(asked: Asked, run: Path | None, store: Store, claim: Claim) -> None:
+def _require_same_length_while_in_use(asked: Asked, run: Path | None, store: Store, claim: Claim) -> None:
     """Another length is another learning-rate schedule, which an unfinished run would get back through its mirror."""
     theirs = Path(claim.output_dir)
     last = peek_checkpoint(theirs / CHECKPOINTS_FOLDER) if run is None or theirs != run.resolve() else None

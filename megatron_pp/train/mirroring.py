@@ -1,11 +1,18 @@
-"""The callback that keeps a run's mirror up to date, from threads that training never waits for."""
+"""The callback that keeps a run's mirror up to date, and waits for it at the end of a job.
+
+Training never waits for the mirror. The work is divided so:
+
+- mirror_owner.py decides whether a mirror is this run's, and mirror_record.py holds what both places record of that.
+- mirror_source.py offers the mirror's checkpoints to the search at a start or a rollback.
+- mirror_sync.py works out what to send and remove, and mirror_uploader.py runs that on a thread of rank 0.
+- checkpoint/upload.py keeps each copy consistent, and checkpoint/node_uploads.py shares its files among the nodes.
+"""
 
 import contextlib
 import functools
 import logging
 import math
 import os
-import threading
 import time
 from pathlib import Path
 from typing import Self
@@ -17,12 +24,12 @@ from megatron_pp.distributed.long_work import on_first_rank
 from megatron_pp.errors import CheckpointError, FaultyRankError, MegatronPPError, StoreDownError
 from megatron_pp.experiment.experiment import Experiment
 from megatron_pp.storage.faults import is_transient
-from megatron_pp.storage.retry import Retry
 from megatron_pp.storage.store import Store
 from megatron_pp.train.callbacks import Callback, Run
 from megatron_pp.train.identity import MIRROR_KEY, Asked, Identity
 from megatron_pp.train.job import Job
 from megatron_pp.train.mirror_sync import MirrorSync
+from megatron_pp.train.mirror_uploader import Uploader
 from megatron_pp.train.stopping import Reason
 
 logger = logging.getLogger(__name__)
@@ -30,7 +37,7 @@ logger = logging.getLogger(__name__)
 _SECONDS_IN_A_HURRY = 15  # less than a launcher gives between its SIGTERM and its SIGKILL
 _SECONDS_TO_REQUEUE = 60
 _POLL_SECONDS = 0.2
-_FRUITLESS_TRIES = 3  # after so many failures with no file arriving, moving bytes no longer count as progress
+_REASONS_THAT_LEAVE_TIME = Reason.STORE_DOWN, Reason.BUDGET, Reason.WARNING  # no SIGKILL is on its way
 
 
 class Mirror(Callback):
@@ -41,7 +48,9 @@ class Mirror(Callback):
         self._asked, self._exp, self._identity, self._job = asked, exp, identity, job
         self._may_be_ahead = not was_searched
         self._uploads: NodeUploads | None = None
-        self._uploader: _Uploader | None = None
+        self._uploader: Uploader | None = None
+        self._sync: MirrorSync
+        """Only rank 0 has this and an uploader, from the start of the job on."""
 
     def __enter__(self) -> Self:
         return self
@@ -111,16 +120,14 @@ class Mirror(Callback):
             if self._sync.was_searched:  # so that of two runs which start together, one is refused before step 1
                 with contextlib.suppress(StoreDownError):
                     self._sync.claim()
-            self._uploader = _Uploader(self._sync, self._uploads)
+            self._uploader = Uploader(self._sync, self._uploads)
 
         on_first_rank(self._job.mesh, start)
 
     def _stop_if_ahead(self) -> None:
         """A job that started while its mirror was down must not go on to replace later steps there."""
-        sync = self._uploader and self._uploader.sync
-        later_step, has_claimed = self._job.mesh.highest(
-            (sync and sync.later_step) or 0, bool(sync and sync.has_claimed)
-        )
+        known_here = (0, False) if self._job.mesh.rank else (self._sync.later_step or 0, self._sync.has_claimed)
+        later_step, has_claimed = self._job.mesh.highest(*known_here)
         self._may_be_ahead = not has_claimed
         if later_step:
             assert self._uploads is not None
@@ -158,22 +165,24 @@ class Mirror(Callback):
                 return
 
     def _patience(self, reason: Reason) -> float:
+        """Returns how many seconds the job waits while no byte moves."""
         seconds = 60 * self._exp.checkpoint_cfg.mirror_wait_minutes
         return seconds if reason in (Reason.NONE, Reason.CALLBACK) else min(seconds, _SECONDS_IN_A_HURRY)
 
     def _deadline(self, reason: Reason) -> float:
+        """Returns the time at which a job that is stopping must end, so that it can still be requeued."""
         if not self._another_job_follows(reason):
             return math.inf
         seconds = float(_SECONDS_IN_A_HURRY)
         end_time = os.environ.get("SLURM_JOB_END_TIME", "")  # which SLURM sets since 23.02
-        if reason < Reason.LAUNCHER_GONE and end_time.isdigit():
+        if reason in _REASONS_THAT_LEAVE_TIME and end_time.isdigit():
             seconds = max(seconds, int(end_time) - time.time() - _SECONDS_TO_REQUEUE)
         return time.monotonic() + seconds
 
     def _another_job_follows(self, reason: Reason) -> bool:
         if reason in (Reason.NONE, Reason.CALLBACK, Reason.INTERRUPT):
             return False
-        is_leaving = self._job.stop.is_elastic and reason >= Reason.LAUNCHER_GONE
+        is_leaving = self._job.stop.is_elastic and reason not in _REASONS_THAT_LEAVE_TIME
         return is_leaving or has_job_folder() or "SLURM_JOB_ID" in os.environ
 
     def _has_arrived(self, step: int) -> bool:
@@ -194,18 +203,19 @@ class Mirror(Callback):
             logger.warning("%s; the next job goes on with the copy", lack)
             return False
         advice = f"keep {self._job.folder.path}, and run the same command again to copy it"
+        if is_done and fault:
+            raise CheckpointError(f"{lack}: {fault.problem}", advice=f"{fault.advice or 'fix that'}; then {advice}")
         if is_done:
-            why = fault.problem if fault else "it is damaged"
-            raise CheckpointError(f"{lack}: {why}", advice=f"{(fault and fault.advice) or 'fix that'}; then {advice}")
+            raise CheckpointError(f"{lack}, since it is damaged", advice="run the same command again to save it anew")
         why = fault.problem if fault else "it does not answer"
         raise StoreDownError(f"{lack}: {why}, and nothing has moved for {self._patience(reason):g} s", advice=advice)
 
-    def _let_the_upload_end(self, uploader: "_Uploader") -> None:
+    def _let_the_upload_end(self, uploader: Uploader) -> None:
         """No restart follows this error. The other ranks may be gone, so the wait is short and uses no collective."""
         if uploader.fault is None and not uploader.wait(_SECONDS_IN_A_HURRY):
             logger.warning("%s may lack the newest checkpoint, so keep %s", uploader.sync.store, self._job.folder.path)
 
-    def _withdraw_suspects(self, uploader: "_Uploader") -> None:
+    def _withdraw_suspects(self, uploader: Uploader) -> None:
         """The trainer has set aside what it saved after the last good check."""
         sync = uploader.sync
         try:
@@ -223,82 +233,3 @@ class Mirror(Callback):
                 "if that folder is lost before then, delete them yourself",
                 *(sync.store, trusted, self._job.folder.path),
             )
-
-
-class _Uploader:
-    """Makes a pass on its own thread whenever it is asked to.
-
-    It tries again through any outage. After a permanent error, it waits until it is asked again.
-    """
-
-    def __init__(self, sync: MirrorSync, uploads: NodeUploads) -> None:
-        self.sync, self._uploads = sync, uploads
-        self.fault: MegatronPPError | None = None
-        """The error of the last pass."""
-        self._changed, self._closed = threading.Condition(), threading.Event()
-        self._asked, self._answered = 1, 0
-        self._failures, self._files_at_last_failure = 0, 0
-        self._progress, self._progressed_at = uploads.progress(), time.monotonic()
-        self._thread = threading.Thread(target=self._work, name="mirror", daemon=True)
-        self._thread.start()
-
-    def ask(self) -> None:
-        with self._changed:
-            self._asked += 1
-            self._changed.notify_all()
-
-    def ask_for_the_last_time(self) -> None:
-        self._failures, self._progressed_at = 0, time.monotonic()
-        self.ask()
-
-    def wait(self, seconds: float) -> bool:
-        """Returns whether the pass that was last asked for has ended."""
-        with self._changed:
-            return self._changed.wait_for(lambda: self._answered == self._asked, seconds)
-
-    def seconds_without_progress(self) -> float:
-        before, now = self._progress, self._uploads.progress()
-        is_moving = now.bytes_moved > before.bytes_moved and self._failures < _FRUITLESS_TRIES
-        if is_moving or now.files_arrived > before.files_arrived:
-            self._progressed_at = time.monotonic()
-        self._progress = now
-        return time.monotonic() - self._progressed_at
-
-    def close(self) -> None:
-        with self._changed:
-            self._closed.set()
-            self._changed.notify_all()
-        self._thread.join(1)  # for it to drop its links. A call to a frozen store is left behind
-
-    def _work(self) -> None:
-        retry = Retry(math.inf, cancelled=self._closed)
-        while True:
-            with self._changed:
-                self._changed.wait_for(lambda: self._closed.is_set() or self._answered != self._asked)
-            if self._closed.is_set():
-                return
-            asked = self._asked
-            with contextlib.suppress(Exception):  # whatever it is, `fault` has it, and training goes on
-                retry(functools.partial(self._make_a_pass, asked))
-            with self._changed:
-                self._answered = asked
-                self._changed.notify_all()
-
-    def _make_a_pass(self, asked: int) -> None:
-        try:
-            self.sync.make_a_pass(is_outdated=lambda: self._asked != asked)
-        except Exception as error:
-            self._note_failure(error)
-            raise
-        if self.fault:
-            logger.info("%s works again", self.sync.store)
-        self.fault, self._failures = None, 0
-
-    def _note_failure(self, error: Exception) -> None:
-        fault = error if isinstance(error, MegatronPPError) else CheckpointError(f"the upload raised {error!r}")
-        if self.fault is None and not self._closed.is_set():
-            when = "until it works" if is_transient(error) else "at each checkpoint"
-            logger.warning("%s; training goes on, and the mirror is tried again %s", fault.problem, when)
-        files = self._uploads.progress().files_arrived
-        self._failures = 1 if files > self._files_at_last_failure else self._failures + 1
-        self.fault, self._files_at_last_failure = fault, files

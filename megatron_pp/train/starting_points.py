@@ -47,7 +47,6 @@ _DOWNLOADS_FOLDER = ".downloads"
 class Findings(NamedTuple):
     """What a peek at the starting points tells, before any checkpoint is verified."""
 
-    folder: Path | None
     kind: Kind = "new"
     checkpoint: Checkpoint | None = None
     missing_parent: str | None = None
@@ -63,6 +62,8 @@ class _Parent(NamedTuple):
 
 
 class StartingPoints:
+    """The sources of one experiment in one folder."""
+
     def __init__(self, exp: Experiment, run: Path | None, purpose: Purpose, asked: Asked | None = None) -> None:
         """`run` is the run's folder, if it has one yet. With `asked`, another experiment's mirror is refused."""
         self._exp, self._run, self._purpose, self._asked = exp, run, purpose, asked
@@ -77,12 +78,12 @@ class StartingPoints:
         self._exp.checkpoint_cfg.validate()
         doubts: list[str] = []
         if own := self._peek_at(self._own_sources, doubts, self._require_the_mirror):
-            return Findings(self._run, "resume", own, doubts=tuple(doubts))
+            return Findings("resume", own, doubts=tuple(doubts))
         if (parent := self._parent()) is None:
-            return Findings(self._run, doubts=tuple(doubts))
+            return Findings(doubts=tuple(doubts))
         checkpoint = self._peek_at([self._source_of(parent)], doubts, _require_listed)
         missing = None if checkpoint else f"{parent.key}={without_credentials(parent.named)}"
-        return Findings(self._run, parent.kind, checkpoint, missing, tuple(doubts))
+        return Findings(parent.kind, checkpoint, missing, tuple(doubts))
 
     def _peek_at(self, sources: list[Source], doubts: list[str], require: Callable[[Found], None]) -> Checkpoint | None:
         try:

@@ -18,7 +18,7 @@ from megatron_pp.train.starting_points import Findings
 from tests.helpers import BF16, random_batch, tiny_experiment
 from tests.kernels.plain_fp8 import RECIPES
 
-NOTHING_FOUND = Findings(None)
+NOTHING_FOUND = Findings()
 WIDE = BF16, "hidden_size=256", "model_cfg.ffn_hidden_size=384", "model_cfg.num_layers=1"
 EXPERTS = "model_cfg.moe={num_experts: 2, ffn_hidden_size: 128}"
 

@@ -146,6 +146,17 @@ def test_a_warning_during_the_last_upload_requeues_and_the_next_job_sends_only_t
     assert whole_steps(tmp_path / "mirror") == [10] and sent == ["checkpoints/step_10/__0_0.distcp"]
 
 
+def test_a_warned_job_that_knows_its_time_limit_goes_on_with_the_upload_until_then(tmp_path, dataset, monkeypatch):
+    monkeypatch.setenv("MEGATRON_PP_JOB_DIR", str(tmp_path))
+    monkeypatch.setenv("SLURM_JOB_END_TIME", str(int(time.time()) + 600))
+    monkeypatch.setattr(mirroring, "_SECONDS_IN_A_HURRY", 1)
+    monkeypatch.setattr(Store, "upload", trickling(2.5))
+    exp = mirrored(dataset, tmp_path / "run", tmp_path / "mirror", *LAST_ONLY)
+    with pytest.raises(TrainingStopped):
+        job(exp, After({3: (tmp_path / "stop").touch}))
+    assert whole_steps(tmp_path / "mirror") == [3]
+
+
 def test_a_full_disk_during_a_restore_is_a_local_error_and_changes_nothing(tmp_path, dataset, monkeypatch):
     run, mirror = tmp_path / "run", tmp_path / "mirror"
     job(mirrored(dataset, run, mirror, stop_at(2)))
