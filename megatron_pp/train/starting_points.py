@@ -148,7 +148,7 @@ class StartingPoints:
         if error and found.checkpoint is None:
             raise StoreDownError(
                 f"{self._run} has no usable checkpoint, and the mirror may have one: {error.problem}",
-                advice=f"{error.advice}. To start from step 0 without a mirror, unset {MIRROR_KEY}",
+                advice=f"{error.advice or 'wait for it'}. To start from step 0 without a mirror, unset {MIRROR_KEY}",
                 on_every_rank=True,
             )
 

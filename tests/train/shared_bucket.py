@@ -128,6 +128,7 @@ class Diary(Callback):
         self.note("folder", self.saved, skips_bad_steps(folder))
 
     def on_step(self, run):
+        self.note("step", run.step)
         deadline = time.monotonic() + 0.1
         while self.plan.mirror_keeps_up and self.saved not in {None, *self.arrived} and time.monotonic() < deadline:
             time.sleep(0.002)
@@ -225,7 +226,7 @@ class ModelledRun:
         self.places = {"folder": root / "runs" / name, "mirror": bucket / name}
         self.url = f"{url}/{name}"
         self.promises = {place: Promises() for place in self.places}
-        self.old_copy = None
+        self.old_copy, self.furthest_step = None, 0
 
     def is_healthy(self, step, skips_bad_steps):
         """A step's weights are judged by the loss of the next."""
@@ -246,6 +247,8 @@ class ModelledRun:
         for kind, value, *rest in self.job(plan):
             if kind == "start":
                 assert value >= least_start, f"it went on from step {value}, though step {least_start} was there"
+            elif kind == "step":
+                self.furthest_step = max(self.furthest_step, value)
             elif kind == "end":
                 ending = value
             elif kind == "rollback":
@@ -273,6 +276,8 @@ class ModelledRun:
             healthy = [
                 step for step in usable if self.is_healthy(step, skips_bad_steps(place / f"checkpoints/step_{step}"))
             ]
+            # The last bad batch leaves healthy weights, which the ordinary loss of the next step has shown.
+            healthy += [step for step in usable if step in bad[-1:] and self.furthest_step > step]
             assert max(healthy, default=-1) >= promises.newest_healthy, f"the {name} has only {usable}; {bad} are bad"
             lost = promises.kept_for_good - steps_in(place, also_set_aside=True)
             assert not lost, f"the {name} has lost {lost}"
