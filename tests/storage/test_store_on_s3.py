@@ -10,6 +10,7 @@ import shutil
 import ssl
 import subprocess
 import threading
+import time
 from types import SimpleNamespace
 
 import pytest
@@ -31,6 +32,7 @@ def put(s3, name, content=CONTENT):
     path = s3.objects / name
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_bytes(content)
+    time.sleep(0.02)  # the server caches its folders for 5 ms, and would not see the file before then
     return path
 
 

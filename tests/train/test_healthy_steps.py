@@ -114,7 +114,7 @@ def test_a_position_that_recorded_only_its_high_steps_is_understood():
 
 
 @dataclass
-class Jolt(SchedulePlugIn, tag="test_jolt"):
+class Jolt(SchedulePlugIn, tag="test_rate_jolt"):
     """One update ruins the weights."""
 
     at: int = 0
