@@ -101,11 +101,13 @@ def test_a_saved_config_needs_its_plug_ins_to_train_but_not_to_be_read(folder, c
 
 @pytest.mark.long
 def test_the_job_that_slurm_writes_loads_the_plug_ins_on_every_rank(folder, capsys):
-    """The script runs as it is, with torchrun, under an srun that starts its one task here."""
+    """The script runs as it is, under an srun that starts its one task here."""
     settings = "optim_cfg.schedule=stairs", "height=5", "train_iters=2", PP2
     options = "--nodes=1", "--nproc-per-node=2", "--max-restarts=0", "--plugins", "plug in.py"
     script = output_of(capsys, "slurm", "base.yaml", *options, *settings)
-    (srun := folder / "srun").write_text('#!/bin/bash\nwhile [[ $1 == --* ]]; do shift; done\nexec "$@"\n')
+    (srun := folder / "srun").write_text(
+        '#!/bin/bash\nwhile [[ $1 == --* ]]; do shift; done\nSLURM_NODEID=0 exec "$@"\n'
+    )
     srun.chmod(0o755)
     job = {"SLURM_JOB_ID": "7", "SLURM_JOB_NUM_NODES": "1", "SLURM_JOB_NODELIST": "here", "SLURMD_NODENAME": "here"}
     paths = {"PATH": f"{folder}{os.pathsep}{os.environ['PATH']}", "PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1"}
