@@ -4,7 +4,7 @@ import collections
 import contextlib
 import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import FIRST_EXCEPTION, Future, wait
+from concurrent.futures import ALL_COMPLETED, FIRST_EXCEPTION, Future, wait
 from typing import TypeVar
 
 Item = TypeVar("Item")
@@ -22,7 +22,7 @@ def in_background(action: Callable[[], Result]) -> Future[Result]:
         except Exception as error:
             future.set_exception(error)
 
-    threading.Thread(target=work, name="data", daemon=True).start()
+    threading.Thread(target=work, name="background", daemon=True).start()
     return future
 
 
@@ -30,8 +30,14 @@ def one_by_one(function: Callable[[Item], Result], items: Sequence[Item]) -> lis
     return [function(item) for item in items]
 
 
-def concurrently(function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
-    """The results in the order of `items`. The first error is raised at once, and no further item is begun."""
+def concurrently(
+    function: Callable[[Item], Result], items: Sequence[Item], at_once: int = _THREADS, lets_others_end: bool = False
+) -> list[Result]:
+    """Returns the results in the order of `items`. After an error, no further item is begun.
+
+    The error is raised at once, or with `lets_others_end` when the calls that are under way have ended. Calls that
+    write need that, or they might still be writing while their caller cleans up or tries again.
+    """
     if len(items) < 2:
         return one_by_one(function, items)
     waiting, results = collections.deque(enumerate(items)), {}
@@ -42,12 +48,16 @@ def concurrently(function: Callable[[Item], Result], items: Sequence[Item]) -> l
         return None
 
     def work() -> None:
-        for number, item in iter(take, None):
-            results[number] = function(item)
+        try:
+            for number, item in iter(take, None):
+                results[number] = function(item)
+        finally:
+            waiting.clear()
 
     try:
-        for worker in wait([in_background(work) for _ in items[:_THREADS]], return_when=FIRST_EXCEPTION).done:
+        workers = [in_background(work) for _ in items[:at_once]]
+        for worker in wait(workers, return_when=ALL_COMPLETED if lets_others_end else FIRST_EXCEPTION).done:
             worker.result()
     finally:
-        waiting.clear()
+        waiting.clear()  # the caller may have been interrupted
     return [results[number] for number in range(len(items))]

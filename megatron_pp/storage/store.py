@@ -8,15 +8,13 @@ A request makes progress when it gets further than any of its earlier tries did.
 long as it takes, while one that always breaks at the same place runs out of retries.
 """
 
-import collections
 import contextlib
 import threading
 from collections.abc import Callable, Iterable
-from concurrent.futures import wait
 from pathlib import Path
 from typing import TypeVar
 
-from megatron_pp.background import in_background
+from megatron_pp.background import concurrently
 from megatron_pp.errors import CheckpointError, NotInStoreError, StoreDownError, StoreRefusedError
 from megatron_pp.storage.attempt import Abandoned, Attempt, report_progress, stop_if_abandoned
 from megatron_pp.storage.drivers import Driver, Entry, Facts, cut_reply, joined
@@ -25,7 +23,6 @@ from megatron_pp.storage.opening import driver_class, open_driver
 from megatron_pp.storage.retry import Retry
 from megatron_pp.urls import without_credentials
 
-Item = TypeVar("Item")
 Result = TypeVar("Result")
 Request = Callable[[Driver, str], Result]
 """A call of a driver with a path."""
@@ -149,7 +146,7 @@ class Store:
                 file.write(content)
 
         target.write_bytes(b"")
-        _for_each(download_part, range(0, size, _PART_BYTES), _PARTS_AT_ONCE)
+        concurrently(download_part, range(0, size, _PART_BYTES), _PARTS_AT_ONCE, lets_others_end=True)
 
     def _download_in_order(self, name: str, target: Path) -> None:
         """The tries take turns at the file, and one that was abandoned learns so before it writes."""
@@ -271,27 +268,8 @@ class Store:
 
 
 def for_each_file(action: Callable[[str], object], names: Iterable[str]) -> None:
-    """Several at a time. After an error no more are begun, and it is raised once those under way have ended."""
-    _for_each(action, names, _FILES_AT_ONCE)
-
-
-def _for_each(action: Callable[[Item], object], items: Iterable[Item], at_once: int) -> None:
-    waiting = collections.deque(items)
-
-    def take() -> Item | None:
-        with contextlib.suppress(IndexError):
-            return waiting.popleft()
-        return None
-
-    def work() -> None:
-        try:
-            for item in iter(take, None):
-                action(item)
-        finally:
-            waiting.clear()
-
-    for worker in wait([in_background(work) for _ in range(min(at_once, len(waiting)))]).done:
-        worker.result()
+    """Runs several at a time. After an error no more are begun, and it is raised once those under way have ended."""
+    concurrently(action, list(names), _FILES_AT_ONCE, lets_others_end=True)
 
 
 def require_inside(names: Iterable[str], owner: str) -> None:
