@@ -11,16 +11,33 @@ class MegatronPPError(Exception):
     is_transient = False
     """Whether its cause may go away by itself, as an outage may. Unlike `__cause__`, this reaches other ranks."""
 
-    def __init__(self, *args: object, advice: str | None = None, on_every_rank: bool = False) -> None:
+    def __init__(
+        self,
+        *args: object,
+        advice: str | None = None,
+        on_every_rank: bool | None = None,
+        is_transient: bool | None = None,
+    ) -> None:
+        """A flag that is None has the value of the error's class."""
         super().__init__(*args)
         self.advice = advice
         """What the user can do about it."""
-        self.on_every_rank |= on_every_rank
+        if on_every_rank is not None:
+            self.on_every_rank = on_every_rank
+        if is_transient is not None:
+            self.is_transient = is_transient
 
     @property
     def problem(self) -> str:
         """What went wrong, without the advice."""
         return super().__str__()
+
+    def add_remark(self, remark: str) -> None:
+        """Ends the message with `remark`, in parentheses. The problem and the advice stay apart."""
+        if self.advice:
+            self.advice += f" ({remark})"
+        else:
+            self.args = (f"{self.problem} ({remark})",)
 
     def __str__(self) -> str:
         return f"{self.problem}; {self.advice}" if self.advice else self.problem
@@ -118,6 +135,4 @@ class ErrorRecord(msgspec.Struct):
         kind = globals().get(self.kind)
         if not (isinstance(kind, type) and issubclass(kind, MegatronPPError)):
             kind = MegatronPPError
-        error = kind(self.problem, advice=self.advice)
-        error.is_transient = self.is_transient
-        return error
+        return kind(self.problem, advice=self.advice, is_transient=self.is_transient)

@@ -179,8 +179,8 @@ class Saver:
                 failure: MegatronPPError = CheckpointError(
                     f"cannot save {folder}: {error.strerror or error}",
                     advice="earlier checkpoints are intact, so free space or fix the folder, and run again",
+                    is_transient=is_transient(error),
                 )
-                failure.is_transient = is_transient(error)
             except MegatronPPError as error:
                 failure = portable(error)
             except Exception as error:  # such as a callback's: this rank raises it as it is, but must first answer

@@ -176,8 +176,10 @@ def _check_recipe(args: argparse.Namespace, asked: Experiment, counts: range, pr
                 raise
             if is_elastic:
                 advice = "" if is_auto else "; model_cfg.parallel.auto=true finds a layout for any count"
-                raise ConfigError(f"{error} (with {nodes} of --nodes={args.nodes}{advice})") from None
-            raise ConfigError(f"{error} (the job has --nodes={nodes} times --nproc-per-node={processes})") from None
+                error.add_remark(f"with {nodes} of --nodes={args.nodes}{advice}")
+            else:
+                error.add_remark(f"the job has --nodes={nodes} times --nproc-per-node={processes}")
+            raise
         warnings += preflight.doubts
     if is_elastic and preflight.exp.checkpoint_cfg.interval_minutes is None:
         warnings.append(

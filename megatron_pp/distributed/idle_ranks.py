@@ -67,9 +67,10 @@ class IdleRanks:
             self._polls_unanswered += 1
             self._stop_reason = int(own_stop_reason())
         if self._failure:
-            error = TrainingError(f"this rank was idle, and the working ranks failed: {self._failure}")
-            error.is_transient = True  # whether a restart can help is for those to say
-            raise error
+            raise TrainingError(
+                f"this rank was idle, and the working ranks failed: {self._failure}",
+                is_transient=True,  # whether a restart can help is for those to say
+            )
 
     def _ask_until_the_end(self) -> None:
         """In a thread, since a call to a frozen or vanished host may never return."""

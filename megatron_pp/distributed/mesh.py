@@ -242,9 +242,8 @@ def portable(error: Exception) -> MegatronPPError:
     if isinstance(error, MegatronPPError) and type(error).__module__ == MegatronPPError.__module__:
         error.is_transient = is_transient(error)
         return error
-    described = TrainingError(f"{type(error).__name__}: {error}")
-    described.is_transient = True  # it may be a fault of that rank's hardware, which a restart would get past
-    return described
+    # It may be a fault of that rank's hardware, which a restart would get past.
+    return TrainingError(f"{type(error).__name__}: {error}", is_transient=True)
 
 
 def shared_failure(first: FirstValue) -> MegatronPPError:

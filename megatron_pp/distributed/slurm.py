@@ -114,6 +114,4 @@ def _output_of(command: Sequence[str]) -> str:
         if done.returncode == 0:
             return done.stdout
         complaint = done.stderr.strip()
-    failure = MegatronPPError(f"{command[0]} failed: {complaint}")
-    failure.is_transient = not re.search(FINAL_ANSWERS, complaint)
-    raise failure
+    raise MegatronPPError(f"{command[0]} failed: {complaint}", is_transient=not re.search(FINAL_ANSWERS, complaint))

@@ -139,7 +139,8 @@ class Experiment(Section):
         except ConfigError as error:
             for key, in_steps in SCHEDULE_KEYS_IN_TOKENS.items():
                 if getattr(self.optim_cfg, key) and in_steps in str(error):
-                    raise ConfigError(f"{error} ({in_steps} comes from optim_cfg.{key})") from None
+                    error.add_remark(f"{in_steps} comes from optim_cfg.{key}")
+                    break
             raise
 
     def validate_shapes(self, world_size: int, timetable: Timetable | None) -> None:

@@ -59,14 +59,13 @@ def host_buffer(elements: int, dtype: torch.dtype, device: torch.device, pinned:
         # Outside PyTorch's allocator, so that a CPU run's tensor memory is what a card would hold.
         return torch.frombuffer(mmap.mmap(-1, elements * dtype.itemsize, mmap.MAP_PRIVATE), dtype=dtype)
     except (OSError, RuntimeError) as error:
-        explained = TrainingError(
+        raise TrainingError(
             f"the host has no {elements * dtype.itemsize / 1e9:.3g} GB more for model_cfg.offload",
             advice="give the job more host memory or more nodes, or offload less. `megatron-pp plan` shows what a node "
             "needs",
-        )
-        explained.on_every_rank = False
-        explained.is_transient = True  # another process may have had the memory
-        raise explained from error
+            on_every_rank=False,
+            is_transient=True,  # another process may have had the memory
+        ) from error
 
 
 class Copies:

@@ -25,7 +25,7 @@ def schedule_of(cfg: OptimConfig, clock: Callable[[int], float] = float) -> Call
     with _naming_the_schedule(cfg, "in build()"):
         function = cfg.schedule.build(cfg)
     if not callable(function):
-        raise _fault(cfg, f"built {function!r}; return a function from the update's number to its rate")
+        raise _fault(cfg, f"built {function!r}", advice="return a function from the update's number to its rate")
     schedule = functools.partial(_plug_in_rate, cfg, function)
     schedule(1)
     return schedule
@@ -35,7 +35,7 @@ def _plug_in_rate(cfg: OptimConfig, function: Callable[[int], float], update: in
     with _naming_the_schedule(cfg, f"at update {update}"):
         rate = function(update)
     if not isinstance(rate, numbers.Real) or not 0 <= float(rate) < math.inf:
-        raise _fault(cfg, f"gives {rate!r} for update {update}; a rate must be a finite float, 0 or more")
+        raise _fault(cfg, f"gives {rate!r} for update {update}", advice="a rate must be a finite float, 0 or more")
     return float(rate)
 
 
@@ -49,12 +49,12 @@ def _naming_the_schedule(cfg: OptimConfig, when: str) -> Iterator[None]:
         advice = "fix it"
         if "NoneType" in str(error) and cfg.decay_iters is None:
             advice = "if it uses decay_iters, list that in its `reads`, and outside the trainer set it too"
-        raise _fault(cfg, f"failed {when}: {type(error).__name__}: {error}; {advice}") from error
+        raise _fault(cfg, f"failed {when}: {type(error).__name__}: {error}", advice) from error
 
 
-def _fault(cfg: OptimConfig, text: str) -> ConfigError:
+def _fault(cfg: OptimConfig, problem: str, advice: str) -> ConfigError:
     assert cfg.schedule is not None
-    return ConfigError(f"optim_cfg.schedule={cfg.schedule.tag} {text}", on_every_rank=True)
+    return ConfigError(f"optim_cfg.schedule={cfg.schedule.tag} {problem}", advice=advice, on_every_rank=True)
 
 
 def _built_in_rate(cfg: OptimConfig, clock: Callable[[int], float], update: int) -> float:

@@ -31,13 +31,12 @@ class PassFailure:
 
     def require_in_step(self) -> None:
         if not self._is_in_step:
-            error = TrainingError(
+            raise TrainingError(
                 "an earlier call broke off on this rank while others waited for it, so the ranks are out of step",
                 advice="start the job again from its last checkpoint",
+                on_every_rank=False,
+                is_transient=True,
             )
-            error.on_every_rank = False
-            error.is_transient = True
-            raise error
 
     @contextlib.contextmanager
     def one_pass(self) -> Iterator[None]:

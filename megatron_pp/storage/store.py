@@ -262,9 +262,7 @@ class Store:
 
     def _require_open(self) -> None:
         if self._is_closed.is_set():
-            error = StoreDownError(f"{self} was closed")
-            error.is_transient = False  # no retry would get past it
-            raise error
+            raise StoreDownError(f"{self} was closed", is_transient=False)  # no retry would get past it
 
 
 def for_each_file(action: Callable[[str], object], names: Iterable[str]) -> None:

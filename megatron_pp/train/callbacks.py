@@ -133,8 +133,8 @@ class Callbacks:
             try:
                 callback.on_checkpoint(self.run, folder)
             except Exception as error:  # the other ranks wait for the save, and hear only of our own errors
-                failure = TrainingError(
-                    f"{type(callback).__name__}.on_checkpoint raised {error!r}", advice=f"{folder} itself is whole"
-                )
-                failure.is_transient = True  # it may be an upload's, so it must not forbid a restart
-                raise failure from error
+                raise TrainingError(
+                    f"{type(callback).__name__}.on_checkpoint raised {error!r}",
+                    advice=f"{folder} itself is whole",
+                    is_transient=True,  # it may be an upload's, so it must not forbid a restart
+                ) from error

@@ -131,13 +131,12 @@ class Mirror(Callback):
         self._may_be_ahead = not has_claimed
         if later_step:
             assert self._uploads is not None
-            error = CheckpointError(
+            raise CheckpointError(
                 f"{self._uploads.store} answers again, and is ahead of this job, with step_{later_step:.0f}",
                 advice="run the same command again to resume from there",
                 on_every_rank=True,
+                is_transient=True,
             )
-            error.is_transient = True
-            raise error
 
     def _finish(self, step: int) -> None:
         job, reason_before = self._job, self._job.stop.agreed

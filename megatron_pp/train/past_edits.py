@@ -67,8 +67,9 @@ def require_same_blends(
         try:
             corpus = Corpus([as_asked], exp.model_cfg.vocab_size, 0, mesh, copy.deepcopy(history), is_quiet=True)
         except DataError as error:
-            hint = f"its phase has run, so restoring {phase_key(number)} will do"
-            raise ConfigError(f"{error} ({hint})", on_every_rank=True) from error
+            refusal = ConfigError(error.problem, advice=error.advice, on_every_rank=True)
+            refusal.add_remark(f"its phase has run, so restoring {phase_key(number)} will do")
+            raise refusal from error
         if not corpus.history.phases[-1].blends_like(history.phase_of(samples.start)):
             keys = [key for key in ("paths", "weights", "seq_len") if getattr(new, key) != getattr(old, key)]
             raise ConfigError(

@@ -75,11 +75,9 @@ def naming_a_missing_parent(found: Findings) -> Iterator[None]:
     try:
         yield
     except ConfigError as error:
-        if found.missing_parent is None:
-            raise
-        raise ConfigError(
-            f"{error} ({found.missing_parent} holds no checkpoint, so the keys that would follow it have our defaults)"
-        ) from None
+        if parent := found.missing_parent:
+            error.add_remark(f"{parent} holds no checkpoint, so the keys that would follow it have our defaults")
+        raise
 
 
 def _follow_parent(cfg: MegatronPPModelConfig, parent: Checkpoint) -> None:

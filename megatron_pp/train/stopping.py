@@ -85,11 +85,11 @@ class StopRequests:
             return
         if self.is_elastic and self.agreed in (Reason.SIGTERM, Reason.SIGHUP, Reason.LAUNCHER_GONE):
             # A torchrun whose workers succeed takes the run for finished.
-            leaving = TrainingError(
-                f"saved and stopped ({self.agreed})", advice="the status is 1 so that the nodes which are left go on"
+            raise TrainingError(
+                f"saved and stopped ({self.agreed})",
+                advice="the status is 1 so that the nodes which are left go on",
+                is_transient=True,
             )
-            leaving.is_transient = True
-            raise leaving
         raise SavedAndInterrupted if self.agreed is Reason.INTERRUPT else TrainingStopped(str(self.agreed))
 
     def defer_signals(self) -> None:

@@ -34,8 +34,9 @@ def set_unchecked_aside(job: Job, checked_step: int, fault: FaultyRankError, min
             f"{fault.problem}. The checkpoints in {root} after step {checked_step} may be wrong, "
             f"and cannot be set aside ({error.problem})",
             advice="move them away, and their copies in any mirror, before the run goes on",
+            is_transient=False,
         )
-        final.nodes, final.is_transient = fault.nodes, False
+        final.nodes = fault.nodes
         raise final from None
 
 
