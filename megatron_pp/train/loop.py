@@ -146,11 +146,12 @@ class _Loop:
                 break
             if step == cfg.last_step:
                 break
-            if reason := job.stop.agree(job.mesh):
+            reason, is_time_to_save = job.stop.agree_along_with(job.mesh, saving.is_time_here)
+            if reason:
                 logger.info("stopping after step %d: %s", step, reason)
                 break
             with self._ledger.spending("saving"):
-                has_saved = saving.after_step()
+                has_saved = saving.after_step(is_time_to_save)
             if has_saved:
                 self._ledger.write()
         return None

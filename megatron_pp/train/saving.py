@@ -39,12 +39,13 @@ class Saving:
         self._last_saved = copy.deepcopy(start.position)
         """On rank 0, the position of the newest checkpoint."""
         self._saved_step = start.position.step if start.kind == "resume" else None
-        """That of the last save, unless it is known to have failed."""
+        """The step of the last save, unless it is known to have failed."""
         self._saved_at = time.monotonic()
         self._exp, self._model = hooks.run.experiment, hooks.run.model
         self._retry_at_step: int | None = None
-        self._failures, self._failing_since = 0, 0.0
-        """Rank 0's count of failures since the last save that worked, and the time of the first."""
+        self._failures = 0
+        """Rank 0's count of failures since the last save that worked."""
+        self._failing_since = 0.0
         self._owes_a_milestone = False
         """Rank 0's. If a milestone's save fails, the next that works stands in for it."""
 
@@ -56,12 +57,21 @@ class Saving:
             self._schedule_retry(error)
         return action()
 
-    def after_step(self) -> bool:
-        """Starts the checkpoint and writes the adapters that are due. Returns whether a checkpoint was."""
+    @property
+    def is_time_here(self) -> bool:
+        """Whether `interval_minutes` have passed since the last save, by this rank's clock."""
+        minutes = self._exp.checkpoint_cfg.interval_minutes
+        return minutes is not None and time.monotonic() - self._saved_at >= 60 * minutes
+
+    def after_step(self, is_time: bool) -> bool:
+        """Starts the checkpoint and writes the adapters that are due. Returns whether a checkpoint was.
+
+        `is_time` says whether `is_time_here` holds on any rank.
+        """
         self._job.watchdog.expect(self._task, is_slow=True)
         step, interval = self._position.step, self._exp.checkpoint_cfg.interval
         is_retry = self._retry_at_step is not None and step >= self._retry_at_step
-        is_due = is_retry or self._is_milestone or (bool(interval) and step % interval == 0) or self._is_time()
+        is_due = is_retry or self._is_milestone or (bool(interval) and step % interval == 0) or is_time
         if is_due:
             self.surviving_a_failed_save(self._model.wait_for_save)
         try:
@@ -70,18 +80,16 @@ class Saving:
             self._schedule_retry(error)
         return is_due
 
-    def _is_time(self) -> bool:
-        if (minutes := self._exp.checkpoint_cfg.interval_minutes) is None:
-            return False
-        return any(self._model.mesh.highest(time.monotonic() - self._saved_at >= 60 * minutes))
-
     @property
     def _is_milestone(self) -> bool:
         every = self._exp.checkpoint_cfg.keep_every
         return every is not None and self._position.step % every == 0
 
     def save_and_wait(self) -> None:
-        """Saves the step that the run is at, and waits until that checkpoint is whole."""
+        """Saves the step that the run is at, and waits until that checkpoint is whole.
+
+        No later save would make up for this one, so it gets all of `retry_minutes`, even if others have just failed.
+        """
         self.surviving_a_failed_save(self._model.wait_for_save)
         if self._saved_step == self._position.step:
             return
@@ -90,8 +98,10 @@ class Saving:
             self._save(checkpoint=True)
             self._model.wait_for_save()
 
+        minutes = self._exp.checkpoint_cfg.retry_minutes
         try:
-            retried_together(save, self._job, self._task, self._exp.checkpoint_cfg.retry_minutes, CheckpointError)
+            # A callback's error is of another kind. It comes after the save has worked, so nothing is repeated for it.
+            retried_together(save, self._job, self._task, minutes, kind=CheckpointError)
         except CheckpointError as error:
             if is_transient(error):
                 raise self._out_of_time(error) from error
@@ -129,26 +139,32 @@ class Saving:
         self._retry_at_step = self._position.step + min(2 ** (int(failures) - 1), _LONGEST_PAUSE_STEPS)
 
     def _save(self, checkpoint: bool) -> None:
-        exp, position, run_folder = self._exp, self._position, self._hooks.run.output_dir
+        """Writes the adapters that are due, and with `checkpoint` starts one."""
+        position = self._position
         if checkpoint:
-            self._retry_at_step, self._saved_step, self._saved_at = None, position.step, time.monotonic()
+            self._retry_at_step = None
+            self._saved_step, self._saved_at = position.step, time.monotonic()
             self._owes_a_milestone |= self._is_milestone
             if self._owes_a_milestone and position.step not in position.milestones:
                 position.milestones.append(position.step)
-        publish_adapters(exp, self._model, run_folder, position, checkpoint)
+        publish_adapters(self._exp, self._model, self._hooks.run.output_dir, position, checkpoint)
         if checkpoint:
-            path = step_folder(run_folder / CHECKPOINTS_FOLDER, position.step)
-            as_saved = copy.deepcopy(position)  # the run goes on while it is written
+            self._start_a_checkpoint()
 
-            if self._model.mesh.rank == 0:  # the last save may have left one more, while it was not known to be healthy
-                prune(
-                    path.parent, functools.partial(expired_checkpoints, saved=self._last_saved, exp=exp, now=position)
-                )
+    def _start_a_checkpoint(self) -> None:
+        exp, position = self._exp, self._position
+        root = self._hooks.run.output_dir / CHECKPOINTS_FOLDER
+        path = step_folder(root, position.step)
+        as_saved = copy.deepcopy(position)  # the run goes on while it is written
+        if self._model.mesh.rank == 0:  # the last save may have left one more, while it was not known to be healthy
+            prune(root, functools.partial(expired_checkpoints, saved=self._last_saved, exp=exp, now=position))
 
-            def on_saved() -> None:
-                self._failures, self._owes_a_milestone, self._last_saved = 0, False, as_saved
-                prune(path.parent, functools.partial(expired_checkpoints, saved=as_saved, exp=exp))
-                self._hooks.on_checkpoint(path)
+        def on_saved() -> None:
+            self._failures = 0
+            self._owes_a_milestone = False
+            self._last_saved = as_saved
+            prune(root, functools.partial(expired_checkpoints, saved=as_saved, exp=exp))
+            self._hooks.on_checkpoint(path)
 
-            extra = trainer_state(exp, position, self._history) | {"identity": self._identity}
-            self._model.save_checkpoint(path, extra=extra, background=exp.checkpoint_cfg.background, on_saved=on_saved)
+        extra = trainer_state(exp, position, self._history) | {"identity": self._identity}
+        self._model.save_checkpoint(path, extra=extra, background=exp.checkpoint_cfg.background, on_saved=on_saved)

@@ -104,6 +104,10 @@ class StopRequests:
 
     def agree(self, mesh: Mesh) -> Reason:
         """Every rank calls it after the same steps, and gets the same answer."""
+        return self.agree_along_with(mesh, False)[0]
+
+    def agree_along_with(self, mesh: Mesh, flag: bool) -> tuple[Reason, bool]:
+        """Does what `agree` does, and learns in the same collective whether `flag` is set on any rank."""
         if time.monotonic() >= self._deadline:
             self.request(Reason.BUDGET)
         if mesh.rank == 0 and is_told_to_stop():
@@ -111,8 +115,9 @@ class StopRequests:
         # SIGUSR1 kills a plain torchrun, and never reaches its workers.
         if self._launcher not in (None, os.getppid()):
             self.request(Reason.LAUNCHER_GONE)
-        self.agreed = Reason(int(*mesh.highest(self._requested)))
-        return self.agreed
+        reason, is_set_anywhere = mesh.highest(self._requested, flag)
+        self.agreed = Reason(int(reason))
+        return self.agreed, bool(is_set_anywhere)
 
     def _catch(self, number: int, handler: Any) -> None:
         if threading.current_thread() is threading.main_thread():

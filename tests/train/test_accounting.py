@@ -2,10 +2,12 @@ import json
 import os
 import signal
 import time
+from unittest import mock
 
 import pytest
 
 from megatron_pp import Callback, cli, lm_trainer
+from megatron_pp.distributed.mesh import Mesh
 from megatron_pp.train.accounting import StartRecord, Stretch, account_of
 from tests.helpers import PP2, run
 from tests.jobs import quick_experiment, run_ranks, saved_steps
@@ -120,3 +122,17 @@ def test_ranks_save_by_time_as_well_as_by_steps(tmp_path, dataset, ranks):
     settings = "checkpoint_cfg.interval_minutes=30", "checkpoint_cfg.interval=5", "checkpoint_cfg.keep=None"
     ranks.run(2, with_a_clock_that_jumps, quick_experiment(dataset, tmp_path, *settings))
     assert saved_steps(tmp_path) == [3, 5, 7, 10]
+
+
+def count_agreements(exp):
+    with mock.patch.object(Mesh, "highest", autospec=True, side_effect=Mesh.highest) as highest:
+        lm_trainer.train(exp)
+    return highest.call_count
+
+
+def test_saving_by_time_adds_no_collective_to_a_step(tmp_path, dataset):
+    without, with_it = (
+        count_agreements(quick_experiment(dataset, tmp_path / minutes, f"checkpoint_cfg.interval_minutes={minutes}"))
+        for minutes in ("None", "30")
+    )
+    assert with_it == without > 0
