@@ -15,11 +15,11 @@ import socket
 from pathlib import Path
 from typing import IO
 
-import tenacity
 from filelock import SoftFileLease, Timeout
 
 from megatron_pp.distributed.elastic import is_restart
 from megatron_pp.errors import FolderInUseError
+from megatron_pp.storage.retry import Retry
 
 logger = logging.getLogger(__name__)
 
@@ -54,25 +54,22 @@ class FolderLock:
         """Returns False if the file system has no such lock."""
         patience = _SECONDS_FOR_A_LOST_LOCK if is_restart() else 0
 
-        def tell_at_first(state: tenacity.RetryCallState) -> None:
-            if state.attempt_number == 1:
-                logger.info("waiting up to %.0f s for the last start to let go of %s", patience, file.name)
+        def try_once() -> bool:
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except OSError as error:
+                if error.errno in _NO_FLOCK:
+                    return False
+                raise
+            return True
+
+        def tell(_: BaseException) -> None:
+            logger.info("waiting up to %.0f s for the last start to let go of %s", patience, file.name)
 
         try:
-            tenacity.Retrying(
-                before_sleep=tell_at_first,
-                retry=tenacity.retry_if_exception_type(BlockingIOError),
-                wait=tenacity.wait_fixed(_POLL_SECONDS),
-                stop=tenacity.stop_after_delay(patience),
-                reraise=True,
-            )(fcntl.flock, file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            return Retry(patience, tell)(try_once)
         except BlockingIOError:
             raise self._in_use() from None
-        except OSError as error:
-            if error.errno not in _NO_FLOCK:
-                raise
-            return False
-        return True
 
     def _take_lease(self) -> None:
         path = self._folder / ".lease"
