@@ -160,6 +160,12 @@ def split_login(url: str) -> tuple[str, str, str]:
     return parts.start + parts.address + parts.query, unquote(user), unquote(password)
 
 
+def credentials_of(url: str) -> tuple[str, str]:
+    """Returns the URL's login and its query, as they are written. Either may be empty."""
+    parts = _parts_of(url, "a URL")
+    return parts.login, parts.query
+
+
 def without_credentials(value: Any) -> Any:
     """Returns a copy of a string, or of nested lists and dicts, whose URLs have no login and no query.
 

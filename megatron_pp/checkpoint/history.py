@@ -16,6 +16,7 @@ from megatron_pp.storage.retry import retried
 CHECKPOINTS_FOLDER, ADAPTERS_FOLDER, BROADCASTS_FOLDER = "checkpoints", "adapters", "broadcasts"
 REFERENCE_FOLDER = "reference"
 """Beside the steps: the frozen model that a loss such as DPO compares with."""
+DOWNLOADS_FOLDER = ".downloads"
 DAMAGED_SUFFIX, ABANDONED_SUFFIX = ".damaged", ".abandoned"
 
 _WHY_SET_ASIDE = {
@@ -40,6 +41,11 @@ def step_name(step: int) -> str:
 
 def step_folder(root: Path, step: int) -> Path:
     return root / step_name(step)
+
+
+def in_checkpoints(*names: str) -> str:
+    """Returns the path of a folder or file under checkpoints/, as a mirror names it."""
+    return "/".join([CHECKPOINTS_FOLDER, *names])
 
 
 def step_of(folder_name: str) -> int | None:

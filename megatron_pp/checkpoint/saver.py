@@ -90,8 +90,13 @@ class Saver:
                 self._write(folder, chunks, manifest, files, then)
             return
         executor = ThreadPoolExecutor(1, "checkpoint")
-        write = self._background_progress.counting()(self._write)
-        self._running = executor.submit(write, folder, self._snapshot(chunks), manifest, files, then)
+        snapshot = self._snapshot(chunks)
+
+        def write() -> None:
+            with self._background_progress.counting():
+                self._write(folder, snapshot, manifest, files, then)
+
+        self._running = executor.submit(write)
         self._unheard = weakref.finalize(self, _report_unheard, self._running)
         executor.shutdown(wait=False)
 

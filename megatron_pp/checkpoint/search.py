@@ -103,6 +103,10 @@ class Found(NamedTuple):
     def steps(self) -> set[int]:
         return {step for step in map(step_of, self.folders) if step is not None}
 
+    def require_all_listed(self) -> None:
+        if self.unlisted:
+            raise self.unlisted
+
 
 class _Candidate(NamedTuple):
     step: int
@@ -169,8 +173,7 @@ def require_no_lost_checkpoint(found: Found, place: str, advice: str) -> None:
     """Raises if a search that found nothing met checkpoints, or could not look everywhere."""
     if found.checkpoint:
         return
-    if found.unlisted:
-        raise found.unlisted
+    found.require_all_listed()
     damaged_earlier = [name for name in sorted(found.folders) if name.startswith("step_") and DAMAGED_SUFFIX in name]
     if faults := found.faults + [f"{name} was set aside earlier" for name in damaged_earlier]:
         raise DamagedCheckpointError(

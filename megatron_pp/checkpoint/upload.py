@@ -19,7 +19,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from megatron_pp.checkpoint.history import ABANDONED_SUFFIX, CHECKPOINTS_FOLDER
+from megatron_pp.checkpoint.history import ABANDONED_SUFFIX, CHECKPOINTS_FOLDER, in_checkpoints
 from megatron_pp.checkpoint.manifest import MANIFEST_FILE, Manifest, files_listed_in
 from megatron_pp.checkpoint.node_uploads import NodeUploads
 from megatron_pp.errors import DamagedCheckpointError
@@ -83,7 +83,7 @@ class MirroredCheckpoints:
     def _inspect(self, name: str, files: dict[str, Any]) -> Copy:
         copy = Copy({file: facts["size"] for file, facts in files.items()})
         if state := next((state for state in _STATES if state in files), None):
-            copy.state, copy.manifest_bytes = state, self._store.read(_path(name, state))
+            copy.state, copy.manifest_bytes = state, self._store.read(in_checkpoints(name, state))
         if state == MANIFEST_FILE and (listed := files_listed_in(copy.manifest_bytes)):
             copy.is_whole = all(copy.sizes.get(file) == size for file, size in listed.items())
         return copy
@@ -106,7 +106,7 @@ class MirroredCheckpoints:
         copy = self._set_state(name, _INCOMPLETE, manifest_bytes)
         missing = [file for file, size in listed.items() if copy.sizes.get(file) != size]
         copy.sizes |= listed
-        self._uploads.send(source, _path(name), missing, _path(name, _INCOMPLETE), is_wanted)
+        self._uploads.send(source, in_checkpoints(name), missing, in_checkpoints(name, _INCOMPLETE), is_wanted)
         return is_wanted()
 
     def finish(self, name: str) -> None:
@@ -121,16 +121,18 @@ class MirroredCheckpoints:
         copy = self.copies[name]
         content = copy.manifest_bytes or b""
         aside = f"{name}{ABANDONED_SUFFIX}-{hashlib.sha256(content).hexdigest()[:8]}"
-        for_each_file(lambda file: self._store.copy(_path(name, file), _path(aside, file)), copy.listed_files())
-        self._store.write(_path(aside, MANIFEST_FILE), content)
+        for_each_file(
+            lambda file: self._store.copy(in_checkpoints(name, file), in_checkpoints(aside, file)), copy.listed_files()
+        )
+        self._store.write(in_checkpoints(aside, MANIFEST_FILE), content)
         self.remove(name)
-        return self._store.shown(_path(aside))
+        return self._store.shown(in_checkpoints(aside))
 
     def remove(self, name: str) -> None:
         if self.copies[name].state is not None:
             self._remove_files(name, self._set_state(name, _INCOMPLETE).listed_files())
             self._remove_files(name, [_INCOMPLETE])
-            self._store.remove_empty_folders(_path(name))
+            self._store.remove_empty_folders(in_checkpoints(name))
 
     def clear_old_states(self, name: str) -> None:
         """Removes what a change of state leaves behind, if a kill has not let it finish."""
@@ -143,7 +145,7 @@ class MirroredCheckpoints:
         self._listings.pop(name, None)
         content = manifest_bytes or copy.manifest_bytes or b""
         if copy.state != state:
-            self._store.write(_path(name, state), content)
+            self._store.write(in_checkpoints(name, state), content)
         copy.state, copy.manifest_bytes, copy.is_whole = state, content, False
         copy.sizes.pop(state + DRAFT_SUFFIX, None)
         copy.sizes[state] = len(content)
@@ -154,7 +156,7 @@ class MirroredCheckpoints:
         if not (files := sorted(files)):
             return
         self._listings.pop(name, None)
-        for_each_file(lambda file: self._store.remove_file(_path(name, file)), files)
+        for_each_file(lambda file: self._store.remove_file(in_checkpoints(name, file)), files)
         copy = self.copies[name]
         copy.sizes = {file: size for file, size in copy.sizes.items() if file not in files}
         if copy.state in files:
@@ -189,7 +191,3 @@ def pinned(folder: Path) -> Iterator[Path]:
         yield source
     finally:
         shutil.rmtree(links, ignore_errors=True)
-
-
-def _path(*names: str) -> str:
-    return "/".join([CHECKPOINTS_FOLDER, *names])

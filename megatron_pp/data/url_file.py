@@ -20,14 +20,14 @@ class UrlFile:
 
     def __init__(self, path: UrlPath) -> None:
         """Raises FileNotFoundError."""
-        entry = path.store.entry_to_read(path.address)
+        entry = path.catalog.entry_to_read(path.address)
         if entry is None or entry.is_folder:
             raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), str(path))
         if entry.size is None:
             raise DataError(f"the server of {path} does not tell its size", advice="put the file on one that does")
-        self.path, self.size, self._entry, self._cache = path, entry.size, entry, path.store.stores.cache()
+        self.path, self.size, self._entry, self._cache = path, entry.size, entry, path.catalog.stores.cache()
         if entry.version is None:
-            path.store.warn_of_no_versions(path.address)
+            path.catalog.warn_of_no_versions(path.address)
         # Blocks of another version have another name. Where the store tells no version, no earlier block is trusted.
         name = repr((path.address, entry.size, entry.version or secrets.token_hex()))
         self._name = int.from_bytes(hashlib.sha256(name.encode()).digest()[:16], "little")
@@ -55,7 +55,7 @@ class UrlFile:
             if last and 0 <= first - last.stop <= 2:
                 stop = max(stop, first + min(2 * len(last), _MOST_BLOCKS_AHEAD))
             fetched = self._last_fetch = range(first, min(stop, first + _MOST_BLOCKS_A_REQUEST))
-            content = self.path.store.fetch(
+            content = self.path.catalog.fetch(
                 self.path.address, self._entry, first * BLOCK_BYTES, min(fetched.stop * BLOCK_BYTES, self.size)
             )
             starts = range(0, len(content), BLOCK_BYTES)

@@ -14,7 +14,7 @@ from megatron_pp.data.url_store import Catalog
 
 @dataclass(frozen=True)
 class UrlPath:
-    store: Catalog = field(compare=False, repr=False)
+    catalog: Catalog = field(compare=False, repr=False)
     address: str
     """The URL without its credentials."""
 
@@ -41,10 +41,10 @@ class UrlPath:
         return replace(self, address=self.address.removesuffix(self.suffix) + suffix)
 
     def exists(self) -> bool:
-        return self.store.entry(self.address) is not None
+        return self.catalog.entry(self.address) is not None
 
     def is_dir(self) -> bool:
-        return (entry := self.store.entry(self.address)) is not None and entry.is_folder
+        return (entry := self.catalog.entry(self.address)) is not None and entry.is_folder
 
     def is_file(self) -> bool:
         return self.exists() and not self.is_dir()
@@ -53,14 +53,14 @@ class UrlPath:
         return self
 
     def iterdir(self) -> list[Self]:
-        return [replace(self, address=address) for address in self.store.listing(self.address)]
+        return [replace(self, address=address) for address in self.catalog.listing(self.address)]
 
     def matches(self) -> list[Self]:
         """What this pattern matches, as `glob.glob` would. fsspec's glob differs: it takes hidden files too."""
         parts = self.address.split("/")
         fixed = next((number for number, part in enumerate(parts) if number > 2 and glob.has_magic(part)), None)
         if fixed is None:
-            return [self] * self.exists()
+            return [self] if self.exists() else []
         found = [replace(self, address="/".join(parts[:fixed]))]
         for number, part in enumerate(parts[fixed:], fixed + 1):
             if part == "**":

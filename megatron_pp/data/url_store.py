@@ -16,7 +16,7 @@ from megatron_pp.storage.drivers import Entry
 from megatron_pp.storage.files import user_cache_dir
 from megatron_pp.storage.retry import Retry
 from megatron_pp.storage.store import Store
-from megatron_pp.urls import split_login, without_credentials
+from megatron_pp.urls import credentials_of, without_credentials
 
 logger = logging.getLogger(__name__)
 
@@ -37,7 +37,8 @@ class Stores:
         self._cfg, self.key, self.retry_minutes = cfg, key, cfg.url_retry_minutes * retries
         self.warns = retries and current_place().local_rank == 0
         self._lock = threading.Lock()
-        self._opened: dict[tuple[str, str], Catalog] = {}
+        self._opened: dict[tuple[str, str, str], Catalog] = {}
+        """By bucket or host, login and query."""
         self._cache: BlockCache | None = None
 
     def cache(self) -> BlockCache:
@@ -53,11 +54,10 @@ class Stores:
             raise DataError(
                 f"{address} is a chain of URLs", advice="name the store alone, since ranges are cached already"
             )
-        query = found[0] if (found := re.search(r"\?[^?/=]*=.*", url)) and found[0] not in address else ""
         root = "/".join(address.split("/")[:3])
         address = re.sub(r"(?<=[^/:])/+\Z", "", address)
         with self._lock:
-            if (known := (f"{root} {split_login(url)[1:]}", query)) not in self._opened:
+            if (known := (root, *credentials_of(url))) not in self._opened:
                 self._opened[known] = Catalog(self, url, address)
             return self._opened[known], address
 

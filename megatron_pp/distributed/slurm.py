@@ -4,6 +4,7 @@ import logging
 import os
 import re
 import subprocess
+import time
 from collections.abc import Sequence
 
 from megatron_pp.errors import MegatronPPError
@@ -27,6 +28,16 @@ def started_by_srun() -> bool:
     """Whether srun started this process as one task of several. A batch script or an `srun --pty` shell is alone."""
     is_task = os.environ.get("SLURM_STEP_NUM_TASKS", "1") != "1" and "SLURM_PTY_PORT" not in os.environ
     return is_task and "WORLD_SIZE" not in os.environ
+
+
+def is_in_a_job() -> bool:
+    return "SLURM_JOB_ID" in os.environ
+
+
+def seconds_until_the_time_limit() -> float | None:
+    """Returns None if that is not known. SLURM tells it since version 23.02."""
+    end_time = os.environ.get("SLURM_JOB_END_TIME", "")
+    return int(end_time) - time.time() if end_time.isdigit() else None
 
 
 def tasks_on_this_node() -> int:

@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 
 from megatron_pp.config.parallel import Setting
-from megatron_pp.storage.files import DRAFT_SUFFIX, set_aside, write_synced
+from megatron_pp.storage.files import DRAFT_SUFFIX, EARLIER_SUFFIX, set_aside, write_synced
 from megatron_pp.storage.retry import retried
 
 logger = logging.getLogger(__name__)
@@ -87,4 +87,4 @@ def _keep_a_foreign_file(path: Path) -> None:
     except FileNotFoundError:
         pass
     except msgspec.DecodeError:  # it may be the user's own
-        set_aside(path, ".earlier")
+        set_aside(path, EARLIER_SUFFIX)

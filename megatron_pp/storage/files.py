@@ -22,6 +22,8 @@ from megatron_pp.storage.retry import retried
 logger = logging.getLogger(__name__)
 
 DRAFT_SUFFIX = ".partial"
+EARLIER_SUFFIX = ".earlier"
+"""Marks what an earlier run left where a new one writes."""
 
 
 def user_cache_dir() -> Path:
@@ -114,6 +116,7 @@ def sync_to_disk(path: Path) -> None:
 
 
 def sha256_of(path: Path) -> str:
+    """Unlike `hashlib.file_digest`, it shows the watchdog its progress through a large file."""
     digest = hashlib.sha256()
     with path.open("rb") as file:
         while block := file.read(1 << 20):

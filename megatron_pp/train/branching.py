@@ -32,12 +32,12 @@ def require_apart_from_parent(exp: Experiment) -> None:
 
 
 def _run_folder(path: Path) -> Path:
-    """That of the run which a checkpoint, or a folder of them, belongs to. Else `path`."""
-    return next((it.parent for it in (path, path.parent) if it.name == CHECKPOINTS_FOLDER and _is_run(it.parent)), path)
+    """Returns the folder of the run that a checkpoint, or a folder of them, lies in. If there is none, it is `path`.
 
-
-def _is_run(folder: Path) -> bool:
-    return config_file_of(folder).exists()
+    Only a config marks a run here. A checkpoint may have been copied into any folder's checkpoints/.
+    """
+    holders = (it.parent for it in (path, path.parent) if it.name == CHECKPOINTS_FOLDER)
+    return next((folder for folder in holders if config_file_of(folder).exists()), path)
 
 
 def require_parent(parent: Checkpoint, saved: Experiment | None, exp: Experiment, timetable: Timetable) -> None:

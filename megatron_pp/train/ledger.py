@@ -8,9 +8,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Literal, Self
 
+from megatron_pp.checkpoint.history import DAMAGED_SUFFIX
 from megatron_pp.distributed.process import node_name
 from megatron_pp.errors import CheckpointError, MegatronPPError
-from megatron_pp.storage.files import set_aside
+from megatron_pp.storage.files import EARLIER_SUFFIX, set_aside
 from megatron_pp.train.accounting import STARTS_FILE, StartRecord, Starts, Stretch, account_of
 from megatron_pp.train.callbacks import Run
 from megatron_pp.train.job import Job
@@ -59,12 +60,12 @@ class Ledger:
             record = read_starts(self._path.parent)
         except CheckpointError as error:
             logger.warning("%s; it is set aside, and the accounts begin again", error.problem)
-            return set_aside(self._path, ".damaged")
+            return set_aside(self._path, DAMAGED_SUFFIX)
         # A job that ended before the run's first checkpoint leaves nothing to resume, but it did take time.
         if self._is_resume or not any(start.ending == "finished" for start in record.starts):
             self._record = record
         else:
-            set_aside(self._path, ".earlier")
+            set_aside(self._path, EARLIER_SUFFIX)
         (self._path.parent / _LAST_WORDS_FILE).unlink(missing_ok=True)
 
     def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:

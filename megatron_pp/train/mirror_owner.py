@@ -9,7 +9,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from megatron_pp.checkpoint.history import CHECKPOINTS_FOLDER, Checkpoint, saved_steps, step_folder, step_name
+from megatron_pp.checkpoint.history import (
+    CHECKPOINTS_FOLDER,
+    Checkpoint,
+    in_checkpoints,
+    saved_steps,
+    step_folder,
+    step_name,
+)
 from megatron_pp.checkpoint.manifest import MANIFEST_FILE, manifest_bytes_in
 from megatron_pp.checkpoint.remote_source import RemoteSource
 from megatron_pp.checkpoint.search import peek_checkpoint, search
@@ -40,8 +47,7 @@ def require_own_mirror(asked: Asked, run: Path | None, store: Store, claim: Clai
     if own_steps and run_id == claim.run_id:
         return
     found = search([RemoteSource(store)], None)
-    if found.unlisted:
-        raise found.unlisted
+    found.require_all_listed()
     newest = found.checkpoint
     if run and own_steps:
         if not run_id and _shares_a_checkpoint(run, own_steps, store):  # only the folder's record was lost
@@ -80,7 +86,7 @@ def _require_same_length_while_in_use(asked: Asked, run: Path | None, store: Sto
 def _shares_a_checkpoint(run: Path, steps: list[int], store: Store) -> bool:
     for step in reversed(steps):
         ours = manifest_bytes_in(step_folder(run / CHECKPOINTS_FOLDER, step))
-        if ours and ours == store.read(f"{CHECKPOINTS_FOLDER}/{step_name(step)}/{MANIFEST_FILE}"):
+        if ours and ours == store.read(in_checkpoints(step_name(step), MANIFEST_FILE)):
             return True
     return False
 

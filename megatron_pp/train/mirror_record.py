@@ -6,7 +6,9 @@ from typing import Any
 import msgspec
 
 from megatron_pp.checkpoint.history import CHECKPOINTS_FOLDER
+from megatron_pp.checkpoint.manifest import MANIFEST_FILE
 from megatron_pp.errors import CheckpointError, ConfigError
+from megatron_pp.experiment.moved_run import CONFIG_FILE
 from megatron_pp.storage.store import Store
 from megatron_pp.train.identity import Identity
 from megatron_pp.train.records import read_record
@@ -66,7 +68,7 @@ class LocalRecord(msgspec.Struct):
 def read_claim(store: Store) -> Claim | None:
     """Returns None for a place that no run uses. One that holds a run but is no mirror is refused."""
     if (content := store.read(MIRROR_FILE)) is None:
-        if {CHECKPOINTS_FOLDER, "config.yaml", "manifest.json"} & set(store.names_in("")):
+        if {CHECKPOINTS_FOLDER, CONFIG_FILE, MANIFEST_FILE} & set(store.names_in("")):
             raise ConfigError(
                 f"{store} holds a run's files, but no {MIRROR_FILE}, so it is not this run's mirror",
                 advice=_NAME_AN_EMPTY_PLACE,

@@ -14,6 +14,7 @@ from megatron_pp.checkpoint.history import (
     CHECKPOINTS_FOLDER,
     REFERENCE_FOLDER,
     Checkpoint,
+    in_checkpoints,
     saved_steps,
     step_folder,
     step_name,
@@ -26,8 +27,9 @@ from megatron_pp.distributed.mesh import Mesh
 from megatron_pp.errors import DamagedCheckpointError, StoreDownError
 from megatron_pp.experiment.experiment import Experiment
 from megatron_pp.experiment.moved_run import CONFIG_FILE
-from megatron_pp.storage.files import set_aside, write_atomically
+from megatron_pp.storage.files import EARLIER_SUFFIX, set_aside, write_atomically
 from megatron_pp.storage.store import Store
+from megatron_pp.train.accounting import STARTS_FILE
 from megatron_pp.train.identity import Asked
 from megatron_pp.train.mirror_owner import (
     require_outside_other_checkpoints,
@@ -38,12 +40,13 @@ from megatron_pp.train.mirror_record import MIRROR_FILE, Claim, LocalRecord, rea
 from megatron_pp.train.records import write_record
 from megatron_pp.train.resume import saved_position
 from megatron_pp.train.retention import fallback_steps, needs_a_fallback
+from megatron_pp.train.run_folder import METRICS_FILE
 from megatron_pp.train.suspects import SUSPECT_SUFFIX
 from megatron_pp.tuning.choice import KERNELS_FOLDER
 
 logger = logging.getLogger(__name__)
 
-_RECORDS = "metrics.jsonl", "starts.json", "rollbacks.json", "layout.json"
+_RECORDS = METRICS_FILE, STARTS_FILE, "rollbacks.json", "layout.json"
 _KERNEL_RECORD = re.compile(r"[0-9a-f]+\.json")
 _TRIAL_FILE = ".trial"
 
@@ -75,7 +78,7 @@ class MirrorSource(RemoteSource):
         last = last_step_that_counts(self._run, self._claim) if self._run else None
         steps = (step for step in map(step_of, self.store.names_in(CHECKPOINTS_FOLDER)) if step is not None)
         self._steps = [step for step in steps if last is None or step <= last]
-        return [_path(step_name(step)) for step in self._steps]
+        return [in_checkpoints(step_name(step)) for step in self._steps]
 
     def require_writable(self) -> None:
         with contextlib.suppress(StoreDownError):  # training does not wait for the mirror
@@ -84,7 +87,7 @@ class MirrorSource(RemoteSource):
 
     def fetch_reference(self, mesh: Mesh) -> None:
         """Fetches the frozen model of a loss such as DPO, if the mirror has one. Every rank calls it."""
-        self._download_if_there(_path(REFERENCE_FOLDER), self._folder_for(REFERENCE_FOLDER), mesh)
+        self._download_if_there(in_checkpoints(REFERENCE_FOLDER), self._folder_for(REFERENCE_FOLDER), mesh)
 
     def _folder_for(self, name: str) -> Path:
         assert self._run is not None
@@ -99,7 +102,7 @@ class MirrorSource(RemoteSource):
         self.fetch_reference(mesh)
         for step in on_first_rank(mesh, lambda: self._fallbacks_of(remote)):
             try:
-                self._download_if_there(_path(step_name(step)), step_folder(folder.parent, step), mesh)
+                self._download_if_there(in_checkpoints(step_name(step)), step_folder(folder.parent, step), mesh)
             except DamagedCheckpointError as error:
                 if mesh.rank == 0:
                     logger.warning("%s, so the run cannot fall back on step_%d", error.problem, step)
@@ -111,7 +114,7 @@ class MirrorSource(RemoteSource):
         complete = [position.step]
         for step in (step for step in self._steps if step < position.step):
             with contextlib.suppress(DamagedCheckpointError):
-                if self._read(_path(step_name(step))):
+                if self._read(in_checkpoints(step_name(step))):
                     complete.append(step)
         return sorted(fallback_steps(complete, position, self._exp.trainer_cfg) - {position.step})
 
@@ -124,7 +127,7 @@ class MirrorSource(RemoteSource):
             is_ahead = max(saved_steps(run / CHECKPOINTS_FOLDER), default=-1) < step
             for path, content in self._small_files_to_fetch(run, is_ahead):
                 if path.exists() and not content.startswith(path.read_bytes()):
-                    set_aside(path, ".earlier")
+                    set_aside(path, EARLIER_SUFFIX)
                 path.parent.mkdir(exist_ok=True)
                 write_atomically(path, content.decode(errors="replace"))
         except OSError as error:
@@ -165,7 +168,7 @@ class MirrorSource(RemoteSource):
             logger.warning("the run went on elsewhere without %s, which now ends in %s", folder, ABANDONED_SUFFIX)
 
     def _manifest_there(self, folder: Path) -> bytes | None:
-        return self.store.read(f"{_path(folder.name)}/{MANIFEST_FILE}")
+        return self.store.read(in_checkpoints(folder.name, MANIFEST_FILE))
 
 
 class OwnMirrorSource(MirrorSource):
@@ -192,7 +195,3 @@ def last_step_that_counts(run: Path, claim: Claim | None) -> int | None:
     if newest is not None and max(suspects, default=-1) > newest:
         limits.append(newest)
     return min(limits, default=None)
-
-
-def _path(name: str) -> str:
-    return f"{CHECKPOINTS_FOLDER}/{name}"

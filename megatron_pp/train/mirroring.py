@@ -12,13 +12,13 @@ import contextlib
 import functools
 import logging
 import math
-import os
 import time
 from pathlib import Path
 from typing import Self
 
 from megatron_pp.checkpoint.history import saved_steps
 from megatron_pp.checkpoint.node_uploads import NodeUploads
+from megatron_pp.distributed import slurm
 from megatron_pp.distributed.job_folder import has_job_folder
 from megatron_pp.distributed.long_work import on_first_rank
 from megatron_pp.errors import CheckpointError, FaultyRankError, MegatronPPError, StoreDownError
@@ -173,16 +173,15 @@ class Mirror(Callback):
         if not self._another_job_follows(reason):
             return math.inf
         seconds = float(_SECONDS_IN_A_HURRY)
-        end_time = os.environ.get("SLURM_JOB_END_TIME", "")  # which SLURM sets since 23.02
-        if reason in _REASONS_THAT_LEAVE_TIME and end_time.isdigit():
-            seconds = max(seconds, int(end_time) - time.time() - _SECONDS_TO_REQUEUE)
+        if reason in _REASONS_THAT_LEAVE_TIME and (left := slurm.seconds_until_the_time_limit()):
+            seconds = max(seconds, left - _SECONDS_TO_REQUEUE)
         return time.monotonic() + seconds
 
     def _another_job_follows(self, reason: Reason) -> bool:
         if reason in (Reason.NONE, Reason.CALLBACK, Reason.INTERRUPT):
             return False
         is_leaving = self._job.stop.is_elastic and reason not in _REASONS_THAT_LEAVE_TIME
-        return is_leaving or has_job_folder() or "SLURM_JOB_ID" in os.environ
+        return is_leaving or has_job_folder() or slurm.is_in_a_job()
 
     def _has_arrived(self, step: int) -> bool:
         """Raises if the mirror lacks something, unless a job follows that will go on with the copy."""

@@ -93,8 +93,7 @@ def _newest_before(step: int, earliest: int, exp: Experiment, job: Job) -> Check
     job.watchdog.expect(f"the rollback to before step {step}", is_slow=True)
     if found.checkpoint:
         return found.checkpoint
-    if found.unlisted:
-        raise found.unlisted
+    found.require_all_listed()
     raise CheckpointError(
         f"the loss spiked after step {step - 1}, and {root} has no whole checkpoint from step {earliest} to there",
         advice="restore one, or set trainer_cfg.rollback_on_spike=false to train through the spike",

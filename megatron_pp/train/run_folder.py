@@ -10,7 +10,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Self
 
-from megatron_pp.checkpoint.history import ADAPTERS_FOLDER, BROADCASTS_FOLDER, CHECKPOINTS_FOLDER, DAMAGED_SUFFIX
+from megatron_pp.checkpoint.history import (
+    ADAPTERS_FOLDER,
+    BROADCASTS_FOLDER,
+    CHECKPOINTS_FOLDER,
+    DAMAGED_SUFFIX,
+    DOWNLOADS_FOLDER,
+)
 from megatron_pp.checkpoint.removal import tidy
 from megatron_pp.distributed.mesh import Mesh
 from megatron_pp.errors import ConfigError
@@ -22,14 +28,15 @@ from megatron_pp.experiment.moved_run import (
     is_run,
     write_config,
 )
-from megatron_pp.storage.files import set_aside, write_atomically
+from megatron_pp.storage.files import EARLIER_SUFFIX, set_aside, write_atomically
 from megatron_pp.storage.retry import retried
 from megatron_pp.train.folder_lock import FolderLock
 
 logger = logging.getLogger(__name__)
 
-_EARLIER_SUFFIX = ".earlier"
-_FOLDERS_THAT_A_RUN_CLEARS = (CHECKPOINTS_FOLDER, ADAPTERS_FOLDER, BROADCASTS_FOLDER, ".downloads")
+METRICS_FILE = "metrics.jsonl"
+
+_FOLDERS_THAT_A_RUN_CLEARS = (CHECKPOINTS_FOLDER, ADAPTERS_FOLDER, BROADCASTS_FOLDER, DOWNLOADS_FOLDER)
 
 
 def require_outside_other_runs(path: Path, key: str) -> None:
@@ -54,7 +61,7 @@ class RunFolder:
     def __init__(self, path: str, mesh: Mesh) -> None:
         self.path, self._mesh = Path(path).expanduser(), mesh
         self.checkpoints = self.path / CHECKPOINTS_FOLDER
-        self._metrics = self.path / "metrics.jsonl"
+        self._metrics = self.path / METRICS_FILE
         self._unwritten: list[bytes] = []
         self._size_before_failure: int | None = None
         self._lock = FolderLock(self.path)
@@ -94,9 +101,9 @@ class RunFolder:
         step = -1 if resumed_step is None else resumed_step
         tidy(self.checkpoints, step, keep_as=DAMAGED_SUFFIX)  # a later one was passed over, so it is damaged
         for name in (ADAPTERS_FOLDER, BROADCASTS_FOLDER):
-            tidy(self.path / name, step, keep_as=_EARLIER_SUFFIX if is_new else None)
+            tidy(self.path / name, step, keep_as=EARLIER_SUFFIX if is_new else None)
         if is_new and self._metrics.exists() and self._metrics.stat().st_size:
-            set_aside(self._metrics, _EARLIER_SUFFIX)
+            set_aside(self._metrics, EARLIER_SUFFIX)
         write_config(self.path, exp.to_yaml(), str(exp.trainer_cfg.output_dir), self._keeps_config_file)
         if self._keeps_config_file:
             logger.info(

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from megatron_pp.checkpoint.history import CHECKPOINTS_FOLDER, REFERENCE_FOLDER, Checkpoint
+from megatron_pp.checkpoint.history import CHECKPOINTS_FOLDER, DOWNLOADS_FOLDER, REFERENCE_FOLDER, Checkpoint
 from megatron_pp.checkpoint.remote_source import SECONDS_FOR_A_LOOK, RemoteSource
 from megatron_pp.checkpoint.search import (
     ALL_STEPS,
@@ -41,7 +41,6 @@ Purpose = Literal["start", "look", "rollback"]
 """Only a start waits long for a store. A look, as by a dry run, also does without one that it cannot reach."""
 
 _LONGEST_OUTAGE_SECONDS = 120  # all ranks are idle meanwhile
-_DOWNLOADS_FOLDER = ".downloads"
 
 
 class Findings(NamedTuple):
@@ -81,7 +80,7 @@ class StartingPoints:
             return Findings("resume", own, doubts=tuple(doubts))
         if (parent := self._parent()) is None:
             return Findings(doubts=tuple(doubts))
-        checkpoint = self._peek_at([self._source_of(parent)], doubts, _require_listed)
+        checkpoint = self._peek_at([self._source_of(parent)], doubts, Found.require_all_listed)
         missing = None if checkpoint else f"{parent.key}={without_credentials(parent.named)}"
         return Findings(parent.kind, checkpoint, missing, tuple(doubts))
 
@@ -175,7 +174,7 @@ class StartingPoints:
         """A parent at a URL is fetched into the run's folder, and stays there until the run has saved."""
         if not is_url(parent.named):
             return LocalSource(Path(parent.named))
-        downloads = self._run / _DOWNLOADS_FOLDER if self._run else Path()
+        downloads = self._run / DOWNLOADS_FOLDER if self._run else Path()
         return RemoteSource(self._store(parent.named, parent.key), downloads, with_reference=parent.kind == "branch")
 
     def _store(self, url: str, key: str) -> Store:
@@ -192,13 +191,8 @@ class StartingPoints:
         return self._stores[key]
 
 
-def _require_listed(found: Found) -> None:
-    if found.unlisted:
-        raise found.unlisted
-
-
 class DownloadCleaner(Callback):
     """Removes the copy of a parent at a URL, once the run has a checkpoint of its own."""
 
     def on_checkpoint(self, run: Run, folder: Path) -> None:
-        shutil.rmtree(run.output_dir / _DOWNLOADS_FOLDER, ignore_errors=True)
+        shutil.rmtree(run.output_dir / DOWNLOADS_FOLDER, ignore_errors=True)
