@@ -1,5 +1,7 @@
 """mirror.json, in a run's folder and in its mirror: whose the mirror is, and which of its steps no longer count."""
 
+import logging
+import threading
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +13,9 @@ from megatron_pp.errors import CheckpointError, ConfigError
 from megatron_pp.experiment.moved_run import CONFIG_FILE
 from megatron_pp.storage.store import Store
 from megatron_pp.train.identity import Identity
-from megatron_pp.train.records import read_record
+from megatron_pp.train.records import read_record, write_record
+
+logger = logging.getLogger(__name__)
 
 MIRROR_FILE = "mirror.json"
 
@@ -63,6 +67,88 @@ class LocalRecord(msgspec.Struct):
         if claim is None:
             return True
         return claim.job_id in self.job_ids if self.job_ids else claim.output_dir == str(run.resolve())
+
+
+class RecordKeeper:
+    """Keeps the `LocalRecord` of a running job up to date. Any thread may call it.
+
+    The run may go back while the mirror's thread is at work. So that thread reads `turn` first, and passes it in with
+    what it has done. If the run has gone back since, that work is out of date and is not recorded.
+    """
+
+    def __init__(self, run: Path, first_step: int) -> None:
+        self._run, self._record = run, LocalRecord.of(run)
+        self._earliest_step = first_step
+        self._lock = threading.Lock()
+        self.turn = 0
+        """How often the job has gone back."""
+
+    def read(self) -> tuple[LocalRecord, int]:
+        """Returns a copy of the record, and the `turn` that it belongs to."""
+        with self._lock:
+            return msgspec.structs.replace(self._record), self.turn
+
+    def go_back_to(self, step: int, keeps_later: bool) -> None:
+        """The mirror's later steps no longer count. That is recorded here first, since the mirror may be down."""
+        with self._lock:
+            self._earliest_step = min(self._earliest_step, step)
+            self._void_steps_after(step, keeps_later)
+            self._write()
+
+    def note_claim(self, ours: Claim, theirs: Claim | None, is_first: bool, was_searched: bool) -> None:
+        """Call it before `ours` replaces `theirs`, so that the record knows the mirror's claim wherever a kill falls.
+
+        `is_first` says that this job has not claimed the mirror before.
+        """
+        with self._lock:
+            if theirs and is_first:
+                self._note_later_steps(theirs, was_searched)
+            self._record.run_id = ours.run_id
+            self._record.job_ids = [claim.job_id for claim in (theirs, ours) if claim]
+            self._write()
+
+    def note_mirrored_step(self, step: int, turn: int) -> None:
+        with self._lock:
+            if turn == self.turn and step != self._record.mirrored_step:
+                self._record.mirrored_step = step
+                self._write()
+
+    def note_void_steps_withdrawn(self, turn: int) -> None:
+        with self._lock:
+            if turn == self.turn:
+                self._record.void_after = None
+                self._write()
+
+    def note_other_history_withdrawn(self) -> None:
+        with self._lock:
+            self._record.forked_after = None
+            self._write()
+
+    def _note_later_steps(self, theirs: Claim, was_searched: bool) -> None:
+        """Records what becomes of the steps that the mirror has and that this job did not go on from."""
+        record = self._record
+        if not record.is_up_to_date(theirs, self._run):  # the run has also gone on in another folder
+            record.void_after = None
+            record.forked_after = self._earliest_step if record.mirrored_step is None else record.mirrored_step
+        if was_searched:  # and the search found them unusable
+            self._void_steps_after(self._earliest_step, keeps_later=True)
+        elif record.forked_after is None:
+            record.forked_after = self._earliest_step
+
+    def _void_steps_after(self, step: int, keeps_later: bool) -> None:
+        record = self._record
+        if record.void_after is not None:
+            step, keeps_later = min(step, record.void_after), keeps_later or record.keeps_void
+        record.void_after, record.keeps_void = step, keeps_later
+        if record.mirrored_step is not None:
+            record.mirrored_step = min(record.mirrored_step, step)
+        self.turn += 1
+
+    def _write(self) -> None:
+        try:
+            write_record(self._run / MIRROR_FILE, self._record)
+        except OSError as error:
+            logger.warning("cannot write %s (%s); training goes on", self._run / MIRROR_FILE, error.strerror)
 
 
 def read_claim(store: Store) -> Claim | None:

@@ -14,7 +14,6 @@ import hashlib
 import logging
 import os
 import secrets
-import threading
 from collections.abc import Callable
 from pathlib import Path
 
@@ -37,9 +36,8 @@ from megatron_pp.experiment.moved_run import CONFIG_FILE
 from megatron_pp.storage.store import Store
 from megatron_pp.train.identity import Asked, Identity
 from megatron_pp.train.mirror_owner import require_own_mirror
-from megatron_pp.train.mirror_record import MIRROR_FILE, Claim, LocalRecord, read_claim
+from megatron_pp.train.mirror_record import Claim, LocalRecord, RecordKeeper, read_claim
 from megatron_pp.train.mirror_source import last_step_that_counts, records_among
-from megatron_pp.train.records import write_record
 from megatron_pp.train.resume import saved_experiment, saved_position
 from megatron_pp.train.retention import expired_checkpoints, may_delete_at_a_rollback, protected_steps
 from megatron_pp.tuning.choice import KERNELS_FOLDER
@@ -48,57 +46,41 @@ logger = logging.getLogger(__name__)
 
 
 class MirrorSync:
-    """Rank 0 has one. One thread at a time makes the passes, and any may call `go_back_to`."""
+    """Rank 0 has one. One thread at a time makes the passes, and any may use `record`."""
 
     def __init__(
-        self, asked: Asked, exp: Experiment, identity: Identity, run: Path, uploads: NodeUploads, first_step: int
+        self,
+        asked: Asked,
+        exp: Experiment,
+        identity: Identity,
+        run: Path,
+        uploads: NodeUploads,
+        first_step: int,
+        was_searched: bool,
     ) -> None:
+        """`was_searched` says whether the mirror answered when the job searched for its checkpoint."""
         self.store: Store = uploads.store
+        self.record = RecordKeeper(run, first_step)
         self.job_step = first_step
         """The step that the job has reached. The job keeps it up to date."""
-        self.was_searched = True
-        """Whether the mirror answered when the job searched for its checkpoint."""
+        self.has_claimed = False
         self.later_step: int | None = None
-        """If it did not, and has turned out to be ahead of the job, this is its newest step. Nothing is sent then."""
+        """The newest step of a mirror that was not searched, and has turned out to be ahead. Nothing is sent then."""
         self.newest_step: int | None = None
         """The step of the newest whole copy, as far as this job knows."""
-        self._asked, self._exp, self._run, self._root = asked, exp, run, run / CHECKPOINTS_FOLDER
+        self._asked, self._exp, self._was_searched = asked, exp, was_searched
+        self._run, self._root = run, run / CHECKPOINTS_FOLDER
         self._remote = MirroredCheckpoints(self.store, uploads)
-        self._record = LocalRecord.of(run)
-        run_id = self._record.run_id or secrets.token_hex(8)
+        run_id = self.record.read()[0].run_id or secrets.token_hex(8)
         self._claim = Claim(run_id, secrets.token_hex(8), str(run.resolve()), exp.as_stored(), identity)
         self._config = exp.to_yaml().encode()  # the folder's file may be the user's, or older than its mirror
-        self.has_claimed = False
-        self._lock, self._times_gone_back, self._earliest_step = threading.Lock(), 0, first_step
         self._digests_sent: dict[str, bytes] = {}
         self._damaged: set[bytes] = set()
         self._owes_an_older_one = False
 
     @property
     def has_void_steps(self) -> bool:
-        return self._record.void_after is not None
-
-    def go_back_to(self, step: int, keeps_later: bool) -> None:
-        """The mirror's later steps no longer count. That is recorded here first, since the mirror may be down."""
-        with self._lock:
-            self._earliest_step = min(self._earliest_step, step)
-            self._note_void_steps(step, keeps_later)
-            self._write_record()
-
-    def _note_void_steps(self, step: int, keeps_later: bool) -> None:
-        record = self._record
-        if record.void_after is not None:
-            step, keeps_later = min(step, record.void_after), keeps_later or record.keeps_void
-        record.void_after, record.keeps_void = step, keeps_later
-        if record.mirrored_step is not None:
-            record.mirrored_step = min(record.mirrored_step, step)
-        self._times_gone_back += 1
-
-    def _write_record(self) -> None:
-        try:
-            write_record(self._run / MIRROR_FILE, self._record)
-        except OSError as error:
-            logger.warning("cannot write %s (%s); training goes on", self._run / MIRROR_FILE, error.strerror)
+        return self.record.read()[0].void_after is not None
 
     def claim(self) -> None:
         """Of two jobs of one run, the later takes the mirror over, and the earlier stops writing."""
@@ -113,27 +95,11 @@ class MirrorSync:
         if theirs and theirs.job_id != self._claim.job_id:
             require_own_mirror(self._asked, self._run, self.store, theirs)
             self._claim.run_id = theirs.run_id
-            if not self.was_searched and self._is_ahead(theirs):
+            if not self._was_searched and self._is_ahead(theirs):
                 return
-        with self._lock:
-            if theirs and not self.has_claimed:
-                self._note_later_steps(theirs)
-            self._record.run_id = self._claim.run_id
-            self._record.job_ids = [it.job_id for it in (theirs, self._claim) if it]
-            self._write_record()
+        self.record.note_claim(self._claim, theirs, is_first=not self.has_claimed, was_searched=self._was_searched)
         self._claim.write(self.store)
         self.has_claimed, self._digests_sent = True, {}
-
-    def _note_later_steps(self, theirs: Claim) -> None:
-        """Records what becomes of the steps that the mirror has and that this job did not go on from."""
-        record = self._record
-        if not record.is_up_to_date(theirs, self._run):  # the run has also gone on in another folder
-            record.void_after = None
-            record.forked_after = self._earliest_step if record.mirrored_step is None else record.mirrored_step
-        if self.was_searched:  # which found them unusable
-            self._note_void_steps(self._earliest_step, keeps_later=True)
-        elif record.forked_after is None:
-            record.forked_after = self._earliest_step
 
     def _is_ahead(self, theirs: Claim) -> bool:
         self._remote.survey()
@@ -148,63 +114,50 @@ class MirrorSync:
         if not self.has_claimed:
             return
         self._remote.survey()
-        turn = self._void_later_steps()
+        record, turn = self.record.read()
+        self._withdraw_void_steps(record, turn)
         self.newest_step = max(self._whole_steps(), default=None)
         self._withdraw_another_history()
         self._send_small_files()
         for step in self._steps_to_send():
-            self._send_step(step, is_wanted=lambda: turn == self._times_gone_back)
+            self._send_step(step, is_wanted=lambda: turn == self.record.turn)
             self._withdraw_another_history()
             if is_outdated():
                 break
-        self._record_mirrored_step(turn)
+        if (newest := next(filter(self._is_there, reversed(saved_steps(self._root))), None)) is not None:
+            self.record.note_mirrored_step(newest, turn)
         for name, copy in list(self._remote.copies.items()):
             self._remote.clear_old_states(name)
             if copy.is_withdrawn:
                 self._move_aside(name)
         self._prune()
 
-    def _record_mirrored_step(self, turn: int) -> None:
-        newest = next(filter(self._is_there, reversed(saved_steps(self._root))), None)
-        with self._lock:
-            if newest not in (None, self._record.mirrored_step) and turn == self._times_gone_back:
-                self._record.mirrored_step = newest
-                self._write_record()
-
     def has_work(self) -> bool:
         """Returns whether the mirror lacks a checkpoint, or holds one that no longer counts. It writes nothing."""
         self._remote.survey()
         return self.has_void_steps or bool(self._steps_to_send())
 
-    def _void_later_steps(self) -> int:
-        with self._lock:
-            turn, last, keeps = self._times_gone_back, self._record.void_after, self._record.keeps_void
-        if last is None:
-            return turn
+    def _withdraw_void_steps(self, record: LocalRecord, turn: int) -> None:
+        if record.void_after is None:
+            return
         for step, copy in sorted(self._copies().items(), reverse=True):
-            if step <= last or not copy.has_manifest or self._is_there(step):
+            if step <= record.void_after or not copy.has_manifest or self._is_there(step):
                 continue
-            if not keeps and (manifest := _manifest_of(copy)) and may_delete_at_a_rollback(manifest):
+            if not record.keeps_void and (manifest := _manifest_of(copy)) and may_delete_at_a_rollback(manifest):
                 self._remote.remove(step_name(step))
             else:
                 self._remote.withdraw(step_name(step))
-        with self._lock:
-            if turn == self._times_gone_back:
-                self._record.void_after = None
-                self._write_record()
-        return turn
+        self.record.note_void_steps_withdrawn(turn)
 
     def _withdraw_another_history(self) -> None:
         """It waits until the mirror's newest checkpoint is ours, so that the mirror always has one to resume from."""
-        last = self._record.forked_after
+        last = self.record.read()[0].forked_after
         if last is None or (self.newest_step is not None and not self._is_there(self.newest_step)):
             return
         for step, copy in self._copies().items():
             if step > last and copy.has_manifest and not self._is_there(step):
                 self._remote.withdraw(step_name(step))
-        with self._lock:
-            self._record.forked_after = None
-            self._write_record()
+        self.record.note_other_history_withdrawn()
 
     def _send_small_files(self) -> None:
         kernels = self._run / KERNELS_FOLDER

@@ -71,7 +71,7 @@ class Mirror(Callback):
 
     def on_rollback(self, run: Run) -> None:
         if self._uploader:
-            self._uploader.sync.go_back_to(run.step, keeps_later=False)
+            self._uploader.sync.record.go_back_to(run.step, keeps_later=False)
             self._uploader.ask()
 
     def on_end(self, run: Run) -> None:
@@ -110,14 +110,13 @@ class Mirror(Callback):
         self._uploads = NodeUploads(Store(self._exp.checkpoint_cfg.mirror, MIRROR_KEY), self._job.mesh)
         with self._job.mesh.failing_together():
             if self._job.mesh.rank == 0:
-                run = self._job.folder.path
-                self._sync = MirrorSync(self._asked, self._exp, self._identity, run, self._uploads, step)
-                self._sync.was_searched = not self._may_be_ahead
+                run, was_searched = self._job.folder.path, not self._may_be_ahead
+                self._sync = MirrorSync(self._asked, self._exp, self._identity, run, self._uploads, step, was_searched)
 
     def _start_uploader(self) -> None:
         def start() -> None:
             assert self._uploads is not None
-            if self._sync.was_searched:  # so that of two runs which start together, one is refused before step 1
+            if not self._may_be_ahead:  # so that of two runs which start together, one is refused before step 1
                 with contextlib.suppress(StoreDownError):
                     self._sync.claim()
             self._uploader = Uploader(self._sync, self._uploads)
@@ -220,7 +219,7 @@ class Mirror(Callback):
             trusted = max(saved_steps(self._job.folder.checkpoints), default=-1)
         except OSError:  # the trainer has told of it
             return
-        sync.go_back_to(trusted, keeps_later=True)
+        sync.record.go_back_to(trusted, keeps_later=True)
         uploader.ask()
         deadline = time.monotonic() + _SECONDS_IN_A_HURRY
         while sync.has_void_steps and time.monotonic() < deadline and not uploader.wait(_POLL_SECONDS):
