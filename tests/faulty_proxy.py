@@ -217,12 +217,19 @@ class _Handler(http.server.BaseHTTPRequestHandler):
             self._send(head)
 
 
+@contextlib.contextmanager
+def in_use(server, monkeypatch):
+    """Sends this process's requests for S3 through `server`, and closes that in the end."""
+    with contextlib.closing(server):
+        for name, value in server.environment.items():
+            monkeypatch.setenv(name, value)
+        yield server
+
+
 @pytest.fixture
 def proxy(s3, monkeypatch):
     """A proxy in front of `s3`, and its `environment` in this process. Other processes need both environments."""
-    with contextlib.closing(FaultyProxy(s3.port)) as proxy:
-        for name, value in proxy.environment.items():
-            monkeypatch.setenv(name, value)
+    with in_use(FaultyProxy(s3.port), monkeypatch) as proxy:
         yield proxy
 
 

@@ -34,7 +34,7 @@ from megatron_pp.storage.store import Store
 from tests.data.test_chat import save_jsonl, turns
 from tests.data.test_corpus import open_corpus
 from tests.data.test_text import save_tokenizer
-from tests.faulty_proxy import FAULTS, FaultyProxy, no_driver_retries, proxy  # noqa: F401
+from tests.faulty_proxy import FAULTS, FaultyProxy, in_use, no_driver_retries, proxy  # noqa: F401
 from tests.helpers import error_of
 from tests.long import long_case, long_except
 from tests.s3_server import ACCESS_KEY, BUCKET, SECRET_KEY, s3  # noqa: F401
@@ -51,9 +51,7 @@ def cache(tmp_path, monkeypatch):
 
 @pytest.fixture
 def link(s3, monkeypatch):
-    with contextlib.closing(SlowLink(s3.port)) as link:
-        for name, value in link.environment.items():
-            monkeypatch.setenv(name, value)
+    with in_use(SlowLink(s3.port), monkeypatch) as link:
         yield link
 
 

@@ -201,7 +201,7 @@ def test_an_abandoned_write_is_not_sent_again_over_a_newer_one(s3, proxy, monkey
     with monkeypatch.context() as patch, pytest.raises(StoreDownError):
         patch.setattr(store_module, "SILENCE_SECONDS", 0.3)
         store.write("a", b"old")
-    (abandoned,) = [thread for thread in set(threading.enumerate()) - threads if thread.name == "data"]
+    (abandoned,) = [thread for thread in set(threading.enumerate()) - threads if thread.name == "background"]
     proxy.outage = None  # its connection breaks, and the driver wants to send it again
     store.write("a", b"newer")
     abandoned.join(60)

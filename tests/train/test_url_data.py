@@ -150,7 +150,7 @@ def once_reads_have_ended(action):
 
     def wait_and_act():
         for thread in set(threading.enumerate()) - earlier:
-            if thread.name == "data" and thread.is_alive():
+            if thread.name == "background" and thread.is_alive():
                 thread.join(60)
         action()
 
