@@ -39,6 +39,7 @@ STEPS = 22
 JOBS_OF_A_SEQUENCE = 6
 NAMES = "run1", "run[1]"  # the second, taken as a glob, matches the first
 BAD_STEPS = {"calm": [], "spike": [14, 15, 16], "rollback": [14, 15, 16], "divergence": list(range(14, STEPS + 1))}
+KEEPS = 1, 1, 2, 3, None
 MARK, USERS_FILE = VOCAB - 1, "notes.txt"
 _CHANGES_TO_FILES = "os.rename", "os.remove", "os.rmdir", "os.mkdir", "os.link"
 _SECONDS_FOR_A_JOB = 300
@@ -78,11 +79,11 @@ class Plan(NamedTuple):
     """The requests that fail because the store is down."""
 
 
-def random_plan(dice, step):
+def random_plan(dice, step, keep):
     outage_from = dice.choice([0, dice.randrange(80)])
     return Plan(
         stop_at=min(STEPS, step + dice.randint(2, 14)),
-        keep=dice.choice([1, 1, 2, 3, None]),
+        keep=keep,
         keep_every=dice.choice([None, None, 4, 5]),
         interval=dice.choice([1, 2, 3]),
         background=dice.random() < 0.3,
@@ -221,8 +222,8 @@ class Promises:
 
 
 class ModelledRun:
-    def __init__(self, name, story, root, bucket, url):
-        self.name, self.story, self.root = name, story, root
+    def __init__(self, name, story, keep, root, bucket, url):
+        self.name, self.story, self.keep, self.root = name, story, keep, root
         self.places = {"folder": root / "runs" / name, "mirror": bucket / name}
         self.url = f"{url}/{name}"
         self.promises = {place: Promises() for place in self.places}
@@ -298,12 +299,16 @@ class ModelledRun:
             (path, self.promises["folder"]), self.old_copy = self.old_copy, None
             path.rename(self.places["folder"])
 
-    def leave_a_file(self, dice):
+    def leave_files(self, dice):
         name = dice.choice(list(self.places))
-        if steps := sorted(steps_in(self.places[name])):
-            path = self.places[name] / f"checkpoints/step_{dice.choice(steps)}" / USERS_FILE
+        for step in steps_in(self.places[name]):
+            path = self.places[name] / f"checkpoints/step_{step}" / USERS_FILE
             self.promises[name].users_files += not path.exists()
             path.write_text("mine")
+
+    def change_keep(self, dice):
+        """Not every job does, since a lowered `keep` spares all earlier steps, and few would ever be deleted."""
+        self.keep = dice.choice(KEEPS)
 
 
 @functools.cache
@@ -317,18 +322,18 @@ def unbroken_tensors(name, story):
 def run_sequence(seed, root, bucket, url, counts):
     dice = random.Random(seed)
     story = dice.choice(list(BAD_STEPS))
-    runs = [ModelledRun(name, story, root, bucket, url) for name in NAMES]
+    runs = [ModelledRun(name, story, dice.choice(KEEPS), root, bucket, url) for name in NAMES]
     busy = dice.choice(runs)
     for number in range(JOBS_OF_A_SEQUENCE + 1):
         is_last = number == JOBS_OF_A_SEQUENCE
         run = busy if is_last or dice.random() < 0.75 else dice.choice(runs)
         (other,) = (it for it in runs if it is not run)
-        leave_a_file = functools.partial(run.leave_a_file, dice)
-        mishaps = run.lose_the_folder, run.copy_the_folder, run.put_back_the_old_copy, leave_a_file
+        leave_files, change_keep = functools.partial(run.leave_files, dice), functools.partial(run.change_keep, dice)
+        mishaps = run.lose_the_folder, run.copy_the_folder, run.put_back_the_old_copy, leave_files, change_keep
         for mishap in (it for it in mishaps if dice.random() < 0.25):
             mishap()
         others_files = contents(*other.places.values())
-        plan = Plan(keep=dice.choice([1, 3]), mirror_keeps_up=False) if is_last else random_plan(dice, run.step())
+        plan = Plan(keep=run.keep, mirror_keeps_up=False) if is_last else random_plan(dice, run.step(), run.keep)
         try:
             if dice.random() < 0.1 and (other.places["mirror"] / "mirror.json").exists():
                 *_, (_, ending) = run.job(Plan(), other.url)
