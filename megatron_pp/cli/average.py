@@ -48,6 +48,12 @@ def run(args: argparse.Namespace) -> None:
     logger.info("averaged %d checkpoints into %s", len(checkpoints), args.output)
 
 
+def _was_pruned(path: Path) -> bool:
+    """Pruning leaves a step's folder behind if a user has put files into it."""
+    is_a_step = step_of(path.name) is not None and path.is_dir()
+    return is_a_step and not (path / MANIFEST_FILE).exists() and not any(path.glob("*.distcp"))
+
+
 def _find_each_once(paths: list[Path]) -> list[Checkpoint]:
     """The pattern step_* also matches folders that a run has set aside or emptied, so those are left out."""
     found: dict[Path, Checkpoint] = {}
@@ -55,11 +61,7 @@ def _find_each_once(paths: list[Path]) -> list[Checkpoint]:
         if reason := why_set_aside(real_name(path)):
             logger.info("leaving out %s, which %s", path, reason)
             continue
-        if (
-            step_of(path.name) is not None
-            and path.is_dir()
-            and not any([*path.glob("*.distcp"), *path.glob(MANIFEST_FILE)])
-        ):
+        if _was_pruned(path):
             logger.info("leaving out %s, whose checkpoint was pruned", path)
             continue
         checkpoint = find_checkpoint(path, Mesh.alone())

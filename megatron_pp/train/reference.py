@@ -33,9 +33,9 @@ def frozen_reference(maker: ModelMaker) -> PackedModel:
         with mesh.failing_together():
             if mesh.rank == 0:
                 _require_same_start(maker, folder)
-    parent = (
-        StartingPoints(exp, maker.job.folder.path, "start").parent_checkpoint(mesh) if is_resumed else start.checkpoint
-    )
+    parent = start.checkpoint
+    if is_resumed:
+        parent = StartingPoints(exp, maker.job.folder.path, "start").parent_checkpoint(mesh)
     model = _new_reference(maker, parent)
     if is_resumed and mesh.rank == 0:
         logger.warning("%s does not exist, so the reference was made again as at the run's start", folder)
