@@ -20,7 +20,7 @@ from pathlib import Path
 from typing import Any
 
 from megatron_pp.checkpoint.history import ABANDONED_SUFFIX, CHECKPOINTS_FOLDER, in_checkpoints
-from megatron_pp.checkpoint.manifest import MANIFEST_FILE, Manifest, files_listed_in
+from megatron_pp.checkpoint.manifest import MANIFEST_FILE, Manifest, files_listed_in, manifest_bytes_in
 from megatron_pp.checkpoint.node_uploads import NodeUploads
 from megatron_pp.errors import DamagedCheckpointError
 from megatron_pp.storage.files import DRAFT_SUFFIX, hidden_draft
@@ -177,14 +177,17 @@ def manifest_to_upload(folder: Path) -> bytes:
 
 @contextlib.contextmanager
 def pinned(folder: Path) -> Iterator[Path]:
-    """Yields hard links to a checkpoint's files, which cost no space and outlive its pruning.
+    """Yields hard links to a manifest and the files that it lists, which cost no space and outlive their pruning.
 
     On a file system without links, it yields the folder itself.
     """
     # The name is new each time, since other nodes may have cached what an earlier one held.
     links = hidden_draft(folder.with_name(f"uploading-{secrets.token_hex(4)}"))
     try:
-        source = Path(shutil.copytree(folder, links, copy_function=os.link))
+        for name in (MANIFEST_FILE, *files_listed_in(manifest_bytes_in(folder))):
+            (links / name).parent.mkdir(parents=True, exist_ok=True)
+            os.link(folder / name, links / name)
+        source = links
     except OSError:
         source = folder
     try:

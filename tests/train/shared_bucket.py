@@ -282,7 +282,8 @@ class ModelledRun:
             assert max(healthy, default=-1) >= promises.newest_healthy, f"the {name} has only {usable}; {bad} are bad"
             lost = promises.kept_for_good - steps_in(place, also_set_aside=True)
             assert not lost, f"the {name} has lost {lost}"
-            assert len(list(place.rglob(USERS_FILE))) == promises.users_files, f"the {name} has lost a user's file"
+            found = [str(path.relative_to(place)) for path in place.rglob(USERS_FILE)]
+            assert len(found) == promises.users_files, f"the {name} had {promises.users_files} user's files: {found}"
 
     def lose_the_folder(self):
         shutil.rmtree(self.places["folder"], ignore_errors=True)

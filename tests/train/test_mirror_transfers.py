@@ -12,6 +12,7 @@ import pytest
 import torch.distributed as dist
 
 from megatron_pp import CheckpointError
+from megatron_pp.checkpoint.upload import pinned
 from megatron_pp.errors import StoreDownError, StoreError, TrainingStopped
 from megatron_pp.storage.faults import is_transient
 from megatron_pp.storage.store import Store
@@ -67,6 +68,18 @@ def test_each_node_uploads_its_own_shards_and_each_rank_downloads_its_own(tmp_pa
     second = ranks.run(4, as_nodes_of_two, mirrored(dataset, run, mirror, *settings, stop_at(4)), 0, other_disk)
     assert [it["down"] for it in second] == ([[0], [1], [2], [3]] if reaches_it else [[0, 2, 3], [1], [], []])
     assert tensors_at(run, 3) == saved and whole_steps(mirror) == [3, 4]
+
+
+def test_an_upload_pins_a_checkpoints_own_files_whatever_a_user_has_put_beside_them(tmp_path, dataset):
+    job(mirrored(dataset, tmp_path / "run", None, stop_at(2)))
+    step = tmp_path / "run/checkpoints/step_2"
+    ours = {path.relative_to(step): content for path, content in contents(step).items()}
+    (step / "notes.txt").write_text("mine")
+    (step / "export").symlink_to(tmp_path / "gone")
+    with pinned(step) as links:
+        shutil.rmtree(step)
+        assert {path.relative_to(links): content for path, content in contents(links).items()} == ours
+    assert not links.exists()
 
 
 def test_the_requests_to_catch_up_grow_in_step_with_the_checkpoints(tmp_path, dataset, monkeypatch):
