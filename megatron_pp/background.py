@@ -31,7 +31,7 @@ def one_by_one(function: Callable[[Item], Result], items: Sequence[Item]) -> lis
 
 
 def concurrently(
-    function: Callable[[Item], Result], items: Sequence[Item], at_once: int = _THREADS, lets_others_end: bool = False
+    function: Callable[[Item], Result], items: Sequence[Item], at_once: int | None = None, lets_others_end: bool = False
 ) -> list[Result]:
     """Returns the results in the order of `items`. After an error, no further item is begun.
 
@@ -55,7 +55,7 @@ def concurrently(
             waiting.clear()
 
     try:
-        workers = [in_background(work) for _ in items[:at_once]]
+        workers = [in_background(work) for _ in items[: at_once or _THREADS]]
         for worker in wait(workers, return_when=ALL_COMPLETED if lets_others_end else FIRST_EXCEPTION).done:
             worker.result()
     finally:
