@@ -62,6 +62,12 @@ def is_url(path: str) -> bool:
     return _START.match(path) is not None
 
 
+def path_on_disk(place: str) -> Path | None:
+    """Returns the path that a plain path or a `file://` URL names, with `~` expanded. Any other URL gives None."""
+    path = place.removeprefix("file://")
+    return None if is_url(path) else Path(path).expanduser()
+
+
 def _split(start: re.Match[str]) -> _Url | None:
     """Splits the URL that begins at `start` and runs to the end of the text. None if it can be read in two ways."""
     rest = start.string[start.end() :]

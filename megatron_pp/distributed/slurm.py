@@ -30,8 +30,9 @@ def started_by_srun() -> bool:
     return is_task and "WORLD_SIZE" not in os.environ
 
 
-def is_in_a_job() -> bool:
-    return "SLURM_JOB_ID" in os.environ
+def job_id() -> str | None:
+    """Returns None outside a SLURM job."""
+    return os.environ.get("SLURM_JOB_ID")
 
 
 def seconds_until_the_time_limit() -> float | None:
@@ -88,7 +89,7 @@ def gpus_in(resources: str) -> int:
 
 def requeue_job() -> None:
     """Asks SLURM to queue this batch job again, unless it was cancelled. Does nothing outside a batch job."""
-    if not (job := os.environ.get("SLURM_JOB_ID")):
+    if not (job := job_id()):
         return
 
     def scontrol(*arguments: str) -> set[str]:

@@ -23,7 +23,7 @@ from megatron_pp.experiment.model import resolve_model
 from megatron_pp.experiment.moved_run import current_output_dir
 from megatron_pp.experiment.timetable import Batching, Past, Timetable, ramp_key
 from megatron_pp.experiment.yaml_file import read_yaml, yaml_of
-from megatron_pp.urls import require_no_url, without_credentials
+from megatron_pp.urls import path_on_disk, require_no_url, without_credentials
 
 
 @dataclass
@@ -202,8 +202,7 @@ class Experiment(Section):
             exp = checked(cls, values)
         except ConfigError as error:
             raise ConfigError(f"{path}: {error.problem}", advice=error.advice) from None
-        mirror = Path((exp.checkpoint_cfg.mirror or "").removeprefix("file://")).expanduser()
-        is_in_its_mirror = bool(exp.checkpoint_cfg.mirror) and mirror.resolve() == Path(path).parent.resolve()
-        if not is_in_its_mirror:
+        mirror = path_on_disk(exp.checkpoint_cfg.mirror) if exp.checkpoint_cfg.mirror else None
+        if mirror is None or mirror.resolve() != Path(path).parent.resolve():  # a mirror is no moved run
             exp.trainer_cfg.output_dir = current_output_dir(Path(path), exp.trainer_cfg.output_dir)
         return exp

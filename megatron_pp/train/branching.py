@@ -9,17 +9,16 @@ from megatron_pp.experiment.experiment import Experiment
 from megatron_pp.experiment.moved_run import config_file_of
 from megatron_pp.experiment.timetable import Timetable
 from megatron_pp.parallel.chunks import WEIGHTS
-from megatron_pp.urls import is_url, without_credentials
+from megatron_pp.urls import path_on_disk, without_credentials
 
 
 def require_apart_from_parent(exp: Experiment) -> None:
     """It must be called before anything is written to `output_dir`, even its lock."""
     named, output_dir = exp.checkpoint_cfg.branch_from, exp.trainer_cfg.output_dir
-    if named is None or output_dir is None or is_url(named.removeprefix("file://")):
+    if named is None or output_dir is None or (path := path_on_disk(named)) is None:
         return
     output = Path(output_dir).expanduser()
     ours = {output.resolve(), (output / CHECKPOINTS_FOLDER).resolve()}  # the second may be a link to another disk
-    path = Path(named.removeprefix("file://")).expanduser()
     theirs = {_run_folder(it).resolve() for it in (Path(os.path.abspath(path)), path.resolve())}
     is_inside = any(it.is_relative_to(parent) for it in ours for parent in theirs)
     if is_inside or any(it in ours for it in (path.resolve().parent, (path / CHECKPOINTS_FOLDER).resolve())):

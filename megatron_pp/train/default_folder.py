@@ -21,6 +21,7 @@ from megatron_pp.checkpoint.search import peek_checkpoint
 from megatron_pp.config.data import BUILTIN_CORPUS
 from megatron_pp.config.origins import Section
 from megatron_pp.config.schema import first_few
+from megatron_pp.distributed import slurm
 from megatron_pp.distributed.elastic import is_restart
 from megatron_pp.errors import ConfigError, MegatronPPError
 from megatron_pp.experiment.experiment import Experiment
@@ -206,7 +207,7 @@ def _is_restarted(run: _Run) -> bool:
 
 
 def _requeued_job() -> str | None:
-    return os.environ.get("SLURM_JOB_ID") if os.environ.get("SLURM_RESTART_COUNT", "0") != "0" else None
+    return slurm.job_id() if os.environ.get("SLURM_RESTART_COUNT", "0") != "0" else None
 
 
 def _reason_to_resume(asked: Asked, run: _Run, gap: _Gap) -> str | None:

@@ -6,7 +6,6 @@ default folder again, and how a resume knows which weights the run started from 
 
 import contextlib
 import functools
-import os
 from collections.abc import Iterable
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -26,6 +25,7 @@ from megatron_pp.config.plugins import require_plug_ins
 from megatron_pp.config.schema import checked
 from megatron_pp.data.content import Content, read_content
 from megatron_pp.data.history import History, content_of
+from megatron_pp.distributed import slurm
 from megatron_pp.errors import ConfigError, MegatronPPError
 from megatron_pp.experiment.experiment import Experiment
 from megatron_pp.experiment.starting_weights import pretrained_balancing, without_replaced_positions
@@ -216,7 +216,7 @@ class Asked:
                 identity.parents_balancing = router_balancing(checkpoint)
             elif PRETRAINED_KEY in self.names:
                 identity.parents_balancing = pretrained_balancing(self.names[PRETRAINED_KEY])
-        return msgspec.structs.replace(identity, slurm_job=os.environ.get("SLURM_JOB_ID"))
+        return msgspec.structs.replace(identity, slurm_job=slurm.job_id())
 
 
 def file_ids_of(history: History, source_keys: Iterable[str]) -> set[str]:

@@ -146,12 +146,12 @@ class _Loop:
                 break
             if step == cfg.last_step:
                 break
-            reason, is_time_to_save = job.stop.agree_along_with(job.mesh, saving.is_time_here)
+            reason, is_due_by_time = job.stop.agree_along_with(job.mesh, saving.minutes_have_passed)
             if reason:
                 logger.info("stopping after step %d: %s", step, reason)
                 break
             with self._ledger.spending("saving"):
-                has_saved = saving.after_step(is_time_to_save)
+                has_saved = saving.after_step(is_due_by_time)
             if has_saved:
                 self._ledger.write()
         return None

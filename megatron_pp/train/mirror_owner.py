@@ -37,7 +37,7 @@ from megatron_pp.train.mirror_record import MIRROR_FILE, Claim, LocalRecord
 from megatron_pp.train.recorded_settings import changes_at_a_resume
 from megatron_pp.train.resume import is_finished, saved_history
 from megatron_pp.train.run_folder import require_outside_other_runs
-from megatron_pp.urls import is_url, without_credentials
+from megatron_pp.urls import path_on_disk, without_credentials
 
 
 def require_own_mirror(asked: Asked, run: Path | None, store: Store, claim: Claim) -> None:
@@ -132,15 +132,14 @@ def _has_the_same_files(asked: Asked, key: str, their_name: str, began_with: Inp
 
 
 def require_outside_the_folder(mirror: str, run: Path, store: Store) -> None:
-    path = mirror.removeprefix("file://")
-    if not is_url(path) and Path(path).expanduser().resolve().is_relative_to(run.resolve()):
+    if (path := path_on_disk(mirror)) and path.resolve().is_relative_to(run.resolve()):
         raise ConfigError(f"{store} is in trainer_cfg.output_dir", advice="name a place outside it")
 
 
 def require_outside_other_checkpoints(mirror: str, store: Store) -> None:
     """Refuses a new mirror among the checkpoints of any run or mirror."""
-    if not is_url(path := mirror.removeprefix("file://")):
-        return require_outside_other_runs(Path(path), store.key)
+    if path := path_on_disk(mirror):
+        return require_outside_other_runs(path, store.key)
     parts = store.shown("").rstrip("/").split("/")[3:]  # those after the bucket or the host
     for depth in (depth for depth, part in enumerate(reversed(parts), 1) if part == CHECKPOINTS_FOLDER):
         above = "/".join([".."] * depth)

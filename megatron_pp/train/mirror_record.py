@@ -83,10 +83,9 @@ class RecordKeeper:
         self.turn = 0
         """How often the job has gone back."""
 
-    def read(self) -> tuple[LocalRecord, int]:
-        """Returns a copy of the record, and the `turn` that it belongs to."""
+    def snapshot(self) -> LocalRecord:
         with self._lock:
-            return msgspec.structs.replace(self._record), self.turn
+            return msgspec.structs.replace(self._record)
 
     def go_back_to(self, step: int, keeps_later: bool) -> None:
         """The mirror's later steps no longer count. That is recorded here first, since the mirror may be down."""

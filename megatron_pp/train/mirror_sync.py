@@ -36,7 +36,7 @@ from megatron_pp.experiment.moved_run import CONFIG_FILE
 from megatron_pp.storage.store import Store
 from megatron_pp.train.identity import Asked, Identity
 from megatron_pp.train.mirror_owner import require_own_mirror
-from megatron_pp.train.mirror_record import Claim, LocalRecord, RecordKeeper, read_claim
+from megatron_pp.train.mirror_record import Claim, RecordKeeper, read_claim
 from megatron_pp.train.mirror_source import last_step_that_counts, records_among
 from megatron_pp.train.resume import saved_experiment, saved_position
 from megatron_pp.train.retention import expired_checkpoints, may_delete_at_a_rollback, protected_steps
@@ -71,7 +71,7 @@ class MirrorSync:
         self._asked, self._exp, self._was_searched = asked, exp, was_searched
         self._run, self._root = run, run / CHECKPOINTS_FOLDER
         self._remote = MirroredCheckpoints(self.store, uploads)
-        run_id = self.record.read()[0].run_id or secrets.token_hex(8)
+        run_id = self.record.snapshot().run_id or secrets.token_hex(8)
         self._claim = Claim(run_id, secrets.token_hex(8), str(run.resolve()), exp.as_stored(), identity)
         self._config = exp.to_yaml().encode()  # the folder's file may be the user's, or older than its mirror
         self._digests_sent: dict[str, bytes] = {}
@@ -80,7 +80,7 @@ class MirrorSync:
 
     @property
     def has_void_steps(self) -> bool:
-        return self.record.read()[0].void_after is not None
+        return self.record.snapshot().void_after is not None
 
     def claim(self) -> None:
         """Of two jobs of one run, the later takes the mirror over, and the earlier stops writing."""
@@ -114,8 +114,8 @@ class MirrorSync:
         if not self.has_claimed:
             return
         self._remote.survey()
-        record, turn = self.record.read()
-        self._withdraw_void_steps(record, turn)
+        turn = self.record.turn
+        self._withdraw_void_steps(turn)
         self.newest_step = max(self._whole_steps(), default=None)
         self._withdraw_another_history()
         self._send_small_files()
@@ -137,7 +137,8 @@ class MirrorSync:
         self._remote.survey()
         return self.has_void_steps or bool(self._steps_to_send())
 
-    def _withdraw_void_steps(self, record: LocalRecord, turn: int) -> None:
+    def _withdraw_void_steps(self, turn: int) -> None:
+        record = self.record.snapshot()
         if record.void_after is None:
             return
         for step, copy in sorted(self._copies().items(), reverse=True):
@@ -151,7 +152,7 @@ class MirrorSync:
 
     def _withdraw_another_history(self) -> None:
         """It waits until the mirror's newest checkpoint is ours, so that the mirror always has one to resume from."""
-        last = self.record.read()[0].forked_after
+        last = self.record.snapshot().forked_after
         if last is None or (self.newest_step is not None and not self._is_there(self.newest_step)):
             return
         for step, copy in self._copies().items():

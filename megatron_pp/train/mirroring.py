@@ -180,7 +180,7 @@ class Mirror(Callback):
         if reason in (Reason.NONE, Reason.CALLBACK, Reason.INTERRUPT):
             return False
         is_leaving = self._job.stop.is_elastic and reason not in _REASONS_THAT_LEAVE_TIME
-        return is_leaving or has_job_folder() or slurm.is_in_a_job()
+        return is_leaving or has_job_folder() or slurm.job_id() is not None
 
     def _has_arrived(self, step: int) -> bool:
         """Raises if the mirror lacks something, unless a job follows that will go on with the copy."""

@@ -58,20 +58,20 @@ class Saving:
         return action()
 
     @property
-    def is_time_here(self) -> bool:
+    def minutes_have_passed(self) -> bool:
         """Whether `interval_minutes` have passed since the last save, by this rank's clock."""
         minutes = self._exp.checkpoint_cfg.interval_minutes
         return minutes is not None and time.monotonic() - self._saved_at >= 60 * minutes
 
-    def after_step(self, is_time: bool) -> bool:
+    def after_step(self, is_due_by_time: bool) -> bool:
         """Starts the checkpoint and writes the adapters that are due. Returns whether a checkpoint was.
 
-        `is_time` says whether `is_time_here` holds on any rank.
+        `is_due_by_time` says whether `minutes_have_passed` holds on any rank.
         """
         self._job.watchdog.expect(self._task, is_slow=True)
         step, interval = self._position.step, self._exp.checkpoint_cfg.interval
         is_retry = self._retry_at_step is not None and step >= self._retry_at_step
-        is_due = is_retry or self._is_milestone or (bool(interval) and step % interval == 0) or is_time
+        is_due = is_retry or self._is_milestone or (bool(interval) and step % interval == 0) or is_due_by_time
         if is_due:
             self.surviving_a_failed_save(self._model.wait_for_save)
         try:
