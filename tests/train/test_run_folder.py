@@ -133,7 +133,9 @@ def test_without_flock_a_first_job_trains_and_a_second_is_refused(dataset, no_fl
 @pytest.mark.parametrize("fate", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "gone silent"])
 def test_without_flock_a_dead_job_does_not_block_the_next(no_flock, fate):
     RUN.mkdir()
-    with subprocess.Popen([sys.executable, "-c", HOLD_A_LEASE], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as first:
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    # In a group of its own, it stays stopped even if the shell that started the tests ends.
+    with subprocess.Popen([sys.executable, "-c", HOLD_A_LEASE], process_group=0, **pipes) as first:
         try:
             assert first.stdout.readline() == b"held\n"
             first.send_signal(fate)

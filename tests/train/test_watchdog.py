@@ -85,9 +85,9 @@ def test_one_process_that_hangs_ends_too(tmp_path, dataset):
 
 def test_a_frozen_rank_0_is_named_and_killed_by_its_neighbour(tmp_path, dataset):
     exp = quick_experiment(dataset, tmp_path / "run", PP2, "trainer_cfg.step_timeout=4")
-    statuses, (_, log) = run_ranks(exp, [Fault(0, freeze)])
-    assert statuses == [-signal.SIGKILL, 1]
-    assert re.search(r"error: rank 0 \(.*\) stopped answering during step 2", log) and "in freeze" in log
+    statuses, logs = run_ranks(exp, [Fault(0, freeze)])
+    assert statuses == [-signal.SIGKILL, 1], logs
+    assert re.search(r"error: rank 0 \(.*\) stopped answering during step 2", logs[1]) and "in freeze" in logs[1]
 
 
 def test_a_death_is_reported_once_on_each_node_instead_of_the_errors_it_causes(tmp_path, dataset):
