@@ -106,8 +106,6 @@ def run_ranks(exp, callbacks, world_size=2, variables=None, prepare=None):
 
 
 def _run_rank(environment, log, exp, callbacks, prepare):
-    # If the shell that started the tests ends, the kernel wakes any stopped process in their group, and hangs it up.
-    os.setpgid(0, 0)
     signal.signal(signal.SIGHUP, signal.SIG_DFL)  # also if the tests run under nohup
     os.environ.clear()
     os.environ.update(environment)

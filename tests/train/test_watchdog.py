@@ -38,7 +38,13 @@ def deadlock():
     threading.Event().wait()
 
 
+def leave_the_process_group_of_the_tests():
+    """When the shell that started the tests ends, the kernel sends SIGHUP and SIGCONT if one of them is stopped."""
+    os.setpgid(0, 0)
+
+
 def freeze():
+    leave_the_process_group_of_the_tests()
     time.sleep(1)  # for a heartbeat from here
     os.kill(os.getpid(), signal.SIGSTOP)
 
@@ -112,6 +118,7 @@ class SuspendTheJob(Callback):
 
     def on_step(self, run):
         if run.step == 2:
+            leave_the_process_group_of_the_tests()
             pids = " ".join(map(str, run.model.mesh.gather(os.getpid())))
             if run.rank == 0:
                 psutil.Popen(["sh", "-c", f"kill -STOP {pids}; sleep 5; kill -CONT {pids}"]).wait()
