@@ -1,6 +1,6 @@
 """DeepSeek-V3 and R1: latent attention, and sigmoid routers that choose groups of experts first."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any, ClassVar
 
@@ -10,6 +10,7 @@ from megatron_pp.config.moe import MoEConfig
 from megatron_pp.config.schema import Count, Natural, convert
 from megatron_pp.families.config_json import read_named, refusal, without, write_named
 from megatron_pp.families.family import Family
+from megatron_pp.families.serving_fault import VLLM, ServingFault
 from megatron_pp.families.sigmoid_experts import SigmoidExperts
 
 _LATENT_NAMES = {
@@ -82,3 +83,8 @@ class DeepseekV3(SigmoidExperts, name="deepseek_v3"):
         assert cfg.latent_attention is not None and cfg.head_dim is not None
         plain = {"qk_nope_head_dim": cfg.head_dim - cfg.latent_attention.rotary_head_dim}
         return super().write_config(cfg) | write_named(cfg.latent_attention, _LATENT_NAMES) | plain
+
+    def serving_faults(self, cfg: MegatronPPModelConfig) -> Iterator[ServingFault]:
+        assert cfg.latent_attention is not None
+        if not cfg.latent_attention.interleaved_rotary:
+            yield ServingFault(VLLM, "latent_attention.interleaved_rotary", "always rotates neighbouring features")

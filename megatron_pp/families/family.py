@@ -1,7 +1,7 @@
 """What a family of models is. The defaults are what most Hugging Face decoders share, so a family states the rest."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar
 
 from torch import nn
@@ -11,6 +11,7 @@ from megatron_pp.config.model import MIXER_KEYS, MegatronPPModelConfig
 from megatron_pp.errors import ConfigError
 from megatron_pp.families.config_json import ALL_ALIKE, read_layer_types, read_named, refusal, write_named
 from megatron_pp.families.rope_json import read_rope, write_rope
+from megatron_pp.families.serving_fault import ServingFault
 from megatron_pp.model.attention import Attention, AttentionStyle
 from megatron_pp.model.delta_net import GatedDeltaNet
 from megatron_pp.model.latent_attention import LatentAttention
@@ -245,6 +246,10 @@ class Family:
             **({self.mtp_field: len(self.stored_mtp_layers(cfg))} if self.mtp_field else {}),
             **({"id2label": {"0": "LABEL_0"}, "label2id": {"LABEL_0": 0}} if cfg.value_head else {}),
         }
+
+    def serving_faults(self, cfg: MegatronPPModelConfig) -> Iterator[ServingFault]:
+        """Yields the settings of a resolved model that a server gets wrong, and that no config field can put right."""
+        yield from ()
 
     def stored_mtp_layers(self, cfg: MegatronPPModelConfig) -> range:
         """Those of `cfg.mtp_layers` that its files have a place for."""

@@ -1,6 +1,6 @@
 """gpt-oss: attention sinks, a window in every other layer, biases throughout, and experts with a clamped activation."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar
 
 from torch import nn
@@ -9,6 +9,7 @@ from megatron_pp.config.model import MegatronPPModelConfig
 from megatron_pp.families.config_json import ending_in_full, refusal
 from megatron_pp.families.family import Family
 from megatron_pp.families.mixtral import read_experts, write_experts
+from megatron_pp.families.serving_fault import VLLM, ServingFault
 from megatron_pp.kernels.activation import CLAMPED_SWIGLU_SLOPE
 from megatron_pp.model.attention import AttentionStyle
 from megatron_pp.model.moe import MoE
@@ -75,3 +76,8 @@ class GptOss(Family, name="gpt_oss"):
         assert cfg.moe is not None
         config = super().write_config(cfg) | write_experts(cfg) | {"swiglu_limit": cfg.moe.swiglu_limit}
         return config | {"attention_bias": True, "rope_scaling": config["rope_scaling"] or {"rope_type": "default"}}
+
+    def serving_faults(self, cfg: MegatronPPModelConfig) -> Iterator[ServingFault]:
+        slides = [kind == "sliding_attention" for kind in cfg.all_layer_types]
+        if cfg.sliding_window and slides != [layer % 2 == 0 for layer in range(cfg.num_layers)]:
+            yield ServingFault(VLLM, "layer_types", "gives the window to every other layer, from the first")
