@@ -1,98 +1,94 @@
-"""Streams the rows of a CSV or TSV file."""
+"""Streams the rows of a CSV or TSV file, whose first row names the columns."""
 
 import csv
 import itertools
-from collections.abc import Callable, Iterator
+import json
+import re
+from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any
 
-from megatron_pp.data.fields import Record
-from megatron_pp.data.notes import Notes
-from megatron_pp.data.text_file import Advance, TextFile, open_text, too_long
+from megatron_pp.config.data import RecordKeys
+from megatron_pp.data.fields import Record, folded
+from megatron_pp.data.records import holds_content, may_read
+from megatron_pp.data.table_records import require_distinct_columns
+from megatron_pp.data.text_file import JOINTS, Advance, TextFile, open_text, too_long
 from megatron_pp.errors import DataError
 
 MAX_ROW_CHARS = 1 << 24
-_DELIMITERS = ",\t;|"  # Excel writes ; where the comma is the decimal mark
-_LINES_FOR_HEADER = 20
+_OTHER_DELIMITERS = "\t;,|"  # Excel writes ; where the comma is the decimal mark
+_PROSE_KEYS = ("system", "system_prompt", "input", "context")
+_NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,18})(\.[0-9]+)?([eE][-+]?[0-9]+)?")
+_CONSTANTS = {
+    **dict.fromkeys(("true", "True", "TRUE"), True),
+    **dict.fromkeys(("false", "False", "FALSE"), False),
+    **dict.fromkeys(("", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null", "None")),
+}
 
 
-class _Header(NamedTuple):
-    names: list[str]
-    delimiter: str
-    is_spaced: bool
-    """Whether a space follows each delimiter, as in a file that was typed. Then it is no part of a cell."""
-
-
-def read_csv_records(
-    path: Path, advance: Advance, notes: Notes, is_wanted: Callable[[str], bool], is_tsv: bool
-) -> Iterator[Record]:
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARS))
+def read_csv_records(path: Path, advance: Advance, keys: RecordKeys, delimiter: str) -> Iterator[Record]:
+    """Cells have the values that `datasets` gives them, but prose stays as it is written, even `007` or `None`."""
     with open_text(path, advance) as file:
-        names, delimiter, is_spaced = _header(file, notes, is_wanted, "\t" * is_tsv + _DELIMITERS)
-        wanted = [name for name in names if is_wanted(name)]
-        if len(set(wanted)) < len(wanted):
-            raise DataError(f"{path} has two columns of one name among {wanted}", advice="rename one")
-        for where, row in _rows(file, delimiter, is_spaced):
-            if row == names:
-                notes["a row repeats the header, as in files that were joined, and is left out"] += 1
-            elif any(cell.strip(" \t\x1a") for cell in row):
-                if len(row) < len(names) or any(row[len(names) :]):
-                    raise DataError(
-                        f"{where}: {len(row)} cells under a header of {len(names)}",
-                        advice=f"the file may be cut short, or a cell that holds {delimiter!r} or a line break lacks "
-                        'its quotes ("...")',
-                    )
-                yield where, dict(zip(names, row, strict=False))
-
-
-def _header(file: TextFile, notes: Notes, is_wanted: Callable[[str], bool], delimiters: str) -> _Header:
-    """The first line that names a column to read. The delimiter is the one that makes it do so."""
-    above: list[str] = []
-    while len(above) < _LINES_FOR_HEADER and (line := _line_of_row(file)):
-        for delimiter in delimiters:
-            names = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
-            if any(map(is_wanted, set(names))) and not line.startswith("#"):
-                if above:
-                    notes["a line above the header is left out"] += len(above)
-                while not names[-1]:
-                    names.pop()
-                is_spaced = line.count(f"{delimiter} ") >= max(1, len(names) - 1)
-                typed = next(csv.reader([line], delimiter=delimiter, skipinitialspace=is_spaced))
-                return _Header(typed[: len(names)], delimiter, is_spaced)
-        if line.strip() and not line.lower().startswith(("sep=", '"sep=')):
-            above.append(line.strip())
-    if above:
-        raise DataError(
-            f"{file.path} has no header that names a column to read (it starts {above[0][:80]!r})",
-            advice="name the column 'text', or set data_cfg.text_key or --text-key to its name",
-        )
-    return _Header([], delimiters[0], False)
-
-
-def _rows(file: TextFile, delimiter: str, is_spaced: bool) -> Iterator[tuple[str, list[str]]]:
-    def further_lines(where: str, size: int) -> Iterator[str]:
-        while line := _line_of_row(file, where, size):
-            size += len(line)
-            yield line
-
-    while first := _line_of_row(file):
-        where, start, first = file.where(), file.line, first.lstrip("\ufeff")
-        lines = itertools.chain([first], further_lines(where, len(first)))
-        try:
-            row = next(csv.reader(lines, delimiter=delimiter, skipinitialspace=is_spaced, strict=True))
-        except csv.Error as error:
-            if delimiter != "\t" or file.line > start or not first.endswith("\n"):
+        rows = _rows(file, delimiter)
+        if (header := next(rows, None)) is None:
+            return
+        names = _column_names(*header, keys)
+        require_distinct_columns(path, [name for name in names if name and may_read(keys, name)])
+        is_prose = {name: holds_content(keys, name) or folded(name) in _PROSE_KEYS for name in names}
+        # An empty text is passed over, as in other formats. Any other empty cell is a null.
+        empty = {name: "" if folded(name) == folded(keys.text or "") else None for name in names}
+        for where, row in rows:
+            if len(row) < len(names) or any(row[len(names) :]):
                 raise DataError(
-                    f"{where}: a quoted cell does not end properly ({error})",
-                    advice='the file may be cut short, or a " inside a cell is not doubled',
-                ) from None
-            row = first[:-1].split("\t")  # many TSV files never quote, so a cell may just start with a quotation
-        yield where, row
+                    f"{where}: {len(row)} cells under a header of {len(names)}",
+                    advice="the file may be cut short, or a cell with a delimiter or a line break lacks its quotes",
+                )
+            if row[: len(names)] != names:  # files that were joined repeat the header
+                cells = zip(names, row, strict=False)
+                yield where, {name: (cell or empty[name]) if is_prose[name] else _typed(cell) for name, cell in cells}
 
 
-def _line_of_row(file: TextFile, row_start: str | None = None, row_chars: int = 0) -> str:
-    """The next line: of a new row, or of one that began at `row_start` and has `row_chars` so far."""
-    line = file.readline(MAX_ROW_CHARS + 1 - row_chars)
-    if row_chars + len(line) > MAX_ROW_CHARS:
-        raise too_long(row_start or file.where(), MAX_ROW_CHARS)
-    return line
+def _column_names(where: str, header: list[str], keys: RecordKeys) -> list[str]:
+    while not header[-1]:
+        header.pop()
+    if not any(holds_content(keys, name) for name in header):
+        raise DataError(
+            f"{where}: the first row must be the header, but names no column to read ({header!r:.120})",
+            advice="delete any title, comment or other line above the header, and name the column 'text', or set "
+            f"{keys.setting('text')} to its name",
+        )
+    return header
+
+
+def _rows(file: TextFile, delimiter: str) -> Iterator[tuple[str, list[str]]]:
+    """Yields each row that is not blank, with the line on which it starts."""
+    start, size = 1, 0
+
+    def read_lines() -> Iterator[str]:
+        nonlocal size
+        for line in file.lines(MAX_ROW_CHARS):
+            if (size := size + len(line)) > MAX_ROW_CHARS:
+                raise too_long(file.where(start), MAX_ROW_CHARS, 'split the row, or close its quote (")')
+            yield line.lstrip(JOINTS)
+
+    lines = read_lines()
+    header = next(filter(str.strip, lines), "")
+    delimiter = next((it for it in delimiter + _OTHER_DELIMITERS if it in header), delimiter)
+    is_spaced = header.count(f"{delimiter} ") == header.count(delimiter) > 0  # as in a file that was typed
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARS))
+    reader = csv.reader(itertools.chain([header], lines), delimiter=delimiter, skipinitialspace=is_spaced, strict=True)
+    try:
+        for row in reader:
+            if any(cell.strip(" \t") for cell in row):
+                yield file.where(start), row
+            start, size = file.line, 0
+    except csv.Error as error:
+        raise DataError(
+            f"{file.where(start)}: a quoted cell does not end properly ({error})",
+            advice='the file may be cut short; else put a cell that starts with " in quotes, and double each " in it',
+        ) from None
+
+
+def _typed(cell: str) -> Any:
+    word = cell.strip()
+    return json.loads(word) if _NUMBER.fullmatch(word) else _CONSTANTS.get(word, cell)

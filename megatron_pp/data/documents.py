@@ -10,19 +10,20 @@ from pathlib import Path
 from typing import NamedTuple
 
 from megatron_pp.config.data import RecordKeys
-from megatron_pp.data import sources
+from megatron_pp.data import sources, text_file
 from megatron_pp.data.chat import Chat
 from megatron_pp.data.csv_records import read_csv_records
 from megatron_pp.data.fields import Record
 from megatron_pp.data.json_records import read_json_records
 from megatron_pp.data.notes import Notes
 from megatron_pp.data.records import holds_content, may_read, read_records
-from megatron_pp.data.table_records import ARROW_MAGIC, PARQUET_MAGIC, read_table_records
-from megatron_pp.data.text_file import Advance, first_bytes, open_text, refuse_lfs_pointer
+from megatron_pp.data.table_records import read_table_records
+from megatron_pp.data.text_file import Advance, open_text
 from megatron_pp.data.token_records import Tokens
+from megatron_pp.errors import DataError
 
 _PART_CHARS = 1 << 22
-_JSON_START = re.compile(rb'(\xef\xbb\xbf)?\s*(\[\s*)?\{\s*"[^"\n]*"\s*:')
+_JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:')
 _NOT_LIBRARY_CODE = {"site-packages", "dist-packages", "test", "tests", "idle_test", "encodings", "pydoc_data"}
 
 
@@ -57,7 +58,7 @@ def read_source_code(path: Path, advance: Advance, notes: Notes) -> Iterator[Par
 def read_documents(path: Path, advance: Advance, notes: Notes, keys: RecordKeys) -> Iterator[Document]:
     """Each JSON object or row of a table is a record. Any other file is one document."""
     if (records := records_in(path, advance, notes, keys)) is None:
-        yield from _read_text(path, advance)
+        yield from _read_text(path, advance, keys)
     else:
         yield from _documents_of(records, keys, notes)
 
@@ -65,7 +66,7 @@ def read_documents(path: Path, advance: Advance, notes: Notes, keys: RecordKeys)
 def documents_by_record(path: Path, keys: RecordKeys) -> Iterator[list[Document]]:
     """Yields a list for every record, also for one that is left out. A plain text is one record, cut to its start."""
     if (records := records_in(path, lambda _: None, Notes(), keys)) is None:
-        yield list(itertools.islice(_read_text(path, lambda _: None), 1))
+        yield list(itertools.islice(_read_text(path, lambda _: None, keys), 1))
     else:
         yield from (list(_documents_of([record], keys, Notes())) for record in records)
 
@@ -75,27 +76,47 @@ def _documents_of(records: Iterable[Record], keys: RecordKeys, notes: Notes) -> 
 
 
 def records_in(path: Path, advance: Advance, notes: Notes, keys: RecordKeys) -> Iterable[Record] | None:
-    """Returns the records of a file, or None if it is plain text."""
-    suffix, head = sources.format_suffix(path), first_bytes(path, 256)
-    refuse_lfs_pointer(path, head)
-    looks_like_json, is_compressed = _JSON_START.match(head), path.suffix.lower() in sources.COMPRESSED_SUFFIXES
-    is_parquet = suffix in sources.PARQUET_SUFFIXES or head.startswith(PARQUET_MAGIC)
-    if is_parquet or suffix in sources.ARROW_SUFFIXES or head.startswith(ARROW_MAGIC):
-        return read_table_records(path, advance, functools.partial(may_read, keys), is_parquet)
-    if suffix in sources.JSON_SUFFIXES or (looks_like_json and is_compressed and suffix not in sources.TEXT_SUFFIXES):
+    """Returns the records of a file, or None if it is plain text. Its suffix alone decides."""
+    suffix = sources.format_suffix(path)
+    if suffix in sources.JSON_SUFFIXES:
         return read_json_records(path, advance)
     if suffix in sources.CSV_SUFFIXES:
-        return read_csv_records(path, advance, notes, functools.partial(holds_content, keys), suffix == ".tsv")
-    if looks_like_json:
-        notes["a file that looks like JSON is read as one plain text; to read its records, name it .jsonl"] += 1
+        return read_csv_records(path, advance, keys, "\t" if suffix == ".tsv" else ",")
+    if suffix in (*sources.PARQUET_SUFFIXES, *sources.ARROW_SUFFIXES):
+        return read_table_records(path, advance, functools.partial(may_read, keys), suffix in sources.PARQUET_SUFFIXES)
     return None
 
 
-def _read_text(path: Path, advance: Advance) -> Iterator[Part]:
+def _read_text(path: Path, advance: Advance, keys: RecordKeys) -> Iterator[Part]:
+    for part in _parts(path, advance):
+        if part.starts_document and sources.format_suffix(path) != ".ipynb":  # a notebook is JSON, and one document
+            _refuse_records(path, part.text, keys)
+        yield part
+
+
+def _refuse_records(path: Path, text: str, keys: RecordKeys) -> None:
+    """Records under another suffix would be trained on as one text, with their syntax and their prompts."""
+    columns = text[:4096].partition("\n")[0].split("\t")
+    if _JSON_START.match(text):
+        kind, suffix = "JSON", ".jsonl"
+    elif len(columns) > 1 and any(holds_content(keys, name) for name in columns):
+        kind, suffix = "a table with tabs", ".tsv"
+    else:
+        return
+    if path.suffix.lower() in text_file.COMPRESSIONS:
+        suffix += path.suffix
+    raise DataError(
+        f"{path} starts like {kind}, but its suffix makes it one plain text",
+        advice=f"end its name in {suffix} to read its records, or make it the 'text' of a JSON record to train on it "
+        "as it is",
+    )
+
+
+def _parts(path: Path, advance: Advance) -> Iterator[Part]:
     lines: list[str] = []
     size, is_first = 0, True
     with open_text(path, advance) as file:
-        while line := file.rest_of_line():
+        for line in file.lines(text_file.MAX_LINE_CHARS):
             # Cut before a word, where tokenizers start a new token anyway.
             if size >= _PART_CHARS and (line[0].isalnum() or size >= 2 * _PART_CHARS):
                 yield Part("".join(lines), is_first, ends_document=False)

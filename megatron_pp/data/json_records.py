@@ -1,124 +1,114 @@
-"""Streams the objects of a JSON file: one a line, pretty-printed, or in an array."""
+"""Streams the objects of a JSON file: one a line, pretty-printed, or in an array.
 
-import contextlib
-import io
+The standard library's decoder parses each record, from a window of the file that grows until the record fits.
+"""
+
 import json
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import json_stream
-from json_stream.base import StreamingJSONBase, TokenType
-from json_stream.select_tokenizer import default_tokenizer
-
 from megatron_pp.data import text_file
 from megatron_pp.data.fields import Record
-from megatron_pp.data.json_lengths import record_ends
-from megatron_pp.data.text_file import Advance, TextFile, open_text, too_long
+from megatron_pp.data.text_file import JOINTS, Advance, TextFile, open_text, too_long
 from megatron_pp.errors import DataError
 
 MAX_NESTING = 100
-_MAX_INTEGER_BITS = 14_000  # Python refuses to print much more
-_READ_CHARS = 1 << 20
-_JOINTS = "\ufeff\x1a"  # joining files leaves their byte-order marks and DOS end-of-file marks between records
-_BLANKS = f" \t\n\f\v\x85\xa0\u2028\u2029{_JOINTS}"
-_FIX = 'write one JSON object, such as {"text": "..."}, on each line'
+_READ_CHARS = 1 << 18
+_LONGEST_TOKEN = len("-Infinity")
+_NOT_BLANK = re.compile(rf"[^\s{JOINTS}]")
+_FIX = 'write one JSON object, such as {"text": "..."}, on each line, with no comments or code fences'
+_decode = json.JSONDecoder().raw_decode
 
 
 def read_json_records(path: Path, advance: Advance) -> Iterator[Record]:
-    with open_text(path, advance, is_json=True) as file:
-        while piece := file.readline(_READ_CHARS):
-            if piece.lstrip(_BLANKS).startswith("{"):
-                piece = file.rest_of_line(piece)
-            if not (line := piece.strip(_BLANKS)):
-                continue
-            try:
-                record = json.loads(line)
-            except (json.JSONDecodeError, RecursionError):
-                record = None
-            except ValueError:
-                raise _too_many_digits(file) from None
-            if not isinstance(record, dict):
-                with contextlib.closing(record_ends(path, _READ_CHARS)) as ends:
-                    yield from _streamed(_Feed(file, piece, ends))
-                return
-            if line.count("{") + line.count("[") > MAX_NESTING and is_too_deep(record):
-                raise _too_deep(file.where())
-            yield file.where(), record
-
-
-class _Feed(io.TextIOBase):
-    """Gives json-stream at most a line at a time, so that the file knows the line of each token."""
-
-    def __init__(self, file: TextFile, first: str, ends: Iterator[int]) -> None:
-        self.file, self._first = file, first
-        self._ends, self._measured_offset = ends, 0
-        self.record_start: str | None = None
-        self.record_offset = 0
-        self.fault: BaseException | None = None
-        """json-stream hides what its input raises."""
-
-    def read(self, size: int | None = -1) -> str:
-        if size == 0:
-            return ""
-        try:
-            if self.record_start and self._is_too_long():
-                raise too_long(self.record_start, text_file.MAX_LINE_CHARS)
-            piece, self._first = self._first or self.file.readline(_READ_CHARS), ""
-        except BaseException as error:
-            self.fault = error
-            raise
-        return piece if self.record_start or not piece else piece.lstrip(_JOINTS) or " "
-
-    def _is_too_long(self) -> bool:
-        record_chars = self.file.offset - self.record_offset
-        if record_chars > 2 * _READ_CHARS and self._measured_offset < self.file.offset:
-            self._measured_offset = next((end for end in self._ends if end >= self.file.offset), 0)
-            if not self._measured_offset:
-                return True
-        return record_chars > text_file.MAX_LINE_CHARS
-
-
-def _streamed(feed: _Feed) -> Iterator[Record]:
-    """The rest of a file whose records are not one a line."""
-    tokens, count = _within_limits(default_tokenizer(feed, buffering=_READ_CHARS, correct_cursor=False), feed), None
-    try:
-        for kind, token in tokens:
-            mark, where = token if kind == TokenType.OPERATOR else None, feed.file.where()
+    with open_text(path, advance) as file:
+        window = _Window(file)
+        count: int | None = None  # of the records in an array; None outside of one
+        while mark := window.next_mark():
+            where = file.where(window.line)
             if mark == "{":
-                count = None if count is None else count + 1
-                feed.record_start, feed.record_offset = where + f", record {count}" * bool(count), feed.file.offset
-                record = json_stream.to_standard_types(StreamingJSONBase.factory(token, tokens, persistent=False))
-                yield feed.record_start, record
-                feed.record_start = None
-            elif mark == ("[" if count is None else "]"):
+                if count is not None:
+                    count += 1
+                    where += f", record {count}"
+                yield where, window.take_record(where)
+                continue
+            if mark == ("[" if count is None else "]"):
                 count = 0 if count is None else None
             elif mark != "," or count is None:
-                raise DataError(f"{where}: not a JSON object (it starts {token!r:.30})", advice=f"{_FIX}")
-    except DataError:
-        raise
-    except (ValueError, OSError, StopIteration) as error:
-        if feed.fault:
-            raise feed.fault from feed.fault.__cause__
-        where = feed.record_start or feed.file.where()
-        reason = str(error).partition(" at index")[0][:120] or "Unexpected end of file"
-        raise DataError(f"{where}: not valid JSON ({reason}, on line {feed.file.line})", advice=f"{_FIX}") from None
-    if count is not None:
-        raise DataError(f"{feed.file.where()}: the file ends inside its array", advice="it may be cut short")
+                raise DataError(f"{where}: not a JSON object (it starts {window.preview()!r})", advice=_FIX)
+            window.move_to(window.start + 1)
+        if count is not None:
+            raise DataError(f"{file.where(window.line)}: the file ends inside its array", advice="it may be cut short")
 
 
-def _within_limits(tokens: Iterator[tuple[int, Any]], feed: _Feed) -> Iterator[tuple[int, Any]]:
-    depth = 0
-    for kind, token in tokens:
-        if kind == TokenType.OPERATOR and (feed.record_start or token == "{"):
-            depth += (token in "{[") - (token in "}]")
-            if depth > MAX_NESTING:
-                feed.fault = _too_deep(str(feed.record_start))
-                raise feed.fault
-        elif type(token) is int and token.bit_length() > _MAX_INTEGER_BITS:
-            feed.fault = _too_many_digits(feed.file)
-            raise feed.fault
-        yield kind, token
+class _Window:
+    """The text that has been read from a file, of which `start` is the first character that is not parsed yet."""
+
+    def __init__(self, file: TextFile) -> None:
+        self._file = file
+        # The text always ends in an added line break. No token may hold one, so a string that the window cuts
+        # fails there, and not at its opening quote.
+        self._text = "\n"
+        self.start = 0
+        self.line = 1
+
+    def move_to(self, position: int) -> None:
+        self.line += self._text.count("\n", self.start, position)
+        self.start = position
+
+    def preview(self) -> str:
+        return self._text[self.start : self.start + 30].partition("\n")[0]
+
+    def next_mark(self) -> str:
+        """Moves to the next character that is not blank, and returns it. It is empty at the end of the file."""
+        while not (found := _NOT_BLANK.search(self._text, self.start)):
+            self.move_to(len(self._text) - 1)
+            if not self._grow():
+                return ""
+        self.move_to(found.start())
+        return found[0]
+
+    def take_record(self, where: str) -> dict[str, Any]:
+        while True:
+            try:
+                record, end = _decode(self._text, self.start)
+                break
+            except json.JSONDecodeError as error:
+                is_cut = error.pos >= len(self._text) - 1 - _LONGEST_TOKEN
+                if is_cut:
+                    self._require_within_limit(len(self._text) - 1, where)
+                if not (is_cut and self._grow()):
+                    raise self._not_json(error, where) from None
+            except RecursionError:
+                raise _too_deep(where) from None
+            except ValueError:
+                raise DataError(f"{where}: a number has thousands of digits", advice="put it in quotes") from None
+        self._require_within_limit(end, where)
+        brackets = self._text.count("{", self.start, end) + self._text.count("[", self.start, end)
+        if brackets > MAX_NESTING and is_too_deep(record):
+            raise _too_deep(where)
+        self.move_to(end)
+        return record
+
+    def _grow(self) -> bool:
+        """Drops what is parsed, and at least doubles the rest, up to the limit. False at the end of the file."""
+        rest = len(self._text) - 1 - self.start
+        if more := self._file.read(min(max(rest, _READ_CHARS), text_file.MAX_LINE_CHARS + 1 - rest)):
+            self._text, self.start = f"{self._text[self.start : -1]}{more}\n", 0
+        return bool(more)
+
+    def _require_within_limit(self, end: int, where: str) -> None:
+        if end - self.start > text_file.MAX_LINE_CHARS:
+            raise too_long(where, text_file.MAX_LINE_CHARS, "split it; if it holds the records, write one on each line")
+
+    def _not_json(self, error: json.JSONDecodeError, where: str) -> DataError:
+        if error.pos >= len(self._text) - 1:
+            return DataError(f"{where}: not valid JSON (the file ends inside the record)", advice="it may be cut short")
+        self.move_to(error.pos)
+        reason = f"{error.msg.removesuffix(' at')}, on line {self.line}, at {self.preview() or 'its end'!r}"
+        return DataError(f"{where}: not valid JSON ({reason})", advice=_FIX)
 
 
 def is_too_deep(value: Any) -> bool:
@@ -132,10 +122,6 @@ def is_too_deep(value: Any) -> bool:
 
 def _too_deep(where: str) -> DataError:
     return DataError(f"{where}: nested deeper than {MAX_NESTING} levels", advice="flatten or remove the record")
-
-
-def _too_many_digits(file: TextFile) -> DataError:
-    return DataError(f"{file.where()}: a number has thousands of digits", advice="put it in quotes")
 
 
 def parsed_if_json(value: Any) -> Any:

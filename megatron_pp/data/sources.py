@@ -10,6 +10,7 @@ from typing import NamedTuple
 from megatron_pp.background import concurrently
 from megatron_pp.data.folder_faults import mixed_splits, mixed_types
 from megatron_pp.data.loss_mask import MASK_SUFFIX
+from megatron_pp.data.text_file import COMPRESSIONS
 from megatron_pp.data.tokenizer_record import RECORD_SUFFIX
 from megatron_pp.data.url_path import DataPath, UrlPath, with_ending
 from megatron_pp.data.url_store import WEB, Stores
@@ -21,7 +22,6 @@ PARQUET_SUFFIXES = (".parquet", ".pq")
 ARROW_SUFFIXES = (".arrow", ".feather")
 CSV_SUFFIXES = (".csv", ".tsv")
 TEXT_SUFFIXES = (".txt", ".text", ".md")
-COMPRESSED_SUFFIXES = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz")
 _PAIR_SUFFIXES = (".bin", ".idx")
 _OTHER_TOKEN_SUFFIXES = (".ds", ".npy")
 _READ_IN_A_FOLDER = (
@@ -58,7 +58,7 @@ class Source(NamedTuple):
 
 def format_suffix(path: DataPath) -> str:
     """`.jsonl` of `a.JSONL.gz`."""
-    return (path.with_suffix("") if path.suffix.lower() in COMPRESSED_SUFFIXES else path).suffix.lower()
+    return (path.with_suffix("") if path.suffix.lower() in COMPRESSIONS else path).suffix.lower()
 
 
 def find_source(name: str, prefer_folder: bool = False) -> Source:
@@ -133,7 +133,7 @@ def _prefix_of_pair(path: DataPath) -> DataPath | None:
 
 
 def _is_compressed_shard(path: DataPath) -> bool:
-    return path.suffix.lower() in COMPRESSED_SUFFIXES and not format_suffix(path)[1:].isalpha()
+    return path.suffix.lower() in COMPRESSIONS and not format_suffix(path)[1:].isalpha()
 
 
 def _matches(name: str, pattern: DataPath) -> list[DataPath]:

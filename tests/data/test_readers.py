@@ -1,9 +1,11 @@
 """Every way of saving the same documents gives the same documents, and every damage gives an error."""
 
 import bz2
+import contextlib
 import gzip
 import json
 import lzma
+import math
 from unittest import mock
 
 import pyarrow
@@ -68,7 +70,7 @@ def save_parquet(path, records, **options):
 @given(
     texts,
     st.sampled_from(list(LAYOUTS)),
-    st.sampled_from([*ENCODINGS, "utf-16-le", "utf-16-be"]),
+    st.sampled_from(ENCODINGS),
     newlines,
     st.sampled_from(list(PACKERS)),
     st.sampled_from(["text", "Text", "TEXT "]),
@@ -169,16 +171,17 @@ def test_the_limits_hold_exactly(tmp_path, monkeypatch):
     assert texts_in(nested(100)) == ["a"]
     assert "line 1: nested deeper than 100 levels" in error_of(read, nested(101))
     monkeypatch.setattr(text_file, "MAX_LINE_CHARS", 20)
-    for name in ("a.jsonl", "a.txt"):
-        assert "12345678" in texts_in(save(tmp_path / name, b'\n{"text": "12345678"}\n'))[0]
-        assert "line 2: longer than 20" in error_of(read, save(tmp_path / name, b'\n{"text": "123456789"}\n'))
+    for name, line in (("a.jsonl", b'{"text": "12345678"}'), ("a.txt", b"12345678 and 11 more")):
+        assert "12345678" in texts_in(save(tmp_path / name, b"\n" + line + b"\n"))[0]
+        longer = b"\n" + line.replace(b"8", b"89") + b"\n"
+        assert "line 2: longer than 20" in error_of(read, save(tmp_path / name, longer))
 
 
-@given(st.lists(st.text('{}[]"\\é\n', max_size=12), min_size=1, max_size=6), st.integers(1, 9))
-def test_a_long_record_in_an_array_is_refused_before_it_is_parsed(folder, texts, chunk):
-    records = [json.dumps({"m": {text: [{}]}, "text": f"a{text}"}, ensure_ascii=False) for text in texts]
-    # The parser would stop at the bare word, and say so.
-    too_long = '{"m": [' + ", ".join([*records * 3, "oops", *records * 9]) + "]}"
+@given(st.lists(st.text('{}[]"\\é😀\n', max_size=12), min_size=1, max_size=6), st.integers(1, 9))
+def test_the_limit_is_of_a_record_and_not_of_the_line_that_holds_an_array(folder, texts, chunk):
+    records = [json.dumps({"m": {text: [{}, -math.inf]}, "text": f"a{text}"}) for text in texts]
+    # A parser that went past the limit would stop at the bare word, and say so.
+    too_long = '{"m": [' + ", ".join([*records * 5, "oops"]) + "]}"
     with (
         mock.patch.object(json_records, "_READ_CHARS", chunk),
         mock.patch.object(text_file, "MAX_LINE_CHARS", 4 * sum(map(len, records))),
@@ -189,25 +192,58 @@ def test_a_long_record_in_an_array_is_refused_before_it_is_parsed(folder, texts,
         assert f"line 2, record {len(texts) + 1}: longer than" in error_of(read, path)
 
 
+@pytest.mark.parametrize("first", [b'{"text": "a"}', b'{"text": "a" oops}'])
+def test_a_record_or_its_fault_is_found_without_reading_the_rest(tmp_path, first):
+    path = save(tmp_path / "a.json", b"[" + first + b', {"text": "b"}' * 200_000 + b"]")
+    bytes_read = []
+    with contextlib.suppress(DataError):
+        next(documents.records_in(path, bytes_read.append, Notes(), RecordKeys()))
+    assert 0 < sum(bytes_read) < path.stat().st_size / 5
+
+
 def test_parquet_errors_name_the_row_and_the_columns(tmp_path):
     path = save_parquet(tmp_path / "a.parquet", [{"id": 1, "body": "a"}] * 300 + [{"id": 2, "body": None}])
     assert "row 1: no field 'text' among ['id', 'body']" in error_of(read, path)
     assert "row 301: 'body' is null" in error_of(lambda: read(path, text="body"))
 
 
-def test_content_decides_where_the_name_does_not(tmp_path):
-    notes = Notes()
-    line = b'{"text": "a"}'
-    (tmp_path / "unpacked.jsonl.gz").write_bytes(line)
-    for path in (
-        tmp_path / "unpacked.jsonl.gz",
-        save(tmp_path / "shard_01", line, ".zst"),
-        save_parquet(tmp_path / "part-0", [{"text": "a"}]),
-    ):
-        assert texts_in(path, notes=notes) == ["a"]
-    assert not notes
-    assert texts_in(save(tmp_path / "a.txt", line), notes=notes) == [line.decode()]
-    assert "is read as one plain text" in str(notes)
+@pytest.mark.parametrize("name", ["a.txt", "a.md", "a.jl", "shard_01", "a.jsonl.1"])
+@pytest.mark.parametrize(("packer", "encoding"), [("", "utf-8"), ("", "utf-16"), (".zst", "utf-8"), (".gz", "utf-8")])
+def test_json_under_another_suffix_is_refused_with_the_name_that_reads_it(tmp_path, name, packer, encoding):
+    for layout in LAYOUTS.values():
+        path = save(tmp_path / name, layout([{"text": "a"}, {"text": "b"}], json.dumps).encode(encoding), packer)
+        assert f"{path} starts like JSON" in error_of(read, path) and f"in .jsonl{packer} to" in error_of(read, path)
+        assert texts_in(path.rename(tmp_path / f"a.jsonl{packer}")) == ["a", "b"]
+
+
+def test_other_files_under_the_wrong_suffix_are_refused_with_the_right_one(tmp_path):
+    assert "in .parquet" in error_of(read, save_parquet(tmp_path / "part-0", [{"text": "a"}]))
+    assert "in .tsv" in error_of(read, save(tmp_path / "excel.txt", "Prompt\tResponse\r\nq\ta\r\n".encode("utf-16")))
+    assert "a browser may unpack" in error_of(read, save(tmp_path / "a.jsonl.gz", b'{"text": "a"}'))
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [("a.ipynb", '{\n "cells": []\n}'), ("a.tex", '{\\bf "A"}: b'), ("a.md", "[a](b)"), ("a.txt", "text, and\tmore")],
+)
+def test_a_text_that_only_resembles_records_is_one_document(tmp_path, name, text):
+    assert texts_in(save(tmp_path / name, text.encode())) == [text]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b'```json\n{"text": "a"}\n```', "line 1: not a JSON object (it starts '```json')"),
+        (b'// export\n{"text": "a"}', "line 1: not a JSON object (it starts '// export')"),
+        (b'{"text": "a"},\n{"text": "b"}', "line 1: not a JSON object (it starts ',')"),
+        (b'\n{\n"text": "a",\n}', "line 2: not valid JSON ("),
+        (b"{'text': 'a'}", "double quotes"),
+        (b'{"text": "a"}\n{"text": "b', "line 2: not valid JSON (the file ends inside the record)"),
+        ('{"text": "a"}'.encode("utf-16-le"), "UTF-16 without a byte-order mark"),
+    ],
+)
+def test_json_that_was_pasted_or_typed_wrongly_is_refused_with_the_cause(tmp_path, content, message):
+    assert message in error_of(read, save(tmp_path / "a.json", content))
 
 
 def test_zstd_with_the_longest_window_or_from_pzstd(tmp_path):

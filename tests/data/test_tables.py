@@ -39,11 +39,26 @@ def test_a_csv_file_gives_its_texts_however_it_is_saved(
     assert texts_in(save(path, content.getvalue().replace("\n", newline).encode(encoding), packer)) == texts
 
 
-def test_what_spreadsheets_add_is_left_out_and_counted(tmp_path):
-    notes, content = Notes(), b"sep=;\nMy export\n\nid;text;;\n1;a;;\n;;;\nid;text\n2;b\n"
-    assert texts_in(save(tmp_path / "a.csv", content), notes=notes) == ["a", "b"] and sum(notes.values()) == 2
-    assert texts_in(save(tmp_path / "a.csv", b'id, text\n1, "a, b"\n2, c\n')) == ["a, b", "c"]
-    assert texts_in(save(tmp_path / "a.tsv", b'text\tid\n"Hi," she said\t1\n')) == ['"Hi," she said']
+@pytest.mark.parametrize(
+    "content",
+    [
+        b'id;text;;\n1;"a, b";;\n;;;\n2;c;;\n;;;\n',
+        b'id, text\n1, "a, b"\n2, c\n',
+        b'\n \nid,text\n1,"a, b"\n  \n2,c\n\x1a',
+        b'\xef\xbb\xbf"id",text\n1,"a, b"\n\xef\xbb\xbf"id",text\n2,c',
+        b'id,text\n-,\n1,"a, b"\n2,c\nTotal,\n',
+    ],
+    ids=["semicolons and empty cells", "typed", "blank lines", "joined files", "units and total"],
+)
+def test_what_spreadsheets_and_people_add_gives_the_clean_result(tmp_path, content):
+    notes = Notes()
+    assert texts_in(save(tmp_path / "a.csv", content), notes=notes) == ["a, b", "c"] and not notes
+
+
+@pytest.mark.parametrize("above", [b"sep=,", b"My report,\n,", b"# Exported: 2024-01-31", b"```csv", b"Details,Values"])
+def test_a_line_above_the_header_is_refused(tmp_path, above):
+    message = error_of(read, save(tmp_path / "a.csv", above + b"\nid,text\n1,a\n"))
+    assert "line 1: the first row must be the header" in message and "delete any title" in message
 
 
 def test_a_row_is_any_kind_of_record(tmp_path):
@@ -59,6 +74,9 @@ def test_a_row_is_any_kind_of_record(tmp_path):
         (b"id,text\n1,a\n2,b,c\n", "line 3: 3 cells under a header of 2"),
         (b"text,id\na,1\ncut", "line 3: 1 cells under a header of 2"),
         (b"id,body\n1,a\n", "set data_cfg.text_key"),
+        (b'text\tid\n"Hi," she said\t1\n', "line 2: a quoted cell does not end properly"),
+        (b"Text,\nid,text\n1,a\n", "line 2: 2 cells under a header of 1"),
+        (b"prompt,response\nq,a\nTotal,\n", "line 3: 'response' is null"),
         (b"text,text\na,b\n", "two columns of one name"),
         (b"text\ncaf\xe9\n", "line 2: not UTF-8"),
         (b'text\na\n"' + b"line\n" * 50, "line 3: longer than 100 characters"),

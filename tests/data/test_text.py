@@ -69,7 +69,7 @@ def test_blank_lines_key_case_and_a_missing_final_newline_are_fine(tmp_path):
         ("a.jsonl", b'{"Text": "a", "TEXT": "b"}', "'Text' and 'TEXT' could both be meant"),
         ("a.jsonl", b'{"n": ' + b"9" * 5000 + b"}", "line 1: a number has thousands of digits"),
         ("a.parquet", b"version https://git-lfs.github.com/spec/v1\n", "run git lfs pull"),
-        ("a.parquet", b'{"text": "a"}', "not Parquet"),
+        ("a.parquet", b'{"text": "a"}', "is not what its suffix says"),
         ("a.txt", b"", "holds no text"),
     ],
     ids=lambda value: value[:20] if isinstance(value, str) else "",
