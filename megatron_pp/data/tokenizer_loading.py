@@ -6,38 +6,31 @@ from pathlib import Path
 from typing import Any
 
 from megatron_pp.collector import collector_paused
-from megatron_pp.errors import DataError, HubError
-from megatron_pp.hub import find_file, local_folder
+from megatron_pp.errors import DataError
+from megatron_pp.hub import find_file, hub_error, local_folder, matching_files
 
 _VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tiktoken.model", "tekken.json")
-_SETTINGS_FILES = (
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "chat_template.jinja",
-    "additional_chat_templates",
-)
+_SETTINGS_FILES = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja")
+_TEMPLATES_FOLDER = "additional_chat_templates"
+_TELLING_FILES = (*_VOCABULARY_FILES, _SETTINGS_FILES[0])
+"""A model with any of these has a tokenizer."""
 _PLACEHOLDER_TOKENS = 16
 
 
 def has_tokenizer(source: str, key: str) -> bool:
-    return has_vocabulary_file(source, key) or bool(find_file(source, _SETTINGS_FILES[0], key, required=False))
+    return bool(matching_files(source, _TELLING_FILES, key))
 
 
 def has_vocabulary_file(source: str, key: str) -> bool:
-    return any(find_file(source, name, key, required=False) for name in _VOCABULARY_FILES)
+    return bool(matching_files(source, _VOCABULARY_FILES, key))
 
 
 def tokenizer_files(source: str, key: str) -> dict[str, Path]:
     """Those of a model's folder or hub name, as they are. It spares loading transformers. Empty if there is none."""
-    if not has_tokenizer(source, key):
+    names = matching_files(source, (*_VOCABULARY_FILES, "merges.txt", *_SETTINGS_FILES, f"{_TEMPLATES_FOLDER}/*"), key)
+    if set(names).isdisjoint(_TELLING_FILES):
         return {}
-    folder = local_folder(source, key)
-    templates = (
-        [path.relative_to(folder).as_posix() for path in folder.glob(f"{_SETTINGS_FILES[-1]}/*")] if folder else []
-    )
-    names = (*_VOCABULARY_FILES, "merges.txt", *_SETTINGS_FILES[:-1], *templates)
-    return {name: path for name in names if (path := find_file(source, name, key, required=False))}
+    return {name: path for name in names if (path := find_file(source, name, key))}
 
 
 def transformers_tokenizer(source: str, key: str) -> Any:
@@ -51,7 +44,7 @@ def transformers_tokenizer(source: str, key: str) -> Any:
         folder = Path(name)
         is_model = path.suffix in (".model", ".tiktoken") or ".model." in path.name
         (folder / _VOCABULARY_FILES[is_model]).symlink_to(path.absolute())
-        for beside in (path.with_name(name) for name in _SETTINGS_FILES):
+        for beside in (path.with_name(name) for name in (*_SETTINGS_FILES, _TEMPLATES_FOLDER)):
             if beside.exists():
                 (folder / beside.name).symlink_to(beside.absolute())
         return _load(folder, source, key)
@@ -86,10 +79,7 @@ def _no_vocabulary(source: str, key: str) -> DataError:
 def _explained(error: Exception, place: Path | str, source: str, key: str) -> DataError:
     reason = " ".join(str(error).split())[:300]
     if isinstance(place, str) and isinstance(error, OSError):
-        return HubError(
-            f"{key}={source} is not a folder here, and the Hugging Face hub did not give its tokenizer ({reason})",
-            advice="check the name, the network and, for a gated model, your login",
-        )
+        return hub_error(error, source, "its tokenizer", key)
     if isinstance(place, Path) and not _has_vocabulary(place):
         return _no_vocabulary(source, key)
     missing = [name for name in ("sentencepiece", "tiktoken") if importlib.util.find_spec(name) is None]

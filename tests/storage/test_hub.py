@@ -15,6 +15,7 @@ import huggingface_hub
 import pytest
 from huggingface_hub import constants
 
+from megatron_pp.data.tokenizer_loading import has_tokenizer, tokenizer_files
 from megatron_pp.errors import HubError, StoreRefusedError
 from megatron_pp.hub import find_file
 from megatron_pp.storage.retry import Retry
@@ -34,6 +35,8 @@ class Hub(http.server.ThreadingHTTPServer):
         self.requests, self.bytes_sent = 0, 0
         self.refusal = None
         """The status and the error code with which each request for a file is answered."""
+        self.listing_refusal = None
+        """The status with which each request for a model's list of files is answered."""
 
 
 class Handler(http.server.BaseHTTPRequestHandler):
@@ -47,8 +50,11 @@ class Handler(http.server.BaseHTTPRequestHandler):
             listing = [{"type": "file", "path": name, "size": len(it), "oid": digest(it)} for name, it in files.items()]
             return self.reply(200, json.dumps(listing).encode())
         if path.startswith("/api/"):
-            return self.reply(200, json.dumps({"id": "org/tokens", "sha": commit}).encode())
-        content = files.get(path.rpartition("/")[2])
+            if self.server.listing_refusal:
+                return self.reply(self.server.listing_refusal, b"")
+            info = {"id": "org/tokens", "sha": commit, "siblings": [{"rfilename": name} for name in files]}
+            return self.reply(200, json.dumps(info).encode())
+        content = files.get(path.partition("/resolve/")[2].partition("/")[2])
         if refusal := self.server.refusal or (content is None and (404, "EntryNotFound")):
             return self.reply(refusal[0], b"", {"X-Error-Code": refusal[1], "X-Repo-Commit": commit})
         if asked := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", "")):
@@ -86,6 +92,8 @@ def hub(monkeypatch, tmp_path):
         monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
         download = functools.partial(huggingface_hub.hf_hub_download, endpoint=server.endpoint, token=False)
         monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+        api = huggingface_hub.HfApi(endpoint=server.endpoint, token=False)
+        monkeypatch.setattr(huggingface_hub, "model_info", api.model_info)
         yield server
 
 
@@ -118,3 +126,47 @@ def test_a_fault_of_the_hub_does_not_pass_for_an_absent_file(hub):
     assert find_file("org/model", "absent.json", "tokenizer", required=False) is None
     hub.refusal = (403, "a mirror that has no such file")
     assert find_file("org/model", "other.json", "tokenizer", required=False) is None
+    with pytest.raises(HubError, match=r"did not give its chat_template.*403"):
+        find_file("org/model", "chat_template.jinja", "tokenizer", required=False)
+
+
+TOKENIZER = {"tokenizer.model": b"1", "tokenizer_config.json": b"2", "additional_chat_templates/tool_use.jinja": b"3"}
+MODEL = {"config.json": b"{}", "original/tokenizer.json": b"4"}
+
+
+def contents_of_tokenizer():
+    return {name: path.read_bytes() for name, path in tokenizer_files("org/model", "pretrained").items()}
+
+
+@pytest.mark.parametrize(("files", "expected"), [(MODEL | TOKENIZER, True), (MODEL, False)])
+def test_one_request_tells_whether_a_model_has_a_tokenizer(hub, files, expected):
+    hub.commits = [files]
+    assert has_tokenizer("org/model", "pretrained") is expected and hub.requests == 1
+
+
+def test_a_tokenizer_comes_whole_from_the_hub_and_then_from_its_cache(hub, monkeypatch):
+    hub.commits = [MODEL | TOKENIZER]
+    assert contents_of_tokenizer() == TOKENIZER
+    hub.listing_refusal, hub.refusal = 507, (507, "Overloaded")
+    assert contents_of_tokenizer() == TOKENIZER
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    hub.requests = 0
+    assert contents_of_tokenizer() == TOKENIZER and has_tokenizer("org/model", "pretrained")
+    assert find_file("org/model", "generation_config.json", "pretrained", required=False) is None
+    with pytest.raises(HubError, match=r"pretrained=org/other .*offline"):
+        has_tokenizer("org/other", "pretrained")
+    assert hub.requests == 0
+
+
+def test_a_refusal_or_a_fault_does_not_pass_for_a_model_without_a_tokenizer(hub):
+    hub.commits = [MODEL | TOKENIZER]
+    hub.listing_refusal, hub.refusal = 401, (401, "RepoNotFound")
+    with pytest.raises(HubError, match="401"):
+        has_tokenizer("org/model", "pretrained")
+    hub.listing_refusal, hub.refusal = 429, None
+    assert find_file("org/model", "config.json", "pretrained")
+    with pytest.raises(HubError, match="429"):
+        has_tokenizer("org/model", "pretrained")
+    hub.listing_refusal, hub.refusal = None, (403, "GatedRepo")
+    with pytest.raises(HubError, match="gated model"):
+        tokenizer_files("org/model", "pretrained")
