@@ -159,6 +159,8 @@ class PackedModel:
             self._files.load_pretrained(with_tokenizer=run_folder is None)
         if init_weights and cfg.lora and cfg.lora.adapter:
             self.load_adapter(cfg.lora.adapter)
+        elif init_weights:
+            self._files.require_supported_adapter()
 
         if compile:
             model.compile_with(compile)
@@ -309,7 +311,7 @@ class PackedModel:
         return checkpoint.manifest.extra
 
     def save_adapter(self, path: str | os.PathLike[str]) -> None:
-        """Writes the adapter alone, in `lora.save_dtype`, to a new folder that appears only when whole."""
+        """Writes the adapter alone, in `lora.save_dtype` and `save_format`, to a new folder that appears whole."""
         self._files.save_adapter(local_path(path, "save_adapter").absolute())
 
     def load_adapter(self, path: str | os.PathLike[str]) -> None:

@@ -8,16 +8,16 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import load_file
 from torch import Tensor
 
 from megatron_pp.checkpoint.huggingface_import import fill_from_parts
+from megatron_pp.checkpoint.tower_adapter import TowerAdapter
 from megatron_pp.config.dtypes import to_dtype
 from megatron_pp.config.model import WEIGHTLESS_KEYS, MegatronPPModelConfig
 from megatron_pp.config.origins import is_set
 from megatron_pp.errors import CheckpointError
 from megatron_pp.lora import peft_files as peft
-from megatron_pp.lora.targets import Targets
+from megatron_pp.lora.saved_layout import SavedLayout
 from megatron_pp.outline import Outline
 from megatron_pp.parallel.chunks import Chunk
 from megatron_pp.storage.files import new_folder, save_tensors, write_synced
@@ -29,20 +29,48 @@ STABLE_FILE = "STABLE"
 ADAPTER_FILES = peft.WEIGHTS_FILE, peft.CONFIG_FILE, STABLE_FILE
 
 
-def write_adapter(folder: Path, weights: Mapping[str, Tensor], outline: Outline, fingerprint: str, dtype: str) -> None:
+def has_multimodal_base(outline: Outline, base_config: Mapping[str, Any]) -> bool:
+    """`base_config` is the config.json that the weights descend from. It is empty if none was kept."""
+    cfg, multimodal_type = outline.cfg, outline.names.family.multimodal_type
+    model_type = base_config.get("model_type", cfg.family if cfg.pretrained else None)
+    return multimodal_type is not None and model_type == multimodal_type
+
+
+def require_supported(layout: SavedLayout, tower: TowerAdapter) -> None:
+    layout.require_supported()
+    if tower.tensors and layout.is_multimodal and layout.is_for_a_server:
+        raise layout.refusal(
+            f"the trained {min(tower.tensors)} of the vision tower", "start from an adapter on the text model alone"
+        )
+
+
+def write_adapter(
+    folder: Path,
+    weights: Mapping[str, Tensor],
+    outline: Outline,
+    layout: SavedLayout,
+    tower: TowerAdapter,
+    fingerprint: str,
+    dtype: str,
+) -> None:
     """`weights` are whole, under our names. The folder appears complete, with its STABLE mark, or not at all."""
-    names, targets = outline.names, outline.targets
-    assert targets is not None
-    theirs = outline.under_stored_names(weights) | _zeros_for_peft(targets)
+    require_supported(layout, tower)
+    names, lora, config = outline.names, layout.targets.lora, layout.config()
+    theirs = outline.under_stored_names(weights) | _zero_pairs(layout)
     # peft gives adapters their loaded names as it reads them, but not the modules to save.
     tensors = {name if ".lora_" in name else names.family.loaded_name(name): tensor for name, tensor in theirs.items()}
     if outline.cfg.tie_embeddings and f"{names.embedding}.weight" in tensors:
         tensors[f"{names.head}.weight"] = tensors[f"{names.embedding}.weight"]
-    if not names.family.peft_stacks_adapters:
-        tensors = _with_experts_stacked(tensors, targets)
+    tensors = _with_pairs_split(_with_experts_stacked(tensors, layout), layout)
+    tensors = {layout.name_in_base(name): tensor for name, tensor in tensors.items()}
+    if layout.is_multimodal:
+        tensors |= tower.at_scale_of(lora)
+        config = tower.added_to(config, lora)
     stored = {
-        peft.TENSOR_PREFIX + names.family.name_in_base(outline.cfg, name): tensor.to(
-            torch.float32 if name.endswith(f".{names.family.selection_bias_name}") else to_dtype(dtype), copy=True
+        peft.TENSOR_PREFIX + name: tensor.to(
+            torch.float32 if name.endswith(f".{names.family.selection_bias_name}") else to_dtype(dtype),
+            copy=True,
+            memory_format=torch.contiguous_format,
         )
         for name, tensor in tensors.items()
     }
@@ -52,7 +80,7 @@ def write_adapter(folder: Path, weights: Mapping[str, Tensor], outline: Outline,
     def write() -> None:
         with new_folder(folder) as draft:
             save_tensors(draft / peft.WEIGHTS_FILE, stored, metadata)
-            write_synced(draft / peft.CONFIG_FILE, f"{json.dumps(peft.adapter_config(targets), indent=2)}\n".encode())
+            write_synced(draft / peft.CONFIG_FILE, f"{json.dumps(config, indent=2)}\n".encode())
             (draft / STABLE_FILE).touch()
 
     retried(write)
@@ -62,10 +90,10 @@ def _weightless_settings_of(cfg: MegatronPPModelConfig) -> dict[str, Any]:
     return {name: value for name, value in asdict(cfg).items() if name in WEIGHTLESS_KEYS}
 
 
-def _with_experts_stacked(tensors: dict[str, Tensor], targets: Targets) -> dict[str, Tensor]:
+def _with_experts_stacked(tensors: dict[str, Tensor], layout: SavedLayout) -> dict[str, Tensor]:
     """One pair for each stack of experts. The pairs of its projections become blocks on the diagonal of that one."""
-    family, moe, tensors = targets.names.family, targets.cfg.moe, dict(tensors)
-    for experts, stacks in targets.stacks.items():
+    family, moe, tensors = layout.targets.names.family, layout.targets.cfg.moe, dict(tensors)
+    for experts, stacks in layout.stacks.items():
         assert moe is not None
         for place, stack in enumerate(stacks):
             modules = [
@@ -80,18 +108,38 @@ def _with_experts_stacked(tensors: dict[str, Tensor], targets: Targets) -> dict[
     return tensors
 
 
-def _zeros_for_peft(targets: Targets) -> dict[str, Tensor]:
-    if not (absent := sorted(targets.for_peft - targets.adapted)):
+def _with_pairs_split(tensors: dict[str, Tensor], layout: SavedLayout) -> dict[str, Tensor]:
+    """Cuts the pairs that the reader takes only in parts."""
+    names, result = layout.targets.names, {}
+    widths = {module: fused for modules in names.modules.values() for module, fused in modules.items()}
+    for name, tensor in tensors.items():
+        module, _, side = name.partition(".lora_")
+        parent, _, word = module.rpartition(".")
+        if (split := layout.rules.splits.get(word)) is None:
+            result[name] = tensor
+            continue
+        if side == "A.weight":
+            pieces = [tensor] * len(split.parts)
+        elif split.is_interleaved:
+            pieces = list(tensor.unflatten(0, (-1, len(split.parts))).unbind(1))
+        else:
+            pieces = list(tensor.split(widths[module]))
+        result |= {f"{parent}.{part}.lora_{side}": piece for part, piece in zip(split.parts, pieces, strict=True)}
+    return result
+
+
+def _zero_pairs(layout: SavedLayout) -> dict[str, Tensor]:
+    targets = layout.targets
+    if not (absent := sorted(layout.with_pairs - targets.adapted)):
         return {}
     only_absent = Outline(replace(targets.cfg, lora=replace(targets.lora, target_modules=absent)))
     adapters = only_absent.shapes.keys() - only_absent.base_shapes.keys()
     return only_absent.under_stored_names({name: torch.zeros(only_absent.shapes[name]) for name in adapters})
 
 
-def read_adapter(source: str, outline: Outline, fingerprint: str, chunks: Iterable[Chunk]) -> None:
+def read_adapter(files: peft.AdapterFiles, outline: Outline, fingerprint: str, chunks: Iterable[Chunk]) -> None:
     cfg, names, loaded_name = outline.cfg, outline.names, outline.names.family.loaded_name
-    files = peft.AdapterFiles(source, cfg, names)
-    tensors = _as_our_pairs(files, outline)
+    source, tensors = files.source, _as_our_pairs(files, outline)
     # A router that was saved without its selection bias keeps the base's.
     absent = {name for name in outline.selection_biases if outline.stored_tensors(name)[0].name not in tensors}
     parts = (part for name in outline.adapter_shapes if name not in absent for part in outline.stored_tensors(name))
@@ -133,7 +181,7 @@ def _as_our_pairs(files: peft.AdapterFiles, outline: Outline) -> dict[str, Tenso
     """One A and B for each projection and expert, at this model's rank and scale."""
     cfg = outline.cfg
     assert cfg.lora is not None
-    stored = load_file(files.weights_path)
+    stored = files.read([*files.saved, *(f"{pair.prefix}.lora_{side}.weight" for pair in files.pairs for side in "AB")])
     tensors = {f"{module}.{name.rpartition('.')[2]}": stored[name] for name, module in files.saved.items()}
     for pair in files.pairs:
         if (spare := cfg.lora.rank - pair.rank) < 0:
@@ -146,6 +194,8 @@ def _as_our_pairs(files: peft.AdapterFiles, outline: Outline) -> dict[str, Tenso
         # peft stacks A as [experts * rank, in], and B as [out, rank * experts].
         whole_rank = pair.rank * (len(pair.modules) if pair.is_block_diagonal else 1)
         all_a, all_b = a.unflatten(0, (-1, whole_rank)), b.unflatten(1, (whole_rank, -1)).permute(2, 0, 1)
+        if pair.is_transposed:
+            all_a, all_b = all_b.mT, all_a.mT
         for expert, (a, b) in enumerate(zip(all_a, all_b, strict=True)):
             for place, (module, rows) in enumerate(zip(pair.modules, b.chunk(len(pair.modules)), strict=True)):
                 own = slice(place * pair.rank, (place + 1) * pair.rank) if pair.is_block_diagonal else slice(None)

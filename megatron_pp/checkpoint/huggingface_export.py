@@ -6,7 +6,6 @@ from pathlib import Path
 
 import torch
 
-from megatron_pp.checkpoint.adapter_files import write_adapter
 from megatron_pp.checkpoint.exported_tensors import (
     Exported,
     exported_tensors,
@@ -19,7 +18,6 @@ from megatron_pp.checkpoint.huggingface_configs import require_same_token_rules,
 from megatron_pp.checkpoint.reader import CheckpointReader
 from megatron_pp.checkpoint.weight_files import INDEX_FILE, SINGLE_FILE
 from megatron_pp.data.tokenizer import Tokenizer
-from megatron_pp.errors import CheckpointError
 from megatron_pp.kernels.device import HOST, release_cached_memory
 from megatron_pp.parallel.chunks import WEIGHTS, Chunk, whole_chunk
 from megatron_pp.storage.files import new_folder, save_tensors
@@ -42,22 +40,6 @@ def export(
         if tokenizer is not None:
             require_same_token_rules(draft, tokenizer, allow_other_token_rules)
         _write_weights(checkpoint, draft, dtype, shard_bytes)
-
-
-def export_adapter(checkpoint: Checkpoint, folder: Path, dtype: str | None) -> None:
-    cfg, base = checkpoint.manifest.saved_model_cfg(), checkpoint.manifest.base
-    if cfg.lora is None or base is None:
-        raise CheckpointError(
-            f"{checkpoint.folder} was trained without LoRA, so it has no adapter", advice="export it whole"
-        )
-    reader = CheckpointReader(checkpoint)
-    write_adapter(
-        folder.expanduser().resolve(),
-        _read_whole(reader, reader.outline.adapter_shapes),
-        reader.outline,
-        base["fingerprint"],
-        dtype or cfg.lora.save_dtype or cfg.params_dtype,
-    )
 
 
 def _read_whole(reader: CheckpointReader, shapes: Mapping[str, Sequence[int]]) -> dict[str, torch.Tensor]:

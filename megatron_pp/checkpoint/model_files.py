@@ -1,25 +1,28 @@
 """Moves one model between this rank's memory and files: checkpoints, pretrained weights and adapters."""
 
-import functools
 import itertools
+import json
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from megatron_pp.checkpoint.adapter_files import read_adapter, write_adapter
-from megatron_pp.checkpoint.assets import Assets
+from megatron_pp.checkpoint.adapter_files import has_multimodal_base, read_adapter, require_supported, write_adapter
+from megatron_pp.checkpoint.assets import PRETRAINED_FOLDER, Assets
 from megatron_pp.checkpoint.frozen_base import FrozenBase
 from megatron_pp.checkpoint.history import Checkpoint
 from megatron_pp.checkpoint.huggingface_import import Pretrained
 from megatron_pp.checkpoint.manifest import Manifest, as_json
 from megatron_pp.checkpoint.model_state import ModelState
 from megatron_pp.checkpoint.saver import Saver
+from megatron_pp.checkpoint.tower_adapter import TOWER_FILE, TowerAdapter
 from megatron_pp.checkpoint.whole_weights import WholeWeights
 from megatron_pp.config.dtypes import to_dtype
 from megatron_pp.config.lora import LoRAConfig
 from megatron_pp.distributed.mesh import Mesh
 from megatron_pp.errors import CheckpointError, ConfigError
+from megatron_pp.lora.peft_files import AdapterFiles
+from megatron_pp.lora.saved_layout import SavedLayout
 from megatron_pp.optim.sharded_optimizer import ShardedOptimizer
 from megatron_pp.parallel.rank_model import RankModel
 
@@ -41,6 +44,7 @@ class ModelFiles:
         self.whole_weights = WholeWeights(model, self._state, mesh)
         self.assets = assets
         """On rank 0, what this model's checkpoints carry besides tensors."""
+        self._tower = TowerAdapter()  # likewise on rank 0
 
     def load_pretrained(self, with_tokenizer: bool) -> None:
         cfg, model = self._cfg, self._model
@@ -71,7 +75,8 @@ class ModelFiles:
             base = folder.with_name(f"base-{fingerprint}-{self._cfg.params_dtype}")
             self._frozen_base.ensure_whole(base, manifest)
             manifest.base = {"folder": base.name, "fingerprint": fingerprint}
-        self.saver.save(folder, list(self._state.changing_chunks()), manifest, self.assets.files, background, on_saved)
+        files = self.assets.files | self._tower.checkpoint_files()
+        self.saver.save(folder, list(self._state.changing_chunks()), manifest, files, background, on_saved)
 
     def rehearse_save(self, folder: Path, random: RandomState, background: bool) -> None:
         self.saver.rehearse(folder, list(self._state.changing_chunks()), self._manifest(random, {}), background)
@@ -91,20 +96,50 @@ class ModelFiles:
         self._state.load(checkpoint, weights_only)
         with self._mesh.failing_together():
             if self._mesh.rank == 0 and (theirs := Assets.of_checkpoint(checkpoint)) != Assets():
+                theirs.files.pop(TOWER_FILE, None)
                 self.assets = theirs
+            if self._mesh.rank == 0 and (checkpoint.manifest.base or TOWER_FILE in checkpoint.manifest.files):
+                self._tower = TowerAdapter.of_checkpoint(checkpoint)
+        self.require_supported_adapter()
+
+    def require_supported_adapter(self) -> None:
+        """Refuses an adapter that `lora.save_format` cannot hold. That depends on the class which the base names."""
+        if self._cfg.lora:
+            with self._mesh.failing_together():
+                if self._mesh.rank == 0:
+                    require_supported(self._saved_layout(), self._tower)
 
     def save_adapter(self, folder: Path) -> None:
         dtype = self._lora("save_adapter").save_dtype or self._model.outline.cfg.params_dtype
         fingerprint, weights = self._state.base_fingerprint(), self.whole_weights.adapter(to_dtype(dtype))
         with self._mesh.failing_together():
             if self._mesh.rank == 0:
-                write_adapter(folder, weights, self._model.outline, fingerprint, dtype)
+                write_adapter(
+                    folder, weights, self._model.outline, self._saved_layout(), self._tower, fingerprint, dtype
+                )
 
     def load_adapter(self, source: str) -> None:
         self._lora("load_adapter")
-        read = functools.partial(read_adapter, source, self._model.outline, self._state.base_fingerprint())
-        buffers = [chunk for chunk in self._state.buffer_chunks() if chunk.name in self._model.outline.adapter_shapes]
-        self._state.load_weights(self._model.own_names, lambda chunks: read(itertools.chain(chunks, buffers)))
+        outline, tower = self._model.outline, TowerAdapter()
+        with self._mesh.failing_together():
+            files = AdapterFiles(source, outline.cfg, outline.names)
+            if self._mesh.rank == 0:
+                tower = TowerAdapter.of_adapter(files)
+                require_supported(self._saved_layout(), tower)
+        fingerprint = self._state.base_fingerprint()
+        buffers = [chunk for chunk in self._state.buffer_chunks() if chunk.name in outline.adapter_shapes]
+        self._state.load_weights(
+            self._model.own_names,
+            lambda chunks: read_adapter(files, outline, fingerprint, itertools.chain(chunks, buffers)),
+        )
+        self._tower = tower
+
+    def _saved_layout(self) -> SavedLayout:
+        """Only rank 0 has the base's config.json."""
+        outline = self._model.outline
+        assert outline.targets is not None
+        base_config = json.loads(self.assets.files.get(f"{PRETRAINED_FOLDER}/config.json", "{}"))
+        return SavedLayout(outline.targets, outline.targets.lora.save_format, has_multimodal_base(outline, base_config))
 
     def _lora(self, action: str) -> LoRAConfig:
         if self._cfg.lora is None:

@@ -5,7 +5,8 @@ import logging
 import re
 from pathlib import Path
 
-from megatron_pp.checkpoint.huggingface_export import export, export_adapter
+from megatron_pp.checkpoint.adapter_export import export_adapter
+from megatron_pp.checkpoint.huggingface_export import export
 from megatron_pp.cli.run_arguments import add_run_arguments, open_run
 from megatron_pp.config.dtypes import DTYPES, dtype_name, to_dtype
 from megatron_pp.errors import ConfigError

@@ -9,6 +9,8 @@ from megatron_pp.config.limits import LoRARank
 from megatron_pp.config.origins import Section
 from megatron_pp.config.schema import Count, Fraction, Natural, Positive
 
+AdapterFormat = Literal["peft", "vllm", "sglang"]
+
 LORA_STRUCTURE_KEYS = ("rank", "alpha", "target_modules", "modules_to_save", "frozen_modules", "moe_lora_mode")
 """The keys that decide what an adapter's weights mean."""
 
@@ -39,6 +41,8 @@ class LoRAConfig(Section):
     """Newest broadcasts to keep. None keeps all."""
     frozen_modules: list[str] | None = None
     """Modules saved with the adapter but not trained, as under peft's save_embedding_layers. adapter sets it."""
+    save_format: AdapterFormat = same_curve("peft")
+    """The program that saved and broadcast adapters are laid out for. What a server would not apply is refused."""
 
     @property
     def scale(self) -> float:

@@ -18,6 +18,7 @@ from megatron_pp.families.registry import (
     with_family_defaults,
 )
 from megatron_pp.lora.peft_files import AdapterFiles
+from megatron_pp.lora.saved_layout import SavedLayout
 from megatron_pp.model.router import Router
 from megatron_pp.model.splits import require_splits
 from megatron_pp.outline import Outline
@@ -46,6 +47,11 @@ def resolve_model(asked: MegatronPPModelConfig, saved: MegatronPPModelConfig | N
     outline = outline_of(cfg)
     require_sound_modules(outline)
     require_splits(outline.distinct_layers, cfg.parallel)
+    if outline.targets:
+        # The class of a checkpoint's base is known only once that is loaded, and is checked again then.
+        multimodal_type = outline.names.family.multimodal_type
+        may_be_multimodal = multimodal_type is not None and (cfg.family == multimodal_type or not cfg.pretrained)
+        SavedLayout(outline.targets, outline.targets.lora.save_format, may_be_multimodal).require_supported()
     if cfg.moe and cfg.lora and not _trains_routers(outline):
         # A router's losses would only bend the adapters below it towards sending tokens elsewhere.
         fill(cfg.moe, "default", **{key: 0.0 for key in MOE_TRAINING_KEYS if is_open(cfg.moe, key)})

@@ -4,18 +4,20 @@ import functools
 import json
 import math
 import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import torch
 from safetensors import SafetensorError, safe_open
+from torch import Tensor
 
 from megatron_pp.config.model import WEIGHTLESS_KEYS, MegatronPPModelConfig
 from megatron_pp.config.schema import Count, Positive, convert
 from megatron_pp.errors import CheckpointError, ConfigError
-from megatron_pp.families.family import Family
+from megatron_pp.families.adapter_formats import SPLITS, name_in_tower
 from megatron_pp.families.weight_names import WeightNames
 from megatron_pp.hub import find_file, read_json
-from megatron_pp.lora.targets import Targets
 
 KEY = "model_cfg.lora.adapter"
 CONFIG_FILE, WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
@@ -25,7 +27,7 @@ TENSOR_PREFIX = "base_model.model."
 ADAPTER_FORMAT_VERSION = 1
 
 # A bypass has a type of its own, so that no other tool takes it for plain LoRA.
-_PEFT_TYPES = {"per_projection": "LORA", "perft_e": "MEGATRON_PP_PERFT_E", "perft_s": "MEGATRON_PP_PERFT_S"}
+PEFT_TYPES = {"per_projection": "LORA", "perft_e": "MEGATRON_PP_PERFT_E", "perft_s": "MEGATRON_PP_PERFT_S"}
 _REFUSED_UNLESS_EMPTY = (
     "use_dora",
     "lora_bias",
@@ -56,12 +58,15 @@ class Pair(NamedTuple):
     scale: float
     is_block_diagonal: bool
     """Whether each of its modules has a run of the rank to itself, as in the stacks that we save. `rank` is one's."""
+    is_transposed: bool = False
+    """Whether its A is on the side of the outputs, as in some stacks of peft before 0.19.1."""
 
 
 class AdapterFiles:
     def __init__(self, source: str, cfg: MegatronPPModelConfig, names: WeightNames) -> None:
         self.source, self._cfg, self._names, self._family = source, cfg, names, names.family
         self._embeddings = {names.embedding, names.head}
+        self._expert_layers = {name.rpartition(".")[0] for name in names.in_experts}
         self.config = read_json(self._find(CONFIG_FILE))
         self.weights_path = self._find(WEIGHTS_FILE)
         try:
@@ -71,21 +76,60 @@ class AdapterFiles:
         except (SafetensorError, OSError) as error:
             raise CheckpointError(f"cannot read {self.weights_path} ({error})", advice="it may be truncated") from error
         self._refuse_unsupported()
-        prefixes = {name.rsplit(".", 2)[0] for name in self._shapes if re.search(r"\.lora_[AB]\.weight$", name)}
-        self.pairs = [self._pair(prefix) for prefix in sorted(prefixes)]
+        for prefix in _prefixes_of_pairs(self._shapes):
+            a, b = (self._shapes.get(f"{prefix}.lora_{side}.weight", []) for side in "AB")
+            is_matrix = len(a) == len(b) == 2 or self._in_tower(prefix)  # a tower may have a convolution
+            if not is_matrix or len(b) < 2 or a[:1] != b[1:2] or not a[0]:
+                raise CheckpointError(
+                    f"{self.weights_path}: {prefix} lacks a matching lora_A and lora_B", advice="save it again"
+                )
+        self._parts = self._join_split_pairs()
+        prefixes = _prefixes_of_pairs(self._shapes)
         # Under save_embedding_layers, peft writes a trained module twice more, under the names of its wrapper.
-        stored = [name for name in self._shapes if not re.search(r"\.(original_module|modules_to_save)\.\w+$", name)]
+        stored = [name for name in self._shapes if not re.search(r"\.(original_module|modules_to_save)\.", name)]
+        for name in stored:
+            if ".lora_" in name and name.rsplit(".", 2)[0] not in prefixes:
+                raise self._unsupported(f"the tensor {name}")
+        self.in_tower = {name: loaded for name in stored if (loaded := self._in_tower(name))}
+        """Tensors of a vision tower, with their names in a loaded model."""
+        stored = [name for name in stored if name not in self.in_tower]
+        self.pairs = self._oriented([self._pair(prefix) for prefix in sorted(_prefixes_of_pairs(stored))])
+        """Those of the text model."""
         self.saved = {name: self._module_of(name.rpartition(".")[0]) for name in stored if ".lora_" not in name}
         """Tensors of whole modules, with those modules."""
-        for name in stored:
-            if name.rsplit(".", 2)[0] not in prefixes and self.saved.get(name) not in names.whole_modules:
-                if self.saved.get(name) in names.projections or ".lora_" in name:
+        for name, module in self.saved.items():
+            if module not in names.whole_modules:
+                if module in names.projections:
                     raise self._unsupported(f"the tensor {name}")
                 if name.endswith(f".{names.family.outer_names['value_head']}.weight"):
                     raise ConfigError(f"{KEY}={source} has a value head", advice="set model_cfg.value_head=true")
                 raise self.for_another_base(f"it has the tensor {name}, which has no place in this model")
         if not self.pairs:
-            raise ConfigError(f"{KEY}={source} holds no LoRA weights", advice="name another adapter")
+            raise ConfigError(f"{KEY}={source} holds no LoRA weights for the text model", advice="name another adapter")
+
+    def read(self, names: Iterable[str]) -> dict[str, Tensor]:
+        """Returns these tensors. Those of a pair that the file has in parts are joined."""
+        with safe_open(self.weights_path, framework="pt") as file:
+            return {
+                name: self._joined(name, [file.get_tensor(part) for part in self._parts[name]])
+                if name in self._parts
+                else file.get_tensor(name)
+                for name in names
+            }
+
+    def scale_of(self, prefix: str, rank: int, stack: str = "") -> float:
+        """Returns the factor on a pair's output. `stack` names the parameter of a pair over all experts."""
+        module = prefix.removeprefix(TENSOR_PREFIX).removesuffix(".base_layer") + (f".{stack}" if stack else "")
+        spellings = module, self._family.loaded_name(module)
+        alpha = convert(self.config.get("lora_alpha"), Positive, f"lora_alpha of {self.source}")
+        if len(self._family.stacked_experts.get(stack, ())) == 2 and not self.config.get("rank_pattern"):
+            # peft doubles rank and alpha for the fused pair, and does not always save that it did.
+            alpha *= rank / convert(self.config.get("r"), Count, f"r of {self.source}")
+        for pattern, own_alpha in (self.config.get("alpha_pattern") or {}).items():
+            if any(re.fullmatch(rf"(.*\.)?({pattern})", name) for name in spellings):
+                alpha = own_alpha
+                break
+        return alpha / (math.sqrt(rank) if self.config.get("use_rslora") else rank)
 
     @functools.cached_property
     def trained(self) -> set[str]:
@@ -131,12 +175,12 @@ class AdapterFiles:
         return {
             "rank": widest.rank,
             "alpha": widest.scale * widest.rank,
-            "target_modules": _shortest_names(
+            "target_modules": shortest_names(
                 {m for m in modules if ".bypass" not in m}, [*self._names.projections, *self._names.routers]
             ),
-            "modules_to_save": _shortest_names(self.trained, savable) or None,
-            "frozen_modules": _shortest_names(set(self.saved.values()) - self.trained, savable) or None,
-            "moe_lora_mode": next(mode for mode, kind in _PEFT_TYPES.items() if kind == self.config["peft_type"]),
+            "modules_to_save": shortest_names(self.trained, savable) or None,
+            "frozen_modules": shortest_names(set(self.saved.values()) - self.trained, savable) or None,
+            "moe_lora_mode": next(mode for mode, kind in PEFT_TYPES.items() if kind == self.config["peft_type"]),
         }
 
     def for_another_base(self, evidence: str) -> CheckpointError:
@@ -164,109 +208,104 @@ class AdapterFiles:
             raise CheckpointError(f"{self.weights_path} has format version {version}", advice="upgrade megatron_pp")
         config = self.config
         refused = [name for name in _REFUSED_UNLESS_EMPTY if config.get(name)]
-        refused += ["peft_type"] * (config.get("peft_type") not in _PEFT_TYPES.values())
+        refused += ["peft_type"] * (config.get("peft_type") not in PEFT_TYPES.values())
         refused += ["bias"] * (config.get("bias", "none") != "none")
         refused += ["init_lora_weights"] * (str(config.get("init_lora_weights")).lower() not in _PLAIN_INITIALISATIONS)
         if refused:
             value = json.dumps(config.get(refused[0]))[:80]
             raise self._unsupported(f"{refused[0]}={value}")
 
+    def _join_split_pairs(self) -> dict[str, list[str]]:
+        """Puts whole pairs into `_shapes` for those that were cut for SGLang, and returns their tensors' parts."""
+        joined = {}
+        for word, split in SPLITS.items():
+            for first in [name for name in self._shapes if f".{split.parts[0]}.lora_" in name]:
+                whole, *parts = (first.replace(f".{split.parts[0]}.", f".{it}.") for it in (word, *split.parts))
+                module = self._family.for_all_experts(self._module_of(whole.rsplit(".", 2)[0]))
+                if module in self._names.projections and all(part in self._shapes for part in parts):
+                    shapes = [self._shapes.pop(part) for part in parts]
+                    rows = shapes[0][0] if ".lora_A." in whole else sum(shape[0] for shape in shapes)
+                    self._shapes[whole] = [rows, shapes[0][1]]
+                    joined[whole] = parts
+        return joined
+
+    def _joined(self, name: str, parts: list[Tensor]) -> Tensor:
+        _, word, side, _ = name.rsplit(".", 3)
+        if side == "lora_B":
+            return torch.stack(parts, 1).flatten(0, 1) if SPLITS[word].is_interleaved else torch.cat(parts)
+        if not all(torch.equal(part, parts[0]) for part in parts):
+            raise self._unsupported(f"a lora_A of its own for each of {', '.join(SPLITS[word].parts)}")
+        return parts[0]
+
     def _pair(self, prefix: str) -> Pair:
-        a, b = (self._shapes.get(f"{prefix}.lora_{side}.weight", []) for side in "AB")
-        if len(a) != 2 or len(b) != 2 or a[0] != b[1] or not a[0]:
-            raise CheckpointError(
-                f"{self.weights_path}: {prefix} lacks a matching lora_A and lora_B", advice="save it again"
-            )
-        module, rank = self._module_of(prefix).removesuffix(".base_layer"), a[0]
+        module, rank = self._module_of(prefix).removesuffix(".base_layer"), self._shapes[f"{prefix}.lora_A.weight"][0]
         modules: tuple[str, ...] = (module,)
-        name_in_peft, moe = module, self._cfg.moe
-        if is_stacked := any(name.rpartition(".")[0] == module for name in self._names.in_experts):
+        stack, moe = "", self._cfg.moe
+        if is_stacked := module in self._expert_layers:
             assert moe is not None
-            name_in_peft, modules = self._stack_of(module, (b[0], a[1]))
+            stack, modules = self._stack_of(module, self._features(prefix))
             if rank % moe.num_experts:
                 raise self.for_another_base(f"{prefix} is not for {moe.num_experts} experts")
             rank //= moe.num_experts
         known = self._family.for_all_experts(modules[0])
         if known in self._embeddings:
             raise self._unsupported(f"an adapter on {module}")
-        if not known.endswith(".bypass") and known not in self._names.projections.keys() | self._names.routers:
+        if not known.endswith(".bypass") and known not in self._names.projections and known not in self._names.routers:
             raise self.for_another_base(f"it adapts {module}, which is not a projection in this model's blocks")
-        patterns = self.config.get("alpha_pattern") or {}
-        alphas = (alpha for pattern, alpha in patterns.items() if re.fullmatch(rf"(.*\.)?({pattern})", name_in_peft))
-        default_alpha = convert(self.config.get("lora_alpha"), Positive, f"lora_alpha of {self.source}")
-        if len(modules) == 2 and not self.config.get("rank_pattern"):
-            # peft doubles rank and alpha for the fused pair, and does not always save that it did.
-            default_alpha *= rank / convert(self.config.get("r"), Count, f"r of {self.source}")
-        alpha = next(alphas, default_alpha)
-        scale = alpha / (math.sqrt(rank) if self.config.get("use_rslora") else rank)
-        is_ours = is_stacked and "base_fingerprint" in self.metadata
+        scale, is_ours = self.scale_of(prefix, rank, stack), is_stacked and "base_fingerprint" in self.metadata
         return Pair(prefix, modules, is_stacked, rank // len(modules) if is_ours else rank, scale, is_ours)
 
-    def _stack_of(self, experts: str, shape: tuple[int, int]) -> tuple[str, tuple[str, ...]]:
-        """peft's name for a stack of all experts, and the modules in it. Only their shapes tell the stacks apart."""
+    def _features(self, prefix: str) -> tuple[int, int]:
+        """Returns the rows of a pair's B and the columns of its A."""
+        return self._shapes[f"{prefix}.lora_B.weight"][0], self._shapes[f"{prefix}.lora_A.weight"][1]
+
+    def _features_of_modules(self, modules: tuple[str, ...]) -> tuple[int, int]:
+        """Returns the outputs and inputs of these projections as one matrix."""
+        sizes = [self._names.projections[module] for module in modules]
+        return sum(outputs for outputs, _ in sizes), sizes[0][1]
+
+    def _stack_of(self, experts: str, features: tuple[int, int]) -> tuple[str, tuple[str, ...]]:
+        """Returns a stack of all experts, and the modules in it. Only their shapes tell the stacks apart."""
         for stack, projections in self._family.stacked_experts.items():
-            found = f"{experts}.{stack}", tuple(f"{experts}.{projection}" for projection in projections)
-            sizes = [self._names.projections[module] for module in found[1]]
-            if (sum(outputs for outputs, _ in sizes), sizes[0][1]) == shape:
+            found = stack, tuple(f"{experts}.{projection}" for projection in projections)
+            if sorted(self._features_of_modules(found[1])) == sorted(features):
                 break
         return found
+
+    def _oriented(self, pairs: list[Pair]) -> list[Pair]:
+        """Marks the stacks that have A and B exchanged. All of a file are alike, so one that is not square tells."""
+        stacks = [pair for pair in pairs if pair.is_stacked and not pair.is_block_diagonal]
+        if not stacks:
+            return pairs
+        shapes = ((self._features(pair.prefix), self._features_of_modules(pair.modules)) for pair in stacks)
+        evidence = [found == (inputs, outputs) for found, (outputs, inputs) in shapes if outputs != inputs]
+        is_transposed = evidence[0] if evidence else self._version_transposes()
+        return [pair._replace(is_transposed=is_transposed and pair.is_stacked) for pair in pairs]
+
+    def _version_transposes(self) -> bool:
+        """peft 0.18 took every stack as [experts, in, out]. From 0.19.1 on, it asks transformers how it is stored."""
+        version = str(self.config.get("peft_version"))
+        if version in ("0.18.0", "0.18.1"):
+            return not self._family.stores_experts_stacked
+        if version.startswith(("0.18.", "0.19.0", "0.19.1.dev")):
+            raise self._unsupported(f"square stacks of experts from peft {version}, whose sides may be exchanged")
+        return False
+
+    def _in_tower(self, name: str) -> str | None:
+        return name_in_tower(self._family, name.removeprefix(TENSOR_PREFIX))
 
     def _module_of(self, prefix: str) -> str:
         return self._family.loaded_name(prefix.removeprefix(TENSOR_PREFIX))
 
 
-def _shortest_names(chosen: set[str], modules: list[str]) -> list[str]:
+def _prefixes_of_pairs(names: Iterable[str]) -> set[str]:
+    return {name.rsplit(".", 2)[0] for name in names if name.endswith((".lora_A.weight", ".lora_B.weight"))}
+
+
+def shortest_names(chosen: set[str], modules: list[str]) -> list[str]:
     """Last words where they select exactly `chosen`, else whole names."""
     names = set()
     for leaf in {module.rpartition(".")[2] for module in chosen}:
         alike = {module for module in modules if module.rpartition(".")[2] == leaf}
         names |= {leaf} if alike <= chosen else alike & chosen
     return sorted(names)
-
-
-def adapter_config(targets: Targets) -> dict[str, Any]:
-    cfg, lora, names = targets.cfg, targets.lora, targets.names
-    # peft matches targets against the modules of a loaded model, where only the last word is spelled as in files.
-    family, in_base = names.family, functools.partial(names.family.name_in_base, cfg)
-    # What is no `nn.Linear` to transformers, peft adapts as a bare parameter.
-    stacked = set() if family.peft_stacks_adapters else names.in_experts
-    parameters = [f"{router}.weight" for router in sorted(targets.adapted & names.routers)]
-    parameters += [f"{experts}.{stack}" for experts, stacks in targets.stacks.items() for stack in stacks if stacked]
-    linears = [name for name in names.projections if name not in stacked]
-    shortest = (
-        in_base(name).rpartition(".") for name in _shortest_names(targets.for_peft.intersection(linears), linears)
-    )
-    target_modules = sorted(parent + dot + family.stored_name(f".{leaf}")[1:] for parent, dot, leaf in shortest)
-    return {
-        "peft_type": _PEFT_TYPES[lora.moe_lora_mode],
-        "task_type": "SEQ_CLS" if cfg.value_head else "CAUSAL_LM",
-        "base_model_name_or_path": cfg.pretrained,
-        "r": lora.rank,
-        "lora_alpha": lora.alpha,
-        "lora_dropout": 0.0
-        if parameters or targets.for_peft & names.in_experts
-        else lora.dropout,  # peft takes none there
-        "bias": "none",
-        "target_modules": target_modules,
-        "modules_to_save": sorted(map(in_base, targets.saved)) or None,
-        "ensure_weight_tying": cfg.tie_embeddings and targets.saved >= {names.embedding, names.head},
-        "inference_mode": True,
-        **({"target_parameters": parameters} if parameters else {}),
-        **(_patterns_of_stacks(targets) if stacked & targets.for_peft else {}),
-        **({"exclude_modules": _other_modalities(family)} if in_base(names.embedding) != names.embedding else {}),
-    }
-
-
-def _patterns_of_stacks(targets: Targets) -> dict[str, Any]:
-    """A stack's pair has the ranks of all its projections."""
-    lora, stacked = targets.lora, targets.names.family.stacked_experts
-    wide = {rf".*\.{stack}": len(names) for stack, names in stacked.items() if len(names) > 1}
-    return {
-        "rank_pattern": {pattern: lora.rank * count for pattern, count in wide.items()},
-        "alpha_pattern": {pattern: lora.alpha * count for pattern, count in wide.items()},
-    }
-
-
-def _other_modalities(family: Family) -> str:
-    """A pattern for their modules, which have the same last words as the text model's."""
-    return f"({'|'.join(map(re.escape, family.other_modalities))}).*"

@@ -1,6 +1,5 @@
 """Which modules get adapters, and which are saved whole. Users name them as Hugging Face models do."""
 
-import functools
 from collections.abc import Iterable
 
 from megatron_pp.config.model import MegatronPPModelConfig
@@ -75,27 +74,6 @@ class Targets:
                     f"{left_out[0]}",
                     advice=f"add {_from(ending, left_out[0]).rpartition('.')[0]}, or name the projections",
                 )
-
-    @functools.cached_property
-    def for_peft(self) -> set[str]:
-        """`adapted`, and the projections that must be saved as zeros beside it.
-
-        peft adapts the experts' fused projections together, and loads them only along with the others.
-        """
-        fused = {name for stack in self.names.family.stacked_experts.values() if len(stack) > 1 for name in stack}
-        parts = (module.rpartition(".") for module in self.adapted & self.names.in_experts)
-        layers = {experts for experts, _, projection in parts if projection in fused}
-        return self.adapted | {module for module in self.names.in_experts if module.rpartition(".")[0] in layers}
-
-    @functools.cached_property
-    def stacks(self) -> dict[str, list[str]]:
-        """For each layer's experts: the stacks of transformers 5 that have a projection of `for_peft`."""
-        layers = sorted({module.rpartition(".")[0] for module in self.for_peft & self.names.in_experts})
-        stacked = self.names.family.stacked_experts
-        return {
-            experts: [stack for stack, names in stacked.items() if f"{experts}.{names[0]}" in self.for_peft]
-            for experts in layers
-        }
 
     def _whole_modules(self, key: str) -> set[str]:
         modules, tied = self._matching(self.names.whole_modules, key), {self.names.embedding, self.names.head}

@@ -110,7 +110,7 @@ def test_a_multimodal_folder_gives_its_text_model_and_adapters_that_peft_loads(
         config.text_config.max_position_embeddings,
         config.text_config.eos_token_id,
     )
-    theirs = peft.PeftModel.from_pretrained(transformers.AutoModelForCausalLM.from_pretrained(base), tmp_path / "ours")
+    theirs = peft.PeftModel.from_pretrained(type(whole).from_pretrained(base), tmp_path / "ours")
     torch.testing.assert_close(ours.forward([IDS])[0], theirs(IDS).logits, atol=1e-4, rtol=1e-4)
 
     lora = peft.LoraConfig(target_modules=r".*language_model.*\.q_proj", init_lora_weights=False)

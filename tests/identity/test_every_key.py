@@ -80,7 +80,12 @@ TOGETHER = {
     "lora": (
         1,
         ["lora=on"],
-        {"lora.save_dtype": "bfloat16", "lora.broadcast_interval": "1", "lora.keep_broadcasts": "1"},
+        {
+            "lora.save_dtype": "bfloat16",
+            "lora.save_format": "sglang",
+            "lora.broadcast_interval": "1",
+            "lora.keep_broadcasts": "1",
+        },
     ),
     "traced": (
         1,
