@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import logging
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -25,6 +26,8 @@ from megatron_pp.lora.peft_files import AdapterFiles
 from megatron_pp.lora.saved_layout import SavedLayout
 from megatron_pp.optim.sharded_optimizer import ShardedOptimizer
 from megatron_pp.parallel.rank_model import RankModel
+
+logger = logging.getLogger(__name__)
 
 
 class RandomState(NamedTuple):
@@ -124,8 +127,11 @@ class ModelFiles:
         with self._mesh.failing_together():
             files = AdapterFiles(source, outline.cfg, outline.names)
             if self._mesh.rank == 0:
-                tower = TowerAdapter.of_adapter(files)
-                require_supported(self._saved_layout(), tower)
+                tower, layout = TowerAdapter.of_adapter(files), self._saved_layout()
+                require_supported(layout, tower)
+                if tower.tensors:
+                    fate = "are kept as they are" if layout.is_multimodal else "have no place in this text model"
+                    logger.info("the %d tensors that %s has for a vision tower %s", len(tower.tensors), source, fate)
         fingerprint = self._state.base_fingerprint()
         buffers = [chunk for chunk in self._state.buffer_chunks() if chunk.name in outline.adapter_shapes]
         self._state.load_weights(

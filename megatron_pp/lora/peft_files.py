@@ -288,7 +288,11 @@ class AdapterFiles:
         if version in ("0.18.0", "0.18.1"):
             return not self._family.stores_experts_stacked
         if version.startswith(("0.18.", "0.19.0", "0.19.1.dev")):
-            raise self._unsupported(f"square stacks of experts from peft {version}, whose sides may be exchanged")
+            raise ConfigError(
+                f"{KEY}={self.source} has square stacks of experts from peft {version}, which may have exchanged their "
+                "A and B",
+                advice="merge it with that version's merge_and_unload, and name the result as model_cfg.pretrained",
+            )
         return False
 
     def _in_tower(self, name: str) -> str | None:

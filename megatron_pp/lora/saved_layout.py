@@ -56,7 +56,7 @@ class SavedLayout:
         parameters = [f"{router}.weight" for router in sorted(targets.adapted & names.routers)]
         parameters += [f"{experts}.{stack}" for experts, stacks in self.stacks.items() for stack in stacks]
         has_tower = cfg.family is not None and cfg.family == names.family.multimodal_type
-        config = {
+        config: dict[str, Any] = {
             "peft_type": PEFT_TYPES[lora.moe_lora_mode],
             "task_type": "SEQ_CLS" if cfg.value_head else "CAUSAL_LM",
             "base_model_name_or_path": None if has_tower and not self.is_multimodal else cfg.pretrained,
@@ -92,7 +92,8 @@ class SavedLayout:
             adaptable = [*names.projections, *names.routers]
             rest = shortest_names(targets.adapted - unsupported, adaptable)
             words = one_of(shortest_names(unsupported, adaptable)[:4], "and")
-            raise self.refusal(f"adapters on {words}", f"set model_cfg.lora.target_modules=[{','.join(rest)}]")
+            fix = f"set model_cfg.lora.target_modules=[{','.join(rest)}]" if rest else "name other target_modules"
+            raise self.refusal(f"adapters on {words}", fix)
         widest = lora.rank * max(self._wide_stacks().values(), default=1)
         if self.rules.max_rank and widest > self.rules.max_rank:
             raise self.refusal(f"a pair of rank {widest}, above {self.rules.max_rank}", "lower model_cfg.lora.rank")

@@ -147,6 +147,12 @@ def test_the_text_class_of_a_model_from_scratch_decides_what_is_refused(tmp_path
     assert "adapters on q_proj" in error_of(PackedModel, tiny_model(family="qwen3_5", num_layers=4, lora=lora))
 
 
+def test_vllm_gets_a_value_head_as_the_one_module_that_it_takes_whole(tmp_path):
+    PackedModel(tiny_model(value_head=True, lora=LoRAConfig(save_format="vllm"))).save_adapter(folder := tmp_path / "a")
+    assert json.loads((folder / "adapter_config.json").read_text())["modules_to_save"] == ["score"]
+    assert [name for name in load_file(folder / WEIGHTS) if ".lora_" not in name] == ["base_model.model.score.weight"]
+
+
 def save_as_peft_0_18(tmp_path, family, stacks, version, **changes):
     """It takes every stack as [experts, in, out], whatever that is to the model. Returns the tuned model."""
     model, tensors = save_reference(tmp_path / "base", family, changes=changes), {}
