@@ -46,7 +46,7 @@ def train(experiment: Experiment, *, callbacks: Sequence[Callback] = ()) -> Pack
         exp.model_cfg.vocab_size = data.vocab_size
         named_sets = open_named_sets(exp, data, job.mesh)
         maker = ModelMaker(exp, start, job, layout.most_memory)
-        log_description(exp, data, named_sets, start.timetable, maker.workload, job)
+        log_description(exp, data, named_sets, start, maker.workload, job)
 
         mirror = Mirror(asked, exp, identity, job, points.mirror_was_searched) if exp.checkpoint_cfg.mirror else None
         if start.kind == "resume" and start.position.step >= exp.trainer_cfg.last_step:

@@ -8,6 +8,7 @@ from typing import Any
 
 import msgspec
 
+from megatron_pp.checkpoint.base_record import BaseRecord, files_for_servers
 from megatron_pp.checkpoint.history import Checkpoint
 from megatron_pp.config.data import DataConfig
 from megatron_pp.config.model import PRETRAINED_KEY
@@ -17,7 +18,7 @@ from megatron_pp.data.tokenizer import ByteTokenizer, Tokenizer
 from megatron_pp.data.tokenizer_loading import has_tokenizer, tokenizer_files
 from megatron_pp.data.tokenizer_record import TokenizerRecord
 from megatron_pp.errors import CheckpointError, DataError
-from megatron_pp.families.registry import text_config
+from megatron_pp.families.registry import read_config, text_config
 from megatron_pp.hub import find_file, read_json
 from megatron_pp.storage.retry import retried
 from megatron_pp.urls import is_url
@@ -25,6 +26,8 @@ from megatron_pp.urls import is_url
 PRETRAINED_FOLDER = "pretrained"
 _TOKENIZER_FOLDER, _BYTES = "tokenizer", "bytes"
 _MODEL_FILES = ("config.json", "generation_config.json")
+_BASE_RECORD_FILE = f"{PRETRAINED_FOLDER}/base.json"
+_FOR_SERVERS_FOLDER = f"{PRETRAINED_FOLDER}/for_servers"
 _RECORDS_FILE = "token_data/records.json"
 """A run that has no tokenizer keeps the tokenizer records of its token files here."""
 _VERSION_1_FOLDER = "export_assets"
@@ -42,11 +45,15 @@ class Assets:
 
     @staticmethod
     def of_pretrained(source: str, with_tokenizer: bool) -> "Assets":
-        paths = {
-            name: path for name in _MODEL_FILES if (path := find_file(source, name, PRETRAINED_KEY, required=False))
-        }
         theirs = tokenizer_files(source, PRETRAINED_KEY) if with_tokenizer else {}
-        return Assets(_contents(paths | theirs, PRETRAINED_FOLDER), PRETRAINED_FOLDER if theirs else None)
+        files = _model_files(source) | _contents(theirs, PRETRAINED_FOLDER)
+        files |= _contents(files_for_servers(source, read_config(source)), _FOR_SERVERS_FOLDER)
+        return Assets(files, PRETRAINED_FOLDER if theirs else None)._with_base_record(BaseRecord.of(source))
+
+    @staticmethod
+    def of_config(source: str) -> "Assets":
+        """For a model that takes its config.json from `source`, and its weights from elsewhere."""
+        return Assets(_model_files(source))._with_base_record(BaseRecord())
 
     @staticmethod
     def of_checkpoint(checkpoint: Checkpoint) -> "Assets":
@@ -57,7 +64,7 @@ class Assets:
         if (old := _version_1_assets(folder)) is None:
             return Assets()
         ours = tokenizer_files(str(old), PRETRAINED_KEY)
-        files = Assets.of_pretrained(str(old), with_tokenizer=False).files | _contents(ours, _TOKENIZER_FOLDER)
+        files = _model_files(str(old)) | _contents(ours, _TOKENIZER_FOLDER)
         return Assets(files, _BYTES if (old / _BYTES).exists() else _TOKENIZER_FOLDER if ours else None)
 
     def trained_with(self, tokenizer: Tokenizer | None, stop_ids: set[int]) -> "Assets":
@@ -66,11 +73,31 @@ class Assets:
         stops = list(dict.fromkeys([*sorted(stop_ids), *earlier]))
         if tokenizer is None:
             return replace(self, stop_ids=stops)
-        kept = [f"{PRETRAINED_FOLDER}/{name}" for name in _MODEL_FILES]
-        files = {name: content for name, content in self.files.items() if name in kept}
+        kept = (_BASE_RECORD_FILE, _FOR_SERVERS_FOLDER, *(f"{PRETRAINED_FOLDER}/{name}" for name in _MODEL_FILES))
+        files = {name: content for name, content in self.files.items() if name.startswith(kept)}
         if isinstance(tokenizer, ByteTokenizer):
             return Assets(files, _BYTES, stops)
-        return Assets(files | retried(lambda: _saved_files(tokenizer)), _TOKENIZER_FOLDER, stops)
+        assets = Assets(files | retried(lambda: _saved_files(tokenizer)), _TOKENIZER_FOLDER, stops)
+        record = self.base_record()
+        if record and record.source in (tokenizer.source, str(Path(tokenizer.source).expanduser().resolve())):
+            return assets._with_base_record(msgspec.structs.replace(record, tokenizer=tokenizer.fingerprint))
+        return assets
+
+    def base_config(self) -> dict[str, Any]:
+        """Returns the config.json of the pretrained model that the weights descend from. It is empty if none."""
+        return msgspec.json.decode(self.files.get(f"{PRETRAINED_FOLDER}/config.json", b"{}"))
+
+    def base_record(self) -> BaseRecord | None:
+        """Returns None for a model from scratch, and for one that an earlier release loaded from its base."""
+        content = self.files.get(_BASE_RECORD_FILE)
+        return msgspec.json.decode(content, type=BaseRecord) if content else None
+
+    def files_for_servers(self) -> dict[str, bytes]:
+        """Returns those of the base, by their names in its folder."""
+        return {Path(name).name: it for name, it in self.files.items() if name.startswith(f"{_FOR_SERVERS_FOLDER}/")}
+
+    def _with_base_record(self, record: BaseRecord) -> "Assets":
+        return replace(self, files=self.files | {_BASE_RECORD_FILE: msgspec.json.encode(record)})
 
     def with_records(self, records: Iterable[TokenizerRecord]) -> "Assets":
         """Keeps one record for each vocabulary, so that a tokenizer can be checked once the token files are gone."""
@@ -139,6 +166,11 @@ def _version_1_assets(checkpoint_folder: Path) -> Path | None:
     """`checkpoints` may be a link to another disk, or the checkpoint may be reached by one."""
     runs = (folder.parent.parent for folder in (checkpoint_folder.resolve(), checkpoint_folder.absolute()))
     return next((run / _VERSION_1_FOLDER for run in runs if (run / _VERSION_1_FOLDER).is_dir()), None)
+
+
+def _model_files(source: str) -> dict[str, bytes]:
+    paths = {name: path for name in _MODEL_FILES if (path := find_file(source, name, PRETRAINED_KEY, required=False))}
+    return _contents(paths, PRETRAINED_FOLDER)
 
 
 def _is_inside(name: str) -> bool:

@@ -2,13 +2,16 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
+from megatron_pp.checkpoint.base_layout import BaseLayout
+from megatron_pp.config.model import MegatronPPModelConfig
 from megatron_pp.errors import CheckpointError, MegatronPPError
 from megatron_pp.families.registry import config_for
+from megatron_pp.families.serving import serving_faults
 from megatron_pp.model.stacked import Stacked
 from megatron_pp.outline import Outline
 
@@ -16,10 +19,12 @@ from megatron_pp.outline import Outline
 class Exported(NamedTuple):
     name: str
     parts: list[Stacked]
-    """One, or one for each expert where the family's files stack them."""
+    """One, or those of all experts where the files stack them, expert by expert."""
     source: str | None
     """The parameter or buffer that they are parts of, or None for zeros."""
     dtype: torch.dtype
+    stacking: Literal["out_in", "in_out"] | None = None
+    """The order of each expert's dimensions in a stack."""
 
     @property
     def bytes(self) -> int:
@@ -27,22 +32,35 @@ class Exported(NamedTuple):
 
     def join(self, values: Sequence[Tensor]) -> Tensor:
         """From the values of its parts."""
-        return values[0] if self.name == self.parts[0].name else torch.stack([each.t() for each in values])
+        if self.stacking is None:
+            return values[0]
+        if self.stacking == "in_out":
+            return torch.stack([each.t() for each in values])
+        experts = len({part.expert for part in self.parts})
+        return torch.cat(list(values)).unflatten(0, (experts, -1))
 
 
-def exported_tensors(outline: Outline, dtype: torch.dtype) -> Iterator[Exported]:
-    names, family = outline.names, outline.names.family
+def exported_tensors(outline: Outline, dtype: torch.dtype, layout: BaseLayout | None = None) -> Iterator[Exported]:
+    """Yields those that come from the model's own weights, as its base stores them."""
+    names, family, layout = outline.names, outline.names.family, layout or BaseLayout(outline)
     for source in outline.file_shapes:
         parts = outline.stored_tensors(source)
-        # A selection bias moves in steps that bf16 would lose.
-        own_dtype = torch.float32 if source in outline.selection_biases else dtype
-        if family.stores_experts_stacked and (stack := names.stack_of(parts[0].name)):
-            yield Exported(stack.name, parts, source, own_dtype)
+        stack = names.stack_of(parts[0].name)
+        if source in outline.selection_biases:  # it moves in steps that bf16 would lose
+            yield Exported(layout.name_of(parts[0].name), parts, source, torch.float32)
+        elif stack and (family.stores_experts_stacked or layout.has(stack.name)):
+            by_expert = sorted(parts, key=lambda part: part.expert or 0)
+            stacking: Literal["out_in", "in_out"] = "in_out" if family.stores_experts_stacked else "out_in"
+            yield Exported(layout.name_of(stack.name), by_expert, source, layout.dtype_of(stack.name, dtype), stacking)
         else:
-            yield from (Exported(part.name, [part], source, own_dtype) for part in parts)
-    others = [(name, outline.shapes[source], source) for name, source in family.copied_tensors(outline.cfg).items()]
-    for name, shape, copied in [*others, *((*item, None) for item in family.zero_tensors(outline.cfg).items())]:
-        yield Exported(name, [Stacked(name, (0,) * len(shape), shape, None)], copied, dtype)
+            yield from (
+                Exported(layout.name_of(it.name), [it], source, layout.dtype_of(it.name, dtype)) for it in parts
+            )
+    for name, source in layout.copies.items():
+        yield Exported(layout.name_of(name), outline.stored_tensors(source), source, layout.dtype_of(name, dtype))
+    for name, shape in family.zero_tensors(outline.cfg).items():
+        if 0 not in shape or not layout.omits(name):
+            yield Exported(layout.name_of(name), [Stacked(name, (0,) * len(shape), shape, None)], None, dtype)
 
 
 def require_exportable(outline: Outline, has_selection_biases: bool) -> None:
@@ -59,10 +77,20 @@ def require_mergeable(outline: Outline, fix: str) -> None:
         )
 
 
-def export_warnings(outline: Outline) -> list[str]:
+def require_served_rightly(cfg: MegatronPPModelConfig, base_config: Mapping[str, Any]) -> None:
+    """A fault that the base has too is no reason to refuse. `base_config` is its config.json, if there is one."""
+    if faults := serving_faults(cfg, base_config if "model_type" in base_config else None):
+        raise CheckpointError(
+            f"an export of this model would be served wrongly. {' '.join(faults).removesuffix('.')}",
+            advice="to export it all the same, for transformers, pass --allow-wrong-serving",
+        )
+
+
+def export_warnings(outline: Outline, base_config: Mapping[str, Any]) -> list[str]:
     """What a user should hear before training a model for weeks."""
     try:
         _require_a_family_that_holds(outline, bool(outline.cfg.moe and outline.cfg.moe.bias_update_rate))
+        require_served_rightly(outline.cfg, base_config)
     except MegatronPPError as error:
         return [f"{error}. It trains, resumes and generates all the same"]
     return left_out_of_export(outline)

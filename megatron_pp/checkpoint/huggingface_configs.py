@@ -1,108 +1,137 @@
-"""The files of an export that are not weights: its config, its generation settings and its tokenizer."""
+"""The files of an export that are not weights: its config, its generation settings, its tokenizer and its processor."""
 
-import json
-import logging
-import unicodedata
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from megatron_pp.checkpoint.assets import base_config, base_file
+from megatron_pp.checkpoint.base_files import Base
+from megatron_pp.checkpoint.base_layout import BaseLayout
+from megatron_pp.checkpoint.exported_tokenizer import keep_token_rules, save_tokenizer
 from megatron_pp.checkpoint.history import Checkpoint
 from megatron_pp.checkpoint.inheritance import router_balancing
 from megatron_pp.config.dtypes import dtype_name
 from megatron_pp.data.encoding import usual_stop_ids
-from megatron_pp.data.tokenizer import Tokenizer, load_tokenizer
-from megatron_pp.errors import CheckpointError, DataError
+from megatron_pp.data.tokenizer import Tokenizer
+from megatron_pp.families.base_config import config_from_base, is_multimodal, text_model_of, text_section
 from megatron_pp.families.family import BALANCE_FIELDS
 from megatron_pp.families.registry import config_for, text_config
-from megatron_pp.storage.files import write_atomically
+from megatron_pp.storage.files import write_json, write_synced
 
-logger = logging.getLogger(__name__)
-
-_CARRIED_OVER = ("max_position_embeddings", "initializer_range", *BALANCE_FIELDS)
-_SAMPLE = "It's 2048  tokens:\n\n\tdef f(x): return 'e\u0301 世界'"
+_DTYPE_FIELDS = ("dtype", "torch_dtype")
 
 
 def stop_ids(checkpoint: Checkpoint, tokenizer: Tokenizer | None) -> list[int]:
     """Those that training taught, then the base model's own."""
-    trained = checkpoint.manifest.stop_ids or (sorted(usual_stop_ids(tokenizer)) if tokenizer else [])
     files = base_config(checkpoint), base_file(checkpoint, "generation_config.json")
-    stated = (file.get("eos_token_id") for file in files)
-    inherited: list[Any] = [number for ids in stated for number in (ids if isinstance(ids, list) else [ids])]
-    return list(dict.fromkeys([*trained, *(number for number in inherited if _is_still_special(number, tokenizer))]))
+    inherited = [number for file in files for number in _stated_stops(file) if _is_still_special(number, tokenizer)]
+    return list(dict.fromkeys([*_trained_stops(checkpoint, tokenizer), *inherited]))
 
 
-def write_configs(checkpoint: Checkpoint, folder: Path, tokenizer: Tokenizer | None, dtype: torch.dtype) -> None:
-    cfg = checkpoint.manifest.saved_model_cfg()
-    # This comes first, so that a family which is not loaded is reported under its config key.
-    of_the_model = config_for(cfg, base_file(checkpoint, "config.json").get("model_type"))
-    imported, stops = base_config(checkpoint), stop_ids(checkpoint, tokenizer)
+def model_config(checkpoint: Checkpoint, base: Base, layout: BaseLayout, dtype: torch.dtype) -> dict[str, Any]:
+    """Returns the export's config.json, apart from the ids of special tokens."""
+    cfg, length = checkpoint.manifest.saved_model_cfg(), checkpoint.manifest.longest_seq_len()
+    if not base.config:
+        config = config_for(cfg)
+        if longest := max(length, base_config(checkpoint).get("max_position_embeddings", 0)):
+            config["max_position_embeddings"] = longest
+    else:
+        is_cut_out = is_multimodal(base.config) and not layout.has_other_modalities
+        config = config_from_base(text_model_of(base.config) if is_cut_out else base.config, cfg, length)
+        if (field := text_config(config)[0].mtp_field) and layout.prediction_layers is not None:
+            text_section(config)[field] = layout.prediction_layers
+    _set_dtype(config, dtype_name(dtype))
+    _set_balance_coeff(config, router_balancing(checkpoint).get("aux_loss_coeff"))
+    return config
 
-    def token_ids(stated: dict[str, Any]) -> dict[str, Any]:
-        ids = {key: stated.get(key) for key in ("bos_token_id", "pad_token_id")}
-        ids = {key: number if _is_still_special(number, tokenizer) else None for key, number in ids.items()}
-        ids |= {"bos_token_id": tokenizer.start_ids[0]} if tokenizer and tokenizer.start_ids else {}
-        return ids | {"eos_token_id": stops[0] if len(stops) == 1 else stops or None}
 
-    config: dict[str, Any] = {
-        **token_ids(imported),
-        **{key: imported[key] for key in _CARRIED_OVER if key in imported},
-        **of_the_model,
-        "dtype": dtype_name(dtype),
-        "torch_dtype": dtype_name(dtype),
-    }
-    config |= _balance_fields(checkpoint, config)
-    if trained := checkpoint.manifest.longest_seq_len():
-        config["max_position_embeddings"] = max(trained, config.get("max_position_embeddings", 0))
+def write_configs(
+    checkpoint: Checkpoint,
+    base: Base,
+    config: dict[str, Any],
+    tokenizer: Tokenizer | None,
+    folder: Path,
+    allow_other_token_rules: bool,
+) -> None:
+    """Writes all files but the weights. `config` comes from `model_config`."""
+    tokenizer_settings = save_tokenizer(tokenizer, folder) if tokenizer else {}
+    text, stated = text_section(config), base_config(checkpoint)
+    ids = _changed_token_ids(checkpoint, base, stated, tokenizer)
+    if checkpoint.manifest.model_cfg.get("value_head"):  # transformers finds each row's last token by it
+        ids["pad_token_id"] = _pad_id(stated | ids, tokenizer, tokenizer_settings)
+    for name, value in ids.items():
+        text[name] = value
+        if name in config:
+            config[name] = value
     write_json(folder / "config.json", config)
     if generation := base_file(checkpoint, "generation_config.json"):
-        write_json(folder / "generation_config.json", generation | token_ids(generation))
-    if tokenizer is not None:
-        tokenizer.save(folder)
+        changed = _changed_token_ids(checkpoint, base, generation, tokenizer)
+        write_json(folder / "generation_config.json", generation | changed)
+    for name, content in base.files_for_servers.items():
+        # A processor would prefer this older file to the template that training used.
+        is_outdated = name == "chat_template.json" and (folder / "chat_template.jinja").exists()
+        if (name.endswith(".py") or is_multimodal(config)) and not is_outdated:
+            write_synced(folder / name, content)
+    if tokenizer:
+        keep_token_rules(tokenizer, folder, tokenizer_settings, allow_other_token_rules)
 
 
-def require_same_token_rules(folder: Path, tokenizer: Tokenizer, is_allowed: bool) -> None:
-    """For some families, such as Qwen2, AutoTokenizer replaces the rules in a folder's files with the family's own."""
-    if _loads_the_same(folder, tokenizer, _SAMPLE):
+def _changed_token_ids(
+    checkpoint: Checkpoint, base: Base, stated: dict[str, Any], tokenizer: Tokenizer | None
+) -> dict[str, Any]:
+    """Returns the ids of special tokens that differ from those that one of the base's files has `stated`."""
+    ids: dict[str, Any] = {}
+    if not base.config or (tokenizer and tokenizer.fingerprint != base.record.tokenizer):
+        for name in ("bos_token_id", "pad_token_id"):
+            ids[name] = stated[name] if _is_still_special(stated.get(name), tokenizer) else None
+        if tokenizer and tokenizer.start_ids:
+            ids["bos_token_id"] = tokenizer.start_ids[0]
+    theirs, stops = _stated_stops(stated), stop_ids(checkpoint, tokenizer)
+    if not base.config or not set(_trained_stops(checkpoint, tokenizer)) <= set(theirs) <= set(stops):
+        ids["eos_token_id"] = stops[0] if len(stops) == 1 else stops or None
+    return ids
+
+
+def _pad_id(stated: dict[str, Any], tokenizer: Tokenizer | None, tokenizer_settings: dict[str, Any]) -> int | None:
+    """Returns the id that the tokenizer pads with. One that has none is given the config's, or else its end token."""
+    if tokenizer is None:
+        return next((it for it in (stated.get("pad_token_id"), *_stated_stops(stated)) if it is not None), None)
+    added = {token: number for number, token in tokenizer.added_tokens.items()}
+    if (own := str(tokenizer_settings.get("pad_token"))) in added:
+        return added[own]
+    number = stated["pad_token_id"] if stated.get("pad_token_id") in tokenizer.added_tokens else tokenizer.end_id
+    tokenizer_settings["pad_token"] = tokenizer.added_tokens.get(number, tokenizer.end_token)
+    return number
+
+
+def _trained_stops(checkpoint: Checkpoint, tokenizer: Tokenizer | None) -> list[int]:
+    return checkpoint.manifest.stop_ids or (sorted(usual_stop_ids(tokenizer)) if tokenizer else [])
+
+
+def _stated_stops(stated: dict[str, Any]) -> list[Any]:
+    ids = stated.get("eos_token_id")
+    return [number for number in (ids if isinstance(ids, list) else [ids]) if number is not None]
+
+
+def _set_dtype(config: dict[str, Any], name: str) -> None:
+    """The parts of a multimodal model may state it too."""
+    if not any(config.get(field) for field in _DTYPE_FIELDS):
+        config |= dict.fromkeys(_DTYPE_FIELDS, name)
+    elif all(config.get(field) in (None, name) for field in _DTYPE_FIELDS):
         return
-    fault = "AutoTokenizer gives this model its family's own rules, which split text otherwise than in training"
-    fix = "load the tokenizer with PreTrainedTokenizerFast.from_pretrained"
-    if _loads_the_same(folder, tokenizer, unicodedata.normalize("NFC", _SAMPLE)):
-        logger.warning("AutoTokenizer composes this model's text (NFC), and training did not; to avoid that, %s", fix)
-    elif is_allowed:
-        logger.warning("%s; %s", fault, fix)
-    else:
-        raise CheckpointError(
-            f"{fault}", advice=f"to export it all the same, pass --allow-other-token-rules, and {fix}"
-        )
+    for section in [config, *(value for value in config.values() if isinstance(value, dict))]:
+        section |= {field: name for field in _DTYPE_FIELDS if section.get(field)}
 
 
-def write_json(path: Path, content: dict[str, Any]) -> None:
-    write_atomically(path, json.dumps(content, indent=2) + "\n")
-
-
-def _balance_fields(checkpoint: Checkpoint, config: dict[str, Any]) -> dict[str, float]:
-    """Returns the fields that `config` needs to state the balance loss that the routers were last trained with."""
-    coeff = router_balancing(checkpoint).get("aux_loss_coeff")
-    stated = [field for field in BALANCE_FIELDS if field in config]
-    if coeff is None or (coeff == 0 and not stated and text_config(config)[0].read_balance_coeff(config) == 0):
-        return {}  # the model is dense, or its family balances by a selection bias
-    return dict.fromkeys(stated or BALANCE_FIELDS[:1], coeff)
+def _set_balance_coeff(config: dict[str, Any], coeff: float | None) -> None:
+    """States the weight of the balance loss that the routers were last trained with. It is None for a dense model."""
+    family, fields = text_config(config)
+    if coeff is not None and family.read_balance_coeff(fields) != coeff:
+        text = text_section(config)
+        text |= dict.fromkeys([field for field in BALANCE_FIELDS if field in text] or BALANCE_FIELDS[:1], coeff)
 
 
 def _is_still_special(number: Any, tokenizer: Tokenizer | None) -> bool:
     """Under another tokenizer, an id of the base model's may be an ordinary word."""
     return isinstance(number, int) and (tokenizer is None or number in tokenizer.special_ids)
-
-
-def _loads_the_same(folder: Path, tokenizer: Tokenizer, text: str) -> bool:
-    try:
-        expected = tokenizer.encode([text])[0].tolist()
-    except DataError:  # a tokenizer need not know these characters
-        return True
-    try:
-        return load_tokenizer(str(folder)).encode([text])[0].tolist() == expected
-    except DataError:
-        return False

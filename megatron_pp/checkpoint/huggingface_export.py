@@ -1,45 +1,78 @@
-"""Writes a checkpoint as a folder that transformers loads, holding one output shard in memory at a time."""
+"""Writes a checkpoint as a folder that transformers and inference servers load, one shard in memory at a time.
+
+The export of a model that descends from a pretrained one can take the place of that base's folder. It starts from the
+base's config.json (`families/base_config.py`), and names, stacks and types its tensors as the base does
+(`base_layout.py`). The checkpoint has recorded all that (`base_record.py`). Only tensors that the run never loaded,
+such as a vision tower, have to be read from the base's own files (`base_files.py`).
+"""
 
 import logging
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 
+from megatron_pp.checkpoint.base_files import base_of
+from megatron_pp.checkpoint.base_layout import BaseLayout
+from megatron_pp.checkpoint.base_tensors import BaseTensors, Carried
 from megatron_pp.checkpoint.exported_tensors import (
     Exported,
     exported_tensors,
     left_out_of_export,
     merge_adapter,
     require_exportable,
+    require_served_rightly,
 )
 from megatron_pp.checkpoint.history import Checkpoint
-from megatron_pp.checkpoint.huggingface_configs import require_same_token_rules, write_configs, write_json
+from megatron_pp.checkpoint.huggingface_configs import model_config, write_configs
 from megatron_pp.checkpoint.reader import CheckpointReader
+from megatron_pp.checkpoint.tower_adapter import TowerAdapter
 from megatron_pp.checkpoint.weight_files import INDEX_FILE, SINGLE_FILE
+from megatron_pp.config.dtypes import to_dtype
 from megatron_pp.data.tokenizer import Tokenizer
 from megatron_pp.kernels.device import HOST, release_cached_memory
 from megatron_pp.parallel.chunks import WEIGHTS, Chunk, whole_chunk
-from megatron_pp.storage.files import new_folder, save_tensors
+from megatron_pp.storage.files import new_folder, save_tensors, write_json
 from megatron_pp.storage.retry import retried
 
 logger = logging.getLogger(__name__)
 
 
-def export(
-    checkpoint: Checkpoint,
-    folder: Path,
-    tokenizer: Tokenizer | None,
-    dtype: torch.dtype,
-    shard_bytes: int,
-    allow_other_token_rules: bool,
-) -> None:
-    """With any adapter merged in. `folder` appears only when whole."""
+@dataclass(frozen=True)
+class ExportOptions:
+    """The options of `megatron-pp export`."""
+
+    dtype: str | None
+    shard_bytes: int
+    text_only: bool
+    base: str | None
+    allow_other_token_rules: bool
+    allow_wrong_serving: bool
+
+
+def export(checkpoint: Checkpoint, folder: Path, tokenizer: Tokenizer | None, options: ExportOptions) -> None:
+    """With any adapter merged in. `folder` appears only when whole, and every refusal comes before the first shard."""
     with new_folder(folder.expanduser().resolve()) as draft:
-        write_configs(checkpoint, draft, tokenizer, dtype)
-        if tokenizer is not None:
-            require_same_token_rules(draft, tokenizer, allow_other_token_rules)
-        _write_weights(checkpoint, draft, dtype, shard_bytes)
+        reader = CheckpointReader(checkpoint)
+        outline = reader.outline
+        biases = _read_whole(reader, outline.selection_biases)
+        require_exportable(outline, any(bias.any() for bias in biases.values()))
+        base = base_of(checkpoint, options.base, options.text_only)
+        if not options.allow_wrong_serving:
+            require_served_rightly(outline.cfg, base.config)
+        layout = BaseLayout(outline, base.config, base.record, options.text_only)
+        dtype = to_dtype(options.dtype or outline.cfg.params_dtype)
+        config = model_config(checkpoint, base, layout, dtype)
+        theirs = BaseTensors(
+            base, layout, outline, TowerAdapter.of_checkpoint(checkpoint), is_moved=options.base is not None
+        )
+        carried = theirs.carried(dtype, is_dtype_asked=options.dtype is not None)
+        write_configs(checkpoint, base, config, tokenizer, draft, options.allow_other_token_rules)
+        for warning in left_out_of_export(outline):
+            logger.warning("%s", warning)
+        own = [_as_narrow_as_in_base(it, biases, layout, dtype) for it in exported_tensors(outline, dtype, layout)]
+        _write_weights([*own, *carried], draft, options.shard_bytes, reader, theirs)
 
 
 def _read_whole(reader: CheckpointReader, shapes: Mapping[str, Sequence[int]]) -> dict[str, torch.Tensor]:
@@ -48,16 +81,23 @@ def _read_whole(reader: CheckpointReader, shapes: Mapping[str, Sequence[int]]) -
     return tensors
 
 
-def _write_weights(checkpoint: Checkpoint, folder: Path, dtype: torch.dtype, shard_bytes: int) -> None:
-    reader = CheckpointReader(checkpoint)
-    outline = reader.outline
-    require_exportable(outline, any(bias.any() for bias in _read_whole(reader, outline.selection_biases).values()))
-    for warning in left_out_of_export(outline):
-        logger.warning("%s", warning)
-    adapter = outline.under_stored_names(_read_whole(reader, outline.adapter_shapes))
-    shards: list[list[Exported]] = [[]]
+def _as_narrow_as_in_base(
+    output: Exported, biases: Mapping[str, torch.Tensor], layout: BaseLayout, dtype: torch.dtype
+) -> Exported:
+    """A selection bias is exported in fp32, unless the base has it in `dtype` and that still loses nothing."""
+    bias = biases.get(str(output.source))
+    if bias is not None and layout.dtype_in_base(output.name) == dtype and torch.equal(bias, bias.to(dtype).float()):
+        return output._replace(dtype=dtype)
+    return output
+
+
+def _write_weights(
+    outputs: list[Exported | Carried], folder: Path, shard_bytes: int, reader: CheckpointReader, theirs: BaseTensors
+) -> None:
+    adapter = reader.outline.under_stored_names(_read_whole(reader, reader.outline.adapter_shapes))
+    shards: list[list[Exported | Carried]] = [[]]
     filled = total = 0
-    for output in exported_tensors(outline, dtype):
+    for output in outputs:
         size = output.bytes
         if filled and filled + size > shard_bytes:
             shards.append([])
@@ -69,23 +109,32 @@ def _write_weights(checkpoint: Checkpoint, folder: Path, dtype: torch.dtype, sha
     for number, shard in enumerate(shards, start=1):
         filename = SINGLE_FILE if len(shards) == 1 else f"model-{number:05d}-of-{len(shards):05d}.safetensors"
         logger.info("writing %s", filename)
-        _write_shard(folder / filename, shard, reader, adapter)
+        _write_shard(folder / filename, shard, reader, adapter, theirs)
         release_cached_memory(HOST)
         weight_map |= {output.name: filename for output in shard}
     if len(shards) > 1:
         write_json(folder / INDEX_FILE, {"metadata": {"total_size": total}, "weight_map": weight_map})
 
 
-def _write_shard(path: Path, shard: list[Exported], reader: CheckpointReader, adapter: dict[str, torch.Tensor]) -> None:
-    outline = reader.outline
-    values = {part.name: torch.zeros(part.shape, dtype=output.dtype) for output in shard for part in output.parts}
+def _write_shard(
+    path: Path,
+    shard: list[Exported | Carried],
+    reader: CheckpointReader,
+    adapter: dict[str, torch.Tensor],
+    theirs: BaseTensors,
+) -> None:
+    outline, own = reader.outline, [output for output in shard if isinstance(output, Exported)]
+    values = {it.name: [torch.zeros(part.shape, dtype=it.dtype) for part in it.parts] for it in own}
     reader.read_into(
-        Chunk(WEIGHTS, source, outline.file_shapes[source], part.offsets, values[part.name].view(part.box))
-        for _, parts, source, _ in shard
-        for part in parts
-        if source is not None
+        Chunk(WEIGHTS, it.source, outline.file_shapes[it.source], part.offsets, weight.view(part.box))
+        for it in own
+        for part, weight in zip(it.parts, values[it.name], strict=True)
+        if it.source is not None
     )
-    for name, weight in values.items():
-        merge_adapter(name, weight, adapter, outline)
-    tensors = {output.name: output.join([values.pop(part.name) for part in output.parts]) for output in shard}
+    tensors = {it.name: theirs.read(it) for it in shard if isinstance(it, Carried)}
+    for output in own:
+        for part, weight in zip(output.parts, values[output.name], strict=True):
+            theirs.undo_rounding(output.name, part, weight)
+            merge_adapter(part.name, weight, adapter, outline)
+        tensors[output.name] = output.join(values.pop(output.name))
     retried(lambda: save_tensors(path, tensors, {}))

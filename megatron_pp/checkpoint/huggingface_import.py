@@ -1,6 +1,5 @@
 """Reads boxes of our parameters out of a Hugging Face model, and says what of that model is left out."""
 
-import itertools
 import logging
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import replace
@@ -13,6 +12,7 @@ from megatron_pp.config.model import PRETRAINED_KEY as KEY
 from megatron_pp.config.mtp import MTPConfig
 from megatron_pp.config.schema import Natural, convert, one_of
 from megatron_pp.errors import CheckpointError
+from megatron_pp.families.base_config import prediction_layers_in
 from megatron_pp.families.quantization import block_size_of
 from megatron_pp.families.registry import read_config, settings_of, text_config
 from megatron_pp.model.decoder import VALUE_WEIGHT
@@ -37,9 +37,7 @@ class Pretrained:
 
         field = str(family.mtp_field)
         self._declared_mtp = convert(fields.get(field) or 0, Natural, field)
-        # Qwen3-Next's folders have a prediction layer that their config.json does not declare.
-        depths = range(self._declared_mtp or int(family.mtp_field is not None and field not in fields))
-        self._stored_mtp = list(itertools.takewhile(bool, map(self._of_mtp_layer, depths)))
+        self._stored_mtp = prediction_layers_in(family, fields, self._files.stored_names)
         self._loaded_mtp = loaded = min(len(self._stored_mtp), len(family.stored_mtp_layers(cfg)))
         with_their_head = replace(cfg, tie_embeddings=self._is_tied and not has_value_head, value_head=has_value_head)
         as_stored = Outline(replace(with_their_head, lora=None, mtp=MTPConfig(loaded) if loaded else None))
@@ -62,7 +60,10 @@ class Pretrained:
         if others := self._other_modalities:
             parts = one_of(sorted({name.removeprefix("model.").partition(".")[0] for name in others}), "and")
             logger.info(
-                "%s is multimodal: its text model is taken, and %s (%d tensors) left out", source, parts, len(others)
+                "%s is multimodal: its text model is taken, and %s (%d tensors) left as they are, for an export",
+                source,
+                parts,
+                len(others),
             )
         if spare := set().union(*self._stored_mtp[loaded:]):
             advice = "" if wanted else "; set model_cfg.mtp to train with them"
@@ -74,11 +75,6 @@ class Pretrained:
                 "%s has weights for %d of the %d layers of model_cfg.mtp; the others start from the seed",
                 *(source, loaded, wanted),
             )
-
-    def _of_mtp_layer(self, depth: int) -> set[str]:
-        """The tensors that the files have of one prediction layer."""
-        starts = tuple(self._outline.names.family.mtp_prefixes(self._outline.cfg.num_layers, depth).values())
-        return {name for name in self._files.stored_names if name.startswith(starts)}
 
     def _read(self, part: Stacked, box: Box) -> torch.Tensor:
         files, head, embedding = self._files, self._head, self._embedding

@@ -20,10 +20,52 @@ INDEX_FILE = "model.safetensors.index.json"
 
 Box = tuple[slice, ...]
 
-_FLOATS = ("F32", "F16", "BF16", "F64")
+FLOAT_DTYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16, "F64": torch.float64}
+SCALE_SUFFIX = "_scale_inv"
+"""After the name of an FP8 weight, this names the scales of its blocks."""
+
+_FLOATS = tuple(FLOAT_DTYPES)
 _FP4_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)  # of E2M1, whose fourth bit is the sign
 _MXFP4_BLOCK = 32  # numbers with one scale, which is a power of two
 _MXFP4_EXPONENT_BIAS = 127
+
+
+class StoredTensors:
+    """Tensors go by the names that they have in the files. A shard on the hub is downloaded when it is first opened."""
+
+    def __init__(self, source: str) -> None:
+        self._source = source
+        self._paths: dict[str, Path | None] = {}
+        single = find_file(source, SINGLE_FILE, KEY, required=False)
+        if not (entry := single or find_file(source, INDEX_FILE, KEY)):
+            raise CheckpointError(
+                f"{KEY}={source} has neither {SINGLE_FILE} nor {INDEX_FILE}",
+                advice="pickled .bin weights are never loaded, so save the model again with transformers' "
+                "save_pretrained",
+            )
+        self.entry = entry
+        """The index, or the only file."""
+        self.file_of = self._only_file() if single else _read_index(entry)
+
+    @contextlib.contextmanager
+    def open(self, filename: str) -> Iterator[Any]:
+        """Pages of a mapped file count as this process's memory until it is closed, so open it for each read."""
+        path = self._paths[filename] = self._paths.get(filename) or find_file(self._source, filename, KEY)
+        if path is None:
+            raise CheckpointError(
+                f"{KEY}={self._source} lacks {filename}, which its index names", advice="download it again"
+            )
+        try:
+            with safe_open(path, framework="pt") as file:
+                yield file
+        except (SafetensorError, OSError) as error:
+            raise CheckpointError(
+                f"cannot read {path} ({error})", advice="it may be truncated, so download it again"
+            ) from error
+
+    def _only_file(self) -> dict[str, str]:
+        with self.open(SINGLE_FILE) as file:
+            return dict.fromkeys(file.keys(), SINGLE_FILE)
 
 
 class WeightFiles:
@@ -31,15 +73,14 @@ class WeightFiles:
 
     def __init__(self, source: str, names: WeightNames, experts: int, fp8_block: tuple[int, int] | None) -> None:
         self._source, self._names, self._experts, self._fp8_block = source, names, experts, fp8_block
-        self._paths: dict[str, Path | None] = {}
-        self._file_of = self._index()
-        self.stored_names = {names.family.loaded_name(name): name for name in self._file_of}
+        self._stored = StoredTensors(source)
+        self.stored_names = {names.family.loaded_name(name): name for name in self._stored.file_of}
         """How the files spell each."""
 
     def sources(self, name: str) -> list[str]:
         """The tensors that hold one of ours, with their scales. Empty if the files lack it."""
         name, stack = self._names.family.loaded_name(name), self._names.stack_of(name)
-        forms = [[name, f"{name}_scale_inv"]] * bool(self._fp8_block) + [[name]]
+        forms = [[name, name + SCALE_SUFFIX], [name]] if self._fp8_block else [[name]]
         if stack:
             forms += [[stack.name], [f"{stack.name}_blocks", f"{stack.name}_scales"]]
         return next((form for form in forms if all(each in self.stored_names for each in form)), [])
@@ -47,9 +88,27 @@ class WeightFiles:
     def read(self, part: Stacked, box: Box) -> Tensor:
         (name, *scales), stack = self.sources(part.name), self._names.stack_of(part.name)
         if name == self._names.family.loaded_name(part.name):
-            return self._from_fp8(name, scales[0], part, box) if scales else self._slice(name, part.shape, box, _FLOATS)
+            return (
+                self._from_fp8(name, scales[0], part.shape, box)
+                if scales
+                else self._slice(name, part.shape, box, _FLOATS)
+            )
         assert stack is not None
         return self._from_mxfp4(name, scales[0], stack, part, box) if scales else self._from_stack(stack, part, box)
+
+    def outline_of(self, name: str) -> Tensor:
+        """Returns the shape and type of a tensor that goes by its name in the files, on the meta device."""
+        with self._stored.open(self._stored.file_of[name]) as file:
+            return file.get_tensor(name).to("meta")  # it is mapped, so none of its values is read
+
+    def whole(self, name: str) -> Tensor:
+        """Returns a tensor that goes by its name in the files. One in FP8 is widened to fp32."""
+        loaded = self._names.family.loaded_name(name)
+        if self._fp8_block and loaded + SCALE_SUFFIX in self.stored_names:
+            shape = tuple(self.outline_of(name).shape)
+            return self._from_fp8(loaded, loaded + SCALE_SUFFIX, shape, tuple(slice(0, size) for size in shape))
+        with self._stored.open(self._stored.file_of[name]) as file:
+            return file.get_tensor(name).clone()
 
     def _from_stack(self, stack: InStack, part: Stacked, box: Box) -> Tensor:
         rows, *columns = part.shape
@@ -59,11 +118,11 @@ class WeightFiles:
         values = self._slice(stack.name, (self._experts, *shape), (_one(stack.expert), *box), _FLOATS)[0]
         return values.t() if order == -1 else values
 
-    def _from_fp8(self, name: str, scales: str, part: Stacked, box: Box) -> Tensor:
+    def _from_fp8(self, name: str, scales: str, shape: tuple[int, ...], box: Box) -> Tensor:
         """A matrix's last blocks may be short."""
         assert self._fp8_block is not None
-        values = self._slice(name, part.shape, box, ("F8_E4M3",)).float()
-        grid = tuple(-(-size // block) for size, block in zip(part.shape, self._fp8_block, strict=True))
+        values = self._slice(name, shape, box, ("F8_E4M3",)).float()
+        grid = tuple(-(-size // block) for size, block in zip(shape, self._fp8_block, strict=True))
         rows, columns = (torch.arange(s.start, s.stop) // block for s, block in zip(box, self._fp8_block, strict=True))
         return values * self._slice(scales, grid, (slice(None),), _FLOATS).float()[rows][:, columns]
 
@@ -78,9 +137,8 @@ class WeightFiles:
         return torch.ldexp(blocks, exponents[..., None]).flatten(-2)[:, box[1]]
 
     def _slice(self, name: str, shape: tuple[int, ...], box: Box, dtypes: tuple[str, ...]) -> Tensor:
-        # Opened for each read: pages of a mapped file count as this process's memory until it is closed.
         name = self.stored_names[name]
-        with self._open(self._file_of[name]) as file:
+        with self._stored.open(self._stored.file_of[name]) as file:
             stored = file.get_slice(name)
             if tuple(stored.get_shape()) != shape or stored.get_dtype() not in dtypes:
                 raise CheckpointError(
@@ -90,36 +148,12 @@ class WeightFiles:
                 )
             return stored[box].clone()
 
-    def _index(self) -> dict[str, str]:
-        """Each tensor's file."""
-        if find_file(self._source, SINGLE_FILE, KEY, required=False):
-            with self._open(SINGLE_FILE) as file:
-                return dict.fromkeys(file.keys(), SINGLE_FILE)
-        if not (index := find_file(self._source, INDEX_FILE, KEY)):
-            raise CheckpointError(
-                f"{KEY}={self._source} has neither {SINGLE_FILE} nor {INDEX_FILE}",
-                advice="pickled .bin weights are never loaded, so save the model again with transformers' "
-                "save_pretrained",
-            )
-        file_of = read_json(index).get("weight_map", {})
-        if not isinstance(file_of, dict) or not all(isinstance(name, str) for name in file_of.values()):
-            raise CheckpointError(f"{index} has no weight_map from tensors to files", advice="download the model again")
-        return file_of
 
-    @contextlib.contextmanager
-    def _open(self, filename: str) -> Iterator[Any]:
-        path = self._paths[filename] = self._paths.get(filename) or find_file(self._source, filename, KEY)
-        if path is None:
-            raise CheckpointError(
-                f"{KEY}={self._source} lacks {filename}, which its index names", advice="download it again"
-            )
-        try:
-            with safe_open(path, framework="pt") as file:
-                yield file
-        except (SafetensorError, OSError) as error:
-            raise CheckpointError(
-                f"cannot read {path} ({error})", advice="it may be truncated, so download it again"
-            ) from error
+def _read_index(index: Path) -> dict[str, str]:
+    file_of = read_json(index).get("weight_map", {})
+    if not isinstance(file_of, dict) or not all(isinstance(name, str) for name in file_of.values()):
+        raise CheckpointError(f"{index} has no weight_map from tensors to files", advice="download the model again")
+    return file_of
 
 
 def _one(index: int) -> slice:

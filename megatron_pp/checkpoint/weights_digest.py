@@ -3,7 +3,9 @@
 import hashlib
 import json
 import os
+from collections.abc import Iterator
 from pathlib import Path
+from typing import BinaryIO
 
 from megatron_pp.background import concurrently
 from megatron_pp.checkpoint.manifest import Manifest
@@ -30,7 +32,7 @@ def digest_of_safetensors(folder: Path) -> str | None:
     try:
         whole = [name for name in (SINGLE_FILE, WEIGHTS_FILE) if (folder / name).is_file()]
         names = whole[:1] or sorted(set(read_json(folder / INDEX_FILE)["weight_map"].values()))
-        headers = concurrently(_header_of, [folder / name for name in names])
+        headers = concurrently(header_of, [folder / name for name in names])
         length = max(64, _BYTES_TO_READ // (_PLACES_IN_A_TENSOR * sum(len(tensors) for *_, tensors in headers)))
         of_files = concurrently(lambda header: _digests_of_tensors(*header, length), headers)
     except (OSError, ValueError, LookupError, TypeError, AttributeError, ZeroDivisionError):  # loading will explain it
@@ -38,7 +40,7 @@ def digest_of_safetensors(folder: Path) -> str | None:
     return hashlib.sha256(json.dumps(sorted(it for digests in of_files for it in digests)).encode()).hexdigest()
 
 
-def _header_of(path: Path) -> tuple[Path, int, dict[str, dict]]:
+def header_of(path: Path) -> tuple[Path, int, dict[str, dict]]:
     """Returns the file, the offset of its values, and what it says of each tensor."""
     with path.open("rb") as file:
         size = min(int.from_bytes(file.read(8), "little"), _BYTES_TO_READ)
@@ -46,13 +48,19 @@ def _header_of(path: Path) -> tuple[Path, int, dict[str, dict]]:
     return path, 8 + size, {name: facts for name, facts in tensors.items() if name != "__metadata__"}
 
 
+def samples_of(file: BinaryIO, offset: int, facts: dict, length: int) -> Iterator[bytes]:
+    """Yields `length` bytes from each of a few places in a tensor. `offset` and `facts` come from `header_of`."""
+    first, end = facts["data_offsets"]
+    for start, stop in sampled_ranges(end - first, _PLACES_IN_A_TENSOR, length):
+        yield os.pread(file.fileno(), stop - start, offset + first + start)
+
+
 def _digests_of_tensors(path: Path, offset: int, tensors: dict[str, dict], length: int) -> list[str]:
     digests = []
     with path.open("rb") as file:
         for name, facts in tensors.items():
-            first, end = facts["data_offsets"]
             digest = hashlib.sha256(json.dumps([name, facts["dtype"], facts["shape"]]).encode())
-            for start, stop in sampled_ranges(end - first, _PLACES_IN_A_TENSOR, length):
-                digest.update(os.pread(file.fileno(), stop - start, offset + first + start))
+            for sample in samples_of(file, offset, facts, length):
+                digest.update(sample)
             digests.append(digest.hexdigest())
     return digests

@@ -1,12 +1,17 @@
 """Puts whole tensors together from the shards of a live model, whatever its layout."""
 
+import functools
 import math
 from collections import defaultdict
 from collections.abc import Collection, Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from megatron_pp.checkpoint.assets import Assets
+from megatron_pp.checkpoint.base_layout import BaseLayout
+from megatron_pp.checkpoint.base_record import BaseRecord
 from megatron_pp.checkpoint.exported_tensors import (
     Exported,
     adapter_pair_names,
@@ -17,6 +22,8 @@ from megatron_pp.checkpoint.exported_tensors import (
 )
 from megatron_pp.checkpoint.model_state import ModelState
 from megatron_pp.distributed.mesh import Mesh
+from megatron_pp.errors import MegatronPPError
+from megatron_pp.families.registry import read_config
 from megatron_pp.model.stacked import Stacked
 from megatron_pp.parallel.chunks import Chunk
 from megatron_pp.parallel.rank_model import RankModel
@@ -43,26 +50,47 @@ class WholeWeights:
                 whole[name] = torch.cat([slab.flatten() for slab in slabs if slab is not None]).view(shape)
         return whole
 
-    def exported(self, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
-        """The tensors of an export, one at a time, on every rank's device. A refusal is raised at once."""
+    def exported(self, dtype: torch.dtype, assets: Assets | None = None) -> Iterator[tuple[str, Tensor]]:
+        """Yields the model's own tensors as an export has them, one at a time, on every rank's device.
+
+        Rank 0's `assets` tell how the model's base stores them. A refusal is raised at once.
+        """
         biases = [buffer for name, buffer in self._model.buffers().items() if name in self._outline.selection_biases]
         require_exportable(self._outline, any(self._mesh.highest(any(bias.any() for bias in biases))))
-        return self._stream(dtype)
+        base = None
+        with self._mesh.failing_together():
+            if self._mesh.rank == 0:
+                record = assets and assets.base_record()
+                base = (assets.base_config(), record) if assets and record else self._base_in_files
+        config, record = self._mesh.from_first(base) or ({}, None)
+        return self._stream(dtype, BaseLayout(self._outline, config, record))
 
-    def _stream(self, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
+    @functools.cached_property
+    def _base_in_files(self) -> tuple[dict[str, Any], BaseRecord] | None:
+        """Checkpoints of earlier releases have no record of their base. Only a multimodal one cannot do without."""
+        cfg = self._outline.cfg
+        try:
+            return (read_config(cfg.pretrained), BaseRecord.of(cfg.pretrained)) if cfg.pretrained else None
+        except MegatronPPError:
+            if cfg.family and cfg.family == self._outline.names.family.multimodal_type:
+                raise
+            return None
+
+    def _stream(self, dtype: torch.dtype, layout: BaseLayout) -> Iterator[tuple[str, Tensor]]:
         outline = self._outline
         pairs = adapter_parts(outline)
-        of_weights = self._chunks(outline.base_shapes, most_precise=dtype == torch.float32)
+        of_weights = functools.cache(lambda dtype: self._chunks(outline.base_shapes, dtype == torch.float32))
         of_adapters = self._chunks(outline.shapes.keys() - outline.base_shapes.keys(), most_precise=True)
 
         def merged(part: Stacked, output: Exported) -> Tensor:
-            weight = self._gather(of_weights[output.source] if output.source else [], part, output.dtype)
+            chunks = of_weights(output.dtype)[output.source] if output.source else []
+            weight = self._gather(chunks, part, output.dtype)
             own = {key: pairs[key] for key in adapter_pair_names(part.name) if key in pairs}
             pair = {key: self._gather(of_adapters[name], side, torch.float32) for key, (name, side) in own.items()}
             merge_adapter(part.name, weight, pair, outline)
             return weight
 
-        for output in exported_tensors(outline, dtype):
+        for output in exported_tensors(outline, dtype, layout):
             yield output.name, output.join([merged(part, output) for part in output.parts])
 
     def _chunks(self, names: Collection[str], most_precise: bool) -> defaultdict[str, list[Chunk]]:

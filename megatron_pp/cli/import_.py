@@ -160,7 +160,7 @@ def _fitted_to_embedding(cfg: MegatronPPModelConfig, folder: MegatronFolder) -> 
 
 
 def _assets(args: argparse.Namespace, cfg: MegatronPPModelConfig) -> Assets:
-    assets = Assets.of_pretrained(args.config, with_tokenizer=False) if args.config else Assets()
+    assets = Assets.of_config(args.config) if args.config else Assets()
     if not args.tokenizer:
         return assets
     tokenizer = load_tokenizer(args.tokenizer, "--tokenizer")

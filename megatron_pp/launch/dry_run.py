@@ -7,7 +7,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from megatron_pp.checkpoint.exported_tensors import export_warnings
 from megatron_pp.config.auto import adopt_plan, fewest_ranks
 from megatron_pp.data.datasets import find_path
 from megatron_pp.errors import DataError, HubError
@@ -18,7 +17,7 @@ from megatron_pp.plan.auto_rehearsal import rehearsed_plan
 from megatron_pp.plan.vocabulary import with_vocabulary
 from megatron_pp.train.branching import require_apart_from_parent
 from megatron_pp.train.default_folder import existing_default_folder
-from megatron_pp.train.describe import describe_model
+from megatron_pp.train.describe import describe_model, warnings_of_export
 from megatron_pp.train.describe_plan import describe_timetable
 from megatron_pp.train.identity import Asked
 from megatron_pp.train.prepare import naming_a_missing_parent, resolved_for_run
@@ -51,7 +50,7 @@ def dry_run(experiment: Experiment, world_size: int) -> str:
     notes = ["checked for 1 process" if world_size == 1 else f"checked for {world_size} processes"]
     if start.kind == "resume":
         notes.append(f"resumes {folder or exp.checkpoint_cfg.mirror} after step {start.position.step}")
-    doubts += export_warnings(outline_of(exp.model_cfg))
+    doubts += warnings_of_export(exp.model_cfg, start)
     if exp.model_cfg.parallel.auto:
         plan, lines = rehearsed_plan(exp, start.timetable, start.checkpoint, world_size, folder)
         notes += lines

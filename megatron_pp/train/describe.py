@@ -1,15 +1,19 @@
 """What the start-up log and --dry-run say of a run's model and layout."""
 
+import contextlib
 import logging
 
 import torch
 
+from megatron_pp.checkpoint.assets import base_file
 from megatron_pp.checkpoint.exported_tensors import export_warnings
 from megatron_pp.config.compile import fill_from_level
 from megatron_pp.config.model import LAYER_PLUG_INS, MegatronPPModelConfig
 from megatron_pp.config.parallel import layers_as_text
+from megatron_pp.errors import MegatronPPError
 from megatron_pp.experiment.experiment import Experiment
-from megatron_pp.experiment.timetable import Timetable
+from megatron_pp.experiment.model import outline_of
+from megatron_pp.families.registry import read_config
 from megatron_pp.kernels.device import backend_for, device_name
 from megatron_pp.outline import Outline
 from megatron_pp.parallel.stage_split import choose_layout
@@ -17,22 +21,32 @@ from megatron_pp.parallel.workload import Workload, workload_of
 from megatron_pp.train.describe_plan import describe_data, describe_timetable
 from megatron_pp.train.job import Job
 from megatron_pp.train.run_data import NamedSets, RunData
+from megatron_pp.train.start import Start
 
 logger = logging.getLogger(__name__)
 
 
 def log_description(
-    exp: Experiment, data: RunData, named: NamedSets, timetable: Timetable, workload: Workload, job: Job
+    exp: Experiment, data: RunData, named: NamedSets, start: Start, workload: Workload, job: Job
 ) -> None:
-    mesh = job.mesh
+    mesh, timetable = job.mesh, start.timetable
     with mesh.failing_together():  # cutting the stages may refuse a memory limit
         if mesh.rank == 0:
             lines = describe_model(exp, mesh.world_size, mesh.device, workload)
             for line in [*lines, *describe_timetable(exp, timetable), *describe_data(exp, data, named, timetable)]:
                 logger.info("%s", line)
-            for warning in export_warnings(Outline(exp.model_cfg)):
+            for warning in warnings_of_export(exp.model_cfg, start):
                 logger.warning("%s", warning)
     logger.info("output: %s", job.folder.path)
+
+
+def warnings_of_export(cfg: MegatronPPModelConfig, start: Start) -> list[str]:
+    """Returns why an export of the run's model would be refused, or what it would lack."""
+    base_config = base_file(start.checkpoint, "config.json") if start.checkpoint else {}
+    if cfg.pretrained and not base_config:
+        with contextlib.suppress(MegatronPPError):  # a resume does without its files, and so does a login node
+            base_config = read_config(cfg.pretrained)
+    return export_warnings(outline_of(cfg), base_config)
 
 
 def describe_model(

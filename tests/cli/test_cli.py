@@ -1,13 +1,12 @@
 import json
 
 import pytest
-import tokenizers
 import torch
 import transformers
 
-from megatron_pp import PackedModel, cli
+from megatron_pp import cli
 from megatron_pp.data.tokenizer import load_tokenizer
-from tests.helpers import command, run, tiny_experiment, tiny_model
+from tests.helpers import command, run, tiny_experiment
 from tests.references import load_reference, save_reference
 
 VERSE = "héllo wörld, "
@@ -78,24 +77,6 @@ def test_a_tokenizer_with_other_ids_than_the_runs_is_refused(verse_run, tmp_path
         cli.main(arguments)
     assert "'l' was id 108 and would be id 111" in capsys.readouterr().err
     assert output_of(capsys, *arguments, "--allow-new-vocabulary") == "héool\n"
-
-
-def test_an_export_whose_tokenizer_would_load_with_other_rules_is_refused(tmp_path, capsys):
-    """Qwen2's rules split numbers into digits, and this tokenizer has one token for 2048."""
-    theirs = tokenizers.ByteLevelBPETokenizer()
-    theirs.train_from_iterator(["2048 " * 9], vocab_size=300, special_tokens=["<|endoftext|>"], show_progress=False)
-    theirs.save(str(file := tmp_path / "tokenizer.json"))
-    PackedModel(tiny_model(num_layers=1, vocab_size=300, qkv_bias=True)).save_checkpoint(tmp_path / "saved")
-    arguments = ["export", str(tmp_path / "saved"), str(tmp_path / "out"), f"--tokenizer={file}"]
-    with pytest.raises(SystemExit):
-        cli.main(arguments)
-    assert "--allow-other-token-rules" in capsys.readouterr().err and not (tmp_path / "out").exists()
-    cli.main([*arguments, "--allow-other-token-rules"])
-    classes = transformers.PreTrainedTokenizerFast, transformers.AutoTokenizer
-    plain, automatic = (it.from_pretrained(tmp_path / "out")("2048").input_ids for it in classes)
-    assert plain == theirs.encode("2048").ids != automatic
-    cli.main(["export", str(tmp_path / "saved"), str(tmp_path / "bytes"), "--tokenizer=bytes"])
-    assert transformers.AutoTokenizer.from_pretrained(tmp_path / "bytes")("é 2048").input_ids == list("é 2048".encode())
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from megatron_pp import LoRAConfig, PackedModel, ParallelConfig, cli
 from tests.checkpoint.test_huggingface import edit_config
-from tests.helpers import error_of, random_batch, tiny_model, wake_adapters
+from tests.helpers import error_of, random_batch, tiny_model, wake_adapters, weights_of
 from tests.references import FAMILIES, load_reference, moved_off_its_start, reference_fields, save_reference
 
 IDS = random_batch(0)["input_ids"]
@@ -71,8 +71,8 @@ def test_stacked_experts_are_read_as_single_ones_are(tmp_path, family):
     save_reference(tmp_path / "apart", family)
     save_reference(tmp_path / "stacked", family, save_original_format=False)
     assert any(name.endswith("experts.gate_up_proj") for name in load_file(tmp_path / "stacked" / WEIGHTS))
-    expected = load_file(tmp_path / "apart" / WEIGHTS)
-    torch.testing.assert_close(weights_of_import(tmp_path / "stacked"), expected, atol=0, rtol=0)
+    apart, stacked = (weights_of(PackedModel(tiny_model(pretrained=str(tmp_path / it)))) for it in ("apart", "stacked"))
+    torch.testing.assert_close(stacked, apart, atol=0, rtol=0)
 
 
 VISION = {"hidden_size": 8, "intermediate_size": 8}
@@ -103,7 +103,7 @@ def test_a_multimodal_folder_gives_its_text_model_and_adapters_that_peft_loads(
 
     wake_adapters(ours).save_adapter(tmp_path / "ours")
     ours.save_checkpoint(tmp_path / "saved")
-    cli.main(["export", str(tmp_path / "saved"), str(tmp_path / "text")])
+    cli.main(["export", str(tmp_path / "saved"), str(tmp_path / "text"), "--text-only"])
     text = load_reference(tmp_path / "text")
     torch.testing.assert_close(ours.forward([IDS])[0], text(IDS).logits, atol=1e-4, rtol=1e-4)
     assert (text.config.max_position_embeddings, text.config.eos_token_id) == (

@@ -1,0 +1,124 @@
+"""How the files of a model's base name, stack and type its tensors, and which of theirs the model does not have."""
+
+import functools
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from megatron_pp.checkpoint.base_record import BaseRecord
+from megatron_pp.checkpoint.weight_files import FLOAT_DTYPES, SCALE_SUFFIX
+from megatron_pp.config.mtp import MTPConfig
+from megatron_pp.families.base_config import prediction_layers_in
+from megatron_pp.families.registry import text_config
+from megatron_pp.model.decoder import TIED_WEIGHT
+from megatron_pp.outline import Outline
+
+
+class BaseLayout:
+    """Methods take a tensor's name in the family's own files. Without a record, the layout is that of those files."""
+
+    def __init__(
+        self,
+        outline: Outline,
+        config: Mapping[str, Any] | None = None,
+        record: BaseRecord | None = None,
+        text_only: bool = False,
+    ) -> None:
+        self._outline, self._record, self._text_only = outline, record or BaseRecord(), text_only
+        self._family = family = outline.names.family
+        self._stored = {family.loaded_name(name): name for name in self._record.dtypes}
+        self._usual_dtype = self._record.usual_dtype()
+        self._base_layers = prediction_layers_in(*text_config(config), self._stored) if config and self._stored else []
+        self._own_layers = len(family.stored_mtp_layers(outline.cfg))
+        keeps_the_others = not text_only and not outline.cfg.value_head  # a model without a head drafts no tokens
+        self._carried_layers = self._base_layers[self._own_layers :] if keeps_the_others else []
+
+    @property
+    def prediction_layers(self) -> int | None:
+        """How many an export has, or None if they are those that the base has."""
+        count = self._own_layers + len(self._carried_layers)
+        return None if count == len(self._base_layers) and not self._text_only else count
+
+    @property
+    def has_other_modalities(self) -> bool:
+        """Whether the export is more than a text model, where the base is."""
+        return bool(self._stored) and not self._text_only
+
+    @functools.cached_property
+    def carried(self) -> list[str]:
+        """The tensors that come from the base's files, as those spell them, and without the scales of FP8 weights."""
+        names = [name for layer in self._carried_layers for name in layer if name not in self.copies]
+        if not self._text_only:
+            names += [name for name in self._stored if name.startswith(self._family.other_modalities)]
+        return [self._stored[name] for name in names if not name.endswith(SCALE_SUFFIX)]
+
+    @property
+    def unused(self) -> list[str]:
+        """The tensors of the base that no loader reads, such as rotary frequencies."""
+        names = (name for name in self._record.dtypes if name.endswith(self._family.ignored_tensors))
+        return [] if self._text_only else sorted(set(names) - set(self.carried))
+
+    @functools.cached_property
+    def copies(self) -> dict[str, str]:
+        """The tensors that repeat the embedding or the head, with the parameter that each repeats."""
+        cfg, family, names = self._outline.cfg, self._family, self._outline.names
+        own = family.copied_tensors(cfg)
+        layers_of_base = {name for layer in self._base_layers for name in layer}
+        is_whole = len(self._base_layers) >= self._own_layers
+        copies = {name: source for name, source in own.items() if name in layers_of_base or not is_whole}
+        if self._carried_layers:
+            with_all = replace(cfg, mtp=MTPConfig(len(self._base_layers)))
+            for name, source in family.copied_tensors(with_all).items():
+                if name not in own and name in layers_of_base and self._repeats_in_base(name, source):
+                    copies[name] = source
+        if cfg.tie_embeddings and (head := f"{names.head}.weight") in self._stored:
+            copies[head] = TIED_WEIGHT
+        return {name: source for name, source in copies.items() if source in self._outline.shapes}
+
+    def has(self, name: str) -> bool:
+        return self._family.loaded_name(name) in self._stored
+
+    def omits(self, name: str) -> bool:
+        """Returns whether the base is known to do without a tensor, in a layer that it has."""
+        return bool(self._stored) and not self.has(name) and self._own_layers <= len(self._base_layers)
+
+    def name_of(self, name: str) -> str:
+        """Returns the base's spelling. A tensor that the base lacks gets the prefix of the base's text model."""
+        loaded = self._family.loaded_name(name)
+        theirs, ours = self._text_prefixes
+        if self._text_only and theirs != ours:
+            return name
+        if loaded in self._stored:
+            return self._stored[loaded]
+        is_outside = name.startswith(self._family.outer_names["value_head"]) or not name.startswith(ours)
+        return name if is_outside else theirs + name.removeprefix(ours)
+
+    def dtype_of(self, name: str, dtype: torch.dtype) -> torch.dtype:
+        """Returns `dtype`, unless the base keeps this tensor in another type than its others."""
+        own = self.dtype_in_base(name)
+        is_special = own != self._usual_dtype and (own == torch.float32 or dtype == self._usual_dtype)
+        return own if own and is_special else dtype
+
+    def dtype_in_base(self, name: str) -> torch.dtype | None:
+        """It is None for a tensor that is quantized, or that the base lacks."""
+        stored = self._stored.get(self._family.loaded_name(name), "")
+        return FLOAT_DTYPES.get(self._record.dtypes.get(stored, ""))
+
+    def _repeats_in_base(self, name: str, source: str) -> bool:
+        """A prediction layer may have an embedding or a head of its own, which then stays with it."""
+        names = self._outline.names
+        embedding, head = (self._stored.get(f"{it}.weight") for it in (names.embedding, names.head))
+        original = embedding if source == TIED_WEIGHT else head or embedding
+        return self._record.are_alike(self._stored[name], str(original))
+
+    @functools.cached_property
+    def _text_prefixes(self) -> tuple[str, str]:
+        """What the base has at the start of its text model's names, and what the text model alone has in its place."""
+        ours = f"{self._outline.names.embedding}.weight"
+        theirs = self._stored.get(self._family.loaded_name(ours), ours)
+        their_words, our_words = theirs.split("."), ours.split(".")
+        while their_words and our_words and their_words[-1] == our_words[-1]:
+            del their_words[-1], our_words[-1]
+        return ".".join([*their_words, ""]), ".".join([*our_words, ""])
