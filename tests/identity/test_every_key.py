@@ -82,7 +82,7 @@ TOGETHER = {
         ["lora=on"],
         {
             "lora.save_dtype": "bfloat16",
-            "lora.save_format": "sglang",
+            "lora.save_format": "vllm",
             "lora.broadcast_interval": "1",
             "lora.keep_broadcasts": "1",
         },
