@@ -31,7 +31,9 @@ def matching_files(source: str, patterns: Sequence[str], key: str) -> list[str]:
     if folder := local_folder(source, key):
         return _matches_in(folder, patterns)
 
-    from huggingface_hub import constants, model_info, snapshot_download
+    # In the other order, the client prints errors about a circular import of its own.
+    from huggingface_hub import constants, snapshot_download
+    from huggingface_hub.hf_api import model_info
 
     try:
         names = [file.rfilename for file in model_info(source, timeout=constants.HF_HUB_ETAG_TIMEOUT).siblings or ()]

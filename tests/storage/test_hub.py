@@ -5,8 +5,11 @@ import functools
 import hashlib
 import http.server
 import json
+import os
 import random
 import re
+import subprocess
+import sys
 import threading
 from urllib.parse import unquote
 
@@ -93,7 +96,7 @@ def hub(monkeypatch, tmp_path):
         download = functools.partial(huggingface_hub.hf_hub_download, endpoint=server.endpoint, token=False)
         monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
         api = huggingface_hub.HfApi(endpoint=server.endpoint, token=False)
-        monkeypatch.setattr(huggingface_hub, "model_info", api.model_info)
+        monkeypatch.setattr("huggingface_hub.hf_api.model_info", api.model_info)
         yield server
 
 
@@ -170,3 +173,10 @@ def test_a_refusal_or_a_fault_does_not_pass_for_a_model_without_a_tokenizer(hub)
     hub.listing_refusal, hub.refusal = None, (403, "GatedRepo")
     with pytest.raises(HubError, match="gated model"):
         tokenizer_files("org/model", "pretrained")
+
+
+def test_the_first_use_of_the_client_in_a_process_prints_nothing(tmp_path):
+    code = "from megatron_pp.hub import matching_files; matching_files('org/model', ['*'], 'pretrained')"
+    offline = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(tmp_path)}
+    done = subprocess.run([sys.executable, "-c", code], env=offline, capture_output=True, text=True)
+    assert "did not give the list of its files" in done.stderr and not done.stdout
