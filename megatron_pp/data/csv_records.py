@@ -54,8 +54,8 @@ def _column_names(where: str, header: list[str], keys: RecordKeys) -> list[str]:
     if not any(holds_content(keys, name) for name in header):
         raise DataError(
             f"{where}: the first row must be the header, but names no column to read ({header!r:.120})",
-            advice="delete any title, comment or other line above the header, and name the column 'text', or set "
-            f"{keys.setting('text')} to its name",
+            advice="delete any title, comment or other line above the header, or name the columns in "
+            f"{keys.setting('text')}, or in {keys.setting('prompt')} and {keys.setting('response')}",
         )
     return header
 

@@ -73,7 +73,7 @@ def test_a_row_is_any_kind_of_record(tmp_path):
         (b'id,text\n1,"a\nb"\n2,"cut', "line 4: a quoted cell does not end properly"),
         (b"id,text\n1,a\n2,b,c\n", "line 3: 3 cells under a header of 2"),
         (b"text,id\na,1\ncut", "line 3: 1 cells under a header of 2"),
-        (b"id,body\n1,a\n", "set data_cfg.text_key"),
+        (b"id,body\n1,a\n", "name the columns in data_cfg.text_key"),
         (b'text\tid\n"Hi," she said\t1\n', "line 2: a quoted cell does not end properly"),
         (b"Text,\nid,text\n1,a\n", "line 2: 2 cells under a header of 1"),
         (b"prompt,response\nq,a\nTotal,\n", "line 3: 'response' is null"),

@@ -1,11 +1,13 @@
 import gzip
 import json
 import logging
+import shutil
+from unittest import mock
 
 import pytest
 import tokenizers
 
-from megatron_pp.data import documents
+from megatron_pp.data import documents, sources
 from tests.data.test_corpus import open_corpus
 from tests.helpers import error_of
 
@@ -126,3 +128,13 @@ def test_ranks_that_race_for_a_cache_share_one_whole_entry(tmp_path, ranks):
     (tmp_path / "a.jsonl").write_text('{"text": "abc"}\n' * 20_000)
     assert ranks.run(4, token_count, tmp_path / "a.jsonl", str(tmp_path / "cache")) == [80_000] * 4
     assert len([path for path in (tmp_path / "cache").iterdir() if path.is_dir()]) == 1
+
+
+def test_cached_tokens_outlive_the_refusal_of_their_files_name(tmp_path):
+    path, cache = tmp_path / "shard_01.gz", tmp_path / "cache"
+    path.write_bytes(gzip.compress(JSONL.encode()))
+    with mock.patch.object(sources, "JSON_SUFFIXES", ("",)):  # an earlier release went by the content
+        documents_in(path, cache_dir=str(cache))
+    assert documents_in(path, cache_dir=str(cache)) == as_bytes("Grüße", "two\nlines")
+    shutil.rmtree(cache)
+    assert "end its name in .jsonl.gz" in error_of(lambda: documents_in(path, cache_dir=str(cache)))
