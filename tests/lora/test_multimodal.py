@@ -10,10 +10,6 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from megatron_pp import LoRAConfig, MegatronPPModelConfig, PackedModel, cli
-from megatron_pp.checkpoint.adapter_export import export_adapter
-from megatron_pp.checkpoint.search import find_checkpoint
-from megatron_pp.checkpoint.tower_adapter import TowerAdapter
-from megatron_pp.families.registry import family_named
 from tests.families.test_folders import GEMMA_VISION, QWEN_VISION
 from tests.helpers import OPTIM, error_of, run, tiny_experiment, tiny_model, wake_adapters
 from tests.long import long_case
@@ -73,7 +69,7 @@ def test_the_text_class_refuses_the_adapter_and_takes_one_exported_for_it(tmp_pa
     with pytest.raises(ValueError, match="not found in the base model"):
         peft.PeftModel.from_pretrained(transformers.AutoModelForCausalLM.from_pretrained(base), tmp_path / "whole")
     ours.save_checkpoint(tmp_path / "saved")
-    export_adapter(find_checkpoint(tmp_path / "saved", ours.mesh), tmp_path / "text", None, text_only=True)
+    cli.main(["export", str(tmp_path / "saved"), str(tmp_path / "text"), "--adapter-only", "--text-only"])
     theirs = peft.PeftModel.from_pretrained(transformers.AutoModelForCausalLM.from_pretrained(base), tmp_path / "text")
     assert_same_logits(theirs, ours)
     # These are also the names that earlier releases wrote.
@@ -134,10 +130,8 @@ def test_what_an_adapter_holds_for_the_tower_goes_out_again(tmp_path, names):
     torch.testing.assert_close(tower_of(again.merge_and_unload()), expected)
 
     ours.save_checkpoint(tmp_path / "saved")
-    tower = TowerAdapter.of_checkpoint(find_checkpoint(tmp_path / "saved", ours.mesh))
-    stored = {name: it for name, it in load_file(tmp_path / "base/model.safetensors").items() if "language" not in name}
-    merged = {f"model.{name}": tower.merged(family_named("gemma3"), name, it) for name, it in stored.items()}
-    torch.testing.assert_close(merged, {name: it for name, it in expected.items() if name != "lm_head.weight"})
+    cli.main(["export", str(tmp_path / "saved"), str(tmp_path / "merged")])
+    torch.testing.assert_close(tower_of(load_named_class(tmp_path / "merged")), expected)
 
 
 @pytest.mark.parametrize("server", ["vllm", "sglang"])
