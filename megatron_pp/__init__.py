@@ -21,6 +21,7 @@ with collector_paused():
     from megatron_pp.config.rope import RopeScalingConfig
     from megatron_pp.config.trainer import CallbackPlugIn, LossPlugIn, RampStage, TrainerConfig
     from megatron_pp.data.plug_in_data import DataSource
+    from megatron_pp.data.preference_pairs import read_preference_pairs
     from megatron_pp.data.tokenizer import Tokenizer
     from megatron_pp.errors import (
         CheckpointError,
@@ -98,4 +99,5 @@ __all__ = [
     "lm_trainer",
     "load_recipe",
     "packed_model",
+    "read_preference_pairs",
 ]

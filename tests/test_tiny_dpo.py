@@ -121,10 +121,13 @@ def test_it_learns_the_built_in_pairs(tmp_path):
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        ("{", "line 2, is not JSON"),
-        (json.dumps({"prompt": "\ud83d", "chosen": "b", "rejected": "c"}), "line 2, is not JSON"),
-        ('{"prompt": "a", "chosen": "b"}', "line 2, is not a pair"),
-        (json.dumps({"prompt": "a" * 20, "chosen": "b", "rejected": "c"}), "line 2, needs 42 tokens"),
+        ("{", "line 2: not valid JSON"),
+        (
+            json.dumps({"prompt": "\ud83d", "chosen": "b", "rejected": "c"}),
+            "line 2: 'prompt' has half of a surrogate pair",
+        ),
+        ('{"prompt": "a", "chosen": "b"}', "line 2: it is not a pair"),
+        (json.dumps({"prompt": "a" * 20, "chosen": "b", "rejected": "c"}), "line 2 needs 42 tokens"),
     ],
 )
 def test_a_bad_pair_is_reported_by_its_line(tmp_path, line, message):

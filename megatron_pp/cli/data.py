@@ -1,6 +1,7 @@
 """Show the text, the sources and the documents that a run trained on at one step."""
 
 import argparse
+import itertools
 import json
 import logging
 import sys
@@ -19,6 +20,7 @@ from megatron_pp.urls import checked_url
 
 _JSON_FORMAT_VERSION = 1
 _SOURCES_SHOWN = 20
+_TRAINED = "\u27e6{}\u27e7"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -47,7 +49,7 @@ def _as_json(data: StepData, step: int) -> Iterator[str]:
     for row in data.rows:
         documents = [
             {"document": it.document, "first_token": it.first_token, "tokens": len(it.ids)}
-            | ({"text": _text(it, data.tokenizer)} if data.tokenizer else {})
+            | ({"text": _text(it.ids, data.tokenizer)} if data.tokenizer else {})
             for it in row.pieces
         ]
         about = {
@@ -71,8 +73,10 @@ def _as_text(data: StepData, step: int) -> Iterator[str]:
         for piece in row.pieces:
             number = "" if piece.document is None else f" {piece.document}"
             place = "" if piece.first_token is None else f", from token {piece.first_token} of the source"
-            yield f"--- document{number}: {len(piece.ids):,} tokens{place}"
-            yield _printable(_text(piece, data.tokenizer)) if data.tokenizer else " ".join(map(str, piece.ids))
+            is_masked = NO_TARGET in piece.targets[:-1]
+            legend = f"; those in {_TRAINED.format('')} are trained on" if is_masked else ""
+            yield _printable(f"--- document{number}: {len(piece.ids):,} tokens{place}{legend}")
+            yield _printable(_marked(piece, data.tokenizer) if is_masked else _text(piece.ids, data.tokenizer))
 
 
 def _heading(row: Row) -> str:
@@ -80,8 +84,21 @@ def _heading(row: Row) -> str:
     return f"sample {row.sample}: {row.source}{epoch}, {int((row.tensors['targets'] != NO_TARGET).sum()):,} targets"
 
 
-def _text(piece: Piece, tokenizer: Tokenizer) -> str:
-    return tokenizer.decode(piece.ids, keep_special=True)
+def _text(ids: list[int], tokenizer: Tokenizer | None) -> str:
+    return tokenizer.decode(ids, keep_special=True) if tokenizer else " ".join(map(str, ids))
+
+
+def _marked(piece: Piece, tokenizer: Tokenizer | None) -> str:
+    """A token is trained on if it is the target of the one before. The last target may be no input, and is added."""
+    ids = piece.ids if piece.targets[-1] == NO_TARGET else [*piece.ids, piece.targets[-1]]
+    is_trained = [False, *(target != NO_TARGET for target in piece.targets)][: len(ids)]
+    whole, parts, count, start = _text(ids, tokenizer), [], 0, 0
+    for trained, run in itertools.groupby(is_trained):
+        count += len(list(run))
+        stop = len(_text(ids[:count], tokenizer))  # a run that is decoded alone may lose its first space
+        parts.append(_TRAINED.format(whole[start:stop]) if trained else whole[start:stop])
+        start = stop
+    return "".join(parts)
 
 
 def _printable(text: str) -> str:

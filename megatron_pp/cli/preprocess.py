@@ -5,6 +5,7 @@ import contextlib
 import gc
 import logging
 import os
+import re
 import shlex
 import signal
 import sys
@@ -12,7 +13,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from megatron_pp.config.data import RecordKeys
+from megatron_pp.config.data import Dropping, RecordKeys, template_day
 from megatron_pp.config.schema import Count, convert
 from megatron_pp.data.loss_mask import MASK_SUFFIX
 from megatron_pp.data.preprocess import preprocess
@@ -29,6 +30,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--text-key", default="text", help="the field with the text, or none (default: text)")
     parser.add_argument("--prompt-key", help="the field with the prompt (default: one of the usual names)")
     parser.add_argument("--response-key", help="the field with the response (default: one of the usual names)")
+    text = "what may be left out of a chat, such as reasoning,system or all (default: nothing)"
+    parser.add_argument("--allow-dropping", metavar="NAMES", default="", help=text)
+    parser.add_argument("--template-date", metavar="DAY", help="what a chat template prints as today, as 2026-01-31")
     parser.add_argument("--workers", type=int, help="tokenizing processes (default: one a core)")
     parser.add_argument("--overwrite", action="store_true", help="replace the output once the new one is whole")
 
@@ -38,9 +42,11 @@ def run(args: argparse.Namespace) -> None:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     workers = convert(cores if args.workers is None else args.workers, Count, "--workers")
     text_key = None if args.text_key.lower() in ("none", "null") else args.text_key
-    keys = RecordKeys(text_key, args.prompt_key, args.response_key, setting_format="--{}-key")
+    dropping = Dropping(tuple(re.findall(r"[^,\s\[\]]+", args.allow_dropping)), "--allow-dropping {}")
+    keys = RecordKeys(text_key, args.prompt_key, args.response_key, "--{}-key", dropping)
     keys.validate()
-    tokenizer = load_tokenizer(args.tokenizer, key="--tokenizer")
+    day = template_day(args.template_date, "--template-date")
+    tokenizer = load_tokenizer(args.tokenizer, "--tokenizer", day.isoformat())
     gc.freeze()  # so that neither the workers nor the exit scan all that the imports made
     with _unwinding_on_sigterm():
         written = preprocess(args.files, tokenizer, prefix, keys, workers, args.overwrite)

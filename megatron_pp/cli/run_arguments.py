@@ -13,6 +13,7 @@ from megatron_pp.data.vocabulary import changed_meaning
 from megatron_pp.distributed.mesh import Mesh
 from megatron_pp.errors import ConfigError
 from megatron_pp.launch.recipes import add_plugins_argument, load_plug_ins
+from megatron_pp.train.resume import saved_history
 
 
 def add_run_arguments(parser: argparse.ArgumentParser) -> None:
@@ -43,14 +44,15 @@ def open_run(args: argparse.Namespace) -> tuple[Checkpoint, Tokenizer | None]:
 
 
 def tokenizer_of(checkpoint: Checkpoint, args: argparse.Namespace) -> Tokenizer | None:
-    own = saved_tokenizer(checkpoint)
+    own, history = saved_tokenizer(checkpoint), saved_history(checkpoint)
+    date = history.template_date if history else None
     if args.tokenizer:
-        named = load_tokenizer(args.tokenizer, "--tokenizer")
+        named = load_tokenizer(args.tokenizer, "--tokenizer", date)
         _require_fit(checkpoint, own, named, args.allow_new_vocabulary)
         return named
     if args.allow_new_vocabulary:
         raise ConfigError("--allow-new-vocabulary has no effect without --tokenizer", advice="add that, or drop it")
-    return load_tokenizer(own) if own else None
+    return load_tokenizer(own, template_date=date) if own else None
 
 
 def _require_fit(checkpoint: Checkpoint, own: str | None, named: Tokenizer, allow_new_vocabulary: bool) -> None:

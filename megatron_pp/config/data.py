@@ -1,7 +1,9 @@
 """What to train on."""
 
+import datetime
 import os
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, Literal, NamedTuple
 
@@ -11,26 +13,52 @@ from megatron_pp.config.limits import Length
 from megatron_pp.config.origins import Section
 from megatron_pp.config.plugins import PlugIn
 from megatron_pp.config.schema import Count, Fraction, Positive
-from megatron_pp.errors import ConfigError
+from megatron_pp.errors import ConfigError, DataError
 from megatron_pp.urls import is_url, without_credentials
 
 BUILTIN_CORPUS = "builtin:python"
+EVERYTHING = "all"
+"""The name under `allow_dropping` that stands for every other."""
 ALLOW_CHANGES = "data_cfg.allow_changed_data"
-_KEYS_FOR_ANY_SOURCE = ("source", "seq_len", "tokenizer", "validation", "allow_changed_data")
+_KEYS_FOR_ANY_SOURCE = ("source", "seq_len", "tokenizer", "validation", "allow_changed_data", "template_date")
 _KEYS_FOR_READING = ("text_key", "cache_dir", "prompt_key", "response_key", "token_dtype")
 _KEYS_FOR_URLS = ("url_cache_gb", "url_retry_minutes")
 _LAST_TRY_SECONDS = 30.0
 """The last pause and request may end this long after `url_retry_minutes` are spent."""
 
 
+class Dropping(NamedTuple):
+    """What the user allows to be left out of a chat. It decides between a refusal and a warning, and no token."""
+
+    names: tuple[str, ...] = ()
+    setting_format: str = "data_cfg.allow_dropping=[{}]"
+    """How messages spell the setting."""
+
+    def notes(self, where: str, losses: Mapping[str, str], fix: str, cause: str = "") -> list[str]:
+        """Returns a sentence for each of `losses`, begun with `cause`. Raises DataError unless all are allowed."""
+        allowed = {name.lower() for name in self.names}
+        if refused := [name for name in losses if name not in allowed and EVERYTHING not in allowed]:
+            setting = self.setting_format.format(",".join([*self.names, *refused]))
+            problem = ", and ".join(dict.fromkeys(losses[name] for name in refused))
+            raise DataError(f"{where}: {cause}{problem}", advice=f"{fix}, or allow that with {setting}")
+        return [cause + loss for loss in dict.fromkeys(losses.values())]
+
+
 class RecordKeys(NamedTuple):
-    """The fields that the user named."""
+    """The fields that the user named, and what else decides how a record is read."""
 
     text: str | None = "text"
     prompt: str | None = None
     response: str | None = None
     setting_format: str = "data_cfg.{}_key"
     """How messages spell the setting for each of the above."""
+    dropping: Dropping = Dropping()
+    variables: tuple[str, ...] = ()
+    """The names that the chat template reads. A record's field of such a name is handed to it."""
+
+    @property
+    def named(self) -> tuple[str | None, ...]:
+        return self.text, self.prompt, self.response
 
     def setting(self, role: str) -> str:
         return self.setting_format.format(role)
@@ -107,6 +135,10 @@ class DataConfig(Section):
     """What becomes of a chat longer than seq_len: it stops the run at its start, is left out, or loses its end."""
     allow_changed_data: bool = same_curve(False)
     """Lets a resume go on with data that was edited, although samples may then repeat."""
+    allow_dropping: list[str] | None = same_curve(None)
+    """What may be left out of a chat, such as reasoning, system or tools, or all. Any other loss stops the run."""
+    template_date: str | None = None
+    """The day, as 2026-01-31, that a chat template prints as today. Unset is the day on which the run began."""
 
     @property
     def reads_urls(self) -> bool:
@@ -155,13 +187,16 @@ class DataConfig(Section):
         values = {key: getattr(self, key) for key in _KEYS_FOR_READING}
         return {key: value for key, value in values.items() if value != getattr(DataConfig, key)}
 
-    def record_keys(self) -> RecordKeys:
-        return RecordKeys(self.text_key, self.prompt_key, self.response_key)
+    def record_keys(self, is_strict: bool = True) -> RecordKeys:
+        """A run that an earlier release began is not `is_strict`, and goes on with what a new run would refuse."""
+        dropping = Dropping(tuple(self.allow_dropping or ()) if is_strict else (EVERYTHING,))
+        return RecordKeys(self.text_key, self.prompt_key, self.response_key, dropping=dropping)
 
     def validate(self) -> None:
         if self.source is not None:
             self._refuse_keys_for_files(self.source)
         self.record_keys().validate()
+        template_day(self.template_date)
         for number, cfg in enumerate(self.by_phase()):
             key = phase_key(number)
             if not cfg.paths:
@@ -182,13 +217,21 @@ class DataConfig(Section):
     def _refuse_keys_for_files(self, source: DataPlugIn) -> None:
         used = [*_KEYS_FOR_ANY_SOURCE]
         if self.validation:  # its sets are read from files
-            used += [*_KEYS_FOR_READING, *_KEYS_FOR_URLS, "long_chats"]
+            used += [*_KEYS_FOR_READING, *_KEYS_FOR_URLS, "long_chats", "allow_dropping"]
         for key in fields(unset := DataConfig()):
             if key.name not in used and getattr(self, key.name) != getattr(unset, key.name):
                 raise ConfigError(
                     f"data_cfg.{key.name} has no effect, since data_cfg.source ({source.tag}) supplies the samples",
                     advice="drop one of the two",
                 )
+
+
+def template_day(text: str | None, key: str = "data_cfg.template_date") -> datetime.date:
+    """Returns the day that `text` names, or today."""
+    try:
+        return datetime.date.today() if text is None else datetime.date.fromisoformat(text)
+    except ValueError:
+        raise ConfigError(f"{key}={text} is not a day", advice="write it as 2026-01-31") from None
 
 
 def phase_key(number: int) -> str:

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from megatron_pp.config.data import DataConfig
+from megatron_pp.config.data import DataConfig, template_day
 from megatron_pp.data.datasets import Dataset, open_datasets, require_one_vocabulary, split_at_end_tokens
-from megatron_pp.data.encoding import usual_stop_ids
+from megatron_pp.data.encoding import ChatFormat, usual_stop_ids
 from megatron_pp.data.epochs import Epochs
 from megatron_pp.data.history import Cursor, Cut, Group, History, Phase, Split
 from megatron_pp.data.long_chats import check_long_chats, handling_of_long_chats
@@ -62,8 +62,9 @@ class Corpus:
         self._mesh, self.history = mesh, history or History(is_strict=True)
         self._seed, self._is_quiet = self.history.seed_of_order(seed), is_quiet or mesh.rank != 0
         self._epochs: dict[str, Epochs] = {}
+        date = fix_template_date(self.history, phases[0].cfg, mesh)
         with mesh.failing_together():
-            named = load_tokenizer(name) if (name := phases[0].cfg.tokenizer) else None
+            named = load_tokenizer(name, template_date=date) if (name := phases[0].cfg.tokenizer) else None
         self.phases: list[OpenPhase] = []
         for planned in phases:
             if not self.phases or planned.cfg.paths != self.phases[-1].planned.cfg.paths:
@@ -195,16 +196,16 @@ class Corpus:
             warn_of(path, of_path)
 
     @property
-    def stop_ids(self) -> set[int]:
-        """The tokens that the data is known to end its documents and responses with."""
-        stop_ids: set[int] = set()
+    def chat_format(self) -> ChatFormat:
+        """The tokens that the data is known to end its documents and responses with, and our format if it has that."""
+        found = ChatFormat()
         for dataset in self.datasets:
             if dataset.record and dataset.record.stop_ids:
-                stop_ids.update(dataset.record.stop_ids)
+                found = found.joined(ChatFormat(frozenset(dataset.record.stop_ids), dataset.record.own_chat_format))
             elif self.tokenizer:
-                stop_ids.add(self.tokenizer.end_id)
-        has_unknown_chats = any(it.stream.has_chats and not (it.record and it.record.stop_ids) for it in self.datasets)
-        return stop_ids | (usual_stop_ids(self.tokenizer) if self.tokenizer and has_unknown_chats else set())
+                stop_ids = usual_stop_ids(self.tokenizer) if dataset.stream.has_chats else {self.tokenizer.end_id}
+                found = found.joined(ChatFormat(frozenset(stop_ids)))
+        return found
 
     def samples(self, start: int, stop: int) -> list[Sample]:
         """Any of the run's samples, past ones too."""
@@ -230,6 +231,12 @@ class Corpus:
         phase = next((it for it in reversed(self.phases) if it.planned.first_sample <= sample), self.phases[0])
         held_out = ValidationSet(phase.held_out, phase.planned.cfg.seq_len, self.vocab_size, self._mesh)
         return list(held_out.batches(count * global_size, global_size, micro_size))
+
+
+def fix_template_date(history: History, cfg: DataConfig, mesh: Mesh) -> str:
+    """Returns the run's date for chat templates, and records it. Rank 0's clock counts, since nodes' may differ."""
+    history.template_date = mesh.from_first(template_day(cfg.template_date or history.template_date).isoformat())
+    return history.template_date
 
 
 def _too_few_tokens(dataset: Dataset) -> DataError:

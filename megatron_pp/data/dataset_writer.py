@@ -17,6 +17,7 @@ from megatron_pp.data.encoding import Encoded
 from megatron_pp.data.indexed import INDEX_HEADER, INDEX_MAGIC
 from megatron_pp.data.loss_mask import INDEX_MARK, MASK_SUFFIX, LossMaskWriter
 from megatron_pp.data.notes import Notes
+from megatron_pp.data.own_chat_format import OwnFormat, format_for_both
 from megatron_pp.errors import DataError
 
 _UINT16_CODE, _INT32_CODE = 8, 4
@@ -33,6 +34,7 @@ class Written:
     has_mask: bool = False
     stop_ids: set[int] = field(default_factory=set)
     """The tokens that end its texts and responses. There are none if all its records came as ids."""
+    own_chat_format: OwnFormat | None = None
     has_given_ids: bool = False
     is_used: np.ndarray = field(default_factory=lambda: np.zeros(0, dtype=bool))
     """For each id of the tokenizer."""
@@ -77,7 +79,8 @@ def write_dataset(prefix: Path, batches: Iterable[Encoded], vocab_size: int, wri
             written.sequences += len(batch.lengths)
             written.documents += int(batch.ends_document.sum())
             written.is_used[np.minimum(batch.tokens, vocab_size - 1, dtype=np.int32)] = True
-            written.stop_ids |= batch.stop_ids
+            written.stop_ids |= batch.chat_format.stop_ids
+            written.own_chat_format = format_for_both(written.own_chat_format, batch.chat_format.own_format)
             written.has_given_ids |= batch.has_given_ids
             written.notes += batch.notes
         for spilled in (pointers, boundaries):

@@ -78,7 +78,8 @@ def open_datasets(
 ) -> list[Dataset]:
     """Text is read as bytes if there is no tokenizer. Files that were one of `known_texts` stay together.
 
-    `key` is what messages call `cfg.paths`. Unless `is_strict`, a folder that mixes splits or types is read too.
+    `key` is what messages call `cfg.paths`. Unless `is_strict`, a folder that mixes splits or types is read too, and
+    anything may be left out of a chat.
     """
     with mesh.failing_together():
         each = concurrently if any(map(is_url, cfg.paths)) else one_by_one
@@ -89,7 +90,8 @@ def open_datasets(
             if source.passed_over and mesh.rank == 0:
                 logger.warning("%s: %s", without_credentials(path), source.passed_over_warning())
             if source.files:
-                datasets += _open_texts(source.files, number, cfg, tokenizer or ByteTokenizer(), known_texts, datasets)
+                reader = tokenizer or ByteTokenizer()
+                datasets += _open_texts(source.files, number, cfg, reader, known_texts, datasets, is_strict)
         datasets.sort(key=lambda dataset: dataset.path)
         _limit_scans_of_urls([it.stream for it in datasets if it.stream.is_remote], knows_vocabulary)
         # With a known vocabulary the scan is only an early warning, so a rank's shards share one budget.
@@ -131,6 +133,7 @@ def _open_texts(
     tokenizer: Tokenizer,
     known_texts: Sequence[history.Source],
     opened: list[Dataset],
+    is_strict: bool,
 ) -> list[Dataset]:
     """Tokenizes the `files` of one path. Those that are together in `known_texts` or in `opened` stay together."""
     path = cfg.paths[number]
@@ -141,7 +144,10 @@ def _open_texts(
     known = [it.files for it in sorted(known_texts, key=lambda it: it.path != here)]
     known += [it.file_ids for it in opened if it.parts]
     groups = grouped(parts_of(files, known_texts), known)
-    return [tokenized(path if len(groups) == 1 else _name_of(parts), parts, number, cfg, tokenizer) for parts in groups]
+    names = [path] if len(groups) == 1 else map(_name_of, groups)
+    return [
+        tokenized(name, parts, number, cfg, tokenizer, is_strict) for name, parts in zip(names, groups, strict=True)
+    ]
 
 
 def split_at_end_tokens(datasets: Iterable[Dataset], tokenizer: Tokenizer | None) -> None:
@@ -195,12 +201,15 @@ def _limit_scans_of_urls(streams: list[TokenStream], knows_vocabulary: bool) -> 
             stream.scan_limit = BUDGET_OF_AN_ID
 
 
-def tokenized(name: str, parts: list[FilePart], path: int, cfg: DataConfig, tokenizer: Tokenizer) -> Dataset:
+def tokenized(
+    name: str, parts: list[FilePart], path: int, cfg: DataConfig, tokenizer: Tokenizer, is_strict: bool = True
+) -> Dataset:
     """Returns the dataset of some text files, from the cache if it is there. It has no content id yet."""
-    keys, cache_dir = cfg.record_keys(), cache_folder(cfg)
+    keys, cache_dir = tokenizer.with_template_variables(cfg.record_keys(is_strict)), cache_folder(cfg)
     reading = [keys.prompt, keys.response] if keys.prompt or keys.response else keys.text
     files, file_ids = [part.as_file(cache_dir) for part in parts], [part.file_id for part in parts]
-    texts = Texts(name, files, file_ids, functools.partial(read_documents, keys=keys), reading)
+    read = functools.partial(read_documents, keys=keys)
+    texts = Texts(name, files, file_ids, read, reading, keys.dropping.names, is_strict)
     stream, record = cached_tokens(texts, tokenizer, cache_dir)
     return Dataset(stream, path, record, parts)
 

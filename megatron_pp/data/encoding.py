@@ -1,13 +1,14 @@
 """Turns a batch of documents into tokens."""
 
-import json
 from typing import NamedTuple
 
 import numpy as np
 
-from megatron_pp.data.chat import Chat, text_fields
+from megatron_pp.data import chat_turns, own_chat_format
+from megatron_pp.data.chat import Chat, Message
 from megatron_pp.data.documents import Document, Part
 from megatron_pp.data.notes import Notes
+from megatron_pp.data.own_chat_format import OwnFormat, format_for_both
 from megatron_pp.data.token_records import Tokens
 from megatron_pp.data.tokenizer import HuggingFaceTokenizer, Tokenizer
 from megatron_pp.errors import DataError
@@ -18,6 +19,18 @@ _NO_TEMPLATE = (
 )
 
 
+class ChatFormat(NamedTuple):
+    """What a model that learns some data must be served with."""
+
+    stop_ids: frozenset[int] = frozenset()
+    """The tokens that end its texts and responses."""
+    own_format: OwnFormat | None = None
+    """The format that its chats were given for lack of a template."""
+
+    def joined(self, other: "ChatFormat") -> "ChatFormat":
+        return ChatFormat(self.stop_ids | other.stop_ids, format_for_both(self.own_format, other.own_format))
+
+
 class Encoded(NamedTuple):
     """Sequences, end to end. A sequence is a document, or one part of a long text."""
 
@@ -26,8 +39,7 @@ class Encoded(NamedTuple):
     ends_document: np.ndarray
     is_target: np.ndarray | None
     """For each token. None if all are."""
-    stop_ids: set[int]
-    """The tokens that end its texts and responses."""
+    chat_format: ChatFormat
     notes: Notes
     has_given_ids: bool
 
@@ -57,14 +69,15 @@ def encode(tokenizer: Tokenizer, documents: list[Document]) -> Encoded:
     tokens = np.concatenate([piece for sequence in sequences for piece in sequence.pieces])
     ends = np.array([sequence.ends_document for sequence in sequences])
     has_given_ids = any(isinstance(document, Tokens) for document in documents)
-    return Encoded(tokens, lengths, ends, is_target, encoder.stop_ids, encoder.notes, has_given_ids)
+    chat_format = encoder.chat_format.joined(ChatFormat(frozenset(encoder.stop_ids)))
+    return Encoded(tokens, lengths, ends, is_target, chat_format, encoder.notes, has_given_ids)
 
 
 def usual_stop_ids(tokenizer: Tokenizer) -> set[int]:
     """For data that recorded none: the end token, and whatever the chat template ends a response with."""
     messages = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "a"}]
     try:
-        return {tokenizer.end_id} | encode(tokenizer, [Chat(messages, [1], {}, "", [])]).stop_ids
+        return {tokenizer.end_id, *encode(tokenizer, [Chat(messages, [1], {}, "", [])]).chat_format.stop_ids}
     except DataError:
         return {tokenizer.end_id}
 
@@ -76,7 +89,7 @@ class _Encoder:
         self._tokenizer = tokenizer
         self._start, self._end = np.array(tokenizer.start_ids, np.int32), np.array([tokenizer.end_id], np.int32)
         self.stop_ids: set[int] = set()
-        self.notes = Notes()
+        self.chat_format, self.notes = ChatFormat(), Notes()
 
     def without_end(self, part: Part) -> str:
         end = self._tokenizer.end_token
@@ -94,60 +107,31 @@ class _Encoder:
 
     def chat(self, chat: Chat) -> list[_Sequence]:
         self.notes.update(chat.notes)
-        tokenizer = self._tokenizer
+        tokenizer, chat = self._tokenizer, chat._replace(messages=[*map(self._without_marks, chat.messages)])
         if not isinstance(tokenizer, HuggingFaceTokenizer):
-            return [self._without_template(chat)]
+            return [self._in_own_format(chat)]
         if tokenizer.chat_template is None:
             self.notes[_NO_TEMPLATE] += 1
-            return [self._without_template(chat)]
+            return [self._in_own_format(chat)]
         sequences = []
-        for rendered in tokenizer.chat_template.render(self._without_marks(chat), self.notes):
-            ids, spans = tokenizer.encode_rendered(rendered)
-            is_target = np.zeros(len(ids), dtype=bool)
-            for start, stop in spans:
-                is_target[start:stop] = True
-                # A template's own marks may take in the line break after a turn's end.
-                ending = [it for it in ids[max(start, stop - 2) : stop].tolist() if it in tokenizer.special_ids]
-                self.stop_ids.update(ending[-1:])
+        for rendered in chat_turns.render(tokenizer.chat_template, chat, self.notes):
+            ids, is_target, stop_ids = tokenizer.encode_rendered(rendered)
+            self.stop_ids |= stop_ids
             sequences.append(_Sequence([ids], is_target=is_target))
-        end = tokenizer.end_token
-        if any(end in message["content"].rstrip().removesuffix(end) for message in chat.messages):
-            self.notes[f"a message holds {end}, as if it had been through a template already"] += 1
         return sequences
 
-    def _without_marks(self, chat: Chat) -> Chat:
-        start = self._tokenizer.added_tokens.get(next(iter(self._tokenizer.start_ids), -1), "")
-        contents = [self.without_end(Part(message["content"])).removeprefix(start) for message in chat.messages]
-        pairs = zip(chat.messages, contents, strict=True)
-        return chat._replace(messages=[message | {"content": content} for message, content in pairs])
+    def _without_marks(self, message: Message) -> Message:
+        if not isinstance(content := message.get("content"), str):
+            return message
+        return message | {"content": self.without_end(Part(content)).removeprefix(self._tokenizer.start_text)}
 
-    def _without_template(self, chat: Chat) -> _Sequence:
-        """A pair is joined as it is. A conversation gets `User:` and `Assistant:` lines."""
+    def _in_own_format(self, chat: Chat) -> _Sequence:
         self.stop_ids.add(self._tokenizer.end_id)
+        self.chat_format = self.chat_format.joined(ChatFormat(own_format=own_chat_format.format_of(chat)))
         pieces = [(self._start, False)]
-        pending = "".join(
-            f"{name.capitalize()}:\n{_json(chat.variables[name])}\n\n"
-            for name in ("tools", "documents")
-            if name in chat.variables
-        )
-        for index, message in enumerate(self._without_marks(chat).messages):
-            calls = [_json(call["function"]) for call in message.get("tool_calls", ())]
-            content = "\n".join(filter(None, [message["content"], *calls]))
-            for field in text_fields(message):
-                if field != "content":
-                    self.notes[f"the {field} of a message is left out, since there is no chat template"] += 1
-            if not chat.is_pair:
-                pending += f"{message['role'].capitalize()}:\n"
-            if message["role"] == "assistant":
-                # Apart, so that the prompt has the tokens that it will have when the response is yet to come.
-                (prompt,), (response,) = self._tokenizer.encode([pending]), self._tokenizer.encode([content])
-                pieces += [(prompt, False), (response, index in chat.responses), (self._end, index in chat.responses)]
-                pending = ""
-            else:
-                pending += content if chat.is_pair else f"{content}\n\n"
+        for *texts, is_trained in own_chat_format.exchanges(chat, self.notes):
+            # Apart, so that the prompt has the tokens that it will have when the response is yet to come.
+            (prompt,), (response,) = (self._tokenizer.encode([text]) for text in texts)
+            pieces += [(prompt, False), (response, is_trained), (self._end, is_trained)]
         is_target = np.repeat([trained for _, trained in pieces], [len(ids) for ids, _ in pieces])
         return _Sequence([ids for ids, _ in pieces], is_target=is_target)
-
-
-def _json(value: object) -> str:
-    return json.dumps(value, ensure_ascii=False, default=str)

@@ -203,6 +203,8 @@ class History(msgspec.Struct):
     """The sources of its `init_from`, and of that run's in turn. The run keeps their splits."""
     named_sets: list[str] = []
     """The content ids and file ids of all that `data_cfg.validation` has ever named."""
+    template_date: str | None = None
+    """The day that chat templates print as today, so that a resume on a later one sees the same tokens."""
 
     def seed_of_order(self, run_seed: int) -> int:
         return derive_seed(run_seed, "order", self.order) if self.order else run_seed

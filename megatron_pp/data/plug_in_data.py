@@ -12,6 +12,8 @@ from torch import Tensor
 
 from megatron_pp.config.data import DataConfig
 from megatron_pp.config.user_code import explaining_user_errors
+from megatron_pp.data.corpus import fix_template_date
+from megatron_pp.data.encoding import ChatFormat
 from megatron_pp.data.history import History
 from megatron_pp.data.order import shuffled
 from megatron_pp.data.tokenizer import Tokenizer, load_tokenizer
@@ -42,6 +44,8 @@ class DataSource:
     """Unset is the model's, else the tokenizer's."""
     tokenizer: Tokenizer | None = None
     """The one that `build` was given, if it made the ids. It is saved with the weights, for generate and export."""
+    chat_format: ChatFormat | None = None
+    """What `read_preference_pairs` returned, so that an export stops where the answers do. Unset is the end token."""
 
 
 class PlugInData:
@@ -51,8 +55,9 @@ class PlugInData:
         assert cfg.source is not None
         self.name, self.history = f"data_cfg.source ({cfg.source.tag})", history
         self._seq_len, self._seed, self._mesh = cfg.seq_len, history.seed_of_order(seed), mesh
+        date = fix_template_date(history, cfg, mesh)
         with mesh.failing_together():
-            tokenizer = load_tokenizer(cfg.tokenizer)
+            tokenizer = load_tokenizer(cfg.tokenizer, template_date=date)
             with explaining_user_errors(f"build() of {self.name}", DataError):
                 # On a copy, so that what it keeps on itself stays out of the config.
                 self._source = source = copy.deepcopy(cfg.source).build(cfg.seq_len, seed, tokenizer)
@@ -63,7 +68,7 @@ class PlugInData:
             if self.train_samples == 0:
                 raise DataError(f"{self.name} has no training samples", advice="give it at least one")
             self.tokenizer = tokenizer if cfg.tokenizer else source.tokenizer
-            self.stop_ids = {self.tokenizer.end_id} if self.tokenizer else set()
+            self.chat_format = source.chat_format or ChatFormat(frozenset([tokenizer.end_id] if self.tokenizer else []))
             self.vocab_size = self._choose_vocab_size(vocab_size)
             self._keys: list[str] | None = None
             self.fingerprint = self._fingerprint()

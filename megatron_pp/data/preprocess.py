@@ -42,7 +42,7 @@ def preprocess(
                 if path.exists() and not (overwrite and path.is_file()):
                     raise DataError(f"{path} already exists", advice="choose another --output, or pass --overwrite")
             logger.info("tokenizing %s", files[0] if len(files) == 1 else f"{len(files):,} files")
-            read = functools.partial(read_documents, keys=keys)
+            read = functools.partial(read_documents, keys=tokenizer.with_template_variables(keys))
             written = tokenize_files(name := ", ".join(names[:3]), files, read, pool, draft)
             warn_of(name, written.notes)
             record = TokenizerRecord.of(written, tokenizer, IndexedStream(draft, name).content_id())

@@ -14,7 +14,7 @@ from megatron_pp.data.chat import Chat
 from megatron_pp.data.documents import documents_by_record
 from megatron_pp.data.encoding import encode
 from megatron_pp.data.text_groups import FilePart
-from megatron_pp.data.token_cache import CACHE_FORMAT_VERSION, tokenizing_id
+from megatron_pp.data.token_cache import CACHE_FORMAT_VERSION, CHAT_RULES_VERSION, tokenizing_id
 from megatron_pp.data.tokenizer import Tokenizer
 from megatron_pp.errors import DataError
 from megatron_pp.storage.files import hidden_draft, write_synced
@@ -28,7 +28,7 @@ def documents_per_record(part: FilePart, keys: RecordKeys, tokenizer: Tokenizer,
     if part.size < _CACHED_FROM_BYTES:
         return np.fromiter(_counts(file, keys, tokenizer), np.uint32)
     stamp = str(file.resolve()), file.stat().st_mtime_ns, part.file_id
-    key = json.dumps([CACHE_FORMAT_VERSION, stamp, keys, tokenizing_id(tokenizer)])
+    key = json.dumps([CACHE_FORMAT_VERSION, CHAT_RULES_VERSION, stamp, keys.named, tokenizing_id(tokenizer)])
     entry = own_entry(cache_dir / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.counts")
     try:
         if not entry.exists():

@@ -6,14 +6,15 @@ from megatron_pp.config.data import RecordKeys
 from megatron_pp.data.chat import SIDE_KEYS, Chat, conversation, prompt_and_response
 from megatron_pp.data.fields import Fields, Record, folded
 from megatron_pp.data.json_records import parsed_if_json
+from megatron_pp.data.loss_flags import looks_like_flag
 from megatron_pp.data.notes import Notes
 from megatron_pp.data.token_records import BESIDE_IDS_KEYS, IDS_KEY, Tokens, token_documents
 from megatron_pp.errors import DataError
 
-_CONVERSATION_KEYS = ("messages", "conversations", "conversation")
-_PROMPT_KEYS = ("prompt", "instruction", "question", "query", "problem")
+CONVERSATION_KEYS = ("messages", "conversations", "conversation")
+PROMPT_KEYS = ("prompt", "instruction", "question", "query", "problem")
 _RESPONSE_KEYS = ("response", "completion", "output", "answer", "solution")
-_CONTENT_KEYS = (*_CONVERSATION_KEYS, *_PROMPT_KEYS, *_RESPONSE_KEYS, IDS_KEY)
+_CONTENT_KEYS = (*CONVERSATION_KEYS, *PROMPT_KEYS, *_RESPONSE_KEYS, IDS_KEY)
 
 
 def holds_content(keys: RecordKeys, field: str) -> bool:
@@ -21,7 +22,8 @@ def holds_content(keys: RecordKeys, field: str) -> bool:
 
 
 def may_read(keys: RecordKeys, field: str) -> bool:
-    return holds_content(keys, field) or folded(field) in (*SIDE_KEYS, *BESIDE_IDS_KEYS, "label")
+    is_beside = folded(field) in (*SIDE_KEYS, *BESIDE_IDS_KEYS, *map(folded, keys.variables), "label")
+    return holds_content(keys, field) or is_beside or looks_like_flag(field, False)
 
 
 def read_records(records: Iterable[Record], keys: RecordKeys, notes: Notes) -> Iterator[str | Chat | Tokens]:
@@ -33,8 +35,8 @@ def read_records(records: Iterable[Record], keys: RecordKeys, notes: Notes) -> I
         elif isinstance(document, Chat) and _is_rejected(record):
             notes["a response whose 'label' is false, the mark of a bad one, is left out"] += 1
         elif document:
-            if len(values) > 1 and (note := _passed_over(record, document, keys)):
-                notes[note] += 1
+            if len(values) > 1:
+                notes.update(_passed_over(record, document, keys))
             yield document
 
 
@@ -43,35 +45,37 @@ def _is_rejected(record: Fields) -> bool:
     return (key := record.find("label")) is not None and folded(str(record.values[key])) == "false"
 
 
-def _passed_over(record: Fields, document: str | Chat, keys: RecordKeys) -> str | None:
+def _passed_over(record: Fields, document: str | Chat, keys: RecordKeys) -> list[str]:
     setting = keys.setting("text")
-    if isinstance(document, str) and keys.text == "text" and _has_response(record):
-        return (
-            f"a record has a response too, but its 'text' is trained on whole; "
-            f"set {setting} to none to train on responses only"
-        )
+    if isinstance(document, str) and keys.text == "text" and (key := _key_of_responses(record)):
+        loss = f"a record has both 'text' and {key!r}, and reading the first leaves the second out"
+        return keys.dropping.notes(record.where, {key: loss}, f"set {setting} to none to train on the responses")
     if keys.text in (None, "text") and record.get(IDS_KEY):
-        return f"a record has {IDS_KEY!r} too, but its text is tokenized again; set {setting} to {IDS_KEY} to use those"
-    return None
+        return [
+            f"a record has {IDS_KEY!r} too, but its text is tokenized again; set {setting} to {IDS_KEY} to use those"
+        ]
+    return []
 
 
-def _has_response(record: Fields) -> bool:
+def _key_of_responses(record: Fields) -> str | None:
+    """Returns the field that holds a conversation, or the response to a prompt, if there is one."""
     present = {folded(key) for key, value in record.values.items() if value}
-    return bool(present & {*_CONVERSATION_KEYS} or (present & {*_RESPONSE_KEYS} and present & {*_PROMPT_KEYS, "input"}))
+    names = (*CONVERSATION_KEYS, *(_RESPONSE_KEYS if present & {*PROMPT_KEYS, "input"} else ()))
+    return next((name for name in names if name in present), None)
 
 
 def _document(record: Fields, keys: RecordKeys) -> str | Chat | list[Tokens]:
     if not (keys.prompt or keys.response):
         key = keys.text and record.find(keys.text)
-        if key and not (record.values[key] == "" and keys.text == "text" and _has_response(record)):
-            return _named_field(record, key)
+        if key and not (record.values[key] == "" and keys.text == "text" and _key_of_responses(record)):
+            return _named_field(record, key, keys)
         if keys.text not in (None, "text"):  # a field that the user named is never replaced by a guess
             raise _nothing_found(record, keys)
-        if key := record.find(*_CONVERSATION_KEYS, fix=f"set {keys.setting('text')} to the right one"):
-            return conversation(record, key)
+        if key := record.find(*CONVERSATION_KEYS, fix=f"set {keys.setting('text')} to the right one"):
+            return conversation(record, key, keys)
     prompt, response = (
         record.find(*([named] if named else usual), fix=f"set {keys.setting(role)} to the right one")
-        for role, named, usual in (("prompt", keys.prompt, _PROMPT_KEYS), ("response", keys.response, _RESPONSE_KEYS))
+        for role, named, usual in (("prompt", keys.prompt, PROMPT_KEYS), ("response", keys.response, _RESPONSE_KEYS))
     )
     if not keys.prompt:
         prompt = prompt or record.find("input")
@@ -81,18 +85,18 @@ def _document(record: Fields, keys: RecordKeys) -> str | Chat | list[Tokens]:
         raise _nothing_found(record, keys)
     if prompt == response:
         raise record.error(f"{prompt!r} would be both prompt and response; name both fields, and different ones")
-    return prompt_and_response(record, prompt, response)
+    return prompt_and_response(record, prompt, response, keys)
 
 
-def _named_field(record: Fields, key: str) -> str | Chat | list[Tokens]:
+def _named_field(record: Fields, key: str, keys: RecordKeys) -> str | Chat | list[Tokens]:
     value = record.values[key]
     items = value if isinstance(value, list) else []
     if folded(key) == IDS_KEY or (items and type(items[0]) is int):
         return token_documents(record, key)
     if any(isinstance(item, dict) for item in items) or (
-        folded(key) in _CONVERSATION_KEYS and parsed_if_json(value) is not value
+        folded(key) in CONVERSATION_KEYS and parsed_if_json(value) is not value
     ):
-        return conversation(record, key)
+        return conversation(record, key, keys)
     return record.text(key)
 
 

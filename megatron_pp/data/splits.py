@@ -132,7 +132,8 @@ class Splitter:
         old_cfg = replace(DataConfig(**old.reading), cache_dir=self._cfg.cache_dir)  # type: ignore[arg-type]
         parts = {part.file_id: part for part in dataset.parts}
         if old.places is None and parts.keys() >= set(old.files):  # a source of an earlier release, read in another way
-            again = tokenized(old.name, [parts[file_id] for file_id in old.files], 0, old_cfg, self._tokenizer)
+            old_parts = [parts[file_id] for file_id in old.files]
+            again = tokenized(old.name, old_parts, 0, old_cfg, self._tokenizer, is_strict=False)
             is_same = any(old is it for it in self._by_content.get(again.stream.content_id(), ()))
             if is_same or old.split.stop == validation_start(again.stream, self._cfg.val_fraction):
                 counts = _Counts(again, old_cfg, self._tokenizer)
@@ -187,7 +188,8 @@ class _Counts:
 
     def _ends(self, file: int, cfg: DataConfig, tokenizer: Tokenizer) -> np.ndarray:
         """Returns how many of a file's documents come before each of its records, and then how many it has."""
-        counts = documents_per_record(self._parts[file], cfg.record_keys(), tokenizer, cache_folder(self._cfg))
+        keys = tokenizer.with_template_variables(cfg.record_keys(is_strict=False))  # counting refuses nothing
+        counts = documents_per_record(self._parts[file], keys, tokenizer, cache_folder(self._cfg))
         return np.append(0, counts.cumsum(dtype=np.int64))
 
     def _first_document(self, file: int) -> int:

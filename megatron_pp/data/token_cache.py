@@ -25,6 +25,8 @@ from megatron_pp.storage.retry import retried
 logger = logging.getLogger(__name__)
 
 CACHE_FORMAT_VERSION = 2
+CHAT_RULES_VERSION = 2
+"""It rises whenever a chat may get other tokens or targets than before, or be refused."""
 
 
 class Texts(NamedTuple):
@@ -36,6 +38,10 @@ class Texts(NamedTuple):
     read: Read
     reading: object
     """Stands, as JSON, for any setting of `read` that changes the documents."""
+    may_drop: tuple[str, ...] = ()
+    """What `read` allows to be left out."""
+    is_strict: bool = True
+    """False for a run that an earlier release began. It keeps the tokens that that release has cached."""
 
 
 Entry = tuple[IndexedStream, TokenizerRecord]
@@ -47,7 +53,7 @@ def cached_tokens(texts: Texts, tokenizer: Tokenizer, cache_dir: Path) -> Entry:
         key = [CACHE_FORMAT_VERSION, stamps, texts.file_ids, texts.reading, tokenizer.fingerprint]
         entry = cache_dir / _digest(json.dumps(key))
         make_cache_dir(cache_dir)
-        entry = own_entry(entry, _chat_entry(entry, tokenizer))
+        entry = own_entry(entry, _chat_entry(entry, texts, tokenizer))
         if found := _find(entry, texts, tokenizer):
             return found
         with FileLock(f"{entry}.lock"):  # another process may build it while this one waits
@@ -64,31 +70,39 @@ def cached_tokens(texts: Texts, tokenizer: Tokenizer, cache_dir: Path) -> Entry:
 
 def tokenizing_id(tokenizer: Tokenizer) -> str:
     """Two tokenizers with the same id give the same tokens for any text or chat."""
-    template = tokenizer.chat_template
-    return _digest(f"{tokenizer.fingerprint}:{template.fingerprint if template else ''}")[:12]
+    return _digest(f"{tokenizer.fingerprint}:{_template_id(tokenizer)}")[:12]
 
 
 def _digest(key: str) -> str:
     return hashlib.sha256(key.encode()).hexdigest()[:32]
 
 
-def _chat_entry(entry: Path, tokenizer: Tokenizer) -> Path:
-    """Only chats depend on the template, so only their entries are named after it."""
-    template = tokenizer.chat_template
-    return entry.with_name(f"{entry.name}-{_digest(template.fingerprint if template else '')}")
+def _chat_entry(entry: Path, texts: Texts, tokenizer: Tokenizer) -> Path:
+    """Returns the name for an entry that has chats or notes. Plain text does not depend on what that name adds."""
+    rules = json.dumps([CHAT_RULES_VERSION, _template_id(tokenizer), sorted(texts.may_drop)])
+    return entry.with_name(f"{entry.name}-{_digest(rules)}")
+
+
+def _template_id(tokenizer: Tokenizer) -> str:
+    return tokenizer.chat_template.fingerprint if tokenizer.chat_template else ""
 
 
 def _find(entry: Path, texts: Texts, tokenizer: Tokenizer) -> Entry | None:
     """None for an entry that is absent or damaged; either way it can be built again."""
-    for folder in (entry, _chat_entry(entry, tokenizer)):
+    of_earlier_release = (
+        [] if texts.is_strict else [entry.with_name(f"{entry.name}-{_digest(_template_id(tokenizer))}")]
+    )
+    for folder in (entry, *of_earlier_release, _chat_entry(entry, texts, tokenizer)):
         try:
-            found = _open(folder, texts.name)
+            stream, record = _open(folder, texts.name)
         except DataError as error:
             if is_transient(error):
                 raise
-        else:
+            continue
+        # An earlier release kept text with notes under the plain name, and some of what it noted is refused now.
+        if folder != entry or not (texts.is_strict and record.notes):
             restrict_to_readers_of(texts.files, folder)  # the files may have been made private since
-            return found
+            return stream, record
     return None
 
 
@@ -118,7 +132,7 @@ def _build(entry: Path, texts: Texts, stamps: list[tuple[str, int, int]], tokeni
         write_synced(
             draft / "info.json", json.dumps({"format_version": CACHE_FORMAT_VERSION, "source": texts.name}).encode()
         )
-        final = _chat_entry(entry, tokenizer) if written.has_mask else entry
+        final = _chat_entry(entry, texts, tokenizer) if written.has_mask or written.notes else entry
         shutil.rmtree(final, ignore_errors=True)
         return draft.rename(final)  # readers see the whole entry or none of it
     finally:

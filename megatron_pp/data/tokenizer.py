@@ -6,13 +6,16 @@ import functools
 import hashlib
 import itertools
 import json
+import operator
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
 
-from megatron_pp.data.chat_template import ChatTemplate, Rendered
+from megatron_pp.config.data import RecordKeys, template_day
+from megatron_pp.data.chat_pattern import Rendered
+from megatron_pp.data.chat_template import ChatTemplate
 from megatron_pp.data.tokenizer_loading import transformers_tokenizer
 from megatron_pp.errors import DataError
 
@@ -25,10 +28,23 @@ _BETWEEN_WORDS = re.compile(r"(?<=\w)[ \n](?=\w)|(?<=[.\u3002])\n")
 _CONTEXT_CHARS = 64
 
 
-class ByteTokenizer:
-    """UTF-8 bytes. 255 never occurs in UTF-8, so it can end a document."""
+class _AnyTokenizer:
+    chat_template: ChatTemplate | None = None
+    start_ids: list[int]
+    added_tokens: dict[int, str]
 
-    chat_template = None
+    @property
+    def start_text(self) -> str:
+        """The tokens that it puts before each document, as text."""
+        return "".join(self.added_tokens.get(number, "") for number in self.start_ids)
+
+    def with_template_variables(self, keys: RecordKeys) -> RecordKeys:
+        """Returns `keys`, so that they also read those fields of a record that the chat template asks for."""
+        return keys._replace(variables=self.chat_template.variables) if self.chat_template else keys
+
+
+class ByteTokenizer(_AnyTokenizer):
+    """UTF-8 bytes. 255 never occurs in UTF-8, so it can end a document."""
 
     def __init__(self) -> None:
         self.vocab_size, self.source, self.fingerprint = 256, "bytes", "bytes"
@@ -65,11 +81,11 @@ class ByteTokenizer:
         (folder / "tokenizer_config.json").write_text(json.dumps(config, indent=2) + "\n")
 
 
-class HuggingFaceTokenizer:
+class HuggingFaceTokenizer(_AnyTokenizer):
     """Whatever transformers loads. Text goes straight to the `tokenizers` library beneath it, where there is one."""
 
-    def __init__(self, source: str, key: str = KEY) -> None:
-        """`key` is the setting that named `source`."""
+    def __init__(self, source: str, key: str = KEY, template_date: str | None = None) -> None:
+        """`key` is the setting that named `source`. The chat template prints `template_date`, else today's."""
         self.source, self._key = source, key
         self._theirs = theirs = transformers_tokenizer(source, key)
         self._backend = getattr(theirs, "backend_tokenizer", None)
@@ -91,10 +107,8 @@ class HuggingFaceTokenizer:
         """What the tokenizer puts before each document."""
         added = getattr(theirs, "added_tokens_decoder", {})
         self.added_tokens: dict[int, str] = {number: token.content for number, token in added.items()}
-        special = {number: token.content for number, token in added.items() if token.special}
-        self.special_ids = {self.end_id, *special}
-        has_template = bool(theirs.chat_template)
-        self.chat_template = ChatTemplate(theirs, (self.end_token, *special.values())) if has_template else None
+        self.special_ids = {self.end_id, *(number for number, token in added.items() if token.special)}
+        self.chat_template = ChatTemplate(theirs, template_day(template_date)) if theirs.chat_template else None
 
     @functools.cached_property
     def base_vocab(self) -> dict[str, int]:
@@ -120,23 +134,22 @@ class HuggingFaceTokenizer:
             encoded = self._encode_pieces([piece for pieces in cut for piece in pieces])
             return [np.concatenate([next(encoded) for _ in pieces]) for pieces in cut]
 
-    def encode_rendered(self, rendered: Rendered) -> tuple[np.ndarray, list[tuple[int, int]]]:
-        """The ids, and the spans counted in tokens. A token that straddles an edge is inside."""
-        text, spans = rendered
+    def encode_rendered(self, rendered: Rendered) -> tuple[np.ndarray, np.ndarray, set[int]]:
+        """Returns the ids, which of them are targets, and the stops. A token that straddles a span's edge is in it."""
+        text = rendered.text
         with self._reporting():
             if self._backend is None:
                 ids = self._ids(text)
-                edges = [(len(self._ids(text[:start])), len(self._ids(text[:stop]))) for start, stop in spans]
-                return np.array(ids, dtype=np.int32), edges
-            (encoding,) = self._backend.encode_batch([text], add_special_tokens=False)
-        offsets = encoding.offsets
-        return np.array(encoding.ids, dtype=np.int32), [
-            (
-                bisect.bisect_right(offsets, start, key=lambda offset: offset[1]),
-                bisect.bisect_left(offsets, stop, key=lambda offset: offset[0]),
-            )
-            for start, stop in spans
-        ]
+                ended_by = started_before = lambda at: len(self._ids(text[:at]))
+            else:
+                (encoding,) = self._backend.encode_batch([text], add_special_tokens=False)
+                ids, offsets = encoding.ids, encoding.offsets
+                ended_by = functools.partial(bisect.bisect_right, offsets, key=operator.itemgetter(1))
+                started_before = functools.partial(bisect.bisect_left, offsets, key=operator.itemgetter(0))
+        is_target = np.zeros(len(ids), dtype=bool)
+        for start, stop in rendered.spans:
+            is_target[ended_by(start) : started_before(stop)] = True
+        return np.array(ids, dtype=np.int32), is_target, {ids[started_before(at) - 1] for at in rendered.stops}
 
     def _encode_pieces(self, pieces: list[str]) -> Iterator[np.ndarray]:
         assert self._backend is not None
@@ -180,5 +193,5 @@ class HuggingFaceTokenizer:
 Tokenizer = ByteTokenizer | HuggingFaceTokenizer
 
 
-def load_tokenizer(name: str | None, key: str = KEY) -> Tokenizer:
-    return ByteTokenizer() if name in (None, "bytes") else HuggingFaceTokenizer(str(name), key)
+def load_tokenizer(name: str | None, key: str = KEY, template_date: str | None = None) -> Tokenizer:
+    return ByteTokenizer() if name in (None, "bytes") else HuggingFaceTokenizer(str(name), key, template_date)

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
+from megatron_pp.data.own_chat_format import OwnFormat
 from megatron_pp.data.url_file import UrlFile
 from megatron_pp.data.url_path import DataPath
 from megatron_pp.errors import DataError
@@ -44,6 +45,8 @@ class TokenizerRecord(msgspec.Struct):
     """The size of the tokenizer's vocabulary."""
     files: list[str] = []
     """The ids of the text files that `preprocess` made it from."""
+    own_chat_format: OwnFormat | None = None
+    """The format that its chats were given for lack of a template."""
 
     @staticmethod
     def of(written: "Written", tokenizer: "Tokenizer", content_id: str) -> "TokenizerRecord":
@@ -60,6 +63,7 @@ class TokenizerRecord(msgspec.Struct):
             dict(written.notes),
             str(path) if path and path.exists() else None,
             tokenizer.vocab_size if name else None,
+            own_chat_format=written.own_chat_format,
         )
 
     def to_json(self) -> bytes:

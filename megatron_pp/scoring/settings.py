@@ -33,7 +33,10 @@ _OF_ANY_WORK = (
     rf"model_cfg\.({_OF_THE_MODEL})|{_SEQ_LEN}"
     r"|trainer_cfg\.(micro_batch_size|cpu_threads|heartbeat_timeout|step_timeout)"
 )
-_OF_READING = r"data_cfg\.(cache_dir|token_dtype|long_chats|(text|prompt|response)_key|url_(cache_gb|retry_minutes))"
+_OF_READING = (
+    r"data_cfg\.(cache_dir|token_dtype|long_chats|allow_dropping|(text|prompt|response)_key"
+    r"|url_(cache_gb|retry_minutes))"
+)
 _OF_A_LOSS = rf"{_OF_ANY_WORK}|model_cfg\.fused_loss|{_OF_READING}"
 _KEYS_WITH_AN_EFFECT: dict[Subject, str] = {
     "tasks": _OF_ANY_WORK,

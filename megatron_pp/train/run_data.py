@@ -171,7 +171,7 @@ def _refuse_restarted_epochs(gone: list[Source], new: list[Source]) -> None:
     for source in new:
         files = {file_id for file_id, size in zip(source.files, source.sizes, strict=True) if size}
         for old in {id(it): it for it in map(source_of_file.get, files) if it}.values():
-            old_keys, keys = (DataConfig(**it.reading).record_keys() for it in (old, source))  # type: ignore[arg-type]
+            old_keys, keys = (DataConfig(**it.reading).record_keys().named for it in (old, source))  # type: ignore[arg-type]
             has_lost_files = not set(source.files) >= set(old.files)
             if old_keys == keys and (old.tokenizer == source.tokenizer or (not old.tokenizer and has_lost_files)):
                 raise DataError(

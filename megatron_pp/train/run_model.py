@@ -39,7 +39,7 @@ class ModelMaker:
         model.use_schedule(schedule_of_run(exp, start.timetable))
         with mesh.failing_together():
             if mesh.rank == 0:
-                model.assets = model.assets.trained_with(data.tokenizer, data.stop_ids)
+                model.assets = model.assets.trained_with(data.tokenizer, set(data.chat_format.stop_ids))
                 if data.tokenizer is None and isinstance(data, Corpus):
                     model.assets = model.assets.with_records(it.record for it in data.datasets if it.record)
         return model

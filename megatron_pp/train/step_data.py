@@ -39,6 +39,8 @@ class Piece(NamedTuple):
     first_token: int | None
     """Its place in the source."""
     ids: list[int]
+    targets: list[int]
+    """For each of `ids`, the token that is to be predicted after it, or `NO_TARGET`."""
 
 
 class Row(NamedTuple):
@@ -109,7 +111,7 @@ def _recorded_rows(
     assert checkpoint is not None
     cfg = replace(exp.data_cfg, tokenizer=tokenizer_name(exp, checkpoint, is_resumed=True))
     history = history_of_paths(exp, cfg, checkpoint, start.position, mesh)
-    tokenizer = load_tokenizer(cfg.tokenizer) if cfg.tokenizer else None
+    tokenizer = load_tokenizer(cfg.tokenizer, template_date=history.template_date) if cfg.tokenizer else None
     cursors, streams, epochs = history.cursors_of(samples.start, samples.stop), dict[str, TokenStream](), {}
     for content_id in dict.fromkeys(cursor.source for cursor in cursors):
         source, content = history.sources[content_id], content_of(content_id)
@@ -133,10 +135,12 @@ def _streams_in(
     """By content id, read as `wanted` was. Nothing if the path cannot be read so."""
     as_then = DataConfig([path], **(wanted.reading if wanted.path else cfg.reading()))  # type: ignore[arg-type]
     as_then = replace(as_then, url_cache_gb=cfg.url_cache_gb, url_retry_minutes=cfg.url_retry_minutes)
-    with contextlib.suppress(DataError):
-        known_texts = [wanted, *history.known_texts()] if wanted.files else history.known_texts()
-        datasets = open_datasets(as_then, "--data", tokenizer, known_texts, True, mesh, is_strict=False)
-        return {dataset.content_id: dataset.stream for dataset in datasets}
+    as_then.allow_dropping = cfg.allow_dropping
+    known_texts = [wanted, *history.known_texts()] if wanted.files else history.known_texts()
+    for is_strict in (True, False) if history.is_strict else (False,):  # a folder may have got other files since
+        with contextlib.suppress(DataError):
+            datasets = open_datasets(as_then, "--data", tokenizer, known_texts, True, mesh, is_strict)
+            return {dataset.content_id: dataset.stream for dataset in datasets}
     return {}
 
 
@@ -151,21 +155,24 @@ def _rows(history: History, numbers: range, samples: list[Sample], vocab_size: i
 def _pieces(sample: Sample, tensors: dict[str, Tensor]) -> Iterator[Piece]:
     stream, spans = sample
     places = [token for start, stop in spans for token in range(start, stop)] + [spans[-1][1]]
-    for column, ids in _by_document(tensors):
+    for column, ids, targets in _by_document(tensors):
         has_index = stream.num_documents > 1 or stream.split_at is None
-        yield Piece(stream.document_at(places[column]) if has_index else None, places[column], ids)
+        yield Piece(stream.document_at(places[column]) if has_index else None, places[column], ids, targets)
 
 
-def _by_document(tensors: dict[str, Tensor]) -> Iterator[tuple[int, list[int]]]:
-    """Each document's first column and tokens, without the padding."""
+def _by_document(tensors: dict[str, Tensor]) -> Iterator[tuple[int, list[int], list[int]]]:
+    """Each document's first column, tokens and targets, without the padding."""
     documents, lengths = tensors["document_ids"].unique_consecutive(return_counts=True)
-    parts = zip(documents, lengths.cumsum(0) - lengths, tensors["input_ids"].split(lengths.tolist()), strict=True)
-    return ((int(column), ids.tolist()) for document, column, ids in parts if document != PADDING)
+    ids, targets, start = tensors["input_ids"].tolist(), tensors["targets"].tolist(), 0
+    for document, stop in zip(documents.tolist(), lengths.cumsum(0).tolist(), strict=True):
+        if document != PADDING:
+            yield start, ids[start:stop], targets[start:stop]
+        start = stop
 
 
 def _plug_in_rows(data: PlugInData, samples: range) -> Iterator[Row]:
     for sample, batch in zip(samples, data.train_batch(samples.start, len(samples), 1), strict=True):
         tensors = {key: values[0] for key, values in batch.items()}
         epoch = sample // data.train_samples + 1 if data.train_samples else None
-        pieces = [Piece(None, None, ids) for _, ids in _by_document(tensors)]
+        pieces = [Piece(None, None, ids, targets) for _, ids, targets in _by_document(tensors)]
         yield Row(sample, f"train sample {data.index_of(sample)} of {data.name}", epoch, tensors, pieces)

@@ -101,8 +101,10 @@ def test_each_shape_trains_on_its_responses_only(tmp_path, record, expected):
 def test_fields_can_be_named(tmp_path, caplog):
     record = {"text": "whole", "instruction": "q", "output": "a", "de": "Hund", "en": "dog", "chosen": turns("q", "a")}
     path = save_jsonl(tmp_path / "a.jsonl", [record])
-    assert open_corpus(path).train_tokens == len("whole$")
-    assert "set data_cfg.text_key to none to train on responses only" in caplog.text
+    error = error_of(open_corpus, path)
+    assert "both 'text' and 'output'" in error and "text_key to none" in error and "allow_dropping=[output]" in error
+    assert open_corpus(path, allow_dropping=["output"]).train_tokens == len("whole$")
+    assert "leaves the second out" in caplog.text
     assert shown(path, text_key=None) == ["q«a$»"]
     assert shown(path, text_key="chosen") == [ONE_TURN]
     assert shown(path, prompt_key="de", response_key="en") == ["Hund«dog$»"]
@@ -115,7 +117,11 @@ def test_fields_can_be_named(tmp_path, caplog):
     ("record", "message"),
     [
         ({"messages": turns("q")}, "line 2: no assistant message"),
-        ({"messages": turns("q", "a", roles=("user", "Alice"))}, "line 2, message 2: unknown role 'Alice'"),
+        (
+            {"messages": turns("q", "a", roles=("user", "Alice"))},
+            "no assistant message to train on among 'user', 'alice'",
+        ),
+        ({"messages": turns(*"qarb", roles=("user", "asistant", "user", "gpt"))}, "message 2: unknown role 'asistant'"),
         ({"messages": turns([{"type": "image"}], "a")}, "message 1: has a part that is not text"),
         ({"messages": turns("q", None)}, "message 2: its 'content' is missing or null"),
         ({"messages": ["q", "a"]}, "not a list of messages"),
@@ -140,15 +146,17 @@ def test_a_bad_chat_is_named_with_its_line(tmp_path, record, message):
         ),
         pytest.param(
             each(TURN) + "{{ '<assistant>(think)' if add_generation_prompt else eos_token }}",
-            ["<user>q$\n<assistant>«a$»\n<user>r$\n<assistant>«b$\n$»"],
+            ["<user>q$\n<assistant>«a$»\n<user>r$\n<assistant>«b$»\n$"],
             id="prompts otherwise, and closes the conversation",
         ),
         pytest.param(
-            each("<{{ m.role }}>{{ m.content }}"), ["<user>q<assistant>«a»<user>r<assistant>«b$»"], id="no end"
+            each("<{{ m.role }}>{{ m.content }}"),
+            ["<user>q<assistant>«a$»", "<user>q<assistant>a<user>r<assistant>«b$»"],
+            id="no end",
         ),
         pytest.param(
             each("{% if loop.last %}{% generation %}" + TURN + "{% endgeneration %}{% else %}" + TURN + "{% endif %}"),
-            ["<user>q$\n<assistant>a$\n<user>r$\n«<assistant>b$\n»"],
+            ["<user>q$\n«<assistant>a$\n»<user>r$\n«<assistant>b$\n»"],
             id="marks its own",
         ),
     ],
@@ -171,8 +179,8 @@ def test_a_new_template_is_not_served_from_the_cache(tmp_path):
         ("{{ raise_exception('roles must alternate') }}", "fails on this record (roles must alternate)"),
         ("{% for %}", "fails on this record"),
         ("{{ messages.clear() }}", "unsafe"),
-        (each(TURN), "leaves tool calls out"),
-        (each("{{ m.tool_calls }}"), "leaves the response out"),
+        (each(TURN), "leaves out a tool call"),
+        (each("{{ m.tool_calls }}"), "the content of a response"),
     ],
 )
 def test_a_template_that_cannot_show_a_record_is_named(tmp_path, template, message):

@@ -1,5 +1,6 @@
 """Nothing that a record holds is dropped, or added twice, without a word."""
 
+import functools
 import json
 
 import pytest
@@ -9,6 +10,7 @@ from hypothesis import strategies as st
 
 from megatron_pp import cli
 from megatron_pp.data.chat import Chat
+from megatron_pp.data.chat_turns import Turns, render
 from megatron_pp.data.notes import Notes
 from megatron_pp.data.tokenizer import load_tokenizer
 from tests.data.test_chat import (
@@ -23,6 +25,7 @@ from tests.data.test_chat import (
     turns,
 )
 from tests.data.test_corpus import open_corpus
+from tests.data.test_readers import save_parquet
 from tests.data.test_text import documents_in, save_tokenizer
 from tests.helpers import error_of
 
@@ -65,7 +68,16 @@ def test_a_function_call_in_any_dialect_is_the_templates_tool_call(tmp_path, res
 
 
 @pytest.mark.parametrize(
-    "flag", [{"weight": 0}, {"loss": False}, {"train": "false"}, {"Trainable": 0}, {"masked": True}]
+    "flag",
+    [
+        {"weight": 0},
+        {"loss": False},
+        {"train": "false"},
+        {"Trainable": 0},
+        {"masked": True},
+        {"step_loss_mask": 0},
+        {"loss_mask": 0},
+    ],
 )
 def test_each_field_that_says_what_to_train_is_followed(tmp_path, flag):
     path = save_jsonl(tmp_path / "a.jsonl", [{"messages": [TWO_TURNS[0], TWO_TURNS[1] | flag, *TWO_TURNS[2:]]}])
@@ -96,26 +108,74 @@ def test_a_records_own_template_variables_are_passed(tmp_path):
     assert shown(path, tokenizer=tokenizer) == ["low<user>q$\n<assistant>«a$»\n"]
 
 
+TEXT_PART, THINKING_PART = {"type": "text", "text": "a"}, {"type": "thinking", "thinking": "hm"}
+THINKS = TWO_TURNS[1] | {"reasoning_content": "hm"}
+TWO_CALLS = {"role": "assistant", "tool_calls": [{"name": "add", "arguments": {"x": x}} for x in (1, 2)]}
+LOSSY = each(
+    "{% if m.role != 'system' %}<{{ m.role }}>{{ (m.content or '').split('</think>')[-1] }}"
+    "{{ m.tool_calls[0] | tojson if m.tool_calls }}{{ eos_token }}{% endif %}"
+)
+
+
+@pytest.mark.parametrize(
+    ("record", "name", "note"),
+    [
+        ({"messages": [SYSTEM, *TWO_TURNS]}, "system", "leaves out a message from 'system'"),
+        ({"messages": TWO_TURNS, "tools": TOOLS}, "tools", "leaves out the tools"),
+        ({"messages": TWO_TURNS, "documents": [{"text": "d"}]}, "documents", "leaves out the documents"),
+        ({"messages": [*turns("q"), THINKS]}, "reasoning", "leaves out a response's reasoning"),
+        ({"messages": [*turns("q"), THINKS, *TWO_TURNS[2:]]}, "reasoning", "leaves out a response's reasoning"),
+        ({"messages": turns("q", "<think>4</think>4")}, "reasoning", "leaves out a response's reasoning"),
+        ({"messages": turns([TEXT_PART], [THINKING_PART, TEXT_PART])}, "reasoning", "response's reasoning"),
+        ({"question": "q", "reasoning": "Let me see.", "answer": "a"}, "reasoning", "response's reasoning"),
+        ({"messages": [*turns("q"), TWO_CALLS]}, "tool_calls", "leaves out a tool call"),
+        ({"messages": [*turns("q"), TWO_TURNS[1] | {"refusal": "no"}]}, "refusal", "the 'refusal' of a message"),
+        ({"messages": [TWO_TURNS[0] | {"files": [{"text": "f"}]}, TWO_TURNS[1]]}, "files", "message from 'user'"),
+        ({"messages": [TWO_TURNS[0] | {"weight": 1}, TWO_TURNS[1]]}, "weight", "only responses are trained on"),
+        ({"messages": [*turns("q"), TWO_TURNS[1] | {"computeLoss": 0}]}, "computeloss", "looks like a loss flag"),
+        ({"messages": [*turns("q"), TWO_TURNS[1] | {"mask": True}]}, "mask", "looks like a loss flag"),
+        ({"messages": TWO_TURNS, "loss_mask": [0, 0, 0, 1]}, "loss_mask", "looks like a loss flag"),
+        ({"messages": TWO_TURNS, "sample_weight": 0.5}, "sample_weight", "looks like a loss flag"),
+        ({"messages": TWO_TURNS, "text": "A title"}, "messages", "both 'text' and 'messages'"),
+    ],
+)
+def test_a_loss_is_refused_by_name_and_counted_once_it_is_allowed(tmp_path, caplog, record, name, note):
+    tokenizer = tokenizer_with(tmp_path / "tokenizer", LOSSY)
+    for path in (save_jsonl(tmp_path / "a.jsonl", [record] * 2), save_parquet(tmp_path / "a.parquet", [record] * 2)):
+        caplog.clear()
+        open_corpus(path, tokenizer=tokenizer, seq_len=256, allow_dropping=[name])
+        (warning,) = caplog.messages
+        assert note in warning and warning.endswith("(2 times)")
+        error = error_of(functools.partial(open_corpus, path, tokenizer=tokenizer, allow_dropping=["other"]))
+        assert note in error and f"data_cfg.allow_dropping=[other,{name}]" in error
+
+
 @pytest.mark.parametrize(
     ("record", "note"),
     [
-        ({"messages": [SYSTEM, *TWO_TURNS]}, "leaves out the content of a message from 'system'"),
-        ({"messages": TWO_TURNS, "tools": TOOLS}, "leaves out the tools"),
-        ({"messages": [*turns("q"), TWO_TURNS[1] | {"reasoning_content": "hm"}]}, "leaves out the reasoning_content"),
+        ({"messages": [SYSTEM, *TWO_TURNS]}, "leaves out a message from 'system'"),
         ({"messages": TWO_TURNS[:3]}, "messages after the last response are left out"),
-        ({"messages": [TWO_TURNS[0] | {"weight": 1}, TWO_TURNS[1]]}, "only responses are trained on"),
         ({"prompt": "q", "completion": "bad", "label": False}, "'label' is false"),
     ],
 )
 def test_what_is_left_out_is_counted_also_from_the_cache_and_after_preprocessing(tmp_path, caplog, record, note):
     path = save_jsonl(tmp_path / "a.jsonl", [record, {"messages": TWO_TURNS}, record])
-    tokenizer = tokenizer_with(tmp_path / "tokenizer", each("{% if m.role != 'system' %}" + TURN + "{% endif %}"))
-    cli.main(["preprocess", str(path), "--tokenizer", tokenizer, f"--output={tmp_path / 'out'}", "--workers=1"])
+    tokenizer = tokenizer_with(tmp_path / "tokenizer", LOSSY)
+    options = "--tokenizer", tokenizer, f"--output={tmp_path / 'out'}", "--workers=1", "--allow-dropping=tools,system"
+    cli.main(["preprocess", str(path), *options])
     for source in (path, path, tmp_path / "out"):
         caplog.clear()
-        tokens_and_masks(source, tokenizer=tokenizer)
+        tokens_and_masks(source, tokenizer=tokenizer, allow_dropping=["system"])
         (warning,) = caplog.messages
         assert note in warning and warning.endswith("(2 times)")
+
+
+def test_what_no_response_needs_is_no_loss(tmp_path, caplog):
+    earlier = THINKS | {"weight": 0, "id": "m1", "tokens": 3}
+    asked = [it | {"step_loss_mask": 1, "name": "Ann"} for it in turns("q", "r", roles=["user"])]
+    record = {"messages": [asked[0], earlier, asked[1], TWO_TURNS[3]], "glossary": "g", "weight": 1, "reasoning": "on"}
+    found = shown(save_jsonl(tmp_path / "a.jsonl", [record]), tokenizer=tokenizer_with(tmp_path / "tokenizer", LOSSY))
+    assert found == ["<user>q$<assistant>a$<user>r$<assistant>«b$»"] and not caplog.messages
 
 
 @pytest.mark.parametrize("text", ["a b", "<s> a b", "a b </s>", "<s>a b</s>\n"])
@@ -134,6 +194,7 @@ def test_a_text_gets_its_start_and_end_token_once(tmp_path, text):
         (each(TURN.replace("m.content", "m.content.split('</think>')[-1] if not loop.last else m.content")), True),
         (each("{% generation %}" + TURN + "{% endgeneration %}"), True),
         (each("<{{ m.role }}>{{ m.content }}\n"), False),
+        (each("{{ eos_token }}{{ m.role }}:{{ m.content }}"), True),
         (each(TURN.replace("m.content", "m.content * 2")), False),
     ],
 )
@@ -144,7 +205,7 @@ def test_the_short_cut_for_plain_conversations_changes_nothing(tmp_path, templat
     @given(st.lists(contents, min_size=4, max_size=4), st.sampled_from([[3], [1, 3]]))
     def compare(texts, responses):
         chat = Chat(turns(*texts), responses, {}, "", [])
-        assert ours.render(chat, Notes()) == ours._turn_by_turn(chat, ours._text(chat, chat.messages), Notes())
+        assert render(ours, chat, Notes()) == Turns(ours, chat).one_by_one(ours.text(chat, chat.messages), Notes())
 
     compare()
-    assert bool(ours._pattern(Chat(TWO_TURNS, [1, 3], {}, "", []))) == has_pattern
+    assert bool(Turns(ours, Chat(TWO_TURNS, [1, 3], {}, "", [])).pattern()) == has_pattern

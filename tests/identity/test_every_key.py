@@ -48,6 +48,7 @@ ALONE = {
     "data_cfg.cache_dir": "cache",
     "data_cfg.validation": "{other: [other]}",
     "data_cfg.allow_changed_data": "true",
+    "data_cfg.allow_dropping": "[reasoning]",
     "data_cfg.url_cache_gb": "1",
     "data_cfg.url_retry_minutes": "1",
     "trainer_cfg.exit_at_iter": "3",

@@ -17,10 +17,13 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
-from megatron_pp import Experiment, LoRAConfig, MegatronPPModelConfig, PackedModel, cli
+from megatron_pp import DataConfig, Experiment, LoRAConfig, MegatronPPModelConfig, PackedModel, cli
 from megatron_pp.checkpoint.manifest import Manifest
 from megatron_pp.config.schema import flatten
 from megatron_pp.data import token_cache
+from megatron_pp.data.corpus import Corpus, PlannedPhase
+from megatron_pp.data.history import History
+from megatron_pp.distributed.mesh import Mesh
 from megatron_pp.launch.recipes import load_plug_ins
 from tests.data.test_chat import tokens_and_masks
 from tests.data.test_corpus import open_corpus
@@ -203,11 +206,14 @@ def test_a_token_cache(name, caplog):
     key = json.dumps([version, [[str(file), file.stat().st_size, file.stat().st_mtime_ns]], *rest])
     entry = Path("cache", stored["entry"])
     entry.rename(entry.with_name(token_cache._digest(key) + entry.name[32:]))
+    of_its_own_run = History(is_strict=False)
+    Corpus([PlannedPhase(0, DataConfig([name], cache_dir="cache"))], None, 0, Mesh.alone(), of_its_own_run)
+    assert "tokenizing" not in caplog.text
     if stored["masks"]:
         assert tokens_and_masks(name, cache_dir="cache") == with_masks(stored)
     else:
         assert documents_in(name, cache_dir="cache") == stored["documents"]
-    assert "tokenizing" not in caplog.text
+    assert ("tokenizing" in caplog.text) == bool(stored["masks"])  # a new run applies today's rules to chats
 
 
 def test_the_cache_of_ranges_from_urls():

@@ -1,0 +1,35 @@
+"""Reads the fields by which other trainers say which messages to learn, and finds those that we cannot follow."""
+
+import functools
+import re
+
+from megatron_pp.data.fields import Fields, folded
+
+SLIME_KEY = "step_loss_mask"
+"""slime reads this on responses only, so its data may have it set on any message."""
+_TRAINS_KEYS = ("weight", "loss", "train", "training", "trainable", "loss_mask", "loss_weight", "loss_scale", SLIME_KEY)
+"""What OpenAI, ms-swift, Axolotl, verl and slime call a message's flag."""
+_SKIPS_KEY = "masked"
+"""torchtune's flag has the opposite sense."""
+KNOWN_KEYS = (*_TRAINS_KEYS, _SKIPS_KEY)
+_ON_A_RECORD = r"loss|mask(s|ed|ing)?|weights?|trainable|(train|learn)_on"
+_ON_A_MESSAGE = rf"{_ON_A_RECORD}|train\w*|learn\w*|supervised?|ignored?|skip|excluded?|labels?|target|grad"
+
+
+def flags_of(message: Fields) -> dict[str, bool]:
+    """Returns, for each known flag that the message has, whether it says to train on the message."""
+    if message.get("train_detail"):
+        raise message.error("'train_detail' trains on a part of a message, which is not supported; remove it")
+    flags = {}
+    for key in filter(None, map(message.find, KNOWN_KEYS)):
+        if (flag := message.flag(key)) is None:
+            raise message.error(f"{key!r} is {message.values[key]!r:.40}; use 1 or true, or 0 or false")
+        flags[folded(key)] = flag != (folded(key) == _SKIPS_KEY)
+    return flags
+
+
+@functools.lru_cache(1024)
+def looks_like_flag(key: str, is_on_message: bool) -> bool:
+    """Goes by the words of the name, so that `computeLoss` is one and `glossary` is not."""
+    words = "_".join(re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", key)).lower()
+    return bool(re.search(rf"(^|_)({_ON_A_MESSAGE if is_on_message else _ON_A_RECORD})(_|$)", words))
