@@ -10,11 +10,10 @@ from megatron_pp.checkpoint.history import Checkpoint
 from megatron_pp.checkpoint.weight_files import SCALE_SUFFIX, StoredTensors
 from megatron_pp.checkpoint.weights_digest import digest_of_safetensors
 from megatron_pp.config.model import PRETRAINED_KEY
-from megatron_pp.errors import CheckpointError, HubError, MegatronPPError
+from megatron_pp.errors import CheckpointError, MegatronPPError
 from megatron_pp.families.base_config import is_multimodal, possible_prediction_layers
 from megatron_pp.families.registry import read_config, text_config
-from megatron_pp.hub import local_folder
-from megatron_pp.urls import without_secrets
+from megatron_pp.hub import hub_error, local_folder
 
 
 class Base(NamedTuple):
@@ -25,6 +24,8 @@ class Base(NamedTuple):
     files_for_servers: dict[str, bytes]
     places: list[str]
     """The folders, or the name on the hub, in which its tensors may be."""
+    revision: str | None = None
+    """The commit to take from the hub. None stands for the newest."""
 
 
 def base_of(checkpoint: Checkpoint, moved_to: str | None, text_only: bool) -> Base:
@@ -34,13 +35,12 @@ def base_of(checkpoint: Checkpoint, moved_to: str | None, text_only: bool) -> Ba
         if moved_to:
             raise CheckpointError(f"{checkpoint.folder} does not descend from a pretrained model", advice="drop --base")
         return Base({}, BaseRecord(), {}, [])
-    if moved_to and local_folder(moved_to, "--base") is None:
-        moved_to = BaseRecord.of(moved_to).source  # which reports a name that the hub does not have
     record, named = assets.base_record(), checkpoint.manifest.model_cfg["pretrained"]
     # The name in the run's config may be relative, and then survives a move of the whole project.
     places = [moved_to] if moved_to else [it for it in (record and record.source, named) if it]
+    revision = record.revision if record and places[:1] == [record.source] else None
     if record or "imported" in checkpoint.manifest.extra:
-        return Base(config, record or BaseRecord(), assets.files_for_servers(), places)
+        return Base(config, record or BaseRecord(), assets.files_for_servers(), places, revision)
 
     may_carry = not text_only and (is_multimodal(config) or possible_prediction_layers(*text_config(config)) > 0)
     try:
@@ -53,60 +53,62 @@ def base_of(checkpoint: Checkpoint, moved_to: str | None, text_only: bool) -> Ba
         if may_carry or moved_to:
             raise _cannot_carry("what the run did not load", error) from error
     if record := assets.base_record():
-        return Base(config, record, assets.files_for_servers(), places)
+        return Base(config, record, assets.files_for_servers(), places, record.revision)
     return Base({name: value for name, value in config.items() if name != "auto_map"}, BaseRecord(), {}, [])
 
 
-def folder_with(base: Base, names: Collection[str], is_moved: bool) -> Path:
+def folder_with(base: Base, names: Collection[str]) -> Path:
     """Returns a folder that has these tensors of the base as they were, with their scales. Raises CheckpointError."""
-    record = base.record
-    names = [*names, *(scale for name in names if (scale := name + SCALE_SUFFIX) in record.dtypes)]
+    names = [*names, *(scale for name in names if (scale := name + SCALE_SUFFIX) in base.record.dtypes)]
     try:
-        folder = _fetched(base, names, is_moved)
-        now = BaseRecord.of(str(folder))
-        for name in names:
-            if name not in now.digests or record.digests.get(name, now.digests[name]) != now.digests[name]:
-                raise CheckpointError(f"{folder} holds another model than the run began with: its {name} differs")
+        folder = _local_folder_of(base) or _download(base, names)
+        require_unchanged(base, folder, names)
     except MegatronPPError as error:
         raise _cannot_carry(f"{len(names)} tensors that the run did not train, such as {names[0]},", error) from error
     return folder
 
 
-def folder_at_hand(base: Base, is_moved: bool) -> Path | None:
+def folder_at_hand(base: Base) -> Path | None:
     """Returns a folder that may have the base's tensors. Of a model on the hub, it downloads nothing."""
     from huggingface_hub import try_to_load_from_cache
 
-    record = base.record
-    if record.source and record.revision and not is_moved:
-        cached = try_to_load_from_cache(record.source, record.weights_file, revision=record.revision)
-        return Path(cached).parent if isinstance(cached, str) else None
-    return next((folder for it in base.places if (folder := Path(it).expanduser()).is_dir()), None)
+    if not base.revision:
+        return _local_folder_of(base)
+    cached = try_to_load_from_cache(base.places[0], base.record.weights_file, revision=base.revision)
+    return Path(cached).parent if isinstance(cached, str) else None
 
 
-def _fetched(base: Base, names: Iterable[str], is_moved: bool) -> Path:
-    record = base.record
-    if is_moved and local_folder(base.places[0], "--base") is None:
-        record = BaseRecord.of(base.places[0])
-    elif is_moved or not record.revision:
-        if folder := folder_at_hand(base, is_moved):
-            return folder
-        raise CheckpointError(f"{base.places[0]} is gone")
-    folder = _download(record, record.weights_file).parent
-    file_of = StoredTensors(str(folder)).file_of
-    for filename in sorted({"config.json", *(file_of[name] for name in names if name in file_of)}):
-        _download(record, filename)
-    return folder
+def require_unchanged(base: Base, folder: Path, names: Iterable[str]) -> None:
+    now = BaseRecord.of(str(folder)).digests
+    for name in names:
+        if name not in now or base.record.digests.get(name, now[name]) != now[name]:
+            raise CheckpointError(f"{folder} holds another model than the run began with: its {name} differs")
 
 
-def _download(record: BaseRecord, filename: str) -> Path:
+def _local_folder_of(base: Base) -> Path | None:
+    """A folder that happens to have the name of a model on the hub is not that model."""
+    folders = [] if base.revision else [Path(place).expanduser() for place in base.places]
+    return next((folder for folder in folders if folder.is_dir()), None)
+
+
+def _download(base: Base, names: Iterable[str]) -> Path:
     from huggingface_hub import hf_hub_download
 
-    source = str(record.source)
-    try:
-        return Path(hf_hub_download(source, filename, revision=record.revision))
-    except Exception as error:  # the client's errors change family between its releases
-        reason = without_secrets(str(error).strip().partition("\n")[0], source)
-        raise HubError(f"the Hugging Face hub did not give {filename} of {source} ({reason})") from error
+    source = base.places[0]
+    if source.startswith(("/", "~", ".")):
+        raise CheckpointError(f"{source} is gone")
+
+    def fetch(filename: str) -> Path:
+        try:
+            return Path(hf_hub_download(source, filename, revision=base.revision))
+        except Exception as error:  # the client's errors change family between its releases
+            raise hub_error(error, source, f"its {filename}", PRETRAINED_KEY) from error
+
+    folder = (fetch(base.record.weights_file) if base.revision else StoredTensors(source).entry).parent
+    file_of = StoredTensors(str(folder)).file_of
+    for filename in sorted({"config.json", *(file_of[name] for name in names if name in file_of)}):
+        fetch(filename)
+    return folder
 
 
 def _require_the_recorded_model(checkpoint: Checkpoint, config: dict[str, Any], place: str) -> None:

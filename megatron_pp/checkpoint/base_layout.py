@@ -29,7 +29,7 @@ class BaseLayout:
         self._outline, self._record, self._text_only = outline, record or BaseRecord(), text_only
         self._family = family = outline.names.family
         self._stored = {family.loaded_name(name): name for name in self._record.dtypes}
-        self._usual_dtype = self._record.usual_dtype()
+        self._usual_dtype = FLOAT_DTYPES.get(self._record.usual_dtype)
         self._base_layers = prediction_layers_in(*text_config(config), self._stored) if config and self._stored else []
         self._own_layers = len(family.stored_mtp_layers(outline.cfg))
         keeps_the_others = not text_only and not outline.cfg.value_head  # a model without a head drafts no tokens
@@ -39,11 +39,11 @@ class BaseLayout:
     def prediction_layers(self) -> int | None:
         """How many an export has, or None if they are those that the base has."""
         count = self._own_layers + len(self._carried_layers)
-        return None if count == len(self._base_layers) and not self._text_only else count
+        return None if self.is_whole and count == len(self._base_layers) else count
 
     @property
-    def has_other_modalities(self) -> bool:
-        """Whether the export is more than a text model, where the base is."""
+    def is_whole(self) -> bool:
+        """Whether the export takes over the parts of the base that the run did not load."""
         return bool(self._stored) and not self._text_only
 
     @functools.cached_property
@@ -66,8 +66,7 @@ class BaseLayout:
         cfg, family, names = self._outline.cfg, self._family, self._outline.names
         own = family.copied_tensors(cfg)
         layers_of_base = {name for layer in self._base_layers for name in layer}
-        is_whole = len(self._base_layers) >= self._own_layers
-        copies = {name: source for name, source in own.items() if name in layers_of_base or not is_whole}
+        copies = {name: source for name, source in own.items() if not self.omits(name)}
         if self._carried_layers:
             with_all = replace(cfg, mtp=MTPConfig(len(self._base_layers)))
             for name, source in family.copied_tensors(with_all).items():

@@ -3,18 +3,17 @@
 import contextlib
 import functools
 import logging
-from pathlib import Path
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from megatron_pp.checkpoint.base_files import Base, folder_at_hand, folder_with
+from megatron_pp.checkpoint.base_files import Base, folder_at_hand, folder_with, require_unchanged
 from megatron_pp.checkpoint.base_layout import BaseLayout
 from megatron_pp.checkpoint.tower_adapter import TowerAdapter
 from megatron_pp.checkpoint.weight_files import FLOAT_DTYPES, SCALE_SUFFIX, WeightFiles
 from megatron_pp.config.dtypes import to_dtype
-from megatron_pp.errors import CheckpointError, MegatronPPError
+from megatron_pp.errors import MegatronPPError
 from megatron_pp.families.base_config import model_of
 from megatron_pp.families.quantization import block_size_of
 from megatron_pp.families.registry import text_config
@@ -33,18 +32,16 @@ class Carried(NamedTuple):
 
 
 class BaseTensors:
-    def __init__(self, base: Base, layout: BaseLayout, outline: Outline, tower: TowerAdapter, is_moved: bool) -> None:
+    def __init__(self, base: Base, layout: BaseLayout, outline: Outline, tower: TowerAdapter) -> None:
         """Raises CheckpointError if the export needs the base's files, and they are gone or are another model's."""
-        self._base, self._layout, self._outline, self._is_moved = base, layout, outline, is_moved
-        self._tower = tower
+        self._base, self._layout, self._outline, self._tower = base, layout, outline, tower
         self._names = list(layout.carried)
-        self._folder: Path | None = None
+        self._folder = folder_with(base, self._names) if self._names else folder_at_hand(base)
         if self._names:
-            self._folder = folder_with(base, self._names, is_moved)
             logger.info("taking %d tensors that the run did not train from %s", len(self._names), self._folder)
-        if layout.unused and self._has_the_positions_of_its_base():
-            with contextlib.suppress(CheckpointError):  # no export is refused for want of these
-                self._folder = folder_with(base, layout.unused, is_moved)
+        if layout.unused and self._folder and self._has_the_positions_of_its_base():
+            with contextlib.suppress(MegatronPPError):  # no export is refused for want of these
+                require_unchanged(base, self._folder, layout.unused)
                 self._names += layout.unused
 
     def carried(self, dtype: torch.dtype, is_dtype_asked: bool) -> list[Carried]:
@@ -84,7 +81,7 @@ class BaseTensors:
 
     @functools.cached_property
     def _files(self) -> WeightFiles | None:
-        folder, cfg = self._folder or folder_at_hand(self._base, self._is_moved), self._outline.cfg
+        folder, cfg = self._folder, self._outline.cfg
         if folder is None:
             return None
         family, fields = text_config(self._base.config)

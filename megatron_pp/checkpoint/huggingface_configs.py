@@ -1,5 +1,6 @@
 """The files of an export that are not weights: its config, its generation settings, its tokenizer and its processor."""
 
+import logging
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,8 @@ from megatron_pp.families.family import BALANCE_FIELDS
 from megatron_pp.families.registry import config_for, text_config
 from megatron_pp.storage.files import write_json, write_synced
 
+logger = logging.getLogger(__name__)
+
 _DTYPE_FIELDS = ("dtype", "torch_dtype")
 
 
@@ -37,7 +40,7 @@ def model_config(checkpoint: Checkpoint, base: Base, layout: BaseLayout, dtype: 
         if longest := max(length, base_config(checkpoint).get("max_position_embeddings", 0)):
             config["max_position_embeddings"] = longest
     else:
-        is_cut_out = is_multimodal(base.config) and not layout.has_other_modalities
+        is_cut_out = is_multimodal(base.config) and not layout.is_whole
         config = config_from_base(text_model_of(base.config) if is_cut_out else base.config, cfg, length)
         if (field := text_config(config)[0].mtp_field) and layout.prediction_layers is not None:
             text_section(config)[field] = layout.prediction_layers
@@ -59,7 +62,7 @@ def write_configs(
     text, stated = text_section(config), base_config(checkpoint)
     ids = _changed_token_ids(checkpoint, base, stated, tokenizer)
     if checkpoint.manifest.model_cfg.get("value_head"):  # transformers finds each row's last token by it
-        ids["pad_token_id"] = _pad_id(stated | ids, tokenizer, tokenizer_settings)
+        ids["pad_token_id"] = _pad_id(stated | ids, tokenizer, tokenizer_settings, stop_ids(checkpoint, tokenizer))
     for name, value in ids.items():
         text[name] = value
         if name in config:
@@ -93,15 +96,28 @@ def _changed_token_ids(
     return ids
 
 
-def _pad_id(stated: dict[str, Any], tokenizer: Tokenizer | None, tokenizer_settings: dict[str, Any]) -> int | None:
-    """Returns the id that the tokenizer pads with. One that has none is given the config's, or else its end token."""
-    if tokenizer is None:
-        return next((it for it in (stated.get("pad_token_id"), *_stated_stops(stated)) if it is not None), None)
-    added = {token: number for number, token in tokenizer.added_tokens.items()}
-    if (own := str(tokenizer_settings.get("pad_token"))) in added:
-        return added[own]
-    number = stated["pad_token_id"] if stated.get("pad_token_id") in tokenizer.added_tokens else tokenizer.end_id
-    tokenizer_settings["pad_token"] = tokenizer.added_tokens.get(number, tokenizer.end_token)
+def _pad_id(
+    stated: dict[str, Any], tokenizer: Tokenizer | None, settings: dict[str, Any], stops: list[int]
+) -> int | None:
+    """Returns the id that the tokenizer pads with. One that has none is given one, in its `settings`.
+
+    A classifier scores the last token that is not padding, so a token that ends texts is the last choice.
+    """
+    added = tokenizer.added_tokens if tokenizer else {}
+    choices: list[Any] = [number for number, token in added.items() if token == settings.get("pad_token")]
+    if tokenizer is None or stated.get("pad_token_id") in added:
+        choices.append(stated.get("pad_token_id"))
+    if tokenizer:
+        spare = sorted((tokenizer.special_ids & added.keys()) - set(stops), reverse=True)
+        choices += [*(number for number in spare if "pad" in added[number].lower()), *spare]
+    number = next((it for it in choices if it is not None), None)
+    if number is None and stops:
+        number = stops[0]
+        logger.warning(
+            "only the stop token %d can pad, so transformers will score the token before a last stop", number
+        )
+    if number in added:
+        settings["pad_token"] = added[number]
     return number
 
 

@@ -64,9 +64,7 @@ def export(checkpoint: Checkpoint, folder: Path, tokenizer: Tokenizer | None, op
         layout = BaseLayout(outline, base.config, base.record, options.text_only)
         dtype = to_dtype(options.dtype or outline.cfg.params_dtype)
         config = model_config(checkpoint, base, layout, dtype)
-        theirs = BaseTensors(
-            base, layout, outline, TowerAdapter.of_checkpoint(checkpoint), is_moved=options.base is not None
-        )
+        theirs = BaseTensors(base, layout, outline, TowerAdapter.of_checkpoint(checkpoint))
         carried = theirs.carried(dtype, is_dtype_asked=options.dtype is not None)
         write_configs(checkpoint, base, config, tokenizer, draft, options.allow_other_token_rules)
         for warning in left_out_of_export(outline):

@@ -1,5 +1,6 @@
 """The config.json of a model that descends from a pretrained one: that model's own, with what the run has changed."""
 
+import contextlib
 import copy
 import itertools
 from collections.abc import Collection, Mapping
@@ -85,8 +86,9 @@ def config_from_base(base: Mapping[str, Any], cfg: MegatronPPModelConfig, length
         _take(config, ours, names, family_of(cfg, family.name))
         if "layer_types" in text and model_of(base, cfg).all_layer_types != cfg.all_layer_types:
             text["layer_types"] = cfg.all_layer_types
-        if model_of(config, cfg).architecture() == cfg.architecture():
-            return config
+        with contextlib.suppress(ConfigError):
+            if model_of(config, cfg).architecture() == cfg.architecture():
+                return config
     raise ConfigError(
         f"the config.json of the base cannot be made to describe this {family.name} model",
         advice="export it with the rotary settings, window and sizes of its base",
@@ -97,7 +99,7 @@ def _take(config: dict[str, Any], ours: Mapping[str, Any], names: set[str], fami
     """Sets the named fields of `config` to those of `ours`, which describes a text model."""
     text = text_section(config)
     for name in sorted(names - set(_ROPE_FIELDS)):
-        if name in _OF_THE_WHOLE:
+        if name in _OF_THE_WHOLE or name in config:
             config[name] = ours[name]
         if name not in _OF_THE_WHOLE or name in text or name == "tie_word_embeddings":
             text[name] = ours[name]
@@ -125,3 +127,5 @@ def _take_rope(text: dict[str, Any], ours: Mapping[str, Any]) -> None:
     if text.get("rope_parameters") or "rope_parameters" in ours:
         text["rope_parameters"] = kept | ours.get("rope_parameters", flat)
     text |= older
+    if text.get("head_dim") is None and "head_dim" in ours:  # transformers cannot scale a Mixtral's positions without
+        text["head_dim"] = ours["head_dim"]

@@ -294,7 +294,7 @@ CHANGES = {
 }
 CHANGED = [(family, change) for family in FAMILIES for change in CHANGES]
 CHANGED += [(family, "window") for family in ("llama", "qwen2", "mistral-window", "gemma3", "gpt-oss")]
-SAMPLE = ("llama", "window"), ("qwen2", "window"), ("gpt-oss", "unscaled"), ("olmo3", "theta"), ("deepseek-v3", "yarn")
+SAMPLE = ("llama", "window"), ("qwen2", "window"), ("gpt-oss", "unscaled"), ("olmo3", "theta"), ("mixtral", "yarn")
 
 
 @pytest.mark.parametrize(("family", "change"), long_except(CHANGED, *SAMPLE))
@@ -327,11 +327,23 @@ def test_a_value_head_scores_a_padded_batch_though_its_base_has_no_pad_token(tmp
     out = export(model := model_from(base, value_head=True), tmp_path / "out", "--tokenizer", words)
     assert config_in(out)["model_type"] == config_in(base)["model_type"]
     tokenizer = transformers.AutoTokenizer.from_pretrained(out, padding_side="right")
-    texts = ["a b c a", "c b"]
+    texts = [f"a b c a {tokenizer.eos_token}", "c b"]
     scores = load_by_its_class(out)(**tokenizer(texts, padding=True, return_tensors="pt")).logits.flatten()
     for score, text in zip(scores, texts, strict=True):
         values = model.forward([tokenizer(text, return_tensors="pt").input_ids])[0]
         torch.testing.assert_close(score, values.flatten()[-1], atol=1e-4, rtol=1e-4)
+
+
+def test_a_grown_vocabulary_reaches_the_config_and_the_copies_in_a_prediction_layer(tmp_path):
+    base = save_glm(tmp_path / "base")
+    (theirs := load_by_its_class(base)).resize_token_embeddings(rows := config_in(base)["vocab_size"] + 3)
+    lora = peft.LoraConfig(target_modules=["q_proj"], modules_to_save=["embed_tokens", "lm_head"])
+    peft.get_peft_model(theirs, lora).save_pretrained(tmp_path / "adapter")
+    out = export(model := model_from(base, lora=LoRAConfig(adapter=str(tmp_path / "adapter"))), tmp_path / "out")
+    after = tensors_in(out)
+    assert config_in(out) == config_in(base) | {"vocab_size": rows}
+    assert all(len(after[copy]) == rows and torch.equal(after[copy], after[source]) for copy, source in COPIES.items())
+    assert_gives_our_logits(out, model)
 
 
 def forget_the_record(checkpoint):
