@@ -179,7 +179,10 @@ class Turns:
         if has_prompt and prompt and tail.startswith(prompt) and len(prompt) < len(tail):
             return offset + len(prompt), offset + len(prompt)
         start = common_length(tail, _after(_ASKED, self._text([*marked, self._saying("assistant", _OTHER_RESPONSE)])))
-        return offset + start, offset + min(start, common_length(tail, prompt))
+        after_prompt = min(start, common_length(tail, prompt))
+        if tail[after_prompt:start].isspace():  # Mistral's model writes the space before its answer
+            start = after_prompt
+        return offset + start, offset + after_prompt
 
     def _ended(self, index: int, text: str, start: int) -> tuple[str, int]:
         """Returns the text with a stop, which is added if it has none, and where that stop ends."""

@@ -57,7 +57,7 @@ def read_source_code(path: Path, advance: Advance, notes: Notes) -> Iterator[Par
 
 def read_documents(path: Path, advance: Advance, notes: Notes, keys: RecordKeys) -> Iterator[Document]:
     """Each JSON object or row of a table is a record. Any other file is one document."""
-    if (records := records_in(path, advance, notes, keys)) is None:
+    if (records := records_in(path, advance, keys)) is None:
         yield from _read_text(path, advance, keys)
     else:
         yield from _documents_of(records, keys, notes)
@@ -65,7 +65,7 @@ def read_documents(path: Path, advance: Advance, notes: Notes, keys: RecordKeys)
 
 def documents_by_record(path: Path, keys: RecordKeys) -> Iterator[list[Document]]:
     """Yields a list for every record, also for one that is left out. A plain text is one record, cut to its start."""
-    if (records := records_in(path, lambda _: None, Notes(), keys)) is None:
+    if (records := records_in(path, lambda _: None, keys)) is None:
         yield list(itertools.islice(_read_text(path, lambda _: None, keys), 1))
     else:
         yield from (list(_documents_of([record], keys, Notes())) for record in records)
@@ -75,7 +75,7 @@ def _documents_of(records: Iterable[Record], keys: RecordKeys, notes: Notes) -> 
     return (Part(it) if isinstance(it, str) else it for it in read_records(records, keys, notes))
 
 
-def records_in(path: Path, advance: Advance, notes: Notes, keys: RecordKeys) -> Iterable[Record] | None:
+def records_in(path: Path, advance: Advance, keys: RecordKeys) -> Iterable[Record] | None:
     """Returns the records of a file, or None if it is plain text. Its suffix alone decides."""
     suffix = sources.format_suffix(path)
     if suffix in sources.JSON_SUFFIXES:

@@ -37,7 +37,7 @@ def read_preference_pairs(
     dropping = Dropping(tuple(allow_dropping or ()), "data_cfg.source.allow_dropping=[{}]")
     keys = tokenizer.with_template_variables(RecordKeys(None, *_SIDES, dropping=dropping))
     pairs, chat_format, notes = [], ChatFormat(), Notes()
-    for where, values in _records(data, keys, notes):
+    for where, values in _records(data, keys):
         sides = []
         for chat in _chats(Fields(values, where), keys):
             encoded = encode(tokenizer, [chat])
@@ -52,7 +52,7 @@ def read_preference_pairs(
     return pairs, chat_format
 
 
-def _records(data: str | Sequence[dict[str, Any]], keys: RecordKeys, notes: Notes) -> Iterator[Record]:
+def _records(data: str | Sequence[dict[str, Any]], keys: RecordKeys) -> Iterator[Record]:
     if not isinstance(data, str):
         yield from ((f"pair {number}", record) for number, record in enumerate(data, 1))
         return
@@ -63,7 +63,7 @@ def _records(data: str | Sequence[dict[str, Any]], keys: RecordKeys, notes: Note
     if source.token_files:
         raise DataError(f"{source.token_files[0]} is already tokenized", advice=advice)
     for file in source.files:
-        if (records := records_in(file, lambda _: None, notes, keys)) is None:
+        if (records := records_in(file, lambda _: None, keys)) is None:
             raise DataError(f"{file} holds no records", advice=advice)
         yield from records
 

@@ -107,8 +107,13 @@ def _nothing_found(record: Fields, keys: RecordKeys) -> DataError:
         wanted = f"{keys.prompt or 'prompt'!r} and {keys.response or 'response'!r}"
         return record.error(f"no values for both {wanted} among {names}; fix the record, or set {pair}")
     for key in record.values:
-        if folded(key) == folded(keys.text) or (folded(key) in _RESPONSE_KEYS and record.values[key] is None):
+        if folded(key) == folded(keys.text) or (folded(key) in _CONTENT_KEYS and record.values[key] is None):
             return record.error(f"{key!r} is null, not a string; fix or remove the record")
+    if keys.text == "text" and any(folded(key) in (*PROMPT_KEYS, *_RESPONSE_KEYS) for key in record.values):
+        return record.error(
+            f"has only one of a prompt and a response among {names}; fix the record, or set {keys.setting('text')}, "
+            f"or {pair}"
+        )
     return record.error(
         f"no field {keys.text!r} among {names}; set {keys.setting('text')} to the one with the text or the messages, "
         f"or set {pair}"

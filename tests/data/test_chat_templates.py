@@ -80,6 +80,11 @@ def test_a_generation_prompt_that_always_follows_is_neither_target_nor_stop(tmp_
     assert chats.stops() == {"<|end|>"}
 
 
+def test_the_space_between_a_prompt_and_its_answer_is_trained_on(tmp_path):
+    chats = Chats(tmp_path, each("{{ '[' + m.content + ']' if m.role == 'user' else ' ' + m.content + eos_token }}"))
+    assert chats.shown({"messages": TWO_TURNS}) == ["[q]« a</s>»[r]« b</s>»"]
+
+
 def test_a_generation_block_that_leaves_reasoning_untrained_is_refused(tmp_path):
     template = each("<|{{ m.role }}|>{{ m.thinking }}{% generation %}{{ m.content }}<|end|>{% endgeneration %}")
     chats, record = Chats(tmp_path, template), {"messages": [*turns("q"), TWO_TURNS[1] | {"thinking": "hm"}]}

@@ -13,7 +13,6 @@ from datasets import Json, List, Value
 
 from megatron_pp.config.data import RecordKeys
 from megatron_pp.data.documents import records_in
-from megatron_pp.data.notes import Notes
 from tests.data.test_readers import read, save, save_parquet
 from tests.data.test_tables import save_arrow
 from tests.helpers import error_of
@@ -36,7 +35,7 @@ MESSAGE = {"role": Value("string"), "content": Value("string"), "tool_calls": Li
 
 
 def ours(path):
-    return [values for _, values in records_in(path, lambda _: None, Notes(), RecordKeys())]
+    return [values for _, values in records_in(path, lambda _: None, RecordKeys())]
 
 
 def theirs(path, **options):

@@ -197,7 +197,7 @@ def test_a_record_or_its_fault_is_found_without_reading_the_rest(tmp_path, first
     path = save(tmp_path / "a.json", b"[" + first + b', {"text": "b"}' * 200_000 + b"]")
     bytes_read = []
     with contextlib.suppress(DataError):
-        next(documents.records_in(path, bytes_read.append, Notes(), RecordKeys()))
+        next(documents.records_in(path, bytes_read.append, RecordKeys()))
     assert 0 < sum(bytes_read) < path.stat().st_size / 5
 
 

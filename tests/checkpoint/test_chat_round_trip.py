@@ -1,0 +1,88 @@
+"""A tiny model of each family learns a chat. In transformers, its export and its adapter give the answers and stop."""
+
+import peft
+import pytest
+import torch
+import transformers
+
+from tests.checkpoint.test_export_replaces_base import config_in, export, load_by_its_class, save_multimodal
+from tests.data.published_templates import published_of, save_byte_tokenizer, templates
+from tests.data.test_chat import save_jsonl, turns
+from tests.data.test_chat_templates import OPEN, SPEAKERS
+from tests.helpers import run, tiny_experiment
+from tests.references import save_reference
+
+CHAT = turns("Tide?", "At noon.", "Wind?", "Calm.")
+TEMPLATES = {
+    "llama": "llama3_2",
+    "mistral-window": "mistral_nemo",
+    "mixtral": "mistral",
+    "qwen2": "qwen2_5",
+    "qwen3": "qwen3",
+    "qwen3-moe": "qwen3_instruct_2507",
+    "qwen3-next": "qwen3_coder_next",
+    "qwen3.5": "qwen3_5_think",
+    "qwen3.5-moe": "qwen3_6",
+    "gpt-oss": "gptoss",
+    "deepseek-v3": "deepseekv3_v3",
+    "glm4-moe": "glm4moe",
+    "gemma3": "gemma3",
+    "olmo2": "olmo3_instruct",
+    "olmo3": "olmo3_instruct",
+}
+CASES = [*((name, False) for name in TEMPLATES), *((name, True) for name in ("qwen3.5", "qwen3.5-moe", "gemma3"))]
+LORA = "model_cfg.lora={rank: 16, alpha: 16, modules_to_save: [lm_head]}"
+
+
+def save_base(folder, family, is_multimodal, template, start, stops):
+    """Its config has the stops that the published model's has."""
+    tokenizer = save_byte_tokenizer(folder, template, start, stops)
+    changes = {"vocab_size": 320, "hidden_size": 64, "bos_token_id": tokenizer.bos_token_id}
+    changes |= {"eos_token_id": tokenizer.convert_tokens_to_ids(list(stops))}
+    changes |= {"sliding_window": 512} if family in ("mistral-window", "gpt-oss", "gemma3", "olmo3") else {}
+    (save_multimodal if is_multimodal else save_reference)(folder, family, changes=changes)
+    return folder
+
+
+def tune(folder, base, *settings):
+    path = save_jsonl(folder / "chats.jsonl", [{"messages": CHAT}])
+    steps = "train_iters=120", "global_batch_size=2", "micro_batch_size=2", "optim_cfg.lr=5e-3", "val_fraction=0"
+    exp = tiny_experiment(path, folder / "run", f"model_cfg.pretrained={base}", *steps, *settings)
+    exp.data_cfg.seq_len = 384 if "strftime_now" in (base / "chat_template.jinja").read_text() else 256
+    run(exp)
+    return folder / "run"
+
+
+def assert_answers_and_stops(model, tokenizer, stops):
+    for index in (1, 3):
+        prompt = tokenizer.apply_chat_template(CHAT[:index], add_generation_prompt=True, return_tensors="pt")
+        with torch.no_grad():
+            new = model.generate(**prompt, max_new_tokens=48, do_sample=False)[0, prompt["input_ids"].shape[1] :]
+        whole = tokenizer.apply_chat_template(CHAT[: index + 1], tokenize=False)
+        answer = whole.removeprefix(tokenizer.decode(prompt["input_ids"][0])).rstrip()
+        assert tokenizer.decode(new) == (answer if answer.endswith(stops) else f"{answer}<|user|>")
+
+
+def check_round_trip(folder, base, stops, is_lora):
+    tuned = tune(folder, base, *([LORA] if is_lora else []))
+    exported = export(tuned, folder / "exported")
+    assert config_in(exported)["architectures"] == config_in(base)["architectures"]
+    tokenizer = transformers.AutoTokenizer.from_pretrained(exported)
+    assert_answers_and_stops(load_by_its_class(exported), tokenizer, stops)
+    if is_lora:
+        adapter = export(tuned, folder / "adapter", "--adapter-only")
+        assert_answers_and_stops(peft.PeftModel.from_pretrained(load_by_its_class(base), adapter), tokenizer, stops)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("is_lora", [False, True])
+@pytest.mark.parametrize(("family", "is_multimodal"), CASES)
+def test_with_its_published_template(tmp_path, family, is_multimodal, is_lora):
+    published, template = published_of(TEMPLATES[family]), templates()[TEMPLATES[family]]
+    base = save_base(tmp_path / "base", family, is_multimodal, template, published.start, published.stops)
+    check_round_trip(tmp_path, base, published.stops, is_lora)
+
+
+def test_with_a_template_that_closes_no_turn(tmp_path):
+    stops = "</s>", "<|user|>"
+    check_round_trip(tmp_path, save_base(tmp_path / "base", "llama", False, SPEAKERS + OPEN, "<s>", stops), stops, True)
