@@ -4,6 +4,8 @@ from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import msgspec
+
 from megatron_pp.checkpoint.assets import Assets, base_file
 from megatron_pp.checkpoint.base_record import BaseRecord
 from megatron_pp.checkpoint.history import Checkpoint
@@ -66,6 +68,12 @@ def folder_with(base: Base, names: Collection[str]) -> Path:
     except MegatronPPError as error:
         raise _cannot_carry(f"{len(names)} tensors that the run did not train, such as {names[0]},", error) from error
     return folder
+
+
+def with_digests_of(base: Base, names: Collection[str]) -> Base:
+    """Adds those of tensors in shards on the hub that the run had no need to download."""
+    digests = BaseRecord.of(str(folder_with(base, names))).digests | base.record.digests
+    return base._replace(record=msgspec.structs.replace(base.record, digests=digests))
 
 
 def folder_at_hand(base: Base) -> Path | None:

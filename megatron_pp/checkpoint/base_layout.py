@@ -31,6 +31,9 @@ class BaseLayout:
         self._stored = {family.loaded_name(name): name for name in self._record.dtypes}
         self._usual_dtype = FLOAT_DTYPES.get(self._record.usual_dtype)
         self._base_layers = prediction_layers_in(*text_config(config), self._stored) if config and self._stored else []
+        self._is_resized = bool(
+            config and self._stored and text_config(config)[1]["vocab_size"] != outline.cfg.vocab_size
+        )
         self._own_layers = len(family.stored_mtp_layers(outline.cfg))
         keeps_the_others = not text_only and not outline.cfg.value_head  # a model without a head drafts no tokens
         self._carried_layers = self._base_layers[self._own_layers :] if keeps_the_others else []
@@ -63,18 +66,21 @@ class BaseLayout:
     @functools.cached_property
     def copies(self) -> dict[str, str]:
         """The tensors that repeat the embedding or the head, with the parameter that each repeats."""
-        cfg, family, names = self._outline.cfg, self._family, self._outline.names
-        own = family.copied_tensors(cfg)
-        layers_of_base = {name for layer in self._base_layers for name in layer}
-        copies = {name: source for name, source in own.items() if not self.omits(name)}
-        if self._carried_layers:
-            with_all = replace(cfg, mtp=MTPConfig(len(self._base_layers)))
-            for name, source in family.copied_tensors(with_all).items():
-                if name not in own and name in layers_of_base and self._repeats_in_base(name, source):
-                    copies[name] = source
+        cfg, names = self._outline.cfg, self._outline.names
+        copies = {name: source for name, source in self._family.copied_tensors(cfg).items() if not self.omits(name)}
+        for name, source in self._possible_copies.items():
+            # A prediction layer may have an embedding or a head of its own, which stays with it while it fits.
+            if self._is_resized or self._record.are_alike(self._stored[name], self._original_of(source)):
+                copies[name] = source
         if cfg.tie_embeddings and (head := f"{names.head}.weight") in self._stored:
             copies[head] = TIED_WEIGHT
         return {name: source for name, source in copies.items() if source in self._outline.shapes}
+
+    @property
+    def unseen(self) -> list[str]:
+        """The tensors that decide which are `copies`, and of which the record has no digest."""
+        pairs = ((self._stored[name], self._original_of(source)) for name, source in self._possible_copies.items())
+        return sorted({name for pair in pairs for name in pair} - self._record.digests.keys())
 
     def has(self, name: str) -> bool:
         return self._family.loaded_name(name) in self._stored
@@ -105,12 +111,19 @@ class BaseLayout:
         stored = self._stored.get(self._family.loaded_name(name), "")
         return FLOAT_DTYPES.get(self._record.dtypes.get(stored, ""))
 
-    def _repeats_in_base(self, name: str, source: str) -> bool:
-        """A prediction layer may have an embedding or a head of its own, which then stays with it."""
-        names = self._outline.names
-        embedding, head = (self._stored.get(f"{it}.weight") for it in (names.embedding, names.head))
-        original = embedding if source == TIED_WEIGHT else head or embedding
-        return self._record.are_alike(self._stored[name], str(original))
+    @functools.cached_property
+    def _possible_copies(self) -> dict[str, str]:
+        """The embeddings and heads in the prediction layers that are carried."""
+        if not self._carried_layers:
+            return {}
+        with_all = replace(self._outline.cfg, mtp=MTPConfig(len(self._base_layers)))
+        carried = {name for layer in self._carried_layers for name in layer}
+        return {name: source for name, source in self._family.copied_tensors(with_all).items() if name in carried}
+
+    def _original_of(self, source: str) -> str:
+        """Returns the base's name for our embedding or head."""
+        embedding, head = (f"{it}.weight" for it in (self._outline.names.embedding, self._outline.names.head))
+        return self._stored[head if source != TIED_WEIGHT and head in self._stored else embedding]
 
     @functools.cached_property
     def _text_prefixes(self) -> tuple[str, str]:

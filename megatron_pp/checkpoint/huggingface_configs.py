@@ -15,9 +15,16 @@ from megatron_pp.checkpoint.inheritance import router_balancing
 from megatron_pp.config.dtypes import dtype_name
 from megatron_pp.data.encoding import usual_stop_ids
 from megatron_pp.data.tokenizer import Tokenizer
-from megatron_pp.families.base_config import config_from_base, is_multimodal, text_model_of, text_section
+from megatron_pp.families.base_config import (
+    add_fields_for_servers,
+    config_from_base,
+    is_multimodal,
+    text_model_of,
+    text_section,
+)
 from megatron_pp.families.family import BALANCE_FIELDS
 from megatron_pp.families.registry import config_for, text_config
+from megatron_pp.families.serving import serving_faults
 from megatron_pp.storage.files import write_json, write_synced
 
 logger = logging.getLogger(__name__)
@@ -42,6 +49,8 @@ def model_config(checkpoint: Checkpoint, base: Base, layout: BaseLayout, dtype: 
     else:
         is_cut_out = is_multimodal(base.config) and not layout.is_whole
         config = config_from_base(text_model_of(base.config) if is_cut_out else base.config, cfg, length)
+        if not serving_faults(cfg):  # else a server had better fail to load the model, as it does with the base
+            add_fields_for_servers(config, cfg)
         if (field := text_config(config)[0].mtp_field) and layout.prediction_layers is not None:
             text_section(config)[field] = layout.prediction_layers
     _set_dtype(config, dtype_name(dtype))

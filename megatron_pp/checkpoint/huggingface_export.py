@@ -13,7 +13,7 @@ from pathlib import Path
 
 import torch
 
-from megatron_pp.checkpoint.base_files import base_of
+from megatron_pp.checkpoint.base_files import base_of, with_digests_of
 from megatron_pp.checkpoint.base_layout import BaseLayout
 from megatron_pp.checkpoint.base_tensors import BaseTensors, Carried
 from megatron_pp.checkpoint.exported_tensors import (
@@ -62,6 +62,9 @@ def export(checkpoint: Checkpoint, folder: Path, tokenizer: Tokenizer | None, op
         if not options.allow_wrong_serving:
             require_served_rightly(outline.cfg, base.config)
         layout = BaseLayout(outline, base.config, base.record, options.text_only)
+        if layout.unseen:
+            base = with_digests_of(base, layout.unseen)
+            layout = BaseLayout(outline, base.config, base.record, options.text_only)
         dtype = to_dtype(options.dtype or outline.cfg.params_dtype)
         config = model_config(checkpoint, base, layout, dtype)
         theirs = BaseTensors(base, layout, outline, TowerAdapter.of_checkpoint(checkpoint))

@@ -17,6 +17,8 @@ _ROPE_FIELDS = ("rope_theta", "rope_scaling", "rope_parameters")
 _OF_THE_WHOLE = ("architectures", "id2label", "label2id", "tie_word_embeddings")
 """A multimodal model states these beside its `text_config`."""
 _TOKEN_FIELDS = ("bos_token_id", "eos_token_id", "pad_token_id")
+_FOR_SERVERS = ("topk_method", "scoring_func", "moe_layer_freq", "full_attention_interval", "mamba_ssm_dtype")
+"""Servers need these fields, which a base lacks if transformers itself has written its config.json."""
 
 
 def is_multimodal(config: Mapping[str, Any]) -> bool:
@@ -84,6 +86,8 @@ def config_from_base(base: Mapping[str, Any], cfg: MegatronPPModelConfig, length
         if length > (fields.get("max_position_embeddings") or 0):
             text["max_position_embeddings"] = length
         _take(config, ours, names, family_of(cfg, family.name))
+        if not names.isdisjoint(_ROPE_FIELDS):
+            _take_rope(text, ours, in_both_spellings=names is not changed)
         if "layer_types" in text and model_of(base, cfg).all_layer_types != cfg.all_layer_types:
             text["layer_types"] = cfg.all_layer_types
         with contextlib.suppress(ConfigError):
@@ -95,8 +99,14 @@ def config_from_base(base: Mapping[str, Any], cfg: MegatronPPModelConfig, length
     )
 
 
+def add_fields_for_servers(config: dict[str, Any], cfg: MegatronPPModelConfig) -> None:
+    """Adds those that a model from scratch would have, to a config.json that describes `cfg` and lacks them."""
+    ours, text = text_config(config)[0].write_config(cfg), text_section(config)
+    text |= {name: ours[name] for name in _FOR_SERVERS if name in ours and name not in text}
+
+
 def _take(config: dict[str, Any], ours: Mapping[str, Any], names: set[str], family: Family) -> None:
-    """Sets the named fields of `config` to those of `ours`, which describes a text model."""
+    """Sets the named fields of `config` to those of `ours`, which describes a text model. Rotary ones are left."""
     text = text_section(config)
     for name in sorted(names - set(_ROPE_FIELDS)):
         if name in _OF_THE_WHOLE or name in config:
@@ -107,11 +117,9 @@ def _take(config: dict[str, Any], ours: Mapping[str, Any], names: set[str], fami
         config["architectures"] = [f"{family.class_prefix}ForSequenceClassification"]
     if "id2label" in names:
         config.pop("num_labels", None)
-    if not names.isdisjoint(_ROPE_FIELDS):
-        _take_rope(text, ours)
 
 
-def _take_rope(text: dict[str, Any], ours: Mapping[str, Any]) -> None:
+def _take_rope(text: dict[str, Any], ours: Mapping[str, Any], in_both_spellings: bool) -> None:
     """Keeps the base's spelling, and the keys that place images."""
     theirs = text.get("rope_scaling") or text.get("rope_parameters") or {}
     kept = {name: value for name, value in theirs.items() if name.startswith(("mrope_", "partial_rotary"))}
@@ -122,7 +130,7 @@ def _take_rope(text: dict[str, Any], ours: Mapping[str, Any]) -> None:
         scaling["type"] = scaling["rope_type"]
     flat = {"rope_type": "default", "rope_theta": ours["rope_theta"]} | scaling
     older = {"rope_theta": ours["rope_theta"], "rope_scaling": scaling or None}
-    if text.get("rope_parameters"):
+    if text.get("rope_parameters") and not in_both_spellings:
         older = {name: value for name, value in older.items() if name in text}
     if text.get("rope_parameters") or "rope_parameters" in ours:
         text["rope_parameters"] = kept | ours.get("rope_parameters", flat)

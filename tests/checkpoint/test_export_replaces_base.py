@@ -36,7 +36,10 @@ COPIES = {
 
 
 def config_in(folder):
-    return json.loads((folder / "config.json").read_text())
+    """Without the fields that an export adds for servers, since transformers does not write them."""
+    added = "topk_method", "scoring_func", "moe_layer_freq", "full_attention_interval", "mamba_ssm_dtype"
+    text = (folder / "config.json").read_text()
+    return json.loads(text, object_hook=lambda fields: {name: it for name, it in fields.items() if name not in added})
 
 
 def edit_weights(folder, edit):
@@ -370,17 +373,25 @@ def test_a_checkpoint_without_a_record_of_its_base_learns_of_it_from_its_files(t
 
 
 def test_a_base_on_the_hub_is_carried_from_the_commit_that_the_run_began_with(tmp_path, monkeypatch):
+    """The cache stands in for the hub. The run never sees the shard of the prediction layer with its own head."""
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
     repository = tmp_path / "hub" / "models--some--model"
-    first = save_multimodal(repository / "snapshots" / ("a" * 40), "gemma3")
+    first = save_glm(repository / "snapshots" / ("a" * 40))
     second = shutil.copytree(first, first.with_name("b" * 40))
-    edit_weights(second, lambda stored: {name: it + 1 for name, it in stored.items()})
+    edit_weights(first, lambda stored: {name: it + name.startswith(f"{AHEAD}shared") for name, it in stored.items()})
+    stored = tensors_in(first)
+    file_of = {name: "ahead.safetensors" if name.startswith(AHEAD) else "rest.safetensors" for name in stored}
+    for path in (tmp_path / "ahead.safetensors", first / "rest.safetensors"):
+        save_file({name: it for name, it in stored.items() if file_of[name] == path.name}, path)
+    (first / WEIGHTS).unlink()
+    (first / f"{WEIGHTS}.index.json").write_text(json.dumps({"weight_map": file_of}))
     (repository / "refs").mkdir()
     (repository / "refs" / "main").write_text(first.name)
     model = model_from("some/model")
+    (tmp_path / "ahead.safetensors").rename(first / "ahead.safetensors")
     (repository / "refs" / "main").write_text(second.name)
-    assert_same_tensors(tensors_in(export(model, tmp_path / "out")), tensors_in(first))
+    assert_same_tensors(tensors_in(export(model, tmp_path / "out")), stored)
 
 
 def test_options_that_would_do_nothing_are_refused(tmp_path, capsys):
