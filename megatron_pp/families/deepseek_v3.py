@@ -1,6 +1,6 @@
 """DeepSeek-V3 and R1: latent attention, and sigmoid routers that choose groups of experts first."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, ClassVar
 
@@ -10,7 +10,14 @@ from megatron_pp.config.moe import MoEConfig
 from megatron_pp.config.schema import Count, Natural, convert
 from megatron_pp.families.config_json import read_named, refusal, without, write_named
 from megatron_pp.families.family import Family
-from megatron_pp.families.serving_fault import VLLM, ServingFault
+from megatron_pp.families.serving_fault import (
+    SGLANG,
+    SGLANG_ATTENTION_FACTOR,
+    VLLM,
+    VLLM_ONLY_YARN,
+    VLLM_TIED,
+    ServingFault,
+)
 from megatron_pp.families.sigmoid_experts import SigmoidExperts
 
 _LATENT_NAMES = {
@@ -20,6 +27,35 @@ _LATENT_NAMES = {
     "value_head_dim": "v_head_dim",
     "interleaved_rotary": "rope_interleave",
 }
+_ROUTING = {"topk_method": "noaux_tc", "scoring_func": "sigmoid", "moe_layer_freq": 1}
+"""transformers takes these for granted. Servers share this class with DeepSeek-V2, which routes otherwise."""
+
+
+def _has_one_mscale(cfg: MegatronPPModelConfig) -> bool:
+    """Returns whether one of the two mscales is set to a value that counts without the other."""
+    scaling = cfg.rope_scaling
+    return scaling is not None and (
+        scaling.mscale not in (None, 1) if scaling.mscale_all_dim is None else scaling.mscale is None
+    )
+
+
+_FAULTS_OF_BOTH = [
+    fault._replace(server=server)
+    for server in (VLLM, SGLANG)
+    for fault in (
+        SGLANG_ATTENTION_FACTOR,
+        VLLM_ONLY_YARN,
+        ServingFault(
+            server,
+            "rope_scaling.truncate",
+            "always truncates",
+            lambda cfg: cfg.rope_scaling and not cfg.rope_scaling.truncate,
+        ),
+        # Up to the default, the difference from 1e-6 is lost in the rounding of bf16.
+        ServingFault(server, "norm_eps", "gives it to the latents' norms too", lambda cfg: cfg.norm_eps > 1e-5),
+        ServingFault(server, "rope_scaling", "applies mscale or mscale_all_dim without the other", _has_one_mscale),
+    )
+]
 
 
 class DeepseekV3(SigmoidExperts, name="deepseek_v3"):
@@ -53,9 +89,26 @@ class DeepseekV3(SigmoidExperts, name="deepseek_v3"):
         "attention.key_value_norm": ("self_attn.kv_a_layernorm",),
         "attention.key_value_up": ("self_attn.kv_b_proj",),
     }
+    serving_faults = (
+        VLLM_TIED,
+        *_FAULTS_OF_BOTH,
+        ServingFault(
+            VLLM,
+            "latent_attention.interleaved_rotary",
+            "always rotates neighbouring features as pairs",
+            lambda cfg: cfg.latent_attention and not cfg.latent_attention.interleaved_rotary,
+        ),
+        ServingFault(
+            SGLANG,
+            "moe.num_shared_experts",
+            "cannot load the empty shared expert that transformers needs",
+            lambda cfg: cfg.moe and not cfg.moe.num_shared_experts,
+        ),
+    )
 
     def defaults(self, cfg: MegatronPPModelConfig) -> dict[str, Any]:
-        return {} if cfg.latent_attention else {"latent_attention": LatentAttentionConfig(), "head_dim": 192}
+        latent = {} if cfg.latent_attention else {"latent_attention": LatentAttentionConfig(), "head_dim": 192}
+        return latent | {"moe.num_shared_experts": 1}
 
     def mismatch(self, cfg: MegatronPPModelConfig) -> str | None:
         """Without experts, it is one whose dense layers are all of its layers."""
@@ -82,9 +135,4 @@ class DeepseekV3(SigmoidExperts, name="deepseek_v3"):
     def write_config(self, cfg: MegatronPPModelConfig) -> dict[str, Any]:
         assert cfg.latent_attention is not None and cfg.head_dim is not None
         plain = {"qk_nope_head_dim": cfg.head_dim - cfg.latent_attention.rotary_head_dim}
-        return super().write_config(cfg) | write_named(cfg.latent_attention, _LATENT_NAMES) | plain
-
-    def serving_faults(self, cfg: MegatronPPModelConfig) -> Iterator[ServingFault]:
-        assert cfg.latent_attention is not None
-        if not cfg.latent_attention.interleaved_rotary:
-            yield ServingFault(VLLM, "latent_attention.interleaved_rotary", "always rotates neighbouring features")
+        return super().write_config(cfg) | write_named(cfg.latent_attention, _LATENT_NAMES) | plain | _ROUTING

@@ -1,7 +1,7 @@
 """What a family of models is. The defaults are what most Hugging Face decoders share, so a family states the rest."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any, ClassVar
 
 from torch import nn
@@ -137,6 +137,8 @@ class Family:
     """Starts of the tensors in a multimodal folder that are not its text model's."""
     mtp_field: ClassVar[str | None] = None
     """The field of config.json that counts its layers of multi-token prediction, if its files can hold any."""
+    serving_faults: ClassVar[tuple[ServingFault, ...]] = ()
+    """The settings that a server gets wrong in its models, and that no field of config.json can put right."""
 
     def __init_subclass__(cls, name: str | None = None) -> None:
         if name is None:
@@ -151,7 +153,7 @@ class Family:
         cls.classifier = vars(cls).get("classifier", f"{cls.class_prefix}ForSequenceClassification")
 
     def defaults(self, cfg: MegatronPPModelConfig) -> dict[str, Any]:
-        """Values for the keys of `model_cfg` that a model from scratch leaves at None. It sees its `layer_types`."""
+        """Values for the keys of `model_cfg` that a model from scratch leaves unset. It sees its `layer_types`."""
         slides = "sliding_attention" in cfg.all_layer_types
         return {
             "sliding_window": self.config_defaults.get("sliding_window") if slides and self.layer_pattern else None,
@@ -246,10 +248,6 @@ class Family:
             **({self.mtp_field: len(self.stored_mtp_layers(cfg))} if self.mtp_field else {}),
             **({"id2label": {"0": "LABEL_0"}, "label2id": {"LABEL_0": 0}} if cfg.value_head else {}),
         }
-
-    def serving_faults(self, cfg: MegatronPPModelConfig) -> Iterator[ServingFault]:
-        """Yields the settings of a resolved model that a server gets wrong, and that no config field can put right."""
-        yield from ()
 
     def stored_mtp_layers(self, cfg: MegatronPPModelConfig) -> range:
         """Those of `cfg.mtp_layers` that its files have a place for."""

@@ -11,6 +11,7 @@ from megatron_pp.config.schema import Count, convert
 from megatron_pp.families.config_json import ending_in_full, without
 from megatron_pp.families.family import Family
 from megatron_pp.families.rope_json import read_two_ropes, write_two_ropes
+from megatron_pp.families.serving_fault import SGLANG, ServingFault
 from megatron_pp.model.attention import AttentionStyle
 from megatron_pp.model.mlp import SwiGLU
 from megatron_pp.model.style import DecoderStyle
@@ -57,11 +58,19 @@ class Gemma3(Family, name="gemma3_text"):
     other_modalities = tuple(
         f"{outer}{part}." for outer in ("", "model.") for part in ("vision_tower", "multi_modal_projector")
     )
+    serving_faults = (
+        ServingFault(
+            SGLANG,
+            "tie_embeddings",
+            "never loads a head that is not the embedding",
+            lambda cfg: not cfg.tie_embeddings and not cfg.value_head,
+        ),
+    )
 
     def defaults(self, cfg: MegatronPPModelConfig) -> dict[str, Any]:
         slides = "sliding_attention" in cfg.all_layer_types
         local_theta = self.config_defaults["rope_local_base_freq"] if slides else None
-        return super().defaults(cfg) | {"sliding_rope_theta": local_theta}
+        return super().defaults(cfg) | {"sliding_rope_theta": local_theta, "tie_embeddings": not cfg.value_head}
 
     def mismatch(self, cfg: MegatronPPModelConfig) -> str | None:
         if cfg.hidden_size % cfg.num_attention_heads:  # transformers refuses that

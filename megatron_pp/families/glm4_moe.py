@@ -5,6 +5,7 @@ from typing import Any, ClassVar
 
 from megatron_pp.config.model import MegatronPPModelConfig
 from megatron_pp.families.config_json import without
+from megatron_pp.families.serving_fault import SGLANG_ATTENTION_FACTOR, SGLANG_TIED, VLLM_TIED
 from megatron_pp.families.sigmoid_experts import SigmoidExperts
 
 
@@ -24,6 +25,7 @@ class Glm4Moe(SigmoidExperts, name="glm4_moe"):
         "routed_scaling_factor": 1.0,
     }
     config_limits = without(SigmoidExperts.config_limits, "attention_bias", "partial_rotary_factor")
+    serving_faults = (SGLANG_ATTENTION_FACTOR, SGLANG_TIED, VLLM_TIED)
 
     def read_config(self, config: Mapping[str, Any]) -> dict[str, Any]:
         own = {"qk_norm": bool(config.get("use_qk_norm")), "qkv_bias": bool(config.get("attention_bias"))}

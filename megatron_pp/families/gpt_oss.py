@@ -1,18 +1,34 @@
 """gpt-oss: attention sinks, a window in every other layer, biases throughout, and experts with a clamped activation."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any, ClassVar
 
 from torch import nn
 
 from megatron_pp.config.model import MegatronPPModelConfig
-from megatron_pp.families.config_json import ending_in_full, refusal
+from megatron_pp.families.config_json import ending_in_full, refusal, without
 from megatron_pp.families.family import Family
 from megatron_pp.families.mixtral import read_experts, write_experts
-from megatron_pp.families.serving_fault import VLLM, ServingFault
+from megatron_pp.families.serving_fault import (
+    SGLANG_ATTENTION_FACTOR,
+    SGLANG_TIED,
+    VLLM,
+    VLLM_ONLY_YARN,
+    VLLM_TIED,
+    ServingFault,
+    depends_on_yarn_keys,
+)
 from megatron_pp.kernels.activation import CLAMPED_SWIGLU_SLOPE
 from megatron_pp.model.attention import AttentionStyle
 from megatron_pp.model.moe import MoE
+
+_UNSCALED = {"rope_type": "yarn", "factor": 1.0, "beta_fast": 32.0, "beta_slow": 1.0}
+"""Plain rotary positions, spelled as YaRN that stretches nothing, since vLLM loads no gpt-oss without YaRN's fields."""
+
+
+def _slides_elsewhere(cfg: MegatronPPModelConfig) -> bool:
+    slides = [kind == "sliding_attention" for kind in cfg.all_layer_types]
+    return any(slides) and slides != [layer % 2 == 0 for layer in range(cfg.num_layers)]
 
 
 class GptOss(Family, name="gpt_oss"):
@@ -51,6 +67,21 @@ class GptOss(Family, name="gpt_oss"):
     stacked_experts: ClassVar = {"gate_up_proj": ("gate_up_proj",), "down_proj": ("down_proj",)}
     stores_experts_stacked = True
     peft_stacks_adapters = False
+    serving_faults = (
+        SGLANG_ATTENTION_FACTOR,
+        SGLANG_TIED,
+        VLLM_TIED,
+        ServingFault(VLLM, "layer_types", "gives the window to every other layer, from the first", _slides_elsewhere),
+        ServingFault(VLLM, "norm_eps", "always takes 1e-5", lambda cfg: cfg.norm_eps != 1e-5),
+        ServingFault(VLLM, "moe.swiglu_limit", "always clamps at 7", lambda cfg: cfg.moe and cfg.moe.swiglu_limit != 7),
+        VLLM_ONLY_YARN,
+        ServingFault(
+            VLLM,
+            "rope_scaling",
+            "ignores attention_factor, mscale and mscale_all_dim",
+            lambda cfg: depends_on_yarn_keys(cfg, "attention_factor", "mscale", "mscale_all_dim"),
+        ),
+    )
 
     def defaults(self, cfg: MegatronPPModelConfig) -> dict[str, Any]:
         return super().defaults(cfg) | {"moe.swiglu_limit": self.config_defaults["swiglu_limit"]}
@@ -63,6 +94,9 @@ class GptOss(Family, name="gpt_oss"):
     def read_rotary(self, config: Mapping[str, Any]) -> dict[str, Any]:
         """Where both spellings are null, transformers scales all the same."""
         usual = {"rope_parameters": self.config_defaults["rope_parameters"]}
+        stated = config.get("rope_scaling") or config["rope_parameters"]
+        if isinstance(stated, dict) and without(stated, "rope_theta", "type") == _UNSCALED:
+            config = {**config, "rope_scaling": without(stated, "type", *_UNSCALED) | {"rope_type": "default"}}
         return super().read_rotary({**config, **usual} if config["rope_parameters"] is None else config)
 
     def read_config(self, config: Mapping[str, Any]) -> dict[str, Any]:
@@ -75,9 +109,4 @@ class GptOss(Family, name="gpt_oss"):
     def write_config(self, cfg: MegatronPPModelConfig) -> dict[str, Any]:
         assert cfg.moe is not None
         config = super().write_config(cfg) | write_experts(cfg) | {"swiglu_limit": cfg.moe.swiglu_limit}
-        return config | {"attention_bias": True, "rope_scaling": config["rope_scaling"] or {"rope_type": "default"}}
-
-    def serving_faults(self, cfg: MegatronPPModelConfig) -> Iterator[ServingFault]:
-        slides = [kind == "sliding_attention" for kind in cfg.all_layer_types]
-        if cfg.sliding_window and slides != [layer % 2 == 0 for layer in range(cfg.num_layers)]:
-            yield ServingFault(VLLM, "layer_types", "gives the window to every other layer, from the first")
+        return config | {"attention_bias": True, "rope_scaling": config["rope_scaling"] or _UNSCALED}

@@ -4,10 +4,12 @@ from typing import ClassVar
 
 from megatron_pp.config.model import MegatronPPModelConfig
 from megatron_pp.families.family import Family
+from megatron_pp.families.serving_fault import SGLANG_ATTENTION_FACTOR
 
 
 class Llama(Family, name="llama"):
     settings: ClassVar = {"qk_norm": False, "qkv_bias": False, "sliding_window": None}
+    serving_faults = (SGLANG_ATTENTION_FACTOR,)
 
     def mismatch(self, cfg: MegatronPPModelConfig) -> str | None:
         if cfg.hidden_size % cfg.num_attention_heads:  # transformers refuses that for Llama alone

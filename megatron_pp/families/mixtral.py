@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 
 from megatron_pp.config.model import MegatronPPModelConfig
 from megatron_pp.families.family import Family
+from megatron_pp.families.serving_fault import SGLANG, SGLANG_HEAD_DIM, SGLANG_TIED, SGLANG_WINDOW, ServingFault
 
 _STORED_PROJECTIONS = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
 
@@ -37,6 +38,12 @@ class Mixtral(Family, name="mixtral"):
         "num_experts_per_tok": 2,
     }
     expert_aliases = _STORED_PROJECTIONS
+    serving_faults = (
+        SGLANG_WINDOW,
+        SGLANG_HEAD_DIM,
+        SGLANG_TIED,
+        ServingFault(SGLANG, "rope_scaling", "never scales rotary positions", lambda cfg: cfg.rope_scaling),
+    )
 
     def read_config(self, config: Mapping[str, Any]) -> dict[str, Any]:
         settings = super().read_config(config)

@@ -7,6 +7,7 @@ from megatron_pp.config.model import MegatronPPModelConfig
 from megatron_pp.families.config_json import ending_in_full
 from megatron_pp.families.family import Family
 from megatron_pp.families.rope_json import read_two_ropes, write_two_ropes
+from megatron_pp.families.serving_fault import SGLANG, SGLANG_ATTENTION_FACTOR, SGLANG_HEAD_DIM, ServingFault
 from megatron_pp.model.attention import AttentionStyle
 from megatron_pp.model.style import DecoderStyle
 
@@ -21,12 +22,22 @@ class Olmo2(Family, name="olmo2"):
         "attention_out_norm": ("post_attention_layernorm",),
         "mlp_out_norm": ("post_feedforward_layernorm",),
     }
+    serving_faults: ClassVar[tuple[ServingFault, ...]] = (SGLANG_ATTENTION_FACTOR, SGLANG_HEAD_DIM)
 
 
 class Olmo3(Olmo2, name="olmo3"):
     settings: ClassVar = {"qk_norm": True, "qkv_bias": False}
     layer_pattern = ending_in_full("sliding_attention", 4)
     config_defaults: ClassVar = {**Olmo2.config_defaults, "rope_theta": 5e5, "sliding_window": 4096}
+    serving_faults = (
+        *Olmo2.serving_faults,
+        ServingFault(
+            SGLANG,
+            "sliding_rope_theta",
+            "gives all layers rope_theta",
+            lambda cfg: cfg.sliding_rope_theta not in (None, cfg.rope_theta),
+        ),
+    )
 
     def defaults(self, cfg: MegatronPPModelConfig) -> dict[str, Any]:
         """`rope_scaling` stretches only the layers that attend in full."""

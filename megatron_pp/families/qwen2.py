@@ -8,6 +8,7 @@ from megatron_pp.config.model import MegatronPPModelConfig
 from megatron_pp.config.schema import Natural, convert
 from megatron_pp.families.config_json import without
 from megatron_pp.families.family import Family
+from megatron_pp.families.serving_fault import SGLANG_ATTENTION_FACTOR, SGLANG_WINDOW, ServingFault
 
 
 class Qwen2(Family, name="qwen2"):
@@ -20,6 +21,7 @@ class Qwen2(Family, name="qwen2"):
     }
     # It has its biases whatever `attention_bias` says.
     config_limits: ClassVar[Mapping[str, tuple[Any, ...]]] = without(Family.config_limits, "attention_bias")
+    serving_faults: ClassVar[tuple[ServingFault, ...]] = (SGLANG_ATTENTION_FACTOR, SGLANG_WINDOW)
 
     def read_window(self, config: Mapping[str, Any]) -> int | None:
         return config["sliding_window"] if config.get("use_sliding_window") else None

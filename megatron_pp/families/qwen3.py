@@ -6,12 +6,19 @@ from typing import Any, ClassVar
 from megatron_pp.config.model import MegatronPPModelConfig
 from megatron_pp.families.family import Family
 from megatron_pp.families.qwen2 import Qwen2
+from megatron_pp.families.serving_fault import VLLM, ServingFault
 
 
 class Qwen3(Qwen2, name="qwen3"):
     settings: ClassVar = {"qk_norm": True}
     config_defaults: ClassVar[Mapping[str, Any]] = {**Qwen2.config_defaults, "head_dim": 128}
     config_limits = Family.config_limits
+    serving_faults: ClassVar[tuple[ServingFault, ...]] = (
+        *Qwen2.serving_faults,
+        ServingFault(
+            VLLM, "layer_types", "has a window in all layers or in none", lambda cfg: len(set(cfg.all_layer_types)) > 1
+        ),
+    )
 
     def read_config(self, config: Mapping[str, Any]) -> dict[str, Any]:
         return super().read_config(config) | {"qkv_bias": bool(config.get("attention_bias"))}

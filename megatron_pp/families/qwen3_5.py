@@ -11,6 +11,8 @@ from megatron_pp.config.schema import Count, convert
 from megatron_pp.families.config_json import ending_in_full, read_named, without, write_named
 from megatron_pp.families.family import Family, mlp_names
 from megatron_pp.families.qwen3_moe import read_qwen_experts, write_qwen_experts
+from megatron_pp.families.rope_json import rope_parameters
+from megatron_pp.families.serving_fault import SGLANG, SGLANG_ATTENTION_FACTOR, ServingFault
 from megatron_pp.model.attention import AttentionStyle
 from megatron_pp.model.moe import MoE
 from megatron_pp.model.style import DecoderStyle
@@ -22,6 +24,17 @@ _LINEAR_NAMES = {
     "value_head_dim": "linear_value_head_dim",
     "conv_width": "linear_conv_kernel_dim",
 }
+
+
+def _first_full_layer(cfg: MegatronPPModelConfig) -> int:
+    """Returns `num_layers` if all layers are linear."""
+    return [*cfg.all_layer_types, "full_attention"].index("full_attention")
+
+
+def _is_irregular(cfg: MegatronPPModelConfig) -> bool:
+    """Returns whether no `full_attention_interval` gives the model's layers."""
+    pattern = ending_in_full("linear_attention", _first_full_layer(cfg) + 1)
+    return any(kind != pattern[layer % len(pattern)] for layer, kind in enumerate(cfg.all_layer_types))
 
 
 class Qwen35(Family, name="qwen3_5_text"):
@@ -65,6 +78,12 @@ class Qwen35(Family, name="qwen3_5_text"):
     }
     other_modalities = ("model.visual.",)
     mtp_field = "mtp_num_hidden_layers"
+    serving_faults: ClassVar[tuple[ServingFault, ...]] = (
+        SGLANG_ATTENTION_FACTOR,
+        ServingFault(
+            SGLANG, "layer_types", "has full attention only at the end of equal runs of linear layers", _is_irregular
+        ),
+    )
 
     def read_pattern(self, config: Mapping[str, Any]) -> list[LayerType]:
         period = convert(config["full_attention_interval"], Count, "full_attention_interval")
@@ -77,7 +96,12 @@ class Qwen35(Family, name="qwen3_5_text"):
 
     def write_config(self, cfg: MegatronPPModelConfig) -> dict[str, Any]:
         sizes = write_named(cfg.linear_attention, _LINEAR_NAMES) if cfg.linear_attention else {}
-        return super().write_config(cfg) | sizes
+        for_servers = {
+            "full_attention_interval": _first_full_layer(cfg) + 1,  # SGLang places its layers by this alone
+            "mamba_ssm_dtype": "float32",  # the delta rule's state, which vLLM would keep in the weights' dtype
+            "rope_parameters": rope_parameters(cfg) | {"partial_rotary_factor": cfg.rotary_fraction or 1.0},
+        }
+        return super().write_config(cfg) | sizes | for_servers
 
     def stored_mtp_layers(self, cfg: MegatronPPModelConfig) -> range:
         """Its files have one projection and one set of norms for all of them."""

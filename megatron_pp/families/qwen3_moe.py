@@ -8,6 +8,11 @@ from megatron_pp.families.config_json import read_dense_layers, without
 from megatron_pp.families.family import Family
 from megatron_pp.families.mixtral import Mixtral, read_experts
 from megatron_pp.families.qwen3 import Qwen3
+from megatron_pp.families.serving_fault import SGLANG, SGLANG_ATTENTION_FACTOR, SGLANG_TIED, SGLANG_WINDOW, ServingFault
+
+SGLANG_DENSE_LAYERS = ServingFault(
+    SGLANG, "moe.num_dense_layers", "has experts in every layer", lambda cfg: cfg.moe and cfg.moe.num_dense_layers
+)
 
 
 def read_qwen_experts(config: Mapping[str, Any]) -> dict[str, Any]:
@@ -41,6 +46,7 @@ class Qwen3Moe(Qwen3, name="qwen3_moe"):
         "norm_topk_prob": False,
     }
     expert_aliases = Mixtral.expert_aliases
+    serving_faults = (SGLANG_ATTENTION_FACTOR, SGLANG_WINDOW, SGLANG_TIED, SGLANG_DENSE_LAYERS)
 
     def read_pattern(self, config: Mapping[str, Any]) -> None:
         """All of its layers attend alike."""

@@ -1,6 +1,6 @@
 """Qwen3-Next: Qwen3.5's layers and experts, with the delta rule's projections laid out by key head."""
 
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from torch import nn
 
@@ -8,6 +8,8 @@ from megatron_pp.config.model import MegatronPPModelConfig
 from megatron_pp.families.config_json import without
 from megatron_pp.families.family import Family
 from megatron_pp.families.qwen3_5 import Qwen35Moe
+from megatron_pp.families.qwen3_moe import SGLANG_DENSE_LAYERS
+from megatron_pp.families.serving_fault import SGLANG_TIED, VLLM_TIED
 from megatron_pp.model.delta_net import GatedDeltaNet
 
 
@@ -22,8 +24,13 @@ class Qwen3Next(Qwen35Moe, name="qwen3_next"):
         "attention.ba": ("linear_attn.in_proj_ba",),
     }
     peft_stacks_adapters = True
+    serving_faults = (*Qwen35Moe.serving_faults, SGLANG_TIED, VLLM_TIED, SGLANG_DENSE_LAYERS)
 
     def mixer(self, cfg: MegatronPPModelConfig, layer: int) -> nn.Module:
         if cfg.linear_attention and cfg.layer_type(layer) == "linear_attention":
             return GatedDeltaNet(cfg.hidden_size, cfg.linear_attention, cfg.norm_eps, interleaved=True)
         return super().mixer(cfg, layer)
+
+    def write_config(self, cfg: MegatronPPModelConfig) -> dict[str, Any]:
+        """SGLang's config class for it raises if a scaling is under `rope_parameters`."""
+        return without(super().write_config(cfg), "rope_parameters")

@@ -74,7 +74,10 @@ def with_family_defaults(cfg: MegatronPPModelConfig, family: Family) -> Megatron
         fix(cfg.moe, family.expert_settings)
     for key, value in family.defaults(cfg).items():
         section = cfg.moe if key.startswith("moe.") else cfg
-        if section is not None and getattr(section, leaf := key.removeprefix("moe.")) is None:
+        if section is None:
+            continue
+        current = getattr(section, leaf := key.removeprefix("moe."))
+        if current is None or (not current and origin_of(section, leaf) == "default"):
             fill(section, "default", **{leaf: value})
     return cfg
 

@@ -91,8 +91,12 @@ def write_rope(cfg: MegatronPPModelConfig) -> dict[str, Any]:
     return {"rope_theta": cfg.rope_theta, "rope_scaling": scaling}
 
 
+def rope_parameters(cfg: MegatronPPModelConfig) -> dict[str, Any]:
+    """Returns the base and the scaling as one object, which is how transformers 5 spells them."""
+    return {"rope_type": "default", "rope_theta": cfg.rope_theta} | (write_rope(cfg)["rope_scaling"] or {})
+
+
 def write_two_ropes(cfg: MegatronPPModelConfig) -> dict[str, Any]:
     """For transformers 5. Earlier releases read what `write_rope` gives."""
-    full = {"rope_type": "default", "rope_theta": cfg.rope_theta} | (write_rope(cfg)["rope_scaling"] or {})
     sliding = {"rope_type": "default", "rope_theta": cfg.sliding_rope_theta or cfg.rope_theta}
-    return {"rope_parameters": {"full_attention": full, "sliding_attention": sliding}}
+    return {"rope_parameters": {"full_attention": rope_parameters(cfg), "sliding_attention": sliding}}

@@ -5,8 +5,8 @@ from operator import attrgetter
 from typing import Any
 
 from megatron_pp.config.model import MegatronPPModelConfig
-from megatron_pp.config.schema import checked
-from megatron_pp.families.registry import family_of, settings_of
+from megatron_pp.families.base_config import model_of
+from megatron_pp.families.registry import family_of
 
 
 def serving_faults(cfg: MegatronPPModelConfig, base_config: Mapping[str, Any] | None = None) -> list[str]:
@@ -16,12 +16,10 @@ def serving_faults(cfg: MegatronPPModelConfig, base_config: Mapping[str, Any] | 
     that folder is left out, since the export is then served as its base is.
     """
     family = family_of(cfg, base_config.get("model_type") if base_config else None)
-    faults = list(family.serving_faults(cfg))
+    faults = [fault for fault in family.serving_faults if fault.applies(cfg)]
     if base_config and faults:
-        base = checked(MegatronPPModelConfig, vars(cfg) | settings_of(base_config), "model_cfg")
-        base.resolve_heads()
-        inherited = [fault for fault in family.serving_faults(base) if _agree(cfg, base, fault.key)]
-        faults = [fault for fault in faults if fault not in inherited]
+        base = model_of(base_config, cfg)
+        faults = [fault for fault in faults if not (fault.applies(base) and _agree(cfg, base, fault.key))]
     return [
         f"{fault.server} does not follow model_cfg.{fault.key}: in the family {family.name}, it {fault.cause}."
         for fault in faults

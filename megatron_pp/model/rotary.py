@@ -31,7 +31,7 @@ class Rotary(NamedTuple):
         if scaling.kind == "linear":
             return Rotary(slowed)
         if scaling.kind == "yarn":
-            return Rotary(torch.lerp(frequencies, slowed, _yarn_ramp(scaling, theta, width)), _yarn_magnitude(scaling))
+            return Rotary(torch.lerp(frequencies, slowed, _yarn_ramp(scaling, theta, width)), yarn_magnitude(scaling))
         turns = scaling.original_length * frequencies / (2 * math.pi)
         kept = (turns - scaling.low_freq_factor) / (scaling.high_freq_factor - scaling.low_freq_factor)
         return Rotary(torch.lerp(slowed, frequencies, kept.clamp(0, 1)))
@@ -57,7 +57,7 @@ def yarn_sharpening(scaling: RopeScalingConfig, strength: float) -> float:
     return 1 + 0.1 * strength * math.log(max(scaling.factor, 1))
 
 
-def _yarn_magnitude(scaling: RopeScalingConfig) -> float:
+def yarn_magnitude(scaling: RopeScalingConfig) -> float:
     if scaling.attention_factor:
         return scaling.attention_factor
     if scaling.mscale and scaling.mscale_all_dim:

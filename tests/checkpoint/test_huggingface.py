@@ -67,7 +67,7 @@ def test_fp32_weights_survive_a_sharded_bf16_run_in_its_master_weights(tmp_path,
 def test_a_model_trained_on_four_ranks_gives_our_logits_in_transformers(tmp_path, dataset, ranks, settings):
     overrides = [f"model_cfg.{setting}" for setting in settings]
     run(tiny_experiment(dataset, tmp_path / "run", PP2, "trainer_cfg.train_iters=3", *overrides), ranks, 4)
-    cli.main(["export", str(tmp_path / "run"), str(tmp_path / "exported")])
+    cli.main(["export", str(tmp_path / "run"), str(tmp_path / "exported"), "--allow-wrong-serving"])
     assert_export_gives_our_logits(tmp_path / "run", tmp_path / "exported", random_batch(0)["input_ids"])
 
 

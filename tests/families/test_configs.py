@@ -174,7 +174,7 @@ SIGMOID = "moe={score_function: sigmoid, ffn_hidden_size: 20, %s}"
 def test_a_model_from_scratch_is_exported_to_the_family_that_holds_it(tmp_path, dataset, settings, kind):
     overrides = [f"model_cfg.{setting}" for setting in settings]
     run(tiny_experiment(dataset, tmp_path / "run", "trainer_cfg.train_iters=2", *overrides))
-    cli.main(["export", str(tmp_path / "run"), str(tmp_path / "out")])
+    cli.main(["export", str(tmp_path / "run"), str(tmp_path / "out"), "--allow-wrong-serving"])
     assert json.loads((tmp_path / "out" / "config.json").read_text())["model_type"] == kind
     assert_export_gives_our_logits(tmp_path / "run", tmp_path / "out", IDS)
     again = PackedModel(tiny_model(pretrained=str(tmp_path / "out"))).forward([IDS])[0]

@@ -72,7 +72,7 @@ def test_a_family_from_outside_is_imported_trained_planned_and_exported(tmp_path
     cli.main(["plan", str(tmp_path / "split" / "config.yaml"), "--gpus", "4", "--gpu", "H100"])
     assert f"{reference.num_parameters():,}" in capsys.readouterr().out
 
-    export = ["-m", "megatron_pp", "export", tmp_path / "split", tmp_path / "exported"]
+    export = ["-m", "megatron_pp", "export", tmp_path / "split", tmp_path / "exported", "--allow-wrong-serving"]
     refused = command(*export)
     assert "family=otter is not known" in refused.stderr and "Traceback" not in refused.stderr
     assert command(*export, "--plugins", made_up.__file__).returncode == 0
