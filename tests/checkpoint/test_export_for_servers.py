@@ -8,7 +8,7 @@ import tokenizers
 import transformers
 
 from megatron_pp import PackedModel, lm_trainer
-from tests.checkpoint.test_export_replaces_base import export, model_from, refusal
+from tests.checkpoint.test_export_replaces_base import export, model_from, refusal, save_multimodal
 from tests.families.models import MODELS, model_of
 from tests.helpers import run, tiny_experiment, tiny_model
 from tests.long import long_except
@@ -86,3 +86,15 @@ def test_a_model_that_a_server_would_get_wrong_is_announced_and_refused(tmp_path
     export(model_from(base), tmp_path / "as_its_base")
     lm_trainer.main(tiny_experiment(dataset, tmp_path / "next", f"model_cfg.pretrained={base}"), ["--dry-run"])
     assert "--allow-wrong-serving" not in capsys.readouterr().out
+
+
+def test_a_base_that_transformers_wrote_gains_the_fields_that_servers_need_and_keeps_those_that_it_has(tmp_path):
+    def exported_config(base):
+        return json.loads((export(model_from(base), base.with_name(f"{base.name}_out")) / "config.json").read_text())
+
+    save_reference(tmp_path / "deepseek", "deepseek-v3", changes={"rms_norm_eps": 1e-6})
+    routing = {"topk_method": "noaux_tc", "scoring_func": "sigmoid", "moe_layer_freq": 1}
+    assert exported_config(tmp_path / "deepseek").items() >= routing.items()
+    layers = {"layer_types": ["linear_attention", "full_attention"] * 2, "mamba_ssm_dtype": "bfloat16"}
+    text = exported_config(save_multimodal(tmp_path / "qwen", "qwen3.5", changes=layers))["text_config"]
+    assert (text["full_attention_interval"], text["mamba_ssm_dtype"]) == (2, "bfloat16")
