@@ -28,7 +28,7 @@ _UNSCALED = {"rope_type": "yarn", "factor": 1.0, "beta_fast": 32.0, "beta_slow":
 
 def _slides_elsewhere(cfg: MegatronPPModelConfig) -> bool:
     slides = [kind == "sliding_attention" for kind in cfg.all_layer_types]
-    return any(slides) and slides != [layer % 2 == 0 for layer in range(cfg.num_layers)]
+    return len(set(slides)) > 1 and slides != [layer % 2 == 0 for layer in range(cfg.num_layers)]
 
 
 class GptOss(Family, name="gpt_oss"):

@@ -34,7 +34,7 @@ def refusal(capsys, output, *checkpoints):
 
 def exported(checkpoint, tmp_path):
     folder = tmp_path / f"export_{len(list(tmp_path.glob('export_*')))}"
-    cli.main(["export", str(checkpoint), str(folder), "--dtype=float32"])
+    cli.main(["export", str(checkpoint), str(folder), "--dtype=float32", "--allow-wrong-serving"])
     return load_file(folder / "model.safetensors")
 
 

@@ -184,7 +184,7 @@ def test_the_logits_and_the_next_step_are_megatrons(name, megatron_run, tmp_path
     source, *expected = megatron_run(name)
     folder = imported(source, tmp_path / "ours")
     assert_close(logits_before_and_after_a_step(folder, {}), expected)
-    cli.main(["export", str(folder), str(tmp_path / "export")])
+    cli.main(["export", str(folder), str(tmp_path / "export"), "--allow-wrong-serving"])
     assert json.loads((tmp_path / "export" / "config.json").read_text())["model_type"] == MODELS[name][2]
 
 

@@ -83,6 +83,7 @@ def test_an_unscaled_gpt_oss_has_the_yarn_fields_that_vllm_needs_and_keeps_its_l
         ("qwen3_next", "tie_embeddings=true", "tie_embeddings", BOTH),
         ("gpt_oss", "layer_types=[full_attention,sliding_attention]", "layer_types", ["vLLM"]),
         ("gpt_oss", "layer_types=[full_attention]", None, []),
+        ("gpt_oss", "layer_types=[sliding_attention]", None, []),
         ("gpt_oss", "moe.swiglu_limit=3", "moe.swiglu_limit", ["vLLM"]),
         ("gpt_oss", "norm_eps=1e-6", "norm_eps", ["vLLM"]),
         ("gpt_oss", "rope_scaling={kind: linear}", "rope_scaling.kind", ["vLLM"]),
