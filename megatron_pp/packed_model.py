@@ -325,7 +325,7 @@ class PackedModel:
 
         Any adapter is merged in. Every rank must take all of them, and train nothing meanwhile.
         """
-        return self._files.whole_weights.exported(to_dtype(dtype or self.model_cfg.params_dtype))
+        return self._files.whole_weights.exported(to_dtype(dtype or self.model_cfg.params_dtype), self.assets)
 
     def offload_model(self) -> None:
         """Moves the weights to host memory, a shared base included, and frees empty gradient buffers."""

@@ -50,7 +50,7 @@ class WholeWeights:
                 whole[name] = torch.cat([slab.flatten() for slab in slabs if slab is not None]).view(shape)
         return whole
 
-    def exported(self, dtype: torch.dtype, assets: Assets | None = None) -> Iterator[tuple[str, Tensor]]:
+    def exported(self, dtype: torch.dtype, assets: Assets) -> Iterator[tuple[str, Tensor]]:
         """Yields the model's own tensors as an export has them, one at a time, on every rank's device.
 
         Rank 0's `assets` tell how the model's base stores them. A refusal is raised at once.
@@ -60,8 +60,8 @@ class WholeWeights:
         base = None
         with self._mesh.failing_together():
             if self._mesh.rank == 0:
-                record = assets and assets.base_record()
-                base = (assets.base_config(), record) if assets and record else self._base_in_files
+                record = assets.base_record()
+                base = (assets.base_config(), record) if record else self._base_in_files
         config, record = self._mesh.from_first(base) or ({}, None)
         return self._stream(dtype, BaseLayout(self._outline, config, record))
 

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 
 import huggingface_hub
 import peft
@@ -167,6 +168,17 @@ def test_a_live_model_gives_its_tensors_as_its_base_has_them(tmp_path, ranks):
     base = save_multimodal(tmp_path, "qwen3.5-moe", save_original_format=False)
     for found in ranks.run(2, streamed, base):
         assert_same_tensors(found, {name: it for name, it in tensors_in(base).items() if "visual" not in name})
+
+
+def test_a_live_model_knows_the_names_of_its_base_from_a_checkpoint(tmp_path):
+    base = save_multimodal(tmp_path / "base", "qwen3.5")
+    (first := model_from(base)).save_checkpoint(tmp_path / "saved")
+    expected = {name: it.clone() for name, it in tensors_in(base).items() if "visual" not in name}
+    shutil.rmtree(base)
+    second = PackedModel(replace(first.model_cfg, pretrained=None), init_weights=False)
+    second.load_checkpoint(tmp_path / "saved", weights_only=True)
+    for model in (first, second):
+        assert_same_tensors(dict(model.huggingface_weights()), expected)
 
 
 def test_the_base_is_followed_through_a_resume_a_new_run_and_an_average(tmp_path, dataset, monkeypatch):
