@@ -2,8 +2,6 @@
 
 from pathlib import Path
 
-import torch
-
 from megatron_pp.checkpoint.adapter_files import has_multimodal_base, write_adapter
 from megatron_pp.checkpoint.assets import base_file
 from megatron_pp.checkpoint.history import Checkpoint
@@ -12,7 +10,6 @@ from megatron_pp.checkpoint.tower_adapter import TowerAdapter
 from megatron_pp.config.lora import AdapterFormat
 from megatron_pp.errors import CheckpointError
 from megatron_pp.lora.saved_layout import SavedLayout
-from megatron_pp.parallel.chunks import whole_chunk
 
 
 def export_adapter(
@@ -32,11 +29,9 @@ def export_adapter(
     outline = reader.outline
     assert outline.targets is not None
     is_multimodal = not text_only and has_multimodal_base(outline, base_file(checkpoint, "config.json"))
-    weights = {name: torch.empty(shape) for name, shape in outline.adapter_shapes.items()}
-    reader.read_into(whole_chunk(name, tensor) for name, tensor in weights.items())
     write_adapter(
         folder.expanduser().resolve(),
-        weights,
+        reader.read_whole(outline.adapter_shapes),
         outline,
         SavedLayout(outline.targets, save_format or cfg.lora.save_format, is_multimodal),
         TowerAdapter.of_checkpoint(checkpoint),

@@ -13,6 +13,7 @@ from megatron_pp.checkpoint.history import Checkpoint
 from megatron_pp.config.data import DataConfig
 from megatron_pp.config.model import PRETRAINED_KEY
 from megatron_pp.data.history import History
+from megatron_pp.data.own_chat_format import OwnFormat, format_for_both
 from megatron_pp.data.recorded_tokenizer import records_of
 from megatron_pp.data.tokenizer import ByteTokenizer, Tokenizer
 from megatron_pp.data.tokenizer_loading import has_tokenizer, tokenizer_files
@@ -28,6 +29,10 @@ _TOKENIZER_FOLDER, _BYTES = "tokenizer", "bytes"
 _MODEL_FILES = ("config.json", "generation_config.json")
 _BASE_RECORD_FILE = f"{PRETRAINED_FOLDER}/base.json"
 _FOR_SERVERS_FOLDER = f"{PRETRAINED_FOLDER}/for_servers"
+MERGED_TOWERS_FOLDER = f"{PRETRAINED_FOLDER}/merged_towers"
+"""What an average has merged into the base's vision tower; see tower_adapter.py."""
+_OWN_FORMAT_FILE = "chats/own_format.json"
+"""It names the format that the weights have learnt chats in, if the tokenizer had no template."""
 _RECORDS_FILE = "token_data/records.json"
 """A run that has no tokenizer keeps the tokenizer records of its token files here."""
 _VERSION_1_FOLDER = "export_assets"
@@ -73,7 +78,8 @@ class Assets:
         stops = list(dict.fromkeys([*sorted(stop_ids), *earlier]))
         if tokenizer is None:
             return replace(self, stop_ids=stops)
-        kept = (_BASE_RECORD_FILE, _FOR_SERVERS_FOLDER, *(f"{PRETRAINED_FOLDER}/{name}" for name in _MODEL_FILES))
+        kept: tuple[str, ...] = (_BASE_RECORD_FILE, _FOR_SERVERS_FOLDER, MERGED_TOWERS_FOLDER, _OWN_FORMAT_FILE)
+        kept += tuple(f"{PRETRAINED_FOLDER}/{name}" for name in _MODEL_FILES)
         files = {name: content for name, content in self.files.items() if name.startswith(kept)}
         if isinstance(tokenizer, ByteTokenizer):
             return Assets(files, _BYTES, stops)
@@ -82,6 +88,14 @@ class Assets:
         if record and record.source in (tokenizer.source, str(Path(tokenizer.source).expanduser().resolve())):
             return assets._with_base_record(msgspec.structs.replace(record, tokenizer=tokenizer.fingerprint))
         return assets
+
+    def own_chat_format(self) -> OwnFormat | None:
+        return msgspec.json.decode(self.files.get(_OWN_FORMAT_FILE, b"null"), type=OwnFormat | None)
+
+    def with_own_chat_format(self, own_format: OwnFormat | None) -> "Assets":
+        """What earlier training taught still counts."""
+        both = format_for_both(self.own_chat_format(), own_format)
+        return replace(self, files=self.files | {_OWN_FORMAT_FILE: msgspec.json.encode(both)}) if both else self
 
     def base_config(self) -> dict[str, Any]:
         """Returns the config.json of the pretrained model that the weights descend from. It is empty if none."""

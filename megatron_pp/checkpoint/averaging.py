@@ -15,6 +15,7 @@ from megatron_pp.checkpoint.history import Checkpoint
 from megatron_pp.checkpoint.manifest import architecture_differences
 from megatron_pp.checkpoint.reader import CheckpointReader
 from megatron_pp.checkpoint.streamed_save import save_streamed
+from megatron_pp.checkpoint.tower_adapter import with_tower_merged
 from megatron_pp.data.tokenizer import load_tokenizer
 from megatron_pp.errors import CheckpointError
 from megatron_pp.model.stacked import Stacked
@@ -121,4 +122,4 @@ def _common_assets(checkpoints: Sequence[Checkpoint]) -> Assets:
         if assets.tokenizer is None:  # format version 1 may only name it
             assets = assets.trained_with(tokenizer, set())
     stop_ids = (number for each in reversed(checkpoints) for number in each.manifest.stop_ids or ())
-    return replace(assets, stop_ids=list(dict.fromkeys(stop_ids)))
+    return replace(with_tower_merged(assets), stop_ids=list(dict.fromkeys(stop_ids)))

@@ -32,9 +32,9 @@ class Carried(NamedTuple):
 
 
 class BaseTensors:
-    def __init__(self, base: Base, layout: BaseLayout, outline: Outline, tower: TowerAdapter) -> None:
+    def __init__(self, base: Base, layout: BaseLayout, outline: Outline, towers: list[TowerAdapter]) -> None:
         """Raises CheckpointError if the export needs the base's files, and they are gone or are another model's."""
-        self._base, self._layout, self._outline, self._tower = base, layout, outline, tower
+        self._base, self._layout, self._outline, self._towers = base, layout, outline, towers
         self._names = list(layout.carried)
         self._folder = folder_with(base, self._names) if self._names else folder_at_hand(base)
         if self._names:
@@ -62,7 +62,9 @@ class BaseTensors:
         """Returns it with whatever a loaded adapter had for it merged in."""
         assert self._files is not None
         weight = self._files.whole(tensor.name).to(tensor.dtype)
-        return self._tower.merged(self._outline.names.family, tensor.name, weight)
+        for tower in self._towers:
+            weight = tower.merged(self._outline.names.family, tensor.name, weight)
+        return weight
 
     def undo_rounding(self, name: str, part: Stacked, weight: Tensor) -> None:
         """Gives a frozen weight the digits that it lost when it was loaded, if the base's files are at hand.

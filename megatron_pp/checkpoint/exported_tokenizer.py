@@ -10,6 +10,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+from megatron_pp.data.own_chat_format import OwnFormat, template_of
 from megatron_pp.data.tokenizer import ByteTokenizer, Tokenizer, load_tokenizer
 from megatron_pp.errors import CheckpointError, DataError
 from megatron_pp.hub import read_json
@@ -29,9 +30,11 @@ class TokenizerAsTrained(PreTrainedTokenizerFast):
 '''
 
 
-def save_tokenizer(tokenizer: Tokenizer, folder: Path) -> dict[str, Any]:
-    """Returns the settings that were saved."""
+def save_tokenizer(tokenizer: Tokenizer, own_format: OwnFormat | None, folder: Path) -> dict[str, Any]:
+    """Returns the settings that were saved. `own_format` becomes the chat template of a tokenizer that has none."""
     tokenizer.save(folder)
+    if own_format and tokenizer.chat_template is None:
+        write_atomically(folder / "chat_template.jinja", template_of(own_format, tokenizer.start_text))
     return read_json(folder / _SETTINGS_FILE)
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from megatron_pp.checkpoint.assets import base_config, base_file
+from megatron_pp.checkpoint.assets import Assets, base_config, base_file
 from megatron_pp.checkpoint.base_files import Base
 from megatron_pp.checkpoint.base_layout import BaseLayout
 from megatron_pp.checkpoint.exported_tokenizer import keep_token_rules, save_tokenizer
@@ -67,7 +67,8 @@ def write_configs(
     allow_other_token_rules: bool,
 ) -> None:
     """Writes all files but the weights. `config` comes from `model_config`."""
-    tokenizer_settings = save_tokenizer(tokenizer, folder) if tokenizer else {}
+    own_format = Assets.of_checkpoint(checkpoint).own_chat_format()
+    tokenizer_settings = save_tokenizer(tokenizer, own_format, folder) if tokenizer else {}
     text, stated = text_section(config), base_config(checkpoint)
     ids = _changed_token_ids(checkpoint, base, stated, tokenizer)
     if checkpoint.manifest.model_cfg.get("value_head"):  # transformers finds each row's last token by it

@@ -7,7 +7,7 @@ such as a vision tower, have to be read from the base's own files (`base_files.p
 """
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -27,12 +27,12 @@ from megatron_pp.checkpoint.exported_tensors import (
 from megatron_pp.checkpoint.history import Checkpoint
 from megatron_pp.checkpoint.huggingface_configs import model_config, write_configs
 from megatron_pp.checkpoint.reader import CheckpointReader
-from megatron_pp.checkpoint.tower_adapter import TowerAdapter
+from megatron_pp.checkpoint.tower_adapter import towers_to_merge
 from megatron_pp.checkpoint.weight_files import INDEX_FILE, SINGLE_FILE
 from megatron_pp.config.dtypes import to_dtype
 from megatron_pp.data.tokenizer import Tokenizer
 from megatron_pp.kernels.device import HOST, release_cached_memory
-from megatron_pp.parallel.chunks import WEIGHTS, Chunk, whole_chunk
+from megatron_pp.parallel.chunks import WEIGHTS, Chunk
 from megatron_pp.storage.files import new_folder, save_tensors, write_json
 from megatron_pp.storage.retry import retried
 
@@ -56,7 +56,7 @@ def export(checkpoint: Checkpoint, folder: Path, tokenizer: Tokenizer | None, op
     with new_folder(folder.expanduser().resolve()) as draft:
         reader = CheckpointReader(checkpoint)
         outline = reader.outline
-        biases = _read_whole(reader, outline.selection_biases)
+        biases = reader.read_whole(outline.selection_biases)
         require_exportable(outline, any(bias.any() for bias in biases.values()))
         base = base_of(checkpoint, options.base, options.text_only)
         if not options.allow_wrong_serving:
@@ -67,19 +67,13 @@ def export(checkpoint: Checkpoint, folder: Path, tokenizer: Tokenizer | None, op
             layout = BaseLayout(outline, base.config, base.record, options.text_only)
         dtype = to_dtype(options.dtype or outline.cfg.params_dtype)
         config = model_config(checkpoint, base, layout, dtype)
-        theirs = BaseTensors(base, layout, outline, TowerAdapter.of_checkpoint(checkpoint))
+        theirs = BaseTensors(base, layout, outline, towers_to_merge(checkpoint))
         carried = theirs.carried(dtype, is_dtype_asked=options.dtype is not None)
         write_configs(checkpoint, base, config, tokenizer, draft, options.allow_other_token_rules)
         for warning in left_out_of_export(outline):
             logger.warning("%s", warning)
         own = [_as_narrow_as_in_base(it, biases, layout, dtype) for it in exported_tensors(outline, dtype, layout)]
         _write_weights([*own, *carried], draft, options.shard_bytes, reader, theirs)
-
-
-def _read_whole(reader: CheckpointReader, shapes: Mapping[str, Sequence[int]]) -> dict[str, torch.Tensor]:
-    tensors = {name: torch.empty(shape) for name, shape in shapes.items()}
-    reader.read_into(whole_chunk(name, tensor) for name, tensor in tensors.items())
-    return tensors
 
 
 def _as_narrow_as_in_base(
@@ -95,7 +89,7 @@ def _as_narrow_as_in_base(
 def _write_weights(
     outputs: list[Exported | Carried], folder: Path, shard_bytes: int, reader: CheckpointReader, theirs: BaseTensors
 ) -> None:
-    adapter = reader.outline.under_stored_names(_read_whole(reader, reader.outline.adapter_shapes))
+    adapter = reader.outline.under_stored_names(reader.read_whole(reader.outline.adapter_shapes))
     shards: list[list[Exported | Carried]] = [[]]
     filled = total = 0
     for output in outputs:

@@ -16,7 +16,7 @@ from megatron_pp.checkpoint.huggingface_import import Pretrained
 from megatron_pp.checkpoint.manifest import Manifest, as_json
 from megatron_pp.checkpoint.model_state import ModelState
 from megatron_pp.checkpoint.saver import Saver
-from megatron_pp.checkpoint.tower_adapter import TOWER_FILE, TowerAdapter
+from megatron_pp.checkpoint.tower_adapter import TOWER_FILE, TowerAdapter, with_tower_merged
 from megatron_pp.checkpoint.whole_weights import WholeWeights
 from megatron_pp.config.dtypes import to_dtype
 from megatron_pp.config.lora import LoRAConfig
@@ -99,9 +99,9 @@ class ModelFiles:
         self._state.load(checkpoint, weights_only)
         with self._mesh.failing_together():
             if self._mesh.rank == 0 and (theirs := Assets.of_checkpoint(checkpoint)) != Assets():
-                theirs.files.pop(TOWER_FILE, None)
-                self.assets = theirs
-            if self._mesh.rank == 0 and (checkpoint.manifest.base or TOWER_FILE in checkpoint.manifest.files):
+                self.assets = theirs if self._cfg.lora else with_tower_merged(theirs)
+                self.assets.files.pop(TOWER_FILE, None)
+            if self._mesh.rank == 0 and self._cfg.lora and checkpoint.manifest.base:
                 self._tower = TowerAdapter.of_checkpoint(checkpoint)
         self.require_supported_adapter()
 

@@ -1,6 +1,6 @@
 """Reads a checkpoint's tensors from wherever their best copy is."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 
 import torch
 
@@ -9,7 +9,7 @@ from megatron_pp.checkpoint.tensor_store import TensorReader
 from megatron_pp.errors import CheckpointError
 from megatron_pp.model.decoder import TIED_WEIGHT
 from megatron_pp.outline import Outline
-from megatron_pp.parallel.chunks import MASTER_WEIGHTS, WEIGHTS, Chunk
+from megatron_pp.parallel.chunks import MASTER_WEIGHTS, WEIGHTS, Chunk, whole_chunk
 
 
 class CheckpointReader:
@@ -34,6 +34,12 @@ class CheckpointReader:
                 "its model has no place for and which would be lost",
                 advice="use the release of megatron_pp that saved it",
             )
+
+    def read_whole(self, shapes: Mapping[str, Sequence[int]]) -> dict[str, torch.Tensor]:
+        """Returns the named weights in fp32."""
+        tensors = {name: torch.empty(shape) for name, shape in shapes.items()}
+        self.read_into(whole_chunk(name, tensor) for name, tensor in tensors.items())
+        return tensors
 
     def read_into(self, chunks: Iterable[Chunk]) -> None:
         """fp32 weights come from the master weights, and frozen ones from a LoRA checkpoint's base."""

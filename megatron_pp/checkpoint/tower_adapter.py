@@ -2,12 +2,13 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import safetensors.torch
 from torch import Tensor
 
+from megatron_pp.checkpoint.assets import MERGED_TOWERS_FOLDER, Assets
 from megatron_pp.checkpoint.history import Checkpoint
 from megatron_pp.config.lora import LoRAConfig
 from megatron_pp.families.adapter_formats import name_in_tower
@@ -37,9 +38,7 @@ class TowerAdapter:
 
     @staticmethod
     def of_checkpoint(checkpoint: Checkpoint) -> "TowerAdapter":
-        if TOWER_FILE not in checkpoint.manifest.files:
-            return TowerAdapter()
-        return TowerAdapter(safetensors.torch.load(retried((checkpoint.folder / TOWER_FILE).read_bytes)))
+        return _read(checkpoint, TOWER_FILE) if TOWER_FILE in checkpoint.manifest.files else TowerAdapter()
 
     def checkpoint_files(self) -> dict[str, bytes]:
         return {TOWER_FILE: safetensors.torch.save(self.tensors)} if self.tensors else {}
@@ -70,3 +69,22 @@ class TowerAdapter:
             result["rank_pattern"] = config.get("rank_pattern", {}) | other_ranks
             result["alpha_pattern"] = config.get("alpha_pattern", {}) | alphas
         return result
+
+
+def with_tower_merged(assets: Assets) -> Assets:
+    """Once an adapter is merged, as in an average, what it holds for a tower is the base's, and no later adapter's."""
+    files = dict(assets.files)
+    if content := files.pop(TOWER_FILE, None):
+        number = sum(name.startswith(MERGED_TOWERS_FOLDER) for name in files)
+        files[f"{MERGED_TOWERS_FOLDER}/{number:04d}.safetensors"] = content
+    return replace(assets, files=files)
+
+
+def towers_to_merge(checkpoint: Checkpoint) -> list[TowerAdapter]:
+    """Returns all that a whole export merges into the base's tower, in order."""
+    merged = sorted(name for name in checkpoint.manifest.files if name.startswith(MERGED_TOWERS_FOLDER))
+    return [*(_read(checkpoint, name) for name in merged), TowerAdapter.of_checkpoint(checkpoint)]
+
+
+def _read(checkpoint: Checkpoint, name: str) -> TowerAdapter:
+    return TowerAdapter(safetensors.torch.load(retried((checkpoint.folder / name).read_bytes)))

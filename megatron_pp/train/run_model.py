@@ -39,7 +39,8 @@ class ModelMaker:
         model.use_schedule(schedule_of_run(exp, start.timetable))
         with mesh.failing_together():
             if mesh.rank == 0:
-                model.assets = model.assets.trained_with(data.tokenizer, set(data.chat_format.stop_ids))
+                stop_ids, own_format = data.chat_format
+                model.assets = model.assets.trained_with(data.tokenizer, set(stop_ids)).with_own_chat_format(own_format)
                 if data.tokenizer is None and isinstance(data, Corpus):
                     model.assets = model.assets.with_records(it.record for it in data.datasets if it.record)
         return model

@@ -7,7 +7,7 @@ import transformers
 
 from tests.checkpoint.test_export_replaces_base import config_in, export, load_by_its_class, save_multimodal
 from tests.data.published_templates import published_of, save_byte_tokenizer, templates
-from tests.data.test_chat import save_jsonl, turns
+from tests.data.test_chat import save_jsonl, tokens_and_masks, turns
 from tests.data.test_chat_templates import OPEN, SPEAKERS
 from tests.helpers import run, tiny_experiment
 from tests.references import save_reference
@@ -86,3 +86,35 @@ def test_with_its_published_template(tmp_path, family, is_multimodal, is_lora):
 def test_with_a_template_that_closes_no_turn(tmp_path):
     stops = "</s>", "<|user|>"
     check_round_trip(tmp_path, save_base(tmp_path / "base", "llama", False, SPEAKERS + OPEN, "<s>", stops), stops, True)
+
+
+CALL = {"type": "function", "function": {"name": "tide", "arguments": {"port": "<é>"}}}
+WITH_TOOLS = [
+    {"role": "system", "content": "Be brief."},
+    *turns("Tide?"),
+    {"role": "assistant", "content": "Looking.", "tool_calls": [CALL, CALL]},
+    {"role": "tool", "content": "4 m"},
+    *CHAT[1:],
+]
+PAIR = {"prompt": CHAT[0]["content"], "response": CHAT[1]["content"]}
+
+
+@pytest.mark.parametrize("tokenizer", ["bytes", "with a start token"])
+@pytest.mark.parametrize(
+    ("records", "messages", "variables"),
+    [([PAIR], CHAT[:2], {}), ([{"messages": WITH_TOOLS, "tools": [CALL]}, PAIR], WITH_TOOLS, {"tools": [CALL]})],
+)
+def test_an_export_renders_chats_as_training_did_without_a_template(tmp_path, tokenizer, records, messages, variables):
+    """The last run has only plain text, and what its parent learnt still counts."""
+    if tokenizer != "bytes":
+        save_byte_tokenizer(tokenizer := str(tmp_path / "tokenizer"), None, "<s>", ["</s>"])
+    path, text = save_jsonl(tmp_path / "a.jsonl", records), save_jsonl(tmp_path / "b.jsonl", [{"text": "plain"}])
+    settings = f"tokenizer={tokenizer}", "vocab_size=258", "seq_len=320", "val_fraction=0", "train_iters=1"
+    settings += "num_layers=1", "global_batch_size=1"
+    run(tiny_experiment(path, tmp_path / "parent", *settings))
+    run(tiny_experiment(text, tmp_path / "child", *settings, f"init_from={tmp_path / 'parent'}"))
+    theirs = transformers.AutoTokenizer.from_pretrained(export(tmp_path / "child", tmp_path / "exported"))
+    (ids, mask), *_ = tokens_and_masks(path, tokenizer=tokenizer)
+    assert theirs.apply_chat_template(messages, return_dict=False, **variables) == ids
+    prompt = theirs.apply_chat_template(messages[:-1], return_dict=False, add_generation_prompt=True, **variables)
+    assert prompt == ids[: len(mask) - mask[::-1].index(False)]

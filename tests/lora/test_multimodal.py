@@ -161,3 +161,16 @@ def test_the_names_and_the_tower_outlast_the_base_through_a_resume_and_init_from
         for adapter in ("adapters/step_2", "broadcasts/step_2", "exported"):
             assert_same_logits(theirs := under_peft(base, folder / adapter), ours)
             torch.testing.assert_close(tower_of(theirs.merge_and_unload()), expected)
+
+
+def test_an_average_merges_the_tower_so_that_a_later_adapter_does_not_add_it_again(tmp_path):
+    expected = tower_of(save_tower_adapter(tmp_path, **TRAINED_TOWER).merge_and_unload())
+    for name in "ab":
+        from_their_adapter(tmp_path).save_checkpoint(tmp_path / name)
+    cli.main(["average", str(tmp_path / "a"), str(tmp_path / "b"), f"--output={tmp_path / 'mean'}"])
+    cli.main(["export", str(tmp_path / "mean"), str(tmp_path / "exported")])
+    later = PackedModel(tiny_model(pretrained=str(tmp_path / "base"), lora=LoRAConfig(rank=2)))
+    later.load_checkpoint(tmp_path / "mean", weights_only=True)
+    later.save_adapter(tmp_path / "later")
+    served = under_peft(tmp_path / "exported", tmp_path / "later")
+    torch.testing.assert_close(tower_of(served.merge_and_unload()), expected)
