@@ -9,12 +9,14 @@ from typing import Any, TypeVar
 
 import jinja2
 import jinja2.meta
+from jinja2 import nodes
 
 from megatron_pp.data.chat import NOT_VARIABLES, ROLES, SIDE_KEYS, Chat, Message
 from megatron_pp.errors import DataError
 
 OTHER_TEMPLATE = "put another template in the tokenizer's folder as chat_template.jinja"
 _GENERATION_TAG = re.compile(r"(\{%[-+]?\s*)(end)?generation(\s*[-+]?%\})")
+_ASKING = ("defined", "undefined", "none", "default", "d")
 _CLOCK = "strftime_now"
 _ANSWERS_KEPT = 4096
 
@@ -137,9 +139,15 @@ def _with_fixed_clock(source: str, date: datetime.date) -> str:
 
 
 def _variables_in(source: str) -> set[str]:
+    """A name that the template sets is its own, unless it first asks whether that name was given."""
     environment = jinja2.Environment(extensions=["jinja2.ext.loopcontrols"])
     plain = _GENERATION_TAG.sub(lambda tag: f"{tag[1]}{'endif' if tag[2] else 'if true'}{tag[3]}", source)
     try:
-        return jinja2.meta.find_undeclared_variables(environment.parse(plain))
+        tree = environment.parse(plain)
+        read = jinja2.meta.find_undeclared_variables(tree)
     except jinja2.TemplateError:  # rendering reports it, with the record
         return set()
+    own = {name.name for name in tree.find_all(nodes.Name) if name.ctx == "store"}
+    questions = [*tree.find_all(nodes.Test), *tree.find_all(nodes.Filter)]
+    asked = {it.node.name for it in questions if it.name in _ASKING and isinstance(it.node, nodes.Name)}
+    return read - (own - asked)

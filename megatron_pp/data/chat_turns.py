@@ -23,6 +23,7 @@ from megatron_pp.errors import DataError
 
 _ASKED, _ANSWERED, _FOLLOWED = "probeaskedword", "probeansweredword", "probefollowedword"
 _OTHER_RESPONSE = "\ufdd2"  # a noncharacter, with which no real response starts
+_MARKUP = re.compile(r"<.+>|\[.+\]")
 _ONLY_TAGS = re.compile(r"(\s|<[^<>]*>)*")
 
 
@@ -129,7 +130,7 @@ class Turns:
         ending = _after(_ASKED, prompt)
         header = ending[: common_length(ending, _after(_ASKED, answered))].strip()
         start = self._template.start_token
-        return start if prompt.startswith(start) else "", header if self._template.marks.search(header) else ""
+        return start if prompt.startswith(start) else "", header if _MARKUP.search(header) else ""
 
     def _turn(self, index: int, text: str, losses: Losses, lost: set[Loss]) -> _Turn:
         """Finds response `index` in `text`, the conversation up to it. What it is trained without goes into `lost`."""

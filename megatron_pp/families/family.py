@@ -275,10 +275,6 @@ class Family:
         """The inverse of `stored_name`. It also takes a text model out of the multimodal one around it."""
         return _IN_MULTIMODAL.sub("", name) if self.multimodal_type else name
 
-    def name_in_base(self, cfg: MegatronPPModelConfig, name: str) -> str:
-        """An adapter's tensor as peft looks for it in the model that transformers makes of `cfg.pretrained`."""
-        return name
-
     def of_expert(self, name: str, expert: int) -> str:
         """The name of one expert's module, from the name that stands for it in all of a layer's experts."""
         return name.replace(".experts.", f".experts.{expert}.")

@@ -97,8 +97,3 @@ class Gemma3(Family, name="gemma3_text"):
             "rope_local_base_freq": cfg.sliding_rope_theta or cfg.rope_theta,
             **write_two_ropes(cfg),
         }
-
-    def name_in_base(self, cfg: MegatronPPModelConfig, name: str) -> str:
-        """Even `AutoModelForCausalLM` loads a multimodal folder of this family whole."""
-        is_multimodal = cfg.pretrained and cfg.family == self.multimodal_type and name.startswith("model.")
-        return name.replace("model.", "model.language_model.", 1) if is_multimodal else name

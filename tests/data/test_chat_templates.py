@@ -85,6 +85,13 @@ def test_the_space_between_a_prompt_and_its_answer_is_trained_on(tmp_path):
     assert chats.shown({"messages": TWO_TURNS}) == ["[q]« a</s>»[r]« b</s>»"]
 
 
+def test_a_rendered_prompt_is_known_by_marks_that_are_no_tokens_too(tmp_path):
+    turn = "{{ '[Q] ' + m.content + ' [/Q]' if m.role == 'user' else m.content + eos_token }}"
+    chats = Chats(tmp_path, "{{ bos_token }}" + each(turn))
+    for prompt in ("q", "[Q] q [/Q]", "<s>[Q] q [/Q]"):
+        assert chats.shown({"prompt": prompt, "response": "a"}) == ["<s>[Q] q [/Q]«a</s>»"]
+
+
 def test_a_generation_block_that_leaves_reasoning_untrained_is_refused(tmp_path):
     template = each("<|{{ m.role }}|>{{ m.thinking }}{% generation %}{{ m.content }}<|end|>{% endgeneration %}")
     chats, record = Chats(tmp_path, template), {"messages": [*turns("q"), TWO_TURNS[1] | {"thinking": "hm"}]}
@@ -144,7 +151,8 @@ def test_fields_and_roles_that_only_the_template_knows_reach_it(tmp_path):
 @pytest.mark.parametrize("save", [save_jsonl, save_parquet])
 @pytest.mark.parametrize("value", [False, "False"])
 def test_a_column_that_the_template_reads_is_its_variable(tmp_path, save, value):
-    chats = Chats(tmp_path, "{{ 'quick' if enable_thinking is false }}{{ effort }}" + PLAIN)
+    default = "{% if enable_thinking is not defined %}{% set enable_thinking = true %}{% endif %}"
+    chats = Chats(tmp_path, default + "{{ 'quick' if enable_thinking is false }}{{ effort }}" + PLAIN)
     record = {"messages": turns("q", "a"), "Enable_Thinking": value, "effort": "!", "padding": "unread"}
     assert chats.shown(record, save) == ["quick!<s><|user|>q<|end|><|assistant|>«a<|end|>»"]
 
