@@ -1,4 +1,4 @@
-"""`megatron-pp preprocess` on chats, against transformers' `apply_chat_template` on each record. Both tokenize on one core.
+"""`megatron-pp preprocess` on chats, against `apply_chat_template` on each record. Both tokenize on one core.
 
 python benchmarks/bench_chats.py [--megabytes 20] [--tokenizer NAME]
 
