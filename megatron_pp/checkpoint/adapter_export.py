@@ -1,13 +1,16 @@
-"""Writes the adapter of a checkpoint alone."""
+"""Writes the adapter of a checkpoint without its base, and with the tokenizer that it was trained with."""
 
+import functools
 from pathlib import Path
 
 from megatron_pp.checkpoint.adapter_files import has_multimodal_base, write_adapter
 from megatron_pp.checkpoint.assets import base_file
 from megatron_pp.checkpoint.history import Checkpoint
+from megatron_pp.checkpoint.huggingface_configs import write_files_beside_adapter
 from megatron_pp.checkpoint.reader import CheckpointReader
 from megatron_pp.checkpoint.tower_adapter import TowerAdapter
 from megatron_pp.config.lora import AdapterFormat
+from megatron_pp.data.tokenizer import Tokenizer
 from megatron_pp.errors import CheckpointError
 from megatron_pp.lora.saved_layout import SavedLayout
 
@@ -15,6 +18,7 @@ from megatron_pp.lora.saved_layout import SavedLayout
 def export_adapter(
     checkpoint: Checkpoint,
     folder: Path,
+    tokenizer: Tokenizer | None,
     dtype: str | None,
     save_format: AdapterFormat | None = None,
     text_only: bool = False,
@@ -37,4 +41,5 @@ def export_adapter(
         TowerAdapter.of_checkpoint(checkpoint),
         base["fingerprint"],
         dtype or cfg.lora.save_dtype or cfg.params_dtype,
+        functools.partial(write_files_beside_adapter, checkpoint, tokenizer) if tokenizer else None,
     )

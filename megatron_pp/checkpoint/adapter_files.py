@@ -2,7 +2,7 @@
 
 import json
 import logging
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -52,6 +52,7 @@ def write_adapter(
     tower: TowerAdapter,
     fingerprint: str,
     dtype: str,
+    add_files: Callable[[Path], None] | None = None,
 ) -> None:
     """`weights` are whole, under our names. The folder appears complete, with its STABLE mark, or not at all."""
     require_supported(layout, tower)
@@ -81,6 +82,8 @@ def write_adapter(
         with new_folder(folder) as draft:
             save_tensors(draft / peft.WEIGHTS_FILE, stored, metadata)
             write_synced(draft / peft.CONFIG_FILE, f"{json.dumps(config, indent=2)}\n".encode())
+            if add_files:
+                add_files(draft)
             (draft / STABLE_FILE).touch()
 
     retried(write)

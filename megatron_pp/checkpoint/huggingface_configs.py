@@ -90,6 +90,14 @@ def write_configs(
         keep_token_rules(tokenizer, folder, tokenizer_settings, allow_other_token_rules)
 
 
+def write_files_beside_adapter(checkpoint: Checkpoint, tokenizer: Tokenizer, folder: Path) -> None:
+    """An adapter may have learnt another template, and other stop tokens, than its base has."""
+    settings = save_tokenizer(tokenizer, Assets.of_checkpoint(checkpoint).own_chat_format(), folder)
+    keep_token_rules(tokenizer, folder, settings, may_differ=True)
+    generation = base_file(checkpoint, "generation_config.json")
+    write_json(folder / "generation_config.json", generation | {"eos_token_id": stop_ids(checkpoint, tokenizer)})
+
+
 def _changed_token_ids(
     checkpoint: Checkpoint, base: Base, stated: dict[str, Any], tokenizer: Tokenizer | None
 ) -> dict[str, Any]:

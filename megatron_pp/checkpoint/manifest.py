@@ -119,6 +119,8 @@ class Manifest:
                 other_way = "export it with its adapter merged, and start from that with model_cfg.pretrained"
             elif self.base or self.model_cfg.get("value_head"):
                 other_way = "start from the weights that its own run began with"
+            elif self.model_cfg.get("pretrained") and not cfg.pretrained:
+                other_way = f"take them from its base with model_cfg.pretrained={self.model_cfg['pretrained']}"
             else:
                 other_way = "leave them unset in a run that starts from it with checkpoint_cfg.init_from"
             raise CheckpointError(

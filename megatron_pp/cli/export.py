@@ -58,7 +58,7 @@ def run(args: argparse.Namespace) -> None:
     if args.adapter_only:
         if unused := [name for name in _OF_A_WHOLE_MODEL if getattr(args, name)]:
             raise ConfigError(f"{flag_of(unused[0])} has no effect with --adapter-only", advice="drop one of the two")
-        export_adapter(checkpoint, args.out_dir, args.dtype, args.adapter_format, args.text_only)
+        export_adapter(checkpoint, args.out_dir, tokenizer, args.dtype, args.adapter_format, args.text_only)
     else:
         options = ExportOptions(
             args.dtype, args.max_shard_size, args.text_only, **{it: getattr(args, it) for it in _OF_A_WHOLE_MODEL}

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 
 import torch
 
+from megatron_pp.checkpoint.assets import Assets
 from megatron_pp.checkpoint.history import Checkpoint
 from megatron_pp.checkpoint.huggingface_configs import stop_ids
 from megatron_pp.checkpoint.reader import CheckpointReader
@@ -14,6 +15,8 @@ from megatron_pp.cli.run_arguments import add_run_arguments, flag_of, open_run, 
 from megatron_pp.config.dtypes import to_dtype
 from megatron_pp.config.limits import MAX_SCORED_TOKENS
 from megatron_pp.config.schema import Natural, NonNegative, convert
+from megatron_pp.data.chat import Chat
+from megatron_pp.data.own_chat_format import prompt_in
 from megatron_pp.data.tokenizer import Tokenizer
 from megatron_pp.errors import ConfigError
 from megatron_pp.kernels.device import select_device
@@ -29,6 +32,7 @@ logger = logging.getLogger(__name__)
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_run_arguments(parser)
     parser.add_argument("--prompt", default="", help="text to continue; token ids if the run has no tokenizer")
+    parser.add_argument("--apply-chat-template", action="store_true", help="send the prompt as a user's message")
     parser.add_argument("--max-new-tokens", type=int, default=200, help="default: 200")
     parser.add_argument("--temperature", type=float, default=0.8, help="0 takes the likeliest token (default: 0.8)")
     parser.add_argument("--top-k", type=int, default=50, help="0 leaves every token a chance (default: 50)")
@@ -41,7 +45,8 @@ def run(args: argparse.Namespace) -> None:
         convert(getattr(args, name), kind, flag_of(name))
     checkpoint, tokenizer = open_run(args)
     vocab_size = checkpoint.manifest.saved_model_cfg().sizes.vocab
-    prompt = _prompt_ids(args.prompt, tokenizer)
+    text = args.prompt.encode(errors="replace").decode()  # a terminal can pass bytes that are not text
+    prompt = _chat_ids(text, tokenizer, checkpoint) if args.apply_chat_template else _prompt_ids(text, tokenizer)
     if max(prompt) >= vocab_size:
         raise ConfigError(
             f"--prompt holds token id {max(prompt)}, beyond the model's {vocab_size} tokens", advice="reword it"
@@ -58,10 +63,22 @@ def run(args: argparse.Namespace) -> None:
         _print_as_it_comes(prompt, itertools.takewhile(lambda token: token not in stops, new_ids), tokenizer)
 
 
+def _chat_ids(prompt: str, tokenizer: Tokenizer | None, checkpoint: Checkpoint) -> list[int]:
+    chat = Chat([{"role": "user", "content": prompt}], [], {}, "--prompt", [])
+    if tokenizer and tokenizer.chat_template:
+        text = tokenizer.chat_template.text(chat, chat.messages, add_generation_prompt=True)
+        return tokenizer.encode([text])[0].tolist() or [tokenizer.end_id]
+    if tokenizer and (own_format := Assets.of_checkpoint(checkpoint).own_chat_format()):
+        return _prompt_ids(prompt_in(own_format, chat.messages), tokenizer)
+    raise ConfigError(
+        "--apply-chat-template needs a tokenizer that has one, or a run that was trained on chats",
+        advice="name such a tokenizer with --tokenizer, or drop the flag",
+    )
+
+
 def _prompt_ids(prompt: str, tokenizer: Tokenizer | None) -> list[int]:
     if tokenizer is not None:
-        text = prompt.encode(errors="replace").decode()  # a terminal can pass bytes that are not text
-        ids, start = tokenizer.encode([text])[0].tolist(), tokenizer.start_ids
+        ids, start = tokenizer.encode([prompt])[0].tolist(), tokenizer.start_ids
         ids = ids if ids[: len(start)] == start else start + ids
         return ids or tokenizer.encode(["\n"])[0].tolist() or [tokenizer.end_id]
     if not all(word.isdecimal() for word in prompt.split()):

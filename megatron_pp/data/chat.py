@@ -6,13 +6,14 @@ chat template to read.
 
 import json
 import re
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from megatron_pp.config.data import Dropping, RecordKeys
 from megatron_pp.data import loss_flags
-from megatron_pp.data.fields import Fields, folded
+from megatron_pp.data.fields import Fields, folded, strings_in
+from megatron_pp.data.filled_nulls import without_filled_nulls
 from megatron_pp.data.json_records import parsed_if_json
+from megatron_pp.data.side_fields import LONGEST_SWITCH, losses_beside
 from megatron_pp.data.text_file import is_unicode
 from megatron_pp.data.token_records import BESIDE_IDS_KEYS, IDS_KEY
 
@@ -43,8 +44,6 @@ ROLES = {
 _NOT_TO_BE_READ = re.compile(r"role|name|type|(.*_)?id|toolcallid|uuid")
 """Fields that say who speaks, or that pair a call with its result."""
 _MEDIA = re.compile("image|audio|video|file")
-_LONGEST_SWITCH = 8
-"""Some datasets keep a word such as `off` or `medium` under `reasoning`."""
 
 Message = dict[str, Any]
 
@@ -74,18 +73,6 @@ class _Turn(NamedTuple):
     """Whether it came from a speaker such as `function_call`."""
 
 
-def strings_in(value: Any) -> Iterator[str]:
-    """Yields the texts in a field, at any depth, but for those that name a type."""
-    if isinstance(value, str):
-        yield value
-    elif isinstance(value, dict):
-        for key, item in value.items():
-            yield from () if key == "type" else strings_in(item)
-    elif isinstance(value, list):
-        for item in value:
-            yield from strings_in(item)
-
-
 def text_fields(message: Message) -> list[str]:
     """Returns the fields that a model could be meant to read."""
     return [
@@ -97,16 +84,22 @@ def text_fields(message: Message) -> list[str]:
 
 def conversation(record: Fields, key: str, keys: RecordKeys) -> Chat:
     notes: list[str] = []
-    return _chat(record, [], _turns(record, key, keys.dropping, notes), keys, {key}, notes)
+    record = without_filled_nulls(record, [key], notes)
+    turns = _turns(record, key, keys.dropping, notes)
+    notes += losses_beside(record, [turn.message for turn in turns], {key}, keys, is_pair=False)
+    return _chat(record, [], turns, keys, {key}, notes)
 
 
 def prompt_and_response(record: Fields, prompt_key: str, response_key: str, keys: RecordKeys) -> Chat:
     """Either side is a string or a list of messages."""
     used, notes = {prompt_key, response_key}, list[str]()
+    record = without_filled_nulls(record, used, notes)
     prompt = _side(record, prompt_key, "user", keys.dropping, notes)
     response = _side(record, response_key, "assistant", keys.dropping, notes)
     has_roles = any(isinstance(record.values[key], list) for key in used)
-    if not isinstance(record.values[prompt_key], list):
+    if repeated := _repeated_length(prompt, response):
+        prompt, response = response[:repeated], response[repeated:]
+    elif not isinstance(record.values[prompt_key], list):
         for key in map(record.find, _CONTEXT_KEYS):
             if key and key not in used and record.values[key]:
                 prompt[0].message["content"] += f"\n\n{record.text(key)}"
@@ -115,12 +108,21 @@ def prompt_and_response(record: Fields, prompt_key: str, response_key: str, keys
             if key and key not in used and _is_reasoning_for(response[0].message, record.values[key]):
                 response[0].message[folded(key)] = record.text(key)
                 used.add(key)
-    chat = _chat(record, _history(record) + prompt, response, keys, used, notes)
+    prompt = _history(record) + prompt
+    notes += losses_beside(record, [turn.message for turn in prompt + response], used, keys, is_pair=True)
+    chat = _chat(record, prompt, response, keys, used, notes)
     return chat._replace(is_pair=len(chat.messages) == 2 and not has_roles)
 
 
+def _repeated_length(prompt: list[_Turn], response: list[_Turn]) -> int:
+    """A response may be the whole conversation, as in UltraFeedback. Returns how many of its turns are the prompt."""
+    asked, given = ([turn.message for turn in turns] for turns in (prompt, response))
+    ends = () if given[0]["role"] == "assistant" else range(len(asked), len(given))
+    return next((end for end in ends if given[end - len(asked) : end] == asked), 0)
+
+
 def _is_reasoning_for(response: Message, value: Any) -> bool:
-    return isinstance(value, str) and len(value) > _LONGEST_SWITCH and value.strip() not in response["content"]
+    return isinstance(value, str) and len(value) > LONGEST_SWITCH and value.strip() not in response["content"]
 
 
 def _side(record: Fields, key: str, role: str, dropping: Dropping, notes: list[str]) -> list[_Turn]:
@@ -157,13 +159,22 @@ def _chat(
             responses.append(len(messages))
         messages.append(message)
     if not responses:
+        if any(turn.is_masked and turn.message["role"] == "assistant" for turn in trained):
+            raise record.error("a loss flag leaves no assistant message to train on; change it or remove the record")
         roles = ", ".join(dict.fromkeys(f"{message['role']!r:.40}" for message in messages))
         raise record.error(f"no assistant message to train on among {roles:.200}; add one or remove the record")
     end = responses[-1] + 1
     if end < len(messages):
         notes.append("messages after the last response are left out")
+    if any(_is_empty(messages[index]) for index in responses):
+        notes.append("a response is empty, and teaches the model to say nothing")
     variables = _variables(record, keys, used)
     return Chat(messages[:end], responses, variables, record.where, sorted(set(notes)), dropping=keys.dropping)
+
+
+def _is_empty(response: Message) -> bool:
+    content = response.get("content")
+    return not (isinstance(content, str) and content.strip()) and text_fields(response) in ([], ["refusal"])
 
 
 def _system_turn(record: Fields, first: Message, dropping: Dropping, notes: list[str]) -> list[_Turn]:
@@ -227,9 +238,17 @@ def _variables(record: Fields, keys: RecordKeys, used: set[str]) -> dict[str, An
 def _turns(record: Fields, key: str, dropping: Dropping, notes: list[str]) -> list[_Turn]:
     items = parsed_if_json(record.values[key])
     if not isinstance(items, list) or not items or not all(isinstance(item, dict) for item in items):
-        raise record.error(f'{key!r} is not a list of messages; write [{{"role": "user", "content": "..."}}, ...]')
+        raise record.error(f"{key!r} is not a list of messages; {_fix_for_messages(items)}")
     numbered = (Fields(item, f"{record.where}, message {number}") for number, item in enumerate(items, 1))
     return [_turn(fields, dropping, notes) for fields in numbered]
+
+
+def _fix_for_messages(value: Any) -> str:
+    if isinstance(value, str) and value.lstrip().startswith("[{'"):
+        return "it is printed as Python, not as JSON, so save the table as JSON Lines or Parquet"
+    if isinstance(value, dict) and "0" in value:
+        return "it is a whole column, so save the table with to_json(orient='records', lines=True)"
+    return 'write [{"role": "user", "content": "..."}, ...]'
 
 
 def _turn(fields: Fields, dropping: Dropping, notes: list[str]) -> _Turn:

@@ -1,24 +1,37 @@
 """Chooses the form in which a chat is handed to its template.
 
 A template gets the messages as the record has them, if it can take them so. But datasets and templates disagree on
-two points. Tool arguments are an object or JSON text, and a content is a string, a list of parts, or absent. Given the
-other form, a template raises, prints Python's repr, quotes JSON a second time, or prints nothing. It then gets the
-form that it can take, as a server would hand it over.
+three points. Tool arguments are an object or JSON text, a content is a string, a list of parts, or absent, and a tool
+is a bare function or has a type. Given the other form, a template raises, prints Python's repr, quotes JSON a second
+time, or prints nothing. It then gets the form that it can take, as a server would hand it over.
 """
 
 import json
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from megatron_pp.data.chat import Chat, Message, kind_of_part, strings_in, wrapped_call
+from megatron_pp.data.chat import Chat, Message, kind_of_part, wrapped_call
 from megatron_pp.data.chat_losses import end_of_copy
 from megatron_pp.data.chat_template import ChatTemplate
+from megatron_pp.data.fields import strings_in
 from megatron_pp.data.json_records import parsed_if_json
 from megatron_pp.errors import DataError
 
 
 def in_form_for(template: ChatTemplate, chat: Chat) -> tuple[Chat, str]:
     """Returns the chat in the first form that the template takes, and its text."""
+    try:
+        return _with_messages_for(template, chat)
+    except DataError:
+        tools = chat.variables.get("tools")
+        if not isinstance(tools, list) or not all(isinstance(it, dict) and "name" in it for it in tools or [None]):
+            raise
+    # LLaMA-Factory's data lists bare functions.
+    tools = [{"type": "function", "function": tool} for tool in tools]
+    return _with_messages_for(template, chat._replace(variables=chat.variables | {"tools": tools}))
+
+
+def _with_messages_for(template: ChatTemplate, chat: Chat) -> tuple[Chat, str]:
     if all(isinstance(message.get("content"), str) and "tool_calls" not in message for message in chat.messages):
         return chat, template.text(chat, chat.messages)
     tried: list[list[Message]] = []

@@ -12,8 +12,9 @@ import re
 from collections.abc import Hashable, Iterable
 from typing import Any, NamedTuple
 
-from megatron_pp.data.chat import REASONING_KEYS, Chat, Message, kind_of_part, strings_in, text_fields, wrapped_call
+from megatron_pp.data.chat import REASONING_KEYS, Chat, Message, kind_of_part, text_fields, wrapped_call
 from megatron_pp.data.chat_template import ChatTemplate
+from megatron_pp.data.fields import strings_in
 
 _PROBE = re.compile(r"probe\d+word")
 _TAG = re.compile(r"<[^<>\s]{1,40}>|\[/?[A-Z_]{1,40}\]")

@@ -2,6 +2,7 @@
 
 import datetime
 import functools
+import hashlib
 import json
 import re
 from collections.abc import Callable, Hashable
@@ -34,6 +35,7 @@ class ChatTemplate:
         self._dated = {source: _with_fixed_clock(source, date) for source in self._sources}
         dates = [date.isoformat()] if any(_CLOCK in source for source in self._sources) else []
         self.fingerprint = json.dumps([named, tokenizer.special_tokens_map, *dates], sort_keys=True)
+        self.digest = digest_of(self._sources)
         self.end_token: str = tokenizer.eos_token
         self.start_token: str = tokenizer.bos_token or ""
         added = getattr(tokenizer, "added_tokens_decoder", {}).values()
@@ -113,6 +115,11 @@ class ChatTemplate:
                 f"{chat.where}: the tokenizer's chat template fails on this record ({error})",
                 advice=f"fix the record, or {OTHER_TEMPLATE}",
             ) from error
+
+
+def digest_of(sources: list[str]) -> str:
+    """Saving a template may change its line endings, which Jinja ignores."""
+    return hashlib.sha256(json.dumps(sorted(source.splitlines() for source in sources)).encode()).hexdigest()[:32]
 
 
 def require_known_roles(chat: Chat, template_source: str) -> None:

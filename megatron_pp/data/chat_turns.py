@@ -13,11 +13,12 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from megatron_pp.data.chat import Chat, Message, strings_in
+from megatron_pp.data.chat import Chat, Message
 from megatron_pp.data.chat_forms import in_form_for
 from megatron_pp.data.chat_losses import Loss, Losses, missing_from, settings_of
 from megatron_pp.data.chat_pattern import ChatPattern, Rendered, blanks
 from megatron_pp.data.chat_template import OTHER_TEMPLATE, ChatTemplate, Span, require_known_roles
+from megatron_pp.data.fields import strings_in
 from megatron_pp.data.notes import Notes
 from megatron_pp.errors import DataError
 
@@ -78,9 +79,8 @@ class Turns:
             texts[-1].spans[:0] = turn.spans
             texts[-1].stops.insert(0, turn.stop)
         described = {loss.name: loss.what for loss in sorted(lost)}
-        notes.update(
-            chat.dropping.notes(chat.where, described, OTHER_TEMPLATE, "the tokenizer's chat template leaves out ")
-        )
+        fix = "change that role to 'system'" if [*described] == ["developer"] else OTHER_TEMPLATE
+        notes.update(chat.dropping.notes(chat.where, described, fix, "the tokenizer's chat template leaves out "))
         return texts[::-1]
 
     def pattern(self) -> ChatPattern | None:

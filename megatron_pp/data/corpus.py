@@ -73,6 +73,7 @@ class Corpus:
                 datasets = open_datasets(planned.cfg, key, named, known_texts, knows_vocabulary, mesh, is_strict)
             with mesh.failing_together():
                 require_one_vocabulary(datasets, named)  # first, since another tokenizer gives other lengths
+                self._check_templates(planned.cfg, datasets, named)
                 Splitter(self.history, datasets, planned.cfg, named).enter()
                 self.phases.append(self._begin(planned, datasets))
         self.datasets = list({it.content_id: it for phase in self.phases for it in phase.datasets}.values())
@@ -91,6 +92,17 @@ class Corpus:
         self.validation_tokens = sum(it.stream.num_tokens - splits[it.content_id].scored_from for it in self.datasets)
         if not self._is_quiet:
             self._warn_of_notes()
+
+    def _check_templates(self, cfg: DataConfig, datasets: list[Dataset], tokenizer: Tokenizer | None) -> None:
+        dropping = cfg.record_keys(self.history.is_strict).dropping
+        notes: dict[str, Notes] = {}
+        for dataset in datasets:
+            if tokenizer and dataset.token_file and dataset.record:
+                found = dataset.record.notes_on_template(dataset.stream.name, tokenizer, dropping)
+                notes.setdefault(cfg.paths[dataset.path], Notes()).update(found)
+        if not self._is_quiet:
+            for path, of_path in notes.items():
+                warn_of(path, of_path)
 
     def _begin(self, planned: PlannedPhase, datasets: list[Dataset]) -> OpenPhase:
         cfg, sources = planned.cfg, self.history.sources

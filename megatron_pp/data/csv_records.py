@@ -10,7 +10,7 @@ from typing import Any
 
 from megatron_pp.config.data import RecordKeys
 from megatron_pp.data.fields import Record, folded
-from megatron_pp.data.records import holds_content, may_read
+from megatron_pp.data.records import columns_to_read, holds_content
 from megatron_pp.data.table_records import require_distinct_columns
 from megatron_pp.data.text_file import JOINTS, Advance, TextFile, open_text, too_long
 from megatron_pp.errors import DataError
@@ -33,7 +33,7 @@ def read_csv_records(path: Path, advance: Advance, keys: RecordKeys, delimiter: 
         if (header := next(rows, None)) is None:
             return
         names = _column_names(*header, keys)
-        require_distinct_columns(path, [name for name in names if name and may_read(keys, name)])
+        require_distinct_columns(path, columns_to_read(keys, names))
         is_prose = {name: holds_content(keys, name) or folded(name) in _PROSE_KEYS for name in names}
         # An empty text is passed over, as in other formats. Any other empty cell is a null.
         empty = {name: "" if folded(name) == folded(keys.text or "") else None for name in names}

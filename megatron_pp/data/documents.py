@@ -16,7 +16,7 @@ from megatron_pp.data.csv_records import read_csv_records
 from megatron_pp.data.fields import Record
 from megatron_pp.data.json_records import read_json_records
 from megatron_pp.data.notes import Notes
-from megatron_pp.data.records import holds_content, may_read, read_records
+from megatron_pp.data.records import columns_to_read, holds_content, read_records
 from megatron_pp.data.table_records import read_table_records
 from megatron_pp.data.text_file import Advance, open_text
 from megatron_pp.data.token_records import Tokens
@@ -83,7 +83,8 @@ def records_in(path: Path, advance: Advance, keys: RecordKeys) -> Iterable[Recor
     if suffix in sources.CSV_SUFFIXES:
         return read_csv_records(path, advance, keys, "\t" if suffix == ".tsv" else ",")
     if suffix in (*sources.PARQUET_SUFFIXES, *sources.ARROW_SUFFIXES):
-        return read_table_records(path, advance, functools.partial(may_read, keys), suffix in sources.PARQUET_SUFFIXES)
+        choose = functools.partial(columns_to_read, keys)
+        return read_table_records(path, advance, choose, suffix in sources.PARQUET_SUFFIXES)
     return None
 
 

@@ -1,5 +1,7 @@
 """Looks a record's fields up in any letter case."""
 
+import re
+from collections.abc import Iterator
 from typing import Any
 
 from megatron_pp.data.text_file import is_unicode
@@ -12,6 +14,23 @@ _YES_AND_NO = {"true": True, "1": True, "1.0": True, "false": False, "0": False,
 
 def folded(name: str) -> str:
     return name.strip().lower()
+
+
+def words_of(name: str) -> str:
+    """Returns the words of a name in lower case, with underscores between them."""
+    return "_".join(re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", name)).lower()
+
+
+def strings_in(value: Any) -> Iterator[str]:
+    """Yields the texts in a field, at any depth, but for those that name a type."""
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, dict):
+        for key, item in value.items():
+            yield from () if key == "type" else strings_in(item)
+    elif isinstance(value, list):
+        for item in value:
+            yield from strings_in(item)
 
 
 class Fields:

@@ -3,7 +3,9 @@
 import functools
 import re
 
-from megatron_pp.data.fields import Fields, folded
+from megatron_pp.config.data import Dropping
+from megatron_pp.data.fields import Fields, folded, words_of
+from megatron_pp.data.notes import Notes
 
 SLIME_KEY = "step_loss_mask"
 """slime reads this on responses only, so its data may have it set on any message."""
@@ -12,6 +14,8 @@ _TRAINS_KEYS = ("weight", "loss", "train", "training", "trainable", "loss_mask",
 _SKIPS_KEY = "masked"
 """torchtune's flag has the opposite sense."""
 KNOWN_KEYS = (*_TRAINS_KEYS, _SKIPS_KEY)
+VERDICT_KEYS = ("label", "kto_tag")
+"""What TRL and LLaMA-Factory call the field that tells a good example from a bad one."""
 _ON_A_RECORD = r"loss|mask(s|ed|ing)?|weights?|trainable|(train|learn)_on"
 _ON_A_MESSAGE = rf"{_ON_A_RECORD}|train\w*|learn\w*|supervised?|ignored?|skip|excluded?|labels?|target|grad"
 
@@ -28,8 +32,20 @@ def flags_of(message: Fields) -> dict[str, bool]:
     return flags
 
 
+def marks_bad_example(record: Fields, dropping: Dropping, notes: Notes) -> bool:
+    """Reads KTO's verdict. A 0 under `label` may be that too, or a class that says nothing of the response."""
+    if (key := record.find("kto_tag")) and record.flag(key) is False:
+        return True
+    if (key := record.find("label")) is None or record.flag(key) is not False:
+        return False
+    if folded(str(record.values[key])) == "false":
+        return True
+    loss = f"{key!r} is 0, which may mark a bad response, and is not followed"
+    notes.update(dropping.notes(record.where, {"label": loss}, "write false to leave such a record out"))
+    return False
+
+
 @functools.lru_cache(1024)
 def looks_like_flag(key: str, is_on_message: bool) -> bool:
     """Goes by the words of the name, so that `computeLoss` is one and `glossary` is not."""
-    words = "_".join(re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", key)).lower()
-    return bool(re.search(rf"(^|_)({_ON_A_MESSAGE if is_on_message else _ON_A_RECORD})(_|$)", words))
+    return bool(re.search(rf"(^|_)({_ON_A_MESSAGE if is_on_message else _ON_A_RECORD})(_|$)", words_of(key)))

@@ -7,7 +7,7 @@ from typing import Literal
 
 import jinja2
 
-from megatron_pp.data.chat import Chat, text_fields
+from megatron_pp.data.chat import Chat, Message, text_fields
 from megatron_pp.data.chat_forms import as_json, with_argument_objects, with_text_content
 from megatron_pp.data.chat_losses import loss_of_field
 from megatron_pp.data.chat_template import require_known_roles
@@ -47,6 +47,11 @@ def format_for_both(one: OwnFormat | None, other: OwnFormat | None) -> OwnFormat
 def template_of(own_format: OwnFormat, start_text: str) -> str:
     """Returns the format as a chat template. `start_text` is what the tokenizer puts before each document."""
     return f"{{{{ {json.dumps(start_text, ensure_ascii=False)} }}}}\n{_SOURCES[own_format]}"
+
+
+def prompt_in(own_format: OwnFormat, messages: list[Message]) -> str:
+    render, _ = _compiled(own_format)
+    return render(messages=messages, add_generation_prompt=True)
 
 
 def exchanges(chat: Chat, notes: Notes) -> Iterator[tuple[str, str, bool]]:

@@ -6,8 +6,9 @@ from megatron_pp.config.data import RecordKeys
 from megatron_pp.data.chat import SIDE_KEYS, Chat, conversation, prompt_and_response
 from megatron_pp.data.fields import Fields, Record, folded
 from megatron_pp.data.json_records import parsed_if_json
-from megatron_pp.data.loss_flags import looks_like_flag
+from megatron_pp.data.loss_flags import VERDICT_KEYS, looks_like_flag, marks_bad_example
 from megatron_pp.data.notes import Notes
+from megatron_pp.data.side_fields import is_side_field
 from megatron_pp.data.token_records import BESIDE_IDS_KEYS, IDS_KEY, Tokens, token_documents
 from megatron_pp.errors import DataError
 
@@ -21,9 +22,18 @@ def holds_content(keys: RecordKeys, field: str) -> bool:
     return folded(field) in {folded(name) for name in (keys.text, keys.prompt, keys.response, *_CONTENT_KEYS) if name}
 
 
-def may_read(keys: RecordKeys, field: str) -> bool:
-    is_beside = folded(field) in (*SIDE_KEYS, *BESIDE_IDS_KEYS, *map(folded, keys.variables), "label")
-    return holds_content(keys, field) or is_beside or looks_like_flag(field, False)
+def columns_to_read(keys: RecordKeys, names: list[str]) -> list[str]:
+    """A column of images, say, matters only in a table that has chats."""
+    beside = {*SIDE_KEYS, *BESIDE_IDS_KEYS, *VERDICT_KEYS, *map(folded, keys.variables)}
+    has_chats = keys.named != RecordKeys().named or any(folded(name) in _CONTENT_KEYS for name in names)
+    return [
+        name
+        for name in names
+        if holds_content(keys, name)
+        or folded(name) in beside
+        or looks_like_flag(name, False)
+        or (has_chats and is_side_field(name))
+    ]
 
 
 def read_records(records: Iterable[Record], keys: RecordKeys, notes: Notes) -> Iterator[str | Chat | Tokens]:
@@ -32,17 +42,12 @@ def read_records(records: Iterable[Record], keys: RecordKeys, notes: Notes) -> I
         document = _document(record, keys)
         if isinstance(document, list):
             yield from document
-        elif isinstance(document, Chat) and _is_rejected(record):
-            notes["a response whose 'label' is false, the mark of a bad one, is left out"] += 1
+        elif isinstance(document, Chat) and marks_bad_example(record, keys.dropping, notes):
+            notes["a response whose 'kto_tag' or 'label' is false, the mark of a bad one, is left out"] += 1
         elif document:
             if len(values) > 1:
                 notes.update(_passed_over(record, document, keys))
             yield document
-
-
-def _is_rejected(record: Fields) -> bool:
-    """As in KTO's data. A number there is a class, and says nothing of the response."""
-    return (key := record.find("label")) is not None and folded(str(record.values[key])) == "false"
 
 
 def _passed_over(record: Fields, document: str | Chat, keys: RecordKeys) -> list[str]:
@@ -106,6 +111,11 @@ def _nothing_found(record: Fields, keys: RecordKeys) -> DataError:
     if keys.prompt or keys.response or not keys.text:
         wanted = f"{keys.prompt or 'prompt'!r} and {keys.response or 'response'!r}"
         return record.error(f"no values for both {wanted} among {names}; fix the record, or set {pair}")
+    if record.find("chosen") and record.find("rejected"):
+        return record.error(
+            f"is a preference pair, for DPO; to train on the chosen answers alone, set {keys.setting('response')} to "
+            "chosen"
+        )
     for key in record.values:
         if folded(key) == folded(keys.text) or (folded(key) in _CONTENT_KEYS and record.values[key] is None):
             return record.error(f"{key!r} is null, not a string; fix or remove the record")
@@ -114,7 +124,15 @@ def _nothing_found(record: Fields, keys: RecordKeys) -> DataError:
             f"has only one of a prompt and a response among {names}; fix the record, or set {keys.setting('text')}, "
             f"or {pair}"
         )
+    for key, value in record.values.items():
+        if isinstance(value, list) and value and isinstance(value[0], dict) and _has_content(value[0], keys):
+            return record.error(f"{key!r} seems to hold the records; save that list alone, or one record on each line")
     return record.error(
         f"no field {keys.text!r} among {names}; set {keys.setting('text')} to the one with the text or the messages, "
         f"or set {pair}"
     )
+
+
+def _has_content(values: dict[str, object], keys: RecordKeys) -> bool:
+    """A message may have a `text` too, but it also has a speaker."""
+    return any(holds_content(keys, key) for key in values) and not values.keys() & {"role", "from"}

@@ -22,14 +22,14 @@ _Convert = Callable[[Any], Any]
 
 
 def read_table_records(
-    path: Path, advance: Advance, is_wanted: Callable[[str], bool], is_parquet: bool
+    path: Path, advance: Advance, choose: Callable[[list[str]], list[str]], is_parquet: bool
 ) -> Iterator[Record]:
-    """Columns that are not wanted are not read, and hold None."""
+    """Only the columns that `choose` returns are read. The others hold None."""
     number = reported = 0
     with open_bytes(path) as raw:
         size = path.stat().st_size
         schema, batches_of = _parquet(raw) if is_parquet else _arrow(raw, size)
-        wanted, unread = [name for name in schema.names if is_wanted(name)], dict.fromkeys(schema.names)
+        wanted, unread = choose(schema.names), dict.fromkeys(schema.names)
         require_distinct_columns(path, wanted)
         converters = {name: _converter(schema.field(name).type) for name in wanted}
         for batch, share in batches_of(wanted):

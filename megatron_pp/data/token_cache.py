@@ -25,7 +25,7 @@ from megatron_pp.storage.retry import retried
 logger = logging.getLogger(__name__)
 
 CACHE_FORMAT_VERSION = 2
-CHAT_RULES_VERSION = 2
+CHAT_RULES_VERSION = 3
 """It rises whenever a chat may get other tokens or targets than before, or be refused."""
 
 

@@ -112,8 +112,8 @@ class TokenStream:
         if highest_id >= vocab_size:
             raise DataError(
                 f"{self.name} holds token id {highest_id}, but model_cfg.vocab_size is {vocab_size}",
-                advice=f"raise vocab_size to at least {highest_id + 1} in a model from scratch, or use the tokenizer "
-                "that the model was made for",
+                advice=f"raise vocab_size to at least {highest_id + 1} in a model from scratch, grow a pretrained one "
+                "with transformers' resize_token_embeddings, or use the tokenizer that the model was made for",
             )
 
 

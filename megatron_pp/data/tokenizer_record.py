@@ -12,7 +12,9 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
-from megatron_pp.data.own_chat_format import OwnFormat
+from megatron_pp.config.data import Dropping
+from megatron_pp.data.chat_template import digest_of
+from megatron_pp.data.own_chat_format import OwnFormat, template_of
 from megatron_pp.data.url_file import UrlFile
 from megatron_pp.data.url_path import DataPath
 from megatron_pp.errors import DataError
@@ -47,11 +49,14 @@ class TokenizerRecord(msgspec.Struct):
     """The ids of the text files that `preprocess` made it from."""
     own_chat_format: OwnFormat | None = None
     """The format that its chats were given for lack of a template."""
+    chat_template: str | None = None
+    """A digest of the template that rendered its chats."""
 
     @staticmethod
     def of(written: "Written", tokenizer: "Tokenizer", content_id: str) -> "TokenizerRecord":
         name = tokenizer.source if written.stop_ids or not written.has_given_ids else None
         path = Path(name).expanduser().absolute() if name and name != "bytes" else None
+        template = tokenizer.chat_template if written.has_mask and not written.has_given_ids else None
         return TokenizerRecord(
             RECORD_FORMAT_VERSION,
             content_id,
@@ -64,6 +69,7 @@ class TokenizerRecord(msgspec.Struct):
             str(path) if path and path.exists() else None,
             tokenizer.vocab_size if name else None,
             own_chat_format=written.own_chat_format,
+            chat_template=template.digest if template else None,
         )
 
     def to_json(self) -> bytes:
@@ -99,6 +105,18 @@ class TokenizerRecord(msgspec.Struct):
             if token != tokenizer.added_tokens.get(number) and tokenizer.base_vocab.get(token) != number:
                 return f"does not have {token} as id {number}"
         return None
+
+    def notes_on_template(self, name: str, tokenizer: "Tokenizer", dropping: Dropping) -> list[str]:
+        """An export has the run's template, so it would prompt the model otherwise than these chats do."""
+        fitting = {self.chat_template}
+        if self.own_chat_format:  # an export has that format as its template
+            fitting.add(digest_of([template_of(self.own_chat_format, tokenizer.start_text)]))
+        has_chats = self.chat_template or self.own_chat_format
+        if not has_chats or (tokenizer.chat_template.digest if tokenizer.chat_template else None) in fitting:
+            return []
+        loss = f"its chats are in the format of {self.tokenizer}, which the run's tokenizer, and so its export, lacks"
+        fix = f"set data_cfg.tokenizer={self.tokenizer}, or preprocess the data again"
+        return dropping.notes(name, {"template": loss}, fix)
 
     def require_same_meaning(self, name: str, tokenizer: "Tokenizer") -> None:
         if fault := self.mismatch(tokenizer):

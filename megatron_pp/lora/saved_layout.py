@@ -101,7 +101,7 @@ class SavedLayout:
     def refusal(self, what: str, fix: str) -> ConfigError:
         return ConfigError(
             f"the adapter is to be saved for {self.rules.reader}, which does not apply {what}",
-            advice=f"{fix}; or keep model_cfg.lora.save_format=peft, and serve a merged export",
+            advice=f"save it for peft, and serve a merged export; or, in a new run, {fix}",
         )
 
     def _supported_modules(self) -> set[str]:

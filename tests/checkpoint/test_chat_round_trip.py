@@ -5,6 +5,7 @@ import pytest
 import torch
 import transformers
 
+from megatron_pp import cli
 from tests.checkpoint.test_export_replaces_base import config_in, export, load_by_its_class, save_multimodal
 from tests.data.published_templates import published_of, save_byte_tokenizer, templates
 from tests.data.test_chat import save_jsonl, tokens_and_masks, turns
@@ -71,7 +72,8 @@ def check_round_trip(folder, base, stops, is_lora):
     assert_answers_and_stops(load_by_its_class(exported), tokenizer, stops)
     if is_lora:
         adapter = export(tuned, folder / "adapter", "--adapter-only")
-        assert_answers_and_stops(peft.PeftModel.from_pretrained(load_by_its_class(base), adapter), tokenizer, stops)
+        model = peft.PeftModel.from_pretrained(load_by_its_class(base), adapter)
+        assert_answers_and_stops(model, transformers.AutoTokenizer.from_pretrained(adapter), stops)
 
 
 @pytest.mark.long
@@ -86,6 +88,22 @@ def test_with_its_published_template(tmp_path, family, is_multimodal, is_lora):
 def test_with_a_template_that_closes_no_turn(tmp_path):
     stops = "</s>", "<|user|>"
     check_round_trip(tmp_path, save_base(tmp_path / "base", "llama", False, SPEAKERS + OPEN, "<s>", stops), stops, True)
+
+
+def test_an_adapter_brings_the_template_and_stop_that_its_base_lacks(tmp_path, capsys):
+    stops = "</s>", "<|user|>"
+    base = save_base(tmp_path / "base", "llama", False, "{{ messages[0].content }}", "<s>", stops)
+    save_reference(base, "llama", changes={"vocab_size": 320, "hidden_size": 64, "eos_token_id": 256})
+    save_byte_tokenizer(tmp_path / "tokenizer", SPEAKERS + OPEN, "<s>", stops)
+    tuned = tune(tmp_path, base, LORA, f"data_cfg.tokenizer={tmp_path / 'tokenizer'}")
+    adapter = export(tuned, tmp_path / "adapter", "--adapter-only")
+    model = load_by_its_class(base)
+    model.generation_config = transformers.GenerationConfig.from_pretrained(adapter)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(adapter)
+    assert_answers_and_stops(peft.PeftModel.from_pretrained(model, adapter), tokenizer, stops)
+    capsys.readouterr()
+    cli.main(["generate", str(tuned), "--prompt=Tide?", "--apply-chat-template", "--temperature=0"])
+    assert capsys.readouterr().out.endswith("At noon.\n")
 
 
 CALL = {"type": "function", "function": {"name": "tide", "arguments": {"port": "<é>"}}}
@@ -104,7 +122,7 @@ PAIR = {"prompt": CHAT[0]["content"], "response": CHAT[1]["content"]}
     ("records", "messages", "variables"),
     [([PAIR], CHAT[:2], {}), ([{"messages": WITH_TOOLS, "tools": [CALL]}, PAIR], WITH_TOOLS, {"tools": [CALL]})],
 )
-def test_an_export_renders_chats_as_training_did_without_a_template(tmp_path, tokenizer, records, messages, variables):
+def test_an_export_has_the_plain_format_of_training(tmp_path, capsys, tokenizer, records, messages, variables):
     """The last run has only plain text, and what its parent learnt still counts."""
     if tokenizer != "bytes":
         save_byte_tokenizer(tokenizer := str(tmp_path / "tokenizer"), None, "<s>", ["</s>"])
@@ -118,3 +136,9 @@ def test_an_export_renders_chats_as_training_did_without_a_template(tmp_path, to
     assert theirs.apply_chat_template(messages, return_dict=False, **variables) == ids
     prompt = theirs.apply_chat_template(messages[:-1], return_dict=False, add_generation_prompt=True, **variables)
     assert prompt == ids[: len(mask) - mask[::-1].index(False)]
+    cli.main(["preprocess", str(path), f"--tokenizer={tokenizer}", f"--output={tmp_path / 'tokens'}", "--workers=1"])
+    assert tokens_and_masks(tmp_path / "tokens", tokenizer=str(tmp_path / "exported"))[0] == (ids, mask)
+    capsys.readouterr()
+    cli.main(["generate", str(tmp_path / "child"), "--prompt=Tide?", "--apply-chat-template", "--max-new-tokens=1"])
+    asked = theirs.apply_chat_template(CHAT[:1], tokenize=False, add_generation_prompt=True)
+    assert capsys.readouterr().out.startswith(asked.removeprefix("<s>"))

@@ -3,6 +3,7 @@
 import functools
 import json
 
+import pyarrow
 import pytest
 import transformers
 from hypothesis import given
@@ -137,6 +138,16 @@ LOSSY = each(
         ({"messages": TWO_TURNS, "loss_mask": [0, 0, 0, 1]}, "loss_mask", "looks like a loss flag"),
         ({"messages": TWO_TURNS, "sample_weight": 0.5}, "sample_weight", "looks like a loss flag"),
         ({"messages": TWO_TURNS, "text": "A title"}, "messages", "both 'text' and 'messages'"),
+        ({"messages": TWO_TURNS, "response": "final"}, "response", "'response' looks like a response"),
+        ({"messages": TWO_TURNS[:3], "Answer": "final"}, "answer", "'Answer' looks like a response"),
+        ({"messages": TWO_TURNS, "reasoning": "Let me see."}, "reasoning", "'reasoning' looks like reasoning"),
+        ({"messages": TWO_TURNS, "context": "The text."}, "context", "looks like a part of the prompt"),
+        ({"messages": TWO_TURNS, "images": ["cat.jpg"]}, "images", "'images' is not text"),
+        ({"question": "q", "answer": "a", "image_url": "cat.jpg"}, "image_url", "'image_url' is not text"),
+        ({"Question": "q", "Complex_CoT": "Let me see.", "Response": "a"}, "complex_cot", "looks like reasoning"),
+        ({"question": "q", "choices": ["x", "y"], "answer": "B"}, "choices", "looks like a part of the prompt"),
+        ({"prompt": turns("q"), "input": "2, 2", "completion": "a"}, "input", "looks like a part of the prompt"),
+        ({"prompt": "q", "completion": "a", "label": 0}, "label", "may mark a bad response"),
     ],
 )
 def test_a_loss_is_refused_by_name_and_counted_once_it_is_allowed(tmp_path, caplog, record, name, note):
@@ -144,7 +155,7 @@ def test_a_loss_is_refused_by_name_and_counted_once_it_is_allowed(tmp_path, capl
     for path in (save_jsonl(tmp_path / "a.jsonl", [record] * 2), save_parquet(tmp_path / "a.parquet", [record] * 2)):
         caplog.clear()
         open_corpus(path, tokenizer=tokenizer, seq_len=256, allow_dropping=[name])
-        (warning,) = caplog.messages
+        (warning,) = (it for it in caplog.messages if "after the last response" not in it)
         assert note in warning and warning.endswith("(2 times)")
         error = error_of(functools.partial(open_corpus, path, tokenizer=tokenizer, allow_dropping=["other"]))
         assert note in error and f"data_cfg.allow_dropping=[other,{name}]" in error
@@ -156,6 +167,8 @@ def test_a_loss_is_refused_by_name_and_counted_once_it_is_allowed(tmp_path, capl
         ({"messages": [SYSTEM, *TWO_TURNS]}, "leaves out a message from 'system'"),
         ({"messages": TWO_TURNS[:3]}, "messages after the last response are left out"),
         ({"prompt": "q", "completion": "bad", "label": False}, "'label' is false"),
+        ({"messages": turns("q", "bad"), "kto_tag": False}, "'kto_tag' or 'label' is false"),
+        ({"messages": turns("q", " ")}, "a response is empty"),
     ],
 )
 def test_what_is_left_out_is_counted_also_from_the_cache_and_after_preprocessing(tmp_path, caplog, record, note):
@@ -176,6 +189,83 @@ def test_what_no_response_needs_is_no_loss(tmp_path, caplog):
     record = {"messages": [asked[0], earlier, asked[1], TWO_TURNS[3]], "glossary": "g", "weight": 1, "reasoning": "on"}
     found = shown(save_jsonl(tmp_path / "a.jsonl", [record]), tokenizer=tokenizer_with(tmp_path / "tokenizer", LOSSY))
     assert found == ["<user>q$<assistant>a$<user>r$<assistant>«b$»"] and not caplog.messages
+
+
+def test_a_copy_of_a_message_or_a_reference_answer_beside_a_chat_is_no_loss(tmp_path, caplog):
+    beside = {
+        "instruction": "Why? ",
+        "response": "So.",
+        "solution": "other",
+        "images": [],
+        "reasoning_type": "deduction",
+    }
+    path = save_jsonl(tmp_path / "a.jsonl", [{"messages": turns("why?", "So."), "label": 3, **beside}])
+    assert shown(path, tokenizer=tokenizer_with(tmp_path / "tokenizer", LOSSY)) == ["<user>why?$<assistant>«So.$»"]
+    assert not caplog.messages
+
+
+@pytest.mark.parametrize(
+    ("prompt", "expected"),
+    [
+        ("q", "«a$»<user>r$<assistant>«b$»"),
+        ("r", "a$<user>r$<assistant>«b$»"),
+        (TWO_TURNS[:3], "a$<user>r$<assistant>«b$»"),
+    ],
+)
+def test_a_response_that_is_the_whole_conversation_does_not_repeat_its_prompt(tmp_path, prompt, expected):
+    path = save_jsonl(tmp_path / "a.jsonl", [{"prompt": prompt, "chosen": turns("q", "a", "r", "b")}])
+    found = shown(path, tokenizer=tokenizer_with(tmp_path / "tokenizer", LOSSY), response_key="chosen")
+    assert found == [f"<user>q$<assistant>{expected}"]
+
+
+def test_the_nulls_that_a_table_fills_into_calls_are_not_trained_on(tmp_path):
+    def calling(**arguments):
+        call = {"type": "function", "function": {"name": "f", "arguments": arguments}}
+        return {"messages": [*turns("q"), {"role": "assistant", "content": "", "tool_calls": [call]}]}
+
+    records, tokenizer = [calling(x=1), calling(y="z")], tokenizer_with(tmp_path / "tokenizer", LOSSY)
+    filled = save_jsonl(tmp_path / "filled.jsonl", pyarrow.Table.from_pylist(records).to_pylist())
+    assert '"y": null' in filled.read_text()
+    clean = save_jsonl(tmp_path / "clean.jsonl", records)
+    assert shown(filled, tokenizer=tokenizer) == shown(clean, tokenizer=tokenizer)
+    assert '"y": null' in shown(save_jsonl(tmp_path / "meant.jsonl", [calling(y=None)]), tokenizer=tokenizer)[0]
+
+
+def test_a_bare_function_gets_a_type_only_if_the_template_needs_one(tmp_path):
+    path = save_jsonl(tmp_path / "a.jsonl", [{"messages": turns("q", "a"), "tools": '[{"name": "add"}]'}])
+    for folder, name in (("typed", "tools[0].function.name"), ("bare", "tools[0].name")):
+        tokenizer = tokenizer_with(tmp_path / folder, "{{ " + name + " if tools }}" + LOSSY)
+        assert shown(path, tokenizer=tokenizer) == ["add<user>q$<assistant>«a$»"]
+
+
+@pytest.mark.parametrize(
+    ("record", "cause"),
+    [
+        ({"messages": turns("q"), "completion": "final"}, "set data_cfg.prompt_key and data_cfg.response_key"),
+        ({"messages": [*turns("q"), TWO_TURNS[1] | {"weight": 0}]}, "a loss flag leaves no assistant message"),
+        ({"messages": str(TWO_TURNS)}, "printed as Python"),
+        ({"messages": {"0": TWO_TURNS}}, "orient='records'"),
+        ({"data": [{"messages": TWO_TURNS}]}, "'data' seems to hold the records"),
+        ({"prompt": "q", "chosen": "a", "rejected": "b"}, "is a preference pair"),
+    ],
+)
+def test_a_record_of_another_shape_is_refused_by_its_cause(tmp_path, record, cause):
+    assert cause in error_of(documents_in, save_jsonl(tmp_path / "a.jsonl", [record]))
+
+
+@pytest.mark.parametrize(("first", "second"), [(LOSSY, None), (LOSSY, "-" + LOSSY), (None, LOSSY)])
+def test_preprocessed_chats_are_refused_under_another_template(tmp_path, caplog, first, second):
+    made_with, other = (
+        tokenizer_with(tmp_path / name, template) if template else "bytes"
+        for name, template in (("first", first), ("second", second))
+    )
+    path, out = save_jsonl(tmp_path / "a.jsonl", [{"messages": TWO_TURNS}] * 4), tmp_path / "out"
+    cli.main(["preprocess", str(path), f"--tokenizer={made_with}", f"--output={out}", "--workers=1"])
+    open_corpus(out, tokenizer=made_with, seq_len=64)
+    error = error_of(functools.partial(open_corpus, out, tokenizer=other, seq_len=64))
+    assert f"set data_cfg.tokenizer={made_with}" in error
+    open_corpus(out, tokenizer=other, seq_len=64, allow_dropping=["template"])
+    assert any("its export, lacks" in message for message in caplog.messages)
 
 
 @pytest.mark.parametrize("text", ["a b", "<s> a b", "a b </s>", "<s>a b</s>\n"])
