@@ -70,10 +70,10 @@ class Retry:
     def _note_failure(self, state: tenacity.RetryCallState) -> None:
         with self._lock:
             self._failing_since = self._start_of_outage(0.0)
-            is_new = not self._has_told
+            # Under the lock, so that no other thread gives up before the outage has been told.
+            if not self._has_told and self.seconds and state.outcome and (error := state.outcome.exception()):
+                self._on_outage(error)
             self._has_told = True
-        if is_new and self.seconds and state.outcome and (error := state.outcome.exception()):
-            self._on_outage(error)
 
 
 def retried(action: Callable[[], Result], seconds: float = 2.0) -> Result:
