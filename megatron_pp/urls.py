@@ -7,11 +7,13 @@ their end can be found only while the URL is still a value of its own, and no lo
    a local path. A URL that can be read in two ways is refused, and only its protocol is shown.
 2. From then on a URL has no space in its credentials, so `redacted` finds them in any message. The terminal's log and
    the printing of errors call it.
-3. What is stored, and a value that a message quotes before it was checked, goes through `without_credentials`.
+3. What is stored goes through `without_credentials`, and a value that a message quotes before it was checked goes
+   through `refused_value`.
 """
 
 import os
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import quote, unquote
@@ -177,17 +179,26 @@ def without_credentials(value: Any) -> Any:
 
     A string whose first word holds a URL is taken for a value or a `key=value`, and any other for a message.
     """
+    return _cleaned(value, lambda text: "://" not in text.split(maxsplit=1)[0])
+
+
+def refused_value(value: Any) -> Any:
+    """Like `without_credentials`, for an error that quotes a value. Every string is taken to be as it was typed."""
+    return _cleaned(value, lambda _: False)
+
+
+def _cleaned(value: Any, is_message: Callable[[str], bool]) -> Any:
     if isinstance(value, dict):
-        return {without_credentials(key): without_credentials(item) for key, item in value.items()}
+        return {_cleaned(key, is_message): _cleaned(item, is_message) for key, item in value.items()}
     if isinstance(value, list):
-        return [without_credentials(item) for item in value]
+        return [_cleaned(item, is_message) for item in value]
     if type(value) is tuple:
-        return tuple(without_credentials(item) for item in value)
+        return tuple(_cleaned(item, is_message) for item in value)
     if isinstance(value, str | Path) and _START_IN_A_PATH.match(text := str(value)):
         return value if _shown(text) == _with_both_slashes(text) else _shown(text)
     if not isinstance(value, str) or "://" not in value:
         return value
-    return argument_without_credentials(value) if "://" in value.split(maxsplit=1)[0] else redacted(value)
+    return redacted(value) if is_message(value) else argument_without_credentials(value)
 
 
 def argument_without_credentials(text: str) -> str:

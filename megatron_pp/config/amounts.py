@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 from megatron_pp.config.schema import Count, Spelling
 from megatron_pp.errors import ConfigError
-from megatron_pp.urls import without_credentials
+from megatron_pp.urls import refused_value
 
 _POWERS = {"": 0, "k": 3, "thousand": 3, "m": 6, "million": 6, "b": 9, "bn": 9, "g": 9, "billion": 9}
 _POWERS |= {"t": 12, "trillion": 12}
@@ -25,7 +25,7 @@ def _read_tokens(value: Any, key: str) -> Any:
         count = Decimal(match[1].replace(",", "")).scaleb(_POWERS[match[2]])
         if count == int(count):
             return int(count)
-    problem = f"{key}={without_credentials(value)} is not a whole number of tokens"
+    problem = f"{key}={refused_value(value)} is not a whole number of tokens"
     raise ConfigError(problem, advice="write it as 300B, 1.5T, 20M, 1.5e12 or 4096")
 
 

@@ -255,10 +255,16 @@ def _parse_list(key: str, text: str, annotation: Any, is_paths: bool) -> Any:
     elif is_paths or not listed:
         return [_unquoted(text)]
     items = [match[1].strip() for match in _LIST_ITEM.finditer(listed) if match[0].strip()]
-    return [
-        _yaml(key, item) if item.startswith(("'", '"')) else _parse(key, item, item_type(annotation, index))
-        for index, item in enumerate(items)
-    ]
+    try:
+        return [
+            _yaml(key, item) if item.startswith(("'", '"')) else _parse(key, item, item_type(annotation, index))
+            for index, item in enumerate(items)
+        ]
+    except ConfigError:
+        if "://" not in text:
+            raise
+    # The item may be a piece of a password. Only the whole text shows that, so the item's error is not chained.
+    raise _unreadable(key, text)
 
 
 def _yaml(key: str, text: str) -> Any:

@@ -21,7 +21,7 @@ from megatron_pp.config.fields import field_docs, field_types
 from megatron_pp.config.origins import with_origins_of
 from megatron_pp.config.plugins import MissingPlugIn, PlugIn, kind_of, plug_in_of, require_well_formed
 from megatron_pp.errors import ConfigError, MegatronPPError
-from megatron_pp.urls import argument_without_credentials, without_credentials
+from megatron_pp.urls import argument_without_credentials, refused_value
 
 Section = TypeVar("Section")
 
@@ -166,7 +166,7 @@ def checked(section: type[Section], values: Section | Mapping[str, Any], key: st
     hints = field_types(section)
     if not isinstance(values, Mapping):
         raise ConfigError(
-            f"{key or 'the config'} must be a {section.__name__}, not {without_credentials(values)!r}",
+            f"{key or 'the config'} must be a {section.__name__}, not {refused_value(values)!r}",
             advice=f"set its keys, as in {prefix}{next(iter(hints), 'KEY')}=...",
         )
     for name in values:
@@ -196,11 +196,7 @@ def _choose_plug_in(kind: type[PlugIn], value: Any, key: str) -> tuple[type[Plug
     else:
         cls = type(value)
     if not issubclass(cls, kind | MissingPlugIn):
-        found = (
-            f"the {kind_of(cls).__name__} {cls.__name__}"
-            if issubclass(cls, PlugIn)
-            else repr(without_credentials(value))
-        )
+        found = f"the {kind_of(cls).__name__} {cls.__name__}" if issubclass(cls, PlugIn) else repr(refused_value(value))
         raise ConfigError(f"{key} must be a {kind.__name__}, not {found}", advice=f"use a subclass of {kind.__name__}")
     require_well_formed(cls, key)
     return cls, value
@@ -256,12 +252,12 @@ def convert(value: Any, annotation: Any, key: str) -> Any:
             for choice in args:
                 if spell(str(choice)) == spell(spelled):
                     return choice
-        raise ConfigError(f"{key}={without_credentials(value)} is not supported", advice=f"use {one_of(args)}")
+        raise ConfigError(f"{key}={refused_value(value)} is not supported", advice=f"use {one_of(args)}")
     if origin in (list, tuple):
         return _convert_sequence(value, annotation, key)
     if origin is dict and (not args or args[0] is str):
         if not isinstance(value, Mapping) or not all(isinstance(name, str) for name in value):
-            problem = f"{key} must map names to values, not {without_credentials(value)!r}"
+            problem = f"{key} must map names to values, not {refused_value(value)!r}"
             raise ConfigError(problem, advice=f"write it as in '{key}={{a: 1, b: 2}}'")
         return {name: convert(item, args[1] if args else Any, f"{key}[{name}]") for name, item in value.items()}
     return _convert_scalar(value, annotation, key)
@@ -283,7 +279,7 @@ def _convert_sequence(value: Any, annotation: Any, key: str) -> Sequence[Any]:
     if isinstance(value, str) and typing.get_origin(item_type(annotation)) is Literal:
         value = [value]  # one of a few fixed words cannot be mistaken for a list
     if isinstance(value, str) or not isinstance(value, Sequence):
-        problem = f"{key} must be a list, not {without_credentials(value)!r}"
+        problem = f"{key} must be a list, not {refused_value(value)!r}"
         raise ConfigError(problem, advice="write it in brackets, as in [a,b]")
     if container is tuple and args and ... not in args and len(value) != len(args):
         raise ConfigError(f"{key} must have {len(args)} items, not {len(value)}", advice=f"it is a {annotation}")
@@ -300,7 +296,7 @@ def _convert_scalar(value: Any, annotation: Any, key: str) -> Any:
         raise ConfigError(
             f"{key} is declared as {name}, which config.yaml cannot store", advice=f"declare it as {advice}"
         )
-    refusal = ConfigError(f"{key} must be {_WANTED[kind]}, not {without_credentials(value)!r}")
+    refusal = ConfigError(f"{key} must be {_WANTED[kind]}, not {refused_value(value)!r}")
     try:
         value = msgspec.convert(msgspec.to_builtins(value, enc_hook=_as_builtin), kind, strict=False)
         if value == "":
@@ -311,7 +307,7 @@ def _convert_scalar(value: Any, annotation: Any, key: str) -> Any:
         msgspec.json.encode(value)  # as config.yaml will be
         return msgspec.convert(value, annotation)
     except UnicodeEncodeError:
-        problem = f"{key}={without_credentials(value)!a} is not UTF-8"
+        problem = f"{key}={refused_value(value)!a} is not UTF-8"
         raise ConfigError(problem, advice="rename the file or folder, or link to it") from None
     except (msgspec.ValidationError, TypeError):
         raise refusal from None

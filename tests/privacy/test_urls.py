@@ -2,6 +2,7 @@
 
 import base64
 import json
+import traceback
 from pathlib import Path
 
 import pytest
@@ -95,6 +96,22 @@ def test_a_list_may_hold_urls_with_credentials_unless_a_comma_may_be_part_of_the
 def test_a_secret_that_yaml_cuts_at_a_colon_is_not_shown(url):
     Path("recipe.yaml").write_text(f"data_cfg:\n  paths:\n  - {url}\n")
     assert "put it in quotes" in (message := error_of(Experiment.from_yaml, "recipe.yaml")) and "hidden" not in message
+
+
+@pytest.mark.parametrize(
+    "override",
+    [
+        "batch_ramp=s3://KEY:a,hidden: @bucket/a",
+        "paths=[s3://KEY:a,'hidden@bucket/a]",
+        "seq_len=[a, s3://KEY:a hidden@bucket/a]",
+        "schedule={dev: [https://host/a?sig=a hidden]}",
+        "skip_steps={dev: [https://me:12/hidden,b@host/a]}",
+    ],
+)
+def test_a_refused_override_shows_no_piece_of_a_secret(override):
+    with pytest.raises(ConfigError) as caught:
+        apply_overrides(Experiment(), [override])
+    assert "hidden" not in "".join(traceback.format_exception(caught.value))
 
 
 @pytest.mark.parametrize("key", ["output_dir", "cache_dir", "pretrained", "tokenizer", "lora.adapter"])
