@@ -87,7 +87,7 @@ def by_lm_eval(run, tasks, names, of_the_model=None, **options):
     from lm_eval.tasks import TaskManager
 
     if not (export := run.with_name("export")).exists():
-        cli.main(["export", str(run), str(export)])
+        cli.main(["export", str(run), str(export), "--allow-wrong-serving"])  # SGLang ties no Mixtral's head
     manager = TaskManager(include_path=tasks, include_defaults=False)
     # The second patch spares the seconds in which it lists this machine's packages.
     with mock.patch("datasets.config.HF_HUB_OFFLINE", True), mock.patch.object(evaluator, "add_env_info"):
