@@ -58,10 +58,12 @@ def save_for(tmp_path, server, family, targets):
     ours = wake_adapters(PackedModel(tiny_model(pretrained=str(tmp_path / "base"), lora=lora)))
     ours.save_adapter(folder := tmp_path / "adapter")
     again = PackedModel(tiny_model(pretrained=str(tmp_path / "base"), lora=LoRAConfig(adapter=str(folder))))
-    logits = ours.forward([IDS])[0]  # Single pairs are summed in another order, so they round differently.
-    torch.testing.assert_close(again.forward([IDS])[0], logits, atol=1e-4, rtol=1e-4)
+    logits = ours.forward([IDS])[0]
+    # For SGLang, in_proj_qkv is saved as three pairs. A model built from those rounds differently, by about 1e-5.
+    bound = 1e-4 if server == "sglang" and "in_proj_qkv" in (targets or []) else 1e-5
+    torch.testing.assert_close(again.forward([IDS])[0], logits, atol=bound, rtol=bound)
     ours.load_adapter(folder)
-    torch.testing.assert_close(ours.forward([IDS])[0], logits, atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(ours.forward([IDS])[0], logits, atol=1e-5, rtol=1e-5)
     names = (name.removesuffix(".lora_A.weight") for name in load_file(folder / WEIGHTS) if ".lora_A." in name)
     modules = {re.sub(r"\.\d+", "", name.partition(".layers.")[2].partition(".")[2]) for name in names}
     return ours, modules, json.loads((folder / "adapter_config.json").read_text())
