@@ -179,26 +179,31 @@ def without_credentials(value: Any) -> Any:
 
     A string whose first word holds a URL is taken for a value or a `key=value`, and any other for a message.
     """
-    return _cleaned(value, lambda text: "://" not in text.split(maxsplit=1)[0])
+
+    def clean(text: str) -> str:
+        return argument_without_credentials(text) if "://" in text.split(maxsplit=1)[0] else redacted(text)
+
+    return _cleaned(value, clean)
 
 
 def refused_value(value: Any) -> Any:
-    """Like `without_credentials`, for an error that quotes a value. Every string is taken to be as it was typed."""
-    return _cleaned(value, lambda _: False)
+    """Returns `value` without credentials, for an error that quotes it. Any URL in it may run to its string's end."""
+    return _cleaned(value, argument_without_credentials)
 
 
-def _cleaned(value: Any, is_message: Callable[[str], bool]) -> Any:
+def _cleaned(value: Any, clean: Callable[[str], str]) -> Any:
+    """Applies `clean` to each string in `value` that holds a URL."""
     if isinstance(value, dict):
-        return {_cleaned(key, is_message): _cleaned(item, is_message) for key, item in value.items()}
+        return {_cleaned(key, clean): _cleaned(item, clean) for key, item in value.items()}
     if isinstance(value, list):
-        return [_cleaned(item, is_message) for item in value]
+        return [_cleaned(item, clean) for item in value]
     if type(value) is tuple:
-        return tuple(_cleaned(item, is_message) for item in value)
+        return tuple(_cleaned(item, clean) for item in value)
     if isinstance(value, str | Path) and _START_IN_A_PATH.match(text := str(value)):
         return value if _shown(text) == _with_both_slashes(text) else _shown(text)
     if not isinstance(value, str) or "://" not in value:
         return value
-    return redacted(value) if is_message(value) else argument_without_credentials(value)
+    return clean(value)
 
 
 def argument_without_credentials(text: str) -> str:

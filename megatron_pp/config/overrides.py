@@ -261,10 +261,9 @@ def _parse_list(key: str, text: str, annotation: Any, is_paths: bool) -> Any:
             for index, item in enumerate(items)
         ]
     except ConfigError:
-        if "://" not in text:
-            raise
-    # The item may be a piece of a password. Only the whole text shows that, so the item's error is not chained.
-    raise _unreadable(key, text)
+        if "://" in text:  # the item's own error may quote a piece of a password that was cut at a comma
+            raise _unreadable(key, text) from None
+        raise
 
 
 def _yaml(key: str, text: str) -> Any:

@@ -50,7 +50,7 @@ def require_whole_urls(parsed: Any, text: str, where: str) -> None:
     if "@" not in text and "?" not in text:
         return
     next_url = re.compile(rf"\b({'|'.join(map(re.escape, fsspec.available_protocols()))})(://|::)|\n")
-    for url in filter(_ends_in_a_url, _strings_in(parsed)):
+    for url in filter(_may_end_inside_a_url, _strings_in(parsed)):
         as_typed = r"\s+".join(map(re.escape, url.split()))  # YAML folds lines
         for found in re.finditer(rf"(?<!['\"]){as_typed}(?=\s*([],}}#]|:\s))", text):
             after = next_url.split(text[found.end() :], maxsplit=1)[0]
@@ -63,8 +63,8 @@ def require_whole_urls(parsed: Any, text: str, where: str) -> None:
                 )
 
 
-def _ends_in_a_url(item: str) -> bool:
-    """A mapping that was given in place of a list is cut at its commas too."""
+def _may_end_inside_a_url(item: str) -> bool:
+    """True of a URL, and of a piece such as `{dev: [https://me:a` of a mapping that was split like a list."""
     return is_url(item) or (item.startswith("{") and "://" in item)
 
 
