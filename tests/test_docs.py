@@ -22,11 +22,11 @@ def test_every_public_name_is_listed():
 
 
 def test_the_table_of_megatron_flags_names_real_keys():
-    named = set(re.findall(r"`(\w+_cfg\.[\w.]+)`", (REFERENCE / "megatron.md").read_text()))
+    named = set(re.findall(r"`(\w+_cfg\.[\w.]+)`", (DOCS / "coming_from_megatron_lm.md").read_text()))
     assert len(named) > 50 and named - {key.name for key in walk(megatron_pp.Experiment)} == set()
 
 
-@pytest.mark.parametrize("page", ["api.md", "lora.md", "watching.md"])
+@pytest.mark.parametrize("page", ["api.md", "lora.md", "monitoring.md"])
 def test_the_examples_run_and_their_assertions_hold(page):
     example = re.search(r"```python\n(.*?)```", (REFERENCE / page).read_text(), re.DOTALL)[1]
     assert "assert " in example

@@ -1,1 +1,1 @@
-"""Runs a training step as an H100 would, on a machine with no GPU. See docs/reference/rehearsal.md."""
+"""Runs a training step as an H100 would, on a machine with no GPU. See docs/reference/gpu_compile_check.md."""

@@ -1,4 +1,4 @@
-"""Follows docs/campaign.md, and then stops, resumes and branches its run under other layouts."""
+"""Follows docs/how-to/multi_phase_pretraining.md, and then stops, resumes and branches its run under other layouts."""
 
 import contextlib
 import json
@@ -19,7 +19,7 @@ from megatron_pp.config.overrides import apply_overrides
 from tests.helpers import ROOT, assert_same_curve, read_metrics, recording_batches
 from tests.test_documented_commands import as_subcommand, output_in
 
-PAGE = (ROOT / "docs" / "campaign.md").read_text()
+PAGE = (ROOT / "docs" / "how-to" / "multi_phase_pretraining.md").read_text()
 TRACED = "compile.backend=eager"  # the same graphs, without the minutes that generating their code takes
 
 

@@ -236,7 +236,7 @@ def ranks_of_start(number, launcher, log):
 
 
 def test_the_documented_torchrun_command_listens_on_loopback_alone_also_after_a_restart(dataset, tmp_path):
-    page = (ROOT / "docs/reference/staying_alive.md").read_text().replace("\\\n", "")
+    page = (ROOT / "docs/reference/fault_tolerance.md").read_text().replace("\\\n", "")
     variable, value, options = re.search(r"^(\w+)=(\w+) torchrun (.*store_type=file.*) recipes/", page, re.M).groups()
     exp, log = quick_experiment(dataset, tmp_path / "run", *ENDLESS), tmp_path / "run.log"
     variables = {variable: value, "TMPDIR": str(tmp_path)}

@@ -73,7 +73,7 @@ def require_megatrons_function(saved: SavedArguments, cfg: MegatronPPModelConfig
     if unused := sorted(saved.given - {*_OF_THE_RUN, *_MEANINGS}):
         raise ConfigError(
             f"--arg {unused[0]} has no effect, since the checkpoint's arguments do not describe its model",
-            advice="drop it, and set the model_cfg key that docs/reference/megatron.md gives for that flag",
+            advice="drop it, and set the model_cfg key that docs/coming_from_megatron_lm.md gives for that flag",
         )
     if saved.has("swiglu") and not saved.values.swiglu and not (cfg.moe and cfg.moe.swiglu_limit):
         raise unsupported("swiglu", False, "our MLPs are gated with SiLU")

@@ -15,7 +15,7 @@ from megatron_pp.train.replay.known_answers import wrong_product
 from megatron_pp.train.replay.trials import Trials
 from megatron_pp.train.replay.watching import PassWatch
 
-# As shares of the usual size of a result. See "False alarms" in docs/reference/faulty_cards.md.
+# As shares of the usual size of a result. See "False alarms" in docs/reference/silent_data_corruption.md.
 _TOLERANCES = {torch.float32: 2**-7, torch.bfloat16: 2**-1}
 _FP8_TOLERANCE = 2.0
 
