@@ -18,7 +18,7 @@ import torch
 import torch.distributed as dist
 from bench_short import parse_with_short_form
 
-from megatron_pp.distributed.process import tune_process
+from megatron_pp.distributed.process_group import tune_process
 from megatron_pp.kernels.device import backend_for, calm_socket_threads, device_name, select_device
 from megatron_pp.kernels.matmul import CPU_MULTIPLIES_BF16
 

@@ -13,7 +13,7 @@ from bench_short import parse_with_short_form
 from bench_stages import Trainee
 
 from megatron_pp import MegatronPPModelConfig
-from megatron_pp.distributed.process import tune_process
+from megatron_pp.distributed.process_group import tune_process
 from megatron_pp.kernels.device import select_device
 from megatron_pp.parallel.stage_split import Workload
 

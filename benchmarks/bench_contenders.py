@@ -15,7 +15,8 @@ from bench_common import MIB, Remote, median_and_range, parse_sizes
 
 from megatron_pp import MegatronPPModelConfig, OptimConfig, PackedModel
 from megatron_pp.checkpoint.exported_tensors import exported_tensors
-from megatron_pp.distributed.process import current_place, tune_process
+from megatron_pp.distributed.process import current_place
+from megatron_pp.distributed.process_group import tune_process
 from megatron_pp.families.registry import config_for
 from megatron_pp.kernels.device import peak_memory_bytes, select_device, synchronize
 from megatron_pp.model.initialize import initialize

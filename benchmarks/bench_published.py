@@ -28,7 +28,7 @@ from bench_short import parse_with_short_form
 from torch import Tensor
 
 from megatron_pp import LoRAConfig, MegatronPPModelConfig, PackedModel, apply_lora_to_model
-from megatron_pp.distributed.process import tune_process
+from megatron_pp.distributed.process_group import tune_process
 from megatron_pp.kernels.cross_entropy import NO_TARGET
 from megatron_pp.kernels.device import HOST, peak_memory_bytes
 

@@ -26,7 +26,7 @@ from megatron_pp import (
     TrainerConfig,
     lm_trainer,
 )
-from megatron_pp.distributed.process import join_job
+from megatron_pp.distributed.process_group import join_job
 
 SAMPLE_INTERVAL = 10
 # What the last fifth of the run may have over its second fifth. The first is warm-up.

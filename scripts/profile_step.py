@@ -13,7 +13,7 @@ from gpu_check.results import OURS
 from gpu_check.work import MODELS, OPTIM, Work, argument_parser, time_steps, work_of
 from megatron_pp import ConfigError, PackedModel, ParallelConfig, torch_internals
 from megatron_pp.distributed.mesh import Mesh
-from megatron_pp.distributed.process import tune_process
+from megatron_pp.distributed.process_group import tune_process
 from megatron_pp.kernels.device import select_device, synchronize
 from megatron_pp.kernels.fp8_support import why_no_matmul
 from megatron_pp.train.terminal import log_to_terminal

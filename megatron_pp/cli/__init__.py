@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from types import ModuleType
 
 from megatron_pp.cli.parser import Parser
-from megatron_pp.launch.command_line import reporting_errors
+from megatron_pp.launch.error_reporting import reporting_errors
 from megatron_pp.train.terminal import log_to_terminal
 
 

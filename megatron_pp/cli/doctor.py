@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from megatron_pp.config.parallel import ParallelConfig
 from megatron_pp.distributed.mesh import Mesh
-from megatron_pp.distributed.process import tune_process
+from megatron_pp.distributed.process_group import tune_process
 from megatron_pp.doctor import cluster, machine, training
 from megatron_pp.doctor.finding import Finding
 from megatron_pp.errors import ConfigError, MegatronPPError

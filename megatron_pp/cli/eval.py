@@ -11,7 +11,8 @@ from megatron_pp.cli.run_arguments import add_run_arguments, flag_of, require_in
 from megatron_pp.config.limits import MAX_SCORED_TOKENS
 from megatron_pp.config.trainer import TrainerConfig
 from megatron_pp.distributed.mesh import Mesh
-from megatron_pp.distributed.process import current_place, tune_process
+from megatron_pp.distributed.process import current_place
+from megatron_pp.distributed.process_group import tune_process
 from megatron_pp.errors import ConfigError, MegatronPPError
 from megatron_pp.launch.recipes import load_plug_ins
 from megatron_pp.scoring.options import Options, TaskOptions

@@ -1,14 +1,11 @@
-"""The command line of a recipe: overrides, --help, --dry-run, and how errors end the job."""
+"""The command line of a recipe: overrides, --help and --dry-run."""
 
 import argparse
 import contextlib
-import signal
-import socket
 import sys
 import textwrap
-import time
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import MISSING
 
 import torch.distributed as dist
@@ -17,31 +14,19 @@ from megatron_pp.config.overrides import apply_overrides
 from megatron_pp.config.plugins import PlugIn
 from megatron_pp.config.schema import Key, checked, is_section, item_type, plug_in_type, walk
 from megatron_pp.distributed.job_folder import has_job_folder, tell_script
-from megatron_pp.distributed.process import Place, abandon_job, current_place, has_launcher
+from megatron_pp.distributed.process import Place, current_place, has_launcher
 from megatron_pp.distributed.slurm import requeue_job
 from megatron_pp.errors import (
-    ConfigError,
-    DataError,
-    FolderInUseError,
-    HubError,
     MegatronPPError,
-    OutOfMemoryError,
-    StoreError,
-    TrainingError,
     TrainingStopped,
 )
 from megatron_pp.experiment.experiment import Experiment
 from megatron_pp.launch.dry_run import dry_run
+from megatron_pp.launch.error_reporting import reporting_errors
 from megatron_pp.launch.job_secrets import with_secrets_from_environment
 from megatron_pp.launch.recipes import add_plugins_argument, load_plug_ins
-from megatron_pp.storage.faults import is_transient
 from megatron_pp.train.stopping import SavedAndInterrupted
 from megatron_pp.train.terminal import log_to_terminal, print_safely
-
-EXIT_FAILED = 1
-EXIT_INTERRUPTED = 130
-_WAIT_FOR_REPORT_SECONDS = 30
-_MAY_PASS = FolderInUseError, StoreError, HubError, OutOfMemoryError, dist.DistError, TimeoutError, socket.gaierror
 
 
 def run_recipe(experiment: Experiment, argv: Sequence[str] | None, train: Callable[[Experiment], object]) -> None:
@@ -64,41 +49,6 @@ def run_recipe(experiment: Experiment, argv: Sequence[str] | None, train: Callab
                     raise
     if owns_process_group and dist.is_initialized():
         dist.destroy_process_group()
-
-
-@contextlib.contextmanager
-def reporting_errors() -> Iterator[None]:
-    """Ends the process with one message and no traceback when the user can fix the cause."""
-    try:
-        yield
-    except KeyboardInterrupt:
-        abandon_job()
-        sys.exit(EXIT_INTERRUPTED)
-    except MegatronPPError as error:
-        abandon_job()
-        if would_happen_again(error):
-            tell_script("no-restart")
-        if not error.on_every_rank or current_place().local_rank == 0:
-            print_safely(f"error: {error}", sys.stderr)
-        elif has_launcher():
-            # A launcher ends the rest when one rank exits, so leave that to the rank that reports.
-            signal.signal(signal.SIGTERM, lambda *_: sys.exit(EXIT_FAILED))
-            time.sleep(_WAIT_FOR_REPORT_SECONDS)
-        sys.exit(EXIT_FAILED)
-
-
-def would_happen_again(error: MegatronPPError) -> bool:
-    """Whether no restart can mend the fault, as none mends a bad setting, bad data or a run that has diverged.
-
-    A store's refusal may be one of expired credentials, and a lack of memory may come from fragmentation or another
-    process. So those get their restarts, as does any error that one of them or the network has caused.
-    """
-    if not isinstance(error, ConfigError | DataError | TrainingError) or is_transient(error):
-        return False
-    cause: BaseException | None = error
-    while cause is not None and not isinstance(cause, _MAY_PASS):
-        cause = cause.__cause__
-    return cause is None
 
 
 def _read_command_line(experiment: Experiment, argv: Sequence[str] | None, place: Place) -> Experiment | None:

@@ -18,7 +18,7 @@ from pathlib import Path
 
 from megatron_pp.distributed.process import RESTART_COUNT_VARIABLE
 from megatron_pp.errors import ConfigError
-from megatron_pp.launch.command_line import reporting_errors
+from megatron_pp.launch.error_reporting import reporting_errors
 from megatron_pp.storage.retry import retried
 
 _PASSED_ON = signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1

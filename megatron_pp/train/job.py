@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from megatron_pp.distributed.mesh import Mesh
-from megatron_pp.distributed.process import tune_process
+from megatron_pp.distributed.process_group import tune_process
 from megatron_pp.experiment.experiment import Experiment
 from megatron_pp.train.branching import require_apart_from_parent
 from megatron_pp.train.run_folder import RunFolder

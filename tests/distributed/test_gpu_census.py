@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 from megatron_pp import ConfigError
-from megatron_pp.distributed import process
+from megatron_pp.distributed import process_group
 from megatron_pp.distributed.gpu_census import GpuReport, require_own_gpus
 from megatron_pp.distributed.job_folder import VARIABLE
 from megatron_pp.errors import FaultyRankError
@@ -25,8 +25,8 @@ def imitate_gpus(_rank):
     def properties(device):
         return types.SimpleNamespace(uuid=f"{os.environ['SLURMD_NODENAME']}/{device.index}")
 
-    process.visible_cards = count
-    process.select_device = lambda index: torch.device("cuda", index)
+    process_group.visible_cards = count
+    process_group.select_device = lambda index: torch.device("cuda", index)
     torch.cuda.get_device_properties = properties
     os.kill = lambda pid, number: print("told its torchrun to leave", flush=True)
 
@@ -68,6 +68,6 @@ def test_a_job_that_asked_for_gpus_takes_the_cpu_only_if_told_to(tmp_path, monke
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     monkeypatch.setattr(torch.backends.cuda, "is_built", lambda: is_built)
     with pytest.raises(raised, match=message):
-        process.join_job()
+        process_group.join_job()
     job["CUDA_VISIBLE_DEVICES"] = ""
-    assert process.join_job().type == "cpu"
+    assert process_group.join_job().type == "cpu"

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from packaging.requirements import Requirement
 
 from megatron_pp import ParallelConfig, torch_internals
-from megatron_pp.distributed import mesh, process
+from megatron_pp.distributed import mesh, process_group
 from megatron_pp.kernels import device
 from tests.helpers import command
 
@@ -38,20 +38,20 @@ def test_srun_tasks_take_their_card_from_those_that_they_see(options, variables,
     for task, card in enumerate(cards):
         for name, value in (step | variables | {"SLURM_LOCALID": str(task)}).items():
             monkeypatch.setenv(name, value)
-        assert process.join_job() == torch.device("cuda", card), options
+        assert process_group.join_job() == torch.device("cuda", card), options
 
 
 HOST_A_STORE = """
 import os, resource, sys
 from megatron_pp import ConfigError
-from megatron_pp.distributed import process
+from megatron_pp.distributed import process, process_group
 from megatron_pp.distributed import rendezvous
 
 resource.setrlimit(resource.RLIMIT_NOFILE, (1024, int(sys.argv[1])))
 os.environ.update(RANK="0", MASTER_ADDR="127.0.0.1", MASTER_PORT="0")
-process.store_at = lambda host, port, *_: rendezvous.serve_store(rendezvous.listen(host, port))
+process_group.store_at = lambda host, port, *_: rendezvous.serve_store(rendezvous.listen(host, port))
 try:
-    store = process._store(process.Place(0, 1000, 0, 8))
+    store = process_group._store(process.Place(0, 1000, 0, 8))
 except ConfigError as error:
     sys.exit(str(error))
 others = [os.open(os.devnull, os.O_RDONLY) for _ in range(2 * 998)]  # as many files as their connections take
@@ -69,7 +69,7 @@ def test_a_store_takes_a_thousand_ranks_under_a_soft_limit_of_1024_files():
 def test_torchruns_limit_is_raised_too():
     with subprocess.Popen([sys.executable, "-c", "input()"], stdin=subprocess.PIPE) as launcher:
         resource.prlimit(launcher.pid, resource.RLIMIT_NOFILE, (64, 1024))
-        process.make_room_for(8, must_fit=True, launcher=launcher.pid)
+        process_group.make_room_for(8, must_fit=True, launcher=launcher.pid)
         assert resource.prlimit(launcher.pid, resource.RLIMIT_NOFILE) == (1024, 1024)
         launcher.communicate(b"\n")
 

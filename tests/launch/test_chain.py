@@ -10,7 +10,7 @@ import torch.distributed as dist
 from megatron_pp import Callback, errors, lm_trainer
 from megatron_pp.distributed import slurm
 from megatron_pp.distributed.job_folder import VARIABLE
-from megatron_pp.launch.command_line import reporting_errors
+from megatron_pp.launch.error_reporting import reporting_errors
 from tests.jobs import quick_experiment, run_ranks
 from tests.launch.mock_slurm import run_job, running_job, script_for
 

@@ -14,7 +14,7 @@ from torch.testing._internal.distributed import fake_pg  # noqa: F401  (it regis
 from megatron_pp import Callback, lm_trainer
 from megatron_pp.checkpoint.saver import Saver
 from megatron_pp.data.read_ahead import ReadAhead
-from megatron_pp.distributed import process, store_channel
+from megatron_pp.distributed import process_group, store_channel
 from megatron_pp.kernels import collectives
 from megatron_pp.kernels.device import HOST
 from megatron_pp.parallel.passes import Passes
@@ -85,7 +85,7 @@ def alone_in_a_job(rank, world_size, objects):
     with pytest.MonkeyPatch.context() as patch:
         for name in ("_all_gather", "_reduce_scatter"):
             patch.setattr(collectives, name, writing_ones(getattr(collectives, name)))
-        patch.setattr(process, "device_for", lambda *_: HOST)
+        patch.setattr(process_group, "device_for", lambda *_: HOST)
         patch.setattr(dist, "all_gather_object", gather_objects)
         patch.setattr(dist, "gather_object", lambda *_: objects.append("gather_object"))
         patch.setattr(dist, "broadcast_object_list", lambda *_, **__: objects.append("broadcast"))

@@ -1,0 +1,109 @@
+"""Joins this process to its job: it picks its device, meets the other ranks, and starts the process group."""
+
+import os
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+from megatron_pp.distributed import slurm
+from megatron_pp.distributed.gpu_census import GpuReport, require_own_gpus
+from megatron_pp.distributed.job_folder import has_job_folder
+from megatron_pp.distributed.open_files import make_room_for
+from megatron_pp.distributed.process import (
+    Place,
+    current_place,
+    integer_variable,
+    leave_job_at_exit,
+    node_name,
+    shared_threads,
+    started_by_torchrun,
+)
+from megatron_pp.distributed.rendezvous import store_at, store_beside_torchruns
+from megatron_pp.distributed.sockets import is_loopback
+from megatron_pp.errors import ConfigError
+from megatron_pp.kernels.device import (
+    HOST,
+    backend_for,
+    card_identity,
+    device_for,
+    reuse_host_memory,
+    select_device,
+    visible_cards,
+)
+
+
+def join_job(timeout: timedelta | None = None) -> torch.device:
+    """Returns this rank's device, after starting the process group if the job needs one and has none."""
+    place = current_place()
+    card = _card_index(place)
+    if dist.is_initialized():
+        return device_for(dist.get_backend(), card)
+    device = select_device(card) if card < visible_cards() else HOST
+    store = _meet(place) if place.world_size > 1 else None
+    report = GpuReport(node_name(), place.local_size, visible_cards(), card_identity(device), _is_granted_gpus())
+    require_own_gpus(store, place.rank, place.world_size, report)
+    if store is not None:
+        # NCCL then connects a communicator when it is made, not at the first use of each algorithm.
+        os.environ.setdefault("NCCL_RUNTIME_CONNECT", "0")
+        dist.init_process_group(
+            backend_for(device), timeout=timeout, store=store, rank=place.rank, world_size=place.world_size
+        )
+        torch.set_num_threads(shared_threads(place))
+        leave_job_at_exit()
+    return device
+
+
+def _card_index(place: Place) -> int:
+    """Returns this rank's index among the visible GPUs. srun may show a task all of its node's, or only its own."""
+    return place.local_rank % max(1, visible_cards()) if slurm.started_by_srun() else place.local_rank
+
+
+def _is_granted_gpus() -> bool:
+    """Whether the SLURM script's job has GPUs on this node, and the user has not hidden them."""
+    if not has_job_folder() or not integer_variable("SLURM_GPUS_ON_NODE", 0):
+        return False
+    if os.environ.get("CUDA_VISIBLE_DEVICES") == "":
+        return False
+    if not visible_cards() and not torch.backends.cuda.is_built():
+        raise ConfigError(
+            f"the job has GPUs, but torch {torch.__version__} is built for CPUs only",
+            advice="install a CUDA build, or ask for no GPUs",
+            on_every_rank=True,
+        )
+    return True
+
+
+def _meet(place: Place) -> dist.Store:
+    """Returns the job's store. A restart may find a free port, or the rank that was missing."""
+    try:
+        return _store(place)
+    except ConfigError as error:
+        error.is_transient = True
+        raise
+
+
+def _store(place: Place) -> dist.Store:
+    uses_torchruns = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+    make_room_for(place.world_size, place.rank == 0, os.getppid() if uses_torchruns and place.rank == 0 else None)
+    if slurm.started_by_srun():
+        host = os.environ.get("MASTER_ADDR") or slurm.first_node_address()
+        port = integer_variable("MASTER_PORT", slurm.step_port())
+        return store_at(host, port, place.rank, place.world_size, is_one_node=place.local_size == place.world_size)
+    if missing := [name for name in ("RANK", "MASTER_ADDR", "MASTER_PORT") if name not in os.environ]:
+        raise ConfigError(
+            f"WORLD_SIZE={place.world_size} is set without {', '.join(missing)}",
+            advice="launch with torchrun, or unset WORLD_SIZE to run one process",
+        )
+    host, port = os.environ["MASTER_ADDR"], integer_variable("MASTER_PORT", 0)
+    # With variables set by hand, `local_size` may be only a default, or count ranks in other containers.
+    is_one_node = place.local_size == place.world_size and (started_by_torchrun() or is_loopback(host))
+    connect = store_beside_torchruns if uses_torchruns else store_at
+    return connect(host, port, place.rank, place.world_size, is_one_node)
+
+
+def tune_process(device: torch.device, threads: int | None) -> None:
+    """Sets the thread count and the host allocator. Both are process-wide, so a library call must not do this."""
+    if threads is not None:
+        torch.set_num_threads(threads)
+    reuse_host_memory(device)
