@@ -28,7 +28,7 @@ from megatron_pp.parallel.profiler import measuring_timeline
 from megatron_pp.parallel.schedules import idle_share
 from megatron_pp.parallel.workload import workload_of
 from megatron_pp.plan.estimate import Estimate
-from megatron_pp.plan.hardware import hardware_named
+from megatron_pp.plan.hardware_lookup import hardware_named
 
 TOLERANCE = 0.1
 SCHEDULES = ("gpipe", "1f1b", "interleaved", "zero_bubble", "zbv", "dualpipe_v", "searched")

@@ -20,8 +20,9 @@ from megatron_pp.lora import peft_files as peft
 from megatron_pp.lora.saved_layout import SavedLayout
 from megatron_pp.outline import Outline
 from megatron_pp.parallel.chunks import Chunk
-from megatron_pp.storage.files import new_folder, save_tensors, write_synced
+from megatron_pp.storage.files import new_folder, write_synced
 from megatron_pp.storage.retry import retried
+from megatron_pp.storage.tensor_files import save_tensors
 
 logger = logging.getLogger(__name__)
 

@@ -33,8 +33,9 @@ from megatron_pp.config.dtypes import to_dtype
 from megatron_pp.data.tokenizer import Tokenizer
 from megatron_pp.kernels.device import HOST, release_cached_memory
 from megatron_pp.parallel.chunks import WEIGHTS, Chunk
-from megatron_pp.storage.files import new_folder, save_tensors, write_json
+from megatron_pp.storage.files import new_folder, write_json
 from megatron_pp.storage.retry import retried
+from megatron_pp.storage.tensor_files import save_tensors
 
 logger = logging.getLogger(__name__)
 

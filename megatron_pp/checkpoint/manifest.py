@@ -14,7 +14,8 @@ from megatron_pp.config.model import FP8Recipe, MegatronPPModelConfig
 from megatron_pp.config.schema import checked
 from megatron_pp.errors import CheckpointError, DamagedCheckpointError
 from megatron_pp.families.registry import architecture_of
-from megatron_pp.storage.files import sha256_of, write_atomically
+from megatron_pp.storage.digests import sha256_of
+from megatron_pp.storage.files import write_atomically
 from megatron_pp.storage.retry import retried
 
 CHECKPOINT_FORMAT_VERSION = 2

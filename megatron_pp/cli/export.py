@@ -9,7 +9,7 @@ from typing import get_args
 from megatron_pp.checkpoint.adapter_export import export_adapter
 from megatron_pp.checkpoint.huggingface_export import ExportOptions, export
 from megatron_pp.cli.run_arguments import add_run_arguments, flag_of, open_run
-from megatron_pp.config.dtypes import DTYPES, dtype_name
+from megatron_pp.config.dtypes import DTYPE_NAMES, dtype_name
 from megatron_pp.config.lora import AdapterFormat
 from megatron_pp.errors import ConfigError
 
@@ -27,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     text = "with --adapter-only: the program to lay the adapter out for (default: lora.save_format)"
     parser.add_argument("--adapter-format", choices=get_args(AdapterFormat), help=text)
     parser.add_argument(
-        "--dtype", type=dtype_name, choices=DTYPES, help="default: params_dtype, or an adapter's save_dtype"
+        "--dtype", type=dtype_name, choices=DTYPE_NAMES, help="default: params_dtype, or an adapter's save_dtype"
     )
     parser.add_argument("--max-shard-size", type=size, default="2GB", help="such as 500MB (default: 2GB)")
     text = "leave out what the run did not load of its base, such as a vision tower or prediction layers"

@@ -19,7 +19,8 @@ from megatron_pp.launch.recipes import add_plugins_argument, load_plug_ins, load
 from megatron_pp.parallel.headroom import GB
 from megatron_pp.plan.auto import Cluster, estimate_of, plan_job
 from megatron_pp.plan.estimate import Estimate
-from megatron_pp.plan.hardware import CARDS, Hardware, hardware_named, nominal_hardware
+from megatron_pp.plan.hardware import CARDS, Hardware
+from megatron_pp.plan.hardware_lookup import hardware_named, nominal_hardware
 from megatron_pp.plan.report import describe_layout, describe_search
 from megatron_pp.plan.search import search
 from megatron_pp.plan.vocabulary import vocabulary_without_data

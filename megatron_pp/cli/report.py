@@ -5,10 +5,9 @@ import datetime
 from pathlib import Path
 
 from megatron_pp.errors import ConfigError
-from megatron_pp.train.accounting import STARTS_FILE, account_of
-from megatron_pp.train.ledger import read_starts
+from megatron_pp.train.accounting import STARTS_FILE, account_of, read_starts
 from megatron_pp.train.records import read_record
-from megatron_pp.train.rollback import ROLLBACKS_FILE, Rollbacks
+from megatron_pp.train.rollback_record import ROLLBACKS_FILE, Rollbacks
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -14,7 +14,8 @@ from megatron_pp.data.sources import find_anywhere
 from megatron_pp.data.token_files import open_token_file
 from megatron_pp.data.url_store import Stores, cache_folder
 from megatron_pp.errors import DataError
-from megatron_pp.storage.files import digest_of_files, stamps_of, write_atomically
+from megatron_pp.storage.digests import digest_of_files
+from megatron_pp.storage.files import stamps_of, write_atomically
 
 _BYTES_WORTH_A_CACHE = 1 << 26
 _DIGESTS_FOLDER = "digests"

@@ -7,11 +7,12 @@ import numpy as np
 
 from megatron_pp.data.fields import Fields
 from megatron_pp.data.json_records import parsed_if_json
-from megatron_pp.kernels.cross_entropy import NO_TARGET
 
 IDS_KEY = "input_ids"
 _MASK_KEYS = ("completion_mask", "assistant_masks", "loss_mask")
 BESIDE_IDS_KEYS = ("labels", "attention_mask", "seq_lengths", *_MASK_KEYS)
+_IGNORED_LABEL = -100
+"""By the convention of transformers, this label marks a token that is not trained on."""
 
 
 class Tokens(NamedTuple):
@@ -35,9 +36,9 @@ def token_documents(record: Fields, key: str) -> list[Tokens]:
         is_target &= _integers(record, found, len(ids)) != 0
     if found := record.find("labels"):
         labels = _integers(record, found, len(ids))
-        if ((labels != ids) & (labels != NO_TARGET) & is_real).any():
-            raise record.error(f"{found!r} differs from {key!r} other than by {NO_TARGET}; give labels unshifted")
-        is_target &= labels != NO_TARGET
+        if ((labels != ids) & (labels != _IGNORED_LABEL) & is_real).any():
+            raise record.error(f"{found!r} differs from {key!r} other than by {_IGNORED_LABEL}; give labels unshifted")
+        is_target &= labels != _IGNORED_LABEL
     if len(outside := ids[is_real & ((ids < 0) | (ids >= 2**31))]):
         raise record.error(f"{key!r} holds {outside[0]}, which is no token id; fix or remove the record")
     lengths = _integers(record, found, None) if (found := record.find("seq_lengths")) else np.array([len(ids)])

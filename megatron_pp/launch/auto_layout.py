@@ -19,7 +19,8 @@ from megatron_pp.parallel.out_of_memory import is_failed_allocation
 from megatron_pp.plan.advice import suggesting_what_fits
 from megatron_pp.plan.auto import Cluster, Plan, plan_job
 from megatron_pp.plan.auto_record import RECORD_FILE, OutOfMemory, write_record
-from megatron_pp.plan.hardware import common_to, nominal_hardware
+from megatron_pp.plan.hardware import common_to
+from megatron_pp.plan.hardware_lookup import nominal_hardware
 from megatron_pp.plan.vocabulary import vocabulary_without_data, with_vocabulary
 from megatron_pp.train.job import Job
 from megatron_pp.train.run_data import open_run_data

@@ -10,7 +10,8 @@ from megatron_pp.errors import MegatronPPError, OutOfMemoryError
 from megatron_pp.experiment.experiment import Experiment
 from megatron_pp.parallel.headroom import GB
 from megatron_pp.plan.estimate import Estimate
-from megatron_pp.plan.hardware import Hardware, hardware_like
+from megatron_pp.plan.hardware import Hardware
+from megatron_pp.plan.hardware_lookup import hardware_like
 from megatron_pp.plan.search import overrides_for, search
 
 _AFTER_A_WRONG_PLAN = 0.8  # of the memory that was planned, if that should have fitted

@@ -10,7 +10,7 @@ from megatron_pp.experiment.experiment import Experiment
 from megatron_pp.experiment.timetable import Timetable
 from megatron_pp.kernels.device import select_device
 from megatron_pp.plan.auto import Cluster, Plan, plan_job
-from megatron_pp.plan.hardware import nominal_hardware
+from megatron_pp.plan.hardware_lookup import nominal_hardware
 from megatron_pp.plan.vocabulary import vocabulary_without_data, with_vocabulary
 
 

@@ -4,18 +4,8 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import torch
-
 from megatron_pp.config.parallel import ParallelConfig
-from megatron_pp.config.schema import one_of
-from megatron_pp.errors import ConfigError
-from megatron_pp.kernels.card_memory import card_gigabytes
-from megatron_pp.kernels.device import HOST, device_name
-from megatron_pp.kernels.host_memory import host_bytes
-from megatron_pp.kernels.peak_flops import peak_flops
 from megatron_pp.parallel.headroom import GB, Headroom
-
-_CPU_FLOPS, _GLOO_LATENCY = 50e9, 2e-4  # round figures for one core, and for a collective on loopback
 
 
 class Hardware(NamedTuple):
@@ -67,47 +57,8 @@ CARDS = {
 }
 
 
-def hardware_named(name: str, ranks: int) -> Hardware:
-    if name.lower() == "cpu":
-        return _this_machine(ranks)
-    if name.lower() not in CARDS:
-        raise ConfigError(
-            f"--gpu {name} is not known", advice=f"use {one_of([*CARDS, 'cpu'])}, and --memory-gb for a like card"
-        )
-    return CARDS[name.lower()]
-
-
-def hardware_like(device: torch.device, ranks_per_node: int) -> Hardware:
-    """With the memory that this job has. A card that the table lacks is given an H100's speeds."""
-    if (gigabytes := card_gigabytes(device)) is None:
-        return _this_machine(ranks_per_node)
-    name = device_name(device)
-    known = next((card for key, card in CARDS.items() if key in name.lower()), CARDS["h100"])
-    return known._replace(name=name, memory=gigabytes * GB, host_memory=host_bytes(), ranks_per_node=ranks_per_node)
-
-
-def nominal_hardware(device: torch.device, ranks_per_node: int) -> Hardware:
-    """As `hardware_like`, but nothing is timed, so that every start plans alike."""
-    if card_gigabytes(device) is None:
-        return _cpu(dict.fromkeys(("bfloat16", "float32"), _CPU_FLOPS), ranks_per_node)._replace(latency=_GLOO_LATENCY)
-    return hardware_like(device, ranks_per_node)
-
-
 def common_to(ranks: Sequence[Hardware]) -> Hardware:
     """What all of a job's ranks have at least, in nodes as large as its largest."""
     slowest, node = min(ranks, key=lambda it: it.flops["bfloat16"]), max(it.ranks_per_node for it in ranks)
     host_memory = node * min(it.host_memory / it.ranks_per_node for it in ranks)
     return slowest._replace(memory=min(it.memory for it in ranks), host_memory=host_memory, ranks_per_node=node)
-
-
-def _this_machine(ranks: int) -> Hardware:
-    threads = torch.get_num_threads()
-    torch.set_num_threads(max(1, threads // ranks))
-    flops = {"bfloat16": peak_flops(HOST, torch.bfloat16), "float32": peak_flops(HOST, torch.float32)}
-    torch.set_num_threads(threads)
-    return _cpu(flops, ranks)
-
-
-def _cpu(flops: dict[str, float], ranks: int) -> Hardware:
-    copies = {"host_memory": host_bytes(), "to_host": 5 * GB, "host_bandwidth": 10 * GB}
-    return Hardware("CPU", flops, host_bytes() / ranks, 10 * GB, 1 * GB, 1 * GB, ranks, 0.85, True, **copies)

@@ -1,24 +1,16 @@
 """Writes that a kill or a power cut leaves either whole or absent."""
 
 import contextlib
-import hashlib
 import itertools
 import json
 import logging
 import os
-import re
 import shutil
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from safetensors import SafetensorError
-from safetensors.torch import save_file
-from torch import Tensor
-
 from megatron_pp.errors import CheckpointError
-from megatron_pp.liveness import note_progress
 from megatron_pp.storage.retry import retried
 
 logger = logging.getLogger(__name__)
@@ -55,17 +47,6 @@ def new_folder(final: Path) -> Iterator[Path]:
         ) from error
     finally:
         shutil.rmtree(draft, ignore_errors=True)
-
-
-def save_tensors(path: Path, tensors: dict[str, Tensor], metadata: dict[str, str]) -> None:
-    """Raises OSError."""
-    try:
-        save_file(tensors, path, metadata={"format": "pt", **metadata})
-    except SafetensorError as error:
-        number = re.search(r"os error (\d+)", str(error))
-        raise OSError(int(number[1]) if number else None, str(error)) from error
-    path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors makes files that only their owner can read
-    sync_to_disk(path)
 
 
 def write_synced(path: Path, content: bytes) -> None:
@@ -119,22 +100,6 @@ def sync_to_disk(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
-
-
-def sha256_of(path: Path) -> str:
-    """Unlike `hashlib.file_digest`, it shows the watchdog its progress through a large file."""
-    digest = hashlib.sha256()
-    with path.open("rb") as file:
-        while block := file.read(1 << 20):
-            digest.update(block)
-            note_progress()
-    return digest.hexdigest()
-
-
-def digest_of_files(paths: Sequence[Path]) -> str:
-    """Returns one SHA-256 for the content of files in this order, whatever their names. Raises OSError."""
-    with ThreadPoolExecutor() as pool:
-        return hashlib.sha256(bytes.fromhex("".join(pool.map(sha256_of, paths)))).hexdigest()
 
 
 def stamps_of(paths: Sequence[Path]) -> list[tuple[str, int, int]]:

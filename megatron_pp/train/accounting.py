@@ -1,13 +1,18 @@
 """Where a run's time went, from the record of its starts."""
 
+import contextlib
 import itertools
 import math
 from collections.abc import Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 import msgspec
 
+from megatron_pp.train.records import read_record
+
 STARTS_FILE = "starts.json"
+LAST_WORDS_FILE = ".last_words"
 
 _ALWAYS_SHOWN = "training", "compiling", "saving", "lost steps"
 _USES = *_ALWAYS_SHOWN, "evaluating", "starting", "rolling back", "other"
@@ -37,6 +42,15 @@ class StartRecord(msgspec.Struct):
 class Starts(msgspec.Struct):
     version: int = 1
     starts: list[StartRecord] = []
+
+
+def read_starts(run_folder: Path) -> Starts:
+    """If rank 0 died, another rank may have left word of why the last start ended."""
+    record = read_record(run_folder / STARTS_FILE, Starts)
+    if record.starts and record.starts[-1].ending is None:
+        with contextlib.suppress(OSError):
+            record.starts[-1].ending = (run_folder / LAST_WORDS_FILE).read_text(errors="replace") or None
+    return record
 
 
 class Account(NamedTuple):

@@ -31,7 +31,7 @@ from megatron_pp.experiment.experiment import Experiment
 from megatron_pp.experiment.starting_weights import pretrained_balancing, without_replaced_positions
 from megatron_pp.lora.peft_files import KEY as ADAPTER_KEY
 from megatron_pp.seeds import derive_seed
-from megatron_pp.storage.files import digest_of_files
+from megatron_pp.storage.digests import digest_of_files
 from megatron_pp.storage.retry import Retry
 from megatron_pp.storage.store import Store
 from megatron_pp.train.resume import saved_history

@@ -5,33 +5,30 @@ import logging
 import threading
 import time
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Literal, Self
 
 from megatron_pp.checkpoint.history import DAMAGED_SUFFIX
 from megatron_pp.distributed.process import node_name
 from megatron_pp.errors import CheckpointError, MegatronPPError
 from megatron_pp.storage.files import EARLIER_SUFFIX, set_aside
-from megatron_pp.train.accounting import STARTS_FILE, StartRecord, Starts, Stretch, account_of
+from megatron_pp.train.accounting import (
+    LAST_WORDS_FILE,
+    STARTS_FILE,
+    StartRecord,
+    Starts,
+    Stretch,
+    account_of,
+    read_starts,
+)
 from megatron_pp.train.callbacks import Run
 from megatron_pp.train.job import Job
-from megatron_pp.train.records import read_record, write_record
+from megatron_pp.train.records import write_record
 from megatron_pp.urls import without_credentials
 
 logger = logging.getLogger(__name__)
 
-_LAST_WORDS_FILE = ".last_words"
 _SECONDS_BETWEEN_WRITES = 10
 _LONGEST_ENDING = 300
-
-
-def read_starts(run_folder: Path) -> Starts:
-    """If rank 0 died, another rank may have left word of why the last start ended."""
-    record = read_record(run_folder / STARTS_FILE, Starts)
-    if record.starts and record.starts[-1].ending is None:
-        with contextlib.suppress(OSError):
-            record.starts[-1].ending = (run_folder / _LAST_WORDS_FILE).read_text(errors="replace") or None
-    return record
 
 
 class Ledger:
@@ -66,7 +63,7 @@ class Ledger:
             self._record = record
         else:
             set_aside(self._path, EARLIER_SUFFIX)
-        (self._path.parent / _LAST_WORDS_FILE).unlink(missing_ok=True)
+        (self._path.parent / LAST_WORDS_FILE).unlink(missing_ok=True)
 
     def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
         if error is not None and self._own.ending is None:
@@ -116,7 +113,7 @@ class Ledger:
             self.end(verdict)
         elif speaks_for_its_node:
             with contextlib.suppress(OSError):
-                (self._path.parent / _LAST_WORDS_FILE).write_text(_first_line(verdict), errors="replace")
+                (self._path.parent / LAST_WORDS_FILE).write_text(_first_line(verdict), errors="replace")
 
 
 def _first_line(text: str) -> str:

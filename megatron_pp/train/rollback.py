@@ -3,8 +3,6 @@
 import logging
 from dataclasses import replace
 
-import msgspec
-
 from megatron_pp.checkpoint.history import Checkpoint
 from megatron_pp.data.history import History
 from megatron_pp.errors import CheckpointError
@@ -15,17 +13,11 @@ from megatron_pp.train.loss_spikes import Rollback
 from megatron_pp.train.records import read_record, write_record
 from megatron_pp.train.resume import Position, past_of, saved_position
 from megatron_pp.train.retention import abandon_steps_after
+from megatron_pp.train.rollback_record import ROLLBACKS_FILE, Rollbacks
 from megatron_pp.train.start import Start
 from megatron_pp.train.starting_points import StartingPoints
 
 logger = logging.getLogger(__name__)
-
-ROLLBACKS_FILE = "rollbacks.json"
-
-
-class Rollbacks(msgspec.Struct):
-    version: int = 1
-    rollbacks: list[Rollback] = []
 
 
 def continue_the_watch(start: Start, exp: Experiment, history: History) -> None:

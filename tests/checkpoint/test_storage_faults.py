@@ -16,7 +16,7 @@ from megatron_pp import Callback, lm_trainer
 from megatron_pp.checkpoint import saver
 from megatron_pp.checkpoint.history import verified
 from megatron_pp.distributed.mesh import Mesh
-from megatron_pp.storage import files
+from megatron_pp.storage import tensor_files
 from tests.helpers import PP2, curve, error_of, read_metrics, run, tiny_experiment, train
 from tests.long import long_case
 from tests.train.test_resume import saved_steps
@@ -27,7 +27,7 @@ SMALL = "num_layers=2", "train_iters=3", "checkpoint_cfg.interval=1", "keep=1", 
 @contextlib.contextmanager
 def failing_write(folder, number):
     """Fails that one of the calls which change something under `folder`. Yields a list that then describes it."""
-    calls, failed, real_open, real_save = itertools.count(), [], io.open, files.save_file
+    calls, failed, real_open, real_save = itertools.count(), [], io.open, tensor_files.save_file
 
     def fail_in_turn(what, path):
         if str(path).startswith(str(folder)) and next(calls) == number:
@@ -71,7 +71,7 @@ def failing_write(folder, number):
         for name in ("mkdir", "rename", "replace", "unlink", "rmdir", "chmod"):
             patch.setattr(os, name, guarded(name))
         patch.setattr(os, "fsync", guarded("fsync", lambda descriptor: folder))
-        patch.setattr(files, "save_file", save_file)
+        patch.setattr(tensor_files, "save_file", save_file)
         yield failed
 
 

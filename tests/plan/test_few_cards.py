@@ -16,7 +16,7 @@ from megatron_pp.parallel.headroom import communicators
 from megatron_pp.parallel.workload import workload_of
 from megatron_pp.plan.advice import what_fits
 from megatron_pp.plan.estimate import Estimate
-from megatron_pp.plan.hardware import hardware_named
+from megatron_pp.plan.hardware_lookup import hardware_named
 from tests.helpers import BF16, error_of, run, tiny_experiment
 from tests.plan.test_planner import H100, printed
 
