@@ -31,7 +31,7 @@ PATIENCE_SECONDS = 300
 LOSS_TOLERANCE, NORM_TOLERANCE = 1e-4, 1e-3  # promised between layouts, in fp32
 # Ranks are forked from a server that has done the imports, so that a restart takes a second instead of ten.
 PROCESSES = multiprocessing.get_context("forkserver")
-PROCESSES.set_forkserver_preload(["megatron_pp", "torch._dynamo"])
+PROCESSES.set_forkserver_preload(["megatron_pp.lm_trainer", "torch._dynamo"])
 
 
 def experiment() -> Experiment:

@@ -1,33 +1,30 @@
-"""The `megatron-pp` command. Each subcommand is a module with `add_arguments` and `run`."""
+"""The `megatron-pp` command. It parses the arguments first, and only then imports the module of the subcommand."""
 
 import argparse
 import importlib
-import pkgutil
 from collections.abc import Sequence
-from types import ModuleType
 
+from megatron_pp.cli.arguments import COMMANDS
 from megatron_pp.cli.parser import Parser
+from megatron_pp.collector import collector_paused
 from megatron_pp.launch.error_reporting import reporting_errors
+from megatron_pp.launch.recipes import add_plugins_argument
 from megatron_pp.train.terminal import log_to_terminal
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     args = parse(argv)
     with reporting_errors(), log_to_terminal(rank=0):
-        _subcommands()[args.command].run(args)
-
-
-def _subcommands() -> dict[str, ModuleType]:
-    """A module whose name would be a keyword ends in an underscore."""
-    modules = {info.name: importlib.import_module(f"{__name__}.{info.name}") for info in pkgutil.iter_modules(__path__)}
-    return {name.removesuffix("_"): module for name, module in modules.items() if hasattr(module, "add_arguments")}
+        with collector_paused():  # all that torch makes as it loads stays, so scanning it would only cost time
+            module = importlib.import_module(COMMANDS[args.command].module)
+        module.run(args)
 
 
 def build_parser() -> Parser:
     parser = Parser(prog="megatron-pp", description="Training, and the tools around a run.")
     subparsers = parser.add_subparsers(dest="command", required=True)
-    for name, module in _subcommands().items():
-        module.add_arguments(subparsers.add_parser(name, help=module.__doc__, description=module.__doc__))
+    for name, command in COMMANDS.items():
+        command.add_arguments(subparsers.add_parser(name, help=command.summary, description=command.summary))
     return parser
 
 
@@ -38,4 +35,14 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         parser.error(f"unrecognized arguments: {' '.join(rest)}")
     if rest:  # argparse takes no more of a list once an option has come between
         args.overrides = [*args.overrides, *rest]
+    if args.command == "train":
+        _take_plug_ins_after_recipe(args)
     return args
+
+
+def _take_plug_ins_after_recipe(args: argparse.Namespace) -> None:
+    """What follows the recipe is left for the recipe to read, except that plug-ins must be loaded before it is."""
+    parser = Parser("megatron-pp train", add_help=False, allow_abbrev=False)
+    add_plugins_argument(parser)
+    after_recipe, args.arguments = parser.parse_known_args(args.arguments)
+    args.plugins = [*args.plugins, *after_recipe.plugins]

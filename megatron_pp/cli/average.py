@@ -1,4 +1,4 @@
-"""Average the weights of several checkpoints into a new checkpoint."""
+"""Runs `megatron-pp average`: picks the checkpoints to average, and writes their mean."""
 
 import argparse
 import logging
@@ -11,18 +11,9 @@ from megatron_pp.checkpoint.search import find_checkpoint
 from megatron_pp.checkpoint.streamed_save import free_output
 from megatron_pp.distributed.mesh import Mesh
 from megatron_pp.errors import ConfigError
-from megatron_pp.launch.recipes import add_plugins_argument, load_plug_ins
+from megatron_pp.launch.recipes import load_plug_ins
 
 logger = logging.getLogger(__name__)
-
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    text = "two or more checkpoints; a run's output_dir stands for its newest"
-    parser.add_argument("checkpoints", nargs="+", metavar="CHECKPOINTS", type=Path, help=text)
-    parser.add_argument("--output", required=True, metavar="DIR", type=Path, help="a new or empty folder")
-    text = "also take the weights that a run started from, which are otherwise left out"
-    parser.add_argument("--include-step-0", action="store_true", help=text)
-    add_plugins_argument(parser)
 
 
 def run(args: argparse.Namespace) -> None:

@@ -1,4 +1,4 @@
-"""Show the text, the sources and the documents that a run trained on at one step."""
+"""Runs `megatron-pp data`: prints the batch of one step, as text or as JSON."""
 
 import argparse
 import itertools
@@ -7,13 +7,12 @@ import logging
 import sys
 from collections import Counter
 from collections.abc import Iterator
-from pathlib import Path
 
 from megatron_pp.config.schema import Count, convert
 from megatron_pp.data.datasets import find_path
 from megatron_pp.data.tokenizer import Tokenizer
 from megatron_pp.kernels.cross_entropy import NO_TARGET
-from megatron_pp.launch.recipes import add_plugins_argument, load_plug_ins
+from megatron_pp.launch.recipes import load_plug_ins
 from megatron_pp.train.step_data import Piece, Row, StepData, data_of_step
 from megatron_pp.train.terminal import print_verbatim
 from megatron_pp.urls import checked_url
@@ -21,15 +20,6 @@ from megatron_pp.urls import checked_url
 _JSON_FORMAT_VERSION = 1
 _SOURCES_SHOWN = 20
 _TRAINED = "\u27e6{}\u27e7"
-
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("run_dir", metavar="RUN_DIR", type=Path, help="a run's output_dir, or one checkpoint in it")
-    add("--step", type=int, required=True, help="as in metrics.jsonl; one that has yet to run is shown as planned")
-    add("--json", action="store_true", help="print one line of JSON for each sequence, with its tensors")
-    add("--data", action="append", default=[], metavar="PATH", help="where a source has moved to; repeatable")
-    add_plugins_argument(parser)
 
 
 def run(args: argparse.Namespace) -> None:

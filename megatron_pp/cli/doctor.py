@@ -1,4 +1,4 @@
-"""Checks in about a minute that this machine is ready to train. Under torchrun or srun, it checks all of the job's."""
+"""Runs `megatron-pp doctor`: runs the checks on every rank, and prints their findings."""
 
 import argparse
 import logging
@@ -27,10 +27,6 @@ _OF_EACH_RANK = {
 }
 _OF_THE_JOB = {"versions": cluster.same_software, "speed": cluster.speeds, "links": cluster.links}
 _PROBLEMS = "warning", "FAILED"
-
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--strict", action="store_true", help="fail on a warning too, such as a slow card")
 
 
 def run(args: argparse.Namespace) -> None:

@@ -1,13 +1,12 @@
-"""Score a checkpoint on held-out data, and on lm-eval's tasks. Split it with: torchrun -m megatron_pp eval RUN pp=2."""
+"""Runs `megatron-pp eval`: checks the options, and scores a checkpoint."""
 
 import argparse
 import logging
 import os
 import re
-from pathlib import Path
 
 from megatron_pp.checkpoint.search import find_checkpoint
-from megatron_pp.cli.run_arguments import add_run_arguments, flag_of, require_in_range, tokenizer_of
+from megatron_pp.cli.run_arguments import flag_of, require_in_range, tokenizer_of
 from megatron_pp.config.limits import MAX_SCORED_TOKENS
 from megatron_pp.config.trainer import TrainerConfig
 from megatron_pp.distributed.mesh import Mesh
@@ -40,38 +39,6 @@ _RANGES = {
     "max_length": (1, MAX_SCORED_TOKENS),
     "max_new_tokens": (1, MAX_SCORED_TOKENS),
 }
-
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_run_arguments(parser)
-    parser.add_argument("overrides", metavar="key=value", nargs="*", help="the layout, precision, seq_len and the like")
-    parser.add_argument("--output", metavar="FILE", type=_path, help="also write the scores there, as JSON")
-    add = parser.add_argument_group("held-out loss", "With no --data or --tasks, the run's own is scored.").add_argument
-    add("--data", action="append", metavar="[NAME=]PATH", help="anything that data_cfg.paths takes; repeatable")
-    add("--max-sequences", type=int, metavar="N", help="of each set (default: all)")
-    add = parser.add_argument_group("tasks", "These need lm-eval.").add_argument
-    add("--tasks", action="extend", type=_names, metavar="A,B", help="names, patterns such as 'arc_*', or .yaml files")
-    add(
-        "--include-path", action="append", default=[], type=_path, metavar="DIR", help="with your own tasks; repeatable"
-    )
-    add("--num-fewshot", type=int, metavar="N", help="examples in each prompt (default: the task's)")
-    add("--limit", type=float, metavar="N", help="documents of each task, or below 1 their share (default: all)")
-    add("--max-length", type=int, metavar="N", help="tokens that the model is given (default: as its export says)")
-    add("--max-new-tokens", type=int, metavar="N", help="tokens that the model may write (default: the task's)")
-    add("--apply-chat-template", action="store_true", help="the tokenizer's, with examples as turns")
-    add("--enable-thinking", action="store_true", help="let the model reason first, and score what it writes after")
-    add("--confirm-run-unsafe-code", action="store_true", help="let a task run the code that the model writes")
-    add("--log-samples", action="store_true", help="put each request and its answer in --output")
-
-
-def _path(text: str) -> Path:
-    return Path(text).expanduser()
-
-
-def _names(text: str) -> list[str]:
-    if not (names := [name.strip() for name in text.split(",") if name.strip()]):
-        raise argparse.ArgumentTypeError("it names no task; write it as hellaswag,arc_easy")
-    return names
 
 
 def run(args: argparse.Namespace) -> None:

@@ -1,49 +1,16 @@
-"""Write a run's newest checkpoint as a folder that transformers and inference servers load."""
+"""Runs `megatron-pp export`: writes a whole model or an adapter for Hugging Face."""
 
 import argparse
 import logging
-import re
-from pathlib import Path
-from typing import get_args
 
 from megatron_pp.checkpoint.adapter_export import export_adapter
 from megatron_pp.checkpoint.huggingface_export import ExportOptions, export
-from megatron_pp.cli.run_arguments import add_run_arguments, flag_of, open_run
-from megatron_pp.config.dtypes import DTYPE_NAMES, dtype_name
-from megatron_pp.config.lora import AdapterFormat
+from megatron_pp.cli.run_arguments import flag_of, open_run
 from megatron_pp.errors import ConfigError
 
 logger = logging.getLogger(__name__)
 
 _OF_A_WHOLE_MODEL = ("base", "allow_other_token_rules", "allow_wrong_serving")
-
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_run_arguments(parser)
-    parser.add_argument("out_dir", metavar="OUT_DIR", type=Path, help="a new or empty folder")
-    lora = parser.add_mutually_exclusive_group()
-    lora.add_argument("--merge", action="store_true", help="of a LoRA run: add the adapter into the weights (default)")
-    lora.add_argument("--adapter-only", action="store_true", help="of a LoRA run: write only the adapter")
-    text = "with --adapter-only: the program to lay the adapter out for (default: lora.save_format)"
-    parser.add_argument("--adapter-format", choices=get_args(AdapterFormat), help=text)
-    parser.add_argument(
-        "--dtype", type=dtype_name, choices=DTYPE_NAMES, help="default: params_dtype, or an adapter's save_dtype"
-    )
-    parser.add_argument("--max-shard-size", type=size, default="2GB", help="such as 500MB (default: 2GB)")
-    text = "leave out what the run did not load of its base, such as a vision tower or prediction layers"
-    parser.add_argument("--text-only", action="store_true", help=text)
-    parser.add_argument("--base", help="the folder or hub name that has the run's pretrained model now")
-    text = "export even if AutoTokenizer would split text otherwise than training did"
-    parser.add_argument("--allow-other-token-rules", action="store_true", help=text)
-    text = "export even if vLLM or SGLang would compute another model than the one that was trained"
-    parser.add_argument("--allow-wrong-serving", action="store_true", help=text)
-
-
-def size(text: str) -> int:
-    match = re.fullmatch(r"(\d{1,18}(?:\.\d+)?) *([KMG]?)(I?)B?", text.upper())
-    if not match or not float(match[1]):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a size; write it as 500MB or 2GB")
-    return int(float(match[1]) * (1024 if match[3] else 1000) ** " KMG".index(match[2] or " "))
 
 
 def run(args: argparse.Namespace) -> None:

@@ -1,4 +1,4 @@
-"""Sample text from a run's newest checkpoint."""
+"""Runs `megatron-pp generate`: loads a checkpoint into one process, and samples from it."""
 
 import argparse
 import itertools
@@ -11,7 +11,7 @@ from megatron_pp.checkpoint.assets import Assets
 from megatron_pp.checkpoint.history import Checkpoint
 from megatron_pp.checkpoint.huggingface_configs import stop_ids
 from megatron_pp.checkpoint.reader import CheckpointReader
-from megatron_pp.cli.run_arguments import add_run_arguments, flag_of, open_run, require_in_range
+from megatron_pp.cli.run_arguments import flag_of, open_run, require_in_range
 from megatron_pp.config.dtypes import to_dtype
 from megatron_pp.config.limits import MAX_SCORED_TOKENS
 from megatron_pp.config.schema import Natural, NonNegative, convert
@@ -27,16 +27,6 @@ from megatron_pp.model.generation import Sampling, generate
 from megatron_pp.parallel.chunks import whole_chunk
 
 logger = logging.getLogger(__name__)
-
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_run_arguments(parser)
-    parser.add_argument("--prompt", default="", help="text to continue; token ids if the run has no tokenizer")
-    parser.add_argument("--apply-chat-template", action="store_true", help="send the prompt as a user's message")
-    parser.add_argument("--max-new-tokens", type=int, default=200, help="default: 200")
-    parser.add_argument("--temperature", type=float, default=0.8, help="0 takes the likeliest token (default: 0.8)")
-    parser.add_argument("--top-k", type=int, default=50, help="0 leaves every token a chance (default: 50)")
-    parser.add_argument("--seed", type=int, default=0, help="default: 0")
 
 
 def run(args: argparse.Namespace) -> None:

@@ -1,10 +1,9 @@
-"""Turn a torch_dist checkpoint of Megatron-LM or megatron-core into one of ours."""
+"""Runs `megatron-pp import`: works out the architecture of a Megatron checkpoint, and converts it."""
 
 import argparse
 import logging
 import shlex
 from dataclasses import asdict, replace
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -33,38 +32,11 @@ from megatron_pp.experiment.experiment import Experiment
 from megatron_pp.experiment.model import resolve_model
 from megatron_pp.families.registry import settings_of
 from megatron_pp.hub import find_file, read_json
-from megatron_pp.launch.recipes import add_plugins_argument, load_plug_ins, load_recipe
+from megatron_pp.launch.recipes import load_plug_ins, load_recipe
 
 logger = logging.getLogger(__name__)
 
 _OF_THE_MODEL = [key for key in (*ARCHITECTURE_KEYS, "family") if key != "lora"]
-
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    text = "the folder with latest_checkpointed_iteration.txt, or one iter_N folder"
-    parser.add_argument("source", metavar="MEGATRON_DIR", type=Path, help=text)
-    parser.add_argument("overrides", nargs="*", metavar="model_cfg.key=value")
-    parser.add_argument("--output", required=True, metavar="DIR", type=Path, help="a new or empty folder")
-    parser.add_argument("--tokenizer", help="bytes, or a Hugging Face name or folder, for the checkpoint to carry")
-    model = parser.add_mutually_exclusive_group()
-    model.add_argument("--config", help="take the architecture from this Hugging Face name or folder's config.json")
-    model.add_argument("--recipe", dest="model_recipe", metavar="RECIPE", help="take the architecture from this recipe")
-    text = "set one of Megatron's saved arguments, such as rotary_interleaved=true; repeatable"
-    parser.add_argument("--arg", action="append", default=[], type=_argument, metavar="NAME=VALUE", help=text)
-    parser.add_argument("--weights-only", action="store_true", help="leave Adam's moments out")
-    add_plugins_argument(parser)
-
-
-def _argument(text: str) -> tuple[str, Any]:
-    if "://" in text:
-        raise argparse.ArgumentTypeError("no argument that describes a model holds a URL; drop it")
-    name, equals, value = text.partition("=")
-    try:
-        if equals:
-            return name.lstrip("-").replace("-", "_"), None if value == "None" else yaml.safe_load(value)
-    except yaml.YAMLError:
-        pass
-    raise argparse.ArgumentTypeError(f"cannot read {text!r}; write it as swiglu=true or window_size=[127,0]")
 
 
 def run(args: argparse.Namespace) -> None:

@@ -1,4 +1,4 @@
-"""Estimate a recipe's memory, bubble and step time on a cluster, or search for the best layout."""
+"""Runs `megatron-pp plan`: prints the estimate for one layout, or the best layouts."""
 
 import argparse
 import math
@@ -15,11 +15,11 @@ from megatron_pp.errors import ConfigError
 from megatron_pp.experiment.experiment import Experiment
 from megatron_pp.kernels.device import HOST
 from megatron_pp.launch.dry_run import resolve_offline
-from megatron_pp.launch.recipes import add_plugins_argument, load_plug_ins, load_recipe
+from megatron_pp.launch.recipes import load_plug_ins, load_recipe
 from megatron_pp.parallel.headroom import GB
 from megatron_pp.plan.auto import Cluster, estimate_of, plan_job
 from megatron_pp.plan.estimate import Estimate
-from megatron_pp.plan.hardware import CARDS, Hardware
+from megatron_pp.plan.hardware import Hardware
 from megatron_pp.plan.hardware_lookup import hardware_named, nominal_hardware
 from megatron_pp.plan.report import describe_layout, describe_search
 from megatron_pp.plan.search import search
@@ -28,19 +28,6 @@ from megatron_pp.train.identity import Asked
 from megatron_pp.train.starting_points import StartingPoints
 
 _SHOWN = 5
-
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("recipe", help="a recipe's file, a built-in recipe's name, or a run's config.yaml")
-    parser.add_argument("overrides", nargs="*", metavar="key=value")
-    add_plugins_argument(parser)
-    parser.add_argument("--gpus", type=int, help="ranks in the job (default: the fewest that the layout needs)")
-    parser.add_argument("--gpu", default="h100", help=f"{', '.join(CARDS)}, or cpu for this machine (default: h100)")
-    parser.add_argument("--search", action="store_true", help="rank the layouts that fit")
-    parser.add_argument("--memory-gb", type=float, help="memory of a card, in place of the table's")
-    parser.add_argument("--host-memory-gb", type=float, help="memory of a node's host, in place of the table's")
-    parser.add_argument("--gpus-per-node", type=int, help="default: 8")
-    parser.add_argument("--efficiency", type=float, help="share of the card's peak that matmuls reach (default: 0.7)")
 
 
 def run(args: argparse.Namespace) -> None:

@@ -1,4 +1,4 @@
-"""Tokenize text, JSON, CSV, Parquet and Arrow files into a Megatron .bin/.idx dataset."""
+"""Runs `megatron-pp preprocess`: tokenizes files into a Megatron dataset."""
 
 import argparse
 import contextlib
@@ -21,20 +21,6 @@ from megatron_pp.data.tokenizer import load_tokenizer
 from megatron_pp.errors import ConfigError
 
 logger = logging.getLogger(__name__)
-
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("files", metavar="FILES", nargs="+", help="files (plain or compressed), folders or globs")
-    parser.add_argument("--tokenizer", metavar="NAME", required=True, help="bytes, or a Hugging Face name or folder")
-    parser.add_argument("--output", metavar="PREFIX", required=True, help="writes PREFIX.bin and PREFIX.idx")
-    parser.add_argument("--text-key", default="text", help="the field with the text, or none (default: text)")
-    parser.add_argument("--prompt-key", help="the field with the prompt (default: one of the usual names)")
-    parser.add_argument("--response-key", help="the field with the response (default: one of the usual names)")
-    text = "what may be left out of a chat, such as reasoning,system or all (default: nothing)"
-    parser.add_argument("--allow-dropping", metavar="NAMES", default="", help=text)
-    parser.add_argument("--template-date", metavar="DAY", help="what a chat template prints as today, as 2026-01-31")
-    parser.add_argument("--workers", type=int, help="tokenizing processes (default: one a core)")
-    parser.add_argument("--overwrite", action="store_true", help="replace the output once the new one is whole")
 
 
 def run(args: argparse.Namespace) -> None:

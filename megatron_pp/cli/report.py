@@ -1,17 +1,12 @@
-"""Show a run's starts and rollbacks, and where its time went."""
+"""Runs `megatron-pp report`: prints a run's starts, rollbacks and goodput."""
 
 import argparse
 import datetime
-from pathlib import Path
 
 from megatron_pp.errors import ConfigError
 from megatron_pp.train.accounting import STARTS_FILE, account_of, read_starts
 from megatron_pp.train.records import read_record
 from megatron_pp.train.rollback_record import ROLLBACKS_FILE, Rollbacks
-
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("run_dir", metavar="RUN_DIR", type=Path, help="a run's output_dir")
 
 
 def run(args: argparse.Namespace) -> None:

@@ -1,8 +1,7 @@
-"""The arguments of subcommands that read a run."""
+"""Opens the checkpoint and the tokenizer that a command's arguments name, and checks the ranges of options."""
 
 import argparse
 from collections.abc import Mapping
-from pathlib import Path
 
 from megatron_pp.checkpoint.assets import records_of_training_data, saved_tokenizer
 from megatron_pp.checkpoint.history import Checkpoint
@@ -12,16 +11,8 @@ from megatron_pp.data.tokenizer_record import first_mismatch
 from megatron_pp.data.vocabulary import changed_meaning
 from megatron_pp.distributed.mesh import Mesh
 from megatron_pp.errors import ConfigError
-from megatron_pp.launch.recipes import add_plugins_argument, load_plug_ins
+from megatron_pp.launch.recipes import load_plug_ins
 from megatron_pp.train.resume import saved_history
-
-
-def add_run_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("run_dir", metavar="RUN_DIR", type=Path, help="a run's output_dir, or one checkpoint in it")
-    parser.add_argument("--tokenizer", help="bytes, or a Hugging Face name or folder (default: the run's)")
-    text = "take a --tokenizer whose ids stand for other tokens than they did in training"
-    parser.add_argument("--allow-new-vocabulary", action="store_true", help=text)
-    add_plugins_argument(parser)
 
 
 def require_in_range(args: argparse.Namespace, ranges: Mapping[str, tuple[int, int]]) -> None:

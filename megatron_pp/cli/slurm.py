@@ -1,4 +1,4 @@
-"""Print a SLURM batch script that trains a recipe, or submit it."""
+"""Runs `megatron-pp slurm`: checks the recipe, and writes or submits its batch script."""
 
 import argparse
 import logging
@@ -11,12 +11,13 @@ from collections.abc import Sequence
 from importlib import resources
 from pathlib import Path
 
+from megatron_pp.cli.arguments import DEFAULT_CPUS_PER_GPU, DEFAULT_WARNING_SECONDS
 from megatron_pp.config.auto import fewest_ranks
 from megatron_pp.config.overrides import apply_overrides
 from megatron_pp.distributed.slurm import FINAL_ANSWERS, gpus_in, most_gpus_of_a_node
 from megatron_pp.errors import ConfigError
 from megatron_pp.experiment.experiment import Experiment
-from megatron_pp.launch.container import RUNTIMES, SRUN_PREFIXES, Container
+from megatron_pp.launch.container import SRUN_PREFIXES, Container
 from megatron_pp.launch.dry_run import Preflight, check_without_data
 from megatron_pp.launch.job_secrets import (
     refuse_secret_in_flag,
@@ -25,7 +26,6 @@ from megatron_pp.launch.job_secrets import (
     without_secret,
 )
 from megatron_pp.launch.recipes import (
-    add_plugins_argument,
     as_if_run,
     builtin_recipes,
     find_plug_ins,
@@ -46,46 +46,9 @@ from megatron_pp.urls import argument_without_credentials
 
 logger = logging.getLogger(__name__)
 
-_WARNING_SECONDS = 300
-_CPUS_PER_GPU = 4
 _USUAL_GPUS_OF_A_NODE = 8
 _MEMORY_OPTIONS = "mem", "mem-per-node", "mem-per-cpu", "mem-per-gpu"
 _LEAST = {"gpus_per_node": 1, "nproc_per_node": 1, "cpus_per_node": 1, "warn_seconds": 1, "max_restarts": 0}
-
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("recipe", metavar="RECIPE", help="a recipe's file, a built-in recipe's name, or a run's config.yaml")
-    add("overrides", metavar="key=value", nargs="*", help="overrides for the recipe")
-    add_plugins_argument(parser)
-    add("--nodes", required=True, metavar="COUNT|MIN:MAX", help="with a range, the job goes on after it loses a node")
-    add("--gpus-per-node", type=int, help="default: none are asked for")
-    add("--nproc-per-node", type=int, help="ranks on a node (default: one for each GPU, or 1)")
-    add("--cpus-per-node", type=int, help=f"default: {_CPUS_PER_GPU} for each GPU, or 1 for each rank")
-    add("--default-memory", action="store_true", help="ask for no memory (default: all of a node that the job fills)")
-    add("--time", help="limit of one allocation, as sbatch takes it, such as 4:00:00 (default: the partition's)")
-    add("--warn-seconds", type=int, help=f"save this long before the limit (default: {_WARNING_SECONDS}, or a quarter)")
-    add("--max-restarts", type=int, default=3, help="after failures, within one allocation (default: 3)")
-    add("--partition")
-    add("--account")
-    add("--job-name", help="default: the recipe's name")
-    add("--log-dir", default="slurm-logs", help="gets JOB_ID/NODE.log (default: slurm-logs)")
-    add(
-        "--sbatch",
-        action="append",
-        default=[],
-        metavar="OPTION",
-        help="any other, as in --sbatch=--qos=high; repeatable",
-    )
-    add("--srun", action="append", default=[], metavar="OPTION", help="as in --srun=--cpu-bind=none; repeatable")
-    add("--setup", action="append", default=[], metavar="LINE", help="a shell command that runs first; repeatable")
-    add("--setup-file", action="append", dest="setup", type=Path, metavar="FILE", help="a file of such commands")
-    add("--python", help="the job's Python, by path or name (default: this one, or python3 in a --container)")
-    add("--container", metavar="IMAGE", help="an image to run in")
-    add("--container-runtime", choices=RUNTIMES, help="default: apptainer for a .sif file or a folder, else pyxis")
-    add("--mount", action="append", default=[], metavar="PATH[:TARGET[:ro]]", help="for --container; repeatable")
-    add("--wrapper", default="", metavar="COMMAND", help="goes before the job's Python, as another container's does")
-    add("--submit", action="store_true", help="hand the script to sbatch instead of printing it")
 
 
 def run(args: argparse.Namespace) -> None:
@@ -202,7 +165,7 @@ def _directives(args: argparse.Namespace, counts: range, processes: int) -> str:
     }
     options = asked | {
         "job-name": args.job_name or re.sub(r"[^\w.-]", "_", find_recipe(args.recipe).stem),
-        "cpus-per-task": args.cpus_per_node or _CPUS_PER_GPU * (args.gpus_per_node or 0) or processes,
+        "cpus-per-task": args.cpus_per_node or DEFAULT_CPUS_PER_GPU * (args.gpus_per_node or 0) or processes,
         "ntasks-per-node": 1 if len(counts) == 1 else None,  # with it, SLURM grants only the fewest of a range
         "signal": f"B:USR1@{_warning_seconds(args.time, args.warn_seconds)}",
         "open-mode": "append",
@@ -286,7 +249,7 @@ def _container(args: argparse.Namespace, srun: Sequence[str], folders: Sequence[
 def _warning_seconds(time: str | None, asked: int | None) -> int:
     limit = limit_seconds(time) if time is not None else 0
     if asked is None:
-        return min(_WARNING_SECONDS, limit // 4) if limit else _WARNING_SECONDS
+        return min(DEFAULT_WARNING_SECONDS, limit // 4) if limit else DEFAULT_WARNING_SECONDS
     if asked > 65535 or 0 < limit <= asked:
         raise ConfigError(f"--warn-seconds={asked} is too long", advice="it must be below --time, and at most 65535")
     return asked

@@ -10,13 +10,17 @@ import traceback
 import types
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import TYPE_CHECKING
 
+from megatron_pp.collector import collector_paused
 from megatron_pp.config.fields import globals_of
 from megatron_pp.config.plugins import PlugIn
 from megatron_pp.config.schema import one_of
 from megatron_pp.errors import ConfigError, MegatronPPError
-from megatron_pp.experiment.experiment import Experiment
 from megatron_pp.urls import local_path, require_no_url
+
+if TYPE_CHECKING:
+    from megatron_pp.experiment.experiment import Experiment
 
 _PACKAGE = Path(__file__).parent.parent
 _CONFIG_SUFFIXES = (".yaml", ".yml")
@@ -50,8 +54,11 @@ def find_recipe(name_or_path: str) -> Path:
     )
 
 
-def load_recipe(name_or_path: str) -> Experiment:
+def load_recipe(name_or_path: str) -> "Experiment":
     """What the recipe's `experiment()` returns. Its `__main__` block does not run."""
+    with collector_paused():  # this imports torch, which `megatron-pp --help` must not wait for to list the recipes
+        from megatron_pp.experiment.experiment import Experiment
+
     path = find_recipe(name_or_path)
     if path.suffix in _CONFIG_SUFFIXES:
         return Experiment.from_yaml(path)
