@@ -14,6 +14,7 @@ from megatron_pp.config.model import FP8Recipe, MegatronPPModelConfig
 from megatron_pp.config.schema import checked
 from megatron_pp.errors import CheckpointError, DamagedCheckpointError
 from megatron_pp.families.registry import architecture_of
+from megatron_pp.migrations.checkpoint import upgrade_manifest
 from megatron_pp.storage.digests import sha256_of
 from megatron_pp.storage.files import write_atomically
 from megatron_pp.storage.retry import retried
@@ -96,7 +97,7 @@ class Manifest:
                 advice="upgrade megatron_pp",
             )
         del content["format_version"]
-        return Manifest(**content)
+        return Manifest(**upgrade_manifest(content))
 
     def verify_files(self, folder: Path, rank: int = 0, world_size: int = 1) -> None:
         """Checks this rank's turn of the files."""

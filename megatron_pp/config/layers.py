@@ -1,18 +1,19 @@
 """Plug-ins that supply a block, or a part of one."""
 
 from dataclasses import dataclass
-from typing import Any
-
-from torch import nn
+from typing import TYPE_CHECKING, Any
 
 from megatron_pp.config.plugins import PlugIn
+
+if TYPE_CHECKING:
+    from torch import nn
 
 
 @dataclass
 class BlockPlugIn(PlugIn):
     """Supplies whole blocks, which take the residual stream and return it."""
 
-    def build(self, cfg: Any, layer: int) -> nn.Module | None:
+    def build(self, cfg: Any, layer: int) -> "nn.Module | None":
         """`cfg` is the resolved `MegatronPPModelConfig`. None leaves this layer as the family has it."""
         raise NotImplementedError
 
@@ -21,7 +22,7 @@ class BlockPlugIn(PlugIn):
 class MixerPlugIn(PlugIn):
     """Supplies the part of a block that mixes tokens, in place of attention."""
 
-    def build(self, cfg: Any, layer: int) -> nn.Module | None:
+    def build(self, cfg: Any, layer: int) -> "nn.Module | None":
         """`cfg` is the resolved `MegatronPPModelConfig`. None leaves this layer as the family has it."""
         raise NotImplementedError
 
@@ -30,6 +31,6 @@ class MixerPlugIn(PlugIn):
 class MLPPlugIn(PlugIn):
     """Supplies the part of a block that follows the mixer, in place of its MLP or experts."""
 
-    def build(self, cfg: Any, layer: int) -> nn.Module | None:
+    def build(self, cfg: Any, layer: int) -> "nn.Module | None":
         """`cfg` is the resolved `MegatronPPModelConfig`. None leaves this layer as the family has it."""
         raise NotImplementedError

@@ -141,8 +141,6 @@ class MegatronPPModelConfig(Section):
     """What the backward computes again instead of keeping: the insides of MLPs and experts, or whole blocks."""
     fp8: bool = False
     """Multiply the blocks' linears and routed experts in FP8. Needs a GPU that has it; weights stay bfloat16."""
-    norm_backend: Literal["torch", "apex"] = same_curve("torch")
-    """Whose RMSNorm runs. apex is kernels.norm=apex, and needs NVIDIA's Apex and a GPU."""
     kernels: KernelsConfig = field(default_factory=KernelsConfig)
     """Pins kernels. The rest are checked and timed at start-up."""
 

@@ -2,25 +2,25 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import ClassVar, Literal
-
-from torch import Tensor
+from typing import TYPE_CHECKING, ClassVar, Literal
 
 from megatron_pp.config.amounts import Tokens
 from megatron_pp.config.dtypes import DTypeName
-from megatron_pp.config.identity import same_curve
 from megatron_pp.config.limits import Iterations
 from megatron_pp.config.origins import Section
 from megatron_pp.config.plugins import PlugIn, require_plug_ins
 from megatron_pp.config.schema import Count, Fraction, Natural, NonNegative, Positive, checked, one_of
 from megatron_pp.errors import ConfigError
 
+if TYPE_CHECKING:
+    from torch import Tensor
+
 _SCHEDULE_KEYS = ("lr", "min_lr", "warmup_iters", "decay_style", "decay_iters", "wsd_decay_iters")
 SCHEDULE_KEYS_IN_TOKENS = {f"{name}_tokens": f"{name}_iters" for name in ("warmup", "decay", "wsd_decay")}
 """Each with the key that the trainer works out from it."""
 _OPTIMIZER_KEYS = ("adam_beta1", "adam_beta2", "adam_eps", "muon_momentum", "muon_steps", "muon_scale", "muon_dtype")
 
-UpdateRule = Callable[[Tensor, Tensor, dict[str, Tensor], Tensor, float, Tensor], None]
+UpdateRule = Callable[["Tensor", "Tensor", dict[str, "Tensor"], "Tensor", float, "Tensor"], None]
 """`rule(weight, grad, state, lr, weight_decay, step)`."""
 
 
@@ -84,8 +84,6 @@ class OptimConfig(Section):
     """Added to the root of the second moment."""
     clip_grad: NonNegative | None = 1.0
     """Largest global gradient norm. 0 or None turns clipping off."""
-    backend: Literal["torch", "apex"] = same_curve("torch")
-    """Whose fused AdamW kernel runs. apex is model_cfg.kernels.update=apex, and needs NVIDIA's Apex and a GPU."""
     muon_momentum: Fraction = 0.95
     """muon: decay of its Nesterov momentum."""
     muon_steps: Iterations = 5
@@ -138,12 +136,11 @@ class OptimConfig(Section):
         return cfg
 
     def _validate_optimizer(self, plug_in: OptimizerPlugIn) -> None:
-        for key in ("name", "backend"):
-            if (value := getattr(self, key)) != (default := getattr(OptimConfig, key)):
-                raise ConfigError(
-                    f"optim_cfg.{key}={value} has no effect with optim_cfg.optimizer={plug_in.tag}",
-                    advice=f"leave it at {default}, or unset the plug-in",
-                )
+        if self.name != OptimConfig.name:
+            raise ConfigError(
+                f"optim_cfg.name={self.name} has no effect with optim_cfg.optimizer={plug_in.tag}",
+                advice=f"leave it at {OptimConfig.name}, or unset the plug-in",
+            )
         self._refuse_unread("optimizer", _OPTIMIZER_KEYS)
         names = plug_in.state
         are_words = isinstance(names, tuple | list) and all(isinstance(n, str) and n.isidentifier() for n in names)

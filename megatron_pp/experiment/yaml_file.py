@@ -13,6 +13,7 @@ from megatron_pp.config.limits import MAX_YAML_NODES
 from megatron_pp.config.schema import item_type, plug_in_type, section_type, split_optional
 from megatron_pp.config.url_keys import require_whole_urls
 from megatron_pp.errors import ConfigError
+from megatron_pp.migrations.config import upgrade_experiment
 from megatron_pp.urls import ENCODING_ADVICE, argument_without_credentials
 
 CONFIG_FORMAT_VERSION = 1
@@ -45,7 +46,7 @@ def read_yaml(path: Path, root: type) -> dict[str, Any]:
             advice="upgrade megatron_pp",
         )
     bare_nones = {(a.value, b.value) for a, b in itertools.pairwise(scalars) if b.plain and b.value.lower() == "none"}
-    return _with_unset(values, root, bare_nones)
+    return _with_unset(upgrade_experiment(values), root, bare_nones)
 
 
 def _unreadable(path: Path, error: Exception) -> ConfigError:

@@ -27,7 +27,7 @@ _SEQ_LEN = "data_cfg.seq_len"
 _OF_THE_MODEL = (
     r"parallel\.(pp|tp|cp|ep|zero|zero_ranks|schedule|virtual_stages|layer_split|send_time)"
     r"|params_dtype|fp32_residual_connection|fp8|fp8_recipe|check_nan|rope_theta|rope_scaling.*"
-    r"|compile.*|default_compile_level|norm_backend|kernels\.(?!update|.*weight_gradient).*"
+    r"|compile.*|default_compile_level|kernels\.(?!update|.*weight_gradient).*"
 )
 _OF_ANY_WORK = (
     rf"model_cfg\.({_OF_THE_MODEL})|{_SEQ_LEN}"

@@ -11,6 +11,7 @@ from megatron_pp.checkpoint.history import CHECKPOINTS_FOLDER
 from megatron_pp.checkpoint.manifest import MANIFEST_FILE
 from megatron_pp.errors import CheckpointError, ConfigError
 from megatron_pp.experiment.moved_run import CONFIG_FILE
+from megatron_pp.migrations.mirror import upgrade_claim
 from megatron_pp.storage.store import Store
 from megatron_pp.train.identity import Identity
 from megatron_pp.train.records import read_record, write_record
@@ -164,7 +165,7 @@ def read_claim(store: Store) -> Claim | None:
         if (version := fields["version"]) > _VERSION:
             raise CheckpointError(f"{store} has version {version}, from a newer release", advice="upgrade megatron_pp")
         if "void_after" not in fields:
-            return msgspec.convert(fields, Claim)
+            return msgspec.convert(upgrade_claim(fields), Claim)
     except (ValueError, LookupError, TypeError) as error:
         raise CheckpointError(
             f"{store.shown(MIRROR_FILE)} is damaged ({error})",

@@ -9,6 +9,7 @@ from megatron_pp.config.schema import one_of
 from megatron_pp.errors import ConfigError
 from megatron_pp.kernels.problem import WEIGHT_GRADIENT, Shapes
 from megatron_pp.kernels.table import TABLE
+from megatron_pp.migrations import kernels as kernel_migrations
 
 _ONLY_IN_TRAINING = ("weight_gradient", "grouped_weight_gradient", "update")
 
@@ -23,17 +24,14 @@ def pins_of(cfg: MegatronPPModelConfig, optim_cfg: OptimConfig | None) -> dict[s
     pins = {}
     for operation, entry in TABLE.items():
         name, key, names = getattr(cfg.kernels, operation), f"model_cfg.kernels.{operation}", [AUTO, *entry.kernels]
+        if (operation, name.lower()) in kernel_migrations.REMOVED_KERNELS:
+            raise ConfigError(
+                f"{key}={name} names a kernel that has been removed", advice=f"drop the pin, or use {one_of(names)}"
+            )
         if name.lower() not in names:
             raise ConfigError(f"{key}={name} is not a kernel", advice=f"use {one_of(names)}")
         if name.lower() != AUTO:
             pins[operation] = Pin(name.lower(), key)
-    wants_apex = {
-        "norm": ("model_cfg.norm_backend", cfg.norm_backend == "apex"),
-        "update": ("optim_cfg.backend", optim_cfg is not None and optim_cfg.backend == "apex"),
-    }
-    for operation, (key, is_wanted) in wants_apex.items():
-        if is_wanted and (pin := pins.setdefault(operation, Pin("apex", key))).kernel != "apex":
-            raise ConfigError(f"{key}=apex contradicts {pin.key}={pin.kernel}", advice="drop one of the two")
     if optim_cfg and optim_cfg.optimizer and (update := pins.get("update")):
         raise ConfigError(
             f"{update.key}={update.kernel} has no effect with optim_cfg.optimizer={optim_cfg.optimizer.tag}",

@@ -58,7 +58,6 @@ def test_an_override_as_people_type_it(override, key, expected):
 @pytest.mark.parametrize(
     ("override", "message"),
     [
-        ("backend=eager", "write model_cfg.compile.backend or optim_cfg.backend"),
         ("dropout=0.1", "write model_cfg.lora.dropout to turn that on, or did you mean model_cfg.hidden_dropout?"),
         ("value_head_dim=8", "linear_attention.value_head_dim or model_cfg.latent_attention.value_head_dim"),
         ("iters=8", "unknown key iters"),

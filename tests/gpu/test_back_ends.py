@@ -115,7 +115,7 @@ def test_apex_adamw_equals_pytorchs(card, needs, divisor):
 
 @pytest.mark.parametrize(
     ("require", "choice"),
-    [(apex.require_norm, "model_cfg.norm_backend=apex"), (apex.require_adam, "optim_cfg.backend=apex")],
+    [(apex.require_norm, "model_cfg.kernels.norm=apex"), (apex.require_adam, "model_cfg.kernels.update=apex")],
     ids=["norm", "adam"],
 )
 def test_training_with_apex_is_the_same_and_resumes_without_it(needs, on_cards, require, choice):
@@ -126,5 +126,5 @@ def test_training_with_apex_is_the_same_and_resumes_without_it(needs, on_cards, 
 
 def test_apex_norms_compile_without_a_graph_break(needs, on_cards):
     needs(apex.require_norm)
-    found = on_cards(1, BF16, COMPILED, "model_cfg.norm_backend=apex")
+    found = on_cards(1, BF16, COMPILED, "model_cfg.kernels.norm=apex")
     assert_similar_curve(found, on_cards(1, BF16, folder="plain"), BF16_ERROR)

@@ -110,12 +110,8 @@ TOGETHER = {
     "planned": (2, [], {"parallel.auto": "true", "parallel.pinned": "[tp]", "parallel.planned": "pp=1"}),
 }
 """The ranks, what both runs have, and keys of model_cfg that need each other."""
-CANNOT_RUN_HERE = {
-    "model_cfg.norm_backend": "apex",
-    "optim_cfg.backend": "apex",
-    "model_cfg.kernels.fp8_linear": "transformer_engine",
-}
-"""They need a GPU. tests/gpu compares these kernels with the plain ones."""
+CANNOT_RUN_HERE = {"model_cfg.kernels.fp8_linear": "transformer_engine"}
+"""It needs a GPU. tests/gpu compares this kernel with the plain one."""
 WANDB = {"monitor_cfg.wandb_project": "p"}
 OF_GROUPS = {f"model_cfg.{key}": value for *_, keys in TOGETHER.values() for key, value in keys.items()}
 SAME_CURVE = ALONE | OF_GROUPS | CANNOT_RUN_HERE | WANDB

@@ -129,6 +129,7 @@ def test_config_files():
     load_plug_ins(["small.py"])
     for name, folder in FOLDERS.items():
         expected, found = flatten(RUNS[name]["config"]), flatten(asdict(Experiment.from_yaml(folder / "config.yaml")))
+        assert expected.pop("model_cfg.norm_backend") == expected.pop("optim_cfg.backend") == "torch"
         assert len(expected) > 100 and {key: found[key] for key in expected} == expected
 
 

@@ -128,6 +128,8 @@ def test_a_config_file():
             asdict(Experiment.from_yaml(STORED / "config.yaml")),
         )
     )
+    assert expected.pop("model_cfg.norm_backend") == expected.pop("optim_cfg.backend") == "torch"
+    assert found["model_cfg.kernels.norm"] == found["model_cfg.kernels.update"] == "auto"
     assert len(expected) > 100 and {key: found[key] for key in expected} == expected
 
 
@@ -135,4 +137,5 @@ def test_each_short_override_keeps_its_meaning_where_its_section_is_on():
     meanings = json.loads((STORED / "short_overrides.json").read_text())
     exp = apply_overrides(Experiment(), ["moe=on", "lora=on", "rope_scaling=on"])
     assert "several keys" in error_of(full_key, exp, "z_loss_coeff=1") and meanings.pop("z_loss_coeff")
+    assert "model_cfg.kernels.norm" in error_of(full_key, exp, "norm_backend=apex") and meanings.pop("norm_backend")
     assert {short: full_key(exp, f"{short}=1") for short in meanings} == meanings

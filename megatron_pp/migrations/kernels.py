@@ -1,0 +1,14 @@
+"""Opens stored configs that pin a kernel which has been removed since."""
+
+from typing import Any
+
+REMOVED_KERNELS: set[tuple[str, str]] = set()
+"""The operation and the name of each kernel that a release has had in its kernel table, and that is gone."""
+
+
+def without_removed_pins(kernels: dict[str, Any]) -> dict[str, Any]:
+    """Returns a stored `model_cfg.kernels` with `auto` in place of each pin of a removed kernel."""
+    return {
+        operation: "auto" if (operation, str(name).lower()) in REMOVED_KERNELS else name
+        for operation, name in kernels.items()
+    }
