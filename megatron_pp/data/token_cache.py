@@ -1,6 +1,5 @@
 """Tokenizes text once, into a cache that many ranks and jobs can share."""
 
-import functools
 import hashlib
 import json
 import logging
@@ -13,7 +12,6 @@ from filelock import FileLock
 from megatron_pp.data.cache_access import make_cache_dir, own_entry, restrict_to_readers_of
 from megatron_pp.data.encoding_pool import EncodingPool
 from megatron_pp.data.indexed import IndexedStream
-from megatron_pp.data.old_token_cache import adopt_version_1
 from megatron_pp.data.tokenizer import Tokenizer
 from megatron_pp.data.tokenizer_record import RECORD_SUFFIX, TokenizerRecord
 from megatron_pp.data.tokenizing import Read, tokenize_files
@@ -49,15 +47,14 @@ Entry = tuple[IndexedStream, TokenizerRecord]
 
 def cached_tokens(texts: Texts, tokenizer: Tokenizer, cache_dir: Path) -> Entry:
     def find_or_build() -> Entry:
-        stamps = stamps_of(texts.files)
-        key = [CACHE_FORMAT_VERSION, stamps, texts.file_ids, texts.reading, tokenizer.fingerprint]
+        key = [CACHE_FORMAT_VERSION, stamps_of(texts.files), texts.file_ids, texts.reading, tokenizer.fingerprint]
         entry = cache_dir / _digest(json.dumps(key))
         make_cache_dir(cache_dir)
         entry = own_entry(entry, _chat_entry(entry, texts, tokenizer))
         if found := _find(entry, texts, tokenizer):
             return found
         with FileLock(f"{entry}.lock"):  # another process may build it while this one waits
-            return _find(entry, texts, tokenizer) or _open(_build(entry, texts, stamps, tokenizer), texts.name)
+            return _find(entry, texts, tokenizer) or _open(_build(entry, texts, tokenizer), texts.name)
 
     try:
         return retried(find_or_build)
@@ -114,19 +111,15 @@ def _open(entry: Path, name: str) -> Entry:
     return stream, record
 
 
-def _build(entry: Path, texts: Texts, stamps: list[tuple[str, int, int]], tokenizer: Tokenizer) -> Path:
+def _build(entry: Path, texts: Texts, tokenizer: Tokenizer) -> Path:
     draft = entry.with_suffix(".partial")
     shutil.rmtree(draft, ignore_errors=True)
     draft.mkdir()
     try:
         restrict_to_readers_of(texts.files, draft)
-        written = adopt_version_1(
-            draft, stamps, texts.reading, tokenizer, functools.partial(texts.read, texts.files[0])
-        )
-        if written is None:
-            logger.info("tokenizing %s into %s", texts.name, entry.parent)
-            with EncodingPool(tokenizer) as pool:
-                written = tokenize_files(texts.name, texts.files, texts.read, pool, draft / "tokens")
+        logger.info("tokenizing %s into %s", texts.name, entry.parent)
+        with EncodingPool(tokenizer) as pool:
+            written = tokenize_files(texts.name, texts.files, texts.read, pool, draft / "tokens")
         record = TokenizerRecord.of(written, tokenizer, IndexedStream(draft / "tokens", texts.name).content_id())
         write_synced(draft / f"tokens{RECORD_SUFFIX}", record.to_json())
         write_synced(

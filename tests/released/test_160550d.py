@@ -90,14 +90,14 @@ def test_a_loss_mask(enter):
 
 
 @pytest.mark.parametrize(
-    ("name", "expected", "is_reused"),
+    ("name", "expected"),
     [
-        ("plain", [[0, 3, 4, 5, 1], [0, 5, 5, 3, 4, 1]], True),
-        ("doubled", [[0, 3, 4, 1], [0, 5, 1]], False),
-        ("chats", [[6, 3, 4, 1, 7, 5, 1], [6, 4, 1, 7, 3, 3, 1]], False),
+        ("plain", [[0, 3, 4, 5, 1], [0, 5, 5, 3, 4, 1]]),
+        ("doubled", [[0, 3, 4, 1], [0, 5, 1]]),
+        ("chats", [[6, 3, 4, 1, 7, 5, 1], [6, 4, 1, 7, 3, 3, 1]]),
     ],
 )
-def test_a_token_cache_is_used_unless_it_may_hold_wrong_tokens(enter, caplog, name, expected, is_reused):
+def test_a_token_cache_of_version_1_is_left_alone_and_its_text_is_tokenized_again(enter, caplog, name, expected):
     enter("text")
     caplog.set_level(logging.INFO)
     # An entry's name comes from its file's path and time, so the stored one gets the name that it would have here.
@@ -107,7 +107,7 @@ def test_a_token_cache_is_used_unless_it_may_hold_wrong_tokens(enter, caplog, na
     entry = stored.with_name(stored.name.replace(name, hashlib.sha256(json.dumps(key).encode()).hexdigest()[:32]))
     tokens = (stored.rename(entry) / "tokens.bin").read_bytes()
     assert documents_in(file, tokenizer="tokenizer", cache_dir="cache") == expected
-    assert ("tokenizing" not in caplog.text) == is_reused and (entry / "tokens.bin").read_bytes() == tokens
+    assert "tokenizing" in caplog.text and (entry / "tokens.bin").read_bytes() == tokens
 
 
 def test_an_adapter_and_a_checkpoint_with_a_frozen_base():
