@@ -22,7 +22,6 @@ from megatron_pp.model.style import DecoderStyle
 BALANCE_FIELDS = ("router_aux_loss_coef", "aux_loss_alpha")
 """The names under which a config.json may state the weight of the balance loss."""
 _MLP_PROJECTIONS = {"gate_up": ("gate_proj", "up_proj"), "down": ("down_proj",)}
-_RESERVED_NAMES = ("llama", "mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe")
 _IN_MULTIMODAL = re.compile(r"^language_model\.|(?<=^model\.)language_model\.")
 
 
@@ -144,9 +143,8 @@ class Family:
         if name is None:
             return
         earlier = cls.registered.get(name, cls)
-        # A recipe may have defined a family before this package did, and then keeps its own.
-        gives_way = earlier.__module__.startswith("megatron_pp.") and name not in _RESERVED_NAMES
-        if earlier.__name__ != cls.__name__ and not gives_way:  # the same class name is a file that was loaded twice
+        _require_no_builtin_name(cls, name)
+        if earlier.__name__ != cls.__name__:  # the same class name is a file that was loaded twice
             raise ConfigError(f"{cls.__name__} and {earlier.__name__} both have the name {name!r}", advice="change one")
         cls.name, cls.registered[name] = name, cls
         cls.class_prefix = vars(cls).get("class_prefix", cls.__name__)
@@ -282,3 +280,20 @@ class Family:
     def for_all_experts(self, name: str) -> str:
         """The inverse of `of_expert`."""
         return re.sub(r"\.experts\.\d+\.", ".experts.", name)
+
+
+def _require_no_builtin_name(family: type[Family], name: str) -> None:
+    """Refuses a user's family that has a name of a built-in one, whichever of the two is defined first."""
+    names = {name, vars(family).get("multimodal_type")} - {None}
+    for other in Family.registered.values():
+        shared = names & {other.name, vars(other).get("multimodal_type")}
+        if shared and _is_builtin(other) != _is_builtin(family):
+            users = other if _is_builtin(family) else family
+            raise ConfigError(
+                f"the family {users.__name__} has the name {shared.pop()!r}, which a built-in family has",
+                advice="give yours another name, or delete it to use the built-in one",
+            )
+
+
+def _is_builtin(family: type[Family]) -> bool:
+    return family.__module__.startswith("megatron_pp.")

@@ -35,11 +35,6 @@ def _known() -> dict[str, type[Family]]:
     return _FLAT | multimodal | Family.registered
 
 
-def _is_flat(name: str | None) -> bool:
-    """Not if a recipe's own family has taken that name."""
-    return name in _FLAT and Family.registered[name] is _FLAT[name]
-
-
 def family_named(name: str) -> Family:
     if name not in (known := _known()):
         raise ConfigError(f"model_cfg.family={name} is not known", advice=f"use {one_of(known)}, {_LOAD_IT}")
@@ -86,7 +81,7 @@ def architecture_of(cfg: MegatronPPModelConfig) -> dict[str, Any]:
     """`cfg.architecture()`, and the family if it adds anything to the flat keys."""
     family = _known().get(str(cfg.family))
     name = family.name if family else cfg.family
-    return cfg.architecture() | {"model_cfg.family": None if _is_flat(name) else name}
+    return cfg.architecture() | {"model_cfg.family": None if name in _FLAT else name}
 
 
 def read_config(source: str) -> dict[str, Any]:
@@ -133,7 +128,7 @@ def settings_of(config: Mapping[str, Any]) -> dict[str, Any]:
         if (labels := len(config.get("id2label") or ()) or config.get("num_labels", 2)) != 1:
             raise refusal(f"architectures={json.dumps(classes)} with num_labels", labels, "use a model with 1")
         settings["value_head"] = True
-    return settings if _is_flat(name) else settings | {"family": name}
+    return settings if name in _FLAT else settings | {"family": name}
 
 
 def config_for(cfg: MegatronPPModelConfig, imported_family: str | None = None) -> dict[str, Any]:

@@ -8,7 +8,6 @@ from torch import nn
 
 from megatron_pp import Family, LoRAConfig, MoEConfig, PackedModel, cli
 from megatron_pp.families.registry import config_for
-from tests.checkpoint.test_huggingface import edit_config
 from tests.families import made_up
 from tests.helpers import (
     PP2,
@@ -133,17 +132,16 @@ def test_a_family_is_part_of_what_files_must_agree_with(tmp_path):
     assert "model_cfg.family is None there and otter here" in error_of(otter.load_checkpoint, tmp_path / "saved")
 
 
-def test_a_recipes_own_family_keeps_a_name_that_the_package_took_later(tmp_path, monkeypatch):
-    monkeypatch.setattr(Family, "registered", dict(Family.registered))
+@pytest.mark.parametrize(("class_name", "name"), [("Mine", "glm4_moe"), ("Llama", "llama"), ("Mine", "gemma3")])
+def test_a_recipes_family_cannot_have_the_name_of_a_builtin_one(class_name, name):
+    before = dict(Family.registered)
+    message = error_of(lambda: type(class_name, (Family,), {"__module__": "recipe"}, name=name))
+    assert f"the family {class_name} has the name {name!r}, which a built-in family has" in message
+    assert Family.registered == before
 
-    class Mine(made_up.Otter, name="glm4_moe"):
-        class_prefix = "Otter"
 
-    reference, ids = save_otter(tmp_path), random_batch(0)["input_ids"]
-    edit_config(tmp_path, model_type="glm4_moe")
-    found = PackedModel(tiny_model(pretrained=str(tmp_path))).forward([ids])[0]
-    torch.testing.assert_close(found, reference(ids).logits, atol=1e-4, rtol=0)
-    assert "both have the name 'llama'" in error_of(lambda: type("Other", (Family,), {}, name="llama"))
+def test_two_families_of_recipes_cannot_share_a_name():
+    assert "both have the name 'otter'" in error_of(lambda: type("Other", (Family,), {}, name="otter"))
 
 
 def test_no_file_outside_families_names_a_familys_weights():
