@@ -13,6 +13,9 @@ import inspect
 import time
 from typing import Any, Literal, NamedTuple, TypeVar
 
+from megatron_pp.config.other_tools import find_foreign_key
+from megatron_pp.errors import ConfigError
+
 Origin = Literal["override", "user", "checkpoint", "weights", "default"]
 """These go from strongest to weakest. An override is the user's too, and a later `pretrained` never takes its place.
 
@@ -37,7 +40,11 @@ class _NotesItsArguments(type):
         names, notes = list(kwargs), {}
         if _COPY_OF in kwargs:  # `replace` passes its caller's changes first, and then the other fields in order
             names, notes = names[: names.index(_COPY_OF)], _notes_of(kwargs.pop(_COPY_OF))
-        section = super().__call__(*args, **kwargs)
+        try:
+            section = super().__call__(*args, **kwargs)
+        except TypeError:
+            _explain_arguments(cls, len(args), list(kwargs))
+            raise
         names += [field.name for field in dataclasses.fields(section) if not field.kw_only][: len(args)] if args else []
         _keep_notes(section, _with_new_notes(notes, names, "user"))
         return section
@@ -49,6 +56,26 @@ class _NotesItsArguments(type):
         return signature.replace(parameters=list(signature.parameters.values())[1:])
 
 
+def _explain_arguments(cls: type, positional: int, keywords: list[str]) -> None:
+    """Raises ConfigError if a constructor was given another tool's key, or a value without its key."""
+    parameters = inspect.signature(cls).parameters
+    if any(it.kind in (it.VAR_POSITIONAL, it.VAR_KEYWORD) for it in parameters.values()):
+        return  # a subclass of the user's has a constructor of its own
+    for name in keywords:
+        if name not in parameters:
+            _refuse_foreign_key(cls, name)
+    by_keyword = [name for name, it in parameters.items() if it.kind is it.KEYWORD_ONLY]
+    if by_keyword and positional > len(parameters) - len(by_keyword):
+        raise ConfigError(
+            f"{cls.__name__} takes its settings by keyword", advice=f"name each one, as in {by_keyword[0]}=..."
+        ) from None
+
+
+def _refuse_foreign_key(cls: type, name: str) -> None:
+    if foreign := find_foreign_key(name):
+        raise foreign._replace(typed=f"{cls.__name__}.{name}").as_unknown_key() from None
+
+
 @dataclasses.dataclass
 class Section(metaclass=_NotesItsArguments):
     """The base of our config dataclasses."""
@@ -56,8 +83,11 @@ class Section(metaclass=_NotesItsArguments):
     __slots__ = ("_notes",)
 
     def __setattr__(self, name: str, value: Any) -> None:
+        is_assignment = name != "_notes" and hasattr(self, "_notes")  # it has no notes until its constructor returns
+        if is_assignment and name not in self.__dataclass_fields__ and not hasattr(self, name):
+            _refuse_foreign_key(type(self), name)  # `checked` finds any other unknown name
         object.__setattr__(self, name, value)
-        if name != "_notes" and hasattr(self, "_notes"):  # it has none until its constructor returns
+        if is_assignment:
             note(self, name, "user")
 
     def check_as_given(self) -> None:

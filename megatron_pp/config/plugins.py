@@ -61,10 +61,13 @@ def _not_loaded(missing: type[MissingPlugIn], key: str) -> ConfigError:
     kind, tag = kind_of(missing), missing.tag
     others = [other.__name__ for other in PlugIn.__subclasses__() if other is not kind and tag in other.registered]
     namesake = f"; the loaded {tag!r} is a {others[0]}" if others else ""
-    return ConfigError(
+    error = ConfigError(
         f"{key} needs the {kind.__name__} {tag!r}, which no loaded file defines{_loaded_tags(kind)}{namesake}",
         advice="name the file that does with --plugins FILE, or import it",
     )
+    if key == "optim_cfg.optimizer":  # which is also what Megatron-LM's --optimizer=adam sets
+        error.add_remark("for a built-in optimizer, use optim_cfg.name, which is adamw or muon")
+    return error
 
 
 def kind_of(cls: type) -> type[PlugIn]:

@@ -19,6 +19,7 @@ from megatron_pp.config import origins
 from megatron_pp.config.dtypes import DTypeName, dtype_name
 from megatron_pp.config.fields import field_docs, field_types
 from megatron_pp.config.origins import with_origins_of
+from megatron_pp.config.other_tools import find_foreign_key
 from megatron_pp.config.plugins import MissingPlugIn, PlugIn, kind_of, plug_in_of, require_well_formed
 from megatron_pp.errors import ConfigError, MegatronPPError
 from megatron_pp.urls import argument_without_credentials, refused_value
@@ -137,8 +138,15 @@ def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
-def unknown_key(key: str, root: Any, prefix: str = "") -> ConfigError:
-    """`root` is a dataclass or an instance, and stands at `prefix`."""
+def unknown_key(key: str, root: Any, prefix: str = "", value: Any = None) -> ConfigError:
+    """Returns an error that names our equivalent if another tool has the key, and else the key that is most like it.
+
+    `root` is a dataclass or an instance, and stands at `prefix`. `value` may be a whole section of another tool.
+    """
+    if issubclass(root if isinstance(root, type) else type(root), origins.Section):  # a plug-in's keys are its own
+        inner = (find_foreign_key(f"{key}.{name}") for name in (value if isinstance(value, Mapping) else ()))
+        if foreign := next((it for it in inner if it and it.has_section), None) or find_foreign_key(key):
+            return foreign.as_unknown_key()
     key, known = argument_without_credentials(key), [entry.name for entry in walk(root, prefix)]
     if not known:
         return ConfigError(f"unknown key {key}", advice=f"{prefix.removesuffix('.')} has no fields, so remove it")
@@ -171,7 +179,7 @@ def checked(section: type[Section], values: Section | Mapping[str, Any], key: st
         )
     for name in values:
         if name not in hints:
-            raise unknown_key(f"{prefix}{name}", section, prefix)
+            raise unknown_key(f"{prefix}{name}", section, prefix, values[name])
     result = _construct(section, {n: convert_field(section, n, value, prefix + n) for n, value in values.items()}, key)
     for name in attributes:  # what the class does not set itself is a mistyped assignment
         if not (name.startswith("_") or name in vars(result) or (_is_users(section) and hasattr(section, name))):

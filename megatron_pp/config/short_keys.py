@@ -7,6 +7,7 @@ that is off, over a plug-in that is unset, and over the keys of a list's items. 
 from collections.abc import Collection
 from typing import Any
 
+from megatron_pp.config.other_tools import find_foreign_key
 from megatron_pp.config.schema import (
     Key,
     is_section,
@@ -21,6 +22,8 @@ from megatron_pp.errors import ConfigError
 from megatron_pp.urls import argument_without_credentials
 
 _ADVICE = "write key=value with no spaces, as in trainer_cfg.train_iters=100, or see --help"
+_OF_THE_REMOVED_BACKEND = ("backend=apex", "backend=torch")
+"""These meant `optim_cfg.backend`, so the error names its replacement and not the values of `compile.backend`."""
 
 
 def spelling(word: object) -> str:
@@ -35,6 +38,8 @@ def words_of(override: str) -> list[str]:
 def require_override(override: str, advice: str = _ADVICE) -> None:
     """Refuses an argument with no key. The `=` of a URL is in its credentials."""
     key, equals, _ = override.partition("=")
+    if not equals and (foreign := find_foreign_key(override)):
+        raise foreign.as_bare_flag()
     if not equals or "://" in key:
         raise ConfigError(f"{argument_without_credentials(override)!r} is not an override", advice=advice)
 
@@ -47,7 +52,8 @@ def full_key(root: Any, override: str, named_later: Collection[str] = ()) -> str
     root = root() if isinstance(root, type) else root
     keys, typed = {key.name: key for key in walk(root)}, override.partition("=")[0].strip()
     named = {*words_of(override), *named_later}
-    if not (matches := keys_ending_as(keys, typed)):
+    matches = keys_ending_as(keys, typed)
+    if not matches or spelling(override.removeprefix("--")) in _OF_THE_REMOVED_BACKEND:
         raise _unknown(typed, root, keys)
     reachable = [key for key in matches if not _section_that_is_off(keys, key, named)]
     if not reachable:
@@ -95,6 +101,8 @@ def _unknown(typed: str, root: Any, keys: dict[str, Key]) -> ConfigError:
     while parent:
         for name, annotation, _, value in map(keys.__getitem__, keys_ending_as(keys, parent)):
             if plug_in_type(annotation) and (leaf == "tag" or not is_section(value)):
+                if (foreign := find_foreign_key(typed)) and foreign.has_section:  # such as torchtitan's optimizer.lr
+                    return foreign.as_unknown_key()
                 return ConfigError(f"cannot set {typed}", advice=f"choose the plug-in first, as in {name}=TAG")
             if plug_in_type(annotation):
                 return unknown_key(typed, value, f"{name}.")
