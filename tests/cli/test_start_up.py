@@ -23,8 +23,13 @@ def run(module, *arguments, status=0):
     assert ended_with == status, f"{arguments} ended with {ended_with}"
     assert "torch" not in sys.modules, f"{arguments} imported torch"
 
-from megatron_pp import CheckpointConfig, ConfigError, DataConfig, ParallelConfig, TrainerConfig, TrainingStopped
+import megatron_pp
 from megatron_pp.cli.arguments import COMMANDS
+
+for name in megatron_pp.__all__:
+    if name.endswith(("Config", "PlugIn", "Error")) or name in ("DataPhase", "RampStage", "TrainingStopped"):
+        getattr(megatron_pp, name)
+        assert "torch" not in sys.modules, f"{name} imported torch"
 
 run("megatron_pp", "--help")
 for name in COMMANDS:
