@@ -31,10 +31,12 @@ def main() -> None:
     )
     print(f"{hardware()}\n{vars(args)}")
     full = model_config(
-        args, qk_norm=True, moe=MoEConfig(args.experts, args.top_k, args.expert_width, aux_loss_coeff=0)
+        args,
+        qk_norm=True,
+        moe=MoEConfig(num_experts=args.experts, top_k=args.top_k, ffn_hidden_size=args.expert_width, aux_loss_coeff=0),
     )
     adapted = {
-        mode: replace(full, lora=LoRAConfig(args.rank, target_modules=["experts"], moe_lora_mode=mode))
+        mode: replace(full, lora=LoRAConfig(rank=args.rank, target_modules=["experts"], moe_lora_mode=mode))
         for mode in (["per_projection"] if args.short else ["per_projection", "perft_e", "perft_s"])
     }
     contenders = {f"megatron_pp {name}": Remote(Ours, args, cfg) for name, cfg in ({"full": full} | adapted).items()}

@@ -102,10 +102,10 @@ def main() -> None:
         print_ratio(speeds, "auto", "one process")
 
     if args.part in (None, "uneven"):
-        odd = replace(cfg, num_layers=args.odd_layers, parallel=ParallelConfig(2, schedule="zbv")).resolved()
+        odd = replace(cfg, num_layers=args.odd_layers, parallel=ParallelConfig(pp=2, schedule="zbv")).resolved()
         whole = whole_layer_layout(odd, workload, Inventory(Outline(odd))).layer_counts
         layouts = {"zbv, whole layers": replace(odd.parallel, layer_split=whole), "zbv": odd.parallel}
-        layouts["searched"] = ParallelConfig(2, schedule="searched")
+        layouts["searched"] = ParallelConfig(pp=2, schedule="searched")
         speeds = race({name: replace(odd, parallel=each) for name, each in layouts.items()}, workload, args.steps)
         print_ratio(speeds, "zbv", "zbv, whole layers")
         print_ratio(speeds, "searched", "zbv, whole layers")
@@ -118,9 +118,9 @@ def main() -> None:
         layouts = {}
         for schedule, stages in (("1f1b", 2), ("zbv", 4)):
             layouts[f"{schedule} even"] = ParallelConfig(
-                2, schedule=schedule, layer_split=[args.layers // stages] * stages
+                pp=2, schedule=schedule, layer_split=[args.layers // stages] * stages
             )
-            layouts[f"{schedule} automatic"] = ParallelConfig(2, schedule=schedule)
+            layouts[f"{schedule} automatic"] = ParallelConfig(pp=2, schedule=schedule)
         speeds = race({name: replace(cfg, parallel=each) for name, each in layouts.items()}, workload, args.steps)
         for schedule in ("1f1b", "zbv"):
             print_ratio(speeds, f"{schedule} automatic", f"{schedule} even")

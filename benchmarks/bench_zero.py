@@ -55,7 +55,9 @@ def levels(args: argparse.Namespace) -> None:
     run = [f"seq_len={args.seq_len}", "train_iters=2", "global_batch_size=8", "micro_batch_size=1", "eval_interval=0"]
     for level in LEVELS:
         with tempfile.TemporaryDirectory() as folder:
-            RankGroup(4, WholeRun, apply_overrides(Experiment(cfg), [*run, level, f"output_dir={folder}"])).close()
+            RankGroup(
+                4, WholeRun, apply_overrides(Experiment(model_cfg=cfg), [*run, level, f"output_dir={folder}"])
+            ).close()
             peaks[level] = json.loads(Path(folder, "metrics.jsonl").read_text().splitlines()[-1])["peak_memory_bytes"]
     print(f"4 data ranks, 24 layers, {count:,} parameters")
     for level, peak in peaks.items():

@@ -53,7 +53,7 @@ def test_a_reward_model_trains_as_in_transformers_and_is_exported_as_a_classifie
 def test_a_critic_starts_from_a_language_models_checkpoint_and_lora_trains_its_head(tmp_path):
     actor = PackedModel(tiny_model(tie_embeddings=True), seed=3)
     actor.save_checkpoint(tmp_path / "actor")
-    critic = PackedModel(tiny_model(value_head=True, lora=LoRAConfig(4, save_dtype="float32")), OPTIM)
+    critic = PackedModel(tiny_model(value_head=True, lora=LoRAConfig(rank=4, save_dtype="float32")), OPTIM)
     critic.load_checkpoint(tmp_path / "actor", weights_only=True)
     assert all(torch.equal(weights_of(critic)[name], weight) for name, weight in weights_of(actor).items())
     critic.forward_backward(BATCHES, loss_fn=reward_loss)

@@ -116,7 +116,7 @@ class BaseLayout:
         """The embeddings and heads in the prediction layers that are carried."""
         if not self._carried_layers:
             return {}
-        with_all = replace(self._outline.cfg, mtp=MTPConfig(len(self._base_layers)))
+        with_all = replace(self._outline.cfg, mtp=MTPConfig(num_layers=len(self._base_layers)))
         carried = {name for layer in self._carried_layers for name in layer}
         return {name: source for name, source in self._family.copied_tensors(with_all).items() if name in carried}
 

@@ -40,7 +40,7 @@ class Pretrained:
         self._stored_mtp = prediction_layers_in(family, fields, self._files.stored_names)
         self._loaded_mtp = loaded = min(len(self._stored_mtp), len(family.stored_mtp_layers(cfg)))
         with_their_head = replace(cfg, tie_embeddings=self._is_tied and not has_value_head, value_head=has_value_head)
-        as_stored = Outline(replace(with_their_head, lora=None, mtp=MTPConfig(loaded) if loaded else None))
+        as_stored = Outline(replace(with_their_head, lora=None, mtp=MTPConfig(num_layers=loaded) if loaded else None))
         self._in_files = as_stored.file_shapes
         self._other_modalities = {name for name in self._files.stored_names if name.startswith(family.other_modalities)}
         self._require_same_tensors(as_stored, self._other_modalities.union(*self._stored_mtp[loaded:]))

@@ -133,7 +133,7 @@ def _streams_in(
     path: str, wanted: Source, history: History, cfg: DataConfig, tokenizer: Tokenizer | None, mesh: Mesh
 ) -> dict[str, TokenStream]:
     """By content id, read as `wanted` was. Nothing if the path cannot be read so."""
-    as_then = DataConfig([path], **(wanted.reading if wanted.path else cfg.reading()))  # type: ignore[arg-type]
+    as_then = DataConfig(paths=[path], **(wanted.reading if wanted.path else cfg.reading()))  # type: ignore[arg-type]
     as_then = replace(as_then, url_cache_gb=cfg.url_cache_gb, url_retry_minutes=cfg.url_retry_minutes)
     as_then.allow_dropping = cfg.allow_dropping
     known_texts = [wanted, *history.known_texts()] if wanted.files else history.known_texts()

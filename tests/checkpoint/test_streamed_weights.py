@@ -29,7 +29,7 @@ def train_stream_and_save(cfg, dtype, folder):
             {"pp": 2, "layer_split": [0.5, 1, 2, 0.5], "schedule": "zbv"},
             "float32",
         ),
-        (tiny_moe(LoRAConfig(4, modules_to_save=["norm"])), {"ep": 2, "tp": 2}, None),
+        (tiny_moe(LoRAConfig(rank=4, modules_to_save=["norm"])), {"ep": 2, "tp": 2}, None),
     ],
     ids=["tied", "master-weights", "mixtral-lora"],
 )

@@ -244,7 +244,7 @@ def test_packing_trains_on_each_response_once_and_keeps_it_with_its_prompt(tmp_p
     letters = map(chr, itertools.count(1))  # each token is its own place in the stream
     pairs = [["".join(itertools.islice(letters, size)) for size in pair] for pair in sizes]
     path = save_jsonl(tmp_path_factory.mktemp("pack") / "a.jsonl", [{"prompt": q, "response": a} for q, a in pairs])
-    cfg = DataConfig([str(path)], seq_len=seq_len, val_fraction=held_out)
+    cfg = DataConfig(paths=[str(path)], seq_len=seq_len, val_fraction=held_out)
     corpus = Corpus([PlannedPhase(0, cfg)], None, 0, Mesh.alone(), History(is_strict=False))  # which cuts long chats
     validation = [batch for batches in corpus.validation_batches(200, 1, 1) for batch in batches]
     found = []

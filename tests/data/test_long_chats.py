@@ -24,7 +24,7 @@ def chats(tmp_path):
 
 
 def corpus_of(path, consumed=0, history=None, **settings):
-    cfg = DataConfig([str(path)], val_fraction=0, **{"seq_len": 8} | settings)
+    cfg = DataConfig(paths=[str(path)], val_fraction=0, **{"seq_len": 8} | settings)
     return Corpus([PlannedPhase(consumed, cfg)], 256, 0, Mesh.alone(), history)
 
 

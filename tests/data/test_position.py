@@ -89,7 +89,7 @@ def test_no_sample_repeats_or_is_skipped_through_any_changes_and_all_are_found_a
     stored, samples = b"{}", []  # as a run of an earlier release, which cuts long chats
 
     def resume(paths, weights, seq_len):
-        cfg = DataConfig(paths, weights, seq_len=seq_len, val_fraction=0)
+        cfg = DataConfig(paths=paths, weights=weights, seq_len=seq_len, val_fraction=0)
         history = msgspec.json.decode(stored, type=History)
         return Corpus([PlannedPhase(len(samples), cfg)], VOCAB, seed, Mesh.alone(), history)
 
@@ -130,7 +130,7 @@ def test_a_run_resumes_through_random_blends_and_layouts(tmp_path, sources, rank
     assert assert_whole_epochs(itertools.chain(*steps), epochs)
 
     history = saved_history(find_checkpoint(tmp_path / "run", Mesh.alone()))
-    cfg = DataConfig([str(of_source[0]) for of_source in files], seq_len=4, val_fraction=0)
+    cfg = DataConfig(paths=[str(of_source[0]) for of_source in files], seq_len=4, val_fraction=0)
     corpus = Corpus([PlannedPhase(sum(map(len, steps)), cfg)], VOCAB, exp.trainer_cfg.seed, Mesh.alone(), history)
     for step, expected in enumerate(steps, 1):
         samples = exp.timetable(Past(len(steps), batchings=history.batchings)).samples_of(step)

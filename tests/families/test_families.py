@@ -96,8 +96,8 @@ def test_lora_names_an_outside_familys_modules_as_its_files_do():
         ("mistral", {"sliding_window": 5}),
         ("qwen2", {"qkv_bias": True}),
         ("qwen3", {"qk_norm": True}),
-        ("mixtral", {"moe": MoEConfig(4)}),
-        ("qwen3_moe", {"qk_norm": True, "moe": MoEConfig(4)}),
+        ("mixtral", {"moe": MoEConfig(num_experts=4)}),
+        ("qwen3_moe", {"qk_norm": True, "moe": MoEConfig(num_experts=4)}),
     ],
 )
 def test_naming_a_family_gives_the_model_of_its_flat_keys(tmp_path, family, flat):

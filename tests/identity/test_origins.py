@@ -40,9 +40,11 @@ def set_keys(section):
 
 
 def test_a_default_that_the_user_chose_is_known_as_chosen_through_every_kind_of_copy():
-    cfg = replace(MegatronPPModelConfig(None, rope_theta=10000.0), norm_eps=1e-5)
+    cfg = replace(MegatronPPModelConfig(pretrained=None, rope_theta=10000.0), norm_eps=1e-5)
     cfg.qk_norm = False
-    typed = apply_overrides(Experiment(cfg), ["num_layers=4", "moe={top_k: 2}", "moe.num_experts=8"]).model_cfg
+    typed = apply_overrides(
+        Experiment(model_cfg=cfg), ["num_layers=4", "moe={top_k: 2}", "moe.num_experts=8"]
+    ).model_cfg
     for found in copy.copy(typed), pickle.loads(pickle.dumps(typed)), checked(type(cfg), typed), resolve_model(typed):
         assert set_keys(found) == {"pretrained", "rope_theta", "norm_eps", "qk_norm", "num_layers", "moe"}
         assert set_keys(found.moe) == {"top_k", "num_experts"}
@@ -94,10 +96,10 @@ def with_yarn(way):
         return MegatronPPModelConfig(pretrained="base", rope_scaling=scaling, **PLAIN)
     if way == "in the recipe":
         return apply_overrides(
-            Experiment(tiny_model(num_layers=1, rope_scaling=scaling)), ["pretrained=base"]
+            Experiment(model_cfg=tiny_model(num_layers=1, rope_scaling=scaling)), ["pretrained=base"]
         ).model_cfg
     typed = ["rope_scaling.kind=yarn", "rope_scaling.factor=4", "pretrained=base"]
-    return apply_overrides(Experiment(tiny_model()), typed).model_cfg
+    return apply_overrides(Experiment(model_cfg=tiny_model()), typed).model_cfg
 
 
 @pytest.mark.parametrize("way", ["constructor", "in the recipe", "typed"])
@@ -147,7 +149,7 @@ def test_a_short_run_in_between_does_not_shorten_the_length_that_weights_were_tr
 def test_an_adapter_brings_the_positions_that_it_was_trained_with():
     save_reference("base")
     base = MegatronPPModelConfig(pretrained="base", **PLAIN)
-    changed = replace(base, rope_theta=77.0, rope_scaling=RopeScalingConfig("linear", 4), sliding_window=4)
+    changed = replace(base, rope_theta=77.0, rope_scaling=RopeScalingConfig(kind="linear", factor=4), sliding_window=4)
     model = wake_adapters(PackedModel(replace(changed, lora=LoRAConfig())))
     model.save_adapter("adapter")
     torch.testing.assert_close(
@@ -261,7 +263,8 @@ def test_a_recipes_rotary_base_is_neither_dropped_nor_forced_on_a_model_that_may
 def test_a_default_that_is_set_beside_auto_is_pinned_and_one_set_before_it_is_not(tmp_path):
     def recipe(**parallel):
         return Experiment(
-            tiny_model(parallel=ParallelConfig(tp=1, **parallel)), trainer_cfg=TrainerConfig(micro_batch_size=1)
+            model_cfg=tiny_model(parallel=ParallelConfig(tp=1, **parallel)),
+            trainer_cfg=TrainerConfig(micro_batch_size=1),
         )
 
     def pins(exp, *overrides):

@@ -55,7 +55,7 @@ def test_bf16_gradients_are_close_to_fp32_on_either_kind_of_cpu(monkeypatch, nat
 
 @pytest.mark.parametrize("mode", ["per_projection", "perft_e"])
 def test_expert_adapters_with_dropout_train_alike_on_either_kind_of_cpu(monkeypatch, mode):
-    lora = LoRAConfig(4, dropout=0.5, target_modules=["experts"], moe_lora_mode=mode)
+    lora = LoRAConfig(rank=4, dropout=0.5, target_modules=["experts"], moe_lora_mode=mode)
     cfg, gradients = tiny_moe(lora), []
     cfg.num_layers, cfg.params_dtype = 1, "bfloat16"
     for native in (True, False):

@@ -16,7 +16,7 @@ A_LAYER = "model_cfg.lora={rank: 2, modules_to_save: [layers.1]}"
 
 
 def trained_by_us(folder, lists):
-    cfg = resolve_model(tiny_model(pretrained=str(folder), lora=LoRAConfig(2, **lists)))
+    cfg = resolve_model(tiny_model(pretrained=str(folder), lora=LoRAConfig(rank=2, **lists)))
     outline = Outline(cfg)
     outline.targets.require_complete_modules()
     return {part.name for name in outline.trained for part in outline.stored_tensors(name)}
@@ -54,10 +54,10 @@ def test_every_ending_of_every_module_trains_what_peft_trains_or_is_refused(tmp_
     ],
 )
 def test_a_name_that_would_select_a_part_of_its_module_is_refused(lists, message):
-    cfg = tiny_moe(LoRAConfig(2, **lists), num_dense_layers=1)
+    cfg = tiny_moe(LoRAConfig(rank=2, **lists), num_dense_layers=1)
     with pytest.raises(ConfigError, match=message):
         PackedModel(cfg, OPTIM)
-    model = PackedModel(replace(cfg, lora=LoRAConfig(2, target_modules=["mlp", "mlp.experts"])), OPTIM)
+    model = PackedModel(replace(cfg, lora=LoRAConfig(rank=2, target_modules=["mlp", "mlp.experts"])), OPTIM)
     assert model.forward_backward([random_batch(0)]).loss > 0
 
 

@@ -144,9 +144,9 @@ def fingerprint_of(cfg):
 @pytest.mark.parametrize(
     ("cfg", "stored"),
     [
-        (tiny_moe(LoRAConfig(4)), "be69f7f2ac35f74e"),
-        (tiny_model(tie_embeddings=True, lora=LoRAConfig(4)), "14f33063e9aedaa1"),
-        (tiny_model(qkv_bias=True, lora=LoRAConfig(4, modules_to_save=["lm_head"])), "eaf4d2d6f5ab3419"),
+        (tiny_moe(LoRAConfig(rank=4)), "be69f7f2ac35f74e"),
+        (tiny_model(tie_embeddings=True, lora=LoRAConfig(rank=4)), "14f33063e9aedaa1"),
+        (tiny_model(qkv_bias=True, lora=LoRAConfig(rank=4, modules_to_save=["lm_head"])), "eaf4d2d6f5ab3419"),
     ],
 )
 def test_a_base_has_the_fingerprint_that_version_1_adapters_stored(ranks, cfg, stored):

@@ -18,7 +18,10 @@ from megatron_pp.model.delta_net import GatedDeltaNet
 from megatron_pp.model.pack import Pack
 from tests.helpers import OPTIM, random_batch, tiny_model
 
-HIDDEN, SIZES = 32, LinearAttentionConfig(2, 6, key_head_dim=8, value_head_dim=12, conv_width=4)
+HIDDEN, SIZES = (
+    32,
+    LinearAttentionConfig(num_key_heads=2, num_value_heads=6, key_head_dim=8, value_head_dim=12, conv_width=4),
+)
 
 
 def ours_and_theirs(interleaved):
@@ -99,7 +102,12 @@ def test_a_cp_that_divides_neither_heads_nor_columns_is_refused():
 
 
 def test_the_narrow_projection_stays_out_of_fp8_and_of_its_rule_for_widths():
-    sizes = {"layer_types": ["linear_attention"], "linear_attention": LinearAttentionConfig(1, 2, 16, 16)}
+    sizes = {
+        "layer_types": ["linear_attention"],
+        "linear_attention": LinearAttentionConfig(
+            num_key_heads=1, num_value_heads=2, key_head_dim=16, value_head_dim=16
+        ),
+    }
     settings = {"fp8": True, "params_dtype": "bfloat16", "kernels": KernelsConfig(fp8_linear="torch")}
     (stage,) = PackedModel(tiny_model(num_layers=1, family="qwen3_5_text", **sizes, **settings)).stages.values()
     mixer = stage.module.get_submodule("layers.0.attention")

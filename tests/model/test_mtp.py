@@ -64,7 +64,7 @@ def test_losses_and_gradients_of_packed_documents_match_transformers_on_each_alo
     loss, *of_depths = (torch.cat(each, dim=1).mean() for each in losses)
     (loss + 0.3 * sum(of_depths) / 2).backward()
 
-    cfg = without_balancing(tmp_path, mtp=MTPConfig(2, 0.3))
+    cfg = without_balancing(tmp_path, mtp=MTPConfig(num_layers=2, loss_coeff=0.3))
     batch = {"input_ids": ids, "document_ids": torch.repeat_interleave(torch.tensor(lengths)).expand_as(ids)}
     model, options = (
         PackedModel(cfg, OPTIM),

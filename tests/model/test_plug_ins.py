@@ -171,7 +171,9 @@ class MeanFirst(mpp.MixerPlugIn, tag="mean_first"):
 
 
 def test_a_mixer_trains_in_bf16_beside_experts_and_its_adapter_loads_again(tmp_path):
-    cfg = tiny_model(num_layers=2, mixer=MeanFirst(), moe=MoEConfig(4), lora=LoRAConfig(4, save_dtype="float32"))
+    cfg = tiny_model(
+        num_layers=2, mixer=MeanFirst(), moe=MoEConfig(num_experts=4), lora=LoRAConfig(rank=4, save_dtype="float32")
+    )
     model, batches = wake_adapters(PackedModel(cfg, OPTIM)), [random_batch(0)]
     assert model.stages[0].module.get_submodule("layers.0.attention.out.lora.o_proj")
     model.save_adapter(tmp_path / "adapter")

@@ -11,7 +11,7 @@ from tests.helpers import OPTIM, gradients_of, random_batch, tiny_model, tiny_mo
 MODELS = {
     "dense": tiny_model(num_layers=2, hidden_dropout=0.1),
     "moe": tiny_moe(num_shared_experts=1),
-    "lora": tiny_moe(LoRAConfig(4, dropout=0.1), num_dense_layers=1),
+    "lora": tiny_moe(LoRAConfig(rank=4, dropout=0.1), num_dense_layers=1),
 }
 TRACED = CompileConfig(backend="aot_eager", fullgraph=True)
 

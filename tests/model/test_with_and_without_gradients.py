@@ -16,10 +16,10 @@ BATCHES = [random_batch(0, rows=4, length=64)]
 FAMILIES = ["qwen3", "qwen3-moe", *BEYOND_LLAMA]
 SETTINGS = {
     "full": {},
-    "lora": {"lora": LoRAConfig(8)},
-    "lora-on-the-last-layer": {"lora": LoRAConfig(8, target_modules=["layers.3.self_attn"]), "fused_loss": False},
+    "lora": {"lora": LoRAConfig(rank=8)},
+    "lora-on-the-last-layer": {"lora": LoRAConfig(rank=8, target_modules=["layers.3.self_attn"]), "fused_loss": False},
     "recompute": {"recompute": "full"},
-    "lora-recompute": {"lora": LoRAConfig(8), "recompute": "selective", "fp32_residual_connection": True},
+    "lora-recompute": {"lora": LoRAConfig(rank=8), "recompute": "selective", "fp32_residual_connection": True},
 }
 
 
@@ -80,7 +80,7 @@ def test_compiled_with_visible_matmuls_and_beside_a_frozen_copy(tmp_path, monkey
 def test_lora_on_the_delta_rule_compiles(tmp_path, recompute):
     """Tracing is enough to choose what the backward keeps, which is where this could fail."""
     save_reference(tmp_path, "qwen3.5", changes={"num_hidden_layers": 1, "layer_types": ["linear_attention"]})
-    cfg, norms = tiny_model(pretrained=str(tmp_path), lora=LoRAConfig(8), recompute=recompute), []
+    cfg, norms = tiny_model(pretrained=str(tmp_path), lora=LoRAConfig(rank=8), recompute=recompute), []
     for compile in (None, CompileConfig(backend="aot_eager")):
         model = wake_adapters(PackedModel(replace(cfg, compile=compile), OPTIM))
         model.forward_backward(BATCHES)

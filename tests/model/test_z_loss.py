@@ -85,7 +85,7 @@ def test_they_are_plain_in_each_layout(ranks, world_size, layout):
 
 
 def test_a_prediction_layers_logits_get_it_with_the_weight_of_their_cross_entropy():
-    cfg, batch = replace(MODEL, mtp=MTPConfig(1, 0.3)), random_batch(0, documents=1)
+    cfg, batch = replace(MODEL, mtp=MTPConfig(num_layers=1, loss_coeff=0.3)), random_batch(0, documents=1)
     reference, states, of_the_main_head = PackedModel(cfg, OPTIM), [], []
     decoder = reference.stages[0].module
     decoder.layers["2"].register_forward_hook(lambda _module, _inputs, state: states.append(state))

@@ -45,10 +45,10 @@ def refusal_and_loss_after_setting_it_back(cfg, way):
     ("way", "lora", "layout"),
     [
         ("method", None, {}),
-        ("attribute", LoRAConfig(2), {}),
+        ("attribute", LoRAConfig(rank=2), {}),
         ("stages", None, {"pp": 2}),
         ("method", None, {"zero": 3}),
-        ("attribute", LoRAConfig(2), {"zero": 3}),
+        ("attribute", LoRAConfig(rank=2), {"zero": 3}),
     ],
 )
 def test_a_changed_flag_is_refused_on_every_rank_until_it_is_set_back(ranks, way, lora, layout):
@@ -63,7 +63,7 @@ def test_a_changed_flag_is_refused_on_every_rank_until_it_is_set_back(ranks, way
 def test_an_adapter_refuses_a_thawed_weight_of_its_base():
     base = PackedModel(tiny_model(num_layers=2))
     dict(base.named_parameters())[WEIGHT].requires_grad_(True)
-    assert WEIGHT in error_of(apply_lora_to_model(base, LoRAConfig(2)).forward_backward, BATCHES)
+    assert WEIGHT in error_of(apply_lora_to_model(base, LoRAConfig(rank=2)).forward_backward, BATCHES)
 
 
 class Scales(nn.Module):
@@ -101,7 +101,7 @@ def weights_before_and_after(cfg, optimizer, folder):
 
 @pytest.mark.parametrize(
     ("optimizer", "lora", "zero"),
-    [("adamw", None, 1), ("muon", None, 3), ("adamw", LoRAConfig(2, modules_to_save=["scales"]), 1)],
+    [("adamw", None, 1), ("muon", None, 3), ("adamw", LoRAConfig(rank=2, modules_to_save=["scales"]), 1)],
 )
 def test_a_weight_that_a_plug_in_freezes_neither_trains_nor_decays(tmp_path, ranks, optimizer, lora, zero):
     cfg = tiny_model(num_layers=1, mlp=PartlyFrozen(), lora=lora, parallel=ParallelConfig(zero=zero))

@@ -129,7 +129,7 @@ def test_every_layout_makes_the_same_updates_and_resumes_the_last(tmp_path, data
 
 def test_a_rule_trains_an_adapter_in_place_of_the_update_kernel():
     optim_cfg = OptimConfig(lr=0.5, clip_grad=None, optimizer=stateless(descend))
-    model = PackedModel(tiny_model(num_layers=1, lora=LoRAConfig(4)), optim_cfg)
+    model = PackedModel(tiny_model(num_layers=1, lora=LoRAConfig(rank=4)), optim_cfg)
     model.forward_backward([random_batch(0)])
     start, gradients = weights_of(model), gradients_of(model)
     model.optimizer_step()

@@ -38,7 +38,7 @@ def assert_only_the_embedding_is_spared(cfg):
 
 
 @pytest.mark.parametrize(
-    "model", [{}, {"tie_embeddings": True}, {"lora": LoRAConfig(2, modules_to_save=["embed_tokens"])}], ids=str
+    "model", [{}, {"tie_embeddings": True}, {"lora": LoRAConfig(rank=2, modules_to_save=["embed_tokens"])}], ids=str
 )
 def test_it_spares_the_embedding_and_not_a_head_of_its_own(model):
     assert_only_the_embedding_is_spared(tiny_model(num_layers=1, **model))
@@ -60,4 +60,4 @@ def test_it_spares_the_copy_at_the_end_of_a_pipeline_too(ranks, model, layout):
 def test_it_is_refused_where_nothing_would_decay_the_embedding():
     spared = OptimConfig(decay_embedding=False)
     assert "no effect with weight_decay=0" in error_of(PackedModel, tiny_model(), replace(spared, weight_decay=0))
-    assert "lora freezes the embedding" in error_of(PackedModel, tiny_model(lora=LoRAConfig(2)), spared)
+    assert "lora freezes the embedding" in error_of(PackedModel, tiny_model(lora=LoRAConfig(rank=2)), spared)

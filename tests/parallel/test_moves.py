@@ -73,7 +73,7 @@ def play(visits):
     pp=st.sampled_from([1, 2, 3]),
     cp=st.sampled_from([1, 2]),
     rounds=st.integers(2, 3),
-    model=st.sampled_from([{}, {"tie_embeddings": True}, {"mtp": MTPConfig(1)}]),
+    model=st.sampled_from([{}, {"tie_embeddings": True}, {"mtp": MTPConfig(num_layers=1)}]),
     head_use=st.sampled_from(["fused", "logits", "logprobs"]),
     wait=st.sampled_from([SHORTEST_WAIT, 9, math.inf]),
 )

@@ -84,7 +84,7 @@ def test_a_limit_is_refused_where_the_batch_is_not_known():
 
 def test_1f1b_sends_its_last_gradients_early_unless_that_takes_more_memory():
     def kinds(recompute):
-        cfg = tiny_model(num_layers=8, recompute=recompute, parallel=ParallelConfig(2, schedule="1f1b"))
+        cfg = tiny_model(num_layers=8, recompute=recompute, parallel=ParallelConfig(pp=2, schedule="1f1b"))
         timeline = choose_layout(cfg.resolved(), Workload(64, 3)).fastest(3)[1]
         return ["".join(span.action.kind for span in row) for row in timeline]
 

@@ -172,7 +172,7 @@ def test_the_split_counts_experts_and_attention():
 def test_auto_is_as_fast_as_any_schedule_that_the_layout_allows(layers, micro_batches):
     def time_of(schedule):
         cfg = tiny_model(
-            num_layers=layers, hidden_size=4096, vocab_size=1, parallel=ParallelConfig(4, schedule=schedule)
+            num_layers=layers, hidden_size=4096, vocab_size=1, parallel=ParallelConfig(pp=4, schedule=schedule)
         )
         layout = layout_of(cfg, micro_batches)
         return duration(layout.fastest(layout.runnable_micro_batches(micro_batches))[1])

@@ -103,7 +103,7 @@ def compiled_steps(cfg):
 
 @pytest.mark.long
 def test_inductor_compiles_both_splits_and_recompute_into_one_graph(ranks):
-    cfg = tiny_model(num_layers=2, lora=LoRAConfig(4, target_modules=["down_proj"]))
+    cfg = tiny_model(num_layers=2, lora=LoRAConfig(rank=4, target_modules=["down_proj"]))
     split = replace(cfg, parallel=ParallelConfig(tp=2, cp=2), recompute="full", compile=CompileConfig(fullgraph=True))
     expected, _ = compiled_steps(cfg)
     assert ranks.run(4, compiled_steps, split) == [(pytest.approx(expected, rel=1e-4), 1)] * 4

@@ -208,7 +208,7 @@ def test_a_token_cache(name, caplog):
     entry = Path("cache", stored["entry"])
     entry.rename(entry.with_name(token_cache._digest(key) + entry.name[32:]))
     of_its_own_run = History(is_strict=False)
-    Corpus([PlannedPhase(0, DataConfig([name], cache_dir="cache"))], None, 0, Mesh.alone(), of_its_own_run)
+    Corpus([PlannedPhase(0, DataConfig(paths=[name], cache_dir="cache"))], None, 0, Mesh.alone(), of_its_own_run)
     assert "tokenizing" not in caplog.text
     if stored["masks"]:
         assert tokens_and_masks(name, cache_dir="cache") == with_masks(stored)

@@ -76,7 +76,7 @@ CASES = {
     "muon": ({"mtp": MTPConfig()}, {"name": "muon"}, {"pp": 2, "ep": 2, "zero": 2}),
     "plug-in": ({}, {"optimizer": Adamax(), "adam_eps": 1e-8}, {"cp": 2, "zero": 3, "zero_ranks": 2}),
     "whole-matrices": ({}, {"optimizer": RowScaled(), "adam_eps": 1e-8}, {"tp": 2, "zero": 2, "zero_ranks": 2}),
-    "lora": ({"lora": LoRAConfig(4, modules_to_save=["lm_head"])}, {}, {"tp": 2, "zero": 3}),
+    "lora": ({"lora": LoRAConfig(rank=4, modules_to_save=["lm_head"])}, {}, {"tp": 2, "zero": 3}),
 }
 
 

@@ -120,7 +120,9 @@ def off_by_a_tenth(form, monkeypatch):
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
 @pytest.mark.parametrize("operation", OTHERS)
 def test_each_trial_passes_the_right_kernels_and_fails_one_that_is_off_by_a_tenth(operation, dtype, monkeypatch):
-    cfg = replace(tiny_moe(LoRAConfig(4, target_modules=["q_proj", "experts"])), params_dtype=dtype, sliding_window=50)
+    cfg = replace(
+        tiny_moe(LoRAConfig(rank=4, target_modules=["q_proj", "experts"])), params_dtype=dtype, sliding_window=50
+    )
     cfg = replace(cfg, qk_norm=True, kernels=KernelsConfig(fused_experts="plain"))
     problem = Problem(shapes_of(cfg.resolved(), SMALL, Mesh.alone()), HOST, None)
     kernels = TABLE[operation].kernels
