@@ -449,6 +449,7 @@ class PackedModel:
     def _keep_fp8_recipe(self, recipe: FP8Recipe | None) -> None:
         if self._may_change_recipe and recipe not in (None, self.model_cfg.fp8_recipe):
             self.model_cfg.fp8_recipe, (self.kernels, kernels) = self._choose(recipe)
+            self._model.kernels = kernels
             for decoder in self._model.decoders.values():
                 use_kernels(decoder, kernels, self.mesh.tp, self.mesh.cp)
 

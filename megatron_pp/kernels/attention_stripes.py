@@ -12,10 +12,11 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from megatron_pp.kernels.attention_backend import Backend, Spans
-from megatron_pp.kernels.collectives import Transfer, group_of, rank_in, start_shift
+from megatron_pp.kernels.collectives import Transfer, group_of, start_shift
 
 _NO_CHANCE = 1e30  # as a log-sum-exp, it makes every chance 0. Infinity could give a kernel a NaN.
 
@@ -48,7 +49,7 @@ class _Ring:
 
     def __init__(self, stripes: Stripes, tokens: int, spans: Spans) -> None:
         self._group, self._count = group_of(stripes.handle), stripes.size
-        self._own = rank_in(self._group) % self._count
+        self._own = dist.get_rank(self._group) % self._count
         self._tokens, self._spans, self._window, starts = tokens, spans, spans.window, spans.starts
         positions = torch.arange(self._own, tokens * self._count, self._count, device=starts.device, dtype=starts.dtype)
         self._depths = positions - starts[torch.searchsorted(starts, positions, right=True) - 1]  # in their documents

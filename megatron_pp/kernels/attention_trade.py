@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from megatron_pp.kernels.collectives import Peers, as_sequence, group_of, rank_in, start_all_to_all, swap_parts
+from megatron_pp.kernels.collectives import Peers, as_sequence, group_of, start_all_to_all, swap_parts
 
 
 def to_stripes(parts: Tensor, peers: Peers) -> Tensor:
@@ -32,7 +32,7 @@ def _counts(group: dist.ProcessGroup, run: int, stripes: int) -> tuple[list[slic
 
     The counts differ by one where the stripes do not divide a run.
     """
-    own, ranks = rank_in(group), range(dist.get_world_size(group))
+    own, ranks = dist.get_rank(group), range(dist.get_world_size(group))
 
     def place(holder: int, taker: int) -> slice:
         return slice((taker - holder * run) % stripes, run, stripes)

@@ -53,33 +53,6 @@ def fill_a_wait(with_another_pass: bool = False) -> None:
         other_work(with_another_pass)
 
 
-_is_alone: ContextVar[bool] = ContextVar("is_alone", default=False)
-
-
-@contextlib.contextmanager
-def without_peers() -> Iterator[None]:
-    """Within it, this thread acts as rank 0 of every group, and a layer's transfers bring back what they sent.
-
-    A split layer then runs its usual kernels and graphs on this card alone, so that all ranks can compute the same.
-    """
-    token = _is_alone.set(True)
-    try:
-        yield
-    finally:
-        _is_alone.reset(token)
-
-
-def rank_in(group: dist.ProcessGroup) -> int:
-    return 0 if _is_alone.get() else dist.get_rank(group)
-
-
-class _Finished:
-    """The work of a transfer that never left this rank."""
-
-    def wait(self) -> None:
-        pass
-
-
 class Transfer:
     """A collective that is under way."""
 
@@ -105,16 +78,13 @@ def start_all_to_all(
 ) -> Transfer:
     """Sends each rank its run of `rows`. `sent` and `received` count the rows for and from each rank."""
     arriving = rows.new_empty(sum(received), *rows.shape[1:]) if into is None else into
-    if _is_alone.get():
-        arriving.copy_(rows[torch.arange(len(arriving), device=rows.device) % len(rows)])
-        return Transfer(_Finished(), arriving)
     work = dist.all_to_all_single(arriving, rows.contiguous(), received, sent, group=group, async_op=True)
     return Transfer(work, arriving)
 
 
 def start_shift(rows: Tensor, step: int, group: dist.ProcessGroup, into: Tensor, ring: int | None = None) -> Transfer:
     """Every rank sends `rows` to the one that is `step` further round the group, or round its `ring` neighbours."""
-    rank, size = rank_in(group), dist.get_world_size(group)
+    rank, size = dist.get_rank(group), dist.get_world_size(group)
     ring, sent, received = ring or size, [0] * size, [0] * size
     first = rank - rank % ring
     sent[first + (rank + step) % ring] = received[first + (rank - step) % ring] = len(rows)
@@ -124,8 +94,6 @@ def start_shift(rows: Tensor, step: int, group: dist.ProcessGroup, into: Tensor,
 def start_stack(x: Tensor, group: dist.ProcessGroup) -> Transfer:
     """[...] -> [peer, ...]"""
     stacked = x.new_empty(dist.get_world_size(group), *x.shape)
-    if _is_alone.get():
-        return Transfer(_Finished(), stacked.copy_(x))
     return Transfer(_all_gather(stacked.view(-1), x.contiguous().view(-1), group=group, async_op=True), stacked)
 
 
@@ -173,8 +141,6 @@ def _start_sum(
 ) -> Reduction:
     """[to peer, ...] -> the sum of what the peers have for this rank."""
     parts = parts.contiguous()
-    if _is_alone.get():
-        return Reduction(_Finished(), total, parts)
     if _has_flat_collectives(parts):
         return Reduction(_reduce_scatter(total.view(-1), parts.view(-1), group=group, async_op=True), total)
     arriving = new_like(parts)  # half the traffic of an all-reduce

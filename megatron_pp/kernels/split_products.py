@@ -10,10 +10,11 @@ the ops here, so that the compiler fuses them with what makes their input.
 from typing import Any, NamedTuple
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from megatron_pp.kernels import fp8, matmul, transformer_engine
-from megatron_pp.kernels.collectives import Peers, fill_a_wait, group_of, rank_in, start_shift, start_stack, sum_parts
+from megatron_pp.kernels.collectives import Peers, fill_a_wait, group_of, start_shift, start_stack, sum_parts
 from megatron_pp.kernels.fp8_casts import Scaled, restore
 from megatron_pp.kernels.linear import Taps
 from megatron_pp.kernels.native import linear as native
@@ -184,7 +185,7 @@ def _stack_and_multiply(
 ) -> list[Tensor]:
     """Returns the products of all peers' operands, and then the stack of each tensor of those operands."""
     group = group_of(handle)
-    rank = rank_in(group)
+    rank = dist.get_rank(group)
     products, parts = _allocate_stacks(own[:1], weight, converted, handle, size, rows, kernel, is_forward)
     parts[rank] = own[0]
     gathers_of_scales = [start_stack(scales, group) for scales in own[1:]]
@@ -212,7 +213,7 @@ def _sum_own_products(
 ) -> Tensor:
     """Returns the sum over all peers of their products for this rank's tokens."""
     group, size = group_of(handle), len(stacks[0])
-    rank = rank_in(group)
+    rank = dist.get_rank(group)
     total = _allocate_sum(stacks, weight, converted, handle, rows, kernel, is_forward)
     shares = total.new_empty(size, *total.shape)  # by how many ranks back each comes from
     arrivals = []

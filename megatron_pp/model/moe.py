@@ -78,8 +78,6 @@ class MoE(DescribedModule):
         self._unrouted: Callable[..., Tensor] = MoE._run_unrouted
         self.tally: Tensor | None = None
         """Balance loss, z-loss and each expert's tokens, summed since someone last took them."""
-        self.deals_tokens = False
-        """For a check of the card: this rank's experts take its tokens in turn, whatever the router chose."""
 
     def compile_with(self, compile: Callable[[Any], Callable[..., Any]]) -> None:
         """What lies inside the middle step."""
@@ -102,9 +100,7 @@ class MoE(DescribedModule):
 
     def run_experts(self, routed: Routed, pack: Pack) -> list[Tensor]:
         """Returns the terms of the layer's output. Shared experts work while the tokens travel."""
-        if self.deals_tokens:
-            routed = self._dealt(routed)
-        finish = self.exchange.start(routed) if self.exchange and not self.deals_tokens else None
+        finish = self.exchange.start(routed) if self.exchange else None
         has_unrouted = self.shared is not None or self.bypass is not None
         unrouted = [self._unrouted(self, routed.x, pack)] if has_unrouted else []
         if finish:
@@ -116,13 +112,6 @@ class MoE(DescribedModule):
             loss, tally = routed.losses
             y = with_side_loss(y, loss, functools.partial(self._count, tally))
         return [y.view(routed.x.shape), *unrouted]
-
-    def _dealt(self, routed: Routed) -> Routed:
-        """Rounding can tip a router's choice, so two right cards would not agree on the routed result."""
-        held, choices = len(self.experts.down.weight), routed.experts
-        experts = (torch.arange(choices.numel(), device=choices.device) % held).view(choices.shape)
-        gates = routed.gates * 0 + 1 / self.cfg.top_k  # still with a gradient, as the compiled activation expects
-        return routed._replace(experts=experts, gates=gates, routes=Routes.of(experts, held), losses=None)
 
     def _count(self, tally: Tensor) -> None:
         """Called in the backward, which runs once however often the forward is recomputed."""

@@ -41,6 +41,8 @@ class RankModel:
     ) -> None:
         """With a `base_model`, the frozen base is that model's own tensors. New weights start as zeros."""
         self.outline, self.layout, cfg = outline, layout, outline.cfg
+        self.kernels = kernels
+        """The kernels that the layers and the optimizer use, by operation."""
         self.decoders = build_stages(outline, layout, mesh.pp_rank)
         self.shards: Shards = {}
         for decoder in self.decoders.values():

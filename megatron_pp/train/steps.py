@@ -9,14 +9,14 @@ from typing import Self
 from megatron_pp.checkpoint.history import step_folder
 from megatron_pp.data.read_ahead import ReadAhead
 from megatron_pp.errors import TrainingError
+from megatron_pp.fault_tolerance.sdc.detector import SDCDetector
+from megatron_pp.fault_tolerance.sdc.step_retry import StepRetry
 from megatron_pp.optim.sharded_optimizer import StepResult
 from megatron_pp.train.callbacks import Callbacks
 from megatron_pp.train.evaluation import Batch, score
 from megatron_pp.train.job import Job
 from megatron_pp.train.loss import MeanLoss, RunLoss
 from megatron_pp.train.metrics import Metrics, Update
-from megatron_pp.train.replay.checks import CardChecks
-from megatron_pp.train.replay.retries import Retries
 from megatron_pp.train.run_data import NamedSets, RunData
 from megatron_pp.train.saving import Saving
 from megatron_pp.train.start import Start
@@ -42,23 +42,23 @@ class Steps:
         may_fail = exp.data_cfg.source or exp.data_cfg.reads_urls
         self._reading = job.mesh.failing_together if may_fail else contextlib.nullcontext
         self._metrics, self._stragglers = Metrics(exp, model), Stragglers(exp.monitor_cfg.straggler_factor, model)
-        self._checks = CardChecks(exp, model) if exp.trainer_cfg.replay_interval else None
-        self._retries = Retries(model, self._checks, job.watchdog) if self._checks else None
+        self._sdc = SDCDetector(model) if exp.trainer_cfg.replay_interval else None
+        self._retry = StepRetry(model, self._sdc, job.watchdog.expect) if self._sdc else None
         self._has_unchecked_steps = False
 
     def __enter__(self) -> Self:
         self._closing = contextlib.ExitStack()
         self._closing.enter_context(self._batches)
         self._closing.enter_context(self._stragglers)
-        if self._checks:
-            self._closing.enter_context(self._checks.watch)
+        if self._sdc:
+            self._closing.enter_context(self._sdc.non_finite)
         return self
 
     def __exit__(self, kind: object, *_: object) -> None:
-        """Steps that end early, as for a signal or a loss spike, end with a check of the cards too."""
+        """Steps that end early, as for a signal or a loss spike, end with an SDC check too."""
         with self._closing:
             if kind is None and self._has_unchecked_steps:
-                self._check_cards()
+                self._check_for_sdc()
 
     def train(self, step: int) -> Update:
         if step in self._timetable.skipped:
@@ -96,7 +96,7 @@ class Steps:
         def update() -> StepResult:
             return self._saving.surviving_a_failed_save(self._model.optimizer_step)
 
-        return self._retries.step(step, forward_backward, update) if self._retries else (forward_backward(), update())
+        return self._retry.step(step, forward_backward, update) if self._retry else (forward_backward(), update())
 
     def evaluate_if_due(self, step: int) -> dict[str, float]:
         """The scores, under their names in metrics.jsonl. Data without targets gives none."""
@@ -124,7 +124,7 @@ class Steps:
             return self._loss.evaluate(batch)
 
     def report(self, step: int, update: Update, scores: dict[str, float]) -> None:
-        """Tells the callbacks of the step, and of its line of metrics if it gets one. Then checks the cards, if due."""
+        """Tells the callbacks of the step, and of its line of metrics if it gets one. Then runs any SDC check."""
         intervals = self._cfg.log_interval, self._exp.monitor_cfg.layer_stats_interval
         is_due = any(interval and step % interval == 0 for interval in intervals) or step == self._cfg.last_step
         if is_due or scores or not update.was_applied:
@@ -133,14 +133,14 @@ class Steps:
             self._hooks.on_step()
         # Last in the step, so that it covers the weights that the step's checkpoint gets.
         if self._cfg.replay_interval and (step % self._cfg.replay_interval == 0 or step == self._cfg.last_step):
-            self._check_cards()
+            self._check_for_sdc()
 
-    def _check_cards(self) -> None:
-        if self._checks:
+    def _check_for_sdc(self) -> None:
+        if self._sdc:
             step = self._position.step
-            self._job.watchdog.expect(f"the check of the cards after step {step}")
+            self._job.watchdog.expect(f"the SDC check after step {step}")
             with shielding_child_processes():
-                self._checks.require_sound(step)
+                self._sdc.check(step)
             self._position.checked_step, self._has_unchecked_steps = step, False
 
     def require_finite_gradients(self) -> None:

@@ -18,7 +18,7 @@ from megatron_pp.kernels.host_memory import host_of
 from megatron_pp.kernels.problem import Problem
 from megatron_pp.kernels.table import TABLE, measure
 from megatron_pp.kernels.table.libraries import Library, install_command, library_versions
-from megatron_pp.kernels.table.rows import Candidate, Fixable, Winners
+from megatron_pp.kernels.table.rows import Candidate, Fixable, Winner, Winners
 from megatron_pp.outline import Outline
 from megatron_pp.seeds import derive_seed
 from megatron_pp.storage.files import user_cache_dir
@@ -69,11 +69,10 @@ def choose_kernels(
     for operation in dict.fromkeys(task.operation for task in winners):
         own = {task: candidate for task, candidate in winners.items() if task.operation == operation}
         names[operation] = "+".join(dict.fromkeys(candidate.name for candidate in own.values()))
-        made = {
-            (task.problem.shape, task.problem.direction): TABLE[operation].make(candidate, task.problem)
+        kernels[operation] = Winners(
+            Winner(task.problem, candidate, TABLE[operation].make(candidate, task.problem))
             for task, candidate in own.items()
-        }
-        kernels[operation] = Winners(made)
+        )
     logger.info("kernels: %s%s", ", ".join(f"{operation}={name}" for operation, name in names.items()), tuner.account())
     _log_winners(winners)
     return Choice(names, kernels)

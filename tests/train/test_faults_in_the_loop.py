@@ -11,9 +11,9 @@ from megatron_pp import lm_trainer
 from megatron_pp.data.read_ahead import ReadAhead
 from megatron_pp.errors import FaultyRankError, StoreRefusedError
 from megatron_pp.storage.faults import is_transient
+from tests.fault_tolerance.fault_injection import FaultyKernel
 from tests.helpers import curve, run
 from tests.jobs import quick_experiment, saved_steps
-from tests.train.faulty_cards import Flipping
 
 SHORT = "train_iters=6", "eval_interval=3", "tensorboard=false"
 
@@ -46,7 +46,7 @@ def fault_with_failing_renames(exp, failures):
         return real(self, target)
 
     with mock.patch.object(Path, "rename", rename), pytest.raises(FaultyRankError) as caught:
-        lm_trainer.train(exp, callbacks=[Flipping(0, "project", since=4)])
+        lm_trainer.train(exp, callbacks=[FaultyKernel(0, "linear forward", since=4)])
     return str(caught.value), is_transient(caught.value)
 
 

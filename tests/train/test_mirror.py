@@ -10,8 +10,8 @@ from megatron_pp import CheckpointError, ConfigError, cli
 from megatron_pp.errors import StoreDownError
 from megatron_pp.storage.store import Store
 from megatron_pp.urls import without_credentials
+from tests.fault_tolerance.fault_injection import FaultyKernel, fault_found
 from tests.helpers import curve, read_metrics
-from tests.train.faulty_cards import Flipping, fault_found
 from tests.train.mirrors import After, eventually, flip_a_bit, job, mirrored, stop_at, warnings_in, whole_steps
 from tests.train.test_rollback import ROLLING_BACK, SKIPPED, Crash, Watching, planted, skipped_steps
 
@@ -86,7 +86,7 @@ def test_an_adapter_comes_back_with_its_base(tmp_path, dataset):
 def test_what_was_saved_after_the_last_good_check_is_not_resumed_from(tmp_path, dataset, finished):
     exp, mirror = mirrored(dataset, tmp_path / "run", tmp_path / "mirror", "replay_interval=4"), tmp_path / "mirror"
     waiting = After({7: lambda: eventually(lambda: 6 in whole_steps(mirror))})
-    assert fault_found(exp, Flipping(0, "project", since=4), waiting)[0].startswith("at step 8")
+    assert fault_found(exp, FaultyKernel(0, "linear forward", since=4), waiting)[0].startswith("at step 8")
     assert max(whole_steps(mirror)) == 4
     shutil.rmtree(tmp_path / "run")
     assert curve(job(exp)) == curve(read_metrics(finished / "run"))

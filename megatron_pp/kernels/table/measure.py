@@ -47,7 +47,7 @@ def try_candidate(operation: str, candidate: Candidate, problem: Problem, timer:
     A failure is returned, unless it leaves the GPU unusable.
     """
     entry = TABLE[operation]
-    tolerance = entry.tolerance or _TOLERANCES[problem.shapes.dtype]
+    tolerance = tolerance_of(operation, problem)
     worst, seconds, workspace = 0.0, 0.0, 0
     try:
         kernel = entry.make(candidate, problem)
@@ -91,6 +91,11 @@ def why_not(operation: str, name: str, problem: Problem) -> str | None:
     """Says why a kernel cannot run at some shape or direction of its operation, if it cannot."""
     entry = TABLE[operation]
     return next(filter(None, map(entry.kernels[name].why_not, entry.problems(problem))), None)
+
+
+def tolerance_of(operation: str, problem: Problem) -> float:
+    """Returns the highest `worst_error` that a kernel of this operation may have."""
+    return TABLE[operation].tolerance or _TOLERANCES[problem.shapes.dtype]
 
 
 def worst_error(found: Tensor, exact: Tensor) -> float:

@@ -1,7 +1,7 @@
 """What the kernel table is made of: operations, their kernels, and each kernel's candidate settings."""
 
 import enum
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -85,11 +85,23 @@ class Operation(NamedTuple):
         return make(problem) if candidate.setting is None else make(problem, candidate.setting)
 
 
+class Winner(NamedTuple):
+    """The kernel that was chosen for one shape and direction of an operation."""
+
+    problem: Problem
+    candidate: Candidate
+    kernel: Any
+
+
 class Winners:
     """The kernels that were chosen for one operation, by shape and direction."""
 
-    def __init__(self, kernels: Mapping[tuple[Any, str], Any]) -> None:
-        self._kernels = dict(kernels)
+    def __init__(self, winners: Iterable[Winner]) -> None:
+        self._winners = list(winners)
+        self._kernels = {(each.problem.shape, each.problem.direction): each.kernel for each in self._winners}
+
+    def __iter__(self) -> Iterator[Winner]:
+        return iter(self._winners)
 
     @property
     def first(self) -> Any:

@@ -19,7 +19,8 @@ _UPDATED_ELEMENTS = 1 << 22
 def _trial(problem: Problem) -> Iterator[Case]:
     # The settings are large, so that a kernel that ignores any one of them fails.
     lr, betas, eps, decay, divisor, number = 0.5, (0.8, 0.9), 0.1, 0.3, 2.0, 3
-    elements = _UPDATED_ELEMENTS if problem.device.type == "cpu" else 8 * _UPDATED_ELEMENTS  # beyond a GPU's cache
+    timed_elements = _UPDATED_ELEMENTS if problem.device.type == "cpu" else 8 * _UPDATED_ELEMENTS  # beyond the cache
+    elements = problem.shape or timed_elements  # a caller that times nothing may ask for fewer
     master, grad, first, second = state = Dice(problem)(4, elements, dtype=torch.float32)
     second.square_()
     grad[::3] = 0

@@ -1,4 +1,4 @@
-"""Notes what the checks need to know of the training passes: their shape, and where values stop being finite."""
+"""Finds the rank and pipeline stage at which a training step's values first became NaN or infinite."""
 
 import functools
 from typing import Any, Self
@@ -7,20 +7,20 @@ import torch
 from torch import Tensor
 
 from megatron_pp.distributed.mesh import Mesh
-from megatron_pp.model.pack import Pack
 from megatron_pp.parallel.rank_model import RankModel
 
 
-class PassWatch:
-    """Its hooks are outside the compiled graphs, change no value, and never wait for the card."""
+class NonFiniteTracker:
+    """Sums each stage's output and input gradient, from hooks that it holds while it is entered.
+
+    The hooks are outside the compiled graphs, change no value, and never wait for the GPU.
+    """
 
     def __init__(self, model: RankModel, mesh: Mesh) -> None:
         self._model, self._mesh = model, mesh
-        self.pack: Pack | None = None
-        """Of the last training pass in which this rank had a micro-batch."""
         self._stages = len(model.layout.ranks)
         self._sums: list[tuple[int, Tensor]] = []
-        """Of what each stage handed on. Places count up through the stages' forwards, and on through the backwards."""
+        """Each sum with its place. Places count up through the stages' forwards, and on through their backwards."""
 
     def __enter__(self) -> Self:
         self._hooks = []
@@ -34,14 +34,14 @@ class PassWatch:
         for hook in self._hooks:
             hook.remove()
 
-    def forget(self) -> None:
+    def reset(self) -> None:
         self._sums.clear()
 
-    def first_non_finite(self) -> dict[int, str]:
-        """The ranks on which such values arose since `forget`, and where. Every rank calls it."""
+    def origins(self) -> dict[int, str]:
+        """Returns the ranks on which non-finite values arose since `reset`, and where. Every rank calls it."""
         own = min((place for place, total in self._sums if not total.isfinite()), default=None)
         places = self._mesh.gather((self._mesh.dp_rank, own))
-        first: dict[int, int] = {}  # in each pipeline, as its later places only inherit them
+        first: dict[int, int] = {}  # the earliest place in each pipeline, as the later ones only inherit the values
         for pipeline, place in places:
             if place is not None:
                 first[pipeline] = min(place, first.get(pipeline, place))
@@ -56,14 +56,13 @@ class PassWatch:
             return f"the forward of stage {place}"
         return f"the backward of stage {2 * self._stages - 1 - place}"
 
-    def _after_forward(self, stage: int, _module: Any, args: tuple[Tensor, Pack], output: Tensor) -> None:
-        if torch.is_grad_enabled():  # not an evaluation
-            self.pack = args[1]
-            self._note(stage, output)
+    def _after_forward(self, stage: int, _module: Any, _args: Any, output: Tensor) -> None:
+        if torch.is_grad_enabled():  # an evaluation is not tracked
+            self._record(stage, output)
 
     def _before_layers(self, stage: int, _module: Any, args: tuple[Tensor, ...]) -> None:
         if args[0].requires_grad:
-            args[0].register_hook(functools.partial(self._note, 2 * self._stages - 1 - stage))
+            args[0].register_hook(functools.partial(self._record, 2 * self._stages - 1 - stage))
 
-    def _note(self, place: int, values: Tensor) -> None:
+    def _record(self, place: int, values: Tensor) -> None:
         self._sums.append((place, values.detach().sum()))
