@@ -1,5 +1,8 @@
 """Rewrites docs/reference/config.md from the config dataclasses."""
 
+import inspect
+import itertools
+import re
 import typing
 from dataclasses import asdict
 from pathlib import Path
@@ -11,7 +14,8 @@ from megatron_pp.config.overrides import apply_overrides
 from megatron_pp.config.schema import Key, item_type, section_type, split_optional, walk
 
 PAGE = Path(__file__).parent.parent / "docs" / "reference" / "config.md"
-INTRODUCTION = """Generated from the dataclasses by `scripts/config_reference.py`.
+INTRODUCTION = """Generated from the dataclasses by `scripts/config_reference.py`. In Python, the classes take their
+values by keyword.
 
 A key that is marked "same curve" cannot change the loss curve beyond rounding, so it is no part of
 [an experiment's identity](recipes.md#a-runs-folder). A value above a key's limit is refused at once. A step holds
@@ -26,6 +30,30 @@ def meaning(key: Key, same_curve: set[str]) -> str:
     return key.doc + limit + (" *Same curve.*" if key.name in same_curve else "")
 
 
+def topics_of(cls: type) -> dict[str, str]:
+    """Returns the topic of each field, which is the last comment above it in the class. A small class has none."""
+    topics, topic = {}, ""
+    for comment, name in re.findall(r"^    (?:# (.*)|(\w+): )", inspect.getsource(cls), re.MULTILINE):
+        topic = comment or topic
+        if name:
+            topics[name] = topic
+    return topics
+
+
+def tables_of(cls: type, prefix: str, same_curve: set[str]) -> list[str]:
+    """Returns the lines of a section's tables, one for each topic."""
+    lines, defaults, topics = [], asdict(cls()), topics_of(cls)
+    keys = {key.name.removeprefix(prefix): key for key in walk(cls, prefix)}
+    for topic, names in itertools.groupby(defaults, key=topics.get):
+        if topic:
+            lines += ["", f"### {topic}"]
+        lines += ["", "| Key | Default | Meaning |", "|---|---|---|"]
+        for name in names:
+            default = "see below" if isinstance(defaults[name], dict) else f"`{defaults[name]}`"
+            lines.append(f"| `{name}` | {default} | {meaning(keys[name], same_curve)} |")
+    return lines
+
+
 def render() -> str:
     keys = list(walk(Experiment))
     optional = [key.name for key in keys if section_type(key.annotation)]
@@ -35,13 +63,7 @@ def render() -> str:
     lines = ["# Config reference", "", INTRODUCTION.format(**limits)]
     for section in keys:
         if cls := section_type(section.annotation):
-            lines += ["", f"## `{section.name}`: `{cls.__name__}`", "", "| Key | Default | Meaning |", "|---|---|---|"]
-            defaults = asdict(cls())
-            for key in keys:
-                parent, _, name = key.name.rpartition(".")
-                if parent == section.name:
-                    default = "see below" if isinstance(defaults[name], dict) else f"`{defaults[name]}`"
-                    lines.append(f"| `{name}` | {default} | {meaning(key, same_curve)} |")
+            lines += ["", f"## `{section.name}`: `{cls.__name__}`", *tables_of(cls, f"{section.name}.", same_curve)]
         elif cls := section_type(item_type(section.annotation)):
             lines += ["", f"## Each of `{section.name}`: `{cls.__name__}`", "", "| Key | Meaning |", "|---|---|"]
             lines += [f"| `{key.name}` | {meaning(key, set())} |" for key in walk(cls)]

@@ -9,26 +9,33 @@ from megatron_pp.errors import ConfigError
 from megatron_pp.urls import without_credentials
 
 
-@dataclass
+@dataclass(kw_only=True)
 class CheckpointConfig(Section):
-    """A run resumes by itself from the newest whole checkpoint in its output_dir."""
+    """A run resumes by itself from the newest complete checkpoint in its output_dir."""
 
+    # Saving
     interval: Natural = same_curve(500)
     """Steps between checkpoints. The last step is always saved; 0 saves only that one."""
-    keep: Count | None = same_curve(3)
-    """Newest checkpoints to keep; None keeps all. The last healthy one stays, as do those of a higher earlier keep."""
-    background: bool = same_curve(True)
-    """Write while training goes on, from a copy of each rank's shard in host memory."""
-    init_from: str | None = None
-    """Another run's folder, or one checkpoint, whose weights a new run starts from. It may be a URL."""
-    retry_minutes: NonNegative = same_curve(30.0)
-    """While storage fails in a way that may pass, training goes on and saves are tried again for this long."""
-    keep_every: Count | None = same_curve(None)
-    """Steps between milestones: checkpoints that are saved whatever the interval, and that keep never removes."""
-    branch_from: str | None = None
-    """Another run's folder, checkpoint or URL, whose weights, optimizer, step and data position a new run takes."""
     interval_minutes: Positive | None = same_curve(30.0)
     """Also save after the first step that ends this long after the last save began. None saves by steps alone."""
+    background: bool = same_curve(True)
+    """Write while training goes on, from a copy of each rank's shard in host memory."""
+    retry_minutes: NonNegative = same_curve(30.0)
+    """After a transient storage fault, training goes on and saves are tried again for this long."""
+
+    # Retention
+    keep: Count | None = same_curve(3)
+    """Newest checkpoints to keep; None keeps all. The last healthy one stays, as do those of a higher earlier keep."""
+    keep_every: Count | None = same_curve(None)
+    """Steps between milestones: checkpoints that are saved whatever the interval, and that keep never removes."""
+
+    # Starting from another run
+    init_from: str | None = None
+    """Another run's folder, or one checkpoint, whose weights a new run starts from. It may be a URL."""
+    branch_from: str | None = None
+    """Another run's folder, checkpoint or URL, whose weights, optimizer, step and data position a new run takes."""
+
+    # Mirror
     mirror: str | None = same_curve(None)
     """An fsspec URL or a folder that gets a copy of each checkpoint. A job resumes from there if it is ahead."""
     mirror_wait_minutes: NonNegative = same_curve(10.0)

@@ -8,7 +8,7 @@ from megatron_pp.config.origins import Section
 CompileLevel = Literal[0, 1, 2, 3]
 
 
-@dataclass
+@dataclass(kw_only=True)
 class CompileConfig(Section):
     """Arguments of `torch.compile` for each block. What is set here wins over `default_compile_level`."""
 

@@ -81,14 +81,17 @@ class DataPlugIn(PlugIn):
         raise NotImplementedError
 
 
-@dataclass
+@dataclass(kw_only=True)
 class DataPhase(Section):
     """A change of the data partway through a run. Give one of the two starts. What is unset stays as it was."""
 
+    # Start
     start_step: Count | None = None
     """Its first step."""
     start_tokens: Tokens | None = None
     """It begins after the step that reaches this many tokens."""
+
+    # Changes
     paths: Paths | None = None
     """As data_cfg.paths. A source that was used before goes on from where it stood."""
     weights: list[Positive] | None = None
@@ -97,48 +100,59 @@ class DataPhase(Section):
     """Tokens in a sequence."""
 
 
-@dataclass
+@dataclass(kw_only=True)
 class DataConfig(Section):
     """A weighted blend of datasets, packed to sequences of one length."""
 
+    # Datasets and blending
     paths: list[str] = field(default_factory=lambda: [BUILTIN_CORPUS])
     """Token files, also at URLs; text, JSON, CSV, Parquet or Arrow files; folders or globs; or builtin:python."""
     weights: list[Positive] | None = None
     """Share of the samples that each path gives. Unset is in proportion to their sizes."""
-    tokenizer: str | None = None
-    """bytes, or a Hugging Face name, folder or tokenizer file. Unset is the weights', the data's, else bytes."""
     seq_len: Length = 512
     """Tokens in a sequence."""
+    phases: list[DataPhase] | None = None
+    """The phases after the first, which the keys above describe, as in '[{start_tokens: 280B, seq_len: 32768}]'."""
+    allow_changed_data: bool = same_curve(False)
+    """Lets a resume go on with data that was edited, although samples may then repeat."""
+
+    # Validation
     val_fraction: Fraction = 0.01
     """Share of each dataset, from its end, held out when a run first meets it. With 0 there is no val_loss."""
+    validation: dict[str, Paths] | None = same_curve(None)
+    """Named sets that each evaluation scores, as in '{web: [a.jsonl], code: [b]}', or validation.web=a.jsonl."""
+
+    # Reading and tokenizing
+    tokenizer: str | None = None
+    """bytes, or a Hugging Face name, folder or tokenizer file. Unset is the weights', the data's, else bytes."""
     text_key: str | None = "text"
     """The field of a record that holds its text or its messages. Unset reads only chats and prompt/response pairs."""
-    cache_dir: str | None = same_curve(None)
-    """Where tokenized text and ranges from URLs are kept. Unset is megatron_pp under $XDG_CACHE_HOME or ~/.cache."""
     prompt_key: str | None = None
     """The field of a record that holds its prompt. Unset tries the usual names."""
     response_key: str | None = None
     """The field of a record that holds its response, which alone is trained on. Unset tries the usual names."""
     token_dtype: Literal["uint16", "uint32"] | None = None
     """The type of the ids in token files that do not state it, such as a .bin with no index."""
-    source: DataPlugIn | None = None
-    """A plug-in that supplies the samples, in place of paths. The keys for reading files then do not apply to it."""
-    phases: list[DataPhase] | None = None
-    """The phases after the first, which the keys above describe, as in '[{start_tokens: 280B, seq_len: 32768}]'."""
-    validation: dict[str, Paths] | None = same_curve(None)
-    """Named sets that each evaluation scores, as in '{web: [a.jsonl], code: [b]}', or validation.web=a.jsonl."""
-    url_cache_gb: Positive = same_curve(16.0)
-    """The most that a node keeps in cache_dir of token files that are read from URLs."""
-    url_retry_minutes: Positive = same_curve(5.0)
-    """When the store of a token file has not answered for this long, the run saves and stops."""
+
+    # Chats for SFT
     long_chats: Literal["refuse", "drop", "truncate"] = "refuse"
     """What becomes of a chat longer than seq_len: it stops the run at its start, is left out, or loses its end."""
-    allow_changed_data: bool = same_curve(False)
-    """Lets a resume go on with data that was edited, although samples may then repeat."""
     allow_dropping: list[str] | None = same_curve(None)
     """What may be left out of a chat, such as reasoning, system or tools, or all. Any other loss stops the run."""
     template_date: str | None = None
     """The day, as 2026-01-31, that a chat template prints as today. Unset is the day on which the run began."""
+
+    # Caches and object stores
+    cache_dir: str | None = same_curve(None)
+    """Where tokenized text and ranges from URLs are kept. Unset is megatron_pp under $XDG_CACHE_HOME or ~/.cache."""
+    url_cache_gb: Positive = same_curve(16.0)
+    """The most that a node keeps in cache_dir of token files that are read from URLs."""
+    url_retry_minutes: Positive = same_curve(5.0)
+    """When the store of a token file has not answered for this long, the run saves and stops."""
+
+    # Plug-ins
+    source: DataPlugIn | None = None
+    """A plug-in that supplies the samples, in place of paths. The keys for reading files then do not apply to it."""
 
     @property
     def reads_urls(self) -> bool:

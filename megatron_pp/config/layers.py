@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
 @dataclass
 class BlockPlugIn(PlugIn):
-    """Supplies whole blocks, which take the residual stream and return it."""
+    """Supplies whole blocks, which take the hidden states and return them."""
 
     def build(self, cfg: Any, layer: int) -> "nn.Module | None":
         """`cfg` is the resolved `MegatronPPModelConfig`. None leaves this layer as the family has it."""

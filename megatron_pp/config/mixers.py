@@ -18,7 +18,7 @@ def shortest_pattern(types: Sequence[LayerType]) -> list[LayerType]:
     return list(types[:period])
 
 
-@dataclass
+@dataclass(kw_only=True)
 class LinearAttentionConfig(Section):
     """The gated delta rule, in the layers whose type is linear_attention."""
 
@@ -42,7 +42,7 @@ class LinearAttentionConfig(Section):
             )
 
 
-@dataclass
+@dataclass(kw_only=True)
 class LatentAttentionConfig(Section):
     """Queries, keys and values come from narrow latents. model_cfg.head_dim is the width of a query or a key."""
 

@@ -73,110 +73,129 @@ class Sizes(NamedTuple):
     vocab: int
 
 
-@dataclass
+@dataclass(kw_only=True)
 class MegatronPPModelConfig(Section):
     """A decoder, and how to run it."""
 
+    # Starting point
     pretrained: str | None = None
     """A Hugging Face folder or name, of a known family. It sets the architecture and the weights."""
+    family: str | None = None
+    """The family whose layers and Hugging Face files this model has. Unset follows pretrained and the keys above."""
+    allow_new_vocabulary: bool = same_curve(False)
+    """Permits a tokenizer whose ids meant other tokens to the trained weights. Their embeddings are not reset."""
+
+    # Sizes
     num_layers: Layers = 4
     """Transformer blocks."""
     hidden_size: HiddenWidth = 128
-    """Width of the residual stream."""
+    """Width of the hidden states."""
     ffn_hidden_size: Width | None = None
     """Width of the SwiGLU MLP. Unset is 8/3 of hidden_size, rounded up to a multiple of 64."""
+    vocab_size: Vocabulary | None = None
+    """Rows of the embedding. Unset, the trainer takes it from the tokenizer or the data."""
+
+    # Attention
     num_attention_heads: Heads = 4
     """Query heads."""
     num_query_groups: Heads | None = None
-    """Key and value heads. Unset is one for each query head."""
+    """Key and value heads, for grouped-query attention (GQA). Unset is one for each query head."""
     head_dim: HeadWidth | None = None
     """Width of a head. Unset is hidden_size / num_attention_heads."""
-    vocab_size: Vocabulary | None = None
-    """Rows of the embedding. Unset, the trainer takes it from the tokenizer or the data."""
-    tie_embeddings: bool = False
-    """Use the embedding as the output head."""
     qk_norm: bool = False
     """RMSNorm on each query and key head."""
     qkv_bias: bool = False
     """Bias on the query, key and value projections."""
-    norm_eps: Positive = 1e-5
-    """Epsilon of every RMSNorm."""
+    attention_scalar: Count | None = None
+    """Scores are divided by the square root of this. Unset is head_dim."""
+    layer_types: list[LayerType] | None = None
+    """A pattern of full_attention, sliding_attention and linear_attention that repeats. Unset has all layers alike."""
+    sliding_window: Count | None = None
+    """Tokens that a query sees, itself included, in sliding_attention layers. Unset is its whole document."""
+    linear_attention: LinearAttentionConfig | None = None
+    """The sizes of linear_attention layers."""
+    latent_attention: LatentAttentionConfig | None = None
+    """Latent attention in place of grouped-query attention."""
+
+    # Rotary position embeddings
     rope_theta: Positive = 10000.0
     """Base of the rotary frequencies."""
     rope_scaling: RopeScalingConfig | None = None
     """Long-context scaling of the rotary frequencies."""
-    sliding_window: Count | None = None
-    """Tokens that a query sees, itself included, in sliding_attention layers. Unset is its whole document."""
-    hidden_dropout: Fraction = 0.0
-    """Dropout on the output of attention and of the MLP."""
+    rotary_fraction: Share | None = None
+    """The share of a head's features, from its first, that carry its position. Unset is all, or the family's share."""
+    sliding_rope_theta: Positive | None = None
+    """Gives sliding_attention layers rotary frequencies of their own, with this base and without rope_scaling."""
+
+    # Experts and norms
+    moe: MoEConfig | None = None
+    """Mixture of experts."""
+    norm_eps: Positive = 1e-5
+    """Epsilon of every RMSNorm."""
+
+    # Output head
+    tie_embeddings: bool = False
+    """Use the embedding as the output head."""
+    value_head: bool = False
+    """End in one number for each token instead of logits, for a critic or a reward model. It needs a loss of yours."""
+    mtp: MTPConfig | None = None
+    """Multi-token prediction."""
+
+    # Initialization and regularization
     init_std: Positive = 0.02
     """Standard deviation of initial weights. Projections into the residual get init_std / sqrt(2 num_layers)."""
+    hidden_dropout: Fraction = 0.0
+    """Dropout on the output of attention and of the MLP."""
+    z_loss_coeff: NonNegative = 0.0
+    """Weight of the mean of logsumexp(logits)², which keeps the output logits from drifting. 1e-4 is usual."""
 
+    # Fine-tuning
+    lora: LoRAConfig | None = None
+    """Train adapters on the frozen model."""
+
+    # Precision
     params_dtype: DTypeName = "bfloat16"
     """Dtype of weights and activations: bfloat16 or float32. Master weights and gradients are always fp32."""
     fp32_output: bool = True
     """Upcast logits to fp32 whenever they leave the model."""
     fp32_residual_connection: bool = False
-    """Keep the residual stream in fp32, between stages too."""
+    """Keep the hidden states between layers in fp32, between stages too."""
+    fp8: bool = False
+    """Multiply the blocks' linears and routed experts in FP8. Needs a GPU that has it; weights stay bfloat16."""
+    fp8_recipe: FP8Recipe | None = None
+    """With fp8, what shares a scale: row, block (Hopper) or mxfp8 (Blackwell). Unset is the run's own, or the best."""
+
+    # Parallelism and memory
+    parallel: ParallelConfig = same_curve(default_factory=ParallelConfig)
+    """The layout."""
+    recompute: Literal["none", "selective", "full"] = same_curve("none")
+    """Activation checkpointing: selective recomputes the insides of MLPs and experts, and full whole blocks."""
+    offload: list[Offloadable] | None = same_curve(None)
+    """CPU offloading of optimizer (master weights and moments, which are updated on the host) or activations."""
     fused_loss: bool = same_curve(True)
     """Compute head and cross-entropy together in chunks, so that the full logits never exist."""
-    check_nan: bool = same_curve(False)
-    """Stop at the first non-finite activation and name its layer, instead of skipping the step."""
 
+    # Compilation and kernels
     compile: CompileConfig | None = same_curve(default_factory=CompileConfig)
     """Compile each block. None opts out."""
     default_compile_level: CompileLevel = same_curve(1)
     """Fills in what compile leaves unset. 0: off; 1: shortest warm-up; 2: autotuned; 3: autotuned, static."""
     use_default_compile_configs: bool | None = same_curve(None)
     """Deprecated: true means default_compile_level=3, and false means 0."""
-
-    parallel: ParallelConfig = same_curve(default_factory=ParallelConfig)
-    """The layout."""
-    moe: MoEConfig | None = None
-    """Mixture of experts."""
-    lora: LoRAConfig | None = None
-    """Train adapters on the frozen model."""
-
-    recompute: Literal["none", "selective", "full"] = same_curve("none")
-    """What the backward computes again instead of keeping: the insides of MLPs and experts, or whole blocks."""
-    fp8: bool = False
-    """Multiply the blocks' linears and routed experts in FP8. Needs a GPU that has it; weights stay bfloat16."""
     kernels: KernelsConfig = field(default_factory=KernelsConfig)
     """Pins kernels. The rest are checked and timed at start-up."""
 
+    # Debugging
+    check_nan: bool = same_curve(False)
+    """Stop at the first non-finite activation and name its layer, instead of skipping the step."""
+
+    # Plug-ins
     block: BlockPlugIn | None = None
     """A recipe's own blocks, in place of the family's."""
     mixer: MixerPlugIn | None = None
     """A recipe's own module in place of attention."""
     mlp: MLPPlugIn | None = None
     """A recipe's own module in place of the MLP."""
-    family: str | None = None
-    """The family whose layers and Hugging Face files this model has. Unset follows pretrained and the keys above."""
-    value_head: bool = False
-    """End in one number for each token instead of logits, for a critic or a reward model. It needs a loss of yours."""
-
-    layer_types: list[LayerType] | None = None
-    """A pattern of full_attention, sliding_attention and linear_attention that repeats. Unset has all layers alike."""
-    linear_attention: LinearAttentionConfig | None = None
-    """The sizes of linear_attention layers."""
-    latent_attention: LatentAttentionConfig | None = None
-    """Latent attention in place of grouped-query attention."""
-    rotary_fraction: Share | None = None
-    """The share of a head's features, from its first, that carry its position. Unset is all, or the family's share."""
-    sliding_rope_theta: Positive | None = None
-    """Gives sliding_attention layers rotary frequencies of their own, with this base and without rope_scaling."""
-    attention_scalar: Count | None = None
-    """Scores are divided by the square root of this. Unset is head_dim."""
-    mtp: MTPConfig | None = None
-    """Multi-token prediction."""
-    offload: list[Offloadable] | None = same_curve(None)
-    """What waits in host memory: optimizer (master weights and moments, which are updated there), activations."""
-    z_loss_coeff: NonNegative = 0.0
-    """Weight of the mean of logsumexp(logits)², which keeps the output logits from drifting. 1e-4 is usual."""
-    fp8_recipe: FP8Recipe | None = None
-    """With fp8, what shares a scale: row, block (Hopper) or mxfp8 (Blackwell). Unset is the run's own, or the best."""
-    allow_new_vocabulary: bool = same_curve(False)
-    """Permits a tokenizer whose ids meant other tokens to the trained weights. Their embeddings are not reset."""
 
     def offloads(self, part: Offloadable) -> bool:
         return part in (self.offload or ())

@@ -12,40 +12,47 @@ MOE_TRAINING_KEYS = ("aux_loss_coeff", "z_loss_coeff", "bias_update_rate")
 """The keys that are not architecture."""
 
 
-@dataclass
+@dataclass(kw_only=True)
 class MoEConfig(Section):
     """Replaces each MLP with routed SwiGLU experts. No token is ever dropped."""
 
+    # Routed experts
     num_experts: Experts = 8
     """Routed experts in a layer."""
-    top_k: Experts = 2
-    """Experts that each token goes to."""
     ffn_hidden_size: Width | None = None
     """Width of one expert. Unset is model_cfg.ffn_hidden_size."""
-    num_shared_experts: SharedExperts = 0
-    """Experts that every token also goes through."""
+    swiglu_limit: Positive | None = None
+    """Gives routed experts gpt-oss's activation, whose inputs are clamped to this."""
     num_dense_layers: Natural = 0
     """First layers that keep a plain MLP."""
+
+    # Shared experts
+    num_shared_experts: SharedExperts = 0
+    """Experts that every token also goes through."""
+    shared_ffn_hidden_size: Width | None = None
+    """Width of one shared expert. Unset is that of a routed one."""
+
+    # Routing
+    top_k: Experts = 2
+    """Experts that each token goes to."""
     score_function: Literal["softmax", "sigmoid"] = "softmax"
     """How router logits become scores."""
     normalize_top_k: bool = True
     """Scale a token's chosen scores to sum to 1."""
-    aux_loss_coeff: NonNegative = 0.01
-    """Weight of each layer's balance loss, taken for each sequence. Unset is 0 for frozen routers, else the base's."""
-    z_loss_coeff: NonNegative = 0.0
-    """Weight of each layer's router z-loss, which keeps logits small."""
-    bias_update_rate: NonNegative = 0.0
-    """Balancing without a loss: each update moves an expert's selection bias this far towards an even load."""
-    num_groups: Count = 1
-    """Equal runs of experts. A group scores the sum of its two best experts."""
-    top_groups: Count = 1
-    """The best groups, among whose experts a token chooses."""
     routing_scale: Positive = 1.0
     """Multiplies the gates of the routed experts."""
-    shared_ffn_hidden_size: Width | None = None
-    """Width of one shared expert. Unset is that of a routed one."""
-    swiglu_limit: Positive | None = None
-    """Gives routed experts gpt-oss's activation, whose inputs are clamped to this."""
+    num_groups: Count = 1
+    """Equal groups of experts, for group-limited routing. A group scores the sum of its two best experts."""
+    top_groups: Count = 1
+    """The best groups, among whose experts a token chooses."""
+
+    # Load balancing and router losses
+    aux_loss_coeff: NonNegative = 0.01
+    """Weight of each layer's balance loss, taken for each sequence. Unset is 0 for frozen routers, else the base's."""
+    bias_update_rate: NonNegative = 0.0
+    """Balancing without a loss: each update moves an expert's selection bias this far towards an even load."""
+    z_loss_coeff: NonNegative = 0.0
+    """Weight of each layer's router z-loss, which keeps logits small."""
 
     @property
     def shared_width(self) -> int:

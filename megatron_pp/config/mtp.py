@@ -7,7 +7,7 @@ from megatron_pp.config.origins import Section
 from megatron_pp.config.schema import Positive
 
 
-@dataclass
+@dataclass(kw_only=True)
 class MTPConfig(Section):
     """Extra layers after the last, each of which predicts one token further ahead. They run only in training."""
 

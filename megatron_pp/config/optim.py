@@ -56,34 +56,49 @@ class SchedulePlugIn(PlugIn):
         raise NotImplementedError
 
 
-@dataclass
+@dataclass(kw_only=True)
 class OptimConfig(Section):
     """AdamW or Muon on fp32 master weights, with linear warm-up and then decay."""
 
+    # Optimizer
     name: Literal["adamw", "muon"] = "adamw"
     """muon takes the matrices inside blocks, except routers, and leaves the rest to AdamW."""
+    weight_decay: NonNegative = 0.1
+    """Decoupled weight decay on matrices. Norm weights and biases have none."""
+    decay_embedding: bool = True
+    """Whether weight decay reaches the embedding, and a head that is tied to it."""
+    clip_grad: NonNegative | None = 1.0
+    """Largest global gradient norm. 0 or None turns clipping off."""
+
+    # Learning-rate schedule
     lr: NonNegative = 3e-4
     """Peak learning rate."""
     min_lr: NonNegative | None = None
     """Learning rate after the decay. Unset is a tenth of lr."""
     warmup_iters: Natural = 0
     """Updates over which the rate climbs linearly to lr."""
+    warmup_tokens: Tokens | None = None
+    """In place of warmup_iters, for the trainer: the warm-up ends with the step that reaches this many tokens."""
     decay_style: Literal["cosine", "wsd", "constant"] = "cosine"
     """After warm-up: cosine, wsd (warmup-stable-decay: hold, then fall linearly) or constant."""
     decay_iters: Count | None = None
     """The update at which the rate reaches min_lr. Unset is the run's last, or no decay without the trainer."""
+    decay_tokens: Tokens | None = None
+    """In place of decay_iters, for the trainer: the rate reaches min_lr with the step that reaches this many tokens."""
     wsd_decay_iters: Count | None = None
     """wsd: length of the final fall. Unset is a fifth of decay_iters."""
-    weight_decay: NonNegative = 0.1
-    """Decoupled weight decay on matrices. Norm weights and biases have none."""
+    wsd_decay_tokens: Tokens | None = None
+    """In place of wsd_decay_iters, for the trainer: the tokens of the final fall, rounded up to whole steps."""
+
+    # AdamW
     adam_beta1: Fraction = 0.9
     """Decay of the first moment."""
     adam_beta2: Fraction = 0.95
     """Decay of the second moment."""
     adam_eps: Positive = 1e-8
     """Added to the root of the second moment."""
-    clip_grad: NonNegative | None = 1.0
-    """Largest global gradient norm. 0 or None turns clipping off."""
+
+    # Muon
     muon_momentum: Fraction = 0.95
     """muon: decay of its Nesterov momentum."""
     muon_steps: Iterations = 5
@@ -92,18 +107,12 @@ class OptimConfig(Section):
     """muon: match_rms_adamw lets AdamW's lr carry over; original scales by sqrt(max(1, rows / columns))."""
     muon_dtype: DTypeName | None = None
     """muon: precision of the orthogonalisation. Unset is model_cfg.params_dtype."""
-    schedule: SchedulePlugIn | None = None
-    """A recipe's own learning-rate schedule, in place of the warm-up and the decay."""
+
+    # Plug-ins
     optimizer: OptimizerPlugIn | None = None
     """A recipe's own update rule, in place of AdamW and Muon."""
-    decay_embedding: bool = True
-    """Whether weight decay reaches the embedding, and a head that is tied to it."""
-    warmup_tokens: Tokens | None = None
-    """In place of warmup_iters, for the trainer: the warm-up ends with the step that reaches this many tokens."""
-    decay_tokens: Tokens | None = None
-    """In place of decay_iters, for the trainer: the rate reaches min_lr with the step that reaches this many tokens."""
-    wsd_decay_tokens: Tokens | None = None
-    """In place of wsd_decay_iters, for the trainer: the tokens of the final fall, rounded up to whole steps."""
+    schedule: SchedulePlugIn | None = None
+    """A recipe's own learning-rate schedule, in place of the warm-up and the decay."""
 
     def resolved(self) -> "OptimConfig":
         """A checked copy. Raises ConfigError."""

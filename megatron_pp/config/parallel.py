@@ -33,34 +33,41 @@ def layers_as_text(counts: Iterable[float]) -> str:
     return f"[{', '.join(f'{count:g}' for count in counts)}]"
 
 
-@dataclass
+@dataclass(kw_only=True)
 class ParallelConfig(Section):
     """The layout. Data parallelism takes the processes that these leave over."""
 
+    # Degrees of parallelism
     pp: Stages = 1
-    """Pipeline ranks."""
+    """Pipeline-parallel ranks."""
+    tp: Ranks = 1
+    """Tensor-parallel ranks. They shard attention heads, MLPs and the vocabulary, and the sequence between them."""
+    cp: Ranks = 1
+    """Context-parallel ranks. They shard each sequence; in attention they shard the heads, and then the queries."""
     ep: Ranks = 1
-    """Ranks that each layer's experts are split over. They are taken from among the data, tensor and context ranks."""
+    """Expert-parallel ranks. They shard the experts, and come from the data-, tensor- and context-parallel ranks."""
+
+    # Pipeline schedule and partition
     schedule: ScheduleName = "auto"
     """gpipe, 1f1b, interleaved, zero_bubble, zbv, dualpipe_v, searched, or auto for the fastest that fits."""
     virtual_stages: Stages | None = None
     """Stages on each pipeline rank. Unset follows layer_split, else the schedule."""
     layer_split: list[NonNegative] | None = None
     """Layers in each stage, first to last; a half ends after a layer's attention. Unset balances them by cost."""
+    send_time: NonNegative = 0.1
+    """The time of a send between pipeline ranks, over a layer's forward. It shapes the partition and the schedule."""
+    memory_limit_gb: Positive | None = None
+    """GB of tensors that a rank may hold, as the planner counts them. Unset is the GPU's memory less a headroom."""
+
+    # Data parallelism, ZeRO and FSDP
+    zero: Literal[1, 2, 3] = 1
+    """The ZeRO stage: 1 shards the optimizer's state, 2 also the gradients, and 3 (FSDP) also the weights."""
+    zero_ranks: Ranks | None = None
+    """For HSDP, the neighbouring ranks that shard one replica at zero=2 or 3, such as a node. Unset is a whole stage."""
     grad_bucket_size: Count = 16_000_000
     """Gradient elements reduced together over data-parallel ranks. Smaller buckets start earlier in the backward."""
-    tp: Ranks = 1
-    """Tensor ranks. They split attention heads, MLPs and the vocabulary, and the sequence between them."""
-    cp: Ranks = 1
-    """Context ranks. They split each sequence; within attention they split the heads, and beyond those the queries."""
-    memory_limit_gb: Positive | None = None
-    """GB of tensors that a rank may hold, as the planner counts them. Unset is the card less the planner's headroom."""
-    send_time: NonNegative = 0.1
-    """The time of a send between pipeline ranks, over that of a layer's forward. Cuts and order are chosen for it."""
-    zero: Literal[1, 2, 3] = 1
-    """What data and context ranks shard: 1 the optimizer's state, 2 also the gradients, and 3 also the weights."""
-    zero_ranks: Ranks | None = None
-    """Neighbouring ranks that shard one copy under zero=2 or 3, such as those of a node. Unset is a whole stage."""
+
+    # Automatic layout
     auto: bool = False
     """The planner picks the layout, the micro-batch size and the memory settings for the ranks that are there."""
     pinned: list[Setting] | None = None

@@ -17,20 +17,25 @@ KEYS_OF_KINDS = {
 }
 
 
-@dataclass
+@dataclass(kw_only=True)
 class RopeScalingConfig(Section):
     """Stretches rotary positions beyond the length that a model was first trained on."""
 
+    # Method
     kind: Literal["llama3", "linear", "yarn"] = "llama3"
     """linear slows every frequency; llama3 and yarn slow only the long wavelengths, and yarn sharpens the scores."""
     factor: Positive = 8.0
     """How much slower."""
+    original_length: Count = 8192
+    """llama3 and yarn: the sequence length before scaling. Unset, it is that of any starting weights."""
+
+    # Llama 3
     low_freq_factor: Positive = 1.0
     """llama3: wavelengths above original_length / low_freq_factor are slowed in full."""
     high_freq_factor: Positive = 4.0
     """llama3: wavelengths below original_length / high_freq_factor are left alone."""
-    original_length: Count = 8192
-    """llama3 and yarn: the sequence length before scaling. Unset, it is that of any starting weights."""
+
+    # YaRN
     beta_fast: Positive = 32.0
     """yarn: frequencies that turn more often than this within original_length are left alone."""
     beta_slow: Positive = 1.0
@@ -54,5 +59,5 @@ class RopeScalingConfig(Section):
             )
         if self.beta_fast < self.beta_slow:
             raise ConfigError(f"{key}.beta_fast must not be below beta_slow")
-        if any(getattr(self, each.name) != each.default for each in fields(self)[1:] if each.name not in used):
+        if any(getattr(self, each.name) != each.default for each in fields(self) if each.name not in ("kind", *used)):
             raise ConfigError(f"{key}.kind={self.kind} uses only {one_of(used, 'and')}", advice="remove its other keys")

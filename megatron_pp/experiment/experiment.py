@@ -26,7 +26,7 @@ from megatron_pp.experiment.yaml_file import read_yaml, yaml_of
 from megatron_pp.urls import path_on_disk, require_no_url, without_credentials
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Experiment(Section):
     """Everything that `lm_trainer` needs. A recipe is a function that returns one."""
 

@@ -119,7 +119,7 @@ class _Planner:
         ]
         batches = [exp.heaviest_batching().size, exp.heaviest_batching().seq_len, self._lengths]
         job = [ranks, may_idle, self._cluster.kind, hardware.ranks_per_node, round(hardware.host_memory / GB)]
-        return f"{derive_seed(json.dumps([run, batches, job, most_memory])):x}"
+        return f"{derive_seed(json.dumps([run, batches, job, most_memory], sort_keys=True)):x}"
 
     def _choose(self, question: str, most_memory: float) -> Choice | None:
         hardware = self._cluster.hardware._replace(most_tensors=most_memory)
