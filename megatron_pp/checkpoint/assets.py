@@ -21,6 +21,7 @@ from megatron_pp.data.tokenizer_record import TokenizerRecord
 from megatron_pp.errors import CheckpointError, DataError
 from megatron_pp.families.registry import read_config, text_config
 from megatron_pp.hub import find_file, read_json
+from megatron_pp.migrations.checkpoint import is_version_1, version_1_assets, version_1_tokenizer
 from megatron_pp.storage.retry import retried
 from megatron_pp.urls import is_url
 
@@ -35,7 +36,6 @@ _OWN_FORMAT_FILE = "chats/own_format.json"
 """It names the format that the weights have learnt chats in, if the tokenizer had no template."""
 _RECORDS_FILE = "token_data/records.json"
 """A run that has no tokenizer keeps the tokenizer records of its token files here."""
-_VERSION_1_FOLDER = "export_assets"
 
 
 @dataclass
@@ -63,14 +63,14 @@ class Assets:
     @staticmethod
     def of_checkpoint(checkpoint: Checkpoint) -> "Assets":
         folder, manifest = checkpoint
-        if manifest.stop_ids is not None:
+        if not is_version_1(manifest.stop_ids):
             paths = {name: folder / name for name in manifest.files if "/" in name and _is_inside(name)}
-            return Assets(_contents(paths), manifest.tokenizer, manifest.stop_ids)
-        if (old := _version_1_assets(folder)) is None:
+            return Assets(_contents(paths), manifest.tokenizer, manifest.stop_ids or [])
+        if (old := version_1_assets(folder)) is None:
             return Assets()
         ours = tokenizer_files(str(old), PRETRAINED_KEY)
         files = _model_files(str(old)) | _contents(ours, _TOKENIZER_FOLDER)
-        return Assets(files, _BYTES if (old / _BYTES).exists() else _TOKENIZER_FOLDER if ours else None)
+        return Assets(files, _BYTES if version_1_tokenizer(old) == _BYTES else _TOKENIZER_FOLDER if ours else None)
 
     def trained_with(self, tokenizer: Tokenizer | None, stop_ids: set[int]) -> "Assets":
         """Earlier stop tokens stay, unless their ids are ordinary tokens to this tokenizer."""
@@ -127,11 +127,11 @@ class Assets:
 def saved_tokenizer(checkpoint: Checkpoint) -> str | None:
     """A name that loads the tokenizer which a checkpoint was trained with, if that is known."""
     folder, manifest = checkpoint
-    if manifest.stop_ids is not None:
+    if not is_version_1(manifest.stop_ids):
         name = manifest.tokenizer
         return name if name is None or name == _BYTES else str(folder.absolute() / Path(name).name)
-    if old := _version_1_assets(folder):
-        return _BYTES if (old / _BYTES).exists() else str(old) if (old / "tokenizer.json").exists() else None
+    if old := version_1_assets(folder):
+        return version_1_tokenizer(old)
     # Version 1 kept it beside the checkpoints, and this one was taken from there. Its settings may still lead to it.
     named = manifest.extra.get("experiment", {}).get("data_cfg", {}).get("tokenizer")
     pretrained = manifest.model_cfg["pretrained"]
@@ -146,7 +146,7 @@ def saved_tokenizer(checkpoint: Checkpoint) -> str | None:
 def base_file(checkpoint: Checkpoint, name: str) -> dict[str, Any]:
     """Returns a JSON file of the pretrained model that a checkpoint descends from. It is empty if none was kept."""
     folder, manifest = checkpoint
-    kept = _version_1_assets(folder) if manifest.stop_ids is None else folder / PRETRAINED_FOLDER
+    kept = version_1_assets(folder) if is_version_1(manifest.stop_ids) else folder / PRETRAINED_FOLDER
     return read_json(kept / name) if kept and (kept / name).is_file() else {}
 
 
@@ -174,12 +174,6 @@ def records_of_training_data(checkpoint: Checkpoint) -> list[TokenizerRecord]:
     places = [*names, *names.values()]
     records = records_of((path for path in places if path and not is_url(path)), DataConfig())
     return [record for record in records if record.content_id in used]
-
-
-def _version_1_assets(checkpoint_folder: Path) -> Path | None:
-    """`checkpoints` may be a link to another disk, or the checkpoint may be reached by one."""
-    runs = (folder.parent.parent for folder in (checkpoint_folder.resolve(), checkpoint_folder.absolute()))
-    return next((run / _VERSION_1_FOLDER for run in runs if (run / _VERSION_1_FOLDER).is_dir()), None)
 
 
 def _model_files(source: str) -> dict[str, bytes]:

@@ -16,6 +16,7 @@ from megatron_pp.errors import CheckpointError, MegatronPPError
 from megatron_pp.families.base_config import is_multimodal, possible_prediction_layers
 from megatron_pp.families.registry import read_config, text_config
 from megatron_pp.hub import hub_error, local_folder
+from megatron_pp.migrations.checkpoint import digest_of_base
 
 
 class Base(NamedTuple):
@@ -121,7 +122,7 @@ def _download(base: Base, names: Iterable[str]) -> Path:
 
 def _require_the_recorded_model(checkpoint: Checkpoint, config: dict[str, Any], place: str) -> None:
     """Earlier releases kept the base's config.json, and some a digest of the weights in a folder."""
-    began_with = checkpoint.manifest.extra.get("identity", {}).get("inputs", {}).get(PRETRAINED_KEY, {}).get("content")
+    began_with = digest_of_base(checkpoint.manifest.extra)
     folder = local_folder(place, "its base")
     if read_config(place) != config or (began_with and folder and digest_of_safetensors(folder) != began_with):
         raise CheckpointError(f"{place} holds another model than the run began with")

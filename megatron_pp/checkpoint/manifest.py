@@ -14,7 +14,7 @@ from megatron_pp.config.model import FP8Recipe, MegatronPPModelConfig
 from megatron_pp.config.schema import checked
 from megatron_pp.errors import CheckpointError, DamagedCheckpointError
 from megatron_pp.families.registry import architecture_of
-from megatron_pp.migrations.checkpoint import upgrade_manifest
+from megatron_pp.migrations.checkpoint import fp8_recipe_of, upgrade_manifest
 from megatron_pp.storage.digests import sha256_of
 from megatron_pp.storage.files import write_atomically
 from megatron_pp.storage.retry import retried
@@ -50,8 +50,8 @@ class Manifest:
         return checked(MegatronPPModelConfig, self.model_cfg, "model_cfg")
 
     def fp8_recipe(self) -> FP8Recipe | None:
-        """Returns the recipe that the model multiplied with. Releases that recorded none scaled by row."""
-        return self.model_cfg.get("fp8_recipe") or ("row" if self.model_cfg.get("fp8") else None)
+        """Returns the recipe that the model multiplied with, or None without FP8."""
+        return fp8_recipe_of(self.model_cfg)
 
     def longest_seq_len(self) -> int:
         """Returns the longest `seq_len` of this run and of those before it, or 0 if the trainer did not save this."""

@@ -63,7 +63,7 @@ class ParallelConfig(Section):
     zero: Literal[1, 2, 3] = 1
     """The ZeRO stage: 1 shards the optimizer's state, 2 also the gradients, and 3 (FSDP) also the weights."""
     zero_ranks: Ranks | None = None
-    """For HSDP, the neighbouring ranks that shard one replica at zero=2 or 3, such as a node. Unset is a whole stage."""
+    """For HSDP, the adjacent ranks that shard one replica at zero=2 or 3, such as a node. Unset is a whole stage."""
     grad_bucket_size: Count = 16_000_000
     """Gradient elements reduced together over data-parallel ranks. Smaller buckets start earlier in the backward."""
 

@@ -17,6 +17,7 @@ import msgspec
 from megatron_pp.data.order import Blend
 from megatron_pp.data.windows import CUT_CHATS
 from megatron_pp.experiment.timetable import Batching
+from megatron_pp.migrations.data_state import splits_from_stops
 from megatron_pp.seeds import derive_seed
 
 _WALKING = threading.Lock()
@@ -222,13 +223,11 @@ class History(msgspec.Struct):
         return None
 
     def fill_in_splits(self) -> None:
-        """Earlier releases let a split move. Training keeps the last one, and only what lies beyond all is scored."""
-        missing = {key for key, source in self.sources.items() if source.split is None}
-        for phase in self.phases if missing else ():
-            for key, cut in phase.shares():
-                if key in missing:
-                    before = self.sources[key].split
-                    self.sources[key].split = Split(cut.stop, max(cut.stop, before.scored_from if before else 0))
+        """Gives a split to each source that a checkpoint of an earlier release stored without one."""
+        if missing := {key for key, source in self.sources.items() if source.split is None}:
+            stops = ((key, cut.stop) for phase in self.phases for key, cut in phase.shares() if key in missing)
+            for key, bounds in splits_from_stops(stops).items():
+                self.sources[key].split = Split(*bounds)
 
     def up_to(self, steps: int, consumed: int) -> "History":
         """Without what is only planned, which a resume may still change."""

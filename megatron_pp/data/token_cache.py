@@ -16,6 +16,7 @@ from megatron_pp.data.tokenizer import Tokenizer
 from megatron_pp.data.tokenizer_record import RECORD_SUFFIX, TokenizerRecord
 from megatron_pp.data.tokenizing import Read, tokenize_files
 from megatron_pp.errors import DataError
+from megatron_pp.migrations.token_cache import earlier_chat_entry
 from megatron_pp.storage.faults import is_transient
 from megatron_pp.storage.files import stamps_of, write_synced
 from megatron_pp.storage.retry import retried
@@ -86,9 +87,7 @@ def _template_id(tokenizer: Tokenizer) -> str:
 
 def _find(entry: Path, texts: Texts, tokenizer: Tokenizer) -> Entry | None:
     """None for an entry that is absent or damaged; either way it can be built again."""
-    of_earlier_release = (
-        [] if texts.is_strict else [entry.with_name(f"{entry.name}-{_digest(_template_id(tokenizer))}")]
-    )
+    of_earlier_release = [] if texts.is_strict else [earlier_chat_entry(entry, _template_id(tokenizer))]
     for folder in (entry, *of_earlier_release, _chat_entry(entry, texts, tokenizer)):
         try:
             stream, record = _open(folder, texts.name)

@@ -7,12 +7,10 @@ form that we write, and names the `output_dir` that the run recorded.
 """
 
 import contextlib
-import json
 from collections.abc import Iterator
 from pathlib import Path
 
-import yaml
-
+from megatron_pp.migrations.run_folder import looks_written_by_a_run, output_dirs_in_checkpoints
 from megatron_pp.storage.files import hidden_draft, write_atomically, write_synced
 
 CONFIG_FILE = "config.yaml"
@@ -43,19 +41,11 @@ def has_config_of_the_user(run: Path) -> bool:
         return False
     try:
         written = [file.read_bytes() for file in (resolved, hidden_draft(resolved)) if file.exists()]
-        return config.read_bytes() not in written and (resolved.exists() or not _looks_written_by_a_run(config))
+        if config.read_bytes() in written:
+            return False
+        return resolved.exists() or not looks_written_by_a_run(config, _names_when_written(run))
     except OSError:
         return True
-
-
-def _looks_written_by_a_run(config: Path) -> bool:
-    try:
-        text = config.read_text(encoding="utf-8")
-        stated = yaml.safe_load(text)["trainer_cfg"]["output_dir"]
-    except (ValueError, LookupError, TypeError, yaml.YAMLError):
-        return False
-    has_comment = any(word.startswith("#") for word in text.split())
-    return text.startswith("format_version:") and not has_comment and stated in _names_when_written(config.parent)
 
 
 def write_config(run: Path, text: str, output_dir: str, keeps_config_file: bool) -> None:
@@ -85,7 +75,4 @@ def _names_when_written(folder: Path) -> Iterator[str]:
     with contextlib.suppress(FileNotFoundError):
         yield (folder / STARTED_AS_FILE).read_text(encoding="utf-8")
         return
-    # `cp run/*` leaves that file behind, and version 1 had none.
-    for manifest in folder.glob("checkpoints/step_*/manifest.json"):
-        with contextlib.suppress(OSError, ValueError, LookupError):
-            yield json.loads(manifest.read_bytes())["extra"]["experiment"]["trainer_cfg"]["output_dir"]
+    yield from output_dirs_in_checkpoints(folder)

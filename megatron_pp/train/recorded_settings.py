@@ -13,6 +13,7 @@ from megatron_pp.config.schema import checked, convert_field
 from megatron_pp.errors import MegatronPPError
 from megatron_pp.experiment.experiment import Experiment
 from megatron_pp.experiment.model import resolve_model
+from megatron_pp.migrations.identity import was_set_by_user
 from megatron_pp.train.identity import (
     ARCHITECTURE,
     BRANCH_KEY,
@@ -25,8 +26,6 @@ from megatron_pp.train.identity import (
 )
 
 _SAVE_DTYPE = "model_cfg.lora.save_dtype"
-_DEFAULTS_BEFORE_ORIGINS = {_SAVE_DTYPE: "bfloat16"}
-"""Releases that stored no `user_keys` had these defaults. There, a value unlike its default was the user's."""
 _BALANCE_KEYS = tuple(f"model_cfg.moe.{name}" for name in MOE_TRAINING_KEYS)
 _WEIGHTLESS = tuple(f"model_cfg.{name}" for name in WEIGHTLESS_KEYS)
 _NEVER_FROM_FILES = (
@@ -74,7 +73,7 @@ def _is_fixed_by_weights(key: str) -> bool:
 def _was_set(setting: Setting, recorded: Any, identity: Identity) -> bool:
     if identity.user_keys is not None:
         return setting.key in identity.user_keys
-    return recorded != _DEFAULTS_BEFORE_ORIGINS.get(setting.key, setting.default)
+    return was_set_by_user(setting.key, recorded, setting.default)
 
 
 def _take(setting: Setting, recorded: Any, origin: Origin = "checkpoint") -> None:

@@ -13,6 +13,7 @@ from megatron_pp.checkpoint.removal import remove_saved
 from megatron_pp.config.model import MegatronPPModelConfig
 from megatron_pp.errors import CheckpointError, DamagedCheckpointError
 from megatron_pp.experiment.experiment import Experiment
+from megatron_pp.migrations.checkpoint import kept_a_reference
 from megatron_pp.packed_model import PackedModel
 from megatron_pp.train.identity import BRANCH_KEY, INIT_KEY, WEIGHTS_KEYS, Asked, Input, saved_identity
 from megatron_pp.train.job import Job
@@ -92,16 +93,13 @@ def _may_have_changed(then: Input, now: Input, is_branch: bool) -> bool:
 
 
 def _had_a_reference(parent: Checkpoint, exp: Experiment) -> bool:
-    """Returns whether the parent's run kept a frozen reference.
-
-    Earlier releases did not record that, so their runs are taken to have kept one if they used this run's loss.
-    """
+    """Returns whether the parent's run kept a frozen reference."""
     if (identity := saved_identity(parent)) is None:
         return False
     if identity.has_reference is not None:
         return identity.has_reference
-    theirs, ours = parent.manifest.extra["experiment"]["trainer_cfg"].get("loss"), exp.trainer_cfg.loss
-    return theirs is not None and ours is not None and theirs["tag"] == ours.tag
+    loss = exp.trainer_cfg.loss
+    return kept_a_reference(parent.manifest.extra, loss.tag if loss else None)
 
 
 def _saved_reference(maker: ModelMaker, folder: Path) -> PackedModel:

@@ -13,6 +13,7 @@ from megatron_pp.data.history import History
 from megatron_pp.errors import CheckpointError
 from megatron_pp.experiment.experiment import Experiment
 from megatron_pp.experiment.timetable import Batching, Past, Timetable
+from megatron_pp.migrations.data_state import batchings_of
 from megatron_pp.train.loss_spikes import SpikeWatch
 
 _FP8_RECIPE = "model_cfg.fp8_recipe"
@@ -100,16 +101,10 @@ def is_finished(checkpoint: Checkpoint) -> bool:
 
 
 def past_of(checkpoint: Checkpoint, position: Position) -> Past:
-    """Earlier releases recorded less. What the position shows to have been constant is filled in."""
-    history, saved = saved_history(checkpoint), saved_experiment(checkpoint)
-    batchings = history.batchings if history else []
-    if saved and not history and position.samples == position.step * saved.trainer_cfg.global_batch_size:
-        batchings = [Batching(1, 0, saved.trainer_cfg.global_batch_size)]
-    if saved and position.tokens == position.samples * (seq_len := saved.data_cfg.seq_len):
-        batchings = [
-            it if it.seq_len else Batching(it.first_step, it.first_sample, it.size, seq_len, it.first_sample * seq_len)
-            for it in batchings
-        ]
+    """Returns what the run had done by `position`, which is that of the checkpoint."""
+    extra = checkpoint.manifest.extra
+    stored = batchings_of(extra) if {"position", "experiment"} <= extra.keys() else []
+    batchings = msgspec.convert(stored, list[Batching])
     skipped = {*position.skipped_steps, *(step for it in position.spikes.rollbacks for step in it.skipped)}
     return Past(position.step, position.samples, position.tokens, batchings, tuple(sorted(skipped)))
 

@@ -19,6 +19,7 @@ from megatron_pp.distributed.process import current_place
 from megatron_pp.errors import DataError
 from megatron_pp.experiment.experiment import Experiment
 from megatron_pp.lora.peft_files import KEY as ADAPTER_KEY
+from megatron_pp.migrations.checkpoint import is_version_1
 from megatron_pp.train.resume import saved_experiment
 
 logger = logging.getLogger(__name__)
@@ -143,7 +144,7 @@ def check_fallback_to_bytes(exp: Experiment, start: Checkpoint | None, is_resume
 
 def _has_always_read_bytes(exp: Experiment, start: Checkpoint, vocab_size: int) -> bool:
     """A checkpoint of format version 1, without its run's folder, does not say that it was trained on bytes."""
-    if start.manifest.stop_ids is None and vocab_size == ByteTokenizer().vocab_size:
+    if is_version_1(start.manifest.stop_ids) and vocab_size == ByteTokenizer().vocab_size:
         return True
     saved, began_with_weights = saved_experiment(start), exp.model_cfg.pretrained or exp.checkpoint_cfg.init_from
     if saved is None or saved.data_cfg.tokenizer or began_with_weights:

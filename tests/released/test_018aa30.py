@@ -29,6 +29,7 @@ from tests.data.test_chat import tokens_and_masks
 from tests.data.test_corpus import open_corpus
 from tests.data.test_text import documents_in
 from tests.helpers import assert_same_curve, error_of, read_metrics
+from tests.migrations.test_config import edit_manifest
 
 STORED = Path(__file__).parent / "018aa30"
 WRITTEN_IN = "/tmp/fixture"
@@ -93,6 +94,13 @@ def assert_has_all_of(found, expected):
 def test_the_same_command_resumes_a_run_in_its_default_folder_and_then_finds_it_finished(name):
     resume(name)
     resume(name, steps_left=0)
+
+
+def test_a_run_that_stored_the_apex_backends_resumes_in_its_default_folder(caplog):
+    caplog.set_level(logging.INFO)
+    edit_manifest(FOLDERS["changed_lr"] / "checkpoints" / "step_3", {"norm_backend": "apex"}, {"backend": "apex"})
+    resume("changed_lr")
+    assert "model_cfg.kernels.norm" in caplog.text and "backend" not in caplog.text
 
 
 def test_a_finished_run_stays_finished():
