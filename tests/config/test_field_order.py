@@ -49,4 +49,4 @@ def test_a_run_has_the_folder_and_the_hash_that_it_had_under_another_order_of_fi
         *("seed=1", "train_iters=9", "batch_ramp=[{batch_size: 2, until_step: 3}]"),
     ]
     exp = apply_overrides(Experiment(), overrides)
-    assert (default_folder(Asked(exp)).name, optim_id(exp)) == ("EXPECTED", 0)
+    assert (default_folder(Asked(exp)).name, optim_id(exp)) == ("recipe-745732", 4625301277087012004)
