@@ -101,7 +101,7 @@ class TrainerConfig(Section):
     step_timeout: Positive | None = same_curve(540.0)
     """End the job when no rank has finished a micro-batch for this many seconds. Compiling and saving get ten times."""
     replay_interval: Count | None = same_curve(None)
-    """Steps between checks for silent data corruption (SDC). It also repeats a step whose loss is not finite."""
+    """Steps between checks for silent data corruption (SDC). It retries a step with a non-finite loss or gradient."""
 
     # Plug-ins
     loss: LossPlugIn | None = None
