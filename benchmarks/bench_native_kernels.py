@@ -10,6 +10,8 @@ where the compiler fuses part of the alternative with its neighbours, as for lin
 The models have random weights and published widths:
 
     smollm2   All of SmolLM2-135M, on 2,048 tokens.
+    lora      The step of bench_published.py: that model with adapters of rank 16 on every projection, on 512 tokens
+              of which the first three quarters have no target.
     qwen3     One layer of Qwen3-30B-A3B, on 1,024 tokens. It has 32 of the 128 experts, so that an expert gets as many
               rows as from the recipe's 4,096 tokens.
     qwen3_5   One delta-rule layer of Qwen3.5-35B-A3B with 32 of its 256 experts, on 1,024 tokens. Three quarters of
@@ -33,9 +35,10 @@ from bench_contenders import OPTIM, SEED
 from bench_short import parse_with_short_form
 from torch import Tensor
 
-from megatron_pp import MegatronPPModelConfig, PackedModel, ParallelConfig, load_recipe
+from megatron_pp import LoRAConfig, MegatronPPModelConfig, PackedModel, ParallelConfig, load_recipe
 from megatron_pp.distributed.process_group import tune_process
 from megatron_pp.kernels.attention_forms import FORMS
+from megatron_pp.kernels.cross_entropy import NO_TARGET
 from megatron_pp.kernels.device import HOST
 from megatron_pp.kernels.problem import WHOLE
 from megatron_pp.kernels.table import TABLE
@@ -55,6 +58,7 @@ class Workload(NamedTuple):
     tokens: int
     alternatives: list[tuple[str, str]]
     """Each is an operation, and the kernel that replaces ours there."""
+    prompt_tokens: int = 0
 
 
 def smollm2() -> MegatronPPModelConfig:
@@ -88,6 +92,12 @@ WORKLOADS = {
             ("update", "torch"),
         ],
     ),
+    "lora": Workload(
+        lambda: replace(smollm2(), lora=LoRAConfig(rank=16)),
+        512,
+        [("linear", "torch"), ("attention", "tiled"), ("weight_gradient", "addmm")],
+        prompt_tokens=384,
+    ),
     "qwen3": Workload(
         functools.partial(one_layer_of, "qwen3_30b_a3b"),
         1024,
@@ -117,14 +127,14 @@ class TimedModel:
             forward, backward = (self._timed("attention", each) for each in (form.forward, form.backward))
             FORMS[name] = form._replace(forward=forward, backward=backward)
 
-    def step(self, ids: Tensor, replacements: dict[str, str]) -> Seconds:
+    def step(self, batch: dict[str, Tensor], replacements: dict[str, str]) -> Seconds:
         """Times a step with these kernels in place of the defaults. A step that compiled is taken again."""
         self._use(self.model.kernels | replacements)
         while True:
             graphs = self.model.compiled_graphs
             self._seconds.clear()
             started = time.process_time()
-            self.model.forward_backward([ids])
+            self.model.forward_backward([batch])
             self.model.optimizer_step()
             if self.model.compiled_graphs == graphs:
                 return {STEP: time.process_time() - started, **self._seconds}
@@ -208,9 +218,10 @@ def measure(workload: Workload, args: argparse.Namespace) -> None:
     sides = [({operation: kernel}, steps) for (operation, kernel), steps in others.items()]
     sides.insert(1, ({}, defaults))
     for number in range(args.rounds):
-        ids = torch.randint(timed.model.model_cfg.vocab_size, (1, workload.tokens), generator=generator)
+        ids, targets = torch.randint(timed.model.model_cfg.vocab_size, (2, 1, workload.tokens), generator=generator)
+        targets[:, : workload.prompt_tokens] = NO_TARGET
         for replacements, steps in sides[:: -1 if number % 2 else 1]:  # so that a drift favours no side
-            steps.append(timed.step(ids, replacements))
+            steps.append(timed.step({"input_ids": ids, "targets": targets}, replacements))
             times = ", ".join(f"{name} {seconds:.3f}" for name, seconds in steps[-1].items())
             print(f"  {replacements or 'default'}: {times}", flush=True)
     print_gains(defaults, others)
