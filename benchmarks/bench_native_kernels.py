@@ -1,17 +1,15 @@
 """Measures the share of a training step that each of our C++ kernels saves, on one thread of a CPU.
 
-One compiled bf16 model takes optimizer steps in rounds. A round has a step with the default kernels, and then one for
+One compiled bf16 model takes optimizer steps in rounds. A round has a step with the default kernels, and one for
 each alternative, in which a single C++ kernel is replaced by PyTorch's. The gain is the CPU time that the replacement
 adds, over the time of the default step. A C++ kernel must gain 5% to be worth its upkeep.
 
-Whole steps vary by more than a small kernel gains, so the operation is also timed inside the step. That cannot be done
-where the compiler fuses part of the alternative with its neighbours, as for linear layers and the delta rule.
+Whole steps vary by a percent or two, so the operation is also timed inside the step. That cannot be done
+where the compiler fuses part of the alternative with its neighbours, as for the delta rule.
 
 The models have random weights and published widths:
 
     smollm2   All of SmolLM2-135M, on 2,048 tokens.
-    lora      The step of bench_published.py: that model with adapters of rank 16 on every projection, on 512 tokens
-              of which the first three quarters have no target.
     qwen3     One layer of Qwen3-30B-A3B, on 1,024 tokens. It has 32 of the 128 experts, so that an expert gets as many
               rows as from the recipe's 4,096 tokens.
     qwen3_5   One delta-rule layer of Qwen3.5-35B-A3B with 32 of its 256 experts, on 1,024 tokens. Three quarters of
@@ -35,16 +33,14 @@ from bench_contenders import OPTIM, SEED
 from bench_short import parse_with_short_form
 from torch import Tensor
 
-from megatron_pp import LoRAConfig, MegatronPPModelConfig, PackedModel, ParallelConfig, load_recipe
+from megatron_pp import MegatronPPModelConfig, PackedModel, ParallelConfig, load_recipe
 from megatron_pp.distributed.process_group import tune_process
 from megatron_pp.kernels.attention_forms import FORMS
-from megatron_pp.kernels.cross_entropy import NO_TARGET
 from megatron_pp.kernels.device import HOST
 from megatron_pp.kernels.problem import WHOLE
 from megatron_pp.kernels.table import TABLE
 from megatron_pp.kernels.table.rows import Winners
 from megatron_pp.model.backends import use_kernels
-from megatron_pp.model.experts import Experts
 
 NATIVE, STEP = "native", "step"
 EXPERTS_OF_A_LAYER = 32
@@ -58,7 +54,6 @@ class Workload(NamedTuple):
     tokens: int
     alternatives: list[tuple[str, str]]
     """Each is an operation, and the kernel that replaces ours there."""
-    prompt_tokens: int = 0
 
 
 def smollm2() -> MegatronPPModelConfig:
@@ -81,33 +76,9 @@ def one_layer_of(recipe: str, **settings: Any) -> MegatronPPModelConfig:
 
 
 WORKLOADS = {
-    "smollm2": Workload(
-        smollm2,
-        2048,
-        [
-            ("linear", "torch"),
-            ("attention", "tiled"),
-            ("weight_gradient", "addmm"),
-            ("loss", "eager"),
-            ("update", "torch"),
-        ],
-    ),
-    "lora": Workload(
-        lambda: replace(smollm2(), lora=LoRAConfig(rank=16)),
-        512,
-        [("linear", "torch"), ("attention", "tiled"), ("weight_gradient", "addmm")],
-        prompt_tokens=384,
-    ),
+    "smollm2": Workload(smollm2, 2048, [("attention", "tiled")]),
     "qwen3": Workload(
-        functools.partial(one_layer_of, "qwen3_30b_a3b"),
-        1024,
-        [
-            ("grouped", "grouped_mm"),
-            ("grouped", "loop"),
-            ("grouped_weight_gradient", "grouped_mm"),
-            ("grouped_weight_gradient", "loop"),
-            ("activation", "compiled"),
-        ],
+        functools.partial(one_layer_of, "qwen3_30b_a3b"), 1024, [("grouped", "grouped_mm"), ("grouped", "loop")]
     ),
     "qwen3_5": Workload(
         functools.partial(one_layer_of, "qwen3_5_35b_a3b", layer_types=["linear_attention"]),
@@ -127,14 +98,14 @@ class TimedModel:
             forward, backward = (self._timed("attention", each) for each in (form.forward, form.backward))
             FORMS[name] = form._replace(forward=forward, backward=backward)
 
-    def step(self, batch: dict[str, Tensor], replacements: dict[str, str]) -> Seconds:
+    def step(self, ids: Tensor, replacements: dict[str, str]) -> Seconds:
         """Times a step with these kernels in place of the defaults. A step that compiled is taken again."""
         self._use(self.model.kernels | replacements)
         while True:
             graphs = self.model.compiled_graphs
             self._seconds.clear()
             started = time.process_time()
-            self.model.forward_backward([batch])
+            self.model.forward_backward([ids])
             self.model.optimizer_step()
             if self.model.compiled_graphs == graphs:
                 return {STEP: time.process_time() - started, **self._seconds}
@@ -142,47 +113,24 @@ class TimedModel:
     def _use(self, names: dict[str, str]) -> None:
         kernels = {operation: self._kernel(operation, names[operation]) for operation in self.model.kernels}
         winners = {operation: Winners({(None, WHOLE): kernel}) for operation, kernel in kernels.items()}
-        self.model._optimizer._kernel = kernels["update"]
         for decoder in self.model._model.decoders.values():
             use_kernels(decoder, winners, tp=1, cp=1)
-            for experts in (module for module in decoder.modules() if isinstance(module, Experts)):
-                self._use_activation(experts, is_native="activation" not in names)
 
     def _kernel(self, operation: str, name: str) -> Any:
         """Returns a kernel of the table, with timers if it runs outside the compiled graphs."""
         kernel, timed = TABLE[operation].kernels[name].make(None), functools.partial(self._timed, operation)
-        if operation in ("weight_gradient", "grouped_weight_gradient"):
-            return timed(kernel)
         if operation == "grouped":
             return replace(kernel, project=timed(kernel.project), input_gradient=timed(kernel.input_gradient))
-        if operation in ("loss", "update"):
-            return kernel._make(map(timed, kernel))
         return kernel
-
-    def _use_activation(self, experts: Experts, is_native: bool) -> None:
-        """The experts' activation has no row in the table: it comes with the native grouped matmul."""
-        native = TABLE["grouped"].kernels[NATIVE].make(None).activate
-        forward = self._timed("activation", native if is_native else lambda x, gates, *_: experts.activation(x, gates))
-
-        def activate(gate_up: Tensor, *others: Any) -> Tensor:
-            output = forward(gate_up, *others)
-            output.register_hook(lambda _: self._add("activation", -time.process_time()))
-            gate_up.register_hook(lambda _: self._add("activation", time.process_time()))
-            return output
-
-        experts.gate_up.products = replace(experts.gate_up.products, activate=activate)
 
     def _timed(self, operation: str, function: Callable[..., Any]) -> Callable[..., Any]:
         def timed(*args: Any, **kwargs: Any) -> Any:
             started = time.process_time()
             result = function(*args, **kwargs)
-            self._add(operation, time.process_time() - started)
+            self._seconds[operation] += time.process_time() - started
             return result
 
         return timed
-
-    def _add(self, operation: str, seconds: float) -> None:
-        self._seconds[operation] += seconds
 
 
 def gain_of_the_operation(operation: str, default: Seconds, other: Seconds) -> float:
@@ -207,21 +155,16 @@ def measure(workload: Workload, args: argparse.Namespace) -> None:
     timed = TimedModel(workload.model())
     kernels = timed.model.kernels
     print(f"default kernels: {kernels}", flush=True)
-    others = {
-        (operation, kernel): []
-        for operation, kernel in workload.alternatives
-        if kernels.get(operation, kernels.get("grouped")) == NATIVE and operation in (args.operations or [operation])
-    }
+    others = {(operation, kernel): [] for operation, kernel in workload.alternatives if kernels[operation] == NATIVE}
     if not others:
-        raise SystemExit("none of these operations takes a native kernel here")
+        raise SystemExit("this workload takes no C++ kernel on this machine, so there is nothing to compare")
     defaults, generator = [], torch.Generator().manual_seed(SEED)
     sides = [({operation: kernel}, steps) for (operation, kernel), steps in others.items()]
-    sides.insert(1, ({}, defaults))
+    sides.insert(1, ({}, defaults))  # next to as many alternatives as it can be
     for number in range(args.rounds):
-        ids, targets = torch.randint(timed.model.model_cfg.vocab_size, (2, 1, workload.tokens), generator=generator)
-        targets[:, : workload.prompt_tokens] = NO_TARGET
+        ids = torch.randint(timed.model.model_cfg.vocab_size, (1, workload.tokens), generator=generator)
         for replacements, steps in sides[:: -1 if number % 2 else 1]:  # so that a drift favours no side
-            steps.append(timed.step({"input_ids": ids, "targets": targets}, replacements))
+            steps.append(timed.step(ids, replacements))
             times = ", ".join(f"{name} {seconds:.3f}" for name, seconds in steps[-1].items())
             print(f"  {replacements or 'default'}: {times}", flush=True)
     print_gains(defaults, others)
@@ -231,7 +174,6 @@ def main() -> None:
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("workload", choices=WORKLOADS)
-    parser.add_argument("--operations", nargs="+", help="measure only these")
     parser.add_argument("--rounds", type=int, default=3)
     args = parse_with_short_form(parser, rounds=1)
     tune_process(HOST, 1)

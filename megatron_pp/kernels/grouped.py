@@ -23,6 +23,10 @@ _MULTIPLE = 8  # the kernel wants strides of 16 bytes
 _BLOCK_ROWS = 16
 _THIN_UP_TO = 16
 
+# On a CPU that multiplies in fp32, the weight gradient of an expert with this many elements is added as soon as it is
+# computed. Writing those of all experts to memory first would cost more than a loop in Python does.
+_LEAST_ELEMENTS_FOR_A_LOOP = 1 << 18
+
 
 def _aligned(tensor: Tensor, dims: int) -> Tensor:
     """With its last `dims` dimensions padded by zeros."""
@@ -92,6 +96,9 @@ def _weight_gradient(grad: Tensor, rows: Tensor, ends: Tensor) -> Tensor:
 
 
 def _add_weight_gradient(total: Tensor, grad: Tensor, x: Tensor, groups: Groups) -> None:
+    if x.is_cpu and x.dtype == torch.float32 and total[0].numel() >= _LEAST_ELEMENTS_FOR_A_LOOP:
+        _add_weight_gradients_in_turn(total, grad, x, groups)
+        return
     grad, rows = groups.backwards().rows_of(groups.in_weight_order(grad)), groups.rows_of(x)
     if (owners := _block_owners(rows, total.shape, groups.ends)) is not None:
         add_rows(total, owners, torch.bmm(_blocks(grad).mT, _blocks(rows)))
@@ -121,8 +128,6 @@ class GroupedProducts(Products):
 
     takes_any_count: bool = False
     """Whether a new count of rows costs it nothing on a CPU."""
-    activate: Callable[..., Tensor] | None = None
-    """A kernel for all that lies between the experts' two products. Without one, that is left to the compiler."""
     takes_second: bool = False
     """Whether `project` and `input_gradient` take a `SecondProduct` as `second`, and all three can interleave."""
 
@@ -146,7 +151,7 @@ LOOP = GroupedProducts(
 """One product for each expert, in plain PyTorch. On a GPU, the host waits for the row counts."""
 
 
-def gathering(multiply: Callable[..., Tensor], activate: Callable[..., Tensor] | None = None) -> GroupedProducts:
+def gathering(multiply: Callable[..., Tensor]) -> GroupedProducts:
     """Wraps `multiply(x, weight, groups, transposed, second)`, a kernel that reads tokens where they lie."""
     both = partial(multiply, transposed=True), partial(multiply, transposed=False)
-    return GroupedProducts(*both, _add_weight_gradient, takes_any_count=True, activate=activate, takes_second=True)
+    return GroupedProducts(*both, _add_weight_gradient, takes_any_count=True, takes_second=True)

@@ -52,12 +52,11 @@ def add_stacked_term(
     weights: Sequence[Tensor],
     taps: Sequence[Taps],
     columns: Columns,
-    products: Products,
     scale: float,
 ) -> Tensor:
     """Returns `y + inner @ B.T`. The taps get `kept`: `inner`, or the part from which that was gathered."""
     stacked = stack_b(_detached_if(taps, weights), columns, y.shape[1])
-    return _AddTerm.apply(y, inner, stacked, kept.detach(), products, scale, columns, *_flat(taps))
+    return _AddTerm.apply(y, inner, stacked, kept.detach(), scale, columns, *_flat(taps))
 
 
 def _detached_if(taps: Sequence[Taps], weights: Sequence[Tensor]) -> Sequence[Tensor]:
@@ -68,9 +67,9 @@ def _flat(taps: Sequence[Taps]) -> list[Tensor]:
     return [tap for pair in taps for tap in pair]
 
 
-def _scaled_product(products: Products, left: Tensor, right: Tensor, scale: float) -> Tensor:
+def _scaled_product(left: Tensor, right: Tensor, scale: float) -> Tensor:
     out = right.new_empty(left.shape[0], right.shape[1])
-    (products.multiply_into or matmul.multiply_into)(out, left, right, scale, False)
+    matmul.multiply_into(out, left, right, scale, False)
     return out
 
 
@@ -79,7 +78,7 @@ class _Inner(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, stacked: Tensor, products: Products, scale: float, *taps: Tensor) -> Tensor:
         ctx.save_for_backward(x, stacked)
         ctx.products, ctx.adapters, ctx.is_untapped = products, len(taps) // 2, stacked.requires_grad
-        return _scaled_product(products, x, stacked.T, scale)
+        return _scaled_product(x, stacked.T, scale)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -97,16 +96,15 @@ class _AddTerm(torch.autograd.Function):
         inner: Tensor,
         stacked: Tensor,
         kept: Tensor,
-        products: Products,
         scale: float,
         columns: Columns,
         *taps: Tensor,
     ) -> Tensor:
         ctx.save_for_backward(inner if stacked.requires_grad else kept, stacked)
-        ctx.products, ctx.scale, ctx.columns = products, scale, columns if taps else ()
+        ctx.scale, ctx.columns = scale, columns if taps else ()
         ctx.is_untapped = stacked.requires_grad
         total = y.clone()  # the compiler drops this copy, since nothing else reads `y`
-        (products.multiply_into or matmul.multiply_into)(total, inner, stacked.T, 1.0, True)
+        matmul.multiply_into(total, inner, stacked.T, 1.0, True)
         # It drops this one too. Tracing makes the views of a tensor that was written in place again where they are
         # first used, and cannot divide the graph if that is inside a recomputed part.
         return total.clone() if torch.compiler.is_compiling() else total
@@ -118,5 +116,5 @@ class _AddTerm(torch.autograd.Function):
         of_taps = []
         for index, (start, stop) in enumerate(ctx.columns):
             of_taps += [inner.chunk(len(ctx.columns), 1)[index], grad[:, start:stop]]
-        of_inner = _scaled_product(ctx.products, grad, stacked, ctx.scale)
-        return grad, of_inner, of_stacked, None, None, None, None, *of_taps
+        of_inner = _scaled_product(grad, stacked, ctx.scale)
+        return grad, of_inner, of_stacked, None, None, None, *of_taps

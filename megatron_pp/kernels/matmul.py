@@ -1,7 +1,5 @@
 """Matrix products that are fast in bf16 everywhere, and that accumulate in fp32."""
 
-from collections.abc import Callable
-
 import torch
 from torch import Tensor
 
@@ -89,17 +87,15 @@ def _multiply_into(out: Tensor, left: Tensor, right: Tensor, scale: float, adds:
         out.copy_(torch.addmm(out.to(dtype), left.to(dtype), right.to(dtype), beta=int(adds), alpha=scale))
 
 
-def in_place_operator(name: str, implementation: Callable[..., None]) -> Callable[..., None]:
-    """Registers a `Products.multiply_into`. The compiler would turn a visible one into a matmul and a pass of adds."""
-    operator = f"megatron_pp::{name}"
-    torch.library.define(operator, "(Tensor(a!) out, Tensor left, Tensor right, float scale, bool adds) -> ()")
-    torch.library.impl(operator, "default", implementation)
-    torch.library.register_fake(operator, lambda *_: None)
-    return getattr(torch.ops.megatron_pp, name).default
+# It is a custom operator because the compiler would turn a visible `addmm_` into a matmul and a pass of additions.
+_OPERATOR = "megatron_pp::addmm_"
+torch.library.define(_OPERATOR, "(Tensor(a!) out, Tensor left, Tensor right, float scale, bool adds) -> ()")
+torch.library.impl(_OPERATOR, "default", _multiply_into)
+torch.library.register_fake(_OPERATOR, lambda *_: None)
+multiply_into = torch.ops.megatron_pp.addmm_.default
+"""(out, left, right, scale, adds): writes or adds `scale * left @ right` to `out`, for the adapters' matmuls."""
 
-
-multiply_into = in_place_operator("addmm_", _multiply_into)
-PRODUCTS = Products(project, input_gradient, add_weight_gradient, multiply_into=multiply_into)
+PRODUCTS = Products(project, input_gradient, add_weight_gradient)
 
 
 def add_rows(total: Tensor, index: Tensor, rows: Tensor) -> None:

@@ -18,5 +18,3 @@ class Products:
     """(total, grad, x): adds `grad.T @ x` to the fp32 total."""
     convert: Callable[[Tensor], tuple[Tensor, ...]] | None = None
     """(weight) -> `converted`, such as FP8 values and scales. The result is valid until the weight changes."""
-    multiply_into: Callable[[Tensor, Tensor, Tensor, float, bool], None] | None = None
-    """(out, left, right, scale, adds): writes or adds `scale * left @ right` to `out`, for the adapters' matmuls."""

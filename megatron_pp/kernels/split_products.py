@@ -17,10 +17,9 @@ from megatron_pp.kernels import fp8, matmul, transformer_engine
 from megatron_pp.kernels.collectives import Peers, fill_a_wait, group_of, start_shift, start_stack, sum_parts
 from megatron_pp.kernels.fp8_casts import Scaled, restore
 from megatron_pp.kernels.linear import Taps
-from megatron_pp.kernels.native import linear as native
 from megatron_pp.kernels.products import Products
 
-_MODULES: tuple[Any, ...] = (matmul, native, transformer_engine)
+_MODULES: tuple[Any, ...] = (matmul, transformer_engine)
 _KERNELS: tuple[Any, ...] = (*_MODULES, *fp8.RECIPES)
 """A custom op cannot be handed a function, so it gets the number of a module with the two products, or of a recipe."""
 
@@ -165,7 +164,7 @@ def _multiply(
     module = _KERNELS[kernel]
     if recipe := _recipe(kernel):
         product = fp8.multiply(recipe, Scaled(*operand), fp8.copy_for(converted, is_forward), rows, is_forward)
-    elif out is not None and module in (matmul, native):  # these two can save a copy
+    elif out is not None and module is matmul:  # it can save a copy
         return module.project(operand[0], weight if is_forward else weight.T, out)
     else:
         product = (module.project if is_forward else module.input_gradient)(operand[0], weight, *converted)

@@ -92,7 +92,7 @@ class ProjectionAdapters(nn.ModuleDict):
         inner, sides = first.lora_A.summed(inner), [each.lora_B for each in adapters]
         rows = _as_rows(y), _as_rows(first.lora_B.gathered(inner)), _as_rows(inner)
         stack = [side.weight for side in sides], _taps_of(sides), self._own_columns(first)
-        return add_stacked_term(*rows, *stack, first.lora_B.products, first.scale).view(y.shape)
+        return add_stacked_term(*rows, *stack, first.scale).view(y.shape)
 
     def of_experts(self, with_a: bool = True) -> GroupedAdapters:
         adapters = self._adapters()

@@ -2,7 +2,13 @@
 
 from typing import Any
 
-REMOVED_KERNELS: set[tuple[str, str]] = set()
+REMOVED_KERNELS: set[tuple[str, str]] = {
+    ("linear", "native"),
+    ("weight_gradient", "native"),
+    ("grouped_weight_gradient", "native"),
+    ("loss", "native"),
+    ("update", "native"),
+}
 """The operation and the name of each kernel that a release has had in its kernel table, and that is gone."""
 
 

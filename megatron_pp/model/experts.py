@@ -53,15 +53,11 @@ class Experts(nn.Module):
 
     def _in_separate_passes(self, x: Tensor, routes: Routes, gates: Tensor, seeds: Tensor | None) -> Tensor:
         """Here the gates and the seeds are by row."""
-        products = self.gate_up.products
 
         def mlp(x: Tensor) -> Tensor:
             gate_up, bias = self.gate_up(x, routes.from_tokens, salted(seeds, 1)), self.gate_up.bias
-            if products.activate:
-                inner = products.activate(gate_up, gates, bias, routes.ends, self.limit)
-            else:
-                gate_up = gate_up if bias is None else _add_biases(gate_up, routes.memberships(), bias)
-                inner = self.activation(gate_up, gates, *filter(None, [self.limit]))
+            gate_up = gate_up if bias is None else _add_biases(gate_up, routes.memberships(), bias)
+            inner = self.activation(gate_up, gates, *filter(None, [self.limit]))
             return self.down(inner, routes.to_tokens, salted(seeds, 2))
 
         return recomputed(self.recomputes, mlp, x)

@@ -1,5 +1,3 @@
-from dataclasses import replace
-
 import pytest
 import torch
 from hypothesis import given
@@ -28,12 +26,22 @@ def test_the_native_products_gather_and_sum_without_rounding(tokens, top_k, widt
     if reason := library.why_unavailable():
         pytest.skip(reason)
     torch.manual_seed(tokens)
-    products = replace(grouped.gathering(experts.multiply_groups), add_weight_gradient=experts.add_group_products)
+    choices = random_choices(tokens, top_k, 4)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(matmul, "CPU_MULTIPLIES_BF16", has_bf16)
-        pairs = found_and_exact(products, random_choices(tokens, top_k, 4), 4, (width, 37), sides, torch.bfloat16)
-    for (found, exact), error in zip(pairs, (0.005, 0.005, 1e-6), strict=True):
+        pairs = found_and_exact(experts.PRODUCTS, choices, 4, (width, 37), sides, torch.bfloat16)
+    # The weight gradient is PyTorch's, which rounds it once if it multiplies in bf16.
+    for (found, exact), error in zip(pairs, (0.005, 0.005, 0.005 if has_bf16 else 1e-6), strict=True):
         assert (found - exact).norm() <= error * exact.norm()
+
+
+@pytest.mark.parametrize("sides", SIDES)
+def test_a_cpu_adds_the_weight_gradients_of_large_experts_without_holding_them_all(sides, monkeypatch):
+    torch.manual_seed(0)
+    monkeypatch.setattr(grouped, "_weight_gradient", lambda *_: pytest.fail("all experts' gradients were held"))
+    pairs = found_and_exact(grouped.GROUPED_MM, random_choices(9, 2, 3), 3, (768, 512), sides, torch.float32)
+    for found, exact in pairs:
+        assert (found - exact).norm() <= 1e-6 * exact.norm()
 
 
 @pytest.mark.parametrize("form", FUSED_FORMS)

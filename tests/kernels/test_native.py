@@ -5,6 +5,7 @@ import functools
 import os
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 import torch
@@ -12,18 +13,10 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from megatron_pp import CompileConfig, OptimConfig, PackedModel
-from megatron_pp.kernels.activation import gated_clamped_swiglu, gated_swiglu
 from megatron_pp.kernels.attention import Documents, fused_attention, masked_attention
-from megatron_pp.kernels.collectives import Peers
 from megatron_pp.kernels.device import HOST
 from megatron_pp.kernels.native import library, products
-from megatron_pp.kernels.native.activation import activate
-from megatron_pp.kernels.native.softmax import SOFTMAX
-from megatron_pp.kernels.native.update import UPDATE
-from megatron_pp.kernels.update import Flats, Settings, Span
-from megatron_pp.kernels.z_loss import ZLoss
-from tests.gpu.compare import assert_near, with_gradients
-from tests.helpers import ROOT, tiny_model
+from tests.helpers import ROOT, tiny_moe
 
 pytestmark = pytest.mark.skipif(
     torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"), reason="needs an x86 CPU"
@@ -55,10 +48,13 @@ def assert_rounded(found, exact, scale=1.0):
     torch.testing.assert_close(found.double(), exact, rtol=relative, atol=1e-5 * scale)
 
 
+def multiply_one_group(left, right, out, adds=False):
+    return products.multiply_groups(left, right[None], torch.tensor([len(left)], dtype=torch.int32), out, adds)
+
+
 @given(st.tuples(SIZES, SIZES, SIZES), st.tuples(DTYPES, DTYPES, DTYPES), st.tuples(*[st.booleans()] * 3))
 @example((1201, 259, 1031), (BF16, BF16, FP32), (True, False, True))
 @example((1201, 259, 1031), (BF16, BF16, BF16), (False, True, False))
-@example((3, 5, 0), (BF16, BF16, BF16), (False, False, False))
 def test_a_product_is_right_at_any_shape_and_the_same_on_any_number_of_threads(sizes, dtypes, flags):
     torch.manual_seed(0)
     (rows, columns, depth), (left_is_transposed, right_is_transposed, adds) = sizes, flags
@@ -69,8 +65,8 @@ def test_a_product_is_right_at_any_shape_and_the_same_on_any_number_of_threads(s
     out = fenced(rows, columns, dtype=dtypes[2])
     exact = left.double() @ right.double() + adds * out.double()
     with threads(3):
-        shared = products.multiply(left, right, out.clone(), adds)
-    assert_rounded(products.multiply(left, right, out, adds), exact, scale=depth**0.5)
+        shared = multiply_one_group(left, right, out.clone(), adds)
+    assert_rounded(multiply_one_group(left, right, out, adds), exact, scale=depth**0.5)
     assert torch.equal(shared, out) and out._base.isnan().sum() == out._base.numel() - out.numel()
 
 
@@ -79,26 +75,23 @@ def test_groups_gather_multiply_and_scatter_as_a_loop_does(counts, outputs, inpu
     torch.manual_seed(0)
     tokens, weight = fenced(50, inputs, dtype=dtype), fenced(len(counts), outputs, inputs, dtype=BF16)
     index, ends = torch.randint(50, (sum(counts),)), torch.tensor(counts).cumsum(0, dtype=torch.int32)
-    grad, total = fenced(sum(counts), outputs, dtype=dtype), torch.randn(weight.shape)
+    grad = fenced(sum(counts), outputs, dtype=dtype)
     rows, grads = tokens[index].double().split(counts), grad.double().split(counts)
     exact_y = torch.cat([part @ each.T for part, each in zip(rows, weight.double(), strict=True)])
     of_rows = torch.cat([part @ each for part, each in zip(grads, weight.double(), strict=True)])
-    exact_total = total + torch.stack([left.T @ right for left, right in zip(grads, rows, strict=True)])
     with threads(thread_count):
         y = products.multiply_groups(tokens, weight.mT, ends, torch.empty(grad.shape, dtype=dtype), left_index=index)
         of_tokens = products.multiply_groups(grad, weight, ends, torch.zeros(tokens.shape), True, out_index=index)
-        products.add_group_products(total, grad, tokens, ends, x_index=index)
     assert_rounded(y, exact_y, scale=30)
     assert_rounded(of_tokens, torch.zeros(tokens.shape).double().index_add(0, index, of_rows), scale=100)
-    assert_rounded(total, exact_total, scale=30)
 
 
 def test_operands_that_would_lead_outside_their_memory_are_refused():
     x, weight, out, ends = torch.ones(4, 3), torch.ones(2, 3, 5), torch.ones(4, 5), torch.tensor([1, 4]).int()
     with pytest.raises(ValueError, match="do not fit"):
-        products.multiply(x, weight[0].T, out)
+        products.multiply_groups(x, weight.mT, ends, out)
     with pytest.raises(ValueError, match=r"cannot take torch\.float16"):
-        products.multiply(x.half(), weight[0], out)
+        products.multiply_groups(x.half(), weight, ends, out)
     with pytest.raises(ValueError, match="not the ends of 2 groups within 4 rows"):
         products.multiply_groups(x, weight, ends + 1, out)
     with pytest.raises(IndexError):
@@ -135,61 +128,15 @@ def test_attention_equals_masked_attention_on_any_number_of_threads(lengths, win
         torch.testing.assert_close(found.double(), exact, atol=tolerance, rtol=tolerance)
 
 
-@pytest.mark.parametrize("softmax", [SOFTMAX, SOFTMAX._replace(unsplit=None)], ids=["unsplit", "two-passes"])
-@pytest.mark.parametrize(("vocab", "spread"), [(1, 1), (37, 1), (30_001, 1), (30_001, 300)])
-@pytest.mark.parametrize("dtype", [BF16, FP32])
-@pytest.mark.parametrize("has_z_loss", [False, True])
-def test_the_softmax_equals_cross_entropy(softmax, vocab, spread, dtype, has_z_loss):
-    torch.manual_seed(0)
-    logits, weights = fenced(9, vocab, dtype=dtype).mul_(spread), torch.arange(9) / 4
-    targets, leaf = torch.arange(9) * (vocab - 1) // 8, logits.double().requires_grad_()
-    exact = (torch.nn.functional.cross_entropy(leaf, targets, reduction="none") * weights).sum()
-    z_loss = ZLoss(weights.flip(0) / 20 / spread, torch.zeros(()))
-    exact_z_loss = (leaf.logsumexp(1).square() * z_loss.weights).sum() * has_z_loss
-    with threads(2):
-        loss = softmax.step(logits, targets, weights, Peers(), 0, z_loss if has_z_loss else None)
-    assert_rounded(loss, exact.detach())
-    assert_rounded(z_loss.total, exact_z_loss.detach())
-    assert_rounded(logits, torch.autograd.grad(exact + exact_z_loss, leaf)[0], scale=spread / 10)
-    assert logits._base[:, vocab:].isnan().all()
-
-
-def test_the_softmax_keeps_a_nan_and_does_not_pick_another_ranks_target():
-    logits = torch.randn(4, 40)
-    logits[3, 5] = torch.nan
-    lse, picked = SOFTMAX.statistics(logits, torch.tensor([-1, 40, 39, 0]))
-    torch.testing.assert_close(lse, logits.logsumexp(1), equal_nan=True)
-    assert picked[:3].tolist() == [0, 0, logits[2, 39].item()]
-
-
-def test_the_update_equals_pytorchs_adamw_and_rounds_as_it_does():
-    torch.manual_seed(0)
-    count, settings = 70_001, {"lr": 0.1, "betas": (0.8, 0.9), "eps": 0.01}
-    state = torch.zeros(4, count + -count % 128)
-    flats = Flats(*state, state[0].bfloat16())
-    exact = flats.master[:count].normal_().double()
-    optimizer = torch.optim.AdamW([exact], weight_decay=0.3, **settings)
-    for update in (1, 2, 3):
-        exact.grad = flats.grads[:count].normal_().relu_().double() / update
-        with threads(update):
-            squares, nonzeros = UPDATE.measure(flats.grads).tolist()
-            UPDATE.step(flats, [Span(slice(0, count), 0.3)], Settings(update, divisor=update, **settings))
-        optimizer.step()
-        assert squares == pytest.approx(exact.grad.square().sum().item() * update**2, rel=1e-7)
-        assert nonzeros == exact.grad.count_nonzero() and not flats.grads.any()
-        assert_rounded(flats.master[:count], exact, scale=0.1)
-        assert torch.equal(flats.weights, flats.master.bfloat16()) and not state[:, count:].any()
-
-
 def test_a_compiled_model_takes_them_and_gives_way_with_a_warning_if_they_cannot_be_built(monkeypatch, caplog):
     def chosen():
-        kernels = PackedModel(tiny_model(compile=CompileConfig()), OptimConfig()).kernels
-        return [kernels[operation] for operation in ("attention", "linear", "weight_gradient", "loss", "update")]
+        kernels = PackedModel(replace(tiny_moe(), compile=CompileConfig()), OptimConfig()).kernels
+        return [kernels[operation] for operation in ("attention", "grouped")]
 
-    assert chosen() == ["native"] * 5  # in fp32, so on a CPU with AMX too
+    assert chosen() == ["native"] * 2  # in fp32, so on a CPU with AMX too
     monkeypatch.setattr(library, "_library", functools.cache(library._library.__wrapped__))
     monkeypatch.setattr(library, "_FLAGS", ("--no-such-flag",))
-    assert chosen() == ["tiled", "torch", "addmm", "eager", "torch"]
+    assert chosen() == ["tiled", "grouped_mm"]
     assert caplog.text.count("cannot be built") == 1 and "--no-such-flag" in caplog.text
 
 
@@ -198,7 +145,7 @@ def test_a_cache_that_cannot_be_used_costs_a_warning_and_not_the_kernels(monkeyp
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.setattr(library, "_library", functools.cache(library._library.__wrapped__))
     monkeypatch.setattr(library, "_FLAGS", (*library._FLAGS, "-O0"))
-    assert products.multiply(torch.ones(1, 3), torch.ones(3, 1), torch.empty(1, 1)).item() == 3
+    assert multiply_one_group(torch.ones(1, 3), torch.ones(3, 1), torch.empty(1, 1)).item() == 3
     assert "are built at each start" in caplog.text
 
 
@@ -207,28 +154,3 @@ def test_the_build_for_avx2_passes_these_tests_too():
     command = [sys.executable, "-m", "pytest", "-qx", __file__, "-k", "not warning"]
     done = subprocess.run(command, env=os.environ | {"ATEN_CPU_CAPABILITY": "avx2"}, capture_output=True, cwd=ROOT)
     assert done.returncode == 0, done.stdout.decode()
-
-
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize(("width", "limit"), [(1, None), (37, None), (3, 1.5), (45, 1.5), (2048, 1.5)])
-def test_the_experts_activation_equals_pytorchs_on_any_number_of_threads(width, limit, dtype):
-    dice, counts = torch.Generator().manual_seed(0), torch.tensor([30, 0, 1, 9])
-    gate_up = (3 * torch.randn(40, 2 * width, generator=dice)).to(dtype)
-    gate_up[0, 0], gate_up[1, 0] = -300, 300
-    inputs = gate_up, torch.rand(40, generator=dice), torch.randn(4, 2 * width, generator=dice)
-    grad = torch.randn(40, width, generator=dice).to(dtype)
-
-    def plain(gate_up, gates, bias):
-        biased = gate_up + bias.repeat_interleave(counts, dim=0)
-        return gated_clamped_swiglu(biased, gates, limit) if limit else gated_swiglu(biased, gates)
-
-    def ours(*tensors):
-        return activate(*tensors, counts.cumsum(0, dtype=torch.int32), limit)
-
-    found = with_gradients(ours, inputs, grad, HOST)
-    for each, exact in zip(found, with_gradients(plain, inputs, grad, HOST, torch.float64), strict=True):
-        assert_near(each, exact, 1e-6 if dtype == torch.float32 else 4e-3)
-    with threads(3):
-        torch.testing.assert_close(with_gradients(ours, inputs, grad, HOST), found, atol=0, rtol=0)
-    gate_up[2] = torch.nan
-    assert ours(*inputs).isnan().all(1).tolist() == [row == 2 for row in range(40)]

@@ -6,7 +6,6 @@ import torch
 from megatron_pp import CompileConfig, LoRAConfig, PackedModel, ParallelConfig
 from megatron_pp.kernels import matmul
 from megatron_pp.kernels.collectives import Transfer
-from megatron_pp.kernels.native import library
 from megatron_pp.parallel import expert_parallel
 from tests.helpers import (
     BF16,
@@ -102,8 +101,7 @@ def test_compiled_experts_and_adapters_match_one_eager_process(tmp_path, dataset
     compiled = f"model_cfg.compile={{backend: {backend}, fullgraph: true}}"
     metrics = run(tiny_experiment(dataset, tmp_path / "compiled", *model, *overrides, compiled), ranks, world_size)
     assert_same_run(metrics, run(tiny_experiment(dataset, tmp_path / "eager", *model)))
-    # Before the experts, after them, and their activation unless a native kernel runs that.
-    graphs = 2 if backend == "inductor" and library.why_unavailable() is None else 3
+    graphs = 3  # before the experts, their activation, and after them
     assert [line["compiled_graphs"] for line in metrics] == [graphs] * 4 + [2 * graphs] * 6
 
 

@@ -1,9 +1,11 @@
 """The experts' products on a CPU. They read tokens where those lie, and add each row's result straight to its token."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
-from megatron_pp.kernels.grouped import SecondProduct
+from megatron_pp.kernels.grouped import SecondProduct, gathering
 from megatron_pp.kernels.native import products
 from megatron_pp.kernels.routes import Groups
 
@@ -24,8 +26,5 @@ def multiply_groups(
     return (groups.in_result_order(out) if transposed else out).to(x.dtype)
 
 
-def add_group_products(total: Tensor, grad: Tensor, x: Tensor, groups: Groups) -> None:
-    grad_index, x_index = groups.backwards().tokens_to_gather(), groups.tokens_to_gather()
-    products.add_group_products(
-        total, groups.in_weight_order(grad), x, groups.ends, grad_index=grad_index, x_index=x_index
-    )
+# The weight gradient is PyTorch's, which needs padded groups to be fast on a CPU with bf16 instructions.
+PRODUCTS = replace(gathering(multiply_groups), takes_any_count=False)

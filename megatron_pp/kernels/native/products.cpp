@@ -1,4 +1,4 @@
-// Matrix products of fp32 or bf16, summed in fp32. Each sum runs through the depth in order, on one thread, so the
+// Grouped matmuls of fp32 or bf16, summed in fp32. Each sum runs through the depth in order, on one thread, so the
 // result depends neither on the thread count nor on the other rows.
 
 #include "tiles.h"
@@ -7,29 +7,24 @@
 struct Product {
   Matrix left, right, out;
   Size rows, columns, depth;
-  Size left_is_transposed, right_is_transposed, adds;
-  // Groups cut the rows, and each has its own right operand; or they cut the depth, and each has its own result.
+  Size right_is_transposed, adds;
+  // Groups cut the rows, and each has its own right operand.
   const int32_t* ends;
-  Size groups, groups_cut_depth, group_bytes;
+  Size groups, group_bytes;
 };
 
 namespace {
 
 // A block of the right operand takes 256 KiB, and stays in the second-level cache while the rows pass by.
 constexpr Size BLOCK_WORDS = 256, BLOCK_COLUMNS = 256, BLOCK_ROWS = 1152;
-constexpr Size TRANSPOSED_ROWS = 192;  // of a transposed left operand, packed at a time
+constexpr Size MOST_ROWS_OF_A_STEP = (PANEL + TILE_ROWS - 1) / TILE_ROWS * TILE_ROWS;
 constexpr Size LINE_BYTES = 64;
 constexpr Size LEAST_WORK_OF_A_THREAD = 1 << 20, LEAST_WORK_OF_A_STEP = 1 << 16;
 
 Product group_of(Product whole, Size group) {
-  if (!whole.ends) return whole;
   Size first = group ? whole.ends[group - 1] : 0, count = whole.ends[group] - first;
   whole.left = whole.left.from(first, 0);
-  if (whole.groups_cut_depth) {
-    whole.right = whole.right.from(first, 0), whole.out.data += group * whole.group_bytes, whole.depth = count;
-  } else {
-    whole.out = whole.out.from(first, 0), whole.right.data += group * whole.group_bytes, whole.rows = count;
-  }
+  whole.out = whole.out.from(first, 0), whole.right.data += group * whole.group_bytes, whole.rows = count;
   return whole;
 }
 
@@ -41,7 +36,7 @@ struct Region {
 
 INLINE Region left_region(const Product& p, Size row, Size rows, Size at, Size depth) {
   rows = lesser(rows, p.rows - row), depth = lesser(depth, p.depth - at);
-  return p.left_is_transposed ? Region{p.left.from(at, row), depth, rows} : Region{p.left.from(row, at), rows, depth};
+  return {p.left.from(row, at), rows, depth};
 }
 
 Region right_region(const Product& p, Size at, Size depth) {
@@ -77,7 +72,7 @@ class Lines {
 // A product of at most BLOCK_ROWS by BLOCK_COLUMNS. `following` is the one that this thread is likely to get next.
 template <class Form> void multiply_block(const Product& p, const Product& following) {
   static thread_local Scratch for_left, for_right, for_sums;
-  Word* left = for_left.of<Word>(TRANSPOSED_ROWS * BLOCK_WORDS);
+  Word* left = for_left.of<Word>(MOST_ROWS_OF_A_STEP * (BLOCK_WORDS + LANES));
   Word* right = for_right.of<Word>(BLOCK_COLUMNS * BLOCK_WORDS);
   float* all_sums = for_sums.of<float>(BLOCK_ROWS * (BLOCK_COLUMNS + LANES));
   const auto pack_right = p.right_is_transposed ? pack_transposed<Form> : pack<Form>;
@@ -88,8 +83,7 @@ template <class Form> void multiply_block(const Product& p, const Product& follo
   const Size sums_stride = round_up(p.columns, LANES) | LANES;
   // A step multiplies some rows and writes them out. It takes more of them the less work each is.
   const Size tiles = blocks_in(LEAST_WORK_OF_A_STEP, words_in<Form>(pass_depth) * p.columns);
-  const Size step = TILE_ROWS * lesser(tiles, blocks_in(PANEL, TILE_ROWS));
-  const Size batch = p.left_is_transposed ? TRANSPOSED_ROWS : step;
+  const Size step = lesser(TILE_ROWS * tiles, MOST_ROWS_OF_A_STEP);
 
   for (Size at = 0; at < p.depth; at += pass_depth) {
     const Size depth = lesser(pass_depth, p.depth - at), words = words_in<Form>(depth);
@@ -100,27 +94,20 @@ template <class Form> void multiply_block(const Product& p, const Product& follo
     const Region next_right = right_region(next, next_at, pass_depth);
     pack_right(right_region(p, at, depth).matrix, depth, p.columns, right);
 
-    for (Size first = 0; first < p.rows; first += batch) {
-      const Size end = lesser(first + batch, p.rows);
-      const Matrix source = left_region(p, first, batch, at, depth).matrix;
-      const Region next_left = end < p.rows ? left_region(p, end, batch, at, depth)
-                                            : left_region(next, 0, batch, next_at, pass_depth);
-      if (p.left_is_transposed) pack<Form>(source, depth, end - first, left);
-      else copy_rows<Form>(source, end - first, depth, left, left_stride);
+    for (Size row = 0; row < p.rows; row += step) {
+      const Size end = lesser(row + step, p.rows), rows = end - row;
+      const Region next_left = end < p.rows ? left_region(p, end, step, at, depth)
+                                            : left_region(next, 0, step, next_at, pass_depth);
+      copy_rows<Form>(p.left.from(row, at), rows, depth, left, left_stride);
 
-      for (Size row = first, rows; row < end; row += rows) {
-        const Size within = row - first;
-        rows = lesser(lesser(step, end - row), p.left_is_transposed ? PANEL - within % PANEL : step);
-        Lines lines;
-        if (is_last) lines.add({p.out, p.rows, p.columns}, row, row + rows, p.rows);
-        lines.add(next_left, within, within + rows, end - first);
-        lines.add(next_right, row, row + rows, p.rows);
-        Upcoming upcoming = lines.upcoming();
-        Left tile = p.left_is_transposed ? left_in_panels(left, words, within) : Left{left, left_stride, 1};
-        Sums sums{all_sums + (passes > 1 ? row : 0) * sums_stride, sums_stride, at > 0};
-        multiply_packed<Form>(tile, {right, words}, sums, rows, p.columns, words, upcoming);
-        if (is_last) write_out(p.out.from(row, 0), rows, p.columns, sums.data, sums_stride);
-      }
+      Lines lines;
+      if (is_last) lines.add({p.out, p.rows, p.columns}, row, end, p.rows);
+      lines.add(next_left, 0, rows, rows);
+      lines.add(next_right, row, end, p.rows);
+      Upcoming upcoming = lines.upcoming();
+      Sums sums{all_sums + (passes > 1 ? row : 0) * sums_stride, sums_stride, at > 0};
+      multiply_packed<Form>({left, left_stride, 1}, {right, words}, sums, rows, p.columns, words, upcoming);
+      if (is_last) write_out(p.out.from(row, 0), rows, p.columns, sums.data, sums_stride);
     }
   }
 }
@@ -139,7 +126,7 @@ struct Blocks {
     Product p = group_of(whole, number / across() / down());
     Size row = number / across() % down() * rows, column = number % across() * columns;
     if (row >= p.rows) return {};
-    p.left = p.left_is_transposed ? p.left.from(0, row) : p.left.from(row, 0);
+    p.left = p.left.from(row, 0);
     p.right = p.right_is_transposed ? p.right.from(column, 0) : p.right.from(0, column);
     p.out = p.out.from(row, column);
     p.rows = lesser(rows, p.rows - row), p.columns = lesser(columns, p.columns - column);
@@ -152,7 +139,7 @@ struct Blocks {
     Product current{};
     for (Size number = first; number < end; number += step) {
       Product next = (*this)[number];
-      if (!next.rows || !next.depth) continue;
+      if (!next.rows) continue;
       if (current.rows) run(current, next);
       current = next;
     }
@@ -162,8 +149,7 @@ struct Blocks {
 
 }  // namespace
 
-// Leaves `out` alone where the depth is zero.
-extern "C" void multiply(const Product* product, Size threads) {
+extern "C" void multiply_groups(const Product* product, Size threads) {
   const Product& p = *product;
   threads = lesser(threads, 1 + p.rows * p.columns * p.depth / LEAST_WORK_OF_A_THREAD);
   Blocks blocks{p};

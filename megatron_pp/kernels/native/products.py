@@ -1,4 +1,4 @@
-"""Matrix products that read fp32 or bf16 as it lies in memory, sum in fp32, and write or add the result in one pass."""
+"""Grouped matmuls that read fp32 or bf16 as it lies in memory, sum in fp32, and write or add the result in one pass."""
 
 import ctypes
 
@@ -14,22 +14,10 @@ class _Product(ctypes.Structure):
     _fields_ = (
         *((name, Matrix) for name in ("left", "right", "out")),
         *((name, ctypes.c_int64) for name in ("rows", "columns", "depth")),
-        *((name, ctypes.c_int64) for name in ("left_is_transposed", "right_is_transposed", "adds")),
+        *((name, ctypes.c_int64) for name in ("right_is_transposed", "adds")),
         ("ends", ctypes.c_void_p),
-        *((name, ctypes.c_int64) for name in ("groups", "groups_cut_depth", "group_bytes")),
+        *((name, ctypes.c_int64) for name in ("groups", "group_bytes")),
     )
-
-
-def multiply(left: Tensor, right: Tensor, out: Tensor, adds: bool = False) -> Tensor:
-    """`out = left @ right`, or `out += left @ right`. Either operand may be a transposed view."""
-    (rows, depth), columns = left.shape, right.shape[1]
-    _require(right.shape == (depth, columns) and out.shape == (rows, columns), left, right, out)
-    if not depth and not adds:
-        return out.zero_()
-    (left, left_is_transposed), (right, right_is_transposed) = _as_stored(left), _as_stored(right)
-    matrices = matrix_of(left), matrix_of(right), matrix_of(out)
-    call("multiply", _Product(*matrices, rows, columns, depth, left_is_transposed, right_is_transposed, adds, None, 1))
-    return out
 
 
 def multiply_groups(
@@ -54,28 +42,9 @@ def multiply_groups(
     )
     left, (right, is_transposed) = with_dense_rows(left), _as_stored(right)
     matrices = matrix_of(left, left_index), matrix_of(right), matrix_of(out, out_index)
-    grouping = _checked_ends(ends, groups, rows), groups, False, right.stride(0) * right.element_size()
-    call("multiply", _Product(*matrices, rows, columns, depth, False, is_transposed, adds, *grouping))
+    grouping = _checked_ends(ends, groups, rows), groups, right.stride(0) * right.element_size()
+    call("multiply_groups", _Product(*matrices, rows, columns, depth, is_transposed, adds, *grouping))
     return out
-
-
-def add_group_products(
-    total: Tensor,
-    grad: Tensor,
-    x: Tensor,
-    ends: Tensor,
-    *,
-    grad_index: Tensor | None = None,
-    x_index: Tensor | None = None,
-) -> None:
-    """`total[g] += grad[group g].T @ x[group g]`. With an index, row i is `grad[grad_index[i]]` or `x[x_index[i]]`."""
-    groups, outputs, inputs = total.shape
-    rows = _row_count(grad, grad_index)
-    _require((grad.shape[1], x.shape[1], _row_count(x, x_index)) == (outputs, inputs, rows), grad, x, total)
-    grad, x = with_dense_rows(grad), with_dense_rows(x)
-    matrices = matrix_of(grad, grad_index), matrix_of(x, x_index), matrix_of(total)
-    grouping = _checked_ends(ends, groups, rows), groups, True, total.stride(0) * total.element_size()
-    call("multiply", _Product(*matrices, outputs, inputs, rows, True, False, True, *grouping))
 
 
 def _as_stored(operand: Tensor) -> tuple[Tensor, bool]:

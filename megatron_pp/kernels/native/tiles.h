@@ -178,11 +178,6 @@ template <class Form> void multiply_packed(Left left, Right right, Sums sums, Si
   multiply_packed<Form>(left, right, sums, rows, columns, words, nothing);
 }
 
-// The left operand's rows from `row` to the end of their panel, where it was packed as a right operand is.
-INLINE Left left_in_panels(const Word* panels, Size words, Size row) {
-  return {panels + row / PANEL * words * PANEL + row % PANEL, 1, PANEL};
-}
-
 // to[rows, columns] = sums, or += sums.
 template <bool ADDS> void write_rows(Matrix to, Size rows, Size columns, const float* sums, Size stride) {
   to.with_type([=](auto type) INLINED {

@@ -47,7 +47,6 @@ template <class Vector> INLINE void write(void* to, Vector vector) { memcpy(to, 
 
 #ifdef __AVX512F__
 INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
-INLINE Floats square_root(Floats x) { return _mm512_sqrt_ps(x); }
 INLINE float sum_of(Floats x) { return _mm512_reduce_add_ps(x); }
 INLINE float highest_of(Floats x) { return _mm512_reduce_max_ps(x); }
 INLINE Words widen(Halves x) { return (Words)_mm512_cvtepu16_epi32((__m256i)x); }
@@ -73,7 +72,6 @@ INLINE void zip(Words a, Words b, Words& first, Words& second) {
 }
 #else
 INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
-INLINE Floats square_root(Floats x) { return _mm256_sqrt_ps(x); }
 
 INLINE float sum_of(Floats x) {
   x += _mm256_permute2f128_ps(x, x, 1);

@@ -16,7 +16,6 @@ from megatron_pp.kernels.fused_experts import FusedKernel
 from megatron_pp.kernels.grouped import GroupedProducts, SecondProduct
 from megatron_pp.kernels.matmul import compute_dtype
 from megatron_pp.kernels.native import experts as native_experts
-from megatron_pp.kernels.native.activation import activate as native_activate
 from megatron_pp.kernels.problem import FORWARD, WEIGHT_GRADIENT, FusedExpertsShape, GroupedShape, Problem
 from megatron_pp.kernels.routes import Groups
 from megatron_pp.kernels.table import needs
@@ -253,7 +252,7 @@ GROUPED = Operation(
     {
         "quack": _quack(_grouped_products),
         "triton": _triton(_grouped_products),
-        "native": needs.native(grouped.gathering(native_experts.multiply_groups, native_activate), needs.no_amx),
+        "native": needs.native(native_experts.PRODUCTS, needs.no_amx),
         "grouped_mm": Kernel(ready(grouped.GROUPED_MM)),
         "loop": Kernel(ready(grouped.LOOP), tier=Tier.FALLBACK),
     },
@@ -264,7 +263,6 @@ GROUPED_WEIGHT_GRADIENTS = Operation(
     {
         "quack": _quack(_weight_gradient),
         "triton": _triton(_weight_gradient),
-        "native": needs.native(native_experts.add_group_products, needs.no_amx),
         "grouped_mm": Kernel(ready(grouped.GROUPED_MM.add_weight_gradient)),
         "loop": Kernel(ready(grouped.LOOP.add_weight_gradient), tier=Tier.FALLBACK),
     },

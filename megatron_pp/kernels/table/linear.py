@@ -7,10 +7,8 @@ import torch
 from torch import Tensor
 
 from megatron_pp.kernels import matmul
-from megatron_pp.kernels.native import linear as native_linear
 from megatron_pp.kernels.problem import Problem
 from megatron_pp.kernels.products import Products
-from megatron_pp.kernels.table import needs
 from megatron_pp.kernels.table.rows import Kernel, Operation, Tier, each, ready
 from megatron_pp.kernels.table.trials import MOST_TOKENS, Case, Dice, Results
 
@@ -68,16 +66,11 @@ def _weight_gradient_trial(problem: Problem) -> Iterator[Case]:
 
 
 # A device has one contender here, since cuBLAS picks its own kernel for each shape and direction.
-LINEAR = Operation(
-    lambda shapes: each(shapes.linears),
-    linear_trial,
-    {"native": needs.native(native_linear.PRODUCTS, needs.no_amx), "torch": Kernel(ready(matmul.PRODUCTS))},
-)
+LINEAR = Operation(lambda shapes: each(shapes.linears), linear_trial, {"torch": Kernel(ready(matmul.PRODUCTS))})
 WEIGHT_GRADIENTS = Operation(
     lambda shapes: each(shapes.trained_linears),
     _weight_gradient_trial,
     {
-        "native": needs.native(native_linear.add_weight_gradient, needs.no_amx),
         "addmm": Kernel(ready(matmul.add_weight_gradient)),
         "rounded": Kernel(ready(matmul.add_rounded_weight_gradient), tier=Tier.FALLBACK),
     },

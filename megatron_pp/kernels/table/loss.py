@@ -7,7 +7,6 @@ from torch import Tensor
 
 from megatron_pp.kernels.collectives import Peers
 from megatron_pp.kernels.cross_entropy import chunk_tokens, spare_rows
-from megatron_pp.kernels.native import softmax as native_softmax
 from megatron_pp.kernels.problem import Problem
 from megatron_pp.kernels.softmax import EAGER, Softmax, statistics, to_gradient
 from megatron_pp.kernels.table import needs
@@ -68,7 +67,6 @@ LOSS = Operation(
     _trial,
     {
         "triton": Kernel(_triton, (needs.triton,)),
-        "native": needs.native(native_softmax.SOFTMAX),
         # It moves as many bytes as "triton", and timing it would add a compilation to every first start.
         "compiled": Kernel(_compiled, (needs.compiler,), Tier.FALLBACK, cpu_tier=Tier.ON_REQUEST),
         "eager": Kernel(ready(EAGER), tier=Tier.FALLBACK, cpu_tier=Tier.CONTENDER),

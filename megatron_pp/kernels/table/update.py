@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from megatron_pp.kernels import adamw, apex
-from megatron_pp.kernels.native import update as native_update
 from megatron_pp.kernels.problem import Problem
 from megatron_pp.kernels.table import needs
 from megatron_pp.kernels.table.rows import Kernel, Operation, Tier, each, ready
@@ -85,7 +84,6 @@ UPDATE = Operation(
     _trial,
     {
         "triton": Kernel(_triton, (needs.triton,)),
-        "native": needs.native(native_update.UPDATE),
         "torch": Kernel(ready(in_passes(adamw.adamw_step))),
         "apex": Kernel(ready(in_passes(apex.adamw_step)), (needs.passing(apex.require_adam),), Tier.ON_REQUEST),
         "plain": Kernel(ready(in_passes(adamw.plain_adamw_step)), tier=Tier.FALLBACK),
