@@ -413,7 +413,8 @@ class ForeignKey(NamedTuple):
     def as_bare_flag(self) -> ConfigError:
         """Returns the error for an argument that has no `=`, such as the first of `--lr 3e-4`."""
         if self.namesake:
-            return ConfigError(f"{self.typed!r} is not an override", advice=f"write {self.namesake}=VALUE")
+            advice = f"write key=value with no spaces, as in {self.namesake}=VALUE"
+            return ConfigError(f"{self.typed!r} is not an override", advice=advice)
         return ConfigError(
             f"{self.typed!r} is not an override, but a setting of {self.tools}",
             advice=f"{self.advice} (an override is written as key=value)",

@@ -90,7 +90,7 @@ def test_every_flag_on_the_page_for_megatron_users_gets_a_key_of_its_row():
         ("tensor_parallel_degree=2", "use model_cfg.parallel.tp"),
         ("optimizer.lr=1e-3", "a setting of torchtitan; use optim_cfg.lr"),
         ("zero_optimization.stage=3", "a setting of DeepSpeed; use model_cfg.parallel.zero"),
-        ("--lr 1e-3", "'--lr' is not an override; write optim_cfg.lr=VALUE"),
+        ("--lr 1e-3", "'--lr' is not an override; write key=value with no spaces, as in optim_cfg.lr=VALUE"),
         ("model_cfg.lr=1e-3", "unknown key model_cfg.lr; did you mean optim_cfg.lr?"),
         ("--optimizer=adam", "use optim_cfg.name"),
         ("--window-size=127,0", "the left size plus 1"),

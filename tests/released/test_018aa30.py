@@ -96,11 +96,11 @@ def test_the_same_command_resumes_a_run_in_its_default_folder_and_then_finds_it_
     resume(name, steps_left=0)
 
 
-def test_a_run_that_stored_the_apex_backends_resumes_in_its_default_folder(caplog):
-    caplog.set_level(logging.INFO)
+def test_a_run_that_stored_the_apex_backends_resumes_in_its_default_folder(capsys):
     edit_manifest(FOLDERS["changed_lr"] / "checkpoints" / "step_3", {"norm_backend": "apex"}, {"backend": "apex"})
     resume("changed_lr")
-    assert "model_cfg.kernels.norm" in caplog.text and "backend" not in caplog.text
+    printed = capsys.readouterr().out
+    assert "kernels.norm apex -> auto" in printed and "kernels.update apex -> auto" in printed
 
 
 def test_a_finished_run_stays_finished():
