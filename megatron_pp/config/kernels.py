@@ -21,9 +21,9 @@ class KernelsConfig(Section):
 
     # Dense matmuls
     linear: str = same_curve(AUTO)
-    """The forward and the input's gradient of linears, adapters and the head: native or torch."""
+    """The forward and the input's gradient of linears, adapters and the head: torch is the only kernel."""
     weight_gradient: str = same_curve(AUTO)
-    """Adds a linear's weight gradient to fp32: native, addmm or rounded."""
+    """Adds a linear's weight gradient to fp32: addmm or rounded."""
     fp8_linear: str = same_curve(AUTO)
     """With fp8, the dense linears: torch or transformer_engine."""
 
@@ -31,7 +31,7 @@ class KernelsConfig(Section):
     grouped: str = same_curve(AUTO)
     """Matmuls of routed experts and their adapters: quack, triton, native, grouped_mm or loop."""
     grouped_weight_gradient: str = same_curve(AUTO)
-    """The same for routed experts: quack, triton, native, grouped_mm or loop."""
+    """Adds the weight gradients of routed experts to fp32: quack, triton, grouped_mm or loop."""
     fused_experts: str = same_curve(AUTO)
     """The experts' two matmuls that also do SwiGLU and its derivative: quack, triton or plain."""
     fp8_grouped: str = AUTO
@@ -41,9 +41,9 @@ class KernelsConfig(Section):
     norm: str = same_curve(AUTO)
     """RMSNorm: torch, apex or plain."""
     loss: str = same_curve(AUTO)
-    """The softmax of cross-entropy: triton, native, compiled or eager."""
+    """The softmax of cross-entropy: triton, compiled or eager."""
     update: str = same_curve(AUTO)
-    """AdamW: triton, native, torch, apex or plain."""
+    """AdamW: triton, torch, apex or plain."""
 
     # Autotuning
     tuning_seconds: NonNegative = same_curve(60.0)

@@ -8,7 +8,7 @@ from typing import Any
 from megatron_pp.migrations.kernels import without_removed_pins
 
 
-def upgrade_experiment(experiment: dict[str, Any]) -> dict[str, Any]:
+def upgrade_experiment(experiment: dict[Any, Any]) -> dict[str, Any]:
     """Returns a stored `Experiment` in today's keys. `optim_cfg.backend` becomes `model_cfg.kernels.update`."""
     experiment = dict(experiment)
     model_cfg, optim_cfg = experiment.get("model_cfg", {}), experiment.get("optim_cfg")
