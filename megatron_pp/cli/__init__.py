@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from megatron_pp.cli.arguments import COMMANDS
 from megatron_pp.cli.parser import Parser
 from megatron_pp.collector import collector_paused
+from megatron_pp.config.other_tools import find_foreign_key
 from megatron_pp.launch.error_reporting import reporting_errors
 from megatron_pp.launch.recipes import add_plugins_argument
 from megatron_pp.train.terminal import log_to_terminal
@@ -31,6 +32,9 @@ def build_parser() -> Parser:
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = build_parser()
     args, rest = parser.parse_known_args(argv)
+    for argument in rest if hasattr(args, "overrides") else ():
+        if argument.startswith("-") and (foreign := find_foreign_key(argument)):
+            parser.error(str(foreign.as_bare_flag()))
     if rest and (not hasattr(args, "overrides") or any(argument.startswith("-") for argument in rest)):
         parser.error(f"unrecognized arguments: {' '.join(rest)}")
     if rest:  # argparse takes no more of a list once an option has come between

@@ -173,7 +173,9 @@ def test_a_users_own_field_may_have_another_tools_name():
         "train tiny --gradient-checkpointing",
         "train tiny --dry-run --recompute-granularity full",
         "plan tiny gradient_checkpointing=true",
+        "plan tiny --recompute-granularity full",
         "slurm tiny --nodes=1 gradient_checkpointing=true",
+        "slurm tiny --gradient_checkpointing=true --nodes=1",
     ],
 )
 def test_the_commands_print_our_equivalent(arguments, capsys):
