@@ -18,7 +18,7 @@ INTRODUCTION = """Generated from the dataclasses by `scripts/config_reference.py
 values by keyword.
 
 A key that is marked "same curve" cannot change the loss curve beyond rounding, so it is no part of
-[an experiment's identity](recipes.md#a-runs-folder). A value above a key's limit is refused at once. A step holds
+[an experiment's identity](recipes.md#what-identifies-an-experiment). A value above a key's limit is refused at once. A step holds
 at most {tokens:,} tokens, a run at most {changes:,} phases and as many stages of a batch ramp, and a config
 file or an override at most {nodes:,} values."""
 
