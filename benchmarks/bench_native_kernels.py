@@ -37,7 +37,6 @@ from megatron_pp import MegatronPPModelConfig, PackedModel, ParallelConfig, load
 from megatron_pp.distributed.process_group import tune_process
 from megatron_pp.kernels.attention_forms import FORMS
 from megatron_pp.kernels.device import HOST
-from megatron_pp.kernels.problem import WHOLE
 from megatron_pp.kernels.table import TABLE
 from megatron_pp.kernels.table.rows import Winners
 from megatron_pp.model.backends import use_kernels
@@ -111,8 +110,10 @@ class TimedModel:
                 return {STEP: time.process_time() - started, **self._seconds}
 
     def _use(self, names: dict[str, str]) -> None:
-        kernels = {operation: self._kernel(operation, names[operation]) for operation in self.model.kernels}
-        winners = {operation: Winners({(None, WHOLE): kernel}) for operation, kernel in kernels.items()}
+        winners = {
+            operation: Winners(each._replace(kernel=self._kernel(operation, names[operation])) for each in chosen)
+            for operation, chosen in self.model._model.kernels.items()
+        }
         for decoder in self.model._model.decoders.values():
             use_kernels(decoder, winners, tp=1, cp=1)
 
