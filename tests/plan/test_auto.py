@@ -120,7 +120,7 @@ class RunsOutOfMemory(Callback):
             stage.register_forward_hook(fail)
 
 
-def test_each_lack_of_memory_makes_the_next_start_leaner_until_nothing_is(tmp_path, dataset, caplog):
+def test_each_oom_makes_the_next_start_leaner_until_nothing_is(tmp_path, dataset, caplog):
     caplog.set_level(logging.INFO)
     exp = small(dataset, tmp_path / "run", AUTO, "seq_len=64")
     with pytest.raises(OutOfMemoryError, match="the next start looks for a leaner layout") as caught:
@@ -186,7 +186,7 @@ def plan_of(capsys, *arguments):
 
 
 def test_a_rank_is_idle_only_where_that_is_faster(capsys):
-    """With a ninth card, gradients would cross the network, and no rank's share of the batch would shrink."""
+    """With a ninth GPU, gradients would cross the network, and no rank's share of the batch would shrink."""
     fixed = "tiny", "--gpu=h100", "parallel.pp=1", "parallel.tp=1", "global_batch_size=16"
     seven, nine = (plan_of(capsys, *fixed, f"--gpus={count}").partition("\n\n")[0] for count in (7, 9))
     assert "data ranks take 3 or 2 of a step's 16 sequences" in seven and "idle" not in seven
@@ -194,6 +194,6 @@ def test_a_rank_is_idle_only_where_that_is_faster(capsys):
 
 
 @pytest.mark.parametrize("gpus", [8, *map(long_case, (24, 56, 63))])
-def test_a_large_model_fits_any_count_of_cards(capsys, gpus):
+def test_a_large_model_fits_any_number_of_gpus(capsys, gpus):
     plan = plan_of(capsys, "llama3_8b", "--gpu=h100", f"--gpus={gpus}", "parallel.pinned=[]")
     assert f"auto, for {gpus} x H100" in plan and "nothing is pinned" in plan and "memory: fits" in plan

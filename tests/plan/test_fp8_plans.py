@@ -54,26 +54,26 @@ def test_a_planned_backward_has_room_for_the_largest_weight_gradients_casts_and_
     assert in_fp8.of(range(2)).backward - plain.of(range(2)).backward == pytest.approx(made, rel=0.03)
 
 
-def test_auto_proposes_only_splits_whose_widths_the_recipe_takes():
-    def splits(*settings):
+def test_auto_proposes_only_tensor_parallel_sizes_whose_widths_the_recipe_takes():
+    def tp_sizes(*settings):
         exp = tiny_experiment("unread", "unwritten", *WIDE, "fp8=true", "parallel.auto=true", *settings).resolved(2)
         found = Candidates(exp, exp.timetable(), inventory_of(exp).outline, 2, 2, may_idle=False)
         return {each.exp.model_cfg.parallel.tp for each in found}
 
-    assert splits() == splits("fp8_recipe=mxfp8") == {1, 2}
-    assert splits("fp8_recipe=block") == {1}  # half of 384 is no whole number of blocks
+    assert tp_sizes() == tp_sizes("fp8_recipe=mxfp8") == {1, 2}
+    assert tp_sizes("fp8_recipe=block") == {1}  # half of 384 is no whole number of blocks
     with pytest.raises(
         ConfigError, match=r"fp8_recipe=block cannot.* 192 on each rank of parallel.tp=2.*fp8_recipe=row"
     ):
-        splits("fp8_recipe=block", "parallel.tp=2")
+        tp_sizes("fp8_recipe=block", "parallel.tp=2")
 
 
-def test_a_search_proposes_only_such_splits_too():
-    def splits(recipe):
+def test_a_search_proposes_only_such_sizes_too():
+    def tp_sizes(recipe):
         exp = tiny_experiment("unread", "unwritten", *WIDE, "fp8=true", f"fp8_recipe={recipe}").resolved(2)
         return {each.exp.model_cfg.parallel.tp for each in search(exp, 2, CARDS["h100"], count=5)}
 
-    assert (splits("mxfp8"), splits("block")) == ({1, 2}, {1})
+    assert (tp_sizes("mxfp8"), tp_sizes("block")) == ({1, 2}, {1})
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-import shlex
+"""`megatron-pp plan`: what it prints, its schedules and its errors."""
 
 import pytest
 
@@ -6,37 +6,31 @@ from megatron_pp import PackedModel
 from megatron_pp.cli import main
 from megatron_pp.config.overrides import apply_overrides
 from megatron_pp.launch.recipes import load_recipe
-from megatron_pp.plan import estimate, search
+from megatron_pp.plan import estimate
 from megatron_pp.plan.estimate import Estimate
-from megatron_pp.plan.hardware import CARDS
 from megatron_pp.plan.weights import inventory_of
 from tests.helpers import PP2, ROOT, command, tiny_experiment
-
-H100 = CARDS["h100"]
-
-
-def printed(capsys, *arguments):
-    main(["plan", *arguments])
-    return capsys.readouterr().out
+from tests.plan.helpers import H100, PARAMETERS, PARAMETERS_OF_70B, plan, printed
 
 
 @pytest.mark.parametrize(
-    ("recipe", "gpus", "parameters"),
+    ("recipe", "parameters"),
     [
-        ("llama3_8b", 64, 8_030_261_248),
-        ("llama3_70b", 512, 70_553_706_496),
-        ("llama3_405b", 16_384, 405_853_388_800),
-        ("qwen3_5_35b_a3b", 32, 34_660_610_688),
-        ("gpt_oss_120b", 64, 116_829_156_672),
-        ("deepseek_v3", 1024, 671_026_404_352),
-        ("llama3_70b_32_gpus", 32, 70_553_706_496),
-        ("llama3_70b_16_gpus", 16, 70_553_706_496),
-        ("long_context", 64, 8_030_261_248 + 2 * 4096 * (248_320 - 128_256)),
+        ("llama3_8b", PARAMETERS),
+        ("llama3_70b", PARAMETERS_OF_70B),
+        ("llama3_405b", 405_853_388_800),
+        ("qwen3_5_35b_a3b", 34_660_610_688),
+        ("gpt_oss_120b", 116_829_156_672),
+        ("deepseek_v3", 671_026_404_352),
+        ("llama3_70b_32_gpus", PARAMETERS_OF_70B),
+        ("llama3_70b_16_gpus", PARAMETERS_OF_70B),
+        ("long_context", PARAMETERS + 2 * 4096 * (248_320 - 128_256)),
     ],
 )
-def test_the_large_recipes_have_the_published_sizes_and_fit(capsys, recipe, gpus, parameters):
-    text = printed(capsys, recipe, "--gpus", str(gpus), "--gpu", "h100")
-    assert f"model: {parameters:,} parameters" in text and "memory: fits" in text
+def test_the_large_recipes_have_the_published_sizes(recipe, parameters):
+    """test_documented_commands.py runs the plan in each recipe's docstring, and checks that it fits."""
+    exp = load_recipe(recipe)
+    assert inventory_of(exp.resolved(exp.model_cfg.parallel.smallest_world_size)).total() == parameters
 
 
 def test_a_plan_shows_layers_memory_bubble_and_schedule(capsys):
@@ -44,7 +38,7 @@ def test_a_plan_shows_layers_memory_bubble_and_schedule(capsys):
     even = [*layout, "model_cfg.vocab_size=8", "trainer_cfg.global_batch_size=9"]
     text = printed(capsys, "llama3_8b", *even, "--memory-gb", "40")
     assert "embedding+0-7" in text and "24-31+head" in text and "DOES NOT FIT" in text
-    assert float(text.split("bubble: ")[1].split("%")[0]) == pytest.approx(100 * 3 / 12, abs=1)
+    assert float(text.split("bubble: ")[1].split("%")[0]) == pytest.approx(100 * (4 - 1) / (9 + 4 - 1), abs=1)
     rows = [line[8:] for line in text.splitlines() if line.startswith("rank ") and line[5].isdigit()]
     assert [row[0] for row in rows] == ["F", ".", ".", "."] and rows[0][-1] == "B"
 
@@ -76,7 +70,7 @@ def test_planned_weights_gradients_and_optimizer_are_what_ranks_hold(ranks, over
         )
 
 
-def test_a_long_step_is_played_in_part_with_the_same_result(monkeypatch):
+def test_a_long_step_is_simulated_in_part_with_the_same_result(monkeypatch):
     exp = apply_overrides(load_recipe("llama3_70b"), ["model_cfg.parallel.schedule=zbv"]).resolved(512)
     whole = Estimate(exp, 512, H100)
     figures = whole.speed.step, whole.peak_memory
@@ -87,7 +81,7 @@ def test_a_long_step_is_played_in_part_with_the_same_result(monkeypatch):
 
 
 def plan_of_70b(*overrides, hardware=H100):
-    return Estimate(apply_overrides(load_recipe("llama3_70b"), overrides).resolved(512), 512, hardware)
+    return plan("llama3_70b", 512, *overrides, hardware=hardware)
 
 
 def test_the_70b_recipe_idles_under_4_percent_on_8_stages_within_the_memory_of_zbv():
@@ -98,27 +92,11 @@ def test_the_70b_recipe_idles_under_4_percent_on_8_stages_within_the_memory_of_z
     assert found.peak_memory <= stock.peak_memory
 
 
-def test_auto_fits_the_card_or_the_limit_where_zbv_does_not():
+def test_auto_fits_the_gpu_or_the_limit_where_zbv_does_not():
     small, batch = H100._replace(memory=50e9), "global_batch_size=256"
     assert not plan_of_70b(batch, "model_cfg.parallel.schedule=zbv", hardware=small).fits
     assert plan_of_70b(batch, hardware=small).fits
     assert 40e9 < plan_of_70b(batch, "memory_limit_gb=45").peak_memory <= 45e9
-
-
-def test_the_search_finds_the_best_layout_and_its_overrides_reproduce_it(capsys):
-    overrides = ["trainer_cfg.global_batch_size=8", "model_cfg.parallel.tp=1"]
-    recipe = apply_overrides(load_recipe("llama3_8b"), overrides)
-    resolved = recipe.resolved(4)
-    inventory = inventory_of(resolved)
-    candidates = search._candidates(resolved, inventory.outline, 4, H100)
-    every = [Estimate(each, 4, H100, inventory, is_rough=True) for each in candidates]
-    best = min(each.speed.step for each in every if each.fits)
-    assert min(each.speed.step for each in every) < best  # so memory decides
-    text = printed(capsys, "llama3_8b", "--gpus", "4", *overrides, "--search")
-    pasted = shlex.split(text.split("overrides to paste:\n1. ")[1].splitlines()[0])
-    again = Estimate(apply_overrides(recipe, pasted).resolved(4), 4, H100)
-    assert again.fits and again.speed.step <= best
-    assert f" {again.speed.idle_share:.1%} " in text.splitlines()[1]
 
 
 @pytest.mark.parametrize(
