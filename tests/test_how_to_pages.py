@@ -1,4 +1,4 @@
-import re
+"""Runs the Python examples of the how-to pages, each of which asserts what its page claims."""
 
 import pytest
 import torch
@@ -6,9 +6,11 @@ import transformers
 
 from megatron_pp import Family, PackedModel
 from megatron_pp.config.plugins import PlugIn
+from tests.doc_commands import HAVE_THEIR_OWN_TESTS, code_blocks
 from tests.helpers import ROOT, VOCAB, random_batch, tiny_model
 
-PAGES = [*sorted((ROOT / "docs" / "how-to").glob("*.md")), ROOT / "docs" / "reference" / "plugins.md"]
+HOW_TO = [page for page in sorted(ROOT.glob("docs/how-to/*.md")) if page.name not in HAVE_THEIR_OWN_TESTS]
+PAGES = [*HOW_TO, ROOT / "docs" / "reference" / "plugins.md"]
 
 
 @pytest.fixture(autouse=True)
@@ -18,7 +20,7 @@ def forget_what_the_examples_register(monkeypatch):
 
 
 def examples_of(page):
-    return re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
+    return code_blocks(page.read_text(), "python")
 
 
 def run_examples(page):

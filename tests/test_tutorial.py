@@ -1,9 +1,12 @@
-"""Follows docs/tutorial.md in an empty folder: saves its files and runs its commands, with fewer training steps."""
+"""Follows docs/tutorial.md in an empty folder: saves its files and runs its commands, with fewer training steps.
+
+The ordinary case runs the commands in processes that have already imported torch, on a smaller batch. The long case
+starts each one as the reader does.
+"""
 
 import math
 import os
 import re
-import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -11,16 +14,22 @@ from pathlib import Path
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from tests.doc_commands import (
+    as_invocation,
+    output_of,
+    output_of_script,
+    save_python_files,
+    shell_commands_in,
+    words_of,
+)
 from tests.helpers import ROOT, read_metrics
 from tests.jobs import outside_slurm
+from tests.long import long_case
 
 PAGE = (ROOT / "docs" / "tutorial.md").read_text()
 SHORT = "trainer_cfg.train_iters=40 trainer_cfg.log_interval=1 trainer_cfg.eval_interval=20 trainer_cfg.eval_iters=1"
+SMALL_BATCH = "trainer_cfg.global_batch_size=4", "trainer_cfg.micro_batch_size=2"
 PROMPT = "The object "
-
-
-def blocks(language):
-    return re.findall(rf"^```{language}\n(.*?)^```", PAGE, re.MULTILINE | re.DOTALL)
 
 
 def shortened(command):
@@ -29,21 +38,28 @@ def shortened(command):
     return f"{re.sub(r'exit_at_iter=[0-9]+', 'exit_at_iter=20', command)} {SHORT}"
 
 
-def output_of(command, folder):
+def in_running_processes(words, folder, ranks):
+    if "recipe.py" in words:
+        return output_of(as_invocation([*words, *SMALL_BATCH]), folder, ranks)
+    if words[0] == "python":
+        (script,) = words[1:]
+        return output_of_script(script, folder)
+    return output_of(as_invocation(words), folder, ranks)
+
+
+def in_new_processes(words, folder, _):
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     environment = outside_slurm() | {"PATH": path, "PYTHONPATH": str(ROOT), "HF_HUB_OFFLINE": "1"}
-    done = subprocess.run(
-        shlex.split(command), cwd=folder, env=environment, capture_output=True, text=True, timeout=600
-    )
-    assert done.returncode == 0, f"{command}\n{done.stdout}{done.stderr}"
+    done = subprocess.run(words, cwd=folder, env=environment, capture_output=True, text=True, timeout=600)
+    assert done.returncode == 0, f"{words}\n{done.stdout}{done.stderr}"
     return done.stdout
 
 
-@pytest.mark.long
-def test_the_tutorial_leads_from_raw_text_to_a_model_that_transformers_loads(tmp_path):
-    for source in blocks("python"):
-        (tmp_path / re.match(r"# (\w+\.py)\n", source)[1]).write_text(source)
-    outputs = [output_of(shortened(command.strip()), tmp_path) for command in blocks("bash")]
+@pytest.mark.parametrize("run", [in_running_processes, long_case(in_new_processes)])
+def test_the_tutorial_leads_from_raw_text_to_a_model_that_transformers_loads(run, tmp_path, ranks, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    save_python_files(PAGE, tmp_path)
+    outputs = [run(words_of(shortened(command)), tmp_path, ranks) for command in shell_commands_in(PAGE)]
     _, preprocessed, stopped, resumed, chart, sampled, likeliest, _, from_transformers = outputs
 
     pages = [file.read_bytes() for file in tmp_path.glob("text/*.txt")]

@@ -4,8 +4,6 @@ import contextlib
 import json
 import math
 import re
-import runpy
-import shlex
 import shutil
 
 import pytest
@@ -16,37 +14,41 @@ from safetensors.torch import load_file
 import megatron_pp
 from megatron_pp import lm_trainer, load_recipe
 from megatron_pp.config.overrides import apply_overrides
+from tests.doc_commands import (
+    NO_MONITORING,
+    as_invocation,
+    code_blocks,
+    output_in,
+    output_of_script,
+    save_python_files,
+    shell_commands_in,
+    words_of,
+)
 from tests.helpers import ROOT, assert_same_curve, read_metrics, recording_batches
-from tests.test_documented_commands import as_subcommand, output_in
 
 PAGE = (ROOT / "docs" / "how-to" / "multi_phase_pretraining.md").read_text()
 TRACED = "compile.backend=eager"  # the same graphs, without the minutes that generating their code takes
 
 
-def blocks(language):
-    return re.findall(rf"^```{language}\n(.*?)^```", PAGE.replace("\\\n", ""), re.MULTILINE | re.DOTALL)
-
-
 @pytest.fixture(scope="module")
 def campaign(tmp_path_factory, ranks):
-    """Its folder, and the output of each command."""
+    """Follows the page, and returns its folder and the output of each command."""
     folder, outputs = tmp_path_factory.mktemp("campaign"), []
-    for source in blocks("python"):
-        (folder / re.match(r"# (\w+\.py)\n", source)[1]).write_text(source)
-    make_data, *commands = map(shlex.split, blocks("bash"))
-    with contextlib.chdir(folder):
-        runpy.run_path(make_data[1])
-    for words in commands:
-        processes, arguments = as_subcommand(words)
-        arguments += [TRACED] * (arguments[0] == "train")
+    save_python_files(PAGE, folder)
+    make_data, *commands = map(words_of, shell_commands_in(PAGE))
+    output_of_script(make_data[1], folder)
+    for processes, arguments in map(as_invocation, commands):
+        if arguments[0] == "train":
+            # Only the first run's graphs are counted.
+            arguments += [TRACED if not outputs else "compile=None", *NO_MONITORING]
         outputs.append(ranks.run(processes, output_in, folder, arguments)[0])
     return folder, outputs
 
 
 def train_in(folder, *overrides):
-    """The batches that this rank trained on, if it is the first of its data rank."""
+    """Returns the batches that this rank trained on, if it is the first rank of its data-parallel replica."""
     with contextlib.chdir(folder), recording_batches() as steps:
-        mesh = lm_trainer.train(apply_overrides(load_recipe("campaign.py"), overrides)).mesh
+        mesh = lm_trainer.train(apply_overrides(load_recipe("campaign.py"), [*overrides, *NO_MONITORING])).mesh
     batches = [[{key: row.tolist() for key, row in batch.items()} for batch in step] for step in steps]
     return batches if mesh.pp_rank == mesh.sequence.rank == 0 else None
 
@@ -59,14 +61,14 @@ def assert_same_scores(found, expected):
 
 
 def test_the_page_uses_only_public_names():
-    imported = re.findall(r"from (megatron_pp\S*) import \((.*?)\)", "".join(blocks("python")), re.DOTALL)
+    imported = re.findall(r"from (megatron_pp\S*) import \((.*?)\)", "".join(code_blocks(PAGE, "python")), re.DOTALL)
     assert [module for module, _ in imported] == ["megatron_pp"] and not re.search(r"\._\w", PAGE)
     assert set(re.findall(r"\w+", imported[0][1])) <= set(megatron_pp.__all__)
 
 
 def test_the_run_follows_the_plan_that_the_page_shows(campaign):
     folder, (trained, *_) = campaign
-    assert "".join(blocks("text")[0].splitlines(keepends=True)[:5]) in trained
+    assert "".join(code_blocks(PAGE, "text")[0].splitlines(keepends=True)[:5]) in trained
     metrics = read_metrics(folder / "runs/main")
     sizes = [4 * 64] * 8 + [8 * 64] * 8 + [16 * 64] * 24 + [16 * 128] * 20
     assert [line["tokens"] for line in metrics] == [sum(sizes[:step]) for step in range(1, 61)]
