@@ -147,7 +147,8 @@ class PackedModel:
             not_drawn = {name for name in not_drawn if not outline.predicts_ahead(name)}  # files may lack those
             model.initialize(model.parameters.keys() - not_drawn, seed)
             if optim_cfg is not None:
-                gradients = (ShardedGradients if cfg.parallel.zero > 1 else DataParallel)(model, mesh, pipeline.queue)
+                gradients_class = ShardedGradients if cfg.parallel.zero > 1 else DataParallel
+                gradients = gradients_class(model.trained_buckets, model.decoders.values(), mesh, pipeline.queue)
                 self._data_parallel = gradients
                 self._optimizer = ShardedOptimizer(optim_cfg, cfg, gradients, mesh, kernels, compile)
         self._caller_holds_weights = False

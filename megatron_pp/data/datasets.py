@@ -10,14 +10,14 @@ from megatron_pp.background import concurrently, one_by_one
 from megatron_pp.config.data import BUILTIN_CORPUS, DataConfig
 from megatron_pp.data import history
 from megatron_pp.data.documents import read_documents, read_source_code, standard_library_files
-from megatron_pp.data.indexed import IndexedStream
+from megatron_pp.data.indexed import RECORD_SUFFIX, IndexedStream
 from megatron_pp.data.sources import Source, find_anywhere
 from megatron_pp.data.text_groups import FilePart, grouped, name_id, parts_of
 from megatron_pp.data.token_cache import Texts, cached_tokens
 from megatron_pp.data.token_files import open_token_file
 from megatron_pp.data.token_stream import BUDGET_OF_AN_ID, FULL_SCAN_TOKENS, TokenStream
 from megatron_pp.data.tokenizer import ByteTokenizer, Tokenizer
-from megatron_pp.data.tokenizer_record import RECORD_SUFFIX, TokenizerRecord, require_one_tokenizer
+from megatron_pp.data.tokenizer_record import TokenizerRecord, require_one_tokenizer
 from megatron_pp.data.url_path import DataPath, UrlPath
 from megatron_pp.data.url_store import Stores, cache_folder
 from megatron_pp.data.windows import validation_start

@@ -10,6 +10,8 @@ from megatron_pp.data.token_stream import TokenStream
 from megatron_pp.data.url_path import DataPath, with_ending
 from megatron_pp.errors import DataError
 
+RECORD_SUFFIX = ".tokenizer"
+"""The suffix of the file beside a dataset that records its tokenizer."""
 INDEX_MAGIC = b"MMIDIDX\0\0"
 INDEX_HEADER = struct.Struct("<9sQBQQ")  # magic, version, dtype code, sequences, documents + 1
 _DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 6: "<f8", 7: "<f4", 8: "<u2"}

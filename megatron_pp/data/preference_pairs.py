@@ -33,7 +33,9 @@ class PreferencePair(NamedTuple):
 def read_preference_pairs(
     data: str | Sequence[dict[str, Any]], tokenizer: Tokenizer, allow_dropping: Sequence[str] | None = None
 ) -> tuple[list[PreferencePair], ChatFormat]:
-    """`data` is a file, folder or glob of records, or the records themselves. See docs/reference/sft_and_chat_data.md."""
+    """`data` is a file, folder or glob of records, or the records themselves.
+
+    See docs/reference/sft_and_chat_data.md."""
     dropping = Dropping(tuple(allow_dropping or ()), "data_cfg.source.allow_dropping=[{}]")
     keys = tokenizer.with_template_variables(RecordKeys(None, *_SIDES, dropping=dropping))
     pairs, chat_format, notes = [], ChatFormat(), Notes()

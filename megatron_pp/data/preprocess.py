@@ -15,12 +15,12 @@ from megatron_pp.data.dataset_writer import Written
 from megatron_pp.data.documents import read_documents
 from megatron_pp.data.encoding_pool import EncodingPool
 from megatron_pp.data.file_ids import sampled_file_id
-from megatron_pp.data.indexed import IndexedStream
+from megatron_pp.data.indexed import RECORD_SUFFIX, IndexedStream
 from megatron_pp.data.loss_mask import MASK_SUFFIX
 from megatron_pp.data.notes import warn_of
 from megatron_pp.data.sources import find_source
 from megatron_pp.data.tokenizer import Tokenizer
-from megatron_pp.data.tokenizer_record import RECORD_SUFFIX, TokenizerRecord
+from megatron_pp.data.tokenizer_record import TokenizerRecord
 from megatron_pp.data.tokenizing import tokenize_files
 from megatron_pp.errors import DataError
 from megatron_pp.storage.files import hidden_draft, write_synced

@@ -7,10 +7,10 @@ from collections.abc import Iterable
 
 from megatron_pp.background import concurrently, one_by_one
 from megatron_pp.config.data import BUILTIN_CORPUS, DataConfig
-from megatron_pp.data.indexed import IndexedStream
+from megatron_pp.data.indexed import RECORD_SUFFIX, IndexedStream
 from megatron_pp.data.sources import find_anywhere
 from megatron_pp.data.tokenizer import load_tokenizer
-from megatron_pp.data.tokenizer_record import RECORD_SUFFIX, TokenizerRecord, first_mismatch
+from megatron_pp.data.tokenizer_record import TokenizerRecord, first_mismatch
 from megatron_pp.data.url_store import Stores
 from megatron_pp.errors import DataError
 from megatron_pp.urls import is_url

@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 from megatron_pp.background import concurrently
 from megatron_pp.data.folder_faults import mixed_splits, mixed_types
+from megatron_pp.data.indexed import RECORD_SUFFIX
 from megatron_pp.data.loss_mask import MASK_SUFFIX
 from megatron_pp.data.text_file import COMPRESSIONS
-from megatron_pp.data.tokenizer_record import RECORD_SUFFIX
 from megatron_pp.data.url_path import DataPath, UrlPath, with_ending
 from megatron_pp.data.url_store import WEB, Stores
 from megatron_pp.errors import DataError

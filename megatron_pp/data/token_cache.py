@@ -11,9 +11,9 @@ from filelock import FileLock
 
 from megatron_pp.data.cache_access import make_cache_dir, own_entry, restrict_to_readers_of
 from megatron_pp.data.encoding_pool import EncodingPool
-from megatron_pp.data.indexed import IndexedStream
+from megatron_pp.data.indexed import RECORD_SUFFIX, IndexedStream
 from megatron_pp.data.tokenizer import Tokenizer
-from megatron_pp.data.tokenizer_record import RECORD_SUFFIX, TokenizerRecord
+from megatron_pp.data.tokenizer_record import TokenizerRecord
 from megatron_pp.data.tokenizing import Read, tokenize_files
 from megatron_pp.errors import DataError
 from megatron_pp.migrations.token_cache import earlier_chat_entry

@@ -24,7 +24,6 @@ if TYPE_CHECKING:
     from megatron_pp.data.dataset_writer import Written
     from megatron_pp.data.tokenizer import Tokenizer
 
-RECORD_SUFFIX = ".tokenizer"
 RECORD_FORMAT_VERSION = 1
 
 

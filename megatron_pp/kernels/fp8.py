@@ -13,7 +13,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import ScalingType, SwizzleType, pad, scaled_mm
 
-from megatron_pp.kernels.fp8_casts import Scaled, Scaling, cast_columns, cast_rows, cast_weight, restore
+from megatron_pp.kernels.fp8_casts import cast_columns, cast_rows, cast_weight, restore
+from megatron_pp.kernels.fp8_layout import Scaled, Scaling
 from megatron_pp.kernels.products import Products
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.functional import scaled_grouped_mm  # type: ignore[attr-defined]  # its stub leaves this one out
 
 from megatron_pp.kernels import fp8
-from megatron_pp.kernels.fp8_casts import Scaled, Scaling
+from megatron_pp.kernels.fp8_layout import Scaled, Scaling
 from megatron_pp.kernels.grouped import GroupedProducts
 from megatron_pp.kernels.routes import Groups
 

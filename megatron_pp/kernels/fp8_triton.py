@@ -9,13 +9,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from megatron_pp.kernels import fp8_casts
-from megatron_pp.kernels.fp8_casts import DTYPE, Scaled, Scaling, packed_bytes, padded_rows, round_up, scales_shape
-from megatron_pp.kernels.triton_experts import find_band, with_dense_rows
+from megatron_pp.kernels import fp8_layout
+from megatron_pp.kernels.fp8_layout import DTYPE, Scaled, Scaling, packed_bytes, padded_rows, round_up, scales_shape
+from megatron_pp.kernels.triton_experts import find_band
+from megatron_pp.kernels.triton_unpermute import with_dense_rows
 
-_TILE = tl.constexpr(fp8_casts.TILE)
-_RUN = tl.constexpr(fp8_casts.PACKED_RUN)
-_LEAST_EXPONENT = tl.constexpr(fp8_casts.LEAST_EXPONENT)
+_TILE = tl.constexpr(fp8_layout.TILE)
+_RUN = tl.constexpr(fp8_layout.PACKED_RUN)
+_LEAST_EXPONENT = tl.constexpr(fp8_layout.LEAST_EXPONENT)
 _ROW_BLOCK = 4096  # the elements of a long row that one program holds at a time
 _TRANSPOSED_COLUMNS = 64  # of a tile that is only transposed; few, so that several programs share a multiprocessor
 _PACKED_RUNS = 256  # of one program
@@ -182,7 +183,7 @@ def cast_rows(x: Tensor, scaling: Scaling, ends: Tensor | None = None, tokens: T
     lines, height = _as_lines(x), padded_rows(count, scaling)
     bands = _bands(count, ends)
     values = x.new_empty(*stack, height, width, dtype=DTYPE)
-    scales = _new_scales(x, stack, bands * fp8_casts.TILE if scaling == "1x32" else height, width, scaling)
+    scales = _new_scales(x, stack, bands * fp8_layout.TILE if scaling == "1x32" else height, width, scaling)
     if scaling == "row":
         block = min(_ROW_BLOCK, triton.next_power_of_2(width))
         _cast_whole_rows[(scales.numel(),)](lines, tokens, values, scales, lines.stride(0), width, block)
@@ -196,7 +197,7 @@ def cast_columns(
 ) -> tuple[Scaled, Tensor | None]:
     """With `ends`, each group is padded to whole tiles and scaled by itself, and the padded ends are returned too."""
     count, width = len(x if tokens is None else tokens), x.shape[1]
-    length = _bands(count, ends) * fp8_casts.TILE
+    length = _bands(count, ends) * fp8_layout.TILE
     stack = [len(ends)] if ends is not None and scaling == "row" else []
     cast = Scaled(x.new_empty(width, length, dtype=DTYPE), _new_scales(x, stack, width, length, scaling))
     padded_ends = None if ends is None else torch.empty_like(ends)
@@ -225,8 +226,8 @@ def _launch(
     scaling: Scaling,
 ) -> None:
     matrices, width = by_rows.values.shape[:-2].numel() if by_rows else 1, lines.shape[1]
-    columns = fp8_casts.TILE if by_rows else _TRANSPOSED_COLUMNS
-    grid = _bands(count, ends), round_up(width, fp8_casts.TILE) // columns, matrices
+    columns = fp8_layout.TILE if by_rows else _TRANSPOSED_COLUMNS
+    grid = _bands(count, ends), round_up(width, fp8_layout.TILE) // columns, matrices
     sizes = count, padded_rows(count, scaling), lines.stride(0)
     strides = [cast.scales.numel() // matrices if cast and matrices > 1 else 0 for cast in (by_rows, by_columns)]
     weight_rows = count if by_rows and by_columns else 0
@@ -244,12 +245,12 @@ def _launch(
 
 def _bands(rows: int, ends: Tensor | None) -> int:
     """Returns the bands that these rows fill, or with groups the most that they can."""
-    return triton.cdiv(rows, fp8_casts.TILE) if ends is None else rows // fp8_casts.TILE + len(ends)
+    return triton.cdiv(rows, fp8_layout.TILE) if ends is None else rows // fp8_layout.TILE + len(ends)
 
 
 def _new_scales(like: Tensor, stack: list[int], rows: int, width: int, scaling: Scaling) -> Tensor:
     shape = *stack, *scales_shape(rows, width, scaling)
-    if scaling == "128x128" and width % (4 * fp8_casts.TILE):  # no program writes the padding
+    if scaling == "128x128" and width % (4 * fp8_layout.TILE):  # no program writes the padding
         return like.new_ones(shape, dtype=torch.float32)
     return like.new_empty(shape, dtype=torch.uint8 if scaling == "1x32" else torch.float32)
 
@@ -280,7 +281,7 @@ def _unpack(
 
 
 def pack(x: Tensor) -> Tensor:
-    count, runs = x.numel(), x.numel() // fp8_casts.PACKED_RUN
+    count, runs = x.numel(), x.numel() // fp8_layout.PACKED_RUN
     packed = x.new_empty(packed_bytes(count), dtype=torch.uint8)
     grid = (triton.cdiv(runs, _PACKED_RUNS),)
     _pack[grid](x.contiguous(), packed[:count].view(DTYPE), packed[count:], runs, _PACKED_RUNS)
@@ -289,7 +290,7 @@ def pack(x: Tensor) -> Tensor:
 
 def unpack(packed: Tensor, out: Tensor) -> Tensor:
     count = out.numel() // len(packed)
-    runs = count // fp8_casts.PACKED_RUN
+    runs = count // fp8_layout.PACKED_RUN
     _unpack[triton.cdiv(runs, _PACKED_RUNS), len(packed)](
         packed[:, :count].view(DTYPE), packed[:, count:], out, runs, packed.stride(0), _PACKED_RUNS
     )

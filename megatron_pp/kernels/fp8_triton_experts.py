@@ -11,14 +11,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from megatron_pp.kernels import fp8, fp8_casts, fp8_triton
+from megatron_pp.kernels import fp8, fp8_layout, fp8_triton
 from megatron_pp.kernels.fp8_experts import cast_factors
 from megatron_pp.kernels.fp8_support import Tiling
 from megatron_pp.kernels.grouped import GroupedProducts
 from megatron_pp.kernels.routes import Groups
 from megatron_pp.kernels.triton_experts import find_band
 
-_TILE = tl.constexpr(fp8_casts.TILE)
+_TILE = tl.constexpr(fp8_layout.TILE)
 
 
 @triton.jit(do_not_specialize=["scales_stride"])  # under expert parallelism it changes with every call
@@ -76,7 +76,7 @@ def multiply_groups(
     (count, outputs, inputs), rows = matrices.values.shape, groups.row_count(x)
     result = x.new_empty(rows, outputs, dtype=torch.bfloat16)
     most_bands = rows // tiling.height + count
-    _multiply_groups[(most_bands * triton.cdiv(outputs, fp8_casts.TILE),)](
+    _multiply_groups[(most_bands * triton.cdiv(outputs, fp8_layout.TILE),)](
         *(*cast, groups.tokens_to_gather(), *matrices, groups.ends, result, len(cast.values)),
         *(count, inputs, outputs, recipe == "block"),
         **tiling.options,
@@ -129,8 +129,8 @@ def add_group_products(recipe: str, tiling: Tiling, total: Tensor, grad: Tensor,
     """Adds `grad[rows of g].T @ x[rows of g]` to `total[g]`, which is fp32 and contiguous, with no rounding between."""
     count, outputs, inputs = total.shape
     left, right, padded_ends = cast_factors(recipe, grad, x, groups)
-    _add_group_products[triton.cdiv(inputs, fp8_casts.TILE), triton.cdiv(outputs, tiling.height), count](
-        *(total, *left, *right, groups.ends, padded_ends, left.values.shape[1] // fp8_casts.TILE),
+    _add_group_products[triton.cdiv(inputs, fp8_layout.TILE), triton.cdiv(outputs, tiling.height), count](
+        *(total, *left, *right, groups.ends, padded_ends, left.values.shape[1] // fp8_layout.TILE),
         *(outputs, inputs, recipe == "block"),
         **tiling.options,
     )

@@ -127,9 +127,9 @@ def sum_rows(rows: Tensor, places: Tensor, gates: Tensor | None = None) -> Tenso
     if not len(rows):
         return rows.new_zeros(len(places), rows.shape[1])
     if runs_triton(rows):
-        from megatron_pp.kernels import triton_experts
+        from megatron_pp.kernels import triton_unpermute
 
-        return triton_experts.sum_rows(rows, places, gates)
+        return triton_unpermute.sum_rows(rows, places, gates)
     return plain_sum_rows(rows, places, gates)
 
 

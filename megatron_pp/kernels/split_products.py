@@ -15,7 +15,8 @@ from torch import Tensor
 
 from megatron_pp.kernels import fp8, matmul, transformer_engine
 from megatron_pp.kernels.collectives import Peers, fill_a_wait, group_of, start_shift, start_stack, sum_parts
-from megatron_pp.kernels.fp8_casts import Scaled, restore
+from megatron_pp.kernels.fp8_casts import restore
+from megatron_pp.kernels.fp8_layout import Scaled
 from megatron_pp.kernels.linear import Taps
 from megatron_pp.kernels.products import Products
 

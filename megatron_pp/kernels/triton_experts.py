@@ -13,6 +13,7 @@ from megatron_pp.kernels.activation import CLAMPED_SWIGLU_SLOPE
 from megatron_pp.kernels.grouped import SecondProduct
 from megatron_pp.kernels.routes import Groups
 from megatron_pp.kernels.tilings import DERIVATIVES, PRODUCTS, WEIGHT_GRADIENTS, Tiling
+from megatron_pp.kernels.triton_unpermute import with_dense_rows
 
 _SLOPE = tl.constexpr(CLAMPED_SWIGLU_SLOPE)
 _ACTIVATION_COLUMNS, _DERIVATIVE_COLUMNS = tl.constexpr(64), tl.constexpr(32)  # the most that an epilogue takes at once
@@ -368,40 +369,3 @@ def add_group_products(
         *(groups.ends, grad.stride(0), x.stride(0), outputs, inputs, groups.interleaves),
         **tiling.options,
     )
-
-
-@triton.jit(do_not_specialize=["count"])  # under expert parallelism it changes with every call
-def _sum_rows(
-    rows: tl.tensor,
-    places: tl.tensor,
-    gates: tl.tensor | None,
-    sums: tl.tensor,
-    count: tl.tensor,
-    stride: tl.tensor,
-    WIDTH: tl.constexpr,
-    TOP_K: tl.constexpr,
-    BLOCK: tl.constexpr,
-) -> None:
-    token, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    total = tl.zeros((BLOCK,), tl.float32)
-    for choice in tl.static_range(TOP_K):
-        place = tl.load(places + token * TOP_K + choice)
-        row = tl.load(rows + place * stride + columns, (place < count) & (columns < WIDTH), 0.0).to(tl.float32)
-        if gates is not None:
-            row *= tl.load(gates + token * TOP_K + choice).to(tl.float32)
-        total += row
-    tl.store(sums + token * WIDTH + columns, total.to(sums.dtype.element_ty), columns < WIDTH)
-
-
-def sum_rows(rows: Tensor, places: Tensor, gates: Tensor | None = None) -> Tensor:
-    rows, width = with_dense_rows(rows), rows.shape[1]
-    sums = torch.empty(len(places), width, dtype=rows.dtype, device=rows.device)
-    block, gates = min(1024, triton.next_power_of_2(width)), None if gates is None else gates.contiguous()
-    _sum_rows[len(places), triton.cdiv(width, block)](
-        rows, places.contiguous(), gates, sums, len(rows), rows.stride(0), width, places.shape[1], block
-    )
-    return sums
-
-
-def with_dense_rows(matrix: Tensor) -> Tensor:
-    return matrix if matrix.stride(1) == 1 else matrix.contiguous()

@@ -10,7 +10,7 @@ from megatron_pp.kernels.delta_rule import DeltaKernel
 from megatron_pp.kernels.fused_experts import FusedKernel
 from megatron_pp.kernels.problem import BACKWARD, FORWARD, WEIGHT_GRADIENT
 from megatron_pp.kernels.products import Products
-from megatron_pp.kernels.table.rows import Winners
+from megatron_pp.kernels.selection import Winners
 from megatron_pp.model.attention_core import AttentionCore
 from megatron_pp.model.decoder import Decoder
 from megatron_pp.model.delta_core import DeltaCore

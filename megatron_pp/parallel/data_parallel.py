@@ -3,6 +3,7 @@
 import functools
 import weakref
 from collections import Counter
+from collections.abc import Collection
 
 import torch
 import torch.distributed as dist
@@ -12,22 +13,23 @@ from megatron_pp.distributed.mesh import Mesh
 from megatron_pp.errors import TrainingError
 from megatron_pp.kernels.collectives import Reduction, start_reduce_to_shard
 from megatron_pp.kernels.main_grad import MainGrad, WeightQueue
+from megatron_pp.model.decoder import Decoder
 from megatron_pp.model.layers import DirectGradient
 from megatron_pp.parallel.buckets import Bucket
-from megatron_pp.parallel.rank_model import RankModel
 
 _MOST_BUFFERED = 16_000_000  # elements in gloo's buffers, above which the next reduction waits for them to empty
 
 
 class DataParallel:
-    def __init__(self, model: RankModel, mesh: Mesh, queue: WeightQueue) -> None:
-        self.buckets = buckets = model.trained_buckets
+    def __init__(self, buckets: list[Bucket], decoders: Collection[Decoder], mesh: Mesh, queue: WeightQueue) -> None:
+        self.buckets = buckets
         self._mesh, self._queue = mesh, queue
-        self._layers = [module for module in model.modules() if isinstance(module, DirectGradient)]
+        modules = (module for decoder in decoders for module in decoder.modules())
+        self._layers = [module for module in modules if isinstance(module, DirectGradient)]
         self.main_grads: dict[Tensor, MainGrad] = {}
         """The fp32 gradient of each trained parameter."""
         self.has_gradients = False
-        uses = sum((decoder.vocabulary_uses() for decoder in model.decoders.values()), Counter[Tensor]())
+        uses = sum((decoder.vocabulary_uses() for decoder in decoders), Counter[Tensor]())
         self._uses = [sum(uses.get(slot.parameter, 1) for slot in bucket.slots) for bucket in buckets]
         self._awaited: list[int] = []
         self._reductions: list[Reduction] = []

@@ -7,7 +7,7 @@ import torch
 from megatron_pp.config.dtypes import to_dtype
 from megatron_pp.config.model import MegatronPPModelConfig
 from megatron_pp.kernels.cross_entropy import chunk_tokens, spare_rows
-from megatron_pp.kernels.fp8_casts import TILE
+from megatron_pp.kernels.fp8_layout import TILE
 from megatron_pp.kernels.matmul import compute_dtype
 from megatron_pp.model.costs import CostSetting, ModuleCost
 from megatron_pp.model.layers import GroupedLinear, Linear

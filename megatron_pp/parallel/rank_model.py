@@ -11,7 +11,7 @@ from megatron_pp.distributed.mesh import Mesh
 from megatron_pp.errors import TrainingError
 from megatron_pp.families.build import build_layer
 from megatron_pp.kernels.cross_entropy import spare_rows
-from megatron_pp.kernels.table.rows import Winners
+from megatron_pp.kernels.selection import Winners
 from megatron_pp.model.backends import use_kernels
 from megatron_pp.model.block import Compile
 from megatron_pp.model.float16_module import Float16Module

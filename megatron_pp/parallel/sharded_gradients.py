@@ -5,6 +5,7 @@ of it all along, so its memory comes and goes by resizing their storage.
 """
 
 import functools
+from collections.abc import Collection
 from typing import Any
 
 import torch.distributed as dist
@@ -14,19 +15,19 @@ from megatron_pp.distributed.mesh import Mesh
 from megatron_pp.kernels.collectives import Reduction, start_reduce_to_shard
 from megatron_pp.kernels.main_grad import MainGrad, WeightQueue
 from megatron_pp.kernels.recycler import Recycler
+from megatron_pp.model.decoder import Decoder
 from megatron_pp.parallel.buckets import Bucket, refuse_stray_gradient
 from megatron_pp.parallel.data_parallel import DataParallel
-from megatron_pp.parallel.rank_model import RankModel
 
 
 class ShardedGradients(DataParallel):
     """The step's program says when each bucket is opened, reduced and added. One with no replica needs none of it."""
 
-    def __init__(self, model: RankModel, mesh: Mesh, queue: WeightQueue) -> None:
+    def __init__(self, buckets: list[Bucket], decoders: Collection[Decoder], mesh: Mesh, queue: WeightQueue) -> None:
         self._whole: dict[Bucket, Tensor] = {}
         self._reducing: dict[Bucket, Reduction] = {}
         self._summing: dict[Bucket, Any] = {}
-        super().__init__(model, mesh, queue)
+        super().__init__(buckets, decoders, mesh, queue)
 
     def _held_elements(self, bucket: Bucket) -> int:
         return bucket.size // bucket.replicas.size

@@ -13,6 +13,7 @@ from megatron_pp.checkpoint.history import (
     ABANDONED_SUFFIX,
     CHECKPOINTS_FOLDER,
     REFERENCE_FOLDER,
+    SUSPECT_SUFFIX,
     Checkpoint,
     in_checkpoints,
     saved_steps,
@@ -41,7 +42,6 @@ from megatron_pp.train.records import write_record
 from megatron_pp.train.resume import saved_position
 from megatron_pp.train.retention import fallback_steps, needs_a_fallback
 from megatron_pp.train.run_folder import METRICS_FILE
-from megatron_pp.train.suspects import SUSPECT_SUFFIX
 from megatron_pp.tuning.choice import KERNELS_FOLDER
 
 logger = logging.getLogger(__name__)

@@ -1,7 +1,9 @@
 """Gathers a run's callbacks: the user's, and the built-in ones that watch it."""
 
 import copy
+import shutil
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from megatron_pp.config.trainer import CallbackPlugIn
@@ -14,7 +16,7 @@ from megatron_pp.train.job import Job
 from megatron_pp.train.layer_stats import LayerStats
 from megatron_pp.train.progress import ProgressDisplay
 from megatron_pp.train.run_folder import RunFolder
-from megatron_pp.train.starting_points import DownloadCleaner
+from megatron_pp.train.starting_points import DOWNLOADS_FOLDER
 from megatron_pp.urls import is_url
 
 
@@ -53,3 +55,10 @@ class _MetricsFile(Callback):
 
     def on_log(self, run: Run, metrics: dict[str, Any]) -> None:
         self._folder.log(metrics)
+
+
+class DownloadCleaner(Callback):
+    """Removes the copy of a parent at a URL, once the run has a checkpoint of its own."""
+
+    def on_checkpoint(self, run: Run, folder: Path) -> None:
+        shutil.rmtree(run.output_dir / DOWNLOADS_FOLDER, ignore_errors=True)

@@ -6,7 +6,6 @@ The run's own folder and its mirror come first, and are searched together. Then 
 
 import functools
 import logging
-import shutil
 from collections.abc import Callable
 from pathlib import Path
 from typing import Literal, NamedTuple
@@ -29,7 +28,6 @@ from megatron_pp.errors import DamagedCheckpointError, StoreDownError, StoreErro
 from megatron_pp.experiment.experiment import Experiment
 from megatron_pp.storage.retry import Retry
 from megatron_pp.storage.store import Store
-from megatron_pp.train.callbacks import Callback, Run
 from megatron_pp.train.identity import BRANCH_KEY, INIT_KEY, MIRROR_KEY, Asked, saved_identity
 from megatron_pp.train.mirror_source import MirrorSource, OwnMirrorSource
 from megatron_pp.urls import is_url, without_credentials
@@ -189,10 +187,3 @@ class StartingPoints:
         if key not in self._stores:
             self._stores[key] = Store(url, key, Retry(seconds, warn))
         return self._stores[key]
-
-
-class DownloadCleaner(Callback):
-    """Removes the copy of a parent at a URL, once the run has a checkpoint of its own."""
-
-    def on_checkpoint(self, run: Run, folder: Path) -> None:
-        shutil.rmtree(run.output_dir / DOWNLOADS_FOLDER, ignore_errors=True)

@@ -2,15 +2,13 @@
 
 import logging
 
-from megatron_pp.checkpoint.history import saved_steps
+from megatron_pp.checkpoint.history import SUSPECT_SUFFIX, saved_steps
 from megatron_pp.checkpoint.removal import tidy
 from megatron_pp.errors import FaultyRankError, MegatronPPError
 from megatron_pp.train.job import Job
 from megatron_pp.train.joint_retry import retried_together
 
 logger = logging.getLogger(__name__)
-
-SUSPECT_SUFFIX = ".suspect"
 
 
 def set_unchecked_aside(job: Job, checked_step: int, fault: FaultyRankError, minutes: float) -> None:

@@ -25,9 +25,9 @@ from typing import NamedTuple
 from megatron_pp.distributed.mesh import Mesh
 from megatron_pp.errors import ConfigError
 from megatron_pp.kernels.device import release_cached_memory
+from megatron_pp.kernels.selection import Candidate
 from megatron_pp.kernels.table import measure
 from megatron_pp.kernels.table.measure import Outcome
-from megatron_pp.kernels.table.rows import Candidate
 from megatron_pp.tuning.record import Record, RecordFile, Trial
 from megatron_pp.tuning.tasks import Task
 

@@ -16,9 +16,10 @@ from megatron_pp.errors import ConfigError
 from megatron_pp.kernels.device import HOST, device_name
 from megatron_pp.kernels.host_memory import host_of
 from megatron_pp.kernels.problem import Problem
+from megatron_pp.kernels.selection import Candidate, Winner, Winners
 from megatron_pp.kernels.table import TABLE, measure
 from megatron_pp.kernels.table.libraries import Library, install_command, library_versions
-from megatron_pp.kernels.table.rows import Candidate, Fixable, Winner, Winners
+from megatron_pp.kernels.table.rows import Fixable
 from megatron_pp.outline import Outline
 from megatron_pp.seeds import derive_seed
 from megatron_pp.storage.files import user_cache_dir

@@ -6,8 +6,9 @@ from dataclasses import dataclass, field
 
 from megatron_pp.distributed.mesh import Mesh
 from megatron_pp.kernels.problem import BACKWARD, Problem
+from megatron_pp.kernels.selection import Candidate
 from megatron_pp.kernels.table import TABLE
-from megatron_pp.kernels.table.rows import Candidate, Tier
+from megatron_pp.kernels.table.rows import Tier
 from megatron_pp.tuning.pins import Pin
 
 

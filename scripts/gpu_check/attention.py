@@ -17,9 +17,9 @@ from gpu_check.work import problem_of, work_named
 from megatron_pp.kernels.attention import AttentionKernel, Documents
 from megatron_pp.kernels.device import select_device
 from megatron_pp.kernels.problem import FORWARD, AttentionShape, Problem
+from megatron_pp.kernels.selection import Candidate
 from megatron_pp.kernels.table import TABLE
 from megatron_pp.kernels.table.measure import seconds_of_a_call, worst_error
-from megatron_pp.kernels.table.rows import Candidate
 from megatron_pp.kernels.table.trials import Dice
 from megatron_pp.kernels.tensor_memory import tensor_memory
 

@@ -17,8 +17,8 @@ import torch
 from megatron_pp.distributed.mesh import Mesh
 from megatron_pp.experiment.model import resolve_model
 from megatron_pp.kernels.problem import Problem
+from megatron_pp.kernels.selection import Candidate
 from megatron_pp.kernels.table import TABLE
-from megatron_pp.kernels.table.rows import Candidate
 from megatron_pp.parallel.stage_split import Workload
 from megatron_pp.tuning.shapes import shapes_of
 from megatron_pp.tuning.tasks import Task, find_tasks

@@ -13,7 +13,7 @@ from megatron_pp import Callback, lm_trainer
 from megatron_pp.errors import FaultyRankError
 from megatron_pp.kernels import attention_forms, delta_rule
 from megatron_pp.kernels.products import Products
-from megatron_pp.kernels.table.rows import Winners
+from megatron_pp.kernels.selection import Winners
 from megatron_pp.model.backends import use_kernels
 from megatron_pp.model.block import Block
 

@@ -18,9 +18,9 @@ from megatron_pp.kernels.attention import AttentionKernel, Documents
 from megatron_pp.kernels.attention_forms import GPU_BACKENDS
 from megatron_pp.kernels.device import HOST
 from megatron_pp.kernels.problem import BACKWARD, FORWARD, AttentionShape, Problem
+from megatron_pp.kernels.selection import Candidate
 from megatron_pp.kernels.table import TABLE, libraries
 from megatron_pp.kernels.table.measure import try_candidate
-from megatron_pp.kernels.table.rows import Candidate
 from megatron_pp.model.attention_core import AttentionCore, Heads
 from megatron_pp.model.pack import Pack
 from megatron_pp.outline import Outline

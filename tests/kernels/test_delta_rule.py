@@ -13,10 +13,10 @@ from megatron_pp.kernels.delta_rule import DeltaKernel
 from megatron_pp.kernels.device import HOST
 from megatron_pp.kernels.native import library
 from megatron_pp.kernels.problem import BACKWARD, FORWARD, DeltaSizes, Problem
+from megatron_pp.kernels.selection import Candidate
 from megatron_pp.kernels.table import TABLE, libraries
 from megatron_pp.kernels.table.delta_rule import plain_rule
 from megatron_pp.kernels.table.measure import try_candidate
-from megatron_pp.kernels.table.rows import Candidate
 from megatron_pp.tuning.choice import advice_on_libraries
 from megatron_pp.tuning.shapes import shapes_of
 from megatron_pp.tuning.tasks import find_tasks

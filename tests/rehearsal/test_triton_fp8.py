@@ -10,7 +10,7 @@ import triton.language as tl
 from torch.nn.functional import ScalingType, SwizzleType
 from triton.runtime import interpreter
 
-from megatron_pp.kernels import fp8_casts, fp8_experts, fp8_support, fp8_triton, fp8_triton_experts
+from megatron_pp.kernels import fp8_casts, fp8_experts, fp8_layout, fp8_support, fp8_triton, fp8_triton_experts
 from megatron_pp.kernels.routes import Routes
 from tests.kernels.plain_fp8 import assert_within_bf16, expert_matmuls, extreme, found_matmuls, uneven
 
@@ -40,7 +40,7 @@ def rounding_as_a_gpu_does(monkeypatch):
 def assert_same_numbers(found, expected, scaling):
     assert [(each.shape, each.dtype) for each in found] == [(each.shape, each.dtype) for each in expected]
     assert torch.equal(found[0].view(torch.uint8), expected[0].view(torch.uint8))
-    restored = [fp8_casts.restore(fp8_casts.Scaled(*each), scaling) for each in (found, expected)]
+    restored = [fp8_casts.restore(fp8_layout.Scaled(*each), scaling) for each in (found, expected)]
     assert torch.equal(*restored)
     assert found[1].isfinite().all() and (found[1] != 255).all()  # cuBLAS reads the padding too
 

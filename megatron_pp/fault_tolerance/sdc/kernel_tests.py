@@ -16,8 +16,8 @@ from torch import Tensor
 
 from megatron_pp.fault_tolerance.sdc import exact_matmuls
 from megatron_pp.kernels.problem import Problem
+from megatron_pp.kernels.selection import Winner, Winners
 from megatron_pp.kernels.table import TABLE, measure
-from megatron_pp.kernels.table.rows import Winner, Winners
 from megatron_pp.kernels.table.trials import Case
 from megatron_pp.tuning.tasks import Task
 

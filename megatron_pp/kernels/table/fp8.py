@@ -9,7 +9,7 @@ from torch import Tensor
 
 from megatron_pp.kernels import fp8, fp8_experts, fp8_support
 from megatron_pp.kernels import transformer_engine as engine
-from megatron_pp.kernels.fp8_casts import TILE
+from megatron_pp.kernels.fp8_layout import TILE
 from megatron_pp.kernels.grouped import GroupedProducts
 from megatron_pp.kernels.problem import BACKWARD, FORWARD, WEIGHT_GRADIENT, GroupedShape, Problem
 from megatron_pp.kernels.products import Products

@@ -12,8 +12,8 @@ from torch import Tensor
 from megatron_pp.errors import MegatronPPError
 from megatron_pp.kernels.device import now_on, seconds_between, synchronize
 from megatron_pp.kernels.problem import Problem
+from megatron_pp.kernels.selection import Candidate
 from megatron_pp.kernels.table import TABLE
-from megatron_pp.kernels.table.rows import Candidate
 from megatron_pp.kernels.table.trials import Results
 from megatron_pp.kernels.tensor_memory import tensor_memory
 
