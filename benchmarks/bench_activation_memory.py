@@ -7,7 +7,7 @@ from bench_common import MIB, RankGroup, hardware
 from bench_short import parse_with_short_form
 
 from megatron_pp import MegatronPPModelConfig, OptimConfig, PackedModel, ParallelConfig
-from megatron_pp.kernels.tensor_memory import tensor_memory
+from megatron_pp.device.tensor_memory import tensor_memory
 
 
 class Trainee:

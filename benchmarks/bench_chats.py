@@ -20,7 +20,7 @@ from bench_common import hardware
 from bench_process import measure
 from bench_short import parse_with_short_form
 
-from megatron_pp.data.documents import standard_library_files
+from megatron_pp.data.readers.documents import standard_library_files
 
 SHAPES = {"One exchange": (1, 0), "Four exchanges": (4, 0), "10 tool calls": (1, 10), "40 tool calls": (1, 40)}
 TEMPLATE = (

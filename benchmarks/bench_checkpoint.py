@@ -12,7 +12,7 @@ from bench_common import MIB, Remote, hardware, median_and_range
 from bench_short import parse_with_short_form
 
 from megatron_pp import MegatronPPModelConfig, OptimConfig, PackedModel, cli
-from megatron_pp.kernels.device import HOST, peak_memory_bytes
+from megatron_pp.device.accelerator import HOST, peak_memory_bytes
 from megatron_pp.outline import Outline
 
 

@@ -18,9 +18,9 @@ import torch
 import torch.distributed as dist
 from bench_short import parse_with_short_form
 
+from megatron_pp.device.accelerator import backend_for, calm_socket_threads, device_name, select_device
 from megatron_pp.distributed.process_group import tune_process
-from megatron_pp.kernels.device import backend_for, calm_socket_threads, device_name, select_device
-from megatron_pp.kernels.matmul import CPU_MULTIPLIES_BF16
+from megatron_pp.kernels.linear.matmul import CPU_MULTIPLIES_BF16
 
 MIB = 2**20
 SHORT_STEPS = 5

@@ -13,9 +13,9 @@ from bench_short import parse_with_short_form
 from bench_stages import Trainee
 
 from megatron_pp import MegatronPPModelConfig
+from megatron_pp.device.accelerator import select_device
 from megatron_pp.distributed.process_group import tune_process
-from megatron_pp.kernels.device import select_device
-from megatron_pp.parallel.stage_split import Workload
+from megatron_pp.parallel.partition.pipeline_stages import Workload
 
 
 def build(cfg: MegatronPPModelConfig, workload: Workload) -> Trainee:

@@ -8,7 +8,7 @@ import argparse
 from dataclasses import replace
 
 from bench_common import Remote, hardware, parse_sizes
-from bench_contenders import PRECISIONS, Ours, PeerSetting, Transformers, competitive, print_ratio, race
+from bench_trainers import PRECISIONS, Ours, PeerSetting, Transformers, competitive, print_ratio, race
 
 from megatron_pp import MegatronPPModelConfig, load_recipe
 from megatron_pp.experiment.model import resolve_model

@@ -13,13 +13,13 @@ from collections.abc import Callable
 
 import torch
 from bench_common import Remote
-from bench_contenders import Contender, fused_adamw
+from bench_trainers import Contender, fused_adamw
 from torch import Tensor
 from torch.nn.functional import grouped_mm, scaled_dot_product_attention
 
 from megatron_pp import MegatronPPModelConfig
-from megatron_pp.kernels.device import synchronize
-from megatron_pp.kernels.matmul import compute_dtype
+from megatron_pp.device.accelerator import synchronize
+from megatron_pp.kernels.linear.matmul import compute_dtype
 from megatron_pp.outline import Outline
 
 Job = Callable[[], object]

@@ -21,7 +21,7 @@ from bench_process import measure
 from bench_short import parse_with_short_form
 
 from megatron_pp.checkpoint.manifest import Manifest
-from megatron_pp.data.indexed import INDEX_HEADER, INDEX_MAGIC
+from megatron_pp.data.formats.indexed_dataset import INDEX_HEADER, INDEX_MAGIC
 
 RECIPE = Path(__file__).parent.parent / "recipes" / "tiny.py"
 DOCUMENT_TOKENS, SEQ_LEN = 1000, 128

@@ -10,7 +10,7 @@ from bench_common import MIB, Remote, hardware
 from bench_short import parse_with_short_form
 
 from megatron_pp import MegatronPPModelConfig, OptimConfig, PackedModel
-from megatron_pp.kernels.device import peak_memory_bytes
+from megatron_pp.device.accelerator import peak_memory_bytes
 
 FORMS = {
     "fp32_output=True": {"fused_loss": False, "fp32_output": True},

@@ -8,7 +8,8 @@ the PErFT adapters, and all but the peers' fastest eager setting with `grouped_m
 from dataclasses import replace
 
 from bench_common import Remote, hardware
-from bench_contenders import (
+from bench_floor import floor
+from bench_trainers import (
     PRECISIONS,
     Ours,
     PeerSetting,
@@ -19,7 +20,6 @@ from bench_contenders import (
     print_ratio,
     race,
 )
-from bench_floor import floor
 
 from megatron_pp import LoRAConfig, MoEConfig
 

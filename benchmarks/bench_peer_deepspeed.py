@@ -8,8 +8,8 @@ import os
 
 import torch
 import torch.distributed as dist
-from bench_contenders import OPTIM, Contender, PeerSetting, fused_adamw, transformers_model
 from bench_peer_transformers import Stage, mean_loss, split_for, targets_of
+from bench_trainers import OPTIM, Contender, PeerSetting, fused_adamw, transformers_model
 from torch import Tensor
 
 from megatron_pp import MegatronPPModelConfig

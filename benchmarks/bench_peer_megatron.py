@@ -10,12 +10,12 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from bench_contenders import BETAS, OPTIM, SEED, Contender, initial_weights
 from bench_peer_transformers import split_for, targets_of
+from bench_trainers import BETAS, OPTIM, SEED, Contender, initial_weights
 from torch import Tensor
 
 from megatron_pp import MegatronPPModelConfig
-from megatron_pp.kernels.device import to_device
+from megatron_pp.device.accelerator import to_device
 
 
 def transformer_config(cfg: MegatronPPModelConfig, split: list[range], pp: int) -> Any:

@@ -12,8 +12,8 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from bench_contenders import BETAS, OPTIM, Contender, initial_weights
 from bench_peer_transformers import split_for, targets_of
+from bench_trainers import BETAS, OPTIM, Contender, initial_weights
 from torch import Tensor
 from torch.distributed.tensor import distribute_tensor
 

@@ -11,18 +11,18 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from bench_contenders import OPTIM, Contender, PeerSetting, fused_adamw, transformers_model, workload
+from bench_trainers import OPTIM, Contender, PeerSetting, fused_adamw, transformers_model, workload
 from torch import Tensor, nn
 from torch.distributed import pipelining
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 from megatron_pp import MegatronPPModelConfig, ParallelConfig
-from megatron_pp.kernels.cross_entropy import NO_TARGET
-from megatron_pp.kernels.device import to_device
+from megatron_pp.device.accelerator import to_device
+from megatron_pp.kernels.loss.cross_entropy import NO_TARGET
 from megatron_pp.outline import Outline
-from megatron_pp.parallel.inventory import Inventory
-from megatron_pp.parallel.stage_split import whole_layer_layout
+from megatron_pp.parallel.cost_model.parameter_inventory import Inventory
+from megatron_pp.parallel.partition.pipeline_stages import whole_layer_layout
 
 SCHEDULES = {
     "1f1b": pipelining.Schedule1F1B,

@@ -17,19 +17,19 @@ from typing import Any
 
 import torch
 from bench_common import MIB, RankFailure, RankGroup, hardware, median_and_range, usable_cores
-from bench_contenders import PRECISIONS, WARM_UP_STEPS, Ours, PeerSetting, Transformers, model_config, workload
 from bench_peer_deepspeed import DeepSpeed
 from bench_peer_megatron import MegatronCore
 from bench_peer_torchtitan import Torchtitan
 from bench_peer_transformers import Ddp, StockPipeline, pipelined
 from bench_short import parse_with_short_form
+from bench_trainers import PRECISIONS, WARM_UP_STEPS, Ours, PeerSetting, Transformers, model_config, workload
 
 from megatron_pp import MegatronPPError, MegatronPPModelConfig
 from megatron_pp.config.parallel import layers_as_text
-from megatron_pp.kernels.device import release_cached_memory, select_device
-from megatron_pp.kernels.peak_flops import peak_flops
-from megatron_pp.parallel.flops import FlopCount
-from megatron_pp.parallel.stage_split import choose_layout
+from megatron_pp.device.accelerator import release_cached_memory, select_device
+from megatron_pp.kernels.linear.peak_flops import peak_flops
+from megatron_pp.parallel.cost_model.flops import FlopCount
+from megatron_pp.parallel.partition.pipeline_stages import choose_layout
 
 SIZES = ("layers", "width", "ffn", "query_groups", "vocab", "seq_len", "micro_batch_size", "micro_batches")
 # The small vocabulary makes an even split a balanced one, so that the ratios compare schedules and not splits.

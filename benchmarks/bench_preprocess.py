@@ -23,9 +23,9 @@ from bench_common import MIB, hardware
 from bench_process import measure
 from bench_short import parse_with_short_form
 
-from megatron_pp.data.documents import standard_library_files
-from megatron_pp.data.indexed import IndexedStream
-from megatron_pp.data.tokenizer import HuggingFaceTokenizer
+from megatron_pp.data.formats.indexed_dataset import IndexedStream
+from megatron_pp.data.readers.documents import standard_library_files
+from megatron_pp.data.tokenize.tokenizer import HuggingFaceTokenizer
 
 OPENERS = {"jsonl": open, "jsonl.gz": gzip.open, "jsonl.zst": zstd.open}
 BATCH_DOCUMENTS = 1000

@@ -23,14 +23,14 @@ from typing import Any
 
 import torch
 from bench_common import MIB, Remote, hardware, median_and_range, usable_cores
-from bench_contenders import OPTIM, WARM_UP_STEPS, PeerSetting, fused_adamw
 from bench_short import parse_with_short_form
+from bench_trainers import OPTIM, WARM_UP_STEPS, PeerSetting, fused_adamw
 from torch import Tensor
 
 from megatron_pp import LoRAConfig, MegatronPPModelConfig, PackedModel, apply_lora_to_model
+from megatron_pp.device.accelerator import HOST, peak_memory_bytes
 from megatron_pp.distributed.process_group import tune_process
-from megatron_pp.kernels.cross_entropy import NO_TARGET
-from megatron_pp.kernels.device import HOST, peak_memory_bytes
+from megatron_pp.kernels.loss.cross_entropy import NO_TARGET
 
 OURS, PEER = "megatron_pp", "transformers"
 TASKS = {"LoRA step": "step", "logprobs": "logprobs", "base logprobs": "base_logprobs"}

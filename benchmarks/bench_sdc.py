@@ -18,7 +18,10 @@ from bench_common import RankGroup, hardware, median_and_range
 from bench_short import parse_with_short_form
 
 from megatron_pp import Callback, Run, lm_trainer, load_recipe
-from megatron_pp.config.overrides import apply_overrides
+from megatron_pp.autotune.choice import choose_kernels
+from megatron_pp.autotune.shapes import shapes_of
+from megatron_pp.config.overrides.apply import apply_overrides
+from megatron_pp.device.tensor_memory import tensor_memory
 from megatron_pp.distributed.mesh import Mesh
 from megatron_pp.experiment.model import resolve_model
 from megatron_pp.fault_tolerance.sdc.detector import SDCDetector
@@ -26,10 +29,7 @@ from megatron_pp.fault_tolerance.sdc.kernel_tests import kernel_tests
 from megatron_pp.fault_tolerance.sdc.non_finite_tracker import NonFiniteTracker
 from megatron_pp.fault_tolerance.sdc.replica_checksums import ReplicaChecksums
 from megatron_pp.kernels.problem import Problem
-from megatron_pp.kernels.tensor_memory import tensor_memory
-from megatron_pp.parallel.stage_split import Workload
-from megatron_pp.tuning.choice import choose_kernels
-from megatron_pp.tuning.shapes import shapes_of
+from megatron_pp.parallel.partition.pipeline_stages import Workload
 
 MODEL = "hidden_size=256", "model_cfg.ffn_hidden_size=704", "seq_len=256", "global_batch_size=8", "micro_batch_size=1"
 LAYOUTS = {"dp=2": [], "pp=2": ["parallel.pp=2"]}

@@ -4,7 +4,8 @@ The floor takes its turn too. The short form has only compiled transformers, in 
 """
 
 from bench_common import Remote, hardware
-from bench_contenders import (
+from bench_floor import floor
+from bench_trainers import (
     Ours,
     PeerSetting,
     Transformers,
@@ -14,7 +15,6 @@ from bench_contenders import (
     print_ratio,
     race,
 )
-from bench_floor import floor
 
 
 def main() -> None:

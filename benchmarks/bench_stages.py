@@ -14,17 +14,17 @@ from bench_common import RankGroup, hardware, median_and_range
 from bench_short import parse_with_short_form
 
 from megatron_pp import MegatronPPModelConfig, OptimConfig, PackedModel, ParallelConfig
-from megatron_pp.config.dtypes import to_dtype
 from megatron_pp.config.parallel import layers_as_text
-from megatron_pp.kernels.device import synchronize
-from megatron_pp.kernels.peak_flops import peak_flops
-from megatron_pp.model.costs import CostSetting
+from megatron_pp.config.schema.dtypes import to_dtype
+from megatron_pp.device.accelerator import synchronize
+from megatron_pp.kernels.linear.peak_flops import peak_flops
+from megatron_pp.model.modules.costs import CostSetting
 from megatron_pp.outline import Outline
-from megatron_pp.parallel.flops import FlopCount
-from megatron_pp.parallel.inventory import Inventory
-from megatron_pp.parallel.profiler import measuring_timeline
-from megatron_pp.parallel.schedules import Timeline, idle_share
-from megatron_pp.parallel.stage_split import Workload, whole_layer_layout
+from megatron_pp.parallel.cost_model.flops import FlopCount
+from megatron_pp.parallel.cost_model.parameter_inventory import Inventory
+from megatron_pp.parallel.partition.pipeline_stages import Workload, whole_layer_layout
+from megatron_pp.parallel.runtime.profiler import measuring_timeline
+from megatron_pp.parallel.schedule.pipeline_schedules import Timeline, idle_share
 
 WARM_UP_STEPS = 2
 

@@ -22,7 +22,7 @@ from bench_short import parse_with_short_form
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
 from megatron_pp import Callback, lm_trainer
-from megatron_pp.config.overrides import apply_overrides
+from megatron_pp.config.overrides.apply import apply_overrides
 from recipes.tiny import experiment
 from tests import s3_server
 from tests.data.test_urls import write_pair

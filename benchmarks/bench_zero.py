@@ -10,13 +10,13 @@ from dataclasses import replace
 from pathlib import Path
 
 from bench_common import MIB, RankGroup, hardware, median_and_range
-from bench_contenders import PRECISIONS, Ours, PeerSetting, model_config
 from bench_peer_transformers import Fsdp
 from bench_pipeline import Entry, Trials, competitive_precisions, race
 from bench_short import parse_with_short_form
+from bench_trainers import PRECISIONS, Ours, PeerSetting, model_config
 
 from megatron_pp import Experiment, MegatronPPModelConfig, ParallelConfig, lm_trainer
-from megatron_pp.config.overrides import apply_overrides
+from megatron_pp.config.overrides.apply import apply_overrides
 from megatron_pp.outline import Outline
 
 LEVELS = ("zero=1", "zero=2", "zero=3")

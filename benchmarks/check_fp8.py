@@ -17,8 +17,8 @@ from typing import NamedTuple
 from bench_short import parse_with_short_form
 
 from megatron_pp import lm_trainer, load_recipe
-from megatron_pp.config.overrides import apply_overrides
-from megatron_pp.kernels.fp8 import RECIPES
+from megatron_pp.config.overrides.apply import apply_overrides
+from megatron_pp.kernels.fp8.linear import RECIPES
 
 MODELS = {"dense": "tiny", "moe": "tiny_moe"}
 # Every width is at least two blocks, so that scales by block differ from those by row.

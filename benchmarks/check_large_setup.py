@@ -7,9 +7,9 @@ import torch.distributed as dist
 from bench_common import Remote, hardware
 
 from megatron_pp import PackedModel
-from megatron_pp.kernels.device import HOST, peak_memory_bytes
+from megatron_pp.device.accelerator import HOST, peak_memory_bytes
 from megatron_pp.launch.recipes import load_recipe
-from megatron_pp.parallel.stage_split import workload_of
+from megatron_pp.parallel.partition.pipeline_stages import workload_of
 
 
 class Rank:

@@ -21,12 +21,12 @@ from bench_common import RankGroup, hardware
 from bench_short import parse_with_short_form
 
 from megatron_pp import ConfigError, Experiment, PackedModel
-from megatron_pp.config.overrides import apply_overrides
+from megatron_pp.config.overrides.apply import apply_overrides
+from megatron_pp.device.accelerator import visible_cards
 from megatron_pp.distributed.process import current_place
-from megatron_pp.kernels.device import visible_cards
-from megatron_pp.parallel.profiler import measuring_timeline
-from megatron_pp.parallel.schedules import idle_share
-from megatron_pp.parallel.workload import workload_of
+from megatron_pp.parallel.cost_model.workload import workload_of
+from megatron_pp.parallel.runtime.profiler import measuring_timeline
+from megatron_pp.parallel.schedule.pipeline_schedules import idle_share
 from megatron_pp.plan.estimate import Estimate
 from megatron_pp.plan.hardware_lookup import hardware_named
 

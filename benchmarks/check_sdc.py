@@ -16,12 +16,12 @@ from unittest import mock
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
 from megatron_pp import Callback, PackedModel, load_recipe
-from megatron_pp.config.overrides import apply_overrides
+from megatron_pp.config.overrides.apply import apply_overrides
 from megatron_pp.fault_tolerance.sdc import exact_matmuls
 from megatron_pp.fault_tolerance.sdc.kernel_checker import KernelChecker
 from megatron_pp.fault_tolerance.sdc.kernel_tests import kernel_tests
 from megatron_pp.fault_tolerance.sdc.model_internals import rank_model_of
-from megatron_pp.parallel.stage_split import Workload
+from megatron_pp.parallel.partition.pipeline_stages import Workload
 from tests.families.models import MODELS
 from tests.fault_tolerance.fault_injection import (
     OVERRIDES_FOR,

@@ -32,7 +32,7 @@ from check_servers_cases import BASES, FAMILIES, SIZES, VOCAB, adapter_targets, 
 from safetensors.torch import load_file, save_file
 
 from megatron_pp import Experiment, MegatronPPModelConfig, OptimConfig, PackedModel, cli
-from megatron_pp.config.overrides import apply_overrides
+from megatron_pp.config.overrides.apply import apply_overrides
 from megatron_pp.errors import ConfigError
 from megatron_pp.experiment.model import resolve_model
 from megatron_pp.families.registry import config_for

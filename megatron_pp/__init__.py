@@ -7,7 +7,7 @@ goes into both lists below: the imports are for type checkers and editors, and t
 import importlib
 from typing import TYPE_CHECKING
 
-from megatron_pp.collector import collector_paused
+from megatron_pp.utils.garbage_collection import collector_paused
 
 if TYPE_CHECKING:
     from megatron_pp import lm_trainer as lm_trainer
@@ -37,9 +37,9 @@ if TYPE_CHECKING:
     from megatron_pp.config.trainer import LossPlugIn as LossPlugIn
     from megatron_pp.config.trainer import RampStage as RampStage
     from megatron_pp.config.trainer import TrainerConfig as TrainerConfig
-    from megatron_pp.data.plug_in_data import DataSource as DataSource
-    from megatron_pp.data.preference_pairs import read_preference_pairs as read_preference_pairs
-    from megatron_pp.data.tokenizer import Tokenizer as Tokenizer
+    from megatron_pp.data.loader.plug_in_data import DataSource as DataSource
+    from megatron_pp.data.tokenize.dpo_pairs import read_preference_pairs as read_preference_pairs
+    from megatron_pp.data.tokenize.tokenizer import Tokenizer as Tokenizer
     from megatron_pp.errors import CheckpointError as CheckpointError
     from megatron_pp.errors import ConfigError as ConfigError
     from megatron_pp.errors import DataError as DataError
@@ -50,19 +50,19 @@ if TYPE_CHECKING:
     from megatron_pp.families.family import Family as Family
     from megatron_pp.launch.recipes import load_recipe as load_recipe
     from megatron_pp.lora.modules import MultiLoRAPERFTE as MultiLoRAPERFTE
-    from megatron_pp.model.attention import Attention as Attention
-    from megatron_pp.model.costs import ModuleCost as ModuleCost
-    from megatron_pp.model.described import DescribedModule as DescribedModule
     from megatron_pp.model.float16_module import Float16Module as Float16Module
-    from megatron_pp.model.layers import Linear as Linear
-    from megatron_pp.model.layers import RMSNorm as RMSNorm
-    from megatron_pp.model.mlp import SwiGLU as SwiGLU
-    from megatron_pp.model.pack import Pack as Pack
+    from megatron_pp.model.mixers.attention import Attention as Attention
+    from megatron_pp.model.modules.costs import ModuleCost as ModuleCost
+    from megatron_pp.model.modules.described import DescribedModule as DescribedModule
+    from megatron_pp.model.modules.layers import Linear as Linear
+    from megatron_pp.model.modules.layers import RMSNorm as RMSNorm
+    from megatron_pp.model.modules.mlp import SwiGLU as SwiGLU
+    from megatron_pp.model.modules.pack import Pack as Pack
     from megatron_pp.packed_model import PackedModel as PackedModel
     from megatron_pp.packed_model import apply_lora_to_model as apply_lora_to_model
-    from megatron_pp.train.callbacks import Callback as Callback
-    from megatron_pp.train.callbacks import Run as Run
-    from megatron_pp.train.loss import Loss as Loss
+    from megatron_pp.train.callbacks.base import Callback as Callback
+    from megatron_pp.train.callbacks.base import Run as Run
+    from megatron_pp.train.loop.loss import Loss as Loss
 
 _PUBLIC_MODULES = ("lm_trainer", "packed_model")
 _MODULE_OF_NAME = {
@@ -91,9 +91,9 @@ _MODULE_OF_NAME = {
     "LossPlugIn": "megatron_pp.config.trainer",
     "RampStage": "megatron_pp.config.trainer",
     "TrainerConfig": "megatron_pp.config.trainer",
-    "DataSource": "megatron_pp.data.plug_in_data",
-    "read_preference_pairs": "megatron_pp.data.preference_pairs",
-    "Tokenizer": "megatron_pp.data.tokenizer",
+    "DataSource": "megatron_pp.data.loader.plug_in_data",
+    "read_preference_pairs": "megatron_pp.data.tokenize.dpo_pairs",
+    "Tokenizer": "megatron_pp.data.tokenize.tokenizer",
     "CheckpointError": "megatron_pp.errors",
     "ConfigError": "megatron_pp.errors",
     "DataError": "megatron_pp.errors",
@@ -104,19 +104,19 @@ _MODULE_OF_NAME = {
     "Family": "megatron_pp.families.registry",  # so that the built-in families register before a user's does
     "load_recipe": "megatron_pp.launch.recipes",
     "MultiLoRAPERFTE": "megatron_pp.lora.modules",
-    "Attention": "megatron_pp.model.attention",
-    "ModuleCost": "megatron_pp.model.costs",
-    "DescribedModule": "megatron_pp.model.described",
+    "Attention": "megatron_pp.model.mixers.attention",
+    "ModuleCost": "megatron_pp.model.modules.costs",
+    "DescribedModule": "megatron_pp.model.modules.described",
     "Float16Module": "megatron_pp.model.float16_module",
-    "Linear": "megatron_pp.model.layers",
-    "RMSNorm": "megatron_pp.model.layers",
-    "SwiGLU": "megatron_pp.model.mlp",
-    "Pack": "megatron_pp.model.pack",
+    "Linear": "megatron_pp.model.modules.layers",
+    "RMSNorm": "megatron_pp.model.modules.layers",
+    "SwiGLU": "megatron_pp.model.modules.mlp",
+    "Pack": "megatron_pp.model.modules.pack",
     "PackedModel": "megatron_pp.packed_model",
     "apply_lora_to_model": "megatron_pp.packed_model",
-    "Callback": "megatron_pp.train.callbacks",
-    "Run": "megatron_pp.train.callbacks",
-    "Loss": "megatron_pp.train.loss",
+    "Callback": "megatron_pp.train.callbacks.base",
+    "Run": "megatron_pp.train.callbacks.base",
+    "Loss": "megatron_pp.train.loop.loss",
 }
 
 if not TYPE_CHECKING:  # a type checker that saw __getattr__ would accept any misspelled name

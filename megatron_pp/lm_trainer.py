@@ -10,19 +10,19 @@ from megatron_pp.experiment.experiment import Experiment
 from megatron_pp.launch.auto_layout import JobLayout
 from megatron_pp.launch.command_line import run_recipe
 from megatron_pp.packed_model import PackedModel
-from megatron_pp.train.callbacks import Callback
-from megatron_pp.train.describe import log_description
-from megatron_pp.train.identity import Asked
-from megatron_pp.train.job import open_job
-from megatron_pp.train.loop import train_to_the_end
-from megatron_pp.train.loss import build_loss
-from megatron_pp.train.mirroring import Mirror
-from megatron_pp.train.monitors import callbacks_of_run
-from megatron_pp.train.prepare import identity_of_job, prepare_run, report_nothing_left
-from megatron_pp.train.reference import frozen_reference, keeps_a_reference
-from megatron_pp.train.run_data import open_named_sets, open_run_data
-from megatron_pp.train.run_model import ModelMaker
-from megatron_pp.train.start import find_start
+from megatron_pp.train.callbacks.base import Callback
+from megatron_pp.train.callbacks.builtin import callbacks_of_run
+from megatron_pp.train.callbacks.mirroring import Mirror
+from megatron_pp.train.loop.loop import train_to_the_end
+from megatron_pp.train.loop.loss import build_loss
+from megatron_pp.train.startup.describe import log_description
+from megatron_pp.train.startup.prepare import identity_of_job, prepare_run, report_nothing_left
+from megatron_pp.train.startup.reference_model import frozen_reference, keeps_a_reference
+from megatron_pp.train.startup.run_data import open_named_sets, open_run_data
+from megatron_pp.train.startup.run_model import ModelMaker
+from megatron_pp.train.startup.start import find_start
+from megatron_pp.train.state.identity import Asked
+from megatron_pp.train.state.job import open_job
 
 
 def main(experiment: Experiment, argv: Sequence[str] | None = None, *, callbacks: Sequence[Callback] = ()) -> None:

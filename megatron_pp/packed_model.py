@@ -14,46 +14,46 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from megatron_pp.autotune.fp8_recipe import choose_recipe_and_kernels
+from megatron_pp.autotune.shapes import shapes_of
 from megatron_pp.checkpoint.assets import Assets
-from megatron_pp.checkpoint.history import Checkpoint
 from megatron_pp.checkpoint.model_files import ModelFiles, RandomState
 from megatron_pp.checkpoint.search import find_checkpoint
+from megatron_pp.checkpoint.step_folders import Checkpoint
 from megatron_pp.config.compile import fill_from_level
-from megatron_pp.config.dtypes import to_dtype
 from megatron_pp.config.lora import LoRAConfig
 from megatron_pp.config.model import FP8Recipe, MegatronPPModelConfig
 from megatron_pp.config.optim import OptimConfig
+from megatron_pp.config.schema.dtypes import to_dtype
+from megatron_pp.distributed.collectives import may_outlast_the_call
 from megatron_pp.distributed.mesh import Mesh
 from megatron_pp.errors import ConfigError, DataError, TrainingError
 from megatron_pp.experiment.model import resolve_model
-from megatron_pp.kernels.collectives import may_outlast_the_call
 from megatron_pp.kernels.problem import Problem
-from megatron_pp.liveness import limited
-from megatron_pp.model.backends import use_kernels
 from megatron_pp.model.batch_keys import refuse_unread_loss_keys
-from megatron_pp.model.compiler import Compiler
 from megatron_pp.model.float16_module import Float16Module
+from megatron_pp.model.kernel_assignment import use_kernels
 from megatron_pp.model.micro_batch import MicroBatch
+from megatron_pp.model.torch_compile import Compiler
+from megatron_pp.optim.distributed_optimizer import ShardedOptimizer, StepResult
 from megatron_pp.optim.layer_norms import LayerNorms
-from megatron_pp.optim.offloading import Offloading
-from megatron_pp.optim.sharded_optimizer import ShardedOptimizer, StepResult
+from megatron_pp.optim.model_offloading import Offloading
 from megatron_pp.optim.weight_decay import require_decay_to_spare
 from megatron_pp.optim.whole_matrices import bucket_kind
 from megatron_pp.outline import Outline
-from megatron_pp.parallel.buckets import finish_gathers
-from megatron_pp.parallel.data_parallel import DataParallel
-from megatron_pp.parallel.mover import Mover
-from megatron_pp.parallel.passes import CallersLoss, LogitsFn, LossResult, Passes, Training
-from megatron_pp.parallel.pipeline import Pipeline
-from megatron_pp.parallel.profiler import profiling
-from megatron_pp.parallel.rank_model import RankModel
-from megatron_pp.parallel.router_balance import RouterBalance, RouterStats
-from megatron_pp.parallel.sharded_gradients import ShardedGradients
-from megatron_pp.parallel.stage_split import Workload, choose_layout
-from megatron_pp.seeds import derive_seed
-from megatron_pp.tuning.fp8_recipe import choose_recipe_and_kernels
-from megatron_pp.tuning.shapes import shapes_of
-from megatron_pp.urls import local_path, require_no_url
+from megatron_pp.parallel.model_parallel.expert_load_balancing import RouterBalance, RouterStats
+from megatron_pp.parallel.partition.pipeline_stages import Workload, choose_layout
+from megatron_pp.parallel.runtime.forward_backward import CallersLoss, LogitsFn, LossResult, Passes, Training
+from megatron_pp.parallel.runtime.fsdp_executor import Mover
+from megatron_pp.parallel.runtime.pipeline_parallel import Pipeline
+from megatron_pp.parallel.runtime.profiler import profiling
+from megatron_pp.parallel.runtime.rank_model import RankModel
+from megatron_pp.parallel.zero.buckets import finish_gathers
+from megatron_pp.parallel.zero.data_parallel import DataParallel
+from megatron_pp.parallel.zero.sharded_gradients import ShardedGradients
+from megatron_pp.utils.liveness import limited
+from megatron_pp.utils.seeds import derive_seed
+from megatron_pp.utils.urls import local_path, require_no_url
 
 DataProcFn = Callable[[Any], Any]
 

@@ -8,10 +8,10 @@ from dataclasses import asdict
 from pathlib import Path
 
 from megatron_pp import Experiment
-from megatron_pp.config.identity import settings_in
-from megatron_pp.config.limits import MAX_CHANGES, MAX_TOKENS_IN_A_STEP, MAX_YAML_NODES
-from megatron_pp.config.overrides import apply_overrides
-from megatron_pp.config.schema import Key, item_type, section_type, split_optional, walk
+from megatron_pp.config.overrides.apply import apply_overrides
+from megatron_pp.config.schema.identity import settings_in
+from megatron_pp.config.schema.keys import Key, item_type, section_type, split_optional, walk
+from megatron_pp.config.schema.limits import MAX_CHANGES, MAX_TOKENS_IN_A_STEP, MAX_YAML_NODES
 
 PAGE = Path(__file__).parent.parent / "docs" / "reference" / "config.md"
 INTRODUCTION = """Generated from the dataclasses by `scripts/config_reference.py`. In Python, the classes take their

@@ -11,12 +11,13 @@ from torch import Tensor
 from gpu_check import dispatch, figures
 from gpu_check.results import OURS
 from gpu_check.work import MODELS, OPTIM, Work, argument_parser, time_steps, work_of
-from megatron_pp import ConfigError, PackedModel, ParallelConfig, torch_internals
+from megatron_pp import ConfigError, PackedModel, ParallelConfig
+from megatron_pp.device.accelerator import select_device, synchronize
+from megatron_pp.device.fp8_support import why_no_matmul
 from megatron_pp.distributed.mesh import Mesh
 from megatron_pp.distributed.process_group import tune_process
-from megatron_pp.kernels.device import select_device, synchronize
-from megatron_pp.kernels.fp8_support import why_no_matmul
-from megatron_pp.train.terminal import log_to_terminal
+from megatron_pp.utils import torch_internals
+from megatron_pp.utils.terminal import log_to_terminal
 
 _COSTLIEST = 15
 

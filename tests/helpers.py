@@ -24,9 +24,9 @@ from megatron_pp import (
     TrainerConfig,
     lm_trainer,
 )
-from megatron_pp.config.overrides import apply_overrides
+from megatron_pp.config.overrides.apply import apply_overrides
 from megatron_pp.outline import Outline
-from megatron_pp.seeds import derive_seed
+from megatron_pp.utils.seeds import derive_seed
 from tests.isolation import CHECKOUT
 
 ROOT = CHECKOUT

@@ -5,7 +5,7 @@ import gc
 
 import torch
 
-from megatron_pp.train import metrics
+from megatron_pp.train.loop import metrics
 
 
 def set_up_process():

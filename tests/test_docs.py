@@ -4,7 +4,7 @@ import runpy
 import pytest
 
 import megatron_pp
-from megatron_pp.config.schema import walk
+from megatron_pp.config.schema.keys import walk
 from tests.helpers import ROOT
 
 DOCS = ROOT / "docs"

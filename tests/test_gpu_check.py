@@ -14,9 +14,9 @@ import torch
 from gpu_check import __main__ as check
 from gpu_check import attention, curves, figures, plan, runner
 from gpu_check.plan import TRACE, Part, WarmUp
-from megatron_pp.kernels import attention_forms
-from megatron_pp.kernels.table import TABLE
-from megatron_pp.kernels.table.libraries import Library
+from megatron_pp.autotune.table import TABLE
+from megatron_pp.autotune.table.libraries import Library
+from megatron_pp.kernels.attention import registry
 from tests.gpu.table_cases import CASES, problems_of
 from tests.helpers import ROOT
 from tests.kernels.attention_stand_ins import Libraries
@@ -211,9 +211,9 @@ def test_the_attention_part_times_hoppers_kernels_and_names_a_wrong_one(monkeypa
     monkeypatch.setattr(Library, "why_missing", lambda _: None)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (9, 0))
     monkeypatch.setattr(torch.backends.cudnn, "version", lambda: 91900)
-    on_gpu, right = attention.kernels_of, attention_forms.GPU_BACKENDS["flash3"]
+    on_gpu, right = attention.kernels_of, registry.GPU_BACKENDS["flash3"]
     wrong = right._replace(forward=lambda q, *rest: right.forward(2 * q, *rest))
-    monkeypatch.setitem(attention_forms.GPU_BACKENDS, "flash3", wrong)
+    monkeypatch.setitem(registry.GPU_BACKENDS, "flash3", wrong)
     monkeypatch.setattr(attention, "kernels_of", lambda it: on_gpu(it._replace(device=torch.device("cuda", 0))))
     monkeypatch.setattr(attention, "seconds_of_a_call", lambda *_: 0.002)
     monkeypatch.setattr(attention, "DOCUMENTS", (8,))

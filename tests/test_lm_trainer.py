@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 from megatron_pp import DataError, Experiment, Float16Module, PackedModel, TrainingError
-from megatron_pp.data.corpus import Corpus
+from megatron_pp.data.loader.blended_dataset import Corpus
 from megatron_pp.model.block import Block
 from tests.helpers import BF16, PP2, VOCAB, curve, error_of, read_metrics, run, tiny_experiment, train
 

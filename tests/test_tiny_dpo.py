@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from megatron_pp import load_recipe
-from megatron_pp.config.overrides import apply_overrides
+from megatron_pp.config.overrides.apply import apply_overrides
 from tests.helpers import PP2, assert_same_curve, error_of, read_metrics, train
 from tests.references import load_reference, save_reference
 

@@ -9,21 +9,21 @@ from typing import Any
 import msgspec
 
 from megatron_pp.checkpoint.base_record import BaseRecord, files_for_servers
-from megatron_pp.checkpoint.history import Checkpoint
+from megatron_pp.checkpoint.step_folders import Checkpoint
 from megatron_pp.config.data import DataConfig
 from megatron_pp.config.model import PRETRAINED_KEY
-from megatron_pp.data.history import History
-from megatron_pp.data.own_chat_format import OwnFormat, format_for_both
-from megatron_pp.data.recorded_tokenizer import records_of
-from megatron_pp.data.tokenizer import ByteTokenizer, Tokenizer
-from megatron_pp.data.tokenizer_loading import has_tokenizer, tokenizer_files
-from megatron_pp.data.tokenizer_record import TokenizerRecord
+from megatron_pp.data.loader.loader_state import History
+from megatron_pp.data.sft.default_template import OwnFormat, format_for_both
+from megatron_pp.data.tokenize.recorded_tokenizer import records_of
+from megatron_pp.data.tokenize.tokenizer import ByteTokenizer, Tokenizer
+from megatron_pp.data.tokenize.tokenizer_loading import has_tokenizer, tokenizer_files
+from megatron_pp.data.tokenize.tokenizer_record import TokenizerRecord
 from megatron_pp.errors import CheckpointError, DataError
 from megatron_pp.families.registry import read_config, text_config
-from megatron_pp.hub import find_file, read_json
 from megatron_pp.migrations.checkpoint import is_version_1, version_1_assets, version_1_tokenizer
+from megatron_pp.storage.hub import find_file, read_json
 from megatron_pp.storage.retry import retried
-from megatron_pp.urls import is_url
+from megatron_pp.utils.urls import is_url
 
 PRETRAINED_FOLDER = "pretrained"
 _TOKENIZER_FOLDER, _BYTES = "tokenizer", "bytes"

@@ -8,10 +8,10 @@ from typing import Any
 
 import msgspec
 
-from megatron_pp.checkpoint.history import Checkpoint
 from megatron_pp.checkpoint.manifest import Manifest
 from megatron_pp.checkpoint.search import peek_checkpoint
-from megatron_pp.data.history import History, Place, Source, Split, content_of
+from megatron_pp.checkpoint.step_folders import Checkpoint
+from megatron_pp.data.loader.loader_state import History, Place, Source, Split, content_of
 
 _LATEST_POSITION = "latest_position"
 """An average keeps its position under this name and not the trainer's, since no run may go on from it."""

@@ -10,16 +10,21 @@ from torch import Tensor
 
 from megatron_pp.checkpoint.assets import Assets, saved_tokenizer
 from megatron_pp.checkpoint.averaged_run import as_its_latest_input, record_of_runs
-from megatron_pp.checkpoint.exported_tensors import adapter_pair_names, adapter_parts, merge_adapter, require_mergeable
-from megatron_pp.checkpoint.history import Checkpoint
+from megatron_pp.checkpoint.huggingface.exported_tensors import (
+    adapter_pair_names,
+    adapter_parts,
+    merge_adapter,
+    require_mergeable,
+)
+from megatron_pp.checkpoint.huggingface.tower_adapter import with_tower_merged
 from megatron_pp.checkpoint.manifest import architecture_differences
 from megatron_pp.checkpoint.reader import CheckpointReader
+from megatron_pp.checkpoint.step_folders import Checkpoint
 from megatron_pp.checkpoint.streamed_save import save_streamed
-from megatron_pp.checkpoint.tower_adapter import with_tower_merged
-from megatron_pp.data.tokenizer import load_tokenizer
+from megatron_pp.data.tokenize.tokenizer import load_tokenizer
 from megatron_pp.errors import CheckpointError
 from megatron_pp.model.stacked import Stacked
-from megatron_pp.parallel.chunks import WEIGHTS, Chunk, whole_chunk
+from megatron_pp.parallel.zero.state_chunks import WEIGHTS, Chunk, whole_chunk
 
 logger = logging.getLogger(__name__)
 

@@ -11,13 +11,13 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from megatron_pp.background import concurrently
 from megatron_pp.checkpoint.weight_files import FLOAT_DTYPES, StoredTensors
 from megatron_pp.checkpoint.weights_digest import header_of, samples_of
 from megatron_pp.config.model import PRETRAINED_KEY
 from megatron_pp.families.base_config import is_multimodal, prediction_layers_in
 from megatron_pp.families.registry import read_config, text_config
-from megatron_pp.hub import find_file, local_folder, matching_files
+from megatron_pp.storage.hub import find_file, local_folder, matching_files
+from megatron_pp.utils.background import concurrently
 
 _SAMPLE_BYTES = 4096
 _PROCESSOR_FILES = (

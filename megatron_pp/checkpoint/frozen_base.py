@@ -5,10 +5,10 @@ import os
 from dataclasses import replace
 from pathlib import Path
 
-from megatron_pp.checkpoint.history import DAMAGED_SUFFIX, damage_of
 from megatron_pp.checkpoint.manifest import Manifest
 from megatron_pp.checkpoint.model_state import ModelState
 from megatron_pp.checkpoint.saver import Saver
+from megatron_pp.checkpoint.step_folders import DAMAGED_SUFFIX, damage_of
 from megatron_pp.distributed.mesh import Mesh
 from megatron_pp.errors import CheckpointError
 from megatron_pp.storage.files import set_aside

@@ -1,7 +1,7 @@
 """What a run takes over from the checkpoint that it starts from, beyond that checkpoint's own config."""
 
 from megatron_pp.checkpoint.assets import PRETRAINED_FOLDER, base_config
-from megatron_pp.checkpoint.history import Checkpoint
+from megatron_pp.checkpoint.step_folders import Checkpoint
 from megatron_pp.config.moe import MOE_TRAINING_KEYS, MoEConfig
 from megatron_pp.families.registry import text_config
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from megatron_pp.config.model import FP8Recipe, MegatronPPModelConfig
-from megatron_pp.config.schema import checked
+from megatron_pp.config.schema.keys import checked
 from megatron_pp.errors import CheckpointError, DamagedCheckpointError
 from megatron_pp.families.registry import architecture_of
 from megatron_pp.migrations.checkpoint import fp8_recipe_of, upgrade_manifest

@@ -8,24 +8,29 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from megatron_pp.checkpoint.adapter_files import has_multimodal_base, read_adapter, require_supported, write_adapter
 from megatron_pp.checkpoint.assets import PRETRAINED_FOLDER, Assets
 from megatron_pp.checkpoint.frozen_base import FrozenBase
-from megatron_pp.checkpoint.history import Checkpoint
-from megatron_pp.checkpoint.huggingface_import import Pretrained
+from megatron_pp.checkpoint.huggingface.adapter_files import (
+    has_multimodal_base,
+    read_adapter,
+    require_supported,
+    write_adapter,
+)
+from megatron_pp.checkpoint.huggingface.tower_adapter import TOWER_FILE, TowerAdapter, with_tower_merged
+from megatron_pp.checkpoint.huggingface.weight_import import Pretrained
+from megatron_pp.checkpoint.huggingface.weight_streaming import WholeWeights
 from megatron_pp.checkpoint.manifest import Manifest, as_json
 from megatron_pp.checkpoint.model_state import ModelState
 from megatron_pp.checkpoint.saver import Saver
-from megatron_pp.checkpoint.tower_adapter import TOWER_FILE, TowerAdapter, with_tower_merged
-from megatron_pp.checkpoint.whole_weights import WholeWeights
-from megatron_pp.config.dtypes import to_dtype
+from megatron_pp.checkpoint.step_folders import Checkpoint
 from megatron_pp.config.lora import LoRAConfig
+from megatron_pp.config.schema.dtypes import to_dtype
 from megatron_pp.distributed.mesh import Mesh
 from megatron_pp.errors import CheckpointError, ConfigError
 from megatron_pp.lora.peft_files import AdapterFiles
 from megatron_pp.lora.saved_layout import SavedLayout
-from megatron_pp.optim.sharded_optimizer import ShardedOptimizer
-from megatron_pp.parallel.rank_model import RankModel
+from megatron_pp.optim.distributed_optimizer import ShardedOptimizer
+from megatron_pp.parallel.runtime.rank_model import RankModel
 
 logger = logging.getLogger(__name__)
 

@@ -8,20 +8,20 @@ from collections.abc import Callable, Collection, Iterator
 import torch
 from torch import Tensor
 
-from megatron_pp.checkpoint.history import Checkpoint
 from megatron_pp.checkpoint.manifest import Manifest
 from megatron_pp.checkpoint.optimizer_record import plug_in_marker, require_same_optimizer
 from megatron_pp.checkpoint.reader import CheckpointReader
+from megatron_pp.checkpoint.step_folders import Checkpoint
 from megatron_pp.config.model import WEIGHTLESS_KEYS
-from megatron_pp.config.origins import is_set
+from megatron_pp.config.schema.origins import is_set
 from megatron_pp.distributed.mesh import Mesh
 from megatron_pp.errors import CheckpointError
 from megatron_pp.model.decoder import VALUE_WEIGHT
-from megatron_pp.optim.sharded_optimizer import MASTER, ShardedOptimizer
+from megatron_pp.optim.distributed_optimizer import MASTER, ShardedOptimizer
 from megatron_pp.outline import layer_of
-from megatron_pp.parallel.buckets import Bucket, finish_gathers, gather_weights
-from megatron_pp.parallel.chunks import WEIGHTS, Chunk, shard_chunks, whole_chunk
-from megatron_pp.parallel.rank_model import RankModel
+from megatron_pp.parallel.runtime.rank_model import RankModel
+from megatron_pp.parallel.zero.buckets import Bucket, finish_gathers, gather_weights
+from megatron_pp.parallel.zero.state_chunks import WEIGHTS, Chunk, shard_chunks, whole_chunk
 
 logger = logging.getLogger(__name__)
 

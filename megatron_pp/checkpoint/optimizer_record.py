@@ -4,11 +4,11 @@ from collections.abc import Iterator
 
 import torch
 
-from megatron_pp.checkpoint.history import Checkpoint
+from megatron_pp.checkpoint.step_folders import Checkpoint
 from megatron_pp.config.optim import OptimConfig
 from megatron_pp.errors import CheckpointError
-from megatron_pp.optim.sharded_optimizer import MUON_MOMENTUM
-from megatron_pp.parallel.chunks import WEIGHTS, Chunk
+from megatron_pp.optim.distributed_optimizer import MUON_MOMENTUM
+from megatron_pp.parallel.zero.state_chunks import WEIGHTS, Chunk
 
 _PLUG_IN = "optimizer_plug_in."
 

@@ -4,12 +4,12 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import torch
 
-from megatron_pp.checkpoint.history import Checkpoint
-from megatron_pp.checkpoint.tensor_store import TensorReader
+from megatron_pp.checkpoint.distributed_checkpoint import TensorReader
+from megatron_pp.checkpoint.step_folders import Checkpoint
 from megatron_pp.errors import CheckpointError
 from megatron_pp.model.decoder import TIED_WEIGHT
 from megatron_pp.outline import Outline
-from megatron_pp.parallel.chunks import MASTER_WEIGHTS, WEIGHTS, Chunk, whole_chunk
+from megatron_pp.parallel.zero.state_chunks import MASTER_WEIGHTS, WEIGHTS, Chunk, whole_chunk
 
 
 class CheckpointReader:

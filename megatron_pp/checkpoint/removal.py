@@ -1,4 +1,4 @@
-"""Removes saved steps from a local folder, or sets them aside. train/retention.py decides which.
+"""Removes saved steps from a local folder, or sets them aside. train/state/retention.py decides which.
 
 Only the files that a step's own manifest lists are ever removed. Whatever else a user has put in its folder stays.
 """
@@ -12,9 +12,9 @@ import shutil
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
-from megatron_pp.checkpoint.adapter_files import ADAPTER_FILES, STABLE_FILE
-from megatron_pp.checkpoint.history import ABANDONED_SUFFIX, REFERENCE_FOLDER, saved_steps, step_folder
+from megatron_pp.checkpoint.huggingface.adapter_files import ADAPTER_FILES, STABLE_FILE
 from megatron_pp.checkpoint.manifest import MANIFEST_FILE, files_listed_in, manifest_bytes_in
+from megatron_pp.checkpoint.step_folders import ABANDONED_SUFFIX, REFERENCE_FOLDER, saved_steps, step_folder
 from megatron_pp.storage.files import DRAFT_SUFFIX, hidden_draft, set_aside
 from megatron_pp.storage.retry import retried
 

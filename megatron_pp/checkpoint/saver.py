@@ -14,17 +14,17 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from megatron_pp.checkpoint.distributed_checkpoint import METADATA_FILE, Written, write_chunks, write_index
 from megatron_pp.checkpoint.manifest import Manifest, describe_file
-from megatron_pp.checkpoint.tensor_store import METADATA_FILE, Written, write_chunks, write_index
+from megatron_pp.device.accelerator import host_buffer_like, synchronize
 from megatron_pp.distributed.mesh import FirstValue, Mesh, portable, shared_failure
 from megatron_pp.distributed.store_channel import StoreChannel
 from megatron_pp.errors import CheckpointError, ConfigError, ErrorRecord, MegatronPPError
-from megatron_pp.kernels.device import host_buffer_like, synchronize
-from megatron_pp.liveness import ProgressCounter, limited
-from megatron_pp.parallel.chunks import WEIGHTS, Chunk
+from megatron_pp.parallel.zero.state_chunks import WEIGHTS, Chunk
 from megatron_pp.storage.faults import is_transient
 from megatron_pp.storage.files import DRAFT_SUFFIX, hidden_draft, is_free, publish_folder, write_synced
 from megatron_pp.storage.retry import retried
+from megatron_pp.utils.liveness import ProgressCounter, limited
 
 logger = logging.getLogger(__name__)
 

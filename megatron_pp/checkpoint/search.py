@@ -16,7 +16,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
-from megatron_pp.checkpoint.history import (
+from megatron_pp.checkpoint.distributed_checkpoint import METADATA_FILE
+from megatron_pp.checkpoint.manifest import MANIFEST_FILE, Manifest
+from megatron_pp.checkpoint.step_folders import (
     CHECKPOINTS_FOLDER,
     DAMAGED_SUFFIX,
     Checkpoint,
@@ -26,13 +28,11 @@ from megatron_pp.checkpoint.history import (
     step_of,
     verified,
 )
-from megatron_pp.checkpoint.manifest import MANIFEST_FILE, Manifest
-from megatron_pp.checkpoint.tensor_store import METADATA_FILE
 from megatron_pp.distributed.long_work import on_first_rank
 from megatron_pp.distributed.mesh import Mesh
 from megatron_pp.errors import CheckpointError, DamagedCheckpointError, StoreError
 from megatron_pp.storage.retry import retried
-from megatron_pp.urls import without_credentials
+from megatron_pp.utils.urls import without_credentials
 
 ALL_STEPS = range(sys.maxsize)
 

@@ -8,10 +8,10 @@ from pathlib import Path
 from megatron_pp.checkpoint.assets import Assets
 from megatron_pp.checkpoint.manifest import Manifest
 from megatron_pp.checkpoint.saver import Part, complete, write_part
+from megatron_pp.device.accelerator import HOST, release_cached_memory
 from megatron_pp.errors import CheckpointError
-from megatron_pp.kernels.device import HOST, release_cached_memory
 from megatron_pp.model.shard import region_at
-from megatron_pp.parallel.chunks import Chunk, boxes
+from megatron_pp.parallel.zero.state_chunks import Chunk, boxes
 from megatron_pp.storage.files import is_free, new_folder
 from megatron_pp.storage.retry import retried
 

@@ -7,12 +7,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
-from megatron_pp.background import concurrently
 from megatron_pp.checkpoint.manifest import Manifest
 from megatron_pp.checkpoint.weight_files import INDEX_FILE, SINGLE_FILE
-from megatron_pp.data.token_stream import sampled_ranges
-from megatron_pp.hub import read_json
+from megatron_pp.data.formats.token_stream import sampled_ranges
 from megatron_pp.lora.peft_files import WEIGHTS_FILE
+from megatron_pp.storage.hub import read_json
+from megatron_pp.utils.background import concurrently
 
 _BYTES_TO_READ = 1 << 28
 _PLACES_IN_A_TENSOR = 4

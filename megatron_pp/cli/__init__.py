@@ -6,11 +6,11 @@ from collections.abc import Sequence
 
 from megatron_pp.cli.arguments import COMMANDS
 from megatron_pp.cli.parser import Parser
-from megatron_pp.collector import collector_paused
-from megatron_pp.config.other_tools import find_foreign_key
+from megatron_pp.config.schema.other_tools import find_foreign_key
 from megatron_pp.launch.error_reporting import reporting_errors
 from megatron_pp.launch.recipes import add_plugins_argument
-from megatron_pp.train.terminal import log_to_terminal
+from megatron_pp.utils.garbage_collection import collector_paused
+from megatron_pp.utils.terminal import log_to_terminal
 
 
 def main(argv: Sequence[str] | None = None) -> None:

@@ -12,10 +12,10 @@ from typing import Any, NamedTuple, get_args
 
 import yaml
 
-from megatron_pp.config.dtypes import DTYPE_NAMES, dtype_name
 from megatron_pp.config.lora import AdapterFormat
-from megatron_pp.launch.container import RUNTIMES
+from megatron_pp.config.schema.dtypes import DTYPE_NAMES, dtype_name
 from megatron_pp.launch.recipes import add_plugins_argument, builtin_recipes
+from megatron_pp.launch.slurm.container import RUNTIMES
 from megatron_pp.plan.hardware import CARDS
 
 DEFAULT_WARNING_SECONDS = 300

@@ -5,9 +5,9 @@ import logging
 from pathlib import Path
 
 from megatron_pp.checkpoint.averaging import average
-from megatron_pp.checkpoint.history import Checkpoint, real_name, step_of, why_set_aside
 from megatron_pp.checkpoint.manifest import MANIFEST_FILE
 from megatron_pp.checkpoint.search import find_checkpoint
+from megatron_pp.checkpoint.step_folders import Checkpoint, real_name, step_of, why_set_aside
 from megatron_pp.checkpoint.streamed_save import free_output
 from megatron_pp.distributed.mesh import Mesh
 from megatron_pp.errors import ConfigError

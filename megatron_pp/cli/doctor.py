@@ -15,7 +15,7 @@ from megatron_pp.distributed.process_group import tune_process
 from megatron_pp.doctor import cluster, machine, training
 from megatron_pp.doctor.finding import Finding
 from megatron_pp.errors import ConfigError, MegatronPPError
-from megatron_pp.train.verdicts import Member
+from megatron_pp.fault_tolerance.watchdog.abort_reasons import Member
 
 _PATIENCE = timedelta(minutes=10)
 _OF_EACH_RANK = {

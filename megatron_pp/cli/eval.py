@@ -7,21 +7,21 @@ import re
 
 from megatron_pp.checkpoint.search import find_checkpoint
 from megatron_pp.cli.run_arguments import flag_of, require_in_range, tokenizer_of
-from megatron_pp.config.limits import MAX_SCORED_TOKENS
+from megatron_pp.config.schema.limits import MAX_SCORED_TOKENS
 from megatron_pp.config.trainer import TrainerConfig
 from megatron_pp.distributed.mesh import Mesh
 from megatron_pp.distributed.process import current_place
 from megatron_pp.distributed.process_group import tune_process
 from megatron_pp.errors import ConfigError, MegatronPPError
+from megatron_pp.evaluation.options import Options, TaskOptions
+from megatron_pp.evaluation.progress import Progress
+from megatron_pp.evaluation.report import require_writable, write_scores
+from megatron_pp.evaluation.scores import score_checkpoint
+from megatron_pp.evaluation.settings import layout_of, settings_of
+from megatron_pp.fault_tolerance.watchdog.watchdog import Watchdog, collective_timeout
 from megatron_pp.launch.recipes import load_plug_ins
-from megatron_pp.scoring.options import Options, TaskOptions
-from megatron_pp.scoring.progress import Progress
-from megatron_pp.scoring.report import require_writable, write_scores
-from megatron_pp.scoring.scores import score_checkpoint
-from megatron_pp.scoring.settings import layout_of, settings_of
-from megatron_pp.train.terminal import log_to_terminal
-from megatron_pp.train.watchdog import Watchdog, collective_timeout
-from megatron_pp.urls import checked_url, without_credentials
+from megatron_pp.utils.terminal import log_to_terminal
+from megatron_pp.utils.urls import checked_url, without_credentials
 
 logger = logging.getLogger(__name__)
 

@@ -3,8 +3,8 @@
 import argparse
 import logging
 
-from megatron_pp.checkpoint.adapter_export import export_adapter
-from megatron_pp.checkpoint.huggingface_export import ExportOptions, export
+from megatron_pp.checkpoint.huggingface.adapter_export import export_adapter
+from megatron_pp.checkpoint.huggingface.export import ExportOptions, export
 from megatron_pp.cli.run_arguments import flag_of, open_run
 from megatron_pp.errors import ConfigError
 

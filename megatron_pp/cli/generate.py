@@ -8,23 +8,23 @@ from collections.abc import Iterable
 import torch
 
 from megatron_pp.checkpoint.assets import Assets
-from megatron_pp.checkpoint.history import Checkpoint
-from megatron_pp.checkpoint.huggingface_configs import stop_ids
+from megatron_pp.checkpoint.huggingface.exported_configs import stop_ids
 from megatron_pp.checkpoint.reader import CheckpointReader
+from megatron_pp.checkpoint.step_folders import Checkpoint
 from megatron_pp.cli.run_arguments import flag_of, open_run, require_in_range
-from megatron_pp.config.dtypes import to_dtype
-from megatron_pp.config.limits import MAX_SCORED_TOKENS
-from megatron_pp.config.schema import Natural, NonNegative, convert
-from megatron_pp.data.chat import Chat
-from megatron_pp.data.own_chat_format import prompt_in
-from megatron_pp.data.tokenizer import Tokenizer
+from megatron_pp.config.schema.dtypes import to_dtype
+from megatron_pp.config.schema.keys import Natural, NonNegative, convert
+from megatron_pp.config.schema.limits import MAX_SCORED_TOKENS
+from megatron_pp.data.readers.chat import Chat
+from megatron_pp.data.sft.default_template import prompt_in
+from megatron_pp.data.tokenize.tokenizer import Tokenizer
+from megatron_pp.device.accelerator import select_device
 from megatron_pp.errors import ConfigError
-from megatron_pp.kernels.device import select_device
-from megatron_pp.kernels.matmul import compute_dtype
+from megatron_pp.kernels.linear.matmul import compute_dtype
 from megatron_pp.model.decoder import Decoder
 from megatron_pp.model.float16_module import Float16Module
 from megatron_pp.model.generation import Sampling, generate
-from megatron_pp.parallel.chunks import whole_chunk
+from megatron_pp.parallel.zero.state_chunks import whole_chunk
 
 logger = logging.getLogger(__name__)
 

@@ -18,21 +18,21 @@ from megatron_pp.checkpoint.megatron.description import require_arguments, requi
 from megatron_pp.checkpoint.megatron.folder import MegatronFolder
 from megatron_pp.checkpoint.megatron.weight_map import EMBEDDING
 from megatron_pp.checkpoint.streamed_save import free_output
-from megatron_pp.config.dtypes import DTypeName
 from megatron_pp.config.model import ARCHITECTURE_KEYS, LAYER_PLUG_INS, MegatronPPModelConfig
 from megatron_pp.config.moe import MOE_TRAINING_KEYS
-from megatron_pp.config.overrides import apply_overrides
+from megatron_pp.config.overrides.apply import apply_overrides
+from megatron_pp.config.overrides.short_keys import full_key, require_override
 from megatron_pp.config.rope import RopeScalingConfig
-from megatron_pp.config.schema import checked, flatten
-from megatron_pp.config.short_keys import full_key, require_override
-from megatron_pp.data.encoding import usual_stop_ids
-from megatron_pp.data.tokenizer import load_tokenizer
+from megatron_pp.config.schema.dtypes import DTypeName
+from megatron_pp.config.schema.keys import checked, flatten
+from megatron_pp.data.tokenize.encoding import usual_stop_ids
+from megatron_pp.data.tokenize.tokenizer import load_tokenizer
 from megatron_pp.errors import CheckpointError, ConfigError
 from megatron_pp.experiment.experiment import Experiment
 from megatron_pp.experiment.model import resolve_model
 from megatron_pp.families.registry import settings_of
-from megatron_pp.hub import find_file, read_json
 from megatron_pp.launch.recipes import load_plug_ins, load_recipe
+from megatron_pp.storage.hub import find_file, read_json
 
 logger = logging.getLogger(__name__)
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 from megatron_pp.errors import ConfigError
-from megatron_pp.urls import argument_without_credentials, is_url, require_no_url
+from megatron_pp.utils.urls import argument_without_credentials, is_url, require_no_url
 
 _MAY_START_WITH_A_URL = {
     *("overrides", "arguments", "data"),  # these are checked where they are read

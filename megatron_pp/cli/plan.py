@@ -6,17 +6,17 @@ from dataclasses import replace
 
 from megatron_pp.config.auto import fewest_ranks
 from megatron_pp.config.model import SIZE_KEYS
-from megatron_pp.config.origins import is_set
-from megatron_pp.config.overrides import apply_overrides
+from megatron_pp.config.overrides.apply import apply_overrides
 from megatron_pp.config.parallel import ParallelConfig
-from megatron_pp.config.schema import checked
-from megatron_pp.data.tokenizer import load_tokenizer
+from megatron_pp.config.schema.keys import checked
+from megatron_pp.config.schema.origins import is_set
+from megatron_pp.data.tokenize.tokenizer import load_tokenizer
+from megatron_pp.device.accelerator import HOST
 from megatron_pp.errors import ConfigError
 from megatron_pp.experiment.experiment import Experiment
-from megatron_pp.kernels.device import HOST
 from megatron_pp.launch.dry_run import resolve_offline
 from megatron_pp.launch.recipes import load_plug_ins, load_recipe
-from megatron_pp.parallel.headroom import GB
+from megatron_pp.parallel.cost_model.headroom import GB
 from megatron_pp.plan.auto import Cluster, estimate_of, plan_job
 from megatron_pp.plan.estimate import Estimate
 from megatron_pp.plan.hardware import Hardware
@@ -24,8 +24,8 @@ from megatron_pp.plan.hardware_lookup import hardware_named, nominal_hardware
 from megatron_pp.plan.report import describe_layout, describe_search
 from megatron_pp.plan.search import search
 from megatron_pp.plan.vocabulary import vocabulary_without_data
-from megatron_pp.train.identity import Asked
-from megatron_pp.train.starting_points import StartingPoints
+from megatron_pp.train.startup.starting_points import StartingPoints
+from megatron_pp.train.state.identity import Asked
 
 _SHOWN = 5
 

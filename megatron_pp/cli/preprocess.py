@@ -14,10 +14,10 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from megatron_pp.config.data import Dropping, RecordKeys, template_day
-from megatron_pp.config.schema import Count, convert
-from megatron_pp.data.loss_mask import MASK_SUFFIX
-from megatron_pp.data.preprocess import preprocess
-from megatron_pp.data.tokenizer import load_tokenizer
+from megatron_pp.config.schema.keys import Count, convert
+from megatron_pp.data.formats.loss_mask import MASK_SUFFIX
+from megatron_pp.data.tokenize.preprocess import preprocess
+from megatron_pp.data.tokenize.tokenizer import load_tokenizer
 from megatron_pp.errors import ConfigError
 
 logger = logging.getLogger(__name__)

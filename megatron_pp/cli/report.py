@@ -4,9 +4,9 @@ import argparse
 import datetime
 
 from megatron_pp.errors import ConfigError
-from megatron_pp.train.accounting import STARTS_FILE, account_of, read_starts
-from megatron_pp.train.records import read_record
-from megatron_pp.train.rollback_record import ROLLBACKS_FILE, Rollbacks
+from megatron_pp.storage.versioned_json import read_record
+from megatron_pp.train.state.goodput import STARTS_FILE, account_of, read_starts
+from megatron_pp.train.state.rollback_record import ROLLBACKS_FILE, Rollbacks
 
 
 def run(args: argparse.Namespace) -> None:

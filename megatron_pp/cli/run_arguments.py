@@ -4,15 +4,15 @@ import argparse
 from collections.abc import Mapping
 
 from megatron_pp.checkpoint.assets import records_of_training_data, saved_tokenizer
-from megatron_pp.checkpoint.history import Checkpoint
 from megatron_pp.checkpoint.search import find_checkpoint
-from megatron_pp.data.tokenizer import Tokenizer, load_tokenizer
-from megatron_pp.data.tokenizer_record import first_mismatch
-from megatron_pp.data.vocabulary import changed_meaning
+from megatron_pp.checkpoint.step_folders import Checkpoint
+from megatron_pp.data.tokenize.tokenizer import Tokenizer, load_tokenizer
+from megatron_pp.data.tokenize.tokenizer_record import first_mismatch
+from megatron_pp.data.tokenize.vocabulary import changed_meaning
 from megatron_pp.distributed.mesh import Mesh
 from megatron_pp.errors import ConfigError
 from megatron_pp.launch.recipes import load_plug_ins
-from megatron_pp.train.resume import saved_history
+from megatron_pp.train.state.resume import saved_history
 
 
 def require_in_range(args: argparse.Namespace, ranges: Mapping[str, tuple[int, int]]) -> None:

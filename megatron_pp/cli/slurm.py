@@ -13,18 +13,11 @@ from pathlib import Path
 
 from megatron_pp.cli.arguments import DEFAULT_CPUS_PER_GPU, DEFAULT_WARNING_SECONDS
 from megatron_pp.config.auto import fewest_ranks
-from megatron_pp.config.overrides import apply_overrides
+from megatron_pp.config.overrides.apply import apply_overrides
 from megatron_pp.distributed.slurm import FINAL_ANSWERS, gpus_in, most_gpus_of_a_node
 from megatron_pp.errors import ConfigError
 from megatron_pp.experiment.experiment import Experiment
-from megatron_pp.launch.container import SRUN_PREFIXES, Container
 from megatron_pp.launch.dry_run import Preflight, check_without_data
-from megatron_pp.launch.job_secrets import (
-    refuse_secret_in_flag,
-    secrets_of,
-    with_secrets_from_environment,
-    without_secret,
-)
 from megatron_pp.launch.recipes import (
     as_if_run,
     builtin_recipes,
@@ -33,16 +26,23 @@ from megatron_pp.launch.recipes import (
     load_plug_ins,
     load_recipe,
 )
-from megatron_pp.launch.setup_lines import setup_script
-from megatron_pp.launch.slurm_options import (
+from megatron_pp.launch.slurm.container import SRUN_PREFIXES, Container
+from megatron_pp.launch.slurm.job_secrets import (
+    refuse_secret_in_flag,
+    secrets_of,
+    with_secrets_from_environment,
+    without_secret,
+)
+from megatron_pp.launch.slurm.options import (
     check_sbatch_options,
     require_exported,
     sbatch_options,
     srun_words,
     words_of,
 )
-from megatron_pp.train.identity import Asked
-from megatron_pp.urls import argument_without_credentials
+from megatron_pp.launch.slurm.setup_lines import setup_script
+from megatron_pp.train.state.identity import Asked
+from megatron_pp.utils.urls import argument_without_credentials
 
 logger = logging.getLogger(__name__)
 
@@ -73,7 +73,7 @@ def run(args: argparse.Namespace) -> None:
     parts = (
         ["controller.sbatch", "nodes.sbatch", "job.sbatch"] if len(counts) > 1 else ["controller.sbatch", "job.sbatch"]
     )
-    job = [resources.files("megatron_pp.launch").joinpath(name).read_text() for name in parts]
+    job = [resources.files("megatron_pp.launch.slurm").joinpath(name).read_text() for name in parts]
     script = "\n".join(filter(None, [directives, setup, _settings(args, counts, processes, exp), *job]))
     for variable in secrets:
         require_exported(variable, args.sbatch)

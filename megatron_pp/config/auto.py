@@ -6,8 +6,8 @@ from collections.abc import Iterable, Mapping
 from typing import Any, Protocol, TypeVar
 
 from megatron_pp.config.model import MegatronPPModelConfig
-from megatron_pp.config.origins import is_set, time_of
 from megatron_pp.config.parallel import ParallelConfig, Setting
+from megatron_pp.config.schema.origins import is_set, time_of
 from megatron_pp.config.trainer import TrainerConfig
 
 Settings = Mapping[Setting, Any]

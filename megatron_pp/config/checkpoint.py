@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass
 
-from megatron_pp.config.identity import same_curve
-from megatron_pp.config.origins import Section
-from megatron_pp.config.schema import Count, Natural, NonNegative, Positive
+from megatron_pp.config.schema.identity import same_curve
+from megatron_pp.config.schema.keys import Count, Natural, NonNegative, Positive
+from megatron_pp.config.schema.origins import Section
 from megatron_pp.errors import ConfigError
-from megatron_pp.urls import without_credentials
+from megatron_pp.utils.urls import without_credentials
 
 
 @dataclass(kw_only=True)

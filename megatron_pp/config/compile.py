@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from megatron_pp.config.origins import Section
+from megatron_pp.config.schema.origins import Section
 
 CompileLevel = Literal[0, 1, 2, 3]
 

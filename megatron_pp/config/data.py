@@ -7,14 +7,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, Literal, NamedTuple
 
-from megatron_pp.config.amounts import Paths, Tokens
-from megatron_pp.config.identity import same_curve
-from megatron_pp.config.limits import Length
-from megatron_pp.config.origins import Section
-from megatron_pp.config.plugins import PlugIn
-from megatron_pp.config.schema import Count, Fraction, Positive
+from megatron_pp.config.schema.amounts import Paths, Tokens
+from megatron_pp.config.schema.identity import same_curve
+from megatron_pp.config.schema.keys import Count, Fraction, Positive
+from megatron_pp.config.schema.limits import Length
+from megatron_pp.config.schema.origins import Section
+from megatron_pp.config.schema.plugins import PlugIn
 from megatron_pp.errors import ConfigError, DataError
-from megatron_pp.urls import is_url, without_credentials
+from megatron_pp.utils.urls import is_url, without_credentials
 
 BUILTIN_CORPUS = "builtin:python"
 EVERYTHING = "all"

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from megatron_pp.config.identity import same_curve
-from megatron_pp.config.origins import Section
-from megatron_pp.config.schema import NonNegative
+from megatron_pp.config.schema.identity import same_curve
+from megatron_pp.config.schema.keys import NonNegative
+from megatron_pp.config.schema.origins import Section
 
 AUTO = "auto"
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from megatron_pp.config.plugins import PlugIn
+from megatron_pp.config.schema.plugins import PlugIn
 
 if TYPE_CHECKING:
     from torch import nn

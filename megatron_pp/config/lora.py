@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from megatron_pp.config.dtypes import DTypeName
-from megatron_pp.config.identity import same_curve
-from megatron_pp.config.limits import LoRARank
-from megatron_pp.config.origins import Section
-from megatron_pp.config.schema import Count, Fraction, Natural, Positive
+from megatron_pp.config.schema.dtypes import DTypeName
+from megatron_pp.config.schema.identity import same_curve
+from megatron_pp.config.schema.keys import Count, Fraction, Natural, Positive
+from megatron_pp.config.schema.limits import LoRARank
+from megatron_pp.config.schema.origins import Section
 
 AdapterFormat = Literal["peft", "vllm", "sglang"]
 

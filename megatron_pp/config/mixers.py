@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from megatron_pp.config.limits import ConvolutionWidth, Heads, HeadWidth, Width
-from megatron_pp.config.origins import Section
-from megatron_pp.config.schema import divisors, one_of
+from megatron_pp.config.schema.keys import divisors, one_of
+from megatron_pp.config.schema.limits import ConvolutionWidth, Heads, HeadWidth, Width
+from megatron_pp.config.schema.origins import Section
 from megatron_pp.errors import ConfigError
 
 LayerType = Literal["full_attention", "sliding_attention", "linear_attention"]

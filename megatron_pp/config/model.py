@@ -5,19 +5,29 @@ from dataclasses import asdict, dataclass, field
 from typing import Any, Literal, NamedTuple, get_args
 
 from megatron_pp.config.compile import CompileConfig, CompileLevel
-from megatron_pp.config.dtypes import DTypeName
-from megatron_pp.config.identity import same_curve
 from megatron_pp.config.kernels import KernelsConfig
 from megatron_pp.config.layers import BlockPlugIn, MixerPlugIn, MLPPlugIn
-from megatron_pp.config.limits import Heads, HeadWidth, HiddenWidth, Layers, Vocabulary, Width
 from megatron_pp.config.lora import LORA_STRUCTURE_KEYS, LoRAConfig
 from megatron_pp.config.mixers import LatentAttentionConfig, LayerType, LinearAttentionConfig, shortest_pattern
 from megatron_pp.config.moe import MOE_TRAINING_KEYS, MoEConfig
 from megatron_pp.config.mtp import MTPConfig
-from megatron_pp.config.origins import Section, fill, is_open, origin_of
 from megatron_pp.config.parallel import ParallelConfig
 from megatron_pp.config.rope import RopeScalingConfig
-from megatron_pp.config.schema import Count, Fraction, NonNegative, Positive, Share, checked, divisors, flatten, one_of
+from megatron_pp.config.schema.dtypes import DTypeName
+from megatron_pp.config.schema.identity import same_curve
+from megatron_pp.config.schema.keys import (
+    Count,
+    Fraction,
+    NonNegative,
+    Positive,
+    Share,
+    checked,
+    divisors,
+    flatten,
+    one_of,
+)
+from megatron_pp.config.schema.limits import Heads, HeadWidth, HiddenWidth, Layers, Vocabulary, Width
+from megatron_pp.config.schema.origins import Section, fill, is_open, origin_of
 from megatron_pp.errors import ConfigError
 
 Offloadable = Literal["optimizer", "activations"]

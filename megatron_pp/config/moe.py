@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from megatron_pp.config.limits import Experts, SharedExperts, Width
-from megatron_pp.config.origins import Section
-from megatron_pp.config.schema import Count, Natural, NonNegative, Positive, divisors, one_of
+from megatron_pp.config.schema.keys import Count, Natural, NonNegative, Positive, divisors, one_of
+from megatron_pp.config.schema.limits import Experts, SharedExperts, Width
+from megatron_pp.config.schema.origins import Section
 from megatron_pp.errors import ConfigError
 
 MOE_TRAINING_KEYS = ("aux_loss_coeff", "z_loss_coeff", "bias_update_rate")

@@ -5,9 +5,9 @@ from typing import Annotated
 
 from msgspec import Meta
 
-from megatron_pp.config.identity import same_curve
-from megatron_pp.config.origins import Section
-from megatron_pp.config.schema import LARGEST_FLOAT, Count, Positive
+from megatron_pp.config.schema.identity import same_curve
+from megatron_pp.config.schema.keys import LARGEST_FLOAT, Count, Positive
+from megatron_pp.config.schema.origins import Section
 
 AboveOne = Annotated[float, Meta(gt=1, le=LARGEST_FLOAT, description="above 1")]
 

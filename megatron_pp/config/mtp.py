@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from megatron_pp.config.limits import Layers
-from megatron_pp.config.origins import Section
-from megatron_pp.config.schema import Positive
+from megatron_pp.config.schema.keys import Positive
+from megatron_pp.config.schema.limits import Layers
+from megatron_pp.config.schema.origins import Section
 
 
 @dataclass(kw_only=True)

@@ -4,12 +4,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, ClassVar, Literal
 
-from megatron_pp.config.amounts import Tokens
-from megatron_pp.config.dtypes import DTypeName
-from megatron_pp.config.limits import Iterations
-from megatron_pp.config.origins import Section
-from megatron_pp.config.plugins import PlugIn, require_plug_ins
-from megatron_pp.config.schema import Count, Fraction, Natural, NonNegative, Positive, checked, one_of
+from megatron_pp.config.schema.amounts import Tokens
+from megatron_pp.config.schema.dtypes import DTypeName
+from megatron_pp.config.schema.keys import Count, Fraction, Natural, NonNegative, Positive, checked, one_of
+from megatron_pp.config.schema.limits import Iterations
+from megatron_pp.config.schema.origins import Section
+from megatron_pp.config.schema.plugins import PlugIn, require_plug_ins
 from megatron_pp.errors import ConfigError
 
 if TYPE_CHECKING:

@@ -6,9 +6,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
 
-from megatron_pp.config.limits import Ranks, Stages
-from megatron_pp.config.origins import Section
-from megatron_pp.config.schema import Count, NonNegative, Positive, divisors, one_of
+from megatron_pp.config.schema.keys import Count, NonNegative, Positive, divisors, one_of
+from megatron_pp.config.schema.limits import Ranks, Stages
+from megatron_pp.config.schema.origins import Section
 from megatron_pp.errors import ConfigError
 
 ScheduleName = Literal["auto", "gpipe", "1f1b", "interleaved", "zero_bubble", "zbv", "dualpipe_v", "searched"]

@@ -3,8 +3,8 @@
 from dataclasses import dataclass, fields
 from typing import Literal
 
-from megatron_pp.config.origins import Section
-from megatron_pp.config.schema import Count, Positive, one_of
+from megatron_pp.config.schema.keys import Count, Positive, one_of
+from megatron_pp.config.schema.origins import Section
 from megatron_pp.errors import ConfigError
 
 KEYS_OF_KINDS = {

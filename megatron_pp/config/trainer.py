@@ -4,12 +4,12 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from megatron_pp.config.amounts import Steps, Tokens
-from megatron_pp.config.identity import same_curve
-from megatron_pp.config.limits import Sequences, Threads
-from megatron_pp.config.origins import Section
-from megatron_pp.config.plugins import PlugIn
-from megatron_pp.config.schema import Count, Natural, Positive
+from megatron_pp.config.schema.amounts import Steps, Tokens
+from megatron_pp.config.schema.identity import same_curve
+from megatron_pp.config.schema.keys import Count, Natural, Positive
+from megatron_pp.config.schema.limits import Sequences, Threads
+from megatron_pp.config.schema.origins import Section
+from megatron_pp.config.schema.plugins import PlugIn
 from megatron_pp.errors import ConfigError
 
 

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from concurrent.futures import wait
 from typing import TypeVar
 
-from megatron_pp.background import in_background
 from megatron_pp.distributed.mesh import Mesh
+from megatron_pp.utils.background import in_background
 
 Result = TypeVar("Result")
 

@@ -13,13 +13,13 @@ import torch.distributed as dist
 from torch import Tensor
 
 from megatron_pp.config.parallel import ParallelConfig
+from megatron_pp.device.accelerator import HOST, calm_socket_threads, use_expandable_segments
+from megatron_pp.distributed.collectives import Peers, sparing_options
 from megatron_pp.distributed.process import Place, current_place
 from megatron_pp.distributed.process_group import join_job
 from megatron_pp.errors import MegatronPPError, TrainingError
-from megatron_pp.kernels.collectives import Peers, sparing_options
-from megatron_pp.kernels.device import HOST, calm_socket_threads, use_expandable_segments
 from megatron_pp.storage.faults import is_transient
-from megatron_pp.torch_internals import timeout_of
+from megatron_pp.utils.torch_internals import timeout_of
 
 Value = TypeVar("Value")
 

@@ -6,6 +6,15 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
+from megatron_pp.device.accelerator import (
+    HOST,
+    backend_for,
+    card_identity,
+    device_for,
+    reuse_host_memory,
+    select_device,
+    visible_cards,
+)
 from megatron_pp.distributed import slurm
 from megatron_pp.distributed.gpu_census import GpuReport, require_own_gpus
 from megatron_pp.distributed.job_folder import has_job_folder
@@ -22,15 +31,6 @@ from megatron_pp.distributed.process import (
 from megatron_pp.distributed.rendezvous import store_at, store_beside_torchruns
 from megatron_pp.distributed.sockets import is_loopback
 from megatron_pp.errors import ConfigError
-from megatron_pp.kernels.device import (
-    HOST,
-    backend_for,
-    card_identity,
-    device_for,
-    reuse_host_memory,
-    select_device,
-    visible_cards,
-)
 
 
 def join_job(timeout: timedelta | None = None) -> torch.device:

@@ -8,12 +8,12 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 import torch
 import torch.distributed as dist
 
+from megatron_pp.device.accelerator import synchronize
 from megatron_pp.distributed.mesh import Mesh
 from megatron_pp.doctor.finding import Finding
 from megatron_pp.doctor.machine import software
-from megatron_pp.kernels.device import synchronize
-from megatron_pp.kernels.matmul import compute_dtype
-from megatron_pp.train.verdicts import Member
+from megatron_pp.fault_tolerance.watchdog.abort_reasons import Member
+from megatron_pp.kernels.linear.matmul import compute_dtype
 
 Link = tuple[int, int]
 

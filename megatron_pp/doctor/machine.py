@@ -8,11 +8,11 @@ from collections.abc import Iterator
 
 import torch
 
+from megatron_pp.autotune.table.libraries import library_versions
+from megatron_pp.device.accelerator import capability, device_name, require_compiler
 from megatron_pp.doctor.finding import Finding
 from megatron_pp.errors import ConfigError
-from megatron_pp.kernels import matmul
-from megatron_pp.kernels.device import capability, device_name, require_compiler
-from megatron_pp.kernels.table.libraries import library_versions
+from megatron_pp.kernels.linear import matmul
 
 _TORCH_RELEASES = (2, 11), (2, 14)
 _PYTHON_RELEASES = "3.11", "3.12"

@@ -9,6 +9,12 @@ from pathlib import Path
 
 import torch
 
+from megatron_pp.autotune.choice import advice_on_libraries
+from megatron_pp.autotune.measure import seconds_of_a_call, try_kernel, why_not
+from megatron_pp.autotune.shapes import shapes_of
+from megatron_pp.autotune.table import TABLE
+from megatron_pp.autotune.table.rows import Tier
+from megatron_pp.autotune.tasks import find_tasks
 from megatron_pp.config.compile import CompileConfig, fill_from_level
 from megatron_pp.config.kernels import KernelsConfig
 from megatron_pp.config.model import MegatronPPModelConfig
@@ -17,15 +23,9 @@ from megatron_pp.config.optim import OptimConfig
 from megatron_pp.distributed.mesh import Mesh
 from megatron_pp.doctor.finding import Finding
 from megatron_pp.kernels.problem import DeltaSizes, Problem
-from megatron_pp.kernels.table import TABLE
-from megatron_pp.kernels.table.measure import seconds_of_a_call, try_kernel, why_not
-from megatron_pp.kernels.table.rows import Tier
-from megatron_pp.model.compiler import Compiler
+from megatron_pp.model.torch_compile import Compiler
 from megatron_pp.packed_model import PackedModel
-from megatron_pp.parallel.stage_split import Workload
-from megatron_pp.tuning.choice import advice_on_libraries
-from megatron_pp.tuning.shapes import shapes_of
-from megatron_pp.tuning.tasks import find_tasks
+from megatron_pp.parallel.partition.pipeline_stages import Workload
 
 _STEPS = 6
 _LOSS_ERROR, _NORM_ERROR = 0.02, 0.05

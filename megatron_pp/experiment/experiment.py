@@ -9,21 +9,21 @@ from typing import Any
 from megatron_pp.config.auto import keep_only_pins
 from megatron_pp.config.checkpoint import CheckpointConfig
 from megatron_pp.config.data import DataConfig, phase_key
-from megatron_pp.config.limits import MAX_CHANGES, MAX_TOKENS_IN_A_STEP
 from megatron_pp.config.model import MegatronPPModelConfig
 from megatron_pp.config.monitor import MonitorConfig
 from megatron_pp.config.optim import SCHEDULE_KEYS_IN_TOKENS, OptimConfig
-from megatron_pp.config.origins import Section
-from megatron_pp.config.plugins import require_plug_ins
-from megatron_pp.config.schema import checked, divisors, one_of
+from megatron_pp.config.overrides.url_keys import with_checked_urls
+from megatron_pp.config.schema.keys import checked, divisors, one_of
+from megatron_pp.config.schema.limits import MAX_CHANGES, MAX_TOKENS_IN_A_STEP
+from megatron_pp.config.schema.origins import Section
+from megatron_pp.config.schema.plugins import require_plug_ins
 from megatron_pp.config.trainer import TrainerConfig
-from megatron_pp.config.url_keys import with_checked_urls
 from megatron_pp.errors import ConfigError
+from megatron_pp.experiment.batch_schedule import Batching, Past, Timetable, ramp_key
 from megatron_pp.experiment.model import resolve_model
 from megatron_pp.experiment.moved_run import current_output_dir
-from megatron_pp.experiment.timetable import Batching, Past, Timetable, ramp_key
 from megatron_pp.experiment.yaml_file import read_yaml, yaml_of
-from megatron_pp.urls import path_on_disk, require_no_url, without_credentials
+from megatron_pp.utils.urls import path_on_disk, require_no_url, without_credentials
 
 
 @dataclass(kw_only=True)

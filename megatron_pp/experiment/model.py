@@ -5,10 +5,10 @@ from dataclasses import replace
 from megatron_pp.config.lora import LORA_STRUCTURE_KEYS, LoRAConfig
 from megatron_pp.config.model import MegatronPPModelConfig
 from megatron_pp.config.moe import MOE_TRAINING_KEYS
-from megatron_pp.config.origins import fill, is_open
-from megatron_pp.config.plugins import require_plug_ins
-from megatron_pp.config.schema import checked
-from megatron_pp.config.url_keys import with_checked_urls
+from megatron_pp.config.overrides.url_keys import with_checked_urls
+from megatron_pp.config.schema.keys import checked
+from megatron_pp.config.schema.origins import fill, is_open
+from megatron_pp.config.schema.plugins import require_plug_ins
 from megatron_pp.errors import ConfigError
 from megatron_pp.experiment.outside_modules import require_sound_modules
 from megatron_pp.experiment.starting_weights import follow_adapter, require_honoured, with_pretrained
@@ -19,8 +19,8 @@ from megatron_pp.families.registry import (
 )
 from megatron_pp.lora.peft_files import AdapterFiles
 from megatron_pp.lora.saved_layout import SavedLayout
-from megatron_pp.model.router import Router
-from megatron_pp.model.splits import require_splits
+from megatron_pp.model.moe.router import Router
+from megatron_pp.model.parallel_support import require_splits
 from megatron_pp.outline import Outline
 
 

@@ -4,7 +4,7 @@ from torch import nn
 
 from megatron_pp.errors import ConfigError
 from megatron_pp.model.block import Block
-from megatron_pp.model.layers import Linear
+from megatron_pp.model.modules.layers import Linear
 from megatron_pp.model.tracing import trace
 from megatron_pp.outline import Outline
 

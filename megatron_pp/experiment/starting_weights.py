@@ -20,9 +20,19 @@ from megatron_pp.config.model import (
     MegatronPPModelConfig,
 )
 from megatron_pp.config.moe import MOE_TRAINING_KEYS
-from megatron_pp.config.origins import Origin, Section, fill, first_time_of, is_open, is_set, note, origin_of, time_of
 from megatron_pp.config.rope import RopeScalingConfig
-from megatron_pp.config.schema import checked, values_of
+from megatron_pp.config.schema.keys import checked, values_of
+from megatron_pp.config.schema.origins import (
+    Origin,
+    Section,
+    fill,
+    first_time_of,
+    is_open,
+    is_set,
+    note,
+    origin_of,
+    time_of,
+)
 from megatron_pp.errors import ConfigError
 from megatron_pp.families.registry import (
     architecture_of,

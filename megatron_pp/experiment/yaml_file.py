@@ -8,13 +8,13 @@ from typing import Any
 import yaml
 from omegaconf import OmegaConf
 
-from megatron_pp.config.fields import field_types
-from megatron_pp.config.limits import MAX_YAML_NODES
-from megatron_pp.config.schema import item_type, plug_in_type, section_type, split_optional
-from megatron_pp.config.url_keys import require_whole_urls
+from megatron_pp.config.overrides.url_keys import require_whole_urls
+from megatron_pp.config.schema.fields import field_types
+from megatron_pp.config.schema.keys import item_type, plug_in_type, section_type, split_optional
+from megatron_pp.config.schema.limits import MAX_YAML_NODES
 from megatron_pp.errors import ConfigError
 from megatron_pp.migrations.config import upgrade_experiment
-from megatron_pp.urls import ENCODING_ADVICE, argument_without_credentials
+from megatron_pp.utils.urls import ENCODING_ADVICE, argument_without_credentials
 
 CONFIG_FORMAT_VERSION = 1
 

@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from megatron_pp.config.model import MegatronPPModelConfig
-from megatron_pp.config.schema import Natural, checked, convert
+from megatron_pp.config.schema.keys import Natural, checked, convert
 from megatron_pp.errors import ConfigError
 from megatron_pp.families.config_json import without
 from megatron_pp.families.family import Family

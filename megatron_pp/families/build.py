@@ -5,14 +5,14 @@ from collections.abc import Callable, Iterable
 from torch import nn
 
 from megatron_pp.config.model import LAYER_PLUG_INS, MegatronPPModelConfig
-from megatron_pp.config.user_code import explaining_user_errors
+from megatron_pp.config.schema.user_code import explaining_user_errors
 from megatron_pp.errors import ConfigError
 from megatron_pp.families.registry import family_of
 from megatron_pp.model.block import CustomLayer, DenseBlock, Layer, MoEBlock
 from megatron_pp.model.decoder import Decoder
-from megatron_pp.model.moe import MoE
-from megatron_pp.model.plain_modules import with_our_linears
-from megatron_pp.model.prediction import PredictionLayer
+from megatron_pp.model.modules.plain_modules import with_our_linears
+from megatron_pp.model.moe.layer import MoE
+from megatron_pp.model.multi_token_prediction import PredictionLayer
 
 Builder = Callable[[MegatronPPModelConfig, int], nn.Module | None]
 

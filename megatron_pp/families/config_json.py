@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from megatron_pp.config.mixers import LayerType, shortest_pattern
-from megatron_pp.config.schema import Count, Natural, convert, one_of
+from megatron_pp.config.schema.keys import Count, Natural, convert, one_of
 from megatron_pp.errors import ConfigError
 
 ALL_ALIKE = "use a model whose layers all attend alike"

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 from megatron_pp.config.mixers import LatentAttentionConfig
 from megatron_pp.config.model import MegatronPPModelConfig
 from megatron_pp.config.moe import MoEConfig
-from megatron_pp.config.schema import Count, Natural, convert
+from megatron_pp.config.schema.keys import Count, Natural, convert
 from megatron_pp.families.config_json import read_named, refusal, without, write_named
 from megatron_pp.families.family import Family
 from megatron_pp.families.serving_fault import (

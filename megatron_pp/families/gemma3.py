@@ -7,13 +7,13 @@ from torch import nn
 
 from megatron_pp.config.mixers import LayerType
 from megatron_pp.config.model import MegatronPPModelConfig
-from megatron_pp.config.schema import Count, convert
+from megatron_pp.config.schema.keys import Count, convert
 from megatron_pp.families.config_json import ending_in_full, without
 from megatron_pp.families.family import Family
 from megatron_pp.families.rope_json import read_two_ropes, write_two_ropes
 from megatron_pp.families.serving_fault import SGLANG, ServingFault
-from megatron_pp.model.attention import AttentionStyle
-from megatron_pp.model.mlp import SwiGLU
+from megatron_pp.model.mixers.attention import AttentionStyle
+from megatron_pp.model.modules.mlp import SwiGLU
 from megatron_pp.model.style import DecoderStyle
 
 

@@ -18,9 +18,9 @@ from megatron_pp.families.serving_fault import (
     ServingFault,
     depends_on_yarn_keys,
 )
-from megatron_pp.kernels.activation import CLAMPED_SWIGLU_SLOPE
-from megatron_pp.model.attention import AttentionStyle
-from megatron_pp.model.moe import MoE
+from megatron_pp.kernels.moe.activation import CLAMPED_SWIGLU_SLOPE
+from megatron_pp.model.mixers.attention import AttentionStyle
+from megatron_pp.model.moe.layer import MoE
 
 _UNSCALED = {"rope_type": "yarn", "factor": 1.0, "beta_fast": 32.0, "beta_slow": 1.0}
 """Plain rotary positions, spelled as YaRN that stretches nothing, since vLLM loads no gpt-oss without YaRN's fields."""

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from megatron_pp.config.schema import Count, convert
+from megatron_pp.config.schema.keys import Count, convert
 from megatron_pp.families.config_json import refusal
 from megatron_pp.families.family import Family
 

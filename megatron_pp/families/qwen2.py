@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 
 from megatron_pp.config.mixers import LayerType
 from megatron_pp.config.model import MegatronPPModelConfig
-from megatron_pp.config.schema import Natural, convert
+from megatron_pp.config.schema.keys import Natural, convert
 from megatron_pp.families.config_json import without
 from megatron_pp.families.family import Family
 from megatron_pp.families.serving_fault import SGLANG_ATTENTION_FACTOR, SGLANG_WINDOW, ServingFault

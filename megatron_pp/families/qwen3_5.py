@@ -7,14 +7,14 @@ from torch import nn
 
 from megatron_pp.config.mixers import LayerType
 from megatron_pp.config.model import MegatronPPModelConfig
-from megatron_pp.config.schema import Count, convert
+from megatron_pp.config.schema.keys import Count, convert
 from megatron_pp.families.config_json import ending_in_full, read_named, without, write_named
 from megatron_pp.families.family import Family, mlp_names
 from megatron_pp.families.qwen3_moe import read_qwen_experts, write_qwen_experts
 from megatron_pp.families.rope_json import rope_parameters
 from megatron_pp.families.serving_fault import SGLANG, SGLANG_ATTENTION_FACTOR, ServingFault
-from megatron_pp.model.attention import AttentionStyle
-from megatron_pp.model.moe import MoE
+from megatron_pp.model.mixers.attention import AttentionStyle
+from megatron_pp.model.moe.layer import MoE
 from megatron_pp.model.style import DecoderStyle
 
 _LINEAR_NAMES = {

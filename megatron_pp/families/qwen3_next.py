@@ -10,7 +10,7 @@ from megatron_pp.families.family import Family
 from megatron_pp.families.qwen3_5 import Qwen35Moe
 from megatron_pp.families.qwen3_moe import SGLANG_DENSE_LAYERS
 from megatron_pp.families.serving_fault import SGLANG_TIED, VLLM_TIED
-from megatron_pp.model.delta_net import GatedDeltaNet
+from megatron_pp.model.mixers.gated_delta_net import GatedDeltaNet
 
 
 class Qwen3Next(Qwen35Moe, name="qwen3_next"):

@@ -5,11 +5,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from megatron_pp.config.model import LAYER_PLUG_INS, PRETRAINED_KEY, MegatronPPModelConfig
-from megatron_pp.config.origins import fill, is_set, origin_of, time_of
-from megatron_pp.config.schema import checked, one_of
-from megatron_pp.config.user_code import explaining_user_errors
+from megatron_pp.config.schema.keys import checked, one_of
+from megatron_pp.config.schema.origins import fill, is_set, origin_of, time_of
+from megatron_pp.config.schema.user_code import explaining_user_errors
 from megatron_pp.errors import ConfigError
-from megatron_pp.families import gemma3, gpt_oss, olmo, qwen3_next  # noqa: F401  (a family registers itself)
 from megatron_pp.families.config_json import refusal, require_limits
 from megatron_pp.families.deepseek_v3 import DeepseekV3
 from megatron_pp.families.family import Family
@@ -21,7 +20,7 @@ from megatron_pp.families.quantization import block_size_of
 from megatron_pp.families.qwen2 import Qwen2
 from megatron_pp.families.qwen3 import Qwen3
 from megatron_pp.families.qwen3_moe import Qwen3Moe
-from megatron_pp.hub import find_file, read_json
+from megatron_pp.storage.hub import find_file, read_json
 
 _FLAT = {family.name: family for family in (Llama, Mistral, Qwen2, Qwen3, Glm4Moe, Qwen3Moe, Mixtral, DeepseekV3)}
 """The families that the flat keys describe in full, in order of preference. Their models need no `model_cfg.family`."""

@@ -5,7 +5,7 @@ from typing import Any
 
 from megatron_pp.config.model import MegatronPPModelConfig
 from megatron_pp.config.rope import KEYS_OF_KINDS
-from megatron_pp.config.schema import Count, convert, one_of
+from megatron_pp.config.schema.keys import Count, convert, one_of
 from megatron_pp.errors import ConfigError
 from megatron_pp.families.config_json import refusal
 

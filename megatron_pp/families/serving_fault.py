@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from megatron_pp.config.model import MegatronPPModelConfig
-from megatron_pp.model.rotary import yarn_magnitude
+from megatron_pp.model.modules.rope import yarn_magnitude
 
 VLLM = "vLLM"
 SGLANG = "SGLang"

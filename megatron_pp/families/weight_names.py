@@ -7,12 +7,12 @@ from typing import NamedTuple
 from torch.nn import ModuleDict
 
 from megatron_pp.families.family import Family
-from megatron_pp.model.attention import Attention
 from megatron_pp.model.decoder import Decoder
-from megatron_pp.model.delta_net import GatedDeltaNet
-from megatron_pp.model.described import Declaration
-from megatron_pp.model.layers import GroupedLinear, Projection
-from megatron_pp.model.router import Router
+from megatron_pp.model.mixers.attention import Attention
+from megatron_pp.model.mixers.gated_delta_net import GatedDeltaNet
+from megatron_pp.model.modules.described import Declaration
+from megatron_pp.model.modules.layers import GroupedLinear, Projection
+from megatron_pp.model.moe.router import Router
 from megatron_pp.model.stacked import Stacked, unstack
 
 

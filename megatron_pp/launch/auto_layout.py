@@ -15,18 +15,18 @@ from megatron_pp.distributed.mesh import FlatMesh, Mesh, portable
 from megatron_pp.distributed.process import current_place
 from megatron_pp.errors import ConfigError, FaultyRankError, OutOfMemoryError, TrainingStopped
 from megatron_pp.experiment.experiment import Experiment
-from megatron_pp.parallel.out_of_memory import is_failed_allocation
-from megatron_pp.plan.advice import suggesting_what_fits
+from megatron_pp.fault_tolerance.signals import Reason, SavedAndInterrupted, StopRequests
+from megatron_pp.fault_tolerance.watchdog.watchdog import collective_timeout
+from megatron_pp.parallel.runtime.oom import is_failed_allocation
 from megatron_pp.plan.auto import Cluster, Plan, plan_job
 from megatron_pp.plan.auto_record import RECORD_FILE, OutOfMemory, write_record
 from megatron_pp.plan.hardware import common_to
 from megatron_pp.plan.hardware_lookup import nominal_hardware
+from megatron_pp.plan.oom_advice import suggesting_what_fits
 from megatron_pp.plan.vocabulary import vocabulary_without_data, with_vocabulary
-from megatron_pp.train.job import Job
-from megatron_pp.train.run_data import open_run_data
-from megatron_pp.train.start import new_start, peek_start
-from megatron_pp.train.stopping import Reason, SavedAndInterrupted, StopRequests
-from megatron_pp.train.watchdog import collective_timeout
+from megatron_pp.train.startup.run_data import open_run_data
+from megatron_pp.train.startup.start import new_start, peek_start
+from megatron_pp.train.state.job import Job
 
 logger = logging.getLogger(__name__)
 

@@ -10,9 +10,9 @@ from dataclasses import MISSING
 
 import torch.distributed as dist
 
-from megatron_pp.config.overrides import apply_overrides
-from megatron_pp.config.plugins import PlugIn
-from megatron_pp.config.schema import Key, checked, is_section, item_type, plug_in_type, walk
+from megatron_pp.config.overrides.apply import apply_overrides
+from megatron_pp.config.schema.keys import Key, checked, is_section, item_type, plug_in_type, walk
+from megatron_pp.config.schema.plugins import PlugIn
 from megatron_pp.distributed.job_folder import has_job_folder, tell_script
 from megatron_pp.distributed.process import Place, current_place, has_launcher
 from megatron_pp.distributed.slurm import requeue_job
@@ -21,12 +21,12 @@ from megatron_pp.errors import (
     TrainingStopped,
 )
 from megatron_pp.experiment.experiment import Experiment
+from megatron_pp.fault_tolerance.signals import SavedAndInterrupted
 from megatron_pp.launch.dry_run import dry_run
 from megatron_pp.launch.error_reporting import reporting_errors
-from megatron_pp.launch.job_secrets import with_secrets_from_environment
 from megatron_pp.launch.recipes import add_plugins_argument, load_plug_ins
-from megatron_pp.train.stopping import SavedAndInterrupted
-from megatron_pp.train.terminal import log_to_terminal, print_safely
+from megatron_pp.launch.slurm.job_secrets import with_secrets_from_environment
+from megatron_pp.utils.terminal import log_to_terminal, print_safely
 
 
 def run_recipe(experiment: Experiment, argv: Sequence[str] | None, train: Callable[[Experiment], object]) -> None:

@@ -7,26 +7,26 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
+from megatron_pp.autotune.choice import require_sound_kernel_settings
 from megatron_pp.config.auto import adopt_plan, fewest_ranks
-from megatron_pp.data.datasets import find_path
+from megatron_pp.data.loader.datasets import find_path
 from megatron_pp.errors import DataError, HubError
 from megatron_pp.experiment.experiment import Experiment
 from megatron_pp.experiment.model import outline_of
 from megatron_pp.plan.auto import require_a_layout
 from megatron_pp.plan.auto_rehearsal import rehearsed_plan
 from megatron_pp.plan.vocabulary import with_vocabulary
-from megatron_pp.train.branching import require_apart_from_parent
-from megatron_pp.train.default_folder import existing_default_folder
-from megatron_pp.train.describe import describe_model, warnings_of_export
-from megatron_pp.train.describe_plan import describe_timetable
-from megatron_pp.train.identity import Asked
-from megatron_pp.train.prepare import naming_a_missing_parent, resolved_for_run
-from megatron_pp.train.resume import require_continues
-from megatron_pp.train.run_folder import require_outside_other_runs
-from megatron_pp.train.same_weights import require_same_weights
-from megatron_pp.train.start import Start, check_start, start_at
-from megatron_pp.train.starting_points import Findings, StartingPoints
-from megatron_pp.tuning.choice import require_sound_kernel_settings
+from megatron_pp.train.startup.default_folder import existing_default_folder
+from megatron_pp.train.startup.describe import describe_model, warnings_of_export
+from megatron_pp.train.startup.describe_plan import describe_timetable
+from megatron_pp.train.startup.prepare import naming_a_missing_parent, resolved_for_run
+from megatron_pp.train.startup.same_weights import require_same_weights
+from megatron_pp.train.startup.start import Start, check_start, start_at
+from megatron_pp.train.startup.starting_points import Findings, StartingPoints
+from megatron_pp.train.state.branching import require_apart_from_parent
+from megatron_pp.train.state.identity import Asked
+from megatron_pp.train.state.resume import require_continues
+from megatron_pp.train.state.run_folder import require_outside_other_runs
 
 
 class Preflight(NamedTuple):

@@ -20,7 +20,7 @@ from megatron_pp.errors import (
     TrainingError,
 )
 from megatron_pp.storage.faults import is_transient
-from megatron_pp.train.terminal import print_safely
+from megatron_pp.utils.terminal import print_safely
 
 EXIT_FAILED = 1
 EXIT_INTERRUPTED = 130

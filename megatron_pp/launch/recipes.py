@@ -12,12 +12,12 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from megatron_pp.collector import collector_paused
-from megatron_pp.config.fields import globals_of
-from megatron_pp.config.plugins import PlugIn
-from megatron_pp.config.schema import one_of
+from megatron_pp.config.schema.fields import globals_of
+from megatron_pp.config.schema.keys import one_of
+from megatron_pp.config.schema.plugins import PlugIn
 from megatron_pp.errors import ConfigError, MegatronPPError
-from megatron_pp.urls import local_path, require_no_url
+from megatron_pp.utils.garbage_collection import collector_paused
+from megatron_pp.utils.urls import local_path, require_no_url
 
 if TYPE_CHECKING:
     from megatron_pp.experiment.experiment import Experiment

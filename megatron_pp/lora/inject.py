@@ -6,9 +6,9 @@ from megatron_pp.families.weight_names import adapter_key
 from megatron_pp.lora.modules import LoRA, MultiLoRAPERFTE, ProjectionAdapters
 from megatron_pp.lora.targets import Targets
 from megatron_pp.model.decoder import Decoder
-from megatron_pp.model.layers import GroupedLinear, Linear, Projection
-from megatron_pp.model.moe import MoE
-from megatron_pp.model.router import Router
+from megatron_pp.model.modules.layers import GroupedLinear, Linear, Projection
+from megatron_pp.model.moe.layer import MoE
+from megatron_pp.model.moe.router import Router
 
 
 def inject_lora(stage: Decoder, targets: Targets) -> set[str]:

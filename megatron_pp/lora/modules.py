@@ -10,11 +10,11 @@ from torch import Tensor, nn
 
 from megatron_pp.config.lora import LoRAConfig
 from megatron_pp.kernels.dropout import salted
-from megatron_pp.kernels.grouped_linear import GroupedAdapters
-from megatron_pp.kernels.linear import Taps
-from megatron_pp.kernels.low_rank import Columns, add_stacked_term, stacked_inner
-from megatron_pp.kernels.routes import Groups, regroup
-from megatron_pp.model.layers import Dropout, GroupedLinear, Linear, LinearSplit, Projection
+from megatron_pp.kernels.linear.deferred_gradients import Taps
+from megatron_pp.kernels.linear.lora import Columns, add_stacked_term, stacked_inner
+from megatron_pp.kernels.moe.grouped_linear import GroupedAdapters
+from megatron_pp.kernels.moe.routes import Groups, regroup
+from megatron_pp.model.modules.layers import Dropout, GroupedLinear, Linear, LinearSplit, Projection
 
 
 class LoRA(nn.Module):
@@ -67,7 +67,7 @@ class LoRA(nn.Module):
 class ProjectionAdapters(nn.ModuleDict):
     """The adapters of one linear, which may fuse several projections. Each has its own pair of matrices.
 
-    They are multiplied as one stack; see kernels/low_rank.py. With dropout only the B matrices are, since each A reads
+    They are multiplied as one stack; see kernels/linear/lora.py. With dropout only the B matrices are, since each A reads
     the input through a mask of its own.
     """
 

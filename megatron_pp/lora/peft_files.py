@@ -13,11 +13,11 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from megatron_pp.config.model import WEIGHTLESS_KEYS, MegatronPPModelConfig
-from megatron_pp.config.schema import Count, Positive, convert
+from megatron_pp.config.schema.keys import Count, Positive, convert
 from megatron_pp.errors import CheckpointError, ConfigError
 from megatron_pp.families.adapter_formats import SPLITS, name_in_tower
 from megatron_pp.families.weight_names import WeightNames
-from megatron_pp.hub import find_file, read_json
+from megatron_pp.storage.hub import find_file, read_json
 
 KEY = "model_cfg.lora.adapter"
 CONFIG_FILE, WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from megatron_pp.config.lora import AdapterFormat
-from megatron_pp.config.schema import one_of
+from megatron_pp.config.schema.keys import one_of
 from megatron_pp.errors import ConfigError
 from megatron_pp.families.adapter_formats import name_in_multimodal, rules_of
 from megatron_pp.lora.peft_files import PEFT_TYPES, shortest_names

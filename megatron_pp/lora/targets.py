@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from megatron_pp.config.model import MegatronPPModelConfig
-from megatron_pp.config.schema import one_of
+from megatron_pp.config.schema.keys import one_of
 from megatron_pp.errors import ConfigError
 from megatron_pp.families.weight_names import WeightNames
 

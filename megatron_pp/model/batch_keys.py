@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from megatron_pp.errors import DataError
-from megatron_pp.kernels.cross_entropy import NO_TARGET
-from megatron_pp.model.pack import PADDING
+from megatron_pp.kernels.loss.cross_entropy import NO_TARGET
+from megatron_pp.model.modules.pack import PADDING
 
 _OFFSET_KEYS = ("cu_seqlens", "cu_seqlens_q", "cu_seqlens_k", "cu_seqlens_kv", "cu_seq_lens_q", "cu_seq_lens_k")
 _DOCUMENT_KEYS = ("document_ids", "seq_idx", *_OFFSET_KEYS)

@@ -8,16 +8,16 @@ import torch
 from torch import Tensor, nn
 
 from megatron_pp.config.model import MegatronPPModelConfig
-from megatron_pp.model.attention import Attention
-from megatron_pp.model.costs import CostSetting, ModuleCost
-from megatron_pp.model.delta_net import GatedDeltaNet
-from megatron_pp.model.latent_attention import LatentAttention
-from megatron_pp.model.layers import Dropout, RMSNorm
-from megatron_pp.model.mlp import SwiGLU
-from megatron_pp.model.moe import MoE, Routed
-from megatron_pp.model.pack import Pack
-from megatron_pp.model.plain_modules import call, takes_pack
-from megatron_pp.model.recompute import recomputed
+from megatron_pp.model.mixers.attention import Attention
+from megatron_pp.model.mixers.gated_delta_net import GatedDeltaNet
+from megatron_pp.model.mixers.latent_attention import LatentAttention
+from megatron_pp.model.modules.activation_checkpointing import recomputed
+from megatron_pp.model.modules.costs import CostSetting, ModuleCost
+from megatron_pp.model.modules.layers import Dropout, RMSNorm
+from megatron_pp.model.modules.mlp import SwiGLU
+from megatron_pp.model.modules.pack import Pack
+from megatron_pp.model.modules.plain_modules import call, takes_pack
+from megatron_pp.model.moe.layer import MoE, Routed
 from megatron_pp.model.style import DecoderStyle
 
 Compile = Callable[[Callable[..., Any]], Callable[..., Any]]

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from megatron_pp.config.dtypes import to_dtype
+from megatron_pp.config.schema.dtypes import to_dtype
 
 
 class Float16Module(nn.Module):

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from megatron_pp.model.decoder import Decoder
-from megatron_pp.model.described import supports
-from megatron_pp.model.pack import Pack
+from megatron_pp.model.modules.described import supports
+from megatron_pp.model.modules.pack import Pack
 
 
 class Sampling(NamedTuple):

@@ -12,9 +12,9 @@ from torch import Tensor, nn
 from megatron_pp.config.model import MegatronPPModelConfig
 from megatron_pp.model.block import Layer
 from megatron_pp.model.decoder import Decoder
-from megatron_pp.model.described import Declaration, declarations_of
+from megatron_pp.model.modules.described import Declaration, declarations_of
 from megatron_pp.model.shard import region_at
-from megatron_pp.seeds import derive_seed
+from megatron_pp.utils.seeds import derive_seed
 
 # A large matrix is drawn in tiles with seeds of their own, so that a rank draws little more than its shard.
 _LARGEST_WHOLE = 1 << 24

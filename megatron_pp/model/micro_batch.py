@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from megatron_pp.device.accelerator import to_device
 from megatron_pp.errors import DataError
-from megatron_pp.kernels.attention import attended_pairs, is_document_start
-from megatron_pp.kernels.cross_entropy import NO_TARGET
-from megatron_pp.kernels.device import to_device
+from megatron_pp.kernels.attention.packed_attention import attended_pairs, is_document_start
+from megatron_pp.kernels.loss.cross_entropy import NO_TARGET
 from megatron_pp.model.batch_keys import read_documents, read_integers, refuse_foreign_keys
-from megatron_pp.model.pack import PADDING, Pack
+from megatron_pp.model.modules.pack import PADDING, Pack
 
 _TARGET_KEYS = ("targets", "shift_labels")
 

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from megatron_pp.config.model import MegatronPPModelConfig
-from megatron_pp.model.layers import RMSNorm
+from megatron_pp.model.modules.layers import RMSNorm
 
 
 class DecoderStyle(NamedTuple):

@@ -9,19 +9,19 @@ import torch
 from torch import Tensor, nn
 from torch.utils.flop_counter import FlopCounterMode
 
-from megatron_pp import torch_internals
-from megatron_pp.config.dtypes import to_dtype
 from megatron_pp.config.model import MegatronPPModelConfig
+from megatron_pp.config.schema.dtypes import to_dtype
 from megatron_pp.errors import ConfigError, MegatronPPError
-from megatron_pp.model.attention import Attention
-from megatron_pp.model.attention_core import AttentionCore
-from megatron_pp.model.costs import CostSetting, ModuleCost
-from megatron_pp.model.described import DescribedModule
 from megatron_pp.model.float16_module import Float16Module
-from megatron_pp.model.layers import Linear
-from megatron_pp.model.pack import Pack
-from megatron_pp.model.plain_modules import call, takes_pack
-from megatron_pp.model.rotary import Rotary
+from megatron_pp.model.mixers.attention import Attention
+from megatron_pp.model.mixers.attention_core import AttentionCore
+from megatron_pp.model.modules.costs import CostSetting, ModuleCost
+from megatron_pp.model.modules.described import DescribedModule
+from megatron_pp.model.modules.layers import Linear
+from megatron_pp.model.modules.pack import Pack
+from megatron_pp.model.modules.plain_modules import call, takes_pack
+from megatron_pp.model.modules.rope import Rotary
+from megatron_pp.utils import torch_internals
 
 _META = torch.device("meta")
 

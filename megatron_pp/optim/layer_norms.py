@@ -5,12 +5,12 @@ from collections.abc import Iterable, Mapping, Sequence
 import torch
 from torch import Tensor
 
+from megatron_pp.device.host_memory import host_buffer
 from megatron_pp.distributed.mesh import Mesh
-from megatron_pp.kernels.host_memory import host_buffer
-from megatron_pp.kernels.update import ROW
-from megatron_pp.optim.sites import Work, pieces_in
-from megatron_pp.parallel.buckets import Bucket
-from megatron_pp.parallel.state_bytes import WINDOW_ELEMENTS
+from megatron_pp.kernels.optimizer.update import ROW
+from megatron_pp.optim.optimizer_offloading import Work, pieces_in
+from megatron_pp.parallel.cost_model.state_memory import WINDOW_ELEMENTS
+from megatron_pp.parallel.zero.buckets import Bucket
 
 _KINDS = _WEIGHT, _GRAD, _UPDATE = "weight_norm", "grad_norm", "update_norm"
 

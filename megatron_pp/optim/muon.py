@@ -4,16 +4,16 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from megatron_pp.config.dtypes import to_dtype
 from megatron_pp.config.model import MegatronPPModelConfig
 from megatron_pp.config.optim import OptimConfig
+from megatron_pp.config.schema.dtypes import to_dtype
 from megatron_pp.distributed.mesh import Mesh
-from megatron_pp.kernels.newton_schulz import orthogonalize
+from megatron_pp.kernels.optimizer.newton_schulz import orthogonalize
 from megatron_pp.optim.layer_norms import LayerNorms, measuring
-from megatron_pp.optim.sites import OnDevice
+from megatron_pp.optim.optimizer_offloading import OnDevice
 from megatron_pp.optim.weight_decay import weight_decay_of
 from megatron_pp.optim.whole_matrices import WholeMatrices
-from megatron_pp.parallel.buckets import Bucket
+from megatron_pp.parallel.zero.buckets import Bucket
 
 
 class Muon:

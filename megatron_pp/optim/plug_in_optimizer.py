@@ -8,10 +8,10 @@ from torch import Tensor
 from megatron_pp.config.optim import OptimConfig
 from megatron_pp.distributed.mesh import Mesh
 from megatron_pp.optim.layer_norms import LayerNorms, measuring
+from megatron_pp.optim.optimizer_offloading import OnDevice, spans_in
 from megatron_pp.optim.plug_in_rule import Compile, PlugInRule, Scalars
-from megatron_pp.optim.sites import OnDevice, spans_in
 from megatron_pp.optim.whole_matrices import WholeMatrices, is_updated_whole
-from megatron_pp.parallel.buckets import Bucket
+from megatron_pp.parallel.zero.buckets import Bucket
 
 
 class PlugInOptimizer:

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from megatron_pp import torch_internals
 from megatron_pp.config.optim import OptimConfig, UpdateRule
 from megatron_pp.errors import ConfigError, MegatronPPError
+from megatron_pp.utils import torch_internals
 
 Compile = Callable[[Any], Callable[..., Any]]
 

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from megatron_pp.config.optim import OptimConfig
 from megatron_pp.errors import ConfigError
 from megatron_pp.model.decoder import TIED_WEIGHT
-from megatron_pp.parallel.buckets import Slot
+from megatron_pp.parallel.zero.buckets import Slot
 
 
 def weight_decay_of(cfg: OptimConfig, slot: Slot) -> float:

@@ -13,10 +13,10 @@ from torch import Tensor
 
 from megatron_pp.config.optim import OptimConfig
 from megatron_pp.distributed.mesh import Mesh
-from megatron_pp.model.described import Declaration, ProjectionRows
-from megatron_pp.parallel.buckets import Bucket
-from megatron_pp.parallel.chunks import boxes, shard_chunks
-from megatron_pp.parallel.state_bytes import WAVE_ELEMENTS
+from megatron_pp.model.modules.described import Declaration, ProjectionRows
+from megatron_pp.parallel.cost_model.state_memory import WAVE_ELEMENTS
+from megatron_pp.parallel.zero.buckets import Bucket
+from megatron_pp.parallel.zero.state_chunks import boxes, shard_chunks
 
 Shards = Sequence[Tensor]
 """For each bucket, a flat tensor that is laid out like this rank's shard of it."""

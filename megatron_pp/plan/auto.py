@@ -8,14 +8,13 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import NamedTuple
 
-from megatron_pp.collector import collector_paused
 from megatron_pp.config.auto import as_words, settings_of, with_settings
 from megatron_pp.errors import ConfigError
+from megatron_pp.experiment.batch_schedule import Timetable
 from megatron_pp.experiment.experiment import Experiment
 from megatron_pp.experiment.model import outline_of
-from megatron_pp.experiment.timetable import Timetable
-from megatron_pp.parallel.headroom import GB
-from megatron_pp.parallel.inventory import Inventory
+from megatron_pp.parallel.cost_model.headroom import GB
+from megatron_pp.parallel.cost_model.parameter_inventory import Inventory
 from megatron_pp.plan.auto_candidates import Candidates
 from megatron_pp.plan.auto_record import FORMAT_VERSION, RECORD_FILE, Choice, OutOfMemory, Record, read_record
 from megatron_pp.plan.estimate import Estimate
@@ -23,7 +22,8 @@ from megatron_pp.plan.hardware import Hardware
 from megatron_pp.plan.report import settings_in_words
 from megatron_pp.plan.search import Candidate, fastest_that_fit
 from megatron_pp.plan.weights import inventory_of
-from megatron_pp.seeds import derive_seed
+from megatron_pp.utils.garbage_collection import collector_paused
+from megatron_pp.utils.seeds import derive_seed
 
 MOST_FAILURES = 5
 _WORTH_IDLING = 0.95  # of the step on all ranks; a smaller gain is within the estimate's error

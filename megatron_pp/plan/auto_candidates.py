@@ -5,13 +5,14 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
+from megatron_pp.autotune.fp8_widths import require_fp8_widths
 from megatron_pp.config.auto import DEFAULTS, Settings, as_words, pinned_settings, with_settings
 from megatron_pp.config.parallel import ParallelConfig, Setting
-from megatron_pp.config.schema import divisors
+from megatron_pp.config.schema.keys import divisors
 from megatron_pp.errors import ConfigError
+from megatron_pp.experiment.batch_schedule import Timetable
 from megatron_pp.experiment.experiment import Experiment
-from megatron_pp.experiment.timetable import Timetable
-from megatron_pp.model.splits import require_splits
+from megatron_pp.model.parallel_support import require_splits
 from megatron_pp.outline import Outline
 from megatron_pp.plan.search import (
     MICRO_BATCH_SIZES,
@@ -21,7 +22,6 @@ from megatron_pp.plan.search import (
     recompute_levels,
     schedules_to_try,
 )
-from megatron_pp.tuning.fp8_widths import require_fp8_widths
 
 _CHOSEN_LAST: Settings = {name: DEFAULTS[name] for name in DEFAULTS if name in ("zero", "zero_ranks", "offload")}
 

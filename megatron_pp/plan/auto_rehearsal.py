@@ -3,12 +3,12 @@
 import contextlib
 from pathlib import Path
 
-from megatron_pp.checkpoint.history import Checkpoint
+from megatron_pp.checkpoint.step_folders import Checkpoint
+from megatron_pp.device.accelerator import select_device
 from megatron_pp.distributed.process import current_place
 from megatron_pp.errors import ConfigError, DataError
+from megatron_pp.experiment.batch_schedule import Timetable
 from megatron_pp.experiment.experiment import Experiment
-from megatron_pp.experiment.timetable import Timetable
-from megatron_pp.kernels.device import select_device
 from megatron_pp.plan.auto import Cluster, Plan, plan_job
 from megatron_pp.plan.hardware_lookup import nominal_hardware
 from megatron_pp.plan.vocabulary import vocabulary_without_data, with_vocabulary

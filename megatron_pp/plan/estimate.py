@@ -3,17 +3,17 @@
 import functools
 
 from megatron_pp.experiment.experiment import Experiment
-from megatron_pp.parallel.costs import total_cost
-from megatron_pp.parallel.holding import choose_holding
-from megatron_pp.parallel.inventory import Inventory
-from megatron_pp.parallel.memory import MemoryModel, RankMemory
-from megatron_pp.parallel.moves import Holding
-from megatron_pp.parallel.programs import Program
-from megatron_pp.parallel.schedules import Cost, Orders, Timeline, simulate
-from megatron_pp.parallel.stage_split import choose_layout, whole_layer_layout, workload_of
+from megatron_pp.parallel.cost_model.memory import MemoryModel, RankMemory
+from megatron_pp.parallel.cost_model.parameter_inventory import Inventory
+from megatron_pp.parallel.cost_model.stage_costs import total_cost
+from megatron_pp.parallel.partition.fsdp_reshard_policy import choose_holding
+from megatron_pp.parallel.partition.pipeline_stages import choose_layout, whole_layer_layout, workload_of
+from megatron_pp.parallel.schedule.fsdp_prefetch import Holding
+from megatron_pp.parallel.schedule.pipeline_schedules import Cost, Orders, Timeline, simulate
+from megatron_pp.parallel.schedule.programs import Program
 from megatron_pp.plan.hardware import Hardware
-from megatron_pp.plan.speed import Speed, busiest_rank, play, stage_seconds
-from megatron_pp.plan.state_traffic import StateTraffic
+from megatron_pp.plan.state_communication import StateTraffic
+from megatron_pp.plan.throughput import Speed, busiest_rank, play, stage_seconds
 from megatron_pp.plan.weights import inventory_of
 
 USABLE_HOST_SHARE = 0.8

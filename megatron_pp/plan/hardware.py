@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from megatron_pp.config.parallel import ParallelConfig
-from megatron_pp.parallel.headroom import GB, Headroom
+from megatron_pp.parallel.cost_model.headroom import GB, Headroom
 
 
 class Hardware(NamedTuple):

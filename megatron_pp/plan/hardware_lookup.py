@@ -2,13 +2,13 @@
 
 import torch
 
-from megatron_pp.config.schema import one_of
+from megatron_pp.config.schema.keys import one_of
+from megatron_pp.device.accelerator import HOST, device_name
+from megatron_pp.device.card_memory import card_gigabytes
+from megatron_pp.device.host_memory import host_bytes
 from megatron_pp.errors import ConfigError
-from megatron_pp.kernels.card_memory import card_gigabytes
-from megatron_pp.kernels.device import HOST, device_name
-from megatron_pp.kernels.host_memory import host_bytes
-from megatron_pp.kernels.peak_flops import peak_flops
-from megatron_pp.parallel.headroom import GB
+from megatron_pp.kernels.linear.peak_flops import peak_flops
+from megatron_pp.parallel.cost_model.headroom import GB
 from megatron_pp.plan.hardware import CARDS, Hardware
 
 _CPU_FLOPS, _GLOO_LATENCY = 50e9, 2e-4  # round figures for one core, and for a collective on loopback

@@ -6,10 +6,10 @@ from dataclasses import replace
 
 from megatron_pp.experiment.experiment import Experiment
 from megatron_pp.outline import layers_in
-from megatron_pp.parallel.flops import FlopCount
-from megatron_pp.parallel.headroom import GB
-from megatron_pp.parallel.memory import RankMemory
-from megatron_pp.parallel.timeline import as_text
+from megatron_pp.parallel.cost_model.flops import FlopCount
+from megatron_pp.parallel.cost_model.headroom import GB
+from megatron_pp.parallel.cost_model.memory import RankMemory
+from megatron_pp.parallel.runtime.timeline import as_text
 from megatron_pp.plan.estimate import USABLE_HOST_SHARE, Estimate
 from megatron_pp.plan.search import overrides_for
 

@@ -7,23 +7,23 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Literal, NamedTuple
 
+from megatron_pp.autotune.fp8_widths import require_fp8_widths
 from megatron_pp.config.auto import Settings, settings_of
 from megatron_pp.config.model import Offloadable
 from megatron_pp.config.parallel import ParallelConfig, ScheduleName
-from megatron_pp.config.schema import divisors
+from megatron_pp.config.schema.keys import divisors
 from megatron_pp.errors import ConfigError
 from megatron_pp.experiment.experiment import Experiment
 from megatron_pp.model.block import Block
-from megatron_pp.model.splits import require_splits
+from megatron_pp.model.parallel_support import require_splits
 from megatron_pp.outline import Outline
-from megatron_pp.parallel.inventory import Inventory
-from megatron_pp.parallel.stage_split import Layout, choose_layout, workload_of
-from megatron_pp.parallel.state_bytes import StateBytes
+from megatron_pp.parallel.cost_model.parameter_inventory import Inventory
+from megatron_pp.parallel.cost_model.state_memory import StateBytes
+from megatron_pp.parallel.partition.pipeline_stages import Layout, choose_layout, workload_of
 from megatron_pp.plan.estimate import Estimate
 from megatron_pp.plan.hardware import Hardware
-from megatron_pp.plan.speed import stage_seconds
+from megatron_pp.plan.throughput import stage_seconds
 from megatron_pp.plan.weights import inventory_of
-from megatron_pp.tuning.fp8_widths import require_fp8_widths
 
 MICRO_BATCH_SIZES = (1, 2, 4, 8)
 _RECOMPUTE: tuple[Literal["none", "selective", "full"], ...] = ("none", "selective", "full")

@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
-from megatron_pp.checkpoint.history import Checkpoint
+from megatron_pp.checkpoint.step_folders import Checkpoint
 from megatron_pp.config.data import BUILTIN_CORPUS
-from megatron_pp.data.tokenizer import load_tokenizer
+from megatron_pp.data.tokenize.tokenizer import load_tokenizer
 from megatron_pp.experiment.experiment import Experiment
 
 

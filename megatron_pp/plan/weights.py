@@ -1,10 +1,10 @@
 """The parameters of an experiment, with the state that its optimizer keeps for them."""
 
 from megatron_pp.experiment.experiment import Experiment
-from megatron_pp.optim.sharded_optimizer import state_names
+from megatron_pp.optim.distributed_optimizer import state_names
 from megatron_pp.optim.whole_matrices import is_updated_whole
 from megatron_pp.outline import Outline
-from megatron_pp.parallel.inventory import Inventory
+from megatron_pp.parallel.cost_model.parameter_inventory import Inventory
 
 
 def inventory_of(exp: Experiment) -> Inventory:

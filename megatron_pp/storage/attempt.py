@@ -10,7 +10,7 @@ from collections.abc import Callable
 from concurrent.futures import wait
 from typing import Generic, TypeVar
 
-from megatron_pp.background import in_background
+from megatron_pp.utils.background import in_background
 
 Result = TypeVar("Result")
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from megatron_pp.liveness import note_progress
+from megatron_pp.utils.liveness import note_progress
 
 
 def sha256_of(path: Path) -> str:

@@ -12,7 +12,7 @@ import json
 from collections.abc import Iterator
 
 from megatron_pp.errors import MegatronPPError, NotInStoreError, StoreDownError, StoreError, StoreRefusedError
-from megatron_pp.urls import without_credentials, without_secrets
+from megatron_pp.utils.urls import without_credentials, without_secrets
 
 _PERMANENT_ERRNOS = {
     errno.EACCES,

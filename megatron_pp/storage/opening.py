@@ -7,7 +7,7 @@ import fsspec
 from megatron_pp.errors import ConfigError
 from megatron_pp.storage.drivers import BucketDriver, Driver, HubDriver, WebDriver
 from megatron_pp.storage.s3 import S3Driver
-from megatron_pp.urls import without_credentials
+from megatron_pp.utils.urls import without_credentials
 
 _DRIVERS: dict[str, type[Driver]] = {
     **dict.fromkeys(("s3", "s3a"), S3Driver),

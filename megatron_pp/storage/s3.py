@@ -13,7 +13,7 @@ from fsspec.callbacks import Callback
 from megatron_pp.storage.attempt import report_progress, stop_if_abandoned
 from megatron_pp.storage.drivers import CHUNK_BYTES, BucketDriver, Entry, cut_reply
 from megatron_pp.storage.faults import is_unexplained_refusal, needs_new_credentials
-from megatron_pp.urls import split_login
+from megatron_pp.utils.urls import split_login
 
 # `Store` tries again itself, and its caller should hear of an outage soon. s3fs bounds each connect and read.
 _CLIENT = {"retries": {"total_max_attempts": 2, "mode": "standard"}, "max_pool_connections": 64}

@@ -14,14 +14,14 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import TypeVar
 
-from megatron_pp.background import concurrently
 from megatron_pp.errors import CheckpointError, NotInStoreError, StoreDownError, StoreRefusedError
 from megatron_pp.storage.attempt import Abandoned, Attempt, report_progress, stop_if_abandoned
 from megatron_pp.storage.drivers import Driver, Entry, Facts, cut_reply, joined
 from megatron_pp.storage.faults import LocalFault, as_store_error, on_local_disk, raising_local_faults
 from megatron_pp.storage.opening import driver_class, open_driver
 from megatron_pp.storage.retry import Retry
-from megatron_pp.urls import without_credentials
+from megatron_pp.utils.background import concurrently
+from megatron_pp.utils.urls import without_credentials
 
 Result = TypeVar("Result")
 Request = Callable[[Driver, str], Result]

@@ -14,14 +14,14 @@ from torch.nn.functional import scaled_dot_product_attention
 from gpu_check import figures
 from gpu_check.plan import ATTENTION_WIDTHS
 from gpu_check.work import problem_of, work_named
-from megatron_pp.kernels.attention import AttentionKernel, Documents
-from megatron_pp.kernels.device import select_device
+from megatron_pp.autotune.measure import seconds_of_a_call, worst_error
+from megatron_pp.autotune.table import TABLE
+from megatron_pp.autotune.table.correctness_checks import Dice
+from megatron_pp.device.accelerator import select_device
+from megatron_pp.device.tensor_memory import tensor_memory
+from megatron_pp.kernels.attention.packed_attention import AttentionKernel, Documents
 from megatron_pp.kernels.problem import FORWARD, AttentionShape, Problem
 from megatron_pp.kernels.selection import Candidate
-from megatron_pp.kernels.table import TABLE
-from megatron_pp.kernels.table.measure import seconds_of_a_call, worst_error
-from megatron_pp.kernels.table.trials import Dice
-from megatron_pp.kernels.tensor_memory import tensor_memory
 
 ATTENTION = TABLE["attention"]
 DOCUMENTS = 1, 8, 200

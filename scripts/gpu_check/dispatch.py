@@ -12,11 +12,11 @@ import torch
 import torch.distributed as dist
 
 from megatron_pp import PackedModel
-from megatron_pp.kernels.collectives import Peers
-from megatron_pp.kernels.device import backend_for, use_expandable_segments
-from megatron_pp.model.moe import MoE
-from megatron_pp.parallel.expert_parallel import _Exchange
-from megatron_pp.parallel.schedules import Paired
+from megatron_pp.device.accelerator import backend_for, use_expandable_segments
+from megatron_pp.distributed.collectives import Peers
+from megatron_pp.model.moe.layer import MoE
+from megatron_pp.parallel.model_parallel.expert_parallel import _Exchange
+from megatron_pp.parallel.schedule.pipeline_schedules import Paired
 
 
 @contextlib.contextmanager

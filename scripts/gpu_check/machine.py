@@ -66,8 +66,8 @@ def main() -> None:
     try:
         import torch
 
-        from megatron_pp.kernels.fp8 import RECIPES
-        from megatron_pp.kernels.fp8_support import why_no_matmul
+        from megatron_pp.device.fp8_support import why_no_matmul
+        from megatron_pp.kernels.fp8.linear import RECIPES
     except ImportError as error:
         sys.exit(f"error: {sys.executable} cannot import {error.name or error}; bring its wheel along, or set PYTHON")
     rehearses = "--rehearse" in sys.argv

@@ -10,8 +10,8 @@ from collections.abc import Callable, Iterator
 import torch
 
 from gpu_check import figures
-from megatron_pp.kernels.device import select_device
-from megatron_pp.kernels.table.measure import seconds_of_a_call
+from megatron_pp.autotune.measure import seconds_of_a_call
+from megatron_pp.device.accelerator import select_device
 
 HELD_SMS = 0, 2, 4, 8, 16, 32
 # (rows, outputs, inputs) of Llama-3 8B's projections at 8k tokens.

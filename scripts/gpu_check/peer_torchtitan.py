@@ -20,7 +20,7 @@ from torch import Tensor
 
 from gpu_check.figures import cannot_run_here
 from gpu_check.work import OPTIM, Work, argument_parser, time_steps, work_of
-from megatron_pp.kernels.device import backend_for, select_device
+from megatron_pp.device.accelerator import backend_for, select_device
 
 RELEASE = "0.2."
 _NO_TARGET = -100

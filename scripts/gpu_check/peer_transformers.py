@@ -13,8 +13,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from gpu_check.figures import cannot_run_here
 from gpu_check.work import OPTIM, Work, argument_parser, time_steps, work_of
+from megatron_pp.device.accelerator import select_device, to_device
 from megatron_pp.families.registry import config_for
-from megatron_pp.kernels.device import select_device, to_device
 
 _ATTENTION = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 

@@ -1,6 +1,6 @@
 """Checks and times every candidate for the experts' matmuls at Qwen3-30B-A3B's widths, and names the winners.
 
-It uses the autotuner's own trials, with no time limit. A winner belongs first in megatron_pp/kernels/tilings.py.
+It uses the autotuner's own trials, with no time limit. A winner belongs first in megatron_pp/kernels/moe/tilings.py.
 """
 
 import argparse
@@ -9,11 +9,11 @@ import sys
 from gpu_check import figures
 from gpu_check.plan import TILING_CASES, TILING_OPERATIONS
 from gpu_check.work import problem_of, work_named
-from megatron_pp.kernels.device import select_device
+from megatron_pp.autotune.measure import seconds_of_a_call, try_candidate
+from megatron_pp.autotune.table import TABLE
+from megatron_pp.autotune.tasks import Task
+from megatron_pp.device.accelerator import select_device
 from megatron_pp.kernels.problem import FORWARD, FusedExpertsShape, Problem
-from megatron_pp.kernels.table import TABLE
-from megatron_pp.kernels.table.measure import seconds_of_a_call, try_candidate
-from megatron_pp.tuning.tasks import Task
 
 _TOKENS = 4096  # each goes to 8 experts, which makes 32,768 rows
 

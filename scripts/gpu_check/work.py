@@ -15,16 +15,16 @@ from torch import Tensor, nn
 from gpu_check import figures
 from gpu_check.machine import gpu_state
 from megatron_pp import MegatronPPModelConfig, OptimConfig, ParallelConfig, load_recipe
-from megatron_pp.config.overrides import apply_overrides
+from megatron_pp.autotune.shapes import shapes_of
+from megatron_pp.config.overrides.apply import apply_overrides
+from megatron_pp.device.accelerator import device_name, peak_memory_bytes, synchronize
 from megatron_pp.distributed.mesh import Mesh
 from megatron_pp.experiment.model import resolve_model
-from megatron_pp.kernels.device import device_name, peak_memory_bytes, synchronize
-from megatron_pp.kernels.peak_flops import peak_flops
+from megatron_pp.kernels.linear.peak_flops import peak_flops
 from megatron_pp.kernels.problem import Problem
 from megatron_pp.outline import Outline
-from megatron_pp.parallel.flops import FlopCount
-from megatron_pp.parallel.stage_split import Workload
-from megatron_pp.tuning.shapes import shapes_of
+from megatron_pp.parallel.cost_model.flops import FlopCount
+from megatron_pp.parallel.partition.pipeline_stages import Workload
 
 OPTIM = OptimConfig(lr=5e-5)
 

@@ -8,9 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from megatron_pp import DataConfig, DataPhase, Experiment, OptimConfig, PackedModel, RampStage, TrainerConfig, cli
-from megatron_pp.config.overrides import apply_overrides
-from megatron_pp.experiment.timetable import Past
-from megatron_pp.train.run_model import schedule_of_run
+from megatron_pp.config.overrides.apply import apply_overrides
+from megatron_pp.experiment.batch_schedule import Past
+from megatron_pp.train.startup.run_model import schedule_of_run
 from tests.helpers import error_of, tiny_experiment, tiny_model, train
 
 

@@ -5,8 +5,8 @@ import pytest
 import torch
 import transformers
 
-from megatron_pp.data.token_bytes import bytes_of_tokens
-from megatron_pp.data.tokenizer import load_tokenizer
+from megatron_pp.data.tokenize.token_bytes import bytes_of_tokens
+from megatron_pp.data.tokenize.tokenizer import load_tokenizer
 from tests.data.test_tokenizer_folders import sentencepiece_folder, vocab_and_merges_folder
 from tests.helpers import PP2, error_of, run, tiny_experiment, train, write_dataset
 from tests.test_documented_commands import output_in

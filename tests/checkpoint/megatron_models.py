@@ -16,7 +16,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from megatron_pp import OptimConfig
-from megatron_pp.seeds import derive_seed
+from megatron_pp.utils.seeds import derive_seed
 
 PADDED_VOCAB, LENGTH, ITERATION, ADAM_STEPS = 256, 16, 7, 2
 IDS = torch.randint(PADDED_VOCAB, (2, LENGTH), generator=torch.Generator().manual_seed(0))

@@ -11,11 +11,11 @@ from safetensors.torch import load_file
 from megatron_pp import LoRAConfig, MoEConfig, PackedModel, ParallelConfig, cli
 from megatron_pp.checkpoint import streamed_save
 from megatron_pp.checkpoint.assets import Assets
+from megatron_pp.checkpoint.distributed_checkpoint import TensorReader
 from megatron_pp.checkpoint.manifest import Manifest
-from megatron_pp.checkpoint.tensor_store import TensorReader
 from megatron_pp.config.mtp import MTPConfig
-from megatron_pp.data.tokenizer import load_tokenizer
-from megatron_pp.parallel.chunks import Chunk, whole_chunk
+from megatron_pp.data.tokenize.tokenizer import load_tokenizer
+from megatron_pp.parallel.zero.state_chunks import Chunk, whole_chunk
 from tests.helpers import BF16, OPTIM, ROOT, random_batch, run, tiny_experiment, tiny_model, tiny_moe, wake_adapters
 
 BIASED_EXPERTS = MoEConfig(num_experts=4, ffn_hidden_size=16, score_function="sigmoid", bias_update_rate=0.01)
@@ -152,7 +152,7 @@ def test_bad_input_is_refused_and_nothing_is_written(tmp_path, capsys):
 
 def test_a_streamed_save_holds_one_file_at_a_time(tmp_path, monkeypatch):
     monkeypatch.setattr(streamed_save, "FILE_BYTES", 2 * 4 * 60)
-    monkeypatch.setattr("megatron_pp.parallel.chunks._MAX_CHUNK_ELEMENTS", 25)
+    monkeypatch.setattr("megatron_pp.parallel.zero.state_chunks._MAX_CHUNK_ELEMENTS", 25)
     storages, alive = [], []
 
     def chunks():

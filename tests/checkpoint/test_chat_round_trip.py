@@ -7,11 +7,11 @@ import transformers
 
 from megatron_pp import cli
 from tests.checkpoint.test_export_replaces_base import config_in, export, load_by_its_class, save_multimodal
-from tests.data.published_templates import published_of, save_byte_tokenizer, templates
-from tests.data.test_chat import save_jsonl, tokens_and_masks, turns
-from tests.data.test_chat_templates import OPEN, SPEAKERS
 from tests.helpers import run, tiny_experiment
 from tests.references import save_reference
+from tests.sft.published_templates import published_of, save_byte_tokenizer, templates
+from tests.sft.test_chat import save_jsonl, tokens_and_masks, turns
+from tests.sft.test_chat_templates import OPEN, SPEAKERS
 
 CHAT = turns("Tide?", "At noon.", "Wind?", "Calm.")
 TEMPLATES = {

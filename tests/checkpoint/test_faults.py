@@ -153,7 +153,7 @@ def test_a_lasting_fault_stops_every_rank_soon_and_spares_earlier_checkpoints(
 
 HOLD_THE_LOCK = """
 import sys
-from megatron_pp.train.run_folder import RunFolder
+from megatron_pp.train.state.run_folder import RunFolder
 from megatron_pp.distributed.mesh import Mesh
 with RunFolder(sys.argv[1], Mesh.alone()):
     print("locked", flush=True)

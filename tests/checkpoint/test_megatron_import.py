@@ -15,9 +15,9 @@ import torch
 import transformers
 
 from megatron_pp import PackedModel, ParallelConfig, cli
+from megatron_pp.checkpoint.distributed_checkpoint import TensorReader
 from megatron_pp.checkpoint.manifest import Manifest
-from megatron_pp.checkpoint.tensor_store import TensorReader
-from megatron_pp.parallel.chunks import Chunk
+from megatron_pp.parallel.zero.state_chunks import Chunk
 from tests.checkpoint.megatron_models import (
     ADAM_STEPS,
     ARGS,

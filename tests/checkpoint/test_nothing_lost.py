@@ -7,8 +7,8 @@ import torch
 
 from megatron_pp import Callback, Experiment, PackedModel, cli, lm_trainer
 from megatron_pp.checkpoint.model_state import ModelState
-from megatron_pp.config.overrides import apply_overrides
-from megatron_pp.parallel.chunks import whole_chunk
+from megatron_pp.config.overrides.apply import apply_overrides
+from megatron_pp.parallel.zero.state_chunks import whole_chunk
 from tests.checkpoint.test_faults import contents, flip_a_bit
 from tests.helpers import curve, error_of, read_metrics, run, tiny_experiment, tiny_model, train
 from tests.train.test_resume import saved_steps

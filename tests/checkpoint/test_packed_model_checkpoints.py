@@ -10,7 +10,7 @@ from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 from megatron_pp import CheckpointError, CompileConfig, PackedModel, ParallelConfig
 from megatron_pp.checkpoint import saver
-from megatron_pp.parallel import chunks
+from megatron_pp.parallel.zero import state_chunks
 from tests.helpers import (
     OPTIM,
     error_of,
@@ -34,8 +34,8 @@ def test_boxes_cover_a_flat_range_exactly(shape, data):
     whole = torch.arange(math.prod(shape)).view(shape)
     start, stop = sorted(data.draw(st.tuples(*[st.integers(0, whole.numel())] * 2)))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(chunks, "_MAX_CHUNK_ELEMENTS", data.draw(st.integers(1, 50)))
-        boxes = list(chunks.boxes(shape, start, stop))
+        patch.setattr(state_chunks, "_MAX_CHUNK_ELEMENTS", data.draw(st.integers(1, 50)))
+        boxes = list(state_chunks.boxes(shape, start, stop))
     parts = [whole[tuple(slice(at, at + size) for at, size in zip(*box, strict=True))] for box in boxes]
     assert [value for part in parts for value in part.flatten().tolist()] == list(range(start, stop))
 

@@ -14,7 +14,7 @@ from safetensors import SafetensorError
 
 from megatron_pp import Callback, lm_trainer
 from megatron_pp.checkpoint import saver
-from megatron_pp.checkpoint.history import verified
+from megatron_pp.checkpoint.step_folders import verified
 from megatron_pp.distributed.mesh import Mesh
 from megatron_pp.storage import tensor_files
 from tests.helpers import PP2, curve, error_of, read_metrics, run, tiny_experiment, train

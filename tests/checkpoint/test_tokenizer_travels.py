@@ -7,12 +7,12 @@ import pytest
 import transformers
 
 from megatron_pp import PackedModel, cli
-from tests.data.test_chat import PROMPT, each, save_jsonl
 from tests.data.test_corpus import open_corpus
-from tests.data.test_position import train_and_record
+from tests.data.test_loader_state import train_and_record
 from tests.data.test_text import save_tokenizer
 from tests.helpers import curve, error_of, run, tiny_experiment, tiny_model, train, write_dataset
 from tests.references import save_reference
+from tests.sft.test_chat import PROMPT, each, save_jsonl
 
 
 @pytest.fixture(autouse=True)

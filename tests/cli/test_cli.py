@@ -5,7 +5,7 @@ import torch
 import transformers
 
 from megatron_pp import cli
-from megatron_pp.data.tokenizer import load_tokenizer
+from megatron_pp.data.tokenize.tokenizer import load_tokenizer
 from tests.helpers import command, run, tiny_experiment
 from tests.references import load_reference, save_reference
 

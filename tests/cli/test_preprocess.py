@@ -15,12 +15,13 @@ import tokenizers
 from filelock import FileLock
 
 from megatron_pp import cli
-from megatron_pp.data import documents, encoding_pool, tokenizing
-from tests.data.test_chat import PROMPT, TURN, each, save_jsonl, shown, tokenizer_with, turns
+from megatron_pp.data.readers import documents
+from megatron_pp.data.tokenize import encoding_pool, tokenize_files
 from tests.data.test_corpus import open_corpus
 from tests.data.test_readers import save, save_parquet
 from tests.data.test_text import as_bytes, documents_in
 from tests.helpers import ROOT, error_of, megatron_indexed_dataset, write_dataset
+from tests.sft.test_chat import PROMPT, TURN, each, save_jsonl, shown, tokenizer_with, turns
 
 PAIR = {"prompt": "q", "response": "a"}
 
@@ -46,7 +47,7 @@ def outputs():
 
 
 def test_every_format_gives_the_files_that_megatron_core_writes(capsys, monkeypatch):
-    monkeypatch.setattr(tokenizing, "_LINE_SECONDS", 0)
+    monkeypatch.setattr(tokenize_files, "_LINE_SECONDS", 0)
     texts = [f"document {number} ü" * (1 + number % 7) for number in range(200)]
     records = [{"text": text} for text in texts]
     Path("shards").mkdir()

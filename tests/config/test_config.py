@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from megatron_pp import CompileConfig, ConfigError, Experiment, MegatronPPModelConfig, RopeScalingConfig
-from megatron_pp.config.overrides import apply_overrides
-from megatron_pp.config.schema import walk
+from megatron_pp.config.overrides.apply import apply_overrides
+from megatron_pp.config.schema.keys import walk
 
 
 def value_at(exp, key):

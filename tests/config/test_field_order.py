@@ -7,11 +7,11 @@ import pytest
 
 import megatron_pp
 from megatron_pp import Experiment, OptimConfig, RampStage
-from megatron_pp.config.origins import Section, is_set
-from megatron_pp.config.overrides import apply_overrides
-from megatron_pp.train.default_folder import default_folder
-from megatron_pp.train.identity import Asked
-from megatron_pp.train.loss_changes import optim_id
+from megatron_pp.config.overrides.apply import apply_overrides
+from megatron_pp.config.schema.origins import Section, is_set
+from megatron_pp.train.loop.loss_changes import optim_id
+from megatron_pp.train.startup.default_folder import default_folder
+from megatron_pp.train.state.identity import Asked
 from tests.helpers import error_of
 
 SECTIONS = [getattr(megatron_pp, name) for name in megatron_pp.__all__]

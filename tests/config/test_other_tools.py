@@ -18,10 +18,10 @@ from megatron_pp import (
     TrainerConfig,
     cli,
 )
-from megatron_pp.config.other_tools import ADVICE_BY_TOOL
-from megatron_pp.config.overrides import apply_overrides
-from megatron_pp.config.schema import walk
-from megatron_pp.config.short_keys import full_key
+from megatron_pp.config.overrides.apply import apply_overrides
+from megatron_pp.config.overrides.short_keys import full_key
+from megatron_pp.config.schema.keys import walk
+from megatron_pp.config.schema.other_tools import ADVICE_BY_TOOL
 from tests.helpers import ROOT, error_of
 
 KEYS = {key.name for key in walk(Experiment)}

@@ -8,9 +8,9 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from megatron_pp import CompileConfig, ConfigError, Experiment, LoRAConfig
-from megatron_pp.config.overrides import apply_overrides
-from megatron_pp.config.schema import flatten, walk
-from megatron_pp.config.short_keys import full_key
+from megatron_pp.config.overrides.apply import apply_overrides
+from megatron_pp.config.overrides.short_keys import full_key
+from megatron_pp.config.schema.keys import flatten, walk
 from tests.config.test_config import value_at
 from tests.helpers import error_of
 

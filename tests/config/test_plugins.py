@@ -9,10 +9,10 @@ import yaml
 
 from megatron_pp import Experiment
 from megatron_pp.config.layers import MixerPlugIn, MLPPlugIn
-from megatron_pp.config.overrides import apply_overrides
-from megatron_pp.config.plugins import PlugIn, require_plug_ins
-from megatron_pp.config.schema import checked, walk
-from megatron_pp.config.short_keys import full_key
+from megatron_pp.config.overrides.apply import apply_overrides
+from megatron_pp.config.overrides.short_keys import full_key
+from megatron_pp.config.schema.keys import checked, walk
+from megatron_pp.config.schema.plugins import PlugIn, require_plug_ins
 from tests.helpers import error_of
 
 

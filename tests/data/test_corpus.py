@@ -9,9 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from megatron_pp import DataConfig, DataError, ParallelConfig
-from megatron_pp.data.corpus import Corpus, PlannedPhase
-from megatron_pp.data.indexed import IndexedStream
-from megatron_pp.data.order import Blend, Unshuffle, shuffled
+from megatron_pp.data.formats.indexed_dataset import IndexedStream
+from megatron_pp.data.loader.blended_dataset import Corpus, PlannedPhase
+from megatron_pp.data.loader.sample_order import Blend, Unshuffle, shuffled
 from megatron_pp.distributed.mesh import Mesh
 from tests.helpers import error_of, megatron_indexed_dataset, shared_data, write_dataset
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from megatron_pp.data.sources import find_source
+from megatron_pp.data.readers.sources import find_source
 from tests.data.test_corpus import open_corpus
 from tests.helpers import error_of
 

@@ -14,7 +14,7 @@ import transformers
 
 from megatron_pp import MegatronPPError, PackedModel, lm_trainer
 from megatron_pp.checkpoint.manifest import Manifest
-from megatron_pp.train.step_data import data_of_step
+from megatron_pp.train.startup.step_data import data_of_step
 from tests.campaign.test_validation import saved
 from tests.data.test_tokenizer_folders import vocab_and_merges_folder
 from tests.helpers import error_of, read_metrics, tiny_experiment, write_dataset
@@ -325,7 +325,7 @@ def test_an_old_run_on_a_file_and_its_copy_scores_neither(run, tmp_path, monkeyp
     write_records(tmp_path / "data" / "a.jsonl", 100)
     shutil.copy(tmp_path / "data" / "a.jsonl", tmp_path / "data" / "b.jsonl")
     with monkeypatch.context() as patch:
-        patch.setattr("megatron_pp.data.datasets.grouped", lambda parts, known: [parts])
+        patch.setattr("megatron_pp.data.loader.datasets.grouped", lambda parts, known: [parts])
         run.job([tmp_path / "data"], "eval_interval=0")
     run.as_of_an_earlier_release()
     assert not run.job([tmp_path / "data"], steps=3)[1]

@@ -12,7 +12,7 @@ import pytest
 from datasets import Json, List, Value
 
 from megatron_pp.config.data import RecordKeys
-from megatron_pp.data.documents import records_in
+from megatron_pp.data.readers.documents import records_in
 from tests.data.test_readers import read, save, save_parquet
 from tests.data.test_tables import save_arrow
 from tests.helpers import error_of

@@ -17,8 +17,9 @@ from hypothesis import strategies as st
 
 from megatron_pp import DataError
 from megatron_pp.config.data import RecordKeys
-from megatron_pp.data import documents, json_records, text_file
-from megatron_pp.data.notes import Notes
+from megatron_pp.data.formats import text_file
+from megatron_pp.data.formats.notes import Notes
+from megatron_pp.data.readers import documents, json_records
 from tests.helpers import error_of
 
 PACKERS = {

@@ -3,7 +3,7 @@ import collections
 import pytest
 import torch.distributed as dist
 
-from megatron_pp.data.datasets import find_path
+from megatron_pp.data.loader.datasets import find_path
 from tests.data.test_corpus import open_corpus
 from tests.data.test_readers import save, save_parquet
 from tests.data.test_text import as_bytes, documents_in

@@ -10,12 +10,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from megatron_pp.data import csv_records
-from megatron_pp.data.notes import Notes
-from tests.data.test_chat import ONE_TURN, shown, turns
+from megatron_pp.data.formats.notes import Notes
+from megatron_pp.data.readers import csv_records
 from tests.data.test_readers import ENCODINGS, PACKERS, newlines, read, save, texts_in
 from tests.data.test_text import as_bytes, documents_in
 from tests.helpers import error_of
+from tests.sft.test_chat import ONE_TURN, shown, turns
 
 cells = st.text('ab ,;|\t\n"é世#', min_size=1).filter(str.strip)
 

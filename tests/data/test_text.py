@@ -7,7 +7,7 @@ from unittest import mock
 import pytest
 import tokenizers
 
-from megatron_pp.data import documents, sources
+from megatron_pp.data.readers import documents, sources
 from tests.data.test_corpus import open_corpus
 from tests.helpers import error_of
 

@@ -8,12 +8,12 @@ import struct
 import numpy as np
 import pytest
 
-from megatron_pp.data.tokenizer import ByteTokenizer
-from tests.data.test_chat import save_jsonl, tokens_and_masks
+from megatron_pp.data.tokenize.tokenizer import ByteTokenizer
 from tests.data.test_corpus import open_corpus, pairs_in
 from tests.data.test_readers import save_parquet
 from tests.data.test_text import documents_in, save_tokenizer
 from tests.helpers import curve, error_of, run, tiny_experiment, write_dataset
+from tests.sft.test_chat import save_jsonl, tokens_and_masks
 
 DOCUMENTS = [[3, 4, 5, 1], [5, 4, 3, 1]]
 TOKENS = [*DOCUMENTS[0], *DOCUMENTS[1]]

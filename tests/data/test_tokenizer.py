@@ -3,7 +3,7 @@ import random
 import pytest
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, trainers
 
-from megatron_pp.data import tokenizer as module
+from megatron_pp.data.tokenize import tokenizer as module
 from tests.helpers import error_of
 
 # How GPT-2, Mistral and Llama 2 mark the start of a word.

@@ -10,7 +10,7 @@ import sentencepiece
 import tokenizers
 import transformers
 
-from megatron_pp.data.tokenizer import load_tokenizer
+from megatron_pp.data.tokenize.tokenizer import load_tokenizer
 from tests.data.test_text import documents_in
 from tests.helpers import error_of
 

@@ -15,9 +15,9 @@ import transformers
 
 from megatron_pp import DataConfig, DataPlugIn, DataSource, LoRAConfig, PackedModel, cli
 from megatron_pp.checkpoint.manifest import Manifest
-from megatron_pp.data.tokenizer import load_tokenizer
-from megatron_pp.data.vocabulary import changed_meaning
-from tests.data.test_position import train_and_record
+from megatron_pp.data.tokenize.tokenizer import load_tokenizer
+from megatron_pp.data.tokenize.vocabulary import changed_meaning
+from tests.data.test_loader_state import train_and_record
 from tests.helpers import error_of, tiny_experiment, tiny_model, train, write_dataset
 
 WORDS = ["</s>", "?", "a", "b", "c"]

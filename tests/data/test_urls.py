@@ -20,24 +20,26 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from megatron_pp import DataConfig, background
+from megatron_pp import DataConfig
 from megatron_pp.config.data import RecordKeys
-from megatron_pp.data import block_cache, token_stream, url_store
-from megatron_pp.data.block_cache import BLOCK_BYTES, CACHE_FILE, BlockCache
-from megatron_pp.data.indexed import INDEX_HEADER, INDEX_MAGIC, IndexedStream
-from megatron_pp.data.preprocess import preprocess
-from megatron_pp.data.tokenizer import ByteTokenizer
-from megatron_pp.data.url_path import UrlPath
+from megatron_pp.data.formats import token_stream, url_store
+from megatron_pp.data.formats.indexed_dataset import INDEX_HEADER, INDEX_MAGIC, IndexedStream
+from megatron_pp.data.formats.url_path import UrlPath
+from megatron_pp.data.tokenize.preprocess import preprocess
+from megatron_pp.data.tokenize.tokenizer import ByteTokenizer
 from megatron_pp.errors import DataInStoreError, StoreDownError
+from megatron_pp.storage import range_cache
+from megatron_pp.storage.range_cache import BLOCK_BYTES, CACHE_FILE, BlockCache
 from megatron_pp.storage.retry import Retry
 from megatron_pp.storage.store import Store
-from tests.data.test_chat import save_jsonl, turns
+from megatron_pp.utils import background
 from tests.data.test_corpus import open_corpus
 from tests.data.test_text import save_tokenizer
 from tests.faulty_proxy import FAULTS, FaultyProxy, in_use, no_driver_retries, proxy  # noqa: F401
 from tests.helpers import error_of
 from tests.long import long_case, long_except
 from tests.s3_server import ACCESS_KEY, BUCKET, SECRET_KEY, s3  # noqa: F401
+from tests.sft.test_chat import save_jsonl, turns
 from tests.slow_link import SlowLink
 
 pytestmark = pytest.mark.filterwarnings("error::pytest.PytestUnhandledThreadExceptionWarning")
@@ -288,7 +290,7 @@ def test_a_torn_cache_and_a_full_disk_change_no_sample(tmp_path, cache, caplog, 
     def full_disk(*_):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
-    monkeypatch.setattr(block_cache.os, "pwrite", full_disk)
+    monkeypatch.setattr(range_cache.os, "pwrite", full_disk)
     assert_same_data(open_url(), open_corpus(prefix))
     assert caplog.text.count("No space left on device") == 1
 

@@ -18,7 +18,7 @@ import pytest
 from megatron_pp import Callback, ConfigError
 from megatron_pp.distributed import rendezvous
 from megatron_pp.distributed.sockets import LOOPBACK, listen
-from megatron_pp.train import links
+from megatron_pp.fault_tolerance.watchdog import heartbeat_sockets
 from tests.distributed.nodes import can_make_nodes, enter, on_node, two_nodes
 from tests.helpers import ROOT
 from tests.jobs import ENDLESS, outside_slurm, quick_experiment, run_ranks, wait_until
@@ -97,7 +97,7 @@ class Probe(Callback):
 
     def prepare(self, rank):
         enter(self.nodes[rank])
-        create, links._MOST_CHILDREN = socket.create_server, 2
+        create, heartbeat_sockets._MOST_CHILDREN = socket.create_server, 2
 
         def recording(endpoint, **options):
             self.opened.append(endpoint[0] or "*")
@@ -207,12 +207,16 @@ def test_master_addr_may_be_a_service_that_forwards_the_port(nodes, dataset, tmp
 
 
 def test_heartbeats_are_awaited_on_every_address_only_behind_a_nat(monkeypatch):
-    routes = {"10.1.0.1": links.Route("10.1.0.1", "10.1.0.1"), "10.9.0.9": links.Route("10.1.0.1", "10.9.0.9")}
-    monkeypatch.setattr(links, "route_to", routes.get)
+    routes = {
+        "10.1.0.1": heartbeat_sockets.Route("10.1.0.1", "10.1.0.1"),
+        "10.9.0.9": heartbeat_sockets.Route("10.1.0.1", "10.9.0.9"),
+    }
+    monkeypatch.setattr(heartbeat_sockets, "route_to", routes.get)
     found = [
-        links._address_for_children(0, "ab", [route, route._replace(source="10.1.0.2")]) for route in routes.values()
+        heartbeat_sockets._address_for_children(0, "ab", [route, route._replace(source="10.1.0.2")])
+        for route in routes.values()
     ]
-    assert found == ["10.1.0.1", links.EVERY_ADDRESS]
+    assert found == ["10.1.0.1", heartbeat_sockets.EVERY_ADDRESS]
 
 
 @contextlib.contextmanager

@@ -10,9 +10,10 @@ import torch
 import torch.distributed as dist
 from packaging.requirements import Requirement
 
-from megatron_pp import ParallelConfig, torch_internals
+from megatron_pp import ParallelConfig
+from megatron_pp.device import accelerator
 from megatron_pp.distributed import mesh, process_group
-from megatron_pp.kernels import device
+from megatron_pp.utils import torch_internals
 from tests.helpers import command
 
 
@@ -88,8 +89,8 @@ def test_segments_expand_unless_the_user_chose_otherwise(variable, chosen, setti
     found = []
     monkeypatch.setattr(torch_internals, "set_allocator_settings", found.append)
     monkeypatch.setenv(variable, chosen)
-    device.use_expandable_segments(torch.device("cuda", 0))
-    device.use_expandable_segments(device.HOST)
+    accelerator.use_expandable_segments(torch.device("cuda", 0))
+    accelerator.use_expandable_segments(accelerator.HOST)
     assert found == settings
 
 

@@ -7,12 +7,12 @@ import torch
 import torch.distributed as dist
 
 from megatron_pp import CheckpointError, ParallelConfig
+from megatron_pp.checkpoint.distributed_checkpoint import StoredChunk
 from megatron_pp.checkpoint.manifest import Manifest
 from megatron_pp.checkpoint.saver import Part, Saver
-from megatron_pp.checkpoint.tensor_store import StoredChunk
 from megatron_pp.distributed import store_channel
 from megatron_pp.distributed.mesh import Mesh
-from megatron_pp.parallel.chunks import WEIGHTS, Chunk
+from megatron_pp.parallel.zero.state_chunks import WEIGHTS, Chunk
 
 
 class MakesAFolder:

@@ -9,11 +9,11 @@ import torch
 import torch.distributed as dist
 
 from megatron_pp import cli
+from megatron_pp.autotune.table import TABLE
 from megatron_pp.cli import doctor
 from megatron_pp.doctor import cluster, training
+from megatron_pp.fault_tolerance.watchdog.abort_reasons import Member
 from megatron_pp.kernels.native import library
-from megatron_pp.kernels.table import TABLE
-from megatron_pp.train.verdicts import Member
 from tests.helpers import command
 from tests.long import long_case
 

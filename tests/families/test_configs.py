@@ -19,7 +19,7 @@ from megatron_pp import (
     cli,
     load_recipe,
 )
-from megatron_pp.checkpoint.exported_tensors import exported_tensors
+from megatron_pp.checkpoint.huggingface.exported_tensors import exported_tensors
 from megatron_pp.experiment.model import resolve_model
 from megatron_pp.families.registry import architecture_of, settings_of
 from megatron_pp.outline import Outline

@@ -11,11 +11,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from megatron_pp import Callback, lm_trainer
 from megatron_pp.errors import FaultyRankError
-from megatron_pp.kernels import attention_forms, delta_rule
-from megatron_pp.kernels.products import Products
+from megatron_pp.kernels.attention import registry
+from megatron_pp.kernels.delta_rule import gated_delta_rule
+from megatron_pp.kernels.linear.products import Products
 from megatron_pp.kernels.selection import Winners
-from megatron_pp.model.backends import use_kernels
 from megatron_pp.model.block import Block
+from megatron_pp.model.kernel_assignment import use_kernels
 
 _AS_INTEGERS = {torch.float32: (torch.int32, 23), torch.bfloat16: (torch.int16, 7)}
 TILE_ELEMENTS = 128
@@ -111,11 +112,11 @@ class FaultyKernel(Callback):
         operation, function = TARGETS[self.target]
         name = getattr(model._model.kernels[operation].first, function or "", None)
         if operation == "attention":  # these two operations look their kernels up by name
-            self.patches.setitem(attention_forms.FORMS, name, self.with_fault(attention_forms.FORMS[name]))
+            self.patches.setitem(registry.FORMS, name, self.with_fault(registry.FORMS[name]))
         elif operation == "delta_rule":
-            forward, backward = delta_rule._FORWARD_AND_BACKWARD[name]
+            forward, backward = gated_delta_rule._FORWARD_AND_BACKWARD[name]
             both = (self.wrap(forward), backward) if function == "forward" else (forward, self.wrap(backward))
-            self.patches.setitem(delta_rule._FORWARD_AND_BACKWARD, name, both)
+            self.patches.setitem(gated_delta_rule._FORWARD_AND_BACKWARD, name, both)
         else:
             replace_kernels(model, operation, self.with_fault)
 

@@ -6,12 +6,12 @@ import pytest
 import torch
 
 from megatron_pp import PackedModel
+from megatron_pp.autotune.table import TABLE
 from megatron_pp.errors import FaultyRankError
 from megatron_pp.fault_tolerance.sdc import exact_matmuls
 from megatron_pp.fault_tolerance.sdc.detector import SDCDetector
-from megatron_pp.kernels.table import TABLE
-from megatron_pp.model.compiler import Compiler
-from megatron_pp.parallel.stage_split import Workload
+from megatron_pp.model.torch_compile import Compiler
+from megatron_pp.parallel.partition.pipeline_stages import Workload
 from tests.fault_tolerance.fault_injection import (
     OVERRIDES_FOR,
     TARGETS,

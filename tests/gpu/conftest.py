@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from megatron_pp import ConfigError
-from megatron_pp.kernels.device import HOST, select_device
+from megatron_pp.device.accelerator import HOST, select_device
 from tests.helpers import run, tiny_experiment
 from tests.ranks import Ranks
 

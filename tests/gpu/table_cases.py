@@ -1,15 +1,15 @@
 """The small models at whose shapes test_table.py tries the table's candidates."""
 
 from megatron_pp import CompileConfig, LoRAConfig, MegatronPPModelConfig, MoEConfig
+from megatron_pp.autotune.shapes import shapes_of
+from megatron_pp.autotune.table import TABLE
 from megatron_pp.config.kernels import KernelsConfig
 from megatron_pp.distributed.mesh import Mesh
 from megatron_pp.experiment.model import resolve_model
-from megatron_pp.kernels.fp8 import RECIPES
+from megatron_pp.kernels.fp8.linear import RECIPES
 from megatron_pp.kernels.problem import DeltaSizes, Problem
-from megatron_pp.kernels.table import TABLE
-from megatron_pp.model.compiler import Compiler
-from megatron_pp.parallel.stage_split import Workload
-from megatron_pp.tuning.shapes import shapes_of
+from megatron_pp.model.torch_compile import Compiler
+from megatron_pp.parallel.partition.pipeline_stages import Workload
 
 # The pin makes the experts one operation on a CPU too. QuACK takes no experts narrower than 128.
 _FUSED = {"kernels": KernelsConfig(fused_experts="plain")}

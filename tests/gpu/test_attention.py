@@ -5,17 +5,17 @@ import contextlib
 import pytest
 import torch
 
+from megatron_pp.autotune.shapes import shapes_of
+from megatron_pp.autotune.table import TABLE
+from megatron_pp.device.accelerator import HOST
+from megatron_pp.device.tensor_memory import tensor_memory
 from megatron_pp.distributed.mesh import Mesh
-from megatron_pp.kernels.attention import AttentionKernel, Documents
-from megatron_pp.kernels.attention_forms import GPU_BACKENDS
-from megatron_pp.kernels.device import HOST
+from megatron_pp.kernels.attention.packed_attention import AttentionKernel, Documents
+from megatron_pp.kernels.attention.registry import GPU_BACKENDS
 from megatron_pp.kernels.problem import BACKWARD, FORWARD, AttentionShape, Problem
-from megatron_pp.kernels.table import TABLE
-from megatron_pp.kernels.tensor_memory import tensor_memory
-from megatron_pp.model.attention_core import AttentionCore, Heads
-from megatron_pp.model.pack import Pack
-from megatron_pp.parallel.split_attention import SplitAttentionCore
-from megatron_pp.tuning.shapes import shapes_of
+from megatron_pp.model.mixers.attention_core import AttentionCore, Heads
+from megatron_pp.model.modules.pack import Pack
+from megatron_pp.parallel.model_parallel.split_attention import SplitAttentionCore
 from tests.gpu.compare import BF16_ERROR, assert_near, with_gradients
 from tests.helpers import tiny_model
 from tests.kernels.attention_cases import ThreadsAsRanks, attention_case, packed

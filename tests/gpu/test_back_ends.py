@@ -5,11 +5,12 @@ from functools import partial
 import pytest
 import torch
 
-from megatron_pp.kernels import apex, transformer_engine
-from megatron_pp.kernels.device import HOST
-from megatron_pp.kernels.fp8 import RECIPES
-from megatron_pp.kernels.fp8_support import why_no_matmul
-from megatron_pp.kernels.table import TABLE
+from megatron_pp.autotune.table import TABLE
+from megatron_pp.device.accelerator import HOST
+from megatron_pp.device.fp8_support import why_no_matmul
+from megatron_pp.kernels import apex
+from megatron_pp.kernels.fp8 import transformer_engine
+from megatron_pp.kernels.fp8.linear import RECIPES
 from tests.gpu.compare import (
     BF16_ERROR,
     COMPILED,

@@ -5,9 +5,11 @@ from functools import partial
 import pytest
 import torch
 
-from megatron_pp.kernels import fp8, fp8_casts, fp8_experts, fp8_support
-from megatron_pp.kernels.device import HOST, capability
-from megatron_pp.kernels.routes import Routes
+from megatron_pp.device import fp8_support
+from megatron_pp.device.accelerator import HOST, capability
+from megatron_pp.kernels.fp8 import casts as fp8_casts
+from megatron_pp.kernels.fp8 import experts, linear
+from megatron_pp.kernels.moe.routes import Routes
 from tests.gpu.compare import COMPILED, assert_near, assert_similar_curve
 from tests.helpers import BF16
 from tests.kernels.plain_fp8 import RECIPES, expert_matmuls, extreme, matmuls, uneven
@@ -44,7 +46,7 @@ def test_a_linears_three_matmuls_match_the_plain_recipe(card, recipe, tokens):
     outputs, inputs = WIDTHS[recipe]
     x, weight, grad = uneven(tokens, inputs), uneven(outputs, inputs), uneven(tokens, outputs)
     weight[128:256, :128] *= 8  # or most blocks would have the same scale
-    found = three_matmuls(fp8.products(recipe), card, x, weight, grad)
+    found = three_matmuls(linear.products(recipe), card, x, weight, grad)
     for tensor, exact in zip(found, matmuls(recipe, x, weight, grad), strict=True):
         assert_near(tensor, exact, ERROR)
 
@@ -56,13 +58,13 @@ def test_the_experts_three_matmuls_match_the_plain_recipe(card, recipe, kernel, 
     if kernel == "torch":
         if reason := fp8_support.why_no_grouped_matmul(recipe, card):
             pytest.skip(reason)
-        products = fp8_experts.products(recipe, is_emulated=card == HOST)
+        products = experts.products(recipe, is_emulated=card == HOST)
     elif reason := "cannot be rehearsed on a CPU" if card == HOST else fp8_support.why_no_triton_matmul(recipe):
         pytest.skip(reason)
     else:
-        from megatron_pp.kernels import fp8_triton_experts
+        from megatron_pp.kernels.fp8 import triton_grouped_gemm
 
-        products = fp8_triton_experts.products(recipe, kernel)
+        products = triton_grouped_gemm.products(recipe, kernel)
     chosen = torch.tensor([1] + [2] * 128 + [3] * 391)[torch.randperm(520)].view(260, 2)
     on_host, groups = (getattr(Routes.of(chosen.to(device), 5), side) for device in (HOST, card))
     outputs, inputs = WIDTHS[recipe]
@@ -79,14 +81,14 @@ def test_tritons_and_inductors_casts_give_the_cpus_numbers(real_card, name):
     if capability(real_card) < (8, 9):
         pytest.skip("needs Ada or newer")
     torch.manual_seed(0)
-    (activations, weights, _), x = fp8.RECIPES[name], extreme(*WIDTHS[name])
+    (activations, weights, _), x = linear.RECIPES[name], extreme(*WIDTHS[name])
     rows = partial(fp8_casts.cast_rows, scaling=activations)
     casts = [
         (rows, rows, activations),
         (rows, torch.compile(rows, fullgraph=True, dynamic=False), activations),
         (*[partial(fp8_casts.cast_columns, scaling=activations)] * 2, activations),
-        (*[lambda x: fp8.copy_for(fp8_casts.cast_weight(x, weights), True)] * 2, weights),
-        (*[lambda x: fp8.copy_for(fp8_casts.cast_weight(x, weights), False)] * 2, weights),
+        (*[lambda x: linear.copy_for(fp8_casts.cast_weight(x, weights), True)] * 2, weights),
+        (*[lambda x: linear.copy_for(fp8_casts.cast_weight(x, weights), False)] * 2, weights),
     ]
     for on_cpu, on_gpu, scaling in casts:
         found = fp8_casts.restore(on_gpu(x.to(real_card)), scaling)
@@ -102,7 +104,7 @@ def test_a_gradient_that_is_not_finite_stays_so(card, recipe, bad):
     """A GPU's cast saturates, and its maximum passes over NaN. Neither may hide a step that must be skipped."""
     x, weight, grad = uneven(5, 128), uneven(128, 128), uneven(5, 128)
     grad[2, 7] = bad
-    _, of_input, of_weight = three_matmuls(fp8.products(recipe), card, x, weight, grad)
+    _, of_input, of_weight = three_matmuls(linear.products(recipe), card, x, weight, grad)
     assert not of_input[2].isfinite().any() and not of_weight[7].isfinite().any() and of_input[:2].isfinite().all()
 
 

@@ -7,18 +7,18 @@ import pytest
 import torch
 from torch.nn.functional import cross_entropy
 
-from megatron_pp.kernels import matmul
-from megatron_pp.kernels.attention import Documents, fused_attention, masked_attention
-from megatron_pp.kernels.cross_entropy import NO_TARGET, ChunkedCrossEntropy, rows_with_targets
-from megatron_pp.kernels.device import HOST, Stopwatch, host_buffer_like, to_device
+from megatron_pp.device.accelerator import HOST, Stopwatch, host_buffer_like, to_device
+from megatron_pp.device.tensor_memory import tensor_memory
+from megatron_pp.kernels.attention.packed_attention import Documents, fused_attention, masked_attention
 from megatron_pp.kernels.dropout import dropout, mix
-from megatron_pp.kernels.grouped import gathering
-from megatron_pp.kernels.grouped_linear import ExpertLinear, Matrices, grouped_linear
-from megatron_pp.kernels.peak_flops import peak_flops
-from megatron_pp.kernels.router import router_logits
-from megatron_pp.kernels.routes import Groups
-from megatron_pp.kernels.softmax import EAGER, Softmax
-from megatron_pp.kernels.tensor_memory import tensor_memory
+from megatron_pp.kernels.linear import matmul
+from megatron_pp.kernels.linear.peak_flops import peak_flops
+from megatron_pp.kernels.loss.cross_entropy import NO_TARGET, ChunkedCrossEntropy, rows_with_targets
+from megatron_pp.kernels.loss.softmax import EAGER, Softmax
+from megatron_pp.kernels.moe.grouped_gemm import gathering
+from megatron_pp.kernels.moe.grouped_linear import ExpertLinear, Matrices, grouped_linear
+from megatron_pp.kernels.moe.router import router_logits
+from megatron_pp.kernels.moe.routes import Groups
 from tests.gpu.compare import BF16_ERROR, ERRORS, FP32_ERROR, assert_near, random, with_gradients
 from tests.kernels.expert_cases import SIDES, found_and_exact, random_choices
 
@@ -98,7 +98,7 @@ def test_grouped_matmuls_equal_one_product_an_expert(card, counts, widths, dtype
 @pytest.mark.parametrize("sides", SIDES)
 @pytest.mark.parametrize("widths", [(512, 128), (270, 20), (4, 200)], ids=["whole-tiles", "ragged", "thin"])
 def test_our_grouped_products_gather_and_sum_their_rows(real_card, widths, sides):
-    from megatron_pp.kernels import triton_experts
+    from megatron_pp.kernels.moe import triton_experts
 
     products = replace(gathering(triton_experts.multiply_groups), add_weight_gradient=triton_experts.add_group_products)
     pairs = found_and_exact(products, random_choices(300, 3, 5), 5, widths, sides, torch.bfloat16, real_card)

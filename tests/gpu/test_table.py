@@ -4,13 +4,14 @@ import pytest
 import torch
 
 from megatron_pp import MegatronPPModelConfig, OptimConfig, PackedModel, load_recipe
+from megatron_pp.autotune import measure
+from megatron_pp.autotune.choice import choose_kernels
+from megatron_pp.autotune.shapes import shapes_of
+from megatron_pp.autotune.table import TABLE
+from megatron_pp.device.accelerator import use_expandable_segments
 from megatron_pp.distributed.mesh import Mesh
-from megatron_pp.kernels.device import use_expandable_segments
 from megatron_pp.kernels.problem import Problem
-from megatron_pp.kernels.table import TABLE, measure
-from megatron_pp.parallel.stage_split import Workload
-from megatron_pp.tuning.choice import choose_kernels
-from megatron_pp.tuning.shapes import shapes_of
+from megatron_pp.parallel.partition.pipeline_stages import Workload
 from tests.gpu.table_cases import CASES, problems_of
 
 pytestmark = pytest.mark.gpu

@@ -10,8 +10,8 @@ import pytest
 import torch
 
 from megatron_pp import DataConfig, DataPlugIn, DataSource, Experiment, OptimConfig, lm_trainer
-from megatron_pp.config.overrides import apply_overrides
-from megatron_pp.data import content
+from megatron_pp.config.overrides.apply import apply_overrides
+from megatron_pp.data.loader import content_digest
 from tests.helpers import curve, error_of, read_metrics, tiny_experiment, tiny_model, weights_of
 from tests.references import save_reference
 
@@ -88,7 +88,7 @@ def test_two_ranks_go_on_in_the_folder_that_one_began(ranks):
 
 @pytest.mark.parametrize("cached", [False, True])
 def test_one_changed_letter_in_a_large_file_is_another_experiment(cached, monkeypatch):
-    monkeypatch.setattr(content, "_BYTES_WORTH_A_CACHE", 0 if cached else 1 << 26)
+    monkeypatch.setattr(content_digest, "_BYTES_WORTH_A_CACHE", 0 if cached else 1 << 26)
     write_text("text.jsonl", "a", count=5000)
     train()
     train()

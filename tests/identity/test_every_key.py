@@ -19,10 +19,10 @@ from megatron_pp import (
     OptimizerPlugIn,
     SchedulePlugIn,
 )
-from megatron_pp.config.overrides import apply_overrides
-from megatron_pp.config.schema import is_section, item_type, plug_in_type, section_type, split_optional, walk
-from megatron_pp.train.default_folder import default_folder
-from megatron_pp.train.identity import Asked
+from megatron_pp.config.overrides.apply import apply_overrides
+from megatron_pp.config.schema.keys import is_section, item_type, plug_in_type, section_type, split_optional, walk
+from megatron_pp.train.startup.default_folder import default_folder
+from megatron_pp.train.state.identity import Asked
 from tests.families.models import MODELS
 from tests.helpers import assert_same_curve, run, tiny_experiment, write_dataset
 from tests.long import long_case

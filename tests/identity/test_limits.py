@@ -6,8 +6,8 @@ import sys
 import pytest
 
 from megatron_pp import DataPhase, Experiment
-from megatron_pp.config.overrides import apply_overrides
-from megatron_pp.config.schema import walk
+from megatron_pp.config.overrides.apply import apply_overrides
+from megatron_pp.config.schema.keys import walk
 from tests.helpers import error_of, tiny_experiment, train
 
 COST_NOTHING = {

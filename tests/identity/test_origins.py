@@ -23,9 +23,9 @@ from megatron_pp import (
     cli,
     lm_trainer,
 )
-from megatron_pp.config.origins import is_set
-from megatron_pp.config.overrides import apply_overrides
-from megatron_pp.config.schema import checked
+from megatron_pp.config.overrides.apply import apply_overrides
+from megatron_pp.config.schema.keys import checked
+from megatron_pp.config.schema.origins import is_set
 from megatron_pp.experiment.model import resolve_model
 from tests.helpers import VOCAB, error_of, logits_of, tiny_experiment, tiny_model, tiny_moe, wake_adapters
 from tests.references import load_reference, save_reference

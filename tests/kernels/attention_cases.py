@@ -8,8 +8,8 @@ from types import SimpleNamespace
 import torch
 import torch.distributed as dist
 
-from megatron_pp import torch_internals
-from megatron_pp.kernels.collectives import Peers
+from megatron_pp.distributed.collectives import Peers
+from megatron_pp.utils import torch_internals
 from tests.gpu.compare import random, with_gradients
 
 

@@ -12,7 +12,7 @@ from types import SimpleNamespace
 
 import torch
 
-from megatron_pp.kernels import attention_cudnn, flash
+from megatron_pp.kernels.attention import cudnn_attention, flash_attention
 
 
 def _up(number, multiple):
@@ -111,7 +111,7 @@ class Libraries:
         flash4 = SimpleNamespace(
             _flash_attn_fwd=self._flash4_forward, _flash_attn_bwd=self._flash4_backward, _get_device_arch=lambda: 90
         )
-        monkeypatch.setattr(flash, "load_flash4", lambda: flash4)
+        monkeypatch.setattr(flash_attention, "load_flash4", lambda: flash4)
         frontend = SimpleNamespace(
             __version__=frontend_version,
             pygraph=lambda **_: _Graph(self),
@@ -123,8 +123,8 @@ class Libraries:
         monkeypatch.setitem(sys.modules, "cudnn", frontend)
         monkeypatch.setattr(torch.cuda, "current_stream", lambda _: SimpleNamespace(cuda_stream=0))
         for name in ("plans_for", "_handle_of"):  # with caches of their own, which end with the test
-            cached = getattr(attention_cudnn, name)
-            monkeypatch.setattr(attention_cudnn, name, functools.cache(cached.__wrapped__))
+            cached = getattr(cudnn_attention, name)
+            monkeypatch.setattr(cudnn_attention, name, functools.cache(cached.__wrapped__))
 
     def _flash2_forward(self, q, k, v, *lengths_and_flags, **window):
         assert lengths_and_flags[4:] == (0.0, True, False) and q.shape[2] == v.shape[2]

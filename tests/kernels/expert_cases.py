@@ -2,10 +2,10 @@
 
 import torch
 
-from megatron_pp.kernels.fused_experts import FusedMLP, fused_experts
-from megatron_pp.kernels.grouped_linear import ExpertLinear, GroupedAdapters, Matrices, grouped_linear
-from megatron_pp.kernels.main_grad import MainGrad, WeightQueue
-from megatron_pp.kernels.routes import Routes
+from megatron_pp.kernels.linear.gradient_accumulation import MainGrad, WeightQueue
+from megatron_pp.kernels.moe.fused_experts import FusedMLP, fused_experts
+from megatron_pp.kernels.moe.grouped_linear import ExpertLinear, GroupedAdapters, Matrices, grouped_linear
+from megatron_pp.kernels.moe.routes import Routes
 
 SIDES = [(True, False), (False, True), (False, False)]
 """Whether the input is by token, and whether the result is."""

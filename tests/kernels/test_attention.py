@@ -3,12 +3,12 @@
 import pytest
 import torch
 
-from megatron_pp.kernels import matmul
-from megatron_pp.kernels.attention import Documents, fused_attention
-from megatron_pp.kernels.device import HOST
+from megatron_pp.device.accelerator import HOST
+from megatron_pp.kernels.attention.packed_attention import Documents, fused_attention
+from megatron_pp.kernels.linear import matmul
 from megatron_pp.kernels.native.library import why_unavailable
-from megatron_pp.model.attention_core import AttentionCore, Heads
-from megatron_pp.model.pack import Pack
+from megatron_pp.model.mixers.attention_core import AttentionCore, Heads
+from megatron_pp.model.modules.pack import Pack
 from tests.gpu.compare import ERRORS, FP32_ERROR, assert_near, with_gradients
 from tests.kernels.attention_cases import attention_case, packed
 

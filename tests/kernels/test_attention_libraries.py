@@ -8,25 +8,25 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from gpu_compile_check.attention_builds import FAMILIES, layers, report_formulas
 from megatron_pp import load_recipe
+from megatron_pp.autotune.measure import try_candidate
+from megatron_pp.autotune.shapes import shapes_of
+from megatron_pp.autotune.table import TABLE, libraries
+from megatron_pp.device.accelerator import HOST
 from megatron_pp.distributed.mesh import Mesh
 from megatron_pp.errors import MegatronPPError
 from megatron_pp.experiment.model import resolve_model
 from megatron_pp.families.family import Family
-from megatron_pp.kernels import attention_cudnn, attention_pieces, flash
-from megatron_pp.kernels.attention import AttentionKernel, Documents
-from megatron_pp.kernels.attention_forms import GPU_BACKENDS
-from megatron_pp.kernels.device import HOST
+from megatron_pp.kernels.attention import bounded_workspace, cudnn_attention, flash_attention
+from megatron_pp.kernels.attention.packed_attention import AttentionKernel, Documents
+from megatron_pp.kernels.attention.registry import GPU_BACKENDS
 from megatron_pp.kernels.problem import BACKWARD, FORWARD, AttentionShape, Problem
 from megatron_pp.kernels.selection import Candidate
-from megatron_pp.kernels.table import TABLE, libraries
-from megatron_pp.kernels.table.measure import try_candidate
-from megatron_pp.model.attention_core import AttentionCore, Heads
-from megatron_pp.model.pack import Pack
+from megatron_pp.model.mixers.attention_core import AttentionCore, Heads
+from megatron_pp.model.modules.pack import Pack
 from megatron_pp.outline import Outline
-from megatron_pp.parallel.split_attention import SplitAttentionCore
-from megatron_pp.tuning.shapes import shapes_of
-from rehearsal.attention_builds import FAMILIES, layers, report_formulas
+from megatron_pp.parallel.model_parallel.split_attention import SplitAttentionCore
 from tests.gpu.compare import FP32_ERROR, assert_near, with_gradients
 from tests.helpers import tiny_model
 from tests.kernels.attention_cases import ThreadsAsRanks, attention_case, packed
@@ -40,7 +40,7 @@ SHAPES = shapes_of(tiny_model(params_dtype="bfloat16").resolved(), None, Mesh.al
 
 @pytest.fixture
 def stand_ins(monkeypatch):
-    monkeypatch.setattr(attention_cudnn, "LONG_DOCUMENT", 40)
+    monkeypatch.setattr(cudnn_attention, "LONG_DOCUMENT", 40)
     return Libraries(monkeypatch)
 
 
@@ -90,8 +90,8 @@ def test_sinks_go_to_the_kernels_that_take_them(monkeypatch, name, version, call
 @pytest.mark.parametrize("name", NAMES)
 @pytest.mark.parametrize(("groups", "heads_of_a_call"), [(4, 2), (1, 2), (2, 1)])
 def test_cutting_by_heads_and_documents_changes_no_value(stand_ins, monkeypatch, name, groups, heads_of_a_call):
-    monkeypatch.setattr(attention_pieces, "_BUDGET", 0)
-    monkeypatch.setattr(attention_pieces, "_heads_of_a_call", lambda *_: heads_of_a_call)
+    monkeypatch.setattr(bounded_workspace, "_BUDGET", 0)
+    monkeypatch.setattr(bounded_workspace, "_heads_of_a_call", lambda *_: heads_of_a_call)
     assert_equals_a_plain_softmax(AttentionKernel(name, name), packed([45, *[2] * 18]), Heads(4, groups, 8, 8), 0, True)
     assert len(stand_ins.workspaces) >= 2 * 4 // heads_of_a_call
 
@@ -201,7 +201,7 @@ def test_cudnns_operator_has_few_plans_and_pads_a_document_by_at_most_a_quarter(
 
 def test_a_cudnn_plan_that_wants_more_than_was_estimated_is_refused(monkeypatch):
     Libraries(monkeypatch)
-    monkeypatch.setattr(attention_pieces, "_heads_of_a_call", lambda _, heads, *__: heads)
+    monkeypatch.setattr(bounded_workspace, "_heads_of_a_call", lambda _, heads, *__: heads)
     with pytest.raises(MegatronPPError, match=r"asks for 1\.6 GB of workspace .* choose another kernel"):
         run_without_values(FRONTEND, LLAMA, [8192] * 4)
 
@@ -223,7 +223,7 @@ def test_the_compile_only_check_has_the_layers_of_every_family():
 
 def test_the_compile_only_check_fails_when_calls_are_not_cut_to_a_gigabyte(monkeypatch, capsys):
     assert report_formulas()
-    monkeypatch.setattr(attention_pieces, "_heads_of_a_call", lambda _, heads, *__: heads)
+    monkeypatch.setattr(bounded_workspace, "_heads_of_a_call", lambda _, heads, *__: heads)
     assert not report_formulas() and "error: one call takes" in capsys.readouterr().out
 
 
@@ -287,7 +287,7 @@ def test_flash_attention_4_gets_its_disk_cache_unless_the_user_has_decided(monke
         interface = property(lambda _: os.environ.get(variable))  # the library reads it as it is imported
 
     monkeypatch.setattr(os, "environ", {} if chosen is None else {variable: chosen})
-    monkeypatch.setattr(flash, "load_cute_dsl", lambda: None)
+    monkeypatch.setattr(flash_attention, "load_cute_dsl", lambda: None)
     monkeypatch.setitem(sys.modules, "flash_attn", SimpleNamespace())
     monkeypatch.setitem(sys.modules, "flash_attn.cute", Package())
-    assert flash.load_flash4.__wrapped__() == expected
+    assert flash_attention.load_flash4.__wrapped__() == expected

@@ -7,9 +7,10 @@ from importlib.machinery import PathFinder
 import pytest
 import torch
 
-from megatron_pp.kernels import apex, transformer_engine
-from megatron_pp.kernels.device import HOST
-from megatron_pp.kernels.peak_flops import listed_flops
+from megatron_pp.device.accelerator import HOST
+from megatron_pp.kernels import apex
+from megatron_pp.kernels.fp8 import transformer_engine
+from megatron_pp.kernels.linear.peak_flops import listed_flops
 from tests.helpers import error_of
 
 CUDA = torch.device("cuda", 0)

@@ -5,21 +5,21 @@ import itertools
 import pytest
 import torch
 
+from megatron_pp.autotune.choice import advice_on_libraries
+from megatron_pp.autotune.measure import try_candidate
+from megatron_pp.autotune.shapes import shapes_of
+from megatron_pp.autotune.table import TABLE, libraries
+from megatron_pp.autotune.table.delta_rule import plain_rule
+from megatron_pp.autotune.tasks import find_tasks
+from megatron_pp.device.accelerator import HOST
 from megatron_pp.distributed.mesh import Mesh
-from megatron_pp.kernels import delta_chunks, delta_fla, delta_rule
-from megatron_pp.kernels.attention import Documents
-from megatron_pp.kernels.delta_fla import chunking
-from megatron_pp.kernels.delta_rule import DeltaKernel
-from megatron_pp.kernels.device import HOST
+from megatron_pp.kernels.attention.packed_attention import Documents
+from megatron_pp.kernels.delta_rule import chunked, flash_linear_attention, gated_delta_rule
+from megatron_pp.kernels.delta_rule.flash_linear_attention import chunking
+from megatron_pp.kernels.delta_rule.gated_delta_rule import DeltaKernel
 from megatron_pp.kernels.native import library
 from megatron_pp.kernels.problem import BACKWARD, FORWARD, DeltaSizes, Problem
 from megatron_pp.kernels.selection import Candidate
-from megatron_pp.kernels.table import TABLE, libraries
-from megatron_pp.kernels.table.delta_rule import plain_rule
-from megatron_pp.kernels.table.measure import try_candidate
-from megatron_pp.tuning.choice import advice_on_libraries
-from megatron_pp.tuning.shapes import shapes_of
-from megatron_pp.tuning.tasks import find_tasks
 from tests.helpers import tiny_model
 from tests.kernels.test_native import threads
 
@@ -108,13 +108,13 @@ def test_each_direction_runs_its_own_kernel_and_fla_gets_few_documents_at_a_time
 
     def forward(tensors, scale, chunks):
         """Computes with `chunked` what the library is asked for."""
-        return scale * delta_chunks.forward(tensors, documents_of(chunks, FORWARD))
+        return scale * chunked.forward(tensors, documents_of(chunks, FORWARD))
 
     def backward(grad, tensors, scale, chunks):
-        return delta_chunks.backward(scale * grad, tensors, documents_of(chunks, BACKWARD))
+        return chunked.backward(scale * grad, tensors, documents_of(chunks, BACKWARD))
 
     for name, value in {"_rule_forward": forward, "_rule_backward": backward, "MOST_DOCUMENTS": 3}.items():
-        monkeypatch.setattr(delta_fla, name, value)
+        monkeypatch.setattr(flash_linear_attention, name, value)
     inputs = random_inputs()
     exact = results_of(each_alone, [x.double() for x in inputs])
     for kernel, direction in (DeltaKernel("fla", "chunked"), FORWARD), (DeltaKernel("chunked", "fla"), BACKWARD):
@@ -133,12 +133,12 @@ SHAPES = shapes_of(tiny_model(params_dtype="bfloat16").resolved(), None, Mesh.al
 @pytest.mark.parametrize("direction", [FORWARD, BACKWARD])
 def test_the_trial_fails_only_the_direction_that_is_wrong_among_many_documents(monkeypatch, direction):
     def forward(inputs, documents):
-        return delta_chunks.forward(inputs, documents) * (direction != FORWARD or documents.extent[0] < 20)
+        return chunked.forward(inputs, documents) * (direction != FORWARD or documents.extent[0] < 20)
 
     def backward(grad, inputs, documents):
-        return delta_chunks.backward(grad * (direction != BACKWARD or documents.extent[0] < 20), inputs, documents)
+        return chunked.backward(grad * (direction != BACKWARD or documents.extent[0] < 20), inputs, documents)
 
-    monkeypatch.setitem(delta_rule._FORWARD_AND_BACKWARD, "chunked", (forward, backward))
+    monkeypatch.setitem(gated_delta_rule._FORWARD_AND_BACKWARD, "chunked", (forward, backward))
     for problem in TABLE["delta_rule"].problems(Problem(SHAPES, HOST, None)):
         fault = try_candidate("delta_rule", Candidate("chunked"), problem).fault
         assert "is off by" in fault if problem.direction == direction else fault is None
@@ -170,5 +170,5 @@ def test_the_chunked_kernel_reads_no_value_on_the_host():
     """Meta tensors have none. They also take a GPU's path, which multiplies in bf16."""
     *inputs, _, grad = (tensor.to("meta") for tensor in random_inputs(dtype=torch.bfloat16))
     documents = DOCUMENTS._replace(starts=DOCUMENTS.starts.to("meta"))
-    found = [*delta_chunks.backward(grad, inputs, documents), delta_chunks.forward(inputs, documents)]
+    found = [*chunked.backward(grad, inputs, documents), chunked.forward(inputs, documents)]
     assert [(x.shape, x.dtype) for x in found] == [(x.shape, x.dtype) for x in (*inputs, grad)]

@@ -12,19 +12,20 @@ import torch
 from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from megatron_pp import torch_internals
+from megatron_pp.autotune.shapes import shapes_of
+from megatron_pp.autotune.table import TABLE
+from megatron_pp.distributed.collectives import sparing_options
 from megatron_pp.distributed.mesh import Mesh
-from megatron_pp.kernels import fp8, fp8_casts, matmul, transformer_engine
-from megatron_pp.kernels.attention import Documents
-from megatron_pp.kernels.collectives import sparing_options
-from megatron_pp.kernels.cross_entropy import ChunkedCrossEntropy
+from megatron_pp.kernels.attention.packed_attention import Documents
 from megatron_pp.kernels.dropout import dropout
-from megatron_pp.kernels.grouped_linear import ExpertLinear, Matrices, grouped_linear
+from megatron_pp.kernels.fp8 import casts, linear, transformer_engine
+from megatron_pp.kernels.linear import matmul
+from megatron_pp.kernels.loss.cross_entropy import ChunkedCrossEntropy
+from megatron_pp.kernels.loss.softmax import EAGER
+from megatron_pp.kernels.moe.grouped_linear import ExpertLinear, Matrices, grouped_linear
+from megatron_pp.kernels.moe.routes import Groups
 from megatron_pp.kernels.problem import AttentionShape, Problem
-from megatron_pp.kernels.routes import Groups
-from megatron_pp.kernels.softmax import EAGER
-from megatron_pp.kernels.table import TABLE
-from megatron_pp.tuning.shapes import shapes_of
+from megatron_pp.utils import torch_internals
 from tests.helpers import tiny_model
 
 BF16, FP32 = torch.bfloat16, torch.float32
@@ -154,10 +155,10 @@ def test_fp8_products_have_the_shapes_and_dtypes_of_the_plain_ones(card):
 
 
 def test_pytorchs_fp8_products_get_the_layouts_and_scales_that_they_take(card, monkeypatch):
-    monkeypatch.setattr(fp8_casts, "runs_triton", lambda _: False)
+    monkeypatch.setattr(casts, "runs_triton", lambda _: False)
     x, weight, grad = card.empty(37, 48), card.empty(80, 48), card.empty(37, 80)
-    converted = fp8.Convert("row")(weight)
-    found = fp8.project(x, weight, *converted), fp8.input_gradient(grad, weight, *converted)
+    converted = linear.Convert("row")(weight)
+    found = linear.project(x, weight, *converted), linear.input_gradient(grad, weight, *converted)
     assert described(*found) == described(grad, x)
 
 

@@ -9,9 +9,10 @@ import torch
 from torch.nn.functional import ScalingType
 
 from megatron_pp import CompileConfig, KernelsConfig, LoRAConfig, PackedModel, apply_lora_to_model
-from megatron_pp.kernels import fp8, fp8_casts, fp8_experts
-from megatron_pp.kernels.routes import Routes
-from megatron_pp.parallel.stage_split import Workload
+from megatron_pp.kernels.fp8 import casts as fp8_casts
+from megatron_pp.kernels.fp8 import experts, linear
+from megatron_pp.kernels.moe.routes import Routes
+from megatron_pp.parallel.partition.pipeline_stages import Workload
 from tests.helpers import OPTIM, gradients_of, random_batch, tiny_model, tiny_moe
 from tests.kernels import plain_fp8
 from tests.kernels.plain_fp8 import RECIPES, assert_within_bf16, extreme, found_matmuls, uneven
@@ -46,13 +47,13 @@ def seeded():
 def test_a_linears_three_matmuls_match_the_plain_recipe(recipe, tokens):
     outputs, inputs = WIDTHS[recipe]
     operands = uneven(tokens, inputs), uneven(outputs, inputs), uneven(tokens, outputs)
-    assert_within_bf16(found_matmuls(fp8.products(recipe), *operands), plain_fp8.matmuls(recipe, *operands))
+    assert_within_bf16(found_matmuls(linear.products(recipe), *operands), plain_fp8.matmuls(recipe, *operands))
 
 
 @pytest.mark.parametrize("recipe", ["block", "mxfp8"])
 def test_a_linears_outputs_may_end_inside_a_block(recipe):
     operands = uneven(37, 256), uneven(208, 256), uneven(37, 208)
-    assert_within_bf16(found_matmuls(fp8.products(recipe), *operands), plain_fp8.matmuls(recipe, *operands))
+    assert_within_bf16(found_matmuls(linear.products(recipe), *operands), plain_fp8.matmuls(recipe, *operands))
 
 
 @pytest.mark.parametrize("side", ["from_tokens", "to_tokens"])
@@ -62,21 +63,21 @@ def test_the_experts_three_matmuls_match_the_plain_recipe(recipe, side):
     groups = getattr(Routes.of(chosen[torch.randperm(260)].view(130, 2), 5), side)
     x, grad = uneven(130 if groups.takes_tokens else 260, inputs), uneven(260 if groups.takes_tokens else 130, outputs)
     operands = x, uneven(5, outputs, inputs), grad, groups
-    found = found_matmuls(fp8_experts.products(recipe, is_emulated=True), *operands)
+    found = found_matmuls(experts.products(recipe, is_emulated=True), *operands)
     assert_within_bf16(found, plain_fp8.expert_matmuls(recipe, *operands))
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_each_operand_is_scaled_in_the_recipes_own_tiles(recipe):
     """Scales are powers of two, so only values that are far smaller than their neighbours tell the recipes apart."""
-    x, (activations, weights, _) = extreme(256, 384), fp8.RECIPES[recipe]
-    converted = fp8.Convert(recipe)(x)
+    x, (activations, weights, _) = extreme(256, 384), linear.RECIPES[recipe]
+    converted = linear.Convert(recipe)(x)
     sent = plain_fp8.rounded(x, (1, 16))
     casts = [
         (fp8_casts.cast_rows(x, activations), activations, x, plain_fp8.ACTIVATION_TILES),
         (fp8_casts.cast_columns(x, activations), activations, x.T, plain_fp8.ACTIVATION_TILES),
-        (fp8.copy_for(converted, True), weights, sent, plain_fp8.WEIGHT_TILES),
-        (fp8.copy_for(converted, False), weights, sent.T, plain_fp8.WEIGHT_TILES),
+        (linear.copy_for(converted, True), weights, sent, plain_fp8.WEIGHT_TILES),
+        (linear.copy_for(converted, False), weights, sent.T, plain_fp8.WEIGHT_TILES),
     ]
     for cast, scaling, matrix, tiles in casts:
         found = fp8_casts.restore(cast, scaling).double()
@@ -97,7 +98,7 @@ def test_mxfp8_scales_lie_where_cublas_reads_them():
 @pytest.mark.parametrize(("recipe", "widths"), [*WIDTHS.items(), ("block", (128, 128))])
 def test_pytorchs_matmul_gets_the_layouts_and_scales_that_it_takes(monkeypatch, recipe, widths, tokens):
     """These are the checks of PyTorch's CUDA code. Its meta function, which then runs, repeats some of them."""
-    real, calls = fp8.scaled_mm, []
+    real, calls = linear.scaled_mm, []
 
     def checked(a, b, **options):
         assert a.is_contiguous() and b.T.is_contiguous() and a.shape[1] % 16 == b.shape[1] % 16 == 0
@@ -114,13 +115,13 @@ def test_pytorchs_matmul_gets_the_layouts_and_scales_that_it_takes(monkeypatch, 
         calls.append(options["use_fast_accum"])
         return real(a, b, **options)
 
-    monkeypatch.setattr(fp8, "scaled_mm", checked)
+    monkeypatch.setattr(linear, "scaled_mm", checked)
     monkeypatch.setattr(fp8_casts, "runs_triton", lambda _: False)
     with torch.device("meta"):
         x, weight, grad = (
             torch.empty(shape).bfloat16() for shape in ((tokens, widths[1]), widths, (tokens, widths[0]))
         )
-        found = found_matmuls(fp8.products(recipe), x, weight, grad)
+        found = found_matmuls(linear.products(recipe), x, weight, grad)
     assert [each.shape for each in found] == [grad.shape, x.shape, weight.shape]
     assert calls == [False, recipe == "row", False]
 
@@ -130,7 +131,7 @@ def test_pytorchs_matmul_gets_the_layouts_and_scales_that_it_takes(monkeypatch, 
 def test_a_tokens_result_depends_neither_on_its_size_nor_on_other_tokens(recipe, size):
     x, weight = (size * 10.0 ** torch.arange(-4, 4)[:, None] * torch.randn(8, 128)).bfloat16(), uneven(128, 128)
     x[3] = 0
-    products, exact = fp8.products(recipe), x.double() @ weight.double().T
+    products, exact = linear.products(recipe), x.double() @ weight.double().T
     found = products.project(x, weight, *products.convert(weight))
     assert ((found - exact).norm(dim=1) <= 0.07 * exact.norm(dim=1)).all()
     assert torch.equal(products.project(x[:2], weight, *products.convert(weight)), found[:2])
@@ -141,7 +142,7 @@ def test_a_tokens_result_depends_neither_on_its_size_nor_on_other_tokens(recipe,
 def test_a_gradient_that_is_not_finite_stays_so(recipe, bad):
     x, weight, grad = uneven(5, 128), uneven(128, 128), uneven(5, 128)
     grad[2, 7] = bad
-    _, of_input, of_weight = found_matmuls(fp8.products(recipe), x, weight, grad)
+    _, of_input, of_weight = found_matmuls(linear.products(recipe), x, weight, grad)
     assert not of_input[2].isfinite().any() and not of_weight[7].isfinite().any() and of_input[:2].isfinite().all()
     assert not fp8_casts.unpack(fp8_casts.pack(grad), torch.empty_like(grad))[2, 7].isfinite()
 
@@ -193,8 +194,8 @@ def test_training_follows_bf16(recipe, kind, variant):
 
 def counting(monkeypatch, name):
     """Returns a list that gets the shape of each tensor that this cast is given."""
-    shapes, real = [], getattr(fp8, name)
-    monkeypatch.setattr(fp8, name, lambda x, scaling: shapes.append(tuple(x.shape)) or real(x, scaling))
+    shapes, real = [], getattr(linear, name)
+    monkeypatch.setattr(linear, name, lambda x, scaling: shapes.append(tuple(x.shape)) or real(x, scaling))
     return shapes
 
 

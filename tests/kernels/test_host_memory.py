@@ -3,8 +3,8 @@
 import pytest
 
 from megatron_pp import ConfigError
-from megatron_pp.kernels import host_memory
-from megatron_pp.optim.sites import require_host_room
+from megatron_pp.device import host_memory
+from megatron_pp.optim.optimizer_offloading import require_host_room
 from megatron_pp.plan.hardware_lookup import nominal_hardware
 
 LIMIT, NO_LIMIT_IN_V1 = 64_000_000, 9223372036854771712

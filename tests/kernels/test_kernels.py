@@ -4,12 +4,13 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from megatron_pp import LoRAConfig, PackedModel
-from megatron_pp.kernels import matmul, rotation
-from megatron_pp.kernels.attention import Documents, default_attention, masked_attention
-from megatron_pp.kernels.collectives import Peers
-from megatron_pp.kernels.device import HOST
+from megatron_pp.device.accelerator import HOST
+from megatron_pp.distributed.collectives import Peers
+from megatron_pp.kernels.attention import rope
+from megatron_pp.kernels.attention.packed_attention import Documents, default_attention, masked_attention
 from megatron_pp.kernels.dropout import dropout, mix
-from megatron_pp.kernels.softmax import EAGER
+from megatron_pp.kernels.linear import matmul
+from megatron_pp.kernels.loss.softmax import EAGER
 from tests.helpers import OPTIM, gradients_of, random_batch, tiny_model, tiny_moe, wake_adapters
 
 
@@ -77,7 +78,7 @@ def test_dropout_masks_have_the_right_rate_and_are_independent():
         assert (dropped & other).float().mean() == pytest.approx(0.25**2, abs=0.005)
 
 
-@pytest.mark.parametrize("turn", [rotation.by_halves, rotation.by_flipping])
+@pytest.mark.parametrize("turn", [rope.by_halves, rope.by_flipping])
 def test_each_form_of_the_rotation_multiplies_by_a_complex_phase(turn):
     torch.manual_seed(0)
     x, angles, grad = torch.randn(2, 5, 3, 8, requires_grad=True), torch.randn(2, 5, 1, 4), torch.randn(2, 5, 3, 8)

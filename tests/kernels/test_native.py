@@ -13,9 +13,9 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from megatron_pp import CompileConfig, OptimConfig, PackedModel
-from megatron_pp.kernels.attention import Documents, fused_attention, masked_attention
-from megatron_pp.kernels.device import HOST
-from megatron_pp.kernels.native import library, products
+from megatron_pp.device.accelerator import HOST
+from megatron_pp.kernels.attention.packed_attention import Documents, fused_attention, masked_attention
+from megatron_pp.kernels.native import gemm, library
 from tests.helpers import ROOT, tiny_moe
 
 pytestmark = pytest.mark.skipif(
@@ -49,7 +49,7 @@ def assert_rounded(found, exact, scale=1.0):
 
 
 def multiply_one_group(left, right, out, adds=False):
-    return products.multiply_groups(left, right[None], torch.tensor([len(left)], dtype=torch.int32), out, adds)
+    return gemm.multiply_groups(left, right[None], torch.tensor([len(left)], dtype=torch.int32), out, adds)
 
 
 @given(st.tuples(SIZES, SIZES, SIZES), st.tuples(DTYPES, DTYPES, DTYPES), st.tuples(*[st.booleans()] * 3))
@@ -80,8 +80,8 @@ def test_groups_gather_multiply_and_scatter_as_a_loop_does(counts, outputs, inpu
     exact_y = torch.cat([part @ each.T for part, each in zip(rows, weight.double(), strict=True)])
     of_rows = torch.cat([part @ each for part, each in zip(grads, weight.double(), strict=True)])
     with threads(thread_count):
-        y = products.multiply_groups(tokens, weight.mT, ends, torch.empty(grad.shape, dtype=dtype), left_index=index)
-        of_tokens = products.multiply_groups(grad, weight, ends, torch.zeros(tokens.shape), True, out_index=index)
+        y = gemm.multiply_groups(tokens, weight.mT, ends, torch.empty(grad.shape, dtype=dtype), left_index=index)
+        of_tokens = gemm.multiply_groups(grad, weight, ends, torch.zeros(tokens.shape), True, out_index=index)
     assert_rounded(y, exact_y, scale=30)
     assert_rounded(of_tokens, torch.zeros(tokens.shape).double().index_add(0, index, of_rows), scale=100)
 
@@ -89,13 +89,13 @@ def test_groups_gather_multiply_and_scatter_as_a_loop_does(counts, outputs, inpu
 def test_operands_that_would_lead_outside_their_memory_are_refused():
     x, weight, out, ends = torch.ones(4, 3), torch.ones(2, 3, 5), torch.ones(4, 5), torch.tensor([1, 4]).int()
     with pytest.raises(ValueError, match="do not fit"):
-        products.multiply_groups(x, weight.mT, ends, out)
+        gemm.multiply_groups(x, weight.mT, ends, out)
     with pytest.raises(ValueError, match=r"cannot take torch\.float16"):
-        products.multiply_groups(x.half(), weight, ends, out)
+        gemm.multiply_groups(x.half(), weight, ends, out)
     with pytest.raises(ValueError, match="not the ends of 2 groups within 4 rows"):
-        products.multiply_groups(x, weight, ends + 1, out)
+        gemm.multiply_groups(x, weight, ends + 1, out)
     with pytest.raises(IndexError):
-        products.multiply_groups(x, weight, ends, out, left_index=torch.arange(1, 5))
+        gemm.multiply_groups(x, weight, ends, out, left_index=torch.arange(1, 5))
 
 
 @given(

@@ -5,7 +5,7 @@ import re
 import pytest
 
 from megatron_pp import Experiment, lm_trainer
-from megatron_pp.config.schema import walk
+from megatron_pp.config.schema.keys import walk
 from megatron_pp.distributed.process import Place, shared_threads
 from tests.helpers import PP2, ROOT, command, read_metrics, tiny_experiment
 from tests.references import save_reference

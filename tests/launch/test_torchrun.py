@@ -4,7 +4,7 @@ import re
 import signal
 import time
 
-from megatron_pp.config.overrides import apply_overrides
+from megatron_pp.config.overrides.apply import apply_overrides
 from tests.helpers import PP2, curve, read_metrics, run
 from tests.jobs import ENDLESS, Torchrun, quick_experiment, saved_steps
 

@@ -9,13 +9,13 @@ import torch
 import torch.distributed as dist
 
 from megatron_pp import CompileConfig, LoRAConfig, PackedModel, ParallelConfig, apply_lora_to_model
-from megatron_pp.kernels.tensor_memory import tensor_memory
-from megatron_pp.parallel.sharded_weights import ShardedBucket
-from megatron_pp.parallel.stage_split import Workload, choose_layout
+from megatron_pp.device.tensor_memory import tensor_memory
+from megatron_pp.parallel.partition.pipeline_stages import Workload, choose_layout
+from megatron_pp.parallel.zero.fsdp import ShardedBucket
 from tests.helpers import OPTIM, gradients_of, random_batch, tiny_model, tiny_moe, wake_adapters, weights_of
 from tests.long import long_except
+from tests.packed_model.test_masked_tokens import own_gradients, whole_gradients
 from tests.references import load_reference, save_reference
-from tests.test_masked_tokens import own_gradients, whole_gradients
 
 BATCHES = [random_batch(seed) for seed in range(8)]
 

@@ -5,10 +5,10 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from megatron_pp import LoRAConfig, OptimConfig, PackedModel, ParallelConfig, apply_lora_to_model
-from megatron_pp.kernels import grouped
-from megatron_pp.kernels.routes import Groups
+from megatron_pp.kernels.moe import grouped_gemm
+from megatron_pp.kernels.moe.routes import Groups
 from megatron_pp.lora.modules import LoRA, ProjectionAdapters
-from megatron_pp.model.layers import GroupedLinear
+from megatron_pp.model.modules.layers import GroupedLinear
 from tests.helpers import OPTIM, error_of, random_batch, tiny_model, tiny_moe, wake_adapters, weights_of
 
 
@@ -61,7 +61,7 @@ def test_frozen_weights_cost_no_weight_gradient_matmul(monkeypatch):
 
     one_adapter = LoRAConfig(rank=1, target_modules=["layers.0.self_attn.o_proj"])
     assert products(tiny_model(lora=one_adapter)) == pytest.approx(products(tiny_model()) * 2 / 3, rel=0.01)
-    monkeypatch.setattr(grouped, "_weight_gradient", lambda *_: pytest.fail("the experts are frozen"))
+    monkeypatch.setattr(grouped_gemm, "_weight_gradient", lambda *_: pytest.fail("the experts are frozen"))
     PackedModel(tiny_moe(one_adapter), OPTIM).forward_backward([random_batch(0)])
 
 

@@ -9,11 +9,11 @@ import pytest
 import yaml
 
 from megatron_pp import Experiment, KernelsConfig, MegatronPPModelConfig
+from megatron_pp.autotune.pins import pins_of
 from megatron_pp.checkpoint.manifest import Manifest
 from megatron_pp.migrations import kernels
 from megatron_pp.storage.store import Store
-from megatron_pp.train.mirror_record import read_claim
-from megatron_pp.tuning.pins import pins_of
+from megatron_pp.train.mirror.record import read_claim
 from tests.helpers import ROOT, error_of
 
 RELEASED_RUN = ROOT / "tests" / "released" / "160550d" / "text" / "run"

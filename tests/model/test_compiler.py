@@ -5,8 +5,9 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from megatron_pp import CompileConfig, ConfigError, PackedModel, ParallelConfig, torch_internals
+from megatron_pp import CompileConfig, ConfigError, PackedModel, ParallelConfig
 from megatron_pp.config.compile import fill_from_level
+from megatron_pp.utils import torch_internals
 from tests.helpers import (
     OPTIM,
     PP2,

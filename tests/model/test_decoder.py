@@ -3,11 +3,11 @@ import torch
 from torch import nn
 
 from megatron_pp import Float16Module, PackedModel
+from megatron_pp.device.accelerator import HOST
 from megatron_pp.families.build import build_decoder
-from megatron_pp.kernels.device import HOST
 from megatron_pp.model.initialize import initialize
 from megatron_pp.model.micro_batch import next_token_targets
-from megatron_pp.model.pack import Pack
+from megatron_pp.model.modules.pack import Pack
 from tests.helpers import OPTIM, gradients_of, logits_of, random_batch, tiny_model, weights_of
 
 

@@ -12,10 +12,10 @@ import megatron_pp as mpp
 from megatron_pp import CompileConfig, ConfigError, PackedModel, ParallelConfig
 from megatron_pp.config.kernels import KernelsConfig
 from megatron_pp.config.mixers import LinearAttentionConfig
-from megatron_pp.kernels import matmul
-from megatron_pp.kernels.device import HOST
-from megatron_pp.model.delta_net import GatedDeltaNet
-from megatron_pp.model.pack import Pack
+from megatron_pp.device.accelerator import HOST
+from megatron_pp.kernels.linear import matmul
+from megatron_pp.model.mixers.gated_delta_net import GatedDeltaNet
+from megatron_pp.model.modules.pack import Pack
 from tests.helpers import OPTIM, random_batch, tiny_model
 
 HIDDEN, SIZES = (

@@ -5,11 +5,11 @@ import torch
 from torch.nn.functional import silu
 
 from megatron_pp import CompileConfig, LoRAConfig, MultiLoRAPERFTE, PackedModel
-from megatron_pp.kernels import matmul
-from megatron_pp.kernels.grouped_linear import ExpertLinear, Matrices, grouped_linear
-from megatron_pp.kernels.routes import Groups
-from megatron_pp.model.layers import DirectGradient
-from megatron_pp.model.pack import Pack
+from megatron_pp.kernels.linear import matmul
+from megatron_pp.kernels.moe.grouped_linear import ExpertLinear, Matrices, grouped_linear
+from megatron_pp.kernels.moe.routes import Groups
+from megatron_pp.model.modules.layers import DirectGradient
+from megatron_pp.model.modules.pack import Pack
 from tests.helpers import OPTIM, gradients_of, logits_of, random_batch, tiny_moe, wake_adapters
 
 MODES = ["per_projection", "perft_e", "perft_s"]

@@ -6,11 +6,11 @@ from torch.nn.functional import cross_entropy
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from megatron_pp import PackedModel
-from megatron_pp.checkpoint.tensor_store import TensorReader
+from megatron_pp.checkpoint.distributed_checkpoint import TensorReader
+from megatron_pp.device.accelerator import HOST
 from megatron_pp.families.build import build_decoder
-from megatron_pp.kernels.device import HOST
-from megatron_pp.model.pack import Pack
-from megatron_pp.parallel.chunks import whole_chunk
+from megatron_pp.model.modules.pack import Pack
+from megatron_pp.parallel.zero.state_chunks import whole_chunk
 from tests.helpers import OPTIM, gradients_of, random_batch, tiny_model, weights_of
 
 VOCAB = 131

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from megatron_pp import CompileConfig, LoRAConfig, PackedModel
-from megatron_pp.kernels import matmul
+from megatron_pp.kernels.linear import matmul
 from tests.helpers import OPTIM, random_batch, tiny_model, wake_adapters
 from tests.long import long_case
 from tests.model.pretrained import without_balancing

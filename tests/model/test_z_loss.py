@@ -7,18 +7,18 @@ import torch
 from torch.nn.functional import cross_entropy
 
 from megatron_pp import CompileConfig, MTPConfig, PackedModel, ParallelConfig
+from megatron_pp.autotune.measure import try_kernel
+from megatron_pp.autotune.shapes import shapes_of
+from megatron_pp.autotune.table import TABLE
+from megatron_pp.autotune.table.rows import Kernel
+from megatron_pp.device.accelerator import HOST
 from megatron_pp.distributed.mesh import Mesh
-from megatron_pp.kernels import cross_entropy as chunked
-from megatron_pp.kernels import softmax
-from megatron_pp.kernels.device import HOST
+from megatron_pp.kernels.loss import cross_entropy as chunked
+from megatron_pp.kernels.loss import softmax
 from megatron_pp.kernels.problem import Problem
-from megatron_pp.kernels.table import TABLE
-from megatron_pp.kernels.table.measure import try_kernel
-from megatron_pp.kernels.table.rows import Kernel
-from megatron_pp.model.compiler import Compiler
-from megatron_pp.parallel.chunks import shard_chunks
-from megatron_pp.parallel.stage_split import Workload
-from megatron_pp.tuning.shapes import shapes_of
+from megatron_pp.model.torch_compile import Compiler
+from megatron_pp.parallel.partition.pipeline_stages import Workload
+from megatron_pp.parallel.zero.state_chunks import shard_chunks
 from tests.helpers import OPTIM, error_of, gradients_of, random_batch, tiny_model
 
 COEFF = 0.05

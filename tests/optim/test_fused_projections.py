@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from megatron_pp import LoRAConfig, OptimConfig, OptimizerPlugIn, PackedModel, ParallelConfig
-from megatron_pp.parallel.chunks import shard_chunks
+from megatron_pp.parallel.zero.state_chunks import shard_chunks
 from tests.helpers import random_batch, under_their_names
 from tests.model.pretrained import without_balancing
 from tests.references import BEYOND_LLAMA, save_reference

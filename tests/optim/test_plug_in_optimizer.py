@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from megatron_pp import CompileConfig, LoRAConfig, OptimConfig, OptimizerPlugIn, PackedModel
-from megatron_pp.config.overrides import apply_overrides
+from megatron_pp.config.overrides.apply import apply_overrides
 from megatron_pp.plan.estimate import Estimate
 from megatron_pp.plan.hardware import CARDS
 from tests.helpers import (

@@ -21,7 +21,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from megatron_pp.kernels import collectives
+from megatron_pp.distributed import collectives
 
 # The methods of a process group, with the argument that must be alike on all ranks. Releases rename some.
 COLLECTIVES = {"allreduce": 0, "broadcast": 0, "reduce": 0, "allgather": 1, "gather": 1, "barrier": None}

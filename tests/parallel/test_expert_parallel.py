@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from megatron_pp import CompileConfig, LoRAConfig, PackedModel, ParallelConfig
-from megatron_pp.kernels import matmul
-from megatron_pp.kernels.collectives import Transfer
-from megatron_pp.parallel import expert_parallel
+from megatron_pp.distributed.collectives import Transfer
+from megatron_pp.kernels.linear import matmul
+from megatron_pp.parallel.model_parallel import expert_parallel
 from tests.helpers import (
     BF16,
     INTERLEAVED,

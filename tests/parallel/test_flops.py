@@ -8,14 +8,14 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from megatron_pp import LoRAConfig, PackedModel
-from megatron_pp.kernels.device import HOST
+from megatron_pp.device.accelerator import HOST
 from megatron_pp.lora.modules import ProjectionAdapters
 from megatron_pp.model.initialize import initialize
-from megatron_pp.model.layers import GroupedLinear
-from megatron_pp.model.pack import Pack
+from megatron_pp.model.modules.layers import GroupedLinear
+from megatron_pp.model.modules.pack import Pack
 from megatron_pp.outline import Outline
-from megatron_pp.parallel.flops import FlopCount
-from megatron_pp.train import metrics
+from megatron_pp.parallel.cost_model.flops import FlopCount
+from megatron_pp.train.loop import metrics
 from tests.families.models import model_of
 from tests.helpers import random_batch, run, tiny_experiment, tiny_model, tiny_moe, write_dataset
 

@@ -10,10 +10,12 @@ import torch
 import torch.distributed as dist
 
 from megatron_pp import CompileConfig, LoRAConfig, PackedModel, ParallelConfig
-from megatron_pp.kernels import collectives, split_products
-from megatron_pp.model.layers import Linear
-from megatron_pp.model.plain_modules import PlainLinear
-from megatron_pp.parallel import bucketing, sharded_weights, tensor_parallel
+from megatron_pp.distributed import collectives
+from megatron_pp.kernels import tensor_parallel as split_products
+from megatron_pp.model.modules.layers import Linear
+from megatron_pp.model.modules.plain_modules import PlainLinear
+from megatron_pp.parallel.model_parallel import tensor_parallel
+from megatron_pp.parallel.zero import bucketing, fsdp
 from tests.helpers import OPTIM, gradients_of, random_batch
 from tests.kernels.plain_fp8 import RECIPES
 from tests.kernels.test_fp8 import in_fp8, model_of_blocks
@@ -91,11 +93,11 @@ def test_those_gathers_compile_without_a_graph_break(ranks, recipe, backend, lor
 def sharded_steps(cfg, casts_first):
     with pytest.MonkeyPatch.context() as patch:
         if not casts_first:
-            real = sharded_weights.ShardedBucket
+            real = fsdp.ShardedBucket
             patch.setattr(bucketing, "ShardedBucket", lambda *args, gathers_in_fp8: real(*args))
         model, results = PackedModel(cfg, OPTIM), []
     for step in range(2):
-        with counting_bytes((sharded_weights, "start_gather_into", 1)) as sent:
+        with counting_bytes((fsdp, "start_gather_into", 1)) as sent:
             results.append(model.forward_backward([random_batch(step + 2 * dist.get_rank())]).loss)
         results.append(model.optimizer_step().grad_norm)
     return results, {name: weight.detach() for name, weight in model.named_parameters()}, sent

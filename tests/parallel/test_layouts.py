@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 from megatron_pp import PackedModel, ParallelConfig
-from megatron_pp.parallel import data_parallel
+from megatron_pp.parallel.zero import data_parallel
 from tests.helpers import (
     INTERLEAVED,
     OPTIM,

@@ -7,9 +7,9 @@ import torch
 import torch.distributed as dist
 
 from megatron_pp import Callback, lm_trainer, load_recipe
-from megatron_pp.parallel.programs import Receive, Send, rank_programs
-from megatron_pp.parallel.schedules import Action
-from megatron_pp.parallel.stage_split import choose_layout, workload_of
+from megatron_pp.parallel.partition.pipeline_stages import choose_layout, workload_of
+from megatron_pp.parallel.schedule.pipeline_schedules import Action
+from megatron_pp.parallel.schedule.programs import Receive, Send, rank_programs
 from tests.helpers import assert_same_curve, read_metrics, run, tiny_experiment
 from tests.long import long_except
 from tests.parallel.nccl_replay import Call, Hang, Recording, connections, replay

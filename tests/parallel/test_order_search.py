@@ -8,12 +8,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from megatron_pp import ConfigError, PackedModel, ParallelConfig
-from megatron_pp.parallel import memory, pipeline
-from megatron_pp.parallel.cuts import refined_cuts
-from megatron_pp.parallel.layout import stock_schedules
-from megatron_pp.parallel.order_search import Footprint, Stages, searched_orders
-from megatron_pp.parallel.schedules import Cost, duration, simulate, training_orders
-from megatron_pp.parallel.stage_split import Workload, choose_layout
+from megatron_pp.parallel.cost_model import memory
+from megatron_pp.parallel.partition.cuts import refined_cuts
+from megatron_pp.parallel.partition.layout import stock_schedules
+from megatron_pp.parallel.partition.pipeline_stages import Workload, choose_layout
+from megatron_pp.parallel.runtime import pipeline_parallel
+from megatron_pp.parallel.schedule.pipeline_schedules import Cost, duration, simulate, training_orders
+from megatron_pp.parallel.schedule.zero_bubble_search import Footprint, Stages, searched_orders
 from tests.helpers import tiny_model
 
 
@@ -105,4 +106,4 @@ def test_refined_cuts_of_a_v_are_as_even_as_any():
 
 
 def test_the_memory_model_holds_as_many_sends_as_the_runner():
-    assert memory.SENDS_HELD == pipeline.SENDS_IN_FLIGHT - 1
+    assert memory.SENDS_HELD == pipeline_parallel.SENDS_IN_FLIGHT - 1

@@ -13,12 +13,11 @@ from torch.testing._internal.distributed import fake_pg  # noqa: F401  (it regis
 
 from megatron_pp import Callback, lm_trainer
 from megatron_pp.checkpoint.saver import Saver
-from megatron_pp.data.read_ahead import ReadAhead
-from megatron_pp.distributed import process_group, store_channel
-from megatron_pp.kernels import collectives
-from megatron_pp.kernels.device import HOST
-from megatron_pp.parallel.passes import Passes
-from megatron_pp.train import links
+from megatron_pp.data.loader.prefetch import ReadAhead
+from megatron_pp.device.accelerator import HOST
+from megatron_pp.distributed import collectives, process_group, store_channel
+from megatron_pp.fault_tolerance.watchdog import heartbeat_sockets
+from megatron_pp.parallel.runtime.forward_backward import Passes
 from tests.helpers import ROOT, tiny_experiment
 from tests.parallel.nccl_replay import Recording
 
@@ -133,7 +132,7 @@ def test_steps_and_saves_do_not_grow_with_the_job(place, dataset, tmp_path):
 
 
 def test_no_rank_hears_more_than_65_heartbeats():
-    parents = [links.parent_of(rank) for rank in range(LARGE)]
-    children = [links.children_of(rank, LARGE) for rank in range(LARGE)]
+    parents = [heartbeat_sockets.parent_of(rank) for rank in range(LARGE)]
+    children = [heartbeat_sockets.children_of(rank, LARGE) for rank in range(LARGE)]
     assert max(map(len, children)) == 64
     assert sorted((child, rank) for rank in range(LARGE) for child in children[rank]) == list(enumerate(parents))[1:]

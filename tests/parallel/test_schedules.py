@@ -9,12 +9,19 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from megatron_pp import CompileConfig, ConfigError, LoRAConfig, MoEConfig, PackedModel, ParallelConfig
-from megatron_pp.model.layers import Linear
+from megatron_pp.model.modules.layers import Linear
 from megatron_pp.outline import Outline
-from megatron_pp.parallel.costs import head_cost, layer_costs
-from megatron_pp.parallel.programs import Receive, Send, rank_programs
-from megatron_pp.parallel.schedules import Action, Cost, duration, idle_share, simulate, training_orders
-from megatron_pp.parallel.stage_split import Workload, choose_layout
+from megatron_pp.parallel.cost_model.stage_costs import head_cost, layer_costs
+from megatron_pp.parallel.partition.pipeline_stages import Workload, choose_layout
+from megatron_pp.parallel.schedule.pipeline_schedules import (
+    Action,
+    Cost,
+    duration,
+    idle_share,
+    simulate,
+    training_orders,
+)
+from megatron_pp.parallel.schedule.programs import Receive, Send, rank_programs
 from tests.helpers import OPTIM, gradients_of, random_batch, tiny_model, tiny_moe, wake_adapters
 from tests.long import long_case
 

@@ -8,15 +8,15 @@ import torch
 import torch.distributed as dist
 
 from megatron_pp import CompileConfig, ParallelConfig
-from megatron_pp.kernels.attention import fused_attention
-from megatron_pp.kernels.attention_forms import FORMS
-from megatron_pp.kernels.collectives import Peers
-from megatron_pp.kernels.device import HOST
+from megatron_pp.device.accelerator import HOST
+from megatron_pp.distributed.collectives import Peers
+from megatron_pp.kernels.attention.packed_attention import fused_attention
+from megatron_pp.kernels.attention.registry import FORMS
 from megatron_pp.kernels.native.library import why_unavailable
-from megatron_pp.model.attention_core import AttentionCore, Heads
-from megatron_pp.model.costs import CostSetting
-from megatron_pp.model.pack import PADDING, Pack
-from megatron_pp.parallel.split_attention import SplitAttentionCore
+from megatron_pp.model.mixers.attention_core import AttentionCore, Heads
+from megatron_pp.model.modules.costs import CostSetting
+from megatron_pp.model.modules.pack import PADDING, Pack
+from megatron_pp.parallel.model_parallel.split_attention import SplitAttentionCore
 from tests.gpu.compare import FP32_ERROR, assert_near, with_gradients
 from tests.helpers import assert_same_curve, read_metrics, run, tiny_experiment, tiny_model
 from tests.kernels.attention_cases import attention_case, packed, visible_pairs

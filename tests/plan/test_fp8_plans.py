@@ -4,8 +4,9 @@ import pytest
 import torch
 
 from megatron_pp import ConfigError, PackedModel
-from megatron_pp.config.overrides import apply_overrides
-from megatron_pp.kernels import fp8, fp8_casts
+from megatron_pp.config.overrides.apply import apply_overrides
+from megatron_pp.kernels.fp8 import casts as fp8_casts
+from megatron_pp.kernels.fp8 import linear
 from megatron_pp.launch.dry_run import resolve_offline
 from megatron_pp.launch.recipes import load_recipe
 from megatron_pp.plan.auto_candidates import Candidates
@@ -13,8 +14,8 @@ from megatron_pp.plan.estimate import Estimate
 from megatron_pp.plan.hardware import CARDS
 from megatron_pp.plan.search import search
 from megatron_pp.plan.weights import inventory_of
-from megatron_pp.train.identity import Asked
-from megatron_pp.train.starting_points import Findings
+from megatron_pp.train.startup.starting_points import Findings
+from megatron_pp.train.state.identity import Asked
 from tests.helpers import BF16, random_batch, tiny_experiment
 from tests.kernels.plain_fp8 import RECIPES
 
@@ -50,7 +51,7 @@ def test_a_planned_backward_has_room_for_the_largest_weight_gradients_casts_and_
     plain, in_fp8 = (memory_of(apply_overrides(exp, [f"fp8={each}"]), 64).activations for each in ("false", "true"))
     grad, x = (torch.empty(8192, width, dtype=torch.bfloat16, device="meta") for width in (2 * 14336 // tp, 4096))
     casts = [fp8_casts.cast_columns(each, "1x128") for each in (grad, x)]
-    made = fp8._matmul(casts[0], "1x128", casts[1], "1x128", False).nbytes + sum(t.nbytes for c in casts for t in c)
+    made = linear._matmul(casts[0], "1x128", casts[1], "1x128", False).nbytes + sum(t.nbytes for c in casts for t in c)
     assert in_fp8.of(range(2)).backward - plain.of(range(2)).backward == pytest.approx(made, rel=0.03)
 
 

@@ -4,7 +4,7 @@ import pytest
 
 from megatron_pp import PackedModel
 from megatron_pp.cli import main
-from megatron_pp.config.overrides import apply_overrides
+from megatron_pp.config.overrides.apply import apply_overrides
 from megatron_pp.launch.recipes import load_recipe
 from megatron_pp.plan import estimate
 from megatron_pp.plan.estimate import Estimate

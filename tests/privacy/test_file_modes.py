@@ -9,9 +9,9 @@ from pathlib import Path
 import pytest
 
 from megatron_pp import DataConfig, cli
-from megatron_pp.data.datasets import tokenized
-from megatron_pp.data.text_groups import FilePart
-from megatron_pp.data.tokenizer import load_tokenizer
+from megatron_pp.data.loader.datasets import tokenized
+from megatron_pp.data.loader.text_groups import FilePart
+from megatron_pp.data.tokenize.tokenizer import load_tokenizer
 from tests.helpers import tiny_experiment, train
 
 LINE = json.dumps({"text": "a private sentence"}) + "\n"

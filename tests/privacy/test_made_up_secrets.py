@@ -18,7 +18,7 @@ import pytest
 import yaml
 
 from megatron_pp import DataPhase, Experiment, LoRAConfig, MegatronPPError, PackedModel, cli, lm_trainer, load_recipe
-from megatron_pp.config.schema import walk
+from megatron_pp.config.schema.keys import walk
 from tests.helpers import tiny_experiment, tiny_model
 from tests.long import long_case
 

@@ -10,9 +10,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from megatron_pp import ConfigError, Experiment, cli
-from megatron_pp.config.overrides import apply_overrides
-from megatron_pp.config.schema import checked
-from megatron_pp.urls import checked_url, redacted, split_login, without_credentials
+from megatron_pp.config.overrides.apply import apply_overrides
+from megatron_pp.config.schema.keys import checked
+from megatron_pp.utils.urls import checked_url, redacted, split_login, without_credentials
 from tests.helpers import error_of, tiny_experiment, train
 
 QUICK = "train_iters=1", "num_layers=1", "global_batch_size=1", "eval_iters=1", "tensorboard=false"

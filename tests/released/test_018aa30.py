@@ -19,17 +19,17 @@ from safetensors.torch import load_file
 
 from megatron_pp import DataConfig, Experiment, LoRAConfig, MegatronPPModelConfig, PackedModel, cli
 from megatron_pp.checkpoint.manifest import Manifest
-from megatron_pp.config.schema import flatten
-from megatron_pp.data import token_cache
-from megatron_pp.data.corpus import Corpus, PlannedPhase
-from megatron_pp.data.history import History
+from megatron_pp.config.schema.keys import flatten
+from megatron_pp.data.loader.blended_dataset import Corpus, PlannedPhase
+from megatron_pp.data.loader.loader_state import History
+from megatron_pp.data.tokenize import token_cache
 from megatron_pp.distributed.mesh import Mesh
 from megatron_pp.launch.recipes import load_plug_ins
-from tests.data.test_chat import tokens_and_masks
 from tests.data.test_corpus import open_corpus
 from tests.data.test_text import documents_in
 from tests.helpers import assert_same_curve, error_of, read_metrics
 from tests.migrations.test_config import edit_manifest
+from tests.sft.test_chat import tokens_and_masks
 
 STORED = Path(__file__).parent / "018aa30"
 WRITTEN_IN = "/tmp/fixture"

@@ -16,12 +16,12 @@ from safetensors.torch import load_file
 
 from megatron_pp import Experiment, LoRAConfig, PackedModel, cli, lm_trainer
 from megatron_pp.checkpoint.manifest import Manifest
-from megatron_pp.config.overrides import apply_overrides
-from megatron_pp.config.schema import flatten
-from megatron_pp.config.short_keys import full_key
-from tests.data.test_chat import tokens_and_masks
+from megatron_pp.config.overrides.apply import apply_overrides
+from megatron_pp.config.overrides.short_keys import full_key
+from megatron_pp.config.schema.keys import flatten
 from tests.data.test_text import documents_in
 from tests.helpers import assert_same_curve, error_of, read_metrics, recording_batches
+from tests.sft.test_chat import tokens_and_masks
 
 STORED = Path(__file__).parent / "160550d"
 
@@ -54,7 +54,7 @@ def test_a_run_saved_in_the_middle_of_a_blend_continues_on_the_samples_that_it_w
 
 def test_a_new_run_sees_the_samples_that_it_saw_there(enter, monkeypatch):
     """Its chats are longer than its sequences. That release cut them, which only its own runs still do."""
-    monkeypatch.setattr("megatron_pp.data.corpus.handling_of_long_chats", lambda *_: "cut")
+    monkeypatch.setattr("megatron_pp.data.loader.blended_dataset.handling_of_long_chats", lambda *_: "cut")
     enter("blend")
     assert batches_in(".", "output_dir=new") == lines_of("batches.jsonl")
     assert_same_curve(read_metrics("new"), lines_of("unbroken.jsonl"))

@@ -18,9 +18,9 @@ import huggingface_hub
 import pytest
 from huggingface_hub import constants
 
-from megatron_pp.data.tokenizer_loading import has_tokenizer, tokenizer_files
+from megatron_pp.data.tokenize.tokenizer_loading import has_tokenizer, tokenizer_files
 from megatron_pp.errors import HubError, StoreRefusedError
-from megatron_pp.hub import find_file
+from megatron_pp.storage.hub import find_file
 from megatron_pp.storage.retry import Retry
 from megatron_pp.storage.store import Store
 
@@ -176,7 +176,7 @@ def test_a_refusal_or_a_fault_does_not_pass_for_a_model_without_a_tokenizer(hub)
 
 
 def test_the_first_use_of_the_client_in_a_process_prints_nothing(tmp_path):
-    code = "from megatron_pp.hub import matching_files; matching_files('org/model', ['*'], 'pretrained')"
+    code = "from megatron_pp.storage.hub import matching_files; matching_files('org/model', ['*'], 'pretrained')"
     offline = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(tmp_path)}
     done = subprocess.run([sys.executable, "-c", code], env=offline, capture_output=True, text=True)
     assert "did not give the list of its files" in done.stderr and not done.stdout

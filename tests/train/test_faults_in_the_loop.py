@@ -8,7 +8,7 @@ from unittest import mock
 import pytest
 
 from megatron_pp import lm_trainer
-from megatron_pp.data.read_ahead import ReadAhead
+from megatron_pp.data.loader.prefetch import ReadAhead
 from megatron_pp.errors import FaultyRankError, StoreRefusedError
 from megatron_pp.storage.faults import is_transient
 from tests.fault_tolerance.fault_injection import FaultyKernel

@@ -9,8 +9,8 @@ import pytest
 
 from megatron_pp import SchedulePlugIn, TrainerConfig
 from megatron_pp.checkpoint.search import peek_checkpoint
-from megatron_pp.train.resume import Position, saved_position
-from megatron_pp.train.retention import healthy_steps
+from megatron_pp.train.state.resume import Position, saved_position
+from megatron_pp.train.state.retention import healthy_steps
 from tests.helpers import run, write_dataset
 from tests.jobs import quick_experiment
 

@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from megatron_pp import Callback, LoRAConfig, MTPConfig, OptimConfig, PackedModel, ParallelConfig, lm_trainer
-from megatron_pp.kernels.device import HOST
-from megatron_pp.kernels.tensor_memory import tensor_memory
-from megatron_pp.optim import layer_norms, sites
+from megatron_pp.device.accelerator import HOST
+from megatron_pp.device.tensor_memory import tensor_memory
+from megatron_pp.optim import layer_norms, optimizer_offloading
 from tests.helpers import (
     BF16,
     OPTIM,
@@ -58,7 +58,7 @@ def plain_step(cfg, optim_cfg):
 def measured_step(cfg, optim_cfg):
     """Also checks that measuring changes no bit. The windows are small, so that a parameter spans several."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(sites, "WINDOW_ELEMENTS", 1280)
+        patch.setattr(optimizer_offloading, "WINDOW_ELEMENTS", 1280)
         patch.setattr(layer_norms, "WINDOW_ELEMENTS", 1000)
         unwatched, model = PackedModel(cfg, optim_cfg), PackedModel(cfg, optim_cfg)
         for step in range(2):

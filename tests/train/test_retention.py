@@ -10,9 +10,9 @@ import pytest
 
 from megatron_pp import Callback
 from tests.helpers import curve, read_metrics
+from tests.mirror.mirrors import After, eventually, flip_a_bit, job, mirrored, stop_at, whole_steps
+from tests.mirror.shared_bucket import Plan, experiment
 from tests.s3_server import s3  # noqa: F401
-from tests.train.mirrors import After, eventually, flip_a_bit, job, mirrored, stop_at, whole_steps
-from tests.train.shared_bucket import Plan, experiment
 from tests.train.test_rollback import ROLLING_BACK, SKIPPED, Watching, planted, skipped_steps
 
 # ruff: noqa: F811
@@ -27,7 +27,7 @@ def test_steps_of_four_minutes_are_saved_every_half_hour_by_default(tmp_path, da
 
     exp = mirrored(dataset, tmp_path, None, "checkpoint_cfg.interval=500", "train_iters=20", "step_timeout=null")
     slow, clock = FourMinutes(), time.monotonic
-    with mock.patch("megatron_pp.train.saving.time", mock.Mock(monotonic=lambda: clock() + slow.ahead)):
+    with mock.patch("megatron_pp.train.loop.saving.time", mock.Mock(monotonic=lambda: clock() + slow.ahead)):
         job(exp, slow)
     assert whole_steps(tmp_path) == [8, 16, 20]
 

@@ -17,10 +17,10 @@ from megatron_pp import Callback, DataConfig, DataPlugIn, DataSource, Loss, Loss
 from megatron_pp.checkpoint.search import peek_checkpoint
 from megatron_pp.errors import CheckpointError, ConfigError, MegatronPPError, TrainingError
 from megatron_pp.storage.faults import is_transient
-from megatron_pp.train.loss_spikes import SpikeWatch
-from megatron_pp.train.records import write_record
-from megatron_pp.train.resume import saved_position
-from megatron_pp.train.spike_rules import rollback_for
+from megatron_pp.storage.versioned_json import write_record
+from megatron_pp.train.state.loss_spikes import SpikeWatch
+from megatron_pp.train.state.resume import saved_position
+from megatron_pp.train.state.spike_rules import rollback_for
 from tests.helpers import PP2, VOCAB, assert_same_curve, curve, read_metrics, run, write_dataset
 from tests.jobs import quick_experiment, saved_steps
 from tests.long import long_case
@@ -292,7 +292,7 @@ def train_with_a_full_disk(exp, failures):
     """The disk is full for so many writes of the record of rollbacks. Returns whether a failure permits a restart."""
     full = [OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))] * failures
     outcomes = itertools.chain(full, itertools.repeat(mock.DEFAULT))
-    with mock.patch("megatron_pp.train.rollback.write_record", wraps=write_record, side_effect=outcomes):
+    with mock.patch("megatron_pp.train.loop.rollback.write_record", wraps=write_record, side_effect=outcomes):
         try:
             lm_trainer.train(exp)
         except MegatronPPError as error:

@@ -16,8 +16,8 @@ from megatron_pp import Experiment, cli
 from megatron_pp.distributed.mesh import Mesh
 from megatron_pp.experiment import moved_run
 from megatron_pp.experiment.moved_run import config_file_of
-from megatron_pp.train import folder_lock
-from megatron_pp.train.run_folder import RunFolder
+from megatron_pp.train.state import folder_lock
+from megatron_pp.train.state.run_folder import RunFolder
 from tests.helpers import error_of, read_metrics, tiny_experiment, train
 
 QUICK = "train_iters=4", "num_layers=1", "global_batch_size=1", "eval_iters=1", "tensorboard=false"

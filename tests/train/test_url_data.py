@@ -14,7 +14,7 @@ import pytest
 import torch.distributed as dist
 
 from megatron_pp import Callback, TrainingStopped, cli, lm_trainer
-from megatron_pp.config.overrides import apply_overrides
+from megatron_pp.config.overrides.apply import apply_overrides
 from megatron_pp.errors import DataInStoreError, StoreDownError
 from tests.data.test_urls import cache, uneven, write_pair  # noqa: F401
 from tests.faulty_proxy import proxy  # noqa: F401

@@ -8,10 +8,10 @@ import time
 import pytest
 
 from megatron_pp import Callback, PackedModel, lm_trainer
+from megatron_pp.fault_tolerance.stragglers import WINDOW
 from megatron_pp.model.block import Block
-from megatron_pp.parallel.passes import LossResult
-from megatron_pp.train.loss_spikes import SpikeWatch
-from megatron_pp.train.stragglers import WINDOW
+from megatron_pp.parallel.runtime.forward_backward import LossResult
+from megatron_pp.train.state.loss_spikes import SpikeWatch
 from tests.helpers import PP2, run
 from tests.jobs import quick_experiment
 

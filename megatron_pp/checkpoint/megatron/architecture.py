@@ -8,7 +8,7 @@ from megatron_pp.config.mixers import LayerType, shortest_pattern
 from megatron_pp.config.rope import RopeScalingConfig
 from megatron_pp.families.gpt_oss import GptOss
 from megatron_pp.families.qwen3_5 import Qwen35, Qwen35Moe
-from megatron_pp.model.rotary import yarn_sharpening
+from megatron_pp.model.modules.rope import yarn_sharpening
 
 LATENT_NORM_EPS = 1e-6  # ours, whatever norm_eps is. Megatron gives those norms its norm_epsilon
 

@@ -6,8 +6,8 @@ from typing import Annotated, Any
 
 import msgspec
 
-from megatron_pp.config.limits import MAX_LAYERS
-from megatron_pp.config.schema import Count, Natural, NonNegative, Positive
+from megatron_pp.config.schema.keys import Count, Natural, NonNegative, Positive
+from megatron_pp.config.schema.limits import MAX_LAYERS
 from megatron_pp.errors import ConfigError
 
 _RENAMED = {"layernorm_epsilon": "norm_epsilon", "layernorm_zero_centered_gamma": "apply_layernorm_1p"}

@@ -20,7 +20,7 @@ from megatron_pp.checkpoint.streamed_save import save_streamed
 from megatron_pp.config.model import MegatronPPModelConfig
 from megatron_pp.errors import CheckpointError
 from megatron_pp.outline import Outline
-from megatron_pp.parallel.chunks import WEIGHTS, Chunk, whole_chunk
+from megatron_pp.parallel.zero.state_chunks import WEIGHTS, Chunk, whole_chunk
 
 logger = logging.getLogger(__name__)
 

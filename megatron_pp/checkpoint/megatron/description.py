@@ -10,7 +10,7 @@ from pathlib import Path
 from megatron_pp.checkpoint.megatron.architecture import LATENT_NORM_EPS
 from megatron_pp.checkpoint.megatron.arguments import SavedArguments, unsupported
 from megatron_pp.config.model import MegatronPPModelConfig
-from megatron_pp.config.schema import one_of
+from megatron_pp.config.schema.keys import one_of
 from megatron_pp.errors import ConfigError
 
 _OF_THE_RUN = ("iteration", "consumed_train_samples", "seq_length", "seed", "max_position_embeddings")

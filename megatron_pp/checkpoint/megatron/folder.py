@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 from torch.distributed.checkpoint.metadata import MetadataIndex, TensorStorageMetadata
 
+from megatron_pp.checkpoint.distributed_checkpoint import METADATA_FILE, TensorReader
 from megatron_pp.checkpoint.manifest import MANIFEST_FILE
 from megatron_pp.checkpoint.megatron.inert_pickle import InertUnpickler, load_inert
-from megatron_pp.checkpoint.tensor_store import METADATA_FILE, TensorReader
 from megatron_pp.errors import CheckpointError, MegatronPPError
-from megatron_pp.parallel.chunks import Chunk
+from megatron_pp.parallel.zero.state_chunks import Chunk
 from megatron_pp.storage.retry import retried
 
 _TRACKER_FILE, _BACKEND_FILE, _COMMON_FILE = "latest_checkpointed_iteration.txt", "metadata.json", "common.pt"

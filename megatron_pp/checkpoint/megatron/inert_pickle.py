@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from megatron_pp.torch_internals import CHECKPOINT_METADATA_GLOBALS
+from megatron_pp.utils.torch_internals import CHECKPOINT_METADATA_GLOBALS
 
 _STORAGE_DTYPES = {
     "torch.FloatStorage": torch.float32,

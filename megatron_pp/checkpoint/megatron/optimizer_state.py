@@ -7,7 +7,7 @@ from typing import Any
 
 from megatron_pp.checkpoint.megatron.folder import MegatronFolder
 from megatron_pp.checkpoint.megatron.inert_pickle import whole_number
-from megatron_pp.config.schema import one_of
+from megatron_pp.config.schema.keys import one_of
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
 

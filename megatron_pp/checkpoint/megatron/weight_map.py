@@ -10,11 +10,11 @@ from torch import Tensor
 from megatron_pp.checkpoint.megatron.arguments import Arguments
 from megatron_pp.checkpoint.megatron.folder import MegatronFolder
 from megatron_pp.errors import CheckpointError
-from megatron_pp.model.attention import Attention
-from megatron_pp.model.delta_net import GatedDeltaNet
-from megatron_pp.model.experts import Experts
-from megatron_pp.model.layers import RMSNorm
-from megatron_pp.model.rotary import rotary_width
+from megatron_pp.model.mixers.attention import Attention
+from megatron_pp.model.mixers.gated_delta_net import GatedDeltaNet
+from megatron_pp.model.modules.layers import RMSNorm
+from megatron_pp.model.modules.rope import rotary_width
+from megatron_pp.model.moe.experts import Experts
 from megatron_pp.outline import Outline, layer_of
 
 EMBEDDING = "embedding.word_embeddings.weight"

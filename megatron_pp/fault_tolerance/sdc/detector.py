@@ -6,8 +6,8 @@ from megatron_pp.fault_tolerance.sdc.kernel_tests import kernel_tests
 from megatron_pp.fault_tolerance.sdc.model_internals import rank_model_of
 from megatron_pp.fault_tolerance.sdc.non_finite_tracker import NonFiniteTracker
 from megatron_pp.fault_tolerance.sdc.replica_checksums import ReplicaChecksums
-from megatron_pp.liveness import limited
 from megatron_pp.packed_model import PackedModel
+from megatron_pp.utils.liveness import limited
 
 
 class SDCDetector:

@@ -14,10 +14,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megatron_pp.kernels.device import to_device
+from megatron_pp.autotune.table.correctness_checks import Case, Results
+from megatron_pp.autotune.table.linear import converted_by
+from megatron_pp.device.accelerator import to_device
 from megatron_pp.kernels.problem import Problem
-from megatron_pp.kernels.table.linear import converted_by
-from megatron_pp.kernels.table.trials import Case, Results
 
 OPERATIONS = ("linear", "weight_gradient", "fp8_linear")
 

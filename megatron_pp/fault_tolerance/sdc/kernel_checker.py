@@ -13,13 +13,13 @@ import logging
 import math
 from typing import NamedTuple
 
+from megatron_pp.device.accelerator import release_cached_memory, synchronize
 from megatron_pp.distributed.mesh import Mesh
 from megatron_pp.distributed.process import node_name
 from megatron_pp.fault_tolerance.sdc.faults import Fault, error_for_wrong_kernel
 from megatron_pp.fault_tolerance.sdc.kernel_tests import KernelTest, Measurement
-from megatron_pp.kernels.device import release_cached_memory, synchronize
-from megatron_pp.liveness import note_progress
-from megatron_pp.seeds import derive_seed
+from megatron_pp.utils.liveness import note_progress
+from megatron_pp.utils.seeds import derive_seed
 
 logger = logging.getLogger(__name__)
 

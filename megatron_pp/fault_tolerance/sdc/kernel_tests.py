@@ -14,12 +14,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from megatron_pp.autotune import measure
+from megatron_pp.autotune.table import TABLE
+from megatron_pp.autotune.table.correctness_checks import Case
+from megatron_pp.autotune.tasks import Task
 from megatron_pp.fault_tolerance.sdc import exact_matmuls
 from megatron_pp.kernels.problem import Problem
 from megatron_pp.kernels.selection import Winner, Winners
-from megatron_pp.kernels.table import TABLE, measure
-from megatron_pp.kernels.table.trials import Case
-from megatron_pp.tuning.tasks import Task
 
 _MOST_TOKENS_ON_A_GPU = 2048  # at a width of 2,048, that makes 256 tiles of 128 x 128, for the 132 SMs of an H100
 _MOST_TOKENS_ON_A_CPU = 256

@@ -3,8 +3,8 @@
 from torch import Tensor
 
 from megatron_pp.packed_model import PackedModel
-from megatron_pp.parallel.buckets import Bucket
-from megatron_pp.parallel.rank_model import RankModel
+from megatron_pp.parallel.runtime.rank_model import RankModel
+from megatron_pp.parallel.zero.buckets import Bucket
 
 
 def rank_model_of(model: PackedModel) -> RankModel:

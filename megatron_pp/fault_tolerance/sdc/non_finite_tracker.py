@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from megatron_pp.distributed.mesh import Mesh
-from megatron_pp.parallel.rank_model import RankModel
+from megatron_pp.parallel.runtime.rank_model import RankModel
 
 
 class NonFiniteTracker:

@@ -13,14 +13,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from megatron_pp.distributed.collectives import Peers
 from megatron_pp.distributed.mesh import Mesh
 from megatron_pp.fault_tolerance.sdc.faults import Fault
 from megatron_pp.fault_tolerance.sdc.model_internals import own_shard_without_waiting
-from megatron_pp.kernels.collectives import Peers
-from megatron_pp.model.router import Router
-from megatron_pp.parallel.buckets import Bucket
-from megatron_pp.parallel.rank_model import RankModel
-from megatron_pp.parallel.sharded_weights import ShardedBucket
+from megatron_pp.model.moe.router import Router
+from megatron_pp.parallel.runtime.rank_model import RankModel
+from megatron_pp.parallel.zero.buckets import Bucket
+from megatron_pp.parallel.zero.fsdp import ShardedBucket
 
 _LOWEST = torch.iinfo(torch.int64).min
 _ODD = 0x2545F4914F6CDD1D

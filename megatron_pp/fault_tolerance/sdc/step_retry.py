@@ -14,7 +14,7 @@ from megatron_pp.errors import NotFiniteError, TrainingError
 from megatron_pp.fault_tolerance.sdc.detector import SDCDetector
 from megatron_pp.fault_tolerance.sdc.faults import Fault, describe_ranks, error_for
 from megatron_pp.fault_tolerance.sdc.model_internals import own_gradient_was_finite, rank_model_of, rewind_dropout
-from megatron_pp.optim.sharded_optimizer import StepResult
+from megatron_pp.optim.distributed_optimizer import StepResult
 from megatron_pp.packed_model import PackedModel
 
 logger = logging.getLogger(__name__)

@@ -20,7 +20,7 @@ from filelock import FileLock
 from torch import Tensor
 
 from megatron_pp.storage.files import hidden_draft, user_cache_dir
-from megatron_pp.torch_internals import cpu_multiplies_bf16
+from megatron_pp.utils.torch_internals import cpu_multiplies_bf16
 
 logger = logging.getLogger(__name__)
 

@@ -1,0 +1,38 @@
+"""The RMSNorm kernels, and their trial."""
+
+from collections.abc import Iterator
+
+from torch import Tensor
+
+from megatron_pp.autotune.table import requirements
+from megatron_pp.autotune.table.correctness_checks import MOST_TOKENS, Case, Dice, with_gradients
+from megatron_pp.autotune.table.rows import Kernel, Operation, Tier, each, ready
+from megatron_pp.kernels import apex, norm
+from megatron_pp.kernels.problem import Problem
+
+
+def _trial(problem: Problem) -> Iterator[Case]:
+    shapes, width = problem.shapes, problem.shape
+    dtype = shapes.stream_dtype if width == shapes.norm_widths[0] else shapes.dtype
+    dice, tokens, eps = Dice(problem), min(shapes.tokens, MOST_TOKENS), 0.5  # a wrong eps must show
+    inputs, grad = {"the input": dice(tokens, width, dtype=dtype), "the weight": dice(width)}, dice(tokens, width)
+
+    def plain(x: Tensor, weight: Tensor) -> Tensor:
+        return weight * x / (x.square().mean(-1, keepdim=True) + eps).sqrt()
+
+    yield Case(
+        lambda kernel: lambda: with_gradients(lambda x, weight: kernel(x, weight, eps), inputs, grad),
+        lambda: with_gradients(plain, {name: tensor.float() for name, tensor in inputs.items()}, grad),
+    )
+
+
+# Apex runs only on request: alone, a norm's time does not show what the compiler gains by fusing PyTorch's.
+NORM = Operation(
+    lambda shapes: each(shapes.norm_widths),
+    _trial,
+    {
+        "torch": Kernel(ready(norm.rms_norm)),
+        "apex": Kernel(ready(apex.rms_norm), (requirements.passing(apex.require_norm),), Tier.ON_REQUEST),
+        "plain": Kernel(ready(norm.plain_rms_norm), tier=Tier.FALLBACK),
+    },
+)

@@ -1,0 +1,1 @@
+"""Imports and exports Hugging Face models and peft adapters."""

@@ -1,0 +1,121 @@
+"""Reads boxes of our parameters out of a Hugging Face model, and says what of that model is left out."""
+
+import logging
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import replace
+
+import torch
+
+from megatron_pp.checkpoint.weight_files import Box, WeightFiles
+from megatron_pp.config.model import LAYER_PLUG_INS
+from megatron_pp.config.model import PRETRAINED_KEY as KEY
+from megatron_pp.config.mtp import MTPConfig
+from megatron_pp.config.schema.keys import Natural, convert, one_of
+from megatron_pp.errors import CheckpointError
+from megatron_pp.families.base_config import prediction_layers_in
+from megatron_pp.families.quantization import block_size_of
+from megatron_pp.families.registry import read_config, settings_of, text_config
+from megatron_pp.model.decoder import VALUE_WEIGHT
+from megatron_pp.model.stacked import Stacked
+from megatron_pp.outline import Outline
+from megatron_pp.parallel.zero.state_chunks import Chunk
+
+logger = logging.getLogger(__name__)
+
+
+class Pretrained:
+    """The folder of `model_cfg.pretrained`, checked against the model. Raises CheckpointError."""
+
+    def __init__(self, outline: Outline) -> None:
+        self._outline, cfg, names = outline, outline.cfg, outline.names
+        config = read_config(str(cfg.pretrained))
+        settings, (family, fields) = settings_of(config), text_config(config)
+        self._head, self._embedding = f"{names.head}.weight", f"{names.embedding}.weight"
+        self._is_tied, has_value_head = bool(settings["tie_embeddings"]), bool(settings.get("value_head"))
+        experts = cfg.moe.num_experts if cfg.moe else 0
+        self._files = WeightFiles(str(cfg.pretrained), names, experts, block_size_of(fields, family))
+
+        field = str(family.mtp_field)
+        self._declared_mtp = convert(fields.get(field) or 0, Natural, field)
+        self._stored_mtp = prediction_layers_in(family, fields, self._files.stored_names)
+        self._loaded_mtp = loaded = min(len(self._stored_mtp), len(family.stored_mtp_layers(cfg)))
+        with_their_head = replace(cfg, tie_embeddings=self._is_tied and not has_value_head, value_head=has_value_head)
+        as_stored = Outline(replace(with_their_head, lora=None, mtp=MTPConfig(num_layers=loaded) if loaded else None))
+        self._in_files = as_stored.file_shapes
+        self._other_modalities = {name for name in self._files.stored_names if name.startswith(family.other_modalities)}
+        self._require_same_tensors(as_stored, self._other_modalities.union(*self._stored_mtp[loaded:]))
+
+    def read_into(self, chunks: Iterable[Chunk]) -> None:
+        """Opens, and downloads, only the files that hold these chunks. What the folder lacks stays as it is."""
+        outline = self._outline
+
+        def is_stored(name: str) -> bool:
+            may_lack = name == VALUE_WEIGHT or outline.predicts_ahead(name) or name not in outline.shapes
+            return name in self._in_files or not may_lack
+
+        fill_from_parts((chunk for chunk in chunks if is_stored(chunk.name)), outline, self._read)
+
+    def log_what_is_left_out(self) -> None:
+        source, loaded, wanted = self._outline.cfg.pretrained, self._loaded_mtp, len(self._outline.cfg.mtp_layers)
+        if others := self._other_modalities:
+            parts = one_of(sorted({name.removeprefix("model.").partition(".")[0] for name in others}), "and")
+            logger.info(
+                "%s is multimodal: its text model is taken, and %s (%d tensors) left as they are, for an export",
+                source,
+                parts,
+                len(others),
+            )
+        if spare := set().union(*self._stored_mtp[loaded:]):
+            advice = "" if wanted else "; set model_cfg.mtp to train with them"
+            logger.info("%s: %d tensors of multi-token prediction (MTP) are left out%s", source, len(spare), advice)
+        elif self._declared_mtp > loaded and not wanted:
+            logger.info("%s declares multi-token prediction (MTP) without its weights; that is left out", source)
+        if wanted > loaded:
+            logger.warning(
+                "%s has weights for %d of the %d layers of model_cfg.mtp; the others start from the seed",
+                *(source, loaded, wanted),
+            )
+
+    def _read(self, part: Stacked, box: Box) -> torch.Tensor:
+        files, head, embedding = self._files, self._head, self._embedding
+        if part.name == head and self._is_tied:  # an adapter has untied them
+            part = part._replace(name=embedding)
+        values = files.read(part, box)
+        has_stored_twin = self._is_tied and part.name == embedding and head in files.stored_names
+        if has_stored_twin and not torch.equal(values, files.read(part._replace(name=head), box)):
+            raise CheckpointError(
+                f"{KEY}={self._outline.cfg.pretrained} says tie_word_embeddings=true, but its {head} differs from its "
+                "embedding",
+                advice="set it to false in config.json",
+            )
+        return values
+
+    def _require_same_tensors(self, outline: Outline, left_out: Collection[str]) -> None:
+        cfg, family, files = outline.cfg, outline.names.family, self._files
+        parts = (part for name in outline.file_shapes for part in outline.stored_tensors(name))
+        sources = {part.name: files.sources(part.name) for part in parts}
+        empty = (name for name, shape in family.zero_tensors(cfg).items() if 0 in shape)
+        known = {self._head, *left_out, *empty, *family.copied_tensors(cfg)}.union(*sources.values())
+        lacking = {name for name, found in sources.items() if not found}
+        unexpected = {
+            stored
+            for name, stored in files.stored_names.items()
+            if name not in known and not name.endswith(family.ignored_tensors)
+        }
+        for names, fault in ((lacking, "lacks"), (unexpected, "has the unexpected tensor")):
+            if names:
+                others = f" and {len(names) - 1} more" if len(names) > 1 else ""
+                plug_ins = [key for key in LAYER_PLUG_INS if getattr(cfg, key)]
+                fix = f"it has no weights for model_cfg.{plug_ins[0]}, so drop one of the two" if plug_ins else None
+                raise CheckpointError(
+                    f"{KEY}={cfg.pretrained} {fault} {min(names)}{others}",
+                    advice=f"{fix or 'its weights and its config.json must be of one model'}",
+                )
+
+
+def fill_from_parts(chunks: Iterable[Chunk], outline: Outline, read: Callable[[Stacked, Box], torch.Tensor]) -> None:
+    """`read` returns a box of one of their tensors."""
+    for chunk in chunks:
+        for part in outline.stored_tensors(chunk.name):
+            if overlap := part.overlap(chunk.region):
+                chunk.values[overlap[0]] = read(part, overlap[1])

@@ -1,0 +1,1 @@
+"""Uploads checkpoints to an object store, and downloads them from one."""

@@ -1,0 +1,108 @@
+"""The step_N folders of a run: their names, and checking that one is whole."""
+
+import functools
+import os
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import NamedTuple
+
+from megatron_pp.checkpoint.manifest import Manifest
+from megatron_pp.distributed.mesh import Mesh
+from megatron_pp.errors import CheckpointError, DamagedCheckpointError
+from megatron_pp.storage.retry import retried
+from megatron_pp.utils.liveness import limited
+
+CHECKPOINTS_FOLDER, ADAPTERS_FOLDER, BROADCASTS_FOLDER = "checkpoints", "adapters", "broadcasts"
+REFERENCE_FOLDER = "reference"
+"""Beside the steps: the frozen model that a loss such as DPO compares with."""
+DOWNLOADS_FOLDER = ".downloads"
+DAMAGED_SUFFIX, SUSPECT_SUFFIX = ".suspect"
+ABANDONED_SUFFIX = ".damaged", ".abandoned"
+
+_WHY_SET_ASIDE = {
+    "damaged": "was set aside as damaged",
+    "suspect": "was saved after the last good check of a faulty GPU",
+    "abandoned": "was abandoned when its run went back to an earlier step",
+    "partial": "is a save that has not finished",
+}
+_SET_ASIDE = re.compile(rf"\.?step_(?P<step>[0-9]+)\.(?P<kind>{'|'.join(_WHY_SET_ASIDE)})[-0-9a-f]*")
+
+
+class Checkpoint(NamedTuple):
+    """One whose files were verified, unless it was only peeked at."""
+
+    folder: Path
+    manifest: Manifest
+
+
+def step_name(step: int) -> str:
+    return f"step_{step}"
+
+
+def step_folder(root: Path, step: int) -> Path:
+    return root / step_name(step)
+
+
+def in_checkpoints(*names: str) -> str:
+    """Returns the path of a folder or file under checkpoints/, as a mirror names it."""
+    return "/".join([CHECKPOINTS_FOLDER, *names])
+
+
+def step_of(folder_name: str) -> int | None:
+    match = re.fullmatch(r"step_(0|[1-9][0-9]*)", folder_name)
+    return int(match[1]) if match else None
+
+
+def why_set_aside(folder_name: str) -> str | None:
+    """Returns why a run does not use a folder such as step_8.suspect, or None for any other name."""
+    match = _SET_ASIDE.fullmatch(folder_name)
+    return _WHY_SET_ASIDE[match["kind"]] if match else None
+
+
+def real_name(folder: Path) -> str:
+    """Returns the name of the folder that a link, or a path such as `.`, stands for."""
+    return os.path.basename(os.path.realpath(folder.expanduser()))
+
+
+def require_not_set_aside(folder_name: str, shown: str) -> None:
+    """Refuses a checkpoint that its run has set aside. Its checksums may well match, so only its name tells."""
+    if reason := why_set_aside(folder_name):
+        raise CheckpointError(
+            f"{shown} {reason}",
+            advice="name another checkpoint, or copy it to another name to use it all the same",
+            on_every_rank=True,
+        )
+
+
+def faults_after(step: int, folder_names: Iterable[str]) -> list[str]:
+    """Describes each later checkpoint that was set aside. A save that has not finished never was a checkpoint."""
+    matches = filter(None, map(_SET_ASIDE.fullmatch, sorted(folder_names)))
+    return [f"{it[0]} {why_set_aside(it[0])}" for it in matches if int(it["step"]) > step and it["kind"] != "partial"]
+
+
+def saved_steps(root: Path) -> list[int]:
+    """Raises OSError, where a glob would take a folder that cannot be read for an empty one."""
+    try:
+        listed = retried(functools.partial(os.listdir, root))
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+    return sorted(step for step in map(step_of, listed) if step is not None)
+
+
+def verified(folder: Path, mesh: Mesh, with_base: bool = True) -> Checkpoint:
+    """The ranks share the reading."""
+    with limited("the verification of a checkpoint"), mesh.failing_together():
+        manifest = Manifest.read(folder)
+        manifest.verify_files(folder, mesh.rank, mesh.world_size)
+    if with_base and (base := manifest.base_folder(folder)):
+        verified(base, mesh)
+    return Checkpoint(folder, manifest)
+
+
+def damage_of(folder: Path, mesh: Mesh) -> str | None:
+    try:
+        verified(folder, mesh)
+    except DamagedCheckpointError as error:
+        return str(error)
+    return None

@@ -1,0 +1,1 @@
+"""Applies the `key=value` overrides of a command line to a config."""

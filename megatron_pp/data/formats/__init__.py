@@ -1,0 +1,1 @@
+"""The files that hold tokens and text, on a disk or in an object store."""

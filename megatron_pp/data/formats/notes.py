@@ -1,0 +1,18 @@
+"""What was left out of the data, or looks wrong in it. It is counted, and stored with the tokens."""
+
+import logging
+from collections import Counter
+from collections.abc import Mapping
+
+from megatron_pp.utils.urls import without_credentials
+
+logger = logging.getLogger(__name__)
+
+Notes = Counter[str]
+"""How often each thing was found."""
+
+
+def warn_of(name: str, notes: Mapping[str, int]) -> None:
+    name = without_credentials(name)
+    for note, count in notes.items():
+        logger.warning("%s: %s (%s)", name, note, "once" if count == 1 else f"{count:,} times")

@@ -1,0 +1,270 @@
+"""The datasets of a run: checked, split and blended, each going on from where it stood."""
+
+import logging
+from collections import Counter
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from torch import Tensor
+
+from megatron_pp.config.data import DataConfig, template_day
+from megatron_pp.data.formats.notes import Notes, warn_of
+from megatron_pp.data.formats.token_stream import TokenStream
+from megatron_pp.data.loader.datasets import Dataset, open_datasets, require_one_vocabulary, split_at_end_tokens
+from megatron_pp.data.loader.epochs import Epochs
+from megatron_pp.data.loader.loader_state import Cursor, Cut, Group, History, Phase, Split
+from megatron_pp.data.loader.long_chats import check_long_chats, handling_of_long_chats
+from megatron_pp.data.loader.sequence_packing import Sample, micro_batches
+from megatron_pp.data.loader.validation import Part, ValidationSet
+from megatron_pp.data.loader.validation_split import Splitter
+from megatron_pp.data.loader.windows import CUT_CHATS, validation_start, windows_of
+from megatron_pp.data.tokenize.encoding import ChatFormat, usual_stop_ids
+from megatron_pp.data.tokenize.tokenizer import ByteTokenizer, Tokenizer, load_tokenizer
+from megatron_pp.distributed.mesh import Mesh
+from megatron_pp.errors import DataError
+
+logger = logging.getLogger(__name__)
+
+_NO_INDEX = "a token file has no index, so it is one document; set data_cfg.tokenizer to split it at its end token"
+_NOT_SCORED = "a dataset is left out of val_loss, since its end may have been trained on"
+
+
+class PlannedPhase(NamedTuple):
+    first_sample: int
+    cfg: DataConfig
+    """With this phase's paths, weights and seq_len."""
+    key: str = "data_cfg"
+
+
+class OpenPhase(NamedTuple):
+    planned: PlannedPhase
+    datasets: list[Dataset]
+    splits: list[Split]
+    held_out: list[Part]
+
+
+class Corpus:
+    """Every rank builds one. A fault that any rank finds is raised on all.
+
+    `phases` are those that are still to run, and the first starts at the count of samples that the run has had.
+    `history` is that run's. The phases are added to it, and it is kept as `self.history`.
+    """
+
+    def __init__(
+        self,
+        phases: Sequence[PlannedPhase],
+        vocab_size: int | None,
+        seed: int,
+        mesh: Mesh,
+        history: History | None = None,
+        is_quiet: bool = False,
+    ) -> None:
+        self._mesh, self.history = mesh, history or History(is_strict=True)
+        self._seed, self._is_quiet = self.history.seed_of_order(seed), is_quiet or mesh.rank != 0
+        self._epochs: dict[str, Epochs] = {}
+        date = fix_template_date(self.history, phases[0].cfg, mesh)
+        with mesh.failing_together():
+            named = load_tokenizer(name, template_date=date) if (name := phases[0].cfg.tokenizer) else None
+        self.phases: list[OpenPhase] = []
+        for planned in phases:
+            if not self.phases or planned.cfg.paths != self.phases[-1].planned.cfg.paths:
+                known_texts, key = self.history.known_texts(), f"{planned.key}.paths"
+                knows_vocabulary, is_strict = bool(vocab_size or named), self.history.is_strict
+                datasets = open_datasets(planned.cfg, key, named, known_texts, knows_vocabulary, mesh, is_strict)
+            with mesh.failing_together():
+                require_one_vocabulary(datasets, named)  # first, since another tokenizer gives other lengths
+                self._check_templates(planned.cfg, datasets, named)
+                Splitter(self.history, datasets, planned.cfg, named).enter()
+                self.phases.append(self._begin(planned, datasets))
+        self.datasets = list({it.content_id: it for phase in self.phases for it in phase.datasets}.values())
+        self.streams = [dataset.stream for dataset in self.datasets]
+        has_text = any(dataset.was_text for dataset in self.datasets)
+        self.tokenizer: Tokenizer | None = named or (ByteTokenizer() if has_text else None)
+        if named is None:  # a resume will name this tokenizer, and must see the same documents
+            split_at_end_tokens((it for phase in self.phases for it in phase.datasets), self.tokenizer)
+        with mesh.failing_together():
+            self._require_one_vocabulary(is_named=named is not None)
+            self.vocab_size = vocab_size or self._infer_vocab_size()
+            for dataset in self.datasets:
+                dataset.stream.require_within(self.vocab_size, dataset.highest_id)
+        splits = {it.content_id: split for p in self.phases for it, split in zip(p.datasets, p.splits, strict=True)}
+        self.train_tokens = sum(split.stop for split in splits.values())
+        self.validation_tokens = sum(it.stream.num_tokens - splits[it.content_id].scored_from for it in self.datasets)
+        if not self._is_quiet:
+            self._warn_of_notes()
+
+    def _check_templates(self, cfg: DataConfig, datasets: list[Dataset], tokenizer: Tokenizer | None) -> None:
+        dropping = cfg.record_keys(self.history.is_strict).dropping
+        notes: dict[str, Notes] = {}
+        for dataset in datasets:
+            if tokenizer and dataset.token_file and dataset.record:
+                found = dataset.record.notes_on_template(dataset.stream.name, tokenizer, dropping)
+                notes.setdefault(cfg.paths[dataset.path], Notes()).update(found)
+        if not self._is_quiet:
+            for path, of_path in notes.items():
+                warn_of(path, of_path)
+
+    def _begin(self, planned: PlannedPhase, datasets: list[Dataset]) -> OpenPhase:
+        cfg, sources = planned.cfg, self.history.sources
+        handling = handling_of_long_chats(cfg.long_chats, self.history.is_strict)
+        datasets = self._without_the_wholly_held_out(datasets)
+        splits, cuts, trained, scored = [], [], [], []
+        for dataset in datasets:
+            stream, source = dataset.stream, sources[dataset.content_id]
+            assert source.split is not None
+            scored_from = min(source.split.scored_from, stream.num_tokens) if cfg.val_fraction else stream.num_tokens
+            splits.append(Split(source.split.stop, scored_from))
+            cuts.append(Cut(cfg.seq_len, source.split.stop, 0, handling if stream.has_chats else CUT_CHATS))
+            epochs = self._epochs.setdefault(dataset.content_id, Epochs(stream, self._seed, source.number))
+            trained.append((stream, epochs.whole(cuts[-1])))
+            scored.append((stream, windows_of(stream, scored_from, stream.num_tokens, cfg.seq_len, handling)))
+        check_long_chats([*trained, *scored], f"{planned.key}.seq_len", cfg.seq_len, handling, self._is_quiet)
+        starts = [self._start_of(dataset, cut) for dataset, cut in zip(datasets, cuts, strict=True)]
+        weights = _dataset_weights(cfg.weights, datasets, [cursor.per_epoch for cursor in starts])
+        self._continue(planned, datasets, starts, weights)
+        held_out = [
+            Part(sources[it.content_id].number, stream, windows, weight)
+            for it, (stream, windows), weight in zip(datasets, scored, weights, strict=True)
+        ]
+        return OpenPhase(planned, datasets, splits, held_out)
+
+    def _without_the_wholly_held_out(self, datasets: list[Dataset]) -> list[Dataset]:
+        """Leaves out a dataset with nothing to train on: a copy of held-out files, or the rest of a folder."""
+        splits = (self.history.sources[it.content_id].split for it in datasets)
+        kept = [it for it, split in zip(datasets, splits, strict=True) if split and split.stop > 1]
+        paths = {it.path for it in kept}
+        if lost := next((it for it in datasets if it.path not in paths), None):
+            if self.history.sources[lost.content_id].follows:
+                raise DataError(
+                    f"all of {lost.stream.name} is held out, as a part of the data that it was first in",
+                    advice="take it out of the paths",
+                )
+            raise _too_few_tokens(lost)
+        return kept
+
+    def _require_one_vocabulary(self, is_named: bool) -> None:
+        require_one_vocabulary(self.datasets, self.tokenizer)
+        widest = max(self.datasets, key=lambda dataset: dataset.highest_id)
+        if self.tokenizer and not is_named and widest.highest_id >= self.tokenizer.vocab_size:
+            raise DataError(
+                f"{widest.stream.name} holds token id {widest.highest_id}, but the text beside it would be read as "
+                "bytes",
+                advice="set data_cfg.tokenizer to the tokenizer that made those ids",
+            )
+
+    def _infer_vocab_size(self) -> int:
+        if self.tokenizer is not None:
+            return self.tokenizer.vocab_size
+        for dataset in self.datasets:
+            if not (dataset.record or dataset.stream.can_scan_fully):
+                raise DataError(
+                    f"{dataset.stream.name} is too large to scan for its vocabulary",
+                    advice="set model_cfg.vocab_size or data_cfg.tokenizer",
+                )
+        return max((it.record and it.record.vocab_size) or it.highest_id + 1 for it in self.datasets)
+
+    def _start_of(self, dataset: Dataset, cut: Cut) -> Cursor:
+        if not (count := self._epochs[dataset.content_id].whole(cut).count):
+            raise _too_few_tokens(dataset)
+        return Cursor(dataset.content_id, 0, (cut,), count, count)
+
+    def _continue(
+        self, planned: PlannedPhase, datasets: list[Dataset], starts: list[Cursor], weights: list[float]
+    ) -> None:
+        """Adds a phase to the history, unless its blend is the last one under other names or in another order."""
+        phases, (consumed, cfg, _) = self.history.phases, planned
+        # Shards that all start together need no group to keep them in step.
+        from_the_start = Phase(consumed, [Group(weight, [it]) for it, weight in zip(starts, weights, strict=True)])
+        if not phases or consumed == phases[0].first_sample:
+            phases[:] = [from_the_start]
+        elif not phases[-1].blends_like(from_the_start):
+            reached, groups = self.history.cursors_at(consumed), [Group(0.0, []) for _ in cfg.paths]
+            for dataset, start, weight in zip(datasets, starts, weights, strict=True):
+                if cursor := reached.get(start.source):
+                    start = self._epochs[start.source].cut_again(cursor, start.cuts[0])
+                groups[dataset.path].weight += weight
+                groups[dataset.path].cursors.append(start)
+            for group in groups:  # a new shard joins the epoch that its path is in
+                epoch = min((cursor.epoch for cursor in group.cursors if cursor.source in reached), default=0)
+                group.cursors = [
+                    it if it.source in reached else Cursor(it.source, epoch, it.cuts, it.left, it.per_epoch)
+                    for it in group.cursors
+                ]
+            phases.append(Phase(consumed, groups))
+
+    def _warn_of_notes(self) -> None:
+        notes: dict[str, Notes] = {}
+        for (_, cfg, _), datasets, splits, _ in self.phases:
+            new_paths = {path: Notes() for path in cfg.paths if path not in notes}
+            for dataset, split in zip(datasets, splits, strict=True):
+                stream, of_path = dataset.stream, new_paths.get(cfg.paths[dataset.path], Notes())
+                of_path.update(dataset.record.notes if dataset.record else {})
+                if type(stream) is TokenStream and stream.num_documents == 1 and stream.split_at is None:
+                    of_path[_NO_INDEX] += 1
+                if split.scored_from == stream.num_tokens > validation_start(stream, cfg.val_fraction):
+                    of_path[_NOT_SCORED] += 1
+            notes |= new_paths
+        for path, of_path in notes.items():
+            warn_of(path, of_path)
+
+    @property
+    def chat_format(self) -> ChatFormat:
+        """The tokens that the data is known to end its documents and responses with, and our format if it has that."""
+        found = ChatFormat()
+        for dataset in self.datasets:
+            if dataset.record and dataset.record.stop_ids:
+                found = found.joined(ChatFormat(frozenset(dataset.record.stop_ids), dataset.record.own_chat_format))
+            elif self.tokenizer:
+                stop_ids = usual_stop_ids(self.tokenizer) if dataset.stream.has_chats else {self.tokenizer.end_id}
+                found = found.joined(ChatFormat(frozenset(stop_ids)))
+        return found
+
+    def samples(self, start: int, stop: int) -> list[Sample]:
+        """Any of the run's samples, past ones too."""
+        cursors = self.history.cursors_of(start, stop)
+        for cursor in cursors:
+            if cursor.source not in self._epochs:
+                name = self.history.sources[cursor.source].name
+                raise DataError(
+                    f"samples {start:,} to {stop:,} come in part from {name}", advice="add it to data_cfg.paths again"
+                )
+        return [self._epochs[cursor.source].sample_at(cursor) for cursor in cursors]
+
+    def train_batch(self, consumed: int, global_size: int, micro_size: int) -> list[dict[str, Tensor]]:
+        """This data rank's micro-batches of the global batch that follows `consumed` samples."""
+        share = self._mesh.share_of(range(consumed, consumed + global_size))
+        seq_len = self.history.phase_of(consumed).seq_len
+        return micro_batches(self.samples(share.start, share.stop), micro_size, seq_len, self.vocab_size)
+
+    def validation_batches(
+        self, count: int, global_size: int, micro_size: int, sample: int = 0
+    ) -> list[list[dict[str, Tensor]]]:
+        """This data rank's share of up to `count` global batches of what is held out in the phase of `sample`."""
+        phase = next((it for it in reversed(self.phases) if it.planned.first_sample <= sample), self.phases[0])
+        held_out = ValidationSet(phase.held_out, phase.planned.cfg.seq_len, self.vocab_size, self._mesh)
+        return list(held_out.batches(count * global_size, global_size, micro_size))
+
+
+def fix_template_date(history: History, cfg: DataConfig, mesh: Mesh) -> str:
+    """Returns the run's date for chat templates, and records it. Rank 0's clock counts, since nodes' may differ."""
+    history.template_date = mesh.from_first(template_day(cfg.template_date or history.template_date).isoformat())
+    return history.template_date
+
+
+def _too_few_tokens(dataset: Dataset) -> DataError:
+    fix = (
+        "add data, lower val_fraction or raise seq_len"
+        if dataset.stream.has_chats
+        else "add data or lower val_fraction"
+    )
+    return DataError(f"{dataset.stream.name} has too few tokens to train on", advice=f"{fix}")
+
+
+def _dataset_weights(weights: list[float] | None, datasets: list[Dataset], sizes: list[int]) -> list[float]:
+    """The shards of one path share its weight by their sizes."""
+    if weights is None:
+        return [float(size) for size in sizes]
+    totals: Counter[int] = Counter()
+    for dataset, size in zip(datasets, sizes, strict=True):
+        totals[dataset.path] += size
+    return [weights[it.path] * (size / totals[it.path]) for it, size in zip(datasets, sizes, strict=True)]

@@ -1,0 +1,40 @@
+"""Refuses chats that do not fit a sequence, or says how many `data_cfg.long_chats` drops or truncates."""
+
+import logging
+from collections.abc import Iterable
+
+from megatron_pp.data.formats.token_stream import TokenStream
+from megatron_pp.data.loader.windows import CUT_CHATS, AnyWindows, WholeDocumentWindows
+from megatron_pp.errors import DataError
+
+logger = logging.getLogger(__name__)
+
+_OUTCOMES = {
+    "drop": "they are left out",
+    "truncate": "they lose their ends",
+    CUT_CHATS: "their later tokens do not see the prompt, as when this run began; see data_cfg.long_chats",
+}
+
+
+def handling_of_long_chats(setting: str, is_strict: bool) -> str:
+    """A run that an earlier release began keeps its windows, unless its user asks for others."""
+    return CUT_CHATS if setting == "refuse" and not is_strict else setting
+
+
+def check_long_chats(
+    windows: Iterable[tuple[TokenStream, AnyWindows]], key: str, seq_len: int, handling: str, is_quiet: bool
+) -> None:
+    """`key` is what messages call the setting that `seq_len` comes from."""
+    long = [(stream, it.long_chats) for stream, it in windows if isinstance(it, WholeDocumentWindows)]
+    if not (long := [(stream, lengths) for stream, lengths in long if len(lengths)]):
+        return
+    stream, longest = max(long, key=lambda pair: pair[1].max())
+    count, fitting = sum(len(lengths) for _, lengths in long), longest.max() - 1
+    found = f"{count:,} {'chat does' if count == 1 else 'chats do'} not fit {key}={seq_len}"
+    if handling == "refuse":
+        raise DataError(
+            f"{found} (the longest is in {stream.name}), and a cut would part responses from their prompts",
+            advice=f"set {key}={fitting}, which fits all, or set data_cfg.long_chats to drop or truncate",
+        )
+    if not is_quiet:
+        logger.warning("%s: %s, so %s; all would fit %d", stream.name, found, _OUTCOMES[handling], fitting)

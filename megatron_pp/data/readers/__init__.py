@@ -1,0 +1,1 @@
+"""Reads documents, chats and token ids from users' files: text, JSON, CSV, Parquet and Arrow."""

@@ -1,0 +1,38 @@
+"""Undoes what a table does to tool calls on their way to a JSON file.
+
+A table gives each object the fields of all others in its column, as nulls, and `Dataset.to_json` writes those out. A
+call would then be trained with the arguments of every other call. The sign is a prompt whose `tool_calls` is null.
+"""
+
+from collections.abc import Collection
+from typing import Any
+
+from megatron_pp.data.readers.fields import Fields
+
+
+def without_filled_nulls(record: Fields, keys_of_messages: Collection[str], notes: list[str]) -> Fields:
+    """Returns a record that has that sign without the null fields of its calls and tools, as Parquet gives it."""
+    lists = {key: value for key in keys_of_messages if isinstance(value := record.values[key], list)}
+    if not any(_has_sign(message) for messages in lists.values() for message in messages):
+        return record
+    tools = {key: record.values[key] for key in map(record.find, ("tools", "functions")) if key}
+    cleaned = {key: _without_nulls(value) for key, value in tools.items()}
+    cleaned |= {key: [*map(_with_clean_calls, messages)] for key, messages in lists.items()}
+    if cleaned != tools | lists:
+        notes.append("null fields of tools and calls are left out, since a table seems to have filled them in")
+    return Fields(record.values | cleaned, record.where)
+
+
+def _has_sign(message: Any) -> bool:
+    return isinstance(message, dict) and message.get("tool_calls", ()) is None and message.get("role") == "user"
+
+
+def _with_clean_calls(message: Any) -> Any:
+    has_calls = isinstance(message, dict) and message.get("tool_calls")
+    return message | {"tool_calls": _without_nulls(message["tool_calls"])} if has_calls else message
+
+
+def _without_nulls(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    return [*map(_without_nulls, value)] if isinstance(value, list) else value

@@ -1,0 +1,1 @@
+"""What differs between devices: choosing one, its memory, and what it supports."""

@@ -1,0 +1,45 @@
+"""Measures the memory of tensors alone, which a process's resident size does not show."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+
+from megatron_pp.utils.torch_internals import host_allocations
+
+
+@dataclass
+class TensorMemory:
+    peak: int = 0
+    """The most bytes in use at once, above those in use at the start. It is set when the context ends."""
+
+
+@contextlib.contextmanager
+def tensor_memory(device: torch.device) -> Iterator[TensorMemory]:
+    memory = TensorMemory()
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+        before = torch.cuda.memory_allocated(device)
+        yield memory
+        memory.peak = torch.cuda.max_memory_allocated(device) - before
+        return
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
+        yield memory
+    memory.peak = _peak(host_allocations(profile))
+
+
+def _peak(changes: list[tuple[int, int]]) -> int:
+    """Returns the peak of live bytes, from (address, size) events in which a negative size is a release.
+
+    The profiler misses releases on gloo's threads, so a block also counts as freed when its address is reused.
+    """
+    live: dict[int, int] = {}
+    peak = 0
+    for address, size in changes:
+        end = address + max(size, 1)
+        live = {start: length for start, length in live.items() if start + length <= address or start >= end}
+        if size > 0:
+            live[address] = size
+            peak = max(peak, sum(live.values()))
+    return peak

@@ -1,0 +1,235 @@
+"""Collectives: in place over flat buffers, and as custom ops that compile and differentiate."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from megatron_pp.utils import torch_internals
+
+# torch 2.13 renames both, and warns of the old names.
+_reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+_all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+
+_NAME_BYTES = 64
+_SENDING_MULTIPROCESSORS = 2  # what NCCL itself gives a peer on another node
+
+
+class Peers:
+    """A process group, its size, and this process's rank in it. A size of 1 needs no group."""
+
+    def __init__(self, size: int = 1, rank: int = 0, group: Any = None) -> None:
+        self.size, self.rank, self.group = size, rank, group
+        # The group's name enters graphs as a host tensor, not a constant, so all groups share one compiled graph.
+        name = "" if group is None else group.group_name
+        self.handle = torch.tensor(list(name.ljust(_NAME_BYTES).encode()), dtype=torch.uint8, device="cpu")
+
+
+OtherWork = Callable[[bool], None]
+"""Runs what does not need a transfer. The argument tells whether that may be a part of another pass."""
+
+# Like grad mode, it belongs to one thread for the length of a `with`: a compiled graph cannot pass it to its ops.
+_other_work: ContextVar[OtherWork | None] = ContextVar("other_work", default=None)
+
+
+@contextlib.contextmanager
+def before_each_wait(other_work: OtherWork | None) -> Iterator[None]:
+    """Within it, this thread calls `other_work` whenever it is about to wait for a `Transfer`."""
+    token = _other_work.set(other_work)
+    try:
+        yield
+    finally:
+        _other_work.reset(token)
+
+
+def fill_a_wait(with_another_pass: bool = False) -> None:
+    """Runs other work whether or not a transfer has ended, so that all ranks call their collectives in one order."""
+    if other_work := _other_work.get():
+        other_work(with_another_pass)
+
+
+class Transfer:
+    """A collective that is under way."""
+
+    def __init__(self, work: Any, arriving: Tensor) -> None:
+        self._work, self._arriving = work, arriving
+
+    def wait(self) -> Tensor:
+        """Lets the paired pass and queued weight gradients run, and then returns what arrived.
+
+        Each wait uses up a piece of that work, so a few bytes, such as row counts, are better sent by a blocking call.
+        """
+        fill_a_wait(with_another_pass=True)
+        return self.finish()
+
+    def finish(self) -> Tensor:
+        """Returns what arrived, and runs nothing else meanwhile."""
+        self._work.wait()
+        return self._arriving
+
+
+def start_all_to_all(
+    rows: Tensor, sent: list[int], received: list[int], group: dist.ProcessGroup, into: Tensor | None = None
+) -> Transfer:
+    """Sends each rank its run of `rows`. `sent` and `received` count the rows for and from each rank."""
+    arriving = rows.new_empty(sum(received), *rows.shape[1:]) if into is None else into
+    work = dist.all_to_all_single(arriving, rows.contiguous(), received, sent, group=group, async_op=True)
+    return Transfer(work, arriving)
+
+
+def start_shift(rows: Tensor, step: int, group: dist.ProcessGroup, into: Tensor, ring: int | None = None) -> Transfer:
+    """Every rank sends `rows` to the one that is `step` further round the group, or round its `ring` neighbours."""
+    rank, size = dist.get_rank(group), dist.get_world_size(group)
+    ring, sent, received = ring or size, [0] * size, [0] * size
+    first = rank - rank % ring
+    sent[first + (rank + step) % ring] = received[first + (rank - step) % ring] = len(rows)
+    return start_all_to_all(rows, sent, received, group, into)
+
+
+def start_stack(x: Tensor, group: dist.ProcessGroup) -> Transfer:
+    """[...] -> [peer, ...]"""
+    stacked = x.new_empty(dist.get_world_size(group), *x.shape)
+    return Transfer(_all_gather(stacked.view(-1), x.contiguous().view(-1), group=group, async_op=True), stacked)
+
+
+def sum_parts(parts: Tensor, out: Tensor) -> Tensor:
+    """[part, ...] -> [...], rounded once. On a CPU, adding two is several times faster than reducing over them."""
+    return torch.add(parts[0], parts[1], out=out) if len(parts) == 2 else torch.sum(parts, 0, out=out)
+
+
+def sparing_options(device: torch.device, timeout: timedelta | None) -> Any:
+    """Returns process-group options that cap NCCL's multiprocessors, so a waiting send does not starve compute."""
+    return torch_internals.nccl_options(_SENDING_MULTIPROCESSORS, timeout) if device.type == "cuda" else None
+
+
+def _has_flat_collectives(tensor: Tensor) -> bool:
+    """Whether the back end scatters and gathers in place. gloo goes through a copy, and scatters by an all-reduce."""
+    return not tensor.is_cpu
+
+
+Allocate = Callable[[Tensor], Tensor]
+"""Returns a new tensor like its argument."""
+
+
+class Reduction:
+    """A sum that is under way. If `parts` arrive unsummed, as over gloo, they are added up into `total` at its end."""
+
+    def __init__(self, work: Any, total: Tensor, parts: Tensor | None = None) -> None:
+        self._work, self._total, self.parts = work, total, parts
+
+    def finish(self) -> Tensor:
+        self._work.wait()
+        if self.parts is not None:
+            sum_parts(self.parts, self._total)
+        self.parts = None
+        return self._total
+
+    def try_to_free_memory(self, may_wait: bool) -> bool:
+        """Finishes it if it holds parts that have all arrived. That changes no value and no order of collectives."""
+        if is_due := self.parts is not None and (may_wait or self._work.is_completed()):
+            self.finish()
+        return is_due
+
+
+def _start_sum(
+    parts: Tensor, total: Tensor, group: dist.ProcessGroup, new_like: Allocate = torch.empty_like
+) -> Reduction:
+    """[to peer, ...] -> the sum of what the peers have for this rank."""
+    parts = parts.contiguous()
+    if _has_flat_collectives(parts):
+        return Reduction(_reduce_scatter(total.view(-1), parts.view(-1), group=group, async_op=True), total)
+    arriving = new_like(parts)  # half the traffic of an all-reduce
+    return Reduction(dist.all_to_all_single(arriving, parts, group=group, async_op=True), total, arriving)
+
+
+def start_reduce_to_shard(
+    flat: Tensor, shard: slice, group: dist.ProcessGroup, new_like: Allocate = torch.empty_like
+) -> Reduction:
+    """Sums `flat` over the group. Once that has finished, only `flat[shard]` is meaningful."""
+    return _start_sum(flat.view(-1, shard.stop - shard.start), flat[shard], group, new_like)
+
+
+def start_gather_into(flat: Tensor, own: Tensor, group: dist.ProcessGroup) -> list[Any]:
+    """Fills `flat` with every rank's `own`, in order. Returns what must be waited for."""
+    if _has_flat_collectives(flat):
+        return [_all_gather(flat, own, group=group, async_op=True)]
+    parts = flat.split(len(own))
+    parts[dist.get_rank(group)].copy_(own)
+    return [dist.broadcast(part, group=group, group_src=rank, async_op=True) for rank, part in enumerate(parts)]
+
+
+def may_outlast_the_call(device: torch.device) -> bool:
+    """Whether a transfer that starts now may still be under way when the user's code goes on.
+
+    gloo's threads write into the profiler of the code that started them. If that stops first, the process crashes.
+    """
+    return device.type != "cpu" or not torch_internals.a_profiler_records()
+
+
+def stack_over(x: Tensor, peers: Peers) -> Tensor:
+    """[...] -> [peer, ...]"""
+    return _stack(x, peers.handle, peers.size)
+
+
+def swap_parts(parts: Tensor, peers: Peers) -> Tensor:
+    """[to peer, ...] -> [from peer, ...]"""
+    return _swap(parts, peers.handle)
+
+
+def gather_sequence(x: Tensor, peers: Peers) -> Tensor:
+    """[batch, seq / peers, ...] -> [batch, seq, ...]"""
+    return as_sequence(stack_over(x, peers))
+
+
+def as_sequence(stacked: Tensor) -> Tensor:
+    """[peer, batch, seq / peers, ...] -> [batch, seq, ...]"""
+    return stacked.transpose(0, 1).flatten(1, 2)
+
+
+def sum_to_own_sequence(x: Tensor, peers: Peers) -> Tensor:
+    """Partial sums of [batch, seq, ...] -> whole ones of [batch, seq / peers, ...]"""
+    return _sum_own(x.unflatten(1, (peers.size, -1)).transpose(0, 1), peers.handle)
+
+
+def group_of(handle: Tensor) -> dist.ProcessGroup:
+    return torch_internals.group_named(bytes(handle.tolist()).decode().rstrip())
+
+
+@torch.library.custom_op("megatron_pp::stack", mutates_args=())
+def _stack(x: Tensor, handle: Tensor, size: int) -> Tensor:
+    transfer = start_stack(x, group_of(handle))
+    fill_a_wait()
+    return transfer.finish()
+
+
+@torch.library.custom_op("megatron_pp::swap", mutates_args=())
+def _swap(parts: Tensor, handle: Tensor) -> Tensor:
+    one_each = [1] * len(parts)
+    return start_all_to_all(parts, one_each, one_each, group_of(handle)).wait()
+
+
+@torch.library.custom_op("megatron_pp::sum_own", mutates_args=())
+def _sum_own(parts: Tensor, handle: Tensor) -> Tensor:
+    reduction = _start_sum(parts, parts.new_empty(parts.shape[1:]), group_of(handle))
+    fill_a_wait()
+    return reduction.finish()
+
+
+def _keep_handle(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.save_for_backward(inputs[1])
+    ctx.parts = len(inputs[0])
+
+
+_stack.register_fake(lambda x, _handle, size: x.new_empty(size, *x.shape))
+_swap.register_fake(lambda parts, _handle: parts.new_empty(parts.shape))
+_sum_own.register_fake(lambda parts, _handle: parts.new_empty(parts.shape[1:]))
+_stack.register_autograd(lambda ctx, grad: (_sum_own(grad, *ctx.saved_tensors), None, None), setup_context=_keep_handle)
+_swap.register_autograd(lambda ctx, grad: (_swap(grad, *ctx.saved_tensors), None), setup_context=_keep_handle)
+_sum_own.register_autograd(
+    lambda ctx, grad: (_stack(grad, *ctx.saved_tensors, ctx.parts), None), setup_context=_keep_handle
+)

@@ -1,0 +1,50 @@
+"""Loads a checkpoint into a model for scoring, in the layout of this job."""
+
+from collections.abc import Collection
+from dataclasses import replace
+
+from megatron_pp.checkpoint.step_folders import Checkpoint, verified
+from megatron_pp.distributed.mesh import Mesh
+from megatron_pp.errors import CheckpointError
+from megatron_pp.experiment.experiment import Experiment
+from megatron_pp.packed_model import PackedModel
+from megatron_pp.parallel.cost_model.workload import workload_on
+from megatron_pp.storage.files import user_cache_dir
+from megatron_pp.train.startup.reference_model import REFERENCE_FOLDER
+
+MICRO_BATCHES_A_STAGE = 8
+"""Of one pass. With as many, a pipeline is full for most of it."""
+
+
+def frozen_model(exp: Experiment, checkpoint: Checkpoint, lengths: Collection[int], mesh: Mesh) -> PackedModel:
+    """It compiles once for each of the sequence `lengths` that it meets. Every rank calls it."""
+    cfg = exp.model_cfg if checkpoint.manifest.base else replace(exp.model_cfg, lora=None)
+    workload = workload_on(exp, mesh)._replace(
+        seq_len=splitting_evenly(exp.data_cfg.seq_len, mesh),
+        micro_batches=MICRO_BATCHES_A_STAGE * mesh.pp,
+        planned_lengths=tuple(sorted({*lengths, *(splitting_evenly(length, mesh) for length in lengths)})),
+    )
+    # The record of autotuning goes to the user's cache, since nothing may be written into the run.
+    folder, recipe = user_cache_dir(), checkpoint.manifest.fp8_recipe()
+    model = PackedModel(
+        cfg, init_weights=False, mesh=mesh, workload=workload, run_folder=folder, kept_fp8_recipe=recipe
+    )
+    model.load_checkpoint(checkpoint, weights_only=True)
+    return model
+
+
+def saved_reference(checkpoint: Checkpoint, mesh: Mesh) -> Checkpoint:
+    """The model that the run started from, which a loss such as DPO compares with."""
+    folder = checkpoint.folder.resolve().with_name(REFERENCE_FOLDER)
+    with mesh.failing_together():
+        if not folder.exists():
+            raise CheckpointError(
+                f"trainer_cfg.loss needs the run's frozen reference, and {folder} does not exist",
+                advice="copy it there from the run's checkpoints, or score cross-entropy with trainer_cfg.loss=None",
+            )
+    return verified(folder, mesh)
+
+
+def splitting_evenly(length: int, mesh: Mesh) -> int:
+    """The first length from this one up that the tensor and context ranks can share."""
+    return length + -length % mesh.sequence.size

@@ -1,0 +1,49 @@
+"""An evaluation from top to bottom: open what is to be scored, load the model, and score it."""
+
+import logging
+from typing import Any
+
+from megatron_pp.checkpoint.step_folders import Checkpoint
+from megatron_pp.data.tokenize.tokenizer import Tokenizer
+from megatron_pp.distributed.mesh import Mesh
+from megatron_pp.evaluation.frozen_model import frozen_model, saved_reference
+from megatron_pp.evaluation.held_out import score_sets, sets_of_the_run, sets_of_the_user
+from megatron_pp.evaluation.options import Options
+from megatron_pp.evaluation.progress import Progress
+from megatron_pp.evaluation.report import loss_table, task_table
+from megatron_pp.evaluation.settings import Settings
+from megatron_pp.evaluation.task_scoring import TaskScoring
+from megatron_pp.train.loop.loss import build_loss
+
+logger = logging.getLogger(__name__)
+
+
+def score_checkpoint(
+    checkpoint: Checkpoint,
+    settings: Settings,
+    tokenizer: Tokenizer | None,
+    options: Options,
+    mesh: Mesh,
+    progress: Progress,
+) -> dict[str, Any]:
+    """Every rank calls it. Rank 0 prints each table as it is ready, and alone gets the results of tasks."""
+    exp, scores = settings.exp, dict[str, Any]()
+
+    # Bad data or a bad task shows before the weights are read.
+    sets = sets_of_the_run(settings, checkpoint, tokenizer, mesh) if options.subjects == ["own"] else []
+    sets += sets_of_the_user(options, settings, tokenizer, mesh)
+    with mesh.failing_together():
+        work = TaskScoring(checkpoint, settings, tokenizer, options.tasks, mesh) if options.tasks else None
+
+    lengths = {*(held_out.seq_len for held_out in sets), *(work.row_lengths if work else ())}
+    model = frozen_model(exp, checkpoint, lengths, mesh)
+    if sets:
+        loss = build_loss(
+            exp.trainer_cfg.loss, model, lambda: frozen_model(exp, saved_reference(checkpoint, mesh), lengths, mesh)
+        )
+        scores["losses"] = score_sets(sets, exp, model, loss, tokenizer, progress)
+        logger.info("\n%s", loss_table(scores["losses"]))
+    if work and (results := work.run(model, progress)):
+        scores["tasks"] = results
+        logger.info("\n%s", task_table(results))
+    return scores

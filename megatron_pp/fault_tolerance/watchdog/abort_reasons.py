@@ -1,0 +1,114 @@
+"""What the watchdog says when it ends a job."""
+
+import linecache
+import os
+import re
+import sys
+import traceback
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from typing import Literal, NamedTuple
+
+import psutil
+
+from megatron_pp.distributed.process import node_name
+from megatron_pp.errors import MegatronPPError
+from megatron_pp.parallel.runtime.communication_overlap import where_it_runs
+from megatron_pp.utils.garbage_collection import collector_paused
+
+Stack = Sequence[tuple[str, int, str]]
+"""File, line and function, innermost last."""
+
+_MOST_FRAMES, _MOST_GROUPS, _MOST_STACKS, _MOST_NAMES = 40, 16, 6, 4
+_WAITING_CALL = re.compile(r"\.(wait|item|tolist|synchronize)\(")  # on a GPU, any read waits for the collectives
+
+
+class Member(NamedTuple):
+    """One process of the job."""
+
+    rank: int
+    node: str
+    pid: int
+    started_at: float
+    """Tells it from a later process with the same id."""
+
+    @staticmethod
+    def me(rank: int) -> "Member":
+        return Member(rank, node_name(), os.getpid(), psutil.Process().create_time())
+
+    def __str__(self) -> str:
+        return f"rank {self.rank} (process {self.pid} on {self.node})"
+
+
+class StackGroup(NamedTuple):
+    """Ranks with the same stack."""
+
+    stack: Stack
+    size: int
+    first_ranks: Sequence[int]
+
+
+class Verdict(NamedTuple):
+    """Why the job ends, the ranks that caused it, and the message for the user."""
+
+    kind: Literal["died", "silent", "failed", "stalled"]
+    culprits: list[int]
+    text: str
+
+
+def stack_of(thread: int) -> Stack:
+    """Reads no source file, so that a stuck file system cannot silence a heartbeat."""
+    # Python 3.11 may collect garbage in the middle of reaching a frame. A finaliser then lets the other thread leave
+    # that frame, and the process crashes.
+    with collector_paused():
+        frames = traceback.walk_stack(where_it_runs(thread, sys._current_frames()))
+        places = [(frame.f_code.co_filename, line or 0, frame.f_code.co_name) for frame, line in frames]
+    return [place for place in places if not place[0].startswith("<frozen ")][:_MOST_FRAMES][::-1]
+
+
+def lost(kind: Literal["died", "silent"], members: Sequence[Member], stack: Stack, when: str) -> Verdict:
+    fault = "died" if kind == "died" else "stopped answering"
+    text = f"{_names(members, len(members))} {fault} {when}\nRank {members[0].rank} was last seen at:\n{_format(stack)}"
+    return Verdict(kind, [member.rank for member in members], text)
+
+
+def failed(member: Member, error: BaseException) -> Verdict:
+    account = f" {error}" if isinstance(error, MegatronPPError) else "\n" + "".join(traceback.format_exception(error))
+    return Verdict("failed", [member.rank], f"{member} failed:{account[-20_000:].rstrip()}")
+
+
+def merged(groups: Iterable[StackGroup]) -> list[StackGroup]:
+    """Joins groups with the same stack. Only the smallest few are kept, as they travel with every heartbeat."""
+    alike = defaultdict(list)
+    for stack, size, ranks in groups:
+        alike[tuple((file, line, function) for file, line, function in stack)].append((size, ranks))
+    joined = (
+        StackGroup(
+            stack, sum(size for size, _ in parts), sorted(rank for _, ranks in parts for rank in ranks)[:_MOST_NAMES]
+        )
+        for stack, parts in alike.items()
+    )
+    return sorted(joined, key=lambda group: (group.size, group.first_ranks))[:_MOST_GROUPS]
+
+
+def stalled(groups: Sequence[StackGroup], members: Sequence[Member], task: str, seconds: float) -> Verdict:
+    """For a task that is overdue. Ranks that are stuck are listed before those that only wait for another."""
+    parts = [f"{task} has made no progress in {seconds:g} s; if it is only slow, raise trainer_cfg.step_timeout"]
+    for stack, size, ranks in sorted(groups, key=lambda group: _is_waiting(group.stack))[:_MOST_STACKS]:
+        state = f"{'is' if size == 1 else 'are'} {'waiting' if _is_waiting(stack) else 'stuck'}"
+        parts.append(f"{_names([members[rank] for rank in ranks], size)} {state} at:\n{_format(stack)}")
+    return Verdict("stalled", [], "\n".join(parts))
+
+
+def _is_waiting(stack: Stack) -> bool:
+    file, line, _ = stack[-1] if stack else ("", 0, "")
+    return "/torch/distributed/" in file or bool(_WAITING_CALL.search(linecache.getline(file, line)))
+
+
+def _names(members: Sequence[Member], count: int) -> str:
+    others = count - _MOST_NAMES
+    return ", ".join(map(str, members[:_MOST_NAMES])) + (f" and {others} more" if others > 0 else "")
+
+
+def _format(stack: Stack) -> str:
+    return "".join(traceback.format_list([traceback.FrameSummary(*frame) for frame in stack])).rstrip()

@@ -1,0 +1,1 @@
+"""Attention over packed documents: FlashAttention, cuDNN and the CPU kernels behind one custom op."""

@@ -1,0 +1,1 @@
+"""The gated delta rule, which is the linear attention of hybrid models."""

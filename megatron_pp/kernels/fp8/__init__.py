@@ -1,0 +1,1 @@
+"""FP8 casts and matmuls, for dense layers and for experts."""

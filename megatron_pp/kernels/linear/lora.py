@@ -1,0 +1,120 @@
+"""LoRA on a dense linear that may fuse several projections: two matmuls, however many adapters it has.
+
+The adapters' A matrices are stacked, so the input is read once. Their B matrices make one block-diagonal matrix,
+whose product is added onto the frozen linear's result in place. Each parameter stays a tensor of its own, and gets its
+gradient through its taps (see linear.py), or through autograd if it has none.
+
+The scale is the matmuls' alpha, and costs no pass. So `stacked_inner` and `add_stacked_term` only work as a pair: the
+gradient that goes from the second to the first is already scaled.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from megatron_pp.kernels.linear import matmul
+from megatron_pp.kernels.linear.deferred_gradients import Taps
+from megatron_pp.kernels.linear.products import Products
+
+Columns = tuple[tuple[int, int], ...]
+"""For each adapter, where its projection starts and stops among the linear's output features."""
+
+
+def stack_a(weights: Sequence[Tensor]) -> Tensor:
+    """Joins [..., rank, inputs] matrices into one of [..., adapters * rank, inputs]."""
+    return weights[0] if len(weights) == 1 else torch.cat(list(weights), dim=-2)
+
+
+def stack_b(weights: Sequence[Tensor], columns: Columns, outputs: int) -> Tensor:
+    """Makes the block-diagonal [..., outputs, adapters * rank] matrix. Projections without an adapter get zeros."""
+    *experts, height, rank = weights[0].shape
+    if height == outputs:
+        return weights[0]
+    stacked = weights[0].new_zeros(*experts, outputs, len(weights) * rank)
+    for index, (weight, (start, stop)) in enumerate(zip(weights, columns, strict=True)):
+        stacked[..., start:stop, index * rank : (index + 1) * rank] = weight
+    return stacked
+
+
+def stacked_inner(
+    x: Tensor, weights: Sequence[Tensor], taps: Sequence[Taps], products: Products, scale: float
+) -> Tensor:
+    """Returns `scale * x @ A.T` for each A, side by side. x is [tokens, inputs], and `taps` may be empty."""
+    return _Inner.apply(x, stack_a(_detached_if(taps, weights)), products, scale, *_flat(taps))
+
+
+def add_stacked_term(
+    y: Tensor,
+    inner: Tensor,
+    kept: Tensor,
+    weights: Sequence[Tensor],
+    taps: Sequence[Taps],
+    columns: Columns,
+    scale: float,
+) -> Tensor:
+    """Returns `y + inner @ B.T`. The taps get `kept`: `inner`, or the part from which that was gathered."""
+    stacked = stack_b(_detached_if(taps, weights), columns, y.shape[1])
+    return _AddTerm.apply(y, inner, stacked, kept.detach(), scale, columns, *_flat(taps))
+
+
+def _detached_if(taps: Sequence[Taps], weights: Sequence[Tensor]) -> Sequence[Tensor]:
+    return [weight.detach() for weight in weights] if taps else weights
+
+
+def _flat(taps: Sequence[Taps]) -> list[Tensor]:
+    return [tap for pair in taps for tap in pair]
+
+
+def _scaled_product(left: Tensor, right: Tensor, scale: float) -> Tensor:
+    out = right.new_empty(left.shape[0], right.shape[1])
+    matmul.multiply_into(out, left, right, scale, False)
+    return out
+
+
+class _Inner(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, stacked: Tensor, products: Products, scale: float, *taps: Tensor) -> Tensor:
+        ctx.save_for_backward(x, stacked)
+        ctx.products, ctx.adapters, ctx.is_untapped = products, len(taps) // 2, stacked.requires_grad
+        return _scaled_product(x, stacked.T, scale)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, stacked = ctx.saved_tensors
+        of_stacked = matmul.input_gradient(grad.T, x) if ctx.is_untapped else None
+        of_taps = [factor for part in grad.chunk(ctx.adapters, 1) for factor in (x, part)] if ctx.adapters else []
+        return ctx.products.input_gradient(grad, stacked), of_stacked, None, None, *of_taps
+
+
+class _AddTerm(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        y: Tensor,
+        inner: Tensor,
+        stacked: Tensor,
+        kept: Tensor,
+        scale: float,
+        columns: Columns,
+        *taps: Tensor,
+    ) -> Tensor:
+        ctx.save_for_backward(inner if stacked.requires_grad else kept, stacked)
+        ctx.scale, ctx.columns = scale, columns if taps else ()
+        ctx.is_untapped = stacked.requires_grad
+        total = y.clone()  # the compiler drops this copy, since nothing else reads `y`
+        matmul.multiply_into(total, inner, stacked.T, 1.0, True)
+        # It drops this one too. Tracing makes the views of a tensor that was written in place again where they are
+        # first used, and cannot divide the graph if that is inside a recomputed part.
+        return total.clone() if torch.compiler.is_compiling() else total
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        inner, stacked = ctx.saved_tensors
+        of_stacked = matmul.input_gradient(grad.T, inner) if ctx.is_untapped else None
+        of_taps = []
+        for index, (start, stop) in enumerate(ctx.columns):
+            of_taps += [inner.chunk(len(ctx.columns), 1)[index], grad[:, start:stop]]
+        of_inner = _scaled_product(grad, stacked, ctx.scale)
+        return grad, of_inner, of_stacked, None, None, None, *of_taps

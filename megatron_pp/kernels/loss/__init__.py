@@ -1,0 +1,1 @@
+"""The output head fused with its loss, so that the full logits never exist."""

@@ -1,0 +1,54 @@
+"""Computes the head's logits a chunk of tokens at a time, into one buffer, and only for the tokens that need them."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from megatron_pp.kernels.linear.products import Products
+from megatron_pp.kernels.loss.softmax import Softmax
+
+
+class LogitChunk(NamedTuple):
+    """Some tokens and their logits, which the next chunk overwrites."""
+
+    tokens: slice | Tensor
+    """Their places among all tokens."""
+    hidden: Tensor
+    """[chunk, hidden]"""
+    logits: Tensor
+    """[chunk, vocab + spare]. The spare logits are zeros, and stay so as gradients."""
+    softmax_input: Tensor
+    """The same memory without the spare columns. For a compiled softmax, rows of zeros fill it up to one shape."""
+    is_compiled: bool
+
+    def take(self, per_token: Tensor) -> Tensor:
+        """Returns this chunk's part of a vector over all tokens, with an element for each row of `softmax_input`."""
+        own, missing = per_token[self.tokens], len(self.softmax_input) - len(self.logits)
+        # Padding by nothing copies. A compiled graph would otherwise be tied to the shape of the tensor behind a view.
+        return torch.nn.functional.pad(own, (0, missing)) if self.is_compiled else own
+
+    def put(self, per_token: Tensor, values: Tensor) -> None:
+        """Writes this chunk's rows of a tensor that has a row for each of all tokens."""
+        if isinstance(self.tokens, slice):
+            per_token[self.tokens] = values[: len(self.logits)]
+        else:
+            per_token.index_copy_(0, self.tokens, values[: len(self.logits)].to(per_token.dtype))
+
+
+def logit_chunks(
+    hidden: Tensor, rows: Tensor | None, head: Tensor, vocab: int, buffer: Tensor, products: Products, softmax: Softmax
+) -> Iterator[LogitChunk]:
+    """Yields the chunks of `hidden[rows] @ head.T`, or of all tokens without `rows`. `head` has its spare rows."""
+    count, size = len(hidden if rows is None else rows), len(buffer)
+    if not count and softmax.is_compiled:
+        rows, count = None, 1  # a token without a target, so that the softmax compiles now and not in a later step
+    for start in range(0, count, size):
+        run = slice(start, min(start + size, count))
+        tokens = run if rows is None else rows[run]
+        x = hidden[tokens] if isinstance(tokens, slice) else hidden.index_select(0, tokens)
+        logits = products.project(x, head, out=buffer[: len(x)])
+        if softmax.is_compiled:
+            buffer[len(x) :].zero_()
+        yield LogitChunk(tokens, x, logits, (buffer if softmax.is_compiled else logits)[:, :vocab], softmax.is_compiled)

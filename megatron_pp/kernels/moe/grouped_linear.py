@@ -1,0 +1,187 @@
+"""One linear of the routed experts with its LoRA adapters, forward and backward, over the kernels of grouped.py.
+
+The adapters are stacked as in low_rank.py. Their term is the `SecondProduct` of the frozen matmul, in both directions,
+so it needs no tensor of its own, and each token's rows are summed once.
+"""
+
+import functools
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from megatron_pp.kernels.linear.gradient_accumulation import MainGrad
+from megatron_pp.kernels.linear.lora import Columns, stack_a, stack_b
+from megatron_pp.kernels.linear.matmul import compute_dtype
+from megatron_pp.kernels.moe.grouped_gemm import GROUPED_MM, GroupedProducts, SecondProduct, with_second_product
+from megatron_pp.kernels.moe.routes import Groups
+
+
+class Matrices(NamedTuple):
+    """A weight of [experts, outputs, inputs], with its kernels and the place for its gradient."""
+
+    weight: Tensor
+    products: GroupedProducts = GROUPED_MM
+    converted: tuple[Tensor, ...] = ()
+    main_grad: MainGrad | None = None
+
+    def gradient(self, grad: Tensor, x: Tensor, groups: Groups) -> Tensor | None:
+        """Hands the weight's gradient to `main_grad`, or without one returns it for autograd."""
+
+        def add(total: Tensor, grad: Tensor, x: Tensor) -> None:
+            if groups.row_count(x):  # without rows it is still a contribution, which the gradient's reduction counts
+                self.products.add_weight_gradient(total, grad, x, groups)
+
+        return self.take(add, grad, x)
+
+    def take(self, add: Any, *operands: Tensor) -> Tensor | None:
+        """Does as `gradient`, for the one that `add(total, *operands)` adds."""
+        if self.main_grad:
+            self.main_grad.contribute(add, *operands)
+        elif self.weight.requires_grad:
+            total = torch.zeros_like(self.weight, dtype=torch.float32)
+            add(total, *operands)
+            return total
+        return None
+
+
+class GroupedAdapters(NamedTuple):
+    """The adapters of one linear. Without `a`, the caller makes the rows that `b` multiplies, and scales them."""
+
+    a: tuple[Matrices, ...]
+    b: tuple[Matrices, ...]
+    columns: Columns
+    scale: float
+
+
+class ExpertLinear(NamedTuple):
+    """The steps of a forward and a backward. All take the `Groups` of the forward.
+
+    `inner` is the rows between the adapters' A and B, and `of_inner` its gradient. Both are None without adapters.
+    """
+
+    base: Matrices
+    adapters: GroupedAdapters | None = None
+
+    @property
+    def weights(self) -> list[Tensor]:
+        """Lists them in the order of `gradients`."""
+        of_adapters = self.adapters.b + self.adapters.a if self.adapters else ()
+        return [matrices.weight for matrices in (*of_adapters, self.base)]
+
+    def inner(self, x: Tensor, groups: Groups) -> Tensor | None:
+        if self.adapters is None:
+            return None
+        project, by_row = self.adapters.a[0].products.project, groups._replace(gives_tokens=False, interleaves=False)
+        return project(x, self._stacked_a(), by_row).mul_(self.adapters.scale)
+
+    def of_inner(self, grad: Tensor, groups: Groups) -> Tensor | None:
+        if self.adapters is None:
+            return None
+        by_row = groups._replace(takes_tokens=False).backwards()
+        return self.adapters.b[0].products.input_gradient(grad, self._stacked_b(), by_row).mul_(self.adapters.scale)
+
+    def forward_term(self, inner: Tensor | None) -> SecondProduct | None:
+        return None if inner is None else (inner, self._stacked_b())
+
+    def backward_term(self, of_inner: Tensor | None) -> SecondProduct | None:
+        return (of_inner, self._stacked_a()) if self.adapters and self.adapters.a and of_inner is not None else None
+
+    def output(self, x: Tensor, groups: Groups, inner: Tensor | None) -> Tensor:
+        return self._multiply(x, groups, self.forward_term(inner), is_forward=True)
+
+    def input_gradient(self, grad: Tensor, groups: Groups, of_inner: Tensor | None) -> Tensor:
+        return self._multiply(grad, groups.backwards(), self.backward_term(of_inner), is_forward=False)
+
+    def gradients(
+        self, grad: Tensor, x: Tensor | None, groups: Groups, inner: Tensor | None, of_inner: Tensor | None
+    ) -> list[Tensor | None]:
+        """Makes the gradient of each of `weights`. `x` may be None if only B matrices are trained."""
+        found = []
+        if self.adapters and inner is not None and of_inner is not None:
+            found += self._gradients_of_b(self.adapters, grad, inner, groups._replace(takes_tokens=False))
+            by_row = groups._replace(gives_tokens=False, interleaves=False)
+            parts = of_inner.chunk(len(self.adapters.b), 1)
+            found += [
+                a.gradient(part, x, by_row) for a, part in zip(self.adapters.a, parts, strict=False) if x is not None
+            ]
+        return [*found, None if x is None else self.base.gradient(grad, x, groups)]
+
+    def _gradients_of_b(
+        self, adapters: GroupedAdapters, grad: Tensor, inner: Tensor, groups: Groups
+    ) -> list[Tensor | None]:
+        rank = inner.shape[1] // len(adapters.b)
+        blocks = [
+            (slice(*span), slice(index * rank, (index + 1) * rank)) for index, span in enumerate(adapters.columns)
+        ]
+        if not groups.interleaves:
+            return [
+                b.gradient(grad[:, features], inner[:, ranks], groups)
+                for b, (features, ranks) in zip(adapters.b, blocks, strict=True)
+            ]
+
+        # A projection's features are every second one. So one matmul reads them all, and each B takes its block.
+        @functools.cache
+        def of_stacked() -> Tensor:
+            total = grad.new_zeros(len(groups.ends), grad.shape[1], inner.shape[1], dtype=torch.float32)
+            adapters.b[0].products.add_weight_gradient(total, grad, inner, groups)
+            return total
+
+        def add(features: slice, ranks: slice, total: Tensor) -> None:
+            total.add_(of_stacked()[:, features, ranks])
+
+        return [b.take(functools.partial(add, *block)) for b, block in zip(adapters.b, blocks, strict=True)]
+
+    def _multiply(self, x: Tensor, groups: Groups, second: SecondProduct | None, is_forward: bool) -> Tensor:
+        weight, products, converted, _ = self.base
+        multiply = products.project if is_forward else products.input_gradient
+        if self.adapters is None or second is None:
+            return multiply(x, weight, groups, *converted)
+        if not products.takes_second:
+            thin = self.adapters.b[0].products.project if is_forward else self.adapters.a[0].products.input_gradient
+            multiply = with_second_product(multiply, is_forward, thin)
+        return multiply(x, weight, groups, *converted, second=second)
+
+    def _stacked_a(self) -> Tensor:
+        assert self.adapters is not None
+        return stack_a([a.weight for a in self.adapters.a])
+
+    def _stacked_b(self) -> Tensor:
+        assert self.adapters is not None
+        return stack_b([b.weight for b in self.adapters.b], self.adapters.columns, self.base.weight.shape[1])
+
+
+class _GroupedLinear(torch.autograd.Function):
+    """A rank's experts may get no rows at all, which the kernels never see."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, inner: Tensor | None, groups: Groups, linear: ExpertLinear, *_: Tensor) -> Tensor:
+        base, adapters = linear
+        ctx.groups, ctx.inputs, ctx.has_rows = groups, x.shape, groups.row_count(x) > 0
+        ctx.linear = linear._replace(base=base._replace(converted=()))
+        if adapters and inner is None:
+            rank = sum(a.weight.shape[1] for a in adapters.a)
+            inner = linear.inner(x, groups) if ctx.has_rows else x.new_zeros(0, rank)
+        needs_x = base.weight.requires_grad or (adapters and adapters.a)
+        ctx.save_for_backward(x if needs_x else None, inner, *base.converted)
+        if not ctx.has_rows:
+            return x.new_zeros(groups.result_count(x), base.weight.shape[1])
+        return linear.output(x, groups, inner)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, inner, *converted = ctx.saved_tensors
+        groups, linear = ctx.groups, ctx.linear._replace(base=ctx.linear.base._replace(converted=tuple(converted)))
+        of_x, of_inner = None, linear.of_inner(grad, groups) if ctx.has_rows else inner
+        if ctx.needs_input_grad[0]:
+            of_x = linear.input_gradient(grad, groups, of_inner) if ctx.has_rows else grad.new_zeros(ctx.inputs)
+        of_weights = linear.gradients(grad, x, groups, inner, of_inner)
+        return of_x, of_inner if ctx.needs_input_grad[1] else None, None, None, *of_weights
+
+
+def grouped_linear(x: Tensor, linear: ExpertLinear, groups: Groups, inner: Tensor | None = None) -> Tensor:
+    """Multiplies the rows of group g by `weight[g].T`, and adds the adapters' term.
+
+    The result is in `compute_dtype`, which spares a CPU without bf16 a conversion at each product.
+    """
+    return _GroupedLinear.apply(x.to(compute_dtype(linear.base.weight)), inner, groups, linear, *linear.weights)

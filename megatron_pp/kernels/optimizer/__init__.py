@@ -1,0 +1,1 @@
+"""The kernels of an optimizer step: AdamW, and Muon's orthogonalisation."""

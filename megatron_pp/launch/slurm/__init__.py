@@ -1,0 +1,1 @@
+"""The SLURM batch script: its parts, options, set-up lines, container and credentials."""

@@ -1,0 +1,1 @@
+"""The sublayers that mix tokens: attention, latent attention and the gated delta net."""

@@ -1,0 +1,81 @@
+"""The part of a gated delta net that mixes tokens: a short convolution, and then the delta rule."""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from megatron_pp.kernels.delta_rule.chunked import continue_from
+from megatron_pp.kernels.delta_rule.gated_delta_rule import convolve, default_rule
+from megatron_pp.kernels.problem import DeltaSizes
+from megatron_pp.model.modules.costs import CostSetting, ModuleCost
+from megatron_pp.model.modules.pack import Pack
+
+
+class DeltaWeights(NamedTuple):
+    """The parameters that a core reads. The mixer holds them."""
+
+    filters: Tensor
+    """[the features of q, k and v, conv_width]"""
+    log_rate: Tensor
+    """[value heads]: how fast each state decays."""
+    step_bias: Tensor
+    """[value heads]"""
+
+
+def context_parts(value_heads: int, cp: int) -> tuple[int, int]:
+    """Into how many parts context ranks cut a tensor rank's value heads, and then each head's columns."""
+    head_parts = math.gcd(value_heads, cp)
+    return head_parts, cp // head_parts
+
+
+class DeltaCore(nn.Module):
+    """q, k and v are [batch, seq, heads, width]. For each value head, b sets how much is written, and a the decay."""
+
+    keeps_its_inputs = True
+    """Whether its backward reads the q, k and v that it was given, and not copies."""
+
+    def __init__(self, sizes: DeltaSizes) -> None:
+        """`sizes` are those before any split."""
+        super().__init__()
+        self.sizes, self.kernel = sizes, default_rule
+
+    def forward(
+        self, q: Tensor, k: Tensor, v: Tensor, b: Tensor, a: Tensor, weights: DeltaWeights, pack: Pack
+    ) -> Tensor:
+        log_decay = -weights.log_rate.float().exp() * nn.functional.softplus(a.float() + weights.step_bias)
+        beta = b.float().sigmoid()
+        if pack.cache is None:
+            return self.kernel(q, k, v, log_decay, beta, weights.filters, pack.documents)
+        qkv, new = [q, k, v], v.shape[1]
+        recent, state = pack.cache.get(self, (None, None))
+        if recent is not None:
+            qkv = [torch.cat(pair, dim=1) for pair in zip(recent, qkv, strict=True)]
+        is_start = v.new_zeros(qkv[0].shape[:2], dtype=torch.bool)
+        convolved = [each[:, -new:] for each in convolve(qkv, weights.filters, is_start)]
+        output, state = continue_from(state, [*convolved, log_decay, beta])
+        pack.cache[self] = [each[:, -self.sizes.conv_width :].clone() for each in qkv], state
+        return output
+
+    def sizes_of_rank(self, tp: int, cp: int) -> DeltaSizes:
+        """Those that one rank's kernel is given. Ranks that share a key head hold copies of it."""
+        sizes = self.sizes
+        head_parts, column_parts = context_parts(sizes.value_heads // tp, cp)
+        return sizes._replace(
+            key_heads=math.lcm(sizes.key_heads // tp, head_parts) // head_parts,
+            value_heads=sizes.value_heads // tp // head_parts,
+            value_dim=sizes.value_dim // column_parts,
+        )
+
+    def cost(self, setting: CostSetting) -> ModuleCost:
+        sizes, ranks = self.sizes, setting.tp * setting.cp
+        own, values = self.sizes_of_rank(setting.tp, setting.cp), sizes.value_heads * sizes.value_dim
+        inputs, gates = ranks * own.channels, ranks * 2 * own.value_heads
+        return ModuleCost(
+            # Token by token, the state is read by a key, written, and read by a query. Chunks add work, to save time.
+            multiplications=3 * sizes.key_dim * values + sizes.channels * sizes.conv_width,
+            kept_bytes=(inputs + gates) * setting.element_bytes,
+            moves=4 * inputs + 2 * values,
+            context_traffic=inputs + gates + values,
+        )

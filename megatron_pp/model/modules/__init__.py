@@ -1,0 +1,1 @@
+"""The building blocks of a layer, and how a module describes itself to the rest of the package."""

@@ -1,0 +1,52 @@
+"""Takes in modules that were written for plain PyTorch."""
+
+import inspect
+from typing import TypeGuard
+
+from torch import Tensor, nn
+
+from megatron_pp.model.modules.layers import Linear
+from megatron_pp.model.modules.pack import Pack
+
+
+class PlainLinear(Linear):
+    """Stands in for an `nn.Linear`, so that Muon, LoRA and FP8 know it.
+
+    Its owner may call it any number of times, on any shape, or read its weight. So its gradient goes through autograd.
+    """
+
+    def __init__(self, plain: nn.Linear) -> None:
+        super().__init__(plain.in_features, plain.out_features, start=None)
+        del self.weight, self.bias
+        vars(self).update(vars(plain))  # takes over its weight and bias, and any hook or attribute that its owner added
+        self.is_tapped = False
+
+    def product(self, x: Tensor) -> Tensor:
+        return super().product(x[None])[0] if x.ndim == 1 else super().product(x)
+
+
+def _is_replaceable(module: nn.Module) -> TypeGuard[nn.Linear]:
+    """A subclass may compute something else, and so may a linear with other parameters or another `forward`."""
+    if type(module) is not nn.Linear or "forward" in vars(module):
+        return False
+    return dict(module.named_parameters()).keys() - {"bias"} == {"weight"}
+
+
+def with_our_linears(module: nn.Module) -> nn.Module:
+    """Replaces the `nn.Linear`s in a module."""
+    if _is_replaceable(module):
+        return PlainLinear(module)
+    plain = {name: child for name, child in module.named_modules(remove_duplicate=False) if _is_replaceable(child)}
+    ours = {child: PlainLinear(child) for child in plain.values()}
+    for name, child in plain.items():
+        module.set_submodule(name, ours[child])
+    return module
+
+
+def takes_pack(module: nn.Module) -> bool:
+    return "pack" in inspect.signature(module.forward).parameters
+
+
+def call(module: nn.Module, with_pack: bool, x: Tensor, pack: Pack) -> Tensor:
+    """`with_pack` is from `takes_pack`, which compiled code cannot run."""
+    return module(x, pack=pack) if with_pack else module(x)

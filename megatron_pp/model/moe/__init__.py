@@ -1,0 +1,1 @@
+"""The mixture-of-experts sublayer: its router and its experts."""

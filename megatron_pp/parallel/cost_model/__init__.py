@@ -1,0 +1,1 @@
+"""Estimates the FLOPs, time and memory of each part of a model."""

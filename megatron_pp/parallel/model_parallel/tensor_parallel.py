@@ -1,0 +1,203 @@
+"""Tensor parallelism with sequence parallelism.
+
+Between projections each rank has a run of the sequence. A projection out of the residual stream gathers the
+sequence and makes its share of the features; one into the stream sums the shares and scatters the sequence.
+Each hides its transfers behind its product; see kernels/tensor_parallel.py.
+Experts are left whole: they take the rank's own tokens, and `ep` splits them.
+"""
+
+import functools
+import itertools
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from megatron_pp.distributed.collectives import (
+    Peers,
+    Transfer,
+    as_sequence,
+    gather_sequence,
+    stack_over,
+    start_stack,
+    sum_to_own_sequence,
+)
+from megatron_pp.distributed.mesh import Mesh
+from megatron_pp.kernels.fp8 import linear
+from megatron_pp.kernels.fp8.casts import pack, unpack
+from megatron_pp.kernels.linear.deferred_gradients import embedding
+from megatron_pp.kernels.loss.cross_entropy import ChunkedCrossEntropy
+from megatron_pp.kernels.tensor_parallel import column_linear, kernel_number, row_linear
+from megatron_pp.model.decoder import Decoder
+from megatron_pp.model.modules.described import Declaration, own_declarations
+from megatron_pp.model.modules.layers import Embedding, Linear
+from megatron_pp.model.modules.tensor_ranks import FeatureSum, OwnGroups, WholeSequence
+from megatron_pp.model.shard import Shard, Shards, cut, part_of
+
+
+class _SplitLinear(Linear):
+    """Takes the place of a whole linear, with its parameters and its adapters."""
+
+    def __init__(self, whole: Linear, peers: Peers) -> None:
+        with torch.device("meta"):
+            super().__init__(whole.in_features, whole.widths, split=whole.split, takes_fp8=whole.takes_fp8)
+        self.weight, self.bias, self.lora, self.declarations = whole.weight, whole.bias, whole.lora, whole.declarations
+        self.peers = peers
+
+    def overlapping_kernel(self) -> int | None:
+        """None if the product is made in one piece. An adapter's transfers are too small to be worth hiding."""
+        needs_autograd = self.weight.requires_grad and self.taps is None and torch.is_grad_enabled()
+        is_head = self.declarations["weight"].role == "embedding"  # whose spare rows differ between ranks
+        return None if self.is_adapter or is_head or needs_autograd else kernel_number(self.products)
+
+
+class PackedGather(NamedTuple):
+    """An all-gather in FP8 that is under way."""
+
+    transfer: Transfer
+    own: Tensor
+
+    def finish(self) -> Tensor:
+        """Returns [peer, ...], in the dtype of this rank's own part."""
+        packed = self.transfer.finish()
+        return unpack(packed, self.own.new_empty(len(packed), *self.own.shape))
+
+
+class ColumnLinear(_SplitLinear):
+    """Has some of the output features. It keeps only its own tokens for the backward, which gathers them again."""
+
+    def product(self, x: Tensor) -> Tensor:
+        if (kernel := self.overlapping_kernel()) is None:
+            return super().product(x)
+        return column_linear(x, self.weight, self.taps, kernel, self.converted, self.peers)
+
+    def gathered(self, x: Tensor) -> Tensor:
+        return gather_sequence(x, self.peers)
+
+    def tap_rows(self, tokens: int) -> tuple[int, int]:
+        return tokens, tokens * self.peers.size
+
+    def start_gather(self, own: Tensor) -> Transfer | PackedGather:
+        """Starts to gather the input again, for the weight gradient."""
+        if linear.recipe_of(self.products):
+            return PackedGather(start_stack(pack(own), self.peers.group), own)
+        return start_stack(own, self.peers.group)
+
+    def queue_weight_gradient(self, grad: Tensor, x: Tensor, batch: int) -> None:
+        own = x.detach().unflatten(0, (batch, -1))
+        gather = functools.cache(functools.partial(self.start_gather, own))
+
+        def add(total: Tensor, grad: Tensor) -> None:
+            self.add_weight_gradient(total, grad, as_sequence(gather().finish()).flatten(0, -2))
+
+        assert self.main_grad is not None
+        self.main_grad.contribute(add, grad, start_transfer=gather)
+
+
+class RowLinear(_SplitLinear):
+    """Has some of the input features."""
+
+    def product(self, x: Tensor) -> Tensor:
+        if (kernel := self.overlapping_kernel()) is None:
+            return self.summed(super().product(x))
+        return row_linear(x, self.weight, self.taps, kernel, self.converted, self.peers)
+
+    def summed(self, y: Tensor) -> Tensor:
+        return sum_to_own_sequence(y, self.peers)
+
+    def tap_rows(self, tokens: int) -> tuple[int, int]:
+        return tokens * self.peers.size, tokens * self.peers.size
+
+
+class SplitEmbedding(Embedding):
+    """Has some of the vocabulary, and gives zeros for the rest before the ranks sum what they found."""
+
+    def __init__(self, whole: Embedding, peers: Peers) -> None:
+        with torch.device("meta"):
+            super().__init__(whole.vocab_size, whole.weight.shape[1])
+        self.weight, self.peers = whole.weight, peers
+        self.first_id = part_of(whole.vocab_size, peers.size, peers.rank).start
+
+    def forward(self, ids: Tensor) -> Tensor:
+        rows = ids - self.first_id
+        held = rows.clamp(0, len(self.weight) - 1)
+        found = embedding(held, self.weight, self.main_grad).where((held == rows)[..., None], 0)
+        return sum_to_own_sequence(found, self.peers)
+
+
+class SplitFeatureSum(FeatureSum):
+    def __init__(self, peers: Peers) -> None:
+        super().__init__()
+        self.peers = peers
+
+    def forward(self, partial: Tensor) -> Tensor:
+        return stack_over(partial, self.peers).sum(0)
+
+
+class SplitWholeSequence(WholeSequence):
+    def __init__(self, peers: Peers) -> None:
+        super().__init__()
+        self.peers = peers
+
+    def forward(self, run: Tensor) -> Tensor:
+        return gather_sequence(run, self.peers)
+
+
+class SharedGroups(OwnGroups):
+    """For ranks that do not divide the query groups.
+
+    Each still holds an equal share of the key and value weights, so no weight has a copy that an optimizer or a
+    checkpoint would have to know of. The few features that those make are gathered instead.
+    """
+
+    def __init__(self, whole: OwnGroups, peers: Peers) -> None:
+        super().__init__(whole.groups)
+        self.peers, places = peers, math.lcm(whole.groups, peers.size)
+        self.own = [place * whole.groups // places for place in part_of(places, peers.size, peers.rank)]
+        """The group that each equal run of this rank's queries attends to."""
+
+    def forward(self, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        whole = stack_over(torch.stack([k, v]), self.peers).movedim(0, -2).flatten(-2)  # [2, batch, seq, features]
+        heads = whole.chunk(self.groups, dim=-1)
+        k, v = torch.cat([heads[group] for group in self.own], dim=-1)
+        return k, v
+
+
+_LINEARS = {"columns": ColumnLinear, "rows": RowLinear}
+
+
+def shard_tensors(stage: Decoder, mesh: Mesh, shards: Shards) -> None:
+    """The stage must still be on the meta device. Weights that stay whole get a part of their gradient on each rank."""
+    if mesh.tp == 1:
+        return
+    peers = mesh.tensor
+    for name, module in list(stage.named_modules()):
+        for _, parameter, declaration in own_declarations(module):
+            if declaration.split_dim is not None and parameter not in shards:  # a tied weight comes up twice
+                cut(parameter, _own_shard(parameter, declaration, peers), shards)
+        if isinstance(module, Linear) and module.split:
+            stage.set_submodule(name, _LINEARS[module.split](module, peers))
+        elif isinstance(module, Embedding):
+            stage.set_submodule(name, SplitEmbedding(module, peers))
+        elif isinstance(module, FeatureSum):
+            stage.set_submodule(name, SplitFeatureSum(peers))
+        elif isinstance(module, WholeSequence):
+            stage.set_submodule(name, SplitWholeSequence(peers))
+        elif isinstance(module, OwnGroups) and module.groups % peers.size:
+            stage.set_submodule(name, SharedGroups(module, peers))
+    if stage.has_head:
+        vocab = stage.head.out_features
+        stage.cross_entropy = ChunkedCrossEntropy(
+            peers, part_of(vocab, peers.size, peers.rank).start, -(-vocab // peers.size)
+        )
+
+
+def _own_shard(parameter: nn.Parameter, declaration: Declaration, peers: Peers) -> Shard:
+    """Each of the matrices that are fused by rows is split on its own."""
+    dim = declaration.split_dim or 0
+    widths = (dim == 0 and declaration.fused) or (parameter.shape[dim],)
+    parts = (part_of(width, peers.size, peers.rank) for width in widths)
+    starts = itertools.accumulate(widths[:-1], initial=0)
+    runs = tuple(range(start + part.start, start + part.stop) for start, part in zip(starts, parts, strict=True))
+    return Shard(tuple(parameter.shape), dim, runs, "tensor")

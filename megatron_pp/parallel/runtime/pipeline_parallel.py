@@ -1,0 +1,238 @@
+"""Runs this rank's part of a schedule, and moves the residual stream and its gradient between stages.
+
+PyTorch's own runner would keep a receive buffer and a sent tensor for every micro-batch until the step ends, so
+that memory grows with the batch. This one keeps only those in flight.
+
+The stages below the lowest trained weight keep their backward actions in the program, but those compute nothing, and
+no gradient is sent to them.
+"""
+
+import contextlib
+import functools
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, cast
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.autograd.graph import GradientEdge, get_gradient_edge
+
+from megatron_pp.device.accelerator import Stopwatch
+from megatron_pp.distributed.collectives import before_each_wait
+from megatron_pp.distributed.mesh import Mesh
+from megatron_pp.kernels.linear.gradient_accumulation import Job, WeightQueue, run_jobs
+from megatron_pp.parallel.partition.fsdp_reshard_policy import choose_holding
+from megatron_pp.parallel.partition.pipeline_stages import Layout
+from megatron_pp.parallel.runtime.communication_overlap import HandOver, Strands
+from megatron_pp.parallel.runtime.fsdp_executor import Mover
+from megatron_pp.parallel.runtime.oom import explained
+from megatron_pp.parallel.runtime.pass_failure import PassFailure
+from megatron_pp.parallel.schedule.fsdp_prefetch import Holding
+from megatron_pp.parallel.schedule.fsdp_units import HeadUse
+from megatron_pp.parallel.schedule.pipeline_schedules import Action, Message, Paired
+from megatron_pp.parallel.schedule.programs import Program, Receive, Send, Visit, rank_programs
+from megatron_pp.utils.liveness import note_progress
+
+SENDS_IN_FLIGHT = 3
+
+StageStep = Callable[[int, int, Tensor | None], Tensor]
+"""(stage, micro-batch, residual stream or None on the first stage) -> that stream, or a scalar on the last."""
+
+
+class Pipeline:
+    """Only the residual stream travels. Every rank has the batch, so stages look the rest up by number."""
+
+    def __init__(self, layout: Layout, mesh: Mesh) -> None:
+        self.layout, self._mesh, self.queue = layout, mesh, WeightQueue()
+        self.failure = PassFailure(mesh, self._explained)
+        self.stopwatch: Stopwatch[Sequence[Action]] | None = None
+        """While set, it times every action or pair."""
+        self._strands = Strands(mesh.device)
+        self.current_stage: int | None = None
+        self._programs: dict[tuple[int, bool], Program] = {}
+        self._with_visits: dict[tuple[int, bool, HeadUse], Program] = {}
+        self._lowest_trained_layer, self._first_backward_stage = -1, 0
+
+    def end_backward_at(self, lowest_trained_layer: int) -> None:
+        """Call this before the first pass. The layout cannot tell, as adapters over one base share it."""
+        self._lowest_trained_layer = lowest_trained_layer
+        self._first_backward_stage = sum(halves.stop <= 2 * lowest_trained_layer for halves in self.layout.halves[:-1])
+
+    @contextlib.contextmanager
+    def explaining_out_of_memory(self) -> Iterator[None]:
+        try:
+            yield
+        except RuntimeError as error:
+            if (ours := self._explained(error)) is error:
+                raise
+            raise ours from error
+
+    def _explained(self, error: Exception) -> Exception:
+        stages = self.layout.stages_of(self._mesh.pp_rank)
+        return explained(error, self.layout.memory.cfg, self._mesh.rank, stages, self.current_stage)
+
+    def program(self, count: int, train: bool, head_use: HeadUse | None = None) -> Program:
+        """Forward, and backward if `train`, over `count` micro-batches. With a `head_use` it has visits and moves."""
+        if (count, train) not in self._programs:
+            programs = rank_programs(self.layout.timeline(count, train), self.layout.ranks)
+            self._programs[count, train] = programs[self._mesh.pp_rank]
+        if head_use is None:
+            return self._programs[count, train]
+        if (key := (count, train, head_use)) not in self._with_visits:
+            self._with_visits[key] = self.layout.memory.with_visits(
+                self.program(count, train), self.holding, train, head_use, self._lowest_trained_layer
+            )
+        return self._with_visits[key]
+
+    @functools.cached_property
+    def holding(self) -> Holding:
+        """Chosen once, for the batch that the stages were cut for, so that all ranks of a stage choose alike."""
+        memory = self.layout.memory
+        count = self.layout.runnable_micro_batches(memory.workload.micro_batches)
+        return choose_holding(memory, self._mesh.pp_rank, lambda: self.program(count, train=True))
+
+    def run(
+        self, program: Program, step: StageStep, new_stream: Callable[[], Tensor], mover: Mover | None, train: bool
+    ) -> None:
+        """A program with visits needs a `mover`."""
+        work = _Work(self.layout.ranks, self._first_backward_stage, self._mesh, self.queue, step, self._strands, mover)
+        steps = deque(each for each in program if not isinstance(each, Send | Receive) or work.is_wanted(each.message))
+        with torch.set_grad_enabled(train):
+            while steps:
+                if isinstance(action := steps.popleft(), Receive):
+                    work.receive(action, new_stream())
+                    continue
+                if isinstance(action, Send):
+                    work.send(action)
+                    continue
+                assert isinstance(action, Action)
+                turn = [action, cast(Action, steps.popleft())] if isinstance(action, Paired) else [action]
+                while mover and steps and isinstance(steps[0], Visit):
+                    mover.expect(cast(Visit, steps.popleft()))
+                work.wait_for_inputs(turn)
+                if not self.failure.has_stopped:
+                    self.current_stage = action.stage
+                    timed = self.stopwatch.timing(turn) if self.stopwatch else contextlib.nullcontext()
+                    name = " with ".join(f"{each.kind} stage {each.stage}" for each in turn)
+                    with self.failure.stopping_at_one(action), torch.profiler.record_function(name), timed:
+                        work.perform(turn)
+                    note_progress(self._mesh.device)
+                if self.failure.has_stopped:
+                    for each in turn:
+                        work.pass_over(each, new_stream)
+                    if mover:
+                        mover.pass_over()
+        work.finish_sends(keep=0)
+        if not self.failure.has_stopped:  # else it says where memory ran out
+            self.current_stage = None
+
+
+class _Work:
+    """What one pass has under way."""
+
+    def __init__(
+        self,
+        stage_ranks: Sequence[int],
+        first_backward_stage: int,
+        mesh: Mesh,
+        queue: WeightQueue,
+        step: StageStep,
+        strands: Strands,
+        mover: Mover | None,
+    ) -> None:
+        self._strands, self._mover, self._first_backward_stage = strands, mover, first_backward_stage
+        self._ranks, self._mesh, self._queue, self._step = stage_ranks, mesh, queue, step
+        self._tensors: dict[Message | None, Tensor] = {}
+        """Those that wait to be sent or used."""
+        self._receives: dict[Message | None, Any] = {}
+        self._sends: deque[tuple[Any, Tensor]] = deque()
+        self._graphs: dict[tuple[int, int], tuple[Tensor | None, GradientEdge]] = {}
+        self._weight_jobs: dict[tuple[int, int], deque[Job]] = {}
+
+    def is_wanted(self, message: Message | None) -> bool:
+        """Whether its stage exists, and will use it."""
+        if message is None:
+            return False
+        return (0 if message.is_forward else self._first_backward_stage) <= message.to_stage < len(self._ranks)
+
+    def receive(self, receive: Receive, buffer: Tensor) -> None:
+        self._tensors[receive.message] = buffer
+        self._receives[receive.message] = dist.irecv(buffer, group=self._mesh.pp_group, group_src=receive.from_rank)
+
+    def send(self, send: Send) -> None:
+        tensor = self._tensors.pop(send.message)
+        self._sends.append((dist.isend(tensor, group=self._mesh.pp_group, group_dst=send.to_rank), tensor))
+
+    def wait_for_inputs(self, turn: Sequence[Action]) -> None:
+        for action in turn:
+            if action.need in self._receives:
+                self._receives.pop(action.need).wait()
+        self.finish_sends(keep=SENDS_IN_FLIGHT - 1)
+
+    def finish_sends(self, keep: int) -> None:
+        while len(self._sends) > keep:
+            self._sends.popleft()[0].wait()
+
+    def perform(self, turn: Sequence[Action]) -> None:
+        """One action, or a pair."""
+        if len(turn) == 1:
+            self._perform(turn[0], None)
+        else:
+            forward, backward = turn if turn[0].kind == "F" else turn[::-1]
+            self._strands.run(functools.partial(self._perform, forward), functools.partial(self._perform, backward))
+
+    def _perform(self, action: Action, hand_over: HandOver | None) -> None:
+        def other_work(may_be_another_pass: bool) -> None:
+            if action.kind == "B":
+                self._queue.fill_a_wait()
+            if hand_over and may_be_another_pass:
+                hand_over()
+
+        with self._mover.performing(action, hand_over) if self._mover else contextlib.nullcontext():
+            if action.kind != "F" and action.stage < self._first_backward_stage:
+                return
+            if action.kind == "W":
+                run_jobs(self._weight_jobs.pop((action.stage, action.micro_batch)))
+                return
+            with before_each_wait(other_work):
+                self._keep(action.result, self._forward(action) if action.kind == "F" else self._backward(action))
+
+    def pass_over(self, action: Action, new_stream: Callable[[], Tensor]) -> None:
+        """After a failure: frees what was under way, and gives whoever waits for this action zeros."""
+        self._graphs.clear()
+        self._weight_jobs.clear()
+        self._tensors.pop(action.need, None)
+        if action.kind != "W":
+            self._keep(action.result, new_stream().zero_())
+
+    def _forward(self, action: Action) -> Tensor:
+        x = self._tensors.pop(action.need, None)
+        has_backward = torch.is_grad_enabled() and action.stage >= self._first_backward_stage
+        sends_a_gradient = has_backward and action.stage > self._first_backward_stage
+        if x is not None and sends_a_gradient:
+            x.requires_grad_()
+        y = self._step(action.stage, action.micro_batch, x)
+        if has_backward:  # an edge, unlike the tensor, lets the output's memory go once it is sent
+            self._graphs[action.stage, action.micro_batch] = x if sends_a_gradient else None, get_gradient_edge(y)
+        return y.detach()
+
+    def _backward(self, action: Action) -> Tensor | None:
+        key = action.stage, action.micro_batch
+        x, output = self._graphs.pop(key)
+        grad = self._tensors.pop(action.need, None)
+        has_waits = self._mesh.sequence.size > 1 or self._mesh.ep > 1
+        with contextlib.ExitStack() as stack:
+            if action.kind == "I":
+                self._weight_jobs[key] = stack.enter_context(self._queue.collecting())
+            elif has_waits:
+                stack.enter_context(self._queue.keeping_a_backlog())
+            if has_waits:  # autograd's own thread for a GPU would not know what fills them
+                stack.enter_context(torch.autograd.set_multithreading_enabled(False))
+            torch.autograd.backward([output], [torch.ones((), device=self._mesh.device) if grad is None else grad])
+        return None if x is None else x.grad
+
+    def _keep(self, message: Message | None, tensor: Tensor | None) -> None:
+        if self.is_wanted(message):
+            assert tensor is not None
+            self._tensors[message] = tensor.contiguous()

@@ -1,0 +1,1 @@
+"""Pipeline schedules, and each rank's program of actions, sends, receives and FSDP ops."""

@@ -1,0 +1,1 @@
+"""Data parallelism and ZeRO: flat buckets, gradient reduction, FSDP's sharding, and activation offloading."""

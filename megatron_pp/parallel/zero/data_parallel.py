@@ -1,0 +1,139 @@
+"""fp32 gradient accumulation, and its reduction over data ranks while the backward still runs."""
+
+import functools
+import weakref
+from collections import Counter
+from collections.abc import Collection
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from megatron_pp.distributed.collectives import Reduction, start_reduce_to_shard
+from megatron_pp.distributed.mesh import Mesh
+from megatron_pp.errors import TrainingError
+from megatron_pp.kernels.linear.gradient_accumulation import MainGrad, WeightQueue
+from megatron_pp.model.decoder import Decoder
+from megatron_pp.model.modules.layers import DirectGradient
+from megatron_pp.parallel.zero.buckets import Bucket
+
+_MOST_BUFFERED = 16_000_000  # elements in gloo's buffers, above which the next reduction waits for them to empty
+
+
+class DataParallel:
+    def __init__(self, buckets: list[Bucket], decoders: Collection[Decoder], mesh: Mesh, queue: WeightQueue) -> None:
+        self.buckets = buckets
+        self._mesh, self._queue = mesh, queue
+        modules = (module for decoder in decoders for module in decoder.modules())
+        self._layers = [module for module in modules if isinstance(module, DirectGradient)]
+        self.main_grads: dict[Tensor, MainGrad] = {}
+        """The fp32 gradient of each trained parameter."""
+        self.has_gradients = False
+        uses = sum((decoder.vocabulary_uses() for decoder in decoders), Counter[Tensor]())
+        self._uses = [sum(uses.get(slot.parameter, 1) for slot in bucket.slots) for bucket in buckets]
+        self._awaited: list[int] = []
+        self._reductions: list[Reduction] = []
+        self._started = 0
+        self.place_gradients(mesh.device)
+        # Python cannot collect a cycle that runs through autograd's hooks.
+        hook = functools.partial(_move_to_main_grad, weakref.proxy(self))
+        for bucket in buckets:
+            for slot in bucket.slots:
+                slot.parameter.register_post_accumulate_grad_hook(hook)
+            if bucket.tied_rank is not None and mesh.device.type != "meta":  # so that NCCL connects the two ends now
+                self._trade(bucket.grads[:1], bucket.tied_rank)
+
+    def place_gradients(self, device: torch.device) -> None:
+        for index, bucket in enumerate(self.buckets):
+            if self.has_gradients:
+                bucket.grads = bucket.grads.to(device)
+            else:
+                bucket.grads = torch.zeros(self._held_elements(bucket), dtype=torch.float32, device=device)
+            parameters = (slot.parameter for slot in bucket.slots)
+            self.main_grads.update(zip(parameters, self._main_grads_of(index, bucket), strict=True))
+        self._hand_to_layers()
+
+    def _held_elements(self, bucket: Bucket) -> int:
+        return bucket.size
+
+    def _main_grads_of(self, index: int, bucket: Bucket) -> list[MainGrad]:
+        added = functools.partial(self._added, index)
+        return [MainGrad(slot.view(bucket.grads), added, self._queue) for slot in bucket.slots]
+
+    def _hand_to_layers(self) -> None:
+        for layer in self._layers:
+            layer.main_grad = self.main_grads.get(layer.weight)
+
+    def offload_gradients(self, host: torch.device) -> None:
+        """Frees the buffers, unless they hold gradients that no step has used yet."""
+        if self.has_gradients:
+            self.place_gradients(host)
+            return
+        for bucket in self.buckets:
+            bucket.grads = torch.empty(0)
+        self.main_grads.clear()
+        self._hand_to_layers()
+
+    def begin_backward(self, micro_batches: int) -> None:
+        if self.has_gradients:  # an earlier pass is already summed into its owner's shard
+            for bucket in self.buckets:
+                bucket.zero_other_grads()
+        self.has_gradients = True
+        self._awaited = [uses * micro_batches for uses in self._uses]
+        self._reductions, self._started = [], 0
+
+    def finish_backward(self) -> None:
+        """Afterwards each rank's shard holds the sum over data ranks."""
+        self._awaited = [0] * len(self.buckets)
+        self._start_ready_reductions()
+        for reduction in self._reductions:
+            reduction.finish()
+        self._reductions = []
+
+    def _added(self, index: int) -> None:
+        if index < self._started and self.buckets[index].replicas.size > 1:
+            raise TrainingError(
+                "a gradient arrived after its reduction began",
+                advice="loss_fn must reach the weights only through the logits",
+            )
+        self._awaited[index] -= 1
+        self._start_ready_reductions()
+
+    def _start_ready_reductions(self) -> None:
+        # Always in bucket order, which is what matches collectives between ranks.
+        while self._started < len(self.buckets) and not self._awaited[self._started]:
+            bucket = self.buckets[self._started]
+            self._started += 1
+            if bucket.replicas.size > 1:
+                buffered = sum(each.parts.numel() for each in self._reductions if each.parts is not None)
+                is_full = buffered >= _MOST_BUFFERED
+                self._reductions = [each for each in self._reductions if not each.try_to_free_memory(is_full)]
+                self._reductions.append(start_reduce_to_shard(bucket.grads, bucket.shard, bucket.replicas.group))
+
+    def sum_tied_gradients(self) -> None:
+        """Both ends of the pipeline get the same bits, since a + b equals b + a."""
+        for bucket in self.buckets:
+            if bucket.tied_rank is not None:
+                mine = bucket.own_grads
+                mine += self._trade(mine, bucket.tied_rank)
+
+    def _trade(self, mine: Tensor, pp_rank: int) -> Tensor:
+        theirs, group = torch.empty_like(mine), self._mesh.pp_group
+        send = dist.P2POp(dist.isend, mine, group=group, group_peer=pp_rank)
+        receive = dist.P2POp(dist.irecv, theirs, group=group, group_peer=pp_rank)
+        for work in dist.batch_isend_irecv([send, receive]):
+            work.wait()
+        return theirs
+
+    def zero_gradients(self) -> None:
+        for bucket in self.buckets:
+            bucket.grads.zero_()
+        self.has_gradients = False
+
+
+def _move_to_main_grad(owner: DataParallel, parameter: Tensor) -> None:
+    """For the parameters whose gradients do come from autograd: norm weights, biases, and those of plain modules."""
+    main_grad = owner.main_grads.get(parameter)
+    if parameter.grad is not None and main_grad is not None:
+        grad, parameter.grad = parameter.grad, None
+        main_grad.add_soon(Tensor.add_, grad)

@@ -1,0 +1,140 @@
+"""`zero=3`: a bucket of which a rank keeps only its own shard, and has the rest while its unit computes.
+
+Autograd holds views of the weights from a forward until its backward. So a release takes the memory away from under
+all views, by resizing their storage, and the next gather gives it back.
+
+Weights that are only multiplied in FP8 are gathered in FP8. Each rank packs its own shard, and unpacks all of them.
+"""
+
+import math
+
+import torch
+from torch import Tensor, nn
+
+from megatron_pp.device.storage_recycler import Recycler
+from megatron_pp.distributed.collectives import start_gather_into
+from megatron_pp.distributed.mesh import Mesh
+from megatron_pp.kernels.fp8.casts import pack, unpack
+from megatron_pp.model.shard import Shards
+from megatron_pp.parallel.schedule.fsdp_units import Unit
+from megatron_pp.parallel.zero.buckets import Bucket, Member, Slot, refuse_stray_gradient
+from megatron_pp.utils import torch_internals
+
+
+class _Copy(nn.Parameter):
+    """A gathered copy. A change of its `requires_grad` is passed to the real parameter, so that it is not lost."""
+
+    _original: nn.Parameter
+
+    @staticmethod
+    def of(original: nn.Parameter, values: Tensor) -> nn.Parameter:
+        copy = _Copy(values, original.requires_grad)
+        copy._original = original
+        return copy
+
+    def requires_grad_(self, requires_grad: bool = True) -> "_Copy":
+        self.requires_grad = requires_grad
+        return self
+
+    def __setattr__(self, name: str, value: object) -> None:
+        super().__setattr__(name, value)
+        if name == "requires_grad" and hasattr(self, "_original"):  # a deep copy has none
+            self._original.requires_grad = self.requires_grad
+
+
+class ShardedBucket(Bucket):
+    def __init__(
+        self,
+        parameters: list[Member],
+        shards: Shards,
+        mesh: Mesh,
+        unit: Unit | None,
+        tied_rank: int | None = None,
+        *,
+        gathers_in_fp8: bool = False,
+    ) -> None:
+        super().__init__(parameters, shards, mesh, unit, tied_rank)
+        self._own = self._weights[self.shard].clone()
+        self._views = [slot.view(self._weights) for slot in self.slots]
+        # A read of a storage without memory would crash the process, so released parameters show NaN instead.
+        absent = self._weights.new_full((), math.nan)
+        self._stand_ins = [absent.expand(view.shape) for view in self._views]
+        self.gathers_in_fp8 = gathers_in_fp8
+        self._packed: Tensor | None = None
+        """Every rank's packed shard, from the start of an FP8 gather until the weights are ready."""
+        self.release()
+
+    @property
+    def own_weights(self) -> Tensor:
+        return self._own
+
+    def share_new_weights(self) -> None:
+        """The next use gathers them."""
+
+    def start_gather(self, recycler: Recycler) -> None:
+        if self._weights.untyped_storage().nbytes():
+            return
+        recycler.fill(self._weights)
+        # Through `data`, or autograd would take the write for a change to what it has saved.
+        whole, own = self._weights.data, self._own
+        if self.gathers_in_fp8:
+            own = pack(own)
+            self._packed = own.new_empty(self.replicas.size, len(own))
+            whole = self._packed.view(-1)
+        self._gather = start_gather_into(whole, own, self.replicas.group)
+
+    def ready(self) -> None:
+        """Waits for the gather. The parameters then have their values, and so have any FP8 copies of this pass."""
+        self.finish_gather()
+        if self._packed is not None:
+            unpack(self._packed, self._weights.data)
+            self._packed = None
+        for slot, view in zip(self.slots, self._views, strict=True):
+            slot.parameter.data = view
+        for (parameter, convert), copies in self._converted.items():
+            if not copies[0].untyped_storage().nbytes():
+                for copy, fresh in zip(copies, convert(parameter.detach()), strict=True):
+                    _refill(copy, fresh)
+
+    def release(self, recycler: Recycler | None = None) -> None:
+        self.finish_gather()
+        self._packed = None
+        for slot, stand_in in zip(self.slots, self._stand_ins, strict=True):
+            slot.parameter.data = stand_in
+        (recycler or Recycler()).empty(self._weights)
+        for copy in (copy for copies in self._converted.values() for copy in copies):
+            copy.untyped_storage().resize_(0)
+
+    def end_pass(self) -> None:
+        """A gather is still under way only after a failure that left the ranks out of step. It may never end."""
+        self._converted.clear()
+        if not self._gather:
+            self.release()
+
+    def move_weights(self, device: torch.device) -> None:
+        self._own = self._own.to(device)
+
+    def whole_parameters(self) -> dict[str, nn.Parameter]:
+        """Copies, so that they outlast the next pass."""
+        flat = self._weights.new_empty(self.size)
+        for work in start_gather_into(flat, self._own.to(flat.device), self.replicas.group):
+            work.wait()
+        copies = {slot.name: _Copy.of(slot.parameter, slot.view(flat)) for slot in self.slots}
+        for copy in copies.values():
+            if copy.requires_grad:
+                copy.register_hook(refuse_stray_gradient)  # it would never reach the real weight
+        return copies
+
+    def fill(self, slot: Slot, values: Tensor) -> None:
+        for piece in self.pieces():
+            if piece.slot is slot:
+                self._own[piece.in_shard] = values.flatten()[piece.in_parameter]
+
+
+def _refill(emptied: Tensor, fresh: Tensor) -> None:
+    """Gives a tensor whose memory was taken away the values of one that was made in the same way."""
+    if torch_internals.CAN_SWAP_MEMORY:
+        torch_internals.swap_memory(emptied.untyped_storage(), fresh.untyped_storage())
+    else:
+        emptied.untyped_storage().resize_(fresh.untyped_storage().nbytes())
+        emptied.data.copy_(fresh)

@@ -1,0 +1,57 @@
+"""Carries a run's compiled graphs to its later jobs, which may be on nodes whose own cache is cold."""
+
+import logging
+import shutil
+from pathlib import Path
+
+import torch
+
+from megatron_pp.distributed.process import current_place
+from megatron_pp.storage.files import hidden_draft, user_cache_dir
+from megatron_pp.train.callbacks.base import Callback, Run
+from megatron_pp.utils.seeds import derive_seed
+
+logger = logging.getLogger(__name__)
+
+_MOST_FILES = 64
+
+
+class CompileCache(Callback):
+    """The files are code, so they are kept in the user's cache, and not in a run's folder that may be passed around."""
+
+    def __init__(self, run_folder: Path) -> None:
+        self._folder = user_cache_dir() / "graphs" / f"{derive_seed(str(run_folder.resolve())):x}"
+        self._graphs = 0
+
+    def on_start(self, run: Run) -> None:
+        """One rank of each node fills that node's cache, with the graphs of all stages, since stages move."""
+        with run.model.mesh.failing_together():  # the others wait here for it
+            if current_place().local_rank == 0:
+                self._load()
+
+    def _load(self) -> None:
+        try:
+            files = sorted(self._folder.glob(f"{torch.__version__}-*"), key=lambda file: -file.stat().st_mtime)
+            for file in files[:_MOST_FILES]:
+                torch.compiler.load_cache_artifacts(file.read_bytes())
+        except Exception as error:  # whatever is wrong with a cache, compiling again mends it
+            logger.warning("cannot use the compiled graphs in %s (%r), so they are compiled again", self._folder, error)
+
+    def on_step(self, run: Run) -> None:
+        """One rank of each stage writes, whenever it has new graphs."""
+        mesh, graphs = run.model.mesh, run.model.compiled_graphs
+        is_due, self._graphs = graphs > self._graphs, graphs
+        if is_due and mesh.stage.rank == 0 and (saved := torch.compiler.save_cache_artifacts()):
+            cfg = run.experiment
+            shapes = derive_seed(repr(cfg.model_cfg), cfg.trainer_cfg.micro_batch_size, mesh.world_size)
+            file = self._folder / f"{torch.__version__}-{shapes:x}-{mesh.pp_rank}"
+            try:
+                self._folder.mkdir(parents=True, exist_ok=True)
+                hidden_draft(file).write_bytes(saved[0])
+                hidden_draft(file).replace(file)
+            except OSError as error:
+                logger.warning("cannot keep the compiled graphs in %s (%s)", self._folder, error.strerror)
+
+    def on_end(self, run: Run) -> None:
+        if run.rank == 0 and run.step == run.experiment.trainer_cfg.train_iters:
+            shutil.rmtree(self._folder, ignore_errors=True)

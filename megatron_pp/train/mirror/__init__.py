@@ -1,0 +1,1 @@
+"""Keeps a copy of a run's checkpoints in an object store, and restores a run from it."""

@@ -1,0 +1,151 @@
+"""Refuses a mirror that is another run's, or that lies where its files and a run's would be mixed.
+
+A folder that has checkpoints must have the mirror's run id. A folder that has none adopts a mirror only if the
+experiment's identity matches, apart from its length.
+"""
+
+import contextlib
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from megatron_pp.checkpoint.manifest import MANIFEST_FILE, manifest_bytes_in
+from megatron_pp.checkpoint.remote.download import RemoteSource
+from megatron_pp.checkpoint.search import peek_checkpoint, search
+from megatron_pp.checkpoint.step_folders import (
+    CHECKPOINTS_FOLDER,
+    Checkpoint,
+    in_checkpoints,
+    saved_steps,
+    step_folder,
+    step_name,
+)
+from megatron_pp.config.schema.keys import first_few
+from megatron_pp.errors import ConfigError, StoreRefusedError
+from megatron_pp.storage.store import Store
+from megatron_pp.train.mirror.record import MIRROR_FILE, Claim, LocalRecord
+from megatron_pp.train.state.identity import (
+    LENGTH_KEYS,
+    WEIGHTS_KEYS,
+    Asked,
+    Identity,
+    Input,
+    file_ids_of,
+    input_names,
+    saved_identity,
+)
+from megatron_pp.train.state.recorded_settings import changes_at_a_resume
+from megatron_pp.train.state.resume import is_finished, saved_history
+from megatron_pp.train.state.run_folder import require_outside_other_runs
+from megatron_pp.utils.urls import path_on_disk, without_credentials
+
+
+def require_own_mirror(asked: Asked, run: Path | None, store: Store, claim: Claim) -> None:
+    """`run` is the run's folder, if it has one yet. Nothing is written."""
+    run_id = LocalRecord.of(run).run_id
+    own_steps = saved_steps(run / CHECKPOINTS_FOLDER) if run else []
+    if own_steps and run_id == claim.run_id:
+        return
+    found = search([RemoteSource(store)], None)
+    found.require_all_listed()
+    newest = found.checkpoint
+    if run and own_steps:
+        if not run_id and _shares_a_checkpoint(run, own_steps, store):  # only the folder's record was lost
+            return
+        if run_id or newest:
+            raise ConfigError(
+                f"{store} is the mirror of another run than the one in {run}",
+                advice="give each run a mirror of its own, or move that folder away to resume from the mirror",
+            )
+    if run_id == claim.run_id and newest is None:  # this folder's last job ended before its first checkpoint
+        return
+    if keys := _keys_unlike_the_mirrors(asked, claim, newest):
+        raise ConfigError(
+            f"{store} is the mirror of another run, in {claim.output_dir}, which differs in {first_few(keys)}",
+            advice=f"give each run a mirror of its own. To go on from that run with these changes, also set "
+            f"checkpoint_cfg.branch_from={store.shown('')}",
+        )
+    _require_same_length_while_in_use(asked, run, store, claim)
+
+
+def _require_same_length_while_in_use(asked: Asked, run: Path | None, store: Store, claim: Claim) -> None:
+    """Another length is another learning-rate schedule, which an unfinished run would get back through its mirror."""
+    theirs = Path(claim.output_dir)
+    last = peek_checkpoint(theirs / CHECKPOINTS_FOLDER) if run is None or theirs != run.resolve() else None
+    if last is None or saved_identity(last) is None or LocalRecord.of(theirs).run_id != claim.run_id:
+        return
+    their_cfg, cfg = last.manifest.extra["experiment"]["trainer_cfg"], asked.exp.trainer_cfg
+    key = "train_tokens" if cfg.train_tokens or their_cfg.get("train_tokens") else "train_iters"
+    if their_cfg.get(key) != getattr(cfg, key) and not is_finished(last):
+        raise ConfigError(
+            f"{store} is the mirror of an unfinished run in {theirs}, which has another trainer_cfg.{key}",
+            advice=f"give each run a mirror of its own, or set trainer_cfg.output_dir={theirs} to change that run",
+        )
+
+
+def _shares_a_checkpoint(run: Path, steps: list[int], store: Store) -> bool:
+    for step in reversed(steps):
+        ours = manifest_bytes_in(step_folder(run / CHECKPOINTS_FOLDER, step))
+        if ours and ours == store.read(in_checkpoints(step_name(step), MANIFEST_FILE)):
+            return True
+    return False
+
+
+def _keys_unlike_the_mirrors(asked: Asked, claim: Claim, newest: Checkpoint | None) -> list[str]:
+    """The experiment may match the mirror's newest checkpoint, or a later job that has not saved one there."""
+    theirs = []
+    if newest and (identity := saved_identity(newest)):
+        theirs.append((newest.manifest.extra["experiment"], identity))
+    if claim.experiment and claim.identity:
+        theirs.append((claim.experiment, claim.identity))
+    return min((_keys_unlike(asked, stored, identity, newest) for stored, identity in theirs), key=len, default=[])
+
+
+def _keys_unlike(asked: Asked, stored: dict[str, Any], identity: Identity, newest: Checkpoint | None) -> list[str]:
+    cfg, their_cfg = asked.exp.trainer_cfg, stored["trainer_cfg"]
+    length = {key: their_cfg.get(key, getattr(cfg, key)) for key in LENGTH_KEYS}
+    of_their_length = replace(asked.exp, trainer_cfg=replace(cfg, **length))
+    ours, theirs = without_credentials(asked.names), input_names(stored)
+    if keys := changes_at_a_resume(of_their_length, stored, identity) + sorted(ours.keys() ^ theirs.keys()):
+        return keys  # so no file need be read
+    history = saved_history(newest) if newest else None
+    trained_on = file_ids_of(history, history.sources) if history else set()
+
+    def is_same(key: str) -> bool:
+        if key in WEIGHTS_KEYS or ".paths." not in key:
+            return _has_the_same_files(asked, key, theirs[key], identity.inputs.get(key))
+        if ours[key] == theirs[key]:
+            return True
+        content = asked.read_content(asked.names[key])
+        return content is not None and bool(content.ids) and trained_on.issuperset(content.ids)
+
+    keys = [key for key in ours if not is_same(key)]
+    return keys or ([] if asked.has_the_data_of(newest) else ["the content of data_cfg.paths"])
+
+
+def _has_the_same_files(asked: Asked, key: str, their_name: str, began_with: Input | None) -> bool:
+    """Compares weights or a tokenizer by content where that is known, and else by name."""
+    theirs = began_with if began_with and began_with.name == their_name else Input(their_name)
+    if theirs.content is None and their_name != without_credentials(asked.names[key]):
+        theirs = asked.input_named(key, their_name)
+    return asked.input(key).is_same(theirs) or asked.input(key).is_later_than(theirs)
+
+
+def require_outside_the_folder(mirror: str, run: Path, store: Store) -> None:
+    if (path := path_on_disk(mirror)) and path.resolve().is_relative_to(run.resolve()):
+        raise ConfigError(f"{store} is in trainer_cfg.output_dir", advice="name a place outside it")
+
+
+def require_outside_other_checkpoints(mirror: str, store: Store) -> None:
+    """Refuses a new mirror among the checkpoints of any run or mirror."""
+    if path := path_on_disk(mirror):
+        return require_outside_other_runs(path, store.key)
+    parts = store.shown("").rstrip("/").split("/")[3:]  # those after the bucket or the host
+    for depth in (depth for depth, part in enumerate(reversed(parts), 1) if part == CHECKPOINTS_FOLDER):
+        above = "/".join([".."] * depth)
+        with contextlib.suppress(StoreRefusedError):  # the credentials may reach no further than the mirror
+            if store.read(f"{above}/{MIRROR_FILE}") is not None:
+                raise ConfigError(
+                    f"{store} is among the checkpoints of the mirror {store.shown(above)}",
+                    advice="name a place outside it",
+                )

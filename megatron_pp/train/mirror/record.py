@@ -1,0 +1,175 @@
+"""mirror.json, in a run's folder and in its mirror: whose the mirror is, and which of its steps no longer count."""
+
+import logging
+import threading
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from megatron_pp.checkpoint.manifest import MANIFEST_FILE
+from megatron_pp.checkpoint.step_folders import CHECKPOINTS_FOLDER
+from megatron_pp.errors import CheckpointError, ConfigError
+from megatron_pp.experiment.moved_run import CONFIG_FILE
+from megatron_pp.migrations.mirror import upgrade_claim
+from megatron_pp.storage.store import Store
+from megatron_pp.storage.versioned_json import read_record, write_record
+from megatron_pp.train.state.identity import Identity
+
+logger = logging.getLogger(__name__)
+
+MIRROR_FILE = "mirror.json"
+
+_VERSION = 2
+_NAME_AN_EMPTY_PLACE = (
+    "name an empty place, and to start from what is there use checkpoint_cfg.init_from or branch_from"
+)
+
+
+class Claim(msgspec.Struct):
+    """The mirror's own file. Each job writes it anew."""
+
+    run_id: str
+    job_id: str
+    output_dir: str
+    experiment: dict[str, Any] | None = None
+    """The job's config, as a checkpoint stores it. Version 1 has neither this nor `identity`."""
+    identity: Identity | None = None
+    version: int = _VERSION
+
+    def write(self, store: Store) -> None:
+        store.write(MIRROR_FILE, msgspec.json.format(msgspec.json.encode(self)) + b"\n")
+
+
+class LocalRecord(msgspec.Struct):
+    """The file in the run's folder. A folder that was copied from a mirror has a `Claim`, which reads as one too."""
+
+    version: int = _VERSION
+    run_id: str = ""
+    void_after: int | None = None
+    """The run went on from this step, and the mirror has not heard yet. Its later steps must not be resumed from."""
+    keeps_void: bool = True
+    """Whether all of those are set aside. After a rollback, those from inside the spike are deleted."""
+    job_ids: list[str] = []
+    """The last job that this folder knows to have claimed the mirror, and one that may have since."""
+
+    mirrored_step: int | None = None
+    """The newest step of this folder that is known to have reached the mirror. None if that was not recorded."""
+    forked_after: int | None = None
+    """The mirror's later steps are of another history. They are set aside once one of ours has overtaken them."""
+
+    @staticmethod
+    def of(run: Path | None) -> "LocalRecord":
+        record = read_record(run / MIRROR_FILE, LocalRecord, _VERSION) if run else LocalRecord()
+        return msgspec.structs.replace(record, version=_VERSION)
+
+    def is_up_to_date(self, claim: Claim | None, run: Path) -> bool:
+        """Returns False if the run has gone on from another folder, so that this one knows nothing of later steps."""
+        if claim is None:
+            return True
+        return claim.job_id in self.job_ids if self.job_ids else claim.output_dir == str(run.resolve())
+
+
+class RecordKeeper:
+    """Keeps the `LocalRecord` of a running job up to date. Any thread may call it.
+
+    The run may go back while the mirror's thread is at work. So that thread reads `turn` first, and passes it in with
+    what it has done. If the run has gone back since, that work is out of date and is not recorded.
+    """
+
+    def __init__(self, run: Path, first_step: int) -> None:
+        self._run, self._record = run, LocalRecord.of(run)
+        self._earliest_step = first_step
+        self._lock = threading.Lock()
+        self.turn = 0
+        """How often the job has gone back."""
+
+    def snapshot(self) -> LocalRecord:
+        with self._lock:
+            return msgspec.structs.replace(self._record)
+
+    def go_back_to(self, step: int, keeps_later: bool) -> None:
+        """The mirror's later steps no longer count. That is recorded here first, since the mirror may be down."""
+        with self._lock:
+            self._earliest_step = min(self._earliest_step, step)
+            self._void_steps_after(step, keeps_later)
+            self._write()
+
+    def note_claim(self, ours: Claim, theirs: Claim | None, is_first: bool, was_searched: bool) -> None:
+        """Call it before `ours` replaces `theirs`, so that the record knows the mirror's claim wherever a kill falls.
+
+        `is_first` says that this job has not claimed the mirror before.
+        """
+        with self._lock:
+            if theirs and is_first:
+                self._note_later_steps(theirs, was_searched)
+            self._record.run_id = ours.run_id
+            self._record.job_ids = [claim.job_id for claim in (theirs, ours) if claim]
+            self._write()
+
+    def note_mirrored_step(self, step: int, turn: int) -> None:
+        with self._lock:
+            if turn == self.turn and step != self._record.mirrored_step:
+                self._record.mirrored_step = step
+                self._write()
+
+    def note_void_steps_withdrawn(self, turn: int) -> None:
+        with self._lock:
+            if turn == self.turn:
+                self._record.void_after = None
+                self._write()
+
+    def note_other_history_withdrawn(self) -> None:
+        with self._lock:
+            self._record.forked_after = None
+            self._write()
+
+    def _note_later_steps(self, theirs: Claim, was_searched: bool) -> None:
+        """Records what becomes of the steps that the mirror has and that this job did not go on from."""
+        record = self._record
+        if not record.is_up_to_date(theirs, self._run):  # the run has also gone on in another folder
+            record.void_after = None
+            record.forked_after = self._earliest_step if record.mirrored_step is None else record.mirrored_step
+        if was_searched:  # and the search found them unusable
+            self._void_steps_after(self._earliest_step, keeps_later=True)
+        elif record.forked_after is None:
+            record.forked_after = self._earliest_step
+
+    def _void_steps_after(self, step: int, keeps_later: bool) -> None:
+        record = self._record
+        if record.void_after is not None:
+            step, keeps_later = min(step, record.void_after), keeps_later or record.keeps_void
+        record.void_after, record.keeps_void = step, keeps_later
+        if record.mirrored_step is not None:
+            record.mirrored_step = min(record.mirrored_step, step)
+        self.turn += 1
+
+    def _write(self) -> None:
+        try:
+            write_record(self._run / MIRROR_FILE, self._record)
+        except OSError as error:
+            logger.warning("cannot write %s (%s); training goes on", self._run / MIRROR_FILE, error.strerror)
+
+
+def read_claim(store: Store) -> Claim | None:
+    """Returns None for a place that no run uses. One that holds a run but is no mirror is refused."""
+    if (content := store.read(MIRROR_FILE)) is None:
+        if {CHECKPOINTS_FOLDER, CONFIG_FILE, MANIFEST_FILE} & set(store.names_in("")):
+            raise ConfigError(
+                f"{store} holds a run's files, but no {MIRROR_FILE}, so it is not this run's mirror",
+                advice=_NAME_AN_EMPTY_PLACE,
+            )
+        return None
+    try:
+        fields = msgspec.json.decode(content)
+        if (version := fields["version"]) > _VERSION:
+            raise CheckpointError(f"{store} has version {version}, from a newer release", advice="upgrade megatron_pp")
+        if "void_after" not in fields:
+            return msgspec.convert(upgrade_claim(fields), Claim)
+    except (ValueError, LookupError, TypeError) as error:
+        raise CheckpointError(
+            f"{store.shown(MIRROR_FILE)} is damaged ({error})",
+            advice="name a new mirror, and if the run's folder is gone, go on from this one with "
+            "checkpoint_cfg.branch_from",
+        ) from error
+    raise ConfigError(f"{store} is a run's own folder, so it is not this run's mirror", advice=_NAME_AN_EMPTY_PLACE)

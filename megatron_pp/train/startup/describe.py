@@ -1,0 +1,121 @@
+"""What the start-up log and --dry-run say of a run's model and layout."""
+
+import contextlib
+import logging
+
+import torch
+
+from megatron_pp.checkpoint.assets import base_file
+from megatron_pp.checkpoint.huggingface.exported_tensors import export_warnings
+from megatron_pp.config.compile import fill_from_level
+from megatron_pp.config.model import LAYER_PLUG_INS, MegatronPPModelConfig
+from megatron_pp.config.parallel import layers_as_text
+from megatron_pp.device.accelerator import backend_for, device_name
+from megatron_pp.errors import MegatronPPError
+from megatron_pp.experiment.experiment import Experiment
+from megatron_pp.experiment.model import outline_of
+from megatron_pp.families.registry import read_config
+from megatron_pp.outline import Outline
+from megatron_pp.parallel.cost_model.workload import Workload, workload_of
+from megatron_pp.parallel.partition.pipeline_stages import choose_layout
+from megatron_pp.train.startup.describe_plan import describe_data, describe_timetable
+from megatron_pp.train.startup.run_data import NamedSets, RunData
+from megatron_pp.train.startup.start import Start
+from megatron_pp.train.state.job import Job
+
+logger = logging.getLogger(__name__)
+
+
+def log_description(
+    exp: Experiment, data: RunData, named: NamedSets, start: Start, workload: Workload, job: Job
+) -> None:
+    mesh, timetable = job.mesh, start.timetable
+    with mesh.failing_together():  # cutting the stages may refuse a memory limit
+        if mesh.rank == 0:
+            lines = describe_model(exp, mesh.world_size, mesh.device, workload)
+            for line in [*lines, *describe_timetable(exp, timetable), *describe_data(exp, data, named, timetable)]:
+                logger.info("%s", line)
+            for warning in warnings_of_export(exp.model_cfg, start):
+                logger.warning("%s", warning)
+    logger.info("output: %s", job.folder.path)
+
+
+def warnings_of_export(cfg: MegatronPPModelConfig, start: Start) -> list[str]:
+    """Returns why an export of the run's model would be refused, or what it would lack."""
+    base_config = base_file(start.checkpoint, "config.json") if start.checkpoint else {}
+    if cfg.pretrained and not base_config:
+        with contextlib.suppress(MegatronPPError):  # a resume does without its files, and so does a login node
+            base_config = read_config(cfg.pretrained)
+    return export_warnings(outline_of(cfg), base_config)
+
+
+def describe_model(
+    exp: Experiment, world_size: int, device: torch.device | None, workload: Workload | None = None
+) -> list[str]:
+    cfg = exp.model_cfg
+    size, outline = "vocabulary from the data", None if cfg.vocab_size is None else Outline(cfg)
+    if outline:
+        size = f"vocabulary {cfg.vocab_size:,}, {outline.count(outline.base_shapes):,} parameters"
+    experts = f"{cfg.moe.top_k} of {cfg.moe.num_experts} experts, " if cfg.moe else ""
+    extras = ", FP8 products" * cfg.fp8 + ", fp32 residual" * cfg.fp32_residual_connection
+    return [
+        f"model: {cfg.num_layers} layers of width {cfg.hidden_size}, {experts}{size}",
+        *(f"{key}: {getattr(cfg, key)}" for key in ("family", *LAYER_PLUG_INS) if getattr(cfg, key)),
+        *([f"multi-token prediction: {len(cfg.mtp_layers)} ahead, weighted {cfg.mtp.loss_coeff:g}"] if cfg.mtp else []),
+        *_adapters(cfg, outline),
+        f"layout: {_layout(exp, world_size, outline, workload)}{_hardware(device, world_size)}",
+        f"precision: {cfg.params_dtype}{extras}; {_logits_form(cfg)}",
+        *([f"loss: {exp.trainer_cfg.loss}"] if exp.trainer_cfg.loss else []),
+        *[f"recompute: {cfg.recompute}"] * (cfg.recompute != "none"),
+        *(f"memory: {', '.join(words)}" for words in [cfg.sharding_and_offloading()] if words),
+        f"compile: {_compilation(cfg)}",
+    ]
+
+
+def _adapters(cfg: MegatronPPModelConfig, outline: Outline | None) -> list[str]:
+    if cfg.lora is None:
+        return []
+    text = f"lora: rank {cfg.lora.rank}{f', {cfg.lora.moe_lora_mode}' if cfg.moe else ''}"
+    if outline:
+        text += f", {outline.count(outline.trained):,} trained parameters"
+    return [text]
+
+
+def _layout(exp: Experiment, world_size: int, outline: Outline | None, workload: Workload | None) -> str:
+    cfg, parallel = exp.model_cfg, exp.model_cfg.parallel
+    if parallel.awaits_a_plan:
+        return "chosen when the job starts"
+    dp = parallel.data_parallel_size(world_size)
+    workload = workload or workload_of(exp, dp)
+    count, layers = workload.micro_batches, ""
+    schedule: str = parallel.schedule if parallel.pp > 1 else "no pipeline"
+    if parallel.pp > 1 and outline:
+        layout = choose_layout(cfg, workload, outline)
+        schedule = layout.fastest(count)[0] + " (auto)" * (parallel.schedule == "auto")
+        layers = f", layers {layers_as_text(layout.layer_counts)}"
+    splits = "".join(f" {key}={size}" for key in ("tp", "cp", "ep") if (size := getattr(parallel, key)) > 1)
+    return f"pp={parallel.pp} dp={dp}{splits}, {schedule}, {count} micro-batch{'es' * (count > 1)} a step{layers}"
+
+
+def _hardware(device: torch.device | None, world_size: int) -> str:
+    if device is None:
+        return ""
+    threads = torch.get_num_threads()
+    backend = f" over {backend_for(device)}" if world_size > 1 else ""
+    return f"; {device_name(device)}{backend}, {threads} thread{'s' * (threads > 1)} a rank"
+
+
+def _logits_form(cfg: MegatronPPModelConfig) -> str:
+    if cfg.value_head:
+        return "a value head, in float32"
+    if cfg.fused_loss:
+        return f"fused head and loss, no full logits (fp32_output={cfg.fp32_output})"
+    return f"{'float32' if cfg.fp32_output else cfg.params_dtype} logits (fp32_output={cfg.fp32_output})"
+
+
+def _compilation(cfg: MegatronPPModelConfig) -> str:
+    settings = fill_from_level(cfg.compile, cfg.default_compile_level)
+    if settings is None:
+        return "off"
+    mode = f" in {settings.mode} mode" if settings.backend == "inductor" else ""
+    return f"each block, {settings.backend}{mode}; the first step and the first evaluation take longer"

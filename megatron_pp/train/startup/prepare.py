@@ -1,0 +1,140 @@
+"""Turns the experiment that a command asks for into the one that its job runs: in its folder, with every value."""
+
+import contextlib
+import logging
+from collections.abc import Iterator
+from dataclasses import replace
+
+import msgspec
+
+from megatron_pp.autotune.pins import pins_of
+from megatron_pp.checkpoint.inheritance import router_balancing, trained_length
+from megatron_pp.checkpoint.step_folders import Checkpoint
+from megatron_pp.config.model import PRETRAINED_KEY, MegatronPPModelConfig
+from megatron_pp.config.schema.keys import checked, first_few
+from megatron_pp.distributed.long_work import on_first_rank
+from megatron_pp.distributed.mesh import FlatMesh, Mesh
+from megatron_pp.distributed.process import current_place
+from megatron_pp.errors import ConfigError, MegatronPPError
+from megatron_pp.experiment.experiment import Experiment
+from megatron_pp.experiment.starting_weights import follow_parent
+from megatron_pp.fault_tolerance.watchdog.watchdog import collective_timeout
+from megatron_pp.optim.lr_schedule import schedule_of
+from megatron_pp.train.startup.default_folder import default_folder
+from megatron_pp.train.startup.run_data import RunData
+from megatron_pp.train.startup.same_weights import require_same_weights
+from megatron_pp.train.startup.start import Start
+from megatron_pp.train.startup.starting_points import Findings, StartingPoints
+from megatron_pp.train.state.identity import BRANCH_KEY, INIT_KEY, Asked, Identity, saved_identity
+from megatron_pp.train.state.recorded_settings import (
+    changes_at_a_resume,
+    follow_weights_again,
+    keep_recorded,
+    keep_what_files_replaced,
+    user_keys,
+)
+from megatron_pp.train.state.resume import saved_history
+from megatron_pp.utils.urls import is_url
+
+logger = logging.getLogger(__name__)
+
+
+def resolved_for_run(asked: Asked, found: Findings, world_size: int) -> Experiment:
+    """Returns the resolved experiment, whose unset keys have the values of the checkpoint that the job starts from.
+
+    So a resume needs neither the files of `pretrained` and `lora.adapter`, nor its parent.
+    """
+    exp, checkpoint = checked(Experiment, asked.exp), found.checkpoint
+    saved = checkpoint.manifest.saved_model_cfg() if checkpoint else None
+    is_continued, is_resumed = found.kind != "new", found.kind == "resume"
+    if checkpoint and is_continued and (identity := saved_identity(checkpoint)):
+        stored = checkpoint.manifest.extra["experiment"]
+        keep_recorded(exp, stored, identity)
+        if is_resumed:  # a new branch follows its parent, below
+            follow_weights_again(exp, stored, identity)
+        began_from = identity.inputs.get(PRETRAINED_KEY)
+        if saved and began_from and began_from.name == exp.model_cfg.pretrained:
+            saved.pretrained = began_from.name  # a later job may have named a copy
+        if is_resumed and keep_what_files_replaced(exp, stored, identity) and current_place().rank == 0:
+            logger.warning(
+                "this run began without the recipe's rope_scaling, and keeps its base's; "
+                "to apply it, choose a new output_dir"
+            )
+    if checkpoint and not is_resumed:
+        _follow_parent(exp.model_cfg, checkpoint)
+    with naming_a_missing_parent(found):
+        exp = exp.resolved(world_size, saved if is_continued else None)
+    pins_of(exp.model_cfg, exp.optim_cfg)  # so that a misspelt kernel is found before any rank starts
+    schedule_of(exp.scheduled_optim_cfg())(max(1, exp.timetable().end))  # and a faulty schedule
+    return exp
+
+
+@contextlib.contextmanager
+def naming_a_missing_parent(found: Findings) -> Iterator[None]:
+    """Without its parent a model has default sizes, which may be all that is wrong with its layout or adapters."""
+    try:
+        yield
+    except ConfigError as error:
+        if parent := found.missing_parent:
+            error.add_remark(f"{parent} holds no checkpoint, so the keys that would follow it have our defaults")
+        raise
+
+
+def _follow_parent(cfg: MegatronPPModelConfig, parent: Checkpoint) -> None:
+    saved = parent.manifest.saved_model_cfg()
+    saved.moe = saved.moe and replace(saved.moe, **router_balancing(parent))  # type: ignore[arg-type]
+    follow_parent(cfg, saved, trained_length(parent))
+
+
+def prepare_run(asked: Asked, world_size: int) -> tuple[Experiment, StartingPoints]:
+    """Returns the resolved experiment, with its `output_dir`, and the places to start from. Every rank calls it."""
+    cfg, named = asked.exp.trainer_cfg, asked.exp.trainer_cfg.output_dir
+    reads_stores = any(is_url(asked.names.get(key, "")) for key in (BRANCH_KEY, INIT_KEY))
+    # Rank 0 does for all what takes reading data, or a store. Else errors come before the ranks have met.
+    is_shared = world_size > 1 and (named is None or reads_stores or asked.exp.checkpoint_cfg.mirror is not None)
+    mesh = FlatMesh(collective_timeout(cfg)) if is_shared else Mesh.alone()
+    folder = asked.output_dir or on_first_rank(mesh, lambda: default_folder(asked))
+    points = StartingPoints(asked.exp, folder, "start", asked)
+    try:
+        exp = resolved_for_run(asked, on_first_rank(mesh, points.peek), world_size)
+    except MegatronPPError as error:
+        error.on_every_rank = True  # all ranks read the same recipe and arguments
+        raise
+    exp.trainer_cfg.output_dir = named or str(folder)
+    return exp, points
+
+
+def identity_of_job(asked: Asked, start: Start, mesh: Mesh) -> Identity:
+    """Returns what the job's checkpoints record, and refuses starting weights that the job would pass over.
+
+    Rank 0 alone writes the manifests, so the others get an empty one.
+    """
+    identity = Identity({}, {})
+    with mesh.failing_together():
+        if mesh.rank == 0:
+            require_same_weights(asked, start)
+            earlier = saved_identity(start.continued) if start.continued else None
+            stored = start.continued.manifest.extra.get("experiment") if start.continued else None
+            identity = asked.identity_at(start.checkpoint, start.kind)
+            identity = msgspec.structs.replace(identity, user_keys=user_keys(asked.exp, stored, earlier))
+    return identity
+
+
+def report_nothing_left(asked: Asked, exp: Experiment, start: Start, data: RunData) -> None:
+    """Refuses to hand back a run's model as that of settings or data which came too late to train it."""
+    cfg, checkpoint = exp.trainer_cfg, start.checkpoint
+    assert checkpoint is not None
+    is_finished = start.position.step >= cfg.train_iters
+    limit = ("train_tokens" if cfg.train_tokens else "train_iters") if is_finished else "exit_at_iter"
+    identity, history = saved_identity(checkpoint), saved_history(checkpoint)
+    changes = changes_at_a_resume(asked.exp, checkpoint.manifest.extra["experiment"], identity) if identity else []
+    if is_finished and history and history.sources and not data.history.sources.keys() <= history.sources.keys():
+        changes.append("data")
+    if changes:
+        raise ConfigError(
+            f"{cfg.output_dir} holds a run that has reached step {start.position.step} with other "
+            f"{first_few(changes)}, and no step is left for the change",
+            advice=f"choose a new trainer_cfg.output_dir, or raise trainer_cfg.{limit} to go on with that run",
+            on_every_rank=True,
+        )
+    logger.info("nothing is left to train; to go on, raise trainer_cfg.%s with output_dir=%s", limit, cfg.output_dir)

@@ -1,0 +1,93 @@
+"""Builds a run's model, with the weights and state that the job starts from."""
+
+import math
+from collections.abc import Callable
+
+from megatron_pp.checkpoint.step_folders import Checkpoint, damage_of
+from megatron_pp.config.model import MegatronPPModelConfig
+from megatron_pp.config.optim import OptimConfig
+from megatron_pp.data.loader.blended_dataset import Corpus
+from megatron_pp.errors import CheckpointError, MegatronPPError
+from megatron_pp.experiment.batch_schedule import Timetable
+from megatron_pp.experiment.experiment import Experiment
+from megatron_pp.optim.lr_schedule import schedule_of
+from megatron_pp.packed_model import PackedModel
+from megatron_pp.parallel.cost_model.workload import workload_on
+from megatron_pp.train.startup.run_data import RunData
+from megatron_pp.train.startup.start import Start
+from megatron_pp.train.startup.starting_points import StartingPoints
+from megatron_pp.train.state.identity import INIT_KEY
+from megatron_pp.train.state.job import Job
+
+
+class ModelMaker:
+    """Makes models on the job's ranks, with their stages and kernels chosen for its batches. Every rank has one."""
+
+    def __init__(self, exp: Experiment, start: Start, job: Job, most_memory: float = math.inf) -> None:
+        """`most_memory` bounds the bytes of tensors on a card."""
+        self.exp, self.start, self.job = exp, start, job
+        self.workload = workload_on(exp, job.mesh, start.timetable, most_memory)
+
+    def model_to_train(self, data: RunData) -> PackedModel:
+        """Its checkpoints will carry the tokenizer and stop tokens of `data`."""
+        exp, start, mesh = self.exp, self.start, self.job.mesh
+        optim_cfg = exp.scheduled_optim_cfg(start.timetable)
+        if start.continued:
+            model = self._continued(optim_cfg, start.continued)
+        else:
+            model = self.starting(exp.model_cfg, optim_cfg, start.checkpoint)
+        model.use_schedule(schedule_of_run(exp, start.timetable))
+        with mesh.failing_together():
+            if mesh.rank == 0:
+                stop_ids, own_format = data.chat_format
+                model.assets = model.assets.trained_with(data.tokenizer, set(stop_ids)).with_own_chat_format(own_format)
+                if data.tokenizer is None and isinstance(data, Corpus):
+                    model.assets = model.assets.with_records(it.record for it in data.datasets if it.record)
+        return model
+
+    def starting(
+        self, cfg: MegatronPPModelConfig, optim_cfg: OptimConfig | None, parent: Checkpoint | None
+    ) -> PackedModel:
+        """The model before step 1: with the weights of `parent`, else of `pretrained`, else drawn from the seed."""
+        model = self.new(cfg, optim_cfg, init_weights=parent is None)
+        if parent:
+            model.load_checkpoint(parent, weights_only=True)
+            if cfg.lora and cfg.lora.adapter:
+                model.load_adapter(cfg.lora.adapter)
+        return model
+
+    def new(self, cfg: MegatronPPModelConfig, optim_cfg: OptimConfig | None, init_weights: bool) -> PackedModel:
+        return PackedModel(
+            cfg,
+            optim_cfg,
+            seed=self.exp.trainer_cfg.seed,
+            init_weights=init_weights,
+            mesh=self.job.mesh,
+            workload=self.workload,
+            run_folder=self.job.folder.path,
+            kept_fp8_recipe=self.start.continued and self.start.continued.manifest.fp8_recipe(),
+        )
+
+    def _continued(self, optim_cfg: OptimConfig, checkpoint: Checkpoint) -> PackedModel:
+        """All LoRA checkpoints of a run need the same base, so a damaged one is made again as the run first made it."""
+        cfg, mesh, base = self.exp.model_cfg, self.job.mesh, checkpoint.manifest.base_folder(checkpoint.folder)
+        if base and self.start.kind == "resume" and (damage := damage_of(base, mesh)):
+            try:
+                points = StartingPoints(self.exp, self.job.folder.path, "start")
+                model = self.starting(cfg, optim_cfg, points.parent_checkpoint(mesh, INIT_KEY))
+            except MegatronPPError as error:
+                problem = f"the frozen base is damaged ({damage}), and cannot be made again: {error.problem}"
+                raise CheckpointError(problem, advice=error.advice) from error
+            model.restore_base(checkpoint)
+        else:
+            model = self.new(cfg, optim_cfg, init_weights=False)
+        model.load_checkpoint(checkpoint)
+        return model
+
+
+def schedule_of_run(exp: Experiment, timetable: Timetable) -> Callable[[int], float]:
+    """The rate of each update."""
+    unit = timetable.tokens_after(1) or 1  # so that equal steps give exactly the rates that counting them does
+    clock = (lambda step: timetable.tokens_after(step) / unit) if exp.follows_tokens else float
+    rate_of_step = schedule_of(exp.scheduled_optim_cfg(timetable), clock)
+    return lambda update: rate_of_step(timetable.step_of_update(update))

@@ -1,0 +1,76 @@
+"""What keeps a branch apart from its parent, and what it needs of that parent."""
+
+import os
+from pathlib import Path
+
+from megatron_pp.checkpoint.step_folders import CHECKPOINTS_FOLDER, Checkpoint
+from megatron_pp.errors import CheckpointError, ConfigError
+from megatron_pp.experiment.batch_schedule import Timetable
+from megatron_pp.experiment.experiment import Experiment
+from megatron_pp.experiment.moved_run import config_file_of
+from megatron_pp.parallel.zero.state_chunks import WEIGHTS
+from megatron_pp.utils.urls import path_on_disk, without_credentials
+
+
+def require_apart_from_parent(exp: Experiment) -> None:
+    """It must be called before anything is written to `output_dir`, even its lock."""
+    named, output_dir = exp.checkpoint_cfg.branch_from, exp.trainer_cfg.output_dir
+    if named is None or output_dir is None or (path := path_on_disk(named)) is None:
+        return
+    output = Path(output_dir).expanduser()
+    ours = {output.resolve(), (output / CHECKPOINTS_FOLDER).resolve()}  # the second may be a link to another disk
+    theirs = {_run_folder(it).resolve() for it in (Path(os.path.abspath(path)), path.resolve())}
+    is_inside = any(it.is_relative_to(parent) for it in ours for parent in theirs)
+    if is_inside or any(it in ours for it in (path.resolve().parent, (path / CHECKPOINTS_FOLDER).resolve())):
+        raise ConfigError(
+            f"trainer_cfg.output_dir={output_dir} is in the run of checkpoint_cfg.branch_from={named}, which a branch "
+            "never writes to",
+            advice="set output_dir to a new folder outside it, or unset branch_from to resume what is there",
+            on_every_rank=True,
+        )
+
+
+def _run_folder(path: Path) -> Path:
+    """Returns the folder of the run that a checkpoint, or a folder of them, lies in. If there is none, it is `path`.
+
+    Only a config marks a run here. A checkpoint may have been copied into any folder's checkpoints/.
+    """
+    holders = (it.parent for it in (path, path.parent) if it.name == CHECKPOINTS_FOLDER)
+    return next((folder for folder in holders if config_file_of(folder).exists()), path)
+
+
+def require_parent(parent: Checkpoint, saved: Experiment | None, exp: Experiment, timetable: Timetable) -> None:
+    cfg, done = exp.trainer_cfg, timetable.past.steps
+    if parent.manifest.groups == [WEIGHTS]:
+        raise CheckpointError(
+            f"checkpoint_cfg.branch_from: {parent.folder} has no optimizer state to go on with",
+            advice="start from its weights with checkpoint_cfg.init_from",
+        )
+    # A recipe that fine-tunes keeps its init_from in every branch.
+    if without_credentials(exp.checkpoint_cfg.init_from) not in (None, saved and saved.checkpoint_cfg.init_from):
+        raise ConfigError(
+            "checkpoint_cfg.init_from and branch_from both give the starting weights", advice="drop one of the two"
+        )
+    if timetable.end <= done:
+        key = "train_tokens" if cfg.train_tokens else "train_iters"
+        raise ConfigError(
+            f"trainer_cfg.{key}={getattr(cfg, key)} leaves the branch nothing to train: it counts from the parent's "
+            f"start, and {parent.folder} has had {done:,} steps and {timetable.past.tokens:,} tokens",
+            advice="raise it",
+        )
+    if cfg.exit_at_iter is not None and cfg.exit_at_iter <= done:
+        raise ConfigError(
+            f"trainer_cfg.exit_at_iter={cfg.exit_at_iter} leaves the branch nothing to train after step {done}",
+            advice="raise it, or unset it",
+        )
+
+
+def require_own_run(saved: Experiment, exp: Experiment) -> None:
+    """A branch that finds another run in its folder would resume that run, and train on in it."""
+    asked, actual = (without_credentials(it.checkpoint_cfg.branch_from) for it in (exp, saved))
+    if asked and (actual is None or Path(asked).expanduser().resolve() != Path(actual).expanduser().resolve()):
+        raise ConfigError(
+            f"trainer_cfg.output_dir={exp.trainer_cfg.output_dir} holds a run that "
+            f"{f'branched from {actual}' if actual else 'is no branch'}, and checkpoint_cfg.branch_from is {asked}",
+            advice="choose a new output_dir to branch, or unset branch_from to resume that run",
+        )

@@ -1,0 +1,41 @@
+#!/usr/bin/env bash
+# Checks the GPU path without a GPU, in an environment of its own with a CUDA build of torch and the `gpu` extra.
+#
+#   scripts/gpu_compile_check.sh [--short]                   the next three in turn
+#   scripts/gpu_compile_check.sh [--detail] CASE ...         generates, builds and counts a step; --help lists the rest
+#   scripts/gpu_compile_check.sh --experts [ARGUMENTS]       builds the experts' candidates, in Triton and QuACK
+#   scripts/gpu_compile_check.sh --attention [ARGUMENTS]     builds FlashAttention 4 and fla, and counts attention's workspace
+#   scripts/gpu_compile_check.sh --tests [PYTEST ARGUMENTS]  our kernels' values, and the check's own tests
+#
+# COMMIT=REV counts the steps of the package as it was at that commit, with that commit's cases.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+
+# The check drives Inductor through private names, so it is tied to one release.
+VENV=.venv-compile-check TORCH_VERSION=2.14.1 TORCH_BUILD=cuda scripts/setup.sh compile-check
+python=$PWD/.venv-compile-check/bin/python
+export CUDA_VISIBLE_DEVICES= PYTHONPATH=$PWD/scripts
+
+case ${1:-} in
+--tests)
+    # Triton chooses between its compiler and its interpreter when it is imported.
+    TRITON_INTERPRET=1 "$python" -m pytest tests/gpu_compile_check/test_triton_*.py tests/gpu_compile_check/test_fla_values.py "${@:2}"
+    exec "$python" -m pytest tests/gpu_compile_check/test_{faults,quack_calls,flash4_settings}.py \
+        tests/kernels/test_fake_cuda.py "${@:2}"
+    ;;
+--experts) exec "$python" -P -m gpu_compile_check.candidate_builds "${@:2}" ;;
+--attention) exec "$python" -P -m gpu_compile_check.attention_builds "${@:2}" ;;
+esac
+if [[ -n ${COMMIT:-} ]]; then
+    earlier=$(mktemp -d)
+    trap 'rm -rf "$earlier"' EXIT
+    git archive "$COMMIT" megatron_pp recipes scripts/gpu_compile_check | tar -x -C "$earlier"
+    PYTHONPATH=$earlier:$earlier/scripts
+fi
+checks=(gpu_compile_check)
+[[ -n ${COMMIT:-} || ! $* =~ ^(--short)?$ ]] || checks+=(gpu_compile_check.candidate_builds gpu_compile_check.attention_builds)
+status=0
+for check in "${checks[@]}"; do
+    "$python" -P -m "$check" "$@" || status=$?
+done
+exit $status
