@@ -18,7 +18,7 @@ from megatron_pp.config.parallel import layers_as_text
 from megatron_pp.config.schema.dtypes import to_dtype
 from megatron_pp.device.accelerator import synchronize
 from megatron_pp.kernels.linear.peak_flops import peak_flops
-from megatron_pp.model.modules.costs import CostSetting
+from megatron_pp.model.modules.described import CostSetting
 from megatron_pp.outline import Outline
 from megatron_pp.parallel.cost_model.flops import FlopCount
 from megatron_pp.parallel.cost_model.parameter_inventory import Inventory

@@ -10,8 +10,7 @@ from typing import TYPE_CHECKING
 from megatron_pp.utils.garbage_collection import collector_paused
 
 if TYPE_CHECKING:
-    from megatron_pp import lm_trainer as lm_trainer
-    from megatron_pp import packed_model as packed_model
+    from megatron_pp import lm_trainer, packed_model
     from megatron_pp.config.checkpoint import CheckpointConfig as CheckpointConfig
     from megatron_pp.config.compile import CompileConfig as CompileConfig
     from megatron_pp.config.data import DataConfig as DataConfig
@@ -52,8 +51,8 @@ if TYPE_CHECKING:
     from megatron_pp.lora.modules import MultiLoRAPERFTE as MultiLoRAPERFTE
     from megatron_pp.model.float16_module import Float16Module as Float16Module
     from megatron_pp.model.mixers.attention import Attention as Attention
-    from megatron_pp.model.modules.costs import ModuleCost as ModuleCost
     from megatron_pp.model.modules.described import DescribedModule as DescribedModule
+    from megatron_pp.model.modules.described import ModuleCost as ModuleCost
     from megatron_pp.model.modules.layers import Linear as Linear
     from megatron_pp.model.modules.layers import RMSNorm as RMSNorm
     from megatron_pp.model.modules.mlp import SwiGLU as SwiGLU
@@ -105,7 +104,7 @@ _MODULE_OF_NAME = {
     "load_recipe": "megatron_pp.launch.recipes",
     "MultiLoRAPERFTE": "megatron_pp.lora.modules",
     "Attention": "megatron_pp.model.mixers.attention",
-    "ModuleCost": "megatron_pp.model.modules.costs",
+    "ModuleCost": "megatron_pp.model.modules.described",
     "DescribedModule": "megatron_pp.model.modules.described",
     "Float16Module": "megatron_pp.model.float16_module",
     "Linear": "megatron_pp.model.modules.layers",

@@ -17,11 +17,10 @@ from megatron_pp.lora.inject import inject_lora
 from megatron_pp.lora.targets import Targets
 from megatron_pp.model.block import Block, Layer
 from megatron_pp.model.decoder import TIED_WEIGHT, Decoder
-from megatron_pp.model.modules.costs import CostSetting, ModuleCost
-from megatron_pp.model.modules.described import declarations_of
+from megatron_pp.model.modules.described import CostSetting, ModuleCost, declarations_of
 from megatron_pp.model.modules.layers import GroupedLinear
 from megatron_pp.model.moe.router import Router
-from megatron_pp.model.stacked import Stacked
+from megatron_pp.model.shard import Stacked
 from megatron_pp.model.tracing import cost_of
 
 Result = TypeVar("Result")

@@ -50,7 +50,7 @@ from megatron_pp.parallel.runtime.profiler import profiling
 from megatron_pp.parallel.runtime.rank_model import RankModel
 from megatron_pp.parallel.zero.buckets import finish_gathers
 from megatron_pp.parallel.zero.data_parallel import DataParallel
-from megatron_pp.parallel.zero.sharded_gradients import ShardedGradients
+from megatron_pp.parallel.zero.fsdp import ShardedGradients
 from megatron_pp.utils.liveness import limited
 from megatron_pp.utils.seeds import derive_seed
 from megatron_pp.utils.urls import local_path, require_no_url

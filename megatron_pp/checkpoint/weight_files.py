@@ -12,7 +12,7 @@ from torch import Tensor
 from megatron_pp.config.model import PRETRAINED_KEY as KEY
 from megatron_pp.errors import CheckpointError
 from megatron_pp.families.weight_names import InStack, WeightNames
-from megatron_pp.model.stacked import Stacked
+from megatron_pp.model.shard import Stacked
 from megatron_pp.storage.hub import find_file, read_json
 
 SINGLE_FILE = "model.safetensors"

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import math
 import os
 import resource
 import shutil
@@ -178,3 +179,11 @@ def require_compiler(device: torch.device) -> str:
     if not Path(sysconfig.get_path("include"), "Python.h").exists():
         raise ConfigError("compiling the model needs Python's C headers", advice=f"install python3-dev, {opt_out}")
     return path
+
+
+# The memory that a card is sold with.
+
+
+def card_gigabytes(device: torch.device) -> int | None:
+    """As in "an 80 GB card", which is what the planner's table holds. None for a CPU."""
+    return math.ceil(torch.cuda.get_device_properties(device).total_memory / 2**30) if device.type == "cuda" else None

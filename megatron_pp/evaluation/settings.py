@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from megatron_pp.checkpoint.averaged_run import as_its_latest_input
+from megatron_pp.checkpoint.averaging import as_its_latest_input
 from megatron_pp.checkpoint.step_folders import Checkpoint
 from megatron_pp.config.kernels import AUTO
 from megatron_pp.config.overrides.apply import apply_overrides, validation_set_in

@@ -12,12 +12,12 @@ from megatron_pp.errors import ConfigError
 from megatron_pp.families.config_json import ALL_ALIKE, read_layer_types, read_named, refusal, write_named
 from megatron_pp.families.rope_json import read_rope, write_rope
 from megatron_pp.families.serving_fault import ServingFault
+from megatron_pp.model.block import DecoderStyle
 from megatron_pp.model.mixers.attention import Attention, AttentionStyle
 from megatron_pp.model.mixers.gated_delta_net import GatedDeltaNet
 from megatron_pp.model.mixers.latent_attention import LatentAttention
 from megatron_pp.model.modules.mlp import SwiGLU
 from megatron_pp.model.moe.layer import MoE
-from megatron_pp.model.style import DecoderStyle
 
 BALANCE_FIELDS = ("router_aux_loss_coef", "aux_loss_alpha")
 """The names under which a config.json may state the weight of the balance loss."""

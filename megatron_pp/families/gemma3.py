@@ -12,9 +12,9 @@ from megatron_pp.families.config_json import ending_in_full, without
 from megatron_pp.families.family import Family
 from megatron_pp.families.rope_json import read_two_ropes, write_two_ropes
 from megatron_pp.families.serving_fault import SGLANG, ServingFault
+from megatron_pp.model.block import DecoderStyle
 from megatron_pp.model.mixers.attention import AttentionStyle
 from megatron_pp.model.modules.mlp import SwiGLU
-from megatron_pp.model.style import DecoderStyle
 
 
 class Gemma3(Family, name="gemma3_text"):

@@ -8,8 +8,8 @@ from megatron_pp.families.config_json import ending_in_full
 from megatron_pp.families.family import Family
 from megatron_pp.families.rope_json import read_two_ropes, write_two_ropes
 from megatron_pp.families.serving_fault import SGLANG, SGLANG_ATTENTION_FACTOR, SGLANG_HEAD_DIM, ServingFault
+from megatron_pp.model.block import DecoderStyle
 from megatron_pp.model.mixers.attention import AttentionStyle
-from megatron_pp.model.style import DecoderStyle
 
 
 class Olmo2(Family, name="olmo2"):

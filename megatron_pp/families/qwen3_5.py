@@ -13,9 +13,9 @@ from megatron_pp.families.family import Family, mlp_names
 from megatron_pp.families.qwen3_moe import read_qwen_experts, write_qwen_experts
 from megatron_pp.families.rope_json import rope_parameters
 from megatron_pp.families.serving_fault import SGLANG, SGLANG_ATTENTION_FACTOR, ServingFault
+from megatron_pp.model.block import DecoderStyle
 from megatron_pp.model.mixers.attention import AttentionStyle
 from megatron_pp.model.moe.layer import MoE
-from megatron_pp.model.style import DecoderStyle
 
 _LINEAR_NAMES = {
     "num_key_heads": "linear_num_key_heads",

@@ -13,7 +13,7 @@ from megatron_pp.model.mixers.gated_delta_net import GatedDeltaNet
 from megatron_pp.model.modules.described import Declaration
 from megatron_pp.model.modules.layers import GroupedLinear, Projection
 from megatron_pp.model.moe.router import Router
-from megatron_pp.model.stacked import Stacked, unstack
+from megatron_pp.model.shard import Stacked, unstack
 
 
 class InStack(NamedTuple):

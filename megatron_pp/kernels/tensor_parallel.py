@@ -19,7 +19,7 @@ from megatron_pp.kernels.fp8.casts import restore
 from megatron_pp.kernels.fp8.layout import Scaled
 from megatron_pp.kernels.linear import matmul
 from megatron_pp.kernels.linear.deferred_gradients import Taps
-from megatron_pp.kernels.linear.products import Products
+from megatron_pp.kernels.linear.matmul import Products
 
 _MODULES: tuple[Any, ...] = (matmul, transformer_engine)
 _KERNELS: tuple[Any, ...] = (*_MODULES, *linear.RECIPES)

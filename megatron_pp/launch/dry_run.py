@@ -13,12 +13,10 @@ from megatron_pp.data.loader.datasets import find_path
 from megatron_pp.errors import DataError, HubError
 from megatron_pp.experiment.experiment import Experiment
 from megatron_pp.experiment.model import outline_of
-from megatron_pp.plan.auto import require_a_layout
-from megatron_pp.plan.auto_rehearsal import rehearsed_plan
+from megatron_pp.plan.auto import rehearsed_plan, require_a_layout
 from megatron_pp.plan.vocabulary import with_vocabulary
 from megatron_pp.train.startup.default_folder import existing_default_folder
-from megatron_pp.train.startup.describe import describe_model, warnings_of_export
-from megatron_pp.train.startup.describe_plan import describe_timetable
+from megatron_pp.train.startup.describe import describe_model, describe_timetable, warnings_of_export
 from megatron_pp.train.startup.prepare import naming_a_missing_parent, resolved_for_run
 from megatron_pp.train.startup.same_weights import require_same_weights
 from megatron_pp.train.startup.start import Start, check_start, start_at

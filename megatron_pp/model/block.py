@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -12,13 +12,28 @@ from megatron_pp.model.mixers.attention import Attention
 from megatron_pp.model.mixers.gated_delta_net import GatedDeltaNet
 from megatron_pp.model.mixers.latent_attention import LatentAttention
 from megatron_pp.model.modules.activation_checkpointing import recomputed
-from megatron_pp.model.modules.costs import CostSetting, ModuleCost
+from megatron_pp.model.modules.described import CostSetting, ModuleCost
 from megatron_pp.model.modules.layers import Dropout, RMSNorm
 from megatron_pp.model.modules.mlp import SwiGLU
 from megatron_pp.model.modules.pack import Pack
 from megatron_pp.model.modules.plain_modules import call, takes_pack
 from megatron_pp.model.moe.layer import MoE, Routed
-from megatron_pp.model.style import DecoderStyle
+
+# What a family's decoder does around its mixers and MLPs.
+
+
+class DecoderStyle(NamedTuple):
+    norms_before: bool = True
+    """Whether the input of each mixer and MLP is normalised."""
+    norms_after: bool = False
+    """Whether its output is, before it is added to the stream."""
+    zero_centred_norms: bool = False
+    scales_embedding: bool = False
+    """By the square root of its width."""
+
+    def norm(self, cfg: MegatronPPModelConfig) -> RMSNorm:
+        return RMSNorm(cfg.hidden_size, cfg.norm_eps, zero_centred=self.zero_centred_norms)
+
 
 Compile = Callable[[Callable[..., Any]], Callable[..., Any]]
 PartCost = Callable[[nn.Module], ModuleCost]

@@ -11,13 +11,12 @@ from megatron_pp.config.model import MegatronPPModelConfig
 from megatron_pp.kernels.loss.cross_entropy import ChunkedCrossEntropy, z_loss_on
 from megatron_pp.kernels.loss.logprobs import target_logprobs
 from megatron_pp.kernels.loss.z_loss import ZLoss
-from megatron_pp.model.block import Layer
+from megatron_pp.model.block import DecoderStyle, Layer
 from megatron_pp.model.modules.auxiliary_loss import with_side_loss
 from megatron_pp.model.modules.layers import Embedding, Linear, ValueHead
 from megatron_pp.model.modules.pack import Pack
 from megatron_pp.model.modules.rope import Rotary
 from megatron_pp.model.multi_token_prediction import Ahead
-from megatron_pp.model.style import DecoderStyle
 
 TIED_WEIGHT = "embedding.weight"
 VALUE_WEIGHT = "value_head.weight"

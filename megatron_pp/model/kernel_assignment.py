@@ -7,7 +7,7 @@ from typing import Any
 from megatron_pp.kernels.attention.packed_attention import AttentionKernel
 from megatron_pp.kernels.delta_rule.gated_delta_rule import DeltaKernel
 from megatron_pp.kernels.linear import matmul
-from megatron_pp.kernels.linear.products import Products
+from megatron_pp.kernels.linear.matmul import Products
 from megatron_pp.kernels.moe import grouped_gemm
 from megatron_pp.kernels.moe.fused_experts import FusedKernel
 from megatron_pp.kernels.problem import BACKWARD, FORWARD, WEIGHT_GRADIENT

@@ -11,11 +11,10 @@ import torch
 from torch import Tensor, nn
 
 from megatron_pp.config.model import MegatronPPModelConfig
-from megatron_pp.model.block import Compile, Layer, PartCost
-from megatron_pp.model.modules.costs import CostSetting, ModuleCost
+from megatron_pp.model.block import Compile, DecoderStyle, Layer, PartCost
+from megatron_pp.model.modules.described import CostSetting, ModuleCost
 from megatron_pp.model.modules.layers import Linear
 from megatron_pp.model.modules.pack import Pack
-from megatron_pp.model.style import DecoderStyle
 
 
 class Ahead(NamedTuple):

@@ -15,8 +15,7 @@ from megatron_pp.errors import ConfigError, MegatronPPError
 from megatron_pp.model.float16_module import Float16Module
 from megatron_pp.model.mixers.attention import Attention
 from megatron_pp.model.mixers.attention_core import AttentionCore
-from megatron_pp.model.modules.costs import CostSetting, ModuleCost
-from megatron_pp.model.modules.described import DescribedModule
+from megatron_pp.model.modules.described import CostSetting, DescribedModule, ModuleCost
 from megatron_pp.model.modules.layers import Linear
 from megatron_pp.model.modules.pack import Pack
 from megatron_pp.model.modules.plain_modules import call, takes_pack

@@ -8,8 +8,11 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import NamedTuple
 
+from megatron_pp.checkpoint.step_folders import Checkpoint
 from megatron_pp.config.auto import as_words, settings_of, with_settings
-from megatron_pp.errors import ConfigError
+from megatron_pp.device.accelerator import select_device
+from megatron_pp.distributed.process import current_place
+from megatron_pp.errors import ConfigError, DataError
 from megatron_pp.experiment.batch_schedule import Timetable
 from megatron_pp.experiment.experiment import Experiment
 from megatron_pp.experiment.model import outline_of
@@ -19,8 +22,10 @@ from megatron_pp.plan.auto_candidates import Candidates
 from megatron_pp.plan.auto_record import FORMAT_VERSION, RECORD_FILE, Choice, OutOfMemory, Record, read_record
 from megatron_pp.plan.estimate import Estimate
 from megatron_pp.plan.hardware import Hardware
+from megatron_pp.plan.hardware_lookup import nominal_hardware
 from megatron_pp.plan.report import settings_in_words
 from megatron_pp.plan.search import Candidate, fastest_that_fit
+from megatron_pp.plan.vocabulary import vocabulary_without_data, with_vocabulary
 from megatron_pp.plan.weights import inventory_of
 from megatron_pp.utils.garbage_collection import collector_paused
 from megatron_pp.utils.seeds import derive_seed
@@ -176,3 +181,24 @@ def estimate_of(exp: Experiment, plan: Plan) -> Estimate:
 
 def _size(count: float) -> str:
     return f"{count / GB:.3g} GB" if count >= GB else f"{count / 1e6:.3g} MB"
+
+
+# What `parallel.auto` would choose, for --dry-run. It reads no data, and may be on a login node with no card.
+
+
+def rehearsed_plan(
+    exp: Experiment, timetable: Timetable, checkpoint: Checkpoint | None, ranks: int, run: Path | None
+) -> tuple[Plan | None, list[str]]:
+    """The plan for machines like this one, if there is one, and lines to print. The pins must allow `ranks`."""
+    vocab_size = None
+    with contextlib.suppress(DataError):  # the tokenizer may be within reach of the cluster alone
+        vocab_size = vocabulary_without_data(exp, checkpoint)
+    if vocab_size is None:
+        return None, ["auto: the choice depends on the vocabulary; set model_cfg.vocab_size to see it here"]
+    place = current_place()
+    hardware = nominal_hardware(select_device(0), place.local_size if place.world_size > 1 else ranks)
+    try:
+        plan = plan_job(with_vocabulary(exp, vocab_size), timetable, Cluster(ranks, hardware), run)
+    except ConfigError as error:
+        return None, [f"warning: on this machine, {error}. `megatron-pp plan RECIPE --gpus N` plans for other machines"]
+    return plan, plan.lines

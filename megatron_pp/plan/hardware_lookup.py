@@ -3,8 +3,7 @@
 import torch
 
 from megatron_pp.config.schema.keys import one_of
-from megatron_pp.device.accelerator import HOST, device_name
-from megatron_pp.device.card_memory import card_gigabytes
+from megatron_pp.device.accelerator import HOST, card_gigabytes, device_name
 from megatron_pp.device.host_memory import host_bytes
 from megatron_pp.errors import ConfigError
 from megatron_pp.kernels.linear.peak_flops import peak_flops

@@ -9,7 +9,7 @@ from megatron_pp.outline import layers_in
 from megatron_pp.parallel.cost_model.flops import FlopCount
 from megatron_pp.parallel.cost_model.headroom import GB
 from megatron_pp.parallel.cost_model.memory import RankMemory
-from megatron_pp.parallel.runtime.timeline import as_text
+from megatron_pp.parallel.runtime.profiler import as_text
 from megatron_pp.plan.estimate import USABLE_HOST_SHARE, Estimate
 from megatron_pp.plan.search import overrides_for
 

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from megatron_pp.config.schema.dtypes import to_dtype
 from megatron_pp.experiment.experiment import Experiment
-from megatron_pp.model.modules.costs import CostSetting, ModuleCost
+from megatron_pp.model.modules.described import CostSetting, ModuleCost
 from megatron_pp.outline import Outline
 from megatron_pp.parallel.cost_model.stage_costs import attention_cost, total_cost, without_skipped_backwards
 from megatron_pp.parallel.partition.pipeline_stages import Layout

@@ -15,7 +15,7 @@ from megatron_pp.kernels.attention.registry import GPU_BACKENDS
 from megatron_pp.kernels.problem import BACKWARD, FORWARD, AttentionShape, Problem
 from megatron_pp.model.mixers.attention_core import AttentionCore, Heads
 from megatron_pp.model.modules.pack import Pack
-from megatron_pp.parallel.model_parallel.split_attention import SplitAttentionCore
+from megatron_pp.parallel.model_parallel.context_parallel import SplitAttentionCore
 from tests.gpu.compare import BF16_ERROR, assert_near, with_gradients
 from tests.helpers import tiny_model
 from tests.kernels.attention_cases import ThreadsAsRanks, attention_case, packed

@@ -12,7 +12,7 @@ import megatron_pp as mpp
 from megatron_pp import LoRAConfig, MoEConfig, PackedModel, ParallelConfig, cli, load_recipe
 from megatron_pp.config.overrides.apply import apply_overrides
 from megatron_pp.model.generation import Sampling, generate
-from megatron_pp.model.modules.costs import CostSetting
+from megatron_pp.model.modules.described import CostSetting
 from megatron_pp.outline import Outline
 from tests.helpers import (
     OPTIM,

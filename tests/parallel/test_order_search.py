@@ -9,9 +9,8 @@ from hypothesis import strategies as st
 
 from megatron_pp import ConfigError, PackedModel, ParallelConfig
 from megatron_pp.parallel.cost_model import memory
-from megatron_pp.parallel.partition.cuts import refined_cuts
 from megatron_pp.parallel.partition.layout import stock_schedules
-from megatron_pp.parallel.partition.pipeline_stages import Workload, choose_layout
+from megatron_pp.parallel.partition.pipeline_stages import Workload, choose_layout, refined_cuts
 from megatron_pp.parallel.runtime import pipeline_parallel
 from megatron_pp.parallel.schedule.pipeline_schedules import Cost, duration, simulate, training_orders
 from megatron_pp.parallel.schedule.zero_bubble_search import Footprint, Stages, searched_orders

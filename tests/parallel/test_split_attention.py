@@ -14,9 +14,9 @@ from megatron_pp.kernels.attention.packed_attention import fused_attention
 from megatron_pp.kernels.attention.registry import FORMS
 from megatron_pp.kernels.native.library import why_unavailable
 from megatron_pp.model.mixers.attention_core import AttentionCore, Heads
-from megatron_pp.model.modules.costs import CostSetting
+from megatron_pp.model.modules.described import CostSetting
 from megatron_pp.model.modules.pack import PADDING, Pack
-from megatron_pp.parallel.model_parallel.split_attention import SplitAttentionCore
+from megatron_pp.parallel.model_parallel.context_parallel import SplitAttentionCore
 from tests.gpu.compare import FP32_ERROR, assert_near, with_gradients
 from tests.helpers import assert_same_curve, read_metrics, run, tiny_experiment, tiny_model
 from tests.kernels.attention_cases import attention_case, packed, visible_pairs

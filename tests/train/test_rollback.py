@@ -18,9 +18,8 @@ from megatron_pp.checkpoint.search import peek_checkpoint
 from megatron_pp.errors import CheckpointError, ConfigError, MegatronPPError, TrainingError
 from megatron_pp.storage.faults import is_transient
 from megatron_pp.storage.versioned_json import write_record
-from megatron_pp.train.state.loss_spikes import SpikeWatch
+from megatron_pp.train.state.loss_spikes import SpikeWatch, rollback_for
 from megatron_pp.train.state.resume import saved_position
-from megatron_pp.train.state.spike_rules import rollback_for
 from tests.helpers import PP2, VOCAB, assert_same_curve, curve, read_metrics, run, write_dataset
 from tests.jobs import quick_experiment, saved_steps
 from tests.long import long_case

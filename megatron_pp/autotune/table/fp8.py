@@ -16,7 +16,7 @@ from megatron_pp.device import fp8_support
 from megatron_pp.kernels.fp8 import experts, linear
 from megatron_pp.kernels.fp8 import transformer_engine as engine
 from megatron_pp.kernels.fp8.layout import TILE
-from megatron_pp.kernels.linear.products import Products
+from megatron_pp.kernels.linear.matmul import Products
 from megatron_pp.kernels.moe.grouped_gemm import GroupedProducts
 from megatron_pp.kernels.problem import BACKWARD, FORWARD, WEIGHT_GRADIENT, GroupedShape, Problem
 

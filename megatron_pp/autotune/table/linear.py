@@ -9,7 +9,7 @@ from torch import Tensor
 from megatron_pp.autotune.table.correctness_checks import MOST_TOKENS, Case, Dice, Results
 from megatron_pp.autotune.table.rows import Kernel, Operation, Tier, each, ready
 from megatron_pp.kernels.linear import matmul
-from megatron_pp.kernels.linear.products import Products
+from megatron_pp.kernels.linear.matmul import Products
 from megatron_pp.kernels.problem import Problem
 
 

@@ -17,7 +17,7 @@ from megatron_pp.errors import MegatronPPError
 from megatron_pp.families.base_config import model_of
 from megatron_pp.families.quantization import block_size_of
 from megatron_pp.families.registry import text_config
-from megatron_pp.model.stacked import Stacked
+from megatron_pp.model.shard import Stacked
 from megatron_pp.outline import Outline
 
 logger = logging.getLogger(__name__)

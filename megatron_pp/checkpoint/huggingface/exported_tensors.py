@@ -12,7 +12,7 @@ from megatron_pp.config.model import MegatronPPModelConfig
 from megatron_pp.errors import CheckpointError, MegatronPPError
 from megatron_pp.families.registry import config_for
 from megatron_pp.families.serving import serving_faults
-from megatron_pp.model.stacked import Stacked
+from megatron_pp.model.shard import Stacked
 from megatron_pp.outline import Outline
 
 

@@ -16,7 +16,7 @@ from megatron_pp.families.base_config import prediction_layers_in
 from megatron_pp.families.quantization import block_size_of
 from megatron_pp.families.registry import read_config, settings_of, text_config
 from megatron_pp.model.decoder import VALUE_WEIGHT
-from megatron_pp.model.stacked import Stacked
+from megatron_pp.model.shard import Stacked
 from megatron_pp.outline import Outline
 from megatron_pp.parallel.zero.state_chunks import Chunk
 

@@ -24,7 +24,7 @@ from megatron_pp.checkpoint.model_state import ModelState
 from megatron_pp.distributed.mesh import Mesh
 from megatron_pp.errors import MegatronPPError
 from megatron_pp.families.registry import read_config
-from megatron_pp.model.stacked import Stacked
+from megatron_pp.model.shard import Stacked
 from megatron_pp.parallel.runtime.rank_model import RankModel
 from megatron_pp.parallel.zero.state_chunks import Chunk
 

@@ -15,7 +15,7 @@ from torch.nn.functional import ScalingType, SwizzleType, pad, scaled_mm
 
 from megatron_pp.kernels.fp8.casts import cast_columns, cast_rows, cast_weight, restore
 from megatron_pp.kernels.fp8.layout import Scaled, Scaling
-from megatron_pp.kernels.linear.products import Products
+from megatron_pp.kernels.linear.matmul import Products
 
 
 class Recipe(NamedTuple):

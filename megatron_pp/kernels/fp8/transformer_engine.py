@@ -14,7 +14,7 @@ from torch import Tensor
 
 from megatron_pp.errors import ConfigError
 from megatron_pp.kernels.fp8.linear import WIDTH_MULTIPLE
-from megatron_pp.kernels.linear.products import Products
+from megatron_pp.kernels.linear.matmul import Products
 
 _OLDEST = (2, 10)  # before it, `general_gemm` wanted a workspace
 _INSTALL = "install it with `pip install --no-build-isolation -U 'transformer_engine[pytorch]'`"

@@ -12,8 +12,7 @@ from torch import Tensor
 
 from megatron_pp.kernels.linear import matmul
 from megatron_pp.kernels.linear.gradient_accumulation import MainGrad
-from megatron_pp.kernels.linear.matmul import add_rows
-from megatron_pp.kernels.linear.products import Products
+from megatron_pp.kernels.linear.matmul import Products, add_rows
 
 Taps = tuple[Tensor, Tensor]
 

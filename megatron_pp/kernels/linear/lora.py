@@ -16,7 +16,7 @@ from torch import Tensor
 
 from megatron_pp.kernels.linear import matmul
 from megatron_pp.kernels.linear.deferred_gradients import Taps
-from megatron_pp.kernels.linear.products import Products
+from megatron_pp.kernels.linear.matmul import Products
 
 Columns = tuple[tuple[int, int], ...]
 """For each adapter, where its projection starts and stops among the linear's output features."""

@@ -1,10 +1,29 @@
 """Matrix products that are fast in bf16 everywhere, and that accumulate in fp32."""
 
+from collections.abc import Callable
+from dataclasses import dataclass
+
 import torch
 from torch import Tensor
 
-from megatron_pp.kernels.linear.products import Products
 from megatron_pp.utils.torch_internals import cpu_has_amx, cpu_multiplies_bf16
+
+# A linear layer's three matrix products (forward, input gradient, weight gradient), bundled as one kernel.
+
+
+@dataclass(frozen=True)
+class Products:
+    """Routed experts have `GroupedProducts`."""
+
+    project: Callable[..., Tensor]
+    """(x, weight, *converted) -> `x @ weight.T`"""
+    input_gradient: Callable[..., Tensor]
+    """(grad, weight, *converted) -> `grad @ weight`"""
+    add_weight_gradient: Callable[..., None]
+    """(total, grad, x): adds `grad.T @ x` to the fp32 total."""
+    convert: Callable[[Tensor], tuple[Tensor, ...]] | None = None
+    """(weight) -> `converted`, such as FP8 values and scales. The result is valid until the weight changes."""
+
 
 CPU_MULTIPLIES_BF16 = cpu_multiplies_bf16()
 CPU_HAS_AMX = cpu_has_amx()

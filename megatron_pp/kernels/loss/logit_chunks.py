@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from megatron_pp.kernels.linear.products import Products
+from megatron_pp.kernels.linear.matmul import Products
 from megatron_pp.kernels.loss.softmax import Softmax
 
 

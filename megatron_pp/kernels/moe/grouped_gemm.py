@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import grouped_mm, pad
 
-from megatron_pp.kernels.linear.matmul import add_rows, compute_dtype
-from megatron_pp.kernels.linear.products import Products
+from megatron_pp.kernels.linear.matmul import Products, add_rows, compute_dtype
 from megatron_pp.kernels.moe.routes import Groups, Routes, plain_sum_rows
 
 SecondProduct = tuple[Tensor, Tensor]

@@ -8,12 +8,10 @@ from torch import Tensor, nn
 
 from megatron_pp.config.model import MegatronPPModelConfig
 from megatron_pp.model.mixers.attention_core import AttentionCore, Heads
-from megatron_pp.model.modules.costs import CostSetting, ModuleCost
-from megatron_pp.model.modules.described import EVERY_FEATURE, DescribedModule
-from megatron_pp.model.modules.layers import Linear, ProjectionNorm, RMSNorm
+from megatron_pp.model.modules.described import EVERY_FEATURE, CostSetting, DescribedModule, ModuleCost
+from megatron_pp.model.modules.layers import Linear, OwnGroups, ProjectionNorm, RMSNorm
 from megatron_pp.model.modules.pack import Pack
 from megatron_pp.model.modules.rope import rotate
-from megatron_pp.model.modules.tensor_ranks import OwnGroups
 
 
 class AttentionStyle(NamedTuple):

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from megatron_pp.kernels.attention.packed_attention import decoding_attention, default_attention
 from megatron_pp.kernels.attention.striped import visits
 from megatron_pp.kernels.problem import AttentionShape
-from megatron_pp.model.modules.costs import CostSetting, ModuleCost
+from megatron_pp.model.modules.described import CostSetting, ModuleCost
 from megatron_pp.model.modules.pack import Pack
 
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from megatron_pp.kernels.delta_rule.chunked import continue_from
 from megatron_pp.kernels.delta_rule.gated_delta_rule import convolve, default_rule
 from megatron_pp.kernels.problem import DeltaSizes
-from megatron_pp.model.modules.costs import CostSetting, ModuleCost
+from megatron_pp.model.modules.described import CostSetting, ModuleCost
 from megatron_pp.model.modules.pack import Pack
 
 

@@ -10,8 +10,7 @@ from megatron_pp.errors import ConfigError
 from megatron_pp.kernels.problem import DeltaSizes
 from megatron_pp.model.mixers.delta_core import DeltaCore, DeltaWeights
 from megatron_pp.model.modules.activation_checkpointing import recomputed
-from megatron_pp.model.modules.costs import CostSetting, ModuleCost
-from megatron_pp.model.modules.described import EVERY_FEATURE, DescribedModule
+from megatron_pp.model.modules.described import EVERY_FEATURE, CostSetting, DescribedModule, ModuleCost
 from megatron_pp.model.modules.layers import Linear, RMSNorm, split_in_proportion
 from megatron_pp.model.modules.pack import Pack
 

@@ -6,12 +6,10 @@ from torch import Tensor
 from megatron_pp.config.model import MegatronPPModelConfig
 from megatron_pp.model.mixers.attention import query_scale, window_of
 from megatron_pp.model.mixers.attention_core import AttentionCore, Heads
-from megatron_pp.model.modules.costs import CostSetting, ModuleCost
-from megatron_pp.model.modules.described import EVERY_FEATURE, DescribedModule
-from megatron_pp.model.modules.layers import Linear, RMSNorm
+from megatron_pp.model.modules.described import EVERY_FEATURE, CostSetting, DescribedModule, ModuleCost
+from megatron_pp.model.modules.layers import Linear, RMSNorm, WholeSequence
 from megatron_pp.model.modules.pack import Pack
 from megatron_pp.model.modules.rope import Rotation, rotate, yarn_sharpening
-from megatron_pp.model.modules.tensor_ranks import WholeSequence
 
 _LATENT_NORM_EPS = 1e-6  # transformers does not give these norms `rms_norm_eps`
 

@@ -12,14 +12,43 @@ from megatron_pp.kernels.dropout import dropout
 from megatron_pp.kernels.linear import matmul
 from megatron_pp.kernels.linear.deferred_gradients import Taps, embedding, linear
 from megatron_pp.kernels.linear.gradient_accumulation import MainGrad
-from megatron_pp.kernels.linear.products import Products
+from megatron_pp.kernels.linear.matmul import Products
 from megatron_pp.kernels.loss.cross_entropy import with_spare_rows
 from megatron_pp.kernels.moe.grouped_gemm import GROUPED_MM, GroupedProducts
 from megatron_pp.kernels.moe.grouped_linear import ExpertLinear, GroupedAdapters, Matrices, grouped_linear
 from megatron_pp.kernels.moe.routes import Groups
 from megatron_pp.kernels.norm import rms_norm
 from megatron_pp.model.modules.described import EVERY_FEATURE, DescribedModule, Draw, Role
-from megatron_pp.model.modules.tensor_ranks import FeatureSum
+
+# The places where a mixer needs what other tensor ranks have. On one device these do nothing.
+#
+# parallel/model_parallel/tensor_parallel.py replaces them.
+
+
+class FeatureSum(nn.Module):
+    """Turns a sum over this rank's features into one over all."""
+
+    def forward(self, partial: Tensor) -> Tensor:
+        return partial
+
+
+class WholeSequence(nn.Module):
+    """Turns this rank's run of the sequence into the tokens that a column-split linear puts out."""
+
+    def forward(self, run: Tensor) -> Tensor:
+        return run
+
+
+class OwnGroups(nn.Module):
+    """Turns this rank's share of the key and value features into the whole heads that its queries attend to."""
+
+    def __init__(self, groups: int) -> None:
+        super().__init__()
+        self.groups = groups
+
+    def forward(self, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        return k, v
+
 
 LinearSplit = Literal["columns", "rows"]
 

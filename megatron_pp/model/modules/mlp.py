@@ -2,8 +2,7 @@
 
 from torch import Tensor, nn
 
-from megatron_pp.model.modules.costs import CostSetting, ModuleCost
-from megatron_pp.model.modules.described import EVERY_FEATURE, DescribedModule
+from megatron_pp.model.modules.described import EVERY_FEATURE, CostSetting, DescribedModule, ModuleCost
 from megatron_pp.model.modules.layers import Linear
 from megatron_pp.model.modules.pack import Pack
 

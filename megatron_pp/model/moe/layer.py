@@ -16,8 +16,7 @@ from megatron_pp.kernels.dropout import mix, token_seeds
 from megatron_pp.kernels.moe.routes import Routes
 from megatron_pp.model.modules.activation_checkpointing import recomputed
 from megatron_pp.model.modules.auxiliary_loss import with_side_loss
-from megatron_pp.model.modules.costs import CostSetting, ModuleCost
-from megatron_pp.model.modules.described import EVERY_FEATURE, DescribedModule
+from megatron_pp.model.modules.described import EVERY_FEATURE, CostSetting, DescribedModule, ModuleCost
 from megatron_pp.model.modules.layers import Linear
 from megatron_pp.model.modules.mlp import SwiGLU
 from megatron_pp.model.modules.pack import Pack

@@ -9,7 +9,7 @@ from megatron_pp.config.schema.dtypes import to_dtype
 from megatron_pp.kernels.fp8.layout import TILE
 from megatron_pp.kernels.linear.matmul import compute_dtype
 from megatron_pp.kernels.loss.cross_entropy import chunk_tokens, spare_rows
-from megatron_pp.model.modules.costs import CostSetting, ModuleCost
+from megatron_pp.model.modules.described import CostSetting, ModuleCost
 from megatron_pp.model.modules.layers import GroupedLinear, Linear
 from megatron_pp.model.modules.rope import rotary_width
 from megatron_pp.outline import Outline

@@ -9,7 +9,7 @@ import math
 from megatron_pp.config.model import MegatronPPModelConfig
 from megatron_pp.kernels.attention.packed_attention import attended_pairs
 from megatron_pp.model.decoder import TIED_WEIGHT, VALUE_WEIGHT
-from megatron_pp.model.modules.costs import CostSetting
+from megatron_pp.model.modules.described import CostSetting
 from megatron_pp.outline import Outline, layer_of
 
 

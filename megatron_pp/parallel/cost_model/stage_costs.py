@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from megatron_pp.config.model import MegatronPPModelConfig
 from megatron_pp.kernels.attention.packed_attention import attended_pairs
-from megatron_pp.model.modules.costs import CostSetting, ModuleCost
+from megatron_pp.model.modules.described import CostSetting, ModuleCost
 from megatron_pp.outline import Outline
 from megatron_pp.parallel.schedule.pipeline_schedules import Cost
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from megatron_pp.config.model import MegatronPPModelConfig
 from megatron_pp.config.parallel import ParallelConfig
-from megatron_pp.device.card_memory import card_gigabytes
+from megatron_pp.device.accelerator import card_gigabytes
 from megatron_pp.distributed.mesh import Mesh
 from megatron_pp.experiment.batch_schedule import Timetable
 from megatron_pp.experiment.experiment import Experiment

@@ -31,8 +31,7 @@ from megatron_pp.kernels.loss.cross_entropy import ChunkedCrossEntropy
 from megatron_pp.kernels.tensor_parallel import column_linear, kernel_number, row_linear
 from megatron_pp.model.decoder import Decoder
 from megatron_pp.model.modules.described import Declaration, own_declarations
-from megatron_pp.model.modules.layers import Embedding, Linear
-from megatron_pp.model.modules.tensor_ranks import FeatureSum, OwnGroups, WholeSequence
+from megatron_pp.model.modules.layers import Embedding, FeatureSum, Linear, OwnGroups, WholeSequence
 from megatron_pp.model.shard import Shard, Shards, cut, part_of
 
 

@@ -23,8 +23,7 @@ from megatron_pp.parallel.schedule.programs import Move, Visit
 from megatron_pp.parallel.zero.activation_offloading import OffloadedActivations
 from megatron_pp.parallel.zero.buckets import Bucket
 from megatron_pp.parallel.zero.data_parallel import DataParallel
-from megatron_pp.parallel.zero.fsdp import ShardedBucket
-from megatron_pp.parallel.zero.sharded_gradients import ShardedGradients
+from megatron_pp.parallel.zero.fsdp import ShardedBucket, ShardedGradients
 
 _OF_WEIGHTS = ("gather", "ready", "release")
 _OF_GRADIENTS = ("open", "reduce", "add", "sum_copies")

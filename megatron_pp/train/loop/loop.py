@@ -28,10 +28,9 @@ from megatron_pp.train.startup.run_data import NamedSets, RunData
 from megatron_pp.train.startup.run_model import ModelMaker, schedule_of_run
 from megatron_pp.train.startup.start import Start, trust_the_start
 from megatron_pp.train.state.identity import Identity
-from megatron_pp.train.state.joint_retry import retried_together
-from megatron_pp.train.state.loss_spikes import Rollback, Spike, SpikeWatch
+from megatron_pp.train.state.job import retried_together
+from megatron_pp.train.state.loss_spikes import Rollback, Spike, SpikeWatch, rollback_for
 from megatron_pp.train.state.retention import needs_a_fallback
-from megatron_pp.train.state.spike_rules import rollback_for
 
 logger = logging.getLogger(__name__)
 

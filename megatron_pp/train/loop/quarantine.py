@@ -5,8 +5,7 @@ import logging
 from megatron_pp.checkpoint.removal import tidy
 from megatron_pp.checkpoint.step_folders import SUSPECT_SUFFIX, saved_steps
 from megatron_pp.errors import FaultyRankError, MegatronPPError
-from megatron_pp.train.state.job import Job
-from megatron_pp.train.state.joint_retry import retried_together
+from megatron_pp.train.state.job import Job, retried_together
 
 logger = logging.getLogger(__name__)
 

@@ -18,8 +18,7 @@ from megatron_pp.train.callbacks.base import Callbacks
 from megatron_pp.train.loop.adapter_publishing import publish_adapters
 from megatron_pp.train.startup.start import Start
 from megatron_pp.train.state.identity import Identity
-from megatron_pp.train.state.job import Job
-from megatron_pp.train.state.joint_retry import retried_together
+from megatron_pp.train.state.job import Job, retried_together
 from megatron_pp.train.state.resume import trainer_state
 from megatron_pp.train.state.retention import expired_checkpoints
 

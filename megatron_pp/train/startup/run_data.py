@@ -9,7 +9,7 @@ from typing import NamedTuple
 import msgspec
 from torch import Tensor
 
-from megatron_pp.checkpoint.averaged_run import as_its_latest_input
+from megatron_pp.checkpoint.averaging import as_its_latest_input
 from megatron_pp.checkpoint.step_folders import Checkpoint
 from megatron_pp.config.data import ALLOW_CHANGES, DataConfig, phase_key, validation_key
 from megatron_pp.config.schema.keys import first_few

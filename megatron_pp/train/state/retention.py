@@ -20,8 +20,8 @@ from megatron_pp.checkpoint.search import peek_checkpoint
 from megatron_pp.checkpoint.step_folders import ABANDONED_SUFFIX, Checkpoint, saved_steps, step_folder
 from megatron_pp.config.trainer import TrainerConfig
 from megatron_pp.experiment.experiment import Experiment
+from megatron_pp.train.state.loss_spikes import earliest_step_to_skip
 from megatron_pp.train.state.resume import KEEP_BROADCASTS, KEEP_CHECKPOINTS, Position, changed_settings, saved_position
-from megatron_pp.train.state.spike_rules import earliest_step_to_skip
 
 logger = logging.getLogger(__name__)
 
