@@ -20,7 +20,7 @@ FORMS = {
 }
 
 
-class Trial:
+class Measurement:
     def __init__(self, args: argparse.Namespace, form: str) -> None:
         cfg = MegatronPPModelConfig(
             num_layers=1, hidden_size=args.width, vocab_size=args.vocab, compile=None, **FORMS[form]
@@ -47,7 +47,7 @@ def main() -> None:
     print(f"{hardware()}\n{vars(args)}\n{'':20}{'peak MiB':>10}{'logit MiB':>11}{'of True':>9}")
     logit_memory = {}
     for form in FORMS:
-        trial = Remote(Trial, args, form)
+        trial = Remote(Measurement, args, form)
         baseline, peak = trial.call("peak_after_step", 8), trial.call("peak_after_step", args.tokens)
         trial.close()
         logit_memory[form] = peak - baseline

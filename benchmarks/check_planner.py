@@ -22,7 +22,7 @@ from bench_short import parse_with_short_form
 
 from megatron_pp import ConfigError, Experiment, PackedModel
 from megatron_pp.config.overrides.apply import apply_overrides
-from megatron_pp.device.accelerator import visible_cards
+from megatron_pp.device.accelerator import visible_gpus
 from megatron_pp.distributed.process import current_place
 from megatron_pp.parallel.cost_model.workload import workload_of
 from megatron_pp.parallel.runtime.profiler import measuring_timeline
@@ -86,7 +86,7 @@ def draw_run(seed: int, most_ranks: int) -> tuple[int, list[str], Experiment]:
 @contextlib.contextmanager
 def counting_tensors_of_new_processes() -> Iterator[None]:
     with tempfile.TemporaryDirectory() as folder:
-        if not visible_cards():
+        if not visible_gpus():
             source, library = Path(__file__).with_name("tensor_peak.cpp"), f"{folder}/tensor_peak.so"
             subprocess.run(["g++", "-O2", "-std=c++17", "-shared", "-fPIC", source, "-o", library, "-ldl"], check=True)
             os.environ["LD_PRELOAD"] = library
@@ -95,7 +95,7 @@ def counting_tensors_of_new_processes() -> Iterator[None]:
 
 
 def take_tensor_peak() -> int:
-    if visible_cards():
+    if visible_gpus():
         peak = torch.cuda.max_memory_allocated()
         torch.cuda.reset_peak_memory_stats()
         return peak

@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING
 from megatron_pp.utils.garbage_collection import collector_paused
 
 if TYPE_CHECKING:
-    from megatron_pp import lm_trainer, packed_model
+    from megatron_pp import lm_trainer as lm_trainer
+    from megatron_pp import packed_model as packed_model
     from megatron_pp.config.checkpoint import CheckpointConfig as CheckpointConfig
     from megatron_pp.config.compile import CompileConfig as CompileConfig
     from megatron_pp.config.data import DataConfig as DataConfig

@@ -38,7 +38,7 @@ def train(experiment: Experiment, *, callbacks: Sequence[Callback] = ()) -> Pack
     """
     asked, may_idle = Asked(experiment), not dist.is_initialized()
     exp, points = prepare_run(asked, current_place().world_size)
-    with JobLayout(exp, may_idle) as layout, open_job(exp) as job, layout.minding(job):
+    with JobLayout(exp, may_idle) as layout, open_job(exp) as job, layout.handling_oom(job):
         callbacks = callbacks_of_run(exp, callbacks, job)
         start = find_start(exp, points, job.mesh)
         identity = identity_of_job(asked, start, job.mesh)
@@ -62,6 +62,6 @@ def train(experiment: Experiment, *, callbacks: Sequence[Callback] = ()) -> Pack
 
         job.folder.begin(exp, start.position.step if start.kind == "resume" else None)
         layout.remember(job)
-        model.rehearse_save(job.folder.checkpoints, exp.checkpoint_cfg.background)
+        model.preflight_save(job.folder.checkpoints, exp.checkpoint_cfg.background)
         train_to_the_end(maker, model, loss, data, named_sets, callbacks, identity)
     return model

@@ -87,12 +87,12 @@ class Outline:
         """A new stage with its adapters, on the default device."""
         return self._with_adapters(build_decoder(self.cfg, layers, is_first, is_last))
 
-    def stage_of_halves(self, halves: range, is_first: bool, is_last: bool) -> Decoder:
+    def stage_of_sublayers(self, sublayers: range, is_first: bool, is_last: bool) -> Decoder:
         """As `stage`. Layer n has the halves 2n, its mixer, and 2n + 1, its MLP."""
         layers = {}
-        for number, half in layers_in(halves):
+        for number, half in layers_in(sublayers):
             layer = build_layer(self.cfg, number)
-            layers[number] = layer if half is None else cast(Block, layer).halves(self.cfg)[half]
+            layers[number] = layer if half is None else cast(Block, layer).sublayers(self.cfg)[half]
         return self._with_adapters(decoder_of(self.cfg, layers, is_first, is_last))
 
     def _with_adapters(self, stage: Decoder) -> Decoder:
@@ -119,7 +119,9 @@ class Outline:
     def halved(self) -> "Outline":
         """An outline whose `per_layer` counts halves. A layer that cannot be cut is all in its first."""
         with torch.device("meta"):
-            of_kind = {first: layer.halves(self.cfg) or (layer, None) for first, layer in self.distinct_layers.items()}
+            of_kind = {
+                first: layer.sublayers(self.cfg) or (layer, None) for first, layer in self.distinct_layers.items()
+            }
         halved = copy.copy(self)
         halved._layers = [half for first in self._first_of_kind for half in of_kind[first]]
         halved._first_of_kind = [2 * first + half for first in self._first_of_kind for half in (0, 1)]
@@ -162,10 +164,10 @@ def _lowest_trained_layer(trained: set[str], cfg: MegatronPPModelConfig) -> int:
     return min([cfg.num_layers, *(layer for name in trained if (layer := layer_of(name)) is not None)])
 
 
-def layers_in(halves: range) -> Iterator[tuple[int, int | None]]:
+def layers_in(sublayers: range) -> Iterator[tuple[int, int | None]]:
     """Each layer's number, and which half of it is there, or None for both."""
-    for number in range(halves.start // 2, (halves.stop + 1) // 2) if halves else ():
-        has_first, has_second = 2 * number in halves, 2 * number + 1 in halves
+    for number in range(sublayers.start // 2, (sublayers.stop + 1) // 2) if sublayers else ():
+        has_first, has_second = 2 * number in sublayers, 2 * number + 1 in sublayers
         yield number, None if has_first and has_second else int(has_second)
 
 

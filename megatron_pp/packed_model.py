@@ -35,7 +35,7 @@ from megatron_pp.model.float16_module import Float16Module
 from megatron_pp.model.kernel_assignment import use_kernels
 from megatron_pp.model.micro_batch import MicroBatch
 from megatron_pp.model.torch_compile import Compiler
-from megatron_pp.optim.distributed_optimizer import ShardedOptimizer, StepResult
+from megatron_pp.optim.distributed_optimizer import DistributedOptimizer, StepResult
 from megatron_pp.optim.layer_norms import LayerNorms
 from megatron_pp.optim.model_offloading import Offloading
 from megatron_pp.optim.weight_decay import require_decay_to_spare
@@ -44,7 +44,7 @@ from megatron_pp.outline import Outline
 from megatron_pp.parallel.model_parallel.expert_load_balancing import RouterBalance, RouterStats
 from megatron_pp.parallel.partition.pipeline_stages import Workload, choose_layout
 from megatron_pp.parallel.runtime.forward_backward import CallersLoss, LogitsFn, LossResult, Passes, Training
-from megatron_pp.parallel.runtime.fsdp_executor import Mover
+from megatron_pp.parallel.runtime.fsdp_executor import FSDPExecutor
 from megatron_pp.parallel.runtime.pipeline_parallel import Pipeline
 from megatron_pp.parallel.runtime.profiler import profiling
 from megatron_pp.parallel.runtime.rank_model import RankModel
@@ -123,7 +123,7 @@ class PackedModel:
         # Choose the kernels, and where to cut the layers into stages.
         compile_cfg = fill_from_level(cfg.compile, cfg.default_compile_level)
         planned_lengths = workload.planned_lengths if workload else ()
-        with mesh.failing_together():
+        with mesh.sync_errors():
             self._compiler = Compiler(compile_cfg, mesh.device, len(planned_lengths)) if compile_cfg else None
         compile = self._compiler.compile if self._compiler else None
         generates_code = compile if compile_cfg and compile_cfg.backend == "inductor" else None
@@ -150,7 +150,7 @@ class PackedModel:
                 gradients_class = ShardedGradients if cfg.parallel.zero > 1 else DataParallel
                 gradients = gradients_class(model.trained_buckets, model.decoders.values(), mesh, pipeline.queue)
                 self._data_parallel = gradients
-                self._optimizer = ShardedOptimizer(optim_cfg, cfg, gradients, mesh, kernels, compile)
+                self._optimizer = DistributedOptimizer(optim_cfg, cfg, gradients, mesh, kernels, compile)
         self._caller_holds_weights = False
         self._offloading = Offloading(model, self._data_parallel, self._optimizer, mesh.device)
 
@@ -166,8 +166,10 @@ class PackedModel:
         if compile:
             model.compile_with(compile)
         self._balance = RouterBalance(list(model.decoders.values()), cfg, mesh) if cfg.moe else None
-        mover = Mover(model, self._data_parallel, pipeline.queue, mesh.device) if cfg.has_moves else None
-        self._passes = Passes(model, pipeline, mover, mesh, self._compiler, planned_lengths)
+        fsdp_executor = (
+            FSDPExecutor(model, self._data_parallel, pipeline.queue, mesh.device) if cfg.has_fsdp_ops else None
+        )
+        self._passes = Passes(model, pipeline, fsdp_executor, mesh, self._compiler, planned_lengths)
 
     def forward_backward(
         self,
@@ -439,9 +441,9 @@ class PackedModel:
         """For the trainer: writes a LoRA checkpoint's damaged base again, from this model's frozen weights."""
         self._files.restore_base(checkpoint, self._random_state)
 
-    def rehearse_save(self, folder: Path, background: bool) -> None:
+    def preflight_save(self, folder: Path, background: bool) -> None:
         """For the trainer: tries all that a save into `folder` needs."""
-        self._files.rehearse_save(folder.absolute(), self._random_state, background)
+        self._files.preflight_save(folder.absolute(), self._random_state, background)
 
     @property
     def _random_state(self) -> RandomState:
@@ -489,7 +491,7 @@ class PackedModel:
                 advice="call zero_grad(), and repeat every call since the last optimizer_step",
             )
 
-    def _trainable(self, action: str) -> tuple[DataParallel, ShardedOptimizer]:
+    def _trainable(self, action: str) -> tuple[DataParallel, DistributedOptimizer]:
         if self._data_parallel is None or self._optimizer is None:
             raise TrainingError(
                 f"{action} needs an optimizer, and this model is frozen", advice="build it with an optim_cfg"
@@ -519,7 +521,7 @@ class PackedModel:
         except Exception as error:
             failure = error
         self._pipeline.failure.require_in_step()
-        self.mesh.raise_together(failure, as_it_is=True)
+        self.mesh.raise_on_all_ranks(failure, as_it_is=True)
         return batches
 
 

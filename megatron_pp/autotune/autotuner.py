@@ -24,7 +24,7 @@ from typing import NamedTuple
 
 from megatron_pp.autotune import measure
 from megatron_pp.autotune.measure import Outcome
-from megatron_pp.autotune.record import Record, RecordFile, Trial
+from megatron_pp.autotune.record import Measurement, Record, RecordFile
 from megatron_pp.autotune.tasks import Task
 from megatron_pp.device.accelerator import release_cached_memory
 from megatron_pp.distributed.mesh import Mesh
@@ -153,7 +153,7 @@ class Autotuner:
         }
         return min(lean, key=lean.__getitem__)
 
-    def _right(self, task: Task, on_all_ranks: bool) -> dict[Candidate, Trial]:
+    def _right(self, task: Task, on_all_ranks: bool) -> dict[Candidate, Measurement]:
         trials = self._trials(task)
         known = {candidate: trials[str(candidate)] for candidate in self._tier(task) if str(candidate) in trials}
         right = {candidate: trial for candidate, trial in known.items() if trial.seconds is not None}
@@ -173,7 +173,7 @@ class Autotuner:
         """Memory may have been short for other reasons, so a candidate that ran out gets another try at each start."""
         trial = self._trial(*entry)
         if trial.unfinished >= _MOST_UNFINISHED and not entry.task.pin:
-            self._note(entry, Trial(fault=f"{_MOST_UNFINISHED} starts ended while it was being tried"))
+            self._note(entry, Measurement(fault=f"{_MOST_UNFINISHED} starts ended while it was being tried"))
             return False
         if entry in self._durations or trial.seconds is not None:
             return False
@@ -192,9 +192,9 @@ class Autotuner:
         )
         if complaint:
             where = "" if complaint.from_all else f"on rank {complaint.rank}, "
-            self._note(entry, Trial(fault=where + complaint.value, lacked_memory=bool(lacked_memory)))
+            self._note(entry, Measurement(fault=where + complaint.value, lacked_memory=bool(lacked_memory)))
         else:
-            self._note(entry, Trial(seconds, int(workspace), on_all_ranks=True))
+            self._note(entry, Measurement(seconds, int(workspace), on_all_ranks=True))
         self._save()
         return not complaint
 
@@ -203,15 +203,15 @@ class Autotuner:
         own = self._try(entries[self._mesh.rank]) if self._mesh.rank < len(entries) else None
         results = filter(None, self._mesh.gather(own))
         for entry, (outcome, self._durations[entry]) in zip(entries, results, strict=True):
-            measured = Trial(outcome.seconds, outcome.workspace_bytes, on_all_ranks=self._mesh.world_size == 1)
-            failed = Trial(fault=outcome.fault, lacked_memory=outcome.lacked_memory)
+            measured = Measurement(outcome.seconds, outcome.workspace_bytes, on_all_ranks=self._mesh.world_size == 1)
+            failed = Measurement(fault=outcome.fault, lacked_memory=outcome.lacked_memory)
             self._note(entry, failed if outcome.fault else measured)
         self._save()
 
     def _begin(self, entries: list[_Entry]) -> None:
         """Writes these down as unfinished before any rank starts, since a crash leaves no other trace."""
         for entry in entries:
-            self._note(entry, Trial(unfinished=self._trial(*entry).unfinished + 1))
+            self._note(entry, Measurement(unfinished=self._trial(*entry).unfinished + 1))
         self._save()
         self._mesh.highest(0)
 
@@ -262,13 +262,13 @@ class Autotuner:
         label = self._record.winners.get(str(task))
         return next((candidate for tier in task.tiers for candidate in tier if str(candidate) == label), None)
 
-    def _trials(self, task: Task) -> dict[str, Trial]:
+    def _trials(self, task: Task) -> dict[str, Measurement]:
         return self._record.trials.setdefault(str(task), {})
 
-    def _trial(self, task: Task, candidate: Candidate) -> Trial:
-        return self._trials(task).get(str(candidate)) or Trial()
+    def _trial(self, task: Task, candidate: Candidate) -> Measurement:
+        return self._trials(task).get(str(candidate)) or Measurement()
 
-    def _note(self, entry: _Entry, trial: Trial) -> None:
+    def _note(self, entry: _Entry, trial: Measurement) -> None:
         self._trials(entry.task)[str(entry.candidate)] = trial
 
     def _clock(self) -> float:
@@ -282,7 +282,7 @@ class Autotuner:
     @functools.cached_property
     def _record(self) -> Record:
         file = self._file
-        return self._mesh.from_first(file.read() if self._mesh.rank == 0 else Record(0))
+        return self._mesh.broadcast_object(file.read() if self._mesh.rank == 0 else Record(0))
 
     def _save(self) -> None:
         if self._mesh.rank == 0:

@@ -49,7 +49,7 @@ def choose_kernels(
 ) -> Choice:
     """Every rank calls it. The record is kept in the run's folder, or without one in the user's cache."""
     trains = optim_cfg is not None
-    with mesh.failing_together():
+    with mesh.sync_errors():
         pins = pins_of(cfg, optim_cfg)
         operations = operations_of(cfg, problem.shapes, pins, trains)
     if optim_cfg and optim_cfg.optimizer:
@@ -59,7 +59,7 @@ def choose_kernels(
     if on_host:
         tasks += find_tasks(on_host, problem._replace(device=host_of(problem.device)), pins, trains, mesh)
     if measure.timer_for(problem.device):  # another kind of GPU may list other settings
-        for task, tiers in zip(tasks, mesh.from_first([task.tiers for task in tasks]), strict=True):
+        for task, tiers in zip(tasks, mesh.broadcast_object([task.tiers for task in tasks]), strict=True):
             task.tiers = tiers
     if mesh.rank == 0 and (advice := advice_on_libraries(tasks)):
         logger.warning("%s", advice)

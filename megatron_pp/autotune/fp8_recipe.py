@@ -76,7 +76,7 @@ def _candidates(
             )
         return [None]
     if required := cfg.fp8_recipe or kept:
-        with mesh.failing_together():
+        with mesh.sync_errors():
             _require(required, cfg, device, layers)
         return [required]
     if device.type == "cpu" and _pinned(cfg, "fp8_linear") != "torch":

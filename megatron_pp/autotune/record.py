@@ -12,7 +12,7 @@ logger = logging.getLogger(__name__)
 RECORD_FORMAT_VERSION = 2
 
 
-class Trial(msgspec.Struct, omit_defaults=True):
+class Measurement(msgspec.Struct, omit_defaults=True):
     """What is known of one candidate at one shape and direction."""
 
     seconds: float | None = None
@@ -32,7 +32,7 @@ class Record(msgspec.Struct):
 
     format_version: int
     winners: dict[str, str] = {}
-    trials: dict[str, dict[str, Trial]] = {}
+    trials: dict[str, dict[str, Measurement]] = {}
 
 
 class RecordFile:

@@ -49,7 +49,7 @@ def shapes_of(
     dtype = to_dtype(cfg.params_dtype)
     return Shapes(
         dtype=dtype,
-        stream_dtype=torch.float32 if cfg.fp32_residual_connection else dtype,
+        hidden_state_dtype=torch.float32 if cfg.fp32_residual_connection else dtype,
         batch=workload.micro_batch_size,
         seq_len=workload.seq_len,
         attentions=tuple(dict.fromkeys(core.shape_on(mesh.tp, mesh.cp) for core in cores)),

@@ -33,7 +33,7 @@ class Task:
         if self.pin:
             return [[self.pin.kernel]]
         kernels, device = TABLE[self.operation].kernels, self.problem.device
-        tiers = Tier.CONTENDER, Tier.FALLBACK
+        tiers = Tier.PREFERRED, Tier.FALLBACK
         return [[name for name, kernel in kernels.items() if kernel.tier_on(device) is tier] for tier in tiers]
 
 

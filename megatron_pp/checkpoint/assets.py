@@ -12,7 +12,7 @@ from megatron_pp.checkpoint.base_record import BaseRecord, files_for_servers
 from megatron_pp.checkpoint.step_folders import Checkpoint
 from megatron_pp.config.data import DataConfig
 from megatron_pp.config.model import PRETRAINED_KEY
-from megatron_pp.data.loader.loader_state import History
+from megatron_pp.data.loader.loader_state import LoaderState
 from megatron_pp.data.sft.default_template import OwnFormat, format_for_both
 from megatron_pp.data.tokenize.recorded_tokenizer import records_of
 from megatron_pp.data.tokenize.tokenizer import ByteTokenizer, Tokenizer
@@ -166,7 +166,7 @@ def records_of_training_data(checkpoint: Checkpoint) -> list[TokenizerRecord]:
     if _RECORDS_FILE in checkpoint.manifest.files:
         (content,) = _contents({_RECORDS_FILE: checkpoint.folder / _RECORDS_FILE}).values()
         return msgspec.json.decode(content, type=list[TokenizerRecord])
-    history = msgspec.convert(checkpoint.manifest.extra.get("data", {}), History)
+    history = msgspec.convert(checkpoint.manifest.extra.get("data", {}), LoaderState)
     groups = history.phases[-1].groups if history.phases else []
     used = {cursor.source: history.sources[cursor.source] for group in groups for cursor in group.cursors}
     # A path is absolute. The name of a shard in it may be relative, and then survives a move of the whole project.

@@ -24,7 +24,7 @@ from megatron_pp.checkpoint.reader import CheckpointReader
 from megatron_pp.checkpoint.search import peek_checkpoint
 from megatron_pp.checkpoint.step_folders import Checkpoint
 from megatron_pp.checkpoint.streamed_save import save_streamed
-from megatron_pp.data.loader.loader_state import History, Place, Source, Split, content_of
+from megatron_pp.data.loader.loader_state import LoaderState, Place, Source, Split, content_of
 from megatron_pp.data.tokenize.tokenizer import load_tokenizer
 from megatron_pp.errors import CheckpointError
 from megatron_pp.model.shard import Stacked
@@ -72,13 +72,13 @@ def _are_of_one_update(one: Manifest, other: Manifest) -> bool:
     return (one.updates, one.extra.get("experiment")) == (other.updates, other.extra.get("experiment"))
 
 
-def _history_in(extra: dict[str, Any]) -> History:
-    history = msgspec.convert(extra["data"], History)
+def _history_in(extra: dict[str, Any]) -> LoaderState:
+    history = msgspec.convert(extra["data"], LoaderState)
     history.fill_in_splits()
     return history
 
 
-def _add_trained_data(history: History, other: History) -> None:
+def _add_trained_data(history: LoaderState, other: LoaderState) -> None:
     """Takes whatever the `other` run has trained on out of the data that `history` scores."""
     lineage = history.lineage()
     by_content: dict[str, list[Source]] = {}

@@ -11,7 +11,7 @@ from megatron_pp.checkpoint.saver import Saver
 from megatron_pp.checkpoint.step_folders import DAMAGED_SUFFIX, damage_of
 from megatron_pp.distributed.mesh import Mesh
 from megatron_pp.errors import CheckpointError
-from megatron_pp.storage.files import set_aside
+from megatron_pp.storage.files import quarantine
 from megatron_pp.storage.retry import retried
 
 logger = logging.getLogger(__name__)
@@ -27,14 +27,14 @@ class FrozenBase:
     def ensure_whole(self, folder: Path, manifest: Manifest) -> None:
         """Reading it all takes as long as a full save, so that is done only at first and once a file has changed."""
         stamps = _stamps(folder) if self._mesh.rank == 0 else []
-        exists, is_unchanged = self._mesh.from_first((bool(stamps), stamps == self._when_whole))
+        exists, is_unchanged = self._mesh.broadcast_object((bool(stamps), stamps == self._when_whole))
         damage = damage_of(folder, self._mesh) if exists and not is_unchanged else None
         if damage:
-            with self._mesh.failing_together():
+            with self._mesh.sync_errors():
                 if self._mesh.rank == 0:
                     logger.warning("the frozen base is damaged (%s), so it is written again", damage)
                     try:
-                        retried(lambda: set_aside(folder, DAMAGED_SUFFIX))
+                        retried(lambda: quarantine(folder, DAMAGED_SUFFIX))
                     except OSError as error:
                         raise CheckpointError(
                             f"cannot move {folder} aside: {error.strerror}", advice="remove it"

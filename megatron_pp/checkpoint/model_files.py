@@ -29,7 +29,7 @@ from megatron_pp.distributed.mesh import Mesh
 from megatron_pp.errors import CheckpointError, ConfigError
 from megatron_pp.lora.peft_files import AdapterFiles
 from megatron_pp.lora.saved_layout import SavedLayout
-from megatron_pp.optim.distributed_optimizer import ShardedOptimizer
+from megatron_pp.optim.distributed_optimizer import DistributedOptimizer
 from megatron_pp.parallel.runtime.rank_model import RankModel
 
 logger = logging.getLogger(__name__)
@@ -45,7 +45,7 @@ class RandomState(NamedTuple):
 class ModelFiles:
     """Every rank calls its methods together."""
 
-    def __init__(self, model: RankModel, optimizer: ShardedOptimizer | None, mesh: Mesh, assets: Assets) -> None:
+    def __init__(self, model: RankModel, optimizer: DistributedOptimizer | None, mesh: Mesh, assets: Assets) -> None:
         self._model, self._cfg, self._optimizer, self._mesh = model, model.outline.cfg, optimizer, mesh
         self._state, self.saver = ModelState(model, optimizer, mesh), Saver(mesh)
         self._frozen_base = FrozenBase(self._state, self.saver, mesh)
@@ -58,10 +58,10 @@ class ModelFiles:
         cfg, model = self._cfg, self._model
         # A saved adapter brings its whole modules along, perhaps for a larger vocabulary.
         names = model.base_names if cfg.lora and cfg.lora.adapter else model.names_without_adapters
-        with self._mesh.failing_together():
+        with self._mesh.sync_errors():
             pretrained = Pretrained(model.outline)
         self._state.load_weights(names, pretrained.read_into)
-        with self._mesh.failing_together():
+        with self._mesh.sync_errors():
             pretrained.read_into(self._state.buffer_chunks())
             if self._mesh.rank == 0:
                 pretrained.log_what_is_left_out()
@@ -75,7 +75,7 @@ class ModelFiles:
         background: bool,
         on_saved: Callable[[], None] | None,
     ) -> None:
-        with self._mesh.failing_together():
+        with self._mesh.sync_errors():
             extra = as_json(extra)
         manifest = self._manifest(random, extra)
         if self._cfg.lora:
@@ -86,8 +86,8 @@ class ModelFiles:
         files = self.assets.files | self._tower.checkpoint_files()
         self.saver.save(folder, list(self._state.changing_chunks()), manifest, files, background, on_saved)
 
-    def rehearse_save(self, folder: Path, random: RandomState, background: bool) -> None:
-        self.saver.rehearse(folder, list(self._state.changing_chunks()), self._manifest(random, {}), background)
+    def preflight_save(self, folder: Path, random: RandomState, background: bool) -> None:
+        self.saver.preflight(folder, list(self._state.changing_chunks()), self._manifest(random, {}), background)
 
     def restore_base(self, checkpoint: Checkpoint, random: RandomState) -> None:
         base, recorded = checkpoint.manifest.base_folder(checkpoint.folder), checkpoint.manifest.base
@@ -102,7 +102,7 @@ class ModelFiles:
 
     def load(self, checkpoint: Checkpoint, weights_only: bool) -> None:
         self._state.load(checkpoint, weights_only)
-        with self._mesh.failing_together():
+        with self._mesh.sync_errors():
             if self._mesh.rank == 0 and (theirs := Assets.of_checkpoint(checkpoint)) != Assets():
                 self.assets = theirs if self._cfg.lora else with_tower_merged(theirs)
                 self.assets.files.pop(TOWER_FILE, None)
@@ -113,14 +113,14 @@ class ModelFiles:
     def require_supported_adapter(self) -> None:
         """Refuses an adapter that `lora.save_format` cannot hold. That depends on the class which the base names."""
         if self._cfg.lora:
-            with self._mesh.failing_together():
+            with self._mesh.sync_errors():
                 if self._mesh.rank == 0:
                     require_supported(self._saved_layout(), self._tower)
 
     def save_adapter(self, folder: Path) -> None:
         dtype = self._lora("save_adapter").save_dtype or self._model.outline.cfg.params_dtype
         fingerprint, weights = self._state.base_fingerprint(), self.whole_weights.adapter(to_dtype(dtype))
-        with self._mesh.failing_together():
+        with self._mesh.sync_errors():
             if self._mesh.rank == 0:
                 write_adapter(
                     folder, weights, self._model.outline, self._saved_layout(), self._tower, fingerprint, dtype
@@ -129,7 +129,7 @@ class ModelFiles:
     def load_adapter(self, source: str) -> None:
         self._lora("load_adapter")
         outline, tower = self._model.outline, TowerAdapter()
-        with self._mesh.failing_together():
+        with self._mesh.sync_errors():
             files = AdapterFiles(source, outline.cfg, outline.names)
             if self._mesh.rank == 0:
                 tower, layout = TowerAdapter.of_adapter(files), self._saved_layout()

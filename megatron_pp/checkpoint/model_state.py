@@ -17,7 +17,7 @@ from megatron_pp.config.schema.origins import is_set
 from megatron_pp.distributed.mesh import Mesh
 from megatron_pp.errors import CheckpointError
 from megatron_pp.model.decoder import VALUE_WEIGHT
-from megatron_pp.optim.distributed_optimizer import MASTER, MUON_MOMENTUM, ShardedOptimizer
+from megatron_pp.optim.distributed_optimizer import MASTER, MUON_MOMENTUM, DistributedOptimizer
 from megatron_pp.outline import layer_of
 from megatron_pp.parallel.runtime.rank_model import RankModel
 from megatron_pp.parallel.zero.buckets import Bucket, finish_gathers, gather_weights
@@ -70,7 +70,7 @@ ReadInto = Callable[[Iterator[Chunk]], None]
 class ModelState:
     """Each rank reads and writes only its own shard. Over all ranks, chunks cover every element once."""
 
-    def __init__(self, model: RankModel, optimizer: ShardedOptimizer | None, mesh: Mesh) -> None:
+    def __init__(self, model: RankModel, optimizer: DistributedOptimizer | None, mesh: Mesh) -> None:
         self._model, self._optimizer, self._mesh = model, optimizer, mesh
         self._outline, self._cfg = model.outline, model.outline.cfg
 
@@ -125,7 +125,7 @@ class ModelState:
     def load_weights(self, names: Collection[str], read_into: ReadInto) -> None:
         """Through the master weights if there are any, so that they get the source's full precision."""
         buckets = self._model.unshared_buckets
-        with self._mesh.failing_together():
+        with self._mesh.sync_errors():
             read_into(chunk for bucket in buckets for chunk in self._chunks(bucket, self._master(bucket), names))
         for bucket in buckets:
             bucket.own_weights.copy_(self._master(bucket))
@@ -151,7 +151,7 @@ class ModelState:
         optimizer = None if weights_only else self._optimizer
         is_only_a_base = weights_only and manifest.base is None
         fingerprint = self.base_fingerprint() if self._model.shares_base else None
-        with self._mesh.failing_together():
+        with self._mesh.sync_errors():
             may_differ = self._keys_that_may_differ_from(manifest) if weights_only else ()
             manifest.require_architecture(self._cfg, folder, may_differ)
             if optimizer:
@@ -171,7 +171,7 @@ class ModelState:
         if not reader.outline.cfg.value_head:  # then one that this model adds starts from the seed
             names.discard(VALUE_WEIGHT)
         self.load_weights(names, reader.read_into)
-        with self._mesh.failing_together():
+        with self._mesh.sync_errors():
             reader.read_into(chunk for chunk in self.buffer_chunks() if layer_of(chunk.name) not in new_layers)
             if optimizer:
                 reader.read_into(

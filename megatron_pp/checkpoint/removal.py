@@ -15,14 +15,14 @@ from pathlib import Path
 from megatron_pp.checkpoint.huggingface.adapter_files import ADAPTER_FILES, STABLE_FILE
 from megatron_pp.checkpoint.manifest import MANIFEST_FILE, files_listed_in, manifest_bytes_in
 from megatron_pp.checkpoint.step_folders import ABANDONED_SUFFIX, REFERENCE_FOLDER, saved_steps, step_folder
-from megatron_pp.storage.files import DRAFT_SUFFIX, hidden_draft, set_aside
+from megatron_pp.storage.files import TEMPORARY_SUFFIX, hidden_temporary_path, quarantine
 from megatron_pp.storage.retry import retried
 
 logger = logging.getLogger(__name__)
 
 _MARKS_OF_A_SAVE = MANIFEST_FILE, STABLE_FILE
 _OUR_DRAFT = re.compile(
-    rf"\.*(step_\d+|base-[-\w]+|{REFERENCE_FOLDER}|trial|uploading[-\w]*)({re.escape(DRAFT_SUFFIX)})+"
+    rf"\.*(step_\d+|base-[-\w]+|{REFERENCE_FOLDER}|trial|uploading[-\w]*)({re.escape(TEMPORARY_SUFFIX)})+"
 )
 
 
@@ -34,7 +34,7 @@ def remove_saved(folder: Path) -> None:
     present = {path.relative_to(folder).as_posix() for path in folder.rglob("*") if not _is_real_folder(path)}
     if ours and present <= ours:
         # It is renamed first, so that neither a kill nor a reader meets a half-deleted folder under a real name.
-        return shutil.rmtree(folder.rename(hidden_draft(folder)), ignore_errors=True)
+        return shutil.rmtree(folder.rename(hidden_temporary_path(folder)), ignore_errors=True)
     for name in sorted(present & ours, key=lambda name: name not in _MARKS_OF_A_SAVE):
         (folder / name).unlink()
         with contextlib.suppress(OSError):  # it stops at the first folder that is not empty
@@ -71,11 +71,11 @@ def tidy(root: Path, resumed_step: int, keep_as: str | None) -> None:
 
     Those steps' folders get the suffix `keep_as`. Without one they are removed.
     """
-    for draft in root.glob(f"*{DRAFT_SUFFIX}"):
+    for draft in root.glob(f"*{TEMPORARY_SUFFIX}"):
         if _OUR_DRAFT.fullmatch(draft.name):
             shutil.rmtree(draft, ignore_errors=True)
     for folder in [step_folder(root, step) for step in reversed(saved_steps(root)) if step > resumed_step]:
         if keep_as is None:
             remove_saved(folder)
         if folder.exists():
-            set_aside(folder, keep_as or ABANDONED_SUFFIX)
+            quarantine(folder, keep_as or ABANDONED_SUFFIX)

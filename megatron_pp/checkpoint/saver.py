@@ -22,7 +22,7 @@ from megatron_pp.distributed.store_channel import StoreChannel
 from megatron_pp.errors import CheckpointError, ConfigError, ErrorRecord, MegatronPPError
 from megatron_pp.parallel.zero.state_chunks import WEIGHTS, Chunk
 from megatron_pp.storage.faults import is_transient
-from megatron_pp.storage.files import DRAFT_SUFFIX, hidden_draft, is_free, publish_folder, write_synced
+from megatron_pp.storage.files import TEMPORARY_SUFFIX, hidden_temporary_path, is_free, publish_folder, write_synced
 from megatron_pp.storage.retry import retried
 from megatron_pp.utils.liveness import ProgressCounter, limited
 
@@ -100,10 +100,10 @@ class Saver:
         self._unheard = weakref.finalize(self, _report_unheard, self._running)
         executor.shutdown(wait=False)
 
-    def rehearse(self, root: Path, chunks: Sequence[Chunk], manifest: Manifest, background: bool) -> None:
+    def preflight(self, root: Path, chunks: Sequence[Chunk], manifest: Manifest, background: bool) -> None:
         """Saves one number from each rank under `root`, and removes it. So a fault shows before the first step."""
-        mesh, folder = self._mesh, hidden_draft(root / "trial")
-        with mesh.failing_together():
+        mesh, folder = self._mesh, hidden_temporary_path(root / "trial")
+        with mesh.sync_errors():
             if background:
                 self._allocate_host_copies(chunks)
         number = Chunk(WEIGHTS, "trial", (mesh.world_size,), (mesh.rank,), torch.zeros(1))
@@ -147,7 +147,7 @@ class Saver:
         files: Mapping[str, bytes],
         then: Callable[[], None] | None,
     ) -> None:
-        draft = folder.with_name(folder.name + DRAFT_SUFFIX)
+        draft = folder.with_name(folder.name + TEMPORARY_SUFFIX)
 
         def prepare() -> None:
             if not is_free(folder):

@@ -24,7 +24,7 @@ from megatron_pp.checkpoint.step_folders import (
     Checkpoint,
     faults_after,
     real_name,
-    require_not_set_aside,
+    require_not_quarantined,
     step_of,
     verified,
 )
@@ -64,7 +64,7 @@ class LocalSource:
         try:
             listed = self._list("")
             if {MANIFEST_FILE, METADATA_FILE} & set(listed) and CHECKPOINTS_FOLDER not in listed:
-                require_not_set_aside(real_name(self._path), str(self._path))
+                require_not_quarantined(real_name(self._path), str(self._path))
                 return [""]
             return self._list(CHECKPOINTS_FOLDER) or listed
         except OSError as error:

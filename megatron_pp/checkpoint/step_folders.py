@@ -54,7 +54,7 @@ def step_of(folder_name: str) -> int | None:
     return int(match[1]) if match else None
 
 
-def why_set_aside(folder_name: str) -> str | None:
+def quarantine_reason(folder_name: str) -> str | None:
     """Returns why a run does not use a folder such as step_8.suspect, or None for any other name."""
     match = _SET_ASIDE.fullmatch(folder_name)
     return _WHY_SET_ASIDE[match["kind"]] if match else None
@@ -65,9 +65,9 @@ def real_name(folder: Path) -> str:
     return os.path.basename(os.path.realpath(folder.expanduser()))
 
 
-def require_not_set_aside(folder_name: str, shown: str) -> None:
+def require_not_quarantined(folder_name: str, shown: str) -> None:
     """Refuses a checkpoint that its run has set aside. Its checksums may well match, so only its name tells."""
-    if reason := why_set_aside(folder_name):
+    if reason := quarantine_reason(folder_name):
         raise CheckpointError(
             f"{shown} {reason}",
             advice="name another checkpoint, or copy it to another name to use it all the same",
@@ -78,7 +78,9 @@ def require_not_set_aside(folder_name: str, shown: str) -> None:
 def faults_after(step: int, folder_names: Iterable[str]) -> list[str]:
     """Describes each later checkpoint that was set aside. A save that has not finished never was a checkpoint."""
     matches = filter(None, map(_SET_ASIDE.fullmatch, sorted(folder_names)))
-    return [f"{it[0]} {why_set_aside(it[0])}" for it in matches if int(it["step"]) > step and it["kind"] != "partial"]
+    return [
+        f"{it[0]} {quarantine_reason(it[0])}" for it in matches if int(it["step"]) > step and it["kind"] != "partial"
+    ]
 
 
 def saved_steps(root: Path) -> list[int]:
@@ -92,7 +94,7 @@ def saved_steps(root: Path) -> list[int]:
 
 def verified(folder: Path, mesh: Mesh, with_base: bool = True) -> Checkpoint:
     """The ranks share the reading."""
-    with limited("the verification of a checkpoint"), mesh.failing_together():
+    with limited("the verification of a checkpoint"), mesh.sync_errors():
         manifest = Manifest.read(folder)
         manifest.verify_files(folder, mesh.rank, mesh.world_size)
     if with_base and (base := manifest.base_folder(folder)):

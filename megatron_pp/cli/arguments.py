@@ -16,7 +16,7 @@ from megatron_pp.config.lora import AdapterFormat
 from megatron_pp.config.schema.dtypes import DTYPE_NAMES, dtype_name
 from megatron_pp.launch.recipes import add_plugins_argument, builtin_recipes
 from megatron_pp.launch.slurm.container import RUNTIMES
-from megatron_pp.plan.hardware import CARDS
+from megatron_pp.plan.hardware import GPUS
 
 DEFAULT_WARNING_SECONDS = 300
 """A SLURM job is told to save this long before its time limit."""
@@ -175,7 +175,7 @@ def _add_plan_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("overrides", nargs="*", metavar="key=value")
     add_plugins_argument(parser)
     parser.add_argument("--gpus", type=int, help="ranks in the job (default: the fewest that the layout needs)")
-    parser.add_argument("--gpu", default="h100", help=f"{', '.join(CARDS)}, or cpu for this machine (default: h100)")
+    parser.add_argument("--gpu", default="h100", help=f"{', '.join(GPUS)}, or cpu for this machine (default: h100)")
     parser.add_argument("--search", action="store_true", help="rank the layouts that fit")
     parser.add_argument("--memory-gb", type=float, help="memory of a card, in place of the table's")
     parser.add_argument("--host-memory-gb", type=float, help="memory of a node's host, in place of the table's")

@@ -7,7 +7,7 @@ from pathlib import Path
 from megatron_pp.checkpoint.averaging import average
 from megatron_pp.checkpoint.manifest import MANIFEST_FILE
 from megatron_pp.checkpoint.search import find_checkpoint
-from megatron_pp.checkpoint.step_folders import Checkpoint, real_name, step_of, why_set_aside
+from megatron_pp.checkpoint.step_folders import Checkpoint, quarantine_reason, real_name, step_of
 from megatron_pp.checkpoint.streamed_save import free_output
 from megatron_pp.distributed.mesh import Mesh
 from megatron_pp.errors import ConfigError
@@ -49,7 +49,7 @@ def _find_each_once(paths: list[Path]) -> list[Checkpoint]:
     """The pattern step_* also matches folders that a run has set aside or emptied, so those are left out."""
     found: dict[Path, Checkpoint] = {}
     for path in paths:
-        if reason := why_set_aside(real_name(path)):
+        if reason := quarantine_reason(real_name(path)):
             logger.info("leaving out %s, which %s", path, reason)
             continue
         if _was_pruned(path):

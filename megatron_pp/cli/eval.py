@@ -58,7 +58,7 @@ def run(args: argparse.Namespace) -> None:
 def _evaluate(args: argparse.Namespace, options: Options, mesh: Mesh) -> None:
     output = args.output if mesh.rank == 0 else None
     checkpoint = find_checkpoint(args.run_dir, mesh)
-    with mesh.failing_together():
+    with mesh.sync_errors():
         settings = settings_of(checkpoint, args.overrides, options.subjects)
         tokenizer = tokenizer_of(checkpoint, args)
         if output:
@@ -68,7 +68,7 @@ def _evaluate(args: argparse.Namespace, options: Options, mesh: Mesh) -> None:
     with Watchdog(settings.exp.trainer_cfg, mesh) as watchdog:
         scores = score_checkpoint(checkpoint, settings, tokenizer, options, mesh, Progress(watchdog))
         watchdog.relax("the end of the evaluation")
-        with mesh.failing_together():
+        with mesh.sync_errors():
             if output:
                 about = {"checkpoint": str(checkpoint.folder.absolute()), "step": settings.step}
                 write_scores(output, about | {"overrides": args.overrides} | scores)

@@ -45,7 +45,7 @@ def run(args: argparse.Namespace) -> None:
     hardware = _hardware(args, ranks, is_auto)
     if is_auto:
         exp = _resolved(asked, ranks)
-        plan = plan_job(exp, exp.timetable(), Cluster(ranks, hardware), run=None)
+        plan = plan_job(exp, exp.batch_schedule(), Cluster(ranks, hardware), run=None)
         print(*plan.lines, "", *describe_layout(estimate_of(exp, plan)), sep="\n")
         return
     if not args.search:
@@ -85,8 +85,8 @@ def _resolved(experiment: Experiment, ranks: int) -> Experiment:
             advice="correct that path, or set the sizes",
         )
     exp, doubts = resolve_offline(asked, found, ranks)
-    (timetable := exp.timetable()).validate()
-    exp.validate_shapes(ranks, timetable)
+    (batch_schedule := exp.batch_schedule()).validate()
+    exp.validate_shapes(ranks, batch_schedule)
     for doubt in doubts:
         print(f"warning: {doubt}")
     if exp.model_cfg.vocab_size is None:

@@ -5,7 +5,7 @@ import datetime
 
 from megatron_pp.errors import ConfigError
 from megatron_pp.storage.versioned_json import read_record
-from megatron_pp.train.state.goodput import STARTS_FILE, account_of, read_starts
+from megatron_pp.train.state.goodput import STARTS_FILE, goodput_of, read_starts
 from megatron_pp.train.state.rollback_record import ROLLBACKS_FILE, Rollbacks
 
 
@@ -24,7 +24,7 @@ def run(args: argparse.Namespace) -> None:
         print(f"  {start.ending or unknown}")
     for rollback in read_record(folder / ROLLBACKS_FILE, Rollbacks).rollbacks:
         print(f"rollback: {rollback}")
-    account = account_of(starts)
+    account = goodput_of(starts)
     print(f"jobs ran for {_duration(sum(account.seconds.values()))}: {account.shares()}")
     print(f"lost steps: {account.lost_steps:,}; between starts: {_duration(account.seconds_between_starts)}")
 

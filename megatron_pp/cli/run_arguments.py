@@ -12,7 +12,7 @@ from megatron_pp.data.tokenize.vocabulary import changed_meaning
 from megatron_pp.distributed.mesh import Mesh
 from megatron_pp.errors import ConfigError
 from megatron_pp.launch.recipes import load_plug_ins
-from megatron_pp.train.state.resume import saved_history
+from megatron_pp.train.state.resume import saved_loader_state
 
 
 def require_in_range(args: argparse.Namespace, ranges: Mapping[str, tuple[int, int]]) -> None:
@@ -35,7 +35,7 @@ def open_run(args: argparse.Namespace) -> tuple[Checkpoint, Tokenizer | None]:
 
 
 def tokenizer_of(checkpoint: Checkpoint, args: argparse.Namespace) -> Tokenizer | None:
-    own, history = saved_tokenizer(checkpoint), saved_history(checkpoint)
+    own, history = saved_tokenizer(checkpoint), saved_loader_state(checkpoint)
     date = history.template_date if history else None
     if args.tokenizer:
         named = load_tokenizer(args.tokenizer, "--tokenizer", date)

@@ -211,7 +211,7 @@ class MegatronPPModelConfig(Section):
         return part in (self.offload or ())
 
     @property
-    def has_moves(self) -> bool:
+    def has_fsdp_ops(self) -> bool:
         """Whether weights, gradients or activations come and go during a pass."""
         return self.parallel.zero > 1 or self.offloads("activations")
 

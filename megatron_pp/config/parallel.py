@@ -93,7 +93,7 @@ class ParallelConfig(Section):
         splits = "".join(f" {key}={size}" for key in ("tp", "cp", "ep") if (size := getattr(self, key)) > 1)
         return f"dp={self.data_parallel_size(world_size)} pp={self.pp}{splits}"
 
-    def ranks_of_a_copy(self, stage_ranks: int, parts: int) -> int:
+    def ranks_of_a_replica(self, stage_ranks: int, parts: int) -> int:
         """The neighbours that hold one copy of a weight that tensor or expert ranks split into `parts`."""
         return math.lcm(self.zero_ranks or stage_ranks, parts)
 

@@ -38,11 +38,11 @@ def select_device(local_rank: int) -> torch.device:
     return torch.device("cuda", local_rank)
 
 
-def visible_cards() -> int:
+def visible_gpus() -> int:
     return torch.cuda.device_count() if torch.cuda.is_available() else 0
 
 
-def card_identity(device: torch.device) -> str | None:
+def gpu_uuid(device: torch.device) -> str | None:
     """Returns the GPU's UUID, which unlike its index is the same in every process. None for a CPU."""
     return str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else None
 
@@ -184,6 +184,6 @@ def require_compiler(device: torch.device) -> str:
 # The memory that a card is sold with.
 
 
-def card_gigabytes(device: torch.device) -> int | None:
+def gpu_gigabytes(device: torch.device) -> int | None:
     """As in "an 80 GB card", which is what the planner's table holds. None for a CPU."""
     return math.ceil(torch.cuda.get_device_properties(device).total_memory / 2**30) if device.type == "cuda" else None

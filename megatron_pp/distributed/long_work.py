@@ -19,7 +19,7 @@ def on_each_rank(mesh: Mesh, action: Callable[[], Result]) -> Result:
     work = in_background(action)
     while any(mesh.highest(not wait([work], _SECONDS_BETWEEN_COLLECTIVES).done)):
         pass
-    with mesh.failing_together():
+    with mesh.sync_errors():
         result = work.result()
     return result
 
@@ -27,4 +27,4 @@ def on_each_rank(mesh: Mesh, action: Callable[[], Result]) -> Result:
 def on_first_rank(mesh: Mesh, action: Callable[[], Result]) -> Result:
     """Every rank calls it, and gets the result or the error of rank 0's `action`."""
     results = on_each_rank(mesh, lambda: [action()] if mesh.rank == 0 else [])
-    return mesh.from_first(results)[0]
+    return mesh.broadcast_object(results)[0]

@@ -57,13 +57,13 @@ class Mesh:
         self.experts = brief(self.ep, 1)
         self.data, self.stage = brief(self.dp, run), brief(stage, 1)
         splits = {"none": 1, "tensor": tp, "expert": self.ep}
-        spans = {split: parallel.ranks_of_a_copy(stage, parts) for split, parts in splits.items()}
+        spans = {split: parallel.ranks_of_a_replica(stage, parts) for split, parts in splits.items()}
         self.replicas = {split: lasting(spans[split] // parts, parts) for split, parts in splits.items()}
         """For each way to split a weight, the ranks that use the same part of it as this one, and shard its state."""
         across = functools.cache(self._every)
         self.copies = {split: across(stage // span, span) for split, span in spans.items()}
         """With `zero_ranks`, the ranks that hold the same shard as this one."""
-        self.one_copy = brief(math.lcm(*spans.values()), 1)
+        self.one_replica = brief(math.lcm(*spans.values()), 1)
         """The fewest neighbours that between them have all of the stage's state."""
         pipeline = self._every(self.pp, stage, sparing_options(self.device, timeout))
         self.pp_group, self.pp_rank, self.dp_rank = pipeline.group, pipeline.rank, self.data.rank
@@ -80,7 +80,7 @@ class Mesh:
         """
         token = torch.zeros(1, device=self.device)
         dist.all_reduce(token)
-        of_a_stage = self.tensor, self.context, self.sequence, self.experts, self.data, self.stage, self.one_copy
+        of_a_stage = self.tensor, self.context, self.sequence, self.experts, self.data, self.stage, self.one_replica
         for peers in dict.fromkeys((*of_a_stage, *self.replicas.values(), *self.copies.values(), pipeline)):
             if peers.size > 1:
                 dist.all_reduce(token, group=peers.group)
@@ -120,7 +120,7 @@ class Mesh:
                 group.set_timeout(its_timeout)
 
     @property
-    def gains_from_pairs(self) -> bool:
+    def overlaps_forward_with_backward(self) -> bool:
         """Whether a forward and a backward can hide each other's traffic. Tensor traffic has too little in between."""
         return self.ep > 1 or self.cp > 1
 
@@ -178,7 +178,7 @@ class Mesh:
         dist.all_reduce(most, op=dist.ReduceOp.MAX, group=self.stage.group)
         return int(most)
 
-    def gather_on_first(self, value: Value) -> list[Value]:
+    def gather_object(self, value: Value) -> list[Value]:
         """Every rank's value on rank 0, and nothing on the others."""
         values = [value] * self.world_size if self.rank == 0 else None
         if self.world_size > 1:
@@ -192,7 +192,7 @@ class Mesh:
             dist.all_gather_object(values, value)
         return values
 
-    def from_first(self, value: Value, rank: int = 0) -> Value:
+    def broadcast_object(self, value: Value, rank: int = 0) -> Value:
         """The value of rank 0, or of `rank`, on every rank."""
         values = [value]
         if self.world_size > 1:
@@ -206,18 +206,18 @@ class Mesh:
         if not countdown:
             return None
         rank = self.world_size - int(countdown)
-        return FirstValue(rank, self.from_first(value, rank), from_all=not some_lack)
+        return FirstValue(rank, self.broadcast_object(value, rank), from_all=not some_lack)
 
     @contextlib.contextmanager
-    def failing_together(self) -> Iterator[None]:
+    def sync_errors(self) -> Iterator[None]:
         """If the body fails on any rank, all raise. No rank may be left waiting inside it."""
         try:
             yield
         except Exception as error:
-            self.raise_together(error)
-        self.raise_together(None)
+            self.raise_on_all_ranks(error)
+        self.raise_on_all_ranks(None)
 
-    def raise_together(self, own: Exception | None, as_it_is: bool = False) -> None:
+    def raise_on_all_ranks(self, own: Exception | None, as_it_is: bool = False) -> None:
         """Raises on every rank if any rank passes an error as `own`. All ranks must call it.
 
         Every rank raises the lowest failing rank's error, in its `portable` form. But a rank raises `own` unchanged

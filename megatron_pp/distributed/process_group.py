@@ -9,11 +9,11 @@ import torch.distributed as dist
 from megatron_pp.device.accelerator import (
     HOST,
     backend_for,
-    card_identity,
     device_for,
+    gpu_uuid,
     reuse_host_memory,
     select_device,
-    visible_cards,
+    visible_gpus,
 )
 from megatron_pp.distributed import slurm
 from megatron_pp.distributed.gpu_census import GpuReport, require_own_gpus
@@ -39,9 +39,9 @@ def join_job(timeout: timedelta | None = None) -> torch.device:
     card = _card_index(place)
     if dist.is_initialized():
         return device_for(dist.get_backend(), card)
-    device = select_device(card) if card < visible_cards() else HOST
+    device = select_device(card) if card < visible_gpus() else HOST
     store = _meet(place) if place.world_size > 1 else None
-    report = GpuReport(node_name(), place.local_size, visible_cards(), card_identity(device), _is_granted_gpus())
+    report = GpuReport(node_name(), place.local_size, visible_gpus(), gpu_uuid(device), _is_granted_gpus())
     require_own_gpus(store, place.rank, place.world_size, report)
     if store is not None:
         # NCCL then connects a communicator when it is made, not at the first use of each algorithm.
@@ -56,7 +56,7 @@ def join_job(timeout: timedelta | None = None) -> torch.device:
 
 def _card_index(place: Place) -> int:
     """Returns this rank's index among the visible GPUs. srun may show a task all of its node's, or only its own."""
-    return place.local_rank % max(1, visible_cards()) if slurm.started_by_srun() else place.local_rank
+    return place.local_rank % max(1, visible_gpus()) if slurm.started_by_srun() else place.local_rank
 
 
 def _is_granted_gpus() -> bool:
@@ -65,7 +65,7 @@ def _is_granted_gpus() -> bool:
         return False
     if os.environ.get("CUDA_VISIBLE_DEVICES") == "":
         return False
-    if not visible_cards() and not torch.backends.cuda.is_built():
+    if not visible_gpus() and not torch.backends.cuda.is_built():
         raise ConfigError(
             f"the job has GPUs, but torch {torch.__version__} is built for CPUs only",
             advice="install a CUDA build, or ask for no GPUs",

@@ -25,7 +25,7 @@ def connect_to_job_store(mesh: Mesh) -> dist.Store:
     shared: Any = dist.group.WORLD.get_group_store()
     store = shared.clone()  # a call that waits blocks its whole connection
     store.set_timeout(mesh.patience)
-    return dist.PrefixStore(f"megatron_pp/{mesh.from_first(secrets.token_hex(8))}", store)
+    return dist.PrefixStore(f"megatron_pp/{mesh.broadcast_object(secrets.token_hex(8))}", store)
 
 
 class StoreChannel(Generic[Report, Answer]):

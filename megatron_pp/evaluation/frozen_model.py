@@ -36,7 +36,7 @@ def frozen_model(exp: Experiment, checkpoint: Checkpoint, lengths: Collection[in
 def saved_reference(checkpoint: Checkpoint, mesh: Mesh) -> Checkpoint:
     """The model that the run started from, which a loss such as DPO compares with."""
     folder = checkpoint.folder.resolve().with_name(REFERENCE_FOLDER)
-    with mesh.failing_together():
+    with mesh.sync_errors():
         if not folder.exists():
             raise CheckpointError(
                 f"trainer_cfg.loss needs the run's frozen reference, and {folder} does not exist",

@@ -15,7 +15,7 @@ from megatron_pp.checkpoint.step_folders import Checkpoint
 from megatron_pp.config.data import validation_key
 from megatron_pp.data.loader.blended_dataset import Corpus, PlannedPhase
 from megatron_pp.data.loader.datasets import find_path
-from megatron_pp.data.loader.loader_state import History
+from megatron_pp.data.loader.loader_state import LoaderState
 from megatron_pp.data.loader.plug_in_data import PlugInData
 from megatron_pp.data.loader.text_groups import parts_of
 from megatron_pp.data.loader.validation import open_validation_set
@@ -54,13 +54,13 @@ def sets_of_the_run(
     cfg, trainer = exp.data_cfg, exp.trainer_cfg
     if cfg.source or cfg.val_fraction:
         data = _training_data(settings, tokenizer, mesh)
-        with mesh.failing_together():
+        with mesh.sync_errors():
             sizes = trainer.eval_iters, trainer.global_batch_size, trainer.micro_batch_size
             batches = data.validation_batches(*sizes, settings.first_sample)
         sets.append(HeldOut("val_loss", cfg.seq_len, batches, len(batches)))
     at_first = replace(exp, data_cfg=replace(cfg, seq_len=settings.named_sets_length))
     limit = trainer.eval_iters * trainer.global_batch_size
-    history = copy.deepcopy(settings.history) or History()
+    history = copy.deepcopy(settings.history) or LoaderState()
     recorded = checkpoint.manifest.extra["experiment"]["data_cfg"].get("validation") or {}
     was_recorded = bool(history.named_sets)
     for name, paths in (cfg.validation or {}).items():
@@ -70,7 +70,7 @@ def sets_of_the_run(
         if is_the_runs and not known.issuperset(history.named_sets):
             raise _changed_since(key)
     sets = [held_out for held_out in sets if held_out.passes]
-    with mesh.failing_together():
+    with mesh.sync_errors():
         if not sets:
             raise ConfigError(
                 f"{checkpoint.folder} holds no data out from its training", advice="pass --data or --tasks"
@@ -90,17 +90,17 @@ def _training_data(settings: Settings, tokenizer: Tokenizer | None, mesh: Mesh) 
     changes: dict[str, Any] = {"tokenizer": tokenizer.source if tokenizer else None, "allow_changed_data": True}
     phases = [it._replace(cfg=replace(it.cfg, **changes)) for it in phases]
     if exp.data_cfg.source:
-        return PlugInData(phases[-1].cfg, vocab_size, seed, mesh, history or History())
+        return PlugInData(phases[-1].cfg, vocab_size, seed, mesh, history or LoaderState())
     if history is None and settings.earlier_phases:
         with contextlib.suppress(DataError):  # every rank raises it
-            return Corpus(phases, vocab_size, seed, mesh, History(), is_quiet=True)
-    corpus = Corpus(phases[-1:], vocab_size, seed, mesh, history or History(), is_quiet=True)
+            return Corpus(phases, vocab_size, seed, mesh, LoaderState(), is_quiet=True)
+    corpus = Corpus(phases[-1:], vocab_size, seed, mesh, history or LoaderState(), is_quiet=True)
     if settings.history and settings.has_the_runs_data:
         _require_same_sources(corpus, settings.history)
     return corpus
 
 
-def _require_same_sources(corpus: Corpus, recorded: History) -> None:
+def _require_same_sources(corpus: Corpus, recorded: LoaderState) -> None:
     """Refuses data that has changed, since it would give another loss under the name of the run's own."""
     then = {source: recorded.sources[source].name for source, _ in recorded.phases[-1].shares()}
     now = {dataset.content_id: dataset.stream.name for dataset in corpus.datasets}
@@ -119,10 +119,10 @@ def _changed_since(name: str) -> DataError:
 
 def sets_of_the_user(options: Options, settings: Settings, tokenizer: Tokenizer | None, mesh: Mesh) -> list[HeldOut]:
     """Returns the sets of `--data`. One that the weights were trained on is still scored, with a warning."""
-    sets, trained = [], copy.deepcopy(settings.history) or History()
+    sets, trained = [], copy.deepcopy(settings.history) or LoaderState()
     trained.fill_in_splits()
     for name, paths in options.data.items():
-        opened = History(is_strict=True)  # it gains the ids of the set's content
+        opened = LoaderState(is_strict=True)  # it gains the ids of the set's content
         held_out = _named_set(name, "--data", paths, options.max_sequences, settings.exp, tokenizer, mesh, opened)
         files = [file for path in paths if not is_url(path) for file in find_path(path, "--data").files]
         parts = parts_of(files, trained.known_texts())  # records may have been appended to a file since
@@ -144,7 +144,7 @@ def _named_set(
     exp: Experiment,
     tokenizer: Tokenizer | None,
     mesh: Mesh,
-    history: History,
+    history: LoaderState,
 ) -> HeldOut:
     """Up to `limit` sequences of `paths`, or all. `key` is what messages call it."""
     opened = open_validation_set(key, paths, exp.data_cfg, tokenizer, exp.model_cfg.sizes.vocab, mesh, history=history)
@@ -185,7 +185,7 @@ def score_sets(
         }
         if held_out.was_trained_on:
             scores[held_out.name]["trained_on"] = True
-    with model.mesh.failing_together():
+    with model.mesh.sync_errors():
         if not scores:
             raise DataError("the held-out data has no token to predict", advice="give documents of two tokens or more")
     return scores
@@ -195,7 +195,7 @@ def _watched(held_out: HeldOut, progress: Progress, mesh: Mesh) -> Iterable[Batc
     """Its batches. If a rank cannot read one, all hear of it."""
     batches = iter(held_out.batches)
     for done in itertools.count():
-        with mesh.failing_together():
+        with mesh.sync_errors():
             batch = next(batches, None)
         if batch is None:
             return

@@ -29,18 +29,18 @@ class Relay:
                 failure = error
             if self._failure_in_model:  # the others have it too, or are stuck in a pass and would not hear of it
                 raise self._failure_in_model
-            self._mesh.from_first(None)
+            self._mesh.broadcast_object(None)
         else:
             call: Any
-            while call := self._mesh.from_first(None):
+            while call := self._mesh.broadcast_object(None):
                 self._answer(*call)
-        self._mesh.raise_together(failure)
+        self._mesh.raise_on_all_ranks(failure)
         return result
 
     def ask(self, method: Callable[[TokenModel, Requests], Result], requests: Requests) -> Result:
         """On rank 0: has all ranks call a method of the model."""
         try:
-            self._mesh.from_first((method, requests))
+            self._mesh.broadcast_object((method, requests))
             return self._answer(method, requests)
         except Exception as error:
             self._failure_in_model = error

@@ -32,7 +32,7 @@ def score_checkpoint(
     # Bad data or a bad task shows before the weights are read.
     sets = sets_of_the_run(settings, checkpoint, tokenizer, mesh) if options.subjects == ["own"] else []
     sets += sets_of_the_user(options, settings, tokenizer, mesh)
-    with mesh.failing_together():
+    with mesh.sync_errors():
         work = TaskScoring(checkpoint, settings, tokenizer, options.tasks, mesh) if options.tasks else None
 
     lengths = {*(held_out.seq_len for held_out in sets), *(work.row_lengths if work else ())}

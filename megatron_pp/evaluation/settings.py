@@ -15,12 +15,12 @@ from megatron_pp.config.schema.keys import checked
 from megatron_pp.config.schema.limits import MAX_SCORED_TOKENS
 from megatron_pp.config.schema.plugins import require_plug_ins
 from megatron_pp.data.loader.blended_dataset import PlannedPhase
-from megatron_pp.data.loader.loader_state import History
+from megatron_pp.data.loader.loader_state import LoaderState
 from megatron_pp.errors import ConfigError
 from megatron_pp.evaluation.options import Subject
 from megatron_pp.experiment.experiment import Experiment
 from megatron_pp.experiment.model import resolve_model
-from megatron_pp.train.state.resume import past_of, saved_history, saved_position
+from megatron_pp.train.state.resume import past_of, saved_loader_state, saved_training_state
 from megatron_pp.utils.urls import argument_without_credentials
 
 _SEQ_LEN = "data_cfg.seq_len"
@@ -51,7 +51,7 @@ class Settings(NamedTuple):
     """Its data is that of the phase which the checkpoint's step is in."""
     step: int | None
     """None for an average, and for whatever else the trainer or an import did not save."""
-    history: History | None
+    history: LoaderState | None
     """The data-loader state at that step, which says what the run held out. None if the checkpoint records none."""
     has_the_runs_data: bool
     """False if overrides name other paths, or another way to read them."""
@@ -100,13 +100,13 @@ def _key_of(override: str) -> str:
 def settings_of(checkpoint: Checkpoint, overrides: Sequence[str], subjects: Sequence[Subject]) -> Settings:
     """Raises ConfigError if the checkpoint cannot be scored on one of the `subjects`."""
     is_average, checkpoint = "averaged" in checkpoint.manifest.extra, as_its_latest_input(checkpoint)
-    stored, position = checkpoint.manifest.extra.get("experiment"), saved_position(checkpoint)
+    stored, position = checkpoint.manifest.extra.get("experiment"), saved_training_state(checkpoint)
     if stored is None and "own" in subjects:
         raise ConfigError(
             f"{checkpoint.folder} records no run, so it has no data of its own", advice="pass --data or --tasks"
         )
     exp = _saved_experiment(checkpoint, stored or {}, with_plug_ins="own" in subjects)
-    table = exp.timetable(past_of(checkpoint, position) if position and stored else None)
+    table = exp.batch_schedule(past_of(checkpoint, position) if position and stored else None)
     number = table.phase_of(position.step if position else table.step_of_update(checkpoint.manifest.updates))
     may_have_skipped = exp.trainer_cfg.rollback_on_spike and number + 1 < len(table.first_steps_of_phases)
     if "own" in subjects and position is None and may_have_skipped:
@@ -148,7 +148,7 @@ def settings_of(checkpoint: Checkpoint, overrides: Sequence[str], subjects: Sequ
     return Settings(
         exp,
         position.step if position and not is_average else None,
-        saved_history(checkpoint),
+        saved_loader_state(checkpoint),
         (data.paths, data.reading()) == (phases[-1].cfg.paths, phases[-1].cfg.reading()),
         phases[:-1],
         position.samples if position else phases[-1].first_sample,

@@ -123,7 +123,7 @@ class TokenModel:
         written: dict[int, list[int]] = {}
         own = range(self.mesh.dp_rank, len(prompts), self.mesh.dp)
         # The cache grows with each token, which compiled blocks would take for a new shape.
-        with self.mesh.failing_together(), torch.compiler.set_stance("force_eager"):
+        with self.mesh.sync_errors(), torch.compiler.set_stance("force_eager"):
             for done, number in enumerate(own):
                 prompt, ids = prompts[number], written.setdefault(number, [])
                 for token in continuation(decoder, prompt.ids, functools.partial(prompt.next_token, ids)):

@@ -56,7 +56,7 @@ def ramp_key(number: int) -> str:
     return f"trainer_cfg.batch_ramp.{number}"
 
 
-class Timetable:
+class BatchSchedule:
     """The steps of `past` are as they ran, and the later ones as the config asks. Steps count from 1."""
 
     def __init__(self, trainer: TrainerConfig, data: DataConfig, past: Past | None = None) -> None:

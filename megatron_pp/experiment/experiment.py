@@ -19,7 +19,7 @@ from megatron_pp.config.schema.origins import Section
 from megatron_pp.config.schema.plugins import require_plug_ins
 from megatron_pp.config.trainer import TrainerConfig
 from megatron_pp.errors import ConfigError
-from megatron_pp.experiment.batch_schedule import Batching, Past, Timetable, ramp_key
+from megatron_pp.experiment.batch_schedule import Batching, BatchSchedule, Past, ramp_key
 from megatron_pp.experiment.model import resolve_model
 from megatron_pp.experiment.moved_run import current_output_dir
 from megatron_pp.experiment.yaml_file import read_yaml, yaml_of
@@ -67,9 +67,9 @@ class Experiment(Section):
         exp.checkpoint_cfg.validate()
         exp.trainer_cfg.validate_rollbacks(exp.monitor_cfg.loss_spike_sigmas)
         exp._validate_optimizer()
-        exp.validate_shapes(world_size, timetable=None)
+        exp.validate_shapes(world_size, batch_schedule=None)
         if not (exp.follows_tokens or exp.trainer_cfg.skip_steps):  # else it depends on what the run has done
-            exp.timetable().validate()
+            exp.batch_schedule().validate()
         if exp.data_cfg.validation and not exp.trainer_cfg.eval_interval:
             raise ConfigError(
                 "data_cfg.validation is never scored at trainer_cfg.eval_interval=0",
@@ -82,7 +82,7 @@ class Experiment(Section):
         for key, changes in ("trainer_cfg.batch_ramp", len(ramp)), ("data_cfg.phases", len(phases)):
             if changes > MAX_CHANGES:
                 raise ConfigError(f"{key} has {changes:,} items, and the limit is {MAX_CHANGES:,}", advice="join some")
-        for it in self.timetable().batchings:
+        for it in self.batch_schedule().batchings:
             if it.step_tokens > MAX_TOKENS_IN_A_STEP:
                 raise ConfigError(
                     f"a batch of {it.size:,} sequences of {it.seq_len:,} tokens is above the limit of "
@@ -90,13 +90,13 @@ class Experiment(Section):
                     advice="lower global_batch_size or seq_len",
                 )
 
-    def timetable(self, past: Past | None = None) -> Timetable:
-        return Timetable(self.trainer_cfg, self.data_cfg, past)
+    def batch_schedule(self, past: Past | None = None) -> BatchSchedule:
+        return BatchSchedule(self.trainer_cfg, self.data_cfg, past)
 
-    def with_changes_at_the_steps_of(self, timetable: Timetable) -> "Experiment":
+    def with_changes_at_the_steps_of(self, batch_schedule: BatchSchedule) -> "Experiment":
         """A copy whose stages and phases are given in steps. Where one in tokens falls depends on what has run."""
-        stages = zip(self.trainer_cfg.batch_ramp or (), timetable.last_steps_of_stages, strict=True)
-        phases = zip(self.data_cfg.phases or (), timetable.first_steps_of_phases[1:], strict=True)
+        stages = zip(self.trainer_cfg.batch_ramp or (), batch_schedule.last_steps_of_stages, strict=True)
+        phases = zip(self.data_cfg.phases or (), batch_schedule.first_steps_of_phases[1:], strict=True)
         ramp = [replace(stage, until_step=step, until_tokens=None) for stage, step in stages]
         starts = [replace(phase, start_step=step, start_tokens=None) for phase, step in phases]
         return replace(
@@ -105,7 +105,7 @@ class Experiment(Section):
 
     def heaviest_batching(self) -> Batching:
         """The longest sequences up to `exit_at_iter`, in their largest batch. Stages and memory are planned for it."""
-        first, *later = self.timetable().batchings
+        first, *later = self.batch_schedule().batchings
         stop = math.inf if self.trainer_cfg.exit_at_iter is None else self.trainer_cfg.exit_at_iter
         return max([first, *(it for it in later if it.first_step <= stop)], key=lambda it: (it.seq_len, it.size))
 
@@ -115,9 +115,9 @@ class Experiment(Section):
         cfg, in_tokens = self.trainer_cfg, [getattr(self.optim_cfg, key) for key in SCHEDULE_KEYS_IN_TOKENS]
         return any([cfg.train_tokens, cfg.batch_ramp, self.data_cfg.phases, *in_tokens])
 
-    def scheduled_optim_cfg(self, timetable: Timetable | None = None) -> OptimConfig:
+    def scheduled_optim_cfg(self, batch_schedule: BatchSchedule | None = None) -> OptimConfig:
         """`optim_cfg` with its lengths in steps, and its decay ending where the run does, unless it says otherwise."""
-        cfg, table = replace(self.optim_cfg), timetable or self.timetable()
+        cfg, table = replace(self.optim_cfg), batch_schedule or self.batch_schedule()
         for key, in_steps in SCHEDULE_KEYS_IN_TOKENS.items():
             if getattr(cfg, key) and getattr(cfg, in_steps):
                 raise ConfigError(f"optim_cfg.{key} and {in_steps} both set one length", advice="drop one of the two")
@@ -143,20 +143,20 @@ class Experiment(Section):
                     break
             raise
 
-    def validate_shapes(self, world_size: int, timetable: Timetable | None) -> None:
+    def validate_shapes(self, world_size: int, batch_schedule: BatchSchedule | None) -> None:
         """The layout must suit the stages and phases that this job will run. The others may have had, or get, another.
 
-        Without a `timetable` it is not known where the job starts, so those are not checked.
+        Without a `batch_schedule` it is not known where the job starts, so those are not checked.
         """
         cfg, phases = self.trainer_cfg, self.data_cfg.by_phase()
-        steps = timetable.first_steps_of_the_job() if timetable else []
+        steps = batch_schedule.first_steps_of_the_job() if batch_schedule else []
         if not self.model_cfg.parallel.auto:  # whose data ranks take unequal shares of any batch
             self._validate_batch(world_size, "trainer_cfg", "global_batch_size", cfg.global_batch_size)
             for number, stage in enumerate(cfg.batch_ramp or ()):
-                if timetable and number in map(timetable.stage_of, steps):
+                if batch_schedule and number in map(batch_schedule.stage_of, steps):
                     self._validate_batch(world_size, ramp_key(number), "batch_size", stage.batch_size)
         for number, phase in enumerate(phases):
-            if len(phases) == 1 or (timetable and number in map(timetable.phase_of, steps)):
+            if len(phases) == 1 or (batch_schedule and number in map(batch_schedule.phase_of, steps)):
                 self.model_cfg.parallel.validate_seq_len(phase.seq_len, f"{phase_key(number)}.seq_len")
 
     def _validate_batch(self, world_size: int, section: str, key: str, batch: int) -> None:

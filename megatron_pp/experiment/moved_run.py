@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from megatron_pp.migrations.run_folder import looks_written_by_a_run, output_dirs_in_checkpoints
-from megatron_pp.storage.files import hidden_draft, write_atomically, write_synced
+from megatron_pp.storage.files import hidden_temporary_path, write_atomically, write_synced
 
 CONFIG_FILE = "config.yaml"
 RESOLVED_CONFIG_FILE = ".resolved_config.yaml"
@@ -40,7 +40,7 @@ def has_config_of_the_user(run: Path) -> bool:
     if not config.exists():
         return False
     try:
-        written = [file.read_bytes() for file in (resolved, hidden_draft(resolved)) if file.exists()]
+        written = [file.read_bytes() for file in (resolved, hidden_temporary_path(resolved)) if file.exists()]
         if config.read_bytes() in written:
             return False
         return resolved.exists() or not looks_written_by_a_run(config, _names_when_written(run))
@@ -51,7 +51,7 @@ def has_config_of_the_user(run: Path) -> bool:
 def write_config(run: Path, text: str, output_dir: str, keeps_config_file: bool) -> None:
     """Wherever a kill interrupts this, config.yaml equals the hidden file or its draft, and so stays the run's own."""
     resolved = run / RESOLVED_CONFIG_FILE
-    draft = hidden_draft(resolved)
+    draft = hidden_temporary_path(resolved)
     if draft.exists() and (run / CONFIG_FILE).is_file() and draft.read_bytes() == (run / CONFIG_FILE).read_bytes():
         draft.replace(resolved)  # the last start was killed just before it did this
     if keeps_config_file:  # the comment keeps the two files apart, even if the user's has the same settings

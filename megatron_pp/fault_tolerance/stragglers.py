@@ -79,7 +79,7 @@ class Stragglers:
             warning = self._warning_if_slow(statistics.median(self._own_seconds), step, self._factor)
             mesh = self._model.mesh
             if any(mesh.highest(warning is not None)):
-                for text in filter(None, mesh.gather_on_first(warning)):
+                for text in filter(None, mesh.gather_object(warning)):
                     logger.warning("%s", text)
             self._own_seconds, self._step_seconds = [], []
 

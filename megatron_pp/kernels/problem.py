@@ -65,7 +65,7 @@ class Shapes(NamedTuple):
     """The sizes of one micro-batch's operations on one rank. They are the same on every rank of a job."""
 
     dtype: torch.dtype
-    stream_dtype: torch.dtype
+    hidden_state_dtype: torch.dtype
     """The dtype of the residual stream."""
     batch: int
     seq_len: int

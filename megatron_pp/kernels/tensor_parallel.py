@@ -18,20 +18,20 @@ from megatron_pp.kernels.fp8 import linear, transformer_engine
 from megatron_pp.kernels.fp8.casts import restore
 from megatron_pp.kernels.fp8.layout import Scaled
 from megatron_pp.kernels.linear import matmul
-from megatron_pp.kernels.linear.deferred_gradients import Taps
-from megatron_pp.kernels.linear.matmul import Products
+from megatron_pp.kernels.linear.deferred_gradients import WeightGradientHooks
+from megatron_pp.kernels.linear.matmul import Matmuls
 
 _MODULES: tuple[Any, ...] = (matmul, transformer_engine)
 _KERNELS: tuple[Any, ...] = (*_MODULES, *linear.RECIPES)
 """A custom op cannot be handed a function, so it gets the number of a module with the two products, or of a recipe."""
 
 
-def kernel_number(products: Products) -> int | None:
+def kernel_number(matmuls: Matmuls) -> int | None:
     """None for products that the ops here cannot call."""
-    if recipe := linear.recipe_of(products):
+    if recipe := linear.recipe_of(matmuls):
         return _KERNELS.index(recipe)
     for number, module in enumerate(_MODULES):
-        if products.project is module.project and products.input_gradient is module.input_gradient:
+        if matmuls.project is module.project and matmuls.input_gradient is module.input_gradient:
             return number
     return None
 
@@ -41,20 +41,34 @@ def _recipe(kernel: int) -> str | None:
 
 
 def column_linear(
-    x: Tensor, weight: Tensor, taps: Taps | None, kernel: int, converted: tuple[Tensor, ...], peers: Peers
+    x: Tensor,
+    weight: Tensor,
+    gradient_hooks: WeightGradientHooks | None,
+    kernel: int,
+    converted: tuple[Tensor, ...],
+    peers: Peers,
 ) -> Tensor:
     """[batch, seq / peers, in] -> [batch, seq, out / peers]"""
     setting = _Setting(len(x), peers.size, kernel)
-    y = _Column.apply(x.flatten(0, 1), *(taps or (None, None)), weight.detach(), peers.handle, setting, *converted)
+    y = _Column.apply(
+        x.flatten(0, 1), *(gradient_hooks or (None, None)), weight.detach(), peers.handle, setting, *converted
+    )
     return y.unflatten(0, (len(x), -1))
 
 
 def row_linear(
-    x: Tensor, weight: Tensor, taps: Taps | None, kernel: int, converted: tuple[Tensor, ...], peers: Peers
+    x: Tensor,
+    weight: Tensor,
+    gradient_hooks: WeightGradientHooks | None,
+    kernel: int,
+    converted: tuple[Tensor, ...],
+    peers: Peers,
 ) -> Tensor:
     """[batch, seq, in / peers] -> [batch, seq / peers, out]"""
     setting = _Setting(len(x), peers.size, kernel)
-    y = _Row.apply(x.flatten(0, 1), *(taps or (None, None)), weight.detach(), peers.handle, setting, *converted)
+    y = _Row.apply(
+        x.flatten(0, 1), *(gradient_hooks or (None, None)), weight.detach(), peers.handle, setting, *converted
+    )
     return y.unflatten(0, (len(x), -1))
 
 
@@ -80,8 +94,8 @@ class _Setting(NamedTuple):
     ) -> tuple[Tensor, list[Tensor]]:
         """Returns the product for the whole sequence, and each peer's operand."""
         sizes = self.peers, own.shape[0], self.kernel
-        products, *operands = _stack_and_multiply(self.operand(own), weight, converted, handle, *sizes, is_forward)
-        return self.by_row(products), operands
+        matmuls, *operands = _stack_and_multiply(self.operand(own), weight, converted, handle, *sizes, is_forward)
+        return self.by_row(matmuls), operands
 
     def multiply_and_sum(
         self, whole: Tensor, weight: Tensor, converted: list[Tensor], handle: Tensor, is_forward: bool
@@ -187,19 +201,19 @@ def _stack_and_multiply(
     """Returns the products of all peers' operands, and then the stack of each tensor of those operands."""
     group = group_of(handle)
     rank = dist.get_rank(group)
-    products, parts = _allocate_stacks(own[:1], weight, converted, handle, size, rows, kernel, is_forward)
+    matmuls, parts = _allocate_stacks(own[:1], weight, converted, handle, size, rows, kernel, is_forward)
     parts[rank] = own[0]
     gathers_of_scales = [start_stack(scales, group) for scales in own[1:]]
     sent = parts.view(torch.uint8) if _recipe(kernel) else parts  # gloo has no FP8 type
     arrivals = [start_shift(sent[rank], step, group, sent[rank - step]) for step in range(1, size)]
-    _multiply([parts[rank], *own[1:]], weight, converted, rows, kernel, is_forward, products[rank])
+    _multiply([parts[rank], *own[1:]], weight, converted, rows, kernel, is_forward, matmuls[rank])
     fill_a_wait()
     stacks = [parts, *(gather.finish() for gather in gathers_of_scales)]
     for step, arrival in enumerate(arrivals, 1):
         arrival.finish()
         operand = [stack[rank - step] for stack in stacks]
-        _multiply(operand, weight, converted, rows, kernel, is_forward, products[rank - step])
-    return [products, *stacks]
+        _multiply(operand, weight, converted, rows, kernel, is_forward, matmuls[rank - step])
+    return [matmuls, *stacks]
 
 
 @torch.library.custom_op("megatron_pp::sum_own_products", mutates_args=())

@@ -73,7 +73,7 @@ class JobLayout:
         return self._plan.most_memory if self._plan else math.inf
 
     @contextlib.contextmanager
-    def minding(self, job: Job) -> Iterator[None]:
+    def handling_oom(self, job: Job) -> Iterator[None]:
         """Passes on the stop signals of idle ranks, and says what would help if the body runs out of memory."""
         if self._plan is None:
             with (
@@ -135,22 +135,22 @@ def _agree_on_a_plan(exp: Experiment, folder: Path, may_idle: bool) -> Plan:
         if torchrun_can_regroup():
             leave_torchrun(error.nodes)
         raise
-    hardware = mesh.gather_on_first(nominal_hardware(mesh.device, current_place().local_size))
+    hardware = mesh.gather_object(nominal_hardware(mesh.device, current_place().local_size))
     start, vocab_size, plan = None, None, None
-    with mesh.failing_together():
+    with mesh.sync_errors():
         if mesh.rank == 0:
             start = peek_start(exp, folder)
             vocab_size = vocabulary_without_data(exp, start.checkpoint)
-    vocab_size = mesh.from_first(vocab_size) or _vocabulary_of_the_data(exp, mesh)
+    vocab_size = mesh.broadcast_object(vocab_size) or _vocabulary_of_the_data(exp, mesh)
     refusal = None
-    with mesh.failing_together():
+    with mesh.sync_errors():
         try:
             if start:
                 cluster = Cluster(mesh.world_size, common_to(hardware), may_idle)
-                plan = plan_job(with_vocabulary(exp, vocab_size), start.timetable, cluster, folder)
+                plan = plan_job(with_vocabulary(exp, vocab_size), start.batch_schedule, cluster, folder)
         except ConfigError as error:
             refusal = portable(error)
-    plan, refusal = mesh.from_first((plan, refusal))
+    plan, refusal = mesh.broadcast_object((plan, refusal))
     if refusal is not None:
         refusal.on_every_rank = True
         raise refusal

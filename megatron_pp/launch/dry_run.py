@@ -13,10 +13,10 @@ from megatron_pp.data.loader.datasets import find_path
 from megatron_pp.errors import DataError, HubError
 from megatron_pp.experiment.experiment import Experiment
 from megatron_pp.experiment.model import outline_of
-from megatron_pp.plan.auto import rehearsed_plan, require_a_layout
+from megatron_pp.plan.auto import dry_run_plan, require_a_layout
 from megatron_pp.plan.vocabulary import with_vocabulary
 from megatron_pp.train.startup.default_folder import existing_default_folder
-from megatron_pp.train.startup.describe import describe_model, describe_timetable, warnings_of_export
+from megatron_pp.train.startup.describe import describe_batch_schedule, describe_model, warnings_of_export
 from megatron_pp.train.startup.prepare import naming_a_missing_parent, resolved_for_run
 from megatron_pp.train.startup.same_weights import require_same_weights
 from megatron_pp.train.startup.start import Start, check_start, start_at
@@ -50,12 +50,12 @@ def dry_run(experiment: Experiment, world_size: int) -> str:
         notes.append(f"resumes {folder or exp.checkpoint_cfg.mirror} after step {start.position.step}")
     doubts += warnings_of_export(exp.model_cfg, start)
     if exp.model_cfg.parallel.auto:
-        plan, lines = rehearsed_plan(exp, start.timetable, start.checkpoint, world_size, folder)
+        plan, lines = dry_run_plan(exp, start.batch_schedule, start.checkpoint, world_size, folder)
         notes += lines
         if plan:
             adopt_plan(exp, plan.choice.settings)
             world_size = plan.choice.ranks
-    notes += [*describe_model(exp, world_size, None), *describe_timetable(exp, start.timetable)]
+    notes += [*describe_model(exp, world_size, None), *describe_batch_schedule(exp, start.batch_schedule)]
     return exp.to_yaml() + "\n".join(f"# {note}" for note in [*notes, *(f"warning: {doubt}" for doubt in doubts)])
 
 
@@ -88,7 +88,7 @@ def check_without_data(asked: Asked, world_size: int) -> Preflight:
     with naming_a_missing_parent(found):
         _check_the_start(asked, exp, start, world_size)
         if exp.model_cfg.parallel.auto:
-            require_a_layout(exp, start.timetable, world_size)
+            require_a_layout(exp, start.batch_schedule, world_size)
     for key, path in exp.data_cfg.named_paths():
         try:
             find_path(path, key)

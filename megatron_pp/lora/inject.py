@@ -55,4 +55,4 @@ def _adapt(linear: Projection, projections: dict[str, tuple[int, ...]], targets:
     if isinstance(linear, Linear):  # an adapter is called as often as its linear is, and on the same shapes
         for side in linear.modules():
             if isinstance(side, Linear):
-                side.is_tapped = linear.is_tapped
+                side.defers_weight_gradient = linear.defers_weight_gradient

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from megatron_pp.config.lora import LoRAConfig
 from megatron_pp.kernels.dropout import salted
-from megatron_pp.kernels.linear.deferred_gradients import Taps
+from megatron_pp.kernels.linear.deferred_gradients import WeightGradientHooks
 from megatron_pp.kernels.linear.lora import Columns, add_stacked_term, stacked_inner
 from megatron_pp.kernels.moe.grouped_linear import GroupedAdapters
 from megatron_pp.kernels.moe.routes import Groups, regroup
@@ -125,11 +125,11 @@ class ProjectionAdapters(nn.ModuleDict):
 def _dense_inner(adapters: Sequence[Any], x: Tensor) -> Tensor:
     sides = [each.lora_A for each in adapters]
     stack = [side.weight for side in sides], _taps_of(sides)
-    return stacked_inner(_as_rows(x), *stack, sides[0].products, adapters[0].scale).view(*x.shape[:-1], -1)
+    return stacked_inner(_as_rows(x), *stack, sides[0].matmuls, adapters[0].scale).view(*x.shape[:-1], -1)
 
 
-def _taps_of(sides: Sequence[Linear]) -> list[Taps]:
-    return [side.taps for side in sides if side.taps is not None]
+def _taps_of(sides: Sequence[Linear]) -> list[WeightGradientHooks]:
+    return [side.gradient_hooks for side in sides if side.gradient_hooks is not None]
 
 
 def _as_rows(tensor: Tensor) -> Tensor:

@@ -20,7 +20,7 @@ other format has had one version, and a field that was added to it has a default
 A run also keeps the behaviour that it began with, which needs the trainer's own objects and so is not here:
 
 - `Identity.began_unrecorded` marks a run that is found by its stored config, and keeps its stored architecture.
-- `History.is_strict` is false for a run that goes on with data which a new run would refuse.
+- `LoaderState.is_strict` is false for a run that goes on with data which a new run would refuse.
 - A run without a data-loader state gets one by opening the data that its config names.
 - An export of a checkpoint without a record of its base reads that from the base's own files.
 

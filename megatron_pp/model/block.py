@@ -57,7 +57,7 @@ class Layer(nn.Module):
     def cost(self, setting: CostSetting, cost_of: PartCost) -> ModuleCost:
         raise NotImplementedError
 
-    def halves(self, cfg: MegatronPPModelConfig) -> "tuple[Layer, Layer] | None":
+    def sublayers(self, cfg: MegatronPPModelConfig) -> "tuple[Layer, Layer] | None":
         """Two layers over this one's modules that compute the same in turn, or None if it cannot be cut."""
         return None
 
@@ -104,7 +104,7 @@ class CustomLayer(Layer):
         self._run = compile(CustomLayer._run_block)
 
     def cost(self, setting: CostSetting, cost_of: PartCost) -> ModuleCost:
-        return cost_of(self.block) + ModuleCost(kept_bytes=self.width * setting.stream_bytes)
+        return cost_of(self.block) + ModuleCost(kept_bytes=self.width * setting.hidden_state_bytes)
 
 
 class Block(Layer):
@@ -139,14 +139,14 @@ class Block(Layer):
     def parts(self) -> list[nn.Module]:
         return ([self.attention] if self.has_mixer else []) + ([self.mlp] if self.has_mlp else [])
 
-    def halves(self, cfg: MegatronPPModelConfig) -> tuple[Layer, Layer]:
+    def sublayers(self, cfg: MegatronPPModelConfig) -> tuple[Layer, Layer]:
         first, second = MixerBlock(cfg, self.style, self.attention), type(self)(cfg, self.style, None, self.mlp)
         first.attention_norm, first.attention_out_norm = self.attention_norm, self.attention_out_norm
         second.mlp_norm, second.mlp_out_norm = self.mlp_norm, self.mlp_out_norm
         return first, second
 
     def cost(self, setting: CostSetting, cost_of: PartCost) -> ModuleCost:
-        norm_and_sum = ModuleCost(kept_bytes=self.width * setting.stream_bytes, moves=5 * self.width)
+        norm_and_sum = ModuleCost(kept_bytes=self.width * setting.hidden_state_bytes, moves=5 * self.width)
         if self.style.norms_after:
             norm_and_sum += ModuleCost(kept_bytes=self.width * setting.element_bytes, moves=self.width)
         return sum((norm_and_sum + cost_of(part) for part in self.parts()), ModuleCost())

@@ -7,7 +7,7 @@ from typing import Any
 from megatron_pp.kernels.attention.packed_attention import AttentionKernel
 from megatron_pp.kernels.delta_rule.gated_delta_rule import DeltaKernel
 from megatron_pp.kernels.linear import matmul
-from megatron_pp.kernels.linear.matmul import Products
+from megatron_pp.kernels.linear.matmul import Matmuls
 from megatron_pp.kernels.moe import grouped_gemm
 from megatron_pp.kernels.moe.fused_experts import FusedKernel
 from megatron_pp.kernels.problem import BACKWARD, FORWARD, WEIGHT_GRADIENT
@@ -26,9 +26,9 @@ def use_kernels(stage: Decoder, kernels: Mapping[str, Winners], tp: int, cp: int
     for module in stage.modules():
         if isinstance(module, Linear):
             shape = tuple(module.weight.shape)
-            module.products = _dense_products(kernels, shape)
+            module.matmuls = _dense_products(kernels, shape)
             if "fp8_linear" in kernels and module.takes_fp8 and module in of_layers and not module.is_adapter:
-                module.products = kernels["fp8_linear"].of(shape)
+                module.matmuls = kernels["fp8_linear"].of(shape)
         elif isinstance(module, Experts):
             _use_expert_kernels(module, kernels)
         elif isinstance(module, RMSNorm):
@@ -42,14 +42,14 @@ def use_kernels(stage: Decoder, kernels: Mapping[str, Winners], tp: int, cp: int
             module.kernel = DeltaKernel(forward.forward, backward.backward)
     if stage.has_head:
         stage.cross_entropy.softmax = kernels["loss"].first
-        stage.cross_entropy.products = stage.head.products
+        stage.cross_entropy.matmuls = stage.head.matmuls
 
 
-def _dense_products(kernels: Mapping[str, Winners], shape: tuple[int, ...]) -> Products:
-    products = kernels["linear"].of(shape) if "linear" in kernels else matmul.PRODUCTS
+def _dense_products(kernels: Mapping[str, Winners], shape: tuple[int, ...]) -> Matmuls:
+    matmuls = kernels["linear"].of(shape) if "linear" in kernels else matmul.MATMULS
     if "weight_gradient" not in kernels:
-        return products
-    return replace(products, add_weight_gradient=kernels["weight_gradient"].of(shape))
+        return matmuls
+    return replace(matmuls, add_weight_gradient=kernels["weight_gradient"].of(shape))
 
 
 def _use_expert_kernels(experts: Experts, kernels: Mapping[str, Winners]) -> None:
@@ -57,13 +57,13 @@ def _use_expert_kernels(experts: Experts, kernels: Mapping[str, Winners]) -> Non
         forward, backward = (kernels["fused_experts"].of(shape, each) for each, shape in fused_matmuls(experts).items())
         experts.fused_kernel = FusedKernel(forward.activate, backward.differentiate)
     for linear, shapes in grouped_matmuls(experts, is_fused, "fp8_grouped" in kernels).items():
-        linear.products = _grouped_products(kernels, shapes)
+        linear.matmuls = _grouped_products(kernels, shapes)
         in_fp8 = "fp8_grouped" in kernels and not linear.is_adapter
         if in_fp8 and (fp8 := kernels["fp8_grouped"].of(tuple(linear.weight.shape[1:]))):
-            linear.products = fp8
+            linear.matmuls = fp8
 
 
-def _grouped_products(kernels: Mapping[str, Winners], shapes: ByDirection) -> grouped_gemm.GroupedProducts:
+def _grouped_products(kernels: Mapping[str, Winners], shapes: ByDirection) -> grouped_gemm.GroupedMatmuls:
     """Joins the winners of one linear's directions. A direction that it never runs in gets PyTorch's kernel."""
 
     def winner(operation: str, direction: str, unused: Any) -> Any:

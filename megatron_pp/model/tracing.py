@@ -41,7 +41,7 @@ def cost_of(part: nn.Module, cfg: MegatronPPModelConfig, setting: CostSetting) -
     for linear in part.modules():
         if isinstance(linear, Linear) and linear.is_adapter:  # the narrow activation between an A and its B
             total += ModuleCost(kept_bytes=min(linear.weight.shape) * setting.element_bytes / 2)
-        if isinstance(linear, Linear) and linear.is_tapped and not linear.is_adapter:
+        if isinstance(linear, Linear) and linear.defers_weight_gradient and not linear.is_adapter:
             inputs, outputs = linear.in_features, linear.out_features
             # A row-split linear keeps the gradient of its output for the whole sequence.
             deferred = inputs + outputs * (setting.tp if linear.split == "rows" else 1)
@@ -168,7 +168,11 @@ class _LinearCalls:
     def require_one_each(self, owner: str) -> None:
         """A second call would add its input and its gradient to the first one's taps."""
         for linear, name in self._names.items():
-            if linear.is_tapped and not linear.is_adapter and not self._calls[linear] == self._whole_calls[linear] == 1:
+            if (
+                linear.defers_weight_gradient
+                and not linear.is_adapter
+                and not self._calls[linear] == self._whole_calls[linear] == 1
+            ):
                 raise ConfigError(
                     f"{owner}.{name} is a megatron_pp.Linear, which each forward must call once, on [batch, seq, "
                     "features]",

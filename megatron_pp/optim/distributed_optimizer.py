@@ -43,7 +43,7 @@ def state_names(cfg: OptimConfig, declaration: Declaration) -> list[str]:
     return [MUON_MOMENTUM] if is_updated_whole(cfg, declaration) else ["exp_avg", "exp_avg_sq"]
 
 
-class ShardedOptimizer:
+class DistributedOptimizer:
     def __init__(
         self,
         cfg: OptimConfig,
@@ -62,7 +62,7 @@ class ShardedOptimizer:
         buckets, self._is_offloaded = data_parallel.buckets, model.offloads("optimizer")
         if self._is_offloaded and mesh.device.type != "meta":
             tensors = (1 + len(state_names(cfg, bucket.slots[0].declaration)) for bucket in buckets)
-            with mesh.failing_together():
+            with mesh.sync_errors():
                 require_host_room(sum(n * bucket.own_grads.nbytes for n, bucket in zip(tensors, buckets, strict=True)))
         self._site = site = OnHost(mesh.device, buckets) if self._is_offloaded else OnDevice(mesh.device)
         self.state = [self._initial_state(bucket) for bucket in buckets]

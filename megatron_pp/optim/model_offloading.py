@@ -4,7 +4,7 @@ import torch
 
 from megatron_pp.device.accelerator import HOST, release_cached_memory
 from megatron_pp.errors import TrainingError
-from megatron_pp.optim.distributed_optimizer import ShardedOptimizer
+from megatron_pp.optim.distributed_optimizer import DistributedOptimizer
 from megatron_pp.parallel.runtime.rank_model import RankModel
 from megatron_pp.parallel.zero.data_parallel import DataParallel
 
@@ -14,7 +14,7 @@ class Offloading:
         self,
         model: RankModel,
         data_parallel: DataParallel | None,
-        optimizer: ShardedOptimizer | None,
+        optimizer: DistributedOptimizer | None,
         device: torch.device,
     ) -> None:
         self._model, self._data_parallel, self._optimizer, self._device = model, data_parallel, optimizer, device

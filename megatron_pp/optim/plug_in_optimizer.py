@@ -23,7 +23,7 @@ class PlugInOptimizer:
         self._whole = [bucket for bucket in buckets if is_updated_whole(cfg, bucket.slots[0].declaration)]
         self._flat = [bucket for bucket in buckets if bucket not in self._whole]
         spans = (spans_in(bucket, window, cfg) for bucket in self._flat for window in site.windows(bucket))
-        with mesh.failing_together():
+        with mesh.sync_errors():
             self._rule = PlugInRule(cfg, site.device, compile)
             self._rule.warm_up((elements.stop - elements.start, decay) for elements, decay in itertools.chain(*spans))
         self._matrices = WholeMatrices(self._whole, mesh, 2 + len(cfg.optimizer.state)) if self._whole else None

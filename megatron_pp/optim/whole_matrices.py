@@ -79,7 +79,7 @@ class _Wave(NamedTuple):
 
 class WholeMatrices:
     def __init__(self, buckets: Sequence[Bucket], mesh: Mesh, tensors_per_matrix: int = 1) -> None:
-        self._buckets, self._peers, self._device = buckets, mesh.one_copy, mesh.device
+        self._buckets, self._peers, self._device = buckets, mesh.one_replica, mesh.device
         self._wave_elements = WAVE_ELEMENTS // tensors_per_matrix
         self._own_parts = [] if mesh.device.type == "meta" else list(_parts_of(buckets))
         self._waves = [] if mesh.device.type == "meta" else self._plan_waves()

@@ -13,7 +13,7 @@ from megatron_pp.config.auto import as_words, settings_of, with_settings
 from megatron_pp.device.accelerator import select_device
 from megatron_pp.distributed.process import current_place
 from megatron_pp.errors import ConfigError, DataError
-from megatron_pp.experiment.batch_schedule import Timetable
+from megatron_pp.experiment.batch_schedule import BatchSchedule
 from megatron_pp.experiment.experiment import Experiment
 from megatron_pp.experiment.model import outline_of
 from megatron_pp.parallel.cost_model.headroom import GB
@@ -56,27 +56,29 @@ class Plan(NamedTuple):
     """For the log."""
 
 
-def plan_job(exp: Experiment, timetable: Timetable, cluster: Cluster, run: Path | None) -> Plan:
+def plan_job(exp: Experiment, batch_schedule: BatchSchedule, cluster: Cluster, run: Path | None) -> Plan:
     """`exp` is resolved and has its vocabulary size. `run` is the folder with the record of earlier starts."""
     record = read_record(run) if run else Record(FORMAT_VERSION)
     failures = [it for it in record.out_of_memory if it.hardware == cluster.kind]
     # For the whole run if possible, so that the choice does not depend on where a job starts or stops.
     with contextlib.suppress(ConfigError):
         whole = replace(exp, trainer_cfg=replace(exp.trainer_cfg, exit_at_iter=None))
-        return _Planner(whole, whole.timetable(), cluster, record, failures, run).plan()
-    return _Planner(exp.with_changes_at_the_steps_of(timetable), timetable, cluster, record, failures, run).plan()
+        return _Planner(whole, whole.batch_schedule(), cluster, record, failures, run).plan()
+    return _Planner(
+        exp.with_changes_at_the_steps_of(batch_schedule), batch_schedule, cluster, record, failures, run
+    ).plan()
 
 
-def require_a_layout(exp: Experiment, timetable: Timetable, ranks: int) -> None:
+def require_a_layout(exp: Experiment, batch_schedule: BatchSchedule, ranks: int) -> None:
     """Raises ConfigError if the pins allow no layout on this many ranks, whatever their memory."""
-    next(iter(Candidates(exp, timetable, outline_of(exp.model_cfg), ranks, ranks, may_idle=True)))
+    next(iter(Candidates(exp, batch_schedule, outline_of(exp.model_cfg), ranks, ranks, may_idle=True)))
 
 
 class _Planner:
     def __init__(
         self,
         exp: Experiment,
-        timetable: Timetable,
+        batch_schedule: BatchSchedule,
         cluster: Cluster,
         record: Record,
         failures: list[OutOfMemory],
@@ -86,8 +88,10 @@ class _Planner:
         self._file = Path(run or "", RECORD_FILE)
         self._inventory: Inventory = inventory_of(exp)
         node = cluster.hardware.ranks_per_node
-        self._candidates = Candidates(exp, timetable, self._inventory.outline, cluster.ranks, node, cluster.may_idle)
-        self._lengths = sorted({timetable.seq_len_of(step) for step in timetable.first_steps_of_the_job()})
+        self._candidates = Candidates(
+            exp, batch_schedule, self._inventory.outline, cluster.ranks, node, cluster.may_idle
+        )
+        self._lengths = sorted({batch_schedule.seq_len_of(step) for step in batch_schedule.first_steps_of_the_job()})
 
     def plan(self) -> Plan:
         if len(self._failures) >= MOST_FAILURES:
@@ -186,8 +190,8 @@ def _size(count: float) -> str:
 # What `parallel.auto` would choose, for --dry-run. It reads no data, and may be on a login node with no card.
 
 
-def rehearsed_plan(
-    exp: Experiment, timetable: Timetable, checkpoint: Checkpoint | None, ranks: int, run: Path | None
+def dry_run_plan(
+    exp: Experiment, batch_schedule: BatchSchedule, checkpoint: Checkpoint | None, ranks: int, run: Path | None
 ) -> tuple[Plan | None, list[str]]:
     """The plan for machines like this one, if there is one, and lines to print. The pins must allow `ranks`."""
     vocab_size = None
@@ -198,7 +202,7 @@ def rehearsed_plan(
     place = current_place()
     hardware = nominal_hardware(select_device(0), place.local_size if place.world_size > 1 else ranks)
     try:
-        plan = plan_job(with_vocabulary(exp, vocab_size), timetable, Cluster(ranks, hardware), run)
+        plan = plan_job(with_vocabulary(exp, vocab_size), batch_schedule, Cluster(ranks, hardware), run)
     except ConfigError as error:
         return None, [f"warning: on this machine, {error}. `megatron-pp plan RECIPE --gpus N` plans for other machines"]
     return plan, plan.lines

@@ -10,7 +10,7 @@ from megatron_pp.config.auto import DEFAULTS, Settings, as_words, pinned_setting
 from megatron_pp.config.parallel import ParallelConfig, Setting
 from megatron_pp.config.schema.keys import divisors
 from megatron_pp.errors import ConfigError
-from megatron_pp.experiment.batch_schedule import Timetable
+from megatron_pp.experiment.batch_schedule import BatchSchedule
 from megatron_pp.experiment.experiment import Experiment
 from megatron_pp.model.parallel_support import require_splits
 from megatron_pp.outline import Outline
@@ -27,12 +27,18 @@ _CHOSEN_LAST: Settings = {name: DEFAULTS[name] for name in DEFAULTS if name in (
 
 
 class Candidates:
-    """`exp` is resolved, so it holds the pins and nothing else. They suit the steps that `timetable` has left."""
+    """`exp` is resolved, so it holds the pins and nothing else. They suit the steps that `batch_schedule` has left."""
 
     def __init__(
-        self, exp: Experiment, timetable: Timetable, outline: Outline, ranks: int, ranks_per_node: int, may_idle: bool
+        self,
+        exp: Experiment,
+        batch_schedule: BatchSchedule,
+        outline: Outline,
+        ranks: int,
+        ranks_per_node: int,
+        may_idle: bool,
     ) -> None:
-        self._exp, self._timetable, self._outline, self.pins = exp, timetable, outline, pinned_settings(exp)
+        self._exp, self._batch_schedule, self._outline, self.pins = exp, batch_schedule, outline, pinned_settings(exp)
         self._ranks, self._node, self._may_idle = ranks, ranks_per_node, may_idle
         self._batch = exp.heaviest_batching().size
         self._refusals: dict[tuple[int, int], ConfigError | None] = {}
@@ -126,7 +132,7 @@ class Candidates:
         try:
             require_splits(self._outline.distinct_layers, parallel)
             require_fp8_widths(exp.model_cfg, self._outline.distinct_layers)
-            exp.validate_shapes(parallel.smallest_world_size, self._timetable)
+            exp.validate_shapes(parallel.smallest_world_size, self._batch_schedule)
         except ConfigError as error:
             return error
         return None

@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 
 from megatron_pp.config.parallel import Setting
-from megatron_pp.storage.files import DRAFT_SUFFIX, EARLIER_SUFFIX, set_aside, write_synced
+from megatron_pp.storage.files import EARLIER_SUFFIX, TEMPORARY_SUFFIX, quarantine, write_synced
 from megatron_pp.storage.retry import retried
 
 logger = logging.getLogger(__name__)
@@ -72,7 +72,7 @@ def read_record(run: Path) -> Record:
 
 def write_record(run: Path, record: Record) -> None:
     """Raises OSError. Ranks that ran out of memory together may write at once, so each has a draft of its own."""
-    draft = run / f".{RECORD_FILE}.{secrets.token_hex(4)}{DRAFT_SUFFIX}"
+    draft = run / f".{RECORD_FILE}.{secrets.token_hex(4)}{TEMPORARY_SUFFIX}"
     try:
         retried(lambda: write_synced(draft, msgspec.json.format(msgspec.json.encode(record)) + b"\n"))
         _keep_a_foreign_file(run / RECORD_FILE)
@@ -87,4 +87,4 @@ def _keep_a_foreign_file(path: Path) -> None:
     except FileNotFoundError:
         pass
     except msgspec.DecodeError:  # it may be the user's own
-        set_aside(path, EARLIER_SUFFIX)
+        quarantine(path, EARLIER_SUFFIX)

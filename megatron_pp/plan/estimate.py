@@ -6,13 +6,13 @@ from megatron_pp.experiment.experiment import Experiment
 from megatron_pp.parallel.cost_model.memory import MemoryModel, RankMemory
 from megatron_pp.parallel.cost_model.parameter_inventory import Inventory
 from megatron_pp.parallel.cost_model.stage_costs import total_cost
-from megatron_pp.parallel.partition.fsdp_reshard_policy import choose_holding
+from megatron_pp.parallel.partition.fsdp_reshard_policy import choose_reshard_policy
 from megatron_pp.parallel.partition.pipeline_stages import choose_layout, whole_layer_layout, workload_of
-from megatron_pp.parallel.schedule.fsdp_prefetch import Holding
+from megatron_pp.parallel.schedule.fsdp_prefetch import ReshardPolicy
 from megatron_pp.parallel.schedule.pipeline_schedules import Cost, Orders, Timeline, simulate
 from megatron_pp.parallel.schedule.programs import Program
 from megatron_pp.plan.hardware import Hardware
-from megatron_pp.plan.state_communication import StateTraffic
+from megatron_pp.plan.state_communication import StateCommunication
 from megatron_pp.plan.throughput import Speed, busiest_rank, play, stage_seconds
 from megatron_pp.plan.weights import inventory_of
 
@@ -45,13 +45,13 @@ class Estimate:
         else:
             self.layout = choose_layout(cfg, workload, outline)
         # Training makes its choices by the layout's own model, which is of a card with AdamW on any device.
-        self._memory, halves = self.layout.memory, self.layout.halves
+        self._memory, sublayers = self.layout.memory, self.layout.sublayers
         if hardware.is_cpu or not is_rough:
-            self._memory = MemoryModel(cfg, self.inventory, workload, halves, self.layout.ranks, hardware.is_cpu)
+            self._memory = MemoryModel(cfg, self.inventory, workload, sublayers, self.layout.ranks, hardware.is_cpu)
         scheduled = self.layout._replace(schedules=(self.schedule,))
         self._computing = stage_seconds(exp, outline, scheduled, hardware, self.micro_batches)
         self._transfer = self._memory.stream / hardware.bandwidth(ranks) + hardware.latency
-        self._traffic = StateTraffic(cfg, ranks // parallel.pp, hardware)
+        self._traffic = StateCommunication(cfg, ranks // parallel.pp, hardware)
         self._update = max(
             self._traffic.update_seconds(state, total_cost(self._computing[n] for n in self.layout.stages_of(rank)))
             for rank, state in enumerate(self._memory.state)
@@ -61,12 +61,12 @@ class Estimate:
     def least_seconds(self) -> float:
         """A cheap bound on the step."""
         parallel, memory = self.exp.model_cfg.parallel, self._memory
-        at_best = [Holding() if parallel.memory_limit_gb else memory.leanest] * parallel.pp
+        at_best = [ReshardPolicy() if parallel.memory_limit_gb else memory.leanest] * parallel.pp
         if parallel.memory_limit_gb or parallel.pp > 1:
             at_best = [each._replace(kept=frozenset(memory.units_of(rank))) for rank, each in enumerate(at_best)]
         return self.micro_batches * busiest_rank(self.layout, self._seconds(at_best)) + self._update
 
-    def _seconds(self, holdings: list[Holding]) -> list[Cost]:
+    def _seconds(self, holdings: list[ReshardPolicy]) -> list[Cost]:
         """Of each stage, for one micro-batch."""
         return [
             total_cost([own, self._traffic.exposed_in_passes(self._memory, stage, holdings[rank], own)])
@@ -82,7 +82,7 @@ class Estimate:
     def _played(self) -> int:
         stages, pp = len(self.layout.ranks), self.exp.model_cfg.parallel.pp
         is_short = 3 * stages * self.micro_batches <= _MOST_ACTIONS and not (
-            self._is_rough and self.exp.model_cfg.has_moves
+            self._is_rough and self.exp.model_cfg.has_fsdp_ops
         )
         if is_short or self.schedule == "searched" or self.layout.schedules == ("gpipe",):
             return self.micro_batches
@@ -115,9 +115,11 @@ class Estimate:
         return self._memory.programs(simulate(self._orders, self.layout.costs, self.layout.transfer))
 
     @functools.cached_property
-    def holdings(self) -> list[Holding]:
+    def holdings(self) -> list[ReshardPolicy]:
         ranks = range(self.exp.model_cfg.parallel.pp)
-        return [choose_holding(self.layout.memory, rank, functools.partial(self._program, rank)) for rank in ranks]
+        return [
+            choose_reshard_policy(self.layout.memory, rank, functools.partial(self._program, rank)) for rank in ranks
+        ]
 
     def _program(self, rank: int) -> Program:
         return self._programs[rank]
@@ -132,7 +134,7 @@ class Estimate:
         """For each pipeline rank."""
         return [self._memory_of(rank, holding) for rank, holding in enumerate(self.holdings)]
 
-    def _memory_of(self, rank: int, holding: Holding) -> RankMemory:
+    def _memory_of(self, rank: int, holding: ReshardPolicy) -> RankMemory:
         memory = self._memory.of_rank(rank, self._programs[rank], holding)
         for_saving = self._memory.state[rank].saved * self.exp.checkpoint_cfg.background
         return memory._replace(host=memory.host + for_saving)

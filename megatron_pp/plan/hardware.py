@@ -39,7 +39,7 @@ class Hardware(NamedTuple):
         return self.within_node if ranks_spanned <= self.ranks_per_node else self.between_nodes
 
     def headroom(self, parallel: ParallelConfig, ranks: int) -> Headroom:
-        return Headroom() if self.is_cpu else Headroom.on_a_card(parallel, ranks)
+        return Headroom() if self.is_cpu else Headroom.on_a_gpu(parallel, ranks)
 
 
 def _card(name: str, bf16_tflops: float, fp32_tflops: float, *gigabytes: float) -> Hardware:
@@ -49,7 +49,7 @@ def _card(name: str, bf16_tflops: float, fp32_tflops: float, *gigabytes: float) 
 
 
 # The SXM cards, in nodes with a network adapter for each, where two cards share a PCIe link to the host.
-CARDS = {
+GPUS = {
     "a100-40gb": _card("A100 40GB", 312, 19.5, 40, 1555, 300, 25, 12, 1000),
     "a100": _card("A100 80GB", 312, 19.5, 80, 2039, 300, 25, 12, 2000),
     "h100": _card("H100", 989, 67, 80, 3350, 450, 50, 25, 2000),

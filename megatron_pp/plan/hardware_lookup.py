@@ -3,12 +3,12 @@
 import torch
 
 from megatron_pp.config.schema.keys import one_of
-from megatron_pp.device.accelerator import HOST, card_gigabytes, device_name
+from megatron_pp.device.accelerator import HOST, device_name, gpu_gigabytes
 from megatron_pp.device.host_memory import host_bytes
 from megatron_pp.errors import ConfigError
 from megatron_pp.kernels.linear.peak_flops import peak_flops
 from megatron_pp.parallel.cost_model.headroom import GB
-from megatron_pp.plan.hardware import CARDS, Hardware
+from megatron_pp.plan.hardware import GPUS, Hardware
 
 _CPU_FLOPS, _GLOO_LATENCY = 50e9, 2e-4  # round figures for one core, and for a collective on loopback
 
@@ -16,25 +16,25 @@ _CPU_FLOPS, _GLOO_LATENCY = 50e9, 2e-4  # round figures for one core, and for a 
 def hardware_named(name: str, ranks: int) -> Hardware:
     if name.lower() == "cpu":
         return _this_machine(ranks)
-    if name.lower() not in CARDS:
+    if name.lower() not in GPUS:
         raise ConfigError(
-            f"--gpu {name} is not known", advice=f"use {one_of([*CARDS, 'cpu'])}, and --memory-gb for a like card"
+            f"--gpu {name} is not known", advice=f"use {one_of([*GPUS, 'cpu'])}, and --memory-gb for a like card"
         )
-    return CARDS[name.lower()]
+    return GPUS[name.lower()]
 
 
 def hardware_like(device: torch.device, ranks_per_node: int) -> Hardware:
     """With the memory that this job has. A card that the table lacks is given an H100's speeds."""
-    if (gigabytes := card_gigabytes(device)) is None:
+    if (gigabytes := gpu_gigabytes(device)) is None:
         return _this_machine(ranks_per_node)
     name = device_name(device)
-    known = next((card for key, card in CARDS.items() if key in name.lower()), CARDS["h100"])
+    known = next((card for key, card in GPUS.items() if key in name.lower()), GPUS["h100"])
     return known._replace(name=name, memory=gigabytes * GB, host_memory=host_bytes(), ranks_per_node=ranks_per_node)
 
 
 def nominal_hardware(device: torch.device, ranks_per_node: int) -> Hardware:
     """As `hardware_like`, but nothing is timed, so that every start plans alike."""
-    if card_gigabytes(device) is None:
+    if gpu_gigabytes(device) is None:
         return _cpu(dict.fromkeys(("bfloat16", "float32"), _CPU_FLOPS), ranks_per_node)._replace(latency=_GLOO_LATENCY)
     return hardware_like(device, ranks_per_node)
 

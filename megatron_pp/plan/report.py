@@ -116,7 +116,7 @@ def _kept_weights(estimate: Estimate) -> list[str]:
 def _stage(estimate: Estimate, stage: int) -> str:
     """`3m-7a` runs from the MLP of layer 3 to the attention of layer 7."""
     layers = [
-        f"{number}{'' if half is None else 'am'[half]}" for number, half in layers_in(estimate.layout.halves[stage])
+        f"{number}{'' if half is None else 'am'[half]}" for number, half in layers_in(estimate.layout.sublayers[stage])
     ]
     span = [f"{layers[0]}-{layers[-1]}"] if len(layers) > 1 else layers
     return "+".join(["embedding"] * (stage == 0) + span + ["head"] * (stage == len(estimate.layout.layers) - 1))
@@ -125,7 +125,7 @@ def _stage(estimate: Estimate, stage: int) -> str:
 def _seconds_of_the_run(estimate: Estimate) -> float:
     """Up to `exit_at_iter`. Steps of each other shape get a rough estimate of their own."""
     exp, total = estimate.exp, 0.0
-    table, heaviest = exp.timetable(), exp.heaviest_batching()
+    table, heaviest = exp.batch_schedule(), exp.heaviest_batching()
     for batching, last_step in table.stretches():
         of_its_steps = estimate
         if batching.first_step > table.end_of_the_job:
@@ -142,7 +142,7 @@ def _seconds_of_the_run(estimate: Estimate) -> float:
 def _which_steps(exp: Experiment) -> list[str]:
     heaviest = exp.heaviest_batching()
     words = f"planned for the heaviest steps: {heaviest.size:,} sequences of {heaviest.seq_len:,}"
-    return [words] * (len(exp.timetable().batchings) > 1)
+    return [words] * (len(exp.batch_schedule().batchings) > 1)
 
 
 def _tokens_per_s(estimate: Estimate) -> float:

@@ -183,7 +183,7 @@ def most_context_ranks(exp: Experiment) -> int:
 
 
 def _candidates(exp: Experiment, outline: Outline, ranks: int, hardware: Hardware) -> Iterator[Experiment]:
-    cfg, timetable = exp.model_cfg, exp.timetable()
+    cfg, batch_schedule = exp.model_cfg, exp.batch_schedule()
     for pp, tp, cp, ep in _splits(exp, ranks, hardware):
         for schedule in schedules_to_try(pp, cfg.num_layers):
             changes = {"pp": pp, "tp": tp, "cp": cp, "ep": ep, "virtual_stages": None, "layer_split": None}
@@ -199,7 +199,7 @@ def _candidates(exp: Experiment, outline: Outline, ranks: int, hardware: Hardwar
                 model = replace(cfg, parallel=parallel, recompute=recompute, offload=None)
                 each = replace(exp, model_cfg=model, trainer_cfg=replace(exp.trainer_cfg, micro_batch_size=size))
                 try:
-                    each.validate_shapes(ranks, timetable)
+                    each.validate_shapes(ranks, batch_schedule)
                 except ConfigError:
                     continue
                 yield each

@@ -6,7 +6,7 @@ from megatron_pp.config.model import MegatronPPModelConfig
 from megatron_pp.config.schema.dtypes import to_dtype
 from megatron_pp.parallel.cost_model.memory import MemoryModel
 from megatron_pp.parallel.cost_model.state_memory import Share, StateBytes
-from megatron_pp.parallel.schedule.fsdp_prefetch import Holding
+from megatron_pp.parallel.schedule.fsdp_prefetch import ReshardPolicy
 from megatron_pp.parallel.schedule.pipeline_schedules import Cost
 from megatron_pp.plan.hardware import Hardware
 from megatron_pp.plan.throughput import exposed
@@ -14,14 +14,14 @@ from megatron_pp.plan.throughput import exposed
 _OPTIMIZER_TRAFFIC = 46  # bytes a parameter: the norm, the update, the copy to the weights, and clearing
 
 
-class StateTraffic:
+class StateCommunication:
     def __init__(self, cfg: MegatronPPModelConfig, stage_ranks: int, hardware: Hardware) -> None:
         self._cfg, self._stage_ranks, self._hardware = cfg, stage_ranks, hardware
         self._element = to_dtype(cfg.params_dtype).itemsize
 
-    def exposed_in_passes(self, memory: MemoryModel, stage: int, holding: Holding, work: Cost) -> Cost:
+    def exposed_in_passes(self, memory: MemoryModel, stage: int, holding: ReshardPolicy, work: Cost) -> Cost:
         """For one micro-batch in a stage that computes for `work`. Any offloading is taken to be of all layers."""
-        if not self._cfg.has_moves:
+        if not self._cfg.has_fsdp_ops:
             return Cost(0, 0, 0)
         units, zero = memory.units_of_stage(stage), self._cfg.parallel.zero
         moved = memory.state_of(*(unit for unit in units if zero == 3 and unit not in holding.kept))

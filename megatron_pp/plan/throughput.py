@@ -50,12 +50,16 @@ def stage_seconds(
     # A half layer gathers and scatters under tp. Attention trades twice under cp, and experts twice under ep.
     latency = hardware.latency * (2 * (parallel.tp > 1) + (parallel.cp > 1) + (parallel.ep > 1))
     # The last stage also has the layers of multi-token prediction.
-    for halves, cost in zip(
-        [*layout.halves[:-1], range(layout.halves[-1].start, len(extras))], layout.costs, strict=True
+    for sublayers, cost in zip(
+        [*layout.sublayers[:-1], range(layout.sublayers[-1].start, len(extras))], layout.costs, strict=True
     ):
-        seconds = total_cost([Cost(*(per_multiplication * part for part in cost)), *extras[halves.start : halves.stop]])
-        seconds = total_cost([seconds, _exposed_trades(sum(trades[halves.start : halves.stop]), seconds, paired, exp)])
-        waits = Cost(len(halves) * latency, len(halves) * latency, 0)
+        seconds = total_cost(
+            [Cost(*(per_multiplication * part for part in cost)), *extras[sublayers.start : sublayers.stop]]
+        )
+        seconds = total_cost(
+            [seconds, _exposed_trades(sum(trades[sublayers.start : sublayers.stop]), seconds, paired, exp)]
+        )
+        waits = Cost(len(sublayers) * latency, len(sublayers) * latency, 0)
         stages.append(total_cost([Cost(*(rows / parallel.tp * part for part in seconds)), waits]))
     return stages
 
@@ -79,19 +83,19 @@ def _tensor_traffic(layer: ModuleCost, exp: Experiment, hardware: Hardware, per_
     per_feature = (tp - 1) * to_dtype(cfg.params_dtype).itemsize / hardware.bandwidth(tp)
     # Routed experts are not split. A MoE's `selective_multiplications` are two thirds of its own.
     split = layer.multiplications - 1.5 * layer.selective_multiplications * bool(layer.expert_weights)
-    products, wire = split * per_multiplication, (layer.gathered + layer.scattered) * per_feature
-    once = exposed(wire, products * (tp - 1) / tp)
+    matmuls, wire = split * per_multiplication, (layer.gathered + layer.scattered) * per_feature
+    once = exposed(wire, matmuls * (tp - 1) / tp)
     repeated = {"none": 0, "selective": layer.selective_gathered * per_feature, "full": wire}[cfg.recompute]
     again = once * repeated / wire if wire else 0
-    return Cost(once, once + again, 0 if cfg.lora else exposed(layer.gathered * per_feature, products))
+    return Cost(once, once + again, 0 if cfg.lora else exposed(layer.gathered * per_feature, matmuls))
 
 
 def _context_and_expert_traffic(layer: ModuleCost, exp: Experiment, hardware: Hardware) -> float:
     """Seconds on the wire in a forward, for each token that a rank has."""
     parallel, element = exp.model_cfg.parallel, to_dtype(exp.model_cfg.params_dtype).itemsize
     tp, cp, ep = parallel.tp, parallel.cp, parallel.ep
-    context = layer.context_traffic * element * (cp - 1) / cp / hardware.bandwidth(tp * cp)
-    return context + layer.expert_traffic * element * (ep - 1) / ep / hardware.bandwidth(ep)
+    context = layer.context_communication * element * (cp - 1) / cp / hardware.bandwidth(tp * cp)
+    return context + layer.expert_communication * element * (ep - 1) / ep / hardware.bandwidth(ep)
 
 
 def _exposed_trades(wire: float, work: Cost, paired: float, exp: Experiment) -> Cost:

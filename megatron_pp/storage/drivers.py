@@ -16,7 +16,7 @@ from fsspec.callbacks import Callback
 
 from megatron_pp.storage.attempt import report_progress, stop_if_abandoned
 from megatron_pp.storage.faults import on_local_disk
-from megatron_pp.storage.files import DRAFT_SUFFIX
+from megatron_pp.storage.files import TEMPORARY_SUFFIX
 
 CHUNK_BYTES = 1 << 20
 _VERSION_KEYS = ("ETag", "etag", "generation", "blob_id", "mtime", "last_modified", "Last-Modified", "created")
@@ -99,10 +99,10 @@ class Driver:
         # The default `mv` is a copy, and a driver that wraps another may pass the call on to that default.
         can_rename = type(self.fs).mv is not fsspec.AbstractFileSystem.mv and not hasattr(self.fs, "fs")
         self._make_folder_of(path)
-        self.fs.pipe_file(path + DRAFT_SUFFIX if can_rename else path, content)
+        self.fs.pipe_file(path + TEMPORARY_SUFFIX if can_rename else path, content)
         if can_rename:
             stop_if_abandoned()
-            self.fs.mv(path + DRAFT_SUFFIX, path)
+            self.fs.mv(path + TEMPORARY_SUFFIX, path)
 
     def upload(self, source: Path, path: str) -> None:
         self._write_chunks(_local_chunks(source), path)

@@ -15,7 +15,7 @@ from megatron_pp.storage.retry import retried
 
 logger = logging.getLogger(__name__)
 
-DRAFT_SUFFIX = ".partial"
+TEMPORARY_SUFFIX = ".partial"
 EARLIER_SUFFIX = ".earlier"
 """Marks what an earlier run left where a new one writes."""
 
@@ -24,15 +24,15 @@ def user_cache_dir() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "megatron_pp")
 
 
-def hidden_draft(final: Path) -> Path:
+def hidden_temporary_path(final: Path) -> Path:
     """A name that no reader who looks for `final` or its like will match."""
-    return final.with_name(f".{final.name}{DRAFT_SUFFIX}")
+    return final.with_name(f".{final.name}{TEMPORARY_SUFFIX}")
 
 
 @contextlib.contextmanager
 def new_folder(final: Path) -> Iterator[Path]:
     """Yields a hidden draft to fill, which becomes `final` only if the body succeeds."""
-    draft = hidden_draft(final)
+    draft = hidden_temporary_path(final)
     try:
         if not is_free(final):
             raise CheckpointError(f"{final} already exists and is not empty", advice="choose a new folder")
@@ -62,7 +62,7 @@ def write_json(path: Path, content: dict[str, Any]) -> None:
 
 def write_atomically(path: Path, text: str) -> None:
     """A fault that may pass is tried again."""
-    draft = path.with_name(path.name + DRAFT_SUFFIX)
+    draft = path.with_name(path.name + TEMPORARY_SUFFIX)
 
     def write() -> None:
         try:
@@ -84,7 +84,7 @@ def publish_folder(draft: Path, final: Path) -> None:
         logger.warning("%s is whole, but a power cut may yet lose it (%s)", final, error.strerror)
 
 
-def set_aside(path: Path, suffix: str) -> None:
+def quarantine(path: Path, suffix: str) -> None:
     names = (path.with_name(f"{path.name}{suffix}{number or ''}") for number in itertools.count())
     path.rename(next(name for name in names if not name.exists()))
 

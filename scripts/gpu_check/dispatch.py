@@ -16,7 +16,7 @@ from megatron_pp.device.accelerator import backend_for, use_expandable_segments
 from megatron_pp.distributed.collectives import Peers
 from megatron_pp.model.moe.layer import MoE
 from megatron_pp.parallel.model_parallel.expert_parallel import _Exchange
-from megatron_pp.parallel.schedule.pipeline_schedules import Paired
+from megatron_pp.parallel.schedule.pipeline_schedules import Overlapped
 
 
 @contextlib.contextmanager
@@ -41,4 +41,4 @@ def force_dispatch(model: PackedModel, overlaps: bool) -> None:
 
 def overlapped_pairs(model: PackedModel, micro_batches: int) -> int:
     """Counts the backwards of a step that run in turns with a forward."""
-    return sum(isinstance(action, Paired) for action in model._pipeline.program(micro_batches, train=True))
+    return sum(isinstance(action, Overlapped) for action in model._pipeline.program(micro_batches, train=True))

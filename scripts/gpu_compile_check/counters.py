@@ -15,12 +15,12 @@ from gpu_compile_check.binaries import Source
 Kind = Literal["matmul", "attention", "traffic", "other"]
 
 _KINDS: dict[Kind, str] = {
-    "matmul": r"\b((_scaled)?(_grouped)?_?mm(_v2)?|addmm_?|bmm|mm_into_fp32|_add_group_products|_multiply_groups)\b"
+    "matmul": r"\b((_scaled)?(_grouped)?_?mm(_v2)?|addmm_?|bmm|mm_into_fp32|_add_grouped_weight_gradient|_multiply_groups)\b"
     r"|quack_gemm|stack_and_multiply|sum_own_products",
     "attention": r"attention",
     "traffic": r"^c10d\.|megatron_pp\.(stack|swap|sum_own)",
 }
-_UPDATED_IN_PLACE = {("_add_group_products", "total"), ("_softmax_gradient", "logits")}
+_UPDATED_IN_PLACE = {("_add_grouped_weight_gradient", "total"), ("_softmax_gradient", "logits")}
 _UPDATED_IN_PLACE |= {("_adamw", name) for name in ("masters", "grads", "means", "squares")}
 _ONLY_ALLOCATE = re.compile(r"aten\.(new_)?empty|aten\._unsafe_view")
 _ONLY_WRITE = re.compile(r"aten\.(copy_|fill_|zero_)\.")
@@ -42,7 +42,7 @@ def kind_of(operator: str) -> Kind:
     return next((kind for kind, pattern in _KINDS.items() if re.search(pattern, operator)), "other")
 
 
-class Ledger:
+class GoodputRecorder:
     def __init__(self, value_read_at: Callable[[str], int]) -> None:
         """Meta tensors have no values, so `value_read_at` supplies one for a read-back in a given function."""
         self.part = "rest"

@@ -133,7 +133,7 @@ def tune_tiles(folder, seconds=60.0, compile_seconds=0):
         cfg = tiny_model(**LAYERS, ffn_hidden_size=48, kernels=KernelsConfig(tuning_seconds=seconds))
         model = PackedModel(cfg, OPTIM, workload=SMALL, run_folder=folder)
     linears = [linear for linear in modules_of(model, Linear) if linear.declarations["weight"].role == "matrix"]
-    tiles = {tuple(linear.weight.shape): linear.products.add_weight_gradient.tile for linear in linears}
+    tiles = {tuple(linear.weight.shape): linear.matmuls.add_weight_gradient.tile for linear in linears}
     return tiles, [core.kernel for core in modules_of(model, AttentionCore)], tried, plot.wall, plot.log
 
 
@@ -313,5 +313,5 @@ def test_a_cpu_never_tunes(tmp_path):
         plot.attention("planted", FORMS["raises"])
         tried, _ = plant_tiles(plot, TILES)
         model = PackedModel(replace(tiny_model(), num_layers=1), OPTIM, run_folder=tmp_path)
-    assert {linear.products.add_weight_gradient.tile for linear in modules_of(model, Linear)} == {TILES[0]}
+    assert {linear.matmuls.add_weight_gradient.tile for linear in modules_of(model, Linear)} == {TILES[0]}
     assert (model.kernels["attention"], tried, plot.seconds, list(tmp_path.iterdir())) == ("tiled", [], 0, [])

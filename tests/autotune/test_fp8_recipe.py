@@ -207,7 +207,7 @@ def test_a_model_of_ones_own_loop_goes_on_with_its_checkpoints_recipe(tmp_path, 
         model.save_checkpoint(tmp_path / expected)
         assert peek_checkpoint(tmp_path / expected).manifest.fp8_recipe() == expected
         layer = model.stages[0].module.get_submodule("layers.0")
-        assert {each.products.convert.recipe for each in (layer.attention.out, layer.mlp.experts.down)} == {expected}
+        assert {each.matmuls.convert.recipe for each in (layer.attention.out, layer.mlp.experts.down)} == {expected}
     assert unset.forward_backward(batches).loss == saved.forward_backward(batches).loss
 
 

@@ -63,8 +63,8 @@ def test_lists_are_read_as_people_type_them_and_saved_whole(tmp_path):
 
 def test_a_typed_length_replaces_the_recipes_in_the_other_unit():
     in_tokens = apply_overrides(typed("train_iters=7", "warmup_iters=2"), ["train_tokens=40960", "warmup_tokens=1k"])
-    assert in_tokens.resolved().timetable().end == 10 and in_tokens.scheduled_optim_cfg().warmup_iters == 1
-    assert apply_overrides(in_tokens, ["train_iters=3"]).timetable().end == 3
+    assert in_tokens.resolved().batch_schedule().end == 10 and in_tokens.scheduled_optim_cfg().warmup_iters == 1
+    assert apply_overrides(in_tokens, ["train_iters=3"]).batch_schedule().end == 3
     assert "drop one of the two" in error_of(typed, "train_iters=1000", "train_tokens=1M")
 
 
@@ -82,15 +82,15 @@ def test_the_timetable_is_that_of_counting_step_by_step_and_the_same_from_any_st
         seq_len = [2, *(phase.seq_len for phase in phases if tokens >= phase.start_tokens)][-1]
         expected.append((range(samples, samples + size), seq_len, tokens + size * seq_len))
         samples, tokens = samples + size, tokens + size * seq_len
-    done, whole = draw.randint(1, len(expected)), exp.timetable()
-    resumed = exp.timetable(Past(done, expected[done - 1][0].stop, expected[done - 1][2], whole.batchings))
+    done, whole = draw.randint(1, len(expected)), exp.batch_schedule()
+    resumed = exp.batch_schedule(Past(done, expected[done - 1][0].stop, expected[done - 1][2], whole.batchings))
     for it in (whole, resumed):
         assert [(it.samples_of(n), it.seq_len_of(n), it.tokens_after(n)) for n in range(1, it.end + 1)] == expected
 
 
 def rates(*overrides):
     exp = typed("lr=1", "min_lr=0", "seq_len=10", "global_batch_size=10", *overrides).resolved()
-    return [schedule_of_run(exp, exp.timetable())(update) for update in range(1, exp.timetable().end + 1)]
+    return [schedule_of_run(exp, exp.batch_schedule())(update) for update in range(1, exp.batch_schedule().end + 1)]
 
 
 @pytest.mark.parametrize("style", ["cosine", "wsd"])

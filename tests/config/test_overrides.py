@@ -122,7 +122,7 @@ def test_an_ending_of_two_keys_in_use_is_refused_with_both(overrides):
 def test_an_override_takes_a_thousand_phases(tmp_path):
     phases = ", ".join(f"{{start_step: {step}, paths: [a{step}, b], weights: [1, 2]}}" for step in range(2, 1002))
     exp = apply_overrides(Experiment(), [f"phases=[{phases}]", "train_iters=2000"]).resolved()
-    assert exp.timetable().first_steps_of_phases == list(range(1, 1002))
+    assert exp.batch_schedule().first_steps_of_phases == list(range(1, 1002))
     (tmp_path / "config.yaml").write_text(exp.to_yaml())
     assert Experiment.from_yaml(tmp_path / "config.yaml") == exp
 

@@ -17,10 +17,10 @@ from megatron_pp import Callback, DataConfig, lm_trainer
 from megatron_pp.checkpoint.search import find_checkpoint
 from megatron_pp.data.loader import windows
 from megatron_pp.data.loader.blended_dataset import Corpus, PlannedPhase
-from megatron_pp.data.loader.loader_state import History
+from megatron_pp.data.loader.loader_state import LoaderState
 from megatron_pp.distributed.mesh import Mesh
 from megatron_pp.experiment.batch_schedule import Past
-from megatron_pp.train.state.resume import saved_history
+from megatron_pp.train.state.resume import saved_loader_state
 from tests.data.test_corpus import pairs_in
 from tests.helpers import PP2, error_of, recording_batches, tiny_experiment, write_dataset
 from tests.sft.test_chat import save_jsonl
@@ -90,7 +90,7 @@ def test_no_sample_repeats_or_is_skipped_through_any_changes_and_all_are_found_a
 
     def resume(paths, weights, seq_len):
         cfg = DataConfig(paths=paths, weights=weights, seq_len=seq_len, val_fraction=0)
-        history = msgspec.json.decode(stored, type=History)
+        history = msgspec.json.decode(stored, type=LoaderState)
         return Corpus([PlannedPhase(len(samples), cfg)], VOCAB, seed, Mesh.alone(), history)
 
     with pytest.MonkeyPatch.context() as patch:
@@ -129,11 +129,11 @@ def test_a_run_resumes_through_random_blends_and_layouts(tmp_path, sources, rank
         steps += [list(itertools.chain(*shares)) for shares in zip(*by_rank, strict=True)]
     assert assert_whole_epochs(itertools.chain(*steps), epochs)
 
-    history = saved_history(find_checkpoint(tmp_path / "run", Mesh.alone()))
+    history = saved_loader_state(find_checkpoint(tmp_path / "run", Mesh.alone()))
     cfg = DataConfig(paths=[str(of_source[0]) for of_source in files], seq_len=4, val_fraction=0)
     corpus = Corpus([PlannedPhase(sum(map(len, steps)), cfg)], VOCAB, exp.trainer_cfg.seed, Mesh.alone(), history)
     for step, expected in enumerate(steps, 1):
-        samples = exp.timetable(Past(len(steps), batchings=history.batchings)).samples_of(step)
+        samples = exp.batch_schedule(Past(len(steps), batchings=history.batchings)).samples_of(step)
         assert tokens_of(corpus.train_batch(samples.start, len(samples), 1)) == expected
 
 

@@ -25,7 +25,7 @@ def imitate_gpus(_rank):
     def properties(device):
         return types.SimpleNamespace(uuid=f"{os.environ['SLURMD_NODENAME']}/{device.index}")
 
-    process_group.visible_cards = count
+    process_group.visible_gpus = count
     process_group.select_device = lambda index: torch.device("cuda", index)
     torch.cuda.get_device_properties = properties
     os.kill = lambda pid, number: print("told its torchrun to leave", flush=True)

@@ -13,7 +13,7 @@ from megatron_pp import Callback, lm_trainer
 from megatron_pp.errors import FaultyRankError
 from megatron_pp.kernels.attention import registry
 from megatron_pp.kernels.delta_rule import gated_delta_rule
-from megatron_pp.kernels.linear.matmul import Products
+from megatron_pp.kernels.linear.matmul import Matmuls
 from megatron_pp.kernels.selection import Winners
 from megatron_pp.model.block import Block
 from megatron_pp.model.kernel_assignment import use_kernels
@@ -181,8 +181,8 @@ class SumsInAnyOrder(Callback):
         def add_weight_gradient(total, grad, x):
             total += matmul(grad.T.float(), x.float())
 
-        products = Products(project, matmul, add_weight_gradient)
-        replace_kernels(run.model, "linear", lambda _: products)
+        matmuls = Matmuls(project, matmul, add_weight_gradient)
+        replace_kernels(run.model, "linear", lambda _: matmuls)
         replace_kernels(run.model, "weight_gradient", lambda _: add_weight_gradient)
 
 

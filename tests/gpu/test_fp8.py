@@ -29,14 +29,14 @@ def recipe(request, card):
     return request.param
 
 
-def three_matmuls(products, card, x, weight, grad, *groups):
+def three_matmuls(matmuls, card, x, weight, grad, *groups):
     x, weight, grad = (each.to(card) for each in (x, weight, grad))
-    converted, total = products.convert(weight), torch.ones(weight.shape, device=card)
-    products.add_weight_gradient(total, grad, x, *groups)
+    converted, total = matmuls.convert(weight), torch.ones(weight.shape, device=card)
+    matmuls.add_weight_gradient(total, grad, x, *groups)
     backwards = (each.backwards() for each in groups)
     return (
-        products.project(x, weight, *groups, *converted),
-        products.input_gradient(grad, weight, *backwards, *converted),
+        matmuls.project(x, weight, *groups, *converted),
+        matmuls.input_gradient(grad, weight, *backwards, *converted),
         total - 1,
     )
 
@@ -46,7 +46,7 @@ def test_a_linears_three_matmuls_match_the_plain_recipe(card, recipe, tokens):
     outputs, inputs = WIDTHS[recipe]
     x, weight, grad = uneven(tokens, inputs), uneven(outputs, inputs), uneven(tokens, outputs)
     weight[128:256, :128] *= 8  # or most blocks would have the same scale
-    found = three_matmuls(linear.products(recipe), card, x, weight, grad)
+    found = three_matmuls(linear.matmuls(recipe), card, x, weight, grad)
     for tensor, exact in zip(found, matmuls(recipe, x, weight, grad), strict=True):
         assert_near(tensor, exact, ERROR)
 
@@ -58,19 +58,19 @@ def test_the_experts_three_matmuls_match_the_plain_recipe(card, recipe, kernel, 
     if kernel == "torch":
         if reason := fp8_support.why_no_grouped_matmul(recipe, card):
             pytest.skip(reason)
-        products = experts.products(recipe, is_emulated=card == HOST)
+        matmuls = experts.matmuls(recipe, is_emulated=card == HOST)
     elif reason := "cannot be rehearsed on a CPU" if card == HOST else fp8_support.why_no_triton_matmul(recipe):
         pytest.skip(reason)
     else:
         from megatron_pp.kernels.fp8 import triton_grouped_gemm
 
-        products = triton_grouped_gemm.products(recipe, kernel)
+        matmuls = triton_grouped_gemm.matmuls(recipe, kernel)
     chosen = torch.tensor([1] + [2] * 128 + [3] * 391)[torch.randperm(520)].view(260, 2)
     on_host, groups = (getattr(Routes.of(chosen.to(device), 5), side) for device in (HOST, card))
     outputs, inputs = WIDTHS[recipe]
     x, grad = uneven(260 if groups.takes_tokens else 520, inputs), uneven(260 if groups.gives_tokens else 520, outputs)
     operands = x, uneven(5, outputs, inputs), grad
-    found = three_matmuls(products, card, *operands, groups)
+    found = three_matmuls(matmuls, card, *operands, groups)
     for tensor, exact in zip(found, expert_matmuls(recipe, *operands, on_host), strict=True):
         assert_near(tensor, exact, ERROR)
 
@@ -104,7 +104,7 @@ def test_a_gradient_that_is_not_finite_stays_so(card, recipe, bad):
     """A GPU's cast saturates, and its maximum passes over NaN. Neither may hide a step that must be skipped."""
     x, weight, grad = uneven(5, 128), uneven(128, 128), uneven(5, 128)
     grad[2, 7] = bad
-    _, of_input, of_weight = three_matmuls(linear.products(recipe), card, x, weight, grad)
+    _, of_input, of_weight = three_matmuls(linear.matmuls(recipe), card, x, weight, grad)
     assert not of_input[2].isfinite().any() and not of_weight[7].isfinite().any() and of_input[:2].isfinite().all()
 
 

@@ -100,8 +100,10 @@ def test_grouped_matmuls_equal_one_product_an_expert(card, counts, widths, dtype
 def test_our_grouped_products_gather_and_sum_their_rows(real_card, widths, sides):
     from megatron_pp.kernels.moe import triton_experts
 
-    products = replace(gathering(triton_experts.multiply_groups), add_weight_gradient=triton_experts.add_group_products)
-    pairs = found_and_exact(products, random_choices(300, 3, 5), 5, widths, sides, torch.bfloat16, real_card)
+    matmuls = replace(
+        gathering(triton_experts.multiply_groups), add_weight_gradient=triton_experts.add_grouped_weight_gradient
+    )
+    pairs = found_and_exact(matmuls, random_choices(300, 3, 5), 5, widths, sides, torch.bfloat16, real_card)
     for (found, exact), error in zip(pairs, (BF16_ERROR, BF16_ERROR, FP32_ERROR), strict=True):
         assert_near(found, exact, error)
 

@@ -50,7 +50,9 @@ def named(monkeypatch):
 
 
 def products_of(named):
-    return replace(grouped_gemm.gathering(named("multiply_groups")), add_weight_gradient=named("add_group_products"))
+    return replace(
+        grouped_gemm.gathering(named("multiply_groups")), add_weight_gradient=named("add_grouped_weight_gradient")
+    )
 
 
 @pytest.mark.parametrize("sides", SIDES)

@@ -95,7 +95,7 @@ def expert_operands(widths, side):
 @pytest.mark.parametrize(("recipe", "widths"), [("row", (48, 208)), ("block", (128, 256))])
 def test_our_grouped_matmuls_match_the_plain_recipe(recipe, widths, tiling, side):
     operands = expert_operands(widths, side)
-    found = found_matmuls(triton_grouped_gemm.products(recipe, tiling), *operands)
+    found = found_matmuls(triton_grouped_gemm.matmuls(recipe, tiling), *operands)
     expected = expert_matmuls(recipe, *operands)
     assert_within_bf16(found, expected)
     assert (found[2] - expected[2]).norm() < 1e-4 * expected[2].norm()  # added without rounding
@@ -143,5 +143,5 @@ def scale_count(height, width):
 def test_pytorchs_grouped_matmul_gets_the_layouts_that_its_kernels_read(monkeypatch, recipe, widths, side):
     monkeypatch.setattr(experts, "scaled_grouped_mm", read_as_cutlass)
     operands = expert_operands(widths, side)
-    found = found_matmuls(experts.products(recipe, is_emulated=False), *operands)
+    found = found_matmuls(experts.matmuls(recipe, is_emulated=False), *operands)
     assert_within_bf16(found, expert_matmuls(recipe, *operands))

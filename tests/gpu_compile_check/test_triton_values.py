@@ -36,8 +36,8 @@ def seeded():
 def triton_products(monkeypatch):
     monkeypatch.setattr(routes, "runs_triton", lambda _: True)
     monkeypatch.setattr(matmul, "CPU_MULTIPLIES_BF16", True)
-    products = grouped_gemm.gathering(triton_experts.multiply_groups)
-    return replace(products, add_weight_gradient=triton_experts.add_group_products)
+    matmuls = grouped_gemm.gathering(triton_experts.multiply_groups)
+    return replace(matmuls, add_weight_gradient=triton_experts.add_grouped_weight_gradient)
 
 
 # Not bf16, which the interpreter's `tl.dot` gets wrong. fp16 has the same size.

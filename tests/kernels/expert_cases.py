@@ -17,7 +17,7 @@ def random_choices(tokens, top_k, experts):
     return chosen.masked_fill(chosen == 1, 0)
 
 
-def found_and_exact(products, chosen, experts, widths, sides, dtype, device="cpu"):
+def found_and_exact(matmuls, chosen, experts, widths, sides, dtype, device="cpu"):
     """Pairs for the result, the input's gradient and the weight's total."""
     (takes_tokens, gives_tokens), (outputs, inputs) = sides, widths
     is_here = chosen < experts
@@ -34,11 +34,11 @@ def found_and_exact(products, chosen, experts, widths, sides, dtype, device="cpu
     of_input, of_weight = torch.autograd.grad(exact, leaves, grad.double())
 
     x, weight, added = x.to(device).requires_grad_(), weight.to(device).requires_grad_(), total.to(device, copy=True)
-    routes = products.fitted(Routes.of(chosen.to(device), experts).first(int(is_here.sum())), x)
+    routes = matmuls.fitted(Routes.of(chosen.to(device), experts).first(int(is_here.sum())), x)
     groups = routes.from_tokens._replace(takes_tokens=takes_tokens, gives_tokens=gives_tokens)
     real = routes.per_row(torch.ones(chosen.shape, dtype=dtype, device=device))[:, None]
     rows = x if takes_tokens else x[routes.choices] * real
-    matrices = Matrices(weight, products, main_grad=MainGrad(added, lambda: None, WeightQueue()))
+    matrices = Matrices(weight, matmuls, main_grad=MainGrad(added, lambda: None, WeightQueue()))
     y = grouped_linear(rows, ExpertLinear(matrices), groups)
     if not gives_tokens:
         y = y.new_zeros(chosen.numel(), outputs).index_add(0, routes.choices, y * real)
@@ -47,7 +47,7 @@ def found_and_exact(products, chosen, experts, widths, sides, dtype, device="cpu
     return zip(found, (exact.detach(), of_input, total + of_weight), strict=True)
 
 
-def fused_and_exact(kernel, products, dtype, hidden, ffn, rank=0, limit=None, recomputes=False, device="cpu"):
+def fused_and_exact(kernel, matmuls, dtype, hidden, ffn, rank=0, limit=None, recomputes=False, device="cpu"):
     """Pairs by name, for the output of three experts as one operation and for every gradient.
 
     With a `rank` the base is frozen, and each projection has an adapter. With a `limit` the experts are gpt-oss's.
@@ -84,17 +84,15 @@ def fused_and_exact(kernel, products, dtype, hidden, ffn, rank=0, limit=None, re
     def fused(leaves):
         def linear(name):
             a, b = (
-                tuple(Matrices(leaves[key], products) for key in leaves if key.startswith(f"{name} {side}"))
+                tuple(Matrices(leaves[key], matmuls) for key in leaves if key.startswith(f"{name} {side}"))
                 for side in "AB"
             )
             adapters = GroupedAdapters(a, b, columns[name], scale) if rank else None
-            return ExpertLinear(Matrices(leaves[name], products), adapters)
+            return ExpertLinear(Matrices(leaves[name], matmuls), adapters)
 
         routes = Routes.of(chosen.to(device), experts).first(int((chosen < experts).sum()))
         mlp = FusedMLP(kernel, linear("gate_up"), linear("down"), limit, recomputes)
-        return fused_experts(
-            leaves["x"], products.fitted(routes, leaves["x"]), leaves["gates"], leaves.get("bias"), mlp
-        )
+        return fused_experts(leaves["x"], matmuls.fitted(routes, leaves["x"]), leaves["gates"], leaves.get("bias"), mlp)
 
     def results(run, *target):
         leaves = {name: value.to(*target, copy=True).requires_grad_(name in trained) for name, value in values.items()}

@@ -68,12 +68,12 @@ def extreme(*shape):
     return (torch.randn(shape) * sizes).bfloat16()
 
 
-def found_matmuls(products, x, weight, grad, *groups):
-    converted, before = products.convert(weight), torch.randn(weight.shape)
-    products.add_weight_gradient(total := before.clone(), grad, x, *groups)
+def found_matmuls(matmuls, x, weight, grad, *groups):
+    converted, before = matmuls.convert(weight), torch.randn(weight.shape)
+    matmuls.add_weight_gradient(total := before.clone(), grad, x, *groups)
     return (
-        products.project(x, weight, *groups, *converted),
-        products.input_gradient(grad, weight, *(each.backwards() for each in groups), *converted),
+        matmuls.project(x, weight, *groups, *converted),
+        matmuls.input_gradient(grad, weight, *(each.backwards() for each in groups), *converted),
         total.double() - before.double(),
     )
 

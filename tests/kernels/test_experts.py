@@ -11,13 +11,13 @@ from megatron_pp.kernels.native import library
 from tests.kernels.expert_cases import FUSED_FORMS, SIDES, found_and_exact, fused_and_exact, random_choices
 
 
-@pytest.mark.parametrize("products", [grouped_gemm.GROUPED_MM, grouped_gemm.LOOP], ids=["grouped_mm", "loop"])
+@pytest.mark.parametrize("matmuls", [grouped_gemm.GROUPED_MM, grouped_gemm.LOOP], ids=["grouped_mm", "loop"])
 @given(st.integers(1, 60), st.integers(1, 3), st.sampled_from([3, 16, 20]), st.sampled_from(SIDES))
-def test_padded_groups_give_each_choices_product_and_gradients(products, tokens, top_k, width, sides):
+def test_padded_groups_give_each_choices_product_and_gradients(matmuls, tokens, top_k, width, sides):
     torch.manual_seed(tokens)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(matmul, "CPU_MULTIPLIES_BF16", True)
-        pairs = found_and_exact(products, random_choices(tokens, top_k, 4), 4, (width, 24), sides, torch.bfloat16)
+        pairs = found_and_exact(matmuls, random_choices(tokens, top_k, 4), 4, (width, 24), sides, torch.bfloat16)
     for found, exact in pairs:
         assert (found - exact).norm() <= 0.02 * exact.norm()
 
@@ -30,7 +30,7 @@ def test_the_native_products_gather_and_sum_without_rounding(tokens, top_k, widt
     choices = random_choices(tokens, top_k, 4)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(matmul, "CPU_MULTIPLIES_BF16", has_bf16)
-        pairs = found_and_exact(native_experts.PRODUCTS, choices, 4, (width, 37), sides, torch.bfloat16)
+        pairs = found_and_exact(native_experts.MATMULS, choices, 4, (width, 37), sides, torch.bfloat16)
     # The weight gradient is PyTorch's, which rounds it once if it multiplies in bf16.
     for (found, exact), error in zip(pairs, (0.005, 0.005, 0.005 if has_bf16 else 1e-6), strict=True):
         assert (found - exact).norm() <= error * exact.norm()
@@ -46,10 +46,10 @@ def test_a_cpu_adds_the_weight_gradients_of_large_experts_without_holding_them_a
 
 
 @pytest.mark.parametrize("form", FUSED_FORMS)
-@pytest.mark.parametrize("products", [grouped_gemm.GROUPED_MM, grouped_gemm.LOOP], ids=["grouped_mm", "loop"])
-def test_the_experts_as_one_operation_equal_plain_ones(products, form):
+@pytest.mark.parametrize("matmuls", [grouped_gemm.GROUPED_MM, grouped_gemm.LOOP], ids=["grouped_mm", "loop"])
+def test_the_experts_as_one_operation_equal_plain_ones(matmuls, form):
     torch.manual_seed(0)
-    for name, (found, exact) in fused_and_exact(PLAIN, products, torch.float32, 24, 20, **FUSED_FORMS[form]).items():
+    for name, (found, exact) in fused_and_exact(PLAIN, matmuls, torch.float32, 24, 20, **FUSED_FORMS[form]).items():
         assert (found - exact).norm() < 1e-5 * exact.norm(), name
 
 

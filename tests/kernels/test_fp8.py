@@ -47,13 +47,13 @@ def seeded():
 def test_a_linears_three_matmuls_match_the_plain_recipe(recipe, tokens):
     outputs, inputs = WIDTHS[recipe]
     operands = uneven(tokens, inputs), uneven(outputs, inputs), uneven(tokens, outputs)
-    assert_within_bf16(found_matmuls(linear.products(recipe), *operands), plain_fp8.matmuls(recipe, *operands))
+    assert_within_bf16(found_matmuls(linear.matmuls(recipe), *operands), plain_fp8.matmuls(recipe, *operands))
 
 
 @pytest.mark.parametrize("recipe", ["block", "mxfp8"])
 def test_a_linears_outputs_may_end_inside_a_block(recipe):
     operands = uneven(37, 256), uneven(208, 256), uneven(37, 208)
-    assert_within_bf16(found_matmuls(linear.products(recipe), *operands), plain_fp8.matmuls(recipe, *operands))
+    assert_within_bf16(found_matmuls(linear.matmuls(recipe), *operands), plain_fp8.matmuls(recipe, *operands))
 
 
 @pytest.mark.parametrize("side", ["from_tokens", "to_tokens"])
@@ -63,7 +63,7 @@ def test_the_experts_three_matmuls_match_the_plain_recipe(recipe, side):
     groups = getattr(Routes.of(chosen[torch.randperm(260)].view(130, 2), 5), side)
     x, grad = uneven(130 if groups.takes_tokens else 260, inputs), uneven(260 if groups.takes_tokens else 130, outputs)
     operands = x, uneven(5, outputs, inputs), grad, groups
-    found = found_matmuls(experts.products(recipe, is_emulated=True), *operands)
+    found = found_matmuls(experts.matmuls(recipe, is_emulated=True), *operands)
     assert_within_bf16(found, plain_fp8.expert_matmuls(recipe, *operands))
 
 
@@ -121,7 +121,7 @@ def test_pytorchs_matmul_gets_the_layouts_and_scales_that_it_takes(monkeypatch, 
         x, weight, grad = (
             torch.empty(shape).bfloat16() for shape in ((tokens, widths[1]), widths, (tokens, widths[0]))
         )
-        found = found_matmuls(linear.products(recipe), x, weight, grad)
+        found = found_matmuls(linear.matmuls(recipe), x, weight, grad)
     assert [each.shape for each in found] == [grad.shape, x.shape, weight.shape]
     assert calls == [False, recipe == "row", False]
 
@@ -131,10 +131,10 @@ def test_pytorchs_matmul_gets_the_layouts_and_scales_that_it_takes(monkeypatch, 
 def test_a_tokens_result_depends_neither_on_its_size_nor_on_other_tokens(recipe, size):
     x, weight = (size * 10.0 ** torch.arange(-4, 4)[:, None] * torch.randn(8, 128)).bfloat16(), uneven(128, 128)
     x[3] = 0
-    products, exact = linear.products(recipe), x.double() @ weight.double().T
-    found = products.project(x, weight, *products.convert(weight))
+    matmuls, exact = linear.matmuls(recipe), x.double() @ weight.double().T
+    found = matmuls.project(x, weight, *matmuls.convert(weight))
     assert ((found - exact).norm(dim=1) <= 0.07 * exact.norm(dim=1)).all()
-    assert torch.equal(products.project(x[:2], weight, *products.convert(weight)), found[:2])
+    assert torch.equal(matmuls.project(x[:2], weight, *matmuls.convert(weight)), found[:2])
 
 
 @pytest.mark.parametrize("bad", [torch.inf, torch.nan])
@@ -142,7 +142,7 @@ def test_a_tokens_result_depends_neither_on_its_size_nor_on_other_tokens(recipe,
 def test_a_gradient_that_is_not_finite_stays_so(recipe, bad):
     x, weight, grad = uneven(5, 128), uneven(128, 128), uneven(5, 128)
     grad[2, 7] = bad
-    _, of_input, of_weight = found_matmuls(linear.products(recipe), x, weight, grad)
+    _, of_input, of_weight = found_matmuls(linear.matmuls(recipe), x, weight, grad)
     assert not of_input[2].isfinite().any() and not of_weight[7].isfinite().any() and of_input[:2].isfinite().all()
     assert not fp8_casts.unpack(fp8_casts.pack(grad), torch.empty_like(grad))[2, 7].isfinite()
 

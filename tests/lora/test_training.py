@@ -52,7 +52,7 @@ def test_only_adapters_and_modules_to_save_change_or_get_optimizer_state():
 
 
 def test_frozen_weights_cost_no_weight_gradient_matmul(monkeypatch):
-    def products(cfg):
+    def matmuls(cfg):
         with FlopCounterMode(
             display=False, custom_mapping={torch.ops.aten.addmm_: lambda _, a, b, **__: 2 * a[0] * a[1] * b[1]}
         ) as counter:
@@ -60,7 +60,7 @@ def test_frozen_weights_cost_no_weight_gradient_matmul(monkeypatch):
         return counter.get_total_flops()
 
     one_adapter = LoRAConfig(rank=1, target_modules=["layers.0.self_attn.o_proj"])
-    assert products(tiny_model(lora=one_adapter)) == pytest.approx(products(tiny_model()) * 2 / 3, rel=0.01)
+    assert matmuls(tiny_model(lora=one_adapter)) == pytest.approx(matmuls(tiny_model()) * 2 / 3, rel=0.01)
     monkeypatch.setattr(grouped_gemm, "_weight_gradient", lambda *_: pytest.fail("the experts are frozen"))
     PackedModel(tiny_moe(one_adapter), OPTIM).forward_backward([random_batch(0)])
 

@@ -111,4 +111,4 @@ def test_the_narrow_projection_stays_out_of_fp8_and_of_its_rule_for_widths():
     settings = {"fp8": True, "params_dtype": "bfloat16", "kernels": KernelsConfig(fp8_linear="torch")}
     (stage,) = PackedModel(tiny_model(num_layers=1, family="qwen3_5_text", **sizes, **settings)).stages.values()
     mixer = stage.module.get_submodule("layers.0.attention")
-    assert mixer.ba.products.project is matmul.project is not mixer.qkvz.products.project
+    assert mixer.ba.matmuls.project is matmul.project is not mixer.qkvz.matmuls.project

@@ -33,9 +33,9 @@ class ProductSizes(TorchDispatchMode):
 @FORMS
 def test_no_product_has_the_vocabularys_odd_size(form):
     model = PackedModel(tiny_model(num_layers=1, vocab_size=VOCAB, **form), OPTIM)
-    with ProductSizes() as products:
+    with ProductSizes() as matmuls:
         model.forward_backward([random_batch(0)])
-    assert VOCAB not in products.sizes and 192 in products.sizes
+    assert VOCAB not in matmuls.sizes and 192 in matmuls.sizes
 
 
 @FORMS

@@ -27,7 +27,7 @@ def test_the_halves_of_a_block_have_its_names_and_compute_the_same(cfg):
     cfg = replace(cfg, hidden_dropout=0.2).resolved()
     initialize(decoder := Outline(cfg).stage(), cfg, seed=0)
     whole = decoder.layers["0"]
-    first, second = whole.halves(cfg)
+    first, second = whole.sublayers(cfg)
     assert [*first.state_dict(), *second.state_dict()] == list(whole.state_dict())
     pack = Pack.of(torch.zeros(2, 8, dtype=torch.int64), torch.device("cpu"))
     pack = decoder.with_rotations(pack._replace(dropout_seeds=torch.tensor([3, 4])))[0]

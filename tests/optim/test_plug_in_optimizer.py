@@ -7,7 +7,7 @@ import torch
 from megatron_pp import CompileConfig, LoRAConfig, OptimConfig, OptimizerPlugIn, PackedModel
 from megatron_pp.config.overrides.apply import apply_overrides
 from megatron_pp.plan.estimate import Estimate
-from megatron_pp.plan.hardware import CARDS
+from megatron_pp.plan.hardware import GPUS
 from tests.helpers import (
     BF16,
     PP2,
@@ -195,7 +195,7 @@ def test_the_planner_counts_the_state(count):
     exp.optim_cfg.optimizer = stateless(descend, state=tuple("abc"[:count]))
     exp = exp.resolved()
     size = sum(weight.numel() for weight in weights_of(PackedModel(exp.model_cfg)).values())
-    (memory,) = Estimate(exp, 1, CARDS["h100"]).memory
+    (memory,) = Estimate(exp, 1, GPUS["h100"]).memory
     assert memory[:3] == pytest.approx((2 * size, 4 * size, 4 * (1 + count) * size), rel=0.03)
 
 

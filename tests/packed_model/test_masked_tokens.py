@@ -47,8 +47,8 @@ def counting_rows(model):
 
     loss = model.stages[0].module.cross_entropy
     operands = {"project": 0, "input_gradient": 0, "add_weight_gradient": 1}
-    counters = {name: functools.partial(counted, getattr(loss.products, name), at) for name, at in operands.items()}
-    loss.products = replace(loss.products, **counters)
+    counters = {name: functools.partial(counted, getattr(loss.matmuls, name), at) for name, at in operands.items()}
+    loss.matmuls = replace(loss.matmuls, **counters)
     return rows
 
 

@@ -19,8 +19,8 @@ from megatron_pp.distributed import collectives
 from megatron_pp.kernels import tensor_parallel
 from megatron_pp.kernels.fp8 import linear
 from megatron_pp.model.modules.layers import Linear
-from megatron_pp.parallel.runtime.communication_overlap import Strands, where_it_runs
-from megatron_pp.parallel.schedule.pipeline_schedules import Action, Cost, Paired, simulate, training_orders
+from megatron_pp.parallel.runtime.communication_overlap import OverlapThreads, where_it_runs
+from megatron_pp.parallel.schedule.pipeline_schedules import Action, Cost, Overlapped, simulate, training_orders
 from megatron_pp.parallel.schedule.programs import Receive, Send, rank_programs
 from megatron_pp.utils.torch_internals import profiler_of_all_threads
 from tests.helpers import OPTIM, random_batch, tiny_model, tiny_moe, weights_of
@@ -47,14 +47,14 @@ def strand(name, pieces, events, error=None):
 )
 def test_strands_take_turns_until_one_ends(forward, backward, expected):
     events = []
-    Strands(torch.device("cpu")).run(strand("F", forward, events), strand("B", backward, events))
+    OverlapThreads(torch.device("cpu")).run(strand("F", forward, events), strand("B", backward, events))
     assert events == expected.split()
 
 
 @pytest.mark.parametrize("error", [ValueError, KeyboardInterrupt])
 @pytest.mark.parametrize(("failing", "expected"), [("F", "B0 F0 B1 F1"), ("B", "B0 F0 B1")])
 def test_a_failure_in_one_strand_stops_the_other_and_the_next_pair_runs(failing, expected, error):
-    strands, events = Strands(torch.device("cpu")), []
+    strands, events = OverlapThreads(torch.device("cpu")), []
     pair = (strand(name, 2, events, error) if name == failing else strand(name, 9, events) for name in "FB")
     with pytest.raises(error):
         strands.run(*pair)
@@ -63,7 +63,7 @@ def test_a_failure_in_one_strand_stops_the_other_and_the_next_pair_runs(failing,
 
 
 def test_a_stack_shows_the_strand_that_runs_and_the_thread_ends_with_its_owner():
-    strands, caller, seen = Strands(torch.device("cpu")), threading.get_ident(), []
+    strands, caller, seen = OverlapThreads(torch.device("cpu")), threading.get_ident(), []
 
     def note():
         frames = traceback.walk_stack(where_it_runs(caller, sys._current_frames()))
@@ -91,10 +91,10 @@ def test_the_pairs_of_dualpipe_v_have_their_inputs_and_no_message_in_between(pp,
     ranks, count = (*range(pp), *reversed(range(pp))), 2 * pp + spare
     costs = [Cost(random.randint(0, 3), random.randint(0, 3), 1) for _ in ranks]
     programs = rank_programs(simulate(training_orders("dualpipe_v", ranks, count, in_pairs=True), costs), ranks)
-    assert sum(isinstance(step, Paired) for step in programs[0]) == 2 * count - 3 * pp + 1
+    assert sum(isinstance(step, Overlapped) for step in programs[0]) == 2 * count - 3 * pp + 1
     for program in programs:
         for first, second in itertools.pairwise(program):
-            if isinstance(first, Paired):
+            if isinstance(first, Overlapped):
                 assert type(second) is Action and {first.kind, second.kind} == {"F", "B"}
     # Run them as if every send and receive blocked until its peer arrived.
     held = [set() for _ in programs]
@@ -106,7 +106,7 @@ def test_the_pairs_of_dualpipe_v_have_their_inputs_and_no_message_in_between(pp,
                 held[rank].remove(program.pop(0).message)
                 held[step.to_rank].add(programs[step.to_rank].pop(0).message)
             elif isinstance(step, Action):
-                turn = [program.pop(0) for _ in range(1 + isinstance(step, Paired))]
+                turn = [program.pop(0) for _ in range(1 + isinstance(step, Overlapped))]
                 for each in turn:
                     assert each.kind == "W" or each.need in held[rank] or each.stage in (0, len(ranks) - 1)
                 held[rank] |= {each.result for each in turn}
@@ -164,8 +164,8 @@ def test_tensor_transfers_in_a_layer_run_beside_products(ranks):
 
 def test_every_kernel_of_a_linear_can_run_in_parts():
     kernels = [*TABLE["linear"].kernels.values(), TABLE["fp8_linear"].kernels["transformer_engine"]]
-    products = [kernel.make(None) for kernel in kernels] + [linear.products(recipe) for recipe in linear.RECIPES]
-    assert None not in [tensor_parallel.kernel_number(each) for each in products]
+    matmuls = [kernel.make(None) for kernel in kernels] + [linear.matmuls(recipe) for recipe in linear.RECIPES]
+    assert None not in [tensor_parallel.kernel_number(each) for each in matmuls]
 
 
 def loss_and_norm(cfg):

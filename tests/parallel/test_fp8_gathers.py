@@ -124,9 +124,9 @@ def test_sharded_weights_are_gathered_in_fp8_with_the_same_results(ranks, recipe
 
 
 def test_a_weight_that_its_owner_may_read_is_not_gathered_in_fp8():
-    products = PackedModel(in_fp8(model_of_blocks("dense"), "row")).stages[0].module.layers["0"].mlp.down.products
+    matmuls = PackedModel(in_fp8(model_of_blocks("dense"), "row")).stages[0].module.layers["0"].mlp.down.matmuls
     ours, plain, shared = Linear(16, 16, bias=True), PlainLinear(torch.nn.Linear(16, 16)), Linear(16, 16)
-    ours.products = plain.products = shared.products = products
+    ours.matmuls = plain.matmuls = shared.matmuls = matmuls
     owner = torch.nn.ModuleList([ours, plain, shared, Linear(16, 16)])
     owner.weight = shared.weight
     assert [id(each) for each in bucketing._only_multiplied_in_fp8([owner])] == [id(ours.weight)]

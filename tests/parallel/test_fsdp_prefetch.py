@@ -9,10 +9,10 @@ from hypothesis import strategies as st
 
 from megatron_pp import MTPConfig, ParallelConfig
 from megatron_pp.experiment.model import resolve_model
-from megatron_pp.parallel.partition.fsdp_reshard_policy import choose_holding
+from megatron_pp.parallel.partition.fsdp_reshard_policy import choose_reshard_policy
 from megatron_pp.parallel.partition.pipeline_stages import Workload, choose_layout
-from megatron_pp.parallel.schedule.fsdp_prefetch import SHORTEST_WAIT, Holding
-from megatron_pp.parallel.schedule.programs import Visit
+from megatron_pp.parallel.schedule.fsdp_prefetch import SHORTEST_WAIT, ReshardPolicy
+from megatron_pp.parallel.schedule.programs import LayerStep
 from tests.helpers import tiny_model
 
 SCHEDULES = ("gpipe", "1f1b", "interleaved", "zero_bubble", "zbv", "dualpipe_v", "searched")
@@ -37,7 +37,9 @@ def layout_of(workload, model=None, **parallel):
 
 def visits_of(layout, rank, count, holding, head_use="fused"):
     program = layout.memory.programs(layout.timeline(count, train=True))[rank]
-    return [step for step in layout.memory.with_visits(program, holding, True, head_use) if isinstance(step, Visit)]
+    return [
+        step for step in layout.memory.with_layer_steps(program, holding, True, head_use) if isinstance(step, LayerStep)
+    ]
 
 
 def play(visits):
@@ -80,13 +82,13 @@ def play(visits):
 def test_all_that_a_visit_needs_is_there_and_little_else(schedule, pp, cp, rounds, model, head_use, wait):
     layout = layout_of(Workload(64, rounds * pp), model, pp=pp, cp=cp, schedule=schedule, zero_ranks=2)
     for rank in range(pp):
-        most = play(visits_of(layout, rank, rounds * pp, Holding(offloaded_wait=wait), head_use))
-        assert most["weights"] <= (4 if layout.has_pairs else 2)
-        assert most["gradients"] <= (4 if layout.has_pairs else 2) + ("mtp" in model)
+        most = play(visits_of(layout, rank, rounds * pp, ReshardPolicy(offloaded_wait=wait), head_use))
+        assert most["weights"] <= (4 if layout.overlaps_forward_with_backward else 2)
+        assert most["gradients"] <= (4 if layout.overlaps_forward_with_backward else 2) + ("mtp" in model)
 
 
 def test_each_transfer_starts_a_whole_layer_before_it_is_needed():
-    visits = visits_of(layout_of(Workload(64, 1)), 0, 1, Holding(offloaded_wait=SHORTEST_WAIT))
+    visits = visits_of(layout_of(Workload(64, 1)), 0, 1, ReshardPolicy(offloaded_wait=SHORTEST_WAIT))
     for start, end in (("gather", "ready"), ("reduce", "add"), ("offload", "drop"), ("fetch", "restore")):
         layer = range(10, 12)
         first, last = (next(n for n, v in enumerate(visits) if (kind, layer, 0) in v.moves) for kind in (start, end))
@@ -94,7 +96,9 @@ def test_each_transfer_starts_a_whole_layer_before_it_is_needed():
 
 
 def gathers(layout, rank, count):
-    holding = choose_holding(layout.memory, rank, lambda: layout.memory.programs(layout.timeline(count, True))[rank])
+    holding = choose_reshard_policy(
+        layout.memory, rank, lambda: layout.memory.programs(layout.timeline(count, True))[rank]
+    )
     moves = [move for visit in visits_of(layout, rank, count, holding) for move in visit.moves]
     planned = layout.memory.of_rank(rank, layout.memory.programs(layout.timeline(count, True))[rank], holding)
     return Counter(move.unit for move in moves if move.kind == "gather"), Counter(m.kind for m in moves), planned.total
@@ -123,7 +127,7 @@ def test_a_limit_offloads_only_the_activations_that_wait_longest():
     _, none, most = gathers(layout_of(workload, model, memory_limit_gb=1), 0, 1)
     assert every["offload"] == 11 and none["offload"] == 0
     layout = layout_of(workload, model, memory_limit_gb=(least + most) / 2e9)
-    holding = choose_holding(layout.memory, 0, lambda: layout.memory.programs(layout.timeline(1, True))[0])
+    holding = choose_reshard_policy(layout.memory, 0, lambda: layout.memory.programs(layout.timeline(1, True))[0])
     layers = [m.unit.start // 2 for visit in visits_of(layout, 0, 1, holding) for m in visit.moves if m.kind == "drop"]
     assert layers == list(range(len(layers))) and 3 < len(layers) < 7
     assert gathers(layout, 0, 1)[2] <= (least + most) / 2

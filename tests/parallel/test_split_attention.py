@@ -111,7 +111,7 @@ def test_ranks_that_share_heads_have_even_work_and_the_planned_cost_for_any_pack
         assert max(pairs) <= (needed + 3 * heads.queries * 256) / 4  # less than a discarded key a query and stripe
         cost = AttentionCore(heads, window).cost(CostSetting(256, 1, 4, 1, True, 4, 4, 4))
         assert set(kept) == {64 * (cost.kept_bytes - 4 * heads.queries * 8)}  # less what the next projection keeps
-        assert sum(sent) == pytest.approx(2 * 256 * 4 * cost.context_traffic * 3 / 4)
+        assert sum(sent) == pytest.approx(2 * 256 * 4 * cost.context_communication * 3 / 4)
 
 
 def test_shared_heads_train_in_pairs_with_recompute_and_pass_the_replay(ranks, dataset, tmp_path):

@@ -11,7 +11,7 @@ from megatron_pp.launch.dry_run import resolve_offline
 from megatron_pp.launch.recipes import load_recipe
 from megatron_pp.plan.auto_candidates import Candidates
 from megatron_pp.plan.estimate import Estimate
-from megatron_pp.plan.hardware import CARDS
+from megatron_pp.plan.hardware import GPUS
 from megatron_pp.plan.search import search
 from megatron_pp.plan.weights import inventory_of
 from megatron_pp.train.startup.starting_points import Findings
@@ -25,7 +25,7 @@ EXPERTS = "model_cfg.moe={num_experts: 2, ffn_hidden_size: 128}"
 
 
 def memory_of(exp, ranks=1):
-    return Estimate(exp.resolved(ranks), ranks, CARDS["h100"])._memory
+    return Estimate(exp.resolved(ranks), ranks, GPUS["h100"])._memory
 
 
 @pytest.mark.parametrize(
@@ -58,7 +58,7 @@ def test_a_planned_backward_has_room_for_the_largest_weight_gradients_casts_and_
 def test_auto_proposes_only_tensor_parallel_sizes_whose_widths_the_recipe_takes():
     def tp_sizes(*settings):
         exp = tiny_experiment("unread", "unwritten", *WIDE, "fp8=true", "parallel.auto=true", *settings).resolved(2)
-        found = Candidates(exp, exp.timetable(), inventory_of(exp).outline, 2, 2, may_idle=False)
+        found = Candidates(exp, exp.batch_schedule(), inventory_of(exp).outline, 2, 2, may_idle=False)
         return {each.exp.model_cfg.parallel.tp for each in found}
 
     assert tp_sizes() == tp_sizes("fp8_recipe=mxfp8") == {1, 2}
@@ -72,7 +72,7 @@ def test_auto_proposes_only_tensor_parallel_sizes_whose_widths_the_recipe_takes(
 def test_a_search_proposes_only_such_sizes_too():
     def tp_sizes(recipe):
         exp = tiny_experiment("unread", "unwritten", *WIDE, "fp8=true", f"fp8_recipe={recipe}").resolved(2)
-        return {each.exp.model_cfg.parallel.tp for each in search(exp, 2, CARDS["h100"], count=5)}
+        return {each.exp.model_cfg.parallel.tp for each in search(exp, 2, GPUS["h100"], count=5)}
 
     assert (tp_sizes("mxfp8"), tp_sizes("block")) == ({1, 2}, {1})
 

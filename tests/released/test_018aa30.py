@@ -21,7 +21,7 @@ from megatron_pp import DataConfig, Experiment, LoRAConfig, MegatronPPModelConfi
 from megatron_pp.checkpoint.manifest import Manifest
 from megatron_pp.config.schema.keys import flatten
 from megatron_pp.data.loader.blended_dataset import Corpus, PlannedPhase
-from megatron_pp.data.loader.loader_state import History
+from megatron_pp.data.loader.loader_state import LoaderState
 from megatron_pp.data.tokenize import token_cache
 from megatron_pp.distributed.mesh import Mesh
 from megatron_pp.launch.recipes import load_plug_ins
@@ -215,7 +215,7 @@ def test_a_token_cache(name, caplog):
     key = json.dumps([version, [[str(file), file.stat().st_size, file.stat().st_mtime_ns]], *rest])
     entry = Path("cache", stored["entry"])
     entry.rename(entry.with_name(token_cache._digest(key) + entry.name[32:]))
-    of_its_own_run = History(is_strict=False)
+    of_its_own_run = LoaderState(is_strict=False)
     Corpus([PlannedPhase(0, DataConfig(paths=[name], cache_dir="cache"))], None, 0, Mesh.alone(), of_its_own_run)
     assert "tokenizing" not in caplog.text
     if stored["masks"]:

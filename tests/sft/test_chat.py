@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from megatron_pp import DataConfig, DataError, PackedModel
 from megatron_pp.data.loader.blended_dataset import Corpus, PlannedPhase
-from megatron_pp.data.loader.loader_state import History
+from megatron_pp.data.loader.loader_state import LoaderState
 from megatron_pp.data.tokenize.tokenizer import ByteTokenizer, load_tokenizer
 from megatron_pp.distributed.mesh import Mesh
 from tests.data.test_corpus import open_corpus
@@ -245,7 +245,9 @@ def test_packing_trains_on_each_response_once_and_keeps_it_with_its_prompt(tmp_p
     pairs = [["".join(itertools.islice(letters, size)) for size in pair] for pair in sizes]
     path = save_jsonl(tmp_path_factory.mktemp("pack") / "a.jsonl", [{"prompt": q, "response": a} for q, a in pairs])
     cfg = DataConfig(paths=[str(path)], seq_len=seq_len, val_fraction=held_out)
-    corpus = Corpus([PlannedPhase(0, cfg)], None, 0, Mesh.alone(), History(is_strict=False))  # which cuts long chats
+    corpus = Corpus(
+        [PlannedPhase(0, cfg)], None, 0, Mesh.alone(), LoaderState(is_strict=False)
+    )  # which cuts long chats
     validation = [batch for batches in corpus.validation_batches(200, 1, 1) for batch in batches]
     found = []
     for batch in corpus.train_batch(0, corpus.history.phases[0].groups[0].cursors[0].per_epoch, 1) + validation:

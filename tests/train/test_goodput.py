@@ -8,7 +8,7 @@ import pytest
 
 from megatron_pp import Callback, cli, lm_trainer
 from megatron_pp.distributed.mesh import Mesh
-from megatron_pp.train.state.goodput import StartRecord, Stretch, account_of
+from megatron_pp.train.state.goodput import StartRecord, Stretch, goodput_of
 from tests.helpers import PP2, run
 from tests.jobs import quick_experiment, run_ranks, saved_steps
 
@@ -43,7 +43,7 @@ def die():
 def test_shares_of_a_run_with_a_kill_and_a_rollback():
     killed = StartRecord(0, 100, "", [], [Stretch(0, 10, 50)], {"compiling": 30, "starting": 15})
     rolled_back = StartRecord(160, 260, "", [], [Stretch(8, 14, 30), Stretch(4, 16, 60)], {"saving": 10})
-    account = account_of([killed, rolled_back])
+    account = goodput_of([killed, rolled_back])
     assert (account.lost_steps, account.seconds_between_starts) == (6 + 6, 60)
     assert account.shares() == (
         "training 40.0%, compiling 15.0%, saving 5.0%, lost steps 30.0%, starting 7.5%, other 2.5%"

@@ -9,7 +9,7 @@ import pytest
 
 from megatron_pp import SchedulePlugIn, TrainerConfig
 from megatron_pp.checkpoint.search import peek_checkpoint
-from megatron_pp.train.state.resume import Position, saved_position
+from megatron_pp.train.state.resume import TrainingState, saved_training_state
 from megatron_pp.train.state.retention import healthy_steps
 from tests.helpers import run, write_dataset
 from tests.jobs import quick_experiment
@@ -17,7 +17,7 @@ from tests.jobs import quick_experiment
 
 def follow(loss_of, steps, interval=20, changes=(), seed=0):
     """Returns the checkpoints that `keep=1` leaves, and the last position. It resumes from each checkpoint."""
-    position, cfg, dice, kept = Position(), TrainerConfig(train_iters=steps), random.Random(seed), set()
+    position, cfg, dice, kept = TrainingState(), TrainerConfig(train_iters=steps), random.Random(seed), set()
     for step in range(1, steps + 1):
         if step - 1 in changes:
             position.spikes.note_change(step - 1, moves_the_loss=True)
@@ -25,7 +25,7 @@ def follow(loss_of, steps, interval=20, changes=(), seed=0):
         if (loss := loss_of(step, dice)) is not None:
             position.spikes.observe(step, loss, sigmas=6)
         if step % interval == 0 or step == steps:
-            position = msgspec.json.decode(msgspec.json.encode(asdict(position)), type=Position)
+            position = msgspec.json.decode(msgspec.json.encode(asdict(position)), type=TrainingState)
             kept = {step} | healthy_steps(kept | {step}, position, cfg)
     return sorted(kept), position
 
@@ -108,7 +108,7 @@ def test_the_record_of_a_long_spike_stays_small():
 
 def test_a_position_that_recorded_only_its_high_steps_is_understood():
     stored = {"step": 43, "spikes": {"usual_losses": [2.0] * 20, "high_steps": [41, 42, 43]}}
-    position = msgspec.convert(stored, Position)
+    position = msgspec.convert(stored, TrainingState)
     assert healthy_steps([20, 40, 43], position, TrainerConfig()) == {20}
     assert position.spikes.observe(44, 9.0, sigmas=6).length == 4
 
@@ -137,7 +137,8 @@ def test_a_run_without_rollbacks_or_warnings_knows_its_healthy_step_through_a_re
     other = write_dataset(tmp_path / "other", [[number % 4] * 40 for number in range(60)])
     run(exp := jolted(other, tmp_path / "run", 16, *settings))
     positions = {
-        step: saved_position(peek_checkpoint(tmp_path / f"run/checkpoints/step_{step}")) for step in range(4, 41, 4)
+        step: saved_training_state(peek_checkpoint(tmp_path / f"run/checkpoints/step_{step}"))
+        for step in range(4, 41, 4)
     }
     assert [step for step, it in positions.items() if it.spikes.high_steps and step <= 24] == [20, 24]
     assert min(healthy_steps(positions, positions[40], exp.trainer_cfg)) == 12

@@ -19,7 +19,7 @@ from megatron_pp.errors import CheckpointError, ConfigError, MegatronPPError, Tr
 from megatron_pp.storage.faults import is_transient
 from megatron_pp.storage.versioned_json import write_record
 from megatron_pp.train.state.loss_spikes import SpikeWatch, rollback_for
-from megatron_pp.train.state.resume import saved_position
+from megatron_pp.train.state.resume import saved_training_state
 from tests.helpers import PP2, VOCAB, assert_same_curve, curve, read_metrics, run, write_dataset
 from tests.jobs import quick_experiment, saved_steps
 from tests.long import long_case
@@ -197,7 +197,7 @@ def test_other_data_under_the_same_paths_is_no_spike_and_no_rollback_crosses_it(
         write_tokenizer(tmp_path / "tokenizer", "<im_end>")
     run(on_texts(tmp_path, 0, "exit_at_iter=40", *named, *([change] if "=" in change else [])))
     assert not skipped_steps(tmp_path / "run")
-    assert saved_position(peek_checkpoint(tmp_path / "run")).spikes.since_step == 35
+    assert saved_training_state(peek_checkpoint(tmp_path / "run")).spikes.since_step == 35
 
 
 def test_moved_data_and_another_rate_are_no_change(tmp_path):
@@ -211,7 +211,7 @@ def test_a_little_more_data_leaves_the_level_of_the_loss_known(tmp_path):
     run(on_texts(tmp_path, 0, "exit_at_iter=35"))
     write_texts(tmp_path / "texts/b.jsonl", 6, "ab")
     run(on_texts(tmp_path, 0, "exit_at_iter=36"))
-    watch = saved_position(peek_checkpoint(tmp_path / "run")).spikes
+    watch = saved_training_state(peek_checkpoint(tmp_path / "run")).spikes
     assert (watch.since_step, len(watch.usual_losses)) == (35, 36)
 
 

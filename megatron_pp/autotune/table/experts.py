@@ -19,7 +19,7 @@ from megatron_pp.kernels.linear.matmul import compute_dtype
 from megatron_pp.kernels.moe import fused_experts, grouped_gemm, native_experts, tilings
 from megatron_pp.kernels.moe.activation import CLAMPED_SWIGLU_SLOPE
 from megatron_pp.kernels.moe.fused_experts import FusedKernel
-from megatron_pp.kernels.moe.grouped_gemm import GroupedProducts, SecondProduct
+from megatron_pp.kernels.moe.grouped_gemm import GroupedMatmuls, SecondMatmul
 from megatron_pp.kernels.moe.routes import Groups
 from megatron_pp.kernels.moe.tilings import QuackTile, Tiling
 from megatron_pp.kernels.problem import FORWARD, WEIGHT_GRADIENT, FusedExpertsShape, GroupedShape, Problem
@@ -48,7 +48,7 @@ class _Operands:
         self.weight /= (shape.inputs if problem.direction == FORWARD else shape.outputs) ** 0.5
         self.x = x[: tokens if shape.takes_tokens else rows].to(compute_dtype(x))
         self.grad = grad[: tokens if shape.gives_tokens else rows].to(compute_dtype(x))
-        self.second: SecondProduct | None = None
+        self.second: SecondMatmul | None = None
         if shape.rank:
             matrix = (shape.outputs, shape.rank) if problem.direction == FORWARD else (shape.rank, shape.inputs)
             self.second = self.rows(shape.rank), self._dice(shapes.experts, *matrix) / shape.rank**0.5
@@ -72,15 +72,15 @@ class _Operands:
         return torch.cat([part.float() @ matrix.float() for part, matrix in parts])
 
 
-def grouped_trial(problem: Problem) -> Iterator[Case]:
+def grouped_cases(problem: Problem) -> Iterator[Case]:
     operands, is_forward = _Operands(problem, problem.shape), problem.direction == FORWARD
     groups = operands.groups if is_forward else operands.groups.backwards()
     name, left = ("output", operands.x) if is_forward else ("gradient of the input", operands.grad)
     second = {"second": operands.second} if operands.second else {}
 
-    def prepare(products: GroupedProducts) -> Callable[[], Results]:
-        multiply = products.project if is_forward else products.input_gradient
-        converted = converted_by(products, operands.weight)
+    def prepare(matmuls: GroupedMatmuls) -> Callable[[], Results]:
+        multiply = matmuls.project if is_forward else matmuls.input_gradient
+        converted = converted_by(matmuls, operands.weight)
         return lambda: {name: multiply(left, operands.weight, groups, *converted, **second)}
 
     def exact() -> Results:
@@ -90,7 +90,7 @@ def grouped_trial(problem: Problem) -> Iterator[Case]:
     yield Case(prepare, exact)
 
 
-def grouped_weight_gradient_trial(problem: Problem) -> Iterator[Case]:
+def grouped_weight_gradient_cases(problem: Problem) -> Iterator[Case]:
     operands = _Operands(problem, problem.shape)
 
     def exact() -> Results:
@@ -172,9 +172,9 @@ def _triton_tilings(problem: Problem) -> list[Tiling]:
     if problem.direction == WEIGHT_GRADIENT:
         return tilings.fitting(tilings.WEIGHT_GRADIENTS, (outputs, inputs, None), gpu)
     if problem.direction == FORWARD:
-        return tilings.fitting(tilings.PRODUCTS, (None, outputs, inputs), gpu)
+        return tilings.fitting(tilings.MATMULS, (None, outputs, inputs), gpu)
     has_epilogue = isinstance(problem.shape, FusedExpertsShape)
-    return tilings.fitting(tilings.DERIVATIVES if has_epilogue else tilings.PRODUCTS, (None, inputs, outputs), gpu)
+    return tilings.fitting(tilings.DERIVATIVES if has_epilogue else tilings.MATMULS, (None, inputs, outputs), gpu)
 
 
 def _triton(make: Callable[[Callable[[str], Any]], Any]) -> Kernel:
@@ -228,12 +228,12 @@ def _fused_kernel(named: Callable[[str], Any]) -> FusedKernel:
     return FusedKernel(named("activate"), named("differentiate"))
 
 
-def _grouped_products(named: Callable[[str], Any]) -> GroupedProducts:
+def _grouped_products(named: Callable[[str], Any]) -> GroupedMatmuls:
     return grouped_gemm.gathering(named("multiply_groups"))
 
 
 def _weight_gradient(named: Callable[[str], Any]) -> Callable[..., None]:
-    return named("add_group_products")
+    return named("add_grouped_weight_gradient")
 
 
 FUSED_EXPERTS = Operation(
@@ -247,18 +247,18 @@ FUSED_EXPERTS = Operation(
 )
 GROUPED = Operation(
     lambda shapes: [task for task in shapes.grouped if task[1] != WEIGHT_GRADIENT],
-    grouped_trial,
+    grouped_cases,
     {
         "quack": _quack(_grouped_products),
         "triton": _triton(_grouped_products),
-        "native": requirements.native(native_experts.PRODUCTS, requirements.no_amx),
+        "native": requirements.native(native_experts.MATMULS, requirements.no_amx),
         "grouped_mm": Kernel(ready(grouped_gemm.GROUPED_MM)),
         "loop": Kernel(ready(grouped_gemm.LOOP), tier=Tier.FALLBACK),
     },
 )
 GROUPED_WEIGHT_GRADIENTS = Operation(
     lambda shapes: [task for task in shapes.grouped if task[1] == WEIGHT_GRADIENT],
-    grouped_weight_gradient_trial,
+    grouped_weight_gradient_cases,
     {
         "quack": _quack(_weight_gradient),
         "triton": _triton(_weight_gradient),

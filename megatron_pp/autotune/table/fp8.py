@@ -9,15 +9,15 @@ from torch import Tensor
 
 from megatron_pp.autotune.table import requirements
 from megatron_pp.autotune.table.correctness_checks import Case
-from megatron_pp.autotune.table.experts import grouped_trial, grouped_weight_gradient_trial
-from megatron_pp.autotune.table.linear import linear_trial
+from megatron_pp.autotune.table.experts import grouped_cases, grouped_weight_gradient_cases
+from megatron_pp.autotune.table.linear import linear_cases
 from megatron_pp.autotune.table.rows import Kernel, Operation, Tier, each, ready
 from megatron_pp.device import fp8_support
 from megatron_pp.kernels.fp8 import experts, linear
 from megatron_pp.kernels.fp8 import transformer_engine as engine
 from megatron_pp.kernels.fp8.layout import TILE
-from megatron_pp.kernels.linear.matmul import Products
-from megatron_pp.kernels.moe.grouped_gemm import GroupedProducts
+from megatron_pp.kernels.linear.matmul import Matmuls
+from megatron_pp.kernels.moe.grouped_gemm import GroupedMatmuls
 from megatron_pp.kernels.problem import BACKWARD, FORWARD, WEIGHT_GRADIENT, GroupedShape, Problem
 
 _TOLERANCE = 0.08  # rounding costs 2.7% in E4M3 and 5.3% in E5M2, and a matmul has two such factors
@@ -31,7 +31,7 @@ def _recipe(problem: Problem) -> str:
     return next((each for each in recipes if not fp8_support.why_no_matmul(each, problem.device)), "row")
 
 
-def _on_uneven_blocks(products: Products, problem: Problem) -> Products:
+def _on_uneven_blocks(matmuls: Matmuls, problem: Problem) -> Matmuls:
     """Multiplies the weight's blocks by powers of two, and undoes that on the operands and results, which is exact."""
     of_outputs, of_inputs = (
         (2.0 ** (torch.arange(width, device=problem.device) // TILE % period)).to(problem.shapes.dtype)
@@ -39,24 +39,24 @@ def _on_uneven_blocks(products: Products, problem: Problem) -> Products:
     )
 
     def convert(weight: Tensor) -> tuple[Tensor, ...]:
-        assert products.convert is not None
-        return products.convert((weight * of_inputs).mul_(of_outputs[:, None]))
+        assert matmuls.convert is not None
+        return matmuls.convert((weight * of_inputs).mul_(of_outputs[:, None]))
 
     def project(x: Tensor, *rest: Any) -> Tensor:
-        return products.project(x / of_inputs, *rest).div_(of_outputs)
+        return matmuls.project(x / of_inputs, *rest).div_(of_outputs)
 
     def input_gradient(grad: Tensor, *rest: Any) -> Tensor:
-        return products.input_gradient(grad / of_outputs, *rest).div_(of_inputs)
+        return matmuls.input_gradient(grad / of_outputs, *rest).div_(of_inputs)
 
-    return replace(products, convert=convert, project=project, input_gradient=input_gradient)
+    return replace(matmuls, convert=convert, project=project, input_gradient=input_gradient)
 
 
 def _also_on_uneven_blocks(cases: Iterable[Case], problem: Problem) -> Iterator[Case]:
     """All blocks of a random weight get the same scale, which would hide a kernel that reads another block's."""
 
     def uneven(case: Case) -> Case:
-        def prepare(products: Products) -> Any:
-            return case.prepare(_on_uneven_blocks(products, problem) if linear.recipe_of(products) else products)
+        def prepare(matmuls: Matmuls) -> Any:
+            return case.prepare(_on_uneven_blocks(matmuls, problem) if linear.recipe_of(matmuls) else matmuls)
 
         return case._replace(prepare=prepare, weight=0.0)
 
@@ -70,10 +70,10 @@ def _grouped_trial(problem: Problem) -> Iterator[Case]:
     is_first = problem.shape == problem.shapes.expert_linears[0]
     shape = GroupedShape(*problem.shape)._replace(takes_tokens=is_first, gives_tokens=not is_first)
     for direction in (FORWARD, BACKWARD):
-        yield from _also_on_uneven_blocks(grouped_trial(problem._replace(shape=shape, direction=direction)), problem)
+        yield from _also_on_uneven_blocks(grouped_cases(problem._replace(shape=shape, direction=direction)), problem)
     if (shape, WEIGHT_GRADIENT) in problem.shapes.grouped:
-        (case,) = grouped_weight_gradient_trial(problem._replace(shape=shape, direction=WEIGHT_GRADIENT))
-        yield case._replace(prepare=lambda products: case.prepare(products.add_weight_gradient))
+        (case,) = grouped_weight_gradient_cases(problem._replace(shape=shape, direction=WEIGHT_GRADIENT))
+        yield case._replace(prepare=lambda matmuls: case.prepare(matmuls.add_weight_gradient))
 
 
 def _has_matmul(problem: Problem) -> str | None:
@@ -96,19 +96,19 @@ def _expert_widths(problem: Problem) -> str | None:
     return f"it needs widths that are multiples of {multiple}, and the experts have one of {odd[0]}" if odd else None
 
 
-def _in_triton(problem: Problem, tiling: fp8_support.Tiling) -> GroupedProducts:
+def _in_triton(problem: Problem, tiling: fp8_support.Tiling) -> GroupedMatmuls:
     from megatron_pp.kernels.fp8 import triton_grouped_gemm
 
-    return triton_grouped_gemm.products(_recipe(problem), tiling)
+    return triton_grouped_gemm.matmuls(_recipe(problem), tiling)
 
 
 FP8_LINEAR = Operation(
     lambda shapes: each(shapes.fp8_linears),
-    lambda problem: _also_on_uneven_blocks(linear_trial(problem), problem),
+    lambda problem: _also_on_uneven_blocks(linear_cases(problem), problem),
     {
-        "torch": Kernel(lambda problem: linear.products(_recipe(problem)), (_has_matmul,)),
+        "torch": Kernel(lambda problem: linear.matmuls(_recipe(problem)), (_has_matmul,)),
         # It has one scale for each tensor, which is none of the recipes, so a clock must not choose it.
-        "transformer_engine": Kernel(ready(engine.PRODUCTS), (requirements.passing(engine.require),), Tier.ON_REQUEST),
+        "transformer_engine": Kernel(ready(engine.MATMULS), (requirements.passing(engine.require),), Tier.ON_REQUEST),
     },
     _TOLERANCE,
 )
@@ -117,7 +117,7 @@ FP8_GROUPED = Operation(
     _grouped_trial,
     {
         "torch": Kernel(
-            lambda problem: experts.products(_recipe(problem), is_emulated=problem.device.type == "cpu"),
+            lambda problem: experts.matmuls(_recipe(problem), is_emulated=problem.device.type == "cpu"),
             (_expert_widths, _has_matmul, _has_grouped_matmul),
         ),
         "triton": Kernel(

@@ -9,12 +9,12 @@ from torch import Tensor
 from megatron_pp.autotune.table.correctness_checks import MOST_TOKENS, Case, Dice, Results
 from megatron_pp.autotune.table.rows import Kernel, Operation, Tier, each, ready
 from megatron_pp.kernels.linear import matmul
-from megatron_pp.kernels.linear.matmul import Products
+from megatron_pp.kernels.linear.matmul import Matmuls
 from megatron_pp.kernels.problem import Problem
 
 
-def converted_by(products: Products, weight: Tensor) -> tuple[Tensor, ...]:
-    return products.convert(weight) if products.convert else ()
+def converted_by(matmuls: Matmuls, weight: Tensor) -> tuple[Tensor, ...]:
+    return matmuls.convert(weight) if matmuls.convert else ()
 
 
 def matmul_operands(problem: Problem, rows: int, weight_shape: Sequence[int]) -> tuple[Tensor, Tensor, Tensor, Tensor]:
@@ -39,14 +39,14 @@ def adding_to(before: Tensor, *operands: Any) -> Callable[[Any], Callable[[], Re
     return prepare
 
 
-def linear_trial(problem: Problem) -> Iterator[Case]:
+def linear_cases(problem: Problem) -> Iterator[Case]:
     x, weight, grad, before = matmul_operands(problem, min(problem.shapes.tokens, MOST_TOKENS), problem.shape)
 
-    def prepare(products: Products) -> Callable[[], Results]:
-        converted, add = converted_by(products, weight), adding_to(before, grad, x)(products.add_weight_gradient)
+    def prepare(matmuls: Matmuls) -> Callable[[], Results]:
+        converted, add = converted_by(matmuls, weight), adding_to(before, grad, x)(matmuls.add_weight_gradient)
         return lambda: {
-            "output": products.project(x, weight, *converted),
-            "gradient of the input": products.input_gradient(grad, weight, *converted),
+            "output": matmuls.project(x, weight, *converted),
+            "gradient of the input": matmuls.input_gradient(grad, weight, *converted),
             **add(),
         }
 
@@ -66,7 +66,7 @@ def _weight_gradient_trial(problem: Problem) -> Iterator[Case]:
 
 
 # A device has one contender here, since cuBLAS picks its own kernel for each shape and direction.
-LINEAR = Operation(lambda shapes: each(shapes.linears), linear_trial, {"torch": Kernel(ready(matmul.PRODUCTS))})
+LINEAR = Operation(lambda shapes: each(shapes.linears), linear_cases, {"torch": Kernel(ready(matmul.MATMULS))})
 WEIGHT_GRADIENTS = Operation(
     lambda shapes: each(shapes.trained_linears),
     _weight_gradient_trial,

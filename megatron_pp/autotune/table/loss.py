@@ -69,6 +69,6 @@ LOSS = Operation(
         "triton": Kernel(_triton, (requirements.triton,)),
         # It moves as many bytes as "triton", and timing it would add a compilation to every first start.
         "compiled": Kernel(_compiled, (requirements.compiler,), Tier.FALLBACK, cpu_tier=Tier.ON_REQUEST),
-        "eager": Kernel(ready(EAGER), tier=Tier.FALLBACK, cpu_tier=Tier.CONTENDER),
+        "eager": Kernel(ready(EAGER), tier=Tier.FALLBACK, cpu_tier=Tier.PREFERRED),
     },
 )

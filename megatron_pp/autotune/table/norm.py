@@ -13,7 +13,7 @@ from megatron_pp.kernels.problem import Problem
 
 def _trial(problem: Problem) -> Iterator[Case]:
     shapes, width = problem.shapes, problem.shape
-    dtype = shapes.stream_dtype if width == shapes.norm_widths[0] else shapes.dtype
+    dtype = shapes.hidden_state_dtype if width == shapes.norm_widths[0] else shapes.dtype
     dice, tokens, eps = Dice(problem), min(shapes.tokens, MOST_TOKENS), 0.5  # a wrong eps must show
     inputs, grad = {"the input": dice(tokens, width, dtype=dtype), "the weight": dice(width)}, dice(tokens, width)
 

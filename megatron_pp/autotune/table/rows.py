@@ -22,7 +22,7 @@ class Fixable(str):
 class Tier(enum.IntEnum):
     """Tiers are tried in order. In the first with a candidate that passes its trial, the fastest such one wins."""
 
-    CONTENDER = enum.auto()
+    PREFERRED = enum.auto()
     FALLBACK = enum.auto()
     ON_REQUEST = enum.auto()
 
@@ -31,7 +31,7 @@ class Kernel(NamedTuple):
     make: Callable[..., Any]
     """Returns what the layers call, from the problem and then any setting. Libraries are imported no sooner."""
     needs: tuple[Need, ...] = ()
-    tier: Tier = Tier.CONTENDER
+    tier: Tier = Tier.PREFERRED
     cpu_tier: Tier | None = None
     """Replaces `tier` on a CPU, which takes the first kernel of a tier that can run and times none."""
     settings: Callable[[Problem], Sequence[Any]] | None = None

@@ -58,11 +58,11 @@ class WholeWeights:
         biases = [buffer for name, buffer in self._model.buffers().items() if name in self._outline.selection_biases]
         require_exportable(self._outline, any(self._mesh.highest(any(bias.any() for bias in biases))))
         base = None
-        with self._mesh.failing_together():
+        with self._mesh.sync_errors():
             if self._mesh.rank == 0:
                 record = assets.base_record()
                 base = (assets.base_config(), record) if record else self._base_in_files
-        config, record = self._mesh.from_first(base) or ({}, None)
+        config, record = self._mesh.broadcast_object(base) or ({}, None)
         return self._stream(dtype, BaseLayout(self._outline, config, record))
 
     @functools.cached_property

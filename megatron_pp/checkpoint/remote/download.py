@@ -15,12 +15,12 @@ from megatron_pp.checkpoint.step_folders import (
     REFERENCE_FOLDER,
     Checkpoint,
     damage_of,
-    require_not_set_aside,
+    require_not_quarantined,
 )
 from megatron_pp.distributed.long_work import on_each_rank, on_first_rank
 from megatron_pp.distributed.mesh import Mesh
 from megatron_pp.errors import CheckpointError, DamagedCheckpointError, StoreError
-from megatron_pp.storage.files import hidden_draft, publish_folder, set_aside, sync_to_disk, write_synced
+from megatron_pp.storage.files import hidden_temporary_path, publish_folder, quarantine, sync_to_disk, write_synced
 from megatron_pp.storage.store import Store, for_each_file, require_inside
 from megatron_pp.utils.seeds import derive_seed
 
@@ -47,7 +47,7 @@ class RemoteSource:
 
     def names(self) -> list[str]:
         if self.store.read(MANIFEST_FILE) is not None:
-            require_not_set_aside(posixpath.basename(self.shown("").partition("?")[0].rstrip("/")), str(self.store))
+            require_not_quarantined(posixpath.basename(self.shown("").partition("?")[0].rstrip("/")), str(self.store))
             return [""]
         return self._names_in(CHECKPOINTS_FOLDER) or self._names_in("")
 
@@ -115,9 +115,9 @@ class RemoteSource:
         has_this_manifest = on_first_rank(mesh, lambda: manifest_bytes_in(folder) == remote.manifest_bytes)
         if has_this_manifest and _is_whole(folder, mesh):
             return before_it_appears()
-        draft = hidden_draft(folder)
+        draft = hidden_temporary_path(folder)
         own_files = [file for file in remote.manifest.files if rank_of_file(file, mesh.world_size) == mesh.rank]
-        failed = mesh.gather_on_first(on_each_rank(mesh, lambda: self._try_files(remote, own_files, draft, mesh.rank)))
+        failed = mesh.gather_object(on_each_rank(mesh, lambda: self._try_files(remote, own_files, draft, mesh.rank)))
         on_first_rank(mesh, lambda: self._fetch_files(remote, [file for files in failed for file in files], draft))
         before_it_appears()
         on_first_rank(mesh, lambda: _publish(remote, draft, folder))
@@ -160,7 +160,7 @@ def _beside(name: str, other: str) -> str:
 
 def _is_whole(folder: Path, mesh: Mesh) -> bool:
     """Only rank 0 looks for a folder that may be absent, since NFS would have the others remember that it was."""
-    return mesh.from_first(mesh.rank == 0 and folder.exists()) and damage_of(folder, mesh) is None
+    return mesh.broadcast_object(mesh.rank == 0 and folder.exists()) and damage_of(folder, mesh) is None
 
 
 def _publish(remote: RemoteCheckpoint, draft: Path, folder: Path) -> None:
@@ -170,7 +170,7 @@ def _publish(remote: RemoteCheckpoint, draft: Path, folder: Path) -> None:
                 path.unlink()
         write_synced(draft / MANIFEST_FILE, remote.manifest_bytes)
         if folder.exists():
-            set_aside(folder, DAMAGED_SUFFIX)
+            quarantine(folder, DAMAGED_SUFFIX)
         publish_folder(draft, folder)
     except OSError as error:
         raise cannot_download_to(folder.parent, error) from error

@@ -23,7 +23,7 @@ from megatron_pp.checkpoint.manifest import MANIFEST_FILE, Manifest, files_liste
 from megatron_pp.checkpoint.remote.node_uploads import NodeUploads
 from megatron_pp.checkpoint.step_folders import ABANDONED_SUFFIX, CHECKPOINTS_FOLDER, in_checkpoints
 from megatron_pp.errors import DamagedCheckpointError
-from megatron_pp.storage.files import DRAFT_SUFFIX, hidden_draft
+from megatron_pp.storage.files import TEMPORARY_SUFFIX, hidden_temporary_path
 from megatron_pp.storage.store import Store, for_each_file
 
 _INCOMPLETE, _WITHDRAWN = f"{MANIFEST_FILE}.incomplete", MANIFEST_FILE + ABANDONED_SUFFIX
@@ -113,10 +113,10 @@ class MirroredCheckpoints:
         self._set_state(name, MANIFEST_FILE).is_whole = True
 
     def withdraw(self, name: str) -> None:
-        """From here on no job resumes from it. It takes two requests, where `move_aside` copies every file."""
+        """From here on no job resumes from it. It takes two requests, where `quarantine_withdrawn` copies every file."""
         self._set_state(name, _WITHDRAWN)
 
-    def move_aside(self, name: str) -> str:
+    def quarantine_withdrawn(self, name: str) -> str:
         """Makes a withdrawn folder a checkpoint again, under a name that only a person will use. Returns its URL."""
         copy = self.copies[name]
         content = copy.manifest_bytes or b""
@@ -137,7 +137,7 @@ class MirroredCheckpoints:
     def clear_old_states(self, name: str) -> None:
         """Removes what a change of state leaves behind, if a kill has not let it finish."""
         copy = self.copies[name]
-        leftovers = {*_STATES, *(state + DRAFT_SUFFIX for state in _STATES)} - {copy.state}
+        leftovers = {*_STATES, *(state + TEMPORARY_SUFFIX for state in _STATES)} - {copy.state}
         self._remove_files(name, leftovers & copy.sizes.keys())
 
     def _set_state(self, name: str, state: str, manifest_bytes: bytes | None = None) -> Copy:
@@ -147,7 +147,7 @@ class MirroredCheckpoints:
         if copy.state != state:
             self._store.write(in_checkpoints(name, state), content)
         copy.state, copy.manifest_bytes, copy.is_whole = state, content, False
-        copy.sizes.pop(state + DRAFT_SUFFIX, None)
+        copy.sizes.pop(state + TEMPORARY_SUFFIX, None)
         copy.sizes[state] = len(content)
         self.clear_old_states(name)
         return copy
@@ -182,7 +182,7 @@ def pinned(folder: Path) -> Iterator[Path]:
     On a file system without links, it yields the folder itself.
     """
     # The name is new each time, since other nodes may have cached what an earlier one held.
-    links = hidden_draft(folder.with_name(f"uploading-{secrets.token_hex(4)}"))
+    links = hidden_temporary_path(folder.with_name(f"uploading-{secrets.token_hex(4)}"))
     try:
         for name in (MANIFEST_FILE, *files_listed_in(manifest_bytes_in(folder))):
             (links / name).parent.mkdir(parents=True, exist_ok=True)

@@ -12,7 +12,7 @@ from megatron_pp.data.formats.notes import Notes, warn_of
 from megatron_pp.data.formats.token_stream import TokenStream
 from megatron_pp.data.loader.datasets import Dataset, open_datasets, require_one_vocabulary, split_at_end_tokens
 from megatron_pp.data.loader.epochs import Epochs
-from megatron_pp.data.loader.loader_state import Cursor, Cut, Group, History, Phase, Split
+from megatron_pp.data.loader.loader_state import Cursor, Cut, Group, LoaderState, Phase, Split
 from megatron_pp.data.loader.long_chats import check_long_chats, handling_of_long_chats
 from megatron_pp.data.loader.sequence_packing import Sample, micro_batches
 from megatron_pp.data.loader.validation import Part, ValidationSet
@@ -56,14 +56,14 @@ class Corpus:
         vocab_size: int | None,
         seed: int,
         mesh: Mesh,
-        history: History | None = None,
+        history: LoaderState | None = None,
         is_quiet: bool = False,
     ) -> None:
-        self._mesh, self.history = mesh, history or History(is_strict=True)
+        self._mesh, self.history = mesh, history or LoaderState(is_strict=True)
         self._seed, self._is_quiet = self.history.seed_of_order(seed), is_quiet or mesh.rank != 0
         self._epochs: dict[str, Epochs] = {}
         date = fix_template_date(self.history, phases[0].cfg, mesh)
-        with mesh.failing_together():
+        with mesh.sync_errors():
             named = load_tokenizer(name, template_date=date) if (name := phases[0].cfg.tokenizer) else None
         self.phases: list[OpenPhase] = []
         for planned in phases:
@@ -71,7 +71,7 @@ class Corpus:
                 known_texts, key = self.history.known_texts(), f"{planned.key}.paths"
                 knows_vocabulary, is_strict = bool(vocab_size or named), self.history.is_strict
                 datasets = open_datasets(planned.cfg, key, named, known_texts, knows_vocabulary, mesh, is_strict)
-            with mesh.failing_together():
+            with mesh.sync_errors():
                 require_one_vocabulary(datasets, named)  # first, since another tokenizer gives other lengths
                 self._check_templates(planned.cfg, datasets, named)
                 Splitter(self.history, datasets, planned.cfg, named).enter()
@@ -82,7 +82,7 @@ class Corpus:
         self.tokenizer: Tokenizer | None = named or (ByteTokenizer() if has_text else None)
         if named is None:  # a resume will name this tokenizer, and must see the same documents
             split_at_end_tokens((it for phase in self.phases for it in phase.datasets), self.tokenizer)
-        with mesh.failing_together():
+        with mesh.sync_errors():
             self._require_one_vocabulary(is_named=named is not None)
             self.vocab_size = vocab_size or self._infer_vocab_size()
             for dataset in self.datasets:
@@ -245,9 +245,9 @@ class Corpus:
         return list(held_out.batches(count * global_size, global_size, micro_size))
 
 
-def fix_template_date(history: History, cfg: DataConfig, mesh: Mesh) -> str:
+def fix_template_date(history: LoaderState, cfg: DataConfig, mesh: Mesh) -> str:
     """Returns the run's date for chat templates, and records it. Rank 0's clock counts, since nodes' may differ."""
-    history.template_date = mesh.from_first(template_day(cfg.template_date or history.template_date).isoformat())
+    history.template_date = mesh.broadcast_object(template_day(cfg.template_date or history.template_date).isoformat())
     return history.template_date
 
 

@@ -81,7 +81,7 @@ def open_datasets(
     `key` is what messages call `cfg.paths`. Unless `is_strict`, a folder that mixes splits or types is read too, and
     anything may be left out of a chat.
     """
-    with mesh.failing_together():
+    with mesh.sync_errors():
         each = concurrently if any(map(is_url, cfg.paths)) else one_by_one
         sources = each(functools.partial(_find_path, stores=Stores(cfg, key)), cfg.paths)
         _check_folders(sources, key, is_strict, mesh)
@@ -99,8 +99,8 @@ def open_datasets(
         budget = FULL_SCAN_TOKENS // max(1, len(own) if knows_vocabulary else 1)
         facts = dict(zip(own, each(lambda index: _inspect(datasets[index], budget), own), strict=True))
         sizes = _sizes(datasets, len(cfg.paths))
-    first_sizes = mesh.from_first(sizes)
-    with mesh.failing_together():
+    first_sizes = mesh.broadcast_object(sizes)
+    with mesh.sync_errors():
         for path, first, ours in zip(without_credentials(cfg.paths), first_sizes, sizes, strict=True):
             if first != ours:
                 raise DataError(

@@ -189,7 +189,7 @@ class Phase(msgspec.Struct, dict=True):
         return ours.keys() == theirs.keys() and all(math.isclose(ours[key], theirs[key]) for key in ours)
 
 
-class History(msgspec.Struct):
+class LoaderState(msgspec.Struct):
     sources: dict[str, Source] = {}
     """All that the run ever had, by content id."""
     phases: list[Phase] = []
@@ -229,7 +229,7 @@ class History(msgspec.Struct):
             for key, bounds in splits_from_stops(stops).items():
                 self.sources[key].split = Split(*bounds)
 
-    def up_to(self, steps: int, consumed: int) -> "History":
+    def up_to(self, steps: int, consumed: int) -> "LoaderState":
         """Without what is only planned, which a resume may still change."""
         phases = self.phases[:1] + [phase for phase in self.phases[1:] if phase.first_sample < consumed]
         used = (self.sources[source].number for phase in phases for source, *_ in phase.shares())
@@ -238,7 +238,7 @@ class History(msgspec.Struct):
         batchings = [batching for batching in self.batchings if batching.first_step <= steps]
         return msgspec.structs.replace(self, sources=sources, phases=phases, batchings=batchings)
 
-    def before_any_sample(self) -> "History":
+    def before_any_sample(self) -> "LoaderState":
         """Returns that of a run which has trained on nothing, and so may change all its data. Its order stays."""
         sources = {key: Source(source.number, source.name) for key, source in self.sources.items()}
         return msgspec.structs.replace(self, sources=sources, phases=[], named_sets=[])

@@ -13,7 +13,7 @@ from torch import Tensor
 from megatron_pp.config.data import DataConfig
 from megatron_pp.config.schema.user_code import explaining_user_errors
 from megatron_pp.data.loader.blended_dataset import fix_template_date
-from megatron_pp.data.loader.loader_state import History
+from megatron_pp.data.loader.loader_state import LoaderState
 from megatron_pp.data.loader.sample_order import shuffled
 from megatron_pp.data.tokenize.encoding import ChatFormat
 from megatron_pp.data.tokenize.tokenizer import Tokenizer, load_tokenizer
@@ -51,12 +51,12 @@ class DataSource:
 class PlugInData:
     """Stands in for a `Corpus`. Every rank builds one, and a fault that any rank finds is raised on all."""
 
-    def __init__(self, cfg: DataConfig, vocab_size: int | None, seed: int, mesh: Mesh, history: History) -> None:
+    def __init__(self, cfg: DataConfig, vocab_size: int | None, seed: int, mesh: Mesh, history: LoaderState) -> None:
         assert cfg.source is not None
         self.name, self.history = f"data_cfg.source ({cfg.source.tag})", history
         self._seq_len, self._seed, self._mesh = cfg.seq_len, history.seed_of_order(seed), mesh
         date = fix_template_date(history, cfg, mesh)
-        with mesh.failing_together():
+        with mesh.sync_errors():
             tokenizer = load_tokenizer(cfg.tokenizer, template_date=date)
             with explaining_user_errors(f"build() of {self.name}", DataError):
                 # On a copy, so that what it keeps on itself stays out of the config.
@@ -74,8 +74,8 @@ class PlugInData:
             self.fingerprint = self._fingerprint()
             """Of the count of training samples, and of a few of them."""
             is_repeatable = self._fingerprint() == self.fingerprint
-        fingerprint_of_first = mesh.from_first(self.fingerprint)
-        with mesh.failing_together():
+        fingerprint_of_first = mesh.broadcast_object(self.fingerprint)
+        with mesh.sync_errors():
             if not is_repeatable or self.fingerprint != fingerprint_of_first:
                 raise DataError(
                     f"{self.name} gives other samples {'on another rank' if is_repeatable else 'when asked again'}",

@@ -13,7 +13,7 @@ from megatron_pp.data.loader.blended_dataset import Corpus
 from megatron_pp.data.loader.plug_in_data import PlugInData
 from megatron_pp.data.loader.validation import ValidationSet
 from megatron_pp.errors import StoreDownError, StoreError
-from megatron_pp.experiment.batch_schedule import Timetable
+from megatron_pp.experiment.batch_schedule import BatchSchedule
 from megatron_pp.utils.background import Result, in_background
 
 Batch = list[dict[str, Tensor]]
@@ -28,8 +28,8 @@ class ReadAhead:
     A plug-in is read on one thread, so it need not be thread-safe. From URLs, several steps are read at once.
     """
 
-    def __init__(self, corpus: Corpus | PlugInData, cfg: TrainerConfig, timetable: Timetable) -> None:
-        self._corpus, self._cfg, self._timetable = corpus, cfg, timetable
+    def __init__(self, corpus: Corpus | PlugInData, cfg: TrainerConfig, batch_schedule: BatchSchedule) -> None:
+        self._corpus, self._cfg, self._batch_schedule = corpus, cfg, batch_schedule
         self._thread = ThreadPoolExecutor(1, "data")
         self._ahead: dict[int, Future[Batch]] = {}
         phases = corpus.phases if isinstance(corpus, Corpus) else []
@@ -59,7 +59,7 @@ class ReadAhead:
 
     def held_out_batches(self, step: int) -> list[Batch]:
         sizes = self._cfg.eval_iters, self._cfg.global_batch_size, self._cfg.micro_batch_size
-        sample = self._timetable.samples_of(step)[0]
+        sample = self._batch_schedule.samples_of(step)[0]
         return self._begin(lambda: self._corpus.validation_batches(*sizes, sample)).result()
 
     def batches_of(self, named_set: ValidationSet) -> list[Batch]:
@@ -69,7 +69,7 @@ class ReadAhead:
 
     def _begin_after(self, step: int, count: int) -> None:
         following = (
-            later for later in range(step + 1, self._cfg.last_step + 1) if later not in self._timetable.skipped
+            later for later in range(step + 1, self._cfg.last_step + 1) if later not in self._batch_schedule.skipped
         )
         self._ahead = {later: self._under_way(later) for later in itertools.islice(following, count)}
 
@@ -84,5 +84,5 @@ class ReadAhead:
         return in_background(read) if self._url_cfg else self._thread.submit(read)
 
     def _read(self, step: int) -> Batch:
-        samples = self._timetable.samples_of(step)
+        samples = self._batch_schedule.samples_of(step)
         return self._corpus.train_batch(samples.start, len(samples), self._cfg.micro_batch_size)

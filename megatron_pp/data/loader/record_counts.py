@@ -17,7 +17,7 @@ from megatron_pp.data.tokenize.encoding import encode
 from megatron_pp.data.tokenize.token_cache import CACHE_FORMAT_VERSION, CHAT_RULES_VERSION, tokenizing_id
 from megatron_pp.data.tokenize.tokenizer import Tokenizer
 from megatron_pp.errors import DataError
-from megatron_pp.storage.files import hidden_draft, write_synced
+from megatron_pp.storage.files import hidden_temporary_path, write_synced
 
 _CACHED_FROM_BYTES = 1 << 18
 
@@ -35,7 +35,7 @@ def documents_per_record(part: FilePart, keys: RecordKeys, tokenizer: Tokenizer,
             with FileLock(f"{entry}.lock"):  # another rank may count while this one waits
                 if not entry.exists():
                     counts = np.fromiter(_counts(file, keys, tokenizer), "<u4")
-                    write_synced(draft := hidden_draft(entry), counts.tobytes())
+                    write_synced(draft := hidden_temporary_path(entry), counts.tobytes())
                     draft.rename(entry)
         restrict_to_readers_of([file], entry)
         return np.fromfile(entry, "<u4")

@@ -21,7 +21,7 @@ from megatron_pp.data.loader.loader_state import Source
 from megatron_pp.data.readers.sources import JSON_SUFFIXES, format_suffix
 from megatron_pp.data.tokenize.cache_permissions import make_cache_dir, own_entry, restrict_to_readers_of
 from megatron_pp.errors import DataError
-from megatron_pp.storage.files import hidden_draft, sync_to_disk
+from megatron_pp.storage.files import hidden_temporary_path, sync_to_disk
 
 _MAX_COMPARISONS = 4096
 """Looking for one file inside another costs a few reads, so beyond this many pairs only equal names are tried."""
@@ -60,7 +60,7 @@ class FilePart(NamedTuple):
         with FileLock(f"{copy.parent}.lock"):
             if copy.exists():  # another rank made it while this one waited
                 return
-            with (draft := hidden_draft(copy)).open("wb") as out:
+            with (draft := hidden_temporary_path(copy)).open("wb") as out:
                 for start in range(self.start, stop, _COPY_BYTES):
                     out.write(file.read(start, min(_COPY_BYTES, stop - start)))
             sync_to_disk(draft)

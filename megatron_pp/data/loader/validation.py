@@ -12,7 +12,7 @@ from megatron_pp.config.data import DataConfig
 from megatron_pp.data.formats.notes import warn_of
 from megatron_pp.data.formats.token_stream import TokenStream
 from megatron_pp.data.loader.datasets import Dataset, open_datasets, require_one_vocabulary
-from megatron_pp.data.loader.loader_state import History, content_of
+from megatron_pp.data.loader.loader_state import LoaderState, content_of
 from megatron_pp.data.loader.long_chats import check_long_chats, handling_of_long_chats
 from megatron_pp.data.loader.sample_order import Blend
 from megatron_pp.data.loader.sequence_packing import Sample, micro_batches
@@ -71,7 +71,7 @@ def open_validation_set(
     vocab_size: int,
     mesh: Mesh,
     trained_on: Sequence[Dataset] = (),
-    history: History | None = None,
+    history: LoaderState | None = None,
 ) -> ValidationSet:
     """All of `paths`, which `key` names, read as `cfg` says and cut to its `seq_len`. Every rank calls it.
 
@@ -81,7 +81,7 @@ def open_validation_set(
     is_strict = history is None or history.is_strict
     handling = handling_of_long_chats(cfg.long_chats, is_strict)
     datasets = open_datasets(replace(cfg, paths=paths), key, tokenizer, [], True, mesh, is_strict)
-    with mesh.failing_together():
+    with mesh.sync_errors():
         require_one_vocabulary([*trained_on, *datasets], tokenizer)
         parts = []
         for dataset in datasets:
@@ -108,7 +108,7 @@ def open_validation_set(
     return opened
 
 
-def _enter_if_untrained(key: str, datasets: list[Dataset], history: History, is_quiet: bool) -> bool:
+def _enter_if_untrained(key: str, datasets: list[Dataset], history: LoaderState, is_quiet: bool) -> bool:
     """Returns whether the set may be scored."""
     history.fill_in_splits()
     names = {content_of(it.content_id): it.stream.name for it in datasets}

@@ -22,7 +22,7 @@ import numpy as np
 from megatron_pp.config.data import ALLOW_CHANGES, DataConfig
 from megatron_pp.data.formats.url_store import cache_folder
 from megatron_pp.data.loader.datasets import Dataset, tokenized
-from megatron_pp.data.loader.loader_state import History, Place, Source, Split, content_of
+from megatron_pp.data.loader.loader_state import LoaderState, Place, Source, Split, content_of
 from megatron_pp.data.loader.record_counts import documents_per_record
 from megatron_pp.data.loader.windows import validation_start
 from megatron_pp.data.tokenize.token_cache import tokenizing_id
@@ -34,7 +34,7 @@ class Splitter:
     """Enters the datasets of one phase into a history, each with its split."""
 
     def __init__(
-        self, history: History, datasets: Sequence[Dataset], cfg: DataConfig, tokenizer: Tokenizer | None
+        self, history: LoaderState, datasets: Sequence[Dataset], cfg: DataConfig, tokenizer: Tokenizer | None
     ) -> None:
         self._history, self._datasets, self._cfg = history, datasets, cfg
         self._tokenizer = tokenizer or ByteTokenizer()

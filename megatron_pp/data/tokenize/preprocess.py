@@ -23,7 +23,7 @@ from megatron_pp.data.tokenize.tokenize_files import tokenize_files
 from megatron_pp.data.tokenize.tokenizer import Tokenizer
 from megatron_pp.data.tokenize.tokenizer_record import TokenizerRecord
 from megatron_pp.errors import DataError
-from megatron_pp.storage.files import hidden_draft, write_synced
+from megatron_pp.storage.files import hidden_temporary_path, write_synced
 from megatron_pp.storage.retry import retried
 
 logger = logging.getLogger(__name__)
@@ -68,7 +68,7 @@ def _text_files(name: str) -> list[Path]:
 @contextlib.contextmanager
 def _draft_of(prefix: Path) -> Iterator[Path]:
     """A prefix in a hidden folder, which a killed run leaves for the next one to clear."""
-    folder = hidden_draft(prefix)
+    folder = hidden_temporary_path(prefix)
     folder.mkdir(parents=True, exist_ok=True)
     try:
         held = FileLock(folder / "lock").acquire(timeout=0)

@@ -47,11 +47,11 @@ class KernelChecker:
     def find_fault(self, step: int) -> Fault | None:
         """Returns the ranks with a confirmed wrong result. Raises FaultyRankError if the kernel itself is wrong."""
         mesh = self._mesh
-        with mesh.failing_together():
+        with mesh.sync_errors():
             measurements = [self._try(test, derive_seed("sdc", step)) for test in self._tests]
         negated = mesh.highest(*(-each.error if each else -math.inf for each in measurements))
         self._lowest_errors = [min(lowest, -new) for lowest, new in zip(self._lowest_errors, negated, strict=True)]
-        with mesh.failing_together():
+        with mesh.sync_errors():
             own = self._confirmed_mismatch(measurements, step)
         if (first := mesh.first_of(own)) is None:
             return None

@@ -48,7 +48,7 @@ class StackGroup(NamedTuple):
     first_ranks: Sequence[int]
 
 
-class Verdict(NamedTuple):
+class AbortReason(NamedTuple):
     """Why the job ends, the ranks that caused it, and the message for the user."""
 
     kind: Literal["died", "silent", "failed", "stalled"]
@@ -66,15 +66,15 @@ def stack_of(thread: int) -> Stack:
     return [place for place in places if not place[0].startswith("<frozen ")][:_MOST_FRAMES][::-1]
 
 
-def lost(kind: Literal["died", "silent"], members: Sequence[Member], stack: Stack, when: str) -> Verdict:
+def lost(kind: Literal["died", "silent"], members: Sequence[Member], stack: Stack, when: str) -> AbortReason:
     fault = "died" if kind == "died" else "stopped answering"
     text = f"{_names(members, len(members))} {fault} {when}\nRank {members[0].rank} was last seen at:\n{_format(stack)}"
-    return Verdict(kind, [member.rank for member in members], text)
+    return AbortReason(kind, [member.rank for member in members], text)
 
 
-def failed(member: Member, error: BaseException) -> Verdict:
+def failed(member: Member, error: BaseException) -> AbortReason:
     account = f" {error}" if isinstance(error, MegatronPPError) else "\n" + "".join(traceback.format_exception(error))
-    return Verdict("failed", [member.rank], f"{member} failed:{account[-20_000:].rstrip()}")
+    return AbortReason("failed", [member.rank], f"{member} failed:{account[-20_000:].rstrip()}")
 
 
 def merged(groups: Iterable[StackGroup]) -> list[StackGroup]:
@@ -91,13 +91,13 @@ def merged(groups: Iterable[StackGroup]) -> list[StackGroup]:
     return sorted(joined, key=lambda group: (group.size, group.first_ranks))[:_MOST_GROUPS]
 
 
-def stalled(groups: Sequence[StackGroup], members: Sequence[Member], task: str, seconds: float) -> Verdict:
+def stalled(groups: Sequence[StackGroup], members: Sequence[Member], task: str, seconds: float) -> AbortReason:
     """For a task that is overdue. Ranks that are stuck are listed before those that only wait for another."""
     parts = [f"{task} has made no progress in {seconds:g} s; if it is only slow, raise trainer_cfg.step_timeout"]
     for stack, size, ranks in sorted(groups, key=lambda group: _is_waiting(group.stack))[:_MOST_STACKS]:
         state = f"{'is' if size == 1 else 'are'} {'waiting' if _is_waiting(stack) else 'stuck'}"
         parts.append(f"{_names([members[rank] for rank in ranks], size)} {state} at:\n{_format(stack)}")
-    return Verdict("stalled", [], "\n".join(parts))
+    return AbortReason("stalled", [], "\n".join(parts))
 
 
 def _is_waiting(stack: Stack) -> bool:

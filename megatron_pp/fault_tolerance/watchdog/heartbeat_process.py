@@ -16,13 +16,13 @@ from collections.abc import Sequence
 
 import psutil
 
-PULSE = b"\0"
+HEARTBEAT_BYTE = b"\0"
 """The byte that is sent. JSON never holds it, so a reader can strip it from anywhere in a line."""
 
 _GRACE_SECONDS = 15  # lets the rank's own watchdog, whose message has the stacks, end an overdue task first
 
 
-class Pulse:
+class HeartbeatProcess:
     """The rank's handle on that process, which ends when this is closed or when the rank dies."""
 
     def __init__(self, links: Sequence[int], period: float, longest_tick: float, rank: str) -> None:
@@ -68,7 +68,7 @@ def _send_pulses(pid: int, rank: str, period: float, longest_tick: float, grace:
             continue
         for link in links:
             with contextlib.suppress(OSError):  # full or closed: the rank's own thread deals with that
-                os.write(link, PULSE)
+                os.write(link, HEARTBEAT_BYTE)
         spent += min(now - last, longest_tick)  # time for which the whole job was suspended does not count
         if spent > allowed + grace:
             print(

@@ -16,7 +16,7 @@ from typing import Any
 from megatron_pp.distributed.mesh import Mesh
 from megatron_pp.distributed.sockets import EVERY_ADDRESS, LOOPBACK, Route, listen, route_to
 from megatron_pp.errors import ConfigError
-from megatron_pp.fault_tolerance.watchdog.heartbeat_process import PULSE
+from megatron_pp.fault_tolerance.watchdog.heartbeat_process import HEARTBEAT_BYTE
 
 Message = dict[str, Any]
 
@@ -38,7 +38,7 @@ class _Link:
         self.connection, self.received, self.unsent = connection, b"", b""
 
 
-class Links:
+class HeartbeatSockets:
     """Lines of JSON. After `connect`, no call blocks for longer than it is told to."""
 
     def __init__(self) -> None:
@@ -60,22 +60,22 @@ class Links:
         """Every rank calls it, with the node of each rank. A parent listens only until its children have come."""
         parent, children = parent_of(mesh.rank), children_of(mesh.rank, mesh.world_size)
         first_host = os.environ.get("MASTER_ADDR") or socket.gethostname()
-        first_host, password = mesh.from_first((first_host, secrets.token_hex(16).encode()))
+        first_host, password = mesh.broadcast_object((first_host, secrets.token_hex(16).encode()))
         routes: list[Route] = []
         if len(set(nodes)) > 1:
-            with mesh.failing_together(), _explaining_socket_errors():
+            with mesh.sync_errors(), _explaining_socket_errors():
                 route = route_to(first_host)
             routes = mesh.gather(route)
         with contextlib.ExitStack() as closing:
             endpoint = None
-            with mesh.failing_together(), _explaining_socket_errors():
+            with mesh.sync_errors(), _explaining_socket_errors():
                 if children:
                     address = _address_for_children(mesh.rank, nodes, routes)
                     server = closing.enter_context(listen(address))
                     server.settimeout(_CONNECT_SECONDS)
                     endpoint = first_host if address == EVERY_ADDRESS else address, server.getsockname()[1]
             endpoints: list[Any] = mesh.gather(endpoint)
-            with mesh.failing_together(), _explaining_socket_errors():
+            with mesh.sync_errors(), _explaining_socket_errors():
                 if parent is not None:
                     connection = socket.create_connection(endpoints[parent], _CONNECT_SECONDS)
                     connection.sendall(password + mesh.rank.to_bytes(4))
@@ -125,8 +125,8 @@ class Links:
                 continue
             except OSError:
                 data = b""
-            *lines, link.received = (link.received + data.replace(PULSE, b"")).split(b"\n")
-            if PULSE in data:
+            *lines, link.received = (link.received + data.replace(HEARTBEAT_BYTE, b"")).split(b"\n")
+            if HEARTBEAT_BYTE in data:
                 arrived.append((rank, {}))
             arrived += [(rank, json.loads(line)) for line in lines]
             if not data:

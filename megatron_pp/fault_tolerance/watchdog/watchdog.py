@@ -27,9 +27,9 @@ from megatron_pp.distributed.mesh import Mesh
 from megatron_pp.errors import MegatronPPError
 from megatron_pp.fault_tolerance.signals import shielding_child_processes
 from megatron_pp.fault_tolerance.watchdog import abort_reasons
-from megatron_pp.fault_tolerance.watchdog.abort_reasons import Member, Stack, StackGroup, Verdict
-from megatron_pp.fault_tolerance.watchdog.heartbeat_process import Pulse
-from megatron_pp.fault_tolerance.watchdog.heartbeat_sockets import Links, children_of, parent_of
+from megatron_pp.fault_tolerance.watchdog.abort_reasons import AbortReason, Member, Stack, StackGroup
+from megatron_pp.fault_tolerance.watchdog.heartbeat_process import HeartbeatProcess
+from megatron_pp.fault_tolerance.watchdog.heartbeat_sockets import HeartbeatSockets, children_of, parent_of
 from megatron_pp.utils.liveness import ProgressCounter
 
 _SLOW_FACTOR = 10  # times `step_timeout`, for a task that compiles or saves
@@ -61,7 +61,7 @@ class Watchdog:
         shortest = min(self._silence, cfg.step_timeout or math.inf)
         self._period = min(shortest / 5, _LONGEST_PERIOD)
         self._parent, self._children = parent_of(mesh.rank), children_of(mesh.rank, mesh.world_size)
-        self._pulse: Pulse | None = None
+        self._pulse: HeartbeatProcess | None = None
         self._longest_tick = shortest / 3
         self._task = _Task("start-up", math.inf)
         self._progress = ProgressCounter(self._limiting)
@@ -70,12 +70,12 @@ class Watchdog:
         self._trainer_thread = threading.get_ident()
         self._thread = threading.Thread(target=self._watch, name="watchdog", daemon=True)
         self._leaving = threading.Event()
-        self._own_failure: Verdict | None = None
-        self._failure: Verdict | None = None
+        self._own_failure: AbortReason | None = None
+        self._failure: AbortReason | None = None
         self._failure_due = math.inf
-        self._verdict: Verdict | None = None
+        self._verdict: AbortReason | None = None
         self._failed_by_surprise = False
-        self.on_verdict: Callable[[str, bool], None] = lambda text, speaks_for_its_node: None
+        self.on_abort: Callable[[str, bool], None] = lambda text, speaks_for_its_node: None
         """Gets half a second before the process ends."""
 
     def expect(self, task: str, is_slow: bool = False) -> None:
@@ -116,11 +116,13 @@ class Watchdog:
         self._members = self._mesh.gather(Member.me(self._mesh.rank))
         self._me = self._members[self._mesh.rank]
         self._node_members = [member for member in self._members if member.node == self._me.node]
-        self._links = Links()
+        self._links = HeartbeatSockets()
         if self._cfg.heartbeat_timeout and self._mesh.world_size > 1:
             self._links.connect(self._mesh, [member.node for member in self._members])
             with shielding_child_processes():
-                self._pulse = Pulse(self._links.descriptors(), self._period, self._longest_tick, str(self._me))
+                self._pulse = HeartbeatProcess(
+                    self._links.descriptors(), self._period, self._longest_tick, str(self._me)
+                )
         self._stack_groups: dict[int, list[StackGroup]] = {}
         """The stacks of each child and of the ranks under it."""
         self._stacks: dict[int, Stack] = dict.fromkeys(self._links, ())
@@ -161,7 +163,7 @@ class Watchdog:
             self._links.send({"verdict": self._verdict})
             self._carry_out(self._verdict)
 
-    def _await_verdict(self) -> Verdict | None:
+    def _await_verdict(self) -> AbortReason | None:
         """Sends and checks heartbeats until there is a verdict. None if this rank leaves the run first."""
         next_beat = 0.0
         while True:
@@ -178,7 +180,7 @@ class Watchdog:
                 if verdict := self._beat():
                     return verdict
 
-    def _beat(self) -> Verdict | None:
+    def _beat(self) -> AbortReason | None:
         """Sends one heartbeat to each neighbour, and checks the deadlines."""
         task = self._task
         subtree_count = self._count_progress()
@@ -202,7 +204,7 @@ class Watchdog:
                 self._pulse.restart_clock()
         return own_count + sum(count for rank, count in self._counts.items() if rank != self._parent)
 
-    def _listen(self, until: float) -> Verdict | None:
+    def _listen(self, until: float) -> AbortReason | None:
         news, now = self._links.receive(max(0, until - self._clock)), time.monotonic()
         # Time for which the whole job was suspended counts against nobody.
         self._clock, self._ticked_at = self._clock + min(now - self._ticked_at, self._longest_tick), now
@@ -218,23 +220,23 @@ class Watchdog:
                 self._stacks[rank], self._counts[rank] = message["stack"], message["count"]
                 self._stack_groups[rank] = message.get("groups", [])
             elif "verdict" in message:
-                return Verdict(*message["verdict"])
+                return AbortReason(*message["verdict"])
             elif "failure" in message:
-                self._note_failure(Verdict(*message["failure"]))
+                self._note_failure(AbortReason(*message["failure"]))
             elif "leaving" in message:
                 self._links.drop(rank)
                 self._stack_groups.pop(rank, None)
                 del self._heard_at[rank]
         return None
 
-    def _note_failure(self, failure: Verdict) -> None:
+    def _note_failure(self, failure: AbortReason) -> None:
         """Passes the first error up the tree. Rank 0 makes it the verdict, unless a rank turns out to have died."""
         if self._failure is None:
             self._failure = failure
             self._links.send({"failure": failure}, to=[self._parent])
             self._failure_due = self._clock + (_UNWIND_SECONDS if self._me.rank else _CAUSE_SECONDS)
 
-    def _check_deadlines(self, task: _Task, groups: list[StackGroup], is_overdue: bool) -> Verdict | None:
+    def _check_deadlines(self, task: _Task, groups: list[StackGroup], is_overdue: bool) -> AbortReason | None:
         limit = min(self._silence, task.seconds / 2) if is_overdue else self._silence
         if silent := sorted(rank for rank, at in self._heard_at.items() if self._clock - at > limit):
             key = "step_timeout" if is_overdue else "heartbeat_timeout"
@@ -244,7 +246,7 @@ class Watchdog:
             return abort_reasons.stalled(groups, self._members, task.name, task.seconds)
         return None
 
-    def _carry_out(self, verdict: Verdict) -> None:
+    def _carry_out(self, verdict: AbortReason) -> None:
         """Prints the verdict once on each node, and ends this process. A rank that raised an error prints its own."""
         culprits = [member for member in self._node_members if member.rank in verdict.culprits]
         healthy = [member for member in self._node_members if member not in culprits]
@@ -264,13 +266,13 @@ class Watchdog:
         time.sleep(_CAUSE_SECONDS)  # so that the verdict outruns the errors that this exit causes
         os._exit(1)
 
-    def _leave_word(self, verdict: Verdict, speaks_for_its_node: bool) -> None:
+    def _leave_word(self, verdict: AbortReason, speaks_for_its_node: bool) -> None:
         """An error of this package's has a cause that it names, so the node that raised it is not to blame."""
         is_own_surprise = verdict.culprits == [self._me.rank] and self._failed_by_surprise
         if is_own_surprise if verdict.kind == "failed" else speaks_for_its_node:
             nodes = {self._members[rank].node for rank in verdict.culprits}
             tell_script_of_nodes("blamed", nodes)
-        self.on_verdict(verdict.text, speaks_for_its_node)
+        self.on_abort(verdict.text, speaks_for_its_node)
 
 
 def _kill(member: Member) -> None:

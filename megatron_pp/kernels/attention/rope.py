@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 
-def turn_pairs(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+def apply_rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """x is [batch, seq, heads, head_dim]; cos and sin are fp32 [batch, seq, 1, head_dim / 2]."""
     return (by_halves if x.is_cpu else by_flipping)(x, cos, sin)
 

@@ -71,11 +71,11 @@ def convolve(qkv: Sequence[Tensor], filters: Tensor, is_start: Tensor) -> list[T
 
 def _filtered(x: Tensor, filters: Tensor, is_start: Tensor) -> Tensor:
     """As a sum of shifted copies, which the compiler fuses into one pass."""
-    taps, seq_len = filters.float().movedim(-1, 0).contiguous(), x.shape[1]  # [conv_width, heads, width]
-    total, is_cut_off = x * taps[-1], is_start
-    for back in range(1, min(len(taps), seq_len)):
+    gradient_hooks, seq_len = filters.float().movedim(-1, 0).contiguous(), x.shape[1]  # [conv_width, heads, width]
+    total, is_cut_off = x * gradient_hooks[-1], is_start
+    for back in range(1, min(len(gradient_hooks), seq_len)):
         earlier = functional.pad(x[:, :-back], (0, 0, 0, 0, back, 0))
-        total = total + earlier.masked_fill(is_cut_off[..., None, None], 0) * taps[-1 - back]
+        total = total + earlier.masked_fill(is_cut_off[..., None, None], 0) * gradient_hooks[-1 - back]
         is_cut_off = is_cut_off | functional.pad(is_start[:, :-back], (back, 0))
     return total
 

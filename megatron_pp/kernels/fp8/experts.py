@@ -12,7 +12,7 @@ from torch.nn.functional import scaled_grouped_mm  # type: ignore[attr-defined] 
 
 from megatron_pp.kernels.fp8 import linear
 from megatron_pp.kernels.fp8.layout import Scaled, Scaling
-from megatron_pp.kernels.moe.grouped_gemm import GroupedProducts
+from megatron_pp.kernels.moe.grouped_gemm import GroupedMatmuls
 from megatron_pp.kernels.moe.routes import Groups
 
 
@@ -80,12 +80,12 @@ def _add_weight_gradients_in_turn(recipe: str, total: Tensor, grad: Tensor, x: T
         linear.add_weight_gradient(*operands, recipe=recipe)
 
 
-def products(recipe: str, is_emulated: bool) -> GroupedProducts:
+def matmuls(recipe: str, is_emulated: bool) -> GroupedMatmuls:
     """A CPU has no grouped FP8 matmul, so it emulates one expert after another."""
     multiply, add = (
         (_multiply_in_turn, _add_weight_gradients_in_turn) if is_emulated else (_multiply, _add_weight_gradient)
     )
-    return GroupedProducts(
+    return GroupedMatmuls(
         functools.partial(multiply, recipe, True),
         functools.partial(multiply, recipe, False),
         functools.partial(add, recipe),

@@ -15,7 +15,7 @@ from torch.nn.functional import ScalingType, SwizzleType, pad, scaled_mm
 
 from megatron_pp.kernels.fp8.casts import cast_columns, cast_rows, cast_weight, restore
 from megatron_pp.kernels.fp8.layout import Scaled, Scaling
-from megatron_pp.kernels.linear.matmul import Products
+from megatron_pp.kernels.linear.matmul import Matmuls
 
 
 class Recipe(NamedTuple):
@@ -54,9 +54,9 @@ class Convert:
         return cast_weight(_padded(weight, self.recipe, dim=-2), RECIPES[self.recipe].weights)
 
 
-def recipe_of(products: Products) -> str | None:
+def recipe_of(matmuls: Matmuls) -> str | None:
     """Returns the recipe that a layer's matmuls follow, or None if they follow none of these."""
-    return products.convert.recipe if isinstance(products.convert, Convert) else None
+    return matmuls.convert.recipe if isinstance(matmuls.convert, Convert) else None
 
 
 def cast_input(recipe: str, x: Tensor) -> Scaled:
@@ -93,9 +93,9 @@ def add_weight_gradient(total: Tensor, grad: Tensor, x: Tensor, recipe: str = "r
         total.add_(_matmul(of_grad, scaling, of_x, scaling, False)[: len(total)])
 
 
-def products(recipe: str) -> Products:
+def matmuls(recipe: str) -> Matmuls:
     forward, backward = (functools.partial(each, recipe=recipe) for each in (project, input_gradient))
-    return Products(forward, backward, functools.partial(add_weight_gradient, recipe=recipe), Convert(recipe))
+    return Matmuls(forward, backward, functools.partial(add_weight_gradient, recipe=recipe), Convert(recipe))
 
 
 def library_scales(side: str, scales: Tensor, scaling: Scaling) -> dict[str, Any]:

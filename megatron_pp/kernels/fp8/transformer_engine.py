@@ -14,7 +14,7 @@ from torch import Tensor
 
 from megatron_pp.errors import ConfigError
 from megatron_pp.kernels.fp8.linear import WIDTH_MULTIPLE
-from megatron_pp.kernels.linear.matmul import Products
+from megatron_pp.kernels.linear.matmul import Matmuls
 
 _OLDEST = (2, 10)  # before it, `general_gemm` wanted a workspace
 _INSTALL = "install it with `pip install --no-build-isolation -U 'transformer_engine[pytorch]'`"
@@ -100,4 +100,4 @@ def _allocate_input_gradient(grad: Tensor, weight: Tensor) -> Tensor:
 project.register_fake(_allocate_projection)
 input_gradient.register_fake(_allocate_input_gradient)
 
-PRODUCTS = Products(project, input_gradient, add_weight_gradient)
+MATMULS = Matmuls(project, input_gradient, add_weight_gradient)

@@ -14,7 +14,7 @@ from torch import Tensor
 from megatron_pp.device.fp8_support import Tiling
 from megatron_pp.kernels.fp8 import layout, linear, triton_casts
 from megatron_pp.kernels.fp8.experts import cast_factors
-from megatron_pp.kernels.moe.grouped_gemm import GroupedProducts
+from megatron_pp.kernels.moe.grouped_gemm import GroupedMatmuls
 from megatron_pp.kernels.moe.routes import Groups
 from megatron_pp.kernels.moe.triton_experts import find_band
 
@@ -88,7 +88,7 @@ def multiply_groups(
 
 
 @triton.jit(do_not_specialize=["bands"])
-def _add_group_products(
+def _add_grouped_weight_gradient(
     total: tl.tensor,
     grad: tl.tensor,
     grad_scales: tl.tensor,
@@ -128,22 +128,24 @@ def _add_group_products(
         tl.atomic_add(tile, product, (outputs < OUTPUTS)[:, None] & (inputs < INPUTS), sem="relaxed")
 
 
-def add_group_products(recipe: str, tiling: Tiling, total: Tensor, grad: Tensor, x: Tensor, groups: Groups) -> None:
+def add_grouped_weight_gradient(
+    recipe: str, tiling: Tiling, total: Tensor, grad: Tensor, x: Tensor, groups: Groups
+) -> None:
     """Adds `grad[rows of g].T @ x[rows of g]` to `total[g]`, which is fp32 and contiguous, with no rounding between."""
     count, outputs, inputs = total.shape
     left, right, padded_ends = cast_factors(recipe, grad, x, groups)
-    _add_group_products[triton.cdiv(inputs, layout.TILE), triton.cdiv(outputs, tiling.height), count](
+    _add_grouped_weight_gradient[triton.cdiv(inputs, layout.TILE), triton.cdiv(outputs, tiling.height), count](
         *(total, *left, *right, groups.ends, padded_ends, left.values.shape[1] // layout.TILE),
         *(outputs, inputs, recipe == "block"),
         **tiling.options,
     )
 
 
-def products(recipe: str, tiling: Tiling) -> GroupedProducts:
-    return GroupedProducts(
+def matmuls(recipe: str, tiling: Tiling) -> GroupedMatmuls:
+    return GroupedMatmuls(
         functools.partial(multiply_groups, recipe, tiling, True),
         functools.partial(multiply_groups, recipe, tiling, False),
-        functools.partial(add_group_products, recipe, tiling),
+        functools.partial(add_grouped_weight_gradient, recipe, tiling),
         linear.Convert(recipe),
         takes_any_count=True,
     )

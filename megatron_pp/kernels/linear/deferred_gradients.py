@@ -12,23 +12,23 @@ from torch import Tensor
 
 from megatron_pp.kernels.linear import matmul
 from megatron_pp.kernels.linear.gradient_accumulation import MainGrad
-from megatron_pp.kernels.linear.matmul import Products, add_rows
+from megatron_pp.kernels.linear.matmul import Matmuls, add_rows
 
-Taps = tuple[Tensor, Tensor]
+WeightGradientHooks = tuple[Tensor, Tensor]
 
 
 class _Linear(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, products: Products, *converted: Tensor) -> Tensor:
-        ctx.products = products
+    def forward(ctx: Any, x: Tensor, weight: Tensor, matmuls: Matmuls, *converted: Tensor) -> Tensor:
+        ctx.matmuls = matmuls
         ctx.save_for_backward(x if weight.requires_grad else None, weight, *converted)
-        return products.project(x, weight, *converted)
+        return matmuls.project(x, weight, *converted)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, *converted = ctx.saved_tensors
         grad_weight = None if x is None else matmul.input_gradient(grad.T, x)
-        return ctx.products.input_gradient(grad, weight, *converted), grad_weight, None, *[None] * len(converted)
+        return ctx.matmuls.input_gradient(grad, weight, *converted), grad_weight, None, *[None] * len(converted)
 
 
 class _TappedLinear(torch.autograd.Function):
@@ -40,27 +40,32 @@ class _TappedLinear(torch.autograd.Function):
         grad_tap: Tensor,
         kept: Tensor,
         weight: Tensor,
-        products: Products,
+        matmuls: Matmuls,
         *converted: Tensor,
     ) -> Tensor:
         ctx.save_for_backward(kept, weight, *converted)
-        ctx.products = products
-        return products.project(x, weight, *converted)
+        ctx.matmuls = matmuls
+        return matmuls.project(x, weight, *converted)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         kept, weight, *converted = ctx.saved_tensors
-        grad_x = ctx.products.input_gradient(grad, weight, *converted)
+        grad_x = ctx.matmuls.input_gradient(grad, weight, *converted)
         return grad_x, kept, grad, None, None, None, *[None] * len(converted)
 
 
 def linear(
-    x: Tensor, weight: Tensor, taps: Taps | None, kept: Tensor, products: Products, converted: tuple[Tensor, ...]
+    x: Tensor,
+    weight: Tensor,
+    gradient_hooks: WeightGradientHooks | None,
+    kept: Tensor,
+    matmuls: Matmuls,
+    converted: tuple[Tensor, ...],
 ) -> Tensor:
     """`x @ weight.T` for x of [tokens, in]. The taps get `kept`: x, or the part from which x was gathered."""
-    if taps is None:
-        return _Linear.apply(x, weight, products, *converted)
-    return _TappedLinear.apply(x, *taps, kept.detach(), weight.detach(), products, *converted)
+    if gradient_hooks is None:
+        return _Linear.apply(x, weight, matmuls, *converted)
+    return _TappedLinear.apply(x, *gradient_hooks, kept.detach(), weight.detach(), matmuls, *converted)
 
 
 class _Embedding(torch.autograd.Function):

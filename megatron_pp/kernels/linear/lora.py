@@ -15,8 +15,8 @@ import torch
 from torch import Tensor
 
 from megatron_pp.kernels.linear import matmul
-from megatron_pp.kernels.linear.deferred_gradients import Taps
-from megatron_pp.kernels.linear.matmul import Products
+from megatron_pp.kernels.linear.deferred_gradients import WeightGradientHooks
+from megatron_pp.kernels.linear.matmul import Matmuls
 
 Columns = tuple[tuple[int, int], ...]
 """For each adapter, where its projection starts and stops among the linear's output features."""
@@ -39,10 +39,10 @@ def stack_b(weights: Sequence[Tensor], columns: Columns, outputs: int) -> Tensor
 
 
 def stacked_inner(
-    x: Tensor, weights: Sequence[Tensor], taps: Sequence[Taps], products: Products, scale: float
+    x: Tensor, weights: Sequence[Tensor], gradient_hooks: Sequence[WeightGradientHooks], matmuls: Matmuls, scale: float
 ) -> Tensor:
-    """Returns `scale * x @ A.T` for each A, side by side. x is [tokens, inputs], and `taps` may be empty."""
-    return _Inner.apply(x, stack_a(_detached_if(taps, weights)), products, scale, *_flat(taps))
+    """Returns `scale * x @ A.T` for each A, side by side. x is [tokens, inputs], and `gradient_hooks` may be empty."""
+    return _Inner.apply(x, stack_a(_detached_if(gradient_hooks, weights)), matmuls, scale, *_flat(gradient_hooks))
 
 
 def add_stacked_term(
@@ -50,21 +50,21 @@ def add_stacked_term(
     inner: Tensor,
     kept: Tensor,
     weights: Sequence[Tensor],
-    taps: Sequence[Taps],
+    gradient_hooks: Sequence[WeightGradientHooks],
     columns: Columns,
     scale: float,
 ) -> Tensor:
     """Returns `y + inner @ B.T`. The taps get `kept`: `inner`, or the part from which that was gathered."""
-    stacked = stack_b(_detached_if(taps, weights), columns, y.shape[1])
-    return _AddTerm.apply(y, inner, stacked, kept.detach(), scale, columns, *_flat(taps))
+    stacked = stack_b(_detached_if(gradient_hooks, weights), columns, y.shape[1])
+    return _AddTerm.apply(y, inner, stacked, kept.detach(), scale, columns, *_flat(gradient_hooks))
 
 
-def _detached_if(taps: Sequence[Taps], weights: Sequence[Tensor]) -> Sequence[Tensor]:
-    return [weight.detach() for weight in weights] if taps else weights
+def _detached_if(gradient_hooks: Sequence[WeightGradientHooks], weights: Sequence[Tensor]) -> Sequence[Tensor]:
+    return [weight.detach() for weight in weights] if gradient_hooks else weights
 
 
-def _flat(taps: Sequence[Taps]) -> list[Tensor]:
-    return [tap for pair in taps for tap in pair]
+def _flat(gradient_hooks: Sequence[WeightGradientHooks]) -> list[Tensor]:
+    return [tap for pair in gradient_hooks for tap in pair]
 
 
 def _scaled_product(left: Tensor, right: Tensor, scale: float) -> Tensor:
@@ -75,9 +75,11 @@ def _scaled_product(left: Tensor, right: Tensor, scale: float) -> Tensor:
 
 class _Inner(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, stacked: Tensor, products: Products, scale: float, *taps: Tensor) -> Tensor:
+    def forward(
+        ctx: Any, x: Tensor, stacked: Tensor, matmuls: Matmuls, scale: float, *gradient_hooks: Tensor
+    ) -> Tensor:
         ctx.save_for_backward(x, stacked)
-        ctx.products, ctx.adapters, ctx.is_untapped = products, len(taps) // 2, stacked.requires_grad
+        ctx.matmuls, ctx.adapters, ctx.is_untapped = matmuls, len(gradient_hooks) // 2, stacked.requires_grad
         return _scaled_product(x, stacked.T, scale)
 
     @staticmethod
@@ -85,7 +87,7 @@ class _Inner(torch.autograd.Function):
         x, stacked = ctx.saved_tensors
         of_stacked = matmul.input_gradient(grad.T, x) if ctx.is_untapped else None
         of_taps = [factor for part in grad.chunk(ctx.adapters, 1) for factor in (x, part)] if ctx.adapters else []
-        return ctx.products.input_gradient(grad, stacked), of_stacked, None, None, *of_taps
+        return ctx.matmuls.input_gradient(grad, stacked), of_stacked, None, None, *of_taps
 
 
 class _AddTerm(torch.autograd.Function):
@@ -98,10 +100,10 @@ class _AddTerm(torch.autograd.Function):
         kept: Tensor,
         scale: float,
         columns: Columns,
-        *taps: Tensor,
+        *gradient_hooks: Tensor,
     ) -> Tensor:
         ctx.save_for_backward(inner if stacked.requires_grad else kept, stacked)
-        ctx.scale, ctx.columns = scale, columns if taps else ()
+        ctx.scale, ctx.columns = scale, columns if gradient_hooks else ()
         ctx.is_untapped = stacked.requires_grad
         total = y.clone()  # the compiler drops this copy, since nothing else reads `y`
         matmul.multiply_into(total, inner, stacked.T, 1.0, True)

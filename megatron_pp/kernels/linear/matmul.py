@@ -12,8 +12,8 @@ from megatron_pp.utils.torch_internals import cpu_has_amx, cpu_multiplies_bf16
 
 
 @dataclass(frozen=True)
-class Products:
-    """Routed experts have `GroupedProducts`."""
+class Matmuls:
+    """Routed experts have `GroupedMatmuls`."""
 
     project: Callable[..., Tensor]
     """(x, weight, *converted) -> `x @ weight.T`"""
@@ -114,7 +114,7 @@ torch.library.register_fake(_OPERATOR, lambda *_: None)
 multiply_into = torch.ops.megatron_pp.addmm_.default
 """(out, left, right, scale, adds): writes or adds `scale * left @ right` to `out`, for the adapters' matmuls."""
 
-PRODUCTS = Products(project, input_gradient, add_weight_gradient)
+MATMULS = Matmuls(project, input_gradient, add_weight_gradient)
 
 
 def add_rows(total: Tensor, index: Tensor, rows: Tensor) -> None:

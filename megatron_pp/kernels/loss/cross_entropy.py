@@ -12,7 +12,7 @@ from torch import Tensor
 from megatron_pp.device.accelerator import to_device
 from megatron_pp.distributed.collectives import Peers
 from megatron_pp.kernels.linear.gradient_accumulation import MainGrad
-from megatron_pp.kernels.linear.matmul import PRODUCTS, compute_dtype
+from megatron_pp.kernels.linear.matmul import MATMULS, compute_dtype
 from megatron_pp.kernels.loss.logit_chunks import logit_chunks
 from megatron_pp.kernels.loss.softmax import EAGER
 from megatron_pp.kernels.loss.z_loss import ZLoss, z_loss_of_tokens
@@ -58,7 +58,7 @@ class ChunkedCrossEntropy:
     """
 
     def __init__(self, peers: Peers | None = None, first_id: int = 0, chunked_as_width: int | None = None) -> None:
-        self.softmax, self.products = EAGER, PRODUCTS
+        self.softmax, self.matmuls = EAGER, MATMULS
         self.peers, self.first_id = peers or Peers(), first_id
         """The ranks that split the vocabulary, and where this one's part starts."""
         self.chunked_as_width = chunked_as_width
@@ -149,13 +149,13 @@ class _FusedHeadLoss(torch.autograd.Function):
             grad_weight = with_spare_rows(main_grad.total, spare) if main_grad else torch.zeros_like(padded).float()
         buffer = owner.chunk_buffer(len(hidden), weight, spare)
         loss = weights.new_zeros(())
-        for chunk in logit_chunks(hidden, rows, padded, len(weight), buffer, owner.products, owner.softmax):
+        for chunk in logit_chunks(hidden, rows, padded, len(weight), buffer, owner.matmuls, owner.softmax):
             own_z_loss = z_loss and z_loss._replace(weights=chunk.take(z_loss.weights))
             loss += owner.softmax_step(chunk.softmax_input, chunk.take(targets), chunk.take(weights), own_z_loss)
             if grad_hidden is not None:
-                chunk.put(grad_hidden, owner.products.input_gradient(chunk.logits, padded))
+                chunk.put(grad_hidden, owner.matmuls.input_gradient(chunk.logits, padded))
             if grad_weight is not None:
-                owner.products.add_weight_gradient(grad_weight, chunk.logits, chunk.hidden)
+                owner.matmuls.add_weight_gradient(grad_weight, chunk.logits, chunk.hidden)
         ctx.main_grad = main_grad
         ctx.save_for_backward(grad_hidden, None if main_grad or grad_weight is None else grad_weight[: len(weight)])
         return loss

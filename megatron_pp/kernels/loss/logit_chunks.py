@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from megatron_pp.kernels.linear.matmul import Products
+from megatron_pp.kernels.linear.matmul import Matmuls
 from megatron_pp.kernels.loss.softmax import Softmax
 
 
@@ -38,7 +38,7 @@ class LogitChunk(NamedTuple):
 
 
 def logit_chunks(
-    hidden: Tensor, rows: Tensor | None, head: Tensor, vocab: int, buffer: Tensor, products: Products, softmax: Softmax
+    hidden: Tensor, rows: Tensor | None, head: Tensor, vocab: int, buffer: Tensor, matmuls: Matmuls, softmax: Softmax
 ) -> Iterator[LogitChunk]:
     """Yields the chunks of `hidden[rows] @ head.T`, or of all tokens without `rows`. `head` has its spare rows."""
     count, size = len(hidden if rows is None else rows), len(buffer)
@@ -48,7 +48,7 @@ def logit_chunks(
         run = slice(start, min(start + size, count))
         tokens = run if rows is None else rows[run]
         x = hidden[tokens] if isinstance(tokens, slice) else hidden.index_select(0, tokens)
-        logits = products.project(x, head, out=buffer[: len(x)])
+        logits = matmuls.project(x, head, out=buffer[: len(x)])
         if softmax.is_compiled:
             buffer[len(x) :].zero_()
         yield LogitChunk(tokens, x, logits, (buffer if softmax.is_compiled else logits)[:, :vocab], softmax.is_compiled)

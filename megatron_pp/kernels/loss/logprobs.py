@@ -55,7 +55,7 @@ def _chunks(
     small = max(1, _SMALL_CHUNK_ELEMENTS // len(head))
     size = min(len(hidden), chunk_tokens(len(head), head.device), max(within_share, small))
     buffer = head.new_empty(size, len(head), dtype=dtype)
-    return logit_chunks(hidden, rows, head, len(weight), buffer, loss.products, loss.softmax)
+    return logit_chunks(hidden, rows, head, len(weight), buffer, loss.matmuls, loss.softmax)
 
 
 def _statistics(chunk: LogitChunk, columns: Tensor, softmax: Softmax) -> Tensor:
@@ -97,16 +97,16 @@ class _TargetLogprobs(torch.autograd.Function):
         hidden, weight, columns, log_sum_exp = ctx.saved_tensors
         assert ctx.main_grad or not weight.requires_grad
         head, grad_hidden = with_spare_rows(weight, ctx.spare), new_input_gradient(hidden, ctx.rows)
-        products = ctx.loss.products
+        matmuls = ctx.loss.matmuls
         for chunk in _chunks(hidden, ctx.rows, weight, ctx.spare, ctx.loss):
             # A log-probability is minus a cross-entropy.
             per_token = chunk.take(columns), -chunk.take(grad), chunk.take(log_sum_exp)
             z_weights = chunk.take(ctx.z_loss.weights) if ctx.z_loss else None
             ctx.loss.softmax.write_gradient(chunk.softmax_input, *per_token, z_weights)
-            chunk.put(grad_hidden, products.input_gradient(chunk.logits, head))
+            chunk.put(grad_hidden, matmuls.input_gradient(chunk.logits, head))
             if ctx.main_grad:
                 total = with_spare_rows(ctx.main_grad.total, ctx.spare)
-                products.add_weight_gradient(total, chunk.logits, chunk.hidden)
+                matmuls.add_weight_gradient(total, chunk.logits, chunk.hidden)
         if ctx.main_grad:
             ctx.main_grad.added()
         return grad_hidden, *[None] * 7

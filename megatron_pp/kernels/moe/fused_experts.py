@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from megatron_pp.kernels.moe.activation import gated_clamped_swiglu, gated_swiglu
-from megatron_pp.kernels.moe.grouped_gemm import GROUPED_MM, SecondProduct
+from megatron_pp.kernels.moe.grouped_gemm import GROUPED_MM, SecondMatmul
 from megatron_pp.kernels.moe.grouped_linear import ExpertLinear
 from megatron_pp.kernels.moe.routes import Groups, Routes, sum_rows
 
@@ -39,7 +39,7 @@ def _activation(pre: Tensor, gates: Tensor, limit: float | None) -> Tensor:
 
 
 def _plain_activate(
-    x: Tensor, weight: Tensor, groups: Groups, second: SecondProduct | None, bias: Tensor | None, limit: float | None
+    x: Tensor, weight: Tensor, groups: Groups, second: SecondMatmul | None, bias: Tensor | None, limit: float | None
 ) -> tuple[Tensor, Tensor]:
     pre = GROUPED_MM.project(x, weight, groups, second=second)
     if bias is not None:
@@ -52,7 +52,7 @@ def _plain_differentiate(
     grad: Tensor,
     weight: Tensor,
     groups: Groups,
-    second: SecondProduct | None,
+    second: SecondMatmul | None,
     pre: Tensor,
     gates: Tensor,
     limit: float | None,

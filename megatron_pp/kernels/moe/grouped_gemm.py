@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import grouped_mm, pad
 
-from megatron_pp.kernels.linear.matmul import Products, add_rows, compute_dtype
+from megatron_pp.kernels.linear.matmul import Matmuls, add_rows, compute_dtype
 from megatron_pp.kernels.moe.routes import Groups, Routes, plain_sum_rows
 
-SecondProduct = tuple[Tensor, Tensor]
+SecondMatmul = tuple[Tensor, Tensor]
 """An adapter's thin rows and its matrices, whose product a kernel adds to each of its own rows."""
 
 _MULTIPLE = 8  # the kernel wants strides of 16 bytes
@@ -67,13 +67,13 @@ def _on_gathered_rows(multiply: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return product
 
 
-def with_second_product(
+def with_second_matmul(
     multiply: Callable[..., Tensor], is_forward: bool, multiply_second: Callable[..., Tensor] | None = None
 ) -> Callable[..., Tensor]:
-    """Extends a matmul that takes no `SecondProduct` and does not interleave, at the cost of a pass for each."""
+    """Extends a matmul that takes no `SecondMatmul` and does not interleave, at the cost of a pass for each."""
 
     def product(
-        x: Tensor, weight: Tensor, groups: Groups, *converted: Tensor, second: SecondProduct | None = None
+        x: Tensor, weight: Tensor, groups: Groups, *converted: Tensor, second: SecondMatmul | None = None
     ) -> Tensor:
         if second is None and not groups.interleaves:
             return multiply(x, weight, groups, *converted)
@@ -87,11 +87,11 @@ def with_second_product(
 
 
 def _weight_gradient(grad: Tensor, rows: Tensor, ends: Tensor) -> Tensor:
-    products = grouped_mm(_aligned(grad, 1).T, _aligned(rows, 1), offs=ends)[:, : grad.shape[1], : rows.shape[1]]
-    if products.is_cuda:  # the kernel need not write the block of a group with no rows
+    matmuls = grouped_mm(_aligned(grad, 1).T, _aligned(rows, 1), offs=ends)[:, : grad.shape[1], : rows.shape[1]]
+    if matmuls.is_cuda:  # the kernel need not write the block of a group with no rows
         is_empty = ends.diff(prepend=ends.new_zeros(1)) == 0
-        products.masked_fill_(is_empty[:, None, None], 0)
-    return products
+        matmuls.masked_fill_(is_empty[:, None, None], 0)
+    return matmuls
 
 
 def _add_weight_gradient(total: Tensor, grad: Tensor, x: Tensor, groups: Groups) -> None:
@@ -122,35 +122,35 @@ def _add_weight_gradients_in_turn(total: Tensor, grad: Tensor, x: Tensor, groups
 
 
 @dataclass(frozen=True)
-class GroupedProducts(Products):
+class GroupedMatmuls(Matmuls):
     """Each function takes its `Groups` after the two factors. Those of `input_gradient` already run backwards."""
 
     takes_any_count: bool = False
     """Whether a new count of rows costs it nothing on a CPU."""
     takes_second: bool = False
-    """Whether `project` and `input_gradient` take a `SecondProduct` as `second`, and all three can interleave."""
+    """Whether `project` and `input_gradient` take a `SecondMatmul` as `second`, and all three can interleave."""
 
     def fitted(self, routes: Routes, x: Tensor) -> Routes:
         """The routes as these products run them fastest."""
         return routes.padded(_BLOCK_ROWS) if _is_cpu_bf16(x) and not self.takes_any_count else routes
 
 
-GROUPED_MM = GroupedProducts(
-    with_second_product(_on_gathered_rows(partial(_multiply, transposed=True)), is_forward=True),
-    with_second_product(_on_gathered_rows(partial(_multiply, transposed=False)), is_forward=False),
+GROUPED_MM = GroupedMatmuls(
+    with_second_matmul(_on_gathered_rows(partial(_multiply, transposed=True)), is_forward=True),
+    with_second_matmul(_on_gathered_rows(partial(_multiply, transposed=False)), is_forward=False),
     _add_weight_gradient,
     takes_second=True,
 )
-LOOP = GroupedProducts(
-    with_second_product(partial(_multiply_in_turn, transposed=True), is_forward=True),
-    with_second_product(partial(_multiply_in_turn, transposed=False), is_forward=False),
+LOOP = GroupedMatmuls(
+    with_second_matmul(partial(_multiply_in_turn, transposed=True), is_forward=True),
+    with_second_matmul(partial(_multiply_in_turn, transposed=False), is_forward=False),
     _add_weight_gradients_in_turn,
     takes_second=True,
 )
 """One product for each expert, in plain PyTorch. On a GPU, the host waits for the row counts."""
 
 
-def gathering(multiply: Callable[..., Tensor]) -> GroupedProducts:
+def gathering(multiply: Callable[..., Tensor]) -> GroupedMatmuls:
     """Wraps `multiply(x, weight, groups, transposed, second)`, a kernel that reads tokens where they lie."""
     both = partial(multiply, transposed=True), partial(multiply, transposed=False)
-    return GroupedProducts(*both, _add_weight_gradient, takes_any_count=True, takes_second=True)
+    return GroupedMatmuls(*both, _add_weight_gradient, takes_any_count=True, takes_second=True)

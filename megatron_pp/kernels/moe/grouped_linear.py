@@ -1,6 +1,6 @@
 """One linear of the routed experts with its LoRA adapters, forward and backward, over the kernels of grouped.py.
 
-The adapters are stacked as in low_rank.py. Their term is the `SecondProduct` of the frozen matmul, in both directions,
+The adapters are stacked as in low_rank.py. Their term is the `SecondMatmul` of the frozen matmul, in both directions,
 so it needs no tensor of its own, and each token's rows are summed once.
 """
 
@@ -13,7 +13,7 @@ from torch import Tensor
 from megatron_pp.kernels.linear.gradient_accumulation import MainGrad
 from megatron_pp.kernels.linear.lora import Columns, stack_a, stack_b
 from megatron_pp.kernels.linear.matmul import compute_dtype
-from megatron_pp.kernels.moe.grouped_gemm import GROUPED_MM, GroupedProducts, SecondProduct, with_second_product
+from megatron_pp.kernels.moe.grouped_gemm import GROUPED_MM, GroupedMatmuls, SecondMatmul, with_second_matmul
 from megatron_pp.kernels.moe.routes import Groups
 
 
@@ -21,7 +21,7 @@ class Matrices(NamedTuple):
     """A weight of [experts, outputs, inputs], with its kernels and the place for its gradient."""
 
     weight: Tensor
-    products: GroupedProducts = GROUPED_MM
+    matmuls: GroupedMatmuls = GROUPED_MM
     converted: tuple[Tensor, ...] = ()
     main_grad: MainGrad | None = None
 
@@ -30,7 +30,7 @@ class Matrices(NamedTuple):
 
         def add(total: Tensor, grad: Tensor, x: Tensor) -> None:
             if groups.row_count(x):  # without rows it is still a contribution, which the gradient's reduction counts
-                self.products.add_weight_gradient(total, grad, x, groups)
+                self.matmuls.add_weight_gradient(total, grad, x, groups)
 
         return self.take(add, grad, x)
 
@@ -72,19 +72,19 @@ class ExpertLinear(NamedTuple):
     def inner(self, x: Tensor, groups: Groups) -> Tensor | None:
         if self.adapters is None:
             return None
-        project, by_row = self.adapters.a[0].products.project, groups._replace(gives_tokens=False, interleaves=False)
+        project, by_row = self.adapters.a[0].matmuls.project, groups._replace(gives_tokens=False, interleaves=False)
         return project(x, self._stacked_a(), by_row).mul_(self.adapters.scale)
 
     def of_inner(self, grad: Tensor, groups: Groups) -> Tensor | None:
         if self.adapters is None:
             return None
         by_row = groups._replace(takes_tokens=False).backwards()
-        return self.adapters.b[0].products.input_gradient(grad, self._stacked_b(), by_row).mul_(self.adapters.scale)
+        return self.adapters.b[0].matmuls.input_gradient(grad, self._stacked_b(), by_row).mul_(self.adapters.scale)
 
-    def forward_term(self, inner: Tensor | None) -> SecondProduct | None:
+    def forward_term(self, inner: Tensor | None) -> SecondMatmul | None:
         return None if inner is None else (inner, self._stacked_b())
 
-    def backward_term(self, of_inner: Tensor | None) -> SecondProduct | None:
+    def backward_term(self, of_inner: Tensor | None) -> SecondMatmul | None:
         return (of_inner, self._stacked_a()) if self.adapters and self.adapters.a and of_inner is not None else None
 
     def output(self, x: Tensor, groups: Groups, inner: Tensor | None) -> Tensor:
@@ -124,7 +124,7 @@ class ExpertLinear(NamedTuple):
         @functools.cache
         def of_stacked() -> Tensor:
             total = grad.new_zeros(len(groups.ends), grad.shape[1], inner.shape[1], dtype=torch.float32)
-            adapters.b[0].products.add_weight_gradient(total, grad, inner, groups)
+            adapters.b[0].matmuls.add_weight_gradient(total, grad, inner, groups)
             return total
 
         def add(features: slice, ranks: slice, total: Tensor) -> None:
@@ -132,14 +132,14 @@ class ExpertLinear(NamedTuple):
 
         return [b.take(functools.partial(add, *block)) for b, block in zip(adapters.b, blocks, strict=True)]
 
-    def _multiply(self, x: Tensor, groups: Groups, second: SecondProduct | None, is_forward: bool) -> Tensor:
-        weight, products, converted, _ = self.base
-        multiply = products.project if is_forward else products.input_gradient
+    def _multiply(self, x: Tensor, groups: Groups, second: SecondMatmul | None, is_forward: bool) -> Tensor:
+        weight, matmuls, converted, _ = self.base
+        multiply = matmuls.project if is_forward else matmuls.input_gradient
         if self.adapters is None or second is None:
             return multiply(x, weight, groups, *converted)
-        if not products.takes_second:
-            thin = self.adapters.b[0].products.project if is_forward else self.adapters.a[0].products.input_gradient
-            multiply = with_second_product(multiply, is_forward, thin)
+        if not matmuls.takes_second:
+            thin = self.adapters.b[0].matmuls.project if is_forward else self.adapters.a[0].matmuls.input_gradient
+            multiply = with_second_matmul(multiply, is_forward, thin)
         return multiply(x, weight, groups, *converted, second=second)
 
     def _stacked_a(self) -> Tensor:

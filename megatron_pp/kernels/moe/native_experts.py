@@ -5,13 +5,13 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from megatron_pp.kernels.moe.grouped_gemm import SecondProduct, gathering
+from megatron_pp.kernels.moe.grouped_gemm import SecondMatmul, gathering
 from megatron_pp.kernels.moe.routes import Groups
 from megatron_pp.kernels.native import gemm
 
 
 def multiply_groups(
-    x: Tensor, weight: Tensor, groups: Groups, transposed: bool, second: SecondProduct | None = None
+    x: Tensor, weight: Tensor, groups: Groups, transposed: bool, second: SecondMatmul | None = None
 ) -> Tensor:
     def multiply(left: Tensor, right: Tensor, adds: bool, index: Tensor | None) -> None:
         matrices, out_index = right.mT if transposed else right, groups.backwards().tokens_to_gather()
@@ -27,4 +27,4 @@ def multiply_groups(
 
 
 # The weight gradient is PyTorch's, which needs padded groups to be fast on a CPU with bf16 instructions.
-PRODUCTS = replace(gathering(multiply_groups), takes_any_count=False)
+MATMULS = replace(gathering(multiply_groups), takes_any_count=False)

@@ -19,7 +19,7 @@ from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from megatron_pp.kernels.moe.activation import CLAMPED_SWIGLU_SLOPE
-from megatron_pp.kernels.moe.grouped_gemm import SecondProduct
+from megatron_pp.kernels.moe.grouped_gemm import SecondMatmul
 from megatron_pp.kernels.moe.routes import Groups
 from megatron_pp.kernels.moe.tilings import QuackTile
 
@@ -66,13 +66,13 @@ def _halves(groups: Groups, operand: str = "B") -> tuple[str] | None:
     return (operand,) if groups.interleaves else None
 
 
-def _second_term(second: SecondProduct, groups: Groups, transposed: bool, tile: QuackTile) -> Tensor:
+def _second_term(second: SecondMatmul, groups: Groups, transposed: bool, tile: QuackTile) -> Tensor:
     by_row = Groups(groups.ends, interleaves=groups.interleaves and transposed)
     return multiply_groups(second[0], second[1], by_row, transposed, tile=tile)
 
 
 def multiply_groups(
-    x: Tensor, weight: Tensor, groups: Groups, transposed: bool, second: SecondProduct | None = None, *, tile: QuackTile
+    x: Tensor, weight: Tensor, groups: Groups, transposed: bool, second: SecondMatmul | None = None, *, tile: QuackTile
 ) -> Tensor:
     """Multiplies each group's rows by its matrix, or by that matrix's transpose, and adds that onto any second term."""
     matrices = weight.mT if transposed else weight
@@ -82,7 +82,7 @@ def multiply_groups(
     return groups.result_of(rows)
 
 
-def add_group_products(total: Tensor, grad: Tensor, x: Tensor, groups: Groups, *, tile: QuackTile) -> None:
+def add_grouped_weight_gradient(total: Tensor, grad: Tensor, x: Tensor, groups: Groups, *, tile: QuackTile) -> None:
     """Adds each group's weight gradient to its fp32 total. Only the left factor can be gathered."""
     left, right, out = (x, grad, total.mT) if groups.takes_tokens else (grad, x, total)
     gathers = groups.takes_tokens or groups.gives_tokens
@@ -100,7 +100,7 @@ def activate(
     x: Tensor,
     weight: Tensor,
     groups: Groups,
-    second: SecondProduct | None,
+    second: SecondMatmul | None,
     bias: Tensor | None,
     limit: float | None,
     *,

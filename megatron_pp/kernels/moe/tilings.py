@@ -36,7 +36,7 @@ class Tiling(NamedTuple):
         return sizes | {"num_warps": self.warps, "num_stages": self.stages}
 
 
-PRODUCTS = (
+MATMULS = (
     Tiling(128, 256, 64, warps=8, stages=4),
     Tiling(128, 128, 64, warps=8, stages=4),
     Tiling(128, 256, 64, warps=8, stages=3),

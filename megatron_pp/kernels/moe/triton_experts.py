@@ -10,9 +10,9 @@ import triton.language as tl
 from torch import Tensor
 
 from megatron_pp.kernels.moe.activation import CLAMPED_SWIGLU_SLOPE
-from megatron_pp.kernels.moe.grouped_gemm import SecondProduct
+from megatron_pp.kernels.moe.grouped_gemm import SecondMatmul
 from megatron_pp.kernels.moe.routes import Groups
-from megatron_pp.kernels.moe.tilings import DERIVATIVES, PRODUCTS, WEIGHT_GRADIENTS, Tiling
+from megatron_pp.kernels.moe.tilings import DERIVATIVES, MATMULS, WEIGHT_GRADIENTS, Tiling
 from megatron_pp.kernels.moe.triton_unpermute import with_dense_rows
 
 _SLOPE = tl.constexpr(CLAMPED_SWIGLU_SLOPE)
@@ -245,7 +245,7 @@ def _launch(
     weight: Tensor,
     groups: Groups,
     transposed: bool,
-    second: SecondProduct | None,
+    second: SecondMatmul | None,
     result: Tensor,
     tiling: Tiling,
     epilogue: tuple[Tensor | float | None, ...] = (None,) * 6,
@@ -267,8 +267,8 @@ def multiply_groups(
     weight: Tensor,
     groups: Groups,
     transposed: bool,
-    second: SecondProduct | None = None,
-    tiling: Tiling = PRODUCTS[0],
+    second: SecondMatmul | None = None,
+    tiling: Tiling = MATMULS[0],
 ) -> Tensor:
     """Multiplies each group's rows by its matrix, or by that matrix's transpose."""
     _, inputs, outputs = weight.mT.shape if transposed else weight.shape
@@ -281,10 +281,10 @@ def activate(
     x: Tensor,
     weight: Tensor,
     groups: Groups,
-    second: SecondProduct | None,
+    second: SecondMatmul | None,
     bias: Tensor | None,
     limit: float | None,
-    tiling: Tiling = PRODUCTS[0],
+    tiling: Tiling = MATMULS[0],
 ) -> tuple[Tensor, Tensor]:
     """See `FusedKernel.activate`."""
     rows, (_, outputs, inputs) = groups.row_count(x), weight.shape
@@ -298,7 +298,7 @@ def differentiate(
     grad: Tensor,
     weight: Tensor,
     groups: Groups,
-    second: SecondProduct | None,
+    second: SecondMatmul | None,
     pre: Tensor,
     gates: Tensor,
     limit: float | None,
@@ -315,7 +315,7 @@ def differentiate(
 
 
 @triton.jit
-def _add_group_products(
+def _add_grouped_weight_gradient(
     total: tl.tensor,
     grad: tl.tensor,
     grad_tokens: tl.tensor,
@@ -356,14 +356,14 @@ def _add_group_products(
         tl.atomic_add(tile, product, has_output[:, None] & has_input, sem="relaxed")
 
 
-def add_group_products(
+def add_grouped_weight_gradient(
     total: Tensor, grad: Tensor, x: Tensor, groups: Groups, tiling: Tiling = WEIGHT_GRADIENTS[0]
 ) -> None:
     """`total[g] += grad[rows of g].T @ x[rows of g]`, summed in fp32. `total` is contiguous."""
     count, outputs, inputs = total.shape
     grad, x = with_dense_rows(grad), with_dense_rows(x)
     tiling = tiling.within(outputs, inputs, None)
-    _add_group_products[triton.cdiv(inputs, tiling.width), triton.cdiv(outputs, tiling.height), count](
+    _add_grouped_weight_gradient[triton.cdiv(inputs, tiling.width), triton.cdiv(outputs, tiling.height), count](
         *(total, grad, groups.backwards().tokens_to_gather()),
         *(x, groups.tokens_to_gather()),
         *(groups.ends, grad.stride(0), x.stride(0), outputs, inputs, groups.interleaves),

@@ -19,7 +19,7 @@ import torch
 from filelock import FileLock
 from torch import Tensor
 
-from megatron_pp.storage.files import hidden_draft, user_cache_dir
+from megatron_pp.storage.files import hidden_temporary_path, user_cache_dir
 from megatron_pp.utils.torch_internals import cpu_multiplies_bf16
 
 logger = logging.getLogger(__name__)
@@ -106,7 +106,7 @@ def _load(command: list[str]) -> ctypes.CDLL:
             path.parent.mkdir(parents=True, exist_ok=True)
             with FileLock(path.with_suffix(".lock")):
                 if not path.exists():  # or another rank built it meanwhile
-                    _build(command, hidden_draft(path)).replace(path)
+                    _build(command, hidden_temporary_path(path)).replace(path)
         return ctypes.CDLL(str(path))
     except (OSError, NotImplementedError) as error:  # the latter from a file system without locks
         logger.warning("cannot use %s (%s), so the native CPU kernels are built at each start", path, error)

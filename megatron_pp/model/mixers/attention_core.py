@@ -73,5 +73,5 @@ class AttentionCore(nn.Module):
             kept_bytes=kept * setting.element_bytes + 4 * heads.queries,  # and each head's log-sum-exp
             score_multiplications=heads.queries * (heads.key_dim + heads.value_dim),
             window=self.window or 0,
-            context_traffic=features + visiting * cp / max(1, cp - 1),
+            context_communication=features + visiting * cp / max(1, cp - 1),
         )

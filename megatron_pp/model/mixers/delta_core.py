@@ -77,5 +77,5 @@ class DeltaCore(nn.Module):
             multiplications=3 * sizes.key_dim * values + sizes.channels * sizes.conv_width,
             kept_bytes=(inputs + gates) * setting.element_bytes,
             moves=4 * inputs + 2 * values,
-            context_traffic=inputs + gates + values,
+            context_communication=inputs + gates + values,
         )

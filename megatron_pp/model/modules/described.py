@@ -26,15 +26,15 @@ class CostSetting(NamedTuple):
     """False under LoRA."""
     element_bytes: int
     """The size of one weight or activation."""
-    product_bytes: int
+    matmul_operand_bytes: int
     """The size of an operand that a CPU without bf16 widens to fp32, such as an expert's input."""
-    stream_bytes: int
+    hidden_state_bytes: int
     """The size of one element of the residual stream."""
 
     @staticmethod
-    def of(cfg: MegatronPPModelConfig, seq_len: int, product_bytes: int | None = None) -> "CostSetting":
+    def of(cfg: MegatronPPModelConfig, seq_len: int, matmul_operand_bytes: int | None = None) -> "CostSetting":
         parallel, element = cfg.parallel, to_dtype(cfg.params_dtype).itemsize
-        sizes = element, product_bytes or element, 4 if cfg.fp32_residual_connection else element
+        sizes = element, matmul_operand_bytes or element, 4 if cfg.fp32_residual_connection else element
         return CostSetting(seq_len, parallel.tp, parallel.cp, parallel.ep, cfg.lora is None, *sizes)
 
 
@@ -73,9 +73,9 @@ class ModuleCost:
     """The features that tensor ranks gather."""
     scattered: float = 0
     """The features that tensor ranks sum and scatter."""
-    context_traffic: float = 0
+    context_communication: float = 0
     """The features that context ranks trade."""
-    expert_traffic: float = 0
+    expert_communication: float = 0
     """The features that travel to experts and back."""
     expert_weights: float = 0
     """The weights that every pass reads, however few tokens an expert gets. Not for a token either."""

@@ -10,11 +10,11 @@ from torch import Tensor, nn
 from megatron_pp.errors import ConfigError
 from megatron_pp.kernels.dropout import dropout
 from megatron_pp.kernels.linear import matmul
-from megatron_pp.kernels.linear.deferred_gradients import Taps, embedding, linear
+from megatron_pp.kernels.linear.deferred_gradients import WeightGradientHooks, embedding, linear
 from megatron_pp.kernels.linear.gradient_accumulation import MainGrad
-from megatron_pp.kernels.linear.matmul import Products
+from megatron_pp.kernels.linear.matmul import Matmuls
 from megatron_pp.kernels.loss.cross_entropy import with_spare_rows
-from megatron_pp.kernels.moe.grouped_gemm import GROUPED_MM, GroupedProducts
+from megatron_pp.kernels.moe.grouped_gemm import GROUPED_MM, GroupedMatmuls
 from megatron_pp.kernels.moe.grouped_linear import ExpertLinear, GroupedAdapters, Matrices, grouped_linear
 from megatron_pp.kernels.moe.routes import Groups
 from megatron_pp.kernels.norm import rms_norm
@@ -77,12 +77,12 @@ class DirectGradient(DescribedModule):
 class Projection(DirectGradient):
     """What `Linear` and `GroupedLinear` have in common. The sizes are those before any split."""
 
-    def __init__(self, in_features: int, out_features: int | Sequence[int], products: Products) -> None:
+    def __init__(self, in_features: int, out_features: int | Sequence[int], matmuls: Matmuls) -> None:
         super().__init__()
         self.widths = (out_features,) if isinstance(out_features, int) else tuple(out_features)
         """The output features of each projection that is fused in this one."""
         self.in_features, self.out_features = in_features, sum(self.widths)
-        self.products = products
+        self.matmuls = matmuls
         self.converted: tuple[Tensor, ...] = ()
         """The weight as the products want it, such as in FP8. It is there only during a pass."""
         self.lora: Adapters | None = None
@@ -123,7 +123,7 @@ class Linear(Projection):
         role: Role = "matrix",
         takes_fp8: bool = True,
     ) -> None:
-        super().__init__(in_features, out_features, matmul.PRODUCTS)
+        super().__init__(in_features, out_features, matmul.MATMULS)
         if split not in (None, "columns", "rows"):
             raise ConfigError(f"Linear has split={split!r}", advice="use columns, rows or None")
         self.split, self.takes_fp8 = split, takes_fp8
@@ -133,9 +133,9 @@ class Linear(Projection):
         self.declare("weight", role=role, start=start, split_dim=split_dim, fused=self.widths)
         if bias:
             self.declare("bias", start=0.0, split_dim=0 if split == "columns" else None, fused=self.widths)
-        self.is_tapped = True
+        self.defers_weight_gradient = True
         """Whether its weight gradient leaves the backward through taps; see kernels/linear/deferred_gradients.py."""
-        self.taps: Taps | None = None
+        self.gradient_hooks: WeightGradientHooks | None = None
         """Set before a forward by whoever collects the weight gradient."""
         self.spare_rows = 0
         """Rows of zeros that follow the weight in memory, and align a head's products."""
@@ -153,7 +153,7 @@ class Linear(Projection):
 
     def product(self, x: Tensor) -> Tensor:
         whole, weight = self.gathered(x), with_spare_rows(self.weight, self.spare_rows)
-        y = linear(whole.flatten(0, -2), weight, self.taps, x.flatten(0, -2), self.products, self.converted)
+        y = linear(whole.flatten(0, -2), weight, self.gradient_hooks, x.flatten(0, -2), self.matmuls, self.converted)
         if self.spare_rows:
             y = y[:, : len(self.weight)].contiguous()
         return y.unflatten(0, whole.shape[:-1])
@@ -166,7 +166,7 @@ class Linear(Projection):
         """Returns the output, from this rank's product of its share of the input features."""
         return y
 
-    def tap_rows(self, tokens: int) -> tuple[int, int]:
+    def hook_rows(self, tokens: int) -> tuple[int, int]:
         """Returns the row counts of the input tap and the output tap, in a block that is given `tokens`."""
         return tokens, tokens
 
@@ -176,7 +176,7 @@ class Linear(Projection):
         self.main_grad.contribute(self.add_weight_gradient, grad, x)
 
     def add_weight_gradient(self, total: Tensor, grad: Tensor, x: Tensor) -> None:
-        self.products.add_weight_gradient(with_spare_rows(total, self.spare_rows), grad, x)
+        self.matmuls.add_weight_gradient(with_spare_rows(total, self.spare_rows), grad, x)
 
 
 def split_in_proportion(y: Tensor, widths: Sequence[int]) -> tuple[Tensor, ...]:
@@ -187,7 +187,7 @@ def split_in_proportion(y: Tensor, widths: Sequence[int]) -> tuple[Tensor, ...]:
 class GroupedLinear(Projection):
     """One linear for each expert. Its owner adds the bias, since a row's share of that depends on its gate."""
 
-    products: GroupedProducts
+    matmuls: GroupedMatmuls
 
     def __init__(
         self,
@@ -212,7 +212,7 @@ class GroupedLinear(Projection):
 
     @property
     def matrices(self) -> Matrices:
-        return Matrices(self.weight, self.products, self.converted, self.main_grad)
+        return Matrices(self.weight, self.matmuls, self.converted, self.main_grad)
 
     def with_adapters(self, with_a: bool = True) -> ExpertLinear:
         return ExpertLinear(self.matrices, None if self.lora is None else self.lora.of_experts(with_a))

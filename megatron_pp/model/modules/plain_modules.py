@@ -19,7 +19,7 @@ class PlainLinear(Linear):
         super().__init__(plain.in_features, plain.out_features, start=None)
         del self.weight, self.bias
         vars(self).update(vars(plain))  # takes over its weight and bias, and any hook or attribute that its owner added
-        self.is_tapped = False
+        self.defers_weight_gradient = False
 
     def product(self, x: Tensor) -> Tensor:
         return super().product(x[None])[0] if x.ndim == 1 else super().product(x)

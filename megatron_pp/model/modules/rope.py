@@ -8,7 +8,7 @@ from torch import Tensor
 
 from megatron_pp.config.model import MegatronPPModelConfig
 from megatron_pp.config.rope import RopeScalingConfig
-from megatron_pp.kernels.attention.rope import turn_pairs
+from megatron_pp.kernels.attention.rope import apply_rope
 
 Rotation = tuple[Tensor, Tensor]
 
@@ -83,6 +83,6 @@ def rotate(x: Tensor, rotation: Rotation) -> Tensor:
     """x is [batch, seq, heads, head_dim]. Features beyond those that the rotation covers stay as they are."""
     width = 2 * rotation[0].shape[-1]
     if width == x.shape[-1]:
-        return turn_pairs(x, *rotation)
+        return apply_rope(x, *rotation)
     turned, rest = x.split([width, x.shape[-1] - width], dim=-1)
-    return torch.cat([turn_pairs(turned, *rotation), rest], dim=-1)
+    return torch.cat([apply_rope(turned, *rotation), rest], dim=-1)

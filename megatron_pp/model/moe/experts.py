@@ -36,7 +36,7 @@ class Experts(nn.Module):
     def forward(self, x: Tensor, routes: Routes, gates: Tensor, seeds: Tensor | None) -> Tensor:
         """x is [tokens, hidden]. The gates, and the seeds of the adapters' dropout, are [tokens, top_k]."""
         x = x.to(compute_dtype(x))
-        routes = self.down.products.fitted(routes, x)
+        routes = self.down.matmuls.fitted(routes, x)
         seeds = None if seeds is None else routes.per_row(seeds)
         if self.fused_kernel and len(routes.tokens):
             linears = self.gate_up.with_adapters(), self.down.with_adapters()

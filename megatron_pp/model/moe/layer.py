@@ -132,7 +132,7 @@ class MoE(DescribedModule):
 
     def cost(self, setting: CostSetting) -> ModuleCost:
         cfg, hidden, ffn = self.cfg, self.experts.down.out_features, self.experts.down.in_features
-        product, shared = setting.product_bytes, cfg.shared_width
+        product, shared = setting.matmul_operand_bytes, cfg.shared_width
         rows, routed = cfg.top_k * hidden, cfg.top_k * ffn
         # A token goes once to each rank that has any of its experts, which are taken to be drawn evenly.
         elsewhere = math.comb(cfg.num_experts - cfg.num_experts // setting.ep, cfg.top_k)
@@ -162,6 +162,6 @@ class MoE(DescribedModule):
             routing_forward_bytes=load * (passing + travelling) + above_the_mean,
             routing_backward_bytes=load * (2 * inner + arrived * (1 + has_adapters) + travelling / 2) + above_the_mean,
             scratch_bytes=cfg.num_experts // setting.ep * 2 * ffn * hidden * product * setting.is_trained,
-            expert_traffic=2 * copies,
+            expert_communication=2 * copies,
             expert_weights=hidden * (3 * (shared + cfg.num_experts * ffn) + cfg.num_experts),
         )

@@ -14,7 +14,7 @@ from megatron_pp.model.modules.layers import GroupedLinear, Linear
 from megatron_pp.model.modules.rope import rotary_width
 from megatron_pp.outline import Outline
 from megatron_pp.parallel.cost_model.workload import Workload
-from megatron_pp.parallel.schedule.fsdp_units import Unit
+from megatron_pp.parallel.schedule.fsdp_units import FSDPUnit
 
 
 class PartBytes(NamedTuple):
@@ -44,7 +44,7 @@ class Activations:
         self.logits_buffer, self.logits = self._logits()
         """The bytes that always exist, and those that belong to the last stage's end."""
 
-    def of(self, part: Unit | None) -> PartBytes:
+    def of(self, part: FSDPUnit | None) -> PartBytes:
         if isinstance(part, range):
             return self._layers[part.start // 2] if len(part) == 2 else self._halves[part.start]
         return self._ends.get(part or "", PartBytes())

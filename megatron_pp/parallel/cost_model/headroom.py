@@ -20,7 +20,7 @@ class Headroom(NamedTuple):
     """Those of cuBLAS, attention and other kernels, and their code."""
 
     @staticmethod
-    def on_a_card(parallel: ParallelConfig, ranks: int) -> "Headroom":
+    def on_a_gpu(parallel: ParallelConfig, ranks: int) -> "Headroom":
         return Headroom(_ALLOCATOR_SHARE, _FOR_A_COMMUNICATOR * communicators(parallel, ranks), _WORKSPACES)
 
     def on_top_of(self, tensors: float) -> float:
@@ -35,10 +35,10 @@ def communicators(parallel: ParallelConfig, ranks: int) -> int:
     """The process groups that `Mesh` gives a rank, and the pairs in which stages send."""
     pp, tp, cp, ep = parallel.pp, parallel.tp, parallel.cp, parallel.ep
     stage = ranks // pp
-    spans = {parts: parallel.ranks_of_a_copy(stage, parts) for parts in (1, tp, ep)}
+    spans = {parts: parallel.ranks_of_a_replica(stage, parts) for parts in (1, tp, ep)}
     # Each group as its size and its stride.
     brief = {(tp, 1), (cp, tp), (tp * cp, 1), (ep, 1), (stage // (tp * cp), tp * cp), (stage, 1)}
-    brief.add((parallel.ranks_of_a_copy(stage, math.lcm(tp, ep)), 1))
+    brief.add((parallel.ranks_of_a_replica(stage, math.lcm(tp, ep)), 1))
     replicas = {(span // parts, parts) for parts, span in spans.items()}
     copies = {(stage // span, span) for span in spans.values()}
     groups = [(ranks, 1), (pp, stage), *brief, *replicas, *copies]

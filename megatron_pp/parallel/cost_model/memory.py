@@ -11,10 +11,10 @@ from megatron_pp.parallel.cost_model.activation_memory import Activations, PartB
 from megatron_pp.parallel.cost_model.parameter_inventory import Inventory, Kind
 from megatron_pp.parallel.cost_model.state_memory import StateBytes
 from megatron_pp.parallel.cost_model.workload import Workload
-from megatron_pp.parallel.schedule.fsdp_prefetch import SHORTEST_WAIT, Holding, StageNeeds, with_visits
-from megatron_pp.parallel.schedule.fsdp_units import HeadUse, Unit, needs_of, usual_head_use
-from megatron_pp.parallel.schedule.pipeline_schedules import Action, Paired, Timeline
-from megatron_pp.parallel.schedule.programs import Move, Program, Receive, Send, Visit, rank_programs
+from megatron_pp.parallel.schedule.fsdp_prefetch import SHORTEST_WAIT, ReshardPolicy, StageNeeds, with_layer_steps
+from megatron_pp.parallel.schedule.fsdp_units import FSDPUnit, HeadUse, needs_of, usual_head_use
+from megatron_pp.parallel.schedule.pipeline_schedules import Action, Overlapped, Timeline
+from megatron_pp.parallel.schedule.programs import FSDPOp, LayerStep, Program, Receive, Send, rank_programs
 from megatron_pp.parallel.schedule.zero_bubble_search import Footprint
 
 SENDS_HELD = 2
@@ -57,21 +57,21 @@ class MemoryModel:
         cfg: MegatronPPModelConfig,
         inventory: Inventory,
         workload: Workload,
-        halves: Sequence[range],
+        sublayers: Sequence[range],
         ranks: Sequence[int],
         is_cpu: bool = False,
     ) -> None:
-        """`halves` and `ranks` are each stage's."""
+        """`sublayers` and `ranks` are each stage's."""
         self.cfg, self.workload, self._inventory, parallel = cfg, workload, inventory, cfg.parallel
-        self._halves, self._ranks, self._is_cpu = halves, ranks, is_cpu
+        self._halves, self._ranks, self._is_cpu = sublayers, ranks, is_cpu
         self._stage_ranks = workload.data_ranks * parallel.tp * parallel.cp
         self.activations = Activations(cfg, inventory.outline, workload, is_cpu)
         self.stream = self.activations.stream
         self._lowest_trained_layer = inventory.outline.lowest_trained_layer
         self.needs = self._needs_of(usual_head_use(cfg), True, self._lowest_trained_layer)
         self.state = [self.state_of(*self.units_of(rank)) for rank in range(parallel.pp)]
-        self.leanest = Holding(offloaded_wait=SHORTEST_WAIT) if cfg.offloads("activations") else Holding()
-        self._effects: dict[tuple[str, Unit], RankMemory] = {}
+        self.leanest = ReshardPolicy(offloaded_wait=SHORTEST_WAIT) if cfg.offloads("activations") else ReshardPolicy()
+        self._effects: dict[tuple[str, FSDPUnit], RankMemory] = {}
         self._profiles: dict[object, _Profile] = {}
 
     def _needs_of(self, head_use: HeadUse, train: bool, lowest_trained_layer: int) -> StageNeeds:
@@ -81,20 +81,22 @@ class MemoryModel:
             for stage, own in enumerate(self._halves)
         }
 
-    def with_visits(
-        self, program: Program, holding: Holding, train: bool, head_use: HeadUse, lowest_trained_layer: int = -1
+    def with_layer_steps(
+        self, program: Program, holding: ReshardPolicy, train: bool, head_use: HeadUse, lowest_trained_layer: int = -1
     ) -> Program:
         """The caller names the lowest trained layer, since an adapter over a shared base has the base's layout."""
-        return with_visits(program, self._needs_of(head_use, train, lowest_trained_layer), self.cfg.parallel, holding)
+        return with_layer_steps(
+            program, self._needs_of(head_use, train, lowest_trained_layer), self.cfg.parallel, holding
+        )
 
-    def units_of_stage(self, stage: int) -> list[Unit]:
+    def units_of_stage(self, stage: int) -> list[FSDPUnit]:
         return list(dict.fromkeys(unit for needs in self.needs[stage]["F"] for unit in needs.reads))
 
-    def units_of(self, rank: int) -> list[Unit]:
+    def units_of(self, rank: int) -> list[FSDPUnit]:
         stages = (stage for stage, own in enumerate(self._ranks) if own == rank)
         return list(dict.fromkeys(unit for stage in stages for unit in self.units_of_stage(stage)))
 
-    def state_of(self, *units: Unit) -> StateBytes:
+    def state_of(self, *units: FSDPUnit) -> StateBytes:
         counts: Counter[Kind] = Counter()
         for unit in units:
             counts.update(self._inventory.of_unit(unit, self.cfg.parallel.tp))
@@ -133,7 +135,7 @@ class MemoryModel:
         *first, last = program[:_ACTIONS_WITHOUT_A_PIPELINE]
         return [*first, Action(*cast(Action, last))]
 
-    def of_rank(self, rank: int, program: Program, holding: Holding) -> RankMemory:
+    def of_rank(self, rank: int, program: Program, holding: ReshardPolicy) -> RankMemory:
         """Over a training step: its pass, and then the update."""
         now = rest = self._at_rest(rank)
         peak = rest.plus(RankMemory(optimizer=max(self.state[rank].updating, self._other_end_of_a_tie(rank))))
@@ -181,33 +183,35 @@ class MemoryModel:
             return RankMemory(state.weights, state.gradients, 0, 0, logits, state.optimizer + state.staging)
         return RankMemory(state.weights, state.gradients, state.optimizer, 0, logits)
 
-    def _turns(self, program: Program, holding: Holding) -> Iterator[tuple[Send | Receive | list[Action], _Profile]]:
+    def _turns(
+        self, program: Program, holding: ReshardPolicy
+    ) -> Iterator[tuple[Send | Receive | list[Action], _Profile]]:
         """The program's steps, with each action or pair as a list."""
-        steps = with_visits(program, self.needs, self.cfg.parallel, holding) if self.cfg.has_moves else program
-        visits = (step for step in steps if isinstance(step, Visit))
-        others = (step for step in steps if not isinstance(step, Visit))
+        steps = with_layer_steps(program, self.needs, self.cfg.parallel, holding) if self.cfg.has_fsdp_ops else program
+        visits = (step for step in steps if isinstance(step, LayerStep))
+        others = (step for step in steps if not isinstance(step, LayerStep))
         for step in others:
             if not isinstance(step, Action):
                 yield step, _Profile(RankMemory(), RankMemory())
                 continue
-            turn = [step, cast(Action, next(others))] if isinstance(step, Paired) else [step]
-            count = sum(len(self.needs[each.stage][each.kind]) for each in turn) * self.cfg.has_moves
+            turn = [step, cast(Action, next(others))] if isinstance(step, Overlapped) else [step]
+            count = sum(len(self.needs[each.stage][each.kind]) for each in turn) * self.cfg.has_fsdp_ops
             yield turn, self._profile(turn, list(itertools.islice(visits, count)))
 
     def _alone(self, kind: str, stage: int) -> _Profile:
         return self._profile([Action(kind, stage, 0)], [])  # type: ignore[arg-type]
 
-    def _profile(self, turn: list[Action], visits: list[Visit]) -> _Profile:
+    def _profile(self, turn: list[Action], visits: list[LayerStep]) -> _Profile:
         """Without `visits`, nothing moves. Few of a step's turns differ in more than their micro-batch."""
         key = *(each[:2] for each in turn), *(tuple(move[:2] for move in visit.moves) for visit in visits)
         if key not in self._profiles:
             if not visits:
-                unmoved = with_visits(list(turn), self.needs, ParallelConfig(), Holding())
-                visits = [step for step in unmoved if isinstance(step, Visit)]
+                unmoved = with_layer_steps(list(turn), self.needs, ParallelConfig(), ReshardPolicy())
+                visits = [step for step in unmoved if isinstance(step, LayerStep)]
             self._profiles[key] = self._play(visits)
         return self._profiles[key]
 
-    def _play(self, visits: Sequence[Visit]) -> _Profile:
+    def _play(self, visits: Sequence[LayerStep]) -> _Profile:
         now = peak = RankMemory()
         most_on_host = 0.0
         under_way: dict[str, _Profile] = {}
@@ -225,7 +229,7 @@ class MemoryModel:
             now = now.plus(each.change)
         return _Profile(now, peak._replace(host=most_on_host))
 
-    def _visiting(self, visit: Visit) -> _Profile:
+    def _visiting(self, visit: LayerStep) -> _Profile:
         (kind, stage, _), place, (part, *_), _ = visit
         own = self.activations.of(part)
         keeps_rotation = self._halves[stage] and self._halves[stage].stop > 2 * self._lowest_trained_layer
@@ -237,7 +241,7 @@ class MemoryModel:
             peak += self.activations.of(self.needs[stage][kind][place - 1].part).pairs * _BACKLOG
         return _Profile(RankMemory(0, 0, 0, change, of_logits), RankMemory(0, 0, 0, peak, peak_of_logits))
 
-    def _effect(self, move: Move) -> RankMemory:
+    def _effect(self, move: FSDPOp) -> RankMemory:
         if move[:2] not in self._effects:
             state, kept = self.state_of(move.unit), self.activations.of(move.unit).kept
             arriving = state.reduced * self._is_cpu  # gloo receives every rank's part before it sums them

@@ -9,7 +9,7 @@ from megatron_pp.config.parallel import ParallelConfig
 from megatron_pp.kernels.loss.cross_entropy import spare_rows
 from megatron_pp.model.modules.described import Declaration
 from megatron_pp.outline import Outline
-from megatron_pp.parallel.schedule.fsdp_units import Unit
+from megatron_pp.parallel.schedule.fsdp_units import FSDPUnit
 
 
 class Kind(NamedTuple):
@@ -54,7 +54,7 @@ class Inventory:
     def total(self, only_trained: bool = False) -> int:
         return sum(count for kind, count in self.everything.items() if kind.is_trained or not only_trained)
 
-    def of_unit(self, unit: Unit, tp: int) -> Counter[Kind]:
+    def of_unit(self, unit: FSDPUnit, tp: int) -> Counter[Kind]:
         """Whole counts, before any tensor or expert split, with the rows that pad each rank's vocabulary."""
         counts: Counter[Kind] = Counter()
         for part in [unit] if isinstance(unit, str) else unit:

@@ -35,7 +35,7 @@ class StateBytes:
         self.shares = []
         for kind, count in counts.items():
             parts = kind.parts(cfg.parallel)
-            self.shares.append(Share(kind, count / parts, cfg.parallel.ranks_of_a_copy(stage_ranks, parts) // parts))
+            self.shares.append(Share(kind, count / parts, cfg.parallel.ranks_of_a_replica(stage_ranks, parts) // parts))
         self.trained = [share for share in self.shares if share.kind.is_trained]
 
     @property

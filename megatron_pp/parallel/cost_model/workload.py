@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 from megatron_pp.config.model import MegatronPPModelConfig
 from megatron_pp.config.parallel import ParallelConfig
-from megatron_pp.device.accelerator import card_gigabytes
+from megatron_pp.device.accelerator import gpu_gigabytes
 from megatron_pp.distributed.mesh import Mesh
-from megatron_pp.experiment.batch_schedule import Timetable
+from megatron_pp.experiment.batch_schedule import BatchSchedule
 from megatron_pp.experiment.experiment import Experiment
 from megatron_pp.parallel.cost_model.headroom import GB, Headroom
 
@@ -34,19 +34,19 @@ def workload_of(exp: Experiment, dp: int, usable_memory: float | None = None) ->
 
 
 def workload_on(
-    exp: Experiment, mesh: Mesh, timetable: Timetable | None = None, most_memory: float = math.inf
+    exp: Experiment, mesh: Mesh, batch_schedule: BatchSchedule | None = None, most_memory: float = math.inf
 ) -> Workload:
     """With the memory of the job's smallest card, up to `most_memory` bytes of tensors. Every rank calls it.
 
-    `timetable` knows the steps that have run.
+    `batch_schedule` knows the steps that have run.
     """
     usable = _usable_memory(exp.model_cfg.parallel, mesh)
     usable = usable and min(usable, most_memory)
     if not (usable or exp.model_cfg.parallel.memory_limit_gb):
         # Where memory has no bound, a job that stops early is planned as the whole run is, so that it rounds alike.
         exp = replace(exp, trainer_cfg=replace(exp.trainer_cfg, exit_at_iter=None))
-    elif timetable:
-        exp = exp.with_changes_at_the_steps_of(timetable)
+    elif batch_schedule:
+        exp = exp.with_changes_at_the_steps_of(batch_schedule)
     return workload_of(exp, mesh.dp, usable)
 
 
@@ -59,5 +59,5 @@ def guessed_workload(cfg: MegatronPPModelConfig, mesh: Mesh | None = None) -> Wo
 
 
 def _usable_memory(parallel: ParallelConfig, mesh: Mesh) -> float | None:
-    own = card_gigabytes(mesh.device)
-    return None if own is None else Headroom.on_a_card(parallel, mesh.world_size).usable(-mesh.highest(-own)[0] * GB)
+    own = gpu_gigabytes(mesh.device)
+    return None if own is None else Headroom.on_a_gpu(parallel, mesh.world_size).usable(-mesh.highest(-own)[0] * GB)

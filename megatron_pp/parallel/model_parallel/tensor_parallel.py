@@ -46,9 +46,9 @@ class _SplitLinear(Linear):
 
     def overlapping_kernel(self) -> int | None:
         """None if the product is made in one piece. An adapter's transfers are too small to be worth hiding."""
-        needs_autograd = self.weight.requires_grad and self.taps is None and torch.is_grad_enabled()
+        needs_autograd = self.weight.requires_grad and self.gradient_hooks is None and torch.is_grad_enabled()
         is_head = self.declarations["weight"].role == "embedding"  # whose spare rows differ between ranks
-        return None if self.is_adapter or is_head or needs_autograd else kernel_number(self.products)
+        return None if self.is_adapter or is_head or needs_autograd else kernel_number(self.matmuls)
 
 
 class PackedGather(NamedTuple):
@@ -69,17 +69,17 @@ class ColumnLinear(_SplitLinear):
     def product(self, x: Tensor) -> Tensor:
         if (kernel := self.overlapping_kernel()) is None:
             return super().product(x)
-        return column_linear(x, self.weight, self.taps, kernel, self.converted, self.peers)
+        return column_linear(x, self.weight, self.gradient_hooks, kernel, self.converted, self.peers)
 
     def gathered(self, x: Tensor) -> Tensor:
         return gather_sequence(x, self.peers)
 
-    def tap_rows(self, tokens: int) -> tuple[int, int]:
+    def hook_rows(self, tokens: int) -> tuple[int, int]:
         return tokens, tokens * self.peers.size
 
     def start_gather(self, own: Tensor) -> Transfer | PackedGather:
         """Starts to gather the input again, for the weight gradient."""
-        if linear.recipe_of(self.products):
+        if linear.recipe_of(self.matmuls):
             return PackedGather(start_stack(pack(own), self.peers.group), own)
         return start_stack(own, self.peers.group)
 
@@ -100,12 +100,12 @@ class RowLinear(_SplitLinear):
     def product(self, x: Tensor) -> Tensor:
         if (kernel := self.overlapping_kernel()) is None:
             return self.summed(super().product(x))
-        return row_linear(x, self.weight, self.taps, kernel, self.converted, self.peers)
+        return row_linear(x, self.weight, self.gradient_hooks, kernel, self.converted, self.peers)
 
     def summed(self, y: Tensor) -> Tensor:
         return sum_to_own_sequence(y, self.peers)
 
-    def tap_rows(self, tokens: int) -> tuple[int, int]:
+    def hook_rows(self, tokens: int) -> tuple[int, int]:
         return tokens * self.peers.size, tokens * self.peers.size
 
 

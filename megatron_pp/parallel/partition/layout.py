@@ -29,7 +29,7 @@ _TRIES_TO_FIT = 4
 class Layout(NamedTuple):
     """For each stage, its layers, rank and cost; and the schedules that can run such stages."""
 
-    halves: list[range]
+    sublayers: list[range]
     """Layer n has the halves 2n, its mixer, and 2n + 1, its MLP."""
     layers: list[range]
     """The same in whole layers. One that is cut counts for the stage with its MLP."""
@@ -39,7 +39,7 @@ class Layout(NamedTuple):
     transfer: float
     """The cost of a send."""
     memory: MemoryModel
-    has_pairs: bool
+    overlaps_forward_with_backward: bool
     """Whether the runner pairs forwards with backwards, which it can on a single stage and under `dualpipe_v`."""
     limit: float = math.inf
     """The bytes that any schedule may take on a rank."""
@@ -49,7 +49,7 @@ class Layout(NamedTuple):
     @property
     def layer_counts(self) -> list[float]:
         """As `layer_split` gives them."""
-        return [len(halves) / 2 for halves in self.halves]
+        return [len(sublayers) / 2 for sublayers in self.sublayers]
 
     def stages_of(self, pp_rank: int) -> list[int]:
         return [stage for stage, rank in enumerate(self.ranks) if rank == pp_rank]
@@ -84,7 +84,7 @@ class Layout(NamedTuple):
         if self.schedules == ("gpipe",):  # its memory grows with each
             return micro_batches
         pp = max(self.ranks) + 1
-        affordable = 0 if self.memory.cfg.has_moves else _MOST_ACTIONS  # with moves, each layer is replayed
+        affordable = 0 if self.memory.cfg.has_fsdp_ops else _MOST_ACTIONS  # with moves, each layer is replayed
         return min(micro_batches, pp * max(4, affordable // (3 * len(self.ranks) * pp)))
 
     def least_duration(self, micro_batches: int) -> float:
@@ -98,7 +98,7 @@ class Layout(NamedTuple):
 
     def stock_orders(self, name: str, micro_batches: int) -> Orders:
         can_pair = len(self.ranks) == 1 or (name == "dualpipe_v" and name in self.schedules)
-        return training_orders(name, self.ranks, micro_batches, self.has_pairs and can_pair)
+        return training_orders(name, self.ranks, micro_batches, self.overlaps_forward_with_backward and can_pair)
 
     def _able(self, schedules: Sequence[str], micro_batches: int) -> list[str]:
         return [name for name in schedules if can_run(name, max(self.ranks) + 1, micro_batches)]

@@ -162,10 +162,10 @@ def whole_layer_layout(cfg: MegatronPPModelConfig, workload: Workload, inventory
 
 def build_stages(outline: Outline, layout: Layout, pp_rank: int) -> dict[int, Decoder]:
     """One rank's stages by number, on the meta device."""
-    last = len(layout.halves) - 1
+    last = len(layout.sublayers) - 1
     with torch.device("meta"):
         stages = {
-            stage: outline.stage_of_halves(layout.halves[stage], is_first=stage == 0, is_last=stage == last)
+            stage: outline.stage_of_sublayers(layout.sublayers[stage], is_first=stage == 0, is_last=stage == last)
             for stage in layout.stages_of(pp_rank)
         }
     if outline.cfg.embeds_at_both_ends and {0, last} <= stages.keys():  # a V begins and ends on one rank: one copy
@@ -248,26 +248,36 @@ class _Cutter:
             yield refined_cuts(costs, delays, ranks, whole)
 
     def _around(self, layout: Layout) -> Iterator[Layout]:
-        cuts = self._cuts_at([halves.start for halves in layout.halves[1:]])
+        cuts = self._cuts_at([sublayers.start for sublayers in layout.sublayers[1:]])
         return (self._layout(moved, layout.ranks, layout.schedules) for moved in neighbours(cuts))
 
-    def _cuts_at(self, halves: list[int]) -> Cuts:
+    def _cuts_at(self, sublayers: list[int]) -> Cuts:
         """From the half layer at which each stage but the first starts."""
-        for half in set(halves).difference(self._starts):
+        for half in set(sublayers).difference(self._starts):
             raise ConfigError(
                 f"model_cfg.parallel.layer_split={layers_as_text(self._cfg.parallel.layer_split or [])} cuts layer "
                 f"{half // 2} in half, and it is one whole module",
                 advice="end that stage before or after it",
             )
-        return 0, *(self._starts.index(half, 1) for half in halves), len(self._parts)
+        return 0, *(self._starts.index(half, 1) for half in sublayers), len(self._parts)
 
     def _layout(self, cuts: Cuts, ranks: tuple[int, ...], schedules: tuple[str, ...]) -> Layout:
-        halves = [range(self._starts[start], self._starts[end]) for start, end in itertools.pairwise(cuts)]
-        layers = [range(own.start // 2, own.stop // 2) for own in halves]
+        sublayers = [range(self._starts[start], self._starts[end]) for start, end in itertools.pairwise(cuts)]
+        layers = [range(own.start // 2, own.stop // 2) for own in sublayers]
         costs = [total_cost(self._parts[start:end]) for start, end in itertools.pairwise(cuts)]
-        memory = MemoryModel(self._cfg, self._inventory, self._workload, halves, ranks)
-        has_pairs = max(self._cfg.parallel.cp, self._cfg.parallel.ep) > 1
-        return Layout(halves, layers, ranks, costs, schedules, self._transfer, memory, has_pairs, self._limit)
+        memory = MemoryModel(self._cfg, self._inventory, self._workload, sublayers, ranks)
+        overlaps_forward_with_backward = max(self._cfg.parallel.cp, self._cfg.parallel.ep) > 1
+        return Layout(
+            sublayers,
+            layers,
+            ranks,
+            costs,
+            schedules,
+            self._transfer,
+            memory,
+            overlaps_forward_with_backward,
+            self._limit,
+        )
 
     def _search_limit(self, whole: Layout) -> float:
         """Unless the user gives it more, the search gets what a stock zero-bubble schedule takes over whole layers."""
@@ -290,7 +300,7 @@ class _Cutter:
     def _handicapped(self, layout: Layout, time: float) -> float:
         """More stages, and half layers, must gain enough to be worth what a timeline does not show."""
         time /= WORTHWHILE ** (len(layout.ranks) // self._cfg.parallel.pp)
-        if not any(halves.start % 2 for halves in layout.halves):
+        if not any(sublayers.start % 2 for sublayers in layout.sublayers):
             return time
         seq_len, count, rows, *_ = self._workload
         return time / _WORTH_A_HALF + count * _ONE_MORE_CALL / (rows * seq_len)

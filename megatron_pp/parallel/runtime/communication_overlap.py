@@ -19,7 +19,7 @@ HandOver = Callable[[], None]
 Strand = Callable[[HandOver], None]
 
 
-class Strands:
+class OverlapThreads:
     """The thread starts with the first pair, and ends with this object."""
 
     def __init__(self, device: torch.device) -> None:
@@ -54,7 +54,7 @@ def where_it_runs(thread: int, frames: dict[int, FrameType]) -> FrameType:
     def in_this_file(innermost: FrameType) -> list[CodeType]:
         return [frame.f_code for frame, _ in traceback.walk_stack(innermost) if frame.f_code.co_filename == __file__]
 
-    if in_this_file(frames[thread])[:1] not in ([_Baton._take.__code__], [Strands.run.__code__]):
+    if in_this_file(frames[thread])[:1] not in ([_Baton._take.__code__], [OverlapThreads.run.__code__]):
         return frames[thread]
     return next((frame for other, frame in frames.items() if other != thread and in_this_file(frame)), frames[thread])
 

@@ -11,14 +11,16 @@ from megatron_pp.model.decoder import Decoder
 from megatron_pp.model.modules.layers import Linear
 
 
-class Tapping:
+class DeferredWeightGradients:
     """Gives trained linears fresh taps before each forward of their block. They need main gradients."""
 
     def __init__(self, stages: Iterable[Decoder]) -> None:
         self._linears: dict[nn.Module, list[Linear]] = {}
         for stage in stages:
             for unit in [*stage.layers.values(), *([stage.head] if stage.has_head else [])]:
-                linears = (module for module in unit.modules() if isinstance(module, Linear) and module.is_tapped)
+                linears = (
+                    module for module in unit.modules() if isinstance(module, Linear) and module.defers_weight_gradient
+                )
                 self._linears[unit] = [linear for linear in linears if linear.weight.requires_grad]
                 if self._linears[unit]:
                     unit.register_forward_pre_hook(lambda unit, args: self.attach(unit, args[0]))
@@ -27,14 +29,14 @@ class Tapping:
         """For a block or head that is about to be given `x`."""
         if torch.is_grad_enabled() and (linears := self._linears[unit]):
             weights = [linear.weight for linear in linears]
-            taps = _Taps.apply(linears, x.shape[:-1], isinstance(unit, Linear), *weights)
+            gradient_hooks = _Taps.apply(linears, x.shape[:-1], isinstance(unit, Linear), *weights)
             for index, linear in enumerate(linears):
-                linear.taps = taps[2 * index], taps[2 * index + 1]
+                linear.gradient_hooks = gradient_hooks[2 * index], gradient_hooks[2 * index + 1]
 
-    def remove_taps(self) -> None:
+    def remove_gradient_hooks(self) -> None:
         """After a whole pass, not each forward: a recompute must find taps too, to take the same path."""
         for linear in itertools.chain.from_iterable(self._linears.values()):
-            linear.taps = None
+            linear.gradient_hooks = None
 
 
 class _Taps(torch.autograd.Function):
@@ -48,7 +50,7 @@ class _Taps(torch.autograd.Function):
         return tuple(
             linear.weight.new_empty_strided(shape, (0, 0))
             for linear in linears
-            for shape in zip(linear.tap_rows(tokens.numel()), _tap_widths(linear), strict=True)
+            for shape in zip(linear.hook_rows(tokens.numel()), _tap_widths(linear), strict=True)
         )
 
     @staticmethod

@@ -23,8 +23,8 @@ from megatron_pp.model.modules.pack import Pack
 from megatron_pp.model.multi_token_prediction import Ahead
 from megatron_pp.model.torch_compile import Compiler
 from megatron_pp.parallel.model_parallel.context_parallel import own_run, whole_logits, whole_sequence
-from megatron_pp.parallel.runtime.deferred_weight_gradients import Tapping
-from megatron_pp.parallel.runtime.fsdp_executor import Mover
+from megatron_pp.parallel.runtime.deferred_weight_gradients import DeferredWeightGradients
+from megatron_pp.parallel.runtime.fsdp_executor import FSDPExecutor
 from megatron_pp.parallel.runtime.nan_check import NanCheck
 from megatron_pp.parallel.runtime.pipeline_parallel import Pipeline
 from megatron_pp.parallel.runtime.rank_model import RankModel
@@ -75,18 +75,18 @@ class Passes:
         self,
         model: RankModel,
         pipeline: Pipeline,
-        mover: Mover | None,
+        fsdp_executor: FSDPExecutor | None,
         mesh: Mesh,
         compiler: Compiler | None,
         planned_lengths: tuple[int, ...],
     ) -> None:
-        cfg, self._mover = model.outline.cfg, mover
+        cfg, self._fsdp_executor = model.outline.cfg, fsdp_executor
         self._decoders, self._stages, self._pipeline = model.decoders, model.stages, pipeline
         self._cfg, self._mesh, self._compiler = cfg, mesh, compiler
         self._nan_check = NanCheck(list(model.decoders.values()), cfg.mtp_layers.stop, mesh) if cfg.check_nan else None
         pipeline.end_backward_at(model.outline.lowest_trained_layer)
         self._grad_modes = 2 if model.outline.lowest_trained_layer > 0 else 1
-        self._tapping = Tapping(model.decoders.values())
+        self._tapping = DeferredWeightGradients(model.decoders.values())
         self._weights = ReadyWeights(model.decoders.values(), model.buckets)
         self._shape, self._failure = (1, 1), pipeline.failure
         if cfg.parallel.auto and planned_lengths:  # a share of a batch may be short or empty at first, and grow later
@@ -261,12 +261,12 @@ class Passes:
                 try:
                     self._compile_at_once(inputs[0].pack, train)
                     # Without a mover, the program is the same whatever the head does.
-                    program = self._pipeline.program(len(batches), train, head_use if self._mover else None)
-                    self._pipeline.run(program, step, self._new_stream, self._mover, train)
+                    program = self._pipeline.program(len(batches), train, head_use if self._fsdp_executor else None)
+                    self._pipeline.run(program, step, self._new_stream, self._fsdp_executor, train)
                 finally:
-                    self._tapping.remove_taps()
-                    if self._mover:
-                        self._mover.end_pass()
+                    self._tapping.remove_gradient_hooks()
+                    if self._fsdp_executor:
+                        self._fsdp_executor.end_pass()
         if training:
             training.data_parallel.finish_backward()
         return total
@@ -301,7 +301,7 @@ class Passes:
             for decoder in self._decoders.values()
             for number, block in decoder.blocks()
         }
-        gathered = self._mover.holding(kinds.values()) if self._mover else contextlib.nullcontext()
+        gathered = self._fsdp_executor.holding(kinds.values()) if self._fsdp_executor else contextlib.nullcontext()
         with gathered, self._failure.stopping_at_one("compiling"):
             self._warm_up([(block, has_backward) for (_, has_backward), block in kinds.items()], pack)
 

@@ -17,9 +17,9 @@ from megatron_pp.device.storage_recycler import Recycler
 from megatron_pp.kernels.linear.gradient_accumulation import Job, WeightQueue
 from megatron_pp.parallel.runtime.communication_overlap import HandOver
 from megatron_pp.parallel.runtime.rank_model import RankModel
-from megatron_pp.parallel.schedule.fsdp_units import Unit
+from megatron_pp.parallel.schedule.fsdp_units import FSDPUnit
 from megatron_pp.parallel.schedule.pipeline_schedules import Action
-from megatron_pp.parallel.schedule.programs import Move, Visit
+from megatron_pp.parallel.schedule.programs import FSDPOp, LayerStep
 from megatron_pp.parallel.zero.activation_offloading import OffloadedActivations
 from megatron_pp.parallel.zero.buckets import Bucket
 from megatron_pp.parallel.zero.data_parallel import DataParallel
@@ -29,7 +29,7 @@ _OF_WEIGHTS = ("gather", "ready", "release")
 _OF_GRADIENTS = ("open", "reduce", "add", "sum_copies")
 
 
-class Mover:
+class FSDPExecutor:
     def __init__(
         self, model: RankModel, gradients: DataParallel | None, queue: WeightQueue, device: torch.device
     ) -> None:
@@ -37,17 +37,17 @@ class Mover:
         self._queue, self._activations = queue, OffloadedActivations(device)
         self._recycler = Recycler()
         self._sharded = [bucket for bucket in model.buckets if isinstance(bucket, ShardedBucket)]
-        self._weights_of: defaultdict[Unit | None, list[ShardedBucket]] = defaultdict(list)
-        self._gradients_of: defaultdict[Unit | None, list[Bucket]] = defaultdict(list)
+        self._weights_of: defaultdict[FSDPUnit | None, list[ShardedBucket]] = defaultdict(list)
+        self._gradients_of: defaultdict[FSDPUnit | None, list[Bucket]] = defaultdict(list)
         for sharded in reversed(self._sharded):
             self._weights_of[sharded.unit].append(sharded)
         for bucket in model.trained_buckets:
             self._gradients_of[bucket.unit].append(bucket)
-        self._visits: deque[Visit] = deque()
+        self._visits: deque[LayerStep] = deque()
         """Those of the running action or pair that are still to be made."""
         self._running: dict[bool, tuple[Action, HandOver | None]] = {}
         """By whether it is a forward."""
-        self._to_save: Move | None = None
+        self._to_save: FSDPOp | None = None
         self._saving = contextlib.ExitStack()
         for stage in model.decoders.values():
             layers = [layer for number, layer in stage.blocks() if number not in stage.mtp_layers]
@@ -59,7 +59,7 @@ class Mover:
             for place, part in enumerate(parts):
                 part.register_forward_pre_hook(functools.partial(self._before, place, len(parts)), prepend=True)
 
-    def expect(self, visit: Visit) -> None:
+    def expect(self, visit: LayerStep) -> None:
         self._visits.append(visit)
 
     @contextlib.contextmanager
@@ -132,7 +132,7 @@ class Mover:
                 assert hand_over is not None
                 hand_over()
 
-    def _make_all(self, visit: Visit) -> None:
+    def _make_all(self, visit: LayerStep) -> None:
         """`visit` is the next one. If a move fails, that and the rest are left for `pass_over`."""
         for number, move in enumerate(visit.moves):
             self._make(move)
@@ -140,7 +140,7 @@ class Mover:
         self._visits.popleft()
         self._recycler.free_the_rest()
 
-    def _make(self, move: Move) -> None:
+    def _make(self, move: FSDPOp) -> None:
         kind, recycler = move.kind, self._recycler
         if kind in _OF_WEIGHTS:
             for sharded in self._weights_of[move.unit]:
@@ -154,7 +154,7 @@ class Mover:
             with_memory = {"open": gradients.open, "reduce": gradients.start_reduction, "add": gradients.add_reduction}
             for bucket in self._gradients_of[move.unit]:
                 if kind == "sum_copies":
-                    gradients.start_sum_of_copies(bucket)
+                    gradients.start_hsdp_all_reduce(bucket)
                 else:
                     with_memory[kind](bucket, recycler)
         elif kind == "save":

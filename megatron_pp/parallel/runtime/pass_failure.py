@@ -70,7 +70,7 @@ class PassFailure:
     def raise_on_all(self, error: Exception | None = None) -> None:
         """`error` is one that all ranks found alike."""
         self._is_in_step = True
-        self._mesh.raise_together(self._error, as_it_is=True)
+        self._mesh.raise_on_all_ranks(self._error, as_it_is=True)
         if error is not None:
             raise error
 

@@ -22,16 +22,16 @@ from megatron_pp.device.accelerator import Stopwatch
 from megatron_pp.distributed.collectives import before_each_wait
 from megatron_pp.distributed.mesh import Mesh
 from megatron_pp.kernels.linear.gradient_accumulation import Job, WeightQueue, run_jobs
-from megatron_pp.parallel.partition.fsdp_reshard_policy import choose_holding
+from megatron_pp.parallel.partition.fsdp_reshard_policy import choose_reshard_policy
 from megatron_pp.parallel.partition.pipeline_stages import Layout
-from megatron_pp.parallel.runtime.communication_overlap import HandOver, Strands
-from megatron_pp.parallel.runtime.fsdp_executor import Mover
+from megatron_pp.parallel.runtime.communication_overlap import HandOver, OverlapThreads
+from megatron_pp.parallel.runtime.fsdp_executor import FSDPExecutor
 from megatron_pp.parallel.runtime.oom import explained
 from megatron_pp.parallel.runtime.pass_failure import PassFailure
-from megatron_pp.parallel.schedule.fsdp_prefetch import Holding
+from megatron_pp.parallel.schedule.fsdp_prefetch import ReshardPolicy
 from megatron_pp.parallel.schedule.fsdp_units import HeadUse
-from megatron_pp.parallel.schedule.pipeline_schedules import Action, Message, Paired
-from megatron_pp.parallel.schedule.programs import Program, Receive, Send, Visit, rank_programs
+from megatron_pp.parallel.schedule.pipeline_schedules import Action, Message, Overlapped
+from megatron_pp.parallel.schedule.programs import LayerStep, Program, Receive, Send, rank_programs
 from megatron_pp.utils.liveness import note_progress
 
 SENDS_IN_FLIGHT = 3
@@ -48,7 +48,7 @@ class Pipeline:
         self.failure = PassFailure(mesh, self._explained)
         self.stopwatch: Stopwatch[Sequence[Action]] | None = None
         """While set, it times every action or pair."""
-        self._strands = Strands(mesh.device)
+        self._strands = OverlapThreads(mesh.device)
         self.current_stage: int | None = None
         self._programs: dict[tuple[int, bool], Program] = {}
         self._with_visits: dict[tuple[int, bool, HeadUse], Program] = {}
@@ -57,7 +57,9 @@ class Pipeline:
     def end_backward_at(self, lowest_trained_layer: int) -> None:
         """Call this before the first pass. The layout cannot tell, as adapters over one base share it."""
         self._lowest_trained_layer = lowest_trained_layer
-        self._first_backward_stage = sum(halves.stop <= 2 * lowest_trained_layer for halves in self.layout.halves[:-1])
+        self._first_backward_stage = sum(
+            sublayers.stop <= 2 * lowest_trained_layer for sublayers in self.layout.sublayers[:-1]
+        )
 
     @contextlib.contextmanager
     def explaining_out_of_memory(self) -> Iterator[None]:
@@ -80,23 +82,30 @@ class Pipeline:
         if head_use is None:
             return self._programs[count, train]
         if (key := (count, train, head_use)) not in self._with_visits:
-            self._with_visits[key] = self.layout.memory.with_visits(
+            self._with_visits[key] = self.layout.memory.with_layer_steps(
                 self.program(count, train), self.holding, train, head_use, self._lowest_trained_layer
             )
         return self._with_visits[key]
 
     @functools.cached_property
-    def holding(self) -> Holding:
+    def holding(self) -> ReshardPolicy:
         """Chosen once, for the batch that the stages were cut for, so that all ranks of a stage choose alike."""
         memory = self.layout.memory
         count = self.layout.runnable_micro_batches(memory.workload.micro_batches)
-        return choose_holding(memory, self._mesh.pp_rank, lambda: self.program(count, train=True))
+        return choose_reshard_policy(memory, self._mesh.pp_rank, lambda: self.program(count, train=True))
 
     def run(
-        self, program: Program, step: StageStep, new_stream: Callable[[], Tensor], mover: Mover | None, train: bool
+        self,
+        program: Program,
+        step: StageStep,
+        new_stream: Callable[[], Tensor],
+        fsdp_executor: FSDPExecutor | None,
+        train: bool,
     ) -> None:
-        """A program with visits needs a `mover`."""
-        work = _Work(self.layout.ranks, self._first_backward_stage, self._mesh, self.queue, step, self._strands, mover)
+        """A program with visits needs a `fsdp_executor`."""
+        work = _Work(
+            self.layout.ranks, self._first_backward_stage, self._mesh, self.queue, step, self._strands, fsdp_executor
+        )
         steps = deque(each for each in program if not isinstance(each, Send | Receive) or work.is_wanted(each.message))
         with torch.set_grad_enabled(train):
             while steps:
@@ -107,9 +116,9 @@ class Pipeline:
                     work.send(action)
                     continue
                 assert isinstance(action, Action)
-                turn = [action, cast(Action, steps.popleft())] if isinstance(action, Paired) else [action]
-                while mover and steps and isinstance(steps[0], Visit):
-                    mover.expect(cast(Visit, steps.popleft()))
+                turn = [action, cast(Action, steps.popleft())] if isinstance(action, Overlapped) else [action]
+                while fsdp_executor and steps and isinstance(steps[0], LayerStep):
+                    fsdp_executor.expect(cast(LayerStep, steps.popleft()))
                 work.wait_for_inputs(turn)
                 if not self.failure.has_stopped:
                     self.current_stage = action.stage
@@ -121,8 +130,8 @@ class Pipeline:
                 if self.failure.has_stopped:
                     for each in turn:
                         work.pass_over(each, new_stream)
-                    if mover:
-                        mover.pass_over()
+                    if fsdp_executor:
+                        fsdp_executor.pass_over()
         work.finish_sends(keep=0)
         if not self.failure.has_stopped:  # else it says where memory ran out
             self.current_stage = None
@@ -138,10 +147,10 @@ class _Work:
         mesh: Mesh,
         queue: WeightQueue,
         step: StageStep,
-        strands: Strands,
-        mover: Mover | None,
+        strands: OverlapThreads,
+        fsdp_executor: FSDPExecutor | None,
     ) -> None:
-        self._strands, self._mover, self._first_backward_stage = strands, mover, first_backward_stage
+        self._strands, self._fsdp_executor, self._first_backward_stage = strands, fsdp_executor, first_backward_stage
         self._ranks, self._mesh, self._queue, self._step = stage_ranks, mesh, queue, step
         self._tensors: dict[Message | None, Tensor] = {}
         """Those that wait to be sent or used."""
@@ -189,7 +198,7 @@ class _Work:
             if hand_over and may_be_another_pass:
                 hand_over()
 
-        with self._mover.performing(action, hand_over) if self._mover else contextlib.nullcontext():
+        with self._fsdp_executor.performing(action, hand_over) if self._fsdp_executor else contextlib.nullcontext():
             if action.kind != "F" and action.stage < self._first_backward_stage:
                 return
             if action.kind == "W":

@@ -83,7 +83,7 @@ def measuring_timeline(pipeline: Pipeline, mesh: Mesh) -> Iterator[list[list[Spa
     finally:
         pipeline.stopwatch = None
     own = [span for lap in stopwatch.laps() for span in _spans(*lap)] if mesh.stage.rank == 0 else []
-    for row in filter(None, mesh.gather_on_first(own)):
+    for row in filter(None, mesh.gather_object(own)):
         # Ranks leave a collective at slightly different times, but none begins before its first input exists.
         lag = max(0.0, timeline[-1][0].end - row[0].start) if timeline else 0.0
         timeline.append([Span(action, start + lag, end + lag) for action, start, end in row])
@@ -97,7 +97,9 @@ def _spans(turn: Sequence[Action], start: float, end: float) -> list[Span]:
 
 @contextlib.contextmanager
 def profiling(pipeline: Pipeline, mesh: Mesh, folder: Path) -> Iterator[None]:
-    profiler = torch_internals.profiler_of_all_threads if mesh.gains_from_pairs else torch.profiler.profile
+    profiler = (
+        torch_internals.profiler_of_all_threads if mesh.overlaps_forward_with_backward else torch.profiler.profile
+    )
     profile = profiler() if mesh.stage.rank == 0 else None
     with profile or contextlib.nullcontext(), measuring_timeline(pipeline, mesh) as timeline:
         yield
@@ -105,7 +107,7 @@ def profiling(pipeline: Pipeline, mesh: Mesh, folder: Path) -> Iterator[None]:
     def write_timeline() -> None:
         (folder / "timeline.svg").write_text(as_svg(timeline, folder.name.replace("_", " ")), encoding="utf-8")
 
-    with mesh.failing_together():
+    with mesh.sync_errors():
         try:
             if profile:
                 retried(lambda: folder.mkdir(parents=True, exist_ok=True))

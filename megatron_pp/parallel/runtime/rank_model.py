@@ -67,7 +67,7 @@ class RankModel:
         shared = self._share_base(base_model) if base_model else []
         unshared = self.own_names if base_model else names
         self.unshared_buckets = make_buckets(
-            self.decoders, layout.halves, unshared, self.shards, cfg, mesh, bucket_kind
+            self.decoders, layout.sublayers, unshared, self.shards, cfg, mesh, bucket_kind
         )
         self.trained_buckets = [bucket for bucket in self.unshared_buckets if bucket.is_trained]
         self.buckets = self.unshared_buckets + shared

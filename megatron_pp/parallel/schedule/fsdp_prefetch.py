@@ -10,9 +10,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from megatron_pp.config.parallel import ParallelConfig
-from megatron_pp.parallel.schedule.fsdp_units import Needs, Unit
-from megatron_pp.parallel.schedule.pipeline_schedules import Action, Paired
-from megatron_pp.parallel.schedule.programs import Move, Program, Visit
+from megatron_pp.parallel.schedule.fsdp_units import FSDPUnit, Needs
+from megatron_pp.parallel.schedule.pipeline_schedules import Action, Overlapped
+from megatron_pp.parallel.schedule.programs import FSDPOp, LayerStep, Program
 
 SHORTEST_WAIT = 4
 """In long visits from a forward to its backward. Any sooner, activations would be fetched before they had left."""
@@ -21,16 +21,16 @@ StageNeeds = Mapping[int, Mapping[str, Sequence[Needs]]]
 """By stage, and then by kind of action."""
 
 
-class Holding(NamedTuple):
+class ReshardPolicy(NamedTuple):
     """What a rank does with the memory that it has to spare."""
 
-    kept: frozenset[Unit] = frozenset()
+    kept: frozenset[FSDPUnit] = frozenset()
     """Under `zero=3`, the units that stay gathered from their first use in a pass to their last."""
     offloaded_wait: float = math.inf
     """A layer's activations go to the host if their backward is at least this many long visits away."""
 
 
-def with_visits(program: Program, needs: StageNeeds, parallel: ParallelConfig, holding: Holding) -> Program:
+def with_layer_steps(program: Program, needs: StageNeeds, parallel: ParallelConfig, holding: ReshardPolicy) -> Program:
     route = _Route(program, needs)
     # Each visit frees what it can before it takes more, and first starts the transfer that is needed soonest.
     if holding.offloaded_wait < math.inf:
@@ -40,7 +40,7 @@ def with_visits(program: Program, needs: StageNeeds, parallel: ParallelConfig, h
     if parallel.zero > 1:
         _move_gradients(route, has_copies=parallel.zero_ranks is not None)
     for visit in route.visits if parallel.zero == 3 else ():
-        visit.moves.extend(Move("ready", unit) for unit in visit.needs.reads)
+        visit.moves.extend(FSDPOp("ready", unit) for unit in visit.needs.reads)
     return route.program
 
 
@@ -54,14 +54,14 @@ class _Route:
 
     def __init__(self, program: Program, needs: StageNeeds) -> None:
         self.program: Program = []
-        self.visits: list[Visit] = []
+        self.visits: list[LayerStep] = []
         self._strands: list[int] = []
         steps = iter(program)
         for step in steps:
-            turn = [step, next(steps)] if isinstance(step, Paired) else [step]
+            turn = [step, next(steps)] if isinstance(step, Overlapped) else [step]
             actions = [each for each in turn if isinstance(each, Action)]
             visits = [
-                Visit(action, place, each, [])
+                LayerStep(action, place, each, [])
                 for action in actions
                 for place, each in enumerate(needs[action.stage][action.kind])
             ]
@@ -73,7 +73,7 @@ class _Route:
         self._long = [index for index, visit in enumerate(self.visits) if visit.needs.is_long]
         self._long_so_far = list(itertools.accumulate(int(visit.needs.is_long) for visit in self.visits))
 
-    def under_way(self) -> Iterator[tuple[int, Visit, list[Needs]]]:
+    def under_way(self) -> Iterator[tuple[int, LayerStep, list[Needs]]]:
         """Each visit, with its needs and those of the paired visit that goes on beside it."""
         current: dict[bool, Needs] = {}
         for index, visit in enumerate(self.visits):
@@ -105,33 +105,33 @@ class _Route:
                 yield start, index, (self._long_so_far[index] - self._long_so_far[start]) // self._strands[index]
 
 
-def _move_weights(route: _Route, kept: frozenset[Unit]) -> None:
+def _move_weights(route: _Route, kept: frozenset[FSDPUnit]) -> None:
     last_read = {unit: index for index, visit in enumerate(route.visits) for unit in visit.needs.reads}
-    present: dict[Unit, None] = {}
+    present: dict[FSDPUnit, None] = {}
     for index, visit, current in route.under_way():
         wanted = dict.fromkeys(unit for needs in (*current, *route.soon(index)) for unit in needs.reads)
         wanted |= {unit: None for unit in present if unit in kept and last_read[unit] > index}
-        visit.moves.extend(Move("release", unit) for unit in present if unit not in wanted)
-        visit.moves.extend(Move("gather", unit) for unit in wanted if unit not in present)
+        visit.moves.extend(FSDPOp("release", unit) for unit in present if unit not in wanted)
+        visit.moves.extend(FSDPOp("gather", unit) for unit in wanted if unit not in present)
         present = wanted
 
 
 def _move_gradients(route: _Route, has_copies: bool) -> None:
     last_write = {unit: index for index, visit in enumerate(route.visits) for unit in visit.needs.writes}
-    opened: dict[Unit, None] = {}
-    due: dict[Unit, int] = {}  # of each reduction that is under way, the visit that waits for it
+    opened: dict[FSDPUnit, None] = {}
+    due: dict[FSDPUnit, int] = {}  # of each reduction that is under way, the visit that waits for it
     for index, visit, current in route.under_way():
         wanted = dict.fromkeys(unit for needs in current for unit in needs.writes)
         wanted |= {unit: None for needs in route.soon(index) for unit in needs.writes if unit in opened}
         for unit in [unit for unit, at in due.items() if at <= index or unit in wanted]:
             del due[unit]
             visit.moves.extend(
-                [Move("add", unit), *[Move("sum_copies", unit)] * (has_copies and last_write[unit] < index)]
+                [FSDPOp("add", unit), *[FSDPOp("sum_copies", unit)] * (has_copies and last_write[unit] < index)]
             )
         for unit in (unit for unit in opened if unit not in wanted):
             due[unit] = route.hidden_by(index)
-            visit.moves.append(Move("reduce", unit))
-        visit.moves.extend(Move("open", unit) for unit in wanted if unit not in opened)
+            visit.moves.append(FSDPOp("reduce", unit))
+        visit.moves.extend(FSDPOp("open", unit) for unit in wanted if unit not in opened)
         opened = wanted
 
 
@@ -149,4 +149,4 @@ def _move_activations(route: _Route, least_wait: float) -> None:
         assert needs.part is not None
         moves = {"save": forward, "offload": over, "drop": drop, "fetch": fetch, "restore": backward}
         for kind, index in moves.items():
-            visits[index].moves.append(Move(kind, needs.part, action.micro_batch))  # type: ignore[arg-type]
+            visits[index].moves.append(FSDPOp(kind, needs.part, action.micro_batch))  # type: ignore[arg-type]

@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 
 from megatron_pp.config.model import MegatronPPModelConfig
 
-Unit = str | range
+FSDPUnit = str | range
 """The name of a module outside the layers, or those halves of one layer that lie in one stage."""
 
 HeadUse = Literal["fused", "logits", "logprobs"]
@@ -18,27 +18,27 @@ HeadUse = Literal["fused", "logits", "logprobs"]
 class Needs(NamedTuple):
     """Of one part in one action."""
 
-    part: Unit | None = None
+    part: FSDPUnit | None = None
     """A layer's unit, `embedding` or `end`. None stands for the moment when the action is over."""
-    reads: tuple[Unit, ...] = ()
+    reads: tuple[FSDPUnit, ...] = ()
     """The units whose weights it uses."""
-    writes: tuple[Unit, ...] = ()
+    writes: tuple[FSDPUnit, ...] = ()
     """The units whose gradients it adds to."""
     is_long: bool = False
     """Whether it computes enough to hide a transfer."""
 
 
-def unit_of(parameter: str, halves: range) -> Unit:
+def unit_of(parameter: str, sublayers: range) -> FSDPUnit:
     """For a parameter of the stage that has these halves."""
     module, *inside = parameter.split(".")
     if module != "layers":
         return module
     whole = range(2 * int(inside[0]), 2 * int(inside[0]) + 2)
-    return range(max(whole.start, halves.start), min(whole.stop, halves.stop)) or whole  # else it predicts ahead
+    return range(max(whole.start, sublayers.start), min(whole.stop, sublayers.stop)) or whole  # else it predicts ahead
 
 
-def layer_units(halves: range) -> list[range]:
-    cuts = sorted({halves.start, halves.stop, *(half for half in halves if half % 2 == 0)})
+def layer_units(sublayers: range) -> list[range]:
+    cuts = sorted({sublayers.start, sublayers.stop, *(half for half in sublayers if half % 2 == 0)})
     return [range(start, stop) for start, stop in itertools.pairwise(cuts)]
 
 
@@ -53,7 +53,7 @@ def usual_head_use(cfg: MegatronPPModelConfig) -> HeadUse:
 
 def needs_of(
     cfg: MegatronPPModelConfig,
-    halves: range,
+    sublayers: range,
     is_first: bool,
     is_last: bool,
     head_use: HeadUse,
@@ -64,7 +64,7 @@ def needs_of(
 
     A backward keeps the places of the parts below the lowest trained layer, and needs nothing there.
     """
-    layers, embedding = layer_units(halves), ["embedding"] * is_first
+    layers, embedding = layer_units(sublayers), ["embedding"] * is_first
     forward = [Needs(part, reads=(part,)) for part in embedding] + [Needs(unit, (unit,), (), True) for unit in layers]
     inputs = [Needs(part) for part in embedding] + forward[is_first:]
     weights = [Needs(each.part, writes=each.reads, is_long=each.is_long) for each in forward]
@@ -73,7 +73,7 @@ def needs_of(
     if is_last:
         head = (head_unit(cfg),)
         ahead = tuple(layer_units(range(2 * cfg.mtp_layers.start, 2 * cfg.mtp_layers.stop))) * train
-        inner: tuple[Unit, ...] = ("final_norm", *ahead)
+        inner: tuple[FSDPUnit, ...] = ("final_norm", *ahead)
         embeds = ("embedding",) * bool(ahead)
         is_fused, is_logits = head_use == "fused", head_use == "logits"
         # A fused loss makes the head's gradient in the forward, and log-probabilities make it with the input's.

@@ -31,7 +31,7 @@ class Action(NamedTuple):
         return None if self.kind == "W" else Message(self.kind == "F", self.stage, self.micro_batch)
 
 
-class Paired(Action):
+class Overlapped(Action):
     """An action that runs together with the next one of its rank. One is a forward, and the other a backward.
 
     Both start once both have their inputs, and their results leave together. A timeline gives each a span, in turn.
@@ -70,13 +70,13 @@ def turns(row: Sequence[Span]) -> Iterator[Sequence[Span]]:
     """The spans of each pair together, and every other span alone."""
     spans = iter(row)
     for span in spans:
-        yield (span, next(spans)) if isinstance(span.action, Paired) else (span,)
+        yield (span, next(spans)) if isinstance(span.action, Overlapped) else (span,)
 
 
 @functools.lru_cache(maxsize=8)
 def training_orders(schedule: str, stage_ranks: tuple[int, ...], micro_batches: int, in_pairs: bool = False) -> Orders:
     """Only a single stage and `dualpipe_v` can run `in_pairs`. In the other schedules, a pair would hold ranks up."""
-    pp, first_of_pair = max(stage_ranks) + 1, Paired if in_pairs else Action
+    pp, first_of_pair = max(stage_ranks) + 1, Overlapped if in_pairs else Action
     if pp == 1:
         *paired, last = _one_stage_order(0, 1, micro_batches)
         return [[*(first_of_pair(*action) if action.kind == "B" else action for action in paired), last]]
@@ -134,7 +134,7 @@ def simulate(orders: Orders, costs: Sequence[Cost], transfer: float = 0.0) -> Ti
         for rank, (order, row) in enumerate(zip(orders, rows, strict=True)):
             while len(row) < len(order):
                 action, start = order[len(row)], row[-1].end if row else 0.0
-                turn = order[len(row) : len(row) + 2] if isinstance(action, Paired) else (action,)
+                turn = order[len(row) : len(row) + 2] if isinstance(action, Overlapped) else (action,)
                 needs = [each.need for each in turn if each.kind != "W" and each.stage != origins[each.kind]]
                 if not all(map(sent.__contains__, needs)):
                     break

@@ -9,8 +9,8 @@ import bisect
 from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple
 
-from megatron_pp.parallel.schedule.fsdp_units import Needs, Unit
-from megatron_pp.parallel.schedule.pipeline_schedules import Action, Message, Paired, Span, Timeline, turns
+from megatron_pp.parallel.schedule.fsdp_units import FSDPUnit, Needs
+from megatron_pp.parallel.schedule.pipeline_schedules import Action, Message, Overlapped, Span, Timeline, turns
 
 _MOMENTS_CONSIDERED = 3  # a message that waits holds memory on its sender
 
@@ -25,7 +25,7 @@ class Receive(NamedTuple):
     from_rank: int
 
 
-class Move(NamedTuple):
+class FSDPOp(NamedTuple):
     """The start of a transfer, the wait for one, or memory that comes or goes with it."""
 
     kind: Literal[
@@ -45,23 +45,23 @@ class Move(NamedTuple):
     """For weights: start to gather them, wait for that, and free them. For gradients: give them a zeroed buffer, start
     to reduce it, add the result to the shard and free the buffer, and start to sum that shard over its copies. For
     activations: note what a forward saves, start to copy it to the host, free it, start to copy it back, and wait."""
-    unit: Unit
+    unit: FSDPUnit
     micro_batch: int = 0
     """For activations."""
 
 
-class Visit(NamedTuple):
+class LayerStep(NamedTuple):
     """An action comes to one part of its stage. The moves are made, and then that part computes."""
 
     action: Action
     place: int
     """Counts the action's visits."""
     needs: Needs
-    moves: list[Move]
+    moves: list[FSDPOp]
 
 
-Program = list[Action | Send | Receive | Visit]
-"""Nothing comes between a `Paired` action and the next. Any visits follow the action or pair that makes them."""
+Program = list[Action | Send | Receive | LayerStep]
+"""Nothing comes between a `Overlapped` action and the next. Any visits follow the action or pair that makes them."""
 
 
 def rank_programs(timeline: Timeline, stage_ranks: Sequence[int]) -> list[Program]:
@@ -92,7 +92,7 @@ def _as_pairs_run(row: Sequence[Span]) -> list[Span]:
 
 class _Row:
     def __init__(self, spans: Sequence[Span]) -> None:
-        self._spans = [span for span in spans if not isinstance(span.action, Paired)]  # a pair counts once
+        self._spans = [span for span in spans if not isinstance(span.action, Overlapped)]  # a pair counts once
         self._ends = [span.end for span in self._spans]
 
     def busy_for(self, moment: float) -> float:

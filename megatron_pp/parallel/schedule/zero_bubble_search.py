@@ -62,10 +62,10 @@ def with_early_sends(orders: Orders) -> Orders:
     hurried = []
     for order in orders:
         drain = max(place for place, action in enumerate(order) if action.kind == "F") + 1
-        halves = (
+        sublayers = (
             action._replace(kind=kind) for action in order[drain:] for kind in (_SPLIT if action.stage else _WHOLE)
         )
-        hurried.append([*order[:drain], *halves])
+        hurried.append([*order[:drain], *sublayers])
     return hurried
 
 

@@ -60,7 +60,7 @@ class _Unit:
     def ready(self, *_: object) -> None:
         finish_gathers(self._buckets)
         for linear, bucket in self._linears:
-            if convert := linear.products.convert:  # read each time, since loading a checkpoint may change the recipe
+            if convert := linear.matmuls.convert:  # read each time, since loading a checkpoint may change the recipe
                 linear.converted = bucket.converted(linear.weight, convert)
 
     def release(self) -> None:

@@ -14,7 +14,7 @@ from megatron_pp.model.modules.described import Declaration, declarations_of
 from megatron_pp.model.modules.layers import Projection
 from megatron_pp.model.modules.plain_modules import PlainLinear
 from megatron_pp.model.shard import Shards, shard_of
-from megatron_pp.parallel.schedule.fsdp_units import Unit, unit_of
+from megatron_pp.parallel.schedule.fsdp_units import FSDPUnit, unit_of
 from megatron_pp.parallel.zero.buckets import Bucket, Member
 from megatron_pp.parallel.zero.fsdp import ShardedBucket
 
@@ -24,7 +24,7 @@ BucketKind = Callable[[Declaration], Hashable]
 
 def make_buckets(
     stages: Mapping[int, Decoder],
-    halves: Sequence[range],
+    sublayers: Sequence[range],
     names: Collection[str],
     shards: Shards,
     cfg: MegatronPPModelConfig,
@@ -38,18 +38,18 @@ def make_buckets(
 
     gathered_in_fp8 = set(filter(is_sharded, _only_multiplied_in_fp8(stages.values())))
 
-    def bucket_of(members: list[Member], unit: Unit | None, tied_rank: int | None = None) -> Bucket:
+    def bucket_of(members: list[Member], unit: FSDPUnit | None, tied_rank: int | None = None) -> Bucket:
         if not is_sharded(members[0][1]):
             return Bucket(members, shards, mesh, unit, tied_rank)
         is_in_fp8 = members[0][1] in gathered_in_fp8
         return ShardedBucket(members, shards, mesh, unit, tied_rank, gathers_in_fp8=is_in_fp8)
 
     buckets = []
-    has_both_ends = {0, len(halves) - 1} <= stages.keys()
+    has_both_ends = {0, len(sublayers) - 1} <= stages.keys()
     for number, stage in reversed(list(stages.items())):
         declarations, backwards = declarations_of(stage), reversed(list(stage.named_parameters()))
         parameters = {name: (name, parameter, declarations[name]) for name, parameter in backwards if name in names}
-        units = {name: unit_of(name, halves[number]) if cfg.parallel.zero > 1 else None for name in parameters}
+        units = {name: unit_of(name, sublayers[number]) if cfg.parallel.zero > 1 else None for name in parameters}
         tied: list[Bucket] = []
         if has_both_ends and not stage.is_first:
             parameters.pop(TIED_WEIGHT, None)  # it is the first stage's
@@ -70,7 +70,7 @@ def _only_multiplied_in_fp8(stages: Iterable[Decoder]) -> set[nn.Parameter]:
     """The weight of a `torch.nn.Linear` is never among them, since its owner may read it."""
     in_fp8, others = set[nn.Parameter](), set[nn.Parameter]()
     for module in (module for stage in stages for module in stage.modules()):
-        follows_recipe = isinstance(module, Projection) and linear.recipe_of(module.products)
+        follows_recipe = isinstance(module, Projection) and linear.recipe_of(module.matmuls)
         for name, parameter in module.named_parameters(recurse=False):
             is_in_fp8 = follows_recipe and name == "weight" and not isinstance(module, PlainLinear)
             (in_fp8 if is_in_fp8 else others).add(parameter)

@@ -12,7 +12,7 @@ from megatron_pp.errors import TrainingError
 from megatron_pp.kernels.loss.cross_entropy import spare_rows
 from megatron_pp.model.modules.described import Declaration
 from megatron_pp.model.shard import Shard, Shards, shard_of
-from megatron_pp.parallel.schedule.fsdp_units import Unit
+from megatron_pp.parallel.schedule.fsdp_units import FSDPUnit
 
 ALIGNMENT = 128
 """Parameters and shards start at multiples of this many elements, as vectorised kernels expect."""
@@ -44,7 +44,7 @@ class Bucket:
     """Gives memory to parameters on the meta device. They are all trained or all frozen, and all split alike."""
 
     def __init__(
-        self, parameters: list[Member], shards: Shards, mesh: Mesh, unit: Unit | None, tied_rank: int | None = None
+        self, parameters: list[Member], shards: Shards, mesh: Mesh, unit: FSDPUnit | None, tied_rank: int | None = None
     ) -> None:
         first = parameters[0][1]
         split = shard_of(first, shards).split

@@ -22,7 +22,7 @@ from megatron_pp.kernels.fp8.casts import pack, unpack
 from megatron_pp.kernels.linear.gradient_accumulation import MainGrad, WeightQueue
 from megatron_pp.model.decoder import Decoder
 from megatron_pp.model.shard import Shards
-from megatron_pp.parallel.schedule.fsdp_units import Unit
+from megatron_pp.parallel.schedule.fsdp_units import FSDPUnit
 from megatron_pp.parallel.zero.buckets import Bucket, Member, Slot, refuse_stray_gradient
 from megatron_pp.parallel.zero.data_parallel import DataParallel
 from megatron_pp.utils import torch_internals
@@ -55,7 +55,7 @@ class ShardedBucket(Bucket):
         parameters: list[Member],
         shards: Shards,
         mesh: Mesh,
-        unit: Unit | None,
+        unit: FSDPUnit | None,
         tied_rank: int | None = None,
         *,
         gathers_in_fp8: bool = False,
@@ -194,7 +194,7 @@ class ShardedGradients(DataParallel):
             for buffer in buffers:
                 recycler.empty(buffer)
 
-    def start_sum_of_copies(self, bucket: Bucket) -> None:
+    def start_hsdp_all_reduce(self, bucket: Bucket) -> None:
         """Once a pass, so that little crosses between nodes."""
         if bucket.copies.size > 1 and bucket not in self._summing:
             self._summing[bucket] = dist.all_reduce(bucket.grads, group=bucket.copies.group, async_op=True)
@@ -209,6 +209,6 @@ class ShardedGradients(DataParallel):
         for bucket in list(self._reducing):
             self.add_reduction(bucket, Recycler())
         for bucket in self.buckets:
-            self.start_sum_of_copies(bucket)
+            self.start_hsdp_all_reduce(bucket)
         while self._summing:
             self._summing.popitem()[1].wait()

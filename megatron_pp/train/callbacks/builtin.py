@@ -22,7 +22,7 @@ from megatron_pp.utils.urls import is_url
 
 def callbacks_of_run(exp: Experiment, given: Sequence[Callback], job: Job) -> list[Callback]:
     """Those that write metrics come late, so that they see the numbers which the others add."""
-    with job.mesh.failing_together():
+    with job.mesh.sync_errors():
         if not isinstance(given, Sequence) or not all(isinstance(callback, Callback) for callback in given):
             raise ConfigError(f"callbacks={given!r} must be a list of instances of megatron_pp.Callback's subclasses")
         plugged_in = [_build(plug_in, index) for index, plug_in in enumerate(exp.trainer_cfg.callbacks)]

@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 from megatron_pp.distributed.process import current_place
-from megatron_pp.storage.files import hidden_draft, user_cache_dir
+from megatron_pp.storage.files import hidden_temporary_path, user_cache_dir
 from megatron_pp.train.callbacks.base import Callback, Run
 from megatron_pp.utils.seeds import derive_seed
 
@@ -25,7 +25,7 @@ class CompileCache(Callback):
 
     def on_start(self, run: Run) -> None:
         """One rank of each node fills that node's cache, with the graphs of all stages, since stages move."""
-        with run.model.mesh.failing_together():  # the others wait here for it
+        with run.model.mesh.sync_errors():  # the others wait here for it
             if current_place().local_rank == 0:
                 self._load()
 
@@ -47,8 +47,8 @@ class CompileCache(Callback):
             file = self._folder / f"{torch.__version__}-{shapes:x}-{mesh.pp_rank}"
             try:
                 self._folder.mkdir(parents=True, exist_ok=True)
-                hidden_draft(file).write_bytes(saved[0])
-                hidden_draft(file).replace(file)
+                hidden_temporary_path(file).write_bytes(saved[0])
+                hidden_temporary_path(file).replace(file)
             except OSError as error:
                 logger.warning("cannot keep the compiled graphs in %s (%s)", self._folder, error.strerror)
 

@@ -10,7 +10,7 @@ from typing import Literal, Self
 from megatron_pp.checkpoint.step_folders import DAMAGED_SUFFIX
 from megatron_pp.distributed.process import node_name
 from megatron_pp.errors import CheckpointError, MegatronPPError
-from megatron_pp.storage.files import EARLIER_SUFFIX, set_aside
+from megatron_pp.storage.files import EARLIER_SUFFIX, quarantine
 from megatron_pp.storage.versioned_json import write_record
 from megatron_pp.train.callbacks.base import Run
 from megatron_pp.train.state.goodput import (
@@ -19,7 +19,7 @@ from megatron_pp.train.state.goodput import (
     StartRecord,
     Starts,
     Stretch,
-    account_of,
+    goodput_of,
     read_starts,
 )
 from megatron_pp.train.state.job import Job
@@ -31,13 +31,13 @@ _SECONDS_BETWEEN_WRITES = 10
 _LONGEST_ENDING = 300
 
 
-class Ledger:
+class GoodputRecorder:
     """Every rank has one, and rank 0's clock counts."""
 
     def __init__(self, run: Run, job: Job, is_resume: bool) -> None:
         self._run, self._job, self._is_resume = run, job, is_resume
         self._path, self._keeps_the_file = job.folder.path / STARTS_FILE, job.mesh.rank == 0
-        nodes, began, now = sorted(set(job.mesh.gather_on_first(node_name()))), job.folder.opened_at, time.time()
+        nodes, began, now = sorted(set(job.mesh.gather_object(node_name()))), job.folder.opened_at, time.time()
         self._own = StartRecord(began, now, _layout_of(run), nodes, [], {"starting": now - began})
         self._record, self._written_at, self._has_warned = Starts(), 0.0, False
         self._lock = threading.Lock()  # the watchdog's thread writes too
@@ -49,7 +49,7 @@ class Ledger:
                 self._take_over_the_file()
         self._record.starts.append(self._own)
         self.write()
-        self._job.watchdog.on_verdict = self._leave_last_words
+        self._job.watchdog.on_abort = self._leave_last_words
         return self
 
     def _take_over_the_file(self) -> None:
@@ -57,12 +57,12 @@ class Ledger:
             record = read_starts(self._path.parent)
         except CheckpointError as error:
             logger.warning("%s; it is set aside, and the accounts begin again", error.problem)
-            return set_aside(self._path, DAMAGED_SUFFIX)
+            return quarantine(self._path, DAMAGED_SUFFIX)
         # A job that ended before the run's first checkpoint leaves nothing to resume, but it did take time.
         if self._is_resume or not any(start.ending == "finished" for start in record.starts):
             self._record = record
         else:
-            set_aside(self._path, EARLIER_SUFFIX)
+            quarantine(self._path, EARLIER_SUFFIX)
         (self._path.parent / LAST_WORDS_FILE).unlink(missing_ok=True)
 
     def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
@@ -76,7 +76,7 @@ class Ledger:
     def summary(self) -> str:
         count = len(self._record.starts)
         starts = "1 start" if count == 1 else f"{count} starts"
-        return f"time over {starts}: {account_of(self._record.starts).shares()}"
+        return f"time over {starts}: {goodput_of(self._record.starts).shares()}"
 
     def begin_stretch(self) -> None:
         self._own.stretches.append(Stretch(self._run.step, self._run.step))

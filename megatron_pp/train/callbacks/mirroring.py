@@ -108,7 +108,7 @@ class Mirror(Callback):
     def _open(self, step: int) -> None:
         assert self._exp.checkpoint_cfg.mirror is not None
         self._uploads = NodeUploads(Store(self._exp.checkpoint_cfg.mirror, MIRROR_KEY), self._job.mesh)
-        with self._job.mesh.failing_together():
+        with self._job.mesh.sync_errors():
             if self._job.mesh.rank == 0:
                 run, was_searched = self._job.folder.path, not self._may_be_ahead
                 self._sync = MirrorSync(self._asked, self._exp, self._identity, run, self._uploads, step, was_searched)

@@ -25,7 +25,7 @@ _SECONDS_TO_FINISH = 60
 
 def curve_writers(cfg: MonitorConfig, mesh: Mesh) -> list[Callback]:
     writers: list[Callback] = []
-    with mesh.failing_together():
+    with mesh.sync_errors():
         if mesh.rank == 0 and cfg.tensorboard:
             writers.append(TensorBoard())
         if mesh.rank == 0 and cfg.wandb_project:

@@ -8,12 +8,12 @@ from megatron_pp.checkpoint.removal import prune
 from megatron_pp.checkpoint.step_folders import ADAPTERS_FOLDER, BROADCASTS_FOLDER, step_folder
 from megatron_pp.experiment.experiment import Experiment
 from megatron_pp.packed_model import PackedModel
-from megatron_pp.train.state.resume import KEEP_BROADCASTS, KEEP_CHECKPOINTS, Position
+from megatron_pp.train.state.resume import KEEP_BROADCASTS, KEEP_CHECKPOINTS, TrainingState
 from megatron_pp.train.state.retention import expired_adapters
 
 
 def publish_adapters(
-    exp: Experiment, model: PackedModel, run_folder: Path, position: Position, saves_checkpoint: bool
+    exp: Experiment, model: PackedModel, run_folder: Path, position: TrainingState, saves_checkpoint: bool
 ) -> None:
     """Writes what is due after a step. It comes before that step's checkpoint, so a resume finds it there."""
     lora, step, mesh = exp.model_cfg.lora, position.step, model.mesh

@@ -16,11 +16,11 @@ from megatron_pp.packed_model import PackedModel
 from megatron_pp.storage.faults import is_transient
 from megatron_pp.train.callbacks.base import Callback, Callbacks, Run
 from megatron_pp.train.callbacks.compile_cache import CompileCache
-from megatron_pp.train.callbacks.goodput_recorder import Ledger
+from megatron_pp.train.callbacks.goodput_recorder import GoodputRecorder
 from megatron_pp.train.loop.loss import RunLoss
 from megatron_pp.train.loop.loss_changes import optim_id
 from megatron_pp.train.loop.metrics import Update
-from megatron_pp.train.loop.quarantine import set_unchecked_aside
+from megatron_pp.train.loop.quarantine import quarantine_unchecked
 from megatron_pp.train.loop.rollback import continue_the_watch, go_back, with_recorded_rollbacks
 from megatron_pp.train.loop.saving import Saving
 from megatron_pp.train.loop.steps import Steps
@@ -28,7 +28,7 @@ from megatron_pp.train.startup.run_data import NamedSets, RunData
 from megatron_pp.train.startup.run_model import ModelMaker, schedule_of_run
 from megatron_pp.train.startup.start import Start, trust_the_start
 from megatron_pp.train.state.identity import Identity
-from megatron_pp.train.state.job import retried_together
+from megatron_pp.train.state.job import retry_on_all_ranks
 from megatron_pp.train.state.loss_spikes import Rollback, Spike, SpikeWatch, rollback_for
 from megatron_pp.train.state.retention import needs_a_fallback
 
@@ -53,7 +53,7 @@ def train_to_the_end(
     job.stop.defer_signals()
     callbacks = [*([CompileCache(job.folder.path)] if model.model_cfg.compile else []), *callbacks]
     try:
-        with Ledger(run, job, start.kind == "resume") as ledger, Callbacks(callbacks, run) as hooks:
+        with GoodputRecorder(run, job, start.kind == "resume") as ledger, Callbacks(callbacks, run) as hooks:
             loop = _Loop(maker, hooks, ledger, loss, data, named, identity)
             while rollback := loop.train_from(start):
                 start = loop.roll_back(start, rollback)
@@ -76,7 +76,7 @@ class _Loop:
         self,
         maker: ModelMaker,
         hooks: Callbacks,
-        ledger: Ledger,
+        ledger: GoodputRecorder,
         loss: RunLoss,
         data: RunData,
         named: NamedSets,
@@ -93,7 +93,7 @@ class _Loop:
     def train_from(self, start: Start) -> Rollback | None:
         """Ends with a checkpoint, or else returns the rollback that a loss spike calls for."""
         job, model = self._job, self._model
-        model.use_schedule(schedule_of_run(self._exp, start.timetable))
+        model.use_schedule(schedule_of_run(self._exp, start.batch_schedule))
         saving = Saving(self._hooks, start, self._data.history, self._identity, job)
         try:
             try:
@@ -108,7 +108,7 @@ class _Loop:
             finally:
                 model.wait_for_save()
         except FaultyRankError as fault:
-            set_unchecked_aside(job, start.position.checked_step, fault, self._exp.checkpoint_cfg.retry_minutes)
+            quarantine_unchecked(job, start.position.checked_step, fault, self._exp.checkpoint_cfg.retry_minutes)
             raise
 
     def roll_back(self, start: Start, rollback: Rollback) -> Start:
@@ -116,7 +116,7 @@ class _Loop:
         try_to_go_back = functools.partial(go_back, start.position, rollback, self._exp, self._data.history, job)
         with self._ledger.spending("rolling back"):
             task = f"the rollback after step {run.step}"
-            start = retried_together(try_to_go_back, job, task, self._exp.checkpoint_cfg.retry_minutes)
+            start = retry_on_all_ranks(try_to_go_back, job, task, self._exp.checkpoint_cfg.retry_minutes)
             assert start.checkpoint is not None
             assets = self._model.assets  # this job's tokenizer and stop tokens, which the checkpoint may not have
             self._model.load_checkpoint(start.checkpoint)
@@ -130,7 +130,7 @@ class _Loop:
         """Unless it returns a rollback, the caller saves the step that this ends on."""
         cfg, job, watch = self._cfg, self._job, start.position.spikes
         for step in range(start.position.step + 1, cfg.last_step + 1):
-            if step in start.timetable.first_steps_of_phases[1:]:
+            if step in start.batch_schedule.first_steps_of_phases[1:]:
                 if cfg.rollback_on_spike:
                     self._save_and_wait(saving)
                 watch.note_change(step - 1, moves_the_loss=True)

@@ -79,7 +79,7 @@ class RunLoss:
     def _global_counts(self, batches: list[Batch]) -> list[int]:
         """Targets and samples."""
         mesh, vocab_size = self._model.mesh, self._model.model_cfg.sizes.vocab
-        with mesh.failing_together():
+        with mesh.sync_errors():
             targets = [MicroBatch.check(batch, vocab_size).targets for batch in batches]
         own = [sum(int((rows != NO_TARGET).sum()) for rows in targets), sum(len(rows) for rows in targets)]
         return mesh.sum_over_dp(torch.tensor(own, device=mesh.device)).tolist()
@@ -98,7 +98,7 @@ def build_loss(plug_in: LossPlugIn | None, model: PackedModel, make_reference: C
 
     @functools.cache
     def frozen_reference() -> PackedModel:
-        model.mesh.raise_together(None)  # as a model's own calls begin; see _on_all_ranks
+        model.mesh.raise_on_all_ranks(None)  # as a model's own calls begin; see _on_all_ranks
         return make_reference()
 
     def build() -> Loss:
@@ -114,7 +114,7 @@ def build_loss(plug_in: LossPlugIn | None, model: PackedModel, make_reference: C
 
 
 def _on_all_ranks(action: Callable[[], Result], mesh: Mesh) -> Result:
-    """Like `mesh.failing_together`, for a user's code that may call a model.
+    """Like `mesh.sync_errors`, for a user's code that may call a model.
 
     When one rank fails, the others may be anywhere up to their next call of a model. Such a call begins by asking
     all ranks for errors, and raises what it hears. So a rank repeats its error until every rank is here with one.

@@ -6,11 +6,11 @@ from collections.abc import Hashable
 import msgspec
 
 from megatron_pp.checkpoint.step_folders import Checkpoint
-from megatron_pp.data.loader.loader_state import History, Phase, content_of
+from megatron_pp.data.loader.loader_state import LoaderState, Phase, content_of
 from megatron_pp.experiment.experiment import Experiment
 from megatron_pp.train.state.identity import counted_settings
 from megatron_pp.train.state.recorded_settings import has_stored_value
-from megatron_pp.train.state.resume import Position, saved_history
+from megatron_pp.train.state.resume import TrainingState, saved_loader_state
 from megatron_pp.utils.seeds import derive_seed
 
 _OPTIM = "optim_cfg."
@@ -26,12 +26,12 @@ _LITTLE_DATA = 0.02
 """A change of up to this share of the samples leaves the loss at its level."""
 
 
-def note_changes(position: Position, checkpoint: Checkpoint, exp: Experiment, history: History) -> None:
+def note_changes(position: TrainingState, checkpoint: Checkpoint, exp: Experiment, history: LoaderState) -> None:
     """Tells the watch of `position`, which is that of `checkpoint`, how this job differs from the one that saved it."""
     stored = checkpoint.manifest.extra.get("experiment", {})
     settings = (it for it in counted_settings(exp) if not it.key.startswith(_ONLY_STEER_UPDATES))
     keys = {it.key for it in settings if not has_stored_value(it, stored)}
-    share = _share_of_other_data(saved_history(checkpoint), history, position.samples)
+    share = _share_of_other_data(saved_loader_state(checkpoint), history, position.samples)
     if keys or share is not None:
         moves_the_loss = bool(keys - {_ROLLBACK_KEY}) or (share or 0) > _LITTLE_DATA
         position.spikes.note_change(position.step, moves_the_loss)
@@ -43,7 +43,7 @@ def optim_id(exp: Experiment) -> int:
     return derive_seed(msgspec.json.encode(chosen, order="sorted").decode())
 
 
-def _share_of_other_data(saved: History | None, history: History, next_sample: int) -> float | None:
+def _share_of_other_data(saved: LoaderState | None, history: LoaderState, next_sample: int) -> float | None:
     """Returns the share of the next samples that come from other files than the checkpoint's last ones did.
 
     None means that the data is just the same.
@@ -59,7 +59,7 @@ def _share_of_other_data(saved: History | None, history: History, next_sample: i
     return 1 - sum(min(share, before.get(key, 0)) for key, share in _shares(history, coming).items())
 
 
-def _shares(history: History, phase: Phase) -> dict[Hashable, float]:
+def _shares(history: LoaderState, phase: Phase) -> dict[Hashable, float]:
     """Returns each file's share of the samples, by its content and the way in which it is read."""
     shares: dict[Hashable, float] = defaultdict(float)
     for (key, cut), share in phase.shares().items():

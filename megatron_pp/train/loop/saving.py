@@ -11,14 +11,14 @@ import msgspec
 
 from megatron_pp.checkpoint.removal import prune
 from megatron_pp.checkpoint.step_folders import CHECKPOINTS_FOLDER, step_folder
-from megatron_pp.data.loader.loader_state import History
+from megatron_pp.data.loader.loader_state import LoaderState
 from megatron_pp.errors import CheckpointError
 from megatron_pp.storage.faults import is_transient
 from megatron_pp.train.callbacks.base import Callbacks
 from megatron_pp.train.loop.adapter_publishing import publish_adapters
 from megatron_pp.train.startup.start import Start
 from megatron_pp.train.state.identity import Identity
-from megatron_pp.train.state.job import Job, retried_together
+from megatron_pp.train.state.job import Job, retry_on_all_ranks
 from megatron_pp.train.state.resume import trainer_state
 from megatron_pp.train.state.retention import expired_checkpoints
 
@@ -32,7 +32,7 @@ _LONGEST_PAUSE_STEPS = 32
 class Saving:
     """Every rank calls each method. A failed save is raised on all, and rank 0's clock decides what follows."""
 
-    def __init__(self, hooks: Callbacks, start: Start, history: History, identity: Identity, job: Job) -> None:
+    def __init__(self, hooks: Callbacks, start: Start, history: LoaderState, identity: Identity, job: Job) -> None:
         self._identity = msgspec.to_builtins(identity)
         self._hooks, self._position, self._history, self._job = hooks, start.position, history, job
         self._last_saved = copy.deepcopy(start.position)
@@ -100,7 +100,7 @@ class Saving:
         minutes = self._exp.checkpoint_cfg.retry_minutes
         try:
             # A callback's error is of another kind. It comes after the save has worked, so nothing is repeated for it.
-            retried_together(save, self._job, self._task, minutes, kind=CheckpointError)
+            retry_on_all_ranks(save, self._job, self._task, minutes, kind=CheckpointError)
         except CheckpointError as error:
             if is_transient(error):
                 raise self._out_of_time(error) from error

@@ -31,16 +31,16 @@ class Steps:
         self, hooks: Callbacks, data: RunData, named: NamedSets, loss: RunLoss, start: Start, saving: Saving, job: Job
     ) -> None:
         self._hooks, self._named, self._loss, self._saving, self._job = hooks, named, loss, saving, job
-        self._position, self._timetable = start.position, start.timetable
+        self._position, self._batch_schedule = start.position, start.batch_schedule
         self._exp, self._model = exp, model = hooks.run.experiment, hooks.run.model
-        self._cfg, self._batches = exp.trainer_cfg, ReadAhead(data, exp.trainer_cfg, start.timetable)
+        self._cfg, self._batches = exp.trainer_cfg, ReadAhead(data, exp.trainer_cfg, start.batch_schedule)
         self._trained_shape: tuple[int, int] | None = None
         self._evaluated_length: int | None = None
         """Of the last step and the last evaluation. One that differs may compile, or search for a schedule."""
         # A user's source or a store may fail on any sample. Local files seldom do, so they save the collective, and
         # leave it to the watchdog to end the other ranks.
         may_fail = exp.data_cfg.source or exp.data_cfg.reads_urls
-        self._reading = job.mesh.failing_together if may_fail else contextlib.nullcontext
+        self._reading = job.mesh.sync_errors if may_fail else contextlib.nullcontext
         self._metrics, self._stragglers = Metrics(exp, model), Stragglers(exp.monitor_cfg.straggler_factor, model)
         self._sdc = SDCDetector(model) if exp.trainer_cfg.replay_interval else None
         self._retry = StepRetry(model, self._sdc, job.watchdog.expect) if self._sdc else None
@@ -61,19 +61,19 @@ class Steps:
                 self._check_for_sdc()
 
     def train(self, step: int) -> Update:
-        if step in self._timetable.skipped:
+        if step in self._batch_schedule.skipped:
             self._job.watchdog.expect(f"step {step}")
             update = Update(math.nan, math.nan, math.nan, was_applied=False, had_a_pass=False)
         else:
             update = self._update(step)
-        self._position.advance(self._timetable)
+        self._position.advance(self._batch_schedule)
         self._has_unchecked_steps = True
         run = self._hooks.run
         run.step, run.loss, run.grad_norm = step, update.loss, update.grad_norm
         return update
 
     def _update(self, step: int) -> Update:
-        shape = len(self._timetable.samples_of(step)), self._timetable.seq_len_of(step)
+        shape = len(self._batch_schedule.samples_of(step)), self._batch_schedule.seq_len_of(step)
         is_new_shape, self._trained_shape = shape != self._trained_shape, shape
         self._job.watchdog.expect(f"step {step}", is_slow=is_new_shape)
         if is_new_shape:
@@ -103,7 +103,7 @@ class Steps:
         interval, scores = self._cfg.eval_interval, {}
         if not interval or (step % interval and step != self._cfg.train_iters):
             return {}
-        length = self._timetable.seq_len_of(step)
+        length = self._batch_schedule.seq_len_of(step)
         evaluate = functools.partial(self._evaluate, step, length != self._evaluated_length)
         self._evaluated_length = length
         with self._reading():

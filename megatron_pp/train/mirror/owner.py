@@ -35,7 +35,7 @@ from megatron_pp.train.state.identity import (
     saved_identity,
 )
 from megatron_pp.train.state.recorded_settings import changes_at_a_resume
-from megatron_pp.train.state.resume import is_finished, saved_history
+from megatron_pp.train.state.resume import is_finished, saved_loader_state
 from megatron_pp.train.state.run_folder import require_outside_other_runs
 from megatron_pp.utils.urls import path_on_disk, without_credentials
 
@@ -108,7 +108,7 @@ def _keys_unlike(asked: Asked, stored: dict[str, Any], identity: Identity, newes
     ours, theirs = without_credentials(asked.names), input_names(stored)
     if keys := changes_at_a_resume(of_their_length, stored, identity) + sorted(ours.keys() ^ theirs.keys()):
         return keys  # so no file need be read
-    history = saved_history(newest) if newest else None
+    history = saved_loader_state(newest) if newest else None
     trained_on = file_ids_of(history, history.sources) if history else set()
 
     def is_same(key: str) -> bool:

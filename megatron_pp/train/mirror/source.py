@@ -29,7 +29,7 @@ from megatron_pp.distributed.mesh import Mesh
 from megatron_pp.errors import DamagedCheckpointError, StoreDownError
 from megatron_pp.experiment.experiment import Experiment
 from megatron_pp.experiment.moved_run import CONFIG_FILE
-from megatron_pp.storage.files import EARLIER_SUFFIX, set_aside, write_atomically
+from megatron_pp.storage.files import EARLIER_SUFFIX, quarantine, write_atomically
 from megatron_pp.storage.store import Store
 from megatron_pp.storage.versioned_json import write_record
 from megatron_pp.train.mirror.owner import (
@@ -40,7 +40,7 @@ from megatron_pp.train.mirror.owner import (
 from megatron_pp.train.mirror.record import MIRROR_FILE, Claim, LocalRecord, read_claim
 from megatron_pp.train.state.goodput import STARTS_FILE
 from megatron_pp.train.state.identity import Asked
-from megatron_pp.train.state.resume import saved_position
+from megatron_pp.train.state.resume import saved_training_state
 from megatron_pp.train.state.retention import fallback_steps, needs_a_fallback
 from megatron_pp.train.state.run_folder import METRICS_FILE
 
@@ -108,7 +108,7 @@ class MirrorSource(RemoteSource):
                     logger.warning("%s, so the run cannot fall back on step_%d", error.problem, step)
 
     def _fallbacks_of(self, newest: RemoteCheckpoint) -> list[int]:
-        position = saved_position(Checkpoint(Path(), newest.manifest))
+        position = saved_training_state(Checkpoint(Path(), newest.manifest))
         if position is None or not needs_a_fallback(self._exp.trainer_cfg):
             return []
         complete = [position.step]
@@ -127,7 +127,7 @@ class MirrorSource(RemoteSource):
             is_ahead = max(saved_steps(run / CHECKPOINTS_FOLDER), default=-1) < step
             for path, content in self._small_files_to_fetch(run, is_ahead):
                 if path.exists() and not content.startswith(path.read_bytes()):
-                    set_aside(path, EARLIER_SUFFIX)
+                    quarantine(path, EARLIER_SUFFIX)
                 path.parent.mkdir(exist_ok=True)
                 write_atomically(path, content.decode(errors="replace"))
         except OSError as error:
@@ -164,7 +164,7 @@ class MirrorSource(RemoteSource):
     def _abandon_unless_shared(self, folder: Path, is_before_the_fork: bool) -> None:
         ours, theirs = manifest_bytes_in(folder), self._manifest_there(folder)
         if ours and ours != theirs and (theirs or not is_before_the_fork):
-            set_aside(folder, ABANDONED_SUFFIX)
+            quarantine(folder, ABANDONED_SUFFIX)
             logger.warning("the run went on elsewhere without %s, which now ends in %s", folder, ABANDONED_SUFFIX)
 
     def _manifest_there(self, folder: Path) -> bytes | None:

@@ -39,7 +39,7 @@ from megatron_pp.train.mirror.owner import require_own_mirror
 from megatron_pp.train.mirror.record import Claim, RecordKeeper, read_claim
 from megatron_pp.train.mirror.source import last_step_that_counts, records_among
 from megatron_pp.train.state.identity import Asked, Identity
-from megatron_pp.train.state.resume import saved_experiment, saved_position
+from megatron_pp.train.state.resume import saved_experiment, saved_training_state
 from megatron_pp.train.state.retention import expired_checkpoints, may_delete_at_a_rollback, protected_steps
 
 logger = logging.getLogger(__name__)
@@ -175,7 +175,7 @@ class MirrorSync:
         """The newest comes first. But a mirror that cannot keep up takes turns with those that must stay."""
         local = saved_steps(self._root)
         expired, protected = set[int](), set[int]()
-        if (newest := peek_checkpoint(self._root)) and (position := saved_position(newest)):
+        if (newest := peek_checkpoint(self._root)) and (position := saved_training_state(newest)):
             steps = {*local, *self._whole_steps()}
             expired = set(expired_checkpoints(steps, position, self._exp))
             protected = protected_steps(local, position, self._exp)
@@ -227,7 +227,7 @@ class MirrorSync:
             self._remote.finish(name)
 
     def _move_aside(self, name: str) -> None:
-        aside = self._remote.move_aside(name)
+        aside = self._remote.quarantine_withdrawn(name)
         logger.warning("the mirror's %s is no longer part of this run; it is now %s, until you delete it", name, aside)
 
     def _prune(self) -> None:
@@ -243,7 +243,7 @@ class MirrorSync:
         if not whole or (manifest := _manifest_of(self._remote.copies[step_name(whole[-1])])) is None:
             return set()
         newest = Checkpoint(self._root, manifest)
-        position, saved = saved_position(newest), saved_experiment(newest)
+        position, saved = saved_training_state(newest), saved_experiment(newest)
         if position is None or saved is None:
             return set()
         return set(expired_checkpoints(whole, position, saved)) & set(expired_checkpoints(whole, position, self._exp))

@@ -15,7 +15,7 @@ from megatron_pp.data.loader.blended_dataset import Corpus
 from megatron_pp.data.loader.plug_in_data import PlugInData
 from megatron_pp.device.accelerator import backend_for, device_name
 from megatron_pp.errors import MegatronPPError
-from megatron_pp.experiment.batch_schedule import Timetable
+from megatron_pp.experiment.batch_schedule import BatchSchedule
 from megatron_pp.experiment.experiment import Experiment
 from megatron_pp.experiment.model import outline_of
 from megatron_pp.families.registry import read_config
@@ -31,7 +31,7 @@ from megatron_pp.train.state.job import Job
 _PATHS_SHOWN = 50
 
 
-def describe_timetable(exp: Experiment, table: Timetable) -> list[str]:
+def describe_batch_schedule(exp: Experiment, table: BatchSchedule) -> list[str]:
     lines = [f"plan: {table.end:,} steps, {table.tokens_after(table.end):,} tokens"]
     if exp.trainer_cfg.batch_ramp or exp.data_cfg.phases:
         known = [batching.first_step for batching, _ in table.stretches()]
@@ -45,7 +45,7 @@ def describe_timetable(exp: Experiment, table: Timetable) -> list[str]:
     return lines + [f"  {len(table.skipped):,} of the steps skipped"] * bool(table.skipped)
 
 
-def describe_data(exp: Experiment, data: RunData, named: NamedSets, table: Timetable) -> list[str]:
+def describe_data(exp: Experiment, data: RunData, named: NamedSets, table: BatchSchedule) -> list[str]:
     end = table.samples_of(table.end).stop if table.end > table.past.steps else table.past.samples
     lines = _of_a_plug_in(exp, data, end) if isinstance(data, PlugInData) else _of_paths(exp, data, end)
     most = exp.trainer_cfg.eval_iters * exp.trainer_cfg.global_batch_size
@@ -92,11 +92,15 @@ logger = logging.getLogger(__name__)
 def log_description(
     exp: Experiment, data: RunData, named: NamedSets, start: Start, workload: Workload, job: Job
 ) -> None:
-    mesh, timetable = job.mesh, start.timetable
-    with mesh.failing_together():  # cutting the stages may refuse a memory limit
+    mesh, batch_schedule = job.mesh, start.batch_schedule
+    with mesh.sync_errors():  # cutting the stages may refuse a memory limit
         if mesh.rank == 0:
             lines = describe_model(exp, mesh.world_size, mesh.device, workload)
-            for line in [*lines, *describe_timetable(exp, timetable), *describe_data(exp, data, named, timetable)]:
+            for line in [
+                *lines,
+                *describe_batch_schedule(exp, batch_schedule),
+                *describe_data(exp, data, named, batch_schedule),
+            ]:
                 logger.info("%s", line)
             for warning in warnings_of_export(exp.model_cfg, start):
                 logger.warning("%s", warning)

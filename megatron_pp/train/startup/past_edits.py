@@ -5,16 +5,16 @@ from dataclasses import replace
 
 from megatron_pp.config.data import DataConfig, phase_key
 from megatron_pp.data.loader.blended_dataset import Corpus, PlannedPhase
-from megatron_pp.data.loader.loader_state import History
+from megatron_pp.data.loader.loader_state import LoaderState
 from megatron_pp.distributed.mesh import Mesh
 from megatron_pp.errors import ConfigError, DataError
-from megatron_pp.experiment.batch_schedule import Timetable
+from megatron_pp.experiment.batch_schedule import BatchSchedule
 from megatron_pp.experiment.experiment import Experiment
 
 
-def require_same_past(exp: Experiment, saved: Experiment, now: Timetable, is_branch: bool) -> None:
+def require_same_past(exp: Experiment, saved: Experiment, now: BatchSchedule, is_branch: bool) -> None:
     """Of skipped steps, batch sizes and the starts of phases. A branch may leave out what its parent has run."""
-    before, done = saved.timetable(now.past), now.past.steps
+    before, done = saved.batch_schedule(now.past), now.past.steps
     skips, old_skips = ({step for step in it.trainer_cfg.skip_steps or () if step <= done} for it in (exp, saved))
     if added := skips - set(now.past.skipped_steps) - old_skips:
         raise ConfigError(
@@ -48,7 +48,7 @@ def _at(steps: list[int]) -> str:
 
 
 def require_same_blends(
-    exp: Experiment, cfg: DataConfig, saved: DataConfig, now: Timetable, history: History, mesh: Mesh
+    exp: Experiment, cfg: DataConfig, saved: DataConfig, now: BatchSchedule, history: LoaderState, mesh: Mesh
 ) -> None:
     """Of the phases that have begun. Their files may have moved, so where the keys differ the content decides.
 

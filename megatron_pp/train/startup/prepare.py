@@ -33,7 +33,7 @@ from megatron_pp.train.state.recorded_settings import (
     keep_what_files_replaced,
     user_keys,
 )
-from megatron_pp.train.state.resume import saved_history
+from megatron_pp.train.state.resume import saved_loader_state
 from megatron_pp.utils.urls import is_url
 
 logger = logging.getLogger(__name__)
@@ -65,7 +65,7 @@ def resolved_for_run(asked: Asked, found: Findings, world_size: int) -> Experime
     with naming_a_missing_parent(found):
         exp = exp.resolved(world_size, saved if is_continued else None)
     pins_of(exp.model_cfg, exp.optim_cfg)  # so that a misspelt kernel is found before any rank starts
-    schedule_of(exp.scheduled_optim_cfg())(max(1, exp.timetable().end))  # and a faulty schedule
+    schedule_of(exp.scheduled_optim_cfg())(max(1, exp.batch_schedule().end))  # and a faulty schedule
     return exp
 
 
@@ -110,7 +110,7 @@ def identity_of_job(asked: Asked, start: Start, mesh: Mesh) -> Identity:
     Rank 0 alone writes the manifests, so the others get an empty one.
     """
     identity = Identity({}, {})
-    with mesh.failing_together():
+    with mesh.sync_errors():
         if mesh.rank == 0:
             require_same_weights(asked, start)
             earlier = saved_identity(start.continued) if start.continued else None
@@ -126,7 +126,7 @@ def report_nothing_left(asked: Asked, exp: Experiment, start: Start, data: RunDa
     assert checkpoint is not None
     is_finished = start.position.step >= cfg.train_iters
     limit = ("train_tokens" if cfg.train_tokens else "train_iters") if is_finished else "exit_at_iter"
-    identity, history = saved_identity(checkpoint), saved_history(checkpoint)
+    identity, history = saved_identity(checkpoint), saved_loader_state(checkpoint)
     changes = changes_at_a_resume(asked.exp, checkpoint.manifest.extra["experiment"], identity) if identity else []
     if is_finished and history and history.sources and not data.history.sources.keys() <= history.sources.keys():
         changes.append("data")

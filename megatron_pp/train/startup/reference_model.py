@@ -28,10 +28,10 @@ def frozen_reference(maker: ModelMaker) -> PackedModel:
     exp, start, mesh = maker.exp, maker.start, maker.job.mesh
     folder = maker.job.folder.checkpoints / REFERENCE_FOLDER
     is_resumed = start.kind == "resume"
-    if is_resumed and mesh.from_first(folder.exists()):
+    if is_resumed and mesh.broadcast_object(folder.exists()):
         return _saved_reference(maker, folder)
     if is_resumed:
-        with mesh.failing_together():
+        with mesh.sync_errors():
             if mesh.rank == 0:
                 _require_same_start(maker, folder)
     parent = start.checkpoint
@@ -40,7 +40,7 @@ def frozen_reference(maker: ModelMaker) -> PackedModel:
     model = _new_reference(maker, parent)
     if is_resumed and mesh.rank == 0:
         logger.warning("%s does not exist, so the reference was made again as at the run's start", folder)
-    with mesh.failing_together(), maker.job.folder.writing():
+    with mesh.sync_errors(), maker.job.folder.writing():
         if mesh.rank == 0 and folder.exists():  # an earlier job left it, and ended before its first checkpoint
             remove_saved(folder)
     model.save_checkpoint(folder)
@@ -52,7 +52,7 @@ def _new_reference(maker: ModelMaker, parent: Checkpoint | None) -> PackedModel:
     exp = maker.exp
     if parent and exp.checkpoint_cfg.branch_from is not None:
         inherited = parent.folder.resolve().with_name(REFERENCE_FOLDER)
-        if maker.job.mesh.from_first(inherited.exists()):
+        if maker.job.mesh.broadcast_object(inherited.exists()):
             return _saved_reference(maker, inherited)
         if _had_a_reference(parent, exp):
             raise CheckpointError(

@@ -14,7 +14,7 @@ from megatron_pp.checkpoint.step_folders import Checkpoint
 from megatron_pp.config.data import ALLOW_CHANGES, DataConfig, phase_key, validation_key
 from megatron_pp.config.schema.keys import first_few
 from megatron_pp.data.loader.blended_dataset import Corpus, PlannedPhase
-from megatron_pp.data.loader.loader_state import History, Source
+from megatron_pp.data.loader.loader_state import LoaderState, Source
 from megatron_pp.data.loader.plug_in_data import PlugInData
 from megatron_pp.data.loader.validation import ValidationSet, open_validation_set
 from megatron_pp.data.tokenize.token_bytes import bytes_of_tokens
@@ -24,7 +24,7 @@ from megatron_pp.experiment.experiment import Experiment
 from megatron_pp.train.startup.past_edits import require_same_blends
 from megatron_pp.train.startup.run_tokenizer import check_fallback_to_bytes, tokenizer_name
 from megatron_pp.train.startup.start import Start
-from megatron_pp.train.state.resume import Position, saved_experiment, saved_history, saved_position
+from megatron_pp.train.state.resume import TrainingState, saved_experiment, saved_loader_state, saved_training_state
 from megatron_pp.utils.seeds import derive_seed
 from megatron_pp.utils.urls import without_credentials
 
@@ -43,15 +43,15 @@ class NamedSets(NamedTuple):
 
 def open_run_data(exp: Experiment, start: Start, mesh: Mesh) -> RunData:
     checkpoint, continues = start.checkpoint, start.continued is not None
-    with mesh.failing_together():
+    with mesh.sync_errors():
         cfg = replace(exp.data_cfg, tokenizer=tokenizer_name(exp, checkpoint, continues))
         cfg.require_retries_within(exp.trainer_cfg.step_timeout)
         if start.continued and saved_experiment(start.continued):
             _require_same_kind_of_data(cfg, start.continued)
-    cfg.tokenizer = mesh.from_first(cfg.tokenizer)  # the one that the data records may load on only some nodes
+    cfg.tokenizer = mesh.broadcast_object(cfg.tokenizer)  # the one that the data records may load on only some nodes
     data = _open_source(exp, cfg, start, mesh) if cfg.source else _open_paths(exp, cfg, start, mesh)
-    data.history.batchings = start.timetable.batchings
-    with mesh.failing_together():
+    data.history.batchings = start.batch_schedule.batchings
+    with mesh.sync_errors():
         if cfg.tokenizer is None and data.tokenizer is not None:
             check_fallback_to_bytes(exp, checkpoint, continues, data.vocab_size)
     if mesh.rank == 0 and start.continued and "imported" in start.continued.manifest.extra:
@@ -93,13 +93,13 @@ def _require_same_kind_of_data(cfg: DataConfig, checkpoint: Checkpoint) -> None:
         )
 
 
-def _new_history(start: Start) -> History:
+def _new_history(start: Start) -> LoaderState:
     """A run from `init_from` keeps the splits of its parent's data, and takes the samples in another order."""
-    history = History(is_strict=True)
+    history = LoaderState(is_strict=True)
     if start.kind != "new" or start.checkpoint is None or "experiment" not in start.checkpoint.manifest.extra:
         return history
     manifest = start.checkpoint.manifest
-    parent = msgspec.convert(manifest.extra.get("data", {}), History)
+    parent = msgspec.convert(manifest.extra.get("data", {}), LoaderState)
     history.order, history.inherited = parent.order, parent.inherited
     if manifest.updates:
         parent.fill_in_splits()
@@ -112,11 +112,11 @@ def _open_source(exp: Experiment, cfg: DataConfig, start: Start, mesh: Mesh) -> 
     """The history of such a run has no phases, and one source: the plug-in, under its fingerprint."""
     checkpoint = start.checkpoint
     checkpoint = as_its_latest_input(checkpoint) if checkpoint and "data" in checkpoint.manifest.extra else None
-    before = saved_history(checkpoint) if checkpoint else None
+    before = saved_loader_state(checkpoint) if checkpoint else None
     history = before if before and start.continued else _new_history(start)
     data = PlugInData(cfg, exp.model_cfg.vocab_size, exp.trainer_cfg.seed, mesh, history)
-    if checkpoint and before and before.sources and (position := saved_position(checkpoint)):
-        with mesh.failing_together():
+    if checkpoint and before and before.sources and (position := saved_training_state(checkpoint)):
+        with mesh.sync_errors():
             seq_len = checkpoint.manifest.extra["experiment"]["data_cfg"]["seq_len"]
             is_same = data.has_fingerprint(before.sources, seq_len)
             if is_same and not start.continued:
@@ -133,9 +133,9 @@ def _open_source(exp: Experiment, cfg: DataConfig, start: Start, mesh: Mesh) -> 
 
 def _open_paths(exp: Experiment, cfg: DataConfig, start: Start, mesh: Mesh) -> Corpus:
     """Phases that have ended are not opened, so their files may be gone."""
-    table, next_step = start.timetable, start.position.step + 1
+    table, next_step = start.batch_schedule, start.position.step + 1
     if start.continued and (saved := saved_experiment(start.continued)):
-        history = history_of_paths(exp, cfg, start.continued, start.position, mesh)
+        history = loader_state_of_paths(exp, cfg, start.continued, start.position, mesh)
         require_same_blends(exp, cfg, _with_credentials(saved.data_cfg, cfg), table, history, mesh)
         if start.position.samples == history.phases[0].first_sample:
             history = history.before_any_sample()
@@ -200,9 +200,11 @@ def _with_credentials(saved: DataConfig, now: DataConfig) -> DataConfig:
     return replace(saved, paths=restored(saved.paths), phases=phases)
 
 
-def history_of_paths(exp: Experiment, cfg: DataConfig, start: Checkpoint, at: Position, mesh: Mesh) -> History:
+def loader_state_of_paths(
+    exp: Experiment, cfg: DataConfig, start: Checkpoint, at: TrainingState, mesh: Mesh
+) -> LoaderState:
     """Format version 1 kept only a count of samples, so there each source's position comes from the saved config."""
-    if recorded := saved_history(start):
+    if recorded := saved_loader_state(start):
         return recorded
     saved = saved_experiment(start)
     assert saved is not None
@@ -210,7 +212,7 @@ def history_of_paths(exp: Experiment, cfg: DataConfig, start: Checkpoint, at: Po
     for candidate in _candidates_for_saved_data(saved.data_cfg, cfg):
         try:
             phases = [PlannedPhase(0, candidate)]
-            corpus = Corpus(phases, exp.model_cfg.vocab_size, exp.trainer_cfg.seed, mesh, History(), is_quiet=True)
+            corpus = Corpus(phases, exp.model_cfg.vocab_size, exp.trainer_cfg.seed, mesh, LoaderState(), is_quiet=True)
         except DataError:
             if candidate is cfg:
                 raise

@@ -8,7 +8,7 @@ from megatron_pp.config.model import MegatronPPModelConfig
 from megatron_pp.config.optim import OptimConfig
 from megatron_pp.data.loader.blended_dataset import Corpus
 from megatron_pp.errors import CheckpointError, MegatronPPError
-from megatron_pp.experiment.batch_schedule import Timetable
+from megatron_pp.experiment.batch_schedule import BatchSchedule
 from megatron_pp.experiment.experiment import Experiment
 from megatron_pp.optim.lr_schedule import schedule_of
 from megatron_pp.packed_model import PackedModel
@@ -26,18 +26,18 @@ class ModelMaker:
     def __init__(self, exp: Experiment, start: Start, job: Job, most_memory: float = math.inf) -> None:
         """`most_memory` bounds the bytes of tensors on a card."""
         self.exp, self.start, self.job = exp, start, job
-        self.workload = workload_on(exp, job.mesh, start.timetable, most_memory)
+        self.workload = workload_on(exp, job.mesh, start.batch_schedule, most_memory)
 
     def model_to_train(self, data: RunData) -> PackedModel:
         """Its checkpoints will carry the tokenizer and stop tokens of `data`."""
         exp, start, mesh = self.exp, self.start, self.job.mesh
-        optim_cfg = exp.scheduled_optim_cfg(start.timetable)
+        optim_cfg = exp.scheduled_optim_cfg(start.batch_schedule)
         if start.continued:
             model = self._continued(optim_cfg, start.continued)
         else:
             model = self.starting(exp.model_cfg, optim_cfg, start.checkpoint)
-        model.use_schedule(schedule_of_run(exp, start.timetable))
-        with mesh.failing_together():
+        model.use_schedule(schedule_of_run(exp, start.batch_schedule))
+        with mesh.sync_errors():
             if mesh.rank == 0:
                 stop_ids, own_format = data.chat_format
                 model.assets = model.assets.trained_with(data.tokenizer, set(stop_ids)).with_own_chat_format(own_format)
@@ -85,9 +85,9 @@ class ModelMaker:
         return model
 
 
-def schedule_of_run(exp: Experiment, timetable: Timetable) -> Callable[[int], float]:
+def schedule_of_run(exp: Experiment, batch_schedule: BatchSchedule) -> Callable[[int], float]:
     """The rate of each update."""
-    unit = timetable.tokens_after(1) or 1  # so that equal steps give exactly the rates that counting them does
-    clock = (lambda step: timetable.tokens_after(step) / unit) if exp.follows_tokens else float
-    rate_of_step = schedule_of(exp.scheduled_optim_cfg(timetable), clock)
-    return lambda update: rate_of_step(timetable.step_of_update(update))
+    unit = batch_schedule.tokens_after(1) or 1  # so that equal steps give exactly the rates that counting them does
+    clock = (lambda step: batch_schedule.tokens_after(step) / unit) if exp.follows_tokens else float
+    rate_of_step = schedule_of(exp.scheduled_optim_cfg(batch_schedule), clock)
+    return lambda update: rate_of_step(batch_schedule.step_of_update(update))

@@ -9,7 +9,7 @@ from megatron_pp.checkpoint.step_folders import Checkpoint
 from megatron_pp.config.schema.origins import fill
 from megatron_pp.distributed.mesh import Mesh
 from megatron_pp.errors import CheckpointError
-from megatron_pp.experiment.batch_schedule import Timetable
+from megatron_pp.experiment.batch_schedule import BatchSchedule
 from megatron_pp.experiment.experiment import Experiment
 from megatron_pp.train.startup.past_edits import require_same_past
 from megatron_pp.train.startup.starting_points import Kind, StartingPoints
@@ -17,12 +17,12 @@ from megatron_pp.train.state.branching import require_own_run, require_parent
 from megatron_pp.train.state.identity import saved_identity
 from megatron_pp.train.state.recorded_settings import keep_recorded
 from megatron_pp.train.state.resume import (
-    Position,
+    TrainingState,
     changed_settings,
     past_of,
     require_continues,
     saved_experiment,
-    saved_position,
+    saved_training_state,
 )
 from megatron_pp.train.state.retention import protect_what_was_kept
 
@@ -33,8 +33,8 @@ class Start(NamedTuple):
     kind: Kind
     checkpoint: Checkpoint | None
     """Has the weights: the run's own, that of `branch_from`, or for a new run that of `init_from`."""
-    position: Position
-    timetable: Timetable
+    position: TrainingState
+    batch_schedule: BatchSchedule
 
     @property
     def continued(self) -> Checkpoint | None:
@@ -49,14 +49,14 @@ def find_start(exp: Experiment, points: StartingPoints, mesh: Mesh) -> Start:
         fill(
             exp.model_cfg, "weights", vocab_size=exp.model_cfg.vocab_size or checkpoint.manifest.model_cfg["vocab_size"]
         )
-    with mesh.failing_together():
+    with mesh.sync_errors():
         start = start_at(kind, checkpoint, exp)
         if start.continued and (identity := saved_identity(start.continued)):  # it may have come from a store
             keep_recorded(exp, start.continued.manifest.extra["experiment"], identity)
         if start.continued:
             require_continues(start.continued, exp)
         check_start(start, exp, mesh.world_size)
-        exp.trainer_cfg.train_iters = start.timetable.end
+        exp.trainer_cfg.train_iters = start.batch_schedule.end
         if start.continued:
             action = "resuming" if kind == "resume" else "branching"
             logger.info("%s from %s, after step %d", action, start.continued.folder, start.position.step)
@@ -81,28 +81,28 @@ def peek_start(exp: Experiment, run: Path | None) -> Start:
 
 
 def new_start(exp: Experiment, parent: Checkpoint | None = None) -> Start:
-    return Start("new", parent, Position(), exp.timetable())
+    return Start("new", parent, TrainingState(), exp.batch_schedule())
 
 
 def check_start(start: Start, exp: Experiment, world_size: int) -> None:
     """Refuses settings that contradict each other, the layout, or what has already run."""
-    start.timetable.validate()
-    exp.validate_shapes(world_size, start.timetable)
+    start.batch_schedule.validate()
+    exp.validate_shapes(world_size, start.batch_schedule)
     if (checkpoint := start.continued) is None:
         return
     saved = saved_experiment(checkpoint)
     if start.kind == "branch":
-        require_parent(checkpoint, saved, exp, start.timetable)
+        require_parent(checkpoint, saved, exp, start.batch_schedule)
     elif saved:
         require_own_run(saved, exp)
     if saved:
-        require_same_past(exp, saved, start.timetable, is_branch=start.kind == "branch")
+        require_same_past(exp, saved, start.batch_schedule, is_branch=start.kind == "branch")
 
 
 def start_at(kind: Kind, checkpoint: Checkpoint | None, exp: Experiment) -> Start:
     if kind == "new" or checkpoint is None:
         return new_start(exp, checkpoint)
-    position = saved_position(checkpoint)
+    position = saved_training_state(checkpoint)
     if position is None or (kind == "resume" and "imported" in checkpoint.manifest.extra):
         raise CheckpointError(
             f"{checkpoint.folder} was not saved by the trainer, so it has no data position",
@@ -112,4 +112,4 @@ def start_at(kind: Kind, checkpoint: Checkpoint | None, exp: Experiment) -> Star
         position = replace(position, spared_up_to={}, milestones=[])
         # An import has no seed of ours, and the run's decides dropout.
         checkpoint = checkpoint._replace(manifest=replace(checkpoint.manifest, seed=exp.trainer_cfg.seed))
-    return Start(kind, checkpoint, position, exp.timetable(past_of(checkpoint, position)))
+    return Start(kind, checkpoint, position, exp.batch_schedule(past_of(checkpoint, position)))

@@ -16,7 +16,7 @@ from megatron_pp.data.formats.token_stream import TokenStream
 from megatron_pp.data.loader.blended_dataset import Corpus
 from megatron_pp.data.loader.datasets import open_datasets
 from megatron_pp.data.loader.epochs import Epochs
-from megatron_pp.data.loader.loader_state import History, Source, content_of
+from megatron_pp.data.loader.loader_state import LoaderState, Source, content_of
 from megatron_pp.data.loader.plug_in_data import PlugInData
 from megatron_pp.data.loader.sequence_packing import Sample, micro_batch
 from megatron_pp.data.tokenize.tokenizer import Tokenizer, load_tokenizer
@@ -25,7 +25,7 @@ from megatron_pp.errors import CheckpointError, ConfigError, DataError
 from megatron_pp.experiment.experiment import Experiment
 from megatron_pp.experiment.moved_run import config_file_of
 from megatron_pp.model.modules.pack import PADDING
-from megatron_pp.train.startup.run_data import history_of_paths, open_run_data
+from megatron_pp.train.startup.run_data import loader_state_of_paths, open_run_data
 from megatron_pp.train.startup.run_tokenizer import tokenizer_name
 from megatron_pp.train.startup.start import Start, peek_start, start_at
 from megatron_pp.train.state.resume import saved_experiment
@@ -69,7 +69,7 @@ def data_of_step(run: Path, step: int, more_paths: Sequence[str]) -> StepData:
     exp, mesh = _experiment_of(run.expanduser()), Mesh.alone()
     own = peek_checkpoint(run)  # a mirror may be ahead, but only local files have a tokenizer to read
     start = start_at("resume", own, exp) if own else peek_start(exp, run)
-    table, parent = start.timetable, exp.checkpoint_cfg.branch_from or exp.checkpoint_cfg.init_from
+    table, parent = start.batch_schedule, exp.checkpoint_cfg.branch_from or exp.checkpoint_cfg.init_from
     if parent and start.checkpoint is None:
         raise CheckpointError(
             f"{run} has no checkpoint yet, so its tokenizer and place in the data are those of {parent}, which is gone",
@@ -110,7 +110,7 @@ def _recorded_rows(
     checkpoint = start.continued
     assert checkpoint is not None
     cfg = replace(exp.data_cfg, tokenizer=tokenizer_name(exp, checkpoint, is_resumed=True))
-    history = history_of_paths(exp, cfg, checkpoint, start.position, mesh)
+    history = loader_state_of_paths(exp, cfg, checkpoint, start.position, mesh)
     tokenizer = load_tokenizer(cfg.tokenizer, template_date=history.template_date) if cfg.tokenizer else None
     cursors, streams, epochs = history.cursors_of(samples.start, samples.stop), dict[str, TokenStream](), {}
     for content_id in dict.fromkeys(cursor.source for cursor in cursors):
@@ -130,7 +130,7 @@ def _recorded_rows(
 
 
 def _streams_in(
-    path: str, wanted: Source, history: History, cfg: DataConfig, tokenizer: Tokenizer | None, mesh: Mesh
+    path: str, wanted: Source, history: LoaderState, cfg: DataConfig, tokenizer: Tokenizer | None, mesh: Mesh
 ) -> dict[str, TokenStream]:
     """By content id, read as `wanted` was. Nothing if the path cannot be read so."""
     as_then = DataConfig(paths=[path], **(wanted.reading if wanted.path else cfg.reading()))  # type: ignore[arg-type]
@@ -144,7 +144,7 @@ def _streams_in(
     return {}
 
 
-def _rows(history: History, numbers: range, samples: list[Sample], vocab_size: int) -> list[Row]:
+def _rows(history: LoaderState, numbers: range, samples: list[Sample], vocab_size: int) -> list[Row]:
     batch, rows = micro_batch(samples, history.phase_of(numbers.start).seq_len, vocab_size), []
     for at, (cursor, sample) in enumerate(zip(history.cursors_of(numbers.start, numbers.stop), samples, strict=True)):
         tensors = {key: values[at] for key, values in batch.items()}

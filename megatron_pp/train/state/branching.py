@@ -5,7 +5,7 @@ from pathlib import Path
 
 from megatron_pp.checkpoint.step_folders import CHECKPOINTS_FOLDER, Checkpoint
 from megatron_pp.errors import CheckpointError, ConfigError
-from megatron_pp.experiment.batch_schedule import Timetable
+from megatron_pp.experiment.batch_schedule import BatchSchedule
 from megatron_pp.experiment.experiment import Experiment
 from megatron_pp.experiment.moved_run import config_file_of
 from megatron_pp.parallel.zero.state_chunks import WEIGHTS
@@ -39,8 +39,10 @@ def _run_folder(path: Path) -> Path:
     return next((folder for folder in holders if config_file_of(folder).exists()), path)
 
 
-def require_parent(parent: Checkpoint, saved: Experiment | None, exp: Experiment, timetable: Timetable) -> None:
-    cfg, done = exp.trainer_cfg, timetable.past.steps
+def require_parent(
+    parent: Checkpoint, saved: Experiment | None, exp: Experiment, batch_schedule: BatchSchedule
+) -> None:
+    cfg, done = exp.trainer_cfg, batch_schedule.past.steps
     if parent.manifest.groups == [WEIGHTS]:
         raise CheckpointError(
             f"checkpoint_cfg.branch_from: {parent.folder} has no optimizer state to go on with",
@@ -51,11 +53,11 @@ def require_parent(parent: Checkpoint, saved: Experiment | None, exp: Experiment
         raise ConfigError(
             "checkpoint_cfg.init_from and branch_from both give the starting weights", advice="drop one of the two"
         )
-    if timetable.end <= done:
+    if batch_schedule.end <= done:
         key = "train_tokens" if cfg.train_tokens else "train_iters"
         raise ConfigError(
             f"trainer_cfg.{key}={getattr(cfg, key)} leaves the branch nothing to train: it counts from the parent's "
-            f"start, and {parent.folder} has had {done:,} steps and {timetable.past.tokens:,} tokens",
+            f"start, and {parent.folder} has had {done:,} steps and {batch_schedule.past.tokens:,} tokens",
             advice="raise it",
         )
     if cfg.exit_at_iter is not None and cfg.exit_at_iter <= done:

@@ -65,7 +65,7 @@ class Account(NamedTuple):
         return ", ".join(f"{use} {seconds / total:.1%}" for use, seconds in shown.items())
 
 
-def account_of(starts: Sequence[StartRecord]) -> Account:
+def goodput_of(starts: Sequence[StartRecord]) -> Account:
     """A step is lost if a later stretch began before it. It counts with the mean time of its own stretch's steps."""
     seconds, lost_steps, redone_after = dict.fromkeys(_USES, 0.0), 0, math.inf
     for stretch in reversed([stretch for start in starts for stretch in start.stretches]):

@@ -24,7 +24,7 @@ from megatron_pp.config.schema.identity import Setting, differing_keys, settings
 from megatron_pp.config.schema.keys import checked
 from megatron_pp.config.schema.plugins import require_plug_ins
 from megatron_pp.data.loader.content_digest import Content, read_content
-from megatron_pp.data.loader.loader_state import History, content_of
+from megatron_pp.data.loader.loader_state import LoaderState, content_of
 from megatron_pp.distributed import slurm
 from megatron_pp.errors import ConfigError, MegatronPPError
 from megatron_pp.experiment.experiment import Experiment
@@ -33,7 +33,7 @@ from megatron_pp.lora.peft_files import KEY as ADAPTER_KEY
 from megatron_pp.storage.digests import digest_of_files
 from megatron_pp.storage.retry import Retry
 from megatron_pp.storage.store import Store
-from megatron_pp.train.state.resume import saved_history
+from megatron_pp.train.state.resume import saved_loader_state
 from megatron_pp.utils.seeds import derive_seed
 from megatron_pp.utils.urls import is_url, without_credentials
 
@@ -170,7 +170,7 @@ class Asked:
 
     def has_the_data_of(self, checkpoint: Checkpoint | None) -> bool:
         """Returns whether the files of some phase are those that a run last trained on, as far as that is known."""
-        history = saved_history(checkpoint) if checkpoint else None
+        history = saved_loader_state(checkpoint) if checkpoint else None
         if history is None or not history.phases:
             return True
         theirs = file_ids_of(history, [key for key, *_ in history.phases[-1].shares()])
@@ -219,7 +219,7 @@ class Asked:
         return msgspec.structs.replace(identity, slurm_job=slurm.job_id())
 
 
-def file_ids_of(history: History, source_keys: Iterable[str]) -> set[str]:
+def file_ids_of(history: LoaderState, source_keys: Iterable[str]) -> set[str]:
     """Returns the ids of the files that those sources of a run's data have, as `Content.ids` gives them."""
     sources = {key: history.sources[key] for key in source_keys}
     return {

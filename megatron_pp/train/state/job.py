@@ -46,7 +46,7 @@ logger = logging.getLogger(__name__)
 Result = TypeVar("Result")
 
 
-def retried_together(
+def retry_on_all_ranks(
     action: Callable[[], Result], job: Job, task: str, minutes: float, kind: type[MegatronPPError] = MegatronPPError
 ) -> Result:
     """Every rank calls it, and `action` must fail on all ranks or on none.

@@ -100,7 +100,7 @@ class SpikeWatch:
     drift_limit: float | None = None
     """A recent median above this is a drift. It stays as it is while the loss is up."""
     healthy_step: int | None = None
-    """The last step whose weights a loss has vouched for. `Position` fills it in where it was not recorded."""
+    """The last step whose weights a loss has vouched for. `TrainingState` fills it in where it was not recorded."""
     past_spikes: list[tuple[int, int]] = field(default_factory=list)
     """For the last few times that the loss was up and came back, the first and last step with unhealthy weights."""
     setbacks: list[Setback] = field(default_factory=list)

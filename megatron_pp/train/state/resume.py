@@ -9,9 +9,9 @@ import msgspec
 
 from megatron_pp.checkpoint.step_folders import Checkpoint
 from megatron_pp.config.schema.keys import checked, flatten
-from megatron_pp.data.loader.loader_state import History
+from megatron_pp.data.loader.loader_state import LoaderState
 from megatron_pp.errors import CheckpointError
-from megatron_pp.experiment.batch_schedule import Batching, Past, Timetable
+from megatron_pp.experiment.batch_schedule import Batching, BatchSchedule, Past
 from megatron_pp.experiment.experiment import Experiment
 from megatron_pp.migrations.data_state import batchings_of
 from megatron_pp.train.state.loss_spikes import SpikeWatch
@@ -22,7 +22,7 @@ KEEP_CHECKPOINTS, KEEP_BROADCASTS = "checkpoint_cfg.keep", "model_cfg.lora.keep_
 
 
 @dataclass
-class Position:
+class TrainingState:
     step: int = 0
     samples: int = 0
     """Sequences consumed. With the seed and the data's history, it decides the next batch."""
@@ -45,10 +45,10 @@ class Position:
             first_in_doubt = self.spikes.high_steps[0] - 1 if self.spikes.high_steps else self.step
             self.spikes.healthy_step = max(first_in_doubt - 1, 0)
 
-    def advance(self, timetable: Timetable) -> None:
+    def advance(self, batch_schedule: BatchSchedule) -> None:
         self.step += 1
-        self.samples, self.tokens = timetable.samples_of(self.step).stop, timetable.tokens_after(self.step)
-        if self.step in timetable.skipped:
+        self.samples, self.tokens = batch_schedule.samples_of(self.step).stop, batch_schedule.tokens_after(self.step)
+        if self.step in batch_schedule.skipped:
             self.skipped_steps.append(self.step)
 
     def spares(self, keep_key: str, step: int) -> bool:
@@ -57,7 +57,7 @@ class Position:
         return is_milestone or step <= self.spared_up_to.get(keep_key, -1)
 
 
-def trainer_state(exp: Experiment, position: Position, history: History) -> dict[str, Any]:
+def trainer_state(exp: Experiment, position: TrainingState, history: LoaderState) -> dict[str, Any]:
     data = msgspec.to_builtins(history.up_to(position.step, position.samples))
     return {"position": asdict(position), "experiment": exp.as_stored(), "data": data}
 
@@ -78,18 +78,18 @@ def _without_plug_ins(section: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def saved_history(checkpoint: Checkpoint) -> History | None:
+def saved_loader_state(checkpoint: Checkpoint) -> LoaderState | None:
     """None in format version 1."""
     extra = checkpoint.manifest.extra
-    return msgspec.convert(extra["data"], History) if {"position", "experiment", "data"} <= extra.keys() else None
+    return msgspec.convert(extra["data"], LoaderState) if {"position", "experiment", "data"} <= extra.keys() else None
 
 
-def saved_position(checkpoint: Checkpoint) -> Position | None:
+def saved_training_state(checkpoint: Checkpoint) -> TrainingState | None:
     """None if neither the trainer nor an import made the checkpoint."""
     extra = checkpoint.manifest.extra
     if {"position", "experiment"} <= extra.keys():
-        return msgspec.convert(copy.deepcopy(extra["position"]), Position)
-    return Position(*map(extra["imported"].get, ("step", "samples", "tokens"))) if "imported" in extra else None
+        return msgspec.convert(copy.deepcopy(extra["position"]), TrainingState)
+    return TrainingState(*map(extra["imported"].get, ("step", "samples", "tokens"))) if "imported" in extra else None
 
 
 def is_finished(checkpoint: Checkpoint) -> bool:
@@ -100,7 +100,7 @@ def is_finished(checkpoint: Checkpoint) -> bool:
     return position["step"] >= cfg["train_iters"]
 
 
-def past_of(checkpoint: Checkpoint, position: Position) -> Past:
+def past_of(checkpoint: Checkpoint, position: TrainingState) -> Past:
     """Returns what the run had done by `position`, which is that of the checkpoint."""
     extra = checkpoint.manifest.extra
     stored = batchings_of(extra) if {"position", "experiment"} <= extra.keys() else []

@@ -21,12 +21,20 @@ from megatron_pp.checkpoint.step_folders import ABANDONED_SUFFIX, Checkpoint, sa
 from megatron_pp.config.trainer import TrainerConfig
 from megatron_pp.experiment.experiment import Experiment
 from megatron_pp.train.state.loss_spikes import earliest_step_to_skip
-from megatron_pp.train.state.resume import KEEP_BROADCASTS, KEEP_CHECKPOINTS, Position, changed_settings, saved_position
+from megatron_pp.train.state.resume import (
+    KEEP_BROADCASTS,
+    KEEP_CHECKPOINTS,
+    TrainingState,
+    changed_settings,
+    saved_training_state,
+)
 
 logger = logging.getLogger(__name__)
 
 
-def protected_steps(steps: Collection[int], saved: Position, exp: Experiment, now: Position | None = None) -> set[int]:
+def protected_steps(
+    steps: Collection[int], saved: TrainingState, exp: Experiment, now: TrainingState | None = None
+) -> set[int]:
     """Returns those of `steps` that stay whatever `keep` is.
 
     `saved` is the position of the newest of them, which a resume would start from. `now` is the run's own, whose losses
@@ -38,13 +46,13 @@ def protected_steps(steps: Collection[int], saved: Position, exp: Experiment, no
 
 
 def expired_checkpoints(
-    steps: Collection[int], saved: Position, exp: Experiment, now: Position | None = None
+    steps: Collection[int], saved: TrainingState, exp: Experiment, now: TrainingState | None = None
 ) -> list[int]:
     protected = protected_steps(steps, saved, exp, now)
     return [step for step in _older_than_kept(steps, exp.checkpoint_cfg.keep) if step not in protected]
 
 
-def expired_adapters(steps: Collection[int], position: Position, keep: int | None, keep_key: str) -> list[int]:
+def expired_adapters(steps: Collection[int], position: TrainingState, keep: int | None, keep_key: str) -> list[int]:
     """Nothing falls back on a published adapter, so only milestones and a lowered `keep_key` protect one."""
     return [step for step in _older_than_kept(steps, keep) if not position.spares(keep_key, step)]
 
@@ -57,7 +65,7 @@ def needs_a_fallback(cfg: TrainerConfig) -> bool:
     return bool(cfg.replay_interval or cfg.rollback_on_spike)
 
 
-def fallback_steps(steps: Collection[int], position: Position, cfg: TrainerConfig) -> set[int]:
+def fallback_steps(steps: Collection[int], position: TrainingState, cfg: TrainerConfig) -> set[int]:
     """Returns those of `steps` that a run at `position` may go back to, and that must outlive `keep`."""
 
     def newest_up_to(last: int) -> int:
@@ -68,7 +76,7 @@ def fallback_steps(steps: Collection[int], position: Position, cfg: TrainerConfi
     return {step for step in steps if step == checked or (cfg.rollback_on_spike and step >= before_spike)}
 
 
-def healthy_steps(steps: Collection[int], position: Position, cfg: TrainerConfig) -> set[int]:
+def healthy_steps(steps: Collection[int], position: TrainingState, cfg: TrainerConfig) -> set[int]:
     """Returns those of `steps` that must stay because no later one is known to be healthy.
 
     That is the newest healthy one, and the last before each rise of the loss that a change of data or settings hid.
@@ -93,7 +101,7 @@ def healthy_steps(steps: Collection[int], position: Position, cfg: TrainerConfig
 
 def may_delete_at_a_rollback(manifest: Manifest) -> bool:
     """Returns whether a checkpoint that a rollback has left behind was saved inside a spike, and is no milestone."""
-    position = saved_position(Checkpoint(Path(), manifest))
+    position = saved_training_state(Checkpoint(Path(), manifest))
     return position is not None and bool(position.spikes.high_steps) and position.step not in position.milestones
 
 
@@ -107,7 +115,9 @@ def abandon_steps_after(root: Path, step: int) -> None:
     tidy(root, step, keep_as=ABANDONED_SUFFIX)
 
 
-def protect_what_was_kept(position: Position, checkpoint: Checkpoint, exp: Experiment, steps: Collection[int]) -> None:
+def protect_what_was_kept(
+    position: TrainingState, checkpoint: Checkpoint, exp: Experiment, steps: Collection[int]
+) -> None:
     """At a resume, a lowered `keep` removes nothing from before, and a new `keep_every` applies to `steps` too."""
     for key, old, new in changed_settings(checkpoint, exp):
         if key in (KEEP_CHECKPOINTS, KEEP_BROADCASTS) and new is not None and (old is None or new < old):

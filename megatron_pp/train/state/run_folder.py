@@ -28,7 +28,7 @@ from megatron_pp.experiment.moved_run import (
     is_run,
     write_config,
 )
-from megatron_pp.storage.files import EARLIER_SUFFIX, set_aside, write_atomically
+from megatron_pp.storage.files import EARLIER_SUFFIX, quarantine, write_atomically
 from megatron_pp.storage.retry import retried
 from megatron_pp.train.state.folder_lock import FolderLock
 
@@ -69,7 +69,7 @@ class RunFolder:
         self.opened_at = time.time()
 
     def __enter__(self) -> Self:
-        with self._mesh.failing_together(), self.writing():
+        with self._mesh.sync_errors(), self.writing():
             if self._mesh.rank == 0:
                 require_outside_other_runs(self.path, "trainer_cfg.output_dir")
                 retried(self._take_lock)
@@ -90,7 +90,7 @@ class RunFolder:
 
     def begin(self, exp: Experiment, resumed_step: int | None) -> None:
         """Called once the run is sure to start, so that a refused one changes nothing here."""
-        with self._mesh.failing_together(), self.writing():
+        with self._mesh.sync_errors(), self.writing():
             if self._mesh.rank == 0:
                 retried(lambda: self._begin(exp, resumed_step))
 
@@ -103,7 +103,7 @@ class RunFolder:
         for name in (ADAPTERS_FOLDER, BROADCASTS_FOLDER):
             tidy(self.path / name, step, keep_as=EARLIER_SUFFIX if is_new else None)
         if is_new and self._metrics.exists() and self._metrics.stat().st_size:
-            set_aside(self._metrics, EARLIER_SUFFIX)
+            quarantine(self._metrics, EARLIER_SUFFIX)
         write_config(self.path, exp.to_yaml(), str(exp.trainer_cfg.output_dir), self._keeps_config_file)
         if self._keeps_config_file:
             logger.info(
