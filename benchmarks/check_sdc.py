@@ -13,6 +13,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from unittest import mock
 
+from megatron_pp.packed_model import internals_of
+
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
 from megatron_pp import Callback, PackedModel, load_recipe
@@ -20,7 +22,6 @@ from megatron_pp.config.overrides.apply import apply_overrides
 from megatron_pp.fault_tolerance.sdc import exact_matmuls
 from megatron_pp.fault_tolerance.sdc.kernel_checker import KernelChecker
 from megatron_pp.fault_tolerance.sdc.kernel_tests import kernel_tests
-from megatron_pp.fault_tolerance.sdc.model_internals import rank_model_of
 from megatron_pp.parallel.partition.pipeline_stages import Workload
 from tests.families.models import MODELS
 from tests.fault_tolerance.fault_injection import (
@@ -61,7 +62,7 @@ def checks_that_find(fault: FaultyKernel) -> int:
     model = model_with(*SMALL, BF16, *OVERRIDES_FOR.get(operation, ()))
     with fault:
         fault.install(model)
-        tests = kernel_tests({operation: rank_model_of(model).kernels[operation]})
+        tests = kernel_tests({operation: internals_of(model).rank_model.kernels[operation]})
         for step in range(CHECKS):
             checker, fault.is_active = KernelChecker(tests, model.mesh), False
             if checker.find_fault(step):
@@ -94,7 +95,7 @@ def margins() -> Iterator[str]:
         "FP8": [OVERRIDES_FOR["fp8_grouped"]],
     }
     for precision, models in precisions.items():
-        kernels = (rank_model_of(model_with(*model, seq_len=128)).kernels for model in models)
+        kernels = (internals_of(model_with(*model, seq_len=128)).rank_model.kernels for model in models)
         tests = [test for each in kernels for test in kernel_tests(each)]
         share, name = max((test.run(seed=0).error / test.tolerance, str(test)) for test in tests)
         yield f"{precision}: the largest error in {len(tests)} tests is {share:.2g} of its tolerance, in {name}"

@@ -9,7 +9,7 @@ from megatron_pp.distributed.process import current_place
 from megatron_pp.experiment.experiment import Experiment
 from megatron_pp.launch.auto_layout import JobLayout
 from megatron_pp.launch.command_line import run_recipe
-from megatron_pp.packed_model import PackedModel
+from megatron_pp.packed_model import PackedModel, internals_of
 from megatron_pp.train.callbacks.base import Callback
 from megatron_pp.train.callbacks.builtin import callbacks_of_run
 from megatron_pp.train.callbacks.mirroring import Mirror
@@ -62,6 +62,6 @@ def train(experiment: Experiment, *, callbacks: Sequence[Callback] = ()) -> Pack
 
         job.folder.begin(exp, start.position.step if start.kind == "resume" else None)
         layout.remember(job)
-        model.preflight_save(job.folder.checkpoints, exp.checkpoint_cfg.background)
+        internals_of(model).files.preflight_save(job.folder.checkpoints, exp.checkpoint_cfg.background)
         train_to_the_end(maker, model, loss, data, named_sets, callbacks, identity)
     return model

@@ -9,7 +9,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -36,7 +36,6 @@ from megatron_pp.model.kernel_assignment import use_kernels
 from megatron_pp.model.micro_batch import MicroBatch
 from megatron_pp.model.torch_compile import Compiler
 from megatron_pp.optim.distributed_optimizer import DistributedOptimizer, StepResult
-from megatron_pp.optim.layer_norms import LayerNorms
 from megatron_pp.optim.model_offloading import Offloading
 from megatron_pp.optim.weight_decay import require_decay_to_spare
 from megatron_pp.optim.whole_matrices import bucket_kind
@@ -117,8 +116,7 @@ class PackedModel:
         """The models that `apply_lora_to_model` made over this one, by name."""
         self.router_stats: RouterStats | None = None
         """Of the batches behind the last `optimizer_step`, for a model with experts."""
-        self._seed, self._training_passes, self._pending = seed, 0, _Pending()
-        self._layer_norms: LayerNorms | None = None
+        self._random, self._pending = RandomState(seed), _Pending()
 
         # Choose the kernels, and where to cut the layers into stages.
         compile_cfg = fill_from_level(cfg.compile, cfg.default_compile_level)
@@ -155,7 +153,7 @@ class PackedModel:
         self._offloading = Offloading(model, self._data_parallel, self._optimizer, mesh.device)
 
         # Load the weights that come from files.
-        self._files = ModelFiles(model, self._optimizer, mesh, base.assets if base else Assets())
+        self._files = ModelFiles(model, self._optimizer, mesh, self._random, base._files.assets if base else Assets())
         if has_new_base and cfg.pretrained:
             self._files.load_pretrained(with_tokenizer=run_folder is None)
         if init_weights and cfg.lora and cfg.lora.adapter:
@@ -193,7 +191,7 @@ class PackedModel:
         own_loss = self._callers_loss(loss_fn, logprob_loss_fn)
         batches = self._check(data_list, data_proc_fn, cross_entropy=own_loss is None, trains=True)
         pending = self._pending
-        dropout_seed = derive_seed(self._seed, "dropout", self._training_passes)
+        dropout_seed = derive_seed(self._random.seed, "dropout", self._random.training_passes)
         try:
             with self._explaining_memory():
                 result = self._passes.loss(batches, own_loss, Training(data_parallel, dropout_seed))
@@ -203,7 +201,7 @@ class PackedModel:
                 self._pending = _Pending(pending.calls, is_lost=True)
                 error.add_note("megatron_pp: the gradients of the earlier calls are lost too; call zero_grad()")
             raise
-        self._training_passes += 1
+        self._random.training_passes += 1
         pending.calls, pending.targets = pending.calls + 1, pending.targets + result.num_targets
         pending.has_own_loss |= own_loss is not None
         return result
@@ -220,7 +218,7 @@ class PackedModel:
         if not (pending.targets or pending.has_own_loss):
             data_parallel.zero_gradients()  # a router's own losses give a gradient even then
         with self._explaining_memory():
-            result = optimizer.step(had_targets=pending.targets > 0, norms=self._layer_norms)
+            result = optimizer.step(had_targets=pending.targets > 0)
         if self._caller_holds_weights or not may_outlast_the_call(self.mesh.device):
             finish_gathers(self._model.buckets)  # else each layer waits for its own, in the next pass
         if self._balance:
@@ -230,7 +228,7 @@ class PackedModel:
     def zero_grad(self) -> None:
         """Takes back every `forward_backward` since the last update, so that repeating one gives the same gradient."""
         self._trainable("zero_grad")
-        self._training_passes -= self._pending.calls
+        self._random.training_passes -= self._pending.calls
         self._forget_gradients()
 
     def evaluate(
@@ -284,7 +282,7 @@ class PackedModel:
         With LoRA the frozen base goes to a folder beside `path`, unless it is there and whole.
         """
         folder = local_path(path, "save_checkpoint").absolute()
-        self._files.save(folder, self._random_state, extra or {}, background, on_saved)
+        self._files.save(folder, extra or {}, background, on_saved)
 
     def wait_for_save(self) -> None:
         self._files.saver.wait()
@@ -309,7 +307,8 @@ class PackedModel:
         with limited("the load of a checkpoint"):
             self._files.load(checkpoint, weights_only)
         if not weights_only:
-            self._seed, self._training_passes = checkpoint.manifest.seed, checkpoint.manifest.training_passes
+            self._random.seed = checkpoint.manifest.seed
+            self._random.training_passes = checkpoint.manifest.training_passes
         self._forget_gradients()
         return checkpoint.manifest.extra
 
@@ -328,7 +327,7 @@ class PackedModel:
 
         Any adapter is merged in. Every rank must take all of them, and train nothing meanwhile.
         """
-        return self._files.whole_weights.exported(to_dtype(dtype or self.model_cfg.params_dtype), self.assets)
+        return self._files.whole_weights.exported(to_dtype(dtype or self.model_cfg.params_dtype), self._files.assets)
 
     def offload_model(self) -> None:
         """Moves the weights to host memory, a shared base included, and frees empty gradient buffers."""
@@ -398,56 +397,6 @@ class PackedModel:
     def output_z_loss(self) -> float | None:
         """Of the last `forward_backward`: the mean of logsumexp(logits)², if `model_cfg.z_loss_coeff` is set."""
         return self._passes.output_z_loss
-
-    @property
-    def last_pass(self) -> tuple[int, int, int]:
-        """For the trainer: the size of the last loss's batch, as `FlopCount.of` takes it."""
-        return self._passes.last_size
-
-    @property
-    def stages_to_watch(self) -> list[Float16Module]:
-        """For the trainer: the stages, for hooks that read no weight."""
-        return list(self._model.stages.values())
-
-    @property
-    def assets(self) -> Assets:
-        """For the trainer: what this model's checkpoints carry besides tensors."""
-        return self._files.assets
-
-    @assets.setter
-    def assets(self, assets: Assets) -> None:
-        self._files.assets = assets
-
-    def use_schedule(self, rate_of_update: Callable[[int], float]) -> None:
-        """For the trainer, which knows the tokens of each step: replaces the schedule that `optim_cfg` gave."""
-        self._trainable("use_schedule")[1].schedule = rate_of_update
-
-    def start_layer_norms(self) -> None:
-        """For the trainer: makes the next `optimizer_step` measure each layer's gradient and update."""
-        outline = self._model.outline
-        self._layer_norms = LayerNorms((name for name in outline.shapes if name in outline.trained), self.mesh)
-
-    def finish_layer_norms(self) -> dict[str, float]:
-        """For the trainer, after `start_layer_norms`: those norms, and the weights', by their keys in the metrics."""
-        norms, self._layer_norms = self._layer_norms, None
-        assert norms is not None
-        return norms.finish(self._trainable("finish_layer_norms")[1].masters)
-
-    def cancel_layer_norms(self) -> None:
-        """For the trainer: takes back any `start_layer_norms`."""
-        self._layer_norms = None
-
-    def restore_base(self, checkpoint: Checkpoint) -> None:
-        """For the trainer: writes a LoRA checkpoint's damaged base again, from this model's frozen weights."""
-        self._files.restore_base(checkpoint, self._random_state)
-
-    def preflight_save(self, folder: Path, background: bool) -> None:
-        """For the trainer: tries all that a save into `folder` needs."""
-        self._files.preflight_save(folder.absolute(), self._random_state, background)
-
-    @property
-    def _random_state(self) -> RandomState:
-        return RandomState(self._seed, self._training_passes)
 
     def _keep_fp8_recipe(self, recipe: FP8Recipe | None) -> None:
         if self._may_change_recipe and recipe not in (None, self.model_cfg.fp8_recipe):
@@ -523,6 +472,25 @@ class PackedModel:
         self._pipeline.failure.require_in_step()
         self.mesh.raise_on_all_ranks(failure, as_it_is=True)
         return batches
+
+
+class ModelInternals(NamedTuple):
+    """The parts of a `PackedModel` that the trainer and the evaluation work with. They are not public."""
+
+    rank_model: RankModel
+    """This rank's stages. Unlike `PackedModel.stages`, it lets all-gathers of the weights overlap the next forward."""
+    passes: Passes
+    files: ModelFiles
+    random: RandomState
+
+
+def internals_of(model: PackedModel) -> ModelInternals:
+    return ModelInternals(model._model, model._passes, model._files, model._random)
+
+
+def optimizer_of(model: PackedModel) -> DistributedOptimizer:
+    """Returns the optimizer of a model that is not frozen. Like `internals_of`, it is not public."""
+    return model._trainable("the trainer")[1]
 
 
 def _check_new_adapter(outline: Outline) -> None:

@@ -187,7 +187,7 @@ class Autotuner:
         self._begin([entry])
         outcome, duration = self._try(entry)
         complaint = self._mesh.first_of(outcome.fault)
-        seconds, workspace, lacked_memory, self._durations[entry] = self._mesh.highest(
+        seconds, workspace, lacked_memory, self._durations[entry] = self._mesh.all_reduce_max(
             outcome.seconds, outcome.workspace_bytes, outcome.lacked_memory, duration
         )
         if complaint:
@@ -213,7 +213,7 @@ class Autotuner:
         for entry in entries:
             self._note(entry, Measurement(unfinished=self._trial(*entry).unfinished + 1))
         self._save()
-        self._mesh.highest(0)
+        self._mesh.all_reduce_max(0)
 
     def _try(self, entry: _Entry) -> tuple[Outcome, float]:
         (task, candidate), started = entry, time.monotonic()
@@ -273,7 +273,7 @@ class Autotuner:
 
     def _clock(self) -> float:
         """Returns rank 0's time."""
-        return self._mesh.highest(time.monotonic() if self._mesh.rank == 0 else -math.inf)[0]
+        return self._mesh.all_reduce_max(time.monotonic() if self._mesh.rank == 0 else -math.inf)[0]
 
     @functools.cached_property
     def _file(self) -> RecordFile:

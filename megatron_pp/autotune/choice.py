@@ -145,4 +145,4 @@ def _record_name(problem: Problem, pins: dict[str, Pin], seconds: float, mesh: M
     """Hashes all that could change the outcome, on any rank. The count of ranks is not part of that."""
     software = torch.__version__, sorted(library_versions().items()), torch_internals.kernels_digest()
     own = derive_seed(repr((device_name(problem.device), software, problem.shapes, pins, float(seconds)))) % 2**48
-    return f"{derive_seed(repr([int(bound) for bound in mesh.highest(own, -own)])) % 2**48:012x}.json"
+    return f"{derive_seed(repr([int(bound) for bound in mesh.all_reduce_max(own, -own)])) % 2**48:012x}.json"

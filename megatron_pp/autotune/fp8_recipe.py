@@ -122,7 +122,7 @@ def _why_not(
 
 def _is_same_on_all_ranks(recipe: FP8Recipe, mesh: Mesh) -> bool:
     number = list(RECIPES).index(recipe)
-    highest, negated_lowest = mesh.highest(number, -number)
+    highest, negated_lowest = mesh.all_reduce_max(number, -number)
     return highest == -negated_lowest
 
 

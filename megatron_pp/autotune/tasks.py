@@ -49,7 +49,7 @@ def find_tasks(
     ]
     entered = [(task, name) for task in tasks for tier in task.kernel_tiers for name in tier]
     own = [TABLE[task.operation].kernels[name].why_not(task.problem) for task, name in entered]
-    flags = mesh.highest(*(flag for reason in own for flag in (reason is not None, reason is None)))
+    flags = mesh.all_reduce_max(*(flag for reason in own for flag in (reason is not None, reason is None)))
     for (task, name), reason, some_cannot, some_can in zip(entered, own, flags[::2], flags[1::2], strict=True):
         if some_cannot and some_can and (complaint := mesh.first_of(reason)):
             task.reasons[name] = f"on rank {complaint.rank}, {complaint.value}"

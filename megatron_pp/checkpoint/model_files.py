@@ -4,9 +4,9 @@ import itertools
 import json
 import logging
 from collections.abc import Callable, Mapping
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from megatron_pp.checkpoint.assets import PRETRAINED_FOLDER, Assets
 from megatron_pp.checkpoint.frozen_base import FrozenBase
@@ -35,17 +35,21 @@ from megatron_pp.parallel.runtime.rank_model import RankModel
 logger = logging.getLogger(__name__)
 
 
-class RandomState(NamedTuple):
+@dataclass
+class RandomState:
     """All that dropout depends on."""
 
     seed: int
-    training_passes: int
+    training_passes: int = 0
 
 
 class ModelFiles:
     """Every rank calls its methods together."""
 
-    def __init__(self, model: RankModel, optimizer: DistributedOptimizer | None, mesh: Mesh, assets: Assets) -> None:
+    def __init__(
+        self, model: RankModel, optimizer: DistributedOptimizer | None, mesh: Mesh, random: RandomState, assets: Assets
+    ) -> None:
+        self._random = random
         self._model, self._cfg, self._optimizer, self._mesh = model, model.outline.cfg, optimizer, mesh
         self._state, self.saver = ModelState(model, optimizer, mesh), Saver(mesh)
         self._frozen_base = FrozenBase(self._state, self.saver, mesh)
@@ -70,14 +74,13 @@ class ModelFiles:
     def save(
         self,
         folder: Path,
-        random: RandomState,
         extra: Mapping[str, Any],
         background: bool,
         on_saved: Callable[[], None] | None,
     ) -> None:
         with self._mesh.sync_errors():
             extra = as_json(extra)
-        manifest = self._manifest(random, extra)
+        manifest = self._manifest(extra)
         if self._cfg.lora:
             fingerprint = self._state.base_fingerprint()
             base = folder.with_name(f"base-{fingerprint}-{self._cfg.params_dtype}")
@@ -86,10 +89,12 @@ class ModelFiles:
         files = self.assets.files | self._tower.checkpoint_files()
         self.saver.save(folder, list(self._state.changing_chunks()), manifest, files, background, on_saved)
 
-    def preflight_save(self, folder: Path, random: RandomState, background: bool) -> None:
-        self.saver.preflight(folder, list(self._state.changing_chunks()), self._manifest(random, {}), background)
+    def preflight_save(self, folder: Path, background: bool) -> None:
+        """Tries all that a save into `folder` needs, so that a storage fault shows before the first step."""
+        self.saver.preflight(folder.absolute(), list(self._state.changing_chunks()), self._manifest({}), background)
 
-    def restore_base(self, checkpoint: Checkpoint, random: RandomState) -> None:
+    def restore_base(self, checkpoint: Checkpoint) -> None:
+        """Writes the damaged base of a LoRA checkpoint again, from this model's frozen weights."""
         base, recorded = checkpoint.manifest.base_folder(checkpoint.folder), checkpoint.manifest.base
         assert base is not None and recorded is not None
         if self._state.base_fingerprint() != recorded["fingerprint"]:
@@ -98,7 +103,7 @@ class ModelFiles:
                 advice="restore one of the two",
                 on_every_rank=True,
             )
-        self._frozen_base.ensure_whole(base, self._manifest(random, {}))
+        self._frozen_base.ensure_whole(base, self._manifest({}))
 
     def load(self, checkpoint: Checkpoint, weights_only: bool) -> None:
         self._state.load(checkpoint, weights_only)
@@ -157,7 +162,7 @@ class ModelFiles:
             raise ConfigError(f"{action} needs an adapter", advice="set model_cfg.lora, or use apply_lora_to_model")
         return self._cfg.lora
 
-    def _manifest(self, random: RandomState, extra: Mapping[str, Any]) -> Manifest:
+    def _manifest(self, extra: Mapping[str, Any]) -> Manifest:
         updates = self._optimizer.updates if self._optimizer else 0
-        manifest = Manifest(asdict(self._cfg), updates, random.seed, random.training_passes, dict(extra))
+        manifest = Manifest(asdict(self._cfg), updates, self._random.seed, self._random.training_passes, dict(extra))
         return replace(manifest, tokenizer=self.assets.tokenizer, stop_ids=self.assets.stop_ids)

@@ -118,7 +118,7 @@ class Saver:
 
     def poll(self) -> None:
         """As `wait`, but only if the save has already ended on every rank."""
-        if self._running is not None and not any(self._mesh.highest(not self._running.done())):
+        if self._running is not None and not any(self._mesh.all_reduce_max(not self._running.done())):
             self.wait()
 
     def _allocate_host_copies(self, chunks: Sequence[Chunk]) -> None:

@@ -28,7 +28,7 @@ from megatron_pp.checkpoint.step_folders import (
     step_of,
     verified,
 )
-from megatron_pp.distributed.long_work import on_first_rank
+from megatron_pp.distributed.long_work import run_long_on_rank_0
 from megatron_pp.distributed.mesh import Mesh
 from megatron_pp.errors import CheckpointError, DamagedCheckpointError, StoreError
 from megatron_pp.storage.retry import retried
@@ -118,7 +118,7 @@ def search(
     sources: Sequence[Source], mesh: Mesh | None, steps: range = ALL_STEPS, only_the_last: bool = False
 ) -> Found:
     """Every rank of `mesh` calls it. With `only_the_last`, it only peeks at what is older than a lost checkpoint."""
-    listings, unlisted = on_first_rank(mesh, lambda: _list_all(sources)) if mesh else _list_all(sources)
+    listings, unlisted = run_long_on_rank_0(mesh, lambda: _list_all(sources)) if mesh else _list_all(sources)
     folders = [posixpath.basename(name) for names in listings for name in names]
     faults: list[str] = []
     for step, number, name in _candidates(listings, steps):
@@ -128,7 +128,7 @@ def search(
             if mesh is None:
                 checkpoint = source.peek(name)
             elif lost:
-                checkpoint = on_first_rank(mesh, functools.partial(source.peek, name))
+                checkpoint = run_long_on_rank_0(mesh, functools.partial(source.peek, name))
             else:
                 checkpoint = source.fetch(name, mesh)
         except DamagedCheckpointError as error:

@@ -42,7 +42,7 @@ def run(args: argparse.Namespace) -> None:
     warnings, failures = (counts[status] for status in _PROBLEMS)
     summary = f"{failures} failed, {warnings} warning{'s' * (warnings != 1)}, in {time.monotonic() - started:.0f} s"
     if owns_process_group and dist.is_initialized():
-        mesh.highest(0)
+        mesh.all_reduce_max(0)
         dist.destroy_process_group()
     if failures or (warnings and args.strict):
         raise ConfigError(

@@ -12,19 +12,19 @@ Result = TypeVar("Result")
 _SECONDS_BETWEEN_COLLECTIVES = 1
 
 
-def on_each_rank(mesh: Mesh, action: Callable[[], Result]) -> Result:
+def run_long_on_each_rank(mesh: Mesh, action: Callable[[], Result]) -> Result:
     """Returns this rank's result once every rank has one. If `action` fails on any rank, all raise."""
     if mesh.world_size == 1:
         return action()
     work = in_background(action)
-    while any(mesh.highest(not wait([work], _SECONDS_BETWEEN_COLLECTIVES).done)):
+    while any(mesh.all_reduce_max(not wait([work], _SECONDS_BETWEEN_COLLECTIVES).done)):
         pass
     with mesh.sync_errors():
         result = work.result()
     return result
 
 
-def on_first_rank(mesh: Mesh, action: Callable[[], Result]) -> Result:
+def run_long_on_rank_0(mesh: Mesh, action: Callable[[], Result]) -> Result:
     """Every rank calls it, and gets the result or the error of rank 0's `action`."""
-    results = on_each_rank(mesh, lambda: [action()] if mesh.rank == 0 else [])
+    results = run_long_on_each_rank(mesh, lambda: [action()] if mesh.rank == 0 else [])
     return mesh.broadcast_object(results)[0]

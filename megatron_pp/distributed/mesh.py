@@ -4,9 +4,9 @@ import contextlib
 import copy
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from datetime import timedelta
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -143,7 +143,7 @@ class Mesh:
             dist.all_reduce(tensor, op=dist.ReduceOp.MAX)
         return tensor
 
-    def highest(self, *numbers: float) -> list[float]:
+    def all_reduce_max(self, *numbers: float) -> list[float]:
         """Returns the maximum of each number over all ranks."""
         if self.world_size == 1:
             return list(numbers)
@@ -199,10 +199,22 @@ class Mesh:
             dist.broadcast_object_list(values, src=rank, device=self._control_device)
         return values[0]
 
+    def run_on_rank_0(self, action: Callable[[], Value]) -> Value | None:
+        """Runs `action` on rank 0 while the other ranks wait. If it fails, all raise. Only rank 0 gets the result.
+
+        Work that may outlast a collective's timeout, such as a download, uses distributed/long_work.py instead.
+        """
+        with self.sync_errors():
+            return action() if self.rank == 0 else None
+
+    def broadcast_result(self, action: Callable[[], Value]) -> Value:
+        """Does the same as `run_on_rank_0`, and returns the result on every rank."""
+        return cast(Value, self.broadcast_object(self.run_on_rank_0(action)))
+
     def first_of(self, value: Any) -> FirstValue | None:
         """Returns the value of the lowest rank that passed one, or None, for one small collective, if none did."""
         has_one = value is not None
-        countdown, some_lack = self.highest((self.world_size - self.rank) * has_one, not has_one)
+        countdown, some_lack = self.all_reduce_max((self.world_size - self.rank) * has_one, not has_one)
         if not countdown:
             return None
         rank = self.world_size - int(countdown)

@@ -53,7 +53,7 @@ def speeds(mesh: Mesh) -> Iterator[Finding]:
 
 
 def _calls_a_second(task: Callable[[], object], mesh: Mesh) -> float:
-    mesh.highest(0)
+    mesh.all_reduce_max(0)
     calls, started = 0, time.perf_counter()
     while (seconds := time.perf_counter() - started) < _ROUND_SECONDS:
         task()
@@ -81,7 +81,7 @@ def links(mesh: Mesh) -> Iterator[Finding]:
     members = mesh.gather(Member.me(mesh.rank))
     buffer = torch.zeros(1 << (22 if mesh.device.type == "cpu" else 26), device=mesh.device)
     seconds = _best_seconds(lambda: mesh.sum(buffer), mesh)
-    rate = 2e-9 * buffer.nbytes * (1 - 1 / mesh.world_size) / max(mesh.highest(seconds))
+    rate = 2e-9 * buffer.nbytes * (1 - 1 / mesh.world_size) / max(mesh.all_reduce_max(seconds))
     yield Finding("ok", f"an all-reduce over {mesh.world_size} ranks moves {rate:.3g} GB/s through each")
     nodes = [[member.rank for member in on_node] for on_node in _by_node(members).values()]
     # Each card's own adapter is tried, against the card in the same place of the next node.
@@ -131,7 +131,7 @@ def faulty_links(rates: Mapping[Link, float], members: Sequence[Member]) -> Iter
 def _best_seconds(task: Callable[[], object], mesh: Mesh) -> float:
     seconds = []
     for _ in range(_ROUNDS):
-        mesh.highest(0)  # so that nobody's clock runs while it waits for a partner
+        mesh.all_reduce_max(0)  # so that nobody's clock runs while it waits for a partner
         started = time.perf_counter()
         task()
         synchronize(mesh.device)

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from megatron_pp.device.accelerator import to_device
 from megatron_pp.model.decoder import Decoder
-from megatron_pp.packed_model import PackedModel
+from megatron_pp.packed_model import PackedModel, internals_of
 
 Result = TypeVar("Result")
 
@@ -54,7 +54,7 @@ def read_chosen_logits(
         return read(logits[to_device(choices[batch["number"]].is_wanted, device)].float(), batch["number"])
 
     with contextlib.ExitStack() as hooks:
-        for stage in model.stages_to_watch:
+        for stage in internals_of(model).rank_model.stages.values():
             if (decoder := cast(Decoder, stage.module)).is_last:
                 hooks.enter_context(decoder.final_norm.register_forward_hook(keep_wanted))
         numbered = [batch | {"number": number} for number, batch in enumerate(batches)]

@@ -15,7 +15,7 @@ from megatron_pp.evaluation.progress import Progress
 from megatron_pp.evaluation.request_packing import Document, Rows, by_document, fill_rows, packed
 from megatron_pp.model.decoder import Decoder
 from megatron_pp.model.generation import Sampling, continuation, has_cache, sample
-from megatron_pp.packed_model import PackedModel
+from megatron_pp.packed_model import PackedModel, internals_of
 from megatron_pp.utils.seeds import derive_seed
 
 Answer = TypeVar("Answer")
@@ -115,7 +115,10 @@ class TokenModel:
 
     def _whole_decoder(self) -> Decoder | None:
         """This rank's model, if it can decode from a cache without the other ranks. FP8 needs rows by the 16."""
-        mesh, decoder = self.mesh, cast(Decoder, self._model.stages_to_watch[0].module)
+        mesh, decoder = (
+            self.mesh,
+            cast(Decoder, next(iter(internals_of(self._model).rank_model.stages.values())).module),
+        )
         is_whole = mesh.dp == mesh.world_size and mesh.ep == mesh.zero == 1
         return decoder if is_whole and has_cache(decoder) and not self._model.model_cfg.fp8 else None
 

@@ -115,7 +115,7 @@ class StopRequests:
         # SIGUSR1 kills a plain torchrun, and never reaches its workers.
         if self._launcher not in (None, os.getppid()):
             self.request(Reason.LAUNCHER_GONE)
-        reason, is_set_anywhere = mesh.highest(self._requested, flag)
+        reason, is_set_anywhere = mesh.all_reduce_max(self._requested, flag)
         self.agreed = Reason(int(reason))
         return self.agreed, bool(is_set_anywhere)
 

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from megatron_pp.device.accelerator import now_on, seconds_between, to_device
 from megatron_pp.fault_tolerance.watchdog.abort_reasons import Member
-from megatron_pp.packed_model import PackedModel
+from megatron_pp.packed_model import PackedModel, internals_of
 
 logger = logging.getLogger(__name__)
 
@@ -42,7 +42,7 @@ class Stragglers:
         self._last_slow = -_RECOVERY_STEPS
 
     def __enter__(self) -> Self:
-        stages = self._model.stages_to_watch if self._factor else ()
+        stages = internals_of(self._model).rank_model.stages.values() if self._factor else ()
         self._hooks = [stage.register_forward_pre_hook(self._record_time) for stage in stages]
         self._hooks += [stage.register_forward_hook(self._record_time) for stage in stages]
         return self
@@ -78,7 +78,7 @@ class Stragglers:
         if len(self._own_seconds) == WINDOW:
             warning = self._warning_if_slow(statistics.median(self._own_seconds), step, self._factor)
             mesh = self._model.mesh
-            if any(mesh.highest(warning is not None)):
+            if any(mesh.all_reduce_max(warning is not None)):
                 for text in filter(None, mesh.gather_object(warning)):
                     logger.warning("%s", text)
             self._own_seconds, self._step_seconds = [], []

@@ -57,6 +57,8 @@ class DistributedOptimizer:
         self._kernel: Update | None = kernels["update"].first if "update" in kernels else None
         """None with a plug-in optimizer."""
         self.updates, self.schedule = 0, schedule_of(cfg)
+        self.layer_norms: LayerNorms | None = None
+        """While this is set, each step measures the gradient and the update of every layer into it."""
         self.own_squares = torch.zeros((), device="cpu")
         """This rank's part of the last step's squared gradient norm."""
         buckets, self._is_offloaded = data_parallel.buckets, model.offloads("optimizer")
@@ -94,11 +96,11 @@ class DistributedOptimizer:
         self.state = [{name: tensor.to(device) for name, tensor in state.items()} for state in self.state]
 
     @torch.no_grad()
-    def step(self, had_targets: bool, norms: LayerNorms | None = None) -> StepResult:
+    def step(self, had_targets: bool) -> StepResult:
         """Without targets, momentum and weight decay would still move the weights. A caller's loss may need none."""
         self._data_parallel.sum_tied_gradients()
         norm, zeros = self._measure_gradients()
-        if norms:
+        if norms := self.layer_norms:
             norms.add_gradients(self._data_parallel.buckets)
         success = math.isfinite(norm) and (had_targets or norm > 0)
         if success:

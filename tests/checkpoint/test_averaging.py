@@ -15,6 +15,7 @@ from megatron_pp.checkpoint.distributed_checkpoint import TensorReader
 from megatron_pp.checkpoint.manifest import Manifest
 from megatron_pp.config.mtp import MTPConfig
 from megatron_pp.data.tokenize.tokenizer import load_tokenizer
+from megatron_pp.packed_model import internals_of
 from megatron_pp.parallel.zero.state_chunks import Chunk, whole_chunk
 from tests.helpers import BF16, OPTIM, ROOT, random_batch, run, tiny_experiment, tiny_model, tiny_moe, wake_adapters
 
@@ -55,7 +56,7 @@ def save_after_a_step(cfg, seed, folder):
 
 def saved(cfg, folder, assets=None):
     model = PackedModel(cfg)
-    model.assets = assets or Assets()
+    internals_of(model).files.assets = assets or Assets()
     model.save_checkpoint(folder)
     return folder
 

@@ -210,7 +210,7 @@ def link_in_a_chain_with_no_grace(_rank):
 
 
 def shorten_pytorchs_limits(mesh):
-    mesh.highest(0)
+    mesh.all_reduce_max(0)
     mesh.current_patience = timedelta(seconds=3)
     for group in filter(None, (dist.group.WORLD, *mesh._groups)):
         group.set_timeout(mesh.current_patience)

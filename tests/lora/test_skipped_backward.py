@@ -10,6 +10,7 @@ import torch.distributed as dist
 
 from megatron_pp import CompileConfig, LoRAConfig, PackedModel, ParallelConfig, apply_lora_to_model
 from megatron_pp.device.tensor_memory import tensor_memory
+from megatron_pp.packed_model import internals_of
 from megatron_pp.parallel.partition.pipeline_stages import Workload, choose_layout
 from megatron_pp.parallel.zero.fsdp import ShardedBucket
 from tests.helpers import OPTIM, gradients_of, random_batch, tiny_model, tiny_moe, wake_adapters, weights_of
@@ -33,7 +34,7 @@ def counting_backwards(model):
         if output.grad_fn:
             output.register_hook(lambda _: counts.update([number]))
 
-    for stage in model.stages_to_watch:
+    for stage in internals_of(model).rank_model.stages.values():
         for number, layer in stage.module.blocks():
             layer.register_forward_hook(lambda _layer, _args, output, number=number: watch(number, output))
     return counts

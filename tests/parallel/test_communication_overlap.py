@@ -19,6 +19,7 @@ from megatron_pp.distributed import collectives
 from megatron_pp.kernels import tensor_parallel
 from megatron_pp.kernels.fp8 import linear
 from megatron_pp.model.modules.layers import Linear
+from megatron_pp.packed_model import internals_of
 from megatron_pp.parallel.runtime.communication_overlap import OverlapThreads, where_it_runs
 from megatron_pp.parallel.schedule.pipeline_schedules import Action, Cost, Overlapped, simulate, training_orders
 from megatron_pp.parallel.schedule.programs import Receive, Send, rank_programs
@@ -206,7 +207,7 @@ def gathers_in_flight(recording):
 def gathers_over_two_steps(folder):
     with Recording().listening() as recording:
         model, counts = PackedModel(tiny_model(parallel=ParallelConfig(grad_bucket_size=3000)), OPTIM), []
-        for layer in model.stages_to_watch[0].module.layers.values():
+        for layer in next(iter(internals_of(model).rank_model.stages.values())).module.layers.values():
             layer.register_forward_hook(lambda *_: counts.append(gathers_in_flight(recording)))
 
         def left_by_a_step():

@@ -14,6 +14,7 @@ from megatron_pp.model.initialize import initialize
 from megatron_pp.model.modules.layers import GroupedLinear
 from megatron_pp.model.modules.pack import Pack
 from megatron_pp.outline import Outline
+from megatron_pp.packed_model import internals_of
 from megatron_pp.parallel.cost_model.flops import FlopCount
 from megatron_pp.train.loop import metrics
 from tests.families.models import model_of
@@ -81,14 +82,14 @@ def test_the_count_equals_pytorchs(name, documents):
     model = PackedModel(cfg)
     model.evaluate([batch | {"targets": batch["input_ids"]}])
     expected = counted_by_pytorch(cfg, batch)
-    assert FlopCount(cfg).of(*model.last_pass) == expected
+    assert FlopCount(cfg).of(*internals_of(model).passes.last_size) == expected
     assert (FlopCount(cfg).per_token(16) * 32 == expected) == (documents == 1)
 
 
 def test_padding_is_not_counted():
     model, ids = PackedModel(tiny_model()), torch.zeros(2, 6, dtype=torch.int64)
     model.evaluate([{"input_ids": ids, "attention_mask": torch.tensor([[1] * 6, [0, 0, 1, 1, 0, 0]])}])
-    assert model.last_pass == (6 + 2, 21 + 3, 21 + 3, 5 + 1)
+    assert internals_of(model).passes.last_size == (6 + 2, 21 + 3, 21 + 3, 5 + 1)
 
 
 @pytest.mark.parametrize(("fused_loss", "rows"), [(True, 16), (False, 32)])
@@ -96,7 +97,10 @@ def test_the_head_counts_only_for_the_tokens_that_it_multiplies(fused_loss, rows
     cfg, batch = tiny_model(fused_loss=fused_loss).resolved(), random_batch(0)
     model = PackedModel(cfg)
     model.evaluate([batch | {"targets": batch["input_ids"].where(torch.arange(16) >= 8, -100)}])
-    assert FlopCount(cfg).of(*model.last_pass) == counted_by_pytorch(cfg, batch) - 6 * (32 - rows) * 32 * 64
+    assert (
+        FlopCount(cfg).of(*internals_of(model).passes.last_size)
+        == counted_by_pytorch(cfg, batch) - 6 * (32 - rows) * 32 * 64
+    )
 
 
 @pytest.mark.parametrize(("length", "window", "keys"), [(2, None, 1.5), (4000, 2, 31 / 16), (4000, None, 8.5)])

@@ -88,7 +88,9 @@ def alone_in_a_job(rank, world_size, objects):
         patch.setattr(dist, "all_gather_object", gather_objects)
         patch.setattr(dist, "gather_object", lambda *_: objects.append("gather_object"))
         patch.setattr(dist, "broadcast_object_list", lambda *_, **__: objects.append("broadcast"))
-        patch.setattr("megatron_pp.checkpoint.search.on_first_rank", lambda _, action: action())  # no rank 0 answers
+        patch.setattr(
+            "megatron_pp.checkpoint.search.run_long_on_rank_0", lambda _, action: action()
+        )  # no rank 0 answers
         patch.setattr(Passes, "_new_stream", lambda self, new=Passes._new_stream: new(self).fill_(1))
         # On this thread, so that reading a batch is counted, and its allocations fall on its own lines.
         patch.setattr(ReadAhead, "train_batch", ReadAhead._read)

@@ -10,6 +10,7 @@ from megatron_pp import Callback, LoRAConfig, MTPConfig, OptimConfig, PackedMode
 from megatron_pp.device.accelerator import HOST
 from megatron_pp.device.tensor_memory import tensor_memory
 from megatron_pp.optim import layer_norms, optimizer_offloading
+from megatron_pp.train.callbacks.layer_stats import finish_layer_norms, start_layer_norms
 from tests.helpers import (
     BF16,
     OPTIM,
@@ -63,12 +64,12 @@ def measured_step(cfg, optim_cfg):
         unwatched, model = PackedModel(cfg, optim_cfg), PackedModel(cfg, optim_cfg)
         for step in range(2):
             if step == 1:
-                model.start_layer_norms()
+                start_layer_norms(model)
             for each in (unwatched, model):
                 each.forward_backward(BATCHES[each.mesh.dp_rank :: each.mesh.dp])
                 each.optimizer_step()
     torch.testing.assert_close(weights_of(model), weights_of(unwatched), atol=0, rtol=0)
-    return model.finish_layer_norms()
+    return finish_layer_norms(model)
 
 
 CASES = {
@@ -94,12 +95,12 @@ def test_the_norms_are_those_of_whole_tensors_alone_offloaded_and_in_a_layout(na
 
 def test_an_update_too_small_for_bf16_is_measured_on_the_master_weights():
     model = PackedModel(tiny_model(num_layers=1, params_dtype="bfloat16"), OptimConfig(lr=1e-4))
-    model.start_layer_norms()
+    start_layer_norms(model)
     model.forward_backward(BATCHES)
     model.optimizer_step()
     assert weights_of(model)["final_norm.weight"].eq(1).all()
     # AdamW's first update moves each of the 32 weights by lr.
-    assert model.finish_layer_norms()["update_norm/final_norm"] == pytest.approx(1e-4 * 32**0.5, rel=1e-2)
+    assert finish_layer_norms(model)["update_norm/final_norm"] == pytest.approx(1e-4 * 32**0.5, rel=1e-2)
 
 
 def test_measuring_takes_a_few_windows_of_the_devices_memory_however_large_a_bucket_is(monkeypatch):
@@ -109,7 +110,7 @@ def test_measuring_takes_a_few_windows_of_the_devices_memory_however_large_a_buc
     for is_measured in (False, True):
         model.forward_backward(BATCHES[:1])
         if is_measured:
-            model.start_layer_norms()
+            start_layer_norms(model)
         with tensor_memory(HOST) as memory:
             model.optimizer_step()
         peaks.append(memory.peak)
@@ -118,14 +119,14 @@ def test_measuring_takes_a_few_windows_of_the_devices_memory_however_large_a_buc
 
 def test_a_skipped_update_shows_the_layer_whose_gradient_is_not_finite_and_no_step_shows_only_weights():
     model = PackedModel(tiny_model(num_layers=2), OPTIM)
-    model.start_layer_norms()
-    assert model.finish_layer_norms() == pytest.approx(plain_norms("weight_norm", weights_of(model)))
-    model.start_layer_norms()
+    start_layer_norms(model)
+    assert finish_layer_norms(model) == pytest.approx(plain_norms("weight_norm", weights_of(model)))
+    start_layer_norms(model)
     model.forward_backward(BATCHES)
     broken = next(weight for name, weight in model.named_parameters() if name.startswith("layers.1."))
     model._data_parallel.main_grads[broken].total.fill_(math.nan)
     assert not model.optimizer_step().success
-    norms = model.finish_layer_norms()
+    norms = finish_layer_norms(model)
     assert [key for key, norm in norms.items() if not math.isfinite(norm)] == ["grad_norm/layers.1"]
     assert {norm for key, norm in norms.items() if key.startswith("update_norm/")} == {0}
 

@@ -56,7 +56,7 @@ class WholeWeights:
         Rank 0's `assets` tell how the model's base stores them. A refusal is raised at once.
         """
         biases = [buffer for name, buffer in self._model.buffers().items() if name in self._outline.selection_biases]
-        require_exportable(self._outline, any(self._mesh.highest(any(bias.any() for bias in biases))))
+        require_exportable(self._outline, any(self._mesh.all_reduce_max(any(bias.any() for bias in biases))))
         base = None
         with self._mesh.sync_errors():
             if self._mesh.rank == 0:

@@ -17,7 +17,7 @@ from megatron_pp.checkpoint.step_folders import (
     damage_of,
     require_not_quarantined,
 )
-from megatron_pp.distributed.long_work import on_each_rank, on_first_rank
+from megatron_pp.distributed.long_work import run_long_on_each_rank, run_long_on_rank_0
 from megatron_pp.distributed.mesh import Mesh
 from megatron_pp.errors import CheckpointError, DamagedCheckpointError, StoreError
 from megatron_pp.storage.files import hidden_temporary_path, publish_folder, quarantine, sync_to_disk, write_synced
@@ -63,7 +63,7 @@ class RemoteSource:
         return remote and Checkpoint(Path(self.shown(name)), remote.manifest)
 
     def fetch(self, name: str, mesh: Mesh) -> Checkpoint | None:
-        if (remote := on_first_rank(mesh, lambda: self._read_step(name))) is None:
+        if (remote := run_long_on_rank_0(mesh, lambda: self._read_step(name))) is None:
             return None
         size = sum(facts["bytes"] for facts in remote.manifest.files.values())
         logger.info("fetching %s (%.3g GB)", self.shown(name), size / 1e9)
@@ -94,7 +94,7 @@ class RemoteSource:
             self._download_if_there(_beside(remote.name, REFERENCE_FOLDER), folder.with_name(REFERENCE_FOLDER), mesh)
 
     def _download_if_there(self, name: str, folder: Path, mesh: Mesh) -> bool:
-        if remote := on_first_rank(mesh, lambda: self._read(name)):
+        if remote := run_long_on_rank_0(mesh, lambda: self._read(name)):
             self._download(remote, folder, mesh)
         return remote is not None
 
@@ -112,15 +112,17 @@ class RemoteSource:
             raise DamagedCheckpointError(
                 f"the frozen base {base.name} of {self.shown(remote.name)} is missing", on_every_rank=True
             )
-        has_this_manifest = on_first_rank(mesh, lambda: manifest_bytes_in(folder) == remote.manifest_bytes)
+        has_this_manifest = run_long_on_rank_0(mesh, lambda: manifest_bytes_in(folder) == remote.manifest_bytes)
         if has_this_manifest and _is_whole(folder, mesh):
             return before_it_appears()
         draft = hidden_temporary_path(folder)
         own_files = [file for file in remote.manifest.files if rank_of_file(file, mesh.world_size) == mesh.rank]
-        failed = mesh.gather_object(on_each_rank(mesh, lambda: self._try_files(remote, own_files, draft, mesh.rank)))
-        on_first_rank(mesh, lambda: self._fetch_files(remote, [file for files in failed for file in files], draft))
+        failed = mesh.gather_object(
+            run_long_on_each_rank(mesh, lambda: self._try_files(remote, own_files, draft, mesh.rank))
+        )
+        run_long_on_rank_0(mesh, lambda: self._fetch_files(remote, [file for files in failed for file in files], draft))
         before_it_appears()
-        on_first_rank(mesh, lambda: _publish(remote, draft, folder))
+        run_long_on_rank_0(mesh, lambda: _publish(remote, draft, folder))
 
     def _try_files(self, remote: RemoteCheckpoint, files: list[str], draft: Path, rank: int) -> list[str]:
         """Returns the files that rank 0 must see to, since it may be the only one that can reach the store."""

@@ -3,10 +3,9 @@
 from megatron_pp.fault_tolerance.sdc.faults import error_for
 from megatron_pp.fault_tolerance.sdc.kernel_checker import KernelChecker
 from megatron_pp.fault_tolerance.sdc.kernel_tests import kernel_tests
-from megatron_pp.fault_tolerance.sdc.model_internals import rank_model_of
 from megatron_pp.fault_tolerance.sdc.non_finite_tracker import NonFiniteTracker
 from megatron_pp.fault_tolerance.sdc.replica_checksums import ReplicaChecksums
-from megatron_pp.packed_model import PackedModel
+from megatron_pp.packed_model import PackedModel, internals_of
 from megatron_pp.utils.liveness import limited
 
 
@@ -14,7 +13,7 @@ class SDCDetector:
     """Checks every rank's weights and kernels. It leaves the model, its optimizer and its random state unchanged."""
 
     def __init__(self, model: PackedModel) -> None:
-        self._mesh, rank_model = model.mesh, rank_model_of(model)
+        self._mesh, rank_model = model.mesh, internals_of(model).rank_model
         self._kernels = KernelChecker(kernel_tests(rank_model.kernels), model.mesh)
         self.checksums = ReplicaChecksums(rank_model, model.mesh)
         self.non_finite = NonFiniteTracker(rank_model, model.mesh)

@@ -49,7 +49,7 @@ class KernelChecker:
         mesh = self._mesh
         with mesh.sync_errors():
             measurements = [self._try(test, derive_seed("sdc", step)) for test in self._tests]
-        negated = mesh.highest(*(-each.error if each else -math.inf for each in measurements))
+        negated = mesh.all_reduce_max(*(-each.error if each else -math.inf for each in measurements))
         self._lowest_errors = [min(lowest, -new) for lowest, new in zip(self._lowest_errors, negated, strict=True)]
         with mesh.sync_errors():
             own = self._confirmed_mismatch(measurements, step)

@@ -16,7 +16,6 @@ from torch import Tensor
 from megatron_pp.distributed.collectives import Peers
 from megatron_pp.distributed.mesh import Mesh
 from megatron_pp.fault_tolerance.sdc.faults import Fault
-from megatron_pp.fault_tolerance.sdc.model_internals import own_shard_without_waiting
 from megatron_pp.model.moe.router import Router
 from megatron_pp.parallel.runtime.rank_model import RankModel
 from megatron_pp.parallel.zero.buckets import Bucket
@@ -74,7 +73,7 @@ class _ReplicatedBucket(_Replicated):
         return _checksums(self.bucket.weights, self.parts) if self.has_all_shards else self.own_checksum()
 
     def own_checksum(self) -> Tensor:
-        return _checksums(own_shard_without_waiting(self.bucket) if self.has_all_shards else self.bucket.own_weights)
+        return _checksums(self.bucket.own_weights_without_waiting if self.has_all_shards else self.bucket.own_weights)
 
 
 class _ReplicatedBiases(_Replicated):
@@ -147,7 +146,7 @@ class ReplicaChecksums:
             weights.record_use()
         differences = [self._differences(comparison) for comparison in self._comparisons]
         fault = None
-        if any(self._mesh.highest(any(differences))):
+        if any(self._mesh.all_reduce_max(any(differences))):
             fault = self._locate_fault(differences)
         for weights in self._replicated:
             weights.after_update = weights.own_checksum()  # a callback may have changed all replicas alike

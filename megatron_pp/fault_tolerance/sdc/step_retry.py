@@ -13,9 +13,8 @@ from typing import NamedTuple
 from megatron_pp.errors import NotFiniteError, TrainingError
 from megatron_pp.fault_tolerance.sdc.detector import SDCDetector
 from megatron_pp.fault_tolerance.sdc.faults import Fault, describe_ranks, error_for
-from megatron_pp.fault_tolerance.sdc.model_internals import own_gradient_was_finite, rank_model_of, rewind_dropout
 from megatron_pp.optim.distributed_optimizer import StepResult
-from megatron_pp.packed_model import PackedModel
+from megatron_pp.packed_model import PackedModel, internals_of, optimizer_of
 
 logger = logging.getLogger(__name__)
 
@@ -56,7 +55,7 @@ class StepRetry:
                 if (failure := self._failure_of_gradient()) in failures:
                     self._report_data(step, failure)
                     return loss, result
-                rewind_dropout(self._model)
+                internals_of(self._model).random.training_passes -= 1  # so that the retry draws the same dropout masks
             else:
                 if (failure := _Failure("loss", self._detector.non_finite.origins())) in failures:
                     self._report_data(step, failure)
@@ -91,8 +90,8 @@ class StepRetry:
         if places := self._detector.non_finite.origins():
             return _Failure("gradient", places)
         # Only weight gradients are left, and each shard of those is a sum over the ranks of its stage.
-        own = self._mesh.pp_rank, own_gradient_was_finite(self._model)
-        found, layout = self._mesh.gather(own), rank_model_of(self._model).layout
+        own = self._mesh.pp_rank, bool(optimizer_of(self._model).own_squares.isfinite())
+        found, layout = self._mesh.gather(own), internals_of(self._model).rank_model.layout
         bad_stages = {pp_rank for pp_rank, was_finite in found if not was_finite}
         if self._model.model_cfg.embeds_at_both_ends and 0 in bad_stages:  # rank 0 counts the sum of both ends
             bad_stages.add(layout.ranks[-1])

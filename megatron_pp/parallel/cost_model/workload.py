@@ -60,4 +60,6 @@ def guessed_workload(cfg: MegatronPPModelConfig, mesh: Mesh | None = None) -> Wo
 
 def _usable_memory(parallel: ParallelConfig, mesh: Mesh) -> float | None:
     own = gpu_gigabytes(mesh.device)
-    return None if own is None else Headroom.on_a_gpu(parallel, mesh.world_size).usable(-mesh.highest(-own)[0] * GB)
+    return (
+        None if own is None else Headroom.on_a_gpu(parallel, mesh.world_size).usable(-mesh.all_reduce_max(-own)[0] * GB)
+    )

@@ -81,6 +81,11 @@ class Bucket:
         return self._weights
 
     @property
+    def own_weights_without_waiting(self) -> Tensor:
+        """The same as `own_weights`, but an all-gather of the other shards may go on to overlap the next forward."""
+        return self._weights[self.shard]
+
+    @property
     def own_weights(self) -> Tensor:
         return self.weights[self.shard]
 

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from megatron_pp.optim.layer_norms import LayerNorms
+from megatron_pp.packed_model import PackedModel, internals_of, optimizer_of
 from megatron_pp.train.callbacks.base import Callback, Run
 
 
@@ -16,12 +18,27 @@ class LayerStats(Callback):
 
     def on_step(self, run: Run) -> None:
         if (run.step + 1) % self._interval == 0:
-            run.model.start_layer_norms()
+            start_layer_norms(run.model)
 
     def on_log(self, run: Run, metrics: dict[str, Any]) -> None:
         if run.step % self._interval == 0:
-            metrics.update(run.model.finish_layer_norms())
+            metrics.update(finish_layer_norms(run.model))
 
     def on_end(self, run: Run) -> None:
         """The caller may go on training the model, which should not measure a step that nobody reports."""
-        run.model.cancel_layer_norms()
+        optimizer_of(run.model).layer_norms = None
+
+
+def start_layer_norms(model: PackedModel) -> None:
+    """Makes the model's next `optimizer_step` measure each layer's gradient and update."""
+    outline = internals_of(model).rank_model.outline
+    trained = (name for name in outline.shapes if name in outline.trained)
+    optimizer_of(model).layer_norms = LayerNorms(trained, model.mesh)
+
+
+def finish_layer_norms(model: PackedModel) -> dict[str, float]:
+    """Returns what `start_layer_norms` asked for, and the norms of the weights, by their keys in the metrics."""
+    optimizer = optimizer_of(model)
+    norms, optimizer.layer_norms = optimizer.layer_norms, None
+    assert norms is not None
+    return norms.finish(optimizer.masters)

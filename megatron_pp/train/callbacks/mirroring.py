@@ -20,7 +20,7 @@ from megatron_pp.checkpoint.remote.node_uploads import NodeUploads
 from megatron_pp.checkpoint.step_folders import saved_steps
 from megatron_pp.distributed import slurm
 from megatron_pp.distributed.job_folder import has_job_folder
-from megatron_pp.distributed.long_work import on_first_rank
+from megatron_pp.distributed.long_work import run_long_on_rank_0
 from megatron_pp.errors import CheckpointError, FaultyRankError, MegatronPPError, StoreDownError
 from megatron_pp.experiment.experiment import Experiment
 from megatron_pp.fault_tolerance.signals import Reason
@@ -96,7 +96,7 @@ class Mirror(Callback):
         """
         with self:
             self._open(step)
-            if self._may_be_ahead or on_first_rank(self._job.mesh, self._has_work):
+            if self._may_be_ahead or run_long_on_rank_0(self._job.mesh, self._has_work):
                 self._start_uploader()
                 self._finish(step)
 
@@ -121,12 +121,12 @@ class Mirror(Callback):
                     self._sync.claim()
             self._uploader = Uploader(self._sync, self._uploads)
 
-        on_first_rank(self._job.mesh, start)
+        run_long_on_rank_0(self._job.mesh, start)
 
     def _stop_if_ahead(self) -> None:
         """A job that started while its mirror was down must not go on to replace later steps there."""
         known_here = (0, False) if self._job.mesh.rank else (self._sync.later_step or 0, self._sync.has_claimed)
-        later_step, has_claimed = self._job.mesh.highest(*known_here)
+        later_step, has_claimed = self._job.mesh.all_reduce_max(*known_here)
         self._may_be_ahead = not has_claimed
         if later_step:
             assert self._uploads is not None
@@ -143,7 +143,7 @@ class Mirror(Callback):
         self._wait_for_the_uploader()
         if self._may_be_ahead:
             self._stop_if_ahead()
-        if on_first_rank(job.mesh, lambda: self._has_arrived(step)):
+        if run_long_on_rank_0(job.mesh, lambda: self._has_arrived(step)):
             job.stop.agreed = reason_before  # a signal during the upload does not make a finished run a stopped one
 
     def _wait_for_the_uploader(self) -> None:
@@ -159,7 +159,7 @@ class Mirror(Callback):
                 or uploader.seconds_without_progress() >= self._patience(reason)
                 or time.monotonic() >= deadline_for(reason)
             )
-            if any(job.mesh.highest(is_over)):
+            if any(job.mesh.all_reduce_max(is_over)):
                 return
 
     def _patience(self, reason: Reason) -> float:

@@ -30,7 +30,7 @@ def publish_adapters(
     for name, (is_due, keep, keep_key) in due.items():
         folder = step_folder(run_folder / name, step)
         # It is there already if this step's save is being tried again.
-        if is_due and not any(mesh.highest(mesh.rank == 0 and os.path.exists(folder))):
+        if is_due and not any(mesh.all_reduce_max(mesh.rank == 0 and os.path.exists(folder))):
             model.save_adapter(folder)
             if mesh.rank == 0:
                 prune(

@@ -12,7 +12,7 @@ from megatron_pp.config.monitor import MonitorConfig
 from megatron_pp.distributed.elastic import keep_out, torchrun_can_regroup
 from megatron_pp.errors import FaultyRankError, StoreError
 from megatron_pp.fault_tolerance.signals import Reason
-from megatron_pp.packed_model import PackedModel
+from megatron_pp.packed_model import PackedModel, internals_of, optimizer_of
 from megatron_pp.storage.faults import is_transient
 from megatron_pp.train.callbacks.base import Callback, Callbacks, Run
 from megatron_pp.train.callbacks.compile_cache import CompileCache
@@ -93,7 +93,7 @@ class _Loop:
     def train_from(self, start: Start) -> Rollback | None:
         """Ends with a checkpoint, or else returns the rollback that a loss spike calls for."""
         job, model = self._job, self._model
-        model.use_schedule(schedule_of_run(self._exp, start.batch_schedule))
+        optimizer_of(model).schedule = schedule_of_run(self._exp, start.batch_schedule)
         saving = Saving(self._hooks, start, self._data.history, self._identity, job)
         try:
             try:
@@ -118,9 +118,10 @@ class _Loop:
             task = f"the rollback after step {run.step}"
             start = retry_on_all_ranks(try_to_go_back, job, task, self._exp.checkpoint_cfg.retry_minutes)
             assert start.checkpoint is not None
-            assets = self._model.assets  # this job's tokenizer and stop tokens, which the checkpoint may not have
+            files = internals_of(self._model).files
+            assets = files.assets  # this job's tokenizer and stop tokens, which the checkpoint may not have
             self._model.load_checkpoint(start.checkpoint)
-            self._model.assets = assets
+            files.assets = assets
         run.step, run.loss, run.grad_norm = start.position.step, math.nan, math.nan
         self._ledger.begin_stretch()
         self._hooks.on_rollback()

@@ -9,7 +9,7 @@ from megatron_pp.config.schema.dtypes import to_dtype
 from megatron_pp.device.accelerator import peak_memory_bytes
 from megatron_pp.experiment.experiment import Experiment
 from megatron_pp.kernels.linear.peak_flops import peak_flops
-from megatron_pp.packed_model import PackedModel
+from megatron_pp.packed_model import PackedModel, internals_of
 from megatron_pp.parallel.cost_model.flops import FlopCount
 
 
@@ -36,12 +36,12 @@ class Metrics:
     def count_step(self, seconds: float, sequences: int, seq_len: int) -> None:
         self._tokens += sequences * seq_len
         self._seconds += seconds
-        self._flops += self._flop_counts[seq_len].of(*self._model.last_pass)
+        self._flops += self._flop_counts[seq_len].of(*internals_of(self._model).passes.last_size)
 
     def line(self, step: int, update: Update, tokens: int, scores: dict[str, float]) -> dict[str, Any]:
         """Speed covers the training steps since the previous line."""
         mesh, seconds = self._model.mesh, self._seconds or math.inf
-        memory, graphs = map(int, mesh.highest(peak_memory_bytes(mesh.device), self._model.compiled_graphs))
+        memory, graphs = map(int, mesh.all_reduce_max(peak_memory_bytes(mesh.device), self._model.compiled_graphs))
         line = {
             "step": step,
             "loss": update.loss,

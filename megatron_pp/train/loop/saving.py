@@ -127,7 +127,7 @@ class Saving:
         if mesh.rank == 0:
             self._failing_since = self._failing_since if self._failures else time.monotonic()
             self._failures += 1
-        failures, seconds = mesh.highest(
+        failures, seconds = mesh.all_reduce_max(
             self._failures, time.monotonic() - self._failing_since if self._failures else 0
         )
         if seconds >= 60 * limit:

@@ -24,7 +24,7 @@ from megatron_pp.checkpoint.step_folders import (
     step_name,
     step_of,
 )
-from megatron_pp.distributed.long_work import on_first_rank
+from megatron_pp.distributed.long_work import run_long_on_rank_0
 from megatron_pp.distributed.mesh import Mesh
 from megatron_pp.errors import DamagedCheckpointError, StoreDownError
 from megatron_pp.experiment.experiment import Experiment
@@ -98,9 +98,9 @@ class MirrorSource(RemoteSource):
         return self._read(name)
 
     def _fetch_what_goes_with(self, remote: RemoteCheckpoint, folder: Path, mesh: Mesh) -> None:
-        on_first_rank(mesh, lambda: self._fetch_small_files(step_of(folder.name) or 0))
+        run_long_on_rank_0(mesh, lambda: self._fetch_small_files(step_of(folder.name) or 0))
         self.fetch_reference(mesh)
-        for step in on_first_rank(mesh, lambda: self._fallbacks_of(remote)):
+        for step in run_long_on_rank_0(mesh, lambda: self._fallbacks_of(remote)):
             try:
                 self._download_if_there(in_checkpoints(step_name(step)), step_folder(folder.parent, step), mesh)
             except DamagedCheckpointError as error:

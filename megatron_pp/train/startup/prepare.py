@@ -12,7 +12,7 @@ from megatron_pp.checkpoint.inheritance import router_balancing, trained_length
 from megatron_pp.checkpoint.step_folders import Checkpoint
 from megatron_pp.config.model import PRETRAINED_KEY, MegatronPPModelConfig
 from megatron_pp.config.schema.keys import checked, first_few
-from megatron_pp.distributed.long_work import on_first_rank
+from megatron_pp.distributed.long_work import run_long_on_rank_0
 from megatron_pp.distributed.mesh import FlatMesh, Mesh
 from megatron_pp.distributed.process import current_place
 from megatron_pp.errors import ConfigError, MegatronPPError
@@ -93,10 +93,10 @@ def prepare_run(asked: Asked, world_size: int) -> tuple[Experiment, StartingPoin
     # Rank 0 does for all what takes reading data, or a store. Else errors come before the ranks have met.
     is_shared = world_size > 1 and (named is None or reads_stores or asked.exp.checkpoint_cfg.mirror is not None)
     mesh = FlatMesh(collective_timeout(cfg)) if is_shared else Mesh.alone()
-    folder = asked.output_dir or on_first_rank(mesh, lambda: default_folder(asked))
+    folder = asked.output_dir or run_long_on_rank_0(mesh, lambda: default_folder(asked))
     points = StartingPoints(asked.exp, folder, "start", asked)
     try:
-        exp = resolved_for_run(asked, on_first_rank(mesh, points.peek), world_size)
+        exp = resolved_for_run(asked, run_long_on_rank_0(mesh, points.peek), world_size)
     except MegatronPPError as error:
         error.on_every_rank = True  # all ranks read the same recipe and arguments
         raise

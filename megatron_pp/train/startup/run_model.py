@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 
+from megatron_pp.checkpoint.model_files import ModelFiles
 from megatron_pp.checkpoint.step_folders import Checkpoint, damage_of
 from megatron_pp.config.model import MegatronPPModelConfig
 from megatron_pp.config.optim import OptimConfig
@@ -11,7 +12,7 @@ from megatron_pp.errors import CheckpointError, MegatronPPError
 from megatron_pp.experiment.batch_schedule import BatchSchedule
 from megatron_pp.experiment.experiment import Experiment
 from megatron_pp.optim.lr_schedule import schedule_of
-from megatron_pp.packed_model import PackedModel
+from megatron_pp.packed_model import PackedModel, internals_of, optimizer_of
 from megatron_pp.parallel.cost_model.workload import workload_on
 from megatron_pp.train.startup.run_data import RunData
 from megatron_pp.train.startup.start import Start
@@ -36,13 +37,8 @@ class ModelMaker:
             model = self._continued(optim_cfg, start.continued)
         else:
             model = self.starting(exp.model_cfg, optim_cfg, start.checkpoint)
-        model.use_schedule(schedule_of_run(exp, start.batch_schedule))
-        with mesh.sync_errors():
-            if mesh.rank == 0:
-                stop_ids, own_format = data.chat_format
-                model.assets = model.assets.trained_with(data.tokenizer, set(stop_ids)).with_own_chat_format(own_format)
-                if data.tokenizer is None and isinstance(data, Corpus):
-                    model.assets = model.assets.with_records(it.record for it in data.datasets if it.record)
+        optimizer_of(model).schedule = schedule_of_run(exp, start.batch_schedule)
+        mesh.run_on_rank_0(lambda: _record_tokenizer(internals_of(model).files, data))
         return model
 
     def starting(
@@ -78,11 +74,19 @@ class ModelMaker:
             except MegatronPPError as error:
                 problem = f"the frozen base is damaged ({damage}), and cannot be made again: {error.problem}"
                 raise CheckpointError(problem, advice=error.advice) from error
-            model.restore_base(checkpoint)
+            internals_of(model).files.restore_base(checkpoint)
         else:
             model = self.new(cfg, optim_cfg, init_weights=False)
         model.load_checkpoint(checkpoint)
         return model
+
+
+def _record_tokenizer(files: ModelFiles, data: RunData) -> None:
+    """Makes the model's checkpoints carry the tokenizer, stop tokens and chat format of `data`."""
+    stop_ids, own_format = data.chat_format
+    files.assets = files.assets.trained_with(data.tokenizer, set(stop_ids)).with_own_chat_format(own_format)
+    if data.tokenizer is None and isinstance(data, Corpus):
+        files.assets = files.assets.with_records(it.record for it in data.datasets if it.record)
 
 
 def schedule_of_run(exp: Experiment, batch_schedule: BatchSchedule) -> Callable[[int], float]:

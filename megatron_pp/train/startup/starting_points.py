@@ -21,7 +21,7 @@ from megatron_pp.checkpoint.search import (
     search,
 )
 from megatron_pp.checkpoint.step_folders import CHECKPOINTS_FOLDER, DOWNLOADS_FOLDER, REFERENCE_FOLDER, Checkpoint
-from megatron_pp.distributed.long_work import on_first_rank
+from megatron_pp.distributed.long_work import run_long_on_rank_0
 from megatron_pp.distributed.mesh import Mesh
 from megatron_pp.distributed.process import current_place
 from megatron_pp.errors import DamagedCheckpointError, StoreDownError, StoreError
@@ -132,9 +132,9 @@ class StartingPoints:
         if mirror and found.unlisted:
             logger.info("%s does not answer, so the job goes on from its own folder", mirror.store)
         elif mirror:
-            on_first_rank(mesh, mirror.require_writable)
+            run_long_on_rank_0(mesh, mirror.require_writable)
             if checkpoint := found.checkpoint:
-                on_first_rank(mesh, lambda: mirror.join_its_history(checkpoint.folder))
+                run_long_on_rank_0(mesh, lambda: mirror.join_its_history(checkpoint.folder))
                 self._restore_a_lost_reference(mirror, checkpoint, mesh)
         return found.checkpoint
 
@@ -152,7 +152,7 @@ class StartingPoints:
     def _restore_a_lost_reference(self, mirror: MirrorSource, checkpoint: Checkpoint, mesh: Mesh) -> None:
         if (identity := saved_identity(checkpoint)) and identity.has_reference:
             folder = checkpoint.folder.with_name(REFERENCE_FOLDER)
-            if not on_first_rank(mesh, folder.exists):
+            if not run_long_on_rank_0(mesh, folder.exists):
                 mirror.fetch_reference(mesh)
 
     @functools.cached_property

@@ -62,7 +62,7 @@ def retry_on_all_ranks(
         except MegatronPPError as error:
             # The ranks' clocks differ, so they agree on which try is the last.
             may_repeat = isinstance(error, kind) and error.on_every_rank
-            if not may_repeat or any(job.mesh.highest(time.monotonic() >= deadline)):
+            if not may_repeat or any(job.mesh.all_reduce_max(time.monotonic() >= deadline)):
                 is_spent.set()
             raise
         except OSError:
