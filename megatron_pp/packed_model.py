@@ -79,6 +79,7 @@ class PackedModel:
 
     model_cfg: MegatronPPModelConfig
     _model: RankModel
+    _files: ModelFiles
     _offloading: Offloading
 
     def __init__(

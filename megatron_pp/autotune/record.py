@@ -5,7 +5,7 @@ from pathlib import Path
 
 import msgspec
 
-from megatron_pp.storage.files import write_atomically
+from megatron_pp.storage.versioned_json import read_disposable_record, write_record
 
 logger = logging.getLogger(__name__)
 
@@ -42,23 +42,15 @@ class RecordFile:
         self.path, self._can_write = path, True
 
     def read(self) -> Record:
-        try:
-            record = msgspec.json.decode(self.path.read_text(encoding="utf-8-sig"), type=Record)
-            if record.format_version != RECORD_FORMAT_VERSION:
-                raise ValueError(f"it has format version {record.format_version}")
-            return record
-        except (FileNotFoundError, NotADirectoryError):
-            pass
-        except (OSError, ValueError, msgspec.DecodeError) as error:
-            logger.warning("cannot use %s (%s), so the kernels are tuned again", self.path, error)
-        return Record(RECORD_FORMAT_VERSION)
+        record = read_disposable_record(self.path, Record, RECORD_FORMAT_VERSION, "the kernels are tuned again")
+        return record or Record(RECORD_FORMAT_VERSION)
 
     def write(self, record: Record) -> None:
         if not self._can_write:
             return
         try:
             self.path.parent.mkdir(parents=True, exist_ok=True)
-            write_atomically(self.path, msgspec.json.format(msgspec.json.encode(record), indent=1).decode() + "\n")
+            write_record(self.path, record)
         except OSError as error:
             self._can_write = False
             logger.warning("cannot write %s (%s), so a restart tunes the kernels again", self.path, error.strerror)

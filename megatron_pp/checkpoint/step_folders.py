@@ -17,8 +17,7 @@ CHECKPOINTS_FOLDER, ADAPTERS_FOLDER, BROADCASTS_FOLDER = "checkpoints", "adapter
 REFERENCE_FOLDER = "reference"
 """Beside the steps: the frozen model that a loss such as DPO compares with."""
 DOWNLOADS_FOLDER = ".downloads"
-DAMAGED_SUFFIX, SUSPECT_SUFFIX = ".suspect"
-ABANDONED_SUFFIX = ".damaged", ".abandoned"
+DAMAGED_SUFFIX, ABANDONED_SUFFIX, SUSPECT_SUFFIX = ".damaged", ".abandoned", ".suspect"
 
 _WHY_SET_ASIDE = {
     "damaged": "was set aside as damaged",

@@ -1,6 +1,5 @@
 """A run's layout.json: what `parallel.auto` chose at earlier starts, and which choices ran out of memory."""
 
-import logging
 import os
 import secrets
 from pathlib import Path
@@ -11,8 +10,7 @@ import msgspec
 from megatron_pp.config.parallel import Setting
 from megatron_pp.storage.files import EARLIER_SUFFIX, TEMPORARY_SUFFIX, quarantine, write_synced
 from megatron_pp.storage.retry import retried
-
-logger = logging.getLogger(__name__)
+from megatron_pp.storage.versioned_json import encode_record, read_disposable_record
 
 RECORD_FILE = "layout.json"
 FORMAT_VERSION = 1
@@ -56,25 +54,15 @@ class Record(msgspec.Struct):
 
 def read_record(run: Path) -> Record:
     """A job can always plan anew, so a file that cannot be used costs a warning and no more."""
-    path = run / RECORD_FILE
-    try:
-        record = msgspec.json.decode(retried(path.read_bytes), type=Record)
-        if record.format_version == FORMAT_VERSION:
-            return record
-        fault = f"it has format version {record.format_version}"
-    except (FileNotFoundError, NotADirectoryError):
-        return Record(FORMAT_VERSION)
-    except (OSError, msgspec.DecodeError) as error:
-        fault = str(error)
-    logger.warning("cannot use %s (%s), so the layout is planned anew", path, fault)
-    return Record(FORMAT_VERSION)
+    record = read_disposable_record(run / RECORD_FILE, Record, FORMAT_VERSION, "the layout is planned anew")
+    return record or Record(FORMAT_VERSION)
 
 
 def write_record(run: Path, record: Record) -> None:
     """Raises OSError. Ranks that ran out of memory together may write at once, so each has a draft of its own."""
     draft = run / f".{RECORD_FILE}.{secrets.token_hex(4)}{TEMPORARY_SUFFIX}"
     try:
-        retried(lambda: write_synced(draft, msgspec.json.format(msgspec.json.encode(record)) + b"\n"))
+        retried(lambda: write_synced(draft, encode_record(record).encode()))
         _keep_a_foreign_file(run / RECORD_FILE)
         os.replace(draft, run / RECORD_FILE)
     finally:

@@ -125,7 +125,7 @@ def test_ranks_save_by_time_as_well_as_by_steps(tmp_path, dataset, ranks):
 
 
 def count_agreements(exp):
-    with mock.patch.object(Mesh, "highest", autospec=True, side_effect=Mesh.all_reduce_max) as highest:
+    with mock.patch.object(Mesh, "all_reduce_max", autospec=True, side_effect=Mesh.all_reduce_max) as highest:
         lm_trainer.train(exp)
     return highest.call_count
 

@@ -19,6 +19,7 @@ from megatron_pp.data.sft.chat_template import digest_of
 from megatron_pp.data.sft.default_template import OwnFormat, template_of
 from megatron_pp.errors import DataError
 from megatron_pp.storage.retry import retried
+from megatron_pp.storage.versioned_json import UnknownVersionError, decode_versioned
 
 if TYPE_CHECKING:
     from megatron_pp.data.tokenize.dataset_writer import Written
@@ -77,22 +78,21 @@ class TokenizerRecord(msgspec.Struct):
     @staticmethod
     def read(path: DataPath) -> "TokenizerRecord | None":
         try:
-            content = json.loads(_content_of(path))
-            if (version := content["format_version"]) == RECORD_FORMAT_VERSION:
-                return msgspec.convert(content, TokenizerRecord, str_keys=True)
+            return decode_versioned(_content_of(path), TokenizerRecord, [RECORD_FORMAT_VERSION])
         except FileNotFoundError:
             return None
         except DataError:  # a store's own words
             raise
-        except (OSError, ValueError, LookupError, TypeError, RecursionError, msgspec.ValidationError) as error:
+        except UnknownVersionError as error:
+            raise DataError(
+                f"{path} has format version {error.version}, and this release reads {RECORD_FORMAT_VERSION}",
+                advice="upgrade megatron_pp",
+            ) from None
+        except (OSError, ValueError) as error:
             raise DataError(
                 f"cannot read {path}, which records the dataset's tokenizer ({error})",
                 advice="copy it again, or delete it",
             ) from error
-        raise DataError(
-            f"{path} has format version {version}, and this release reads {RECORD_FORMAT_VERSION}",
-            advice="upgrade megatron_pp",
-        )
 
     def mismatch(self, tokenizer: "Tokenizer") -> str | None:
         """A tokenizer that differs only in tokens which the data does not use will do, such as a tuned model's."""

@@ -13,7 +13,13 @@ from megatron_pp.errors import CheckpointError, ConfigError
 from megatron_pp.experiment.moved_run import CONFIG_FILE
 from megatron_pp.migrations.mirror import upgrade_claim
 from megatron_pp.storage.store import Store
-from megatron_pp.storage.versioned_json import read_record, write_record
+from megatron_pp.storage.versioned_json import (
+    UnknownVersionError,
+    decode_versioned,
+    from_a_newer_release,
+    read_record,
+    write_record,
+)
 from megatron_pp.train.state.identity import Identity
 
 logger = logging.getLogger(__name__)
@@ -160,16 +166,22 @@ def read_claim(store: Store) -> Claim | None:
                 advice=_NAME_AN_EMPTY_PLACE,
             )
         return None
+
+    def require_claim(fields: dict[str, Any]) -> dict[str, Any]:
+        if "void_after" in fields:  # only the mirror.json in a run's folder has it
+            problem = f"{store} is a run's own folder, so it is not this run's mirror"
+            raise ConfigError(problem, advice=_NAME_AN_EMPTY_PLACE)
+        return upgrade_claim(fields)
+
     try:
-        fields = msgspec.json.decode(content)
-        if (version := fields["version"]) > _VERSION:
-            raise CheckpointError(f"{store} has version {version}, from a newer release", advice="upgrade megatron_pp")
-        if "void_after" not in fields:
-            return msgspec.convert(upgrade_claim(fields), Claim)
+        return decode_versioned(content, Claim, range(_VERSION + 1), require_claim)
+    except ConfigError:
+        raise
+    except UnknownVersionError as error:
+        raise from_a_newer_release(store, error) from None
     except (ValueError, LookupError, TypeError) as error:
         raise CheckpointError(
             f"{store.shown(MIRROR_FILE)} is damaged ({error})",
             advice="name a new mirror, and if the run's folder is gone, go on from this one with "
             "checkpoint_cfg.branch_from",
         ) from error
-    raise ConfigError(f"{store} is a run's own folder, so it is not this run's mirror", advice=_NAME_AN_EMPTY_PLACE)
