@@ -19,6 +19,7 @@ from megatron_pp import (
     MegatronPPError,
     MegatronPPModelConfig,
     MoEConfig,
+    MonitorConfig,
     OptimConfig,
     PackedModel,
     TrainerConfig,
@@ -61,13 +62,21 @@ def tiny_model(**changes):
 
 
 def tiny_experiment(dataset, output_dir, *overrides):
+    """Ten steps of four micro-batches. Python's time for each micro-batch is most of what a tiny run costs."""
     exp = Experiment(
         model_cfg=tiny_model(),
         data_cfg=DataConfig(paths=[str(dataset)], seq_len=16, val_fraction=0.04),
         optim_cfg=replace(OPTIM, warmup_iters=2),
         trainer_cfg=TrainerConfig(
-            train_iters=10, global_batch_size=8, micro_batch_size=1, eval_interval=5, output_dir=str(output_dir)
+            train_iters=10,
+            global_batch_size=8,
+            micro_batch_size=2,
+            eval_interval=5,
+            eval_iters=1,
+            heartbeat_timeout=None,
+            output_dir=str(output_dir),
         ),
+        monitor_cfg=MonitorConfig(tensorboard=False),
     )
     return apply_overrides(exp, overrides)
 

@@ -22,8 +22,8 @@ ENDLESS = "trainer_cfg.train_iters=1000000", "checkpoint_cfg.interval=0"
 
 
 def quick_experiment(dataset, output_dir, *overrides):
-    quick = "model_cfg.num_layers=2", "trainer_cfg.global_batch_size=2", "trainer_cfg.eval_iters=1"
-    return tiny_experiment(dataset, output_dir, *quick, *overrides)
+    quick = "model_cfg.num_layers=2", "trainer_cfg.global_batch_size=2", "trainer_cfg.micro_batch_size=1"
+    return tiny_experiment(dataset, output_dir, *quick, "trainer_cfg.heartbeat_timeout=60", *overrides)
 
 
 def outside_slurm():
