@@ -29,17 +29,17 @@ from typing import Any, NamedTuple
 
 import torch
 from bench_common import hardware, median_and_range
-from bench_contenders import OPTIM, SEED
 from bench_short import parse_with_short_form
+from bench_trainers import OPTIM, SEED
 from torch import Tensor
 
 from megatron_pp import MegatronPPModelConfig, PackedModel, ParallelConfig, load_recipe
+from megatron_pp.autotune.table import TABLE
+from megatron_pp.device.accelerator import HOST
 from megatron_pp.distributed.process_group import tune_process
-from megatron_pp.kernels.attention_forms import FORMS
-from megatron_pp.kernels.device import HOST
-from megatron_pp.kernels.table import TABLE
-from megatron_pp.kernels.table.rows import Winners
-from megatron_pp.model.backends import use_kernels
+from megatron_pp.kernels.attention.registry import FORMS
+from megatron_pp.kernels.selection import Winners
+from megatron_pp.model.kernel_assignment import use_kernels
 
 NATIVE, STEP = "native", "step"
 EXPERTS_OF_A_LAYER = 32

@@ -25,9 +25,9 @@ from backports import zstd
 
 from megatron_pp import load_recipe
 from megatron_pp.cli import parse
-from megatron_pp.config.overrides import apply_overrides
-from megatron_pp.train.default_folder import default_folder
-from megatron_pp.train.identity import Asked
+from megatron_pp.config.overrides.apply import apply_overrides
+from megatron_pp.train.startup.default_folder import default_folder
+from megatron_pp.train.state.identity import Asked
 from tests.doc_commands import (
     HAVE_THEIR_OWN_TESTS,
     NO_MONITORING,

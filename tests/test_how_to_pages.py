@@ -5,7 +5,7 @@ import torch
 import transformers
 
 from megatron_pp import Family, PackedModel
-from megatron_pp.config.plugins import PlugIn
+from megatron_pp.config.schema.plugins import PlugIn
 from tests.doc_commands import HAVE_THEIR_OWN_TESTS, code_blocks
 from tests.helpers import ROOT, VOCAB, random_batch, tiny_model
 

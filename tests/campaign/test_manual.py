@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 
 import megatron_pp
 from megatron_pp import lm_trainer, load_recipe
-from megatron_pp.config.overrides import apply_overrides
+from megatron_pp.config.overrides.apply import apply_overrides
 from tests.doc_commands import (
     NO_MONITORING,
     as_invocation,

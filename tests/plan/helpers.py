@@ -1,11 +1,11 @@
 """Plans for the built-in recipes, and the published sizes from which the tests work out what a plan must say."""
 
 from megatron_pp import cli, load_recipe
-from megatron_pp.config.overrides import apply_overrides
+from megatron_pp.config.overrides.apply import apply_overrides
 from megatron_pp.plan.estimate import Estimate
-from megatron_pp.plan.hardware import CARDS
+from megatron_pp.plan.hardware import GPUS
 
-H100 = CARDS["h100"]
+H100 = GPUS["h100"]
 
 # Llama 3 8B, from its config.json. KEY_VALUE is the width of its 8 key heads, and of its 8 value heads.
 LAYERS, HIDDEN, KEY_VALUE, FFN, VOCABULARY, SEQ_LEN = 32, 4096, 1024, 14336, 128_256, 8192

@@ -11,14 +11,14 @@ import torch
 import torch.distributed as dist
 
 from megatron_pp import Callback, PackedModel, ParallelConfig, lm_trainer
-from megatron_pp.config.overrides import apply_overrides
+from megatron_pp.config.overrides.apply import apply_overrides
+from megatron_pp.device.tensor_memory import tensor_memory
 from megatron_pp.distributed.mesh import Mesh
-from megatron_pp.kernels.tensor_memory import tensor_memory
-from megatron_pp.parallel.headroom import communicators
-from megatron_pp.parallel.workload import workload_of
-from megatron_pp.plan.advice import what_fits
+from megatron_pp.parallel.cost_model.headroom import communicators
+from megatron_pp.parallel.cost_model.workload import workload_of
 from megatron_pp.plan.estimate import Estimate
 from megatron_pp.plan.hardware_lookup import hardware_named
+from megatron_pp.plan.oom_advice import what_fits
 from tests.helpers import BF16, error_of, run, tiny_experiment
 from tests.plan.helpers import (
     FFN,

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import pytest
 
 from megatron_pp import ConfigError, ParallelConfig, load_recipe
-from megatron_pp.config.overrides import apply_overrides
+from megatron_pp.config.overrides.apply import apply_overrides
 from megatron_pp.plan.auto import Cluster, estimate_of, plan_job
 from megatron_pp.plan.estimate import Estimate
 from megatron_pp.plan.search import search
@@ -118,7 +118,7 @@ def test_auto_chooses_a_layout_that_none_beats(name):
     exp = job.recipe
     exp.model_cfg.parallel = ParallelConfig(auto=True, pinned=[])
     exp = exp.resolved(job.gpus)
-    chosen = estimate_of(exp, plan_job(exp, exp.timetable(), Cluster(job.gpus, job.hardware), run=None))
+    chosen = estimate_of(exp, plan_job(exp, exp.batch_schedule(), Cluster(job.gpus, job.hardware), run=None))
     assert chosen.fits and chosen.speed.step <= min(fastest_steps(name).values()) * (1 + 1e-9)
 
 

@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from megatron_pp.plan.hardware import CARDS
+from megatron_pp.plan.hardware import GPUS
 from tests.plan.helpers import (
     FFN,
     H100,
@@ -51,7 +51,7 @@ SENT_BYTES = {
 
 def compute_seconds(*overrides, gpu="h100", efficiency=1.0):
     """Returns the time for one sequence of Llama 3 8B, on a GPU whose memory takes no time to read."""
-    hardware = CARDS[gpu]._replace(efficiency=efficiency, memory_bandwidth=math.inf)
+    hardware = GPUS[gpu]._replace(efficiency=efficiency, memory_bandwidth=math.inf)
     return plan("llama3_8b", 1, *ONE_SEQUENCE, *overrides, hardware=hardware).speed.step
 
 
