@@ -1,4 +1,7 @@
-"""What travels with the weights: the tokenizer, its chat templates, the stop tokens, and the base model's settings."""
+"""The assets that are saved with the weights: the tokenizer, chat templates, stop tokens and the base's settings.
+
+The base is the pretrained model that the weights descend from.
+"""
 
 import tempfile
 from collections.abc import Iterable
@@ -31,49 +34,59 @@ _MODEL_FILES = ("config.json", "generation_config.json")
 _BASE_RECORD_FILE = f"{PRETRAINED_FOLDER}/base.json"
 _FOR_SERVERS_FOLDER = f"{PRETRAINED_FOLDER}/for_servers"
 MERGED_TOWERS_FOLDER = f"{PRETRAINED_FOLDER}/merged_towers"
-"""What an average has merged into the base's vision tower; see tower_adapter.py."""
+"""The folder of the vision-tower adapters that count as merged into the base; see huggingface/tower_adapter.py."""
 _OWN_FORMAT_FILE = "chats/own_format.json"
-"""It names the format that the weights have learnt chats in, if the tokenizer had no template."""
+"""The file that names the built-in chat format that the model was trained on, if the tokenizer had no template."""
 _RECORDS_FILE = "token_data/records.json"
 """A run that has no tokenizer keeps the tokenizer records of its token files here."""
 
 
 @dataclass
 class Assets:
-    """Held in memory by rank 0, so that every checkpoint gets them, whatever becomes of their source."""
+    """The files and settings that a checkpoint holds besides its tensors.
+
+    Rank 0 keeps them in memory, so that every checkpoint gets them even if their source is changed or deleted.
+    """
 
     files: dict[str, bytes] = field(default_factory=dict)
-    """By their path inside a checkpoint."""
+    """The content of each file, by its path inside a checkpoint."""
     tokenizer: str | None = None
-    """`bytes`, or the folder among `files` that holds it."""
+    """The name `bytes`, or the folder among `files` that holds the tokenizer."""
     stop_ids: list[int] = field(default_factory=list)
 
     @staticmethod
     def of_pretrained(source: str, with_tokenizer: bool) -> "Assets":
-        theirs = tokenizer_files(source, PRETRAINED_KEY) if with_tokenizer else {}
-        files = _model_files(source) | _contents(theirs, PRETRAINED_FOLDER)
+        """Returns the assets of a Hugging Face model, given as a folder or a name on the hub."""
+        tokenizer_paths = tokenizer_files(source, PRETRAINED_KEY) if with_tokenizer else {}
+        files = _model_files(source) | _contents(tokenizer_paths, PRETRAINED_FOLDER)
         files |= _contents(files_for_servers(source, read_config(source)), _FOR_SERVERS_FOLDER)
-        return Assets(files, PRETRAINED_FOLDER if theirs else None)._with_base_record(BaseRecord.of(source))
+        return Assets(files, PRETRAINED_FOLDER if tokenizer_paths else None)._with_base_record(BaseRecord.of(source))
 
     @staticmethod
     def of_config(source: str) -> "Assets":
-        """For a model that takes its config.json from `source`, and its weights from elsewhere."""
+        """Returns the assets of a model that takes its config.json from `source`, and its weights from elsewhere."""
         return Assets(_model_files(source))._with_base_record(BaseRecord())
 
     @staticmethod
     def of_checkpoint(checkpoint: Checkpoint) -> "Assets":
+        """Reads the assets that a checkpoint holds."""
         folder, manifest = checkpoint
         if not is_version_1(manifest.stop_ids):
             paths = {name: folder / name for name in manifest.files if "/" in name and _is_inside(name)}
             return Assets(_contents(paths), manifest.tokenizer, manifest.stop_ids or [])
         if (old := version_1_assets(folder)) is None:
             return Assets()
-        ours = tokenizer_files(str(old), PRETRAINED_KEY)
-        files = _model_files(str(old)) | _contents(ours, _TOKENIZER_FOLDER)
-        return Assets(files, _BYTES if version_1_tokenizer(old) == _BYTES else _TOKENIZER_FOLDER if ours else None)
+        tokenizer_paths = tokenizer_files(str(old), PRETRAINED_KEY)
+        files = _model_files(str(old)) | _contents(tokenizer_paths, _TOKENIZER_FOLDER)
+        if version_1_tokenizer(old) == _BYTES:
+            return Assets(files, _BYTES)
+        return Assets(files, _TOKENIZER_FOLDER if tokenizer_paths else None)
 
     def trained_with(self, tokenizer: Tokenizer | None, stop_ids: set[int]) -> "Assets":
-        """Earlier stop tokens stay, unless their ids are ordinary tokens to this tokenizer."""
+        """Returns these assets with the tokenizer and the stop tokens of a new run.
+
+        Earlier stop tokens stay, unless their ids are ordinary tokens to this tokenizer.
+        """
         earlier = [number for number in self.stop_ids if tokenizer is None or number in tokenizer.special_ids]
         stops = list(dict.fromkeys([*sorted(stop_ids), *earlier]))
         if tokenizer is None:
@@ -90,10 +103,11 @@ class Assets:
         return assets
 
     def own_chat_format(self) -> OwnFormat | None:
+        """Returns the built-in chat format that the model was trained on, if any."""
         return msgspec.json.decode(self.files.get(_OWN_FORMAT_FILE, b"null"), type=OwnFormat | None)
 
     def with_own_chat_format(self, own_format: OwnFormat | None) -> "Assets":
-        """What earlier training taught still counts."""
+        """Returns these assets with a chat format that covers both `own_format` and that of earlier training."""
         both = format_for_both(self.own_chat_format(), own_format)
         return replace(self, files=self.files | {_OWN_FORMAT_FILE: msgspec.json.encode(both)}) if both else self
 
@@ -107,32 +121,34 @@ class Assets:
         return msgspec.json.decode(content, type=BaseRecord) if content else None
 
     def files_for_servers(self) -> dict[str, bytes]:
-        """Returns those of the base, by their names in its folder."""
-        return {Path(name).name: it for name, it in self.files.items() if name.startswith(f"{_FOR_SERVERS_FOLDER}/")}
+        """Returns the base's processor files and custom code, by their names in its folder."""
+        prefix = f"{_FOR_SERVERS_FOLDER}/"
+        return {Path(name).name: content for name, content in self.files.items() if name.startswith(prefix)}
 
     def _with_base_record(self, record: BaseRecord) -> "Assets":
         return replace(self, files=self.files | {_BASE_RECORD_FILE: msgspec.json.encode(record)})
 
     def with_records(self, records: Iterable[TokenizerRecord]) -> "Assets":
         """Keeps one record for each vocabulary, so that a tokenizer can be checked once the token files are gone."""
-        distinct = {(it.vocabulary, *it.added_tokens.items()): it for it in records if it.tokenizer}
+        distinct = {(record.vocabulary, *record.added_tokens.items()): record for record in records if record.tokenizer}
         files = {name: content for name, content in self.files.items() if name != _RECORDS_FILE}
         if distinct:
             files[_RECORDS_FILE] = msgspec.json.encode(
-                [msgspec.structs.replace(it, files=[]) for it in distinct.values()]
+                [msgspec.structs.replace(record, files=[]) for record in distinct.values()]
             )
         return replace(self, files=files)
 
 
 def saved_tokenizer(checkpoint: Checkpoint) -> str | None:
-    """A name that loads the tokenizer which a checkpoint was trained with, if that is known."""
+    """Returns a name or path that loads the tokenizer which a checkpoint was trained with, if that is known."""
     folder, manifest = checkpoint
     if not is_version_1(manifest.stop_ids):
         name = manifest.tokenizer
         return name if name is None or name == _BYTES else str(folder.absolute() / Path(name).name)
     if old := version_1_assets(folder):
         return version_1_tokenizer(old)
-    # Version 1 kept it beside the checkpoints, and this one was taken from there. Its settings may still lead to it.
+    # Format version 1 kept the tokenizer beside the checkpoints, and this checkpoint has been moved away from it. Its
+    # settings may still name the tokenizer.
     named = manifest.extra.get("experiment", {}).get("data_cfg", {}).get("tokenizer")
     pretrained = manifest.model_cfg["pretrained"]
     try:
@@ -151,11 +167,12 @@ def base_file(checkpoint: Checkpoint, name: str) -> dict[str, Any]:
 
 
 def base_config(checkpoint: Checkpoint) -> dict[str, Any]:
-    """Returns that model's config.json, with the fields of its text model and its family's defaults filled in."""
-    whole = base_file(checkpoint, "config.json")
-    if "model_type" not in whole:  # an import from Megatron-LM records only a length
-        return whole
-    return text_config(whole)[1] | {name: value for name, value in whole.items() if value is not None}
+    """Returns the base's config.json, with the fields of its text model and its family's defaults filled in."""
+    config = base_file(checkpoint, "config.json")
+    if "model_type" not in config:  # an import from Megatron-LM records only a length
+        return config
+    _, text_fields = text_config(config)
+    return text_fields | {name: value for name, value in config.items() if value is not None}
 
 
 def records_of_training_data(checkpoint: Checkpoint) -> list[TokenizerRecord]:
@@ -166,9 +183,9 @@ def records_of_training_data(checkpoint: Checkpoint) -> list[TokenizerRecord]:
     if _RECORDS_FILE in checkpoint.manifest.files:
         (content,) = _contents({_RECORDS_FILE: checkpoint.folder / _RECORDS_FILE}).values()
         return msgspec.json.decode(content, type=list[TokenizerRecord])
-    history = msgspec.convert(checkpoint.manifest.extra.get("data", {}), LoaderState)
-    groups = history.phases[-1].groups if history.phases else []
-    used = {cursor.source: history.sources[cursor.source] for group in groups for cursor in group.cursors}
+    loader_state = msgspec.convert(checkpoint.manifest.extra.get("data", {}), LoaderState)
+    groups = loader_state.phases[-1].groups if loader_state.phases else []
+    used = {cursor.source: loader_state.sources[cursor.source] for group in groups for cursor in group.cursors}
     # A path is absolute. The name of a shard in it may be relative, and then survives a move of the whole project.
     names = {source.path: source.name for source in used.values() if not source.files}
     places = [*names, *names.values()]
@@ -193,6 +210,7 @@ def _saved_files(tokenizer: Tokenizer) -> dict[str, bytes]:
 
 
 def _contents(paths: dict[str, Path], folder: str = "") -> dict[str, bytes]:
+    """Reads the files at `paths`, and returns their contents under their names inside `folder`."""
     try:
         return {Path(folder, name).as_posix(): retried(path.read_bytes) for name, path in paths.items()}
     except OSError as error:

@@ -1,4 +1,9 @@
-"""The mean of several checkpoints' weights, as a checkpoint. One matrix is summed at a time, in fp32."""
+"""Checkpoint averaging: writes the mean of several checkpoints' weights as a new checkpoint.
+
+The mean is taken in fp32, one matrix at a time, so the model never has to fit in memory. LoRA adapters are merged
+first. The average also records the data that the runs behind it have trained on, so that it is evaluated on their
+held-out data and never on data that any of them has seen.
+"""
 
 import logging
 import sys
@@ -30,91 +35,22 @@ from megatron_pp.errors import CheckpointError
 from megatron_pp.model.shard import Stacked
 from megatron_pp.parallel.zero.state_chunks import WEIGHTS, Chunk, whole_chunk
 
-# What an average records of the runs behind it, so that it is scored on the right data, and on none it has seen.
-
-_LATEST_POSITION = "latest_position"
-"""An average keeps its position under this name and not the trainer's, since no run may go on from it."""
-
-
-def record_of_runs(records: Sequence[dict[str, Any]]) -> dict[str, Any]:
-    """Returns the settings, step and data-loader state of the last input, from the `extra` of each."""
-    *others, latest = records
-    if "experiment" not in latest:
-        return {}
-    record: dict[str, Any] = {key: latest[key] for key in ("experiment", "identity") if key in latest}
-    if "position" in latest:
-        record[_LATEST_POSITION] = latest["position"]
-    if "data" in latest:
-        history = _history_in(latest)
-        for other in others:
-            if "experiment" in other and "data" in other:
-                _add_trained_data(history, _history_in(other))
-        record["data"] = msgspec.to_builtins(history)
-    return record
-
-
-def as_its_latest_input(checkpoint: Checkpoint) -> Checkpoint:
-    """Returns an average with the position of its latest input, and any other checkpoint as it is.
-
-    An average that records no position gets it, and the data-loader state, from that input if it is still there.
-    """
-    manifest, extra = checkpoint.manifest, checkpoint.manifest.extra
-    if _LATEST_POSITION in extra:
-        extra = extra | {"position": extra[_LATEST_POSITION]}
-    elif "averaged" in extra:
-        source = peek_checkpoint(Path(extra["averaged"][-1]["source"]))
-        if source and _are_of_one_update(source.manifest, manifest):
-            extra = source.manifest.extra | extra
-    return checkpoint._replace(manifest=replace(manifest, extra=extra))
-
-
-def _are_of_one_update(one: Manifest, other: Manifest) -> bool:
-    return (one.updates, one.extra.get("experiment")) == (other.updates, other.extra.get("experiment"))
-
-
-def _history_in(extra: dict[str, Any]) -> LoaderState:
-    history = msgspec.convert(extra["data"], LoaderState)
-    history.fill_in_splits()
-    return history
-
-
-def _add_trained_data(history: LoaderState, other: LoaderState) -> None:
-    """Takes whatever the `other` run has trained on out of the data that `history` scores."""
-    lineage = history.lineage()
-    by_content: dict[str, list[Source]] = {}
-    for key, source in lineage:
-        by_content.setdefault(content_of(key), []).append(source)
-    foreign_files: set[str] = set()
-    for key, theirs in other.lineage():
-        assert theirs.split is not None
-        for ours in by_content.get(content_of(key), ()):
-            place = theirs.places[1] if theirs.places and theirs.files == ours.files else None
-            _score_only_from(ours, theirs.split.scored_from, place)
-        if content_of(key) not in by_content:
-            history.inherited[key] = theirs
-            foreign_files.update(theirs.files)
-    for _, ours in lineage:
-        if not foreign_files.isdisjoint(ours.files):  # it read the same files into other tokens
-            _score_only_from(ours, sys.maxsize, None)
-
-
-def _score_only_from(source: Source, token: int, place: Place | None) -> None:
-    """Moves the start of the scored data up to `token`. It lies at `place` in the text files, or else at their end."""
-    assert source.split is not None
-    if token > source.split.scored_from:
-        source.split = Split(source.split.stop, token)
-        source.places = source.places and (source.places[0], place or Place(len(source.files)))
-
-
 logger = logging.getLogger(__name__)
+
+_LATEST_TRAINING_STATE = "latest_position"
+"""The key of an average's training state. It differs from the trainer's key, since no run may resume an average."""
 
 
 def average(checkpoints: Sequence[Checkpoint], folder: Path) -> None:
-    """What is not a weight comes from the latest: the one with most updates, and among equals the last."""
+    """Writes the mean of the checkpoints' weights to `folder`.
+
+    Everything but the weights comes from the latest checkpoint: the one with most updates, and among equals the last.
+    """
     checkpoints = sorted(checkpoints, key=lambda checkpoint: checkpoint.manifest.updates)
     latest = checkpoints[-1].manifest
     _require_one_architecture(checkpoints)
-    assets, inputs = _common_assets(checkpoints), [_MergedWeights(checkpoint) for checkpoint in checkpoints]
+    assets = _common_assets(checkpoints)
+    inputs = [_MergedWeights(checkpoint) for checkpoint in checkpoints]
     sources = [
         {"source": str(source.absolute()), "updates": manifest.updates, "seq_len": manifest.longest_seq_len()}
         for source, manifest in checkpoints
@@ -125,8 +61,86 @@ def average(checkpoints: Sequence[Checkpoint], folder: Path) -> None:
     save_streamed(folder, _means(inputs), replace(latest, model_cfg=model_cfg, extra=extra, base=None), assets)
 
 
+def record_of_runs(records: Sequence[dict[str, Any]]) -> dict[str, Any]:
+    """Returns what an average records of its runs, given the manifest's `extra` of each input.
+
+    That is the settings, step and data-loader state of the last input, whose held-out data is reduced by whatever the
+    others have trained on.
+    """
+    *others, latest = records
+    if "experiment" not in latest:
+        return {}
+    record: dict[str, Any] = {key: latest[key] for key in ("experiment", "identity") if key in latest}
+    if "position" in latest:
+        record[_LATEST_TRAINING_STATE] = latest["position"]
+    if "data" in latest:
+        loader_state = _loader_state_in(latest)
+        for other in others:
+            if "experiment" in other and "data" in other:
+                _add_trained_data(loader_state, _loader_state_in(other))
+        record["data"] = msgspec.to_builtins(loader_state)
+    return record
+
+
+def as_its_latest_input(checkpoint: Checkpoint) -> Checkpoint:
+    """Returns an average with the training state of its latest input, and any other checkpoint as it is.
+
+    An average that records no training state takes it, and the data-loader state, from that input if it still exists.
+    """
+    manifest, extra = checkpoint.manifest, checkpoint.manifest.extra
+    if _LATEST_TRAINING_STATE in extra:
+        extra = extra | {"position": extra[_LATEST_TRAINING_STATE]}
+    elif "averaged" in extra:
+        source = peek_checkpoint(Path(extra["averaged"][-1]["source"]))
+        if source and _are_of_the_same_step(source.manifest, manifest):
+            extra = source.manifest.extra | extra
+    return checkpoint._replace(manifest=replace(manifest, extra=extra))
+
+
+def _are_of_the_same_step(one: Manifest, other: Manifest) -> bool:
+    """Returns whether two manifests have the same number of optimizer updates and the same experiment."""
+    return (one.updates, one.extra.get("experiment")) == (other.updates, other.extra.get("experiment"))
+
+
+def _loader_state_in(extra: dict[str, Any]) -> LoaderState:
+    loader_state = msgspec.convert(extra["data"], LoaderState)
+    loader_state.fill_in_splits()
+    return loader_state
+
+
+def _add_trained_data(loader_state: LoaderState, other: LoaderState) -> None:
+    """Removes whatever the `other` run has trained on from the data that `loader_state` holds out for evaluation."""
+    lineage = loader_state.lineage()
+    by_content: dict[str, list[Source]] = {}
+    for key, source in lineage:
+        by_content.setdefault(content_of(key), []).append(source)
+    foreign_files: set[str] = set()
+    for key, theirs in other.lineage():
+        assert theirs.split is not None
+        for ours in by_content.get(content_of(key), ()):
+            place = theirs.places[1] if theirs.places and theirs.files == ours.files else None
+            _score_only_from(ours, theirs.split.scored_from, place)
+        if content_of(key) not in by_content:
+            loader_state.inherited[key] = theirs
+            foreign_files.update(theirs.files)
+    for _, ours in lineage:
+        if not foreign_files.isdisjoint(ours.files):  # the other run tokenized the same files differently
+            _score_only_from(ours, sys.maxsize, None)
+
+
+def _score_only_from(source: Source, token: int, place: Place | None) -> None:
+    """Moves the start of the held-out data up to `token`, which is at `place` in the text files, or at their end."""
+    assert source.split is not None
+    if token > source.split.scored_from:
+        source.split = Split(source.split.stop, token)
+        source.places = source.places and (source.places[0], place or Place(len(source.files)))
+
+
 class _MergedWeights:
-    """One checkpoint's weights in fp32, with any adapter added in: the mean of A and of B is not that of B @ A."""
+    """One checkpoint's weights in fp32, with any LoRA adapter merged in.
+
+    Adapters cannot be averaged apart, since the mean of B times the mean of A is not the mean of B @ A.
+    """
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._reader = CheckpointReader(checkpoint)
@@ -135,7 +149,7 @@ class _MergedWeights:
         self._adapters = adapter_parts(self.outline)
 
     def matrix(self, name: str, part: Stacked) -> Tensor:
-        """One of those that a parameter stacks."""
+        """Returns one of the matrices that the parameter `name` fuses or stacks."""
         weight = self._read(name, part)
         sides = self._adapters.keys() & adapter_pair_names(part.name)
         merge_adapter(part.name, weight, {side: self._read(*self._adapters[side]) for side in sides}, self.outline)
@@ -153,6 +167,7 @@ class _MergedWeights:
 
 
 def _means(inputs: Sequence[_MergedWeights]) -> Iterator[Chunk]:
+    """Yields the mean of each matrix, and then of each buffer."""
     outline = inputs[-1].outline
     for name, shape in outline.base_shapes.items():
         # Two families may hold one architecture, so each input has its own names for the parts.
@@ -168,7 +183,7 @@ def _means(inputs: Sequence[_MergedWeights]) -> Iterator[Chunk]:
 
 
 def _mean(tensors: Iterator[Tensor]) -> Tensor:
-    """A running mean, which leaves a weight that is the same in all, such as a frozen one, exactly as it is."""
+    """Returns the running mean, which keeps a weight that is equal in all inputs, such as a frozen one, exact."""
     mean = next(tensors)
     for count, tensor in enumerate(tensors, start=2):
         mean.lerp_(tensor, 1 / count)
@@ -180,7 +195,7 @@ def _require_one_architecture(checkpoints: Sequence[Checkpoint]) -> None:
     for other in others:
         pair = other.manifest.saved_model_cfg(), latest.manifest.saved_model_cfg()
         if differences := architecture_differences(*pair, may_differ=["lora"], name_of_here=f"in {latest.folder}"):
-            more = f", and {len(differences) - 1} more keys differ" * (len(differences) > 1)
+            more = f", and {len(differences) - 1} more keys differ" if len(differences) > 1 else ""
             raise CheckpointError(
                 f"{other.folder} holds another architecture: {differences[0]}{more}",
                 advice="average checkpoints of one model",
@@ -188,13 +203,13 @@ def _require_one_architecture(checkpoints: Sequence[Checkpoint]) -> None:
 
 
 def _common_assets(checkpoints: Sequence[Checkpoint]) -> Assets:
-    """Those of the latest that has a tokenizer, with the stop tokens of all."""
-    named = [(each, name) for each in checkpoints if (name := saved_tokenizer(each))]
-    chosen = named[-1][0] if named else checkpoints[-1]
+    """Returns the assets of the latest checkpoint that has a tokenizer, with the stop tokens of all."""
+    with_tokenizer = [(each, name) for each in checkpoints if (name := saved_tokenizer(each))]
+    chosen = with_tokenizer[-1][0] if with_tokenizer else checkpoints[-1]
     assets = Assets.of_checkpoint(chosen)
-    if named:
-        tokenizer = load_tokenizer(named[-1][1])
-        for other, name in named[:-1]:
+    if with_tokenizer:
+        tokenizer = load_tokenizer(with_tokenizer[-1][1])
+        for other, name in with_tokenizer[:-1]:
             theirs = load_tokenizer(name)
             if (theirs.base_vocab, theirs.added_tokens) != (tokenizer.base_vocab, tokenizer.added_tokens):
                 raise CheckpointError(
@@ -202,9 +217,9 @@ def _common_assets(checkpoints: Sequence[Checkpoint]) -> Assets:
                     "embeddings do not mean the same",
                     advice="average checkpoints of one tokenizer",
                 )
-        if unnamed := [each.folder for each in checkpoints if not saved_tokenizer(each)]:
-            logger.warning("%s records no tokenizer; the average gets that of %s", unnamed[0], chosen.folder)
-        if assets.tokenizer is None:  # format version 1 may only name it
+        if without_tokenizer := [each.folder for each in checkpoints if not saved_tokenizer(each)]:
+            logger.warning("%s records no tokenizer; the average gets that of %s", without_tokenizer[0], chosen.folder)
+        if assets.tokenizer is None:  # format version 1 may name a tokenizer without holding its files
             assets = assets.trained_with(tokenizer, set())
     stop_ids = (number for each in reversed(checkpoints) for number in each.manifest.stop_ids or ())
     return replace(with_tower_merged(assets), stop_ids=list(dict.fromkeys(stop_ids)))

@@ -1,4 +1,7 @@
-"""What a checkpoint remembers of the pretrained model that it descends from, so that an export can replace that."""
+"""The record that a checkpoint keeps of its base, the pretrained model that it descends from.
+
+An export uses it to name and type its tensors as the base does, so that it can take the place of the base's folder.
+"""
 
 import functools
 import hashlib
@@ -29,46 +32,56 @@ _PROCESSOR_FILES = (
 
 
 class BaseRecord(msgspec.Struct, omit_defaults=True):
+    """The location of a base, and the names, dtypes and digests of its tensors."""
+
     source: str | None = None
-    """An absolute path, or a name on the hub. It is None if the run took only a config.json from the base."""
+    """The base's absolute path, or its name on the hub. It is None if the run took only a config.json from it."""
     revision: str | None = None
-    """The commit, for a name on the hub."""
+    """The commit, if `source` is a name on the hub."""
     weights_file: str = ""
-    """The index of the shards, or the one file that holds all tensors."""
+    """The name of the shards' index file, or of the one file that holds all tensors."""
     dtypes: dict[str, str] = {}
-    """Every tensor, as the files spell its name and type. The type is empty if it is not known."""
+    """The dtype of every tensor, both spelled as in the files. A dtype is empty if it is not known."""
     usual_dtype: str = ""
-    """The type that most of its unquantized values have."""
+    """The dtype that most of the base's unquantized values have."""
     digests: dict[str, str] = {}
-    """Of samples of the tensors that an export may copy, and of the embedding and the head that those may repeat."""
+    """Digests of sampled values, for the tensors that an export may copy and for the embedding and the head."""
     tokenizer: str | None = None
     """The fingerprint of the base's own tokenizer, if a run has used that."""
 
     @staticmethod
     def of(source: str) -> "BaseRecord":
-        """Downloads no shard. The revision stands in for the digests of those that are not on this machine."""
+        """Reads the record of a Hugging Face model, without downloading any shard.
+
+        For shards that are not on this machine, the revision takes the place of the digests.
+        """
         stored = StoredTensors(source)
-        folder, is_local = stored.entry.parent, local_folder(source, PRETRAINED_KEY) is not None
+        folder = stored.entry.parent
+        is_local = local_folder(source, PRETRAINED_KEY) is not None
         family, fields = text_config(read_config(source))
         loaded = {family.loaded_name(name): name for name in stored.file_of}
         sampled = {f"{family.outer_names[name]}.weight" for name in ("embedding", "head")}
         sampled.update(*prediction_layers_in(family, fields, loaded))
         sampled.update(
-            it for it in loaded if it.startswith(family.other_modalities) or it.endswith(family.ignored_tensors)
+            name for name in loaded if name.startswith(family.other_modalities) or name.endswith(family.ignored_tensors)
         )
         read = functools.partial(_read_shard, stored, {loaded[name] for name in sampled & loaded.keys()})
         shards = concurrently(read, sorted(name for name in set(stored.file_of.values()) if (folder / name).is_file()))
-        seen = {name: facts["dtype"] for shard in shards for name, facts in shard.tensors.items()}
+        known_dtypes = {name: facts["dtype"] for shard in shards for name, facts in shard.tensors.items()}
         elements: Counter[str] = Counter()
-        for facts in (facts for shard in shards for facts in shard.tensors.values() if facts["dtype"] in FLOAT_DTYPES):
-            elements[facts["dtype"]] += math.prod(facts["shape"])
-        # A tensor in a shard that is not here has the type of its like in another layer.
-        of_kind = {_kind_of(name): dtype for name, dtype in seen.items()} if len(seen) < len(stored.file_of) else {}
+        for shard in shards:
+            for facts in shard.tensors.values():
+                if facts["dtype"] in FLOAT_DTYPES:
+                    elements[facts["dtype"]] += math.prod(facts["shape"])
+        # A tensor whose shard is not on this machine is assumed to have the dtype of the same tensor in another layer.
+        dtype_of_kind = {}
+        if len(known_dtypes) < len(stored.file_of):
+            dtype_of_kind = {_kind_of(name): dtype for name, dtype in known_dtypes.items()}
         return BaseRecord(
             str(folder.resolve()) if is_local else source,
             None if is_local else folder.name,
             stored.entry.name,
-            {name: seen.get(name) or of_kind.get(_kind_of(name), "") for name in sorted(stored.file_of)},
+            {name: known_dtypes.get(name) or dtype_of_kind.get(_kind_of(name), "") for name in sorted(stored.file_of)},
             max(elements, key=elements.__getitem__, default=""),
             {name: digest for shard in shards for name, digest in shard.digests.items()},
         )
@@ -80,13 +93,14 @@ class BaseRecord(msgspec.Struct, omit_defaults=True):
 
 class _Shard(NamedTuple):
     tensors: dict[str, dict]
-    """What its header says of each."""
+    """The header's entry for each tensor, with its dtype, shape and offsets."""
     digests: dict[str, str]
 
 
 def _read_shard(stored: StoredTensors, sampled: set[str], filename: str) -> _Shard:
-    path, digests = stored.entry.parent / filename, {}
-    with stored.open(filename), path.open("rb") as file:  # the former reports a damaged file
+    path = stored.entry.parent / filename
+    digests = {}
+    with stored.open(filename), path.open("rb") as file:  # `stored.open` is there to report a damaged file
         _, offset, tensors = header_of(path)
         for name in sorted(sampled & tensors.keys()):
             samples = b"".join(samples_of(file, offset, tensors[name], _SAMPLE_BYTES))
@@ -106,4 +120,5 @@ def files_for_servers(source: str, config: Mapping[str, Any]) -> dict[str, Path]
 
 
 def _kind_of(name: str) -> str:
+    """Returns a tensor's name without its layer and expert numbers."""
     return re.sub(r"\.\d+\.", ".", name)

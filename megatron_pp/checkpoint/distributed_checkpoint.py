@@ -1,4 +1,9 @@
-"""Chunks in and out of torch.distributed.checkpoint's files, with nothing unpickled but its own metadata."""
+"""Writes and reads sharded tensors in the format of torch.distributed.checkpoint (DCP).
+
+A chunk is a rectangular slice of a full tensor. Each rank writes its chunks without any collective, and rank 0 then
+writes the index. A reader may ask for any other slices, which is how a checkpoint is resharded. Nothing is unpickled
+but DCP's own metadata classes.
+"""
 
 import io
 import pickle
@@ -26,7 +31,7 @@ _DTYPES = {str(value): value for value in vars(torch).values() if isinstance(val
 
 
 class StoredChunk(msgspec.Struct, array_like=True, gc=False):
-    """Where one chunk lies in its tensor, and in its file. Rank 0 may hold millions, hence the compact form."""
+    """The place of one chunk in its tensor and in its file. Rank 0 may hold millions, hence the compact form."""
 
     key: str
     dtype: str
@@ -42,7 +47,7 @@ Written = dict[str, list[StoredChunk]]
 
 
 def write_chunks(folder: Path, chunks: Sequence[Chunk], rank: int) -> Written:
-    """It needs no other rank. Raises OSError."""
+    """Writes this rank's chunks, without communicating with other ranks. Raises OSError."""
     writer, planner = _Writer(folder), _SavePlanner(chunks)
     writer.set_up_storage_writer(is_coordinator=False, rank=rank, use_collectives=False)
     plan = writer.prepare_local_plan(planner.create_local_plan())
@@ -52,7 +57,8 @@ def write_chunks(folder: Path, chunks: Sequence[Chunk], rank: int) -> Written:
         raise error.__context__ if isinstance(error.__context__, OSError) else error from None
     written: Written = {}
     for index, chunk in planner.chunks.items():
-        place, values = places[index], chunk.values
+        place = places[index]
+        values = chunk.values
         stored = StoredChunk(
             chunk.key,
             str(values.dtype),
@@ -66,10 +72,10 @@ def write_chunks(folder: Path, chunks: Sequence[Chunk], rank: int) -> Written:
     return written
 
 
-def write_index(folder: Path, everyones: Sequence[Written]) -> None:
-    """PyTorch also checks here that the chunks cover each tensor once."""
+def write_index(folder: Path, written_by_rank: Sequence[Written]) -> None:
+    """Writes DCP's metadata file for the chunks of all ranks. PyTorch checks that they cover each tensor once."""
     plans, results = [], []
-    for written in everyones:
+    for written in written_by_rank:
         items = []
         for file, chunks in written.items():
             for chunk in chunks:
@@ -97,7 +103,8 @@ class _SavePlanner(dcp.DefaultSavePlanner):
         self.chunks = {MetadataIndex(chunk.key, chunk.offsets): chunk for chunk in chunks}
 
     def create_local_plan(self) -> dcp.SavePlan:
-        return dcp.SavePlan([_write_item(it.key, _box(it), it.values.dtype, it.shape) for it in self.chunks.values()])
+        items = [_write_item(chunk.key, _box(chunk), chunk.values.dtype, chunk.shape) for chunk in self.chunks.values()]
+        return dcp.SavePlan(items)
 
     def resolve_data(self, write_item: WriteItem) -> Tensor:
         note_progress()
@@ -113,6 +120,8 @@ class _Writer(dcp.FileSystemWriter):
 
 
 class _MetadataUnpickler(pickle.Unpickler):
+    """An unpickler that refuses everything but the classes of DCP's metadata."""
+
     def find_class(self, module: str, name: str) -> Any:
         if name not in CHECKPOINT_METADATA_GLOBALS.get(module, ()):
             raise pickle.UnpicklingError(f"it refers to {module}.{name}, which no checkpoint needs")
@@ -120,7 +129,7 @@ class _MetadataUnpickler(pickle.Unpickler):
 
 
 class TensorReader:
-    """Reads any box of any stored tensor, whatever boxes it was saved in. It needs no other rank."""
+    """Reads any slice of any stored tensor, however it was sharded when saved. It needs no other rank."""
 
     def __init__(self, folder: Path, unpickler: type[pickle.Unpickler] = _MetadataUnpickler) -> None:
         self._folder = folder
@@ -141,6 +150,7 @@ class TensorReader:
         return list(self._tensors)
 
     def read_into(self, chunks: Iterable[Chunk]) -> None:
+        """Fills the `values` of each chunk from the files. Raises CheckpointError."""
         by_key: dict[str, list[Chunk]] = {}
         for chunk in chunks:
             stored = self._tensors.get(chunk.key)

@@ -17,32 +17,39 @@ from megatron_pp.storage.retry import retried
 logger = logging.getLogger(__name__)
 
 _Stamps = list[tuple[str, int, int]]
+"""The path, size and change time of each file in a folder."""
 
 
 class FrozenBase:
+    """Keeps the saved copy of a LoRA model's frozen weights intact. Every rank calls its method together."""
+
     def __init__(self, state: ModelState, saver: Saver, mesh: Mesh) -> None:
         self._state, self._saver, self._mesh = state, saver, mesh
-        self._when_whole: _Stamps = []
+        self._verified_stamps: _Stamps = []
 
-    def ensure_whole(self, folder: Path, manifest: Manifest) -> None:
-        """Reading it all takes as long as a full save, so that is done only at first and once a file has changed."""
+    def ensure_saved(self, folder: Path, manifest: Manifest) -> None:
+        """Saves the frozen weights to `folder`, unless it already holds an undamaged copy.
+
+        Verifying the checksums takes as long as a full save, so it is done only in the first call and after a file has
+        changed.
+        """
         stamps = _stamps(folder) if self._mesh.rank == 0 else []
-        exists, is_unchanged = self._mesh.broadcast_object((bool(stamps), stamps == self._when_whole))
+        exists, is_unchanged = self._mesh.broadcast_object((bool(stamps), stamps == self._verified_stamps))
         damage = damage_of(folder, self._mesh) if exists and not is_unchanged else None
         if damage:
-            with self._mesh.sync_errors():
-                if self._mesh.rank == 0:
-                    logger.warning("the frozen base is damaged (%s), so it is written again", damage)
-                    try:
-                        retried(lambda: quarantine(folder, DAMAGED_SUFFIX))
-                    except OSError as error:
-                        raise CheckpointError(
-                            f"cannot move {folder} aside: {error.strerror}", advice="remove it"
-                        ) from error
+            self._mesh.run_on_rank_0(lambda: _quarantine_damaged(folder, damage))
         if damage or not exists:
             bare = replace(manifest, extra={}, base=None, tokenizer=None)
             self._saver.save(folder, self._state.base_chunks(), bare, {}, background=False, then=None)
-        self._when_whole = _stamps(folder) if self._mesh.rank == 0 else []
+        self._verified_stamps = _stamps(folder) if self._mesh.rank == 0 else []
+
+
+def _quarantine_damaged(folder: Path, damage: str) -> None:
+    logger.warning("the frozen base is damaged (%s), so it is written again", damage)
+    try:
+        retried(lambda: quarantine(folder, DAMAGED_SUFFIX))
+    except OSError as error:
+        raise CheckpointError(f"cannot quarantine {folder}: {error.strerror}", advice="remove it") from error
 
 
 def _stamps(folder: Path) -> _Stamps:
@@ -53,5 +60,5 @@ def _stamps(folder: Path) -> _Stamps:
 
     try:
         return retried(read)
-    except OSError:  # if it is there after all, writing it again will say what is wrong
+    except OSError:  # if the folder does exist, the attempt to write it again will report what is wrong
         return []

@@ -1,4 +1,4 @@
-"""What a run takes over from the checkpoint that it starts from, beyond that checkpoint's own config."""
+"""The settings that a run inherits from the checkpoint that it starts from, beyond that checkpoint's own config."""
 
 from megatron_pp.checkpoint.assets import PRETRAINED_FOLDER, base_config
 from megatron_pp.checkpoint.step_folders import Checkpoint
@@ -8,17 +8,22 @@ from megatron_pp.families.registry import text_config
 
 def trained_length(checkpoint: Checkpoint) -> int | None:
     """Returns the longest sequence that the weights have been trained on, in a pretrained base too, if it is known."""
-    manifest, of_the_base = checkpoint.manifest, base_config(checkpoint).get("max_position_embeddings")
-    # A checkpoint in a store lists its base's config.json, but that has not been fetched yet.
+    manifest = checkpoint.manifest
+    base_length = base_config(checkpoint).get("max_position_embeddings")
+    # The manifest of a checkpoint in an object store lists the base's config.json before that has been downloaded.
     has_base = manifest.model_cfg["pretrained"] or f"{PRETRAINED_FOLDER}/config.json" in manifest.files
-    if has_base and not of_the_base:
-        return None  # its runs may have been far shorter than its pretraining
-    return max(manifest.longest_seq_len(), of_the_base or 0) or None
+    if has_base and not base_length:
+        return None  # the runs' sequences may have been far shorter than those of pretraining
+    return max(manifest.longest_seq_len(), base_length or 0) or None
 
 
 def router_balancing(checkpoint: Checkpoint) -> dict[str, float]:
-    """Returns the keys of `moe` that the routers were last trained with. LoRA sets them to 0 while it freezes those."""
-    manifest, cfg = checkpoint.manifest, checkpoint.manifest.saved_model_cfg()
+    """Returns the load-balancing keys of `moe` that the routers were last trained with.
+
+    LoRA sets these keys to 0 while it freezes the routers, so for a LoRA run they come from its parent or its base.
+    """
+    manifest = checkpoint.manifest
+    cfg = manifest.saved_model_cfg()
     if cfg.moe is None:
         return {}
     own = {key: getattr(cfg.moe, key) for key in MOE_TRAINING_KEYS}

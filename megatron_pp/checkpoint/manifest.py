@@ -1,4 +1,4 @@
-"""manifest.json: everything in a checkpoint that is not a tensor, and a checksum of everything that is."""
+"""A checkpoint's manifest.json, which holds its settings and counters, and the checksum of each of its files."""
 
 import contextlib
 import functools
@@ -25,32 +25,36 @@ MANIFEST_FILE = "manifest.json"
 
 @dataclass
 class Manifest:
+    """The content of manifest.json. The file is written last, so a folder that has it was once complete."""
+
     model_cfg: dict[str, Any]
     updates: int
-    """Optimizer updates so far: Adam's step, and the position in the learning-rate schedule."""
+    """The number of optimizer updates so far. It is Adam's step, and the step of the learning-rate schedule."""
     seed: int
     training_passes: int
-    """With the seed, the whole random state."""
+    """The number of training passes so far. Together with the seed, it determines all random state."""
     extra: dict[str, Any]
-    """The caller's own. The trainer keeps its step, data position and config here."""
+    """The caller's own JSON values. The trainer keeps its step, data-loader state and config here."""
     groups: list[str] = field(default_factory=list)
     """The groups of tensors that are stored."""
     base: dict[str, str] | None = None
-    """With LoRA: the `folder` beside this one that holds the frozen weights, and their `fingerprint`."""
+    """For LoRA, the `folder` beside this one that holds the frozen weights, and their `fingerprint`."""
     files: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """The size in `bytes` and the `sha256` of every other file, by its path inside the checkpoint."""
     tokenizer: str | None = None
-    """`bytes`, or the folder inside the checkpoint that holds it."""
+    """The name `bytes`, or the folder inside the checkpoint that holds the tokenizer."""
     stop_ids: list[int] | None = None
-    """The tokens that training ended documents and responses with. None in version 1, which has no tokenizer either."""
+    """The tokens that ended documents and responses in training. Format version 1 has neither these nor a tokenizer."""
 
     def base_folder(self, folder: Path) -> Path | None:
+        """Returns the folder of the frozen weights, for a LoRA checkpoint in `folder`."""
         return folder.resolve().parent / Path(self.base["folder"]).name if self.base else None
 
     def saved_model_cfg(self) -> MegatronPPModelConfig:
         return checked(MegatronPPModelConfig, self.model_cfg, "model_cfg")
 
     def fp8_recipe(self) -> FP8Recipe | None:
-        """Returns the recipe that the model multiplied with, or None without FP8."""
+        """Returns the FP8 recipe of the model's matmuls, or None without FP8."""
         return fp8_recipe_of(self.model_cfg)
 
     def longest_seq_len(self) -> int:
@@ -58,7 +62,7 @@ class Manifest:
         if "experiment" not in self.extra:
             return 0
         recorded = [*self.extra.get("data", {}).get("batchings", ()), *self.extra.get("averaged", ())]
-        own = max(it.get("seq_len", 0) for it in (self.extra["experiment"]["data_cfg"], *recorded))
+        own = max(record.get("seq_len", 0) for record in (self.extra["experiment"]["data_cfg"], *recorded))
         return max(own, self.extra.get("identity", {}).get("parents_length", 0))
 
     def write(self, folder: Path) -> None:
@@ -67,6 +71,7 @@ class Manifest:
 
     @staticmethod
     def read(folder: Path) -> "Manifest":
+        """Reads a folder's manifest. Raises DamagedCheckpointError if it is missing or fails its checksum."""
         path = folder / MANIFEST_FILE
         try:
             return Manifest.parse(retried(path.read_bytes), str(folder))
@@ -81,14 +86,16 @@ class Manifest:
 
     @staticmethod
     def parse(text: bytes, folder: str) -> "Manifest":
-        """`folder` is a path or a URL, for errors to name."""
+        """Parses and checks a manifest. `folder` is the path or URL that errors name."""
         path = f"{folder}/{MANIFEST_FILE}"
         try:
             content = json.loads(text)
-            version, digest = int(content["format_version"]), content.pop("sha256", None)
+            version = int(content["format_version"])
+            digest = content.pop("sha256", None)
         except (ValueError, KeyError, TypeError, OverflowError, RecursionError):
             raise DamagedCheckpointError(f"{path} is not a manifest") from None
-        # Before the version, which damage may have hit. So no version may change how this sum is made.
+        # The checksum is tested first, as damage may have hit the version. So no format version may change how the
+        # checksum is computed.
         if digest != _digest(content):
             raise DamagedCheckpointError(f"{path} does not match its checksum")
         if version > CHECKPOINT_FORMAT_VERSION:
@@ -100,7 +107,7 @@ class Manifest:
         return Manifest(**upgrade_manifest(content))
 
     def verify_files(self, folder: Path, rank: int = 0, world_size: int = 1) -> None:
-        """Checks this rank's turn of the files."""
+        """Checks the size and checksum of this rank's share of the files. Raises DamagedCheckpointError."""
         for name, expected in sorted(self.files.items())[rank::world_size]:
             try:
                 found = retried(functools.partial(describe_file, folder / name))
@@ -114,6 +121,7 @@ class Manifest:
                 raise DamagedCheckpointError(f"{folder / name} does not match its checksum")
 
     def require_architecture(self, cfg: MegatronPPModelConfig, folder: Path, may_differ: Collection[str]) -> None:
+        """Raises CheckpointError if `cfg` differs from the saved architecture in a key that is not in `may_differ`."""
         if differences := architecture_differences(self.saved_model_cfg(), cfg, may_differ):
             if not may_differ:
                 other_way = "start a new run in another trainer_cfg.output_dir"
@@ -134,7 +142,7 @@ class Manifest:
 def architecture_differences(
     there: MegatronPPModelConfig, here: MegatronPPModelConfig, may_differ: Collection[str], name_of_here: str = "here"
 ) -> list[str]:
-    """In words, one for each key. `may_differ` names keys directly under `model_cfg`."""
+    """Describes each key in which two architectures differ. `may_differ` names keys directly under `model_cfg`."""
     theirs, ours = architecture_of(there), architecture_of(here)
     return [
         f"{key} is {theirs.get(key)} there and {ours.get(key)} {name_of_here}"
@@ -144,7 +152,7 @@ def architecture_differences(
 
 
 def as_json(extra: Mapping[str, Any]) -> dict[str, Any]:
-    """A copy, as a reader of the manifest will see it."""
+    """Returns a copy of `extra` as a reader of the manifest will see it. Raises CheckpointError unless it is JSON."""
     try:
         return json.loads(json.dumps(dict(extra)))
     except (TypeError, ValueError) as error:
@@ -171,6 +179,7 @@ def rank_of_file(name: str, world_size: int) -> int:
 
 
 def describe_file(path: Path) -> dict[str, Any]:
+    """Returns a file's entry in a manifest: its size and its checksum."""
     return {"bytes": path.stat().st_size, "sha256": sha256_of(path)}
 
 
@@ -179,5 +188,6 @@ def _digest(content: dict[str, Any]) -> str:
 
 
 def _unreadable(path: Path, error: OSError) -> CheckpointError:
-    # Not damage: falling back over a passing fault of the file system would throw good steps away.
+    # This does not count as damage: falling back to an older checkpoint after a transient error would discard good
+    # steps.
     return CheckpointError(f"cannot read {path}: {error.strerror}", advice="fix that and run again")

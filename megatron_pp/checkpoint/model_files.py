@@ -1,4 +1,4 @@
-"""Moves one model between this rank's memory and files: checkpoints, pretrained weights and adapters."""
+"""Saves and loads a live model: its checkpoints, its pretrained weights and its LoRA adapter."""
 
 import itertools
 import json
@@ -18,7 +18,7 @@ from megatron_pp.checkpoint.huggingface.adapter_files import (
 )
 from megatron_pp.checkpoint.huggingface.tower_adapter import TOWER_FILE, TowerAdapter, with_tower_merged
 from megatron_pp.checkpoint.huggingface.weight_import import Pretrained
-from megatron_pp.checkpoint.huggingface.weight_streaming import WholeWeights
+from megatron_pp.checkpoint.huggingface.weight_streaming import FullWeights
 from megatron_pp.checkpoint.manifest import Manifest, as_json
 from megatron_pp.checkpoint.model_state import ModelState
 from megatron_pp.checkpoint.saver import Saver
@@ -37,30 +37,33 @@ logger = logging.getLogger(__name__)
 
 @dataclass
 class RandomState:
-    """All that dropout depends on."""
+    """The random state of a model, which is all that dropout depends on."""
 
     seed: int
     training_passes: int = 0
 
 
 class ModelFiles:
-    """Every rank calls its methods together."""
+    """Saves and loads one rank's share of a model. Every rank calls each method together."""
 
     def __init__(
         self, model: RankModel, optimizer: DistributedOptimizer | None, mesh: Mesh, random: RandomState, assets: Assets
     ) -> None:
         self._random = random
-        self._model, self._cfg, self._optimizer, self._mesh = model, model.outline.cfg, optimizer, mesh
-        self._state, self.saver = ModelState(model, optimizer, mesh), Saver(mesh)
+        self._model, self._optimizer, self._mesh = model, optimizer, mesh
+        self._cfg = model.outline.cfg
+        self._state = ModelState(model, optimizer, mesh)
+        self.saver = Saver(mesh)
         self._frozen_base = FrozenBase(self._state, self.saver, mesh)
-        self.whole_weights = WholeWeights(model, self._state, mesh)
+        self.whole_weights = FullWeights(model, self._state, mesh)
         self.assets = assets
-        """On rank 0, what this model's checkpoints carry besides tensors."""
-        self._tower = TowerAdapter()  # likewise on rank 0
+        """The files that this model's checkpoints hold besides tensors. Only rank 0 has them."""
+        self._tower = TowerAdapter()  # only rank 0 has its tensors
 
     def load_pretrained(self, with_tokenizer: bool) -> None:
+        """Loads the Hugging Face weights that `model_cfg.pretrained` names, and keeps that model's assets."""
         cfg, model = self._cfg, self._model
-        # A saved adapter brings its whole modules along, perhaps for a larger vocabulary.
+        # A saved adapter brings its own copies of the fully trained modules, perhaps for a larger vocabulary.
         names = model.base_names if cfg.lora and cfg.lora.adapter else model.names_without_adapters
         with self._mesh.sync_errors():
             pretrained = Pretrained(model.outline)
@@ -78,19 +81,20 @@ class ModelFiles:
         background: bool,
         on_saved: Callable[[], None] | None,
     ) -> None:
+        """Saves a checkpoint. Rank 0 calls `on_saved` once it is complete."""
         with self._mesh.sync_errors():
             extra = as_json(extra)
         manifest = self._manifest(extra)
         if self._cfg.lora:
             fingerprint = self._state.base_fingerprint()
             base = folder.with_name(f"base-{fingerprint}-{self._cfg.params_dtype}")
-            self._frozen_base.ensure_whole(base, manifest)
+            self._frozen_base.ensure_saved(base, manifest)
             manifest.base = {"folder": base.name, "fingerprint": fingerprint}
         files = self.assets.files | self._tower.checkpoint_files()
         self.saver.save(folder, list(self._state.changing_chunks()), manifest, files, background, on_saved)
 
     def preflight_save(self, folder: Path, background: bool) -> None:
-        """Tries all that a save into `folder` needs, so that a storage fault shows before the first step."""
+        """Makes a tiny save into `folder`, so that a storage fault shows before the first step."""
         self.saver.preflight(folder.absolute(), list(self._state.changing_chunks()), self._manifest({}), background)
 
     def restore_base(self, checkpoint: Checkpoint) -> None:
@@ -103,41 +107,47 @@ class ModelFiles:
                 advice="restore one of the two",
                 on_every_rank=True,
             )
-        self._frozen_base.ensure_whole(base, self._manifest({}))
+        self._frozen_base.ensure_saved(base, self._manifest({}))
 
     def load(self, checkpoint: Checkpoint, weights_only: bool) -> None:
+        """Loads a checkpoint's weights and assets, and its optimizer state unless `weights_only` is set."""
         self._state.load(checkpoint, weights_only)
-        with self._mesh.sync_errors():
-            if self._mesh.rank == 0 and (theirs := Assets.of_checkpoint(checkpoint)) != Assets():
-                self.assets = theirs if self._cfg.lora else with_tower_merged(theirs)
-                self.assets.files.pop(TOWER_FILE, None)
-            if self._mesh.rank == 0 and self._cfg.lora and checkpoint.manifest.base:
-                self._tower = TowerAdapter.of_checkpoint(checkpoint)
+        self._mesh.run_on_rank_0(lambda: self._load_assets(checkpoint))
         self.require_supported_adapter()
+
+    def _load_assets(self, checkpoint: Checkpoint) -> None:
+        if (saved := Assets.of_checkpoint(checkpoint)) != Assets():
+            self.assets = saved if self._cfg.lora else with_tower_merged(saved)
+            self.assets.files.pop(TOWER_FILE, None)
+        if self._cfg.lora and checkpoint.manifest.base:
+            self._tower = TowerAdapter.of_checkpoint(checkpoint)
 
     def require_supported_adapter(self) -> None:
         """Refuses an adapter that `lora.save_format` cannot hold. That depends on the class which the base names."""
         if self._cfg.lora:
-            with self._mesh.sync_errors():
-                if self._mesh.rank == 0:
-                    require_supported(self._saved_layout(), self._tower)
+            self._mesh.run_on_rank_0(lambda: require_supported(self._saved_layout(), self._tower))
 
     def save_adapter(self, folder: Path) -> None:
+        """Gathers the LoRA adapter on rank 0, which writes it in `lora.save_format`."""
         dtype = self._lora("save_adapter").save_dtype or self._model.outline.cfg.params_dtype
-        fingerprint, weights = self._state.base_fingerprint(), self.whole_weights.adapter(to_dtype(dtype))
-        with self._mesh.sync_errors():
-            if self._mesh.rank == 0:
-                write_adapter(
-                    folder, weights, self._model.outline, self._saved_layout(), self._tower, fingerprint, dtype
-                )
+        fingerprint = self._state.base_fingerprint()
+        weights = self.whole_weights.adapter(to_dtype(dtype))
+
+        def write() -> None:
+            write_adapter(folder, weights, self._model.outline, self._saved_layout(), self._tower, fingerprint, dtype)
+
+        self._mesh.run_on_rank_0(write)
 
     def load_adapter(self, source: str) -> None:
+        """Loads a saved adapter, from a folder or the hub, into this model's LoRA weights."""
         self._lora("load_adapter")
-        outline, tower = self._model.outline, TowerAdapter()
+        outline = self._model.outline
+        tower = TowerAdapter()
         with self._mesh.sync_errors():
             files = AdapterFiles(source, outline.cfg, outline.names)
             if self._mesh.rank == 0:
-                tower, layout = TowerAdapter.of_adapter(files), self._saved_layout()
+                tower = TowerAdapter.of_adapter(files)
+                layout = self._saved_layout()
                 require_supported(layout, tower)
                 if tower.tensors:
                     fate = "are kept as they are" if layout.is_multimodal else "have no place in this text model"
@@ -151,7 +161,7 @@ class ModelFiles:
         self._tower = tower
 
     def _saved_layout(self) -> SavedLayout:
-        """Only rank 0 has the base's config.json."""
+        """Returns the layout of a saved adapter. It must run on rank 0, which alone has the base's config.json."""
         outline = self._model.outline
         assert outline.targets is not None
         base_config = json.loads(self.assets.files.get(f"{PRETRAINED_FOLDER}/config.json", "{}"))

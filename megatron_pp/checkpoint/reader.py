@@ -1,4 +1,4 @@
-"""Reads a checkpoint's tensors from wherever their best copy is."""
+"""Reads a checkpoint's tensors, each from the most precise copy that is stored."""
 
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -13,13 +13,15 @@ from megatron_pp.parallel.zero.state_chunks import MASTER_WEIGHTS, WEIGHTS, Chun
 
 
 class CheckpointReader:
+    """Reads the tensors of a checkpoint and of its frozen LoRA base. It needs no other rank."""
+
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._own = TensorReader(checkpoint.folder)
         base = checkpoint.manifest.base_folder(checkpoint.folder)
         self._base = TensorReader(base) if base else None
         cfg = checkpoint.manifest.saved_model_cfg()
         self.outline = Outline(cfg)
-        """Of the model that was saved."""
+        """The outline of the model that was saved."""
         stored = {
             key.removeprefix(f"{WEIGHTS}.")
             for reader in (self._own, self._base)
@@ -29,23 +31,25 @@ class CheckpointReader:
         }
         buffers = dict(self.outline.decoder.named_buffers(remove_duplicate=False))
         if unknown := sorted(stored - self.outline.shapes.keys() - buffers.keys()):
+            more = f" and {len(unknown) - 1} more" if len(unknown) > 1 else ""
             raise CheckpointError(
-                f"{checkpoint.folder} holds {unknown[0]}{f' and {len(unknown) - 1} more' * (len(unknown) > 1)}, which "
-                "its model has no place for and which would be lost",
+                f"{checkpoint.folder} holds {unknown[0]}{more}, which its model has no place for and which would be "
+                "lost",
                 advice="use the release of megatron_pp that saved it",
             )
 
-    def read_whole(self, shapes: Mapping[str, Sequence[int]]) -> dict[str, torch.Tensor]:
-        """Returns the named weights in fp32."""
+    def read_full(self, shapes: Mapping[str, Sequence[int]]) -> dict[str, torch.Tensor]:
+        """Returns the named weights, unsharded and in fp32."""
         tensors = {name: torch.empty(shape) for name, shape in shapes.items()}
         self.read_into(whole_chunk(name, tensor) for name, tensor in tensors.items())
         return tensors
 
     def read_into(self, chunks: Iterable[Chunk]) -> None:
-        """fp32 weights come from the master weights, and frozen ones from a LoRA checkpoint's base."""
+        """Fills the chunks. fp32 weights come from the master weights, and frozen ones from a LoRA base."""
         own, frozen = [], []
         for chunk in chunks:
-            if self.outline.cfg.tie_embeddings and chunk.name == "head.weight":  # an adapter has untied them
+            # An adapter has untied the head from the embedding.
+            if self.outline.cfg.tie_embeddings and chunk.name == "head.weight":
                 chunk = chunk._replace(name=TIED_WEIGHT)
             master = chunk._replace(group=MASTER_WEIGHTS)
             if chunk.group == WEIGHTS and chunk.values.dtype == torch.float32 and self._own.has(master.key):

@@ -1,4 +1,4 @@
-"""Removes saved steps from a local folder, or sets them aside. train/state/retention.py decides which.
+"""Removes saved steps from a local folder, or quarantines them. train/state/retention.py decides which.
 
 Only the files that a step's own manifest lists are ever removed. Whatever else a user has put in its folder stays.
 """
@@ -20,8 +20,9 @@ from megatron_pp.storage.retry import retried
 
 logger = logging.getLogger(__name__)
 
-_MARKS_OF_A_SAVE = MANIFEST_FILE, STABLE_FILE
-_OUR_DRAFT = re.compile(
+_COMPLETION_MARKERS = MANIFEST_FILE, STABLE_FILE
+"""The files that mark a folder as a complete checkpoint or adapter."""
+_OUR_TEMPORARY_FOLDER = re.compile(
     rf"\.*(step_\d+|base-[-\w]+|{REFERENCE_FOLDER}|trial|uploading[-\w]*)({re.escape(TEMPORARY_SUFFIX)})+"
 )
 
@@ -35,7 +36,7 @@ def remove_saved(folder: Path) -> None:
     if ours and present <= ours:
         # It is renamed first, so that neither a kill nor a reader meets a half-deleted folder under a real name.
         return shutil.rmtree(folder.rename(hidden_temporary_path(folder)), ignore_errors=True)
-    for name in sorted(present & ours, key=lambda name: name not in _MARKS_OF_A_SAVE):
+    for name in sorted(present & ours, key=lambda name: name not in _COMPLETION_MARKERS):
         (folder / name).unlink()
         with contextlib.suppress(OSError):  # it stops at the first folder that is not empty
             os.removedirs((folder / name).parent)
@@ -63,17 +64,17 @@ def prune(root: Path, expired: Callable[[list[int]], Iterable[int]]) -> None:
 
 
 def _holds_a_save(folder: Path) -> bool:
-    return any((folder / name).exists() for name in _MARKS_OF_A_SAVE)
+    return any((folder / name).exists() for name in _COMPLETION_MARKERS)
 
 
 def tidy(root: Path, resumed_step: int, keep_as: str | None) -> None:
-    """Drops our half-written folders, and frees the names of the steps that will run again. Raises OSError.
+    """Removes our temporary folders, and frees the names of the steps that will run again. Raises OSError.
 
-    Those steps' folders get the suffix `keep_as`. Without one they are removed.
+    The folders of the steps after `resumed_step` are quarantined with the suffix `keep_as`, or removed if it is None.
     """
-    for draft in root.glob(f"*{TEMPORARY_SUFFIX}"):
-        if _OUR_DRAFT.fullmatch(draft.name):
-            shutil.rmtree(draft, ignore_errors=True)
+    for temporary in root.glob(f"*{TEMPORARY_SUFFIX}"):
+        if _OUR_TEMPORARY_FOLDER.fullmatch(temporary.name):
+            shutil.rmtree(temporary, ignore_errors=True)
     for folder in [step_folder(root, step) for step in reversed(saved_steps(root)) if step > resumed_step]:
         if keep_as is None:
             remove_saved(folder)

@@ -1,9 +1,9 @@
-"""The one search for a checkpoint: the newest usable one in a list of sources, each of them local or remote.
+"""Finds the newest usable checkpoint in a list of sources, each of them local or remote.
 
 Rank 0 lists every source. The search then tries the steps of all of them together, from the newest down, and takes the
 first whose files match its manifest. Where two sources have a step, the earlier in the list comes first.
 
-Without a mesh, one process only peeks: it reads manifests and no tensors, and changes nothing. That finds what the
+Without a mesh, one process only peeks: it reads manifests and no tensors, and changes nothing. That finds what the full
 search would if no file is damaged.
 """
 
@@ -50,11 +50,11 @@ class Source(Protocol):
         """Reads the manifest alone, on one process."""
 
     def fetch(self, name: str, mesh: Mesh) -> Checkpoint | None:
-        """Every rank calls it. The checkpoint is then on disk and verified, or it raises DamagedCheckpointError."""
+        """Returns the checkpoint, on disk and verified, or raises DamagedCheckpointError. Every rank calls it."""
 
 
 class LocalSource:
-    """One checkpoint, a run's folder, or a folder of checkpoints."""
+    """A local path of one checkpoint, of a run's folder, or of a folder of checkpoints."""
 
     def __init__(self, path: Path, with_base: bool = True) -> None:
         """Without `with_base`, a LoRA checkpoint is usable even if its frozen base is not."""
@@ -74,9 +74,10 @@ class LocalSource:
 
     def _list(self, folder: str) -> list[str]:
         try:
-            return [posixpath.join(folder, it) for it in retried(functools.partial(os.listdir, self._path / folder))]
+            names = retried(functools.partial(os.listdir, self._path / folder))
         except (FileNotFoundError, NotADirectoryError):
             return []
+        return [posixpath.join(folder, name) for name in names]
 
     def shown(self, name: str) -> str:
         return str(self._path / name)
@@ -93,9 +94,9 @@ class Found(NamedTuple):
 
     checkpoint: Checkpoint | None
     faults: list[str]
-    """What is wrong with each checkpoint that was passed over."""
+    """A description of what is wrong with each checkpoint that was skipped."""
     folders: list[str]
-    """The name of every folder in the sources, those that were set aside included."""
+    """The name of every folder in the sources, including the quarantined ones."""
     unlisted: StoreError | None
     """The error of a source that could not be listed. It may hold a later checkpoint."""
 
@@ -111,13 +112,18 @@ class Found(NamedTuple):
 class _Candidate(NamedTuple):
     step: int
     source: int
+    """The index of its source in the search's list."""
     name: str
 
 
 def search(
     sources: Sequence[Source], mesh: Mesh | None, steps: range = ALL_STEPS, only_the_last: bool = False
 ) -> Found:
-    """Every rank of `mesh` calls it. With `only_the_last`, it only peeks at what is older than a lost checkpoint."""
+    """Finds the newest usable checkpoint among `steps`. Every rank of `mesh` calls it.
+
+    With `only_the_last`, it does not fall back: if a later checkpoint is damaged or quarantined, it raises
+    DamagedCheckpointError, which names the older checkpoint that it has peeked at.
+    """
     listings, unlisted = run_long_on_rank_0(mesh, lambda: _list_all(sources)) if mesh else _list_all(sources)
     folders = [posixpath.basename(name) for names in listings for name in names]
     faults: list[str] = []
@@ -148,6 +154,7 @@ def search(
 
 
 def _list_all(sources: Sequence[Source]) -> tuple[list[list[str]], StoreError | None]:
+    """Returns the folders of each source, and the error of a source that could not be listed, if any."""
     listings, unlisted = [], None
     for source in sources:
         try:
@@ -160,22 +167,23 @@ def _list_all(sources: Sequence[Source]) -> tuple[list[list[str]], StoreError | 
 
 
 def _candidates(listings: list[list[str]], steps: range) -> list[_Candidate]:
+    """Returns the folders that are among `steps`, newest first."""
     found = [
         _Candidate(step, number, name)
         for number, names in enumerate(listings)
         for name in names
         if (step := step_of(posixpath.basename(name)) if name else 0) is not None and step in steps
     ]
-    return sorted(found, key=lambda it: (-it.step, it.source))
+    return sorted(found, key=lambda candidate: (-candidate.step, candidate.source))
 
 
 def require_no_lost_checkpoint(found: Found, place: str, advice: str) -> None:
-    """Raises if a search that found nothing met checkpoints, or could not look everywhere."""
+    """Raises if a search found nothing although there were checkpoints, or because a source could not be listed."""
     if found.checkpoint:
         return
     found.require_all_listed()
     damaged_earlier = [name for name in sorted(found.folders) if name.startswith("step_") and DAMAGED_SUFFIX in name]
-    if faults := found.faults + [f"{name} was set aside earlier" for name in damaged_earlier]:
+    if faults := found.faults + [f"{name} was quarantined earlier" for name in damaged_earlier]:
         raise DamagedCheckpointError(
             f"no checkpoint in {place} is usable ({', '.join(faults)})", advice=advice, on_every_rank=True
         )

@@ -1,4 +1,7 @@
-"""The step_N folders of a run: their names, and checking that one is whole."""
+"""The step_N folders of a run: their names, their quarantine, and the verification of their checksums.
+
+A quarantined checkpoint has been renamed with a suffix, as in step_8.damaged, so that no run resumes from it.
+"""
 
 import functools
 import os
@@ -15,21 +18,21 @@ from megatron_pp.utils.liveness import limited
 
 CHECKPOINTS_FOLDER, ADAPTERS_FOLDER, BROADCASTS_FOLDER = "checkpoints", "adapters", "broadcasts"
 REFERENCE_FOLDER = "reference"
-"""Beside the steps: the frozen model that a loss such as DPO compares with."""
+"""The folder beside the steps that holds the frozen reference model of a loss such as DPO."""
 DOWNLOADS_FOLDER = ".downloads"
 DAMAGED_SUFFIX, ABANDONED_SUFFIX, SUSPECT_SUFFIX = ".damaged", ".abandoned", ".suspect"
 
-_WHY_SET_ASIDE = {
-    "damaged": "was set aside as damaged",
+_QUARANTINE_REASONS = {
+    "damaged": "was quarantined as damaged",
     "suspect": "was saved after the last good check of a faulty GPU",
     "abandoned": "was abandoned when its run went back to an earlier step",
     "partial": "is a save that has not finished",
 }
-_SET_ASIDE = re.compile(rf"\.?step_(?P<step>[0-9]+)\.(?P<kind>{'|'.join(_WHY_SET_ASIDE)})[-0-9a-f]*")
+_QUARANTINED = re.compile(rf"\.?step_(?P<step>[0-9]+)\.(?P<kind>{'|'.join(_QUARANTINE_REASONS)})[-0-9a-f]*")
 
 
 class Checkpoint(NamedTuple):
-    """One whose files were verified, unless it was only peeked at."""
+    """A checkpoint's folder and manifest. Its files have been verified, unless it was only peeked at."""
 
     folder: Path
     manifest: Manifest
@@ -49,14 +52,15 @@ def in_checkpoints(*names: str) -> str:
 
 
 def step_of(folder_name: str) -> int | None:
+    """Returns the N of a folder named step_N, or None for any other name."""
     match = re.fullmatch(r"step_(0|[1-9][0-9]*)", folder_name)
     return int(match[1]) if match else None
 
 
 def quarantine_reason(folder_name: str) -> str | None:
     """Returns why a run does not use a folder such as step_8.suspect, or None for any other name."""
-    match = _SET_ASIDE.fullmatch(folder_name)
-    return _WHY_SET_ASIDE[match["kind"]] if match else None
+    match = _QUARANTINED.fullmatch(folder_name)
+    return _QUARANTINE_REASONS[match["kind"]] if match else None
 
 
 def real_name(folder: Path) -> str:
@@ -65,7 +69,7 @@ def real_name(folder: Path) -> str:
 
 
 def require_not_quarantined(folder_name: str, shown: str) -> None:
-    """Refuses a checkpoint that its run has set aside. Its checksums may well match, so only its name tells."""
+    """Refuses a checkpoint that its run has quarantined. Its checksums may well match, so only its name tells."""
     if reason := quarantine_reason(folder_name):
         raise CheckpointError(
             f"{shown} {reason}",
@@ -75,15 +79,20 @@ def require_not_quarantined(folder_name: str, shown: str) -> None:
 
 
 def faults_after(step: int, folder_names: Iterable[str]) -> list[str]:
-    """Describes each later checkpoint that was set aside. A save that has not finished never was a checkpoint."""
-    matches = filter(None, map(_SET_ASIDE.fullmatch, sorted(folder_names)))
+    """Describes each quarantined checkpoint after `step`. An unfinished save was never one, and is left out."""
+    matches = filter(None, map(_QUARANTINED.fullmatch, sorted(folder_names)))
     return [
-        f"{it[0]} {quarantine_reason(it[0])}" for it in matches if int(it["step"]) > step and it["kind"] != "partial"
+        f"{match[0]} {quarantine_reason(match[0])}"
+        for match in matches
+        if int(match["step"]) > step and match["kind"] != "partial"
     ]
 
 
 def saved_steps(root: Path) -> list[int]:
-    """Raises OSError, where a glob would take a folder that cannot be read for an empty one."""
+    """Returns the steps that have a folder under `root`, in order.
+
+    Raises OSError if `root` cannot be read, where a glob would take it for an empty folder.
+    """
     try:
         listed = retried(functools.partial(os.listdir, root))
     except (FileNotFoundError, NotADirectoryError):
@@ -92,7 +101,10 @@ def saved_steps(root: Path) -> list[int]:
 
 
 def verified(folder: Path, mesh: Mesh, with_base: bool = True) -> Checkpoint:
-    """The ranks share the reading."""
+    """Returns the checkpoint in `folder` if all checksums match. The ranks share the reading of its files.
+
+    Raises DamagedCheckpointError otherwise. With `with_base`, it also verifies the frozen base of a LoRA checkpoint.
+    """
     with limited("the verification of a checkpoint"), mesh.sync_errors():
         manifest = Manifest.read(folder)
         manifest.verify_files(folder, mesh.rank, mesh.world_size)
@@ -102,6 +114,7 @@ def verified(folder: Path, mesh: Mesh, with_base: bool = True) -> Checkpoint:
 
 
 def damage_of(folder: Path, mesh: Mesh) -> str | None:
+    """Returns what is wrong with a checkpoint, or None if it is intact. Every rank calls it."""
     try:
         verified(folder, mesh)
     except DamagedCheckpointError as error:

@@ -20,7 +20,10 @@ FILE_BYTES = 1 << 29
 
 
 def free_output(path: Path) -> Path:
-    """For a command to call before it reads anything large."""
+    """Returns a command's `--output` as an absolute path, or raises CheckpointError if it is in use.
+
+    A command calls it before it reads anything large.
+    """
     folder = path.expanduser().resolve()
     try:
         if not is_free(folder):
@@ -33,19 +36,22 @@ def free_output(path: Path) -> Path:
 
 
 def save_streamed(folder: Path, chunks: Iterable[Chunk], manifest: Manifest, assets: Assets) -> None:
-    """The chunks must cover each tensor once. `folder` appears only when whole."""
-    with new_folder(folder) as draft:
+    """Writes the chunks, which must cover each tensor once, as a checkpoint. `folder` appears only when complete."""
+    with new_folder(folder) as temporary:
         parts: list[Part] = []
-        for batch in _filling_files(chunks):
-            parts.append(retried(functools.partial(write_part, draft, batch, len(parts))))
+        for batch in _batches_for_files(chunks):
+            parts.append(retried(functools.partial(write_part, temporary, batch, len(parts))))
             batch.clear()  # else it would stay in memory while the next one fills
             release_cached_memory(HOST)
         manifest = replace(manifest, tokenizer=assets.tokenizer, stop_ids=assets.stop_ids)
-        retried(lambda: complete(draft, parts, manifest, assets.files))
+        retried(lambda: complete(temporary, parts, manifest, assets.files))
 
 
-def _filling_files(chunks: Iterable[Chunk]) -> Iterator[list[Chunk]]:
-    """Cut as small as a rank's own chunks, since a reader loads a stored chunk whole."""
+def _batches_for_files(chunks: Iterable[Chunk]) -> Iterator[list[Chunk]]:
+    """Yields the chunks in batches that each fill a file.
+
+    They are split as finely as a rank's own chunks, since a reader has to load all of a stored chunk.
+    """
     batch: list[Chunk] = []
     filled = 0
     for chunk in chunks:

@@ -1,4 +1,8 @@
-"""The safetensors files of a Hugging Face model, read as if every tensor were plain floats and each expert's own."""
+"""Reads slices of a Hugging Face model's safetensors files.
+
+FP8 and MXFP4 weights are dequantized and stacked experts are taken apart, so that a caller sees plain floats and one
+tensor for each expert.
+"""
 
 import contextlib
 from collections.abc import Iterator
@@ -19,19 +23,20 @@ SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
 
 Box = tuple[slice, ...]
+"""A rectangular part of a tensor, as one slice for each dimension."""
 
 FLOAT_DTYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16, "F64": torch.float64}
 SCALE_SUFFIX = "_scale_inv"
-"""After the name of an FP8 weight, this names the scales of its blocks."""
+"""The suffix that turns the name of an FP8 weight into the name of its block scales."""
 
 _FLOATS = tuple(FLOAT_DTYPES)
-_FP4_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)  # of E2M1, whose fourth bit is the sign
-_MXFP4_BLOCK = 32  # numbers with one scale, which is a power of two
+_FP4_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)  # the values of E2M1, whose fourth bit is the sign
+_MXFP4_BLOCK = 32  # this many numbers share one scale, which is a power of two
 _MXFP4_EXPONENT_BIAS = 127
 
 
 class StoredTensors:
-    """Tensors go by the names that they have in the files. A shard on the hub is downloaded when it is first opened."""
+    """A model's tensors under their names in the files. A shard on the hub is downloaded when it is first opened."""
 
     def __init__(self, source: str) -> None:
         self._source = source
@@ -44,12 +49,13 @@ class StoredTensors:
                 "save_pretrained",
             )
         self.entry = entry
-        """The index, or the only file."""
+        """The path of the index, or of the only file."""
         self.file_of = self._only_file() if single else _read_index(entry)
+        """The name of the file that holds each tensor."""
 
     @contextlib.contextmanager
     def open(self, filename: str) -> Iterator[Any]:
-        """Pages of a mapped file count as this process's memory until it is closed, so open it for each read."""
+        """Opens a shard. Open it anew for each read: a mapped file's pages count as process memory until it closes."""
         path = self._paths[filename] = self._paths.get(filename) or find_file(self._source, filename, KEY)
         if path is None:
             raise CheckpointError(
@@ -69,40 +75,44 @@ class StoredTensors:
 
 
 class WeightFiles:
-    """Tensors go by the names that they have in a loaded text model."""
+    """A model's tensors, dequantized, under the names that they have in a loaded transformers text model."""
 
     def __init__(self, source: str, names: WeightNames, experts: int, fp8_block: tuple[int, int] | None) -> None:
         self._source, self._names, self._experts, self._fp8_block = source, names, experts, fp8_block
         self._stored = StoredTensors(source)
         self.stored_names = {names.family.loaded_name(name): name for name in self._stored.file_of}
-        """How the files spell each."""
+        """The name in the files, for each name in a loaded model."""
 
     def sources(self, name: str) -> list[str]:
-        """The tensors that hold one of ours, with their scales. Empty if the files lack it."""
-        name, stack = self._names.family.loaded_name(name), self._names.stack_of(name)
+        """Returns the names of the stored tensors that hold a weight: its values, then any scales.
+
+        The list is empty if the files lack the weight.
+        """
+        stack = self._names.stack_of(name)
+        name = self._names.family.loaded_name(name)
         forms = [[name, name + SCALE_SUFFIX], [name]] if self._fp8_block else [[name]]
         if stack:
             forms += [[stack.name], [f"{stack.name}_blocks", f"{stack.name}_scales"]]
         return next((form for form in forms if all(each in self.stored_names for each in form)), [])
 
     def read(self, part: Stacked, box: Box) -> Tensor:
-        (name, *scales), stack = self.sources(part.name), self._names.stack_of(part.name)
+        """Returns a slice of one Hugging Face tensor, however it is stored."""
+        name, *scales = self.sources(part.name)
         if name == self._names.family.loaded_name(part.name):
-            return (
-                self._from_fp8(name, scales[0], part.shape, box)
-                if scales
-                else self._slice(name, part.shape, box, _FLOATS)
-            )
+            if scales:
+                return self._from_fp8(name, scales[0], part.shape, box)
+            return self._slice(name, part.shape, box, _FLOATS)
+        stack = self._names.stack_of(part.name)
         assert stack is not None
         return self._from_mxfp4(name, scales[0], stack, part, box) if scales else self._from_stack(stack, part, box)
 
     def outline_of(self, name: str) -> Tensor:
-        """Returns the shape and type of a tensor that goes by its name in the files, on the meta device."""
+        """Returns a meta tensor with the shape and dtype of the tensor that has this name in the files."""
         with self._stored.open(self._stored.file_of[name]) as file:
             return file.get_tensor(name).to("meta")  # it is mapped, so none of its values is read
 
-    def whole(self, name: str) -> Tensor:
-        """Returns a tensor that goes by its name in the files. One in FP8 is widened to fp32."""
+    def read_full(self, name: str) -> Tensor:
+        """Returns all of the tensor that has this name in the files. An FP8 tensor is dequantized to fp32."""
         loaded = self._names.family.loaded_name(name)
         if self._fp8_block and loaded + SCALE_SUFFIX in self.stored_names:
             shape = tuple(self.outline_of(name).shape)
@@ -111,15 +121,17 @@ class WeightFiles:
             return file.get_tensor(name).clone()
 
     def _from_stack(self, stack: InStack, part: Stacked, box: Box) -> Tensor:
+        """Returns a slice of one expert's projection from a tensor that stacks all experts."""
         rows, *columns = part.shape
         own_rows = slice(stack.place * rows + box[0].start, stack.place * rows + box[0].stop)
-        order = -1 if self._names.family.stores_experts_stacked else 1  # those are [experts, in, out]
-        shape, box = (stack.projections * rows, *columns)[::order], (own_rows, *box[1:])[::order]
+        order = -1 if self._names.family.stores_experts_stacked else 1  # such a family stores [experts, in, out]
+        shape = (stack.projections * rows, *columns)[::order]
+        box = (own_rows, *box[1:])[::order]
         values = self._slice(stack.name, (self._experts, *shape), (_one(stack.expert), *box), _FLOATS)[0]
         return values.t() if order == -1 else values
 
     def _from_fp8(self, name: str, scales: str, shape: tuple[int, ...], box: Box) -> Tensor:
-        """A matrix's last blocks may be short."""
+        """Dequantizes a slice of a block-scaled FP8 matrix, whose last blocks may be short."""
         assert self._fp8_block is not None
         values = self._slice(name, shape, box, ("F8_E4M3",)).float()
         grid = tuple(-(-size // block) for size, block in zip(shape, self._fp8_block, strict=True))
@@ -127,9 +139,10 @@ class WeightFiles:
         return values * self._slice(scales, grid, (slice(None),), _FLOATS).float()[rows][:, columns]
 
     def _from_mxfp4(self, name: str, scales: str, stack: InStack, part: Stacked, box: Box) -> Tensor:
-        """Each byte has two numbers of a row, the earlier in its low bits."""
+        """Dequantizes a slice of one expert's MXFP4 matrix. A byte holds two numbers, the earlier in its low bits."""
         rows, columns = part.shape
-        grid, where = (self._experts, rows, columns // _MXFP4_BLOCK), (_one(stack.expert), box[0])
+        grid = (self._experts, rows, columns // _MXFP4_BLOCK)
+        where = (_one(stack.expert), box[0])
         packed = self._slice(name, (*grid, _MXFP4_BLOCK // 2), where, ("U8",))[0].int()
         exponents = self._slice(scales, grid, where, ("U8",))[0].int() - _MXFP4_EXPONENT_BIAS
         numbers = torch.tensor([*_FP4_MAGNITUDES, *(-each for each in _FP4_MAGNITUDES)])
@@ -137,6 +150,7 @@ class WeightFiles:
         return torch.ldexp(blocks, exponents[..., None]).flatten(-2)[:, box[1]]
 
     def _slice(self, name: str, shape: tuple[int, ...], box: Box, dtypes: tuple[str, ...]) -> Tensor:
+        """Reads a slice of a stored tensor. Raises CheckpointError unless it has `shape` and one of `dtypes`."""
         name = self.stored_names[name]
         with self._stored.open(self._stored.file_of[name]) as file:
             stored = file.get_slice(name)

@@ -1,4 +1,4 @@
-"""Recognises a set of weights by its content, without loading it."""
+"""Digests that identify a set of weights by its content, without loading it."""
 
 import hashlib
 import json
@@ -25,23 +25,24 @@ def digest_of_checkpoint(manifest: Manifest) -> str:
 
 
 def digest_of_safetensors(folder: Path) -> str | None:
-    """Returns that of a Hugging Face model or adapter, however it is sharded, or None if its files cannot be read.
+    """Returns a digest of a Hugging Face model or adapter, however it is sharded, or None if it cannot be read.
 
-    It covers every tensor's name, type and shape, and up to 256 MB of values, which all tensors share evenly.
+    It covers every tensor's name, dtype and shape, and up to 256 MB of values, which all tensors share evenly.
     """
     try:
-        whole = [name for name in (SINGLE_FILE, WEIGHTS_FILE) if (folder / name).is_file()]
-        names = whole[:1] or sorted(set(read_json(folder / INDEX_FILE)["weight_map"].values()))
+        unsharded = [name for name in (SINGLE_FILE, WEIGHTS_FILE) if (folder / name).is_file()]
+        names = unsharded[:1] or sorted(set(read_json(folder / INDEX_FILE)["weight_map"].values()))
         headers = concurrently(header_of, [folder / name for name in names])
         length = max(64, _BYTES_TO_READ // (_PLACES_IN_A_TENSOR * sum(len(tensors) for *_, tensors in headers)))
         of_files = concurrently(lambda header: _digests_of_tensors(*header, length), headers)
     except (OSError, ValueError, LookupError, TypeError, AttributeError, ZeroDivisionError):  # loading will explain it
         return None
-    return hashlib.sha256(json.dumps(sorted(it for digests in of_files for it in digests)).encode()).hexdigest()
+    all_digests = sorted(digest for digests in of_files for digest in digests)
+    return hashlib.sha256(json.dumps(all_digests).encode()).hexdigest()
 
 
 def header_of(path: Path) -> tuple[Path, int, dict[str, dict]]:
-    """Returns the file, the offset of its values, and what it says of each tensor."""
+    """Returns a safetensors file's path, the offset at which its values start, and each tensor's header entry."""
     with path.open("rb") as file:
         size = min(int.from_bytes(file.read(8), "little"), _BYTES_TO_READ)
         tensors = json.loads(file.read(size))

@@ -1,9 +1,9 @@
-"""What peft, vLLM and SGLang need of an adapter's files for each family, where they differ.
+"""The LoRA adapter formats of peft, vLLM and SGLang: what each needs of an adapter's files for each family.
 
-All three read adapter_model.safetensors, and find a pair by the name of the module that it adapts. But the servers fuse
-projections and stack experts in ways of their own, and pass over a name that they do not know. The facts here are
-those of peft 0.22, vLLM 0.36 (`vllm/lora`) and SGLang 1.0.1 (`sglang/srt/lora`), with their model classes.
-Projections go by the last word of their names.
+All three read adapter_model.safetensors, and find a pair of A and B matrices by the name of the module that it adapts.
+But the servers fuse projections and stack experts in ways of their own, and silently skip a name that they do not know.
+The facts here are those of peft 0.22, vLLM 0.36 (`vllm/lora`) and SGLang 1.0.1 (`sglang/srt/lora`), with their model
+classes. Projections are identified by the last word of their names.
 """
 
 from collections.abc import Mapping
@@ -23,7 +23,7 @@ _VLLM_MAX_RANK = 512
 
 
 class Split(NamedTuple):
-    """The pairs into which one projection's pair is cut. They share its A, and each has some rows of its B."""
+    """The pairs into which one projection's pair is split. They share its A, and each has some rows of its B."""
 
     parts: tuple[str, ...]
     is_interleaved: bool
@@ -39,23 +39,28 @@ SPLITS = {
 
 @dataclass(frozen=True)
 class FormatRules:
+    """What one program needs of an adapter's files."""
+
     reader: str
-    """The program, as its makers spell it."""
+    """The name of the program that reads the adapter, as its makers spell it."""
     stacks_experts: bool
     """Whether one pair covers all experts of a layer, as under peft's `target_parameters`."""
     fused: tuple[tuple[str, ...], ...] = ()
-    """Neighbouring projections of which it needs all if it gets one."""
+    """The groups of projections that the program fuses. If one of a group has an adapter, all of them need one."""
     splits: Mapping[str, Split] = field(default_factory=dict)
     supported: frozenset[str] | None = None
-    """The only projections and routers that it adapts. None is all."""
+    """The only projections and routers that the program adapts, or None if it adapts all."""
     target_names: Mapping[str, str] | None = None
-    """If it reads only last words from `target_modules`: those that it spells otherwise."""
+    """The names that the program spells differently in `target_modules`, if it reads only last words from there."""
     takes_value_head: bool = True
     max_rank: int | None = None
 
 
 def rules_of(name: AdapterFormat, family: Family, cfg: MegatronPPModelConfig, is_multimodal: bool) -> FormatRules:
-    """`is_multimodal` tells whether the adapter is for the multimodal class around the family's text model."""
+    """Returns the rules of one adapter format for a model.
+
+    `is_multimodal` tells whether the adapter is for the multimodal class around the family's text model.
+    """
     if name == "peft":
         return FormatRules("peft", stacks_experts=not family.peft_stacks_adapters)
     if name == "vllm":
@@ -77,7 +82,8 @@ def _attention_in_sglang(family: Family, cfg: MegatronPPModelConfig, is_multimod
     """Returns the projections of attention, besides `o_proj`, for which SGLang's class has adapters."""
     if isinstance(family, Qwen35):  # only the multimodal class knows the widths of gated queries and the delta rule
         return (*_QKV, *_DELTA_INPUTS, "out_proj") if is_multimodal else ()
-    if cfg.latent_attention:  # it adapts the two inputs only as one linear, which direct queries do not have
+    # SGLang adapts the two down-projections only as one fused linear, which needs low-rank queries.
+    if cfg.latent_attention:
         return (*_LATENT_INPUTS, "q_b_proj", "kv_b_proj") if cfg.latent_attention.query_rank else ("kv_b_proj",)
     return _QKV
 

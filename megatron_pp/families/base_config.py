@@ -1,4 +1,4 @@
-"""The config.json of a model that descends from a pretrained one: that model's own, with what the run has changed."""
+"""Builds the config.json of a model that descends from a pretrained base: the base's own, with the run's changes."""
 
 import contextlib
 import copy
@@ -14,8 +14,8 @@ from megatron_pp.families.family import Family
 from megatron_pp.families.registry import config_for, family_of, settings_of, text_config
 
 _ROPE_FIELDS = ("rope_theta", "rope_scaling", "rope_parameters")
-_OF_THE_WHOLE = ("architectures", "id2label", "label2id", "tie_word_embeddings")
-"""A multimodal model states these beside its `text_config`."""
+_TOP_LEVEL_FIELDS = ("architectures", "id2label", "label2id", "tie_word_embeddings")
+"""The fields that a multimodal model states at the top level, beside its `text_config`."""
 _TOKEN_FIELDS = ("bos_token_id", "eos_token_id", "pad_token_id")
 _FOR_SERVERS = ("topk_method", "scoring_func", "moe_layer_freq", "full_attention_interval", "mamba_ssm_dtype")
 """Servers need these fields, which a base lacks if transformers itself has written its config.json."""
@@ -34,14 +34,17 @@ def text_section(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def possible_prediction_layers(family: Family, fields: Mapping[str, Any]) -> int:
-    """Qwen3-Next's folders have a prediction layer that their config.json does not declare."""
+    """Returns how many multi-token prediction (MTP) layers a model's files may hold.
+
+    An absent field counts as 1, since Qwen3-Next's folders have a layer that their config.json does not declare.
+    """
     if family.mtp_field is None:
         return 0
     return convert(fields.get(family.mtp_field, 1) or 0, Natural, family.mtp_field)
 
 
 def prediction_layers_in(family: Family, fields: Mapping[str, Any], names: Collection[str]) -> list[list[str]]:
-    """Returns those of `names` that each layer of multi-token prediction has. `fields` are the text model's."""
+    """Returns the tensors among `names` of each multi-token prediction layer. `fields` are the text model's."""
 
     def of_layer(depth: int) -> list[str]:
         starts = tuple(family.mtp_prefixes(fields["num_hidden_layers"], depth).values())
@@ -64,7 +67,7 @@ def model_of(config: Mapping[str, Any], like: MegatronPPModelConfig) -> Megatron
 def text_model_of(config: Mapping[str, Any]) -> dict[str, Any]:
     """Returns the config.json of a multimodal model's text model alone."""
     family, _ = text_config(config)
-    shared = {name: config[name] for name in (*_OF_THE_WHOLE, *_TOKEN_FIELDS) if config.get(name) is not None}
+    shared = {name: config[name] for name in (*_TOP_LEVEL_FIELDS, *_TOKEN_FIELDS) if config.get(name) is not None}
     kind = family.classifier if settings_of(config).get("value_head") else f"{family.class_prefix}ForCausalLM"
     return {**(config.get("text_config") or {}), **shared, "architectures": [kind], "model_type": family.name}
 
@@ -78,16 +81,17 @@ def config_from_base(base: Mapping[str, Any], cfg: MegatronPPModelConfig, length
     ours = without(config_for(cfg, family.name), str(family.mtp_field))
     before = family.write_config(model_of(base, cfg))
     changed = {name for name, value in ours.items() if before.get(name) != value}
-    # One change may alter what another field means, as a longer `max_position_embeddings` does to YaRN's defaults.
+    # First try changing only the fields that differ, and then all. One change may alter what another field means, as a
+    # longer `max_position_embeddings` does to YaRN's defaults.
     for names in (changed, changed | (ours.keys() - {"architectures", "model_type"})):
         config = copy.deepcopy(without(base, "quantization_config"))
         text = text_section(config)
         text.pop("quantization_config", None)
         if length > (fields.get("max_position_embeddings") or 0):
             text["max_position_embeddings"] = length
-        _take(config, ours, names, family_of(cfg, family.name))
+        _copy_fields(config, ours, names, family_of(cfg, family.name))
         if not names.isdisjoint(_ROPE_FIELDS):
-            _take_rope(text, ours, in_both_spellings=names is not changed)
+            _copy_rope(text, ours, in_both_spellings=names is not changed)
         if "layer_types" in text and model_of(base, cfg).all_layer_types != cfg.all_layer_types:
             text["layer_types"] = cfg.all_layer_types
         with contextlib.suppress(ConfigError):
@@ -100,18 +104,20 @@ def config_from_base(base: Mapping[str, Any], cfg: MegatronPPModelConfig, length
 
 
 def add_fields_for_servers(config: dict[str, Any], cfg: MegatronPPModelConfig) -> None:
-    """Adds those that a model from scratch would have, to a config.json that describes `cfg` and lacks them."""
-    ours, text = text_config(config)[0].write_config(cfg), text_section(config)
+    """Adds the fields that servers need to a config.json that describes `cfg`, where it lacks them."""
+    family, _ = text_config(config)
+    ours = family.write_config(cfg)
+    text = text_section(config)
     text |= {name: ours[name] for name in _FOR_SERVERS if name in ours and name not in text}
 
 
-def _take(config: dict[str, Any], ours: Mapping[str, Any], names: set[str], family: Family) -> None:
-    """Sets the named fields of `config` to those of `ours`, which describes a text model. Rotary ones are left."""
+def _copy_fields(config: dict[str, Any], ours: Mapping[str, Any], names: set[str], family: Family) -> None:
+    """Sets the named fields of `config`, except RoPE's, to those of `ours`, which describes a text model."""
     text = text_section(config)
     for name in sorted(names - set(_ROPE_FIELDS)):
-        if name in _OF_THE_WHOLE or name in config:
+        if name in _TOP_LEVEL_FIELDS or name in config:
             config[name] = ours[name]
-        if name not in _OF_THE_WHOLE or name in text or name == "tie_word_embeddings":
+        if name not in _TOP_LEVEL_FIELDS or name in text or name == "tie_word_embeddings":
             text[name] = ours[name]
     if "architectures" in names and text is not config:  # the run has added a value head
         config["architectures"] = [f"{family.class_prefix}ForSequenceClassification"]
@@ -119,8 +125,8 @@ def _take(config: dict[str, Any], ours: Mapping[str, Any], names: set[str], fami
         config.pop("num_labels", None)
 
 
-def _take_rope(text: dict[str, Any], ours: Mapping[str, Any], in_both_spellings: bool) -> None:
-    """Keeps the base's spelling, and the keys that place images."""
+def _copy_rope(text: dict[str, Any], ours: Mapping[str, Any], in_both_spellings: bool) -> None:
+    """Sets the RoPE fields of `text` to those of `ours`. It keeps the base's spelling, and its multimodal RoPE keys."""
     theirs = text.get("rope_scaling") or text.get("rope_parameters") or {}
     kept = {name: value for name, value in theirs.items() if name.startswith(("mrope_", "partial_rotary"))}
     scaling = kept | (ours.get("rope_scaling") or {})
@@ -135,5 +141,6 @@ def _take_rope(text: dict[str, Any], ours: Mapping[str, Any], in_both_spellings:
     if text.get("rope_parameters") or "rope_parameters" in ours:
         text["rope_parameters"] = kept | ours.get("rope_parameters", flat)
     text |= older
-    if text.get("head_dim") is None and "head_dim" in ours:  # transformers cannot scale a Mixtral's positions without
+    # Without it, transformers cannot apply RoPE scaling to a Mixtral.
+    if text.get("head_dim") is None and "head_dim" in ours:
         text["head_dim"] = ours["head_dim"]

@@ -20,18 +20,19 @@ Builder = Callable[[MegatronPPModelConfig, int], nn.Module | None]
 def build_decoder(
     cfg: MegatronPPModelConfig, layers: Iterable[int] | None = None, is_first: bool = True, is_last: bool = True
 ) -> Decoder:
-    """The whole model, or one stage of it, on the default device. It has no adapters and is not initialised."""
+    """Builds the model, or one pipeline stage of it, on the default device, without adapters and uninitialised."""
     numbers = range(cfg.num_layers) if layers is None else layers
     return decoder_of(cfg, {number: build_layer(cfg, number) for number in numbers}, is_first, is_last)
 
 
 def decoder_of(cfg: MegatronPPModelConfig, layers: dict[int, Layer], is_first: bool, is_last: bool) -> Decoder:
-    """The last stage also gets the layers of multi-token prediction."""
-    further = {number: build_layer(cfg, number) for number in (cfg.mtp_layers if is_last else ())}
-    return Decoder(cfg, family_of(cfg).style, layers | further, is_first, is_last)
+    """Wraps `layers` in a decoder. The last stage also gets the multi-token prediction layers."""
+    mtp_layers = {number: build_layer(cfg, number) for number in (cfg.mtp_layers if is_last else ())}
+    return Decoder(cfg, family_of(cfg).style, layers | mtp_layers, is_first, is_last)
 
 
 def build_layer(cfg: MegatronPPModelConfig, number: int) -> Layer:
+    """Builds one layer. A plug-in's module takes the place of the family's, wherever it returns one."""
     family = family_of(cfg)
     plugged = {
         key: module
@@ -70,6 +71,7 @@ def build_layer(cfg: MegatronPPModelConfig, number: int) -> Layer:
 
 
 def _build(builder: Builder, cfg: MegatronPPModelConfig, number: int) -> nn.Module | None:
+    """Calls a family's or a plug-in's builder, checks its result, and replaces its linears with ours."""
     name = builder.__qualname__
     with explaining_user_errors(f"{name} for layer {number}"):
         module = builder(cfg, number)

@@ -1,4 +1,4 @@
-"""DeepSeek-V3 and R1: latent attention, and sigmoid routers that choose groups of experts first."""
+"""DeepSeek-V3 and R1: multi-head latent attention (MLA), and sigmoid routers that choose groups of experts first."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -28,15 +28,17 @@ _LATENT_NAMES = {
     "interleaved_rotary": "rope_interleave",
 }
 _ROUTING = {"topk_method": "noaux_tc", "scoring_func": "sigmoid", "moe_layer_freq": 1}
-"""transformers takes these for granted. Servers share this class with DeepSeek-V2, which routes otherwise."""
+"""The fields that transformers assumes. Servers need them, as they share this class with DeepSeek-V2."""
 
 
 def _has_one_mscale(cfg: MegatronPPModelConfig) -> bool:
-    """Returns whether one of the two mscales is set to a value that counts without the other."""
+    """Returns whether only one of YaRN's `mscale` and `mscale_all_dim` is set, to a value that has an effect."""
     scaling = cfg.rope_scaling
-    return scaling is not None and (
-        scaling.mscale not in (None, 1) if scaling.mscale_all_dim is None else scaling.mscale is None
-    )
+    if scaling is None:
+        return False
+    if scaling.mscale_all_dim is None:
+        return scaling.mscale not in (None, 1)
+    return scaling.mscale is None
 
 
 _FAULTS_OF_BOTH = [
@@ -60,7 +62,8 @@ _FAULTS_OF_BOTH = [
 
 class DeepseekV3(SigmoidExperts, name="deepseek_v3"):
     settings: ClassVar = {"qk_norm": False, "qkv_bias": False, "sliding_window": None}
-    config_names = without(Family.config_names, "head_dim")  # to transformers, that is the rotary part
+    # Transformers means the rotary part of a head by `head_dim`.
+    config_names = without(Family.config_names, "head_dim")
     config_defaults: ClassVar = {
         **SigmoidExperts.config_defaults,
         "num_key_value_heads": 128,
@@ -111,13 +114,13 @@ class DeepseekV3(SigmoidExperts, name="deepseek_v3"):
         return latent | {"moe.num_shared_experts": 1}
 
     def mismatch(self, cfg: MegatronPPModelConfig) -> str | None:
-        """Without experts, it is one whose dense layers are all of its layers."""
+        """Accepts a model without experts too, as one in which every layer is dense."""
         if cfg.latent_attention is None:
             return "needs model_cfg.latent_attention"
         return super().mismatch(cfg if cfg.moe else replace(cfg, moe=MoEConfig(**self.expert_settings)))
 
     def stored_mtp_layers(self, cfg: MegatronPPModelConfig) -> range:
-        """In its files, those always have experts."""
+        """Returns none for a dense model, since the MTP layers in this family's files always have experts."""
         return cfg.mtp_layers if cfg.moe else range(0)
 
     def read_config(self, config: Mapping[str, Any]) -> dict[str, Any]:
@@ -125,9 +128,8 @@ class DeepseekV3(SigmoidExperts, name="deepseek_v3"):
         if config["num_key_value_heads"] not in (None, config["num_attention_heads"]):
             raise refusal("num_key_value_heads", config["num_key_value_heads"], "make it num_attention_heads")
         head_dim = sum(convert(config[name], Count, name) for name in ("qk_nope_head_dim", "qk_rope_head_dim"))
-        dense, layers = (
-            convert(config[name], Natural, name) for name in ("first_k_dense_replace", "num_hidden_layers")
-        )
+        dense = convert(config["first_k_dense_replace"], Natural, "first_k_dense_replace")
+        layers = convert(config["num_hidden_layers"], Natural, "num_hidden_layers")
         if dense >= layers:
             settings["moe"] = None
         return settings | {"head_dim": head_dim, "latent_attention": read_named(config, _LATENT_NAMES)}

@@ -1,4 +1,14 @@
-"""What a family of models is. The defaults are what most Hugging Face decoders share, so a family states the rest."""
+"""The base class of model families. A family is one Hugging Face architecture, such as Llama or Qwen3.
+
+A family states three things:
+
+- its layers: `block`, `mixer`, `mlp` and the styles;
+- how its config.json maps to `model_cfg`: the `config_*` tables, `read_config` and `write_config`;
+- the names of its weights: `outer_names`, `layer_names` and the methods that rename tensors.
+
+The defaults are what most Hugging Face decoders share, so a subclass states only what differs. A tensor's stored name
+is the one in the safetensors files, and its loaded name the one in a loaded transformers model.
+"""
 
 import re
 from collections.abc import Mapping
@@ -26,7 +36,7 @@ _IN_MULTIMODAL = re.compile(r"^language_model\.|(?<=^model\.)language_model\.")
 
 
 def mlp_names(ours: str, theirs: str) -> dict[str, tuple[str, ...]]:
-    """The `layer_names` of a gated MLP."""
+    """Returns the `layer_names` of a gated MLP that we call `ours` and Hugging Face calls `theirs`."""
     return {
         f"{ours}.{linear}": tuple(f"{theirs}.{projection}" for projection in projections)
         for linear, projections in _MLP_PROJECTIONS.items()
@@ -34,21 +44,24 @@ def mlp_names(ours: str, theirs: str) -> dict[str, tuple[str, ...]]:
 
 
 class Family:
-    """A subclass registers itself under its `name`, which is `model_cfg.family` and config.json's `model_type`."""
+    """A model architecture. A subclass registers itself under its `name`.
+
+    That name is the value of `model_cfg.family`, and of `model_type` in config.json.
+    """
 
     registered: ClassVar[dict[str, type["Family"]]] = {}
     name: ClassVar[str]
     class_prefix: ClassVar[str]
-    """Its transformers classes are this and `ForCausalLM`, or `ForSequenceClassification` with a value head."""
+    """The start of its transformers class names, before `ForCausalLM` or `ForSequenceClassification`."""
     classifier: ClassVar[str | None]
-    """The class with a value head, where that has another name. None if transformers has none."""
+    """The name of its transformers class with a value head, where that is irregular. It is None if there is none."""
     multimodal_type: ClassVar[str | None] = None
     """The `model_type` of folders whose `text_config` is of this family. `model_cfg.family` takes it too."""
 
     settings: ClassVar[Mapping[str, Any]] = {}
     """The values of `model_cfg` that all of its models have."""
     expert_settings: ClassVar[Mapping[str, Any]] = {}
-    """The same for `model_cfg.moe`."""
+    """The values of `model_cfg.moe` that all of its models have."""
     has_experts: ClassVar[bool] = False
     style: ClassVar[DecoderStyle] = DecoderStyle()
     attention_style: ClassVar[AttentionStyle] = AttentionStyle()
@@ -66,14 +79,14 @@ class Family:
         "tie_embeddings": "tie_word_embeddings",
         "norm_eps": "rms_norm_eps",
     }
-    """Keys of `model_cfg`, and the fields of config.json that hold the same values."""
+    """The keys of `model_cfg`, and the fields of config.json that hold the same values."""
     config_defaults: ClassVar[Mapping[str, Any]] = {
         "num_key_value_heads": None,
         "head_dim": None,
         "tie_word_embeddings": False,
         "rms_norm_eps": 1e-6,
     }
-    """What transformers assumes of a field that the file leaves out."""
+    """The values that transformers assumes for the fields that a config.json leaves out."""
     config_limits: ClassVar[Mapping[str, tuple[Any, ...]]] = {
         "hidden_act": ("silu", "swish"),
         "attention_bias": (False,),
@@ -87,7 +100,7 @@ class Family:
         "attention_chunk_size": (),
         "auto_map": (),
     }
-    """Fields that change the computation, with the only values that its layers compute. Null is always fine.
+    """The fields that change the computation, with the only values that its layers support. Null is always accepted.
 
     A family that leaves `partial_rotary_factor` out of them reads it as `rotary_fraction`.
     """
@@ -118,22 +131,22 @@ class Family:
     where modules of several kinds can be in its place.
     """
     selection_bias_name: ClassVar[str | None] = None
-    """What its routers call their selection bias, if they have one."""
+    """The name of its routers' selection bias, if they have one."""
     stacked_experts: ClassVar[Mapping[str, tuple[str, ...]]] = {
         "gate_up_proj": _MLP_PROJECTIONS["gate_up"],
         "down_proj": _MLP_PROJECTIONS["down"],
     }
     """The tensors in which transformers 5 and peft hold all of a layer's experts, and the projections in each."""
     stores_experts_stacked: ClassVar[bool] = False
-    """Whether its files hold those stacks too, as [experts, in, out]. Else an export has a tensor for each expert."""
+    """Whether its files hold those stacks too, as [experts, in, out]. If not, each expert has tensors of its own."""
     peft_stacks_adapters: ClassVar[bool] = True
     """Whether peft itself stacks the adapters of single experts as it reads them. If not, we save them stacked."""
     expert_aliases: ClassVar[Mapping[str, str]] = {}
     """Other words for the experts' projections, which `lora.target_modules` takes too."""
     ignored_tensors: ClassVar[tuple[str, ...]] = ("rotary_emb.inv_freq",)
-    """Endings of stored tensors that are computed again, not loaded."""
+    """The name endings of the stored tensors that are recomputed instead of loaded."""
     other_modalities: ClassVar[tuple[str, ...]] = ()
-    """Starts of the tensors in a multimodal folder that are not its text model's."""
+    """The name prefixes of the tensors in a multimodal folder that are not its text model's."""
     mtp_field: ClassVar[str | None] = None
     """The field of config.json that counts its layers of multi-token prediction, if its files can hold any."""
     serving_faults: ClassVar[tuple[ServingFault, ...]] = ()
@@ -146,12 +159,13 @@ class Family:
         _require_no_builtin_name(cls, name)
         if earlier.__name__ != cls.__name__:  # the same class name is a file that was loaded twice
             raise ConfigError(f"{cls.__name__} and {earlier.__name__} both have the name {name!r}", advice="change one")
-        cls.name, cls.registered[name] = name, cls
+        cls.name = name
+        cls.registered[name] = cls
         cls.class_prefix = vars(cls).get("class_prefix", cls.__name__)
         cls.classifier = vars(cls).get("classifier", f"{cls.class_prefix}ForSequenceClassification")
 
     def defaults(self, cfg: MegatronPPModelConfig) -> dict[str, Any]:
-        """Values for the keys of `model_cfg` that a model from scratch leaves unset. It sees its `layer_types`."""
+        """Returns values for the keys that a model from scratch leaves unset. `cfg.layer_types` is already set."""
         slides = "sliding_attention" in cfg.all_layer_types
         return {
             "sliding_window": self.config_defaults.get("sliding_window") if slides and self.layer_pattern else None,
@@ -159,21 +173,23 @@ class Family:
         }
 
     def block(self, cfg: MegatronPPModelConfig, layer: int) -> nn.Module | None:
-        """A whole block for this layer, or None for the usual one around `mixer` and `mlp`."""
+        """Returns a custom block for this layer, or None for the usual one around `mixer` and `mlp`."""
         return None
 
     def mixer(self, cfg: MegatronPPModelConfig, layer: int) -> nn.Module:
+        """Returns the layer's token mixer: attention, latent attention or a gated delta net."""
         if cfg.linear_attention and cfg.layer_type(layer) == "linear_attention":
             return GatedDeltaNet(cfg.hidden_size, cfg.linear_attention, cfg.norm_eps)
         return LatentAttention(cfg, layer) if cfg.latent_attention else Attention(cfg, layer, self.attention_style)
 
     def mlp(self, cfg: MegatronPPModelConfig, layer: int) -> nn.Module:
+        """Returns the layer's dense MLP or its mixture of experts."""
         if cfg.moe and cfg.has_experts(layer):
             return MoE(cfg.hidden_size, cfg.moe, cfg.recompute == "selective")
         return SwiGLU(cfg.hidden_size, cfg.sizes.ffn, "ffn_hidden_size")
 
     def mismatch(self, cfg: MegatronPPModelConfig) -> str | None:
-        """What keeps a model out of this family, as words that follow the family's name."""
+        """Returns why a model is not of this family, as words that follow the family's name, or None if it is."""
         if self.has_experts != (cfg.moe is not None):
             return "needs experts (model_cfg.moe)" if self.has_experts else "has no experts (model_cfg.moe)"
         fixed = [(key, value, getattr(cfg, key)) for key, value in self.settings.items()]
@@ -181,7 +197,10 @@ class Family:
         return next((f"has {key}={value}, not {found}" for key, value, found in fixed if found != value), None)
 
     def read_config(self, config: Mapping[str, Any]) -> dict[str, Any]:
-        """Values for `model_cfg` from a config.json, whose defaults are filled in. It honours a field or refuses it."""
+        """Returns values for `model_cfg` from a config.json whose defaults are filled in.
+
+        It must honour each field, or refuse it with a ConfigError.
+        """
         for name in self.config_names.values():
             if config.get(name) is None and name not in self.config_defaults:
                 raise ConfigError(f"{name} is missing", advice="add it")
@@ -205,7 +224,7 @@ class Family:
         return next((value for value in stated if value is not None), 0.0 if self.selection_bias_name else 0.001)
 
     def read_layers(self, config: Mapping[str, Any]) -> dict[str, Any]:
-        """`layer_types` and `sliding_window`."""
+        """Returns the `layer_types` and `sliding_window` of a config.json."""
         window = self.read_window(config)
         usual = self.read_pattern(config) or ["sliding_attention" if window else "full_attention"]
         known = dict.fromkeys(["full_attention", *(self.layer_pattern or ["sliding_attention"])])
@@ -221,17 +240,19 @@ class Family:
         }
 
     def read_pattern(self, config: Mapping[str, Any]) -> list[LayerType] | None:
-        """The layers of a file without `layer_types`. None if the family's layers cannot differ."""
+        """Returns the layer pattern of a config.json without `layer_types`, or None if the layers cannot differ."""
         return self.layer_pattern
 
     def read_window(self, config: Mapping[str, Any]) -> int | None:
+        """Returns the size of the sliding window, if one is in use."""
         return config.get("sliding_window")
 
     def read_rotary(self, config: Mapping[str, Any]) -> dict[str, Any]:
+        """Returns the RoPE keys of `model_cfg`."""
         return read_rope(config, may_be_partial="partial_rotary_factor" not in self.config_limits)
 
     def write_config(self, cfg: MegatronPPModelConfig) -> dict[str, Any]:
-        """The config.json of a resolved model. An export is refused unless reading that gives the same model."""
+        """Returns the config.json of a resolved model. An export is refused unless reading it gives the same model."""
         has_window = "sliding_window" not in self.settings and (cfg.sliding_window or not self.layer_pattern)
         may_be_partial = "partial_rotary_factor" not in self.config_limits
         return {
@@ -248,37 +269,40 @@ class Family:
         }
 
     def stored_mtp_layers(self, cfg: MegatronPPModelConfig) -> range:
-        """Those of `cfg.mtp_layers` that its files have a place for."""
+        """Returns those of `cfg.mtp_layers` that the family's files can hold."""
         return cfg.mtp_layers if self.mtp_field else range(0)
 
     def mtp_prefixes(self, num_layers: int, depth: int) -> dict[str, str]:
-        """For prediction layer `depth`, from 0: their names of its modules, and under `layer` its block's prefix."""
+        """Returns the Hugging Face names of the modules of multi-token prediction layer `depth`, counted from 0.
+
+        The key `layer` has the prefix of its transformer block.
+        """
         prefix = self.layer_prefix.format(num_layers + depth)
         own = {"embedding_norm": "enorm", "hidden_norm": "hnorm", "projection": "eh_proj"}
         return {ours: prefix + name for ours, name in (own | {"final_norm": "shared_head.norm", "layer": ""}).items()}
 
     def copied_tensors(self, cfg: MegatronPPModelConfig) -> dict[str, str]:
-        """Tensors that its files repeat, with the parameters that they are copies of. They are never loaded."""
+        """Returns the tensors that its files repeat, with the parameter that each copies. They are never loaded."""
         return {}
 
     def zero_tensors(self, cfg: MegatronPPModelConfig) -> dict[str, tuple[int, ...]]:
-        """The shapes of tensors that its files must have and that our model lacks. They are exported as zeros."""
+        """Returns the shapes of the tensors that its files need and our model lacks. They are exported as zeros."""
         return {}
 
     def stored_name(self, name: str) -> str:
-        """How its files spell a tensor or module, where that differs from its name in a loaded model."""
+        """Returns the name that a tensor or module of a loaded model has in the files."""
         return name
 
     def loaded_name(self, name: str) -> str:
-        """The inverse of `stored_name`. It also takes a text model out of the multimodal one around it."""
+        """Reverses `stored_name`. It also removes the prefix that a multimodal model gives to its text model."""
         return _IN_MULTIMODAL.sub("", name) if self.multimodal_type else name
 
     def of_expert(self, name: str, expert: int) -> str:
-        """The name of one expert's module, from the name that stands for it in all of a layer's experts."""
+        """Returns the name of one expert's module, from the name that stands for that module in all experts."""
         return name.replace(".experts.", f".experts.{expert}.")
 
     def for_all_experts(self, name: str) -> str:
-        """The inverse of `of_expert`."""
+        """Reverses `of_expert`."""
         return re.sub(r"\.experts\.\d+\.", ".experts.", name)
 
 

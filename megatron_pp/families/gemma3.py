@@ -1,4 +1,4 @@
-"""Gemma 3's text model: norms on both sides of each part, local and global layers, GELU, and a scaled embedding."""
+"""Gemma 3's text model: norms before and after each sublayer, local and global layers, GELU, a scaled embedding."""
 
 from collections.abc import Mapping
 from typing import Any, ClassVar

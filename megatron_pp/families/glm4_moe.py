@@ -1,4 +1,4 @@
-"""GLM-4 MoE (GLM-4.5 to 4.7): DeepSeek-V3's routers and shared experts, with grouped attention and partial rotary."""
+"""GLM-4 MoE (4.5 to 4.7): DeepSeek-V3's routers and shared experts, with grouped-query attention and partial RoPE."""
 
 from collections.abc import Mapping
 from typing import Any, ClassVar

@@ -23,10 +23,11 @@ from megatron_pp.model.mixers.attention import AttentionStyle
 from megatron_pp.model.moe.layer import MoE
 
 _UNSCALED = {"rope_type": "yarn", "factor": 1.0, "beta_fast": 32.0, "beta_slow": 1.0}
-"""Plain rotary positions, spelled as YaRN that stretches nothing, since vLLM loads no gpt-oss without YaRN's fields."""
+"""Plain RoPE, spelled as YaRN with a factor of 1, since vLLM loads no gpt-oss without YaRN's fields."""
 
 
-def _slides_elsewhere(cfg: MegatronPPModelConfig) -> bool:
+def _has_irregular_windows(cfg: MegatronPPModelConfig) -> bool:
+    """Returns whether the layers are mixed in another way than a sliding window in every even layer."""
     slides = [kind == "sliding_attention" for kind in cfg.all_layer_types]
     return len(set(slides)) > 1 and slides != [layer % 2 == 0 for layer in range(cfg.num_layers)]
 
@@ -71,7 +72,9 @@ class GptOss(Family, name="gpt_oss"):
         SGLANG_ATTENTION_FACTOR,
         SGLANG_TIED,
         VLLM_TIED,
-        ServingFault(VLLM, "layer_types", "gives the window to every other layer, from the first", _slides_elsewhere),
+        ServingFault(
+            VLLM, "layer_types", "gives the window to every other layer, from the first", _has_irregular_windows
+        ),
         ServingFault(VLLM, "norm_eps", "always takes 1e-5", lambda cfg: cfg.norm_eps != 1e-5),
         ServingFault(VLLM, "moe.swiglu_limit", "always clamps at 7", lambda cfg: cfg.moe and cfg.moe.swiglu_limit != 7),
         VLLM_ONLY_YARN,
@@ -92,7 +95,7 @@ class GptOss(Family, name="gpt_oss"):
         return super().mlp(cfg, layer)
 
     def read_rotary(self, config: Mapping[str, Any]) -> dict[str, Any]:
-        """Where both spellings are null, transformers scales all the same."""
+        """Reads RoPE as transformers does, which applies YaRN even if `rope_scaling` and `rope_parameters` are null."""
         usual = {"rope_parameters": self.config_defaults["rope_parameters"]}
         stated = config.get("rope_scaling") or config["rope_parameters"]
         if isinstance(stated, dict) and without(stated, "rope_theta", "type") == _UNSCALED:

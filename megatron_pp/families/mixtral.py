@@ -12,12 +12,13 @@ _STORED_PROJECTIONS = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
 
 
 def read_experts(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the number of experts and the router's top-k, as values of `model_cfg.moe`."""
     count = config.get("num_local_experts", config["num_experts"])
     return {"num_experts": count, "top_k": config["num_experts_per_tok"]}
 
 
 def write_experts(cfg: MegatronPPModelConfig) -> dict[str, Any]:
-    """For a family with no dense layer, whose `intermediate_size` is the experts'."""
+    """Returns the experts' fields for a family with no dense layer, whose `intermediate_size` is an expert's."""
     assert cfg.moe is not None
     return {
         "num_local_experts": cfg.moe.num_experts,

@@ -1,4 +1,4 @@
-"""OLMo 2 and 3: norms after each part instead of before it, and over all queries and all keys. 3 adds windows."""
+"""OLMo 2 and 3: norms after each sublayer instead of before it, and QK-norm across heads. OLMo 3 adds windows."""
 
 from collections.abc import Mapping
 from typing import Any, ClassVar
@@ -40,12 +40,12 @@ class Olmo3(Olmo2, name="olmo3"):
     )
 
     def defaults(self, cfg: MegatronPPModelConfig) -> dict[str, Any]:
-        """`rope_scaling` stretches only the layers that attend in full."""
+        """Gives sliding layers a RoPE base of their own, so that `rope_scaling` applies only to full attention."""
         slides = "sliding_attention" in cfg.all_layer_types
         return super().defaults(cfg) | {"sliding_rope_theta": cfg.rope_theta if slides else None}
 
     def read_rotary(self, config: Mapping[str, Any]) -> dict[str, Any]:
-        """transformers gives sliding layers its default base, whatever a plain `rope_theta` says."""
+        """Reads RoPE as transformers does: sliding layers get the default base, whatever a plain `rope_theta` says."""
         return read_two_ropes(config, self.config_defaults["rope_theta"])
 
     def write_config(self, cfg: MegatronPPModelConfig) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Which quantized folders can be imported. Their weights are widened as they load."""
+"""The quantized formats that can be imported. Their weights are dequantized as they load."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -9,7 +9,10 @@ from megatron_pp.families.family import Family
 
 
 def block_size_of(config: Mapping[str, Any], family: Family) -> tuple[int, int] | None:
-    """The rows and columns that share a scale in FP8 weights. None for plain floats, and for MXFP4 experts."""
+    """Returns the rows and columns that share a scale in FP8 weights, or None for plain floats and MXFP4 experts.
+
+    Raises ConfigError for any other quantization.
+    """
     stated = config.get("quantization_config")
     method = stated.get("quant_method") if isinstance(stated, dict) else None
     if stated is None or (method == "mxfp4" and family.stores_experts_stacked):

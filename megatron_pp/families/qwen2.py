@@ -27,8 +27,9 @@ class Qwen2(Family, name="qwen2"):
         return config["sliding_window"] if config.get("use_sliding_window") else None
 
     def read_pattern(self, config: Mapping[str, Any]) -> list[LayerType] | None:
-        """The first `max_window_layers` layers attend in full."""
-        full, layers = (convert(config[name], Natural, name) for name in ("max_window_layers", "num_hidden_layers"))
+        """Returns full attention for the first `max_window_layers` layers, and any sliding window for the others."""
+        full = convert(config["max_window_layers"], Natural, "max_window_layers")
+        layers = convert(config["num_hidden_layers"], Natural, "num_hidden_layers")
         slides = self.read_window(config) is not None
         return ["sliding_attention" if slides and layer >= full else "full_attention" for layer in range(layers)]
 

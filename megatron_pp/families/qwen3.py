@@ -27,6 +27,6 @@ class Qwen3(Qwen2, name="qwen3"):
         return super().write_config(cfg) | {"attention_bias": cfg.qkv_bias}
 
     def zero_tensors(self, cfg: MegatronPPModelConfig) -> dict[str, tuple[int, ...]]:
-        """`attention_bias` covers the output projection too."""
+        """Returns the output projections' biases, which transformers expects whenever `attention_bias` is set."""
         layers = range(cfg.num_layers if cfg.qkv_bias else 0)
         return {f"{self.layer_prefix.format(layer)}self_attn.o_proj.bias": (cfg.hidden_size,) for layer in layers}

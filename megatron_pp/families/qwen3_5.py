@@ -27,7 +27,7 @@ _LINEAR_NAMES = {
 
 
 def _first_full_layer(cfg: MegatronPPModelConfig) -> int:
-    """Returns `num_layers` if all layers are linear."""
+    """Returns the index of the first layer with full attention, or `num_layers` if all layers are linear."""
     return [*cfg.all_layer_types, "full_attention"].index("full_attention")
 
 
@@ -104,15 +104,15 @@ class Qwen35(Family, name="qwen3_5_text"):
         return super().write_config(cfg) | sizes | for_servers
 
     def stored_mtp_layers(self, cfg: MegatronPPModelConfig) -> range:
-        """Its files have one projection and one set of norms for all of them."""
+        """Returns the first MTP layer only, since the files have one projection and one set of norms for all."""
         return cfg.mtp_layers[:1]
 
     def mtp_prefixes(self, num_layers: int, depth: int) -> dict[str, str]:
         own = {"embedding_norm": "pre_fc_norm_embedding", "hidden_norm": "pre_fc_norm_hidden", "projection": "fc"}
         prefixes = {ours: f"mtp.{name}" for ours, name in (own | {"final_norm": "norm"}).items()}
-        return (prefixes if depth == 0 else {ours: f"{name}_{depth}" for ours, name in prefixes.items()}) | {
-            "layer": f"mtp.layers.{depth}."
-        }
+        if depth > 0:
+            prefixes = {ours: f"{name}_{depth}" for ours, name in prefixes.items()}
+        return prefixes | {"layer": f"mtp.layers.{depth}."}
 
 
 class Qwen35Moe(Qwen35, name="qwen3_5_moe_text"):
@@ -145,6 +145,6 @@ class Qwen35Moe(Qwen35, name="qwen3_5_moe_text"):
     def write_config(self, cfg: MegatronPPModelConfig) -> dict[str, Any]:
         assert cfg.moe is not None
         experts = write_qwen_experts(cfg) | {"shared_expert_intermediate_size": cfg.moe.shared_width}
-        # Qwen3-Next has these two fields. Here transformers would pass over them.
+        # Only Qwen3-Next has these two fields. For Qwen3.5, transformers would ignore them.
         fixed = [name for name in ("mlp_only_layers", "norm_topk_prob") if name in self.config_limits]
         return super().write_config(cfg) | without(experts, *fixed)

@@ -49,7 +49,7 @@ class Qwen3Moe(Qwen3, name="qwen3_moe"):
     serving_faults = (SGLANG_ATTENTION_FACTOR, SGLANG_WINDOW, SGLANG_TIED, SGLANG_DENSE_LAYERS)
 
     def read_pattern(self, config: Mapping[str, Any]) -> None:
-        """All of its layers attend alike."""
+        """Returns None, since all of its layers have the same kind of attention."""
 
     def read_config(self, config: Mapping[str, Any]) -> dict[str, Any]:
         return super().read_config(config) | {"moe": read_qwen_experts(config)}

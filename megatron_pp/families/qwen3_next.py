@@ -32,5 +32,5 @@ class Qwen3Next(Qwen35Moe, name="qwen3_next"):
         return super().mixer(cfg, layer)
 
     def write_config(self, cfg: MegatronPPModelConfig) -> dict[str, Any]:
-        """SGLang's config class for it raises if a scaling is under `rope_parameters`."""
+        """Leaves out `rope_parameters`, since SGLang's config class for this family raises if a scaling is there."""
         return without(super().write_config(cfg), "rope_parameters")

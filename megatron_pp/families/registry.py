@@ -23,13 +23,13 @@ from megatron_pp.families.qwen3_moe import Qwen3Moe
 from megatron_pp.storage.hub import find_file, read_json
 
 _FLAT = {family.name: family for family in (Llama, Mistral, Qwen2, Qwen3, Glm4Moe, Qwen3Moe, Mixtral, DeepseekV3)}
-"""The families that the flat keys describe in full, in order of preference. Their models need no `model_cfg.family`."""
+"""The families that need no `model_cfg.family`, as the other (flat) keys describe them, in order of preference."""
 
 _LOAD_IT = "or load the file that defines it, with --plugins FILE or an import"
 
 
 def _known() -> dict[str, type[Family]]:
-    """By `model_type`, of a text model or of the multimodal one around it."""
+    """Returns every family by `model_type`: that of its text model, and that of any multimodal model around it."""
     multimodal = {name: each for each in Family.registered.values() if (name := vars(each).get("multimodal_type"))}
     return _FLAT | multimodal | Family.registered
 
@@ -41,20 +41,23 @@ def family_named(name: str) -> Family:
 
 
 def family_of(cfg: MegatronPPModelConfig, preferred: str | None = None) -> Family:
-    """The one that `cfg` names. Else, of those that its flat keys fit, `preferred` or the first."""
+    """Returns the family that `cfg` names, or else `preferred` or the first among those that its other keys fit."""
     if cfg.family is not None:
         return family_named(cfg.family)
     fitting = {name: family for name, kind in _FLAT.items() if (family := kind()).mismatch(cfg) is None}
-    preferred = DeepseekV3.name if cfg.latent_attention else preferred  # no other has it, with experts or without
+    preferred = DeepseekV3.name if cfg.latent_attention else preferred  # no other family has latent attention
     return fitting.get(str(preferred)) or next(iter(fitting.values()))
 
 
 def with_family_defaults(cfg: MegatronPPModelConfig, family: Family) -> MegatronPPModelConfig:
-    """For a model from scratch. Keys that were set stay, so that one which contradicts the family can be named."""
+    """Returns the config of a model from scratch, with the family's values in the keys that were left unset.
+
+    Keys that were set stay, so that an error can name one that contradicts the family.
+    """
     family_set_at = time_of(cfg, "family")
     cfg = checked(type(cfg), cfg, "model_cfg")
 
-    def fix(section: Any, settings: Mapping[str, Any]) -> None:
+    def fill_unset(section: Any, settings: Mapping[str, Any]) -> None:
         for name, value in settings.items():
             is_default = getattr(section, name) == getattr(type(section), name)
             # A recipe that spells out a default may still be given another family.
@@ -63,9 +66,9 @@ def with_family_defaults(cfg: MegatronPPModelConfig, family: Family) -> Megatron
             if is_default and (getattr(section, name) is None or not is_set(section, name) or is_older):
                 fill(section, "default", **{name: value})
 
-    fix(cfg, {"layer_types": family.layer_pattern, **family.settings})
+    fill_unset(cfg, {"layer_types": family.layer_pattern, **family.settings})
     if cfg.moe:
-        fix(cfg.moe, family.expert_settings)
+        fill_unset(cfg.moe, family.expert_settings)
     for key, value in family.defaults(cfg).items():
         section = cfg.moe if key.startswith("moe.") else cfg
         if section is None:
@@ -77,13 +80,14 @@ def with_family_defaults(cfg: MegatronPPModelConfig, family: Family) -> Megatron
 
 
 def architecture_of(cfg: MegatronPPModelConfig) -> dict[str, Any]:
-    """`cfg.architecture()`, and the family if it adds anything to the flat keys."""
+    """Returns `cfg.architecture()`, with the family if that adds anything to the other keys."""
     family = _known().get(str(cfg.family))
     name = family.name if family else cfg.family
     return cfg.architecture() | {"model_cfg.family": None if name in _FLAT else name}
 
 
 def read_config(source: str) -> dict[str, Any]:
+    """Returns the config.json of a Hugging Face model, given as a folder or a name on the hub."""
     path = find_file(source, "config.json", PRETRAINED_KEY)
     if path is None:
         raise ConfigError(
@@ -94,23 +98,25 @@ def read_config(source: str) -> dict[str, Any]:
 
 
 def text_config(config: Mapping[str, Any]) -> tuple[Family, dict[str, Any]]:
-    """A config.json's family, and the fields of its text model with that family's defaults filled in."""
-    name, known = config.get("model_type"), _known()
+    """Returns a config.json's family, and the fields of its text model with that family's defaults filled in."""
+    name = config.get("model_type")
+    known = _known()
     if not isinstance(name, str) or name not in known:
         raise refusal("model_type", name, f"use a {one_of(known)} model, {_LOAD_IT}")
     family = known[name]()
     if name != family.name:
         if not isinstance(text := config.get("text_config") or {}, dict):
             raise refusal("text_config", text, "make it an object")
-        of_the_whole = ("architectures", "tie_word_embeddings", "quantization_config", "auto_map", "id2label")
-        config = text | {field: config[field] for field in of_the_whole if config.get(field) is not None}
+        top_level = ("architectures", "tie_word_embeddings", "quantization_config", "auto_map", "id2label")
+        config = text | {field: config[field] for field in top_level if config.get(field) is not None}
     return family, {**family.config_defaults, **config}
 
 
 def settings_of(config: Mapping[str, Any]) -> dict[str, Any]:
-    """The values of `model_cfg` that a config.json sets."""
-    name, (family, config) = config.get("model_type"), text_config(config)
-    # transformers goes by model_type, and early uploads spell their class as LLaMAForCausalLM.
+    """Returns the values of `model_cfg` that a config.json sets. Raises ConfigError for what is not supported."""
+    name = config.get("model_type")
+    family, config = text_config(config)
+    # Case is ignored, since transformers goes by model_type, and early uploads spell their class LLaMAForCausalLM.
     classes = config.get("architectures")
     has_value_head = {
         str([kind]).lower(): "Classification" in kind
@@ -131,7 +137,7 @@ def settings_of(config: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def config_for(cfg: MegatronPPModelConfig, imported_family: str | None = None) -> dict[str, Any]:
-    """The config.json of a resolved model. Raises ConfigError unless reading it gives the same model."""
+    """Returns the config.json of a resolved model. Raises ConfigError unless reading it gives the same model."""
     family = family_of(cfg, imported_family)
 
     def refused(what: str, fix: str = "") -> ConfigError:

@@ -1,4 +1,4 @@
-"""Rotary positions in a config.json, in the spellings of transformers 4 and 5."""
+"""Reads and writes the RoPE settings of a config.json, in the spellings of transformers 4 and 5."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -11,17 +11,22 @@ from megatron_pp.families.config_json import refusal
 
 _ORIGINAL_LENGTH = "original_max_position_embeddings"
 _OPTIONAL = ("beta_fast", "beta_slow", "truncate", "attention_factor", "mscale", "mscale_all_dim")
-# The first two place images. A text token has one position on all their axes.
+# The first two are multimodal RoPE's, which does not affect text: a text token has one position on all of its axes.
 _WITHOUT_EFFECT = ("mrope_section", "mrope_interleaved", "finetuned", _ORIGINAL_LENGTH)
 _NEUTRAL = (("partial_rotary_factor", 1), ("extrapolation_factor", 1), ("attn_factor", 1))
 _BOTH_TYPES = {"full_attention", "sliding_attention"}
 
 
 def read_rope(config: Mapping[str, Any], may_be_partial: bool) -> dict[str, Any]:
-    """For one set of frequencies. transformers 5 writes rope_parameters; 4 wrote rope_theta and rope_scaling."""
+    """Returns the RoPE keys of `model_cfg`, for a family whose layers all have the same frequencies.
+
+    transformers 5 writes `rope_parameters`, where 4 wrote `rope_theta` and `rope_scaling`.
+    """
     field = "rope_scaling" if config.get("rope_scaling") else "rope_parameters"
     rope = _as_object(config.get(field), field)
-    fraction = rope.pop("partial_rotary_factor", config.get("partial_rotary_factor")) or 1.0 if may_be_partial else None
+    fraction = None
+    if may_be_partial:
+        fraction = rope.pop("partial_rotary_factor", config.get("partial_rotary_factor")) or 1.0
     if config.get(_ORIGINAL_LENGTH):
         rope[_ORIGINAL_LENGTH] = config[_ORIGINAL_LENGTH]
     theta, scaling = _read(rope, field, config, config.get("rope_theta", 10000.0))
@@ -29,13 +34,16 @@ def read_rope(config: Mapping[str, Any], may_be_partial: bool) -> dict[str, Any]
 
 
 def read_two_ropes(config: Mapping[str, Any], sliding_theta: Any) -> dict[str, Any]:
-    """For a family whose sliding layers have frequencies of their own. `sliding_theta` is the base if none is given."""
+    """Returns the RoPE keys of `model_cfg`, for a family whose sliding layers have frequencies of their own.
+
+    `sliding_theta` is the base of those layers if the file gives none.
+    """
     nested = _as_object(config.get("rope_parameters"), "rope_parameters")
     if nested.keys() - _BOTH_TYPES - {"rope_type", "rope_theta"} or nested.get("rope_type", "default") != "default":
         raise refusal("rope_parameters", nested, f"put its fields under {one_of(sorted(_BOTH_TYPES), 'and')}")
     field = "rope_scaling" if config.get("rope_scaling") else "rope_parameters.full_attention"
     full = _as_object(nested.get("full_attention"), field) | _as_object(config.get("rope_scaling"), field)
-    if full.get("truncate") is False:  # transformers would pass over it here
+    if full.get("truncate") is False:  # transformers would ignore it in this family
         raise refusal(f"{field}.truncate", False, "use a model without it")
     theta, scaling = _read(full, field, config, config["rope_theta"])
     field = "rope_parameters.sliding_attention"
@@ -55,8 +63,9 @@ def _as_object(value: Any, field: str) -> dict[str, Any]:
 
 
 def _read(rope: dict[str, Any], field: str, config: Mapping[str, Any], theta: Any) -> tuple[Any, dict[str, Any] | None]:
-    """The base and `rope_scaling`. It empties `rope` of what it honours, and refuses the rest."""
-    theta, kind = rope.pop("rope_theta", theta), rope.pop("rope_type", rope.pop("type", "default"))
+    """Returns the RoPE base and `rope_scaling`. It pops the fields that it honours from `rope`, and refuses others."""
+    theta = rope.pop("rope_theta", theta)
+    kind = rope.pop("rope_type", rope.pop("type", "default"))
     kinds = {"default": (), **KEYS_OF_KINDS}
     if not isinstance(kind, str) or kind not in kinds:
         raise refusal(f"{field}.rope_type", kind, f"use a model with {one_of(kinds)}")
@@ -70,7 +79,8 @@ def _read(rope: dict[str, Any], field: str, config: Mapping[str, Any], theta: An
         value = rope.pop(_field_of(key), None)
         if value is None and key not in _OPTIONAL:
             raise ConfigError(f"{field}.{_field_of(key)} is missing", advice="add it")
-        if value is not None and (value != 0 or not key.startswith(("beta", "mscale"))):  # there, 0 means unset
+        # For these keys, 0 means unset.
+        if value is not None and (value != 0 or not key.startswith(("beta", "mscale"))):
             scaling[key] = value
     for name, value in rope.items():
         if name not in _WITHOUT_EFFECT and (name, value) not in _NEUTRAL:
@@ -83,7 +93,7 @@ def _field_of(key: str) -> str:
 
 
 def write_rope(cfg: MegatronPPModelConfig) -> dict[str, Any]:
-    """In the spelling that transformers 4 and 5 both read."""
+    """Returns the RoPE fields of a config.json, in the spelling that transformers 4 and 5 both read."""
     scaling = None
     if cfg.rope_scaling:
         values = {_field_of(key): getattr(cfg.rope_scaling, key) for key in KEYS_OF_KINDS[cfg.rope_scaling.kind]}
@@ -97,6 +107,6 @@ def rope_parameters(cfg: MegatronPPModelConfig) -> dict[str, Any]:
 
 
 def write_two_ropes(cfg: MegatronPPModelConfig) -> dict[str, Any]:
-    """For transformers 5. Earlier releases read what `write_rope` gives."""
+    """Returns the RoPE fields of full and sliding layers for transformers 5. Earlier releases read `write_rope`'s."""
     sliding = {"rope_type": "default", "rope_theta": cfg.sliding_rope_theta or cfg.rope_theta}
     return {"rope_parameters": {"full_attention": rope_parameters(cfg), "sliding_attention": sliding}}

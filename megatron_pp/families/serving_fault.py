@@ -1,4 +1,4 @@
-"""The record with which a family declares what an inference server gets wrong, and the faults that families share.
+"""The settings that an inference server gets wrong: the record in which a family declares one, and the shared ones.
 
 They are those of vLLM 0.36 and SGLang 1.0.1. `benchmarks/check_servers.py` shows each one with the server's code.
 """

@@ -1,4 +1,4 @@
-"""What DeepSeek-V3 and GLM-4 MoE share: sigmoid routers with groups and a selection bias, and prediction layers."""
+"""What DeepSeek-V3 and GLM-4 MoE share: sigmoid routers with groups and a selection bias, and MTP layers."""
 
 from collections.abc import Mapping
 from typing import Any, ClassVar
@@ -40,7 +40,7 @@ class SigmoidExperts(Family):
     }
     selection_bias_name = "e_score_correction_bias"
     mtp_field = "num_nextn_predict_layers"
-    # Adapters of flat-key models with sigmoid routers may have been saved, and chosen, under Mixtral's names.
+    # A model with sigmoid routers and no `model_cfg.family` may have saved or targeted adapters under Mixtral's names.
     expert_aliases = Mixtral.expert_aliases
 
     def loaded_name(self, name: str) -> str:
@@ -57,7 +57,7 @@ class SigmoidExperts(Family):
         return super().write_config(cfg) | experts
 
     def zero_tensors(self, cfg: MegatronPPModelConfig) -> dict[str, tuple[int, ...]]:
-        """Without shared experts, transformers still has their three matrices, with no width."""
+        """Returns the three empty matrices that transformers expects of a model without shared experts."""
         if cfg.moe is None or cfg.moe.num_shared_experts:
             return {}
         shapes = {"gate_proj": (0, cfg.hidden_size), "up_proj": (0, cfg.hidden_size), "down_proj": (cfg.hidden_size, 0)}
@@ -68,7 +68,7 @@ class SigmoidExperts(Family):
         }
 
     def copied_tensors(self, cfg: MegatronPPModelConfig) -> dict[str, str]:
-        """Inference servers load a prediction layer as a model of its own."""
+        """Returns each MTP layer's copies of the embedding and head. Servers load it as a model of its own."""
         sources = {
             "embed_tokens": TIED_WEIGHT,
             "shared_head.head": TIED_WEIGHT if cfg.tie_embeddings else "head.weight",

@@ -1,4 +1,4 @@
-"""Where each of a model's parameters is in its family's files, and in an adapter's."""
+"""Maps each of a model's parameters to its Hugging Face tensors, in the family's files and in an adapter's."""
 
 import re
 from collections.abc import Sequence
@@ -17,31 +17,37 @@ from megatron_pp.model.shard import Stacked, unstack
 
 
 class InStack(NamedTuple):
+    """The place of one expert's projection in a tensor that stacks all of a layer's experts."""
+
     name: str
     expert: int
     place: int
-    """Among the projections whose rows the stack has one after another."""
+    """Its index among the projections whose rows the stack concatenates."""
     projections: int
+    """The number of those projections."""
 
 
 class WeightNames:
-    """Their names are those of a loaded transformers model, and one name stands for all of a layer's experts.
+    """The Hugging Face names of a model's modules, as a loaded transformers model has them.
 
-    A module that the family does not know, such as a plug-in's, keeps our name after the layer's prefix.
+    One name stands for all of a layer's experts. A module that the family does not know, such as a plug-in's, keeps our
+    name after the layer's prefix.
     """
 
     def __init__(self, model: Decoder, family: Family) -> None:
-        """`model` is whole, and has no adapters."""
-        self.family, self._mtp_layers = family, model.mtp_layers
-        self.embedding, self.head = family.outer_names["embedding"], family.outer_names["head"]
+        """Takes a `model` with all of its layers, and no adapters."""
+        self.family = family
+        self._mtp_layers = model.mtp_layers
+        self.embedding = family.outer_names["embedding"]
+        self.head = family.outer_names["head"]
         self.modules: dict[str, dict[str, tuple[int, ...]]] = {}
-        """For each of our modules that has parameters: their modules, and the fused widths that each takes."""
+        """The Hugging Face modules in each of our modules that has parameters, with the fused widths of each."""
         self.unknown: list[str] = []
         """Our modules that the family has no name for."""
         self.projections: dict[str, tuple[int, int]] = {}
-        """Their linears in the layers, with the output and input features of each."""
+        """The Hugging Face linears in the layers, with the output and input features of each."""
         self.whole_modules = [family.outer_names[name] for name, _ in model.named_children() if name != "layers"]
-        """Their other modules with parameters."""
+        """The other Hugging Face modules with parameters, which an adapter can only train and save in full."""
         self.in_experts: set[str] = set()
         self.routers: set[str] = set()
         for ours, module in model.named_modules():
@@ -56,14 +62,17 @@ class WeightNames:
                 self.projections |= {name: (sum(widths), module.in_features) for name, widths in theirs.items()}
             elif not isinstance(module, Attention | GatedDeltaNet):  # peft would save all that is inside these too
                 self.whole_modules += theirs
-            if isinstance(module, GroupedLinear | Router):
-                (self.routers if isinstance(module, Router) else self.in_experts).update(theirs)
+            if isinstance(module, Router):
+                self.routers.update(theirs)
+            elif isinstance(module, GroupedLinear):
+                self.in_experts.update(theirs)
 
     def _translate(self, model: Decoder, ours: str, widths: tuple[int, ...]) -> dict[str, tuple[int, ...]]:
+        """Returns the Hugging Face modules that our module fuses, with the `widths` that each of them takes."""
         if ours in self.family.outer_names:
             return {self.family.outer_names[ours]: widths}
         prefix, inner = self._in_layer(ours)
-        if not inner:  # a prediction layer's own
+        if not inner:  # it is an MTP layer's own module, outside its block
             return {prefix: widths}
         first, dot, rest = inner.partition(".")
         marks = model.get_submodule(ours.removesuffix(dot + rest)).named_parameters(recurse=False)
@@ -77,7 +86,7 @@ class WeightNames:
         return {prefix + (names[0] if len(names) == 1 else inner): widths}
 
     def _in_layer(self, ours: str) -> tuple[str, str]:
-        """Their prefix, and our name within the block."""
+        """Returns the Hugging Face prefix of a module's layer, and our name for the module within the block."""
         _, number, inner = ours.split(".", 2)
         if int(number) not in self._mtp_layers:
             return self.family.layer_prefix.format(number), inner
@@ -86,12 +95,12 @@ class WeightNames:
         return self.family.mtp_prefixes(first, int(number) - first)[part], inner
 
     def selection_bias(self, name: str, shape: Sequence[int]) -> Stacked:
-        """Where a router's buffer is in the files of a family that has a `selection_bias_name`."""
+        """Returns the stored tensor of a router's selection bias, for a family that has a `selection_bias_name`."""
         (router,) = self.modules[name.rpartition(".")[0]]
         return Stacked(f"{router}.{self.family.selection_bias_name}", (0,), tuple(shape), None)
 
     def tensors(self, name: str, shape: Sequence[int], declaration: Declaration) -> list[Stacked]:
-        """The tensors of their files that one of our parameters stacks."""
+        """Returns the stored Hugging Face tensors that one of our parameters fuses or stacks."""
         module, _, kind = name.rpartition(".")
         if declaration.is_adapter:
             adapter, _, side = module.rpartition(".")
@@ -104,16 +113,23 @@ class WeightNames:
         return [part._replace(name=self._stored(part)) for part in unstack(shape, has_experts, rows)]
 
     def stack_of(self, name: str) -> InStack | None:
-        """Where one expert's tensor is among those that transformers 5 stacks. None if it is not an expert's."""
+        """Returns where an expert's tensor is in the stacks of transformers 5, or None if it is not an expert's."""
         found = re.fullmatch(r"(.*\.experts)\.(\d+)\.(\w+)\.(weight|bias)", self.family.loaded_name(name))
+        if found is None:
+            return None
+        experts, expert, projection, kind = found.groups()
         for stack, projections in self.family.stacked_experts.items():
-            if found and found[3] in projections:
-                stored = f"{found[1]}.{stack}{'_bias' * (found[4] == 'bias')}"
-                return InStack(stored, int(found[2]), projections.index(found[3]), len(projections))
+            if projection in projections:
+                stored = f"{experts}.{stack}_bias" if kind == "bias" else f"{experts}.{stack}"
+                return InStack(stored, int(expert), projections.index(projection), len(projections))
         return None
 
     def _adapted_by(self, adapter: str) -> str:
-        """`<linear>.lora.<projection>` adapts that projection. A bypass around experts is a module of its own."""
+        """Returns the Hugging Face module that one of our adapters belongs to.
+
+        `<linear>.lora.<projection>` adapts that projection. An adapter that bypasses the experts is a module of its
+        own.
+        """
         linear, found, projection = adapter.rpartition(".lora.")
         if not found:
             return "".join(self._in_layer(adapter))
@@ -126,6 +142,9 @@ class WeightNames:
 
 
 def adapter_key(projection: str) -> str:
-    """The name of a projection's adapter among those of its linear: its last word, unless `nn.ModuleDict` has that."""
+    """Returns the key of a projection's adapter among those of its linear.
+
+    It is the last word of the projection's name, with an underscore if that would clash with a module's attribute.
+    """
     word = projection.rpartition(".")[2]
     return f"{word}_" if hasattr(ModuleDict, word) or word in ("training", "widths") else word

@@ -1,4 +1,4 @@
-"""Writes the adapter of a checkpoint without its base, and with the tokenizer that it was trained with."""
+"""Exports the LoRA adapter of a checkpoint without its base, and with the tokenizer that it was trained with."""
 
 import functools
 from pathlib import Path
@@ -23,11 +23,14 @@ def export_adapter(
     save_format: AdapterFormat | None = None,
     text_only: bool = False,
 ) -> None:
-    """An unset dtype or format is the run's. `text_only` names the adapter for the text class of a multimodal base."""
+    """Writes a checkpoint's adapter to `folder`. The dtype and the format are the run's, unless they are given.
+
+    With `text_only`, the tensors are named for the text-only class of a multimodal base.
+    """
     cfg, base = checkpoint.manifest.saved_model_cfg(), checkpoint.manifest.base
     if cfg.lora is None or base is None:
         raise CheckpointError(
-            f"{checkpoint.folder} was trained without LoRA, so it has no adapter", advice="export it whole"
+            f"{checkpoint.folder} was trained without LoRA, so it has no adapter", advice="export the full model"
         )
     reader = CheckpointReader(checkpoint)
     outline = reader.outline
@@ -35,7 +38,7 @@ def export_adapter(
     is_multimodal = not text_only and has_multimodal_base(outline, base_file(checkpoint, "config.json"))
     write_adapter(
         folder.expanduser().resolve(),
-        reader.read_whole(outline.adapter_shapes),
+        reader.read_full(outline.adapter_shapes),
         outline,
         SavedLayout(outline.targets, save_format or cfg.lora.save_format, is_multimodal),
         TowerAdapter.of_checkpoint(checkpoint),

@@ -1,4 +1,8 @@
-"""Adapters as adapter_model.safetensors and adapter_config.json, under Hugging Face names."""
+"""Writes and reads LoRA adapters in peft's format: adapter_model.safetensors and adapter_config.json.
+
+A pair is the A and B matrices of one adapted projection. Our models have one pair for each projection and expert. peft,
+vLLM and SGLang may need them stacked or split instead (families/adapter_formats.py), so they are rearranged here.
+"""
 
 import json
 import logging
@@ -27,17 +31,22 @@ from megatron_pp.storage.tensor_files import save_tensors
 logger = logging.getLogger(__name__)
 
 STABLE_FILE = "STABLE"
+"""The empty file that marks an adapter's folder as complete."""
 ADAPTER_FILES = peft.WEIGHTS_FILE, peft.CONFIG_FILE, STABLE_FILE
 
 
 def has_multimodal_base(outline: Outline, base_config: Mapping[str, Any]) -> bool:
-    """`base_config` is the config.json that the weights descend from. It is empty if none was kept."""
+    """Returns whether the model is the text part of a multimodal base.
+
+    `base_config` is the config.json that the weights descend from. It is empty if none was kept.
+    """
     cfg, multimodal_type = outline.cfg, outline.names.family.multimodal_type
     model_type = base_config.get("model_type", cfg.family if cfg.pretrained else None)
     return multimodal_type is not None and model_type == multimodal_type
 
 
 def require_supported(layout: SavedLayout, tower: TowerAdapter) -> None:
+    """Raises if the adapter's save format cannot hold all of its tensors."""
     layout.require_supported()
     if tower.tensors and layout.is_multimodal and layout.is_for_a_server:
         raise layout.refusal(
@@ -55,11 +64,16 @@ def write_adapter(
     dtype: str,
     add_files: Callable[[Path], None] | None = None,
 ) -> None:
-    """`weights` are whole, under our names. The folder appears complete, with its STABLE mark, or not at all."""
+    """Writes an adapter from its unsharded `weights`, which have our names.
+
+    The folder appears complete, with its STABLE marker, or not at all.
+    """
     require_supported(layout, tower)
-    names, lora, config = outline.names, layout.targets.lora, layout.config()
+    names = outline.names
+    lora = layout.targets.lora
+    config = layout.config()
     theirs = outline.under_stored_names(weights) | _zero_pairs(layout)
-    # peft gives adapters their loaded names as it reads them, but not the modules to save.
+    # As it loads, peft renames LoRA tensors from their stored to their loaded names, but not `modules_to_save`.
     tensors = {name if ".lora_" in name else names.family.loaded_name(name): tensor for name, tensor in theirs.items()}
     if outline.cfg.tie_embeddings and f"{names.embedding}.weight" in tensors:
         tensors[f"{names.head}.weight"] = tensors[f"{names.embedding}.weight"]
@@ -80,23 +94,29 @@ def write_adapter(
     metadata[peft.WEIGHTLESS_FIELD] = json.dumps(_weightless_settings_of(outline.cfg))
 
     def write() -> None:
-        with new_folder(folder) as draft:
-            save_tensors(draft / peft.WEIGHTS_FILE, stored, metadata)
-            write_synced(draft / peft.CONFIG_FILE, f"{json.dumps(config, indent=2)}\n".encode())
+        with new_folder(folder) as temporary:
+            save_tensors(temporary / peft.WEIGHTS_FILE, stored, metadata)
+            write_synced(temporary / peft.CONFIG_FILE, f"{json.dumps(config, indent=2)}\n".encode())
             if add_files:
-                add_files(draft)
-            (draft / STABLE_FILE).touch()
+                add_files(temporary)
+            (temporary / STABLE_FILE).touch()
 
     retried(write)
 
 
 def _weightless_settings_of(cfg: MegatronPPModelConfig) -> dict[str, Any]:
+    """Returns the settings that change what a model computes but have no weights."""
     return {name: value for name, value in asdict(cfg).items() if name in WEIGHTLESS_KEYS}
 
 
 def _with_experts_stacked(tensors: dict[str, Tensor], layout: SavedLayout) -> dict[str, Tensor]:
-    """One pair for each stack of experts. The pairs of its projections become blocks on the diagonal of that one."""
-    family, moe, tensors = layout.targets.names.family, layout.targets.cfg.moe, dict(tensors)
+    """Returns the tensors with one pair for each stack of experts.
+
+    The pairs of the stack's projections become blocks on the diagonal of that pair.
+    """
+    family = layout.targets.names.family
+    moe = layout.targets.cfg.moe
+    tensors = dict(tensors)
     for experts, stacks in layout.stacks.items():
         assert moe is not None
         for place, stack in enumerate(stacks):
@@ -104,7 +124,8 @@ def _with_experts_stacked(tensors: dict[str, Tensor], layout: SavedLayout) -> di
                 [family.of_expert(f"{experts}.{name}", expert) for name in family.stacked_experts[stack]]
                 for expert in range(moe.num_experts)
             ]
-            a, b = ([[tensors.pop(f"{m}.lora_{side}.weight") for m in each] for each in modules] for side in "AB")
+            a = [[tensors.pop(f"{module}.lora_A.weight") for module in of_expert] for of_expert in modules]
+            b = [[tensors.pop(f"{module}.lora_B.weight") for module in of_expert] for of_expert in modules]
             # peft wraps the module once for each stack, the first innermost.
             prefix = experts + ".base_layer" * (len(stacks) - 1 - place)
             tensors[f"{prefix}.lora_A.weight"] = torch.cat([torch.cat(each) for each in a])
@@ -113,8 +134,9 @@ def _with_experts_stacked(tensors: dict[str, Tensor], layout: SavedLayout) -> di
 
 
 def _with_pairs_split(tensors: dict[str, Tensor], layout: SavedLayout) -> dict[str, Tensor]:
-    """Cuts the pairs that the reader takes only in parts."""
-    names, result = layout.targets.names, {}
+    """Splits the pairs of the fused projections that the server accepts only in parts."""
+    names = layout.targets.names
+    result = {}
     widths = {module: fused for modules in names.modules.values() for module, fused in modules.items()}
     for name, tensor in tensors.items():
         module, _, side = name.partition(".lora_")
@@ -133,6 +155,7 @@ def _with_pairs_split(tensors: dict[str, Tensor], layout: SavedLayout) -> dict[s
 
 
 def _zero_pairs(layout: SavedLayout) -> dict[str, Tensor]:
+    """Returns pairs of zeros for the projections that the format needs and that the run did not adapt."""
     targets = layout.targets
     if not (absent := sorted(layout.with_pairs - targets.adapted)):
         return {}
@@ -142,18 +165,21 @@ def _zero_pairs(layout: SavedLayout) -> dict[str, Tensor]:
 
 
 def read_adapter(files: peft.AdapterFiles, outline: Outline, fingerprint: str, chunks: Iterable[Chunk]) -> None:
-    cfg, names, loaded_name = outline.cfg, outline.names, outline.names.family.loaded_name
-    source, tensors = files.source, _as_our_pairs(files, outline)
+    """Fills the chunks from a saved adapter. Raises CheckpointError if it does not fit this model and its base."""
+    cfg, names, source = outline.cfg, outline.names, files.source
+    loaded_name = names.family.loaded_name
+    tensors = _as_our_pairs(files, outline)
     # A router that was saved without its selection bias keeps the base's.
     absent = {name for name in outline.selection_biases if outline.stored_tensors(name)[0].name not in tensors}
     parts = (part for name in outline.adapter_shapes if name not in absent for part in outline.stored_tensors(name))
     expected = {loaded_name(part.name): part.shape for part in parts}
     if cfg.tie_embeddings and f"{names.embedding}.weight" in expected:
-        embedding, head = tensors.get(f"{names.embedding}.weight"), tensors.pop(f"{names.head}.weight", None)
+        embedding = tensors.get(f"{names.embedding}.weight")
+        head = tensors.pop(f"{names.head}.weight", None)
         if embedding is None or head is None or not torch.equal(embedding, head):
             raise _needs_own_model(source, "keeps the embedding and the head apart, and this model ties them")
-    if whole := sorted(name for name in tensors.keys() - expected.keys() if ".lora_" not in name):
-        raise _needs_own_model(source, f"brings its own {whole[0]}, where this model has the base's")
+    if full_weights := sorted(name for name in tensors.keys() - expected.keys() if ".lora_" not in name):
+        raise _needs_own_model(source, f"brings its own {full_weights[0]}, where this model has the base's")
     for name, shape in expected.items():
         if name not in tensors or tensors[name].shape != shape:
             found = list(tensors[name].shape) if name in tensors else "absent"
@@ -182,13 +208,13 @@ def _needs_own_model(source: str, reason: str) -> CheckpointError:
 
 
 def _as_our_pairs(files: peft.AdapterFiles, outline: Outline) -> dict[str, Tensor]:
-    """One A and B for each projection and expert, at this model's rank and scale."""
+    """Returns the adapter's tensors with one A and B for each projection and expert, at this model's rank and scale."""
     cfg = outline.cfg
     assert cfg.lora is not None
     stored = files.read([*files.saved, *(f"{pair.prefix}.lora_{side}.weight" for pair in files.pairs for side in "AB")])
     tensors = {f"{module}.{name.rpartition('.')[2]}": stored[name] for name, module in files.saved.items()}
     for pair in files.pairs:
-        if (spare := cfg.lora.rank - pair.rank) < 0:
+        if (padding := cfg.lora.rank - pair.rank) < 0:
             raise CheckpointError(
                 f"{files.source} has rank {pair.rank}, above model_cfg.lora.rank={cfg.lora.rank}",
                 advice=f"set {peft.KEY}, which takes the rank from the file",
@@ -196,14 +222,15 @@ def _as_our_pairs(files: peft.AdapterFiles, outline: Outline) -> dict[str, Tenso
         a = stored[f"{pair.prefix}.lora_A.weight"].float()
         b = stored[f"{pair.prefix}.lora_B.weight"].float() * (pair.scale / cfg.lora.scale)
         # peft stacks A as [experts * rank, in], and B as [out, rank * experts].
-        whole_rank = pair.rank * (len(pair.modules) if pair.is_block_diagonal else 1)
-        all_a, all_b = a.unflatten(0, (-1, whole_rank)), b.unflatten(1, (whole_rank, -1)).permute(2, 0, 1)
+        stored_rank = pair.rank * (len(pair.modules) if pair.is_block_diagonal else 1)
+        all_a = a.unflatten(0, (-1, stored_rank))
+        all_b = b.unflatten(1, (stored_rank, -1)).permute(2, 0, 1)
         if pair.is_transposed:
             all_a, all_b = all_b.mT, all_a.mT
         for expert, (a, b) in enumerate(zip(all_a, all_b, strict=True)):
             for place, (module, rows) in enumerate(zip(pair.modules, b.chunk(len(pair.modules)), strict=True)):
                 own = slice(place * pair.rank, (place + 1) * pair.rank) if pair.is_block_diagonal else slice(None)
                 name = outline.names.family.of_expert(module, expert) if pair.is_stacked else module
-                tensors[f"{name}.lora_A.weight"] = torch.nn.functional.pad(a[own], (0, 0, 0, spare))
-                tensors[f"{name}.lora_B.weight"] = torch.nn.functional.pad(rows[:, own], (0, spare))
+                tensors[f"{name}.lora_A.weight"] = torch.nn.functional.pad(a[own], (0, 0, 0, padding))
+                tensors[f"{name}.lora_B.weight"] = torch.nn.functional.pad(rows[:, own], (0, padding))
     return tensors

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from megatron_pp.checkpoint.huggingface.base_files import Base, folder_at_hand, folder_with, require_unchanged
+from megatron_pp.checkpoint.huggingface.base_files import Base, folder_on_disk, folder_with, require_unchanged
 from megatron_pp.checkpoint.huggingface.base_layout import BaseLayout
 from megatron_pp.checkpoint.huggingface.tower_adapter import TowerAdapter
 from megatron_pp.checkpoint.weight_files import FLOAT_DTYPES, SCALE_SUFFIX, WeightFiles
@@ -24,7 +24,7 @@ logger = logging.getLogger(__name__)
 
 
 class Carried(NamedTuple):
-    """A tensor that goes from the base's files into an export."""
+    """A tensor that is copied from the base's files into an export."""
 
     name: str
     dtype: torch.dtype
@@ -32,21 +32,24 @@ class Carried(NamedTuple):
 
 
 class BaseTensors:
+    """The base's own files, as a source of the tensors that the run did not train."""
+
     def __init__(self, base: Base, layout: BaseLayout, outline: Outline, towers: list[TowerAdapter]) -> None:
         """Raises CheckpointError if the export needs the base's files, and they are gone or are another model's."""
         self._base, self._layout, self._outline, self._towers = base, layout, outline, towers
         self._names = list(layout.carried)
-        self._folder = folder_with(base, self._names) if self._names else folder_at_hand(base)
+        self._folder = folder_with(base, self._names) if self._names else folder_on_disk(base)
         if self._names:
             logger.info("taking %d tensors that the run did not train from %s", len(self._names), self._folder)
-        if layout.unused and self._folder and self._has_the_positions_of_its_base():
-            with contextlib.suppress(MegatronPPError):  # no export is refused for want of these
+        if layout.unused and self._folder and self._has_the_rope_of_its_base():
+            with contextlib.suppress(MegatronPPError):  # an export does not fail for lack of unused tensors
                 require_unchanged(base, self._folder, layout.unused)
                 self._names += layout.unused
 
     def carried(self, dtype: torch.dtype, is_dtype_asked: bool) -> list[Carried]:
-        """Each keeps its type, unless it is quantized, or the user has asked for `dtype`."""
-        carried, bias = [], self._outline.names.family.selection_bias_name
+        """Returns the tensors to copy. Each keeps its dtype, unless it is quantized or the user asked for `dtype`."""
+        carried = []
+        bias = self._outline.names.family.selection_bias_name
         for name in self._names:
             assert self._files is not None
             stored = self._files.outline_of(name)
@@ -59,26 +62,26 @@ class BaseTensors:
         return carried
 
     def read(self, tensor: Carried) -> Tensor:
-        """Returns it with whatever a loaded adapter had for it merged in."""
+        """Returns the tensor's values, with any vision-tower adapter merged in."""
         assert self._files is not None
-        weight = self._files.whole(tensor.name).to(tensor.dtype)
+        weight = self._files.read_full(tensor.name).to(tensor.dtype)
         for tower in self._towers:
             weight = tower.merged(self._outline.names.family, tensor.name, weight)
         return weight
 
     def undo_rounding(self, name: str, part: Stacked, weight: Tensor) -> None:
-        """Gives a frozen weight the digits that it lost when it was loaded, if the base's files are at hand.
+        """Restores the precision that a frozen weight lost when it was loaded, if the base's files are on disk.
 
         `weight` is a part of the exported tensor `name`. It changes only if the base's values round to exactly its own.
         """
-        held_in = to_dtype(self._outline.cfg.params_dtype)
+        params_dtype = to_dtype(self._outline.cfg.params_dtype)
         may_have_lost = (
-            held_in not in (weight.dtype, torch.float32) and self._layout.dtype_in_base(name) == weight.dtype
+            params_dtype not in (weight.dtype, torch.float32) and self._layout.dtype_in_base(name) == weight.dtype
         )
-        if may_have_lost and torch.equal(weight, weight.to(held_in).to(weight.dtype)) and self._files:
+        if may_have_lost and torch.equal(weight, weight.to(params_dtype).to(weight.dtype)) and self._files:
             with contextlib.suppress(MegatronPPError, ValueError):  # the weight is then as training saw it
                 original = self._files.read(part, tuple(slice(0, size) for size in part.shape))
-                if torch.equal(original.to(held_in), weight.to(held_in)):
+                if torch.equal(original.to(params_dtype), weight.to(params_dtype)):
                     weight.copy_(original)
 
     @functools.cached_property
@@ -92,7 +95,7 @@ class BaseTensors:
             return WeightFiles(str(folder), self._outline.names, experts, block_size_of(fields, family))
         return None
 
-    def _has_the_positions_of_its_base(self) -> bool:
+    def _has_the_rope_of_its_base(self) -> bool:
         ours = self._outline.cfg
         theirs = model_of(self._base.config, ours)
         return (ours.rope_theta, ours.rope_scaling) == (theirs.rope_theta, theirs.rope_scaling)

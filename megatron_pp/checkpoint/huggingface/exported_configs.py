@@ -1,4 +1,10 @@
-"""The files of an export that are not weights: its config, its generation settings, its tokenizer and its processor."""
+"""Writes the files of an export that are not weights: its config, generation settings, tokenizer and processor.
+
+The tokenizer is saved so that `AutoTokenizer`, which servers use, gives the same ids as in training. `AutoTokenizer`
+does not always follow the rules in tokenizer.json. A tokenizer class such as Llama's builds its own, and some values of
+`model_type`, such as qwen2, force their class on any folder that names no class of its own in `auto_map`. So the saved
+files are loaded again, and all of their rules are compared with those of training.
+"""
 
 import logging
 import tempfile
@@ -30,13 +36,9 @@ from megatron_pp.families.serving import serving_faults
 from megatron_pp.storage.files import write_atomically, write_json, write_synced
 from megatron_pp.storage.hub import read_json
 
-# Saves a tokenizer beside a config.json so that `AutoTokenizer`, which servers use, gives the ids of training.
-#
-# `AutoTokenizer` does not always take the rules in tokenizer.json. A tokenizer class such as Llama's builds its own, and
-# some values of `model_type`, such as qwen2, force their class on any folder that names no class of its own in
-# `auto_map`. So the saved files are loaded again, and all of their rules are compared with those of training.
+logger = logging.getLogger(__name__)
 
-
+_DTYPE_FIELDS = ("dtype", "torch_dtype")
 _SETTINGS_FILE = "tokenizer_config.json"
 _PLAIN_CLASS = {"tokenizer_class": "PreTrainedTokenizerFast"}
 _OWN_CLASS = {"auto_map": {"AutoTokenizer": [None, "tokenization_as_trained.TokenizerAsTrained"]}}
@@ -49,55 +51,8 @@ class TokenizerAsTrained(PreTrainedTokenizerFast):
 '''
 
 
-def save_tokenizer(tokenizer: Tokenizer, own_format: OwnFormat | None, folder: Path) -> dict[str, Any]:
-    """Returns the settings that were saved. `own_format` becomes the chat template of a tokenizer that has none."""
-    tokenizer.save(folder)
-    if own_format and tokenizer.chat_template is None:
-        write_atomically(folder / "chat_template.jinja", template_of(own_format, tokenizer.start_text))
-    return read_json(folder / _SETTINGS_FILE)
-
-
-def keep_token_rules(tokenizer: Tokenizer, folder: Path, settings: dict[str, Any], may_differ: bool) -> None:
-    """Writes `settings` into a folder that has its config.json, with the fewest changes that keep the rules."""
-    expected = _fingerprint_of_files(tokenizer)
-    for changes in ({}, _PLAIN_CLASS, _PLAIN_CLASS | _OWN_CLASS):
-        write_json(folder / _SETTINGS_FILE, settings | changes)
-        if (settings | changes).get("auto_map") == _OWN_CLASS["auto_map"]:
-            write_atomically(folder / _OWN_CLASS_FILE, _OWN_CLASS_CODE)
-        if _loads_as(folder, expected):
-            return
-    fault = "AutoTokenizer loads the export's tokenizer with other rules than training had"
-    if not may_differ:
-        raise CheckpointError(fault, advice="to export it all the same, pass --allow-other-token-rules")
-    logger.warning("%s", fault)
-    write_json(folder / _SETTINGS_FILE, settings)
-    if "auto_map" not in settings:
-        (folder / _OWN_CLASS_FILE).unlink()
-
-
-def _fingerprint_of_files(tokenizer: Tokenizer) -> str:
-    """`bytes` has rules only once it is saved."""
-    if not isinstance(tokenizer, ByteTokenizer):
-        return tokenizer.fingerprint
-    with tempfile.TemporaryDirectory() as name:
-        tokenizer.save(Path(name))
-        return load_tokenizer(name).fingerprint
-
-
-def _loads_as(folder: Path, fingerprint: str) -> bool:
-    try:
-        return load_tokenizer(str(folder)).fingerprint == fingerprint
-    except DataError:  # a class of another kind cannot read these files
-        return False
-
-
-logger = logging.getLogger(__name__)
-
-_DTYPE_FIELDS = ("dtype", "torch_dtype")
-
-
 def stop_ids(checkpoint: Checkpoint, tokenizer: Tokenizer | None) -> list[int]:
-    """Those that training taught, then the base model's own."""
+    """Returns the ids of the stop tokens: those of training, and then the base model's own."""
     files = base_config(checkpoint), base_file(checkpoint, "generation_config.json")
     inherited = [number for file in files for number in _stated_stops(file) if _is_still_special(number, tokenizer)]
     return list(dict.fromkeys([*_trained_stops(checkpoint, tokenizer), *inherited]))
@@ -105,15 +60,17 @@ def stop_ids(checkpoint: Checkpoint, tokenizer: Tokenizer | None) -> list[int]:
 
 def model_config(checkpoint: Checkpoint, base: Base, layout: BaseLayout, dtype: torch.dtype) -> dict[str, Any]:
     """Returns the export's config.json, apart from the ids of special tokens."""
-    cfg, length = checkpoint.manifest.saved_model_cfg(), checkpoint.manifest.longest_seq_len()
+    cfg = checkpoint.manifest.saved_model_cfg()
+    length = checkpoint.manifest.longest_seq_len()
     if not base.config:
         config = config_for(cfg)
         if longest := max(length, base_config(checkpoint).get("max_position_embeddings", 0)):
             config["max_position_embeddings"] = longest
     else:
-        is_cut_out = is_multimodal(base.config) and not layout.is_whole
-        config = config_from_base(text_model_of(base.config) if is_cut_out else base.config, cfg, length)
-        if not serving_faults(cfg):  # else a server had better fail to load the model, as it does with the base
+        is_text_model_alone = is_multimodal(base.config) and not layout.keeps_all_of_base
+        config = config_from_base(text_model_of(base.config) if is_text_model_alone else base.config, cfg, length)
+        # A server that would compute wrongly had better fail to load the model, as it does with the base.
+        if not serving_faults(cfg):
             add_fields_for_servers(config, cfg)
         if (field := text_config(config)[0].mtp_field) and layout.prediction_layers is not None:
             text_section(config)[field] = layout.prediction_layers
@@ -133,7 +90,8 @@ def write_configs(
     """Writes all files but the weights. `config` comes from `model_config`."""
     own_format = Assets.of_checkpoint(checkpoint).own_chat_format()
     tokenizer_settings = save_tokenizer(tokenizer, own_format, folder) if tokenizer else {}
-    text, stated = text_section(config), base_config(checkpoint)
+    text = text_section(config)
+    stated = base_config(checkpoint)
     ids = _changed_token_ids(checkpoint, base, stated, tokenizer)
     if checkpoint.manifest.model_cfg.get("value_head"):  # transformers finds each row's last token by it
         ids["pad_token_id"] = _pad_id(stated | ids, tokenizer, tokenizer_settings, stop_ids(checkpoint, tokenizer))
@@ -155,11 +113,57 @@ def write_configs(
 
 
 def write_files_beside_adapter(checkpoint: Checkpoint, tokenizer: Tokenizer, folder: Path) -> None:
-    """An adapter may have learnt another template, and other stop tokens, than its base has."""
+    """Writes an adapter's tokenizer and generation config. Its template and stop tokens may differ from its base's."""
     settings = save_tokenizer(tokenizer, Assets.of_checkpoint(checkpoint).own_chat_format(), folder)
     keep_token_rules(tokenizer, folder, settings, may_differ=True)
     generation = base_file(checkpoint, "generation_config.json")
     write_json(folder / "generation_config.json", generation | {"eos_token_id": stop_ids(checkpoint, tokenizer)})
+
+
+def save_tokenizer(tokenizer: Tokenizer, own_format: OwnFormat | None, folder: Path) -> dict[str, Any]:
+    """Saves the tokenizer, and returns its tokenizer_config.json. `own_format` is the template if it has none."""
+    tokenizer.save(folder)
+    if own_format and tokenizer.chat_template is None:
+        write_atomically(folder / "chat_template.jinja", template_of(own_format, tokenizer.start_text))
+    return read_json(folder / _SETTINGS_FILE)
+
+
+def keep_token_rules(tokenizer: Tokenizer, folder: Path, settings: dict[str, Any], may_differ: bool) -> None:
+    """Writes `settings` as tokenizer_config.json, with the fewest changes that make `AutoTokenizer` match training.
+
+    The folder must already have any config.json. If no change helps, it raises CheckpointError, or warns with
+    `may_differ`.
+    """
+    expected = _fingerprint_of_files(tokenizer)
+    for changes in ({}, _PLAIN_CLASS, _PLAIN_CLASS | _OWN_CLASS):
+        write_json(folder / _SETTINGS_FILE, settings | changes)
+        if (settings | changes).get("auto_map") == _OWN_CLASS["auto_map"]:
+            write_atomically(folder / _OWN_CLASS_FILE, _OWN_CLASS_CODE)
+        if _loads_as(folder, expected):
+            return
+    fault = "AutoTokenizer loads the export's tokenizer with other rules than training had"
+    if not may_differ:
+        raise CheckpointError(fault, advice="to export it all the same, pass --allow-other-token-rules")
+    logger.warning("%s", fault)
+    write_json(folder / _SETTINGS_FILE, settings)
+    if "auto_map" not in settings:
+        (folder / _OWN_CLASS_FILE).unlink()
+
+
+def _fingerprint_of_files(tokenizer: Tokenizer) -> str:
+    """Returns the fingerprint that the saved tokenizer must have. The `bytes` tokenizer has rules only once saved."""
+    if not isinstance(tokenizer, ByteTokenizer):
+        return tokenizer.fingerprint
+    with tempfile.TemporaryDirectory() as name:
+        tokenizer.save(Path(name))
+        return load_tokenizer(name).fingerprint
+
+
+def _loads_as(folder: Path, fingerprint: str) -> bool:
+    try:
+        return load_tokenizer(str(folder)).fingerprint == fingerprint
+    except DataError:  # a class of another kind cannot read these files
+        return False
 
 
 def _changed_token_ids(
@@ -172,8 +176,9 @@ def _changed_token_ids(
             ids[name] = stated[name] if _is_still_special(stated.get(name), tokenizer) else None
         if tokenizer and tokenizer.start_ids:
             ids["bos_token_id"] = tokenizer.start_ids[0]
-    theirs, stops = _stated_stops(stated), stop_ids(checkpoint, tokenizer)
-    if not base.config or not set(_trained_stops(checkpoint, tokenizer)) <= set(theirs) <= set(stops):
+    stated_stops = _stated_stops(stated)
+    stops = stop_ids(checkpoint, tokenizer)
+    if not base.config or not set(_trained_stops(checkpoint, tokenizer)) <= set(stated_stops) <= set(stops):
         ids["eos_token_id"] = stops[0] if len(stops) == 1 else stops or None
     return ids
 
@@ -192,7 +197,7 @@ def _pad_id(
     if tokenizer:
         spare = sorted((tokenizer.special_ids & added.keys()) - set(stops), reverse=True)
         choices += [*(number for number in spare if "pad" in added[number].lower()), *spare]
-    number = next((it for it in choices if it is not None), None)
+    number = next((choice for choice in choices if choice is not None), None)
     if number is None and stops:
         number = stops[0]
         logger.warning(
@@ -213,7 +218,7 @@ def _stated_stops(stated: dict[str, Any]) -> list[Any]:
 
 
 def _set_dtype(config: dict[str, Any], name: str) -> None:
-    """The parts of a multimodal model may state it too."""
+    """Sets the dtype in a config.json, and in each part of a multimodal model that states one too."""
     if not any(config.get(field) for field in _DTYPE_FIELDS):
         config |= dict.fromkeys(_DTYPE_FIELDS, name)
     elif all(config.get(field) in (None, name) for field in _DTYPE_FIELDS):
@@ -223,7 +228,7 @@ def _set_dtype(config: dict[str, Any], name: str) -> None:
 
 
 def _set_balance_coeff(config: dict[str, Any], coeff: float | None) -> None:
-    """States the weight of the balance loss that the routers were last trained with. It is None for a dense model."""
+    """Sets the weight of the load-balancing loss that the routers were last trained with. A dense model has None."""
     family, fields = text_config(config)
     if coeff is not None and family.read_balance_coeff(fields) != coeff:
         text = text_section(config)
@@ -231,5 +236,5 @@ def _set_balance_coeff(config: dict[str, Any], coeff: float | None) -> None:
 
 
 def _is_still_special(number: Any, tokenizer: Tokenizer | None) -> bool:
-    """Under another tokenizer, an id of the base model's may be an ordinary word."""
+    """Returns whether an id of the base is a special token. Under another tokenizer it may be an ordinary word."""
     return isinstance(number, int) and (tokenizer is None or number in tokenizer.special_ids)

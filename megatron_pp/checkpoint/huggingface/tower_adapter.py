@@ -1,4 +1,8 @@
-"""What a loaded adapter holds for a vision tower. Nothing trains it; it travels with checkpoints and goes out again."""
+"""The part of a loaded LoRA adapter that belongs to a vision tower.
+
+Only the text model is trained, so these tensors never change. They are saved in every checkpoint, written out again
+with the adapter, and merged into the base's vision tower by a full export.
+"""
 
 import re
 from collections.abc import Mapping
@@ -22,12 +26,14 @@ _A, _B = ".lora_A.weight", ".lora_B.weight"
 
 @dataclass
 class TowerAdapter:
+    """An adapter's tensors for a vision tower. There are none for most adapters."""
+
     tensors: dict[str, Tensor] = field(default_factory=dict)
-    """Pairs and whole modules, under their names in a loaded model. Each B includes its pair's scale."""
+    """The A and B matrices and fully saved modules, under their names in a loaded model. Each B includes its scale."""
 
     @staticmethod
     def of_adapter(files: AdapterFiles) -> "TowerAdapter":
-        """Leaves out the pairs whose B is still zero, as it is after training on text alone."""
+        """Reads an adapter's tower tensors. It skips a pair whose B is still zero, as after training on text alone."""
         stored = files.read(files.in_tower)
         tensors = {files.in_tower[name]: tensor for name, tensor in stored.items() if ".lora_" not in name}
         for prefix in (name.removesuffix(_B) for name, tensor in stored.items() if name.endswith(_B) and tensor.any()):
@@ -60,7 +66,8 @@ class TowerAdapter:
         """Returns an adapter_config.json that also names the modules of `at_scale_of`."""
         ranks = {name.removesuffix(_A): len(tensor) for name, tensor in self.tensors.items() if name.endswith(_A)}
         owners = {name.rpartition(".")[0] for name in self.tensors if ".lora_" not in name}
-        outermost = [module for module in sorted(owners) if not module.startswith(tuple(f"{it}." for it in owners))]
+        prefixes = tuple(f"{owner}." for owner in owners)
+        outermost = [module for module in sorted(owners) if not module.startswith(prefixes)]
         result = dict(config)
         result["target_modules"] = [*config["target_modules"], *sorted(ranks)]
         result["modules_to_save"] = [*(config["modules_to_save"] or ()), *outermost] or None
@@ -72,7 +79,10 @@ class TowerAdapter:
 
 
 def with_tower_merged(assets: Assets) -> Assets:
-    """Once an adapter is merged, as in an average, what it holds for a tower is the base's, and no later adapter's."""
+    """Returns the assets with the tower adapter moved among those that count as merged into the base.
+
+    That applies once the adapter is merged, as in an average. Its tower tensors then belong to no later adapter.
+    """
     files = dict(assets.files)
     if content := files.pop(TOWER_FILE, None):
         number = sum(name.startswith(MERGED_TOWERS_FOLDER) for name in files)
@@ -81,7 +91,7 @@ def with_tower_merged(assets: Assets) -> Assets:
 
 
 def towers_to_merge(checkpoint: Checkpoint) -> list[TowerAdapter]:
-    """Returns all that a whole export merges into the base's tower, in order."""
+    """Returns the tower adapters that a full export merges into the base's vision tower, in order."""
     merged = sorted(name for name in checkpoint.manifest.files if name.startswith(MERGED_TOWERS_FOLDER))
     return [*(_read(checkpoint, name) for name in merged), TowerAdapter.of_checkpoint(checkpoint)]
 

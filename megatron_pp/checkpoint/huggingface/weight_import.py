@@ -1,4 +1,4 @@
-"""Reads boxes of our parameters out of a Hugging Face model, and says what of that model is left out."""
+"""Imports Hugging Face weights. Each rank reads only the slices that it holds."""
 
 import logging
 from collections.abc import Callable, Collection, Iterable
@@ -24,14 +24,18 @@ logger = logging.getLogger(__name__)
 
 
 class Pretrained:
-    """The folder of `model_cfg.pretrained`, checked against the model. Raises CheckpointError."""
+    """The weights that `model_cfg.pretrained` names. Construction raises CheckpointError unless they fit the model."""
 
     def __init__(self, outline: Outline) -> None:
-        self._outline, cfg, names = outline, outline.cfg, outline.names
+        self._outline = outline
+        cfg, names = outline.cfg, outline.names
         config = read_config(str(cfg.pretrained))
-        settings, (family, fields) = settings_of(config), text_config(config)
-        self._head, self._embedding = f"{names.head}.weight", f"{names.embedding}.weight"
-        self._is_tied, has_value_head = bool(settings["tie_embeddings"]), bool(settings.get("value_head"))
+        settings = settings_of(config)
+        family, fields = text_config(config)
+        self._head = f"{names.head}.weight"
+        self._embedding = f"{names.embedding}.weight"
+        self._is_tied = bool(settings["tie_embeddings"])
+        has_value_head = bool(settings.get("value_head"))
         experts = cfg.moe.num_experts if cfg.moe else 0
         self._files = WeightFiles(str(cfg.pretrained), names, experts, block_size_of(fields, family))
 
@@ -46,7 +50,7 @@ class Pretrained:
         self._require_same_tensors(as_stored, self._other_modalities.union(*self._stored_mtp[loaded:]))
 
     def read_into(self, chunks: Iterable[Chunk]) -> None:
-        """Opens, and downloads, only the files that hold these chunks. What the folder lacks stays as it is."""
+        """Fills the chunks, opening and downloading only the files that hold them. Those that the folder lacks stay."""
         outline = self._outline
 
         def is_stored(name: str) -> bool:
@@ -56,7 +60,10 @@ class Pretrained:
         fill_from_parts((chunk for chunk in chunks if is_stored(chunk.name)), outline, self._read)
 
     def log_what_is_left_out(self) -> None:
-        source, loaded, wanted = self._outline.cfg.pretrained, self._loaded_mtp, len(self._outline.cfg.mtp_layers)
+        """Logs the tensors that are not loaded, such as a vision tower's, and the MTP layers that have no weights."""
+        source = self._outline.cfg.pretrained
+        loaded = self._loaded_mtp
+        wanted = len(self._outline.cfg.mtp_layers)
         if others := self._other_modalities:
             parts = one_of(sorted({name.removeprefix("model.").partition(".")[0] for name in others}), "and")
             logger.info(
@@ -73,16 +80,18 @@ class Pretrained:
         if wanted > loaded:
             logger.warning(
                 "%s has weights for %d of the %d layers of model_cfg.mtp; the others start from the seed",
-                *(source, loaded, wanted),
+                source,
+                loaded,
+                wanted,
             )
 
     def _read(self, part: Stacked, box: Box) -> torch.Tensor:
         files, head, embedding = self._files, self._head, self._embedding
-        if part.name == head and self._is_tied:  # an adapter has untied them
+        if part.name == head and self._is_tied:  # an adapter has untied the head from the embedding
             part = part._replace(name=embedding)
         values = files.read(part, box)
-        has_stored_twin = self._is_tied and part.name == embedding and head in files.stored_names
-        if has_stored_twin and not torch.equal(values, files.read(part._replace(name=head), box)):
+        also_stores_head = self._is_tied and part.name == embedding and head in files.stored_names
+        if also_stores_head and not torch.equal(values, files.read(part._replace(name=head), box)):
             raise CheckpointError(
                 f"{KEY}={self._outline.cfg.pretrained} says tie_word_embeddings=true, but its {head} differs from its "
                 "embedding",
@@ -91,6 +100,7 @@ class Pretrained:
         return values
 
     def _require_same_tensors(self, outline: Outline, left_out: Collection[str]) -> None:
+        """Raises CheckpointError if the files lack a tensor of `outline`, or have one that nothing accounts for."""
         cfg, family, files = outline.cfg, outline.names.family, self._files
         parts = (part for name in outline.file_shapes for part in outline.stored_tensors(name))
         sources = {part.name: files.sources(part.name) for part in parts}
@@ -109,13 +119,14 @@ class Pretrained:
                 fix = f"it has no weights for model_cfg.{plug_ins[0]}, so drop one of the two" if plug_ins else None
                 raise CheckpointError(
                     f"{KEY}={cfg.pretrained} {fault} {min(names)}{others}",
-                    advice=f"{fix or 'its weights and its config.json must be of one model'}",
+                    advice=fix or "its weights and its config.json must be of one model",
                 )
 
 
 def fill_from_parts(chunks: Iterable[Chunk], outline: Outline, read: Callable[[Stacked, Box], torch.Tensor]) -> None:
-    """`read` returns a box of one of their tensors."""
+    """Fills each chunk from the Hugging Face tensors that it overlaps. `read` returns a slice of one of those."""
     for chunk in chunks:
         for part in outline.stored_tensors(chunk.name):
             if overlap := part.overlap(chunk.region):
-                chunk.values[overlap[0]] = read(part, overlap[1])
+                in_chunk, in_part = overlap
+                chunk.values[in_chunk] = read(part, in_part)

@@ -1,4 +1,4 @@
-"""Megatron-LM's arguments as values of `model_cfg`. Each is honoured or refused."""
+"""Translates Megatron-LM's arguments into values of `model_cfg`. Each argument is honoured or refused."""
 
 import math
 from typing import Any
@@ -10,11 +10,12 @@ from megatron_pp.families.gpt_oss import GptOss
 from megatron_pp.families.qwen3_5 import Qwen35, Qwen35Moe
 from megatron_pp.model.modules.rope import yarn_sharpening
 
-LATENT_NORM_EPS = 1e-6  # ours, whatever norm_eps is. Megatron gives those norms its norm_epsilon
+LATENT_NORM_EPS = 1e-6
+"""The epsilon of our latent attention's norms, whatever `norm_eps` is. Megatron gives them its `norm_epsilon`."""
 
 
 def settings_of_arguments(args: Arguments) -> dict[str, Any]:
-    """Without `vocab_size`, which the embedding tells. Raises ConfigError."""
+    """Returns the values of `model_cfg`, except `vocab_size`, which the embedding's shape gives. Raises ConfigError."""
     _require_our_activation(args)
     return {
         "family": _family(args),
@@ -34,7 +35,7 @@ def settings_of_arguments(args: Arguments) -> dict[str, Any]:
 
 
 def _family(args: Arguments) -> str | None:
-    """None where the flat keys say everything."""
+    """Returns the family that the arguments need, or None if the other keys of `model_cfg` describe the model."""
     if args.softmax_type == "learnable":
         return GptOss.name
     if args.add_bias_linear:
@@ -93,6 +94,7 @@ def _rope_scaling(args: Arguments) -> dict[str, Any] | None:
 
 
 def _yarn(args: Arguments, **ramp: Any) -> dict[str, Any] | None:
+    """Returns the `rope_scaling` of YaRN. `ramp` has the keys that say which frequencies are interpolated."""
     if args.rotary_scaling_factor == 1:
         return None
     scaling = {"kind": "yarn", "factor": args.rotary_scaling_factor, **ramp}
@@ -113,7 +115,7 @@ def _latent_attention(args: Arguments) -> dict[str, Any]:
     if args.rotary_interleaved:
         raise unsupported("rotary_interleaved", True, "latent attention pairs its features itself")
     if not is_yarn and args.rotary_percent < 1:
-        raise unsupported("rotary_percent", args.rotary_percent, "latent attention turns all of qk_pos_emb_head_dim")
+        raise unsupported("rotary_percent", args.rotary_percent, "latent attention rotates all of qk_pos_emb_head_dim")
     if not is_yarn and args.mscale_all_dim and args.rotary_scaling_factor > 1:
         raise unsupported("mscale_all_dim", args.mscale_all_dim, "it sharpens our scores only with rope_type=yarn")
     ramp = {"beta_fast": args.beta_fast, "beta_slow": args.beta_slow}
@@ -130,18 +132,21 @@ def _latent_attention(args: Arguments) -> dict[str, Any]:
 
 
 def _layer_types(args: Arguments) -> dict[str, Any]:
+    """Returns the keys that say which layers have full, sliding-window or linear attention."""
     earlier_tokens = args.window_size[0] if args.window_size else -1
     slides = _all_but_every(args, "window_attn_skip_freq") if earlier_tokens >= 0 else [False] * args.num_layers
     is_linear = [False] * args.num_layers
     if args.experimental_attention_variant:
         is_linear = _all_but_every(args, "linear_attention_freq")
-    types: list[LayerType] = [
-        "linear_attention" if linear else "sliding_attention" if sliding else "full_attention"
-        for linear, sliding in zip(is_linear, slides, strict=True)
-    ]
+    types: list[LayerType] = []
+    for linear, sliding in zip(is_linear, slides, strict=True):
+        if linear:
+            types.append("linear_attention")
+        else:
+            types.append("sliding_attention" if sliding else "full_attention")
     is_mixed = len(set(types)) > 1
-    if is_mixed and any(slides[: args.mtp_num_layers]):  # Megatron numbers those layers from 1 again
-        raise unsupported("window_size", args.window_size, "among mixed layers, ours of prediction attend in full")
+    if is_mixed and any(slides[: args.mtp_num_layers]):  # Megatron numbers the MTP layers from 1 again
+        raise unsupported("window_size", args.window_size, "among mixed layers, our MTP layers use full attention")
     linear_sizes = {
         "num_key_heads": args.linear_num_key_heads,
         "num_value_heads": args.linear_num_value_heads,
@@ -158,14 +163,14 @@ def _layer_types(args: Arguments) -> dict[str, Any]:
 
 
 def _all_but_every(args: Arguments, name: str) -> list[bool]:
-    """For each layer. Such an argument is a list of 0 and 1, or N to leave out every Nth layer."""
+    """Returns a flag for each layer, from an argument that is a list of 0 and 1, or N to leave out every Nth layer."""
     pattern = getattr(args, name)
     if isinstance(pattern, list):
-        return _one_a_layer(args, name)
+        return _flag_per_layer(args, name)
     return [pattern is None or (layer + 1) % pattern != 0 for layer in range(args.num_layers)]
 
 
-def _one_a_layer(args: Arguments, name: str) -> list[bool]:
+def _flag_per_layer(args: Arguments, name: str) -> list[bool]:
     if len(pattern := getattr(args, name)) != args.num_layers:
         raise unsupported(name, pattern, f"it needs an entry for each of the {args.num_layers} layers")
     return list(map(bool, pattern))
@@ -173,19 +178,22 @@ def _one_a_layer(args: Arguments, name: str) -> list[bool]:
 
 def _has_experts(args: Arguments) -> list[bool]:
     if isinstance(args.moe_layer_freq, list):
-        return _one_a_layer(args, "moe_layer_freq")
+        return _flag_per_layer(args, "moe_layer_freq")
     return [layer % args.moe_layer_freq == 0 for layer in range(args.num_layers)]
 
 
 def _experts(args: Arguments) -> dict[str, Any]:
-    has_experts, top_k = _has_experts(args), args.moe_router_topk
+    """Returns the values of `model_cfg.moe`."""
+    has_experts = _has_experts(args)
+    top_k = args.moe_router_topk
     if has_experts != sorted(has_experts):
         raise unsupported("moe_layer_freq", args.moe_layer_freq, "our dense layers are the first")
     balancing = args.moe_router_load_balancing_type
     if any(kind in balancing for kind in ("sinkhorn", "quantile_balancing")):
         raise unsupported("moe_router_load_balancing_type", balancing, "our routers choose the highest scores")
     is_sigmoid = args.moe_router_score_function == "sigmoid"
-    width, shared_width = args.moe_ffn_hidden_size or args.ffn_hidden_size, args.moe_shared_expert_intermediate_size
+    width = args.moe_ffn_hidden_size or args.ffn_hidden_size
+    shared_width = args.moe_shared_expert_intermediate_size
     is_one_shared = args.moe_shared_expert_gate or shared_width % width != 0
     settings = {
         "num_experts": args.num_experts,

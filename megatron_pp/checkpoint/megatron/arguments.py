@@ -11,11 +11,18 @@ from megatron_pp.config.schema.limits import MAX_LAYERS
 from megatron_pp.errors import ConfigError
 
 _RENAMED = {"layernorm_epsilon": "norm_epsilon", "layernorm_zero_centered_gamma": "apply_layernorm_1p"}
-"""From the names of later releases to the earlier ones, which are those of the flags."""
+"""The arguments that later releases have renamed, with their earlier names, which are those of the flags."""
 _CORE = (
-    *("num_layers", "hidden_size", "ffn_hidden_size", "num_attention_heads", "norm_epsilon", "normalization"),
-    *("position_embedding_type", "untie_embeddings_and_output_weights"),
+    "num_layers",
+    "hidden_size",
+    "ffn_hidden_size",
+    "num_attention_heads",
+    "norm_epsilon",
+    "normalization",
+    "position_embedding_type",
+    "untie_embeddings_and_output_weights",
 )
+"""The arguments that a checkpoint must hold to describe its own model."""
 _LIMITS: dict[str, tuple[Any, ...]] = {
     "normalization": ("RMSNorm",),
     "position_embedding_type": ("rope", "yarn"),
@@ -39,7 +46,7 @@ _OF_TRAINING_EXPERTS = ("moe_aux_loss_coeff", "moe_z_loss_coeff", "moe_router_bi
 
 
 class Arguments(msgspec.Struct):
-    """Those that an import uses. One that a release of Megatron-LM lacks has the value that does nothing."""
+    """The arguments that an import uses. One that a release of Megatron-LM lacks defaults to having no effect."""
 
     iteration: Natural = 0
     consumed_train_samples: Natural = 0
@@ -124,7 +131,7 @@ class Arguments(msgspec.Struct):
 
 
 class SavedArguments:
-    """A checkpoint's arguments, with the user's in place of theirs. Raises ConfigError."""
+    """A checkpoint's arguments, with the user's `--arg` values in place of the saved ones. Raises ConfigError."""
 
     def __init__(self, common: Mapping[str, Any], given: Mapping[str, Any]) -> None:
         saved = getattr(common.get("args"), "state", common.get("args"))
@@ -148,15 +155,15 @@ class SavedArguments:
                 f"cannot use Megatron's arguments: {error}", advice="correct that with --arg NAME=VALUE"
             ) from None
         self.describes_a_model = all(saved.get(name) is not None for name in _CORE)
-        """Whether Megatron-LM saved them. Only then does an argument that is absent mean a feature that was off."""
+        """Whether Megatron-LM saved its arguments. Only then does an absent argument mean that a feature was off."""
         self.given = set(_under_one_name(given))
 
     def has(self, name: str) -> bool:
         return name in self._all
 
     def of_training(self) -> list[str]:
-        """As `name=value`, those that a recipe must repeat to train on as Megatron would."""
-        names = _OF_TRAINING + _OF_TRAINING_EXPERTS * bool(self.values.num_experts)
+        """Returns, as `name=value`, the hyperparameters that a recipe must repeat to train on as Megatron would."""
+        names = _OF_TRAINING + _OF_TRAINING_EXPERTS if self.values.num_experts else _OF_TRAINING
         return [f"{name}={self._all[name]}" for name in names if name in self._all]
 
 
@@ -168,6 +175,9 @@ def unsupported(name: str, value: Any, reason: str) -> ConfigError:
 
 
 def _under_one_name(arguments: Mapping[str, Any]) -> dict[str, Any]:
-    """A run that was resumed by a later release may have both names, and then used the later one."""
+    """Returns the arguments under their earlier names.
+
+    A run that was resumed by a later release may have both names, and then used the value of the later one.
+    """
     renamed = {_RENAMED[name]: value for name, value in arguments.items() if name in _RENAMED}
     return {name: value for name, value in arguments.items() if name not in _RENAMED} | renamed

@@ -28,10 +28,12 @@ _BF16_ROUNDING = 2**-7
 
 
 class Conversion:
-    """All that can be refused is refused when it is made. Raises CheckpointError."""
+    """The conversion of one checkpoint. Construction makes every check, and raises CheckpointError."""
 
     def __init__(self, folder: MegatronFolder, cfg: MegatronPPModelConfig, args: Arguments, weights_only: bool) -> None:
-        self._folder, self._outline, self._optimizer = folder, Outline(cfg), OptimizerState(folder)
+        self._folder = folder
+        self._outline = Outline(cfg)
+        self._optimizer = OptimizerState(folder)
         self._args = args
         self._map = WeightMap(self._outline, folder, folder.shapes.keys() - self._optimizer.keys, args)
         obstacle = self._optimizer.obstacle(key for source in self._map.sources for key in source.keys)
@@ -42,8 +44,10 @@ class Conversion:
         self._has_warned_of_masters = False
 
     def save(self, output: Path, assets: Assets) -> None:
+        """Writes the converted checkpoint to `output`."""
         args = self._args
-        samples, source = args.consumed_train_samples, str(self._folder.path.absolute())
+        samples = args.consumed_train_samples
+        source = str(self._folder.path.absolute())
         imported = {"step": args.iteration, "samples": samples, "tokens": samples * args.seq_length, "source": source}
         manifest = Manifest(asdict(self._outline.cfg), self._updates, args.seed, args.iteration, {"imported": imported})
         if args.max_position_embeddings:  # an export takes the model's length from there
@@ -67,24 +71,27 @@ class Conversion:
         return self._args.iteration
 
     def _chunks(self) -> Iterator[Chunk]:
+        """Yields each weight, with its Adam moments if they are imported, and then the routers' selection biases."""
         for source in self._map.sources:
             weight = source.gather(self._read_weight)
             yield self._chunk(WEIGHTS, source, weight.float() + source.shift if source.shift else weight)
-            for kind in MOMENTS if self.has_moments else ():
-                moment = source.gather(functools.partial(self._read_moment, kind))
-                yield self._chunk(f"optimizer.{kind}", source, moment)
+            if self.has_moments:
+                for kind in MOMENTS:
+                    moment = source.gather(functools.partial(self._read_moment, kind))
+                    yield self._chunk(f"optimizer.{kind}", source, moment)
         for name, bias in self._map.biases.items():
             values = bias.gather(self._folder.read) if bias else torch.zeros(self._outline.selection_biases[name])
             yield whole_chunk(name, values.float())
 
     def _chunk(self, group: str, source: Source, values: Tensor) -> Chunk:
-        shape, start = self._outline.shapes[source.name], (0,) * values.ndim
+        shape = self._outline.shapes[source.name]
+        start = (0,) * values.ndim
         if source.expert is None:
             return Chunk(group, source.name, shape, start, values)
         return Chunk(group, source.name, shape, (source.expert, *start), values[None])
 
     def _read_weight(self, key: str, index: tuple[int, ...]) -> Tensor:
-        """The master weight where there is one, which the stored weight must be a rounding of."""
+        """Returns the fp32 master weight if there is one and it rounds to the stored weight, and else the latter."""
         weight = self._folder.read(key, index)
         if master_key := self._optimizer.master_of(key):
             master = self._folder.read(master_key, index).float()

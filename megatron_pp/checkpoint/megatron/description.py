@@ -1,4 +1,4 @@
-"""What the user must say of a checkpoint that does not describe its own model.
+"""Checks that the user has described the model of a Megatron checkpoint that does not describe itself.
 
 megatron-core alone saves no arguments. Shapes expose a wrong width or depth, but many settings leave no trace in the
 tensors, and a wrong guess at one gives a model that loads and computes something else. So each of those is asked for.
@@ -16,13 +16,16 @@ from megatron_pp.errors import ConfigError
 _OF_THE_RUN = ("iteration", "consumed_train_samples", "seq_length", "seed", "max_position_embeddings")
 _MEANINGS = {
     "apply_layernorm_1p": "whether norms multiply by one plus their weight: layernorm_zero_centered_gamma",
-    "rotary_interleaved": "whether rotary positions turn neighbouring features as pairs",
+    "rotary_interleaved": "whether RoPE rotates neighbouring features as pairs",
     "swiglu": "whether the MLP's gate is SiLU, and not megatron-core's default, GELU",
 }
 
 
 def require_arguments(path: Path, saved: SavedArguments, cfg: MegatronPPModelConfig, is_whole: bool) -> None:
-    """Asks for the arguments that no key of ours stands for. `is_whole` says that a config or a recipe gave `cfg`."""
+    """Raises ConfigError if an argument is missing that has no equivalent in `model_cfg`.
+
+    `is_whole` says that a config or a recipe gave all of `cfg`.
+    """
     needed = ["apply_layernorm_1p"]
     if not saved.describes_a_model and not cfg.latent_attention:
         needed.append("rotary_interleaved")
@@ -35,7 +38,10 @@ def require_arguments(path: Path, saved: SavedArguments, cfg: MegatronPPModelCon
 
 
 def require_keys(path: Path, cfg: MegatronPPModelConfig, overridden: set[str]) -> None:
-    """Asks for the keys that a model needs if overrides alone describe it. `overridden` has those that they set."""
+    """Raises ConfigError if overrides alone describe the model, and leave out a key that no shape reveals.
+
+    `overridden` has the keys that they set.
+    """
 
     def is_given(key: str) -> bool:
         return any(f"{other}.".startswith(f"{key}.") for other in overridden)
@@ -49,6 +55,7 @@ def require_keys(path: Path, cfg: MegatronPPModelConfig, overridden: set[str]) -
 
 
 def _keys_without_a_shape(cfg: MegatronPPModelConfig) -> Iterator[str]:
+    """Yields the keys of `model_cfg` that change what this model computes, and no tensor's shape."""
     yield from ("num_attention_heads", "norm_eps", "rope_theta", "rope_scaling")
     if not cfg.latent_attention:
         yield from ("rotary_fraction", "attention_scalar", "sliding_window")
@@ -69,7 +76,10 @@ def _keys_without_a_shape(cfg: MegatronPPModelConfig) -> Iterator[str]:
 
 
 def require_megatrons_function(saved: SavedArguments, cfg: MegatronPPModelConfig) -> None:
-    """Refuses of a model that the user describes what `settings_of_arguments` refuses of one that describes itself."""
+    """Raises ConfigError if the model that the user describes would not compute what it did in Megatron.
+
+    `settings_of_arguments` makes the same checks for a checkpoint that describes itself.
+    """
     if unused := sorted(saved.given - {*_OF_THE_RUN, *_MEANINGS}):
         raise ConfigError(
             f"--arg {unused[0]} has no effect, since the checkpoint's arguments do not describe its model",

@@ -1,4 +1,4 @@
-"""One iteration's folder: its tensors by key, and the state that all ranks had in common."""
+"""Reads the folder of one Megatron iteration: its tensors by key, and the state that all ranks had in common."""
 
 import json
 import math
@@ -23,14 +23,16 @@ _COPY_AGAIN = "copy the checkpoint again, or import another iteration"
 
 
 class MegatronFolder:
+    """One iteration of a `torch_dist` checkpoint."""
+
     def __init__(self, path: Path) -> None:
-        """`path` is a run's folder, for its latest iteration, or one iteration's. Raises CheckpointError."""
+        """Opens one iteration's folder, or the latest iteration in a run's folder. Raises CheckpointError."""
         try:
             self.path = _iteration_folder(path.expanduser())
             self._reader = TensorReader(self.path, InertUnpickler)
             metadata = self._reader.metadata
             self.keys: list[str] = self._reader.names()
-            """Of its tensors, and of its pickled objects, such as random states."""
+            """The keys of its tensors, and of its pickled objects, such as random states."""
             self._tensors = {
                 key: stored
                 for key, stored in metadata.state_dict_metadata.items()
@@ -40,10 +42,10 @@ class MegatronFolder:
             for key, notes in (getattr(metadata, "mcore_data", None) or {}).items():
                 if shape := notes.get("nd_reformulated_orig_global_shape"):
                     self.shapes[key] = tuple(shape)
-            self._require_whole()
+            self._require_complete()
         except OSError as error:
             raise CheckpointError(
-                f"cannot read {error.filename or path}: {error.strerror}", advice=f"{_COPY_AGAIN}"
+                f"cannot read {error.filename or path}: {error.strerror}", advice=_COPY_AGAIN
             ) from error
         self.common = self._read_common()
 
@@ -51,12 +53,14 @@ class MegatronFolder:
         return self._tensors[key].properties.dtype
 
     def read(self, key: str, index: tuple[int, ...]) -> Tensor:
-        """`tensor[index]`, in the stored dtype."""
-        shape, stored = self.shapes[key], tuple(self._tensors[key].size)
+        """Returns `tensor[index]` of the tensor under `key`, in the stored dtype."""
+        shape = self.shapes[key]
+        stored = tuple(self._tensors[key].size)
         if shape == stored:
             return self._read_box(key, index)
         # Up to megatron-core 0.13, optimizer state is a grid of the ranks' blocks, each flattened: [*grid, elements].
-        block, inner = [size // count for size, count in zip(shape, stored[:-1], strict=True)], shape[len(index) :]
+        block = [size // count for size, count in zip(shape, stored[:-1], strict=True)]
+        inner = shape[len(index) :]
         cell = tuple(at // size for at, size in zip(index, block, strict=False))
         blocks = self._read_box(key, cell).unflatten(-1, block)  # [*inner grid, *block]
         for at, size in zip(index, block, strict=False):
@@ -74,18 +78,20 @@ class MegatronFolder:
             raise
         except Exception as error:  # these files have no checksums, and a damaged one can raise nearly anything
             reason = str(error).partition("\n")[0]
-            raise CheckpointError(f"{key} in {self.path} is damaged ({reason})", advice=f"{_COPY_AGAIN}") from error
+            raise CheckpointError(f"{key} in {self.path} is damaged ({reason})", advice=_COPY_AGAIN) from error
         return values.view(inner)
 
-    def _require_whole(self) -> None:
+    def _require_complete(self) -> None:
+        """Raises CheckpointError if a file is truncated, or the stored chunks do not cover a tensor."""
         ends: dict[str, int] = {}
         for place in self._reader.metadata.storage_data.values():
             ends[place.relative_path] = max(ends.get(place.relative_path, 0), place.offset + place.length)
         for name, end in ends.items():
             if (size := (self.path / name).stat().st_size) < end:
-                raise CheckpointError(f"{self.path / name} has {size:,} bytes, not {end:,}", advice=f"{_COPY_AGAIN}")
+                raise CheckpointError(f"{self.path / name} has {size:,} bytes, not {end:,}", advice=_COPY_AGAIN)
         for key, stored in self._tensors.items():
-            is_bucket = "optimizer.distributed." in key  # those have gaps, and are never read
+            # The distributed optimizer's buckets have gaps, and are never read.
+            is_bucket = "optimizer.distributed." in key
             if not is_bucket and sum(math.prod(chunk.sizes) for chunk in stored.chunks) < math.prod(stored.size):
                 raise CheckpointError(f"{self.path} holds only a part of {key}", advice="import another iteration")
 
@@ -99,10 +105,11 @@ class MegatronFolder:
             return dict(common[0] if place else common)
         except Exception as error:  # a bad pickle can raise nearly anything
             reason = error.strerror if isinstance(error, OSError) else error
-            raise CheckpointError(f"cannot read {path}: {reason}", advice=f"{_COPY_AGAIN}") from error
+            raise CheckpointError(f"cannot read {path}: {reason}", advice=_COPY_AGAIN) from error
 
 
 def _iteration_folder(path: Path) -> Path:
+    """Returns the iteration's folder that `path` stands for. Raises CheckpointError unless it is `torch_dist`."""
     if (tracker := path / _TRACKER_FILE).is_file():
         latest = retried(tracker.read_bytes).decode(errors="replace").strip()
         if latest != "release" and not latest.isdecimal():
@@ -117,7 +124,7 @@ def _iteration_folder(path: Path) -> Path:
     if (path / MANIFEST_FILE).exists():
         raise CheckpointError(f"{path} is a checkpoint of megatron_pp already", advice="use it as it is")
     if any(path.glob("mp_rank_*")):
-        raise CheckpointError(f"{path} is in Megatron's torch format, not torch_dist", advice=f"{_CONVERT}")
+        raise CheckpointError(f"{path} is in Megatron's torch format, not torch_dist", advice=_CONVERT)
     if not (path / _BACKEND_FILE).is_file():
         if (path / METADATA_FILE).exists() or (path / _COMMON_FILE).exists():
             raise CheckpointError(
@@ -131,7 +138,7 @@ def _iteration_folder(path: Path) -> Path:
     try:
         backend = json.loads(retried((path / _BACKEND_FILE).read_bytes))["sharded_backend"]
     except (ValueError, LookupError, TypeError):
-        raise CheckpointError(f"{path / _BACKEND_FILE} names no sharded_backend", advice=f"{_COPY_AGAIN}") from None
+        raise CheckpointError(f"{path / _BACKEND_FILE} names no sharded_backend", advice=_COPY_AGAIN) from None
     if backend != "torch_dist":
-        raise CheckpointError(f"{path} is in Megatron's {backend} format, not torch_dist", advice=f"{_CONVERT}")
+        raise CheckpointError(f"{path} is in Megatron's {backend} format, not torch_dist", advice=_CONVERT)
     return path

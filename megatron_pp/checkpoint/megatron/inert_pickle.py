@@ -24,7 +24,7 @@ class StandIn:
     name = ""
     arguments: tuple[Any, ...] = ()
     state: Any = None
-    """Of an ordinary object, its attributes by name."""
+    """The attributes of an ordinary object, by name."""
 
     def __init__(self, *arguments: Any) -> None:
         self.arguments = arguments
@@ -36,17 +36,17 @@ class StandIn:
         return type(self)(*arguments)
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        """A pickle fills a subclass of dict with this."""
+        """Ignores an item. A pickle fills a subclass of dict through this method."""
 
     def extend(self, items: Any) -> None:
-        """A pickle fills a subclass of list with this."""
+        """Ignores items. A pickle fills a subclass of list through this method."""
 
     def __repr__(self) -> str:
         return self.name
 
 
 class InertUnpickler(pickle.Unpickler):
-    """Only the classes of PyTorch's index of tensors, which are plain data, are themselves."""
+    """An unpickler that replaces every class with a `StandIn`, except the plain data classes of PyTorch's metadata."""
 
     def find_class(self, module: str, name: str) -> Any:
         if name in CHECKPOINT_METADATA_GLOBALS.get(module, ()):
@@ -62,7 +62,7 @@ class _ArchiveUnpickler(InertUnpickler):
         super().__init__(io.BytesIO(archive.read(f"{self._root}/data.pkl")))
 
     def persistent_load(self, storage_id: Any) -> Any:
-        """A storage of one number gives that number."""
+        """Returns the number in a tensor storage that holds just one, and None for any other storage."""
         _, kind, key, _, count = storage_id
         if count != 1 or kind.name not in _STORAGE_DTYPES:
             return None
@@ -71,13 +71,13 @@ class _ArchiveUnpickler(InertUnpickler):
 
 
 def load_inert(content: bytes) -> Any:
-    """What `torch.save` wrote. Megatron saves objects of its own, which `weights_only=True` would refuse."""
+    """Returns what `torch.save` wrote, with stand-ins for its objects, which `weights_only=True` would refuse."""
     with zipfile.ZipFile(io.BytesIO(content)) as archive:
         return _ArchiveUnpickler(archive).load()
 
 
 def whole_number(value: Any) -> int | None:
-    """Of a number, or of the stand-in for a tensor that held one."""
+    """Returns the integer in a number or in the stand-in for a one-element tensor, or None if it holds none."""
     if isinstance(value, StandIn) and value.arguments:
         value = value.arguments[0]
     return int(value) if isinstance(value, int) or (isinstance(value, float) and value.is_integer()) else None

@@ -1,4 +1,9 @@
-"""Where each of our parameters is among megatron-core's tensors, and how its rows are ordered there."""
+"""Maps each of our parameters to megatron-core's tensors, and to the order that its rows have there.
+
+megatron-core's keys vary with the model's layer spec and its release. Layers and experts may be stacked in one tensor
+or have a key each, and a norm may be fused into the linear after it. So the tables below list every spelling, and the
+first that the checkpoint has is taken. Rows are reordered where the two layouts differ, as in the fused QKV matrix.
+"""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -30,7 +35,8 @@ _OF_PREDICTION = {
     "projection.weight": "eh_proj.weight",
     "final_norm.weight": "final_layernorm.weight",
 }
-# For each of our names in a block: the spellings that it may have. Names joined by + are stacked by rows.
+# The next tables list the Megatron spellings of each of our names in a block. Names joined by + are concatenated by
+# rows.
 # Transformer Engine keeps a norm inside the linear that follows it, where the local layers give it a name.
 _IN_MIXER = {
     "qkv.weight": ["linear_qkv.weight"],
@@ -83,7 +89,10 @@ _FIX = "describe the model as it was trained, with --config, --recipe or model_c
 
 
 class _Place(NamedTuple):
-    """Under `prefix`, and at `position` in tensors that stack `counts` layers and experts in their first dimensions."""
+    """A location among Megatron's tensors: a key `prefix`, and an index into tensors that stack layers and experts.
+
+    `position` is that index, and `counts` has the sizes of the stacked dimensions, which come first.
+    """
 
     prefix: str
     position: tuple[int, ...] = ()
@@ -93,63 +102,61 @@ class _Place(NamedTuple):
         return self._replace(prefix=self.prefix + prefix)
 
     def of_item(self, number: int, count: int) -> list["_Place"]:
-        """One of several layers or experts, which either share a key or have one each."""
+        """Returns both possible places of one layer or expert out of `count`: in a stack, or under a key of its own."""
         return [_Place(self.prefix, (*self.position, number), (*self.counts, count)), self.inside(f"{number}.")]
 
 
 class Source(NamedTuple):
-    """What makes one of our parameters, or one expert's part of it."""
+    """The Megatron tensors that make up one of our parameters, or one expert's part of it."""
 
     name: str
     expert: int | None
     keys: list[str]
-    """Their tensors, which are stacked by rows."""
+    """The keys of the tensors, which are concatenated by rows."""
     position: tuple[int, ...]
     rows: Tensor | slice
-    """For each of our rows, theirs."""
+    """The index of Megatron's row for each of our rows."""
     shift: int
-    """Added to the weight of a norm, where one side multiplies by one plus its weight and the other does not."""
+    """The number to add to a norm's weight, where only one of the two models multiplies by one plus the weight."""
 
     def gather(self, read: Callable[[str, tuple[int, ...]], Tensor]) -> Tensor:
-        """From what `read` gives for each key: the weight, or any state that is laid out like it."""
+        """Assembles our tensor from what `read` returns for each key: the weight, or any state with its layout."""
         parts = [read(key, self.position) for key in self.keys]
         return (torch.cat(parts) if len(parts) > 1 else parts[0])[self.rows]
 
 
 class WeightMap:
-    """Raises CheckpointError unless the model and the checkpoint's `weights` match one to one."""
+    """The source of each parameter. Raises CheckpointError unless the model and `weights` match one to one."""
 
     def __init__(self, outline: Outline, folder: MegatronFolder, weights: set[str], args: Arguments) -> None:
         self._outline, self._folder, self._weights, self._args = outline, folder, weights, args
         if (latent := outline.cfg.latent_attention) and not latent.interleaved_rotary:
             raise CheckpointError(
-                "megatron-core's latent attention turns neighbouring features as pairs",
+                "megatron-core's latent attention rotates neighbouring features as pairs",
                 advice="set model_cfg.latent_attention.interleaved_rotary=true",
             )
         self._rows = functools.cache(self._row_order)
         self.sources = [source for name in outline.shapes for source in self._sources_of(name)]
         self.biases = {name: self._find(name, None) for name in outline.selection_biases}
-        """None for a router that had no selection bias."""
+        """The source of each router's selection bias, or None for a router that had none."""
         used = {key for source in (*self.sources, *self.biases.values()) if source for key in source.keys}
         if unused := sorted(weights - used):
-            more = f" and {len(unused) - 1} more" * (len(unused) > 1)
+            more = f" and {len(unused) - 1} more" if len(unused) > 1 else ""
             fix = "set model_cfg.mtp.num_layers" if unused[0].startswith("mtp.") else _FIX
             raise CheckpointError(
-                f"{folder.path} holds {unused[0]}{more}, which the model has no place for", advice=f"{fix}"
+                f"{folder.path} holds {unused[0]}{more}, which the model has no place for", advice=fix
             )
 
     def _sources_of(self, name: str) -> Iterator[Source]:
-        for expert in range(self._outline.shapes[name][0]) if name in self._outline.of_experts else [None]:
+        experts = range(self._outline.shapes[name][0]) if name in self._outline.of_experts else [None]
+        for expert in experts:
             if source := self._find(name, expert):
                 yield source
             elif first := next(self._candidates(name, expert), None):
-                raise CheckpointError(
-                    f"{self._folder.path} has no {first[1][0]} for the model's {name}", advice=f"{_FIX}"
-                )
+                _, keys = first
+                raise CheckpointError(f"{self._folder.path} has no {keys[0]} for the model's {name}", advice=_FIX)
             else:
-                raise CheckpointError(
-                    f"megatron-core's GPT model has nothing like the model's {name}", advice=f"{_FIX}"
-                )
+                raise CheckpointError(f"megatron-core's GPT model has nothing like the model's {name}", advice=_FIX)
 
     def _find(self, name: str, expert: int | None) -> Source | None:
         for place, keys in self._candidates(name, expert):
@@ -159,29 +166,34 @@ class WeightMap:
         return None
 
     def _candidates(self, name: str, expert: int | None) -> Iterator[tuple[_Place, list[str]]]:
-        cfg, layer = self._outline.cfg, layer_of(name)
+        """Yields each place and list of keys under which Megatron may have stored a parameter."""
+        cfg = self._outline.cfg
+        layer = layer_of(name)
         if layer is None:
-            yield from [(_Place(""), [_OUTER[name]])] if name in _OUTER else []
+            if name in _OUTER:
+                yield _Place(""), [_OUTER[name]]
             return
-        inner, blocks = name.split(".", 2)[2], _Place("decoder.layers.").of_item(layer, cfg.num_layers)
+        inner = name.split(".", 2)[2]
+        blocks = _Place("decoder.layers.").of_item(layer, cfg.num_layers)
         if layer in cfg.mtp_layers:
             own = _Place(f"mtp.layers.{layer - cfg.num_layers}.")
             if inner in _OF_PREDICTION:
                 yield own, [own.prefix + _OF_PREDICTION[inner]]
-            inner, blocks = (
-                inner.removeprefix("layer."),
-                [own.inside("transformer_layer."), own.inside("mtp_model_layer.")],
-            )
+            inner = inner.removeprefix("layer.")
+            blocks = [own.inside("transformer_layer."), own.inside("mtp_model_layer.")]
         for ours, (theirs, spellings) in _MODULES.items():
+            if not inner.startswith(ours):
+                continue
             places = [block.inside(theirs) for block in blocks]
             if expert is not None:
                 places = [each for place in places for each in place.of_item(expert, self._outline.shapes[name][0])]
-            for spelling in spellings.get(inner[len(ours) :], []) if inner.startswith(ours) else []:
+            for spelling in spellings.get(inner.removeprefix(ours), []):
                 yield from ((place, [place.prefix + key for key in spelling.split("+")]) for place in places)
 
     def _require_shape(self, name: str, expert: int | None, place: _Place, keys: list[str]) -> None:
-        outline, depth = self._outline, len(place.counts)
-        rows, *across = (outline.shapes | outline.selection_biases)[name][expert is not None :]
+        depth = len(place.counts)
+        own_shape = (self._outline.shapes | self._outline.selection_biases)[name]
+        rows, *across = own_shape if expert is None else own_shape[1:]
         shapes = [self._folder.shapes[key] for key in keys]
         fits = all(
             len(shape) > depth and [*shape[:depth], *shape[depth + 1 :]] == [*place.counts, *across] for shape in shapes
@@ -191,7 +203,7 @@ class WeightMap:
             stored = " and ".join(f"{key} of shape {list(shape)}" for key, shape in zip(keys, shapes, strict=True))
             raise CheckpointError(
                 f"{self._folder.path} has {stored}, where the model's {name} needs {[*place.counts, rows, *across]}",
-                advice=f"{_FIX}",
+                advice=_FIX,
             )
 
     def _shift(self, name: str) -> int:
@@ -199,6 +211,7 @@ class WeightMap:
         return int(self._args.apply_layernorm_1p) - module.zero_centred if isinstance(module, RMSNorm) else 0
 
     def _row_order(self, name: str) -> Tensor | slice:
+        """Returns the index of Megatron's row for each row of our parameter."""
         outline = self._outline
         if _has_vocabulary_rows(name):
             return slice(outline.cfg.sizes.vocab)
@@ -212,13 +225,20 @@ class WeightMap:
             return torch.arange(outline.shapes[name][1]).view(2, -1).T.flatten()
         if isinstance(owner, GatedDeltaNet) and part in ("qkvz", "ba") and owner.interleaved:
             sizes = owner.core.sizes
-            runs = torch.arange(outline.shapes[name][0]).split(owner.widths if part == "qkvz" else sizes.value_heads)
-            return torch.cat([run.view(sizes.key_heads, -1) for run in runs], dim=1).flatten()
+            sections = torch.arange(outline.shapes[name][0]).split(
+                owner.widths if part == "qkvz" else sizes.value_heads
+            )
+            return torch.cat([section.view(sizes.key_heads, -1) for section in sections], dim=1).flatten()
         return slice(None)
 
     def _ungrouped_heads(self, attention: Attention) -> Tensor:
-        """They keep a group's queries, gates, key and value together. We start with all queries, each by its gate."""
-        queries, kinds = attention.heads // attention.groups, 1 + attention.is_gated
+        """Returns the row order of the fused QKV matrix.
+
+        Megatron keeps each group's queries, gates, key and value together. We have all queries first, each followed by
+        its gate, then all keys, then all values.
+        """
+        queries = attention.heads // attention.groups
+        kinds = 2 if attention.is_gated else 1
         rows = torch.arange(attention.qkv.out_features).view(attention.groups, -1, attention.head_dim)
         q_and_gates, k, v = rows.split([kinds * queries, 1, 1], dim=1)
         q, *gates = q_and_gates.split(queries, dim=1)  # [groups, queries, head_dim]
@@ -227,13 +247,17 @@ class WeightMap:
         return torch.cat([by_head.flatten(), k[..., features].flatten(), v.flatten()])
 
     def _head_features(self) -> Tensor:
-        """With `rotary_interleaved` they turn neighbours as pairs, and we features that are half the width apart."""
-        features, width = torch.arange(self._outline.cfg.sizes.head_dim), rotary_width(self._outline.cfg)
+        """Returns the order of a head's features.
+
+        With `rotary_interleaved`, Megatron's RoPE pairs neighbouring features. Ours pairs those half the width apart.
+        """
+        features = torch.arange(self._outline.cfg.sizes.head_dim)
+        width = rotary_width(self._outline.cfg)
         if not self._args.rotary_interleaved:
             return features
         return torch.cat([features[:width:2], features[1:width:2], features[width:]])
 
 
 def _has_vocabulary_rows(name: str) -> bool:
-    """Megatron pads those."""
+    """Returns whether a parameter has a row for each token. Megatron pads such tensors with further rows."""
     return name in ("embedding.weight", "head.weight")

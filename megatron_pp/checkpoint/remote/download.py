@@ -1,4 +1,9 @@
-"""Checkpoints in an object store, as a source of the search. The ranks share a download, each taking its own shard."""
+"""Downloads checkpoints from an object store, as a source for checkpoint/search.py.
+
+Each rank downloads its own shards into a shared temporary folder and verifies their checksums. Rank 0 retries the files
+that another rank failed to get, and then gives the folder its final name. A download that was interrupted keeps the
+files that have arrived.
+"""
 
 import functools
 import logging
@@ -27,7 +32,7 @@ from megatron_pp.utils.seeds import derive_seed
 logger = logging.getLogger(__name__)
 
 SECONDS_FOR_A_LOOK = 15
-"""How long a command that can do without a store waits for it."""
+"""The time for which a command that can do without a store waits for it."""
 
 
 class RemoteCheckpoint(NamedTuple):
@@ -58,7 +63,7 @@ class RemoteSource:
         return self.store.shown(name)
 
     def peek(self, name: str) -> Checkpoint | None:
-        """The folder of the checkpoint that it returns does not exist."""
+        """Reads the manifest alone. Nothing is downloaded, so the returned checkpoint's folder does not exist."""
         remote = self._read_step(name)
         return remote and Checkpoint(Path(self.shown(name)), remote.manifest)
 
@@ -72,7 +77,7 @@ class RemoteSource:
         return Checkpoint(folder, remote.manifest)
 
     def _folder_for(self, name: str) -> Path:
-        """Each URL has a folder of its own, so that the reference that came with another is never taken for its."""
+        """Returns the download's local folder. Each URL has its own, so runs never share a reference model."""
         parent, last_part = posixpath.split(self.shown(name).rstrip("/"))
         return self._root / f"{derive_seed(parent) % 16**8:08x}" / last_part
 
@@ -89,7 +94,10 @@ class RemoteSource:
         return RemoteCheckpoint(name, manifest, content)
 
     def _fetch_what_goes_with(self, remote: RemoteCheckpoint, folder: Path, mesh: Mesh) -> None:
-        """It runs before `folder` appears, so that a job which is killed meanwhile fetches all of it again."""
+        """Downloads what a checkpoint needs beside it.
+
+        It runs before `folder` appears, so that a job which is killed meanwhile fetches all of it again.
+        """
         if self._with_reference:
             self._download_if_there(_beside(remote.name, REFERENCE_FOLDER), folder.with_name(REFERENCE_FOLDER), mesh)
 
@@ -102,48 +110,52 @@ class RemoteSource:
         self, remote: RemoteCheckpoint, folder: Path, mesh: Mesh, before_it_appears: Callable[[], None] = lambda: None
     ) -> None:
         """Fetches a checkpoint and its LoRA base. `folder` appears only when all checksums match."""
-        # A base is named for its weights, so any whole one of that name will do.
+        # A base is named after its weights' fingerprint, so any intact one of that name will do.
         base = remote.manifest.base_folder(folder)
         if (
             base
-            and not _is_whole(base, mesh)
+            and not _is_intact(base, mesh)
             and not self._download_if_there(_beside(remote.name, base.name), base, mesh)
         ):
             raise DamagedCheckpointError(
                 f"the frozen base {base.name} of {self.shown(remote.name)} is missing", on_every_rank=True
             )
         has_this_manifest = run_long_on_rank_0(mesh, lambda: manifest_bytes_in(folder) == remote.manifest_bytes)
-        if has_this_manifest and _is_whole(folder, mesh):
+        if has_this_manifest and _is_intact(folder, mesh):
             return before_it_appears()
-        draft = hidden_temporary_path(folder)
+        temporary = hidden_temporary_path(folder)
         own_files = [file for file in remote.manifest.files if rank_of_file(file, mesh.world_size) == mesh.rank]
         failed = mesh.gather_object(
-            run_long_on_each_rank(mesh, lambda: self._try_files(remote, own_files, draft, mesh.rank))
+            run_long_on_each_rank(mesh, lambda: self._try_files(remote, own_files, temporary, mesh.rank))
         )
-        run_long_on_rank_0(mesh, lambda: self._fetch_files(remote, [file for files in failed for file in files], draft))
+        run_long_on_rank_0(
+            mesh, lambda: self._fetch_files(remote, [file for files in failed for file in files], temporary)
+        )
         before_it_appears()
-        run_long_on_rank_0(mesh, lambda: _publish(remote, draft, folder))
+        run_long_on_rank_0(mesh, lambda: _publish(remote, temporary, folder))
 
-    def _try_files(self, remote: RemoteCheckpoint, files: list[str], draft: Path, rank: int) -> list[str]:
-        """Returns the files that rank 0 must see to, since it may be the only one that can reach the store."""
+    def _try_files(self, remote: RemoteCheckpoint, files: list[str], temporary: Path, rank: int) -> list[str]:
+        """Downloads a rank's files, and returns those that are left to rank 0, which alone may reach the store."""
         try:
-            for_each_file(functools.partial(self._fetch_file, remote, draft), files)
+            for_each_file(functools.partial(self._fetch_file, remote, temporary), files)
         except (StoreError, DamagedCheckpointError) as error:
             if rank or isinstance(error, DamagedCheckpointError):
                 return files
             raise
         return []
 
-    def _fetch_files(self, remote: RemoteCheckpoint, files: Iterable[str], draft: Path) -> None:
+    def _fetch_files(self, remote: RemoteCheckpoint, files: Iterable[str], temporary: Path) -> None:
         try:
-            for_each_file(functools.partial(self._fetch_file, remote, draft), files)
+            for_each_file(functools.partial(self._fetch_file, remote, temporary), files)
         except DamagedCheckpointError:
-            shutil.rmtree(draft, ignore_errors=True)
+            shutil.rmtree(temporary, ignore_errors=True)
             raise
 
-    def _fetch_file(self, remote: RemoteCheckpoint, draft: Path, file: str) -> None:
-        """Keeps a file that an earlier try has fetched."""
-        path, name, expected = draft / file, posixpath.join(remote.name, file), remote.manifest.files[file]
+    def _fetch_file(self, remote: RemoteCheckpoint, temporary: Path, file: str) -> None:
+        """Downloads and verifies one file, unless an earlier attempt has already fetched it."""
+        path = temporary / file
+        name = posixpath.join(remote.name, file)
+        expected = remote.manifest.files[file]
         try:
             if path.exists() and describe_file(path) == expected:
                 return
@@ -153,27 +165,31 @@ class RemoteSource:
                 raise DamagedCheckpointError(f"{self.shown(name)} does not match its checksum")
             sync_to_disk(path)
         except OSError as error:
-            raise cannot_download_to(draft.parent, error) from error
+            raise cannot_download_to(temporary.parent, error) from error
 
 
 def _beside(name: str, other: str) -> str:
     return posixpath.normpath(posixpath.join(name, "..", other))
 
 
-def _is_whole(folder: Path, mesh: Mesh) -> bool:
-    """Only rank 0 looks for a folder that may be absent, since NFS would have the others remember that it was."""
+def _is_intact(folder: Path, mesh: Mesh) -> bool:
+    """Returns whether `folder` exists and its checksums match.
+
+    Only rank 0 tests whether it exists, since NFS would make the other nodes cache that it does not.
+    """
     return mesh.broadcast_object(mesh.rank == 0 and folder.exists()) and damage_of(folder, mesh) is None
 
 
-def _publish(remote: RemoteCheckpoint, draft: Path, folder: Path) -> None:
+def _publish(remote: RemoteCheckpoint, temporary: Path, folder: Path) -> None:
+    """Adds the manifest to the temporary folder and renames it. A damaged folder of that name is quarantined."""
     try:
-        for path in draft.glob("*.distcp"):  # an earlier try may have fetched this step as another layout saved it
+        for path in temporary.glob("*.distcp"):  # an earlier try may have fetched this step as another layout saved it
             if path.name not in remote.manifest.files:
                 path.unlink()
-        write_synced(draft / MANIFEST_FILE, remote.manifest_bytes)
+        write_synced(temporary / MANIFEST_FILE, remote.manifest_bytes)
         if folder.exists():
             quarantine(folder, DAMAGED_SUFFIX)
-        publish_folder(draft, folder)
+        publish_folder(temporary, folder)
     except OSError as error:
         raise cannot_download_to(folder.parent, error) from error
 

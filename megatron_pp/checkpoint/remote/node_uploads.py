@@ -1,10 +1,11 @@
 """Shares the upload of a checkpoint among the nodes, so that each sends the shards that its own ranks wrote.
 
-Rank 0 decides what to upload. For each other node it leaves a task in the job's store, where a thread of that node's
-first rank finds it, sends the files, and leaves a reply. No collective is used, so training never waits for any of it.
+Rank 0 decides what to upload. For each other node it leaves a task in the job's key-value store, where a thread of that
+node's first rank finds it, sends the files, and leaves a reply. No collective is used, so training never waits for any
+of it.
 
-A node that has never reached the mirror replies so, and rank 0 sends its files. The mirror may be a disk of rank 0's
-node, or that node may be the only one with credentials or a route.
+A node that has never reached the mirror says so in its reply, and rank 0 sends its files. The mirror may be a disk of
+rank 0's node, or that node may be the only one with credentials or a route.
 """
 
 import collections
@@ -35,15 +36,17 @@ _BYTES_KEY, _FILES_KEY, _CANCELLED_KEY = "bytes", "files", "cancelled"
 
 
 class Progress(NamedTuple):
-    """Counts of all nodes together. They only grow."""
+    """The bytes and files that all nodes together have uploaded. Both counts only grow."""
 
     bytes_moved: int
     files_arrived: int
 
 
 class _Task(msgspec.Struct):
+    """The files that one node is to upload."""
+
     upload: int
-    """It numbers the uploads of the job."""
+    """The number of this upload among those of the job."""
     source: str
     folder: str
     files: list[str]
@@ -52,13 +55,16 @@ class _Task(msgspec.Struct):
 
 
 class _Reply(msgspec.Struct):
+    """A node's answer to a task. Both fields are None if its files have arrived."""
+
     outage: ErrorRecord | None = None
+    """The transient error that interrupted the upload."""
     obstacle: str | None = None
-    """Why rank 0 must send this node's files."""
+    """The reason why rank 0 must send this node's files."""
 
 
 class NodeUploads:
-    """Every rank builds one and closes it. One thread of rank 0 sends."""
+    """Uploads files from all nodes in parallel. Every rank builds and closes one. One thread of rank 0 calls `send`."""
 
     def __init__(self, store: Store, mesh: Mesh) -> None:
         self.store, self._rank = store, mesh.rank
@@ -69,7 +75,8 @@ class NodeUploads:
         self._uploads = 0
         self._tasks_given: collections.Counter[int] = collections.Counter()
         self._unanswered: set[int] = set()
-        self._has_reached_the_mirror = self._has_told_of_an_obstacle = False
+        self._has_reached_the_mirror = False
+        self._has_warned_of_an_obstacle = False
         self._worker = in_background(self._serve) if mesh.rank and mesh.rank in self._uploader_of else None
 
     def close(self) -> None:
@@ -79,10 +86,12 @@ class NodeUploads:
             wait([self._worker], 1)
 
     def progress(self) -> Progress:
-        """Any thread of rank 0 may call it."""
-        moved, arrived = self.store.bytes_moved, len(self._arrived)
+        """Returns the progress of all nodes. Any thread of rank 0 may call it."""
+        moved = self.store.bytes_moved
+        arrived = len(self._arrived)
         if self._job_store:
-            moved, arrived = moved + self._job_store.add(_BYTES_KEY, 0), arrived + self._job_store.add(_FILES_KEY, 0)
+            moved += self._job_store.add(_BYTES_KEY, 0)
+            arrived += self._job_store.add(_FILES_KEY, 0)
         return Progress(moved, arrived)
 
     def send(
@@ -104,7 +113,7 @@ class NodeUploads:
             if reply.outage:
                 raise reply.outage.to_error()
             if reply.obstacle:
-                self._tell_of_an_obstacle(rank, reply.obstacle)
+                self._warn_of_an_obstacle(rank, reply.obstacle)
                 self._send_files(source, folder, shares[rank], is_wanted)
 
     def settle(self) -> None:
@@ -118,6 +127,7 @@ class NodeUploads:
         self._job_store.set(_key("task", rank, self._tasks_given[rank]), msgspec.json.encode(task).decode())
 
     def _await_replies(self, is_wanted: Callable[[], bool]) -> dict[int, _Reply]:
+        """Waits for each node's reply. If `is_wanted` turns false first, it cancels the upload and returns none."""
         if self._job_store is None or not self._unanswered:
             return {}
         keys = {rank: _key("reply", rank, self._tasks_given[rank]) for rank in self._unanswered}
@@ -136,10 +146,10 @@ class NodeUploads:
         self._job_store.delete_key(key)
         return content
 
-    def _tell_of_an_obstacle(self, rank: int, obstacle: str) -> None:
-        if not self._has_told_of_an_obstacle:
+    def _warn_of_an_obstacle(self, rank: int, obstacle: str) -> None:
+        if not self._has_warned_of_an_obstacle:
             logger.warning("rank %d cannot upload its node's shards (%s), so rank 0 sends them", rank, obstacle)
-        self._has_told_of_an_obstacle = True
+        self._has_warned_of_an_obstacle = True
 
     def _send_files(self, source: Path, folder: str, files: list[str], is_wanted: Callable[[], bool]) -> None:
         def send(file: str) -> None:
@@ -150,7 +160,7 @@ class NodeUploads:
         for_each_file(send, files)
 
     def _serve(self) -> None:
-        """Runs on the first rank of each other node. It polls, as a call that waits could not be ended."""
+        """Runs the tasks of this node, on its first rank. It polls, since a blocking call could not be interrupted."""
         assert self._job_store is not None
         with contextlib.suppress(dist.DistError):  # rank 0 has ended, and its store with it
             for number in itertools.count(1):
@@ -171,10 +181,12 @@ class NodeUploads:
             now = Progress(self.store.bytes_moved, len(self._arrived))
             self._job_store.add(_BYTES_KEY, now.bytes_moved - reported.bytes_moved)
             self._job_store.add(_FILES_KEY, now.files_arrived - reported.files_arrived)
-            is_cancelled, reported = self._job_store.add(_CANCELLED_KEY, 0) >= task.upload, now
+            is_cancelled = self._job_store.add(_CANCELLED_KEY, 0) >= task.upload
+            reported = now
         return work.result()
 
     def _try(self, task: _Task, is_wanted: Callable[[], bool]) -> _Reply:
+        """Uploads a task's files, and turns any error into a reply."""
         try:
             if not self._has_reached_the_mirror and self.store.read(task.witness) is None:
                 return _Reply(obstacle=f"it does not see what rank 0 wrote to {self.store}")
@@ -191,7 +203,8 @@ class NodeUploads:
 
 def _first_ranks_of_nodes(mesh: Mesh) -> list[int]:
     """Returns the first rank of each rank's node. Several launchers on one machine count as several nodes."""
-    first_ranks, latest = [], dict[str, int]()
+    first_ranks = []
+    latest: dict[str, int] = {}
     for rank, (node, local_rank) in enumerate(mesh.gather((node_name(), current_place().local_rank))):
         if local_rank == 0 or node not in latest:
             latest[node] = rank

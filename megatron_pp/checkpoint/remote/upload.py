@@ -1,8 +1,8 @@
-"""Writes and removes the checkpoints of a mirror. A store cannot rename a folder, so the manifest's name is its state.
+"""Writes and removes the checkpoints of a mirror. A store cannot rename a folder, so the manifest's name is the state.
 
     manifest.json              The copy is complete. This is written last, and removed first.
     manifest.json.incomplete   The copy is being written or removed.
-    manifest.json.abandoned    The run has gone back, and the copy waits to be moved to another name.
+    manifest.json.abandoned    The run has gone back, and the copy waits to be quarantined.
 
 So wherever a job or the store is killed, no job resumes from half a copy, an upload goes on from the files that have
 arrived, and a removal knows which files are ours. No other file is ever removed.
@@ -28,19 +28,20 @@ from megatron_pp.storage.store import Store, for_each_file
 
 _INCOMPLETE, _WITHDRAWN = f"{MANIFEST_FILE}.incomplete", MANIFEST_FILE + ABANDONED_SUFFIX
 _STATES = MANIFEST_FILE, _WITHDRAWN, _INCOMPLETE
-"""A kill may leave two of them. Then the earlier in this list counts."""
+"""The names that a copy's manifest may have. A killed job may leave two, and then the earlier in this list counts."""
 
 
 @dataclass
 class Copy:
-    """A folder under the mirror's checkpoints/."""
+    """The copy of one checkpoint: a folder under the mirror's checkpoints/."""
 
     sizes: dict[str, int] = field(default_factory=dict)
     """The size of each file in it."""
     state: str | None = None
+    """The name of its manifest, which is one of `_STATES`, or None if it has none."""
     manifest_bytes: bytes | None = None
     is_whole: bool = False
-    """This goes by the sizes of its files. Checksums are verified on the way back."""
+    """Whether all of its files are there with the right sizes. Checksums are verified only by a download."""
 
     @property
     def has_manifest(self) -> bool:
@@ -60,7 +61,7 @@ class Copy:
 
 
 class MirroredCheckpoints:
-    """One thread at a time may use it. After an error, it must `survey` again."""
+    """The checkpoints in a mirror. One thread at a time may use it, and must call `survey` again after an error."""
 
     def __init__(self, store: Store, uploads: NodeUploads) -> None:
         self._store, self._uploads = store, uploads
@@ -89,14 +90,14 @@ class MirroredCheckpoints:
         return copy
 
     def has(self, name: str, manifest_bytes: bytes | None = None) -> bool:
-        """Returns whether there is a whole copy: any, or that of this manifest."""
+        """Returns whether there is a complete copy of this name, and with this manifest if one is given."""
         copy = self.copies.get(name)
         return copy is not None and copy.is_whole and manifest_bytes in (None, copy.manifest_bytes)
 
     def upload(self, source: Path, name: str, manifest_bytes: bytes, is_wanted: Callable[[], bool]) -> bool:
         """Sends the files that have not arrived yet, and returns whether it went on to the end.
 
-        A complete or withdrawn checkpoint of that name must have been moved aside. `finish` completes the copy.
+        A complete or withdrawn checkpoint of that name must have been quarantined first. `finish` completes the copy.
         """
         self._uploads.settle()
         listed = files_listed_in(manifest_bytes)
@@ -110,25 +111,28 @@ class MirroredCheckpoints:
         return is_wanted()
 
     def finish(self, name: str) -> None:
+        """Marks an uploaded copy as complete, by giving its manifest its final name."""
         self._set_state(name, MANIFEST_FILE).is_whole = True
 
     def withdraw(self, name: str) -> None:
-        """From here on no job resumes from it. It takes two requests, where `quarantine_withdrawn` copies every file."""
+        """Stops jobs from resuming from a copy. It takes two requests; `quarantine_withdrawn` copies all files."""
         self._set_state(name, _WITHDRAWN)
 
     def quarantine_withdrawn(self, name: str) -> str:
         """Makes a withdrawn folder a checkpoint again, under a name that only a person will use. Returns its URL."""
         copy = self.copies[name]
         content = copy.manifest_bytes or b""
-        aside = f"{name}{ABANDONED_SUFFIX}-{hashlib.sha256(content).hexdigest()[:8]}"
+        quarantined = f"{name}{ABANDONED_SUFFIX}-{hashlib.sha256(content).hexdigest()[:8]}"
         for_each_file(
-            lambda file: self._store.copy(in_checkpoints(name, file), in_checkpoints(aside, file)), copy.listed_files()
+            lambda file: self._store.copy(in_checkpoints(name, file), in_checkpoints(quarantined, file)),
+            copy.listed_files(),
         )
-        self._store.write(in_checkpoints(aside, MANIFEST_FILE), content)
+        self._store.write(in_checkpoints(quarantined, MANIFEST_FILE), content)
         self.remove(name)
-        return self._store.shown(in_checkpoints(aside))
+        return self._store.shown(in_checkpoints(quarantined))
 
     def remove(self, name: str) -> None:
+        """Removes the files that a copy's manifest lists, and then the manifest."""
         if self.copies[name].state is not None:
             self._remove_files(name, self._set_state(name, _INCOMPLETE).listed_files())
             self._remove_files(name, [_INCOMPLETE])
@@ -141,6 +145,7 @@ class MirroredCheckpoints:
         self._remove_files(name, leftovers & copy.sizes.keys())
 
     def _set_state(self, name: str, state: str, manifest_bytes: bytes | None = None) -> Copy:
+        """Writes the copy's manifest under the name `state`, and removes it under any other."""
         copy = self.copies.setdefault(name, Copy())
         self._listings.pop(name, None)
         content = manifest_bytes or copy.manifest_bytes or b""
@@ -164,7 +169,10 @@ class MirroredCheckpoints:
 
 
 def manifest_to_upload(folder: Path) -> bytes:
-    """Raises DamagedCheckpointError unless all files are there with their sizes. Checksums would read them twice."""
+    """Returns a local checkpoint's manifest, or raises DamagedCheckpointError if a file is missing or truncated.
+
+    It checks only the sizes, since checksums would read every file a second time.
+    """
     try:
         content = (folder / MANIFEST_FILE).read_bytes()
         for name, facts in Manifest.parse(content, folder.name).files.items():
