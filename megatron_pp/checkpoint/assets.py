@@ -3,6 +3,7 @@
 The base is the pretrained model that the weights descend from.
 """
 
+import json
 import tempfile
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
@@ -113,7 +114,7 @@ class Assets:
 
     def base_config(self) -> dict[str, Any]:
         """Returns the config.json of the pretrained model that the weights descend from. It is empty if none."""
-        return msgspec.json.decode(self.files.get(f"{PRETRAINED_FOLDER}/config.json", b"{}"))
+        return json.loads(self.files.get(f"{PRETRAINED_FOLDER}/config.json", b"{}"))
 
     def base_record(self) -> BaseRecord | None:
         """Returns None for a model from scratch, and for one that an earlier release loaded from its base."""

@@ -1,14 +1,13 @@
 """Saves and loads a live model: its checkpoints, its pretrained weights and its LoRA adapter."""
 
 import itertools
-import json
 import logging
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from megatron_pp.checkpoint.assets import PRETRAINED_FOLDER, Assets
+from megatron_pp.checkpoint.assets import Assets
 from megatron_pp.checkpoint.frozen_base import FrozenBase
 from megatron_pp.checkpoint.huggingface.adapter_files import (
     has_multimodal_base,
@@ -164,7 +163,7 @@ class ModelFiles:
         """Returns the layout of a saved adapter. It must run on rank 0, which alone has the base's config.json."""
         outline = self._model.outline
         assert outline.targets is not None
-        base_config = json.loads(self.assets.files.get(f"{PRETRAINED_FOLDER}/config.json", "{}"))
+        base_config = self.assets.base_config()
         return SavedLayout(outline.targets, outline.targets.lora.save_format, has_multimodal_base(outline, base_config))
 
     def _lora(self, action: str) -> LoRAConfig:

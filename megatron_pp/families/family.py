@@ -43,6 +43,13 @@ def mlp_names(ours: str, theirs: str) -> dict[str, tuple[str, ...]]:
     }
 
 
+def indivisible_heads(cfg: MegatronPPModelConfig) -> str | None:
+    """Returns a `mismatch` if the heads do not divide the hidden size, which some classes of transformers refuse."""
+    if cfg.hidden_size % cfg.num_attention_heads:
+        return f"needs num_attention_heads to divide hidden_size={cfg.hidden_size}"
+    return None
+
+
 class Family:
     """A model architecture. A subclass registers itself under its `name`.
 

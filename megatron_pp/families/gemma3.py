@@ -9,7 +9,7 @@ from megatron_pp.config.mixers import LayerType
 from megatron_pp.config.model import MegatronPPModelConfig
 from megatron_pp.config.schema.keys import Count, convert
 from megatron_pp.families.config_json import ending_in_full, without
-from megatron_pp.families.family import Family
+from megatron_pp.families.family import Family, indivisible_heads
 from megatron_pp.families.rope_json import read_two_ropes, write_two_ropes
 from megatron_pp.families.serving_fault import SGLANG, ServingFault
 from megatron_pp.model.block import DecoderStyle
@@ -73,9 +73,7 @@ class Gemma3(Family, name="gemma3_text"):
         return super().defaults(cfg) | {"sliding_rope_theta": local_theta, "tie_embeddings": not cfg.value_head}
 
     def mismatch(self, cfg: MegatronPPModelConfig) -> str | None:
-        if cfg.hidden_size % cfg.num_attention_heads:  # transformers refuses that
-            return f"needs num_attention_heads to divide hidden_size={cfg.hidden_size}"
-        return super().mismatch(cfg)
+        return indivisible_heads(cfg) or super().mismatch(cfg)
 
     def mlp(self, cfg: MegatronPPModelConfig, layer: int) -> nn.Module:
         return SwiGLU(cfg.hidden_size, cfg.sizes.ffn, "ffn_hidden_size", gelu=True)

@@ -3,7 +3,7 @@
 from typing import ClassVar
 
 from megatron_pp.config.model import MegatronPPModelConfig
-from megatron_pp.families.family import Family
+from megatron_pp.families.family import Family, indivisible_heads
 from megatron_pp.families.serving_fault import SGLANG_ATTENTION_FACTOR
 
 
@@ -12,6 +12,4 @@ class Llama(Family, name="llama"):
     serving_faults = (SGLANG_ATTENTION_FACTOR,)
 
     def mismatch(self, cfg: MegatronPPModelConfig) -> str | None:
-        if cfg.hidden_size % cfg.num_attention_heads:  # transformers refuses that for Llama alone
-            return f"needs num_attention_heads to divide hidden_size={cfg.hidden_size}"
-        return super().mismatch(cfg)
+        return indivisible_heads(cfg) or super().mismatch(cfg)
