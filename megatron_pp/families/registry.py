@@ -9,6 +9,7 @@ from megatron_pp.config.schema.keys import checked, one_of
 from megatron_pp.config.schema.origins import fill, is_set, origin_of, time_of
 from megatron_pp.config.schema.user_code import explaining_user_errors
 from megatron_pp.errors import ConfigError
+from megatron_pp.families import gemma3, gpt_oss, olmo, qwen3_next  # noqa: F401  (a family registers itself)
 from megatron_pp.families.config_json import refusal, require_limits
 from megatron_pp.families.deepseek_v3 import DeepseekV3
 from megatron_pp.families.family import Family
