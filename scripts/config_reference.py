@@ -18,12 +18,13 @@ INTRODUCTION = """Generated from the dataclasses by `scripts/config_reference.py
 values by keyword.
 
 A key that is marked "same curve" cannot change the loss curve beyond rounding, so it is no part of
-[an experiment's identity](recipes.md#what-identifies-an-experiment). A value above a key's limit is refused at once. A step holds
-at most {tokens:,} tokens, a run at most {changes:,} phases and as many stages of a batch ramp, and a config
-file or an override at most {nodes:,} values."""
+[an experiment's identity](recipes.md#what-identifies-an-experiment). A value above a key's limit is refused at once.
+A step holds at most {tokens:,} tokens, a run at most {changes:,} phases and as many stages of a batch ramp, and a
+config file or an override at most {nodes:,} values."""
 
 
 def meaning(key: Key, same_curve: set[str]) -> str:
+    """Returns a key's docstring, followed by its limit and whether it keeps the loss curve."""
     kind = split_optional(key.annotation)[0]
     most = typing.get_args(kind)[1].le if typing.get_origin(kind) is typing.Annotated and kind.__origin__ is int else 0
     limit = f" At most {most:,}." if most and most < 2**63 - 1 else ""
@@ -32,7 +33,8 @@ def meaning(key: Key, same_curve: set[str]) -> str:
 
 def topics_of(cls: type) -> dict[str, str]:
     """Returns the topic of each field, which is the last comment above it in the class. A small class has none."""
-    topics, topic = {}, ""
+    topics = {}
+    topic = ""
     for comment, name in re.findall(r"^    (?:# (.*)|(\w+): )", inspect.getsource(cls), re.MULTILINE):
         topic = comment or topic
         if name:
@@ -42,7 +44,9 @@ def topics_of(cls: type) -> dict[str, str]:
 
 def tables_of(cls: type, prefix: str, same_curve: set[str]) -> list[str]:
     """Returns the lines of a section's tables, one for each topic."""
-    lines, defaults, topics = [], asdict(cls()), topics_of(cls)
+    lines = []
+    defaults = asdict(cls())
+    topics = topics_of(cls)
     keys = {key.name.removeprefix(prefix): key for key in walk(cls, prefix)}
     for topic, names in itertools.groupby(defaults, key=topics.get):
         if topic:

@@ -1,1 +1,1 @@
-"""Dataclasses, overrides, validation and the dtype table."""
+"""This package holds the config dataclasses, their validation, and the command line's overrides."""

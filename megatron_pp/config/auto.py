@@ -1,4 +1,9 @@
-"""The settings that `parallel.auto` decides, and which of them the user has pinned."""
+"""Tracks which settings the automatic layout planner (`parallel.auto`) may choose, and which the user has pinned.
+
+A setting is pinned if the user chose its value, and the planner must then keep it. The planner writes its own choices
+into the same fields, so it also records them in `parallel.planned`. When a saved config is read again, a value that
+differs from that record is an edit by the user, and counts as pinned too.
+"""
 
 import dataclasses
 import typing
@@ -16,7 +21,7 @@ _OUTSIDE_PARALLEL = {"recompute": "model_cfg", "offload": "model_cfg", "micro_ba
 KEYS: dict[Setting, str] = {
     name: f"{_OUTSIDE_PARALLEL.get(name, 'model_cfg.parallel')}.{name}" for name in typing.get_args(Setting)
 }
-"""The dotted key of each setting."""
+"""This maps each setting to its dotted key."""
 DEFAULTS: Settings = {
     name: getattr(section, name)
     for section in (ParallelConfig, MegatronPPModelConfig, TrainerConfig)
@@ -26,7 +31,7 @@ DEFAULTS: Settings = {
 
 
 class RunConfig(Protocol):
-    """The sections of an `Experiment` that hold the settings."""
+    """A run's config has the two sections of an `Experiment` that hold the planner's settings."""
 
     model_cfg: MegatronPPModelConfig
     trainer_cfg: TrainerConfig
@@ -45,6 +50,7 @@ def put_settings(exp: RunConfig, settings: Settings) -> None:
 
 
 def with_settings(exp: Run, settings: Settings) -> Run:
+    """Returns a copy of `exp` that has `settings`."""
     model = dataclasses.replace(exp.model_cfg, parallel=dataclasses.replace(exp.model_cfg.parallel))
     changed = dataclasses.replace(exp, model_cfg=model, trainer_cfg=dataclasses.replace(exp.trainer_cfg))  # type: ignore[type-var]
     put_settings(changed, settings)
@@ -77,18 +83,18 @@ def _set_beside_auto(exp: RunConfig) -> list[Setting]:
     turned_on = time_of(parallel, "auto")
     since = turned_on if turned_on > time_of(exp, "model_cfg") else 0
     sections = {name: _section_with(name, exp) for name in KEYS}
-    return [name for name, it in sections.items() if is_set(it, name) and time_of(it, name) >= since]
+    return [name for name, section in sections.items() if is_set(section, name) and time_of(section, name) >= since]
 
 
 def fewest_ranks(exp: RunConfig) -> int:
-    """That the layout needs. Under `auto`, that its pins need."""
+    """Returns the smallest world size that the layout needs. Under `auto`, only the pinned settings count."""
     if exp.model_cfg.parallel.auto:
         exp = with_settings(exp, {**DEFAULTS, **pinned_settings(exp)})
     return exp.model_cfg.parallel.smallest_world_size
 
 
 def pin_typed(exp: RunConfig, typed_keys: Iterable[str]) -> None:
-    """A value that is typed as an override is pinned even if it is the default."""
+    """Pins each setting that was typed as an override, even if its value is the default."""
     pins, typed = pinned_settings(exp), set(typed_keys)
     wanted = [name for name, key in KEYS.items() if name in pins or key in typed]
     if wanted != list(pins):
@@ -96,24 +102,25 @@ def pin_typed(exp: RunConfig, typed_keys: Iterable[str]) -> None:
 
 
 def keep_only_pins(exp: RunConfig) -> None:
-    """Lists the pins in `parallel.pinned`, and takes back whatever an earlier plan chose."""
+    """Lists the pins in `parallel.pinned`, and resets whatever an earlier plan chose to its default."""
     pins, parallel = pinned_settings(exp), exp.model_cfg.parallel
     put_settings(exp, {**DEFAULTS, **pins})
     parallel.pinned, parallel.planned = list(pins), None
 
 
 def adopt_plan(exp: RunConfig, settings: Settings) -> None:
+    """Writes the planner's choices into `exp`, and records them in `parallel.planned`."""
     put_settings(exp, settings)
     exp.model_cfg.parallel.planned = as_record(settings)
 
 
 def as_record(settings: Settings) -> str:
-    """For `parallel.planned`. It always has pp, since an empty string is no valid value."""
+    """Returns the value of `parallel.planned`. It always includes pp, since an empty string is no valid value."""
     return as_words({"pp": settings["pp"], **_unlike_defaults(settings)})
 
 
 def as_words(settings: Settings) -> str:
-    """Overrides in their short form, such as `pp=2 offload=[optimizer]`."""
+    """Returns the settings as overrides in their short form, such as `pp=2 offload=[optimizer]`."""
     return " ".join(f"{name}={_spelled(value)}" for name, value in settings.items())
 
 

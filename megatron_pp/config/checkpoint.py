@@ -1,4 +1,4 @@
-"""When a run saves, and what it starts from."""
+"""Configures checkpointing: when a run saves, what it keeps, and what it starts from."""
 
 from dataclasses import dataclass
 
@@ -11,35 +11,42 @@ from megatron_pp.utils.urls import without_credentials
 
 @dataclass(kw_only=True)
 class CheckpointConfig(Section):
-    """A run resumes by itself from the newest complete checkpoint in its output_dir."""
+    """These settings control checkpoints. A run resumes by itself from the newest complete one in its output_dir."""
 
     # Saving
     interval: Natural = same_curve(500)
-    """Steps between checkpoints. The last step is always saved; 0 saves only that one."""
+    """The number of steps between checkpoints. The last step is always saved, and 0 saves only that one."""
     interval_minutes: Positive | None = same_curve(30.0)
-    """Also save after the first step that ends this long after the last save began. None saves by steps alone."""
+    """Also saves after the first step that ends this many minutes after the last save began. None saves by steps
+    alone."""
     background: bool = same_curve(True)
-    """Write while training goes on, from a copy of each rank's shard in host memory."""
+    """Turns on asynchronous checkpointing: training goes on while a copy of each rank's shard is written from host
+    memory."""
     retry_minutes: NonNegative = same_curve(30.0)
-    """After a transient storage fault, training goes on and saves are tried again for this long."""
+    """The minutes for which a save is retried after a transient storage fault. Training goes on meanwhile."""
 
     # Retention
     keep: Count | None = same_curve(3)
-    """Newest checkpoints to keep; None keeps all. The last healthy one stays, as do those of a higher earlier keep."""
+    """The number of newest checkpoints to keep; None keeps all. The last healthy one always stays, and so do those
+    saved under a higher earlier value."""
     keep_every: Count | None = same_curve(None)
-    """Steps between milestones: checkpoints that are saved whatever the interval, and that keep never removes."""
+    """The number of steps between permanent checkpoints, which are saved whatever the interval and which keep never
+    removes."""
 
     # Starting from another run
     init_from: str | None = None
-    """Another run's folder, or one checkpoint, whose weights a new run starts from. It may be a URL."""
+    """Another run's folder, checkpoint or URL. A new run starts from its weights alone, as for fine-tuning."""
     branch_from: str | None = None
-    """Another run's folder, checkpoint or URL, whose weights, optimizer, step and data position a new run takes."""
+    """Another run's folder, checkpoint or URL. A new run continues from its weights, optimizer state, step and
+    data-loader state."""
 
     # Mirror
     mirror: str | None = same_curve(None)
-    """An fsspec URL or a folder that gets a copy of each checkpoint. A job resumes from there if it is ahead."""
+    """An fsspec URL (such as s3://) or a folder that gets a copy of each checkpoint. A job resumes from the mirror if
+    that is ahead of output_dir."""
     mirror_wait_minutes: NonNegative = same_curve(10.0)
-    """At its end, a job waits for the mirror while bytes move. It fails once none have moved for this long."""
+    """At its end, a job waits for its uploads to the mirror. It fails once they have made no progress for this many
+    minutes."""
 
     def validate(self) -> None:
         if self.mirror is None:

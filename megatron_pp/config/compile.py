@@ -1,4 +1,4 @@
-"""Compilation settings and the levels that fill them in."""
+"""Configures `torch.compile`, and defines the compile levels that supply its defaults."""
 
 from dataclasses import dataclass, replace
 from typing import Literal
@@ -10,16 +10,18 @@ CompileLevel = Literal[0, 1, 2, 3]
 
 @dataclass(kw_only=True)
 class CompileConfig(Section):
-    """Arguments of `torch.compile` for each block. What is set here wins over `default_compile_level`."""
+    """These are the arguments of `torch.compile` for each block. They take precedence over `default_compile_level`."""
 
     fullgraph: bool = False
-    """Make a graph break an error. The built-in blocks have none."""
+    """Makes a graph break an error. The built-in blocks have none."""
     mode: Literal["default", "max-autotune-no-cudagraphs"] | None = None
-    """Inductor's mode. CUDA-graph modes are refused: they overwrite activations that a pipeline still holds."""
+    """The mode of Inductor. CUDA-graph modes are refused, since they overwrite activations that a pipeline still
+    holds."""
     dynamic: bool | None = None
-    """True compiles for any shape; false compiles for each shape. Unset starts static and widens on a change."""
+    """Whether to compile for dynamic shapes. False compiles for each shape. Unset starts static, and turns dynamic when
+    a shape changes."""
     backend: Literal["inductor", "aot_eager", "eager"] = "inductor"
-    """aot_eager and eager trace without generating code, for debugging."""
+    """The backend of torch.compile. aot_eager and eager trace without generating code, for debugging."""
 
 
 _LEVELS = {
@@ -30,7 +32,7 @@ _LEVELS = {
 
 
 def fill_from_level(explicit: CompileConfig | None, level: int) -> CompileConfig | None:
-    """The settings to compile with, or None for no compilation."""
+    """Returns `explicit` with its unset values taken from `level`, or None if nothing is to be compiled."""
     if explicit is None or (level == 0 and explicit == CompileConfig()):
         return None
     defaults = _LEVELS[max(level, 1)]

@@ -1,4 +1,4 @@
-"""What to train on."""
+"""Configures the training data: datasets and their blend, phases, validation, tokenizing and SFT chats."""
 
 import datetime
 import os
@@ -18,7 +18,7 @@ from megatron_pp.utils.urls import is_url, without_credentials
 
 BUILTIN_CORPUS = "builtin:python"
 EVERYTHING = "all"
-"""The name under `allow_dropping` that stands for every other."""
+"""In `allow_dropping`, this name allows everything to be dropped."""
 ALLOW_CHANGES = "data_cfg.allow_changed_data"
 _KEYS_FOR_ANY_SOURCE = ("source", "seq_len", "tokenizer", "validation", "allow_changed_data", "template_date")
 _KEYS_FOR_READING = ("text_key", "cache_dir", "prompt_key", "response_key", "token_dtype")
@@ -28,14 +28,20 @@ _LAST_TRY_SECONDS = 30.0
 
 
 class Dropping(NamedTuple):
-    """What the user allows to be left out of a chat. It decides between a refusal and a warning, and no token."""
+    """This lists the content, such as reasoning or tools, that the user allows a chat template to drop.
+
+    It only decides between an error and a warning, and never changes a token.
+    """
 
     names: tuple[str, ...] = ()
     setting_format: str = "data_cfg.allow_dropping=[{}]"
-    """How messages spell the setting."""
+    """The format in which messages spell the setting."""
 
     def notes(self, where: str, losses: Mapping[str, str], fix: str, cause: str = "") -> list[str]:
-        """Returns a sentence for each of `losses`, begun with `cause`. Raises DataError unless all are allowed."""
+        """Returns a warning for each of `losses`, which map a kind of dropped content to its description.
+
+        Each warning begins with `cause`. Raises DataError unless all of the kinds are allowed.
+        """
         allowed = {name.lower() for name in self.names}
         if refused := [name for name in losses if name not in allowed and EVERYTHING not in allowed]:
             setting = self.setting_format.format(",".join([*self.names, *refused]))
@@ -45,16 +51,16 @@ class Dropping(NamedTuple):
 
 
 class RecordKeys(NamedTuple):
-    """The fields that the user named, and what else decides how a record is read."""
+    """These say how a record is read, chiefly which of its fields hold the text, the prompt and the response."""
 
     text: str | None = "text"
     prompt: str | None = None
     response: str | None = None
     setting_format: str = "data_cfg.{}_key"
-    """How messages spell the setting for each of the above."""
+    """The format in which messages spell the settings for the three fields above."""
     dropping: Dropping = Dropping()
     variables: tuple[str, ...] = ()
-    """The names that the chat template reads. A record's field of such a name is handed to it."""
+    """The variables that the chat template reads. A record's field of such a name is passed to the template."""
 
     @property
     def named(self) -> tuple[str | None, ...]:
@@ -83,48 +89,57 @@ class DataPlugIn(PlugIn):
 
 @dataclass(kw_only=True)
 class DataPhase(Section):
-    """A change of the data partway through a run. Give one of the two starts. What is unset stays as it was."""
+    """A phase changes the data mixture or the sequence length partway through a run.
+
+    Give either `start_step` or `start_tokens`. Whatever a phase leaves unset stays as it was.
+    """
 
     # Start
     start_step: Count | None = None
-    """Its first step."""
+    """The first step of the phase."""
     start_tokens: Tokens | None = None
-    """It begins after the step that reaches this many tokens."""
+    """The phase begins after the step that reaches this many tokens."""
 
     # Changes
     paths: Paths | None = None
-    """As data_cfg.paths. A source that was used before goes on from where it stood."""
+    """The datasets of the phase, as in data_cfg.paths. A dataset that was used before continues where it stopped."""
     weights: list[Positive] | None = None
-    """As data_cfg.weights. New paths without weights are blended by their sizes."""
+    """The blend weights of the phase, as in data_cfg.weights. New paths without weights are blended by their sizes."""
     seq_len: Length | None = None
-    """Tokens in a sequence."""
+    """The sequence length of the phase, in tokens."""
 
 
 @dataclass(kw_only=True)
 class DataConfig(Section):
-    """A weighted blend of datasets, packed to sequences of one length."""
+    """The training data is a weighted blend of datasets, packed into sequences of one length."""
 
     # Datasets and blending
     paths: list[str] = field(default_factory=lambda: [BUILTIN_CORPUS])
-    """Token files, also at URLs; text, JSON, CSV, Parquet or Arrow files; folders or globs; or builtin:python."""
+    """The datasets: token files (also at URLs); text, JSON, CSV, Parquet or Arrow files; folders or globs; or
+    builtin:python."""
     weights: list[Positive] | None = None
-    """Share of the samples that each path gives. Unset is in proportion to their sizes."""
+    """The blend weights: the share of the samples that each path gives. Unset blends the paths in proportion to their
+    sizes."""
     seq_len: Length = 512
-    """Tokens in a sequence."""
+    """The sequence length (context length), in tokens."""
     phases: list[DataPhase] | None = None
-    """The phases after the first, which the keys above describe, as in '[{start_tokens: 280B, seq_len: 32768}]'."""
+    """Later phases that change the blend or the sequence length, as in '[{start_tokens: 280B, seq_len: 32768}]'. The
+    keys above describe the first phase."""
     allow_changed_data: bool = same_curve(False)
-    """Lets a resume go on with data that was edited, although samples may then repeat."""
+    """Lets a run resume although its data was edited. Samples may then repeat."""
 
     # Validation
     val_fraction: Fraction = 0.01
-    """Share of each dataset, from its end, held out when a run first meets it. With 0 there is no val_loss."""
+    """The validation split: the share of each dataset, taken from its end, that is held out when a run first uses it.
+    With 0 there is no val_loss."""
     validation: dict[str, Paths] | None = same_curve(None)
-    """Named sets that each evaluation scores, as in '{web: [a.jsonl], code: [b]}', or validation.web=a.jsonl."""
+    """Named validation sets that each evaluation scores, as in '{web: [a.jsonl], code: [b]}', or
+    validation.web=a.jsonl."""
 
     # Reading and tokenizing
     tokenizer: str | None = None
-    """bytes, or a Hugging Face name, folder or tokenizer file. Unset is the weights', the data's, else bytes."""
+    """The tokenizer: bytes, or a Hugging Face name, folder or tokenizer file. Unset takes that of the starting weights,
+    else that of the data, else bytes."""
     text_key: str | None = "text"
     """The field of a record that holds its text or its messages. Unset reads only chats and prompt/response pairs."""
     prompt_key: str | None = None
@@ -132,23 +147,26 @@ class DataConfig(Section):
     response_key: str | None = None
     """The field of a record that holds its response, which alone is trained on. Unset tries the usual names."""
     token_dtype: Literal["uint16", "uint32"] | None = None
-    """The type of the ids in token files that do not state it, such as a .bin with no index."""
+    """The dtype of the token ids in files that do not state it, such as a .bin with no index."""
 
     # Chats for SFT
     long_chats: Literal["refuse", "drop", "truncate"] = "refuse"
-    """What becomes of a chat longer than seq_len: it stops the run at its start, is left out, or loses its end."""
+    """What happens to a chat that is longer than seq_len: it stops the run at its start, is left out, or loses its
+    end."""
     allow_dropping: list[str] | None = same_curve(None)
-    """What may be left out of a chat, such as reasoning, system or tools, or all. Any other loss stops the run."""
+    """The content that may be left out of a chat, such as reasoning, system or tools, or all. If anything else would be
+    lost, the run stops."""
     template_date: str | None = None
-    """The day, as 2026-01-31, that a chat template prints as today. Unset is the day on which the run began."""
+    """The date that a chat template prints as today, as in 2026-01-31. Unset is the day on which the run began."""
 
     # Caches and object stores
     cache_dir: str | None = same_curve(None)
-    """Where tokenized text and ranges from URLs are kept. Unset is megatron_pp under $XDG_CACHE_HOME or ~/.cache."""
+    """The folder that caches tokenized text and data read from URLs. Unset is megatron_pp under $XDG_CACHE_HOME or
+    ~/.cache."""
     url_cache_gb: Positive = same_curve(16.0)
-    """The most that a node keeps in cache_dir of token files that are read from URLs."""
+    """The most GB that each node caches in cache_dir of token files that are streamed from URLs."""
     url_retry_minutes: Positive = same_curve(5.0)
-    """When the store of a token file has not answered for this long, the run saves and stops."""
+    """When the object store of a token file has not answered for this many minutes, the run saves and stops."""
 
     # Plug-ins
     source: DataPlugIn | None = None
@@ -164,7 +182,7 @@ class DataConfig(Section):
         return 60 * self.url_retry_minutes + _LAST_TRY_SECONDS
 
     def require_retries_within(self, step_timeout: float | None) -> None:
-        """Else the watchdog would end the job, unsaved, while it waits for a store."""
+        """Raises ConfigError if the watchdog could end the job, unsaved, while it still retries an object store."""
         if self.reads_urls and step_timeout and self.longest_url_wait >= step_timeout:
             raise ConfigError(
                 f"with data_cfg.url_retry_minutes={self.url_retry_minutes:g} a step may wait {self.longest_url_wait:g} "
@@ -174,7 +192,7 @@ class DataConfig(Section):
             )
 
     def by_phase(self) -> list["DataConfig"]:
-        """For each phase, from the first, the config of a run that has only that phase."""
+        """Returns a config for each phase, from the first, as if a run had only that phase."""
         configs = [replace(self, phases=None)]
         for phase in self.phases or ():
             last = configs[-1]
@@ -184,8 +202,9 @@ class DataConfig(Section):
         return configs
 
     def named_paths(self) -> list[tuple[str, str]]:
-        """Every path of the run, after the key that names it."""
-        lists = {f"{phase_key(n)}.paths": it.paths for n, it in enumerate([self, *(self.phases or ())])}
+        """Returns every path of the run, as pairs of the key that names it and the path."""
+        phases = [self, *(self.phases or ())]
+        lists = {f"{phase_key(number)}.paths": phase.paths for number, phase in enumerate(phases)}
         lists |= {validation_key(name): paths for name, paths in (self.validation or {}).items()}
         return [(key, path) for key, paths in lists.items() for path in paths or ()]
 
@@ -197,12 +216,15 @@ class DataConfig(Section):
         return os.path.abspath(os.path.expanduser(path))
 
     def reading(self) -> dict[str, Any]:
-        """Those keys that decide how a file is read, and that are not at their defaults."""
+        """Returns the keys that decide how a file is read and that are not at their defaults, with their values."""
         values = {key: getattr(self, key) for key in _KEYS_FOR_READING}
         return {key: value for key, value in values.items() if value != getattr(DataConfig, key)}
 
     def record_keys(self, is_strict: bool = True) -> RecordKeys:
-        """A run that an earlier release began is not `is_strict`, and goes on with what a new run would refuse."""
+        """Returns the settings for reading a record.
+
+        `is_strict` is false for a run that an earlier release began, which may drop what a new run would refuse to.
+        """
         dropping = Dropping(tuple(self.allow_dropping or ()) if is_strict else (EVERYTHING,))
         return RecordKeys(self.text_key, self.prompt_key, self.response_key, dropping=dropping)
 
@@ -249,7 +271,7 @@ def template_day(text: str | None, key: str = "data_cfg.template_date") -> datet
 
 
 def phase_key(number: int) -> str:
-    """What messages call a phase. The first is number 0."""
+    """Returns the key by which messages name a phase. The first phase is number 0."""
     return f"data_cfg.phases.{number - 1}" if number else "data_cfg"
 
 

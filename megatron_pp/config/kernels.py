@@ -1,4 +1,4 @@
-"""Which form of each hot operation runs."""
+"""Configures which kernel runs each performance-critical operation."""
 
 from dataclasses import dataclass
 
@@ -11,40 +11,48 @@ AUTO = "auto"
 
 @dataclass(kw_only=True)
 class KernelsConfig(Section):
-    """A name pins that kernel, which must then pass its check. auto takes the fastest right one at each shape."""
+    """Each key selects the kernel of one operation.
+
+    A kernel's name pins that kernel, which must then pass its correctness check. auto lets autotuning take the fastest
+    correct kernel at each shape.
+    """
 
     # Attention
     attention: str = same_curve(AUTO)
-    """On a GPU flash4, flash3, cudnn or flash2; on a CPU native or tiled; anywhere masked."""
+    """The attention kernel: on a GPU flash4, flash3, cudnn or flash2; on a CPU native or tiled; anywhere masked."""
     delta_rule: str = same_curve(AUTO)
-    """Linear attention and its convolution: on a GPU fla; on a CPU native; anywhere chunked."""
+    """The kernel of linear attention (the gated delta rule) and its convolution: on a GPU fla; on a CPU native;
+    anywhere chunked."""
 
     # Dense matmuls
     linear: str = same_curve(AUTO)
-    """The forward and the input's gradient of linears, adapters and the head: torch is the only kernel."""
+    """The GEMM for the forward pass and the input gradient of linear layers, adapters and the head. torch is the only
+    kernel."""
     weight_gradient: str = same_curve(AUTO)
-    """Adds a linear's weight gradient to fp32: addmm or rounded."""
+    """The kernel that accumulates a linear layer's weight gradient in fp32: addmm or rounded."""
     fp8_linear: str = same_curve(AUTO)
-    """With fp8, the dense linears: torch or transformer_engine."""
+    """The FP8 GEMM of dense linear layers, when fp8 is on: torch or transformer_engine."""
 
     # Experts
     grouped: str = same_curve(AUTO)
-    """Matmuls of routed experts and their adapters: quack, triton, native, grouped_mm or loop."""
+    """The grouped GEMM of routed experts and their adapters: quack, triton, native, grouped_mm or loop."""
     grouped_weight_gradient: str = same_curve(AUTO)
-    """Adds the weight gradients of routed experts to fp32: quack, triton, grouped_mm or loop."""
+    """The kernel that accumulates the weight gradients of routed experts in fp32: quack, triton, grouped_mm or loop."""
     fused_experts: str = same_curve(AUTO)
-    """The experts' two matmuls that also do SwiGLU and its derivative: quack, triton or plain."""
+    """The kernel that fuses SwiGLU and its derivative into the experts' two GEMMs: quack, triton or plain."""
     fp8_grouped: str = AUTO
-    """With fp8, the routed experts: torch, triton, or bf16 to leave them out."""
+    """The FP8 grouped GEMM of routed experts, when fp8 is on: torch or triton, or bf16 to keep the experts out of
+    FP8."""
 
     # Norm, loss and optimizer
     norm: str = same_curve(AUTO)
-    """RMSNorm: torch, apex or plain."""
+    """The RMSNorm kernel: torch, apex or plain."""
     loss: str = same_curve(AUTO)
-    """The softmax of cross-entropy: triton, compiled or eager."""
+    """The softmax kernel of the cross-entropy loss: triton, compiled or eager."""
     update: str = same_curve(AUTO)
-    """AdamW: triton, torch, apex or plain."""
+    """The AdamW kernel: triton, torch, apex or plain."""
 
     # Autotuning
     tuning_seconds: NonNegative = same_curve(60.0)
-    """The most that autotuning adds to a first start on GPUs. With 0, each operation takes its first right kernel."""
+    """The most seconds that autotuning adds to a first start on GPUs. With 0, each operation takes its first correct
+    kernel."""

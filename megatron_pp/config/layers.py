@@ -1,4 +1,4 @@
-"""Plug-ins that supply a block, or a part of one."""
+"""Defines the plug-ins that supply a custom transformer block, or a part of one."""
 
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -14,7 +14,7 @@ class BlockPlugIn(PlugIn):
     """Supplies whole blocks, which take the hidden states and return them."""
 
     def build(self, cfg: Any, layer: int) -> "nn.Module | None":
-        """`cfg` is the resolved `MegatronPPModelConfig`. None leaves this layer as the family has it."""
+        """Returns the block of `layer`, or None to keep the family's. `cfg` is the resolved `MegatronPPModelConfig`."""
         raise NotImplementedError
 
 
@@ -23,7 +23,7 @@ class MixerPlugIn(PlugIn):
     """Supplies the part of a block that mixes tokens, in place of attention."""
 
     def build(self, cfg: Any, layer: int) -> "nn.Module | None":
-        """`cfg` is the resolved `MegatronPPModelConfig`. None leaves this layer as the family has it."""
+        """Returns the mixer of `layer`, or None to keep the family's. `cfg` is the resolved `MegatronPPModelConfig`."""
         raise NotImplementedError
 
 
@@ -32,5 +32,5 @@ class MLPPlugIn(PlugIn):
     """Supplies the part of a block that follows the mixer, in place of its MLP or experts."""
 
     def build(self, cfg: Any, layer: int) -> "nn.Module | None":
-        """`cfg` is the resolved `MegatronPPModelConfig`. None leaves this layer as the family has it."""
+        """Returns the MLP of `layer`, or None to keep the family's. `cfg` is the resolved `MegatronPPModelConfig`."""
         raise NotImplementedError

@@ -1,4 +1,4 @@
-"""LoRA: which modules get adapters, named as in Hugging Face models."""
+"""Configures LoRA fine-tuning. Modules are named as in Hugging Face models."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -12,7 +12,7 @@ from megatron_pp.config.schema.origins import Section
 AdapterFormat = Literal["peft", "vllm", "sglang"]
 
 LORA_STRUCTURE_KEYS = ("rank", "alpha", "target_modules", "modules_to_save", "frozen_modules", "moe_lora_mode")
-"""The keys that decide what an adapter's weights mean."""
+"""These keys decide what an adapter's weights mean."""
 
 
 @dataclass(kw_only=True)
@@ -21,33 +21,40 @@ class LoRAConfig(Section):
 
     # Adapters
     rank: LoRARank = 16
-    """Inner width of each adapter."""
+    """The LoRA rank, which is the inner width of each adapter."""
     alpha: Positive = 32.0
-    """An adapter's output is scaled by alpha / rank."""
+    """The LoRA alpha. An adapter's output is scaled by alpha / rank."""
     dropout: Fraction = 0.0
-    """Dropout on each adapter's input."""
+    """The dropout probability on each adapter's input."""
     adapter: str | None = None
-    """A saved adapter, ours or peft's, to start from. It sets rank, alpha, the modules and the mode."""
+    """A saved adapter, ours or peft's, to start from. It sets rank, alpha, the three lists of modules and
+    moe_lora_mode."""
 
     # Modules
     target_modules: list[str] | None = None
-    """Endings of module names, as in the Hugging Face model, or experts. Unset is every projection in the blocks."""
+    """The modules that get adapters: endings of module names as in the Hugging Face model, or experts. Unset is every
+    projection in the blocks."""
     modules_to_save: list[str] | None = None
-    """Modules trained in full and saved with the adapter: the embedding, the head, routers or norms, named likewise."""
+    """The modules that are trained in full and saved with the adapter: the embedding, the head, routers or norms, named
+    as in target_modules."""
     frozen_modules: list[str] | None = None
-    """Modules saved with the adapter but not trained, as under peft's save_embedding_layers. adapter sets it."""
+    """The modules that are saved with the adapter but not trained, as under peft's save_embedding_layers. Starting from
+    an adapter sets this."""
     moe_lora_mode: Literal["per_projection", "perft_e", "perft_s"] = "per_projection"
-    """Adapters inside each expert; one bypass around each expert; or one bypass around all of them."""
+    """Where the adapters of MoE experts go: on each projection inside each expert (per_projection), around each expert
+    (perft_e), or around all of them (perft_s)."""
 
     # Saving and serving
     save_dtype: DTypeName | None = same_curve(None)
-    """Dtype of saved and broadcast adapters: bfloat16 or float32. Unset is model_cfg.params_dtype."""
+    """The dtype of saved and broadcast adapters: bfloat16 or float32. Unset is model_cfg.params_dtype."""
     save_format: AdapterFormat = same_curve("peft")
-    """The program that saved and broadcast adapters are laid out for. What a server would not apply is refused."""
+    """The format of saved and broadcast adapters: peft, vllm or sglang. An adapter that the server would not apply is
+    refused."""
     broadcast_interval: Natural | None = same_curve(None)
-    """Steps between adapters put in broadcasts/ for an inference server. Unset follows the checkpoints; 0 is off."""
+    """The number of steps between adapters that are put in broadcasts/ for an inference server. Unset follows the
+    checkpoints, and 0 is off."""
     keep_broadcasts: Count | None = same_curve(2)
-    """Newest broadcasts to keep. None keeps all."""
+    """The number of newest broadcast adapters to keep. None keeps all."""
 
     @property
     def scale(self) -> float:

@@ -1,4 +1,7 @@
-"""The types of mixer that a layer can have, and the sizes of those that are not plain attention."""
+"""Configures the mixers other than plain attention: linear attention and multi-head latent attention (MLA).
+
+A mixer is the part of a block that mixes information between tokens.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,25 +16,25 @@ LayerType = Literal["full_attention", "sliding_attention", "linear_attention"]
 
 
 def shortest_pattern(types: Sequence[LayerType]) -> list[LayerType]:
-    """The shortest start of `types` that gives all of them when it is repeated."""
+    """Returns the shortest prefix of `types` that gives all of them when it is repeated."""
     period = next(size for size in range(1, len(types) + 1) if types[size:] == types[: len(types) - size])
     return list(types[:period])
 
 
 @dataclass(kw_only=True)
 class LinearAttentionConfig(Section):
-    """The gated delta rule, in the layers whose type is linear_attention."""
+    """These are the sizes of Gated DeltaNet, the mixer of the layers whose type is linear_attention."""
 
     num_key_heads: Heads = 16
-    """Query and key heads."""
+    """The number of query and key heads."""
     num_value_heads: Heads = 32
-    """Value heads, each with a state of its own. They are a multiple of the key heads."""
+    """The number of value heads, each with a recurrent state of its own. It must be a multiple of the key heads."""
     key_head_dim: HeadWidth = 128
-    """Width of a query or key head."""
+    """The width of a query or key head."""
     value_head_dim: HeadWidth = 128
-    """Width of a value head."""
+    """The width of a value head."""
     conv_width: ConvolutionWidth = 4
-    """Tokens that the convolution before the rule sees."""
+    """The kernel size, in tokens, of the causal convolution before the delta rule."""
 
     def validate(self) -> None:
         if self.num_value_heads % self.num_key_heads:
@@ -44,15 +47,18 @@ class LinearAttentionConfig(Section):
 
 @dataclass(kw_only=True)
 class LatentAttentionConfig(Section):
-    """Queries, keys and values come from narrow latents. model_cfg.head_dim is the width of a query or a key."""
+    """These are the sizes of multi-head latent attention (MLA), whose queries, keys and values are low-rank.
+
+    `model_cfg.head_dim` is the width of a query or key head.
+    """
 
     query_rank: Width | None = 1536
-    """Width of the queries' latent. None projects the queries directly."""
+    """The width of the queries' latent. None projects the queries directly."""
     key_value_rank: Width = 512
-    """Width of the keys' and values' latent."""
+    """The width of the latent that keys and values share."""
     rotary_head_dim: HeadWidth = 64
-    """The last features of a query or key, which carry its position. All heads share that part of a key."""
+    """The number of features, at the end of a query or key head, that get RoPE. All heads share that part of a key."""
     value_head_dim: HeadWidth = 128
-    """Width of a value head."""
+    """The width of a value head."""
     interleaved_rotary: bool = True
-    """Rotate neighbouring features as pairs, and not those that are half of the rotary width apart."""
+    """Makes RoPE rotate neighbouring features together, instead of those that are half of the rotary width apart."""

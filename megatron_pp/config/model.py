@@ -1,4 +1,4 @@
-"""The model: architecture, precision, compilation and layout."""
+"""Configures the model: its architecture, precision, compilation and parallel layout."""
 
 import warnings
 from dataclasses import asdict, dataclass, field
@@ -43,7 +43,7 @@ MIXER_KEYS = (
     "sliding_rope_theta",
     "attention_scalar",
 )
-"""The keys that plain attention in every layer leaves unset."""
+"""A model with plain attention in every layer leaves these keys unset."""
 SIZE_KEYS = ("num_layers", "hidden_size", "num_attention_heads")
 """A recipe that sets these describes a model of its own."""
 WEIGHTLESS_KEYS = ("rope_theta", "rope_scaling", "sliding_window", "sliding_rope_theta", "norm_eps")
@@ -73,7 +73,7 @@ ARCHITECTURE_KEYS = (
 
 
 class Sizes(NamedTuple):
-    """The widths of a model, with every default worked out."""
+    """These are the sizes of a model, with every default worked out."""
 
     hidden: int
     ffn: int
@@ -85,141 +85,159 @@ class Sizes(NamedTuple):
 
 @dataclass(kw_only=True)
 class MegatronPPModelConfig(Section):
-    """A decoder, and how to run it."""
+    """This describes a decoder-only transformer, and how to run it."""
 
     # Starting point
     pretrained: str | None = None
-    """A Hugging Face folder or name, of a known family. It sets the architecture and the weights."""
+    """The folder or name of a Hugging Face model of a known family. It sets the architecture and the starting
+    weights."""
     family: str | None = None
-    """The family whose layers and Hugging Face files this model has. Unset follows pretrained and the keys above."""
+    """The model family, which decides the layers and the Hugging Face format. Unset follows pretrained and the
+    architecture's keys."""
     allow_new_vocabulary: bool = same_curve(False)
     """Permits a tokenizer whose ids meant other tokens to the trained weights. Their embeddings are not reset."""
 
     # Sizes
     num_layers: Layers = 4
-    """Transformer blocks."""
+    """The number of transformer blocks."""
     hidden_size: HiddenWidth = 128
-    """Width of the hidden states."""
+    """The width of the hidden states."""
     ffn_hidden_size: Width | None = None
-    """Width of the SwiGLU MLP. Unset is 8/3 of hidden_size, rounded up to a multiple of 64."""
+    """The intermediate width of the SwiGLU MLP. Unset is 8/3 of hidden_size, rounded up to a multiple of 64."""
     vocab_size: Vocabulary | None = None
-    """Rows of the embedding. Unset, the trainer takes it from the tokenizer or the data."""
+    """The vocabulary size, which is the rows of the embedding. If it is unset, the trainer takes it from the tokenizer
+    or the data."""
 
     # Attention
     num_attention_heads: Heads = 4
-    """Query heads."""
+    """The number of query heads."""
     num_query_groups: Heads | None = None
-    """Key and value heads, for grouped-query attention (GQA). Unset is one for each query head."""
+    """The number of key and value heads, for grouped-query attention (GQA). Unset is one for each query head."""
     head_dim: HeadWidth | None = None
-    """Width of a head. Unset is hidden_size / num_attention_heads."""
+    """The width of an attention head. Unset is hidden_size / num_attention_heads."""
     qk_norm: bool = False
-    """RMSNorm on each query and key head."""
+    """Applies RMSNorm to each query and key head (QK-norm)."""
     qkv_bias: bool = False
-    """Bias on the query, key and value projections."""
+    """Adds a bias to the query, key and value projections."""
     attention_scalar: Count | None = None
-    """Scores are divided by the square root of this. Unset is head_dim."""
+    """Attention scores are divided by the square root of this. Unset is head_dim."""
     layer_types: list[LayerType] | None = None
-    """A pattern of full_attention, sliding_attention and linear_attention that repeats. Unset has all layers alike."""
+    """A repeating pattern of full_attention, sliding_attention and linear_attention layers, for hybrid models. Unset
+    makes all layers alike."""
     sliding_window: Count | None = None
-    """Tokens that a query sees, itself included, in sliding_attention layers. Unset is its whole document."""
+    """The window of sliding-window attention: the tokens that a query sees, itself included, in sliding_attention
+    layers. Unset is its whole document."""
     linear_attention: LinearAttentionConfig | None = None
-    """The sizes of linear_attention layers."""
+    """The sizes of the linear_attention layers (Gated DeltaNet)."""
     latent_attention: LatentAttentionConfig | None = None
-    """Latent attention in place of grouped-query attention."""
+    """Uses multi-head latent attention (MLA) in place of grouped-query attention."""
 
     # Rotary position embeddings
     rope_theta: Positive = 10000.0
-    """Base of the rotary frequencies."""
+    """The base of the rotary position embedding's (RoPE's) frequencies."""
     rope_scaling: RopeScalingConfig | None = None
-    """Long-context scaling of the rotary frequencies."""
+    """Scales the RoPE frequencies for long-context extension."""
     rotary_fraction: Share | None = None
-    """The share of a head's features, from its first, that carry its position. Unset is all, or the family's share."""
+    """The share of a head's features, from its first, that get RoPE. Unset is all of them, or the family's share."""
     sliding_rope_theta: Positive | None = None
     """Gives sliding_attention layers rotary frequencies of their own, with this base and without rope_scaling."""
 
     # Experts and norms
     moe: MoEConfig | None = None
-    """Mixture of experts."""
+    """Makes the model a mixture of experts (MoE)."""
     norm_eps: Positive = 1e-5
-    """Epsilon of every RMSNorm."""
+    """The epsilon of every RMSNorm."""
 
     # Output head
     tie_embeddings: bool = False
-    """Use the embedding as the output head."""
+    """Ties the output head to the embedding, so that they share one weight."""
     value_head: bool = False
-    """End in one number for each token instead of logits, for a critic or a reward model. It needs a loss of yours."""
+    """Outputs one number for each token instead of logits, for a critic or a reward model. It needs a custom loss."""
     mtp: MTPConfig | None = None
-    """Multi-token prediction."""
+    """Adds layers for multi-token prediction (MTP)."""
 
     # Initialization and regularization
     init_std: Positive = 0.02
-    """Standard deviation of initial weights. Projections into the residual get init_std / sqrt(2 num_layers)."""
+    """The standard deviation of the initial weights. Projections into the residual get init_std / sqrt(2
+    num_layers)."""
     hidden_dropout: Fraction = 0.0
-    """Dropout on the output of attention and of the MLP."""
+    """The dropout probability on the outputs of attention and of the MLP."""
     z_loss_coeff: NonNegative = 0.0
-    """Weight of the mean of logsumexp(logits)², which keeps the output logits from drifting. 1e-4 is usual."""
+    """The weight of the output z-loss, the mean of logsumexp(logits)², which keeps the logits from drifting. 1e-4 is
+    usual."""
 
     # Fine-tuning
     lora: LoRAConfig | None = None
-    """Train adapters on the frozen model."""
+    """Freezes the model, and fine-tunes it with LoRA adapters."""
 
     # Precision
     params_dtype: DTypeName = "bfloat16"
-    """Dtype of weights and activations: bfloat16 or float32. Master weights and gradients are always fp32."""
+    """The dtype of weights and activations: bfloat16 (mixed precision) or float32. Master weights and gradients are
+    always fp32."""
     fp32_output: bool = True
-    """Upcast logits to fp32 whenever they leave the model."""
+    """Upcasts logits to fp32 whenever they leave the model."""
     fp32_residual_connection: bool = False
-    """Keep the hidden states between layers in fp32, between stages too."""
+    """Keeps the hidden states in fp32 between layers, and also between pipeline stages."""
     fp8: bool = False
-    """Multiply the blocks' linears and routed experts in FP8. Needs a GPU that has it; weights stay bfloat16."""
+    """Turns on FP8 training for the GEMMs of the blocks' linear layers and routed experts. It needs a GPU with FP8, and
+    the weights stay bfloat16."""
     fp8_recipe: FP8Recipe | None = None
-    """With fp8, what shares a scale: row, block (Hopper) or mxfp8 (Blackwell). Unset is the run's own, or the best."""
+    """The FP8 scaling recipe: row, block (Hopper) or mxfp8 (Blackwell). Unset keeps the one that the run began with, or
+    picks the best."""
 
     # Parallelism and memory
     parallel: ParallelConfig = same_curve(default_factory=ParallelConfig)
-    """The layout."""
+    """The parallel layout: data, pipeline, tensor, context and expert parallelism, and ZeRO or FSDP."""
     recompute: Literal["none", "selective", "full"] = same_curve("none")
-    """Activation checkpointing: selective recomputes the insides of MLPs and experts, and full whole blocks."""
+    """Activation checkpointing, which saves memory by recomputing in the backward pass: selective recomputes the
+    intermediate activations of MLPs and experts, and full recomputes whole blocks."""
     offload: list[Offloadable] | None = same_curve(None)
-    """CPU offloading of optimizer (master weights and moments, which are updated on the host) or activations."""
+    """What is offloaded to the CPU: optimizer (the master weights and moments, which the CPU then updates),
+    activations, or both."""
     fused_loss: bool = same_curve(True)
-    """Compute head and cross-entropy together in chunks, so that the full logits never exist."""
+    """Fuses the output head with the cross-entropy and computes them in chunks, so that the full logits are never in
+    memory."""
 
     # Compilation and kernels
     compile: CompileConfig | None = same_curve(default_factory=CompileConfig)
-    """Compile each block. None opts out."""
+    """Compiles each block with torch.compile. None turns compilation off."""
     default_compile_level: CompileLevel = same_curve(1)
-    """Fills in what compile leaves unset. 0: off; 1: shortest warm-up; 2: autotuned; 3: autotuned, static."""
+    """The defaults for what compile leaves unset: 0 is off, 1 has the shortest warm-up, 2 autotunes, and 3 autotunes
+    for static shapes."""
     use_default_compile_configs: bool | None = same_curve(None)
-    """Deprecated: true means default_compile_level=3, and false means 0."""
+    """This is deprecated. True means default_compile_level=3, and false means 0."""
     kernels: KernelsConfig = field(default_factory=KernelsConfig)
-    """Pins kernels. The rest are checked and timed at start-up."""
+    """Pins the kernels of single operations. The others are checked and autotuned at start-up."""
 
     # Debugging
     check_nan: bool = same_curve(False)
-    """Stop at the first non-finite activation and name its layer, instead of skipping the step."""
+    """Stops at the first NaN or infinite activation and names its layer, instead of skipping the step."""
 
     # Plug-ins
     block: BlockPlugIn | None = None
-    """A recipe's own blocks, in place of the family's."""
+    """A plug-in that supplies custom blocks, in place of the family's."""
     mixer: MixerPlugIn | None = None
-    """A recipe's own module in place of attention."""
+    """A plug-in that supplies a custom module in place of attention."""
     mlp: MLPPlugIn | None = None
-    """A recipe's own module in place of the MLP."""
+    """A plug-in that supplies a custom module in place of the MLP."""
 
     def offloads(self, part: Offloadable) -> bool:
         return part in (self.offload or ())
 
     @property
     def has_fsdp_ops(self) -> bool:
-        """Whether weights, gradients or activations come and go during a pass."""
+        """Whether a pass has FSDP ops: all-gathers of weights, reduce-scatters of gradients, or activation offloads."""
         return self.parallel.zero > 1 or self.offloads("activations")
 
     def sharding_and_offloading(self) -> list[str]:
-        """Those settings that are on, in words for a log."""
-        over = f" over {self.parallel.zero_ranks} ranks" * bool(self.parallel.zero_ranks)
-        offloaded = [f"offload {' and '.join(self.offload)}"] if self.offload else []
-        return [f"zero {self.parallel.zero}{over}"] * (self.parallel.zero > 1) + offloaded
+        """Returns a phrase for the log about ZeRO and one about CPU offloading, each only if it is on."""
+        phrases = []
+        if self.parallel.zero > 1:
+            over = f" over {self.parallel.zero_ranks} ranks" if self.parallel.zero_ranks else ""
+            phrases.append(f"zero {self.parallel.zero}{over}")
+        if self.offload:
+            phrases.append(f"offload {' and '.join(self.offload)}")
+        return phrases
 
     @property
     def sizes(self) -> Sizes:
@@ -231,7 +249,7 @@ class MegatronPPModelConfig(Section):
         return self.moe is not None and layer >= self.moe.num_dense_layers
 
     def layer_type(self, layer: int) -> LayerType:
-        """Among mixed layers, those of `mtp`, which follow the model's own, attend in full."""
+        """Returns the type of a layer's mixer. With `layer_types`, MTP layers always have full attention."""
         if not self.layer_types:
             return "sliding_attention" if self.sliding_window else "full_attention"
         return self.layer_types[layer % len(self.layer_types)] if layer < self.num_layers else "full_attention"
@@ -242,16 +260,16 @@ class MegatronPPModelConfig(Section):
 
     @property
     def mtp_layers(self) -> range:
-        """The numbers of the layers that predict further ahead."""
+        """The indices of the multi-token prediction layers, which follow the model's own."""
         return range(self.num_layers, self.num_layers + (self.mtp.num_layers if self.mtp else 0))
 
     @property
     def embeds_at_both_ends(self) -> bool:
-        """Whether the last stage needs the embedding too."""
+        """Whether the last pipeline stage needs the embedding too."""
         return self.tie_embeddings or self.mtp is not None
 
     def architecture(self) -> dict[str, Any]:
-        """The settings that decide what a set of weights computes, by dotted key."""
+        """Returns the settings that decide what a set of weights computes, by dotted key."""
         values = {name: value for name, value in asdict(self).items() if name in ARCHITECTURE_KEYS}
         moe, lora = values.pop("moe") or {}, values.pop("lora") or {}
         values["moe"] = {key: value for key, value in moe.items() if key not in MOE_TRAINING_KEYS}
@@ -277,7 +295,7 @@ class MegatronPPModelConfig(Section):
         )
 
     def resolved(self) -> "MegatronPPModelConfig":
-        """A checked copy with its derived defaults filled in. Raises ConfigError.
+        """Returns a validated copy with its derived defaults filled in, or raises ConfigError.
 
         It reads no file and builds no module: `resolve_model` does both, and calls this.
         """
@@ -290,7 +308,8 @@ class MegatronPPModelConfig(Section):
         cfg._resolve_moe()
         if cfg.lora and (cfg.lora.save_dtype is None or is_open(cfg.lora, "save_dtype")):
             fill(cfg.lora, "default", save_dtype=cfg.params_dtype)
-        fill(cfg, origin_of(cfg, "offload"), offload=[it for it in get_args(Offloadable) if cfg.offloads(it)] or None)
+        offloaded = [part for part in get_args(Offloadable) if cfg.offloads(part)]
+        fill(cfg, origin_of(cfg, "offload"), offload=offloaded or None)
         if not cfg.parallel.awaits_a_plan:  # a pin, such as layer_split, may need values that the planner will give
             cfg.validate_layout()
         if cfg.fp8 and cfg.params_dtype != "bfloat16":
@@ -324,6 +343,7 @@ class MegatronPPModelConfig(Section):
         return cfg
 
     def resolve_heads(self) -> None:
+        """Validates the attention heads, and fills in the sizes of the heads and the MLP that were left unset."""
         sizes = self._sizes(vocab=0)
         if self.head_dim is None and sizes.hidden % sizes.heads:
             raise ConfigError(
@@ -359,7 +379,10 @@ class MegatronPPModelConfig(Section):
                 advice="change one of the two",
             )
         unused = [key for key in ("qk_norm", "qkv_bias", "rotary_fraction") if getattr(self, key)]
-        for key in unused + ["num_query_groups"] * (sizes.groups != sizes.heads):
+        if sizes.groups != sizes.heads:
+            unused.append("num_query_groups")
+        if unused:
+            key = unused[0]
             raise ConfigError(
                 f"model_cfg.latent_attention has no use for {key}={getattr(self, key)}", advice="unset that"
             )

@@ -1,4 +1,4 @@
-"""Mixture of experts."""
+"""Configures mixture-of-experts (MoE) layers: experts, routing and load balancing."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -9,7 +9,7 @@ from megatron_pp.config.schema.origins import Section
 from megatron_pp.errors import ConfigError
 
 MOE_TRAINING_KEYS = ("aux_loss_coeff", "z_loss_coeff", "bias_update_rate")
-"""The keys that are not architecture."""
+"""These keys only affect training, and are no part of the architecture."""
 
 
 @dataclass(kw_only=True)
@@ -18,45 +18,48 @@ class MoEConfig(Section):
 
     # Routed experts
     num_experts: Experts = 8
-    """Routed experts in a layer."""
+    """The number of routed experts in a layer."""
     ffn_hidden_size: Width | None = None
-    """Width of one expert. Unset is model_cfg.ffn_hidden_size."""
+    """The intermediate width of one expert. Unset is model_cfg.ffn_hidden_size."""
     swiglu_limit: Positive | None = None
-    """Gives routed experts gpt-oss's activation, whose inputs are clamped to this."""
+    """Gives routed experts the clamped SwiGLU of gpt-oss, whose inputs are limited to this value."""
     num_dense_layers: Natural = 0
-    """First layers that keep a plain MLP."""
+    """The number of layers at the start of the model that keep a dense MLP."""
 
     # Shared experts
     num_shared_experts: SharedExperts = 0
-    """Experts that every token also goes through."""
+    """The number of shared experts, which every token goes through as well."""
     shared_ffn_hidden_size: Width | None = None
-    """Width of one shared expert. Unset is that of a routed one."""
+    """The intermediate width of one shared expert. Unset is that of a routed one."""
 
     # Routing
     top_k: Experts = 2
-    """Experts that each token goes to."""
+    """The number of experts that each token is routed to."""
     score_function: Literal["softmax", "sigmoid"] = "softmax"
-    """How router logits become scores."""
+    """The function that turns router logits into scores: softmax or sigmoid."""
     normalize_top_k: bool = True
-    """Scale a token's chosen scores to sum to 1."""
+    """Normalizes the scores of a token's chosen experts, so that they sum to 1."""
     routing_scale: Positive = 1.0
-    """Multiplies the gates of the routed experts."""
+    """A factor on the gate weights of the routed experts."""
     num_groups: Count = 1
-    """Equal groups of experts, for group-limited routing. A group scores the sum of its two best experts."""
+    """The number of equal groups of experts, for group-limited routing. A group's score is the sum of its two best
+    experts' scores."""
     top_groups: Count = 1
-    """The best groups, among whose experts a token chooses."""
+    """The number of best groups, among whose experts a token chooses."""
 
     # Load balancing and router losses
     aux_loss_coeff: NonNegative = 0.01
-    """Weight of each layer's balance loss, taken for each sequence. Unset is 0 for frozen routers, else the base's."""
+    """The weight of each layer's auxiliary load-balancing loss, which is taken for each sequence. Unset is 0 for frozen
+    routers, else the base model's."""
     bias_update_rate: NonNegative = 0.0
-    """Balancing without a loss: each update moves an expert's selection bias this far towards an even load."""
+    """The rate of auxiliary-loss-free load balancing: each update moves an expert's selection bias this far towards an
+    even load."""
     z_loss_coeff: NonNegative = 0.0
-    """Weight of each layer's router z-loss, which keeps logits small."""
+    """The weight of each layer's router z-loss, which keeps the router's logits small."""
 
     @property
     def shared_width(self) -> int:
-        """Of all shared experts together."""
+        """The intermediate width of all shared experts together."""
         return self.num_shared_experts * (self.shared_ffn_hidden_size or self.ffn_hidden_size or 0)
 
     def validate(self, num_layers: int, ep: int) -> None:

@@ -1,4 +1,4 @@
-"""Curves and warnings."""
+"""Configures monitoring: TensorBoard, Weights & Biases, and warnings of loss spikes and stragglers."""
 
 from dataclasses import dataclass
 from typing import Annotated
@@ -14,18 +14,20 @@ AboveOne = Annotated[float, Meta(gt=1, le=LARGEST_FLOAT, description="above 1")]
 
 @dataclass(kw_only=True)
 class MonitorConfig(Section):
-    """Where metrics go besides metrics.jsonl, and what is warned of."""
+    """These settings say where metrics go besides metrics.jsonl, and what a run warns of."""
 
     # Curves
     tensorboard: bool = same_curve(True)
-    """Write curves to tensorboard/ in the output_dir."""
+    """Writes TensorBoard curves to tensorboard/ in the output_dir."""
     wandb_project: str | None = same_curve(None)
-    """Send curves to this Weights & Biases project. It needs the wandb package."""
+    """The Weights & Biases project that metrics are sent to. It needs the wandb package."""
     layer_stats_interval: Count | None = same_curve(None)
-    """Every this many steps, log the norms of each layer's weights, gradients and update. None never does."""
+    """The number of steps between logs of the norms of each layer's weights, gradients and update. None never logs
+    them."""
 
     # Warnings
     loss_spike_sigmas: Positive | None = same_curve(6.0, unless="trainer_cfg.rollback_on_spike")
-    """Warn of a loss this many standard deviations above the recent median. None never warns."""
+    """Warns of a loss spike when the loss is this many standard deviations above its recent median. None never
+    warns."""
     straggler_factor: AboveOne | None = same_curve(1.5)
-    """Warn of a rank whose own work takes this many times as long as it should. None never warns."""
+    """Warns of a straggler when a rank's own work takes this many times as long as it should. None never warns."""

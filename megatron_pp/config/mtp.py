@@ -1,4 +1,4 @@
-"""Multi-token prediction."""
+"""Configures multi-token prediction (MTP)."""
 
 from dataclasses import dataclass
 
@@ -9,9 +9,9 @@ from megatron_pp.config.schema.origins import Section
 
 @dataclass(kw_only=True)
 class MTPConfig(Section):
-    """Extra layers after the last, each of which predicts one token further ahead. They run only in training."""
+    """Adds layers after the last, each of which predicts one token further ahead. They run only in training."""
 
     num_layers: Layers = 1
-    """Tokens that are predicted beyond the next one."""
+    """The number of MTP layers, which is the number of tokens that are predicted beyond the next one."""
     loss_coeff: Positive = 0.1
-    """Weight of the mean of these layers' losses."""
+    """The weight of the mean of the MTP layers' losses."""

@@ -1,4 +1,4 @@
-"""The optimizer and its learning-rate schedule."""
+"""Configures the optimizer and its learning-rate schedule."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -17,11 +17,11 @@ if TYPE_CHECKING:
 
 _SCHEDULE_KEYS = ("lr", "min_lr", "warmup_iters", "decay_style", "decay_iters", "wsd_decay_iters")
 SCHEDULE_KEYS_IN_TOKENS = {f"{name}_tokens": f"{name}_iters" for name in ("warmup", "decay", "wsd_decay")}
-"""Each with the key that the trainer works out from it."""
+"""This maps each key in tokens to the key in steps that the trainer works out from it."""
 _OPTIMIZER_KEYS = ("adam_beta1", "adam_beta2", "adam_eps", "muon_momentum", "muon_steps", "muon_scale", "muon_dtype")
 
 UpdateRule = Callable[["Tensor", "Tensor", dict[str, "Tensor"], "Tensor", float, "Tensor"], None]
-"""`rule(weight, grad, state, lr, weight_decay, step)`."""
+"""An update rule is called as `rule(weight, grad, state, lr, weight_decay, step)`."""
 
 
 @dataclass
@@ -29,17 +29,18 @@ class OptimizerPlugIn(PlugIn):
     """Supplies the rule that updates the weights. Sharding, clipping, offloading and saving stay as they are."""
 
     state: ClassVar[tuple[str, ...]] = ()
-    """Names of the fp32 tensors that the rule keeps for each weight, in its shape. They start at zero."""
+    """The names of the fp32 tensors that the rule keeps for each weight, in its shape. They start at zero."""
     whole_matrices: ClassVar[bool] = False
-    """Give the rule each matrix inside a block whole and in two dimensions, as Muon gets them."""
+    """Whether the rule gets each matrix inside a block unsharded and in two dimensions, as Muon does."""
     reads: ClassVar[tuple[str, ...]] = ()
     """The adam_ and muon_ keys that `build` uses. Setting another is refused, as it would have no effect."""
 
     def build(self, cfg: "OptimConfig") -> UpdateRule:
-        """`rule(weight, grad, state, lr, weight_decay, step)`, which changes `weight` and `state`'s tensors in place.
+        """Returns `rule(weight, grad, state, lr, weight_decay, step)`, which updates `weight` and `state` in place.
 
-        The tensors are a flat fp32 piece of one parameter, cut anywhere, so the rule must be element-wise. `grad` is
-        clipped. `lr` and `step`, which counts from 1, are scalar tensors. `weight_decay` is 0.0 if it does not decay.
+        The tensors are a flat fp32 shard of one parameter that may begin and end anywhere, so the rule must be
+        element-wise. `grad` is already clipped. `lr` and `step`, which counts from 1, are scalar tensors.
+        `weight_decay` is 0.0 for a parameter that does not decay.
         """
         raise NotImplementedError
 
@@ -52,70 +53,76 @@ class SchedulePlugIn(PlugIn):
     """The built-in schedule's keys that `build` uses. Setting another is refused, as it would have no effect."""
 
     def build(self, cfg: "OptimConfig") -> Callable[[int], float]:
-        """The rate as a pure function of the update's number, which counts from 1."""
+        """Returns the learning rate as a pure function of the update's number, which counts from 1."""
         raise NotImplementedError
 
 
 @dataclass(kw_only=True)
 class OptimConfig(Section):
-    """AdamW or Muon on fp32 master weights, with linear warm-up and then decay."""
+    """The optimizer is AdamW or Muon on fp32 master weights. Its learning rate warms up linearly and then decays."""
 
     # Optimizer
     name: Literal["adamw", "muon"] = "adamw"
-    """muon takes the matrices inside blocks, except routers, and leaves the rest to AdamW."""
+    """The optimizer: adamw or muon. Muon updates the matrices inside blocks, except routers, and leaves the rest to
+    AdamW."""
     weight_decay: NonNegative = 0.1
-    """Decoupled weight decay on matrices. Norm weights and biases have none."""
+    """The decoupled weight decay of matrices. Norm weights and biases have none."""
     decay_embedding: bool = True
-    """Whether weight decay reaches the embedding, and a head that is tied to it."""
+    """Whether weight decay applies to the embedding, and to a head that is tied to it."""
     clip_grad: NonNegative | None = 1.0
-    """Largest global gradient norm. 0 or None turns clipping off."""
+    """The largest global gradient norm, for gradient clipping. 0 or None turns clipping off."""
 
     # Learning-rate schedule
     lr: NonNegative = 3e-4
-    """Peak learning rate."""
+    """The peak learning rate."""
     min_lr: NonNegative | None = None
-    """Learning rate after the decay. Unset is a tenth of lr."""
+    """The learning rate at the end of the decay. Unset is a tenth of lr."""
     warmup_iters: Natural = 0
-    """Updates over which the rate climbs linearly to lr."""
+    """The number of warm-up steps, over which the learning rate climbs linearly to lr."""
     warmup_tokens: Tokens | None = None
-    """In place of warmup_iters, for the trainer: the warm-up ends with the step that reaches this many tokens."""
+    """The warm-up in tokens, in place of warmup_iters: it ends with the step that reaches this many. It needs the
+    trainer."""
     decay_style: Literal["cosine", "wsd", "constant"] = "cosine"
-    """After warm-up: cosine, wsd (warmup-stable-decay: hold, then fall linearly) or constant."""
+    """The learning-rate schedule after the warm-up: cosine, wsd (warmup-stable-decay, which holds and then falls
+    linearly) or constant."""
     decay_iters: Count | None = None
-    """The update at which the rate reaches min_lr. Unset is the run's last, or no decay without the trainer."""
+    """The step at which the learning rate reaches min_lr. Unset is the run's last step, or no decay without the
+    trainer."""
     decay_tokens: Tokens | None = None
-    """In place of decay_iters, for the trainer: the rate reaches min_lr with the step that reaches this many tokens."""
+    """The end of the decay in tokens, in place of decay_iters: the step that reaches this many has min_lr. It needs the
+    trainer."""
     wsd_decay_iters: Count | None = None
-    """wsd: length of the final fall. Unset is a fifth of decay_iters."""
+    """The number of steps in the final decay of the wsd schedule. Unset is a fifth of decay_iters."""
     wsd_decay_tokens: Tokens | None = None
-    """In place of wsd_decay_iters, for the trainer: the tokens of the final fall, rounded up to whole steps."""
+    """The final decay in tokens, in place of wsd_decay_iters, rounded up to whole steps. It needs the trainer."""
 
     # AdamW
     adam_beta1: Fraction = 0.9
-    """Decay of the first moment."""
+    """The decay rate of AdamW's first moment."""
     adam_beta2: Fraction = 0.95
-    """Decay of the second moment."""
+    """The decay rate of AdamW's second moment."""
     adam_eps: Positive = 1e-8
-    """Added to the root of the second moment."""
+    """AdamW's epsilon, which is added to the square root of the second moment."""
 
     # Muon
     muon_momentum: Fraction = 0.95
-    """muon: decay of its Nesterov momentum."""
+    """The decay rate of Muon's Nesterov momentum."""
     muon_steps: Iterations = 5
-    """muon: Newton-Schulz iterations."""
+    """The number of Newton-Schulz iterations in Muon's orthogonalisation."""
     muon_scale: Literal["match_rms_adamw", "original"] = "match_rms_adamw"
-    """muon: match_rms_adamw lets AdamW's lr carry over; original scales by sqrt(max(1, rows / columns))."""
+    """How Muon scales its update: match_rms_adamw lets AdamW's lr carry over, and original scales by sqrt(max(1, rows /
+    columns))."""
     muon_dtype: DTypeName | None = None
-    """muon: precision of the orthogonalisation. Unset is model_cfg.params_dtype."""
+    """The precision of Muon's orthogonalisation. Unset is model_cfg.params_dtype."""
 
     # Plug-ins
     optimizer: OptimizerPlugIn | None = None
-    """A recipe's own update rule, in place of AdamW and Muon."""
+    """A plug-in that supplies a custom optimizer, in place of AdamW and Muon."""
     schedule: SchedulePlugIn | None = None
-    """A recipe's own learning-rate schedule, in place of the warm-up and the decay."""
+    """A plug-in that supplies a custom learning-rate schedule, in place of the warm-up and the decay."""
 
     def resolved(self) -> "OptimConfig":
-        """A checked copy. Raises ConfigError."""
+        """Returns a validated copy, or raises ConfigError."""
         cfg = checked(OptimConfig, self, "optim_cfg")
         require_plug_ins(cfg, "optim_cfg")
         for key, in_steps in SCHEDULE_KEYS_IN_TOKENS.items():
@@ -160,7 +167,7 @@ class OptimConfig(Section):
             )
 
     def _refuse_unread(self, slot: str, replaced: tuple[str, ...]) -> None:
-        """`replaced` are the keys of the built-in part that the plug-in at `slot` stands in for."""
+        """Raises ConfigError if one of the built-in keys `replaced` is set, but the plug-in at `slot` ignores it."""
         plug_in, defaults = getattr(self, slot), OptimConfig()
         name = type(plug_in).__name__
         if not isinstance(plug_in.reads, tuple | list) or any(key not in replaced for key in plug_in.reads):

@@ -1,4 +1,4 @@
-"""How the model is split over processes."""
+"""Configures the parallel layout: data, pipeline, tensor, context and expert parallelism, and ZeRO or FSDP."""
 
 import itertools
 import math
@@ -16,64 +16,79 @@ Setting = Literal[
     "pp", "tp", "cp", "ep", "schedule", "virtual_stages", "layer_split", "zero", "zero_ranks",
     "recompute", "offload", "micro_batch_size",
 ]  # fmt: skip
-"""What `auto` decides. The last three are in `model_cfg` and `trainer_cfg`."""
+"""These are the settings that `auto` decides. The last three are in `model_cfg` and `trainer_cfg`."""
 
 V_SCHEDULES = ("zbv", "dualpipe_v")
-"""Their stages go down the ranks and back up, so the first rank also has the last stage."""
+"""In these schedules, the stages go down the ranks and back up, so the first rank also has the last stage."""
 
 
 def can_run(schedule: str, pp: int, micro_batches: int) -> bool:
-    if pp > 1 and schedule in ("interleaved", "zero_bubble"):  # in equal rounds of at least pp micro-batches
+    """Returns whether a pipeline schedule can run this many micro-batches on `pp` ranks."""
+    if pp == 1:
+        return True
+    if schedule in ("interleaved", "zero_bubble"):  # these run in equal rounds of at least pp micro-batches
         return micro_batches % max(1, micro_batches // pp) == 0
-    return pp == 1 or micro_batches >= {"1f1b": pp, "dualpipe_v": 2 * pp}.get(schedule, 1)
+    fewest = {"1f1b": pp, "dualpipe_v": 2 * pp}.get(schedule, 1)
+    return micro_batches >= fewest
 
 
 def layers_as_text(counts: Iterable[float]) -> str:
-    """`[9.5, 10]`."""
+    """Returns the layer counts of the stages as text, such as `[9.5, 10]`."""
     return f"[{', '.join(f'{count:g}' for count in counts)}]"
 
 
 @dataclass(kw_only=True)
 class ParallelConfig(Section):
-    """The layout. Data parallelism takes the processes that these leave over."""
+    """The layout says how the model is divided among the ranks. Data parallelism uses the ranks that are left over."""
 
     # Degrees of parallelism
     pp: Stages = 1
-    """Pipeline-parallel ranks."""
+    """The pipeline-parallel (PP) degree: the number of ranks that the layers are divided among."""
     tp: Ranks = 1
-    """Tensor-parallel ranks. They shard attention heads, MLPs and the vocabulary, and the sequence between them."""
+    """The tensor-parallel (TP) degree. These ranks shard attention heads, MLPs and the vocabulary, and between those
+    the sequence (sequence parallelism)."""
     cp: Ranks = 1
-    """Context-parallel ranks. They shard each sequence; in attention they shard the heads, and then the queries."""
+    """The context-parallel (CP) degree. These ranks shard each sequence. Within attention they shard the heads by
+    all-to-all, and then the queries."""
     ep: Ranks = 1
-    """Expert-parallel ranks. They shard the experts, and come from the data-, tensor- and context-parallel ranks."""
+    """The expert-parallel (EP) degree. These ranks shard the experts, and are drawn from the data-, tensor- and
+    context-parallel ranks."""
 
     # Pipeline schedule and partition
     schedule: ScheduleName = "auto"
-    """gpipe, 1f1b, interleaved, zero_bubble, zbv, dualpipe_v, searched, or auto for the fastest that fits."""
+    """The pipeline schedule: gpipe, 1f1b, interleaved, zero_bubble, zbv, dualpipe_v, searched, or auto for the fastest
+    that fits in memory."""
     virtual_stages: Stages | None = None
-    """Stages on each pipeline rank. Unset follows layer_split, else the schedule."""
+    """The number of virtual pipeline stages on each pipeline rank. Unset follows layer_split, else the schedule."""
     layer_split: list[NonNegative] | None = None
-    """Layers in each stage, first to last; a half ends after a layer's attention. Unset balances them by cost."""
+    """The number of layers in each pipeline stage, first to last. A half, as in 9.5, ends a stage after a layer's
+    attention. Unset balances the stages by cost."""
     send_time: NonNegative = 0.1
-    """The time of a send between pipeline ranks, over a layer's forward. It shapes the partition and the schedule."""
+    """The time of a send between pipeline ranks, as a share of one layer's forward pass. The partition and the schedule
+    take it into account."""
     memory_limit_gb: Positive | None = None
-    """GB of tensors that a rank may hold, as the planner counts them. Unset is the GPU's memory less a headroom."""
+    """The most GB of tensors that a rank may hold, as the planner counts them. Unset is the GPU's memory less a
+    headroom against OOM."""
 
     # Data parallelism, ZeRO and FSDP
     zero: Literal[1, 2, 3] = 1
     """The ZeRO stage: 1 shards the optimizer's state, 2 also the gradients, and 3 (FSDP) also the weights."""
     zero_ranks: Ranks | None = None
-    """For HSDP, the adjacent ranks that shard one replica at zero=2 or 3, such as a node. Unset is a whole stage."""
+    """For HSDP, the number of adjacent ranks that shard one replica at zero=2 or 3, such as the GPUs of a node. Unset
+    is all ranks of a pipeline stage."""
     grad_bucket_size: Count = 16_000_000
-    """Gradient elements reduced together over data-parallel ranks. Smaller buckets start earlier in the backward."""
+    """The number of gradient elements in a bucket that data-parallel ranks reduce together. Smaller buckets start to
+    overlap the backward pass earlier."""
 
     # Automatic layout
     auto: bool = False
-    """The planner picks the layout, the micro-batch size and the memory settings for the ranks that are there."""
+    """Lets the planner pick the layout, the micro-batch size and the memory settings for the ranks that are there."""
     pinned: list[Setting] | None = None
-    """What auto must keep, such as [tp,recompute], beside all that is typed. Unset is all that the recipe sets."""
+    """The settings that auto must keep, such as [tp,recompute], besides those typed as overrides. Unset is all that the
+    recipe sets."""
     planned: str | None = None
-    """Written by auto, so that a saved config tells its choices from later edits, which count as pinned."""
+    """The planner's record of its choices, which it writes itself. In a saved config, a value that differs from it is
+    an edit, and counts as pinned."""
 
     def __post_init__(self) -> None:
         if isinstance(self.layer_split, list):  # so that whole layers stay integers, in programs and in config.yaml
@@ -85,20 +100,20 @@ class ParallelConfig(Section):
 
     @property
     def awaits_a_plan(self) -> bool:
-        """Whether only the pinned settings have their values yet."""
+        """Whether the planner has yet to run, so that only the pinned settings have their values."""
         return self.auto and self.planned is None
 
     def as_text(self, world_size: int) -> str:
-        """`dp=3 pp=1 tp=2`. Of the splits within a stage, only those that are on."""
-        splits = "".join(f" {key}={size}" for key in ("tp", "cp", "ep") if (size := getattr(self, key)) > 1)
-        return f"dp={self.data_parallel_size(world_size)} pp={self.pp}{splits}"
+        """Returns the degrees as in `dp=3 pp=1 tp=2`. It leaves out tp, cp and ep where they are 1."""
+        others = "".join(f" {key}={size}" for key in ("tp", "cp", "ep") if (size := getattr(self, key)) > 1)
+        return f"dp={self.data_parallel_size(world_size)} pp={self.pp}{others}"
 
     def ranks_of_a_replica(self, stage_ranks: int, parts: int) -> int:
-        """The neighbours that hold one copy of a weight that tensor or expert ranks split into `parts`."""
+        """Returns how many adjacent ranks hold one HSDP replica of a weight that TP or EP shards into `parts`."""
         return math.lcm(self.zero_ranks or stage_ranks, parts)
 
     def stage_choices(self, num_layers: int) -> list[int]:
-        """The numbers of stages that a rank may have. Only `auto` and `searched` leave more than one."""
+        """Returns the numbers of stages that a rank may have. Only `auto` and `searched` leave more than one."""
         if self.virtual_stages is not None:
             return [self.virtual_stages]
         if self.pp == 1 or self.schedule in ("gpipe", "1f1b"):
@@ -113,29 +128,32 @@ class ParallelConfig(Section):
         return [1, 2] if self.schedule in ("auto", "searched") else [2]
 
     def schedules_for(self, stages_per_rank: int, may_choose_v: bool = True) -> tuple[str, ...]:
-        """Those to choose among, the plainest first."""
+        """Returns the schedules to choose among, the simplest first."""
         if self.schedule != "auto":
             return (self.schedule,)
         if stages_per_rank == 1:
             return "1f1b", "gpipe", "zero_bubble", "searched"
-        return *(V_SCHEDULES if stages_per_rank == 2 and may_choose_v else ("interleaved", "zero_bubble")), "searched"
+        if stages_per_rank == 2 and may_choose_v:
+            return *V_SCHEDULES, "searched"
+        return "interleaved", "zero_bubble", "searched"
 
     def sure_schedules(self) -> tuple[str, ...]:
-        """Those that the layout allows whatever the model."""
+        """Returns the schedules that the layout allows however few layers the model has."""
         return self.schedules_for(self.stage_choices(num_layers=0)[0])
 
     def runnable_micro_batches(self, wanted: int) -> int:
-        """The fewest micro-batches, from `wanted` up, that the schedule can run."""
+        """Returns the fewest micro-batches, from `wanted` up, that the schedule can run."""
         schedules = self.sure_schedules()
         return next(n for n in itertools.count(wanted) if any(can_run(name, self.pp, n) for name in schedules))
 
     def data_parallel_size(self, world_size: int) -> int:
+        """Returns the data-parallel degree. Raises ConfigError if the layout does not divide `world_size`."""
         left = world_size
         used: list[str] = []
         for key in ("pp", "tp", "cp"):
             size = getattr(self, key)
             if left % size:
-                processes = f"{left} process{'es' * (left > 1)}"
+                processes = f"{left} processes" if left > 1 else f"{left} process"
                 among = f"the {processes} left by {' and '.join(used)}" if used else processes
                 fitting = self.smallest_world_size
                 raise ConfigError(
@@ -144,33 +162,35 @@ class ParallelConfig(Section):
                     f"torchrun --nproc-per-node {fitting}",
                 )
             left //= size
-            used += [f"{key}={size}"] * (size > 1)
+            if size > 1:
+                used.append(f"{key}={size}")
         stage = world_size // self.pp
+        noun = "ranks" if stage > 1 else "rank"
         if stage % self.ep:
-            ranks = f"{stage} {'data ' * (stage == left)}rank{'s' * (stage > 1)}"
+            ranks = f"{stage} data-parallel {noun}" if stage == left else f"{stage} {noun}"
             raise ConfigError(
                 f"model_cfg.parallel.ep={self.ep} does not divide the {ranks} that pp={self.pp} leaves",
                 advice=f"use ep={one_of(divisors(stage))}, or start a multiple of {self.smallest_world_size} processes",
             )
         if stage % (self.zero_ranks or 1):
             raise ConfigError(
-                f"model_cfg.parallel.zero_ranks={self.zero_ranks} does not divide the {stage} rank{'s' * (stage > 1)} "
-                "of a stage",
+                f"model_cfg.parallel.zero_ranks={self.zero_ranks} does not divide the {stage} {noun} of a stage",
                 advice=f"use zero_ranks={one_of(divisors(stage))}, or unset it",
             )
         return left
 
     def validate_seq_len(self, seq_len: int, key: str = "data_cfg.seq_len") -> None:
-        runs = self.tp * self.cp
-        if spare := seq_len % runs:
-            lengths = one_of(filter(None, (seq_len - spare, seq_len - spare + runs)))
+        shards = self.tp * self.cp
+        if spare := seq_len % shards:
+            lengths = one_of(filter(None, (seq_len - spare, seq_len - spare + shards)))
             raise ConfigError(
                 f"{key}={seq_len} does not split over model_cfg.parallel.tp={self.tp} times cp={self.cp}",
                 advice=f"use seq_len={lengths}, or tp times cp of {one_of(divisors(seq_len)[:8])}",
             )
 
     def validate(self, num_layers: int) -> None:
-        key, per_rank = "model_cfg.parallel", self.stage_choices(num_layers)[0]
+        key = "model_cfg.parallel"
+        per_rank = self.stage_choices(num_layers)[0]
         count = self.pp * per_rank
         if self.zero_ranks and self.zero == 1:
             raise ConfigError(

@@ -1,4 +1,4 @@
-"""Long-context scaling of rotary positions."""
+"""Configures the scaling of rotary position embeddings (RoPE) for long contexts."""
 
 from dataclasses import dataclass, fields
 from typing import Literal
@@ -11,8 +11,14 @@ KEYS_OF_KINDS = {
     "linear": ("factor",),
     "llama3": ("factor", "low_freq_factor", "high_freq_factor", "original_length"),
     "yarn": (
-        *("factor", "original_length", "beta_fast", "beta_slow", "truncate"),
-        *("attention_factor", "mscale", "mscale_all_dim"),
+        "factor",
+        "original_length",
+        "beta_fast",
+        "beta_slow",
+        "truncate",
+        "attention_factor",
+        "mscale",
+        "mscale_all_dim",
     ),
 }
 
@@ -23,31 +29,33 @@ class RopeScalingConfig(Section):
 
     # Method
     kind: Literal["llama3", "linear", "yarn"] = "llama3"
-    """linear slows every frequency; llama3 and yarn slow only the long wavelengths, and yarn sharpens the scores."""
+    """The scaling method. linear slows every frequency. llama3 and yarn slow only the long wavelengths, and yarn also
+    sharpens the attention scores."""
     factor: Positive = 8.0
-    """How much slower."""
+    """The scaling factor, by which the frequencies are divided."""
     original_length: Count = 8192
-    """llama3 and yarn: the sequence length before scaling. Unset, it is that of any starting weights."""
+    """For llama3 and yarn, the sequence length before scaling. Unset is that of the starting weights, if there are
+    any."""
 
     # Llama 3
     low_freq_factor: Positive = 1.0
-    """llama3: wavelengths above original_length / low_freq_factor are slowed in full."""
+    """For llama3, wavelengths above original_length / low_freq_factor are slowed in full."""
     high_freq_factor: Positive = 4.0
-    """llama3: wavelengths below original_length / high_freq_factor are left alone."""
+    """For llama3, wavelengths below original_length / high_freq_factor are left alone."""
 
     # YaRN
     beta_fast: Positive = 32.0
-    """yarn: frequencies that turn more often than this within original_length are left alone."""
+    """For yarn, frequencies that rotate more often than this within original_length are left alone."""
     beta_slow: Positive = 1.0
-    """yarn: frequencies that turn less often than this are slowed in full."""
+    """For yarn, frequencies that rotate less often than this within original_length are slowed in full."""
     truncate: bool = True
-    """yarn: round the range between those two outwards, to whole frequencies."""
+    """For yarn, rounds the range between beta_fast and beta_slow outwards, to whole frequencies."""
     attention_factor: Positive | None = None
-    """yarn: multiplies the rotated features. Unset is m(1), where m(x) = 1 + 0.1 x ln(factor)."""
+    """For yarn, a factor on the rotated features. Unset is m(1), where m(x) = 1 + 0.1 x ln(factor)."""
     mscale: Positive | None = None
-    """yarn: along with mscale_all_dim, makes an unset attention_factor m(mscale) / m(mscale_all_dim)."""
+    """For yarn, this and mscale_all_dim make an unset attention_factor m(mscale) / m(mscale_all_dim)."""
     mscale_all_dim: Positive | None = None
-    """yarn: latent attention also multiplies its scores by the square of m(mscale_all_dim)."""
+    """For yarn, latent attention also multiplies its scores by the square of m(mscale_all_dim)."""
 
     def validate(self, theta: float) -> None:
         key, used = "model_cfg.rope_scaling", KEYS_OF_KINDS[self.kind]

@@ -1,4 +1,4 @@
-"""The training loop."""
+"""Configures the training loop: its length, batch size, evaluation, stability and fault tolerance."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -33,75 +33,83 @@ class CallbackPlugIn(PlugIn):
 
 @dataclass(kw_only=True)
 class RampStage(Section):
-    """A batch size that holds from the end of the stage before. Give one of the two ends."""
+    """A stage of the batch-size ramp begins where the one before ends. Give either `until_step` or `until_tokens`."""
 
     batch_size: Sequences = field(kw_only=False)
-    """Sequences in a step, over all data-parallel ranks."""
+    """The global batch size of the stage, in sequences."""
     until_step: Count | None = None
-    """The last step of this size."""
+    """The last step of the stage."""
     until_tokens: Tokens | None = None
-    """The step that reaches this many tokens, counted from the start of the run, is the last of this size."""
+    """The stage ends with the step that reaches this many tokens, counted from the start of the run."""
 
 
 @dataclass(kw_only=True)
 class TrainerConfig(Section):
-    """Length, batch size and bookkeeping of a run."""
+    """These settings give a run's length and batch size, and say how it is logged and guarded."""
 
     # The run
     output_dir: str | None = same_curve(None)
-    """Where the run is written. Unset is a folder under runs/ that belongs to this experiment alone."""
+    """The folder that the run is written to. Unset is a folder under runs/ that belongs to this experiment alone."""
     seed: Natural = 1234
-    """Decides initial weights, data order and dropout."""
+    """The random seed, which decides the initial weights, the data order and dropout."""
     cpu_threads: Threads | None = same_curve(None)
-    """Compute threads of each process. Unset shares the machine's cores among its ranks."""
+    """The number of compute threads of each process. Unset shares the machine's cores among its ranks."""
 
     # Length
     train_iters: Natural = 1000
-    """Steps in the whole run, unless train_tokens is set. 0 only saves the starting weights."""
+    """The number of steps in the whole run, unless train_tokens is set. 0 only saves the starting weights."""
     train_tokens: Tokens | None = None
-    """In place of train_iters: the run ends with the step that reaches this many tokens, such as 300B or 1.5e12."""
+    """The token budget, in place of train_iters: the run ends with the step that reaches this many tokens, such as 300B
+    or 1.5e12."""
     exit_at_iter: Natural | None = same_curve(None)
-    """Save and stop after this step, leaving the learning-rate schedule as it is."""
+    """Saves and stops after this step, and leaves the learning-rate schedule as it is."""
     exit_after_minutes: Positive | None = same_curve(None)
-    """Save and stop after the first step that ends this long after the job began. A SLURM job requeues."""
+    """Saves and stops after the first step that ends this many minutes after the job began. A SLURM job then
+    requeues."""
 
     # Batch size and gradient accumulation
     global_batch_size: Sequences = 8
-    """Sequences in a step, over all data-parallel ranks, once any batch_ramp has ended."""
+    """The number of sequences in a step, over all data-parallel ranks, once any batch_ramp has ended."""
     micro_batch_size: Sequences = same_curve(1)
-    """Sequences in one forward pass. Gradient accumulation makes up the global batch, so the result is the same."""
+    """The number of sequences in one forward pass. Gradient accumulation makes up the global batch, so the result is
+    the same at any size."""
     batch_ramp: list[RampStage] | None = None
-    """The batch sizes that come before global_batch_size, as in '[{batch_size: 64, until_tokens: 2B}]'."""
+    """The batch-size ramp-up: the sizes that come before global_batch_size, as in '[{batch_size: 64, until_tokens:
+    2B}]'."""
 
     # Logging, evaluation and profiling
     log_interval: Count = same_curve(1)
-    """Steps between lines of metrics.jsonl. Evaluated, skipped and final steps always get one."""
+    """The number of steps between lines of metrics.jsonl. Evaluated, skipped and final steps always get one."""
     eval_interval: Natural = same_curve(100)
-    """Steps between evaluations; the last step is evaluated too. 0 turns evaluation off."""
+    """The number of steps between evaluations. The last step is evaluated too, and 0 turns evaluation off."""
     eval_iters: Count = same_curve(4)
-    """Global batches in an evaluation, at most. Every evaluation sees the same ones."""
+    """The most global batches in an evaluation. Every evaluation sees the same ones."""
     profile_steps: list[Count] | None = same_curve(None)
-    """Steps for which profile/ gets profiler traces and a picture of the pipeline's timeline. Step 1 compiles."""
+    """The steps to profile. Their traces and a picture of the pipeline's timeline go to profile/. Step 1 includes
+    compilation."""
 
     # Training stability
     max_skipped_steps: Count = same_curve(5)
-    """Stop after this many steps in a row with a non-finite gradient. With rollback_on_spike they are a spike."""
+    """Stops the run after this many steps in a row with a NaN or infinite gradient. With rollback_on_spike, they count
+    as a loss spike instead."""
     skip_steps: Steps | None = None
-    """Steps whose batch is passed over with no update, such as [812,900-920]. Their samples and tokens count."""
+    """The steps whose batch is skipped with no update, such as [812,900-920]. Their samples and tokens still count."""
     rollback_on_spike: bool = False
-    """When the loss spikes and stays up, go back to a checkpoint before it, and skip the batches of the spike."""
+    """When the loss spikes and stays up, rolls back to a checkpoint before the spike and skips its batches."""
     spike_steps: Count = 5
-    """With rollback_on_spike, the steps in a row with a high loss that make a run go back."""
+    """With rollback_on_spike, the number of steps in a row with a high loss that trigger a rollback."""
     max_rollbacks: Count = 3
-    """With rollback_on_spike, how often a run may go back within 1,000 steps. The next spike ends it."""
+    """With rollback_on_spike, the most rollbacks within 1,000 steps. One more spike ends the run."""
 
     # Fault tolerance
     heartbeat_timeout: Positive | None = same_curve(60.0)
-    """End the job when a rank has been frozen or cut off for this many seconds. None sends no heartbeats."""
+    """Aborts the job when a rank has been frozen or unreachable for this many seconds. None sends no heartbeats."""
     step_timeout: Positive | None = same_curve(540.0)
-    """End the job when no rank has finished a micro-batch for this many seconds. Compiling and saving get ten times."""
+    """Aborts a hung job when no rank has finished a micro-batch for this many seconds. Compiling and saving get ten
+    times as long."""
     replay_interval: Count | None = same_curve(None)
-    """Steps between checks for silent data corruption (SDC). It retries a step with a non-finite loss or gradient."""
+    """The number of steps between checks for silent data corruption (SDC). With it, a step with a non-finite loss or
+    gradient is also retried."""
 
     # Plug-ins
     loss: LossPlugIn | None = None
@@ -118,5 +126,5 @@ class TrainerConfig(Section):
 
     @property
     def last_step(self) -> int:
-        """Where this job stops."""
+        """The step after which this job stops."""
         return self.train_iters if self.exit_at_iter is None else min(self.exit_at_iter, self.train_iters)

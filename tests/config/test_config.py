@@ -91,7 +91,7 @@ def test_a_key_under_an_unset_section_turns_it_on_in_a_copy():
         ("model_cfg.moe.num_experts=6 model_cfg.parallel.ep=4", 4, "ep=4 does not divide moe.num_experts=6"),
         ("model_cfg.moe.top_k=9", 1, "top_k=9 is above num_experts=8"),
         ("model_cfg.moe.num_dense_layers=4", 1, "leaves none of the 4 layers"),
-        ("model_cfg.moe.top_k=1 model_cfg.parallel.ep=2", 1, "does not divide the 1 data rank"),
+        ("model_cfg.moe.top_k=1 model_cfg.parallel.ep=2", 1, "does not divide the 1 data-parallel rank"),
         ("model_cfg.parallel.ep=2", 2, "needs experts"),
         ("model_cfg.lora.target_modules=[q_proj,qkv]", 1, "'qkv' matches no module of this model; use q_proj, k_proj"),
         ("model_cfg.lora.target_modules=[experts]", 1, "'experts' matches no module"),

@@ -1,4 +1,9 @@
-"""`key=value` overrides from the command line."""
+"""Applies the `key=value` overrides of a command line to a config.
+
+Each override goes through three steps. `short_keys` finds the full dotted key that it means. `_parse` reads its text by
+that key's declared type. `_set` then validates the value, stores it, and notes that it came from an override. A section
+that is off (None) is turned on with its defaults when a key under it is set.
+"""
 
 import contextlib
 import copy
@@ -47,13 +52,14 @@ _MAX_NESTING = 20
 _VALIDATION_SET = re.compile(r"(?:--)?(?:data[_-]cfg\.)?validation\.(.+)")
 _IN_TOKENS_OR_STEPS = [
     ("trainer_cfg", "train_tokens", "train_iters"),
-    *(("optim_cfg", *pair) for pair in SCHEDULE_KEYS_IN_TOKENS.items()),
+    *(("optim_cfg", in_tokens, in_steps) for in_tokens, in_steps in SCHEDULE_KEYS_IN_TOKENS.items()),
 ]
 
 
 def apply_overrides(config: Config, overrides: Iterable[str]) -> Config:
-    """A copy of `config` with each `section.key=value` applied in order."""
-    config, overrides = copy.deepcopy(config), list(overrides)
+    """Returns a copy of `config` with each `section.key=value` applied in order."""
+    config = copy.deepcopy(config)
+    overrides = list(overrides)
     typed_keys: set[str] = set()
     for number, override in enumerate(overrides):
         require_override(override)
@@ -62,7 +68,8 @@ def apply_overrides(config: Config, overrides: Iterable[str]) -> Config:
             _set_validation_set(config.data_cfg, name, text)  # type: ignore[attr-defined]
             continue
         named_later = {word for later in overrides[number + 1 :] for word in words_of(later)}
-        typed_keys.add(key := full_key(config, override, named_later))
+        key = full_key(config, override, named_later)
+        typed_keys.add(key)
         _set(config, key, text)
     _let_typed_lengths_win(config, typed_keys)
     _let_typed_layouts_win(config, typed_keys)
@@ -73,14 +80,14 @@ def apply_overrides(config: Config, overrides: Iterable[str]) -> Config:
 
 
 def validation_set_in(root: Any, override: str) -> str | None:
-    """The NAME of `validation.NAME=PATHS`, unless that is short for a plug-in's key."""
+    """Returns the NAME of an override `validation.NAME=PATHS`, or None if it is another key, such as a plug-in's."""
     typed = override.partition("=")[0].strip()
     found = _VALIDATION_SET.fullmatch(typed)
     return found[1] if found and not keys_ending_as([key.name for key in walk(root)], typed) else None
 
 
 def _set_validation_set(data_cfg: Any, name: str, text: str) -> None:
-    """None removes it."""
+    """Sets the paths of one named validation set. The text `None` removes the set."""
     key = f"data_cfg.validation.{name}"
     paths = _parse(key, text, list[str] | None, is_paths=True)
     require_whole_urls(paths, text.replace("\n", " "), key)
@@ -90,9 +97,10 @@ def _set_validation_set(data_cfg: Any, name: str, text: str) -> None:
 
 
 def _let_typed_lengths_win(config: Any, typed: set[str]) -> None:
-    """A length that is typed in tokens replaces the recipe's in steps, and the other way round."""
+    """Lets a length that is typed in tokens replace the recipe's in steps, and the other way round."""
     for name, *keys in _IN_TOKENS_OR_STEPS:
-        section, given = getattr(config, name, None), [key for key in keys if f"{name}.{key}" in typed]
+        section = getattr(config, name, None)
+        given = [key for key in keys if f"{name}.{key}" in typed]
         if not given or any(getattr(section, key) is None for key in keys):
             continue
         if len(given) == 2 and all(getattr(section, key) for key in keys):
@@ -104,12 +112,14 @@ def _let_typed_lengths_win(config: Any, typed: set[str]) -> None:
 
 
 def _let_typed_layouts_win(config: Any, typed: set[str]) -> None:
+    """Pins the typed settings under `parallel.auto`, so that the planner keeps them."""
     parallel = getattr(getattr(config, "model_cfg", None), "parallel", None)
     if getattr(parallel, "auto", False):
         pin_typed(config, typed)
 
 
 def _set(config: Any, key: str, text: str) -> None:
+    """Sets the dotted `key` to the value that `text` spells, and turns on any section above it that is off."""
     *parents, leaf = key.split(".")
     section = config
     annotation: Any = type(config)
@@ -119,7 +129,8 @@ def _set(config: Any, key: str, text: str) -> None:
             _put(section, name, _with_defaults(inner, ".".join(parents[:depth])))
             note(section, name, "override")
         section = _get(section, name)
-    annotation, current = _type_at(section, annotation, leaf), _get(section, leaf)
+    annotation = _type_at(section, annotation, leaf)
+    current = _get(section, leaf)
     value = _parse(key, text, annotation)
     require_whole_urls(value, text.replace("\n", " "), key)
     if plug_in_type(annotation):
@@ -146,7 +157,7 @@ def _with_changes(current: Any, changes: dict[str, Any], annotation: Any, key: s
 
 
 def _type_at(holder: Any, holders_type: Any, name: str) -> Any:
-    """`holder` is a section, or a list in which `name` is an index."""
+    """Returns the type of `name` in `holder`, which is a section, or a list in which `name` is an index."""
     return item_type(holders_type) if isinstance(holder, list) else field_types(type(holder))[name]
 
 
@@ -162,7 +173,7 @@ def _put(holder: Any, name: str, value: Any) -> None:
 
 
 def _with_defaults(cls: type, key: str, values: dict[str, Any] | None = None) -> Any:
-    """A new section. A field with no default is left unset, since a later override may set it."""
+    """Returns a new section with its defaults and `values`. A required field stays unset, for a later override."""
     section: Any = without_constructor(cls)
     for field in dataclasses.fields(cls):
         if field.default_factory is not dataclasses.MISSING:
@@ -177,7 +188,8 @@ def _with_defaults(cls: type, key: str, values: dict[str, Any] | None = None) ->
 
 
 def _chosen_plug_in(choice: Any, current: Any, annotation: Any, key: str) -> Any:
-    """`choice` is a tag, a mapping or None. If it names the plug-in that is there, that keeps its other values."""
+    """Returns the plug-in that `choice` (a tag, a mapping or None) selects. If that is `current`, it keeps its other
+    values."""
     kind = plug_in_type(annotation)
     if kind is None or not isinstance(choice, str | dict):
         return convert(choice, annotation, key)
@@ -193,7 +205,9 @@ def _chosen_plug_in(choice: Any, current: Any, annotation: Any, key: str) -> Any
 
 
 def _chosen_plug_ins(choices: list[Any], current: Iterable[Any], annotation: Any, key: str) -> list[Any]:
-    unused, chosen = [item for item in current if isinstance(item, PlugIn)], []
+    """Returns the plug-ins that `choices` select. One that is already among `current` keeps its other values."""
+    unused = [item for item in current if isinstance(item, PlugIn)]
+    chosen = []
     for index, choice in enumerate(choices):
         tag = choice.get("tag") if isinstance(choice, dict) else choice
         same = next((unused.pop(place) for place, item in enumerate(unused) if item.tag == tag), None)
@@ -202,9 +216,10 @@ def _chosen_plug_ins(choices: list[Any], current: Iterable[Any], annotation: Any
 
 
 def _parse(key: str, text: str, annotation: Any, is_paths: bool = False) -> Any:
-    """By the key's type. YAML alone would turn a folder named 007 into 7, 010 into 8, and 1:30 into 90."""
+    """Parses `text` by the key's type. YAML alone would turn a folder named 007 into 7, 010 into 8 and 1:30 into 90."""
     kind, optional = split_optional(annotation)
-    word, origin = text.strip().lower(), typing.get_origin(kind) or kind
+    word = text.strip().lower()
+    origin = typing.get_origin(kind) or kind
     if optional and word in ("none", "null"):
         return None
     if origin is Annotated:
@@ -217,7 +232,8 @@ def _parse(key: str, text: str, annotation: Any, is_paths: bool = False) -> Any:
         return alike[0] if len(alike) == 1 else typed
     if origin in (list, tuple):
         return _parse_list(key, text, kind, is_paths or key.endswith("paths"))
-    plug_in, tag = plug_in_type(kind), _unquoted(text.strip())
+    plug_in = plug_in_type(kind)
+    tag = _unquoted(text.strip())
     if plug_in and (tag in plug_in.registered or not (word in _SWITCHES or word.startswith("{"))):
         return tag
     if kind is bool and _unquoted(word) in _SWITCHES:
@@ -234,7 +250,7 @@ def _unquoted(text: str) -> str:
 
 
 def _number(key: str, text: str) -> Any:
-    """What is no number comes back as text, for the message that refuses it."""
+    """Parses a number. Other text is returned as it is, for the message that refuses it."""
     with contextlib.suppress(ValueError):
         number = float(text)
         return int(text) if abs(number) < 2**64 and re.fullmatch(r"[-+]?[\d_]+", text) else number
@@ -243,12 +259,14 @@ def _number(key: str, text: str) -> Any:
 
 
 def _parse_list(key: str, text: str, annotation: Any, is_paths: bool) -> Any:
-    """A path may hold commas and parentheses."""
-    listed, first = _unquoted(text.strip()), split_optional(item_type(annotation))[0]
+    """Parses a list, with or without brackets. Paths without brackets are one item, which may hold commas."""
+    listed = _unquoted(text.strip())
+    first = split_optional(item_type(annotation))[0]
     is_scalar = first in (bool, int, float, str) or typing.get_origin(first) in (Annotated, Literal)
     if not is_scalar and re.search(r"[{\[]", listed.removeprefix("[")):
         return _yaml(key, listed)  # its items hold commas of their own
-    if listed[:1] + listed[-1:] == "[]" or (listed[:1] + listed[-1:] == "()" and not is_paths):
+    ends = listed[:1] + listed[-1:]
+    if ends == "[]" or (ends == "()" and not is_paths):
         listed = listed[1:-1]
     elif listed.startswith("["):
         raise _unreadable(key, text)

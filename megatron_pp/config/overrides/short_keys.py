@@ -27,6 +27,7 @@ _OF_THE_REMOVED_BACKEND = ("backend=apex", "backend=torch")
 
 
 def spelling(word: object) -> str:
+    """Returns a word in lower case and with underscores, the form in which keys and choices are compared."""
     return str(word).strip().lower().replace("-", "_")
 
 
@@ -36,7 +37,7 @@ def words_of(override: str) -> list[str]:
 
 
 def require_override(override: str, advice: str = _ADVICE) -> None:
-    """Refuses an argument with no key. The `=` of a URL is in its credentials."""
+    """Raises ConfigError unless the argument has the form `key=value`. An `=` inside a URL does not count."""
     key, equals, _ = override.partition("=")
     if not equals and (foreign := find_foreign_key(override)):
         raise foreign.as_bare_flag()
@@ -50,7 +51,8 @@ def full_key(root: Any, override: str, named_later: Collection[str] = ()) -> str
     `named_later` holds the words of the overrides that follow. A section that one of them names counts as on.
     """
     root = root() if isinstance(root, type) else root
-    keys, typed = {key.name: key for key in walk(root)}, override.partition("=")[0].strip()
+    keys = {key.name: key for key in walk(root)}
+    typed = override.partition("=")[0].strip()
     named = {*words_of(override), *named_later}
     matches = keys_ending_as(keys, typed)
     if not matches or spelling(override.removeprefix("--")) in _OF_THE_REMOVED_BACKEND:
@@ -65,6 +67,7 @@ def full_key(root: Any, override: str, named_later: Collection[str] = ()) -> str
 
 
 def keys_ending_as(keys: Collection[str], typed: str) -> list[str]:
+    """Returns the keys that `typed` may stand for. A match of a whole key wins over matches of an ending."""
     if typed in keys:
         return [typed]
     ending = "." + spelling(typed.removeprefix("--"))
@@ -86,7 +89,9 @@ def _section_that_is_off(keys: dict[str, Key], key: str, named: Collection[str])
 
 
 def _would_turn_on(override: str, matches: list[str], keys: dict[str, Key], named: Collection[str]) -> ConfigError:
-    typed, leaf = override.partition("=")[0].strip(), words_of(override)[-1]
+    """Returns the error for a short key that only matches keys in sections that are off."""
+    typed = override.partition("=")[0].strip()
+    leaf = words_of(override)[-1]
     sections = [str(_section_that_is_off(keys, key, named)) for key in matches]
     alike = [key for key in keys if key.endswith(f"_{leaf}") and not _section_that_is_off(keys, key, named)]
     return ConfigError(
@@ -96,7 +101,7 @@ def _would_turn_on(override: str, matches: list[str], keys: dict[str, Key], name
 
 
 def _unknown(typed: str, root: Any, keys: dict[str, Key]) -> ConfigError:
-    """A key under a plug-in gets advice about that plug-in."""
+    """Returns the error for an unknown key. A key under a plug-in gets advice about that plug-in."""
     parent, _, leaf = typed.rpartition(".")
     while parent:
         for name, annotation, _, value in map(keys.__getitem__, keys_ending_as(keys, parent)):

@@ -1,4 +1,4 @@
-"""Which keys of the config take a URL. Every other key of ours refuses one, so a new key is safe by itself."""
+"""Checks the URLs in a config. Only the keys listed here take a URL, so a new key refuses one by default."""
 
 import re
 from collections.abc import Iterator
@@ -16,7 +16,7 @@ _TAKES_URLS = re.compile(
 )
 _NAMES_A_FIELD = re.compile(r"data_cfg\.(text|prompt|response)_key")  # in JSON-LD, the name of a field is a URL
 _START_OF_AN_ITEM = re.compile(r"\s*(:\s|,(?!\s*([]}]|['\"]?\Z)))")
-"""A colon, or a comma that is followed by neither another URL nor the end of a list."""
+"""This matches a colon, or a comma that is followed by neither another URL nor the end of a list."""
 
 
 def with_checked_urls(value: Any, key: str = "") -> Any:
@@ -43,9 +43,10 @@ def with_checked_urls(value: Any, key: str = "") -> Any:
 
 
 def require_whole_urls(parsed: Any, text: str, where: str) -> None:
-    """Refuses a list or a mapping, `parsed` from `text`, whose commas or colons may have cut a secret in two.
+    """Raises ConfigError if parsing `text` as a list or a mapping may have split a URL's secret at a comma or colon.
 
-    The second part would pass for another item, and be shown and stored. A URL is taken to end with its line.
+    The second half of the secret would pass for another item of `parsed`, and be shown and stored. A URL is taken to
+    end with its line.
     """
     if "@" not in text and "?" not in text:
         return
@@ -64,7 +65,7 @@ def require_whole_urls(parsed: Any, text: str, where: str) -> None:
 
 
 def _may_end_inside_a_url(item: str) -> bool:
-    """True of a URL, and of a piece such as `{dev: [https://me:a` of a mapping that was split like a list."""
+    """Returns whether `item` is a URL, or a piece like `{dev: [https://me:a` of a mapping that was split as a list."""
     return is_url(item) or (item.startswith("{") and "://" in item)
 
 

@@ -1,4 +1,4 @@
-"""Counts of tokens, lists of steps and lists of paths, as people type them."""
+"""Parses counts of tokens, lists of steps and lists of paths in the forms that people type, such as 300B."""
 
 import re
 from collections.abc import Sequence

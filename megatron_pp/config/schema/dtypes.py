@@ -1,4 +1,4 @@
-"""The names of the supported dtypes. Configs hold only names, so reading one does not import torch."""
+"""Names the supported dtypes. Configs hold only the names, so reading a config does not import torch."""
 
 from typing import TYPE_CHECKING, Literal, get_args
 

@@ -1,4 +1,4 @@
-"""The types and docstrings of a dataclass's fields, ours or a user's."""
+"""Reads the types and docstrings of a dataclass's fields, whether the class is ours or a user's."""
 
 import ast
 import dataclasses
@@ -17,7 +17,7 @@ from megatron_pp.errors import ConfigError
 
 
 def field_types(section: type) -> Mapping[str, Any]:
-    """A plug-in's tag belongs to its class, so it is not among them."""
+    """Returns the type of each field. A plug-in's tag belongs to its class, so it is left out."""
     return _field_types(section)
 
 
@@ -51,14 +51,17 @@ def _field_type(section: type, field: dataclasses.Field[Any]) -> Any:
 
 
 def globals_of(cls: type) -> dict[str, Any]:
-    """Of the file that defines `cls`. A dataclass's `__init__` keeps them after runpy has dropped the module."""
+    """Returns the globals of the file that defines `cls`.
+
+    A dataclass's `__init__` still holds them after runpy has dropped the module of a recipe.
+    """
     if isinstance(init := vars(cls).get("__init__"), types.FunctionType):
         return init.__globals__
     return getattr(sys.modules.get(cls.__module__), "__dict__", {})
 
 
 def field_docs(section: type) -> dict[str, str]:
-    """The string that follows each field in the source, inherited fields included."""
+    """Returns the docstring that follows each field in the source, inherited fields included."""
     docs: dict[str, str] = {}
     for base in reversed(section.__mro__):
         docs |= _own_field_docs(base) if "__dataclass_fields__" in vars(base) else {}

@@ -1,4 +1,4 @@
-"""Says which settings make an experiment what it is.
+"""Defines an experiment's identity: the settings that can change its loss curve.
 
 Every field of every section counts, those of plug-ins too, unless it is declared with `same_curve`. Only values that
 the user set are recorded, so a key that a release adds, deletes or gives another default changes no run's identity.
@@ -27,7 +27,7 @@ def same_curve(default: Any = MISSING, *, default_factory: Any = MISSING, unless
 
 
 class Setting(NamedTuple):
-    """One field of a config."""
+    """A setting is one field of a config, with its value and its role in the experiment's identity."""
 
     key: str
     value: Any
@@ -45,7 +45,7 @@ class Setting(NamedTuple):
 
     @property
     def is_recorded(self) -> bool:
-        """Whether an identity holds it. A config that was resolved beforehand has values that nobody set."""
+        """Whether the identity records this value. A config that was resolved beforehand has values that nobody set."""
         return self.is_set or self.value != self.default
 
 
@@ -61,7 +61,10 @@ def summary(value: Any) -> Any:
 
 
 def settings_in(config: Any) -> Iterator[Setting]:
-    """Yields each setting before those under it, which are read only then, so the caller may replace a section."""
+    """Yields every setting of a config, each before those under it.
+
+    A section is read only after it has been yielded, so the caller may replace it in between.
+    """
     return _settings_in(config, prefix="", counts=True, root=config)
 
 
@@ -69,11 +72,13 @@ def _settings_in(section: Any, prefix: str, counts: bool, root: Any) -> Iterator
     for field in dataclasses.fields(section):
         if field.name not in field_types(type(section)):
             continue
-        key, declared = prefix + field.name, field.metadata.get(_CHANGES_CURVE, True)
+        key = prefix + field.name
+        declared = field.metadata.get(_CHANGES_CURVE, True)
         if isinstance(declared, str):
             declared = _value_at(root, declared)
         default = field.default if field.default_factory is MISSING else field.default_factory()
-        value, is_counted = getattr(section, field.name), bool(counts and declared)
+        value = getattr(section, field.name)
+        is_counted = bool(counts and declared)
         yield Setting(key, summary(value), summary(default), is_counted, section, field.name)
         if is_section(value := getattr(section, field.name)):
             yield from _settings_in(value, f"{key}.", is_counted, root)

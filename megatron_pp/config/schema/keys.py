@@ -1,4 +1,9 @@
-"""Reads the config dataclasses as a schema: their keys, types, bounds and documentation."""
+"""Lists the keys of the config dataclasses, and validates values against their declared types and bounds.
+
+A section is a config dataclass, and a key is the dotted path to a field, such as `optim_cfg.lr`. `walk` lists the keys
+under a section. `checked` builds a validated section from an instance or a mapping, and `convert` does the same for one
+value. Only types that config.yaml can store are accepted, and every error names its key.
+"""
 
 import dataclasses
 import difflib
@@ -27,7 +32,9 @@ from megatron_pp.utils.urls import argument_without_credentials, refused_value
 Section = TypeVar("Section")
 
 
-_LARGEST_INTEGER, LARGEST_FLOAT = 2**63 - 1, sys.float_info.max  # bounds that keep infinity out
+# These bounds keep infinity out.
+_LARGEST_INTEGER = 2**63 - 1
+LARGEST_FLOAT = sys.float_info.max
 
 Count = Annotated[int, Meta(ge=1, le=_LARGEST_INTEGER, description="at least 1")]
 Natural = Annotated[int, Meta(ge=0, le=_LARGEST_INTEGER, description="0 or more")]
@@ -41,21 +48,23 @@ _STORABLE = "bool, int, float, str, a Literal, or a list, tuple, dict by str or 
 
 
 class Spelling(NamedTuple):
-    """As the last part of an `Annotated` type: `read(value, key)` turns other ways of writing a value into it."""
+    """As the last part of an `Annotated` type, this accepts other spellings, which `read(value, key)` converts."""
 
     read: Callable[[Any, str], Any]
 
 
 class Key(NamedTuple):
+    """A key is a field of a config, under its dotted name."""
+
     name: str
     annotation: Any
     doc: str
     value: Any = dataclasses.MISSING
-    """Missing under a section that is unset, or when a class is walked."""
+    """The value, which is MISSING under a section that is unset, or when a class is walked."""
 
 
 def one_of(values: Iterable[object], last_word: str = "or") -> str:
-    """`1, 2 or 4`."""
+    """Returns a list for a message, as in `1, 2 or 4`."""
     *most, last = map(str, values)
     return f"{', '.join(most)} {last_word} {last}" if most else last
 
@@ -72,7 +81,7 @@ def divisors(number: int) -> list[int]:
 
 
 def split_optional(annotation: Any) -> tuple[Any, bool]:
-    """The annotation without `| None`, and whether it had it."""
+    """Returns the annotation without `| None`, and whether it had it."""
     if typing.get_origin(annotation) in (typing.Union, types.UnionType):
         args = typing.get_args(annotation)
         return functools.reduce(operator.or_, (arg for arg in args if arg is not types.NoneType)), type(None) in args
@@ -85,7 +94,7 @@ def _dataclass_type(annotation: Any) -> type | None:
 
 
 def section_type(annotation: Any) -> type | None:
-    """The dataclass of a key whose own keys are fixed. Those of a plug-in depend on its tag."""
+    """Returns the dataclass that an annotation names, or None. It is None for a plug-in, whose tag decides its keys."""
     inner = _dataclass_type(annotation)
     return None if inner and issubclass(inner, PlugIn) else inner
 
@@ -96,25 +105,27 @@ def plug_in_type(annotation: Any) -> type[PlugIn] | None:
 
 
 def is_section(value: Any) -> bool:
-    """Whether it is an instance of a dataclass, a plug-in included."""
+    """Returns whether `value` is an instance of a dataclass, a plug-in included."""
     return dataclasses.is_dataclass(value) and not isinstance(value, type)
 
 
 def item_type(annotation: Any, index: int = 0) -> Any:
-    """Of a list or a tuple. Any if the annotation does not say."""
+    """Returns the type of an item of a list or a tuple, or Any if the annotation does not say."""
     args = [arg for arg in typing.get_args(split_optional(annotation)[0]) if arg is not ...]
     return args[min(index, len(args) - 1)] if args else Any
 
 
 def walk(section: Any, prefix: str = "", above: tuple[type, ...] = ()) -> Iterator[Key]:
-    """Every dotted key under a dataclass. An instance also has the keys of the plug-ins that it holds.
+    """Yields every dotted key under a dataclass. An instance also has the keys of the plug-ins that it holds.
 
-    `above` holds the enclosing classes, so that a class with an optional field of its own type ends.
+    `above` holds the enclosing classes, so that the walk ends for a class with an optional field of its own type.
     """
     cls = section if isinstance(section, type) else type(section)
-    docs, values = field_docs(cls), {} if section is cls else values_of(section)
+    docs = field_docs(cls)
+    values = {} if section is cls else values_of(section)
     for name, annotation in field_types(cls).items():
-        key, value = prefix + name, values.get(name, dataclasses.MISSING)
+        key = prefix + name
+        value = values.get(name, dataclasses.MISSING)
         yield Key(key, annotation, docs.get(name, ""), value)
         if is_section(value):
             yield from walk(value, f"{key}.", (*above, cls))
@@ -131,7 +142,7 @@ def values_of(section: Any) -> dict[str, Any]:
 
 
 def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Nested sections as dotted keys."""
+    """Returns nested mappings as one mapping with dotted keys."""
     flat = {}
     for name, value in values.items():
         flat.update(flatten(value, f"{prefix}{name}.") if isinstance(value, dict) else {prefix + name: value})
@@ -145,9 +156,11 @@ def unknown_key(key: str, root: Any, prefix: str = "", value: Any = None) -> Con
     """
     if issubclass(root if isinstance(root, type) else type(root), origins.Section):  # a plug-in's keys are its own
         inner = (find_foreign_key(f"{key}.{name}") for name in (value if isinstance(value, Mapping) else ()))
-        if foreign := next((it for it in inner if it and it.has_section), None) or find_foreign_key(key):
+        foreign = next((found for found in inner if found and found.has_section), None) or find_foreign_key(key)
+        if foreign:
             return foreign.as_unknown_key()
-    key, known = argument_without_credentials(key), [entry.name for entry in walk(root, prefix)]
+    key = argument_without_credentials(key)
+    known = [entry.name for entry in walk(root, prefix)]
     if not known:
         return ConfigError(f"unknown key {key}", advice=f"{prefix.removesuffix('.')} has no fields, so remove it")
     wanted = key.lower().replace("-", "_")
@@ -161,16 +174,20 @@ def unknown_key(key: str, root: Any, prefix: str = "", value: Any = None) -> Con
 
 
 def checked(section: type[Section], values: Section | Mapping[str, Any], key: str = "") -> Section:
-    """A fresh `section` from an instance or a mapping, with every value of its declared type.
+    """Returns a new, validated `section` from an instance or a mapping, with every value of its declared type.
 
-    An instance keeps the origins of its values, and all in a mapping are the user's.
-    A plug-in may also be given by its tag. One that no loaded file defines becomes a `MissingPlugIn`.
+    An instance keeps the origins of its values, and all values in a mapping count as the user's. A plug-in may also be
+    given by its tag. One that no loaded file defines becomes a `MissingPlugIn`.
     """
-    prefix, attributes, source = f"{key}." if key else "", [], values
+    prefix = f"{key}." if key else ""
+    source = values
+    attributes = []
     if issubclass(section, PlugIn):
         section, values = cast(tuple[type[Section], Any], _choose_plug_in(section, values, key))
     if isinstance(values, section):
-        section, attributes, values = type(values), list(getattr(values, "__dict__", ())), values_of(values)
+        section = type(values)
+        attributes = list(getattr(values, "__dict__", ()))
+        values = values_of(values)
     hints = field_types(section)
     if not isinstance(values, Mapping):
         raise ConfigError(
@@ -180,7 +197,8 @@ def checked(section: type[Section], values: Section | Mapping[str, Any], key: st
     for name in values:
         if name not in hints:
             raise unknown_key(f"{prefix}{name}", section, prefix, values[name])
-    result = _construct(section, {n: convert_field(section, n, value, prefix + n) for n, value in values.items()}, key)
+    converted = {name: convert_field(section, name, value, prefix + name) for name, value in values.items()}
+    result = _construct(section, converted, key)
     for name in attributes:  # what the class does not set itself is a mistyped assignment
         if not (name.startswith("_") or name in vars(result) or (_is_users(section) and hasattr(section, name))):
             raise unknown_key(f"{prefix}{name}", section, prefix)
@@ -190,13 +208,14 @@ def checked(section: type[Section], values: Section | Mapping[str, Any], key: st
 
 
 def _choose_plug_in(kind: type[PlugIn], value: Any, key: str) -> tuple[type[PlugIn], Any]:
-    """The class, and an instance of it or a mapping of its fields."""
+    """Returns the class of the plug-in that `value` selects, and an instance of it or a mapping of its fields."""
     if isinstance(value, MissingPlugIn):  # its file may have been loaded since
         value = {"tag": value.tag, **values_of(value)}
     elif isinstance(value, str):
         value = {"tag": value}
     if isinstance(value, Mapping):
-        cls, value = plug_in_of(kind, value, key), {name: item for name, item in value.items() if name != "tag"}
+        cls = plug_in_of(kind, value, key)
+        value = {name: item for name, item in value.items() if name != "tag"}
     elif isinstance(value, type) and issubclass(value, kind):
         raise ConfigError(
             f"{key} is the class {value.__name__}", advice=f"make an instance of it, as in {value.__name__}()"
@@ -230,7 +249,10 @@ def _is_users(section: type) -> bool:
 
 
 def convert_field(section: type, name: str, value: Any, key: str) -> Any:
-    """As `convert`. An empty string is a slip in our keys, which are names and paths, but may be meant in a user's."""
+    """Converts the value of one field, as `convert` does.
+
+    An empty string is a mistake in our keys, which are names and paths, but is allowed in a user's own field.
+    """
     annotation = field_types(section)[name]
     is_ours = any(name in field_types(base) for base in section.__mro__ if _is_our_section(base))
     if isinstance(value, str) and not value and split_optional(annotation)[0] is str and not is_ours:
@@ -243,7 +265,7 @@ def _is_our_section(cls: type) -> bool:
 
 
 def convert(value: Any, annotation: Any, key: str) -> Any:
-    """`value` as the annotated type, or an error that names `key`."""
+    """Returns `value` as the annotated type, or raises a ConfigError that names `key`."""
     annotation, optional = split_optional(annotation)
     if value is None and (optional or annotation is Any):
         return None
@@ -322,7 +344,7 @@ def _convert_scalar(value: Any, annotation: Any, key: str) -> Any:
 
 
 def _as_builtin(value: Any) -> Any:
-    """A path, or a number of another library."""
+    """Converts a path, or a number of another library such as NumPy, to a built-in type."""
     if isinstance(value, os.PathLike | str):
         return str(os.fspath(value))
     return int(value) if hasattr(value, "__index__") else float(value)

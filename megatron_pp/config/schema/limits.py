@@ -1,6 +1,6 @@
-"""The largest sizes that a config may ask for.
+"""Defines the largest sizes that a config may ask for.
 
-They lie far above any real use. A size beyond them is a slip, which would otherwise fill the memory or seem to hang.
+They lie far above any real use. A size beyond them is a typo, which would otherwise fill the memory or seem to hang.
 """
 
 from typing import Annotated

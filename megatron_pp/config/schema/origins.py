@@ -28,6 +28,8 @@ _COPY_OF = "_copy_of"
 
 
 class _Note(NamedTuple):
+    """A note records where one key's value came from, and when."""
+
     origin: Origin
     time: int
     """When the key was last given a value. Times only order the settings of one config, across its sections."""
@@ -36,22 +38,28 @@ class _Note(NamedTuple):
 
 
 class _NotesItsArguments(type):
+    """This metaclass notes the arguments of a section's constructor as set by the user."""
+
     def __call__(cls, *args: Any, **kwargs: Any) -> Any:
-        names, notes = list(kwargs), {}
+        names = list(kwargs)
+        notes = {}
         if _COPY_OF in kwargs:  # `replace` passes its caller's changes first, and then the other fields in order
-            names, notes = names[: names.index(_COPY_OF)], _notes_of(kwargs.pop(_COPY_OF))
+            names = names[: names.index(_COPY_OF)]
+            notes = _notes_of(kwargs.pop(_COPY_OF))
         try:
             section = super().__call__(*args, **kwargs)
         except TypeError:
             _explain_arguments(cls, len(args), list(kwargs))
             raise
-        names += [field.name for field in dataclasses.fields(section) if not field.kw_only][: len(args)] if args else []
+        if args:
+            positional = [field.name for field in dataclasses.fields(section) if not field.kw_only]
+            names += positional[: len(args)]
         _keep_notes(section, _with_new_notes(notes, names, "user"))
         return section
 
     @property
     def __signature__(cls) -> inspect.Signature:
-        """Without this, `help` would show the signature of `__call__`."""
+        """The signature of the class's constructor. Without this, `help` would show that of `__call__`."""
         signature = inspect.signature(cls.__init__)  # type: ignore[misc]
         return signature.replace(parameters=list(signature.parameters.values())[1:])
 
@@ -59,12 +67,12 @@ class _NotesItsArguments(type):
 def _explain_arguments(cls: type, positional: int, keywords: list[str]) -> None:
     """Raises ConfigError if a constructor was given another tool's key, or a value without its key."""
     parameters = inspect.signature(cls).parameters
-    if any(it.kind in (it.VAR_POSITIONAL, it.VAR_KEYWORD) for it in parameters.values()):
+    if any(parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD) for parameter in parameters.values()):
         return  # a subclass of the user's has a constructor of its own
     for name in keywords:
         if name not in parameters:
             _refuse_foreign_key(cls, name)
-    by_keyword = [name for name, it in parameters.items() if it.kind is it.KEYWORD_ONLY]
+    by_keyword = [name for name, parameter in parameters.items() if parameter.kind is parameter.KEYWORD_ONLY]
     if by_keyword and positional > len(parameters) - len(by_keyword):
         raise ConfigError(
             f"{cls.__name__} takes its settings by keyword", advice=f"name each one, as in {by_keyword[0]}=..."
@@ -78,7 +86,7 @@ def _refuse_foreign_key(cls: type, name: str) -> None:
 
 @dataclasses.dataclass
 class Section(metaclass=_NotesItsArguments):
-    """The base of our config dataclasses."""
+    """This is the base class of our config dataclasses. It records the origin of each of their values."""
 
     __slots__ = ("_notes",)
 
@@ -91,7 +99,7 @@ class Section(metaclass=_NotesItsArguments):
             note(self, name, "user")
 
     def check_as_given(self) -> None:
-        """`checked` calls this on its copy of an instance, and not on what it reads from a file, which must open."""
+        """Validates a section that was built in code. `checked` skips this for a stored file, which must still open."""
 
     @property
     def _copy_of(self) -> "Section":
@@ -109,7 +117,7 @@ def _notes_of(section: Any) -> dict[str, _Note]:
 
 
 def _keep_notes(section: Any, notes: dict[str, _Note]) -> None:
-    """A table is never changed in place, since shallow copies share it."""
+    """Stores the notes of a section. They are replaced and never changed in place, since shallow copies share them."""
     if isinstance(section, Section):
         object.__setattr__(section, "_notes", notes)
 
@@ -120,11 +128,12 @@ def _with_new_notes(notes: dict[str, _Note], names: list[str], origin: Origin) -
 
 
 def note(section: Any, name: str, origin: Origin) -> None:
+    """Records that the field `name` of `section` has just been given a value from `origin`."""
     _keep_notes(section, _with_new_notes(_notes_of(section), [name], origin))
 
 
 def origin_of(section: Any, name: str) -> Origin:
-    """A user's own dataclass, such as a plug-in, keeps no notes, so all of its values count as the user's."""
+    """Returns where a value came from. A user's own dataclass keeps no notes, so all its values count as the user's."""
     if not isinstance(section, Section):
         return "user"
     found = _notes_of(section).get(name)
@@ -137,11 +146,13 @@ def is_set(section: Any, name: str) -> bool:
 
 
 def time_of(section: Any, name: str) -> int:
+    """Returns when the field was last given a value, or 0 if it has its default."""
     found = _notes_of(section).get(name)
     return found.time if found else 0
 
 
 def first_time_of(section: Any, name: str) -> int:
+    """Returns when the field was first given a value, or 0 if it has its default."""
     found = _notes_of(section).get(name)
     return found.first_time if found else 0
 

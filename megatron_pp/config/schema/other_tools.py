@@ -1,4 +1,4 @@
-"""Our equivalents of other tools' settings, for the error that a user gets who types one of those.
+"""Maps the settings of Megatron-LM, transformers, peft, torchtitan and DeepSpeed to ours, for error messages.
 
 None of these names is accepted. Each table maps a name, in lower case and with underscores, to the advice for it, which
 spells our keys in full and says how the value converts unless it carries over as it is. A name that two tools share
@@ -20,7 +20,7 @@ _GRADIENT_ACCUMULATION = (
     "use trainer_cfg.global_batch_size, which is the accumulation steps times trainer_cfg.micro_batch_size times the "
     "data-parallel ranks"
 )
-_ACTIVATION_CHECKPOINTING = "use model_cfg.recompute=full, or selective to recompute only the insides of MLPs"
+_ACTIVATION_CHECKPOINTING = "use model_cfg.recompute=full, or selective to recompute only the activations of MLPs"
 _OPTIMIZER = "use optim_cfg.name, which is adamw or muon"
 _DECAY_STYLE = "use optim_cfg.decay_style, which is cosine, wsd or constant"
 _FSDP = "use model_cfg.parallel.zero=3 to shard the weights, or 2 to shard only gradients and optimizer state"
@@ -75,7 +75,7 @@ _MEGATRON_LM = {
     "fp8_format": "use model_cfg.fp8=true",
     "fp8_recipe": "use model_cfg.fp8_recipe, which is block for blockwise, mxfp8 or row",
     "cross_entropy_loss_fusion": "use model_cfg.fused_loss=true, which is the default and takes in the output head too",
-    "recompute_granularity": "use model_cfg.recompute, whose selective recomputes the insides of MLPs, not attention",
+    "recompute_granularity": "use model_cfg.recompute, whose selective recomputes MLP activations, not attention",
     "recompute_activations": _ACTIVATION_CHECKPOINTING,
     "optimizer_cpu_offload": "use model_cfg.offload=[optimizer]",
     "cpu_offloading_num_layers": "use model_cfg.offload=[activations], which takes no count of layers",
@@ -385,12 +385,12 @@ ADVICE_BY_TOOL = {
 
 
 class ForeignKey(NamedTuple):
-    """A key that a user typed, and that another tool has."""
+    """A foreign key is one that a user typed, and that belongs to another tool."""
 
     typed: str
     """The key as it was typed, without its value or any credentials."""
     name: str
-    """The ending of it that the tables have."""
+    """The ending of the typed key that the tables list."""
     tools: str
     advice: str
 

@@ -1,4 +1,4 @@
-"""Plug-ins: config dataclasses from outside the package, each with a `build()` and a tag that finds it again."""
+"""Defines plug-ins: config dataclasses from outside the package, each with a `build()` and a tag that names it."""
 
 import dataclasses
 import functools
@@ -16,9 +16,10 @@ _TAG = re.compile(r"(?!(?i:none|null)\Z)[A-Za-z_][\w.-]*")  # what an override c
 
 @dataclass
 class PlugIn:
-    """A direct subclass is a kind, such as a loss. A subclass of a kind registers itself under its `tag`.
+    """A plug-in is a config dataclass whose `build()` supplies custom code.
 
-    Files store only the tag and the fields, so reading one never imports code.
+    A direct subclass of `PlugIn` is a kind of plug-in, such as a loss. A subclass of a kind registers itself under its
+    `tag`. Files store only the tag and the fields, so reading one never imports code.
     """
 
     tag: str = field(init=False, default="")
@@ -39,7 +40,8 @@ class PlugIn:
         earlier = cls.registered.get(tag, cls)
         if earlier.__name__ != cls.__name__:  # the same name is a recipe that was loaded twice
             raise ConfigError(f"{cls.__name__} and {earlier.__name__} both have the tag {tag!r}", advice="change one")
-        cls.tag, cls.registered[tag] = tag, cls
+        cls.tag = tag
+        cls.registered[tag] = cls
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         if args or kwargs:  # Python would only say that the arguments are unexpected
@@ -71,12 +73,12 @@ def _not_loaded(missing: type[MissingPlugIn], key: str) -> ConfigError:
 
 
 def kind_of(cls: type) -> type[PlugIn]:
-    """`MixerPlugIn` for a user's mixer."""
+    """Returns the kind of a plug-in class, such as `MixerPlugIn` for a user's mixer."""
     return next(base for base in cls.__mro__ if PlugIn in base.__bases__)
 
 
 def plug_in_of(kind: type[PlugIn], values: Mapping[str, Any], key: str) -> type[PlugIn]:
-    """The class that `values["tag"]` names, or a `MissingPlugIn` that has a field for each value."""
+    """Returns the class that `values["tag"]` names, or else a `MissingPlugIn` that has a field for each value."""
     tag = values.get("tag")
     if not isinstance(tag, str) or not _TAG.fullmatch(tag):
         raise ConfigError(
@@ -105,7 +107,7 @@ def _loaded_tags(kind: type[PlugIn]) -> str:
 
 
 def require_well_formed(cls: type[PlugIn], key: str) -> None:
-    """Refuses a class that could not be built, or found again from a saved config."""
+    """Raises ConfigError for a plug-in class that could not be built, or found again from a saved config."""
     if issubclass(cls, MissingPlugIn):
         return
     name, kind = cls.__name__, kind_of(cls)
@@ -124,8 +126,9 @@ def require_well_formed(cls: type[PlugIn], key: str) -> None:
     parameters = list(inspect.signature(wanted).parameters)
     if build is wanted or not callable(build):
         raise ConfigError(f"{key}: {name} has no build()", advice=f"define build({', '.join(parameters)})")
+    is_instance_method = inspect.isfunction(inspect.getattr_static(cls, "build"))
     try:
-        inspect.signature(build).bind(*parameters[not inspect.isfunction(inspect.getattr_static(cls, "build")) :])
+        inspect.signature(build).bind(*(parameters if is_instance_method else parameters[1:]))
     except TypeError:
         raise ConfigError(
             f"{key}: {name}.build takes other arguments", advice=f"define build({', '.join(parameters)})"
@@ -142,7 +145,7 @@ def _require_dataclass(cls: type, where: str) -> None:
 
 
 def plug_ins_in(section: Any, key: str = "") -> Iterator[tuple[str, PlugIn]]:
-    """Every plug-in in a config section or a list, itself included, by dotted key."""
+    """Yields every plug-in in a config section or a list, itself included, with its dotted key."""
     prefix = f"{key}." if key else ""
     if isinstance(section, PlugIn):
         yield key, section

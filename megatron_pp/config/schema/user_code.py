@@ -14,7 +14,10 @@ _LIBRARIES = tuple(f"{sysconfig.get_path(name)}/" for name in ("stdlib", "pureli
 
 @contextlib.contextmanager
 def explaining_user_errors(name: str, kind: type[MegatronPPError] = ConfigError) -> Iterator[None]:
-    """`name` says what the body calls, such as `build() of trainer_cfg.loss (dpo)`. Our own errors pass unchanged."""
+    """Re-raises an exception from the user's code as `kind`, with its file and line. Our own errors pass unchanged.
+
+    `name` says what the body calls, such as `build() of trainer_cfg.loss (dpo)`.
+    """
     try:
         yield
     except MegatronPPError:
