@@ -1,1 +1,1 @@
-"""Estimates of memory and speed for a layout, with nothing allocated."""
+"""The planner estimates the memory and throughput of parallel layouts without allocating anything, and picks one."""

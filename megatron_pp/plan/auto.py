@@ -1,4 +1,16 @@
-"""`parallel.auto`: the fastest layout that fits a job's ranks, and the reasons for it. One process decides."""
+"""Implements `parallel.auto`, which picks the fastest parallel layout that fits on a job's ranks.
+
+One process plans, in this order:
+
+- `auto_candidates` lists the layouts that keep the user's pins, on all of the ranks or on fewer.
+- `search` estimates them, and returns the fastest that fit in memory. Ranks are left idle only if that is clearly
+  faster, or if no layout on all of them works.
+- The choice goes into the run's layout.json (`auto_record`), under a digest of the planner's inputs. A later start with
+  the same inputs reuses it.
+
+The estimate can be wrong. If a chosen layout runs out of memory (OOM), that is recorded too, and the next start must
+plan for less memory than the failed layout was estimated to need. After `MOST_FAILURES` of these, the planner gives up.
+"""
 
 import contextlib
 import json
@@ -31,42 +43,54 @@ from megatron_pp.utils.garbage_collection import collector_paused
 from megatron_pp.utils.seeds import derive_seed
 
 MOST_FAILURES = 5
-_WORTH_IDLING = 0.95  # of the step on all ranks; a smaller gain is within the estimate's error
-_AFTER_A_FAILURE = (0.8, 0.9, 0.99)  # of the memory that was planned: the first share in which any layout fits
+_WORTH_IDLING = 0.95
+"""Ranks stay idle only if a step then takes under this share of its time. A smaller gain is within the error."""
+_SHARES_AFTER_OOM = (0.8, 0.9, 0.99)
+"""After an OOM, these shares of the failed layout's memory are tried in turn, until some layout fits."""
 
 
 class Cluster(NamedTuple):
+    """A cluster is the ranks that a job has, and their hardware."""
+
     ranks: int
     hardware: Hardware
     may_idle: bool = True
+    """Whether a layout may leave some of the ranks idle."""
 
     @property
     def kind(self) -> str:
-        return f"{self.hardware.name}{f' with {self.hardware.memory / GB:.0f} GB' * (not self.hardware.is_cpu)}"
+        """The device's name, with its memory if it is a GPU."""
+        if self.hardware.is_cpu:
+            return self.hardware.name
+        return f"{self.hardware.name} with {self.hardware.memory / GB:.0f} GB"
 
 
 class Plan(NamedTuple):
+    """A plan is the planner's choice for one job, with what the job needs to record and to log it."""
+
     choice: Choice
     cluster: Cluster
     record: Record
-    """With this choice in it."""
+    """The content of layout.json, with this choice in it."""
     most_memory: float
-    """The bytes of tensors that a rank may hold, after any earlier failures."""
+    """The bytes of tensors that a rank may hold, given any earlier OOMs."""
     lines: list[str]
-    """For the log."""
+    """The lines that explain the choice in the log."""
 
 
 def plan_job(exp: Experiment, batch_schedule: BatchSchedule, cluster: Cluster, run: Path | None) -> Plan:
-    """`exp` is resolved and has its vocabulary size. `run` is the folder with the record of earlier starts."""
+    """Returns the plan for a job, or raises ConfigError if no layout fits.
+
+    `exp` is resolved and has its vocabulary size. `run` is the folder with the record of earlier starts.
+    """
     record = read_record(run) if run else Record(FORMAT_VERSION)
-    failures = [it for it in record.out_of_memory if it.hardware == cluster.kind]
-    # For the whole run if possible, so that the choice does not depend on where a job starts or stops.
+    failures = [failure for failure in record.out_of_memory if failure.hardware == cluster.kind]
+    # Plan for the whole run if possible, so that the choice does not depend on where a job starts or stops.
     with contextlib.suppress(ConfigError):
         whole = replace(exp, trainer_cfg=replace(exp.trainer_cfg, exit_at_iter=None))
         return _Planner(whole, whole.batch_schedule(), cluster, record, failures, run).plan()
-    return _Planner(
-        exp.with_changes_at_the_steps_of(batch_schedule), batch_schedule, cluster, record, failures, run
-    ).plan()
+    this_job = exp.with_changes_at_the_steps_of(batch_schedule)
+    return _Planner(this_job, batch_schedule, cluster, record, failures, run).plan()
 
 
 def require_a_layout(exp: Experiment, batch_schedule: BatchSchedule, ranks: int) -> None:
@@ -84,7 +108,10 @@ class _Planner:
         failures: list[OutOfMemory],
         run: Path | None,
     ) -> None:
-        self._exp, self._cluster, self._record, self._failures = exp, cluster, record, failures
+        self._exp = exp
+        self._cluster = cluster
+        self._record = record
+        self._failures = failures
         self._file = Path(run or "", RECORD_FILE)
         self._inventory: Inventory = inventory_of(exp)
         node = cluster.hardware.ranks_per_node
@@ -95,31 +122,33 @@ class _Planner:
 
     def plan(self) -> Plan:
         if len(self._failures) >= MOST_FAILURES:
-            raise self._no_leaner(f"{MOST_FAILURES} layouts have run out of memory, each leaner than the one before")
-        for most_memory in self._bounds():
-            question = self._question(most_memory)
-            earlier = next((it for it in self._record.choices if it.question == question), None)
+            raise self._oom_error(f"{MOST_FAILURES} layouts have run out of memory, each leaner than the one before")
+        for most_memory in self._memory_limits():
+            question = self._digest_of_inputs(most_memory)
+            earlier = next((choice for choice in self._record.choices if choice.question == question), None)
             with collector_paused():
                 choice = earlier or self._choose(question, most_memory)
             if choice:
                 lines = self._lines(choice, most_memory, is_earlier=earlier is not None)
                 return Plan(choice, self._cluster, self._record.with_choice(choice), most_memory, lines)
         if self._failures:
-            raise self._no_leaner(f"{self._failures[-1].layout} ran out of memory, and none needs less")
+            raise self._oom_error(f"{self._failures[-1].layout} ran out of memory, and none needs less")
         limit = self._exp.model_cfg.parallel.memory_limit_gb
         room = f"model_cfg.parallel.memory_limit_gb={limit:g}" if limit else f"the memory of {self._cluster.kind}"
         raise self._candidates.error(f"none fits {room}; add ranks or memory, or pin less")
 
-    def _no_leaner(self, cause: str) -> ConfigError:
+    def _oom_error(self, cause: str) -> ConfigError:
         fix = f"add ranks or memory, or pin less. If something else had taken the memory, delete {self._file}"
         return self._candidates.error(f"{cause}; {fix}")
 
-    def _bounds(self) -> list[float]:
-        least_failed = min((it.peak_bytes for it in self._failures), default=None)
-        return [math.inf] if least_failed is None else [share * least_failed for share in _AFTER_A_FAILURE]
+    def _memory_limits(self) -> list[float]:
+        """Returns the limits on a rank's tensors to try, the tightest first."""
+        least_failed = min((failure.peak_bytes for failure in self._failures), default=None)
+        return [math.inf] if least_failed is None else [share * least_failed for share in _SHARES_AFTER_OOM]
 
-    def _question(self, most_memory: float) -> str:
-        exp, (ranks, hardware, may_idle) = self._exp, self._cluster
+    def _digest_of_inputs(self, most_memory: float) -> str:
+        exp = self._exp
+        ranks, hardware, may_idle = self._cluster
         run = [
             asdict(exp.model_cfg),
             exp.trainer_cfg.micro_batch_size,
@@ -132,9 +161,13 @@ class _Planner:
 
     def _choose(self, question: str, most_memory: float) -> Choice | None:
         hardware = self._cluster.hardware._replace(most_tensors=most_memory)
-        on_all, on_fewer = list[Candidate](), list[Candidate]()
+        on_all: list[Candidate] = []
+        on_fewer: list[Candidate] = []
         for candidate in self._candidates:
-            (on_all if candidate.ranks == self._cluster.ranks else on_fewer).append(candidate)
+            if candidate.ranks == self._cluster.ranks:
+                on_all.append(candidate)
+            else:
+                on_fewer.append(candidate)
 
         def fastest(candidates: list[Candidate], count: int, slowest: float = math.inf) -> list[Estimate]:
             return fastest_that_fit(candidates, self._inventory, hardware, count, self._candidates.pins, slowest)
@@ -154,31 +187,35 @@ class _Planner:
         )
 
     def _reasons(self, best: Estimate, runners_up: list[Estimate], why_idle: str) -> Iterator[str]:
-        ranks, batch = self._cluster.ranks, self._exp.heaviest_batching().size
+        ranks = self._cluster.ranks
+        batch = self._exp.heaviest_batching().size
         room = _size(min(best.usable_memory, best.layout.limit))
         yield f"the fastest that fits: about {best.speed.step:.3g} s a step, and {_size(best.peak_memory)} of {room}"
         for other in runners_up:
             yield f"next best: {settings_in_words(other)}: about {other.speed.step:.3g} s a step"
         if batch % best.dp:
-            yield f"data ranks take {batch // best.dp + 1} or {batch // best.dp} of a step's {batch} sequences"
+            yield f"data-parallel ranks take {batch // best.dp + 1} or {batch // best.dp} of a step's {batch} sequences"
         if best.ranks < ranks:
             idle = f"rank {best.ranks} is" if best.ranks == ranks - 1 else f"ranks {best.ranks} to {ranks - 1} are"
             yield f"{idle} idle: {why_idle}"
 
     def _lines(self, choice: Choice, most_memory: float, is_earlier: bool) -> list[str]:
-        pins, details = self._candidates.pins, list(choice.reasons)
+        pins = self._candidates.pins
+        details = list(choice.reasons)
         details.append(f"pinned: {as_words(pins)}" if pins else "nothing is pinned")
         if self._failures:
             details.append(
                 f"held to {_size(most_memory)}, since {self._failures[-1].layout} ran out of memory; "
                 f"deleting {self._file} lifts that"
             )
-        job = f"{self._cluster.ranks} x {self._cluster.kind}{', as at an earlier start' * is_earlier}"
+        job = f"{self._cluster.ranks} x {self._cluster.kind}"
+        if is_earlier:
+            job += ", as at an earlier start"
         return [f"auto, for {job}: {choice.layout}", *(f"  {line}" for line in details)]
 
 
 def estimate_of(exp: Experiment, plan: Plan) -> Estimate:
-    """As training will cut it."""
+    """Returns the exact estimate of a plan's layout, with the pipeline partition that training will use."""
     hardware = plan.cluster.hardware._replace(most_tensors=plan.most_memory)
     return Estimate(with_settings(exp, plan.choice.settings), plan.choice.ranks, hardware)
 
@@ -187,13 +224,13 @@ def _size(count: float) -> str:
     return f"{count / GB:.3g} GB" if count >= GB else f"{count / 1e6:.3g} MB"
 
 
-# What `parallel.auto` would choose, for --dry-run. It reads no data, and may be on a login node with no card.
-
-
 def dry_run_plan(
     exp: Experiment, batch_schedule: BatchSchedule, checkpoint: Checkpoint | None, ranks: int, run: Path | None
 ) -> tuple[Plan | None, list[str]]:
-    """The plan for machines like this one, if there is one, and lines to print. The pins must allow `ranks`."""
+    """Returns the plan that `parallel.auto` would make for machines like this one, if any, and the lines to print.
+
+    It serves `--dry-run`, so it reads no data, and may run on a login node with no GPU. The pins must allow `ranks`.
+    """
     vocab_size = None
     with contextlib.suppress(DataError):  # the tokenizer may be within reach of the cluster alone
         vocab_size = vocabulary_without_data(exp, checkpoint)

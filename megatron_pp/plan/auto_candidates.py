@@ -1,4 +1,4 @@
-"""The layouts that `parallel.auto` chooses among: those that keep the pins, on all of a job's ranks or on fewer."""
+"""Lists the layouts that `parallel.auto` chooses among: those that keep the pins, on all of a job's ranks or fewer."""
 
 import itertools
 from collections.abc import Iterable, Iterator
@@ -24,10 +24,14 @@ from megatron_pp.plan.search import (
 )
 
 _CHOSEN_LAST: Settings = {name: DEFAULTS[name] for name in DEFAULTS if name in ("zero", "zero_ranks", "offload")}
+"""A candidate has the defaults of these settings, since `search` chooses them only once it needs the memory."""
 
 
 class Candidates:
-    """`exp` is resolved, so it holds the pins and nothing else. They suit the steps that `batch_schedule` has left."""
+    """Iterates over the layouts that keep the pins and suit the steps that `batch_schedule` has left.
+
+    `exp` is resolved, so of the planner's settings it holds the pinned ones alone.
+    """
 
     def __init__(
         self,
@@ -38,24 +42,29 @@ class Candidates:
         ranks_per_node: int,
         may_idle: bool,
     ) -> None:
-        self._exp, self._batch_schedule, self._outline, self.pins = exp, batch_schedule, outline, pinned_settings(exp)
-        self._ranks, self._node, self._may_idle = ranks, ranks_per_node, may_idle
+        self.pins = pinned_settings(exp)
+        self._exp = exp
+        self._batch_schedule = batch_schedule
+        self._outline = outline
+        self._ranks = ranks
+        self._ranks_per_node = ranks_per_node
+        self._may_idle = may_idle
         self._batch = exp.heaviest_batching().size
         self._refusals: dict[tuple[int, int], ConfigError | None] = {}
 
     def __iter__(self) -> Iterator[Candidate]:
-        """Raises ConfigError if there is none."""
+        """Yields each candidate, or raises ConfigError if there is none."""
         self._require_possible_pins()
-        first_refusal, is_any = None, False
+        first_refusal = None
+        is_any = False
         for parallel in self._layouts():
             counts = self._rank_counts(parallel)
             if refusal := counts and self._refusal_of(parallel):
                 first_refusal = first_refusal or refusal
                 continue
             exp = replace(self._exp, model_cfg=replace(self._exp.model_cfg, parallel=parallel))
-            for ranks, recompute in itertools.product(
-                counts, self._or_pin("recompute", recompute_levels(self._outline))
-            ):
+            levels = self._or_pin("recompute", recompute_levels(self._outline))
+            for ranks, recompute in itertools.product(counts, levels):
                 for size in self._or_pin("micro_batch_size", self._sizes(parallel.data_parallel_size(ranks))):
                     is_any = True
                     settings: Settings = {**_CHOSEN_LAST, "recompute": recompute, "micro_batch_size": size}
@@ -64,8 +73,9 @@ class Candidates:
             raise self.error(str(first_refusal) if first_refusal else self._why_none_uses_all())
 
     def error(self, cause: str) -> ConfigError:
-        kept = f" that keeps {as_words(self.pins)} (model_cfg.parallel.pinned lists what is kept)" * bool(self.pins)
-        processes = f"{self._ranks} process{'es' * (self._ranks > 1)}"
+        """Returns the error that says that no layout was found, because of `cause`."""
+        kept = f" that keeps {as_words(self.pins)} (model_cfg.parallel.pinned lists what is kept)" if self.pins else ""
+        processes = f"{self._ranks} processes" if self._ranks > 1 else f"{self._ranks} process"
         return ConfigError(f"model_cfg.parallel.auto finds no layout for {processes}{kept}: {cause}")
 
     def _require_possible_pins(self) -> None:
@@ -81,13 +91,15 @@ class Candidates:
         )
 
     def _or_pin(self, name: Setting, values: Iterable[Any]) -> list[Any]:
+        """Returns the values to try for a setting: its pin if it has one, and otherwise `values`."""
         return [self.pins[name]] if name in self.pins else list(values)
 
     def _layouts(self) -> Iterator[ParallelConfig]:
-        """The plainest first. A pinned `zero_ranks` is there, since it bears on the count of ranks."""
-        cfg, ranks = self._exp.model_cfg, self._ranks
+        """Yields the layouts, the simplest first. They keep a pinned `zero_ranks`, which bears on the rank count."""
+        cfg = self._exp.model_cfg
+        ranks = self._ranks
         zero = self.pins.get("zero", 2 if cfg.parallel.zero_ranks else 1)
-        within_a_node = range(1, ranks + 1) if ranks <= self._node else divisors(self._node)
+        within_a_node = range(1, ranks + 1) if ranks <= self._ranks_per_node else divisors(self._ranks_per_node)
         context = [cp for cp in divisors(self._exp.heaviest_batching().seq_len) if cp <= most_context_ranks(self._exp)]
         for pp, tp, cp, ep in itertools.product(
             self._or_pin("pp", range(1, min(cfg.num_layers, MOST_PIPELINE_RANKS, ranks) + 1)),
@@ -105,29 +117,36 @@ class Candidates:
         return schedules_to_try(pp, self._exp.model_cfg.num_layers)
 
     def _rank_counts(self, parallel: ParallelConfig) -> list[int]:
-        """As many as the splits can use, and the fewest that give no data rank a larger share."""
-        unit, of_a_replica = parallel.smallest_world_size, parallel.pp * parallel.tp * parallel.cp
-        if not (most := self._ranks // unit * unit):
+        """Returns up to two world sizes to try for a layout.
+
+        One is the largest that it can use. The other is the smallest that gives no data-parallel rank a larger share
+        of the batch than that one does.
+        """
+        multiple = parallel.smallest_world_size
+        model_parallel_ranks = parallel.pp * parallel.tp * parallel.cp
+        most = self._ranks // multiple * multiple
+        if not most:
             return []
-        share = _divided_up(self._batch, most // of_a_replica)
-        fewest = unit * _divided_up(of_a_replica * _divided_up(self._batch, share), unit)
+        share = _divided_up(self._batch, most // model_parallel_ranks)
+        fewest = multiple * _divided_up(model_parallel_ranks * _divided_up(self._batch, share), multiple)
         return [count for count in dict.fromkeys([most, fewest]) if self._may_idle or count == self._ranks]
 
     def _sizes(self, dp: int) -> list[int]:
-        """Each is lowered as far as adds no micro-batch, so that the last one has the least padding."""
+        """Returns the micro-batch sizes to try. Each is lowered as far as adds no micro-batch, to minimize padding."""
         share = _divided_up(self._batch, dp)
         return sorted({_divided_up(share, _divided_up(share, size)) for size in MICRO_BATCH_SIZES})
 
     def _refusal_of(self, parallel: ParallelConfig) -> ConfigError | None:
+        """Returns the error for which training would refuse this layout, or None."""
         try:
             replace(self._exp.model_cfg, parallel=parallel).validate_layout()
         except ConfigError as error:
             return error
         if (key := (parallel.tp, parallel.cp)) not in self._refusals:
-            self._refusals[key] = self._refusal_of_splits(parallel)
+            self._refusals[key] = self._refusal_of_tp_and_cp(parallel)
         return self._refusals[key]
 
-    def _refusal_of_splits(self, parallel: ParallelConfig) -> ConfigError | None:
+    def _refusal_of_tp_and_cp(self, parallel: ParallelConfig) -> ConfigError | None:
         exp = replace(self._exp, model_cfg=replace(self._exp.model_cfg, parallel=parallel))
         try:
             require_splits(self._outline.distinct_layers, parallel)

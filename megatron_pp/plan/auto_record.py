@@ -1,4 +1,4 @@
-"""A run's layout.json: what `parallel.auto` chose at earlier starts, and which choices ran out of memory."""
+"""Reads and writes a run's layout.json: what `parallel.auto` chose at earlier starts, and which choices hit an OOM."""
 
 import os
 import secrets
@@ -19,33 +19,39 @@ _CHOICES_KEPT = 16
 
 
 class Choice(msgspec.Struct):
+    """A choice is the layout that the planner picked for one set of inputs."""
+
     question: str
-    """A digest of all that it was chosen for: the ranks, their hardware, the model, the batches and the pins."""
+    """A digest of the planner's inputs: the ranks, their hardware, the model, the batches and the pins."""
     ranks: int
-    """Those that work. The job's others are idle."""
+    """The number of ranks that work. The job's others are idle."""
     settings: dict[Setting, Any]
     layout: str
-    """In words."""
+    """The layout in words, for the log."""
     peak_bytes: float
-    """The tensors of the fullest rank, by the plan."""
+    """The estimated bytes of tensors on the fullest rank."""
     reasons: list[str]
 
 
 class OutOfMemory(msgspec.Struct):
+    """This records a chosen layout that ran out of memory."""
+
     hardware: str
-    """The kind of card, and its memory. A failure says nothing of another kind."""
+    """The kind of GPU, with its memory. An OOM says nothing about another kind."""
     layout: str
     peak_bytes: float
-    """What the plan had counted, which was too little."""
+    """The bytes that the planner had estimated, which were too few."""
 
 
 class Record(msgspec.Struct):
+    """This is the content of layout.json."""
+
     format_version: int
     choices: list[Choice] = []
     out_of_memory: list[OutOfMemory] = []
 
     def with_choice(self, choice: Choice) -> "Record":
-        others = [it for it in self.choices if it.question != choice.question]
+        others = [other for other in self.choices if other.question != choice.question]
         return Record(FORMAT_VERSION, [*others, choice][-_CHOICES_KEPT:], self.out_of_memory)
 
     def with_failure(self, failure: OutOfMemory) -> "Record":
@@ -53,20 +59,23 @@ class Record(msgspec.Struct):
 
 
 def read_record(run: Path) -> Record:
-    """A job can always plan anew, so a file that cannot be used costs a warning and no more."""
+    """Returns the run's record. A file that cannot be used only costs a warning, since a job can always plan anew."""
     record = read_disposable_record(run / RECORD_FILE, Record, FORMAT_VERSION, "the layout is planned anew")
     return record or Record(FORMAT_VERSION)
 
 
 def write_record(run: Path, record: Record) -> None:
-    """Raises OSError. Ranks that ran out of memory together may write at once, so each has a draft of its own."""
-    draft = run / f".{RECORD_FILE}.{secrets.token_hex(4)}{TEMPORARY_SUFFIX}"
+    """Writes the run's record atomically, or raises OSError.
+
+    Ranks that ran out of memory together may write at once, so each has a temporary file of its own.
+    """
+    temporary = run / f".{RECORD_FILE}.{secrets.token_hex(4)}{TEMPORARY_SUFFIX}"
     try:
-        retried(lambda: write_synced(draft, encode_record(record).encode()))
+        retried(lambda: write_synced(temporary, encode_record(record).encode()))
         _keep_a_foreign_file(run / RECORD_FILE)
-        os.replace(draft, run / RECORD_FILE)
+        os.replace(temporary, run / RECORD_FILE)
     finally:
-        draft.unlink(missing_ok=True)
+        temporary.unlink(missing_ok=True)
 
 
 def _keep_a_foreign_file(path: Path) -> None:

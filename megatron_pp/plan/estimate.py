@@ -1,4 +1,14 @@
-"""One layout of one experiment on some hardware."""
+"""Estimates the step time and the peak memory of one parallel layout of an experiment, on given hardware.
+
+An estimate makes the same choices as training: the partition into pipeline stages, the schedule and FSDP's reshard
+policy. `throughput` and `state_communication` give the seconds that each stage takes for one micro-batch, and a
+simulation of the schedule turns those into a step time. `MemoryModel` follows the same schedule to find each rank's
+peak memory.
+
+A search compares thousands of layouts, so there are three levels of cost. `least_seconds` and `least_memory` are lower
+bounds that need no simulation. A rough estimate simulates, but keeps layers whole and takes a stock schedule. An exact
+estimate also searches for the partition as training does, which can take seconds.
+"""
 
 import functools
 
@@ -13,16 +23,19 @@ from megatron_pp.parallel.schedule.pipeline_schedules import Cost, Orders, Timel
 from megatron_pp.parallel.schedule.programs import Program
 from megatron_pp.plan.hardware import Hardware
 from megatron_pp.plan.state_communication import StateCommunication
-from megatron_pp.plan.throughput import Speed, busiest_rank, play, stage_seconds
+from megatron_pp.plan.throughput import Speed, busiest_rank, simulate_step, stage_seconds
 from megatron_pp.plan.weights import inventory_of
 
 USABLE_HOST_SHARE = 0.8
-"""The rest goes to the processes, to data, and to pinned buffers that PyTorch rounds up."""
+"""This share of host memory is for tensors. The rest is for processes, data, and PyTorch's rounding of pinned
+buffers."""
 
-_MOST_ACTIONS = 10_000  # longer steps are played in part; all schedules but gpipe repeat themselves
+_MOST_ACTIONS = 10_000  # longer steps are simulated in part, since all schedules but gpipe repeat themselves
 
 
 class Estimate:
+    """An estimate gives the speed and the memory of one layout. Each figure is computed when it is first read."""
+
     def __init__(
         self,
         exp: Experiment,
@@ -31,56 +44,69 @@ class Estimate:
         inventory: Inventory | None = None,
         is_rough: bool = False,
     ) -> None:
-        """`exp` is resolved, with its vocabulary size set. A rough estimate is quick, and cuts no layer in half."""
-        self.exp, self.ranks, self.hardware, self.inventory = exp, ranks, hardware, inventory or inventory_of(exp)
-        cfg, parallel = exp.model_cfg, exp.model_cfg.parallel
+        """`exp` is resolved and has its vocabulary size. A rough estimate is quick, and ends no stage mid-layer."""
+        self.exp = exp
+        self.ranks = ranks
+        self.hardware = hardware
+        self.inventory = inventory or inventory_of(exp)
+        cfg = exp.model_cfg
+        parallel = cfg.parallel
         self.dp = parallel.data_parallel_size(ranks)
         self.headroom = hardware.headroom(parallel, ranks)
         self.usable_memory = min(self.headroom.usable(hardware.memory), hardware.most_tensors)
         workload = workload_of(exp, self.dp, None if hardware.is_cpu else self.usable_memory)
         outline = self.inventory.outline
-        self.micro_batches, self._is_rough = workload.micro_batches, is_rough
+        self.micro_batches = workload.micro_batches
+        self._is_rough = is_rough
         if is_rough:
             self.layout = whole_layer_layout(cfg, workload, self.inventory)
         else:
             self.layout = choose_layout(cfg, workload, outline)
-        # Training makes its choices by the layout's own model, which is of a card with AdamW on any device.
-        self._memory, sublayers = self.layout.memory, self.layout.sublayers
+        # Training makes its choices by the layout's own memory model, which assumes a GPU with AdamW on any device.
+        self._memory = self.layout.memory
+        sublayers = self.layout.sublayers
         if hardware.is_cpu or not is_rough:
             self._memory = MemoryModel(cfg, self.inventory, workload, sublayers, self.layout.ranks, hardware.is_cpu)
         scheduled = self.layout._replace(schedules=(self.schedule,))
         self._computing = stage_seconds(exp, outline, scheduled, hardware, self.micro_batches)
         self._transfer = self._memory.stream / hardware.bandwidth(ranks) + hardware.latency
-        self._traffic = StateCommunication(cfg, ranks // parallel.pp, hardware)
-        self._update = max(
-            self._traffic.update_seconds(state, total_cost(self._computing[n] for n in self.layout.stages_of(rank)))
-            for rank, state in enumerate(self._memory.state)
-        )
+        self._state_communication = StateCommunication(cfg, ranks // parallel.pp, hardware)
+        self._update = max(self._update_seconds(rank) for rank in range(len(self._memory.state)))
+
+    def _update_seconds(self, rank: int) -> float:
+        passes = total_cost(self._computing[stage] for stage in self.layout.stages_of(rank))
+        return self._state_communication.update_seconds(self._memory.state[rank], passes)
 
     @property
     def least_seconds(self) -> float:
-        """A cheap bound on the step."""
-        parallel, memory = self.exp.model_cfg.parallel, self._memory
-        at_best = [ReshardPolicy() if parallel.memory_limit_gb else memory.leanest] * parallel.pp
+        """A cheap lower bound on the step time: no pipeline bubble, and the fastest possible reshard policy.
+
+        That policy is the most that `choose_reshard_policy` could keep on the GPU, given unlimited memory.
+        """
+        parallel = self.exp.model_cfg.parallel
+        policy = ReshardPolicy() if parallel.memory_limit_gb else self._memory.leanest
+        at_best = [policy] * parallel.pp
         if parallel.memory_limit_gb or parallel.pp > 1:
-            at_best = [each._replace(kept=frozenset(memory.units_of(rank))) for rank, each in enumerate(at_best)]
+            at_best = [policy._replace(kept=frozenset(self._memory.units_of(rank))) for rank in range(parallel.pp)]
         return self.micro_batches * busiest_rank(self.layout, self._seconds(at_best)) + self._update
 
-    def _seconds(self, holdings: list[ReshardPolicy]) -> list[Cost]:
-        """Of each stage, for one micro-batch."""
-        return [
-            total_cost([own, self._traffic.exposed_in_passes(self._memory, stage, holdings[rank], own)])
-            for stage, (rank, own) in enumerate(zip(self.layout.ranks, self._computing, strict=True))
-        ]
+    def _seconds(self, policies: list[ReshardPolicy]) -> list[Cost]:
+        """Returns each stage's seconds for one micro-batch, with the FSDP communication that is not overlapped."""
+        seconds = []
+        for stage, (rank, computing) in enumerate(zip(self.layout.ranks, self._computing, strict=True)):
+            waiting = self._state_communication.exposed_in_passes(self._memory, stage, policies[rank], computing)
+            seconds.append(total_cost([computing, waiting]))
+        return seconds
 
     @property
     def least_memory(self) -> float:
-        """A cheap bound on the first rank."""
+        """A cheap lower bound on the peak memory of the first pipeline rank."""
         return self._memory.least(min(self.micro_batches, self.exp.model_cfg.parallel.pp))
 
     @functools.cached_property
-    def _played(self) -> int:
-        stages, pp = len(self.layout.ranks), self.exp.model_cfg.parallel.pp
+    def _simulated_micro_batches(self) -> int:
+        stages = len(self.layout.ranks)
+        pp = self.exp.model_cfg.parallel.pp
         is_short = 3 * stages * self.micro_batches <= _MOST_ACTIONS and not (
             self._is_rough and self.exp.model_cfg.has_fsdp_ops
         )
@@ -94,28 +120,29 @@ class Estimate:
 
     @functools.cached_property
     def schedule(self) -> str:
-        """The one that training would run, which a part of the step does not tell."""
+        """The schedule that training would run. It is chosen on the whole step, since a part of one can mislead."""
         schedules = self.layout.schedules
         return self._chosen[0] if len(schedules) > 1 and len(self.layout.ranks) > 1 else schedules[0]
 
     @property
     def send_time(self) -> float:
-        """On this hardware, in the unit of `model_cfg.parallel.send_time`."""
+        """The time of a pipeline send on this hardware, in the unit of `model_cfg.parallel.send_time`."""
         return self._transfer * self.exp.model_cfg.num_layers / sum(stage.forward for stage in self._computing)
 
     @functools.cached_property
     def _orders(self) -> Orders:
-        if self.schedule == "searched" or (self._played == self.micro_batches and not self._is_rough):
+        if self.schedule == "searched" or (self._simulated_micro_batches == self.micro_batches and not self._is_rough):
             return [[span.action for span in row] for row in self._chosen[1]]
-        return self.layout.stock_orders(self.schedule, self._played)
+        return self.layout.stock_orders(self.schedule, self._simulated_micro_batches)
 
     @functools.cached_property
     def _programs(self) -> list[Program]:
-        """The runner places its sends by the layout's costs, and not by this hardware's seconds."""
+        """Each rank's program. As in training, its sends are placed by the layout's costs, not this hardware's."""
         return self._memory.programs(simulate(self._orders, self.layout.costs, self.layout.transfer))
 
     @functools.cached_property
-    def holdings(self) -> list[ReshardPolicy]:
+    def reshard_policies(self) -> list[ReshardPolicy]:
+        """The FSDP reshard policy that training would choose for each pipeline rank."""
         ranks = range(self.exp.model_cfg.parallel.pp)
         return [
             choose_reshard_policy(self.layout.memory, rank, functools.partial(self._program, rank)) for rank in ranks
@@ -126,17 +153,18 @@ class Estimate:
 
     @functools.cached_property
     def speed(self) -> Speed:
-        seconds = self._seconds(self.holdings)
-        return play(self.layout, self._orders, seconds, self._transfer, self.micro_batches - self._played, self._update)
+        seconds = self._seconds(self.reshard_policies)
+        unsimulated = self.micro_batches - self._simulated_micro_batches
+        return simulate_step(self.layout, self._orders, seconds, self._transfer, unsimulated, self._update)
 
     @functools.cached_property
     def memory(self) -> list[RankMemory]:
-        """For each pipeline rank."""
-        return [self._memory_of(rank, holding) for rank, holding in enumerate(self.holdings)]
+        """The peak memory of each pipeline rank."""
+        return [self._memory_of(rank, policy) for rank, policy in enumerate(self.reshard_policies)]
 
-    def _memory_of(self, rank: int, holding: ReshardPolicy) -> RankMemory:
-        memory = self._memory.of_rank(rank, self._programs[rank], holding)
-        for_saving = self._memory.state[rank].saved * self.exp.checkpoint_cfg.background
+    def _memory_of(self, rank: int, policy: ReshardPolicy) -> RankMemory:
+        memory = self._memory.of_rank(rank, self._programs[rank], policy)
+        for_saving = self._memory.state[rank].saved if self.exp.checkpoint_cfg.background else 0
         return memory._replace(host=memory.host + for_saving)
 
     @property
@@ -145,12 +173,13 @@ class Estimate:
 
     @property
     def host_memory(self) -> float:
-        """Of the fullest node."""
+        """The bytes of host memory that the fullest node needs."""
         return max(map(self._on_a_node, self.memory))
 
     def _on_a_node(self, memory: RankMemory) -> float:
-        """A CPU's ranks have no other memory than the host's."""
-        return min(self.ranks, self.hardware.ranks_per_node) * (memory.host + memory.total * self.hardware.is_cpu)
+        """Returns the host memory of a node full of such ranks. On a CPU, all of a rank's memory is the host's."""
+        of_a_rank = memory.host + memory.total if self.hardware.is_cpu else memory.host
+        return min(self.ranks, self.hardware.ranks_per_node) * of_a_rank
 
     def fits_the_device(self, memory: RankMemory) -> bool:
         return memory.total <= min(self.usable_memory, self.layout.limit)
@@ -160,7 +189,11 @@ class Estimate:
 
     @property
     def fits(self) -> bool:
-        """A rough estimate stops at the first rank that does not, and skips what ranks keep, since they fit that in."""
+        """Whether every rank fits in its device's memory and in its host's.
+
+        A rough estimate stops at the first rank that does not. It also takes the leanest reshard policy, since any
+        other only uses memory that is spare.
+        """
         ranks = range(self.exp.model_cfg.parallel.pp)
         found = (self._memory_of(rank, self._memory.leanest) for rank in ranks) if self._is_rough else self.memory
         return all(self.fits_the_device(memory) and self.fits_the_host(memory) for memory in found)

@@ -1,4 +1,4 @@
-"""After a run has run out of memory: the settings that the planner says would fit."""
+"""Adds advice to an out-of-memory (OOM) error: the overrides that would fit, according to the planner."""
 
 import contextlib
 from collections.abc import Iterator
@@ -14,12 +14,14 @@ from megatron_pp.plan.hardware import Hardware
 from megatron_pp.plan.hardware_lookup import hardware_like
 from megatron_pp.plan.search import overrides_for, search
 
-_AFTER_A_WRONG_PLAN = 0.8  # of the memory that was planned, if that should have fitted
+_AFTER_A_WRONG_PLAN = 0.8
+"""If the failed layout should have fitted, the advice aims for this share of its estimated memory."""
 
 
 @contextlib.contextmanager
 def suggesting_what_fits(exp: Experiment, device: torch.device, ranks: int, ranks_per_node: int) -> Iterator[None]:
-    """It needs no other rank, since those may be waiting for this one."""
+    """Adds `what_fits` to an OOM error from the body. It needs no other rank, since those may be waiting for this
+    one."""
     try:
         yield
     except OutOfMemoryError as error:
@@ -30,19 +32,21 @@ def suggesting_what_fits(exp: Experiment, device: torch.device, ranks: int, rank
 
 
 def what_fits(exp: Experiment, ranks: int, hardware: Hardware) -> str:
-    """It prefers the splits that the run has."""
+    """Returns advice with overrides that fit in memory. It keeps the run's pp, tp, cp and ep if it can."""
     failed = Estimate(exp, ranks, hardware)
-    peak, usable = failed.peak_memory / GB, failed.usable_memory / GB
+    peak = failed.peak_memory / GB
+    usable = failed.usable_memory / GB
     needed = f"By the plan, a rank needs {peak:.3g} GB of tensors, and has room for {usable:.3g}"
     leaner = exp
     if all(map(failed.fits_the_device, failed.memory)):
         needed += ", so something that it does not count took the rest"
-        # Kept weights and searched orders would fill the card again, were the limit not among the overrides.
+        # The limit must be among the overrides, or unsharded weights and searched schedules would fill the GPU again.
         limit = float(f"{_AFTER_A_WRONG_PLAN * peak:.3g}")
         parallel = replace(exp.model_cfg.parallel, memory_limit_gb=limit)
         leaner = replace(exp, model_cfg=replace(exp.model_cfg, parallel=parallel))
-    for only_its_split in (True, False):
-        for found in search(leaner, ranks, hardware, count=1, only_its_split=only_its_split):
+    for keeps_degrees in (True, False):
+        for found in search(leaner, ranks, hardware, count=1, keeps_degrees=keeps_degrees):
             overrides = " ".join(overrides_for(found, exp))
             return f"{needed}. These overrides need {found.peak_memory / GB:.3g} GB: {overrides}"
-    return f"{needed}. No layout on {ranks} rank{'s' * (ranks > 1)} needs little enough, so add some"
+    noun = "ranks" if ranks > 1 else "rank"
+    return f"{needed}. No layout on {ranks} {noun} needs little enough, so add some"

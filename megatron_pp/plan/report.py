@@ -1,4 +1,4 @@
-"""Estimates as text."""
+"""Formats the planner's estimates as the report that `megatron-pp plan` prints."""
 
 import datetime
 from collections.abc import Sequence
@@ -17,7 +17,10 @@ _COLUMNS = 104
 
 
 def describe_layout(estimate: Estimate) -> list[str]:
-    exp, speed, hardware = estimate.exp, estimate.speed, estimate.hardware
+    """Returns the lines of the report on one layout: its memory, throughput and schedule."""
+    exp = estimate.exp
+    speed = estimate.speed
+    hardware = estimate.hardware
     trained = f", {estimate.inventory.total(only_trained=True):,} trained" if exp.model_cfg.lora else ""
     whole_run = datetime.timedelta(seconds=round(_seconds_of_the_run(estimate)))
     unit, scale = ("GB", GB) if estimate.peak_memory >= GB else ("MB", 1e6)
@@ -25,13 +28,12 @@ def describe_layout(estimate: Estimate) -> list[str]:
     for rank, memory in enumerate(estimate.memory):
         stages = " | ".join(_stage(estimate, stage) for stage in estimate.layout.stages_of(rank))
         rows.append([str(rank), stages, *(f"{part / scale:.1f}" for part in (*memory[:5], memory.total, memory.host))])
-    verdict, of_the_host = (
-        "fits" if all(map(fits, estimate.memory)) else "DOES NOT FIT (try --search)"
-        for fits in (estimate.fits_the_device, estimate.fits_the_host)
-    )
-    peak, headroom = estimate.peak_memory, estimate.headroom
-    played = sum(span.action.kind == "F" and span.action.stage == 0 for span in speed.timeline[0])
-    shown = "" if played == estimate.micro_batches else f", with {played} of the micro-batches"
+    on_the_device = _fits_in_words(all(map(estimate.fits_the_device, estimate.memory)))
+    on_the_host = _fits_in_words(all(map(estimate.fits_the_host, estimate.memory)))
+    peak = estimate.peak_memory
+    headroom = estimate.headroom
+    simulated = sum(span.action.kind == "F" and span.action.stage == 0 for span in speed.timeline[0])
+    shown = "" if simulated == estimate.micro_batches else f", with {simulated} of the micro-batches"
     return [
         f"model: {estimate.inventory.total():,} parameters{trained}",
         f"layout: {estimate.ranks} x {hardware.name}, {settings_in_words(estimate)}",
@@ -39,25 +41,31 @@ def describe_layout(estimate: Estimate) -> list[str]:
         "",
         *_table(rows, left=2),
         "",
-        f"memory: {verdict}; {estimate.peak_memory / scale:.1f} of {estimate.usable_memory / scale:,.1f} usable {unit}",
+        f"memory: {on_the_device}; {peak / scale:.1f} of {estimate.usable_memory / scale:,.1f} usable {unit}",
         f"headroom: {headroom.on_top_of(peak) / scale:.1f} {unit} on top, of {hardware.memory / scale:,.1f}: "
         f"{headroom.allocator_share:.0%} for the allocator, {headroom.nccl / scale:.1f} for NCCL, "
         f"and {headroom.workspaces / scale:.1f} for kernels' workspaces",
-        f"host: {of_the_host}; {estimate.host_memory / GB:,.1f} of "
+        f"host: {on_the_host}; {estimate.host_memory / GB:,.1f} of "
         f"{USABLE_HOST_SHARE * hardware.host_memory / GB:,.0f} usable GB on a node",
         *_kept_weights(estimate),
         f"bubble: {speed.idle_share:.1%} of the pipeline's time is idle",
-        f"step: about {speed.step:.3g} s, {speed.update:.2g} s of it in the update; "
+        f"step: about {speed.step:.3g} s, {speed.update:.2g} s of it in the optimizer step; "
         f"{_tokens_per_s(estimate):,.0f} tokens/s, {_mfu(estimate):.0%} MFU; the run takes {whole_run}",
         "",
-        f"schedule{shown} (F forward, B backward, I and W its input and weight halves; small for odd micro-batches):",
+        f"schedule{shown} (F forward, B backward, I input gradient, W weight gradient; "
+        "lower case for odd micro-batches):",
         *as_text(speed.timeline, _COLUMNS),
         "",
         *assumptions(estimate),
     ]
 
 
+def _fits_in_words(fits: bool) -> str:
+    return "fits" if fits else "DOES NOT FIT (try --search)"
+
+
 def describe_search(found: Sequence[Estimate], recipe: Experiment) -> list[str]:
+    """Returns the lines of the report on a search: the layouts, and the overrides that turn `recipe` into each."""
     rows = [["", "layout", "peak GB", "host GB", "bubble", "step s", "MFU"]]
     for place, each in enumerate(found, start=1):
         figures = f"{each.peak_memory / GB:.1f}", f"{each.host_memory / GB:.0f}", f"{each.speed.idle_share:.1%}"
@@ -68,81 +76,99 @@ def describe_search(found: Sequence[Estimate], recipe: Experiment) -> list[str]:
 
 
 def assumptions(estimate: Estimate) -> list[str]:
-    cfg, hardware = estimate.exp.model_cfg, estimate.hardware
+    """Returns the lines that list what the estimate assumes."""
+    exp = estimate.exp
+    cfg = exp.model_cfg
+    hardware = estimate.hardware
     lines = [
         f"matmuls run at {hardware.efficiency:.0%} of {hardware.flops[cfg.params_dtype] / 1e12:.3g} TFLOP/s "
         "(--efficiency) and attention at half that; each sequence is one document",
-        "moving weights and activations takes time on top",
+        "reading weights and activations from memory takes time on top",
         f"a rank sends {hardware.within_node / GB:.0f} GB/s within a node of {hardware.ranks_per_node}, "
         f"and {hardware.between_nodes / GB:.0f} GB/s between nodes",
-        *[
+    ]
+    if cfg.parallel.pp > 1:
+        lines.append(
             f"a send takes {estimate.send_time:.2g} of a layer's forward; "
-            f"cuts and order are chosen for model_cfg.parallel.send_time={cfg.parallel.send_time:g}"
-        ]
-        * (cfg.parallel.pp > 1),
-        "traffic hides behind the work that runs beside it, but for a fifth of its time",
-        *["experts get equal loads"] * bool(cfg.moe),
-        *["Muon's orthogonalisation takes no time"] * (estimate.exp.optim_cfg.name == "muon"),
-        *["the loss plug-in costs what cross-entropy does; a frozen reference or full logits come on top"]
-        * bool(estimate.exp.trainer_cfg.loss),
-        *["FP8 saves no time, and keeps two more bytes for each weight that it multiplies"] * cfg.fp8,
-        *[
+            f"partition and schedule are chosen for model_cfg.parallel.send_time={cfg.parallel.send_time:g}"
+        )
+    lines.append("communication overlaps with the computation beside it, except for a fifth of its time")
+    if cfg.moe:
+        lines.append("experts get equal loads")
+    if exp.optim_cfg.name == "muon":
+        lines.append("Muon's orthogonalisation takes no time")
+    if exp.trainer_cfg.loss:
+        lines.append("the loss plug-in costs what cross-entropy does; a frozen reference or full logits come on top")
+    if cfg.fp8:
+        lines.append("FP8 saves no time, and keeps two more bytes for each weight that it multiplies")
+    if cfg.offload:
+        lines.append(
             f"a rank copies {hardware.to_host / GB:.0f} GB/s to and from its host, "
             f"and updates there at {hardware.host_bandwidth / GB:.0f} GB/s"
-        ]
-        * bool(cfg.offload),
-        "blocks are compiled",
-    ]
+        )
+    lines.append("blocks are compiled")
     return ["assuming:", *(f"- {line}" for line in lines)]
 
 
 def settings_in_words(estimate: Estimate) -> str:
-    cfg, size = estimate.exp.model_cfg, estimate.exp.trainer_cfg.micro_batch_size
-    sizes = {"dp": estimate.dp} | {key: getattr(cfg.parallel, key) for key in ("pp", "tp", "cp", "ep")}
-    splits = " ".join(f"{key}={ranks}" for key, ranks in sizes.items() if ranks > 1 or key == "dp")
-    schedule = f", {estimate.schedule}" * (cfg.parallel.pp > 1)
-    batches = f"micro-batches {estimate.micro_batches} x {size}"
-    return ", ".join([f"{splits}{schedule}", batches, f"recompute {cfg.recompute}", *cfg.sharding_and_offloading()])
+    """Returns a layout in one line, as in `dp=4 pp=2, zbv, micro-batches 8 x 1, recompute none`."""
+    cfg = estimate.exp.model_cfg
+    degrees = {"dp": estimate.dp} | {key: getattr(cfg.parallel, key) for key in ("pp", "tp", "cp", "ep")}
+    parts = [" ".join(f"{key}={ranks}" for key, ranks in degrees.items() if ranks > 1 or key == "dp")]
+    if cfg.parallel.pp > 1:
+        parts.append(estimate.schedule)
+    parts.append(f"micro-batches {estimate.micro_batches} x {estimate.exp.trainer_cfg.micro_batch_size}")
+    return ", ".join([*parts, f"recompute {cfg.recompute}", *cfg.sharding_and_offloading()])
 
 
 def _kept_weights(estimate: Estimate) -> list[str]:
+    """Returns a line on how many FSDP units each pipeline rank does not reshard, or none without FSDP."""
     if estimate.exp.model_cfg.parallel.zero < 3:
         return []
     memory = estimate.layout.memory
-    counts = [f"{len(each.kept)} of {len(memory.units_of(rank))}" for rank, each in enumerate(estimate.holdings)]
-    return [f"weights: {', '.join(counts)} units stay gathered for a whole pass"]
+    counts = [
+        f"{len(policy.kept)} of {len(memory.units_of(rank))}" for rank, policy in enumerate(estimate.reshard_policies)
+    ]
+    return [f"weights: {', '.join(counts)} FSDP units stay gathered for a whole pass"]
 
 
 def _stage(estimate: Estimate, stage: int) -> str:
-    """`3m-7a` runs from the MLP of layer 3 to the attention of layer 7."""
-    layers = [
-        f"{number}{'' if half is None else 'am'[half]}" for number, half in layers_in(estimate.layout.sublayers[stage])
-    ]
-    span = [f"{layers[0]}-{layers[-1]}"] if len(layers) > 1 else layers
-    return "+".join(["embedding"] * (stage == 0) + span + ["head"] * (stage == len(estimate.layout.layers) - 1))
+    """Returns what a stage holds. `3m-7a` runs from the MLP of layer 3 to the attention of layer 7."""
+    suffixes = {None: "", 0: "a", 1: "m"}
+    layers = [f"{number}{suffixes[sublayer]}" for number, sublayer in layers_in(estimate.layout.sublayers[stage])]
+    parts = [f"{layers[0]}-{layers[-1]}"] if len(layers) > 1 else layers
+    if stage == 0:
+        parts.insert(0, "embedding")
+    if stage == len(estimate.layout.layers) - 1:
+        parts.append("head")
+    return "+".join(parts)
 
 
 def _seconds_of_the_run(estimate: Estimate) -> float:
-    """Up to `exit_at_iter`. Steps of each other shape get a rough estimate of their own."""
-    exp, total = estimate.exp, 0.0
-    table, heaviest = exp.batch_schedule(), exp.heaviest_batching()
-    for batching, last_step in table.stretches():
+    """Returns the run's time up to `exit_at_iter`. Each other shape of batch gets a rough estimate of its own."""
+    exp = estimate.exp
+    schedule = exp.batch_schedule()
+    heaviest = exp.heaviest_batching()
+    total = 0.0
+    for batching, last_step in schedule.stretches():
         of_its_steps = estimate
-        if batching.first_step > table.end_of_the_job:
+        if batching.first_step > schedule.end_of_the_job:
             break
         if batching != heaviest:
             data = replace(exp.data_cfg, seq_len=batching.seq_len, phases=None)
             trainer = replace(exp.trainer_cfg, global_batch_size=batching.size, batch_ramp=None)
             alike = replace(exp, data_cfg=data, trainer_cfg=trainer)
             of_its_steps = Estimate(alike, estimate.ranks, estimate.hardware, estimate.inventory, is_rough=True)
-        total += of_its_steps.speed.step * (min(last_step, table.end_of_the_job) + 1 - batching.first_step)
+        total += of_its_steps.speed.step * (min(last_step, schedule.end_of_the_job) + 1 - batching.first_step)
     return total
 
 
 def _which_steps(exp: Experiment) -> list[str]:
+    """Returns a line that names the batch which was planned for, or none if the run has only one shape of batch."""
+    if len(exp.batch_schedule().batchings) <= 1:
+        return []
     heaviest = exp.heaviest_batching()
-    words = f"planned for the heaviest steps: {heaviest.size:,} sequences of {heaviest.seq_len:,}"
-    return [words] * (len(exp.batch_schedule().batchings) > 1)
+    return [f"planned for the heaviest steps: {heaviest.size:,} sequences of {heaviest.seq_len:,}"]
 
 
 def _tokens_per_s(estimate: Estimate) -> float:
@@ -151,11 +177,12 @@ def _tokens_per_s(estimate: Estimate) -> float:
 
 def _mfu(estimate: Estimate) -> float:
     cfg = estimate.exp.model_cfg
-    peak, seq_len = estimate.ranks * estimate.hardware.flops[cfg.params_dtype], estimate.exp.heaviest_batching().seq_len
+    peak = estimate.ranks * estimate.hardware.flops[cfg.params_dtype]
+    seq_len = estimate.exp.heaviest_batching().seq_len
     return _tokens_per_s(estimate) * FlopCount(cfg, seq_len).per_token(seq_len) / peak
 
 
 def _table(rows: list[list[str]], left: int) -> list[str]:
-    """The first `left` columns are words, and the rest numbers."""
+    """Returns the lines of a table whose first `left` columns are aligned left, and the rest right."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return ["  ".join(f"{cell:{'<' if i < left else '>'}{widths[i]}}" for i, cell in enumerate(row)) for row in rows]

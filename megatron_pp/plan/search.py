@@ -1,4 +1,15 @@
-"""Ranks the layouts that fit."""
+"""Searches the parallel layouts of an experiment for the fastest that fit in memory.
+
+There are too many layouts to simulate them all, so the search is a branch and bound:
+
+- A candidate fixes the degrees (pp, tp, cp and ep), the schedule, the micro-batch size and the level of activation
+  checkpointing.
+- Candidates are sorted by a lower bound on their step time, and get a rough estimate in that order. The search ends
+  when the bound is no better than the results so far.
+- ZeRO stages 2 and 3 and CPU offloading save memory and can only cost time. So they are tried only for a candidate that
+  does not fit without them, the cheapest first.
+- Only the best result for each set of degrees is kept, and the few winners get an exact estimate.
+"""
 
 import contextlib
 import itertools
@@ -30,21 +41,27 @@ _RECOMPUTE: tuple[Literal["none", "selective", "full"], ...] = ("none", "selecti
 _OFFLOADS: tuple[list[Offloadable] | None, ...] = (None, ["activations"], ["optimizer"], ["optimizer", "activations"])
 _SHARDED_LEVELS: tuple[Literal[2, 3], ...] = (2, 3)
 MOST_PIPELINE_RANKS = 32
-_SHORTEST_RUN = 1024  # tokens of a context rank; below it, latencies that are not modelled take over
+_SHORTEST_SHARD = 1024  # tokens of a context-parallel rank; below it, latencies that are not modelled take over
 
 
 class Candidate(NamedTuple):
-    """A layout before `zero` and `offload` are chosen."""
+    """A candidate is a layout whose `zero` and `offload` are yet to be chosen."""
 
     exp: Experiment
     ranks: int
 
 
-def search(exp: Experiment, ranks: int, hardware: Hardware, count: int, only_its_split: bool = False) -> list[Estimate]:
-    """The fastest `count`, each the best for its split of the ranks. The global batch stays as it is."""
+def search(exp: Experiment, ranks: int, hardware: Hardware, count: int, keeps_degrees: bool = False) -> list[Estimate]:
+    """Returns the `count` fastest layouts that fit, each with other degrees. The global batch stays as it is.
+
+    With `keeps_degrees`, only layouts with the experiment's own pp, tp, cp and ep are tried.
+    """
     inventory = inventory_of(exp)
-    found = _candidates(exp, inventory.outline, ranks, hardware)
-    candidates = [Candidate(each, ranks) for each in found if not only_its_split or _split_of(each) == _split_of(exp)]
+    candidates = [
+        Candidate(each, ranks)
+        for each in _candidates(exp, inventory.outline, ranks, hardware)
+        if not keeps_degrees or _degrees_of(each) == _degrees_of(exp)
+    ]
     fastest = fastest_that_fit(candidates, inventory, hardware, count, pins={})
     return sorted(map(_refined, fastest), key=lambda found: found.speed.step)
 
@@ -57,32 +74,36 @@ def fastest_that_fit(
     pins: Settings,
     slowest: float = math.inf,
 ) -> list[Estimate]:
-    """Rough estimates of steps below `slowest` seconds, one for each split. `pins` may fix `zero` and `offload`."""
+    """Returns rough estimates of the `count` fastest candidates that fit, at most one for each set of degrees.
+
+    A step must take less than `slowest` seconds. `pins` may fix `zero`, `zero_ranks` and `offload`.
+    """
     best: dict[tuple[int, ...], Estimate] = {}
     for least_seconds, (exp, ranks) in _most_promising_first(candidates, inventory.outline, hardware):
         steps = sorted(found.speed.step for found in best.values())
         last_place = steps[count - 1] if len(steps) >= count else slowest
         if least_seconds >= last_place:
             break
-        split = ranks, *_split_of(exp)
-        to_beat = min(last_place, best[split].speed.step if split in best else math.inf)
-        if least_seconds < to_beat and (
-            found := _with_the_least_moving(exp, ranks, hardware, inventory, to_beat, pins)
-        ):
-            best[split] = found
+        degrees = ranks, *_degrees_of(exp)
+        to_beat = min(last_place, best[degrees].speed.step if degrees in best else math.inf)
+        if least_seconds >= to_beat:
+            continue
+        if found := _with_best_zero_and_offload(exp, ranks, hardware, inventory, to_beat, pins):
+            best[degrees] = found
     return sorted(best.values(), key=lambda found: found.speed.step)[:count]
 
 
-def _split_of(exp: Experiment) -> tuple[int, ...]:
+def _degrees_of(exp: Experiment) -> tuple[int, ...]:
     parallel = exp.model_cfg.parallel
     return parallel.pp, parallel.tp, parallel.cp, parallel.ep
 
 
-def _with_the_least_moving(
+def _with_best_zero_and_offload(
     exp: Experiment, ranks: int, hardware: Hardware, inventory: Inventory, to_beat: float, pins: Settings
 ) -> Estimate | None:
-    """The fastest choice of `zero` and `offload` that fits, if it beats `to_beat`. Either can only cost time."""
-    stage_ranks, room = ranks // exp.model_cfg.parallel.pp, min(hardware.memory, hardware.most_tensors)
+    """Returns the fastest choice of `zero` and `offload` that fits, if its step takes under `to_beat` seconds."""
+    stage_ranks = ranks // exp.model_cfg.parallel.pp
+    room = min(hardware.memory, hardware.most_tensors)
 
     def is_hopeful(each: Experiment) -> bool:
         keeps_pins = all(value == pins.get(name, value) for name, value in settings_of(each).items())
@@ -94,39 +115,46 @@ def _with_the_least_moving(
     if is_hopeful(exp) and plain.least_memory <= plain.usable_memory and plain.fits:
         return plain
     best = None
-    for ladder in _ladders(exp, stage_ranks, hardware.ranks_per_node, pins):
-        estimates = (Estimate(each, ranks, hardware, inventory, is_rough=True) for each in filter(is_hopeful, ladder))
+    for levels in _zero_levels(exp, stage_ranks, hardware.ranks_per_node, pins):
+        estimates = (Estimate(each, ranks, hardware, inventory, is_rough=True) for each in filter(is_hopeful, levels))
         for each in estimates:
             if each.least_seconds >= to_beat:
                 break
             if each.least_memory <= each.usable_memory and each.fits:
                 if each.speed.step < to_beat:
-                    best, to_beat = each, each.speed.step
+                    best = each
+                    to_beat = each.speed.step
                 break
     return best
 
 
-def _ladders(exp: Experiment, stage_ranks: int, node: int, pins: Settings) -> Iterator[list[Experiment]]:
-    """Runs of settings in which each takes less memory, and more time, than the one before."""
+def _zero_levels(exp: Experiment, stage_ranks: int, node: int, pins: Settings) -> Iterator[list[Experiment]]:
+    """Yields the ZeRO stages to try for each choice of offloading and of HSDP (`zero_ranks`).
+
+    Within a list, each takes less memory and more time than the one before.
+    """
     cfg = exp.model_cfg
     spans = [node, None] if stage_ranks > node and stage_ranks % node == 0 else [None]
     zeros = _SHARDED_LEVELS if stage_ranks > 1 or {"zero", "zero_ranks"} & pins.keys() else ()
     for offload, span in itertools.product(_OFFLOADS, [pins["zero_ranks"]] if "zero_ranks" in pins else spans):
-        levels = [cfg.parallel] * bool(offload and span is None)
+        levels = [cfg.parallel] if offload and span is None else []
         levels += [replace(cfg.parallel, zero=zero, zero_ranks=span) for zero in zeros]
         yield [replace(exp, model_cfg=replace(cfg, parallel=parallel, offload=offload)) for parallel in levels]
 
 
 def _state_of_a_mean_rank(exp: Experiment, inventory: Inventory, stage_ranks: int) -> float:
-    """A bound on its memory that takes no layout."""
+    """Returns the mean bytes of weights, gradients and optimizer state on a GPU: a bound that needs no partition."""
     state = StateBytes(exp.model_cfg, stage_ranks, inventory.everything)
-    on_device = state.weights + state.gradients + state.optimizer * (not exp.model_cfg.offloads("optimizer"))
+    on_device = state.weights + state.gradients
+    if not exp.model_cfg.offloads("optimizer"):
+        on_device += state.optimizer
     return on_device / exp.model_cfg.parallel.pp
 
 
 def _refined(rough: Estimate) -> Estimate:
-    """As training would cut it, and with a searched order if that is faster. It takes seconds, so few get it."""
-    exp, cfg = rough.exp, rough.exp.model_cfg
+    """Returns the exact estimate of a rough one, with a searched schedule if that is faster. It takes seconds."""
+    exp = rough.exp
+    cfg = exp.model_cfg
     searched = replace(exp, model_cfg=replace(cfg, parallel=replace(cfg.parallel, schedule="searched")))
     estimates = []
     for each in [exp, searched] if cfg.parallel.pp > 1 else []:
@@ -138,15 +166,16 @@ def _refined(rough: Estimate) -> Estimate:
 def _most_promising_first(
     candidates: Sequence[Candidate], outline: Outline, hardware: Hardware
 ) -> list[tuple[float, Candidate]]:
-    """With the seconds that a step would take if its stages were even and never waited."""
+    """Returns the candidates sorted by, and with, the step time that they would have with even stages and no bubble."""
     whole: dict[str, Layout] = {}
     of_all_layers: dict[tuple[object, ...], float] = {}
 
     def least_seconds(exp: Experiment, ranks: int) -> float:
-        cfg, parallel = exp.model_cfg, exp.model_cfg.parallel
+        cfg = exp.model_cfg
+        parallel = cfg.parallel
         if cfg.recompute not in whole:
             whole[cfg.recompute] = choose_layout(replace(cfg, parallel=ParallelConfig()), workload_of(exp, 1), outline)
-        key = parallel.pp == 1, *_split_of(exp)[1:], cfg.recompute, exp.trainer_cfg.micro_batch_size
+        key = parallel.pp == 1, parallel.tp, parallel.cp, parallel.ep, cfg.recompute, exp.trainer_cfg.micro_batch_size
         if key not in of_all_layers:
             of_all_layers[key] = sum(stage_seconds(exp, outline, whole[cfg.recompute], hardware)[0])
         return workload_of(exp, parallel.data_parallel_size(ranks)).micro_batches * of_all_layers[key] / parallel.pp
@@ -155,7 +184,7 @@ def _most_promising_first(
 
 
 def overrides_for(estimate: Estimate, recipe: Experiment) -> list[str]:
-    """What turns the recipe into the estimate's experiment."""
+    """Returns the overrides that turn the recipe into the estimate's experiment."""
 
     def settings(exp: Experiment) -> dict[str, object]:
         return {
@@ -174,17 +203,21 @@ def schedules_to_try(pp: int, num_layers: int) -> list[ScheduleName]:
 
 
 def recompute_levels(outline: Outline) -> list[Literal["none", "selective", "full"]]:
+    """Returns the levels of activation checkpointing that the model supports. Selective needs a standard block."""
     has_mlps = any(isinstance(layer, Block) for layer in outline.distinct_layers.values())
     return [level for level in _RECOMPUTE if has_mlps or level != "selective"]
 
 
 def most_context_ranks(exp: Experiment) -> int:
-    return max(1, exp.heaviest_batching().seq_len // _SHORTEST_RUN)
+    """Returns the largest context-parallel degree that is worth trying."""
+    return max(1, exp.heaviest_batching().seq_len // _SHORTEST_SHARD)
 
 
 def _candidates(exp: Experiment, outline: Outline, ranks: int, hardware: Hardware) -> Iterator[Experiment]:
-    cfg, batch_schedule = exp.model_cfg, exp.batch_schedule()
-    for pp, tp, cp, ep in _splits(exp, ranks, hardware):
+    """Yields the experiment in each layout on `ranks` that training would accept, without ZeRO or offloading."""
+    cfg = exp.model_cfg
+    batch_schedule = exp.batch_schedule()
+    for pp, tp, cp, ep in _degrees_to_try(exp, ranks, hardware):
         for schedule in schedules_to_try(pp, cfg.num_layers):
             changes = {"pp": pp, "tp": tp, "cp": cp, "ep": ep, "virtual_stages": None, "layer_split": None}
             changes |= {"zero": 1, "zero_ranks": None}
@@ -205,11 +238,13 @@ def _candidates(exp: Experiment, outline: Outline, ranks: int, hardware: Hardwar
                 yield each
 
 
-def _splits(exp: Experiment, ranks: int, hardware: Hardware) -> Iterator[tuple[int, ...]]:
-    cfg, most_cp = exp.model_cfg, most_context_ranks(exp)
+def _degrees_to_try(exp: Experiment, ranks: int, hardware: Hardware) -> Iterator[tuple[int, ...]]:
+    """Yields each (pp, tp, cp, ep) that divides `ranks`, with tensor parallelism inside a node."""
+    cfg = exp.model_cfg
+    most_cp = most_context_ranks(exp)
     for pp in (pp for pp in divisors(ranks) if pp <= min(cfg.num_layers, MOST_PIPELINE_RANKS)):
         stage = ranks // pp
-        expert_splits = [ep for ep in divisors(cfg.moe.num_experts) if stage % ep == 0] if cfg.moe else [1]
+        ep_choices = [ep for ep in divisors(cfg.moe.num_experts) if stage % ep == 0] if cfg.moe else [1]
         for tp in (tp for tp in divisors(stage) if tp <= hardware.ranks_per_node):
-            context_splits = [cp for cp in divisors(stage // tp) if cp <= most_cp]
-            yield from itertools.product([pp], [tp], context_splits, expert_splits)
+            cp_choices = [cp for cp in divisors(stage // tp) if cp <= most_cp]
+            yield from itertools.product([pp], [tp], cp_choices, ep_choices)

@@ -1,4 +1,12 @@
-"""Seconds for a step: the stages' multiplications and traffic, played through the real schedule."""
+"""Estimates throughput: the seconds that each pipeline stage takes, and from those the time of a step.
+
+A stage's time is that of its GEMMs at the hardware's efficiency, plus the reading of its weights, plus its exposed
+communication. Communication is exposed as far as it does not overlap with computation (see `exposed`). This module
+covers tensor, context and expert parallelism, and `state_communication` covers ZeRO, FSDP and offloading.
+
+`simulate_step` then runs those times through the real pipeline schedule, which gives the bubble. A `Cost` has three
+parts: the forward, the input gradient and the weight gradient.
+"""
 
 from typing import NamedTuple
 
@@ -11,15 +19,21 @@ from megatron_pp.parallel.partition.pipeline_stages import Layout
 from megatron_pp.parallel.schedule.pipeline_schedules import Cost, Orders, Timeline, duration, simulate
 from megatron_pp.plan.hardware import Hardware
 
-_NEVER_HIDDEN = 0.2  # of any transfer: it takes processors from the work beside it, and that work is uneven
+_ALWAYS_EXPOSED = 0.2
+"""This share of any transfer never overlaps: it takes processors from the work beside it, and that work is uneven."""
 
 
 class Speed(NamedTuple):
+    """This is the estimated time of one step."""
+
     timeline: Timeline
-    """Of the micro-batches that were played."""
+    """The timeline of the micro-batches that were simulated."""
     pipeline: float
+    """The seconds of all forward and backward passes."""
     idle_share: float
+    """The pipeline bubble, as a share of those seconds."""
     update: float
+    """The seconds of the optimizer's update."""
 
     @property
     def step(self) -> float:
@@ -29,43 +43,48 @@ class Speed(NamedTuple):
 def stage_seconds(
     exp: Experiment, outline: Outline, layout: Layout, hardware: Hardware, micro_batches: int | None = None
 ) -> list[Cost]:
-    """For one micro-batch. Without `micro_batches` it is a bound, in which every pass runs in a pair."""
-    cfg, parallel = exp.model_cfg, exp.model_cfg.parallel
+    """Returns the seconds that each stage takes for one micro-batch.
+
+    Without `micro_batches` it is a lower bound, in which every forward overlaps with a backward.
+    """
+    cfg = exp.model_cfg
+    parallel = cfg.parallel
     seq_len = exp.heaviest_batching().seq_len
     rows = exp.trainer_cfg.micro_batch_size * seq_len / parallel.cp
     flops = hardware.flops[cfg.params_dtype]
     reading_a_weight = to_dtype(cfg.params_dtype).itemsize / hardware.memory_bandwidth / rows
     per_multiplication = 2 / (flops * hardware.efficiency) + reading_a_weight
-    slower = 2 * (1 / hardware.flops["float32"] - 1 / flops) / hardware.efficiency * hardware.attends_in_fp32
+    fp32_attention_extra = 0.0
+    if hardware.attends_in_fp32:
+        fp32_attention_extra = 2 * (1 / hardware.flops["float32"] - 1 / flops) / hardware.efficiency
 
     def beside_matmuls(layer: ModuleCost) -> Cost:
-        attention = Cost(*(slower * part for part in attention_cost(layer, cfg, seq_len)))
-        waiting = _tensor_traffic(layer, exp, hardware, per_multiplication)
+        attention = Cost(*(fp32_attention_extra * part for part in attention_cost(layer, cfg, seq_len)))
+        waiting = _exposed_tensor_parallel(layer, exp, hardware, per_multiplication)
         return total_cost([attention, waiting, _reading_experts(layer, exp, hardware)])
 
-    setting, stages = CostSetting.of(cfg, seq_len), []
+    setting = CostSetting.of(cfg, seq_len)
     extras = without_skipped_backwards(outline.halved.per_layer(setting, beside_matmuls), outline.halved)
-    trades = outline.halved.per_layer(setting, lambda layer: _context_and_expert_traffic(layer, exp, hardware))
-    paired = 1.0 if micro_batches is None else paired_share(layout, micro_batches)
-    # A half layer gathers and scatters under tp. Attention trades twice under cp, and experts twice under ep.
+    all_to_alls = outline.halved.per_layer(setting, lambda layer: _all_to_all_seconds(layer, exp, hardware))
+    overlapped = 1.0 if micro_batches is None else overlapped_share(layout, micro_batches)
+    # Each sublayer has an all-gather and a reduce-scatter under tp. Attention has two all-to-alls under cp, and
+    # experts have two under ep, which is one for each sublayer on average.
     latency = hardware.latency * (2 * (parallel.tp > 1) + (parallel.cp > 1) + (parallel.ep > 1))
     # The last stage also has the layers of multi-token prediction.
-    for sublayers, cost in zip(
-        [*layout.sublayers[:-1], range(layout.sublayers[-1].start, len(extras))], layout.costs, strict=True
-    ):
-        seconds = total_cost(
-            [Cost(*(per_multiplication * part for part in cost)), *extras[sublayers.start : sublayers.stop]]
-        )
-        seconds = total_cost(
-            [seconds, _exposed_trades(sum(trades[sublayers.start : sublayers.stop]), seconds, paired, exp)]
-        )
+    sublayers_of_stages = [*layout.sublayers[:-1], range(layout.sublayers[-1].start, len(extras))]
+    stages = []
+    for sublayers, cost in zip(sublayers_of_stages, layout.costs, strict=True):
+        own = slice(sublayers.start, sublayers.stop)
+        matmuls = Cost(*(per_multiplication * part for part in cost))
+        per_token = total_cost([matmuls, *extras[own]])
+        per_token = total_cost([per_token, _exposed_all_to_alls(sum(all_to_alls[own]), per_token, overlapped, exp)])
         waits = Cost(len(sublayers) * latency, len(sublayers) * latency, 0)
-        stages.append(total_cost([Cost(*(rows / parallel.tp * part for part in seconds)), waits]))
+        stages.append(total_cost([Cost(*(rows / parallel.tp * part for part in per_token)), waits]))
     return stages
 
 
-def paired_share(layout: Layout, micro_batches: int) -> float:
-    """Of the passes of the first rank, which has the fewest pairs."""
+def overlapped_share(layout: Layout, micro_batches: int) -> float:
+    """Returns the share of passes in which a forward overlaps a backward, on the first rank, which has the fewest."""
     pp = max(layout.ranks) + 1
     if pp == 1:
         return 1 - 1 / micro_batches
@@ -73,46 +92,60 @@ def paired_share(layout: Layout, micro_batches: int) -> float:
 
 
 def exposed(wire: float, beside: float) -> float:
-    """The seconds that a transfer of `wire` seconds adds to work that takes `beside` and does not need it."""
-    return max(wire - beside, _NEVER_HIDDEN * wire)
+    """Returns the seconds that a transfer of `wire` seconds adds to independent work that takes `beside` seconds."""
+    return max(wire - beside, _ALWAYS_EXPOSED * wire)
 
 
-def _tensor_traffic(layer: ModuleCost, exp: Experiment, hardware: Hardware, per_multiplication: float) -> Cost:
-    """Exposed seconds for each token that a rank has. All parts of a product but one run beside its transfers."""
-    cfg, tp = exp.model_cfg, exp.model_cfg.parallel.tp
+def _exposed_tensor_parallel(layer: ModuleCost, exp: Experiment, hardware: Hardware, per_multiplication: float) -> Cost:
+    """Returns the exposed seconds of tensor-parallel communication, for each token that a rank has.
+
+    A GEMM runs in `tp` chunks, and all of them but one overlap with its all-gather or reduce-scatter.
+    """
+    cfg = exp.model_cfg
+    tp = cfg.parallel.tp
     per_feature = (tp - 1) * to_dtype(cfg.params_dtype).itemsize / hardware.bandwidth(tp)
-    # Routed experts are not split. A MoE's `selective_multiplications` are two thirds of its own.
-    split = layer.multiplications - 1.5 * layer.selective_multiplications * bool(layer.expert_weights)
-    matmuls, wire = split * per_multiplication, (layer.gathered + layer.scattered) * per_feature
+    sharded = layer.multiplications
+    if layer.expert_weights:  # tp does not shard routed experts, two thirds of whose multiplications are selective
+        sharded -= 1.5 * layer.selective_multiplications
+    matmuls = sharded * per_multiplication
+    wire = (layer.gathered + layer.scattered) * per_feature
     once = exposed(wire, matmuls * (tp - 1) / tp)
     repeated = {"none": 0, "selective": layer.selective_gathered * per_feature, "full": wire}[cfg.recompute]
     again = once * repeated / wire if wire else 0
     return Cost(once, once + again, 0 if cfg.lora else exposed(layer.gathered * per_feature, matmuls))
 
 
-def _context_and_expert_traffic(layer: ModuleCost, exp: Experiment, hardware: Hardware) -> float:
-    """Seconds on the wire in a forward, for each token that a rank has."""
-    parallel, element = exp.model_cfg.parallel, to_dtype(exp.model_cfg.params_dtype).itemsize
+def _all_to_all_seconds(layer: ModuleCost, exp: Experiment, hardware: Hardware) -> float:
+    """Returns the seconds of a forward's context- and expert-parallel all-to-alls, for each token that a rank has."""
+    parallel = exp.model_cfg.parallel
+    element = to_dtype(exp.model_cfg.params_dtype).itemsize
     tp, cp, ep = parallel.tp, parallel.cp, parallel.ep
     context = layer.context_communication * element * (cp - 1) / cp / hardware.bandwidth(tp * cp)
     return context + layer.expert_communication * element * (ep - 1) / ep / hardware.bandwidth(ep)
 
 
-def _exposed_trades(wire: float, work: Cost, paired: float, exp: Experiment) -> Cost:
-    """In a pair, each pass's transfers run beside the other pass. A whole backward's also do beside weight gradients.
+def _exposed_all_to_alls(wire: float, work: Cost, overlapped: float, exp: Experiment) -> Cost:
+    """Returns the exposed part of all-to-alls that take `wire` seconds in a forward.
 
-    Outside pairs, that is counted only at pp=1, as the other schedules may put the weight gradients off.
+    In the share `overlapped` of the passes, a forward's all-to-alls overlap with a backward, and the other way round.
+    A backward's also overlap with its own weight gradients. In the remaining passes that is counted only at pp=1,
+    since pipeline schedules may defer the weight gradients.
     """
     back = wire * (2 if exp.model_cfg.recompute == "full" else 1)
-    is_whole = exp.model_cfg.parallel.pp == 1 and not exp.model_cfg.lora
-    alone = exposed(back, work.weight_gradient) if is_whole else back
-    forward = paired * exposed(wire, work.input_gradient) + (1 - paired) * wire
-    return Cost(forward, paired * exposed(back, work.forward + work.weight_gradient) + (1 - paired) * alone, 0)
+    has_weight_gradients = exp.model_cfg.parallel.pp == 1 and not exp.model_cfg.lora
+    alone = exposed(back, work.weight_gradient) if has_weight_gradients else back
+    forward = overlapped * exposed(wire, work.input_gradient) + (1 - overlapped) * wire
+    backward = overlapped * exposed(back, work.forward + work.weight_gradient) + (1 - overlapped) * alone
+    return Cost(forward, backward, 0)
 
 
 def _reading_experts(layer: ModuleCost, exp: Experiment, hardware: Hardware) -> Cost:
-    """Every expert of the rank is read in each pass, however few tokens it gets; its fp32 gradient is rewritten too."""
-    cfg, parallel = exp.model_cfg, exp.model_cfg.parallel
+    """Returns the seconds of the experts' memory accesses, for each token that a rank has.
+
+    Every expert of the rank is read in each pass, however few tokens it gets, and its fp32 gradient is rewritten.
+    """
+    cfg = exp.model_cfg
+    parallel = cfg.parallel
     tokens = exp.trainer_cfg.micro_batch_size * exp.heaviest_batching().seq_len / (parallel.tp * parallel.cp)
     reading = layer.expert_weights / parallel.ep / tokens / hardware.memory_bandwidth
     once = reading * to_dtype(cfg.params_dtype).itemsize
@@ -120,12 +153,15 @@ def _reading_experts(layer: ModuleCost, exp: Experiment, hardware: Hardware) -> 
 
 
 def busiest_rank(layout: Layout, seconds: list[Cost]) -> float:
+    """Returns the seconds that the busiest pipeline rank spends on one micro-batch."""
     return max(sum(sum(seconds[stage]) for stage in layout.stages_of(rank)) for rank in set(layout.ranks))
 
 
-def play(layout: Layout, orders: Orders, seconds: list[Cost], transfer: float, unplayed: int, update: float) -> Speed:
-    """Micro-batches beyond those in `orders` each add the time of the busiest rank."""
+def simulate_step(
+    layout: Layout, orders: Orders, seconds: list[Cost], transfer: float, unsimulated: int, update: float
+) -> Speed:
+    """Simulates the schedule `orders`. Each of `unsimulated` further micro-batches adds the busiest rank's time."""
     timeline = simulate(orders, seconds, transfer)
-    pipeline = duration(timeline) + unplayed * busiest_rank(layout, seconds)
-    busy = sum(span.end - span.start for row in timeline for span in row) + unplayed * sum(map(sum, seconds))
+    pipeline = duration(timeline) + unsimulated * busiest_rank(layout, seconds)
+    busy = sum(span.end - span.start for row in timeline for span in row) + unsimulated * sum(map(sum, seconds))
     return Speed(timeline, pipeline, max(0, 1 - busy / (len(timeline) * pipeline)), update)

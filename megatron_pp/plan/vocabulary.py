@@ -1,4 +1,4 @@
-"""A plan needs the size of the vocabulary, which a recipe may leave to its data."""
+"""Finds the vocabulary size for a plan without reading the data, to which a recipe may leave it."""
 
 from dataclasses import replace
 
@@ -9,11 +9,12 @@ from megatron_pp.experiment.experiment import Experiment
 
 
 def vocabulary_without_data(exp: Experiment, checkpoint: Checkpoint | None) -> int | None:
-    """The size that training will find, or None if only the data can tell. `checkpoint` has the starting weights."""
+    """Returns the size that training will find, or None if only the data can tell. `checkpoint` has the starting
+    weights."""
     if size := exp.model_cfg.vocab_size or (checkpoint and checkpoint.manifest.model_cfg["vocab_size"]):
         return size
     cfg = exp.data_cfg
-    if cfg.source is None and (cfg.tokenizer or all(it.paths == [BUILTIN_CORPUS] for it in cfg.by_phase())):
+    if cfg.source is None and (cfg.tokenizer or all(phase.paths == [BUILTIN_CORPUS] for phase in cfg.by_phase())):
         return load_tokenizer(cfg.tokenizer).vocab_size
     return None
 

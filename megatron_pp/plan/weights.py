@@ -1,4 +1,4 @@
-"""The parameters of an experiment, with the state that its optimizer keeps for them."""
+"""Lists the parameters of an experiment for the memory model, with the optimizer state that each one has."""
 
 from megatron_pp.experiment.experiment import Experiment
 from megatron_pp.optim.distributed_optimizer import state_names
@@ -13,5 +13,5 @@ def inventory_of(exp: Experiment) -> Inventory:
     return Inventory(
         Outline(exp.model_cfg),
         lambda declaration: len(state_names(cfg, declaration)),
-        lambda declaration: whole_tensors * is_updated_whole(cfg, declaration),
+        lambda declaration: whole_tensors if is_updated_whole(cfg, declaration) else 0,
     )

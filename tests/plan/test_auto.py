@@ -189,7 +189,7 @@ def test_a_rank_is_idle_only_where_that_is_faster(capsys):
     """With a ninth GPU, gradients would cross the network, and no rank's share of the batch would shrink."""
     fixed = "tiny", "--gpu=h100", "parallel.pp=1", "parallel.tp=1", "global_batch_size=16"
     seven, nine = (plan_of(capsys, *fixed, f"--gpus={count}").partition("\n\n")[0] for count in (7, 9))
-    assert "data ranks take 3 or 2 of a step's 16 sequences" in seven and "idle" not in seven
+    assert "data-parallel ranks take 3 or 2 of a step's 16 sequences" in seven and "idle" not in seven
     assert "rank 8 is idle: a step is faster without" in nine
 
 
