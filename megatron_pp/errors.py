@@ -1,10 +1,10 @@
-"""Errors that the user can act on. Commands print their message without a traceback."""
+"""Defines the errors that the user can act on. Commands print their message without a traceback."""
 
 import msgspec
 
 
 class MegatronPPError(Exception):
-    """Its message is the problem, and then the advice. Code that wants only one of the two reads that field."""
+    """This is the base class of our errors. Its message is the `problem`, followed by any `advice`."""
 
     on_every_rank = False
     """Whether all ranks are known to raise it, so that one of them can report it for all."""
@@ -18,10 +18,10 @@ class MegatronPPError(Exception):
         on_every_rank: bool | None = None,
         is_transient: bool | None = None,
     ) -> None:
-        """A flag that is None has the value of the error's class."""
+        """Creates the error. A flag that is None keeps the value of the error's class."""
         super().__init__(*args)
         self.advice = advice
-        """What the user can do about it."""
+        """The advice on what the user can do about the problem."""
         if on_every_rank is not None:
             self.on_every_rank = on_every_rank
         if is_transient is not None:
@@ -29,7 +29,7 @@ class MegatronPPError(Exception):
 
     @property
     def problem(self) -> str:
-        """What went wrong, without the advice."""
+        """The part of the message that says what went wrong, without the advice."""
         return super().__str__()
 
     def add_remark(self, remark: str) -> None:
@@ -70,17 +70,17 @@ class NotFiniteError(TrainingError):
 
 
 class OutOfMemoryError(TrainingError):
-    """An allocation failed on some rank."""
+    """Some rank ran out of memory (OOM)."""
 
     on_every_rank = False
 
 
 class FaultyRankError(TrainingError):
-    """Some rank computes wrongly. A restart without its node gets past it."""
+    """Some rank computes wrong results (silent data corruption, SDC). A restart without its node gets past it."""
 
     is_transient = True
     nodes: tuple[str, ...] = ()
-    """The nodes to keep out. Empty if the fault could not be pinned on any."""
+    """The nodes to exclude. There are none if the fault could not be traced to any."""
 
 
 class StoreError(MegatronPPError):
@@ -120,7 +120,7 @@ class DamagedCheckpointError(CheckpointError):
 
 
 class ErrorRecord(msgspec.Struct):
-    """One of the errors above as plain data, which can be sent to another rank as JSON."""
+    """A record holds one of the errors above as plain data, which can be sent to another rank as JSON."""
 
     kind: str
     problem: str

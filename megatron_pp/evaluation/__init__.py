@@ -1,1 +1,1 @@
-"""Scores a checkpoint: its loss on held-out data, and the tasks of lm-eval."""
+"""This package evaluates a checkpoint: its loss on held-out data, and benchmarks through lm-evaluation-harness."""

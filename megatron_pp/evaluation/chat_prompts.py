@@ -10,17 +10,20 @@ from typing import Any
 from megatron_pp.errors import ConfigError
 
 _SWITCHES = ("enable_thinking", "thinking")
-"""Qwen's and GLM's templates read the first, and DeepSeek's and Kimi's the second."""
+"""These template variables turn thinking on or off: the first in Qwen and GLM, the second in DeepSeek and Kimi."""
 _FINAL_CHANNEL = "<|channel|>final<|message|>"
 """In gpt-oss's format, reasoning has a channel of its own, and this begins the answer."""
 _CLOSINGS = {"<think>\n": "\n</think>\n\n", "<think>": "</think>"}
-"""For each way in which a prompt opens the reasoning, what closes it at once."""
+"""This maps each way in which a prompt opens the reasoning to the text that closes it at once."""
 
 
 class ChatPrompts:
+    """Renders a task's prompts with the chat template, with thinking on or off."""
+
     def __init__(self, tokenizer: Any, enable_thinking: bool) -> None:
-        """`tokenizer` is one of transformers that has a chat template. Raises ConfigError."""
-        self._tokenizer, self._enable_thinking = tokenizer, enable_thinking
+        """Takes a transformers tokenizer with a chat template. Raises ConfigError if that cannot think as asked."""
+        self._tokenizer = tokenizer
+        self._enable_thinking = enable_thinking
         template = tokenizer.get_chat_template()
         self._has_channels = _FINAL_CHANNEL in template
         if enable_thinking and not (self._has_channels or "think>" in template):
@@ -38,7 +41,8 @@ class ChatPrompts:
         return _FINAL_CHANNEL if self._has_channels else "</think>"
 
     def render(self, turns: list[dict[str, str]], add_generation_prompt: bool) -> str:
-        """Without a generation prompt, the last turn is the start of the answer, which the model goes on with."""
+        """Returns the prompt's text. Without a generation prompt, the last turn begins the answer that the model
+        continues."""
         text = self._tokenizer.apply_chat_template(
             turns,
             tokenize=False,

@@ -1,7 +1,7 @@
-"""A forward pass in which the head sees only the positions that a caller asks for.
+"""Runs a forward pass in which the output head sees only the positions that a caller asks for.
 
-Most tokens of a task are context, whose logits nobody reads. A hook drops them between the final norm and the head,
-so the head neither multiplies them nor gathers their logits from the tensor and context ranks.
+Most tokens of a task are context, whose logits nobody reads. A hook drops them between the final norm and the head, so
+the head neither computes their logits nor all-gathers them from the tensor- and context-parallel ranks.
 """
 
 import contextlib
@@ -19,18 +19,21 @@ Result = TypeVar("Result")
 
 
 class _Choice(NamedTuple):
-    """Tensor and context ranks each have one run of every row, and all must keep equally many of its positions."""
+    """This says which positions of a micro-batch reach the head.
+
+    Tensor- and context-parallel ranks each have one shard of every row, and all must keep equally many positions.
+    """
 
     order: Tensor
-    """[batch, run, kept]: places within the run, the wanted ones first."""
+    """The positions within each shard, the wanted ones first, as [batch, shard, kept]."""
     is_wanted: Tensor
-    """[batch, run * kept]: False for the places that only even the count out."""
+    """A mask of [batch, shard * kept], which is false for the positions that only even the count out."""
 
     @staticmethod
-    def of(wanted: Tensor, runs: int) -> "_Choice":
-        by_run = wanted.unflatten(1, (runs, -1))
-        kept = max(1, int(by_run.sum(2).max()))
-        is_wanted, order = by_run.sort(dim=2, descending=True, stable=True)
+    def of(wanted: Tensor, shards: int) -> "_Choice":
+        by_shard = wanted.unflatten(1, (shards, -1))
+        kept = max(1, int(by_shard.sum(2).max()))
+        is_wanted, order = by_shard.sort(dim=2, descending=True, stable=True)
         return _Choice(order[..., :kept], is_wanted[..., :kept].flatten(1))
 
 
@@ -40,9 +43,11 @@ def read_chosen_logits(
     """Returns `read(logits, micro_batch_number)` for each micro-batch, or nothing on a rank without the last stage.
 
     Each batch has a mask `wanted`, [batch, seq]. The logits are those of its positions, row by row: [wanted, vocab].
-    Every data rank must pass equally many batches, with rows that split evenly over the tensor and context ranks.
+    Every data-parallel rank must pass equally many batches, with rows that divide evenly among the tensor- and
+    context-parallel ranks.
     """
-    peers, device = model.mesh.sequence, model.mesh.device
+    peers = model.mesh.sequence
+    device = model.mesh.device
     choices = [_Choice.of(batch["wanted"], peers.size) for batch in batches]
     upcoming = iter(choices)  # every schedule takes a stage's micro-batches in order
 

@@ -13,11 +13,14 @@ from megatron_pp.storage.files import user_cache_dir
 from megatron_pp.train.startup.reference_model import REFERENCE_FOLDER
 
 MICRO_BATCHES_A_STAGE = 8
-"""Of one pass. With as many, a pipeline is full for most of it."""
+"""A pass has this many micro-batches for each pipeline rank, which keeps the pipeline full for most of it."""
 
 
 def frozen_model(exp: Experiment, checkpoint: Checkpoint, lengths: Collection[int], mesh: Mesh) -> PackedModel:
-    """It compiles once for each of the sequence `lengths` that it meets. Every rank calls it."""
+    """Returns the checkpoint's model without an optimizer. Every rank calls it.
+
+    The model compiles once for each of the sequence `lengths` that it meets.
+    """
     cfg = exp.model_cfg if checkpoint.manifest.base else replace(exp.model_cfg, lora=None)
     workload = workload_on(exp, mesh)._replace(
         seq_len=splitting_evenly(exp.data_cfg.seq_len, mesh),
@@ -25,7 +28,8 @@ def frozen_model(exp: Experiment, checkpoint: Checkpoint, lengths: Collection[in
         planned_lengths=tuple(sorted({*lengths, *(splitting_evenly(length, mesh) for length in lengths)})),
     )
     # The record of autotuning goes to the user's cache, since nothing may be written into the run.
-    folder, recipe = user_cache_dir(), checkpoint.manifest.fp8_recipe()
+    folder = user_cache_dir()
+    recipe = checkpoint.manifest.fp8_recipe()
     model = PackedModel(
         cfg, init_weights=False, mesh=mesh, workload=workload, run_folder=folder, kept_fp8_recipe=recipe
     )
@@ -34,7 +38,7 @@ def frozen_model(exp: Experiment, checkpoint: Checkpoint, lengths: Collection[in
 
 
 def saved_reference(checkpoint: Checkpoint, mesh: Mesh) -> Checkpoint:
-    """The model that the run started from, which a loss such as DPO compares with."""
+    """Returns the checkpoint of the run's reference model, which a loss such as DPO compares with."""
     folder = checkpoint.folder.resolve().with_name(REFERENCE_FOLDER)
     with mesh.sync_errors():
         if not folder.exists():
@@ -46,5 +50,5 @@ def saved_reference(checkpoint: Checkpoint, mesh: Mesh) -> Checkpoint:
 
 
 def splitting_evenly(length: int, mesh: Mesh) -> int:
-    """The first length from this one up that the tensor and context ranks can share."""
+    """Returns `length` rounded up, so that it divides evenly among the tensor- and context-parallel ranks."""
     return length + -length % mesh.sequence.size

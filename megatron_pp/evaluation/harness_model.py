@@ -1,6 +1,7 @@
-"""Our model as lm-eval sees one. Texts become tokens by the rules that its Hugging Face model follows on an export.
+"""Adapts our model to the interface of lm-evaluation-harness (lm-eval).
 
-It needs lm-eval, which is optional, so it is imported only when there are tasks.
+Texts are tokenized by the rules that lm-eval's Hugging Face model follows on an export. This module needs lm-eval,
+which is optional, so it is imported only when there are tasks.
 """
 
 import collections
@@ -33,17 +34,22 @@ from megatron_pp.utils.seeds import derive_seed
 logger = logging.getLogger(__name__)
 
 _NEUTRAL_SETTINGS = {"num_beams": 1, "num_return_sequences": 1, "repetition_penalty": 1}
-"""Settings of generation that we lack, with the values at which they do nothing."""
+"""These are generation settings that we do not support, with the values at which they do nothing."""
 
 
 class HarnessModel(TemplateLM):
+    """This is the model that lm-eval calls on rank 0. It tokenizes each request, and relays it to all ranks."""
+
     relay: Relay
-    """Set once the weights are loaded. All that can be refused without them is refused before."""
+    """The relay to the other ranks. It is set once the weights are loaded, so that bad input is refused earlier."""
 
     def __init__(self, tokenizer: Tokenizer, limits: Limits, options: TaskOptions) -> None:
         super().__init__()
-        self._our_tokenizer, self._limits, self._max_new_tokens = tokenizer, limits, options.max_new_tokens
-        self._start_ids, self._added_tokens = tokenizer.start_ids, tokenizer.added_tokens
+        self._our_tokenizer = tokenizer
+        self._limits = limits
+        self._max_new_tokens = options.max_new_tokens
+        self._start_ids = tokenizer.start_ids
+        self._added_tokens = tokenizer.added_tokens
         with tempfile.TemporaryDirectory() as folder:  # as an export holds it, the byte tokenizer included
             tokenizer.save(Path(folder))
             self.tokenizer: Any = transformers_tokenizer(folder, KEY)
@@ -57,7 +63,7 @@ class HarnessModel(TemplateLM):
 
     @property
     def prefix_token_id(self) -> int:
-        """Stands before a text that has no context."""
+        """The token that stands before a text that has no context."""
         return self.eot_token_id if self.tokenizer.bos_token_id is None else self.tokenizer.bos_token_id
 
     @property
@@ -65,7 +71,8 @@ class HarnessModel(TemplateLM):
         return "megatron_pp"  # it only names lm-eval's cache of requests, which is off
 
     def tok_encode(self, string: str, add_special_tokens: bool | None = None, **_: Any) -> list[int]:
-        """With the tokens that began each document in training, unless a chat template has written them."""
+        """Returns the ids of `string`, after the tokens that began each document in training unless it has them
+        already."""
         ids = self.tokenizer.encode(string, add_special_tokens=False, verbose=False)
         return ids if add_special_tokens is False or string.startswith(self._prefix_text) else self._start_ids + ids
 
@@ -76,10 +83,15 @@ class HarnessModel(TemplateLM):
     def _loglikelihood_tokens(
         self, requests: list[tuple[tuple[str, str], list[int], list[int]]], **_: Any
     ) -> list[tuple[float, bool]]:
-        """Requests that differ only in their last token, as the letters of a multiple choice do, run as one."""
-        longest, cut = self._limits.max_length, 0
+        """Returns the log-probability of each request's continuation, and whether greedy decoding would write it.
+
+        Requests that differ only in their last token, as the letters of a multiple choice do, share one forward pass.
+        """
+        longest = self._limits.max_length
+        truncated = 0
         sharing: dict[tuple[int, ...], list[int]] = collections.defaultdict(list)
-        for number, ((_context, answer), context, ending) in enumerate(requests):
+        for number, (texts, context, ending) in enumerate(requests):
+            _context_text, answer = texts
             if not context or not ending:
                 raise DataError(
                     f"a task's answer {answer!r}, or the context before it, has no token of its own",
@@ -93,8 +105,9 @@ class HarnessModel(TemplateLM):
                 )
             ids = context + ending[:-1]
             sharing[tuple(ids[-longest:])].append(number)
-            cut += len(ids) > longest
-        self._report_cuts(cut, len(requests))
+            if len(ids) > longest:
+                truncated += 1
+        self._report_truncation(truncated, len(requests))
         questions = [Question(ids, [requests[number][2] for number in numbers]) for ids, numbers in sharing.items()]
         found = self.relay.ask(TokenModel.endings, questions)
         answers = dict(zip(itertools.chain(*sharing.values()), itertools.chain(*found), strict=True))
@@ -111,20 +124,24 @@ class HarnessModel(TemplateLM):
 
     def generate_until(self, requests: list[Instance], disable_tqdm: bool = False) -> list[str]:
         repeats: collections.Counter[tuple[str | None, int | None]] = collections.Counter()
-        prompts, cut = [], 0
+        prompts = []
+        truncated = 0
         for request in requests:
-            repeats[place := (request.task_name, request.doc_id)] += 1
+            place = (request.task_name, request.doc_id)
+            repeats[place] += 1
             prompt = self._prompt(request, seed=derive_seed(repr(place), repeats[place]))
             room = self._limits.max_length - prompt.most_new_tokens
             prompts.append(prompt._replace(ids=prompt.ids[-room:]))
-            cut += len(prompt.ids) > room
-        self._report_cuts(cut, len(requests))
+            if len(prompt.ids) > room:
+                truncated += 1
+        self._report_truncation(truncated, len(requests))
         written = self.relay.ask(TokenModel.continuations, prompts)
         answers = [answer_in(ids, self._end_of_thinking, self._our_tokenizer) for ids in written]
         if unfinished := answers.count(None):
             logger.warning(
                 "%d of %d texts end before their reasoning does, and count as empty answers; see --max-new-tokens",
-                *(unfinished, len(answers)),
+                unfinished,
+                len(answers),
             )
         return [
             postprocess_generated_text(answer or "", prompt.stop_texts, None)
@@ -138,10 +155,15 @@ class HarnessModel(TemplateLM):
         def take(key: str, kind: Any, default: Any = None) -> Any:
             return convert(settings.pop(key, default), kind, f"generation_kwargs.{key} of the task {request.task_name}")
 
-        stops, most = take("until", list[str]), take("max_gen_toks", Count)
+        stops = take("until", list[str])
+        most = take("max_gen_toks", Count)
         most = self._max_new_tokens or most
-        temperature = take("do_sample", bool) * take("temperature", NonNegative, 1.0)
-        top_k, top_p = take("top_k", Natural, 0), take("top_p", Share, 1.0)
+        do_sample = take("do_sample", bool)
+        temperature = take("temperature", NonNegative, 1.0)
+        if not do_sample:
+            temperature = 0.0
+        top_k = take("top_k", Natural, 0)
+        top_p = take("top_p", Share, 1.0)
         for key, value in settings.items():
             if value not in (None, _NEUTRAL_SETTINGS.get(key)):
                 raise ConfigError(
@@ -159,15 +181,16 @@ class HarnessModel(TemplateLM):
         return Prompt(ids, most, self._stop_ids(stops), stops, sampling, self._end_of_thinking)
 
     def _stop_ids(self, stops: Sequence[str]) -> frozenset[int]:
-        """Decoded text leaves special tokens out, so a stop that is one must be known by its id."""
+        """Returns the ids that end a generation. A stop that is a special token needs its id, since decoding drops
+        it."""
         named = (number for number, token in self._added_tokens.items() if token in stops)
         return frozenset((self.eot_token_id, *self._limits.stop_ids, *named))
 
-    def _report_cuts(self, cut: int, count: int) -> None:
-        if cut:
+    def _report_truncation(self, truncated: int, count: int) -> None:
+        if truncated:
             logger.warning(
                 "%d of %d requests do not fit in %d tokens, and lose the start of their context; see --max-length",
-                cut,
+                truncated,
                 count,
                 self._limits.max_length,
             )

@@ -1,4 +1,4 @@
-"""The loss of a checkpoint on held-out data: the run's own, or any that the user names."""
+"""Scores a checkpoint's loss and perplexity on held-out data: the run's own, or any that the user names."""
 
 import contextlib
 import copy
@@ -38,10 +38,12 @@ logger = logging.getLogger(__name__)
 
 
 class HeldOut(NamedTuple):
+    """This is one set of held-out data, ready to be scored."""
+
     name: str
     seq_len: int
     batches: Iterable[Batch]
-    """This data rank's micro-batches of each pass."""
+    """This data-parallel rank's micro-batches of each pass."""
     passes: int
     was_trained_on: bool = False
 
@@ -49,9 +51,11 @@ class HeldOut(NamedTuple):
 def sets_of_the_run(
     settings: Settings, checkpoint: Checkpoint, tokenizer: Tokenizer | None, mesh: Mesh
 ) -> list[HeldOut]:
-    """The sequences of the run's own evaluation at this step, under their names in metrics.jsonl."""
-    exp, sets = settings.exp, []
-    cfg, trainer = exp.data_cfg, exp.trainer_cfg
+    """Returns the sets that the run itself evaluated at this step, under their names in metrics.jsonl."""
+    exp = settings.exp
+    cfg = exp.data_cfg
+    trainer = exp.trainer_cfg
+    sets = []
     if cfg.source or cfg.val_fraction:
         data = _training_data(settings, tokenizer, mesh)
         with mesh.sync_errors():
@@ -60,14 +64,15 @@ def sets_of_the_run(
         sets.append(HeldOut("val_loss", cfg.seq_len, batches, len(batches)))
     at_first = replace(exp, data_cfg=replace(cfg, seq_len=settings.named_sets_length))
     limit = trainer.eval_iters * trainer.global_batch_size
-    history = copy.deepcopy(settings.history) or LoaderState()
+    loader_state = copy.deepcopy(settings.loader_state) or LoaderState()
     recorded = checkpoint.manifest.extra["experiment"]["data_cfg"].get("validation") or {}
-    was_recorded = bool(history.named_sets)
+    was_recorded = bool(loader_state.named_sets)
     for name, paths in (cfg.validation or {}).items():
-        known, key = set(history.named_sets), validation_key(name)
-        sets.append(_named_set(f"val_loss/{name}", key, paths, limit, at_first, tokenizer, mesh, history))
+        known = set(loader_state.named_sets)
+        key = validation_key(name)
+        sets.append(_named_set(f"val_loss/{name}", key, paths, limit, at_first, tokenizer, mesh, loader_state))
         is_the_runs = was_recorded and settings.has_the_runs_data and recorded.get(name) == paths
-        if is_the_runs and not known.issuperset(history.named_sets):
+        if is_the_runs and not known.issuperset(loader_state.named_sets):
             raise _changed_since(key)
     sets = [held_out for held_out in sets if held_out.passes]
     with mesh.sync_errors():
@@ -79,24 +84,27 @@ def sets_of_the_run(
 
 
 def _training_data(settings: Settings, tokenizer: Tokenizer | None, mesh: Mesh) -> Corpus | PlugInData:
-    """A source's place in the run's history seeds the order of its held-out sequences.
+    """Opens the run's training data, whose validation split is what the run held out.
 
-    Without a history, the earlier phases give the sources their places, as long as their files are there.
+    A source's index in the data-loader state seeds the order of its held-out sequences. Without that state, the
+    earlier phases give the sources their indices, as long as their files are there.
     """
-    exp, history = settings.exp, copy.deepcopy(settings.history)
-    vocab_size, seed = exp.model_cfg.vocab_size, exp.trainer_cfg.seed
+    exp = settings.exp
+    loader_state = copy.deepcopy(settings.loader_state)
+    vocab_size = exp.model_cfg.vocab_size
+    seed = exp.trainer_cfg.seed
     phases = [*settings.earlier_phases, PlannedPhase(settings.first_sample, exp.data_cfg)]
     # Changed data is refused below, with advice that suits an evaluation.
     changes: dict[str, Any] = {"tokenizer": tokenizer.source if tokenizer else None, "allow_changed_data": True}
-    phases = [it._replace(cfg=replace(it.cfg, **changes)) for it in phases]
+    phases = [phase._replace(cfg=replace(phase.cfg, **changes)) for phase in phases]
     if exp.data_cfg.source:
-        return PlugInData(phases[-1].cfg, vocab_size, seed, mesh, history or LoaderState())
-    if history is None and settings.earlier_phases:
+        return PlugInData(phases[-1].cfg, vocab_size, seed, mesh, loader_state or LoaderState())
+    if loader_state is None and settings.earlier_phases:
         with contextlib.suppress(DataError):  # every rank raises it
             return Corpus(phases, vocab_size, seed, mesh, LoaderState(), is_quiet=True)
-    corpus = Corpus(phases[-1:], vocab_size, seed, mesh, history or LoaderState(), is_quiet=True)
-    if settings.history and settings.has_the_runs_data:
-        _require_same_sources(corpus, settings.history)
+    corpus = Corpus(phases[-1:], vocab_size, seed, mesh, loader_state or LoaderState(), is_quiet=True)
+    if settings.loader_state and settings.has_the_runs_data:
+        _require_same_sources(corpus, settings.loader_state)
     return corpus
 
 
@@ -119,7 +127,8 @@ def _changed_since(name: str) -> DataError:
 
 def sets_of_the_user(options: Options, settings: Settings, tokenizer: Tokenizer | None, mesh: Mesh) -> list[HeldOut]:
     """Returns the sets of `--data`. One that the weights were trained on is still scored, with a warning."""
-    sets, trained = [], copy.deepcopy(settings.history) or LoaderState()
+    sets = []
+    trained = copy.deepcopy(settings.loader_state) or LoaderState()
     trained.fill_in_splits()
     for name, paths in options.data.items():
         opened = LoaderState(is_strict=True)  # it gains the ids of the set's content
@@ -130,7 +139,8 @@ def sets_of_the_user(options: Options, settings: Settings, tokenizer: Tokenizer 
         if (found := trained.find_source(ids)) and mesh.rank == 0:
             logger.warning(
                 "--data %s is scored as you asked, but the weights were trained on it (%s), which lowers its loss",
-                *(name, found[1].name),
+                name,
+                found[1].name,
             )
         sets.append(held_out._replace(was_trained_on=found is not None))
     return sets
@@ -144,10 +154,11 @@ def _named_set(
     exp: Experiment,
     tokenizer: Tokenizer | None,
     mesh: Mesh,
-    history: LoaderState,
+    loader_state: LoaderState,
 ) -> HeldOut:
-    """Up to `limit` sequences of `paths`, or all. `key` is what messages call it."""
-    opened = open_validation_set(key, paths, exp.data_cfg, tokenizer, exp.model_cfg.sizes.vocab, mesh, history=history)
+    """Opens up to `limit` sequences of `paths`, or all of them, as a set. `key` is what messages call it."""
+    vocab_size = exp.model_cfg.sizes.vocab
+    opened = open_validation_set(key, paths, exp.data_cfg, tokenizer, vocab_size, mesh, history=loader_state)
     rows = exp.trainer_cfg.micro_batch_size
     in_a_pass = rows * MICRO_BATCHES_A_STAGE * mesh.pp * mesh.dp
     limit = limit if limit and limit < opened.sequences else None
@@ -163,7 +174,10 @@ def score_sets(
     tokenizer: Tokenizer | None,
     progress: Progress,
 ) -> dict[str, dict[str, Any]]:
-    """Perplexity and bits per byte are None under a plug-in's loss, and the latter where the bytes are not known."""
+    """Returns the loss, the perplexity and the bits per byte of each set, by its name.
+
+    The last two are None under a plug-in's loss, and bits per byte also where the tokens' bytes are not known.
+    """
     is_cross_entropy = exp.trainer_cfg.loss is None
     token_bytes = bytes_of_tokens(tokenizer, exp.model_cfg.sizes.vocab) if is_cross_entropy else None
     if exp.model_cfg.compile and not exp.model_cfg.value_head:
@@ -192,7 +206,7 @@ def score_sets(
 
 
 def _watched(held_out: HeldOut, progress: Progress, mesh: Mesh) -> Iterable[Batch]:
-    """Its batches. If a rank cannot read one, all hear of it."""
+    """Yields the set's batches and reports progress. If one rank cannot read a batch, all ranks raise."""
     batches = iter(held_out.batches)
     for done in itertools.count():
         with mesh.sync_errors():

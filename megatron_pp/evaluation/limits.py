@@ -1,4 +1,4 @@
-"""How long a task's requests may be, and where generation stops: as on an export of the checkpoint."""
+"""Works out how long a task's requests may be and where generation stops, as on an export of the checkpoint."""
 
 from typing import NamedTuple
 
@@ -12,6 +12,8 @@ from megatron_pp.evaluation.settings import Settings
 
 
 class Limits(NamedTuple):
+    """These are the model's limits on a task's requests."""
+
     max_length: int
     """The most tokens that the model is given at once."""
     vocab_size: int
@@ -19,7 +21,8 @@ class Limits(NamedTuple):
 
     @staticmethod
     def of(checkpoint: Checkpoint, settings: Settings, tokenizer: Tokenizer, max_length: int | None) -> "Limits":
-        """Unless `max_length` is given, it is the longest that the run or the model that it started from has had."""
+        """Returns a checkpoint's limits. `max_length` defaults to the longest context of the run or of its base
+        model."""
         of_the_base = base_config(checkpoint).get("max_position_embeddings")
         if not (max_length := max_length or max(of_the_base or 0, settings.longest_length or 0)):
             raise ConfigError(
@@ -30,7 +33,10 @@ class Limits(NamedTuple):
         )
 
     def row_lengths(self, seq_len: int) -> list[int]:
-        """From `seq_len`, doubling up to the limit. Rows at a limit of 131,072 would be too dear for short requests."""
+        """Returns the lengths that rows may be packed to: from `seq_len`, doubling up to `max_length`.
+
+        Rows of the full length, such as 131,072, would be too slow for short requests.
+        """
         lengths = [min(seq_len, self.max_length)]
         while lengths[-1] < self.max_length:
             lengths.append(min(2 * lengths[-1], self.max_length))

@@ -1,14 +1,14 @@
-"""What the user asks of an evaluation."""
+"""Holds the command-line options of `megatron-pp eval`."""
 
 from pathlib import Path
 from typing import Literal, NamedTuple
 
 Subject = Literal["own", "data", "tasks"]
-"""What is scored: whatever the run itself evaluates, `--data`, or `--tasks`."""
+"""A subject is what is scored: whatever the run itself evaluates, `--data`, or `--tasks`."""
 
 
 class TaskOptions(NamedTuple):
-    """Named as the flags that set them."""
+    """These are the options for lm-eval's tasks, named as the flags that set them."""
 
     tasks: list[str]
     include_path: list[Path]
@@ -23,8 +23,10 @@ class TaskOptions(NamedTuple):
 
 
 class Options(NamedTuple):
+    """These options say what an evaluation scores."""
+
     data: dict[str, list[str]]
-    """Paths, by the name of their set."""
+    """The paths of `--data`, by the name of their set."""
     max_sequences: int | None
     tasks: TaskOptions | None
 

@@ -1,4 +1,4 @@
-"""Tells the watchdog of each piece of an evaluation, and the terminal of one now and then."""
+"""Reports an evaluation's progress: always to the watchdog, and now and then to the terminal."""
 
 import logging
 import time
@@ -12,7 +12,8 @@ _QUIET_SECONDS = 30
 
 class Progress:
     def __init__(self, watchdog: Watchdog) -> None:
-        self._watchdog, self._reported_at = watchdog, time.monotonic()
+        self._watchdog = watchdog
+        self._reported_at = time.monotonic()
         self._lengths_met: set[int | None] = {None}
 
     def begin(self, work: str, share_done: float, seq_len: int | None = None) -> None:
@@ -24,5 +25,5 @@ class Progress:
             logger.info("%s: %.0f%%", work, 100 * share_done)
 
     def wait_for(self, what: str) -> None:
-        """Stops that clock."""
+        """Stops the clock of `step_timeout`, while this rank waits for `what`."""
         self._watchdog.relax(f"the wait for {what}")

@@ -14,13 +14,21 @@ Result = TypeVar("Result")
 
 
 class Relay:
+    """Broadcasts each model call from rank 0 to the other ranks, so that all of them make it together."""
+
     def __init__(self, model: TokenModel, progress: Progress) -> None:
-        self._model, self._mesh, self._progress = model, model.mesh, progress
+        self._model = model
+        self._mesh = model.mesh
+        self._progress = progress
         self._failure_in_model: Exception | None = None
 
     def lead(self, work: Callable[[], Result]) -> Result | None:
-        """Every rank calls it. Rank 0 does `work`, which may `ask`, and gets its result. If that fails, all raise."""
-        result, failure = None, None
+        """Runs `work` on rank 0 and returns its result there, while the other ranks serve each call of `ask`.
+
+        Every rank calls it. If `work` fails, all ranks raise.
+        """
+        result = None
+        failure = None
         self._progress.wait_for("lm-eval")
         if self._mesh.rank == 0:
             try:
@@ -38,7 +46,7 @@ class Relay:
         return result
 
     def ask(self, method: Callable[[TokenModel, Requests], Result], requests: Requests) -> Result:
-        """On rank 0: has all ranks call a method of the model."""
+        """Makes all ranks call a method of the model, and returns its result. Only rank 0 calls this."""
         try:
             self._mesh.broadcast_object((method, requests))
             return self._answer(method, requests)

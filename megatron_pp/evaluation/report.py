@@ -1,4 +1,4 @@
-"""The scores of a checkpoint, as tables for the terminal and as a JSON file."""
+"""Reports the scores of a checkpoint, as tables for the terminal and as a JSON file."""
 
 import contextlib
 import io
@@ -26,7 +26,7 @@ _NEVER_WRAPS = 1000
 
 
 def require_writable(file: Path) -> None:
-    """Before the scoring, which may take hours."""
+    """Raises ConfigError unless scores can be written to `file`. It is checked first, as scoring may take hours."""
     with _explaining_write_errors(file):
         if file.is_dir():
             raise ConfigError(f"--output {file} is a folder", advice="name a file, such as scores.json")
@@ -37,7 +37,8 @@ def require_writable(file: Path) -> None:
 
 
 def _is_empty_or_scores(file: Path) -> bool:
-    """Only the start is read, since a slip may name a corpus. Scores begin with their version and their checkpoint."""
+    """Returns whether `file` is empty or begins as scores do. Only its start is read, since a typo may name a
+    corpus."""
     if not file.is_file():
         return False
     with file.open("rb") as content:
@@ -63,7 +64,7 @@ def _explaining_write_errors(file: Path) -> Iterator[None]:
 
 
 def _as_json(value: Any) -> Any:
-    """JSON has no NaN or infinity, so they become null. A task's config may hold functions, which become text."""
+    """Returns `value` in JSON's types. NaN and infinity become null, and a function in a task's config becomes text."""
     if isinstance(value, dict):
         return {str(key): _as_json(item) for key, item in value.items()}
     if isinstance(value, list | tuple | set):
@@ -81,7 +82,7 @@ def loss_table(losses: dict[str, dict[str, Any]]) -> str:
 
 
 def task_table(results: dict[str, Any]) -> str:
-    """From lm-eval's results, whose metrics are named `METRIC,FILTER`."""
+    """Returns a table of lm-eval's results, whose metrics are named `METRIC,FILTER`."""
     rows = []
     for name, scores in results["results"].items():
         documents = results["n-samples"].get(name, {}).get("effective")
@@ -109,5 +110,6 @@ def _table(headings: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
     table = Table(*columns, box=None, pad_edge=False)
     for row in rows:
         table.add_row(*(Text(_cell(value)) for value in row))
-    Console(file=(text := io.StringIO()), width=_NEVER_WRAPS, color_system=None).print(table)
+    text = io.StringIO()
+    Console(file=text, width=_NEVER_WRAPS, color_system=None).print(table)
     return text.getvalue()

@@ -12,19 +12,21 @@ from megatron_pp.kernels.loss.cross_entropy import NO_TARGET
 from megatron_pp.model.modules.pack import PADDING
 
 Rows = list[list[int]]
-"""For each row, the numbers of its documents in order."""
+"""Each row lists the indices of its documents, in order."""
 
 
 class Document(NamedTuple):
+    """A document is the tokens of one request, which attend only to each other."""
+
     ids: Sequence[int]
     wanted: int
-    """How many of its last positions are read."""
+    """The number of its last positions whose output is read."""
     targets: Sequence[int] | None = None
     """The tokens that those positions should predict."""
 
 
 def fill_rows(lengths: Sequence[int], row_length: int) -> Rows:
-    """Each document, the longest first, goes to the fullest row that has room for it."""
+    """Packs documents into rows by best fit: each, the longest first, goes to the fullest row that has room for it."""
     rows: Rows = []
     rooms: list[tuple[int, int]] = []  # free places and the row's number, sorted
     for number in sorted(range(len(lengths)), key=lambda number: -lengths[number]):
@@ -39,15 +41,17 @@ def fill_rows(lengths: Sequence[int], row_length: int) -> Rows:
 
 
 def packed(rows: Rows, documents: Sequence[Document], shape: tuple[int, int]) -> dict[str, Tensor]:
-    """A micro-batch for `PackedModel`, with the mask `wanted` of the positions that are read."""
+    """Returns a micro-batch for `PackedModel`, with the mask `wanted` of the positions that are read."""
     ids, targets, numbers = (torch.full(shape, fill) for fill in (0, NO_TARGET, PADDING))
     wanted = torch.zeros(shape, dtype=torch.bool)
     for row, members in enumerate(rows):
         end = 0
         for number in members:
             document = documents[number]
-            start, end = end, end + len(document.ids)
-            ids[row, start:end], numbers[row, start:end] = torch.tensor(document.ids), number
+            start = end
+            end += len(document.ids)
+            ids[row, start:end] = torch.tensor(document.ids)
+            numbers[row, start:end] = number
             wanted[row, end - document.wanted : end] = True
             if document.targets is not None:
                 targets[row, end - document.wanted : end] = torch.tensor(document.targets)
@@ -55,6 +59,6 @@ def packed(rows: Rows, documents: Sequence[Document], shape: tuple[int, int]) ->
 
 
 def by_document(values: Tensor, rows: Rows, documents: Sequence[Document]) -> dict[int, Tensor]:
-    """Cuts the values of a micro-batch's wanted positions, [wanted, ...], into those of each document."""
+    """Splits the values of a micro-batch's wanted positions, [wanted, ...], into those of each document."""
     numbers = list(itertools.chain(*rows))
     return dict(zip(numbers, values.split([documents[number].wanted for number in numbers]), strict=True))

@@ -1,4 +1,4 @@
-"""An evaluation from top to bottom: open what is to be scored, load the model, and score it."""
+"""Runs an evaluation from top to bottom: it opens what is to be scored, loads the model, and scores it."""
 
 import logging
 from typing import Any
@@ -26,8 +26,12 @@ def score_checkpoint(
     mesh: Mesh,
     progress: Progress,
 ) -> dict[str, Any]:
-    """Every rank calls it. Rank 0 prints each table as it is ready, and alone gets the results of tasks."""
-    exp, scores = settings.exp, dict[str, Any]()
+    """Returns the scores of a checkpoint. Every rank calls it.
+
+    Rank 0 prints each table as it is ready, and is the only rank that gets the results of tasks.
+    """
+    exp = settings.exp
+    scores: dict[str, Any] = {}
 
     # Bad data or a bad task shows before the weights are read.
     sets = sets_of_the_run(settings, checkpoint, tokenizer, mesh) if options.subjects == ["own"] else []

@@ -1,4 +1,4 @@
-"""The settings of an evaluation: those in the checkpoint, without its run's layout, and then the user's overrides."""
+"""Builds the settings of an evaluation: the checkpoint's, without its run's layout, and then the user's overrides."""
 
 import re
 from collections.abc import Sequence
@@ -47,25 +47,30 @@ _OF_THE_RUNS_MACHINES = {"cpu_threads", "heartbeat_timeout", "step_timeout"}
 
 
 class Settings(NamedTuple):
+    """These are the config of an evaluation, and what the checkpoint says about its run's data."""
+
     exp: Experiment
-    """Its data is that of the phase which the checkpoint's step is in."""
+    """The experiment, with the data of the phase that the checkpoint's step is in."""
     step: int | None
-    """None for an average, and for whatever else the trainer or an import did not save."""
-    history: LoaderState | None
-    """The data-loader state at that step, which says what the run held out. None if the checkpoint records none."""
+    """The checkpoint's step. It is None for an average, and for whatever else the trainer or an import did not save."""
+    loader_state: LoaderState | None
+    """The data-loader state at that step, which says what the run held out, if the checkpoint records one."""
     has_the_runs_data: bool
-    """False if overrides name other paths, or another way to read them."""
+    """Whether the data is the run's. It is not if overrides name other paths, or another way to read them."""
     earlier_phases: list[PlannedPhase]
     first_sample: int
-    """Any place in the run's samples from which its own phase goes on."""
+    """The index of any sample of the run that lies in the checkpoint's phase."""
     named_sets_length: int
     """The `seq_len` at which the run scores `data_cfg.validation`."""
     longest_length: int | None
-    """The longest `seq_len` that it was trained on, or that is typed. None if the checkpoint records none."""
+    """The longest `seq_len` that the weights were trained on or that is typed, if there is any."""
 
 
 def layout_of(overrides: Sequence[str], subjects: Sequence[Subject]) -> ParallelConfig:
-    """Refuses overrides that would have no effect. It needs no checkpoint, so that the ranks can share its reading."""
+    """Returns the parallel layout that the overrides ask for. Raises ConfigError for one that would have no effect.
+
+    It needs no checkpoint, so that the ranks can form their groups first and then share the reading of it.
+    """
     keys = [_key_of(override) for override in overrides]
     for override, key in zip(overrides, keys, strict=True):
         if key == "data_cfg.tokenizer":
@@ -80,7 +85,9 @@ def layout_of(overrides: Sequence[str], subjects: Sequence[Subject]) -> Parallel
                 advice=f"drop {argument_without_credentials(override)}. Overrides set the layout, the precision, "
                 "compilation, micro_batch_size and seq_len",
             )
-    of_layout = [it for it, key in zip(overrides, keys, strict=True) if key.startswith("model_cfg.parallel.")]
+    of_layout = [
+        override for override, key in zip(overrides, keys, strict=True) if key.startswith("model_cfg.parallel.")
+    ]
     parallel = apply_overrides(Experiment(), of_layout).model_cfg.parallel
     if parallel.zero == 2:
         raise ConfigError(
@@ -98,23 +105,25 @@ def _key_of(override: str) -> str:
 
 
 def settings_of(checkpoint: Checkpoint, overrides: Sequence[str], subjects: Sequence[Subject]) -> Settings:
-    """Raises ConfigError if the checkpoint cannot be scored on one of the `subjects`."""
-    is_average, checkpoint = "averaged" in checkpoint.manifest.extra, as_its_latest_input(checkpoint)
-    stored, position = checkpoint.manifest.extra.get("experiment"), saved_training_state(checkpoint)
+    """Returns the settings for scoring the checkpoint, or raises ConfigError if it cannot score one of `subjects`."""
+    is_average = "averaged" in checkpoint.manifest.extra
+    checkpoint = as_its_latest_input(checkpoint)
+    stored = checkpoint.manifest.extra.get("experiment")
+    state = saved_training_state(checkpoint)
     if stored is None and "own" in subjects:
         raise ConfigError(
             f"{checkpoint.folder} records no run, so it has no data of its own", advice="pass --data or --tasks"
         )
     exp = _saved_experiment(checkpoint, stored or {}, with_plug_ins="own" in subjects)
-    table = exp.batch_schedule(past_of(checkpoint, position) if position and stored else None)
-    number = table.phase_of(position.step if position else table.step_of_update(checkpoint.manifest.updates))
-    may_have_skipped = exp.trainer_cfg.rollback_on_spike and number + 1 < len(table.first_steps_of_phases)
-    if "own" in subjects and position is None and may_have_skipped:
+    schedule = exp.batch_schedule(past_of(checkpoint, state) if state and stored else None)
+    number = schedule.phase_of(state.step if state else schedule.step_of_update(checkpoint.manifest.updates))
+    may_have_skipped = exp.trainer_cfg.rollback_on_spike and number + 1 < len(schedule.first_steps_of_phases)
+    if "own" in subjects and state is None and may_have_skipped:
         raise ConfigError(
             f"{checkpoint.folder} does not record its step, and rollbacks may have taken its run into a later phase",
             advice="average the checkpoints again, or name the held-out data with --data",
         )
-    starts = (table.samples_of(step).start for step in table.first_steps_of_phases)
+    starts = (schedule.samples_of(step).start for step in schedule.first_steps_of_phases)
     phases = [PlannedPhase(*phase) for phase in zip(starts, exp.data_cfg.by_phase(), strict=True)][: number + 1]
 
     exp = replace(exp, data_cfg=phases[-1].cfg)
@@ -122,7 +131,8 @@ def settings_of(checkpoint: Checkpoint, overrides: Sequence[str], subjects: Sequ
         kernels = replace(exp.model_cfg.kernels, fp8_linear=AUTO, fp8_grouped=AUTO, fused_experts=AUTO)
         exp.model_cfg = replace(exp.model_cfg, kernels=kernels)
     exp = apply_overrides(exp, overrides)
-    (data := exp.data_cfg).validate()
+    data = exp.data_cfg
+    data.validate()
     if data.val_fraction not in (0, phases[-1].cfg.val_fraction) and data.paths == phases[-1].cfg.paths:
         raise ConfigError(
             f"data_cfg.val_fraction={data.val_fraction:g} cannot change what the run held out, since it trained on the "
@@ -141,30 +151,31 @@ def settings_of(checkpoint: Checkpoint, overrides: Sequence[str], subjects: Sequ
         raise ConfigError(
             f"{checkpoint.folder} has model_cfg.value_head=true, so no logits", advice="drop --data and --tasks"
         )
-    typed = [exp.data_cfg.seq_len] * (_SEQ_LEN in map(_key_of, overrides))
-    trained = [checkpoint.manifest.longest_seq_len()] * bool(stored)
+    typed = [exp.data_cfg.seq_len] if _SEQ_LEN in map(_key_of, overrides) else []
+    trained = [checkpoint.manifest.longest_seq_len()] if stored else []
     if not (typed or trained) and "data" in subjects:
         raise ConfigError(f"{checkpoint.folder} records no sequence length to cut --data to", advice="add seq_len=N")
     return Settings(
-        exp,
-        position.step if position and not is_average else None,
-        saved_loader_state(checkpoint),
-        (data.paths, data.reading()) == (phases[-1].cfg.paths, phases[-1].cfg.reading()),
-        phases[:-1],
-        position.samples if position else phases[-1].first_sample,
+        exp=exp,
+        step=state.step if state and not is_average else None,
+        loader_state=saved_loader_state(checkpoint),
+        has_the_runs_data=(data.paths, data.reading()) == (phases[-1].cfg.paths, phases[-1].cfg.reading()),
+        earlier_phases=phases[:-1],
+        first_sample=state.samples if state else phases[-1].first_sample,
         named_sets_length=(typed or [phases[0].cfg.seq_len])[0],
         longest_length=max(typed + trained, default=None),
     )
 
 
 def _saved_experiment(checkpoint: Checkpoint, stored: dict[str, Any], with_plug_ins: bool) -> Experiment:
-    """Without what only training needs, so that the files of such plug-ins need not be loaded."""
+    """Returns the stored experiment without what only training needs, so that such plug-ins need not be loaded."""
     unused = {"callbacks", *_OF_THE_RUNS_MACHINES, *(() if with_plug_ins else ("source", "loss"))}
     sections = {
         name: {key: value for key, value in stored.get(name, {}).items() if key not in unused}
         for name in ("data_cfg", "trainer_cfg")
     }
-    exp, saved = checked(Experiment, sections), checkpoint.manifest.saved_model_cfg()
+    exp = checked(Experiment, sections)
+    saved = checkpoint.manifest.saved_model_cfg()
     # With `fp8_recipe` unset, the model keeps the checkpoint's as a resumed run does, and `fp8=false` is enough.
     exp.model_cfg = replace(saved, parallel=ParallelConfig(), offload=None, recompute="none", mtp=None, fp8_recipe=None)
     exp.trainer_cfg.step_timeout = None  # a pass may take any time on these machines

@@ -17,7 +17,7 @@ from megatron_pp.packed_model import PackedModel
 
 
 class TaskScoring:
-    """Every rank builds one, and calls `run`."""
+    """Scores lm-eval's tasks on a model in any layout. Every rank builds one, and calls `run`."""
 
     def __init__(
         self, checkpoint: Checkpoint, settings: Settings, tokenizer: Tokenizer | None, options: TaskOptions, mesh: Mesh
@@ -31,13 +31,15 @@ class TaskScoring:
                 "--apply-chat-template needs a tokenizer that has one",
                 advice="name it with --tokenizer, or drop the flag",
             )
-        self._tokenizer, self._rows = tokenizer, settings.exp.trainer_cfg.micro_batch_size
+        self._tokenizer = tokenizer
+        self._rows = settings.exp.trainer_cfg.micro_batch_size
         limits = Limits.of(checkpoint, settings, tokenizer, options.max_length)
-        self.row_lengths = [splitting_evenly(it, mesh) for it in limits.row_lengths(settings.exp.data_cfg.seq_len)]
+        lengths = limits.row_lengths(settings.exp.data_cfg.seq_len)
+        self.row_lengths = [splitting_evenly(length, mesh) for length in lengths]
         self._tasks: Any = _load_tasks(options, tokenizer, limits) if mesh.rank == 0 else None
 
     def run(self, model: PackedModel, progress: Progress) -> dict[str, Any] | None:
-        """lm-eval's results, on rank 0."""
+        """Returns lm-eval's results on rank 0, and None on the other ranks."""
         relay = Relay(TokenModel(model, self._tokenizer, self._rows, self.row_lengths, progress), progress)
         return relay.lead(lambda: self._tasks.score(relay))
 

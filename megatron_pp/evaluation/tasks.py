@@ -26,10 +26,11 @@ logger = logging.getLogger(__name__)
 
 
 class Tasks:
-    """Loaded before the model is, so that a wrong name or file shows at once."""
+    """These are the tasks to score. They are loaded before the model, so that a wrong name or file shows at once."""
 
     def __init__(self, options: TaskOptions, tokenizer: Tokenizer, limits: Limits) -> None:
-        self._options, self._max_length = options, limits.max_length
+        self._options = options
+        self._max_length = limits.max_length
         self._model = HarnessModel(tokenizer, limits, options)
         manager = _manager(options.tasks, options.include_path)
         names = list(dict.fromkeys(name for typed in options.tasks for name in _matches(typed, manager)))
@@ -50,7 +51,8 @@ class Tasks:
             self._prepare(name, task)
 
     def _require_flags_have_an_effect(self) -> None:
-        options, tasks = self._options, self._loaded["tasks"].values()
+        options = self._options
+        tasks = self._loaded["tasks"].values()
         named = ", ".join(options.tasks)
         if options.num_fewshot and all(task.get_config("num_fewshot") == 0 for task in tasks):
             raise ConfigError(
@@ -74,15 +76,17 @@ class Tasks:
                 f"the task {name} gives the answer or its start, which leaves the model no place to think",
                 advice="score it without --enable-thinking",
             )
-        asked, own = self._options.num_fewshot, task.get_config("num_fewshot")
+        asked = self._options.num_fewshot
+        own = task.get_config("num_fewshot")
         if asked and own == 0:
             logger.warning("the task %s sets num_fewshot: 0, which lm-eval keeps in spite of --num-fewshot", name)
         task.set_config(key="num_fewshot", value=(own or 0) if asked is None or own == 0 else asked)
         task.set_fewshot_seed(seed=DEFAULT_OTHER_SEED)
 
     def score(self, relay: Relay) -> dict[str, Any]:
-        """lm-eval's own results."""
-        options, self._model.relay = self._options, relay
+        """Runs the tasks, and returns lm-eval's own results."""
+        options = self._options
+        self._model.relay = relay
         with explaining_user_errors(f"lm-eval on {', '.join(options.tasks)}", DataError):
             results = evaluate(
                 lm=self._model,
@@ -102,7 +106,7 @@ class Tasks:
 
 
 def _require_one_meaning(typed: str, loaded: Mapping[str, Any], first_seen: dict[str, tuple[str, Any]]) -> None:
-    """lm-eval keeps scores by name, so two tasks or groups of one name would both report the score of the last.
+    """Raises ConfigError if two different tasks or groups have one name, since both would report the last one's score.
 
     `first_seen` has the place and the definition of each name so far, and gains those in `loaded`.
     """
@@ -131,7 +135,7 @@ def _definitions(typed: str, loaded: Mapping[str, Any]) -> Iterator[tuple[str, s
 
 
 def _manager(names: Sequence[str], folders: Sequence[Path]) -> TaskManager:
-    """Listing lm-eval's thousands of tasks takes many seconds, so it is left out where the user's files will do."""
+    """Returns lm-eval's task manager. It skips the slow listing of lm-eval's own tasks if the user's files will do."""
     files = [Path(name).expanduser() for name in names if _is_file_name(name)]
     for folder in folders:
         if not folder.is_dir():
@@ -151,7 +155,10 @@ def _is_file_name(name: str) -> bool:
 
 
 def _read_task_file(file: Path) -> dict[str, Any]:
-    """lm-eval would pass over a broken file in silence, and perhaps run a task of its own with the same name."""
+    """Returns a task file's content, or raises DataError if it is broken.
+
+    lm-eval would skip a broken file in silence, and perhaps run a task of its own with the same name.
+    """
     try:
         return load_yaml(file, resolve_func=False)
     except Exception as error:  # it reads YAML, and then the files that this one includes
@@ -161,7 +168,7 @@ def _read_task_file(file: Path) -> dict[str, Any]:
 
 
 def _members(config: dict[str, Any]) -> Iterator[str]:
-    """The names that a group lists, at any depth."""
+    """Yields the names that a group lists, at any depth."""
     for member in config["task"] if isinstance(config.get("task"), list) else ():
         if isinstance(member, dict) and isinstance(member.get("task"), list):
             yield from _members(member)

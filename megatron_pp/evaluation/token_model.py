@@ -1,4 +1,4 @@
-"""Answers requests in token ids with a model in any layout: how likely an ending is, and how a prompt goes on."""
+"""Answers tokenized requests with a model in any layout: the log-likelihood of an ending, and text generation."""
 
 import functools
 import itertools
@@ -20,26 +20,31 @@ from megatron_pp.utils.seeds import derive_seed
 
 Answer = TypeVar("Answer")
 Pass = Callable[[list[Rows], list[dict[str, Tensor]]], list[dict[int, Answer]]]
-"""From a data rank's micro-batches, as rows and as tensors, to the answers in each by document number."""
+"""A pass maps a data-parallel rank's micro-batches, as rows and as tensors, to each one's answers by document index."""
 
 
 class Question(NamedTuple):
+    """A question asks for the log-likelihood of several endings that share one forward pass."""
+
     ids: Sequence[int]
     endings: list[Sequence[int]]
-    """Each is predicted by as many of the last positions of `ids` as it has tokens."""
+    """The endings. Each is predicted by as many of the last positions of `ids` as it has tokens."""
 
 
 class Prompt(NamedTuple):
+    """A prompt asks for a generated text."""
+
     ids: list[int]
     most_new_tokens: int
     stop_ids: frozenset[int]
     stop_texts: list[str]
     sampling: Sampling
     end_of_thinking: str | None
-    """If the model is to think, `stop_texts` count only after this."""
+    """The text that ends the reasoning, if the model is to think. `stop_texts` count only after it."""
 
     def next_token(self, written: list[int], logits: Tensor) -> int:
-        """Each token has a seed of its own, since another data rank may draw the next."""
+        """Samples the next token. Each token has a seed of its own, since another data-parallel rank may draw the
+        next."""
         generator = torch.Generator().manual_seed(derive_seed(self.sampling.seed, len(written)))
         return sample(logits, self.sampling, generator)
 
@@ -57,22 +62,32 @@ def answer_in(ids: list[int], end_of_thinking: str | None, tokenizer: Tokenizer)
 
 
 class TokenModel:
-    """Every rank calls each method with the same requests, and gets all the answers. Data ranks share the work."""
+    """Answers requests in token ids, which the data-parallel ranks divide among themselves.
+
+    Every rank calls each method with the same requests, and gets all of the answers.
+    """
 
     def __init__(
         self, model: PackedModel, tokenizer: Tokenizer, rows: int, row_lengths: Sequence[int], progress: Progress
     ) -> None:
         """A micro-batch has `rows` rows, of the first of `row_lengths` that holds the longest request."""
-        self.mesh, self._model, self._tokenizer, self._progress = model.mesh, model, tokenizer, progress
-        self._rows, self._row_lengths = rows, row_lengths
+        self.mesh = model.mesh
+        self._model = model
+        self._tokenizer = tokenizer
+        self._progress = progress
+        self._rows = rows
+        self._row_lengths = row_lengths
 
     def endings(self, questions: list[Question]) -> list[list[tuple[float, bool]]]:
-        """For each ending of each question: its log-probability, and whether greedy decoding would write it."""
+        """Returns the log-probability of each ending of each question, and whether greedy decoding would write it."""
 
         def judge(number: int, logits: Tensor) -> list[tuple[float, bool]]:
-            logprobs, likeliest, answers = logits.log_softmax(1), logits.argmax(1), []
+            logprobs = logits.log_softmax(1)
+            likeliest = logits.argmax(1)
+            answers = []
             for ending in questions[number].endings:
-                ids, start = torch.tensor(ending, device=logits.device), len(logits) - len(ending)
+                ids = torch.tensor(ending, device=logits.device)
+                start = len(logits) - len(ending)
                 total = logprobs[start:].gather(1, ids[:, None]).double().sum()
                 answers.append((float(total), likeliest[start:].equal(ids)))
             return answers
@@ -81,7 +96,8 @@ class TokenModel:
         return self._answers(documents, functools.partial(self._from_logits, documents, judge), "scoring endings")
 
     def logprobs(self, documents: list[Document]) -> list[float]:
-        """The log-probability of each document's targets. Nearly every position has one, so no logits are kept."""
+        """Returns the log-probability of each document's targets. Nearly every position has one, so no logits are
+        kept."""
 
         def run(groups: list[Rows], batches: list[dict[str, Tensor]]) -> list[dict[int, float]]:
             found = (
@@ -93,7 +109,7 @@ class TokenModel:
         return self._answers(documents, run, "scoring texts")
 
     def continuations(self, prompts: list[Prompt]) -> list[list[int]]:
-        """The new tokens of each prompt, with the one that stopped it."""
+        """Returns the generated tokens of each prompt, with the one that stopped it."""
         if decoder := self._whole_decoder():
             return self._continue_from_cache(decoder, prompts)
         written: list[list[int]] = [[] for _ in prompts]
@@ -103,7 +119,7 @@ class TokenModel:
         def draw(place: int, logits: Tensor) -> int:
             return prompts[going[place]].next_token(written[going[place]], logits[0])
 
-        # A split model keeps no keys and values, so each new token takes a pass over all that came before it.
+        # A sharded or pipelined model has no KV cache, so each new token takes a pass over all that came before it.
         while going:
             documents = [Document(prompts[number].ids + written[number], 1) for number in going]
             run = functools.partial(self._from_logits, documents, draw)
@@ -114,11 +130,13 @@ class TokenModel:
         return written
 
     def _whole_decoder(self) -> Decoder | None:
-        """This rank's model, if it can decode from a cache without the other ranks. FP8 needs rows by the 16."""
-        mesh, decoder = (
-            self.mesh,
-            cast(Decoder, next(iter(internals_of(self._model).rank_model.stages.values())).module),
-        )
+        """Returns this rank's model if it can decode from a KV cache without the other ranks, and otherwise None.
+
+        An FP8 model cannot, since its GEMMs need a multiple of 16 rows.
+        """
+        mesh = self.mesh
+        first_stage = next(iter(internals_of(self._model).rank_model.stages.values()))
+        decoder = cast(Decoder, first_stage.module)
         is_whole = mesh.dp == mesh.world_size and mesh.ep == mesh.zero == 1
         return decoder if is_whole and has_cache(decoder) and not self._model.model_cfg.fp8 else None
 
@@ -128,7 +146,8 @@ class TokenModel:
         # The cache grows with each token, which compiled blocks would take for a new shape.
         with self.mesh.sync_errors(), torch.compiler.set_stance("force_eager"):
             for done, number in enumerate(own):
-                prompt, ids = prompts[number], written.setdefault(number, [])
+                prompt = prompts[number]
+                ids = written.setdefault(number, [])
                 for token in continuation(decoder, prompt.ids, functools.partial(prompt.next_token, ids)):
                     self._progress.begin("writing texts", done / len(own))
                     ids.append(token)
@@ -145,14 +164,18 @@ class TokenModel:
         return text is not None and any(stop in text for stop in prompt.stop_texts)
 
     def _answers(self, documents: list[Document], run: Pass[Answer], work: str, row_length: int = 0) -> list[Answer]:
-        mesh, lengths = self.mesh, [len(document.ids) for document in documents]
+        """Packs the documents into micro-batches, runs this rank's share, and returns the answers of all ranks."""
+        mesh = self.mesh
+        lengths = [len(document.ids) for document in documents]
         shape = self._rows, row_length or self._row_length(lengths)
         rows = fill_rows(lengths, shape[1])
-        # Expert and ZeRO ranks work in step, so each data rank gets as many micro-batches, even if one is empty.
+        # Expert-parallel and ZeRO ranks work in step, so every data-parallel rank gets equally many micro-batches, even
+        # if one is empty.
         count = mesh.dp * -(-len(rows) // (self._rows * mesh.dp))
         own = [rows[number::count] for number in range(mesh.dp_rank, count, mesh.dp)]
         found: list[dict[int, Answer]] = []
-        for start in range(0, len(own), in_a_pass := MICRO_BATCHES_A_STAGE * mesh.pp):
+        in_a_pass = MICRO_BATCHES_A_STAGE * mesh.pp
+        for start in range(0, len(own), in_a_pass):
             self._progress.begin(work, start / len(own), shape[1])
             groups = own[start : start + in_a_pass]
             found += run(groups, [packed(group, documents, shape) for group in groups])

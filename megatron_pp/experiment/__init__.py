@@ -1,1 +1,1 @@
-"""A whole run as one value: what the files that it names add to it, and its config.yaml."""
+"""This package defines `Experiment`, completes it from the files that it names, and stores it as config.yaml."""

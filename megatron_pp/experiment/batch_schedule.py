@@ -1,4 +1,11 @@
-"""The batch size, the sequence length and the phase of every step of a run, and the tokens that they add up to."""
+"""Works out the batch schedule: the batch size, sequence length and data phase of every step of a run.
+
+The batch size changes with the stages of `trainer_cfg.batch_ramp`, and the sequence length with `data_cfg.phases`. Each
+change is given at a step or at a token count, and the step on which a token count falls depends on the shapes of all
+earlier batches. A resumed run may also have had other settings before. So the schedule keeps the steps that have run as
+they were (`Past`), and plans the rest from the config. The result is a short list of `Batching`s, one for each change
+of shape, from which it converts between steps, samples and tokens.
+"""
 
 import bisect
 import itertools
@@ -16,13 +23,13 @@ _ALL_STEPS = range(2**63 - 1)
 
 
 class Batching(msgspec.Struct):
-    """The shape of the global batch from one step on. Checkpoints hold these."""
+    """A batching is the shape of the global batch from one step on. Checkpoints store these."""
 
     first_step: int
     first_sample: int
     size: int
     seq_len: int = 0
-    """0 where an earlier release recorded neither this nor `first_token`."""
+    """The sequence length. It is 0 where an earlier release recorded neither this nor `first_token`."""
     first_token: int = 0
 
     @property
@@ -31,24 +38,24 @@ class Batching(msgspec.Struct):
 
 
 class Past(NamedTuple):
-    """What a run has done."""
+    """This is the progress that a run has made before the current job."""
 
     steps: int = 0
     samples: int = 0
     tokens: int = 0
     batchings: Sequence[Batching] = ()
     skipped_steps: Sequence[int] = ()
-    """With those still ahead that a rollback has decided to skip."""
+    """The steps that were skipped, and those still ahead that a rollback has decided to skip."""
 
 
 class _Mark(NamedTuple):
-    """The moment after so many steps, or else after the step that reaches so many tokens."""
+    """A mark is a point of the run: after so many steps, or else after the step that reaches so many tokens."""
 
     steps: int | None
     tokens: int | None
 
     def steps_away(self, steps: int, tokens: int, step_tokens: int) -> int:
-        """0 or less once it has passed."""
+        """Returns how many more steps of `step_tokens` reach the mark. That is 0 or less once it has passed."""
         return (self.steps or 0) - steps if self.tokens is None else -((tokens - self.tokens) // step_tokens)
 
 
@@ -57,12 +64,15 @@ def ramp_key(number: int) -> str:
 
 
 class BatchSchedule:
-    """The steps of `past` are as they ran, and the later ones as the config asks. Steps count from 1."""
+    """The batch schedule has the steps of `past` as they ran, and later ones as the config asks. Steps count from 1."""
 
     def __init__(self, trainer: TrainerConfig, data: DataConfig, past: Past | None = None) -> None:
-        self._cfg, self.past = trainer, (past := past or Past())
+        past = past or Past()
+        self.past = past
+        self._cfg = trainer
         self._lengths = [phase.seq_len for phase in data.by_phase()]
-        stage_ends, phase_starts = _ends_of_stages(trainer), _starts_of_phases(data)
+        stage_ends = _ends_of_stages(trainer)
+        phase_starts = _starts_of_phases(data)
         self.batchings = [batching for batching in past.batchings if batching.first_step <= past.steps]
         self._plan(stage_ends, phase_starts)
         self._with_tokens = [batching for batching in self.batchings if batching.seq_len]
@@ -75,33 +85,36 @@ class BatchSchedule:
         self._skipped_in_order = sorted(self.skipped)
 
     def _plan(self, stage_ends: list[_Mark], phase_starts: list[_Mark]) -> None:
-        """Walks from one change to the next, since a mark in tokens depends on all the steps before it."""
-        steps, samples, tokens, *_ = self.past
+        """Appends the future batchings one by one, since a mark in tokens depends on all the steps before it."""
+        steps, samples, tokens = self.past.steps, self.past.samples, self.past.tokens
         sizes = [*(stage.batch_size for stage in self._cfg.batch_ramp or ()), self._cfg.global_batch_size]
-        stage, phase = 0, 0  # how many of each kind of mark have passed
+        stage = phase = 0  # how many marks of each kind have passed
         while True:
             while stage < len(stage_ends) and stage_ends[stage].steps_away(steps, tokens, 1) <= 0:
                 stage += 1
             while phase < len(phase_starts) and phase_starts[phase].steps_away(steps, tokens, 1) <= 0:
                 phase += 1
             ahead = stage_ends[stage : stage + 1] + phase_starts[phase : phase + 1]
-            size, seq_len = sizes[stage], self._lengths[phase - 1]
+            size = sizes[stage]
+            seq_len = self._lengths[phase - 1]
             if not self.batchings or (self.batchings[-1].size, self.batchings[-1].seq_len) != (size, seq_len):
                 self.batchings.append(Batching(steps + 1, samples, size, seq_len, tokens))
             if not ahead:
                 return
             count = min(mark.steps_away(steps, tokens, size * seq_len) for mark in ahead)
-            steps, samples, tokens = steps + count, samples + count * size, tokens + count * size * seq_len
+            steps += count
+            samples += count * size
+            tokens += count * size * seq_len
 
     def _steps_before(self, mark: _Mark) -> int:
         return (mark.steps or 0) if mark.tokens is None else self.step_reaching(mark.tokens)
 
     def batching_of(self, step: int) -> Batching | None:
-        """None for a step that ran elsewhere, or before checkpoints recorded it."""
+        """Returns the shape of a step's batch, or None if the step ran elsewhere or before checkpoints recorded it."""
         return _in_force(self.batchings, step)
 
     def samples_of(self, step: int) -> range:
-        """The run's samples in a step's batch. Empty if they are not known."""
+        """Returns the indices of the run's samples in a step's batch. The range is empty if they are not known."""
         if (batching := self.batching_of(step)) is None:
             return range(0)
         start = batching.first_sample + (step - batching.first_step) * batching.size
@@ -117,40 +130,42 @@ class BatchSchedule:
         return bisect.bisect_left(self.last_steps_of_stages, step)
 
     def first_steps_of_the_job(self) -> list[int]:
-        """The job's first step, and each later one of its steps that begins a stage or a phase."""
+        """Returns the job's first step, and each later step of the job that begins a ramp stage or a phase."""
         first = self.past.steps + 1
         steps = first, *self.first_steps_of_phases, *(step + 1 for step in self.last_steps_of_stages)
         return [step for step in steps if first <= step <= self.end_of_the_job]
 
     def ramp_size_of(self, step: int) -> int | None:
-        """What `batch_ramp` asks of a step, past ones too. None once it has ended."""
+        """Returns the batch size that `batch_ramp` asks of a step, even a past one, or None once the ramp has ended."""
         stages = (self._cfg.batch_ramp or [])[self.stage_of(step) :]
         return stages[0].batch_size if stages else None
 
     def tokens_after(self, step: int) -> int:
-        """Steps whose shapes were not recorded count as equal."""
+        """Returns the tokens up to the end of `step`. Steps whose shapes were not recorded count as equal."""
         if batching := _in_force(self._with_tokens, step + 1):
             return batching.first_token + (step + 1 - batching.first_step) * batching.step_tokens
         first = self._with_tokens[0]
         return first.first_token * step // (first.first_step - 1)
 
     def step_reaching(self, tokens: int) -> int:
+        """Returns the first step after which the run has trained on at least `tokens`."""
         return bisect.bisect_left(_ALL_STEPS, tokens, key=self.tokens_after)
 
     def step_of_update(self, update: int) -> int:
-        """Skipped steps make no update, and the learning rate goes on past them."""
+        """Returns the step that makes this optimizer update. Skipped steps make none, but advance the learning rate."""
         for skipped in self._skipped_in_order:
-            update += skipped <= update
+            if skipped <= update:
+                update += 1
         return update
 
     def stretches(self) -> list[tuple[Batching, int]]:
-        """Each shape of batch up to the run's end, with its last step."""
+        """Returns each batching up to the run's end, with its last step."""
         ends = [*(batching.first_step - 1 for batching in self._with_tokens[1:]), self.end]
         pairs = zip(self._with_tokens, ends, strict=True)
         return [(batching, min(last, self.end)) for batching, last in pairs if batching.first_step <= self.end]
 
     def validate(self) -> None:
-        """Refuses what would never happen."""
+        """Raises ConfigError if the settings contradict each other, or name a step that the run never reaches."""
         cfg, end = self._cfg, max(self.end, self.past.steps)
         if cfg.train_tokens and cfg.train_iters not in (TrainerConfig.train_iters, self.end):
             raise ConfigError(
@@ -203,7 +218,10 @@ def _ends_of_stages(cfg: TrainerConfig) -> list[_Mark]:
 
 
 def _starts_of_phases(cfg: DataConfig) -> list[_Mark]:
-    marks = [_Mark(0, None), *(_Mark(it.start_step and it.start_step - 1, it.start_tokens) for it in cfg.phases or ())]
+    marks = [_Mark(steps=0, tokens=None)]
+    for phase in cfg.phases or ():
+        steps_before = None if phase.start_step is None else phase.start_step - 1
+        marks.append(_Mark(steps_before, phase.start_tokens))
     for number, mark in enumerate(marks):
         if mark.count(None) != 1:
             raise ConfigError(

@@ -1,4 +1,4 @@
-"""A whole run as one value."""
+"""Defines `Experiment`, the config of a whole training run, and validates its sections against each other."""
 
 import math
 import os
@@ -28,26 +28,26 @@ from megatron_pp.utils.urls import path_on_disk, require_no_url, without_credent
 
 @dataclass(kw_only=True)
 class Experiment(Section):
-    """Everything that `lm_trainer` needs. A recipe is a function that returns one."""
+    """An experiment holds everything that `lm_trainer` needs. A recipe is a function that returns one."""
 
     model_cfg: MegatronPPModelConfig = field(default_factory=MegatronPPModelConfig)
-    """The model and its layout."""
+    """The model, its precision and its parallel layout."""
     data_cfg: DataConfig = field(default_factory=DataConfig)
-    """What to train on."""
+    """The training and validation data."""
     optim_cfg: OptimConfig = field(default_factory=OptimConfig)
     """The optimizer and its learning-rate schedule."""
     trainer_cfg: TrainerConfig = field(default_factory=TrainerConfig)
-    """The training loop."""
+    """The length, batch size and other settings of the training loop."""
     checkpoint_cfg: CheckpointConfig = field(default_factory=CheckpointConfig)
-    """When the run saves, and what it starts from."""
+    """The checkpointing settings: when the run saves, and what it starts from."""
     monitor_cfg: MonitorConfig = field(default_factory=MonitorConfig)
-    """Curves and warnings."""
+    """The logging to TensorBoard and Weights & Biases, and the warnings of loss spikes and stragglers."""
 
     def check_as_given(self) -> None:
         with_checked_urls(self)
 
     def resolved(self, world_size: int = 1, saved: MegatronPPModelConfig | None = None) -> "Experiment":
-        """A copy checked for a job of `world_size` processes, with derived defaults filled in.
+        """Returns a copy that is validated for a job of `world_size` processes, with derived defaults filled in.
 
         `saved` is the model of the checkpoint that the job resumes from. Under `parallel.auto` the copy has the pinned
         settings alone, and the planner checks them against the ranks.
@@ -78,14 +78,15 @@ class Experiment(Section):
         return exp
 
     def _require_within_limits(self) -> None:
-        ramp, phases = self.trainer_cfg.batch_ramp or [], self.data_cfg.phases or []
+        ramp = self.trainer_cfg.batch_ramp or []
+        phases = self.data_cfg.phases or []
         for key, changes in ("trainer_cfg.batch_ramp", len(ramp)), ("data_cfg.phases", len(phases)):
             if changes > MAX_CHANGES:
                 raise ConfigError(f"{key} has {changes:,} items, and the limit is {MAX_CHANGES:,}", advice="join some")
-        for it in self.batch_schedule().batchings:
-            if it.step_tokens > MAX_TOKENS_IN_A_STEP:
+        for batching in self.batch_schedule().batchings:
+            if batching.step_tokens > MAX_TOKENS_IN_A_STEP:
                 raise ConfigError(
-                    f"a batch of {it.size:,} sequences of {it.seq_len:,} tokens is above the limit of "
+                    f"a batch of {batching.size:,} sequences of {batching.seq_len:,} tokens is above the limit of "
                     f"{MAX_TOKENS_IN_A_STEP:,} tokens in a step",
                     advice="lower global_batch_size or seq_len",
                 )
@@ -94,7 +95,10 @@ class Experiment(Section):
         return BatchSchedule(self.trainer_cfg, self.data_cfg, past)
 
     def with_changes_at_the_steps_of(self, batch_schedule: BatchSchedule) -> "Experiment":
-        """A copy whose stages and phases are given in steps. Where one in tokens falls depends on what has run."""
+        """Returns a copy whose ramp stages and phases are given in steps, as they fall in `batch_schedule`.
+
+        The step of a change that is given in tokens depends on what the run has done so far.
+        """
         stages = zip(self.trainer_cfg.batch_ramp or (), batch_schedule.last_steps_of_stages, strict=True)
         phases = zip(self.data_cfg.phases or (), batch_schedule.first_steps_of_phases[1:], strict=True)
         ramp = [replace(stage, until_step=step, until_tokens=None) for stage, step in stages]
@@ -104,32 +108,39 @@ class Experiment(Section):
         )
 
     def heaviest_batching(self) -> Batching:
-        """The longest sequences up to `exit_at_iter`, in their largest batch. Stages and memory are planned for it."""
+        """Returns the batching that pipeline stages and memory are planned for.
+
+        It has the longest sequences up to `exit_at_iter`, and among those the largest batch.
+        """
         first, *later = self.batch_schedule().batchings
         stop = math.inf if self.trainer_cfg.exit_at_iter is None else self.trainer_cfg.exit_at_iter
-        return max([first, *(it for it in later if it.first_step <= stop)], key=lambda it: (it.seq_len, it.size))
+        reached = [first, *(batching for batching in later if batching.first_step <= stop)]
+        return max(reached, key=lambda batching: (batching.seq_len, batching.size))
 
     @property
     def follows_tokens(self) -> bool:
-        """Whether the learning rate goes by tokens. A run without these keys goes by steps, whatever its batches."""
-        cfg, in_tokens = self.trainer_cfg, [getattr(self.optim_cfg, key) for key in SCHEDULE_KEYS_IN_TOKENS]
+        """Whether the learning-rate schedule counts tokens. Without any of the keys below, it counts steps."""
+        cfg = self.trainer_cfg
+        in_tokens = [getattr(self.optim_cfg, key) for key in SCHEDULE_KEYS_IN_TOKENS]
         return any([cfg.train_tokens, cfg.batch_ramp, self.data_cfg.phases, *in_tokens])
 
     def scheduled_optim_cfg(self, batch_schedule: BatchSchedule | None = None) -> OptimConfig:
-        """`optim_cfg` with its lengths in steps, and its decay ending where the run does, unless it says otherwise."""
-        cfg, table = replace(self.optim_cfg), batch_schedule or self.batch_schedule()
+        """Returns `optim_cfg` with its lengths in steps. Unless it says otherwise, its decay ends with the run."""
+        cfg = replace(self.optim_cfg)
+        schedule = batch_schedule or self.batch_schedule()
         for key, in_steps in SCHEDULE_KEYS_IN_TOKENS.items():
             if getattr(cfg, key) and getattr(cfg, in_steps):
                 raise ConfigError(f"optim_cfg.{key} and {in_steps} both set one length", advice="drop one of the two")
         if cfg.warmup_tokens:
-            cfg.warmup_iters = table.step_reaching(cfg.warmup_tokens)
+            cfg.warmup_iters = schedule.step_reaching(cfg.warmup_tokens)
         if cfg.decay_tokens:
-            cfg.decay_iters = table.step_reaching(cfg.decay_tokens)
+            cfg.decay_iters = schedule.step_reaching(cfg.decay_tokens)
         if cfg.decay_style != "constant" and (cfg.schedule is None or "decay_iters" in cfg.schedule.reads):
-            cfg.decay_iters = cfg.decay_iters or max(1, table.end)
+            cfg.decay_iters = cfg.decay_iters or max(1, schedule.end)
         if cfg.wsd_decay_tokens:
-            last = cfg.decay_iters or table.end
-            cfg.wsd_decay_iters = last + 1 - table.step_reaching(table.tokens_after(last) - cfg.wsd_decay_tokens + 1)
+            last = cfg.decay_iters or schedule.end
+            first = schedule.step_reaching(schedule.tokens_after(last) - cfg.wsd_decay_tokens + 1)
+            cfg.wsd_decay_iters = last + 1 - first
         return replace(cfg, warmup_tokens=None, decay_tokens=None, wsd_decay_tokens=None)
 
     def _validate_optimizer(self) -> None:
@@ -144,13 +155,15 @@ class Experiment(Section):
             raise
 
     def validate_shapes(self, world_size: int, batch_schedule: BatchSchedule | None) -> None:
-        """The layout must suit the stages and phases that this job will run. The others may have had, or get, another.
+        """Raises ConfigError unless the layout suits the batch sizes and sequence lengths that this job will run.
 
-        Without a `batch_schedule` it is not known where the job starts, so those are not checked.
+        Other ramp stages and phases may have had, or may get, another layout. Without a `batch_schedule` it is not
+        known where the job starts, so stages and phases are not checked.
         """
-        cfg, phases = self.trainer_cfg, self.data_cfg.by_phase()
+        cfg = self.trainer_cfg
+        phases = self.data_cfg.by_phase()
         steps = batch_schedule.first_steps_of_the_job() if batch_schedule else []
-        if not self.model_cfg.parallel.auto:  # whose data ranks take unequal shares of any batch
+        if not self.model_cfg.parallel.auto:  # under auto, data-parallel ranks take unequal shares of any batch
             self._validate_batch(world_size, "trainer_cfg", "global_batch_size", cfg.global_batch_size)
             for number, stage in enumerate(cfg.batch_ramp or ()):
                 if batch_schedule and number in map(batch_schedule.stage_of, steps):
@@ -160,16 +173,17 @@ class Experiment(Section):
                 self.model_cfg.parallel.validate_seq_len(phase.seq_len, f"{phase_key(number)}.seq_len")
 
     def _validate_batch(self, world_size: int, section: str, key: str, batch: int) -> None:
-        parallel, micro = self.model_cfg.parallel, self.trainer_cfg.micro_batch_size
+        parallel = self.model_cfg.parallel
+        micro = self.trainer_cfg.micro_batch_size
         dp = parallel.data_parallel_size(world_size)
         if batch % (dp * micro):
             fix = f"use a multiple of {dp * micro}"
             if batch % dp == 0:
                 fix += f", or micro_batch_size={one_of(divisors(batch // dp))}"
+            ranks = "ranks" if dp > 1 else "rank"
             raise ConfigError(
-                f"{section}.{key}={batch} does not split into micro_batch_size={micro} on {dp} data-parallel "
-                f"rank{'s' * (dp > 1)}",
-                advice=f"{fix}",
+                f"{section}.{key}={batch} does not split into micro_batch_size={micro} on {dp} data-parallel {ranks}",
+                advice=fix,
             )
         count = batch // (dp * micro)
         runnable = parallel.runnable_micro_batches(count)
@@ -181,7 +195,10 @@ class Experiment(Section):
             )
 
     def as_stored(self) -> dict[str, Any]:
-        """A budget in tokens is stored without its steps, which would contradict another batch size later."""
+        """Returns the experiment as the dict that config.yaml and checkpoints store, without any credentials.
+
+        A token budget is stored without `train_iters`, which would contradict it under another batch size.
+        """
         values = without_credentials(asdict(self))
         if self.trainer_cfg.train_tokens:
             del values["trainer_cfg"]["train_iters"]

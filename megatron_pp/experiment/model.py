@@ -25,9 +25,10 @@ from megatron_pp.outline import Outline
 
 
 def resolve_model(asked: MegatronPPModelConfig, saved: MegatronPPModelConfig | None = None) -> MegatronPPModelConfig:
-    """A checked copy with everything filled in, except perhaps the vocabulary size. Raises ConfigError.
+    """Returns a validated copy with everything filled in, except perhaps the vocabulary size. Raises ConfigError.
 
-    What `pretrained` and `lora.adapter` set is taken from `saved` if that names the same, so their files may be gone.
+    What `pretrained` and `lora.adapter` set is taken from `saved` if that names the same ones, so their files may be
+    gone.
     """
     cfg = asked = with_checked_urls(checked(MegatronPPModelConfig, asked, "model_cfg"), "model_cfg")
     require_plug_ins(cfg, "model_cfg")
@@ -64,11 +65,13 @@ def _trains_routers(outline: Outline) -> bool:
 
 
 def outline_of(cfg: MegatronPPModelConfig) -> Outline:
-    """The layers do not depend on the vocabulary, which the data may not have told yet."""
+    """Returns the model's outline, even before the data has given a vocabulary size. No layer depends on that."""
     return Outline(replace(cfg, vocab_size=cfg.vocab_size or 1))
 
 
 def _take_from_adapter(cfg: MegatronPPModelConfig, lora: LoRAConfig, saved: MegatronPPModelConfig | None) -> None:
+    """Fills in the settings that `lora.adapter` was trained with, from `saved` if that names it, else from its
+    files."""
     if saved and saved.lora and saved.lora.adapter == lora.adapter:
         settings = {key: getattr(saved.lora, key) for key in LORA_STRUCTURE_KEYS}
         fill(cfg, "weights", tie_embeddings=cfg.tie_embeddings and saved.tie_embeddings)

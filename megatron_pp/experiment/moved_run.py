@@ -1,4 +1,4 @@
-"""The config in a run's folder: which file is the run's own, and whether the folder has moved since it was written.
+"""Manages the config in a run's folder: which file is the run's own, and whether the folder has moved.
 
 Each start writes the resolved config to a hidden file, and the same text to config.yaml. A config.yaml that differs
 from the hidden file was written or edited by the user, and is never written again. A folder may lack the hidden file,
@@ -16,7 +16,7 @@ from megatron_pp.storage.files import hidden_temporary_path, write_atomically, w
 CONFIG_FILE = "config.yaml"
 RESOLVED_CONFIG_FILE = ".resolved_config.yaml"
 STARTED_AS_FILE = ".output_dir"
-"""Holds the `output_dir` that config.yaml was written with, which tells a move from an edit of that key."""
+"""This file holds the `output_dir` that config.yaml was written with, which tells a move from an edit of that key."""
 
 
 def config_file_of(run: Path) -> Path:
@@ -34,7 +34,8 @@ def is_run(folder: Path) -> bool:
 
 def has_config_of_the_user(run: Path) -> bool:
     """Returns whether the folder has a config.yaml that the user wrote or edited."""
-    config, resolved = run / CONFIG_FILE, run / RESOLVED_CONFIG_FILE
+    config = run / CONFIG_FILE
+    resolved = run / RESOLVED_CONFIG_FILE
     if config.is_symlink():
         return True
     if not config.exists():
@@ -49,22 +50,27 @@ def has_config_of_the_user(run: Path) -> bool:
 
 
 def write_config(run: Path, text: str, output_dir: str, keeps_config_file: bool) -> None:
-    """Wherever a kill interrupts this, config.yaml equals the hidden file or its draft, and so stays the run's own."""
+    """Writes the resolved config to the hidden file, and to config.yaml unless that is the user's.
+
+    Wherever a kill interrupts this, config.yaml equals the hidden file or its temporary file, and so is still
+    recognized as the run's own.
+    """
+    config = run / CONFIG_FILE
     resolved = run / RESOLVED_CONFIG_FILE
-    draft = hidden_temporary_path(resolved)
-    if draft.exists() and (run / CONFIG_FILE).is_file() and draft.read_bytes() == (run / CONFIG_FILE).read_bytes():
-        draft.replace(resolved)  # the last start was killed just before it did this
+    temporary = hidden_temporary_path(resolved)
+    if temporary.exists() and config.is_file() and temporary.read_bytes() == config.read_bytes():
+        temporary.replace(resolved)  # the last start was killed just before it did this
     if keeps_config_file:  # the comment keeps the two files apart, even if the user's has the same settings
-        write_synced(draft, f"# The run's resolved config. {CONFIG_FILE} is the user's.\n{text}".encode())
+        write_synced(temporary, f"# The run's resolved config. {CONFIG_FILE} is the user's.\n{text}".encode())
     else:
-        write_synced(draft, text.encode())
-        write_atomically(run / CONFIG_FILE, text)
-    draft.replace(resolved)
+        write_synced(temporary, text.encode())
+        write_atomically(config, text)
+    temporary.replace(resolved)
     write_atomically(run / STARTED_AS_FILE, output_dir)
 
 
 def current_output_dir(config_file: Path, stated: str | None) -> str | None:
-    """The folder of `config_file`, if that is the run that `stated` used to name. Else `stated`."""
+    """Returns the folder of `config_file` if the run was moved there from `stated`, and otherwise `stated`."""
     folder = config_file.parent
     if stated is None or Path(stated).expanduser().resolve() == folder.resolve():
         return stated
@@ -72,6 +78,7 @@ def current_output_dir(config_file: Path, stated: str | None) -> str | None:
 
 
 def _names_when_written(folder: Path) -> Iterator[str]:
+    """Yields the `output_dir` that the run in `folder` recorded, or else the one in each of its checkpoints."""
     with contextlib.suppress(FileNotFoundError):
         yield (folder / STARTED_AS_FILE).read_text(encoding="utf-8")
         return

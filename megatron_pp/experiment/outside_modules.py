@@ -1,4 +1,4 @@
-"""Refuses, before the first step, what a family's or a plug-in's modules would get wrong or leave without effect."""
+"""Checks, before the first step, that the modules of a family or a plug-in can honour the config."""
 
 from torch import nn
 
@@ -8,14 +8,16 @@ from megatron_pp.model.modules.layers import Linear
 from megatron_pp.model.tracing import trace
 from megatron_pp.outline import Outline
 
-_TRIAL_TOKENS = 24
+_TRACED_TOKENS = 24
 
 
 def require_sound_modules(outline: Outline) -> None:
-    cfg, layers = outline.cfg, outline.distinct_layers
+    """Raises ConfigError if a setting would have no effect on the model's modules, or if layers share a parameter."""
+    cfg = outline.cfg
+    layers = outline.distinct_layers
     for layer in layers.values():
         for part in layer.outside_parts():
-            unseeded = trace(part, cfg, _TRIAL_TOKENS).unseeded
+            unseeded = trace(part, cfg, _TRACED_TOKENS).unseeded
             for name in sorted(unseeded) if cfg.lora and cfg.lora.dropout else ():
                 if isinstance(linear := part.get_submodule(name), Linear) and linear.lora is not None:
                     raise ConfigError(

@@ -1,8 +1,15 @@
 """Gives a model the settings of the weights that it starts from, wherever the user has set none.
 
-The user's value comes first, then that of the weights, then the default. A value that the weights cannot take is
-refused. There is one exception: to name `pretrained` or `lora.adapter` *after* a recipe has described a model, by an
-assignment or an override, is to put another model in that one's place.
+The starting weights are a Hugging Face model (`with_pretrained`), a checkpoint of a parent run (`follow_parent`) or a
+LoRA adapter (`follow_adapter`). The user's value comes first, then that of the weights, then the default. A value that
+the weights cannot take is refused (`require_honoured`). Weightless keys, which are the RoPE settings, the sliding
+window and the norm's epsilon, shape no weight, so the user may change them freely.
+
+There is one exception: to name `pretrained` or `lora.adapter` *after* a recipe has described a model, by an assignment
+or an override, is to put another model in that one's place. That is why this module compares the times at which keys
+were set, which `config/schema/origins.py` records.
+
+Throughout, `asked` is the config as the user gave it, `theirs` that of the starting weights, and `cfg` the result.
 """
 
 import copy
@@ -61,15 +68,17 @@ def _chosen(cfg: MegatronPPModelConfig, name: str, since: int) -> Iterator[tuple
     """Yields what the user chose of a key: under None its own value, and under their names those of its section."""
     value = getattr(cfg, name)
     keys = values_of(value) if isinstance(value, Section) else {}
-    inner = [it for it in keys if _is_chosen(value, it, since, time_of(cfg, name))]
+    inner = [key for key in keys if _is_chosen(value, key, since, time_of(cfg, name))]
     if inner or _is_chosen(cfg, name, since):
         yield None, value
-    yield from ((it, getattr(value, it)) for it in inner)
+    for key in inner:
+        yield key, getattr(value, key)
 
 
 def _follow(cfg: MegatronPPModelConfig, theirs: MegatronPPModelConfig, name: str, origin: Origin, since: int) -> None:
-    """Takes the weights' value of one key, apart from what the user chose of it."""
-    ours, value = getattr(cfg, name), getattr(theirs, name)
+    """Copies one key from the starting weights' config into `cfg`, apart from what the user chose of it."""
+    ours = getattr(cfg, name)
+    value = getattr(theirs, name)
     chosen = dict(_chosen(cfg, name, since))
     if chosen and name in WEIGHTLESS_KEYS and ours != value:
         logger.info("your model_cfg.%s takes the place of the starting weights'", name)
@@ -77,7 +86,7 @@ def _follow(cfg: MegatronPPModelConfig, theirs: MegatronPPModelConfig, name: str
         if isinstance(value, RopeScalingConfig) and chosen.get("kind", value.kind) != value.kind:
             return  # the numbers of one kind mean nothing to another
         fill(cfg, origin, **{name: ours})  # the section stays, and only gets its origin
-        fill(ours, origin, **{it: found for it, found in values_of(value).items() if it not in chosen})
+        fill(ours, origin, **{key: found for key, found in values_of(value).items() if key not in chosen})
     elif not chosen:
         fill(cfg, origin, **{name: copy.deepcopy(value)})
 
@@ -125,15 +134,15 @@ def _replaced_at(cfg: MegatronPPModelConfig, name: str) -> int:
         came_with_its_model = time_of(cfg, name) == first_time_of(cfg, "pretrained")
         if not came_with_its_model:
             return 0
-    shapes = (it for it in (*ARCHITECTURE_KEYS, "family") if it not in (*WEIGHTLESS_KEYS, *_ADDED_BY_THE_USER))
-    described_at = max((time_of(cfg, it) for it in shapes if origin_of(cfg, it) == "user"), default=0)
+    shapes = (key for key in (*ARCHITECTURE_KEYS, "family") if key not in (*WEIGHTLESS_KEYS, *_ADDED_BY_THE_USER))
+    described_at = max((time_of(cfg, key) for key in shapes if origin_of(cfg, key) == "user"), default=0)
     if name in WEIGHTLESS_KEYS and time_of(cfg, name) > described_at:
         return 0
     return time_of(cfg, "pretrained")
 
 
 def with_pretrained(asked: MegatronPPModelConfig, saved: MegatronPPModelConfig | None) -> MegatronPPModelConfig:
-    """Returns a copy with the architecture of `pretrained`, which is that of `saved` if that names the same."""
+    """Returns a copy with the architecture of `pretrained`. It is read from `saved` if that names the same model."""
     is_saved = saved is not None and saved.pretrained == asked.pretrained
     config = {} if is_saved else read_config(str(asked.pretrained))
     try:
@@ -150,10 +159,10 @@ def with_pretrained(asked: MegatronPPModelConfig, saved: MegatronPPModelConfig |
     cfg = checked(type(asked), asked, "model_cfg")
     for name in dict.fromkeys([*settings, "tie_embeddings"]):
         if name == "moe" and cfg.moe and theirs.moe:
-            kept = [it for it in MOE_TRAINING_KEYS if not is_open(cfg.moe, it)]
+            kept = [key for key in MOE_TRAINING_KEYS if not is_open(cfg.moe, key)]
             if is_saved:  # then `theirs` may hold a value that the user has stopped setting, in place of the base's
-                kept += [it for it in MOE_TRAINING_KEYS if origin_of(cfg.moe, it) == "weights"]
-            fill(cfg.moe, "weights", **{it: value for it, value in vars(theirs.moe).items() if it not in kept})
+                kept += [key for key in MOE_TRAINING_KEYS if origin_of(cfg.moe, key) == "weights"]
+            fill(cfg.moe, "weights", **{key: value for key, value in vars(theirs.moe).items() if key not in kept})
         elif name not in WEIGHTLESS_KEYS:  # `require_honoured` refuses any other value that the user chose
             fill(cfg, "weights", **{name: getattr(theirs, name)})
         elif origin_of(cfg, name) != "checkpoint":
@@ -166,7 +175,9 @@ def with_pretrained(asked: MegatronPPModelConfig, saved: MegatronPPModelConfig |
 
 
 def _file_settings(config: Mapping[str, Any]) -> dict[str, Any]:
-    settings, (family, fields) = settings_of(config), text_config(config)
+    """Returns our settings for a Hugging Face config.json, with its load-balancing loss."""
+    settings = settings_of(config)
+    family, fields = text_config(config)
     if settings["moe"]:
         settings["moe"] = settings["moe"] | {"aux_loss_coeff": family.read_balance_coeff(fields)}
     return settings
@@ -179,7 +190,10 @@ def pretrained_balancing(source: str) -> dict[str, float]:
 
 
 def _saved_settings(asked: MegatronPPModelConfig, saved: MegatronPPModelConfig) -> dict[str, Any]:
-    """What the user added to the pretrained model stays as asked, so that a change of it is noticed on resuming."""
+    """Returns the pretrained model's settings as `saved` has them.
+
+    What the user added to that model is left out and so stays as asked, so that a resume notices a change of it.
+    """
     known = asdict(saved) | {"family": architecture_of(saved)["model_cfg.family"] and saved.family}
     own = {"lora", "mtp", *(key for key in ("family", "value_head", *LAYER_PLUG_INS) if getattr(asked, key))}
     return {key: known[key] for key in (*ARCHITECTURE_KEYS, "family") if key not in own}
@@ -194,9 +208,9 @@ def _require_same_family(asked: MegatronPPModelConfig, theirs: str | None) -> No
 
 
 def _require_same_names(theirs: MegatronPPModelConfig, cfg: MegatronPPModelConfig) -> None:
-    """Refuses a setting that turns the model into another family, unless both name their weights alike.
+    """Raises ConfigError if a setting turns the model into another family that names its weights differently.
 
-    A Llama with a sliding window is a Mistral, which does.
+    A Llama with a sliding window is a Mistral, which names them alike and so is allowed.
     """
     family = family_of(theirs)
     if (mismatch := family.mismatch(cfg)) and family_of(cfg).layer_names != family.layer_names:
@@ -206,11 +220,15 @@ def _require_same_names(theirs: MegatronPPModelConfig, cfg: MegatronPPModelConfi
 
 
 def _require_clear_positions(asked: MegatronPPModelConfig, theirs: MegatronPPModelConfig) -> None:
-    """A recipe for a model of the same sizes may mean to change its positions, or may describe another release."""
+    """Raises ConfigError if it is unclear whether the recipe's weightless keys should override the pretrained model's.
+
+    A recipe with the same sizes as that model may mean to change its RoPE settings, or may describe another release.
+    """
     if any(is_set(asked, size) and getattr(asked, size) != getattr(theirs, size) for size in SIZE_KEYS):
         return
     for name in WEIGHTLESS_KEYS:
-        ours, found = getattr(asked, name), getattr(theirs, name)
+        ours = getattr(asked, name)
+        found = getattr(theirs, name)
         if (
             is_set(asked, name)
             and ours not in (None, found)
@@ -224,7 +242,7 @@ def _require_clear_positions(asked: MegatronPPModelConfig, theirs: MegatronPPMod
 
 
 def _stretch_from_their_length(scaling: RopeScalingConfig | None, theirs: MegatronPPModelConfig, length: Any) -> None:
-    """An unset `original_length` is the length that the weights had before any scaling."""
+    """Fills in an unset `original_length` with the sequence length that the weights had before any RoPE scaling."""
     if scaling is None or scaling.kind == "linear" or origin_of(scaling, "original_length") != "default":
         return
     if theirs.rope_scaling and theirs.rope_scaling.kind != "linear":
@@ -244,13 +262,16 @@ def _log_what_gave_way(asked: MegatronPPModelConfig, cfg: MegatronPPModelConfig)
 
 
 def require_honoured(asked: MegatronPPModelConfig, cfg: MegatronPPModelConfig) -> None:
-    """Refuses a part of the architecture that the user chose, and that `pretrained` or `lora.adapter` has otherwise."""
+    """Raises ConfigError if `pretrained` or `lora.adapter` contradicts a part of the architecture that the user
+    chose."""
     adapter = asked.lora.adapter if asked.lora else None
     for name in ARCHITECTURE_KEYS:
         if name == "lora" or not asked.pretrained:
-            source, since = f"model_cfg.lora.adapter={adapter}", time_of(asked.lora, "adapter") if adapter else 0
+            source = f"model_cfg.lora.adapter={adapter}"
+            since = time_of(asked.lora, "adapter") if adapter else 0
         else:
-            source, since = f"model_cfg.pretrained={asked.pretrained}", _replaced_at(asked, name)
+            source = f"model_cfg.pretrained={asked.pretrained}"
+            since = _replaced_at(asked, name)
         chosen = dict(_chosen(asked, name, since))
         if name == "moe" and origin_of(asked, name) == "user" and _only_turns_balancing_off(chosen):
             continue
@@ -267,13 +288,16 @@ def require_honoured(asked: MegatronPPModelConfig, cfg: MegatronPPModelConfig) -
 
 
 def _only_turns_balancing_off(chosen: dict[str | None, Any]) -> bool:
-    """A recipe that serves several bases may do so, and a base without experts honours it too."""
+    """Returns whether the chosen MoE keys only turn load balancing off, which a dense base model honours too.
+
+    A recipe that serves several base models may do that.
+    """
     inner = {name: value for name, value in chosen.items() if name}
     return bool(inner) and inner.keys() <= set(MOE_TRAINING_KEYS) and not any(inner.values())
 
 
 def _is_another_model(cfg: MegatronPPModelConfig, name: str, inner: str | None, value: Any) -> bool:
-    """One model may have several spellings, such as of its pattern of layers, or of the list of its adapters."""
+    """Returns whether `value` changes the model, and is not just another spelling, as of a pattern of layer types."""
     if name == "lora" and isinstance(value, list):
         return sorted(value) != sorted(getattr(cfg.lora, str(inner)) or ())
     changed = replace(getattr(cfg, name), **{inner: value}) if inner else value

@@ -1,4 +1,4 @@
-"""The text of config.yaml."""
+"""Writes and reads the YAML text of config.yaml."""
 
 import itertools
 import re
@@ -20,12 +20,13 @@ CONFIG_FORMAT_VERSION = 1
 
 
 def yaml_of(values: dict[str, Any]) -> str:
+    """Returns the text of a config.yaml from which `read_yaml` reads `values` back."""
     text = OmegaConf.to_yaml({"format_version": CONFIG_FORMAT_VERSION, **_escaped(values)})
     return re.sub(r"(?im)^([ -]*\w+: )(none)$", r"\1'\2'", text)  # without quotes it would unset the key
 
 
 def read_yaml(path: Path, root: type) -> dict[str, Any]:
-    """The values for the dataclass `root`. As in an override, None without quotes unsets a key."""
+    """Returns the values in a config file for the dataclass `root`. As in an override, a bare None unsets a key."""
     text = ""
     try:
         text = path.read_text(encoding="utf-8", errors="replace")
@@ -45,12 +46,16 @@ def read_yaml(path: Path, root: type) -> dict[str, Any]:
             f"{path} has format_version {version}, and this release reads {CONFIG_FORMAT_VERSION}",
             advice="upgrade megatron_pp",
         )
-    bare_nones = {(a.value, b.value) for a, b in itertools.pairwise(scalars) if b.plain and b.value.lower() == "none"}
+    bare_nones = {
+        (key.value, value.value)
+        for key, value in itertools.pairwise(scalars)
+        if value.plain and value.value.lower() == "none"
+    }
     return _with_unset(upgrade_experiment(values), root, bare_nones)
 
 
 def _unreadable(path: Path, error: Exception) -> ConfigError:
-    """Tells only the place, since the error of a file with credentials may quote a piece of them."""
+    """Returns an error that gives only the place, since the parser's own message may quote a piece of a credential."""
     if isinstance(error, yaml.MarkedYAMLError) and error.problem_mark:
         path_and_place = f"{path}, line {error.problem_mark.line + 1}"
     else:
@@ -63,7 +68,10 @@ def _unreadable(path: Path, error: Exception) -> ConfigError:
 
 
 def _with_unset(value: Any, annotation: Any, bare_nones: set[tuple[str, str]]) -> Any:
-    """`bare_nones` holds each key that the file follows with the word None in no quotes, and that word."""
+    """Returns `value` with None in each optional key that the file sets to the word None without quotes.
+
+    `bare_nones` holds each such key with the word as it is spelled there.
+    """
     if isinstance(value, list):
         return [_with_unset(item, item_type(annotation, index), bare_nones) for index, item in enumerate(value)]
     if not isinstance(value, dict):
@@ -81,7 +89,7 @@ def _with_unset(value: Any, annotation: Any, bare_nones: set[tuple[str, str]]) -
 
 
 def _escaped(value: Any) -> Any:
-    """omegaconf would read `${` in a path as an interpolation."""
+    """Escapes each `${` in the strings of `value`, which OmegaConf would read as an interpolation."""
     if isinstance(value, dict):
         return {name: _escaped(item) for name, item in value.items()}
     if isinstance(value, list | tuple):

@@ -18,7 +18,7 @@ def upgrade_manifest(manifest: dict[str, Any]) -> dict[str, Any]:
 
 
 def is_version_1(stop_ids: list[int] | None) -> bool:
-    """Tells by a manifest's `stop_ids` whether the checkpoint has neither those nor a tokenizer, as in version 1."""
+    """Returns whether a checkpoint is of version 1, which stored neither `stop_ids` nor a tokenizer."""
     return stop_ids is None
 
 

@@ -11,7 +11,8 @@ from megatron_pp.migrations.kernels import without_removed_pins
 def upgrade_experiment(experiment: dict[Any, Any]) -> dict[str, Any]:
     """Returns a stored `Experiment` in today's keys. `optim_cfg.backend` becomes `model_cfg.kernels.update`."""
     experiment = dict(experiment)
-    model_cfg, optim_cfg = experiment.get("model_cfg", {}), experiment.get("optim_cfg")
+    model_cfg = experiment.get("model_cfg", {})
+    optim_cfg = experiment.get("optim_cfg")
     if not isinstance(model_cfg, dict):
         return experiment
     if isinstance(optim_cfg, dict) and "backend" in optim_cfg:

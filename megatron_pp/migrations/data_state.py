@@ -24,14 +24,17 @@ def batchings_of(extra: dict[str, Any]) -> list[dict[str, int]]:
     Version 1 stored none, and early checkpoints of version 2 no sequence lengths. Both are taken from the stored config
     if the counts of samples and tokens show that they were constant. Otherwise they stay unknown.
     """
-    position, experiment = extra["position"], extra["experiment"]
-    batch_size, seq_len = experiment["trainer_cfg"]["global_batch_size"], experiment["data_cfg"]["seq_len"]
+    position = extra["position"]
+    batch_size = extra["experiment"]["trainer_cfg"]["global_batch_size"]
+    seq_len = extra["experiment"]["data_cfg"]["seq_len"]
     batchings = extra.get("data", {}).get("batchings", [])
     if "data" not in extra and position["samples"] == position["step"] * batch_size:
         batchings = [{"first_step": 1, "first_sample": 0, "size": batch_size}]
     if position["tokens"] != position["samples"] * seq_len:
         return batchings
-    return [
-        it if it.get("seq_len") else it | {"seq_len": seq_len, "first_token": it["first_sample"] * seq_len}
-        for it in batchings
-    ]
+    completed = []
+    for batching in batchings:
+        if not batching.get("seq_len"):
+            batching = batching | {"seq_len": seq_len, "first_token": batching["first_sample"] * seq_len}
+        completed.append(batching)
+    return completed

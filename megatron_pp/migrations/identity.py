@@ -7,5 +7,5 @@ _EARLIER_DEFAULTS = {"model_cfg.lora.save_dtype": "bfloat16"}
 
 
 def was_set_by_user(key: str, stored_value: Any, default: Any) -> bool:
-    """Takes a stored value for the user's if it is unlike the default of its release. `default` is today's."""
+    """Returns whether a stored value differs from the default of its release. `default` is today's."""
     return stored_value != _EARLIER_DEFAULTS.get(key, default)

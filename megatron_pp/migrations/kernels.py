@@ -9,7 +9,7 @@ REMOVED_KERNELS: set[tuple[str, str]] = {
     ("loss", "native"),
     ("update", "native"),
 }
-"""The operation and the name of each kernel that a release has had in its kernel table, and that is gone."""
+"""These are the kernels that a release had in its kernel table and that are gone, by operation and name."""
 
 
 def without_removed_pins(kernels: dict[str, Any]) -> dict[str, Any]:

@@ -1,1 +1,1 @@
-"""Small helpers that know nothing of models or training."""
+"""This package holds small helpers that know nothing of models or training."""

@@ -1,4 +1,4 @@
-"""Work that waits on a network. Its threads are daemons, unlike an executor's, so none keeps the process alive."""
+"""Runs work that waits on a network in threads. Unlike an executor's, they are daemons, and never delay an exit."""
 
 import collections
 import contextlib
@@ -14,6 +14,7 @@ _THREADS = 32
 
 
 def in_background(action: Callable[[], Result]) -> Future[Result]:
+    """Starts `action` on a new thread, and returns the future of its result."""
     future: Future[Result] = Future()
 
     def work() -> None:
@@ -33,14 +34,16 @@ def one_by_one(function: Callable[[Item], Result], items: Sequence[Item]) -> lis
 def concurrently(
     function: Callable[[Item], Result], items: Sequence[Item], at_once: int | None = None, lets_others_end: bool = False
 ) -> list[Result]:
-    """Returns the results in the order of `items`. After an error, no further item is begun.
+    """Calls `function` on up to `at_once` items at a time, and returns the results in the order of `items`.
 
-    The error is raised at once, or with `lets_others_end` when the calls that are under way have ended. Calls that
-    write need that, or they might still be writing while their caller cleans up or tries again.
+    After an error, no further item is begun. The error is raised at once, or with `lets_others_end` when the calls that
+    are under way have ended. Calls that write need that, or they might still be writing while their caller cleans up or
+    tries again.
     """
     if len(items) < 2:
         return one_by_one(function, items)
-    waiting, results = collections.deque(enumerate(items)), {}
+    waiting = collections.deque(enumerate(items))
+    results = {}
 
     def take() -> tuple[int, Item] | None:
         with contextlib.suppress(IndexError):

@@ -27,8 +27,9 @@ class ProgressCounter:
     """Counts the pieces of work of one thread. Another thread may read `count`, and call `poll_gpu`."""
 
     def __init__(self, limit: Callable[[str], AbstractContextManager[object]] = contextlib.nullcontext) -> None:
-        """`limit` is what `limited` does on that thread."""
-        self.count, self.limit = 0, limit
+        """`limit` makes the context that `limited` returns on that thread."""
+        self.count = 0
+        self.limit = limit
         self._events: deque[Any] = deque(maxlen=_MOST_EVENTS)
 
     @contextlib.contextmanager
@@ -55,7 +56,8 @@ class ProgressCounter:
 
     def poll_gpu(self) -> bool:
         """Returns whether the GPU has finished any noted work since the last call. It never waits for the GPU."""
-        events, has_advanced = self._events, False
+        events = self._events
+        has_advanced = False
         with contextlib.suppress(RuntimeError):  # a failed GPU makes no progress, and the training thread reports it
             while events:
                 with torch.cuda.device(events[0].device):  # else this thread would start a context on GPU 0
@@ -66,7 +68,8 @@ class ProgressCounter:
         return has_advanced
 
     def result_of(self, future: Future[Result]) -> Result:
-        """Waits for the work that this counts. Meanwhile its progress is also that of the calling thread."""
+        """Returns the result of the work that this counter counts. While it waits, that progress is the caller's
+        too."""
         seen = self.count
         while not wait([future], _POLL_SECONDS).done:
             if self.count != seen:

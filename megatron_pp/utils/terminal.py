@@ -12,12 +12,12 @@ from megatron_pp.utils.urls import redacted
 
 
 def print_safely(text: str, stream: TextIO) -> None:
-    """No URL keeps its credentials, and a stream that fails does not end the run."""
+    """Prints `text` without the credentials of its URLs. A stream that fails does not end the run."""
     print_verbatim(redacted(text), stream)
 
 
 def print_verbatim(text: str, stream: TextIO) -> None:
-    """A stream that fails does not end the run."""
+    """Prints `text` as it is. A stream that fails does not end the run."""
     try:
         print(text, file=stream, flush=True)
     except BrokenPipeError:  # Ctrl-C also ends a `| tee`, and the run has yet to save
@@ -28,7 +28,7 @@ def print_verbatim(text: str, stream: TextIO) -> None:
 
 
 class _TerminalHandler(logging.Handler):
-    """Looks the streams up at each line, because the progress bar swaps them to print above itself."""
+    """Prints log records. It looks stdout and stderr up at each line, since the progress bar swaps them."""
 
     def __init__(self, rank: int) -> None:
         super().__init__(logging.INFO if rank == 0 else logging.WARNING)
@@ -45,8 +45,9 @@ class _TerminalHandler(logging.Handler):
 
 @contextlib.contextmanager
 def log_to_terminal(rank: int) -> Iterator[None]:
-    """Rank 0 prints the package's log; the others only their warnings."""
-    logger, handler = logging.getLogger("megatron_pp"), _TerminalHandler(rank)
+    """Prints the package's log while the body runs: all of it on rank 0, and only warnings on the other ranks."""
+    logger = logging.getLogger("megatron_pp")
+    handler = _TerminalHandler(rank)
     if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
         sys.stdout.reconfigure(errors="backslashreplace")  # batch jobs often run in an ASCII locale
     level, propagate, handlers = logger.level, logger.propagate, logger.handlers

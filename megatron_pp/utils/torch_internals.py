@@ -1,4 +1,4 @@
-"""Every private PyTorch name that the package uses. tests/utils/test_torch_internals.py fails when one moves."""
+"""Wraps every private PyTorch name that the package uses. tests/utils/test_torch_internals.py fails when one moves."""
 
 import functools
 import hashlib
@@ -35,7 +35,7 @@ class EffectsOfOps(TorchDispatchMode):
 
 
 def cpu_multiplies_bf16() -> bool:
-    """Whether this CPU has bf16 instructions that matmuls use."""
+    """Returns whether this CPU has bf16 instructions that matmuls use."""
     return torch.cpu._is_avx512_bf16_supported() and torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
@@ -44,7 +44,7 @@ def cpu_has_amx() -> bool:
 
 
 def cpu_flash_forward(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
-    """Output and log-sum-exp over [batch, heads, seq, head_dim]. Causal unless `mask` is given."""
+    """Returns attention's output and log-sum-exp for [batch, heads, seq, head_dim]. It is causal without a `mask`."""
     return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(q, k, v, 0.0, mask is None, attn_mask=mask)
 
 
@@ -63,7 +63,10 @@ def _window_arguments(window: int) -> dict[str, int]:
 def cuda_flash_forward(
     q: Tensor, k: Tensor, v: Tensor, starts: Tensor, longest: int, window: int
 ) -> tuple[Tensor, Tensor]:
-    """Causal attention over [tokens, heads, head_dim] cut at `starts`; the log-sum-exp is [heads, tokens]."""
+    """Runs causal attention over [tokens, heads, head_dim], with a document at each of `starts`.
+
+    Returns the output, and the log-sum-exp as [heads, tokens].
+    """
     longest = max(longest, 2)  # 1 takes a path for decoding, which rearranges heads and allows no empty document
     out, lse, *_ = torch.ops.aten._flash_attention_forward(
         q, k, v, starts, starts, longest, longest, 0.0, True, False, **_window_arguments(window)
@@ -74,7 +77,8 @@ def cuda_flash_forward(
 def cuda_flash_backward(
     grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, starts: Tensor, longest: int, window: int
 ) -> tuple[Tensor, Tensor, Tensor]:
-    dropout_state, unused = q.new_zeros(2, dtype=torch.uint64), q.new_empty(0)
+    dropout_state = q.new_zeros(2, dtype=torch.uint64)
+    unused = q.new_empty(0)
     lengths = (starts, starts, longest, longest)
     return torch.ops.aten._flash_attention_backward(
         grad, q, k, v, out, lse, *lengths, 0.0, True, dropout_state, unused, **_window_arguments(window)
@@ -82,7 +86,7 @@ def cuda_flash_backward(
 
 
 def cudnn_attention_forward(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-    """Causal attention over [batch, heads, seq, head_dim]; the log-sum-exp is [batch, heads, seq, 1]."""
+    """Returns causal attention over [batch, heads, seq, head_dim], and the log-sum-exp as [batch, heads, seq, 1]."""
     out, lse, *_ = torch.ops.aten._scaled_dot_product_cudnn_attention(q, k, v, None, True, is_causal=True)
     return out, lse.view(*q.shape[:3], 1)
 
@@ -90,13 +94,15 @@ def cudnn_attention_forward(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Te
 def cudnn_attention_backward(
     grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
-    dropout_state, lengths = q.new_zeros((), dtype=torch.int64), (None, None, q.shape[2], q.shape[2])
+    dropout_state = q.new_zeros((), dtype=torch.int64)
+    lengths = (None, None, q.shape[2], q.shape[2])
     return torch.ops.aten._scaled_dot_product_cudnn_attention_backward(
         grad, q, k, v, out, lse, dropout_state, dropout_state, None, *lengths, 0.0, True
     )
 
 
 def nccl_options(most_multiprocessors: int, timeout: timedelta | None) -> Any:
+    """Returns the options of an NCCL group whose kernels use at most this many of the GPU's multiprocessors."""
     options = torch.distributed.ProcessGroupNCCL.Options()
     options.config.min_ctas, options.config.max_ctas = 1, most_multiprocessors
     if timeout:  # the group's own limit wins anyway, but with a warning on every rank
@@ -110,12 +116,12 @@ def timeout_of(group: Any, device: torch.device) -> timedelta:
 
 
 def set_allocator_settings(settings: str) -> None:
-    """Those that are left out go back to their defaults."""
+    """Sets the options of PyTorch's caching allocator. Those that are left out go back to their defaults."""
     torch._C._accelerator_setAllocatorSettings(settings)
 
 
 def compile_graph(backend: str, mode: str, graph: torch.fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
-    """What `torch.compile(backend=backend, mode=mode)` does with a traced graph."""
+    """Compiles a traced graph as `torch.compile(backend=backend, mode=mode)` would, with our own settings."""
     from torch._dynamo import lookup_backend
     from torch._functorch import config
     from torch._inductor import config as inductor_config
@@ -152,19 +158,22 @@ def compile_graph(backend: str, mode: str, graph: torch.fx.GraphModule, inputs: 
 
 @functools.cache
 def kernels_digest() -> str:
-    """The cache's own keys do not see into a custom op's backward, which an upgrade may change."""
+    """Returns a digest of the kernels' source, for the compile cache's keys.
+
+    The cache's own keys do not see into a custom op's backward, which an upgrade may change.
+    """
     package = Path(__file__).parent.parent
     sources = [*sorted((package / "kernels").rglob("*.py")), package / "distributed" / "collectives.py"]
     return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:16]
 
 
 def mark_dynamic(tensor: Tensor, dim: int) -> None:
-    """Makes the first graph already serve every size of 2 or more."""
+    """Marks a dimension as dynamic, so that the first compiled graph already serves every size of 2 or more."""
     torch._dynamo.mark_dynamic(tensor, dim)
 
 
 def allowing_more_graphs(factor: int) -> Any:
-    """A context that multiplies the count of graphs after which a function falls back to running uncompiled."""
+    """Returns a context that multiplies Dynamo's recompile limit, beyond which a function runs uncompiled."""
     return torch._dynamo.config.patch(recompile_limit=factor * torch._dynamo.config.recompile_limit)
 
 
@@ -172,17 +181,17 @@ CAN_SWAP_MEMORY = hasattr(torch.UntypedStorage, "_swap_data_ptr_")  # torch 2.11
 
 
 def swap_memory(one: Any, other: torch.UntypedStorage) -> None:
-    """Between two storages, of which one is empty. Their tensors stay theirs."""
+    """Swaps the memory of two storages, of which one is empty. Each tensor keeps its storage."""
     one._swap_data_ptr_(other)
 
 
 def was_written(tensor: Tensor) -> bool:
-    """Whether an operation has written to it in place since it was made, even if no value changed."""
+    """Returns whether an operation has written to the tensor in place since it was made, even if no value changed."""
     return tensor._version > 0
 
 
 def last_guard_failure(code: CodeType) -> str | None:
-    """Why Dynamo last had to compile `code` again."""
+    """Returns the reason for which Dynamo last recompiled `code`, if it has."""
     from torch._dynamo.utils import guard_failures
 
     failures = guard_failures.get(code)
@@ -198,8 +207,9 @@ def a_profiler_records() -> bool:
 
 
 def host_allocations(profile: Any) -> list[tuple[int, int]]:
-    """In order, the address and bytes of each allocation, or release if negative."""
-    found, events = [], list(profile.profiler.kineto_results.experimental_event_tree())
+    """Returns the address and the bytes of each profiled allocation, in order. A free has negative bytes."""
+    found = []
+    events = list(profile.profiler.kineto_results.experimental_event_tree())
     while events:
         event = events.pop()
         events += event.children
@@ -213,13 +223,15 @@ def group_named(name: Any) -> Any:
 
 
 def pipeline_order(class_name: str, stage_ranks: Sequence[int], micro_batches: int) -> list[list[list[Any]]]:
-    """Each rank's turns under one of PyTorch's schedule classes. It needs no group.
+    """Returns each rank's order of work under one of PyTorch's pipeline schedule classes. It needs no process group.
 
-    A turn is a list of one action or of a pair, each as (F, B, I or W; stage; micro-batch).
+    Each entry is a list of one action, or of an overlapped forward and backward. An action is a tuple of its kind (F,
+    B, I or W), its stage and its micro-batch.
     """
     from torch.distributed import pipelining  # slow to import
 
-    pp, schedule = max(stage_ranks) + 1, getattr(pipelining, class_name)
+    pp = max(stage_ranks) + 1
+    schedule = getattr(pipelining, class_name)
     stages = [
         SimpleNamespace(stage_index=stage, num_stages=len(stage_ranks), group_size=pp, group_rank=0, submod=None)
         for stage, rank in enumerate(stage_ranks)
@@ -259,4 +271,4 @@ CHECKPOINT_METADATA_GLOBALS = {
         "_MEM_FORMAT_ENCODING",
     },
 }
-"""All that the pickled index of a checkpoint refers to, by module. Each is inert data."""
+"""These are all the globals that a checkpoint's pickled index refers to, by module. Each is inert data."""

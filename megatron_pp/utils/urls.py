@@ -1,4 +1,4 @@
-"""URLs in settings and arguments, and keeping their credentials out of what is stored or shown.
+"""Parses the URLs in settings and arguments, and keeps their credentials out of what is stored or shown.
 
 Credentials are a URL's login, `user:password@`, and its query, where signatures go. They may hold any character, so
 their end can be found only while the URL is still a value of its own, and no longer once it is part of a message.
@@ -48,19 +48,19 @@ _SHORTEST_SECRET = 8  # a shorter value would match ordinary words
 
 
 class _Url(NamedTuple):
-    """The parts of a URL, which joined together are all of it."""
+    """These are the parts of a URL, which joined together are all of it."""
 
     start: str
     """The protocol and `://`, after any earlier links of a chain."""
     login: str
-    """With its `@`."""
+    """The `user:password@`, or an empty string."""
     address: str
     query: str
-    """With its `?`."""
+    """The query with its `?`, or an empty string."""
 
 
 def is_url(path: str) -> bool:
-    """Also true of a chain, such as `simplecache::s3://bucket/key`."""
+    """Returns whether `path` is a URL, or an fsspec chain of them such as `simplecache::s3://bucket/key`."""
     return _START.match(path) is not None
 
 
@@ -71,7 +71,7 @@ def path_on_disk(place: str) -> Path | None:
 
 
 def _split(start: re.Match[str]) -> _Url | None:
-    """Splits the URL that begins at `start` and runs to the end of the text. None if it can be read in two ways."""
+    """Splits the URL that runs from `start` to the end of the text. Returns None if it can be read in two ways."""
     rest = start.string[start.end() :]
     length = _length_of_login(start[1].lower(), rest)
     if length is None:
@@ -81,7 +81,10 @@ def _split(start: re.Match[str]) -> _Url | None:
 
 
 def _length_of_login(protocol: str, rest: str) -> int | None:
-    """`rest` follows `://`. Unlike in RFC 3986 a password may hold a slash, as S3's secret keys do."""
+    """Returns the length of the login in `rest`, which follows `://`, or None if that is ambiguous.
+
+    Unlike in RFC 3986, a password may hold a slash, as S3's secret keys do.
+    """
     head = re.split(r"[/?#]", rest, maxsplit=1)[0]
     if _SURELY_A_HOST.fullmatch(head) or (protocol in _NAME_BEFORE_AT and ":" not in head.rsplit("@", 1)[0]):
         return 0
@@ -118,7 +121,8 @@ def checked_url(value: str, key: str) -> str:
                 problem, advice="give a URL as a string that starts with its protocol and ://", on_every_rank=True
             )
         return value
-    protocol, url = start[1].lower(), _parts_of(value, key)
+    protocol = start[1].lower()
+    url = _parts_of(value, key)
     for kind, part, protocols in ("login", url.login, _TAKE_NO_LOGIN), ("query", url.query, _TAKE_NO_QUERY):
         if part and protocol in protocols:
             problem = f"{key}={without_credentials(value)} has a {kind}, which {protocol} does not take"
@@ -127,7 +131,7 @@ def checked_url(value: str, key: str) -> str:
 
 
 def _encoded(text: str, unencoded: str) -> str:
-    """fsspec would take `::` for the end of a link in a chain."""
+    """Percent-encodes `text`, and also any `::`, which fsspec would take for the end of a link in a chain."""
     return quote(text, safe=unencoded, errors="surrogateescape").replace("::", ":%3A")
 
 
@@ -148,7 +152,7 @@ def local_path(value: str | os.PathLike[str], key: str) -> Path:
 
 
 def _holds_a_url(text: str) -> bool:
-    """A folder such as `s3:` may exist, and what is in it can be named with one slash."""
+    """Returns whether `text` holds a URL, even with one slash, unless it names a real folder such as `s3:`."""
     return "://" in text or (_START_IN_A_PATH.match(text) is not None and not os.path.exists(text))
 
 
@@ -207,7 +211,7 @@ def _cleaned(value: Any, clean: Callable[[str], str]) -> Any:
 
 
 def argument_without_credentials(text: str) -> str:
-    """For text as it was typed. Any URL in it may run to its end, through spaces, quotes and commas."""
+    """Returns typed text without credentials. Any URL in it may run to its end, through spaces, quotes and commas."""
     kept = ""
     while start := _START.search(text):
         kept += text[: start.end()]
@@ -227,7 +231,7 @@ def redacted(message: str) -> str:
 
 
 def without_secrets(text: str, url: str) -> str:
-    """For a driver's message, which may quote the credentials of `url`, or the environment's, outside any URL."""
+    """Returns a storage driver's message without the credentials of `url` or the environment, even outside a URL."""
     secrets = [value for name, value in os.environ.items() if _SECRET_VARIABLE.search(name)]
     login = ""
     if start := _START.match(url):
