@@ -19,6 +19,17 @@ from tests.process_setup import set_up_process
 from tests.processes import kill_with_descendants
 
 TIMEOUT_SECONDS = 400
+PRELOADED = [
+    "tests.helpers",
+    "megatron_pp.cli.train",
+    "torch._dynamo.repro.after_dynamo",
+    "torch._inductor.compile_fx",
+    "torch.distributed.pipelining",
+    "transformers.modeling_utils",
+    "transformers.models.auto.modeling_auto",
+    "transformers.models.auto.tokenization_auto",
+]
+"""The fork server imports these once, so that no rank spends seconds on them."""
 
 
 class Ranks:
@@ -28,7 +39,7 @@ class Ranks:
     def run(self, world_size, function, *args):
         """Each rank's result of `function(*args)`."""
         context = multiprocessing.get_context("forkserver" if self._backend == "gloo" else "spawn")  # CUDA cannot fork
-        context.set_forkserver_preload(["tests.helpers", "torch._dynamo"])
+        context.set_forkserver_preload(PRELOADED)
         while len(self._workers) < world_size:
             ours, theirs = context.Pipe()
             process = context.Process(target=_serve, args=(theirs, self._backend))

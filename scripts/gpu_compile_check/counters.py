@@ -42,7 +42,7 @@ def kind_of(operator: str) -> Kind:
     return next((kind for kind, pattern in _KINDS.items() if re.search(pattern, operator)), "other")
 
 
-class GoodputRecorder:
+class StepCounters:
     def __init__(self, value_read_at: Callable[[str], int]) -> None:
         """Meta tensors have no values, so `value_read_at` supplies one for a read-back in a given function."""
         self.part = "rest"

@@ -31,7 +31,7 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from gpu_compile_check.binaries import Source
-from gpu_compile_check.counters import GoodputRecorder, Launch, kind_of
+from gpu_compile_check.counters import Launch, StepCounters, kind_of
 from megatron_pp.device import accelerator as device_module
 
 H100 = SimpleNamespace(
@@ -64,7 +64,7 @@ _CUDA, _META = torch.device("cuda", 0), torch.device("meta")
 
 
 @contextlib.contextmanager
-def pretend_gpu(ledger: GoodputRecorder, gpu: SimpleNamespace = H100) -> Iterator[None]:
+def pretend_gpu(ledger: StepCounters, gpu: SimpleNamespace = H100) -> Iterator[None]:
     """Inside, compiled graphs write their kernels into `ledger` instead of running."""
 
     def properties(*_: object, **__: object) -> SimpleNamespace:
@@ -132,7 +132,7 @@ def _rms_norm_as_on_cuda(x: Tensor, shape: list[int], weight: Tensor, eps: float
 class Watching(TorchDispatchMode):
     """Hands each eager operator to the ledger."""
 
-    def __init__(self, ledger: GoodputRecorder) -> None:
+    def __init__(self, ledger: StepCounters) -> None:
         super().__init__()
         self._ledger = ledger
 
@@ -144,12 +144,12 @@ class Watching(TorchDispatchMode):
         return self._ledger.run_eagerly(op, args, kwargs or {})
 
 
-def _compile(ledger: GoodputRecorder, *graph_and_inputs: Any, **options: Any) -> Any:
+def _compile(ledger: StepCounters, *graph_and_inputs: Any, **options: Any) -> Any:
     with _disable_current_modes():
         return inductor.compile_fx(*graph_and_inputs, inner_compile=functools.partial(_stand_in, ledger), **options)
 
 
-def _stand_in(ledger: GoodputRecorder, graph: torch.fx.GraphModule, _inputs: Any, **options: Any) -> Callable[..., Any]:
+def _stand_in(ledger: StepCounters, graph: torch.fx.GraphModule, _inputs: Any, **options: Any) -> Callable[..., Any]:
     """In place of the compiled forward or backward: it has the right outputs, and notes the kernels."""
     with _disable_current_modes():
         launches = _generate(graph, options.get("is_backward", False), options.get("is_inference", False))

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from gpu_compile_check.binaries import SHARED_MEMORY_BYTES, Binary, Source, build
-from gpu_compile_check.counters import GoodputRecorder
+from gpu_compile_check.counters import StepCounters
 from gpu_compile_check.steps import READ_BACKS
 
 TARGETS = (90, 100)
@@ -21,7 +21,7 @@ class Built(NamedTuple):
     """By target. Text says why it did not build."""
 
 
-def counts_of(ledger: GoodputRecorder) -> Counts:
+def counts_of(ledger: StepCounters) -> Counts:
     return {
         part: {"launches": len(ledger.launches[part])}
         | {
@@ -32,7 +32,7 @@ def counts_of(ledger: GoodputRecorder) -> Counts:
     }
 
 
-def build_all(ledger: GoodputRecorder) -> list[Built]:
+def build_all(ledger: StepCounters) -> list[Built]:
     launches = (launch for part in ledger.launches.values() for launch in part)
     sources = {source.key: source for launch in launches for source in launch.sources}
     return [Built(source, {target: try_build(source, target) for target in TARGETS}) for source in sources.values()]
@@ -45,7 +45,7 @@ def try_build(source: Source, target: int) -> Binary | str:
         return str(error).strip()[-300:]
 
 
-def faults_of(ledger: GoodputRecorder, built: list[Built]) -> Iterator[str]:
+def faults_of(ledger: StepCounters, built: list[Built]) -> Iterator[str]:
     for reason in ledger.graph_breaks:
         yield f"graph break: {reason}"
     for place in dict.fromkeys(ledger.read_backs):
@@ -65,7 +65,7 @@ def faults_of_binaries(built: list[Built]) -> Iterator[str]:
                 yield f"spill: {source.name} keeps {binary.spilled_bytes} bytes on the stack on sm_{target}"
 
 
-def describe(ledger: GoodputRecorder, built: list[Built], before: Counts | None, in_detail: bool) -> Iterator[str]:
+def describe(ledger: StepCounters, built: list[Built], before: Counts | None, in_detail: bool) -> Iterator[str]:
     counts = counts_of(ledger)
     yield f"  {'':16}{'launches':>9}{'matmul MB':>11}{'attention MB':>14}{'other MB':>10}"
     for part, count in counts.items():
@@ -93,7 +93,7 @@ def _summary(binaries: list[Binary]) -> str:
     return f"{len(binaries)} Triton kernels built, with up to {most} registers; {spilling} spill"
 
 
-def as_stored(ledger: GoodputRecorder) -> dict[str, Any]:
+def as_stored(ledger: StepCounters) -> dict[str, Any]:
     """Only the block, with each launch, so that a later count can be compared line by line."""
     counts = counts_of(ledger)
     return {

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from gpu_compile_check.binaries import catching_launches
-from gpu_compile_check.counters import GoodputRecorder, ShapeFromValues
+from gpu_compile_check.counters import ShapeFromValues, StepCounters
 from gpu_compile_check.fake_gpu import B200, H100, Watching, pretend_gpu
 from megatron_pp import MegatronPPModelConfig, OptimConfig, PackedModel, ParallelConfig, load_recipe
 from megatron_pp.config.overrides.apply import apply_overrides
@@ -69,12 +69,12 @@ SHORT_CASES = ("llama", "llama-lora", "qwen", "qwen-recompute", "qwen-fp8", "com
 
 def rehearse(
     cfg: MegatronPPModelConfig, tokens: int, alter: Callable[[PackedModel], None] | None = None
-) -> GoodputRecorder:
+) -> StepCounters:
     """One micro-batch and an update. `alter` may change the model first."""
     ranks = cfg.parallel.smallest_world_size
     gpu = B200 if cfg.fp8_recipe == "mxfp8" else H100
     even_rows = tokens * cfg.moe.top_k // ranks if cfg.moe else 0
-    ledger = GoodputRecorder(value_read_at=lambda place: even_rows if place.startswith("expert_parallel") else 1)
+    ledger = StepCounters(value_read_at=lambda place: even_rows if place.startswith("expert_parallel") else 1)
     with _job_of(ranks), pretend_gpu(ledger, gpu), catching_launches(ledger.add_own_kernel):
         model = PackedModel(cfg, OptimConfig())
         _name_the_parts(model.stages[0].module, ledger)
@@ -97,7 +97,7 @@ def _job_of(ranks: int) -> Iterator[None]:
         dist.destroy_process_group()
 
 
-def _name_the_parts(decoder: nn.Module, ledger: GoodputRecorder) -> None:
+def _name_the_parts(decoder: nn.Module, ledger: StepCounters) -> None:
     """Tells the ledger when the step enters and leaves the block, in each direction."""
 
     def enter(part: str) -> None:

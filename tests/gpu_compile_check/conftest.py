@@ -2,7 +2,28 @@
 
 import importlib.util
 
+import pytest
 import torch
 
 if not (torch.__version__.startswith("2.14.1+cu") and importlib.util.find_spec("triton")):
     collect_ignore_glob = ["test_*.py"]
+
+
+@pytest.fixture(autouse=True)
+def interpreter_that_patches_once_a_launch(monkeypatch):
+    """Triton's interpreter patches its language anew at each call of a device function, a quarter of all its time."""
+    from triton.runtime import interpreter
+
+    patch_language, launch, patched = interpreter._patch_lang, interpreter.GridExecutor.__call__, set()
+
+    def patch_once(function):
+        if function.__module__ not in patched:  # what is patched depends on the imports of the function's module
+            patched.add(function.__module__)
+            return patch_language(function)
+
+    def launch_unpatched(*args, **kwargs):
+        patched.clear()  # the end of the last launch undid its patches
+        return launch(*args, **kwargs)
+
+    monkeypatch.setattr(interpreter, "_patch_lang", patch_once)
+    monkeypatch.setattr(interpreter.GridExecutor, "__call__", launch_unpatched)

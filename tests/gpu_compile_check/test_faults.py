@@ -10,7 +10,7 @@ import triton.language as tl
 from gpu_compile_check import report
 from gpu_compile_check.__main__ import STORED, main
 from gpu_compile_check.binaries import catching_launches
-from gpu_compile_check.counters import GoodputRecorder
+from gpu_compile_check.counters import StepCounters
 from gpu_compile_check.fake_gpu import Watching
 from gpu_compile_check.steps import CASES, READ_BACKS, rehearse
 from megatron_pp import CompileConfig
@@ -55,7 +55,7 @@ def holds_too_much(x, SIZE: tl.constexpr):
 
 @pytest.mark.parametrize(("size", "faults"), [(1024, 0), (8192, 2)])
 def test_a_spill_in_a_kernel_of_ours_is_a_fault(size, faults):
-    ledger = GoodputRecorder(lambda _: 1)
+    ledger = StepCounters(lambda _: 1)
     with catching_launches(ledger.add_own_kernel):
         holds_too_much[(1,)](torch.empty(size, device="meta"), size, num_warps=1)
     found = list(report.faults_of(ledger, report.build_all(ledger)))
@@ -63,7 +63,7 @@ def test_a_spill_in_a_kernel_of_ours_is_a_fault(size, faults):
 
 
 def test_eager_operators_and_our_kernels_are_counted():
-    ledger, x = GoodputRecorder(lambda _: 1), torch.empty(100, 64, dtype=torch.bfloat16, device="meta")
+    ledger, x = StepCounters(lambda _: 1), torch.empty(100, 64, dtype=torch.bfloat16, device="meta")
     total, ends = torch.empty(2, 64, 64, device="meta"), torch.empty(2, dtype=torch.int32, device="meta")
     with Watching(ledger), catching_launches(ledger.add_own_kernel):
         x.view(-1).float()
