@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from megatron_pp.cli.arguments import COMMANDS
 from megatron_pp.cli.parser import Parser
 from megatron_pp.config.schema.other_tools import find_foreign_key
+from megatron_pp.launch.closed_pipes import ignoring_closed_pipes
 from megatron_pp.launch.error_reporting import reporting_errors
 from megatron_pp.launch.recipes import add_plugins_argument
 from megatron_pp.utils.garbage_collection import collector_paused
@@ -14,9 +15,11 @@ from megatron_pp.utils.terminal import log_to_terminal
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    args = parse(argv)
-    with reporting_errors(), log_to_terminal(rank=0):
-        with collector_paused():  # all that torch makes as it loads stays, so scanning it would only cost time
+    """Runs the subcommand that `argv` names. An error that the user can fix ends the process with one message."""
+    with ignoring_closed_pipes():
+        args = parse(argv)
+    with reporting_errors(), log_to_terminal(rank=0), ignoring_closed_pipes():
+        with collector_paused():  # importing torch leaves no garbage, so a collection would only cost time
             module = importlib.import_module(COMMANDS[args.command].module)
         module.run(args)
 
@@ -30,22 +33,26 @@ def build_parser() -> Parser:
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    """Parses a command line, in which `key=value` overrides may come before, between and after the options."""
     parser = build_parser()
-    args, rest = parser.parse_known_args(argv)
-    for argument in rest if hasattr(args, "overrides") else ():
-        if argument.startswith("-") and (foreign := find_foreign_key(argument)):
-            parser.error(str(foreign.as_bare_flag()))
-    if rest and (not hasattr(args, "overrides") or any(argument.startswith("-") for argument in rest)):
-        parser.error(f"unrecognized arguments: {' '.join(rest)}")
-    if rest:  # argparse takes no more of a list once an option has come between
-        args.overrides = [*args.overrides, *rest]
+    args, leftovers = parser.parse_known_args(argv)
+    if leftovers:
+        takes_overrides = hasattr(args, "overrides")
+        unknown_flags = [argument for argument in leftovers if argument.startswith("-")]
+        for flag in unknown_flags:
+            if takes_overrides and (foreign := find_foreign_key(flag)):
+                parser.error(str(foreign.as_bare_flag()))
+        if unknown_flags or not takes_overrides:
+            parser.error(f"unrecognized arguments: {' '.join(leftovers)}")
+        # argparse stops filling a positional list at the first option, so the later overrides are left over.
+        args.overrides = [*args.overrides, *leftovers]
     if args.command == "train":
         _take_plug_ins_after_recipe(args)
     return args
 
 
 def _take_plug_ins_after_recipe(args: argparse.Namespace) -> None:
-    """What follows the recipe is left for the recipe to read, except that plug-ins must be loaded before it is."""
+    """Takes `--plugins` out of the recipe's own arguments, since plug-ins must be loaded before the recipe is."""
     parser = Parser("megatron-pp train", add_help=False, allow_abbrev=False)
     add_plugins_argument(parser)
     after_recipe, args.arguments = parser.parse_known_args(args.arguments)

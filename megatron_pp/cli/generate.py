@@ -21,6 +21,7 @@ from megatron_pp.data.tokenize.tokenizer import Tokenizer
 from megatron_pp.device.accelerator import select_device
 from megatron_pp.errors import ConfigError
 from megatron_pp.kernels.linear.matmul import compute_dtype
+from megatron_pp.launch.closed_pipes import stdout_has_lost_reader
 from megatron_pp.model.decoder import Decoder
 from megatron_pp.model.float16_module import Float16Module
 from megatron_pp.model.generation import Sampling, generate
@@ -42,7 +43,8 @@ def run(args: argparse.Namespace) -> None:
             f"--prompt holds token id {max(prompt)}, beyond the model's {vocab_size} tokens", advice="reword it"
         )
     sampling = Sampling(args.temperature, args.top_k, tokenizer.vocab_size if tokenizer else vocab_size, args.seed)
-    new_ids = itertools.islice(generate(load_decoder(checkpoint), prompt, sampling), args.max_new_tokens)
+    sampled_ids = itertools.islice(generate(load_decoder(checkpoint), prompt, sampling), args.max_new_tokens)
+    new_ids = itertools.takewhile(lambda _: not stdout_has_lost_reader(), sampled_ids)
     if tokenizer is None:
         print(*prompt, end="")
         for token in new_ids:

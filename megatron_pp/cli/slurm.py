@@ -5,6 +5,7 @@ import logging
 import os
 import re
 import shlex
+import signal
 import subprocess
 import sys
 from collections.abc import Sequence
@@ -278,6 +279,6 @@ def _submit(script: str, secrets: dict[str, str]) -> None:
             f"cannot run sbatch: {error.strerror}",
             advice="submit from a login node, or drop --submit to print the script",
         ) from error
-    if done.returncode:
+    if done.returncode not in (0, -signal.SIGPIPE):  # sbatch writes to standard output only once the job is queued
         raise ConfigError(f"sbatch refused the job: {'; '.join(done.stderr.strip().splitlines())}")
     sys.stderr.write(done.stderr)

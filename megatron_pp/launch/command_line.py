@@ -22,6 +22,7 @@ from megatron_pp.errors import (
 )
 from megatron_pp.experiment.experiment import Experiment
 from megatron_pp.fault_tolerance.signals import SavedAndInterrupted
+from megatron_pp.launch.closed_pipes import ignoring_closed_pipes
 from megatron_pp.launch.dry_run import dry_run
 from megatron_pp.launch.error_reporting import reporting_errors
 from megatron_pp.launch.recipes import add_plugins_argument, load_plug_ins
@@ -33,7 +34,7 @@ def run_recipe(experiment: Experiment, argv: Sequence[str] | None, train: Callab
     owns_process_group = not dist.is_initialized()
     with reporting_errors():
         place = current_place()
-        with log_to_terminal(place.rank):
+        with log_to_terminal(place.rank), ignoring_closed_pipes():
             exp = _read_command_line(experiment, argv, place)
             if exp is None:
                 return

@@ -18,6 +18,7 @@ from pathlib import Path
 
 from megatron_pp.distributed.process import RESTART_COUNT_VARIABLE
 from megatron_pp.errors import ConfigError
+from megatron_pp.launch.closed_pipes import ignoring_closed_pipes
 from megatron_pp.launch.error_reporting import reporting_errors
 from megatron_pp.storage.retry import retried
 
@@ -40,7 +41,7 @@ def main() -> None:
     if args.nproc_per_node < 1 or args.max_restarts < 0:
         parser.error("there must be at least 1 rank on a node, and at least 0 restarts")
     ranks = _Ranks([sys.executable, "-u", "-m", "megatron_pp", *for_the_ranks])
-    with reporting_errors(), _address_of_the_store(args) as (host, port):
+    with reporting_errors(), ignoring_closed_pipes(), _address_of_the_store(args) as (host, port):
         ranks.pass_signals_on()
         for restart in range(args.max_restarts + 1):
             if restart:

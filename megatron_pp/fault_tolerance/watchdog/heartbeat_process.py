@@ -71,12 +71,12 @@ def _send_pulses(pid: int, rank: str, period: float, longest_tick: float, grace:
                 os.write(link, HEARTBEAT_BYTE)
         spent += min(now - last, longest_tick)  # time for which the whole job was suspended does not count
         if spent > allowed + grace:
-            print(
+            message = (
                 f"error: {rank} has made no progress during {task} in {allowed:g} s, and its Python threads cannot run "
-                "to say where it is; if it is only slow, raise trainer_cfg.step_timeout",
-                file=sys.stderr,
-                flush=True,
+                "to say where it is; if it is only slow, raise trainer_cfg.step_timeout"
             )
+            with contextlib.suppress(OSError):  # the rank must be killed even if nobody reads the log any more
+                print(message, file=sys.stderr, flush=True)
             process.kill()
             return
 
