@@ -19,20 +19,21 @@ from megatron_pp.launch.slurm.container import RUNTIMES
 from megatron_pp.plan.hardware import GPUS
 
 DEFAULT_WARNING_SECONDS = 300
-"""A SLURM job is told to save this long before its time limit."""
+"""A SLURM job is told to save a checkpoint this many seconds before its time limit."""
 DEFAULT_CPUS_PER_GPU = 4
 
 
 class Command(NamedTuple):
-    """One subcommand of `megatron-pp`."""
+    """A subcommand of `megatron-pp`, with its line in the help and the function that declares its arguments."""
 
     summary: str
     add_arguments: Callable[[argparse.ArgumentParser], None]
     module: str
-    """The module whose `run(args)` does the work."""
+    """The name of the module whose `run(args)` does the work."""
 
 
 def _add_run_arguments(parser: argparse.ArgumentParser) -> None:
+    """Declares the arguments of the subcommands that open a run's checkpoint and its tokenizer."""
     parser.add_argument("run_dir", metavar="RUN_DIR", type=Path, help="a run's output_dir, or one checkpoint in it")
     parser.add_argument("--tokenizer", help="bytes, or a Hugging Face name or folder (default: the run's)")
     text = "take a --tokenizer whose ids stand for other tokens than they did in training"
@@ -52,23 +53,25 @@ def _add_average_arguments(parser: argparse.ArgumentParser) -> None:
 def _add_data_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("run_dir", metavar="RUN_DIR", type=Path, help="a run's output_dir, or one checkpoint in it")
-    add("--step", type=int, required=True, help="as in metrics.jsonl; one that has yet to run is shown as planned")
+    add("--step", type=int, required=True, help="the step, as in metrics.jsonl; a future step is shown as planned")
     add("--json", action="store_true", help="print one line of JSON for each sequence, with its tensors")
     add("--data", action="append", default=[], metavar="PATH", help="where a source has moved to; repeatable")
     add_plugins_argument(parser)
 
 
 def _add_doctor_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--strict", action="store_true", help="fail on a warning too, such as a slow card")
+    parser.add_argument("--strict", action="store_true", help="fail on a warning too, such as a slow GPU")
 
 
 def _add_eval_arguments(parser: argparse.ArgumentParser) -> None:
     _add_run_arguments(parser)
     parser.add_argument("overrides", metavar="key=value", nargs="*", help="the layout, precision, seq_len and the like")
     parser.add_argument("--output", metavar="FILE", type=_expanded_path, help="also write the scores there, as JSON")
-    add = parser.add_argument_group("held-out loss", "With no --data or --tasks, the run's own is scored.").add_argument
+    add = parser.add_argument_group(
+        "held-out loss", "With no --data or --tasks, the run's validation data is scored."
+    ).add_argument
     add("--data", action="append", metavar="[NAME=]PATH", help="anything that data_cfg.paths takes; repeatable")
-    add("--max-sequences", type=int, metavar="N", help="of each set (default: all)")
+    add("--max-sequences", type=int, metavar="N", help="sequences to score in each set (default: all)")
     add = parser.add_argument_group("tasks", "These need lm-eval.").add_argument
     add(
         "--tasks",
@@ -83,13 +86,13 @@ def _add_eval_arguments(parser: argparse.ArgumentParser) -> None:
         default=[],
         type=_expanded_path,
         metavar="DIR",
-        help="with your own tasks; repeatable",
+        help="a folder with your own tasks; repeatable",
     )
     add("--num-fewshot", type=int, metavar="N", help="examples in each prompt (default: the task's)")
     add("--limit", type=float, metavar="N", help="documents of each task, or below 1 their share (default: all)")
     add("--max-length", type=int, metavar="N", help="tokens that the model is given (default: as its export says)")
     add("--max-new-tokens", type=int, metavar="N", help="tokens that the model may write (default: the task's)")
-    add("--apply-chat-template", action="store_true", help="the tokenizer's, with examples as turns")
+    add("--apply-chat-template", action="store_true", help="use the tokenizer's template, with examples as turns")
     add("--enable-thinking", action="store_true", help="let the model reason first, and score what it writes after")
     add("--confirm-run-unsafe-code", action="store_true", help="let a task run the code that the model writes")
     add("--log-samples", action="store_true", help="put each request and its answer in --output")
@@ -109,8 +112,8 @@ def _add_export_arguments(parser: argparse.ArgumentParser) -> None:
     _add_run_arguments(parser)
     parser.add_argument("out_dir", metavar="OUT_DIR", type=Path, help="a new or empty folder")
     lora = parser.add_mutually_exclusive_group()
-    lora.add_argument("--merge", action="store_true", help="of a LoRA run: add the adapter into the weights (default)")
-    lora.add_argument("--adapter-only", action="store_true", help="of a LoRA run: write only the adapter")
+    lora.add_argument("--merge", action="store_true", help="merge a LoRA run's adapter into the weights (default)")
+    lora.add_argument("--adapter-only", action="store_true", help="write only the adapter of a LoRA run")
     text = "with --adapter-only: the program to lay the adapter out for (default: lora.save_format)"
     parser.add_argument("--adapter-format", choices=get_args(AdapterFormat), help=text)
     parser.add_argument(
@@ -127,10 +130,14 @@ def _add_export_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _byte_size(text: str) -> int:
+    """Parses a size such as `500MB` or `2GiB` into a number of bytes."""
     match = re.fullmatch(r"(\d{1,18}(?:\.\d+)?) *([KMG]?)(I?)B?", text.upper())
     if not match or not float(match[1]):
         raise argparse.ArgumentTypeError(f"{text!r} is not a size; write it as 500MB or 2GB")
-    return int(float(match[1]) * (1024 if match[3] else 1000) ** " KMG".index(match[2] or " "))
+    number, prefix, binary_mark = match.groups()
+    base = 1024 if binary_mark else 1000
+    exponent = {"": 0, "K": 1, "M": 2, "G": 3}[prefix]
+    return int(float(number) * base**exponent)
 
 
 def _add_generate_arguments(parser: argparse.ArgumentParser) -> None:
@@ -159,6 +166,7 @@ def _add_import_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _megatron_argument(text: str) -> tuple[str, Any]:
+    """Parses `NAME=VALUE` into the name under which Megatron saves that argument, and the value read as YAML."""
     if "://" in text:
         raise argparse.ArgumentTypeError("no argument that describes a model holds a URL; drop it")
     name, equals, value = text.partition("=")
@@ -177,10 +185,10 @@ def _add_plan_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--gpus", type=int, help="ranks in the job (default: the fewest that the layout needs)")
     parser.add_argument("--gpu", default="h100", help=f"{', '.join(GPUS)}, or cpu for this machine (default: h100)")
     parser.add_argument("--search", action="store_true", help="rank the layouts that fit")
-    parser.add_argument("--memory-gb", type=float, help="memory of a card, in place of the table's")
-    parser.add_argument("--host-memory-gb", type=float, help="memory of a node's host, in place of the table's")
+    parser.add_argument("--memory-gb", type=float, help="memory of one GPU (default: that of --gpu)")
+    parser.add_argument("--host-memory-gb", type=float, help="host memory of one node (default: as is usual for --gpu)")
     parser.add_argument("--gpus-per-node", type=int, help="default: 8")
-    parser.add_argument("--efficiency", type=float, help="share of the card's peak that matmuls reach (default: 0.7)")
+    parser.add_argument("--efficiency", type=float, help="fraction of peak FLOPS that matmuls reach (default: 0.7)")
 
 
 def _add_preprocess_arguments(parser: argparse.ArgumentParser) -> None:
@@ -194,7 +202,7 @@ def _add_preprocess_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--allow-dropping", metavar="NAMES", default="", help=text)
     parser.add_argument("--template-date", metavar="DAY", help="what a chat template prints as today, as 2026-01-31")
     parser.add_argument("--workers", type=int, help="tokenizing processes (default: one a core)")
-    parser.add_argument("--overwrite", action="store_true", help="replace the output once the new one is whole")
+    parser.add_argument("--overwrite", action="store_true", help="replace the output once the new one is complete")
 
 
 def _add_report_arguments(parser: argparse.ArgumentParser) -> None:
@@ -214,26 +222,34 @@ def _add_slurm_arguments(parser: argparse.ArgumentParser) -> None:
     add("--time", help="limit of one allocation, as sbatch takes it, such as 4:00:00 (default: the partition's)")
     text = f"save this long before the limit (default: {DEFAULT_WARNING_SECONDS}, or a quarter)"
     add("--warn-seconds", type=int, help=text)
-    add("--max-restarts", type=int, default=3, help="after failures, within one allocation (default: 3)")
+    add("--max-restarts", type=int, default=3, help="restarts after failures, in one allocation (default: 3)")
     add("--partition")
     add("--account")
     add("--job-name", help="default: the recipe's name")
-    add("--log-dir", default="slurm-logs", help="gets JOB_ID/NODE.log (default: slurm-logs)")
+    add("--log-dir", default="slurm-logs", help="the folder for JOB_ID/NODE.log (default: slurm-logs)")
     add(
         "--sbatch",
         action="append",
         default=[],
         metavar="OPTION",
-        help="any other, as in --sbatch=--qos=high; repeatable",
+        help="any other sbatch option, as in --sbatch=--qos=high; repeatable",
     )
-    add("--srun", action="append", default=[], metavar="OPTION", help="as in --srun=--cpu-bind=none; repeatable")
+    add(
+        "--srun",
+        action="append",
+        default=[],
+        metavar="OPTION",
+        help="an srun option, as in --srun=--cpu-bind=none; repeatable",
+    )
     add("--setup", action="append", default=[], metavar="LINE", help="a shell command that runs first; repeatable")
     add("--setup-file", action="append", dest="setup", type=Path, metavar="FILE", help="a file of such commands")
     add("--python", help="the job's Python, by path or name (default: this one, or python3 in a --container)")
     add("--container", metavar="IMAGE", help="an image to run in")
     add("--container-runtime", choices=RUNTIMES, help="default: apptainer for a .sif file or a folder, else pyxis")
     add("--mount", action="append", default=[], metavar="PATH[:TARGET[:ro]]", help="for --container; repeatable")
-    add("--wrapper", default="", metavar="COMMAND", help="goes before the job's Python, as another container's does")
+    add(
+        "--wrapper", default="", metavar="COMMAND", help="a command to run the job's Python with, such as a container's"
+    )
     add("--submit", action="store_true", help="hand the script to sbatch instead of printing it")
 
 
@@ -256,13 +272,13 @@ COMMANDS = {
         "megatron_pp.cli.data",
     ),
     "doctor": Command(
-        "Check in about a minute that this machine is ready to train, or under torchrun or srun all of the job's.",
+        "Check in about a minute that this machine is ready to train, or under torchrun or srun that all nodes are.",
         _add_doctor_arguments,
         "megatron_pp.cli.doctor",
     ),
     "eval": Command(
         "Score a checkpoint on held-out data, and on lm-eval's tasks. "
-        "Split it with: torchrun -m megatron_pp eval RUN pp=2.",
+        "To use several GPUs: torchrun -m megatron_pp eval RUN pp=2.",
         _add_eval_arguments,
         "megatron_pp.cli.eval",
     ),
@@ -282,7 +298,7 @@ COMMANDS = {
         "megatron_pp.cli.import_",
     ),
     "plan": Command(
-        "Estimate a recipe's memory, bubble and step time on a cluster, or search for the best layout.",
+        "Estimate a recipe's memory, pipeline bubble and step time on a cluster, or search for the best layout.",
         _add_plan_arguments,
         "megatron_pp.cli.plan",
     ),
@@ -292,7 +308,7 @@ COMMANDS = {
         "megatron_pp.cli.preprocess",
     ),
     "report": Command(
-        "Show a run's starts and rollbacks, and where its time went.",
+        "Show a run's starts and rollbacks, and its goodput: where its time went.",
         _add_report_arguments,
         "megatron_pp.cli.report",
     ),

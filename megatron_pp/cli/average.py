@@ -1,4 +1,4 @@
-"""Runs `megatron-pp average`: picks the checkpoints to average, and writes their mean."""
+"""Runs `megatron-pp average`, which picks the checkpoints to average and writes the mean of their weights."""
 
 import argparse
 import logging
@@ -40,13 +40,16 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _was_pruned(path: Path) -> bool:
-    """Pruning leaves a step's folder behind if a user has put files into it."""
+    """Returns whether `path` is a step's folder that pruning left behind because a user had put files into it."""
     is_a_step = step_of(path.name) is not None and path.is_dir()
     return is_a_step and not (path / MANIFEST_FILE).exists() and not any(path.glob("*.distcp"))
 
 
 def _find_each_once(paths: list[Path]) -> list[Checkpoint]:
-    """The pattern step_* also matches folders that a run has set aside or emptied, so those are left out."""
+    """Returns the checkpoints at `paths`, and raises ConfigError if one is named twice.
+
+    The shell pattern `step_*` also matches quarantined and pruned folders, so those are skipped.
+    """
     found: dict[Path, Checkpoint] = {}
     for path in paths:
         if reason := quarantine_reason(real_name(path)):
@@ -62,10 +65,14 @@ def _find_each_once(paths: list[Path]) -> list[Checkpoint]:
 
 
 def _without_untrained(checkpoints: list[Checkpoint]) -> list[Checkpoint]:
-    """Beside later steps of its run, a step 0 comes from the pattern step_*. Alone it may be meant, and is refused."""
+    """Drops the checkpoints of step 0, which the shell pattern `step_*` matches along with a run's later steps.
+
+    Raises ConfigError for a step 0 that comes without a later step of its run, since the user may have meant it.
+    """
     trained = [checkpoint for checkpoint in checkpoints if not _is_untrained(checkpoint)]
     trained_runs = {checkpoint.folder.resolve().parent for checkpoint in trained}
-    for folder, _ in filter(_is_untrained, checkpoints):
+    untrained_folders = [checkpoint.folder for checkpoint in checkpoints if _is_untrained(checkpoint)]
+    for folder in untrained_folders:
         if folder.resolve().parent not in trained_runs:
             raise ConfigError(
                 f"{folder} holds the weights that its run started from",
@@ -76,5 +83,8 @@ def _without_untrained(checkpoints: list[Checkpoint]) -> list[Checkpoint]:
 
 
 def _is_untrained(checkpoint: Checkpoint) -> bool:
-    """The count of updates means nothing in an import without moments, so only the trainer's checkpoints are judged."""
+    """Returns whether the trainer saved `checkpoint` before its first optimizer step.
+
+    An import without Adam's moments also counts no updates, but it has no training state (`position`).
+    """
     return "position" in checkpoint.manifest.extra and not checkpoint.manifest.updates

@@ -1,4 +1,4 @@
-"""Runs `megatron-pp data`: prints the batch of one step, as text or as JSON."""
+"""Runs `megatron-pp data`, which prints the global batch of one step, as text or as JSON."""
 
 import argparse
 import itertools
@@ -19,7 +19,7 @@ from megatron_pp.utils.urls import checked_url
 
 _JSON_FORMAT_VERSION = 1
 _SOURCES_SHOWN = 20
-_TRAINED = "\u27e6{}\u27e7"
+_TRAINED_MARKS = "\u27e6{}\u27e7"
 
 
 def run(args: argparse.Namespace) -> None:
@@ -31,17 +31,15 @@ def run(args: argparse.Namespace) -> None:
     if args.json:  # so that standard output holds nothing else
         logging.getLogger("megatron_pp").setLevel(logging.WARNING)
     data = data_of_step(args.run_dir, args.step, paths)
-    for line in (_as_json if args.json else _as_text)(data, args.step):
+    lines = _as_json(data, args.step) if args.json else _as_text(data, args.step)
+    for line in lines:
         print_verbatim(line, sys.stdout)  # a URL in a document is part of what was trained on
 
 
 def _as_json(data: StepData, step: int) -> Iterator[str]:
+    """Yields one line of JSON for each sequence of the batch."""
     for row in data.rows:
-        documents = [
-            {"document": it.document, "first_token": it.first_token, "tokens": len(it.ids)}
-            | ({"text": _text(it.ids, data.tokenizer)} if data.tokenizer else {})
-            for it in row.pieces
-        ]
+        documents = [_document_fields(piece, data.tokenizer) for piece in row.pieces]
         about = {
             "step": step,
             "skipped": data.is_skipped,
@@ -53,8 +51,17 @@ def _as_json(data: StepData, step: int) -> Iterator[str]:
         yield json.dumps({"format_version": _JSON_FORMAT_VERSION, **about, "documents": documents, "batch": tensors})
 
 
+def _document_fields(piece: Piece, tokenizer: Tokenizer | None) -> dict[str, object]:
+    fields: dict[str, object] = {"document": piece.document, "first_token": piece.first_token, "tokens": len(piece.ids)}
+    if tokenizer:
+        fields["text"] = _decode(piece.ids, tokenizer)
+    return fields
+
+
 def _as_text(data: StepData, step: int) -> Iterator[str]:
-    length, skipped = len(data.rows[0].tensors["input_ids"]), ", skipped (skip_steps or a rollback)" * data.is_skipped
+    """Yields a summary of the batch's sources, and then the text of each document in each sequence."""
+    length = len(data.rows[0].tensors["input_ids"])
+    skipped = ", skipped (skip_steps or a rollback)" if data.is_skipped else ""
     yield f"step {step}: {len(data.rows):,} sequences of {length:,} tokens{skipped}"
     for source, count in Counter(row.source for row in data.rows).most_common(_SOURCES_SHOWN):
         yield f"  {count:,} from {source}"
@@ -64,9 +71,11 @@ def _as_text(data: StepData, step: int) -> Iterator[str]:
             number = "" if piece.document is None else f" {piece.document}"
             place = "" if piece.first_token is None else f", from token {piece.first_token} of the source"
             is_masked = NO_TARGET in piece.targets[:-1]
-            legend = f"; those in {_TRAINED.format('')} are trained on" if is_masked else ""
+            legend = f"; those in {_TRAINED_MARKS.format('')} are trained on" if is_masked else ""
             yield _printable(f"--- document{number}: {len(piece.ids):,} tokens{place}{legend}")
-            yield _printable(_marked(piece, data.tokenizer) if is_masked else _text(piece.ids, data.tokenizer))
+            yield _printable(
+                _with_trained_marked(piece, data.tokenizer) if is_masked else _decode(piece.ids, data.tokenizer)
+            )
 
 
 def _heading(row: Row) -> str:
@@ -74,25 +83,30 @@ def _heading(row: Row) -> str:
     return f"sample {row.sample}: {row.source}{epoch}, {int((row.tensors['targets'] != NO_TARGET).sum()):,} targets"
 
 
-def _text(ids: list[int], tokenizer: Tokenizer | None) -> str:
+def _decode(ids: list[int], tokenizer: Tokenizer | None) -> str:
     return tokenizer.decode(ids, keep_special=True) if tokenizer else " ".join(map(str, ids))
 
 
-def _marked(piece: Piece, tokenizer: Tokenizer | None) -> str:
-    """A token is trained on if it is the target of the one before. The last target may be no input, and is added."""
+def _with_trained_marked(piece: Piece, tokenizer: Tokenizer | None) -> str:
+    """Returns the text of `piece`, with brackets around the tokens that count towards the loss.
+
+    A token counts if it is the target of the one before it. The last target is not among the inputs, so it is appended.
+    """
     ids = piece.ids if piece.targets[-1] == NO_TARGET else [*piece.ids, piece.targets[-1]]
     is_trained = [False, *(target != NO_TARGET for target in piece.targets)][: len(ids)]
-    whole, parts, count, start = _text(ids, tokenizer), [], 0, 0
-    for trained, run in itertools.groupby(is_trained):
-        count += len(list(run))
-        stop = len(_text(ids[:count], tokenizer))  # a run that is decoded alone may lose its first space
-        parts.append(_TRAINED.format(whole[start:stop]) if trained else whole[start:stop])
+    text = _decode(ids, tokenizer)
+    parts = []
+    count = start = 0
+    for trained, span in itertools.groupby(is_trained):
+        count += len(list(span))
+        stop = len(_decode(ids[:count], tokenizer))  # a span that is decoded alone may lose its first space
+        parts.append(_TRAINED_MARKS.format(text[start:stop]) if trained else text[start:stop])
         start = stop
     return "".join(parts)
 
 
 def _printable(text: str) -> str:
-    """A spike's text is often binary junk, whose control characters would garble a terminal."""
+    """Escapes what a terminal cannot show. The text behind a loss spike is often binary junk that would garble it."""
     text = "".join(char if char.isprintable() or char in "\n\t" else ascii(char)[1:-1] for char in text)
     encoding = sys.stdout.encoding or "utf-8"
     return text.encode(encoding, "backslashreplace").decode(encoding)

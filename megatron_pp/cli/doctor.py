@@ -1,8 +1,9 @@
-"""Runs `megatron-pp doctor`: runs the checks on every rank, and prints their findings."""
+"""Runs `megatron-pp doctor`, which runs the health checks on every rank and prints their findings."""
 
 import argparse
 import logging
 import time
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from datetime import timedelta
 
@@ -17,32 +18,34 @@ from megatron_pp.doctor.finding import Finding
 from megatron_pp.errors import ConfigError, MegatronPPError
 from megatron_pp.fault_tolerance.watchdog.abort_reasons import Member
 
-_PATIENCE = timedelta(minutes=10)
-_OF_EACH_RANK = {
+_COLLECTIVE_TIMEOUT = timedelta(minutes=10)
+_RANK_CHECKS = {
     "versions": machine.versions,
     "compiler": machine.compiler,
-    "cards": machine.cards,
+    "devices": machine.devices,
     "kernels": training.kernels,
     "steps": training.steps,
 }
-_OF_THE_JOB = {"versions": cluster.same_software, "speed": cluster.speeds, "links": cluster.links}
+_JOB_CHECKS = {"versions": cluster.same_software, "speed": cluster.speeds, "links": cluster.links}
 _PROBLEMS = "warning", "FAILED"
 
 
 def run(args: argparse.Namespace) -> None:
-    started, owns_process_group = time.monotonic(), not dist.is_initialized()
+    started = time.monotonic()
+    owns_process_group = not dist.is_initialized()
     logging.getLogger("megatron_pp").setLevel(logging.ERROR)  # the findings say what the models would log
-    mesh = Mesh(ParallelConfig(), timeout=_PATIENCE)
+    mesh = Mesh(ParallelConfig(), timeout=_COLLECTIVE_TIMEOUT)
     tune_process(mesh.device, threads=None)
-    counts = dict.fromkeys(_PROBLEMS, 0)
-    for name, (status, text) in _findings(mesh):
-        counts[status] = counts.get(status, 0) + 1
+    counts: Counter[str] = Counter()
+    for name, finding in _findings(mesh):
+        counts[finding.status] += 1
         if mesh.rank == 0:
-            print(f"{status:8}{name:10}{text}", flush=True)
-    warnings, failures = (counts[status] for status in _PROBLEMS)
-    summary = f"{failures} failed, {warnings} warning{'s' * (warnings != 1)}, in {time.monotonic() - started:.0f} s"
+            print(f"{finding.status:8}{name:10}{finding.text}", flush=True)
+    warnings, failures = counts["warning"], counts["FAILED"]
+    noun = "warning" if warnings == 1 else "warnings"
+    summary = f"{failures} failed, {warnings} {noun}, in {time.monotonic() - started:.0f} s"
     if owns_process_group and dist.is_initialized():
-        mesh.all_reduce_max(0)
+        mesh.all_reduce_max(0)  # a barrier
         dist.destroy_process_group()
     if failures or (warnings and args.strict):
         raise ConfigError(
@@ -53,15 +56,15 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _findings(mesh: Mesh) -> Iterator[tuple[str, Finding]]:
-    """The same on every rank."""
+    """Runs the checks, and yields each finding with the name of its check. All ranks get the same findings."""
     me = Member.me(mesh.rank)
     try:
-        for name, check in _OF_EACH_RANK.items():
-            everyones = mesh.gather((me, list(_guarded(check, mesh.device))))
-            yield from ((name, finding) for finding in _merged(everyones))
-        for name, job_check in _OF_THE_JOB.items():
+        for name, check in _RANK_CHECKS.items():
+            findings_of_ranks = mesh.gather((me, list(_with_errors_as_findings(check, mesh.device))))
+            yield from ((name, finding) for finding in _merged(findings_of_ranks))
+        for name, job_check in _JOB_CHECKS.items():
             yield from ((name, finding) for finding in job_check(mesh))
-    except RuntimeError as error:  # the ranks can no longer talk, or the card is lost, so no other check can follow
+    except RuntimeError as error:  # the process group or the GPU is lost, so no other check can follow
         raise MegatronPPError(
             f"the {name} check broke on {me}: {_cause(error)}",
             advice="look in the other ranks' logs and in dmesg, and run again with NCCL_DEBUG=WARN",
@@ -72,8 +75,10 @@ def _cause(error: Exception) -> str:
     return f"{type(error).__name__}: {' '.join(str(error).split())[:400]}"
 
 
-def _guarded(check: Callable[[torch.device], Iterable[Finding]], device: torch.device) -> Iterator[Finding]:
-    """One failure does not hide the checks after it."""
+def _with_errors_as_findings(
+    check: Callable[[torch.device], Iterable[Finding]], device: torch.device
+) -> Iterator[Finding]:
+    """Runs `check`, and yields an exception as a failure, so that the later checks still run."""
     try:
         yield from check(device)
     except MegatronPPError as error:
@@ -83,13 +88,18 @@ def _guarded(check: Callable[[torch.device], Iterable[Finding]], device: torch.d
         yield Finding("FAILED", f"{_cause(error)}; {advice}")
 
 
-def _merged(everyones: list[tuple[Member, list[Finding]]]) -> Iterator[Finding]:
-    """What is well on rank 0, then each problem once, with the ranks that have it unless all do."""
-    yield from (finding for finding in everyones[0][1] if finding.status not in _PROBLEMS)
-    sufferers: dict[Finding, list[Member]] = {}
-    for member, findings in everyones:
-        for finding in (finding for finding in findings if finding.status in _PROBLEMS):
-            sufferers.setdefault(finding, []).append(member)
-    for finding, (first, *others) in sufferers.items():
-        where = f"on {first}{f' and {len(others)} more' * bool(others)}: " * (1 + len(others) < len(everyones))
-        yield finding._replace(text=where + finding.text)
+def _merged(findings_of_ranks: list[tuple[Member, list[Finding]]]) -> Iterator[Finding]:
+    """Yields rank 0's good findings, and then each problem once. A problem that not all ranks have says where it is."""
+    _, findings_of_rank_0 = findings_of_ranks[0]
+    yield from (finding for finding in findings_of_rank_0 if finding.status not in _PROBLEMS)
+    affected_ranks: dict[Finding, list[Member]] = {}
+    for member, findings in findings_of_ranks:
+        for finding in findings:
+            if finding.status in _PROBLEMS:
+                affected_ranks.setdefault(finding, []).append(member)
+    for finding, members in affected_ranks.items():
+        if len(members) >= len(findings_of_ranks):
+            yield finding
+        else:
+            others = f" and {len(members) - 1} more" if len(members) > 1 else ""
+            yield finding._replace(text=f"on {members[0]}{others}: {finding.text}")

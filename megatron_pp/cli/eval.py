@@ -1,4 +1,4 @@
-"""Runs `megatron-pp eval`: checks the options, and scores a checkpoint."""
+"""Runs `megatron-pp eval`, which checks the options and scores a checkpoint on held-out data or lm-eval's tasks."""
 
 import argparse
 import logging
@@ -25,13 +25,13 @@ from megatron_pp.utils.urls import checked_url, without_credentials
 
 logger = logging.getLogger(__name__)
 
-_NEEDS = {
+_REQUIRED_FLAGS = {
     **dict.fromkeys(TaskOptions._fields[1:], ("tasks",)),
     "log_samples": ("tasks", "output"),
     "enable_thinking": ("tasks", "apply_chat_template"),
     "max_sequences": ("data",),
 }
-"""For each flag, those without which it has no effect."""
+"""Maps each flag to the other flags without which it has no effect."""
 _MAX_RECORDS = 10**12
 _RANGES = {
     "max_sequences": (1, _MAX_RECORDS),
@@ -46,9 +46,9 @@ def run(args: argparse.Namespace) -> None:
         try:
             load_plug_ins(args.plugins)
             options = _options(args)
-            # Rank 0 may spend hours in lm-eval while the others wait in a collective. The watchdog minds them.
-            patience = collective_timeout(TrainerConfig(step_timeout=None))
-            mesh = Mesh(layout_of(args.overrides, options.subjects), timeout=patience)
+            # Rank 0 may spend hours in lm-eval while the others wait in a collective. Heartbeats detect a failure.
+            timeout = collective_timeout(TrainerConfig(step_timeout=None))
+            mesh = Mesh(layout_of(args.overrides, options.subjects), timeout=timeout)
         except MegatronPPError as error:
             error.on_every_rank = True  # all ranks read the same arguments
             raise
@@ -76,25 +76,31 @@ def _evaluate(args: argparse.Namespace, options: Options, mesh: Mesh) -> None:
 
 
 def _options(args: argparse.Namespace) -> Options:
-    for name, needed in _NEEDS.items():
+    """Returns the evaluation's options. Raises ConfigError for a flag that is out of range or would have no effect."""
+    for name, needed in _REQUIRED_FLAGS.items():
         for other in needed:
             if _is_given(args, name) and not _is_given(args, other):
                 raise ConfigError(
                     f"{flag_of(name)} has no effect without {flag_of(other)}", advice="add that, or drop it"
                 )
     require_in_range(args, _RANGES)
-    if (limit := args.limit) is not None and not (0 < limit < 1 or (1 <= limit <= _MAX_RECORDS and limit.is_integer())):
+    if args.limit is not None and not _is_share_or_count(args.limit):
         raise ConfigError(
-            f"--limit {limit:g} is out of range",
+            f"--limit {args.limit:g} is out of range",
             advice=f"give a count of documents up to {_MAX_RECORDS:,}, or a share below 1",
         )
     data: dict[str, list[str]] = {}
     for typed in args.data or ():
+        # A value is NAME=PATH or only PATH. Paths with the same name form one set.
         named = None if os.path.exists(typed) else re.fullmatch(r"([\w.-]+)=(.+)", typed, re.DOTALL)
         path = checked_url(named[2] if named else typed, "--data")
         data.setdefault(named[1] if named else without_credentials(path), []).append(path)
     tasks = TaskOptions(*(getattr(args, name) for name in TaskOptions._fields)) if args.tasks else None
     return Options(data, args.max_sequences, tasks)
+
+
+def _is_share_or_count(limit: float) -> bool:
+    return 0 < limit < 1 or (1 <= limit <= _MAX_RECORDS and limit.is_integer())
 
 
 def _is_given(args: argparse.Namespace, name: str) -> bool:

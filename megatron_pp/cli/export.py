@@ -1,4 +1,4 @@
-"""Runs `megatron-pp export`: writes a whole model or an adapter for Hugging Face."""
+"""Runs `megatron-pp export`, which writes a checkpoint as a Hugging Face model or as a LoRA adapter."""
 
 import argparse
 import logging
@@ -10,7 +10,7 @@ from megatron_pp.errors import ConfigError
 
 logger = logging.getLogger(__name__)
 
-_OF_A_WHOLE_MODEL = ("base", "allow_other_token_rules", "allow_wrong_serving")
+_FULL_MODEL_OPTIONS = ("base", "allow_other_token_rules", "allow_wrong_serving")
 
 
 def run(args: argparse.Namespace) -> None:
@@ -23,13 +23,12 @@ def run(args: argparse.Namespace) -> None:
     if args.adapter_format and not args.adapter_only:
         raise ConfigError("--adapter-format has no effect without --adapter-only", advice="add that, or drop it")
     if args.adapter_only:
-        if unused := [name for name in _OF_A_WHOLE_MODEL if getattr(args, name)]:
+        if unused := [name for name in _FULL_MODEL_OPTIONS if getattr(args, name)]:
             raise ConfigError(f"{flag_of(unused[0])} has no effect with --adapter-only", advice="drop one of the two")
         export_adapter(checkpoint, args.out_dir, tokenizer, args.dtype, args.adapter_format, args.text_only)
     else:
-        options = ExportOptions(
-            args.dtype, args.max_shard_size, args.text_only, **{it: getattr(args, it) for it in _OF_A_WHOLE_MODEL}
-        )
+        full_model_options = {name: getattr(args, name) for name in _FULL_MODEL_OPTIONS}
+        options = ExportOptions(args.dtype, args.max_shard_size, args.text_only, **full_model_options)
         export(checkpoint, args.out_dir, tokenizer, options)
         if tokenizer is None:
             logger.warning("the run names no tokenizer, so the export has none; pass --tokenizer to include one")

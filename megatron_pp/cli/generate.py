@@ -1,4 +1,4 @@
-"""Runs `megatron-pp generate`: loads a checkpoint into one process, and samples from it."""
+"""Runs `megatron-pp generate`, which loads a checkpoint into one process and samples text from it."""
 
 import argparse
 import itertools
@@ -52,10 +52,11 @@ def run(args: argparse.Namespace) -> None:
         print()
     else:
         stops = {tokenizer.end_id, *stop_ids(checkpoint, tokenizer)}
-        _print_as_it_comes(prompt, itertools.takewhile(lambda token: token not in stops, new_ids), tokenizer)
+        _print_streaming(prompt, itertools.takewhile(lambda token: token not in stops, new_ids), tokenizer)
 
 
 def _chat_ids(prompt: str, tokenizer: Tokenizer | None, checkpoint: Checkpoint) -> list[int]:
+    """Returns the token ids of `prompt` as a user's message, in the chat template or in the run's own SFT format."""
     chat = Chat([{"role": "user", "content": prompt}], [], {}, "--prompt", [])
     if tokenizer and tokenizer.chat_template:
         text = tokenizer.chat_template.text(chat, chat.messages, add_generation_prompt=True)
@@ -69,9 +70,11 @@ def _chat_ids(prompt: str, tokenizer: Tokenizer | None, checkpoint: Checkpoint) 
 
 
 def _prompt_ids(prompt: str, tokenizer: Tokenizer | None) -> list[int]:
+    """Returns the token ids of `prompt`, of which there is at least one. With no tokenizer, `prompt` lists ids."""
     if tokenizer is not None:
-        ids, start = tokenizer.encode([prompt])[0].tolist(), tokenizer.start_ids
-        ids = ids if ids[: len(start)] == start else start + ids
+        ids = tokenizer.encode([prompt])[0].tolist()
+        if ids[: len(tokenizer.start_ids)] != tokenizer.start_ids:
+            ids = tokenizer.start_ids + ids
         return ids or tokenizer.encode(["\n"])[0].tolist() or [tokenizer.end_id]
     if not all(word.isdecimal() for word in prompt.split()):
         raise ConfigError(
@@ -82,20 +85,24 @@ def _prompt_ids(prompt: str, tokenizer: Tokenizer | None) -> list[int]:
 
 
 def load_decoder(checkpoint: Checkpoint) -> Decoder:
-    reader, device = CheckpointReader(checkpoint), select_device(0)
+    """Returns the checkpoint's model, unsharded, on this machine's first device."""
+    reader = CheckpointReader(checkpoint)
+    device = select_device(0)
     cfg = reader.outline.cfg
     if cfg.value_head:
         raise ConfigError(f"{checkpoint.folder} has model_cfg.value_head=true, so it scores text and writes none")
     dtype = compute_dtype(torch.empty(0, dtype=to_dtype(cfg.params_dtype), device=device))
-    model = reader.outline.stage()  # its pages are not touched until the weights are read into them
+    model = reader.outline.stage()  # its memory is not touched until the weights are read into them
     Float16Module(model, dtype)
     tensors = [*model.named_parameters(), *model.named_buffers()]
     reader.read_into(whole_chunk(name, tensor) for name, tensor in tensors)
     return model.to(device)
 
 
-def _print_as_it_comes(prompt: list[int], new_ids: Iterable[int], tokenizer: Tokenizer) -> None:
-    ids, shown = list(prompt), 0
+def _print_streaming(prompt: list[int], new_ids: Iterable[int], tokenizer: Tokenizer) -> None:
+    """Prints the prompt, and then the text of each new token as soon as it has been sampled."""
+    ids = list(prompt)
+    shown = 0
     for token in new_ids:
         ids.append(token)
         text = tokenizer.decode(ids).rstrip("\ufffd")  # a character may still be missing its last bytes

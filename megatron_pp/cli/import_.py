@@ -1,4 +1,4 @@
-"""Runs `megatron-pp import`: works out the architecture of a Megatron checkpoint, and converts it."""
+"""Runs `megatron-pp import`, which works out the architecture of a Megatron-LM checkpoint and converts it."""
 
 import argparse
 import logging
@@ -36,7 +36,7 @@ from megatron_pp.storage.hub import find_file, read_json
 
 logger = logging.getLogger(__name__)
 
-_OF_THE_MODEL = [key for key in (*ARCHITECTURE_KEYS, "family") if key != "lora"]
+_MODEL_KEYS = [key for key in (*ARCHITECTURE_KEYS, "family") if key != "lora"]
 
 
 def run(args: argparse.Namespace) -> None:
@@ -58,42 +58,49 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _model_cfg(args: argparse.Namespace, folder: MegatronFolder, saved: SavedArguments) -> MegatronPPModelConfig:
-    """The saved arguments, then a config or a recipe, then the overrides."""
+    """Returns the architecture of the imported model.
+
+    Megatron's saved arguments come first. `--config` or `--recipe` replaces them, and the overrides replace both.
+    """
     for override in args.overrides:
         require_override(override)
     overridden = {full_key(Experiment, override) for override in args.overrides}
     for key in overridden:
-        if key.removeprefix("model_cfg.").partition(".")[0] not in _OF_THE_MODEL:
+        if key.removeprefix("model_cfg.").partition(".")[0] not in _MODEL_KEYS:
             raise ConfigError(
                 f"{key} does not describe the imported model", advice="set it in the run that starts from it"
             )
-    is_given = bool(args.config or args.model_recipe)
-    stated = settings_of_arguments(saved.values) if saved.describes_a_model else {}
-    factor, usual = saved.values.rope_scaling_factor, RopeScalingConfig().factor
-    is_chosen = is_given or "model_cfg.rope_scaling.factor" in overridden
-    if saved.values.use_rope_scaling and factor != usual and not is_chosen:
+    has_config_or_recipe = bool(args.config or args.model_recipe)
+    saved_settings = settings_of_arguments(saved.values) if saved.describes_a_model else {}
+    factor = saved.values.rope_scaling_factor
+    usual = RopeScalingConfig().factor
+    has_chosen_factor = has_config_or_recipe or "model_cfg.rope_scaling.factor" in overridden
+    if saved.values.use_rope_scaling and factor != usual and not has_chosen_factor:
         raise ConfigError(
             f"Megatron's rope_scaling_factor={factor} is in doubt, since pretrain_gpt.py scales by {usual} whatever "
             "that says",
             advice="set model_cfg.rope_scaling.factor to the one that the model was trained with",
         )
-    settings = stated | _given_settings(args)
+    settings = saved_settings | _given_settings(args)
     cfg = resolve_model(apply_overrides(Experiment(model_cfg=_as_config(settings)), args.overrides).model_cfg)
-    if not stated and not is_given:
+    if not saved_settings and not has_config_or_recipe:
         require_keys(folder.path, cfg, _keys_set_by(args.overrides))
-    require_arguments(folder.path, saved, cfg, is_whole=is_given)
-    if not stated:
+    require_arguments(folder.path, saved, cfg, is_whole=has_config_or_recipe)
+    if not saved_settings:
         require_megatrons_function(saved, cfg)
-    if stated and (differences := architecture_differences(_as_config(stated).resolved(), cfg, ["vocab_size"])):
+    if saved_settings and (
+        differences := architecture_differences(_as_config(saved_settings).resolved(), cfg, ["vocab_size"])
+    ):
         logger.warning("your settings replace those of %s: %s", folder.path, ", ".join(differences))
     return cfg
 
 
 def _keys_set_by(overrides: list[str]) -> set[str]:
-    """An override may give a section as a mapping, as in `moe={top_k: 4}`, which sets only the keys in it."""
+    """Returns the keys that `overrides` set. A mapping, as in `moe={top_k: 4}`, sets only the keys in it."""
     keys: set[str] = set()
     for override in overrides:
-        key, text = full_key(Experiment, override), override.partition("=")[2].strip()
+        key = full_key(Experiment, override)
+        text = override.partition("=")[2].strip()
         keys |= flatten({key: yaml.safe_load(text)}).keys() if text.startswith("{") else {key}
     return keys
 
@@ -103,9 +110,10 @@ def _as_config(settings: dict[str, Any]) -> MegatronPPModelConfig:
 
 
 def _given_settings(args: argparse.Namespace) -> dict[str, Any]:
+    """Returns the model's settings from `--recipe` or `--config`, or none if neither is given."""
     if args.model_recipe:
         cfg = asdict(resolve_model(replace(load_recipe(args.model_recipe).model_cfg, lora=None)))
-        return {key: cfg[key] for key in _OF_THE_MODEL}
+        return {key: cfg[key] for key in _MODEL_KEYS}
     if not args.config:
         return {}
     if (path := find_file(args.config, "config.json", "--config")) is None:
@@ -119,7 +127,10 @@ def _given_settings(args: argparse.Namespace) -> dict[str, Any]:
 
 
 def _fitted_to_embedding(cfg: MegatronPPModelConfig, folder: MegatronFolder) -> MegatronPPModelConfig:
-    """Megatron's softmax takes in the rows that pad its vocabulary, so they stay unless the user names a size."""
+    """Returns `cfg` with the vocabulary size and the dtype of the saved embedding.
+
+    Megatron's softmax includes the rows that pad its vocabulary, so they are kept unless the user names a size.
+    """
     if not folder.shapes.get(EMBEDDING):
         raise CheckpointError(
             f"{folder.path} has no {EMBEDDING}", advice="only megatron-core's GPT model can be imported"
@@ -132,6 +143,7 @@ def _fitted_to_embedding(cfg: MegatronPPModelConfig, folder: MegatronFolder) -> 
 
 
 def _assets(args: argparse.Namespace, cfg: MegatronPPModelConfig) -> Assets:
+    """Returns the Hugging Face config and the tokenizer for the new checkpoint to carry."""
     assets = Assets.of_config(args.config) if args.config else Assets()
     if not args.tokenizer:
         return assets
@@ -146,9 +158,9 @@ def _assets(args: argparse.Namespace, cfg: MegatronPPModelConfig) -> Assets:
 
 
 def _as_overrides(cfg: MegatronPPModelConfig) -> list[str]:
-    """They give any recipe this architecture."""
-    values = flatten({key: value for key, value in asdict(cfg).items() if key in _OF_THE_MODEL})
-    up_to_the_recipe = {"value_head", "mtp.loss_coeff", *LAYER_PLUG_INS}
-    up_to_the_recipe |= {f"moe.{key}" for key in MOE_TRAINING_KEYS}
+    """Returns the overrides that give any recipe the architecture of `cfg`."""
+    values = flatten({key: value for key, value in asdict(cfg).items() if key in _MODEL_KEYS})
+    training_keys = {"value_head", "mtp.loss_coeff", *LAYER_PLUG_INS}
+    training_keys |= {f"moe.{key}" for key in MOE_TRAINING_KEYS}
     texts = {key: f"[{','.join(value)}]" if isinstance(value, list) else value for key, value in values.items()}
-    return [f"model_cfg.{key}={text}" for key, text in texts.items() if key not in up_to_the_recipe]
+    return [f"model_cfg.{key}={text}" for key, text in texts.items() if key not in training_keys]

@@ -1,4 +1,4 @@
-"""An argument parser that refuses a URL where none belongs, and whose errors show no credentials."""
+"""Defines an argument parser that refuses a URL where none belongs, and whose errors show no credentials."""
 
 import argparse
 import functools
@@ -11,12 +11,12 @@ from megatron_pp.utils.urls import argument_without_credentials, is_url, require
 
 _MAY_START_WITH_A_URL = {
     *("overrides", "arguments", "data"),  # these are checked where they are read
-    *("prompt", "text_key", "prompt_key", "response_key", "container"),  # these are no paths
+    *("prompt", "text_key", "prompt_key", "response_key", "container"),  # these are not paths
 }
 
 
 class Parser(argparse.ArgumentParser):
-    """Every argument refuses a URL unless it is listed above, so a new one is safe by itself."""
+    """A parser whose arguments refuse URLs unless they are listed above, so that a new argument is safe by default."""
 
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
         self._typed = list(sys.argv[1:] if args is None else args)
@@ -26,16 +26,21 @@ class Parser(argparse.ArgumentParser):
         return super().parse_known_args(self._typed, namespace)
 
     def error(self, message: str) -> NoReturn:
-        """argparse quotes an argument as it is or by its `repr`, and it may have dropped a flag from its start."""
-        for argument in sorted(self._typed, key=len, reverse=True):
+        """Exits with `message`, after removing the credentials from each URL that it quotes.
+
+        argparse quotes an argument as it is or by its `repr`, and may have dropped a flag from its start. So both
+        spellings are looked for, from the `://` on.
+        """
+        with_urls = [argument for argument in self._typed if "://" in argument]
+        for argument in sorted(with_urls, key=len, reverse=True):
             shown = argument_without_credentials(argument).partition("://")[2]
-            for spelling in (repr(argument)[1:-1], argument) if "://" in argument else ():
+            for spelling in (repr(argument)[1:-1], argument):
                 message = message.replace(spelling[spelling.index("://") :], f"://{shown}")
         super().error(message)
 
 
 def _refusing_urls(convert: Callable[[str], Any]) -> Callable[[str], Any]:
-    """The check comes before `convert`, since a Path or a list of names no longer shows that it was a URL."""
+    """Wraps an argument's `type` so that it refuses a URL first. A Path or a list no longer shows that it was one."""
 
     @functools.wraps(convert, updated=())  # argparse's message about a bad value has the name of its type
     def checked(text: str) -> Any:

@@ -1,4 +1,4 @@
-"""Runs `megatron-pp preprocess`: tokenizes files into a Megatron dataset."""
+"""Runs `megatron-pp preprocess`, which tokenizes files into a Megatron indexed dataset (.bin and .idx)."""
 
 import argparse
 import contextlib
@@ -24,7 +24,8 @@ logger = logging.getLogger(__name__)
 
 
 def run(args: argparse.Namespace) -> None:
-    started, prefix = time.monotonic(), _prefix(args.output)
+    started = time.monotonic()
+    prefix = _prefix(args.output)
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     workers = convert(cores if args.workers is None else args.workers, Count, "--workers")
     text_key = None if args.text_key.lower() in ("none", "null") else args.text_key
@@ -33,22 +34,23 @@ def run(args: argparse.Namespace) -> None:
     keys.validate()
     day = template_day(args.template_date, "--template-date")
     tokenizer = load_tokenizer(args.tokenizer, "--tokenizer", day.isoformat())
-    gc.freeze()  # so that neither the workers nor the exit scan all that the imports made
+    gc.freeze()  # so that no garbage collection, in the workers or at exit, scans the imported modules
     with _unwinding_on_sigterm():
         written = preprocess(args.files, tokenizer, prefix, keys, workers, args.overwrite)
     logger.info(
         "wrote %s.bin%s and .idx in %.0f s: %s documents, %s tokens%s",
         prefix,
-        f", {MASK_SUFFIX}" * written.has_mask,
+        f", {MASK_SUFFIX}" if written.has_mask else "",
         time.monotonic() - started,
         f"{written.documents:,}",
         f"{written.tokens:,}",
-        f", of which {written.tokens - written.masked_out:,} are trained on" * written.has_mask,
+        f", of which {written.tokens - written.masked_out:,} are trained on" if written.has_mask else "",
     )
     logger.info("train with %s", shlex.join([f"data_cfg.paths={prefix}", f"data_cfg.tokenizer={args.tokenizer}"]))
 
 
 def _prefix(output: str) -> Path:
+    """Returns `--output` as a path without a .bin or .idx suffix. Raises ConfigError if it names a folder."""
     path = Path(os.path.expanduser(output))
     if output.endswith(os.sep) or path.name in ("", ".."):
         raise ConfigError(
@@ -59,7 +61,7 @@ def _prefix(output: str) -> Path:
 
 @contextlib.contextmanager
 def _unwinding_on_sigterm() -> Iterator[None]:
-    """So that a cancelled job removes its draft, which can be terabytes."""
+    """Turns SIGTERM into SystemExit, so that a cancelled job removes its temporary files, which can be terabytes."""
     previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
         yield

@@ -1,4 +1,4 @@
-"""Runs `megatron-pp report`: prints a run's starts, rollbacks and goodput."""
+"""Runs `megatron-pp report`, which prints a run's starts, rollbacks and goodput."""
 
 import argparse
 import datetime
@@ -18,15 +18,16 @@ def run(args: argparse.Namespace) -> None:
     for number, start in enumerate(starts, 1):
         began = datetime.datetime.fromtimestamp(start.began).strftime("%Y-%m-%d %H:%M:%S")
         steps = f"from step {start.stretches[0].after_step} to {start.stretches[-1].last_step}"
-        unknown = "still running, or killed" if start is starts[-1] else "killed"
+        unknown_ending = "still running, or killed" if start is starts[-1] else "killed"
         print(f"start {number}: {began}, for {_duration(start.last_seen - start.began)}, {steps}")
-        print(f"  {len(start.nodes)} node{'s' * (len(start.nodes) > 1)}, {start.layout}")
-        print(f"  {start.ending or unknown}")
+        noun = "nodes" if len(start.nodes) > 1 else "node"
+        print(f"  {len(start.nodes)} {noun}, {start.layout}")
+        print(f"  {start.ending or unknown_ending}")
     for rollback in read_record(folder / ROLLBACKS_FILE, Rollbacks).rollbacks:
         print(f"rollback: {rollback}")
-    account = goodput_of(starts)
-    print(f"jobs ran for {_duration(sum(account.seconds.values()))}: {account.shares()}")
-    print(f"lost steps: {account.lost_steps:,}; between starts: {_duration(account.seconds_between_starts)}")
+    goodput = goodput_of(starts)
+    print(f"jobs ran for {_duration(sum(goodput.seconds.values()))}: {goodput.shares()}")
+    print(f"lost steps: {goodput.lost_steps:,}; between starts: {_duration(goodput.seconds_between_starts)}")
 
 
 def _duration(seconds: float) -> str:

@@ -16,7 +16,7 @@ from megatron_pp.train.state.resume import saved_loader_state
 
 
 def require_in_range(args: argparse.Namespace, ranges: Mapping[str, tuple[int, int]]) -> None:
-    """`ranges` has the lowest and the highest value of each option, by its name in `args`."""
+    """Raises ConfigError if an option is out of range. `ranges` maps its name to its lowest and highest value."""
     for name, (lowest, highest) in ranges.items():
         if (value := getattr(args, name)) is not None and not lowest <= value <= highest:
             raise ConfigError(
@@ -25,18 +25,22 @@ def require_in_range(args: argparse.Namespace, ranges: Mapping[str, tuple[int, i
 
 
 def flag_of(name: str) -> str:
+    """Returns the flag for a name in argparse's namespace: `--top-k` for `top_k`."""
     return f"--{name.replace('_', '-')}"
 
 
 def open_run(args: argparse.Namespace) -> tuple[Checkpoint, Tokenizer | None]:
+    """Loads the plug-ins, and returns the checkpoint and the tokenizer that the arguments name."""
     load_plug_ins(args.plugins)
     checkpoint = find_checkpoint(args.run_dir, Mesh.alone())
     return checkpoint, tokenizer_of(checkpoint, args)
 
 
 def tokenizer_of(checkpoint: Checkpoint, args: argparse.Namespace) -> Tokenizer | None:
-    own, history = saved_tokenizer(checkpoint), saved_loader_state(checkpoint)
-    date = history.template_date if history else None
+    """Returns the tokenizer that `--tokenizer` names, else the checkpoint's own, or None if there is neither."""
+    own = saved_tokenizer(checkpoint)
+    loader_state = saved_loader_state(checkpoint)
+    date = loader_state.template_date if loader_state else None
     if args.tokenizer:
         named = load_tokenizer(args.tokenizer, "--tokenizer", date)
         _require_fit(checkpoint, own, named, args.allow_new_vocabulary)
@@ -47,9 +51,13 @@ def tokenizer_of(checkpoint: Checkpoint, args: argparse.Namespace) -> Tokenizer 
 
 
 def _require_fit(checkpoint: Checkpoint, own: str | None, named: Tokenizer, allow_new_vocabulary: bool) -> None:
-    """Compares `named` with the checkpoint's `own` tokenizer, or else with the records of its token files."""
+    """Raises ConfigError if `named` has more tokens than the model, or gives ids other meanings than training did.
+
+    It is compared with the checkpoint's `own` tokenizer, or else with the tokenizer records of its training data.
+    """
     records = [] if own else records_of_training_data(checkpoint)
-    mismatch, vocab_size = first_mismatch(records, named), checkpoint.manifest.saved_model_cfg().sizes.vocab
+    mismatch = first_mismatch(records, named)
+    vocab_size = checkpoint.manifest.saved_model_cfg().sizes.vocab
     # An embedding that was sized by the data's highest id has fewer rows than the right tokenizer has tokens.
     made_its_data = bool(records) and mismatch is None
     if named.vocab_size > vocab_size and not made_its_data:
@@ -61,7 +69,8 @@ def _require_fit(checkpoint: Checkpoint, own: str | None, named: Tokenizer, allo
         return
     fault = changed_meaning(load_tokenizer(own), named) if own else None
     if mismatch:
-        fault = f"it {mismatch[1]}"
+        _, difference = mismatch
+        fault = f"it {difference}"
     if fault:
         raise ConfigError(
             f"--tokenizer {named.source} is not what {checkpoint.folder} was trained with: {fault}",

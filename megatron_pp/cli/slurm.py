@@ -1,4 +1,13 @@
-"""Runs `megatron-pp slurm`: checks the recipe, and writes or submits its batch script."""
+"""Runs `megatron-pp slurm`, which checks a recipe and prints or submits a SLURM batch script that trains it.
+
+The script is put together in this order:
+
+1. The #SBATCH directives come from the flags.
+2. The user's set-up lines follow, such as `module load`.
+3. Shell variables then say what to run, and where.
+4. The fixed parts in launch/slurm/*.sbatch read those variables. They start the ranks, restart them after a failure,
+   and requeue the job at its time limit. nodes.sbatch is included only for an elastic job, whose `--nodes` is a range.
+"""
 
 import argparse
 import logging
@@ -13,9 +22,10 @@ from importlib import resources
 from pathlib import Path
 
 from megatron_pp.cli.arguments import DEFAULT_CPUS_PER_GPU, DEFAULT_WARNING_SECONDS
+from megatron_pp.cli.run_arguments import flag_of
 from megatron_pp.config.auto import fewest_ranks
 from megatron_pp.config.overrides.apply import apply_overrides
-from megatron_pp.distributed.slurm import FINAL_ANSWERS, gpus_in, most_gpus_of_a_node
+from megatron_pp.distributed.slurm import PERMANENT_ERRORS, gpus_in, most_gpus_of_a_node
 from megatron_pp.errors import ConfigError
 from megatron_pp.experiment.experiment import Experiment
 from megatron_pp.launch.dry_run import Preflight, check_without_data
@@ -49,7 +59,7 @@ logger = logging.getLogger(__name__)
 
 _USUAL_GPUS_OF_A_NODE = 8
 _MEMORY_OPTIONS = "mem", "mem-per-node", "mem-per-cpu", "mem-per-gpu"
-_LEAST = {"gpus_per_node": 1, "nproc_per_node": 1, "cpus_per_node": 1, "warn_seconds": 1, "max_restarts": 0}
+_MINIMUMS = {"gpus_per_node": 1, "nproc_per_node": 1, "cpus_per_node": 1, "warn_seconds": 1, "max_restarts": 0}
 
 
 def run(args: argparse.Namespace) -> None:
@@ -57,17 +67,16 @@ def run(args: argparse.Namespace) -> None:
     args.overrides = with_secrets_from_environment(args.overrides)
     secrets = secrets_of(args.overrides)
     counts = _node_counts(args.nodes)
-    for name, least in _LEAST.items():
+    for name, least in _MINIMUMS.items():
         if (value := getattr(args, name)) is not None and value < least:
-            raise ConfigError(
-                f"--{name.replace('_', '-')}={value} is out of range", advice=f"it must be at least {least}"
-            )
+            raise ConfigError(f"{flag_of(name)}={value} is out of range", advice=f"it must be at least {least}")
     processes = args.nproc_per_node or args.gpus_per_node or 1
-    if processes > (args.gpus_per_node or processes):
+    if args.gpus_per_node and processes > args.gpus_per_node:
         raise ConfigError(
             f"--nproc-per-node={processes} needs a GPU for each rank", advice="lower it, or raise --gpus-per-node"
         )
-    directives, setup = _directives(args, counts, processes), setup_script(args.setup, Path.cwd())
+    directives = _directives(args, counts, processes)
+    setup = setup_script(args.setup, Path.cwd())
     load_plug_ins(args.plugins)
     asked = apply_overrides(load_recipe(args.recipe), args.overrides)
     exp = _check_recipe(args, asked, counts, processes)
@@ -75,7 +84,7 @@ def run(args: argparse.Namespace) -> None:
         ["controller.sbatch", "nodes.sbatch", "job.sbatch"] if len(counts) > 1 else ["controller.sbatch", "job.sbatch"]
     )
     job = [resources.files("megatron_pp.launch.slurm").joinpath(name).read_text() for name in parts]
-    script = "\n".join(filter(None, [directives, setup, _settings(args, counts, processes, exp), *job]))
+    script = "\n".join(filter(None, [directives, setup, _script_variables(args, counts, processes, exp), *job]))
     for variable in secrets:
         require_exported(variable, args.sbatch)
     if args.submit:
@@ -93,14 +102,18 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _refuse_secrets_in_flags(args: argparse.Namespace) -> None:
-    """This comes first, since other errors quote the flags. Set-up lines have a check of their own."""
+    """Raises ConfigError if a flag holds a URL with credentials. It must run first, since other errors quote flags.
+
+    Overrides and set-up lines have checks of their own.
+    """
     for name, value in vars(args).items():
         if name not in ("overrides", "setup"):
             for text in value if isinstance(value, list) else [value]:
-                refuse_secret_in_flag(str(text), "RECIPE" if name == "recipe" else f"--{name.replace('_', '-')}")
+                refuse_secret_in_flag(str(text), "RECIPE" if name == "recipe" else flag_of(name))
 
 
 def _node_counts(text: str) -> range:
+    """Parses `--nodes`, which is COUNT or MIN:MAX, into the numbers of nodes that the job may run on."""
     if not (match := re.fullmatch(r"(-?\d+)(?:[:-](\d+))?", text.strip())):
         raise ConfigError(
             f"--nodes={text} is not a count of nodes", advice="write one such as 4, or a range such as 3:4"
@@ -116,10 +129,15 @@ def _node_counts(text: str) -> range:
 
 
 def _check_recipe(args: argparse.Namespace, asked: Experiment, counts: range, processes: int) -> Experiment:
-    """For each count of nodes. A planner that can use the fewest can use more, if only by leaving some idle."""
-    is_elastic, is_auto = len(counts) > 1, asked.model_cfg.parallel.auto
+    """Checks the recipe for each number of nodes in `counts`, and returns it resolved for the highest.
+
+    Under `parallel.auto` only the lowest and highest are checked. A planner that can use the fewest nodes can use more,
+    if only by leaving some idle.
+    """
+    is_elastic = len(counts) > 1
+    is_auto = asked.model_cfg.parallel.auto
     warnings: list[str] = []
-    for_every_count = Asked(asked)  # so that its files are read once
+    for_every_count = Asked(asked)  # it is shared, so that the recipe's files are read only once
 
     def check(ranks: int) -> Preflight:
         with as_if_run(find_recipe(args.recipe), args.overrides):  # so that it finds the run which the job resumes
@@ -132,7 +150,8 @@ def _check_recipe(args: argparse.Namespace, asked: Experiment, counts: range, pr
             return error.problem
         return None
 
-    for nodes in sorted({counts[0], counts[-1]}) if is_auto else counts:
+    counts_to_check = sorted({counts[0], counts[-1]}) if is_auto else counts
+    for nodes in counts_to_check:
         try:
             preflight = check(nodes * processes)
         except ConfigError as error:
@@ -144,7 +163,7 @@ def _check_recipe(args: argparse.Namespace, asked: Experiment, counts: range, pr
             else:
                 error.add_remark(f"the job has --nodes={nodes} times --nproc-per-node={processes}")
             raise
-        warnings += preflight.doubts
+        warnings += preflight.warnings
     if is_elastic and preflight.exp.checkpoint_cfg.interval_minutes is None:
         warnings.append(
             "a lost node costs the steps since the last checkpoint; checkpoint_cfg.interval_minutes bounds their time"
@@ -155,6 +174,7 @@ def _check_recipe(args: argparse.Namespace, asked: Experiment, counts: range, pr
 
 
 def _directives(args: argparse.Namespace, counts: range, processes: int) -> str:
+    """Returns the first lines of the script: the shebang and the #SBATCH directives."""
     asked = {
         "job-name": args.job_name or None,
         "partition": args.partition,
@@ -173,7 +193,10 @@ def _directives(args: argparse.Namespace, counts: range, processes: int) -> str:
         "mem": 0 if not args.default_memory and _needs_all_memory(args) else None,
     }
     directives = [f"--{name}={shlex.quote(str(value))}" for name, value in options.items() if value is not None]
-    directives += ["--requeue", *["--no-kill"] * (len(counts) > 1), *args.sbatch]
+    directives.append("--requeue")
+    if len(counts) > 1:
+        directives.append("--no-kill")  # an elastic job outlives the loss of a node
+    directives += args.sbatch
     for directive in directives:
         if not directive.startswith("-") or not directive.isprintable():
             raise ConfigError(
@@ -184,7 +207,10 @@ def _directives(args: argparse.Namespace, counts: range, processes: int) -> str:
 
 
 def _needs_all_memory(args: argparse.Namespace) -> bool:
-    """Even a job that has whole nodes gets only the cluster's default memory, unless it asks for more."""
+    """Returns whether the job fills its nodes and no option of the user's sets its memory.
+
+    Even a job that has whole nodes gets only the cluster's default memory, unless it asks for more.
+    """
     options = sbatch_options(args.sbatch)
     if any(name in options or f"SBATCH_{name.upper().replace('-', '_')}" in os.environ for name in _MEMORY_OPTIONS):
         return False
@@ -195,19 +221,25 @@ def _needs_all_memory(args: argparse.Namespace) -> bool:
     return gpus > 0 and gpus >= (most_gpus_of_a_node(partition) or _USUAL_GPUS_OF_A_NODE)
 
 
-def _settings(args: argparse.Namespace, counts: range, processes: int, exp: Experiment) -> str:
-    """Returns the variables that the .sbatch files read."""
-    directory, log_dir = Path.cwd(), Path(args.log_dir).expanduser().absolute()
-    recipe, plug_ins = find_recipe(args.recipe).absolute(), [find_plug_ins(name).absolute() for name in args.plugins]
-    srun, wrapper, output = srun_words(args.srun), words_of(args.wrapper, "--wrapper"), []
+def _script_variables(args: argparse.Namespace, counts: range, processes: int, exp: Experiment) -> str:
+    """Returns the lines of bash that set the variables which the .sbatch files read."""
+    directory = Path.cwd()
+    log_dir = Path(args.log_dir).expanduser().absolute()
+    recipe = find_recipe(args.recipe).absolute()
+    plug_ins = [find_plug_ins(name).absolute() for name in args.plugins]
+    srun = srun_words(args.srun)
+    wrapper = words_of(args.wrapper, "--wrapper")
+    output: list[Path] = []
     # Another Python has its own copy of the built-in recipes, and may not see this one's.
-    goes_by_name = bool(args.container or args.python) and args.recipe in builtin_recipes()
+    is_passed_by_name = bool(args.container or args.python) and args.recipe in builtin_recipes()
     if args.container:
-        output = [Path(folder).expanduser().absolute() for folder in filter(None, [exp.trainer_cfg.output_dir])]
-        code = [file.parent for file in [*plug_ins, *[recipe] * (not goes_by_name)]]
-        container = _container(args, srun, [directory, log_dir, *output, *code])
+        if exp.trainer_cfg.output_dir:
+            output.append(Path(exp.trainer_cfg.output_dir).expanduser().absolute())
+        code_files = plug_ins if is_passed_by_name else [*plug_ins, recipe]
+        container = _container(args, srun, [directory, log_dir, *output, *(file.parent for file in code_files)])
         has_gpus = bool(args.gpus_per_node) or any(re.match(r"--gres|--gpus|-G", option) for option in args.sbatch)
-        srun, wrapper = container.srun_options(directory) + srun, container.command(directory, has_gpus) + wrapper
+        srun = container.srun_options(directory) + srun
+        wrapper = container.command(directory, has_gpus) + wrapper
     elif args.mount or args.container_runtime:
         raise ConfigError(
             f"--{'mount' if args.mount else 'container-runtime'} needs an image", advice="add --container IMAGE"
@@ -218,7 +250,7 @@ def _settings(args: argparse.Namespace, counts: range, processes: int, exp: Expe
         "log_dir": log_dir,
         "processes_per_node": processes,
         "max_restarts": args.max_restarts,
-        "final_answers": FINAL_ANSWERS,
+        "permanent_errors": PERMANENT_ERRORS,
         "fewest_nodes": counts[0] if len(counts) > 1 else 0,
     }
     arrays: dict[str, Sequence[object]] = {
@@ -227,7 +259,7 @@ def _settings(args: argparse.Namespace, counts: range, processes: int, exp: Expe
         "srun_options": [word for word in srun if not word.startswith(SRUN_PREFIXES)],
         "wrapper": wrapper,
         "arguments": [
-            args.recipe if goes_by_name else recipe,
+            args.recipe if is_passed_by_name else recipe,
             *(f"--plugins={file}" for file in plug_ins),
             *map(without_secret, args.overrides),
         ],
@@ -239,6 +271,7 @@ def _settings(args: argparse.Namespace, counts: range, processes: int, exp: Expe
 
 
 def _container(args: argparse.Namespace, srun: Sequence[str], folders: Sequence[Path]) -> Container:
+    """Returns the job's container, with `folders` mounted. Raises ConfigError if another option also sets one up."""
     for word in (*srun, *args.sbatch):
         if re.match(r"--(container(-image|-mounts)?|environment)([= ]|$)", word):
             raise ConfigError(
@@ -248,6 +281,7 @@ def _container(args: argparse.Namespace, srun: Sequence[str], folders: Sequence[
 
 
 def _warning_seconds(time: str | None, asked: int | None) -> int:
+    """Returns how long before its time limit the job gets the signal to save."""
     limit = limit_seconds(time) if time is not None else 0
     if asked is None:
         return min(DEFAULT_WARNING_SECONDS, limit // 4) if limit else DEFAULT_WARNING_SECONDS
@@ -257,7 +291,7 @@ def _warning_seconds(time: str | None, asked: int | None) -> int:
 
 
 def limit_seconds(time: str) -> int:
-    """sbatch's forms of a time limit. 0 is none."""
+    """Parses a time limit in any of sbatch's forms into seconds. It returns 0 for no limit."""
     if time.upper() in ("UNLIMITED", "INFINITE"):
         return 0
     match = re.fullmatch(r"(?:(\d+)-)?(\d+(?::\d+){0,2})", time)
@@ -266,10 +300,11 @@ def limit_seconds(time: str) -> int:
     parts = [int(part) for part in match[2].split(":")]
     units = (3600, 60, 1) if match[1] or len(parts) == 3 else (60, 1)
     seconds = 86400 * int(match[1] or 0) + sum(part * unit for part, unit in zip(parts, units, strict=False))
-    return -(-seconds // 60) * 60  # SLURM rounds up to minutes
+    return (seconds + 59) // 60 * 60  # SLURM rounds up to minutes
 
 
 def _submit(script: str, secrets: dict[str, str]) -> None:
+    """Hands `script` to sbatch, with `secrets` in the environment that the job inherits."""
     try:
         done = subprocess.run(
             ["sbatch"], input=script, env=os.environ | secrets, stderr=subprocess.PIPE, errors="surrogateescape"

@@ -1,4 +1,4 @@
-"""Runs `megatron-pp train`: loads the plug-ins and the recipe, and runs it."""
+"""Runs `megatron-pp train`, which loads the plug-ins and then runs the recipe as `python recipe.py` would."""
 
 import argparse
 

@@ -1,1 +1,1 @@
-"""The processes of a job: how they find each other, and the mesh that they form."""
+"""Connects the processes of a job: their rendezvous, their process groups and the device mesh that they form."""

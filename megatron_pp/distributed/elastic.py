@@ -1,4 +1,4 @@
-"""What a rank tells its launcher, torchrun or the SLURM script, so that a job goes on without a lost or bad node."""
+"""Supports elastic training: it tells torchrun or the SLURM script to go on without a lost or faulty node."""
 
 import os
 import signal
@@ -9,18 +9,18 @@ from megatron_pp.distributed.process import RESTART_COUNT_VARIABLE, current_plac
 
 
 def is_restart() -> bool:
-    """Whether the launcher has started this job before."""
+    """Returns whether the launcher has started this job before."""
     counters = RESTART_COUNT_VARIABLE, "TORCHELASTIC_RESTART_COUNT", "SLURM_RESTART_COUNT"
     return any(os.environ.get(name, "0") != "0" for name in counters)
 
 
 def torchrun_can_regroup() -> bool:
-    """Whether the job has several torchruns, which would meet again after a failure."""
+    """Returns whether the job has several torchruns, which would meet again after a failure."""
     return os.environ.get("GROUP_WORLD_SIZE", "1") != "1" and os.environ.get("TORCHELASTIC_MAX_RESTARTS", "0") != "0"
 
 
 def keep_out(nodes: Sequence[str], is_elastic: bool) -> None:
-    """Every rank calls it, for nodes that compute wrongly."""
+    """Keeps nodes with silent data corruption out of the job's next start. Every rank calls it."""
     if current_place().rank == 0:
         tell_script_of_nodes("faulty", nodes, "computes wrongly")
     if is_elastic:

@@ -1,4 +1,7 @@
-"""Runs work that may take longer than a collective's timeout, such as a download, while the other ranks wait."""
+"""Runs work that may take longer than a collective's timeout, such as a download, while the other ranks wait.
+
+The work runs in a background thread. Meanwhile all ranks meet in a short collective every second, so none times out.
+"""
 
 from collections.abc import Callable
 from concurrent.futures import wait
@@ -25,6 +28,6 @@ def run_long_on_each_rank(mesh: Mesh, action: Callable[[], Result]) -> Result:
 
 
 def run_long_on_rank_0(mesh: Mesh, action: Callable[[], Result]) -> Result:
-    """Every rank calls it, and gets the result or the error of rank 0's `action`."""
+    """Runs `action` on rank 0, and returns its result or raises its error on every rank. Every rank calls it."""
     results = run_long_on_each_rank(mesh, lambda: [action()] if mesh.rank == 0 else [])
     return mesh.broadcast_object(results)[0]

@@ -1,4 +1,19 @@
-"""The ranks of a job as a grid of pipeline by data by context by tensor ranks. Experts are split within a stage."""
+"""Builds the device mesh: the process groups for pipeline, data, context, tensor and expert parallelism.
+
+The ranks form a grid of pipeline x data x context x tensor parallelism, in which the last axis varies fastest. So the
+ranks that communicate most often are neighbours, and share a node, while pipeline stages are farthest apart. Expert
+parallelism adds no axis: it shards the experts over `ep` neighbouring ranks of one pipeline stage.
+
+A rank is in three kinds of group:
+
+- Groups for activations and small reductions are `tensor`, `context`, `sequence`, `experts`, `data` and `stage`.
+- Groups for weights and gradients are `replicas` (ZeRO and FSDP) and those of HSDP. Their collectives run for much of a
+  step, so they have communicators of their own, and nothing queues behind them.
+- The pipeline's group, `pp_group`, sends activations between stages.
+
+The mesh also has the small collectives that keep the ranks' control flow in step, such as `broadcast_object`, and
+`sync_errors`, which makes an error on one rank an error on all.
+"""
 
 import contextlib
 import copy
@@ -25,10 +40,12 @@ Value = TypeVar("Value")
 
 
 class FirstValue(NamedTuple):
+    """The result of `Mesh.first_of`: the lowest rank that had a value, and that value."""
+
     rank: int
     value: Any
     from_all: bool
-    """Whether every rank had one."""
+    """This is true if every rank had a value."""
 
 
 class Mesh:
@@ -41,38 +58,46 @@ class Mesh:
         self.dp = parallel.data_parallel_size(self.world_size)
         self.device = HOST if place else join_job(timeout)
         self._timeout = timeout
-        self.patience = timeout or dist.default_pg_timeout
-        """How long a rank waits for another."""
-        self.current_patience = self.patience
-        """The same, but longer inside `waiting_up_to`."""
+        self.default_timeout = timeout or dist.default_pg_timeout
+        """The time for which a rank waits for another."""
+        self.current_timeout = self.default_timeout
+        """The timeout that holds now, which differs from the default inside `waiting_up_to`."""
         self._groups: list[Any] = []
         self._control_device = HOST if self.device.type == "meta" else self.device
-        if self.ep > 1:  # an expert rank's row counts change with every micro-batch
+        if self.ep > 1:  # the number of tokens that a rank's experts get changes with every micro-batch
             use_expandable_segments(self.device)
-        # The more often ranks talk, the closer they sit: tensor ranks are neighbours, and stages farthest apart.
-        tp, run, stage = self.tp, self.tp * self.cp, self.world_size // self.pp
-        # Weights and gradients travel for much of a step. They get groups of their own, so nothing queues behind them.
-        brief, lasting = functools.cache(self._every), functools.cache(self._every)
-        self.tensor, self.context, self.sequence = brief(tp, 1), brief(self.cp, tp), brief(run, 1)
-        self.experts = brief(self.ep, 1)
-        self.data, self.stage = brief(self.dp, run), brief(stage, 1)
-        splits = {"none": 1, "tensor": tp, "expert": self.ep}
-        spans = {split: parallel.ranks_of_a_replica(stage, parts) for split, parts in splits.items()}
-        self.replicas = {split: lasting(spans[split] // parts, parts) for split, parts in splits.items()}
-        """For each way to split a weight, the ranks that use the same part of it as this one, and shard its state."""
-        across = functools.cache(self._every)
-        self.copies = {split: across(stage // span, span) for split, span in spans.items()}
-        """With `zero_ranks`, the ranks that hold the same shard as this one."""
-        self.one_replica = brief(math.lcm(*spans.values()), 1)
-        """The fewest neighbours that between them have all of the stage's state."""
-        pipeline = self._every(self.pp, stage, sparing_options(self.device, timeout))
-        self.pp_group, self.pp_rank, self.dp_rank = pipeline.group, pipeline.rank, self.data.rank
+        sequence_size = self.tp * self.cp
+        stage_size = self.world_size // self.pp
+        # Within each of these three kinds, groups of the same ranks share one communicator.
+        activation_group = functools.cache(self._new_groups)
+        weight_group = functools.cache(self._new_groups)
+        hsdp_group = functools.cache(self._new_groups)
+        self.tensor = activation_group(self.tp, 1)
+        self.context = activation_group(self.cp, self.tp)
+        self.sequence = activation_group(sequence_size, 1)
+        """The tensor- and context-parallel ranks that work on the same sequences as this one."""
+        self.experts = activation_group(self.ep, 1)
+        self.data = activation_group(self.dp, sequence_size)
+        self.stage = activation_group(stage_size, 1)
+        """The ranks with the same pipeline rank as this one."""
+        splits = {"none": 1, "tensor": self.tp, "expert": self.ep}
+        spans = {split: parallel.ranks_of_a_replica(stage_size, parts) for split, parts in splits.items()}
+        self.replicas = {split: weight_group(spans[split] // parts, parts) for split, parts in splits.items()}
+        """For each model parallelism of a weight, these ranks use the same part as this one, and shard its state."""
+        self.copies = {split: hsdp_group(stage_size // span, span) for split, span in spans.items()}
+        """Under HSDP (`zero_ranks`), these ranks hold the same shard as this one, each in another replica."""
+        self.one_replica = activation_group(math.lcm(*spans.values()), 1)
+        """The fewest neighbouring ranks that between them hold all of the stage's state."""
+        pipeline = self._new_groups(self.pp, stage_size, sparing_options(self.device, timeout))
+        self.pp_group = pipeline.group
+        self.pp_rank = pipeline.rank
+        self.dp_rank = self.data.rank
         if self.world_size > 1:
             calm_socket_threads()
         if self.world_size > 1 and self.device.type != "meta":
-            self._connect(pipeline)
+            self._warm_up_groups(pipeline)
 
-    def _connect(self, pipeline: Peers) -> None:
+    def _warm_up_groups(self, pipeline: Peers) -> None:
         """Uses every group once, in each way that training will.
 
         NCCL makes a communicator, and the connections between two ranks, at their first use. In the middle of a step
@@ -89,6 +114,7 @@ class Mesh:
                 dist.all_to_all_single(token.repeat(peers.size), token.repeat(peers.size), group=peers.group)
         # Stages send to the next rank and back, and interleaved ones from the last rank to the first.
         neighbours = {tuple(sorted((rank, (rank + 1) % self.pp))) for rank in range(self.pp)} if self.pp > 1 else set()
+        # The pairs that begin at an even rank connect first, all at once, and then the others do.
         for low, high in sorted(neighbours, key=lambda pair: (pair[0] % 2, pair)):
             for sender, receiver in ((low, high), (high, low)):
                 if self.pp_rank == sender:
@@ -96,7 +122,7 @@ class Mesh:
                 elif self.pp_rank == receiver:
                     dist.recv(token, group=self.pp_group, group_src=sender)
 
-    def _every(self, size: int, stride: int, options: Any = None) -> Peers:
+    def _new_groups(self, size: int, stride: int, options: Any = None) -> Peers:
         """Divides all ranks into groups of `size` that are `stride` apart, and returns this rank's."""
         if size == 1:
             return Peers()
@@ -107,26 +133,30 @@ class Mesh:
 
     @contextlib.contextmanager
     def waiting_up_to(self, timeout: timedelta) -> Iterator[None]:
-        """Replaces PyTorch's limit on each collective that this rank starts in the body. It needs no other rank."""
+        """Sets the timeout of each collective that this rank starts in the body. Other ranks need not call it."""
         earlier = {group: timeout_of(group, self.device) for group in (dist.group.WORLD, *self._groups) if group}
-        earlier_patience, self.current_patience = self.current_patience, timeout
+        earlier_current = self.current_timeout
+        self.current_timeout = timeout
         for group in earlier:
             group.set_timeout(timeout)
         try:
             yield
         finally:
-            self.current_patience = earlier_patience
+            self.current_timeout = earlier_current
             for group, its_timeout in earlier.items():
                 group.set_timeout(its_timeout)
 
     @property
     def overlaps_forward_with_backward(self) -> bool:
-        """Whether a forward and a backward can hide each other's traffic. Tensor traffic has too little in between."""
+        """Returns whether one micro-batch's forward can overlap the communication of another's backward.
+
+        Tensor parallelism alone does not gain from it, since it has too little computation between its collectives.
+        """
         return self.ep > 1 or self.cp > 1
 
     @staticmethod
     def alone(device: torch.device = HOST) -> "Mesh":
-        """This process by itself, whatever job it was started in."""
+        """Returns a mesh of this process by itself, whatever job it was started in."""
         mesh = Mesh(ParallelConfig(), Place(rank=0, world_size=1, local_rank=0, local_size=1))
         mesh.device = device
         return mesh
@@ -150,9 +180,10 @@ class Mesh:
         return self.max(torch.tensor(numbers, dtype=torch.float64, device=self._control_device)).tolist()
 
     def share_of(self, samples: range) -> range:
-        """This data rank's part of a global batch. If that does not split evenly, the first ranks take one more."""
+        """Returns this data-parallel rank's part of a global batch. The first ranks take any samples left over."""
         least, spare = divmod(len(samples), self.dp)
-        start, stop = (rank * least + min(rank, spare) for rank in (self.dp_rank, self.dp_rank + 1))
+        start = self.dp_rank * least + min(self.dp_rank, spare)
+        stop = (self.dp_rank + 1) * least + min(self.dp_rank + 1, spare)
         return samples[start:stop]
 
     def sum_over_dp(self, tensor: Tensor) -> Tensor:
@@ -168,9 +199,10 @@ class Mesh:
         return self.sum_over_dp(counts)[self.dp_rank]
 
     def most_in_step(self, count: int) -> int:
-        """Returns the highest `count` among the ranks that split experts or `zero` force to run as many passes.
+        """Returns the highest `count` among the ranks that must all run the same number of micro-batches.
 
-        That is the whole stage, since tensor and context ranks tie one group of expert ranks to another.
+        Expert parallelism and ZeRO above stage 1 force that, since each pass has collectives. It then holds for the
+        whole pipeline stage, since tensor and context parallelism tie one expert-parallel group to another.
         """
         if self.ep == self.zero == 1 or self.stage.size == 1:
             return count
@@ -179,21 +211,21 @@ class Mesh:
         return int(most)
 
     def gather_object(self, value: Value) -> list[Value]:
-        """Every rank's value on rank 0, and nothing on the others."""
+        """Returns every rank's value on rank 0, and an empty list on the others."""
         values = [value] * self.world_size if self.rank == 0 else None
         if self.world_size > 1:
             dist.gather_object(value, values)
         return values or []
 
     def gather(self, value: Value) -> list[Value]:
-        """Every rank's value, on every rank. Each costs a GPU a synchronisation, so this is for start-up."""
+        """Returns every rank's value on every rank. This all-gather synchronises the GPU, so it is for start-up."""
         values = [value] * self.world_size
         if self.world_size > 1:
             dist.all_gather_object(values, value)
         return values
 
     def broadcast_object(self, value: Value, rank: int = 0) -> Value:
-        """The value of rank 0, or of `rank`, on every rank."""
+        """Returns the value of rank 0, or of `rank`, on every rank."""
         values = [value]
         if self.world_size > 1:
             dist.broadcast_object_list(values, src=rank, device=self._control_device)
@@ -212,9 +244,13 @@ class Mesh:
         return cast(Value, self.broadcast_object(self.run_on_rank_0(action)))
 
     def first_of(self, value: Any) -> FirstValue | None:
-        """Returns the value of the lowest rank that passed one, or None, for one small collective, if none did."""
+        """Returns the value of the lowest rank whose `value` is not None.
+
+        If no rank has one, it returns None and costs only one small all-reduce.
+        """
         has_one = value is not None
-        countdown, some_lack = self.all_reduce_max((self.world_size - self.rank) * has_one, not has_one)
+        own_countdown = self.world_size - self.rank if has_one else 0  # so the maximum is that of the lowest rank
+        countdown, some_lack = self.all_reduce_max(own_countdown, not has_one)
         if not countdown:
             return None
         rank = self.world_size - int(countdown)
@@ -222,7 +258,7 @@ class Mesh:
 
     @contextlib.contextmanager
     def sync_errors(self) -> Iterator[None]:
-        """If the body fails on any rank, all raise. No rank may be left waiting inside it."""
+        """Raises on every rank if the body fails on any. The body must have no collective that a failure could skip."""
         try:
             yield
         except Exception as error:
@@ -235,23 +271,28 @@ class Mesh:
         Every rank raises the lowest failing rank's error, in its `portable` form. But a rank raises `own` unchanged
         if that is not one of this package's errors, or if `as_it_is` is set.
         """
-        told = None if own is None else portable(own)
-        if first := self.first_of(told):
-            raise own if own is not None and (as_it_is or told is not own) else shared_failure(first)
+        portable_error = None if own is None else portable(own)
+        if first := self.first_of(portable_error):
+            if own is not None and (as_it_is or portable_error is not own):
+                raise own
+            raise shared_failure(first)
 
 
 class FlatMesh(Mesh):
-    """All ranks as data ranks, for work that comes before the layout. It makes no group, as NCCL's take memory."""
+    """A mesh in which all ranks are data-parallel, for work that comes before the layout is chosen.
+
+    It uses only the default process group, since each NCCL communicator takes GPU memory.
+    """
 
     def __init__(self, timeout: timedelta | None = None) -> None:
         super().__init__(ParallelConfig(), timeout=timeout)
 
-    def _every(self, size: int, stride: int, options: Any = None) -> Peers:
+    def _new_groups(self, size: int, stride: int, options: Any = None) -> Peers:
         return Peers() if size == 1 else Peers(size, self.rank, dist.group.WORLD)
 
 
 def portable(error: Exception) -> MegatronPPError:
-    """Returns an error that can be sent to other ranks. A foreign one might not pickle, so it becomes text."""
+    """Returns a form of `error` that can be sent to other ranks. A foreign error may not pickle, so it becomes text."""
     if isinstance(error, MegatronPPError) and type(error).__module__ == MegatronPPError.__module__:
         error.is_transient = is_transient(error)
         return error

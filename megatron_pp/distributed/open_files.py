@@ -1,4 +1,4 @@
-"""Raises the limit on open files: rank 0 hosts the job's store, and holds sockets to every other rank."""
+"""Raises the limit on open files, since rank 0 hosts the job's store and so holds sockets to every other rank."""
 
 import contextlib
 import resource
@@ -30,6 +30,7 @@ def make_room_for(ranks: int, must_fit: bool, launcher: int | None = None) -> No
 
 
 def _raised(soft: int, hard: int, ranks: int) -> tuple[int, int]:
+    """Returns the soft and hard limits, with the soft one raised as far as `ranks` want and the hard one allows."""
     wanted = _WANTED_FOR_EACH_RANK * ranks + _FOR_THE_REST
     if soft == resource.RLIM_INFINITY:
         return soft, hard

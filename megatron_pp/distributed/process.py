@@ -1,4 +1,4 @@
-"""This process's place in its job, as the variables of torchrun or srun give it.
+"""Finds this process's rank and its place in the job, from the environment variables of torchrun or srun.
 
 The launcher and the commands that need no model read it too, so this module does not import torch.
 """
@@ -15,12 +15,14 @@ from megatron_pp.distributed import slurm
 from megatron_pp.errors import ConfigError
 
 RESTART_COUNT_VARIABLE = "MEGATRON_PP_RESTART_COUNT"
-"""Our own launcher sets it for its ranks."""
+"""launch/launcher.py sets this variable for its ranks."""
 
 _SETTLING_SECONDS = 0.2
 
 
 class Place(NamedTuple):
+    """A process's rank and the number of ranks, both in the whole job and on its own node."""
+
     rank: int
     world_size: int
     local_rank: int
@@ -33,7 +35,9 @@ def loaded_torch_distributed() -> ModuleType | None:
 
 
 def current_place() -> Place:
-    by_srun, dist = slurm.started_by_srun(), loaded_torch_distributed()
+    """Returns this process's place, from the process group if there is one, and otherwise from the environment."""
+    by_srun = slurm.started_by_srun()
+    dist = loaded_torch_distributed()
     if dist and dist.is_initialized():
         rank, world_size = dist.get_rank(), dist.get_world_size()
     elif by_srun:
@@ -55,7 +59,7 @@ def integer_variable(name: str, default: int) -> int:
 
 
 def node_name() -> str:
-    """As SLURM knows it, which may differ from the host's name."""
+    """Returns this node's name as SLURM knows it, which may differ from its host name."""
     return os.environ.get("SLURMD_NODENAME") or socket.gethostname()
 
 
@@ -64,11 +68,12 @@ def started_by_torchrun() -> bool:
 
 
 def has_launcher() -> bool:
-    """Whether the parent process is torchrun or our own launcher, which end all of a node's ranks when one fails."""
+    """Returns whether the parent is torchrun or our own launcher, which end all of a node's ranks if one fails."""
     return started_by_torchrun() or RESTART_COUNT_VARIABLE in os.environ
 
 
 def leave_job_at_exit() -> None:
+    """Has the process group destroyed when Python exits."""
     atexit.register(_leave_job)
 
 
@@ -87,13 +92,13 @@ def _leave_job() -> None:
 
 
 def shared_threads(place: Place) -> int:
-    """This rank's share of the cores, unless the user chose a number with OMP_NUM_THREADS."""
+    """Returns this rank's share of the node's cores, or the number that the user chose with OMP_NUM_THREADS."""
     chosen = os.environ.get("OMP_NUM_THREADS", "")
-    torchruns_own = chosen == "1" and started_by_torchrun() and place.local_size > 1
-    if chosen.isdigit() and not torchruns_own:
+    is_torchruns_default = chosen == "1" and started_by_torchrun() and place.local_size > 1
+    if chosen.isdigit() and not is_torchruns_default:
         return max(1, int(chosen))
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    if slurm.started_by_srun():  # which may have bound this task to its share already
+    if slurm.started_by_srun():  # srun may have bound this task to its share already
         return min(cores, integer_variable("SLURM_CPUS_PER_TASK", max(1, cores // place.local_size)))
     granted = integer_variable("SLURM_CPUS_PER_TASK", cores)  # not every cluster binds a task to its cores
     return max(1, min(cores, granted) // place.local_size)

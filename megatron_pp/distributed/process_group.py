@@ -36,11 +36,11 @@ from megatron_pp.errors import ConfigError
 def join_job(timeout: timedelta | None = None) -> torch.device:
     """Returns this rank's device, after starting the process group if the job needs one and has none."""
     place = current_place()
-    card = _card_index(place)
+    gpu_index = _gpu_index(place)
     if dist.is_initialized():
-        return device_for(dist.get_backend(), card)
-    device = select_device(card) if card < visible_gpus() else HOST
-    store = _meet(place) if place.world_size > 1 else None
+        return device_for(dist.get_backend(), gpu_index)
+    device = select_device(gpu_index) if gpu_index < visible_gpus() else HOST
+    store = _rendezvous(place) if place.world_size > 1 else None
     report = GpuReport(node_name(), place.local_size, visible_gpus(), gpu_uuid(device), _is_granted_gpus())
     require_own_gpus(store, place.rank, place.world_size, report)
     if store is not None:
@@ -54,13 +54,13 @@ def join_job(timeout: timedelta | None = None) -> torch.device:
     return device
 
 
-def _card_index(place: Place) -> int:
+def _gpu_index(place: Place) -> int:
     """Returns this rank's index among the visible GPUs. srun may show a task all of its node's, or only its own."""
     return place.local_rank % max(1, visible_gpus()) if slurm.started_by_srun() else place.local_rank
 
 
 def _is_granted_gpus() -> bool:
-    """Whether the SLURM script's job has GPUs on this node, and the user has not hidden them."""
+    """Returns whether the SLURM script's job has GPUs on this node, and the user has not hidden them."""
     if not has_job_folder() or not integer_variable("SLURM_GPUS_ON_NODE", 0):
         return False
     if os.environ.get("CUDA_VISIBLE_DEVICES") == "":
@@ -74,8 +74,8 @@ def _is_granted_gpus() -> bool:
     return True
 
 
-def _meet(place: Place) -> dist.Store:
-    """Returns the job's store. A restart may find a free port, or the rank that was missing."""
+def _rendezvous(place: Place) -> dist.Store:
+    """Returns the job's store. A failure is transient, since a restart may find a free port or the missing rank."""
     try:
         return _store(place)
     except ConfigError as error:
@@ -84,8 +84,10 @@ def _meet(place: Place) -> dist.Store:
 
 
 def _store(place: Place) -> dist.Store:
-    uses_torchruns = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
-    make_room_for(place.world_size, place.rank == 0, os.getppid() if uses_torchruns and place.rank == 0 else None)
+    """Returns the job's store, at the address that the variables of srun or torchrun give."""
+    uses_torchruns_store = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+    launcher = os.getppid() if uses_torchruns_store and place.rank == 0 else None
+    make_room_for(place.world_size, must_fit=place.rank == 0, launcher=launcher)
     if slurm.started_by_srun():
         host = os.environ.get("MASTER_ADDR") or slurm.first_node_address()
         port = integer_variable("MASTER_PORT", slurm.step_port())
@@ -95,10 +97,11 @@ def _store(place: Place) -> dist.Store:
             f"WORLD_SIZE={place.world_size} is set without {', '.join(missing)}",
             advice="launch with torchrun, or unset WORLD_SIZE to run one process",
         )
-    host, port = os.environ["MASTER_ADDR"], integer_variable("MASTER_PORT", 0)
+    host = os.environ["MASTER_ADDR"]
+    port = integer_variable("MASTER_PORT", 0)
     # With variables set by hand, `local_size` may be only a default, or count ranks in other containers.
     is_one_node = place.local_size == place.world_size and (started_by_torchrun() or is_loopback(host))
-    connect = store_beside_torchruns if uses_torchruns else store_at
+    connect = store_beside_torchruns if uses_torchruns_store else store_at
     return connect(host, port, place.rank, place.world_size, is_one_node)
 
 

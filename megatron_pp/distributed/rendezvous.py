@@ -1,10 +1,10 @@
-"""The store through which the ranks of a job find each other. Rank 0 always hosts it, on as few addresses as it can.
+"""Runs the rendezvous: it starts the TCPStore through which the ranks find each other, on as few addresses as it can.
 
-A store has no password, and PyTorch's listens on every address. Which address a job needs cannot be read from its
-variables: MASTER_ADDR may be a name that means 127.0.1.1 on rank 0's node, or a NAT's address, and nothing need say
-whether there are other nodes at all. So a roll call comes first:
+Rank 0 always hosts the store. A store has no password, and PyTorch's listens on every address. Which address a job
+needs cannot be read from its variables: MASTER_ADDR may be a name that means 127.0.1.1 on rank 0's node, or a NAT's
+address, and nothing need say whether there are other nodes at all. So a handshake comes first:
 
-1. Rank 0 listens on the job's port with a plain socket, and every other rank connects and says its number.
+1. Rank 0 listens on the job's port with a plain socket, and every other rank connects and sends its rank.
 2. Rank 0 looks at which of its addresses the ranks of other nodes have reached, and closes that socket.
 3. It starts the store on the same port of that address, or of loopback if there is no other node, and tells the ranks.
 """
@@ -18,9 +18,9 @@ import selectors
 import socket
 import struct
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 import psutil
@@ -30,35 +30,38 @@ from megatron_pp.distributed.sockets import EVERY_ADDRESS, LOOPBACK, Route, list
 from megatron_pp.errors import ConfigError
 from megatron_pp.storage.retry import retried
 
-_PATIENCE = datetime.timedelta(minutes=30)
-_PATIENCE_WITH_TORCHRUN = datetime.timedelta(minutes=2)
+_TIMEOUT = datetime.timedelta(minutes=30)
+_TORCHRUN_STORE_TIMEOUT = datetime.timedelta(minutes=2)
 _CONNECT_SECONDS = 60
 _POLL_SECONDS = 0.02
 
 _GREETING = struct.Struct("!11sIH")
-"""The package's name, the rank, and the port that it calls from."""
+"""A rank's first message has the package's name, its rank, and the port that it connects from."""
 _NAME = b"megatron_pp"
 _WELCOME = b"+"
 
 
 class _Arrival(NamedTuple):
-    """A rank that has answered the roll call."""
+    """A rank that has connected to rank 0 for the handshake."""
 
     connection: socket.socket
     reached: str | None
-    """The address of rank 0's node at which it arrived. None if the rank is on that node too."""
+    """The address of rank 0's node at which it arrived. It is None if the rank is on that node too."""
 
 
-class _Directions(msgspec.Struct):
-    """Rank 0's answer to a rank."""
+class _StoreAddress(msgspec.Struct):
+    """The answer in which rank 0 tells a rank where the store is."""
 
     host: str | None
-    """Where the store is. None stands for the address that the rank has called."""
+    """The store's host. None stands for the address that the rank has connected to."""
     is_one_node: bool
 
 
 def store_at(host: str, port: int, rank: int, world_size: int, is_one_node: bool) -> dist.Store:
-    """`is_one_node` says that all ranks are known to share a node. The roll call then stays on loopback too."""
+    """Returns the job's store, after a handshake with rank 0 at `host:port`. Every rank calls it.
+
+    `is_one_node` says that all ranks are known to share a node. The handshake then stays on loopback too.
+    """
     with _explaining_failures(rank, f"{host}:{port}"):
         if rank:
             return _join(LOOPBACK if is_one_node else host, port, rank, world_size)
@@ -71,19 +74,20 @@ def store_beside_torchruns(host: str, port: int, rank: int, world_size: int, is_
     torchrun's own store will not do. It dies with torchrun, when the ranks still need a store to save a checkpoint,
     and after a restart it still holds the addresses of the old workers.
     """
-    theirs = dist.PrefixStore("megatron_pp", _torchruns_store(host, port))
+    torchruns_store = dist.PrefixStore("megatron_pp", _torchruns_store(host, port))
     with _explaining_failures(rank, host):
         if rank:
             # Each rank asks under a new ticket number, so it cannot read a port that was published before a restart.
-            own_port = int(theirs.get(f"port/{theirs.add('tickets', 1)}"))
+            own_port = int(torchruns_store.get(f"port/{torchruns_store.add('tickets', 1)}"))
             return _join(LOOPBACK if is_one_node else host, own_port, rank, world_size)
-        listener, answered = listen(LOOPBACK if is_one_node else EVERY_ADDRESS), 0
+        listener = listen(LOOPBACK if is_one_node else EVERY_ADDRESS)
+        answered = 0
 
         def answer_tickets() -> None:
             nonlocal answered
-            for _ in range(theirs.add("tickets", 0) - answered):
+            for _ in range(torchruns_store.add("tickets", 0) - answered):
                 answered += 1
-                theirs.set(f"port/{answered}", str(listener.getsockname()[1]))
+                torchruns_store.set(f"port/{answered}", str(listener.getsockname()[1]))
 
         return _host(listener, world_size, answer_tickets)
 
@@ -96,40 +100,41 @@ def serve_store(listener: socket.socket, world_size: int | None = None) -> dist.
         port,
         world_size,
         is_master=True,
-        timeout=_PATIENCE,
+        timeout=_TIMEOUT,
         master_listen_fd=listener.detach(),
     )
 
 
 def _host(listener: socket.socket, world_size: int, while_waiting: Callable[[], None]) -> dist.Store:
-    """Rank 0's side."""
+    """Runs rank 0's side of the handshake, and then starts the store. It calls `while_waiting` between polls."""
     port = listener.getsockname()[1]
     with contextlib.ExitStack() as connections:
         with listener:
-            arrivals = _call_the_roll(listener, world_size, while_waiting, connections)
+            arrivals = _await_ranks(listener, world_size, while_waiting, connections)
         reached = {arrival.reached for arrival in arrivals if arrival.reached}
+        # Ranks that come over several networks need a store on every address, which this node's reach by loopback.
         address = next(iter(reached)) if len(reached) == 1 else LOOPBACK
         listener = listen(EVERY_ADDRESS if len(reached) > 1 else address, port)
         for arrival in arrivals:
-            directions = _Directions(None if arrival.reached else address, is_one_node=not reached)
-            arrival.connection.sendall(msgspec.json.encode(directions))
+            store_address = _StoreAddress(None if arrival.reached else address, is_one_node=not reached)
+            arrival.connection.sendall(msgspec.json.encode(store_address))
     if not reached:
         _keep_collectives_on_loopback()
     return serve_store(listener, world_size)
 
 
-def _call_the_roll(
+def _await_ranks(
     listener: socket.socket, world_size: int, while_waiting: Callable[[], None], connections: contextlib.ExitStack
 ) -> list[_Arrival]:
-    """Returns when all other ranks have arrived. A caller that is no rank, such as a health check, holds nobody up."""
+    """Returns when all other ranks have arrived. A stray connection, such as a health check, holds nobody up."""
     arrivals: dict[int, _Arrival] = {}
-    deadline = time.monotonic() + _PATIENCE.total_seconds()
+    deadline = time.monotonic() + _TIMEOUT.total_seconds()
     with selectors.DefaultSelector() as selector:
         selector.register(listener, selectors.EVENT_READ)
         while len(arrivals) < world_size - 1:
             if time.monotonic() > deadline:
                 raise ConfigError(
-                    f"only {len(arrivals) + 1} of {world_size} ranks arrived in {_PATIENCE}",
+                    f"only {len(arrivals) + 1} of {world_size} ranks arrived in {_TIMEOUT}",
                     advice="see the other nodes' logs",
                 )
             while_waiting()
@@ -150,29 +155,30 @@ def _call_the_roll(
 
 
 def _read_greeting(connection: socket.socket, world_size: int) -> tuple[int, _Arrival]:
+    """Returns the rank at the other end of `connection`, and where it arrived. Raises if that is not a rank."""
     name, rank, source_port = _GREETING.unpack(connection.recv(_GREETING.size))
     if name != _NAME or not 0 < rank < world_size:
-        raise ConnectionError("the caller is no rank of this job")
+        raise ConnectionError("the caller is not a rank of this job")
     source = connection.getpeername()
     route = Route(numeric_host(source), numeric_host(connection.getsockname()))
-    # A proxy on this node makes a call from afar look local, but it calls from a port of its own.
+    # A proxy on this node makes a remote rank look local, but it connects from a port of its own.
     is_local = route.stays_on_this_node and source[1] == source_port
     return rank, _Arrival(connection, None if is_local else route.destination)
 
 
 def _join(host: str, port: int, rank: int, world_size: int) -> dist.Store:
-    """The side of every other rank."""
-    with retried(lambda: _greet(host, port, rank), _PATIENCE.total_seconds()) as connection:
+    """Runs the handshake on a rank other than 0, and then connects to the store."""
+    with retried(lambda: _greet(host, port, rank), _TIMEOUT.total_seconds()) as connection:
         called = numeric_host(connection.getpeername())
-        connection.settimeout(_PATIENCE.total_seconds())
+        connection.settimeout(_TIMEOUT.total_seconds())
         with connection.makefile("rb") as stream:
             answer = stream.read()
     if not answer:
         raise ConfigError(f"rank 0 ended before all ranks had arrived at {host}:{port}", advice="see its log")
-    directions = msgspec.json.decode(answer, type=_Directions)
-    if directions.is_one_node:
+    store_address = msgspec.json.decode(answer, type=_StoreAddress)
+    if store_address.is_one_node:
         _keep_collectives_on_loopback()
-    return dist.TCPStore(directions.host or called, port, world_size, timeout=_PATIENCE)
+    return dist.TCPStore(store_address.host or called, port, world_size, timeout=_TIMEOUT)
 
 
 def _greet(host: str, port: int, rank: int) -> socket.socket:
@@ -193,10 +199,14 @@ def _greet(host: str, port: int, rank: int) -> socket.socket:
     return connection
 
 
+def _has_loopback(addresses: Iterable[Any]) -> bool:
+    return any(entry.address == LOOPBACK for entry in addresses)
+
+
 def _keep_collectives_on_loopback() -> None:
-    """Gloo and NCCL open listeners of their own. An interface that the user chose for them stays."""
+    """Makes gloo and NCCL open their own listeners on loopback, unless the user chose an interface for them."""
     interfaces = psutil.net_if_addrs()
-    name = next(name for name, addresses in interfaces.items() if any(it.address == LOOPBACK for it in addresses))
+    name = next(name for name, addresses in interfaces.items() if _has_loopback(addresses))
     os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
     for file in (os.environ.get("NCCL_CONF_FILE") or os.path.expanduser("~/.nccl.conf"), "/etc/nccl.conf"):
         with contextlib.suppress(OSError):
@@ -218,13 +228,16 @@ def _explaining_failures(rank: int, where: str) -> Iterator[None]:
 
 
 def _torchruns_store(host: str, port: int) -> dist.Store:
-    """It is up before the workers start. But once its node is lost, other nodes' torchruns still name it."""
+    """Connects to torchrun's own store, with a short timeout.
+
+    That store is up before the workers start. But once its node is lost, the torchruns of other nodes still name it.
+    """
     try:
-        store = dist.TCPStore(host, port, timeout=_PATIENCE_WITH_TORCHRUN)
+        store = dist.TCPStore(host, port, timeout=_TORCHRUN_STORE_TIMEOUT)
     except dist.DistError as error:
         raise ConfigError(
             f"torchrun's store at {host}:{port} does not answer",
             advice="to outlive the loss of a node, start every torchrun with TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1",
         ) from error
-    store.set_timeout(_PATIENCE)
+    store.set_timeout(_TIMEOUT)
     return store

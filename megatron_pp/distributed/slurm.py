@@ -12,10 +12,10 @@ from megatron_pp.storage.retry import retried
 
 logger = logging.getLogger(__name__)
 
-FINAL_ANSWERS = (
+PERMANENT_ERRORS = (
     "Invalid job id|presently disabled|permission denied|no longer pending|fatal: |Munge encode|not found|No such"
 )
-"""Matches what SLURM's commands print when a second try would fail too. Any other failure may be a busy controller."""
+"""This matches the errors of SLURM's commands that a retry would meet too. Any other may be a busy controller."""
 
 _PORTS = range(20_000, 29_473)  # a prime count, below torchrun's default and the ports that Linux hands out
 _PORTS_OF_A_JOB = 16
@@ -25,26 +25,26 @@ _SECONDS_FOR_A_REQUEUE = 3600
 
 
 def started_by_srun() -> bool:
-    """Whether srun started this process as one task of several. A batch script or an `srun --pty` shell is alone."""
+    """Returns whether srun started this process as one task of several, unlike a batch script or `srun --pty`."""
     is_task = os.environ.get("SLURM_STEP_NUM_TASKS", "1") != "1" and "SLURM_PTY_PORT" not in os.environ
     return is_task and "WORLD_SIZE" not in os.environ
 
 
 def job_id() -> str | None:
-    """Returns None outside a SLURM job."""
+    """Returns the id of the SLURM job, or None outside one."""
     return os.environ.get("SLURM_JOB_ID")
 
 
 def seconds_until_the_time_limit() -> float | None:
-    """Returns None if that is not known. SLURM tells it since version 23.02."""
+    """Returns the seconds that the job has left, or None if that is not known, as before SLURM 23.02."""
     end_time = os.environ.get("SLURM_JOB_END_TIME", "")
     return int(end_time) - time.time() if end_time.isdigit() else None
 
 
 def tasks_on_this_node() -> int:
     """Returns this node's entry in SLURM's list of task counts, in which `4(x2),3` means 4, 4, 3."""
-    runs = re.findall(r"(\d+)(?:\(x(\d+)\))?", os.environ["SLURM_STEP_TASKS_PER_NODE"])
-    counts = [int(count) for count, nodes in runs for _ in range(int(nodes or 1))]
+    entries = re.findall(r"(\d+)(?:\(x(\d+)\))?", os.environ["SLURM_STEP_TASKS_PER_NODE"])
+    counts = [int(count) for count, nodes in entries for _ in range(int(nodes or 1))]
     return counts[int(os.environ["SLURM_NODEID"])]
 
 
@@ -70,14 +70,16 @@ def step_port() -> int:
 
 
 def most_gpus_of_a_node(partitions: str | None) -> int:
-    """Returns that count for a list of partitions, or for the default one. It is 0 if SLURM cannot be asked."""
+    """Returns the most GPUs that a node of `partitions`, or of the default one, has. It is 0 if sinfo fails."""
     try:
         table = ask(["sinfo", "--noheader", "--exact", "--format=%P %G"], _SECONDS_FOR_NODE_FACTS)
     except MegatronPPError:
         return 0
     most = 0
-    for name, _, resources in (line.partition(" ") for line in table.splitlines()):
-        if name.removesuffix("*") in partitions.split(",") if partitions else name.endswith("*"):
+    for line in table.splitlines():
+        name, _, resources = line.partition(" ")  # a star after the name marks the default partition
+        is_wanted = name.removesuffix("*") in partitions.split(",") if partitions else name.endswith("*")
+        if is_wanted:
             most = max(most, gpus_in(resources))
     return most
 
@@ -100,7 +102,7 @@ def requeue_job() -> None:
         if not {"BatchFlag=1", "Requeue=1"} <= facts or not facts & {"JobState=RUNNING", "Reason=TimeLimit"}:
             return
         logger.info("requeueing job %s", job)
-        # With `Incomplete`, the controller passes over a job that scancel or its time limit has ended meanwhile.
+        # With `Incomplete`, the controller skips a job that scancel or its time limit has ended meanwhile.
         scontrol("requeue", "Incomplete")
         if "Reason=TimeLimit" in scontrol("show", "job"):
             scontrol("requeue")
@@ -121,9 +123,11 @@ def _output_of(command: Sequence[str]) -> str:
     except OSError as error:
         raise MegatronPPError(f"cannot run {command[0]}: {error.strerror}") from error
     except subprocess.TimeoutExpired:
-        complaint = f"no answer in {_COMMAND_SECONDS} s"
+        error_text = f"no answer in {_COMMAND_SECONDS} s"
     else:
         if done.returncode == 0:
             return done.stdout
-        complaint = done.stderr.strip()
-    raise MegatronPPError(f"{command[0]} failed: {complaint}", is_transient=not re.search(FINAL_ANSWERS, complaint))
+        error_text = done.stderr.strip()
+    raise MegatronPPError(
+        f"{command[0]} failed: {error_text}", is_transient=not re.search(PERMANENT_ERRORS, error_text)
+    )

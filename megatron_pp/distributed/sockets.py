@@ -46,7 +46,7 @@ def numeric_host(endpoint: Any) -> str:
 
 
 def is_loopback(host: str) -> bool:
-    """Whether `host` is a numeric loopback address. No name is one, since other nodes may resolve it differently."""
+    """Returns whether `host` is a numeric loopback address. A name never is, as other nodes may resolve it too."""
     try:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:

@@ -24,32 +24,41 @@ def connect_to_job_store(mesh: Mesh) -> dist.Store:
     assert dist.group.WORLD is not None
     shared: Any = dist.group.WORLD.get_group_store()
     store = shared.clone()  # a call that waits blocks its whole connection
-    store.set_timeout(mesh.patience)
+    store.set_timeout(mesh.default_timeout)
     return dist.PrefixStore(f"megatron_pp/{mesh.broadcast_object(secrets.token_hex(8))}", store)
 
 
 class StoreChannel(Generic[Report, Answer]):
-    """Every rank builds one, on the thread that trains. One thread at a time may use it."""
+    """A gather to rank 0 and a broadcast back, through the job's store.
+
+    Every rank builds one, on the thread that trains. One thread at a time may use it.
+    """
 
     def __init__(self, mesh: Mesh, report_type: Any, answer_type: Any) -> None:
-        """The two types are annotations that msgspec can decode, such as `list[int] | None`."""
+        """Takes the two types as annotations that msgspec can decode, such as `list[int] | None`."""
         self._mesh = mesh
-        self._rank, self._size, self._round = mesh.rank, mesh.world_size, 0
+        self._rank = mesh.rank
+        self._size = mesh.world_size
+        self._round = 0
         self._report_decoder = msgspec.msgpack.Decoder(report_type)
         self._answer_decoder = msgspec.msgpack.Decoder(answer_type)
         if self._size > 1 and mesh.device.type != "meta":
             self._store = connect_to_job_store(mesh)
 
     def ask_first(self, report: Report, answer: Callable[[list[Report]], Answer]) -> Answer:
-        """Rank 0 calls `answer` with all ranks' reports, and all return its result. `answer` must not raise.
+        """Sends `report` to rank 0, and returns on every rank what `answer` makes of all ranks' reports there.
 
-        Raises `dist.DistError` if a rank does not take part, or if the store holds something of another type.
+        `answer` must not raise. Raises `dist.DistError` if a rank does not take part, or if the store holds something
+        of another type.
         """
         if self._size == 1:
             return answer([report])
         self._round += 1
-        self._store.set_timeout(self._mesh.current_patience)
-        store, (answer_key, count_key, end_key) = self._store, (self._key(name) for name in ("answer", "heard", "end"))
+        self._store.set_timeout(self._mesh.current_timeout)
+        store = self._store
+        answer_key = self._key("answer")
+        count_key = self._key("heard")
+        end_key = self._key("end")
         if self._rank:
             store.set(self._key(self._rank), _packed(report))
             result = _unpacked(store.get(answer_key), self._answer_decoder)

@@ -1,1 +1,1 @@
-"""The checks of `megatron-pp doctor`. Each yields findings, and every rank runs each."""
+"""Holds the health checks of `megatron-pp doctor`. Every rank runs each check, and each check yields findings."""

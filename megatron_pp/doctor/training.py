@@ -1,4 +1,7 @@
-"""Each kernel against its reference, and a few compiled bf16 steps against fp32. Every rank does this by itself."""
+"""Checks the numerics of training: each kernel against its reference, and a few compiled bf16 steps against fp32.
+
+Every rank runs these checks by itself, with no collectives.
+"""
 
 import functools
 import math
@@ -28,11 +31,12 @@ from megatron_pp.packed_model import PackedModel
 from megatron_pp.parallel.partition.pipeline_stages import Workload
 
 _STEPS = 6
-_LOSS_ERROR, _NORM_ERROR = 0.02, 0.05
+_LOSS_TOLERANCE = 0.02
+_NORM_TOLERANCE = 0.05
 
 
 def _model_for_kernels(device: torch.device) -> tuple[MegatronPPModelConfig, Workload]:
-    """On a GPU, large enough for the speeds to say something of a real run."""
+    """Returns a model whose shapes the kernels are tried on. On a GPU it is large enough for realistic speeds."""
     width, head_dim, seq_len = (128, 32, 256) if device.type == "cpu" else (2048, 128, 4096)
     cfg = MegatronPPModelConfig(
         num_layers=2,
@@ -47,8 +51,10 @@ def _model_for_kernels(device: torch.device) -> tuple[MegatronPPModelConfig, Wor
 
 
 def kernels(device: torch.device) -> Iterator[Finding]:
+    """Runs the correctness check of every kernel that this device can use, and reports its time and its error."""
     cfg, workload = _model_for_kernels(device)
-    is_cpu, settings = device.type == "cpu", fill_from_level(cfg.compile, cfg.default_compile_level)
+    is_cpu = device.type == "cpu"
+    settings = fill_from_level(cfg.compile, cfg.default_compile_level)
     assert settings is not None
     shapes = shapes_of(cfg, workload, Mesh.alone(device))
     heads, _, width, *_ = shapes.attentions[0]
@@ -63,19 +69,26 @@ def kernels(device: torch.device) -> Iterator[Finding]:
 
 def _kernels_of(operation: str, problem: Problem) -> Iterator[Finding]:
     """Tries the first candidate of each kernel that can run."""
-    device, rows = problem.device, TABLE[operation].kernels
-    is_cpu, timer = device.type == "cpu", functools.partial(seconds_of_a_call, device)
+    device = problem.device
+    rows = TABLE[operation].kernels
+    is_cpu = device.type == "cpu"
+    timer = functools.partial(seconds_of_a_call, device)
     reasons = {name: why_not(operation, name, problem) for name in rows}
     names = [name for name, reason in reasons.items() if reason is None]
     names = [name for name in names if not is_cpu or rows[name].tier_on(device) is not Tier.ON_REQUEST]
     outcomes = {name: try_kernel(operation, name, problem, timer) for name in names}
-    right = {name: outcome for name, outcome in outcomes.items() if outcome.fault is None}
-    if timed := [f"{name} {1e3 * o.seconds:.3g} ms, error {o.error:.0e}" for name, o in right.items() if o.seconds > 0]:
+    correct = {name: outcome for name, outcome in outcomes.items() if outcome.fault is None}
+    timed = [
+        f"{name} {1e3 * outcome.seconds:.3g} ms, error {outcome.error:.0e}"
+        for name, outcome in correct.items()
+        if outcome.seconds > 0
+    ]
+    if timed:
         yield Finding("ok", f"{operation}: {'; '.join(timed)}")
     for name, outcome in outcomes.items():
         if outcome.fault:
-            is_fatal = not right and not operation.startswith("fp8")  # only model_cfg.fp8 needs those
-            effect = "training will leave it out" if right else "no other is left"
+            is_fatal = not correct and not operation.startswith("fp8")  # only model_cfg.fp8 needs those
+            effect = "training will leave it out" if correct else "no other is left"
             advice = f"{effect}, so reinstall its library, or try another release of torch"
             yield Finding("FAILED" if is_fatal else "warning", f"{operation}={name}: {outcome.fault}; {advice}")
     for name, reason in reasons.items():
@@ -84,30 +97,35 @@ def _kernels_of(operation: str, problem: Problem) -> Iterator[Finding]:
 
 
 def steps(device: torch.device) -> Iterator[Finding]:
+    """Trains a tiny model in compiled bf16 and in eager fp32, and reports if the two differ or the first recompiles."""
     cfg = MegatronPPModelConfig(
         num_layers=2, hidden_size=128, num_attention_heads=2, num_query_groups=1, vocab_size=257
     )
     if device.type != "cpu":  # on a CPU, compiling experts too would double the wait
         cfg.moe = MoEConfig(num_experts=4, ffn_hidden_size=64, num_dense_layers=1)
-    exact, exact_norms, _ = _train(replace(cfg, params_dtype="float32", compile=None), device)
+    fp32_losses, fp32_norms, _ = _train(replace(cfg, params_dtype="float32", compile=None), device)
     losses, norms, graphs = _train(replace(cfg, compile=CompileConfig(fullgraph=True)), device)
-    error = max(abs(loss / wanted - 1) for loss, wanted in zip(losses, exact, strict=True))
-    account = f"{_STEPS} compiled bf16 steps took the loss from {losses[0]:.3f} to {losses[-1]:.3f}"
+    error = max(abs(loss / wanted - 1) for loss, wanted in zip(losses, fp32_losses, strict=True))
+    summary = f"{_STEPS} compiled bf16 steps took the loss from {losses[0]:.3f} to {losses[-1]:.3f}"
     advice = "delete Inductor's cache and try again, or train with model_cfg.compile=None"
-    if not (error <= _LOSS_ERROR and math.isclose(norms[0], exact_norms[0], rel_tol=_NORM_ERROR)):
+    if not (error <= _LOSS_TOLERANCE and math.isclose(norms[0], fp32_norms[0], rel_tol=_NORM_TOLERANCE)):
         contrast = (
-            f"fp32 reached {exact[-1]:.3f}, and the first gradient norm is {norms[0]:.3g} for {exact_norms[0]:.3g}"
+            f"fp32 reached {fp32_losses[-1]:.3f}, and the first gradient norm is {norms[0]:.3g} for {fp32_norms[0]:.3g}"
         )
-        yield Finding("FAILED", f"{account}, but {contrast}; {advice}")
+        yield Finding("FAILED", f"{summary}, but {contrast}; {advice}")
     elif graphs[-1] != graphs[0]:
-        yield Finding("warning", f"{account}, but compiled again after the first; try another release of torch")
+        yield Finding("warning", f"{summary}, but compiled again after the first; try another release of torch")
     else:
-        yield Finding("ok", f"{account}, within {error:.2%} of fp32")
+        yield Finding("ok", f"{summary}, within {error:.2%} of fp32")
 
 
 def _train(cfg: MegatronPPModelConfig, device: torch.device) -> tuple[list[float], list[float], list[int]]:
-    """Losses, gradient norms and counts of graphs, on documents of changing lengths that count upwards."""
-    places, losses, norms, graphs = torch.arange(256).view(2, -1), [], [], []
+    """Returns the loss, gradient norm and count of compiled graphs after each step.
+
+    The documents count upwards, and their lengths change from step to step, which must not cause a recompilation.
+    """
+    positions = torch.arange(256).view(2, -1)
+    losses, norms, graphs = [], [], []
     with tempfile.TemporaryDirectory() as folder:
         workload = Workload(seq_len=128, micro_batches=1, micro_batch_size=2)
         cfg = replace(cfg, kernels=KernelsConfig(tuning_seconds=0))
@@ -115,7 +133,7 @@ def _train(cfg: MegatronPPModelConfig, device: torch.device) -> tuple[list[float
             cfg, OptimConfig(lr=2e-3), mesh=Mesh.alone(device), workload=workload, run_folder=Path(folder)
         )
     for step in range(_STEPS):
-        batch = {"input_ids": (places + step) % 64, "document_ids": places // (20 + 13 * step)}
+        batch = {"input_ids": (positions + step) % 64, "document_ids": positions // (20 + 13 * step)}
         losses.append(model.forward_backward([batch]).loss)
         norms.append(model.optimizer_step().grad_norm)
         graphs.append(model.compiled_graphs)

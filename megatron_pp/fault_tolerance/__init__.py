@@ -1,1 +1,1 @@
-"""Fault tolerance: detecting failed hardware, so that a run can go on without it."""
+"""Provides fault tolerance: it detects dead, hung, slow and faulty ranks, and saves a run that is told to stop."""

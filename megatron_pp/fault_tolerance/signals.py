@@ -1,4 +1,8 @@
-"""Requests to stop early. Any rank may get one, and all act on it after the same step."""
+"""Stops a run gracefully at a signal, a preemption or a time limit, so that it saves a checkpoint first.
+
+Any rank may get a request to stop, at any moment. A signal handler only notes it. After a step the ranks all-reduce
+their requests, so all of them save and stop after the same step.
+"""
 
 import contextlib
 import enum
@@ -19,11 +23,11 @@ _SAME_KEYSTROKE_SECONDS = 0.5  # a launcher may pass on a signal that its whole 
 
 
 class SavedAndInterrupted(KeyboardInterrupt):
-    """Ctrl-C, held back until every rank had saved."""
+    """The KeyboardInterrupt of a Ctrl-C, which was held back until every rank had saved."""
 
 
 class Reason(enum.IntEnum):
-    """Why to stop. If ranks have different reasons the highest wins, so an interrupt outranks a time limit."""
+    """A reason to stop. If ranks have different ones the highest wins, so an interrupt outranks a time limit."""
 
     NONE = 0
     STORE_DOWN = enum.auto()
@@ -50,7 +54,7 @@ class Reason(enum.IntEnum):
 
 @contextlib.contextmanager
 def shielding_child_processes() -> Iterator[None]:
-    """Child processes that the body starts do not get the signals that ask for a stop.
+    """Blocks the stop signals in the child processes that the body starts.
 
     A signal to the whole job would otherwise kill a compiler in mid-pass, and the run with it. Children inherit this
     thread's signal mask, while this process still gets its signals through its other threads.
@@ -63,16 +67,22 @@ def shielding_child_processes() -> Iterator[None]:
 
 
 class StopRequests:
-    """Signals are caught only on the main thread, and their handlers are put back afterwards."""
+    """A context manager that collects this rank's requests to stop, and lets all ranks agree on them.
+
+    If they have agreed to stop, leaving it raises TrainingStopped or SavedAndInterrupted, unless a callback asked for
+    the stop. Signals are caught only on the main thread, and their handlers are put back afterwards.
+    """
 
     def __init__(self, budget_minutes: float | None) -> None:
         self.agreed = Reason.NONE
-        self._requested, self._interrupted_at = Reason.NONE, 0.0
+        """The reason that the ranks last agreed on."""
+        self._requested = Reason.NONE
+        self._interrupted_at = 0.0
         self._deadline = time.monotonic() + 60 * (budget_minutes or float("inf"))
         self._launcher = os.getppid() if has_launcher() else None
         self._handlers: dict[int, Any] = {}
         self.is_elastic = False
-        """Whether the other nodes should go on when one is told to leave."""
+        """This is true if the other nodes should go on when one is told to leave."""
 
     def __enter__(self) -> Self:
         self._catch(signal.SIGUSR1, lambda *_: self.request(Reason.WARNING))
@@ -93,17 +103,21 @@ class StopRequests:
         raise SavedAndInterrupted if self.agreed is Reason.INTERRUPT else TrainingStopped(str(self.agreed))
 
     def defer_signals(self) -> None:
-        """Until training starts there is nothing to save, so SIGTERM, SIGHUP and Ctrl-C end the process as usual."""
+        """Turns SIGTERM, SIGHUP and Ctrl-C into requests to stop, from now on.
+
+        Call it when training starts. Until then there is nothing to save, so they end the process as usual.
+        """
         self._catch(signal.SIGTERM, lambda *_: self.request(Reason.SIGTERM))
         self._catch(signal.SIGINT, self._interrupt)
         if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as it is under nohup
             self._catch(signal.SIGHUP, self._hang_up)
 
     def request(self, reason: Reason) -> None:
+        """Notes a reason to stop on this rank. The other ranks learn of it at the next `agree`."""
         self._requested = max(self._requested, reason)
 
     def agree(self, mesh: Mesh) -> Reason:
-        """Every rank calls it after the same steps, and gets the same answer."""
+        """Returns the highest reason to stop that any rank has. Every rank calls it after the same steps."""
         return self.agree_along_with(mesh, False)[0]
 
     def agree_along_with(self, mesh: Mesh, flag: bool) -> tuple[Reason, bool]:
@@ -124,7 +138,7 @@ class StopRequests:
             self._handlers[number] = signal.signal(number, handler)
 
     def _hang_up(self, *_: object) -> None:
-        """Output that has lost its terminal or pipe is discarded, since a failed `print` would end the run unsaved."""
+        """Handles SIGHUP. It discards output whose terminal is gone, as a failed `print` would end the run unsaved."""
         self.request(Reason.SIGHUP)
         outputs = select.poll()
         for descriptor in (1, 2):
@@ -134,8 +148,10 @@ class StopRequests:
                 os.dup2(nowhere.fileno(), descriptor)
 
     def _interrupt(self, *_: object) -> None:
+        """Handles Ctrl-C. The first one requests a stop, and a second one quits at once."""
         if self._requested is not Reason.INTERRUPT:
-            self._requested, self._interrupted_at = Reason.INTERRUPT, time.monotonic()
+            self._requested = Reason.INTERRUPT
+            self._interrupted_at = time.monotonic()
             if current_place().local_rank == 0:
                 with contextlib.suppress(OSError):  # not print, which the signal may have interrupted
                     os.write(2, b"saving after this step; Ctrl-C again quits at once\n")

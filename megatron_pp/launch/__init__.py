@@ -1,1 +1,1 @@
-"""Starting a run: recipes, their command line, and the SLURM job script."""
+"""Launches a run: it loads recipes, reads their command line, starts the ranks and writes the SLURM job script."""

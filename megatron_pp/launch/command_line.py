@@ -1,4 +1,4 @@
-"""The command line of a recipe: overrides, --help and --dry-run."""
+"""Reads a recipe's command line (`key=value` overrides, `--help` and `--dry-run`), and then trains."""
 
 import argparse
 import contextlib
@@ -16,10 +16,7 @@ from megatron_pp.config.schema.plugins import PlugIn
 from megatron_pp.distributed.job_folder import has_job_folder, tell_script
 from megatron_pp.distributed.process import Place, current_place, has_launcher
 from megatron_pp.distributed.slurm import requeue_job
-from megatron_pp.errors import (
-    MegatronPPError,
-    TrainingStopped,
-)
+from megatron_pp.errors import MegatronPPError, TrainingStopped
 from megatron_pp.experiment.experiment import Experiment
 from megatron_pp.fault_tolerance.signals import SavedAndInterrupted
 from megatron_pp.launch.closed_pipes import ignoring_closed_pipes
@@ -31,6 +28,10 @@ from megatron_pp.utils.terminal import log_to_terminal, print_safely
 
 
 def run_recipe(experiment: Experiment, argv: Sequence[str] | None, train: Callable[[Experiment], object]) -> None:
+    """Applies the command line to `experiment` and calls `train`. An error that the user can fix exits with a message.
+
+    If the run saves and stops early, as it does before a time limit, its SLURM job is requeued.
+    """
     owns_process_group = not dist.is_initialized()
     with reporting_errors():
         place = current_place()
@@ -46,14 +47,14 @@ def run_recipe(experiment: Experiment, argv: Sequence[str] | None, train: Callab
                 elif place.rank == 0:
                     requeue_job()
             except SavedAndInterrupted:
-                if not has_launcher():  # which would take the status for a failure, and restart
+                if not has_launcher():  # a launcher would take the exit status for a failure, and restart the ranks
                     raise
     if owns_process_group and dist.is_initialized():
         dist.destroy_process_group()
 
 
 def _read_command_line(experiment: Experiment, argv: Sequence[str] | None, place: Place) -> Experiment | None:
-    """None when the command only asked for text."""
+    """Returns the experiment with its overrides applied, or None after printing the help or a dry run."""
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     parser.add_argument("-h", "--help", action="store_true")
     parser.add_argument("--dry-run", action="store_true")
@@ -65,9 +66,9 @@ def _read_command_line(experiment: Experiment, argv: Sequence[str] | None, place
         load_plug_ins(flags.plugins)
         if flags.help:
             text = _help(parser.prog, checked(Experiment, experiment))
+        elif not flags.dry_run:
+            return apply_overrides(experiment, overrides)
         else:
-            if not flags.dry_run:
-                return apply_overrides(experiment, overrides)
             with contextlib.redirect_stdout(sys.stderr):  # so that the output is a config file, with no log in it
                 text = dry_run(apply_overrides(experiment, overrides), place.world_size)
     except MegatronPPError as error:
@@ -94,7 +95,7 @@ def _help(program: str, experiment: Experiment) -> str:
 
 
 def _assignment(value: object) -> str:
-    """What follows the key in the override that would set `value`. Nothing for a section, whose keys follow."""
+    """Returns what follows the key in an override that sets `value`. It is empty for a section, whose keys follow."""
     if isinstance(value, PlugIn):
         return f"={value.tag}"
     if isinstance(value, list) and value and all(isinstance(item, PlugIn) for item in value):
@@ -104,11 +105,11 @@ def _assignment(value: object) -> str:
 
 
 def _description(key: Key) -> str:
-    """The key's docstring, then that of the plug-in that it holds, then the other tags that it could."""
+    """Returns a key's help: its docstring, that of the plug-in which it holds, and the tags that it could hold."""
     parts = [key.doc]
     if isinstance(key.value, PlugIn):
         cls = type(key.value)
-        if cls.__doc__ and not cls.__doc__.startswith(f"{cls.__name__}("):  # which dataclass writes if there is none
+        if cls.__doc__ and not cls.__doc__.startswith(f"{cls.__name__}("):  # that is dataclass's default docstring
             parts.append(f"{key.value.tag}: {' '.join(cls.__doc__.split())}")
     kind = plug_in_type(key.annotation) or plug_in_type(item_type(key.annotation))
     if key.doc and kind and kind.registered:

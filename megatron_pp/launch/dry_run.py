@@ -1,6 +1,6 @@
 """Checks an experiment without training it, for `--dry-run`, `megatron-pp slurm` and `megatron-pp plan`.
 
-These often run on a login node. So what only the cluster may be able to reach gets a warning here, and no error.
+These often run on a login node. So a path or a hub that only the compute nodes may reach gets a warning, not an error.
 """
 
 from dataclasses import replace
@@ -28,11 +28,11 @@ from megatron_pp.train.state.run_folder import require_outside_other_runs
 
 
 class Preflight(NamedTuple):
-    """What is known of a job before it has opened its data."""
+    """The result of checking a job before it has opened its data."""
 
     exp: Experiment
     """The resolved experiment."""
-    doubts: list[str]
+    warnings: list[str]
     """A warning for each thing that could not be checked from this machine."""
     folder: Path | None
     """The run's folder. It is None for a default folder that does not exist yet."""
@@ -40,15 +40,18 @@ class Preflight(NamedTuple):
 
 
 def dry_run(experiment: Experiment, world_size: int) -> str:
-    """Returns the config as YAML, and notes as comments. One process checks the smallest job that the layout fits."""
+    """Returns the resolved config as YAML, followed by notes and warnings as comments.
+
+    With a `world_size` of 1, it checks the smallest job that the layout fits.
+    """
     asked = Asked(experiment)
     if world_size == 1:
         world_size = fewest_ranks(asked.exp)
-    exp, doubts, folder, start = check_without_data(asked, world_size)
+    exp, warnings, folder, start = check_without_data(asked, world_size)
     notes = ["checked for 1 process" if world_size == 1 else f"checked for {world_size} processes"]
     if start.kind == "resume":
         notes.append(f"resumes {folder or exp.checkpoint_cfg.mirror} after step {start.position.step}")
-    doubts += warnings_of_export(exp.model_cfg, start)
+    warnings += warnings_of_export(exp.model_cfg, start)
     if exp.model_cfg.parallel.auto:
         plan, lines = dry_run_plan(exp, start.batch_schedule, start.checkpoint, world_size, folder)
         notes += lines
@@ -56,14 +59,18 @@ def dry_run(experiment: Experiment, world_size: int) -> str:
             adopt_plan(exp, plan.choice.settings)
             world_size = plan.choice.ranks
     notes += [*describe_model(exp, world_size, None), *describe_batch_schedule(exp, start.batch_schedule)]
-    return exp.to_yaml() + "\n".join(f"# {note}" for note in [*notes, *(f"warning: {doubt}" for doubt in doubts)])
+    return exp.to_yaml() + "\n".join(f"# {note}" for note in [*notes, *(f"warning: {warning}" for warning in warnings)])
 
 
 def resolve_offline(asked: Asked, found: Findings, world_size: int) -> tuple[Experiment, list[str]]:
-    """Returns the resolved experiment, with a warning if the recipe had to stand in for its starting weights."""
-    cfg, doubts = asked.exp.model_cfg, list(found.doubts)
+    """Returns the resolved experiment, and warnings about what could not be reached from this machine.
+
+    If the hub does not answer, the recipe's own architecture stands in for that of its pretrained model.
+    """
+    cfg = asked.exp.model_cfg
+    warnings = list(found.doubts)
     if found.missing_parent:
-        doubts.append(f"{found.missing_parent} holds no checkpoint yet, so the recipe was checked without it")
+        warnings.append(f"{found.missing_parent} holds no checkpoint yet, so the recipe was checked without it")
     try:
         exp = resolved_for_run(asked, found, world_size)
     except HubError as error:
@@ -71,16 +78,16 @@ def resolve_offline(asked: Asked, found: Findings, world_size: int) -> tuple[Exp
             raise
         exp = replace(asked.exp, model_cfg=replace(cfg, pretrained=None)).resolved(world_size)
         exp.model_cfg.pretrained = cfg.pretrained
-        doubts.append(f"{error}. The recipe's own architecture was checked instead")
+        warnings.append(f"{error}. The recipe's own architecture was checked instead")
     require_sound_kernel_settings(exp.model_cfg, exp.optim_cfg, outline_of(exp.model_cfg))
-    return exp, doubts
+    return exp, warnings
 
 
 def check_without_data(asked: Asked, world_size: int) -> Preflight:
     """Makes every check of a job's start that needs neither its data nor its GPUs."""
     folder = asked.output_dir or existing_default_folder(asked)
     found = StartingPoints(asked.exp, folder, "look", asked).peek()
-    exp, doubts = resolve_offline(asked, found, world_size)
+    exp, warnings = resolve_offline(asked, found, world_size)
     require_apart_from_parent(exp)
     if folder:
         require_outside_other_runs(folder, "trainer_cfg.output_dir")
@@ -93,11 +100,12 @@ def check_without_data(asked: Asked, world_size: int) -> Preflight:
         try:
             find_path(path, key)
         except DataError as error:
-            doubts.append(str(error))
-    return Preflight(exp, doubts, folder, start)
+            warnings.append(str(error))
+    return Preflight(exp, warnings, folder, start)
 
 
 def _check_the_start(asked: Asked, exp: Experiment, start: Start, world_size: int) -> None:
+    """Raises if the run could not resume from its checkpoint, or start from its weights."""
     if start.continued:
         vocab_size = exp.model_cfg.vocab_size or start.continued.manifest.model_cfg["vocab_size"]
         require_continues(start.continued, with_vocabulary(exp, vocab_size))

@@ -43,17 +43,17 @@ def reporting_errors() -> Iterator[None]:
         if not error.on_every_rank or current_place().local_rank == 0:
             print_safely(f"error: {error}", sys.stderr)
         elif has_launcher():
-            # A launcher ends the rest when one rank exits, so leave that to the rank that reports.
+            # A launcher ends the rest when one rank exits, so this rank waits for the one that prints.
             signal.signal(signal.SIGTERM, lambda *_: sys.exit(EXIT_FAILED))
             time.sleep(_WAIT_FOR_REPORT_SECONDS)
         sys.exit(EXIT_FAILED)
 
 
 def would_happen_again(error: MegatronPPError) -> bool:
-    """Whether no restart can mend the fault, as none mends a bad setting, bad data or a run that has diverged.
+    """Returns whether a restart would fail too, as it would after a bad setting, bad data or divergence.
 
-    A store's refusal may be one of expired credentials, and a lack of memory may come from fragmentation or another
-    process. So those get their restarts, as does any error that one of them or the network has caused.
+    An object store may refuse because of expired credentials, and an OOM may come from fragmentation or another
+    process. So those count as transient, as does any error that one of them or the network has caused.
     """
     if not isinstance(error, ConfigError | DataError | TrainingError) or is_transient(error):
         return False

@@ -1,4 +1,7 @@
-"""Finds and loads files of plug-ins, and recipes: a Python file, a built-in one's name, or a saved config.yaml."""
+"""Finds and loads recipes and files of plug-ins.
+
+A recipe is named by a Python file that defines `experiment()`, by a built-in recipe's name, or by a saved config.yaml.
+"""
 
 import argparse
 import ast
@@ -26,19 +29,20 @@ _PACKAGE = Path(__file__).parent.parent
 _CONFIG_SUFFIXES = (".yaml", ".yml")
 
 _module_numbers = itertools.count()
-_neighbours: dict[str, Path] = {}
-"""The modules that recipes have imported from their own folders, with those folders."""
+_sibling_modules: dict[str, Path] = {}
+"""Maps each module that a recipe has imported from its own folder to that folder."""
 
 
 def builtin_recipes() -> dict[str, Path]:
-    """A wheel holds the checkout's recipes/ inside the package."""
+    """Returns the built-in recipes by name. They are inside the package in a wheel, and beside it in a checkout."""
     folder = _PACKAGE / "recipes" if (_PACKAGE / "recipes").is_dir() else _PACKAGE.parent / "recipes"
     return {path.stem: path for path in sorted(folder.glob("[!_]*.py"))}
 
 
 def find_recipe(name_or_path: str) -> Path:
-    """A file of that name wins over a built-in recipe."""
-    path, builtin = local_path(name_or_path, "the recipe"), builtin_recipes()
+    """Returns the file of a recipe. An existing file wins over a built-in recipe of the same name."""
+    path = local_path(name_or_path, "the recipe")
+    builtin = builtin_recipes()
     try:
         is_file, is_folder = path.is_file(), path.is_dir()
     except OSError as error:
@@ -47,7 +51,12 @@ def find_recipe(name_or_path: str) -> Path:
         return path
     if name_or_path in builtin:
         return builtin[name_or_path]
-    fault = "is not a .py or .yaml file" if is_file else "is a folder" if is_folder else "does not exist"
+    if is_file:
+        fault = "is not a .py or .yaml file"
+    elif is_folder:
+        fault = "is a folder"
+    else:
+        fault = "does not exist"
     raise ConfigError(
         f"the recipe {name_or_path} {fault}",
         advice=f"name a Python file, a run's config.yaml, or a built-in recipe: {one_of(builtin)}",
@@ -55,14 +64,14 @@ def find_recipe(name_or_path: str) -> Path:
 
 
 def load_recipe(name_or_path: str) -> "Experiment":
-    """What the recipe's `experiment()` returns. Its `__main__` block does not run."""
+    """Returns the experiment of a recipe's file, built-in name or config.yaml. Its `__main__` block does not run."""
     with collector_paused():  # this imports torch, which `megatron-pp --help` must not wait for to list the recipes
         from megatron_pp.experiment.experiment import Experiment
 
     path = find_recipe(name_or_path)
     if path.suffix in _CONFIG_SUFFIXES:
         return Experiment.from_yaml(path)
-    with _naming_the_line(path), _beside(path):
+    with _reporting_the_line(path), _importing_siblings(path):
         function = getattr(_run_as_module(path), "experiment", None)
         if not callable(function):
             raise ConfigError(f"{path} has no experiment()", advice="define that function, returning an Experiment")
@@ -78,6 +87,7 @@ def add_plugins_argument(parser: argparse.ArgumentParser) -> None:
 
 
 def find_plug_ins(name_or_path: str) -> Path:
+    """Returns the Python file that a value of `--plugins` names."""
     require_no_url(name_or_path, "--plugins")
     try:
         if (path := find_recipe(name_or_path)).suffix == ".py":
@@ -94,7 +104,7 @@ def load_plug_ins(names_or_paths: Iterable[str]) -> None:
     defined_in: dict[tuple[str, str], Path] = {}
     for path in map(find_plug_ins, names_or_paths):
         before = _registered()
-        with _naming_the_line(path), _beside(path):
+        with _reporting_the_line(path), _importing_siblings(path):
             _run_as_module(path)
         for (kind, tag), cls in _registered().items() - before.items():
             source = Path(globals_of(cls).get("__file__", path)).resolve()
@@ -105,22 +115,27 @@ def load_plug_ins(names_or_paths: Iterable[str]) -> None:
 
 
 def _registered() -> dict[tuple[str, str], type[PlugIn]]:
+    """Returns every registered plug-in class, by the name of its kind and its tag."""
     return {(kind.__name__, tag): cls for kind in PlugIn.__subclasses__() for tag, cls in kind.registered.items()}
 
 
 def _run_as_module(path: Path) -> types.ModuleType:
-    """The module stays importable under a name of its own, since torch.compile finds a function's globals so."""
-    if line := _unguarded_training(path):
+    """Runs a Python file as a new module, and returns that.
+
+    The module stays in `sys.modules` under a unique name, since torch.compile looks up a function's globals there.
+    """
+    if line := _line_of_unguarded_training(path):
         raise ConfigError(f"{path}, line {line}, trains on import", advice='put it under `if __name__ == "__main__":`')
     module = types.ModuleType(f"_megatron_pp_recipe_{next(_module_numbers)}")
-    module.__file__, sys.modules[module.__name__] = str(path), module
+    module.__file__ = str(path)
+    sys.modules[module.__name__] = module
     exec(compile(path.read_bytes(), str(path), "exec", dont_inherit=True), vars(module))
     return module
 
 
 @contextlib.contextmanager
 def as_if_run(path: Path, arguments: Iterable[str]) -> Iterator[None]:
-    """With the command line of `python recipe.py`, whose name is part of the default output_dir."""
+    """Sets `sys.argv` as `python recipe.py ARGUMENTS` would. The script's name is part of the default output_dir."""
     argv, sys.argv = sys.argv, [str(path), *arguments]
     try:
         yield
@@ -129,19 +144,20 @@ def as_if_run(path: Path, arguments: Iterable[str]) -> Iterator[None]:
 
 
 def run_main_block(path: Path) -> bool:
-    """As `python recipe.py`, since that block may add callbacks. False if the recipe has none."""
+    """Runs the recipe as a script, as its `__main__` block may add callbacks. Returns False if it has none."""
     if path.suffix in _CONFIG_SUFFIXES:
         return False
-    with _naming_the_line(path):
+    with _reporting_the_line(path):
         statements = ast.parse(path.read_bytes(), str(path)).body
     has_block = any(isinstance(node, ast.If) and "__main__" in ast.unparse(node.test) for node in statements)
     if has_block:
-        with _beside(path):
+        with _importing_siblings(path):
             runpy.run_path(str(path), run_name="__main__")
     return has_block
 
 
-def _unguarded_training(path: Path) -> int | None:
+def _line_of_unguarded_training(path: Path) -> int | None:
+    """Returns the number of the first line that would start training when the file is imported, if there is one."""
     for statement in ast.parse(path.read_bytes(), str(path)).body:
         call = statement.value if isinstance(statement, ast.Expr | ast.Assign) else None
         if isinstance(call, ast.Call) and ast.unparse(call.func).endswith(("lm_trainer.main", "lm_trainer.train")):
@@ -150,12 +166,13 @@ def _unguarded_training(path: Path) -> int | None:
 
 
 @contextlib.contextmanager
-def _beside(path: Path) -> Iterator[None]:
-    """Lets a recipe import its neighbours, as `python recipe.py` does."""
+def _importing_siblings(path: Path) -> Iterator[None]:
+    """Lets a recipe import the modules in its own folder, as `python recipe.py` does."""
     folder = path.resolve().parent
-    for name, home in list(_neighbours.items()):  # they stay imported for torch.compile, unless they would hide ours
-        if home != folder and (folder / f"{name}.py").exists():
-            del _neighbours[name]
+    # The modules of earlier recipes stay imported for torch.compile, unless one would hide a module of this folder.
+    for name, known_folder in list(_sibling_modules.items()):
+        if known_folder != folder and (folder / f"{name}.py").exists():
+            del _sibling_modules[name]
             sys.modules.pop(name, None)
     known = set(sys.modules)
     sys.path.insert(0, str(folder))
@@ -165,11 +182,12 @@ def _beside(path: Path) -> Iterator[None]:
         sys.path.remove(str(folder))
         for name in set(sys.modules) - known:
             if Path(getattr(sys.modules[name], "__file__", None) or "/").parent == folder:
-                _neighbours[name] = folder
+                _sibling_modules[name] = folder
 
 
 @contextlib.contextmanager
-def _naming_the_line(path: Path) -> Iterator[None]:
+def _reporting_the_line(path: Path) -> Iterator[None]:
+    """Turns an exception in the user's file into a ConfigError that names the line."""
     try:
         yield
     except MegatronPPError:

@@ -1,7 +1,7 @@
 """Hosts the rendezvous of elastic torchruns away from the nodes that train, and prints its HOST:PORT.
 
 torchrun unpickles what it finds in this store, which has no password. So it listens on one address only.
-It ends with its parent.
+The server ends when its parent process does.
 """
 
 import argparse
@@ -18,10 +18,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     text = "a name or address of this machine on the job's network (default: its host name)"
     parser.add_argument("host", nargs="?", help=text)
-    chosen, parent = parser.parse_args().host, os.getppid()
-    host, advice = chosen or socket.gethostname(), "give this machine's address on the job's network as the argument"
+    chosen = parser.parse_args().host
+    parent = os.getppid()
+    host = chosen or socket.gethostname()
+    advice = "give this machine's address on the job's network as the argument"
     if "/" in host:
-        sys.exit(f"error: {host} is no host; if a batch script gave it, write that again with `megatron-pp slurm`")
+        sys.exit(
+            f"error: {host} is not a host name; if a batch script gave it, write that again with `megatron-pp slurm`"
+        )
     try:
         listener = listen(host)
     except OSError as error:

@@ -97,7 +97,7 @@ class Probe(Callback):
 
     def prepare(self, rank):
         enter(self.nodes[rank])
-        create, heartbeat_sockets._MOST_CHILDREN = socket.create_server, 2
+        create, heartbeat_sockets._MAX_CHILDREN = socket.create_server, 2
 
         def recording(endpoint, **options):
             self.opened.append(endpoint[0] or "*")

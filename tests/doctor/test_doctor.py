@@ -30,7 +30,7 @@ def report(*arguments):
 
 
 def only(patch, *checks):
-    for table in ("_OF_EACH_RANK", "_OF_THE_JOB"):
+    for table in ("_RANK_CHECKS", "_JOB_CHECKS"):
         patch.setattr(doctor, table, {name: check for name, check in getattr(doctor, table).items() if name in checks})
 
 
@@ -39,7 +39,7 @@ def test_this_machine_is_ready(processes):
     done = command("-m", "megatron_pp", "doctor", processes=processes)
     assert done.returncode == 0 and done.stdout.splitlines()[-1].startswith("ready to train: 0 failed"), done.stdout
     passed = set(re.findall(r"^ok +(\w+)", done.stdout, re.MULTILINE))
-    assert passed == {"versions", "compiler", "cards", "kernels", "steps", "speed", *["links"] * (processes > 1)}
+    assert passed == {"versions", "compiler", "devices", "kernels", "steps", "speed", *["links"] * (processes > 1)}
     assert re.search(r"attention: (native .*; )?tiled [\d.]+ ms, error", done.stdout) and "within" in done.stdout
     assert re.search(r"delta_rule: (native .*; )?chunked [\d.]+ ms, error", done.stdout)
 

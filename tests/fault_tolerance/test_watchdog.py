@@ -164,7 +164,7 @@ class WithSettings(Fault):
 
     def __setstate__(self, state):
         vars(self).update(state)
-        heartbeat_process._GRACE_SECONDS, heartbeat_sockets._MOST_CHILDREN = 2, 1
+        heartbeat_process._GRACE_SECONDS, heartbeat_sockets._MAX_CHILDREN = 2, 1
 
 
 def test_a_rank_that_never_gives_the_gil_back_is_ended_by_the_step_timeout(tmp_path, dataset):
@@ -206,14 +206,14 @@ class SlowLastRank(Callback):
 
 
 def link_in_a_chain_with_no_grace(_rank):
-    heartbeat_process._GRACE_SECONDS, heartbeat_sockets._MOST_CHILDREN = 0, 1
+    heartbeat_process._GRACE_SECONDS, heartbeat_sockets._MAX_CHILDREN = 0, 1
 
 
 def shorten_pytorchs_limits(mesh):
     mesh.all_reduce_max(0)
-    mesh.current_patience = timedelta(seconds=3)
+    mesh.current_timeout = timedelta(seconds=3)
     for group in filter(None, (dist.group.WORLD, *mesh._groups)):
-        group.set_timeout(mesh.current_patience)
+        group.set_timeout(mesh.current_timeout)
 
 
 @pytest.mark.parametrize("world_size", [1, 3])

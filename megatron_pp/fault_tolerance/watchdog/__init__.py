@@ -1,1 +1,1 @@
-"""Detects a dead, frozen or hung rank by heartbeats, and ends the job with its name."""
+"""Detects a dead, frozen or hung rank by heartbeats, and aborts the job with a message that names it."""

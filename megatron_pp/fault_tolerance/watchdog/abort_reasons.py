@@ -1,4 +1,4 @@
-"""What the watchdog says when it ends a job."""
+"""Builds the message with which the watchdog aborts a job: which ranks failed, how, and where their stacks were."""
 
 import linecache
 import os
@@ -17,20 +17,23 @@ from megatron_pp.parallel.runtime.communication_overlap import where_it_runs
 from megatron_pp.utils.garbage_collection import collector_paused
 
 Stack = Sequence[tuple[str, int, str]]
-"""File, line and function, innermost last."""
+"""A stack has the file, line and function of each frame, innermost last."""
 
-_MOST_FRAMES, _MOST_GROUPS, _MOST_STACKS, _MOST_NAMES = 40, 16, 6, 4
+_MAX_FRAMES = 40
+_MAX_GROUPS_SENT = 16
+_MAX_STACKS_SHOWN = 6
+_MAX_RANKS_NAMED = 4
 _WAITING_CALL = re.compile(r"\.(wait|item|tolist|synchronize)\(")  # on a GPU, any read waits for the collectives
 
 
 class Member(NamedTuple):
-    """One process of the job."""
+    """The identity of one process of the job."""
 
     rank: int
     node: str
     pid: int
     started_at: float
-    """Tells it from a later process with the same id."""
+    """The process's start time, which tells it from a later process with the same id."""
 
     @staticmethod
     def me(rank: int) -> "Member":
@@ -41,7 +44,7 @@ class Member(NamedTuple):
 
 
 class StackGroup(NamedTuple):
-    """Ranks with the same stack."""
+    """A group of ranks that have the same stack, with its size and its lowest few ranks."""
 
     stack: Stack
     size: int
@@ -49,65 +52,66 @@ class StackGroup(NamedTuple):
 
 
 class AbortReason(NamedTuple):
-    """Why the job ends, the ranks that caused it, and the message for the user."""
+    """The reason to abort the job, with the ranks that caused it and the message for the user."""
 
     kind: Literal["died", "silent", "failed", "stalled"]
-    culprits: list[int]
+    failed_ranks: list[int]
     text: str
 
 
 def stack_of(thread: int) -> Stack:
-    """Reads no source file, so that a stuck file system cannot silence a heartbeat."""
+    """Returns a thread's stack. It reads no source file, so that a stuck file system cannot silence a heartbeat."""
     # Python 3.11 may collect garbage in the middle of reaching a frame. A finaliser then lets the other thread leave
     # that frame, and the process crashes.
     with collector_paused():
         frames = traceback.walk_stack(where_it_runs(thread, sys._current_frames()))
         places = [(frame.f_code.co_filename, line or 0, frame.f_code.co_name) for frame, line in frames]
-    return [place for place in places if not place[0].startswith("<frozen ")][:_MOST_FRAMES][::-1]
+    return [place for place in places if not place[0].startswith("<frozen ")][:_MAX_FRAMES][::-1]
 
 
 def lost(kind: Literal["died", "silent"], members: Sequence[Member], stack: Stack, when: str) -> AbortReason:
+    """Returns the abort reason for ranks that died or stopped answering. `stack` is the last one seen of the first."""
     fault = "died" if kind == "died" else "stopped answering"
     text = f"{_names(members, len(members))} {fault} {when}\nRank {members[0].rank} was last seen at:\n{_format(stack)}"
     return AbortReason(kind, [member.rank for member in members], text)
 
 
 def failed(member: Member, error: BaseException) -> AbortReason:
-    account = f" {error}" if isinstance(error, MegatronPPError) else "\n" + "".join(traceback.format_exception(error))
-    return AbortReason("failed", [member.rank], f"{member} failed:{account[-20_000:].rstrip()}")
+    """Returns the abort reason for a rank that raised `error`. Only an unexpected error shows its traceback."""
+    details = f" {error}" if isinstance(error, MegatronPPError) else "\n" + "".join(traceback.format_exception(error))
+    return AbortReason("failed", [member.rank], f"{member} failed:{details[-20_000:].rstrip()}")
 
 
 def merged(groups: Iterable[StackGroup]) -> list[StackGroup]:
-    """Joins groups with the same stack. Only the smallest few are kept, as they travel with every heartbeat."""
-    alike = defaultdict(list)
-    for stack, size, ranks in groups:
-        alike[tuple((file, line, function) for file, line, function in stack)].append((size, ranks))
-    joined = (
-        StackGroup(
-            stack, sum(size for size, _ in parts), sorted(rank for _, ranks in parts for rank in ranks)[:_MOST_NAMES]
-        )
-        for stack, parts in alike.items()
-    )
-    return sorted(joined, key=lambda group: (group.size, group.first_ranks))[:_MOST_GROUPS]
+    """Joins groups with the same stack. Only the smallest few are kept, since every heartbeat carries them."""
+    sizes: dict[Stack, int] = defaultdict(int)
+    ranks: dict[Stack, list[int]] = defaultdict(list)
+    for group in map(StackGroup._make, groups):  # those from other ranks were decoded from JSON as lists
+        stack = tuple((file, line, function) for file, line, function in group.stack)
+        sizes[stack] += group.size
+        ranks[stack] += group.first_ranks
+    joined = [StackGroup(stack, size, sorted(ranks[stack])[:_MAX_RANKS_NAMED]) for stack, size in sizes.items()]
+    return sorted(joined, key=lambda group: (group.size, group.first_ranks))[:_MAX_GROUPS_SENT]
 
 
 def stalled(groups: Sequence[StackGroup], members: Sequence[Member], task: str, seconds: float) -> AbortReason:
-    """For a task that is overdue. Ranks that are stuck are listed before those that only wait for another."""
+    """Returns the abort reason for a hang. Ranks that are stuck are listed before those that wait for them."""
     parts = [f"{task} has made no progress in {seconds:g} s; if it is only slow, raise trainer_cfg.step_timeout"]
-    for stack, size, ranks in sorted(groups, key=lambda group: _is_waiting(group.stack))[:_MOST_STACKS]:
+    for stack, size, ranks in sorted(groups, key=lambda group: _is_waiting(group.stack))[:_MAX_STACKS_SHOWN]:
         state = f"{'is' if size == 1 else 'are'} {'waiting' if _is_waiting(stack) else 'stuck'}"
         parts.append(f"{_names([members[rank] for rank in ranks], size)} {state} at:\n{_format(stack)}")
     return AbortReason("stalled", [], "\n".join(parts))
 
 
 def _is_waiting(stack: Stack) -> bool:
+    """Returns whether the innermost frame looks like a wait for a collective or for the GPU."""
     file, line, _ = stack[-1] if stack else ("", 0, "")
     return "/torch/distributed/" in file or bool(_WAITING_CALL.search(linecache.getline(file, line)))
 
 
 def _names(members: Sequence[Member], count: int) -> str:
-    others = count - _MOST_NAMES
-    return ", ".join(map(str, members[:_MOST_NAMES])) + (f" and {others} more" if others > 0 else "")
+    others = count - _MAX_RANKS_NAMED
+    return ", ".join(map(str, members[:_MAX_RANKS_NAMED])) + (f" and {others} more" if others > 0 else "")
 
 
 def _format(stack: Stack) -> str:

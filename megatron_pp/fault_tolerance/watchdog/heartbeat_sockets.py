@@ -1,4 +1,4 @@
-"""Connections that join the ranks in a tree under rank 0, and work while every collective is stuck.
+"""Connects the ranks in a tree of heartbeat sockets under rank 0, which work even while every collective is stuck.
 
 They are plain sockets because a TCPStore blocks when its host freezes, and says nothing when a client dies.
 """
@@ -20,44 +20,55 @@ from megatron_pp.fault_tolerance.watchdog.heartbeat_process import HEARTBEAT_BYT
 
 Message = dict[str, Any]
 
-_MOST_CHILDREN = 64  # so that no rank's work grows with the job
+_MAX_CHILDREN = 64  # so that no rank's work grows with the job
 _CONNECT_SECONDS = 60
 _GOODBYE_SECONDS = 2
 
 
 def parent_of(rank: int) -> int | None:
-    return (rank - 1) // _MOST_CHILDREN if rank else None
+    """Returns the rank above `rank` in the tree, or None for rank 0."""
+    return (rank - 1) // _MAX_CHILDREN if rank else None
 
 
 def children_of(rank: int, world_size: int) -> range:
-    return range(rank * _MOST_CHILDREN + 1, min((rank + 1) * _MOST_CHILDREN + 1, world_size))
+    return range(rank * _MAX_CHILDREN + 1, min((rank + 1) * _MAX_CHILDREN + 1, world_size))
 
 
-class _Link:
+class _Peer:
+    """The socket to a parent or a child, with the bytes that are yet to be parsed or sent."""
+
     def __init__(self, connection: socket.socket) -> None:
-        self.connection, self.received, self.unsent = connection, b"", b""
+        self.connection = connection
+        self.received = b""
+        self.unsent = b""
 
 
 class HeartbeatSockets:
-    """Lines of JSON. After `connect`, no call blocks for longer than it is told to."""
+    """This rank's sockets to its parent and its children. Iterating over it gives their ranks.
+
+    A message is one line of JSON. After `connect`, no call blocks for longer than it is told to.
+    """
 
     def __init__(self) -> None:
-        self._links: dict[int, _Link] = {}
+        self._peers: dict[int, _Peer] = {}
         self._selector = selectors.DefaultSelector()
         self._wakeup_reader, self._wakeup_writer = socket.socketpair()
         self._selector.register(self._wakeup_reader, selectors.EVENT_READ)
 
     def __iter__(self) -> Iterator[int]:
-        return iter(list(self._links))
+        return iter(list(self._peers))
 
     def __len__(self) -> int:
-        return len(self._links)
+        return len(self._peers)
 
     def descriptors(self) -> list[int]:
-        return [link.connection.fileno() for link in self._links.values()]
+        return [peer.connection.fileno() for peer in self._peers.values()]
 
     def connect(self, mesh: Mesh, nodes: Sequence[str]) -> None:
-        """Every rank calls it, with the node of each rank. A parent listens only until its children have come."""
+        """Connects this rank to its parent and its children. Every rank calls it, with the node of each rank.
+
+        A parent listens only until its children have come, and they must show a password that rank 0 has broadcast.
+        """
         parent, children = parent_of(mesh.rank), children_of(mesh.rank, mesh.world_size)
         first_host = os.environ.get("MASTER_ADDR") or socket.gethostname()
         first_host, password = mesh.broadcast_object((first_host, secrets.token_hex(16).encode()))
@@ -80,7 +91,7 @@ class HeartbeatSockets:
                     connection = socket.create_connection(endpoints[parent], _CONNECT_SECONDS)
                     connection.sendall(password + mesh.rank.to_bytes(4))
                     self._add(parent, connection)
-                while not all(child in self._links for child in children):
+                while not all(child in self._peers for child in children):
                     self._accept_child(server.accept()[0], password)
 
     def _accept_child(self, connection: socket.socket, password: bytes) -> None:
@@ -96,36 +107,40 @@ class HeartbeatSockets:
     def _add(self, rank: int, connection: socket.socket) -> None:
         connection.setblocking(False)
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        self._links[rank] = _Link(connection)
+        self._peers[rank] = _Peer(connection)
         self._selector.register(connection, selectors.EVENT_READ, rank)
 
     def send(self, message: Message, to: Iterable[int | None] | None = None, may_drop: bool = False) -> None:
-        """To every linked rank, or to those of `to`. `may_drop` skips a rank that has not read the last one."""
+        """Sends `message` to all connected ranks, or to those in `to`.
+
+        With `may_drop`, it skips a rank that has not yet read the last message.
+        """
         line = json.dumps(message).encode() + b"\n"
-        for link in [self._links[rank] for rank in (self if to is None else to) if rank in self._links]:
-            if not (may_drop and link.unsent):
-                link.unsent += line
-            with contextlib.suppress(OSError):  # a broken link shows in `receive`
-                link.unsent = link.unsent[link.connection.send(link.unsent) :]
+        ranks = self if to is None else to
+        for peer in [self._peers[rank] for rank in ranks if rank in self._peers]:
+            if not (may_drop and peer.unsent):
+                peer.unsent += line
+            with contextlib.suppress(OSError):  # a broken socket shows in `receive`
+                peer.unsent = peer.unsent[peer.connection.send(peer.unsent) :]
 
     def receive(self, seconds: float) -> list[tuple[int, Message | None]]:
         """Waits up to `seconds` for a message or for `wake`, and returns (rank, message) for all that arrived.
 
-        The message is None if that link has closed, and empty for a pulse.
+        The message is None if that socket has closed, and empty for a byte from the rank's heartbeat process.
         """
         arrived: list[tuple[int, Message | None]] = []
         for key, _ in self._selector.select(seconds):
             if (rank := key.data) is None:
                 self._wakeup_reader.recv(64)
                 continue
-            link = self._links[rank]
+            peer = self._peers[rank]
             try:
-                data = link.connection.recv(1 << 16)
+                data = peer.connection.recv(1 << 16)
             except BlockingIOError:
                 continue
             except OSError:
                 data = b""
-            *lines, link.received = (link.received + data.replace(HEARTBEAT_BYTE, b"")).split(b"\n")
+            *lines, peer.received = (peer.received + data.replace(HEARTBEAT_BYTE, b"")).split(b"\n")
             if HEARTBEAT_BYTE in data:
                 arrived.append((rank, {}))
             arrived += [(rank, json.loads(line)) for line in lines]
@@ -139,19 +154,20 @@ class HeartbeatSockets:
         self._wakeup_writer.send(b"!")
 
     def drop(self, rank: int) -> None:
-        if link := self._links.pop(rank, None):
-            self._selector.unregister(link.connection)
-            with contextlib.suppress(OSError):  # the pulse's process has the socket open too
-                link.connection.shutdown(socket.SHUT_RDWR)
-            link.connection.close()
+        """Closes the socket to `rank`, if there is one."""
+        if peer := self._peers.pop(rank, None):
+            self._selector.unregister(peer.connection)
+            with contextlib.suppress(OSError):  # the heartbeat process has the socket open too
+                peer.connection.shutdown(socket.SHUT_RDWR)
+            peer.connection.close()
 
     def close(self) -> None:
-        """Lets the other ends hang up first: closing over unread data may discard what was last sent."""
+        """Closes all sockets. It lets the other ends hang up first, or the last message might be discarded."""
         deadline = time.monotonic() + _GOODBYE_SECONDS
-        for link in self._links.values():
+        for peer in self._peers.values():
             with contextlib.suppress(OSError):
-                link.connection.shutdown(socket.SHUT_WR)
-        while self._links and (left := deadline - time.monotonic()) > 0:
+                peer.connection.shutdown(socket.SHUT_WR)
+        while self._peers and (left := deadline - time.monotonic()) > 0:
             self.receive(left)
         for rank in self:
             self.drop(rank)

@@ -1,1 +1,1 @@
-"""The SLURM batch script: its parts, options, set-up lines, container and credentials."""
+"""Holds the parts of the SLURM batch script, and the code for its options, set-up lines, container and credentials."""

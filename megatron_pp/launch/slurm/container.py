@@ -1,4 +1,4 @@
-"""How a SLURM job enters a container: by options of srun for pyxis, or by a command before Python for Apptainer."""
+"""Runs a SLURM job in a container, through options of srun for pyxis, or through a wrapper command for Apptainer."""
 
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -8,18 +8,23 @@ from megatron_pp.errors import ConfigError
 
 RUNTIMES = ("pyxis", "apptainer", "singularity")
 SRUN_PREFIXES = ("--container", "--no-container", "--environment")
-"""Options of srun that begin so put a step into a container, or say how."""
+"""The options of srun with these prefixes put a job step into a container, or configure that container."""
 
 
 class Container(NamedTuple):
+    """A container image, with the runtime that starts it and the folders that are mounted in it."""
+
     runtime: str
     image: str
     mounts: list[str]
-    """Each as SOURCE:TARGET, perhaps followed by :OPTIONS. All runtimes take that form."""
+    """Each mount has the form SOURCE:TARGET[:OPTIONS], which all runtimes take."""
 
     @staticmethod
     def of(image: str, runtime: str | None, mounts: Sequence[str], folders: Iterable[Path]) -> "Container":
-        """The job's own `folders` get the paths that they have outside, unless one of the user's `mounts` has them."""
+        """Returns a container with the user's `mounts`, and with the job's own `folders` at their outside paths.
+
+        A folder that lies inside one of the mounts gets no mount of its own.
+        """
         file = Path(image).expanduser()
         runtime = runtime or ("apptainer" if file.suffix == ".sif" or file.is_dir() else "pyxis")
         container = Container(runtime, str(file.absolute()) if file.exists() else image, list(map(_mount, mounts)))
@@ -35,22 +40,27 @@ class Container(NamedTuple):
         return container
 
     def sees(self, path: Path) -> bool:
+        """Returns whether `path`, as seen inside the container, lies in one of the mounts."""
         return any(path.is_relative_to(_target(mount)) for mount in self.mounts)
 
     def srun_options(self, directory: Path) -> list[str]:
+        """Returns the options of srun that enter the container. Only pyxis has any."""
         if self.runtime != "pyxis":
             return []
         settings = {"image": self.image, "mounts": ",".join(self.mounts), "workdir": directory}
         return [f"--container-{name}={value}" for name, value in settings.items()]
 
     def command(self, directory: Path, has_gpus: bool) -> list[str]:
+        """Returns the command that goes before the job's Python to enter the container. Pyxis needs none."""
         if self.runtime == "pyxis":
             return []
         binds = [f"--bind={mount}" for mount in self.mounts]
-        return [self.runtime, "exec", *["--nv"] * has_gpus, *binds, f"--pwd={directory}", self.image]
+        gpu_options = ["--nv"] if has_gpus else []
+        return [self.runtime, "exec", *gpu_options, *binds, f"--pwd={directory}", self.image]
 
 
 def _mount(typed: str) -> str:
+    """Returns a `--mount` as SOURCE:TARGET[:OPTIONS]. The source is made absolute, and is the default target."""
     source, *rest = typed.split(":")
     outside = Path(source).expanduser().absolute()
     if not source or "," in f"{outside}{typed}" or len(rest) > 2 or (rest and not rest[0].startswith("/")):

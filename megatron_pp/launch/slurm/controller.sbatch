@@ -1,35 +1,37 @@
-# All talk with SLURM's controller. It may be busy or down for a while, which must not end a chain of jobs.
+# These functions ask SLURM's controller about the job, and requeue it. The controller may be busy or down for a while,
+# which must not end a chain of jobs.
 most_tries=360 longest_pause=10 most_unsaved_requeues=3 has_requeued=0
 
 say() { echo "$(date '+%F %T') $*"; }
 lines_of() { cat "$logs/$1" 2>/dev/null; }
 
-# Repeats a command of SLURM for about an hour, until it works or gets an answer that will not change.
+# Repeats a command of SLURM for about an hour, until it works or fails with a permanent error.
 ask() {
-    local complaint tries=0
-    until { complaint=$("$@" 2>&1 >&3); } 3>&1; do
-        if [[ $complaint =~ $final_answers ]] || ((++tries == most_tries)) || ! kill -0 $$ 2>/dev/null; then
-            say "$1 failed: $complaint" >&2
+    local error_text tries=0
+    until { error_text=$("$@" 2>&1 >&3); } 3>&1; do
+        if [[ $error_text =~ $permanent_errors ]] || ((++tries == most_tries)) || ! kill -0 $$ 2>/dev/null; then
+            say "$1 failed: $error_text" >&2
             return 1
         fi
-        ((tries > 1)) || say "$1 failed, and is tried again: $complaint" >&2
+        ((tries > 1)) || say "$1 failed, and is tried again: $error_text" >&2
         sleep $((tries < longest_pause ? tries : longest_pause))
     done
 }
 
 job_fact() { ask squeue --noheader --jobs="$SLURM_JOB_ID" --format="$1"; }
 
-# Only SLURM's own word counts against the job.
+# Succeeds if the job is running or suspended. It is assumed to be if the controller cannot be asked.
 is_running() {
     local state
     state=$(job_fact %T) || return 0
     [[ $state == RUNNING || $state == SUSPENDED ]]
 }
 
-# SLURM ends a job at its time limit just as scancel does, but gives this reason.
+# Succeeds if the time limit ended the job. Only this reason tells that from scancel.
 has_timed_out() { [[ $(job_fact %r) == TimeLimit ]]; }
 
-# A cancelled job never comes back: with `Incomplete`, the controller itself passes over a job that no longer runs.
+# Requeues the job for the reason $1, unless it was cancelled. With `Incomplete`, the controller itself skips a job that
+# no longer runs.
 requeue() {
     ((has_requeued)) && return
     is_running || has_timed_out || return 0
@@ -42,7 +44,8 @@ requeue() {
     keep_excluded_nodes_out
 }
 
-# For a job whose time is up before its ranks have saved. The count starts again at a requeue that follows a save.
+# Requeues a job whose time is up before its ranks have saved, but only a few times in a row. The count starts again at
+# a requeue that follows a save.
 requeue_unsaved() {
     ((has_requeued)) && return
     if (($(lines_of unsaved | wc -l) >= most_unsaved_requeues)); then
@@ -53,7 +56,7 @@ requeue_unsaved() {
     requeue "$1"
 }
 
-# SLURM lets this be changed only once the job is pending again.
+# Adds the excluded nodes to the job's own list of them, which SLURM lets be changed only once the job is pending again.
 keep_excluded_nodes_out() {
     local earlier
     [[ -s $logs/excluded ]] || return 0

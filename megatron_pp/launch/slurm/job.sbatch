@@ -2,24 +2,25 @@ set -u
 ((BASH_VERSINFO[0] >= 5)) || set +u  # an older bash may take an empty array for an unset one
 cd "$directory" || exit 1
 
-# The ranks look for `stop` here, and leave `requeue` or `no-restart`.
+# The script and the ranks talk through marker files in this folder. The ranks look for `stop`, and leave `requeue` or
+# `no-restart`.
 logs=$log_dir/$SLURM_JOB_ID
 export MEGATRON_PP_JOB_DIR=$logs
 mkdir -p "$logs" "${mounted_output[@]}" || exit 1  # a container can mount only what exists
 rm -f "$logs/stop"
 trap 'rm -f "$logs"/{address.*,srun-errors}' EXIT
 
-# A warning goes by file, which reaches the ranks through any container, and also while they start.
+# The signal before the time limit is passed on as a file, which reaches the ranks in any container and while they start.
 trap ': >"$logs/stop"' USR1 HUP
 # At the time limit, SLURM sends SIGTERM, and SIGKILL only some seconds later.
 trap ': >"$logs/stop"; if has_timed_out; then requeue_unsaved "the time limit came before the ranks had ended"; fi' TERM
 
 run_python=("$python")
-if ((${#wrapper[@]})); then  # which may clear the environment, so it is told what the job cannot do without
+if ((${#wrapper[@]})); then  # a wrapper may clear the environment, so the job's folder is set again inside it
     run_python=("${wrapper[@]}" env MEGATRON_PP_JOB_DIR="$logs" "$python")
 fi
 
-# SIGUSR1 would kill a rank that is still starting.
+# Each node runs this command. It ignores SIGUSR1, which would kill a rank that is still starting.
 on_each_node='trap "" USR1
 exec "$@" --node-rank="$SLURM_NODEID" --node-name="$SLURMD_NODENAME" >>"$MEGATRON_PP_JOB_DIR/$SLURMD_NODENAME.log" 2>&1'
 
@@ -27,7 +28,8 @@ error_count() { cat "$logs"/*.log 2>/dev/null | grep -c '^error: '; }
 has_named_a_cause() { (($(error_count) > errors_before)); }
 srun_missed_the_controller() { grep -qE 'Unable to (confirm allocation|contact slurm controller)' "$logs/srun-errors"; }
 
-# It is tried on this node, in a step of its own if only srun can enter the container. 99 is no status of srun's.
+# Succeeds if the job's Python cannot import the launcher on this node. The import runs in a job step of its own if only
+# srun can enter the container. srun itself never exits with 99.
 python_is_broken() {
     local command=(bash -c '"$@" || exit 99' bash "${run_python[@]}" -c 'import megatron_pp.launch.launcher')
     if ((${#container_options[@]})); then
@@ -42,8 +44,9 @@ python_is_broken() {
 
 node_list=$SLURM_JOB_NODELIST node_count=$SLURM_JOB_NUM_NODES placement=() restarts=0
 is_elastic() { ((fewest_nodes)); }
-if is_elastic; then probe_nodes; choose_nodes; post_sentries; fi
+if is_elastic; then probe_nodes; choose_nodes; start_batch_node_watchers; fi
 
+# Each round starts the ranks, and then finishes, requeues, gives up or restarts.
 for ((attempt = 0; ; attempt++)); do
     rm -f "$logs"/{requeue,no-restart,srun-errors} "$logs"/{blamed,faulty,address}.*
     say "starting on $node_list; each node's log is in $logs"
@@ -73,7 +76,7 @@ for ((attempt = 0; ; attempt++)); do
     [[ -e $logs/no-restart ]] && exit "$status"
     is_running || has_timed_out || exit "$status"
 
-    is_free=0  # whether the next start spends none of the restarts
+    is_free=0  # a free restart does not count towards max_restarts
     if srun_missed_the_controller && ! has_named_a_cause; then
         ((attempt < most_tries)) && is_free=1
         sleep "$longest_pause"
@@ -83,9 +86,9 @@ for ((attempt = 0; ; attempt++)); do
         exit 1
     elif is_elastic; then
         count_before=$node_count
-        judge_nodes
+        exclude_bad_nodes
         [[ -e $logs/stop ]] || choose_nodes
-        ((node_count < count_before)) && is_free=1  # as this can happen only so often
+        ((node_count < count_before)) && is_free=1  # the job can shrink only a few times
     fi
     if [[ -e $logs/stop ]]; then  # a restart would not reach a save in the time that is left
         requeue_unsaved "the ranks failed after the warning"

@@ -28,8 +28,10 @@ def without_secret(override: str) -> str:
 def secrets_of(overrides: Iterable[str]) -> dict[str, str]:
     """Returns the variables that a job needs, once its overrides have been through `without_secret`."""
     secrets: dict[str, str] = {}
-    for key, _, value in (override.partition("=") for override in overrides):
-        if _has_secret(value) and secrets.setdefault(variable := _variable(key), value) != value:
+    for override in overrides:
+        key, _, value = override.partition("=")
+        variable = _variable(key)
+        if _has_secret(value) and secrets.setdefault(variable, value) != value:
             raise ConfigError(
                 f"two overrides have credentials, and the job would take both from {variable}",
                 advice=f"give {key} once, or a name that differs in a letter or digit",
@@ -38,7 +40,7 @@ def secrets_of(overrides: Iterable[str]) -> dict[str, str]:
 
 
 def with_secrets_from_environment(overrides: Iterable[str]) -> list[str]:
-    """Undoes `without_secret`."""
+    """Undoes `without_secret`: it replaces each placeholder with the value of its environment variable."""
     restored = []
     for override in overrides:
         key = override.partition("=")[0]
@@ -54,6 +56,7 @@ def with_secrets_from_environment(overrides: Iterable[str]) -> list[str]:
 
 
 def refuse_secret_in_flag(text: str, flag: str) -> None:
+    """Raises ConfigError if `text`, the value of `flag`, has a URL with a login or a signature."""
     text = _without_image_parts(text)
     if without_credentials(text) != text:
         raise ConfigError(
@@ -63,6 +66,7 @@ def refuse_secret_in_flag(text: str, flag: str) -> None:
 
 
 def refuse_secret_in_setup(line: str, name: str) -> None:
+    """Raises ConfigError if a set-up line has a URL with a query, or with a login that is not from variables."""
     line = _FROM_VARIABLES.sub("", _without_image_parts(line))
     if redacted(line) != line:
         raise ConfigError(
@@ -84,5 +88,5 @@ def _placeholder(key: str) -> str:
 
 
 def _variable(key: str) -> str:
-    """scripts/train.sbatch makes the same name."""
+    """Returns the environment variable that carries the secret of `key`. scripts/train.sbatch builds the same name."""
     return "MEGATRON_PP_URL_" + re.sub("[^A-Z0-9]", "_", key.upper())

@@ -39,7 +39,10 @@ _REFUSED_FOR_SRUN = {
 
 
 def check_sbatch_options(directives: Sequence[str], flags: Mapping[str, object], nodes: range) -> None:
-    """`flags` has what the user's other flags set, by sbatch's names. sbatch takes the last of two values."""
+    """Raises ConfigError for an `--sbatch` option that would break the job, and warns of one that replaces a flag.
+
+    `flags` has the values that the user's other flags set, under sbatch's names. Of two values, sbatch takes the last.
+    """
     for directive in directives:
         for name, value in _options(words_of(directive, "--sbatch")):
             if reason := _harm_of_sbatch_option(name, value, nodes):
@@ -72,6 +75,7 @@ def require_exported(variable: str, directives: Sequence[str]) -> None:
 
 
 def _harm_of_sbatch_option(name: str, value: str, nodes: range) -> str | None:
+    """Returns why the option would break the job, or None if it is harmless."""
     harmless_tasks = {"ntasks": str(nodes[0]), "ntasks-per-node": "1", "tasks-per-node": "1", "ntasks-per-gpu": None}
     if len(nodes) > 1 and name in harmless_tasks:
         return "a count of tasks fixes the count of nodes, and --nodes is a range; drop it"
@@ -81,18 +85,20 @@ def _harm_of_sbatch_option(name: str, value: str, nodes: range) -> str | None:
 
 
 def srun_words(options: Sequence[str]) -> list[str]:
-    """The options as arguments of srun."""
+    """Splits the `--srun` options into arguments of srun. Raises ConfigError for one that would break the job."""
     words = []
     for option in options:
-        own = words_of(option, "--srun")
-        if not own or not all(re.match(r"--?\w", word) for word in own):  # srun would take it for the command
+        option_words = words_of(option, "--srun")
+        if not option_words or not all(
+            re.match(r"--?\w", word) for word in option_words
+        ):  # srun would take it for the command
             raise ConfigError(
                 f"{option!r} is not an option for srun", advice="join its name and value, as in --srun=--cpu-bind=none"
             )
-        for name, _ in _options(own):
+        for name, _ in _options(option_words):
             if name in _REFUSED_FOR_SRUN:
                 raise ConfigError(f"--srun={option} would break the job: {_REFUSED_FOR_SRUN[name]}")
-        words += own
+        words += option_words
     return words
 
 
@@ -105,7 +111,7 @@ def words_of(text: str, flag: str) -> list[str]:
 
 
 def _options(words: Sequence[str]) -> Iterator[tuple[str, str]]:
-    """Long names with their values, from any of `--name=value`, `--name value`, `-nvalue` and `-n value`."""
+    """Yields each option's long name and value, from `--name=value`, `--name value`, `-nvalue` or `-n value`."""
     for word, following in zip(words, [*words[1:], ""], strict=False):
         if word.startswith("--"):
             name, _, value = word[2:].partition("=")

@@ -1,4 +1,4 @@
-"""The shell commands with which a SLURM job begins, such as `module load` and `conda activate`."""
+"""Checks and embeds the shell commands with which a SLURM job begins, such as `module load` and `conda activate`."""
 
 import os
 import shlex
@@ -29,28 +29,32 @@ trap - EXIT
 
 
 def setup_script(sources: Sequence[str | Path], directory: Path) -> str:
-    """Bash that runs the lines, and those of the files, in order. Empty if there are none."""
+    """Returns bash that runs the `--setup` lines and `--setup-file` files in order. It is empty if there are none."""
     commands = [command for source in sources for command in _commands(source)]
     lines = "\n".join(f"    {shlex.quote(command)}" for command in commands)
     return _SCRIPT.format(directory=shlex.quote(str(directory)), lines=lines) if commands else ""
 
 
 def _commands(source: str | Path) -> Iterator[str]:
-    """A command takes as many lines as bash needs to parse it, so an `if` or a here-document stays whole."""
+    """Yields the commands of a line or a file. Each spans as many lines as bash needs to parse it, as an `if` does."""
     name = f"--setup-file {source}" if isinstance(source, Path) else f"--setup {redacted(source)!r}"
-    command, first_line, complaint = "", 1, ""
+    command = syntax_error = ""
+    first_line = 1
     for number, line in enumerate(_text(source, name).split("\n"), 1):
         if not command and line.strip()[:1] in ("", "#"):
             continue
         refuse_secret_in_setup(line, f"line {number} of {name}" if isinstance(source, Path) else "a --setup line")
-        first_line, command = first_line if command else number, command + line
-        if complaint := "it ends in a backslash" if line.endswith("\\") else _syntax_fault(command):
+        if not command:
+            first_line = number
+        command += line
+        syntax_error = "it ends in a backslash" if line.endswith("\\") else _syntax_error(command)
+        if syntax_error:  # the command may go on in the next line
             command += "\n"
         else:
             yield command
             command = ""
     if command:
-        raise ConfigError(f"{name} is not valid bash from its line {first_line} on ({complaint})", advice="fix that")
+        raise ConfigError(f"{name} is not valid bash from its line {first_line} on ({syntax_error})", advice="fix that")
 
 
 def _text(source: str | Path, name: str) -> str:
@@ -67,8 +71,11 @@ def _text(source: str | Path, name: str) -> str:
     return text
 
 
-def _syntax_fault(command: str) -> str:
-    """Nothing is run. Bash only warns of a here-document that has not ended, so anything that it prints counts."""
+def _syntax_error(command: str) -> str:
+    """Returns the syntax error that bash finds in `command`, or an empty string. Nothing is run.
+
+    Bash only warns of a here-document that has not ended, so anything that it prints counts as an error.
+    """
     try:
         parsed = subprocess.run(["bash", "-n"], input=command, capture_output=True, errors="surrogateescape", env={})
     except OSError as error:
