@@ -1,8 +1,8 @@
-"""One try of a request to a store, which is abandoned if it falls silent.
+"""One attempt at a request to a store, which is abandoned if it stalls.
 
-A driver may wait for ever on a frozen server, and cannot be interrupted. So each try runs on a thread of its own, while
-its caller watches it. The try calls `report_progress` as its bytes move. That keeps the caller waiting, and it ends a
-try that was abandoned, so that one which wakes up late does nothing more.
+A driver may wait for ever on a frozen server, and cannot be interrupted. So each attempt runs on a thread of its own,
+while its caller watches it. The attempt calls `report_progress` as it transfers bytes. That keeps the caller waiting,
+and it ends an attempt that was abandoned, so that one which wakes up late does nothing more.
 """
 
 import contextvars
@@ -15,17 +15,19 @@ from megatron_pp.utils.background import in_background
 Result = TypeVar("Result")
 
 _TICK_SECONDS = 0.1
-# A context variable, unlike a thread's own, follows a call into the event loop of an asynchronous driver.
+# A context variable, unlike a thread-local one, follows a call into the event loop of an asynchronous driver.
 _current: contextvars.ContextVar["Attempt"] = contextvars.ContextVar("attempt")
 
 
 class Abandoned(Exception):
-    """Nobody waits for this try any longer."""
+    """The exception that ends an attempt for which nobody waits any longer."""
 
 
 class Attempt(Generic[Result]):
+    """An action that runs in the background, with the time since it last made progress (`silent_seconds`)."""
+
     def __init__(self, action: Callable[[], Result], on_progress: Callable[[int], object]) -> None:
-        """Starts `action`. `on_progress` is called with the count of all bytes that it has moved so far."""
+        """Starts `action`. `on_progress` is called with the total of the bytes that it has transferred so far."""
         self._on_progress = on_progress
         self._bytes_moved = 0
         self._is_abandoned = False
@@ -36,7 +38,7 @@ class Attempt(Generic[Result]):
         """Returns or raises what the action did. Raises Abandoned if `should_abandon` says so before that."""
         try:
             while not wait([self._future], _TICK_SECONDS).done:
-                # Counted in ticks, so that the time for which the whole process was suspended is no silence.
+                # Ticks are counted, and not the clock, so that a suspension of the whole process is not a stall.
                 self.silent_seconds += _TICK_SECONDS
                 if should_abandon():
                     raise Abandoned
@@ -58,7 +60,7 @@ class Attempt(Generic[Result]):
 
 
 def report_progress(count: int) -> None:
-    """Tells the calling try's watcher that `count` more bytes have moved. Raises Abandoned if it has given up."""
+    """Reports that the current attempt has transferred `count` more bytes. Raises Abandoned if it was abandoned."""
     _current.get()._advance(count)
 
 

@@ -9,7 +9,7 @@ from megatron_pp.utils.liveness import note_progress
 
 
 def sha256_of(path: Path) -> str:
-    """Unlike `hashlib.file_digest`, it shows the watchdog its progress through a large file."""
+    """Returns a file's SHA-256. Unlike `hashlib.file_digest`, it reports its progress to the watchdog."""
     digest = hashlib.sha256()
     with path.open("rb") as file:
         while block := file.read(1 << 20):

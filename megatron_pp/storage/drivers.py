@@ -1,4 +1,4 @@
-"""What differs between fsspec's drivers. `Store` adds retries, a limit on silence and our errors to these calls.
+"""Adapters for the differences between fsspec's drivers. `Store` adds retries, a stall timeout and error messages.
 
 Only fsspec's calls on a single path are used. The others (`rm`, `cp`, `cat`, `get`, `put` and the default `mv`) take
 their paths for globs.
@@ -20,10 +20,10 @@ from megatron_pp.storage.files import TEMPORARY_SUFFIX
 
 CHUNK_BYTES = 1 << 20
 _VERSION_KEYS = ("ETag", "etag", "generation", "blob_id", "mtime", "last_modified", "Last-Modified", "created")
-"""What fsspec's drivers call the thing that changes with a file, the surest first."""
+"""The names under which fsspec's drivers report a file's version, the most reliable first."""
 
 Facts = dict[str, Any]
-"""What a driver's `info` returns."""
+"""A file's metadata, as a driver's `info` returns it."""
 
 
 class Entry(NamedTuple):
@@ -44,22 +44,23 @@ class Driver:
 
     is_bucket = False
     reports_every_byte = False
-    """If not, a transfer shows progress only between its chunks or parts."""
+    """Whether a transfer reports its progress continuously. Otherwise it does so only between its chunks or parts."""
 
     def __init__(self, fs: fsspec.AbstractFileSystem, root: str) -> None:
-        self.fs, self.root = fs, root.rstrip("/")
+        self.fs = fs
+        self.root = root.rstrip("/")
 
     @staticmethod
     def prepare(url: str) -> tuple[str, dict[str, Any]]:
         """Returns the URL that fsspec should open, and the options that its driver needs."""
         return url, {}
 
-    def is_spoilt_by(self, error: Exception) -> bool:
-        """Whether a new client is needed after this transient error. SFTP's, for one, never connects again."""
+    def needs_new_client(self, error: Exception) -> bool:
+        """Returns whether a new client is needed after this transient error. SFTP's, for one, never connects again."""
         return True
 
     def explain(self, error: Exception, path: str) -> None:
-        """Raises an error that tells more than `error` does of why a request for `path` failed, if there is one."""
+        """Raises a more informative error than `error` for a failed request for `path`, if it can find one."""
 
     def path(self, name: str) -> str:
         return joined(self.root, name)
@@ -68,12 +69,12 @@ class Driver:
         return Entry.of(self.fs.info(path))
 
     def listing(self, folder: str) -> dict[str, Facts]:
-        """Returns what is directly in the folder, by name. `ls` also gives a folder's marker, or a file itself."""
+        """Returns what is directly in a folder, by name. It drops the entry that `ls` may give for `folder` itself."""
         found = {facts["name"].strip("/"): facts for facts in self.fs.ls(folder, detail=True)}
         return {posixpath.basename(path): facts for path, facts in found.items() if path != folder.strip("/")}
 
     def files_under(self, folder: str) -> dict[str, Facts]:
-        """fsspec's `find` would take a subfolder that it cannot read for an empty one."""
+        """Returns all files below a folder. fsspec's `find` would take an unreadable subfolder for an empty one."""
         found = {}
         for name, facts in self.listing(folder).items():
             report_progress(len(name))
@@ -81,7 +82,8 @@ class Driver:
                 found[name] = facts
                 continue
             with contextlib.suppress(FileNotFoundError):  # it was removed meanwhile
-                found |= {f"{name}/{inner}": it for inner, it in self.files_under(f"{folder}/{name}").items()}
+                below = self.files_under(f"{folder}/{name}")
+                found |= {f"{name}/{inner}": inner_facts for inner, inner_facts in below.items()}
         return found
 
     def read(self, path: str) -> bytes:
@@ -96,6 +98,7 @@ class Driver:
             yield from iter(functools.partial(file.read, CHUNK_BYTES), b"")
 
     def write(self, path: str, content: bytes) -> None:
+        """Writes a file, through a temporary one if the store can rename atomically."""
         # The default `mv` is a copy, and a driver that wraps another may pass the call on to that default.
         can_rename = type(self.fs).mv is not fsspec.AbstractFileSystem.mv and not hasattr(self.fs, "fs")
         self._make_folder_of(path)
@@ -135,7 +138,10 @@ class Driver:
 
 
 class BucketDriver(Driver):
-    """A bucket has no folders, and an object appears whole or not at all. `makedirs` would create a misspelt bucket."""
+    """An object store, which has no folders, and in which an object appears complete or not at all.
+
+    It never calls `makedirs`, which would create a bucket whose name is misspelt.
+    """
 
     is_bucket = True
 
@@ -152,7 +158,8 @@ class BucketDriver(Driver):
         try:
             self.fs.put_file(str(source), path, callback=self._after_each_part())
         except OSError as error:
-            if error.errno and not error.__cause__:  # the driver reads the file itself, and this may be from that
+            # The driver reads the file itself, so the fault may be local. Reading it again here shows that.
+            if error.errno and not error.__cause__:
                 for _ in _local_chunks(source):
                     stop_if_abandoned()
             raise
@@ -181,7 +188,7 @@ class HubDriver(Driver):
         super().__init__(fs, root)
         self._commits: dict[tuple[str, str, str], str | None] = {}
 
-    def is_spoilt_by(self, error: Exception) -> bool:
+    def needs_new_client(self, error: Exception) -> bool:
         return False
 
     def read_range(self, path: str, known: Entry, start: int, stop: int) -> tuple[bytes, Entry]:
@@ -216,19 +223,19 @@ class WebDriver(Driver):
     def prepare(url: str) -> tuple[str, dict[str, Any]]:
         import aiohttp
 
-        # By default aiohttp ends any request after five minutes, even one whose bytes still move.
+        # By default aiohttp ends any request after five minutes, even one that is still receiving bytes.
         timeout = aiohttp.ClientTimeout(total=None, sock_connect=30, sock_read=60)
         configured = fsspec.config.conf.get("http", {}).get("client_kwargs", {})
         return url, {"client_kwargs": {"timeout": timeout} | configured}
 
-    def is_spoilt_by(self, error: Exception) -> bool:
+    def needs_new_client(self, error: Exception) -> bool:
         return False
 
     def path(self, name: str) -> str:
         return super().path(name) + self._query
 
     def listing(self, folder: str) -> dict[str, Facts]:
-        """A page that does not state its length ends like one that was cut, so it is read twice."""
+        """Returns the links on a folder's page. It reads the page twice, since one of no stated length may be cut."""
         folder = folder.replace(self._query, "")
         found = self._links_of(folder)
         if found != self._links_of(folder):
@@ -255,8 +262,9 @@ class WebDriver(Driver):
         return _range_without_read_ahead(self.fs, path, known, start, stop), self.entry(path)
 
     def chunks(self, path: str) -> Iterator[bytes]:
-        """A reply that does not state its length ends like one that was cut, so the size is asked for first."""
-        size, received = self.entry(path).size, 0
+        """Yields a file's bytes. It asks for the size first, since a reply of no stated length may be cut."""
+        size = self.entry(path).size
+        received = 0
         with self.fs.open(path, "rb", block_size=0, size=size) as file:
             while chunk := file.read(CHUNK_BYTES):
                 received += len(chunk)
@@ -266,18 +274,20 @@ class WebDriver(Driver):
 
 
 def cut_reply() -> OSError:
+    """Returns the transient error for a reply that was truncated."""
     return ConnectionError("the reply ended early")
 
 
 def joined(root: str, name: str) -> str:
-    """`name` may begin with `..`, which a store would take for a folder's name."""
+    """Returns `name` under `root`. It resolves a leading `..`, which a store would take for a folder's name."""
     while name == ".." or name.startswith("../"):
-        root, name = root.rstrip("/").rpartition("/")[0], name[3:]
+        root = root.rstrip("/").rpartition("/")[0]
+        name = name[3:]
     return f"{root.rstrip('/')}/{name.rstrip('/')}" if name else root
 
 
 def _range_without_read_ahead(fs: fsspec.AbstractFileSystem, path: str, known: Entry, start: int, stop: int) -> bytes:
-    """`cat_file` would fetch 5 MiB more from the hub, and the whole file from a web server that ignores ranges."""
+    """Reads just a range. `cat_file` gets 5 MiB more from the hub, and all from a server that ignores ranges."""
     with fs.open(path, size=known.size, cache_type="none") as file:
         file.seek(start)
         return file.read(stop - start)

@@ -39,12 +39,12 @@ _TRANSIENT_S3_CODES = _EXPIRED_S3_CODES | {
     "RequestTimeout",
     "XAmzContentSHA256Mismatch",
 }
-"""S3 sends these with a status that otherwise means a permanent refusal."""
+"""The codes that S3 sends with a status that otherwise means a permanent refusal."""
 _BROKEN_REPLIES = {"ChunkedEncodingError", "ReadError", "ReadTimeout", "RemoteProtocolError"}  # of requests and httpx
 
 
 def is_transient(error: BaseException | None) -> bool:
-    """True of a store's outage, of EIO, ESTALE, a full disk and the like, and of an error that one of them caused."""
+    """Returns whether a retry may help: after an outage, EIO, ESTALE, a full disk and the like, or what they caused."""
     if isinstance(error, MegatronPPError):
         return error.is_transient or is_transient(error.__cause__)
     return isinstance(error, OSError) and error.errno is not None and error.errno not in _PERMANENT_ERRNOS
@@ -68,6 +68,7 @@ def on_local_disk() -> Iterator[None]:
 
 @contextlib.contextmanager
 def raising_local_faults() -> Iterator[None]:
+    """Unwraps a `LocalFault` from the body, and raises its OSError."""
     try:
         yield
     except LocalFault as fault:
@@ -101,7 +102,10 @@ def as_store_error(error: Exception, url: str, key: str, has_answered: bool) -> 
 
 
 def broke_off(error: BaseException) -> bool:
-    """Whether a server was reached, and its answer was a transient fault or was cut. Having no network is not that."""
+    """Returns whether a server was reached, and its reply was a transient fault or was cut.
+
+    Being offline is neither.
+    """
     if (status := _http_status(error)) is not None:
         return not _is_permanent(error, status)
     return any(type(link).__name__ in _BROKEN_REPLIES for link in _with_causes(error))
@@ -112,8 +116,8 @@ def needs_new_credentials(error: BaseException) -> bool:
 
 
 def is_unexplained_refusal(error: BaseException) -> bool:
-    """True of S3's refusal of a HEAD request, which has no body to tell expired credentials from wrong ones."""
-    is_head = any(getattr(it, "operation_name", "").startswith("Head") for it in _with_causes(error))
+    """Returns whether S3 refused a HEAD request. That reply has no body to tell expired credentials from wrong ones."""
+    is_head = any(getattr(link, "operation_name", "").startswith("Head") for link in _with_causes(error))
     return is_head and _http_status(error) in (400, 403)
 
 
@@ -145,7 +149,7 @@ def _http_status(error: BaseException) -> int | None:
 
 
 def _is_cut_reply(error: BaseException) -> bool:
-    """aiohttp's parser gives such a reply a status of 400, and a JSON parser raises a ValueError for it."""
+    """Returns whether a reply was truncated. aiohttp gives it a status of 400, and a JSON parser raises ValueError."""
     from_aiohttp = any(type(link).__module__ == "aiohttp.http_exceptions" for link in _with_causes(error))
     return from_aiohttp or isinstance(error, json.JSONDecodeError)
 

@@ -1,4 +1,4 @@
-"""Writes that a kill or a power cut leaves either whole or absent."""
+"""Atomic writes: after a kill or a power cut, a file or a folder is either complete or absent."""
 
 import contextlib
 import itertools
@@ -17,7 +17,7 @@ logger = logging.getLogger(__name__)
 
 TEMPORARY_SUFFIX = ".partial"
 EARLIER_SUFFIX = ".earlier"
-"""Marks what an earlier run left where a new one writes."""
+"""The suffix that is given to what an earlier run left where a new one writes."""
 
 
 def user_cache_dir() -> Path:
@@ -25,28 +25,28 @@ def user_cache_dir() -> Path:
 
 
 def hidden_temporary_path(final: Path) -> Path:
-    """A name that no reader who looks for `final` or its like will match."""
+    """Returns a temporary name beside `final`, which no reader that looks for `final` or its like will match."""
     return final.with_name(f".{final.name}{TEMPORARY_SUFFIX}")
 
 
 @contextlib.contextmanager
 def new_folder(final: Path) -> Iterator[Path]:
-    """Yields a hidden draft to fill, which becomes `final` only if the body succeeds."""
-    draft = hidden_temporary_path(final)
+    """Yields a hidden temporary folder to fill, which becomes `final` only if the body succeeds."""
+    temporary = hidden_temporary_path(final)
     try:
         if not is_free(final):
             raise CheckpointError(f"{final} already exists and is not empty", advice="choose a new folder")
-        shutil.rmtree(draft, ignore_errors=True)
-        draft.mkdir(parents=True)
-        yield draft
-        publish_folder(draft, final)
+        shutil.rmtree(temporary, ignore_errors=True)
+        temporary.mkdir(parents=True)
+        yield temporary
+        publish_folder(temporary, final)
     except OSError as error:
         reason = error.strerror or error
         raise CheckpointError(
             f"cannot write {final}: {reason}", advice="free space or choose another folder"
         ) from error
     finally:
-        shutil.rmtree(draft, ignore_errors=True)
+        shutil.rmtree(temporary, ignore_errors=True)
 
 
 def write_synced(path: Path, content: bytes) -> None:
@@ -61,36 +61,37 @@ def write_json(path: Path, content: dict[str, Any]) -> None:
 
 
 def write_atomically(path: Path, text: str) -> None:
-    """A fault that may pass is tried again."""
-    draft = path.with_name(path.name + TEMPORARY_SUFFIX)
+    """Replaces a file through a temporary one, and retries transient faults."""
+    temporary = path.with_name(path.name + TEMPORARY_SUFFIX)
 
     def write() -> None:
         try:
-            write_synced(draft, text.encode())
-            draft.replace(path)
+            write_synced(temporary, text.encode())
+            temporary.replace(path)
         finally:
-            draft.unlink(missing_ok=True)
+            temporary.unlink(missing_ok=True)
 
     retried(write)
 
 
-def publish_folder(draft: Path, final: Path) -> None:
-    """The files in `draft` must already be synced. If it raises, `final` has not appeared."""
-    sync_to_disk(draft)
-    draft.rename(final)
+def publish_folder(temporary: Path, final: Path) -> None:
+    """Renames a folder whose files are already synced to `final`, durably. If it raises, `final` has not appeared."""
+    sync_to_disk(temporary)
+    temporary.rename(final)
     try:
         retried(lambda: sync_to_disk(final.parent))
     except OSError as error:
-        logger.warning("%s is whole, but a power cut may yet lose it (%s)", final, error.strerror)
+        logger.warning("%s is complete, but a power cut may yet lose it (%s)", final, error.strerror)
 
 
 def quarantine(path: Path, suffix: str) -> None:
+    """Renames a file or folder out of the way by appending `suffix`, and a number if that name is taken."""
     names = (path.with_name(f"{path.name}{suffix}{number or ''}") for number in itertools.count())
     path.rename(next(name for name in names if not name.exists()))
 
 
 def is_free(folder: Path) -> bool:
-    """Whether a folder can be published here without losing anything."""
+    """Returns whether a folder is absent or empty, so that one can be published there without losing anything."""
     return not folder.exists() or (folder.is_dir() and not any(folder.iterdir()))
 
 
@@ -104,4 +105,8 @@ def sync_to_disk(path: Path) -> None:
 
 def stamps_of(paths: Sequence[Path]) -> list[tuple[str, int, int]]:
     """Returns each file's real path, size and time of change, by which a cache knows it without reading it."""
-    return [(str(path.resolve()), (status := path.stat()).st_size, status.st_mtime_ns) for path in paths]
+    stamps = []
+    for path in paths:
+        status = path.stat()
+        stamps.append((str(path.resolve()), status.st_size, status.st_mtime_ns))
+    return stamps

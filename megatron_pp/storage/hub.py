@@ -1,4 +1,4 @@
-"""Files of a Hugging Face model, from a folder or from the hub."""
+"""Finds the files of a Hugging Face model, in a folder or on the hub."""
 
 import contextlib
 import fnmatch
@@ -14,7 +14,7 @@ from megatron_pp.utils.urls import without_secrets
 
 
 def local_folder(source: str, key: str) -> Path | None:
-    """None for a name on the hub. `key` is the setting that named `source`."""
+    """Returns `source` as a folder, or None if it is a name on the hub. `key` is the setting that named it."""
     folder = Path(source).expanduser()
     if folder.is_dir():
         return folder
@@ -40,7 +40,7 @@ def matching_files(source: str, patterns: Sequence[str], key: str) -> list[str]:
     except Exception as error:  # the client's errors change family between its releases
         with contextlib.suppress(OSError, ValueError):  # the cache lacks the model, or no model can have that name
             cached = _matches_in(Path(snapshot_download(source, allow_patterns=[], local_files_only=True)), patterns)
-            if cached or not broke_off(error):  # a passing fault of the hub does not show that files are absent
+            if cached or not broke_off(error):  # a transient fault does not show that files are absent
                 return cached
         raise hub_error(error, source, "the list of its files", key) from error
     return sorted(name for name in names if any(fnmatch.fnmatchcase(name, pattern) for pattern in patterns))
@@ -52,10 +52,10 @@ def _matches_in(folder: Path, patterns: Sequence[str]) -> list[str]:
 
 
 def find_file(source: str, filename: str, key: str, required: bool = True) -> Path | None:
-    """Returns None if the model has no such file.
+    """Returns the local path of a model's file, which it downloads if need be, or None if there is no such file.
 
-    Offline, or behind a mirror, the request for an absent file fails like any other. Unless the file is `required`,
-    the list of the model's files then tells which it was.
+    Offline, or behind a mirror, the request for an absent file fails like any other. Unless the file is `required`, the
+    list of the model's files then tells which it was.
     """
     if folder := local_folder(source, key):
         return folder / filename if (folder / filename).is_file() else None
@@ -85,6 +85,7 @@ def hub_error(error: BaseException, source: str, wanted: str, key: str) -> HubEr
 
 
 def read_json(path: Path) -> dict[str, Any]:
+    """Returns the JSON object in a file, or raises DataError."""
     try:
         values = json.loads(path.read_bytes())
     except (OSError, ValueError, RecursionError) as error:

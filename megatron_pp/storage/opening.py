@@ -19,7 +19,7 @@ _PACKAGES = {"s3": "'megatron_pp[s3]'", "s3a": "'megatron_pp[s3]'", "http": "aio
 
 
 def driver_class(url: str, key: str) -> type[Driver]:
-    """Raises ConfigError unless fsspec's driver is installed. `key` is the setting that errors name."""
+    """Returns the driver class of a URL, or raises ConfigError, naming the setting `key`, if it is not installed."""
     protocols = [protocol for protocol, _ in _links(url)]
     named = f"{key}={without_credentials(url)}"
     for protocol in protocols:
@@ -37,7 +37,7 @@ def driver_class(url: str, key: str) -> type[Driver]:
 
 
 def open_driver(kind: type[Driver], url: str) -> Driver:
-    """Makes a client of its own, which caches no listing. Some drivers connect at once."""
+    """Opens a new client, which is not shared and caches no listing. Some drivers connect at once."""
     links: list[str] = []
     options: dict[str, dict[str, Any]] = {}
     for protocol, given in _links(url):

@@ -1,8 +1,8 @@
-"""Blocks of files in stores, kept in one file of a fixed size that all the processes of a node share.
+"""A direct-mapped cache of blocks of remote files, in one file of a fixed size that a node's processes share.
 
-A block has one slot that it can be in, and replaces whatever was there. So there is no index, no eviction and nothing
-to clean up after a kill. A slot ends in a digest of its block's name and bytes, and one that is torn, empty or another
-block's fails that digest. docs/reference/object_stores.md has the format.
+Each block has one slot that it can be in, and replaces whatever was there. So there is no index, no eviction policy and
+nothing to clean up after a kill. A slot ends in a digest of its block's name and bytes, and one that is torn, empty or
+another block's fails that digest. docs/reference/object_stores.md has the format.
 """
 
 import contextlib
@@ -24,27 +24,31 @@ logger = logging.getLogger(__name__)
 
 CACHE_FORMAT_VERSION = 1
 CACHE_FILE = f"url_blocks_v{CACHE_FORMAT_VERSION}"
-_SLOT_BYTES, _DIGEST_BYTES = 8192, 16
+_SLOT_BYTES = 8192
+_DIGEST_BYTES = 16
 BLOCK_BYTES = _SLOT_BYTES - _DIGEST_BYTES
 _BLOCKS_IN_MEMORY = 2048
-_CLAIM_POLLS, _POLL_SECONDS = 100, 0.02
+_CLAIM_POLLS = 100
+_POLL_SECONDS = 0.02
 
 
 class BlockCache:
-    """A file is named by an integer of 128 bits, which stands for its address and its version. Thread-safe.
+    """The thread-safe cache. It names a file by an integer of 128 bits, which stands for its address and its version.
 
     The last blocks stay in memory too, so that a sample is not fetched twice when the disk is full or the cache tiny.
     """
 
     def __init__(self, folder: Path, gigabytes: float, warns: bool) -> None:
-        self._path, self._slots, self._warns = folder / CACHE_FILE, int(gigabytes * 1e9) // _SLOT_BYTES, warns
+        self._path = folder / CACHE_FILE
+        self._slots = int(gigabytes * 1e9) // _SLOT_BYTES
+        self._warns = warns
         if not self._slots:
             raise ConfigError(
                 f"data_cfg.url_cache_gb={gigabytes:g} holds no block of {_SLOT_BYTES:,} bytes", advice="raise it"
             )
         try:
             folder.mkdir(parents=True, exist_ok=True)
-            # Private, since the store may not let this machine's other users read the data.
+            # The file is private, since the store may not let this machine's other users read the data.
             self._descriptor = os.open(self._path, os.O_RDWR | os.O_CREAT, 0o600)
             weakref.finalize(self, os.close, self._descriptor).atexit = False  # a thread may still be reading at exit
             if os.fstat(self._descriptor).st_size > self._slots * _SLOT_BYTES:
@@ -59,6 +63,7 @@ class BlockCache:
         self._claims = weakref.WeakValueDictionary[tuple[int, int], threading.Semaphore]()
 
     def get(self, file: int, number: int) -> bytes | None:
+        """Returns block `number` of a file, or None if it is not cached."""
         if (block := self._recent.get((file, number))) is None:
             try:
                 slot = os.pread(self._descriptor, _SLOT_BYTES, self._offset(file, number))
@@ -71,24 +76,27 @@ class BlockCache:
         return block
 
     def put(self, file: int, number: int, block: bytes) -> None:
-        """`block` has BLOCK_BYTES."""
+        """Caches a block, which must have BLOCK_BYTES bytes. If the disk refuses it, it warns once."""
         self._remember(file, number, block)
         try:
             os.pwrite(self._descriptor, block + _digest(file, number, block), self._offset(file, number))
         except OSError as error:
             with self._lock:
-                warns, self._warns = self._warns, False
+                warns = self._warns
+                self._warns = False
             if warns:
                 logger.warning(
                     "cannot write %s (%s), so more is fetched again; free space, or lower data_cfg.url_cache_gb",
-                    *(self._path, error.strerror),
+                    self._path,
+                    error.strerror,
                 )
 
     @contextlib.contextmanager
     def claiming(self, file: int, number: int) -> Iterator[None]:
-        """Waits for whoever is fetching this block: the tensor and pipeline ranks of a node read the same samples.
+        """Holds the right to fetch a block, after waiting for any thread or process that is fetching it.
 
-        It only saves requests, so another process, which may be frozen, is waited for briefly.
+        A node's tensor-parallel and pipeline ranks read the same samples. The claim only saves requests, so it waits
+        just briefly for another process, which may be frozen.
         """
         with self._lock:
             among_threads = self._claims.setdefault((file, number), threading.Semaphore())

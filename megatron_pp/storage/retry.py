@@ -1,4 +1,4 @@
-"""The one policy for trying again after a transient fault."""
+"""The one policy for retrying after a transient fault, with exponential backoff."""
 
 import math
 import threading
@@ -27,15 +27,16 @@ class Retry:
         cancelled: threading.Event | None = None,
     ) -> None:
         """`on_outage` is called with the first error of each outage. Setting `cancelled` ends all retries."""
-        self.seconds, self._on_outage = seconds, on_outage
+        self.seconds = seconds
+        self._on_outage = on_outage
         self._cancelled = cancelled or threading.Event()
         self._lock = threading.Lock()
         self._failing_since: float | None = None
         self._last_progress = -math.inf
-        self._has_told = False
+        self._has_reported = False
 
     def __call__(self, action: Callable[[], Result]) -> Result:
-        """`action` must be safe to repeat from any point. The error of its last try is raised."""
+        """Returns the result of `action`, or raises its last error. `action` must be safe to repeat from any point."""
         result = tenacity.Retrying(
             retry=tenacity.retry_if_exception(is_transient),
             after=self._note_failure,
@@ -51,15 +52,15 @@ class Retry:
         with self._lock:
             self._last_progress = time.monotonic()
             self._failing_since = None
-            self._has_told = False
+            self._has_reported = False
 
     def note_silence(self, seconds: float) -> None:
-        """Call it before failing for want of an answer: the outage began with the silence, not with that failure."""
+        """Dates the outage back by `seconds`. Call it before failing on a stall, since the outage began with that."""
         with self._lock:
             self._failing_since = self._start_of_outage(seconds)
 
     def is_spent(self, silent_seconds: float = 0.0) -> bool:
-        """Whether a try that failed now, after that long a silence, would be the last."""
+        """Returns whether an attempt that failed now, after stalling for `silent_seconds`, would be the last."""
         start = self._start_of_outage(silent_seconds)
         return self._cancelled.is_set() or time.monotonic() - start >= self.seconds
 
@@ -70,10 +71,10 @@ class Retry:
     def _note_failure(self, state: tenacity.RetryCallState) -> None:
         with self._lock:
             self._failing_since = self._start_of_outage(0.0)
-            # Under the lock, so that no other thread gives up before the outage has been told.
-            if not self._has_told and self.seconds and state.outcome and (error := state.outcome.exception()):
+            # This runs under the lock, so that no other thread gives up before the outage has been reported.
+            if not self._has_reported and self.seconds and state.outcome and (error := state.outcome.exception()):
                 self._on_outage(error)
-            self._has_told = True
+            self._has_reported = True
 
 
 def retried(action: Callable[[], Result], seconds: float = 2.0) -> Result:

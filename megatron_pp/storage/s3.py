@@ -1,4 +1,4 @@
-"""S3 through s3fs, with what s3fs does not pass on: each byte's progress, and the version that a range came from."""
+"""The S3 driver: s3fs, plus what s3fs does not pass on, which is each byte's progress and the version of a range."""
 
 import contextlib
 import inspect
@@ -15,7 +15,7 @@ from megatron_pp.storage.drivers import CHUNK_BYTES, BucketDriver, Entry, cut_re
 from megatron_pp.storage.faults import is_unexplained_refusal, needs_new_credentials
 from megatron_pp.utils.urls import split_login
 
-# `Store` tries again itself, and its caller should hear of an outage soon. s3fs bounds each connect and read.
+# `Store` retries by itself, and its caller should hear of an outage soon. s3fs bounds each connect and read.
 _CLIENT = {"retries": {"total_max_attempts": 2, "mode": "standard"}, "max_pool_connections": 64}
 _SENT_CHUNK_BYTES = 1 << 18
 _BUFFERING_SECONDS = 1.0
@@ -27,7 +27,7 @@ class S3Driver(BucketDriver):
 
     @staticmethod
     def prepare(url: str) -> tuple[str, dict[str, Any]]:
-        """`s3://KEY:SECRET@bucket` overrides the environment's credentials."""
+        """Returns the URL without its login, and a session. `s3://KEY:SECRET@bucket` overrides the environment."""
         from aiobotocore.session import AioSession
 
         url, user, password = split_login(url)
@@ -40,12 +40,12 @@ class S3Driver(BucketDriver):
         options = {"session": session, "config_kwargs": _CLIENT | configured.get("config_kwargs", {})}
         return url, options | ({"key": user, "secret": password} if user else {})
 
-    def is_spoilt_by(self, error: Exception) -> bool:
-        """A client reads a credentials file only once."""
+    def needs_new_client(self, error: Exception) -> bool:
+        """Returns whether the credentials are at fault, since a client reads a credentials file only once."""
         return needs_new_credentials(error)
 
     def explain(self, error: Exception, path: str) -> None:
-        """The reply to a GET has a body, which says why it was refused."""
+        """Repeats a refused HEAD request as a GET, whose reply has a body that says why it was refused."""
         if is_unexplained_refusal(error):
             bucket, key, _ = self.fs.split_path(path)
             if not key:
@@ -106,7 +106,7 @@ def _before_sending(request: Any, event_name: str, **_: Any) -> None:
 
 
 def _after_a_reply(http_response: Any, parsed: dict[str, Any], model: Any, **_: Any) -> None:
-    """Each page of a listing and each part of an upload or a copy is progress."""
+    """Counts each page of a listing, and each part of an upload or a copy, as progress."""
     if http_response.status_code >= 300:
         return
     if model.name.startswith("ListObject") and parsed.keys() <= {"ResponseMetadata", "EncodingType"}:

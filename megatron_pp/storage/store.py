@@ -1,10 +1,13 @@
 """The one wrapper around fsspec: a folder in an object store, on a web server or on a mounted file system.
 
-Every request takes the same way. `Retry` repeats it through an outage. Each try is an `Attempt`, which is abandoned
-when no byte has moved for a while. The try calls a `Driver`, which knows the kind of store. And `faults` translates
-what the driver raises into a StoreError.
+Every request goes through the same layers:
 
-A request makes progress when it gets further than any of its earlier tries did. So a slow transfer is waited for as
+1. `Retry` repeats it through an outage (retry.py).
+2. Each try is an `Attempt`, which is abandoned if it transfers no byte for a while (attempt.py).
+3. The attempt calls a `Driver`, which knows the kind of store (drivers.py).
+4. What the driver raises is translated into a StoreError, which is transient or permanent (faults.py).
+
+A request makes progress when it gets further than any of its earlier attempts did. So a slow transfer is waited for as
 long as it takes, while one that always breaks at the same place runs out of retries.
 """
 
@@ -28,10 +31,10 @@ Request = Callable[[Driver, str], Result]
 """A call of a driver with a path."""
 
 SILENCE_SECONDS = 30.0
-"""A request that moves no byte for this long is abandoned."""
+"""The stall timeout: a request that transfers no byte for this long is abandoned."""
 SHORTEST_SILENCE_SECONDS = 15.0
-"""A request is abandoned sooner when the time for retries is spent, but never before this."""
-_SILENCE_WITHIN_A_PART_SECONDS = 900.0  # where a driver shows no progress until it has moved tens of megabytes
+"""The shorter stall timeout that applies once the time for retries is spent."""
+_SILENCE_WITHIN_A_PART_SECONDS = 900.0  # for drivers that report progress only every tens of megabytes
 _FILES_AT_ONCE = 4  # several parts of each file are under way too, and all are held in memory
 _PARTS_AT_ONCE = 8
 _PART_BYTES = 8 << 20
@@ -39,14 +42,15 @@ _SMALL_RANGE_BYTES = 1 << 20
 
 
 class Store:
-    """Names are relative to the URL, and are never globs. Thread-safe.
+    """A thread-safe folder in a store. Names are relative to its URL, and are never globs.
 
     A fault of the store is raised as a StoreError, and one of the local side of a transfer as its OSError.
     """
 
     def __init__(self, url: str, key: str, retry: Retry | None = None) -> None:
-        """`key` is the setting that errors name. Without `retry`, each request is tried once. It makes no request."""
-        self._url, self.key = url, key
+        """Makes no request yet. `key` is the setting that errors name. Without `retry`, each request is tried once."""
+        self._url = url
+        self.key = key
         self._retry = retry
         self.bytes_moved = 0
         """A count that grows whenever a transfer gets further, and with each request that is answered."""
@@ -60,14 +64,15 @@ class Store:
         return f"{self.key}={without_credentials(self._url)}"
 
     def shown(self, name: str) -> str:
+        """Returns a file's URL without credentials, for messages."""
         return joined(without_credentials(self._url), name)
 
     def close(self) -> None:
-        """Any thread may call it. Requests that are under way fail, and nothing new is begun."""
+        """Makes the requests that are under way fail, and refuses new ones. Any thread may call it."""
         self._is_closed.set()
 
     def entry(self, name: str) -> Entry | None:
-        """Returns None if there is no such file or folder."""
+        """Returns the kind, size and version of a file or folder, or None if it does not exist."""
         return self._unless_missing(name, lambda driver, path: driver.entry(path))
 
     def entries_in(self, folder: str) -> dict[str, Entry]:
@@ -79,11 +84,11 @@ class Store:
         return list(self.entries_in(folder))
 
     def files_under(self, folder: str) -> dict[str, Facts]:
-        """Returns the driver's facts, such as `size`, by each file's path from `folder`."""
+        """Returns the metadata, such as `size`, of each file below `folder`, by its path from there."""
         return self._unless_missing(folder, lambda driver, path: driver.files_under(path)) or {}
 
     def read(self, name: str) -> bytes | None:
-        """Returns None if there is no such file."""
+        """Returns a file's content, or None if there is no such file."""
         return self._unless_missing(name, lambda driver, path: driver.read(path))
 
     def read_range(self, name: str, known: Entry, start: int, stop: int) -> tuple[bytes, Entry | None]:
@@ -103,7 +108,7 @@ class Store:
         return self._unless_missing(name, request, is_transfer=stop - start > _SMALL_RANGE_BYTES) or (b"", None)
 
     def write(self, name: str, content: bytes) -> None:
-        """A reader meets the old content or the new."""
+        """Replaces a file atomically: a reader gets the old content or the new."""
         self._request(name, lambda driver, path: driver.write(path, content))
 
     def upload(self, source: Path, name: str) -> None:
@@ -111,7 +116,7 @@ class Store:
             self._request(name, lambda driver, path: driver.upload(source, path), is_transfer=True)
 
     def download(self, name: str, target: Path) -> bool:
-        """Returns False if there is no such file. A download that fails leaves no part of it behind."""
+        """Downloads a file, and returns False if there is none. A download that fails leaves no part of it behind."""
         if (known := self.entry(name)) is None or known.is_folder:
             return False
         target.parent.mkdir(parents=True, exist_ok=True)
@@ -129,7 +134,10 @@ class Store:
         return is_complete
 
     def _download_in_parts(self, name: str, known: Entry, target: Path) -> None:
-        """Each part is retried by itself. The thread that waited for it writes it, so an abandoned try never does."""
+        """Downloads ranges concurrently, and retries each by itself.
+
+        The thread that waited for a range writes it, so an abandoned attempt never does.
+        """
         size = known.size or 0
         if size <= _PART_BYTES:
             target.write_bytes(self._request(name, lambda driver, path: driver.read(path), is_transfer=True))
@@ -149,13 +157,13 @@ class Store:
         concurrently(download_part, range(0, size, _PART_BYTES), _PARTS_AT_ONCE, lets_others_end=True)
 
     def _download_in_order(self, name: str, target: Path) -> None:
-        """The tries take turns at the file, and one that was abandoned learns so before it writes."""
-        turn = threading.Lock()
+        """Streams a file. Attempts write under a lock, and one that was abandoned learns so before it writes."""
+        write_lock = threading.Lock()
 
         def request(driver: Driver, path: str) -> int:
             size = 0
             for chunk in driver.chunks(path):
-                with turn, on_local_disk():
+                with write_lock, on_local_disk():
                     report_progress(len(chunk))
                     file.seek(size)
                     size += file.write(chunk)
@@ -181,6 +189,7 @@ class Store:
         return None
 
     def _request(self, name: str, request: Request[Result], is_transfer: bool = False) -> Result:
+        """Runs a request with retries and the stall timeout. `is_transfer` marks one that may carry many bytes."""
         is_unobserved = is_transfer and not self._kind.reports_every_byte
         longest_silence = _SILENCE_WITHIN_A_PART_SECONDS if is_unobserved else SILENCE_SECONDS
         furthest = 0
@@ -210,7 +219,7 @@ class Store:
             self._require_open()
             if self._retry:
                 self._retry.note_silence(attempt.silent_seconds)
-            self._drop_if_spoilt(self._driver, TimeoutError())
+            self._drop_broken_client(self._driver, TimeoutError())
             raise StoreDownError(f"{self} does not answer", advice="check the store and the network") from None
         except StoreRefusedError:  # a refusal is an answer too, and ends an outage
             self._note_progress(1)
@@ -220,7 +229,7 @@ class Store:
         return result
 
     def _call(self, name: str, request: Request[Result]) -> Result:
-        """This runs on the thread of an Attempt."""
+        """Runs a request on the thread of an `Attempt`, and translates its errors."""
         driver = None
         try:
             driver = self._open_driver()
@@ -236,7 +245,7 @@ class Store:
         except Exception as error:
             fault = as_store_error(error, self._url, self.key, self._has_answered)
             if fault.is_transient:
-                self._drop_if_spoilt(driver, error)
+                self._drop_broken_client(driver, error)
             raise fault from None
 
     def _open_driver(self) -> Driver:
@@ -251,8 +260,8 @@ class Store:
                 self._lock.release()
         return driver
 
-    def _drop_if_spoilt(self, driver: Driver | None, error: Exception) -> None:
-        if driver is not None and driver is self._driver and driver.is_spoilt_by(error):
+    def _drop_broken_client(self, driver: Driver | None, error: Exception) -> None:
+        if driver is not None and driver is self._driver and driver.needs_new_client(error):
             self._driver = None
 
     def _note_progress(self, count: int) -> None:
@@ -266,12 +275,12 @@ class Store:
 
 
 def for_each_file(action: Callable[[str], object], names: Iterable[str]) -> None:
-    """Runs several at a time. After an error no more are begun, and it is raised once those under way have ended."""
+    """Runs `action` on several names at a time. After an error it begins no more, and raises once the others end."""
     concurrently(action, list(names), _FILES_AT_ONCE, lets_others_end=True)
 
 
 def require_inside(names: Iterable[str], owner: str) -> None:
-    """Names that come from a store must not lead out of the folder that they are written to."""
+    """Raises CheckpointError if a name from a store would lead out of the folder that it is written to."""
     for name in names:
         if not name or name.startswith("/") or ".." in name.split("/"):
             raise CheckpointError(

@@ -11,7 +11,7 @@ from megatron_pp.storage.files import sync_to_disk
 
 
 def save_tensors(path: Path, tensors: dict[str, Tensor], metadata: dict[str, str]) -> None:
-    """Raises OSError."""
+    """Writes the tensors to a file and syncs it, or raises OSError."""
     try:
         save_file(tensors, path, metadata={"format": "pt", **metadata})
     except SafetensorError as error:

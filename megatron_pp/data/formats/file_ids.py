@@ -1,4 +1,4 @@
-"""Tells text files apart by their content."""
+"""Identifies text files by a digest of their size and of a few samples of their content."""
 
 import hashlib
 from pathlib import Path
@@ -7,12 +7,13 @@ from megatron_pp.data.formats.stored_file import StoredFile
 from megatron_pp.data.formats.token_stream import sampled_ranges
 from megatron_pp.errors import DataError
 
-_ID_PLACES, _ID_BYTES = 8, 4096
-"""Checkpoints hold the ids of text files, so these never change."""
+# Checkpoints hold the ids of text files, so these must never change.
+_ID_PLACES = 8
+_ID_BYTES = 4096
 
 
 def sampled_file_id(path: Path, start: int = 0, size: int | None = None) -> str:
-    """Returns the id that a text file, or a range of its bytes, has in checkpoints: of its size and a few samples."""
+    """Returns the id that a text file, or a range of its bytes, has in checkpoints."""
     try:
         file = StoredFile(path)
     except OSError as error:

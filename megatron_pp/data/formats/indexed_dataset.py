@@ -1,4 +1,4 @@
-"""A Megatron .bin/.idx pair."""
+"""Reads Megatron-LM's indexed dataset: a .bin file of tokens and its .idx file."""
 
 import struct
 
@@ -19,11 +19,16 @@ _AGAIN = "copy or preprocess the dataset again"
 
 
 class IndexedStream(TokenStream):
-    """After its header, the index has each sequence's length, each one's offset, and each document's first."""
+    """The tokens of a .bin/.idx pair.
+
+    After its header, the index has three arrays: each sequence's length in tokens, each sequence's offset in bytes, and
+    the number of each document's first sequence.
+    """
 
     def __init__(self, prefix: DataPath, name: str) -> None:
         try:
-            index, tokens = open_file(with_ending(prefix, ".idx")), open_file(with_ending(prefix, ".bin"))
+            index = open_file(with_ending(prefix, ".idx"))
+            tokens = open_file(with_ending(prefix, ".bin"))
         except OSError as error:
             raise DataError(
                 f"cannot read {error.filename or prefix}: {error.strerror}",
@@ -35,19 +40,20 @@ class IndexedStream(TokenStream):
         self._firsts = StoredArray(index, np.dtype("<i8"), INDEX_HEADER.size + 12 * sequences, documents)
         expected = self._offsets.at(sequences - 1) + lengths.at(sequences - 1) * dtype.itemsize
         if not tokens.size:
-            raise DataError(f"{tokens.path} is empty", advice=f"{_AGAIN}")
+            raise DataError(f"{tokens.path} is empty", advice=_AGAIN)
         if self._firsts.at(documents - 1) != sequences or expected <= 0:
             raise self._damaged()
         if tokens.size != expected:
             fault = "is truncated" if tokens.size < expected else "does not belong with its index"
             raise DataError(
                 f"{tokens.path} {fault}: it has {tokens.size:,} bytes, and {index.path.name} describes {expected:,}",
-                advice=f"{_AGAIN}",
+                advice=_AGAIN,
             )
         super().__init__(name, StoredArray(tokens, dtype, 0, expected // dtype.itemsize))
         self.num_documents = documents - 1
         if index.read(self._firsts.offset + 8 * documents, len(INDEX_MARK) + 1) == INDEX_MARK:
-            self.read_mask, self.has_chats = LossMask(with_ending(prefix, MASK_SUFFIX), self.num_tokens).read, True
+            self.read_mask = LossMask(with_ending(prefix, MASK_SUFFIX), self.num_tokens).read
+            self.has_chats = True
 
     def document_starts(self, first: int, stop: int) -> np.ndarray:
         if not len(sequences := self._firsts.read(first, stop)):
@@ -62,19 +68,20 @@ class IndexedStream(TokenStream):
         return starts[sequences - low]
 
     def _damaged(self) -> DataError:
-        return DataError(f"{self._firsts.file.path} is damaged: its documents do not add up", advice=f"{_AGAIN}")
+        return DataError(f"{self._firsts.file.path} is damaged: its documents do not add up", advice=_AGAIN)
 
 
 def _checked_header(index: DataFile) -> tuple[np.dtype, int, int]:
+    """Returns the token type and the numbers of sequences and of document boundaries in an index that is valid."""
     if index.size < INDEX_HEADER.size:
-        raise DataError(f"{index.path} is truncated: it has only {index.size} bytes", advice=f"{_AGAIN}")
+        raise DataError(f"{index.path} is truncated: it has only {index.size} bytes", advice=_AGAIN)
     magic, version, dtype_code, sequences, documents = INDEX_HEADER.unpack(index.read(0, INDEX_HEADER.size))
     if magic != INDEX_MAGIC or version != 1 or dtype_code not in _DTYPES:
-        raise DataError(f"{index.path} is not a Megatron index (MMIDIDX, version 1)", advice=f"{_AGAIN}")
+        raise DataError(f"{index.path} is not a Megatron index (MMIDIDX, version 1)", advice=_AGAIN)
     if (dtype := np.dtype(_DTYPES[dtype_code])).kind == "f":
-        raise DataError(f"{index.path} describes floating-point values, not token ids", advice=f"{_AGAIN}")
+        raise DataError(f"{index.path} describes floating-point values, not token ids", advice=_AGAIN)
     if sequences == 0 or documents < 2:
-        raise DataError(f"{index.path} lists no documents", advice=f"{_AGAIN}")
+        raise DataError(f"{index.path} lists no documents", advice=_AGAIN)
     if index.size < (expected := INDEX_HEADER.size + 12 * sequences + 8 * documents):
-        raise DataError(f"{index.path} is truncated: it has {index.size:,} bytes of {expected:,}", advice=f"{_AGAIN}")
+        raise DataError(f"{index.path} is truncated: it has {index.size:,} bytes of {expected:,}", advice=_AGAIN)
     return dtype, sequences, documents

@@ -1,4 +1,4 @@
-"""A data file that is read in small pieces for a whole run, and is open only while it is among the last used.
+"""Random access to data files on disk, of which only the most recently used are kept open.
 
 Nothing is memory-mapped: a mapping holds a descriptor, and answers a storage fault with SIGBUS.
 """
@@ -23,14 +23,16 @@ _TAIL_BYTES = 256
 
 
 class StoredFile:
+    """A file that is read in small pieces throughout a run. It retries transient faults, and notices a change."""
+
     def __init__(self, path: Path) -> None:
-        """Raises OSError."""
+        """Opens the file, or raises OSError."""
         self.path = path
         self._identity = retried(lambda: _descriptor(self).identity)
-        self.size = self._identity[0]
+        self.size = self._identity.size
 
     def read(self, start: int, count: int) -> bytes:
-        """Fewer than `count` bytes only at the end of the file."""
+        """Returns `count` bytes from `start`, or fewer at the end of the file."""
         read = functools.partial(self._read, start, max(0, min(count, self.size - start)))
         try:
             try:
@@ -56,15 +58,21 @@ class StoredFile:
         return content
 
 
+class _Identity(NamedTuple):
+    """What shows that a file has changed. Its time does not, since users touch files to keep them on scratch space."""
+
+    size: int
+    tail: bytes
+
+
 class _Descriptor:
-    """Closes itself once neither the cache nor a reading thread holds it."""
+    """An open file descriptor, which closes itself once neither the cache nor a reading thread holds it."""
 
     def __init__(self, file: StoredFile) -> None:
         self.number = os.open(file.path, os.O_RDONLY)
         weakref.finalize(self, os.close, self.number).atexit = False  # a thread may still be reading at exit
         size = os.fstat(self.number).st_size
-        # Not its time, since users touch their files to keep them on scratch space.
-        self.identity = size, os.pread(self.number, _TAIL_BYTES, max(0, size - _TAIL_BYTES))
+        self.identity = _Identity(size, os.pread(self.number, _TAIL_BYTES, max(0, size - _TAIL_BYTES)))
 
 
 _descriptor = functools.lru_cache(MAX_OPEN_FILES)(_Descriptor)
@@ -74,11 +82,13 @@ DataFile = StoredFile | UrlFile
 
 
 def open_file(path: DataPath) -> DataFile:
-    """Raises OSError."""
+    """Opens a file on disk or in a store, or raises OSError."""
     return StoredFile(path) if isinstance(path, Path) else UrlFile(path)
 
 
 class StoredArray(NamedTuple):
+    """An array of `length` items that starts at byte `offset` of a file, and is read on demand."""
+
     file: DataFile
     dtype: np.dtype
     offset: int

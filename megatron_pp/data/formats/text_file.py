@@ -1,4 +1,4 @@
-"""Opens a file as text. Its suffix chooses the compression, and a byte-order mark the encoding."""
+"""Opens a file as text. Its suffix chooses the compression, and its byte-order mark the encoding."""
 
 import codecs
 import contextlib
@@ -24,9 +24,9 @@ COMPRESSIONS: dict[str, Literal["gz", "zst", "bz2", "xz"]] = {
     ".xz": "xz",
 }
 JOINTS = "\ufeff\x1a"
-"""Joining files leaves their byte-order marks and DOS end-of-file marks between records."""
+"""The marks that concatenating files leaves between records: byte-order marks and DOS end-of-file marks."""
 Advance = Callable[[int], object]
-"""Told how many more of a file's bytes have been read."""
+"""A progress callback, which is told how many more of a file's bytes have been read."""
 
 _MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)  # UTF-32 LE's starts with the first
 _NOT_TEXT = re.compile("[\0\ud800-\udfff]")
@@ -57,10 +57,14 @@ def open_bytes(path: Path) -> Iterator[io.BufferedReader]:
 
 
 class TextFile:
-    """Gives text without its byte-order mark and with every line ending \\n, or names the line that is not text."""
+    """A reader that drops the byte-order mark, ends every line in \\n, and names the line of anything that is
+    no text."""
 
     def __init__(self, path: Path, stored: io.BufferedReader, text: io.TextIOWrapper, advance: Advance) -> None:
-        self.path, self._stored, self._text, self._advance = path, stored, text, advance
+        self.path = path
+        self._stored = stored
+        self._text = text
+        self._advance = advance
         self.line = 1
         """The number of the line in which the next read starts."""
         self._unreported_chars = self._reported_bytes = 0
@@ -93,7 +97,8 @@ class TextFile:
         self._unreported_chars += len(text)
         if self._unreported_chars >= _PROGRESS_CHARS or not text:
             self._advance(self._stored.tell() - self._reported_bytes)
-            self._unreported_chars, self._reported_bytes = 0, self._stored.tell()
+            self._unreported_chars = 0
+            self._reported_bytes = self._stored.tell()
         return text
 
 
@@ -114,7 +119,7 @@ def too_long(where: str, limit: int, advice: str = "split it") -> DataError:
 
 
 def is_unicode(text: str) -> bool:
-    """False if it has half of a surrogate pair, which no tokenizer takes."""
+    """Returns False if a text has half of a surrogate pair, which no tokenizer takes."""
     try:
         return text.isascii() or bool(text.encode())
     except UnicodeEncodeError:
@@ -127,6 +132,6 @@ def open_text(path: Path, advance: Advance) -> Iterator[TextFile]:
     with open_bytes(path) as stored, xopen(stored, "rb", threads=0, format=compression) as content:
         head = content.peek(4)  # type: ignore[attr-defined]
         encoding = json.detect_encoding(head) if head.startswith(_MARKS) else "utf-8-sig"
-        # Letting bad bytes through, where raising would report a buffer's offset, keeps the line number exact.
+        # Bad bytes are let through and found later. That gives their line, where the decoder gives a buffer's offset.
         errors = "surrogateescape" if encoding == "utf-8-sig" else "surrogatepass"
         yield TextFile(path, stored, io.TextIOWrapper(content, encoding, errors), advance)

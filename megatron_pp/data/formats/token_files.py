@@ -1,4 +1,4 @@
-"""Other tools' token files: datatrove's .ds, NumPy's .npy, and a .bin with no index, as of nanoGPT or llm.c."""
+"""Opens token files: Megatron's pairs, datatrove's .ds, NumPy's .npy, and the plain .bin of nanoGPT or llm.c."""
 
 import io
 import math
@@ -21,36 +21,47 @@ _AGAIN = "copy or download it again"
 
 
 def open_token_file(path: DataPath, dtype_name: str | None, is_beside_pairs: bool) -> TokenStream:
-    """`path` is a .ds, a .npy or a .bin. `dtype_name` is for a file that does not state its own."""
+    """Opens a .ds, .npy or .bin file as a token stream.
+
+    `dtype_name` is the type of the ids in a file that does not state it. With `is_beside_pairs`, a .bin must have an
+    .idx, as its neighbours do.
+    """
     suffix = path.suffix.lower()
     if suffix == ".bin" and (is_beside_pairs or path.with_suffix(".idx").exists()):
         return IndexedStream(path.with_suffix(""), str(path))
     try:
         file = open_file(path)
-        refuse_lfs_pointer(path, head := file.read(0, 1 << 14))
+        head = file.read(0, 1 << 14)
+        refuse_lfs_pointer(path, head)
         if not file.size:
-            raise DataError(f"{path} is empty", advice=f"{_AGAIN}")
+            raise DataError(f"{path} is empty", advice=_AGAIN)
         if head.startswith(np.lib.format.MAGIC_PREFIX):
             return _numpy(file, head)
         if suffix == ".ds":
             return _datatrove(file, dtype_name)
     except OSError as error:
         raise DataError(f"cannot read {error.filename or path}: {error.strerror}") from error
-    if len(head) >= _LLM_C_HEADER.size and (header := _LLM_C_HEADER.unpack_from(head))[0] in _LLM_C_DTYPES:
-        return TokenStream(str(path), _array(file, np.dtype(_LLM_C_DTYPES[header[0]]), _LLM_C_HEADER.size, header[2]))
-    lacking = f"cannot read {path.with_suffix('.idx')}: No such file; if there is none, " * (suffix == ".bin")
+    if len(head) >= _LLM_C_HEADER.size:
+        magic, _, num_tokens = _LLM_C_HEADER.unpack_from(head)
+        if magic in _LLM_C_DTYPES:
+            return TokenStream(str(path), _array(file, np.dtype(_LLM_C_DTYPES[magic]), _LLM_C_HEADER.size, num_tokens))
+    lacking = f"cannot read {path.with_suffix('.idx')}: No such file; if there is none, " if suffix == ".bin" else ""
     return TokenStream(str(path), _bare(file, dtype_name, lacking))
 
 
 def _array(file: DataFile, dtype: np.dtype, offset: int, length: int) -> StoredArray:
     if file.size != (expected := offset + length * dtype.itemsize) or not length:
         raise DataError(
-            f"{file.path} has {file.size:,} bytes, where {length:,} tokens take {expected:,}", advice=f"{_AGAIN}"
+            f"{file.path} has {file.size:,} bytes, where {length:,} tokens take {expected:,}", advice=_AGAIN
         )
     return StoredArray(file, dtype, offset, length)
 
 
 def _bare(file: DataFile, dtype_name: str | None, lacking: str = "") -> StoredArray:
+    """Returns the ids in a file with no header, after checking that `dtype_name` is plausible.
+
+    `lacking` opens the message if no type is given.
+    """
     if dtype_name is None:
         raise DataError(
             f"{lacking}{file.path} does not state the type of its token ids",
@@ -77,16 +88,18 @@ def _bare(file: DataFile, dtype_name: str | None, lacking: str = "") -> StoredAr
 
 
 def _numpy(file: DataFile, head: bytes) -> TokenStream:
-    """Each row of a matrix starts a document."""
-    header, npy = io.BytesIO(head), np.lib.format
+    """Opens a .npy file. Each row of a matrix is a document."""
+    header = io.BytesIO(head)
+    npy = np.lib.format
     try:
         read_header = npy.read_array_header_1_0 if npy.read_magic(header) == (1, 0) else npy.read_array_header_2_0
         shape, by_columns, dtype = read_header(header)
     except Exception as error:  # it parses the header as Python
-        raise DataError(f"{file.path} has a damaged NumPy header ({error})", advice=f"{_AGAIN}") from error
+        raise DataError(f"{file.path} has a damaged NumPy header ({error})", advice=_AGAIN) from error
     if dtype.kind not in "iu" or len(shape) not in (1, 2) or (by_columns and min(shape) > 1):
+        order = " in Fortran order" if by_columns else ""
         raise DataError(
-            f"{file.path} holds {dtype} of shape {list(shape)}{' in Fortran order' * by_columns}, not token ids",
+            f"{file.path} holds {dtype} of shape {list(shape)}{order}, not token ids",
             advice="save one row of integers, or a C-ordered matrix with a sequence in each row",
         )
     stream = TokenStream(str(file.path), _array(file, dtype, header.tell(), math.prod(shape)))
@@ -95,7 +108,9 @@ def _numpy(file: DataFile, head: bytes) -> TokenStream:
 
 
 def _datatrove(file: DataFile, dtype_name: str | None) -> TokenStream:
-    index, mask = with_ending(file.path, ".index"), with_ending(file.path, ".loss")
+    """Opens datatrove's .ds file, with its .index and its .loss mask if it has them."""
+    index = with_ending(file.path, ".index")
+    mask = with_ending(file.path, ".loss")
     stream = (
         _DatatroveStream(file, open_file(index))
         if index.exists()
@@ -108,7 +123,7 @@ def _datatrove(file: DataFile, dtype_name: str | None) -> TokenStream:
 
 
 class _DatatroveStream(TokenStream):
-    """The index has the end of each document, counted in tokens. So it also tells their width."""
+    """A .ds file with its index. That has the end of each document in tokens, and so also tells the width of an id."""
 
     def __init__(self, file: DataFile, index: DataFile) -> None:
         self._ends = StoredArray(index, np.dtype("<i8"), 0, index.size // 8)
@@ -125,5 +140,5 @@ class _DatatroveStream(TokenStream):
         starts = self._ends.read(max(0, first - 1), stop - 1)
         starts = np.append(0, starts) if first == 0 < stop else starts
         if (np.diff(starts, prepend=0, append=self.num_tokens) < 0).any():
-            raise DataError(f"{self._ends.file.path} is damaged: its documents do not add up", advice=f"{_AGAIN}")
+            raise DataError(f"{self._ends.file.path} is damaged: its documents do not add up", advice=_AGAIN)
         return starts

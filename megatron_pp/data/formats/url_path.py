@@ -1,4 +1,4 @@
-"""A place in a store, with as much of `pathlib.Path` as finding and opening token files needs."""
+"""A URL with as much of the interface of `pathlib.Path` as finding and opening token files needs."""
 
 import fnmatch
 import glob
@@ -22,7 +22,7 @@ class UrlPath:
         return self.address
 
     def __lt__(self, other: Self) -> bool:
-        """Folder by folder, as local paths sort, so that shards come in the order of their local copy."""
+        """Compares folder by folder, as local paths do, so that shards come in the order of their local copy."""
         return self.address.split("/") < other.address.split("/")
 
     @property
@@ -56,7 +56,7 @@ class UrlPath:
         return [replace(self, address=address) for address in self.catalog.listing(self.address)]
 
     def matches(self) -> list[Self]:
-        """What this pattern matches, as `glob.glob` would. fsspec's glob differs: it takes hidden files too."""
+        """Returns what this pattern matches, as `glob.glob` would. fsspec's own glob takes hidden files too."""
         parts = self.address.split("/")
         fixed = next((number for number, part in enumerate(parts) if number > 2 and glob.has_magic(part)), None)
         if fixed is None:
@@ -87,5 +87,5 @@ def _inside(folders: list[Url], pattern: str, only_folders: bool) -> list[Url]:
 
 
 def with_ending(path: DataPath, ending: str) -> DataPath:
-    """`a.b.idx` of `a.b` and `.idx`."""
+    """Returns the path with `ending` appended, such as `a.b.idx` for `a.b` and `.idx`."""
     return Path(f"{path}{ending}") if isinstance(path, Path) else replace(path, address=f"{path}{ending}")

@@ -1,4 +1,4 @@
-"""Token files in stores: which store a URL is in, what it was seen to hold, and the cache that all of them share."""
+"""Access to token files in object stores: a client and a catalog for each store, and the cache that they share."""
 
 import contextlib
 import logging
@@ -24,6 +24,7 @@ WEB = ("http://", "https://")
 
 
 def cache_folder(cfg: DataConfig) -> Path:
+    """Returns the folder in which tokenized text and downloaded ranges are cached."""
     return Path(cfg.cache_dir).expanduser() if cfg.cache_dir else user_cache_dir()
 
 
@@ -34,21 +35,23 @@ class Stores:
     """
 
     def __init__(self, cfg: DataConfig, key: str, retries: bool = True) -> None:
-        self._cfg, self.key, self.retry_minutes = cfg, key, cfg.url_retry_minutes * retries
+        self._cfg = cfg
+        self.key = key
+        self.retry_minutes = cfg.url_retry_minutes if retries else 0
         self.warns = retries and current_place().local_rank == 0
         self._lock = threading.Lock()
         self._opened: dict[tuple[str, str, str], Catalog] = {}
-        """By bucket or host, login and query."""
+        """The catalog of each combination of a bucket or host, a login and a query."""
         self._cache: BlockCache | None = None
 
     def cache(self) -> BlockCache:
-        """Made when first needed, so that a check of the paths writes nothing."""
+        """Returns the block cache. It is made on first use, so that a check of the paths writes nothing."""
         with self._lock:
             self._cache = self._cache or BlockCache(cache_folder(self._cfg), self._cfg.url_cache_gb, self.warns)
             return self._cache
 
     def locate(self, url: str) -> tuple["Catalog", str]:
-        """The store of a URL, and the URL without credentials, which is the address that the store takes."""
+        """Returns the catalog of a URL's store, and the URL's address, which is the URL without its credentials."""
         address = without_credentials(url)
         if "::" in address.partition("://[")[0]:
             raise DataError(
@@ -65,12 +68,13 @@ class Stores:
 class Catalog:
     """The token files of one bucket or host, as they were when first seen. Files are named by their addresses.
 
-    Thread-safe. It raises StoreDownError or DataInStoreError.
+    It is thread-safe. Its methods raise StoreDownError or DataInStoreError.
     """
 
     def __init__(self, stores: Stores, url: str, address: str) -> None:
-        """`url` is any one in the store, and `address` is that URL without its credentials."""
-        self.stores, self._first_address = stores, address
+        """Takes any `url` in the store, and its `address`, which is that URL without its credentials."""
+        self.stores = stores
+        self._first_address = address
         self._store = Store(url, stores.key, Retry(60 * stores.retry_minutes, self._warn_of_outage))
         self._lock = threading.Lock()
         self._is_failing = False
@@ -79,7 +83,7 @@ class Catalog:
         self._listings: dict[str, dict[str, Entry]] = {}
 
     def entry(self, address: str) -> Entry | None:
-        """As it was when first asked for, or when its folder was listed. None if there is no such file or folder."""
+        """Returns a file or folder as it was when first asked for or listed, or None if it did not exist."""
         if (listing := self._listings.get(address.rpartition("/")[0])) is not None:
             return listing.get(address)
         if address not in self._entries:
@@ -87,27 +91,30 @@ class Catalog:
         return self._entries[address]
 
     def entry_to_read(self, address: str) -> Entry | None:
-        """In the form that `fetch` compares. Only S3 is known to describe a file alike in a listing and by itself."""
+        """Returns an entry in the form that `fetch` compares with.
+
+        That may take a request of its own, since only S3 is known to describe a file alike in a listing and by itself.
+        """
         entry = self.entry(address)
         if entry is None or address in self._entries or (address.startswith(("s3://", "s3a://")) and entry.version):
             return entry
         return self._entry_now(address)
 
     def _entry_now(self, address: str) -> Entry | None:
-        with self._asking(address) as name:
+        with self._requesting(address) as name:
             return self._store.entry(name)
 
     def listing(self, folder: str) -> dict[str, Entry]:
-        """By address. Empty if there is no such folder."""
+        """Returns the entries of a folder by address. A folder that does not exist has none."""
         if folder not in self._listings:
-            with self._asking(folder) as name:
+            with self._requesting(folder) as name:
                 found = self._store.entries_in(name)
             self._listings[folder] = {f"{folder}/{inner}": entry for inner, entry in found.items()}
         return self._listings[folder]
 
     def fetch(self, address: str, known: Entry, start: int, stop: int) -> bytes:
-        """A range of the file, which must still be the one that `known` describes."""
-        with self._asking(address) as name:
+        """Returns a range of a file's bytes, and raises an error if the file is no longer the one `known` describes."""
+        with self._requesting(address) as name:
             content, now = self._store.read_range(name, known, start, stop)
         if now != known:
             raise DataInStoreError(
@@ -118,13 +125,14 @@ class Catalog:
 
     def warn_of_no_versions(self, address: str) -> None:
         with self._lock:
-            is_new, self._lacks_versions = not self._lacks_versions, True
+            is_new = not self._lacks_versions
+            self._lacks_versions = True
         if is_new and self.stores.warns:
             logger.warning("the store of %s tells no version, so a change that keeps its size goes unnoticed", address)
 
     @contextlib.contextmanager
-    def _asking(self, address: str) -> Iterator[str]:
-        """Yields the store's name for `address`, and words the errors of a request for it."""
+    def _requesting(self, address: str) -> Iterator[str]:
+        """Yields the store's name for `address`, and rewords the errors of a request for it in terms of the data."""
         try:
             yield _relative(address, self._first_address)
         except StoreRefusedError as error:
@@ -135,7 +143,8 @@ class Catalog:
             problem = f"no request has worked for data_cfg.url_retry_minutes={minutes:g}: {error.problem}"
             raise StoreDownError(problem, advice=error.advice) from None
         with self._lock:
-            was_failing, self._is_failing = self._is_failing, False
+            was_failing = self._is_failing
+            self._is_failing = False
         if was_failing and self.stores.warns:
             logger.info("%s answers again", address)
 
@@ -147,7 +156,10 @@ class Catalog:
 
 
 def _relative(address: str, start: str) -> str:
-    """Unlike `relpath`, it keeps the empty parts and the dots that a key may have."""
+    """Returns `address` relative to `start`.
+
+    Unlike `relpath`, it keeps the empty parts and dots that a key may have.
+    """
     parts, start_parts = address.split("/"), start.split("/")
     shared = len(posixpath.commonprefix([parts, start_parts]))
     return "/".join([".."] * (len(start_parts) - shared) + parts[shared:])

@@ -1,4 +1,17 @@
-"""The datasets of a run: checked, split and blended, each going on from where it stood."""
+"""The blended dataset: the datasets of a run, checked, split for validation and mixed by weight.
+
+A run may change its paths, weights and seq_len at a phase or at a resume. Each dataset must then continue where it was,
+with no sample repeated or skipped. `Corpus` does this for each phase in turn:
+
+1. It opens the phase's paths and tokenizes any text (datasets.py).
+2. It splits each dataset into training and validation tokens (validation_split.py).
+3. It cuts the training tokens into windows of seq_len tokens, which are the samples (windows.py).
+4. It appends the blend to the data-loader state, with a cursor for each dataset (loader_state.py).
+
+After that, a sample is a pure function of its number in the run. The state tells which dataset supplies it and where
+that dataset's cursor is, epochs.py finds the shuffled window, and sequence_packing.py reads it into a micro-batch. No
+index of samples is built, and the order does not depend on the layout.
+"""
 
 import logging
 from collections import Counter
@@ -30,13 +43,18 @@ _NOT_SCORED = "a dataset is left out of val_loss, since its end may have been tr
 
 
 class PlannedPhase(NamedTuple):
+    """A phase of the run, as the config describes it."""
+
     first_sample: int
     cfg: DataConfig
-    """With this phase's paths, weights and seq_len."""
+    """The data config, with this phase's paths, weights and seq_len."""
     key: str = "data_cfg"
+    """The name of that config in messages."""
 
 
 class OpenPhase(NamedTuple):
+    """A phase whose datasets are open. The three lists have one entry for each dataset."""
+
     planned: PlannedPhase
     datasets: list[Dataset]
     splits: list[Split]
@@ -44,10 +62,10 @@ class OpenPhase(NamedTuple):
 
 
 class Corpus:
-    """Every rank builds one. A fault that any rank finds is raised on all.
+    """The training and validation data of a run. Every rank builds one, and an error on any rank is raised on all.
 
-    `phases` are those that are still to run, and the first starts at the count of samples that the run has had.
-    `history` is that run's. The phases are added to it, and it is kept as `self.history`.
+    `phases` are those that are still to run. The first starts at the number of samples that the run has consumed.
+    `history` is the run's data-loader state so far, and the phases are appended to it.
     """
 
     def __init__(
@@ -59,41 +77,58 @@ class Corpus:
         history: LoaderState | None = None,
         is_quiet: bool = False,
     ) -> None:
-        self._mesh, self.history = mesh, history or LoaderState(is_strict=True)
-        self._seed, self._is_quiet = self.history.seed_of_order(seed), is_quiet or mesh.rank != 0
+        self._mesh = mesh
+        self.history = history or LoaderState(is_strict=True)
+        self._seed = self.history.seed_of_order(seed)
+        self._is_quiet = is_quiet or mesh.rank != 0
         self._epochs: dict[str, Epochs] = {}
         date = fix_template_date(self.history, phases[0].cfg, mesh)
+        tokenizer_name = phases[0].cfg.tokenizer
         with mesh.sync_errors():
-            named = load_tokenizer(name, template_date=date) if (name := phases[0].cfg.tokenizer) else None
+            named_tokenizer = load_tokenizer(tokenizer_name, template_date=date) if tokenizer_name else None
         self.phases: list[OpenPhase] = []
         for planned in phases:
             if not self.phases or planned.cfg.paths != self.phases[-1].planned.cfg.paths:
-                known_texts, key = self.history.known_texts(), f"{planned.key}.paths"
-                knows_vocabulary, is_strict = bool(vocab_size or named), self.history.is_strict
-                datasets = open_datasets(planned.cfg, key, named, known_texts, knows_vocabulary, mesh, is_strict)
+                datasets = open_datasets(
+                    planned.cfg,
+                    f"{planned.key}.paths",
+                    named_tokenizer,
+                    self.history.known_texts(),
+                    knows_vocabulary=bool(vocab_size or named_tokenizer),
+                    mesh=mesh,
+                    is_strict=self.history.is_strict,
+                )
             with mesh.sync_errors():
-                require_one_vocabulary(datasets, named)  # first, since another tokenizer gives other lengths
-                self._check_templates(planned.cfg, datasets, named)
-                Splitter(self.history, datasets, planned.cfg, named).enter()
-                self.phases.append(self._begin(planned, datasets))
-        self.datasets = list({it.content_id: it for phase in self.phases for it in phase.datasets}.values())
+                require_one_vocabulary(datasets, named_tokenizer)  # first, since another tokenizer gives other lengths
+                self._check_templates(planned.cfg, datasets, named_tokenizer)
+                Splitter(self.history, datasets, planned.cfg, named_tokenizer).enter()
+                self.phases.append(self._open_phase(planned, datasets))
+        of_all_phases = [dataset for phase in self.phases for dataset in phase.datasets]
+        self.datasets = list({dataset.content_id: dataset for dataset in of_all_phases}.values())
         self.streams = [dataset.stream for dataset in self.datasets]
         has_text = any(dataset.was_text for dataset in self.datasets)
-        self.tokenizer: Tokenizer | None = named or (ByteTokenizer() if has_text else None)
-        if named is None:  # a resume will name this tokenizer, and must see the same documents
-            split_at_end_tokens((it for phase in self.phases for it in phase.datasets), self.tokenizer)
+        self.tokenizer: Tokenizer | None = named_tokenizer or (ByteTokenizer() if has_text else None)
+        if named_tokenizer is None:  # a resume will name this tokenizer, and must see the same documents
+            split_at_end_tokens(of_all_phases, self.tokenizer)
         with mesh.sync_errors():
-            self._require_one_vocabulary(is_named=named is not None)
+            self._require_one_vocabulary(is_named=named_tokenizer is not None)
             self.vocab_size = vocab_size or self._infer_vocab_size()
             for dataset in self.datasets:
                 dataset.stream.require_within(self.vocab_size, dataset.highest_id)
-        splits = {it.content_id: split for p in self.phases for it, split in zip(p.datasets, p.splits, strict=True)}
+        splits = {
+            dataset.content_id: split
+            for phase in self.phases
+            for dataset, split in zip(phase.datasets, phase.splits, strict=True)
+        }
         self.train_tokens = sum(split.stop for split in splits.values())
-        self.validation_tokens = sum(it.stream.num_tokens - splits[it.content_id].scored_from for it in self.datasets)
+        self.validation_tokens = sum(
+            dataset.stream.num_tokens - splits[dataset.content_id].scored_from for dataset in self.datasets
+        )
         if not self._is_quiet:
             self._warn_of_notes()
 
     def _check_templates(self, cfg: DataConfig, datasets: list[Dataset], tokenizer: Tokenizer | None) -> None:
+        """Checks each preprocessed file's chat template against the run's, and logs the warnings."""
         dropping = cfg.record_keys(self.history.is_strict).dropping
         notes: dict[str, Notes] = {}
         for dataset in datasets:
@@ -101,13 +136,14 @@ class Corpus:
                 found = dataset.record.notes_on_template(dataset.stream.name, tokenizer, dropping)
                 notes.setdefault(cfg.paths[dataset.path], Notes()).update(found)
         if not self._is_quiet:
-            for path, of_path in notes.items():
-                warn_of(path, of_path)
+            for path, path_notes in notes.items():
+                warn_of(path, path_notes)
 
-    def _begin(self, planned: PlannedPhase, datasets: list[Dataset]) -> OpenPhase:
+    def _open_phase(self, planned: PlannedPhase, datasets: list[Dataset]) -> OpenPhase:
+        """Cuts a phase's datasets into windows, and appends their blend to the data-loader state."""
         cfg, sources = planned.cfg, self.history.sources
         handling = handling_of_long_chats(cfg.long_chats, self.history.is_strict)
-        datasets = self._without_the_wholly_held_out(datasets)
+        datasets = self._with_training_tokens(datasets)
         splits, cuts, trained, scored = [], [], [], []
         for dataset in datasets:
             stream, source = dataset.stream, sources[dataset.content_id]
@@ -121,19 +157,22 @@ class Corpus:
         check_long_chats([*trained, *scored], f"{planned.key}.seq_len", cfg.seq_len, handling, self._is_quiet)
         starts = [self._start_of(dataset, cut) for dataset, cut in zip(datasets, cuts, strict=True)]
         weights = _dataset_weights(cfg.weights, datasets, [cursor.per_epoch for cursor in starts])
-        self._continue(planned, datasets, starts, weights)
+        self._append_phase(planned, datasets, starts, weights)
         held_out = [
-            Part(sources[it.content_id].number, stream, windows, weight)
-            for it, (stream, windows), weight in zip(datasets, scored, weights, strict=True)
+            Part(sources[dataset.content_id].number, stream, windows, weight)
+            for dataset, (stream, windows), weight in zip(datasets, scored, weights, strict=True)
         ]
         return OpenPhase(planned, datasets, splits, held_out)
 
-    def _without_the_wholly_held_out(self, datasets: list[Dataset]) -> list[Dataset]:
-        """Leaves out a dataset with nothing to train on: a copy of held-out files, or the rest of a folder."""
-        splits = (self.history.sources[it.content_id].split for it in datasets)
-        kept = [it for it, split in zip(datasets, splits, strict=True) if split and split.stop > 1]
-        paths = {it.path for it in kept}
-        if lost := next((it for it in datasets if it.path not in paths), None):
+    def _with_training_tokens(self, datasets: list[Dataset]) -> list[Dataset]:
+        """Returns the datasets that have tokens to train on, and raises DataError if a whole path has none.
+
+        A dataset may have none because it is a copy of held-out files, or because only those remain of a folder.
+        """
+        splits = (self.history.sources[dataset.content_id].split for dataset in datasets)
+        kept = [dataset for dataset, split in zip(datasets, splits, strict=True) if split and split.stop > 1]
+        paths = {dataset.path for dataset in kept}
+        if lost := next((dataset for dataset in datasets if dataset.path not in paths), None):
             if self.history.sources[lost.content_id].follows:
                 raise DataError(
                     f"all of {lost.stream.name} is held out, as a part of the data that it was first in",
@@ -161,24 +200,33 @@ class Corpus:
                     f"{dataset.stream.name} is too large to scan for its vocabulary",
                     advice="set model_cfg.vocab_size or data_cfg.tokenizer",
                 )
-        return max((it.record and it.record.vocab_size) or it.highest_id + 1 for it in self.datasets)
+        return max(
+            (dataset.record and dataset.record.vocab_size) or dataset.highest_id + 1 for dataset in self.datasets
+        )
 
     def _start_of(self, dataset: Dataset, cut: Cut) -> Cursor:
+        """Returns the cursor at the start of a dataset's first epoch."""
         if not (count := self._epochs[dataset.content_id].whole(cut).count):
             raise _too_few_tokens(dataset)
         return Cursor(dataset.content_id, 0, (cut,), count, count)
 
-    def _continue(
+    def _append_phase(
         self, planned: PlannedPhase, datasets: list[Dataset], starts: list[Cursor], weights: list[float]
     ) -> None:
-        """Adds a phase to the history, unless its blend is the last one under other names or in another order."""
-        phases, (consumed, cfg, _) = self.history.phases, planned
-        # Shards that all start together need no group to keep them in step.
-        from_the_start = Phase(consumed, [Group(weight, [it]) for it, weight in zip(starts, weights, strict=True)])
+        """Appends a phase to the data-loader state, in which each dataset continues from where it was.
+
+        Nothing is appended if the blend equals the last one, apart from the names or the order of its paths.
+        """
+        phases = self.history.phases
+        consumed = planned.first_sample
+        # Shards that all start together need no common group to keep them in the same epoch.
+        single_groups = [Group(weight, [start]) for start, weight in zip(starts, weights, strict=True)]
+        from_the_start = Phase(consumed, single_groups)
         if not phases or consumed == phases[0].first_sample:
             phases[:] = [from_the_start]
         elif not phases[-1].blends_like(from_the_start):
-            reached, groups = self.history.cursors_at(consumed), [Group(0.0, []) for _ in cfg.paths]
+            reached = self.history.cursors_at(consumed)
+            groups = [Group(0.0, []) for _ in planned.cfg.paths]
             for dataset, start, weight in zip(datasets, starts, weights, strict=True):
                 if cursor := reached.get(start.source):
                     start = self._epochs[start.source].cut_again(cursor, start.cuts[0])
@@ -186,30 +234,32 @@ class Corpus:
                 groups[dataset.path].cursors.append(start)
             for group in groups:  # a new shard joins the epoch that its path is in
                 epoch = min((cursor.epoch for cursor in group.cursors if cursor.source in reached), default=0)
-                group.cursors = [
-                    it if it.source in reached else Cursor(it.source, epoch, it.cuts, it.left, it.per_epoch)
-                    for it in group.cursors
-                ]
+                for index, cursor in enumerate(group.cursors):
+                    if cursor.source not in reached:
+                        group.cursors[index] = Cursor(cursor.source, epoch, cursor.cuts, cursor.left, cursor.per_epoch)
             phases.append(Phase(consumed, groups))
 
     def _warn_of_notes(self) -> None:
+        """Logs the warnings about each path once, however many phases use it."""
         notes: dict[str, Notes] = {}
-        for (_, cfg, _), datasets, splits, _ in self.phases:
+        for phase in self.phases:
+            cfg = phase.planned.cfg
             new_paths = {path: Notes() for path in cfg.paths if path not in notes}
-            for dataset, split in zip(datasets, splits, strict=True):
-                stream, of_path = dataset.stream, new_paths.get(cfg.paths[dataset.path], Notes())
-                of_path.update(dataset.record.notes if dataset.record else {})
+            for dataset, split in zip(phase.datasets, phase.splits, strict=True):
+                stream = dataset.stream
+                path_notes = new_paths.get(cfg.paths[dataset.path], Notes())
+                path_notes.update(dataset.record.notes if dataset.record else {})
                 if type(stream) is TokenStream and stream.num_documents == 1 and stream.split_at is None:
-                    of_path[_NO_INDEX] += 1
+                    path_notes[_NO_INDEX] += 1
                 if split.scored_from == stream.num_tokens > validation_start(stream, cfg.val_fraction):
-                    of_path[_NOT_SCORED] += 1
+                    path_notes[_NOT_SCORED] += 1
             notes |= new_paths
-        for path, of_path in notes.items():
-            warn_of(path, of_path)
+        for path, path_notes in notes.items():
+            warn_of(path, path_notes)
 
     @property
     def chat_format(self) -> ChatFormat:
-        """The tokens that the data is known to end its documents and responses with, and our format if it has that."""
+        """Returns the tokens that end the data's documents and responses, and the default chat format if it is used."""
         found = ChatFormat()
         for dataset in self.datasets:
             if dataset.record and dataset.record.stop_ids:
@@ -220,7 +270,7 @@ class Corpus:
         return found
 
     def samples(self, start: int, stop: int) -> list[Sample]:
-        """Any of the run's samples, past ones too."""
+        """Returns the run's samples `start` to `stop`, which may lie in the past."""
         cursors = self.history.cursors_of(start, stop)
         for cursor in cursors:
             if cursor.source not in self._epochs:
@@ -231,7 +281,7 @@ class Corpus:
         return [self._epochs[cursor.source].sample_at(cursor) for cursor in cursors]
 
     def train_batch(self, consumed: int, global_size: int, micro_size: int) -> list[dict[str, Tensor]]:
-        """This data rank's micro-batches of the global batch that follows `consumed` samples."""
+        """Returns this data-parallel rank's micro-batches of the global batch that follows `consumed` samples."""
         share = self._mesh.share_of(range(consumed, consumed + global_size))
         seq_len = self.history.phase_of(consumed).seq_len
         return micro_batches(self.samples(share.start, share.stop), micro_size, seq_len, self.vocab_size)
@@ -239,14 +289,18 @@ class Corpus:
     def validation_batches(
         self, count: int, global_size: int, micro_size: int, sample: int = 0
     ) -> list[list[dict[str, Tensor]]]:
-        """This data rank's share of up to `count` global batches of what is held out in the phase of `sample`."""
-        phase = next((it for it in reversed(self.phases) if it.planned.first_sample <= sample), self.phases[0])
+        """Returns this data-parallel rank's share of up to `count` global batches of validation data.
+
+        The data is what is held out in the phase that contains the run's sample number `sample`.
+        """
+        begun = [phase for phase in self.phases if phase.planned.first_sample <= sample]
+        phase = begun[-1] if begun else self.phases[0]
         held_out = ValidationSet(phase.held_out, phase.planned.cfg.seq_len, self.vocab_size, self._mesh)
         return list(held_out.batches(count * global_size, global_size, micro_size))
 
 
 def fix_template_date(history: LoaderState, cfg: DataConfig, mesh: Mesh) -> str:
-    """Returns the run's date for chat templates, and records it. Rank 0's clock counts, since nodes' may differ."""
+    """Returns the run's date for chat templates, and records it. It uses rank 0's clock, since nodes' may differ."""
     history.template_date = mesh.broadcast_object(template_day(cfg.template_date or history.template_date).isoformat())
     return history.template_date
 
@@ -257,14 +311,16 @@ def _too_few_tokens(dataset: Dataset) -> DataError:
         if dataset.stream.has_chats
         else "add data or lower val_fraction"
     )
-    return DataError(f"{dataset.stream.name} has too few tokens to train on", advice=f"{fix}")
+    return DataError(f"{dataset.stream.name} has too few tokens to train on", advice=fix)
 
 
 def _dataset_weights(weights: list[float] | None, datasets: list[Dataset], sizes: list[int]) -> list[float]:
-    """The shards of one path share its weight by their sizes."""
+    """Returns the weight of each dataset. The shards of one path share that path's weight by their sizes."""
     if weights is None:
         return [float(size) for size in sizes]
     totals: Counter[int] = Counter()
     for dataset, size in zip(datasets, sizes, strict=True):
         totals[dataset.path] += size
-    return [weights[it.path] * (size / totals[it.path]) for it, size in zip(datasets, sizes, strict=True)]
+    return [
+        weights[dataset.path] * (size / totals[dataset.path]) for dataset, size in zip(datasets, sizes, strict=True)
+    ]

@@ -1,4 +1,4 @@
-"""Recognises the files under one of `data_cfg`'s paths by what they hold, without tokenizing them."""
+"""Computes a content digest of the files under one of `data_cfg`'s paths, without tokenizing them."""
 
 import contextlib
 import hashlib
@@ -22,14 +22,19 @@ _DIGESTS_FOLDER = "digests"
 
 
 class Content(NamedTuple):
+    """What identifies the data under one path, whatever its files are called."""
+
     digest: str
-    """It covers every byte of text. Token files, which may hold terabytes, are sampled."""
+    """A digest that covers every byte of text files. Token files, which may hold terabytes, are only sampled."""
     ids: list[str]
-    """The id of each file, as a checkpoint's history records it."""
+    """The id of each file, as the data-loader state in a checkpoint records it."""
 
 
 def read_content(path: str, cfg: DataConfig) -> Content | None:
-    """Returns None if the path cannot be read. Opening the data then says why, unless the run no longer needs it."""
+    """Returns the content of a path, or None if it cannot be read.
+
+    The reason is reported later, when the data is opened, unless the run no longer needs that path.
+    """
     try:
         if path == BUILTIN_CORPUS:
             return Content(digest_of_files(standard_library_files()), [])
@@ -43,7 +48,7 @@ def read_content(path: str, cfg: DataConfig) -> Content | None:
 
 
 def _digest_of_text(files: list[Path], cfg: DataConfig) -> str:
-    """Large files are read once for as long as their sizes and times stay the same, as by the token cache."""
+    """Returns the digest of text files. That of large ones is cached while their sizes and times stay the same."""
     stamps = stamps_of(files)
     if sum(size for _, size, _ in stamps) < _BYTES_WORTH_A_CACHE:
         return digest_of_files(files)
@@ -51,7 +56,7 @@ def _digest_of_text(files: list[Path], cfg: DataConfig) -> str:
     with contextlib.suppress(OSError):
         return entry.read_text()
     digest = digest_of_files(files)
-    with contextlib.suppress(OSError):  # it only saves time
+    with contextlib.suppress(OSError):  # the cache only saves time
         entry.parent.mkdir(parents=True, exist_ok=True)
         write_atomically(entry, digest)
     return digest

@@ -1,10 +1,11 @@
-"""Opens the paths of a run, and learns what each dataset in them is."""
+"""Opens the paths of a run as datasets: finds their files, tokenizes text, and identifies each by its content."""
 
 import functools
 import logging
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 from megatron_pp.config.data import BUILTIN_CORPUS, DataConfig
 from megatron_pp.data.formats.indexed_dataset import RECORD_SUFFIX, IndexedStream
@@ -28,16 +29,16 @@ from megatron_pp.utils.urls import is_url, without_credentials
 logger = logging.getLogger(__name__)
 
 _URL_SCAN_TOKENS = 1 << 24
-"""The most that is fetched, of all of a list's URLs together, only to learn the size of the vocabulary."""
+"""The most tokens that are downloaded, from all of a list's URLs together, only to find the vocabulary size."""
 
 
 @dataclass
 class Dataset:
-    """A shard of tokens, or text files that are tokenized together."""
+    """One token file (a shard), or a group of text files that are tokenized together."""
 
     stream: TokenStream
     path: int
-    """Which of `data_cfg.paths` it is in."""
+    """The index in `data_cfg.paths` of the path that it belongs to."""
     record: TokenizerRecord | None = None
     parts: list[FilePart] = field(default_factory=list)
     """Its text files. The built-in corpus lists none."""
@@ -51,11 +52,12 @@ class Dataset:
 
     @property
     def ids_with_content(self) -> list[str]:
-        """The ids of its files that are not empty."""
+        """Returns the ids of its files that are not empty."""
         return [part.file_id for part in self.parts if part.size]
 
     @property
     def name_ids(self) -> list[str]:
+        """Returns a digest of each of its files' names."""
         return [name_id(part.path) for part in self.parts] or [name_id(self.token_file or BUILTIN_CORPUS)]
 
     @property
@@ -76,16 +78,17 @@ def open_datasets(
     mesh: Mesh,
     is_strict: bool = True,
 ) -> list[Dataset]:
-    """Text is read as bytes if there is no tokenizer. Files that were one of `known_texts` stay together.
+    """Returns the datasets under `cfg.paths`, in the order of the paths. Every rank must call it.
 
-    `key` is what messages call `cfg.paths`. Unless `is_strict`, a folder that mixes splits or types is read too, and
-    anything may be left out of a chat.
+    Text is read as bytes if there is no tokenizer. Files that formed one of `known_texts` stay one dataset. `key` is
+    the name of `cfg.paths` in messages. Unless `is_strict`, a folder that mixes splits or file types is read too, and a
+    chat template may drop any part of a chat.
     """
     with mesh.sync_errors():
-        each = concurrently if any(map(is_url, cfg.paths)) else one_by_one
-        sources = each(functools.partial(_find_path, stores=Stores(cfg, key)), cfg.paths)
+        map_over = concurrently if any(map(is_url, cfg.paths)) else one_by_one
+        sources = map_over(functools.partial(_find_path, stores=Stores(cfg, key)), cfg.paths)
         _check_folders(sources, key, is_strict, mesh)
-        datasets = each(lambda shard: _open_shard(*shard, cfg), list(_shards(sources)))
+        datasets = map_over(lambda shard: _open_shard(shard, cfg), list(_shards(sources)))
         for number, (path, source) in enumerate(zip(cfg.paths, sources, strict=True)):
             if source.passed_over and mesh.rank == 0:
                 logger.warning("%s: %s", without_credentials(path), source.passed_over_warning())
@@ -93,11 +96,13 @@ def open_datasets(
                 reader = tokenizer or ByteTokenizer()
                 datasets += _open_texts(source.files, number, cfg, reader, known_texts, datasets, is_strict)
         datasets.sort(key=lambda dataset: dataset.path)
-        _limit_scans_of_urls([it.stream for it in datasets if it.stream.is_remote], knows_vocabulary)
-        # With a known vocabulary the scan is only an early warning, so a rank's shards share one budget.
+        remote_streams = [dataset.stream for dataset in datasets if dataset.stream.is_remote]
+        _limit_scans_of_urls(remote_streams, knows_vocabulary)
+        # The ranks share out the scan for the highest token id. If the vocabulary is known, that scan is only an early
+        # warning, so all of a rank's shards share one budget.
         own = range(mesh.rank, len(datasets), mesh.world_size)
         budget = FULL_SCAN_TOKENS // max(1, len(own) if knows_vocabulary else 1)
-        facts = dict(zip(own, each(lambda index: _inspect(datasets[index], budget), own), strict=True))
+        facts = dict(zip(own, map_over(lambda index: _inspect(datasets[index], budget), own), strict=True))
         sizes = _sizes(datasets, len(cfg.paths))
     first_sizes = mesh.broadcast_object(sizes)
     with mesh.sync_errors():
@@ -112,12 +117,13 @@ def open_datasets(
         for index, (content_id, highest_id, record) in found.items():
             dataset = datasets[index]
             dataset.content_id, dataset.highest_id, dataset.record = content_id, highest_id, record
-    _tell_twins_apart(datasets, mesh)
+    _number_duplicates(datasets, mesh)
     split_at_end_tokens(datasets, tokenizer)
     return datasets
 
 
 def _check_folders(sources: list[Source], key: str, is_strict: bool, mesh: Mesh) -> None:
+    """Raises DataError for a folder that should not be read as one dataset, or only warns unless `is_strict`."""
     for fault in filter(None, (source.fault for source in sources)):
         fault = DataError(f"{key}: {fault.problem}", advice=fault.advice)
         if is_strict:
@@ -135,14 +141,14 @@ def _open_texts(
     opened: list[Dataset],
     is_strict: bool,
 ) -> list[Dataset]:
-    """Tokenizes the `files` of one path. Those that are together in `known_texts` or in `opened` stay together."""
+    """Tokenizes the `files` of one path. Files that form a dataset in `known_texts` or `opened` stay one dataset."""
     path = cfg.paths[number]
     if path == BUILTIN_CORPUS:
         stream, record = cached_tokens(Texts(path, files, [], read_source_code, ""), tokenizer, cache_folder(cfg))
         return [Dataset(stream, number, record)]
-    here = cfg.absolute_path(number)
-    known = [it.files for it in sorted(known_texts, key=lambda it: it.path != here)]
-    known += [it.file_ids for it in opened if it.parts]
+    absolute_path = cfg.absolute_path(number)
+    known = [source.files for source in sorted(known_texts, key=lambda source: source.path != absolute_path)]
+    known += [dataset.file_ids for dataset in opened if dataset.parts]
     groups = grouped(parts_of(files, known_texts), known)
     names = [path] if len(groups) == 1 else map(_name_of, groups)
     return [
@@ -151,18 +157,23 @@ def _open_texts(
 
 
 def split_at_end_tokens(datasets: Iterable[Dataset], tokenizer: Tokenizer | None) -> None:
-    """Gives documents to the files that have no index."""
+    """Makes the token files that have no index split into documents at the tokenizer's end token."""
     for dataset in datasets:
         if type(dataset.stream) is TokenStream and tokenizer is not None:
             dataset.stream.split_at = tokenizer.end_id
 
 
 def require_one_vocabulary(datasets: Iterable[Dataset], tokenizer: Tokenizer | None) -> None:
-    require_one_tokenizer({it.stream.name: it.record for it in datasets if it.token_file and it.record}, tokenizer)
+    """Raises DataError if the token files record different tokenizers, or one that differs from `tokenizer`."""
+    records = {dataset.stream.name: dataset.record for dataset in datasets if dataset.token_file and dataset.record}
+    require_one_tokenizer(records, tokenizer)
 
 
 def find_path(name: str, key: str) -> Source:
-    """A quick check, which opens no data and does not wait for a store to come back. It raises DataError."""
+    """Returns the files under a path, or raises DataError.
+
+    It opens no data, and does not retry a store that is down.
+    """
     try:
         return _find_path(name, Stores(DataConfig(), key, retries=False))
     except StoreDownError as error:
@@ -180,22 +191,30 @@ def _find_path(name: str, stores: Stores) -> Source:
         raise DataError(f"{stores.key}: {error.problem}", advice=error.advice) from error.__cause__
 
 
-def _shards(sources: list[Source]) -> Iterator[tuple[DataPath, int, bool]]:
-    """Each token file, the number of its path, and whether that path has Megatron pairs."""
+class _Shard(NamedTuple):
+    file: DataPath
+    path: int
+    """The index of its path in `data_cfg.paths`."""
+    is_beside_pairs: bool
+    """Whether that path has any of Megatron's .bin and .idx pairs."""
+
+
+def _shards(sources: list[Source]) -> Iterator[_Shard]:
     for path, source in enumerate(sources):
         has_pairs = any(file.suffix == ".bin" and file.with_suffix(".idx").exists() for file in source.token_files)
-        yield from ((file, path, has_pairs) for file in source.token_files)
+        yield from (_Shard(file, path, has_pairs) for file in source.token_files)
 
 
-def _open_shard(file: DataPath, path: int, is_beside_pairs: bool, cfg: DataConfig) -> Dataset:
-    stream = open_token_file(file, cfg.token_dtype, is_beside_pairs)
-    if isinstance(file, UrlPath):  # the corpus will ask this of one shard after another, and find it in the cache
+def _open_shard(shard: _Shard, cfg: DataConfig) -> Dataset:
+    stream = open_token_file(shard.file, cfg.token_dtype, shard.is_beside_pairs)
+    if isinstance(shard.file, UrlPath):
+        # This fills the cache concurrently. `Corpus` will ask the same of one shard after another.
         validation_start(stream, cfg.val_fraction)
-    return Dataset(stream, path, token_file=file)
+    return Dataset(stream, shard.path, token_file=shard.file)
 
 
 def _limit_scans_of_urls(streams: list[TokenStream], knows_vocabulary: bool) -> None:
-    """A scan is a download, so only little data gets one, and only if nothing else tells the vocabulary."""
+    """Limits the scan for the highest id, which is a download, unless the data is small and its vocabulary unknown."""
     if knows_vocabulary or sum(stream.num_tokens for stream in streams) > _URL_SCAN_TOKENS:
         for stream in streams:
             stream.scan_limit = BUDGET_OF_AN_ID
@@ -205,9 +224,11 @@ def tokenized(
     name: str, parts: list[FilePart], path: int, cfg: DataConfig, tokenizer: Tokenizer, is_strict: bool = True
 ) -> Dataset:
     """Returns the dataset of some text files, from the cache if it is there. It has no content id yet."""
-    keys, cache_dir = tokenizer.with_template_variables(cfg.record_keys(is_strict)), cache_folder(cfg)
+    keys = tokenizer.with_template_variables(cfg.record_keys(is_strict))
+    cache_dir = cache_folder(cfg)
     reading = [keys.prompt, keys.response] if keys.prompt or keys.response else keys.text
-    files, file_ids = [part.as_file(cache_dir) for part in parts], [part.file_id for part in parts]
+    files = [part.as_file(cache_dir) for part in parts]
+    file_ids = [part.file_id for part in parts]
     read = functools.partial(read_documents, keys=keys)
     texts = Texts(name, files, file_ids, read, reading, keys.dropping.names, is_strict)
     stream, record = cached_tokens(texts, tokenizer, cache_dir)
@@ -220,6 +241,7 @@ def _name_of(parts: list[FilePart]) -> str:
 
 
 def _inspect(dataset: Dataset, budget: int) -> tuple[str, int, TokenizerRecord | None]:
+    """Returns a dataset's content id, its highest token id and its tokenizer record. It scans up to `budget` tokens."""
     stream, record = dataset.stream, dataset.record
     content_id = stream.content_id()
     if dataset.token_file and isinstance(stream, IndexedStream):
@@ -229,25 +251,26 @@ def _inspect(dataset: Dataset, budget: int) -> tuple[str, int, TokenizerRecord |
 
 
 def _sizes(datasets: list[Dataset], paths: int) -> list[tuple[int, int]]:
-    """For each path, its tokens and a hash of its shards' sizes."""
+    """Returns, for each path, its number of tokens and a hash of its shards' sizes."""
     sizes: list[list[int]] = [[] for _ in range(paths)]
     for dataset in datasets:
         sizes[dataset.path].append(dataset.stream.num_tokens)
     return [(sum(of_path), hash(tuple(of_path))) for of_path in sizes]
 
 
-def _tell_twins_apart(datasets: list[Dataset], mesh: Mesh) -> None:
+def _number_duplicates(datasets: list[Dataset], mesh: Mesh) -> None:
+    """Appends "#2", "#3" and so on to the content ids of datasets that repeat another's content, and warns."""
     by_id: dict[str, list[Dataset]] = {}
     for dataset in datasets:
         by_id.setdefault(dataset.content_id, []).append(dataset)
-    twins = [same for same in by_id.values() if len(same) > 1]
-    for same in twins:
+    duplicates = [same for same in by_id.values() if len(same) > 1]
+    for same in duplicates:
         for number, dataset in enumerate(same[1:], 2):
             dataset.content_id += f"#{number}"
-    if twins and mesh.rank == 0:
-        names = twins[0][0].stream.name, twins[0][1].stream.name
+    if duplicates and mesh.rank == 0:
+        names = duplicates[0][0].stream.name, duplicates[0][1].stream.name
         logger.warning(
             "%s and %s have the same content, which is trained on twice as often (%s of the datasets repeat another)",
             *names,
-            f"{sum(len(same) - 1 for same in twins):,}",
+            f"{sum(len(same) - 1 for same in duplicates):,}",
         )

@@ -1,4 +1,4 @@
-"""One dataset's training samples, epoch after epoch."""
+"""The training samples of one dataset, shuffled anew in each epoch."""
 
 import threading
 
@@ -10,14 +10,16 @@ from megatron_pp.utils.seeds import derive_seed
 
 
 class Epochs:
-    """Every epoch visits all windows in a new order."""
+    """Finds the sample that a cursor points at. Every epoch visits all of the dataset's windows in a new order."""
 
     def __init__(self, stream: TokenStream, run_seed: int, source_number: int) -> None:
-        self.stream, self._seed = stream, derive_seed(run_seed, "data", source_number)
+        self.stream = stream
+        self._seed = derive_seed(run_seed, "data", source_number)
         self._windows: dict[object, AnyWindows] = {}
-        self._lock = threading.Lock()  # so that steps that are read at once do not each work out the same windows
+        self._lock = threading.Lock()  # keeps steps that are prefetched at once from computing the same windows
 
     def whole(self, cut: Cut) -> AnyWindows:
+        """Returns the windows of a whole epoch that is cut in this one way."""
         return self._windows_of(0, (cut,))
 
     def sample_at(self, cursor: Cursor) -> Sample:
@@ -27,19 +29,22 @@ class Epochs:
             return Sample(self.stream, self._windows_of(cursor.epoch, cursor.cuts).spans(cut.taken, seed))
 
     def cut_again(self, cursor: Cursor, new: Cut) -> Cursor:
-        """Returns the same position, with what is left of the epoch cut in another way."""
+        """Returns a cursor at the same point of the epoch, with the rest of the epoch cut as `new` says."""
         if cursor.cuts[-1].with_taken(0) == new:
             return cursor
         cuts = (*(cut for cut in cursor.cuts if cut.taken), new)
-        left, per_epoch = self._windows_of(cursor.epoch, cuts).count, self.whole(new).count
+        left = self._windows_of(cursor.epoch, cuts).count
+        per_epoch = self.whole(new).count
         return Cursor(cursor.source, cursor.epoch, cuts, left, per_epoch).after(0)
 
     def _seed_of(self, epoch: int, earlier_cuts: int) -> int:
         return derive_seed(self._seed, epoch, earlier_cuts) if earlier_cuts else derive_seed(self._seed, epoch)
 
     def _windows_of(self, epoch: int, cuts: tuple[Cut, ...]) -> AnyWindows:
+        """Returns the windows of the last of `cuts`, over what the earlier ones have left of the epoch."""
         earlier, cut = cuts[:-1], cuts[-1]
-        key = earlier and (epoch, earlier), cut.seq_len, cut.stop, cut.long_chats
+        # Without earlier cuts, every epoch has the same windows.
+        key = ((epoch, earlier) if earlier else None, cut.seq_len, cut.stop, cut.long_chats)
         if key not in self._windows:
             if earlier:
                 seed = self._seed_of(epoch, len(earlier) - 1)

@@ -1,4 +1,4 @@
-"""Refuses chats that do not fit a sequence, or says how many `data_cfg.long_chats` drops or truncates."""
+"""Refuses SFT chats that are longer than seq_len, or reports how many `data_cfg.long_chats` drops or truncates."""
 
 import logging
 from collections.abc import Iterable
@@ -17,19 +17,27 @@ _OUTCOMES = {
 
 
 def handling_of_long_chats(setting: str, is_strict: bool) -> str:
-    """A run that an earlier release began keeps its windows, unless its user asks for others."""
+    """Returns how long chats are handled. A run that an earlier release began cuts them, unless its user sets this."""
     return CUT_CHATS if setting == "refuse" and not is_strict else setting
 
 
 def check_long_chats(
     windows: Iterable[tuple[TokenStream, AnyWindows]], key: str, seq_len: int, handling: str, is_quiet: bool
 ) -> None:
-    """`key` is what messages call the setting that `seq_len` comes from."""
-    long = [(stream, it.long_chats) for stream, it in windows if isinstance(it, WholeDocumentWindows)]
-    if not (long := [(stream, lengths) for stream, lengths in long if len(lengths)]):
+    """Raises DataError if a chat does not fit `seq_len` and `handling` is "refuse". Otherwise it warns of such chats.
+
+    `key` is the name, in messages, of the setting that `seq_len` comes from.
+    """
+    too_long = [
+        (stream, of_stream.long_chats)
+        for stream, of_stream in windows
+        if isinstance(of_stream, WholeDocumentWindows) and len(of_stream.long_chats)
+    ]
+    if not too_long:
         return
-    stream, longest = max(long, key=lambda pair: pair[1].max())
-    count, fitting = sum(len(lengths) for _, lengths in long), longest.max() - 1
+    stream, longest = max(too_long, key=lambda pair: pair[1].max())
+    count = sum(len(lengths) for _, lengths in too_long)
+    fitting = longest.max() - 1
     found = f"{count:,} {'chat does' if count == 1 else 'chats do'} not fit {key}={seq_len}"
     if handling == "refuse":
         raise DataError(

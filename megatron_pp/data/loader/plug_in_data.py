@@ -1,4 +1,4 @@
-"""A run's data when `data_cfg.source` supplies it: the user's samples, shuffled, checked and put into micro-batches."""
+"""The data loader for a custom dataset (`data_cfg.source`): it shuffles, checks and batches the user's samples."""
 
 import contextlib
 import copy
@@ -41,29 +41,34 @@ class DataSource:
     validation: Sequence[Mapping[str, Any]] = ()
     """A list or map-style dataset, which is read from its start."""
     vocab_size: int | None = None
-    """Unset is the model's, else the tokenizer's."""
+    """The size of the vocabulary. If it is unset, the model's is used, and failing that the tokenizer's."""
     tokenizer: Tokenizer | None = None
-    """The one that `build` was given, if it made the ids. It is saved with the weights, for generate and export."""
+    """The tokenizer that `build` was given, if it made the ids. It is saved with the weights, to generate and export.
+    """
     chat_format: ChatFormat | None = None
-    """What `read_preference_pairs` returned, so that an export stops where the answers do. Unset is the end token."""
+    """The format that `read_preference_pairs` returned, so that an exported model stops where the answers do. If it is
+    unset, the model stops at the end token."""
 
 
 class PlugInData:
-    """Stands in for a `Corpus`. Every rank builds one, and a fault that any rank finds is raised on all."""
+    """The counterpart of `Corpus` for a plug-in. Every rank builds one, and an error on any rank is raised on all."""
 
     def __init__(self, cfg: DataConfig, vocab_size: int | None, seed: int, mesh: Mesh, history: LoaderState) -> None:
         assert cfg.source is not None
-        self.name, self.history = f"data_cfg.source ({cfg.source.tag})", history
-        self._seq_len, self._seed, self._mesh = cfg.seq_len, history.seed_of_order(seed), mesh
+        self.name = f"data_cfg.source ({cfg.source.tag})"
+        self.history = history
+        self._seq_len = cfg.seq_len
+        self._seed = history.seed_of_order(seed)
+        self._mesh = mesh
         date = fix_template_date(history, cfg, mesh)
         with mesh.sync_errors():
             tokenizer = load_tokenizer(cfg.tokenizer, template_date=date)
             with explaining_user_errors(f"build() of {self.name}", DataError):
-                # On a copy, so that what it keeps on itself stays out of the config.
+                # `build` runs on a copy, so that attributes which it sets stay out of the config.
                 self._source = source = copy.deepcopy(cfg.source).build(cfg.seq_len, seed, tokenizer)
                 self._require_usable(source, tokenizer)
                 self.train_samples = len(source.train) if _is_dataset(source.train) else None
-                """None for endless data."""
+                """The number of training samples, or None for endless data."""
                 self.validation_samples = len(source.validation)
             if self.train_samples == 0:
                 raise DataError(f"{self.name} has no training samples", advice="give it at least one")
@@ -72,11 +77,11 @@ class PlugInData:
             self.vocab_size = self._choose_vocab_size(vocab_size)
             self._keys: list[str] | None = None
             self.fingerprint = self._fingerprint()
-            """Of the count of training samples, and of a few of them."""
+            """A digest of the number of training samples and of a few of them."""
             is_repeatable = self._fingerprint() == self.fingerprint
-        fingerprint_of_first = mesh.broadcast_object(self.fingerprint)
+        fingerprint_of_rank_0 = mesh.broadcast_object(self.fingerprint)
         with mesh.sync_errors():
-            if not is_repeatable or self.fingerprint != fingerprint_of_first:
+            if not is_repeatable or self.fingerprint != fingerprint_of_rank_0:
                 raise DataError(
                     f"{self.name} gives other samples {'on another rank' if is_repeatable else 'when asked again'}",
                     advice="draw random numbers only from a generator that is seeded by the seed and the sample's "
@@ -124,10 +129,10 @@ class PlugInData:
         """Returns whether these samples have one of the `fingerprints`, once they are padded to `seq_len`."""
         if self.fingerprint in fingerprints:
             return True
-        then = copy.copy(self)
-        then._seq_len = seq_len
+        repadded = copy.copy(self)
+        repadded._seq_len = seq_len
         with contextlib.suppress(DataError):
-            return then._fingerprint() in fingerprints
+            return repadded._fingerprint() in fingerprints
         return False
 
     def _fingerprint(self) -> str:
@@ -139,22 +144,23 @@ class PlugInData:
         return digest.hexdigest()[:32]
 
     def train_batch(self, consumed: int, global_size: int, micro_size: int) -> list[dict[str, Tensor]]:
-        """This data rank's micro-batches of the global batch that follows `consumed` samples."""
+        """Returns this data-parallel rank's micro-batches of the global batch that follows `consumed` samples."""
         share = self._mesh.share_of(range(consumed, consumed + global_size))
         return self._micro_batches("train", [self.index_of(sample) for sample in share], micro_size)
 
     def validation_batches(
         self, count: int, global_size: int, micro_size: int, sample: int = 0
     ) -> list[list[dict[str, Tensor]]]:
-        """This data rank's share of up to `count` global batches. They are the same after any `sample` of the run."""
-        chosen, mesh = range(min(self.validation_samples, count * global_size)), self._mesh
+        """Returns this data-parallel rank's share of up to `count` global batches, which do not depend on `sample`."""
+        mesh = self._mesh
+        chosen = range(min(self.validation_samples, count * global_size))
         return [
-            self._micro_batches("validation", chosen[at : at + global_size][mesh.dp_rank :: mesh.dp], micro_size)
-            for at in chosen[::global_size]
+            self._micro_batches("validation", chosen[start : start + global_size][mesh.dp_rank :: mesh.dp], micro_size)
+            for start in chosen[::global_size]
         ]
 
     def index_of(self, sample: int) -> int:
-        """Where the run's sample of this number is in the source."""
+        """Returns the index in the source of the run's sample number `sample`."""
         if self.train_samples is None:
             return self.history.first_index + sample
         epoch, place = divmod(sample, self.train_samples)
@@ -163,20 +169,23 @@ class PlugInData:
     def _micro_batches(self, split: str, indices: Sequence[int], size: int) -> list[dict[str, Tensor]]:
         rows = [self._row(split, index) for index in indices]
         return [
-            {key: torch.stack([row[key] for row in rows[at : at + size]]) for key in rows[at]}
-            for at in range(0, len(rows), size)
+            {key: torch.stack([row[key] for row in rows[start : start + size]]) for key in rows[start]}
+            for start in range(0, len(rows), size)
         ]
 
     def _row(self, split: str, index: int) -> dict[str, Tensor]:
-        name, samples = f"{split} sample {index} of {self.name}", getattr(self._source, split)
+        """Returns one sample of the "train" or "validation" split, checked and padded."""
+        name = f"{split} sample {index} of {self.name}"
+        samples = getattr(self._source, split)
         with explaining_user_errors(name, DataError):
             sample = samples[index] if _is_dataset(samples) else samples(index)
         try:
             row = _padded_row(sample, self._seq_len, self.vocab_size)
         except DataError as error:
             raise DataError(f"{name}: {error.problem}", advice=error.advice) from None
-        # Held to the first sample's, not to its neighbours', so that the micro-batch size does not decide what passes.
-        keys = sorted(f"{key}{' (one number)' * (value.ndim == 0)}" for key, value in row.items())
+        # The keys are compared with the first sample's, not with a neighbour's, so that the micro-batch size does not
+        # decide what passes.
+        keys = sorted(f"{key} (one number)" if value.ndim == 0 else key for key, value in row.items())
         self._keys = self._keys or keys
         if keys != self._keys:
             raise DataError(
@@ -191,7 +200,8 @@ def _is_dataset(samples: object) -> bool:
 
 
 def _padded_row(sample: object, seq_len: int, vocab_size: int) -> dict[str, Tensor]:
-    """With targets and document ids filled in, and every sequence `seq_len` long."""
+    """Checks a sample, and returns it with targets and document ids filled in and every sequence padded
+    to `seq_len`."""
     if not isinstance(sample, Mapping) or "input_ids" not in sample:
         found = f"has the keys {list(sample)}" if isinstance(sample, Mapping) else f"is a {type(sample).__name__}"
         raise DataError(f"it {found}", advice="give a dict with input_ids")

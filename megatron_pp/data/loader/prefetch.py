@@ -1,4 +1,4 @@
-"""Reads the next steps' batches while this step trains."""
+"""Data prefetching: reads the batches of the next steps in the background while this step trains."""
 
 import functools
 import itertools
@@ -19,21 +19,24 @@ from megatron_pp.utils.background import Result, in_background
 Batch = list[dict[str, Tensor]]
 
 _STEPS_AHEAD_FROM_URLS = 8
-"""A sample takes a few requests in a row, which together may last longer than a step."""
+"""The steps that are prefetched from URLs. A sample takes several requests in a row, which may outlast a step."""
 
 
 class ReadAhead:
-    """A batch is a pure function of the samples before it, so one that is read and never used changes nothing.
+    """Prefetches batches. A batch is a pure function of its sample numbers, so one that is never used changes nothing.
 
-    A plug-in is read on one thread, so it need not be thread-safe. From URLs, several steps are read at once.
+    Local data and plug-ins are read on one thread, so a plug-in need not be thread-safe. From URLs, several steps are
+    read at once.
     """
 
     def __init__(self, corpus: Corpus | PlugInData, cfg: TrainerConfig, batch_schedule: BatchSchedule) -> None:
-        self._corpus, self._cfg, self._batch_schedule = corpus, cfg, batch_schedule
+        self._corpus = corpus
+        self._cfg = cfg
+        self._batch_schedule = batch_schedule
         self._thread = ThreadPoolExecutor(1, "data")
-        self._ahead: dict[int, Future[Batch]] = {}
+        self._prefetched: dict[int, Future[Batch]] = {}
         phases = corpus.phases if isinstance(corpus, Corpus) else []
-        from_urls = (phase for phase in phases if any(it.stream.is_remote for it in phase.datasets))
+        from_urls = (phase for phase in phases if any(dataset.stream.is_remote for dataset in phase.datasets))
         self._url_cfg = next((phase.planned.cfg for phase in from_urls), None)
 
     def __enter__(self) -> Self:
@@ -43,44 +46,50 @@ class ReadAhead:
         self._thread.shutdown(wait=False, cancel_futures=True)
 
     def train_batch(self, step: int) -> Batch:
-        """A fault in a batch is raised here, at the step that needs it."""
-        batch = self._under_way(step)
+        """Returns a step's batch, and prefetches the next. An error in a batch is raised at the step that needs it."""
+        batch = self._future_of(step)
         if self._url_cfg:
-            self._begin_after(step, _STEPS_AHEAD_FROM_URLS)
-            if not wait([batch], seconds := self._url_cfg.longest_url_wait).done:  # its requests may each end in time
+            self._prefetch_after(step, _STEPS_AHEAD_FROM_URLS)
+            # A batch needs its own deadline, since it can take too long even if each of its requests ends in time.
+            seconds = self._url_cfg.longest_url_wait
+            if not wait([batch], seconds).done:
                 raise StoreDownError(
                     f"the data of step {step} has not come in {seconds:.0f} s",
                     advice="check the store and the network, or raise data_cfg.url_retry_minutes",
                 )
         else:
             wait([batch])
-            self._begin_after(step, 1)
+            self._prefetch_after(step, 1)
         return batch.result()
 
     def held_out_batches(self, step: int) -> list[Batch]:
+        """Returns the validation batches that are held out from the training data of this step's phase."""
         sizes = self._cfg.eval_iters, self._cfg.global_batch_size, self._cfg.micro_batch_size
         sample = self._batch_schedule.samples_of(step)[0]
-        return self._begin(lambda: self._corpus.validation_batches(*sizes, sample)).result()
+        return self._submit(lambda: self._corpus.validation_batches(*sizes, sample)).result()
 
     def batches_of(self, named_set: ValidationSet) -> list[Batch]:
         cfg = self._cfg
         batches = named_set.batches(cfg.eval_iters * cfg.global_batch_size, cfg.global_batch_size, cfg.micro_batch_size)
         return list(batches)
 
-    def _begin_after(self, step: int, count: int) -> None:
+    def _prefetch_after(self, step: int, count: int) -> None:
         following = (
             later for later in range(step + 1, self._cfg.last_step + 1) if later not in self._batch_schedule.skipped
         )
-        self._ahead = {later: self._under_way(later) for later in itertools.islice(following, count)}
+        self._prefetched = {later: self._future_of(later) for later in itertools.islice(following, count)}
 
-    def _under_way(self, step: int) -> Future[Batch]:
-        """A read that gave up on its store starts again, since the store may have come back before the step's turn."""
-        batch = self._ahead.get(step)
+    def _future_of(self, step: int) -> Future[Batch]:
+        """Returns the future of a step's batch, and starts the read if it was not prefetched.
+
+        A prefetch that gave up on its store is started again, since the store may have come back since.
+        """
+        batch = self._prefetched.get(step)
         if batch is None or (batch.done() and isinstance(batch.exception(), StoreError)):
-            return self._begin(functools.partial(self._read, step))
+            return self._submit(functools.partial(self._read, step))
         return batch
 
-    def _begin(self, read: Callable[[], Result]) -> Future[Result]:
+    def _submit(self, read: Callable[[], Result]) -> Future[Result]:
         return in_background(read) if self._url_cfg else self._thread.submit(read)
 
     def _read(self, step: int) -> Batch:

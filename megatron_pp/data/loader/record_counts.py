@@ -23,7 +23,10 @@ _CACHED_FROM_BYTES = 1 << 18
 
 
 def documents_per_record(part: FilePart, keys: RecordKeys, tokenizer: Tokenizer, cache_dir: Path) -> np.ndarray:
-    """It is 0 for an empty record, and can be above 1 for packed ids, or for a chat whose template rewrites turns."""
+    """Returns the number of documents that each record of a file becomes. The counts of a large file are cached.
+
+    An empty record becomes none. Packed ids, or a chat whose template rewrites earlier turns, may become several.
+    """
     file = part.as_file(cache_dir)
     if part.size < _CACHED_FROM_BYTES:
         return np.fromiter(_counts(file, keys, tokenizer), np.uint32)
@@ -35,8 +38,9 @@ def documents_per_record(part: FilePart, keys: RecordKeys, tokenizer: Tokenizer,
             with FileLock(f"{entry}.lock"):  # another rank may count while this one waits
                 if not entry.exists():
                     counts = np.fromiter(_counts(file, keys, tokenizer), "<u4")
-                    write_synced(draft := hidden_temporary_path(entry), counts.tobytes())
-                    draft.rename(entry)
+                    temporary = hidden_temporary_path(entry)
+                    write_synced(temporary, counts.tobytes())
+                    temporary.rename(entry)
         restrict_to_readers_of([file], entry)
         return np.fromfile(entry, "<u4")
     except OSError as error:

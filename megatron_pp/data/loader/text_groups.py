@@ -1,9 +1,9 @@
 """Decides which text files of a path are tokenized together, as one dataset.
 
-Files that were one dataset before stay one, so that it keeps its position and its held-out end. What is new becomes
+Files that were one dataset before stay one, so that it keeps its cursor and its held-out end. What is new becomes
 another. That includes the records appended to a known JSON Lines file: the file is taken as two parts, of which the
 first is the file as it was. So a dataset has either only files that are new to the run, or only files of one earlier
-dataset, whose split it then follows (see splits.py).
+dataset, whose split it then follows (see validation_split.py).
 """
 
 import hashlib
@@ -24,7 +24,8 @@ from megatron_pp.errors import DataError
 from megatron_pp.storage.files import hidden_temporary_path, sync_to_disk
 
 _MAX_COMPARISONS = 4096
-"""Looking for one file inside another costs a few reads, so beyond this many pairs only equal names are tried."""
+"""The most pairs of a new and a known file that are compared. Each costs a few reads, so beyond this number only files
+of the same name are compared."""
 _COPY_BYTES = 1 << 24
 
 
@@ -37,7 +38,7 @@ class FilePart(NamedTuple):
     size: int
 
     def as_file(self, cache_dir: Path) -> Path:
-        """Returns a file of just these bytes. Less than a whole file is copied into the cache, once."""
+        """Returns a file that holds just these bytes. A part of a file is copied into the cache, once."""
         status = self.path.stat()
         if self.size == status.st_size:
             return self.path
@@ -56,15 +57,17 @@ class FilePart(NamedTuple):
         return copy
 
     def _copy_to(self, copy: Path) -> None:
-        file, stop = StoredFile(self.path), self.start + self.size
+        file = StoredFile(self.path)
+        stop = self.start + self.size
         with FileLock(f"{copy.parent}.lock"):
             if copy.exists():  # another rank made it while this one waited
                 return
-            with (draft := hidden_temporary_path(copy)).open("wb") as out:
+            temporary = hidden_temporary_path(copy)
+            with temporary.open("wb") as out:
                 for start in range(self.start, stop, _COPY_BYTES):
                     out.write(file.read(start, min(_COPY_BYTES, stop - start)))
-            sync_to_disk(draft)
-            draft.rename(copy)
+            sync_to_disk(temporary)
+            temporary.rename(copy)
 
 
 def name_id(path: object) -> str:
@@ -74,7 +77,7 @@ def name_id(path: object) -> str:
 
 
 def parts_of(files: Sequence[Path], known: Sequence[Source]) -> list[FilePart]:
-    """Returns each file whole, or cut after each known file that it begins with."""
+    """Returns the files as parts. A JSON Lines file that begins with a known file is cut where that file ends."""
     wholes = [FilePart(file, sampled_file_id(file), 0, file.stat().st_size) for file in files]
     known_ids = {file_id for source in known for file_id in source.files}
     sizes_by_name: dict[str, set[int]] = {}
@@ -82,25 +85,28 @@ def parts_of(files: Sequence[Path], known: Sequence[Source]) -> list[FilePart]:
         for name, size in zip(source.name_ids, source.sizes, strict=False):
             sizes_by_name.setdefault(name, set()).add(size)
     all_sizes = set[int]().union(*sizes_by_name.values())
-    new = {it for it in wholes if it.file_id not in known_ids and format_suffix(it.path) in JSON_SUFFIXES}
+    new = {whole for whole in wholes if whole.file_id not in known_ids and format_suffix(whole.path) in JSON_SUFFIXES}
     parts = []
     for whole in wholes:
         if whole not in new:
             parts.append(whole)
         elif len(new) * len(all_sizes) <= _MAX_COMPARISONS:
-            parts += _cut(whole, all_sizes, known_ids)
+            parts += _cut_after_known_files(whole, all_sizes, known_ids)
         else:
-            parts += _cut(whole, sizes_by_name.get(name_id(whole.path), ()), known_ids)
+            parts += _cut_after_known_files(whole, sizes_by_name.get(name_id(whole.path), ()), known_ids)
     return parts
 
 
-def _cut(rest: FilePart, sizes: Iterable[int], known_ids: set[str]) -> Iterator[FilePart]:
+def _cut_after_known_files(rest: FilePart, sizes: Iterable[int], known_ids: set[str]) -> Iterator[FilePart]:
+    """Yields the known files that `rest` begins with, longest first, and then what follows them, unless it is blank."""
+
     def part(start: int, size: int) -> FilePart:
         return FilePart(rest.path, sampled_file_id(rest.path, start, size), start, size)
 
     while rest.file_id not in known_ids:
         heads = (part(rest.start, size) for size in sorted(sizes, reverse=True) if 0 < size < rest.size)
-        if (head := next((it for it in heads if it.file_id in known_ids), None)) is None:
+        head = next((candidate for candidate in heads if candidate.file_id in known_ids), None)
+        if head is None:
             break
         yield head
         rest = part(head.start + head.size, rest.size - head.size)
@@ -118,10 +124,10 @@ def grouped(parts: Sequence[FilePart], known: Sequence[list[str]]) -> list[list[
     def take(file_ids: Iterable[str]) -> list[FilePart]:
         return [left[file_id].pop(0) for file_id in file_ids if left.get(file_id)]
 
-    def is_whole(file_ids: list[str]) -> bool:
+    def is_complete(file_ids: list[str]) -> bool:
         return all(len(left.get(file_id, ())) >= count for file_id, count in Counter(file_ids).items())
 
-    groups = [take(file_ids) for file_ids in known if is_whole(file_ids)]
+    groups = [take(file_ids) for file_ids in known if is_complete(file_ids)]
     known_ids = {file_id for file_ids in known for file_id in file_ids}
     new_ids = [file_id for file_id in left if file_id not in known_ids]
     groups.append(take(new_ids))

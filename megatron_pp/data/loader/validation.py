@@ -1,4 +1,4 @@
-"""Data that is scored and never trained on: the held-out ends of a blend, and named sets."""
+"""Validation sets, which are scored and never trained on: the held-out ends of a blend, and the named sets."""
 
 import itertools
 import logging
@@ -28,25 +28,31 @@ logger = logging.getLogger(__name__)
 
 
 class Part(NamedTuple):
-    """What one dataset gives to a validation set."""
+    """The windows that one dataset contributes to a validation set."""
 
     number: int
-    """It orders the parts and seeds their shuffles, so that runs with different seeds are scored on the same text."""
+    """A number that orders the parts and seeds their shuffles. Runs with different seeds are thus scored on one text.
+    """
     stream: TokenStream
     windows: AnyWindows
     weight: float
 
 
 class ValidationSet:
-    """Its sequences always come in the same order, whatever the layout."""
+    """A blend of validation data, whose sequences come in the same order under every layout."""
 
     def __init__(self, parts: Sequence[Part], seq_len: int, vocab_size: int, mesh: Mesh) -> None:
         self._parts = sorted((part for part in parts if part.windows.count), key=lambda part: part.number)
-        self.seq_len, self._vocab_size, self._mesh = seq_len, vocab_size, mesh
+        self.seq_len = seq_len
+        self._vocab_size = vocab_size
+        self._mesh = mesh
         self.sequences = sum(part.windows.count for part in self._parts)
 
     def batches(self, limit: int | None, global_size: int, micro_size: int) -> Iterator[list[dict[str, Tensor]]]:
-        """This data rank's micro-batches of each global batch, over up to `limit` sequences or all, and none twice."""
+        """Yields this data-parallel rank's micro-batches of each global batch.
+
+        They cover up to `limit` sequences, or all if it is None. No sequence comes twice.
+        """
         chosen = self._chosen(limit)
         while batch := list(itertools.islice(chosen, global_size)):
             samples = [
@@ -73,10 +79,10 @@ def open_validation_set(
     trained_on: Sequence[Dataset] = (),
     history: LoaderState | None = None,
 ) -> ValidationSet:
-    """All of `paths`, which `key` names, read as `cfg` says and cut to its `seq_len`. Every rank calls it.
+    """Returns all of `paths` as a validation set, read with `cfg` and cut to its `seq_len`. Every rank must call it.
 
-    With the `history` of a run, a set that the run trains on is refused, and any other is entered there. A run of an
-    earlier release gets an empty set in place of that refusal.
+    `key` is the name of `paths` in messages. Given a run's data-loader state, it refuses a set that the run trains on,
+    and records any other set there. A run that an earlier release began gets an empty set in place of the refusal.
     """
     is_strict = history is None or history.is_strict
     handling = handling_of_long_chats(cfg.long_chats, is_strict)
@@ -101,34 +107,42 @@ def open_validation_set(
             raise DataError(
                 f"{key}: {', '.join(without_credentials(paths))} has too few tokens to score", advice="add data"
             )
-        if history and not _enter_if_untrained(key, datasets, history, is_quiet=mesh.rank != 0):
+        if history and not _record_if_untrained(key, datasets, history, is_quiet=mesh.rank != 0):
             opened = ValidationSet([], cfg.seq_len, vocab_size, mesh)
-    for dataset in datasets if mesh.rank == 0 else ():
-        warn_of(dataset.stream.name, dataset.record.notes if dataset.record else {})
+    if mesh.rank == 0:
+        for dataset in datasets:
+            warn_of(dataset.stream.name, dataset.record.notes if dataset.record else {})
     return opened
 
 
-def _enter_if_untrained(key: str, datasets: list[Dataset], history: LoaderState, is_quiet: bool) -> bool:
-    """Returns whether the set may be scored."""
+def _record_if_untrained(key: str, datasets: list[Dataset], history: LoaderState, is_quiet: bool) -> bool:
+    """Records a set in the data-loader state and returns True, if the weights were never trained on any of it.
+
+    Otherwise it raises DataError, or warns and returns False in a run that an earlier release began.
+    """
     history.fill_in_splits()
-    names = {content_of(it.content_id): it.stream.name for it in datasets}
-    files = [part for it in datasets for part in it.parts if part.size]
+    names = {content_of(dataset.content_id): dataset.stream.name for dataset in datasets}
+    files = [part for dataset in datasets for part in dataset.parts if part.size]
     # A file of the set may also have been trained on under its name, before records were appended.
-    name_ids = {name for it in datasets for name in it.name_ids}
-    namesakes = [it for it in history.known_texts() if not name_ids.isdisjoint(it.name_ids)]
+    name_ids = {name for dataset in datasets for name in dataset.name_ids}
+    namesakes = [source for source in history.known_texts() if not name_ids.isdisjoint(source.name_ids)]
     parts = parts_of([part.path for part in files], namesakes)
     names |= {part.file_id: str(part.path) for part in (*files, *parts)}
-    names |= {file_id: it.stream.name for it in datasets if it.record for file_id in it.record.files}
+    for dataset in datasets:
+        if dataset.record:
+            names |= dict.fromkeys(dataset.record.files, dataset.stream.name)
     if (found := history.find_source(names)) is None:
         history.named_sets = sorted({*history.named_sets, *names})
         return True
     content, source = found
-    is_own = any(source is it for it in history.sources.values())
-    fault = f"{key}: {names[content]} is {'also trained on' if is_own else 'what checkpoint_cfg.init_from trained on'}"
-    fault += f" (in {source.path or source.name}), so its loss would flatter the model"
+    is_own = any(source is own for own in history.sources.values())
+    problem = (
+        f"{key}: {names[content]} is {'also trained on' if is_own else 'what checkpoint_cfg.init_from trained on'}"
+    )
+    problem += f" (in {source.path or source.name}), so its loss would flatter the model"
     if history.is_strict:
         before = ", or take it out of the paths before the run trains on it" if is_own else ""
-        raise DataError(f"{fault}", advice=f"name other data for validation{before}")
+        raise DataError(problem, advice=f"name other data for validation{before}")
     if not is_quiet:
-        logger.warning("%s; this set is not scored", fault)
+        logger.warning("%s; this set is not scored", problem)
     return False

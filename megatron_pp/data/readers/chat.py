@@ -1,7 +1,12 @@
-"""Conversations and prompt/response pairs, from the shapes that datasets give them to one.
+"""Reads SFT records, conversations and prompt/response pairs, into one form (`Chat`) from the many that datasets use.
 
-Only the dialects are mapped: ShareGPT's names, pairs, and letter case. All else in a message stays as it is, for the
-chat template to read.
+Only the dialects are mapped: ShareGPT's names, pairs, and letter case. Everything else in a message stays as it is, for
+the chat template to read.
+
+Each message first becomes a `_Turn`, which also says whether a loss flag masks it. `_chat` then adds the record's
+system prompt, merges tool calls into their responses, and picks the responses to train on. Whatever a record holds that
+training would drop is refused, unless `allow_dropping` names it. It then becomes a note, which is a warning that is
+counted and stored with the tokens.
 """
 
 import json
@@ -14,11 +19,11 @@ from megatron_pp.data.readers import loss_flags
 from megatron_pp.data.readers.fields import Fields, folded, strings_in
 from megatron_pp.data.readers.filled_nulls import without_filled_nulls
 from megatron_pp.data.readers.json_records import parsed_if_json
-from megatron_pp.data.readers.side_fields import LONGEST_SWITCH, losses_beside
+from megatron_pp.data.readers.side_fields import LONGEST_SWITCH, notes_on_side_fields
 from megatron_pp.data.readers.token_records import BESIDE_IDS_KEYS, IDS_KEY
 
 MAX_MESSAGES = 4096
-"""Finding the responses in a template's output takes time quadratic in this."""
+"""The most messages in one chat. Finding the responses in a template's output takes time quadratic in their number."""
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 _SYSTEM_KEYS = ("system", "system_prompt")
 _CONTEXT_KEYS = ("input", "context")
@@ -34,30 +39,33 @@ SIDE_KEYS = (
 )
 NOT_VARIABLES = {"messages", "chat_template", "tokenize", "add_generation_prompt", "continue_final_message"}
 _CALLERS = ("function_call", "tool_call")
-"""Speakers whose content is a tool call, or several, as JSON."""
+"""The speakers whose content is one or more tool calls, as JSON."""
 ROLES = {
     **{role: role for role in ("system", "developer", "user", "assistant", "tool", "environment")},
     **dict.fromkeys(("human", "prompter"), "user"),
     **dict.fromkeys(("gpt", "chatgpt", "model", "bot", "ai", *_CALLERS), "assistant"),
     **dict.fromkeys(("function", "observation", "ipython", "tool_response"), "tool"),
 }
-_NOT_TO_BE_READ = re.compile(r"role|name|type|(.*_)?id|toolcallid|uuid")
-"""Fields that say who speaks, or that pair a call with its result."""
+_METADATA_FIELDS = re.compile(r"role|name|type|(.*_)?id|toolcallid|uuid")
+"""The fields that say who speaks, or that pair a call with its result. They are not meant for the model to read."""
 _MEDIA = re.compile("image|audio|video|file")
 
 Message = dict[str, Any]
 
 
 class Chat(NamedTuple):
+    """One conversation, ready for a chat template."""
+
     messages: list[Message]
-    """As chat templates take them, ending with a response. No field holds None."""
+    """The messages as chat templates take them, ending with a response. No field holds None."""
     responses: list[int]
-    """Which messages are trained on."""
+    """The indices of the messages that are trained on."""
     variables: dict[str, Any]
-    """What else the template is given: tools, documents, and settings such as enable_thinking."""
+    """The template's other inputs: tools, documents, and settings such as enable_thinking."""
     where: str
+    """The file and the line or row of the record, for messages."""
     notes: list[str]
-    """What the record asks for, or holds, in vain."""
+    """Warnings about what the record holds or asks for, and training ignores."""
     is_pair: bool = False
     """Whether it was a bare prompt and response, with no roles."""
     dropping: Dropping = Dropping()
@@ -78,24 +86,26 @@ def text_fields(message: Message) -> list[str]:
     return [
         field
         for field, value in message.items()
-        if not _NOT_TO_BE_READ.fullmatch(field) and any(text and not text.isspace() for text in strings_in(value))
+        if not _METADATA_FIELDS.fullmatch(field) and any(text and not text.isspace() for text in strings_in(value))
     ]
 
 
 def conversation(record: Fields, key: str, keys: RecordKeys) -> Chat:
+    """Returns the chat of a record whose field `key` holds a list of messages."""
     notes: list[str] = []
     record = without_filled_nulls(record, [key], notes)
     turns = _turns(record, key, keys.dropping, notes)
-    notes += losses_beside(record, [turn.message for turn in turns], {key}, keys, is_pair=False)
+    notes += notes_on_side_fields(record, [turn.message for turn in turns], {key}, keys, is_pair=False)
     return _chat(record, [], turns, keys, {key}, notes)
 
 
 def prompt_and_response(record: Fields, prompt_key: str, response_key: str, keys: RecordKeys) -> Chat:
-    """Either side is a string or a list of messages."""
-    used, notes = {prompt_key, response_key}, list[str]()
+    """Returns the chat of a record that has a prompt and a response. Each is a string or a list of messages."""
+    used = {prompt_key, response_key}
+    notes: list[str] = []
     record = without_filled_nulls(record, used, notes)
-    prompt = _side(record, prompt_key, "user", keys.dropping, notes)
-    response = _side(record, response_key, "assistant", keys.dropping, notes)
+    prompt = _turns_of_field(record, prompt_key, "user", keys.dropping, notes)
+    response = _turns_of_field(record, response_key, "assistant", keys.dropping, notes)
     has_roles = any(isinstance(record.values[key], list) for key in used)
     if repeated := _repeated_length(prompt, response):
         prompt, response = response[:repeated], response[repeated:]
@@ -109,23 +119,27 @@ def prompt_and_response(record: Fields, prompt_key: str, response_key: str, keys
                 response[0].message[folded(key)] = record.text(key)
                 used.add(key)
     prompt = _history(record) + prompt
-    notes += losses_beside(record, [turn.message for turn in prompt + response], used, keys, is_pair=True)
+    notes += notes_on_side_fields(record, [turn.message for turn in prompt + response], used, keys, is_pair=True)
     chat = _chat(record, prompt, response, keys, used, notes)
     return chat._replace(is_pair=len(chat.messages) == 2 and not has_roles)
 
 
 def _repeated_length(prompt: list[_Turn], response: list[_Turn]) -> int:
-    """A response may be the whole conversation, as in UltraFeedback. Returns how many of its turns are the prompt."""
-    asked, given = ([turn.message for turn in turns] for turns in (prompt, response))
-    ends = () if given[0]["role"] == "assistant" else range(len(asked), len(given))
-    return next((end for end in ends if given[end - len(asked) : end] == asked), 0)
+    """Returns how many of a response's turns repeat the prompt. In UltraFeedback, it is the whole conversation."""
+    asked = [turn.message for turn in prompt]
+    given = [turn.message for turn in response]
+    if given[0]["role"] == "assistant":
+        return 0
+    return next((end for end in range(len(asked), len(given)) if given[end - len(asked) : end] == asked), 0)
 
 
 def _is_reasoning_for(response: Message, value: Any) -> bool:
+    """Returns whether a field's value is reasoning that the response lacks, and not a mere switch such as `off`."""
     return isinstance(value, str) and len(value) > LONGEST_SWITCH and value.strip() not in response["content"]
 
 
-def _side(record: Fields, key: str, role: str, dropping: Dropping, notes: list[str]) -> list[_Turn]:
+def _turns_of_field(record: Fields, key: str, role: str, dropping: Dropping, notes: list[str]) -> list[_Turn]:
+    """Returns the turns of a prompt or of a response. A plain string becomes one message from `role`."""
     value = record.values[key]
     if isinstance(value, list):
         return _turns(record, key, dropping, notes)
@@ -133,6 +147,7 @@ def _side(record: Fields, key: str, role: str, dropping: Dropping, notes: list[s
 
 
 def _history(record: Fields) -> list[_Turn]:
+    """Returns the earlier turns that a record lists under `history`, as [prompt, response] pairs."""
     turns = parsed_if_json(record.get("history")) or []
     if not isinstance(turns, list) or not all(isinstance(turn, list) and len(turn) == 2 for turn in turns):
         raise record.error("'history' is not a list of [prompt, response] pairs; fix or remove it")
@@ -143,7 +158,10 @@ def _history(record: Fields) -> list[_Turn]:
 def _chat(
     record: Fields, given: list[_Turn], trained: list[_Turn], keys: RecordKeys, used: set[str], notes: list[str]
 ) -> Chat:
-    """`used` are the record's fields that the turns were made of."""
+    """Builds a chat from the turns that are only `given` as context and those whose responses are `trained` on.
+
+    `used` names the record's fields that the turns were made of.
+    """
     given = [*_system_turn(record, (given + trained)[0].message, keys.dropping, notes), *given]
     if len(given) + len(trained) > MAX_MESSAGES:
         raise record.error(f"more than {MAX_MESSAGES:,} messages; split the conversation")
@@ -152,7 +170,7 @@ def _chat(
     responses: list[int] = []
     for index, (message, is_masked, is_only_calls) in enumerate(given + trained):
         trains = message["role"] == "assistant" and not is_masked and index >= len(given)
-        if is_only_calls and _is_open_response(messages, trains, responses):
+        if is_only_calls and _joins_last_response(messages, trains, responses):
             messages[-1]["tool_calls"] = [*messages[-1].get("tool_calls", ()), *message["tool_calls"]]
             continue
         if trains:
@@ -178,6 +196,7 @@ def _is_empty(response: Message) -> bool:
 
 
 def _system_turn(record: Fields, first: Message, dropping: Dropping, notes: list[str]) -> list[_Turn]:
+    """Returns the record's system prompt as a turn to put first, unless the conversation has its own."""
     key = record.find(*_SYSTEM_KEYS)
     if not key or not (system := record.text(key)):
         return []
@@ -189,13 +208,16 @@ def _system_turn(record: Fields, first: Message, dropping: Dropping, notes: list
     return []
 
 
-def _is_open_response(messages: list[Message], trains: bool, responses: list[int]) -> bool:
-    """Whether a call that is a message of its own goes on the turn before it."""
+def _joins_last_response(messages: list[Message], trains: bool, responses: list[int]) -> bool:
+    """Returns whether a tool call that is a message of its own should be merged into the response before it."""
     return bool(messages) and messages[-1]["role"] == "assistant" and (len(messages) - 1 in responses[-1:]) == trains
 
 
 def _flags_of_record(record: Fields, used: set[str]) -> list[str]:
-    """A weight of 1 changes nothing, and a mask beside token ids is theirs."""
+    """Returns the record's fields that look like loss flags.
+
+    It passes over a weight of 1, which changes nothing, and a mask that belongs to token ids in the same record.
+    """
     flags = [key for key in record.values if key not in used and loss_flags.looks_like_flag(str(key), False)]
     return [
         key
@@ -207,11 +229,13 @@ def _flags_of_record(record: Fields, used: set[str]) -> list[str]:
 
 
 def _ignoring_flags(fields: Fields, flags: list[str], dropping: Dropping) -> list[str]:
+    """Returns notes on loss flags that are not followed, or raises DataError unless `allow_dropping` names them."""
     losses = {folded(key): f"{key!r} looks like a loss flag, but is not one that is followed" for key in flags}
     return dropping.notes(fields.where, losses, 'mark each response that is not to be learnt with "weight": 0')
 
 
 def _variables(record: Fields, keys: RecordKeys, used: set[str]) -> dict[str, Any]:
+    """Returns the variables that a record gives to the chat template."""
     stated = parsed_if_json(record.get("chat_template_kwargs")) or {}
     if not isinstance(stated, dict) or NOT_VARIABLES & stated.keys():
         raise record.error("'chat_template_kwargs' is not an object of the template's variables; fix or remove it")
@@ -252,7 +276,9 @@ def _fix_for_messages(value: Any) -> str:
 
 
 def _turn(fields: Fields, dropping: Dropping, notes: list[str]) -> _Turn:
-    role_key, content_key = fields.find("role", "from"), fields.find("content", "value", "text")
+    """Returns one message with its role, content and tool calls in their usual form, and its loss flags taken out."""
+    role_key = fields.find("role", "from")
+    content_key = fields.find("content", "value", "text")
     if role_key is None:
         raise fields.error("its 'role' is missing or null; fix or remove the record")
     speaker = folded(fields.text(role_key))
@@ -277,7 +303,7 @@ def _turn(fields: Fields, dropping: Dropping, notes: list[str]) -> _Turn:
 
 
 def _flags(fields: Fields, others: list[str], role: str, dropping: Dropping, notes: list[str]) -> dict[str, bool]:
-    """Returns the message's known loss flags. An unknown one is refused, and so is a prompt that is to be learnt."""
+    """Returns the message's known loss flags. It refuses an unknown flag, and a prompt that is marked for training."""
     flags = loss_flags.flags_of(fields)
     unknown = [key for key in map(str, others) if folded(key) not in flags and loss_flags.looks_like_flag(key, True)]
     notes += _ignoring_flags(fields, [key for key in unknown if fields.values[key] not in ("", [])], dropping)
@@ -289,8 +315,9 @@ def _flags(fields: Fields, others: list[str], role: str, dropping: Dropping, not
 
 
 def _content(message: Fields, key: str, role: str) -> Any:
-    """A content is a string, or a list of parts that are text or reasoning. A tool's may be any JSON."""
-    content, is_result = message.values[key], role in ("tool", "environment")
+    """Returns a message's content: a string, or a list of text and reasoning parts. A tool's may be any JSON."""
+    content = message.values[key]
+    is_result = role in ("tool", "environment")
     if not isinstance(content, list):
         return content if is_result and not isinstance(content, str) else message.text(key)
     for part in content:

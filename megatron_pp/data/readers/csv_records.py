@@ -27,7 +27,10 @@ _CONSTANTS = {
 
 
 def read_csv_records(path: Path, advance: Advance, keys: RecordKeys, delimiter: str) -> Iterator[Record]:
-    """Cells have the values that `datasets` gives them, but prose stays as it is written, even `007` or `None`."""
+    """Yields each row as a record.
+
+    Cells get the values that the `datasets` library gives them, but prose stays as written, even `007` or `None`.
+    """
     with open_text(path, advance) as file:
         rows = _rows(file, delimiter)
         if (header := next(rows, None)) is None:
@@ -62,7 +65,8 @@ def _column_names(where: str, header: list[str], keys: RecordKeys) -> list[str]:
 
 def _rows(file: TextFile, delimiter: str) -> Iterator[tuple[str, list[str]]]:
     """Yields each row that is not blank, with the line on which it starts."""
-    start, size = 1, 0
+    start = 1  # the line on which the current row starts
+    size = 0  # the characters of that row so far
 
     def read_lines() -> Iterator[str]:
         nonlocal size
@@ -73,7 +77,7 @@ def _rows(file: TextFile, delimiter: str) -> Iterator[tuple[str, list[str]]]:
 
     lines = read_lines()
     header = next(filter(str.strip, lines), "")
-    delimiter = next((it for it in delimiter + _OTHER_DELIMITERS if it in header), delimiter)
+    delimiter = next((candidate for candidate in delimiter + _OTHER_DELIMITERS if candidate in header), delimiter)
     is_spaced = header.count(f"{delimiter} ") == header.count(delimiter) > 0  # as in a file that was typed
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARS))
     reader = csv.reader(itertools.chain([header], lines), delimiter=delimiter, skipinitialspace=is_spaced, strict=True)
@@ -90,5 +94,6 @@ def _rows(file: TextFile, delimiter: str) -> Iterator[tuple[str, list[str]]]:
 
 
 def _typed(cell: str) -> Any:
+    """Returns a cell as the number, boolean or null that it spells, or else as it is."""
     word = cell.strip()
     return json.loads(word) if _NUMBER.fullmatch(word) else _CONSTANTS.get(word, cell)

@@ -29,7 +29,7 @@ _NOT_LIBRARY_CODE = {"site-packages", "dist-packages", "test", "tests", "idle_te
 
 
 class Part(NamedTuple):
-    """A document, or as much of a long one as is tokenized at once."""
+    """A text document, or as much of a long one as is tokenized at once."""
 
     text: str
     starts_document: bool = True
@@ -43,6 +43,7 @@ Document = Part | Chat | Tokens
 
 
 def standard_library_files() -> list[Path]:
+    """Returns the files of the built-in corpus, which is the source code of Python's standard library."""
     files = []
     for folder, subfolders, names in os.walk(sysconfig.get_path("stdlib")):
         subfolders[:] = [name for name in subfolders if name not in _NOT_LIBRARY_CODE]
@@ -57,7 +58,7 @@ def read_source_code(path: Path, advance: Advance, notes: Notes) -> Iterator[Par
 
 
 def read_documents(path: Path, advance: Advance, notes: Notes, keys: RecordKeys) -> Iterator[Document]:
-    """Each JSON object or row of a table is a record. Any other file is one document."""
+    """Yields the documents of a file. Each JSON object or table row is a record, and any other file is one document."""
     if (records := records_in(path, advance, keys)) is None:
         yield from _read_text(path, advance, keys)
     else:
@@ -65,7 +66,10 @@ def read_documents(path: Path, advance: Advance, notes: Notes, keys: RecordKeys)
 
 
 def documents_by_record(path: Path, keys: RecordKeys) -> Iterator[list[Document]]:
-    """Yields a list for every record, also for one that is left out. A plain text is one record, cut to its start."""
+    """Yields the documents of each record as a list, which is empty for a record that is left out.
+
+    A plain text counts as one record, and only its first part is read.
+    """
     if (records := records_in(path, lambda _: None, keys)) is None:
         yield list(itertools.islice(_read_text(path, lambda _: None, keys), 1))
     else:
@@ -73,7 +77,8 @@ def documents_by_record(path: Path, keys: RecordKeys) -> Iterator[list[Document]
 
 
 def _documents_of(records: Iterable[Record], keys: RecordKeys, notes: Notes) -> Iterator[Document]:
-    return (Part(it) if isinstance(it, str) else it for it in read_records(records, keys, notes))
+    documents = read_records(records, keys, notes)
+    return (Part(document) if isinstance(document, str) else document for document in documents)
 
 
 def records_in(path: Path, advance: Advance, keys: RecordKeys) -> Iterable[Record] | None:
@@ -97,7 +102,7 @@ def _read_text(path: Path, advance: Advance, keys: RecordKeys) -> Iterator[Part]
 
 
 def _refuse_records(path: Path, text: str, keys: RecordKeys) -> None:
-    """Records under another suffix would be trained on as one text, with their syntax and their prompts."""
+    """Raises DataError if a plain text looks like records, which would be trained on with their syntax and prompts."""
     columns = text[:4096].partition("\n")[0].split("\t")
     if _JSON_START.match(text):
         kind, suffix = "JSON", ".jsonl"
@@ -115,14 +120,18 @@ def _refuse_records(path: Path, text: str, keys: RecordKeys) -> None:
 
 
 def _parts(path: Path, advance: Advance) -> Iterator[Part]:
+    """Yields a plain text in parts that are small enough to tokenize at once."""
     lines: list[str] = []
-    size, is_first = 0, True
+    size = 0
+    is_first = True
     with open_text(path, advance) as file:
         for line in file.lines(text_file.MAX_LINE_CHARS):
             # Cut before a word, where tokenizers start a new token anyway.
             if size >= _PART_CHARS and (line[0].isalnum() or size >= 2 * _PART_CHARS):
                 yield Part("".join(lines), is_first, ends_document=False)
-                lines, size, is_first = [], 0, False
+                lines = []
+                size = 0
+                is_first = False
             lines.append(line)
             size += len(line)
     if lines:

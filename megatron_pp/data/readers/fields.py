@@ -1,4 +1,4 @@
-"""Looks a record's fields up in any letter case."""
+"""Looks up a record's fields in any letter case."""
 
 import re
 from collections.abc import Iterator
@@ -8,11 +8,12 @@ from megatron_pp.data.formats.text_file import is_unicode
 from megatron_pp.errors import DataError
 
 Record = tuple[str, dict[str, Any]]
-"""The words that say where it is, and its fields."""
+"""A record's location in its file, as messages print it, and its fields."""
 _YES_AND_NO = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
 
 
 def folded(name: str) -> str:
+    """Returns a field's name in the form in which names are compared."""
     return name.strip().lower()
 
 
@@ -22,29 +23,31 @@ def words_of(name: str) -> str:
 
 
 def strings_in(value: Any) -> Iterator[str]:
-    """Yields the texts in a field, at any depth, but for those that name a type."""
+    """Yields the strings in a field, at any depth, except those under the key `type`."""
     if isinstance(value, str):
         yield value
     elif isinstance(value, dict):
         for key, item in value.items():
-            yield from () if key == "type" else strings_in(item)
+            if key != "type":
+                yield from strings_in(item)
     elif isinstance(value, list):
         for item in value:
             yield from strings_in(item)
 
 
 class Fields:
-    """A field that holds null counts as absent."""
+    """The fields of one record or message. A field that holds null counts as absent."""
 
     def __init__(self, values: dict[str, Any], where: str) -> None:
-        self.values, self.where = values, where
+        self.values = values
+        self.where = where
         self._spellings: dict[str, list[str]] = {}
         for key, value in values.items():
             if value is not None:
                 self._spellings.setdefault(folded(str(key)), []).append(key)
 
     def find(self, *names: str, fix: str = "keep one of them") -> str | None:
-        """The one key that is any of `names`."""
+        """Returns the key that matches one of `names`, or None. It raises DataError, advising `fix`, if several do."""
         keys = []
         for name in names:
             spellings = self._spellings.get(folded(name), [])
@@ -58,6 +61,7 @@ class Fields:
         return None if key is None else self.values[key]
 
     def text(self, key: str) -> str:
+        """Returns the string in a field, or raises DataError if it holds anything else."""
         value = self.values[key]
         if not isinstance(value, str):
             shown = "null" if value is None else f"{value!r:.40}"
@@ -67,7 +71,7 @@ class Fields:
         return value
 
     def flag(self, key: str) -> bool | None:
-        """None for a value that is neither yes nor no. A CSV file has these as text."""
+        """Returns a field as a boolean, or None if it is neither yes nor no. It may be text, as in a CSV file."""
         return _YES_AND_NO.get(folded(str(self.values[key])))
 
     def error(self, message: str) -> DataError:

@@ -1,7 +1,8 @@
-"""Undoes what a table does to tool calls on their way to a JSON file.
+"""Removes the nulls that tool calls pick up when a table is saved as JSON.
 
 A table gives each object the fields of all others in its column, as nulls, and `Dataset.to_json` writes those out. A
-call would then be trained with the arguments of every other call. The sign is a prompt whose `tool_calls` is null.
+call would then be trained with the arguments of every other call. Such a record is recognised by a user message whose
+`tool_calls` is null.
 """
 
 from collections.abc import Collection
@@ -11,9 +12,12 @@ from megatron_pp.data.readers.fields import Fields
 
 
 def without_filled_nulls(record: Fields, keys_of_messages: Collection[str], notes: list[str]) -> Fields:
-    """Returns a record that has that sign without the null fields of its calls and tools, as Parquet gives it."""
+    """Returns the record without null fields in its calls and tools, if a table filled them in.
+
+    That is the form in which it would be read from Parquet.
+    """
     lists = {key: value for key in keys_of_messages if isinstance(value := record.values[key], list)}
-    if not any(_has_sign(message) for messages in lists.values() for message in messages):
+    if not any(_was_filled_by_table(message) for messages in lists.values() for message in messages):
         return record
     tools = {key: record.values[key] for key in map(record.find, ("tools", "functions")) if key}
     cleaned = {key: _without_nulls(value) for key, value in tools.items()}
@@ -23,7 +27,7 @@ def without_filled_nulls(record: Fields, keys_of_messages: Collection[str], note
     return Fields(record.values | cleaned, record.where)
 
 
-def _has_sign(message: Any) -> bool:
+def _was_filled_by_table(message: Any) -> bool:
     return isinstance(message, dict) and message.get("tool_calls", ()) is None and message.get("role") == "user"
 
 

@@ -1,4 +1,4 @@
-"""Tells when a folder or a glob would train on something other than what its user most likely means."""
+"""Detects a folder or a glob that mixes dataset splits or file types, which its user is unlikely to intend."""
 
 import os
 import re
@@ -19,22 +19,24 @@ _NEVER_DATA = re.compile(
     re.I,
 )
 _TOOLING = re.compile(r".*\.(py|pyc|sh|ipynb|pkl|log|pdf)|makefile", re.I)
-"""Beside records or tokens these made or describe the data. Beside plain text they may be the data."""
+"""Files that are taken as tooling beside records or tokens. Beside plain text, they may be the data."""
 
 
 def mixed_splits(name: str, files: Sequence[DataPath], is_folder_of_records: bool) -> DataError | None:
-    """Returns the refusal if the names of `files` put them into different splits.
+    """Returns the error to raise if the names of `files` put them into different splits, or else None.
 
-    Plain texts and the matches of a glob may have such a word by chance, so there every file must have one.
+    Plain texts and the matches of a glob may have a split's word by chance, so there every file must have one.
     """
     root = os.path.commonpath([str(file) for file in files])
     named = [_splits_in(os.path.normpath(str(file)).removeprefix(root)) for file in files]
     in_all = set.intersection(*named)
-    splits = [it - in_all for it in named]
-    held_out = next((file for file, it in zip(files, splits, strict=True) if it - {"train"}), None)
+    splits = [of_file - in_all for of_file in named]
+    splits_of = dict(zip(files, splits, strict=True))
+    held_out = next((file for file in files if splits_of[file] - {"train"}), None)
     if held_out is None or not (is_folder_of_records or all(splits)):
         return None
-    other = min(zip(files, splits, strict=True), key=lambda pair: (pair[1] != {"train"}, pair[0] == held_out))[0]
+    # The message's other example is a training file, if there is one.
+    other = min(files, key=lambda file: (splits_of[file] != {"train"}, file == held_out))
     return DataError(
         f"{name} holds several splits of a dataset, such as {other} and {held_out}",
         advice="name only one split, by its file, "
@@ -48,7 +50,7 @@ def _splits_in(name: str) -> set[str]:
 
 
 def mixed_types(name: str, read: DataPath, passed_over: Sequence[DataPath], has_plain_text: bool) -> DataError | None:
-    """Returns the refusal if a file that the folder would not be read for may be data."""
+    """Returns the error to raise if one of the files that were `passed_over` may be data too, or else None."""
     for file in passed_over:
         if not _NEVER_DATA.fullmatch(file.name) and (has_plain_text or not _TOOLING.fullmatch(file.name)):
             return DataError(

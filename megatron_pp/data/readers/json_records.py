@@ -25,7 +25,7 @@ _decode = json.JSONDecoder().raw_decode
 def read_json_records(path: Path, advance: Advance) -> Iterator[Record]:
     with open_text(path, advance) as file:
         window = _Window(file)
-        count: int | None = None  # of the records in an array; None outside of one
+        count: int | None = None  # the records so far in an array, or None outside of one
         while mark := window.next_mark():
             where = file.where(window.line)
             if mark == "{":
@@ -44,7 +44,7 @@ def read_json_records(path: Path, advance: Advance) -> Iterator[Record]:
 
 
 class _Window:
-    """The text that has been read from a file, of which `start` is the first character that is not parsed yet."""
+    """A sliding window over a file's text, in which `start` is the first character that is not parsed yet."""
 
     def __init__(self, file: TextFile) -> None:
         self._file = file
@@ -71,6 +71,7 @@ class _Window:
         return found[0]
 
     def take_record(self, where: str) -> dict[str, Any]:
+        """Parses the record at `start` and moves past it, reading more of the file while the record is cut off."""
         while True:
             try:
                 record, end = _decode(self._text, self.start)
@@ -93,10 +94,14 @@ class _Window:
         return record
 
     def _grow(self) -> bool:
-        """Drops what is parsed, and at least doubles the rest, up to the limit. False at the end of the file."""
+        """Drops what is parsed, and at least doubles the rest, up to the limit.
+
+        Returns False at the end of the file.
+        """
         rest = len(self._text) - 1 - self.start
         if more := self._file.read(min(max(rest, _READ_CHARS), text_file.MAX_LINE_CHARS + 1 - rest)):
-            self._text, self.start = f"{self._text[self.start : -1]}{more}\n", 0
+            self._text = f"{self._text[self.start : -1]}{more}\n"
+            self.start = 0
         return bool(more)
 
     def _require_within_limit(self, end: int, where: str) -> None:
@@ -112,6 +117,7 @@ class _Window:
 
 
 def is_too_deep(value: Any) -> bool:
+    """Returns whether a list or an object is nested deeper than `MAX_NESTING` levels."""
     level = [value]
     for _ in range(MAX_NESTING):
         inner = (item for outer in level for item in (outer.values() if isinstance(outer, dict) else outer))
@@ -125,7 +131,7 @@ def _too_deep(where: str) -> DataError:
 
 
 def parsed_if_json(value: Any) -> Any:
-    """Tables and APIs often keep a list or an object as a string. Anything else comes back as it is."""
+    """Parses a string that holds a JSON list or object, as tables and APIs often store them. Other values are kept."""
     if not isinstance(value, str) or not value.lstrip().startswith(("[", "{")):
         return value
     try:

@@ -1,4 +1,4 @@
-"""Reads the fields by which other trainers say which messages to learn, and finds those that we cannot follow."""
+"""Reads the flags by which other trainers mask messages from the loss, and detects flags that are not supported."""
 
 import functools
 import re
@@ -8,14 +8,14 @@ from megatron_pp.data.formats.notes import Notes
 from megatron_pp.data.readers.fields import Fields, folded, words_of
 
 SLIME_KEY = "step_loss_mask"
-"""slime reads this on responses only, so its data may have it set on any message."""
+"""The flag of slime, which reads it on responses only. So its data may have it set on any message."""
 _TRAINS_KEYS = ("weight", "loss", "train", "training", "trainable", "loss_mask", "loss_weight", "loss_scale", SLIME_KEY)
-"""What OpenAI, ms-swift, Axolotl, verl and slime call a message's flag."""
+"""The names of a message's flag in OpenAI's format, ms-swift, Axolotl, verl and slime."""
 _SKIPS_KEY = "masked"
-"""torchtune's flag has the opposite sense."""
+"""The flag of torchtune, which has the opposite sense."""
 KNOWN_KEYS = (*_TRAINS_KEYS, _SKIPS_KEY)
-VERDICT_KEYS = ("label", "kto_tag")
-"""What TRL and LLaMA-Factory call the field that tells a good example from a bad one."""
+KTO_LABEL_KEYS = ("label", "kto_tag")
+"""The names, in TRL and LLaMA-Factory, of the KTO label that tells a good example from a bad one."""
 _ON_A_RECORD = r"loss|mask(s|ed|ing)?|weights?|trainable|(train|learn)_on"
 _ON_A_MESSAGE = rf"{_ON_A_RECORD}|train\w*|learn\w*|supervised?|ignored?|skip|excluded?|labels?|target|grad"
 
@@ -33,7 +33,10 @@ def flags_of(message: Fields) -> dict[str, bool]:
 
 
 def marks_bad_example(record: Fields, dropping: Dropping, notes: Notes) -> bool:
-    """Reads KTO's verdict. A 0 under `label` may be that too, or a class that says nothing of the response."""
+    """Returns whether a record's KTO label marks it as a bad example.
+
+    A 0 under `label` is ambiguous, since it may also be a class that says nothing of the response.
+    """
     if (key := record.find("kto_tag")) and record.flag(key) is False:
         return True
     if (key := record.find("label")) is None or record.flag(key) is not False:
@@ -47,5 +50,5 @@ def marks_bad_example(record: Fields, dropping: Dropping, notes: Notes) -> bool:
 
 @functools.lru_cache(1024)
 def looks_like_flag(key: str, is_on_message: bool) -> bool:
-    """Goes by the words of the name, so that `computeLoss` is one and `glossary` is not."""
+    """Returns whether a field's name suggests a loss flag. It goes by words: `computeLoss` does, `glossary` not."""
     return bool(re.search(rf"(^|_)({_ON_A_MESSAGE if is_on_message else _ON_A_RECORD})(_|$)", words_of(key)))

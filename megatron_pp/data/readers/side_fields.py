@@ -1,6 +1,6 @@
-"""Finds the fields beside a chat that its responses may depend on, and that none of its messages holds.
+"""Finds the fields beside a chat that its responses may depend on, but that none of its messages holds.
 
-Most fields of a record, such as its source or its score, are no part of the chat. Those that are go by their names.
+Most fields of a record, such as its source or its score, are no part of the chat. The others are known by their names.
 """
 
 import functools
@@ -13,10 +13,12 @@ from megatron_pp.data.readers.fields import Fields, folded, strings_in, words_of
 from megatron_pp.data.readers.json_records import parsed_if_json
 
 LONGEST_SWITCH = 8
-"""Some datasets keep a word such as `off` or `medium` under `reasoning`."""
+"""The longest value that counts as a switch. Some datasets keep a word such as `off` or `medium` under `reasoning`."""
 
 
 class _Kind(NamedTuple):
+    """A kind of side field, with the words that an error or a warning uses for it."""
+
     names: str
     """A pattern for the words of a field's name, joined by underscores."""
     what: str
@@ -34,17 +36,20 @@ _OF_THE_PROMPT = _Kind(
 )
 _RESPONSE = _Kind("response|completion|output", "looks like a response", "set {prompt} and {response} to train on it")
 _ANSWER = _RESPONSE._replace(names="answer|solution")
-"""Beside a conversation that has its last response, such a field is the reference to mark that against."""
+"""A final answer. Beside a conversation that has its last response, it is only the reference for grading that."""
 
 
 def is_side_field(key: str) -> bool:
     return _kind_of(key) is not None
 
 
-def losses_beside(
+def notes_on_side_fields(
     record: Fields, messages: list[dict[str, Any]], used: Collection[str], keys: RecordKeys, is_pair: bool
 ) -> list[str]:
-    """Returns a note for each such field, or refuses the record. `used` are the fields that `messages` were made of."""
+    """Returns a note for each side field that would be dropped, or raises DataError unless that is allowed.
+
+    `used` names the fields that `messages` were made of.
+    """
     notes = []
     for key, value in record.values.items():
         if key in used or key in keys.variables or (kind := _kind_of(str(key))) is None:
@@ -63,7 +68,10 @@ def losses_beside(
 
 
 def _is_lost(kind: _Kind, value: Any, messages: list[dict[str, Any]]) -> bool:
-    """A CSV cell holds a list as JSON, and so may a message."""
+    """Returns whether a field holds something that no message does.
+
+    It tries the value both as it is and parsed, since a CSV cell holds a list as JSON, and so may a message.
+    """
     parsed = parsed_if_json(value)
     if kind is _MEDIA:
         return isinstance(parsed, str | bytes | list | dict) and bool(parsed)

@@ -1,4 +1,4 @@
-"""From a name as the user typed it (a file, a Megatron prefix, a folder or a glob) to the files that it stands for."""
+"""Resolves a data path as the user typed it (a file, a Megatron prefix, a folder or a glob) to its files."""
 
 import glob
 import os
@@ -29,8 +29,9 @@ _READ_IN_A_FOLDER = (
     (*_OTHER_TOKEN_SUFFIXES, *ARROW_SUFFIXES),
     CSV_SUFFIXES,
 )
-"""A folder is read for the first of these that it has. The later ones often describe the data, or repeat it."""
-_ABOUT_THE_DATA = re.compile(
+"""Groups of suffixes. A folder is read for the first group that it has: later ones often describe or repeat the data.
+"""
+_METADATA_FILES = re.compile(
     r"(readme|licen[sc]e)(\.(md|txt))?|(dataset_(infos?|dict)|state)\.json|_success|thumbs\.db|desktop\.ini"
     r"|cache-[0-9a-f]{16}.*\.arrow",
     re.I,
@@ -39,25 +40,27 @@ _BESIDE_TOKENS = (MASK_SUFFIX, RECORD_SUFFIX, ".ds.index", ".ds.loss", ".ds.meta
 
 
 class Source(NamedTuple):
-    """Either `token_files` or `files` is empty."""
+    """The files that one path stands for. They are token files or text files, so one of the two lists is empty."""
 
     token_files: list[DataPath]
-    """A Megatron pair stands here as its .bin."""
+    """The token files. A Megatron pair is listed as its .bin."""
     files: list[Path]
     passed_over: list[DataPath]
-    """Files of a folder that have no suffix of data, or not that of the rest."""
+    """The files of a folder that are not read, since their suffix is not one of data, or not that of the rest."""
     fault: DataError | None = None
-    """Why a new run must not read it: it mixes splits, or data of several types."""
+    """The error that a new run raises if the path mixes splits, or data of several types."""
 
     def passed_over_warning(self) -> str:
-        names = ", ".join(map(str, self.passed_over[:3])) + ", ..." * (len(self.passed_over) > 3)
+        names = ", ".join(map(str, self.passed_over[:3]))
+        if len(self.passed_over) > 3:
+            names += ", ..."
         return (
             f"passed over {len(self.passed_over):,} of another type ({names}); name such files by a glob to read them"
         )
 
 
 def format_suffix(path: DataPath) -> str:
-    """`.jsonl` of `a.JSONL.gz`."""
+    """Returns the lower-case suffix under any compression, such as `.jsonl` for `a.JSONL.gz`."""
     return (path.with_suffix("") if path.suffix.lower() in COMPRESSIONS else path).suffix.lower()
 
 
@@ -70,7 +73,10 @@ def find_source(name: str, prefer_folder: bool = False) -> Source:
 
 
 def find_on_disk(name: str, prefer_folder: bool = False) -> Source:
-    """A folder `a` and a pair `a.bin`/`a.idx` can stand side by side; `prefer_folder` says which `a` means."""
+    """Returns the files that a name on disk stands for.
+
+    A folder `a` and a pair `a.bin`/`a.idx` can exist side by side. `prefer_folder` says which of them `a` means.
+    """
     if is_url(name):
         raise DataError(
             f"{without_credentials(name)} is a URL, and text is only read from disk", advice="download it first"
@@ -84,7 +90,7 @@ def find_anywhere(name: str, stores: Stores) -> Source:
 
 
 def _find_in_store(url: str, stores: Stores) -> Source:
-    """What the same files would give on a disk. They must be token files."""
+    """Returns the files that a URL stands for, by the same rules as on a disk. They must be token files."""
     path = UrlPath(*stores.locate(url))
     # A web server's folder is a page, which only the slash tells from a file.
     is_page = url.startswith(WEB) and without_credentials(url).endswith("/")
@@ -94,7 +100,7 @@ def _find_in_store(url: str, stores: Stores) -> Source:
 def _find(name: str, path: DataPath, prefer_folder: bool) -> Source:
     try:
         if path.is_file():
-            return _sorted_out(name, [path.with_suffix("") if path.name.endswith(".ds.index") else path], [])
+            return _classified(name, [path.with_suffix("") if path.name.endswith(".ds.index") else path], [])
         if not (prefer_folder and path.is_dir()) and (prefix := _prefix_of_pair(path)):
             return Source([with_ending(prefix, ".bin")], [], [])
         if path.exists() and not path.is_dir():
@@ -114,11 +120,12 @@ def _find(name: str, path: DataPath, prefer_folder: bool) -> Source:
 
 
 def _of_matches(name: str, named: list[DataPath], in_folders: list[DataPath]) -> Source:
+    """Returns the source of the files that a glob `named`, and of those `in_folders` that have a suffix of data."""
     in_folders = [file for file in in_folders if not file.name.endswith(_BESIDE_TOKENS)]
     kinds = {file: JSON_SUFFIXES[0] if _is_compressed_shard(file) else format_suffix(file) for file in in_folders}
     known = next((suffixes for suffixes in _READ_IN_A_FOLDER if not set(suffixes).isdisjoint(kinds.values())), ())
     unknown = {file for file, kind in kinds.items() if kind not in known}
-    source = _sorted_out(name, sorted({*named, *set(in_folders) - unknown}), sorted(unknown - set(named)))
+    source = _classified(name, sorted({*named, *set(in_folders) - unknown}), sorted(unknown - set(named)))
     read = [*source.token_files, *source.files]
     has_plain_text = any(kinds.get(file) in TEXT_SUFFIXES for file in read)
     is_folder_of_records = not named and not all(kinds.get(file) in TEXT_SUFFIXES for file in read)
@@ -127,12 +134,16 @@ def _of_matches(name: str, named: list[DataPath], in_folders: list[DataPath]) ->
 
 
 def _prefix_of_pair(path: DataPath) -> DataPath | None:
-    """With half a pair too, so that opening it names the missing half."""
+    """Returns the prefix of the Megatron pair at `path`. Half a pair counts, so that opening it names the other."""
     candidates = [path, path.with_suffix("")] if path.suffix in _PAIR_SUFFIXES else [path]
-    return next((it for it in candidates if any(with_ending(it, end).is_file() for end in _PAIR_SUFFIXES)), None)
+    for prefix in candidates:
+        if any(with_ending(prefix, suffix).is_file() for suffix in _PAIR_SUFFIXES):
+            return prefix
+    return None
 
 
 def _is_compressed_shard(path: DataPath) -> bool:
+    """Returns whether a compressed file has no suffix of a format, as when a shard's number stands in its place."""
     return path.suffix.lower() in COMPRESSIONS and not format_suffix(path)[1:].isalpha()
 
 
@@ -152,19 +163,20 @@ def _glob(pattern: DataPath) -> list[DataPath]:
 
 
 def _walk(folder: DataPath, above: frozenset[DataPath] = frozenset()) -> Iterator[DataPath]:
-    if folder.resolve() in above:  # a link back up
+    if folder.resolve() in above:  # a symbolic link to a folder above
         return
     paths = [path for path in folder.iterdir() if not path.name.startswith(".") and path.name != "__MACOSX"]
-    if isinstance(folder, UrlPath):  # the store remembers the listings, which one by one would be slow
+    if isinstance(folder, UrlPath):  # this lists the subfolders concurrently, and the store remembers the listings
         concurrently(lambda path: path.iterdir(), [path for path in paths if path.is_dir()])
     for path in paths:
         if path.is_dir():
             yield from _walk(path, above | {folder.resolve()})
-        elif not _ABOUT_THE_DATA.fullmatch(path.name):
+        elif not _METADATA_FILES.fullmatch(path.name):
             yield path
 
 
-def _sorted_out(name: str, found: list[DataPath], passed_over: list[DataPath]) -> Source:
+def _classified(name: str, found: list[DataPath], passed_over: list[DataPath]) -> Source:
+    """Sorts files into token files and text files, and raises DataError for a mix, or for one that cannot be read."""
     pairs = sorted({path.with_suffix("") for path in found if path.suffix in _PAIR_SUFFIXES})
     others = [path for path in found if path.suffix not in _PAIR_SUFFIXES and not path.name.endswith(_BESIDE_TOKENS)]
     tokens = [with_ending(prefix, ".bin") for prefix in pairs]
@@ -181,8 +193,10 @@ def _sorted_out(name: str, found: list[DataPath], passed_over: list[DataPath]) -
             f"{name} holds no .bin/.idx, .jsonl, .json, .parquet, .txt, .md, .ds, .npy, .arrow, .csv or .tsv file",
             advice="name other text files by a glob, such as 'src/**/*.py'",
         )
-    if packed := [file for file in files if format_suffix(file) in (".bin", *_OTHER_TOKEN_SUFFIXES)]:
-        raise DataError(f"{packed[0]} holds compressed token ids, which cannot be read at random", advice="unpack it")
+    if compressed := [file for file in files if format_suffix(file) in (".bin", *_OTHER_TOKEN_SUFFIXES)]:
+        raise DataError(
+            f"{compressed[0]} holds compressed token ids, which cannot be read at random", advice="unpack it"
+        )
     on_disk = [file for file in files if isinstance(file, Path)]
     if len(on_disk) < len(files):
         raise DataError(

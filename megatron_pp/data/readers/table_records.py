@@ -17,19 +17,20 @@ _ARROW_STREAM_END = bytes(4)
 _BATCH_ROWS = 256
 
 _Batches = Iterator[tuple[Any, float]]
-"""Each with the share of the file that is read by its end."""
+"""Batches of rows, each with the share of the file that has been read by its end."""
 _Convert = Callable[[Any], Any]
 
 
 def read_table_records(
     path: Path, advance: Advance, choose: Callable[[list[str]], list[str]], is_parquet: bool
 ) -> Iterator[Record]:
-    """Only the columns that `choose` returns are read. The others hold None."""
+    """Yields each row as a record. Only the columns that `choose` returns are read, and the others hold None."""
     number = reported = 0
     with open_bytes(path) as raw:
         size = path.stat().st_size
         schema, batches_of = _parquet(raw) if is_parquet else _arrow(raw, size)
-        wanted, unread = choose(schema.names), dict.fromkeys(schema.names)
+        wanted = choose(schema.names)
+        unread = dict.fromkeys(schema.names)
         require_distinct_columns(path, wanted)
         converters = {name: _converter(schema.field(name).type) for name in wanted}
         for batch, share in batches_of(wanted):
@@ -53,13 +54,15 @@ def require_distinct_columns(path: Path, names: list[str]) -> None:
 
 
 def _parquet(raw: BinaryIO) -> tuple[Any, Callable[[list[str]], _Batches]]:
+    """Returns a Parquet file's schema, and a function that reads some of its columns in batches."""
     import pyarrow.parquet
 
-    # Without the first two, a whole row group or file is held in memory.
+    # Without `buffer_size` and `pre_buffer=False`, a whole row group or file is held in memory.
     file = pyarrow.parquet.ParquetFile(raw, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True)
 
     def batches_of(columns: list[str]) -> _Batches:
-        done, rows = 0, file.metadata.num_rows
+        done = 0
+        rows = file.metadata.num_rows
         for batch in file.iter_batches(_BATCH_ROWS, columns=columns, use_threads=False):
             done += len(batch)
             yield batch, done / max(rows, 1)
@@ -70,7 +73,10 @@ def _parquet(raw: BinaryIO) -> tuple[Any, Callable[[list[str]], _Batches]]:
 
 
 def _arrow(raw: BinaryIO, size: int) -> tuple[Any, Callable[[list[str]], _Batches]]:
-    """Arrow's file format, also called Feather, or its stream format, which `save_to_disk` writes."""
+    """Returns an Arrow file's schema, and a function that reads some of its columns in batches.
+
+    It reads Arrow's file format, also called Feather, and its stream format, which `save_to_disk` writes.
+    """
     import pyarrow.ipc
 
     is_file = os.pread(raw.fileno(), len(_ARROW_FILE_START), 0) == _ARROW_FILE_START
@@ -79,14 +85,15 @@ def _arrow(raw: BinaryIO, size: int) -> tuple[Any, Callable[[list[str]], _Batche
     def batches_of(columns: list[str]) -> _Batches:
         stored = map(reader.get_batch, range(reader.num_record_batches)) if is_file else reader
         end_of_batches = raw.tell()
-        for whole in stored:
-            batch, end_of_batches = whole.select(columns), raw.tell()
+        for all_columns in stored:
+            batch = all_columns.select(columns)
+            end_of_batches = raw.tell()
             batch.validate(full=True)  # Arrow has no checksums, and trusts the offsets that it reads
             for start in range(0, len(batch), _BATCH_ROWS):
                 yield batch.slice(start, _BATCH_ROWS), end_of_batches / size
-        # A stream that is cut between two batches reads like a whole one, and so do the first of two joined.
-        is_whole = end_of_batches < raw.tell() == size and os.pread(raw.fileno(), 4, size - 4) == _ARROW_STREAM_END
-        if not is_file and not is_whole:
+        # Arrow raises nothing for a stream that is cut between two batches, or that has a second stream appended.
+        is_complete = end_of_batches < raw.tell() == size and os.pread(raw.fileno(), 4, size - 4) == _ARROW_STREAM_END
+        if not is_file and not is_complete:
             raise pyarrow.ArrowInvalid("the file does not end with the end of its stream")
 
     return reader.schema, batches_of
@@ -100,7 +107,7 @@ def _converted(row: dict[str, Any], converters: dict[str, _Convert], where: str)
 
 
 def _without_nulls(struct: dict[str, Any], converters: dict[str, _Convert]) -> dict[str, Any]:
-    """A table fills in the fields that only other rows have with nulls, which must not reach a tool call."""
+    """Converts a struct's fields, and drops the nulls that a table fills in, which must not reach a tool call."""
     return {name: converters[name](value) for name, value in struct.items() if value is not None}
 
 
@@ -134,7 +141,7 @@ def _from_json(text: str) -> Any:
 
 
 def _decoded(value: Any) -> Any:
-    """Some writers store text as bytes. Other bytes, such as an image's, stay as they are."""
+    """Decodes text that a writer stored as bytes. Other bytes, such as an image's, stay as they are."""
     if isinstance(value, bytes):
         with contextlib.suppress(UnicodeError):
             return value.decode()

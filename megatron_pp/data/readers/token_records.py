@@ -1,4 +1,4 @@
-"""Records that hold token ids, as `datasets` keeps them once a tokenizer has been mapped over it."""
+"""Reads pre-tokenized records, which hold token ids as the `datasets` library keeps them after tokenizing."""
 
 import itertools
 from typing import NamedTuple
@@ -26,7 +26,7 @@ class Tokens(NamedTuple):
 
 
 def token_documents(record: Fields, key: str) -> list[Tokens]:
-    """The fields beside the ids mean what they do to transformers and TRL."""
+    """Returns the documents in a record of token ids. The other fields mean what they do to transformers and TRL."""
     ids = _integers(record, key, None)
     is_real = np.ones(len(ids), dtype=bool)
     is_target = is_real.copy()
@@ -48,11 +48,13 @@ def token_documents(record: Fields, key: str) -> list[Tokens]:
     for start, stop in itertools.pairwise([0, *lengths.cumsum()]):
         kept = start + np.flatnonzero(is_real[start:stop])
         if len(kept):
-            documents.append(Tokens(ids[kept].astype(np.int32), None if is_target[kept[1:]].all() else is_target[kept]))
+            mask = None if is_target[kept[1:]].all() else is_target[kept]
+            documents.append(Tokens(ids[kept].astype(np.int32), mask))
     return documents
 
 
 def _integers(record: Fields, key: str, length: int | None) -> np.ndarray:
+    """Returns a field as an array of integers, or raises DataError. It must have `length` items, if that is given."""
     values = parsed_if_json(record.values[key])
     if isinstance(values, list) and values and type(values[0]) is float:  # as pandas writes a padded column
         values = [int(value) if type(value) is float and value.is_integer() else value for value in values]

@@ -1,4 +1,4 @@
-"""A tokenizer's chat template, as transformers runs it, but on a fixed date."""
+"""Runs a tokenizer's Jinja chat template as transformers does, but on a fixed date."""
 
 import datetime
 import functools
@@ -18,6 +18,7 @@ from megatron_pp.errors import DataError
 OTHER_TEMPLATE = "put another template in the tokenizer's folder as chat_template.jinja"
 _GENERATION_TAG = re.compile(r"(\{%[-+]?\s*)(end)?generation(\s*[-+]?%\})")
 _ASKING = ("defined", "undefined", "none", "default", "d")
+"""The Jinja tests and filters by which a template asks whether a variable was given."""
 _CLOCK = "strftime_now"
 _ANSWERS_KEPT = 4096
 
@@ -26,9 +27,12 @@ Span = tuple[int, int]
 
 
 class ChatTemplate:
+    """The chat template of one tokenizer, with a cache of what has been found out about its behaviour."""
+
     def __init__(self, tokenizer: Any, date: datetime.date) -> None:
-        """`tokenizer` is transformers' own. `date` is what the template is told that today is."""
-        self._tokenizer, self._date = tokenizer, date
+        """Takes a tokenizer of transformers, and the `date` that the template sees as today."""
+        self._tokenizer = tokenizer
+        self._date = date
         self._answers: dict[Hashable, Any] = {}
         named = tokenizer.chat_template
         self._sources: list[str] = list(named.values()) if isinstance(named, dict) else [named]
@@ -44,18 +48,18 @@ class ChatTemplate:
 
     @functools.cached_property
     def variables(self) -> tuple[str, ...]:
-        """The names that it reads, and that a record's field of the same name may therefore set."""
+        """Returns the names that the template reads, which a record's field of the same name may therefore set."""
         names = {name for source in self._sources for name in _variables_in(source)}
         taken = {*NOT_VARIABLES, *SIDE_KEYS, *self._tokenizer.special_tokens_map, _CLOCK, "raise_exception"}
         return tuple(sorted(names - (taken - {"thinking"})))  # DeepSeek's switch has the name of a side field
 
     @functools.cached_property
     def marks(self) -> re.Pattern[str]:
-        """Matches any added token. Only such a token can end a turn, since a server stops at an id."""
+        """Returns a pattern for any added token. Only such a token can end a turn, since a server stops at an id."""
         return re.compile("|".join(map(re.escape, sorted(self._added_tokens, key=len, reverse=True))))
 
     def remembered(self, question: Hashable, answer: Callable[[], _Answer]) -> _Answer:
-        """Returns `answer()`, which is kept for the next chat that raises the same question about this template."""
+        """Returns `answer()`, and caches it for the next chat that raises the same question about this template."""
         try:
             return self._answers[question]
         except KeyError:
@@ -65,6 +69,7 @@ class ChatTemplate:
             return found
 
     def source(self, chat: Chat) -> str:
+        """Returns the source of the template that applies to a chat. A tokenizer may have another for tools."""
         try:
             return self._tokenizer.get_chat_template(tools=chat.variables.get("tools"))
         except ValueError as error:
@@ -77,6 +82,7 @@ class ChatTemplate:
         return self._applied(chat, messages, tokenize=False, add_generation_prompt=add_generation_prompt)
 
     def text_if_any(self, chat: Chat, messages: list[Message], add_generation_prompt: bool = False) -> str | None:
+        """Does the same as `text`, but returns None if the template fails on the messages."""
         try:
             return self.text(chat, messages, add_generation_prompt)
         except DataError:
@@ -96,7 +102,10 @@ class ChatTemplate:
         return list(spans)
 
     def require_plain_encoding(self, chat: Chat, text: str) -> None:
-        """Some tokenizers spell out a control token that a message holds, which the rendered text cannot show."""
+        """Raises DataError if the tokenizer would spell out a control token that a message holds.
+
+        Some tokenizers do that, and the rendered text cannot show it.
+        """
         if not getattr(self._tokenizer, "sanitize_control_tokens", False):
             return
         plain = self._tokenizer.encode(text, add_special_tokens=False, verbose=False)
@@ -118,12 +127,15 @@ class ChatTemplate:
 
 
 def digest_of(sources: list[str]) -> str:
-    """Saving a template may change its line endings, which Jinja ignores."""
+    """Returns a digest of templates. It ignores line endings, as Jinja does, since saving may change them."""
     return hashlib.sha256(json.dumps(sorted(source.splitlines() for source in sources)).encode()).hexdigest()[:32]
 
 
 def require_known_roles(chat: Chat, template_source: str) -> None:
-    """Many templates print any role, so a misspelt `assistant` would become a prompt and go untrained."""
+    """Raises DataError for a role that is not a usual one and that the template does not name.
+
+    Many templates print any role, so a misspelt `assistant` would become a prompt and go untrained.
+    """
     for number, message in enumerate(chat.messages, 1):
         role = message["role"]
         if role not in ROLES and f"'{role}'" not in template_source and f'"{role}"' not in template_source:
@@ -134,7 +146,7 @@ def require_known_roles(chat: Chat, template_source: str) -> None:
 
 
 def _with_fixed_clock(source: str, date: datetime.date) -> str:
-    """transformers hands a template no function of ours, so a macro takes the place of its clock."""
+    """Returns a template whose `strftime_now` prints `date`. It uses a macro, since transformers takes no function."""
     if _CLOCK not in source:
         return source
     codes = sorted(set(re.findall(r"(?<!\{)%-?[A-Za-z]", source)))
@@ -146,7 +158,10 @@ def _with_fixed_clock(source: str, date: datetime.date) -> str:
 
 
 def _variables_in(source: str) -> set[str]:
-    """A name that the template sets is its own, unless it first asks whether that name was given."""
+    """Returns the variables that a template reads.
+
+    One that it sets counts only if it also asks whether it was given.
+    """
     environment = jinja2.Environment(extensions=["jinja2.ext.loopcontrols"])
     plain = _GENERATION_TAG.sub(lambda tag: f"{tag[1]}{'endif' if tag[2] else 'if true'}{tag[3]}", source)
     try:
@@ -156,5 +171,5 @@ def _variables_in(source: str) -> set[str]:
         return set()
     own = {name.name for name in tree.find_all(nodes.Name) if name.ctx == "store"}
     questions = [*tree.find_all(nodes.Test), *tree.find_all(nodes.Filter)]
-    asked = {it.node.name for it in questions if it.name in _ASKING and isinstance(it.node, nodes.Name)}
+    asked = {test.node.name for test in questions if test.name in _ASKING and isinstance(test.node, nodes.Name)}
     return read - (own - asked)

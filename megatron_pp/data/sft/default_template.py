@@ -1,4 +1,4 @@
-"""The format of chats where the tokenizer has no template. It is a template itself, so that an export can carry it."""
+"""The default chat format, for a tokenizer that has no chat template. It is a template, so an export can carry it."""
 
 import functools
 import json
@@ -10,10 +10,11 @@ import jinja2
 from megatron_pp.data.formats.notes import Notes
 from megatron_pp.data.readers.chat import Chat, Message, text_fields
 from megatron_pp.data.sft.chat_template import require_known_roles
-from megatron_pp.data.sft.dropped_content import loss_of_field
+from megatron_pp.data.sft.dropped_content import omission_of_field
 from megatron_pp.data.sft.template_inputs import as_json, with_argument_objects, with_text_content
 
 OwnFormat = Literal["pair", "conversation"]
+"""A variant of the default format: a bare prompt and response, or turns under the names of their roles."""
 
 _SOURCES: dict[OwnFormat, str] = {
     "pair": """\
@@ -40,7 +41,7 @@ def format_of(chat: Chat) -> OwnFormat:
 
 
 def format_for_both(one: OwnFormat | None, other: OwnFormat | None) -> OwnFormat | None:
-    """A model that has learnt both pairs and conversations is served conversations."""
+    """Returns the format to serve a model in after training on both. Conversations take precedence over pairs."""
     return one if one == "conversation" else other or one
 
 
@@ -50,6 +51,7 @@ def template_of(own_format: OwnFormat, start_text: str) -> str:
 
 
 def prompt_in(own_format: OwnFormat, messages: list[Message]) -> str:
+    """Returns the prompt that makes the model answer `messages` in this format."""
     render, _ = _compiled(own_format)
     return render(messages=messages, add_generation_prompt=True)
 
@@ -59,22 +61,25 @@ def exchanges(chat: Chat, notes: Notes) -> Iterator[tuple[str, str, bool]]:
     require_known_roles(chat, "")
     messages = [with_argument_objects(with_text_content(message)) for message in chat.messages]
     lost = (
-        loss_of_field(field, message["role"], True)
+        omission_of_field(field, message["role"], True)
         for number, message in enumerate(messages)
         if len(message) > 2 and (number in chat.responses or message["role"] != "assistant")
         for field in text_fields(message)
         if field not in ("content", "tool_calls")
     )
-    described = {loss.name: loss.what for loss in lost}
+    described = {omission.name: omission.what for omission in lost}
     cause = "the tokenizer has no chat template, and the plain format leaves out "
     notes.update(chat.dropping.notes(chat.where, described, "name a tokenizer whose template shows it", cause))
     render, header = _compiled(format_of(chat))
-    variables, first = chat.variables, 0
+    variables = chat.variables
+    first = 0
     for number, message in enumerate(messages):
         if message["role"] == "assistant":
             prompt = render(variables, messages=messages[first:number], add_generation_prompt=True)
-            yield prompt, render(messages=[message], eos_token="").removeprefix(header), number in chat.responses
-            variables, first = {}, number + 1
+            response = render(messages=[message], eos_token="").removeprefix(header)
+            yield prompt, response, number in chat.responses
+            variables = {}  # tools and documents come only before the first prompt
+            first = number + 1
 
 
 @functools.cache

@@ -1,10 +1,15 @@
-"""Finds what a chat template leaves out of a response, or of the conversation that the response depends on.
+"""Finds what a chat template leaves out of a response, or out of the conversation that the response depends on.
 
-Two checks are made. The template is tried with a word of its own in each content, reasoning and tool call, and without
-each other field; that is done once for each shape of conversation. And each response's real text is looked for in what
-is rendered of it, since a template may cut a content by what it holds, as DeepSeek's cuts all before `</think>`.
+A model that is trained on such a chat would learn an answer without its grounds, so each omission is reported by name.
+There are two checks:
 
-An earlier response's reasoning is not asked for: templates drop it by design, when the model is served too.
+- `Omissions` probes the template, once for each shape of conversation. It renders the chat with a unique word in place
+  of each content, reasoning and tool call, and looks for those words. It renders the chat without each other field, and
+  checks that the text changes.
+- `missing_from` looks for each response's real text in what was rendered of it. That catches a template which cuts a
+  content by what it holds, as DeepSeek's cuts everything before `</think>`.
+
+The reasoning of earlier responses is not checked: templates drop it by design, also when the model is served.
 """
 
 import json
@@ -23,79 +28,92 @@ _PROBED_FIELDS = ("content", "tool_calls", *REASONING_KEYS)
 _LISTS = ("tools", "documents")
 
 
-class Loss(NamedTuple):
+class Omission(NamedTuple):
+    """A part of a chat that a template leaves out."""
+
     name: str
-    """What `allow_dropping` calls it."""
+    """Its name in `allow_dropping`."""
     what: str
+    """Its description in messages."""
     is_of_response: bool = False
 
 
-def loss_of_field(field: str, role: str, is_of_response: bool) -> Loss:
+def omission_of_field(field: str, role: str, is_of_response: bool) -> Omission:
+    """Returns the omission of one field of a message from `role`."""
     if field in REASONING_KEYS:
-        return Loss("reasoning", "a response's reasoning", is_of_response)
+        return Omission("reasoning", "a response's reasoning", is_of_response)
     if field == "tool_calls":
-        return Loss(field, "a tool call", is_of_response)
+        return Omission(field, "a tool call", is_of_response)
     if field != "content":
-        return Loss(field, f"the {field!r} of a message from {role!r}", is_of_response)
+        return Omission(field, f"the {field!r} of a message from {role!r}", is_of_response)
     if is_of_response:
-        return Loss("content", "the content of a response, or a part of it", True)
-    return Loss(role, f"a message from {role!r}")
+        return Omission("content", "the content of a response, or a part of it", True)
+    return Omission(role, f"a message from {role!r}")
 
 
 def settings_of(chat: Chat) -> Hashable:
-    """Stands for those of a chat's variables that may change how the template renders any conversation."""
+    """Returns a cache key for those of a chat's variables that may change how the template renders any conversation."""
     return repr({name: bool(value) if name in _LISTS else value for name, value in chat.variables.items()})
 
 
-class Losses:
-    """What one template leaves out of one chat."""
+class Omissions:
+    """Finds what one template leaves out of one chat, by probing it."""
 
     def __init__(self, template: ChatTemplate, chat: Chat) -> None:
-        self._template, self._chat = template, chat
-        self._shapes, self._settings = tuple(map(_shape, chat.messages)), settings_of(chat)
+        self._template = template
+        self._chat = chat
+        self._shapes = tuple(map(_shape, chat.messages))
+        self._settings = settings_of(chat)
 
-    def hidden(self, count: int, as_prompt: bool) -> frozenset[Loss]:
+    def hidden(self, count: int, as_prompt: bool) -> frozenset[Omission]:
         """Returns what is missing from the first `count` messages. They end with a response unless `as_prompt`."""
         question = "hidden", self._shapes[:count], self._settings, as_prompt
         return self._template.remembered(question, lambda: self._hidden(self._chat.messages[:count], as_prompt))
 
-    def _hidden(self, messages: list[Message], as_prompt: bool) -> frozenset[Loss]:
+    def _hidden(self, messages: list[Message], as_prompt: bool) -> frozenset[Omission]:
         def render(chat: Chat, messages: list[Message]) -> str | None:
             return self._template.text_if_any(chat, messages, as_prompt)
 
-        chat, probes = self._chat, _Probes()
+        chat = self._chat
+        probes = _Probes()
         response = None if as_prompt else len(messages) - 1
         probed = [probes.put_into(message, number == response) for number, message in enumerate(messages)]
         if (text := render(chat, probed)) is None:
             return frozenset()
         shown = set(_PROBE.findall(text))
-        hidden = {loss for word, loss in probes.losses.items() if word not in shown}
+        hidden = {omission for word, omission in probes.omissions.items() if word not in shown}
         for name in _LISTS:
-            if chat.variables.get(name) and text == render(
-                chat._replace(variables=chat.variables | {name: []}), probed
-            ):
-                hidden.add(Loss(name, f"the {name}"))
-        places: dict[Loss, set[int]] = {}
+            if chat.variables.get(name):
+                without_list = chat._replace(variables=chat.variables | {name: []})
+                if text == render(without_list, probed):
+                    hidden.add(Omission(name, f"the {name}"))
+        places: dict[Omission, set[int]] = {}
         for number, message in enumerate(messages):
             if number == response or message["role"] != "assistant":
                 for field in set(text_fields(message)).difference(_PROBED_FIELDS):
-                    places.setdefault(loss_of_field(field, message["role"], number == response), set()).add(number)
-        for loss, numbers in places.items():
-            without = [_without(it, loss.name) if number in numbers else it for number, it in enumerate(probed)]
+                    places.setdefault(omission_of_field(field, message["role"], number == response), set()).add(number)
+        for omission, numbers in places.items():
+            without = [
+                _without(message, omission.name) if number in numbers else message
+                for number, message in enumerate(probed)
+            ]
             if text == render(chat, without):
-                hidden.add(loss)
+                hidden.add(omission)
         return frozenset(hidden)
 
 
 class _Probes:
-    """Replaces the texts of messages by words of their own, and notes what is lost if a word does not appear."""
+    """Replaces the texts of messages by unique words, and records what it means if a word is not rendered."""
 
     def __init__(self) -> None:
-        self.losses: dict[str, Loss] = {}
+        self.omissions: dict[str, Omission] = {}
         self._count = 0
 
     def put_into(self, message: Message, is_response: bool) -> Message:
-        role, probed, present = message["role"], dict(message), text_fields(message)
+        """Returns a copy of a message with probe words in place of its content, reasoning and tool calls."""
+        role = message["role"]
+        probed = dict(message)
+        present = text_fields(message)
 
         def word(field: str) -> str:
             self._count += 1
@@ -103,7 +121,7 @@ class _Probes:
             # What an earlier response said beside a tool call is reasoning too, to gpt-oss's template.
             is_past_reasoning = field in REASONING_KEYS or (field == "content" and "tool_calls" in message)
             if is_response or role != "assistant" or not is_past_reasoning:
-                self.losses[word] = loss_of_field(field, role, is_response)
+                self.omissions[word] = omission_of_field(field, role, is_response)
             return word
 
         if "content" in present:
@@ -125,23 +143,24 @@ class _Probes:
         return probed
 
 
-def missing_from(rendered: str, response: Message) -> Iterable[Loss]:
+def missing_from(rendered: str, response: Message) -> Iterable[Omission]:
     """Yields what a response holds that is not in `rendered`, which is the text of its turn."""
     for field in REASONING_KEYS:
         if isinstance(reasoning := response.get(field), str) and not _holds_in_order(rendered, reasoning):
-            yield loss_of_field(field, "assistant", True)
+            yield omission_of_field(field, "assistant", True)
     if isinstance(content := response.get("content"), str) and not _holds_in_order(rendered, content):
         _, has_reasoning, answer = content.rpartition("</think>")
         is_reasoning = has_reasoning and _holds_in_order(rendered, answer)
-        yield loss_of_field("reasoning" if is_reasoning else "content", "assistant", True)
+        yield omission_of_field("reasoning" if is_reasoning else "content", "assistant", True)
     for call in response.get("tool_calls", ()):
         if any(end_of_copy(rendered, text) is None for text in strings_in(wrapped_call(call)["function"])):
-            yield loss_of_field("tool_calls", "assistant", True)
+            yield omission_of_field("tool_calls", "assistant", True)
 
 
 def end_of_copy(text: str, part: str, start: int = 0) -> int | None:
-    """Returns where a copy of `part` ends in `text`, or None if there is none. It may be trimmed, or escaped."""
-    if (at := text.find(part := part.strip(), start)) >= 0:
+    """Returns where a copy of `part` ends in `text`, or None if there is none. The copy may be trimmed or escaped."""
+    part = part.strip()
+    if (at := text.find(part, start)) >= 0:
         return at + len(part)
     for spelling in (part, json.dumps(part)):
         at = start
@@ -155,7 +174,7 @@ def end_of_copy(text: str, part: str, start: int = 0) -> int | None:
 
 
 def _holds_in_order(rendered: str, text: str) -> bool:
-    """A template may rewrite tags such as `<think>`, so only what stands between them is looked for."""
+    """Returns whether `text` is in `rendered`, apart from tags such as `<think>`, which a template may rewrite."""
     if text in rendered:
         return True
     at: int | None = 0
@@ -166,6 +185,7 @@ def _holds_in_order(rendered: str, text: str) -> bool:
 
 
 def _shape(message: Message) -> Hashable:
+    """Returns a cache key for a message's structure, without its texts."""
     content = message.get("content")
     parts = tuple(map(kind_of_part, content)) if isinstance(content, list) else type(content).__name__
     calls = tuple(type(wrapped_call(call)["function"]["arguments"]).__name__ for call in message.get("tool_calls", ()))
@@ -174,6 +194,7 @@ def _shape(message: Message) -> Hashable:
 
 
 def _filled(value: Any, word: str) -> Any:
+    """Returns a value with `word` in place of everything in it, apart from its types."""
     if isinstance(value, dict):
         return {key: item if key == "type" else _filled(item, word) for key, item in value.items()}
     return [_filled(item, word) for item in value] if isinstance(value, list) else word

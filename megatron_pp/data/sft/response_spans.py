@@ -1,12 +1,18 @@
-"""Turns a chat into the texts that are trained on, and finds each response and its stop in them.
+"""Assistant-only loss masking: renders a chat with its template, and finds each response and its stop token.
+
+A chat template is an arbitrary program, and few mark what the assistant wrote. So the spans are found by rendering
+parts of the conversation, and small probe conversations, and comparing the texts.
 
 A response is trained in the text that the template renders for the conversation up to it. Where that text is the start
 of a later response's, the two share one document. Where the template rewrites a turn once others follow it, as Qwen3's
 drops the reasoning and gpt-oss's swaps the last token, the response gets a document of its own.
 
-The targets begin where the generation prompt ends, and end with the token that ends the turn. That is the template's
-closing token if it has one. In GLM's template, which has none, it is the next speaker's mark. Failing both, the
-tokenizer's end token is added.
+The targets begin where the generation prompt ends, and end with the stop, the token that ends the turn. That is the
+template's closing token if it has one. In GLM's template, which has none, it is the token that opens the next speaker's
+turn. Failing both, the tokenizer's end token is added.
+
+`render` tries the cheap cases first: a prompt that is rendered already, and a cached pattern for the chat's shape
+(response_patterns.py). Otherwise `Turns.one_by_one` goes through the responses from the last to the first.
 """
 
 import re
@@ -17,12 +23,14 @@ from megatron_pp.data.formats.notes import Notes
 from megatron_pp.data.readers.chat import Chat, Message
 from megatron_pp.data.readers.fields import strings_in
 from megatron_pp.data.sft.chat_template import OTHER_TEMPLATE, ChatTemplate, Span, require_known_roles
-from megatron_pp.data.sft.dropped_content import Loss, Losses, missing_from, settings_of
+from megatron_pp.data.sft.dropped_content import Omission, Omissions, missing_from, settings_of
 from megatron_pp.data.sft.response_patterns import ChatPattern, Rendered, blanks
 from megatron_pp.data.sft.template_inputs import in_form_for
 from megatron_pp.errors import DataError
 
-_ASKED, _ANSWERED, _FOLLOWED = "probeaskedword", "probeansweredword", "probefollowedword"
+_ASKED = "probeaskedword"
+_ANSWERED = "probeansweredword"
+_FOLLOWED = "probefollowedword"
 _OTHER_RESPONSE = "\ufdd2"  # a noncharacter, with which no real response starts
 _MARKUP = re.compile(r"<.+>|\[.+\]")
 _ONLY_TAGS = re.compile(r"(\s|<[^<>]*>)*")
@@ -32,16 +40,16 @@ class _Closing(NamedTuple):
     """What a template prints after the content of a response that ends the conversation."""
 
     up_to_stop: str
-    """It ends with the token that ends the turn, and is empty if the template has none."""
+    """The text up to the end of the stop token. It is empty if the template has no such token."""
     rest: str
 
 
 class _Turn(NamedTuple):
     text: str
-    """The conversation up to a response."""
+    """The rendered conversation up to the end of a response."""
     spans: list[Span]
     stop: int
-    """Where the token that ends the turn ends."""
+    """The end of the stop token in `text`."""
 
 
 def render(template: ChatTemplate, chat: Chat, notes: Notes) -> list[Rendered]:
@@ -54,8 +62,10 @@ def render(template: ChatTemplate, chat: Chat, notes: Notes) -> list[Rendered]:
         return [joined]
     if any(template.end_token in text for message in chat.messages for text in strings_in(message.get("content"))):
         notes[f"a message holds {template.end_token}, as if it had been through a template already"] += 1
-    if (pattern := turns.pattern()) and (rendered := pattern.match(whole, [it["content"] for it in chat.messages])):
-        return [rendered]
+    if pattern := turns.pattern():
+        contents = [message["content"] for message in chat.messages]
+        if rendered := pattern.match(whole, contents):
+            return [rendered]
     return turns.one_by_one(whole, notes)
 
 
@@ -63,22 +73,25 @@ class Turns:
     """Finds the responses of one chat in what one template renders."""
 
     def __init__(self, template: ChatTemplate, chat: Chat) -> None:
-        self._template, self._chat = template, chat
+        self._template = template
+        self._chat = chat
         self._has_parts = isinstance(chat.messages[-1].get("content"), list)
         self._settings = settings_of(chat), self._has_parts
 
     def one_by_one(self, whole: str, notes: Notes) -> list[Rendered]:
-        chat, losses = self._chat, Losses(self._template, self._chat)
+        """Returns the chat's documents, finding each response separately. `whole` is the text of the whole chat."""
+        chat = self._chat
+        omissions = Omissions(self._template, chat)
         texts: list[Rendered] = []
-        lost: set[Loss] = set()
+        lost: set[Omission] = set()
         for index in reversed(chat.responses):
             text = whole if index == len(chat.messages) - 1 else self._text(chat.messages[: index + 1])
-            turn = self._turn(index, text, losses, lost)
+            turn = self._turn(index, text, omissions, lost)
             if not texts or not texts[-1].text.startswith(turn.text[: turn.spans[-1][1]]):
                 texts.append(Rendered(turn.text, [], []))
             texts[-1].spans[:0] = turn.spans
             texts[-1].stops.insert(0, turn.stop)
-        described = {loss.name: loss.what for loss in sorted(lost)}
+        described = {omission.name: omission.what for omission in sorted(lost)}
         fix = "change that role to 'system'" if [*described] == ["developer"] else OTHER_TEMPLATE
         notes.update(chat.dropping.notes(chat.where, described, fix, "the tokenizer's chat template leaves out "))
         return texts[::-1]
@@ -87,7 +100,8 @@ class Turns:
         """Returns the text that the template puts around any plain conversation of this shape, if there is one."""
         chat = self._chat
         is_plain = all(
-            len(it) == 2 and isinstance(it.get("content"), str) and it["content"].strip() for it in chat.messages
+            len(message) == 2 and isinstance(message.get("content"), str) and message["content"].strip()
+            for message in chat.messages
         )
         if not is_plain or "tools" in chat.variables or "documents" in chat.variables:
             return None
@@ -97,9 +111,10 @@ class Turns:
     def _find_pattern(self) -> ChatPattern | None:
         pairs = zip(self._chat.messages, blanks(len(self._chat.messages)), strict=True)
         blank = self._chat._replace(messages=[message | {"content": content} for message, content in pairs])
+        notes = Notes()
         try:
             whole = self._text(blank.messages)
-            first, *others = Turns(self._template, blank).one_by_one(whole, notes := Notes())
+            first, *others = Turns(self._template, blank).one_by_one(whole, notes)
         except DataError:
             return None
         return None if others or notes else ChatPattern.of(first, whole, len(blank.messages))
@@ -123,29 +138,36 @@ class Turns:
         return Rendered(text, [(len(prompt), len(text))], [len(text)])
 
     def _frame_of_prompt(self) -> tuple[str, str]:
-        """Returns the start token that a prompt opens with, and the marks between it and any response."""
-        asked = [self._saying("user", _ASKED)]
+        """Returns the start token that a prompt opens with, and the markup between a prompt and any response."""
+        asked = [self._probe_message("user", _ASKED)]
         prompt = self._template.text_if_any(self._chat, asked, add_generation_prompt=True) or ""
-        answered = self._template.text_if_any(self._chat, [*asked, self._saying("assistant", _OTHER_RESPONSE)]) or ""
+        answered = (
+            self._template.text_if_any(self._chat, [*asked, self._probe_message("assistant", _OTHER_RESPONSE)]) or ""
+        )
         ending = _after(_ASKED, prompt)
         header = ending[: common_length(ending, _after(_ASKED, answered))].strip()
         start = self._template.start_token
         return start if prompt.startswith(start) else "", header if _MARKUP.search(header) else ""
 
-    def _turn(self, index: int, text: str, losses: Losses, lost: set[Loss]) -> _Turn:
-        """Finds response `index` in `text`, the conversation up to it. What it is trained without goes into `lost`."""
-        chat, before = self._chat, self._chat.messages[:index]
+    def _turn(self, index: int, text: str, omissions: Omissions, lost: set[Omission]) -> _Turn:
+        """Finds response `index` in `text`, the conversation up to it, and adds what the template omits to `lost`."""
+        chat = self._chat
+        before = chat.messages[:index]
         start, after_prompt = self._start(index, text)
-        hidden = losses.hidden(index + 1, as_prompt=False)
+        hidden = omissions.hidden(index + 1, as_prompt=False)
         lost.update(missing_from(text[start:], chat.messages[index]))
-        blocks = [it for it in self._template.generation_blocks(chat, chat.messages[: index + 1]) if it[1] > start]
-        in_history = {loss for loss in hidden if not loss.is_of_response}
-        if before and in_history and (regained := in_history - losses.hidden(index, as_prompt=True)):
+        all_blocks = self._template.generation_blocks(chat, chat.messages[: index + 1])
+        blocks = [(first, last) for first, last in all_blocks if last > start]
+        in_history = {omission for omission in hidden if not omission.is_of_response}
+        if before and in_history and (regained := in_history - omissions.hidden(index, as_prompt=True)):
             # Mistral's template shows the system prompt only until it is answered. The model must learn with it.
             prompt = self._text(before, add_generation_prompt=True)
-            text, start, blocks, hidden = prompt + text[after_prompt:], len(prompt), [], hidden - regained
+            text = prompt + text[after_prompt:]
+            start = len(prompt)
+            blocks = []
+            hidden -= regained
         lost.update(hidden)
-        text, stop = self._ended(index, text, start)
+        text, stop = self._with_stop(index, text, start)
         if not blocks:
             return _Turn(text, [(start, stop)], stop)
         # The blocks say what the model writes. They may take in the line break after the stop, or leave the stop out.
@@ -155,7 +177,9 @@ class Turns:
             spans.append((spans[-1][1], stop))
         if spans[0][0] > start or len(spans) > 1:
             outside = missing_from("".join(text[first:last] for first, last in spans), chat.messages[index])
-            lost.update(it._replace(what=f"{it.what} from its generation block") for it in set(outside) - lost)
+            lost.update(
+                omission._replace(what=f"{omission.what} from its generation block") for omission in set(outside) - lost
+            )
         return _Turn(text, spans, stop)
 
     def _start(self, index: int, text: str) -> tuple[int, int]:
@@ -163,44 +187,50 @@ class Turns:
 
         The two differ if the template has no generation prompt, or one that the finished turn does not begin with.
         """
-        before, response = self._chat.messages[:index], self._chat.messages[index]
+        before = self._chat.messages[:index]
+        response = self._chat.messages[index]
         has_prompt = "add_generation_prompt" in self._template.source(self._chat)
         if before and has_prompt:
             prompt = self._text(before, add_generation_prompt=True)
             if text.startswith(prompt) and len(prompt) < len(text):
                 return len(prompt), len(prompt)
-        # The template may render the history otherwise once it is answered, so only what follows that is compared.
-        marked = [*before[:-1], before[-1] | self._saying(before[-1]["role"], _ASKED)] if before else []
+        # The template may render earlier turns differently once they are answered, so only what follows is compared.
+        marked = [*before[:-1], before[-1] | self._probe_message(before[-1]["role"], _ASKED)] if before else []
         tail = _after(_ASKED, self._template.text_if_any(self._chat, [*marked, response]) or "")
         if not tail or not text.endswith(tail):
-            start = common_length(text, self._text([*before, self._saying("assistant", _OTHER_RESPONSE)]))
+            start = common_length(text, self._text([*before, self._probe_message("assistant", _OTHER_RESPONSE)]))
             return start, start
         offset = len(text) - len(tail)
         prompt = _after(_ASKED, self._template.text_if_any(self._chat, marked, add_generation_prompt=True) or "")
         if has_prompt and prompt and tail.startswith(prompt) and len(prompt) < len(tail):
             return offset + len(prompt), offset + len(prompt)
-        start = common_length(tail, _after(_ASKED, self._text([*marked, self._saying("assistant", _OTHER_RESPONSE)])))
+        start = common_length(
+            tail, _after(_ASKED, self._text([*marked, self._probe_message("assistant", _OTHER_RESPONSE)]))
+        )
         after_prompt = min(start, common_length(tail, prompt))
         if tail[after_prompt:start].isspace():  # Mistral's model writes the space before its answer
             start = after_prompt
         return offset + start, offset + after_prompt
 
-    def _ended(self, index: int, text: str, start: int) -> tuple[str, int]:
-        """Returns the text with a stop, which is added if it has none, and where that stop ends."""
+    def _with_stop(self, index: int, text: str, start: int) -> tuple[str, int]:
+        """Returns the text, with a stop token appended if it has none, and the end of that token."""
         closing = self._closing()
         if closing.up_to_stop:
             turn = text.removesuffix(closing.rest).rstrip()
             if len(turn) > start and turn.endswith((closing.up_to_stop.strip(), *self._template.special_tokens)):
                 return text, len(turn)
         following = self._chat.messages[index + 1 : index + 2]
-        is_call = "tool_calls" in self._chat.messages[index] or any(it["role"] == "tool" for it in following)
+        is_call = "tool_calls" in self._chat.messages[index] or any(message["role"] == "tool" for message in following)
         text += self._next_speakers_mark("tool" if is_call else "user") or self._template.end_token
         return text, len(text)
 
     def _closing(self) -> _Closing:
+        """Returns what the template prints after a last response, split at the stop token."""
+
         def find() -> _Closing:
-            last, earlier = self._after_response(None), self._after_response("user") or ""
-            if last is None:  # the template refuses the trial, so any special token will do
+            last = self._after_response(None)
+            earlier = self._after_response("user") or ""
+            if last is None:  # the template refuses the probe, so any special token will do
                 return _Closing(self._template.end_token, "")
             marks = list(self._template.marks.finditer(last))
             # Phi-3's template closes the whole conversation with one more token, and Cohere's opens the next turn.
@@ -213,7 +243,7 @@ class Turns:
         return self._template.remembered(("closing", self._settings), find)
 
     def _next_speakers_mark(self, role: str) -> str:
-        """Returns the token that opens a message from `role`, with any white space before it. Empty if none does."""
+        """Returns the token that opens a message from `role`, with any white space before it, or "" if none does."""
 
         def find() -> str:
             between = "" if self._closing().up_to_stop else self._after_response(role) or ""
@@ -225,16 +255,16 @@ class Turns:
 
     def _after_response(self, next_role: str | None) -> str | None:
         """Returns what follows a response's content, up to the content of a next message from `next_role`."""
-        messages = [self._saying("user", _ASKED), self._saying("assistant", _ANSWERED)]
+        messages = [self._probe_message("user", _ASKED), self._probe_message("assistant", _ANSWERED)]
         if next_role:
-            messages.append(self._saying(next_role, _FOLLOWED))
+            messages.append(self._probe_message(next_role, _FOLLOWED))
         # Some templates insist on a system message, so the chat's own goes first.
         messages[:0] = [message for message in self._chat.messages[:1] if message["role"] == "system"]
         text = self._template.text_if_any(self._chat, messages) or ""
         return _after(_ANSWERED, text).partition(_FOLLOWED)[0] if _ANSWERED in text else None
 
-    def _saying(self, role: str, word: str) -> Message:
-        """Returns a message to try the template with, in the form that it has taken for this chat."""
+    def _probe_message(self, role: str, word: str) -> Message:
+        """Returns a probe message, in the form that the template has accepted for this chat."""
         return {"role": role, "content": [{"type": "text", "text": word}] if self._has_parts else word}
 
     def _text(self, messages: list[Message], add_generation_prompt: bool = False) -> str:
@@ -242,11 +272,12 @@ class Turns:
 
 
 def _after(word: str, text: str) -> str:
+    """Returns the text after the last `word`, or "" if the text lacks it."""
     _, found, rest = text.rpartition(word)
     return rest if found else ""
 
 
 def common_length(one: Sequence[object], other: Sequence[object]) -> int:
-    """Returns how many items two sequences begin with alike."""
+    """Returns the length of the common prefix of two sequences."""
     differences = (at for at, (ours, theirs) in enumerate(zip(one, other, strict=False)) if ours != theirs)
     return next(differences, min(len(one), len(other)))

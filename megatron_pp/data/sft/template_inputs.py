@@ -24,7 +24,9 @@ def in_form_for(template: ChatTemplate, chat: Chat) -> tuple[Chat, str]:
         return _with_messages_for(template, chat)
     except DataError:
         tools = chat.variables.get("tools")
-        if not isinstance(tools, list) or not all(isinstance(it, dict) and "name" in it for it in tools or [None]):
+        if not isinstance(tools, list) or not tools:
+            raise
+        if not all(isinstance(tool, dict) and "name" in tool for tool in tools):
             raise
     # LLaMA-Factory's data lists bare functions.
     tools = [{"type": "function", "function": tool} for tool in tools]
@@ -32,6 +34,7 @@ def in_form_for(template: ChatTemplate, chat: Chat) -> tuple[Chat, str]:
 
 
 def _with_messages_for(template: ChatTemplate, chat: Chat) -> tuple[Chat, str]:
+    """Returns the chat and its text in the first form that is rendered intact, or else the first that renders."""
     if all(isinstance(message.get("content"), str) and "tool_calls" not in message for message in chat.messages):
         return chat, template.text(chat, chat.messages)
     tried: list[list[Message]] = []
@@ -55,7 +58,10 @@ def _with_messages_for(template: ChatTemplate, chat: Chat) -> tuple[Chat, str]:
 
 
 def with_text_content(message: Message) -> Message:
-    """Text parts are joined, reasoning parts become `reasoning_content`, and a tool's object becomes JSON."""
+    """Returns a message whose content is a string.
+
+    Text parts are joined, reasoning parts become `reasoning_content`, and a tool's object becomes JSON.
+    """
     content = message.get("content", "")
     if isinstance(content, str):
         return message | {"content": content}
@@ -70,6 +76,7 @@ def with_text_content(message: Message) -> Message:
 
 
 def with_argument_objects(message: Message) -> Message:
+    """Returns a message in which the arguments of tool calls are objects, and not JSON text."""
     return _with_arguments(message, lambda arguments: parsed_if_json(arguments or {}))
 
 
@@ -91,6 +98,7 @@ def _with_arguments(message: Message, convert: Callable[[Any], Any]) -> Message:
 
 
 def _forms(messages: list[Message]) -> Iterator[list[Message]]:
+    """Yields the forms to try a template with, starting with the record's own."""
     for contents in (messages, [with_text_content(message) for message in messages]):
         yield contents
         yield [with_argument_objects(message) for message in contents]
@@ -98,27 +106,33 @@ def _forms(messages: list[Message]) -> Iterator[list[Message]]:
 
 
 def _texts_of_part(part: Any) -> Iterator[str]:
-    """A part may have an id or a signature beside its text."""
+    """Returns the texts of a content part, without any id or signature beside them."""
     if not isinstance(part, dict):
         return strings_in(part)
     return strings_in([value for key, value in part.items() if key.lower() in ("text", part.get("type"))])
 
 
 def _is_intact(message: Message, text: str, is_last: bool) -> bool:
-    """Templates drop the reasoning of earlier turns on purpose, so only the last one's must be there."""
+    """Returns whether the rendered `text` shows a message's content parts and tool arguments properly.
+
+    Templates drop the reasoning of earlier turns on purpose, so only that of the last message must be there.
+    """
     content = message.get("content", "")
     if not isinstance(content, str):
         parts = content if isinstance(content, list) else [content]
         wanted = [part for part in parts if is_last or kind_of_part(part) != "reasoning"]
-        texts = (it for part in wanted for it in (_texts_of_part if kind_of_part(part) else strings_in)(part))
-        if _is_repr_in(text, content) or any(end_of_copy(text, it) is None for it in texts):
+        if _is_repr_in(text, content):
             return False
+        for part in wanted:
+            strings = _texts_of_part(part) if kind_of_part(part) else strings_in(part)
+            if any(end_of_copy(text, string) is None for string in strings):
+                return False
     for call in message.get("tool_calls", ()):
         arguments = wrapped_call(call)["function"]["arguments"]
         if isinstance(arguments, str):
             if not arguments or arguments not in text or as_json(arguments) in text:
                 return False
-        elif _is_repr_in(text, arguments) or any(end_of_copy(text, it) is None for it in strings_in(arguments)):
+        elif _is_repr_in(text, arguments) or any(end_of_copy(text, value) is None for value in strings_in(arguments)):
             return False
     return True
 

@@ -1,7 +1,7 @@
-"""Who may read a copy of users' data in the cache: nobody who cannot read the files that it was made from.
+"""Sets the permissions of cache entries, so that nobody can read one who cannot read the files it was made from.
 
-So a team can share one `cache_dir`. Entries of the team's files are shared, and those of a private file are private.
-The default cache is one user's, and is closed to all others.
+A team can therefore share one `cache_dir`. Entries of the team's files are shared, and those of a private file are
+private. The default cache belongs to one user, and is closed to all others.
 """
 
 import contextlib
@@ -16,10 +16,13 @@ _ACL = "system.posix_acl_access"
 
 
 def make_cache_dir(cache_dir: Path) -> None:
-    """Closing the default cache also protects the entries that earlier releases left open. Raises OSError."""
+    """Creates a cache folder, or raises OSError.
+
+    The default cache is closed to other users, which also protects the entries that earlier releases left open.
+    """
     cache_dir.mkdir(parents=True, exist_ok=True)
     if cache_dir == user_cache_dir() and not cache_dir.is_symlink():  # a link may lead to a team's folder
-        _take_away(stat.S_IRWXG | stat.S_IRWXO, cache_dir)
+        _clear_mode_bits(stat.S_IRWXG | stat.S_IRWXO, cache_dir)
 
 
 def restrict_to_readers_of(sources: Iterable[Path], entry: Path) -> None:
@@ -31,16 +34,18 @@ def restrict_to_readers_of(sources: Iterable[Path], entry: Path) -> None:
     closed = 0
     for path in files | {folder for file in files for folder in file.parents}:
         closed |= _closed_classes(path, stat.S_IROTH if path in files else stat.S_IXOTH, status.st_gid)
-    _take_away(closed, entry)
+    _clear_mode_bits(closed, entry)
 
 
 def _closed_classes(path: Path, access: int, group: int) -> int:
-    """Returns the mode bits of the entry's `group`, and of others, if some of them lack `access` to `path`.
+    """Returns an entry's mode bits to clear: those of its `group`, and of others, if some lack `access` to
+    `path`.
 
-    `access` is a bit of the class of others.
+    `access` is a permission bit of the class of others, such as S_IROTH.
     """
     status = path.stat()
-    others_may, its_group_may = status.st_mode & access, status.st_mode & (access << 3)
+    others_may = status.st_mode & access
+    its_group_may = status.st_mode & (access << 3)
     if others_may and its_group_may:
         return 0
     # With an ACL, the group's bits are only the most that any named user has.
@@ -54,7 +59,7 @@ def _has_acl(path: Path) -> bool:
     return False
 
 
-def _take_away(bits: int, path: Path) -> None:
+def _clear_mode_bits(bits: int, path: Path) -> None:
     if (mode := stat.S_IMODE(path.stat().st_mode)) & bits:
         with contextlib.suppress(OSError):  # it is another user's, or its file system is read-only or has no modes
             path.chmod(mode & ~bits)

@@ -20,12 +20,15 @@ from megatron_pp.data.sft.default_template import OwnFormat, format_for_both
 from megatron_pp.data.tokenize.encoding import Encoded
 from megatron_pp.errors import DataError
 
-_UINT16_CODE, _INT32_CODE = 8, 4
+_UINT16_CODE = 8
+_INT32_CODE = 4
 _UINT16_VOCABULARY = 65500  # Megatron's own threshold
 
 
 @dataclass
 class Written:
+    """The counts and other facts of what has been written to a dataset."""
+
     tokens: int = 0
     sequences: int = 0
     documents: int = 0
@@ -33,28 +36,29 @@ class Written:
     masked_out: int = 0
     has_mask: bool = False
     stop_ids: set[int] = field(default_factory=set)
-    """The tokens that end its texts and responses. There are none if all its records came as ids."""
+    """The tokens that end its texts and responses. There are none if all its records were pre-tokenized."""
     own_chat_format: OwnFormat | None = None
     has_given_ids: bool = False
+    """Whether any record was pre-tokenized."""
     is_used: np.ndarray = field(default_factory=lambda: np.zeros(0, dtype=bool))
-    """For each id of the tokenizer."""
+    """Whether the data holds each id of the tokenizer."""
     notes: Notes = field(default_factory=Notes)
 
 
 def write_dataset(prefix: Path, batches: Iterable[Encoded], vocab_size: int, written: Written) -> None:
-    """Keeps `written` up to date as it goes. The files are synced when it returns."""
+    """Writes the batches to PREFIX.bin and PREFIX.idx, and syncs them. It keeps `written` up to date as it goes."""
     dtype, code = (np.dtype("<u2"), _UINT16_CODE) if vocab_size < _UINT16_VOCABULARY else (np.dtype("<i4"), _INT32_CODE)
     written.is_used = np.zeros(vocab_size, dtype=bool)
     with contextlib.ExitStack() as stack:
         files = [stack.enter_context(open(f"{prefix}{suffix}", "wb")) for suffix in (".bin", ".idx")]
         tokens, index = files
-        # The index is three arrays, one after the other. The last two wait in files until the first is whole.
+        # The index is three arrays in a row. The last two wait in temporary files until the first is complete.
         pointers, boundaries = (stack.enter_context(tempfile.TemporaryFile(dir=prefix.parent)) for _ in range(2))
         index.seek(INDEX_HEADER.size)
         boundaries.write(bytes(8))
         mask = None
         for batch in batches:
-            if batch.has_given_ids and not written.tokens:  # they may be of a larger vocabulary
+            if batch.has_given_ids and not written.tokens:  # pre-tokenized ids may be of a larger vocabulary
                 dtype, code = np.dtype("<i4"), _INT32_CODE
             written.highest_id = int(batch.tokens.max(initial=written.highest_id))
             if written.highest_id > np.iinfo(dtype).max:
@@ -71,7 +75,8 @@ def write_dataset(prefix: Path, batches: Iterable[Encoded], vocab_size: int, wri
             if batch.is_target is not None:
                 if mask is None:
                     files.append(stack.enter_context(open(f"{prefix}{MASK_SUFFIX}", "wb")))
-                    mask, written.has_mask = LossMaskWriter(files[-1]), True
+                    mask = LossMaskWriter(files[-1])
+                    written.has_mask = True
                 mask.add_targets_up_to(written.tokens)
                 mask.add(batch.is_target)
                 written.masked_out += int(np.count_nonzero(~batch.is_target))

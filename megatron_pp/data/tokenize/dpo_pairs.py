@@ -1,4 +1,4 @@
-"""Reads preference data, as for DPO. Each answer and its prompt take the path of any other chat."""
+"""Reads and tokenizes preference pairs, as for DPO. Each answer with its prompt is handled like any other chat."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -23,7 +23,10 @@ _SIDES = "chosen", "rejected"
 
 
 class PreferencePair(NamedTuple):
-    """Each side is a list of documents, with `input_ids` and `targets`. It has one unless it has several turns."""
+    """A chosen and a rejected answer, each a list of documents with `input_ids` and `targets`.
+
+    An answer has one document, unless it has several turns.
+    """
 
     where: str
     chosen: list[dict[str, list[int]]]
@@ -33,12 +36,15 @@ class PreferencePair(NamedTuple):
 def read_preference_pairs(
     data: str | Sequence[dict[str, Any]], tokenizer: Tokenizer, allow_dropping: Sequence[str] | None = None
 ) -> tuple[list[PreferencePair], ChatFormat]:
-    """`data` is a file, folder or glob of records, or the records themselves.
+    """Returns the tokenized pairs, and the chat format that a model trained on them must be served with.
 
-    See docs/reference/sft_and_chat_data.md."""
+    `data` is a file, folder or glob of records, or the records themselves. See docs/reference/sft_and_chat_data.md.
+    """
     dropping = Dropping(tuple(allow_dropping or ()), "data_cfg.source.allow_dropping=[{}]")
     keys = tokenizer.with_template_variables(RecordKeys(None, *_SIDES, dropping=dropping))
-    pairs, chat_format, notes = [], ChatFormat(), Notes()
+    pairs = []
+    chat_format = ChatFormat()
+    notes = Notes()
     for where, values in _records(data, keys):
         sides = []
         for chat in _chats(Fields(values, where), keys):
@@ -48,7 +54,8 @@ def read_preference_pairs(
                 raise DataError(f"{where}: the prompt is empty", advice="fix or remove the record")
             edges = encoded.lengths.cumsum()[:-1]
             sides.append([*map(_document, np.split(encoded.tokens, edges), np.split(encoded.is_target, edges))])
-            chat_format, notes = chat_format.joined(encoded.chat_format), notes + encoded.notes
+            chat_format = chat_format.joined(encoded.chat_format)
+            notes += encoded.notes
         pairs.append(PreferencePair(where, *sides))
     warn_of(data if isinstance(data, str) else "the preference pairs", notes)
     return pairs, chat_format
@@ -81,7 +88,8 @@ def _chats(record: Fields, keys: RecordKeys) -> Iterator[Chat]:
         # Whole conversations begin with their prompt, whether or not it is given again beside them.
         shared = common_length(answers[0][:-1], answers[1][:-1])
         if shared and (not isinstance(prompt, list) or prompt[:1] == answers[0][:1]):
-            prompt, answers = answers[0][:shared], [answer[shared:] for answer in answers]
+            prompt = answers[0][:shared]
+            answers = [answer[shared:] for answer in answers]
     if prompt is None:
         raise record.error("it has no prompt; give it one, or make both answers conversations that begin alike")
     others = {key: value for key, value in record.values.items() if value is not prompt}
@@ -90,10 +98,13 @@ def _chats(record: Fields, keys: RecordKeys) -> Iterator[Chat]:
 
 
 def _messages_if_any(value: Any) -> Any:
-    """A CSV cell holds messages as JSON, and ShareGPT's data holds an answer as a single message."""
+    """Returns a value as a list of messages if it holds any, and else as it is.
+
+    A CSV cell holds messages as JSON, and ShareGPT's data holds an answer as a single message.
+    """
     parsed = parsed_if_json(value)
     messages = parsed if isinstance(parsed, list) else [parsed]
-    is_chat = messages and all(isinstance(it, dict) and Fields(it, "").find("role", "from") for it in messages)
+    is_chat = messages and all(isinstance(item, dict) and Fields(item, "").find("role", "from") for item in messages)
     return messages if is_chat else value
 
 

@@ -1,4 +1,4 @@
-"""Encodes batches of documents on every core, in order, while the next ones are read."""
+"""Tokenizes batches of documents in parallel and in order, while the next ones are read."""
 
 import functools
 import multiprocessing
@@ -17,15 +17,17 @@ from megatron_pp.errors import DataError
 
 _BATCH_CHARS = 1 << 18
 _DOCUMENT_COST = 64
-"""In characters, so that a batch of tiny documents stays small too."""
+"""The characters that each document counts for beyond its own, so that a batch of tiny documents stays small too."""
 
 _workers_tokenizer: Tokenizer
 
 
 class EncodingPool:
-    """With `processes`, each has one core. Python's share of the work would hold threads to about ten.
+    """A pool of tokenizing workers.
 
-    Without, the tokenizer's own threads do the work: a rank has threads and a device, and must not fork.
+    With `processes`, it forks that many, each of which uses one core. Threads would stop scaling at about ten cores,
+    since a share of the work is in Python. Without `processes`, the tokenizer's own threads do the work. That is for a
+    training rank, which has threads and a device, and so must not fork.
     """
 
     def __init__(self, tokenizer: Tokenizer, processes: int | None = None) -> None:
@@ -33,13 +35,17 @@ class EncodingPool:
         self._executor: Executor
         self._encode: Callable[[list[Document]], Encoded]
         if processes is None:
-            self._executor, self._encode = ThreadPoolExecutor(2), functools.partial(encode, tokenizer)
-            self._batch_chars, self._depth = 8 * _BATCH_CHARS, 3
+            self._executor = ThreadPoolExecutor(2)
+            self._encode = functools.partial(encode, tokenizer)
+            self._batch_chars = 8 * _BATCH_CHARS
+            self._most_in_flight = 3
             return
-        # Forked, since a fresh interpreter would spend seconds and hundreds of MB on importing torch.
+        # The workers are forked, since a fresh interpreter would spend seconds and hundreds of MB on importing torch.
         context = multiprocessing.get_context("fork")
         self._executor = ProcessPoolExecutor(processes, context, _start_worker, (tokenizer,))
-        self._encode, self._batch_chars, self._depth = _encode_in_worker, _BATCH_CHARS, 2 * processes + 1
+        self._encode = _encode_in_worker
+        self._batch_chars = _BATCH_CHARS
+        self._most_in_flight = 2 * processes + 1
         self._executor.submit(int).result()  # forks now, before the caller has threads or locks
 
     def __enter__(self) -> Self:
@@ -53,7 +59,7 @@ class EncodingPool:
         try:
             for batch in _batches(documents, self._batch_chars):
                 running.append(self._executor.submit(self._encode, batch))
-                if len(running) >= self._depth:
+                if len(running) >= self._most_in_flight:
                     yield running.popleft().result()
             while running:
                 yield running.popleft().result()
@@ -85,7 +91,7 @@ def _start_worker(tokenizer: Tokenizer) -> None:
 
 
 def _exit_with_parent() -> None:
-    """A pool's workers would wait for ever on a parent that was killed."""
+    """Ends this worker when its parent ends. It would otherwise wait for ever on a parent that was killed."""
     parent = multiprocessing.parent_process()
     assert parent is not None
     parent.join()

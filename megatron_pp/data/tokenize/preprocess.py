@@ -1,4 +1,4 @@
-"""Tokenizes files into a dataset that appears under its name only when it is whole."""
+"""Offline preprocessing: tokenizes files into a dataset that appears under its name only when it is complete."""
 
 import contextlib
 import functools
@@ -29,26 +29,28 @@ from megatron_pp.storage.retry import retried
 logger = logging.getLogger(__name__)
 
 _SUFFIXES = (RECORD_SUFFIX, MASK_SUFFIX, ".bin", ".idx")
-"""In the order of publishing. No reader opens a dataset without its index, so that comes last."""
+"""The files in the order of publishing. No reader opens a dataset without its index, so that comes last."""
 
 
 def preprocess(
     names: list[str], tokenizer: Tokenizer, prefix: Path, keys: RecordKeys, workers: int, overwrite: bool
 ) -> Written:
+    """Tokenizes the files that `names` stand for into a Megatron dataset at `prefix`, on `workers` processes."""
     files = [file for name in names for file in _text_files(name)]
     try:
-        with EncodingPool(tokenizer, workers) as pool, _draft_of(prefix) as draft:
+        with EncodingPool(tokenizer, workers) as pool, _temporary_prefix(prefix) as temporary:
             for path in (Path(f"{prefix}{suffix}") for suffix in reversed(_SUFFIXES)):
                 if path.exists() and not (overwrite and path.is_file()):
                     raise DataError(f"{path} already exists", advice="choose another --output, or pass --overwrite")
             logger.info("tokenizing %s", files[0] if len(files) == 1 else f"{len(files):,} files")
             read = functools.partial(read_documents, keys=tokenizer.with_template_variables(keys))
-            written = tokenize_files(name := ", ".join(names[:3]), files, read, pool, draft)
+            name = ", ".join(names[:3])
+            written = tokenize_files(name, files, read, pool, temporary)
             warn_of(name, written.notes)
-            record = TokenizerRecord.of(written, tokenizer, IndexedStream(draft, name).content_id())
+            record = TokenizerRecord.of(written, tokenizer, IndexedStream(temporary, name).content_id())
             record.files = [sampled_file_id(file) for file in files if file.stat().st_size]
-            retried(lambda: write_synced(Path(f"{draft}{RECORD_SUFFIX}"), record.to_json()))
-            _publish(draft, prefix)
+            retried(lambda: write_synced(Path(f"{temporary}{RECORD_SUFFIX}"), record.to_json()))
+            _publish(temporary, prefix)
     except OSError as error:
         raise DataError(
             f"cannot write {prefix}.bin: {error.strerror}", advice="free space or choose another --output"
@@ -66,8 +68,8 @@ def _text_files(name: str) -> list[Path]:
 
 
 @contextlib.contextmanager
-def _draft_of(prefix: Path) -> Iterator[Path]:
-    """A prefix in a hidden folder, which a killed run leaves for the next one to clear."""
+def _temporary_prefix(prefix: Path) -> Iterator[Path]:
+    """Yields a prefix in a locked hidden folder. If a killed process has left that folder, it is cleared first."""
     folder = hidden_temporary_path(prefix)
     folder.mkdir(parents=True, exist_ok=True)
     try:
@@ -85,9 +87,9 @@ def _draft_of(prefix: Path) -> Iterator[Path]:
             shutil.rmtree(folder, ignore_errors=True)
 
 
-def _publish(draft: Path, prefix: Path) -> None:
+def _publish(temporary: Path, prefix: Path) -> None:
     for suffix in reversed(_SUFFIXES):  # an old index must never stand beside new tokens
         Path(f"{prefix}{suffix}").unlink(missing_ok=True)
     for suffix in _SUFFIXES:
-        if os.path.exists(f"{draft}{suffix}"):
-            retried(functools.partial(os.replace, f"{draft}{suffix}", f"{prefix}{suffix}"))
+        if os.path.exists(f"{temporary}{suffix}"):
+            retried(functools.partial(os.replace, f"{temporary}{suffix}", f"{prefix}{suffix}"))

@@ -19,8 +19,8 @@ from megatron_pp.utils.urls import is_url
 def records_of(paths: Iterable[str], cfg: DataConfig) -> list[TokenizerRecord]:
     """Returns a record for each path that has one. The run compares a path's other shards when it opens them."""
     paths = [path for path in dict.fromkeys(paths) if path != BUILTIN_CORPUS]
-    each = concurrently if any(map(is_url, paths)) else one_by_one
-    found = each(functools.partial(_first_record, stores=Stores(cfg, "data_cfg.paths")), paths)
+    map_over = concurrently if any(map(is_url, paths)) else one_by_one
+    found = map_over(functools.partial(_first_record, stores=Stores(cfg, "data_cfg.paths")), paths)
     return [record for record in found if record]
 
 
@@ -38,15 +38,15 @@ def _first_record(path: str, stores: Stores) -> TokenizerRecord | None:
 
 def recorded_tokenizer(records: list[TokenizerRecord]) -> str | None:
     """Returns the first of the recorded tokenizers that still loads, and that gives all these ids their meaning."""
-    for name in dict.fromkeys(name for record in records for name in _places_of(record)):
+    for name in dict.fromkeys(name for record in records for name in _names_to_try(record)):
         with contextlib.suppress(DataError):
             if first_mismatch(records, load_tokenizer(name)) is None:
                 return name
     return None
 
 
-def _places_of(record: TokenizerRecord) -> list[str]:
-    """A relative path that is gone would pass for a name on the hub."""
+def _names_to_try(record: TokenizerRecord) -> list[str]:
+    """Returns the names that may load a record's tokenizer. A path that is gone would pass for a name on the hub."""
     assert record.tokenizer is not None
     if record.tokenizer_path is None:
         return [record.tokenizer]

@@ -1,4 +1,4 @@
-"""The bytes of text that each token stands for. Bits per byte compare models whose tokenizers differ."""
+"""Counts the bytes of text in each token, for bits per byte, which compares models with different tokenizers."""
 
 import re
 
@@ -13,7 +13,10 @@ _SENTENCEPIECE_SPACE = "\u2581"
 
 
 def bytes_of_tokens(tokenizer: Tokenizer | None, vocab_size: int) -> Tensor | None:
-    """[vocab]; special tokens have none. None without a tokenizer, or with one that loses or rewrites text."""
+    """Returns each token's bytes as a tensor of shape [vocab]. A special token has 0.
+
+    It returns None if there is no tokenizer, or if the tokenizer loses or rewrites text.
+    """
     if tokenizer is None:
         return None
     (probe,) = tokenizer.encode([_PROBE])

@@ -25,7 +25,7 @@ logger = logging.getLogger(__name__)
 
 CACHE_FORMAT_VERSION = 2
 CHAT_RULES_VERSION = 3
-"""It rises whenever a chat may get other tokens or targets than before, or be refused."""
+"""The version of the rules for chats. Raise it whenever a chat may get other tokens or targets, or be refused."""
 
 
 class Texts(NamedTuple):
@@ -36,17 +36,19 @@ class Texts(NamedTuple):
     file_ids: list[str]
     read: Read
     reading: object
-    """Stands, as JSON, for any setting of `read` that changes the documents."""
+    """A value that stands, as JSON, for every setting of `read` that changes the documents."""
     may_drop: tuple[str, ...] = ()
-    """What `read` allows to be left out."""
+    """The names of what `read` may leave out of a chat."""
     is_strict: bool = True
-    """False for a run that an earlier release began. It keeps the tokens that that release has cached."""
+    """False for a run that an earlier release began, which keeps the tokens that were cached then."""
 
 
 Entry = tuple[IndexedStream, TokenizerRecord]
 
 
 def cached_tokens(texts: Texts, tokenizer: Tokenizer, cache_dir: Path) -> Entry:
+    """Returns the tokens of some text files from the cache. If they are not there, one process tokenizes them."""
+
     def find_or_build() -> Entry:
         key = [CACHE_FORMAT_VERSION, stamps_of(texts.files), texts.file_ids, texts.reading, tokenizer.fingerprint]
         entry = cache_dir / _digest(json.dumps(key))
@@ -67,7 +69,7 @@ def cached_tokens(texts: Texts, tokenizer: Tokenizer, cache_dir: Path) -> Entry:
 
 
 def tokenizing_id(tokenizer: Tokenizer) -> str:
-    """Two tokenizers with the same id give the same tokens for any text or chat."""
+    """Returns a short digest of a tokenizer. Two with the same digest give the same tokens for any text or chat."""
     return _digest(f"{tokenizer.fingerprint}:{_template_id(tokenizer)}")[:12]
 
 
@@ -76,7 +78,7 @@ def _digest(key: str) -> str:
 
 
 def _chat_entry(entry: Path, texts: Texts, tokenizer: Tokenizer) -> Path:
-    """Returns the name for an entry that has chats or notes. Plain text does not depend on what that name adds."""
+    """Returns the name for an entry with chats or notes. Unlike plain text, it depends on the template and rules."""
     rules = json.dumps([CHAT_RULES_VERSION, _template_id(tokenizer), sorted(texts.may_drop)])
     return entry.with_name(f"{entry.name}-{_digest(rules)}")
 
@@ -86,7 +88,7 @@ def _template_id(tokenizer: Tokenizer) -> str:
 
 
 def _find(entry: Path, texts: Texts, tokenizer: Tokenizer) -> Entry | None:
-    """None for an entry that is absent or damaged; either way it can be built again."""
+    """Opens an entry. Returns None if it is absent or damaged, since it can be built again either way."""
     of_earlier_release = [] if texts.is_strict else [earlier_chat_entry(entry, _template_id(tokenizer))]
     for folder in (entry, *of_earlier_release, _chat_entry(entry, texts, tokenizer)):
         try:
@@ -103,7 +105,8 @@ def _find(entry: Path, texts: Texts, tokenizer: Tokenizer) -> Entry | None:
 
 
 def _open(entry: Path, name: str) -> Entry:
-    stream, record = IndexedStream(entry / "tokens", name), TokenizerRecord.read(entry / f"tokens{RECORD_SUFFIX}")
+    stream = IndexedStream(entry / "tokens", name)
+    record = TokenizerRecord.read(entry / f"tokens{RECORD_SUFFIX}")
     if record is None or record.content_id != stream.content_id():
         raise DataError(f"{entry} is damaged", advice="delete it")
     stream.known_highest_id = record.highest_id
@@ -111,21 +114,22 @@ def _open(entry: Path, name: str) -> Entry:
 
 
 def _build(entry: Path, texts: Texts, tokenizer: Tokenizer) -> Path:
-    draft = entry.with_suffix(".partial")
-    shutil.rmtree(draft, ignore_errors=True)
-    draft.mkdir()
+    """Tokenizes the texts into a temporary folder, renames that to the entry's name, and returns it."""
+    temporary = entry.with_suffix(".partial")
+    shutil.rmtree(temporary, ignore_errors=True)
+    temporary.mkdir()
     try:
-        restrict_to_readers_of(texts.files, draft)
+        restrict_to_readers_of(texts.files, temporary)
         logger.info("tokenizing %s into %s", texts.name, entry.parent)
         with EncodingPool(tokenizer) as pool:
-            written = tokenize_files(texts.name, texts.files, texts.read, pool, draft / "tokens")
-        record = TokenizerRecord.of(written, tokenizer, IndexedStream(draft / "tokens", texts.name).content_id())
-        write_synced(draft / f"tokens{RECORD_SUFFIX}", record.to_json())
+            written = tokenize_files(texts.name, texts.files, texts.read, pool, temporary / "tokens")
+        record = TokenizerRecord.of(written, tokenizer, IndexedStream(temporary / "tokens", texts.name).content_id())
+        write_synced(temporary / f"tokens{RECORD_SUFFIX}", record.to_json())
         write_synced(
-            draft / "info.json", json.dumps({"format_version": CACHE_FORMAT_VERSION, "source": texts.name}).encode()
+            temporary / "info.json", json.dumps({"format_version": CACHE_FORMAT_VERSION, "source": texts.name}).encode()
         )
         final = _chat_entry(entry, texts, tokenizer) if written.has_mask or written.notes else entry
         shutil.rmtree(final, ignore_errors=True)
-        return draft.rename(final)  # readers see the whole entry or none of it
+        return temporary.rename(final)  # readers see the complete entry or none of it
     finally:
-        shutil.rmtree(draft, ignore_errors=True)
+        shutil.rmtree(temporary, ignore_errors=True)

@@ -1,4 +1,4 @@
-"""Files in, a dataset out, with progress shown. The token cache and `preprocess` share it."""
+"""Tokenizes files into one dataset, and shows the progress. The token cache and `preprocess` both use it."""
 
 import datetime
 import logging
@@ -26,7 +26,7 @@ _LINE_SECONDS = 10.0
 
 
 def tokenize_files(name: str, files: list[Path], read: Read, pool: EncodingPool, prefix: Path) -> Written:
-    """`name` is what messages call the files together."""
+    """Writes the documents of `files` to a dataset at `prefix`. `name` is what messages call the files together."""
     written = Written()
     empty: list[Path] = []
     with _Progress(sum(file.stat().st_size for file in files), written) as progress:
@@ -41,6 +41,7 @@ def tokenize_files(name: str, files: list[Path], read: Read, pool: EncodingPool,
 
 
 def _documents(files: list[Path], read: Read, advance: Advance, notes: Notes, empty: list[Path]) -> Iterator[Document]:
+    """Yields the documents of all files, and appends each file that has none to `empty`."""
     for file in files:
         document = None
         for document in read(file, advance, notes):
@@ -50,10 +51,12 @@ def _documents(files: list[Path], read: Read, advance: Advance, notes: Notes, em
 
 
 class _Progress:
-    """A bar on a terminal, and a line now and then in a log."""
+    """Shows progress as a bar on a terminal, and as an occasional line in a log."""
 
     def __init__(self, total_bytes: int, written: Written) -> None:
-        self._total, self._done, self._written = max(1, total_bytes), 0, written
+        self._total = max(1, total_bytes)
+        self._done = 0
+        self._written = written
         self._started = self._last_line = time.monotonic()
         self._bar = Progress(
             BarColumn(), TaskProgressColumn(), TextColumn("{task.description}"), console=Console(), transient=True
@@ -79,6 +82,7 @@ class _Progress:
             logger.info("%d%% | %s", 100 * self._done // self._total, self._status())
 
     def _status(self) -> str:
-        seconds, tokens = time.monotonic() - self._started, self._written.tokens
+        seconds = time.monotonic() - self._started
+        tokens = self._written.tokens
         left = datetime.timedelta(seconds=round(seconds * max(0, self._total - self._done) / max(1, self._done)))
         return f"{tokens:,} tokens | {tokens / seconds:,.0f} tokens/s | {left} left"

@@ -1,4 +1,4 @@
-"""Text to token ids and back."""
+"""The tokenizers, which turn text into token ids and back: one for raw bytes, and one for Hugging Face's."""
 
 import bisect
 import contextlib
@@ -22,7 +22,8 @@ from megatron_pp.errors import DataError
 KEY = "data_cfg.tokenizer"
 _USUAL_END_TOKENS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[SEP]")
 _PIECE_CHARS = 1 << 16
-"""The library needs over 100 bytes a character while it encodes a text, and gives each text one thread."""
+"""The size of the pieces that a long text is cut into. The `tokenizers` library needs over 100 bytes a character while
+it encodes a text, and gives each text only one thread."""
 _CALL_CHARS = 1 << 22
 _BETWEEN_WORDS = re.compile(r"(?<=\w)[ \n](?=\w)|(?<=[.\u3002])\n")
 _CONTEXT_CHARS = 64
@@ -35,41 +36,46 @@ class _AnyTokenizer:
 
     @property
     def start_text(self) -> str:
-        """The tokens that it puts before each document, as text."""
+        """Returns the tokens that the tokenizer puts before each document, as text."""
         return "".join(self.added_tokens.get(number, "") for number in self.start_ids)
 
     def with_template_variables(self, keys: RecordKeys) -> RecordKeys:
-        """Returns `keys`, so that they also read those fields of a record that the chat template asks for."""
+        """Returns `keys`, extended to read those fields of a record that the chat template asks for."""
         return keys._replace(variables=self.chat_template.variables) if self.chat_template else keys
 
 
 class ByteTokenizer(_AnyTokenizer):
-    """UTF-8 bytes. 255 never occurs in UTF-8, so it can end a document."""
+    """A tokenizer whose tokens are UTF-8 bytes. The byte 255 never occurs in UTF-8, so it ends a document."""
 
     def __init__(self) -> None:
-        self.vocab_size, self.source, self.fingerprint = 256, "bytes", "bytes"
-        self.end_token, self.end_id = "<|endoftext|>", 255
+        self.vocab_size = 256
+        self.source = "bytes"
+        self.fingerprint = "bytes"
+        self.end_token = "<|endoftext|>"
+        self.end_id = 255
         self.start_ids: list[int] = []
-        self.added_tokens, self.special_ids = {self.end_id: self.end_token}, {self.end_id}
+        self.added_tokens = {self.end_id: self.end_token}
+        self.special_ids = {self.end_id}
 
     def encode(self, texts: list[str]) -> list[np.ndarray]:
         return [np.frombuffer(text.encode(), dtype=np.uint8) for text in texts]
 
     def decode(self, ids: Sequence[int], keep_special: bool = False) -> str:
-        end = self.end_token.encode() * keep_special
+        end = self.end_token.encode() if keep_special else b""
         return b"".join(bytes([token]) if token < self.end_id else end for token in ids).decode(errors="replace")
 
     @functools.cached_property
     def base_vocab(self) -> dict[str, int]:
-        """As byte-level BPE spells bytes: printable ones as themselves, the others as characters from 256 up."""
+        """Returns the vocabulary as byte-level BPE spells it: printable bytes as themselves, others from U+0100 up."""
         import tokenizers
 
-        printable, stand_ins = set(tokenizers.pre_tokenizers.ByteLevel.alphabet()), map(chr, itertools.count(256))
+        printable = set(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+        stand_ins = map(chr, itertools.count(256))
         vocab = {chr(byte) if chr(byte) in printable else next(stand_ins): byte for byte in range(self.end_id)}
         return vocab | {self.end_token: self.end_id}
 
     def save(self, folder: Path) -> None:
-        """In files that transformers' AutoTokenizer reads: byte-level BPE with no merges."""
+        """Writes files that transformers' AutoTokenizer reads, as byte-level BPE with no merges."""
         import tokenizers
 
         tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(self.base_vocab, []))
@@ -82,52 +88,57 @@ class ByteTokenizer(_AnyTokenizer):
 
 
 class HuggingFaceTokenizer(_AnyTokenizer):
-    """Whatever transformers loads. Text goes straight to the `tokenizers` library beneath it, where there is one."""
+    """Any tokenizer that transformers loads. Text goes straight to its `tokenizers` backend, where it has one."""
 
     def __init__(self, source: str, key: str = KEY, template_date: str | None = None) -> None:
-        """`key` is the setting that named `source`. The chat template prints `template_date`, else today's."""
-        self.source, self._key = source, key
-        self._theirs = theirs = transformers_tokenizer(source, key)
-        self._backend = getattr(theirs, "backend_tokenizer", None)
+        """Loads `source`, which the setting `key` named. The chat template prints `template_date`, or else today."""
+        self.source = source
+        self._key = key
+        self._wrapped = wrapped = transformers_tokenizer(source, key)
+        self._backend = getattr(wrapped, "backend_tokenizer", None)
         if self._backend is not None:  # saved limits would silently cut documents short
             self._backend.no_truncation()
             self._backend.no_padding()
-        vocab = theirs.get_vocab()
+        vocab = wrapped.get_vocab()
         self.vocab_size = max(vocab.values()) + 1
-        theirs.eos_token = theirs.eos_token or next((token for token in _USUAL_END_TOKENS if token in vocab), None)
-        if theirs.eos_token not in vocab:
+        wrapped.eos_token = wrapped.eos_token or next((token for token in _USUAL_END_TOKENS if token in vocab), None)
+        if wrapped.eos_token not in vocab:
             raise DataError(
                 f"{key}={source} has no end-of-document token",
                 advice="name one as eos_token in its tokenizer_config.json",
             )
-        self.end_token, self.end_id = theirs.eos_token, vocab[theirs.eos_token]
-        with self._reporting():
-            probe = theirs("a", return_special_tokens_mask=True)
-        self.start_ids: list[int] = probe["input_ids"][: [*probe["special_tokens_mask"], 0].index(0)]
-        """What the tokenizer puts before each document."""
-        added = getattr(theirs, "added_tokens_decoder", {})
+        self.end_token = wrapped.eos_token
+        self.end_id = vocab[wrapped.eos_token]
+        with self._explaining_errors():
+            probe = wrapped("a", return_special_tokens_mask=True)
+        leading_special_tokens = [*probe["special_tokens_mask"], 0].index(0)
+        self.start_ids: list[int] = probe["input_ids"][:leading_special_tokens]
+        """The tokens that the tokenizer puts before each document."""
+        added = getattr(wrapped, "added_tokens_decoder", {})
         self.added_tokens: dict[int, str] = {number: token.content for number, token in added.items()}
         self.special_ids = {self.end_id, *(number for number, token in added.items() if token.special)}
-        self.chat_template = ChatTemplate(theirs, template_day(template_date)) if theirs.chat_template else None
+        self.chat_template = ChatTemplate(wrapped, template_day(template_date)) if wrapped.chat_template else None
 
     @functools.cached_property
     def base_vocab(self) -> dict[str, int]:
-        """Without the added tokens, which a tuned model's tokenizer often has more of."""
+        """Returns the vocabulary without the added tokens, of which a fine-tuned model's tokenizer often has more."""
         if self._backend is not None:
             return self._backend.get_vocab(with_added_tokens=False)
-        return {token: number for token, number in self._theirs.get_vocab().items() if number < self._theirs.vocab_size}
+        return {
+            token: number for token, number in self._wrapped.get_vocab().items() if number < self._wrapped.vocab_size
+        }
 
     @functools.cached_property
     def fingerprint(self) -> str:
-        """Of all that decides the tokens of a text."""
-        rules = self._backend.to_str() if self._backend is not None else repr(sorted(self._theirs.get_vocab().items()))
+        """Returns a digest of everything that decides the tokens of a text."""
+        rules = self._backend.to_str() if self._backend is not None else repr(sorted(self._wrapped.get_vocab().items()))
         return f"{hashlib.sha256(rules.encode()).hexdigest()}:{self.start_ids}:{self.end_id}"
 
     def save(self, folder: Path) -> None:
-        self._theirs.save_pretrained(folder)
+        self._wrapped.save_pretrained(folder)
 
     def encode(self, texts: list[str]) -> list[np.ndarray]:
-        with self._reporting():
+        with self._explaining_errors():
             if self._backend is None:
                 return [np.array(self._ids(text), dtype=np.int32) for text in texts]
             cut = [self._pieces(text) for text in texts]
@@ -135,9 +146,12 @@ class HuggingFaceTokenizer(_AnyTokenizer):
             return [np.concatenate([next(encoded) for _ in pieces]) for pieces in cut]
 
     def encode_rendered(self, rendered: Rendered) -> tuple[np.ndarray, np.ndarray, set[int]]:
-        """Returns the ids, which of them are targets, and the stops. A token that straddles a span's edge is in it."""
+        """Returns a rendered chat's ids, whether each is a target, and the ids of its stop tokens.
+
+        A token that straddles the edge of a span counts as inside it.
+        """
         text = rendered.text
-        with self._reporting():
+        with self._explaining_errors():
             if self._backend is None:
                 ids = self._ids(text)
                 ended_by = started_before = lambda at: len(self._ids(text[:at]))
@@ -159,14 +173,15 @@ class HuggingFaceTokenizer(_AnyTokenizer):
                 yield np.array(encoding.ids, dtype=np.int32)
 
     def _pieces(self, text: str) -> list[str]:
-        """Cuts a long text only where the tokens on both sides stay what they were."""
+        """Cuts a long text into pieces, only at places where the tokens on both sides stay the same."""
         pieces, start = [], 0
         for target in range(_PIECE_CHARS, len(text) - _CONTEXT_CHARS, _PIECE_CHARS):
             if not (gap := _BETWEEN_WORDS.search(text, target, target + _PIECE_CHARS // 2)):
                 continue
             low, high = max(start, gap.start() - _CONTEXT_CHARS), gap.end() + _CONTEXT_CHARS
             joined = self._ids(text[low:high])
-            # The gap goes right, goes left, or is dropped, for tokenizers that put a space before every text.
+            # The gap goes to the right piece or to the left, or is dropped if the tokenizer puts a space before any
+            # text.
             for stop, resume in ((gap.start(), gap.start()), (gap.end(), gap.end()), gap.span()):
                 if self._ids(text[low:stop]) + self._ids(text[resume:high]) == joined:
                     pieces.append(text[start:stop])
@@ -175,10 +190,10 @@ class HuggingFaceTokenizer(_AnyTokenizer):
         return [*pieces, text[start:]]
 
     def _ids(self, text: str) -> list[int]:
-        return self._theirs.encode(text, add_special_tokens=False, verbose=False)
+        return self._wrapped.encode(text, add_special_tokens=False, verbose=False)
 
     @contextlib.contextmanager
-    def _reporting(self) -> Iterator[None]:
+    def _explaining_errors(self) -> Iterator[None]:
         try:
             yield
         except Exception as error:  # the library raises the base class
@@ -187,11 +202,12 @@ class HuggingFaceTokenizer(_AnyTokenizer):
             ) from error
 
     def decode(self, ids: Sequence[int], keep_special: bool = False) -> str:
-        return self._theirs.decode(list(ids), skip_special_tokens=not keep_special)
+        return self._wrapped.decode(list(ids), skip_special_tokens=not keep_special)
 
 
 Tokenizer = ByteTokenizer | HuggingFaceTokenizer
 
 
 def load_tokenizer(name: str | None, key: str = KEY, template_date: str | None = None) -> Tokenizer:
+    """Returns the tokenizer of a hub name, a folder or a file. No name, or "bytes", gives the byte tokenizer."""
     return ByteTokenizer() if name in (None, "bytes") else HuggingFaceTokenizer(str(name), key, template_date)

@@ -1,4 +1,4 @@
-"""Has transformers load a tokenizer from a hub name, a folder or one file."""
+"""Loads a tokenizer through transformers, from a hub name, a folder or a single file."""
 
 import importlib.util
 import tempfile
@@ -12,13 +12,13 @@ from megatron_pp.utils.garbage_collection import collector_paused
 _VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tiktoken.model", "tekken.json")
 _SETTINGS_FILES = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja")
 _TEMPLATES_FOLDER = "additional_chat_templates"
-_TELLING_FILES = (*_VOCABULARY_FILES, _SETTINGS_FILES[0])
-"""A model with any of these has a tokenizer."""
+_TOKENIZER_FILES = (*_VOCABULARY_FILES, _SETTINGS_FILES[0])
+"""The files of which any one shows that a model has a tokenizer."""
 _PLACEHOLDER_TOKENS = 16
 
 
 def has_tokenizer(source: str, key: str) -> bool:
-    return bool(matching_files(source, _TELLING_FILES, key))
+    return bool(matching_files(source, _TOKENIZER_FILES, key))
 
 
 def has_vocabulary_file(source: str, key: str) -> bool:
@@ -26,15 +26,15 @@ def has_vocabulary_file(source: str, key: str) -> bool:
 
 
 def tokenizer_files(source: str, key: str) -> dict[str, Path]:
-    """Those of a model's folder or hub name, as they are. It spares loading transformers. Empty if there is none."""
+    """Returns the tokenizer files of a model's folder or hub name, if it has any. It does not import transformers."""
     names = matching_files(source, (*_VOCABULARY_FILES, "merges.txt", *_SETTINGS_FILES, f"{_TEMPLATES_FOLDER}/*"), key)
-    if set(names).isdisjoint(_TELLING_FILES):
+    if set(names).isdisjoint(_TOKENIZER_FILES):
         return {}
     return {name: path for name in names if (path := find_file(source, name, key))}
 
 
 def transformers_tokenizer(source: str, key: str) -> Any:
-    """`key` is the setting that named `source`."""
+    """Returns transformers' tokenizer for `source`, or raises DataError. `key` is the setting that named it."""
     path = Path(source).expanduser()
     if not path.is_file():
         return _load(local_folder(source, key) or source, source, key)
@@ -43,14 +43,14 @@ def transformers_tokenizer(source: str, key: str) -> Any:
     with tempfile.TemporaryDirectory() as name:  # transformers takes only a folder, and goes by the names in it
         folder = Path(name)
         is_model = path.suffix in (".model", ".tiktoken") or ".model." in path.name
-        (folder / _VOCABULARY_FILES[is_model]).symlink_to(path.absolute())
+        (folder / ("tokenizer.model" if is_model else "tokenizer.json")).symlink_to(path.absolute())
         for beside in (path.with_name(name) for name in (*_SETTINGS_FILES, _TEMPLATES_FOLDER)):
             if beside.exists():
                 (folder / beside.name).symlink_to(beside.absolute())
         return _load(folder, source, key)
 
 
-@collector_paused()  # importing transformers makes no garbage, only work for the collector
+@collector_paused()  # importing transformers makes no garbage, only work for the garbage collector
 def _load(place: Path | str, source: str, key: str) -> Any:
     from transformers import AutoTokenizer
 

@@ -1,4 +1,4 @@
-"""PREFIX.tokenizer: which tokenizer made a dataset, and what was noted on the way.
+"""The tokenizer record, PREFIX.tokenizer: which tokenizer made a dataset, and the warnings that came up meanwhile.
 
 docs/reference/data.md has the format.
 """
@@ -29,15 +29,17 @@ RECORD_FORMAT_VERSION = 1
 
 
 class TokenizerRecord(msgspec.Struct):
+    """The content of a .tokenizer file."""
+
     format_version: int
     content_id: str
-    """Of the tokens, so that a record which another tool's output has outlived is ignored."""
+    """The content id of the tokens. If another tool has overwritten those, it differs, and the record is ignored."""
     tokenizer: str | None
-    """The tokenizer's name, as it was typed. It is None if all records came as ids."""
+    """The tokenizer's name, as it was typed. It is None if all records were pre-tokenized."""
     vocabulary: str
     """A digest of the base vocabulary."""
     added_tokens: dict[int, str]
-    """Those that the data uses."""
+    """The tokenizer's added tokens that the data uses."""
     stop_ids: list[int]
     highest_id: int
     notes: dict[str, int]
@@ -48,7 +50,7 @@ class TokenizerRecord(msgspec.Struct):
     files: list[str] = []
     """The ids of the text files that `preprocess` made it from."""
     own_chat_format: OwnFormat | None = None
-    """The format that its chats were given for lack of a template."""
+    """The default format that the chats were given, if the tokenizer has no chat template."""
     chat_template: str | None = None
     """A digest of the template that rendered its chats."""
 
@@ -77,11 +79,12 @@ class TokenizerRecord(msgspec.Struct):
 
     @staticmethod
     def read(path: DataPath) -> "TokenizerRecord | None":
+        """Returns the record in a file, or None if there is no such file."""
         try:
             return decode_versioned(_content_of(path), TokenizerRecord, [RECORD_FORMAT_VERSION])
         except FileNotFoundError:
             return None
-        except DataError:  # a store's own words
+        except DataError:  # a store's error already says what to do
             raise
         except UnknownVersionError as error:
             raise DataError(
@@ -95,7 +98,10 @@ class TokenizerRecord(msgspec.Struct):
             ) from error
 
     def mismatch(self, tokenizer: "Tokenizer") -> str | None:
-        """A tokenizer that differs only in tokens which the data does not use will do, such as a tuned model's."""
+        """Returns how `tokenizer` gives the data's ids another meaning, or None if it does not.
+
+        It may differ in tokens that the data does not use, as a fine-tuned model's tokenizer does.
+        """
         if self.tokenizer is None:
             return None
         if self.vocabulary != _vocabulary_digest(tokenizer):
@@ -106,7 +112,10 @@ class TokenizerRecord(msgspec.Struct):
         return None
 
     def notes_on_template(self, name: str, tokenizer: "Tokenizer", dropping: Dropping) -> list[str]:
-        """An export has the run's template, so it would prompt the model otherwise than these chats do."""
+        """Checks that the data's chats were rendered with the run's template, which an export will prompt with.
+
+        If they were not, it raises DataError, or returns a note if `dropping` allows that.
+        """
         fitting = {self.chat_template}
         if self.own_chat_format:  # an export has that format as its template
             fitting.add(digest_of([template_of(self.own_chat_format, tokenizer.start_text)]))
@@ -126,16 +135,19 @@ class TokenizerRecord(msgspec.Struct):
 
 
 def _content_of(path: DataPath) -> bytes:
-    return retried(path.read_bytes) if isinstance(path, Path) else (file := UrlFile(path)).read(0, file.size)
+    if isinstance(path, Path):
+        return retried(path.read_bytes)
+    file = UrlFile(path)
+    return file.read(0, file.size)
 
 
 def first_mismatch(records: Iterable[TokenizerRecord], tokenizer: "Tokenizer") -> tuple[TokenizerRecord, str] | None:
-    """Returns the first record whose ids mean other tokens to `tokenizer`, and what the tokenizer does otherwise."""
+    """Returns the first record whose ids mean other tokens to `tokenizer`, and a description of the difference."""
     return next(((record, fault) for record in records if (fault := record.mismatch(tokenizer))), None)
 
 
 def require_one_tokenizer(records: Mapping[str, TokenizerRecord], tokenizer: "Tokenizer | None") -> None:
-    """`records` are by the name of their dataset."""
+    """Raises DataError unless the records, keyed by dataset name, agree with `tokenizer`, or else with each other."""
     named = {name: record for name, record in records.items() if record.tokenizer is not None}
     first = next(iter(named), "")
     for name, record in named.items():

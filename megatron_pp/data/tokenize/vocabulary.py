@@ -47,7 +47,10 @@ class _TokenizerFile(msgspec.Struct):
 
 
 def list_the_same_tokens(first: str, second: str) -> bool:
-    """Compares the tokenizer.json of two folders, which is far quicker than loading them. False if it cannot tell."""
+    """Returns whether two folders' tokenizer.json list the same tokens, or False if it cannot tell.
+
+    That is far quicker than loading the tokenizers.
+    """
     if "bytes" in (first, second):  # that name never means a folder
         return False
     try:
