@@ -1,4 +1,11 @@
-"""A whole model on the meta device: all that can be known of it without memory or a layout."""
+"""The outline of a model: the whole model built on the meta device, where it takes no memory.
+
+It answers every question that needs neither weights nor a layout: the parameters' names and shapes, which of them
+train, their names in Hugging Face files, and what each layer costs. It also builds the pipeline stages.
+
+A stage may end between a layer's two sublayers, so those are numbered too: layer n has the sublayers 2n, its mixer, and
+2n + 1, its MLP.
+"""
 
 import copy
 import functools
@@ -28,24 +35,26 @@ Shapes = dict[str, tuple[int, ...]]
 
 
 class Outline:
+    """A whole model on the meta device, with any LoRA adapters."""
+
     def __init__(self, cfg: MegatronPPModelConfig) -> None:
-        """`cfg` is resolved, with its vocabulary size set."""
+        """Builds the outline of `cfg`, which must be resolved and have its vocabulary size set."""
         self.cfg = cfg
         with torch.device("meta"):
             self.decoder = build_decoder(cfg)
             self.names = WeightNames(self.decoder, family_of(cfg))
             self.base_shapes = _shapes_of(self.decoder)
-            """The parameters of the model without adapters."""
+            """The shapes of the model's parameters without adapters."""
             self.targets = Targets(cfg, self.names) if cfg.lora else None
-            of_the_adapter = inject_lora(self.decoder, self.targets) if self.targets else set()
+            adapter_names = inject_lora(self.decoder, self.targets) if self.targets else set()
         self.shapes = _shapes_of(self.decoder)
-        self.adapter_shapes = {name: shape for name, shape in self.shapes.items() if name in of_the_adapter}
-        """With LoRA, the parameters that an adapter's file holds: all that train, and its frozen modules."""
+        self.adapter_shapes = {name: shape for name, shape in self.shapes.items() if name in adapter_names}
+        """With LoRA, the shapes of what an adapter's file holds: all that trains, and its frozen modules."""
         if self.names.family.selection_bias_name:  # peft saves a module with its buffers
             self.adapter_shapes |= {
                 name: shape
                 for name, shape in self.selection_biases.items()
-                if f"{name.rpartition('.')[0]}.weight" in of_the_adapter
+                if f"{name.rpartition('.')[0]}.weight" in adapter_names
             }
         self.trained = {name for name, parameter in self.decoder.named_parameters() if parameter.requires_grad}
         self.lowest_trained_layer = _lowest_trained_layer(self.trained, cfg)
@@ -53,46 +62,47 @@ class Outline:
         self.declarations = declarations_of(self.decoder)
         self._layers: list[Layer | None] = [layer for _, layer in self.decoder.blocks()]
         self._first_of_kind = _first_of_each_kind(self._layers)
+        """For each of `_layers`, the index of the first one that is of the same kind."""
         self._costs: dict[CostSetting, dict[int, ModuleCost]] = {}
 
     def count(self, names: Iterable[str]) -> int:
-        """The elements of these parameters."""
+        """Returns the total number of elements in these parameters."""
         return sum(math.prod(self.shapes[name]) for name in names)
 
     @functools.cached_property
     def of_experts(self) -> set[str]:
-        """The parameters that have a part for each routed expert."""
+        """Returns the names of the parameters that have a part for each routed expert."""
         grouped = {name for name, module in self.decoder.named_modules() if isinstance(module, GroupedLinear)}
         return {name for name in self.shapes if name.rpartition(".")[0] in grouped}
 
     @functools.cached_property
     def selection_biases(self) -> Shapes:
-        """The routers' buffers."""
+        """Returns the shapes of the routers' selection biases, which are buffers."""
         routers = ((name, module) for name, module in self.decoder.named_modules() if isinstance(module, Router))
         return {f"{name}.selection_bias": tuple(router.selection_bias.shape) for name, router in routers}
 
     @functools.cached_property
     def file_shapes(self) -> Shapes:
-        """The parameters without adapters, and the buffers, that the family's files have a place for."""
+        """Returns the shapes of the base parameters and the buffers that the family's Hugging Face files store."""
         family, cfg = self.names.family, self.cfg
         shapes = self.base_shapes | (self.selection_biases if family.selection_bias_name else {})
         left_out = set(cfg.mtp_layers) - set(family.stored_mtp_layers(cfg))
         return {name: shape for name, shape in shapes.items() if layer_of(name) not in left_out}
 
     def predicts_ahead(self, name: str) -> bool:
-        """Whether a parameter or buffer is in a layer of multi-token prediction."""
+        """Returns whether a parameter or buffer is in a multi-token prediction layer."""
         return layer_of(name) in self.cfg.mtp_layers
 
     def stage(self, layers: Iterable[int] | None = None, is_first: bool = True, is_last: bool = True) -> Decoder:
-        """A new stage with its adapters, on the default device."""
+        """Builds a new pipeline stage of these layers, with its adapters, on the default device."""
         return self._with_adapters(build_decoder(self.cfg, layers, is_first, is_last))
 
     def stage_of_sublayers(self, sublayers: range, is_first: bool, is_last: bool) -> Decoder:
-        """As `stage`. Layer n has the halves 2n, its mixer, and 2n + 1, its MLP."""
+        """Builds a new stage as `stage` does, from a range of sublayers."""
         layers = {}
-        for number, half in layers_in(sublayers):
+        for number, sublayer in layers_in(sublayers):
             layer = build_layer(self.cfg, number)
-            layers[number] = layer if half is None else cast(Block, layer).sublayers(self.cfg)[half]
+            layers[number] = layer if sublayer is None else cast(Block, layer).sublayers(self.cfg)[sublayer]
         return self._with_adapters(decoder_of(self.cfg, layers, is_first, is_last))
 
     def _with_adapters(self, stage: Decoder) -> Decoder:
@@ -102,39 +112,39 @@ class Outline:
         return stage
 
     def stored_tensors(self, name: str) -> list[Stacked]:
-        """The tensors of Hugging Face files that one parameter stacks, or that a selection bias is."""
+        """Returns the tensors in Hugging Face files that make up one parameter or selection bias."""
         if name in self.selection_biases:
             return [self.names.selection_bias(name, self.selection_biases[name])]
         return self.names.tensors(name, self.shapes[name], self.declarations[name])
 
     def under_stored_names(self, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """Views of whole parameters, as Hugging Face files cut and name them."""
+        """Returns views of whole parameters, divided and named as in Hugging Face files."""
         return {part.name: part.of(tensor) for name, tensor in weights.items() for part in self.stored_tensors(name)}
 
     def can_cut(self, number: int) -> bool:
-        """Whether a stage may end inside this layer."""
+        """Returns whether a stage may end between this layer's two sublayers."""
         return isinstance(self._layers[number], Block)
 
     @functools.cached_property
     def halved(self) -> "Outline":
-        """An outline whose `per_layer` counts halves. A layer that cannot be cut is all in its first."""
+        """Returns an outline whose `per_layer` lists sublayers. A layer that has none counts wholly as its first."""
         with torch.device("meta"):
             of_kind = {
                 first: layer.sublayers(self.cfg) or (layer, None) for first, layer in self.distinct_layers.items()
             }
-        halved = copy.copy(self)
-        halved._layers = [half for first in self._first_of_kind for half in of_kind[first]]
-        halved._first_of_kind = [2 * first + half for first in self._first_of_kind for half in (0, 1)]
-        halved._costs = {}
-        return halved
+        outline = copy.copy(self)
+        outline._layers = [sublayer for first in self._first_of_kind for sublayer in of_kind[first]]
+        outline._first_of_kind = [2 * first + sublayer for first in self._first_of_kind for sublayer in (0, 1)]
+        outline._costs = {}
+        return outline
 
     @functools.cached_property
     def distinct_layers(self) -> dict[int, Layer]:
-        """The first layer of each kind, by its number."""
+        """Returns the first layer of each kind, by its number."""
         return {number: layer for number, layer in self.decoder.blocks() if self._first_of_kind[number] == number}
 
     def per_layer(self, setting: CostSetting, convert: Callable[[ModuleCost], Result]) -> list[Result]:
-        """What `convert` makes of each layer's cost. It is called once for each kind of layer."""
+        """Returns `convert(cost)` for each layer. `convert` is called only once for each kind of layer."""
         if setting not in self._costs:
             of_part = functools.partial(cost_of, cfg=self.cfg, setting=setting)
             self._costs[setting] = {
@@ -146,27 +156,29 @@ class Outline:
 
     @property
     def has_backward(self) -> list[bool]:
-        """Whether the backward reaches each of the layers, or halves, that `per_layer` lists."""
+        """Returns whether the backward reaches each of the layers, or sublayers, that `per_layer` lists."""
         per_layer = len(self._layers) // len(self.decoder.layers)
         return [index // per_layer >= self.lowest_trained_layer for index in range(len(self._layers))]
 
 
 def layer_of(name: str) -> int | None:
-    """The number of the layer that a parameter or buffer is in."""
+    """Returns the number of the layer that holds a parameter or buffer, or None if no layer does."""
     module, _, inside = name.partition(".")
     return int(inside.partition(".")[0]) if module == "layers" else None
 
 
 def _lowest_trained_layer(trained: set[str], cfg: MegatronPPModelConfig) -> int:
-    """Returns `num_layers` if only weights above the model's own layers are trained."""
+    """Returns the lowest layer with a trained weight: -1 for the embedding, `num_layers` for what is above them all."""
     if TIED_WEIGHT in trained:
         return -1
     return min([cfg.num_layers, *(layer for name in trained if (layer := layer_of(name)) is not None)])
 
 
 def layers_in(sublayers: range) -> Iterator[tuple[int, int | None]]:
-    """Each layer's number, and which half of it is there, or None for both."""
-    for number in range(sublayers.start // 2, (sublayers.stop + 1) // 2) if sublayers else ():
+    """Yields each layer in a range of sublayers: its number, and which sublayer is there (0 or 1), or None for both."""
+    if not sublayers:
+        return
+    for number in range(sublayers.start // 2, (sublayers.stop + 1) // 2):
         has_first, has_second = 2 * number in sublayers, 2 * number + 1 in sublayers
         yield number, None if has_first and has_second else int(has_second)
 

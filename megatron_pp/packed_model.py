@@ -1,6 +1,11 @@
-"""`PackedModel`: this rank's stages, their optimizer and its schedule, packed into one object.
+"""`PackedModel`: this rank's pipeline stages, their optimizer and its learning-rate schedule, in one object.
 
-A step is one or more calls of `forward_backward`, which add up a gradient, and then `optimizer_step`, which uses it.
+It is the interface that the trainer uses, and the one for training loops of your own, such as in RL. A step is one or
+more calls of `forward_backward`, which accumulate a gradient, and then `optimizer_step`, which applies it.
+
+This file only joins the parts. The constructor chooses the kernels and the pipeline's partition, allocates and
+initialises the stages, builds the optimizer, and loads any pretrained weights. After that, `Passes` runs the pipeline
+schedules, `DistributedOptimizer` updates the weights, and `ModelFiles` saves and loads.
 """
 
 import contextlib
@@ -37,7 +42,7 @@ from megatron_pp.model.micro_batch import MicroBatch
 from megatron_pp.model.torch_compile import Compiler
 from megatron_pp.optim.distributed_optimizer import DistributedOptimizer, StepResult
 from megatron_pp.optim.model_offloading import Offloading
-from megatron_pp.optim.weight_decay import require_decay_to_spare
+from megatron_pp.optim.weight_decay import check_decay_embedding
 from megatron_pp.optim.whole_matrices import bucket_kind
 from megatron_pp.outline import Outline
 from megatron_pp.parallel.model_parallel.expert_load_balancing import RouterBalance, RouterStats
@@ -59,21 +64,22 @@ DataProcFn = Callable[[Any], Any]
 
 @dataclass
 class _Pending:
-    """The calls of `forward_backward` since the last update."""
+    """The calls of `forward_backward` that have accumulated a gradient since the last update."""
 
     calls: int = 0
     targets: int = 0
     has_own_loss: bool = False
     is_lost: bool = False
-    """Whether a failed call took their gradients with it."""
+    """Whether a later call failed, and so discarded their gradients."""
 
 
 class PackedModel:
-    """Every rank of the job builds it and calls its methods in the same order.
+    """One model, sharded over the ranks. Every rank of the job builds it, and calls its methods in the same order.
 
-    A `data_list` holds this data rank's micro-batches; ranks with the same `dp_rank` pass the same list.
-    Without `optim_cfg` the model is frozen, and has no gradients or optimizer state.
-    `init_weights=False` leaves the weights zero, for a `load_checkpoint` that follows.
+    A `data_list` holds this data-parallel rank's micro-batches, so ranks with the same `dp_rank` pass the same list.
+    Without `optim_cfg` the model is frozen, and has no gradients or optimizer state. `init_weights=False` leaves the
+    weights zero, for a `load_checkpoint` that follows.
+
     The arguments from `mesh` on are for the trainer and `apply_lora_to_model`, and are not public.
     """
 
@@ -95,15 +101,17 @@ class PackedModel:
         base: "PackedModel | None" = None,
         kept_fp8_recipe: FP8Recipe | None = None,
     ) -> None:
-        self.model_cfg = cfg = resolve_model(model_cfg, base.model_cfg if base else model_cfg if run_folder else None)
+        already_resolved = model_cfg if run_folder else None  # the trainer passes a resolved config
+        self.model_cfg = cfg = resolve_model(model_cfg, base.model_cfg if base else already_resolved)
         if cfg.parallel.awaits_a_plan:
             raise ConfigError(
                 "model_cfg.parallel.auto needs the size of a batch, which only the trainer knows",
                 advice="unset it, and name a layout. `megatron-pp plan --search` lists those that fit",
             )
-        outline, optim_cfg = Outline(cfg), optim_cfg and optim_cfg.resolved()
+        outline = Outline(cfg)
         if optim_cfg is not None:
-            require_decay_to_spare(optim_cfg, outline.trained)
+            optim_cfg = optim_cfg.resolved()
+            check_decay_embedding(optim_cfg, outline.trained)
             if init_weights:
                 _check_new_adapter(outline)
         self.mesh = mesh = mesh or Mesh(cfg.parallel)
@@ -116,35 +124,39 @@ class PackedModel:
         self.adapters: dict[str, PackedModel] = {}
         """The models that `apply_lora_to_model` made over this one, by name."""
         self.router_stats: RouterStats | None = None
-        """Of the batches behind the last `optimizer_step`, for a model with experts."""
-        self._random, self._pending = RandomState(seed), _Pending()
+        """With experts, the routers' losses and loads over the batches of the last `optimizer_step`."""
+        self._random = RandomState(seed)
+        self._pending = _Pending()
 
-        # Choose the kernels, and where to cut the layers into stages.
+        # Choose the kernels, and partition the layers into pipeline stages.
         compile_cfg = fill_from_level(cfg.compile, cfg.default_compile_level)
         planned_lengths = workload.planned_lengths if workload else ()
         with mesh.sync_errors():
             self._compiler = Compiler(compile_cfg, mesh.device, len(planned_lengths)) if compile_cfg else None
         compile = self._compiler.compile if self._compiler else None
-        generates_code = compile if compile_cfg and compile_cfg.backend == "inductor" else None
-        problem = Problem(shapes_of(cfg, workload, mesh, outline), mesh.device, generates_code)
-        asked = replace(cfg, fp8_recipe=None) if base else replace(cfg)  # `cfg` gets the recipe that is chosen
+        inductor_compile = compile if compile_cfg and compile_cfg.backend == "inductor" else None
+        problem = Problem(shapes_of(cfg, workload, mesh, outline), mesh.device, inductor_compile)
+        requested = replace(cfg, fp8_recipe=None) if base else replace(cfg)  # `cfg` gets the recipe that is chosen
         layers = outline.distinct_layers
-        self._choose = functools.partial(choose_recipe_and_kernels, asked, optim_cfg, problem, layers, mesh, run_folder)
-        cfg.fp8_recipe, (self.kernels, kernels) = self._choose(cfg.fp8_recipe if base else kept_fp8_recipe)
-        self._may_change_recipe = cfg.fp8_recipe is not None and asked.fp8_recipe is None
+        self._choose_kernels = functools.partial(
+            choose_recipe_and_kernels, requested, optim_cfg, problem, layers, mesh, run_folder
+        )
+        cfg.fp8_recipe, (self.kernels, kernels) = self._choose_kernels(cfg.fp8_recipe if base else kept_fp8_recipe)
+        self._may_change_recipe = cfg.fp8_recipe is not None and requested.fp8_recipe is None
         layout = base._model.layout if base else choose_layout(cfg, workload, outline, mesh)
         self._pipeline = pipeline = Pipeline(layout, mesh)
-        self._explaining_memory = pipeline.explaining_out_of_memory
+        self._handling_oom = pipeline.explaining_out_of_memory
 
-        # Give this rank's stages memory and first values, and then gradients and optimizer state.
+        # Allocate and initialise this rank's stages, and then their gradients and optimizer state.
         has_new_base = init_weights and base is None
         self._data_parallel = self._optimizer = None
-        with self._explaining_memory():
-            kind, base_model = functools.partial(bucket_kind, optim_cfg), base._model if base else None
+        with self._handling_oom():
+            kind = functools.partial(bucket_kind, optim_cfg)
+            base_model = base._model if base else None
             self._model = model = RankModel(outline, layout, mesh, kernels, bool(optim_cfg), base_model, kind)
-            not_drawn = set() if has_new_base and not cfg.pretrained else model.names_without_adapters
-            not_drawn = {name for name in not_drawn if not outline.predicts_ahead(name)}  # files may lack those
-            model.initialize(model.parameters.keys() - not_drawn, seed)
+            to_load = set() if has_new_base and not cfg.pretrained else model.names_without_adapters
+            to_load = {name for name in to_load if not outline.predicts_ahead(name)}  # files may lack the MTP layers
+            model.initialize(model.parameters.keys() - to_load, seed)
             if optim_cfg is not None:
                 gradients_class = ShardedGradients if cfg.parallel.zero > 1 else DataParallel
                 gradients = gradients_class(model.trained_buckets, model.decoders.values(), mesh, pipeline.queue)
@@ -178,23 +190,23 @@ class PackedModel:
         *,
         logprob_loss_fn: LogitsFn | None = None,
     ) -> LossResult:
-        """Adds the gradient of the mean loss to those that the next `optimizer_step` uses.
+        """Adds the gradient of the mean loss to the one that the next `optimizer_step` uses (gradient accumulation).
 
-        `loss_fn(logits, batch)` replaces cross-entropy. It returns the loss summed over the micro-batch,
-        which is then divided by the global count of target tokens. `logprob_loss_fn(logprobs, batch)` does the same
-        from what `logprobs` returns, without the memory of the logits.
+        `loss_fn(logits, batch)` replaces cross-entropy. It returns the loss summed over the micro-batch, which is then
+        divided by the global count of target tokens. `logprob_loss_fn(logprobs, batch)` does the same from what
+        `logprobs` returns, without the memory of the logits.
 
-        If it fails on any rank it raises on all, and adds nothing. It may take the gradients of earlier calls with
-        it; then `zero_grad` must come next.
+        If it fails on any rank it raises on all, and adds nothing. A failure may also discard the gradients of earlier
+        calls; then `zero_grad` must come next.
         """
         data_parallel, _ = self._trainable("forward_backward")
-        self._require_whole_gradients()
+        self._require_no_lost_gradients()
         own_loss = self._callers_loss(loss_fn, logprob_loss_fn)
         batches = self._check(data_list, data_proc_fn, cross_entropy=own_loss is None, trains=True)
         pending = self._pending
         dropout_seed = derive_seed(self._random.seed, "dropout", self._random.training_passes)
         try:
-            with self._explaining_memory():
+            with self._handling_oom():
                 result = self._passes.loss(batches, own_loss, Training(data_parallel, dropout_seed))
         except BaseException as error:
             self._forget_gradients()
@@ -203,31 +215,36 @@ class PackedModel:
                 error.add_note("megatron_pp: the gradients of the earlier calls are lost too; call zero_grad()")
             raise
         self._random.training_passes += 1
-        pending.calls, pending.targets = pending.calls + 1, pending.targets + result.num_targets
+        pending.calls += 1
+        pending.targets += result.num_targets
         pending.has_own_loss |= own_loss is not None
         return result
 
     def optimizer_step(self) -> StepResult:
-        """Clips, updates and clears the gradients. A non-finite gradient, or a lack of targets, skips the update."""
+        """Clips the gradient, updates the weights and clears the gradient.
+
+        It skips the update if the gradient is not finite, or if there were no targets.
+        """
         data_parallel, optimizer = self._trainable("optimizer_step")
         self._offloading.require_loaded(with_state=True)
-        self._require_whole_gradients()
+        self._require_no_lost_gradients()
         if not data_parallel.has_gradients:
             raise TrainingError("optimizer_step has no gradients to use", advice="call forward_backward first")
         self._files.saver.poll()
-        pending, self._pending = self._pending, _Pending()
+        pending = self._pending
+        self._pending = _Pending()
         if not (pending.targets or pending.has_own_loss):
             data_parallel.zero_gradients()  # a router's own losses give a gradient even then
-        with self._explaining_memory():
+        with self._handling_oom():
             result = optimizer.step(had_targets=pending.targets > 0)
         if self._caller_holds_weights or not may_outlast_the_call(self.mesh.device):
-            finish_gathers(self._model.buckets)  # else each layer waits for its own, in the next pass
+            finish_gathers(self._model.buckets)  # else each layer waits for its own all-gather in the next pass
         if self._balance:
             self.router_stats = self._balance.finish_step(result.success)
         return result
 
     def zero_grad(self) -> None:
-        """Takes back every `forward_backward` since the last update, so that repeating one gives the same gradient."""
+        """Undoes every `forward_backward` since the last update, so that repeating one gives the same gradient."""
         self._trainable("zero_grad")
         self._random.training_passes -= self._pending.calls
         self._forget_gradients()
@@ -240,32 +257,32 @@ class PackedModel:
         *,
         logprob_loss_fn: LogitsFn | None = None,
     ) -> LossResult:
-        """The loss of `forward_backward`, without gradients or dropout."""
+        """Returns the loss that `forward_backward` would, but computed without gradients or dropout."""
         own_loss = self._callers_loss(loss_fn, logprob_loss_fn)
         batches = self._check(data_list, data_proc_fn, cross_entropy=own_loss is None)
-        with self._explaining_memory():
+        with self._handling_oom():
             return self._passes.loss(batches, own_loss, None)
 
     def logprobs(self, data_list: Iterable[Any], data_proc_fn: DataProcFn | None = None) -> list[Tensor]:
-        """For each micro-batch, on every rank: fp32 [batch, seq], the log-probability of each target, or 0."""
+        """Returns, on every rank, an fp32 [batch, seq] for each micro-batch: each target's log-probability, or 0."""
         self._require_logits("logprobs")
         batches = self._check(data_list, data_proc_fn)
-        with self._explaining_memory():
+        with self._handling_oom():
             return self._passes.logprobs(batches)
 
     def forward(
         self, data_list: Iterable[Any], data_proc_fn: DataProcFn | None = None, output_fn: LogitsFn | None = None
     ) -> list[Any]:
-        """Each micro-batch's logits (values, with a value head), or what `output_fn(logits, batch)` makes of them.
+        """Returns each micro-batch's logits (values, with a value head), or `output_fn(logits, batch)` of them.
 
-        Only ranks with the last stage get them; on the others the list is empty.
+        Only ranks with the last stage get them. On the others the list is empty.
         """
         batches = self._check(data_list, data_proc_fn)
-        with self._explaining_memory():
+        with self._handling_oom():
             return self._passes.outputs(batches, output_fn)
 
     def profile(self, path: str | os.PathLike[str]) -> contextlib.AbstractContextManager[None]:
-        """Writes a profiler trace of its body for each pipeline rank, and a picture of the timeline, to a folder."""
+        """Returns a context that writes a profiler trace for each pipeline rank, and a timeline picture, to `path`."""
         return profiling(self._pipeline, self.mesh, local_path(path, "profile"))
 
     def save_checkpoint(
@@ -279,13 +296,14 @@ class PackedModel:
         """Writes weights, optimizer, schedule, random state and `extra` (JSON values) to a new folder.
 
         A background save returns once the state is copied. Its error is raised by `wait_for_save`, the next
-        save, or a later `optimizer_step`. `on_saved` runs on rank 0 when the checkpoint is whole.
-        With LoRA the frozen base goes to a folder beside `path`, unless it is there and whole.
+        save, or a later `optimizer_step`. `on_saved` runs on rank 0 when the checkpoint is complete.
+        With LoRA the frozen base goes to a folder beside `path`, unless a complete copy is there already.
         """
         folder = local_path(path, "save_checkpoint").absolute()
         self._files.save(folder, extra or {}, background, on_saved)
 
     def wait_for_save(self) -> None:
+        """Waits until a background save has finished, and raises its error if it failed."""
         self._files.saver.wait()
 
     def load_checkpoint(
@@ -293,8 +311,8 @@ class PackedModel:
     ) -> dict[str, Any]:
         """Loads a checkpoint of any layout, or the newest of a run, and returns the `extra` saved with it.
 
-        `weights_only` leaves moments, schedule and random state alone, and lets positions be rescaled. Without it, a
-        model whose `fp8_recipe` was left unset goes on with the checkpoint's.
+        `weights_only` leaves the optimizer state, the schedule and the random state alone, and allows the RoPE scaling
+        to differ. Without it, a model whose `fp8_recipe` was left unset continues with the checkpoint's.
         """
         self._offloading.require_loaded(with_state=True)
         self.wait_for_save()
@@ -314,7 +332,7 @@ class PackedModel:
         return checkpoint.manifest.extra
 
     def save_adapter(self, path: str | os.PathLike[str]) -> None:
-        """Writes the adapter alone, in `lora.save_dtype` and `save_format`, to a new folder that appears whole."""
+        """Writes the adapter alone, in `lora.save_dtype` and `save_format`, to a new folder that appears atomically."""
         self._files.save_adapter(local_path(path, "save_adapter").absolute())
 
     def load_adapter(self, path: str | os.PathLike[str]) -> None:
@@ -324,7 +342,7 @@ class PackedModel:
         self._files.load_adapter(os.fspath(path))
 
     def huggingface_weights(self, dtype: str | torch.dtype | None = None) -> Iterator[tuple[str, Tensor]]:
-        """The names and whole tensors that an export would hold, one at a time, on every rank's device.
+        """Yields the names and whole tensors that an export would hold, one at a time, on every rank's device.
 
         Any adapter is merged in. Every rank must take all of them, and train nothing meanwhile.
         """
@@ -335,6 +353,7 @@ class PackedModel:
         self._offloading.offload_model()
 
     def backload_model(self) -> None:
+        """Moves the weights back to the device."""
         self._offloading.backload_model()
 
     def offload_state(self) -> None:
@@ -342,15 +361,14 @@ class PackedModel:
         self._offloading.offload_state()
 
     def backload_state(self) -> None:
+        """Moves master weights and optimizer moments back to the device."""
         self._offloading.backload_state()
 
     @contextlib.contextmanager
     def on_gpu(self) -> Iterator["PackedModel"]:
         """Backloads whatever is offloaded, and offloads the same again afterwards."""
-        had_model_offloaded, had_state_offloaded = (
-            self._offloading.model_is_offloaded,
-            self._offloading.state_is_offloaded,
-        )
+        had_model_offloaded = self._offloading.model_is_offloaded
+        had_state_offloaded = self._offloading.state_is_offloaded
         self.backload_model()
         self.backload_state()
         try:
@@ -362,17 +380,17 @@ class PackedModel:
                 self.offload_state()
 
     def named_parameters(self) -> Iterator[tuple[str, nn.Parameter]]:
-        """This rank's parameters, under names that do not depend on the layout.
+        """Yields this rank's parameters, under names that do not depend on the layout.
 
-        From then on `optimizer_step` waits for the data ranks' new weights, so that these are whole when it returns.
-        Under `zero=3` they are copies, gathered as they are taken, so every rank must take as many as the others.
+        From then on `optimizer_step` waits for the all-gather of the new weights, so that these are up to date when it
+        returns. Under `zero=3` they are copies, all-gathered as they are taken, so every rank must take equally many.
         """
         self._hand_out_weights()
         return self._model.whole_parameters(self._model.parameters)
 
     @property
     def stages(self) -> dict[int, Float16Module]:
-        """This rank's stages by number. Like `named_parameters`, it makes `optimizer_step` wait for the weights.
+        """Returns this rank's stages by number. Like `named_parameters`, it makes `optimizer_step` wait for weights.
 
         Under `zero=3` a layer's parameters have their values only while it computes, and read as NaN otherwise.
         """
@@ -381,32 +399,34 @@ class PackedModel:
 
     @property
     def lr(self) -> float:
-        """The learning rate that the next `optimizer_step` will use."""
+        """Returns the learning rate that the next `optimizer_step` will use."""
         return self._trainable("lr")[1].next_lr
 
     @property
     def compiled_graphs(self) -> int:
-        """Graphs that this rank has compiled for this model."""
+        """Returns the number of graphs that this rank has compiled for this model."""
         return self._compiler.graphs if self._compiler else 0
 
     @property
     def mtp_loss(self) -> float | None:
-        """Of the last `forward_backward`: the mean over the layers of `model_cfg.mtp`, before its coefficient."""
+        """Returns the mean loss of the MTP layers in the last `forward_backward`, before its coefficient."""
         return self._passes.mtp_loss
 
     @property
     def output_z_loss(self) -> float | None:
-        """Of the last `forward_backward`: the mean of logsumexp(logits)², if `model_cfg.z_loss_coeff` is set."""
+        """Returns the last `forward_backward`'s mean of logsumexp(logits)², if `model_cfg.z_loss_coeff` is set."""
         return self._passes.output_z_loss
 
     def _keep_fp8_recipe(self, recipe: FP8Recipe | None) -> None:
+        """Switches to a checkpoint's FP8 recipe and its kernels, unless the user chose the recipe."""
         if self._may_change_recipe and recipe not in (None, self.model_cfg.fp8_recipe):
-            self.model_cfg.fp8_recipe, (self.kernels, kernels) = self._choose(recipe)
+            self.model_cfg.fp8_recipe, (self.kernels, kernels) = self._choose_kernels(recipe)
             self._model.kernels = kernels
             for decoder in self._model.decoders.values():
                 use_kernels(decoder, kernels, self.mesh.tp, self.mesh.cp)
 
     def _hand_out_weights(self) -> None:
+        """Completes the weights' all-gathers, now and after every later step, since the caller may read them."""
         self._caller_holds_weights = True
         finish_gathers(self._model.buckets)
 
@@ -434,7 +454,7 @@ class PackedModel:
         if self._balance:
             self._balance.forget()
 
-    def _require_whole_gradients(self) -> None:
+    def _require_no_lost_gradients(self) -> None:
         if self._pending.is_lost:
             raise TrainingError(
                 "a failed forward_backward took the gradients of the calls before it",
@@ -456,8 +476,9 @@ class PackedModel:
         cross_entropy: bool = False,
         trains: bool = False,
     ) -> list[MicroBatch]:
-        """All ranks hear of a bad batch or weight before any begins the pass."""
-        batches, failure = [], None
+        """Validates the micro-batches and the weights. One rank's error is raised on all, before the pass begins."""
+        batches = []
+        failure = None
         try:
             self._offloading.require_loaded()
             if trains:
@@ -465,9 +486,11 @@ class PackedModel:
             if isinstance(data_list, dict | Tensor):
                 raise DataError("data_list must be a list of micro-batches", advice="put a single one in brackets")
             vocab_size = self.model_cfg.sizes.vocab
-            batches = [MicroBatch.check(data_proc_fn(it) if data_proc_fn else it, vocab_size) for it in data_list]
-            for batch in batches if cross_entropy else ():
-                refuse_unread_loss_keys(batch.given, batch.targets)
+            for item in data_list:
+                batches.append(MicroBatch.check(data_proc_fn(item) if data_proc_fn else item, vocab_size))
+            if cross_entropy:
+                for batch in batches:
+                    refuse_unread_loss_keys(batch.given, batch.targets)
         except Exception as error:
             failure = error
         self._pipeline.failure.require_in_step()

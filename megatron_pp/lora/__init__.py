@@ -1,1 +1,1 @@
-"""Low-rank adapters on a frozen base, and their files."""
+"""LoRA: low-rank adapters on a frozen base model, and their files in the format of Hugging Face's peft."""

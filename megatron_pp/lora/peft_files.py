@@ -1,4 +1,15 @@
-"""What an adapter's files say of it: adapter_config.json, and the names and shapes of its tensors."""
+"""Reads a LoRA adapter in peft's format: adapter_config.json, and the names and shapes of its tensors.
+
+The adapter may come from peft or from this package. `AdapterFiles` checks it, refuses the variants of LoRA that are not
+supported, and derives the `LoRAConfig` that can hold it. It reads no weights until `read` is called.
+
+A pair is the A and the B of one adapter. Most pairs adapt one projection, but there are three other cases:
+
+1. Under transformers 5, a layer's experts are stacked in one parameter, and peft saves one pair for the whole stack.
+   Some versions of peft exchange its A and B.
+2. A file that was saved for SGLang may hold one projection's pair in several parts, which are joined again.
+3. The adapter of a multimodal model may also adapt the vision tower, whose tensors are listed apart.
+"""
 
 import functools
 import json
@@ -22,11 +33,11 @@ from megatron_pp.storage.hub import find_file, read_json
 KEY = "model_cfg.lora.adapter"
 CONFIG_FILE, WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
 WEIGHTLESS_FIELD = "model_cfg"
-"""Under this name our adapters' metadata has the weightless keys, which a run may have changed in its base."""
+"""The field of our adapters' metadata that holds `WEIGHTLESS_KEYS`, which a run may have changed from its base's."""
 TENSOR_PREFIX = "base_model.model."
 ADAPTER_FORMAT_VERSION = 1
 
-# A bypass has a type of its own, so that no other tool takes it for plain LoRA.
+# A PErFT bypass has a type of its own, so that no other tool takes it for plain LoRA.
 PEFT_TYPES = {"per_projection": "LORA", "perft_e": "MEGATRON_PP_PERFT_E", "perft_s": "MEGATRON_PP_PERFT_S"}
 _REFUSED_UNLESS_EMPTY = (
     "use_dora",
@@ -41,30 +52,33 @@ _REFUSED_UNLESS_EMPTY = (
     "kasa_config",
     "monteclora_config",
 )
-# The others, such as PiSSA, change the base or what is trained.
+# Other initialisations, such as PiSSA, change the base or what is trained.
 _PLAIN_INITIALISATIONS = ("none", "true", "false", "gaussian", "eva", "orthogonal")
 
 
 class Pair(NamedTuple):
-    """One A and B in the file."""
+    """The A and the B of one adapter in the file."""
 
     prefix: str
-    """Of `.lora_A.weight` and `.lora_B.weight`."""
+    """The part of its tensors' names before `.lora_A.weight` and `.lora_B.weight`."""
     modules: tuple[str, ...]
-    """What it adapts. peft's pair over all experts' gate and up projections has two."""
+    """The modules that it adapts. peft's pair over all experts' gate and up projections has two."""
     is_stacked: bool
     """Whether it covers all experts of a layer, as peft saves them under transformers 5."""
     rank: int
     scale: float
     is_block_diagonal: bool
-    """Whether each of its modules has a run of the rank to itself, as in the stacks that we save. `rank` is one's."""
+    """Whether each of its modules has its own slice of the rank, as in our stacks. `rank` is then one slice's."""
     is_transposed: bool = False
     """Whether its A is on the side of the outputs, as in some stacks of peft before 0.19.1."""
 
 
 class AdapterFiles:
+    """An adapter's folder or Hub repository, checked against the model that it is to be loaded into."""
+
     def __init__(self, source: str, cfg: MegatronPPModelConfig, names: WeightNames) -> None:
-        self.source, self._cfg, self._names, self._family = source, cfg, names, names.family
+        self.source, self._cfg, self._names = source, cfg, names
+        self._family = names.family
         self._embeddings = {names.embedding, names.head}
         self._expert_layers = {name.rpartition(".")[0] for name in names.in_experts}
         self.config = read_json(self._find(CONFIG_FILE))
@@ -76,13 +90,7 @@ class AdapterFiles:
         except (SafetensorError, OSError) as error:
             raise CheckpointError(f"cannot read {self.weights_path} ({error})", advice="it may be truncated") from error
         self._refuse_unsupported()
-        for prefix in _prefixes_of_pairs(self._shapes):
-            a, b = (self._shapes.get(f"{prefix}.lora_{side}.weight", []) for side in "AB")
-            is_matrix = len(a) == len(b) == 2 or self._in_tower(prefix)  # a tower may have a convolution
-            if not is_matrix or len(b) < 2 or a[:1] != b[1:2] or not a[0]:
-                raise CheckpointError(
-                    f"{self.weights_path}: {prefix} lacks a matching lora_A and lora_B", advice="save it again"
-                )
+        self._require_matching_pairs()
         self._parts = self._join_split_pairs()
         prefixes = _prefixes_of_pairs(self._shapes)
         # Under save_embedding_layers, peft writes a trained module twice more, under the names of its wrapper.
@@ -91,12 +99,12 @@ class AdapterFiles:
             if ".lora_" in name and name.rsplit(".", 2)[0] not in prefixes:
                 raise self._unsupported(f"the tensor {name}")
         self.in_tower = {name: loaded for name in stored if (loaded := self._in_tower(name))}
-        """Tensors of a vision tower, with their names in a loaded model."""
+        """The names of a vision tower's tensors, each mapped to its name in a loaded model."""
         stored = [name for name in stored if name not in self.in_tower]
         self.pairs = self._oriented([self._pair(prefix) for prefix in sorted(_prefixes_of_pairs(stored))])
-        """Those of the text model."""
+        """The pairs of the text model."""
         self.saved = {name: self._module_of(name.rpartition(".")[0]) for name in stored if ".lora_" not in name}
-        """Tensors of whole modules, with those modules."""
+        """The names of the tensors of modules that are saved whole, each mapped to its module."""
         for name, module in self.saved.items():
             if module not in names.whole_modules:
                 if module in names.projections:
@@ -108,7 +116,7 @@ class AdapterFiles:
             raise ConfigError(f"{KEY}={source} holds no LoRA weights for the text model", advice="name another adapter")
 
     def read(self, names: Iterable[str]) -> dict[str, Tensor]:
-        """Returns these tensors. Those of a pair that the file has in parts are joined."""
+        """Reads these tensors. Those that the file holds in several parts are joined."""
         with safe_open(self.weights_path, framework="pt") as file:
             return {
                 name: self._joined(name, [file.get_tensor(part) for part in self._parts[name]])
@@ -133,7 +141,7 @@ class AdapterFiles:
 
     @functools.cached_property
     def trained(self) -> set[str]:
-        """The whole modules that go on training. An embedding or head may also be there only to be loaded."""
+        """Returns the saved modules that go on training. An embedding or head may also be saved only to be loaded."""
         modules = set(self.saved.values())
         endings = convert(self.config.get("modules_to_save") or [], list[str], f"modules_to_save of {self.source}")
         trained = {module for module in modules if module not in self._embeddings or module.endswith(tuple(endings))}
@@ -142,17 +150,17 @@ class AdapterFiles:
 
     @property
     def _keeps_ties(self) -> bool:
-        """Our adapters always do, unless they say otherwise; the first ones did not have this field."""
+        """Returns whether a tied embedding and head stay tied. Our first adapters lack the field, and tie them."""
         return bool(self.config.get("ensure_weight_tying", "base_fingerprint" in self.metadata))
 
     @property
     def unties_embeddings(self) -> bool:
-        """peft trains a copy of a module, so the embedding and head of a tied model part unless it is told not to."""
+        """Returns whether it unties the embedding and the head. peft does by default, as it trains a module's copy."""
         return bool(self.trained & self._embeddings) and not self._keeps_ties
 
     @property
     def weightless_settings(self) -> dict[str, Any]:
-        """The rotary settings, window and epsilon that it was trained with. Empty if it does not say."""
+        """Returns the RoPE settings, sliding window and norm epsilon that it was trained with, where it states them."""
         try:
             stated = json.loads(self.metadata.get(WEIGHTLESS_FIELD, "{}"))
             return {name: stated[name] for name in WEIGHTLESS_KEYS if name in stated}
@@ -163,30 +171,30 @@ class AdapterFiles:
 
     @property
     def vocab_size(self) -> int | None:
-        """Where the file has both the embedding and the head, as after tokens were added to the base's."""
+        """Returns the vocabulary's size if the file has both the embedding and the head, as after adding tokens."""
         rows = [self._shapes[name][0] for name, module in self.saved.items() if module in self._embeddings]
         return rows[0] if len(rows) == 2 else None
 
     def settings(self) -> dict[str, Any]:
-        """For `LoRAConfig`. Pairs of a lower rank or another scale are padded and rescaled as they load."""
+        """Returns the fields of its `LoRAConfig`. Pairs of a lower rank or another scale are converted as they load."""
         widest = max(self.pairs, key=lambda pair: pair.rank)
         modules = {self._family.for_all_experts(module) for pair in self.pairs for module in pair.modules}
+        targets = {module for module in modules if ".bypass" not in module}
         savable = self._names.whole_modules
         return {
             "rank": widest.rank,
             "alpha": widest.scale * widest.rank,
-            "target_modules": shortest_names(
-                {m for m in modules if ".bypass" not in m}, [*self._names.projections, *self._names.routers]
-            ),
+            "target_modules": shortest_names(targets, [*self._names.projections, *self._names.routers]),
             "modules_to_save": shortest_names(self.trained, savable) or None,
             "frozen_modules": shortest_names(set(self.saved.values()) - self.trained, savable) or None,
             "moe_lora_mode": next(mode for mode, kind in PEFT_TYPES.items() if kind == self.config["peft_type"]),
         }
 
     def for_another_base(self, evidence: str) -> CheckpointError:
+        """Returns the error which says that the adapter was trained on another base model."""
         base = self.config.get("base_model_name_or_path")
         fix = f"load it over {base}" if base else "load it over the model that it was trained on"
-        return CheckpointError(f"{KEY}={self.source} is for another base model: {evidence}", advice=f"{fix}")
+        return CheckpointError(f"{KEY}={self.source} is for another base model: {evidence}", advice=fix)
 
     def _unsupported(self, what: str) -> ConfigError:
         return ConfigError(
@@ -208,19 +216,32 @@ class AdapterFiles:
             raise CheckpointError(f"{self.weights_path} has format version {version}", advice="upgrade megatron_pp")
         config = self.config
         refused = [name for name in _REFUSED_UNLESS_EMPTY if config.get(name)]
-        refused += ["peft_type"] * (config.get("peft_type") not in PEFT_TYPES.values())
-        refused += ["bias"] * (config.get("bias", "none") != "none")
-        refused += ["init_lora_weights"] * (str(config.get("init_lora_weights")).lower() not in _PLAIN_INITIALISATIONS)
+        if config.get("peft_type") not in PEFT_TYPES.values():
+            refused.append("peft_type")
+        if config.get("bias", "none") != "none":
+            refused.append("bias")
+        if str(config.get("init_lora_weights")).lower() not in _PLAIN_INITIALISATIONS:
+            refused.append("init_lora_weights")
         if refused:
             value = json.dumps(config.get(refused[0]))[:80]
             raise self._unsupported(f"{refused[0]}={value}")
 
+    def _require_matching_pairs(self) -> None:
+        for prefix in _prefixes_of_pairs(self._shapes):
+            a, b = (self._shapes.get(f"{prefix}.lora_{side}.weight", []) for side in "AB")
+            is_matrix = len(a) == len(b) == 2 or self._in_tower(prefix)  # a vision tower may have a convolution
+            if not is_matrix or len(b) < 2 or a[:1] != b[1:2] or not a[0]:
+                raise CheckpointError(
+                    f"{self.weights_path}: {prefix} lacks a matching lora_A and lora_B", advice="save it again"
+                )
+
     def _join_split_pairs(self) -> dict[str, list[str]]:
-        """Puts whole pairs into `_shapes` for those that were cut for SGLang, and returns their tensors' parts."""
+        """Replaces, in `_shapes`, the pairs that were split for SGLang by whole ones. Returns each tensor's parts."""
         joined = {}
-        for word, split in SPLITS.items():
+        for leaf, split in SPLITS.items():
             for first in [name for name in self._shapes if f".{split.parts[0]}.lora_" in name]:
-                whole, *parts = (first.replace(f".{split.parts[0]}.", f".{it}.") for it in (word, *split.parts))
+                whole = first.replace(f".{split.parts[0]}.", f".{leaf}.")
+                parts = [first.replace(f".{split.parts[0]}.", f".{part}.") for part in split.parts]
                 module = self._family.for_all_experts(self._module_of(whole.rsplit(".", 2)[0]))
                 if module in self._names.projections and all(part in self._shapes for part in parts):
                     shapes = [self._shapes.pop(part) for part in parts]
@@ -230,18 +251,21 @@ class AdapterFiles:
         return joined
 
     def _joined(self, name: str, parts: list[Tensor]) -> Tensor:
-        _, word, side, _ = name.rsplit(".", 3)
+        _, leaf, side, _ = name.rsplit(".", 3)
         if side == "lora_B":
-            return torch.stack(parts, 1).flatten(0, 1) if SPLITS[word].is_interleaved else torch.cat(parts)
+            return torch.stack(parts, 1).flatten(0, 1) if SPLITS[leaf].is_interleaved else torch.cat(parts)
         if not all(torch.equal(part, parts[0]) for part in parts):
-            raise self._unsupported(f"a lora_A of its own for each of {', '.join(SPLITS[word].parts)}")
+            raise self._unsupported(f"a lora_A of its own for each of {', '.join(SPLITS[leaf].parts)}")
         return parts[0]
 
     def _pair(self, prefix: str) -> Pair:
-        module, rank = self._module_of(prefix).removesuffix(".base_layer"), self._shapes[f"{prefix}.lora_A.weight"][0]
+        module = self._module_of(prefix).removesuffix(".base_layer")
+        rank = self._shapes[f"{prefix}.lora_A.weight"][0]
         modules: tuple[str, ...] = (module,)
-        stack, moe = "", self._cfg.moe
-        if is_stacked := module in self._expert_layers:
+        stack = ""
+        is_stacked = module in self._expert_layers
+        if is_stacked:
+            moe = self._cfg.moe
             assert moe is not None
             stack, modules = self._stack_of(module, self._features(prefix))
             if rank % moe.num_experts:
@@ -252,8 +276,11 @@ class AdapterFiles:
             raise self._unsupported(f"an adapter on {module}")
         if not known.endswith(".bypass") and known not in self._names.projections and known not in self._names.routers:
             raise self.for_another_base(f"it adapts {module}, which is not a projection in this model's blocks")
-        scale, is_ours = self.scale_of(prefix, rank, stack), is_stacked and "base_fingerprint" in self.metadata
-        return Pair(prefix, modules, is_stacked, rank // len(modules) if is_ours else rank, scale, is_ours)
+        scale = self.scale_of(prefix, rank, stack)
+        is_block_diagonal = is_stacked and "base_fingerprint" in self.metadata  # only our files have that field
+        if is_block_diagonal:
+            rank //= len(modules)
+        return Pair(prefix, modules, is_stacked, rank, scale, is_block_diagonal)
 
     def _features(self, prefix: str) -> tuple[int, int]:
         """Returns the rows of a pair's B and the columns of its A."""
@@ -265,15 +292,16 @@ class AdapterFiles:
         return sum(outputs for outputs, _ in sizes), sizes[0][1]
 
     def _stack_of(self, experts: str, features: tuple[int, int]) -> tuple[str, tuple[str, ...]]:
-        """Returns a stack of all experts, and the modules in it. Only their shapes tell the stacks apart."""
+        """Returns the stack that a pair of these `features` adapts, and its modules. Only shapes tell stacks apart."""
         for stack, projections in self._family.stacked_experts.items():
-            found = stack, tuple(f"{experts}.{projection}" for projection in projections)
-            if sorted(self._features_of_modules(found[1])) == sorted(features):
+            modules = tuple(f"{experts}.{projection}" for projection in projections)
+            found = stack, modules
+            if sorted(self._features_of_modules(modules)) == sorted(features):
                 break
         return found
 
     def _oriented(self, pairs: list[Pair]) -> list[Pair]:
-        """Marks the stacks that have A and B exchanged. All of a file are alike, so one that is not square tells."""
+        """Marks the stacks that have A and B exchanged. All in a file are alike, so any that is not square shows it."""
         stacks = [pair for pair in pairs if pair.is_stacked and not pair.is_block_diagonal]
         if not stacks:
             return pairs
@@ -283,7 +311,10 @@ class AdapterFiles:
         return [pair._replace(is_transposed=is_transposed and pair.is_stacked) for pair in pairs]
 
     def _version_transposes(self) -> bool:
-        """peft 0.18 took every stack as [experts, in, out]. From 0.19.1 on, it asks transformers how it is stored."""
+        """Returns whether the version of peft that wrote the file exchanged the A and B of stacks.
+
+        peft 0.18 took every stack as [experts, in, out]. From 0.19.1 on, it asks transformers how it is stored.
+        """
         version = str(self.config.get("peft_version"))
         if version in ("0.18.0", "0.18.1"):
             return not self._family.stores_experts_stacked
@@ -307,7 +338,7 @@ def _prefixes_of_pairs(names: Iterable[str]) -> set[str]:
 
 
 def shortest_names(chosen: set[str], modules: list[str]) -> list[str]:
-    """Last words where they select exactly `chosen`, else whole names."""
+    """Returns names that select exactly `chosen` among `modules`: leaf names where those do, else full names."""
     names = set()
     for leaf in {module.rpartition(".")[2] for module in chosen}:
         alike = {module for module in modules if module.rpartition(".")[2] == leaf}

@@ -1,4 +1,4 @@
-"""Which modules get adapters, and which are saved whole. Users name them as Hugging Face models do."""
+"""Chooses the modules that get LoRA adapters and those that are saved whole, from their Hugging Face names."""
 
 from collections.abc import Iterable
 
@@ -9,7 +9,11 @@ from megatron_pp.families.weight_names import WeightNames
 
 
 class Targets:
-    """Raises ConfigError for a name that matches nothing, or a setting that the model cannot honour."""
+    """The modules that `model_cfg.lora` selects, by their Hugging Face names.
+
+    As in peft, users name a module by any ending of its dotted name. The constructor raises ConfigError for an ending
+    that matches nothing, or a setting that the model cannot honour.
+    """
 
     def __init__(self, cfg: MegatronPPModelConfig, names: WeightNames) -> None:
         assert cfg.lora is not None
@@ -29,7 +33,7 @@ class Targets:
         if cfg.value_head:  # a base model has none
             self.saved |= names.modules["value_head"].keys()
         self.frozen = self._whole_modules("frozen_modules") - self.saved
-        """The modules that the adapter brings along in place of the base's, and that nothing trains."""
+        """The modules whose weights the adapter replaces, and that nothing trains."""
         if not names.projections:
             raise ConfigError(
                 "model_cfg.lora finds no linear to adapt in the layers", advice="give a block one, or unset lora"
@@ -50,16 +54,17 @@ class Targets:
             )
 
     def require_complete_modules(self) -> None:
-        """Refuses a name that selects only a part of the module that it names.
+        """Raises ConfigError if a name selects only a part of the module that it names.
 
-        This is for a new adapter. One that exists keeps the modules that it has.
+        Only a new adapter is checked. One that exists keeps the modules that it has.
         """
-        everything = [module for theirs in self.names.modules.values() for module in theirs]
+        everything = [module for hf_names in self.names.modules.values() for module in hf_names]
         for ending in self.lora.modules_to_save or []:
             has_own_weights = any(f".{module}".endswith(f".{ending}") for module in self.saved)
             trained = self.saved | self.adapted if has_own_weights else self.saved
             if left_out := [module for module in _inside(ending, everything) if module not in trained]:
-                savable = dict.fromkeys(_from(ending, it) for it in _inside(ending, self.names.whole_modules))
+                inside = _inside(ending, self.names.whole_modules)
+                savable = dict.fromkeys(_name_starting_at(ending, module) for module in inside)
                 instead = f"name {one_of(savable)} instead, and " if savable else ""
                 raise ConfigError(
                     f"model_cfg.lora.modules_to_save: {ending!r} holds {left_out[0]}, which cannot be trained in full "
@@ -69,18 +74,24 @@ class Targets:
         covered = self.adapted if self.lora.moe_lora_mode == "per_projection" else self.adapted | self.names.in_experts
         for ending in self.lora.target_modules or []:
             if left_out := [module for module in _inside(ending, self.names.projections) if module not in covered]:
+                parent = _name_starting_at(ending, left_out[0]).rpartition(".")[0]
                 raise ConfigError(
                     f"model_cfg.lora.target_modules: {ending!r} takes only the projections directly inside it, and not "
                     f"{left_out[0]}",
-                    advice=f"add {_from(ending, left_out[0]).rpartition('.')[0]}, or name the projections",
+                    advice=f"add {parent}, or name the projections",
                 )
 
     def _whole_modules(self, key: str) -> set[str]:
-        modules, tied = self._matching(self.names.whole_modules, key), {self.names.embedding, self.names.head}
+        """Returns the modules that the config's `key` names. A tied embedding and head are selected together."""
+        modules = self._matching(self.names.whole_modules, key)
+        tied = {self.names.embedding, self.names.head}
         return modules | tied if self.cfg.tie_embeddings and modules & tied else modules
 
     def _matching(self, modules: list[str], key: str) -> set[str]:
-        matched, aliases, in_experts = set(), self.names.family.expert_aliases, self.names.in_experts
+        """Returns those of `modules` that an ending in the config's `key` names, or whose direct parent it names."""
+        aliases = self.names.family.expert_aliases
+        in_experts = self.names.in_experts
+        matched = set()
         for ending in getattr(self.lora, key) or []:
             prefix, dot, leaf = ending.rpartition(".")
             wanted = f".{prefix}{dot}{aliases.get(leaf, leaf)}"
@@ -90,8 +101,9 @@ class Targets:
                 inside -= self.names.routers
             found = inside | {module for module in among if f".{module}".endswith(wanted)}
             if not found:
-                leaves = dict.fromkeys(module.rpartition(".")[2] for module in modules)
-                choices = [*leaves, *["experts"] * (not in_experts.isdisjoint(modules))]
+                choices = list(dict.fromkeys(module.rpartition(".")[2] for module in modules))
+                if not in_experts.isdisjoint(modules):
+                    choices.append("experts")
                 example = next((module for module in reversed(modules) if module not in in_experts), modules[-1])
                 longer = f", or a longer ending of a name such as {example}" if dot else ""
                 raise ConfigError(
@@ -107,6 +119,6 @@ def _inside(ending: str, modules: Iterable[str]) -> list[str]:
     return [module for module in modules if f".{ending}." in f".{module}"]
 
 
-def _from(ending: str, module: str) -> str:
+def _name_starting_at(ending: str, module: str) -> str:
     """Returns the part of a module's name that starts with `ending`."""
     return module[f".{module}".index(f".{ending}.") :]

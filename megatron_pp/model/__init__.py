@@ -1,1 +1,1 @@
-"""The decoder as plain one-device PyTorch."""
+"""The decoder-only transformer, written as plain PyTorch for one device. `parallel/` adds the parallelism."""

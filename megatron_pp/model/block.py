@@ -1,4 +1,16 @@
-"""The layers of a decoder. They hold no layer number, so that all of one kind share their compiled graphs."""
+"""The transformer blocks of a decoder.
+
+A block has two sublayers: a mixer, which is attention or another module that mixes tokens, and then an MLP. Each has
+its norms and a residual connection.
+
+`Layer` is the interface that the decoder, the planner and the compiler use.
+`DenseBlock` and `MoEBlock` are the two built-in kinds of block.
+`MixerBlock` is a mixer alone, for a pipeline stage that ends in the middle of a block.
+`CustomLayer` wraps a whole block that a family or a plug-in supplies.
+
+A layer does not know its own number, so all layers of one kind share their compiled graphs. Each `forward` calls a
+function that is stored in an attribute such as `_run`, and `compile_with` replaces that with its compiled form.
+"""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -19,17 +31,17 @@ from megatron_pp.model.modules.pack import Pack
 from megatron_pp.model.modules.plain_modules import call, takes_pack
 from megatron_pp.model.moe.layer import MoE, Routed
 
-# What a family's decoder does around its mixers and MLPs.
-
 
 class DecoderStyle(NamedTuple):
+    """The choices in which families differ outside their mixers and MLPs: the norms, and the embedding's scale."""
+
     norms_before: bool = True
-    """Whether the input of each mixer and MLP is normalised."""
+    """Whether the input of each mixer and MLP is normalised (pre-norm)."""
     norms_after: bool = False
-    """Whether its output is, before it is added to the stream."""
+    """Whether the output of each is normalised before it is added to the hidden states."""
     zero_centred_norms: bool = False
     scales_embedding: bool = False
-    """By the square root of its width."""
+    """Whether the embedding's output is multiplied by the square root of its width."""
 
     def norm(self, cfg: MegatronPPModelConfig) -> RMSNorm:
         return RMSNorm(cfg.hidden_size, cfg.norm_eps, zero_centred=self.zero_centred_norms)
@@ -40,54 +52,60 @@ PartCost = Callable[[nn.Module], ModuleCost]
 
 
 class Layer(nn.Module):
-    """One step of the residual stream: `forward(hidden, pack)` takes [batch, seq, hidden] and returns the same."""
+    """A layer of the decoder. `forward(hidden, pack)` takes and returns hidden states of [batch, seq, hidden]."""
 
     def __init__(self, cfg: MegatronPPModelConfig) -> None:
         super().__init__()
-        self.width, self.recomputes = cfg.hidden_size, cfg.recompute == "full"
+        self.width = cfg.hidden_size
+        self.recomputes = cfg.recompute == "full"
 
     def parts(self) -> list[nn.Module]:
-        """The modules that a family or a plug-in supplied. They decide which splits the layer supports."""
+        """Returns the modules that a family or a plug-in supplied. They decide which parallelism the layer supports."""
         raise NotImplementedError
 
     def compile_with(self, compile: Compile) -> None:
-        """Only functions inside `forward` are compiled, so names stay as they are and hooks run outside the graph."""
+        """Compiles the functions that `forward` calls.
+
+        The module itself is not wrapped, so its parameters keep their names and its hooks run outside the graph.
+        """
         raise NotImplementedError
 
     def cost(self, setting: CostSetting, cost_of: PartCost) -> ModuleCost:
+        """Returns the cost of one token in this layer. `cost_of` gives the cost of each of its parts."""
         raise NotImplementedError
 
     def sublayers(self, cfg: MegatronPPModelConfig) -> "tuple[Layer, Layer] | None":
-        """Two layers over this one's modules that compute the same in turn, or None if it cannot be cut."""
+        """Returns two layers that share this one's modules and together compute the same, or None if it has none."""
         return None
 
     def outside_parts(self) -> list[nn.Module]:
-        """The parts that this package did not write."""
+        """Returns the parts that are not this package's own modules."""
         return [
             part for part in self.parts() if type(part) not in (Attention, LatentAttention, GatedDeltaNet, SwiGLU, MoE)
         ]
 
     def kind(self) -> tuple[object, ...]:
-        """Layers of one kind differ only in the values of their weights, so they cost and compile alike."""
-        settings = (
-            (name, type(module), *(item for item in vars(module).items() if isinstance(item[1], int | float | str)))
-            for name, module in self.named_modules()
-        )
+        """Returns a key that is equal for layers that differ only in their weights, and so cost and compile alike."""
+        settings = []
+        for name, module in self.named_modules():
+            scalars = [(key, value) for key, value in vars(module).items() if isinstance(value, int | float | str)]
+            settings.append((name, type(module), *scalars))
         return *settings, *(parameter.shape for parameter in self.parameters())
 
     def warm_up(self, hidden: Tensor, pack: Pack) -> None:
-        """Runs what compiles, with no hook and no effect on a parameter's gradient."""
+        """Runs a forward and a backward to compile them, without running hooks or adding to a weight gradient."""
         output = self.forward(hidden, pack)
         if output.requires_grad:
             torch.autograd.grad(output, hidden, torch.zeros_like(output))
 
 
 class CustomLayer(Layer):
-    """Holds a whole block that a family or a plug-in supplied."""
+    """A layer that wraps a whole block that a family or a plug-in supplied."""
 
     def __init__(self, cfg: MegatronPPModelConfig, block: nn.Module) -> None:
         super().__init__(cfg)
-        self.block, self.block_takes_pack = block, takes_pack(block)
+        self.block = block
+        self.block_takes_pack = takes_pack(block)
         self._run: Callable[..., Tensor] = CustomLayer._run_block
 
     def forward(self, hidden: Tensor, pack: Pack) -> Tensor:
@@ -108,27 +126,30 @@ class CustomLayer(Layer):
 
 
 class Block(Layer):
-    """A mixer and then an MLP, each with its norms, and added to the stream. Any mixer is named `attention`.
+    """A mixer and then an MLP, each with its norms and a residual connection. Any mixer is named `attention`.
 
-    Where a stage ends between the two, each side has a block with one of them, under the same names.
+    Where a pipeline stage ends between the two, each stage has a block with only one of them, under the same names.
     """
 
     def __init__(
         self, cfg: MegatronPPModelConfig, style: DecoderStyle, mixer: nn.Module | None, mlp: nn.Module | None
     ) -> None:
         super().__init__(cfg)
-        self.style, self.dropout = style, Dropout(cfg.hidden_dropout)
-        self.has_mixer, self.has_mlp = mixer is not None, mlp is not None
+        self.style = style
+        self.dropout = Dropout(cfg.hidden_dropout)
+        self.has_mixer = mixer is not None
+        self.has_mlp = mlp is not None
         if mixer is not None:
             self.attention_norm = style.norm(cfg) if style.norms_before else None
-            self.attention, self.mixer_takes_pack = mixer, takes_pack(mixer)
+            self.attention = mixer
+            self.mixer_takes_pack = takes_pack(mixer)
             self.attention_out_norm = style.norm(cfg) if style.norms_after else None
         if mlp is not None:
             self.mlp_norm = style.norm(cfg) if style.norms_before else None
             self.mlp = mlp
             self.mlp_out_norm = style.norm(cfg) if style.norms_after else None
 
-    def _mix(self, hidden: Tensor, pack: Pack) -> Tensor:
+    def _mixer_sublayer(self, hidden: Tensor, pack: Pack) -> Tensor:
         x = _input_of_part(hidden, self.attention_norm, self.attention_out_norm)
         mixed = call(self.attention, self.mixer_takes_pack, x, pack.for_part(3))
         return hidden + self.dropout(_normed(mixed, self.attention_out_norm), pack.seeds(1)).to(hidden.dtype)
@@ -140,7 +161,8 @@ class Block(Layer):
         return ([self.attention] if self.has_mixer else []) + ([self.mlp] if self.has_mlp else [])
 
     def sublayers(self, cfg: MegatronPPModelConfig) -> tuple[Layer, Layer]:
-        first, second = MixerBlock(cfg, self.style, self.attention), type(self)(cfg, self.style, None, self.mlp)
+        first = MixerBlock(cfg, self.style, self.attention)
+        second = type(self)(cfg, self.style, None, self.mlp)
         first.attention_norm, first.attention_out_norm = self.attention_norm, self.attention_out_norm
         second.mlp_norm, second.mlp_out_norm = self.mlp_norm, self.mlp_out_norm
         return first, second
@@ -153,7 +175,7 @@ class Block(Layer):
 
 
 def _input_of_part(hidden: Tensor, before: RMSNorm | None, after: RMSNorm | None) -> Tensor:
-    """The stream may be fp32, and a mixer or MLP takes the dtype of the weights."""
+    """Returns the input of a mixer or an MLP in the dtype of its weights, since the hidden states may be fp32."""
     if before is not None:
         return before(hidden)
     return hidden if after is None else hidden.to(after.weight.dtype)
@@ -164,59 +186,63 @@ def _normed(output: Tensor, norm: RMSNorm | None) -> Tensor:
 
 
 class MixerBlock(Block):
-    """The first half of a dense or an MoE block."""
+    """The first sublayer of a dense or an MoE block, without the MLP."""
 
     def __init__(self, cfg: MegatronPPModelConfig, style: DecoderStyle, mixer: nn.Module) -> None:
         super().__init__(cfg, style, mixer, None)
-        self._run: Callable[..., Tensor] = MixerBlock._mix_alone
+        self._run: Callable[..., Tensor] = MixerBlock._mixer_alone
 
     def forward(self, hidden: Tensor, pack: Pack) -> Tensor:
         return self._run(self, hidden, pack)
 
-    def _mix_alone(self, hidden: Tensor, pack: Pack) -> Tensor:
-        return recomputed(self.recomputes, lambda x: self._mix(x, pack), hidden)
+    def _mixer_alone(self, hidden: Tensor, pack: Pack) -> Tensor:
+        return recomputed(self.recomputes, lambda x: self._mixer_sublayer(x, pack), hidden)
 
     def compile_with(self, compile: Compile) -> None:
-        self._run = compile(MixerBlock._mix_alone)
+        self._run = compile(MixerBlock._mixer_alone)
 
 
 class DenseBlock(Block):
+    """A block with a dense MLP. It is compiled as one graph."""
+
     def __init__(
         self, cfg: MegatronPPModelConfig, style: DecoderStyle, mixer: nn.Module | None, mlp: nn.Module
     ) -> None:
         super().__init__(cfg, style, mixer, mlp)
-        self.recomputes_mlp, self.mlp_takes_pack = cfg.recompute == "selective", takes_pack(mlp)
-        # A half has a function of its own, since Dynamo limits the graphs of each.
-        self._plain = DenseBlock._mix_and_feed if self.has_mixer else DenseBlock._feed_alone
-        self._run: Callable[..., tuple[Tensor, ...]] = self._plain
+        self.recomputes_mlp = cfg.recompute == "selective"
+        self.mlp_takes_pack = takes_pack(mlp)
+        # An MLP sublayer alone has a function of its own, since Dynamo limits the number of graphs for each function.
+        self._uncompiled = DenseBlock._mixer_and_mlp if self.has_mixer else DenseBlock._mlp_alone
+        self._run: Callable[..., tuple[Tensor, ...]] = self._uncompiled
 
     def forward(self, hidden: Tensor, pack: Pack) -> Tensor:
         return self._run(self, hidden, pack)[0]
 
-    def _mix_and_feed(self, hidden: Tensor, pack: Pack) -> tuple[Tensor, Tensor]:
-        """Also returns the stream between the mixer and the MLP, so that the compiler keeps that for the backward.
+    def _mixer_and_mlp(self, hidden: Tensor, pack: Pack) -> tuple[Tensor, Tensor]:
+        """Returns the block's output, and the hidden states between the mixer and the MLP.
 
-        It would otherwise keep the two terms of that sum, and read both twice.
+        Returning the latter makes the compiler save that residual sum for the backward. It would otherwise save the
+        sum's two terms, and read both twice.
         """
 
         def layer(hidden: Tensor) -> tuple[Tensor, Tensor]:
-            hidden = self._mix(hidden, pack)
-            return self._feed(hidden, pack), hidden.detach()
+            hidden = self._mixer_sublayer(hidden, pack)
+            return self._mlp_sublayer(hidden, pack), hidden.detach()
 
         return recomputed(self.recomputes, layer, hidden)
 
-    def _feed_alone(self, hidden: Tensor, pack: Pack) -> tuple[Tensor]:
-        return (recomputed(self.recomputes, lambda x: self._feed(x, pack), hidden),)
+    def _mlp_alone(self, hidden: Tensor, pack: Pack) -> tuple[Tensor]:
+        return (recomputed(self.recomputes, lambda x: self._mlp_sublayer(x, pack), hidden),)
 
-    def _feed(self, hidden: Tensor, pack: Pack) -> Tensor:
+    def _mlp_sublayer(self, hidden: Tensor, pack: Pack) -> Tensor:
         def mlp(x: Tensor) -> Tensor:
             return call(self.mlp, self.mlp_takes_pack, x, pack.for_part(4))
 
-        fed = _normed(recomputed(self.recomputes_mlp, mlp, self._input_of_mlp(hidden)), self.mlp_out_norm)
-        return hidden + self.dropout(fed, pack.seeds(2)).to(hidden.dtype)
+        output = _normed(recomputed(self.recomputes_mlp, mlp, self._input_of_mlp(hidden)), self.mlp_out_norm)
+        return hidden + self.dropout(output, pack.seeds(2)).to(hidden.dtype)
 
     def compile_with(self, compile: Compile) -> None:
-        self._run = compile(self._plain)
+        self._run = compile(self._uncompiled)
 
     def cost(self, setting: CostSetting, cost_of: PartCost) -> ModuleCost:
         mlp = cost_of(self.mlp)
@@ -229,14 +255,18 @@ class DenseBlock(Block):
 
 
 class MoEBlock(Block):
-    """Compiled on both sides of its experts, whose row count changes and may cross ranks."""
+    """A block whose MLP is a mixture of experts.
+
+    What comes before the experts and what comes after them are compiled separately, because the number of rows that the
+    experts get varies, and those rows may be sent to other ranks.
+    """
 
     mlp: MoE
 
     def __init__(self, cfg: MegatronPPModelConfig, style: DecoderStyle, mixer: nn.Module | None, mlp: MoE) -> None:
         super().__init__(cfg, style, mixer, mlp)
-        self._plain_before = MoEBlock._before_experts if self.has_mixer else MoEBlock._route_alone
-        self._before: Callable[..., tuple[Tensor, Routed]] = self._plain_before
+        self._uncompiled_before = MoEBlock._before_experts if self.has_mixer else MoEBlock._route_alone
+        self._before: Callable[..., tuple[Tensor, Routed]] = self._uncompiled_before
         self._after: Callable[..., Tensor] = MoEBlock._after_experts
 
     def forward(self, hidden: Tensor, pack: Pack) -> Tensor:
@@ -247,20 +277,20 @@ class MoEBlock(Block):
         return recomputed(self.recomputes, layer, hidden)
 
     def _before_experts(self, hidden: Tensor, pack: Pack) -> tuple[Tensor, Routed]:
-        return self._route_alone(self._mix(hidden, pack), pack)
+        return self._route_alone(self._mixer_sublayer(hidden, pack), pack)
 
     def _route_alone(self, hidden: Tensor, pack: Pack) -> tuple[Tensor, Routed]:
         return hidden, self.mlp.route(self._input_of_mlp(hidden), pack.for_part(4))
 
     def _after_experts(self, hidden: Tensor, terms: list[Tensor], pack: Pack) -> Tensor:
-        fed = _normed(self.mlp.merge(terms), self.mlp_out_norm)
-        return hidden + self.dropout(fed.to(hidden.dtype), pack.seeds(2))
+        output = _normed(self.mlp.merge(terms), self.mlp_out_norm)
+        return hidden + self.dropout(output.to(hidden.dtype), pack.seeds(2))
 
     def compile_with(self, compile: Compile) -> None:
-        self._before, self._after = compile(self._plain_before), compile(MoEBlock._after_experts)
+        self._before, self._after = compile(self._uncompiled_before), compile(MoEBlock._after_experts)
         self.mlp.compile_with(compile)
 
     def warm_up(self, hidden: Tensor, pack: Pack) -> None:
-        tally = self.mlp.tally
+        tally = self.mlp.tally  # the warm-up must not count in the router's statistics
         super().warm_up(hidden, pack)
         self.mlp.tally = tally

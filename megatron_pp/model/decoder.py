@@ -1,4 +1,4 @@
-"""The decoder, or any run of its layers."""
+"""The decoder-only transformer, or the part of it that forms one pipeline stage."""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -12,7 +12,7 @@ from megatron_pp.kernels.loss.cross_entropy import ChunkedCrossEntropy, z_loss_o
 from megatron_pp.kernels.loss.logprobs import target_logprobs
 from megatron_pp.kernels.loss.z_loss import ZLoss
 from megatron_pp.model.block import DecoderStyle, Layer
-from megatron_pp.model.modules.auxiliary_loss import with_side_loss
+from megatron_pp.model.modules.auxiliary_loss import with_auxiliary_loss
 from megatron_pp.model.modules.layers import Embedding, Linear, ValueHead
 from megatron_pp.model.modules.pack import Pack
 from megatron_pp.model.modules.rope import Rotary
@@ -23,9 +23,10 @@ VALUE_WEIGHT = "value_head.weight"
 
 
 class Decoder(nn.Module):
-    """Layers keep their global numbers, so a stage's parameter names are those of the whole model.
+    """Consecutive layers of the model, with the embedding on the first stage and the head on the last.
 
-    The layers of multi-token prediction are numbered on from the model's own, and are in the last stage.
+    Layers keep their global numbers, so a stage's parameter names are those of the whole model. The multi-token
+    prediction (MTP) layers are numbered after the model's own, and are in the last stage.
     """
 
     def __init__(
@@ -37,16 +38,19 @@ class Decoder(nn.Module):
         is_last: bool,
     ) -> None:
         super().__init__()
-        self.is_first, self.is_last, self.has_head = is_first, is_last, is_last and not cfg.value_head
+        self.is_first, self.is_last = is_first, is_last
+        self.has_head = is_last and not cfg.value_head
         self.fp32_residual = cfg.fp32_residual_connection
         self.embedding_scale = cfg.hidden_size**0.5 if style.scales_embedding else None
         self.mtp_layers = cfg.mtp_layers if is_last else range(0)
         self.lowest_trained_layer = -1
         """The layers below this one run without gradients, and keep no activations."""
         self._z_loss_coeff = cfg.z_loss_coeff
-        self._rotaries = [Rotary.of(cfg), *([Rotary.of(cfg, is_sliding=True)] if cfg.sliding_rope_theta else [])]
+        self._rotaries = [Rotary.of(cfg)]
+        if cfg.sliding_rope_theta:
+            self._rotaries.append(Rotary.of(cfg, is_sliding=True))
         self._rotary_of = {number: -1 if cfg.layer_type(number) == "sliding_attention" else 0 for number in layers}
-        """Each layer's index among them."""
+        """Each layer's index in `_rotaries`. A sliding-window layer takes the last, which may be the only one."""
         if is_first or (is_last and cfg.embeds_at_both_ends):
             self.embedding = Embedding(cfg.sizes.vocab, cfg.hidden_size)
         self.layers = nn.ModuleDict({str(number): layer for number, layer in layers.items()})
@@ -61,17 +65,23 @@ class Decoder(nn.Module):
             self.value_head = ValueHead(cfg.hidden_size)
 
     def blocks(self) -> list[tuple[int, Layer]]:
+        """Returns this stage's layers, each with its global number."""
         return [(int(number), cast(Layer, layer)) for number, layer in self.layers.items()]
 
     def has_backward(self, layer: int) -> bool:
-        """Whether this layer, or anything below it, has a trained weight."""
+        """Returns whether the backward reaches this layer: whether it or anything below it has a trained weight."""
         return layer >= self.lowest_trained_layer
 
     def vocabulary_uses(self) -> Counter[Tensor]:
-        """How many gradients a micro-batch gives the embedding and the head. Any other parameter gets one."""
-        extra = len(self.mtp_layers)
-        uses = [self.head.weight] * (1 + extra) if self.has_head else []
-        return Counter(uses + [self.embedding.weight for _ in range(self.is_first + extra)])
+        """Returns how many gradients one micro-batch adds to the embedding and the head. Other parameters get one."""
+        uses: Counter[Tensor] = Counter()
+        if self.has_head:
+            uses[self.head.weight] += 1 + len(self.mtp_layers)
+        if self.is_first:
+            uses[self.embedding.weight] += 1
+        if self.mtp_layers:
+            uses[self.embedding.weight] += len(self.mtp_layers)
+        return uses
 
     def forward(
         self,
@@ -83,12 +93,16 @@ class Decoder(nn.Module):
         z_loss: ZLoss | None = None,
         target_rows: Tensor | None = None,
     ) -> Tensor:
-        """Takes token ids on the first stage, else the residual stream, [batch, seq, hidden], and returns that stream.
+        """Runs this stage. `x` is token ids on the first stage, and hidden states of [batch, seq, hidden] on others.
 
-        The last stage returns logits or values instead; or the loss, if `fused_loss` gives its targets and scale; or
-        the log-probabilities of the targets in `logprobs_of`. With `ahead`, the backward of any of those also
-        backpropagates the losses of multi-token prediction. That of the loss or the log-probabilities also
-        backpropagates `z_loss`. For those two, the head multiplies only `target_rows`; see `rows_with_targets`.
+        Every stage but the last returns hidden states. The last returns one of these:
+
+        1. The log-probabilities of the targets in `logprobs_of`, if that is given.
+        2. The loss, if `fused_loss` gives its targets and its scale.
+        3. Otherwise the logits, or the values if it has a value head.
+
+        With `ahead`, the backward of the result also backpropagates the multi-token prediction losses. In the first two
+        cases it also backpropagates `z_loss`, and the head multiplies only `target_rows`; see `rows_with_targets`.
         """
         hidden = self._embed(x) if self.is_first else x
         if self.fp32_residual:
@@ -97,34 +111,42 @@ class Decoder(nn.Module):
         for number, layer in self.blocks():
             if number not in self.mtp_layers:
                 with torch.set_grad_enabled(torch.is_grad_enabled() and self.has_backward(number)):
-                    hidden = layer(_wanting_a_gradient(hidden), packs[self._rotary_of[number]].for_part(number))
+                    hidden = layer(_requiring_grad(hidden), packs[self._rotary_of[number]].for_part(number))
         if not self.is_last:
             return hidden
         if pack.cache is not None:  # only the last token's logits are sampled from
             hidden = hidden[:, -1:]
-        hidden = self.final_norm(_wanting_a_gradient(hidden))
+        hidden = self.final_norm(_requiring_grad(hidden))
         if not self.has_head:
             return self.value_head(hidden)  # [batch, seq]
         if ahead is not None:
-            hidden = with_side_loss(hidden, self._loss_ahead(hidden, packs, ahead))
+            hidden = with_auxiliary_loss(hidden, self._mtp_loss(hidden, packs, ahead))
         head = self.head
         if logprobs_of is not None:
-            operands = head.gathered(hidden), head.weight, head.main_grad, logprobs_of
-            return target_logprobs(*operands, self.cross_entropy, head.spare_rows, z_loss, target_rows)
+            return target_logprobs(
+                head.gathered(hidden),
+                head.weight,
+                head.main_grad,
+                logprobs_of,
+                self.cross_entropy,
+                head.spare_rows,
+                z_loss,
+                target_rows,
+            )
         if fused_loss is not None:
             return self._fused_loss(hidden, *fused_loss, z_loss, target_rows)
         return head(hidden)  # [batch, seq, vocab]
 
     def with_z_loss(self, logits: Tensor, targets: Tensor, z_loss: ZLoss | None) -> Tensor:
-        """`logits` for a caller's loss, whose backward also backpropagates any `z_loss`."""
+        """Returns `logits` for a caller's loss, such that their backward also backpropagates any `z_loss`."""
         if z_loss is None:
             return logits
-        # A cross-entropy of weight 0 carries it. That overwrites its logits, so it gets a copy.
-        carrier = self.cross_entropy.from_logits(logits.clone(), targets, z_loss.weights.new_zeros(()), z_loss)
-        return with_side_loss(logits, carrier)
+        # The z-loss is computed by a cross-entropy of weight 0. That overwrites its logits, so it gets a copy.
+        only_z_loss = self.cross_entropy.from_logits(logits.clone(), targets, z_loss.weights.new_zeros(()), z_loss)
+        return with_auxiliary_loss(logits, only_z_loss)
 
     def with_rotations(self, pack: Pack) -> list[Pack]:
-        """The pack for most layers, and then one for sliding layers if they have frequencies of their own."""
+        """Returns the pack with its RoPE angles, and a second if sliding-window layers have their own frequencies."""
         self._rotaries = [rotary.to(pack.positions.device) for rotary in self._rotaries]
         return [pack._replace(rotation=rotary.at(pack.positions)) for rotary in self._rotaries]
 
@@ -132,7 +154,7 @@ class Decoder(nn.Module):
         embedded = self.embedding(ids)
         if self.embedding_scale is None:
             return embedded
-        # Rounded to the weights' dtype, as the published models were trained.
+        # The scale is rounded to the weights' dtype, as the published models were trained.
         return embedded * torch.tensor(self.embedding_scale, dtype=embedded.dtype, device="cpu").item()
 
     def _fused_loss(
@@ -143,9 +165,11 @@ class Decoder(nn.Module):
             head.gathered(hidden), head.weight, targets, scale, head.spare_rows, head.main_grad, z_loss, rows
         )
 
-    def _loss_ahead(self, hidden: Tensor, packs: list[Pack], ahead: Ahead) -> Tensor:
+    def _mtp_loss(self, hidden: Tensor, packs: list[Pack], ahead: Ahead) -> Tensor:
+        """Returns the sum of the multi-token prediction layers' scaled losses, and adds it to `ahead.total`."""
         losses = []
-        for number, ids, targets, scale, rows in zip(self.mtp_layers, *ahead[:3], ahead.target_rows, strict=True):
+        per_layer = zip(self.mtp_layers, ahead.input_ids, ahead.targets, ahead.scales, ahead.target_rows, strict=True)
+        for number, ids, targets, scale, rows in per_layer:
             hidden = self.layers[str(number)](hidden, packs[self._rotary_of[number]].for_part(number), self._embed(ids))
             # These logits come from a norm of their own, and could drift while the main ones stay.
             z_loss = z_loss_on(targets, self._z_loss_coeff * scale) if self._z_loss_coeff else None
@@ -155,6 +179,6 @@ class Decoder(nn.Module):
         return loss
 
 
-def _wanting_a_gradient(hidden: Tensor) -> Tensor:
-    """The lowest trained layer computes its input's gradient too, so that it shares the graph of those above it."""
+def _requiring_grad(hidden: Tensor) -> Tensor:
+    """Makes `hidden` require a gradient, so that the lowest trained layer shares the graph of the layers above it."""
     return hidden.requires_grad_() if torch.is_grad_enabled() else hidden

@@ -1,4 +1,4 @@
-"""Mixed precision around one pipeline stage."""
+"""Mixed precision: a wrapper that keeps the weights of one pipeline stage in a 16-bit dtype."""
 
 from typing import Any
 
@@ -11,8 +11,8 @@ from megatron_pp.config.schema.dtypes import to_dtype
 class Float16Module(nn.Module):
     """Keeps a stage's weights in `params_dtype`, and upcasts the last stage's output if `fp32_output`.
 
-    The stage tells its place through `is_first` and `is_last`; a module without them is a whole model.
-    Buffers keep their dtype.
+    The stage's `is_first` and `is_last` give its place in the pipeline. A module without them is a whole model. Buffers
+    keep their dtype.
     """
 
     def __init__(self, module: nn.Module, params_dtype: str | torch.dtype, fp32_output: bool = True) -> None:

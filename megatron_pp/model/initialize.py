@@ -1,4 +1,8 @@
-"""Initial weights, each a pure function of the run's seed and the parameter's global name."""
+"""Weight initialisation that gives the same model in every layout.
+
+Each parameter's initial value is a pure function of the run's seed and the parameter's global name. A rank holds only
+boxes (rectangular slices) of a parameter, so it draws the values that surround them and copies its boxes out.
+"""
 
 import functools
 import itertools
@@ -21,16 +25,16 @@ _LARGEST_WHOLE = 1 << 24
 _TILE = 1024
 
 Drawing = Callable[[tuple[int, ...], int], Tensor]
-"""(shape, seed) -> values"""
+"""A function from a shape and a seed to random values of that shape."""
 
 
 class Held(NamedTuple):
-    """What a rank has of a parameter."""
+    """The parts of one parameter that this rank holds."""
 
     shape: tuple[int, ...]
-    """Of the whole parameter."""
+    """The shape of the whole parameter."""
     boxes: Iterable[tuple[tuple[int, ...], Tensor]]
-    """Views of the rank's memory, each with its offsets in the whole."""
+    """Views of the rank's memory, each with its offsets in the whole parameter."""
 
 
 def _all_of(parameter: nn.Parameter) -> Held:
@@ -45,7 +49,7 @@ def initialize(
     held: Callable[[nn.Parameter], Held] = _all_of,
     names: Collection[str] | None = None,
 ) -> None:
-    """Gives every parameter, or those in `names`, the start that it declares."""
+    """Gives every parameter, or those in `names`, the initial values that its declaration's `start` asks for."""
     declarations = declarations_of(stage)
     for name, parameter in stage.named_parameters():
         declaration = declarations[name]
@@ -66,7 +70,7 @@ def copy_constructed_values(
     held: Callable[[nn.Parameter], Held],
     names: Collection[str],
 ) -> None:
-    """For the buffers of outside modules, and for those of `names` that declare no start.
+    """Gives user modules their constructors' values: in their buffers, and in those of `names` that declare no start.
 
     Stages are built on the meta device, where constructors compute nothing. So each such layer is built once more,
     whole and on the host, from a seed of its own.
@@ -81,7 +85,7 @@ def copy_constructed_values(
             if declaration.start is None and f"layers.{number}.{name}" in names:
                 _copy_boxes(held(layer.get_parameter(name)), whole.get_parameter(name))
         for name, buffer in whole.named_buffers(remove_duplicate=False):
-            if hasattr(layer, name.partition(".")[0]):  # else it is in the half that another stage has
+            if hasattr(layer, name.partition(".")[0]):  # else it is in a sublayer that another stage has
                 layer.get_buffer(name).copy_(buffer)
 
 
@@ -92,12 +96,13 @@ def _copy_boxes(held: Held, whole: Tensor) -> None:
 
 def _draw_boxes(held: Held, declaration: Declaration, cfg: MegatronPPModelConfig, key: tuple[int, str]) -> None:
     has_experts = declaration.role == "expert_matrix"
-    fan_in = math.prod(held.shape[1 + has_experts :])
+    fan_in = math.prod(held.shape[2:] if has_experts else held.shape[1:])
 
     @functools.lru_cache(maxsize=1)  # several boxes may lie in one matrix that is drawn whole
     def draw(shape: tuple[int, ...], seed: int) -> Tensor:
-        # On the host in fp32, so that neither the device nor the dtype changes the model.
-        values, generator = torch.empty(shape, dtype=torch.float32), torch.Generator().manual_seed(seed)
+        # Values are drawn on the host in fp32, so that neither the device nor the dtype changes the model.
+        values = torch.empty(shape, dtype=torch.float32)
+        generator = torch.Generator().manual_seed(seed)
         if declaration.start == "fan_in":
             return values.uniform_(-(fan_in**-0.5), fan_in**-0.5, generator=generator)
         if declaration.start == "log_decay_rate":
@@ -108,16 +113,20 @@ def _draw_boxes(held: Held, declaration: Declaration, cfg: MegatronPPModelConfig
     if len(held.shape) != 2 and not has_experts:
         return _copy_boxes(held, draw(held.shape, derive_seed(*key)))
     for offsets, box in held.boxes:
-        if not has_experts:
+        if has_experts:
+            for expert, matrix in enumerate(box, start=offsets[0]):
+                _fill(matrix, offsets[1:], held.shape[1:], draw, (*key, expert))
+        else:
             _fill(box, offsets, held.shape, draw, key)
-        for expert, matrix in enumerate(box if has_experts else (), start=offsets[0]):
-            _fill(matrix, offsets[1:], held.shape[1:], draw, (*key, expert))
 
 
 def _fill(
     box: Tensor, offsets: Sequence[int], shape: tuple[int, ...], draw: Drawing, key: tuple[int | str, ...]
 ) -> None:
-    """`box` lies at `offsets` in a matrix of `shape`; `key` is the seed, the name, and any expert."""
+    """Fills `box`, which lies at `offsets` in a matrix of `shape`, from the tiles that overlap it.
+
+    `key` holds the run's seed, the parameter's name, and the expert's number if there is one.
+    """
     is_tiled = math.prod(shape) > _LARGEST_WHOLE
     tile = (_TILE, _TILE) if is_tiled else shape
     starts = (range(at - at % step, at + size, step) for at, size, step in zip(offsets, box.shape, tile, strict=True))

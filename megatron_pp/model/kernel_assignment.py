@@ -1,4 +1,4 @@
-"""Hands each layer of a stage the kernels that won at its shapes."""
+"""Assigns to each module of a stage the kernels that autotuning chose for its shapes."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -21,13 +21,16 @@ from megatron_pp.model.moe.experts import Experts
 
 
 def use_kernels(stage: Decoder, kernels: Mapping[str, Winners], tp: int, cp: int) -> None:
-    """`kernels` is by operation. Adapters, the head and linears without `takes_fp8` never multiply in FP8."""
-    of_layers = set(stage.layers.modules())
+    """Sets the kernels of every module in `stage`. `kernels` maps each operation to autotuning's choices.
+
+    LoRA adapters, the head and linears without `takes_fp8` never multiply in FP8.
+    """
+    inside_layers = set(stage.layers.modules())
     for module in stage.modules():
         if isinstance(module, Linear):
             shape = tuple(module.weight.shape)
-            module.matmuls = _dense_products(kernels, shape)
-            if "fp8_linear" in kernels and module.takes_fp8 and module in of_layers and not module.is_adapter:
+            module.matmuls = _dense_matmuls(kernels, shape)
+            if "fp8_linear" in kernels and module.takes_fp8 and module in inside_layers and not module.is_adapter:
                 module.matmuls = kernels["fp8_linear"].of(shape)
         elif isinstance(module, Experts):
             _use_expert_kernels(module, kernels)
@@ -45,7 +48,7 @@ def use_kernels(stage: Decoder, kernels: Mapping[str, Winners], tp: int, cp: int
         stage.cross_entropy.matmuls = stage.head.matmuls
 
 
-def _dense_products(kernels: Mapping[str, Winners], shape: tuple[int, ...]) -> Matmuls:
+def _dense_matmuls(kernels: Mapping[str, Winners], shape: tuple[int, ...]) -> Matmuls:
     matmuls = kernels["linear"].of(shape) if "linear" in kernels else matmul.MATMULS
     if "weight_gradient" not in kernels:
         return matmuls
@@ -57,14 +60,14 @@ def _use_expert_kernels(experts: Experts, kernels: Mapping[str, Winners]) -> Non
         forward, backward = (kernels["fused_experts"].of(shape, each) for each, shape in fused_matmuls(experts).items())
         experts.fused_kernel = FusedKernel(forward.activate, backward.differentiate)
     for linear, shapes in grouped_matmuls(experts, is_fused, "fp8_grouped" in kernels).items():
-        linear.matmuls = _grouped_products(kernels, shapes)
+        linear.matmuls = _grouped_matmuls(kernels, shapes)
         in_fp8 = "fp8_grouped" in kernels and not linear.is_adapter
         if in_fp8 and (fp8 := kernels["fp8_grouped"].of(tuple(linear.weight.shape[1:]))):
             linear.matmuls = fp8
 
 
-def _grouped_products(kernels: Mapping[str, Winners], shapes: ByDirection) -> grouped_gemm.GroupedMatmuls:
-    """Joins the winners of one linear's directions. A direction that it never runs in gets PyTorch's kernel."""
+def _grouped_matmuls(kernels: Mapping[str, Winners], shapes: ByDirection) -> grouped_gemm.GroupedMatmuls:
+    """Combines the kernels chosen for one linear's directions. A direction that it never runs gets PyTorch's."""
 
     def winner(operation: str, direction: str, unused: Any) -> Any:
         is_tuned = direction in shapes and operation in kernels

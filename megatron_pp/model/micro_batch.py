@@ -1,4 +1,4 @@
-"""Checks the micro-batches that `PackedModel` is given, and pads them to one shape."""
+"""Validates the micro-batches that `PackedModel` is given, fills in their targets, and pads them to one shape."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -17,11 +17,12 @@ _TARGET_KEYS = ("targets", "shift_labels")
 
 
 def next_token_targets(input_ids: Tensor, document_ids: Tensor) -> Tensor:
-    """Each position's next token, where that is in the same document."""
+    """Returns each position's next token, or NO_TARGET at the end of a document and in padding."""
     return _next_in_document(input_ids, document_ids, NO_TARGET)
 
 
 def _next_in_document(values: Tensor, document_ids: Tensor, at_the_end: int) -> Tensor:
+    """Shifts `values` left by one position within each document, and fills the last position with `at_the_end`."""
     continues = (document_ids[:, 1:] == document_ids[:, :-1]) & (document_ids[:, 1:] != PADDING)
     shifted = torch.full_like(values, at_the_end)
     shifted[:, :-1] = values[:, 1:].where(continues, at_the_end)
@@ -29,22 +30,26 @@ def _next_in_document(values: Tensor, document_ids: Tensor, at_the_end: int) -> 
 
 
 class DeviceBatch(NamedTuple):
+    """A micro-batch that has been padded and moved to the device."""
+
     input_ids: Tensor
     targets: Tensor
     pack: Pack
 
 
 class MicroBatch(NamedTuple):
-    """int64 tensors of [batch, seq] on the host, and whatever else the caller's batch held."""
+    """A validated micro-batch. Its tensors are int64, of [batch, seq], and on the host."""
 
     input_ids: Tensor
     targets: Tensor
     document_ids: Tensor
     position_ids: Tensor | None
     given: Mapping[str, Any]
+    """The batch as the caller passed it, with any keys of the caller's own."""
 
     @staticmethod
     def check(batch: Any, vocab_size: int) -> "MicroBatch":
+        """Builds one from a dict or a tensor of ids. Raises DataError if the batch is not valid."""
         if isinstance(batch, Tensor):
             batch = {"input_ids": batch}
         if not isinstance(batch, Mapping) or "input_ids" not in batch:
@@ -76,7 +81,7 @@ class MicroBatch(NamedTuple):
         return MicroBatch(nothing, nothing, nothing, None, {})
 
     def ahead(self, depth: int) -> list["MicroBatch"]:
-        """For each layer of multi-token prediction: this batch, moved one more token along within its documents."""
+        """Returns a batch for each multi-token prediction layer, each shifted one more token within its documents."""
         batches = [self]
         for _ in range(depth):
             ids = _next_in_document(batches[-1].input_ids, self.document_ids, 0)
@@ -85,14 +90,17 @@ class MicroBatch(NamedTuple):
         return batches[1:]
 
     def counts(self, window: int | None, depth: int = 0) -> Tensor:
-        """Its targets; its real tokens; the pairs of those that attend, within `window` and without one; and then
-        the targets of each batch in `ahead(depth)`.
+        """Returns the counts that normalise the losses and give the FLOPs.
+
+        In order, they are: the targets, the real tokens, the query-key pairs within `window`, those pairs without a
+        window, and the targets of each batch in `ahead(depth)`.
         """
         is_real = self.document_ids != PADDING
         lengths = torch.bincount(is_document_start(self.document_ids).flatten().cumsum(0)[is_real.flatten()])
-        targets, *further = ((batch.targets != NO_TARGET).sum() for batch in (self, *self.ahead(depth)))
-        pairs = (attended_pairs(lengths, limit).sum() for limit in (window, None))
-        return torch.stack([targets, is_real.sum(), *pairs, *further])
+        targets = (self.targets != NO_TARGET).sum()
+        mtp_targets = [(batch.targets != NO_TARGET).sum() for batch in self.ahead(depth)]
+        pairs = [attended_pairs(lengths, limit).sum() for limit in (window, None)]
+        return torch.stack([targets, is_real.sum(), *pairs, *mtp_targets])
 
     def padded(self, shape: tuple[int, int], device: torch.device) -> DeviceBatch:
         positions = None if self.position_ids is None else _pad(self.position_ids, shape, 0)
@@ -100,11 +108,11 @@ class MicroBatch(NamedTuple):
         return DeviceBatch(ids, targets, Pack.of(_pad(self.document_ids, shape, PADDING), device, positions))
 
     def padded_tokens(self, shape: tuple[int, int]) -> tuple[Tensor, Tensor]:
-        """The ids and the targets."""
+        """Returns the input ids and the targets, padded to `shape`."""
         return _pad(self.input_ids, shape, 0), _pad(self.targets, shape, NO_TARGET)
 
     def for_callback(self, device: torch.device) -> dict[str, Any]:
-        """The caller's own batch, with targets and document ids filled in, on the device."""
+        """Returns the caller's own batch on the device, with its targets and document ids filled in."""
         batch = {**self.given, "targets": self.targets, "document_ids": self.document_ids}
         return {key: to_device(value, device) if isinstance(value, Tensor) else value for key, value in batch.items()}
 

@@ -1,7 +1,7 @@
-"""Multi-token prediction (DeepSeek-V3, arXiv 2412.19437).
+"""Multi-token prediction (MTP; DeepSeek-V3, arXiv 2412.19437).
 
-Prediction layer k, from 1, takes the state of position t and the token at t + k, and predicts the token after that.
-It shares the model's embedding and head.
+MTP layer k, counted from 1, takes the hidden state of position t and the token at t + k, and predicts the token after
+that. It shares the model's embedding and head.
 """
 
 from collections.abc import Callable
@@ -18,21 +18,24 @@ from megatron_pp.model.modules.pack import Pack
 
 
 class Ahead(NamedTuple):
-    """What the prediction layers need of one micro-batch."""
+    """The inputs and targets of the MTP layers for one micro-batch."""
 
     input_ids: Tensor
-    """[layer, batch, seq], like the targets."""
+    """The shifted token ids, of [layer, batch, seq]. The targets have the same shape."""
     targets: Tensor
     scales: Tensor
-    """[layer]: what each one's summed loss is multiplied by."""
+    """The factor on each layer's summed loss, of [layer]."""
     total: Tensor
-    """The scaled losses are added to this."""
+    """The accumulator to which the scaled losses are added."""
     target_rows: list[Tensor | None]
-    """For each layer, what `rows_with_targets` makes of its targets."""
+    """For each layer, the rows that have a target, as `rows_with_targets` returns them."""
 
 
 class PredictionLayer(Layer):
-    """Its output is normalised, ready for the head and for the next such layer."""
+    """One MTP layer. It projects a hidden state and a later token's embedding into one, and runs a block on that.
+
+    Its output is normalised, ready for the head and for the next MTP layer.
+    """
 
     def __init__(self, cfg: MegatronPPModelConfig, style: DecoderStyle, layer: Layer) -> None:
         super().__init__(cfg)
@@ -58,7 +61,7 @@ class PredictionLayer(Layer):
         self.layer.compile_with(compile)
 
     def warm_up(self, hidden: Tensor, pack: Pack) -> None:
-        if torch.is_grad_enabled():  # no other pass runs it
+        if torch.is_grad_enabled():  # only training runs the MTP layers
             self.layer.warm_up(hidden, pack)
 
     def cost(self, setting: CostSetting, cost_of: PartCost) -> ModuleCost:

@@ -1,4 +1,4 @@
-"""Compiles one model's functions, and keeps count of its graphs."""
+"""Applies `torch.compile` to one model's functions, counts its graphs, and warns of recompilation after warm-up."""
 
 import contextlib
 import itertools
@@ -20,11 +20,14 @@ _copy_numbers = itertools.count()
 
 
 class Compiler:
+    """The compiler of one model. It shares no graphs or limits with the other models in the process."""
+
     def __init__(self, cfg: CompileConfig, device: torch.device, lengths: int = 1) -> None:
-        """Each of a run's sequence `lengths` gets graphs of its own. Graphs for any length would be slower."""
+        """Compiles static graphs for each of a run's `lengths` sequence lengths, since dynamic ones are slower."""
         if cfg.backend == "inductor":
             require_compiler(device)
-        self.cfg, self._lengths = replace(cfg, dynamic=bool(cfg.dynamic)) if lengths > 1 else cfg, max(1, lengths)
+        self.cfg = replace(cfg, dynamic=bool(cfg.dynamic)) if lengths > 1 else cfg
+        self._lengths = max(1, lengths)
         self.graphs = 0
         self._compiled: dict[Callable[..., Any], Callable[..., Any]] = {}
         self._warm_passes: set[Hashable] = set()
@@ -32,7 +35,7 @@ class Compiler:
 
     @contextlib.contextmanager
     def watching(self, kind_of_pass: Hashable, modes: int = 1) -> Iterator[None]:
-        """The first pass of each kind is warm-up. A graph that appears in a later one gets a warning.
+        """Surrounds one pass, and warns if it compiles a graph. The first pass of each kind is warm-up, and may.
 
         `modes` is 2 if training runs some layers without gradients, for which they need more graphs.
         """
@@ -42,6 +45,7 @@ class Compiler:
         self._warm_passes.add(kind_of_pass)
 
     def compile(self, function: Any) -> Callable[..., Any]:
+        """Returns the compiled form of a function. Every call with the same function returns the same one."""
         if function in self._compiled:
             return self._compiled[function]
         # Dynamo keys its cache, recompile limit and shape history on code. With its own copy, this model is

@@ -1,4 +1,4 @@
-"""Runs an outside module on the meta device, to count its cost and to refuse what the layout would change."""
+"""Traces a user's module on the meta device, to count its cost and to refuse what would depend on the layout."""
 
 import copy
 from collections import Counter
@@ -26,35 +26,42 @@ _META = torch.device("meta")
 
 
 class Trace(NamedTuple):
+    """What one traced forward showed."""
+
     cost: ModuleCost
     unseeded: set[str]
-    """The linears that were called without dropout seeds, by their names in the module."""
+    """The names, within the module, of the linears that were called without dropout seeds."""
 
 
 def cost_of(part: nn.Module, cfg: MegatronPPModelConfig, setting: CostSetting) -> ModuleCost:
-    """What a part declares, or else what a trace counts; and what follows from how its linears split."""
+    """Returns the cost that a part declares, or else the traced one, plus what its linears and their adapters add."""
     declared = part.cost(setting) if isinstance(part, DescribedModule) else None
     total = declared or trace(part, cfg, setting.seq_len).cost
-    for inner in () if declared else part.modules():
-        if isinstance(inner, Attention):  # the trace counted its projections, and skipped its core
-            total += replace(inner.cost(setting), multiplications=0)
+    if not declared:
+        for inner in part.modules():
+            if isinstance(inner, Attention):  # the trace counted its projections, and skipped its core
+                total += replace(inner.cost(setting), multiplications=0)
     for linear in part.modules():
         if isinstance(linear, Linear) and linear.is_adapter:  # the narrow activation between an A and its B
             total += ModuleCost(kept_bytes=min(linear.weight.shape) * setting.element_bytes / 2)
         if isinstance(linear, Linear) and linear.defers_weight_gradient and not linear.is_adapter:
             inputs, outputs = linear.in_features, linear.out_features
-            # A row-split linear keeps the gradient of its output for the whole sequence.
+            # A row-parallel linear keeps the gradient of its output for the whole sequence.
             deferred = inputs + outputs * (setting.tp if linear.split == "rows" else 1)
+            has_weight_gradient = setting.is_trained or linear.lora is not None
             total += ModuleCost(
-                deferred_bytes=deferred * setting.element_bytes * (setting.is_trained or linear.lora is not None),
-                gathered=inputs * (linear.split == "columns"),
-                scattered=outputs * (linear.split == "rows"),
+                deferred_bytes=deferred * setting.element_bytes if has_weight_gradient else 0,
+                gathered=inputs if linear.split == "columns" else 0,
+                scattered=outputs if linear.split == "rows" else 0,
             )
     return total
 
 
 def trace(part: nn.Module, cfg: MegatronPPModelConfig, seq_len: int) -> Trace:
-    """One forward of a copy of `part`, which must be on the meta device, without its adapters. Raises ConfigError."""
+    """Runs one forward of a copy of `part`, without its adapters, and counts its FLOPs and saved activations.
+
+    `part` must be on the meta device. Raises ConfigError if it does something that is not supported.
+    """
     _require_movable_tensors(part)
     module = Float16Module(copy.deepcopy(part), cfg.params_dtype).module
     for core in (inner for inner in module.modules() if isinstance(inner, AttentionCore)):
@@ -91,7 +98,7 @@ def trace(part: nn.Module, cfg: MegatronPPModelConfig, seq_len: int) -> Trace:
 
 
 def _skip_attention(q: Tensor, k: Tensor, v: Tensor, *_: object) -> Tensor:
-    """The plain form would count a matrix of scores, which the real kernels never keep."""
+    """Stands in for attention. Its plain form would count a matrix of scores, which the real kernels never keep."""
     return q if q.shape[-1] == v.shape[-1] else q[..., :1].expand(*q.shape[:-1], v.shape[-1])
 
 
@@ -131,6 +138,7 @@ def _require_movable_tensors(part: nn.Module) -> None:
 
 
 def _require_no_effects(name: str, module: nn.Module, effects: torch_internals.EffectsOfOps) -> None:
+    """Raises ConfigError if the forward drew random numbers or wrote to a buffer."""
     if effects.random_ops:
         raise ConfigError(
             f"{name} draws random numbers in its forward ({effects.random_ops[0]}), so the layout would change the "
@@ -146,32 +154,36 @@ def _require_no_effects(name: str, module: nn.Module, effects: torch_internals.E
 
 
 class _LinearCalls:
-    """Watches the calls of a module's linears."""
+    """Records how a module calls its linears during a trace."""
 
     def __init__(self, module: nn.Module, tokens: int) -> None:
         self._names = {linear: name for name, linear in module.named_modules() if isinstance(linear, Linear)}
         self._tokens = tokens
-        self._whole_calls: Counter[Linear] = Counter()
+        self._calls_on_all_tokens: Counter[Linear] = Counter()
         self._calls: Counter[Linear] = Counter()
         self.unseeded: set[str] = set()
         for linear in self._names:
             linear.lora = None
-            linear.register_forward_pre_hook(self._note, with_kwargs=True)
+            linear.register_forward_pre_hook(self._record, with_kwargs=True)
 
-    def _note(self, linear: Linear, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def _record(self, linear: Linear, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         x, *seeds = *args, *kwargs.values()
         self._calls[linear] += 1
-        self._whole_calls[linear] += x.shape[:-1] == (1, self._tokens)
+        if x.shape[:-1] == (1, self._tokens):
+            self._calls_on_all_tokens[linear] += 1
         if not seeds or seeds[0] is None:
             self.unseeded.add(self._names[linear])
 
     def require_one_each(self, owner: str) -> None:
-        """A second call would add its input and its gradient to the first one's taps."""
+        """Raises ConfigError unless each linear that defers its weight gradient was called once, on all tokens.
+
+        A second call would add its input and its gradient to those in the first call's weight-gradient hooks.
+        """
         for linear, name in self._names.items():
             if (
                 linear.defers_weight_gradient
                 and not linear.is_adapter
-                and not self._calls[linear] == self._whole_calls[linear] == 1
+                and not self._calls[linear] == self._calls_on_all_tokens[linear] == 1
             ):
                 raise ConfigError(
                     f"{owner}.{name} is a megatron_pp.Linear, which each forward must call once, on [batch, seq, "

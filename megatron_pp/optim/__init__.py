@@ -1,1 +1,1 @@
-"""The sharded optimizer and its learning-rate schedule."""
+"""The distributed optimizer (AdamW, Muon or a plug-in), its offloading, and its learning-rate schedule."""

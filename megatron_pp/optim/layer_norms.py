@@ -1,4 +1,4 @@
-"""The norms of each layer's weights, gradients and update, from the shards of them that the ranks hold."""
+"""Per-layer statistics: the L2 norms of each layer's weights, gradient and update, summed over the ranks' shards."""
 
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -16,28 +16,32 @@ _KINDS = _WEIGHT, _GRAD, _UPDATE = "weight_norm", "grad_norm", "update_norm"
 
 
 class LayerNorms:
-    """Adds up squares over one step. A shard that is another rank's copy is left to that rank."""
+    """Accumulates each layer's sums of squares over one step. A replicated shard is counted on only one rank."""
 
     def __init__(self, names: Iterable[str], mesh: Mesh) -> None:
-        """`names` are those of the whole model's trained parameters, in the same order on every rank."""
-        self._mesh, self._has_gradients = mesh, False
+        """Takes the `names` of the whole model's trained parameters, in the same order on every rank."""
+        self._mesh = mesh
+        self._has_gradients = False
         self._columns = {layer: column for column, layer in enumerate(dict.fromkeys(map(_layer_name, names)))}
         self._squares = torch.zeros(len(_KINDS), len(self._columns), dtype=torch.float64, device=mesh.device)
 
     def add_gradients(self, buckets: Sequence[Bucket]) -> None:
-        """The first call of an optimizer step. It forgets any earlier one."""
+        """Measures the gradients. An optimizer step calls this first, and it discards what earlier steps added."""
         self._has_gradients = True
         self._squares.zero_()
         self._add_shards(_GRAD, {bucket: bucket.own_grads for bucket in buckets})
 
     def add_change(self, bucket: Bucket, name: str, old: Tensor, new: Tensor) -> None:
-        """For a part of the named parameter's master weights. `old` may be on the host while `new` is not."""
+        """Measures the update of a part of one parameter's master weights. `old` may be on the host and `new` not."""
         if not bucket.is_replica:
-            for old_run, new_run in zip(*(t.flatten().split(WINDOW_ELEMENTS) for t in (old, new)), strict=True):
-                self._add(_UPDATE, name, new_run - old_run.to(new_run.device))
+            for old_window, new_window in zip(*(t.flatten().split(WINDOW_ELEMENTS) for t in (old, new)), strict=True):
+                self._add(_UPDATE, name, new_window - old_window.to(new_window.device))
 
     def finish(self, masters: Mapping[Bucket, Tensor]) -> dict[str, float]:
-        """By the keys of metrics.jsonl. Every rank calls it. A step with no optimizer step has only weight norms."""
+        """Returns the norms under their keys in metrics.jsonl. Every rank must call it.
+
+        If there was no optimizer step, it returns only the norms of the weights.
+        """
         self._add_shards(_WEIGHT, masters)
         norms = dict(zip(_KINDS, self._mesh.sum(self._squares).sqrt().tolist(), strict=True))
         kinds = _KINDS if self._has_gradients else (_WEIGHT,)
@@ -45,8 +49,9 @@ class LayerNorms:
 
     def _add_shards(self, kind: str, shards: Mapping[Bucket, Tensor]) -> None:
         for bucket, shard in shards.items():
-            for slot, _, in_shard in () if bucket.is_replica else bucket.pieces():
-                self._add(kind, slot.name, shard[in_shard])
+            if not bucket.is_replica:
+                for slot, _, in_shard in bucket.pieces():
+                    self._add(kind, slot.name, shard[in_shard])
 
     def _add(self, kind: str, name: str, flat: Tensor) -> None:
         # Rows are summed in fp32 and their sums in fp64, which is accurate without an fp64 copy of the values.
@@ -56,15 +61,17 @@ class LayerNorms:
 
 
 def measuring(norms: LayerNorms | None, work: Work, buckets: Sequence[Bucket], masters: Sequence[Tensor]) -> Work:
-    """`work`, which also tells any `norms` how it changed the master weights. It copies one window at a time."""
+    """Wraps `work` to report its change of the master weights to any `norms`, copying one window at a time."""
     if norms is None:
         return work
 
     def measured(number: int, window: slice, grads: Tensor) -> Tensor | None:
-        bucket, master = buckets[number], masters[number][window]
+        bucket = buckets[number]
+        master = masters[number][window]
         if bucket.is_replica:
             return work(number, window, grads)
-        before, result = _copy_of(master), work(number, window, grads)
+        before = _copy_of(master)
+        result = work(number, window, grads)
         for slot, elements in pieces_in(bucket, window):
             norms.add_change(bucket, slot.name, before[elements], master[elements])
         return result
@@ -73,13 +80,16 @@ def measuring(norms: LayerNorms | None, work: Work, buckets: Sequence[Bucket], m
 
 
 def _copy_of(master: Tensor) -> Tensor:
-    """A large one, such as of an embedding, waits on the host. Cutting the update instead might round it otherwise."""
+    """Returns a copy, which is on the host if it is large, as an embedding's is.
+
+    Updating it in smaller windows would save that memory too, but might change the update's rounding.
+    """
     if len(master) <= WINDOW_ELEMENTS:
         return master.clone()
     return host_buffer(len(master), master.dtype, master.device, pinned=False).copy_(master)
 
 
 def _layer_name(parameter: str) -> str:
-    """`layers.3`, or the module outside the layers: `embedding`, `final_norm`, `head` or `value_head`."""
+    """Returns a name like `layers.3`, or the module outside the layers: `embedding`, `final_norm`, or a head."""
     path = parameter.split(".")
     return ".".join(path[:2]) if path[0] == "layers" else path[0]

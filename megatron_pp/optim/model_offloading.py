@@ -1,4 +1,4 @@
-"""Moves a model's weights and optimizer state to host memory and back, so that several models can share a card."""
+"""Offloads a model's weights and optimizer state to host memory and back, so that several models can share a GPU."""
 
 import torch
 
@@ -10,6 +10,8 @@ from megatron_pp.parallel.zero.data_parallel import DataParallel
 
 
 class Offloading:
+    """Implements the `offload_*` and `backload_*` methods of `PackedModel`."""
+
     def __init__(
         self,
         model: RankModel,
@@ -22,7 +24,7 @@ class Offloading:
 
     @property
     def model_is_offloaded(self) -> bool:
-        """The buckets know, since another model that shares them may have moved them."""
+        """Returns whether any weights are on the host. Another model that shares the buckets may have moved them."""
         return any(bucket.is_offloaded for bucket in self._model.buckets)
 
     def offload_model(self) -> None:
@@ -52,6 +54,7 @@ class Offloading:
         self.state_is_offloaded = False
 
     def require_loaded(self, with_state: bool = False) -> None:
+        """Raises TrainingError if the weights are offloaded or, `with_state`, if the optimizer state is."""
         if self.model_is_offloaded or (with_state and self.state_is_offloaded):
             part = "model" if self.model_is_offloaded else "state"
             raise TrainingError(

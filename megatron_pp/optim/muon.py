@@ -1,4 +1,8 @@
-"""Muon over sharded state: momentum on the shards, then each matrix's update orthogonalised whole."""
+"""The Muon optimizer over sharded state.
+
+Each rank applies Nesterov momentum to its own shards. Then each matrix's update is assembled on one rank,
+orthogonalised there with Newton-Schulz iterations, and sent back to the shards; see whole_matrices.py.
+"""
 
 from collections.abc import Sequence
 
@@ -17,10 +21,13 @@ from megatron_pp.parallel.zero.buckets import Bucket
 
 
 class Muon:
+    """Updates the buckets that hold matrices. AdamW updates the others."""
+
     def __init__(
-        self, cfg: OptimConfig, model: MegatronPPModelConfig, buckets: Sequence[Bucket], mesh: Mesh, site: OnDevice
+        self, cfg: OptimConfig, model: MegatronPPModelConfig, buckets: Sequence[Bucket], mesh: Mesh, placement: OnDevice
     ) -> None:
-        self._cfg, self._buckets, self._matrices, self._site = cfg, buckets, WholeMatrices(buckets, mesh), site
+        self._cfg, self._buckets, self._placement = cfg, buckets, placement
+        self._matrices = WholeMatrices(buckets, mesh)
         self._dtype = to_dtype(cfg.muon_dtype or model.params_dtype)
 
     def step(
@@ -31,8 +38,9 @@ class Muon:
         divisor: float | None,
         norms: LayerNorms | None,
     ) -> None:
-        """Overwrites the gradients. The matrices are orthogonalised on the device, wherever the state is."""
-        buckets, beta = self._buckets, self._cfg.muon_momentum
+        """Updates the weights, overwriting the gradients. It orthogonalises on the device, wherever the state is."""
+        buckets = self._buckets
+        beta = self._cfg.muon_momentum
 
         def add_momentum(number: int, window: slice, grads: Tensor) -> Tensor:
             if divisor is not None:
@@ -44,12 +52,14 @@ class Muon:
             return masters[number][window].mul_(1 - lr * weight_decay).add_(update, alpha=-lr)
 
         updates = [bucket.own_grads for bucket in buckets]
-        self._site.run(add_momentum, buckets, updates)
+        self._placement.run(add_momentum, buckets, updates)
         self._matrices.apply(self._orthogonalize, [updates])
-        self._site.run(measuring(norms, descend, buckets, masters), buckets, [bucket.own_weights for bucket in buckets])
+        model_weights = [bucket.own_weights for bucket in buckets]
+        self._placement.run(measuring(norms, descend, buckets, masters), buckets, model_weights)
 
     def _orthogonalize(self, stacks: list[Tensor], _decays: bool) -> None:
-        cfg, (matrices,) = self._cfg, stacks
+        cfg = self._cfg
+        (matrices,) = stacks
         rows, columns = matrices.shape[1:]
         matches_adamw = cfg.muon_scale == "match_rms_adamw"
         scale = 0.2 * max(rows, columns) ** 0.5 if matches_adamw else max(1, rows / columns) ** 0.5

@@ -1,4 +1,4 @@
-"""Applies a plug-in's rule to a rank's shards: piece by piece, or to whole matrices if it asks for them."""
+"""Applies a plug-in optimizer's rule to a rank's shards: to flat pieces, or to whole matrices if it asks for them."""
 
 import itertools
 from collections.abc import Mapping, Sequence
@@ -15,16 +15,19 @@ from megatron_pp.parallel.zero.buckets import Bucket
 
 
 class PlugInOptimizer:
+    """Updates every bucket with the rule of `optim_cfg.optimizer`."""
+
     def __init__(
-        self, cfg: OptimConfig, buckets: Sequence[Bucket], mesh: Mesh, site: OnDevice, compile: Compile | None
+        self, cfg: OptimConfig, buckets: Sequence[Bucket], mesh: Mesh, placement: OnDevice, compile: Compile | None
     ) -> None:
         assert cfg.optimizer is not None
-        self._cfg, self._site, self._device = cfg, site, mesh.device
+        self._cfg, self._placement = cfg, placement
+        self._device = mesh.device
         self._whole = [bucket for bucket in buckets if is_updated_whole(cfg, bucket.slots[0].declaration)]
         self._flat = [bucket for bucket in buckets if bucket not in self._whole]
-        spans = (spans_in(bucket, window, cfg) for bucket in self._flat for window in site.windows(bucket))
+        spans = (spans_in(bucket, window, cfg) for bucket in self._flat for window in placement.windows(bucket))
         with mesh.sync_errors():
-            self._rule = PlugInRule(cfg, site.device, compile)
+            self._rule = PlugInRule(cfg, placement.device, compile)
             self._rule.warm_up((elements.stop - elements.start, decay) for elements, decay in itertools.chain(*spans))
         self._matrices = WholeMatrices(self._whole, mesh, 2 + len(cfg.optimizer.state)) if self._whole else None
 
@@ -36,21 +39,25 @@ class PlugInOptimizer:
         divisor: float | None,
         norms: LayerNorms | None,
     ) -> None:
-        """`shards` holds the master weights and then the state. Whole matrices are always updated on the device."""
-        at_site, on_device = (Scalars.of(lr, update, divisor, device) for device in (self._site.device, self._device))
+        """Updates the weights. For each bucket, `shards` holds the master weights and then the state.
+
+        Whole matrices are always updated on the device, wherever the state is.
+        """
+        for_pieces = Scalars.of(lr, update, divisor, self._placement.device)
+        for_matrices = Scalars.of(lr, update, divisor, self._device)
 
         def update_pieces(number: int, window: slice, grads: Tensor) -> Tensor:
             flats = [*(shard[window] for shard in shards[self._flat[number]]), grads]
             for elements, weight_decay in spans_in(self._flat[number], window, self._cfg):
-                self._rule.update_piece([flat[elements] for flat in flats], weight_decay, at_site)
+                self._rule.update_piece([flat[elements] for flat in flats], weight_decay, for_pieces)
             return flats[0]
 
         def update_matrices(stacks: list[Tensor], decays: bool) -> None:
             for tensors in zip(*stacks, strict=True):
-                self._rule.update_matrix(tensors, self._cfg.weight_decay * decays, on_device)
+                self._rule.update_matrix(tensors, self._cfg.weight_decay if decays else 0.0, for_matrices)
 
         work = measuring(norms, update_pieces, self._flat, [shards[bucket][0] for bucket in self._flat])
-        self._site.run(work, self._flat, [bucket.own_weights for bucket in self._flat])
+        self._placement.run(work, self._flat, [bucket.own_weights for bucket in self._flat])
         if self._matrices:
             written = list(zip(*(shards[bucket] for bucket in self._whole), strict=True))
             read = [[bucket.own_grads for bucket in self._whole]]

@@ -1,4 +1,4 @@
-"""Which parameters weight decay reaches."""
+"""Decides which parameters get weight decay."""
 
 from collections.abc import Collection
 
@@ -9,13 +9,13 @@ from megatron_pp.parallel.zero.buckets import Slot
 
 
 def weight_decay_of(cfg: OptimConfig, slot: Slot) -> float:
-    """A tied head, and the last stage's copy of the embedding, go by the embedding's name."""
-    is_spared = slot.name == TIED_WEIGHT and not cfg.decay_embedding
-    return cfg.weight_decay if slot.declaration.decays and not is_spared else 0.0
+    """Returns a parameter's weight decay. A tied head, and the last stage's embedding, count as the embedding."""
+    is_exempt = slot.name == TIED_WEIGHT and not cfg.decay_embedding
+    return cfg.weight_decay if slot.declaration.decays and not is_exempt else 0.0
 
 
-def require_decay_to_spare(cfg: OptimConfig, trained: Collection[str]) -> None:
-    """`trained` names the whole model's parameters that train."""
+def check_decay_embedding(cfg: OptimConfig, trained: Collection[str]) -> None:
+    """Raises ConfigError if `decay_embedding=false` would have no effect. `trained` names all trained parameters."""
     if cfg.decay_embedding:
         return
     if not cfg.weight_decay:

@@ -1,4 +1,4 @@
-"""Causal self-attention with grouped queries and rotary positions."""
+"""Causal self-attention, with grouped-query attention (GQA), rotary position embeddings and a sliding window."""
 
 import math
 from typing import NamedTuple
@@ -15,41 +15,47 @@ from megatron_pp.model.modules.rope import rotate
 
 
 class AttentionStyle(NamedTuple):
-    """What a family's attention has beyond `model_cfg`'s keys."""
+    """The features of a family's attention that have no key in `model_cfg`."""
 
     gated: bool = False
-    """Each query head is followed by as many features again, whose sigmoid multiplies that head's output."""
+    """Whether each query head is followed by as many gate features, whose sigmoid multiplies its output."""
     sinks: bool = False
-    """Each head has a learned score that takes a share of its softmax, and adds no value."""
+    """Whether each head has an attention sink: a learned score that joins its softmax, and has no value."""
     out_bias: bool = False
     zero_centred_norms: bool = False
     whole_norms: bool = False
-    """`qk_norm` normalises all queries as one vector, and all keys as another."""
+    """Whether `qk_norm` normalises all queries as one vector and all keys as another, and not head by head."""
 
 
 _PLAIN = AttentionStyle()
 
 
 def window_of(cfg: MegatronPPModelConfig, layer: int | None) -> int | None:
+    """Returns a layer's sliding window, or None if it has full attention."""
     return cfg.sliding_window if layer is None or cfg.layer_type(layer) == "sliding_attention" else None
 
 
 def query_scale(cfg: MegatronPPModelConfig) -> float:
-    """The kernels divide scores by the square root of `head_dim`. Any other scale goes into the queries."""
+    """Returns the factor on the queries that gives the model's softmax scale, as kernels divide by sqrt(head_dim)."""
     return math.sqrt(cfg.sizes.head_dim / (cfg.attention_scalar or cfg.sizes.head_dim))
 
 
 class Attention(DescribedModule):
+    """Self-attention, with one fused projection for its queries, keys and values."""
+
     SUPPORTS = EVERY_FEATURE
 
     def __init__(self, cfg: MegatronPPModelConfig, layer: int | None = None, style: AttentionStyle = _PLAIN) -> None:
-        """With a `layer`, it has `sliding_window` only if `layer_types` says so."""
+        """Builds it for `cfg`. Given a `layer`, it uses `sliding_window` only if `layer_types` says so."""
         super().__init__()
         sizes = cfg.sizes
         self.heads, self.groups, self.head_dim = sizes.heads, sizes.groups, sizes.head_dim
-        self.is_gated, self.has_whole_norms, self.query_scale = style.gated, style.whole_norms, query_scale(cfg)
+        self.is_gated = style.gated
+        self.has_whole_norms = style.whole_norms
+        self.query_scale = query_scale(cfg)
         queries, keys = sizes.heads * sizes.head_dim, sizes.groups * sizes.head_dim
-        self.qkv = Linear(sizes.hidden, (queries * (1 + style.gated), keys, keys), bias=cfg.qkv_bias, split="columns")
+        queries_and_gates = 2 * queries if style.gated else queries
+        self.qkv = Linear(sizes.hidden, (queries_and_gates, keys, keys), bias=cfg.qkv_bias, split="columns")
         if style.gated:
             self.qkv.interleave(sizes.head_dim, sizes.head_dim)
         self.q_norm, self.k_norm = (self._norm(cfg, width, style) for width in (queries, keys))
@@ -76,18 +82,25 @@ class Attention(DescribedModule):
         if self.has_whole_norms:
             q, k = self.q_norm(q), self.k_norm(k)
         # [batch, seq, heads, head_dim]
-        q, *gate = q.unflatten(-1, (-1, (1 + self.is_gated) * self.head_dim)).split(self.head_dim, dim=-1)
+        width_with_gate = 2 * self.head_dim if self.is_gated else self.head_dim
+        q, *gate = q.unflatten(-1, (-1, width_with_gate)).split(self.head_dim, dim=-1)
         k, v = (part.unflatten(-1, (-1, self.head_dim)) for part in self.own_groups(k, v))
         if not self.has_whole_norms:
             q, k = self.q_norm(q), self.k_norm(k)
-        q, k = rotate(q if self.query_scale == 1 else q * self.query_scale, pack.rotation), rotate(k, pack.rotation)
+        if self.query_scale != 1:
+            q = q * self.query_scale
+        q, k = rotate(q, pack.rotation), rotate(k, pack.rotation)
         # As a view, v would keep the queries and keys from before their rotation alive until the backward.
         mixed = self.core(q, k, v.contiguous(), pack, self.sinks)
-        return self.out((mixed * gate[0].sigmoid() if gate else mixed).flatten(-2), pack.seeds(2))
+        return self.out((mixed * gate[0].sigmoid() if self.is_gated else mixed).flatten(-2), pack.seeds(2))
 
     def cost(self, setting: CostSetting) -> ModuleCost:
         queries, qkv = self.out.in_features, self.qkv.out_features
-        kept = qkv * (self.is_gated or not isinstance(self.q_norm, nn.Identity)) + queries * self.is_gated
+        kept = 0
+        if self.is_gated or not isinstance(self.q_norm, nn.Identity):
+            kept += qkv
+        if self.is_gated:
+            kept += queries
         return self.core.cost(setting) + ModuleCost(
             multiplications=self.qkv.in_features * (qkv + queries),
             kept_bytes=kept * setting.element_bytes,

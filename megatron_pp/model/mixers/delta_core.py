@@ -1,4 +1,4 @@
-"""The part of a gated delta net that mixes tokens: a short convolution, and then the delta rule."""
+"""The part of a gated delta net that mixes tokens: a short causal convolution, and then the gated delta rule."""
 
 import math
 from typing import NamedTuple
@@ -14,32 +14,36 @@ from megatron_pp.model.modules.pack import Pack
 
 
 class DeltaWeights(NamedTuple):
-    """The parameters that a core reads. The mixer holds them."""
+    """The parameters that `DeltaCore` reads. They belong to the mixer around it."""
 
     filters: Tensor
-    """[the features of q, k and v, conv_width]"""
+    """The convolution's filters, of [the features of q, k and v, conv_width]."""
     log_rate: Tensor
-    """[value heads]: how fast each state decays."""
+    """The logarithm of the rate at which each value head's state decays."""
     step_bias: Tensor
-    """[value heads]"""
+    """Each value head's bias on the step size of that decay."""
 
 
 def context_parts(value_heads: int, cp: int) -> tuple[int, int]:
-    """Into how many parts context ranks cut a tensor rank's value heads, and then each head's columns."""
+    """Returns into how many parts context parallelism divides a rank's value heads, and then each head's columns."""
     head_parts = math.gcd(value_heads, cp)
     return head_parts, cp // head_parts
 
 
 class DeltaCore(nn.Module):
-    """q, k and v are [batch, seq, heads, width]. For each value head, b sets how much is written, and a the decay."""
+    """Applies the convolution and the delta rule to q, k and v, which are [batch, seq, heads, width].
+
+    For each token and value head, `b` sets how much is written into the state, and `a` how fast the state decays.
+    """
 
     keeps_its_inputs = True
     """Whether its backward reads the q, k and v that it was given, and not copies."""
 
     def __init__(self, sizes: DeltaSizes) -> None:
-        """`sizes` are those before any split."""
+        """Takes the `sizes` of the whole model, before any parallelism divides them."""
         super().__init__()
-        self.sizes, self.kernel = sizes, default_rule
+        self.sizes = sizes
+        self.kernel = default_rule
 
     def forward(
         self, q: Tensor, k: Tensor, v: Tensor, b: Tensor, a: Tensor, weights: DeltaWeights, pack: Pack
@@ -48,18 +52,20 @@ class DeltaCore(nn.Module):
         beta = b.float().sigmoid()
         if pack.cache is None:
             return self.kernel(q, k, v, log_decay, beta, weights.filters, pack.documents)
-        qkv, new = [q, k, v], v.shape[1]
+        # In generation, the cache holds the convolution's most recent inputs and the recurrent state.
+        qkv = [q, k, v]
+        new_tokens = v.shape[1]
         recent, state = pack.cache.get(self, (None, None))
         if recent is not None:
             qkv = [torch.cat(pair, dim=1) for pair in zip(recent, qkv, strict=True)]
         is_start = v.new_zeros(qkv[0].shape[:2], dtype=torch.bool)
-        convolved = [each[:, -new:] for each in convolve(qkv, weights.filters, is_start)]
+        convolved = [each[:, -new_tokens:] for each in convolve(qkv, weights.filters, is_start)]
         output, state = continue_from(state, [*convolved, log_decay, beta])
         pack.cache[self] = [each[:, -self.sizes.conv_width :].clone() for each in qkv], state
         return output
 
     def sizes_of_rank(self, tp: int, cp: int) -> DeltaSizes:
-        """Those that one rank's kernel is given. Ranks that share a key head hold copies of it."""
+        """Returns the sizes that one rank's kernel is given. A key head that several ranks need is replicated."""
         sizes = self.sizes
         head_parts, column_parts = context_parts(sizes.value_heads // tp, cp)
         return sizes._replace(
@@ -69,11 +75,15 @@ class DeltaCore(nn.Module):
         )
 
     def cost(self, setting: CostSetting) -> ModuleCost:
-        sizes, ranks = self.sizes, setting.tp * setting.cp
-        own, values = self.sizes_of_rank(setting.tp, setting.cp), sizes.value_heads * sizes.value_dim
-        inputs, gates = ranks * own.channels, ranks * 2 * own.value_heads
+        sizes = self.sizes
+        ranks = setting.tp * setting.cp
+        own = self.sizes_of_rank(setting.tp, setting.cp)
+        values = sizes.value_heads * sizes.value_dim
+        inputs = ranks * own.channels
+        gates = ranks * 2 * own.value_heads
         return ModuleCost(
-            # Token by token, the state is read by a key, written, and read by a query. Chunks add work, to save time.
+            # For each token, the state is read by a key, written, and read by a query. The chunked kernels do more
+            # arithmetic to save time, which is not counted.
             multiplications=3 * sizes.key_dim * values + sizes.channels * sizes.conv_width,
             kept_bytes=(inputs + gates) * setting.element_bytes,
             moves=4 * inputs + 2 * values,

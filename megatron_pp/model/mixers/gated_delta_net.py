@@ -1,4 +1,4 @@
-"""The gated delta net: linear attention, in which each head keeps a state of a fixed size in place of all keys."""
+"""Gated DeltaNet: linear attention, in which each head keeps a recurrent state of a fixed size in place of all keys."""
 
 import torch
 from torch import Tensor, nn
@@ -25,22 +25,26 @@ class Filters(DescribedModule):
 
 
 class GatedDeltaNet(DescribedModule):
+    """A linear-attention mixer. It projects to q, k, v, an output gate z, and the delta rule's gates b and a."""
+
     SUPPORTS = EVERY_FEATURE
 
     def __init__(self, hidden: int, cfg: LinearAttentionConfig, eps: float, interleaved: bool = False) -> None:
-        """With `interleaved`, the rows of `qkvz` and `ba` are grouped by key head, as Qwen3-Next has them."""
+        """Builds it. With `interleaved`, the rows of `qkvz` and `ba` are grouped by key head, as in Qwen3-Next."""
         super().__init__()
         heads = cfg.num_value_heads
         keys, values = cfg.num_key_heads * cfg.key_head_dim, heads * cfg.value_head_dim
-        self.widths, self.interleaved = (keys, keys, values, values), interleaved
+        self.widths = (keys, keys, values, values)
+        self.interleaved = interleaved
         self.qkvz = Linear(hidden, sum(self.widths) if interleaved else self.widths, split="columns")
-        # It is narrow, and an error in a decay compounds over the tokens that follow.
+        # `ba` stays out of FP8: it is narrow, and an error in a decay compounds over the tokens that follow.
         self.ba = Linear(hidden, 2 * heads if interleaved else (heads, heads), split="columns", takes_fp8=False)
         if interleaved:
             self.qkvz.interleave(*(width // cfg.num_key_heads for width in self.widths))
             self.ba.interleave(heads // cfg.num_key_heads, heads // cfg.num_key_heads)
         self.conv = Filters(self.widths[:3], cfg.conv_width)
-        self.A_log, self.dt_bias = nn.Parameter(torch.empty(heads)), nn.Parameter(torch.empty(heads))
+        self.A_log = nn.Parameter(torch.empty(heads))
+        self.dt_bias = nn.Parameter(torch.empty(heads))
         self.declare("A_log", start="log_decay_rate", split_dim=0)
         self.declare("dt_bias", start=1.0, split_dim=0)
         self.core = DeltaCore(
@@ -59,11 +63,12 @@ class GatedDeltaNet(DescribedModule):
         if not self.core.keeps_its_inputs:  # as a view, z would keep them alive until the backward
             z = z.contiguous()
         mixed = self.core(q, k, v, b, a, DeltaWeights(self.conv.weight[:, 0], self.A_log, self.dt_bias), pack)
-        # The compiler keeps what it computes this long after its inputs, unless it is told not to.
+        # This is always recomputed. The compiler would otherwise save it, since it lies so far from the graph's inputs.
         gated = recomputed(True, lambda mixed: self.norm(mixed) * nn.functional.silu(z), mixed)
         return self.out(gated.flatten(-2), pack.seeds(3))
 
     def _parts(self, y: Tensor, widths: tuple[int, ...]) -> list[Tensor]:
+        """Divides a fused projection's output into parts of these relative widths, undoing any interleaving."""
         group_width = sum(widths) // self.core.sizes.key_heads if self.interleaved else y.shape[-1]
         return [part.flatten(-2) for part in split_in_proportion(y.unflatten(-1, (-1, group_width)), widths)]
 
@@ -72,8 +77,9 @@ class GatedDeltaNet(DescribedModule):
         heads = sizes.value_heads // parallel.tp
         if (columns := heads * sizes.value_dim) % parallel.cp:
             raise ConfigError(
-                f"model_cfg.parallel.cp={parallel.cp} does not divide the {columns} value features that a tensor rank "
-                f"has in linear attention ({heads} heads of linear_attention.value_head_dim={sizes.value_dim})",
+                f"model_cfg.parallel.cp={parallel.cp} does not divide the {columns} value features that a "
+                f"tensor-parallel rank has in linear attention ({heads} heads of "
+                f"linear_attention.value_head_dim={sizes.value_dim})",
                 advice=f"use cp={one_of(divisors(columns)[:8])}",
             )
 

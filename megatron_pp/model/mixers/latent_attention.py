@@ -1,4 +1,4 @@
-"""Multi-head latent attention (DeepSeek-V2, arXiv 2405.04434): heads are projected from narrow, normalised latents."""
+"""Multi-head latent attention (MLA; DeepSeek-V2, arXiv 2405.04434): heads are projected from narrow latents."""
 
 import torch
 from torch import Tensor
@@ -15,7 +15,10 @@ _LATENT_NORM_EPS = 1e-6  # transformers does not give these norms `rms_norm_eps`
 
 
 class LatentAttention(DescribedModule):
-    """Each tensor rank makes the latents of its own tokens, so that only those narrow ones are gathered."""
+    """Attention whose keys and values, and optionally queries, are projected down, normalised, and projected up.
+
+    Each tensor-parallel rank computes the latents of its own tokens, so only the narrow latents are all-gathered.
+    """
 
     SUPPORTS = EVERY_FEATURE
 
@@ -23,13 +26,12 @@ class LatentAttention(DescribedModule):
         super().__init__()
         sizes, latent, scaling = cfg.sizes, cfg.latent_attention, cfg.rope_scaling
         assert latent is not None
-        self.rank, self.rotary_dim, self.value_dim = (
-            latent.key_value_rank,
-            latent.rotary_head_dim,
-            latent.value_head_dim,
-        )
+        self.rank = latent.key_value_rank
+        self.rotary_dim = latent.rotary_head_dim
+        self.value_dim = latent.value_head_dim
         self.plain_dim = sizes.head_dim - latent.rotary_head_dim
-        self.has_query_latent, self.is_interleaved = latent.query_rank is not None, latent.interleaved_rotary
+        self.has_query_latent = latent.query_rank is not None
+        self.is_interleaved = latent.interleaved_rotary
         sharpening = yarn_sharpening(scaling, scaling.mscale_all_dim or 0) if scaling else 1
         self.query_scale = query_scale(cfg) * sharpening**2
         if latent.query_rank is None:
@@ -54,13 +56,15 @@ class LatentAttention(DescribedModule):
     def forward(self, x: Tensor, pack: Pack) -> Tensor:
         assert pack.rotation is not None
         if self.has_query_latent:
-            of_queries, of_keys = self.down.parts(self.down(x, pack.seeds(1)))
-            q = self.query_up(self.query_norm(of_queries), pack.seeds(2))
+            compressed_q, compressed_kv = self.down.parts(self.down(x, pack.seeds(1)))
+            q = self.query_up(self.query_norm(compressed_q), pack.seeds(2))
         else:
-            q, of_keys = self.query(x, pack.seeds(1)), self.key_value_down(x, pack.seeds(2))
-        q = q if self.query_scale == 1 else q * self.query_scale
+            q = self.query(x, pack.seeds(1))
+            compressed_kv = self.key_value_down(x, pack.seeds(2))
+        if self.query_scale != 1:
+            q = q * self.query_scale
         q_plain, q_rotary = _by_head(q, self.plain_dim, self.rotary_dim)
-        latent, k_rotary = of_keys.split([self.rank, self.rotary_dim], dim=-1)
+        latent, k_rotary = compressed_kv.split([self.rank, self.rotary_dim], dim=-1)
         keys_and_values = self.key_value_up(self.key_value_norm(latent), pack.seeds(3))
         k_plain, v = _by_head(keys_and_values, self.plain_dim, self.value_dim)
         k_rotary = self._rotate(self.whole_sequence(k_rotary)[:, :, None], pack.rotation)  # one for all heads
@@ -69,7 +73,7 @@ class LatentAttention(DescribedModule):
         return self.out(self.core(q, k, v.contiguous(), pack).flatten(-2), pack.seeds(4))
 
     def _rotate(self, x: Tensor, rotation: Rotation) -> Tensor:
-        """Interleaved pairs come out in halves, which no score can tell as long as queries and keys agree."""
+        """Applies RoPE. Interleaved features come out reordered, which changes no score, as queries and keys agree."""
         return rotate(x.unflatten(-1, (-1, 2)).mT.flatten(-2) if self.is_interleaved else x, rotation)
 
     def cost(self, setting: CostSetting) -> ModuleCost:
@@ -83,5 +87,5 @@ class LatentAttention(DescribedModule):
 
 
 def _by_head(y: Tensor, *widths: int) -> tuple[Tensor, ...]:
-    """[batch, seq, heads * sum(widths)] -> a [batch, seq, heads, width] for each"""
+    """Divides `y`, of [batch, seq, heads * sum(widths)], into one [batch, seq, heads, width] for each width."""
     return y.unflatten(-1, (-1, sum(widths))).split(list(widths), dim=-1)

@@ -1,4 +1,4 @@
-"""Activation recompute."""
+"""Activation checkpointing, also called recomputation or gradient checkpointing."""
 
 from collections.abc import Callable
 from typing import TypeVar
@@ -11,7 +11,8 @@ Result = TypeVar("Result")
 
 
 def recomputed(is_on: bool, function: Callable[[Tensor], Result], x: Tensor) -> Result:
-    """`function(x)`. If on, only its inputs are kept, and the backward runs as much of it again as it needs."""
+    """Returns `function(x)`. If `is_on`, only its inputs are saved, and the backward recomputes what it needs."""
     if not (is_on and torch.is_grad_enabled()):
         return function(x)
-    return checkpoint(function, x, use_reentrant=False, preserve_rng_state=False)  # dropout is a hash
+    # There is no random state to preserve, since dropout's masks are a hash of their seeds.
+    return checkpoint(function, x, use_reentrant=False, preserve_rng_state=False)

@@ -1,4 +1,9 @@
-"""The layers that hold parameters. They allocate without initialising; see initialize.py."""
+"""The basic layers: linears, the embedding, the value head, dropout and norms.
+
+They allocate their parameters without initialising them; model/initialize.py does that. They are written for one
+device, and parallel/model_parallel/tensor_parallel.py adapts them to tensor parallelism. It also replaces the three
+identity modules at the end of this file, which mark where a mixer needs data from other tensor-parallel ranks.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -20,41 +25,11 @@ from megatron_pp.kernels.moe.routes import Groups
 from megatron_pp.kernels.norm import rms_norm
 from megatron_pp.model.modules.described import EVERY_FEATURE, DescribedModule, Draw, Role
 
-# The places where a mixer needs what other tensor ranks have. On one device these do nothing.
-#
-# parallel/model_parallel/tensor_parallel.py replaces them.
-
-
-class FeatureSum(nn.Module):
-    """Turns a sum over this rank's features into one over all."""
-
-    def forward(self, partial: Tensor) -> Tensor:
-        return partial
-
-
-class WholeSequence(nn.Module):
-    """Turns this rank's run of the sequence into the tokens that a column-split linear puts out."""
-
-    def forward(self, run: Tensor) -> Tensor:
-        return run
-
-
-class OwnGroups(nn.Module):
-    """Turns this rank's share of the key and value features into the whole heads that its queries attend to."""
-
-    def __init__(self, groups: int) -> None:
-        super().__init__()
-        self.groups = groups
-
-    def forward(self, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-        return k, v
-
-
 LinearSplit = Literal["columns", "rows"]
 
 
 class Adapters(Protocol):
-    """The LoRA adapters of one linear; see lora/modules.py."""
+    """The interface of one linear's LoRA adapters, which lora/modules.py implements."""
 
     def __call__(self, x: Tensor, y: Tensor, seeds: Tensor | None) -> Tensor: ...
 
@@ -64,18 +39,18 @@ class Adapters(Protocol):
 
 
 class DirectGradient(DescribedModule):
-    """A layer whose weight gradient bypasses autograd, and adds straight into fp32."""
+    """A layer whose weight gradient bypasses autograd, and is accumulated directly in an fp32 buffer."""
 
     weight: nn.Parameter
 
     def __init__(self) -> None:
         super().__init__()
         self.main_grad: MainGrad | None = None
-        """Where that gradient goes, while the weight is being trained."""
+        """That buffer, or None while the weight is not being trained."""
 
 
 class Projection(DirectGradient):
-    """What `Linear` and `GroupedLinear` have in common. The sizes are those before any split."""
+    """The base of `Linear` and `GroupedLinear`. Its sizes are the whole model's, before any sharding."""
 
     def __init__(self, in_features: int, out_features: int | Sequence[int], matmuls: Matmuls) -> None:
         super().__init__()
@@ -84,7 +59,7 @@ class Projection(DirectGradient):
         self.in_features, self.out_features = in_features, sum(self.widths)
         self.matmuls = matmuls
         self.converted: tuple[Tensor, ...] = ()
-        """The weight as the products want it, such as in FP8. It is there only during a pass."""
+        """The weight in the form that the matmuls need, such as FP8. It is set only during a pass."""
         self.lora: Adapters | None = None
 
     @property
@@ -92,24 +67,26 @@ class Projection(DirectGradient):
         return self.declarations["weight"].is_adapter
 
     @property
-    def turns(self) -> tuple[tuple[int, ...], ...]:
-        """For each of `widths`: the features that each projection in it has in one turn; see `interleave`."""
+    def cycles(self) -> tuple[tuple[int, ...], ...]:
+        """Returns, for each of `widths`, the features of each projection in one cycle; see `interleave`."""
         return self.declarations["weight"].interleaved or tuple((width,) for width in self.widths)
 
-    def interleave(self, *turn: int, part: int = 0) -> None:
-        """Declares that `widths[part]` holds several projections, which take turns with these counts of features.
+    def interleave(self, *cycle: int, part: int = 0) -> None:
+        """Declares that `widths[part]` interleaves several projections, whose feature counts repeat as in `cycle`.
 
-        Files, adapters and `tp` see one matrix there, as the family publishes it. Muon takes each projection alone.
+        For example, `interleave(1, 1)` says that the rows of two projections alternate. Files, adapters and `tp` see
+        one matrix there, as the family publishes it. Muon takes each projection alone.
         """
-        turns = (*self.turns[:part], turn, *self.turns[part + 1 :])
-        self.declarations["weight"] = replace(self.declarations["weight"], interleaved=turns)
+        cycles = (*self.cycles[:part], cycle, *self.cycles[part + 1 :])
+        self.declarations["weight"] = replace(self.declarations["weight"], interleaved=cycles)
 
 
 class Linear(Projection):
-    """Takes [batch, seq, in_features], once in each forward of its block.
+    """A linear layer on [batch, seq, in_features]. It must be called once in each forward of its block.
 
-    Under tensor parallelism, `split="columns"` takes this rank's run of the sequence and gives its share of the
-    features for the whole sequence. `split="rows"` goes the other way.
+    Under tensor parallelism, `split="columns"` makes it column-parallel: it takes this rank's shard of the sequence,
+    and returns its shard of the features for the whole sequence. `split="rows"` makes it row-parallel, which goes the
+    other way.
     """
 
     def __init__(
@@ -126,52 +103,55 @@ class Linear(Projection):
         super().__init__(in_features, out_features, matmul.MATMULS)
         if split not in (None, "columns", "rows"):
             raise ConfigError(f"Linear has split={split!r}", advice="use columns, rows or None")
-        self.split, self.takes_fp8 = split, takes_fp8
+        self.split = split
+        self.takes_fp8 = takes_fp8
         self.weight = nn.Parameter(torch.empty(self.out_features, in_features))
         self.bias = nn.Parameter(torch.empty(self.out_features)) if bias else None
-        split_dim = None if split is None else 0 if split == "columns" else 1
+        split_dim = {None: None, "columns": 0, "rows": 1}[split]
         self.declare("weight", role=role, start=start, split_dim=split_dim, fused=self.widths)
         if bias:
             self.declare("bias", start=0.0, split_dim=0 if split == "columns" else None, fused=self.widths)
         self.defers_weight_gradient = True
-        """Whether its weight gradient leaves the backward through taps; see kernels/linear/deferred_gradients.py."""
+        """Whether hooks take its weight gradient out of the backward; see kernels/linear/deferred_gradients.py."""
         self.gradient_hooks: WeightGradientHooks | None = None
-        """Set before a forward by whoever collects the weight gradient."""
+        """Those hooks. Whoever collects the weight gradient sets them before each forward."""
         self.spare_rows = 0
-        """Rows of zeros that follow the weight in memory, and align a head's products."""
+        """The number of zero rows that follow the weight in memory, to align the matmuls of a head."""
 
     def forward(self, x: Tensor, seeds: Tensor | None = None) -> Tensor:
-        """`seeds` are for an adapter's dropout."""
+        """Returns the output, with any adapters' terms and the bias. `seeds` are for the adapters' dropout."""
         y = self.product(x)
         if self.lora is not None:
             y = self.lora(x, y, seeds)
         return y if self.bias is None else y + self.bias
 
     def parts(self, y: Tensor) -> tuple[Tensor, ...]:
-        """Cuts an output into those of the fused projections."""
+        """Splits an output into the outputs of the fused projections."""
         return split_in_proportion(y, self.widths)
 
     def product(self, x: Tensor) -> Tensor:
-        whole, weight = self.gathered(x), with_spare_rows(self.weight, self.spare_rows)
+        """Multiplies `x` by the weight. Tensor parallelism overrides this method and those below it."""
+        whole = self.gathered(x)
+        weight = with_spare_rows(self.weight, self.spare_rows)
         y = linear(whole.flatten(0, -2), weight, self.gradient_hooks, x.flatten(0, -2), self.matmuls, self.converted)
         if self.spare_rows:
             y = y[:, : len(self.weight)].contiguous()
         return y.unflatten(0, whole.shape[:-1])
 
     def gathered(self, x: Tensor) -> Tensor:
-        """Returns the tokens that the weight multiplies. Tensor parallelism overrides the methods from `product` on."""
+        """Returns the tokens that the weight multiplies. A column-parallel linear all-gathers them."""
         return x
 
     def summed(self, y: Tensor) -> Tensor:
-        """Returns the output, from this rank's product of its share of the input features."""
+        """Returns the output from this rank's partial one. A row-parallel linear reduce-scatters it."""
         return y
 
     def hook_rows(self, tokens: int) -> tuple[int, int]:
-        """Returns the row counts of the input tap and the output tap, in a block that is given `tokens`."""
+        """Returns the row counts of its input hook and its output hook, in a block that is given `tokens` tokens."""
         return tokens, tokens
 
     def queue_weight_gradient(self, grad: Tensor, x: Tensor, batch: int) -> None:
-        """Takes what its taps got from the backward of `batch` sequences."""
+        """Queues the weight gradient of the `grad` and `x` that its hooks got in the backward of `batch` sequences."""
         assert self.main_grad is not None
         self.main_grad.contribute(self.add_weight_gradient, grad, x)
 
@@ -180,12 +160,15 @@ class Linear(Projection):
 
 
 def split_in_proportion(y: Tensor, widths: Sequence[int]) -> tuple[Tensor, ...]:
-    """Cuts the last dimension, of which a tensor rank has the same share of each width."""
+    """Splits the last dimension in proportion to `widths`. A tensor-parallel rank has the same fraction of each."""
     return y.split([width * y.shape[-1] // sum(widths) for width in widths], dim=-1)
 
 
 class GroupedLinear(Projection):
-    """One linear for each expert. Its owner adds the bias, since a row's share of that depends on its gate."""
+    """One linear for each expert, computed as a grouped GEMM.
+
+    Its owner adds the bias, since a row's share of the bias depends on that row's gate.
+    """
 
     matmuls: GroupedMatmuls
 
@@ -215,6 +198,7 @@ class GroupedLinear(Projection):
         return Matrices(self.weight, self.matmuls, self.converted, self.main_grad)
 
     def with_adapters(self, with_a: bool = True) -> ExpertLinear:
+        """Returns its weights and its adapters' as the kernels take them. `with_a=False` leaves out the A matrices."""
         return ExpertLinear(self.matrices, None if self.lora is None else self.lora.of_experts(with_a))
 
 
@@ -230,7 +214,7 @@ class Embedding(DirectGradient):
 
 
 class ValueHead(DescribedModule):
-    """One number for each token, in fp32. It starts at zero, so that an untrained critic adds no noise."""
+    """A head that gives one fp32 number for each token. It starts at zero, so an untrained critic adds no noise."""
 
     def __init__(self, width: int) -> None:
         super().__init__()
@@ -242,12 +226,17 @@ class ValueHead(DescribedModule):
 
 
 class Dropout(nn.Module):
-    """Its mask depends on where an element is in the whole batch, so it must know which part this rank has."""
+    """Dropout whose mask is the same in every layout.
+
+    The mask depends on an element's place in the whole batch, so `seq_part` and `width_part` say which shard of the
+    sequence and of the features this rank has.
+    """
 
     def __init__(self, probability: float, has_split_features: bool = False) -> None:
-        """`has_split_features` is for a place between a column-split and a row-split linear."""
+        """Builds it. Set `has_split_features` between a column-parallel and a row-parallel linear."""
         super().__init__()
-        self.probability, self.has_split_features = probability, has_split_features
+        self.probability = probability
+        self.has_split_features = has_split_features
         self.seq_part = self.width_part = 0
 
     def forward(self, x: Tensor, seeds: Tensor | None) -> Tensor:
@@ -257,34 +246,65 @@ class Dropout(nn.Module):
 
 
 class RMSNorm(DescribedModule):
-    """Statistics in fp32; the result in the weight's dtype."""
+    """Root-mean-square normalisation. Its statistics are in fp32, and its result is in the weight's dtype."""
 
     SUPPORTS = EVERY_FEATURE
 
     def __init__(self, width: int, eps: float, *, zero_centred: bool = False) -> None:
-        """A zero-centred norm multiplies by one plus its weight."""
+        """Builds it. A zero-centred norm multiplies by one plus its weight."""
         super().__init__()
         self.weight = nn.Parameter(torch.empty(width))
         self.declare("weight", start=0.0 if zero_centred else 1.0)
-        self.eps, self.zero_centred = eps, zero_centred
+        self.eps = eps
+        self.zero_centred = zero_centred
         self.kernel = rms_norm
 
     def forward(self, x: Tensor) -> Tensor:
-        if self.zero_centred:  # bf16 would round a small weight away beside the one
+        if self.zero_centred:  # in bf16, 1 + weight would round a small weight away
             return self.kernel(x.float(), 1 + self.weight.float(), self.eps).to(self.weight.dtype)
         return self.kernel(x, self.weight, self.eps)
 
 
 class ProjectionNorm(DescribedModule):
-    """An RMSNorm over all the output features of a column-split linear."""
+    """An RMSNorm over all the output features of a column-parallel linear."""
 
     def __init__(self, width: int, eps: float) -> None:
         super().__init__()
         self.weight = nn.Parameter(torch.empty(width))
         self.declare("weight", start=1.0, split_dim=0)
-        self.width, self.eps, self.over_features = width, eps, FeatureSum()
+        self.width = width
+        self.eps = eps
+        self.over_features = FeatureSum()
 
     def forward(self, x: Tensor) -> Tensor:
         x = x.float()
         mean_square = self.over_features(x.square().sum(-1, keepdim=True)) / self.width
         return (x * (mean_square + self.eps).rsqrt() * self.weight).to(self.weight.dtype)
+
+
+class FeatureSum(nn.Module):
+    """Turns a sum over this rank's features into one over all features. On one device it does nothing."""
+
+    def forward(self, partial: Tensor) -> Tensor:
+        return partial
+
+
+class WholeSequence(nn.Module):
+    """Turns this rank's sequence shard into the tokens of a column-parallel output. On one device it does nothing."""
+
+    def forward(self, shard: Tensor) -> Tensor:
+        return shard
+
+
+class OwnGroups(nn.Module):
+    """Turns this rank's shard of the key and value features into the whole heads that its queries attend to.
+
+    On one device it does nothing.
+    """
+
+    def __init__(self, groups: int) -> None:
+        super().__init__()
+        self.groups = groups
+
+    def forward(self, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        return k, v

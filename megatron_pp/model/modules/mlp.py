@@ -1,4 +1,4 @@
-"""The gated MLP."""
+"""The gated MLP, with a SwiGLU or a GeGLU activation."""
 
 from torch import Tensor, nn
 
@@ -18,10 +18,12 @@ def geglu(gate_up: Tensor) -> Tensor:
 
 
 class SwiGLU(DescribedModule):
+    """Computes `down(silu(gate(x)) * up(x))`, with the gate and up projections fused into one linear."""
+
     SUPPORTS = EVERY_FEATURE
 
     def __init__(self, hidden: int, ffn: int, ffn_name: str = "the width of a SwiGLU", *, gelu: bool = False) -> None:
-        """`ffn_name` is what an error calls `ffn`. `gelu` puts GELU's tanh form in the place of SiLU."""
+        """Builds it. `ffn_name` is what an error calls `ffn`. `gelu` replaces SiLU with GELU's tanh approximation."""
         super().__init__()
         self.has_gelu = gelu
         self.gate_up = Linear(hidden, (ffn, ffn), split="columns")

@@ -1,4 +1,4 @@
-"""Takes in modules that were written for plain PyTorch."""
+"""Adapts modules that were written for plain PyTorch, with `nn.Linear`s and a `forward` that may take no pack."""
 
 import inspect
 from typing import TypeGuard
@@ -10,7 +10,7 @@ from megatron_pp.model.modules.pack import Pack
 
 
 class PlainLinear(Linear):
-    """Stands in for an `nn.Linear`, so that Muon, LoRA and FP8 know it.
+    """A replacement for an `nn.Linear` that Muon, LoRA and FP8 recognise.
 
     Its owner may call it any number of times, on any shape, or read its weight. So its gradient goes through autograd.
     """
@@ -26,14 +26,14 @@ class PlainLinear(Linear):
 
 
 def _is_replaceable(module: nn.Module) -> TypeGuard[nn.Linear]:
-    """A subclass may compute something else, and so may a linear with other parameters or another `forward`."""
+    """Returns whether it is an unmodified `nn.Linear`. A subclass, other parameters or another `forward` may differ."""
     if type(module) is not nn.Linear or "forward" in vars(module):
         return False
     return dict(module.named_parameters()).keys() - {"bias"} == {"weight"}
 
 
 def with_our_linears(module: nn.Module) -> nn.Module:
-    """Replaces the `nn.Linear`s in a module."""
+    """Returns the module with each `nn.Linear` replaced by a `PlainLinear`."""
     if _is_replaceable(module):
         return PlainLinear(module)
     plain = {name: child for name, child in module.named_modules(remove_duplicate=False) if _is_replaceable(child)}
@@ -44,9 +44,10 @@ def with_our_linears(module: nn.Module) -> nn.Module:
 
 
 def takes_pack(module: nn.Module) -> bool:
+    """Returns whether the module's `forward` has a parameter named `pack`."""
     return "pack" in inspect.signature(module.forward).parameters
 
 
 def call(module: nn.Module, with_pack: bool, x: Tensor, pack: Pack) -> Tensor:
-    """`with_pack` is from `takes_pack`, which compiled code cannot run."""
+    """Calls a module with or without the pack. `with_pack` comes from `takes_pack`, which compiled code cannot run."""
     return module(x, pack=pack) if with_pack else module(x)

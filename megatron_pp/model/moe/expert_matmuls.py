@@ -1,4 +1,4 @@
-"""Lists the matmuls that one layer's experts and their adapters run, so that each can be given its own kernel."""
+"""Lists the grouped GEMMs of one layer's experts and their LoRA adapters, so that each can be autotuned on its own."""
 
 from typing import NamedTuple
 
@@ -7,6 +7,7 @@ from megatron_pp.model.modules.layers import Dropout, GroupedLinear
 from megatron_pp.model.moe.experts import Experts
 
 ByDirection = dict[str, GroupedShape]
+"""The shapes of one linear's GEMMs, for its forward, its input gradient and its weight gradient."""
 
 
 class _Adapter(NamedTuple):
@@ -15,11 +16,12 @@ class _Adapter(NamedTuple):
 
 
 def adapters_drop(experts: Experts) -> bool:
-    """Says whether the experts' adapters have dropout. Each then reads a masked copy of its input."""
+    """Returns whether the experts' adapters have dropout. Each then reads a masked copy of its input."""
     return any(isinstance(module, Dropout) and module.probability for module in experts.modules())
 
 
 def fused_matmuls(experts: Experts) -> dict[str, FusedExpertsShape]:
+    """Returns the shapes of the two GEMMs that the fused experts kernel joins with the activation, by direction."""
     _, hidden, ffn = experts.down.weight.shape
     shape = FusedExpertsShape(hidden, ffn, experts.gate_up.bias is not None, experts.limit)
     ranks = (_stacked_rank(_adapters_of(linear)) for linear in (experts.gate_up, experts.down))
@@ -27,7 +29,7 @@ def fused_matmuls(experts: Experts) -> dict[str, FusedExpertsShape]:
 
 
 def grouped_matmuls(experts: Experts, is_fused: bool, in_fp8: bool) -> dict[GroupedLinear, ByDirection]:
-    """Returns those that have no epilogue. Under FP8, an adapter's term is a matmul of its own."""
+    """Returns the shapes of the GEMMs that have no fused activation. Under FP8, an adapter's term is its own GEMM."""
     found: dict[GroupedLinear, ByDirection] = {}
     drops = adapters_drop(experts)
     first = _shape_of(experts.gate_up)._replace(takes_tokens=True, interleaves=is_fused and not experts.limit)

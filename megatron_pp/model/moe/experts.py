@@ -1,4 +1,4 @@
-"""The routed experts of one rank: tokens in, and for each the sum of its experts' gated outputs out."""
+"""The routed experts that one rank holds."""
 
 import functools
 from collections.abc import Callable
@@ -18,23 +18,30 @@ from megatron_pp.utils import torch_internals
 
 
 class Experts(nn.Module):
+    """Runs each token through its chosen experts, and returns the sum of their outputs, weighted by the gates.
+
+    A row is one token at one of its experts, so a token has `top_k` rows.
+    """
+
     def __init__(self, hidden: int, cfg: MoEConfig, recomputes: bool, bias: bool) -> None:
         super().__init__()
         count, ffn = cfg.num_experts, cfg.ffn_hidden_size
         assert ffn is not None
-        self.recomputes, self.limit = recomputes, cfg.swiglu_limit
+        self.recomputes = recomputes
+        self.limit = cfg.swiglu_limit
         self.gate_up = GroupedLinear(count, hidden, 2 * ffn if self.limit else (ffn, ffn), bias)
         if self.limit:
             self.gate_up.interleave(1, 1)
         self.down = GroupedLinear(count, ffn, hidden, bias, start="residual")
         self.bypass: nn.Module | None = None
+        """An adapter around each whole expert, under `moe_lora_mode=perft_e`."""
         self.fused_kernel: FusedKernel | None = None
-        """With one, the experts are a single operation. Without, their activation is a pass of its own."""
+        """The kernel that runs the experts as one operation. Without it, the activation is a separate pass."""
         self._plain_activation: Callable[..., Tensor] = gated_clamped_swiglu if self.limit else gated_swiglu
         self.activation = self._plain_activation
 
     def forward(self, x: Tensor, routes: Routes, gates: Tensor, seeds: Tensor | None) -> Tensor:
-        """x is [tokens, hidden]. The gates, and the seeds of the adapters' dropout, are [tokens, top_k]."""
+        """Takes `x` of [tokens, hidden]. The gates, and the seeds of the adapters' dropout, are [tokens, top_k]."""
         x = x.to(compute_dtype(x))
         routes = self.down.matmuls.fitted(routes, x)
         seeds = None if seeds is None else routes.per_row(seeds)
@@ -52,12 +59,13 @@ class Experts(nn.Module):
         return y + self.bypass(x, salted(seeds, 3), by_token, routes.per_row(gates))
 
     def _in_separate_passes(self, x: Tensor, routes: Routes, gates: Tensor, seeds: Tensor | None) -> Tensor:
-        """Here the gates and the seeds are by row."""
+        """Runs the two grouped GEMMs and the activation one by one. Here each row has one gate and one seed."""
 
         def mlp(x: Tensor) -> Tensor:
-            gate_up, bias = self.gate_up(x, routes.from_tokens, salted(seeds, 1)), self.gate_up.bias
-            gate_up = gate_up if bias is None else _add_biases(gate_up, routes.memberships(), bias)
-            inner = self.activation(gate_up, gates, *filter(None, [self.limit]))
+            gate_up = self.gate_up(x, routes.from_tokens, salted(seeds, 1))
+            if self.gate_up.bias is not None:
+                gate_up = _add_biases(gate_up, routes.memberships(), self.gate_up.bias)
+            inner = self.activation(gate_up, gates, self.limit) if self.limit else self.activation(gate_up, gates)
             return self.down(inner, routes.to_tokens, salted(seeds, 2))
 
         return recomputed(self.recomputes, mlp, x)
@@ -67,14 +75,19 @@ class Experts(nn.Module):
 
 
 def _add_biases(y: Tensor, shares: Tensor, biases: Tensor) -> Tensor:
-    """In place. `shares` is [rows of y, experts]: a product's gradient has a fixed order of sums, unlike a gather's."""
+    """Adds the experts' biases to `y` in place, weighted by `shares`, which is [rows of y, experts].
+
+    It uses a matmul, whose gradient is summed in a fixed order. That of an indexed lookup is not.
+    """
     return y.addmm_(shares.to(y.dtype), biases.to(y.dtype))
 
 
 def _for_any_row_count(compiled: Callable[..., Tensor], rows: Tensor, gates: Tensor, *settings: float) -> Tensor:
+    """Calls a compiled activation so that one graph serves every number of rows."""
     if len(rows) < 2:  # Dynamo would compile again for 0 and for 1
-        more = nn.functional.pad(rows, (0, 0, 0, 2)), nn.functional.pad(gates, (0, 2))
-        return _for_any_row_count(compiled, *more, *settings)[: len(rows)]
+        padded_rows = nn.functional.pad(rows, (0, 0, 0, 2))
+        padded_gates = nn.functional.pad(gates, (0, 2))
+        return _for_any_row_count(compiled, padded_rows, padded_gates, *settings)[: len(rows)]
     torch_internals.mark_dynamic(rows, 0)
     torch_internals.mark_dynamic(gates, 0)
     return compiled(rows, gates, *settings)

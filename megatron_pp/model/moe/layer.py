@@ -1,6 +1,12 @@
-"""A dropless mixture of experts, in three steps: route, run the experts, merge.
+"""A dropless mixture-of-experts (MoE) layer, which runs in three steps.
 
-Routing and merging have fixed shapes. Only the middle step sees how many rows each expert or rank got.
+1. `route` chooses each token's experts, and computes the router's losses.
+2. `run_experts` runs the routed and the shared experts. Under expert parallelism it dispatches the tokens to their
+   experts' ranks and combines the results, with an all-to-all each way.
+3. `merge` adds up the outputs.
+
+The first and last steps have fixed shapes, so they are compiled with the rest of the block. Only the middle step sees
+how many rows each expert or rank got.
 """
 
 import functools
@@ -15,7 +21,7 @@ from megatron_pp.config.moe import MoEConfig
 from megatron_pp.kernels.dropout import mix, token_seeds
 from megatron_pp.kernels.moe.routes import Routes
 from megatron_pp.model.modules.activation_checkpointing import recomputed
-from megatron_pp.model.modules.auxiliary_loss import with_side_loss
+from megatron_pp.model.modules.auxiliary_loss import with_auxiliary_loss
 from megatron_pp.model.modules.described import EVERY_FEATURE, CostSetting, DescribedModule, ModuleCost
 from megatron_pp.model.modules.layers import Linear
 from megatron_pp.model.modules.mlp import SwiGLU
@@ -23,82 +29,89 @@ from megatron_pp.model.modules.pack import Pack
 from megatron_pp.model.moe.experts import Experts
 from megatron_pp.model.moe.router import Router
 
-_FULLEST_RANK = 1.3  # its rows over the mean, in the layer that is running; over many layers they even out
+_PEAK_LOAD = 1.3
+"""The busiest rank's rows over the mean, assumed for the layer that is running. Over many layers the loads even out."""
 
 
 class Routed(NamedTuple):
+    """The result of routing, which `run_experts` takes."""
+
     x: Tensor
-    """[batch, seq, hidden]"""
+    """The layer's input, of [batch, seq, hidden]."""
     experts: Tensor
-    """[tokens, top_k], like the gates."""
+    """Each token's chosen experts, of [tokens, top_k]. The gates have the same shape."""
     gates: Tensor
     seeds: Tensor | None
-    """Of each token, for the dropout of the experts' adapters."""
+    """Each token's seed for the dropout of the experts' adapters."""
     routes: Routes
-    """To the experts; under expert parallelism, to their ranks."""
+    """The routes of the tokens to their experts or, under expert parallelism, to their experts' ranks."""
     losses: tuple[Tensor, Tensor] | None
-    """In training: what the router adds to the loss, and to the layer's `tally`."""
+    """In training, the router's auxiliary loss, and the statistics to add to the layer's `tally`."""
 
 
-class Exchange(Protocol):
-    """Takes tokens to their experts' ranks, and brings the results back."""
+class TokenDispatcher(Protocol):
+    """Under expert parallelism, dispatches tokens to their experts' ranks and combines the results."""
 
     def routes(self, experts: Tensor) -> Routes: ...
 
     def start(self, routed: Routed) -> Callable[[Experts], Tensor]:
-        """Sends the tokens off. The function that it returns does the rest."""
+        """Starts the dispatch. Returns a function that finishes it, runs the experts, and combines their results."""
 
 
 def choice_seeds(seeds: Tensor | None, experts: Tensor) -> Tensor | None:
-    """[tokens] -> [tokens, top_k]"""
+    """Returns a seed for each choice of an expert, of [tokens, top_k], from one seed for each token."""
     return None if seeds is None else mix(seeds[:, None], experts)
 
 
 class MoE(DescribedModule):
-    """It has no `forward`: its block calls the three steps, and compiles around the middle one."""
+    """An MoE layer. It has no `forward`: its block calls the three steps, and compiles around the middle one."""
 
     SUPPORTS = EVERY_FEATURE
 
     def __init__(
         self, hidden: int, cfg: MoEConfig, recomputes: bool = False, *, bias: bool = False, gates_shared: bool = False
     ) -> None:
-        """`bias` is for the router and the routed experts. `gates_shared` gives each token a gate on the others."""
+        """Builds it. `bias` is for the router and the routed experts. `gates_shared` gates the shared experts."""
         super().__init__()
-        self.cfg, self.recomputes = cfg, recomputes
+        self.cfg = cfg
+        self.recomputes = recomputes
         self.router = Router(hidden, cfg, bias)
         self.experts = Experts(hidden, cfg, recomputes, bias)
-        shared_name = f"moe.{'shared_' * bool(cfg.shared_ffn_hidden_size)}ffn_hidden_size times num_shared_experts"
+        width_key = "shared_ffn_hidden_size" if cfg.shared_ffn_hidden_size else "ffn_hidden_size"
+        shared_name = f"moe.{width_key} times num_shared_experts"
         self.shared = SwiGLU(hidden, cfg.shared_width, shared_name) if cfg.shared_width else None
-        # A single row has nothing for Muon to orthogonalise.
+        # The router's role keeps this gate from Muon, which has nothing to orthogonalise in a single row.
         self.shared_gate = Linear(hidden, 1, role="router", takes_fp8=False) if self.shared and gates_shared else None
-        self.seq_part = 0  # which run of the sequence this rank has
+        self.seq_part = 0  # which shard of the sequence this rank has
         self.bypass: nn.Module | None = None
-        self.exchange: Exchange | None = None
+        self.exchange: TokenDispatcher | None = None
         self._unrouted: Callable[..., Tensor] = MoE._run_unrouted
         self.tally: Tensor | None = None
-        """Balance loss, z-loss and each expert's tokens, summed since someone last took them."""
+        """The load-balancing loss, the z-loss and each expert's token count, summed since they were last taken."""
 
     def compile_with(self, compile: Callable[[Any], Callable[..., Any]]) -> None:
-        """What lies inside the middle step."""
+        """Compiles the parts inside the middle step: the routed experts' activation, and the shared experts."""
         self.experts.compile_with(compile)
         self._unrouted = compile(MoE._run_unrouted)
 
     def route(self, x: Tensor, pack: Pack) -> Routed:
-        cfg, seeds = self.cfg, pack.dropout_seeds
-        gates, experts, load, both = self.router(x, pack.is_real, pack.seeds(5))
+        cfg = self.cfg
+        seeds = pack.dropout_seeds
+        gates, experts, load, router_losses = self.router(x, pack.is_real, pack.seeds(5))
         gates, experts = gates.flatten(0, 1), experts.flatten(0, 1)
         routes = Routes.of(experts, cfg.num_experts) if self.exchange is None else self.exchange.routes(experts)
         if seeds is not None:
             seeds = token_seeds(mix(seeds, 1), x.shape[1], self.seq_part).flatten()
         losses = None
         if pack.router_loss_scale is not None:
-            both = both * pack.router_loss_scale
-            tally = torch.cat([both.detach().double(), load.double()])
-            losses = cfg.aux_loss_coeff * both[0] + cfg.z_loss_coeff * both[1], tally
+            router_losses = router_losses * pack.router_loss_scale
+            tally = torch.cat([router_losses.detach().double(), load.double()])
+            loss = cfg.aux_loss_coeff * router_losses[0] + cfg.z_loss_coeff * router_losses[1]
+            losses = loss, tally
         return Routed(x, experts, gates, seeds, routes, losses)
 
     def run_experts(self, routed: Routed, pack: Pack) -> list[Tensor]:
-        """Returns the terms of the layer's output. Shared experts work while the tokens travel."""
+        """Returns the terms of the layer's output. The shared experts overlap the dispatch of the tokens."""
         finish = self.exchange.start(routed) if self.exchange else None
         has_unrouted = self.shared is not None or self.bypass is not None
         unrouted = [self._unrouted(self, routed.x, pack)] if has_unrouted else []
@@ -109,16 +122,18 @@ class MoE(DescribedModule):
             y = self.experts(routed.x.flatten(0, 1), routed.routes, routed.gates, seeds)
         if routed.losses is not None:
             loss, tally = routed.losses
-            y = with_side_loss(y, loss, functools.partial(self._count, tally))
+            y = with_auxiliary_loss(y, loss, functools.partial(self._add_to_tally, tally))
         return [y.view(routed.x.shape), *unrouted]
 
-    def _count(self, tally: Tensor) -> None:
-        """Called in the backward, which runs once however often the forward is recomputed."""
+    def _add_to_tally(self, tally: Tensor) -> None:
+        """Adds one micro-batch's statistics. The backward calls it, so a recomputed forward does not count twice."""
         self.tally = tally if self.tally is None else self.tally + tally
 
     def _run_unrouted(self, x: Tensor, pack: Pack) -> Tensor:
-        """The shared experts, and a bypass around the whole block."""
-        shared, shared_pack, terms = self.shared, pack.for_part(2), []
+        """Returns the sum of what every token goes through: the shared experts, and any adapter around the layer."""
+        shared = self.shared
+        shared_pack = pack.for_part(2)
+        terms = []
         if shared is not None:
             terms.append(recomputed(self.recomputes, lambda x: shared(x, shared_pack), x))
         if self.shared_gate is not None:
@@ -131,37 +146,57 @@ class MoE(DescribedModule):
         return sum(terms[1:], terms[0])
 
     def cost(self, setting: CostSetting) -> ModuleCost:
-        cfg, hidden, ffn = self.cfg, self.experts.down.out_features, self.experts.down.in_features
-        product, shared = setting.matmul_operand_bytes, cfg.shared_width
-        rows, routed = cfg.top_k * hidden, cfg.top_k * ffn
-        # A token goes once to each rank that has any of its experts, which are taken to be drawn evenly.
-        elsewhere = math.comb(cfg.num_experts - cfg.num_experts // setting.ep, cfg.top_k)
-        copies = hidden * setting.ep * (1 - elsewhere / math.comb(cfg.num_experts, cfg.top_k))
-        is_gated = self.shared_gate is not None
-        active = hidden * (3 * (shared + routed) + cfg.num_experts + is_gated)
+        cfg = self.cfg
+        hidden, ffn = self.experts.down.out_features, self.experts.down.in_features
+        operand_bytes = setting.matmul_operand_bytes
+        is_expert_parallel = setting.ep > 1
         has_adapters = any(linear.lora is not None for linear in (self.experts.gate_up, self.experts.down))
         keeps_inputs = setting.is_trained or has_adapters
-        inner, arrived = routed * product, copies * product  # bytes of each, on the experts' rank
-        travelling = 2 * copies * setting.element_bytes * (setting.ep > 1)
-        ranks = sum(each.shape[-1] for name, each in self.experts.named_parameters() if name.endswith("lora_B.weight"))
-        insides = 2 * shared * setting.element_bytes + (2 + keeps_inputs) * inner + 2 * ranks * cfg.top_k * product
-        of_the_router = 4 * 2 * cfg.num_experts + 24 * cfg.top_k * (1 + 2 * (setting.ep > 1))  # scores, and routes
-        of_the_gate = is_gated * hidden * setting.element_bytes  # the shared experts' output
-        # An adapter's term and the sum are each as large as the product that they join.
-        passing = max(3 * inner, 3 * arrived) if has_adapters else arrived + inner * (not keeps_inputs)
-        load = _FULLEST_RANK if setting.ep > 1 else 1
-        above_the_mean = (load - 1) * (insides + arrived)
+        shared_width = cfg.shared_width
+        routed_width = cfg.top_k * ffn
+        shared_gates = 0 if self.shared_gate is None else 1
+        multiplications = hidden * (3 * (shared_width + routed_width) + cfg.num_experts + shared_gates)
+
+        # A token is sent once to each rank that has any of its experts, which are assumed to be drawn uniformly.
+        choices_elsewhere = math.comb(cfg.num_experts - cfg.num_experts // setting.ep, cfg.top_k)
+        dispatched_features = hidden * setting.ep * (1 - choices_elsewhere / math.comb(cfg.num_experts, cfg.top_k))
+        all_to_all_bytes = 2 * dispatched_features * setting.element_bytes if is_expert_parallel else 0
+
+        # These sizes, in bytes, are saved for the backward.
+        inputs = dispatched_features * operand_bytes
+        kept_inputs = inputs if keeps_inputs else 0
+        inner = routed_width * operand_bytes  # one of the gate, the up projection and their activation
+        lora_ranks = sum(p.shape[-1] for name, p in self.experts.named_parameters() if name.endswith("lora_B.weight"))
+        intermediates = (
+            2 * shared_width * setting.element_bytes
+            + (3 if keeps_inputs else 2) * inner
+            + 2 * lora_ranks * cfg.top_k * operand_bytes
+        )
+        scores_and_routes = 4 * 2 * cfg.num_experts + 24 * cfg.top_k * (3 if is_expert_parallel else 1)
+        shared_output = shared_gates * hidden * setting.element_bytes  # their gate's backward needs it
+
+        # These are temporary.
+        if has_adapters:  # an adapter's term and the sum are each as large as the matmul's output
+            in_forward = max(3 * inner, 3 * inputs)
+            in_backward = 2 * inner + 2 * inputs
+        else:
+            in_forward = inputs if keeps_inputs else inputs + inner
+            in_backward = 2 * inner + inputs
+        load = _PEAK_LOAD if is_expert_parallel else 1
+        above_the_mean = (load - 1) * (intermediates + inputs)
+        weight_gradient = cfg.num_experts // setting.ep * 2 * ffn * hidden * operand_bytes
+
         return ModuleCost(
-            multiplications=active,
-            kept_bytes=insides + keeps_inputs * arrived + of_the_router + of_the_gate,
-            moves=active / hidden + rows,  # the activation, and summing each token's rows
-            selective_multiplications=2 / 3 * active,
-            selective_bytes=insides,
-            selective_gathered=hidden * bool(shared),
-            deferred_bytes=keeps_inputs * (2 * arrived + 3 * inner),
-            routing_forward_bytes=load * (passing + travelling) + above_the_mean,
-            routing_backward_bytes=load * (2 * inner + arrived * (1 + has_adapters) + travelling / 2) + above_the_mean,
-            scratch_bytes=cfg.num_experts // setting.ep * 2 * ffn * hidden * product * setting.is_trained,
-            expert_communication=2 * copies,
-            expert_weights=hidden * (3 * (shared + cfg.num_experts * ffn) + cfg.num_experts),
+            multiplications=multiplications,
+            kept_bytes=intermediates + kept_inputs + scores_and_routes + shared_output,
+            moves=multiplications / hidden + cfg.top_k * hidden,  # the activation, and summing each token's rows
+            selective_multiplications=2 / 3 * multiplications,
+            selective_bytes=intermediates,
+            selective_gathered=hidden if shared_width else 0,
+            deferred_bytes=2 * inputs + 3 * inner if keeps_inputs else 0,
+            routing_forward_bytes=load * (in_forward + all_to_all_bytes) + above_the_mean,
+            routing_backward_bytes=load * (in_backward + all_to_all_bytes / 2) + above_the_mean,
+            scratch_bytes=weight_gradient if setting.is_trained else 0,
+            expert_communication=2 * dispatched_features,
+            expert_weights=hidden * (3 * (shared_width + cfg.num_experts * ffn) + cfg.num_experts),
         )

@@ -1,4 +1,4 @@
-"""Chooses each token's experts, and measures how evenly they are used."""
+"""The top-k router of an MoE layer, with its load-balancing loss and its z-loss."""
 
 import torch
 from torch import Tensor, nn
@@ -16,7 +16,7 @@ class SequenceSum(nn.Module):
 
 
 class Router(DescribedModule):
-    """Scores are fp32: in bf16, close scores tie."""
+    """Chooses each token's experts and their gates. Its scores are in fp32, since close scores would tie in bf16."""
 
     def __init__(self, hidden: int, cfg: MoEConfig, bias: bool) -> None:
         super().__init__()
@@ -29,9 +29,13 @@ class Router(DescribedModule):
         self.lora: nn.Module | None = None
         self.over_sequence = SequenceSum()
         self.selection_bias = nn.Buffer(torch.zeros(cfg.num_experts, dtype=torch.float32))
+        """The bias of auxiliary-loss-free balancing. It affects which experts are chosen, and not their gates."""
 
     def forward(self, x: Tensor, is_real: Tensor, seeds: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """Gates and experts, [batch, seq, top_k]; each expert's real tokens; and the two losses."""
+        """Returns the gates, the chosen experts, each expert's count of real tokens, and the two losses.
+
+        The gates and the experts are [batch, seq, top_k]. The losses are the load-balancing loss and the z-loss.
+        """
         cfg = self.cfg
         logits = router_logits(x, self.weight)  # [batch, seq, experts]
         if self.bias is not None:
@@ -51,24 +55,25 @@ class Router(DescribedModule):
         load = (chosen * real).sum(1)  # [batch, experts]
         share = self.over_sequence(load)
         share = share * cfg.num_experts / share.sum(1, keepdim=True).clamp(min=1)
-        chances = scores if cfg.score_function == "softmax" else scores / (scores.sum(-1, keepdim=True) + 1e-20)
-        # Both are sums over tokens, and the share is each sequence's own, so no split of the batch changes them.
-        balance_loss = (share * (chances * real).sum(1)).sum()
+        probs = scores if cfg.score_function == "softmax" else scores / (scores.sum(-1, keepdim=True) + 1e-20)
+        # Both are sums over tokens, and the share is each sequence's own, so no layout changes them.
+        balance_loss = (share * (probs * real).sum(1)).sum()
         z_loss = (logits.logsumexp(-1).square() * is_real).sum()
         return gates, experts, load.sum(0), torch.stack([balance_loss, z_loss])
 
     def _choose(self, scores: Tensor) -> Tensor:
+        """Returns each token's `top_k` experts. Group-limited routing takes them from its `top_groups` best groups."""
         cfg = self.cfg
         if cfg.top_groups < cfg.num_groups:
             groups = scores.unflatten(-1, (cfg.num_groups, -1))  # [batch, seq, group, its experts]
             best = _sum_of_two_best(groups).topk(cfg.top_groups, dim=-1).indices
-            is_open = (best[..., None] == torch.arange(cfg.num_groups, device=best.device)).any(-2)
-            scores = groups.where(is_open[..., None], -torch.inf).flatten(-2)
+            is_allowed = (best[..., None] == torch.arange(cfg.num_groups, device=best.device)).any(-2)
+            scores = groups.where(is_allowed[..., None], -torch.inf).flatten(-2)
         return scores.topk(cfg.top_k, dim=-1).indices
 
 
 def _sum_of_two_best(scores: Tensor) -> Tensor:
-    """From two maxima, which the compiler fuses. It cannot fuse a top-k."""
+    """Returns the sum of the two highest scores. It takes two maxima, which the compiler fuses, unlike a top-k."""
     best, place = scores.max(-1, keepdim=True)
     is_best = torch.arange(scores.shape[-1], device=scores.device) == place
     return best[..., 0] + scores.masked_fill(is_best, -torch.inf).amax(-1)
