@@ -1,1 +1,1 @@
-"""Autotuning: chooses a kernel for each hot operation, shape and direction, and remembers the choice."""
+"""This package implements kernel autotuning. It chooses a kernel for each hot operation, shape and direction."""

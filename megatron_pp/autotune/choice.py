@@ -34,11 +34,14 @@ logger = logging.getLogger(__name__)
 
 KERNELS_FOLDER = "kernels"
 
-_OF_EXPERTS = "grouped", "grouped_weight_gradient"
+_EXPERT_OPERATIONS = "grouped", "grouped_weight_gradient"
 
 
 class Choice(NamedTuple):
-    """Both tables are by operation. Where several kernels won a share of one, their names are joined by a plus."""
+    """The kernels that were chosen, and their names, by operation.
+
+    Where several kernels won different shapes or directions of an operation, their names are joined by a plus.
+    """
 
     names: dict[str, str]
     kernels: dict[str, Winners]
@@ -47,7 +50,10 @@ class Choice(NamedTuple):
 def choose_kernels(
     cfg: MegatronPPModelConfig, optim_cfg: OptimConfig | None, problem: Problem, mesh: Mesh, run_folder: Path | None
 ) -> Choice:
-    """Every rank calls it. The record is kept in the run's folder, or without one in the user's cache."""
+    """Chooses a kernel for each operation of the model. Every rank must call it.
+
+    The autotuning record is kept in the run's folder, or without one in the user's cache.
+    """
     trains = optim_cfg is not None
     with mesh.sync_errors():
         pins = pins_of(cfg, optim_cfg)
@@ -64,7 +70,8 @@ def choose_kernels(
     if mesh.rank == 0 and (advice := advice_on_libraries(tasks)):
         logger.warning("%s", advice)
 
-    seconds, folder = cfg.kernels.tuning_seconds, (run_folder or user_cache_dir()) / KERNELS_FOLDER
+    seconds = cfg.kernels.tuning_seconds
+    folder = (run_folder or user_cache_dir()) / KERNELS_FOLDER
     tuner = Autotuner(mesh, lambda: folder / _record_name(problem, pins, seconds, mesh), seconds)
     winners = tuner.winners(_without_unused_bf16(tasks, tuner, mesh, trains))
     names, kernels = {}, {}
@@ -75,13 +82,13 @@ def choose_kernels(
             Winner(task.problem, candidate, TABLE[operation].make(candidate, task.problem))
             for task, candidate in own.items()
         )
-    logger.info("kernels: %s%s", ", ".join(f"{operation}={name}" for operation, name in names.items()), tuner.account())
+    logger.info("kernels: %s%s", ", ".join(f"{operation}={name}" for operation, name in names.items()), tuner.summary())
     _log_winners(winners)
     return Choice(names, kernels)
 
 
 def require_sound_kernel_settings(cfg: MegatronPPModelConfig, optim_cfg: OptimConfig, outline: Outline) -> None:
-    """Refuses the pins and the FP8 widths that no GPU could honour, for a dry run, a plan or a batch script."""
+    """Raises ConfigError for pins and FP8 widths that no GPU supports. Dry runs, plans and batch scripts call it."""
     require_fp8_widths(cfg, outline.distinct_layers)
     if pins := pins_of(cfg, optim_cfg):
         shapes = shapes_of(replace(cfg, vocab_size=cfg.vocab_size or 1), None, Mesh.alone(HOST), outline)
@@ -89,9 +96,10 @@ def require_sound_kernel_settings(cfg: MegatronPPModelConfig, optim_cfg: OptimCo
 
 
 def advice_on_libraries(tasks: Iterable[Task]) -> str | None:
-    """Names the missing libraries whose kernels could run these tasks, with the command that installs them.
+    """Returns advice that names the missing libraries that could run these tasks, and how to install them.
 
-    It first names any faster kernel that is left out for another reason that the user can fix.
+    It first names any faster kernel that is left out for another reason that the user can fix. It returns None if there
+    is nothing to advise.
     """
     wanted: dict[Library, dict[str, None]] = {}
     advice: dict[str, None] = {}
@@ -110,39 +118,44 @@ def advice_on_libraries(tasks: Iterable[Task]) -> str | None:
 
 
 def _without_unused_bf16(tasks: list[Task], tuner: Autotuner, mesh: Mesh, trains: bool) -> list[Task]:
-    """Leaves out the bf16 matmuls of the experts that run in FP8, and warns of the experts that cannot."""
+    """Drops the bf16 tasks of the experts that run in FP8, and warns about the experts that cannot run in FP8."""
     in_fp8 = set()
     for task in (each for each in tasks if each.operation == "fp8_grouped"):
-        if tuner.first_right(task).name != "bf16":
+        if tuner.first_correct(task).name != "bf16":
             in_fp8.add(task.problem.shape)
         elif not task.pin and mesh.rank == 0 and task.problem.shape == task.problem.shapes.expert_linears[0]:
             logger.warning(
                 "routed experts stay in bf16, since their FP8 kernel cannot be used: %s; "
                 "set model_cfg.kernels.fp8_grouped=bf16 to accept that",
-                next(iter(task.reasons.values()), "it failed its trial"),
+                next(iter(task.reasons.values()), "it failed its correctness check"),
             )
-    unused = [task for task in tasks if task.operation in _OF_EXPERTS and task.problem.shape[:2] in in_fp8]
+    unused = [task for task in tasks if task.operation in _EXPERT_OPERATIONS and task.problem.shape[:2] in in_fp8]
     used = [task for task in tasks if task not in unused]
-    for task in unused if trains else ():  # a frozen model may have the pins of a run that it only reads
+    if not trains:  # a frozen model may have the pins of a run that it only reads
+        return used
+    for task in unused:
         if task.pin and not any(each.operation == task.operation for each in used):
-            error = ConfigError(
+            raise ConfigError(
                 f"{task.pin.key}={task.pin.kernel} would have no effect, as the experts multiply in FP8",
                 advice="set it to auto, or set model_cfg.kernels.fp8_grouped=bf16",
+                on_every_rank=True,
             )
-            error.on_every_rank = True
-            raise error
     return used
 
 
 def _log_winners(winners: dict[Task, Candidate]) -> None:
-    """Lists the tasks at which a timer chose between candidates."""
+    """Logs the winner of each task that had several candidates to time."""
     for task, candidate in winners.items():
         if len(task.tiers[0]) > 1 and measure.timer_for(task.problem.device):
             logger.info("  %s: %s", task, candidate)
 
 
 def _record_name(problem: Problem, pins: dict[str, Pin], seconds: float, mesh: Mesh) -> str:
-    """Hashes all that could change the outcome, on any rank. The count of ranks is not part of that."""
+    """Returns the record's file name, a hash of all that could change the outcome on any rank.
+
+    The number of ranks is not part of it.
+    """
     software = torch.__version__, sorted(library_versions().items()), torch_internals.kernels_digest()
     own = derive_seed(repr((device_name(problem.device), software, problem.shapes, pins, float(seconds)))) % 2**48
-    return f"{derive_seed(repr([int(bound) for bound in mesh.all_reduce_max(own, -own)])) % 2**48:012x}.json"
+    bounds = [int(bound) for bound in mesh.all_reduce_max(own, -own)]  # the highest and, negated, the lowest
+    return f"{derive_seed(repr(bounds)) % 2**48:012x}.json"

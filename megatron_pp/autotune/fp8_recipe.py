@@ -1,4 +1,4 @@
-"""Settles a model's FP8 recipe, the same on all ranks, together with its kernels.
+"""Chooses a model's FP8 scaling recipe, the same on all ranks, together with its kernels.
 
 The recipe is the one that `model_cfg.fp8_recipe` names, else that of the run that is being continued. Either is
 honoured or refused. With neither, it is the best that the GPU and the model's widths can take.
@@ -31,7 +31,10 @@ def choose_recipe_and_kernels(
     run_folder: Path | None,
     kept: FP8Recipe | None,
 ) -> tuple[FP8Recipe | None, Choice]:
-    """Every rank calls it. `kept` is the recipe of the run that is being continued."""
+    """Returns the FP8 recipe, or None, and the kernels for it. Every rank must call it.
+
+    `kept` is the recipe of the run that is being continued.
+    """
 
     def choose(recipe: FP8Recipe | None) -> Choice:
         with_recipe = problem._replace(shapes=problem.shapes._replace(fp8_recipe=recipe))
@@ -89,34 +92,37 @@ def _candidates(
 
 
 def _require(recipe: FP8Recipe, cfg: MegatronPPModelConfig, device: torch.device, layers: Layers) -> None:
+    """Raises ConfigError if the GPU or the model's widths do not support a recipe that the run must use."""
     if not (reason := _why_not(recipe, cfg, device, layers, must_take_experts=cfg.fp8_recipe is not None)):
         return
     others = [each for each in fp8_support.preferred_recipes(device) if not _why_not(each, cfg, device, layers, True)]
-    fix = (
-        f"set model_cfg.fp8_recipe={others[0]}"
-        if others
-        else "change the widths, parallel.tp or the GPU, or unset fp8 and fp8_recipe"
-    )
+    if others:
+        fix = f"set model_cfg.fp8_recipe={others[0]}"
+    else:
+        fix = "change the widths, parallel.tp or the GPU, or unset fp8 and fp8_recipe"
     if cfg.fp8_recipe:
-        raise ConfigError(f"model_cfg.fp8_recipe={recipe} cannot be honoured: {reason}", advice=f"{fix}")
+        raise ConfigError(f"model_cfg.fp8_recipe={recipe} cannot be honoured: {reason}", advice=fix)
     raise ConfigError(
-        f"this run was trained with model_cfg.fp8_recipe={recipe}, and keeps it, but {reason}", advice=f"{fix}"
+        f"this run was trained with model_cfg.fp8_recipe={recipe}, and keeps it, but {reason}", advice=fix
     )
 
 
 def _why_not(
     recipe: FP8Recipe, cfg: MegatronPPModelConfig, device: torch.device, layers: Layers, must_take_experts: bool
 ) -> str | None:
+    """Returns the first reason why the recipe cannot be used, or None."""
     reasons = [fp8_support.why_no_matmul(recipe, device), why_not_widths(recipe, cfg, layers, must_take_experts)]
     if _has_fp8_experts(cfg) and (must_take_experts or not experts_fit_no_recipe(layers)):
-        of_kernels = {
+        kernel_reasons = {
             "torch": fp8_support.why_no_grouped_matmul(recipe, device),
             "triton": fp8_support.why_no_triton_matmul(recipe),
         }
-        if (pin := _pinned(cfg, "fp8_grouped")) in of_kernels:
-            reasons.append(of_kernels[pin] and f"model_cfg.kernels.fp8_grouped={pin} is set, and {of_kernels[pin]}")
-        elif all(of_kernels.values()):
-            reasons.append(of_kernels["torch"])
+        if (pin := _pinned(cfg, "fp8_grouped")) in kernel_reasons:
+            reasons.append(
+                kernel_reasons[pin] and f"model_cfg.kernels.fp8_grouped={pin} is set, and {kernel_reasons[pin]}"
+            )
+        elif all(kernel_reasons.values()):
+            reasons.append(kernel_reasons["torch"])
     return next(filter(None, reasons), None)
 
 

@@ -10,35 +10,43 @@ from megatron_pp.model.block import Layer
 from megatron_pp.model.modules.layers import GroupedLinear, Linear
 
 Layers = Mapping[int, Layer]
-"""One whole layer of each kind, by its number."""
+"""One unsharded layer of each kind, by its layer number."""
 
 
 class _Width(NamedTuple):
+    """The size of the inputs or outputs of one linear that multiplies in FP8."""
+
     module: str
     side: str
     size: int
     ranks: int
-    """How many tensor ranks share it."""
+    """The number of tensor-parallel ranks that shard it."""
     is_padded: bool
 
 
 def require_fp8_widths(cfg: MegatronPPModelConfig, layers: Layers) -> None:
-    """Raises ConfigError. An unset recipe gives way to scales by row, and may leave the experts in bf16."""
+    """Raises ConfigError if the model's widths do not fit its FP8 recipe.
+
+    An unset recipe is checked as row-wise scaling, which it can fall back to, and may leave the experts in bf16.
+    """
     if not cfg.fp8 or not (reason := why_not_widths(cfg.fp8_recipe or "row", cfg, layers, bool(cfg.fp8_recipe))):
         return
     setting = f"fp8_recipe={cfg.fp8_recipe}" if cfg.fp8_recipe else "fp8=true"
     others = [each for each in RECIPES if not why_not_widths(each, cfg, layers, must_take_experts=True)]
-    fix = (
-        f"set model_cfg.fp8_recipe={others[0]}"
-        if others
-        else "unset fp8" + (" and fp8_recipe" if cfg.fp8_recipe else "")
-    )
+    if others:
+        fix = f"set model_cfg.fp8_recipe={others[0]}"
+    else:
+        fix = "unset fp8 and fp8_recipe" if cfg.fp8_recipe else "unset fp8"
     raise ConfigError(f"model_cfg.{setting} cannot be honoured: {reason}", advice=f"change that width, or {fix}")
 
 
 def why_not_widths(recipe: str, cfg: MegatronPPModelConfig, layers: Layers, must_take_experts: bool) -> str | None:
-    """Unless `must_take_experts`, experts whose widths no recipe can take are left in bf16, and do not count."""
-    tp, has_own_scales = cfg.parallel.tp, cfg.kernels.fp8_linear.lower() == "transformer_engine"
+    """Returns the reason why the model's widths do not fit the recipe, or None.
+
+    Unless `must_take_experts`, experts whose widths fit no recipe are left in bf16, and do not count.
+    """
+    tp = cfg.parallel.tp
+    has_own_scales = cfg.kernels.fp8_linear.lower() == "transformer_engine"
     if reason := _first_misfit("row" if has_own_scales else recipe, _widths(layers, Linear, tp)):
         return reason
     if cfg.kernels.fp8_grouped.lower() == "bf16" or (not must_take_experts and experts_fit_no_recipe(layers)):

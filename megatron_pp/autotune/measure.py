@@ -1,4 +1,4 @@
-"""Tries one candidate on this rank: is it right, how long does it take, and how much memory does it need?"""
+"""Measures one candidate kernel on this rank: its correctness, its time and its workspace."""
 
 import functools
 import math
@@ -18,9 +18,9 @@ from megatron_pp.kernels.problem import Problem
 from megatron_pp.kernels.selection import Candidate
 
 Timer = Callable[[Callable[[], object]], float]
-"""Returns the seconds that one call of a function takes."""
+"""A function that returns the seconds that one call of its argument takes."""
 
-# Several times the error that rounding causes. The fp32 tolerance allows for TF32, which a user may have turned on.
+# These are several times the error that rounding causes. That of fp32 allows for TF32, which a user may turn on.
 _TOLERANCES = {torch.bfloat16: 0.02, torch.float32: 0.003}
 _BLOCK_ELEMENTS = 2048
 _ROUNDS, _ROUND_SECONDS, _MOST_CALLS_A_ROUND = 5, 0.005, 50
@@ -28,7 +28,10 @@ _ENOUGH_SECONDS = 0.2
 
 
 class Outcome(NamedTuple):
+    """The result of checking and timing one candidate on this rank."""
+
     fault: str | None
+    """The reason why the candidate failed, or None if it is correct."""
     error: float = math.nan
     seconds: float = 0.0
     workspace_bytes: int = 0
@@ -42,9 +45,9 @@ def timer_for(device: torch.device) -> Timer | None:
 
 
 def try_candidate(operation: str, candidate: Candidate, problem: Problem, timer: Timer | None = None) -> Outcome:
-    """Checks a candidate against fp32 PyTorch at the problem's shape and direction, and with a `timer` measures it.
+    """Checks a candidate against fp32 PyTorch at the problem's shape and direction, and with a `timer` times it.
 
-    A failure is returned, unless it leaves the GPU unusable.
+    A failure is returned as the outcome's fault. It is raised only if it leaves the GPU unusable.
     """
     entry = TABLE[operation]
     tolerance = tolerance_of(operation, problem)
@@ -53,7 +56,7 @@ def try_candidate(operation: str, candidate: Candidate, problem: Problem, timer:
         kernel = entry.make(candidate, problem)
         if kernel is None:  # this row turns the operation off, so there is nothing to try
             return Outcome(None, 0.0)
-        with torch.inference_mode(False), torch.no_grad():  # a trial needs autograd, whatever mode its caller is in
+        with torch.inference_mode(False), torch.no_grad():  # a check needs autograd, whatever mode its caller is in
             for case in entry.trial(problem):
                 run = case.prepare(kernel)
                 found = run()
@@ -78,17 +81,22 @@ def try_candidate(operation: str, candidate: Candidate, problem: Problem, timer:
 
 def try_kernel(operation: str, name: str, problem: Problem, timer: Timer | None = None) -> Outcome:
     """Tries a kernel's first candidate at every shape and direction of its operation, and adds up their times."""
-    entry, outcomes = TABLE[operation], []
+    entry = TABLE[operation]
+    outcomes = []
     for narrowed in entry.problems(problem):
         outcomes.append(try_candidate(operation, entry.candidates(name, narrowed)[0], narrowed, timer))
         if outcomes[-1].fault:
             return outcomes[-1]
-    _, errors, seconds, workspaces, _ = zip(*outcomes, strict=True)
-    return Outcome(None, max(errors), sum(seconds), max(workspaces))
+    return Outcome(
+        fault=None,
+        error=max(outcome.error for outcome in outcomes),
+        seconds=sum(outcome.seconds for outcome in outcomes),
+        workspace_bytes=max(outcome.workspace_bytes for outcome in outcomes),
+    )
 
 
 def why_not(operation: str, name: str, problem: Problem) -> str | None:
-    """Says why a kernel cannot run at some shape or direction of its operation, if it cannot."""
+    """Returns the reason why a kernel cannot run at some shape or direction of its operation, or None."""
     entry = TABLE[operation]
     return next(filter(None, map(entry.kernels[name].why_not, entry.problems(problem))), None)
 
@@ -117,7 +125,11 @@ def _block_norms(tensor: Tensor) -> Tensor:
 
 
 def _workspace_bytes(run: Callable[[], Results], earlier: Results, device: torch.device) -> int:
-    """Measures a later call, since a first one may also compile. Results that it overwrites took no new memory."""
+    """Returns the peak memory of a call beyond its new results.
+
+    It measures a second call, since the first may also compile. Results that overwrite the `earlier` ones take no new
+    memory.
+    """
     with tensor_memory(device) as memory:
         results = run()
     new = (tensor for name, tensor in results.items() if tensor.data_ptr() != earlier[name].data_ptr())
@@ -145,11 +157,11 @@ def seconds_of_a_call(device: torch.device, run: Callable[[], object]) -> float:
 
 
 def _require_working_gpu(device: torch.device, what_happened: str) -> None:
-    """After an illegal memory access, every later call to the GPU fails in this process."""
+    """Raises if the GPU is unusable. After an illegal memory access, every later call in this process fails."""
     try:
         synchronize(device)
     except RuntimeError as error:
         raise MegatronPPError(
-            f"{what_happened}",
+            what_happened,
             advice="start again, as a kernel that ends two starts is left out, or pin another in model_cfg.kernels",
         ) from error

@@ -1,4 +1,4 @@
-"""Which operations a model performs, and the kernels that its settings pin."""
+"""Finds the operations that a model performs, and the kernels that `model_cfg.kernels` pins for them."""
 
 from typing import NamedTuple
 
@@ -15,15 +15,20 @@ _ONLY_IN_TRAINING = ("weight_gradient", "grouped_weight_gradient", "update")
 
 
 class Pin(NamedTuple):
+    """A kernel that the user has chosen for an operation, in place of autotuning."""
+
     kernel: str
     key: str
     """The setting that asks for it."""
 
 
 def pins_of(cfg: MegatronPPModelConfig, optim_cfg: OptimConfig | None) -> dict[str, Pin]:
+    """Returns the pins by operation. Raises ConfigError for one that names no kernel or can have no effect."""
     pins = {}
     for operation, entry in TABLE.items():
-        name, key, names = getattr(cfg.kernels, operation), f"model_cfg.kernels.{operation}", [AUTO, *entry.kernels]
+        name = getattr(cfg.kernels, operation)
+        key = f"model_cfg.kernels.{operation}"
+        names = [AUTO, *entry.kernels]
         if (operation, name.lower()) in kernel_migrations.REMOVED_KERNELS:
             raise ConfigError(
                 f"{key}={name} names a kernel that has been removed", advice=f"drop the pin, or use {one_of(names)}"
@@ -43,9 +48,10 @@ def pins_of(cfg: MegatronPPModelConfig, optim_cfg: OptimConfig | None) -> dict[s
 def operations_of(cfg: MegatronPPModelConfig, shapes: Shapes, pins: dict[str, Pin], trains: bool) -> list[str]:
     """Lists the operations that the model performs, and adds to `pins` any that another one implies.
 
-    A frozen model passes over the pins that are about training, so that it can share a config with a trained one.
+    A frozen model ignores the pins that are about training, so that it can share a config with a trained one.
     """
     trains_experts = any(direction == WEIGHT_GRADIENT for _, direction in shapes.grouped)
+    # For each operation, this is what the model would need in order to perform it, or False if it does.
     lacks = {
         "attention": not shapes.attentions and "layers with attention",
         "delta_rule": not shapes.delta_rules and "layers of linear attention",

@@ -1,4 +1,4 @@
-"""What autotuning found, kept in a small file so that a restart repeats none of it."""
+"""Stores the results of autotuning in a small JSON file, so that a restart repeats none of it."""
 
 import logging
 from pathlib import Path
@@ -13,22 +13,23 @@ RECORD_FORMAT_VERSION = 2
 
 
 class Measurement(msgspec.Struct, omit_defaults=True):
-    """What is known of one candidate at one shape and direction."""
+    """The result of checking and timing one candidate at one shape and direction."""
 
     seconds: float | None = None
-    """The time of a call, if it was right. On several ranks it is the slowest one's."""
+    """The time of a call, if the candidate was correct. If several ranks measured it, this is the slowest one's."""
     workspace_bytes: int = 0
     on_all_ranks: bool = False
     """Whether every rank has checked it, as each must check a winner."""
     fault: str | None = None
+    """The reason why the candidate failed, if it did."""
     lacked_memory: bool = False
-    """Whether that was its fault, which may pass."""
+    """Whether the fault was an OOM, which may be transient."""
     unfinished: int = 0
-    """How many starts ended while it was being tried."""
+    """The number of starts that ended while it was being measured."""
 
 
 class Record(msgspec.Struct):
-    """Both tables are by task: an operation with a shape and a direction."""
+    """The winner and the measurements (`trials`) of each task, which is an operation with a shape and a direction."""
 
     format_version: int
     winners: dict[str, str] = {}
@@ -36,10 +37,11 @@ class Record(msgspec.Struct):
 
 
 class RecordFile:
-    """Tuning can always be done again, so a file that cannot be used costs a warning and no more."""
+    """The file of a `Record`. Tuning can always be repeated, so a file that cannot be used only causes a warning."""
 
     def __init__(self, path: Path) -> None:
-        self.path, self._can_write = path, True
+        self.path = path
+        self._can_write = True
 
     def read(self) -> Record:
         record = read_disposable_record(self.path, Record, RECORD_FORMAT_VERSION, "the kernels are tuned again")

@@ -1,4 +1,4 @@
-"""The shapes that a run's kernels will meet, read off one block of each kind as this layout cuts it."""
+"""Finds the shapes that a run's kernels will see, from one block of each kind as the parallel layout shards it."""
 
 import torch
 
@@ -23,7 +23,10 @@ _WITHOUT_A_WORKLOAD = Workload(seq_len=2048, micro_batches=1)
 def shapes_of(
     cfg: MegatronPPModelConfig, workload: Workload | None, mesh: Mesh, outline: Outline | None = None
 ) -> Shapes:
-    workload, sizes, moe = workload or _WITHOUT_A_WORKLOAD, cfg.sizes, cfg.moe
+    """Returns the shapes of one micro-batch's operations on one rank. It builds the blocks on the meta device."""
+    workload = workload or _WITHOUT_A_WORKLOAD
+    sizes = cfg.sizes
+    moe = cfg.moe
     outline = outline or Outline(cfg)
     with torch.device("meta"):
         blocks = outline.stage(outline.distinct_layers, is_first=False, is_last=False)
@@ -73,7 +76,10 @@ def shapes_of(
 
 
 def _fuses_experts(cfg: MegatronPPModelConfig, device: torch.device) -> bool:
-    """Experts are one operation on a GPU in bf16, unless their matmuls are pinned to a kernel that has no epilogues."""
+    """Returns whether the experts run as one fused operation.
+
+    They do on a GPU in bf16, unless their matmuls are pinned to a kernel that has no epilogues.
+    """
     kernels = cfg.kernels
     if cfg.fp8 and kernels.fp8_grouped.lower() != "bf16":
         return False

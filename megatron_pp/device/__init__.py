@@ -1,1 +1,1 @@
-"""What differs between devices: choosing one, its memory, and what it supports."""
+"""This package holds what differs between devices: selecting one, managing its memory, and what it supports."""

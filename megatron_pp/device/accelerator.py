@@ -1,4 +1,4 @@
-"""Which device a process trains on, and what differs between devices outside the hot path."""
+"""Selects the GPU or CPU that a process trains on, and hides how they differ in timing, copies and memory."""
 
 import contextlib
 import ctypes
@@ -26,7 +26,7 @@ Label = TypeVar("Label")
 
 
 def select_device(local_rank: int) -> torch.device:
-    """This rank's GPU, made current, or the CPU when there is none."""
+    """Returns this rank's GPU and makes it the current device. Returns the CPU if the machine has no GPU."""
     if not torch.cuda.is_available():
         return HOST
     if local_rank >= torch.cuda.device_count():
@@ -43,16 +43,22 @@ def visible_gpus() -> int:
 
 
 def gpu_uuid(device: torch.device) -> str | None:
-    """Returns the GPU's UUID, which unlike its index is the same in every process. None for a CPU."""
+    """Returns the GPU's UUID, which unlike its index is the same in every process, or None for a CPU."""
     return str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else None
 
 
+def gpu_gigabytes(device: torch.device) -> int | None:
+    """Returns the nominal memory of a GPU, as in "an 80 GB H100", or None for a CPU. The planner's table uses it."""
+    return math.ceil(torch.cuda.get_device_properties(device).total_memory / 2**30) if device.type == "cuda" else None
+
+
 def backend_for(device: torch.device) -> str:
+    """Returns the name of the `torch.distributed` backend for this device."""
     return "nccl" if device.type == "cuda" else "gloo"
 
 
 def device_for(backend: str, local_rank: int) -> torch.device:
-    """The device that goes with a process group that the caller made."""
+    """Returns the device to use with an existing process group that has this backend."""
     if backend == "fake":  # PyTorch's stand-in for a large job, on which a rank is set up with no memory
         return torch.device("meta")
     return HOST if backend == "gloo" else select_device(local_rank)
@@ -63,19 +69,19 @@ def device_name(device: torch.device) -> str:
 
 
 def capability(device: torch.device) -> tuple[int, int]:
-    """Returns a GPU's compute capability. The meta device, on which large jobs are rehearsed, counts as an H100."""
+    """Returns a GPU's compute capability. The meta device, used for compile-only checks, counts as an H100."""
     return META_CAPABILITY if device.type == "meta" else torch.cuda.get_device_capability(device)
 
 
 def to_device(tensor: Tensor, device: torch.device) -> Tensor:
-    """Copies without making the host wait for the GPU."""
+    """Copies a tensor to the device without making the host wait for the GPU."""
     if device.type == "cuda" and tensor.is_cpu:
         return tensor.pin_memory().to(device, non_blocking=True)
     return tensor.to(device)
 
 
 def host_buffer_like(tensor: Tensor, device: torch.device) -> Tensor:
-    """Host memory that `device` can copy into at full speed."""
+    """Allocates host memory of the tensor's shape and dtype, pinned if `device` is a GPU so that copies are fast."""
     return torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=device.type == "cuda")
 
 
@@ -85,7 +91,7 @@ def synchronize(device: torch.device) -> None:
 
 
 def now_on(device: torch.device) -> Any:
-    """Returns a timestamp for `seconds_between`. On a GPU it is a CUDA event, as the host runs ahead of the card."""
+    """Returns a timestamp for `seconds_between`. On a GPU it is a CUDA event, as the host runs ahead of the GPU."""
     if device.type != "cuda":
         return time.perf_counter()
     event = torch.cuda.Event(enable_timing=True)
@@ -94,6 +100,7 @@ def now_on(device: torch.device) -> Any:
 
 
 def seconds_between(start: Any, end: Any) -> float:
+    """Returns the time between two results of `now_on`. On a GPU it waits until the second one is reached."""
     if isinstance(start, float):
         return end - start
     end.synchronize()
@@ -101,8 +108,11 @@ def seconds_between(start: Any, end: Any) -> float:
 
 
 class Stopwatch(Generic[Label]):
+    """A recorder of when labelled sections of work start and end on a device."""
+
     def __init__(self, device: torch.device) -> None:
-        self._device, self._zero = device, now_on(device)
+        self._device = device
+        self._zero = now_on(device)
         self._laps: list[tuple[Label, Any, Any]] = []
 
     @contextlib.contextmanager
@@ -118,14 +128,17 @@ class Stopwatch(Generic[Label]):
 
 
 def use_expandable_segments(device: torch.device) -> None:
-    """Keeps tensors of ever-changing sizes from fragmenting a GPU's memory, unless the user has decided otherwise."""
-    chosen = next(filter(None, map(os.environ.get, ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"))), "")
+    """Turns on the CUDA allocator's expandable segments, unless the user's allocator settings say otherwise.
+
+    They keep tensors of ever-changing sizes from fragmenting a GPU's memory.
+    """
+    chosen = os.environ.get("PYTORCH_CUDA_ALLOC_CONF") or os.environ.get("PYTORCH_ALLOC_CONF") or ""
     if device.type == "cuda" and "expandable_segments" not in chosen and "cudaMallocAsync" not in chosen:
         torch_internals.set_allocator_settings(f"{chosen},expandable_segments:True".lstrip(","))
 
 
 def release_cached_memory(device: torch.device) -> None:
-    """Hands freed memory back, so that another process can have it."""
+    """Returns the allocator's cached memory to the system, so that another process can use it."""
     if device.type == "cuda":
         torch.cuda.empty_cache()
     elif hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
@@ -133,7 +146,7 @@ def release_cached_memory(device: torch.device) -> None:
 
 
 def peak_memory_bytes(device: torch.device) -> int:
-    """Peak tensor memory on a GPU; peak resident memory of the process on a CPU."""
+    """Returns the peak tensor memory on a GPU, or the peak resident memory of the process on a CPU."""
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device)
     if sys.platform == "darwin":
@@ -164,11 +177,15 @@ def calm_socket_threads() -> None:
 
 
 def require_compiler(device: torch.device) -> str:
-    """Returns the path of the compiler that Inductor needs. If it is missing, says so before the first step."""
+    """Returns the path of the C or C++ compiler that Inductor needs. Raises ConfigError if it is missing."""
     if device.type == "cuda":
-        language, variable, usual = "C", "CC", ["gcc", "clang"]
+        language = "C"
+        variable = "CC"
+        usual = ["gcc", "clang"]
     else:
-        language, variable, usual = "C++", "CXX", ["clang++" if sys.platform == "darwin" else "g++"]
+        language = "C++"
+        variable = "CXX"
+        usual = ["clang++" if sys.platform == "darwin" else "g++"]
     opt_out = "or turn compilation off with model_cfg.compile=None"
     candidates = [os.environ[variable]] if variable in os.environ else usual
     if not (path := next(filter(None, map(shutil.which, candidates)), None)):
@@ -179,11 +196,3 @@ def require_compiler(device: torch.device) -> str:
     if not Path(sysconfig.get_path("include"), "Python.h").exists():
         raise ConfigError("compiling the model needs Python's C headers", advice=f"install python3-dev, {opt_out}")
     return path
-
-
-# The memory that a card is sold with.
-
-
-def gpu_gigabytes(device: torch.device) -> int | None:
-    """As in "an 80 GB card", which is what the planner's table holds. None for a CPU."""
-    return math.ceil(torch.cuda.get_device_properties(device).total_memory / 2**30) if device.type == "cuda" else None

@@ -1,4 +1,4 @@
-"""Which FP8 recipes each GPU can take. A CPU emulates all of them."""
+"""Says which FP8 scaling recipes and matmul kernels each GPU supports. A CPU emulates all recipes."""
 
 from typing import NamedTuple
 
@@ -9,7 +9,10 @@ from megatron_pp.device.accelerator import capability
 
 
 class Tiling(NamedTuple):
-    """A setting of the Triton grouped matmuls. Their tile is one block wide, and they sum one block at a step."""
+    """The tile height, warps and pipeline stages of the Triton FP8 grouped GEMM.
+
+    A tile is always one scaling block (128 elements) wide, and each step sums over one block.
+    """
 
     height: int
     warps: int
@@ -30,11 +33,15 @@ TILINGS = (Tiling(128, 8, 3), Tiling(64, 4, 3), Tiling(128, 8, 4), Tiling(64, 4,
 def preferred_recipes(device: torch.device) -> list[FP8Recipe]:
     """Returns the recipes that an unset `fp8_recipe` may take on this device, best first."""
     major = 0 if device.type == "cpu" else capability(device)[0]
-    return ["mxfp8", "row"] if major >= 10 else ["block", "row"] if major == 9 else ["row"]
+    if major >= 10:
+        return ["mxfp8", "row"]
+    if major == 9:
+        return ["block", "row"]
+    return ["row"]
 
 
 def why_no_matmul(recipe: str, device: torch.device) -> str | None:
-    """Says why PyTorch's `scaled_mm` cannot follow the recipe here, if it cannot."""
+    """Returns the reason why PyTorch's `scaled_mm` does not support the recipe on this device, or None."""
     if device.type == "cpu":
         return None
     major, minor = found = capability(device)
@@ -52,11 +59,12 @@ def why_no_matmul(recipe: str, device: torch.device) -> str | None:
 
 
 def why_no_grouped_matmul(recipe: str, device: torch.device) -> str | None:
-    """Says why PyTorch's `scaled_grouped_mm` cannot follow the recipe here, if it cannot."""
+    """Returns the reason why PyTorch's `scaled_grouped_mm` does not support the recipe on this device, or None."""
     if device.type == "cpu" or (recipe, capability(device)[0]) in (("row", 9), ("mxfp8", 10)):
         return None
     return "PyTorch's grouped matmul takes only the row recipe on Hopper, and only mxfp8 on compute capability 10"
 
 
 def why_no_triton_matmul(recipe: str) -> str | None:
+    """Returns the reason why the Triton grouped GEMM does not support the recipe, or None."""
     return "the Triton grouped matmul has no mxfp8" if recipe == "mxfp8" else None

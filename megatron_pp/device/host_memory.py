@@ -1,4 +1,4 @@
-"""Host memory for what is offloaded, and copies to and from it that run beside the device's other work."""
+"""Provides host buffers for CPU offloading, and asynchronous copies that overlap with the GPU's computation."""
 
 import mmap
 import os
@@ -14,7 +14,7 @@ from megatron_pp.errors import TrainingError
 
 
 def host_of(device: torch.device) -> torch.device:
-    """A job that is set up on the meta device takes no host memory either."""
+    """Returns the device that offloaded tensors go to: the CPU, or the meta device if the job runs on that."""
     return device if device.type == "meta" else HOST
 
 
@@ -50,13 +50,17 @@ def _text_if_any(file: Path) -> str:
 
 
 def host_buffer(elements: int, dtype: torch.dtype, device: torch.device, pinned: bool = True) -> Tensor:
-    """Uninitialised. Only what `device` copies needs to be `pinned`, which PyTorch rounds up to a power of two."""
+    """Allocates a flat, uninitialised buffer of host memory for offloading. Raises TrainingError if there is none.
+
+    Only a buffer that `device` copies to or from needs to be `pinned`. PyTorch rounds the size of pinned memory up to a
+    power of two.
+    """
     try:
         if device.type != "cpu" or not elements:
             return torch.empty(
                 elements, dtype=dtype, device=host_of(device), pin_memory=pinned and device.type == "cuda"
             )
-        # Outside PyTorch's allocator, so that a CPU run's tensor memory is what a card would hold.
+        # The buffer is outside PyTorch's allocator, so that a CPU run's tensor memory equals what a GPU would hold.
         return torch.frombuffer(mmap.mmap(-1, elements * dtype.itemsize, mmap.MAP_PRIVATE), dtype=dtype)
     except (OSError, RuntimeError) as error:
         raise TrainingError(
@@ -69,34 +73,39 @@ def host_buffer(elements: int, dtype: torch.dtype, device: torch.device, pinned:
 
 
 class Copies:
-    """Copies that are under way. Their tensors must not be read or changed until one of the two waits."""
+    """A handle for asynchronous copies between a device and the host.
+
+    Their tensors must not be read or changed until `finish` or `finish_on_host` has been called.
+    """
 
     def __init__(self, pairs: Sequence[tuple[Tensor, Tensor]], event: Any = None) -> None:
-        self._pairs, self._event = pairs, event
+        self._pairs = pairs
+        self._event = event
 
     def finish(self) -> None:
-        """For work on the device that follows. The host does not wait for a GPU."""
+        """Makes later work on the device wait for the copies. The host does not wait for a GPU."""
         if self._event is not None:
             self._event.wait()
-        else:  # as late as a GPU might, so that tests on a CPU notice a wait that is missing
+        else:  # a CPU copies as late as a GPU might, so that tests notice a missing wait
             for target, source in self._pairs:
                 target.copy_(source)
         self._pairs = ()
 
     def finish_on_host(self) -> None:
+        """Blocks the host until the copies are complete."""
         self.finish()
         if self._event is not None:
             self._event.synchronize()
 
 
 class CopyLane:
-    """One direction between a device and its host. On a GPU it is a stream of its own."""
+    """A queue of copies in one direction, device to host or host to device. On a GPU it has its own CUDA stream."""
 
     def __init__(self, device: torch.device) -> None:
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
 
     def start(self, pairs: Sequence[tuple[Tensor, Tensor]]) -> Copies:
-        """Each pair is a target and its source. They are copied after all that the device has been given so far."""
+        """Starts a copy for each (target, source) pair. They run after all work that is queued on the device."""
         if self._stream is None:
             return Copies(pairs)
         self._stream.wait_stream(torch.cuda.current_stream(self._stream.device))

@@ -1,4 +1,4 @@
-"""Measures the memory of tensors alone, which a process's resident size does not show."""
+"""Measures the peak memory of tensors alone, which a process's resident size does not show."""
 
 import contextlib
 from collections.abc import Iterator
@@ -11,12 +11,15 @@ from megatron_pp.utils.torch_internals import host_allocations
 
 @dataclass
 class TensorMemory:
+    """The result of a `tensor_memory` measurement."""
+
     peak: int = 0
     """The most bytes in use at once, above those in use at the start. It is set when the context ends."""
 
 
 @contextlib.contextmanager
 def tensor_memory(device: torch.device) -> Iterator[TensorMemory]:
+    """Measures the peak tensor memory of the `with` body, by CUDA's statistics or by the CPU profiler."""
     memory = TensorMemory()
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(device)

@@ -1,4 +1,4 @@
-"""Whether a small kernel of ours can stand in for PyTorch inside a row of the table."""
+"""Detects Triton, for the small helper kernels that replace PyTorch code on a GPU without being autotuned."""
 
 import functools
 import importlib.util
@@ -12,4 +12,5 @@ def _is_installed() -> bool:
 
 
 def runs_triton(tensor: Tensor) -> bool:
+    """Returns whether a Triton kernel can run on this tensor."""
     return not tensor.is_cpu and _is_installed()

@@ -1,4 +1,14 @@
-"""Collectives: in place over flat buffers, and as custom ops that compile and differentiate."""
+"""Implements all-gather, reduce-scatter and all-to-all for data, tensor, context and expert parallelism.
+
+The collectives come in two forms:
+
+- The `start_*` functions are asynchronous, and return a handle to wait on. ZeRO and FSDP call them on flat buffers.
+- `stack_over`, `swap_parts` and `sum_to_own_sequence` are custom ops with a backward, which `torch.compile` can trace.
+
+To overlap communication with computation, the pipeline runtime installs a callback with `before_each_wait`. A thread
+that is about to wait for a collective calls it first. It runs deferred weight gradients, or a part of the other pass
+of an overlapped forward and backward.
+"""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -17,29 +27,34 @@ _reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_sc
 _all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
 
 _NAME_BYTES = 64
-_SENDING_MULTIPROCESSORS = 2  # what NCCL itself gives a peer on another node
+_SEND_SMS = 2  # the number of SMs that NCCL itself gives a peer on another node
 
 
 class Peers:
     """A process group, its size, and this process's rank in it. A size of 1 needs no group."""
 
     def __init__(self, size: int = 1, rank: int = 0, group: Any = None) -> None:
-        self.size, self.rank, self.group = size, rank, group
+        self.size = size
+        self.rank = rank
+        self.group = group
         # The group's name enters graphs as a host tensor, not a constant, so all groups share one compiled graph.
         name = "" if group is None else group.group_name
         self.handle = torch.tensor(list(name.ljust(_NAME_BYTES).encode()), dtype=torch.uint8, device="cpu")
 
 
 OtherWork = Callable[[bool], None]
-"""Runs what does not need a transfer. The argument tells whether that may be a part of another pass."""
+"""A callback that runs computation to overlap with a collective.
 
-# Like grad mode, it belongs to one thread for the length of a `with`: a compiled graph cannot pass it to its ops.
+Its argument says whether it may run a part of the other pass of an overlapped forward and backward.
+"""
+
+# Like grad mode, this is set for one thread during a `with`, because a compiled graph cannot pass it to its ops.
 _other_work: ContextVar[OtherWork | None] = ContextVar("other_work", default=None)
 
 
 @contextlib.contextmanager
 def before_each_wait(other_work: OtherWork | None) -> Iterator[None]:
-    """Within it, this thread calls `other_work` whenever it is about to wait for a `Transfer`."""
+    """Makes this thread call `other_work` whenever it is about to wait for a `Transfer`, during the `with` body."""
     token = _other_work.set(other_work)
     try:
         yield
@@ -48,19 +63,23 @@ def before_each_wait(other_work: OtherWork | None) -> Iterator[None]:
 
 
 def fill_a_wait(with_another_pass: bool = False) -> None:
-    """Runs other work whether or not a transfer has ended, so that all ranks call their collectives in one order."""
+    """Runs the computation that `before_each_wait` installed, to overlap it with a collective that is in flight.
+
+    It runs even if the collective has already ended, so that all ranks call their collectives in the same order.
+    """
     if other_work := _other_work.get():
         other_work(with_another_pass)
 
 
 class Transfer:
-    """A collective that is under way."""
+    """A handle for an asynchronous collective, and the tensor that receives its result."""
 
     def __init__(self, work: Any, arriving: Tensor) -> None:
-        self._work, self._arriving = work, arriving
+        self._work = work
+        self._arriving = arriving
 
     def wait(self) -> Tensor:
-        """Lets the paired pass and queued weight gradients run, and then returns what arrived.
+        """Runs the overlapped pass and deferred weight gradients, then waits for the result and returns it.
 
         Each wait uses up a piece of that work, so a few bytes, such as row counts, are better sent by a blocking call.
         """
@@ -68,7 +87,7 @@ class Transfer:
         return self.finish()
 
     def finish(self) -> Tensor:
-        """Returns what arrived, and runs nothing else meanwhile."""
+        """Waits for the result and returns it, without running other work meanwhile."""
         self._work.wait()
         return self._arriving
 
@@ -76,53 +95,69 @@ class Transfer:
 def start_all_to_all(
     rows: Tensor, sent: list[int], received: list[int], group: dist.ProcessGroup, into: Tensor | None = None
 ) -> Transfer:
-    """Sends each rank its run of `rows`. `sent` and `received` count the rows for and from each rank."""
+    """Starts an all-to-all of `rows`. `sent` and `received` count the rows for each rank and from each rank."""
     arriving = rows.new_empty(sum(received), *rows.shape[1:]) if into is None else into
     work = dist.all_to_all_single(arriving, rows.contiguous(), received, sent, group=group, async_op=True)
     return Transfer(work, arriving)
 
 
 def start_shift(rows: Tensor, step: int, group: dist.ProcessGroup, into: Tensor, ring: int | None = None) -> Transfer:
-    """Every rank sends `rows` to the one that is `step` further round the group, or round its `ring` neighbours."""
+    """Starts a ring shift, in which every rank sends `rows` to the rank that is `step` places further round the ring.
+
+    The ring is the whole group. If `ring` is given, each `ring` consecutive ranks form a ring of their own.
+    """
     rank, size = dist.get_rank(group), dist.get_world_size(group)
-    ring, sent, received = ring or size, [0] * size, [0] * size
+    ring = ring or size
+    sent, received = [0] * size, [0] * size
     first = rank - rank % ring
     sent[first + (rank + step) % ring] = received[first + (rank - step) % ring] = len(rows)
     return start_all_to_all(rows, sent, received, group, into)
 
 
 def start_stack(x: Tensor, group: dist.ProcessGroup) -> Transfer:
-    """[...] -> [peer, ...]"""
+    """Starts an all-gather that stacks every rank's `x`: [...] -> [peer, ...]."""
     stacked = x.new_empty(dist.get_world_size(group), *x.shape)
     return Transfer(_all_gather(stacked.view(-1), x.contiguous().view(-1), group=group, async_op=True), stacked)
 
 
 def sum_parts(parts: Tensor, out: Tensor) -> Tensor:
-    """[part, ...] -> [...], rounded once. On a CPU, adding two is several times faster than reducing over them."""
+    """Sums [part, ...] over its first dimension into `out`, rounding once.
+
+    On a CPU, adding two tensors is several times faster than reducing over them.
+    """
     return torch.add(parts[0], parts[1], out=out) if len(parts) == 2 else torch.sum(parts, 0, out=out)
 
 
 def sparing_options(device: torch.device, timeout: timedelta | None) -> Any:
-    """Returns process-group options that cap NCCL's multiprocessors, so a waiting send does not starve compute."""
-    return torch_internals.nccl_options(_SENDING_MULTIPROCESSORS, timeout) if device.type == "cuda" else None
+    """Returns process-group options that cap NCCL's SMs, so that a waiting send does not starve the computation."""
+    return torch_internals.nccl_options(_SEND_SMS, timeout) if device.type == "cuda" else None
 
 
 def _has_flat_collectives(tensor: Tensor) -> bool:
-    """Whether the back end scatters and gathers in place. gloo goes through a copy, and scatters by an all-reduce."""
+    """Returns whether the backend has an in-place all-gather and reduce-scatter.
+
+    gloo goes through a copy, and implements reduce-scatter as an all-reduce.
+    """
     return not tensor.is_cpu
 
 
 Allocate = Callable[[Tensor], Tensor]
-"""Returns a new tensor like its argument."""
+"""A function that allocates a new tensor like its argument."""
 
 
 class Reduction:
-    """A sum that is under way. If `parts` arrive unsummed, as over gloo, they are added up into `total` at its end."""
+    """A handle for an asynchronous reduce-scatter.
+
+    Over gloo the ranks' `parts` arrive unsummed, and `finish` adds them up into `total`.
+    """
 
     def __init__(self, work: Any, total: Tensor, parts: Tensor | None = None) -> None:
-        self._work, self._total, self.parts = work, total, parts
+        self._work = work
+        self._total = total
+        self.parts = parts
 
     def finish(self) -> Tensor:
+        """Waits for the reduce-scatter, and returns this rank's shard of the sum."""
         self._work.wait()
         if self.parts is not None:
             sum_parts(self.parts, self._total)
@@ -130,32 +165,36 @@ class Reduction:
         return self._total
 
     def try_to_free_memory(self, may_wait: bool) -> bool:
-        """Finishes it if it holds parts that have all arrived. That changes no value and no order of collectives."""
-        if is_due := self.parts is not None and (may_wait or self._work.is_completed()):
+        """Finishes early to free the unsummed parts, if they have arrived or `may_wait`. Returns whether it did.
+
+        That changes no value, and no order of collectives.
+        """
+        can_free = self.parts is not None and (may_wait or self._work.is_completed())
+        if can_free:
             self.finish()
-        return is_due
+        return can_free
 
 
-def _start_sum(
+def _start_reduce_scatter(
     parts: Tensor, total: Tensor, group: dist.ProcessGroup, new_like: Allocate = torch.empty_like
 ) -> Reduction:
-    """[to peer, ...] -> the sum of what the peers have for this rank."""
+    """Starts a reduce-scatter of [destination peer, ...]. `total` receives the sum of the parts for this rank."""
     parts = parts.contiguous()
     if _has_flat_collectives(parts):
         return Reduction(_reduce_scatter(total.view(-1), parts.view(-1), group=group, async_op=True), total)
-    arriving = new_like(parts)  # half the traffic of an all-reduce
+    arriving = new_like(parts)  # an all-to-all sends half as much as an all-reduce
     return Reduction(dist.all_to_all_single(arriving, parts, group=group, async_op=True), total, arriving)
 
 
 def start_reduce_to_shard(
     flat: Tensor, shard: slice, group: dist.ProcessGroup, new_like: Allocate = torch.empty_like
 ) -> Reduction:
-    """Sums `flat` over the group. Once that has finished, only `flat[shard]` is meaningful."""
-    return _start_sum(flat.view(-1, shard.stop - shard.start), flat[shard], group, new_like)
+    """Starts a reduce-scatter of `flat` in place. Once it has finished, only `flat[shard]` is meaningful."""
+    return _start_reduce_scatter(flat.view(-1, shard.stop - shard.start), flat[shard], group, new_like)
 
 
 def start_gather_into(flat: Tensor, own: Tensor, group: dist.ProcessGroup) -> list[Any]:
-    """Fills `flat` with every rank's `own`, in order. Returns what must be waited for."""
+    """Starts an all-gather of every rank's `own` into `flat`, in rank order. Returns the handles to wait on."""
     if _has_flat_collectives(flat):
         return [_all_gather(flat, own, group=group, async_op=True)]
     parts = flat.split(len(own))
@@ -164,7 +203,7 @@ def start_gather_into(flat: Tensor, own: Tensor, group: dist.ProcessGroup) -> li
 
 
 def may_outlast_the_call(device: torch.device) -> bool:
-    """Whether a transfer that starts now may still be under way when the user's code goes on.
+    """Returns whether a collective that starts now may still be in flight when control returns to the user's code.
 
     gloo's threads write into the profiler of the code that started them. If that stops first, the process crashes.
     """
@@ -172,31 +211,32 @@ def may_outlast_the_call(device: torch.device) -> bool:
 
 
 def stack_over(x: Tensor, peers: Peers) -> Tensor:
-    """[...] -> [peer, ...]"""
+    """All-gathers `x` along a new first dimension: [...] -> [peer, ...]. Its backward is a reduce-scatter."""
     return _stack(x, peers.handle, peers.size)
 
 
 def swap_parts(parts: Tensor, peers: Peers) -> Tensor:
-    """[to peer, ...] -> [from peer, ...]"""
+    """Runs an all-to-all of equal parts: [destination peer, ...] -> [source peer, ...]. So does its backward."""
     return _swap(parts, peers.handle)
 
 
 def gather_sequence(x: Tensor, peers: Peers) -> Tensor:
-    """[batch, seq / peers, ...] -> [batch, seq, ...]"""
+    """All-gathers the sequence dimension: [batch, seq / peers, ...] -> [batch, seq, ...]."""
     return as_sequence(stack_over(x, peers))
 
 
 def as_sequence(stacked: Tensor) -> Tensor:
-    """[peer, batch, seq / peers, ...] -> [batch, seq, ...]"""
+    """Joins the peers' shards of a sequence: [peer, batch, seq / peers, ...] -> [batch, seq, ...]."""
     return stacked.transpose(0, 1).flatten(1, 2)
 
 
 def sum_to_own_sequence(x: Tensor, peers: Peers) -> Tensor:
-    """Partial sums of [batch, seq, ...] -> whole ones of [batch, seq / peers, ...]"""
+    """Reduce-scatters partial sums along the sequence: [batch, seq, ...] -> [batch, seq / peers, ...]."""
     return _sum_own(x.unflatten(1, (peers.size, -1)).transpose(0, 1), peers.handle)
 
 
 def group_of(handle: Tensor) -> dist.ProcessGroup:
+    """Returns the process group that a `Peers.handle` names."""
     return torch_internals.group_named(bytes(handle.tolist()).decode().rstrip())
 
 
@@ -215,12 +255,12 @@ def _swap(parts: Tensor, handle: Tensor) -> Tensor:
 
 @torch.library.custom_op("megatron_pp::sum_own", mutates_args=())
 def _sum_own(parts: Tensor, handle: Tensor) -> Tensor:
-    reduction = _start_sum(parts, parts.new_empty(parts.shape[1:]), group_of(handle))
+    reduction = _start_reduce_scatter(parts, parts.new_empty(parts.shape[1:]), group_of(handle))
     fill_a_wait()
     return reduction.finish()
 
 
-def _keep_handle(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+def _save_handle(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     ctx.save_for_backward(inputs[1])
     ctx.parts = len(inputs[0])
 
@@ -228,8 +268,8 @@ def _keep_handle(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 _stack.register_fake(lambda x, _handle, size: x.new_empty(size, *x.shape))
 _swap.register_fake(lambda parts, _handle: parts.new_empty(parts.shape))
 _sum_own.register_fake(lambda parts, _handle: parts.new_empty(parts.shape[1:]))
-_stack.register_autograd(lambda ctx, grad: (_sum_own(grad, *ctx.saved_tensors), None, None), setup_context=_keep_handle)
-_swap.register_autograd(lambda ctx, grad: (_swap(grad, *ctx.saved_tensors), None), setup_context=_keep_handle)
+_stack.register_autograd(lambda ctx, grad: (_sum_own(grad, *ctx.saved_tensors), None, None), setup_context=_save_handle)
+_swap.register_autograd(lambda ctx, grad: (_swap(grad, *ctx.saved_tensors), None), setup_context=_save_handle)
 _sum_own.register_autograd(
-    lambda ctx, grad: (_stack(grad, *ctx.saved_tensors, ctx.parts), None), setup_context=_keep_handle
+    lambda ctx, grad: (_stack(grad, *ctx.saved_tensors, ctx.parts), None), setup_context=_save_handle
 )

@@ -1,1 +1,1 @@
-"""The fastest form of each hot operation. All branching on the device lives here."""
+"""This package holds the CPU and GPU kernels of each hot operation. `autotune` chooses among them."""

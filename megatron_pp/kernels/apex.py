@@ -1,4 +1,4 @@
-"""RMSNorm and AdamW through the fused kernels of NVIDIA's Apex. Written against its commit 6424da3."""
+"""Runs RMSNorm and AdamW through the fused kernels of NVIDIA's Apex. It is written against Apex commit 6424da3."""
 
 import importlib
 import importlib.util
@@ -18,10 +18,12 @@ _DECOUPLED_DECAY = _CORRECT_BIAS = 1
 
 
 def require_norm(device: torch.device) -> None:
+    """Raises ConfigError unless Apex's fused RMSNorm can run on this device."""
     _require("fused_layer_norm_cuda", device)
 
 
 def require_adam(device: torch.device) -> None:
+    """Raises ConfigError unless Apex's fused Adam can run on this device."""
     _require("amp_C", device)
 
 
@@ -29,7 +31,7 @@ def _require(extension: str, device: torch.device) -> None:
     needs = "it needs NVIDIA's Apex and a GPU"
     spec = importlib.util.find_spec("apex")
     if spec is None:
-        raise ConfigError(f"{needs}, and Apex is not installed", advice=f"{_BUILD}")
+        raise ConfigError(f"{needs}, and Apex is not installed", advice=_BUILD)
     # PyPI's `apex` is an unrelated package. It is told apart by its files, so that none of its code runs.
     if not any(Path(folder, "multi_tensor_apply").is_dir() for folder in spec.submodule_search_locations or ()):
         where = spec.origin or next(iter(spec.submodule_search_locations or ()), "an unknown place")
@@ -40,14 +42,14 @@ def _require(extension: str, device: torch.device) -> None:
         importlib.import_module(extension)
         importlib.import_module("apex.normalization.fused_layer_norm")  # here, not first inside a compiled block
     except ImportError as error:
-        raise ConfigError(f"{needs}, and its CUDA extensions do not load ({error})", advice=f"{_BUILD}") from error
+        raise ConfigError(f"{needs}, and its CUDA extensions do not load ({error})", advice=_BUILD) from error
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    """Statistics in fp32; the result in the weight's dtype."""
+    """Applies RMSNorm with statistics in fp32, and returns the result in the weight's dtype."""
     from apex.normalization.fused_layer_norm import fused_rms_norm_affine
 
-    # Apex's form for mixed dtypes is no custom op, so it would break the graph.
+    # Apex's function for mixed dtypes is not a custom op, so it would cause a graph break.
     dtype = torch.promote_types(x.dtype, weight.dtype)
     return fused_rms_norm_affine(x.to(dtype), weight.to(dtype), list(weight.shape), eps).to(weight.dtype)
 
@@ -65,7 +67,10 @@ def adamw_step(
     weight_decay: float,
     divisor: float | None,
 ) -> None:
-    """One step over contiguous fp32 tensors. `update` counts steps from 1; `divisor` divides `grads` in place."""
+    """Takes one AdamW step on contiguous fp32 tensors.
+
+    `update` counts steps from 1. `grads` are divided by `divisor` in place.
+    """
     import amp_C
     from apex.multi_tensor_apply import multi_tensor_applier
 

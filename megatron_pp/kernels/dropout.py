@@ -1,4 +1,7 @@
-"""Dropout from a hash of where an element is, so that masks do not depend on the layout or on saved state."""
+"""Implements stateless dropout, whose mask is a hash of a seed and each element's position.
+
+So the mask is the same under every parallel layout, and no random-number state needs to be saved.
+"""
 
 import torch
 from torch import Tensor
@@ -15,6 +18,7 @@ def mix(seeds: Tensor, salt: Tensor | int) -> Tensor:
 
 
 def salted(seeds: Tensor | None, salt: int) -> Tensor | None:
+    """Derives new seeds from `seeds` and `salt`, or returns None if there are no seeds."""
     return None if seeds is None else mix(seeds, salt)
 
 
@@ -24,9 +28,10 @@ def token_seeds(row_seeds: Tensor, length: int, part: int) -> Tensor:
 
 
 def dropout(x: Tensor, probability: float, seeds: Tensor | None, seq_part: int = 0, width_part: int = 0) -> Tensor:
-    """x is [batch, seq, width] or [rows, width], and `seeds` is [batch] or [rows]. With no seeds, nothing is dropped.
+    """Applies dropout with a mask that follows from `seeds`. Without seeds, nothing is dropped.
 
-    Where ranks split the sequence or the width, `seq_part` and `width_part` say which slice `x` is.
+    x is [batch, seq, width] or [rows, width], and `seeds` is [batch] or [rows]. Where ranks shard the sequence or the
+    width, `seq_part` and `width_part` say which shard `x` is.
     """
     if seeds is None or not probability:
         return x

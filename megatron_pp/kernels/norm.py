@@ -1,4 +1,4 @@
-"""RMSNorm: statistics in fp32, and the result in the weight's dtype."""
+"""Implements RMSNorm in PyTorch. The statistics are in fp32, and the result is in the weight's dtype."""
 
 import torch
 from torch import Tensor
@@ -11,5 +11,6 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
 
 
 def plain_rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    """Applies RMSNorm with elementwise operations, as a fallback for the fused kernel."""
     x = x.float()
     return (x * (x.square().mean(-1, keepdim=True) + eps).rsqrt() * weight).to(weight.dtype)

@@ -1,4 +1,4 @@
-"""The shapes, dtypes and device of a run, at which its kernels are checked, timed and chosen."""
+"""Describes the shapes, dtypes and device of a run, at which the autotuner checks and times its kernels."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -8,7 +8,7 @@ import torch
 FORWARD, BACKWARD, WEIGHT_GRADIENT = "forward", "backward", "weight gradient"
 """The directions of an operation. A matmul's `BACKWARD` gives the gradient of its input."""
 WHOLE = ""
-"""Stands for the direction of an operation that one kernel must perform in all its directions."""
+"""The direction of an operation whose forward and backward must come from the same kernel."""
 
 
 class AttentionShape(NamedTuple):
@@ -33,12 +33,15 @@ class DeltaSizes(NamedTuple):
 
     @property
     def channels(self) -> int:
-        """The features of q, k and v together."""
+        """Returns the number of features of q, k and v together."""
         return 2 * self.key_heads * self.key_dim + self.value_heads * self.value_dim
 
 
 class GroupedShape(NamedTuple):
-    """One grouped matmul of the experts or their adapters. The flags are those of the forward's `Groups`."""
+    """The shape of one grouped GEMM of the experts or their adapters.
+
+    The flags are those of the forward's `Groups`; see moe/routes.py.
+    """
 
     outputs: int
     inputs: int
@@ -46,11 +49,11 @@ class GroupedShape(NamedTuple):
     gives_tokens: bool = False
     interleaves: bool = False
     rank: int = 0
-    """The stacked rank of the adapters whose term the kernel adds to its own, or 0."""
+    """The total rank of the LoRA adapters whose matmul the kernel adds to its own, or 0 if there are none."""
 
 
 class FusedExpertsShape(NamedTuple):
-    """The experts' matmul that has the activation, or its derivative, in its epilogue."""
+    """The shape of an experts' GEMM that has the activation, or its derivative, fused into its epilogue."""
 
     hidden: int
     ffn: int
@@ -58,7 +61,7 @@ class FusedExpertsShape(NamedTuple):
     limit: float | None = None
     """The limit of gpt-oss's clamped SwiGLU."""
     rank: int = 0
-    """As in `GroupedShape`."""
+    """The total rank of the LoRA adapters, as in `GroupedShape`."""
 
 
 class Shapes(NamedTuple):
@@ -66,32 +69,36 @@ class Shapes(NamedTuple):
 
     dtype: torch.dtype
     hidden_state_dtype: torch.dtype
-    """The dtype of the residual stream."""
+    """The dtype of the hidden states between layers."""
     batch: int
     seq_len: int
-    """The length that attention sees: the whole sequence, even where ranks split it elsewhere."""
+    """The length that attention sees, which is the whole sequence even under sequence or context parallelism."""
     attentions: tuple[AttentionShape, ...]
     tokens: int
-    """Rows that a dense linear multiplies."""
+    """The number of rows that a dense linear multiplies."""
     norm_widths: tuple[int, ...]
     linears: tuple[tuple[int, int], ...]
     """The (output width, input width) of each linear in a block."""
     trained_linears: tuple[tuple[int, int], ...]
     """The shapes of the matrices that get a gradient: those linears, or under LoRA their adapters."""
     vocab: int
+    """The size of this rank's shard of the vocabulary."""
     splits_vocab: bool
+    """Whether tensor parallelism shards the vocabulary."""
     experts: int
+    """The number of routed experts on this rank."""
     top_k: int
     expert_rows: int
+    """The number of rows that a grouped GEMM multiplies: one for each token and chosen expert."""
     expert_linears: tuple[tuple[int, int], ...]
     grouped: tuple[tuple[GroupedShape, str], ...]
-    """Each grouped matmul that is not in `fused_experts`, with its direction."""
+    """The shape and direction of each grouped GEMM that is not in `fused_experts`."""
     fused_experts: tuple[tuple[FusedExpertsShape, str], ...]
-    """Empty if the experts' activation is a pass of its own."""
+    """The shape and direction of each GEMM with a fused activation. It is empty if the activation runs separately."""
     fp8_linears: tuple[tuple[int, int], ...]
-    """Those of `linears` that multiply in FP8 if the run does."""
+    """The shapes among `linears` that multiply in FP8 if the run uses FP8."""
     delta_rules: tuple[DeltaSizes, ...]
-    """Empty in a model without linear attention."""
+    """The sizes of each kind of linear-attention layer, if the model has any."""
     has_z_loss: bool = False
     fp8_recipe: str | None = None
 
@@ -102,6 +109,6 @@ class Problem(NamedTuple):
     shapes: Shapes
     device: torch.device
     compile: Callable[[Callable[..., Any]], Callable[..., Any]] | None
-    """Compiles a function as the run would. None where the run does not generate code."""
+    """A function that compiles its argument as the run would, or None if the run generates no code."""
     shape: Any = None
     direction: str = WHOLE

@@ -1,4 +1,4 @@
-"""The kernels that autotuning selected, as the model's layers receive them."""
+"""Holds the kernels that autotuning selected, in the form in which the model's layers receive them."""
 
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
@@ -36,10 +36,15 @@ class Winners:
 
     @property
     def first(self) -> Any:
+        """Returns the winner of the operation's first shape and direction."""
         return next(iter(self._kernels.values()))
 
     def of(self, shape: Any, direction: str = WHOLE) -> Any:
-        """Returns the winner there. What was not tuned, such as a frozen model's backward, gets the nearest one."""
+        """Returns the kernel that was chosen for this shape and direction.
+
+        If that was not tuned, as with a frozen model's backward, it returns the winner of the same shape in another
+        direction, or else the first winner.
+        """
         if (shape, direction) in self._kernels:
             return self._kernels[shape, direction]
         return next((kernel for (tuned, _), kernel in self._kernels.items() if tuned == shape), self.first)

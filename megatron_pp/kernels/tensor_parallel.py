@@ -1,10 +1,16 @@
-"""The products of tensor parallelism, each fused with its transfers: a rank multiplies one part while others travel.
+"""Implements the linear layers of tensor parallelism, with their communication overlapped with their matmuls.
 
-A column-split linear gathers the sequence and multiplies, and a row-split one multiplies and sums. Each is the other's
-backward. Tensors over the whole sequence are [peer, that peer's tokens, features].
+Under sequence parallelism, each rank holds a shard of the tokens between the linears:
 
-In FP8 a rank casts its own tokens, and their values and scales are gathered. Sums stay in bf16. The casts come before
-the ops here, so that the compiler fuses them with what makes their input.
+- A column-parallel linear all-gathers the tokens, and then multiplies. Here a rank multiplies its own shard while
+  the other shards are being sent, and then each of those as it arrives.
+- A row-parallel linear multiplies, and then reduce-scatters. Here a rank sends each peer's partial result as soon as
+  it is computed, and computes its own last.
+
+Each of the two is the other's backward. A tensor over the whole sequence is [peer, that peer's tokens, features].
+
+In FP8, a rank casts its own tokens, and the FP8 values and their scales are all-gathered. Sums stay in bf16. The casts
+are outside the custom ops, so that the compiler fuses them with the operations that produce their input.
 """
 
 from typing import Any, NamedTuple
@@ -23,11 +29,11 @@ from megatron_pp.kernels.linear.matmul import Matmuls
 
 _MODULES: tuple[Any, ...] = (matmul, transformer_engine)
 _KERNELS: tuple[Any, ...] = (*_MODULES, *linear.RECIPES)
-"""A custom op cannot be handed a function, so it gets the number of a module with the two products, or of a recipe."""
+"""The matmul modules and FP8 recipes. A custom op cannot take a function, so it takes an index into these."""
 
 
 def kernel_number(matmuls: Matmuls) -> int | None:
-    """None for products that the ops here cannot call."""
+    """Returns the index by which the custom ops call these matmuls, or None if they cannot call them."""
     if recipe := linear.recipe_of(matmuls):
         return _KERNELS.index(recipe)
     for number, module in enumerate(_MODULES):
@@ -48,11 +54,10 @@ def column_linear(
     converted: tuple[Tensor, ...],
     peers: Peers,
 ) -> Tensor:
-    """[batch, seq / peers, in] -> [batch, seq, out / peers]"""
-    setting = _Setting(len(x), peers.size, kernel)
-    y = _Column.apply(
-        x.flatten(0, 1), *(gradient_hooks or (None, None)), weight.detach(), peers.handle, setting, *converted
-    )
+    """Applies a column-parallel linear: [batch, seq / peers, in] -> [batch, seq, out / peers]."""
+    parallel = _ParallelMatmul(len(x), peers.size, kernel)
+    hooks = gradient_hooks or (None, None)
+    y = _ColumnParallelLinear.apply(x.flatten(0, 1), *hooks, weight.detach(), peers.handle, parallel, *converted)
     return y.unflatten(0, (len(x), -1))
 
 
@@ -64,24 +69,26 @@ def row_linear(
     converted: tuple[Tensor, ...],
     peers: Peers,
 ) -> Tensor:
-    """[batch, seq, in / peers] -> [batch, seq / peers, out]"""
-    setting = _Setting(len(x), peers.size, kernel)
-    y = _Row.apply(
-        x.flatten(0, 1), *(gradient_hooks or (None, None)), weight.detach(), peers.handle, setting, *converted
-    )
+    """Applies a row-parallel linear: [batch, seq, in / peers] -> [batch, seq / peers, out]."""
+    parallel = _ParallelMatmul(len(x), peers.size, kernel)
+    hooks = gradient_hooks or (None, None)
+    y = _RowParallelLinear.apply(x.flatten(0, 1), *hooks, weight.detach(), peers.handle, parallel, *converted)
     return y.unflatten(0, (len(x), -1))
 
 
-class _Setting(NamedTuple):
+class _ParallelMatmul(NamedTuple):
+    """The sizes and the kernel index of one call, with the steps that both kinds of linear share."""
+
     batch: int
     peers: int
     kernel: int
 
     def by_peer(self, rows: Tensor) -> Tensor:
-        """[batch * seq, features] -> [peer, its tokens, features]. With one sequence it is a view, as is `by_row`."""
+        """Reorders [batch * seq, features] to [peer, its tokens, features]. With one sequence it returns a view."""
         return rows.unflatten(0, (self.batch, self.peers, -1)).transpose(0, 1).flatten(1, 2)
 
     def by_row(self, parts: Tensor) -> Tensor:
+        """Does the inverse of `by_peer`. With one sequence it also returns a view."""
         return parts.unflatten(1, (self.batch, -1)).transpose(0, 1).flatten(0, 2)
 
     def operand(self, x: Tensor) -> list[Tensor]:
@@ -92,80 +99,88 @@ class _Setting(NamedTuple):
     def gather_and_multiply(
         self, own: Tensor, weight: Tensor, converted: list[Tensor], handle: Tensor, is_forward: bool
     ) -> tuple[Tensor, list[Tensor]]:
-        """Returns the product for the whole sequence, and each peer's operand."""
+        """Returns the matmul's result for the whole sequence, and the all-gathered operands."""
         sizes = self.peers, own.shape[0], self.kernel
-        matmuls, *operands = _stack_and_multiply(self.operand(own), weight, converted, handle, *sizes, is_forward)
-        return self.by_row(matmuls), operands
+        outputs, *operands = _all_gather_and_multiply(self.operand(own), weight, converted, handle, *sizes, is_forward)
+        return self.by_row(outputs), operands
 
     def multiply_and_sum(
         self, whole: Tensor, weight: Tensor, converted: list[Tensor], handle: Tensor, is_forward: bool
     ) -> Tensor:
+        """Multiplies the whole sequence, and returns this rank's shard of the sum over all ranks."""
         parts = self.by_peer(whole)
-        return _sum_own_products(
+        return _multiply_and_reduce_scatter(
             self.operand(parts), weight, converted, handle, parts.shape[1], self.kernel, is_forward
         )
 
     def restored(self, operands: list[Tensor], like: Tensor) -> Tensor:
-        """Returns the whole sequence that the peers' operands stand for. `like` is this rank's part of it."""
+        """Returns the all-gathered operands as one sequence, cast back from FP8. `like` is this rank's shard."""
         if (recipe := _recipe(self.kernel)) is None:
             return self.by_row(operands[0])
         parts = restore(Scaled(*operands), linear.RECIPES[recipe].activations)
         return self.by_row(parts[:, : like.shape[0]].to(like.dtype))
 
 
-def _keep(ctx: Any, x: Tensor, tap: Tensor | None, setting: _Setting, *operands: Tensor) -> None:
-    ctx.save_for_backward(None if tap is None else x, *operands)
-    ctx.setting = setting
+def _save_for_backward(
+    ctx: Any, x: Tensor, x_hook: Tensor | None, parallel: _ParallelMatmul, *operands: Tensor
+) -> None:
+    ctx.save_for_backward(None if x_hook is None else x, *operands)
+    ctx.parallel = parallel
 
 
 def _gradients(grad_x: Tensor, x: Tensor | None, grad: Tensor | None, converted: int) -> tuple[Tensor | None, ...]:
-    """The taps get the two factors of the weight gradient; see linear.py. A frozen weight has none."""
-    of_taps = (None, None) if x is None else (x, grad)
-    return grad_x, *of_taps, None, None, None, *[None] * converted
+    """Returns a backward's results. The hooks get the weight gradient's operands, unless the weight is frozen.
+
+    linear/deferred_gradients.py explains the hooks.
+    """
+    hook_grads = (None, None) if x is None else (x, grad)
+    return grad_x, *hook_grads, None, None, None, *[None] * converted
 
 
-class _Column(torch.autograd.Function):
+class _ColumnParallelLinear(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any,
         x: Tensor,
-        x_tap: Tensor | None,
-        grad_tap: Tensor | None,
+        input_hook: Tensor | None,
+        grad_hook: Tensor | None,
         weight: Tensor,
         handle: Tensor,
-        setting: _Setting,
+        parallel: _ParallelMatmul,
         *converted: Tensor,
     ) -> Tensor:
-        _keep(ctx, x, x_tap, setting, weight, handle, *converted)
-        return setting.gather_and_multiply(x, weight, list(converted), handle, True)[0]
+        _save_for_backward(ctx, x, input_hook, parallel, weight, handle, *converted)
+        return parallel.gather_and_multiply(x, weight, list(converted), handle, True)[0]
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (x, weight, handle, *converted), setting = ctx.saved_tensors, ctx.setting
-        grad_x = setting.multiply_and_sum(grad, weight, converted, handle, False)
+        x, weight, handle, *converted = ctx.saved_tensors
+        parallel = ctx.parallel
+        grad_x = parallel.multiply_and_sum(grad, weight, converted, handle, False)
         return _gradients(grad_x, x, grad, len(converted))
 
 
-class _Row(torch.autograd.Function):
+class _RowParallelLinear(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any,
         x: Tensor,
-        x_tap: Tensor | None,
-        grad_tap: Tensor | None,
+        input_hook: Tensor | None,
+        grad_hook: Tensor | None,
         weight: Tensor,
         handle: Tensor,
-        setting: _Setting,
+        parallel: _ParallelMatmul,
         *converted: Tensor,
     ) -> Tensor:
-        _keep(ctx, x, x_tap, setting, weight, handle, *converted)
-        return setting.multiply_and_sum(x, weight, list(converted), handle, True)
+        _save_for_backward(ctx, x, input_hook, parallel, weight, handle, *converted)
+        return parallel.multiply_and_sum(x, weight, list(converted), handle, True)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (x, weight, handle, *converted), setting = ctx.saved_tensors, ctx.setting
-        grad_x, operands = setting.gather_and_multiply(grad, weight, converted, handle, False)
-        return _gradients(grad_x, x, None if x is None else setting.restored(operands, grad), len(converted))
+        x, weight, handle, *converted = ctx.saved_tensors
+        parallel = ctx.parallel
+        grad_x, operands = parallel.gather_and_multiply(grad, weight, converted, handle, False)
+        return _gradients(grad_x, x, None if x is None else parallel.restored(operands, grad), len(converted))
 
 
 def _multiply(
@@ -179,16 +194,16 @@ def _multiply(
 ) -> Tensor:
     module = _KERNELS[kernel]
     if recipe := _recipe(kernel):
-        product = linear.multiply(recipe, Scaled(*operand), linear.copy_for(converted, is_forward), rows, is_forward)
+        result = linear.multiply(recipe, Scaled(*operand), linear.copy_for(converted, is_forward), rows, is_forward)
     elif out is not None and module is matmul:  # it can save a copy
         return module.project(operand[0], weight if is_forward else weight.T, out)
     else:
-        product = (module.project if is_forward else module.input_gradient)(operand[0], weight, *converted)
-    return product if out is None else out.copy_(product)
+        result = (module.project if is_forward else module.input_gradient)(operand[0], weight, *converted)
+    return result if out is None else out.copy_(result)
 
 
 @torch.library.custom_op("megatron_pp::stack_and_multiply", mutates_args=())
-def _stack_and_multiply(
+def _all_gather_and_multiply(
     own: list[Tensor],
     weight: Tensor,
     converted: list[Tensor],
@@ -198,26 +213,26 @@ def _stack_and_multiply(
     kernel: int,
     is_forward: bool,
 ) -> list[Tensor]:
-    """Returns the products of all peers' operands, and then the stack of each tensor of those operands."""
+    """All-gathers the operand while multiplying it. Returns the results by peer, then each all-gathered tensor."""
     group = group_of(handle)
     rank = dist.get_rank(group)
-    matmuls, parts = _allocate_stacks(own[:1], weight, converted, handle, size, rows, kernel, is_forward)
+    outputs, parts = _allocate_stacks(own[:1], weight, converted, handle, size, rows, kernel, is_forward)
     parts[rank] = own[0]
-    gathers_of_scales = [start_stack(scales, group) for scales in own[1:]]
+    scale_all_gathers = [start_stack(scales, group) for scales in own[1:]]
     sent = parts.view(torch.uint8) if _recipe(kernel) else parts  # gloo has no FP8 type
     arrivals = [start_shift(sent[rank], step, group, sent[rank - step]) for step in range(1, size)]
-    _multiply([parts[rank], *own[1:]], weight, converted, rows, kernel, is_forward, matmuls[rank])
+    _multiply([parts[rank], *own[1:]], weight, converted, rows, kernel, is_forward, outputs[rank])
     fill_a_wait()
-    stacks = [parts, *(gather.finish() for gather in gathers_of_scales)]
+    stacks = [parts, *(gather.finish() for gather in scale_all_gathers)]
     for step, arrival in enumerate(arrivals, 1):
         arrival.finish()
         operand = [stack[rank - step] for stack in stacks]
-        _multiply(operand, weight, converted, rows, kernel, is_forward, matmuls[rank - step])
-    return [matmuls, *stacks]
+        _multiply(operand, weight, converted, rows, kernel, is_forward, outputs[rank - step])
+    return [outputs, *stacks]
 
 
 @torch.library.custom_op("megatron_pp::sum_own_products", mutates_args=())
-def _sum_own_products(
+def _multiply_and_reduce_scatter(
     stacks: list[Tensor],
     weight: Tensor,
     converted: list[Tensor],
@@ -226,16 +241,16 @@ def _sum_own_products(
     kernel: int,
     is_forward: bool,
 ) -> Tensor:
-    """Returns the sum over all peers of their products for this rank's tokens."""
+    """Multiplies each peer's tokens while reduce-scattering the results. Returns the sum for this rank's tokens."""
     group, size = group_of(handle), len(stacks[0])
     rank = dist.get_rank(group)
     total = _allocate_sum(stacks, weight, converted, handle, rows, kernel, is_forward)
-    shares = total.new_empty(size, *total.shape)  # by how many ranks back each comes from
+    shares = total.new_empty(size, *total.shape)  # shares[i] comes from the rank that is i places back
     arrivals = []
     for step in range(1, size):
         operand = [stack[(rank + step) % size] for stack in stacks]
-        product = _multiply(operand, weight, converted, rows, kernel, is_forward)
-        arrivals.append(start_shift(product, step, group, shares[step]))
+        result = _multiply(operand, weight, converted, rows, kernel, is_forward)
+        arrivals.append(start_shift(result, step, group, shares[step]))
     _multiply([stack[rank] for stack in stacks], weight, converted, rows, kernel, is_forward, shares[0])
     fill_a_wait()
     for arrival in arrivals:
@@ -269,5 +284,5 @@ def _allocate_sum(
     return weight.new_empty(rows, weight.shape[0 if is_forward else 1])
 
 
-_stack_and_multiply.register_fake(_allocate_stacks)
-_sum_own_products.register_fake(_allocate_sum)
+_all_gather_and_multiply.register_fake(_allocate_stacks)
+_multiply_and_reduce_scatter.register_fake(_allocate_sum)

@@ -88,12 +88,12 @@ def test_sinks_go_to_the_kernels_that_take_them(monkeypatch, name, version, call
 
 
 @pytest.mark.parametrize("name", NAMES)
-@pytest.mark.parametrize(("groups", "heads_of_a_call"), [(4, 2), (1, 2), (2, 1)])
-def test_cutting_by_heads_and_documents_changes_no_value(stand_ins, monkeypatch, name, groups, heads_of_a_call):
+@pytest.mark.parametrize(("groups", "heads_per_call"), [(4, 2), (1, 2), (2, 1)])
+def test_cutting_by_heads_and_documents_changes_no_value(stand_ins, monkeypatch, name, groups, heads_per_call):
     monkeypatch.setattr(bounded_workspace, "_BUDGET", 0)
-    monkeypatch.setattr(bounded_workspace, "_heads_of_a_call", lambda *_: heads_of_a_call)
+    monkeypatch.setattr(bounded_workspace, "_heads_per_call", lambda *_: heads_per_call)
     assert_equals_a_plain_softmax(AttentionKernel(name, name), packed([45, *[2] * 18]), Heads(4, groups, 8, 8), 0, True)
-    assert len(stand_ins.workspaces) >= 2 * 4 // heads_of_a_call
+    assert len(stand_ins.workspaces) >= 2 * 4 // heads_per_call
 
 
 @pytest.mark.parametrize(
@@ -201,7 +201,7 @@ def test_cudnns_operator_has_few_plans_and_pads_a_document_by_at_most_a_quarter(
 
 def test_a_cudnn_plan_that_wants_more_than_was_estimated_is_refused(monkeypatch):
     Libraries(monkeypatch)
-    monkeypatch.setattr(bounded_workspace, "_heads_of_a_call", lambda _, heads, *__: heads)
+    monkeypatch.setattr(bounded_workspace, "_heads_per_call", lambda _, heads, *__: heads)
     with pytest.raises(MegatronPPError, match=r"asks for 1\.6 GB of workspace .* choose another kernel"):
         run_without_values(FRONTEND, LLAMA, [8192] * 4)
 
@@ -223,7 +223,7 @@ def test_the_compile_only_check_has_the_layers_of_every_family():
 
 def test_the_compile_only_check_fails_when_calls_are_not_cut_to_a_gigabyte(monkeypatch, capsys):
     assert report_formulas()
-    monkeypatch.setattr(bounded_workspace, "_heads_of_a_call", lambda _, heads, *__: heads)
+    monkeypatch.setattr(bounded_workspace, "_heads_per_call", lambda _, heads, *__: heads)
     assert not report_formulas() and "error: one call takes" in capsys.readouterr().out
 
 

@@ -82,7 +82,7 @@ def test_apex_built_without_its_extensions_is_refused(install, require, extensio
     [
         ("2.18.0", "raise RuntimeError('cudnn shared object not found')", "does not load (cudnn shared"),
         ("2.9.0+70f5366", "", "release 2.9.0+70f5366 is older than 2.10"),
-        ("2.20.0.dev0", "is_fp8_available = lambda return_reason: (False, 'Too old.')", "card has none (Too old)"),
+        ("2.20.0.dev0", "is_fp8_available = lambda return_reason: (False, 'Too old.')", "GPU has none (Too old)"),
     ],
 )
 def test_transformer_engine_that_cannot_run_fp8_says_why(install, version, body, cause):

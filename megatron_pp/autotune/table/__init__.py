@@ -1,6 +1,6 @@
-"""Every hot operation, and the kernels that can perform it.
+"""Defines the kernel table, which lists every hot operation and the kernels that can perform it.
 
-Each operation has a module here, with its rows and the trial that checks them. A new kernel is one row.
+Each operation has a module here, with its rows and its correctness check. A new kernel is one row.
 """
 
 from megatron_pp.autotune.table import attention, delta_rule, experts, fp8, linear, loss, norm, update

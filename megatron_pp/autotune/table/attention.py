@@ -1,4 +1,4 @@
-"""The attention kernels, and their trial. The forward and the backward of each kind of layer are tuned apart."""
+"""Lists the attention kernels, with their correctness check. Each layer kind's forward and backward are tuned apart."""
 
 import functools
 import itertools
@@ -37,8 +37,8 @@ def packs(seq_len: int) -> Iterator[tuple[list[int], float]]:
     yield [seq_len], 0.0
 
 
-def _trial(problem: Problem) -> Iterator[Case]:
-    """A CPU's kernels are never timed and treat all packs alike, so they get only the first two."""
+def _cases(problem: Problem) -> Iterator[Case]:
+    """Yields a case for each kind of pack. A CPU's kernels treat all packs alike and are not timed, so they get two."""
     seq_len = min(problem.shapes.seq_len, MOST_TOKENS)
     batch = min(problem.shapes.batch, MOST_TOKENS // seq_len)
     for lengths, weight in itertools.islice(packs(seq_len), 2 if problem.device.type == "cpu" else None):
@@ -46,14 +46,18 @@ def _trial(problem: Problem) -> Iterator[Case]:
 
 
 def _case(problem: Problem, lengths: list[int], weight: float) -> Case:
-    """A backward is given the reference's output and log-sum-exp, so that it is right after any right forward."""
+    """Returns the case for one pack.
+
+    A backward is given the reference's output and log-sum-exp, so that it is correct after any correct forward.
+    """
     shape: AttentionShape = problem.shape
-    dice, tokens = Dice(problem), sum(lengths)
+    randn = Dice(problem)
+    tokens = sum(lengths)
     documents = Documents.find(torch.repeat_interleave(torch.tensor(lengths))[None], problem.device)
     spans = documents.spans(shape.window or 0)
-    q, k = dice(tokens, shape.heads, shape.key_dim), dice(tokens, shape.query_groups, shape.key_dim)
-    v = dice(tokens, 2 * shape.query_groups, shape.value_dim)[:, : shape.query_groups]  # as a fused projection's view
-    sinks = dice(shape.heads, dtype=torch.float32) + 2 if shape.has_sinks else None
+    q, k = randn(tokens, shape.heads, shape.key_dim), randn(tokens, shape.query_groups, shape.key_dim)
+    v = randn(tokens, 2 * shape.query_groups, shape.value_dim)[:, : shape.query_groups]  # as a fused projection's view
+    sinks = randn(shape.heads, dtype=torch.float32) + 2 if shape.has_sinks else None
     inputs = {"queries": q, "keys": k, "values": v} | ({} if sinks is None else {"sinks": sinks})
 
     if problem.direction == FORWARD:
@@ -65,7 +69,7 @@ def _case(problem: Problem, lengths: list[int], weight: float) -> Case:
 
         return Case(prepare_forward, lambda: exact, weight)
 
-    grad = dice(tokens, shape.heads, shape.value_dim)
+    grad = randn(tokens, shape.heads, shape.value_dim)
     if sinks is not None:  # or the terms of a sink's gradient could cancel, and leave only their rounding errors
         grad += v.repeat_interleave(shape.heads // shape.query_groups, dim=1)
     exact = _exact(inputs, grad, lengths, shape.window)
@@ -85,30 +89,32 @@ def _case(problem: Problem, lengths: list[int], weight: float) -> Case:
 def _exact(inputs: Results, grad: Tensor | None, lengths: list[int], window: int | None) -> Results:
     """Returns attention in fp32, and with `grad` its gradients. A few queries go at a time, to bound the memory."""
     q, _, v, *_ = inputs.values()
-    out, lse = q.new_empty((*q.shape[:2], v.shape[2]), dtype=torch.float32), q.new_empty(q.shape[1::-1]).float()
+    out = q.new_empty((*q.shape[:2], v.shape[2]), dtype=torch.float32)
+    lse = q.new_empty((q.shape[1], len(q)), dtype=torch.float32)
     wanted = {} if grad is None else inputs
     grads = {name: torch.zeros_like(tensor, dtype=torch.float32) for name, tensor in wanted.items()}
-    sizes, places = torch.tensor(lengths), torch.arange(len(q))
+    sizes = torch.tensor(lengths)
+    places = torch.arange(len(q))
     first_keys = torch.repeat_interleave(sizes.cumsum(0) - sizes, sizes).maximum(places - (window or len(q)) + 1)
     step = max(1, min(_MOST_QUERIES, _MOST_SCORES // (q.shape[1] * (max(lengths) + _MOST_QUERIES))))
     for first in range(0, len(q), step):
         queries = slice(first, min(first + step, len(q)))
         keys = slice(int(first_keys[first]), queries.stop)
         at = places[keys].to(q.device)
-        is_hidden = (at < first_keys[queries, None].to(q.device)) | (at > at[first - keys.start :, None])
+        is_masked = (at < first_keys[queries, None].to(q.device)) | (at > at[first - keys.start :, None])
         rows = {"queries": queries, "keys": keys, "values": keys, "sinks": slice(None)}
         part = {name: tensor[rows[name]].float() for name, tensor in inputs.items()}
-        out[queries], lse[:, queries] = _attend(is_hidden, *part.values())
+        out[queries], lse[:, queries] = _attend(is_masked, *part.values())
         if grad is not None:
-            found = with_gradients(functools.partial(_attend_only, is_hidden), part, grad[queries])
+            found = with_gradients(functools.partial(_attend_only, is_masked), part, grad[queries])
             for name, total in grads.items():
                 total[rows[name]] += found[f"gradient of {name}"]
     return {"output": out, "log-sum-exp": lse} | {f"gradient of {name}": total for name, total in grads.items()}
 
 
-def _attend(is_hidden: Tensor, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None = None) -> tuple[Tensor, Tensor]:
+def _attend(is_masked: Tensor, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None = None) -> tuple[Tensor, Tensor]:
     scores = torch.einsum("qgrd,kgd->grqk", q.unflatten(1, (k.shape[1], -1)), k) / q.shape[-1] ** 0.5
-    scores = scores.masked_fill(is_hidden, -torch.inf)
+    scores = scores.masked_fill(is_masked, -torch.inf)
     lse = scores.logsumexp(-1)
     if sinks is not None:
         lse = torch.logaddexp(lse, sinks.view(k.shape[1], -1, 1))
@@ -134,19 +140,24 @@ def _flash4_on_geforce(problem: Problem) -> str | None:
 
 
 def _flash4_settings(problem: Problem) -> list[str]:
-    """Heads that share keys can share a tile, which suits short documents. In a backward, only Blackwell has that."""
+    """Lists FlashAttention 4's `pack_gqa` settings for the problem, with the likely fastest first.
+
+    Heads that share keys can share a tile, which suits short documents. In a backward, only Blackwell has that.
+    """
     shape: AttentionShape = problem.shape
-    in_a_group, is_widest = shape.heads // shape.query_groups, _padded_key_dim(problem) == 256
+    heads_per_group = shape.heads // shape.query_groups
     off, on, pairs = "pack_gqa=off", "pack_gqa=on", "pack_gqa=2"
-    if in_a_group == 1:
+    if heads_per_group == 1:
         return [off]
     if problem.direction == FORWARD:
-        return [on, off] if 128 % in_a_group == 0 else [off, on]  # otherwise shared tiles load without TMA
+        return [on, off] if 128 % heads_per_group == 0 else [off, on]  # otherwise shared tiles load without TMA
     if not BLACKWELL <= capability(problem.device) < _BLACKWELL_GEFORCE or shape.has_sinks:
         return [off]
-    if is_widest:
-        return [on, off, *[pairs] * (in_a_group > 2 and in_a_group % 2 == 0)]
-    return [off, *[on] * (in_a_group % 2 == 0), *[pairs] * (in_a_group % 4 == 0)]
+    if _padded_key_dim(problem) == 256:
+        return [on, off, pairs] if heads_per_group > 2 and heads_per_group % 2 == 0 else [on, off]
+    if heads_per_group % 4 == 0:
+        return [off, on, pairs]
+    return [off, on] if heads_per_group % 2 == 0 else [off]
 
 
 def _recent_cudnn(_: Problem) -> str | None:
@@ -155,18 +166,24 @@ def _recent_cudnn(_: Problem) -> str | None:
 
 
 def _cudnn_has_the_width(problem: Problem) -> str | None:
-    """cuDNN 9.23 added that backward, but by another algorithm, whose workspace our estimate does not cover."""
+    """Rules out the backward of the widest heads on Blackwell.
+
+    cuDNN 9.23 added it, but by another algorithm, whose workspace our estimate does not cover.
+    """
     is_lacking = capability(problem.device) >= BLACKWELL and problem.direction == BACKWARD
     return "its backward has no head_dim of 256 on Blackwell" if is_lacking and _padded_key_dim(problem) > 192 else None
 
 
 def _cudnn_settings(_: Problem) -> list[str]:
-    """The operator builds a plan when a document first asks for it, so it runs only in the frontend's absence."""
+    """Returns the route to cuDNN: the frontend if it is installed, and otherwise PyTorch's operator.
+
+    The operator comes second because it builds a plan whenever a document of a new length needs one.
+    """
     return ["operator" if CUDNN_FRONTEND.why_missing() else "frontend"]
 
 
 class _CudnnRow(Kernel):
-    """Without its library it still runs, more slowly, in layers that have no window."""
+    """The row of cuDNN, which still runs without its frontend, more slowly, in layers with no sliding window."""
 
     def why_not(self, problem: Problem) -> str | None:
         return None if self.lacks_only_its_library(problem) and not problem.shape.window else super().why_not(problem)
@@ -184,7 +201,7 @@ _FLASH_LIKE = requirements.bf16, _narrow_enough
 
 ATTENTION = Operation(
     lambda shapes: each(shapes.attentions, FORWARD, BACKWARD),
-    _trial,
+    _cases,
     {
         "flash4": Kernel(
             _named("flash4"),

@@ -1,6 +1,7 @@
-"""The parts of which trials are made. A trial has random inputs at the run's shapes, and fp32 reference results.
+"""Provides the parts of the kernels' correctness checks, which compare a kernel with an fp32 reference.
 
-It yields one `Case` at a time, since together they might not fit. It never sees the model's weights or gradients.
+A check has random inputs at the run's shapes, and never sees the model's weights or gradients. It yields one `Case` at
+a time, since together they might not fit in memory.
 """
 
 from collections.abc import Callable
@@ -14,25 +15,29 @@ from megatron_pp.kernels.problem import Problem
 Results = dict[str, Tensor]
 
 MOST_TOKENS = 32_768
-"""Longer micro-batches are tried at this length, so that the references take seconds."""
+"""The length at which longer micro-batches are checked, so that the references take only seconds."""
 
 
 class Case(NamedTuple):
+    """One set of inputs on which a kernel is checked and timed."""
+
     prepare: Callable[[Any], Callable[[], Results]]
     """Returns a function that runs the given kernel, on fresh copies of the tensors that the kernel overwrites.
 
     The function's first call is checked against `exact`. Later ones are timed, and their peak memory is measured.
     """
     exact: Callable[[], Results]
+    """Returns the reference's results, by the same names."""
     weight: float = 1.0
-    """How much its time counts. A rare worst case has 0, and counts only through its results and its memory."""
+    """The weight of its time in the total. A rare worst case has 0, and counts only by its results and memory."""
 
 
 class Dice:
-    """Draws random tensors that are the same for every kernel and rank, and leaves the global generator alone."""
+    """A source of random tensors that are the same for every kernel and rank. It leaves the global generator alone."""
 
     def __init__(self, problem: Problem, seed: int = 0) -> None:
-        self._device, self._dtype = problem.device, problem.shapes.dtype
+        self._device = problem.device
+        self._dtype = problem.shapes.dtype
         self._generator = None if problem.device.type == "meta" else torch.Generator(problem.device).manual_seed(seed)
 
     def __call__(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
@@ -40,6 +45,7 @@ class Dice:
 
 
 def with_gradients(function: Callable[..., Tensor], inputs: Results, grad: Tensor) -> Results:
+    """Returns a function's output and the gradient of each of its named inputs."""
     leaves = [tensor.detach().requires_grad_() for tensor in inputs.values()]
     with torch.enable_grad():
         output = function(*leaves)

@@ -1,4 +1,4 @@
-"""The kernels of the gated delta rule, and their trial, whose reference takes one token of one document at a time."""
+"""Lists the kernels of the gated delta rule, with a correctness check against the token-by-token recurrence."""
 
 import re
 from collections.abc import Callable, Iterator
@@ -23,8 +23,8 @@ _LONGEST_ROW, _MOST_TOKENS = 2048, 8192
 _RECOMPUTED_TOKENS = 32  # autograd would otherwise keep states for every token
 
 
-def _trial(problem: Problem) -> Iterator[Case]:
-    """A pack of long documents is timed. One of very many counts through its results and its memory."""
+def _cases(problem: Problem) -> Iterator[Case]:
+    """Yields a pack of long documents, which is timed, and one of very many, which tests results and memory."""
     seq_len = min(problem.shapes.seq_len, _LONGEST_ROW)
     batch = min(problem.shapes.batch * problem.shapes.seq_len, _MOST_TOKENS) // seq_len
     for (lengths, _), weight in zip(packs(seq_len), (1.0, 0.0), strict=False):
@@ -32,18 +32,20 @@ def _trial(problem: Problem) -> Iterator[Case]:
 
 
 def _case(problem: Problem, batch: int, lengths: list[int], weight: float) -> Case:
-    sizes, dice, rows = problem.shape, Dice(problem), (batch, sum(lengths))
+    sizes = problem.shape
+    randn = Dice(problem)
+    rows = batch, sum(lengths)
     documents = Documents.find(torch.repeat_interleave(torch.tensor(lengths)).expand(batch, -1), problem.device)
     # The first head remembers hundreds of tokens, and the last hardly one.
     rates = torch.logspace(-2.5, 1.2, sizes.value_heads, device=problem.device)
-    a, b = dice(2, *rows, sizes.value_heads, dtype=torch.float32)
+    a, b = randn(2, *rows, sizes.value_heads, dtype=torch.float32)
     inputs = {
-        "queries": dice(*rows, sizes.key_heads, sizes.key_dim),
-        "keys": dice(*rows, sizes.key_heads, sizes.key_dim),
-        "values": dice(*rows, sizes.value_heads, sizes.value_dim),
+        "queries": randn(*rows, sizes.key_heads, sizes.key_dim),
+        "keys": randn(*rows, sizes.key_heads, sizes.key_dim),
+        "values": randn(*rows, sizes.value_heads, sizes.value_dim),
         "decays": -rates * functional.softplus(a),
         "write strengths": b.sigmoid(),
-        "filters": dice(sizes.channels, sizes.conv_width),
+        "filters": randn(sizes.channels, sizes.conv_width),
     }
     in_fp32 = {name: tensor.float() for name, tensor in inputs.items()}
 
@@ -59,7 +61,8 @@ def _case(problem: Problem, batch: int, lengths: list[int], weight: float) -> Ca
             weight,
         )
 
-    grad, names = dice(*inputs["values"].shape), [f"gradient of {name}" for name in inputs]
+    grad = randn(*inputs["values"].shape)
+    names = [f"gradient of {name}" for name in inputs]
 
     def prepare_backward(rule: Callable[..., Tensor]) -> Callable[[], Results]:
         leaves = [tensor.detach().requires_grad_() for tensor in inputs.values()]
@@ -74,7 +77,7 @@ def _case(problem: Problem, batch: int, lengths: list[int], weight: float) -> Ca
 
 
 def plain_rule(filters: Tensor, *by_token: Tensor) -> Tensor:
-    """What a kernel computes from q, k, v, log_decay and beta, where each row is one document."""
+    """Computes the reference output from q, k, v, log_decay and beta, where each row is one document."""
     *qkv, log_decay, beta = by_token
     features = functional.pad(torch.cat([x.flatten(2) for x in qkv], dim=2), (0, 0, filters.shape[1] - 1, 0))
     features = functional.silu((features.unfold(1, filters.shape[1], 1) * filters).sum(-1))
@@ -82,7 +85,8 @@ def plain_rule(filters: Tensor, *by_token: Tensor) -> Tensor:
     q, k, v = (part.view(x.shape) for part, x in zip(parts, qkv, strict=True))
     q, k = (x / (x.square().sum(-1, keepdim=True) + UNIT_LENGTH_EPS).sqrt() for x in (q, k))
     q, k = (x.repeat_interleave(v.shape[2] // x.shape[2], dim=2) for x in (q / q.shape[-1] ** 0.5, k))
-    state, outputs = v.new_zeros(()).expand(len(v), *k.shape[2:], v.shape[3]), []  # each document keeps this one
+    state = v.new_zeros(()).expand(len(v), *k.shape[2:], v.shape[3])  # a view, since autograd saves one per document
+    outputs = []
     for tokens in zip(*(x.split(_RECOMPUTED_TOKENS, dim=1) for x in (q, k, v, log_decay.exp(), beta)), strict=True):
         state, output = checkpoint(_token_by_token, state, *tokens, use_reentrant=False, preserve_rng_state=False)
         outputs.append(output)
@@ -104,10 +108,11 @@ def _keys_fit_fla(problem: Problem) -> str | None:
 
 
 def _triton_compiles_fla(problem: Problem) -> str | None:
-    """On Hopper, these releases miscompile a matmul of a transposed matmul's result (issue 640 of fla).
+    """Rules out the backward on Hopper with the Triton releases that miscompile it (issue 640 of fla).
 
-    The library refuses them in one backward kernel. The kernel that we reach has the same matmul and no such guard. A
-    trial would cover only the setting that the library's own tuning picks in that process.
+    They miscompile a matmul of a transposed matmul's result. The library refuses them in one backward kernel. The
+    kernel that we reach has the same matmul and no such guard. A correctness check would cover only the setting that
+    the library's own tuning picks in that process.
     """
     if problem.direction != BACKWARD or capability(problem.device)[0] != requirements.HOPPER[0]:
         return None
@@ -122,7 +127,7 @@ def _triton_compiles_fla(problem: Problem) -> str | None:
 
 DELTA_RULE = Operation(
     lambda shapes: each(shapes.delta_rules, FORWARD, BACKWARD),
-    _trial,
+    _cases,
     {
         "fla": Kernel(
             ready(DeltaKernel("fla", "fla")),

@@ -1,4 +1,4 @@
-"""The kernels for the routed experts' matmuls, and their trials. See kernels/moe/grouped_gemm.py and fused_experts.py."""
+"""Lists the kernels of the experts' grouped GEMMs, with their correctness checks. kernels/moe/ implements them."""
 
 import functools
 import itertools
@@ -29,12 +29,15 @@ _QUACK_LEAST_WIDTH = 128
 
 
 class _Operands:
-    """Random operands of one grouped matmul, with uneven experts. Of three or more, one gets one row and one none."""
+    """The random operands of one grouped GEMM with uneven experts. Of three or more, one gets one row and one none."""
 
     def __init__(self, problem: Problem, shape: GroupedShape) -> None:
-        shapes, device, self._dice = problem.shapes, problem.device, Dice(problem, seed=1)
+        shapes = problem.shapes
+        device = problem.device
+        self._randn = Dice(problem, seed=1)
         tokens = min(shapes.expert_rows // shapes.top_k, MOST_TOKENS)
-        rows, shares = tokens * shapes.top_k, [2 + expert % 3 for expert in range(shapes.experts)]
+        rows = tokens * shapes.top_k
+        shares = [2 + expert % 3 for expert in range(shapes.experts)]
         ends = [rows * upto // sum(shares) for upto in itertools.accumulate(shares)]
         if shapes.experts >= 3:
             ends[0] = ends[1] = 1
@@ -51,10 +54,10 @@ class _Operands:
         self.second: SecondMatmul | None = None
         if shape.rank:
             matrix = (shape.outputs, shape.rank) if problem.direction == FORWARD else (shape.rank, shape.inputs)
-            self.second = self.rows(shape.rank), self._dice(shapes.experts, *matrix) / shape.rank**0.5
+            self.second = self.rows(shape.rank), self._randn(shapes.experts, *matrix) / shape.rank**0.5
 
     def rows(self, width: int) -> Tensor:
-        return self._dice(sum(self.counts), width).to(self.x.dtype)
+        return self._randn(sum(self.counts), width).to(self.x.dtype)
 
     def exact_output(self) -> Tensor:
         """Returns the forward's rows in fp32, with their features in the order of the weight's rows."""
@@ -73,7 +76,9 @@ class _Operands:
 
 
 def grouped_cases(problem: Problem) -> Iterator[Case]:
-    operands, is_forward = _Operands(problem, problem.shape), problem.direction == FORWARD
+    """Yields the case of a grouped GEMM's forward or input gradient."""
+    operands = _Operands(problem, problem.shape)
+    is_forward = problem.direction == FORWARD
     groups = operands.groups if is_forward else operands.groups.backwards()
     name, left = ("output", operands.x) if is_forward else ("gradient of the input", operands.grad)
     second = {"second": operands.second} if operands.second else {}
@@ -91,10 +96,12 @@ def grouped_cases(problem: Problem) -> Iterator[Case]:
 
 
 def grouped_weight_gradient_cases(problem: Problem) -> Iterator[Case]:
+    """Yields the case of a grouped GEMM's weight gradient."""
     operands = _Operands(problem, problem.shape)
 
     def exact() -> Results:
-        total, factors = operands.total.clone(), (operands.grad_rows(), operands.groups.rows_of(operands.x))
+        total = operands.total.clone()
+        factors = operands.grad_rows(), operands.groups.rows_of(operands.x)
         for matrix, grads, values in zip(total, *(factor.split(operands.counts) for factor in factors), strict=True):
             matrix += grads.float().T @ values.float()
         return {"gradient of the weight": total}
@@ -121,15 +128,21 @@ def _exact_activation(pre: Tensor, limit: float | None) -> Tensor:
     return gate * (CLAMPED_SWIGLU_SLOPE * gate).sigmoid() * (up.clamp(-limit, limit) + 1)
 
 
-def _fused_trial(problem: Problem) -> Iterator[Case]:
-    operands, shape = _Operands(problem, _matmul_of(problem)), problem.shape
+def _fused_cases(problem: Problem) -> Iterator[Case]:
+    operands = _Operands(problem, _matmul_of(problem))
+    shape = problem.shape
     spread = 0.7 * (shape.limit or 2)  # so that a limit is often passed
-    yield (_activation_case if problem.direction == FORWARD else _derivative_case)(operands, shape, spread)
+    if problem.direction == FORWARD:
+        yield _activation_case(operands, shape, spread)
+    else:
+        yield _derivative_case(operands, shape, spread)
 
 
 def _activation_case(operands: _Operands, shape: FusedExpertsShape, spread: float) -> Case:
-    x, groups, limit = operands.x * spread, operands.groups, shape.limit
-    operands.x, bias = x, operands.weight[:, :, 0] * shape.hidden**0.5 if shape.has_bias else None
+    x = operands.x = operands.x * spread
+    groups = operands.groups
+    limit = shape.limit
+    bias = operands.weight[:, :, 0] * shape.hidden**0.5 if shape.has_bias else None
 
     def prepare(kernel: FusedKernel) -> Callable[[], Results]:
         run = functools.partial(kernel.activate, x, operands.weight, groups, operands.second, bias, limit)
@@ -137,8 +150,9 @@ def _activation_case(operands: _Operands, shape: FusedExpertsShape, spread: floa
 
     def exact() -> Results:
         pre = operands.exact_output()
-        for rows, of_expert in zip(pre.split(operands.counts), () if bias is None else bias, strict=False):
-            rows += of_expert
+        if bias is not None:
+            for rows, expert_bias in zip(pre.split(operands.counts), bias, strict=True):
+                rows += expert_bias
         pre = groups.in_result_order(pre)
         return {"pre-activation": pre, "activation": _exact_activation(pre, limit)}
 
@@ -146,14 +160,16 @@ def _activation_case(operands: _Operands, shape: FusedExpertsShape, spread: floa
 
 
 def _derivative_case(operands: _Operands, shape: FusedExpertsShape, spread: float) -> Case:
-    pre, gates, limit = operands.rows(2 * shape.ffn) * spread, operands.rows(1)[:, 0].float().sigmoid(), shape.limit
+    pre = operands.rows(2 * shape.ffn) * spread
+    gates = operands.rows(1)[:, 0].float().sigmoid()
+    limit = shape.limit
     if limit:  # at the limit itself, either side's slope is right
         pre = pre.where(pre.abs() != limit, 0)
     names = "gradient of the pre-activation", "gated activation", "gradient of the gates"
 
     def prepare(kernel: FusedKernel) -> Callable[[], Results]:
-        product = operands.grad, operands.weight, operands.groups.backwards(), operands.second
-        return lambda: dict(zip(names, kernel.differentiate(*product, pre, gates, limit), strict=True))
+        arguments = operands.grad, operands.weight, operands.groups.backwards(), operands.second
+        return lambda: dict(zip(names, kernel.differentiate(*arguments, pre, gates, limit), strict=True))
 
     def exact() -> Results:
         def gated(pre: Tensor, gates: Tensor) -> Tensor:
@@ -199,7 +215,7 @@ def _quack_widths(problem: Problem) -> str | None:
     shape = _matmul_of(problem)
     if min(shape.outputs, shape.inputs) < _QUACK_LEAST_WIDTH:
         return f"its tiles are too large for an adapter's matrices, or for experts narrower than {_QUACK_LEAST_WIDTH}"
-    sizes = shape.outputs // (1 + shape.interleaves), shape.inputs, shape.rank
+    sizes = shape.outputs // 2 if shape.interleaves else shape.outputs, shape.inputs, shape.rank
     fits = all(size % _QUACK_MULTIPLE == 0 for size in sizes)
     return None if fits else f"it needs widths and a LoRA rank that are multiples of {_QUACK_MULTIPLE}"
 
@@ -212,7 +228,7 @@ def _quack_epilogues(problem: Problem) -> str | None:
 
 
 def _quack(make: Callable[[Callable[[str], Any]], Any], *conditions: Need) -> Kernel:
-    """Does as `_triton`, for quack_experts."""
+    """Returns a row for quack_experts, as `_triton` does for triton_experts."""
 
     def with_tile(_: Problem, tile: QuackTile) -> Any:
         load_cute_dsl()
@@ -228,7 +244,7 @@ def _fused_kernel(named: Callable[[str], Any]) -> FusedKernel:
     return FusedKernel(named("activate"), named("differentiate"))
 
 
-def _grouped_products(named: Callable[[str], Any]) -> GroupedMatmuls:
+def _grouped_matmuls(named: Callable[[str], Any]) -> GroupedMatmuls:
     return grouped_gemm.gathering(named("multiply_groups"))
 
 
@@ -238,7 +254,7 @@ def _weight_gradient(named: Callable[[str], Any]) -> Callable[..., None]:
 
 FUSED_EXPERTS = Operation(
     lambda shapes: shapes.fused_experts,
-    _fused_trial,
+    _fused_cases,
     {
         "quack": _quack(_fused_kernel, _quack_epilogues),
         "triton": _triton(_fused_kernel),
@@ -246,18 +262,18 @@ FUSED_EXPERTS = Operation(
     },
 )
 GROUPED = Operation(
-    lambda shapes: [task for task in shapes.grouped if task[1] != WEIGHT_GRADIENT],
+    lambda shapes: [(shape, direction) for shape, direction in shapes.grouped if direction != WEIGHT_GRADIENT],
     grouped_cases,
     {
-        "quack": _quack(_grouped_products),
-        "triton": _triton(_grouped_products),
+        "quack": _quack(_grouped_matmuls),
+        "triton": _triton(_grouped_matmuls),
         "native": requirements.native(native_experts.MATMULS, requirements.no_amx),
         "grouped_mm": Kernel(ready(grouped_gemm.GROUPED_MM)),
         "loop": Kernel(ready(grouped_gemm.LOOP), tier=Tier.FALLBACK),
     },
 )
 GROUPED_WEIGHT_GRADIENTS = Operation(
-    lambda shapes: [task for task in shapes.grouped if task[1] == WEIGHT_GRADIENT],
+    lambda shapes: [(shape, direction) for shape, direction in shapes.grouped if direction == WEIGHT_GRADIENT],
     grouped_weight_gradient_cases,
     {
         "quack": _quack(_weight_gradient),

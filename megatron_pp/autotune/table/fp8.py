@@ -1,4 +1,7 @@
-"""The FP8 kernels, and their trials. One kernel serves all directions of a shape, as it converts the weight for all."""
+"""Lists the FP8 kernels, with their correctness checks.
+
+One kernel serves all directions of a shape, since it converts the weight once for all of them.
+"""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
@@ -33,26 +36,29 @@ def _recipe(problem: Problem) -> str:
 
 def _on_uneven_blocks(matmuls: Matmuls, problem: Problem) -> Matmuls:
     """Multiplies the weight's blocks by powers of two, and undoes that on the operands and results, which is exact."""
-    of_outputs, of_inputs = (
+    output_scales, input_scales = (
         (2.0 ** (torch.arange(width, device=problem.device) // TILE % period)).to(problem.shapes.dtype)
         for width, period in zip(problem.shape, (3, 2), strict=True)
     )
 
     def convert(weight: Tensor) -> tuple[Tensor, ...]:
         assert matmuls.convert is not None
-        return matmuls.convert((weight * of_inputs).mul_(of_outputs[:, None]))
+        return matmuls.convert((weight * input_scales).mul_(output_scales[:, None]))
 
     def project(x: Tensor, *rest: Any) -> Tensor:
-        return matmuls.project(x / of_inputs, *rest).div_(of_outputs)
+        return matmuls.project(x / input_scales, *rest).div_(output_scales)
 
     def input_gradient(grad: Tensor, *rest: Any) -> Tensor:
-        return matmuls.input_gradient(grad / of_outputs, *rest).div_(of_inputs)
+        return matmuls.input_gradient(grad / output_scales, *rest).div_(input_scales)
 
     return replace(matmuls, convert=convert, project=project, input_gradient=input_gradient)
 
 
 def _also_on_uneven_blocks(cases: Iterable[Case], problem: Problem) -> Iterator[Case]:
-    """All blocks of a random weight get the same scale, which would hide a kernel that reads another block's."""
+    """Yields each case, and under the block recipe also a version whose weight blocks have different scales.
+
+    All blocks of a random weight get the same scale, which would hide a kernel that reads another block's.
+    """
 
     def uneven(case: Case) -> Case:
         def prepare(matmuls: Matmuls) -> Any:
@@ -66,7 +72,7 @@ def _also_on_uneven_blocks(cases: Iterable[Case], problem: Problem) -> Iterator[
             yield uneven(case)
 
 
-def _grouped_trial(problem: Problem) -> Iterator[Case]:
+def _grouped_cases(problem: Problem) -> Iterator[Case]:
     is_first = problem.shape == problem.shapes.expert_linears[0]
     shape = GroupedShape(*problem.shape)._replace(takes_tokens=is_first, gives_tokens=not is_first)
     for direction in (FORWARD, BACKWARD):
@@ -85,9 +91,8 @@ def _has_matmul(problem: Problem) -> str | None:
 def _has_grouped_matmul(problem: Problem) -> str | None:
     if problem.device.type == "cpu":
         return None
-    return fp8_support.why_no_grouped_matmul(_recipe(problem), problem.device) or requirements.triton(
-        problem
-    )  # for casts
+    reason = fp8_support.why_no_grouped_matmul(_recipe(problem), problem.device)
+    return reason or requirements.triton(problem)  # the casts are Triton kernels
 
 
 def _expert_widths(problem: Problem) -> str | None:
@@ -107,14 +112,16 @@ FP8_LINEAR = Operation(
     lambda problem: _also_on_uneven_blocks(linear_cases(problem), problem),
     {
         "torch": Kernel(lambda problem: linear.matmuls(_recipe(problem)), (_has_matmul,)),
-        # It has one scale for each tensor, which is none of the recipes, so a clock must not choose it.
-        "transformer_engine": Kernel(ready(engine.MATMULS), (requirements.passing(engine.require),), Tier.ON_REQUEST),
+        # It has one scale for each tensor, which is none of the recipes, so autotuning must not choose it.
+        "transformer_engine": Kernel(
+            ready(engine.MATMULS), (requirements.from_check(engine.require),), Tier.ON_REQUEST
+        ),
     },
     _TOLERANCE,
 )
 FP8_GROUPED = Operation(
     lambda shapes: each(shapes.expert_linears),
-    _grouped_trial,
+    _grouped_cases,
     {
         "torch": Kernel(
             lambda problem: experts.matmuls(_recipe(problem), is_emulated=problem.device.type == "cpu"),

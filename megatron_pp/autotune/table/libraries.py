@@ -1,4 +1,4 @@
-"""The optional libraries that kernels call, and the command that installs the missing ones."""
+"""Lists the optional libraries that kernels call, and builds the command that installs the missing ones."""
 
 import importlib.machinery
 import importlib.metadata
@@ -10,15 +10,20 @@ from typing import NamedTuple
 
 
 class Library(NamedTuple):
+    """An optional library, with the module to import and the package to install."""
+
     module: str
     package: str
     versions: str | None = None
-    """The releases that the `gpu` extra asks for. None for a library that is not part of it."""
+    """The releases that the `gpu-kernels` extra asks for, or None if the library is not part of it."""
     companions: tuple[str, ...] = ()
     """The requirements that the extra adds for it, where the library's own are too loose."""
 
     def why_missing(self) -> str | None:
-        # It is looked for and not imported: a library that is there and does not load should fail its trial, aloud.
+        """Returns a message if the library is not installed, and otherwise None.
+
+        It does not import the library: one that is installed but does not load should fail its check with a warning.
+        """
         parent, _, child = self.module.partition(".")
         spec = importlib.util.find_spec(parent)
         if spec and child:

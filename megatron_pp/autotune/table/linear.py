@@ -1,4 +1,4 @@
-"""The kernels for the matmuls of dense linears, and their trials."""
+"""Lists the kernels of the matmuls of dense linears, with their correctness checks."""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -14,14 +14,17 @@ from megatron_pp.kernels.problem import Problem
 
 
 def converted_by(matmuls: Matmuls, weight: Tensor) -> tuple[Tensor, ...]:
+    """Returns the weight in the form that these matmuls need, such as FP8, or nothing if they take it as it is."""
     return matmuls.convert(weight) if matmuls.convert else ()
 
 
 def matmul_operands(problem: Problem, rows: int, weight_shape: Sequence[int]) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Returns an input, a weight, an output gradient, and an fp32 total of the weight gradient's magnitude."""
-    dice, (*groups, outputs, inputs) = Dice(problem), weight_shape
-    total = dice(*weight_shape, dtype=torch.float32).mul_((rows / (groups or [1])[0]) ** 0.5)
-    return dice(rows, inputs), dice(*weight_shape), dice(rows, outputs), total
+    randn = Dice(problem)
+    *groups, outputs, inputs = weight_shape
+    rows_per_matrix = rows / groups[0] if groups else rows
+    total = randn(*weight_shape, dtype=torch.float32).mul_(rows_per_matrix**0.5)
+    return randn(rows, inputs), randn(*weight_shape), randn(rows, outputs), total
 
 
 def adding_to(before: Tensor, *operands: Any) -> Callable[[Any], Callable[[], Results]]:
@@ -39,11 +42,18 @@ def adding_to(before: Tensor, *operands: Any) -> Callable[[Any], Callable[[], Re
     return prepare
 
 
+def _weight_gradient_case(before: Tensor, grad: Tensor, x: Tensor) -> Case:
+    return Case(adding_to(before, grad, x), lambda: {"gradient of the weight": before + grad.float().T @ x.float()})
+
+
 def linear_cases(problem: Problem) -> Iterator[Case]:
+    """Yields the case of a linear's three matmuls."""
     x, weight, grad, before = matmul_operands(problem, min(problem.shapes.tokens, MOST_TOKENS), problem.shape)
+    weight_gradient = _weight_gradient_case(before, grad, x)
 
     def prepare(matmuls: Matmuls) -> Callable[[], Results]:
-        converted, add = converted_by(matmuls, weight), adding_to(before, grad, x)(matmuls.add_weight_gradient)
+        converted = converted_by(matmuls, weight)
+        add = weight_gradient.prepare(matmuls.add_weight_gradient)
         return lambda: {
             "output": matmuls.project(x, weight, *converted),
             "gradient of the input": matmuls.input_gradient(grad, weight, *converted),
@@ -54,22 +64,22 @@ def linear_cases(problem: Problem) -> Iterator[Case]:
         return {
             "output": x.float() @ weight.float().T,
             "gradient of the input": grad.float() @ weight.float(),
-            "gradient of the weight": before + grad.float().T @ x.float(),
+            **weight_gradient.exact(),
         }
 
     yield Case(prepare, exact)
 
 
-def _weight_gradient_trial(problem: Problem) -> Iterator[Case]:
+def _weight_gradient_cases(problem: Problem) -> Iterator[Case]:
     x, _, grad, before = matmul_operands(problem, min(problem.shapes.tokens, MOST_TOKENS), problem.shape)
-    yield Case(adding_to(before, grad, x), lambda: {"gradient of the weight": before + grad.float().T @ x.float()})
+    yield _weight_gradient_case(before, grad, x)
 
 
-# A device has one contender here, since cuBLAS picks its own kernel for each shape and direction.
+# There is only one candidate, since cuBLAS picks its own kernel for each shape and direction.
 LINEAR = Operation(lambda shapes: each(shapes.linears), linear_cases, {"torch": Kernel(ready(matmul.MATMULS))})
 WEIGHT_GRADIENTS = Operation(
     lambda shapes: each(shapes.trained_linears),
-    _weight_gradient_trial,
+    _weight_gradient_cases,
     {
         "addmm": Kernel(ready(matmul.add_weight_gradient)),
         "rounded": Kernel(ready(matmul.add_rounded_weight_gradient), tier=Tier.FALLBACK),

@@ -1,4 +1,4 @@
-"""The kernels for the softmax of cross-entropy, and their trial."""
+"""Lists the kernels of the softmax of cross-entropy, with their correctness check."""
 
 from collections.abc import Callable, Iterator
 
@@ -16,16 +16,21 @@ from megatron_pp.kernels.problem import Problem
 
 
 def _loss_case(problem: Problem, has_z_loss: bool) -> Case:
-    shapes, dice, vocab = problem.shapes, Dice(problem), problem.shapes.vocab
+    shapes = problem.shapes
+    vocab = shapes.vocab
+    randn = Dice(problem)
     tokens = min(shapes.tokens, chunk_tokens(vocab, problem.device))
-    padded = dice(tokens, vocab + spare_rows(vocab)).mul_(4)  # so that some probabilities are large enough to count
+    padded = randn(tokens, vocab + spare_rows(vocab)).mul_(4)  # so that some probabilities are large enough to count
     places = torch.arange(tokens, device=problem.device)
-    targets, weights = (vocab - 1 - 7919 * places) % vocab, (places % 5 != 1) / 2
+    targets = (vocab - 1 - 7919 * places) % vocab
+    weights = (places % 5 != 1) / 2
     z_weights = (places % 3) / 32  # large, so that a kernel that ignores them or mixes them up with `weights` fails
 
     def prepare(softmax: Softmax) -> Callable[[], Results]:
         step = (softmax._replace(unsplit=None) if shapes.splits_vocab else softmax).step
-        logits, alone, total = padded.clone()[:, :vocab], Peers(), weights.new_zeros(())
+        logits = padded.clone()[:, :vocab]
+        alone = Peers()
+        total = weights.new_zeros(())
         z_loss = ZLoss(z_weights, total) if has_z_loss else None
         return lambda: {
             "loss": step(logits, targets, weights, alone, 0, z_loss),
@@ -45,7 +50,7 @@ def _loss_case(problem: Problem, has_z_loss: bool) -> Case:
     return Case(prepare, exact)
 
 
-def _trial(problem: Problem) -> Iterator[Case]:
+def _cases(problem: Problem) -> Iterator[Case]:
     yield _loss_case(problem, has_z_loss=False)  # an evaluation never has one
     if problem.shapes.has_z_loss:
         yield _loss_case(problem, has_z_loss=True)
@@ -64,7 +69,7 @@ def _compiled(problem: Problem) -> Softmax:
 
 LOSS = Operation(
     lambda shapes: each([shapes.vocab]),
-    _trial,
+    _cases,
     {
         "triton": Kernel(_triton, (requirements.triton,)),
         # It moves as many bytes as "triton", and timing it would add a compilation to every first start.

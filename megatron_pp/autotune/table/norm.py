@@ -1,4 +1,4 @@
-"""The RMSNorm kernels, and their trial."""
+"""Lists the RMSNorm kernels, with their correctness check."""
 
 from collections.abc import Iterator
 
@@ -11,11 +11,14 @@ from megatron_pp.kernels import apex, norm
 from megatron_pp.kernels.problem import Problem
 
 
-def _trial(problem: Problem) -> Iterator[Case]:
+def _cases(problem: Problem) -> Iterator[Case]:
     shapes, width = problem.shapes, problem.shape
     dtype = shapes.hidden_state_dtype if width == shapes.norm_widths[0] else shapes.dtype
-    dice, tokens, eps = Dice(problem), min(shapes.tokens, MOST_TOKENS), 0.5  # a wrong eps must show
-    inputs, grad = {"the input": dice(tokens, width, dtype=dtype), "the weight": dice(width)}, dice(tokens, width)
+    randn = Dice(problem)
+    tokens = min(shapes.tokens, MOST_TOKENS)
+    eps = 0.5  # large, so that a kernel that ignores it fails
+    inputs = {"the input": randn(tokens, width, dtype=dtype), "the weight": randn(width)}
+    grad = randn(tokens, width)
 
     def plain(x: Tensor, weight: Tensor) -> Tensor:
         return weight * x / (x.square().mean(-1, keepdim=True) + eps).sqrt()
@@ -29,10 +32,10 @@ def _trial(problem: Problem) -> Iterator[Case]:
 # Apex runs only on request: alone, a norm's time does not show what the compiler gains by fusing PyTorch's.
 NORM = Operation(
     lambda shapes: each(shapes.norm_widths),
-    _trial,
+    _cases,
     {
         "torch": Kernel(ready(norm.rms_norm)),
-        "apex": Kernel(ready(apex.rms_norm), (requirements.passing(apex.require_norm),), Tier.ON_REQUEST),
+        "apex": Kernel(ready(apex.rms_norm), (requirements.from_check(apex.require_norm),), Tier.ON_REQUEST),
         "plain": Kernel(ready(norm.plain_rms_norm), tier=Tier.FALLBACK),
     },
 )

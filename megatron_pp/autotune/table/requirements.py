@@ -1,4 +1,4 @@
-"""The conditions that the kernels of several operations have. Each says why it is not met, or returns None."""
+"""Defines the requirements that many kernels share. Each returns the reason why it is not met, or None."""
 
 from collections.abc import Callable
 from typing import Any
@@ -21,6 +21,8 @@ def cpu(problem: Problem) -> str | None:
 
 
 def gpu(least: tuple[int, int], below: tuple[int, int] = (99, 0)) -> Need:
+    """Returns the requirement of a GPU whose compute capability is at least `least`, and less than `below`."""
+
     def need(problem: Problem) -> str | None:
         if problem.device.type == "cpu":
             return "it needs a GPU, and this run is on the CPU"
@@ -38,8 +40,8 @@ def bf16(problem: Problem) -> str | None:
     return None if problem.shapes.dtype == torch.bfloat16 else "it needs params_dtype=bfloat16"
 
 
-def passing(require: Callable[[torch.device], None]) -> Need:
-    """Turns a check that raises ConfigError into a need."""
+def from_check(require: Callable[[torch.device], None]) -> Need:
+    """Turns a check that raises ConfigError into a requirement."""
 
     def need(problem: Problem) -> str | None:
         try:

@@ -1,4 +1,4 @@
-"""What the kernel table is made of: operations, their kernels, and each kernel's candidate settings."""
+"""Defines the types of the kernel table: operations, their kernels, and each kernel's candidate settings."""
 
 import enum
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -12,15 +12,21 @@ from megatron_pp.kernels.problem import WHOLE, Problem, Shapes
 from megatron_pp.kernels.selection import Candidate
 
 Need = Callable[[Problem], str | None]
-"""Says why a kernel cannot run at the problem's shape and direction, if it cannot."""
+"""A kernel's requirement.
+
+It returns the reason why the kernel cannot run at a problem's shape and direction, or None.
+"""
 
 
 class Fixable(str):
-    """A need's reason that ends with what the user can do about it. Start-up and `doctor` warn with it."""
+    """A requirement's reason that ends with what the user can do about it. Start-up and `doctor` warn with it."""
 
 
 class Tier(enum.IntEnum):
-    """Tiers are tried in order. In the first with a candidate that passes its trial, the fastest such one wins."""
+    """A kernel's priority. The winner is the fastest correct candidate of the first tier that has one.
+
+    A kernel that is `ON_REQUEST` runs only if it is pinned.
+    """
 
     PREFERRED = enum.auto()
     FALLBACK = enum.auto()
@@ -28,18 +34,21 @@ class Tier(enum.IntEnum):
 
 
 class Kernel(NamedTuple):
+    """One row of the kernel table: a way to perform an operation, and the conditions under which it can run."""
+
     make: Callable[..., Any]
-    """Returns what the layers call, from the problem and then any setting. Libraries are imported no sooner."""
+    """Builds what the layers call, from the problem and any setting. Only this imports the kernel's library."""
     needs: tuple[Need, ...] = ()
     tier: Tier = Tier.PREFERRED
     cpu_tier: Tier | None = None
-    """Replaces `tier` on a CPU, which takes the first kernel of a tier that can run and times none."""
+    """The tier on a CPU, if it differs. A CPU times nothing, and takes the first kernel of a tier that can run."""
     settings: Callable[[Problem], Sequence[Any]] | None = None
     """Lists the settings to tune over, such as tilings, with the likely fastest first. Each prints as its own label."""
     library: Library | None = None
     """The optional library that it calls."""
 
     def why_not(self, problem: Problem) -> str | None:
+        """Returns the reason why the kernel cannot run at the problem's shape and direction, or None."""
         return self._unmet_need(problem) or (self.library.why_missing() if self.library else None)
 
     def lacks_only_its_library(self, problem: Problem) -> bool:
@@ -53,10 +62,12 @@ class Kernel(NamedTuple):
 
 
 class Operation(NamedTuple):
+    """A hot operation, with the kernels that can perform it and the check that they must pass."""
+
     tasks: Callable[[Shapes], Iterable[tuple[Any, str]]]
     """Lists each shape and direction at which a run performs the operation. Each gets a winner of its own."""
     trial: Callable[[Problem], Iterator[Case]]
-    """Yields the cases for the problem's shape and direction."""
+    """Yields the cases of the correctness check for the problem's shape and direction."""
     kernels: dict[str, Kernel]
     """The kernels by name, with the likely fastest first."""
     tolerance: float | None = None
@@ -68,10 +79,12 @@ class Operation(NamedTuple):
         return [problem._replace(shape=shape, direction=direction) for shape, direction in tasks]
 
     def candidates(self, name: str, problem: Problem) -> list[Candidate]:
+        """Returns a candidate for each setting of the named kernel."""
         settings = self.kernels[name].settings
         return [Candidate(name, setting) for setting in settings(problem)] if settings else [Candidate(name)]
 
     def make(self, candidate: Candidate, problem: Problem) -> Any:
+        """Builds what the layers call for a candidate."""
         make = self.kernels[candidate.name].make
         return make(problem) if candidate.setting is None else make(problem, candidate.setting)
 

@@ -1,4 +1,4 @@
-"""The kernels for the AdamW update, and their trial."""
+"""Lists the kernels of the AdamW update, with their correctness check."""
 
 from collections.abc import Callable, Iterator
 
@@ -16,9 +16,14 @@ from megatron_pp.kernels.problem import Problem
 _UPDATED_ELEMENTS = 1 << 22
 
 
-def _trial(problem: Problem) -> Iterator[Case]:
+def _cases(problem: Problem) -> Iterator[Case]:
     # The settings are large, so that a kernel that ignores any one of them fails.
-    lr, betas, eps, decay, divisor, number = 0.5, (0.8, 0.9), 0.1, 0.3, 2.0, 3
+    lr = 0.5
+    betas = (0.8, 0.9)
+    eps = 0.1
+    decay = 0.3
+    divisor = 2.0
+    number = 3  # of the step
     timed_elements = _UPDATED_ELEMENTS if problem.device.type == "cpu" else 8 * _UPDATED_ELEMENTS  # beyond the cache
     elements = problem.shape or timed_elements  # a caller that times nothing may ask for fewer
     master, grad, first, second = state = Dice(problem)(4, elements, dtype=torch.float32)
@@ -26,7 +31,8 @@ def _trial(problem: Problem) -> Iterator[Case]:
     grad[::3] = 0
     state[:, 1003:1024] = 0  # padding
     spans = [Span(slice(0, 1003), decay), Span(slice(1024, 5120), 0.0), Span(slice(5120, elements), decay)]
-    settings, dtype = Settings(number, lr, betas, eps, divisor), problem.shapes.dtype
+    settings = Settings(number, lr, betas, eps, divisor)
+    dtype = problem.shapes.dtype
 
     def prepare(kernel: Update) -> Callable[[], Results]:
         flats = Flats._make([*state.clone(), None if dtype == torch.float32 else master.to(dtype)])
@@ -38,7 +44,8 @@ def _trial(problem: Problem) -> Iterator[Case]:
             kernel.step(flats, spans, settings)
             if is_checked:  # the comparison below is not part of the kernel's time
                 return {}
-            is_checked, weights = True, flats.master if flats.weights is None else flats.weights
+            is_checked = True
+            weights = flats.master if flats.weights is None else flats.weights
             return {
                 "weights": flats.master,
                 "first moment": flats.mean,
@@ -82,11 +89,13 @@ def _triton(_: Problem) -> Update:
 
 UPDATE = Operation(
     lambda _: each([None]),
-    _trial,
+    _cases,
     {
         "triton": Kernel(_triton, (requirements.triton,)),
         "torch": Kernel(ready(in_passes(adamw.adamw_step))),
-        "apex": Kernel(ready(in_passes(apex.adamw_step)), (requirements.passing(apex.require_adam),), Tier.ON_REQUEST),
+        "apex": Kernel(
+            ready(in_passes(apex.adamw_step)), (requirements.from_check(apex.require_adam),), Tier.ON_REQUEST
+        ),
         "plain": Kernel(ready(in_passes(adamw.plain_adamw_step)), tier=Tier.FALLBACK),
     },
     tolerance=1e-4,

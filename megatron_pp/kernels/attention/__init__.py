@@ -1,1 +1,1 @@
-"""Attention over packed documents: FlashAttention, cuDNN and the CPU kernels behind one custom op."""
+"""This package implements attention over packed documents, with FlashAttention, cuDNN and CPU kernels."""

@@ -1,4 +1,4 @@
-"""The one pair of signatures behind which every attention kernel runs, and the adapters that fit a kernel to it."""
+"""Defines the forward and backward interface of every attention kernel, and the adapters that fit a kernel to it."""
 
 import itertools
 import math
@@ -11,16 +11,16 @@ from torch.nn.functional import pad
 
 
 class Spans(NamedTuple):
-    """The documents of one call, of which none is empty, and how far back their queries see."""
+    """The document boundaries and the sliding window of one call. No document is empty."""
 
     starts: Tensor
-    """Each document's first token and then the token count, as int32 on the device."""
+    """The index of each document's first token, and then the token count, as int32 on the device (`cu_seqlens`)."""
     bounds: Sequence[int]
     """The same numbers on the host, where reading them does not wait for a GPU."""
     window: int
-    """A query sees this many keys, its own among them. With 0 it sees its whole document so far."""
+    """The number of keys that a query sees, including its own, or 0 if it sees its whole document so far."""
     capacity: int
-    """The tokens of the whole pack that these documents are from. Libraries plan for this size, which never changes."""
+    """The number of tokens in the pack that the documents are from. Libraries plan for this size, as it is constant."""
 
     @property
     def documents(self) -> int:
@@ -35,9 +35,12 @@ class Backend(NamedTuple):
     """An attention kernel. Its tensors are [tokens, heads, width], and `sinks` is fp32 [heads] or None."""
 
     forward: Callable[..., tuple[Tensor, Tensor]]
-    """(q, k, v, sinks, spans) -> the output, and the natural log-sum-exp as fp32 [heads, tokens], with any sink."""
+    """Maps (q, k, v, sinks, spans) to the output and the natural log-sum-exp.
+
+    The log-sum-exp is fp32 [heads, tokens], and includes any sink.
+    """
     backward: Callable[..., Sequence[Tensor]]
-    """(grad, q, k, v, sinks, out, lse, spans) -> the gradients of q, k, v and any sinks.
+    """Maps (grad, q, k, v, sinks, out, lse, spans) to the gradients of q, k, v and any sinks.
 
     `out` and `lse` may be those of a softmax over more than these keys, such as a sink or another rank's keys.
     """
@@ -46,7 +49,10 @@ class Backend(NamedTuple):
 
 
 def add_sinks(out: Tensor, lse: Tensor, sinks: Tensor | None) -> tuple[Tensor, Tensor]:
-    """Corrects the results of a forward that knows no sinks, in one more pass. A sink enlarges the softmax's sum."""
+    """Adds attention sinks to the results of a forward that ran without them, in one more pass.
+
+    A sink is one more term in the softmax's denominator.
+    """
     if sinks is None:
         return out, lse
     with_sinks = torch.logaddexp(lse, sinks[:, None])
@@ -54,7 +60,10 @@ def add_sinks(out: Tensor, lse: Tensor, sinks: Tensor | None) -> tuple[Tensor, T
 
 
 def gradient_of_sinks(sinks: Tensor, grad: Tensor, out: Tensor, lse: Tensor) -> Tensor:
-    """Raising a sink shrinks each of its head's outputs, in proportion to the probability that the sink has there."""
+    """Returns the gradient of the attention sinks.
+
+    Raising a sink shrinks each output of its head, in proportion to the probability that the sink has there.
+    """
     probabilities = (sinks[:, None] - lse).exp()  # [heads, tokens]
     return -(probabilities * (grad.float() * out).sum(-1).T).sum(1)
 
@@ -74,6 +83,7 @@ def plain_backend(forward: Callable[..., tuple[Tensor, Tensor]], backward: Calla
 
 
 def equal_widths(key_dim: int, value_dim: int) -> tuple[int, int]:
+    """Returns the larger head dimension twice, for a kernel that needs keys and values of the same width."""
     return max(key_dim, value_dim), max(key_dim, value_dim)
 
 
@@ -87,7 +97,10 @@ def common_widths(key_dim: int, value_dim: int) -> tuple[int, int]:
 
 
 def padded(backend: Backend, widths: Callable[[int, int], tuple[int, int]]) -> Backend:
-    """Fills heads up with zeros to the `widths` that a kernel takes, for the length of a call, so that none is kept."""
+    """Wraps a kernel so that heads are zero-padded to the `widths` that it supports.
+
+    The padded copies exist only during a call, and are not saved for the backward.
+    """
 
     def widened(q: Tensor, k: Tensor, *like_values: Tensor) -> list[Tensor]:
         key_dim, value_dim = widths(k.shape[-1], like_values[0].shape[-1])
@@ -102,8 +115,8 @@ def padded(backend: Backend, widths: Callable[[int, int], tuple[int, int]]) -> B
         grad: Tensor, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, out: Tensor, *rest: Any
     ) -> Sequence[Tensor]:
         *qkv, out, grad = widened(q, k, v, out, grad)
-        dq, dk, dv, *of_sinks = backend.backward(grad, *qkv, sinks, out, *rest)
-        return _rescaled(_narrowed(dq, q), dq.shape[-1] / q.shape[-1]), _narrowed(dk, k), _narrowed(dv, v), *of_sinks
+        dq, dk, dv, *grad_sinks = backend.backward(grad, *qkv, sinks, out, *rest)
+        return _rescaled(_narrowed(dq, q), dq.shape[-1] / q.shape[-1]), _narrowed(dk, k), _narrowed(dv, v), *grad_sinks
 
     return backend._replace(forward=forward, backward=backward)
 
@@ -117,5 +130,5 @@ def _narrowed(tensor: Tensor, like: Tensor) -> Tensor:
 
 
 def _rescaled(tensor: Tensor, widening: float) -> Tensor:
-    """Makes up for a kernel that divides scores by the root of the padded width."""
+    """Compensates for a kernel that divides the scores by the square root of the padded width."""
     return tensor if widening == 1 else tensor * math.sqrt(widening)

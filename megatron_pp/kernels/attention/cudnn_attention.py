@@ -1,7 +1,7 @@
-"""cuDNN's attention, by two routes that work on every supported torch. Each is an `attention_backend.Backend`.
+"""Wraps cuDNN's fused attention as a `Backend`, by two routes that work on every supported torch.
 
-`FRONTEND` calls the packed kernel through nvidia-cudnn-frontend, and has windows. `OPERATOR` needs only PyTorch. It
-gives long documents to PyTorch's 4-D operator, and short ones to FlashAttention 2.
+`FRONTEND` calls the packed kernel through nvidia-cudnn-frontend, and has sliding windows. `OPERATOR` needs only
+PyTorch. It gives long documents to PyTorch's 4-D operator, and short ones to FlashAttention 2.
 
 PyTorch's own packed operator is not used. Before torch 2.14 its backward writes past a buffer, and since then it takes
 documents x heads x longest x width in fp32, which is tens of gigabytes for a pack with many documents.
@@ -35,9 +35,9 @@ from megatron_pp.kernels.attention.flash_attention import FLASH2
 from megatron_pp.utils import torch_internals
 
 PLANNED_DOCUMENTS = 16, 64, MOST_DOCUMENTS
-"""The packed kernel has a plan for each of these counts. A call is filled up with empty documents."""
+"""The document counts for which the packed kernel has a plan. A call is padded with empty documents."""
 LONG_DOCUMENT = 2048
-"""From this length, a document keeps a GPU busy in a call of its own."""
+"""The length from which a document keeps a GPU busy in a call of its own."""
 
 _SHORTEST_PLAN = 256  # PyTorch keeps lengths of up to 128 away from these kernels
 _LENGTHS_IN_AN_OCTAVE = 4
@@ -45,12 +45,15 @@ _ALIGNMENT = 8  # elements, or 16 bytes
 
 
 def cudnn_workspace(heads: int, groups: int, key_dim: int, value_dim: int) -> Workspace:
-    """It sums the queries' gradient in fp32, and with groups gives each head its own gradients of k and v."""
+    """Estimates the workspace of cuDNN's backward.
+
+    It sums the queries' gradient in fp32. With grouped-query attention, each head has its own gradients of k and v.
+    """
     return Workspace(4 * heads * (key_dim + 1 + (key_dim + value_dim if groups < heads else 0)))
 
 
 class Operand(NamedTuple):
-    """How a [tokens, heads, width] tensor lies in memory."""
+    """The memory layout of a [tokens, heads, width] tensor."""
 
     heads: int
     width: int
@@ -60,14 +63,17 @@ class Operand(NamedTuple):
 
 
 class Call(NamedTuple):
-    """All that a plan of the packed kernel depends on, but for the count of documents."""
+    """The key of a plan of the packed kernel: all that the plan depends on, except the number of documents."""
 
     device: torch.device
     tokens: int
     window: int
     has_sinks: bool
     operands: tuple[Operand, ...]
-    """They are q, k, v, the output and the log-sum-exp. A backward adds the gradients of the output, q, k and v."""
+    """The layouts of q, k, v, the output and the log-sum-exp.
+
+    A backward adds those of the gradients of the output, q, k and v.
+    """
 
 
 def packed_graph(call: Call, documents: int, **target: Any) -> Any:
@@ -121,8 +127,8 @@ def packed_graph(call: Call, documents: int, **target: Any) -> Any:
     for output, layout in zip(outputs, layouts[len(inputs) :], strict=True):
         output.set_output(True).set_dim(layout["dim"]).set_stride(layout["stride"]).set_uid(layout["uid"])
         output.set_data_type(layout["data_type"])
-    for tensor, of_documents in zip((*inputs.values(), *outputs), offsets, strict=True):
-        tensor.set_ragged_offset(of_documents)
+    for tensor, document_offsets in zip((*inputs.values(), *outputs), offsets, strict=True):
+        tensor.set_ragged_offset(document_offsets)
     graph.validate()
     return graph
 
@@ -186,7 +192,7 @@ def _run_packed(operands: Sequence[Tensor], sinks: Tensor | None, spans: Spans) 
 
 
 def _at_capacity(tensor: Tensor, spans: Spans) -> Tensor:
-    """Returns a tensor with the pack's count of tokens, as a plan may read that far, and in a layout that cuDNN takes.
+    """Pads a tensor to the pack's token count, since a plan may read that far, in a layout that cuDNN accepts.
 
     A piece of a pack is copied with its strides, so that it needs no plan of its own.
     """
@@ -233,7 +239,7 @@ def _packed_backward(
 
 
 def _first_rows(tensor: Tensor, count: int) -> Tensor:
-    """Copies them, or the results of a pack's pieces would each hold as much memory as the whole pack's."""
+    """Returns the first rows as a copy. As views, the results of each piece would hold a whole pack's memory."""
     return tensor if len(tensor) == count else tensor[:count].clone()
 
 
@@ -243,7 +249,7 @@ FRONTEND = padded(bounded(Backend(_packed_forward, _packed_backward), cudnn_work
 def _batched(spans: Spans, *tensors: Tensor) -> list[Tensor]:
     """Turns documents of one length into [documents, heads, planned length, width].
 
-    A lone document is filled up with zeros. They come last, so a causal mask hides them from all its queries.
+    A lone document is padded with zeros. They come last, so a causal mask hides them from all its queries.
     """
     length = spans.bounds[1]
     step = max(1, (1 << length.bit_length() - 1) // _LENGTHS_IN_AN_OCTAVE)
@@ -275,7 +281,10 @@ _DENSE = padded(by_heads(Backend(_dense_forward, _dense_backward), cudnn_workspa
 
 
 def _long_and_short(_q: Tensor, _v: Tensor, spans: Spans) -> Iterator[Piece]:
-    """Gives the 4-D operator a pack of equal documents whole, and otherwise each long document."""
+    """Yields the pieces of a pack: long documents for the 4-D operator, and short ones for FlashAttention 2.
+
+    A pack whose documents all have the same length goes to the 4-D operator in one call.
+    """
     if spans.window:
         raise ValueError("PyTorch's cuDNN operator has no sliding window")
     lengths = [end - start for start, end in itertools.pairwise(spans.bounds)]

@@ -1,4 +1,4 @@
-"""FlashAttention 2, 3 and 4 over packed documents, each as an `attention_backend.Backend` with a bounded workspace.
+"""Wraps FlashAttention 2, 3 and 4 over packed documents, each as a `Backend` with a bounded workspace.
 
 Version 2 comes with PyTorch. Versions 3 and 4 are called directly: PyTorch's `activate_flash_attention_impl` would
 switch every model in the process. The calls were checked against the source of Dao-AILab/flash-attention at commit
@@ -33,9 +33,13 @@ def _rounded_width(key_dim: int, value_dim: int) -> int:
 
 
 def flash2_workspace(heads: int, groups: int, key_dim: int, value_dim: int) -> Workspace:
-    """It sums the queries' gradient in fp32, and with groups gives each head its own bf16 gradients of k and v."""
-    of_queries = 4 * heads * (_rounded_width(key_dim, value_dim) + 1)
-    return Workspace(of_queries + (2 * heads * (key_dim + value_dim) if groups < heads else 0), _TILE * of_queries)
+    """Estimates the workspace of FlashAttention 2's backward.
+
+    It sums the queries' gradient in fp32. With grouped-query attention, each head has its own bf16 gradients of k and
+    v.
+    """
+    query_bytes = 4 * heads * (_rounded_width(key_dim, value_dim) + 1)
+    return Workspace(query_bytes + (2 * heads * (key_dim + value_dim) if groups < heads else 0), _TILE * query_bytes)
 
 
 FLASH2 = padded(
@@ -66,12 +70,15 @@ def _flash3() -> Any:
 
 
 def _flash3_widths(key_dim: int, value_dim: int) -> tuple[int, int]:
-    """DeepSeek's are the only unequal widths that it takes in both directions."""
+    """Returns the widths to pad to. DeepSeek's are the only unequal ones that both directions support."""
     return (key_dim, value_dim) if (key_dim, value_dim) == (192, 128) else equal_widths(key_dim, value_dim)
 
 
 def flash3_workspace(heads: int, groups: int, key_dim: int, value_dim: int) -> Workspace:
-    """It sums the queries' gradient in fp32, and with groups also those of k and v."""
+    """Estimates the workspace of FlashAttention 3's backward.
+
+    It sums the queries' gradient in fp32, and with grouped-query attention also the gradients of k and v.
+    """
     width = _rounded_width(key_dim, value_dim)
     per_token = 4 * heads * (width + 2) + (8 * groups * width if groups < heads else 0)
     return Workspace(per_token, _TILE * per_token)
@@ -80,7 +87,7 @@ def flash3_workspace(heads: int, groups: int, key_dim: int, value_dim: int) -> W
 FLASH3 = padded(bounded(plain_backend(_flash3_forward, _flash3_backward), flash3_workspace), _flash3_widths)
 
 PACK_GQA = {"pack_gqa=off": 0, "pack_gqa=on": 1, "pack_gqa=2": 2}
-"""FlashAttention 4's settings: whether heads that share keys also share a tile. With 2, pairs of them do."""
+"""FlashAttention 4's settings for whether query heads that share keys share a tile. With 2, two at a time do."""
 
 
 def flash4(pack_gqa: int) -> Backend:
@@ -125,7 +132,7 @@ def load_flash4() -> Any:
 def _backward_config(
     arch: int, heads: int, groups: int, key_dim: int, value_dim: int, has_window: bool, has_sinks: bool, pack_gqa: int
 ) -> Any:
-    """Returns the library's own config for this setting on Blackwell. Elsewhere no pack changes its choice."""
+    """Returns a fixed backward config on Blackwell, or None on GPUs where no pack changes the library's choice."""
     if arch // 10 not in (10, 11):
         return None
     from flash_attn.cute.config import BwdHeuristicInputs, select_bwd_config
@@ -149,8 +156,13 @@ def _backward_config(
 
 
 def flash4_workspace(heads: int, groups: int, key_dim: int, value_dim: int) -> Workspace:
-    """It has FlashAttention 3's sums, with two tiles of keys on Blackwell, and TMA descriptors for each tile."""
-    of_queries = 4 * heads * (key_dim + 2)
-    of_keys = 4 * groups * (key_dim + value_dim) if groups < heads else 0
+    """Estimates the workspace of FlashAttention 4's backward.
+
+    It has the sums of FlashAttention 3, with two tiles of keys on Blackwell, and TMA descriptors for each tile.
+    """
+    query_bytes = 4 * heads * (key_dim + 2)
+    key_bytes = 4 * groups * (key_dim + value_dim) if groups < heads else 0
     descriptors = 2 * 7 * 128 * heads
-    return Workspace(of_queries + of_keys + descriptors // 64, _TILE * (of_queries + 2 * of_keys) + 2 * descriptors)
+    return Workspace(
+        query_bytes + key_bytes + descriptors // 64, _TILE * (query_bytes + 2 * key_bytes) + 2 * descriptors
+    )

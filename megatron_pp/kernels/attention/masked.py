@@ -1,6 +1,7 @@
-"""Attention over packed documents by plain products and a mask, on any device. See `attention_forms.Form`.
+"""Implements attention over packed documents with plain matmuls and a mask, on any device.
 
-It serves where the log-sum-exp is needed, which PyTorch's own masked attention does not return.
+It is used where the log-sum-exp is needed, which PyTorch's own masked attention does not return. `registry.Form`
+describes the arguments of `forward` and `backward`.
 """
 
 from collections.abc import Iterator
@@ -8,17 +9,20 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-_MOST_SCORES = 1 << 26  # at a time
+_MOST_SCORES = 1 << 26  # held in memory at a time
 _MOST_QUERIES = 1024  # at a time; fewer of them waste less on keys that the mask hides
 
 
 def document_numbers(starts: Tensor, tokens: int) -> Tensor:
-    """Returns a number for each token, which is equal within a document."""
+    """Returns the number of each token's document."""
     return torch.searchsorted(starts, torch.arange(tokens, device=starts.device, dtype=starts.dtype), right=True)
 
 
 def visible_keys(document: Tensor, queries: int, window: int) -> Tensor:
-    """[..., key] document numbers -> [..., query, key], where the queries are the last of the keys."""
+    """Returns the causal mask [..., query, key] for the keys' document numbers [..., key].
+
+    The queries are the last `queries` of the keys' tokens.
+    """
     position = torch.arange(document.shape[-1], device=document.device)
     distance = position[-queries:, None] - position
     visible = (document[..., -queries:, None] == document[..., None, :]) & (distance >= 0)
@@ -41,30 +45,33 @@ def backward(
     groups, dtype = k.shape[1], q.dtype
     grad, q, k, v, out, lse = (_by_group(tensor, groups) for tensor in (grad, q, k, v, out, lse.T[..., None]))
     dq, dk, dv = (torch.zeros_like(tensor) for tensor in (q, k, v))
-    means = (grad * out).sum(-1, keepdim=True)  # of the chances' gradients, weighted by the chances
+    means = (grad * out).sum(-1, keepdim=True)  # of the probabilities' gradients, weighted by probability
     for queries, keys, scores in _scores(q, k, starts, longest, window):
-        chances = (scores - lse[:, :, queries]).exp()
-        of_products = chances * (grad[:, :, queries] @ v[:, :, keys].mT - means[:, :, queries]) / q.shape[-1] ** 0.5
-        dq[:, :, queries] = of_products @ k[:, :, keys]
-        dk[:, :, keys] += (of_products.mT @ q[:, :, queries]).sum(1, keepdim=True)
-        dv[:, :, keys] += (chances.mT @ grad[:, :, queries]).sum(1, keepdim=True)
+        probs = (scores - lse[:, :, queries]).exp()
+        grad_probs = grad[:, :, queries] @ v[:, :, keys].mT
+        grad_scores = probs * (grad_probs - means[:, :, queries]) / q.shape[-1] ** 0.5
+        dq[:, :, queries] = grad_scores @ k[:, :, keys]
+        dk[:, :, keys] += (grad_scores.mT @ q[:, :, queries]).sum(1, keepdim=True)
+        dv[:, :, keys] += (probs.mT @ grad[:, :, queries]).sum(1, keepdim=True)
     return _by_token(dq, dtype), _by_token(dk, dtype), _by_token(dv, dtype)
 
 
 def _scores(q: Tensor, k: Tensor, starts: Tensor, longest: int, window: int) -> Iterator[tuple[slice, slice, Tensor]]:
     """Yields a block of queries, the keys that they may see, and the masked scores between them."""
-    tokens, reach = q.shape[2], min(longest, window or longest)
+    tokens = q.shape[2]
+    reach = min(longest, window or longest)
     document = document_numbers(starts, tokens)
     step = max(1, min(_MOST_QUERIES, _MOST_SCORES // (q.shape[:2].numel() * (reach + _MOST_QUERIES))))
     for first in range(0, tokens, step):
         stop = min(first + step, tokens)
-        queries, keys = slice(first, stop), slice(max(0, first - reach + 1), stop)
+        queries = slice(first, stop)
+        keys = slice(max(0, first - reach + 1), stop)
         scores = q[:, :, queries] @ k[:, :, keys].mT / q.shape[-1] ** 0.5
         yield queries, keys, scores.masked_fill_(~visible_keys(document[keys], stop - first, window), -torch.inf)
 
 
 def _by_group(tensor: Tensor, groups: int) -> Tensor:
-    """[tokens, heads, width] -> [groups, heads in a group, tokens, width], in fp32 or wider."""
+    """Reshapes [tokens, heads, width] to [groups, heads in a group, tokens, width], in fp32 or wider."""
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32)).transpose(0, 1).unflatten(0, (groups, -1))
 
 

@@ -1,19 +1,23 @@
-"""Causal attention over [tokens, heads, width] cut at `starts`. It multiplies in bf16 where the CPU can."""
+"""Calls the C++ attention kernel for CPUs, native/attention.cpp, which multiplies in bf16 where the CPU can.
+
+`registry.Form` describes the arguments of `forward` and `backward`.
+"""
 
 import ctypes
 
 import torch
 from torch import Tensor
 
-from megatron_pp.kernels.native.library import Matrix, address_of, call, matrix_of, with_dense_rows
+from megatron_pp.device.strides import with_dense_rows
+from megatron_pp.kernels.native.library import Matrix, address_of, call, matrix_of
 
 
 class _Attention(ctypes.Structure):
-    """See attention.cpp."""
+    """The kernel's arguments, with the same fields as `Attention` in attention.cpp."""
 
     _fields_ = (
         *((name, Matrix) for name in ("queries", "keys", "values", "out")),
-        *((name, Matrix) for name in ("of_out", "of_queries", "of_keys", "of_values")),
+        *((name, Matrix) for name in ("grad_out", "grad_queries", "grad_keys", "grad_values")),
         *((name, ctypes.c_void_p) for name in ("log_sums", "starts")),
         *((name, ctypes.c_int64) for name in ("documents", "tokens", "heads", "heads_in_a_group")),
         *((name, ctypes.c_int64) for name in ("key_width", "value_width", "window")),
@@ -22,7 +26,8 @@ class _Attention(ctypes.Structure):
 
 def forward(q: Tensor, k: Tensor, v: Tensor, starts: Tensor, _longest: int, window: int) -> tuple[Tensor, Tensor]:
     """Returns the output, and the log-sum-exp as [heads, tokens]."""
-    out, lse = q.new_empty((*q.shape[:2], v.shape[2])), q.new_empty((q.shape[1], len(q)), dtype=torch.float32)
+    out = q.new_empty((*q.shape[:2], v.shape[2]))
+    lse = q.new_empty((q.shape[1], len(q)), dtype=torch.float32)
     _run("attend", [q, k, v, out], lse, starts, window)
     return out, lse
 
@@ -42,7 +47,8 @@ def backward(
 
 def _run(name: str, tensors: list[Tensor], lse: Tensor, starts: Tensor, window: int) -> None:
     q, k, v = tensors[:3]
-    (tokens, heads, key_width), (_, groups, value_width) = q.shape, v.shape
+    tokens, heads, key_width = q.shape
+    _, groups, value_width = v.shape
     shapes_fit = k.shape == (tokens, groups, key_width) and len(v) == tokens == int(starts[-1]) and heads % groups == 0
     if not shapes_fit or any(tensor.dtype != q.dtype for tensor in tensors[:5]):
         found = [(tensor.dtype, list(tensor.shape)) for tensor in tensors[:5]]

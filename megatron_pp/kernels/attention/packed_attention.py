@@ -1,4 +1,4 @@
-"""Causal attention that stays inside each document and does no work across documents.
+"""Implements causal attention for sequence packing: it stays inside each document, and does no work across them.
 
 The fused kernels run inside one custom op. A compiled block therefore sees only fixed shapes, however many
 documents a pack holds.
@@ -21,18 +21,18 @@ Lengths = TypeVar("Lengths", int, Tensor)
 
 
 class Documents(NamedTuple):
-    """Where documents start in a flattened [batch * seq] pack."""
+    """The boundaries of the documents in a flattened [batch * seq] pack."""
 
     starts: Tensor
-    """int32 [tokens + 1] on the device: each start, then the token count repeated to the fixed length."""
+    """The start of each document, then the token count repeated to a fixed length: int32 [tokens + 1] on the device."""
     extent: Tensor
-    """[count of documents, longest document]. It stays on the host, so reading it never stalls a GPU."""
+    """The number of documents and the longest one's length. It stays on the host, so reading it never stalls a GPU."""
     host_starts: Tensor
     """A copy of `starts` that stays on the host."""
 
     @staticmethod
     def find(document_ids: Tensor, device: torch.device) -> "Documents":
-        """From [batch, seq] ids on the host. Each run of equal ids in a row is a document."""
+        """Finds the documents from [batch, seq] ids on the host. Consecutive equal ids in a row are one document."""
         found = is_document_start(document_ids).flatten().nonzero().flatten()
         starts = torch.full((document_ids.numel() + 1,), document_ids.numel(), dtype=torch.int32)
         starts[: len(found)] = found
@@ -40,26 +40,30 @@ class Documents(NamedTuple):
         return Documents(to_device(starts, device), extent, starts.clone())
 
     def spans(self, window: int) -> Spans:
-        """Returns them as a kernel takes them, without the repeats that give `starts` its fixed length."""
+        """Returns the boundaries as a kernel takes them, without the repeats that give `starts` its fixed length."""
         stop = self.extent.tolist()[0] + 1
         return Spans(self.starts[:stop], self.host_starts[:stop].tolist(), window, len(self.starts) - 1)
 
 
 def is_document_start(document_ids: Tensor) -> Tensor:
+    """Returns a [batch, seq] mask that is true at each document's first token."""
     is_start = torch.ones_like(document_ids, dtype=torch.bool)
     is_start[:, 1:] = document_ids[:, 1:] != document_ids[:, :-1]
     return is_start
 
 
 def attended_pairs(length: Lengths, window: int | None) -> Lengths:
-    """Of a query and a key that it sees, in a document of `length` tokens."""
+    """Counts the (query, key) pairs that causal attention computes in a document of `length` tokens."""
     beyond = (length - window) * (length > window) if window else 0 * length
     return (length * (length + 1) - beyond * (beyond + 1)) // 2
 
 
 @dataclass(frozen=True)
 class AttentionKernel:
-    """What a layer calls. It has the name in `attention_forms` of each direction's kernel, and the two may differ."""
+    """The attention function that a layer calls.
+
+    It holds the name in registry.py of the kernel for each direction, and the two may differ.
+    """
 
     forward: str
     backward: str
@@ -90,10 +94,11 @@ def fused_attention(
     stripes: Stripes | None = None,
     backward_kernel: str | None = None,
 ) -> Tensor:
-    """q is [batch, seq, heads, key_dim]. k and v have one head for each query group, and v may have another width.
+    """Runs the named attention kernel inside the custom op.
 
-    `sinks` is [heads]: one more logit in each head's softmax, which has no value. With `stripes`, q, k and v are this
-    rank's stripe of each sequence, and `documents` are still those of the whole.
+    q is [batch, seq, heads, key_dim]. k and v have one head for each query group, and v may have another width. `sinks`
+    is [heads]: one more logit in each head's softmax, which has no value. With `stripes`, q, k and v are this rank's
+    stripe of each sequence, while `documents` still describes the whole sequences.
     """
     flat = (tensor.flatten(0, 1) for tensor in (q, k, v))  # [tokens, heads, width]
     handle, count = stripes or (None, 1)
@@ -111,7 +116,7 @@ def default_attention(
     sinks: Tensor | None = None,
     stripes: Stripes | None = None,
 ) -> Tensor:
-    """For a layer that has not been given a kernel."""
+    """Runs attention for a layer that has not been assigned a kernel."""
     if q.is_cpu:
         return fused_attention("tiled", q, k, v, documents, window, sinks, stripes)
     return masked_attention(q, k, v, documents, window, sinks, stripes)
@@ -126,7 +131,7 @@ def masked_attention(
     sinks: Tensor | None = None,
     stripes: Stripes | None = None,
 ) -> Tensor:
-    """The plain form, for what flash attention does not take on a GPU: fp32, odd widths and older cards."""
+    """Runs attention with an explicit mask, for what FlashAttention lacks on a GPU: fp32, odd widths, older GPUs."""
     if sinks is not None or stripes is not None:
         return fused_attention("masked", q, k, v, documents, window, sinks, stripes)
     document = document_numbers(documents.starts, q.shape[0] * q.shape[1]).view(q.shape[:2])
@@ -137,13 +142,13 @@ def masked_attention(
 
 
 def decoding_attention(q: Tensor, k: Tensor, v: Tensor, window: int | None, sinks: Tensor | None) -> Tensor:
-    """Each row is one document, and the queries are its last tokens."""
+    """Runs attention against a KV cache. Each row is one document, and the queries are its last tokens."""
     mask = visible_keys(k.new_zeros(k.shape[1]), q.shape[1], window or 0)  # [query, key]
     q, k, v = (tensor.transpose(1, 2) for tensor in (q, k, v))
     if sinks is not None:  # a sink is a key and a value of zeros, whose score comes from the mask
         k, v = pad(k, (0, 0, 0, 1)), pad(v, (0, 0, 0, 1))
-        of_keys = torch.where(mask, 0, -torch.inf).expand(len(sinks), -1, -1)
-        mask = torch.cat([of_keys, sinks[:, None, None].expand(-1, len(mask), 1)], dim=-1).to(q.dtype)
+        key_bias = torch.where(mask, 0, -torch.inf).expand(len(sinks), -1, -1)
+        mask = torch.cat([key_bias, sinks[:, None, None].expand(-1, len(mask), 1)], dim=-1).to(q.dtype)
     return scaled_dot_product_attention(q, k, v, mask, enable_gqa=True).transpose(1, 2)
 
 
@@ -183,7 +188,8 @@ def _fused_attention_backward(
 ) -> list[Tensor]:
     """Returns the gradients of q, k, v and any sinks."""
     q, k, v, out, lse, *documents = saved
-    backward, spans = _backend(kernel, handle, stripes).backward, Documents(*documents).spans(window)
+    backward = _backend(kernel, handle, stripes).backward
+    spans = Documents(*documents).spans(window)
     return [each.contiguous() for each in backward(grad.contiguous(), q, k, v, sinks, out, lse, spans)]
 
 
@@ -206,7 +212,9 @@ def _backward(ctx: Any, grad: Tensor, _grad_lse: Tensor) -> tuple[Tensor | None,
     own_sinks = sinks if backend_named(ctx.kernel).differentiates_sinks else None
     grads = _fused_attention_backward(grad, saved, own_sinks, ctx.window, ctx.kernel, handle, ctx.stripes)
     if own_sinks is None:  # outside the op, the compiler fuses it into one pass
-        grads = [*grads, gradient_of_sinks(sinks, grad, *saved[3:5]) if ctx.needs_input_grad[3] else None]
+        out, lse = saved[3:5]
+        grad_sinks = gradient_of_sinks(sinks, grad, out, lse) if ctx.needs_input_grad[3] else None
+        grads = [*grads, grad_sinks]
     return *grads, *[None] * 8
 
 

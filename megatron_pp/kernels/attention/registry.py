@@ -1,4 +1,4 @@
-"""Every attention kernel by its name, as an `attention_backend.Backend`."""
+"""Maps the name of every attention kernel to its `Backend`."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -10,16 +10,16 @@ from megatron_pp.kernels.attention.backend import Backend, equal_widths, padded,
 
 
 class Form(NamedTuple):
-    """A plain kernel, which knows no sinks and needs no bound on its workspace.
+    """An attention kernel that does not support sinks and needs no bound on its workspace.
 
-    Its tensors are [tokens, heads, width], cut into documents at `starts`. `longest` is at least the longest document's
-    length, and a `window` of 0 is the whole document.
+    Its tensors are [tokens, heads, width], split into documents at `starts`. `longest` is at least the longest
+    document's length, and a `window` of 0 is the whole document.
     """
 
     forward: Callable[..., tuple[Tensor, Tensor]]
-    """(q, k, v, starts, longest, window) -> the output, and the natural log-sum-exp as fp32 [heads, tokens]."""
+    """Maps (q, k, v, starts, longest, window) to the output and the natural log-sum-exp, as fp32 [heads, tokens]."""
     backward: Callable[..., tuple[Tensor, Tensor, Tensor]]
-    """(grad, q, k, v, out, lse, starts, longest, window) -> the gradients of q, k and v.
+    """Maps (grad, q, k, v, out, lse, starts, longest, window) to the gradients of q, k and v.
 
     `out` and `lse` may be those of a softmax over more than these keys, such as a sink or another rank's keys.
     """
@@ -40,7 +40,7 @@ GPU_BACKENDS = {
     "cudnn frontend": cudnn_attention.FRONTEND,
     "cudnn operator": cudnn_attention.OPERATOR,
 }
-"""A name is that of a row in the kernel table, followed by any setting."""
+"""The GPU libraries' kernels. Each name is that of a row in the kernel table, followed by its setting if it has one."""
 
 
 def backend_named(name: str) -> Backend:

@@ -1,11 +1,16 @@
-"""Attention over heads whose tokens are dealt out to several ranks, like cards.
+"""Implements Striped Attention, a load-balanced ring attention, for context-parallel ranks that share the same heads.
 
-With `count` ranks, stripe s is the tokens s, s + count, s + 2 * count and so on. A rank holds one stripe of queries,
-keys and values. The other stripes' keys and values visit it one at a time, and the parts are merged by their
-log-sum-exp. They visit again in the backward, so none is kept. The idea is that of Striped Attention.
+With `count` ranks, stripe s is the tokens s, s + count, s + 2 * count and so on. Each rank holds one stripe of the
+queries, keys and values. The forward goes like this:
 
-Each part is an ordinary causal attention over the visiting stripe's documents, so any kernel can run it. And each rank
-meets every stripe, so all have the same work however the documents fall.
+1. A rank attends to its own stripe, while the keys and values of the next stripe are being sent to it.
+2. It attends to each other stripe in turn, always with the next one in flight.
+3. It merges the partial outputs by their log-sum-exp.
+
+The backward sends the keys and values again, so none is saved, and sends their gradients back to their owner.
+
+Each part is an ordinary causal attention over one stripe's documents, so any kernel can run it. And each rank meets
+every stripe, so all ranks have the same work wherever the documents start.
 """
 
 from collections.abc import Iterator, Sequence
@@ -18,11 +23,14 @@ from torch import Tensor
 from megatron_pp.distributed.collectives import Transfer, group_of, start_shift
 from megatron_pp.kernels.attention.backend import Backend, Spans
 
-_NO_CHANCE = 1e30  # as a log-sum-exp, it makes every chance 0. Infinity could give a kernel a NaN.
+_HUGE_LSE = 1e30  # as a log-sum-exp, it makes every probability 0; infinity could give a NaN
 
 
 class Stripes(NamedTuple):
-    """Each `size` neighbours in a group share heads. All ranks of the group must attend together."""
+    """A context-parallel group in which each `size` consecutive ranks share heads.
+
+    All ranks of the group must call attention together.
+    """
 
     handle: Tensor
     """The group's `Peers.handle`."""
@@ -30,38 +38,52 @@ class Stripes(NamedTuple):
 
 
 def visits(stripes: int, window: int | None) -> int:
-    """Counts the other stripes that a query sees. Under a very short window, not all."""
+    """Counts the other stripes that a query sees, which is all of them unless the sliding window is very short."""
     return min(stripes, window or stripes) - 1
 
 
 class _Part(NamedTuple):
-    """How a rank's queries meet one stripe. The first of `queries` stands just after the first of `keys`, and so on."""
+    """The causal attention between this rank's queries and one stripe's keys.
+
+    In the sequence, the first of `queries` comes just after the first of `keys`, and so on.
+    """
 
     queries: slice
     keys: slice
     spans: Spans
     is_outside: Tensor
-    """Marks the queries whose document has begun since their key. The kernel shows them the document before."""
+    """A mask of the queries whose document starts after their aligned key.
+
+    The kernel shows them the previous document, so their results must be discarded.
+    """
 
 
 class _Ring:
-    """One call's stripes, as this rank sees them. A stripe's `distance` is how many tokens it lies behind our own."""
+    """The ring of stripes in one call.
+
+    A stripe's `distance` is the number of tokens that it lies behind this rank's.
+    """
 
     def __init__(self, stripes: Stripes, tokens: int, spans: Spans) -> None:
-        self._group, self._count = group_of(stripes.handle), stripes.size
+        self._group = group_of(stripes.handle)
+        self._count = stripes.size
         self._own = dist.get_rank(self._group) % self._count
-        self._tokens, self._spans, self._window, starts = tokens, spans, spans.window, spans.starts
+        self._tokens = tokens
+        self._spans = spans
+        self._window = spans.window
+        starts = spans.starts
         positions = torch.arange(self._own, tokens * self._count, self._count, device=starts.device, dtype=starts.dtype)
-        self._depths = positions - starts[torch.searchsorted(starts, positions, right=True) - 1]  # in their documents
+        self._document_positions = positions - starts[torch.searchsorted(starts, positions, right=True) - 1]
 
     def send(self, k: Tensor, v: Tensor, distance: int) -> Transfer:
-        """To the rank whose stripe is `distance` ahead. `_split` parts what arrives."""
+        """Starts sending k and v to the rank whose stripe is `distance` ahead. `_split` separates what arrives."""
         both = torch.cat([k.flatten(), v.flatten()])
         return start_shift(both, distance, self._group, torch.empty_like(both), self._count)
 
-    def visitors(self, k: Tensor, v: Tensor) -> Iterator[tuple[int, Tensor, Tensor]]:
-        """Yields each distance with its keys and values, our own first. The next travel while the caller works."""
-        last, here = visits(self._count, self._window), (k, v)
+    def each_stripe(self, k: Tensor, v: Tensor) -> Iterator[tuple[int, Tensor, Tensor]]:
+        """Yields each distance with its keys and values, this rank's first. The next ones are sent meanwhile."""
+        last = visits(self._count, self._window)
+        here = k, v
         for distance in range(last):
             transfer = self.send(k, v, distance + 1)
             yield distance, *here
@@ -69,8 +91,9 @@ class _Ring:
         yield last, *here
 
     def part(self, distance: int) -> _Part | None:
-        """None if no key of that stripe comes before a query of ours."""
-        count, stripe = self._count, (self._own - distance) % self._count
+        """Returns how to attend to the stripe at this distance, or None if none of its keys precedes a query."""
+        count = self._count
+        stripe = (self._own - distance) % count
         lag = int(stripe > self._own)  # then our first query precedes all its keys, and its last key all our queries
         if not (length := self._tokens - lag):
             return None
@@ -81,25 +104,25 @@ class _Ring:
         starts = starts.masked_fill(starts.diff(append=starts[-1:]) == 0, length).sort().values[: len(bounds)]
         window = (self._window - 1 - distance) // count + 1 if self._window else 0
         spans = Spans(starts, bounds, window, length)
-        return _Part(slice(lag, None), slice(length), spans, self._depths[lag:] < distance)
+        return _Part(slice(lag, None), slice(length), spans, self._document_positions[lag:] < distance)
 
 
 def _split(both: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-    """Into tensors of the shapes of `k` and `v`."""
+    """Splits a flat buffer into two tensors with the shapes of `k` and `v`."""
     return both[: k.numel()].view(k.shape), both[k.numel() :].view(v.shape)
 
 
 def striped(backend: Backend, stripes: Stripes) -> Backend:
     """Returns a kernel that takes this rank's stripe of every tensor, and the spans of all the tokens.
 
-    Any sinks join the part of the rank's own stripe, which has all its queries.
+    Any sinks are added to the attention over the rank's own stripe, since that part has all its queries.
     """
 
     def forward(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, spans: Spans) -> tuple[Tensor, Tensor]:
         ring = _Ring(stripes, len(q), spans)
         out = q.new_zeros((*q.shape[:2], v.shape[2]), dtype=torch.float32)
         lse = out.new_full((q.shape[1], len(q)), -torch.inf)  # finite after the first part, as a query sees itself
-        for distance, keys, values in ring.visitors(k, v):
+        for distance, keys, values in ring.each_stripe(k, v):
             if part := ring.part(distance):
                 rows = part.queries
                 inputs = q[rows], keys[part.keys], values[part.keys], None if distance else sinks
@@ -115,30 +138,30 @@ def striped(backend: Backend, stripes: Stripes) -> Backend:
         ring = _Ring(stripes, len(q), spans)
         dq, dk, dv = (tensor.new_zeros(tensor.shape, dtype=torch.float32) for tensor in (q, k, v))
 
-        def add(of_keys: Tensor, of_values: Tensor) -> None:
-            dk.add_(of_keys)
-            dv.add_(of_values)
+        def add(grad_keys: Tensor, grad_values: Tensor) -> None:
+            dk.add_(grad_keys)
+            dv.add_(grad_values)
 
-        of_sinks: list[Tensor] = []
+        grad_sinks: list[Tensor] = []
         returning = None  # the gradients that another rank has made for our keys and values
-        for distance, keys, values in ring.visitors(k, v):
-            of_keys, of_values = torch.zeros_like(keys), torch.zeros_like(values)
+        for distance, keys, values in ring.each_stripe(k, v):
+            grad_keys, grad_values = torch.zeros_like(keys), torch.zeros_like(values)
             if part := ring.part(distance):
                 rows = part.queries
                 inputs = q[rows], keys[part.keys], values[part.keys], None if distance else sinks
-                part_lse = lse[:, rows].masked_fill(part.is_outside, _NO_CHANCE).contiguous()
+                part_lse = lse[:, rows].masked_fill(part.is_outside, _HUGE_LSE).contiguous()
                 grads = backend.backward(grad[rows], *inputs, out[rows], part_lse, part.spans)
                 dq[rows] += grads[0]
-                of_keys[part.keys], of_values[part.keys] = grads[1:3]
-                of_sinks += grads[3:]
+                grad_keys[part.keys], grad_values[part.keys] = grads[1:3]
+                grad_sinks += grads[3:]
             if returning:
                 add(*_split(returning.finish(), k, v))
             if distance:
-                returning = ring.send(of_keys, of_values, -distance)
+                returning = ring.send(grad_keys, grad_values, -distance)
             else:
-                add(of_keys, of_values)
+                add(grad_keys, grad_values)
         if returning:
             add(*_split(returning.finish(), k, v))
-        return dq.to(q.dtype), dk.to(q.dtype), dv.to(q.dtype), *of_sinks
+        return dq.to(q.dtype), dk.to(q.dtype), dv.to(q.dtype), *grad_sinks
 
     return backend._replace(forward=forward, backward=backward)

@@ -1,7 +1,7 @@
-"""Attention over packed documents by PyTorch's CPU kernel, a tile at a time. See `attention_forms.Form`.
+"""Runs attention over packed documents through PyTorch's CPU FlashAttention kernel, a tile at a time.
 
 The kernel skips masked keys only in blocks of 512, and a call has a fixed cost. So short documents share a tile, longer
-ones are cut into tiles, and only very long ones go in whole.
+ones are split into tiles, and only very long ones go in whole. `registry.Form` describes the arguments.
 
 In bf16 each of the kernel's small matmuls has a fixed cost too, so a small tile is faster in fp32, even with bf16
 instructions. The exception is the forward with AMX, which is two to three times as fast in bf16 at any size.
@@ -26,10 +26,12 @@ _LEAST_STACKED_HEAD_DIM = 64  # at 32, stacked heads in bf16 take 1.4 times as l
 
 
 class _Tile(NamedTuple):
+    """The queries and keys of one call of the kernel."""
+
     queries: slice
     keys: slice
     lengths: tuple[int, ...]
-    """How many of the keys belong to each document. The queries are the last tokens of the keys' range."""
+    """The number of keys in each document. The queries are the last tokens of the keys' range."""
 
     @property
     def size(self) -> int:
@@ -50,7 +52,7 @@ def _mask(lengths: tuple[int, ...], queries: int, window: int, dtype: torch.dtyp
 
 
 def _tiles(q: Tensor, starts: Tensor, window: int, step: int = _TILE_QUERIES) -> Iterator[_Tile]:
-    """Yields tiles that hold each query once. A document that is cut gives tiles of `step` queries."""
+    """Yields tiles that cover each query once. A document that is split gives tiles of `step` queries."""
     shortest_uncut = _LEAST_BF16_ROWS if matmul.uses_amx(q.dtype) else _SHORTEST_UNCUT
     groups = [[0]]
     for start, end in itertools.pairwise(dict.fromkeys(starts.tolist())):  # without empty documents
@@ -64,7 +66,8 @@ def _tiles(q: Tensor, starts: Tensor, window: int, step: int = _TILE_QUERIES) ->
             yield _Tile(slice(start, end), slice(start, end), lengths)
             continue
         for first in range(start, end, step):
-            stop, first_key = min(first + step, end), max(start, first - window + 1) if window else start
+            stop = min(first + step, end)
+            first_key = max(start, first - window + 1) if window else start
             yield _Tile(slice(first, stop), slice(first_key, stop), (stop - first_key,))
 
 
@@ -78,8 +81,10 @@ def _converter(*tensors: Tensor) -> Callable[[torch.dtype], list[Tensor]]:
 
 
 def forward(q: Tensor, k: Tensor, v: Tensor, starts: Tensor, _longest: int, window: int) -> tuple[Tensor, Tensor]:
-    out, lse = q.new_empty(q.shape), q.new_empty((q.shape[1], len(q)), dtype=torch.float32)
-    heads_out, inputs_in = _heads_first(out), _converter(q, k, v)
+    out = q.new_empty(q.shape)
+    lse = q.new_empty((q.shape[1], len(q)), dtype=torch.float32)
+    heads_out = _heads_first(out)
+    inputs_in = _converter(q, k, v)
     for tile in _tiles(q, starts, window):
         dtype = matmul.compute_dtype(q) if tile.size >= _LEAST_BF16_ROWS or matmul.uses_amx(q.dtype) else torch.float32
         queries, keys, values = inputs_in(dtype)
@@ -92,8 +97,13 @@ def forward(q: Tensor, k: Tensor, v: Tensor, starts: Tensor, _longest: int, wind
 def backward(
     grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, starts: Tensor, _longest: int, window: int
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """With AMX, the query heads of one key head are stacked into one, if that gives a tile enough rows for bf16."""
-    dq, dk, dv = q.new_empty(q.shape), *(torch.zeros(each.shape, dtype=torch.float32) for each in (k, v))
+    """Returns the gradients of q, k and v.
+
+    With AMX, the query heads of one key head are stacked into one, if that gives a tile enough rows for bf16.
+    """
+    dq = q.new_empty(q.shape)
+    dk = torch.zeros(k.shape, dtype=torch.float32)
+    dv = torch.zeros(v.shape, dtype=torch.float32)
     heads_dq, heads_dk, heads_dv = map(_heads_first, (dq, dk, dv))
     inputs_in = _converter(grad, q, out, k, v)
     stackable = q.shape[1] // k.shape[1] if matmul.uses_amx(q.dtype) and q.shape[2] >= _LEAST_STACKED_HEAD_DIM else 1
@@ -121,5 +131,5 @@ def backward(
 
 
 def _stack_heads(tensor: Tensor, heads: int) -> Tensor:
-    """Stacks each run of `heads` heads along the tokens: [1, H, T, ...] becomes [1, H / heads, heads * T, ...]."""
+    """Stacks every `heads` heads along the tokens: [1, H, T, ...] becomes [1, H / heads, heads * T, ...]."""
     return tensor if heads == 1 else tensor.unflatten(1, (-1, heads)).flatten(2, 3)

@@ -1,1 +1,1 @@
-"""The gated delta rule, which is the linear attention of hybrid models."""
+"""This package implements the gated delta rule (Gated DeltaNet), the linear attention of hybrid models."""

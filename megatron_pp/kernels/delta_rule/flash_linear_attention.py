@@ -1,10 +1,10 @@
-"""The gated delta rule and its convolution through flash-linear-attention's Triton kernels.
+"""Runs the gated delta rule and its convolution through flash-linear-attention's Triton kernels.
 
 Its `chunk_gated_delta_rule` breaks a compiled graph, waits for the GPU, and keeps more than its inputs. So the steps
 inside it are called directly. The calls were checked against the source of fla-core 0.6.2.
 
 The inputs are q, k, v, the log decays and the write strengths. If the filters follow them, the library also does the
-convolution. Otherwise q, k and v have been through `delta_rule.convolve`.
+convolution. Otherwise q, k and v have been through `gated_delta_rule.convolve`.
 
 The library keeps a state for each chunk, and every document starts a chunk. So that thousands of short documents do not
 take gigabytes, one call gets at most `MOST_DOCUMENTS` of them.
@@ -41,32 +41,32 @@ def forward(inputs: Sequence[Tensor], documents: Documents) -> Tensor:
 
 
 def backward(grad: Tensor, inputs: Sequence[Tensor], documents: Documents) -> Sequence[Tensor]:
-    by_token, of_filters = [], []
+    by_token, filter_grads = [], []
     for (own_grad, *qkv, log_decay, beta), chunks in _pieces([grad, *inputs[:5]], documents):
         if len(inputs) > 5:
             convolution, scale = _Convolution(qkv, inputs[5], chunks), qkv[1].shape[-1] ** -0.5
             grads = _rule_backward(own_grad, (*convolution.outputs, log_decay, beta), scale, chunks)
-            *of_qkv, own_filters = convolution.backward(grads[:3])
-            by_token.append([*of_qkv, *grads[3:]])
-            of_filters.append(own_filters)
+            *d_qkv, piece_filters = convolution.backward(grads[:3])
+            by_token.append([*d_qkv, *grads[3:]])
+            filter_grads.append(piece_filters)
         else:
             by_token.append(list(_rule_backward(own_grad, (*qkv, log_decay, beta), 1.0, chunks)))
     joined = [_joined(parts, like) for parts, like in zip(zip(*by_token, strict=True), inputs[:5], strict=True)]
-    return [*joined, sum(of_filters[1:], of_filters[0]).to(inputs[5].dtype)] if of_filters else joined
+    return [*joined, sum(filter_grads[1:], filter_grads[0]).to(inputs[5].dtype)] if filter_grads else joined
 
 
 class _Convolution:
-    """Convolves q, k and v where they lie in their projection, applies SiLU, and gives q and k a length of 1."""
+    """The causal convolution of q, k and v, read in place from their projection, with SiLU and q's and k's L2 norm."""
 
     def __init__(self, qkv: Sequence[Tensor], filters: Tensor, chunks: Chunks) -> None:
         from fla.modules.causal_conv1d import causal_conv1d_fwd
         from fla.modules.norm.l2norm import l2norm_fwd
 
         by_feature = [each.flatten(2) for each in qkv]
-        own_filters = filters.float().contiguous().split([each.shape[2] for each in by_feature])
+        piece_filters = filters.float().contiguous().split([each.shape[2] for each in by_feature])
         self._calls = [
             {"x": x, "weight": weight, "bias": None, "residual": None, "activation": "silu", **chunks}
-            for x, weight in zip(by_feature, own_filters, strict=True)
+            for x, weight in zip(by_feature, piece_filters, strict=True)
         ]
         q, k, v = (causal_conv1d_fwd(**call)[0].view(x.shape) for call, x in zip(self._calls, qkv, strict=True))
         self._normed = [l2norm_fwd(each, UNIT_LENGTH_EPS) for each in (q, k)]  # each with its inverse lengths
@@ -77,8 +77,8 @@ class _Convolution:
         from fla.modules.causal_conv1d import causal_conv1d_bwd
         from fla.modules.norm.l2norm import l2norm_bwd
 
-        of_q, of_k = (l2norm_bwd(*normed, grad) for normed, grad in zip(self._normed, grads[:2], strict=True))
-        calls = zip(self._calls, (of_q, of_k, grads[2]), strict=True)
+        d_q, d_k = (l2norm_bwd(*normed, grad) for normed, grad in zip(self._normed, grads[:2], strict=True))
+        calls = zip(self._calls, (d_q, d_k, grads[2]), strict=True)
         found = [causal_conv1d_bwd(dy=grad.flatten(2), dht=None, **call) for call, grad in calls]
         return *(each[0] for each in found), torch.cat([each[1] for each in found])
 
@@ -101,10 +101,10 @@ def _rule_backward(grad: Tensor, tensors: Sequence[Tensor], scale: float, chunks
     w, u, inverses = chunk_gated_delta_rule_fwd_intra(k=k, v=v, g=sums, beta=beta, **chunks)
     states, corrections, _ = chunk_gated_delta_rule_fwd_h(k=k, w=w, u=u, g=sums, **chunks)
     recomputed = {"g": sums, "A": inverses, "w": w, "v_new": corrections, "h": states}
-    of_q, of_k, of_v, of_beta, of_log_decay, *_ = chunk_gated_delta_rule_bwd(
+    d_q, d_k, d_v, d_beta, d_log_decay, *_ = chunk_gated_delta_rule_bwd(
         q=q, k=k, v=v, beta=beta, scale=scale, initial_state=None, do=grad, dht=None, **recomputed, **chunks
     )
-    return of_q, of_k, of_v, of_log_decay, of_beta
+    return d_q, d_k, d_v, d_log_decay, d_beta
 
 
 def _pieces(tensors: Sequence[Tensor], documents: Documents) -> Iterator[tuple[list[Tensor], Chunks]]:
@@ -124,7 +124,10 @@ def _joined(parts: Sequence[Tensor], like: Tensor) -> Tensor:
 
 
 def chunking(spans: Spans) -> Chunks:
-    """Lists each chunk as its document and its number in that. The host counts them, so it need not wait for a GPU."""
+    """Returns the chunk indices that the library needs: each chunk's document, and its number in that document.
+
+    The host counts the chunks, so it need not wait for the GPU.
+    """
     total = sum(-(-(end - start) // _CHUNK) for start, end in itertools.pairwise(spans.bounds))
     starts = spans.starts.long()
     counts = (starts.diff() + _CHUNK - 1) // _CHUNK

@@ -1,4 +1,7 @@
-"""The gated delta rule and its convolution in one pass. The inputs are q, k, v, log_decay, beta and the filters."""
+"""Calls the C++ kernel for CPUs, native/delta_rule.cpp, which fuses the gated delta rule with its convolution.
+
+The inputs are q, k, v, log_decay, beta and the filters, as gated_delta_rule.py describes them.
+"""
 
 import ctypes
 from collections.abc import Sequence
@@ -6,21 +9,22 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from megatron_pp.device.strides import with_dense_rows
 from megatron_pp.kernels.attention.packed_attention import Documents
 from megatron_pp.kernels.delta_rule.chunked import UNIT_LENGTH_EPS
-from megatron_pp.kernels.native.library import Matrix, address_of, call, matrix_of, with_dense_rows
+from megatron_pp.kernels.native.library import Matrix, address_of, call, matrix_of
 
 _SPAN = 128  # the documents that start within this many tokens share a thread, and a sum of the filters' gradient
 
 
 class _DeltaRule(ctypes.Structure):
-    """See delta_rule.cpp."""
+    """The kernel's arguments, with the same fields as `DeltaRule` in delta_rule.cpp."""
 
     _fields_ = (
-        *((name, Matrix * 3) for name in ("inputs", "of_inputs")),
+        *((name, Matrix * 3) for name in ("inputs", "d_inputs")),
         ("out", Matrix),
         *((name, ctypes.c_void_p) for name in ("log_decays", "betas", "filters")),
-        *((name, ctypes.c_void_p) for name in ("of_log_decays", "of_betas", "of_filters", "starts")),
+        *((name, ctypes.c_void_p) for name in ("d_log_decays", "d_betas", "d_filters", "starts")),
         *((name, ctypes.c_int64) for name in ("documents", "span", "key_heads", "value_heads")),
         *((name, ctypes.c_int64) for name in ("key_dim", "value_dim", "conv_width")),
         ("unit_length_eps", ctypes.c_float),
@@ -43,8 +47,10 @@ def backward(grad: Tensor, inputs: Sequence[Tensor], documents: Documents) -> Se
 
 def _run(name: str, inputs: Sequence[Tensor], out: Tensor, documents: Documents, grads: Sequence[Tensor] = ()) -> None:
     q, k, v, log_decay, beta, filters = inputs
-    (key_heads, key_dim), (value_heads, value_dim) = k.shape[2:], v.shape[2:]
-    count, tokens = int(documents.extent[0]), v.shape[:2].numel()
+    key_heads, key_dim = k.shape[2:]
+    value_heads, value_dim = v.shape[2:]
+    count = int(documents.extent[0])
+    tokens = v.shape[:2].numel()
     fits = q.shape == k.shape and k.shape[:2] == v.shape[:2] and log_decay.shape == beta.shape == v.shape[:3]
     fits &= len(filters) == 2 * key_heads * key_dim + value_heads * value_dim and value_heads % key_heads == 0
     if not fits or int(documents.starts[count]) != tokens:

@@ -1,1 +1,1 @@
-"""FP8 casts and matmuls, for dense layers and for experts."""
+"""This package implements FP8 training: the casts and matmuls of dense layers and of experts."""

@@ -1,4 +1,4 @@
-"""Casts to FP8, with the scales laid out as cuBLAS reads them.
+"""Quantises tensors to FP8, with the scales laid out as cuBLAS reads them.
 
 Every value is E4M3, and every scale is the least power of two that brings its values into E4M3's range. So a value
 keeps the same three bits of mantissa under any scale, and casting it a second time, in another direction or with other
@@ -6,7 +6,7 @@ neighbours, changes it only if it is under 2^-13 of the largest value that share
 a tensor cross the network and serve matmuls that sum over either of its dimensions.
 
 The functions here are plain PyTorch, which a CPU runs and which Inductor fuses with the operations before them.
-Outside a compiled graph, a GPU runs the kernels of fp8_triton.py, which give the same bytes.
+Outside a compiled graph, a GPU runs the kernels of triton_casts.py, which give the same bytes.
 """
 
 import torch
@@ -17,7 +17,7 @@ from megatron_pp.device.triton_support import runs_triton
 from megatron_pp.kernels.fp8.layout import (
     DTYPE,
     LEAST_EXPONENT,
-    PACKED_RUN,
+    PACKED_BLOCK,
     TILE,
     Scaled,
     Scaling,
@@ -60,7 +60,8 @@ def cast_weight(weight: Tensor, scaling: Scaling) -> tuple[Tensor, ...]:
 
 def restore(scaled: Scaled, scaling: Scaling) -> Tensor:
     """Returns the fp32 numbers that FP8 values and their scales stand for."""
-    (values, scales), (rows, width) = scaled, scaled.values.shape[-2:]
+    values, scales = scaled
+    rows, width = values.shape[-2:]
     if scaling == "row":
         scales = scales[..., None]
     elif scaling == "1x128":
@@ -74,18 +75,18 @@ def restore(scaled: Scaled, scaling: Scaling) -> Tensor:
 
 
 def pack(x: Tensor) -> Tensor:
-    """Returns the bytes to send in place of `x`: its FP8 values, and then an exponent for each run of 16.
+    """Returns the bytes to send in place of `x`: its FP8 values, and then an exponent for each block of 16.
 
-    The runs follow the order in memory, so any rank can pack its shard of a flat buffer by itself.
+    The blocks follow the order in memory, so any rank can pack its shard of a flat buffer by itself.
     """
     if _uses_triton(x):
         from megatron_pp.kernels.fp8 import triton_casts
 
         return triton_casts.pack(x)
-    runs = x.reshape(-1, PACKED_RUN).float()
-    exponents = _exponents(runs.abs().amax(-1))
-    values = _divided(runs, exponents).flatten().view(torch.uint8)
-    return torch.cat([values, pad(exponents.to(torch.uint8), (0, -len(runs) % 16))])
+    blocks = x.reshape(-1, PACKED_BLOCK).float()
+    exponents = _exponents(blocks.abs().amax(-1))
+    values = _divided(blocks, exponents).flatten().view(torch.uint8)
+    return torch.cat([values, pad(exponents.to(torch.uint8), (0, -len(blocks) % 16))])
 
 
 def unpack(packed: Tensor, out: Tensor) -> Tensor:
@@ -96,9 +97,9 @@ def unpack(packed: Tensor, out: Tensor) -> Tensor:
 
         return triton_casts.unpack(packed, out)
     count = out.numel() // len(packed)
-    runs = packed[:, :count].view(DTYPE).float().unflatten(1, (-1, PACKED_RUN))
-    exponents = packed[:, count : count + count // PACKED_RUN, None].int()
-    return out.copy_((runs * _power_of_two(exponents)).view(out.shape))
+    blocks = packed[:, :count].view(DTYPE).float().unflatten(1, (-1, PACKED_BLOCK))
+    exponents = packed[:, count : count + count // PACKED_BLOCK, None].int()
+    return out.copy_((blocks * _power_of_two(exponents)).view(out.shape))
 
 
 def _uses_triton(tensor: Tensor) -> bool:
@@ -109,22 +110,23 @@ def _cast(x: Tensor, scaling: Scaling) -> Scaled:
     if missing := padded_rows(x.shape[-2], scaling) - x.shape[-2]:
         x = pad(x, (0, 0, 0, missing))
     *stack, rows, width = x.shape
-    run = width if scaling == "row" else 32 if scaling == "1x32" else TILE
-    runs = x.contiguous().float().unflatten(-1, (width // run, run))
-    exponents = _exponents(runs.abs().amax(-1))
-    height, across = scales_shape(rows, width, scaling)[0], round_up(width // run, 4)
+    block_width = {"row": width, "1x32": 32}.get(scaling, TILE)  # the values in a row that share a scale
+    blocks = x.contiguous().float().unflatten(-1, (width // block_width, block_width))
+    exponents = _exponents(blocks.abs().amax(-1))
+    height = scales_shape(rows, width, scaling)[0]
+    across = round_up(width // block_width, 4)
     if scaling == "row":
         scales = _power_of_two(exponents[..., 0])
     elif scaling == "1x128":
         scales = _power_of_two(exponents).mT
     elif scaling == "128x128":
-        of_blocks = exponents.unflatten(-2, (height, TILE)).amax(-2)
-        scales = pad(_power_of_two(of_blocks), (0, across - width // run), value=1)
-        exponents = of_blocks.repeat_interleave(TILE, -2)
+        block_exponents = exponents.unflatten(-2, (height, TILE)).amax(-2)
+        scales = pad(_power_of_two(block_exponents), (0, across - width // block_width), value=1)
+        exponents = block_exponents.repeat_interleave(TILE, -2)
     else:  # each tile of 128 rows and 4 scales lies together, with its rows in the order 0, 32, 64, 96, 1, 33, ...
-        tiles = pad(exponents.to(torch.uint8), (0, across - width // run, 0, height - rows))
+        tiles = pad(exponents.to(torch.uint8), (0, across - width // block_width, 0, height - rows))
         scales = tiles.view(-1, 4, 32, across // 4, 4).transpose(1, 3).reshape(*stack, height, across)
-    return Scaled(_divided(runs, exponents).flatten(-2), scales.contiguous())
+    return Scaled(_divided(blocks, exponents).flatten(-2), scales.contiguous())
 
 
 def _exponents(peaks: Tensor) -> Tensor:
@@ -140,5 +142,5 @@ def _power_of_two(exponents: Tensor) -> Tensor:
     return (exponents * (1 << 23)).view(torch.float32)
 
 
-def _divided(runs: Tensor, exponents: Tensor) -> Tensor:
-    return (runs * _power_of_two(254 - exponents)[..., None]).to(DTYPE)
+def _divided(blocks: Tensor, exponents: Tensor) -> Tensor:
+    return (blocks * _power_of_two(254 - exponents)[..., None]).to(DTYPE)

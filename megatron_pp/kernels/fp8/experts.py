@@ -1,10 +1,10 @@
-"""The routed experts' three matmuls in FP8, through PyTorch. Each expert is scaled as a dense linear of its own.
+"""Runs the routed experts' three grouped GEMMs in FP8, through PyTorch. Each expert is scaled like a dense linear.
 
-PyTorch's `scaled_grouped_mm` takes scales by row on Hopper and MXFP8 on Blackwell. fp8_triton_experts.py has the rest.
+PyTorch's `scaled_grouped_mm` supports row-wise scales on Hopper and MXFP8 on Blackwell. triton_grouped_gemm.py covers
+the other cases.
 """
 
 import functools
-from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -29,7 +29,11 @@ def cast_factors(recipe: str, grad: Tensor, x: Tensor, groups: Groups) -> tuple[
 
 def _grouped_matmul(left: Scaled, right: Scaled, scaling: Scaling, ends: Tensor, is_forward: bool) -> Tensor:
     def scales_of(operand: Scaled) -> Tensor:
-        """A stack has a flat row of scales for each matrix. One matrix has them flat by row, and 2-D in MXFP8."""
+        """Returns the scales as PyTorch takes them.
+
+        A stack has a flat row of scales for each matrix. A single matrix has flat scales if they are row-wise, and 2-D
+        scales in MXFP8.
+        """
         if operand.values.ndim == 3:
             return operand.scales.flatten(1)
         return operand.scales.flatten() if scaling == "row" else operand.scales
@@ -60,28 +64,24 @@ def _add_weight_gradient(recipe: str, total: Tensor, grad: Tensor, x: Tensor, gr
     total.add_(_grouped_matmul(left, right, linear.RECIPES[recipe].activations, ends, False))
 
 
-def _split(x: Tensor, groups: Groups) -> Sequence[Tensor]:
-    return groups.rows_of(x).tensor_split(groups.ends[:-1].tolist())
-
-
 def _multiply_in_turn(
     recipe: str, is_forward: bool, x: Tensor, weight: Tensor, groups: Groups, *converted: Tensor
 ) -> Tensor:
     results = [
         linear.multiply(recipe, linear.cast_input(recipe, rows), Scaled(*matrix), len(rows), is_forward)
-        for rows, *matrix in zip(_split(x, groups), *linear.copy_for(converted, is_forward), strict=True)
+        for rows, *matrix in zip(groups.rows_by_group(x), *linear.copy_for(converted, is_forward), strict=True)
         if len(rows)
     ]
     return groups.result_of(torch.cat(results).to(x.dtype))
 
 
 def _add_weight_gradients_in_turn(recipe: str, total: Tensor, grad: Tensor, x: Tensor, groups: Groups) -> None:
-    for operands in zip(total, _split(grad, groups.backwards()), _split(x, groups), strict=True):
+    for operands in zip(total, groups.backwards().rows_by_group(grad), groups.rows_by_group(x), strict=True):
         linear.add_weight_gradient(*operands, recipe=recipe)
 
 
 def matmuls(recipe: str, is_emulated: bool) -> GroupedMatmuls:
-    """A CPU has no grouped FP8 matmul, so it emulates one expert after another."""
+    """Returns the experts' matmuls for a recipe. A CPU has no FP8 grouped GEMM, so it emulates one expert at a time."""
     multiply, add = (
         (_multiply_in_turn, _add_weight_gradients_in_turn) if is_emulated else (_multiply, _add_weight_gradient)
     )

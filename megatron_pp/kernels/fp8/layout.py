@@ -1,4 +1,4 @@
-"""How FP8 values and their scales lie in memory. The PyTorch casts and the Triton casts both follow it."""
+"""Defines the memory layout of FP8 values and their scales. The PyTorch casts and the Triton casts both follow it."""
 
 from typing import Literal, NamedTuple
 
@@ -11,10 +11,10 @@ Scaling = Literal["row", "1x128", "128x128", "1x32"]
 DTYPE = torch.float8_e4m3fn
 TILE = 128
 """The side of a block, and the multiple to which tokens are padded where a matmul sums over them."""
-PACKED_RUN = 16
-"""The neighbouring values that share a scale in a packed tensor."""
+PACKED_BLOCK = 16
+"""The number of consecutive values that share a scale in a packed tensor."""
 LEAST_EXPONENT = 127 - 60
-"""The scale of zeros is 2^-60, so that the product of two scales cannot underflow."""
+"""The lowest biased exponent of a scale. Zeros get 2^-60, so that the product of two scales cannot underflow."""
 
 
 class Scaled(NamedTuple):
@@ -22,7 +22,7 @@ class Scaled(NamedTuple):
 
     values: Tensor
     scales: Tensor
-    """Their shape is `scales_shape`. They are fp32, except those of 1x32, which are E8M0 exponents held as bytes."""
+    """The scales, in the shape `scales_shape`. They are fp32, except for 1x32, whose E8M0 exponents are bytes."""
 
 
 def round_up(number: int, multiple: int) -> int:
@@ -30,7 +30,7 @@ def round_up(number: int, multiple: int) -> int:
 
 
 def padded_rows(rows: int, scaling: Scaling) -> int:
-    """Returns the rows that a cast gives, since cuBLAS reads 1x128 scales four rows at a time."""
+    """Returns the number of rows after a cast, which pads them since cuBLAS reads 1x128 scales four rows at a time."""
     return round_up(rows, 4) if scaling == "1x128" else rows
 
 
@@ -47,4 +47,4 @@ def scales_shape(rows: int, width: int, scaling: Scaling) -> tuple[int, ...]:
 
 def packed_bytes(elements: int) -> int:
     """Returns the size of a packed tensor. It is a multiple of 16, so that each one in a stack is aligned."""
-    return elements + round_up(elements // PACKED_RUN, 16)
+    return elements + round_up(elements // PACKED_BLOCK, 16)

@@ -1,6 +1,6 @@
-"""A linear layer's three matmuls in FP8, under each recipe of `model_cfg.fp8_recipe`.
+"""Runs a linear layer's three matmuls in FP8, under each recipe of `model_cfg.fp8_recipe`.
 
-Each matmul casts both operands with scales along the dimension that it sums over, as fp8_casts.py describes, and calls
+Each matmul casts both operands with scales along the dimension that it sums over, as casts.py describes, and calls
 PyTorch's `scaled_mm`. Scales come from the current values, so there is no state to save. A CPU emulates the matmul: it
 reads the same values and scales, multiplies them in fp32, and rounds the result to bf16 as a GPU does.
 """
@@ -19,13 +19,13 @@ from megatron_pp.kernels.linear.matmul import Matmuls
 
 
 class Recipe(NamedTuple):
-    """How one recipe scales its operands."""
+    """The granularity at which an FP8 recipe scales its operands."""
 
     activations: Scaling
-    """Gradients are scaled like this too."""
+    """The scaling of activations and of their gradients."""
     weights: Scaling
     width_multiple: int
-    """Both dimensions of a weight must be multiples of this. The matmuls here pad a linear's outputs up to one."""
+    """The number that must divide both dimensions of a weight. The matmuls here pad a linear's outputs to it."""
 
 
 RECIPES = {
@@ -34,7 +34,7 @@ RECIPES = {
     "mxfp8": Recipe("1x32", "1x32", 32),
 }
 WIDTH_MULTIPLE = RECIPES["row"].width_multiple
-"""No recipe takes a width that is not a multiple of this."""
+"""The number that every recipe needs a width to be a multiple of."""
 
 _SCALING_TYPES = {
     "row": ScalingType.RowWise,
@@ -46,7 +46,10 @@ _SCALING_TYPES = {
 
 @dataclass(frozen=True)
 class Convert:
-    """Makes two FP8 copies of a weight, each with its scales, since the matmuls want the summed dimension last."""
+    """A function that makes FP8 copies of a weight and of its transpose, each with its scales.
+
+    Both are needed because the matmuls want the summed dimension last.
+    """
 
     recipe: str
 
@@ -86,14 +89,18 @@ def input_gradient(grad: Tensor, weight: Tensor, *converted: Tensor, recipe: str
 
 
 def add_weight_gradient(total: Tensor, grad: Tensor, x: Tensor, recipe: str = "row") -> None:
-    """`scaled_mm` cannot add to its output, so the product passes through bf16, which rounds far less than FP8 did."""
+    """Adds `grad.T @ x`, multiplied in FP8, to the fp32 `total`.
+
+    `scaled_mm` cannot add to its output, so the result passes through bf16, which rounds far less than FP8 did.
+    """
     if len(x):
         scaling = RECIPES[recipe].activations
-        of_grad, of_x = cast_columns(_padded(grad, recipe), scaling), cast_columns(x, scaling)
-        total.add_(_matmul(of_grad, scaling, of_x, scaling, False)[: len(total)])
+        grad_fp8, x_fp8 = cast_columns(_padded(grad, recipe), scaling), cast_columns(x, scaling)
+        total.add_(_matmul(grad_fp8, scaling, x_fp8, scaling, False)[: len(total)])
 
 
 def matmuls(recipe: str) -> Matmuls:
+    """Returns a linear layer's three matmuls under this recipe."""
     forward, backward = (functools.partial(each, recipe=recipe) for each in (project, input_gradient))
     return Matmuls(forward, backward, functools.partial(add_weight_gradient, recipe=recipe), Convert(recipe))
 
@@ -109,13 +116,13 @@ def library_scales(side: str, scales: Tensor, scaling: Scaling) -> dict[str, Any
 
 
 def _padded(tensor: Tensor, recipe: str, dim: int = -1) -> Tensor:
-    """Fills a linear's outputs up with zeros to whole blocks, as the latents of DeepSeek-V3 need."""
+    """Pads a linear's output features with zeros to whole blocks, as the latent projections of DeepSeek-V3 need."""
     missing = -tensor.shape[dim] % RECIPES[recipe].width_multiple
     return pad(tensor, (0, 0) * (-1 - dim) + (0, missing)) if missing else tensor
 
 
 def _matmul(left: Scaled, left_scaling: Scaling, right: Scaled, right_scaling: Scaling, is_forward: bool) -> Tensor:
-    """Returns `left @ right.T` in bf16. Only a forward by rows may use the tensor cores' less exact accumulator."""
+    """Returns `left @ right.T` in bf16. Only a row-wise forward uses the tensor cores' fast, less exact accumulator."""
     if left.values.is_cpu:
         return (restore(left, left_scaling) @ restore(right, right_scaling).T).bfloat16()
     scales = [_aligned(each.scales) for each in (left, right)]
@@ -134,7 +141,10 @@ def _matmul(left: Scaled, left_scaling: Scaling, right: Scaled, right_scaling: S
 
 
 def _aligned(scales: Tensor) -> Tensor:
-    """cuBLAS wants scales to start at a multiple of 16 bytes, which one rank's in a stack may not."""
+    """Returns the scales at an address that is a multiple of 16 bytes, as cuBLAS needs.
+
+    One rank's scales in an all-gathered stack may not be.
+    """
     return scales.clone() if scales.storage_offset() * scales.element_size() % 16 else scales
 
 
@@ -150,7 +160,7 @@ _multiply_in_a_graph = torch.library.custom_op("megatron_pp::_scaled_mm", _multi
 
 
 @_multiply_in_a_graph.register_fake
-def _allocate_product(
+def _allocate_result(
     values: Tensor, scales: Tensor, weight: Tensor, weight_scales: Tensor, rows: int, recipe: str, is_forward: bool
 ) -> Tensor:
     return values.new_empty(rows, weight.shape[0], dtype=torch.bfloat16)

@@ -1,4 +1,4 @@
-"""FP8 twins of the products in matmul.py, through Transformer Engine. Written against its release 2.18.
+"""Runs a linear layer's three matmuls in FP8 through Transformer Engine. It is written against release 2.18.
 
 Each operand is scaled by its own largest value ("current scaling"), so there is no state to name or save. Formats
 and accumulators are those of the library's `Float8CurrentScaling` recipe: E4M3, and E5M2 for gradients.
@@ -21,28 +21,26 @@ _INSTALL = "install it with `pip install --no-build-isolation -U 'transformer_en
 
 
 def require(device: torch.device) -> None:
-    """Raises unless `device` can multiply in FP8."""
+    """Raises ConfigError unless Transformer Engine is installed and `device` can multiply in FP8."""
     needs = "it needs Transformer Engine and a GPU with FP8"
     if importlib.util.find_spec("transformer_engine") is None:
-        raise ConfigError(f"{needs}, and transformer_engine is not installed", advice=f"{_INSTALL}")
+        raise ConfigError(f"{needs}, and transformer_engine is not installed", advice=_INSTALL)
     if device.type != "cuda":
         raise ConfigError(f"{needs}, and this run is on the CPU")
     try:
         library = importlib.import_module("transformer_engine.pytorch")
         version = importlib.metadata.version("transformer_engine")
     except (ImportError, OSError, RuntimeError, AssertionError) as error:  # it raises each for a missing part
-        raise ConfigError(f"{needs}, and transformer_engine does not load ({error})", advice=f"{_INSTALL}") from error
+        raise ConfigError(f"{needs}, and transformer_engine does not load ({error})", advice=_INSTALL) from error
     if tuple(int(part) for part in version.split(".")[:2]) < _OLDEST:
-        raise ConfigError(
-            f"{needs}, and release {version} is older than {_OLDEST[0]}.{_OLDEST[1]}", advice=f"{_INSTALL}"
-        )
+        raise ConfigError(f"{needs}, and release {version} is older than {_OLDEST[0]}.{_OLDEST[1]}", advice=_INSTALL)
     is_available, reason = library.is_fp8_available(return_reason=True)
     if not is_available:
-        raise ConfigError(f"{needs}, and this card has none ({reason.rstrip('.')})")
+        raise ConfigError(f"{needs}, and this GPU has none ({reason.rstrip('.')})")
 
 
 def _quantize(matrix: Tensor, *, is_gradient: bool = False, by_columns: bool = False) -> Any:
-    """`by_columns` adds the transposed copy that Ada and Hopper need when a product sums over the rows."""
+    """Casts a matrix to FP8. `by_columns` adds the transposed copy that Ada and Hopper need to sum over its rows."""
     from transformer_engine.pytorch import Float8CurrentScalingQuantizer
     from transformer_engine_torch import DType
 
@@ -55,7 +53,7 @@ def _quantize(matrix: Tensor, *, is_gradient: bool = False, by_columns: bool = F
 
 
 def _gemm(right: Any, left: Any, layout: str, out_dtype: torch.dtype, **options: Any) -> Tensor:
-    """cuBLAS is column-major, so the right factor comes first, in `layout` too."""
+    """Calls the library's GEMM. cuBLAS is column-major, so the right operand comes first, in `layout` too."""
     from transformer_engine.pytorch.cpp_extensions import general_gemm
 
     is_backward = layout != "TN"
@@ -66,24 +64,24 @@ def _gemm(right: Any, left: Any, layout: str, out_dtype: torch.dtype, **options:
 
 @torch.library.custom_op("megatron_pp::fp8_project", mutates_args=())
 def project(x: Tensor, weight: Tensor) -> Tensor:
-    """`x @ weight.T` for x of [tokens, in], in the weight's dtype."""
+    """Returns `x @ weight.T` for x of [tokens, in], in the weight's dtype."""
     if not x.numel():
         return _allocate_projection(x, weight)
-    product = _gemm(_quantize(weight), _quantize(x), "TN", weight.dtype)
-    return product[: len(x), : len(weight)].contiguous()
+    result = _gemm(_quantize(weight), _quantize(x), "TN", weight.dtype)
+    return result[: len(x), : len(weight)].contiguous()
 
 
 @torch.library.custom_op("megatron_pp::fp8_input_gradient", mutates_args=())
 def input_gradient(grad: Tensor, weight: Tensor) -> Tensor:
-    """`grad @ weight` for grad of [tokens, out], in the weight's dtype."""
+    """Returns `grad @ weight` for grad of [tokens, out], in the weight's dtype."""
     if not grad.numel():
         return _allocate_input_gradient(grad, weight).zero_()
-    product = _gemm(_quantize(weight, by_columns=True), _quantize(grad, is_gradient=True), "NN", weight.dtype)
-    return product[: len(grad), : weight.shape[1]].contiguous()
+    result = _gemm(_quantize(weight, by_columns=True), _quantize(grad, is_gradient=True), "NN", weight.dtype)
+    return result[: len(grad), : weight.shape[1]].contiguous()
 
 
 def add_weight_gradient(total: Tensor, grad: Tensor, x: Tensor) -> None:
-    """`total += grad.T @ x`, where `total` is fp32 and contiguous."""
+    """Adds `grad.T @ x` to `total`, which is fp32 and contiguous."""
     if len(x):
         factors = _quantize(x, by_columns=True), _quantize(grad, is_gradient=True, by_columns=True)
         _gemm(*factors, "NT", total.dtype, out=total, accumulate=True)

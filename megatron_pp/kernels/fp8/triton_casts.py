@@ -1,7 +1,10 @@
-"""FP8 casts as single GPU kernels, for use outside compiled graphs. Import it only where Triton is installed.
+"""Implements the FP8 casts as Triton kernels, for use outside compiled graphs.
 
-fp8_casts.py defines the results. These kernels can also gather the rows of routed experts as they load them. A program
-then works on a band of up to 128 rows of one expert, and finds its expert itself, so the host needs no row counts.
+casts.py defines the results. These kernels can also gather the tokens of routed experts as they load them. A program
+then works on a band, which is up to 128 consecutive rows of one expert. It finds its expert by itself, so the host
+needs no row counts.
+
+Import this module only where Triton is installed.
 """
 
 import torch
@@ -9,17 +12,17 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from megatron_pp.device.strides import with_dense_rows
 from megatron_pp.kernels.fp8 import layout
 from megatron_pp.kernels.fp8.layout import DTYPE, Scaled, Scaling, packed_bytes, padded_rows, round_up, scales_shape
 from megatron_pp.kernels.moe.triton_experts import find_band
-from megatron_pp.kernels.moe.triton_unpermute import with_dense_rows
 
 _TILE = tl.constexpr(layout.TILE)
-_RUN = tl.constexpr(layout.PACKED_RUN)
+_BLOCK_WIDTH = tl.constexpr(layout.PACKED_BLOCK)
 _LEAST_EXPONENT = tl.constexpr(layout.LEAST_EXPONENT)
 _ROW_BLOCK = 4096  # the elements of a long row that one program holds at a time
 _TRANSPOSED_COLUMNS = 64  # of a tile that is only transposed; few, so that several programs share a multiprocessor
-_PACKED_RUNS = 256  # of one program
+_PACKED_BLOCKS = 256  # the blocks that one program packs
 
 
 @triton.jit
@@ -97,11 +100,11 @@ def _scale_tile(
         tl.store(scales + down * (tl.cdiv(tiles_across, 4) * 4) + across, _power_of_two(exponents))
         values = _divided(tile, exponents)
     else:
-        runs = tl.reshape(tile, (tile.shape[0], 4, 32))
-        exponents = _exponents(_peaks(runs, 2))
+        blocks = tl.reshape(tile, (tile.shape[0], 4, 32))
+        exponents = _exponents(_peaks(blocks, 2))
         swizzled = (rows // _TILE * tiles_across + across) * (4 * _TILE) + rows % 32 * 16 + rows % _TILE // 32 * 4
         tl.store(scales + swizzled[:, None] + tl.arange(0, 4), exponents.to(tl.uint8))
-        values = tl.reshape(_divided(runs, exponents[:, :, None]), (tile.shape[0], _TILE))
+        values = tl.reshape(_divided(blocks, exponents[:, :, None]), (tile.shape[0], _TILE))
     return values
 
 
@@ -144,9 +147,9 @@ def _cast_tiles(
             lines = tl.load(tokens + rows, rows < end, 0)
         tile = tl.load(x + lines[:, None] * stride + columns, (rows < end)[:, None] & (columns < WIDTH), 0.0)
         if WEIGHT_ROWS:
-            runs = tl.reshape(tile, (_TILE, _TILE // _RUN, _RUN))
-            exponents = _exponents(_peaks(runs, 2))[:, :, None]
-            rounded = _divided(runs, exponents).to(tl.float32) * _power_of_two(exponents)
+            blocks = tl.reshape(tile, (_TILE, _TILE // _BLOCK_WIDTH, _BLOCK_WIDTH))
+            exponents = _exponents(_peaks(blocks, 2))[:, :, None]
+            rounded = _divided(blocks, exponents).to(tl.float32) * _power_of_two(exponents)
             tile = tl.reshape(rounded, (_TILE, _TILE)).to(x.dtype.element_ty)
 
         if scales is not None:
@@ -178,7 +181,10 @@ def _cast_tiles(
 
 
 def cast_rows(x: Tensor, scaling: Scaling, ends: Tensor | None = None, tokens: Tensor | None = None) -> Scaled:
-    """With `tokens`, it casts those lines of x. With `ends`, each group's 1x32 scales start a new tile."""
+    """Casts x for a matmul that sums over its width.
+
+    With `tokens`, it gathers those rows of x first. With `ends`, each group's 1x32 scales start a new tile.
+    """
     *stack, count, width = x.shape if tokens is None else (len(tokens), x.shape[1])
     lines, height = _as_lines(x), padded_rows(count, scaling)
     bands = _bands(count, ends)
@@ -195,7 +201,10 @@ def cast_rows(x: Tensor, scaling: Scaling, ends: Tensor | None = None, tokens: T
 def cast_columns(
     x: Tensor, scaling: Scaling, ends: Tensor | None = None, tokens: Tensor | None = None
 ) -> tuple[Scaled, Tensor | None]:
-    """With `ends`, each group is padded to whole tiles and scaled by itself, and the padded ends are returned too."""
+    """Casts the transpose of x for a matmul that sums over its rows.
+
+    With `ends`, each group is padded to whole tiles and scaled by itself, and the padded ends are returned too.
+    """
     count, width = len(x if tokens is None else tokens), x.shape[1]
     length = _bands(count, ends) * layout.TILE
     stack = [len(ends)] if ends is not None and scaling == "row" else []
@@ -206,6 +215,7 @@ def cast_columns(
 
 
 def cast_weight(weight: Tensor, scaling: Scaling) -> tuple[Tensor, ...]:
+    """Does what `casts.cast_weight` does, with one read of the weight unless the scales are row-wise."""
     *stack, outputs, inputs = weight.shape
     forward, backward = (
         Scaled(weight.new_empty(*stack, *shape, dtype=DTYPE), _new_scales(weight, stack, *shape, scaling))
@@ -244,7 +254,7 @@ def _launch(
 
 
 def _bands(rows: int, ends: Tensor | None) -> int:
-    """Returns the bands that these rows fill, or with groups the most that they can."""
+    """Returns the number of bands that these rows fill, or with groups an upper bound on it."""
     return triton.cdiv(rows, layout.TILE) if ends is None else rows // layout.TILE + len(ends)
 
 
@@ -260,38 +270,38 @@ def _as_lines(x: Tensor) -> Tensor:
 
 
 @triton.jit
-def _pack(x: tl.tensor, values: tl.tensor, exponents: tl.tensor, count: tl.tensor, RUNS: tl.constexpr) -> None:
-    runs = tl.program_id(0).to(tl.int64) * RUNS + tl.arange(0, RUNS)
-    places, exists = runs[:, None] * _RUN + tl.arange(0, _RUN), runs < count
+def _pack(x: tl.tensor, values: tl.tensor, exponents: tl.tensor, count: tl.tensor, BLOCKS: tl.constexpr) -> None:
+    blocks = tl.program_id(0).to(tl.int64) * BLOCKS + tl.arange(0, BLOCKS)
+    places, exists = blocks[:, None] * _BLOCK_WIDTH + tl.arange(0, _BLOCK_WIDTH), blocks < count
     part = tl.load(x + places, exists[:, None], 0.0)
     found = _exponents(_peaks(part, 1))
     tl.store(values + places, _divided(part, found[:, None]), exists[:, None])
-    tl.store(exponents + runs, tl.where(exists, found, 0).to(tl.uint8), runs < tl.cdiv(count, 16) * 16)
+    tl.store(exponents + blocks, tl.where(exists, found, 0).to(tl.uint8), blocks < tl.cdiv(count, 16) * 16)
 
 
 @triton.jit
 def _unpack(
-    values: tl.tensor, exponents: tl.tensor, out: tl.tensor, count: tl.tensor, stride: tl.tensor, RUNS: tl.constexpr
+    values: tl.tensor, exponents: tl.tensor, out: tl.tensor, count: tl.tensor, stride: tl.tensor, BLOCKS: tl.constexpr
 ) -> None:
-    runs, part = tl.program_id(0).to(tl.int64) * RUNS + tl.arange(0, RUNS), tl.program_id(1).to(tl.int64)
-    places, exists = runs[:, None] * _RUN + tl.arange(0, _RUN), runs < count
-    scales = _power_of_two(tl.load(exponents + part * stride + runs, exists).to(tl.int32))
+    blocks, part = tl.program_id(0).to(tl.int64) * BLOCKS + tl.arange(0, BLOCKS), tl.program_id(1).to(tl.int64)
+    places, exists = blocks[:, None] * _BLOCK_WIDTH + tl.arange(0, _BLOCK_WIDTH), blocks < count
+    scales = _power_of_two(tl.load(exponents + part * stride + blocks, exists).to(tl.int32))
     restored = tl.load(values + part * stride + places, exists[:, None]).to(tl.float32) * scales[:, None]
-    tl.store(out + part * count * _RUN + places, restored.to(out.dtype.element_ty), exists[:, None])
+    tl.store(out + part * count * _BLOCK_WIDTH + places, restored.to(out.dtype.element_ty), exists[:, None])
 
 
 def pack(x: Tensor) -> Tensor:
-    count, runs = x.numel(), x.numel() // layout.PACKED_RUN
+    count, blocks = x.numel(), x.numel() // layout.PACKED_BLOCK
     packed = x.new_empty(packed_bytes(count), dtype=torch.uint8)
-    grid = (triton.cdiv(runs, _PACKED_RUNS),)
-    _pack[grid](x.contiguous(), packed[:count].view(DTYPE), packed[count:], runs, _PACKED_RUNS)
+    grid = (triton.cdiv(blocks, _PACKED_BLOCKS),)
+    _pack[grid](x.contiguous(), packed[:count].view(DTYPE), packed[count:], blocks, _PACKED_BLOCKS)
     return packed
 
 
 def unpack(packed: Tensor, out: Tensor) -> Tensor:
     count = out.numel() // len(packed)
-    runs = count // layout.PACKED_RUN
-    _unpack[triton.cdiv(runs, _PACKED_RUNS), len(packed)](
-        packed[:, :count].view(DTYPE), packed[:, count:], out, runs, packed.stride(0), _PACKED_RUNS
+    blocks = count // layout.PACKED_BLOCK
+    _unpack[triton.cdiv(blocks, _PACKED_BLOCKS), len(packed)](
+        packed[:, :count].view(DTYPE), packed[:, count:], out, blocks, packed.stride(0), _PACKED_BLOCKS
     )
     return out

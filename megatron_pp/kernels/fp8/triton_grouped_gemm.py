@@ -1,4 +1,4 @@
-"""Grouped FP8 matmuls with scales by row or by block. Import this module only where Triton is installed.
+"""Implements FP8 grouped GEMMs with row or block scales. Import this module only where Triton is installed.
 
 PyTorch has no grouped matmul with block scales, and none that adds into fp32. These also gather tokens as they load
 them, so a token is cast once, however many experts it goes to.
@@ -42,12 +42,12 @@ def _multiply_groups(
     group, first, end, _, _ = find_band(ends, band, GROUPS, HEIGHT, 0)
     if group < GROUPS:
         rows, outputs = first + tl.arange(0, HEIGHT), across * _TILE + tl.arange(0, _TILE)
-        # Rows and outputs past the end repeat earlier ones and are not stored, which spares the loop their masks.
+        # Rows and outputs past the end repeat earlier ones and are not stored, so the loop needs no mask for them.
         lines = tl.minimum(rows, end - 1).to(tl.int64)
         if tokens is not None:
             lines = tl.load(tokens + lines)
         weight_lines = group.to(tl.int64) * OUTPUTS + outputs % OUTPUTS
-        product = tl.zeros((HEIGHT, _TILE), tl.float32)
+        acc = tl.zeros((HEIGHT, _TILE), tl.float32)
         for step in range((INPUTS + _TILE - 1) // _TILE):
             inputs = step * _TILE + tl.arange(0, _TILE)
             left_places, right_places = lines[:, None] * INPUTS + inputs, weight_lines * INPUTS + inputs[:, None]
@@ -59,13 +59,13 @@ def _multiply_groups(
             if BY_BLOCK:
                 block = (group * tiles_across + across) * ((INPUTS // _TILE + 3) // 4 * 4) + step
                 both = tl.load(scales + step * scales_stride + lines) * tl.load(weight_scales + block)
-                product += tl.dot(left, right) * both[:, None]
+                acc += tl.dot(left, right) * both[:, None]
             else:  # the tensor cores' own accumulator has fewer bits than fp32, so it only sums one step
-                product = tl.dot(left, right, product, max_num_imprecise_acc=_TILE)
+                acc = tl.dot(left, right, acc, max_num_imprecise_acc=_TILE)
         if not BY_BLOCK:
-            product *= tl.load(scales + lines)[:, None] * tl.load(weight_scales + weight_lines)
+            acc *= tl.load(scales + lines)[:, None] * tl.load(weight_scales + weight_lines)
         tile = result + rows.to(tl.int64)[:, None] * OUTPUTS + outputs
-        tl.store(tile, product.to(result.dtype.element_ty), (rows < end)[:, None] & (outputs < OUTPUTS))
+        tl.store(tile, acc.to(result.dtype.element_ty), (rows < end)[:, None] & (outputs < OUTPUTS))
 
 
 def multiply_groups(
@@ -102,13 +102,16 @@ def _add_grouped_weight_gradient(
     BY_BLOCK: tl.constexpr,
     HEIGHT: tl.constexpr,
 ) -> None:
-    """The operands are transposed. One program owns one tile of one group's gradient, so the sum has a fixed order."""
+    """Adds the weight gradient from transposed operands.
+
+    One program owns one tile of one group's gradient, so the sum has a fixed order.
+    """
     group = tl.program_id(2)
-    if tl.load(ends + group - 1, group > 0, 0) < tl.load(ends + group):  # a group with no rows costs no traffic
+    if tl.load(ends + group - 1, group > 0, 0) < tl.load(ends + group):  # a group with no rows touches no memory
         outputs = tl.program_id(1) * HEIGHT + tl.arange(0, HEIGHT)
         inputs = tl.program_id(0) * _TILE + tl.arange(0, _TILE)
         grad_lines, x_lines, length = outputs % OUTPUTS, inputs % INPUTS, bands.to(tl.int64) * _TILE
-        product = tl.zeros((HEIGHT, _TILE), tl.float32)
+        acc = tl.zeros((HEIGHT, _TILE), tl.float32)
         for band in range(
             tl.load(padded_ends + group - 1, group > 0, 0) // _TILE, tl.load(padded_ends + group) // _TILE
         ):
@@ -116,16 +119,16 @@ def _add_grouped_weight_gradient(
             left = tl.load(grad + grad_lines[:, None] * length + places)
             right = tl.load(x + x_lines * length + places[:, None])
             if BY_BLOCK:
-                of_grad = tl.load(grad_scales + band * OUTPUTS + grad_lines)
-                product += tl.dot(left, right) * of_grad[:, None] * tl.load(x_scales + band * INPUTS + x_lines)
+                grad_scale = tl.load(grad_scales + band * OUTPUTS + grad_lines)
+                acc += tl.dot(left, right) * grad_scale[:, None] * tl.load(x_scales + band * INPUTS + x_lines)
             else:
-                product = tl.dot(left, right, product, max_num_imprecise_acc=_TILE)
+                acc = tl.dot(left, right, acc, max_num_imprecise_acc=_TILE)
         if not BY_BLOCK:
-            of_grad = tl.load(grad_scales + group * OUTPUTS + grad_lines)
-            product *= of_grad[:, None] * tl.load(x_scales + group * INPUTS + x_lines)
+            grad_scale = tl.load(grad_scales + group * OUTPUTS + grad_lines)
+            acc *= grad_scale[:, None] * tl.load(x_scales + group * INPUTS + x_lines)
         tile = total + group.to(tl.int64) * (OUTPUTS * INPUTS) + (outputs[:, None] * INPUTS + inputs)
         # No other program writes this tile. The add is atomic only to avoid loading the tile into registers.
-        tl.atomic_add(tile, product, (outputs < OUTPUTS)[:, None] & (inputs < INPUTS), sem="relaxed")
+        tl.atomic_add(tile, acc, (outputs < OUTPUTS)[:, None] & (inputs < INPUTS), sem="relaxed")
 
 
 def add_grouped_weight_gradient(
@@ -142,6 +145,7 @@ def add_grouped_weight_gradient(
 
 
 def matmuls(recipe: str, tiling: Tiling) -> GroupedMatmuls:
+    """Returns the experts' three matmuls for a recipe and a tiling."""
     return GroupedMatmuls(
         functools.partial(multiply_groups, recipe, tiling, True),
         functools.partial(multiply_groups, recipe, tiling, False),

@@ -1,1 +1,1 @@
-"""The matmuls of linear layers and LoRA, with weight gradients that accumulate in fp32 outside autograd."""
+"""This package holds the matmuls of linears and LoRA, whose weight gradients accumulate in fp32 outside autograd."""

@@ -1,8 +1,11 @@
-"""Linear layers and embeddings whose weight gradients bypass autograd.
+"""Implements linear layers and embeddings whose weight gradients bypass autograd, so that they can be deferred.
 
-A tapped linear has two extra zero-stride inputs. Its backward returns its input and its output gradient as
-their "gradients", so the pair leaves a compiled graph like any other gradient. Whoever made the taps then
-adds `grad.T @ x` straight into fp32, with no bf16 weight gradient in between.
+Zero-bubble pipeline schedules need the weight gradient apart from the input gradient. And gradient accumulation is
+more exact, and cheaper, if `grad.T @ x` is added straight into fp32 with no bf16 weight gradient in between.
+
+So a linear takes two extra zero-stride inputs, its weight-gradient hooks. Its backward returns its input and its output
+gradient as the "gradients" of those two, so both leave a compiled graph like any other gradient. The code that made the
+hooks then runs the matmul when it likes.
 """
 
 from typing import Any
@@ -15,6 +18,7 @@ from megatron_pp.kernels.linear.gradient_accumulation import MainGrad
 from megatron_pp.kernels.linear.matmul import Matmuls, add_rows
 
 WeightGradientHooks = tuple[Tensor, Tensor]
+"""The two placeholder inputs of a linear, whose "gradients" are its input and its output gradient."""
 
 
 class _Linear(torch.autograd.Function):
@@ -31,13 +35,13 @@ class _Linear(torch.autograd.Function):
         return ctx.matmuls.input_gradient(grad, weight, *converted), grad_weight, None, *[None] * len(converted)
 
 
-class _TappedLinear(torch.autograd.Function):
+class _DeferredLinear(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any,
         x: Tensor,
-        x_tap: Tensor,
-        grad_tap: Tensor,
+        input_hook: Tensor,
+        grad_hook: Tensor,
         kept: Tensor,
         weight: Tensor,
         matmuls: Matmuls,
@@ -62,10 +66,13 @@ def linear(
     matmuls: Matmuls,
     converted: tuple[Tensor, ...],
 ) -> Tensor:
-    """`x @ weight.T` for x of [tokens, in]. The taps get `kept`: x, or the part from which x was gathered."""
+    """Returns `x @ weight.T` for x of [tokens, in].
+
+    The hooks receive `kept` as the input. It is x, or the shard from which x was all-gathered.
+    """
     if gradient_hooks is None:
         return _Linear.apply(x, weight, matmuls, *converted)
-    return _TappedLinear.apply(x, *gradient_hooks, kept.detach(), weight.detach(), matmuls, *converted)
+    return _DeferredLinear.apply(x, *gradient_hooks, kept.detach(), weight.detach(), matmuls, *converted)
 
 
 class _Embedding(torch.autograd.Function):
@@ -81,7 +88,7 @@ class _Embedding(torch.autograd.Function):
 
 
 def embedding(ids: Tensor, weight: Tensor, main_grad: MainGrad | None) -> Tensor:
-    """A look-up whose backward touches only the rows that were read."""
+    """Looks up embeddings. With `main_grad`, the backward adds to only the rows that were read."""
     if main_grad is None:
         return torch.nn.functional.embedding(ids, weight)
     return _Embedding.apply(ids, weight, main_grad)

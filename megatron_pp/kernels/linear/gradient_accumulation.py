@@ -1,4 +1,12 @@
-"""A parameter's fp32 gradient accumulator, which kernels add to directly instead of filling `.grad`."""
+"""Implements gradient accumulation in fp32, and the queue that defers weight gradients.
+
+Each parameter has a `MainGrad`, an fp32 buffer that kernels add to directly instead of filling `.grad`. Each addition
+is a `Job`, which goes through the rank's `WeightQueue`. The queue has three modes:
+
+- By default, a job runs at once.
+- Under `collecting`, the caller receives all jobs. A zero-bubble schedule runs them when the pipeline would be idle.
+- Under `keeping_a_backlog`, the newest few jobs are held back, and run while a collective is in flight.
+"""
 
 import contextlib
 import functools
@@ -14,15 +22,18 @@ _JOBS_AHEAD = 2
 
 
 class Job(NamedTuple):
-    """One weight gradient."""
+    """The deferred computation of one weight gradient."""
 
     run: Callable[[], None]
     start_transfer: Callable[[], object] | None = None
-    """Starts a transfer that `run` needs, unless it has started."""
+    """A function that starts the all-gather that `run` needs, unless it has already started."""
 
 
 def run_jobs(jobs: deque[Job], keep: int = 0) -> None:
-    """Runs the oldest, one at a time so that each frees its operands, while the next ones' transfers travel."""
+    """Runs the oldest jobs until `keep` are left, and prefetches the operands of the next ones meanwhile.
+
+    They run one at a time, so that each frees its operands.
+    """
     while len(jobs) > keep:
         for job in itertools.islice(jobs, 1 + _JOBS_AHEAD):
             if job.start_transfer:
@@ -31,29 +42,29 @@ def run_jobs(jobs: deque[Job], keep: int = 0) -> None:
 
 
 class WeightQueue:
-    """Puts a backward's weight gradients off: until idle time in the pipeline, or until a wait for a transfer."""
+    """A queue that defers weight gradients until a pipeline bubble, or until a wait for a collective."""
 
     def __init__(self) -> None:
-        self._put_off: deque[Job] | None = None
+        self._deferred: deque[Job] | None = None
         self._backlog: deque[Job] | None = None
         self._recent = 0
 
     @property
     def is_collecting(self) -> bool:
-        return self._put_off is not None
+        return self._deferred is not None
 
     @contextlib.contextmanager
     def collecting(self) -> Iterator[deque[Job]]:
-        """The caller gets all the jobs of its body, to run when it likes."""
-        self._put_off = deque()
+        """Collects all the jobs of the `with` body, for the caller to run later."""
+        self._deferred = deque()
         try:
-            yield self._put_off
+            yield self._deferred
         finally:
-            self._put_off = None
+            self._deferred = None
 
     @contextlib.contextmanager
     def keeping_a_backlog(self) -> Iterator[None]:
-        """The newest jobs of its body wait for `fill_a_wait`, or for its end."""
+        """Holds back the newest jobs of the `with` body until `fill_a_wait` is called or the body ends."""
         self._backlog = deque()
         try:
             yield
@@ -62,8 +73,9 @@ class WeightQueue:
             self._backlog = None
 
     def add(self, job: Job) -> None:
-        if self._put_off is not None:
-            self._put_off.append(job)
+        """Runs the job now or defers it, according to the queue's mode."""
+        if self._deferred is not None:
+            self._deferred.append(job)
         elif self._backlog is not None:
             self._backlog.append(job)
             self._recent += 1
@@ -72,12 +84,12 @@ class WeightQueue:
             job.run()
 
     def fill_a_wait(self) -> None:
-        """Leaves half of the backlog for the next wait."""
+        """Runs half of the backlog to overlap with a collective, and leaves the rest for the next one."""
         if self._backlog:
             run_jobs(self._backlog, keep=len(self._backlog) // 2)
 
     def run_stale_jobs(self) -> None:
-        """Runs those in the backlog that were already there at the last call."""
+        """Runs the jobs that were already in the backlog at the previous call of this method."""
         if self._backlog:
             run_jobs(self._backlog, keep=self._recent)
         self._recent = 0
@@ -88,15 +100,23 @@ class WeightQueue:
 
 
 class MainGrad(NamedTuple):
+    """A parameter's fp32 gradient buffer, which Megatron-LM calls `main_grad`."""
+
     total: Tensor
     added: Callable[[], None]
-    """Called after each contribution, so that the owner knows when the gradient can be reduced."""
+    """A callback that follows each contribution, so that the owner knows when the gradient can be reduced."""
     queue: WeightQueue
     require_open: Callable[[], None] | None = None
-    """Set if `total` has memory only while its block's weight gradients run. It raises at any other time."""
+    """A check that raises unless `total` has memory.
+
+    It is set if `total` has memory only while its block's weight gradients run, as under FSDP.
+    """
 
     def add_soon(self, add: Callable[..., object], *operands: Tensor) -> None:
-        """For a sum that is too quick to be worth putting off. It waits only if `total` has no memory yet."""
+        """Runs an addition that is too quick to be worth deferring.
+
+        It is deferred only if `total` has no memory yet.
+        """
         if self.require_open and self.queue.is_collecting:
             self.contribute(add, *operands)
         else:

@@ -1,10 +1,10 @@
-"""LoRA on a dense linear that may fuse several projections: two matmuls, however many adapters it has.
+"""Implements LoRA on a dense linear that may fuse several projections, in two matmuls for any number of adapters.
 
 The adapters' A matrices are stacked, so the input is read once. Their B matrices make one block-diagonal matrix,
-whose product is added onto the frozen linear's result in place. Each parameter stays a tensor of its own, and gets its
-gradient through its taps (see linear.py), or through autograd if it has none.
+whose matmul adds onto the frozen linear's result in place. Each parameter stays a tensor of its own, and gets its
+gradient through its weight-gradient hooks (see deferred_gradients.py), or through autograd if it has none.
 
-The scale is the matmuls' alpha, and costs no pass. So `stacked_inner` and `add_stacked_term` only work as a pair: the
+The scale is the matmuls' alpha, and costs no pass. So `stacked_inner` and `add_stacked_term` only work together: the
 gradient that goes from the second to the first is already scaled.
 """
 
@@ -19,7 +19,7 @@ from megatron_pp.kernels.linear.deferred_gradients import WeightGradientHooks
 from megatron_pp.kernels.linear.matmul import Matmuls
 
 Columns = tuple[tuple[int, int], ...]
-"""For each adapter, where its projection starts and stops among the linear's output features."""
+"""The start and stop of each adapter's projection among the linear's output features."""
 
 
 def stack_a(weights: Sequence[Tensor]) -> Tensor:
@@ -54,7 +54,10 @@ def add_stacked_term(
     columns: Columns,
     scale: float,
 ) -> Tensor:
-    """Returns `y + inner @ B.T`. The taps get `kept`: `inner`, or the part from which that was gathered."""
+    """Returns `y + inner @ B.T`.
+
+    The hooks receive `kept` as the input. It is `inner`, or the shard from which that was all-gathered.
+    """
     stacked = stack_b(_detached_if(gradient_hooks, weights), columns, y.shape[1])
     return _AddTerm.apply(y, inner, stacked, kept.detach(), scale, columns, *_flat(gradient_hooks))
 
@@ -64,10 +67,10 @@ def _detached_if(gradient_hooks: Sequence[WeightGradientHooks], weights: Sequenc
 
 
 def _flat(gradient_hooks: Sequence[WeightGradientHooks]) -> list[Tensor]:
-    return [tap for pair in gradient_hooks for tap in pair]
+    return [hook for pair in gradient_hooks for hook in pair]
 
 
-def _scaled_product(left: Tensor, right: Tensor, scale: float) -> Tensor:
+def _scaled_matmul(left: Tensor, right: Tensor, scale: float) -> Tensor:
     out = right.new_empty(left.shape[0], right.shape[1])
     matmul.multiply_into(out, left, right, scale, False)
     return out
@@ -79,15 +82,20 @@ class _Inner(torch.autograd.Function):
         ctx: Any, x: Tensor, stacked: Tensor, matmuls: Matmuls, scale: float, *gradient_hooks: Tensor
     ) -> Tensor:
         ctx.save_for_backward(x, stacked)
-        ctx.matmuls, ctx.adapters, ctx.is_untapped = matmuls, len(gradient_hooks) // 2, stacked.requires_grad
-        return _scaled_product(x, stacked.T, scale)
+        ctx.matmuls = matmuls
+        ctx.adapters = len(gradient_hooks) // 2
+        ctx.uses_autograd = stacked.requires_grad
+        return _scaled_matmul(x, stacked.T, scale)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, stacked = ctx.saved_tensors
-        of_stacked = matmul.input_gradient(grad.T, x) if ctx.is_untapped else None
-        of_taps = [factor for part in grad.chunk(ctx.adapters, 1) for factor in (x, part)] if ctx.adapters else []
-        return ctx.matmuls.input_gradient(grad, stacked), of_stacked, None, None, *of_taps
+        grad_stacked = matmul.input_gradient(grad.T, x) if ctx.uses_autograd else None
+        hook_grads = []
+        if ctx.adapters:
+            for part in grad.chunk(ctx.adapters, 1):
+                hook_grads += [x, part]
+        return ctx.matmuls.input_gradient(grad, stacked), grad_stacked, None, None, *hook_grads
 
 
 class _AddTerm(torch.autograd.Function):
@@ -103,20 +111,21 @@ class _AddTerm(torch.autograd.Function):
         *gradient_hooks: Tensor,
     ) -> Tensor:
         ctx.save_for_backward(inner if stacked.requires_grad else kept, stacked)
-        ctx.scale, ctx.columns = scale, columns if gradient_hooks else ()
-        ctx.is_untapped = stacked.requires_grad
+        ctx.scale = scale
+        ctx.columns = columns if gradient_hooks else ()
+        ctx.uses_autograd = stacked.requires_grad
         total = y.clone()  # the compiler drops this copy, since nothing else reads `y`
         matmul.multiply_into(total, inner, stacked.T, 1.0, True)
-        # It drops this one too. Tracing makes the views of a tensor that was written in place again where they are
-        # first used, and cannot divide the graph if that is inside a recomputed part.
+        # The compiler drops this copy too. Tracing recreates the views of a tensor that was written in place where they
+        # are first used, and cannot partition the graph if that is inside an activation checkpoint.
         return total.clone() if torch.compiler.is_compiling() else total
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         inner, stacked = ctx.saved_tensors
-        of_stacked = matmul.input_gradient(grad.T, inner) if ctx.is_untapped else None
-        of_taps = []
+        grad_stacked = matmul.input_gradient(grad.T, inner) if ctx.uses_autograd else None
+        hook_grads = []
         for index, (start, stop) in enumerate(ctx.columns):
-            of_taps += [inner.chunk(len(ctx.columns), 1)[index], grad[:, start:stop]]
-        of_inner = _scaled_product(grad, stacked, ctx.scale)
-        return grad, of_inner, of_stacked, None, None, None, *of_taps
+            hook_grads += [inner.chunk(len(ctx.columns), 1)[index], grad[:, start:stop]]
+        grad_inner = _scaled_matmul(grad, stacked, ctx.scale)
+        return grad, grad_inner, grad_stacked, None, None, None, *hook_grads

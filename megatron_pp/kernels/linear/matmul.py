@@ -1,4 +1,7 @@
-"""Matrix products that are fast in bf16 everywhere, and that accumulate in fp32."""
+"""Implements a linear layer's three matmuls in PyTorch: the forward, the input gradient and the weight gradient.
+
+They accumulate in fp32, and are fast on bf16 tensors even on a CPU without bf16 instructions.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,37 +11,34 @@ from torch import Tensor
 
 from megatron_pp.utils.torch_internals import cpu_has_amx, cpu_multiplies_bf16
 
-# A linear layer's three matrix products (forward, input gradient, weight gradient), bundled as one kernel.
+CPU_MULTIPLIES_BF16 = cpu_multiplies_bf16()
+CPU_HAS_AMX = cpu_has_amx()
+
+# Outside compiled graphs, a large weight (the head) is multiplied in slices of its rows, so its fp32 copies stay small.
+_SLICE_ROWS = 4096
 
 
 @dataclass(frozen=True)
 class Matmuls:
-    """Routed experts have `GroupedMatmuls`."""
+    """The three matmuls of a linear layer, bundled as one kernel. Routed experts have `GroupedMatmuls`."""
 
     project: Callable[..., Tensor]
-    """(x, weight, *converted) -> `x @ weight.T`"""
+    """Maps (x, weight, *converted) to `x @ weight.T`."""
     input_gradient: Callable[..., Tensor]
-    """(grad, weight, *converted) -> `grad @ weight`"""
+    """Maps (grad, weight, *converted) to `grad @ weight`."""
     add_weight_gradient: Callable[..., None]
-    """(total, grad, x): adds `grad.T @ x` to the fp32 total."""
+    """Takes (total, grad, x), and adds `grad.T @ x` to the fp32 total."""
     convert: Callable[[Tensor], tuple[Tensor, ...]] | None = None
-    """(weight) -> `converted`, such as FP8 values and scales. The result is valid until the weight changes."""
-
-
-CPU_MULTIPLIES_BF16 = cpu_multiplies_bf16()
-CPU_HAS_AMX = cpu_has_amx()
-
-# Eager products with a wide weight (the head) go in slices of its rows, so fp32 copies stay small.
-_SLICE_ROWS = 4096
+    """Maps a weight to `converted`, such as its FP8 values and scales, which is valid until the weight changes."""
 
 
 def compute_dtype(tensor: Tensor) -> torch.dtype:
-    """The dtype to multiply `tensor` in. Without bf16 instructions, going through fp32 is several times faster."""
+    """Returns the dtype to multiply `tensor` in. A CPU without bf16 instructions is several times faster in fp32."""
     return torch.float32 if tensor.is_cpu and not CPU_MULTIPLIES_BF16 else tensor.dtype
 
 
 def uses_amx(dtype: torch.dtype) -> bool:
-    """Whether PyTorch multiplies this dtype on the CPU with Intel's matrix units."""
+    """Returns whether PyTorch multiplies this dtype on the CPU with Intel's matrix units."""
     return dtype == torch.bfloat16 and CPU_MULTIPLIES_BF16 and CPU_HAS_AMX
 
 
@@ -48,13 +48,13 @@ def _in_slices(weight: Tensor) -> bool:
 
 
 def project(x: Tensor, weight: Tensor, out: Tensor | None = None) -> Tensor:
-    """`x @ weight.T` for x of [tokens, in]. The result has the dtype of `out`, or else of the weight."""
+    """Returns `x @ weight.T` for x of [tokens, in]. The result has the dtype of `out`, or else of the weight."""
     dtype = compute_dtype(weight)
     x = x.to(dtype)
     if out is None and not _in_slices(weight):
-        product = x @ weight.to(dtype).T
+        result = x @ weight.to(dtype).T
         # Compiled by torch 2.11, an autograd.Function that returns a no-op `.to` silently gets zero gradients.
-        return product if dtype == weight.dtype else product.to(weight.dtype)
+        return result if dtype == weight.dtype else result.to(weight.dtype)
     if out is None:
         out = weight.new_empty(len(x), len(weight))
     step = _SLICE_ROWS if _in_slices(weight) else len(weight)
@@ -67,7 +67,7 @@ def project(x: Tensor, weight: Tensor, out: Tensor | None = None) -> Tensor:
 
 
 def input_gradient(grad: Tensor, weight: Tensor) -> Tensor:
-    """`grad @ weight` for grad of [tokens, out], in the weight's dtype."""
+    """Returns `grad @ weight` for grad of [tokens, out], in the weight's dtype."""
     dtype = compute_dtype(weight)
     if not _in_slices(weight):
         return (grad.to(dtype) @ weight.to(dtype)).to(weight.dtype)
@@ -78,7 +78,7 @@ def input_gradient(grad: Tensor, weight: Tensor) -> Tensor:
 
 
 def add_weight_gradient(total: Tensor, grad: Tensor, x: Tensor) -> None:
-    """`total += grad.T @ x`, where `total` is fp32."""
+    """Adds `grad.T @ x` to `total`, which is fp32."""
     dtype = compute_dtype(grad)
     x = x.to(dtype)
     if grad.dtype == torch.float32:
@@ -89,12 +89,12 @@ def add_weight_gradient(total: Tensor, grad: Tensor, x: Tensor) -> None:
         for rows, columns in zip(total.split(_SLICE_ROWS), grad.split(_SLICE_ROWS, dim=1), strict=True):
             if dtype == torch.float32:
                 rows.addmm_(columns.to(dtype).T, x)
-            else:  # the CPU has no product with bf16 inputs and an fp32 result
+            else:  # the CPU has no matmul with bf16 inputs and an fp32 result
                 rows.add_(columns.T @ x)
 
 
 def add_rounded_weight_gradient(total: Tensor, grad: Tensor, x: Tensor) -> None:
-    """Like `add_weight_gradient`, but the product is rounded to `grad`'s dtype, and added in a second pass."""
+    """Does what `add_weight_gradient` does, but rounds the result to `grad`'s dtype and adds it in a second pass."""
     total.add_(grad.T @ x.to(grad.dtype))
 
 
@@ -112,13 +112,13 @@ torch.library.define(_OPERATOR, "(Tensor(a!) out, Tensor left, Tensor right, flo
 torch.library.impl(_OPERATOR, "default", _multiply_into)
 torch.library.register_fake(_OPERATOR, lambda *_: None)
 multiply_into = torch.ops.megatron_pp.addmm_.default
-"""(out, left, right, scale, adds): writes or adds `scale * left @ right` to `out`, for the adapters' matmuls."""
+"""An operator of (out, left, right, scale, adds) that writes or adds `scale * left @ right` to `out`, for LoRA."""
 
 MATMULS = Matmuls(project, input_gradient, add_weight_gradient)
 
 
 def add_rows(total: Tensor, index: Tensor, rows: Tensor) -> None:
-    """`total[index] += rows`, in the form that is deterministic on the device."""
+    """Adds `rows` to `total[index]`, with the operation that is deterministic on the device."""
     if total.is_cuda:
         total.index_put_((index,), rows.to(total.dtype), accumulate=True)
     else:

@@ -1,1 +1,1 @@
-"""The output head fused with its loss, so that the full logits never exist."""
+"""This package fuses the output head with its loss, so that the full logits are never held in memory."""

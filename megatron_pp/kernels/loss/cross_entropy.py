@@ -1,7 +1,12 @@
-"""Cross-entropy in chunks of tokens. Each chunk of logits is overwritten with its own gradient.
+"""Implements fused linear cross-entropy: the output head and the loss together, in chunks of tokens.
 
-The fused loss multiplies the head only with the tokens that have a target. The host has the targets and lists those
-tokens, so it knows every chunk's size without waiting for the device.
+The logits of a micro-batch are often its largest tensor, so only one chunk of them exists at a time. For each chunk,
+the forward computes the logits, overwrites them with their own gradient, and multiplies that into the gradients of the
+hidden states and of the head's weight. The backward only scales those results.
+
+The head is multiplied only with the tokens that have a target. The host has the targets and lists those tokens, so it
+knows every chunk's size without waiting for the device. Under tensor parallelism each rank holds a shard of the
+vocabulary, which softmax.py handles.
 """
 
 from typing import Any
@@ -31,7 +36,7 @@ _LEAST_SKIPPED = 1 / 32  # of the tokens; skipping fewer would not pay for gathe
 def rows_with_targets(targets: Tensor, device: torch.device) -> Tensor | None:
     """Lists the tokens that the head must multiply, from `targets` on the host. Returns None for all of them.
 
-    The list holds places in the flattened targets. A few tokens without a target round its length up.
+    The list holds indices into the flattened targets. A few tokens without a target round its length up.
     """
     is_masked = targets.flatten() == NO_TARGET
     count = len(is_masked) - int(is_masked.sum())
@@ -42,30 +47,34 @@ def rows_with_targets(targets: Tensor, device: torch.device) -> Tensor | None:
 
 
 def spare_rows(vocab_size: int) -> int:
-    """The rows of zeros that follow a head in memory, and are multiplied with it."""
+    """Returns the number of rows of zeros that pad the head's vocabulary in memory, and are multiplied with it."""
     return -vocab_size % _VOCAB_MULTIPLE
 
 
 def with_spare_rows(matrix: Tensor, count: int) -> Tensor:
-    """A view of a head's weight or main gradient that takes in the zeros after it."""
+    """Returns a view of a head's weight or main gradient that includes the `count` rows of padding after it."""
     return matrix.detach().as_strided((len(matrix) + count, matrix.shape[1]), matrix.stride()) if count else matrix
 
 
 class ChunkedCrossEntropy:
-    """`scale` times the cross-entropy summed over the tokens that have a target.
+    """A loss that computes `scale` times the cross-entropy, summed over the tokens that have a target.
 
     A `z_loss` adds its gradient to that of the result, and nothing to its value.
     """
 
     def __init__(self, peers: Peers | None = None, first_id: int = 0, chunked_as_width: int | None = None) -> None:
-        self.softmax, self.matmuls = EAGER, MATMULS
-        self.peers, self.first_id = peers or Peers(), first_id
-        """The ranks that split the vocabulary, and where this one's part starts."""
+        self.softmax = EAGER
+        self.matmuls = MATMULS
+        self.peers = peers or Peers()
+        """The tensor-parallel ranks that shard the vocabulary."""
+        self.first_id = first_id
+        """The first token id of this rank's shard."""
         self.chunked_as_width = chunked_as_width
-        """Ranks that split the vocabulary unevenly must still cut the tokens alike."""
+        """The vocabulary size that sets the chunk length, so that ranks with uneven shards chunk the tokens alike."""
         self._host_chunk: Tensor | None = None
 
     def softmax_step(self, logits: Tensor, targets: Tensor, weights: Tensor, z_loss: ZLoss | None) -> Tensor:
+        """Returns the loss of one chunk, and overwrites its logits with their gradient."""
         return self.softmax.step(logits, targets, weights, self.peers, self.first_id, z_loss)
 
     def from_hidden(
@@ -79,25 +88,28 @@ class ChunkedCrossEntropy:
         z_loss: ZLoss | None = None,
         rows: Tensor | None = None,
     ) -> Tensor:
-        """Head and loss together. With the weight's `main_grad`, the result must be backpropagated unscaled.
+        """Applies the head to the hidden states and returns the loss.
 
-        `spare` rows of zeros follow the weight and its main gradient in memory. The softmax does not see their logits.
-        `rows` comes from `rows_with_targets`.
+        With the weight's `main_grad`, the result must be backpropagated unscaled. `spare` rows of zeros follow the
+        weight and its main gradient in memory, and the softmax does not see their logits. `rows` comes from
+        `rows_with_targets`.
         """
-        tokens, needs_grad = hidden.flatten(0, -2), torch.is_grad_enabled()
+        tokens = hidden.flatten(0, -2)
+        needs_grad = torch.is_grad_enabled()
         settings = self, needs_grad, spare, main_grad, z_loss, rows
         return _FusedHeadLoss.apply(tokens, weight, *_weigh(targets, scale), *settings)
 
     def from_logits(self, logits: Tensor, targets: Tensor, scale: Tensor, z_loss: ZLoss | None = None) -> Tensor:
-        """Consumes `logits`: they hold the gradient afterwards."""
+        """Returns the loss of logits that already exist, and overwrites them with their gradient."""
         tokens = chunk_tokens(self.chunked_as_width or logits.shape[-1], logits.device)
         return _LogitsLoss.apply(logits.flatten(0, -2), *_weigh(targets, scale), self, tokens, z_loss)
 
     def chunk_buffer(self, tokens: int, weight: Tensor, spare: int) -> Tensor:
+        """Returns the buffer that holds one chunk of logits."""
         shape = (min(tokens, chunk_tokens(self.chunked_as_width or len(weight), weight.device)), len(weight) + spare)
         if not weight.is_cpu:
             return weight.new_empty(shape)
-        # Kept, because faulting in fresh pages costs a CPU as much as the product that fills them.
+        # A CPU keeps the buffer, because faulting in fresh pages costs as much as the matmul that fills them.
         dtype = compute_dtype(weight)
         if self._host_chunk is None or (self._host_chunk.shape, self._host_chunk.dtype) != (shape, dtype):
             self._host_chunk = torch.empty(shape, dtype=dtype)
@@ -105,13 +117,14 @@ class ChunkedCrossEntropy:
 
 
 def chunk_tokens(vocab_size: int, device: torch.device) -> int:
+    """Returns the number of tokens in a chunk of logits."""
     if device.type != "cpu":
         return _GPU_CHUNK_TOKENS
     return _CPU_CHUNK_TOKENS * (2 if 2 * _CPU_CHUNK_TOKENS * vocab_size <= _CPU_CHUNK_ELEMENTS else 1)
 
 
 def z_loss_on(targets: Tensor, scale: Tensor, total: Tensor | None = None) -> ZLoss:
-    """`scale` times the z-loss summed over the tokens that have a target."""
+    """Returns the `ZLoss` that adds `scale` times the z-loss, summed over the tokens that have a target."""
     return ZLoss(_weigh(targets, scale)[1], total)
 
 
@@ -121,12 +134,13 @@ def new_input_gradient(hidden: Tensor, rows: Tensor | None) -> Tensor:
 
 
 def _weigh(targets: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
+    """Returns flat targets that are all valid ids, and each token's weight, which is 0 if it has no target."""
     targets = targets.flatten()
     return targets.clamp(min=0), (targets != NO_TARGET) * scale
 
 
 class _FusedHeadLoss(torch.autograd.Function):
-    """Gradients are made in the forward, while each chunk of logits exists."""
+    """The head and the loss. Their gradients are computed in the forward, while each chunk of logits exists."""
 
     @staticmethod
     def forward(
@@ -188,5 +202,6 @@ class _LogitsLoss(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        gradient, ctx.gradient = (ctx.gradient, None)  # the loss outlives its backward, and must not pin the logits
+        gradient = ctx.gradient
+        ctx.gradient = None  # the loss outlives its backward, and must not keep the logits alive
         return gradient.mul_(grad), *[None] * 5

@@ -11,22 +11,23 @@ from megatron_pp.kernels.loss.softmax import Softmax
 
 
 class LogitChunk(NamedTuple):
-    """Some tokens and their logits, which the next chunk overwrites."""
+    """A chunk of tokens and their logits, which the next chunk overwrites."""
 
     tokens: slice | Tensor
-    """Their places among all tokens."""
+    """The indices of the chunk's tokens among all tokens."""
     hidden: Tensor
-    """[chunk, hidden]"""
+    """Their hidden states, as [chunk, hidden]."""
     logits: Tensor
-    """[chunk, vocab + spare]. The spare logits are zeros, and stay so as gradients."""
+    """Their logits, as [chunk, vocab + spare]. The spare columns are zeros, and stay so as gradients."""
     softmax_input: Tensor
-    """The same memory without the spare columns. For a compiled softmax, rows of zeros fill it up to one shape."""
+    """A view of the logits without the spare columns. For a compiled softmax, rows of zeros pad it to one shape."""
     is_compiled: bool
 
     def take(self, per_token: Tensor) -> Tensor:
         """Returns this chunk's part of a vector over all tokens, with an element for each row of `softmax_input`."""
-        own, missing = per_token[self.tokens], len(self.softmax_input) - len(self.logits)
-        # Padding by nothing copies. A compiled graph would otherwise be tied to the shape of the tensor behind a view.
+        own = per_token[self.tokens]
+        missing = len(self.softmax_input) - len(self.logits)
+        # Even padding of 0 makes a copy. Given a view, a compiled graph would specialise on the shape of its base.
         return torch.nn.functional.pad(own, (0, missing)) if self.is_compiled else own
 
     def put(self, per_token: Tensor, values: Tensor) -> None:
@@ -41,12 +42,13 @@ def logit_chunks(
     hidden: Tensor, rows: Tensor | None, head: Tensor, vocab: int, buffer: Tensor, matmuls: Matmuls, softmax: Softmax
 ) -> Iterator[LogitChunk]:
     """Yields the chunks of `hidden[rows] @ head.T`, or of all tokens without `rows`. `head` has its spare rows."""
-    count, size = len(hidden if rows is None else rows), len(buffer)
+    count = len(hidden if rows is None else rows)
+    size = len(buffer)
     if not count and softmax.is_compiled:
         rows, count = None, 1  # a token without a target, so that the softmax compiles now and not in a later step
     for start in range(0, count, size):
-        run = slice(start, min(start + size, count))
-        tokens = run if rows is None else rows[run]
+        span = slice(start, min(start + size, count))
+        tokens = span if rows is None else rows[span]
         x = hidden[tokens] if isinstance(tokens, slice) else hidden.index_select(0, tokens)
         logits = matmuls.project(x, head, out=buffer[: len(x)])
         if softmax.is_compiled:

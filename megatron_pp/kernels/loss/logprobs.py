@@ -1,7 +1,7 @@
-"""Log-probabilities of target tokens straight from hidden states, so that the full logits never exist.
+"""Computes the log-probabilities of target tokens from hidden states in chunks, without holding the full logits.
 
-A loss over them may couple tokens, so their gradient is unknown until the backward. That therefore makes each
-chunk of logits a second time.
+A loss over them, such as DPO's, may couple tokens, so their gradient is unknown until the backward. The backward
+therefore computes each chunk of logits a second time.
 """
 
 from collections.abc import Iterator
@@ -37,10 +37,10 @@ def target_logprobs(
     z_loss: ZLoss | None = None,
     rows: Tensor | None = None,
 ) -> Tensor:
-    """fp32 in the shape of `targets`, and 0 where there is none. `loss` has the kernels and the vocabulary's split.
+    """Returns each target's log-probability, as fp32 in the shape of `targets`, with 0 where there is no target.
 
-    The backward also adds the gradient of `z_loss`, whatever the result's own is. `rows` comes from
-    `rows_with_targets`.
+    `loss` supplies the kernels and the sharding of the vocabulary. The backward also adds the gradient of `z_loss`,
+    whatever the gradient of the result is. `rows` comes from `rows_with_targets`.
     """
     settings = loss, spare, z_loss, rows
     logprobs = _TargetLogprobs.apply(hidden.flatten(0, -2), weight, main_grad, targets.flatten(), *settings)
@@ -50,7 +50,8 @@ def target_logprobs(
 def _chunks(
     hidden: Tensor, rows: Tensor | None, weight: Tensor, spare: int, loss: ChunkedCrossEntropy
 ) -> Iterator[LogitChunk]:
-    head, dtype = with_spare_rows(weight, spare), compute_dtype(weight)
+    head = with_spare_rows(weight, spare)
+    dtype = compute_dtype(weight)
     within_share = int(len(hidden) * _SHARE_OF_FP32_LOGITS * 4 / dtype.itemsize)
     small = max(1, _SMALL_CHUNK_ELEMENTS // len(head))
     size = min(len(hidden), chunk_tokens(len(head), head.device), max(within_share, small))
@@ -60,8 +61,9 @@ def _chunks(
 
 def _statistics(chunk: LogitChunk, columns: Tensor, softmax: Softmax) -> Tensor:
     """Returns [chunk, 2]: each token's log-sum-exp and target logit, within this rank's part of the vocabulary."""
-    logits, size = chunk.softmax_input, rows_at_a_time(chunk.softmax_input)
-    # Filled in place: small results that stayed between the large temporaries would fragment a CPU's heap.
+    logits = chunk.softmax_input
+    size = rows_at_a_time(logits)
+    # The result is filled in place: small tensors left between the large temporaries would fragment a CPU's heap.
     found = logits.new_empty(len(logits), 2, dtype=torch.float32)
     for *part, out in zip(logits.split(size), chunk.take(columns).split(size), found.split(size), strict=True):
         out.T.copy_(softmax.statistics(*part))
@@ -89,14 +91,19 @@ class _TargetLogprobs(torch.autograd.Function):
         if z_loss:
             z_loss.add_to_total(log_sum_exp)
         ctx.save_for_backward(hidden, weight, columns, log_sum_exp)
-        ctx.main_grad, ctx.loss, ctx.spare, ctx.z_loss, ctx.rows = main_grad, loss, spare, z_loss, rows
+        ctx.main_grad = main_grad
+        ctx.loss = loss
+        ctx.spare = spare
+        ctx.z_loss = z_loss
+        ctx.rows = rows
         return picked - log_sum_exp
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         hidden, weight, columns, log_sum_exp = ctx.saved_tensors
         assert ctx.main_grad or not weight.requires_grad
-        head, grad_hidden = with_spare_rows(weight, ctx.spare), new_input_gradient(hidden, ctx.rows)
+        head = with_spare_rows(weight, ctx.spare)
+        grad_hidden = new_input_gradient(hidden, ctx.rows)
         matmuls = ctx.loss.matmuls
         for chunk in _chunks(hidden, ctx.rows, weight, ctx.spare, ctx.loss):
             # A log-probability is minus a cross-entropy.

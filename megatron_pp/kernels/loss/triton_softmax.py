@@ -1,4 +1,4 @@
-"""Our own GPU kernels. Import this module only where Triton is known to be installed.
+"""Implements the two passes of cross-entropy as Triton kernels. Import this module only where Triton is installed.
 
 scripts/gpu_compile_check.sh builds them for sm_90 and sm_100, and tests their values in Triton's interpreter.
 """
@@ -20,7 +20,7 @@ def _softmax_statistics(
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """Each lane keeps its own highest logit and sum, so the row is read once."""
+    """Computes an online softmax: each lane keeps its own highest logit and sum, so the row is read once."""
     row = tl.program_id(0)
     logits += row.to(tl.int64) * stride
     highest, total = tl.full((BLOCK,), -1e30, tl.float32), tl.zeros((BLOCK,), tl.float32)
@@ -63,10 +63,10 @@ def _softmax_gradient(
     row, start = tl.program_id(0), tl.program_id(1) * BLOCK
     logits += row.to(tl.int64) * stride
     columns = start + tl.arange(0, BLOCK)
-    chances = tl.exp(_load_part(logits, start, 0.0, WIDTH, BLOCK) - tl.load(lse + row))
-    gradient = (chances - (columns == tl.load(targets + row)).to(tl.float32)) * tl.load(weights + row)
+    probs = tl.exp(_load_part(logits, start, 0.0, WIDTH, BLOCK) - tl.load(lse + row))
+    gradient = (probs - (columns == tl.load(targets + row)).to(tl.float32)) * tl.load(weights + row)
     if z_weights is not None:  # decided when the kernel is built
-        gradient += chances * (2 * tl.load(z_weights + row) * tl.load(lse + row))
+        gradient += probs * (2 * tl.load(z_weights + row) * tl.load(lse + row))
     if start + BLOCK <= WIDTH:
         tl.store(logits + columns, gradient)
     else:
@@ -74,7 +74,7 @@ def _softmax_gradient(
 
 
 def softmax_statistics(logits: Tensor, columns: Tensor) -> Tensor:
-    """`softmax.statistics` in one pass."""
+    """Does what `softmax.statistics` does, in one pass."""
     statistics = logits.new_empty(2, len(logits), dtype=torch.float32)
     _softmax_statistics[(len(logits),)](
         logits, columns.contiguous(), statistics, logits.stride(0), logits.shape[1], _block_for(logits), num_warps=8
@@ -83,7 +83,7 @@ def softmax_statistics(logits: Tensor, columns: Tensor) -> Tensor:
 
 
 def softmax_gradient(logits: Tensor, columns: Tensor, weights: Tensor, lse: Tensor, z_weights: Tensor | None) -> None:
-    """`softmax.to_gradient` in one pass."""
+    """Does what `softmax.to_gradient` does, in one pass."""
     width, block = logits.shape[1], _block_for(logits)
     vectors = (None if tensor is None else tensor.contiguous() for tensor in (columns, weights, lse, z_weights))
     _softmax_gradient[len(logits), triton.cdiv(width, block)](

@@ -1,6 +1,7 @@
-"""The z-loss of PaLM (arXiv 2204.02311): the square of each token's log-sum-exp, which keeps the logits from drifting.
+"""Defines the z-loss of PaLM (arXiv 2204.02311), which keeps the logits from drifting.
 
-The softmax of cross-entropy has that number already, so its kernels add this gradient as they write their own.
+It is the square of each token's log-sum-exp. The cross-entropy kernels have that number already, so they add this
+gradient as they write their own.
 """
 
 from typing import NamedTuple
@@ -9,12 +10,12 @@ from torch import Tensor
 
 
 class ZLoss(NamedTuple):
-    """A term for some tokens' logits. It reaches their gradient, and stays out of the loss that is returned."""
+    """The z-loss of some tokens. It adds to the gradient of their logits, but not to the loss that is returned."""
 
     weights: Tensor
-    """[tokens]: what each one's squared log-sum-exp is multiplied by."""
+    """The factor of each token's squared log-sum-exp, as [tokens]."""
     total: Tensor | None = None
-    """The weighted term is added to this."""
+    """An optional accumulator for the weighted z-loss, for logging."""
 
     def add_to_total(self, lse: Tensor) -> None:
         if self.total is not None:
@@ -22,4 +23,5 @@ class ZLoss(NamedTuple):
 
 
 def z_loss_of_tokens(z_loss: ZLoss | None, tokens: slice) -> ZLoss | None:
+    """Returns the z-loss restricted to a slice of the tokens, or None if there is no z-loss."""
     return z_loss and ZLoss(z_loss.weights[tokens], z_loss.total)

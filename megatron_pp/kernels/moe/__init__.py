@@ -1,1 +1,1 @@
-"""The kernels of a mixture of experts: routing indices, grouped GEMMs and fused activations."""
+"""This package holds the kernels of a mixture of experts: token permutation, grouped GEMMs and fused activations."""

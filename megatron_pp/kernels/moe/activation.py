@@ -1,6 +1,7 @@
-"""The routed experts' activations. Each takes [rows, 2 * width] and a gate for each row, and gives [rows, width].
+"""Implements the routed experts' SwiGLU activations, multiplied by the router's gate for each row.
 
-Gating before the experts' last product rather than after it is the same, and its output then need not be kept.
+Each takes [rows, 2 * width] and returns [rows, width]. Applying the gate before the experts' last matmul gives the same
+result as applying it after, and that matmul's output then need not be saved.
 """
 
 from torch import Tensor
@@ -15,7 +16,7 @@ def gated_swiglu(gate_up: Tensor, gates: Tensor) -> Tensor:
 
 
 def gated_clamped_swiglu(gate_up: Tensor, gates: Tensor, limit: float) -> Tensor:
-    """gpt-oss's. Its gate and up features alternate."""
+    """Applies the clamped SwiGLU of gpt-oss, whose gate and up features are interleaved."""
     gate, up = gate_up.unflatten(-1, (-1, 2)).unbind(-1)
     gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
     return (gate * (CLAMPED_SWIGLU_SLOPE * gate).sigmoid() * (up + 1) * gates[:, None]).to(gate_up.dtype)

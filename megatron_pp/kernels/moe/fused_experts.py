@@ -1,11 +1,11 @@
-"""The routed experts as one operation, in which no pass over memory lies between the matmuls.
+"""Implements the routed experts' MLP as one operation, with the permutation and SwiGLU fused into its grouped GEMMs.
 
 Forward: the first matmul gathers each expert's tokens as it loads them, and applies SwiGLU in its epilogue. The second
-gives a row for each choice, and the sum of each token's rows applies the gates.
+gives a row for each token and chosen expert. Each token's rows are then summed, weighted by the router's gates.
 
 Backward: the second matmul's input gradient gathers the tokens' gradients, and has SwiGLU's derivative in its
-epilogue. That also gives the gates' gradients, and makes the gated activations again for the weight gradient. So only
-the tokens and the pre-activations are kept.
+epilogue. That also gives the gates' gradients, and recomputes the gated activations for the weight gradient. So only
+the tokens and the pre-activations are saved.
 
 In the pre-activations and their gradient, each gate feature lies beside its up feature; see `Groups.interleaves`.
 """
@@ -26,10 +26,12 @@ class FusedKernel(NamedTuple):
     """The two matmuls that have an epilogue. `limit` is that of the clamped SwiGLU, or None for the usual one."""
 
     activate: Callable[..., tuple[Tensor, Tensor]]
-    """(x, gate_up weight, groups, second, bias, limit) -> the pre-activations, and the activations without gates."""
+    """Maps (x, gate_up weight, groups, second, bias, limit) to the pre-activations and the ungated activations."""
     differentiate: Callable[..., tuple[Tensor, Tensor, Tensor]]
-    """(grad, down weight, groups that run backwards, second, pre-activations, gates, limit) -> the pre-activations'
-    gradient, the gated activations, and the gates' gradient in fp32."""
+    """Maps (grad, down weight, backward groups, second, pre-activations, gates, limit) to three tensors.
+
+    They are the pre-activations' gradient, the gated activations, and the gates' gradient in fp32.
+    """
 
 
 def _activation(pre: Tensor, gates: Tensor, limit: float | None) -> Tensor:
@@ -57,19 +59,21 @@ def _plain_differentiate(
     gates: Tensor,
     limit: float | None,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    of_gated = GROUPED_MM.input_gradient(grad, weight, groups, second=second)
+    grad_gated = GROUPED_MM.input_gradient(grad, weight, groups, second=second)
     leaves = [tensor.detach().float().requires_grad_() for tensor in (pre, gates)]
     with torch.enable_grad():
         gated = _activation(leaves[0], leaves[1], limit)
-        of_pre, of_gates = torch.autograd.grad(gated, leaves, of_gated.float())
-    return of_pre.to(pre.dtype), gated.detach().to(pre.dtype), of_gates
+        grad_pre, grad_gates = torch.autograd.grad(gated, leaves, grad_gated.float())
+    return grad_pre.to(pre.dtype), gated.detach().to(pre.dtype), grad_gates
 
 
 PLAIN = FusedKernel(_plain_activate, _plain_differentiate)
-"""The same steps in PyTorch, with a pass for each epilogue."""
+"""The fallback kernel in PyTorch, in which each epilogue is a separate pass."""
 
 
 class FusedMLP(NamedTuple):
+    """The kernel, weights and settings of one layer's fused experts."""
+
     kernel: FusedKernel
     gate_up: ExpertLinear
     down: ExpertLinear
@@ -78,10 +82,12 @@ class FusedMLP(NamedTuple):
     """Whether the backward runs the first matmul again, so that the pre-activations need not be kept."""
 
     def first_groups(self, routes: Routes) -> Groups:
+        """Returns the groups of the first matmul, which gathers tokens and interleaves its result."""
         return routes.from_tokens._replace(interleaves=not self.limit)  # gpt-oss's weights are interleaved already
 
     def activate(self, x: Tensor, routes: Routes, inner: Tensor | None, bias: Tensor | None) -> tuple[Tensor, Tensor]:
-        weight, second = self.gate_up.base.weight, self.gate_up.forward_term(inner)
+        weight = self.gate_up.base.weight
+        second = self.gate_up.forward_term(inner)
         return self.kernel.activate(x, weight, self.first_groups(routes), second, bias, self.limit)
 
 
@@ -97,7 +103,8 @@ class _FusedExperts(torch.autograd.Function):
         mlp: FusedMLP,
         *_: Tensor,
     ) -> Tensor:
-        first_inner, by_row = mlp.gate_up.inner(x, mlp.first_groups(routes)), Groups(routes.ends)
+        first_inner = mlp.gate_up.inner(x, mlp.first_groups(routes))
+        by_row = Groups(routes.ends)
         pre, activated = mlp.activate(x, routes, first_inner, bias)
         second_inner = mlp.down.inner(activated, by_row)
         rows = mlp.down.output(activated, by_row, second_inner)
@@ -114,28 +121,28 @@ class _FusedExperts(torch.autograd.Function):
         if pre is None:
             pre, _ = mlp.activate(x, routes, first_inner, bias)
 
-        # The second matmul's rows were made without their gates, which therefore go into the factors of its gradients.
-        of_inner = mlp.down.of_inner(grad, second)
-        of_pre, gated, of_gates = mlp.kernel.differentiate(
-            grad, mlp.down.base.weight, second.backwards(), mlp.down.backward_term(of_inner), pre, gates, mlp.limit
+        # The second matmul's rows were computed without their gates, so the gates go into its gradients' operands.
+        grad_inner = mlp.down.grad_inner(grad, second)
+        grad_pre, gated, grad_gates = mlp.kernel.differentiate(
+            grad, mlp.down.base.weight, second.backwards(), mlp.down.backward_term(grad_inner), pre, gates, mlp.limit
         )
         gated_inner = None if second_inner is None else (second_inner * gates[:, None]).to(second_inner.dtype)
-        of_down = mlp.down.gradients(grad, gated, second, gated_inner, of_inner)
+        down_grads = mlp.down.gradients(grad, gated, second, gated_inner, grad_inner)
         del pre, gated
 
-        of_inner = mlp.gate_up.of_inner(of_pre, first)
-        of_x = mlp.gate_up.input_gradient(of_pre, first, of_inner) if ctx.needs_input_grad[0] else None
-        of_gate_up = mlp.gate_up.gradients(of_pre, x, first, first_inner, of_inner)
-        of_bias = None
+        grad_inner = mlp.gate_up.grad_inner(grad_pre, first)
+        grad_x = mlp.gate_up.input_gradient(grad_pre, first, grad_inner) if ctx.needs_input_grad[0] else None
+        gate_up_grads = mlp.gate_up.gradients(grad_pre, x, first, first_inner, grad_inner)
+        grad_bias = None
         if ctx.needs_input_grad[2]:  # a matmul has a fixed order of sums, unlike a scatter
-            of_bias = first.in_weight_order(routes.memberships().to(of_pre.dtype).T @ of_pre)
-        return of_x, of_gates, of_bias, None, None, None, *of_down, *of_gate_up
+            grad_bias = first.in_weight_order(routes.memberships().to(grad_pre.dtype).T @ grad_pre)
+        return grad_x, grad_gates, grad_bias, None, None, None, *down_grads, *gate_up_grads
 
 
 def fused_experts(x: Tensor, routes: Routes, gates: Tensor, bias: Tensor | None, mlp: FusedMLP) -> Tensor:
-    """Returns the sum of each token's experts' outputs, each times its gate. `routes` must have a row.
+    """Returns the sum of each token's expert outputs, weighted by its gates.
 
-    x is [tokens, hidden], `gates` is [tokens, top_k], and `bias` is that of `gate_up`.
+    x is [tokens, hidden], `gates` is [tokens, top_k], and `bias` is that of `gate_up`. `routes` must not be empty.
     """
     weights = *mlp.down.weights, *mlp.gate_up.weights
     return _FusedExperts.apply(x, routes.per_row(gates), bias, gates.detach(), routes, mlp, *weights)

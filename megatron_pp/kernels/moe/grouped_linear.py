@@ -1,7 +1,7 @@
-"""One linear of the routed experts with its LoRA adapters, forward and backward, over the kernels of grouped.py.
+"""Implements one linear layer of the routed experts with its LoRA adapters, on the kernels of grouped_gemm.py.
 
-The adapters are stacked as in low_rank.py. Their term is the `SecondMatmul` of the frozen matmul, in both directions,
-so it needs no tensor of its own, and each token's rows are summed once.
+The adapters are stacked as in linear/lora.py. Their term is the `SecondMatmul` of the frozen matmul, in both
+directions, so it needs no tensor of its own, and each token's rows are summed once.
 """
 
 import functools
@@ -26,16 +26,16 @@ class Matrices(NamedTuple):
     main_grad: MainGrad | None = None
 
     def gradient(self, grad: Tensor, x: Tensor, groups: Groups) -> Tensor | None:
-        """Hands the weight's gradient to `main_grad`, or without one returns it for autograd."""
+        """Adds the weight's gradient to `main_grad`, or returns it for autograd if there is no `main_grad`."""
 
         def add(total: Tensor, grad: Tensor, x: Tensor) -> None:
             if groups.row_count(x):  # without rows it is still a contribution, which the gradient's reduction counts
                 self.matmuls.add_weight_gradient(total, grad, x, groups)
 
-        return self.take(add, grad, x)
+        return self.accumulate(add, grad, x)
 
-    def take(self, add: Any, *operands: Tensor) -> Tensor | None:
-        """Does as `gradient`, for the one that `add(total, *operands)` adds."""
+    def accumulate(self, add: Any, *operands: Tensor) -> Tensor | None:
+        """Does what `gradient` does, for a gradient that `add(total, *operands)` computes."""
         if self.main_grad:
             self.main_grad.contribute(add, *operands)
         elif self.weight.requires_grad:
@@ -46,7 +46,7 @@ class Matrices(NamedTuple):
 
 
 class GroupedAdapters(NamedTuple):
-    """The adapters of one linear. Without `a`, the caller makes the rows that `b` multiplies, and scales them."""
+    """The LoRA adapters of one linear. Without `a`, the caller computes and scales the rows that `b` multiplies."""
 
     a: tuple[Matrices, ...]
     b: tuple[Matrices, ...]
@@ -55,9 +55,10 @@ class GroupedAdapters(NamedTuple):
 
 
 class ExpertLinear(NamedTuple):
-    """The steps of a forward and a backward. All take the `Groups` of the forward.
+    """One linear of the routed experts, with a method for each step of its forward and backward.
 
-    `inner` is the rows between the adapters' A and B, and `of_inner` its gradient. Both are None without adapters.
+    All methods take the `Groups` of the forward. `inner` is the low-rank activations between the adapters' A and B
+    matrices, and `grad_inner` is their gradient. Both are None without adapters.
     """
 
     base: Matrices
@@ -65,17 +66,20 @@ class ExpertLinear(NamedTuple):
 
     @property
     def weights(self) -> list[Tensor]:
-        """Lists them in the order of `gradients`."""
-        of_adapters = self.adapters.b + self.adapters.a if self.adapters else ()
-        return [matrices.weight for matrices in (*of_adapters, self.base)]
+        """Lists the weights in the order of `gradients`: the B matrices, the A matrices, and the base weight."""
+        adapter_weights = self.adapters.b + self.adapters.a if self.adapters else ()
+        return [matrices.weight for matrices in (*adapter_weights, self.base)]
 
     def inner(self, x: Tensor, groups: Groups) -> Tensor | None:
+        """Returns the scaled rows `x @ A.T`, or None without adapters."""
         if self.adapters is None:
             return None
-        project, by_row = self.adapters.a[0].matmuls.project, groups._replace(gives_tokens=False, interleaves=False)
+        project = self.adapters.a[0].matmuls.project
+        by_row = groups._replace(gives_tokens=False, interleaves=False)
         return project(x, self._stacked_a(), by_row).mul_(self.adapters.scale)
 
-    def of_inner(self, grad: Tensor, groups: Groups) -> Tensor | None:
+    def grad_inner(self, grad: Tensor, groups: Groups) -> Tensor | None:
+        """Returns the scaled rows `grad @ B`, or None without adapters."""
         if self.adapters is None:
             return None
         by_row = groups._replace(takes_tokens=False).backwards()
@@ -84,27 +88,26 @@ class ExpertLinear(NamedTuple):
     def forward_term(self, inner: Tensor | None) -> SecondMatmul | None:
         return None if inner is None else (inner, self._stacked_b())
 
-    def backward_term(self, of_inner: Tensor | None) -> SecondMatmul | None:
-        return (of_inner, self._stacked_a()) if self.adapters and self.adapters.a and of_inner is not None else None
+    def backward_term(self, grad_inner: Tensor | None) -> SecondMatmul | None:
+        return (grad_inner, self._stacked_a()) if self.adapters and self.adapters.a and grad_inner is not None else None
 
     def output(self, x: Tensor, groups: Groups, inner: Tensor | None) -> Tensor:
         return self._multiply(x, groups, self.forward_term(inner), is_forward=True)
 
-    def input_gradient(self, grad: Tensor, groups: Groups, of_inner: Tensor | None) -> Tensor:
-        return self._multiply(grad, groups.backwards(), self.backward_term(of_inner), is_forward=False)
+    def input_gradient(self, grad: Tensor, groups: Groups, grad_inner: Tensor | None) -> Tensor:
+        return self._multiply(grad, groups.backwards(), self.backward_term(grad_inner), is_forward=False)
 
     def gradients(
-        self, grad: Tensor, x: Tensor | None, groups: Groups, inner: Tensor | None, of_inner: Tensor | None
+        self, grad: Tensor, x: Tensor | None, groups: Groups, inner: Tensor | None, grad_inner: Tensor | None
     ) -> list[Tensor | None]:
-        """Makes the gradient of each of `weights`. `x` may be None if only B matrices are trained."""
+        """Computes the gradient of each of `weights`. `x` may be None if only B matrices are trained."""
         found = []
-        if self.adapters and inner is not None and of_inner is not None:
+        if self.adapters and inner is not None and grad_inner is not None:
             found += self._gradients_of_b(self.adapters, grad, inner, groups._replace(takes_tokens=False))
             by_row = groups._replace(gives_tokens=False, interleaves=False)
-            parts = of_inner.chunk(len(self.adapters.b), 1)
-            found += [
-                a.gradient(part, x, by_row) for a, part in zip(self.adapters.a, parts, strict=False) if x is not None
-            ]
+            parts = grad_inner.chunk(len(self.adapters.b), 1)
+            if x is not None:
+                found += [a.gradient(part, x, by_row) for a, part in zip(self.adapters.a, parts, strict=False)]
         return [*found, None if x is None else self.base.gradient(grad, x, groups)]
 
     def _gradients_of_b(
@@ -120,17 +123,18 @@ class ExpertLinear(NamedTuple):
                 for b, (features, ranks) in zip(adapters.b, blocks, strict=True)
             ]
 
-        # A projection's features are every second one. So one matmul reads them all, and each B takes its block.
+        # The projections' features are interleaved. So one matmul computes all the gradients, and each B takes its
+        # block.
         @functools.cache
-        def of_stacked() -> Tensor:
+        def stacked_gradient() -> Tensor:
             total = grad.new_zeros(len(groups.ends), grad.shape[1], inner.shape[1], dtype=torch.float32)
             adapters.b[0].matmuls.add_weight_gradient(total, grad, inner, groups)
             return total
 
         def add(features: slice, ranks: slice, total: Tensor) -> None:
-            total.add_(of_stacked()[:, features, ranks])
+            total.add_(stacked_gradient()[:, features, ranks])
 
-        return [b.take(functools.partial(add, *block)) for b, block in zip(adapters.b, blocks, strict=True)]
+        return [b.accumulate(functools.partial(add, *block)) for b, block in zip(adapters.b, blocks, strict=True)]
 
     def _multiply(self, x: Tensor, groups: Groups, second: SecondMatmul | None, is_forward: bool) -> Tensor:
         weight, matmuls, converted, _ = self.base
@@ -152,12 +156,14 @@ class ExpertLinear(NamedTuple):
 
 
 class _GroupedLinear(torch.autograd.Function):
-    """A rank's experts may get no rows at all, which the kernels never see."""
+    """The autograd function of an `ExpertLinear`. If a rank's experts get no rows at all, it calls no kernel."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, inner: Tensor | None, groups: Groups, linear: ExpertLinear, *_: Tensor) -> Tensor:
         base, adapters = linear
-        ctx.groups, ctx.inputs, ctx.has_rows = groups, x.shape, groups.row_count(x) > 0
+        ctx.groups = groups
+        ctx.inputs = x.shape
+        ctx.has_rows = groups.row_count(x) > 0
         ctx.linear = linear._replace(base=base._replace(converted=()))
         if adapters and inner is None:
             rank = sum(a.weight.shape[1] for a in adapters.a)
@@ -171,17 +177,19 @@ class _GroupedLinear(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, inner, *converted = ctx.saved_tensors
-        groups, linear = ctx.groups, ctx.linear._replace(base=ctx.linear.base._replace(converted=tuple(converted)))
-        of_x, of_inner = None, linear.of_inner(grad, groups) if ctx.has_rows else inner
+        groups = ctx.groups
+        linear = ctx.linear._replace(base=ctx.linear.base._replace(converted=tuple(converted)))
+        grad_inner = linear.grad_inner(grad, groups) if ctx.has_rows else inner
+        grad_x = None
         if ctx.needs_input_grad[0]:
-            of_x = linear.input_gradient(grad, groups, of_inner) if ctx.has_rows else grad.new_zeros(ctx.inputs)
-        of_weights = linear.gradients(grad, x, groups, inner, of_inner)
-        return of_x, of_inner if ctx.needs_input_grad[1] else None, None, None, *of_weights
+            grad_x = linear.input_gradient(grad, groups, grad_inner) if ctx.has_rows else grad.new_zeros(ctx.inputs)
+        weight_grads = linear.gradients(grad, x, groups, inner, grad_inner)
+        return grad_x, grad_inner if ctx.needs_input_grad[1] else None, None, None, *weight_grads
 
 
 def grouped_linear(x: Tensor, linear: ExpertLinear, groups: Groups, inner: Tensor | None = None) -> Tensor:
     """Multiplies the rows of group g by `weight[g].T`, and adds the adapters' term.
 
-    The result is in `compute_dtype`, which spares a CPU without bf16 a conversion at each product.
+    The result is in `compute_dtype`, which spares a CPU without bf16 a conversion at each matmul.
     """
     return _GroupedLinear.apply(x.to(compute_dtype(linear.base.weight)), inner, groups, linear, *linear.weights)

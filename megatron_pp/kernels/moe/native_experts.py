@@ -1,4 +1,7 @@
-"""The experts' products on a CPU. They read tokens where those lie, and add each row's result straight to its token."""
+"""Runs the experts' grouped GEMMs on a CPU through the C++ kernel, native/gemm.cpp.
+
+The kernel gathers tokens as it loads them, and adds each row's result straight to its token.
+"""
 
 from dataclasses import replace
 
@@ -14,7 +17,8 @@ def multiply_groups(
     x: Tensor, weight: Tensor, groups: Groups, transposed: bool, second: SecondMatmul | None = None
 ) -> Tensor:
     def multiply(left: Tensor, right: Tensor, adds: bool, index: Tensor | None) -> None:
-        matrices, out_index = right.mT if transposed else right, groups.backwards().tokens_to_gather()
+        matrices = right.mT if transposed else right
+        out_index = groups.backwards().tokens_to_gather()
         gemm.multiply_groups(left, matrices, groups.ends, out, adds, left_index=index, out_index=out_index)
 
     shape = groups.result_count(x), weight.shape[1 if transposed else 2]

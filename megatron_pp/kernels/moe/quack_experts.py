@@ -1,4 +1,4 @@
-"""The experts' matmuls through QuACK, on Hopper and Blackwell. Import this module only where it is installed.
+"""Runs the experts' GEMMs through QuACK, on Hopper and Blackwell. Import this module only where it is installed.
 
 QuACK's own autotuning stays off: it would add into real gradients, and choose differently on each rank. Each call is
 given one of the tiles in tilings.py instead. The calls were written against release 0.6.5.
@@ -27,7 +27,7 @@ _gemm = gemm_interface.gemm_tuned.fn  # the one entry to the plain matmul that t
 
 
 def _once_for_each(convert: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
-    """All six matmuls of a layer have the same indices, so each is converted once, and kept as long as they are."""
+    """Caches a conversion of index tensors for as long as they live, since all six matmuls of a layer share them."""
     converted = WeakTensorKeyDictionary()
 
     def lookup(indices: Tensor) -> Tensor:
@@ -62,7 +62,8 @@ def _by_rows(groups: Groups, tile: QuackTile) -> dict[str, Any]:
     return {"cu_seqlens_m": _bounds(groups.ends), "A_idx": tokens, "config": _config(tile, tokens is not None)}
 
 
-def _halves(groups: Groups, operand: str = "B") -> tuple[str] | None:
+def _concat_layout(groups: Groups, operand: str = "B") -> tuple[str] | None:
+    """Returns QuACK's `concat_layout`, which names the operand whose gate and up halves it must interleave."""
     return (operand,) if groups.interleaves else None
 
 
@@ -78,12 +79,12 @@ def multiply_groups(
     matrices = weight.mT if transposed else weight
     term = second and _second_term(second, groups, transposed, tile)
     rows = x.new_empty(groups.row_count(x), matrices.shape[2]) if term is None else term
-    _gemm(x.contiguous(), matrices, rows, term, concat_layout=_halves(groups), **_by_rows(groups, tile))
+    _gemm(x.contiguous(), matrices, rows, term, concat_layout=_concat_layout(groups), **_by_rows(groups, tile))
     return groups.result_of(rows)
 
 
 def add_grouped_weight_gradient(total: Tensor, grad: Tensor, x: Tensor, groups: Groups, *, tile: QuackTile) -> None:
-    """Adds each group's weight gradient to its fp32 total. Only the left factor can be gathered."""
+    """Adds each group's weight gradient to its fp32 total. Only the left operand can be gathered."""
     left, right, out = (x, grad, total.mT) if groups.takes_tokens else (grad, x, total)
     gathers = groups.takes_tokens or groups.gives_tokens
     _gemm(
@@ -91,7 +92,7 @@ def add_grouped_weight_gradient(total: Tensor, grad: Tensor, x: Tensor, groups: 
         cu_seqlens_k=_bounds(groups.ends),
         A_idx=_as_int32(groups.tokens) if gathers and groups.tokens is not None else None,
         add_to_output=True,
-        concat_layout=_halves(groups, "out"),
+        concat_layout=_concat_layout(groups, "out"),
         config=_config(tile, gathers),
     )
 
@@ -106,13 +107,13 @@ def activate(
     *,
     tile: QuackTile,
 ) -> tuple[Tensor, Tensor]:
-    """See `FusedKernel.activate`. The clamped form needs a bias, and takes no second product."""
+    """Implements `FusedKernel.activate`. The clamped SwiGLU needs a bias, and takes no `SecondMatmul`."""
     x, arguments = x.contiguous(), _by_rows(groups, tile)
     bias = None if bias is None else groups.in_result_order(bias)
     if not limit:
         term = second and _second_term(second, groups, True, tile)
         return gemm_interface.gemm_act(
-            x, weight.mT, term, bias, "swiglu", tuned=False, concat_layout=_halves(groups), **arguments
+            x, weight.mT, term, bias, "swiglu", tuned=False, concat_layout=_concat_layout(groups), **arguments
         )
     rows, outputs = groups.row_count(x), weight.shape[1]
     out = {"D": x.new_empty(rows, outputs), "activated": x.new_empty(rows, outputs // 2)}
@@ -131,7 +132,10 @@ def differentiate(
     *,
     tile: QuackTile,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """See `FusedKernel.differentiate`. The pre-activations take the place that a second product's term would need."""
+    """Implements `FusedKernel.differentiate`.
+
+    It takes no `SecondMatmul`, since the pre-activations occupy the operand that its result would need.
+    """
     assert second is None
     grad, gates = grad.contiguous(), gates.float().contiguous()
     arguments = {"tuned": False, "dynamic_scheduler": False, **_by_rows(groups, tile)}
@@ -140,8 +144,8 @@ def differentiate(
             grad, weight, pre, "swiglu", colvec_scale=gates, colvec_reduce=True, **arguments
         )
     out = {"D": torch.empty_like(pre), "gated": pre.new_empty(len(pre), pre.shape[1] // 2)}
-    of_gates = _clamped_backward(limit)(grad, weight, pre, out=out, gates=gates, **arguments)["of_gates"]
-    return out["D"], out["gated"], of_gates
+    grad_gates = _clamped_backward(limit)(grad, weight, pre, out=out, gates=gates, **arguments)["of_gates"]
+    return out["D"], out["gated"], grad_gates
 
 
 # QuACK has gpt-oss's activation, but its ready-made epilogues leave the limit out. An epilogue is traced for one pair
@@ -159,8 +163,8 @@ def _clamped_forward(limit: float) -> Any:
 def _clamped_backward(limit: float) -> Any:
     def epilogue(acc: Any, c: Any, gates: Any) -> dict[str, Any]:
         gate, up = unpack(c)
-        of_gate, of_up, activated = dswiglu_oai(gate, up, acc * gates, CLAMPED_SWIGLU_SLOPE, limit)
-        return {"D": pack(of_gate, of_up), "gated": activated * gates, "of_gates": (activated, acc)}
+        grad_gate, grad_up, activated = dswiglu_oai(gate, up, acc * gates, CLAMPED_SWIGLU_SLOPE, limit)
+        return {"D": pack(grad_gate, grad_up), "gated": activated * gates, "of_gates": (activated, acc)}
 
     operands, sums = {"gates": ColVecLoad("gates")}, {"of_gates": ColVecReduce("of_gates", scaled=True)}
     return gemm_epilogue(outputs=("gated",), ops=operands, reduces=sums, mode="packed_cd_b16x2")(epilogue)

@@ -1,5 +1,12 @@
-"""Which token each expert's rows come from. Only these indices are sorted; products gather the tokens themselves."""
+"""Computes the indices that permute tokens to their experts, and unpermutes the experts' outputs.
 
+A token that chose top_k experts becomes top_k rows. The rows are sorted by expert, and the rows of one expert are a
+group. Only the indices are sorted: the grouped GEMMs gather the tokens themselves, so no permuted copy is needed.
+
+`Routes` holds the indices of one layer. `Groups` is the view of them that one grouped GEMM takes.
+"""
+
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -9,18 +16,21 @@ from megatron_pp.device.triton_support import runs_triton
 
 
 class Groups(NamedTuple):
-    """How one grouped product finds its rows."""
+    """The indices that tell one grouped GEMM which rows belong to each expert, and where they are read and written."""
 
     ends: Tensor
-    """int32: group g has the rows from `ends[g - 1]` to `ends[g]`. Every row belongs to a group."""
+    """The end of each group, as int32.
+
+    Group g has the rows from `ends[g - 1]` to `ends[g]`, and every row has a group.
+    """
     tokens: Tensor | None = None
-    """[rows]: each row's token."""
+    """The token of each row, as [rows]."""
     places: Tensor | None = None
-    """[tokens, top_k]: each token's rows. A place beyond the last row stands for none."""
+    """The rows of each token, as [tokens, top_k]. An index beyond the last row means that there is no such row."""
     takes_tokens: bool = False
-    """Whether the input has a line for each token, rather than for each row."""
+    """Whether the input is indexed by token, so that the GEMM must gather its rows."""
     gives_tokens: bool = False
-    """Whether the result has one for each token, which is the sum of its rows."""
+    """Whether the result is indexed by token, so that the GEMM must sum each token's rows."""
     interleaves: bool = False
     """Whether the forward's result takes its features from the two halves of the weight's rows in turn.
 
@@ -29,7 +39,7 @@ class Groups(NamedTuple):
     """
 
     def backwards(self) -> "Groups":
-        """For the product that gives the input's gradient."""
+        """Returns the groups of the GEMM that computes the input's gradient."""
         return self._replace(takes_tokens=self.gives_tokens, gives_tokens=self.takes_tokens)
 
     def row_count(self, x: Tensor) -> int:
@@ -39,15 +49,20 @@ class Groups(NamedTuple):
         return len(self.places) if self.places is not None and self.gives_tokens else self.row_count(x)
 
     def rows_of(self, x: Tensor) -> Tensor:
-        """A product's input, with a line for each row."""
+        """Returns a GEMM's input indexed by row, gathering it from the tokens if necessary."""
         tokens = self.tokens_to_gather()
         return x if tokens is None else x.index_select(0, tokens)
 
+    def rows_by_group(self, x: Tensor) -> Sequence[Tensor]:
+        """Returns a GEMM's input as one tensor for each group. On a GPU, the host waits for the row counts."""
+        return self.rows_of(x).tensor_split(self.ends[:-1].tolist())
+
     def result_of(self, rows: Tensor) -> Tensor:
+        """Returns a GEMM's result from its rows, summing those of each token if `gives_tokens`."""
         return sum_rows(rows, self.places) if self.places is not None and self.gives_tokens else rows
 
     def tokens_to_gather(self) -> Tensor | None:
-        """Returns the line of the input that each row comes from, or None if the input has a line for each row."""
+        """Returns the token that each row comes from, or None if the input is already indexed by row."""
         return self.tokens if self.takes_tokens else None
 
     def in_weight_order(self, rows: Tensor) -> Tensor:
@@ -60,19 +75,22 @@ class Groups(NamedTuple):
 
 
 class Routes(NamedTuple):
-    """The tokens' choices, sorted by group. Each becomes a row."""
+    """The tokens' choices of experts, sorted by expert. Each choice becomes a row. `Groups` explains the fields."""
 
     choices: Tensor
-    """[rows]: each row's index into a flattened [tokens, top_k]."""
+    """The index of each row in a flattened [tokens, top_k], as [rows]."""
     tokens: Tensor
     places: Tensor
     ends: Tensor
     is_real: Tensor | None = None
-    """[rows]: False for those that only fill a group up."""
+    """A mask over the rows that is False for padding, or None if there is no padding."""
 
     @staticmethod
     def of(chosen: Tensor, groups: int) -> "Routes":
-        """`chosen` is [tokens, top_k]. A choice of `groups` itself is no group's; `first` cuts those off."""
+        """Sorts the choices [tokens, top_k] by group.
+
+        A choice equal to `groups` belongs to no group. Those rows come last, and `first` drops them.
+        """
         # A radix sort makes a pass for each byte of its keys.
         keys, choices = chosen.flatten().to(torch.int16 if groups < 2**15 else torch.int32).sort(stable=True)
         places = torch.empty_like(choices).scatter(0, choices, torch.arange(len(keys), device=keys.device))
@@ -81,48 +99,53 @@ class Routes(NamedTuple):
         return Routes(choices, choices // chosen.shape[1], places.view(chosen.shape), ends)
 
     def first(self, rows: int) -> "Routes":
+        """Returns the routes with only their first `rows` rows."""
         return self._replace(choices=self.choices[:rows], tokens=self.tokens[:rows])
 
     def padded(self, multiple: int) -> "Routes":
-        """Fills each group up to a multiple, with rows that repeat the first choice and that no token has."""
-        counts, rows = self.ends.diff(prepend=self.ends.new_zeros(1)), len(self.choices)
+        """Pads each group to a multiple, with rows that repeat the first choice and that belong to no token."""
+        counts = self.ends.diff(prepend=self.ends.new_zeros(1))
+        rows = len(self.choices)
         added = -counts % multiple
-        added[-1] += -(rows + added.sum()) % (8 * multiple)  # products over all groups get few shapes too
+        added[-1] += -(rows + added.sum()) % (8 * multiple)  # matmuls over all groups get few shapes too
         total = rows + int(added.sum())
         moved = torch.arange(rows) + (added.cumsum(0) - added).repeat_interleave(counts)
         choices = self.choices.new_zeros(total).index_put_((moved,), self.choices)
         places = torch.cat([moved, moved.new_full((1,), total)])[self.places.clamp(max=rows)]
-        ends, is_real = (counts + added).cumsum(0, dtype=torch.int32), torch.zeros(total).index_fill_(0, moved, 1) > 0
+        ends = (counts + added).cumsum(0, dtype=torch.int32)
+        is_real = torch.zeros(total).index_fill_(0, moved, 1) > 0
         return Routes(choices, choices // self.places.shape[1], places, ends, is_real)
 
     def per_row(self, values: Tensor) -> Tensor:
-        """[tokens, top_k] -> [rows], with zeros for filling."""
+        """Permutes [tokens, top_k] to [rows], with zeros for padding."""
         found = values.flatten().index_select(0, self.choices)
         return found if self.is_real is None else found * self.is_real
 
     def by_group(self, values: Tensor) -> Tensor:
-        """[tokens, top_k] -> [tokens, groups], with zeros for the groups that a token did not choose."""
+        """Scatters [tokens, top_k] to [tokens, groups], with zeros for the groups that a token did not choose."""
         groups = torch.searchsorted(self.ends, self.places.to(self.ends.dtype), right=True)
         return values.new_zeros(len(values), len(self.ends) + 1).scatter(1, groups, values)[:, :-1]
 
     def memberships(self) -> Tensor:
-        """[rows, groups]: whether a row is that group's."""
+        """Returns a [rows, groups] mask that is true where a row belongs to a group."""
         rows = torch.arange(len(self.choices), device=self.ends.device, dtype=self.ends.dtype)[:, None]
         return (rows < self.ends) & (rows >= torch.nn.functional.pad(self.ends[:-1], (1, 0)))
 
     @property
     def from_tokens(self) -> Groups:
+        """Returns the groups of a GEMM that gathers its input from tokens."""
         return Groups(self.ends, self.tokens, self.places, takes_tokens=True)
 
     @property
     def to_tokens(self) -> Groups:
+        """Returns the groups of a GEMM that sums its result into tokens."""
         return Groups(self.ends, self.tokens, self.places, gives_tokens=True)
 
 
 def sum_rows(rows: Tensor, places: Tensor, gates: Tensor | None = None) -> Tensor:
-    """Sums each token's rows in fp32, each times its gate if `gates` gives one for each place.
+    """Unpermutes the rows: sums those of each token in fp32, weighted by `gates` [tokens, top_k] if it is given.
 
-    It gathers them, since a scatter's order would not be fixed.
+    It gathers the rows, since a scatter would not be deterministic.
     """
     if not len(rows):
         return rows.new_zeros(len(places), rows.shape[1])
@@ -134,22 +157,24 @@ def sum_rows(rows: Tensor, places: Tensor, gates: Tensor | None = None) -> Tenso
 
 
 def plain_sum_rows(rows: Tensor, places: Tensor, gates: Tensor | None = None) -> Tensor:
-    held, exists = places.clamp(max=len(rows) - 1), (places < len(rows)).to(rows.dtype)
+    """Does what `sum_rows` does, in PyTorch."""
+    clamped = places.clamp(max=len(rows) - 1)
+    exists = (places < len(rows)).to(rows.dtype)
     weights = exists if gates is None else exists * gates.to(rows.dtype)
-    return torch.nn.functional.embedding_bag(held, rows, mode="sum", per_sample_weights=weights)
+    return torch.nn.functional.embedding_bag(clamped, rows, mode="sum", per_sample_weights=weights)
 
 
 class _Regroup(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, groups: Groups) -> Tensor:
-        ctx.way_back = groups.backwards()
+        ctx.backward_groups = groups.backwards()
         return groups.result_of(groups.rows_of(x))
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return ctx.way_back.result_of(ctx.way_back.rows_of(grad)), None
+        return ctx.backward_groups.result_of(ctx.backward_groups.rows_of(grad)), None
 
 
 def regroup(x: Tensor, groups: Groups) -> Tensor:
-    """The gather or the sum of a grouped product, without the product."""
+    """Permutes tokens to rows, or unpermutes rows to tokens, as a grouped GEMM would but without multiplying."""
     return _Regroup.apply(x, groups)

@@ -1,4 +1,4 @@
-"""The tile sizes that the autotuner tries for the experts' kernels, with the likely fastest first."""
+"""Lists the tile sizes that the autotuner tries for the experts' kernels, with the likely fastest first."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -19,15 +19,18 @@ class Tiling(NamedTuple):
         return f"{self.height}x{self.width}x{self.depth}, {self.warps} warps, {self.stages} stages"
 
     def within(self, height: int | None, width: int | None, depth: int | None) -> "Tiling":
-        """Shrinks it for a matmul of these sizes. None stands for the one that counts rows, which varies."""
-        sizes = zip(self[:3], (height, width, depth), strict=True)
-        tile = [min(most, max(_LEAST_TILE, 1 << (size - 1).bit_length())) if size else most for most, size in sizes]
-        warps = self.warps if tile == list(self[:3]) or tile[0] * tile[1] >= 128 * 128 else 4
-        return Tiling(tile[0], tile[1], tile[2], warps, self.stages)
+        """Returns the tiling shrunk to a matmul of these sizes. None stands for the row count, which varies."""
+
+        def shrunk(most: int, size: int | None) -> int:
+            return min(most, max(_LEAST_TILE, 1 << (size - 1).bit_length())) if size else most
+
+        tile = shrunk(self.height, height), shrunk(self.width, width), shrunk(self.depth, depth)
+        keeps_warps = tile == (self.height, self.width, self.depth) or tile[0] * tile[1] >= 128 * 128
+        return Tiling(*tile, self.warps if keeps_warps else 4, self.stages)
 
     @property
     def shared_bytes(self) -> int:
-        """The shared memory that holds its stages of bf16 operands."""
+        """Returns the shared memory that its pipeline stages of bf16 operands take."""
         return self.stages * (self.height + self.width) * self.depth * 2
 
     @property
@@ -50,7 +53,7 @@ DERIVATIVES = (
     Tiling(128, 128, 128, warps=8, stages=3),
     Tiling(64, 128, 64, warps=4, stages=4),
 )
-"""For the matmul with SwiGLU's derivative, whose epilogue holds twice as many pre-activations as its tile has sums."""
+"""The tilings of the matmul with SwiGLU's derivative, whose epilogue holds two pre-activations for each sum."""
 WEIGHT_GRADIENTS = (
     Tiling(128, 128, 64, warps=8, stages=3),
     Tiling(128, 256, 64, warps=8, stages=3),
@@ -64,7 +67,12 @@ def fitting(
     tilings: Sequence[Tiling], sizes: tuple[int | None, int | None, int | None], capability: tuple[int, int]
 ) -> list[Tiling]:
     """Returns the distinct tilings for a matmul of these sizes that fit in this GPU's shared memory."""
-    kibibytes = 227 if capability[0] in (9, 10) else 163 if capability == (8, 0) else 99
+    if capability[0] in (9, 10):
+        kibibytes = 227
+    elif capability == (8, 0):
+        kibibytes = 163
+    else:
+        kibibytes = 99
     shrunk = dict.fromkeys(tiling.within(*sizes) for tiling in tilings)
     return [tiling for tiling in shrunk if tiling.shared_bytes <= kibibytes << 10]
 
@@ -76,14 +84,18 @@ class QuackTile(NamedTuple):
     height: int
     width: int
     cluster: int
-    """How many blocks, one above the other, share the loads of a weight."""
+    """The number of thread blocks, one above the other, that share the loads of a weight."""
     pingpong: bool = False
-    """On Hopper, whether one tile's epilogue overlaps the next one's matmul."""
+    """Whether one tile's epilogue overlaps the next one's matmul. Only Hopper has this."""
     tma_gather: bool = False
-    """On Blackwell, whether the copy engine gathers the tokens."""
+    """Whether the Tensor Memory Accelerator (TMA) gathers the tokens. Only Blackwell has this."""
 
     def __str__(self) -> str:
-        extra = ", pingpong" if self.pingpong else ", TMA gather" if self.tma_gather else ""
+        extra = ""
+        if self.pingpong:
+            extra = ", pingpong"
+        elif self.tma_gather:
+            extra = ", TMA gather"
         return f"{self.height}x{self.width}, cluster of {self.cluster}{extra}"
 
 

@@ -1,7 +1,11 @@
-"""The experts' Triton kernels. Import this module only where Triton is installed.
+"""Implements the experts' grouped GEMMs in Triton. Import this module only where Triton is installed.
 
-One kernel does every grouped matmul but the weight gradient. It gathers tokens as it loads them, can add an adapter's
-product to its sums, and has three epilogues: a plain store, SwiGLU, and SwiGLU's derivative. See fused_experts.py.
+One kernel does every grouped GEMM but the weight gradient. It gathers tokens as it loads them, can add a LoRA adapter's
+matmul to its sums, and has three epilogues: a plain store, SwiGLU, and SwiGLU's derivative. fused_experts.py explains
+how they fit together.
+
+Each group's rows are divided into bands of `HEIGHT` rows, and a program computes one tile of one band. The grid has
+enough bands for any routing, so the host never needs the row counts. The surplus programs do nothing.
 """
 
 import torch
@@ -9,11 +13,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from megatron_pp.device.strides import with_dense_rows
 from megatron_pp.kernels.moe.activation import CLAMPED_SWIGLU_SLOPE
 from megatron_pp.kernels.moe.grouped_gemm import SecondMatmul
 from megatron_pp.kernels.moe.routes import Groups
 from megatron_pp.kernels.moe.tilings import DERIVATIVES, MATMULS, WEIGHT_GRADIENTS, Tiling
-from megatron_pp.kernels.moe.triton_unpermute import with_dense_rows
 
 _SLOPE = tl.constexpr(CLAMPED_SWIGLU_SLOPE)
 _ACTIVATION_COLUMNS, _DERIVATIVE_COLUMNS = tl.constexpr(64), tl.constexpr(32)  # the most that an epilogue takes at once
@@ -21,7 +25,7 @@ _ACTIVATION_COLUMNS, _DERIVATIVE_COLUMNS = tl.constexpr(64), tl.constexpr(32)  #
 
 @triton.jit
 def _lines(rows: tl.tensor, tokens: tl.tensor, exists: tl.tensor) -> tl.tensor:
-    """Where an operand holds these rows: at their tokens, if `tokens` is given."""
+    """Returns the index of these rows in an operand, which is their token if `tokens` is given."""
     if tokens is None:  # noqa: SIM108  (Triton branches only on a statement)
         lines = rows.to(tl.int64)
     else:
@@ -59,7 +63,7 @@ def _weight_rows(features: tl.tensor, COUNT: tl.constexpr, INTERLEAVES: tl.const
 
 @triton.jit
 def _accumulate(
-    product: tl.tensor,
+    acc: tl.tensor,
     values: tl.tensor,
     matrix: tl.tensor,
     outputs: tl.tensor,
@@ -70,7 +74,7 @@ def _accumulate(
     WIDTH: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> tl.tensor:
-    """Adds the product of the rows that start at `values` and of the `outputs` columns of a matrix or its transpose."""
+    """Adds the matmul of the rows that start at `values` with the `outputs` columns of a matrix or its transpose."""
     for start in range(0, INPUTS, DEPTH):
         inputs = start + tl.arange(0, DEPTH)
         if TRANSPOSED:
@@ -82,8 +86,8 @@ def _accumulate(
         else:
             left = tl.load(values + inputs[None, :], inputs[None, :] < INPUTS, 0.0)
             right = tl.load(block, (inputs[:, None] < INPUTS) & (outputs < OUTPUTS), 0.0)
-        product = tl.dot(left, right, product, input_precision="ieee")
-    return product
+        acc = tl.dot(left, right, acc, input_precision="ieee")
+    return acc
 
 
 @triton.jit
@@ -102,20 +106,20 @@ def _swiglu(pre: tl.tensor, LIMIT: tl.constexpr) -> tuple[tl.tensor, tl.tensor, 
     gate, up = tl.split(tl.reshape(pre, (pre.shape[0], pre.shape[1] // 2, 2)))
     gate, up = gate.to(tl.float32), up.to(tl.float32)
     if LIMIT is None:
-        chance = tl.sigmoid(gate)
-        activated, by_gate, by_up = gate * chance * up, up * chance * (1 + gate * (1 - chance)), gate * chance
+        logistic = tl.sigmoid(gate)
+        activated, by_gate, by_up = gate * logistic * up, up * logistic * (1 + gate * (1 - logistic)), gate * logistic
     else:
-        held_gate, held_up = tl.minimum(gate, LIMIT), tl.clamp(up, -LIMIT, LIMIT) + 1
-        chance = tl.sigmoid(held_gate * _SLOPE)
-        activated = held_gate * chance * held_up
-        by_gate = tl.where(gate <= LIMIT, held_up * chance * (1 + held_gate * _SLOPE * (1 - chance)), 0.0)
-        by_up = tl.where(tl.abs(up) <= LIMIT, held_gate * chance, 0.0)
+        clamped_gate, clamped_up = tl.minimum(gate, LIMIT), tl.clamp(up, -LIMIT, LIMIT) + 1
+        logistic = tl.sigmoid(clamped_gate * _SLOPE)
+        activated = clamped_gate * logistic * clamped_up
+        by_gate = tl.where(gate <= LIMIT, clamped_up * logistic * (1 + clamped_gate * _SLOPE * (1 - logistic)), 0.0)
+        by_up = tl.where(tl.abs(up) <= LIMIT, clamped_gate * logistic, 0.0)
     return activated, by_gate, by_up
 
 
 @triton.jit
-def _halves(tile: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """Cuts a tile into its left and right half. An epilogue on a whole tile would spill registers."""
+def _split_columns(tile: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Splits a tile into its left and right half. An epilogue on a whole tile would spill registers."""
     return tl.split(tl.permute(tl.reshape(tile, (tile.shape[0], 2, tile.shape[1] // 2)), (0, 2, 1)))
 
 
@@ -135,7 +139,7 @@ def _store_activation(
 ) -> None:
     """Adds the bias to one tile of the pre-activations, and stores it with its activations."""
     if tile.shape[1] > _ACTIVATION_COLUMNS:
-        left, right = _halves(tile)
+        left, right = _split_columns(tile)
         _store_activation(pre, activated, bias, left, group, rows, end, 2 * across, OUTPUTS, INTERLEAVES, LIMIT)
         _store_activation(pre, activated, bias, right, group, rows, end, 2 * across + 1, OUTPUTS, INTERLEAVES, LIMIT)
     else:
@@ -149,7 +153,7 @@ def _store_activation(
 
 @triton.jit
 def _store_derivative(
-    of_pre: tl.tensor,
+    grad_pre: tl.tensor,
     gated: tl.tensor,
     pre: tl.tensor,
     tile: tl.tensor,
@@ -160,25 +164,25 @@ def _store_derivative(
     FFN: tl.constexpr,
     LIMIT: tl.constexpr,
 ) -> tl.tensor:
-    """From a tile of the gated activations' gradient, stores those activations and the pre-activations' gradient.
+    """Stores the gated activations and the pre-activations' gradient, from a tile of the former's gradient.
 
     Returns the tile's share of the gates' gradient.
     """
     if tile.shape[1] > _DERIVATIVE_COLUMNS:
-        left, right = _halves(tile)
-        of_gate = _store_derivative(of_pre, gated, pre, left, gate, rows, end, 2 * across, FFN, LIMIT)
-        of_gate += _store_derivative(of_pre, gated, pre, right, gate, rows, end, 2 * across + 1, FFN, LIMIT)
+        left, right = _split_columns(tile)
+        grad_gate = _store_derivative(grad_pre, gated, pre, left, gate, rows, end, 2 * across, FFN, LIMIT)
+        grad_gate += _store_derivative(grad_pre, gated, pre, right, gate, rows, end, 2 * across + 1, FFN, LIMIT)
     else:
         pairs = across * 2 * tile.shape[1] + tl.arange(0, 2 * tile.shape[1])[None, :]
-        held = tl.minimum(rows, end - 1).to(tl.int64)[:, None]
-        kept = tl.load(pre + held * (2 * FFN) + pairs, pairs < 2 * FFN, 0.0)
+        clamped = tl.minimum(rows, end - 1).to(tl.int64)[:, None]
+        kept = tl.load(pre + clamped * (2 * FFN) + pairs, pairs < 2 * FFN, 0.0)
         ungated, by_gate, by_up = _swiglu(kept, LIMIT)
         _store(gated, ungated * gate, rows, end, across, FFN)
-        of_ungated = tile * gate
-        of_pairs = tl.join((of_ungated * by_gate).to(kept.dtype), (of_ungated * by_up).to(kept.dtype))
-        _store(of_pre, tl.reshape(of_pairs, kept.shape), rows, end, across, 2 * FFN)
-        of_gate = tl.sum(tile * ungated, 1)
-    return of_gate
+        grad_ungated = tile * gate
+        grad_pairs = tl.join((grad_ungated * by_gate).to(kept.dtype), (grad_ungated * by_up).to(kept.dtype))
+        _store(grad_pre, tl.reshape(grad_pairs, kept.shape), rows, end, across, 2 * FFN)
+        grad_gate = tl.sum(tile * ungated, 1)
+    return grad_gate
 
 
 @triton.jit
@@ -195,7 +199,7 @@ def _multiply_groups(
     activated: tl.tensor | None,
     pre: tl.tensor | None,
     gates: tl.tensor | None,
-    of_gates: tl.tensor | None,
+    grad_gates: tl.tensor | None,
     LIMIT: tl.constexpr,
     GROUPS: tl.constexpr,
     INPUTS: tl.constexpr,
@@ -208,7 +212,7 @@ def _multiply_groups(
     WIDTH: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> None:
-    """Each program finds its own group, so the host needs no row counts. Neighbours share a weight in the cache.
+    """Computes one tile of a grouped GEMM. Neighbouring programs share a weight in the cache.
 
     With `activated` it also stores SwiGLU of its result. With `pre` too, its result is the gradient of `pre`.
     """
@@ -217,27 +221,25 @@ def _multiply_groups(
     if group < GROUPS:
         rows = first + tl.arange(0, HEIGHT)
         # Rows past the group's end repeat its last one and are not stored, which spares the loads a mask.
-        held, outputs = tl.minimum(rows, end - 1), across * WIDTH + tl.arange(0, WIDTH)[None, :]
-        product = tl.zeros((HEIGHT, WIDTH), tl.float32)
+        clamped, outputs = tl.minimum(rows, end - 1), across * WIDTH + tl.arange(0, WIDTH)[None, :]
+        acc = tl.zeros((HEIGHT, WIDTH), tl.float32)
         if second_x is not None:
-            thin = second_x + held.to(tl.int64)[:, None] * RANK
+            thin = second_x + clamped.to(tl.int64)[:, None] * RANK
             matrix = second_weight + group.to(tl.int64) * (RANK * OUTPUTS)
             IS_MIXED: tl.constexpr = INTERLEAVES and TRANSPOSED  # the adapter's rank is never interleaved
-            product = _accumulate(
-                product, thin, matrix, outputs, RANK, OUTPUTS, TRANSPOSED, IS_MIXED, WIDTH, RANK_DEPTH
-            )
-        values = x + _lines(held, tokens, True)[:, None] * stride
+            acc = _accumulate(acc, thin, matrix, outputs, RANK, OUTPUTS, TRANSPOSED, IS_MIXED, WIDTH, RANK_DEPTH)
+        values = x + _lines(clamped, tokens, True)[:, None] * stride
         matrix = weight + group.to(tl.int64) * (INPUTS * OUTPUTS)
-        product = _accumulate(product, values, matrix, outputs, INPUTS, OUTPUTS, TRANSPOSED, INTERLEAVES, WIDTH, DEPTH)
+        acc = _accumulate(acc, values, matrix, outputs, INPUTS, OUTPUTS, TRANSPOSED, INTERLEAVES, WIDTH, DEPTH)
         if pre is not None:
-            gate = tl.load(gates + held).to(tl.float32)[:, None]
-            of_gate = _store_derivative(result, activated, pre, product, gate, rows, end, across, OUTPUTS, LIMIT)
+            gate = tl.load(gates + clamped).to(tl.float32)[:, None]
+            grad_gate = _store_derivative(result, activated, pre, acc, gate, rows, end, across, OUTPUTS, LIMIT)
             # Each tile leaves its own share of a gate's gradient, so that the sum has a fixed order.
-            tl.store(of_gates + rows * tl.cdiv(OUTPUTS, WIDTH) + across, of_gate, rows < end)
+            tl.store(grad_gates + rows * tl.cdiv(OUTPUTS, WIDTH) + across, grad_gate, rows < end)
         elif activated is not None:
-            _store_activation(result, activated, bias, product, group, rows, end, across, OUTPUTS, INTERLEAVES, LIMIT)
+            _store_activation(result, activated, bias, acc, group, rows, end, across, OUTPUTS, INTERLEAVES, LIMIT)
         else:
-            _store(result, product, rows, end, across, OUTPUTS)
+            _store(result, acc, rows, end, across, OUTPUTS)
 
 
 def _launch(
@@ -286,7 +288,7 @@ def activate(
     limit: float | None,
     tiling: Tiling = MATMULS[0],
 ) -> tuple[Tensor, Tensor]:
-    """See `FusedKernel.activate`."""
+    """Implements `FusedKernel.activate`."""
     rows, (_, outputs, inputs) = groups.row_count(x), weight.shape
     pre, activated = x.new_empty(rows, outputs), x.new_empty(rows, outputs // 2)
     epilogue = None if bias is None else bias.contiguous(), activated, None, None, None, limit
@@ -304,14 +306,14 @@ def differentiate(
     limit: float | None,
     tiling: Tiling = DERIVATIVES[0],
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """See `FusedKernel.differentiate`."""
+    """Implements `FusedKernel.differentiate`."""
     rows, (_, inputs, outputs) = len(pre), weight.shape
     tiling = tiling.within(None, outputs, inputs)
-    of_pre, gated = pre.new_empty(pre.shape), pre.new_empty(rows, outputs)
-    of_gates = pre.new_empty(rows, triton.cdiv(outputs, tiling.width), dtype=torch.float32)
-    epilogue = None, gated, pre.contiguous(), gates.contiguous(), of_gates, limit
-    _launch(grad, weight, groups, False, second, of_pre, tiling, epilogue)
-    return of_pre, gated, of_gates.sum(1)
+    grad_pre, gated = pre.new_empty(pre.shape), pre.new_empty(rows, outputs)
+    grad_gates = pre.new_empty(rows, triton.cdiv(outputs, tiling.width), dtype=torch.float32)
+    epilogue = None, gated, pre.contiguous(), gates.contiguous(), grad_gates, limit
+    _launch(grad, weight, groups, False, second, grad_pre, tiling, epilogue)
+    return grad_pre, gated, grad_gates.sum(1)
 
 
 @triton.jit
@@ -331,15 +333,15 @@ def _add_grouped_weight_gradient(
     WIDTH: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> None:
-    """One program owns one tile of one group's gradient, so the sum has a fixed order."""
+    """Adds one tile of one group's weight gradient. No other program adds to it, so the sum has a fixed order."""
     group = tl.program_id(2)
     first, end = tl.load(ends + group - 1, mask=group > 0, other=0), tl.load(ends + group)
-    if first < end:  # a group with no rows costs no traffic
+    if first < end:  # a group with no rows touches no memory
         outputs = tl.program_id(1) * HEIGHT + tl.arange(0, HEIGHT)
         inputs = tl.program_id(0) * WIDTH + tl.arange(0, WIDTH)
         has_output, has_input = outputs < OUTPUTS, inputs < INPUTS
-        product = tl.zeros((HEIGHT, WIDTH), tl.float32)
-        # Each step looks up the next one's lines. If it looked up its own, Triton would not load ahead of the product.
+        acc = tl.zeros((HEIGHT, WIDTH), tl.float32)
+        # Each step looks up the next one's rows. If it looked up its own, Triton would not load ahead of the matmul.
         rows = first + tl.arange(0, DEPTH)
         grad_lines, x_lines = _lines(rows, grad_tokens, rows < end), _lines(rows, x_tokens, rows < end)
         for start in range(first, end, DEPTH):
@@ -349,17 +351,17 @@ def _add_grouped_weight_gradient(
             right = tl.load(x + x_lines[:, None] * x_stride + inputs, exists & has_input, 0.0)
             grad_lines = _lines(rows + DEPTH, grad_tokens, next_exists)
             x_lines = _lines(rows + DEPTH, x_tokens, next_exists)
-            product = tl.dot(tl.trans(left), right, product, input_precision="ieee")
-        of_weight = _weight_rows(outputs, OUTPUTS, INTERLEAVES)
-        tile = total + group.to(tl.int64) * (OUTPUTS * INPUTS) + (of_weight[:, None] * INPUTS + inputs)
+            acc = tl.dot(tl.trans(left), right, acc, input_precision="ieee")
+        weight_rows = _weight_rows(outputs, OUTPUTS, INTERLEAVES)
+        tile = total + group.to(tl.int64) * (OUTPUTS * INPUTS) + (weight_rows[:, None] * INPUTS + inputs)
         # No other program writes this tile. The add is atomic only to avoid loading the tile into registers.
-        tl.atomic_add(tile, product, has_output[:, None] & has_input, sem="relaxed")
+        tl.atomic_add(tile, acc, has_output[:, None] & has_input, sem="relaxed")
 
 
 def add_grouped_weight_gradient(
     total: Tensor, grad: Tensor, x: Tensor, groups: Groups, tiling: Tiling = WEIGHT_GRADIENTS[0]
 ) -> None:
-    """`total[g] += grad[rows of g].T @ x[rows of g]`, summed in fp32. `total` is contiguous."""
+    """Adds `grad[rows of g].T @ x[rows of g]` to `total[g]`, which is fp32 and contiguous."""
     count, outputs, inputs = total.shape
     grad, x = with_dense_rows(grad), with_dense_rows(x)
     tiling = tiling.within(outputs, inputs, None)

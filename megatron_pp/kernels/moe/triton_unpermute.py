@@ -5,6 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from megatron_pp.device.strides import with_dense_rows
+
 
 @triton.jit(do_not_specialize=["count"])  # under expert parallelism it changes with every call
 def _sum_rows(
@@ -30,6 +32,7 @@ def _sum_rows(
 
 
 def sum_rows(rows: Tensor, places: Tensor, gates: Tensor | None = None) -> Tensor:
+    """Does what `routes.sum_rows` does, in one pass."""
     rows, width = with_dense_rows(rows), rows.shape[1]
     sums = torch.empty(len(places), width, dtype=rows.dtype, device=rows.device)
     block, gates = min(1024, triton.next_power_of_2(width)), None if gates is None else gates.contiguous()
@@ -37,7 +40,3 @@ def sum_rows(rows: Tensor, places: Tensor, gates: Tensor | None = None) -> Tenso
         rows, places.contiguous(), gates, sums, len(rows), rows.stride(0), width, places.shape[1], block
     )
     return sums
-
-
-def with_dense_rows(matrix: Tensor) -> Tensor:
-    return matrix if matrix.stride(1) == 1 else matrix.contiguous()

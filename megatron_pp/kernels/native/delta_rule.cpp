@@ -1,17 +1,18 @@
-// The gated delta rule with its convolution, in fp32. ../delta_chunks.py explains the rule. Here chunks follow each
-// other, and are short, so that a head's state stays in the cache. No sum is shared between threads, so the result
-// does not depend on their count. A name that starts with `of_` is the gradient of what follows.
+// Implements the gated delta rule with its convolution, in fp32. ../delta_rule/chunked.py explains the rule.
+//
+// Here the chunks run one after another, and are short, so that a head's state stays in the cache. No sum is shared
+// between threads, so the result does not depend on the number of threads. `d_x` names the gradient of `x`.
 
 #include <algorithm>
 
 #include "matrix.h"
 
-// `_DeltaRule` in delta_rule.py has the same fields. Each matrix is [tokens, heads * width].
+// `_DeltaRule` in ../delta_rule/native.py has the same fields. Each matrix is [tokens, heads * width].
 struct DeltaRule {
-  Matrix inputs[3], of_inputs[3];  // q, k and v, before the convolution
+  Matrix inputs[3], d_inputs[3];   // q, k and v, before the convolution
   Matrix out;                      // in the backward, its gradient
   const float *log_decays, *betas, *filters;     // [tokens, value_heads] twice, and [conv_width, channels]
-  float *of_log_decays, *of_betas, *of_filters;  // the last for each span, and zero at first
+  float *d_log_decays, *d_betas, *d_filters;     // the last has a sum for each span, and starts as zeros
   const int32_t* starts;
   Size documents, span, key_heads, value_heads, key_dim, value_dim, conv_width;
   float unit_length_eps;
@@ -24,13 +25,13 @@ namespace delta {
 
 constexpr int CHUNK = 16, BLOCK = 8;  // tokens; the convolution has a block's sums in registers
 
-// The left operand of a product. It is read an element at a time, so transposing it is free.
+// The left operand of a matmul. It is read an element at a time, so transposing it is free.
 struct Factor {
   const float* data;
   Size row_step, depth_step;
 };
 
-// fp32 rows of whole vectors. What lies beyond a head's width, or a document's end, is zero.
+// A matrix of fp32 rows that are whole vectors. What lies beyond a head's width, or a document's end, is zero.
 struct Rows {
   float* data;
   Size width;
@@ -52,7 +53,7 @@ struct Rows {
   }
 };
 
-// Hands out a thread's working memory. Each object starts again with the first piece.
+// An allocator of a thread's scratch memory. Each new one hands out the same buffers again, from the first.
 class Memory {
  public:
   Rows rows(Size count, Size width) { return {of<float>(count * width), width}; }
@@ -91,9 +92,9 @@ INLINE void add_tile(float* to, Size to_step, float keep, Factor left, const flo
   }
 }
 
-// to = keep * to + left @ right, for a multiple of 8 rows. Unlike those of tiles.h, these operands are too small and
-// change too often to be worth packing.
-void product(Rows to, float keep, Factor left, Rows right, Size rows, Size depth) {
+// Computes to = keep * to + left @ right, for a multiple of 8 rows. Unlike those of tiles.h, these operands are too
+// small and change too often to be worth packing.
+void matmul(Rows to, float keep, Factor left, Rows right, Size rows, Size depth) {
   constexpr int WIDE_ROWS = LANES / 2;  // AVX-512 has twice the registers
   auto rows_from = [=](Size row) { return Factor{left.data + row * left.row_step, left.row_step, left.depth_step}; };
   Size at = 0;
@@ -121,7 +122,7 @@ INLINE float dot(const float* a, const float* b, Size count) {
   return sum_of(sum);
 }
 
-// `rows` rows, of which `source` has the first `count`.
+// Fills `rows` rows: the first `count` from `source`, and the rest with zeros.
 void read_rows(Rows to, Size rows, Matrix source, Size count, Size width) {
   source.with_type([=](auto type) INLINED {
     for (Size i = 0; i < count; ++i) {
@@ -141,18 +142,18 @@ void store_rows(Matrix to, Rows source, Size count, Size width) {
   });
 }
 
-// The queries, keys or values of one head of one document, through the convolution and its SiLU.
-class Stream {
+// The queries, keys or values of one head of one document, with their convolution and SiLU.
+class ConvolvedInput {
  public:
-  Rows features, of_features;
+  Rows features, d_features;
 
-  Stream(const DeltaRule& a, int input, Size start, Size length, bool has_backward, Memory& memory)
+  ConvolvedInput(const DeltaRule& a, int input, Size start, Size length, bool has_backward, Memory& memory)
       : a(a), input(input), start(start), length(length), padded(round_up(length, CHUNK)), history(a.conv_width - 1),
         width(input == 2 ? a.value_dim : a.key_dim), channels(a.channels()) {
     const Size room = round_up(width, LANES);
     raw = memory.rows(history + padded, room), features = memory.rows(padded, room);
     slopes = has_backward ? memory.rows(padded, room) : Rows{};
-    of_features = has_backward ? memory.rows(padded + history, room) : Rows{};
+    d_features = has_backward ? memory.rows(padded + history, room) : Rows{};
   }
 
   void convolve(Size head) {
@@ -174,31 +175,31 @@ class Stream {
     features.from(length).clear(padded - length);
   }
 
-  // From `of_features` to the gradients of the input and the filters. It uses up `features`.
-  void backward(float* of_filters) {
-    const Rows of_sums = of_features, inputs = raw, of_raw = features;
+  // Computes the gradients of the input and the filters from `d_features`. It overwrites `features`.
+  void backward(float* d_filters) {
+    const Rows d_sums = d_features, inputs = raw, d_raw = features;
     for (Size i = 0; i < length; ++i)
-      of_sums.set(i, [=, own = slopes[i]](Size at) INLINED { return load(of_sums[i] + at) * load(own + at); });
-    of_sums.from(length).clear(padded + history - length);
+      d_sums.set(i, [=, own = slopes[i]](Size at) INLINED { return load(d_sums[i] + at) * load(own + at); });
+    d_sums.from(length).clear(padded + history - length);
     for (Size first = 0; first < length; first += BLOCK) {
       for (Size at = 0; at < width; at += LANES) {
         Floats block[BLOCK];
-        filter(block, of_sums.from(first), at, true);
-        UNROLLED for (int i = 0; i < BLOCK; ++i) store(of_raw[first + i] + at, block[i]);
-        UNROLLED for (int i = 0; i < BLOCK; ++i) block[i] = load(of_sums[first + i] + at);
-        for (Size tap = 0; tap <= history; ++tap) {
+        filter(block, d_sums.from(first), at, true);
+        UNROLLED for (int i = 0; i < BLOCK; ++i) store(d_raw[first + i] + at, block[i]);
+        UNROLLED for (int i = 0; i < BLOCK; ++i) block[i] = load(d_sums[first + i] + at);
+        for (Size offset = 0; offset <= history; ++offset) {
           Floats sum{};
           UNROLLED for (int i = 0; i < BLOCK; ++i)
-            sum = multiply_add(block[i], load(inputs[first + i + tap] + at), sum);
-          float* total = of_filters + tap * channels + channel + at;
+            sum = multiply_add(block[i], load(inputs[first + i + offset] + at), sum);
+          float* total = d_filters + offset * channels + channel + at;
           store(total, load(total, width - at) + sum, width - at);
         }
       }
     }
-    store_rows(a.of_inputs[input].from(start, column), of_raw, length, width);
+    store_rows(a.d_inputs[input].from(start, column), d_raw, length, width);
   }
 
-  // Gives each row the length `wanted`, and notes by what it multiplied.
+  // Scales each row to the length `wanted`, and stores the factors.
   void normalise(float wanted, float* factors) const {
     for (Size i = 0; i < length; ++i)
       factors[i] = wanted / __builtin_sqrtf(dot(features[i], features[i], features.width) + a.unit_length_eps);
@@ -207,19 +208,20 @@ class Stream {
 
   void normalise_backward(float wanted, const float* factors) const {
     for (Size i = 0; i < length; ++i) {
-      const float *row = features[i], *of_row = of_features[i], factor = factors[i];
-      const float along = dot(row, of_row, features.width) / (wanted * wanted);
-      of_features.set(i, [=](Size at) INLINED { return (load(of_row + at) - load(row + at) * along) * factor; });
+      const float *row = features[i], *d_row = d_features[i], factor = factors[i];
+      const float along = dot(row, d_row, features.width) / (wanted * wanted);
+      d_features.set(i, [=](Size at) INLINED { return (load(d_row + at) - load(row + at) * along) * factor; });
     }
   }
 
  private:
-  // One vector of each of a block's rows, from that row and the `history` after it.
+  // Convolves one vector of each of a block's rows, from that row and the `history` rows after it.
   INLINE void filter(Floats (&sums)[BLOCK], Rows source, Size at, bool is_mirrored) const {
     UNROLLED for (int i = 0; i < BLOCK; ++i) sums[i] = Floats{};
-    for (Size tap = 0; tap <= history; ++tap) {
-      const Floats weight = load(a.filters + (is_mirrored ? history - tap : tap) * channels + channel + at, width - at);
-      UNROLLED for (int i = 0; i < BLOCK; ++i) sums[i] = multiply_add(weight, load(source[i + tap] + at), sums[i]);
+    for (Size offset = 0; offset <= history; ++offset) {
+      const Size row = is_mirrored ? history - offset : offset;
+      const Floats weight = load(a.filters + row * channels + channel + at, width - at);
+      UNROLLED for (int i = 0; i < BLOCK; ++i) sums[i] = multiply_add(weight, load(source[i + offset] + at), sums[i]);
     }
   }
 
@@ -235,7 +237,7 @@ struct alignas(sizeof(Floats)) Square {
   INLINE Rows rows() { return {cells, CHUNK}; }
 };
 
-// What one value head's decays and betas make of a chunk.
+// The decays and the solved triangular system of one value head in one chunk.
 struct Gates {
   Square decays;   // [to token, from token]
   Square inverse;  // of the system, I + beta * overlaps * decays below the diagonal
@@ -272,7 +274,7 @@ struct Gates {
   }
 };
 
-// One key head of one document, with the value heads that it serves.
+// The forward and backward of one key head of one document, with the value heads that it serves.
 class Group {
  public:
   Group(const DeltaRule& a, Size document, Size key_head, bool has_backward)
@@ -288,8 +290,8 @@ class Group {
     const Rows by_token = memory.rows(key_room, CHUNK);
     for (Size first = 0; first < length; first += CHUNK) {
       copy_transposed(by_token, k.features.from(first));
-      product(overlaps.from(first), 0, k.features.from(first), by_token, CHUNK, a.key_dim);
-      product(scores.from(first), 0, q.features.from(first), by_token, CHUNK, a.key_dim);
+      matmul(overlaps.from(first), 0, k.features.from(first), by_token, CHUNK, a.key_dim);
+      matmul(scores.from(first), 0, q.features.from(first), by_token, CHUNK, a.key_dim);
     }
   }
 
@@ -302,25 +304,25 @@ class Group {
       for (Size first = 0; first < length; first += CHUNK) {
         correct(head, first, gates, corrections);
         if (first) {
-          product(out, 0, q.features.from(first), state, CHUNK, a.key_dim);
+          matmul(out, 0, q.features.from(first), state, CHUNK, a.key_dim);
           for (Size i = 0; i < CHUNK; ++i) out.scale(i, out[i], gates.from_start[i]);
         }
-        product(out, first > 0, gates.decayed(decayed, scores.from(first)), corrections, CHUNK, CHUNK);
+        matmul(out, first > 0, gates.decayed(decayed, scores.from(first)), corrections, CHUNK, CHUNK);
         store_rows(a.out.from(start + first, head * a.value_dim), out, tokens_from(first), a.value_dim);
         advance(first, gates, corrections);
       }
     }
   }
 
-  void backward(float* of_filters) {
+  void backward(float* d_filters) {
     Gates* gates = memory.of<Gates>(padded / CHUNK);
     const Rows corrections = memory.rows(padded, value_room);
     const Rows states = memory.rows(padded / CHUNK * value_room, key_room);
     auto state_at = [&](Size first) { return states.from(first / CHUNK * value_room); };  // transposed
-    of_overlaps = memory.zeros(padded, CHUNK), of_scores = memory.zeros(padded, CHUNK);
-    of_out = memory.rows(CHUNK, value_room), of_targets = memory.rows(CHUNK, value_room);
-    of_keys = memory.rows(CHUNK, key_room), flipped = memory.rows(value_room, greater<Size>(CHUNK, key_room));
-    q.of_features.clear(padded), k.of_features.clear(padded);
+    d_overlaps = memory.zeros(padded, CHUNK), d_scores = memory.zeros(padded, CHUNK);
+    d_out = memory.rows(CHUNK, value_room), d_targets = memory.rows(CHUNK, value_room);
+    d_keys = memory.rows(CHUNK, key_room), flipped = memory.rows(value_room, greater<Size>(CHUNK, key_room));
+    q.d_features.clear(padded), k.d_features.clear(padded);
 
     for (Size head = first_head; head < end_head; ++head) {
       v.convolve(head);
@@ -331,20 +333,20 @@ class Group {
       }
       for (Size first = padded - CHUNK; first >= 0; first -= CHUNK)
         chunk_backward(head, first, gates[first / CHUNK], corrections.from(first), state_at(first));
-      v.backward(of_filters);
+      v.backward(d_filters);
     }
 
     for (Size first = 0; first < length; first += CHUNK) {
-      const Rows keys = k.features.from(first), own = of_overlaps.from(first);
+      const Rows keys = k.features.from(first), own = d_overlaps.from(first);
       Square both_ways;
       copy_transposed(both_ways.rows(), own);
       add_chunk(both_ways.rows(), own);
-      product(q.of_features.from(first), 1, of_scores.from(first), keys, CHUNK, CHUNK);
-      product(k.of_features.from(first), 1, of_scores.from(first).transposed(), q.features.from(first), CHUNK, CHUNK);
-      product(k.of_features.from(first), 1, both_ways.rows(), keys, CHUNK, CHUNK);
+      matmul(q.d_features.from(first), 1, d_scores.from(first), keys, CHUNK, CHUNK);
+      matmul(k.d_features.from(first), 1, d_scores.from(first).transposed(), q.features.from(first), CHUNK, CHUNK);
+      matmul(k.d_features.from(first), 1, both_ways.rows(), keys, CHUNK, CHUNK);
     }
-    q.normalise_backward(query_length, factors[0]), q.backward(of_filters);
-    k.normalise_backward(1, factors[1]), k.backward(of_filters);
+    q.normalise_backward(query_length, factors[0]), q.backward(d_filters);
+    k.normalise_backward(1, factors[1]), k.backward(d_filters);
   }
 
  private:
@@ -356,91 +358,92 @@ class Group {
       store(to.data + at, load(to.data + at) + load(more.data + at));
   }
 
-  // Leaves in place of the values what the state misses of them, and finds what the chunk's tokens write.
+  // Subtracts the state's predictions from the values, in place, and solves for the corrections that the chunk writes.
   void correct(Size head, Size first, Gates& gates, Rows corrections) {
     const Size at = gate_at(head, first);
     gates.fill(a.log_decays + at, a.betas + at, a.value_heads, tokens_from(first), overlaps.from(first));
     const Rows misses = v.features.from(first), reads = spare, targets = spare;
-    if (first) product(reads, 0, k.features.from(first), state, CHUNK, a.key_dim);
+    if (first) matmul(reads, 0, k.features.from(first), state, CHUNK, a.key_dim);
     for (Size i = 0; i < CHUNK; ++i) {
       const float decay = gates.from_start[i];
       if (first) misses.set(i, [=](Size j) INLINED { return load(misses[i] + j) - load(reads[i] + j) * decay; });
       targets.scale(i, misses[i], gates.betas[i]);
     }
-    product(corrections, 0, gates.inverse.rows(), targets, CHUNK, CHUNK);
+    matmul(corrections, 0, gates.inverse.rows(), targets, CHUNK, CHUNK);
   }
 
+  // Updates the state to the end of the chunk.
   void advance(Size first, Gates& gates, Rows corrections) {
     if (first + CHUNK >= length) return;
     for (Size i = 0; i < CHUNK; ++i) spare.scale(i, corrections[i], gates.to_end(i));
-    product(state, first ? gates.whole() : 0, k.features.from(first).transposed(), spare, key_room, CHUNK);
+    matmul(state, first ? gates.whole() : 0, k.features.from(first).transposed(), spare, key_room, CHUNK);
   }
 
   // `state` holds the gradient of the state after the chunk, and is left with that of the one before it.
   void chunk_backward(Size head, Size first, Gates& gates, Rows corrections, Rows transposed_state) {
-    const Rows keys = k.features.from(first), of_state = state;
-    const Rows of_corrections = spare, by_token{flipped.data, CHUNK}, transposed_of_state{flipped.data, key_room};
+    const Rows keys = k.features.from(first), d_state = state;
+    const Rows d_corrections = spare, by_token{flipped.data, CHUNK}, transposed_d_state{flipped.data, key_room};
     const bool is_last = first + CHUNK >= length;
     // The gradients of the logarithms of decays, over the spans that touch an edge of the chunk.
-    float of_from_start[CHUNK] = {}, of_to_end[CHUNK] = {};
+    float d_from_start[CHUNK] = {}, d_to_end[CHUNK] = {};
 
     if (!is_last) {
-      copy_transposed(transposed_of_state, of_state);
+      copy_transposed(transposed_d_state, d_state);
       for (Size i = 0; i < CHUNK; ++i) spare.scale(i, corrections[i], gates.to_end(i));
-      product(k.of_features.from(first), 1, spare, transposed_of_state, CHUNK, a.value_dim);
-      if (first) of_from_start[CHUNK - 1] = gates.whole() * dot(transposed_state[0], flipped[0], key_room * value_room);
-      product(of_corrections, 0, keys, of_state, CHUNK, a.key_dim);
+      matmul(k.d_features.from(first), 1, spare, transposed_d_state, CHUNK, a.value_dim);
+      if (first) d_from_start[CHUNK - 1] = gates.whole() * dot(transposed_state[0], flipped[0], key_room * value_room);
+      matmul(d_corrections, 0, keys, d_state, CHUNK, a.key_dim);
       for (Size i = 0; i < CHUNK; ++i) {
-        of_corrections.scale(i, of_corrections[i], gates.to_end(i));
-        of_to_end[i] = dot(of_corrections[i], corrections[i], value_room);
+        d_corrections.scale(i, d_corrections[i], gates.to_end(i));
+        d_to_end[i] = dot(d_corrections[i], corrections[i], value_room);
       }
     }
-    Square decayed_scores, of_decayed_scores, against_system;
-    read_rows(of_out, CHUNK, a.out.from(start + first, head * a.value_dim), tokens_from(first), a.value_dim);
+    Square decayed_scores, d_decayed_scores, against_system;
+    read_rows(d_out, CHUNK, a.out.from(start + first, head * a.value_dim), tokens_from(first), a.value_dim);
     const Rows mix = gates.decayed(decayed_scores, scores.from(first));
-    product(of_corrections, !is_last, mix.transposed(), of_out, CHUNK, CHUNK);
-    product(of_targets, 0, gates.inverse.rows().transposed(), of_corrections, CHUNK, CHUNK);
+    matmul(d_corrections, !is_last, mix.transposed(), d_out, CHUNK, CHUNK);
+    matmul(d_targets, 0, gates.inverse.rows().transposed(), d_corrections, CHUNK, CHUNK);
     copy_transposed(by_token, corrections);
-    product(of_decayed_scores.rows(), 0, of_out, by_token, CHUNK, a.value_dim);
-    product(against_system.rows(), 0, of_targets, by_token, CHUNK, a.value_dim);  // minus its gradient
-    for (Size i = 0; i < CHUNK; ++i) v.of_features.scale(first + i, of_targets[i], gates.betas[i]);
+    matmul(d_decayed_scores.rows(), 0, d_out, by_token, CHUNK, a.value_dim);
+    matmul(against_system.rows(), 0, d_targets, by_token, CHUNK, a.value_dim);  // minus its gradient
+    for (Size i = 0; i < CHUNK; ++i) v.d_features.scale(first + i, d_targets[i], gates.betas[i]);
 
     if (first) {
-      const Rows of_reads = spare;
+      const Rows d_reads = spare;
       for (Size i = 0; i < CHUNK; ++i) {
-        of_out.scale(i, of_out[i], gates.from_start[i]);
-        of_reads.scale(i, v.of_features[first + i], -gates.from_start[i]);
+        d_out.scale(i, d_out[i], gates.from_start[i]);
+        d_reads.scale(i, v.d_features[first + i], -gates.from_start[i]);
       }
-      auto through_state = [&](Stream& reader, Rows of_read, float keep) {
+      auto through_state = [&](ConvolvedInput& reader, Rows d_read, float keep) {
         const Rows own = reader.features.from(first);
-        product(of_keys, 0, of_read, transposed_state, CHUNK, a.value_dim);
-        for (Size i = 0; i < CHUNK; ++i) of_from_start[i] += dot(of_keys[i], own[i], key_room);
-        add_chunk(reader.of_features.from(first), of_keys);
-        product(of_state, keep, own.transposed(), of_read, key_room, CHUNK);
+        matmul(d_keys, 0, d_read, transposed_state, CHUNK, a.value_dim);
+        for (Size i = 0; i < CHUNK; ++i) d_from_start[i] += dot(d_keys[i], own[i], key_room);
+        add_chunk(reader.d_features.from(first), d_keys);
+        matmul(d_state, keep, own.transposed(), d_read, key_room, CHUNK);
       };
-      through_state(q, of_out, is_last ? 0 : gates.whole()), through_state(k, of_reads, 1);
+      through_state(q, d_out, is_last ? 0 : gates.whole()), through_state(k, d_reads, 1);
     }
 
     // A token's decay is in every span that starts before it and ends at it or later. Those ends are summed backwards.
     float by_start[CHUNK], from_chunk_start = 0;
-    memcpy(by_start, of_to_end, sizeof by_start);
+    memcpy(by_start, d_to_end, sizeof by_start);
     for (int i = tokens_from(first) - 1; i >= 0; --i) {
-      Floats of_beta{}, of_log_decay{};
+      Floats d_beta{}, d_log_decay{};
       for (int at = 0; at < CHUNK; at += LANES) {
         const Ints is_earlier = lane_numbers() + at < i;
-        const Floats decay = load(gates.decays.rows()[i] + at), of_score = load(of_decayed_scores.rows()[i] + at);
-        const Floats of_system = is_earlier ? -load(against_system.rows()[i] + at) * decay : Floats{};
-        const Floats through_system = of_system * load(overlaps[first + i] + at);
-        float *to_scores = of_scores[first + i] + at, *to_overlaps = of_overlaps[first + i] + at;
-        store(to_scores, load(to_scores) + of_score * decay);
-        store(to_overlaps, load(to_overlaps) + of_system * gates.betas[i]);
-        const Floats spans = load(by_start + at) + of_score * load(mix[i] + at) + through_system * gates.betas[i];
+        const Floats decay = load(gates.decays.rows()[i] + at), d_score = load(d_decayed_scores.rows()[i] + at);
+        const Floats d_system = is_earlier ? -load(against_system.rows()[i] + at) * decay : Floats{};
+        const Floats through_system = d_system * load(overlaps[first + i] + at);
+        float *to_scores = d_scores[first + i] + at, *to_overlaps = d_overlaps[first + i] + at;
+        store(to_scores, load(to_scores) + d_score * decay);
+        store(to_overlaps, load(to_overlaps) + d_system * gates.betas[i]);
+        const Floats spans = load(by_start + at) + d_score * load(mix[i] + at) + through_system * gates.betas[i];
         store(by_start + at, spans);
-        of_beta += through_system, of_log_decay += is_earlier ? spans : Floats{};
+        d_beta += through_system, d_log_decay += is_earlier ? spans : Floats{};
       }
-      from_chunk_start += of_from_start[i];
-      a.of_log_decays[gate_at(head, first + i)] = from_chunk_start + sum_of(of_log_decay);
-      a.of_betas[gate_at(head, first + i)] = dot(of_targets[i], v.features[first + i], value_room) + sum_of(of_beta);
+      from_chunk_start += d_from_start[i];
+      a.d_log_decays[gate_at(head, first + i)] = from_chunk_start + sum_of(d_log_decay);
+      a.d_betas[gate_at(head, first + i)] = dot(d_targets[i], v.features[first + i], value_room) + sum_of(d_beta);
     }
   }
 
@@ -448,10 +451,10 @@ class Group {
   Memory memory;
   const Size start, length, padded, first_head, end_head, key_room, value_room;
   const float query_length;
-  Stream q, k, v;
+  ConvolvedInput q, k, v;
   const Rows factors, overlaps, scores;  // the last two are k @ k.T and q @ k.T within each chunk
   const Rows state, spare;
-  Rows of_overlaps, of_scores, of_out, of_targets, of_keys, flipped;
+  Rows d_overlaps, d_scores, d_out, d_targets, d_keys, flipped;
 };
 
 // A task is one key head of the documents that start in one span of tokens.
@@ -477,6 +480,6 @@ extern "C" void delta_rule(const DeltaRule* a, Size threads) {
 
 extern "C" void delta_rule_backward(const DeltaRule* a, Size threads) {
   delta::for_each_group(*a, threads, [=](Size document, Size head, Size span) {
-    delta::Group(*a, document, head, true).backward(a->of_filters + span * a->conv_width * a->channels());
+    delta::Group(*a, document, head, true).backward(a->d_filters + span * a->conv_width * a->channels());
   });
 }

@@ -1,15 +1,19 @@
-"""Grouped matmuls that read fp32 or bf16 as it lies in memory, sum in fp32, and write or add the result in one pass."""
+"""Calls the C++ grouped GEMM for CPUs, gemm.cpp.
+
+It reads fp32 or bf16 operands in place, sums in fp32, and writes or adds the result in one pass.
+"""
 
 import ctypes
 
 import torch
 from torch import Tensor
 
-from megatron_pp.kernels.native.library import Matrix, address_of, call, has_dense_rows, matrix_of, with_dense_rows
+from megatron_pp.device.strides import has_dense_rows, with_dense_rows
+from megatron_pp.kernels.native.library import Matrix, address_of, call, matrix_of
 
 
-class _Product(ctypes.Structure):
-    """See products.cpp."""
+class _Gemm(ctypes.Structure):
+    """The kernel's arguments, with the same fields as `Gemm` in gemm.cpp."""
 
     _fields_ = (
         *((name, Matrix) for name in ("left", "right", "out")),
@@ -30,25 +34,26 @@ def multiply_groups(
     left_index: Tensor | None = None,
     out_index: Tensor | None = None,
 ) -> Tensor:
-    """Rows `ends[g - 1]` to `ends[g]` of `left`, times `right[g]`, into or onto the same rows of `out`.
+    """Multiplies rows `ends[g - 1]` to `ends[g]` of `left` by `right[g]`, and writes or adds them to those of `out`.
 
     `right` is [groups, depth, columns], and may be a transposed view. `ends` is int32. With an int64 index, row i is
     `left[left_index[i]]`, or goes to `out[out_index[i]]`. Rows that go to one place are added in their order.
     """
     groups, depth, columns = right.shape
     rows = _row_count(left, left_index)
-    _require(
-        left.shape[1] == depth > 0 and (_row_count(out, out_index), out.shape[1]) == (rows, columns), left, right, out
-    )
-    left, (right, is_transposed) = with_dense_rows(left), _as_stored(right)
+    if not (left.shape[1] == depth > 0 and (_row_count(out, out_index), out.shape[1]) == (rows, columns)):
+        shapes = [list(tensor.shape) for tensor in (left, right, out)]
+        raise ValueError(f"the shapes of a matmul do not fit: {shapes}")
+    left = with_dense_rows(left)
+    right, is_transposed = _as_stored(right)
     matrices = matrix_of(left, left_index), matrix_of(right), matrix_of(out, out_index)
     grouping = _checked_ends(ends, groups, rows), groups, right.stride(0) * right.element_size()
-    call("multiply_groups", _Product(*matrices, rows, columns, depth, is_transposed, adds, *grouping))
+    call("multiply_groups", _Gemm(*matrices, rows, columns, depth, is_transposed, adds, *grouping))
     return out
 
 
 def _as_stored(operand: Tensor) -> tuple[Tensor, bool]:
-    """The operand or its transpose, whichever has dense rows, and whether it is the transpose."""
+    """Returns the operand or its transpose, whichever has dense rows, and whether it is the transpose."""
     if has_dense_rows(operand):
         return operand, False
     transpose = operand.mT
@@ -69,8 +74,3 @@ def _checked_ends(ends: Tensor, groups: int, rows: int) -> int:
     if len(ends) != groups or bounds != sorted(bounds):
         raise ValueError(f"{bounds[1:-1]} are not the ends of {groups} groups within {rows} rows")
     return address_of(ends, torch.int32)
-
-
-def _require(shapes_fit: bool, *tensors: Tensor) -> None:
-    if not shapes_fit:
-        raise ValueError(f"the shapes of a product do not fit: {[list(tensor.shape) for tensor in tensors]}")

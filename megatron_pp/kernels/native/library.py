@@ -19,6 +19,7 @@ import torch
 from filelock import FileLock
 from torch import Tensor
 
+from megatron_pp.device.strides import has_dense_rows
 from megatron_pp.storage.files import hidden_temporary_path, user_cache_dir
 from megatron_pp.utils.torch_internals import cpu_multiplies_bf16
 
@@ -33,7 +34,7 @@ _INSTRUCTIONS = {"AVX2": _AVX2, "AVX512": (*_AVX2, "-mavx512f", "-mavx512bw", "-
 
 
 class Matrix(ctypes.Structure):
-    """See matrix.h. It holds addresses, so the caller keeps the tensors alive."""
+    """A matrix argument, as in matrix.h. It holds addresses, so the caller must keep the tensors alive."""
 
     _fields_ = (
         ("data", ctypes.c_void_p),
@@ -44,30 +45,24 @@ class Matrix(ctypes.Structure):
 
 
 def matrix_of(tensor: Tensor, index: Tensor | None = None) -> Matrix:
-    """The last two dimensions of `tensor`, or with `index` those rows of them."""
-    size, strides = _ELEMENT_BYTES.get(tensor.dtype), tensor.stride()
+    """Describes the last two dimensions of `tensor` to a kernel, or with `index` only those rows of them."""
+    size = _ELEMENT_BYTES.get(tensor.dtype)
+    strides = tensor.stride()
     if not (size and tensor.is_cpu and (strides[-1] == 1 or has_dense_rows(tensor))):
         raise ValueError(f"a native kernel cannot take {tensor.dtype} on {tensor.device} with strides {strides}")
     rows = None if index is None else address_of(index, torch.int64)
     return Matrix(tensor.data_ptr(), strides[-2] * size, size == 2, rows)
 
 
-def has_dense_rows(tensor: Tensor) -> bool:
-    return tensor.stride(-1) == 1 or tensor.shape[-1] == 1 or not tensor.numel()
-
-
-def with_dense_rows(tensor: Tensor) -> Tensor:
-    return tensor if has_dense_rows(tensor) else tensor.contiguous()
-
-
 def address_of(tensor: Tensor, dtype: torch.dtype) -> int:
+    """Returns the address of a tensor's data. Raises ValueError unless it is contiguous `dtype` on the CPU."""
     if not tensor.is_cpu or tensor.dtype != dtype or not tensor.is_contiguous():
         raise ValueError(f"a native kernel needs contiguous {dtype} on the CPU, not {tensor.dtype} on {tensor.device}")
     return tensor.data_ptr()
 
 
 def call(name: str, arguments: ctypes.Structure) -> None:
-    """Every function takes the address of its arguments, and the number of threads that it may use."""
+    """Calls a C++ kernel with the address of its arguments, and the number of threads that it may use."""
     library = _library()
     if isinstance(library, str):
         raise RuntimeError(f"the native kernel {name} cannot run: {library}")
@@ -75,21 +70,23 @@ def call(name: str, arguments: ctypes.Structure) -> None:
 
 
 def why_unavailable() -> str | None:
-    """Builds the library, if that has not been tried."""
+    """Returns the reason why the C++ kernels cannot be used, or None. The first call builds them."""
     library = _library()
     return library if isinstance(library, str) else None
 
 
 @functools.cache
 def _library() -> ctypes.CDLL | str:
-    """The library, or why there is none."""
+    """Returns the loaded library, or the reason why there is none."""
     instructions = _INSTRUCTIONS.get(torch.backends.cpu.get_cpu_capability())
     if sys.platform != "linux" or platform.machine() != "x86_64" or not instructions:
         return "it needs Linux on an x86 CPU with AVX2 or AVX-512"
     if not (compiler := shutil.which(os.environ.get("CXX", "g++"))):
         return "it needs a C++ compiler"
+    if cpu_multiplies_bf16():
+        instructions = (*instructions, "-mavx512bf16")
     try:
-        return _load([compiler, *_FLAGS, *instructions, *["-mavx512bf16"] * cpu_multiplies_bf16()])
+        return _load([compiler, *_FLAGS, *instructions])
     except (OSError, subprocess.CalledProcessError) as error:
         lines = (getattr(error, "stderr", None) or str(error)).splitlines()
         cause = next((line for line in lines if "error" in line), lines[0])
@@ -98,6 +95,7 @@ def _library() -> ctypes.CDLL | str:
 
 
 def _load(command: list[str]) -> ctypes.CDLL:
+    """Loads the library from the user's cache, and builds it first if these sources and flags are new."""
     sources = [source.read_text() for source in sorted([*_FOLDER.glob("*.h"), *_FOLDER.glob("*.cpp")])]
     name = f"{hashlib.sha256(repr((command, platform.libc_ver(), sources)).encode()).hexdigest()[:16]}.so"
     path = user_cache_dir() / "native" / name

@@ -1,4 +1,4 @@
-// A matrix as Python hands it over, and a thread's working memory.
+// Defines a matrix as Python passes it, and a thread's scratch memory.
 #pragma once
 
 #include "vectors.h"
@@ -26,7 +26,7 @@ template <class T> INLINE Matrix matrix_at(T* data, Size stride) {
   return {(char*)data, stride * Size(sizeof(T)), sizeof(T) == 2, nullptr};
 }
 
-// Kept from call to call as a thread_local, since fresh pages cost more than a small product.
+// A buffer that is kept from call to call as a thread_local, since fresh pages cost more than a small matmul.
 class Scratch {
  public:
   ~Scratch() { delete[] vectors; }

@@ -1,6 +1,6 @@
-// The inside of every matrix product: operands are packed into words, and multiplied a tile of registers at a time.
+// Implements the GEMM micro-kernel: operands are packed into words, and multiplied a tile of registers at a time.
 //
-// A product sums over its depth. A word holds one fp32 of that depth (`Singles`), or two bf16 (`Pairs`). The right
+// A matmul sums over its depth. A word holds one fp32 of that depth (`Singles`), or two bf16 (`Pairs`). The right
 // operand is packed in panels, each of [words][PANEL columns].
 #pragma once
 
@@ -12,9 +12,9 @@ struct Singles {
   using Element = float;
   static constexpr int DEPTH = 1;
   static INLINE Floats accumulate(Words a, Words b, Floats sum) { return multiply_add((Floats)a, (Floats)b, sum); }
-  // Words from one row that runs along the depth.
+  // Reads words from one row that runs along the depth.
   template <class T> static INLINE Words along(const T* row, Size count) { return (Words)load(row, count); }
-  // Words from the rows at one word's depth. The second is null past the end.
+  // Reads words from the rows at one word's depth. The second row is null past the end.
   template <class T> static INLINE Words across(const T* row, const T*, Size at, Size count) {
     return (Words)load(row + at, count);
   }
@@ -41,7 +41,7 @@ using Pairs = Singles;  // bf16 is then widened as it is packed
 
 template <class Form> INLINE Size words_in(Size depth) { return blocks_in(depth, Form::DEPTH); }
 
-// [rows, depth] -> [rows][stride] words, for a left operand. The stride is whole vectors.
+// Copies a left operand from [rows, depth] to [rows][stride] words. The stride is whole vectors.
 template <class Form> void copy_rows(Matrix source, Size rows, Size depth, Word* to, Size stride) {
   Form::with_type(source, [=](auto type) INLINED {
     for (Size i = 0; i < rows; ++i) {
@@ -54,7 +54,7 @@ template <class Form> void copy_rows(Matrix source, Size rows, Size depth, Word*
   });
 }
 
-// [depth, columns] -> panels.
+// Packs a right operand of [depth, columns] into panels.
 template <class Form> void pack(Matrix source, Size depth, Size columns, Word* panels) {
   Size words = words_in<Form>(depth);
   Form::with_type(source, [=](auto type) INLINED {
@@ -72,7 +72,7 @@ template <class Form> void pack(Matrix source, Size depth, Size columns, Word* p
   });
 }
 
-// [columns, depth] -> panels.
+// Packs a right operand of [columns, depth] into panels.
 template <class Form> void pack_transposed(Matrix source, Size depth, Size columns, Word* panels) {
   Size words = words_in<Form>(depth);
   Form::with_type(source, [=](auto type) INLINED {
@@ -102,14 +102,14 @@ struct Right {
   Size panel_words;  // how deep the panels were packed
 };
 
-// fp32, with room for whole vectors and for an even number of rows.
+// The fp32 accumulators, with room for whole vectors and for an even number of rows.
 struct Sums {
   float* data;
   Size stride;
   bool is_started;  // whether to add to what is there
 };
 
-// Memory that is needed soon. Tiles fetch it a line at a time as they multiply, which hides the wait for it.
+// The cache lines that are needed soon. Tiles prefetch them one at a time as they multiply, which hides the latency.
 struct Upcoming {
   const char* const* next = nullptr;
   const char* const* end = nullptr;
@@ -158,7 +158,7 @@ INLINE void multiply_narrowest_tile(Size columns, Arguments&&... arguments) {
   multiply_tile<Form, ROWS, VECTORS>(arguments...);
 }
 
-// sums = left @ right. With an odd number of rows, one more is read and written.
+// Computes sums = left @ right. With an odd number of rows, one more is read and written.
 template <class Form>
 void multiply_packed(Left left, Right right, Sums sums, Size rows, Size columns, Size words, Upcoming& upcoming) {
   for (Size row = 0; row < rows; row += TILE_ROWS) {
@@ -178,7 +178,7 @@ template <class Form> void multiply_packed(Left left, Right right, Sums sums, Si
   multiply_packed<Form>(left, right, sums, rows, columns, words, nothing);
 }
 
-// to[rows, columns] = sums, or += sums.
+// Writes `sums` to a matrix of [rows, columns], or adds them to it if ADDS.
 template <bool ADDS> void write_rows(Matrix to, Size rows, Size columns, const float* sums, Size stride) {
   to.with_type([=](auto type) INLINED {
     for (Size i = 0; i < rows; ++i) {

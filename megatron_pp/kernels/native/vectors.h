@@ -1,4 +1,4 @@
-// Vectors of fp32 for AVX2 and AVX-512, read from and written to fp32 or bf16. All intrinsics are in this file.
+// Defines SIMD vectors of fp32 for AVX2 and AVX-512, stored as fp32 or bf16. All intrinsics are in this file.
 #pragma once
 
 #include <immintrin.h>
@@ -64,7 +64,7 @@ template <class Vector> INLINE void write_first(void* to, Vector vector, Size by
   _mm512_mask_storeu_epi16(to, (1u << bytes / 2) - 1, whole);
 }
 
-// Deals the lanes of a and b out in turn.
+// Interleaves the lanes of a and b.
 INLINE void zip(Words a, Words b, Words& first, Words& second) {
   Ints order = (lane_numbers() >> 1) + (lane_numbers() & 1) * LANES;
   first = (Words)_mm512_permutex2var_epi32((__m512i)a, (__m512i)order, (__m512i)b);
@@ -104,18 +104,16 @@ INLINE void zip(Words a, Words b, Words& first, Words& second) {
 }
 #endif
 
-// To the nearest bf16, with ties to even, exactly as PyTorch rounds.
+#ifdef __AVX512BF16__
+// Rounds to the nearest bf16, with ties to even. Denormals become zero.
+INLINE Halves rounded(Floats x) { return (Halves)_mm512_cvtneps_pbh(x); }
+INLINE Floats add_pair_products(Words a, Words b, Floats c) { return _mm512_dpbf16_ps(c, (__m512bh)a, (__m512bh)b); }
+#else
+// Rounds to the nearest bf16, with ties to even, exactly as PyTorch does.
 INLINE Halves rounded(Floats x) {
   Words bits = (Words)x;
   return narrow(x == x ? (bits + 0x7fff + (bits >> 16 & 1)) >> 16 : Words{} + 0x7fc0);
 }
-
-#ifdef __AVX512BF16__
-// The same, except that denormals become zero.
-INLINE Halves quickly_rounded(Floats x) { return (Halves)_mm512_cvtneps_pbh(x); }
-INLINE Floats add_pair_products(Words a, Words b, Floats c) { return _mm512_dpbf16_ps(c, (__m512bh)a, (__m512bh)b); }
-#else
-INLINE Halves quickly_rounded(Floats x) { return rounded(x); }
 #endif
 
 // Each of the next functions moves a vector, or only `count` elements if those are fewer.
@@ -134,7 +132,7 @@ INLINE Floats load(const Bf16* from, Size count = LANES) {
   return (Floats)(widen(read_up_to<Halves>(from, count)) << 16);
 }
 INLINE void store(float* to, Floats x, Size count = LANES) { write_up_to(to, x, count); }
-INLINE void store(Bf16* to, Floats x, Size count = LANES) { write_up_to(to, quickly_rounded(x), count); }
+INLINE void store(Bf16* to, Floats x, Size count = LANES) { write_up_to(to, rounded(x), count); }
 
 // Calls `action(at, count)` for each whole vector of `size` elements, and then for the rest.
 template <int WHOLE = LANES, class Action> INLINE void for_each_vector(Size size, Action action) {
@@ -143,7 +141,7 @@ template <int WHOLE = LANES, class Action> INLINE void for_each_vector(Size size
   if (at < size) action(at, size - at);
 }
 
-// 2 to the power of x, for x below 127, to 2e-7. It is exactly zero from -127 down, and keeps a NaN.
+// Returns 2 to the power of x, for x below 127, to 2e-7. It is exactly zero from -127 down, and keeps a NaN.
 INLINE Floats power_of_two(Floats x) {
   x = greater(splat(-127), x);
   constexpr float SHIFT = 0x1.8p23f + 127;  // adding it leaves round(x) + 127 in the lowest bits
@@ -161,7 +159,7 @@ INLINE void transpose(Words (&rows)[LANES]) {
   }
 }
 
-// While it exists, its thread takes denormals as zero. Some CPUs are a hundred times slower with them.
+// A guard that makes its thread flush denormals to zero. Some CPUs are a hundred times slower with them.
 class WithoutDenormals {
  public:
   WithoutDenormals() { _mm_setcsr(before | _MM_FLUSH_ZERO_ON | _MM_DENORMALS_ZERO_ON); }

@@ -1,1 +1,1 @@
-"""The kernels of an optimizer step: AdamW, and Muon's orthogonalisation."""
+"""This package holds the kernels of an optimizer step: fused AdamW, and Muon's orthogonalisation."""

@@ -1,4 +1,4 @@
-"""AdamW over lists of fp32 tensors."""
+"""Implements AdamW over lists of fp32 tensors, in PyTorch."""
 
 from collections.abc import Sequence
 
@@ -19,7 +19,7 @@ def adamw_step(
     weight_decay: float,
     divisor: float | None,
 ) -> None:
-    """One step in PyTorch's fused kernel. `update` counts steps from 1; gradients are divided by `divisor`."""
+    """Takes one step with PyTorch's fused kernel. `update` counts steps from 1. Gradients are divided by `divisor`."""
     if not masters:
         return
     adamw(
@@ -59,5 +59,5 @@ def plain_adamw_step(
         grad = grad / (divisor or 1)
         mean.lerp_(grad, 1 - betas[0])
         square.lerp_(grad.square_(), 1 - betas[1])
-        spread = (square / (1 - betas[1] ** update)).sqrt_().add_(eps)
-        master.mul_(1 - lr * weight_decay).addcdiv_(mean, spread, value=-lr / (1 - betas[0] ** update))
+        denominator = (square / (1 - betas[1] ** update)).sqrt_().add_(eps)
+        master.mul_(1 - lr * weight_decay).addcdiv_(mean, denominator, value=-lr / (1 - betas[0] ** update))

@@ -1,4 +1,4 @@
-"""Muon's approximate orthogonalisation."""
+"""Implements the Newton-Schulz iteration, with which the Muon optimizer approximately orthogonalises its updates."""
 
 import torch
 from torch import Tensor
@@ -10,7 +10,7 @@ _LINEAR, _CUBIC, _QUINTIC = 3.4445, -4.7750, 2.0315
 
 
 def orthogonalize(matrices: Tensor, steps: int, dtype: torch.dtype) -> Tensor:
-    """Moves the singular values of each of [count, rows, columns] near to 1, rounding every product to `dtype`."""
+    """Moves the singular values of each matrix of [count, rows, columns] near 1. Every matmul is rounded to `dtype`."""
     is_tall = matrices.shape[1] > matrices.shape[2]
     x = matrices.mT if is_tall else matrices
     x = (x / x.norm(dim=(1, 2), keepdim=True).clamp(min=1e-7)).to(dtype)

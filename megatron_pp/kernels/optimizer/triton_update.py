@@ -1,4 +1,7 @@
-"""An optimizer step in two passes over a GPU's memory. Import this module only where Triton is installed."""
+"""Implements a fused AdamW step in Triton, in two passes over a GPU's memory: the gradient norm, then the update.
+
+Import this module only where Triton is installed.
+"""
 
 import torch
 import triton

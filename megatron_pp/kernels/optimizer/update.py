@@ -1,4 +1,4 @@
-"""What an optimizer step asks of a kernel: to measure a shard's gradient, and then to update the shard with AdamW."""
+"""Defines the interface of the optimizer's kernels, which measure a shard's gradient norm and then apply AdamW."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -8,11 +8,14 @@ import torch
 from torch import Tensor
 
 ROW = 128
-"""Squares are summed in fp32 over this many elements alone, so no way of sharding changes how they round."""
+"""The number of squares that are summed in fp32 at a time. It is fixed, so that sharding cannot change the rounding."""
 
 
 class Flats(NamedTuple):
-    """One shard. All are fp32 but the weights, which are None where the master weights are the model's own."""
+    """The flat buffers of one shard: master weights, gradients, Adam's two moments, and the model's weights.
+
+    All are fp32 but the model's weights, which are None if the model uses the master weights directly.
+    """
 
     master: Tensor
     grads: Tensor
@@ -22,28 +25,32 @@ class Flats(NamedTuple):
 
 
 class Span(NamedTuple):
-    """The elements of one parameter. What lies between spans is zero in every tensor."""
+    """The elements of one parameter in the flat buffers. The padding between spans is zero in every buffer."""
 
     elements: slice
     weight_decay: float
 
 
 class Settings(NamedTuple):
+    """The hyperparameters of one AdamW step."""
+
     update: int
-    """Counts steps from 1."""
+    """The number of this step, counted from 1."""
     lr: float
     betas: tuple[float, float]
     eps: float
     divisor: float | None
-    """Of the gradients."""
+    """The number by which the gradients are divided, if any."""
 
 
 Step = Callable[[Flats, Sequence[Span], Settings], None]
 
 
 class Update(NamedTuple):
+    """An optimizer kernel, which has one function for the gradient norm and one for the step."""
+
     measure: Callable[[Tensor], Tensor]
-    """(gradients, in whole rows) -> fp64 [2]: the sum of their squares, and how many are not zero."""
+    """Maps gradients, in multiples of `ROW`, to fp64 [2]: the sum of their squares, and how many are not zero."""
     step: Step
     """Updates the master weights and both moments, rounds the former into the weights, and zeroes the gradients."""
 
@@ -54,11 +61,14 @@ def measure(grads: Tensor) -> Tensor:
 
 
 def in_passes(adamw: Callable[..., None]) -> Update:
-    """For a function like those of adamw.py, which does nothing but AdamW."""
+    """Wraps a function like those of adamw.py. Copying the weights and zeroing the gradients are separate passes."""
 
     def step(flats: Flats, spans: Sequence[Span], settings: Settings) -> None:
         for decay in dict.fromkeys(span.weight_decay for span in spans):
-            lists = ([flat[span.elements] for span in spans if span.weight_decay == decay] for flat in flats[:4])
+            slices = [span.elements for span in spans if span.weight_decay == decay]
+            lists = []
+            for flat in (flats.master, flats.grads, flats.mean, flats.square):
+                lists.append([flat[elements] for elements in slices])
             adamw(*lists, weight_decay=decay, **settings._asdict())
         if flats.weights is not None:
             flats.weights.copy_(flats.master)
@@ -68,34 +78,36 @@ def in_passes(adamw: Callable[..., None]) -> Update:
 
 
 class Factors(NamedTuple):
-    """AdamW's settings as the numbers that a kernel multiplies and adds."""
+    """AdamW's hyperparameters, as the numbers that a fused kernel multiplies and adds."""
 
     grad_scale: float
     mean_rate: float
     square_rate: float
     spread_scale: float
+    """The bias correction of the square root of the second moment."""
     eps: float
     kept: float
+    """The fraction of a weight that is left after weight decay."""
     step_size: float
 
 
 def span_by_span(kernel: Callable[[Flats, Factors], None]) -> Step:
-    """For a kernel that does all of a step in one pass."""
+    """Wraps a fused kernel, which does a whole step in one pass, so that it is called once for each parameter."""
     return functools.partial(_step_each_span, kernel)
 
 
 def _step_each_span(
     kernel: Callable[[Flats, Factors], None], flats: Flats, spans: Sequence[Span], settings: Settings
 ) -> None:
-    update, lr, (first, second), eps, divisor = settings
-    for elements, weight_decay in spans:
+    beta1, beta2 = settings.betas
+    for span in spans:
         factors = Factors(
-            grad_scale=1 / (divisor or 1),
-            mean_rate=1 - first,
-            square_rate=1 - second,
-            spread_scale=(1 - second**update) ** -0.5,
-            eps=eps,
-            kept=1 - lr * weight_decay,
-            step_size=lr / (1 - first**update),
+            grad_scale=1 / (settings.divisor or 1),
+            mean_rate=1 - beta1,
+            square_rate=1 - beta2,
+            spread_scale=(1 - beta2**settings.update) ** -0.5,
+            eps=settings.eps,
+            kept=1 - settings.lr * span.weight_decay,
+            step_size=settings.lr / (1 - beta1**settings.update),
         )
-        kernel(Flats._make(None if flat is None else flat[elements] for flat in flats), factors)
+        kernel(Flats._make(None if flat is None else flat[span.elements] for flat in flats), factors)

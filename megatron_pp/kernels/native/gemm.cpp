@@ -1,14 +1,14 @@
-// Grouped matmuls of fp32 or bf16, summed in fp32. Each sum runs through the depth in order, on one thread, so the
-// result depends neither on the thread count nor on the other rows.
+// Implements grouped GEMMs of fp32 or bf16, summed in fp32. Each sum runs through the depth in order, on one thread, so
+// the result depends neither on the thread count nor on the other rows.
 
 #include "tiles.h"
 
-// `_Product` in products.py has the same fields.
-struct Product {
+// `_Gemm` in gemm.py has the same fields.
+struct Gemm {
   Matrix left, right, out;
   Size rows, columns, depth;
   Size right_is_transposed, adds;
-  // Groups cut the rows, and each has its own right operand.
+  // The groups partition the rows, and each has its own right operand.
   const int32_t* ends;
   Size groups, group_bytes;
 };
@@ -21,7 +21,7 @@ constexpr Size MOST_ROWS_OF_A_STEP = (PANEL + TILE_ROWS - 1) / TILE_ROWS * TILE_
 constexpr Size LINE_BYTES = 64;
 constexpr Size LEAST_WORK_OF_A_THREAD = 1 << 20, LEAST_WORK_OF_A_STEP = 1 << 16;
 
-Product group_of(Product whole, Size group) {
+Gemm group_of(Gemm whole, Size group) {
   Size first = group ? whole.ends[group - 1] : 0, count = whole.ends[group] - first;
   whole.left = whole.left.from(first, 0);
   whole.out = whole.out.from(first, 0), whole.right.data += group * whole.group_bytes, whole.rows = count;
@@ -34,18 +34,18 @@ struct Region {
   Size rows, columns;
 };
 
-INLINE Region left_region(const Product& p, Size row, Size rows, Size at, Size depth) {
+INLINE Region left_region(const Gemm& p, Size row, Size rows, Size at, Size depth) {
   rows = lesser(rows, p.rows - row), depth = lesser(depth, p.depth - at);
   return {p.left.from(row, at), rows, depth};
 }
 
-Region right_region(const Product& p, Size at, Size depth) {
+Region right_region(const Gemm& p, Size at, Size depth) {
   depth = lesser(depth, p.depth - at);
   return p.right_is_transposed ? Region{p.right.from(0, at), p.columns, depth}
                                : Region{p.right.from(at, 0), depth, p.columns};
 }
 
-// The cache lines for the next tiles to fetch.
+// The cache lines for the next tiles to prefetch.
 class Lines {
  public:
   // Adds the share of a region's rows that `from` to `to` is of `whole`.
@@ -69,8 +69,8 @@ class Lines {
   Size count = 0;
 };
 
-// A product of at most BLOCK_ROWS by BLOCK_COLUMNS. `following` is the one that this thread is likely to get next.
-template <class Form> void multiply_block(const Product& p, const Product& following) {
+// Computes a block of at most BLOCK_ROWS by BLOCK_COLUMNS. `following` is the block that this thread likely gets next.
+template <class Form> void multiply_block(const Gemm& p, const Gemm& following) {
   static thread_local Scratch for_left, for_right, for_sums;
   Word* left = for_left.of<Word>(MOST_ROWS_OF_A_STEP * (BLOCK_WORDS + LANES));
   Word* right = for_right.of<Word>(BLOCK_COLUMNS * BLOCK_WORDS);
@@ -89,7 +89,7 @@ template <class Form> void multiply_block(const Product& p, const Product& follo
     const Size depth = lesser(pass_depth, p.depth - at), words = words_in<Form>(depth);
     const Size left_stride = round_up(words, LANES) | LANES;
     const bool is_last = at + depth == p.depth;
-    const Product& next = is_last ? following : p;
+    const Gemm& next = is_last ? following : p;
     const Size next_at = is_last ? 0 : at + depth;
     const Region next_right = right_region(next, next_at, pass_depth);
     pack_right(right_region(p, at, depth).matrix, depth, p.columns, right);
@@ -112,9 +112,9 @@ template <class Form> void multiply_block(const Product& p, const Product& follo
   }
 }
 
-// Cuts a product into blocks, numbered by group, then row, then column.
+// The blocks of a grouped GEMM's result, numbered by group, then row, then column.
 struct Blocks {
-  const Product& whole;
+  const Gemm& whole;
   Size rows = BLOCK_ROWS, columns = BLOCK_COLUMNS;
 
   Size across() const { return blocks_in(whole.columns, columns); }
@@ -122,8 +122,8 @@ struct Blocks {
   Size down() const { return blocks_in(whole.rows, rows); }
   Size count() const { return whole.groups * down() * across(); }
 
-  Product operator[](Size number) const {
-    Product p = group_of(whole, number / across() / down());
+  Gemm operator[](Size number) const {
+    Gemm p = group_of(whole, number / across() / down());
     Size row = number / across() % down() * rows, column = number % across() * columns;
     if (row >= p.rows) return {};
     p.left = p.left.from(row, 0);
@@ -136,9 +136,9 @@ struct Blocks {
   // Multiplies every `step`th block, from `first` up to `end`.
   void multiply(Size first, Size end, Size step) const {
     auto run = whole.left.is_bf16 && whole.right.is_bf16 ? multiply_block<Pairs> : multiply_block<Singles>;
-    Product current{};
+    Gemm current{};
     for (Size number = first; number < end; number += step) {
-      Product next = (*this)[number];
+      Gemm next = (*this)[number];
       if (!next.rows) continue;
       if (current.rows) run(current, next);
       current = next;
@@ -149,8 +149,8 @@ struct Blocks {
 
 }  // namespace
 
-extern "C" void multiply_groups(const Product* product, Size threads) {
-  const Product& p = *product;
+extern "C" void multiply_groups(const Gemm* gemm, Size threads) {
+  const Gemm& p = *gemm;
   threads = lesser(threads, 1 + p.rows * p.columns * p.depth / LEAST_WORK_OF_A_THREAD);
   Blocks blocks{p};
   if (p.out.index) {  // groups may add to the same row, so threads share out the columns alone
