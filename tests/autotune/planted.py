@@ -1,4 +1,4 @@
-"""Kernels that are planted in the table beside a CPU's own, and a clock that only they move."""
+"""Provides fake kernels that are planted in the table beside a CPU's own, and a clock that only they advance."""
 
 import contextlib
 import logging
@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from megatron_pp.autotune import autotuner, measure
-from megatron_pp.autotune.table import TABLE
+from megatron_pp.autotune.table import TABLE, update
 from megatron_pp.autotune.table.rows import Kernel, ready
 from megatron_pp.kernels.attention.packed_attention import AttentionKernel
 from megatron_pp.kernels.attention.registry import FORMS
@@ -18,7 +18,7 @@ TILED = FORMS["tiled"]
 
 
 class Plot:
-    """What `planted` yields. `seconds` is the timer's clock, and `wall` that of the time limit."""
+    """The state that `planted` yields. `seconds` is the timer's clock, and `wall` is that of the time limit."""
 
     def __init__(self, patch):
         self.patch, self.log, self.seconds, self.wall = patch, [], 0.0, 0.0
@@ -28,7 +28,7 @@ class Plot:
         return [line for line in self.log if line.startswith("WARNING")]
 
     def taking(self, seconds, function):
-        """`seconds` may be a function of the call's arguments."""
+        """Wraps a function so that it takes `seconds` on the timer's clock, which may depend on its arguments."""
 
         def timed(*args, **kwargs):
             self.seconds += seconds(*args) if callable(seconds) else seconds
@@ -49,12 +49,13 @@ class Plot:
 
 @contextlib.contextmanager
 def planted(with_clock=True):
-    """The CPU's usual attention takes 2 s, so that a planted one would win if it were taken for right."""
+    """Yields a `Plot`. The CPU's usual attention takes 2 s, so that a planted one wins if it passes its check."""
     logger, handler = logging.getLogger("megatron_pp"), logging.Handler()
     with pytest.MonkeyPatch.context() as patch:
         plot, level = Plot(patch), logger.level
         handler.emit = lambda record: plot.log.append(f"{record.levelname}: {record.getMessage()}")
         patch.setattr(logger, "handlers", [handler])
+        patch.setattr(update, "_UPDATED_ELEMENTS", 1 << 13)  # only a real clock needs more than the cache holds
         plot.attention("tiled", forward=2, backward=2)
         if with_clock:
             patch.setattr(measure, "timer_for", lambda _: plot.time_a_call)

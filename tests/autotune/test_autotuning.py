@@ -99,7 +99,7 @@ def modules_of(model, kind):
 
 
 def plant_tiles(plot, tiles, compile_seconds=0):
-    """Plants weight gradients that are fastest where the tile is the matrix's height. Returns trials and totals."""
+    """Plants weight gradients that are fastest where the tile is the matrix's height. Returns what they got."""
     tried, totals = [], []
 
     def make(problem, tile):
@@ -262,7 +262,7 @@ def test_a_candidate_that_ran_out_of_memory_gets_another_try(tmp_path):
 
     name, warning = build(tmp_path, TILED._replace(forward=greedy), None)
     assert name == "tiled" and "it ran out of memory" in warning
-    with torch.inference_mode():  # which must not fail a trial's backward
+    with torch.inference_mode():  # which must not fail a correctness check's backward
         assert build(tmp_path, optim=None) == ("planted", "")
 
 

@@ -1,4 +1,4 @@
-"""Pins, the trials of each operation, and the advice on missing libraries."""
+"""Tests pins, the correctness check of each operation, and the advice on missing libraries."""
 
 import shlex
 import sys
@@ -14,7 +14,7 @@ from megatron_pp.autotune.choice import advice_on_libraries
 from megatron_pp.autotune.measure import try_kernel, why_not
 from megatron_pp.autotune.pins import operations_of, pins_of
 from megatron_pp.autotune.shapes import shapes_of
-from megatron_pp.autotune.table import TABLE, libraries
+from megatron_pp.autotune.table import TABLE, libraries, update
 from megatron_pp.autotune.table.rows import Kernel, ready
 from megatron_pp.autotune.tasks import find_tasks
 from megatron_pp.config.schema.keys import walk
@@ -69,14 +69,15 @@ def spied_on(form, calls):
 
 @pytest.mark.parametrize(("operation", "name"), OTHERS.items())
 def test_a_pinned_kernel_is_the_one_that_trains_and_gives_the_same_answer(operation, name, monkeypatch, tmp_path):
+    monkeypatch.setattr(update, "_UPDATED_ELEMENTS", 1 << 13)
     calls, kernel = [], TABLE[operation].kernels[name]
     form = kernel.make(None)
     if operation == "attention":  # these kernels are known by their names
         monkeypatch.setitem(FORMS, "spied", TILED._replace(backward=spied_on(FORMS[name].backward, calls)))
     form = AttentionKernel(name, "spied") if operation == "attention" else spied_on(form, calls)
-    usual = PackedModel(tiny_moe(), OPTIM)
+    usual = PackedModel(replace(tiny_moe(), num_layers=1), OPTIM)
     monkeypatch.setitem(TABLE[operation].kernels, name, kernel._replace(make=lambda _: form))
-    cfg = replace(tiny_moe(), kernels=KernelsConfig(**{operation: name}))
+    cfg = replace(tiny_moe(), num_layers=1, kernels=KernelsConfig(**{operation: name}))
     pinned = PackedModel(cfg, OPTIM, workload=SMALL, run_folder=tmp_path)
     calls.clear()
     for seed in range(2):
@@ -119,7 +120,8 @@ def off_by_a_tenth(form, monkeypatch):
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
 @pytest.mark.parametrize("operation", OTHERS)
-def test_each_trial_passes_the_right_kernels_and_fails_one_that_is_off_by_a_tenth(operation, dtype, monkeypatch):
+def test_each_check_passes_the_right_kernels_and_fails_one_that_is_off_by_a_tenth(operation, dtype, monkeypatch):
+    monkeypatch.setattr(update, "_UPDATED_ELEMENTS", 1 << 13)
     cfg = replace(
         tiny_moe(LoRAConfig(rank=4, target_modules=["q_proj", "experts"])), params_dtype=dtype, sliding_window=50
     )
@@ -134,7 +136,8 @@ def test_each_trial_passes_the_right_kernels_and_fails_one_that_is_off_by_a_tent
 
 
 @pytest.mark.parametrize(("kept", "words"), [("grads", "are not zeroed"), ("weights", "are badly rounded")])
-def test_an_update_that_leaves_out_one_of_its_passes_fails_its_trial(kept, words, monkeypatch):
+def test_an_update_that_leaves_out_one_of_its_passes_fails_its_check(kept, words, monkeypatch):
+    monkeypatch.setattr(update, "_UPDATED_ELEMENTS", 1 << 13)
     whole = TABLE["update"].kernels["torch"].make(None)
 
     def step(flats, *rest):
@@ -178,24 +181,24 @@ def test_the_config_names_every_operation_and_kernel_of_the_table():
 
 
 def test_rounding_as_flash_attention_does_it_passes_with_room_to_spare():
-    """A trial that failed a right kernel would cost a run its speed. One head is the hardest case."""
+    """A check that failed a correct kernel would cost a run its speed. One head is the hardest case."""
 
-    def chances_of(q, k):  # [seq, head_dim]
+    def probs_of(q, k):  # [seq, head_dim]
         future = torch.ones(len(q), len(q), dtype=torch.bool).triu(1)
         scores = (q.float() @ k.float().T / 128**0.5).masked_fill(future, -torch.inf)
         return scores.softmax(-1), scores.logsumexp(-1)
 
     def forward(q, k, v):
-        chances, lse = chances_of(q, k)
-        return (chances.bfloat16().float() @ v.float()).bfloat16(), lse
+        probs, lse = probs_of(q, k)
+        return (probs.bfloat16().float() @ v.float()).bfloat16(), lse
 
     def backward(grad, q, k, v, out):
-        (chances, _), (grad, q, k, v, out) = chances_of(q, k), (tensor.float() for tensor in (grad, q, k, v, out))
-        of_scores = (chances * (grad @ v.T - (grad * out).sum(-1, keepdim=True))).bfloat16().float() / 128**0.5
+        (probs, _), (grad, q, k, v, out) = probs_of(q, k), (tensor.float() for tensor in (grad, q, k, v, out))
+        grad_scores = (probs * (grad @ v.T - (grad * out).sum(-1, keepdim=True))).bfloat16().float() / 128**0.5
         return (
-            (of_scores @ k).bfloat16(),
-            (of_scores.T @ q).bfloat16(),
-            (chances.bfloat16().float().T @ grad).bfloat16(),
+            (grad_scores @ k).bfloat16(),
+            (grad_scores.T @ q).bfloat16(),
+            (probs.bfloat16().float().T @ grad).bfloat16(),
         )
 
     def by_document(function, tensors, starts):

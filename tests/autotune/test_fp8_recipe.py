@@ -31,7 +31,7 @@ EXPERTS = {"moe": MoEConfig(num_experts=4, top_k=2, ffn_hidden_size=128)}
 
 @pytest.fixture
 def recipe_on(monkeypatch):
-    """Chooses for a pretend GPU, on which the kernels of the `broken` recipes fail their trial."""
+    """Chooses for a pretend GPU, on which the kernels of the `broken` recipes fail their correctness check."""
 
     def choose(gpu, kept=None, cuda="13.0", broken=(), **changes):
         def choose_kernels(_cfg, _optim_cfg, problem, *_):

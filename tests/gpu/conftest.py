@@ -1,4 +1,4 @@
-"""These tests see the cards only in a session of their own: `pytest tests/gpu`, or scripts/gpu_check.sh."""
+"""These tests see the GPUs only in a session of their own: `pytest tests/gpu`, or scripts/gpu_check.sh."""
 
 import pytest
 import torch
@@ -12,13 +12,14 @@ HANG_SECONDS = 150
 
 
 @pytest.fixture(scope="session")
-def rehearsing(request):
+def is_dry_run(request):
     return request.config.getoption("--rehearse-gpu")
 
 
 @pytest.fixture(scope="session", autouse=True)
-def card(isolated_environment, hides_gpus, rehearsing):
-    if rehearsing:
+def device(isolated_environment, hides_gpus, is_dry_run):
+    """Returns the GPU to test on, or the CPU in a dry run of these tests."""
+    if is_dry_run:
         return HOST
     if hides_gpus:
         pytest.skip("needs a GPU, which is hidden beside the ordinary tests; run scripts/gpu_check.sh")
@@ -28,19 +29,19 @@ def card(isolated_environment, hides_gpus, rehearsing):
 
 
 @pytest.fixture
-def real_card(card):
-    if card == HOST:
-        pytest.skip("cannot be rehearsed on a CPU")
-    return card
+def gpu(device):
+    if device == HOST:
+        pytest.skip("needs a GPU, and this is a dry run on the CPU")
+    return device
 
 
 @pytest.fixture
-def needs(card):
+def needs(device):
     """Skips with the message that a user would get from `require`."""
 
     def skip_unless(require):
         try:
-            require(card)
+            require(device)
         except ConfigError as error:
             pytest.skip(str(error).split(";")[0])
 
@@ -48,18 +49,18 @@ def needs(card):
 
 
 @pytest.fixture(scope="session")
-def nccl_ranks(card):
-    pool = Ranks() if card == HOST else Ranks("nccl", HANG_SECONDS)
+def nccl_ranks(device):
+    pool = Ranks() if device == HOST else Ranks("nccl", HANG_SECONDS)
     yield pool
     pool.close()
 
 
 @pytest.fixture
-def on_cards(nccl_ranks, card, dataset, tmp_path):
-    """Trains the tiny experiment on that many cards, and returns its metrics."""
+def on_gpus(nccl_ranks, device, dataset, tmp_path):
+    """Trains the tiny experiment on that many GPUs, and returns its metrics."""
 
     def train(count, *overrides, folder="run"):
-        if card != HOST and (found := torch.cuda.device_count()) < count:
+        if device != HOST and (found := torch.cuda.device_count()) < count:
             pytest.skip(f"needs {count} GPUs, and there are {found}")
         return run(tiny_experiment(dataset, tmp_path / folder, *overrides), nccl_ranks, count)
 

@@ -1,4 +1,4 @@
-"""Sinks, unequal widths and shared heads in each attention kernel that the card has, against a plain softmax."""
+"""Sinks, unequal widths and shared heads in each attention kernel that the GPU has, against a plain softmax."""
 
 import contextlib
 
@@ -40,13 +40,13 @@ CASES = pytest.mark.parametrize(
 
 
 @pytest.fixture
-def kernel(card, name, heads, window, has_sinks):
+def kernel(device, name, heads, window, has_sinks):
     shapes = shapes_of(tiny_model(params_dtype="bfloat16").resolved(), None, Mesh.alone())
-    name = "tiled" if card == HOST and name == "flash2" else name
+    name = "tiled" if device == HOST and name == "flash2" else name
     row, _, setting = name.partition(" ")
     names = []
     for direction in (FORWARD, BACKWARD):
-        problem = Problem(shapes, card, None, AttentionShape(*heads, window, has_sinks), direction)
+        problem = Problem(shapes, device, None, AttentionShape(*heads, window, has_sinks), direction)
         if reason := TABLE["attention"].kernels[row].why_not(problem):
             pytest.skip(reason)
         listed = list(map(str, TABLE["attention"].candidates(row, problem)))
@@ -57,13 +57,13 @@ def kernel(card, name, heads, window, has_sinks):
 
 
 @contextlib.contextmanager
-def never_waiting_for(card):
-    if card != HOST:
+def never_waiting_for(device):
+    if device != HOST:
         torch.cuda.set_sync_debug_mode("error")
     try:
         yield
     finally:
-        if card != HOST:
+        if device != HOST:
             torch.cuda.set_sync_debug_mode("default")
 
 
@@ -73,10 +73,10 @@ def attend(core, kernel, pack, inputs, grad):
 
 
 @CASES
-def test_a_kernel_equals_a_plain_softmax(card, kernel, ids, heads, window, has_sinks):
+def test_a_kernel_equals_a_plain_softmax(device, kernel, ids, heads, window, has_sinks):
     inputs, grad, expected = attention_case(ids, heads, window, has_sinks, torch.bfloat16)
     found = attend(
-        AttentionCore(heads, window), kernel, Pack.of(ids, card), [x.to(card) for x in inputs], grad.to(card)
+        AttentionCore(heads, window), kernel, Pack.of(ids, device), [x.to(device) for x in inputs], grad.to(device)
     )
     for each, exact in zip(found, expected, strict=True):
         assert_near(each, exact, BF16_ERROR)
@@ -84,20 +84,20 @@ def test_a_kernel_equals_a_plain_softmax(card, kernel, ids, heads, window, has_s
 
 @pytest.mark.parametrize("lengths", [[8192], [40] * 199 + [232], [4096] + [1] * 4096], ids=len)
 @pytest.mark.parametrize(("heads", "window", "has_sinks"), [(Heads(32, 8, 128, 128), None, False)])
-def test_no_pack_takes_over_a_gigabyte_of_workspace(card, name, kernel, lengths, heads, window, has_sinks):
-    if card == HOST or name == "masked":
+def test_no_pack_takes_over_a_gigabyte_of_workspace(device, name, kernel, lengths, heads, window, has_sinks):
+    if device == HOST or name == "masked":
         pytest.skip("only the GPU libraries have a workspace")
-    q, k, v = (torch.randn(1, 8192, count, 128, dtype=torch.bfloat16, device=card) for count in (32, 8, 8))
-    out = kernel(*(each.requires_grad_() for each in (q, k, v)), Documents.find(packed(lengths), card), window)
-    with tensor_memory(card) as memory:
+    q, k, v = (torch.randn(1, 8192, count, 128, dtype=torch.bfloat16, device=device) for count in (32, 8, 8))
+    out = kernel(*(each.requires_grad_() for each in (q, k, v)), Documents.find(packed(lengths), device), window)
+    with tensor_memory(device) as memory:
         grads = torch.autograd.grad(out, (q, k, v), q.detach())
     assert memory.peak - 2 * sum(each.nbytes for each in grads) < 1e9  # those of the pieces, and joined
 
 
 @CASES
-def test_six_ranks_that_share_heads_equal_a_plain_softmax(card, kernel, monkeypatch, ids, heads, window, has_sinks):
+def test_six_ranks_that_share_heads_equal_a_plain_softmax(device, kernel, monkeypatch, ids, heads, window, has_sinks):
     inputs, grad, expected = attention_case(ids, heads, window, has_sinks, torch.bfloat16)
-    inputs, grad, pack = [x.to(card) for x in inputs], grad.to(card), Pack.of(ids, card)
+    inputs, grad, pack = [x.to(device) for x in inputs], grad.to(device), Pack.of(ids, device)
     attend(AttentionCore(heads, window), kernel, pack, inputs, grad)  # a library's first call may load or compile
 
     def on_rank(peers):
@@ -106,7 +106,7 @@ def test_six_ranks_that_share_heads_equal_a_plain_softmax(card, kernel, monkeypa
             SplitAttentionCore(AttentionCore(heads, window), peers), kernel, pack, runs + inputs[3:], own_grad
         )
 
-    with never_waiting_for(card):
+    with never_waiting_for(device):
         by_rank = ThreadsAsRanks(6, monkeypatch).run(on_rank)
     for parts, exact in zip(zip(*by_rank, strict=True), expected, strict=True):
         assert_near(

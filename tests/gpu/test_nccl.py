@@ -12,7 +12,7 @@ SCHEDULES = {
     name: (PP2, f"model_cfg.parallel.schedule={name}")
     for name in ("gpipe", "1f1b", "interleaved", "zero_bubble", "zbv", "dualpipe_v")
 }
-# Cards, the layout, and the model.
+# GPUs, the layout, and the model.
 LAYOUTS = {name: (2, layout, ()) for name, layout in SCHEDULES.items()} | {
     "zbv-moe": (2, SCHEDULES["zbv"], MOE),
     "zbv-lora": (2, SCHEDULES["zbv"], LORA),
@@ -29,13 +29,13 @@ LAYOUTS = {name: (2, layout, ()) for name, layout in SCHEDULES.items()} | {
     "zero2": (2, ("zero=2",), MOE),
     "zero3-offload": (2, ("zero=3", "offload=optimizer,activations"), ()),
     "zero3-zbv": (4, ("zero=3", *SCHEDULES["zbv"]), MOE),
-    "zero3-copies": (4, ("zero=3", "zero_ranks=2"), LORA),
+    "zero3-hsdp": (4, ("zero=3", "zero_ranks=2"), LORA),
 }
 
 
-@pytest.mark.parametrize(("cards", "layout", "kind"), LAYOUTS.values(), ids=LAYOUTS)
-def test_the_layout_does_not_change_the_answer(on_cards, ranks, dataset, tmp_path, cards, layout, kind):
-    assert_same_curve(on_cards(cards, *layout, *kind), cpu_curve(ranks, dataset, tmp_path, *kind))
+@pytest.mark.parametrize(("gpus", "layout", "kind"), LAYOUTS.values(), ids=LAYOUTS)
+def test_the_layout_does_not_change_the_answer(on_gpus, ranks, dataset, tmp_path, gpus, layout, kind):
+    assert_same_curve(on_gpus(gpus, *layout, *kind), cpu_curve(ranks, dataset, tmp_path, *kind))
 
 
 @pytest.mark.parametrize(
@@ -43,11 +43,11 @@ def test_the_layout_does_not_change_the_answer(on_cards, ranks, dataset, tmp_pat
     [((COMPILED, *SCHEDULES["zbv"]), ()), ((TP2,), ()), ((CP2,), ()), ((EP2,), MOE), ((), ("optim_cfg.name=muon",))],
     ids=["compiled-zbv", "tp", "cp", "ep", "dp-muon"],
 )
-def test_bf16_on_two_cards_follows_the_cpu(on_cards, ranks, dataset, tmp_path, layout, kind):
+def test_bf16_on_two_gpus_follows_the_cpu(on_gpus, ranks, dataset, tmp_path, layout, kind):
     """Only bf16 reaches flash attention and the grouped kernel."""
-    assert_similar_curve(on_cards(2, BF16, *layout, *kind), cpu_curve(ranks, dataset, tmp_path, *kind))
+    assert_similar_curve(on_gpus(2, BF16, *layout, *kind), cpu_curve(ranks, dataset, tmp_path, *kind))
 
 
-def test_a_run_saved_by_two_cards_resumes_on_one(on_cards, ranks, dataset, tmp_path):
-    on_cards(2, PP2, "trainer_cfg.exit_at_iter=6", "checkpoint_cfg.interval=3")
-    assert_same_curve(on_cards(1), cpu_curve(ranks, dataset, tmp_path))
+def test_a_run_saved_by_two_gpus_resumes_on_one(on_gpus, ranks, dataset, tmp_path):
+    on_gpus(2, PP2, "trainer_cfg.exit_at_iter=6", "checkpoint_cfg.interval=3")
+    assert_same_curve(on_gpus(1), cpu_curve(ranks, dataset, tmp_path))

@@ -1,4 +1,4 @@
-"""Whole models on one card, against the CPU."""
+"""Whole models on one GPU, against the CPU."""
 
 import warnings
 
@@ -22,29 +22,29 @@ def step(model, seed):
 
 
 @pytest.mark.parametrize("kind", [(), MOE, LORA], ids=["dense", "moe", "lora"])
-def test_fp32_training_equals_the_cpus(on_cards, ranks, dataset, tmp_path, kind):
-    assert_same_curve(on_cards(1, *kind), cpu_curve(ranks, dataset, tmp_path, *kind))
+def test_fp32_training_equals_the_cpus(on_gpus, ranks, dataset, tmp_path, kind):
+    assert_same_curve(on_gpus(1, *kind), cpu_curve(ranks, dataset, tmp_path, *kind))
 
 
 @pytest.mark.parametrize("recompute", ["selective", "full"])
-def test_recompute_leaves_bf16_training_as_it_is(on_cards, recompute):
-    found = on_cards(1, BF16, f"model_cfg.recompute={recompute}")
-    assert_similar_curve(found, on_cards(1, BF16, folder="plain"), 0.005)
+def test_recompute_leaves_bf16_training_as_it_is(on_gpus, recompute):
+    found = on_gpus(1, BF16, f"model_cfg.recompute={recompute}")
+    assert_similar_curve(found, on_gpus(1, BF16, folder="plain"), 0.005)
 
 
 @pytest.mark.parametrize("kind", [(), MOE, MUON], ids=["dense", "moe", "muon"])
-def test_offloading_leaves_compiled_bf16_training_as_it_is(on_cards, kind):
-    found = on_cards(1, BF16, COMPILED, *kind, "offload=optimizer,activations")
-    assert_similar_curve(found, on_cards(1, BF16, COMPILED, *kind, folder="plain"), 0.005)
+def test_offloading_leaves_compiled_bf16_training_as_it_is(on_gpus, kind):
+    found = on_gpus(1, BF16, COMPILED, *kind, "offload=optimizer,activations")
+    assert_similar_curve(found, on_gpus(1, BF16, COMPILED, *kind, folder="plain"), 0.005)
 
 
-def test_muon_follows_the_cpus(on_cards, ranks, dataset, tmp_path):
-    assert_similar_curve(on_cards(1, *MUON), cpu_curve(ranks, dataset, tmp_path, *MUON))
+def test_muon_follows_the_cpus(on_gpus, ranks, dataset, tmp_path):
+    assert_similar_curve(on_gpus(1, *MUON), cpu_curve(ranks, dataset, tmp_path, *MUON))
 
 
 @pytest.mark.parametrize("kind", [(), MOE], ids=["dense", "moe"])
-def test_compiled_bf16_training_follows_the_cpus_and_adds_no_graph(on_cards, ranks, dataset, tmp_path, kind):
-    found = on_cards(1, BF16, COMPILED, *kind)
+def test_compiled_bf16_training_follows_the_cpus_and_adds_no_graph(on_gpus, ranks, dataset, tmp_path, kind):
+    found = on_gpus(1, BF16, COMPILED, *kind)
     assert_similar_curve(found, cpu_curve(ranks, dataset, tmp_path, *kind))
     graphs = [line["compiled_graphs"] for line in found]  # the first evaluation is at step 5
     assert graphs[0] > 0
@@ -52,13 +52,13 @@ def test_compiled_bf16_training_follows_the_cpus_and_adds_no_graph(on_cards, ran
 
 
 @pytest.mark.parametrize("kind", [(), MOE], ids=["dense", "moe"])
-def test_the_checks_of_the_card_raise_no_alarm_and_add_no_graph(on_cards, kind):
-    found, plain = (on_cards(1, BF16, COMPILED, *kind, f"replay_interval={it}", folder=str(it)) for it in (2, None))
+def test_the_sdc_checks_raise_no_alarm_and_add_no_graph(on_gpus, kind):
+    found, plain = (on_gpus(1, BF16, COMPILED, *kind, f"replay_interval={n}", folder=str(n)) for n in (2, None))
     assert_similar_curve(found, plain, 0.005)
     assert found[-1]["compiled_graphs"] == plain[-1]["compiled_graphs"]
 
 
-def test_the_host_does_not_wait_for_the_card_inside_a_micro_batch(real_card):
+def test_the_host_does_not_wait_for_the_gpu_inside_a_micro_batch(gpu):
     model = PackedModel(tiny_model(params_dtype="bfloat16"), OPTIM)
     step(model, 0)
     whole = random_batch(0)
@@ -77,7 +77,7 @@ def test_the_host_does_not_wait_for_the_card_inside_a_micro_batch(real_card):
     assert waits(6) == waits(2) > 0  # reading the loss is one
 
 
-def test_offloading_frees_the_card_and_changes_nothing(card):
+def test_offloading_frees_the_gpu_and_changes_nothing(device):
     cfg = tiny_model(hidden_size=256, ffn_hidden_size=512)
     resident, offloaded = PackedModel(cfg, OPTIM), PackedModel(cfg, OPTIM)
     assert step(offloaded, 0) == pytest.approx(step(resident, 0))
@@ -85,7 +85,7 @@ def test_offloading_frees_the_card_and_changes_nothing(card):
     offloaded.offload_model()
     offloaded.offload_state()
     assert all(parameter.is_cpu for _, parameter in offloaded.named_parameters())
-    if card != HOST:  # fp32 weights, gradients and two moments
+    if device != HOST:  # fp32 weights, gradients and two moments
         assert before - torch.cuda.memory_allocated() >= 16 * sum(p.numel() for _, p in offloaded.named_parameters())
     for seed in (1, 2):
         with offloaded.on_gpu():

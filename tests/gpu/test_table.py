@@ -18,8 +18,8 @@ pytestmark = pytest.mark.gpu
 
 
 @pytest.mark.parametrize(("operation", "name", "model"), CASES)
-def test_each_candidate_of_a_kernel_equals_the_reference(card, operation, name, model):
-    entry, problems = TABLE[operation], problems_of(operation, model, card)
+def test_each_candidate_of_a_kernel_equals_the_reference(device, operation, name, model):
+    entry, problems = TABLE[operation], problems_of(operation, model, device)
     reasons = [entry.kernels[name].why_not(problem) for problem in problems]
     if all(reasons):
         pytest.skip(reasons[0].split(";")[0])
@@ -33,10 +33,10 @@ def test_each_candidate_of_a_kernel_equals_the_reference(card, operation, name, 
 
 
 @pytest.mark.parametrize("recipe", ["llama3_8b", "qwen3_30b_a3b"])
-def test_tuning_a_large_recipe_finds_no_fault_and_is_remembered(real_card, recipe, tmp_path, caplog, monkeypatch):
-    exp, mesh = load_recipe(recipe), Mesh.alone(real_card)
+def test_tuning_a_large_recipe_finds_no_fault_and_is_remembered(gpu, recipe, tmp_path, caplog, monkeypatch):
+    exp, mesh = load_recipe(recipe), Mesh.alone(gpu)
     cfg = exp.model_cfg.resolved()
-    problem = Problem(shapes_of(cfg, Workload(exp.data_cfg.seq_len, 1), mesh), real_card, None)
+    problem = Problem(shapes_of(cfg, Workload(exp.data_cfg.seq_len, 1), mesh), gpu, None)
     first = choose_kernels(cfg, OptimConfig(), problem, mesh, tmp_path).names
     # Dropping a right candidate for the size of its workspace is no fault.
     assert [line for line in caplog.messages if "dropped" in line and "of workspace" not in line] == []
@@ -44,10 +44,10 @@ def test_tuning_a_large_recipe_finds_no_fault_and_is_remembered(real_card, recip
     assert choose_kernels(cfg, OptimConfig(), problem, mesh, tmp_path).names == first
 
 
-def test_expandable_segments_can_be_turned_on_in_a_running_process(real_card, monkeypatch):
+def test_expandable_segments_can_be_turned_on_in_a_running_process(gpu, monkeypatch):
     for variable in ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"):
         monkeypatch.delenv(variable, raising=False)
-    use_expandable_segments(real_card)
+    use_expandable_segments(gpu)
     torch.cuda.empty_cache()
     model = PackedModel(MegatronPPModelConfig(vocab_size=100_000, compile=None))
     assert any(segment["is_expandable"] for segment in torch.cuda.memory_snapshot()), model

@@ -28,7 +28,8 @@ def attention_case(ids, heads, window, has_sinks, dtype=torch.float32):
     """Returns q, k, v and any sinks; a gradient of the output; and the exact output and gradient of each input."""
     shapes = (heads.queries, heads.key_dim), (heads.groups, heads.key_dim), (heads.groups, heads.value_dim)
     inputs = [random(*ids.shape, *shape, dtype=dtype, seed=1000 * seed) for seed, shape in enumerate(shapes)]
-    inputs += [1 + 2 * random(heads.queries, dtype=dtype)] * has_sinks
+    if has_sinks:
+        inputs.append(1 + 2 * random(heads.queries, dtype=dtype))
     grad = random(*ids.shape, heads.queries, heads.value_dim, dtype=dtype, seed=5000)
 
     def plain(q, k, v, sinks=None):
@@ -42,7 +43,7 @@ def attention_case(ids, heads, window, has_sinks, dtype=torch.float32):
 
 
 class ThreadsAsRanks:
-    """NCCL refuses two ranks on one card. These share a stream, so the card runs a send before its receive."""
+    """NCCL refuses two ranks on one GPU. These share a stream, so the GPU runs a send before its receive."""
 
     def __init__(self, size, monkeypatch):
         self._size, self._own = size, threading.local()

@@ -40,8 +40,8 @@ def _backward(grad, q, k, v, out, lse, window, scale=None):
 
     def surrogate(q, k, v):
         weights = (_scores(q, k, window, scale) - lse[..., None]).exp()
-        of_weights = torch.einsum("qhd,khd->hqk", grad.float(), v.repeat_interleave(q.shape[1] // k.shape[1], 1))
-        return (weights * (of_weights - (grad.float() * out).sum(2).T[..., None])).sum()
+        grad_weights = torch.einsum("qhd,khd->hqk", grad.float(), v.repeat_interleave(q.shape[1] // k.shape[1], 1))
+        return (weights * (grad_weights - (grad.float() * out).sum(2).T[..., None])).sum()
 
     with torch._C._ForceDispatchKeyGuard(*_KEYS), torch.enable_grad():  # a custom op runs below autograd
         grads = torch.autograd.grad(surrogate(*(each.requires_grad_() for each in leaves)), leaves)

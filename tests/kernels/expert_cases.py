@@ -31,7 +31,7 @@ def found_and_exact(matmuls, chosen, experts, widths, sides, dtype, device="cpu"
         "tki,eoi,tke->tko", by_choice, leaves[1], (chosen[..., None] == torch.arange(experts)).double()
     )
     exact = exact.sum(1) if gives_tokens else exact.flatten(0, 1)
-    of_input, of_weight = torch.autograd.grad(exact, leaves, grad.double())
+    grad_input, grad_weight = torch.autograd.grad(exact, leaves, grad.double())
 
     x, weight, added = x.to(device).requires_grad_(), weight.to(device).requires_grad_(), total.to(device, copy=True)
     routes = matmuls.fitted(Routes.of(chosen.to(device), experts).first(int(is_here.sum())), x)
@@ -44,7 +44,7 @@ def found_and_exact(matmuls, chosen, experts, widths, sides, dtype, device="cpu"
         y = y.new_zeros(chosen.numel(), outputs).index_add(0, routes.choices, y * real)
     y.backward(grad.to(device, y.dtype))
     found = (tensor.detach().cpu().double() for tensor in (y, x.grad, added))
-    return zip(found, (exact.detach(), of_input, total + of_weight), strict=True)
+    return zip(found, (exact.detach(), grad_input, total + grad_weight), strict=True)
 
 
 def fused_and_exact(kernel, matmuls, dtype, hidden, ffn, rank=0, limit=None, recomputes=False, device="cpu"):

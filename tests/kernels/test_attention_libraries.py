@@ -89,7 +89,7 @@ def test_sinks_go_to_the_kernels_that_take_them(monkeypatch, name, version, call
 
 @pytest.mark.parametrize("name", NAMES)
 @pytest.mark.parametrize(("groups", "heads_per_call"), [(4, 2), (1, 2), (2, 1)])
-def test_cutting_by_heads_and_documents_changes_no_value(stand_ins, monkeypatch, name, groups, heads_per_call):
+def test_splitting_by_heads_and_documents_changes_no_value(stand_ins, monkeypatch, name, groups, heads_per_call):
     monkeypatch.setattr(bounded_workspace, "_BUDGET", 0)
     monkeypatch.setattr(bounded_workspace, "_heads_per_call", lambda *_: heads_per_call)
     assert_equals_a_plain_softmax(AttentionKernel(name, name), packed([45, *[2] * 18]), Heads(4, groups, 8, 8), 0, True)
@@ -106,8 +106,8 @@ def test_ranks_that_share_heads_ask_each_library_for_a_plain_softmax(stand_ins, 
     def on_rank(peers):
         core, pack = SplitAttentionCore(AttentionCore(heads, window), peers), Pack.of(ids, HOST)
         core.kernel = AttentionKernel(name, name)
-        *runs, own_grad = (each.chunk(peers.size, dim=1)[peers.rank] for each in (*inputs[:3], grad))
-        return with_gradients(lambda q, k, v, sinks: core(q, k, v, pack, sinks), runs + inputs[3:], own_grad, HOST)
+        *shards, own_grad = (each.chunk(peers.size, dim=1)[peers.rank] for each in (*inputs[:3], grad))
+        return with_gradients(lambda q, k, v, sinks: core(q, k, v, pack, sinks), shards + inputs[3:], own_grad, HOST)
 
     by_rank = ThreadsAsRanks(3, monkeypatch).run(on_rank)
     for parts, exact in zip(zip(*by_rank, strict=True), expected, strict=True):
@@ -175,9 +175,9 @@ def test_an_ordinary_pack_is_one_call(monkeypatch, name):
 
 
 def random_packs(count):
-    dice = random.Random(0)
+    generator = random.Random(0)
     for _ in range(count):
-        cuts = sorted(dice.sample(range(1, 8192), dice.choice([0, 1, 1, 2, 3, 20, 70, 300])))
+        cuts = sorted(generator.sample(range(1, 8192), generator.choice([0, 1, 1, 2, 3, 20, 70, 300])))
         yield [end - start for start, end in zip([0, *cuts], [*cuts, 8192], strict=True)]
 
 
@@ -210,7 +210,7 @@ def candidates(monkeypatch, capability, shape, direction, missing=(), cudnn=9190
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
     monkeypatch.setattr(torch.backends.cudnn, "version", lambda: cudnn)
     absent = libraries.FLASH3, *missing
-    monkeypatch.setattr(libraries.Library, "why_missing", lambda library: "it is missing" * (library in absent) or None)
+    monkeypatch.setattr(libraries.Library, "why_missing", lambda library: "missing" if library in absent else None)
     problem, entry = Problem(SHAPES, CUDA, None, shape, direction), TABLE["attention"]
     names = (name for name, kernel in entry.kernels.items() if not kernel.why_not(problem))
     return [str(candidate) for name in names for candidate in entry.candidates(name, problem)]
@@ -246,26 +246,26 @@ def test_cudnn_without_its_frontend_still_serves_layers_without_a_window(monkeyp
     assert candidates(monkeypatch, (9, 0), LLAMA, BACKWARD, missing, cudnn=91701) == ["flash2", "masked"]
 
 
-def trial_fault(name, direction, window=9):
+def fault_of_check(name, direction, window=9):
     problem = Problem(SHAPES._replace(seq_len=600), HOST, None, AttentionShape(2, 1, 64, 64, window, True), direction)
     return try_candidate("attention", Candidate(*name.split()), problem).fault
 
 
 @pytest.mark.parametrize("direction", [FORWARD, BACKWARD])
 @pytest.mark.parametrize("name", [FLASH4, FRONTEND])
-def test_the_trial_passes_a_right_library(stand_ins, name, direction):
-    assert trial_fault(name, direction) is None
+def test_the_check_passes_a_correct_library(stand_ins, name, direction):
+    assert fault_of_check(name, direction) is None
 
 
-def test_the_trial_fails_a_kernel_that_is_wrong_only_in_its_sinks_or_only_on_the_worst_pack(stand_ins, monkeypatch):
+def test_the_check_fails_a_kernel_that_is_wrong_only_in_its_sinks_or_only_on_the_worst_pack(stand_ins, monkeypatch):
     right = GPU_BACKENDS[FLASH4]
 
     def without_sinks(q, k, v, _sinks, spans):
         return right.forward(q, k, v, None, spans)
 
     def off_in_sinks(*arguments):
-        *grads, of_sinks = right.backward(*arguments)
-        return *grads, 1.1 * of_sinks
+        *grads, grad_sinks = right.backward(*arguments)
+        return *grads, 1.1 * grad_sinks
 
     def lost_among_many(q, k, v, sinks, spans):
         return right.forward(q, k, v * (spans.documents < 200), sinks, spans)
@@ -276,7 +276,7 @@ def test_the_trial_fails_a_kernel_that_is_wrong_only_in_its_sinks_or_only_on_the
         (FORWARD, lost_among_many, "its output is off"),
     ]:
         monkeypatch.setitem(GPU_BACKENDS, FLASH4, right._replace(**{direction: wrong}))
-        assert words in trial_fault(FLASH4, direction)
+        assert words in fault_of_check(FLASH4, direction)
 
 
 @pytest.mark.parametrize(("chosen", "expected"), [(None, "1"), ("0", "0")])

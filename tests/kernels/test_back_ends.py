@@ -1,4 +1,4 @@
-"""What can be seen of the optional back ends without a card. tests/gpu/test_back_ends.py has the rest."""
+"""What can be seen of the optional back ends without a GPU. tests/gpu/test_back_ends.py has the rest."""
 
 import importlib
 import sys
@@ -90,7 +90,7 @@ def test_transformer_engine_that_cannot_run_fp8_says_why(install, version, body,
     assert cause in error_of(transformer_engine.require, CUDA)
 
 
-def test_fp8_products_compile_without_a_graph_break():
+def test_fp8_matmuls_compile_without_a_graph_break():
     def both(x, weight):
         return transformer_engine.input_gradient(transformer_engine.project(x, weight), weight)
 
@@ -110,5 +110,5 @@ def test_fp8_products_compile_without_a_graph_break():
         ("NVIDIA L40", None),
     ],
 )
-def test_a_card_gets_its_own_peak_and_not_that_of_a_similar_name(name, tflops):
+def test_a_gpu_gets_its_own_peak_and_not_that_of_a_similar_name(name, tflops):
     assert listed_flops(name) == (tflops and tflops * 1e12)

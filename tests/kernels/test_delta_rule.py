@@ -131,7 +131,7 @@ SHAPES = shapes_of(tiny_model(params_dtype="bfloat16").resolved(), None, Mesh.al
 
 
 @pytest.mark.parametrize("direction", [FORWARD, BACKWARD])
-def test_the_trial_fails_only_the_direction_that_is_wrong_among_many_documents(monkeypatch, direction):
+def test_the_check_fails_only_the_direction_that_is_wrong_among_many_documents(monkeypatch, direction):
     def forward(inputs, documents):
         return chunked.forward(inputs, documents) * (direction != FORWARD or documents.extent[0] < 20)
 

@@ -13,7 +13,7 @@ from tests.kernels.expert_cases import FUSED_FORMS, SIDES, found_and_exact, fuse
 
 @pytest.mark.parametrize("matmuls", [grouped_gemm.GROUPED_MM, grouped_gemm.LOOP], ids=["grouped_mm", "loop"])
 @given(st.integers(1, 60), st.integers(1, 3), st.sampled_from([3, 16, 20]), st.sampled_from(SIDES))
-def test_padded_groups_give_each_choices_product_and_gradients(matmuls, tokens, top_k, width, sides):
+def test_padded_groups_give_each_choices_matmul_and_gradients(matmuls, tokens, top_k, width, sides):
     torch.manual_seed(tokens)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(matmul, "CPU_MULTIPLIES_BF16", True)
@@ -23,7 +23,7 @@ def test_padded_groups_give_each_choices_product_and_gradients(matmuls, tokens, 
 
 
 @given(st.integers(1, 300), st.integers(1, 3), st.sampled_from([3, 64, 300]), st.sampled_from(SIDES), st.booleans())
-def test_the_native_products_gather_and_sum_without_rounding(tokens, top_k, width, sides, has_bf16):
+def test_the_native_matmuls_gather_and_sum_without_rounding(tokens, top_k, width, sides, has_bf16):
     if reason := library.why_unavailable():
         pytest.skip(reason)
     torch.manual_seed(tokens)

@@ -1,6 +1,6 @@
 """Traces the CUDA branches with tensors that hold no values, for their shapes, dtypes and operators.
 
-Fake CUDA tensors also check devices, but need a CUDA build of PyTorch and have no backward without a card. So each
+Fake CUDA tensors also check devices, but need a CUDA build of PyTorch and have no backward without a GPU. So each
 test also runs on meta tensors that claim to be on a GPU, which work on any build, forward and backward.
 """
 
@@ -35,7 +35,7 @@ traces_addmm_into_fp32 = pytest.mark.xfail(
 )
 
 
-class Card(TorchDispatchMode):
+class FakeGPU(TorchDispatchMode):
     """Makes tensors, and notes the operators that run. Reading a value on the host would raise."""
 
     def __init__(self, device):
@@ -63,16 +63,16 @@ class Card(TorchDispatchMode):
 
 
 @pytest.fixture(params=["meta", "cuda:0"])
-def card(request, monkeypatch):
-    card = Card(torch.device(request.param))
+def gpu(request, monkeypatch):
+    gpu = FakeGPU(torch.device(request.param))
     if request.param == "meta":
         monkeypatch.setattr(torch.Tensor, "is_cuda", property(lambda tensor: tensor.is_meta))
     elif not torch.backends.cuda.is_built():
         pytest.skip("fake CUDA tensors need a CUDA build of PyTorch")
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _device=None: card.capability)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _device=None: gpu.capability)
     monkeypatch.setattr(matmul, "CPU_MULTIPLIES_BF16", False)  # so that a CPU's branch would show as fp32
-    with contextlib.nullcontext() if request.param == "meta" else FakeTensorMode(), card:
-        yield card
+    with contextlib.nullcontext() if request.param == "meta" else FakeTensorMode(), gpu:
+        yield gpu
 
 
 def described(*tensors):
@@ -80,12 +80,12 @@ def described(*tensors):
 
 
 @pytest.mark.parametrize("window", [0, 7])
-def test_the_flash_kernels_return_what_the_attention_ops_promise(card, window):
-    q, k, v = card.empty(48, 8, 64).split([4, 2, 2], dim=1)
-    starts, documents = card.empty(4, dtype=torch.int32), card.documents(48)
+def test_the_flash_kernels_return_what_the_attention_ops_promise(gpu, window):
+    q, k, v = gpu.empty(48, 8, 64).split([4, 2, 2], dim=1)
+    starts, documents = gpu.empty(4, dtype=torch.int32), gpu.documents(48)
     out, lse = torch_internals.cuda_flash_forward(q, k, v, starts, 20, window)
     promised = torch.ops.megatron_pp.attention(q, k, v, None, *documents, window, "flash2", "flash2", None, 1)
-    assert described(out, lse) == described(*promised) == described(q, card.empty(4, 48, dtype=FP32))
+    assert described(out, lse) == described(*promised) == described(q, gpu.empty(4, 48, dtype=FP32))
     grads = torch_internals.cuda_flash_backward(out, q, k, v, out, lse, starts, 20, window)
     saved = [q, k, v, out, lse, *documents]
     promised = torch.ops.megatron_pp.attention_backward(out, saved, None, window, "flash2", None, 1)
@@ -96,67 +96,67 @@ def test_the_flash_kernels_return_what_the_attention_ops_promise(card, window):
     ("dtype", "head_dim", "generation", "is_flash"),
     [(BF16, 64, 9, True), (FP32, 64, 9, False), (BF16, 12, 9, False), (BF16, 264, 9, False), (BF16, 64, 7, False)],
 )
-def test_attention_falls_back_only_where_flash_cannot_run(card, dtype, head_dim, generation, is_flash):
-    card.capability = generation, 0
-    if card.device.type == "meta" and generation != 9:
+def test_attention_falls_back_only_where_flash_cannot_run(gpu, dtype, head_dim, generation, is_flash):
+    gpu.capability = generation, 0
+    if gpu.device.type == "meta" and generation != 9:
         pytest.skip("the meta device is an H100")
-    problem = Problem(SHAPES._replace(dtype=dtype), card.device, None, AttentionShape(4, 2, head_dim, head_dim))
+    problem = Problem(SHAPES._replace(dtype=dtype), gpu.device, None, AttentionShape(4, 2, head_dim, head_dim))
     kernels = (TABLE["attention"].kernels[name] for name in ("flash2", "tiled", "masked"))
     attend = next(kernel for kernel in kernels if not kernel.why_not(problem)).make(problem)
-    q, k, v = (card.empty(2, 24, heads, head_dim, dtype=dtype) for heads in (4, 2, 2))
-    with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):  # choosing another asks the card
-        assert card.trace(lambda *qkv: attend(*qkv, card.documents(48), 7), q, k, v) == described(q)
-    assert ("megatron_pp.attention.default" in card.ops) == is_flash
+    q, k, v = (gpu.empty(2, 24, heads, head_dim, dtype=dtype) for heads in (4, 2, 2))
+    with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):  # choosing another asks the GPU
+        assert gpu.trace(lambda *qkv: attend(*qkv, gpu.documents(48), 7), q, k, v) == described(q)
+    assert ("megatron_pp.attention.default" in gpu.ops) == is_flash
 
 
 @traces_addmm_into_fp32
-def test_products_stay_in_bf16_and_add_straight_into_fp32(card):
-    x, weight, grad = card.empty(37, 48), card.empty(5000, 48), card.empty(37, 5000)
+def test_matmuls_stay_in_bf16_and_add_straight_into_fp32(gpu):
+    x, weight, grad = gpu.empty(37, 48), gpu.empty(5000, 48), gpu.empty(37, 5000)
     assert described(matmul.project(x, weight), matmul.input_gradient(grad, weight)) == described(grad, x)
-    matmul.add_weight_gradient(card.empty(5000, 48, dtype=FP32), grad, x)
-    assert (card.ops.count("aten.mm.default"), card.ops.count("aten.addmm.dtype_out")) == (2, 1)
-    assert "aten._to_copy.default" not in card.ops
+    matmul.add_weight_gradient(gpu.empty(5000, 48, dtype=FP32), grad, x)
+    assert (gpu.ops.count("aten.mm.default"), gpu.ops.count("aten.addmm.dtype_out")) == (2, 1)
+    assert "aten._to_copy.default" not in gpu.ops
 
 
-def test_embedding_rows_are_added_by_the_deterministic_kernel(card):
-    matmul.add_rows(card.empty(50, 48, dtype=FP32), card.empty(37, dtype=torch.int64), card.empty(37, 48))
-    assert "aten.index_put_.default" in card.ops
+def test_embedding_rows_are_added_by_the_deterministic_kernel(gpu):
+    matmul.add_rows(gpu.empty(50, 48, dtype=FP32), gpu.empty(37, dtype=torch.int64), gpu.empty(37, 48))
+    assert "aten.index_put_.default" in gpu.ops
 
 
 @pytest.mark.parametrize("widths", [(128, 64), (20, 36)])
-def test_grouped_matmuls_get_strides_that_the_kernel_takes(card, widths):
-    rows, weight, ends = card.empty(37, widths[1]), card.empty(4, *widths), Groups(card.empty(4, dtype=torch.int32))
-    assert card.trace(lambda x, each: grouped_linear(x, ExpertLinear(Matrices(each)), ends), rows, weight) == described(
-        card.empty(37, widths[0])
+def test_grouped_matmuls_get_strides_that_the_kernel_takes(gpu, widths):
+    rows, weight, ends = gpu.empty(37, widths[1]), gpu.empty(4, *widths), Groups(gpu.empty(4, dtype=torch.int32))
+    assert gpu.trace(lambda x, each: grouped_linear(x, ExpertLinear(Matrices(each)), ends), rows, weight) == described(
+        gpu.empty(37, widths[0])
     )
 
 
 @traces_addmm_into_fp32
 @pytest.mark.parametrize("softmax", [EAGER, EAGER._replace(unsplit=None)])
-def test_the_chunked_loss_is_an_fp32_scalar_that_stays_on_the_card(card, softmax):
+def test_the_chunked_loss_is_an_fp32_scalar_that_stays_on_the_gpu(gpu, softmax):
     loss = ChunkedCrossEntropy()
     loss.softmax = softmax
-    targets, scale = card.empty(1, 2500, dtype=torch.int64), card.empty(dtype=FP32)
-    hidden, weight, logits = card.empty(1, 2500, 64), card.empty(1003, 64), card.empty(1, 2500, 1003)
-    assert card.trace(lambda *both: loss.from_hidden(*both, targets, scale), hidden, weight) == described(scale)
-    assert card.trace(lambda logits: loss.from_logits(logits, targets, scale), logits) == described(scale)
+    targets, scale = gpu.empty(1, 2500, dtype=torch.int64), gpu.empty(dtype=FP32)
+    hidden, weight, logits = gpu.empty(1, 2500, 64), gpu.empty(1003, 64), gpu.empty(1, 2500, 1003)
+    assert gpu.trace(lambda *both: loss.from_hidden(*both, targets, scale), hidden, weight) == described(scale)
+    assert gpu.trace(lambda logits: loss.from_logits(logits, targets, scale), logits) == described(scale)
 
 
-def test_dropout_keeps_its_dtype(card):
-    x, seeds = card.empty(2, 9, 32), card.empty(2, dtype=torch.int64)
-    assert card.trace(lambda x: dropout(x, 0.1, seeds), x) == described(x)
+def test_dropout_keeps_its_dtype(gpu):
+    x, seeds = gpu.empty(2, 9, 32), gpu.empty(2, dtype=torch.int64)
+    assert gpu.trace(lambda x: dropout(x, 0.1, seeds), x) == described(x)
 
 
-def test_fp8_products_have_the_shapes_and_dtypes_of_the_plain_ones(card):
-    x, weight, grad = card.empty(37, 48), card.empty(80, 48), card.empty(37, 80)
-    for product, factor in (("project", x), ("input_gradient", grad)):
-        found, plain = (getattr(kernels, product)(factor, weight) for kernels in (transformer_engine, matmul))
+def test_fp8_matmuls_have_the_shapes_and_dtypes_of_the_plain_ones(gpu):
+    x, weight, grad = gpu.empty(37, 48), gpu.empty(80, 48), gpu.empty(37, 80)
+    for operation, factor in (("project", x), ("input_gradient", grad)):
+        found, plain = (getattr(kernels, operation)(factor, weight) for kernels in (transformer_engine, matmul))
         assert (described(found), found.stride()) == (described(plain), plain.stride())
 
 
-def test_pytorchs_fp8_products_get_the_layouts_and_scales_that_they_take(card, monkeypatch):
+def test_pytorchs_fp8_matmuls_get_the_layouts_and_scales_that_they_take(gpu, monkeypatch):
     monkeypatch.setattr(casts, "runs_triton", lambda _: False)
-    x, weight, grad = card.empty(37, 48), card.empty(80, 48), card.empty(37, 80)
+    x, weight, grad = gpu.empty(37, 48), gpu.empty(80, 48), gpu.empty(37, 80)
     converted = linear.Convert("row")(weight)
     found = linear.project(x, weight, *converted), linear.input_gradient(grad, weight, *converted)
     assert described(*found) == described(grad, x)
@@ -171,8 +171,8 @@ def test_nccl_and_the_allocator_take_our_settings():
         torch_internals.set_allocator_settings("expandable_segments:Maybe")
 
 
-def test_cudnns_operator_returns_what_its_inputs_promise(card):
-    q, k, v = (card.empty(1, 256, *sizes).transpose(1, 2) for sizes in ((4, 192), (2, 192), (2, 128)))
+def test_cudnns_operator_returns_what_its_inputs_promise(gpu):
+    q, k, v = (gpu.empty(1, 256, *sizes).transpose(1, 2) for sizes in ((4, 192), (2, 192), (2, 128)))
     out, lse = torch_internals.cudnn_attention_forward(q, k, v)
-    assert described(out, lse) == described(card.empty(1, 4, 256, 128), card.empty(1, 4, 256, 1, dtype=FP32))
+    assert described(out, lse) == described(gpu.empty(1, 4, 256, 128), gpu.empty(1, 4, 256, 1, dtype=FP32))
     assert described(*torch_internals.cudnn_attention_backward(out, q, k, v, out, lse)) == described(q, k, v)

@@ -142,8 +142,10 @@ def test_a_tokens_result_depends_neither_on_its_size_nor_on_other_tokens(recipe,
 def test_a_gradient_that_is_not_finite_stays_so(recipe, bad):
     x, weight, grad = uneven(5, 128), uneven(128, 128), uneven(5, 128)
     grad[2, 7] = bad
-    _, of_input, of_weight = found_matmuls(linear.matmuls(recipe), x, weight, grad)
-    assert not of_input[2].isfinite().any() and not of_weight[7].isfinite().any() and of_input[:2].isfinite().all()
+    _, grad_input, grad_weight = found_matmuls(linear.matmuls(recipe), x, weight, grad)
+    assert (
+        not grad_input[2].isfinite().any() and not grad_weight[7].isfinite().any() and grad_input[:2].isfinite().all()
+    )
     assert not fp8_casts.unpack(fp8_casts.pack(grad), torch.empty_like(grad))[2, 7].isfinite()
 
 

@@ -29,7 +29,8 @@ TREES = {
 
 @pytest.mark.parametrize(("groups", "limits"), TREES.values(), ids=TREES)
 def test_checks_and_plans_count_the_lowest_limit_above_the_process(tmp_path, monkeypatch, groups, limits):
-    for name, text in {"proc/self/cgroup": groups, **{f"sys/fs/cgroup/{it}": limits[it] for it in limits}}.items():
+    files = {f"sys/fs/cgroup/{path}": limit for path, limit in limits.items()}
+    for name, text in {"proc/self/cgroup": groups, **files}.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(f"{text}\n")
     read = host_memory.cgroup_memory_limits

@@ -78,10 +78,10 @@ def test_dropout_masks_have_the_right_rate_and_are_independent():
         assert (dropped & other).float().mean() == pytest.approx(0.25**2, abs=0.005)
 
 
-@pytest.mark.parametrize("turn", [rope.by_halves, rope.by_flipping])
-def test_each_form_of_the_rotation_multiplies_by_a_complex_phase(turn):
+@pytest.mark.parametrize("rotate", [rope.by_halves, rope.by_flipping])
+def test_each_form_of_the_rotation_multiplies_by_a_complex_phase(rotate):
     torch.manual_seed(0)
     x, angles, grad = torch.randn(2, 5, 3, 8, requires_grad=True), torch.randn(2, 5, 1, 4), torch.randn(2, 5, 3, 8)
-    turned = torch.complex(*x.chunk(2, dim=-1)) * torch.polar(torch.ones_like(angles), angles)
-    results = turn(x, angles.cos(), angles.sin()), torch.cat([turned.real, turned.imag], dim=-1)
+    rotated = torch.complex(*x.chunk(2, dim=-1)) * torch.polar(torch.ones_like(angles), angles)
+    results = rotate(x, angles.cos(), angles.sin()), torch.cat([rotated.real, rotated.imag], dim=-1)
     torch.testing.assert_close(*((y, *torch.autograd.grad(y, x, grad)) for y in results))

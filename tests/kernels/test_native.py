@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+import shutil
 import subprocess
 import sys
 from dataclasses import replace
@@ -55,7 +56,7 @@ def multiply_one_group(left, right, out, adds=False):
 @given(st.tuples(SIZES, SIZES, SIZES), st.tuples(DTYPES, DTYPES, DTYPES), st.tuples(*[st.booleans()] * 3))
 @example((1201, 259, 1031), (BF16, BF16, FP32), (True, False, True))
 @example((1201, 259, 1031), (BF16, BF16, BF16), (False, True, False))
-def test_a_product_is_right_at_any_shape_and_the_same_on_any_number_of_threads(sizes, dtypes, flags):
+def test_a_matmul_is_right_at_any_shape_and_the_same_on_any_number_of_threads(sizes, dtypes, flags):
     torch.manual_seed(0)
     (rows, columns, depth), (left_is_transposed, right_is_transposed, adds) = sizes, flags
     left = fenced(depth, rows, dtype=dtypes[0]).T if left_is_transposed else fenced(rows, depth, dtype=dtypes[0])
@@ -78,12 +79,12 @@ def test_groups_gather_multiply_and_scatter_as_a_loop_does(counts, outputs, inpu
     grad = fenced(sum(counts), outputs, dtype=dtype)
     rows, grads = tokens[index].double().split(counts), grad.double().split(counts)
     exact_y = torch.cat([part @ each.T for part, each in zip(rows, weight.double(), strict=True)])
-    of_rows = torch.cat([part @ each for part, each in zip(grads, weight.double(), strict=True)])
+    grad_rows = torch.cat([part @ each for part, each in zip(grads, weight.double(), strict=True)])
     with threads(thread_count):
         y = gemm.multiply_groups(tokens, weight.mT, ends, torch.empty(grad.shape, dtype=dtype), left_index=index)
         of_tokens = gemm.multiply_groups(grad, weight, ends, torch.zeros(tokens.shape), True, out_index=index)
     assert_rounded(y, exact_y, scale=30)
-    assert_rounded(of_tokens, torch.zeros(tokens.shape).double().index_add(0, index, of_rows), scale=100)
+    assert_rounded(of_tokens, torch.zeros(tokens.shape).double().index_add(0, index, grad_rows), scale=100)
 
 
 def test_operands_that_would_lead_outside_their_memory_are_refused():
@@ -145,6 +146,9 @@ def test_a_cache_that_cannot_be_used_costs_a_warning_and_not_the_kernels(monkeyp
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.setattr(library, "_library", functools.cache(library._library.__wrapped__))
     monkeypatch.setattr(library, "_FLAGS", (*library._FLAGS, "-O0"))
+    others = shutil.ignore_patterns("attention.cpp", "delta_rule.cpp")
+    sources = shutil.copytree(library._FOLDER, tmp_path / "sources", ignore=others)
+    monkeypatch.setattr(library, "_FOLDER", sources)  # only the GEMM is built
     assert multiply_one_group(torch.ones(1, 3), torch.ones(3, 1), torch.empty(1, 1)).item() == 3
     assert "are built at each start" in caplog.text
 
