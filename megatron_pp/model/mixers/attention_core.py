@@ -14,12 +14,12 @@ from megatron_pp.model.modules.described import CostSetting, ModuleCost
 from megatron_pp.model.modules.pack import Pack
 
 
-def head_parts(queries: int, cp: int) -> int:
-    """Returns into how many parts context parallelism divides a tensor-parallel rank's `queries` heads.
+def head_parts(heads: int, cp: int) -> int:
+    """Returns into how many parts context parallelism divides a tensor-parallel rank's `heads`.
 
-    The context-parallel ranks that get the same part then divide its tokens among them.
+    The ranks that get the same part divide it further: in attention by tokens, and in the delta rule by columns.
     """
-    return math.gcd(queries, cp)
+    return math.gcd(heads, cp)
 
 
 class Heads(NamedTuple):

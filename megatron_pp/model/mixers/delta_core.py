@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from megatron_pp.kernels.delta_rule.chunked import continue_from
 from megatron_pp.kernels.delta_rule.gated_delta_rule import convolve, default_rule
 from megatron_pp.kernels.problem import DeltaSizes
+from megatron_pp.model.mixers.attention_core import head_parts
 from megatron_pp.model.modules.described import CostSetting, ModuleCost
 from megatron_pp.model.modules.pack import Pack
 
@@ -26,8 +27,8 @@ class DeltaWeights(NamedTuple):
 
 def context_parts(value_heads: int, cp: int) -> tuple[int, int]:
     """Returns into how many parts context parallelism divides a rank's value heads, and then each head's columns."""
-    head_parts = math.gcd(value_heads, cp)
-    return head_parts, cp // head_parts
+    parts = head_parts(value_heads, cp)
+    return parts, cp // parts
 
 
 class DeltaCore(nn.Module):
@@ -67,10 +68,10 @@ class DeltaCore(nn.Module):
     def sizes_of_rank(self, tp: int, cp: int) -> DeltaSizes:
         """Returns the sizes that one rank's kernel is given. A key head that several ranks need is replicated."""
         sizes = self.sizes
-        head_parts, column_parts = context_parts(sizes.value_heads // tp, cp)
+        parts, column_parts = context_parts(sizes.value_heads // tp, cp)
         return sizes._replace(
-            key_heads=math.lcm(sizes.key_heads // tp, head_parts) // head_parts,
-            value_heads=sizes.value_heads // tp // head_parts,
+            key_heads=math.lcm(sizes.key_heads // tp, parts) // parts,
+            value_heads=sizes.value_heads // tp // parts,
             value_dim=sizes.value_dim // column_parts,
         )
 
