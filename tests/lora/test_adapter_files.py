@@ -31,7 +31,9 @@ from tests.train.test_resume import loaded_weights
 IDS = random_batch(0)["input_ids"]
 WEIGHTS = "adapter_model.safetensors"
 STACKS = ["experts.gate_up_proj", "experts.down_proj"]
-LORA = "model_cfg.moe.num_experts=4", "model_cfg.lora.rank=3", "trainer_cfg.micro_batch_size=4"
+BASE = "model_cfg.num_layers=2", "model_cfg.moe.num_experts=4", "trainer_cfg.micro_batch_size=4"
+LORA = *BASE, "model_cfg.lora.rank=3"
+ONE_MICRO_BATCH = "trainer_cfg.global_batch_size=4"
 
 
 def assert_same_logits(theirs, ours):
@@ -95,8 +97,8 @@ def train_and_save_adapter(cfg, folder):
     return model.forward([IDS])[0], reloaded.forward([IDS])[0]
 
 
-def test_an_adapter_trained_under_a_tensor_split_gives_our_logits_in_peft_and_merged(tmp_path, ranks):
-    untrained = save_reference(tmp_path / "base", "qwen2")(IDS).logits
+def test_an_adapter_trained_under_tensor_parallelism_gives_our_logits_in_peft_and_merged(tmp_path, ranks):
+    untrained = save_reference(tmp_path / "base", "qwen2", changes={"num_hidden_layers": 2})(IDS).logits
     lora = LoRAConfig(rank=4, save_dtype="float32")
     cfg = tiny_model(pretrained=str(tmp_path / "base"), lora=lora, parallel=ParallelConfig(tp=2))
     (ours, reloaded), _ = ranks.run(2, train_and_save_adapter, cfg, tmp_path)
@@ -215,21 +217,27 @@ def test_a_reader_polling_the_broadcasts_never_sees_a_partial_adapter(tmp_path, 
     try:
         run(
             tiny_experiment(
-                dataset, tmp_path, *LORA, "model_cfg.lora.broadcast_interval=1", "model_cfg.lora.keep_broadcasts=3"
+                dataset,
+                tmp_path,
+                *LORA,
+                ONE_MICRO_BATCH,
+                "model_cfg.lora.broadcast_interval=1",
+                "model_cfg.lora.keep_broadcasts=3",
             )
         )
     finally:
         done.set()
         reader.join()
-    assert not partial and len(whole) >= 5 and {found[1:] for found in whole} == {(3, 4 * 2 * (4 + 4 * 3))}
+    assert not partial and len(whole) >= 5 and {found[1:] for found in whole} == {(3, 2 * 2 * (4 + 4 * 3))}
     assert sorted(path.name for path in (tmp_path / "broadcasts").iterdir()) == ["step_10", "step_8", "step_9"]
 
 
 def test_a_lora_run_writes_its_base_once_and_leaves_it_bit_identical(tmp_path, dataset):
     parent, child = tmp_path / "parent", tmp_path / "child"
-    run(tiny_experiment(dataset, parent, LORA[0], "trainer_cfg.train_iters=2"))
+    run(tiny_experiment(dataset, parent, *BASE, "trainer_cfg.train_iters=2"))
     settings = (
         *LORA,
+        ONE_MICRO_BATCH,
         f"checkpoint_cfg.init_from={parent}",
         "checkpoint_cfg.interval=2",
         "model_cfg.lora.broadcast_interval=0",

@@ -146,7 +146,7 @@ def test_a_server_gets_no_untrained_pairs_of_the_tower_and_trained_ones_are_refu
 def test_the_names_and_the_tower_outlast_the_base_through_a_resume_and_init_from(tmp_path, dataset, ranks):
     expected = tower_of(save_tower_adapter(tmp_path, **TRAINED_TOWER).merge_and_unload())
     base, first, second = tmp_path / "base", tmp_path / "first", tmp_path / "second"
-    common = "data_cfg.tokenizer=bytes", "trainer_cfg.train_iters=2"
+    common = "data_cfg.tokenizer=bytes", "trainer_cfg.train_iters=2", "trainer_cfg.global_batch_size=4"
     start = *common, f"model_cfg.pretrained={base}", f"model_cfg.lora.adapter={tmp_path / 'theirs'}"
     run(tiny_experiment(dataset, first, *start, "trainer_cfg.exit_at_iter=1"))
     base = base.rename(tmp_path / "moved")

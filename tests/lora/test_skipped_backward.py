@@ -18,7 +18,7 @@ from tests.long import long_except
 from tests.packed_model.test_masked_tokens import own_gradients, whole_gradients
 from tests.references import load_reference, save_reference
 
-BATCHES = [random_batch(seed) for seed in range(8)]
+BATCHES = [random_batch(seed) for seed in range(8)]  # dualpipe_v needs four on each of two data-parallel ranks
 
 
 def on_layers(*layers, **settings):
@@ -62,7 +62,7 @@ def test_the_backward_ends_at_the_lowest_trained_weight_and_gradients_match_peft
 
 
 @pytest.mark.parametrize("recompute", ["none", "full"])
-def test_routers_below_it_still_report_and_dropout_still_acts(recompute):
+def test_routers_of_skipped_layers_still_report_and_dropout_still_acts(recompute):
     def trained(*layers):
         cfg = replace(tiny_moe(on_layers(*layers), z_loss_coeff=0.01), hidden_dropout=0.1, recompute=recompute)
         model = PackedModel(cfg, OPTIM)
@@ -85,7 +85,7 @@ def test_a_critic_trains_its_value_head_and_its_upper_layers():
     assert backwards == {3: 2} and moved >= {"value_head.weight", *(name for name in before if "lora_B" in name)}
 
 
-def test_layers_below_it_keep_no_activations():
+def test_skipped_layers_keep_no_activations():
     def peak(*layers):
         model = PackedModel(tiny_model(num_layers=12, lora=on_layers(*layers)), OPTIM)
         with tensor_memory(torch.device("cpu")) as memory:
@@ -142,7 +142,7 @@ def alone(tmp_path_factory):
     ("name", "over_a_base"),
     long_except(CASES, ("cut-below", False), ("zbv-zero3", True), ("dualpipe-ep", False), ("tp-cp-zero2", False)),
 )
-def test_every_layout_skips_it_and_matches_one_process(ranks, alone, name, over_a_base):
+def test_every_layout_skips_their_backward_and_matches_one_process(ranks, alone, name, over_a_base):
     (cfg, (numbers, gradients, *_)), (world_size, layout, settings, sends) = alone, LAYOUTS[name]
     cfg = replace(cfg, parallel=ParallelConfig(**layout), **settings)
     results = ranks.run(world_size, train_and_count, cfg, over_a_base)
@@ -175,12 +175,12 @@ def gathers_of_each_layer(cfg):
     return [layers[unit] for unit in sorted(layers, key=min)]
 
 
-def test_zero3_gathers_the_layers_below_it_only_for_their_forward(ranks):
+def test_zero3_all_gathers_skipped_layers_only_for_their_forward(ranks):
     cfg = tiny_model(num_layers=6, lora=on_layers(2), parallel=ParallelConfig(zero=3))
     assert [gathers[:4] for gathers in ranks.run(2, gathers_of_each_layer, cfg)] == [[1, 1, 2, 2]] * 2
 
 
-def test_stages_are_cut_and_memory_is_planned_for_the_work_that_is_left():
+def test_stages_are_partitioned_and_memory_is_planned_for_the_work_that_is_left():
     def layout(*layers, **settings):
         cfg = tiny_model(num_layers=16, hidden_size=512, ffn_hidden_size=2048, lora=on_layers(*layers))
         parallel = ParallelConfig(pp=2, schedule="1f1b", **settings)

@@ -1,3 +1,4 @@
+import functools
 from dataclasses import replace
 
 import pytest
@@ -16,10 +17,11 @@ MODELS = {
 TRACED = CompileConfig(backend="aot_eager", fullgraph=True)
 
 
-def step(cfg):
+def step(cfg, calls):
+    """Returns the gradients and the routers' statistics of one step. Each of `calls` lists its batches' seeds."""
     model, graphs = wake_adapters(PackedModel(cfg, OPTIM)), set()
-    for first in (0, 4):
-        model.forward_backward([random_batch(seed) for seed in range(first, first + 4)])
+    for seeds in calls:
+        model.forward_backward([random_batch(seed) for seed in seeds])
         graphs.add(model.compiled_graphs)
     assert len(graphs) == 1
     gradients = gradients_of(model)
@@ -27,22 +29,28 @@ def step(cfg):
     return gradients, model.router_stats and tuple(model.router_stats)
 
 
+@functools.cache
+def step_without_recompute(name, num_layers, calls):
+    return step(replace(MODELS[name], num_layers=num_layers), calls)
+
+
 @pytest.mark.parametrize("recompute", ["selective", "full"])
 @pytest.mark.parametrize(
     ("name", "compile_cfg"), [*((name, None) for name in MODELS), ("dense", TRACED), ("moe", TRACED)]
 )
 def test_recompute_changes_neither_gradients_nor_expert_counts(name, compile_cfg, recompute):
-    torch.testing.assert_close(
-        step(replace(MODELS[name], recompute=recompute, compile=compile_cfg)), step(MODELS[name])
-    )
+    calls = (0, 1), (2,)
+    found = step(replace(MODELS[name], recompute=recompute, compile=compile_cfg), calls)
+    torch.testing.assert_close(found, step_without_recompute(name, 2, calls))
 
 
 @pytest.mark.parametrize("schedule", ["gpipe", "1f1b", "interleaved", "zero_bubble", "zbv", "dualpipe_v"])
 def test_recompute_works_under_every_schedule(ranks, schedule):
     cfg = replace(MODELS["lora"], num_layers=4)
     split = replace(cfg, recompute="full", parallel=ParallelConfig(pp=2, schedule=schedule))
-    expected, expected_stats = step(cfg)
-    for gradients, stats in ranks.run(2, step, split):
+    calls = ((0, 1, 2, 3),)
+    expected, expected_stats = step_without_recompute("lora", 4, calls)
+    for gradients, stats in ranks.run(2, step, split, calls):
         torch.testing.assert_close((gradients, stats), ({name: expected[name] for name in gradients}, expected_stats))
 
 

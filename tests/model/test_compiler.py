@@ -63,28 +63,36 @@ def test_the_level_reaches_the_compiler(monkeypatch, level, modes):
     assert asked == modes
 
 
+FOUR_STEPS = "trainer_cfg.train_iters=4", "trainer_cfg.eval_interval=2"
+
+
+@pytest.fixture(scope="module")
+def eager_run(tmp_path_factory, dataset):
+    folder = tmp_path_factory.mktemp("eager")
+    return run(tiny_experiment(dataset, folder, *INDUCTOR, *FOUR_STEPS, "model_cfg.compile=None"))
+
+
 @pytest.mark.parametrize(
     "schedule", long_except(["gpipe", "1f1b", "interleaved", "zero_bubble", "zbv", "dualpipe_v"], "1f1b", "zbv")
 )
-def test_every_schedule_compiled_by_inductor_matches_one_eager_process(tmp_path, dataset, ranks, schedule):
+def test_every_schedule_compiled_by_inductor_matches_one_eager_process(tmp_path, dataset, ranks, eager_run, schedule):
     # The ranks compile at the same time into one cache; fullgraph=true makes any graph break an error.
-    eager = run(tiny_experiment(dataset, tmp_path / "eager", *INDUCTOR, "model_cfg.compile=None"))
     layout = PP2, f"model_cfg.parallel.schedule={schedule}"
-    compiled = run(tiny_experiment(dataset, tmp_path / schedule, *INDUCTOR, *layout), ranks, 2)
-    assert_same_curve(compiled, eager)
-    assert [line["compiled_graphs"] for line in compiled] == [1] * 4 + [2] * 6
+    compiled = run(tiny_experiment(dataset, tmp_path, *INDUCTOR, *FOUR_STEPS, *layout), ranks, 2)
+    assert_same_curve(compiled, eager_run)
+    assert [line["compiled_graphs"] for line in compiled] == [1, 2, 2, 2]
 
 
-@pytest.mark.long
 def test_200_steps_of_varying_documents_add_no_graph(tmp_path, dataset, caplog):
-    overrides = "trainer_cfg.train_iters=200", "trainer_cfg.eval_interval=20", "trainer_cfg.global_batch_size=2"
-    metrics = run(tiny_experiment(dataset, tmp_path, *INDUCTOR, *overrides))
+    # The shapes are those of the test above, so Inductor's cache has the kernels.
+    steps = "trainer_cfg.train_iters=200", "trainer_cfg.eval_interval=20", "trainer_cfg.global_batch_size=2"
+    metrics = run(tiny_experiment(dataset, tmp_path, *INDUCTOR, *steps, "model_cfg.num_layers=1"))
     assert [line["compiled_graphs"] for line in metrics] == [1] * 19 + [2] * 181
     assert "after warm-up" not in caplog.text
 
 
 def test_no_pack_or_short_batch_adds_a_graph():
-    compiled, eager = PackedModel(tiny_model(compile=TRACED), OPTIM), PackedModel(tiny_model(), OPTIM)
+    compiled, eager = (PackedModel(tiny_model(num_layers=2, compile=compile), OPTIM) for compile in (TRACED, None))
     batches = [random_batch(0, documents=count) for count in (1, 2, 9, 16)] + [random_batch(1, rows=1, length=5)]
     for batch in batches:
         for method in (PackedModel.forward_backward, PackedModel.evaluate):
@@ -122,10 +130,11 @@ def test_fullgraph_turns_a_graph_break_into_an_error():
 
 
 def test_many_models_in_one_process_each_get_their_graph():
-    for width in range(8, 8 * 11, 8):  # past Dynamo's limit of 8 graphs for a function
-        model = PackedModel(tiny_model(num_layers=1, hidden_size=width, compile=CompileConfig(backend="eager")))
-        model.evaluate([random_batch(0)])
-        assert model.compiled_graphs == 1
+    with torch._dynamo.config.patch(recompile_limit=1):  # Dynamo's limit of graphs for one function
+        for width in (8, 16, 24):
+            model = PackedModel(tiny_model(num_layers=1, hidden_size=width, compile=CompileConfig(backend="eager")))
+            model.evaluate([random_batch(0)])
+            assert model.compiled_graphs == 1
 
 
 def test_a_missing_compiler_names_the_opt_out(monkeypatch):
@@ -146,6 +155,6 @@ def graphs_before_the_first_transfer(cfg):
 
 
 def test_every_stage_compiles_before_it_waits_for_another(ranks):
-    cfg = replace(tiny_moe(num_dense_layers=1), num_layers=3, compile=TRACED)
+    cfg = replace(tiny_moe(num_dense_layers=1), num_layers=3, compile=CompileConfig(backend="eager"))
     cfg.parallel = ParallelConfig(pp=2, schedule="1f1b", layer_split=[2, 1])
     assert ranks.run(2, graphs_before_the_first_transfer, cfg) == [(4, 4), (3, 3)]

@@ -84,9 +84,9 @@ def split_steps(tp, cp):
     return two_steps(parallel=ParallelConfig(tp=tp, cp=cp))[0]
 
 
-# A tensor rank has 3 of the 6 value heads, so cp=2 divides their columns. Without tp, cp=4 divides heads and columns.
+# Under tp=2 a rank has 3 of the 6 value heads, so cp=2 divides their columns. Alone, cp=4 divides heads and columns.
 @pytest.mark.parametrize(("tp", "cp"), [(2, 2), (1, 4)])
-def test_a_split_equals_one_process(ranks, tp, cp):
+def test_tensor_and_context_parallelism_equal_one_process(ranks, tp, cp):
     assert ranks.run(4, split_steps, tp, cp)[0] == pytest.approx(two_steps()[0], rel=1e-5)
 
 

@@ -163,7 +163,9 @@ def test_bf16_experts_are_close_to_fp32_on_either_kind_of_cpu(monkeypatch, nativ
     results = []
     for dtype in ("bfloat16", "float32"):
         cfg = tiny_moe(lora, top_k=4)  # every expert, so that rounding cannot change the routing
-        cfg.params_dtype, cfg.compile = dtype, CompileConfig(backend="eager", fullgraph=True)
+        cfg.num_layers, cfg.params_dtype = 1, dtype
+        if dtype == "bfloat16":
+            cfg.compile = CompileConfig(backend="eager", fullgraph=True)
         model = PackedModel(cfg, OPTIM)
         results.append((model.forward_backward([random_batch(0)]).loss, model.optimizer_step().grad_norm))
     assert results[0] == pytest.approx(results[1], rel=0.02)

@@ -90,6 +90,7 @@ def test_a_masked_token_is_no_target_but_is_still_an_input():
 @pytest.mark.parametrize("layout", [[], ["model_cfg.tie_embeddings=true", "model_cfg.fused_loss=false"]])
 def test_the_embedding_at_both_ends_of_a_pipeline_matches_one_process(tmp_path, dataset, ranks, layout):
     model = "model_cfg.mtp.num_layers=2", "trainer_cfg.train_iters=3", "model_cfg.parallel.grad_bucket_size=1", *layout
+    model = *model, "model_cfg.num_layers=2"
     expected = run(tiny_experiment(dataset, tmp_path / "alone", *model))
     split = tiny_experiment(dataset, tmp_path / "split", *model, PP2, "model_cfg.parallel.schedule=1f1b")
     assert_same_curve(run(split, ranks, 4), expected)

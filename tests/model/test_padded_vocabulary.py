@@ -1,4 +1,4 @@
-"""A head's products have aligned shapes, and nothing else knows of it."""
+"""The head's matmuls are padded to aligned shapes, and nothing else sees the padding."""
 
 import pytest
 import torch
@@ -31,7 +31,7 @@ class ProductSizes(TorchDispatchMode):
 
 
 @FORMS
-def test_no_product_has_the_vocabularys_odd_size(form):
+def test_no_matmul_has_the_vocabularys_odd_size(form):
     model = PackedModel(tiny_model(num_layers=1, vocab_size=VOCAB, **form), OPTIM)
     with ProductSizes() as matmuls:
         model.forward_backward([random_batch(0)])

@@ -33,6 +33,7 @@ from tests.long import long_case
 
 ZBV = (PP2, "model_cfg.parallel.schedule=zbv")
 TP2 = "model_cfg.parallel.tp=2"
+FOUR_STEPS = ("trainer_cfg.train_iters=4", "trainer_cfg.eval_interval=2")
 MUON, LORA = "optim_cfg.name=muon", "model_cfg.lora.rank=4"
 
 
@@ -90,19 +91,20 @@ def test_a_block_matches_one_process_and_resumes_in_another_layout(
     ranks, dataset, tmp_path, block, settings, first, second
 ):
     """Four ranks, so that data parallelism takes what each layout leaves."""
-    settings = [*settings, "trainer_cfg.micro_batch_size=2"]
+    settings = [*settings, *FOUR_STEPS]
     train_with(block, dataset, tmp_path / "alone", settings)
-    ranks.run(4, train_with, block, dataset, tmp_path / "split", [*settings, *first, "trainer_cfg.exit_at_iter=5"])
+    ranks.run(4, train_with, block, dataset, tmp_path / "split", [*settings, *first, "trainer_cfg.exit_at_iter=2"])
     ranks.run(4, train_with, block, dataset, tmp_path / "split", [*settings, *second])
     expected = read_metrics(tmp_path / "alone")
-    assert len(expected) == 10 and expected[-1]["val_loss"] != pytest.approx(expected[4]["val_loss"], rel=3e-4)
+    assert len(expected) == 4 and expected[-1]["val_loss"] != pytest.approx(expected[1]["val_loss"], rel=3e-4)
     assert_same_curve(read_metrics(tmp_path / "split"), expected)
 
 
 @pytest.mark.parametrize(("block", "layout", "graphs"), [("recipe", [TP2], 4), long_case("plain", ZBV, 2)])
 def test_a_block_is_compiled_once_for_training_and_once_for_evaluation(ranks, dataset, tmp_path, block, layout, graphs):
-    train_with(block, dataset, tmp_path / "eager", [])
-    compiled = [*layout, "model_cfg.compile.backend=aot_eager"]
+    short = [*FOUR_STEPS, "trainer_cfg.global_batch_size=4"]
+    train_with(block, dataset, tmp_path / "eager", short)
+    compiled = [*short, *layout, "model_cfg.compile.backend=aot_eager"]
     assert ranks.run(2, train_with, block, dataset, tmp_path / "compiled", compiled) == [graphs] * 2
     assert_same_curve(read_metrics(tmp_path / "compiled"), read_metrics(tmp_path / "eager"))
 

@@ -1,4 +1,4 @@
-"""A block that is cut between its mixer and its MLP."""
+"""A pipeline stage may end between a block's two sublayers, its mixer and its MLP."""
 
 from dataclasses import dataclass, replace
 
@@ -23,7 +23,7 @@ from tests.helpers import OPTIM, random_batch, tiny_model, tiny_moe
 
 
 @pytest.mark.parametrize("cfg", [tiny_model(), tiny_moe()], ids=["dense", "moe"])
-def test_the_halves_of_a_block_have_its_names_and_compute_the_same(cfg):
+def test_the_sublayers_of_a_block_have_its_names_and_compute_the_same(cfg):
     cfg = replace(cfg, hidden_dropout=0.2).resolved()
     initialize(decoder := Outline(cfg).stage(), cfg, seed=0)
     whole = decoder.layers["0"]
@@ -64,13 +64,13 @@ def losses_of_an_adapter(parallel, saved=None, loaded=None):
     return [*losses, model.evaluate([random_batch(0), random_batch(1)]).loss]
 
 
-def test_halves_take_a_plugged_in_mixer_and_an_adapter_over_a_shared_base(ranks, tmp_path):
+def test_sublayers_take_a_plugged_in_mixer_and_an_adapter_over_a_shared_base(ranks, tmp_path):
     found = ranks.run(2, losses_of_an_adapter, ParallelConfig(pp=2, layer_split=[0.5, 1.5]), tmp_path / "adapter")[0]
     assert found == pytest.approx(losses_of_an_adapter(ParallelConfig()), rel=1e-5)
     assert losses_of_an_adapter(ParallelConfig(), loaded=tmp_path / "adapter")[0] == pytest.approx(found[-1], rel=1e-3)
 
 
-def test_a_plugged_in_block_is_never_cut():
+def test_no_stage_ends_inside_a_plugged_in_block():
     def counts(block, **parallel):
         parallel = ParallelConfig(pp=2, schedule="1f1b", **parallel)
         cfg = tiny_model(num_layers=3, hidden_size=1024, ffn_hidden_size=2048, block=block, parallel=parallel)

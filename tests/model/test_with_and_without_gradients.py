@@ -67,7 +67,7 @@ def test_compiled(tmp_path, family, settings):
 
 @pytest.mark.parametrize("settings", ["full", long_case("lora")])
 def test_compiled_with_visible_matmuls_and_beside_a_frozen_copy(tmp_path, monkeypatch, settings):
-    """Where a CPU multiplies through fp32, the compiler sees the rounding of every product, and could drop it."""
+    """Where a CPU multiplies through fp32, the compiler sees the rounding of every matmul, and could drop it."""
     monkeypatch.setattr(matmul, "CPU_MULTIPLIES_BF16", False)
     kernels = replace(tiny_model().kernels, linear="torch")
     cfg, logprobs = assert_same_with_and_without_gradients(

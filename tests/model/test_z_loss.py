@@ -22,7 +22,7 @@ from megatron_pp.parallel.zero.state_chunks import shard_chunks
 from tests.helpers import OPTIM, error_of, gradients_of, random_batch, tiny_model
 
 COEFF = 0.05
-MODEL = tiny_model(num_layers=2, vocab_size=67)  # which no count of tensor ranks divides, and spare rows follow
+MODEL = tiny_model(num_layers=2, vocab_size=67)  # no tp divides 67, so the head is padded
 BATCHES = [random_batch(0), random_batch(1, rows=1, length=9)]
 
 
@@ -72,19 +72,19 @@ def assert_each_loss_is_plain(cfg, expected):
                 torch.testing.assert_close(chunk.values, gradients[chunk.name][chunk.region], atol=1e-5, rtol=1e-4)
 
 
-def test_the_value_and_the_gradients_are_plain_with_every_kind_of_loss():
+def test_the_value_and_the_gradients_match_autograd_with_every_kind_of_loss():
     assert_each_loss_is_plain(MODEL, plain(MODEL))
 
 
 @pytest.mark.parametrize(
     ("world_size", "layout"), [(2, {"tp": 2}), (4, {"tp": 2, "cp": 2}), (4, {"pp": 2, "zero": 3})], ids=str
 )
-def test_they_are_plain_in_each_layout(ranks, world_size, layout):
+def test_the_value_and_the_gradients_match_autograd_in_each_layout(ranks, world_size, layout):
     cfg = replace(MODEL, tie_embeddings="pp" in layout)
     ranks.run(world_size, assert_each_loss_is_plain, replace(cfg, parallel=ParallelConfig(**layout)), plain(cfg))
 
 
-def test_a_prediction_layers_logits_get_it_with_the_weight_of_their_cross_entropy():
+def test_an_mtp_layers_z_loss_has_the_weight_of_its_cross_entropy():
     cfg, batch = replace(MODEL, mtp=MTPConfig(num_layers=1, loss_coeff=0.3)), random_batch(0, documents=1)
     reference, states, of_the_main_head = PackedModel(cfg, OPTIM), [], []
     decoder = reference.stages[0].module
@@ -110,7 +110,7 @@ def test_a_value_head_is_refused():
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
-def test_the_trial_passes_each_softmax_and_fails_one_without_a_z_loss_only_if_the_run_has_one(dtype, monkeypatch):
+def test_the_correctness_check_fails_a_softmax_without_a_z_loss_only_if_the_run_has_one(dtype, monkeypatch):
     def fault(name, coeff):
         cfg = replace(MODEL, z_loss_coeff=coeff, params_dtype=dtype).resolved()
         compile = Compiler(CompileConfig(backend="eager", fullgraph=True), HOST).compile

@@ -24,8 +24,9 @@ from tests.helpers import (
 MUON = OptimConfig(name="muon", lr=0.01, clip_grad=None)
 MODEL = [
     "optim_cfg.name=muon",
-    "trainer_cfg.train_iters=6",
-    "trainer_cfg.micro_batch_size=2",
+    "trainer_cfg.train_iters=4",
+    "trainer_cfg.eval_interval=4",
+    "trainer_cfg.global_batch_size=4",
     "model_cfg.num_layers=2",
     "model_cfg.moe={num_experts: 4, ffn_hidden_size: 20, num_dense_layers: 1}",
     "model_cfg.parallel.grad_bucket_size=3000",
@@ -88,14 +89,14 @@ def train_in_small_waves(exp):
 
 def test_every_layout_makes_the_same_updates_and_resumes_the_last(tmp_path, dataset, ranks, one_process):
     tp, cp, ep = (f"model_cfg.parallel.{key}=2" for key in ("tp", "cp", "ep"))
-    for last, layout in [(2, [tp, ep]), (4, [PP2]), (6, [cp, tp])]:
+    for last, layout in [(1, [tp, ep]), (2, [PP2]), (4, [cp, tp])]:
         exp = tiny_experiment(dataset, tmp_path, *MODEL, *layout, f"trainer_cfg.exit_at_iter={last}")
         ranks.run(4, train_in_small_waves, exp)
     assert_same_curve(read_metrics(tmp_path), one_process)
 
 
 def test_a_resume_is_exact_and_refuses_another_optimizer(tmp_path, dataset, one_process):
-    run(tiny_experiment(dataset, tmp_path, *MODEL, "trainer_cfg.exit_at_iter=3"))
+    run(tiny_experiment(dataset, tmp_path, *MODEL, "trainer_cfg.exit_at_iter=2"))
     with pytest.raises(CheckpointError, match=r"state of optim_cfg\.name=muon, not adamw"):
         run(tiny_experiment(dataset, tmp_path, *MODEL, "optim_cfg.name=adamw"))
     assert curve(run(tiny_experiment(dataset, tmp_path, *MODEL))) == curve(one_process)

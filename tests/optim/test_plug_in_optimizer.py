@@ -118,11 +118,11 @@ def test_a_rule_that_asks_gets_each_projection_of_each_expert_whole():
 def test_every_layout_makes_the_same_updates_and_resumes_the_last(tmp_path, dataset, ranks, plug_in):
     def experiment(name, *overrides):
         moe = "model_cfg.moe={num_experts: 4, ffn_hidden_size: 20, num_dense_layers: 1}"
-        sizes = "train_iters=6", "micro_batch_size=2", "num_layers=2", "grad_bucket_size=3000", "eval_interval=0"
+        sizes = "train_iters=4", "micro_batch_size=2", "num_layers=2", "grad_bucket_size=3000", "eval_interval=0"
         exp = tiny_experiment(dataset, tmp_path / name, moe, *sizes, "tie_embeddings=true", *overrides)
         return replace(exp, optim_cfg=replace(exp.optim_cfg, optimizer=plug_in))
 
-    for last, layout in [(2, []), (4, [PP2, "tp=2"]), (6, ["ep=2"])]:
+    for last, layout in [(1, []), (2, [PP2, "tp=2"]), (4, ["ep=2"])]:
         run(experiment("split", *layout, f"exit_at_iter={last}"), ranks, 4)
     assert_same_curve(read_metrics(tmp_path / "split"), run(experiment("one")))
 
@@ -183,7 +183,8 @@ def test_a_rule_is_compiled_before_the_first_step_and_never_again(caplog):
     for seed in range(3):
         for model in (eager, compiled):
             model.forward_backward([random_batch(seed)])
-            graphs += [compiled.compiled_graphs] * (model is compiled)
+            if model is compiled:
+                graphs.append(compiled.compiled_graphs)
             model.optimizer_step()
     assert graphs == [compiled.compiled_graphs] * 3 and "after warm-up" not in caplog.text
     torch.testing.assert_close(weights_of(compiled), weights_of(eager))

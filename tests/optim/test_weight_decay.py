@@ -1,4 +1,4 @@
-"""`optim_cfg.decay_embedding`."""
+"""`optim_cfg.decay_embedding=false` exempts the embedding from weight decay."""
 
 from dataclasses import dataclass, replace
 
@@ -20,7 +20,7 @@ class DecayedDescent(OptimizerPlugIn, tag="decayed_descent"):
 OPTIMIZERS = [{}, {"name": "muon"}, {"optimizer": DecayedDescent()}]
 
 
-def assert_only_the_embedding_is_spared(cfg):
+def assert_only_the_embedding_is_exempt(cfg):
     """With no gradient, an update is the decay alone."""
     for optimizer in OPTIMIZERS:
         for decay_embedding in (True, False):
@@ -40,8 +40,8 @@ def assert_only_the_embedding_is_spared(cfg):
 @pytest.mark.parametrize(
     "model", [{}, {"tie_embeddings": True}, {"lora": LoRAConfig(rank=2, modules_to_save=["embed_tokens"])}], ids=str
 )
-def test_it_spares_the_embedding_and_not_a_head_of_its_own(model):
-    assert_only_the_embedding_is_spared(tiny_model(num_layers=1, **model))
+def test_the_embedding_is_exempt_and_an_untied_head_is_not(model):
+    assert_only_the_embedding_is_exempt(tiny_model(num_layers=1, **model))
 
 
 @pytest.mark.parametrize(
@@ -52,12 +52,12 @@ def test_it_spares_the_embedding_and_not_a_head_of_its_own(model):
     ],
     ids=["tied-zero3-offload", "mtp-tp"],
 )
-def test_it_spares_the_copy_at_the_end_of_a_pipeline_too(ranks, model, layout):
+def test_the_embeddings_copy_on_the_last_stage_is_exempt_too(ranks, model, layout):
     cfg = tiny_model(num_layers=2, parallel=ParallelConfig(**layout), **model)
-    ranks.run(4, assert_only_the_embedding_is_spared, cfg)
+    ranks.run(4, assert_only_the_embedding_is_exempt, cfg)
 
 
-def test_it_is_refused_where_nothing_would_decay_the_embedding():
-    spared = OptimConfig(decay_embedding=False)
-    assert "no effect with weight_decay=0" in error_of(PackedModel, tiny_model(), replace(spared, weight_decay=0))
-    assert "lora freezes the embedding" in error_of(PackedModel, tiny_model(lora=LoRAConfig(rank=2)), spared)
+def test_the_key_is_refused_where_nothing_would_decay_the_embedding():
+    exempt = OptimConfig(decay_embedding=False)
+    assert "no effect with weight_decay=0" in error_of(PackedModel, tiny_model(), replace(exempt, weight_decay=0))
+    assert "lora freezes the embedding" in error_of(PackedModel, tiny_model(lora=LoRAConfig(rank=2)), exempt)

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import socket
 
 import pytest
 import torch
@@ -33,7 +34,7 @@ def failing_at(call, function=lambda *_: None):
 
 @contextlib.contextmanager
 def failing_in(model, stage, micro_batch, direction):
-    """In a block of that stage, on the ranks that have it."""
+    """Makes the first block of that stage fail, on the ranks that have it."""
     fail = failing_at(micro_batch)
 
     def hook(_module, _args, output):
@@ -56,7 +57,7 @@ def assert_raises_here_or_names_the_rank(is_here, call):
 
 
 def retry_after_every_failure(cfg):
-    """The gradient norm of a clean call, and how many failures were tried."""
+    """Returns the gradient norm of a clean call, and how many failures were tried."""
     model, tried = PackedModel(cfg, OPTIM), 0
     mesh, stages = model.mesh, cfg.parallel.pp * (cfg.parallel.virtual_stages or 1)
     loss = model.forward_backward(BATCHES, loss_fn=cross_entropy).loss
@@ -98,15 +99,17 @@ def retry_after_every_failure(cfg):
     ids=str,
 )
 def test_a_retry_after_a_failure_anywhere_gives_the_clean_gradient(ranks, world_size, layout):
-    alone = PackedModel(tiny_model(tie_embeddings=True), OPTIM)
+    stages = layout.get("pp", 1) * layout.get("virtual_stages", 1)
+    model = {"num_layers": max(2, stages), "tie_embeddings": True}
+    alone = PackedModel(tiny_model(**model), OPTIM)
     alone.forward_backward(BATCHES)
-    cfg = tiny_model(tie_embeddings=True, parallel=ParallelConfig(**layout))
-    places = 2 * layout.get("pp", 1) * layout.get("virtual_stages", 1) + 2
+    cfg = tiny_model(parallel=ParallelConfig(**layout), **model)
+    places = 2 * stages + 2
     expected = pytest.approx(alone.optimizer_step().grad_norm, rel=1e-4), 4 * places
     assert ranks.run(world_size, retry_after_every_failure, cfg) == [expected] * world_size
 
 
-def test_so_it_does_with_dropout_and_experts_on_several_ranks(ranks):
+def test_a_retry_gives_the_clean_gradient_with_dropout_and_expert_parallelism(ranks):
     cfg = tiny_moe()
     cfg.hidden_dropout, cfg.parallel = 0.1, ParallelConfig(ep=2)
     first, second = ranks.run(2, retry_after_every_failure, cfg)
@@ -114,7 +117,7 @@ def test_so_it_does_with_dropout_and_experts_on_several_ranks(ranks):
 
 
 def fail_after_an_earlier_call(pp):
-    model = PackedModel(tiny_model(parallel=ParallelConfig(pp=pp)), OPTIM)
+    model = PackedModel(tiny_model(num_layers=2, parallel=ParallelConfig(pp=pp)), OPTIM)
     model.forward_backward(BATCHES[:2])
     assert_raises_here_or_names_the_rank(True, lambda: model.forward_backward(BATCHES, failing_at(1, dict)))
     model.forward_backward(BATCHES[2:])  # that call failed before it began, and took nothing
@@ -139,7 +142,7 @@ def test_calls_are_refused_until_zero_grad_once_earlier_gradients_are_lost(ranks
 
 
 def fail_on_one_of_two_tensor_ranks():
-    model = PackedModel(tiny_model(parallel=ParallelConfig(tp=2)), OPTIM)
+    model = PackedModel(tiny_model(num_layers=1, parallel=ParallelConfig(tp=2)), OPTIM)
     batches = [{"input_ids": BATCHES[0]["input_ids"] + 999 * dist.get_rank()}]
     return error_of(model.forward_backward, batches), model.forward_backward(BATCHES).loss
 
@@ -169,13 +172,23 @@ def test_a_constant_loss_is_explained(loss, message):
         PackedModel(tiny_model(), OPTIM).forward_backward(BATCHES, loss_fn=lambda *_: loss)
 
 
+# The script forks into two ranks after its imports, so that they are paid for once. Both end as any script does.
 SIMPLY_ENDS = """
 import atexit
+import os
 import torch.distributed as dist
-atexit.register(lambda: print("left open" if dist.is_initialized() else "closed"))  # the first in runs last
+
+@atexit.register  # the first to be registered runs last
+def report():
+    print("left open" if dist.is_initialized() else "closed", flush=True)
+    if child:
+        print("rank 1 exited with", os.wait()[1])
+
 from megatron_pp import PackedModel, ParallelConfig
 from tests.helpers import OPTIM, random_batch, tiny_model
-model = PackedModel(tiny_model(parallel=ParallelConfig(cp=2)), OPTIM)
+child = os.fork()
+os.environ["RANK"] = os.environ["LOCAL_RANK"] = "0" if child else "1"
+model = PackedModel(tiny_model(num_layers=1, parallel=ParallelConfig(cp=2)), OPTIM)
 model.forward_backward([random_batch(0)])
 model.optimizer_step()
 """
@@ -183,5 +196,9 @@ model.optimizer_step()
 
 def test_a_script_that_simply_ends_closes_what_we_started(tmp_path):
     (tmp_path / "script.py").write_text(SIMPLY_ENDS)
-    done = command(tmp_path / "script.py", processes=2)
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = str(free.getsockname()[1])
+    job = {"WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
+    done = command(tmp_path / "script.py", OMP_NUM_THREADS="1", **job)
     assert (done.returncode, done.stdout.count("closed")) == (0, 2), done.stderr
+    assert "rank 1 exited with 0" in done.stdout, done.stderr

@@ -28,7 +28,7 @@ def with_prompts(seed, *prompts):
     return {"input_ids": ids[:, :-1], "targets": ids[:, 1:].where(has_target, NO_TARGET)}
 
 
-# The second data rank has no target at all, and the first context rank has none in the first micro-batch.
+# Data-parallel rank 1 has no target at all, and context-parallel rank 0 has none in the first micro-batch.
 BATCHES = [with_prompts(0, 30, 41), with_prompts(1, 48, 48), with_prompts(2, 3, 40), with_prompts(3, 48, 48)]
 
 
@@ -184,7 +184,7 @@ def test_a_compiled_loss_compiles_nothing_after_a_first_pass_without_targets(mon
     assert model.compiled_graphs == graphs
 
 
-def test_nor_does_it_when_one_chunk_holds_all_tokens_and_then_only_some():
+def test_no_graph_is_added_when_one_chunk_holds_all_tokens_and_then_only_some():
     model = PackedModel(tiny_model(num_layers=1, compile=CompileConfig(backend="aot_eager")), OPTIM)
     decoder = model.stages[0].module
     decoder.layers["0"].compile_with(lambda function: function)
