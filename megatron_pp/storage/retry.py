@@ -26,7 +26,7 @@ class Retry:
         on_outage: Callable[[BaseException], object] = lambda _: None,
         cancelled: threading.Event | None = None,
     ) -> None:
-        """`on_outage` is called with the first error of each outage. Setting `cancelled` ends all retries."""
+        """Calls `on_outage` with the first error of each outage. Setting `cancelled` ends all retries."""
         self.seconds = seconds
         self._on_outage = on_outage
         self._cancelled = cancelled or threading.Event()

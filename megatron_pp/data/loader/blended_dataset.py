@@ -141,12 +141,17 @@ class Corpus:
 
     def _open_phase(self, planned: PlannedPhase, datasets: list[Dataset]) -> OpenPhase:
         """Cuts a phase's datasets into windows, and appends their blend to the data-loader state."""
-        cfg, sources = planned.cfg, self.history.sources
+        cfg = planned.cfg
+        sources = self.history.sources
         handling = handling_of_long_chats(cfg.long_chats, self.history.is_strict)
         datasets = self._with_training_tokens(datasets)
-        splits, cuts, trained, scored = [], [], [], []
+        splits = []
+        cuts = []
+        trained = []
+        scored = []
         for dataset in datasets:
-            stream, source = dataset.stream, sources[dataset.content_id]
+            stream = dataset.stream
+            source = sources[dataset.content_id]
             assert source.split is not None
             scored_from = min(source.split.scored_from, stream.num_tokens) if cfg.val_fraction else stream.num_tokens
             splits.append(Split(source.split.stop, scored_from))

@@ -116,7 +116,9 @@ def open_datasets(
     for found in mesh.gather(facts):
         for index, (content_id, highest_id, record) in found.items():
             dataset = datasets[index]
-            dataset.content_id, dataset.highest_id, dataset.record = content_id, highest_id, record
+            dataset.content_id = content_id
+            dataset.highest_id = highest_id
+            dataset.record = record
     _number_duplicates(datasets, mesh)
     split_at_end_tokens(datasets, tokenizer)
     return datasets
@@ -242,7 +244,8 @@ def _name_of(parts: list[FilePart]) -> str:
 
 def _inspect(dataset: Dataset, budget: int) -> tuple[str, int, TokenizerRecord | None]:
     """Returns a dataset's content id, its highest token id and its tokenizer record. It scans up to `budget` tokens."""
-    stream, record = dataset.stream, dataset.record
+    stream = dataset.stream
+    record = dataset.record
     content_id = stream.content_id()
     if dataset.token_file and isinstance(stream, IndexedStream):
         record = TokenizerRecord.read(dataset.token_file.with_suffix(RECORD_SUFFIX))

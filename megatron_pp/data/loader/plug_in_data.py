@@ -200,8 +200,7 @@ def _is_dataset(samples: object) -> bool:
 
 
 def _padded_row(sample: object, seq_len: int, vocab_size: int) -> dict[str, Tensor]:
-    """Checks a sample, and returns it with targets and document ids filled in and every sequence padded
-    to `seq_len`."""
+    """Checks a sample, fills in its targets and document ids, and pads every sequence to `seq_len`."""
     if not isinstance(sample, Mapping) or "input_ids" not in sample:
         found = f"has the keys {list(sample)}" if isinstance(sample, Mapping) else f"is a {type(sample).__name__}"
         raise DataError(f"it {found}", advice="give a dict with input_ids")

@@ -85,7 +85,8 @@ def _rows(file: TextFile, delimiter: str) -> Iterator[tuple[str, list[str]]]:
         for row in reader:
             if any(cell.strip(" \t") for cell in row):
                 yield file.where(start), row
-            start, size = file.line, 0
+            start = file.line
+            size = 0
     except csv.Error as error:
         raise DataError(
             f"{file.where(start)}: a quoted cell does not end properly ({error})",

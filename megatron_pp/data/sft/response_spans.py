@@ -133,7 +133,8 @@ class Turns:
         prompt = opening + prompt.removeprefix(opening)
         stop = self._closing().up_to_stop or self._next_speakers_mark("user") or self._template.end_token
         if response.rstrip().endswith(stop.strip()):
-            response, stop = response.rstrip(), ""
+            response = response.rstrip()
+            stop = ""
         text = prompt + response + stop
         return Rendered(text, [(len(prompt), len(text))], [len(text)])
 

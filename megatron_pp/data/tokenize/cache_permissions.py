@@ -38,8 +38,7 @@ def restrict_to_readers_of(sources: Iterable[Path], entry: Path) -> None:
 
 
 def _closed_classes(path: Path, access: int, group: int) -> int:
-    """Returns an entry's mode bits to clear: those of its `group`, and of others, if some lack `access` to
-    `path`.
+    """Returns the mode bits of an entry's `group`, and of others, if some of them lack `access` to `path`.
 
     `access` is a permission bit of the class of others, such as S_IROTH.
     """

@@ -70,13 +70,15 @@ class EncodingPool:
 
 
 def _batches(documents: Iterable[Document], chars: int) -> Iterator[list[Document]]:
-    batch, size = [], 0
+    batch = []
+    size = 0
     for document in documents:
         batch.append(document)
         size += document.size() + _DOCUMENT_COST
         if size >= chars:
             yield batch
-            batch, size = [], 0
+            batch = []
+            size = 0
     if batch:
         yield batch
 

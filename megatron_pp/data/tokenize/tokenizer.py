@@ -174,11 +174,13 @@ class HuggingFaceTokenizer(_AnyTokenizer):
 
     def _pieces(self, text: str) -> list[str]:
         """Cuts a long text into pieces, only at places where the tokens on both sides stay the same."""
-        pieces, start = [], 0
+        pieces = []
+        start = 0
         for target in range(_PIECE_CHARS, len(text) - _CONTEXT_CHARS, _PIECE_CHARS):
             if not (gap := _BETWEEN_WORDS.search(text, target, target + _PIECE_CHARS // 2)):
                 continue
-            low, high = max(start, gap.start() - _CONTEXT_CHARS), gap.end() + _CONTEXT_CHARS
+            low = max(start, gap.start() - _CONTEXT_CHARS)
+            high = gap.end() + _CONTEXT_CHARS
             joined = self._ids(text[low:high])
             # The gap goes to the right piece or to the left, or is dropped if the tokenizer puts a space before any
             # text.
