@@ -1,4 +1,4 @@
-"""An HTTP proxy on loopback, which counts requests and spoils chosen ones. Import the fixtures `s3` and `proxy`.
+"""An HTTP proxy on loopback, which counts requests and injects faults. Import the fixtures `s3` and `proxy`.
 
 proxy.spoil(7, "cut")                   # the seventh request from now, once: a driver may hide that by itself
 proxy.spoil(7, "cut", persistent=True)  # and each repeat of it, until the driver gives up and our code sees it
@@ -47,7 +47,7 @@ class Request(NamedTuple):
     """The path and the query."""
     range: str | None
     size: int
-    """Of its body."""
+    """The size of the request's body."""
 
 
 @dataclass
@@ -110,7 +110,7 @@ class FaultyProxy:
             return fault
 
     def _driver_tries(self, fault, request):
-        """How often s3fs, botocore and aiohttp send a request before they let this fault through."""
+        """Returns how often s3fs, botocore and aiohttp send a request before they let this fault through."""
         if fault in _ERRORS:
             return self.botocore_tries if fault in ("500", "503") else 1
         cuts_the_body = fault.startswith("cut") and fault != "cut_headers" and request.method == "GET"

@@ -1,5 +1,6 @@
 """A real S3 server (rclone's) on loopback, which a test can kill and start again. Import the fixture `s3` to use it."""
 
+import functools
 import http.client
 import os
 import shutil
@@ -18,7 +19,7 @@ _START_SECONDS = 60
 
 
 class S3Server:
-    """It has one bucket, keeps its objects under `folder`, and takes only its own keys."""
+    """A server with one bucket, which keeps its objects under `folder` and accepts only its own keys."""
 
     def __init__(self, folder):
         self.folder, self.process = Path(folder), None
@@ -37,7 +38,7 @@ class S3Server:
 
     @property
     def environment(self):
-        """With these variables a client talks to this server alone, whatever the machine's own settings are."""
+        """Returns the variables with which a client talks to this server alone, whatever the machine's settings are."""
         return {
             "AWS_ENDPOINT_URL": self.endpoint,
             "AWS_ENDPOINT_URL_S3": self.endpoint,
@@ -54,7 +55,7 @@ class S3Server:
         }
 
     def start(self):
-        """Returns once it serves. It does nothing if the server is up."""
+        """Starts the server unless it is up, and returns once it serves."""
         if self.process is not None:
             return self
         settings = {"HOME": str(self.folder), "RCLONE_AUTH_KEY": f'"{ACCESS_KEY},{SECRET_KEY}"'}
@@ -82,7 +83,7 @@ class S3Server:
             connection.close()
 
     def kill(self):
-        """With SIGKILL. `start` brings it back on the same port, with the same objects."""
+        """Kills the server with SIGKILL. `start` brings it back on the same port, with the same objects."""
         process, self.process = self.process, None
         if process is not None:
             process.kill()
@@ -93,11 +94,20 @@ class S3Server:
         self._reservation.close()
 
 
+@functools.cache
+def _shared_loader(search_path):
+    """Returns one loader for all of botocore's sessions, each of which would parse the description of S3 again."""
+    from botocore.loaders import create_loader
+
+    return create_loader(search_path)
+
+
 @pytest.fixture
 def s3(tmp_path_factory, monkeypatch):
-    """A running server, and its `environment` in this process. Ranks that were spawned earlier must be given it."""
+    """Yields a running server, and sets its `environment` in this process. Ranks spawned earlier must be given it."""
     if PROGRAM is None:
         pytest.skip("needs rclone: put micromamba, mamba or conda on the PATH and run scripts/setup.sh dev")
+    monkeypatch.setattr("botocore.session.create_loader", _shared_loader)
     server = S3Server(tmp_path_factory.mktemp("s3"))
     for name, value in server.environment.items():
         monkeypatch.setenv(name, value)

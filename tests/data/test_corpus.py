@@ -22,7 +22,7 @@ def open_corpus(*paths, vocab_size=None, seed=0, **settings):
 
 
 def numbered_documents(lengths):
-    """Each token is its own place in the stream."""
+    """Returns documents in which each token's id is its index in the stream."""
     return np.split(np.arange(sum(lengths)), np.cumsum(lengths)[:-1])
 
 

@@ -1,4 +1,7 @@
-"""What is held out stays held out, and what was trained on is never scored. A label in its text names each record."""
+"""The validation split: held-out data is never trained on, and trained data is never scored.
+
+A label in its text names each record.
+"""
 
 import collections
 import contextlib
@@ -25,13 +28,14 @@ _NUMBERS = itertools.count()
 
 
 def write_records(path, count, mode="w"):
-    """Returns their labels. Every record has a title too, and some have an empty title or an empty text."""
+    """Writes records and returns their labels. Each has a title too, and some have an empty title or an empty text."""
     numbers = list(itertools.islice(_NUMBERS, count))
     path.parent.mkdir(parents=True, exist_ok=True)
     with (gzip.open if path.suffix == ".gz" else open)(path, f"{mode}t") as file:
         for at, number in enumerate(numbers):
             text, title = f"<{number}>" + "text" * (1 + at % 3), f"<{number}>" + "title"[: at % 5]
-            file.write(json.dumps({"text": text * (at % 11 != 5), "title": title * (at % 4 != 1)}) + "\n")
+            record = {"text": "" if at % 11 == 5 else text, "title": "" if at % 4 == 1 else title}
+            file.write(json.dumps(record) + "\n")
     return set(numbers)
 
 
@@ -44,12 +48,15 @@ class Run:
 
     def __init__(self, folder, *settings, decode=lambda ids: bytes(ids).decode("latin-1")):
         self.folder, self.settings, self.decode = folder, settings, decode
-        self.step, self.rows, self.trained, self.scored = 0, [], [], set()
+        self.step = 0
+        self.rows = []
+        self.trained = []
+        self.scored = set()
 
     def job(self, paths, *overrides, steps=1):
-        """Returns the labels that it trained on, and those that it scored."""
+        """Trains for some steps, and returns the labels that it trained on and those that it scored."""
         sizes = "num_layers=1", "vocab_size=None", "seq_len=64", "global_batch_size=16", "micro_batch_size=16"
-        usual = "val_fraction=0.2", "eval_interval=1", "eval_iters=1000000000", "train_iters=999", "tensorboard=false"
+        usual = "val_fraction=0.2", "eval_interval=1", "eval_iters=1000000000", "train_iters=999"
         own = f"paths={json.dumps(list(map(str, paths)))}", f"exit_at_iter={self.step + steps}"
         exp = tiny_experiment("", self.folder, *sizes, *usual, *own, *self.settings, *overrides)
         with self._watching("forward_backward") as trained, self._watching("evaluate") as scored:
@@ -74,7 +81,7 @@ class Run:
             yield rows
 
     def as_of_an_earlier_release(self, change=lambda data: None):
-        """Takes out of the checkpoints all that those did not record."""
+        """Removes from the checkpoints everything that earlier releases did not record."""
         for checkpoint in self.folder.glob("checkpoints/step_*"):
             manifest = Manifest.read(checkpoint)
             data = manifest.extra["data"]
@@ -96,7 +103,7 @@ def run(tmp_path):
 
 @pytest.fixture
 def folder(tmp_path):
-    """Of 120 records, the last 24 or so are held out: all of d, and the end of c."""
+    """Returns a folder of 120 records. The last 24 or so are held out: all of d, and the end of c."""
     for name, count in zip("abcd", (40, 30, 38, 12), strict=True):
         write_records(tmp_path / "data" / f"{name}.jsonl", count)
     return tmp_path / "data"

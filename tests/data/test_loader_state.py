@@ -1,4 +1,4 @@
-"""Whatever changes at a resume, each source goes on from where it stopped."""
+"""The data-loader state: whatever changes at a resume, each source continues from where it stopped."""
 
 import collections
 import itertools
@@ -21,19 +21,21 @@ from megatron_pp.data.loader.loader_state import LoaderState
 from megatron_pp.distributed.mesh import Mesh
 from megatron_pp.experiment.batch_schedule import Past
 from megatron_pp.train.state.resume import saved_loader_state
-from tests.data.test_corpus import pairs_in
 from tests.helpers import PP2, error_of, recording_batches, tiny_experiment, write_dataset
 from tests.sft.test_chat import save_jsonl
 
 SPAN = 200
-"""Source n has the tokens from n * SPAN up, each once. So a token says where it is from."""
+"""The ids that each source has: source n uses those from n * SPAN up, each once. So a token tells its source."""
 SIZES = [[30, 1, 12], [9], [5, 5, 21, 2], [64], [17, 3]]
 VOCAB = SPAN * (len(SIZES) + 1)
 
 
 @pytest.fixture(scope="module")
 def sources(tmp_path_factory):
-    """Their files, and the tokens whose successor an epoch trains on. The last has prompts, and packs as chats do."""
+    """Returns each source's files, and the tokens whose successor an epoch trains on.
+
+    The last source has prompts, and is packed as chats are.
+    """
     folder, files, epochs = tmp_path_factory.mktemp("sources"), [], []
     for number, sizes in enumerate([*SIZES, [4, 5, 2, 5, 3, 3]]):
         documents = np.split(number * SPAN + np.arange(sum(sizes)), np.cumsum(sizes)[:-1])
@@ -53,7 +55,7 @@ def sources(tmp_path_factory):
 
 
 def random_blend(draw, files, folder):
-    """Some of the sources, copied under new names, alone or as the shards of a folder."""
+    """Returns paths and weights for some of the sources, copied under new names, alone or as a folder's shards."""
     paths, chosen = [], draw.sample(files, draw.randint(1, len(files)))
     for copied in chosen:
         is_shard = copied[0].suffix != ".jsonl"
@@ -67,7 +69,7 @@ def random_blend(draw, files, folder):
 
 
 def assert_whole_epochs(samples, epochs):
-    """Returns how many epochs ended."""
+    """Checks that no token repeats within an epoch, and returns how many epochs ended."""
     left, ended = [set(epoch) for epoch in epochs], 0
     for tokens in filter(None, samples):
         source = tokens[0] // SPAN
@@ -79,7 +81,12 @@ def assert_whole_epochs(samples, epochs):
 
 
 def tokens_of(micro_batches):
-    return [[token for token, _ in pairs_in([batch])] for batch in micro_batches]
+    """Returns, for each sample, the input tokens that have a target."""
+    return [
+        [token for token, target in zip(ids, targets, strict=True) if target >= 0]
+        for batch in micro_batches
+        for ids, targets in zip(batch["input_ids"].tolist(), batch["targets"].tolist(), strict=True)
+    ]
 
 
 @settings(max_examples=120)
@@ -97,23 +104,24 @@ def test_no_sample_repeats_or_is_skipped_through_any_changes_and_all_are_found_a
         patch.setattr(windows, "_BLOCK_WINDOWS", 3)
         for job in range(draw.randint(2, 6)):
             corpus = resume(*random_blend(draw, files, folder / str(job)), draw.choice([1, 3, 4, 4, 4, 11]))
-            samples += tokens_of(corpus.train_batch(len(samples), draw.randint(1, 25), 1))
+            samples += tokens_of(corpus.train_batch(len(samples), draw.randint(1, 25), 25))
             stored = msgspec.json.encode(corpus.history)
         assert_whole_epochs(samples, epochs)
         corpus = resume([str(of_source[0]) for of_source in files], None, 5)
         assert tokens_of(corpus.train_batch(at, 1, 1)[0] for at in range(len(samples))) == samples
-        assert assert_whole_epochs(samples + tokens_of(corpus.train_batch(len(samples), 120, 1)), epochs) >= len(epochs)
+        later = tokens_of(corpus.train_batch(len(samples), 120, 120))
+        assert assert_whole_epochs(samples + later, epochs) >= len(epochs)
 
 
 def train_and_record(exp):
-    """Each step's samples, from one rank of each data rank."""
+    """Trains, and returns each step's samples. Only one rank of each data-parallel replica returns them."""
     with recording_batches(lambda step: [tokens_of(step)]) as steps:
         mesh = lm_trainer.train(exp).mesh
     return steps if mesh.pp_rank == mesh.sequence.rank == 0 else None
 
 
 def experiment(paths, folder, *overrides):
-    sizes = f"vocab_size={VOCAB}", "num_layers=2", "val_fraction=0", "eval_interval=0", "seq_len=4", "train_iters=99"
+    sizes = f"vocab_size={VOCAB}", "num_layers=1", "val_fraction=0", "eval_interval=0", "seq_len=4", "train_iters=99"
     return tiny_experiment("", folder, f"paths={json.dumps(list(map(str, paths)))}", *sizes, *overrides)
 
 
@@ -124,7 +132,8 @@ def test_a_run_resumes_through_random_blends_and_layouts(tmp_path, sources, rank
     for job, (world_size, layout) in enumerate(draw.sample(layouts, len(layouts))):
         paths, weights = random_blend(draw, files, tmp_path / str(job))
         changes = f"weights={weights}", f"seq_len={draw.choice([4, 4, 8])}", f"global_batch_size={draw.choice([4, 8])}"
-        exp = experiment(paths, tmp_path / "run", *layout, *changes, f"exit_at_iter={len(steps) + draw.randint(1, 3)}")
+        stop = f"exit_at_iter={len(steps) + draw.randint(1, 3)}"
+        exp = experiment(paths, tmp_path / "run", "num_layers=2", *layout, *changes, stop)
         by_rank = filter(None, ranks.run(world_size, train_and_record, exp))
         steps += [list(itertools.chain(*shares)) for shares in zip(*by_rank, strict=True)]
     assert assert_whole_epochs(itertools.chain(*steps), epochs)
@@ -142,7 +151,7 @@ def counting(prefix, source, size=SPAN):
 
 
 def job(paths, folder, last_step, *overrides):
-    steps = train_and_record(experiment(paths, folder, f"exit_at_iter={last_step}", *overrides))
+    steps = train_and_record(experiment(paths, folder, "micro_batch_size=8", f"exit_at_iter={last_step}", *overrides))
     return list(itertools.chain(*steps))
 
 

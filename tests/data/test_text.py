@@ -124,7 +124,7 @@ def token_count(path, cache):
     return open_corpus(path, cache_dir=cache).train_tokens
 
 
-def test_ranks_that_race_for_a_cache_share_one_whole_entry(tmp_path, ranks):
+def test_ranks_that_race_for_a_cache_share_one_complete_entry(tmp_path, ranks):
     (tmp_path / "a.jsonl").write_text('{"text": "abc"}\n' * 20_000)
     assert ranks.run(4, token_count, tmp_path / "a.jsonl", str(tmp_path / "cache")) == [80_000] * 4
     assert len([path for path in (tmp_path / "cache").iterdir() if path.is_dir()]) == 1

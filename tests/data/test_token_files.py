@@ -101,12 +101,13 @@ def train_with_few_files(exp):
             resource.setrlimit(resource.RLIMIT_NOFILE, limits)
 
 
-def test_ten_thousand_shards_train_under_a_limit_of_1024_files(tmp_path, caplog):
+def test_more_shards_than_open_files_train_under_a_limit_of_1024(tmp_path, caplog):
+    """The two steps sample more shards than may be open at once."""
     (shards := tmp_path / "shards").mkdir()
     write_dataset(tmp_path / "like", [[0] * 5])
-    for number in range(10_000):
+    for number in range(2_000):
         np.array([*np.unravel_index(number, (64, 64, 64)), 1, 2], np.uint16).tofile(shards / f"{number}.bin")
         shutil.copyfile(tmp_path / "like.idx", shards / f"{number}.idx")
-    settings = "train_iters=2", "seq_len=4", "global_batch_size=600", "micro_batch_size=600"
+    settings = "num_layers=1", "train_iters=2", "seq_len=4", "global_batch_size=600", "micro_batch_size=600"
     assert train_with_few_files(tiny_experiment(shards, tmp_path / "run", *settings))[-1]["tokens"] == 4800
     assert "same content" not in caplog.text

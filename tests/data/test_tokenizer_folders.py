@@ -40,7 +40,9 @@ def vocab_and_merges_folder(folder):
 
 
 @pytest.mark.parametrize("save", [sentencepiece_folder, tiktoken_folder, vocab_and_merges_folder])
-def test_a_folder_without_tokenizer_json_gives_the_tokens_of_transformers_and_is_saved_whole(tmp_path, save):
+def test_a_folder_without_tokenizer_json_gives_the_tokens_of_transformers_and_is_saved_with_all_its_files(
+    tmp_path, save
+):
     (folder := tmp_path / "tokenizer").mkdir()
     (folder / "tokenizer_config.json").write_text(json.dumps(save(folder)))
     (tmp_path / "a.txt").write_text(TEXT)

@@ -28,7 +28,7 @@ OFFLINE = "huggingface_hub.constants.HF_HUB_OFFLINE"
 
 
 def save(folder, words=WORDS, added=ADDED, end="</s>", template=None):
-    """A token's id is its place in `words` and then `added`."""
+    """Saves a word-level tokenizer, in which a token's id is its index in `words` and then `added`."""
     core = tokenizers.Tokenizer(tokenizers.models.WordLevel({word: at for at, word in enumerate(words)}, "?"))
     core.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
     core.add_special_tokens(added)
@@ -46,7 +46,8 @@ def in_a_folder_with_text(monkeypatch):
 
 
 def experiment(folder, *overrides, data="a.txt", vocab_size=None):
-    exp = tiny_experiment(data, folder, "global_batch_size=2", "exit_at_iter=1", "eval_interval=0", *overrides)
+    sizes = "num_layers=1", "global_batch_size=2", "exit_at_iter=1", "eval_interval=0"
+    exp = tiny_experiment(data, folder, *sizes, *overrides)
     exp.model_cfg.vocab_size = vocab_size
     return exp
 
@@ -174,7 +175,7 @@ def test_weights_with_no_tokenizer_need_a_named_one_for_text_and_none_for_token_
     if key == "pretrained":
         save_model("bare")
     else:  # as many rows as bytes have prove nothing
-        PackedModel(tiny_model(vocab_size=256)).save_checkpoint("bare")
+        PackedModel(tiny_model(vocab_size=256, num_layers=1)).save_checkpoint("bare")
     for exp in (experiment("run", f"{key}=bare"), on_the_plug_in(experiment("run", f"{key}=bare"))):
         assert "records no tokenizer, so text would be read as bytes" in error_of(train, exp)
     assert ids_trained_on(experiment("run", f"{key}=bare", "tokenizer=bytes")) == set(b"ab ")
@@ -265,5 +266,6 @@ def error_in_folder_of_rank(folders, exp):
 def test_ranks_stop_together_if_only_some_can_load_the_recorded_tokenizer(ranks, tmp_path):
     data, here = os.path.abspath(preprocess("./words", "tokens")), Path.cwd()
     shutil.move("words", tmp_path / "words")
-    messages = ranks.run(2, error_in_folder_of_rank, [tmp_path, here], experiment(here / "run", data=data))
+    exp = experiment(here / "run", "micro_batch_size=1", data=data)
+    messages = ranks.run(2, error_in_folder_of_rank, [tmp_path, here], exp)
     assert all("words" in message and "rank 1" in message for message in messages)

@@ -58,7 +58,7 @@ def link(s3, monkeypatch):
 
 
 def write_pair(prefix, lengths, seed=0):
-    """Random tokens below 64."""
+    """Writes a .bin/.idx pair of random tokens below 64."""
     prefix.parent.mkdir(parents=True, exist_ok=True)
     lengths = np.asarray(lengths)
     np.random.default_rng(seed).integers(64, size=lengths.sum(), dtype="<u2").tofile(f"{prefix}.bin")
@@ -138,7 +138,7 @@ def test_other_drivers_give_the_same_samples(tmp_path, protocol):
 
 @contextlib.contextmanager
 def web_server(folder, answers_ranges, cut_off=()):
-    """It gives only what is asked for with the signature `sig=open-sesame`. A true `cut_off` halves that answer."""
+    """Serves a folder to requests with the signature `sig=open-sesame`. Each true `cut_off` halves one answer."""
     cut_off = iter(cut_off)
 
     class Handler(http.server.SimpleHTTPRequestHandler):

@@ -50,7 +50,7 @@ def tokens_and_masks(path, **settings):
 
 
 def shown(path, **settings):
-    """Each document of byte tokens as text, with «the targets» marked and $ for the end token."""
+    """Returns each document of byte tokens as text, with «the targets» marked and $ for the end token."""
     return [
         "".join(
             ("«{}»" if is_target else "{}").format(bytes(token for token, _ in run).replace(b"\xff", b"$").decode())
@@ -245,9 +245,8 @@ def test_packing_trains_on_each_response_once_and_keeps_it_with_its_prompt(tmp_p
     pairs = [["".join(itertools.islice(letters, size)) for size in pair] for pair in sizes]
     path = save_jsonl(tmp_path_factory.mktemp("pack") / "a.jsonl", [{"prompt": q, "response": a} for q, a in pairs])
     cfg = DataConfig(paths=[str(path)], seq_len=seq_len, val_fraction=held_out)
-    corpus = Corpus(
-        [PlannedPhase(0, cfg)], None, 0, Mesh.alone(), LoaderState(is_strict=False)
-    )  # which cuts long chats
+    of_an_earlier_release = LoaderState(is_strict=False)  # it cuts long chats
+    corpus = Corpus([PlannedPhase(0, cfg)], None, 0, Mesh.alone(), of_an_earlier_release)
     validation = [batch for batches in corpus.validation_batches(200, 1, 1) for batch in batches]
     found = []
     for batch in corpus.train_batch(0, corpus.history.phases[0].groups[0].cursors[0].per_epoch, 1) + validation:
@@ -274,7 +273,8 @@ def test_chats_that_do_not_fit_are_counted(tmp_path, caplog):
 def test_the_loss_of_a_run_is_that_of_the_responses_alone_in_any_layout(tmp_path, ranks):
     pairs = [(f"{a}+{a * 7}=", str(a * 8)) for a in range(10, 14)]
     path = save_jsonl(tmp_path / "a.jsonl", [{"prompt": q, "response": a} for q, a in pairs])
-    overrides = "vocab_size=256", "val_fraction=0", "train_iters=3", "global_batch_size=4", "seq_len=12"
+    sizes = "num_layers=2", "vocab_size=256", "global_batch_size=4", "micro_batch_size=1", "seq_len=12"
+    overrides = *sizes, "val_fraction=0", "train_iters=3"
     exp = tiny_experiment(path, tmp_path / "one", *overrides)
     metrics, model, losses = run(exp), PackedModel(exp.model_cfg, seed=exp.trainer_cfg.seed), []
     for prompt, response in pairs:

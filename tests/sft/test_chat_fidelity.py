@@ -150,7 +150,7 @@ LOSSY = each(
         ({"prompt": "q", "completion": "a", "label": 0}, "label", "may mark a bad response"),
     ],
 )
-def test_a_loss_is_refused_by_name_and_counted_once_it_is_allowed(tmp_path, caplog, record, name, note):
+def test_dropped_content_is_refused_by_name_and_counted_once_it_is_allowed(tmp_path, caplog, record, name, note):
     tokenizer = tokenizer_with(tmp_path / "tokenizer", LOSSY)
     for path in (save_jsonl(tmp_path / "a.jsonl", [record] * 2), save_parquet(tmp_path / "a.parquet", [record] * 2)):
         caplog.clear()
@@ -183,7 +183,7 @@ def test_what_is_left_out_is_counted_also_from_the_cache_and_after_preprocessing
         assert note in warning and warning.endswith("(2 times)")
 
 
-def test_what_no_response_needs_is_no_loss(tmp_path, caplog):
+def test_what_no_response_needs_is_not_dropped_content(tmp_path, caplog):
     earlier = THINKS | {"weight": 0, "id": "m1", "tokens": 3}
     asked = [it | {"step_loss_mask": 1, "name": "Ann"} for it in turns("q", "r", roles=["user"])]
     record = {"messages": [asked[0], earlier, asked[1], TWO_TURNS[3]], "glossary": "g", "weight": 1, "reasoning": "on"}
@@ -191,7 +191,7 @@ def test_what_no_response_needs_is_no_loss(tmp_path, caplog):
     assert found == ["<user>q$<assistant>a$<user>r$<assistant>«b$»"] and not caplog.messages
 
 
-def test_a_copy_of_a_message_or_a_reference_answer_beside_a_chat_is_no_loss(tmp_path, caplog):
+def test_a_copy_of_a_message_or_a_reference_answer_beside_a_chat_is_not_dropped_content(tmp_path, caplog):
     beside = {
         "instruction": "Why? ",
         "response": "So.",
@@ -288,7 +288,7 @@ def test_a_text_gets_its_start_and_end_token_once(tmp_path, text):
         (each(TURN.replace("m.content", "m.content * 2")), False),
     ],
 )
-def test_the_short_cut_for_plain_conversations_changes_nothing(tmp_path, template, has_pattern):
+def test_the_fast_path_for_plain_conversations_changes_nothing(tmp_path, template, has_pattern):
     ours = load_tokenizer(tokenizer_with(tmp_path, template)).chat_template
     contents = st.lists(st.sampled_from(["a", " ", "\n", "</think>", "<user>"]), max_size=3).map("".join)
 

@@ -177,6 +177,7 @@ def test_a_run_keeps_its_date_and_data_shows_what_it_trains_on(tmp_path, monkeyp
     chats = Chats(tmp_path, DATED)
     path = save_jsonl(tmp_path / "a.jsonl", [{"messages": turns(f"q{n}", f"é{n}")} for n in range(8)])
     settings = f"tokenizer={chats.tokenizer}", "vocab_size=300", "seq_len=48", "val_fraction=0", "train_iters=2"
+    settings += "num_layers=1", "micro_batch_size=8"
 
     settings += (f"validation.held={save_jsonl(tmp_path / 'held.jsonl', [{'messages': turns('r', 'b')}])}",)
 
@@ -243,7 +244,7 @@ def test_a_rendered_preference_pair_keeps_one_start_and_end_token_without_a_temp
     assert chats.theirs.decode([*chosen["input_ids"], chosen["targets"][-1]]) == "<s>q a</s>"
 
 
-def test_a_preference_pair_is_refused_for_a_loss_as_other_chats_are(tmp_path):
+def test_a_preference_pair_is_refused_for_dropped_content_as_other_chats_are(tmp_path):
     tokenizer = load_tokenizer(Chats(tmp_path, PLAIN).tokenizer)
     record = {"prompt": ASKED, "chosen": [CHOSEN | {"thinking": "hm"}], "rejected": [REJECTED]}
     assert "data_cfg.source.allow_dropping=[reasoning]" in error_of(read_preference_pairs, [record], tokenizer)

@@ -147,7 +147,7 @@ def test_one_request_tells_whether_a_model_has_a_tokenizer(hub, files, expected)
     assert has_tokenizer("org/model", "pretrained") is expected and hub.requests == 1
 
 
-def test_a_tokenizer_comes_whole_from_the_hub_and_then_from_its_cache(hub, monkeypatch):
+def test_all_of_a_tokenizer_comes_from_the_hub_and_then_from_its_cache(hub, monkeypatch):
     hub.commits = [MODEL | TOKENIZER]
     assert contents_of_tokenizer() == TOKENIZER
     hub.listing_refusal, hub.refusal = 507, (507, "Overloaded")

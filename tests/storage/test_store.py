@@ -102,7 +102,7 @@ def test_a_subfolder_that_cannot_be_listed_does_not_pass_for_an_empty_one(tmp_pa
         store.files_under("")
 
 
-def test_silence_counts_as_outage_so_a_short_retry_sends_one_request(tmp_path, driver, monkeypatch):
+def test_a_stall_counts_as_outage_so_a_short_retry_sends_one_request(tmp_path, driver, monkeypatch):
     thawed, calls = threading.Event(), []
     driver.cat_file = lambda *_: calls.append(1) or thawed.wait()
     monkeypatch.setattr(store_module, "SHORTEST_SILENCE_SECONDS", 0.2)

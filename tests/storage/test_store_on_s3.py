@@ -1,4 +1,4 @@
-"""A Store on a real S3 server, behind a proxy that spoils its requests."""
+"""A Store on a real S3 server, behind a proxy that injects faults into its requests."""
 
 # ruff: noqa: F811 (fixtures are imported)
 
@@ -37,7 +37,7 @@ def put(s3, name, content=CONTENT):
 
 
 def every_operation(store, s3, folder):
-    """Each returns whether it gave the right result."""
+    """Returns a function for each operation, which runs it and returns whether the result was right."""
     source, target = put(s3, "run/a/old"), folder / "target"
 
     def leaves(name, action):
@@ -166,7 +166,7 @@ def test_the_retry_clock_starts_again_after_any_answer(s3, proxy, no_driver_retr
 
 
 @pytest.mark.parametrize("direction", ["up", long_case("down")])
-def test_a_transfer_that_outlasts_the_limit_on_silence_is_waited_for(s3, proxy, tmp_path, monkeypatch, direction):
+def test_a_transfer_that_outlasts_the_stall_timeout_is_waited_for(s3, proxy, tmp_path, monkeypatch, direction):
     """An upload must be much larger than the sockets' buffers, and a download small enough to be one request."""
     content = CONTENT * (12_000 if direction == "up" else 100)
     local, remote = tmp_path / "file", s3.objects / "run" / "file"
@@ -174,8 +174,8 @@ def test_a_transfer_that_outlasts_the_limit_on_silence_is_waited_for(s3, proxy, 
     (local if direction == "up" else remote).write_bytes(content)
     store = Store(s3.url("run"), "mirror")
     store.names_in("")
-    monkeypatch.setattr(store_module, "SILENCE_SECONDS", 6)
-    proxy.bytes_per_second = len(content) // 8
+    monkeypatch.setattr(store_module, "SILENCE_SECONDS", 4)
+    proxy.bytes_per_second = len(content) // 5
     if direction == "up":
         store.upload(local, "file")
     else:
@@ -183,7 +183,7 @@ def test_a_transfer_that_outlasts_the_limit_on_silence_is_waited_for(s3, proxy, 
     assert local.read_bytes() == remote.read_bytes() and store.bytes_moved > len(content) / 3
 
 
-def test_a_frozen_server_is_given_up_on_and_moves_no_bytes(s3, proxy, tmp_path, monkeypatch):
+def test_a_frozen_server_is_given_up_on_and_transfers_no_bytes(s3, proxy, tmp_path, monkeypatch):
     (source := tmp_path / "source").write_bytes(CONTENT * 3000)
     store = Store(s3.url("run"), "mirror")
     monkeypatch.setattr(store_module, "SILENCE_SECONDS", 0.5)
@@ -230,7 +230,7 @@ def dechunked(stream):
 
 
 @pytest.mark.skipif(not shutil.which("openssl"), reason="needs openssl")
-def test_over_tls_a_body_in_chunks_arrives_whole_and_can_be_sent_again(s3, tmp_path, monkeypatch):
+def test_over_tls_a_body_in_chunks_arrives_complete_and_can_be_sent_again(s3, tmp_path, monkeypatch):
     """Only over TLS does botocore send chunks inside chunks, as AWS expects. The tests' S3 server cannot read those."""
     bodies = []
 
