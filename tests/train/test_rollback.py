@@ -18,7 +18,7 @@ from megatron_pp.checkpoint.search import peek_checkpoint
 from megatron_pp.errors import CheckpointError, ConfigError, MegatronPPError, TrainingError
 from megatron_pp.storage.faults import is_transient
 from megatron_pp.storage.versioned_json import write_record
-from megatron_pp.train.state.loss_spikes import SpikeWatch, rollback_for
+from megatron_pp.train.state.loss_spikes import SpikeDetector, rollback_for
 from megatron_pp.train.state.resume import saved_training_state
 from tests.helpers import PP2, VOCAB, assert_same_curve, curve, read_metrics, run, write_dataset
 from tests.jobs import quick_experiment, saved_steps
@@ -135,14 +135,14 @@ def test_a_damaged_checkpoint_sends_it_further_back_and_none_is_an_error(tmp_pat
     assert rollbacks(tmp_path / "further") == [(9, 25, 28)]
     for step in (0, 9, 18):
         shutil.rmtree(tmp_path / f"none/checkpoints/step_{step}")
-    with pytest.raises(CheckpointError, match="no whole checkpoint from step 0"):
+    with pytest.raises(CheckpointError, match="no complete checkpoint from step 0"):
         run(planted(tmp_path / "none", *ROLLING_BACK))
     assert saved_steps(tmp_path / "none") == [27]
 
 
 def test_the_tries_are_bounded(tmp_path):
     exp = planted(tmp_path, *ROLLING_BACK, "trainer_cfg.max_rollbacks=1", bad=list(range(26, 35)))
-    with pytest.raises(TrainingError, match=r"at step 29 and stayed up, and trainer_cfg\.max_rollbacks=1 is spent"):
+    with pytest.raises(TrainingError, match=r"at step 29 and stayed up, and trainer_cfg\.max_rollbacks=1 is used up"):
         run(exp)
     assert rollbacks(tmp_path) == [(18, 25, 28)]
 
@@ -257,7 +257,7 @@ def test_a_branch_judges_its_first_loss_by_its_parents(tmp_path):
 
 def test_a_lower_rate_may_go_back_after_the_tries_are_spent(tmp_path):
     settings = *ROLLING_BACK, "max_rollbacks=1", "checkpoint_cfg.interval=6"
-    with pytest.raises(TrainingError, match="is spent"):
+    with pytest.raises(TrainingError, match="is used up"):
         run(planted(tmp_path, *settings, bad=list(range(26, 32))))
     assert saved_steps(tmp_path)[-1] == 30  # inside the spike
     run(planted(tmp_path, *settings, "lr=0.02", bad=list(range(26, 32))))
@@ -319,7 +319,7 @@ def test_it_needs_the_measure_of_a_spike(tmp_path):
 
 def decisions(high, steps=3000, **settings):
     """The ranges that are skipped, on a falling, noisy curve whose loss is `high[step]` at some steps."""
-    cfg, watch, dice, found = TrainerConfig(**settings), SpikeWatch(), random.Random(0), []
+    cfg, watch, dice, found = TrainerConfig(**settings), SpikeDetector(), random.Random(0), []
     for step in range(1, steps + 1):
         loss = high.get(step, 2 + 8 / math.sqrt(step) + dice.gauss(0, 0.05))
         spike = watch.observe(step, loss, sigmas=6)

@@ -11,14 +11,14 @@ from megatron_pp import Callback, PackedModel, lm_trainer
 from megatron_pp.fault_tolerance.stragglers import WINDOW
 from megatron_pp.model.block import Block
 from megatron_pp.parallel.runtime.forward_backward import LossResult
-from megatron_pp.train.state.loss_spikes import SpikeWatch
+from megatron_pp.train.state.loss_spikes import SpikeDetector
 from tests.helpers import PP2, run
 from tests.jobs import quick_experiment
 
 
 @pytest.mark.parametrize("noise", [0.001, 0.05])
 def test_each_spike_in_a_falling_noisy_curve_is_found_once(noise):
-    dice, watch, found = random.Random(0), SpikeWatch(), set()
+    dice, watch, found = random.Random(0), SpikeDetector(), set()
     jumps = {400: 1, 401: 0.8, 402: 0.6, 410: 1, 700: math.nan, 900: -1}
     for step in range(1, 2001):
         loss = 2 + 8 / math.sqrt(step) + dice.gauss(0, noise) + jumps.get(step, 0)

@@ -1,4 +1,4 @@
-"""Hooks into a run, for recipes and for the built-in monitors."""
+"""The callback interface, through which recipes and the built-in monitors hook into a run."""
 
 import contextlib
 import copy
@@ -34,15 +34,15 @@ _fixed_settings = operator.attrgetter(*_FIXED_AT_START)
 
 @dataclass
 class Run:
-    """What a callback sees of the run. Setting its fields changes nothing."""
+    """The view of the run that a callback gets. Setting its fields changes nothing."""
 
     experiment: Experiment
     model: PackedModel
     output_dir: Path
     step: int
-    """Steps done, those before a resume included."""
+    """The number of steps done, including those before a resume."""
     stop: Callable[[], None] = field(repr=False)
-    """Called on any rank, it makes all save and end after this step."""
+    """A function that any rank may call, to make all ranks save and end after this step."""
     loss: float = math.nan
     grad_norm: float = math.nan
 
@@ -52,32 +52,42 @@ class Run:
 
 
 class Callback:
-    """Override any of these. All but `on_checkpoint` run on every rank, so they may use the model."""
+    """The base class of callbacks. Override any of its methods.
+
+    All but `on_checkpoint` run on every rank, so they may use the model.
+    """
 
     def on_start(self, run: Run) -> None:
-        """Before this job's first step."""
+        """Runs before this job's first step."""
 
     def on_step(self, run: Run) -> None:
-        """After each step, and its evaluation and line of metrics if it has them."""
+        """Runs after each step, and after its evaluation and its line of metrics if it has them."""
 
     def on_log(self, run: Run, metrics: dict[str, Any]) -> None:
-        """With each line of metrics.jsonl, before it is written. Numbers that are added to it are logged too."""
+        """Receives each line of metrics.jsonl before it is written. Numbers that are added to it are logged too."""
 
     def on_checkpoint(self, run: Run, folder: Path) -> None:
-        """When a checkpoint is whole: on rank 0 only, and on the thread that saved it while training went on."""
+        """Runs when a checkpoint is complete, on rank 0 only.
+
+        It is called on the thread that saved the checkpoint, while training may be continuing.
+        """
 
     def on_rollback(self, run: Run) -> None:
-        """The run has gone back to `run.step`, and its later steps and checkpoints no longer count."""
+        """Runs when the run has rolled back to `run.step`. Its later steps and checkpoints no longer count."""
 
     def on_end(self, run: Run) -> None:
-        """After this job's last checkpoint, also when it stops early, but not after an error."""
+        """Runs after this job's last checkpoint, also when the job stops early, but not after an error."""
 
 
 class Callbacks:
-    """Calls each in turn. One that is a context manager is entered for the run, so that it closes after an error."""
+    """Passes each event to a run's callbacks, in order.
+
+    A callback that is a context manager is entered for the whole run, so that it is closed even after an error.
+    """
 
     def __init__(self, callbacks: Sequence[Callback], run: Run) -> None:
-        self._callbacks, self.run = callbacks, run
+        self._callbacks = callbacks
+        self.run = run
         self._as_started = copy.deepcopy(run.experiment)
 
     def __enter__(self) -> Self:
@@ -87,14 +97,14 @@ class Callbacks:
                     stack.enter_context(callback)
                 callback.on_start(self.run)
             self._require_unchanged()
-            self._closing = stack.pop_all()
+            self._exit_stack = stack.pop_all()
         return self
 
     def __exit__(self, kind: Any, error: Any, traceback: Any) -> None:
         if error is not None:
-            self._closing.__exit__(kind, error, traceback)
+            self._exit_stack.__exit__(kind, error, traceback)
             return
-        with self._closing:
+        with self._exit_stack:
             for callback in self._callbacks:
                 callback.on_end(self.run)
 
@@ -108,7 +118,10 @@ class Callbacks:
             callback.on_rollback(self.run)
 
     def _require_unchanged(self) -> None:
-        """These settings were used at start-up. A change would be ignored, yet saved as if it had been honoured."""
+        """Raises ConfigError if a callback has changed a setting that is read only at start-up.
+
+        Such a change would be ignored, yet saved in checkpoints as if it had been honoured.
+        """
         before, now = self._as_started, self.run.experiment
         if _fixed_settings(before) != _fixed_settings(now):
             old, new = (flatten(asdict(exp)) for exp in (before, now))
@@ -132,9 +145,9 @@ class Callbacks:
         for callback in self._callbacks:
             try:
                 callback.on_checkpoint(self.run, folder)
-            except Exception as error:  # the other ranks wait for the save, and hear only of our own errors
+            except Exception as error:  # the other ranks wait for the save, and receive only this package's errors
                 raise TrainingError(
                     f"{type(callback).__name__}.on_checkpoint raised {error!r}",
-                    advice=f"{folder} itself is whole",
-                    is_transient=True,  # it may be an upload's, so it must not forbid a restart
+                    advice=f"{folder} itself is complete",
+                    is_transient=True,  # it may be a failed upload, so it must not forbid a restart
                 ) from error

@@ -8,7 +8,10 @@ from megatron_pp.train.callbacks.base import Callback, Run
 
 
 class LayerStats(Callback):
-    """Every rank has one. An update clears the gradients, so the model must know before the step to measure it."""
+    """Adds the norms to the metrics every `interval` steps. Every rank has one.
+
+    The optimizer step clears the gradients, so the model must be told before a step that it is to be measured.
+    """
 
     def __init__(self, interval: int) -> None:
         self._interval = interval
@@ -25,7 +28,7 @@ class LayerStats(Callback):
             metrics.update(finish_layer_norms(run.model))
 
     def on_end(self, run: Run) -> None:
-        """The caller may go on training the model, which should not measure a step that nobody reports."""
+        """Cancels a pending measurement, since the caller may go on training the model, and nobody would report it."""
         optimizer_of(run.model).layer_norms = None
 
 

@@ -1,11 +1,8 @@
-"""The callback that keeps a run's mirror up to date, and waits for it at the end of a job.
+"""The callback that uploads a run's checkpoints to its mirror, and waits for the last upload at the end of a job.
 
-Training never waits for the mirror. The work is divided so:
-
-- mirror_owner.py decides whether a mirror is this run's, and mirror_record.py holds what both places record of that.
-- mirror_source.py offers the mirror's checkpoints to the search at a start or a rollback.
-- mirror_sync.py works out what to send and remove, and mirror_uploader.py runs that on a thread of rank 0.
-- checkpoint/remote/upload.py keeps each copy consistent, and checkpoint/remote/node_uploads.py shares its files among the nodes.
+A mirror is the copy of a run in an object store. train/mirror/__init__.py has an overview. Training never waits for the
+mirror: this callback only tells a background thread when there is something new. At the end of the job it waits for as
+long as the upload makes progress, or until the job must make way for a requeued one.
 """
 
 import contextlib
@@ -34,23 +31,30 @@ from megatron_pp.train.state.job import Job
 
 logger = logging.getLogger(__name__)
 
-_SECONDS_IN_A_HURRY = 15  # less than a launcher gives between its SIGTERM and its SIGKILL
+_SECONDS_IN_A_HURRY = 15  # this is less than a launcher allows between its SIGTERM and its SIGKILL
 _SECONDS_TO_REQUEUE = 60
 _POLL_SECONDS = 0.2
-_REASONS_THAT_LEAVE_TIME = Reason.STORE_DOWN, Reason.BUDGET, Reason.WARNING  # no SIGKILL is on its way
+_REASONS_THAT_LEAVE_TIME = Reason.STORE_DOWN, Reason.BUDGET, Reason.WARNING  # no SIGKILL follows these soon
 
 
-class Mirror(Callback):
-    """Every rank has one. Rank 0 decides what is copied, and each node sends its own shards."""
+class MirrorCallback(Callback):
+    """Keeps the mirror up to date.
 
-    def __init__(self, asked: Asked, exp: Experiment, identity: Identity, job: Job, was_searched: bool) -> None:
+    Every rank has one: rank 0 decides what to copy, and each node uploads its shards.
+    """
+
+    def __init__(self, requested: Asked, exp: Experiment, identity: Identity, job: Job, was_searched: bool) -> None:
         """`was_searched` says whether the mirror answered when the job searched for its checkpoint."""
-        self._asked, self._exp, self._identity, self._job = asked, exp, identity, job
+        self._requested = requested
+        self._exp = exp
+        self._identity = identity
+        self._job = job
         self._may_be_ahead = not was_searched
+        """Whether the mirror may hold later steps than this job started from, because it was down at the start."""
         self._uploads: NodeUploads | None = None
         self._uploader: Uploader | None = None
         self._sync: MirrorSync
-        """Only rank 0 has this and an uploader, from the start of the job on."""
+        """The object that works out what to upload. Only rank 0 has it and the uploader, once the job has started."""
 
     def __enter__(self) -> Self:
         return self
@@ -108,15 +112,21 @@ class Mirror(Callback):
     def _open(self, step: int) -> None:
         assert self._exp.checkpoint_cfg.mirror is not None
         self._uploads = NodeUploads(Store(self._exp.checkpoint_cfg.mirror, MIRROR_KEY), self._job.mesh)
-        with self._job.mesh.sync_errors():
-            if self._job.mesh.rank == 0:
-                run, was_searched = self._job.folder.path, not self._may_be_ahead
-                self._sync = MirrorSync(self._asked, self._exp, self._identity, run, self._uploads, step, was_searched)
+
+        def create_sync() -> None:
+            assert self._uploads is not None
+            was_searched = not self._may_be_ahead
+            self._sync = MirrorSync(
+                self._requested, self._exp, self._identity, self._job.folder.path, self._uploads, step, was_searched
+            )
+
+        self._job.mesh.run_on_rank_0(create_sync)
 
     def _start_uploader(self) -> None:
         def start() -> None:
             assert self._uploads is not None
-            if not self._may_be_ahead:  # so that of two runs which start together, one is refused before step 1
+            # Claiming the mirror now means that if two runs start together, one is refused before step 1.
+            if not self._may_be_ahead:
                 with contextlib.suppress(StoreDownError):
                     self._sync.claim()
             self._uploader = Uploader(self._sync, self._uploads)
@@ -124,9 +134,14 @@ class Mirror(Callback):
         run_long_on_rank_0(self._job.mesh, start)
 
     def _stop_if_ahead(self) -> None:
-        """A job that started while its mirror was down must not go on to replace later steps there."""
-        known_here = (0, False) if self._job.mesh.rank else (self._sync.later_step or 0, self._sync.has_claimed)
-        later_step, has_claimed = self._job.mesh.all_reduce_max(*known_here)
+        """Raises if the mirror, which was down when the job started, turns out to hold later steps than the job's.
+
+        The job must not go on to replace those steps.
+        """
+        mesh = self._job.mesh
+        is_rank_0 = mesh.rank == 0
+        later_step_here = (self._sync.later_step or 0) if is_rank_0 else 0
+        later_step, has_claimed = mesh.all_reduce_max(later_step_here, is_rank_0 and self._sync.has_claimed)
         self._may_be_ahead = not has_claimed
         if later_step:
             assert self._uploads is not None
@@ -138,8 +153,10 @@ class Mirror(Callback):
             )
 
     def _finish(self, step: int) -> None:
-        job, reason_before = self._job, self._job.stop.agreed
-        job.watchdog.relax("the wait for the mirror")  # which has a limit of its own
+        """Waits for the last upload, and checks that the checkpoint of `step` has arrived."""
+        job = self._job
+        reason_before = job.stop.agreed
+        job.watchdog.relax("the wait for the mirror")  # that wait has its own timeout
         self._wait_for_the_uploader()
         if self._may_be_ahead:
             self._stop_if_ahead()
@@ -147,7 +164,7 @@ class Mirror(Callback):
             job.stop.agreed = reason_before  # a signal during the upload does not make a finished run a stopped one
 
     def _wait_for_the_uploader(self) -> None:
-        """Waits while bytes move, or until the job has to make way for the one that follows it."""
+        """Waits until the upload ends or stalls, or until the job has to make way for the one that follows it."""
         job, uploader = self._job, self._uploader
         deadline_for = functools.cache(self._deadline)
         if uploader:
@@ -156,14 +173,14 @@ class Mirror(Callback):
             reason = job.stop.agree(job.mesh)
             is_over = uploader is not None and (
                 uploader.wait(_POLL_SECONDS)
-                or uploader.seconds_without_progress() >= self._patience(reason)
+                or uploader.seconds_without_progress() >= self._stall_timeout(reason)
                 or time.monotonic() >= deadline_for(reason)
             )
             if any(job.mesh.all_reduce_max(is_over)):
                 return
 
-    def _patience(self, reason: Reason) -> float:
-        """Returns how many seconds the job waits while no byte moves."""
+    def _stall_timeout(self, reason: Reason) -> float:
+        """Returns how many seconds the job waits for an upload that makes no progress."""
         seconds = 60 * self._exp.checkpoint_cfg.mirror_wait_minutes
         return seconds if reason in (Reason.NONE, Reason.CALLBACK) else min(seconds, _SECONDS_IN_A_HURRY)
 
@@ -177,47 +194,61 @@ class Mirror(Callback):
         return time.monotonic() + seconds
 
     def _another_job_follows(self, reason: Reason) -> bool:
+        """Returns whether SLURM or an elastic launcher will start another job, after this one stops for `reason`."""
         if reason in (Reason.NONE, Reason.CALLBACK, Reason.INTERRUPT):
             return False
         is_leaving = self._job.stop.is_elastic and reason not in _REASONS_THAT_LEAVE_TIME
         return is_leaving or has_job_folder() or slurm.job_id() is not None
 
     def _has_arrived(self, step: int) -> bool:
-        """Raises if the mirror lacks something, unless a job follows that will go on with the copy."""
-        uploader, reason = self._uploader, self._job.stop.agreed
+        """Returns True if the mirror is complete up to `step`.
+
+        Otherwise it returns False if a job follows that will continue the upload, and raises if none does.
+        """
+        uploader = self._uploader
+        reason = self._job.stop.agreed
         assert uploader is not None
-        store, newest, fault = uploader.sync.store, uploader.sync.newest_step, uploader.fault
+        store = uploader.sync.store
+        newest = uploader.sync.newest_step
+        fault = uploader.fault
         is_done = uploader.wait(0)
         if is_done and not fault and newest == step:
             logger.info("step_%d is in %s", step, store)
             return True
         if newest == step:
-            lack = f"step_{step} is in {store}, but earlier steps or the run's small files may not be"
+            problem = f"step_{step} is in {store}, but earlier steps or the run's small files may not be"
         else:
             has = "" if newest is None else f", whose newest checkpoint is step_{newest}"
-            lack = f"step_{step} did not arrive in {store}{has}"
+            problem = f"step_{step} did not arrive in {store}{has}"
         if self._another_job_follows(reason):
-            logger.warning("%s; the next job goes on with the copy", lack)
+            logger.warning("%s; the next job goes on with the copy", problem)
             return False
         advice = f"keep {self._job.folder.path}, and run the same command again to copy it"
         if is_done and fault:
-            raise CheckpointError(f"{lack}: {fault.problem}", advice=f"{fault.advice or 'fix that'}; then {advice}")
+            raise CheckpointError(f"{problem}: {fault.problem}", advice=f"{fault.advice or 'fix that'}; then {advice}")
         if is_done:
-            raise CheckpointError(f"{lack}, since it is damaged", advice="run the same command again to save it anew")
+            raise CheckpointError(
+                f"{problem}, since it is damaged", advice="run the same command again to save it anew"
+            )
         why = fault.problem if fault else "it does not answer"
-        raise StoreDownError(f"{lack}: {why}, and nothing has moved for {self._patience(reason):g} s", advice=advice)
+        raise StoreDownError(
+            f"{problem}: {why}, and nothing has moved for {self._stall_timeout(reason):g} s", advice=advice
+        )
 
     def _let_the_upload_end(self, uploader: Uploader) -> None:
-        """No restart follows this error. The other ranks may be gone, so the wait is short and uses no collective."""
+        """Gives the upload a moment to finish after a permanent error, which no restart follows.
+
+        The other ranks may be gone, so the wait is short and uses no collective.
+        """
         if uploader.fault is None and not uploader.wait(_SECONDS_IN_A_HURRY):
             logger.warning("%s may lack the newest checkpoint, so keep %s", uploader.sync.store, self._job.folder.path)
 
     def _withdraw_suspects(self, uploader: Uploader) -> None:
-        """The trainer has set aside what it saved after the last good check."""
+        """Withdraws the mirror's copies of the checkpoints that the trainer quarantined after a failed SDC check."""
         sync = uploader.sync
         try:
             trusted = max(saved_steps(self._job.folder.checkpoints), default=-1)
-        except OSError:  # the trainer has told of it
+        except OSError:  # the trainer has already reported this
             return
         sync.record.go_back_to(trusted, keeps_later=True)
         uploader.ask()
@@ -226,7 +257,9 @@ class Mirror(Callback):
             pass
         if sync.has_void_steps:
             logger.warning(
-                "%s may still hold steps after %d, which are suspect. The next job in %s sets them aside; "
+                "%s may still hold steps after %d, which are suspect. The next job in %s quarantines them; "
                 "if that folder is lost before then, delete them yourself",
-                *(sync.store, trusted, self._job.folder.path),
+                sync.store,
+                trusted,
+                self._job.folder.path,
             )

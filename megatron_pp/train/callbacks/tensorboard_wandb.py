@@ -1,4 +1,4 @@
-"""Metrics as curves, in TensorBoard and Weights & Biases. Only rank 0 has these callbacks."""
+"""Logs metrics to TensorBoard and Weights & Biases (wandb). Only rank 0 has these callbacks."""
 
 import contextlib
 import importlib.util
@@ -23,20 +23,29 @@ logger = logging.getLogger(__name__)
 _SECONDS_TO_FINISH = 60
 
 
-def curve_writers(cfg: MonitorConfig, mesh: Mesh) -> list[Callback]:
-    writers: list[Callback] = []
-    with mesh.sync_errors():
-        if mesh.rank == 0 and cfg.tensorboard:
+def metric_loggers(cfg: MonitorConfig, mesh: Mesh) -> list[Callback]:
+    """Returns the loggers that `cfg` turns on, which is none on ranks other than 0. Every rank calls it."""
+
+    def build() -> list[Callback]:
+        writers: list[Callback] = []
+        if cfg.tensorboard:
             writers.append(TensorBoard())
-        if mesh.rank == 0 and cfg.wandb_project:
+        if cfg.wandb_project:
             writers.append(WeightsAndBiases(cfg.wandb_project))
-    return writers
+        return writers
+
+    return mesh.run_on_rank_0(build) or []
 
 
 class TensorBoard(Callback):
+    """Writes the metrics to the run's tensorboard/ folder.
+
+    After a storage fault, training continues and the writer is opened again: 1 logged line later, then 10, then 100.
+    """
+
     _writer: Any = None
-    _faults = _lines_to_wait = 0
-    """After a storage fault the writer is opened again: 1 line later, then 10, then 100."""
+    _faults = 0
+    _lines_to_wait = 0
 
     def __enter__(self) -> Self:
         return self
@@ -50,7 +59,7 @@ class TensorBoard(Callback):
         self.on_start(run)
 
     def _open(self, run: Run, purge_step: int) -> None:
-        from torch.utils.tensorboard import SummaryWriter  # slow, and most commands never need it
+        from torch.utils.tensorboard import SummaryWriter  # the import is slow, and most commands never need it
 
         with self._pausing_at_a_fault():
             self._writer = SummaryWriter(str(run.output_dir / "tensorboard"), purge_step=purge_step, flush_secs=10)
@@ -79,12 +88,17 @@ class TensorBoard(Callback):
         try:
             yield
         except OSError as error:
-            self._writer, self._lines_to_wait, self._faults = None, 10**self._faults, self._faults + 1
+            self._writer = None
+            self._lines_to_wait = 10**self._faults
+            self._faults += 1
             logger.warning("cannot write TensorBoard's curves (%s); training goes on, and tries again later", error)
 
 
 class WeightsAndBiases(Callback):
-    """Only a setting that is wrong at a run's first step ends the job. An outage of the service does not."""
+    """Logs the metrics to Weights & Biases.
+
+    Only a wrong setting at a run's first step ends the job. If the service is down at the start, the job logs offline.
+    """
 
     _run: Any = None
 
@@ -104,8 +118,10 @@ class WeightsAndBiases(Callback):
         try:
             self._open(run)
         except Exception as error:  # wandb and its service process raise errors of many kinds
-            is_a_setting = isinstance(error, wandb.errors.UsageError | wandb.errors.AuthenticationError | ValueError)
-            if is_a_setting and run.step == 0:
+            is_misconfigured = isinstance(
+                error, wandb.errors.UsageError | wandb.errors.AuthenticationError | ValueError
+            )
+            if is_misconfigured and run.step == 0:
                 raise ConfigError(
                     f"cannot start monitor_cfg.wandb_project={self._project}: {error}",
                     advice="run `wandb login`, or set WANDB_MODE=offline",
@@ -125,7 +141,8 @@ class WeightsAndBiases(Callback):
         id_file = run.output_dir / "wandb_run_id"
         if run.step == 0 or not id_file.exists():
             write_atomically(id_file, secrets.token_hex(8))
-        os.environ.setdefault("WANDB_FINISH_TIMEOUT", str(_SECONDS_TO_FINISH))  # or an outage holds up the job's end
+        # Without a timeout, an outage of the service would hold up the end of the job.
+        os.environ.setdefault("WANDB_FINISH_TIMEOUT", str(_SECONDS_TO_FINISH))
         with _hiding_credentials_in_argv():
             self._run = wandb.init(
                 project=self._project,
@@ -136,7 +153,7 @@ class WeightsAndBiases(Callback):
                 config=without_credentials(asdict(run.experiment)),
                 mode=mode,
             )
-        # Our step is the x axis: wandb drops a value whose own step is not new, as after a resume.
+        # The x axis is the metric "step", since wandb drops a value whose built-in step is not new, as after a resume.
         self._run.define_metric("*", step_metric="step")
 
     def on_log(self, run: Run, metrics: dict[str, Any]) -> None:
@@ -160,7 +177,7 @@ class WeightsAndBiases(Callback):
 
 @contextlib.contextmanager
 def _hiding_credentials_in_argv() -> Iterator[None]:
-    """wandb records the command line."""
+    """Removes the credentials of URLs from `sys.argv` while the body runs, since wandb records the command line."""
     typed = sys.argv
     sys.argv = [argument_without_credentials(argument) for argument in typed]
     try:

@@ -1,1 +1,1 @@
-"""The training loop: steps, validation, saving, and rollbacks."""
+"""The training loop, with its steps, validation, checkpointing and rollbacks."""

@@ -1,4 +1,4 @@
-"""A LoRA run's adapters/ and broadcasts/ folders."""
+"""Publishes a LoRA run's adapter: in adapters/ with each checkpoint, and in broadcasts/ for an inference server."""
 
 import functools
 import os
@@ -13,26 +13,32 @@ from megatron_pp.train.state.retention import expired_adapters
 
 
 def publish_adapters(
-    exp: Experiment, model: PackedModel, run_folder: Path, position: TrainingState, saves_checkpoint: bool
+    exp: Experiment, model: PackedModel, run_folder: Path, state: TrainingState, saves_checkpoint: bool
 ) -> None:
-    """Writes what is due after a step. It comes before that step's checkpoint, so a resume finds it there."""
-    lora, step, mesh = exp.model_cfg.lora, position.step, model.mesh
+    """Writes the adapters that are due after a step, and prunes the old ones.
+
+    It is called before that step's checkpoint is saved, so a run that resumes from the checkpoint finds them there.
+    """
+    lora = exp.model_cfg.lora
     if lora is None:
         return
+    step, mesh = state.step, model.mesh
+
+    def publish(folder_name: str, keep: int | None, keep_key: str) -> None:
+        folder = step_folder(run_folder / folder_name, step)
+        # The folder exists already if this step's save is being retried.
+        if any(mesh.all_reduce_max(mesh.rank == 0 and os.path.exists(folder))):
+            return
+        model.save_adapter(folder)
+        if mesh.rank == 0:
+            prune(folder.parent, functools.partial(expired_adapters, state=state, keep=keep, keep_key=keep_key))
+
     interval = lora.broadcast_interval
-    broadcasts = saves_checkpoint
-    if interval is not None:
-        broadcasts = interval > 0 and (step % interval == 0 or step == exp.trainer_cfg.last_step)
-    due = {
-        ADAPTERS_FOLDER: (saves_checkpoint, exp.checkpoint_cfg.keep, KEEP_CHECKPOINTS),
-        BROADCASTS_FOLDER: (broadcasts, lora.keep_broadcasts, KEEP_BROADCASTS),
-    }
-    for name, (is_due, keep, keep_key) in due.items():
-        folder = step_folder(run_folder / name, step)
-        # It is there already if this step's save is being tried again.
-        if is_due and not any(mesh.all_reduce_max(mesh.rank == 0 and os.path.exists(folder))):
-            model.save_adapter(folder)
-            if mesh.rank == 0:
-                prune(
-                    folder.parent, functools.partial(expired_adapters, position=position, keep=keep, keep_key=keep_key)
-                )
+    if interval is None:
+        is_broadcast_due = saves_checkpoint
+    else:
+        is_broadcast_due = interval > 0 and (step % interval == 0 or step == exp.trainer_cfg.last_step)
+    if saves_checkpoint:
+        publish(ADAPTERS_FOLDER, exp.checkpoint_cfg.keep, KEEP_CHECKPOINTS)
+    if is_broadcast_due:
+        publish(BROADCASTS_FOLDER, lora.keep_broadcasts, KEEP_BROADCASTS)

@@ -1,4 +1,4 @@
-"""The loss of a run: cross-entropy, or what `trainer_cfg.loss` builds."""
+"""The loss function of a run: cross-entropy, or a custom loss that the plug-in `trainer_cfg.loss` builds."""
 
 import copy
 import functools
@@ -24,26 +24,34 @@ LossFn = Callable[[Tensor, Batch], Tensor]
 
 @dataclass(kw_only=True)
 class Loss:
-    """What `LossPlugIn.build` returns. Give one of the two functions; it returns the sum over a micro-batch."""
+    """A custom loss, as `LossPlugIn.build` returns it.
+
+    Give exactly one of `logprob_loss_fn` and `loss_fn`. Either returns the sum of the loss over a micro-batch.
+    """
 
     logprob_loss_fn: LossFn | None = None
-    """Gets each target's log-probability, [batch, seq], and the batch. The full logits are never built."""
+    """A function of each target's log-probability, [batch, seq], and the batch. The full logits are never built."""
     loss_fn: LossFn | None = None
-    """Gets the model's outputs, which are logits or a value head's values, and the batch."""
+    """A function of the model's outputs, which are logits or a value head's values, and the batch."""
     prepare: Callable[[list[Batch]], list[Batch]] | None = None
-    """Gets this data rank's micro-batches before each pass, and returns those to use. It may call a model."""
+    """A function that gets this data-parallel rank's micro-batches before each pass, and returns those to use.
+
+    It may call a model.
+    """
     per_sample: bool = False
-    """Divides the sum by the global count of samples, not of targets."""
+    """Whether the sum is divided by the global number of samples, instead of that of targets."""
 
 
 class MeanLoss(NamedTuple):
+    """The mean loss of a global batch."""
+
     value: float
     divisor: int
-    """The count of targets or samples that it is the mean over."""
+    """The number of targets or samples that it is the mean over."""
 
 
 class RunLoss:
-    """Runs the model's passes with the run's loss. Every rank calls each method."""
+    """Runs the model's training and evaluation passes with the run's loss. Every rank calls each method."""
 
     def __init__(self, model: PackedModel, loss: Loss, name: str) -> None:
         self._model, self._loss, self._name = model, loss, name
@@ -58,7 +66,8 @@ class RunLoss:
         loss, mesh = self._loss, self._model.mesh
         if loss.prepare:
             batches = _on_all_ranks(functools.partial(self._prepared, loss.prepare, batches), mesh)
-        scale, samples = 1.0, None
+        scale = 1.0
+        samples = None
         if loss.per_sample:
             targets, samples = self._global_counts(batches)
             scale = max(targets, 1) / max(samples, 1)  # the pass divides by the count of targets
@@ -77,12 +86,13 @@ class RunLoss:
         return batches
 
     def _global_counts(self, batches: list[Batch]) -> list[int]:
-        """Targets and samples."""
+        """Returns the number of targets and the number of samples, each summed over the data-parallel ranks."""
         mesh, vocab_size = self._model.mesh, self._model.model_cfg.sizes.vocab
         with mesh.sync_errors():
             targets = [MicroBatch.check(batch, vocab_size).targets for batch in batches]
-        own = [sum(int((rows != NO_TARGET).sum()) for rows in targets), sum(len(rows) for rows in targets)]
-        return mesh.sum_over_dp(torch.tensor(own, device=mesh.device)).tolist()
+        target_count = sum(int((rows != NO_TARGET).sum()) for rows in targets)
+        sample_count = sum(len(rows) for rows in targets)
+        return mesh.sum_over_dp(torch.tensor([target_count, sample_count], device=mesh.device)).tolist()
 
     def _call(self, fn: LossFn, scale: float, outputs: Tensor, batch: Batch) -> Tensor:
         with explaining_user_errors(self._name):
@@ -91,19 +101,23 @@ class RunLoss:
 
 
 def build_loss(plug_in: LossPlugIn | None, model: PackedModel, make_reference: Callable[[], PackedModel]) -> RunLoss:
-    """Every rank calls it."""
+    """Builds the plug-in's loss, or cross-entropy if there is no plug-in. Every rank calls it.
+
+    `make_reference` builds the frozen reference model. It is called at most once, and only if the plug-in asks for one.
+    """
     if plug_in is None:
         return RunLoss(model, Loss(), "cross-entropy")
     name = f"trainer_cfg.loss ({plug_in.tag})"
 
     @functools.cache
     def frozen_reference() -> PackedModel:
-        model.mesh.raise_on_all_ranks(None)  # as a model's own calls begin; see _on_all_ranks
+        model.mesh.raise_on_all_ranks(None)  # every call of a model begins with this collective; see _on_all_ranks
         return make_reference()
 
     def build() -> Loss:
         with explaining_user_errors(f"build() of {name}"):
-            loss = copy.deepcopy(plug_in).build(frozen_reference)  # what it keeps on itself stays out of the config
+            # A copy builds the loss, so that attributes which build() sets stay out of the config.
+            loss = copy.deepcopy(plug_in).build(frozen_reference)
         if not isinstance(loss, Loss):
             raise ConfigError(f"build() of {name} returned {type(loss).__name__}", advice="return a megatron_pp.Loss")
         if (loss.loss_fn is None) == (loss.logprob_loss_fn is None):
@@ -114,19 +128,20 @@ def build_loss(plug_in: LossPlugIn | None, model: PackedModel, make_reference: C
 
 
 def _on_all_ranks(action: Callable[[], Result], mesh: Mesh) -> Result:
-    """Like `mesh.sync_errors`, for a user's code that may call a model.
+    """Runs user code that may call a model, and raises on all ranks if it fails on any.
 
-    When one rank fails, the others may be anywhere up to their next call of a model. Such a call begins by asking
-    all ranks for errors, and raises what it hears. So a rank repeats its error until every rank is here with one.
+    `mesh.sync_errors` would not do. When one rank fails, the others may be anywhere up to their next call of a model.
+    Such a call begins with a collective that asks all ranks for errors, and raises any that it receives. So a rank that
+    has failed repeats its error until every rank has arrived here with one.
     """
-    own = None
+    own_error = None
     try:
         result = action()
     except Exception as error:
-        own = error
-    told = portable(own) if own else None
-    while first := mesh.first_of(told):
+        own_error = error
+    error_to_send = portable(own_error) if own_error else None
+    while first := mesh.first_of(error_to_send):
         if first.from_all:
-            raise own if own is not None and own is not told else shared_failure(first)
-        told = told or shared_failure(first)
+            raise own_error if own_error is not None and own_error is not error_to_send else shared_failure(first)
+        error_to_send = error_to_send or shared_failure(first)
     return result

@@ -1,4 +1,4 @@
-"""Sets aside the checkpoints that were saved after the last good check of the GPUs."""
+"""Quarantines the checkpoints that may hold silent data corruption (SDC), after an SDC check has failed."""
 
 import logging
 
@@ -11,30 +11,32 @@ logger = logging.getLogger(__name__)
 
 
 def quarantine_unchecked(job: Job, checked_step: int, fault: FaultyRankError, minutes: float) -> None:
-    """Renames the checkpoints after the last good check, so that no restart resumes from them. Every rank calls it.
+    """Renames the checkpoints after `checked_step`, so that no restart resumes from them. Every rank calls it.
 
-    If that fails for `minutes`, it raises `fault` in a form that forbids a restart.
+    `checked_step` is the step of the last SDC check that passed. If renaming keeps failing for `minutes`, this raises
+    `fault` as a permanent error, which forbids a restart.
     """
     root = job.folder.checkpoints
 
     def rename() -> None:
-        # The other ranks wait, or a launcher would end rank 0 before it is done.
-        with job.mesh.sync_errors(), job.folder.writing():
-            if job.mesh.rank == 0 and (later := [step for step in saved_steps(root) if step > checked_step]):
-                tidy(root, checked_step, keep_as=SUSPECT_SUFFIX)
-                logger.warning("%s came after the last good check, and now end in %s", _names(later), SUSPECT_SUFFIX)
+        if later := [step for step in saved_steps(root) if step > checked_step]:
+            tidy(root, checked_step, keep_as=SUSPECT_SUFFIX)
+            logger.warning("%s came after the last good check, and now end in %s", _names(later), SUSPECT_SUFFIX)
 
     try:
-        retry_on_all_ranks(rename, job, "setting aside the unchecked checkpoints", minutes)
+        # The other ranks wait for rank 0, or the launcher would end it before it is done.
+        retry_on_all_ranks(
+            lambda: job.folder.write_on_rank_0(rename), job, "quarantining the unchecked checkpoints", minutes
+        )
     except MegatronPPError as error:
-        final = FaultyRankError(
+        permanent = FaultyRankError(
             f"{fault.problem}. The checkpoints in {root} after step {checked_step} may be wrong, "
-            f"and cannot be set aside ({error.problem})",
+            f"and cannot be quarantined ({error.problem})",
             advice="move them away, and their copies in any mirror, before the run goes on",
             is_transient=False,
         )
-        final.nodes = fault.nodes
-        raise final from None
+        permanent.nodes = fault.nodes
+        raise permanent from None
 
 
 def _names(steps: list[int]) -> str:

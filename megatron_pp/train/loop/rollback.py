@@ -1,5 +1,10 @@
-"""Takes a run back to a checkpoint before a loss spike, and keeps the record that later jobs repeat."""
+"""Rolls a run back to a checkpoint before a loss spike.
 
+state/loss_spikes.py decides when to do so, and which steps to skip. Each decision is recorded in rollbacks.json, so
+that a later job which resumes from an older checkpoint skips the same steps.
+"""
+
+import functools
 import logging
 from dataclasses import replace
 
@@ -20,70 +25,76 @@ from megatron_pp.train.state.rollback_record import ROLLBACKS_FILE, Rollbacks
 logger = logging.getLogger(__name__)
 
 
-def continue_the_watch(start: Start, exp: Experiment, history: LoaderState) -> None:
-    """Tells the watch of the loss what has changed since the checkpoint that a resume or a branch starts from."""
-    position, watch = start.position, start.position.spikes
+def resume_spike_detection(start: Start, exp: Experiment, loader_state: LoaderState) -> None:
+    """Tells the spike detector what has changed since the checkpoint that a resume or a branch starts from."""
+    state = start.position
+    detector = state.spikes
     if start.continued:
-        note_changes(position, start.continued, exp, history)
+        note_changes(state, start.continued, exp, loader_state)
     if start.kind == "branch":  # it has none of its parent's earlier checkpoints
-        watch.note_change(position.step, moves_the_loss=False)
-        watch.healthy_step, watch.setbacks = position.step, []
+        detector.note_change(state.step, moves_the_loss=False)
+        detector.healthy_step = state.step
+        detector.setbacks = []
 
 
 def with_recorded_rollbacks(start: Start, exp: Experiment, job: Job) -> Start:
-    """Adds those that were decided after the checkpoint was saved. Every rank calls it."""
-    position, mesh, path = start.position, job.mesh, job.folder.path / ROLLBACKS_FILE
+    """Returns `start` with the rollbacks that were decided after its checkpoint was saved. Every rank calls it."""
+    state = start.position
     checkpoint = start.continued
-    with mesh.sync_errors():
-        recorded = read_record(path, Rollbacks).rollbacks if mesh.rank == 0 else []
-    recorded, known = mesh.broadcast_object(recorded), position.spikes.rollbacks
-    # A checkpoint from inside a spike knows of the spike, and comes to the decision again by itself.
-    ahead = [it for it in recorded if it not in known and start.kind == "resume" and it.first_skipped > position.step]
+
+    def read_rollbacks() -> list[Rollback]:
+        return read_record(job.folder.path / ROLLBACKS_FILE, Rollbacks).rollbacks
+
+    recorded = job.mesh.broadcast_result(read_rollbacks)
+    known = state.spikes.rollbacks
+    ahead = []
+    if start.kind == "resume":
+        # A checkpoint from inside a spike knows of that spike, and reaches the same decision again by itself.
+        ahead = [rollback for rollback in recorded if rollback not in known and rollback.first_skipped > state.step]
     known += ahead
     if recorded != known:
         _record(known, job)
     for rollback in known:
-        if rollback.last_skipped > position.step:
+        if rollback.last_skipped > state.step:
             logger.info("as decided earlier: %s", rollback)
-    return (
-        start._replace(batch_schedule=exp.batch_schedule(past_of(checkpoint, position)))
-        if checkpoint and ahead
-        else start
-    )
+    if checkpoint and ahead:
+        return start._replace(batch_schedule=exp.batch_schedule(past_of(checkpoint, state)))
+    return start
 
 
-def go_back(now: TrainingState, rollback: Rollback, exp: Experiment, history: LoaderState, job: Job) -> Start:
-    """Removes what was saved in the spike, records the decision, and returns where to go on. Every rank calls it.
+def go_back(now: TrainingState, rollback: Rollback, exp: Experiment, loader_state: LoaderState, job: Job) -> Start:
+    """Discards the checkpoints after the one to go back to, records the rollback, and returns where training continues.
 
-    It is safe to repeat. A job that is killed between the two meets the spike again, and decides the same.
+    Every rank calls it, and it is safe to repeat. A job that is killed between discarding and recording meets the spike
+    again, and makes the same decision.
     """
     checkpoint = _newest_before(rollback.first_skipped, now.spikes.since_step, exp, job)
-    saved, watch = saved_training_state(checkpoint), now.spikes
+    saved = saved_training_state(checkpoint)
     assert saved is not None
     rollback = replace(rollback, back_to_step=saved.step)
-    position = replace(
+    state = replace(
         saved,
         spared_up_to=now.spared_up_to,
         milestones=[step for step in now.milestones if step <= saved.step],
         checked_step=min(now.checked_step, saved.step),
-        spikes=replace(saved.spikes, rollbacks=[*watch.rollbacks, rollback]),
+        spikes=replace(saved.spikes, rollbacks=[*now.spikes.rollbacks, rollback]),
     )
-    note_changes(position, checkpoint, exp, history)
-    with job.mesh.sync_errors(), job.folder.writing():
-        if job.mesh.rank == 0:
-            abandon_steps_after(job.folder.checkpoints, saved.step)
-    _record(position.spikes.rollbacks, job)
+    note_changes(state, checkpoint, exp, loader_state)
+    job.folder.write_on_rank_0(functools.partial(abandon_steps_after, job.folder.checkpoints, saved.step))
+    _record(state.spikes.rollbacks, job)
     job.folder.begin(exp, saved.step)
     if job.mesh.rank == 0:
         logger.warning("%s", rollback)
-    batch_schedule = exp.batch_schedule(past_of(checkpoint, position))
-    exp.validate_shapes(job.mesh.world_size, batch_schedule)  # it may be back in a stage that ran under another layout
-    return Start("resume", checkpoint, position, batch_schedule)
+    batch_schedule = exp.batch_schedule(past_of(checkpoint, state))
+    # The run may be back in a stage of the batch schedule that first ran under another layout.
+    exp.validate_shapes(job.mesh.world_size, batch_schedule)
+    return Start("resume", checkpoint, state, batch_schedule)
 
 
 def _newest_before(step: int, earliest: int, exp: Experiment, job: Job) -> Checkpoint:
+    """Returns the newest usable checkpoint from step `earliest` up to, but not including, `step`."""
     root = job.folder.checkpoints
-    if exp.checkpoint_cfg.mirror:  # a download has a limit of its own on silence
+    if exp.checkpoint_cfg.mirror:  # a download has its own timeout for a silent store
         job.watchdog.relax("the search for a checkpoint to go back to")
     found = StartingPoints(exp, job.folder.path, "rollback").own_checkpoint_among(range(earliest, step), job.mesh)
     job.watchdog.expect(f"the rollback to before step {step}", is_slow=True)
@@ -91,13 +102,12 @@ def _newest_before(step: int, earliest: int, exp: Experiment, job: Job) -> Check
         return found.checkpoint
     found.require_all_listed()
     raise CheckpointError(
-        f"the loss spiked after step {step - 1}, and {root} has no whole checkpoint from step {earliest} to there",
+        f"the loss spiked after step {step - 1}, and {root} has no complete checkpoint from step {earliest} to there",
         advice="restore one, or set trainer_cfg.rollback_on_spike=false to train through the spike",
         on_every_rank=True,
     )
 
 
 def _record(rollbacks: list[Rollback], job: Job) -> None:
-    with job.mesh.sync_errors(), job.folder.writing():
-        if job.mesh.rank == 0:
-            write_record(job.folder.path / ROLLBACKS_FILE, Rollbacks(rollbacks=rollbacks))
+    path = job.folder.path / ROLLBACKS_FILE
+    job.folder.write_on_rank_0(functools.partial(write_record, path, Rollbacks(rollbacks=rollbacks)))

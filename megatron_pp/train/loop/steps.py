@@ -1,4 +1,7 @@
-"""The parts of a step: training on the next batch, evaluating, and reporting."""
+"""The parts of one training step: the passes and optimizer step, validation, logging, and the SDC check.
+
+An SDC check looks for silent data corruption, which is a GPU that computes wrong results without reporting an error.
+"""
 
 import contextlib
 import functools
@@ -16,106 +19,142 @@ from megatron_pp.fault_tolerance.stragglers import Stragglers
 from megatron_pp.optim.distributed_optimizer import StepResult
 from megatron_pp.train.callbacks.base import Callbacks
 from megatron_pp.train.loop.loss import MeanLoss, RunLoss
-from megatron_pp.train.loop.metrics import Metrics, Update
-from megatron_pp.train.loop.saving import Saving
+from megatron_pp.train.loop.metrics import Metrics, StepOutcome
+from megatron_pp.train.loop.saving import Checkpointer
 from megatron_pp.train.loop.validation import Batch, score
 from megatron_pp.train.startup.run_data import NamedSets, RunData
 from megatron_pp.train.startup.start import Start
 from megatron_pp.train.state.job import Job
 
 
-class Steps:
-    """Every rank calls each method. It advances the position of `start`, and the `Run` that callbacks see."""
+class StepRunner:
+    """Runs the parts of each step. Every rank calls each method.
+
+    It advances the training state of `start`, and updates the `Run` that callbacks see.
+    """
 
     def __init__(
-        self, hooks: Callbacks, data: RunData, named: NamedSets, loss: RunLoss, start: Start, saving: Saving, job: Job
+        self,
+        callbacks: Callbacks,
+        data: RunData,
+        named_sets: NamedSets,
+        loss: RunLoss,
+        start: Start,
+        checkpointer: Checkpointer,
+        job: Job,
     ) -> None:
-        self._hooks, self._named, self._loss, self._saving, self._job = hooks, named, loss, saving, job
-        self._position, self._batch_schedule = start.position, start.batch_schedule
-        self._exp, self._model = exp, model = hooks.run.experiment, hooks.run.model
-        self._cfg, self._batches = exp.trainer_cfg, ReadAhead(data, exp.trainer_cfg, start.batch_schedule)
+        exp, model = callbacks.run.experiment, callbacks.run.model
+        self._exp = exp
+        self._cfg = exp.trainer_cfg
+        self._model = model
+        self._callbacks = callbacks
+        self._named_sets = named_sets
+        self._loss = loss
+        self._checkpointer = checkpointer
+        self._job = job
+        self._state = start.position
+        self._batch_schedule = start.batch_schedule
+        self._batches = ReadAhead(data, exp.trainer_cfg, start.batch_schedule)
         self._trained_shape: tuple[int, int] | None = None
+        """The batch size and sequence length of the last step. A new shape may compile, or search for a schedule."""
         self._evaluated_length: int | None = None
-        """Of the last step and the last evaluation. One that differs may compile, or search for a schedule."""
-        # A user's source or a store may fail on any sample. Local files seldom do, so they save the collective, and
-        # leave it to the watchdog to end the other ranks.
+        """The sequence length of the last evaluation. A new length may be slow for the same reasons."""
+        # A data plug-in or an object store may fail on any sample, so the ranks exchange errors after each read. Local
+        # files seldom fail, so they do without that collective, and leave it to the watchdog to end the other ranks.
         may_fail = exp.data_cfg.source or exp.data_cfg.reads_urls
         self._reading = job.mesh.sync_errors if may_fail else contextlib.nullcontext
-        self._metrics, self._stragglers = Metrics(exp, model), Stragglers(exp.monitor_cfg.straggler_factor, model)
+        self._metrics = Metrics(exp, model)
+        self._stragglers = Stragglers(exp.monitor_cfg.straggler_factor, model)
         self._sdc = SDCDetector(model) if exp.trainer_cfg.replay_interval else None
         self._retry = StepRetry(model, self._sdc, job.watchdog.expect) if self._sdc else None
         self._has_unchecked_steps = False
 
     def __enter__(self) -> Self:
-        self._closing = contextlib.ExitStack()
-        self._closing.enter_context(self._batches)
-        self._closing.enter_context(self._stragglers)
+        self._exit_stack = contextlib.ExitStack()
+        self._exit_stack.enter_context(self._batches)
+        self._exit_stack.enter_context(self._stragglers)
         if self._sdc:
-            self._closing.enter_context(self._sdc.non_finite)
+            self._exit_stack.enter_context(self._sdc.non_finite)
         return self
 
     def __exit__(self, kind: object, *_: object) -> None:
-        """Steps that end early, as for a signal or a loss spike, end with an SDC check too."""
-        with self._closing:
+        """Runs a last SDC check if the steps end early without an error, as for a signal or a loss spike."""
+        with self._exit_stack:
             if kind is None and self._has_unchecked_steps:
                 self._check_for_sdc()
 
-    def train(self, step: int) -> Update:
+    def train(self, step: int) -> StepOutcome:
+        """Trains on the step's batch, unless the step is to be skipped, and advances the training state."""
         if step in self._batch_schedule.skipped:
             self._job.watchdog.expect(f"step {step}")
-            update = Update(math.nan, math.nan, math.nan, was_applied=False, had_a_pass=False)
+            outcome = StepOutcome(math.nan, math.nan, math.nan, was_applied=False, ran_forward_backward=False)
         else:
-            update = self._update(step)
-        self._position.advance(self._batch_schedule)
+            outcome = self._train_on_batch(step)
+        self._state.advance(self._batch_schedule)
         self._has_unchecked_steps = True
-        run = self._hooks.run
-        run.step, run.loss, run.grad_norm = step, update.loss, update.grad_norm
-        return update
+        run = self._callbacks.run
+        run.step, run.loss, run.grad_norm = step, outcome.loss, outcome.grad_norm
+        return outcome
 
-    def _update(self, step: int) -> Update:
+    def _train_on_batch(self, step: int) -> StepOutcome:
         shape = len(self._batch_schedule.samples_of(step)), self._batch_schedule.seq_len_of(step)
-        is_new_shape, self._trained_shape = shape != self._trained_shape, shape
+        is_new_shape = shape != self._trained_shape
+        self._trained_shape = shape
         self._job.watchdog.expect(f"step {step}", is_slow=is_new_shape)
         if is_new_shape:
             self._stragglers.start_over()
-        started, lr = time.perf_counter(), self._model.lr
+        started = time.perf_counter()
+        lr = self._model.lr
         with self._reading(), self._stragglers.own_work():
             batch = self._batches.train_batch(step)
         with shielding_child_processes(), self._profiling_if_asked(step):
-            loss, (was_applied, grad_norm, _) = self._pass_and_update(step, batch)
-        self._position.skipped_in_a_row = 0 if math.isfinite(grad_norm) else self._position.skipped_in_a_row + 1
+            loss, result = self._forward_backward_and_step(step, batch)
+        if math.isfinite(result.grad_norm):
+            self._state.skipped_in_a_row = 0
+        else:
+            self._state.skipped_in_a_row += 1
         seconds = time.perf_counter() - started
         self._metrics.count_step(seconds, *shape)
         self._stragglers.count_step(step, seconds)
-        return Update(loss, grad_norm, lr, was_applied)
+        return StepOutcome(loss, result.grad_norm, lr, was_applied=result.success)
 
-    def _pass_and_update(self, step: int, batch: Batch) -> tuple[float, StepResult]:
+    def _forward_backward_and_step(self, step: int, batch: Batch) -> tuple[float, StepResult]:
+        """Runs the forward and backward passes and the optimizer step. Returns the loss, and the optimizer's result."""
+
         def forward_backward() -> float:
             return self._loss.forward_backward(batch).value
 
-        def update() -> StepResult:
-            return self._saving.surviving_a_failed_save(self._model.optimizer_step)
+        def optimizer_step() -> StepResult:
+            return self._checkpointer.surviving_a_failed_save(self._model.optimizer_step)
 
-        return self._retry.step(step, forward_backward, update) if self._retry else (forward_backward(), update())
+        if self._retry:
+            return self._retry.step(step, forward_backward, optimizer_step)
+        loss = forward_backward()
+        return loss, optimizer_step()
 
     def evaluate_if_due(self, step: int) -> dict[str, float]:
-        """The scores, under their names in metrics.jsonl. Data without targets gives none."""
-        interval, scores = self._cfg.eval_interval, {}
+        """Runs validation if it is due, and returns the scores under their names in metrics.jsonl.
+
+        A validation set without targets gives no score.
+        """
+        interval = self._cfg.eval_interval
         if not interval or (step % interval and step != self._cfg.train_iters):
             return {}
         length = self._batch_schedule.seq_len_of(step)
         evaluate = functools.partial(self._evaluate, step, length != self._evaluated_length)
         self._evaluated_length = length
+        scores = {}
         with self._reading():
             batches = self._batches.held_out_batches(step)
         if found := score(batches, evaluate, None, self._job.mesh):
             scores["val_loss"] = found.loss
-        for name, named_set in self._named.sets.items():
+        for name, named_set in self._named_sets.sets.items():
             with self._reading():
                 batches = self._batches.batches_of(named_set)
-            if found := score(batches, evaluate, self._named.token_bytes, self._job.mesh):
+            if found := score(batches, evaluate, self._named_sets.token_bytes, self._job.mesh):
                 scores[f"val_loss/{name}"] = found.loss
-                scores |= {} if found.bits_per_byte is None else {f"val_bpb/{name}": found.bits_per_byte}
+                if found.bits_per_byte is not None:
+                    scores[f"val_bpb/{name}"] = found.bits_per_byte
         return scores
 
     def _evaluate(self, step: int, may_compile: bool, batch: Batch) -> MeanLoss:
@@ -123,28 +162,30 @@ class Steps:
         with shielding_child_processes():
             return self._loss.evaluate(batch)
 
-    def report(self, step: int, update: Update, scores: dict[str, float]) -> None:
-        """Tells the callbacks of the step, and of its line of metrics if it gets one. Then runs any SDC check."""
+    def report(self, step: int, outcome: StepOutcome, scores: dict[str, float]) -> None:
+        """Calls `on_log` if the step gets a line of metrics, and `on_step`. Then runs the SDC check if it is due."""
         intervals = self._cfg.log_interval, self._exp.monitor_cfg.layer_stats_interval
         is_due = any(interval and step % interval == 0 for interval in intervals) or step == self._cfg.last_step
-        if is_due or scores or not update.was_applied:
-            self._hooks.on_log(self._metrics.line(step, update, self._position.tokens, scores))
+        if is_due or scores or not outcome.was_applied:
+            self._callbacks.on_log(self._metrics.line(step, outcome, self._state.tokens, scores))
         with self._stragglers.own_work():
-            self._hooks.on_step()
-        # Last in the step, so that it covers the weights that the step's checkpoint gets.
+            self._callbacks.on_step()
+        # The check comes last in the step, so that it covers the weights that the step's checkpoint will hold.
         if self._cfg.replay_interval and (step % self._cfg.replay_interval == 0 or step == self._cfg.last_step):
             self._check_for_sdc()
 
     def _check_for_sdc(self) -> None:
         if self._sdc:
-            step = self._position.step
+            step = self._state.step
             self._job.watchdog.expect(f"the SDC check after step {step}")
             with shielding_child_processes():
                 self._sdc.check(step)
-            self._position.checked_step, self._has_unchecked_steps = step, False
+            self._state.checked_step = step
+            self._has_unchecked_steps = False
 
     def require_finite_gradients(self) -> None:
-        skipped, step = self._position.skipped_in_a_row, self._position.step
+        """Raises TrainingError if the gradient has not been finite for `max_skipped_steps` steps in a row."""
+        skipped, step = self._state.skipped_in_a_row, self._state.step
         if skipped >= self._cfg.max_skipped_steps:
             raise TrainingError(
                 f"the gradient was not finite for {skipped} steps in a row, up to step {step}",

@@ -1,4 +1,4 @@
-"""Scores a model on validation data."""
+"""Computes a model's validation loss and bits per byte."""
 
 import math
 from collections.abc import Callable, Iterable
@@ -14,26 +14,35 @@ Batch = list[dict[str, Any]]
 
 
 class Score(NamedTuple):
+    """The result of one validation set."""
+
     loss: float
     targets: int
-    """What the loss is the mean over: samples, if a plug-in's loss says so."""
+    """The number of targets that the loss is the mean over, or of samples if a custom loss is per sample."""
     bits_per_byte: float | None
 
 
 def score(
     batches: Iterable[Batch], evaluate: Callable[[Batch], tuple[float, int]], token_bytes: Tensor | None, mesh: Mesh
 ) -> Score | None:
-    """Every rank calls it. None if there are no targets.
+    """Returns the mean loss over `batches`, or None if they have no targets. Every rank calls it.
 
-    `evaluate` gives the mean loss of one global batch, and its count. `token_bytes` is from `bytes_of_tokens`.
+    `evaluate` returns the mean loss of one global batch, and the count that it is the mean over. `token_bytes` comes
+    from `bytes_of_tokens`. Without it, the score has no bits per byte.
     """
-    total, count, own_bytes = 0.0, 0, 0
+    total = 0.0
+    count = 0
+    own_bytes = 0
     for batch in batches:
         mean, divisor = evaluate(batch)
-        total, count = total + mean * divisor, count + divisor
+        total += mean * divisor
+        count += divisor
         if token_bytes is not None:
-            own_bytes += sum(int(token_bytes[it["targets"][it["targets"] != NO_TARGET]].sum()) for it in batch)
+            for micro_batch in batch:
+                targets = micro_batch["targets"]
+                own_bytes += int(token_bytes[targets[targets != NO_TARGET]].sum())
     if not count:
         return None
-    size = 0 if token_bytes is None else int(mesh.sum_over_dp(torch.tensor(own_bytes, device=mesh.device)))
-    return Score(total / count, count, total / math.log(2) / size if size else None)
+    total_bytes = 0 if token_bytes is None else int(mesh.sum_over_dp(torch.tensor(own_bytes, device=mesh.device)))
+    bits_per_byte = total / math.log(2) / total_bytes if total_bytes else None
+    return Score(total / count, count, bits_per_byte)

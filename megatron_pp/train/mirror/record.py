@@ -1,4 +1,8 @@
-"""mirror.json, in a run's folder and in its mirror: whose the mirror is, and which of its steps no longer count."""
+"""The two mirror.json files, which say whose a mirror is, and which of its steps must not be resumed from.
+
+The one in the mirror is a `Claim`. The one in the run's folder is a `LocalRecord`. __init__.py explains what void and
+forked steps are.
+"""
 
 import logging
 import threading
@@ -33,13 +37,13 @@ _NAME_AN_EMPTY_PLACE = (
 
 
 class Claim(msgspec.Struct):
-    """The mirror's own file. Each job writes it anew."""
+    """The mirror.json in a mirror, which names the run and the job that use it. Each job writes it anew."""
 
     run_id: str
     job_id: str
     output_dir: str
     experiment: dict[str, Any] | None = None
-    """The job's config, as a checkpoint stores it. Version 1 has neither this nor `identity`."""
+    """The job's config, as a checkpoint stores it. Version 1 of this file has neither this nor `identity`."""
     identity: Identity | None = None
     version: int = _VERSION
 
@@ -48,29 +52,39 @@ class Claim(msgspec.Struct):
 
 
 class LocalRecord(msgspec.Struct):
-    """The file in the run's folder. A folder that was copied from a mirror has a `Claim`, which reads as one too."""
+    """The mirror.json in a run's folder.
+
+    A folder that was copied from a mirror has a `Claim` there, which can be read as this class too.
+    """
 
     version: int = _VERSION
     run_id: str = ""
     void_after: int | None = None
-    """The run went on from this step, and the mirror has not heard yet. Its later steps must not be resumed from."""
+    """The step that the run went back to, until the mirror has been told. Its later steps must not be resumed from."""
     keeps_void: bool = True
-    """Whether all of those are set aside. After a rollback, those from inside the spike are deleted."""
+    """Whether all void steps are quarantined. After a rollback it is False, and those inside the spike are deleted."""
     job_ids: list[str] = []
-    """The last job that this folder knows to have claimed the mirror, and one that may have since."""
+    """The last job that this folder knows to have claimed the mirror, and a job that may have claimed it since."""
 
     mirrored_step: int | None = None
-    """The newest step of this folder that is known to have reached the mirror. None if that was not recorded."""
+    """The newest step of this folder that is known to have reached the mirror, or None if that was not recorded."""
     forked_after: int | None = None
-    """The mirror's later steps are of another history. They are set aside once one of ours has overtaken them."""
+    """The step after which the mirror's checkpoints come from another continuation of the run than this folder's.
+
+    They are quarantined once a checkpoint of this folder has overtaken them.
+    """
 
     @staticmethod
     def of(run: Path | None) -> "LocalRecord":
+        """Reads the record in a run's folder. Returns an empty one if there is no folder, or no file in it."""
         record = read_record(run / MIRROR_FILE, LocalRecord, _VERSION) if run else LocalRecord()
         return msgspec.structs.replace(record, version=_VERSION)
 
     def is_up_to_date(self, claim: Claim | None, run: Path) -> bool:
-        """Returns False if the run has gone on from another folder, so that this one knows nothing of later steps."""
+        """Returns whether the mirror's last job ran in this folder.
+
+        If not, the run has continued in another folder, and this record knows nothing of its later steps.
+        """
         if claim is None:
             return True
         return claim.job_id in self.job_ids if self.job_ids else claim.output_dir == str(run.resolve())
@@ -79,31 +93,35 @@ class LocalRecord(msgspec.Struct):
 class RecordKeeper:
     """Keeps the `LocalRecord` of a running job up to date. Any thread may call it.
 
-    The run may go back while the mirror's thread is at work. So that thread reads `turn` first, and passes it in with
-    what it has done. If the run has gone back since, that work is out of date and is not recorded.
+    The run may go back to an earlier step while the upload thread is at work. So that thread reads `generation` first,
+    and passes it in with what it has done. If the run has gone back since, that work is out of date and is not
+    recorded.
     """
 
     def __init__(self, run: Path, first_step: int) -> None:
-        self._run, self._record = run, LocalRecord.of(run)
+        self._run = run
+        self._record = LocalRecord.of(run)
         self._earliest_step = first_step
         self._lock = threading.Lock()
-        self.turn = 0
-        """How often the job has gone back."""
+        self.generation = 0
+        """The number of times that the job has gone back to an earlier step."""
 
     def snapshot(self) -> LocalRecord:
+        """Returns a copy of the record."""
         with self._lock:
             return msgspec.structs.replace(self._record)
 
     def go_back_to(self, step: int, keeps_later: bool) -> None:
-        """The mirror's later steps no longer count. That is recorded here first, since the mirror may be down."""
+        """Marks the mirror's steps after `step` as void. That is recorded here first, since the mirror may be down."""
         with self._lock:
             self._earliest_step = min(self._earliest_step, step)
             self._void_steps_after(step, keeps_later)
             self._write()
 
     def note_claim(self, ours: Claim, theirs: Claim | None, is_first: bool, was_searched: bool) -> None:
-        """Call it before `ours` replaces `theirs`, so that the record knows the mirror's claim wherever a kill falls.
+        """Records that the claim `ours` is about to replace `theirs` in the mirror.
 
+        It must be called before that write, so that the record knows the mirror's claim wherever a kill falls.
         `is_first` says that this job has not claimed the mirror before.
         """
         with self._lock:
@@ -113,30 +131,30 @@ class RecordKeeper:
             self._record.job_ids = [claim.job_id for claim in (theirs, ours) if claim]
             self._write()
 
-    def note_mirrored_step(self, step: int, turn: int) -> None:
+    def note_mirrored_step(self, step: int, generation: int) -> None:
         with self._lock:
-            if turn == self.turn and step != self._record.mirrored_step:
+            if generation == self.generation and step != self._record.mirrored_step:
                 self._record.mirrored_step = step
                 self._write()
 
-    def note_void_steps_withdrawn(self, turn: int) -> None:
+    def note_void_steps_withdrawn(self, generation: int) -> None:
         with self._lock:
-            if turn == self.turn:
+            if generation == self.generation:
                 self._record.void_after = None
                 self._write()
 
-    def note_other_history_withdrawn(self) -> None:
+    def note_forked_steps_withdrawn(self) -> None:
         with self._lock:
             self._record.forked_after = None
             self._write()
 
     def _note_later_steps(self, theirs: Claim, was_searched: bool) -> None:
-        """Records what becomes of the steps that the mirror has and that this job did not go on from."""
+        """Marks as void or forked the mirror's steps after the one that this job started from."""
         record = self._record
         if not record.is_up_to_date(theirs, self._run):  # the run has also gone on in another folder
             record.void_after = None
             record.forked_after = self._earliest_step if record.mirrored_step is None else record.mirrored_step
-        if was_searched:  # and the search found them unusable
+        if was_searched:  # the search saw the later steps, and found them unusable
             self._void_steps_after(self._earliest_step, keeps_later=True)
         elif record.forked_after is None:
             record.forked_after = self._earliest_step
@@ -144,11 +162,13 @@ class RecordKeeper:
     def _void_steps_after(self, step: int, keeps_later: bool) -> None:
         record = self._record
         if record.void_after is not None:
-            step, keeps_later = min(step, record.void_after), keeps_later or record.keeps_void
-        record.void_after, record.keeps_void = step, keeps_later
+            step = min(step, record.void_after)
+            keeps_later = keeps_later or record.keeps_void
+        record.void_after = step
+        record.keeps_void = keeps_later
         if record.mirrored_step is not None:
             record.mirrored_step = min(record.mirrored_step, step)
-        self.turn += 1
+        self.generation += 1
 
     def _write(self) -> None:
         try:
@@ -158,7 +178,7 @@ class RecordKeeper:
 
 
 def read_claim(store: Store) -> Claim | None:
-    """Returns None for a place that no run uses. One that holds a run but is no mirror is refused."""
+    """Returns the mirror's claim, or None if no run uses the place. Raises if it holds a run but is not a mirror."""
     if (content := store.read(MIRROR_FILE)) is None:
         if {CHECKPOINTS_FOLDER, CONFIG_FILE, MANIFEST_FILE} & set(store.names_in("")):
             raise ConfigError(

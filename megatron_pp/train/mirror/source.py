@@ -1,4 +1,8 @@
-"""A run's mirror as a source of the search. What is fetched from it goes into the run's folder."""
+"""Restores a run from its mirror: lists the mirror's checkpoints for the search, and downloads into the run's folder.
+
+With a checkpoint come the run's small files, its frozen reference model, and the older checkpoints that a rollback or a
+failed SDC check may need.
+"""
 
 import contextlib
 import logging
@@ -48,32 +52,34 @@ logger = logging.getLogger(__name__)
 
 _RECORDS = METRICS_FILE, STARTS_FILE, "rollbacks.json", "layout.json"
 _KERNEL_RECORD = re.compile(r"[0-9a-f]+\.json")
-_TRIAL_FILE = ".trial"
+_WRITE_PROBE_FILE = ".trial"
 
 
-def records_among(kernel_files: list[str]) -> list[str]:
-    """Returns the names of the small files that travel with a run's config, given those in its kernels/ folder."""
+def mirrored_records(kernel_files: list[str]) -> list[str]:
+    """Returns the names of the small files that are mirrored with a run's config, given the files in its kernels/."""
     return [*_RECORDS, *(f"{KERNELS_FOLDER}/{name}" for name in kernel_files if _KERNEL_RECORD.fullmatch(name))]
 
 
 class MirrorSource(RemoteSource):
-    """It lists only the steps that still count."""
+    """A run's mirror, as a source for checkpoint/search.py. It leaves out the steps that the run has gone back from."""
 
-    def __init__(self, store: Store, exp: Experiment, run: Path | None, asked: Asked | None) -> None:
-        """With `asked`, listing it refuses a mirror that is not this experiment's."""
+    def __init__(self, store: Store, exp: Experiment, run: Path | None, requested: Asked | None) -> None:
+        """If `requested` is given, listing the mirror raises unless the mirror belongs to that experiment."""
         super().__init__(store)
-        self._exp, self._run, self._asked = exp, run, asked
+        self._exp = exp
+        self._run = run
+        self._requested = requested
         self._claim: Claim | None = None
         self._steps: list[int] = []
 
     def names(self) -> list[str]:
         mirror = self._exp.checkpoint_cfg.mirror or ""
-        if self._asked and self._run:
+        if self._requested and self._run:
             require_outside_the_folder(mirror, self._run, self.store)
         self._claim = read_claim(self.store)
-        if self._asked and self._claim:
-            require_own_mirror(self._asked, self._run, self.store, self._claim)
-        elif self._asked:
+        if self._requested and self._claim:
+            require_own_mirror(self._requested, self._run, self.store, self._claim)
+        elif self._requested:
             require_outside_other_checkpoints(mirror, self.store)
         last = last_step_that_counts(self._run, self._claim) if self._run else None
         steps = (step for step in map(step_of, self.store.names_in(CHECKPOINTS_FOLDER)) if step is not None)
@@ -81,12 +87,13 @@ class MirrorSource(RemoteSource):
         return [in_checkpoints(step_name(step)) for step in self._steps]
 
     def require_writable(self) -> None:
+        """Writes and deletes an empty file, so that a mirror which refuses writes is found before the first step."""
         with contextlib.suppress(StoreDownError):  # training does not wait for the mirror
-            self.store.write(_TRIAL_FILE, b"")
-            self.store.remove_file(_TRIAL_FILE)
+            self.store.write(_WRITE_PROBE_FILE, b"")
+            self.store.remove_file(_WRITE_PROBE_FILE)
 
     def fetch_reference(self, mesh: Mesh) -> None:
-        """Fetches the frozen model of a loss such as DPO, if the mirror has one. Every rank calls it."""
+        """Downloads the frozen reference model of a loss such as DPO, if the mirror has one. Every rank calls it."""
         self._download_if_there(in_checkpoints(REFERENCE_FOLDER), self._folder_for(REFERENCE_FOLDER), mesh)
 
     def _folder_for(self, name: str) -> Path:
@@ -94,7 +101,7 @@ class MirrorSource(RemoteSource):
         return self._run / CHECKPOINTS_FOLDER / posixpath.basename(name)
 
     def _read_step(self, name: str) -> RemoteCheckpoint | None:
-        """A copy without a manifest is an upload that has not finished, and no fault."""
+        """Returns None for a copy without a manifest, since that is an unfinished upload and not damage."""
         return self._read(name)
 
     def _fetch_what_goes_with(self, remote: RemoteCheckpoint, folder: Path, mesh: Mesh) -> None:
@@ -108,18 +115,22 @@ class MirrorSource(RemoteSource):
                     logger.warning("%s, so the run cannot fall back on step_%d", error.problem, step)
 
     def _fallbacks_of(self, newest: RemoteCheckpoint) -> list[int]:
-        position = saved_training_state(Checkpoint(Path(), newest.manifest))
-        if position is None or not needs_a_fallback(self._exp.trainer_cfg):
+        """Returns the older steps in the mirror that a run which resumes from `newest` may have to go back to."""
+        state = saved_training_state(Checkpoint(Path(), newest.manifest))
+        if state is None or not needs_a_fallback(self._exp.trainer_cfg):
             return []
-        complete = [position.step]
-        for step in (step for step in self._steps if step < position.step):
+        complete = [state.step]
+        for step in (step for step in self._steps if step < state.step):
             with contextlib.suppress(DamagedCheckpointError):
                 if self._read(in_checkpoints(step_name(step))):
                     complete.append(step)
-        return sorted(fallback_steps(complete, position, self._exp.trainer_cfg) - {position.step})
+        return sorted(fallback_steps(complete, state, self._exp.trainer_cfg) - {state.step})
 
     def _fetch_small_files(self, step: int) -> None:
-        """The folder's own files stay if it had got as far as `step`. Otherwise those that differ are set aside."""
+        """Downloads the config and records that go with the checkpoint of `step`.
+
+        If the folder had got as far as `step`, it keeps its own files. Otherwise those that differ are quarantined.
+        """
         run = self._run
         assert run is not None and self._claim is not None
         try:
@@ -134,18 +145,20 @@ class MirrorSource(RemoteSource):
             raise cannot_download_to(run, error) from error
 
     def _small_files_to_fetch(self, run: Path, is_ahead: bool) -> Iterator[tuple[Path, bytes]]:
-        records = records_among(self.store.names_in(KERNELS_FOLDER))
+        records = mirrored_records(self.store.names_in(KERNELS_FOLDER))
         for name in [CONFIG_FILE, *records]:
             is_wanted = not (run / name).exists() or (is_ahead and name in records)  # the config may be the user's
             if is_wanted and (content := self.store.read(name)) is not None:
                 yield run / name, content
 
-    def join_its_history(self, resumed: Path) -> None:
+    def reconcile_with_folder(self, resumed: Path) -> None:
         """Brings the folder's record up to date, if the job resumes from a checkpoint that the mirror has too.
 
-        Steps that the run went on without are set aside, or they would replace those of the mirror.
+        If the run went on from another folder, this folder's checkpoints after the fork are quarantined. Otherwise they
+        would replace those of the mirror.
         """
-        run, claim, record = self._run, self._claim, LocalRecord.of(self._run)
+        run, claim = self._run, self._claim
+        record = LocalRecord.of(run)
         assert run is not None
         if claim is None or self._manifest_there(resumed) != manifest_bytes_in(resumed):
             return
@@ -156,12 +169,15 @@ class MirrorSource(RemoteSource):
                     is_before_the_fork = last_shared is None or step <= last_shared
                     self._abandon_unless_shared(step_folder(resumed.parent, step), is_before_the_fork)
                 record = LocalRecord()
-            record.run_id, record.job_ids, record.mirrored_step = claim.run_id, [claim.job_id], step_of(resumed.name)
+            record.run_id = claim.run_id
+            record.job_ids = [claim.job_id]
+            record.mirrored_step = step_of(resumed.name)
             write_record(run / MIRROR_FILE, record)
         except OSError as error:
             raise cannot_download_to(run, error) from error
 
     def _abandon_unless_shared(self, folder: Path, is_before_the_fork: bool) -> None:
+        """Quarantines a local checkpoint if the mirror has another of that step, or has none and it follows the fork."""
         ours, theirs = manifest_bytes_in(folder), self._manifest_there(folder)
         if ours and ours != theirs and (theirs or not is_before_the_fork):
             quarantine(folder, ABANDONED_SUFFIX)
@@ -172,11 +188,12 @@ class MirrorSource(RemoteSource):
 
 
 class OwnMirrorSource(MirrorSource):
-    """The mirror of a job that is running, whose folder lacks nothing but a checkpoint."""
+    """The mirror as a running job searches it for a rollback. That job's folder lacks nothing but the checkpoint."""
 
     def names(self) -> list[str]:
-        """It lists nothing until the job has claimed the mirror, or once another has."""
-        names, record = super().names(), LocalRecord.of(self._run)
+        """Lists the mirror's checkpoints, but only while this job holds the claim."""
+        names = super().names()
+        record = LocalRecord.of(self._run)
         return names if self._claim and self._claim.job_id in record.job_ids else []
 
     def _fetch_what_goes_with(self, remote: RemoteCheckpoint, folder: Path, mesh: Mesh) -> None:
@@ -184,12 +201,13 @@ class OwnMirrorSource(MirrorSource):
 
 
 def last_step_that_counts(run: Path, claim: Claim | None) -> int | None:
-    """Returns the step that the run in this folder went back to, if its mirror has not been told yet."""
-    record, root = LocalRecord.of(run), run / CHECKPOINTS_FOLDER
+    """Returns the step that the run in this folder went back to, if its mirror has not been told yet, or else None."""
+    record = LocalRecord.of(run)
+    root = run / CHECKPOINTS_FOLDER
     if not record.is_up_to_date(claim, run):
         return None
     limits = [] if record.void_after is None else [record.void_after]
-    # A job may have been killed between setting suspect checkpoints aside and recording that.
+    # A job may have been killed between quarantining suspect checkpoints and recording that.
     newest = max(saved_steps(root), default=None)
     suspects = [step_of(path.stem) or 0 for path in root.glob(f"step_*{SUSPECT_SUFFIX}*")]
     if newest is not None and max(suspects, default=-1) > newest:

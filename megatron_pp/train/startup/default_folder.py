@@ -1,8 +1,14 @@
-"""Finds the folder of an experiment whose `output_dir` is unset: that of its own run, or a new one.
+"""Chooses the folder of an experiment whose `output_dir` is unset, so that the same command resumes the same run.
 
-A new folder is named `runs/RECIPE-HASH`, after the experiment's identity. But a run is found again by the identity that
-its checkpoints record, and not by that name. So it is still found when its starting files are gone, when its data has
-moved, and when an earlier release named it.
+A new folder is named `runs/RECIPE-HASH`, after the experiment's identity (state/identity.py). But a run is found again
+by the identity that its checkpoints record, and not by that name. So it is still found when its starting files are
+gone, when its data has moved, and when an earlier release named it.
+
+The requested experiment is compared with each run of the same recipe, and then with the run in its mirror:
+
+1. A run that does not differ is resumed. So is one whose files alone differ, if this job is a restart of its job.
+2. If an unfinished run differs, but the user may well mean to continue it, the command is refused as ambiguous.
+3. Otherwise a new run starts, with a warning if an existing run has the same model.
 """
 
 import contextlib
@@ -52,10 +58,10 @@ class _Run(NamedTuple):
 
     folder: Path
     stored: dict[str, Any]
-    """Its latest config."""
+    """The run's latest config."""
     identity: Identity
     checkpoint: Checkpoint | None
-    """Its newest checkpoint, or None if all are damaged."""
+    """The run's newest checkpoint, or None if all are damaged."""
 
     @property
     def step(self) -> int:
@@ -66,59 +72,81 @@ class _Run(NamedTuple):
         return self.checkpoint is not None and is_finished(self.checkpoint)
 
 
-class _Gap(NamedTuple):
-    """The keys in which a run differs from the experiment that is asked for."""
+class _Difference(NamedTuple):
+    """The keys in which a run differs from the requested experiment."""
 
     settings: list[str]
+    """The keys that have other values."""
     content: list[str]
-    """These keys name the same files as the run did, and the files hold something else now."""
+    """The keys that name the same files as the run did, where those files now hold something else."""
 
 
-def default_folder(asked: Asked) -> Path:
-    """Raises ConfigError where either going on or starting anew might not be what the user means."""
-    gaps = _gaps(asked, _runs_in(_RUNS.glob(_pattern_of_names())))
-    if own := _own_run(asked, gaps) or _own_run(asked, _gaps(asked, _run_of_the_mirror(asked))):
+def default_folder(requested: Asked) -> Path:
+    """Returns the folder of the experiment's existing run, or else a new one.
+
+    It raises ConfigError if it is unclear whether the user means to continue a run or to start anew.
+    """
+    differences = _differences(requested, _runs_of_this_recipe())
+    if own := _own_run(requested, differences) or _own_run(
+        requested, _differences(requested, _run_of_the_mirror(requested))
+    ):
         return own.folder
-    folder = _new_folder(asked)
-    _tell_of_the_same_model(asked, folder, itertools.chain(gaps, _gaps_of_other_recipes(asked)))
+    folder = _new_folder(requested)
+    _warn_of_the_same_model(requested, folder, itertools.chain(differences, _differences_of_other_recipes(requested)))
     return folder
 
 
-def _gaps(asked: Asked, runs: list[_Run]) -> list[tuple[_Run, _Gap]]:
-    return [(run, _gap(asked, run)) for run in runs]
+def _differences(requested: Asked, runs: list[_Run]) -> list[tuple[_Run, _Difference]]:
+    return [(run, _difference(requested, run)) for run in runs]
 
 
-def _gaps_of_other_recipes(asked: Asked) -> Iterator[tuple[_Run, _Gap]]:
-    """This is a generator, so that no manifest is read if a run of this recipe already has the same model."""
+def _differences_of_other_recipes(requested: Asked) -> Iterator[tuple[_Run, _Difference]]:
+    """Yields the runs of other recipes, each with its difference from the requested experiment.
+
+    It is a generator, so that none of their manifests is read if a run of this recipe already has the same model.
+    """
     ours = set(_RUNS.glob(_pattern_of_names()))
     for run in _runs_in(folder for folder in _RUNS.glob(f"*-{_HASH}") if folder not in ours):
-        yield run, _gap(asked, run)
+        yield run, _difference(requested, run)
 
 
-def _tell_of_the_same_model(asked: Asked, folder: Path, gaps: Iterable[tuple[_Run, _Gap]]) -> None:
-    of_the_model = {"model_cfg", *ARCHITECTURE, *WEIGHTS_KEYS, *asked.exp.model_cfg.architecture()}
-    for run, gap in gaps:
-        if of_the_model.isdisjoint(gap.settings):
-            keys = gap.settings or [f"the content of {key}" for key in gap.content] or ["the name of its recipe"]
+def _warn_of_the_same_model(requested: Asked, folder: Path, differences: Iterable[tuple[_Run, _Difference]]) -> None:
+    """Warns that a new run starts although a run of the same model exists, since the user may have meant that one."""
+    of_the_model = {"model_cfg", *ARCHITECTURE, *WEIGHTS_KEYS, *requested.exp.model_cfg.architecture()}
+    for run, difference in differences:
+        if of_the_model.isdisjoint(difference.settings):
+            keys = (
+                difference.settings
+                or [f"the content of {key}" for key in difference.content]
+                or ["the name of its recipe"]
+            )
             advice = f"to change or extend that run, set trainer_cfg.output_dir={run.folder}"
-            if any(key in WEIGHTS_KEYS for key in gap.content):
+            if any(key in WEIGHTS_KEYS for key in difference.content):
                 advice = "to go on with that run, restore its starting weights or move the new ones away"
             logger.warning(
                 "a new run starts in %s, beside %s, which has the same model at step %d and differs in %s; %s",
-                *(folder, run.folder, run.step, first_few(keys), advice),
+                folder,
+                run.folder,
+                run.step,
+                first_few(keys),
+                advice,
             )
             return
 
 
-def existing_default_folder(asked: Asked) -> Path | None:
-    """Returns the folder that the experiment would resume in. Data is read only if a run has the same settings."""
-    own = _own_run(asked, _gaps(asked, _runs_in(_RUNS.glob(_pattern_of_names()))))
+def existing_default_folder(requested: Asked) -> Path | None:
+    """Returns the folder that the experiment would resume in, if any. It reads data only if a run's settings match."""
+    own = _own_run(requested, _differences(requested, _runs_of_this_recipe()))
     return own.folder if own else None
 
 
 def _recipe_name() -> str:
     recipe = Path(sys.argv[0])
     return recipe.stem if recipe.suffix == ".py" else "run"
+
+
+def _runs_of_this_recipe() -> list[_Run]:
+    return _runs_in(_RUNS.glob(_pattern_of_names()))
 
 
 def _runs_in(folders: Iterable[Path]) -> list[_Run]:
@@ -135,9 +163,9 @@ def _runs_in(folders: Iterable[Path]) -> list[_Run]:
     return sorted(runs, key=lambda run: (run.folder / CHECKPOINTS_FOLDER).stat().st_mtime_ns, reverse=True)
 
 
-def _run_of_the_mirror(asked: Asked) -> list[_Run]:
-    """Returns the run in the mirror, if its default folder was lost."""
-    checkpoint = asked.mirrored
+def _run_of_the_mirror(requested: Asked) -> list[_Run]:
+    """Returns the run in the mirror as a list of one, if its default folder was lost, and otherwise an empty list."""
+    checkpoint = requested.mirrored
     if checkpoint is None or (identity := saved_identity(checkpoint)) is None:
         return []
     stored = checkpoint.manifest.extra["experiment"]
@@ -154,86 +182,97 @@ def _has_saved(folder: Path) -> bool:
     return any(folder.glob(f"{CHECKPOINTS_FOLDER}/step_*/manifest.json"))
 
 
-def _gap(asked: Asked, run: _Run) -> _Gap:
+def _difference(requested: Asked, run: _Run) -> _Difference:
+    """Compares the requested experiment with the identity that a run began with."""
     if run.identity.began_unrecorded:
-        return _gap_from_config(asked, run)
-    theirs, names = run.identity.inputs, without_credentials(asked.names)
-    settings = asked.keys_unlike(run.identity.settings) + sorted(names.keys() ^ theirs.keys())
+        return _difference_from_config(requested, run)
+    theirs = run.identity.inputs
+    names = without_credentials(requested.names)
+    settings = requested.keys_differing_from(run.identity.settings) + sorted(names.keys() ^ theirs.keys())
     renamed = [key for key in names if key in theirs and names[key] != theirs[key].name]
     if settings:  # no file need be read
-        return _Gap(settings + renamed, [])
-    unlike = [key for key in names if not asked.input(key).is_same(theirs[key])]
-    # A child goes on while its parent does. Once it has finished, the same command asks for a child of the later step.
-    unlike = [
-        key for key in unlike if run.is_finished or key in renamed or not asked.input(key).is_later_than(theirs[key])
-    ]
-    return _Gap([key for key in unlike if key in renamed], [key for key in unlike if key not in renamed])
+        return _Difference(settings + renamed, [])
+    unlike = [key for key in names if not requested.input(key).is_same(theirs[key])]
+    # An unfinished run continues even if the run that it started from has trained on. Once it has finished, the same
+    # command asks for a new run from that later step.
+    if not run.is_finished:
+        unlike = [key for key in unlike if key in renamed or not requested.input(key).is_later_than(theirs[key])]
+    return _Difference(
+        settings=[key for key in unlike if key in renamed], content=[key for key in unlike if key not in renamed]
+    )
 
 
-def _gap_from_config(asked: Asked, run: _Run) -> _Gap:
+def _difference_from_config(requested: Asked, run: _Run) -> _Difference:
     """Compares the experiment with the stored config of a run that recorded no identity at its start."""
-    ours, theirs = without_credentials(asked.names), input_names(run.stored)
-    settings = changes_at_a_resume(asked.exp, run.stored, run.identity)
+    ours, theirs = without_credentials(requested.names), input_names(run.stored)
+    settings = changes_at_a_resume(requested.exp, run.stored, run.identity)
     settings += [key for key in ours | theirs if ours.get(key) != theirs.get(key)]
-    return _Gap(settings, [] if settings or asked.has_the_data_of(run.checkpoint) else ["data_cfg.paths"])
+    if settings or requested.has_the_data_of(run.checkpoint):
+        return _Difference(settings, [])
+    return _Difference([], ["data_cfg.paths"])
 
 
-def _own_run(asked: Asked, gaps: list[tuple[_Run, _Gap]]) -> _Run | None:
-    for run, gap in gaps:
-        if not (gap.settings or gap.content) or _was_adopted_at_this_length(asked, run, gap):
-            _require_unchanged(asked, run)
+def _own_run(requested: Asked, differences: list[tuple[_Run, _Difference]]) -> _Run | None:
+    """Returns the run that the command resumes, or None. Raises ConfigError if that is ambiguous."""
+    for run, difference in differences:
+        if not (difference.settings or difference.content) or _was_adopted_at_this_length(requested, run, difference):
+            _require_unchanged(requested, run)
             return run
-    for run, gap in gaps:
-        if not gap.settings and _is_restarted(run):
+    for run, difference in differences:
+        if not difference.settings and _is_restarted(run):
             return run
-    for run, gap in gaps:
-        if not run.is_finished and (reason := _reason_to_resume(asked, run, gap)):
+    for run, difference in differences:
+        if not run.is_finished and (reason := _reason_to_resume(requested, run, difference)):
             raise _ambiguous_run_error(run, reason)
     return None
 
 
-def _was_adopted_at_this_length(asked: Asked, run: _Run, gap: _Gap) -> bool:
+def _was_adopted_at_this_length(requested: Asked, run: _Run, difference: _Difference) -> bool:
     """Returns whether this very command made the folder, for a run of another length that it took from a mirror."""
-    if gap.content or not set(gap.settings) <= {f"trainer_cfg.{key}" for key in LENGTH_KEYS}:
+    if difference.content or not set(difference.settings) <= {f"trainer_cfg.{key}" for key in LENGTH_KEYS}:
         return False
-    return asked.exp.checkpoint_cfg.mirror is not None and run.folder == next(_folder_names(asked))
+    return requested.exp.checkpoint_cfg.mirror is not None and run.folder == next(_folder_names(requested))
 
 
 def _is_restarted(run: _Run) -> bool:
-    """Returns whether this job is a restart of the one that last saved a run."""
+    """Returns whether this job is a restart of the one that last saved `run`."""
     if (job := _requeued_job()) and run.identity.slurm_job:
         return job == run.identity.slurm_job
     return is_restart() and not run.is_finished
 
 
 def _requeued_job() -> str | None:
+    """Returns the SLURM job's id if the job has been requeued, or else None."""
     return slurm.job_id() if os.environ.get("SLURM_RESTART_COUNT", "0") != "0" else None
 
 
-def _reason_to_resume(asked: Asked, run: _Run, gap: _Gap) -> str | None:
+def _reason_to_resume(requested: Asked, run: _Run, difference: _Difference) -> str | None:
     """Returns a reason to think that the user means to go on with an unfinished run, although it differs."""
-    names, job = without_credentials(asked.names), _requeued_job()
-    if not gap.settings:
-        weights = (key for key in gap.content if key in WEIGHTS_KEYS)
-        if any(asked.input(key).content != run.identity.inputs[key].content for key in weights):
+    names = without_credentials(requested.names)
+    job = _requeued_job()
+    if not difference.settings:
+        weights = (key for key in difference.content if key in WEIGHTS_KEYS)
+        if any(requested.input(key).content != run.identity.inputs[key].content for key in weights):
             return None
-        changed = first_few([names.get(key, key) for key in gap.content])
+        changed = first_few([names.get(key, key) for key in difference.content])
         return f"holds this experiment at step {run.step}, but {changed} had other content then"
     if job and job == run.identity.slurm_job and run.step != run.stored["trainer_cfg"].get("exit_at_iter"):
-        return f"is where SLURM job {job} was requeued, and the recipe has another {first_few(gap.settings)} by now"
-    unlike_its_start = [it for it in asked.settings if it.key in gap.settings]
+        return (
+            f"is where SLURM job {job} was requeued, and the recipe has another {first_few(difference.settings)} by now"
+        )
+    unlike_its_start = [setting for setting in requested.settings if setting.key in difference.settings]
     set_by_its_user = run.identity.user_keys or ()
-    left_unset = [it for it in unlike_its_start if it.key not in set_by_its_user]
-    if len(left_unset) == len(gap.settings):  # the command only sets keys that the run leaves unset
+    left_unset = [setting for setting in unlike_its_start if setting.key not in set_by_its_user]
+    if len(left_unset) == len(difference.settings):  # the command only sets keys that the run leaves unset
         return None
     # A resume would keep some values that a new run takes from its starting weights, so unset keys tell nothing.
-    was_changed_so = all(it.is_set and has_stored_value(it, run.stored) for it in unlike_its_start)
+    run_has_these_values = all(setting.is_set and has_stored_value(setting, run.stored) for setting in unlike_its_start)
     if (
-        was_changed_so
+        run_has_these_values
         and names == input_names(run.stored)
-        and not changes_at_a_resume(asked.exp, run.stored, run.identity)
+        and not changes_at_a_resume(requested.exp, run.stored, run.identity)
     ):
-        return f"began with another {first_few(gap.settings)}, and has these settings now, at step {run.step}"
+        return f"began with another {first_few(difference.settings)}, and has these settings now, at step {run.step}"
     return None
 
 
@@ -246,16 +285,22 @@ def _ambiguous_run_error(run: _Run, reason: str) -> ConfigError:
     )
 
 
-def _require_unchanged(asked: Asked, run: _Run) -> None:
-    """A run that was changed or extended through its `output_dir` is no longer the experiment that it began as."""
+def _require_unchanged(requested: Asked, run: _Run) -> None:
+    """Raises ConfigError if the run was changed or extended through its `output_dir`.
+
+    It is then no longer the experiment that it began as.
+    """
     if run.identity.began_unrecorded or is_restart():
         return
-    began, ours, latest = run.identity.inputs, without_credentials(asked.names), input_names(run.stored)
-    changes = changes_at_a_resume(asked.exp, run.stored, run.identity)
+    began = run.identity.inputs
+    ours = without_credentials(requested.names)
+    latest = input_names(run.stored)
+    changes = changes_at_a_resume(requested.exp, run.stored, run.identity)
     for key in latest.keys() - WEIGHTS_KEYS:
-        if latest[key] != ours.get(key) and not (
-            key in began and began[key].is_same(asked.input_named(key, latest[key]))
-        ):
+        if latest[key] == ours.get(key):
+            continue
+        has_only_moved = key in began and began[key].is_same(requested.input_named(key, latest[key]))
+        if not has_only_moved:
             changes.append(key)
     if changes:
         raise _ambiguous_run_error(
@@ -263,20 +308,26 @@ def _require_unchanged(asked: Asked, run: _Run) -> None:
         )
 
 
-def _new_folder(asked: Asked) -> Path:
-    return next(folder for folder in _folder_names(asked) if peek_checkpoint(folder / CHECKPOINTS_FOLDER) is None)
+def _new_folder(requested: Asked) -> Path:
+    return next(folder for folder in _folder_names(requested) if peek_checkpoint(folder / CHECKPOINTS_FOLDER) is None)
 
 
-def _folder_names(asked: Asked) -> Iterator[Path]:
+def _folder_names(requested: Asked) -> Iterator[Path]:
     """Returns the names that a new run of the experiment may take, in the order in which it tries them."""
-    unlike_defaults = set(asked.keys_unlike({}))
+    unlike_defaults = set(requested.keys_differing_from({}))
     # The defaults of a plug-in are the user's code, so an edit of one is another experiment.
     settings = {
-        it.key: it.value for it in asked.settings if it.key in unlike_defaults or not isinstance(it.holder, Section)
+        setting.key: setting.value
+        for setting in requested.settings
+        if setting.key in unlike_defaults or not isinstance(setting.holder, Section)
     }
-    inputs = {key: asked.input(key) for key in asked.names}
-    # The built-in corpus goes by its name, so that the built-in recipes have the same folders under every Python.
-    by_content = {key for key, it in inputs.items() if it.content and it.name != BUILTIN_CORPUS}
-    contents = {key: [it.content, it.beside] if key in by_content else it.name for key, it in inputs.items()}
+    contents: dict[str, Any] = {}
+    for key in requested.names:
+        source = requested.input(key)
+        # The built-in corpus goes by its name, so that the built-in recipes have the same folders under every Python.
+        if source.content and source.name != BUILTIN_CORPUS:
+            contents[key] = [source.content, source.beside]
+        else:
+            contents[key] = source.name
     text = json.dumps([settings, contents], sort_keys=True)
-    return (_RUNS / f"{_recipe_name()}-{derive_seed(text, turn) % 16**6:06x}" for turn in itertools.count())
+    return (_RUNS / f"{_recipe_name()}-{derive_seed(text, attempt) % 16**6:06x}" for attempt in itertools.count())

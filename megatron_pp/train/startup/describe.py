@@ -1,6 +1,7 @@
-"""What the start-up log and --dry-run say of a run's model and layout."""
+"""The summary of a run that the start-up log and --dry-run print: its model, layout, batch schedule and data."""
 
 import contextlib
+import itertools
 import logging
 from collections import Counter
 
@@ -26,153 +27,193 @@ from megatron_pp.train.startup.run_data import NamedSets, RunData
 from megatron_pp.train.startup.start import Start
 from megatron_pp.train.state.job import Job
 
-# What the start-up log says of a run's steps, and of the data that they will use.
+logger = logging.getLogger(__name__)
 
 _PATHS_SHOWN = 50
 
 
-def describe_batch_schedule(exp: Experiment, table: BatchSchedule) -> list[str]:
-    lines = [f"plan: {table.end:,} steps, {table.tokens_after(table.end):,} tokens"]
+def log_description(
+    exp: Experiment, data: RunData, named_sets: NamedSets, start: Start, workload: Workload, job: Job
+) -> None:
+    """Logs the summary on rank 0. Every rank calls it, since partitioning the pipeline may refuse a memory limit."""
+    mesh = job.mesh
+
+    def log() -> None:
+        outline = outline_of(exp.model_cfg)  # it takes a while to build, so both of its uses share it
+        lines = describe_model(exp, mesh.world_size, mesh.device, workload, outline)
+        lines += describe_batch_schedule(exp, start.batch_schedule)
+        lines += describe_data(exp, data, named_sets, start.batch_schedule)
+        for line in lines:
+            logger.info("%s", line)
+        for warning in warnings_of_export(exp.model_cfg, start, outline):
+            logger.warning("%s", warning)
+
+    mesh.run_on_rank_0(log)
+    logger.info("output: %s", job.folder.path)
+
+
+def warnings_of_export(cfg: MegatronPPModelConfig, start: Start, outline: Outline | None = None) -> list[str]:
+    """Returns why a Hugging Face export of the run's model would be refused, or what it would lack."""
+    base_config = base_file(start.checkpoint, "config.json") if start.checkpoint else {}
+    if cfg.pretrained and not base_config:
+        with contextlib.suppress(MegatronPPError):  # the files may be out of reach on a resume, or on a login node
+            base_config = read_config(cfg.pretrained)
+    return export_warnings(outline or outline_of(cfg), base_config)
+
+
+def describe_batch_schedule(exp: Experiment, schedule: BatchSchedule) -> list[str]:
+    """Returns a line with the run's length, and a line for each span of steps that have one phase and batch shape."""
+    lines = [f"plan: {schedule.end:,} steps, {schedule.tokens_after(schedule.end):,} tokens"]
     if exp.trainer_cfg.batch_ramp or exp.data_cfg.phases:
-        known = [batching.first_step for batching, _ in table.stretches()]
-        firsts = sorted({*known, *(step for step in table.first_steps_of_phases if known and step > known[0])})
-        for first, following in zip(firsts, [*firsts[1:], table.end + 1], strict=False):
-            phase = f", phase {table.phase_of(first) + 1}" if exp.data_cfg.phases else ""
+        shape_starts = [batching.first_step for batching, _ in schedule.stretches()]
+        phase_starts = [step for step in schedule.first_steps_of_phases if shape_starts and step > shape_starts[0]]
+        boundaries = [*sorted({*shape_starts, *phase_starts}), schedule.end + 1]
+        for first, following in itertools.pairwise(boundaries):
+            last = following - 1
+            phase = f", phase {schedule.phase_of(first) + 1}" if exp.data_cfg.phases else ""
             lines.append(
-                f"  steps {first:,} to {following - 1:,}{phase}: {len(table.samples_of(first)):,} sequences of "
-                f"{table.seq_len_of(first):,}, up to {table.tokens_after(following - 1):,} tokens"
+                f"  steps {first:,} to {last:,}{phase}: {len(schedule.samples_of(first)):,} sequences of "
+                f"{schedule.seq_len_of(first):,}, up to {schedule.tokens_after(last):,} tokens"
             )
-    return lines + [f"  {len(table.skipped):,} of the steps skipped"] * bool(table.skipped)
-
-
-def describe_data(exp: Experiment, data: RunData, named: NamedSets, table: BatchSchedule) -> list[str]:
-    end = table.samples_of(table.end).stop if table.end > table.past.steps else table.past.samples
-    lines = _of_a_plug_in(exp, data, end) if isinstance(data, PlugInData) else _of_paths(exp, data, end)
-    most = exp.trainer_cfg.eval_iters * exp.trainer_cfg.global_batch_size
-    for name, named_set in named.sets.items():
-        scored = f"{min(most, named_set.sequences):,} of its {named_set.sequences:,} sequences of {named_set.seq_len:,}"
-        lines.append(f"validation {name}: {scored}{', without bits per byte' * (named.token_bytes is None)}")
+    if schedule.skipped:
+        lines.append(f"  {len(schedule.skipped):,} of the steps skipped")
     return lines
 
 
-def _of_a_plug_in(exp: Experiment, data: PlugInData, end: int) -> list[str]:
-    """`end` is the count of samples that the run will have had after its last step."""
+def describe_data(exp: Experiment, data: RunData, named_sets: NamedSets, schedule: BatchSchedule) -> list[str]:
+    """Returns lines on the training data, with its epochs by the end of the run, and on the named validation sets."""
+    has_steps_left = schedule.end > schedule.past.steps
+    samples = schedule.samples_of(schedule.end).stop if has_steps_left else schedule.past.samples
+    if isinstance(data, PlugInData):
+        lines = _describe_plug_in_data(exp, data, samples)
+    else:
+        lines = _describe_corpus(exp, data, samples)
+    most = exp.trainer_cfg.eval_iters * exp.trainer_cfg.global_batch_size
+    caveat = ", without bits per byte" if named_sets.token_bytes is None else ""
+    for name, named_set in named_sets.sets.items():
+        scored = f"{min(most, named_set.sequences):,} of its {named_set.sequences:,} sequences of {named_set.seq_len:,}"
+        lines.append(f"validation {name}: {scored}{caveat}")
+    return lines
+
+
+def _describe_plug_in_data(exp: Experiment, data: PlugInData, samples: int) -> list[str]:
+    """Returns a line of totals, and one with the epochs once the run has consumed `samples` samples."""
     size = f"{data.train_samples:,}" if data.train_samples else "endless"
     lines = [f"data: {exp.data_cfg.source}; {size} training and {data.validation_samples:,} validation samples"]
     if data.train_samples:
-        lines.append(f"  {end / data.train_samples:,.2f} epochs by step {exp.trainer_cfg.train_iters}")
+        lines.append(f"  {samples / data.train_samples:,.2f} epochs by step {exp.trainer_cfg.train_iters}")
     return lines
 
 
-def _of_paths(exp: Experiment, corpus: Corpus, end: int) -> list[str]:
-    """A line of totals, and then each path's epochs and tokens once the run has had `end` samples."""
-    path_of = {it.content_id: phase.planned.cfg.paths[it.path] for phase in corpus.phases for it in phase.datasets}
+def _describe_corpus(exp: Experiment, corpus: Corpus, samples: int) -> list[str]:
+    """Returns a line of totals, and each path's epochs and tokens once the run has consumed `samples` samples."""
+    path_of = {}
+    for phase in corpus.phases:
+        for dataset in phase.datasets:
+            path_of[dataset.content_id] = phase.planned.cfg.paths[dataset.path]
     names = list(dict.fromkeys(path_of.values()))
-    source = ", ".join(names) if len(names) <= 3 else f"{len(names)} datasets"
-    totals = f"data: {source}; {corpus.train_tokens:,} training and {corpus.validation_tokens:,} validation tokens"
-    history, tokens_of = corpus.history, corpus.history.tokens_at(end)
+    shown = ", ".join(names) if len(names) <= 3 else f"{len(names)} datasets"
+    lines = [f"data: {shown}; {corpus.train_tokens:,} training and {corpus.validation_tokens:,} validation tokens"]
+
+    loader_state = corpus.history
+    tokens_of = loader_state.tokens_at(samples)
+    # A path may hold several sources. Its epochs are the mean of theirs, weighted by their sizes.
     done, sizes, tokens = Counter[str](), Counter[str](), Counter[str]()
-    for source, cursor in history.cursors_at(end).items():
-        name = path_of.get(source) or history.sources[source].path or history.sources[source].name
+    for source, cursor in loader_state.cursors_at(samples).items():
+        name = path_of.get(source) or loader_state.sources[source].path or loader_state.sources[source].name
         size = cursor.per_epoch * cursor.cuts[-1].seq_len
         done[name] += round(cursor.epochs_done * size)
         sizes[name] += size
         tokens[name] += tokens_of[source]
     epochs = sorted(((done[name] / size, name) for name, size in sizes.items()), reverse=True)
-    lines = [
-        f"  {name}: {count:,.2f} epochs by step {exp.trainer_cfg.train_iters}, {tokens[name]:,} tokens"
-        for count, name in epochs[:_PATHS_SHOWN]
-    ]
-    return [totals, *lines, *[f"  {len(epochs) - _PATHS_SHOWN:,} more, with fewer"] * (len(epochs) > _PATHS_SHOWN)]
-
-
-logger = logging.getLogger(__name__)
-
-
-def log_description(
-    exp: Experiment, data: RunData, named: NamedSets, start: Start, workload: Workload, job: Job
-) -> None:
-    mesh, batch_schedule = job.mesh, start.batch_schedule
-    with mesh.sync_errors():  # cutting the stages may refuse a memory limit
-        if mesh.rank == 0:
-            lines = describe_model(exp, mesh.world_size, mesh.device, workload)
-            for line in [
-                *lines,
-                *describe_batch_schedule(exp, batch_schedule),
-                *describe_data(exp, data, named, batch_schedule),
-            ]:
-                logger.info("%s", line)
-            for warning in warnings_of_export(exp.model_cfg, start):
-                logger.warning("%s", warning)
-    logger.info("output: %s", job.folder.path)
-
-
-def warnings_of_export(cfg: MegatronPPModelConfig, start: Start) -> list[str]:
-    """Returns why an export of the run's model would be refused, or what it would lack."""
-    base_config = base_file(start.checkpoint, "config.json") if start.checkpoint else {}
-    if cfg.pretrained and not base_config:
-        with contextlib.suppress(MegatronPPError):  # a resume does without its files, and so does a login node
-            base_config = read_config(cfg.pretrained)
-    return export_warnings(outline_of(cfg), base_config)
+    for count, name in epochs[:_PATHS_SHOWN]:
+        lines.append(f"  {name}: {count:,.2f} epochs by step {exp.trainer_cfg.train_iters}, {tokens[name]:,} tokens")
+    if len(epochs) > _PATHS_SHOWN:
+        lines.append(f"  {len(epochs) - _PATHS_SHOWN:,} more, with fewer")
+    return lines
 
 
 def describe_model(
-    exp: Experiment, world_size: int, device: torch.device | None, workload: Workload | None = None
+    exp: Experiment,
+    world_size: int,
+    device: torch.device | None,
+    workload: Workload | None = None,
+    outline: Outline | None = None,
 ) -> list[str]:
+    """Returns lines on the model's size, parallel layout, precision, memory savings and compilation.
+
+    A dry run passes no `device`. The `workload` and the model's `outline` are worked out here if they are not given.
+    """
     cfg = exp.model_cfg
-    size, outline = "vocabulary from the data", None if cfg.vocab_size is None else Outline(cfg)
+    if outline is None and cfg.vocab_size is not None:
+        outline = Outline(cfg)
     if outline:
         size = f"vocabulary {cfg.vocab_size:,}, {outline.count(outline.base_shapes):,} parameters"
+    else:
+        size = "vocabulary from the data"
     experts = f"{cfg.moe.top_k} of {cfg.moe.num_experts} experts, " if cfg.moe else ""
-    extras = ", FP8 products" * cfg.fp8 + ", fp32 residual" * cfg.fp32_residual_connection
-    return [
-        f"model: {cfg.num_layers} layers of width {cfg.hidden_size}, {experts}{size}",
-        *(f"{key}: {getattr(cfg, key)}" for key in ("family", *LAYER_PLUG_INS) if getattr(cfg, key)),
-        *([f"multi-token prediction: {len(cfg.mtp_layers)} ahead, weighted {cfg.mtp.loss_coeff:g}"] if cfg.mtp else []),
-        *_adapters(cfg, outline),
-        f"layout: {_layout(exp, world_size, outline, workload)}{_hardware(device, world_size)}",
-        f"precision: {cfg.params_dtype}{extras}; {_logits_form(cfg)}",
-        *([f"loss: {exp.trainer_cfg.loss}"] if exp.trainer_cfg.loss else []),
-        *[f"recompute: {cfg.recompute}"] * (cfg.recompute != "none"),
-        *(f"memory: {', '.join(words)}" for words in [cfg.sharding_and_offloading()] if words),
-        f"compile: {_compilation(cfg)}",
-    ]
+    lines = [f"model: {cfg.num_layers} layers of width {cfg.hidden_size}, {experts}{size}"]
+    lines += [f"{key}: {getattr(cfg, key)}" for key in ("family", *LAYER_PLUG_INS) if getattr(cfg, key)]
+    if cfg.mtp:
+        lines.append(f"multi-token prediction: {len(cfg.mtp_layers)} ahead, weighted {cfg.mtp.loss_coeff:g}")
+    lines += _describe_lora(cfg, outline)
+    lines.append(
+        f"layout: {_describe_layout(exp, world_size, outline, workload)}{_describe_hardware(device, world_size)}"
+    )
+    fp8 = ", FP8 matmuls" if cfg.fp8 else ""
+    residual = ", fp32 residual" if cfg.fp32_residual_connection else ""
+    lines.append(f"precision: {cfg.params_dtype}{fp8}{residual}; {_describe_logits(cfg)}")
+    if exp.trainer_cfg.loss:
+        lines.append(f"loss: {exp.trainer_cfg.loss}")
+    if cfg.recompute != "none":
+        lines.append(f"recompute: {cfg.recompute}")
+    if memory_savings := cfg.sharding_and_offloading():
+        lines.append(f"memory: {', '.join(memory_savings)}")
+    lines.append(f"compile: {_describe_compilation(cfg)}")
+    return lines
 
 
-def _adapters(cfg: MegatronPPModelConfig, outline: Outline | None) -> list[str]:
+def _describe_lora(cfg: MegatronPPModelConfig, outline: Outline | None) -> list[str]:
     if cfg.lora is None:
         return []
-    text = f"lora: rank {cfg.lora.rank}{f', {cfg.lora.moe_lora_mode}' if cfg.moe else ''}"
+    text = f"lora: rank {cfg.lora.rank}"
+    if cfg.moe:
+        text += f", {cfg.lora.moe_lora_mode}"
     if outline:
         text += f", {outline.count(outline.trained):,} trained parameters"
     return [text]
 
 
-def _layout(exp: Experiment, world_size: int, outline: Outline | None, workload: Workload | None) -> str:
+def _describe_layout(exp: Experiment, world_size: int, outline: Outline | None, workload: Workload | None) -> str:
     cfg, parallel = exp.model_cfg, exp.model_cfg.parallel
     if parallel.awaits_a_plan:
         return "chosen when the job starts"
     dp = parallel.data_parallel_size(world_size)
     workload = workload or workload_of(exp, dp)
-    count, layers = workload.micro_batches, ""
+    count = workload.micro_batches
+    layers = ""
     schedule: str = parallel.schedule if parallel.pp > 1 else "no pipeline"
     if parallel.pp > 1 and outline:
         layout = choose_layout(cfg, workload, outline)
-        schedule = layout.fastest(count)[0] + " (auto)" * (parallel.schedule == "auto")
+        schedule = layout.fastest(count)[0]
+        if parallel.schedule == "auto":
+            schedule += " (auto)"
         layers = f", layers {layers_as_text(layout.layer_counts)}"
-    splits = "".join(f" {key}={size}" for key in ("tp", "cp", "ep") if (size := getattr(parallel, key)) > 1)
-    return f"pp={parallel.pp} dp={dp}{splits}, {schedule}, {count} micro-batch{'es' * (count > 1)} a step{layers}"
+    other_degrees = "".join(f" {key}={size}" for key in ("tp", "cp", "ep") if (size := getattr(parallel, key)) > 1)
+    noun = "micro-batches" if count > 1 else "micro-batch"
+    return f"pp={parallel.pp} dp={dp}{other_degrees}, {schedule}, {count} {noun} a step{layers}"
 
 
-def _hardware(device: torch.device | None, world_size: int) -> str:
+def _describe_hardware(device: torch.device | None, world_size: int) -> str:
     if device is None:
         return ""
     threads = torch.get_num_threads()
     backend = f" over {backend_for(device)}" if world_size > 1 else ""
-    return f"; {device_name(device)}{backend}, {threads} thread{'s' * (threads > 1)} a rank"
+    noun = "threads" if threads > 1 else "thread"
+    return f"; {device_name(device)}{backend}, {threads} {noun} a rank"
 
 
-def _logits_form(cfg: MegatronPPModelConfig) -> str:
+def _describe_logits(cfg: MegatronPPModelConfig) -> str:
     if cfg.value_head:
         return "a value head, in float32"
     if cfg.fused_loss:
@@ -180,7 +221,7 @@ def _logits_form(cfg: MegatronPPModelConfig) -> str:
     return f"{'float32' if cfg.fp32_output else cfg.params_dtype} logits (fp32_output={cfg.fp32_output})"
 
 
-def _compilation(cfg: MegatronPPModelConfig) -> str:
+def _describe_compilation(cfg: MegatronPPModelConfig) -> str:
     settings = fill_from_level(cfg.compile, cfg.default_compile_level)
     if settings is None:
         return "off"

@@ -1,4 +1,4 @@
-"""Turns the experiment that a command asks for into the one that its job runs: in its folder, with every value."""
+"""Resolves the experiment that a command requests into the one that its job runs, with its folder and every value."""
 
 import contextlib
 import logging
@@ -39,14 +39,16 @@ from megatron_pp.utils.urls import is_url
 logger = logging.getLogger(__name__)
 
 
-def resolved_for_run(asked: Asked, found: Findings, world_size: int) -> Experiment:
+def resolved_for_run(requested: Asked, found: Findings, world_size: int) -> Experiment:
     """Returns the resolved experiment, whose unset keys have the values of the checkpoint that the job starts from.
 
-    So a resume needs neither the files of `pretrained` and `lora.adapter`, nor its parent.
+    So a resume needs neither the files of `pretrained` and `lora.adapter`, nor the run that it began from.
     """
-    exp, checkpoint = checked(Experiment, asked.exp), found.checkpoint
+    exp = checked(Experiment, requested.exp)
+    checkpoint = found.checkpoint
     saved = checkpoint.manifest.saved_model_cfg() if checkpoint else None
-    is_continued, is_resumed = found.kind != "new", found.kind == "resume"
+    is_continued = found.kind != "new"
+    is_resumed = found.kind == "resume"
     if checkpoint and is_continued and (identity := saved_identity(checkpoint)):
         stored = checkpoint.manifest.extra["experiment"]
         keep_recorded(exp, stored, identity)
@@ -64,14 +66,19 @@ def resolved_for_run(asked: Asked, found: Findings, world_size: int) -> Experime
         _follow_parent(exp.model_cfg, checkpoint)
     with naming_a_missing_parent(found):
         exp = exp.resolved(world_size, saved if is_continued else None)
-    pins_of(exp.model_cfg, exp.optim_cfg)  # so that a misspelt kernel is found before any rank starts
-    schedule_of(exp.scheduled_optim_cfg())(max(1, exp.batch_schedule().end))  # and a faulty schedule
+    # These calls only validate: they find a misspelt kernel or a faulty learning-rate schedule before any rank starts.
+    pins_of(exp.model_cfg, exp.optim_cfg)
+    lr_of_step = schedule_of(exp.scheduled_optim_cfg())
+    lr_of_step(max(1, exp.batch_schedule().end))
     return exp
 
 
 @contextlib.contextmanager
 def naming_a_missing_parent(found: Findings) -> Iterator[None]:
-    """Without its parent a model has default sizes, which may be all that is wrong with its layout or adapters."""
+    """Adds a remark to a ConfigError, if `branch_from` or `init_from` holds no checkpoint.
+
+    Without that checkpoint the model has the default sizes, which may be all that is wrong with its layout or adapters.
+    """
     try:
         yield
     except ConfigError as error:
@@ -81,58 +88,74 @@ def naming_a_missing_parent(found: Findings) -> Iterator[None]:
 
 
 def _follow_parent(cfg: MegatronPPModelConfig, parent: Checkpoint) -> None:
+    """Fills the model's unset keys from the checkpoint of `branch_from` or `init_from`."""
     saved = parent.manifest.saved_model_cfg()
     saved.moe = saved.moe and replace(saved.moe, **router_balancing(parent))  # type: ignore[arg-type]
     follow_parent(cfg, saved, trained_length(parent))
 
 
-def prepare_run(asked: Asked, world_size: int) -> tuple[Experiment, StartingPoints]:
+def prepare_run(requested: Asked, world_size: int) -> tuple[Experiment, StartingPoints]:
     """Returns the resolved experiment, with its `output_dir`, and the places to start from. Every rank calls it."""
-    cfg, named = asked.exp.trainer_cfg, asked.exp.trainer_cfg.output_dir
-    reads_stores = any(is_url(asked.names.get(key, "")) for key in (BRANCH_KEY, INIT_KEY))
-    # Rank 0 does for all what takes reading data, or a store. Else errors come before the ranks have met.
-    is_shared = world_size > 1 and (named is None or reads_stores or asked.exp.checkpoint_cfg.mirror is not None)
-    mesh = FlatMesh(collective_timeout(cfg)) if is_shared else Mesh.alone()
-    folder = asked.output_dir or run_long_on_rank_0(mesh, lambda: default_folder(asked))
-    points = StartingPoints(asked.exp, folder, "start", asked)
+    cfg = requested.exp.trainer_cfg
+    named_folder = cfg.output_dir
+    reads_stores = any(is_url(requested.names.get(key, "")) for key in (BRANCH_KEY, INIT_KEY))
+    # If the search has to read the data or an object store, rank 0 does it for all. Otherwise each rank searches by
+    # itself, so that errors are raised before the ranks have connected.
+    rank_0_searches = world_size > 1 and (
+        named_folder is None or reads_stores or requested.exp.checkpoint_cfg.mirror is not None
+    )
+    mesh = FlatMesh(collective_timeout(cfg)) if rank_0_searches else Mesh.alone()
+    folder = requested.output_dir or run_long_on_rank_0(mesh, lambda: default_folder(requested))
+    points = StartingPoints(requested.exp, folder, "start", requested)
     try:
-        exp = resolved_for_run(asked, run_long_on_rank_0(mesh, points.peek), world_size)
+        exp = resolved_for_run(requested, run_long_on_rank_0(mesh, points.peek), world_size)
     except MegatronPPError as error:
         error.on_every_rank = True  # all ranks read the same recipe and arguments
         raise
-    exp.trainer_cfg.output_dir = named or str(folder)
+    exp.trainer_cfg.output_dir = named_folder or str(folder)
     return exp, points
 
 
-def identity_of_job(asked: Asked, start: Start, mesh: Mesh) -> Identity:
-    """Returns what the job's checkpoints record, and refuses starting weights that the job would pass over.
+def identity_of_job(requested: Asked, start: Start, mesh: Mesh) -> Identity:
+    """Returns the identity that the job's checkpoints record. Raises if the job would ignore its starting weights.
 
-    Rank 0 alone writes the manifests, so the others get an empty one.
+    Every rank calls it. Only rank 0 writes manifests, so the others get an empty identity.
     """
-    identity = Identity({}, {})
-    with mesh.sync_errors():
-        if mesh.rank == 0:
-            require_same_weights(asked, start)
-            earlier = saved_identity(start.continued) if start.continued else None
-            stored = start.continued.manifest.extra.get("experiment") if start.continued else None
-            identity = asked.identity_at(start.checkpoint, start.kind)
-            identity = msgspec.structs.replace(identity, user_keys=user_keys(asked.exp, stored, earlier))
-    return identity
+
+    def build_identity() -> Identity:
+        require_same_weights(requested, start)
+        earlier = saved_identity(start.continued) if start.continued else None
+        stored = start.continued.manifest.extra.get("experiment") if start.continued else None
+        identity = requested.identity_at(start.checkpoint, start.kind)
+        return msgspec.structs.replace(identity, user_keys=user_keys(requested.exp, stored, earlier))
+
+    return mesh.run_on_rank_0(build_identity) or Identity({}, {})
 
 
-def report_nothing_left(asked: Asked, exp: Experiment, start: Start, data: RunData) -> None:
-    """Refuses to hand back a run's model as that of settings or data which came too late to train it."""
-    cfg, checkpoint = exp.trainer_cfg, start.checkpoint
+def report_nothing_left(requested: Asked, exp: Experiment, start: Start, data: RunData) -> None:
+    """Logs that the run has no steps left. Raises ConfigError instead if its settings or data have changed.
+
+    Otherwise the caller would get the run's model as if it had been trained with the change.
+    """
+    cfg = exp.trainer_cfg
+    checkpoint = start.checkpoint
     assert checkpoint is not None
-    is_finished = start.position.step >= cfg.train_iters
-    limit = ("train_tokens" if cfg.train_tokens else "train_iters") if is_finished else "exit_at_iter"
-    identity, history = saved_identity(checkpoint), saved_loader_state(checkpoint)
-    changes = changes_at_a_resume(asked.exp, checkpoint.manifest.extra["experiment"], identity) if identity else []
-    if is_finished and history and history.sources and not data.history.sources.keys() <= history.sources.keys():
+    is_finished = start.step >= cfg.train_iters
+    length_key = "train_tokens" if cfg.train_tokens else "train_iters"
+    limit = length_key if is_finished else "exit_at_iter"
+    identity = saved_identity(checkpoint)
+    loader_state = saved_loader_state(checkpoint)
+    changes = changes_at_a_resume(requested.exp, checkpoint.manifest.extra["experiment"], identity) if identity else []
+    if (
+        is_finished
+        and loader_state
+        and loader_state.sources
+        and not data.history.sources.keys() <= loader_state.sources.keys()
+    ):
         changes.append("data")
     if changes:
         raise ConfigError(
-            f"{cfg.output_dir} holds a run that has reached step {start.position.step} with other "
+            f"{cfg.output_dir} holds a run that has reached step {start.step} with other "
             f"{first_few(changes)}, and no step is left for the change",
             advice=f"choose a new trainer_cfg.output_dir, or raise trainer_cfg.{limit} to go on with that run",
             on_every_rank=True,

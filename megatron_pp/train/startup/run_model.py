@@ -21,30 +21,38 @@ from megatron_pp.train.state.identity import INIT_KEY
 from megatron_pp.train.state.job import Job
 
 
-class ModelMaker:
-    """Makes models on the job's ranks, with their stages and kernels chosen for its batches. Every rank has one."""
+class ModelBuilder:
+    """Builds models on the job's ranks, with pipeline stages and kernels that are chosen for the job's batches.
+
+    Every rank has one.
+    """
 
     def __init__(self, exp: Experiment, start: Start, job: Job, most_memory: float = math.inf) -> None:
-        """`most_memory` bounds the bytes of tensors on a card."""
-        self.exp, self.start, self.job = exp, start, job
+        """`most_memory` is the limit on the bytes of tensors on one GPU."""
+        self.exp = exp
+        self.start = start
+        self.job = job
         self.workload = workload_on(exp, job.mesh, start.batch_schedule, most_memory)
 
     def model_to_train(self, data: RunData) -> PackedModel:
-        """Its checkpoints will carry the tokenizer and stop tokens of `data`."""
-        exp, start, mesh = self.exp, self.start, self.job.mesh
+        """Returns the model that the job trains. Its checkpoints will carry the tokenizer and stop tokens of `data`."""
+        exp, start = self.exp, self.start
         optim_cfg = exp.scheduled_optim_cfg(start.batch_schedule)
         if start.continued:
-            model = self._continued(optim_cfg, start.continued)
+            model = self._resumed_model(optim_cfg, start.continued)
         else:
-            model = self.starting(exp.model_cfg, optim_cfg, start.checkpoint)
+            model = self.initial_model(exp.model_cfg, optim_cfg, start.checkpoint)
         optimizer_of(model).schedule = schedule_of_run(exp, start.batch_schedule)
-        mesh.run_on_rank_0(lambda: _record_tokenizer(internals_of(model).files, data))
+        self.job.mesh.run_on_rank_0(lambda: _record_tokenizer(internals_of(model).files, data))
         return model
 
-    def starting(
+    def initial_model(
         self, cfg: MegatronPPModelConfig, optim_cfg: OptimConfig | None, parent: Checkpoint | None
     ) -> PackedModel:
-        """The model before step 1: with the weights of `parent`, else of `pretrained`, else drawn from the seed."""
+        """Returns the model before step 1.
+
+        Its weights come from `parent`, else from `pretrained`, else from the seed.
+        """
         model = self.new(cfg, optim_cfg, init_weights=parent is None)
         if parent:
             model.load_checkpoint(parent, weights_only=True)
@@ -53,6 +61,7 @@ class ModelMaker:
         return model
 
     def new(self, cfg: MegatronPPModelConfig, optim_cfg: OptimConfig | None, init_weights: bool) -> PackedModel:
+        """Builds a model without loading any checkpoint into it."""
         return PackedModel(
             cfg,
             optim_cfg,
@@ -64,13 +73,19 @@ class ModelMaker:
             kept_fp8_recipe=self.start.continued and self.start.continued.manifest.fp8_recipe(),
         )
 
-    def _continued(self, optim_cfg: OptimConfig, checkpoint: Checkpoint) -> PackedModel:
-        """All LoRA checkpoints of a run need the same base, so a damaged one is made again as the run first made it."""
-        cfg, mesh, base = self.exp.model_cfg, self.job.mesh, checkpoint.manifest.base_folder(checkpoint.folder)
+    def _resumed_model(self, optim_cfg: OptimConfig, checkpoint: Checkpoint) -> PackedModel:
+        """Returns the model with the weights and optimizer state of `checkpoint`, for a resume or a branch.
+
+        All LoRA checkpoints of a run share one frozen base, so a damaged base is rebuilt the way the run first built
+        it.
+        """
+        cfg = self.exp.model_cfg
+        mesh = self.job.mesh
+        base = checkpoint.manifest.base_folder(checkpoint.folder)
         if base and self.start.kind == "resume" and (damage := damage_of(base, mesh)):
             try:
                 points = StartingPoints(self.exp, self.job.folder.path, "start")
-                model = self.starting(cfg, optim_cfg, points.parent_checkpoint(mesh, INIT_KEY))
+                model = self.initial_model(cfg, optim_cfg, points.parent_checkpoint(mesh, INIT_KEY))
             except MegatronPPError as error:
                 problem = f"the frozen base is damaged ({damage}), and cannot be made again: {error.problem}"
                 raise CheckpointError(problem, advice=error.advice) from error
@@ -86,12 +101,16 @@ def _record_tokenizer(files: ModelFiles, data: RunData) -> None:
     stop_ids, own_format = data.chat_format
     files.assets = files.assets.trained_with(data.tokenizer, set(stop_ids)).with_own_chat_format(own_format)
     if data.tokenizer is None and isinstance(data, Corpus):
-        files.assets = files.assets.with_records(it.record for it in data.datasets if it.record)
+        files.assets = files.assets.with_records(dataset.record for dataset in data.datasets if dataset.record)
 
 
 def schedule_of_run(exp: Experiment, batch_schedule: BatchSchedule) -> Callable[[int], float]:
-    """The rate of each update."""
-    unit = batch_schedule.tokens_after(1) or 1  # so that equal steps give exactly the rates that counting them does
-    clock = (lambda step: batch_schedule.tokens_after(step) / unit) if exp.follows_tokens else float
-    rate_of_step = schedule_of(exp.scheduled_optim_cfg(batch_schedule), clock)
+    """Returns the learning-rate schedule, as a function from the number of an optimizer update to its rate."""
+    # A schedule in tokens measures them in first steps, so that equal steps give exactly the rates of one in steps.
+    tokens_of_first_step = batch_schedule.tokens_after(1) or 1
+
+    def progress_at(step: int) -> float:
+        return batch_schedule.tokens_after(step) / tokens_of_first_step if exp.follows_tokens else float(step)
+
+    rate_of_step = schedule_of(exp.scheduled_optim_cfg(batch_schedule), progress_at)
     return lambda update: rate_of_step(batch_schedule.step_of_update(update))

@@ -30,9 +30,10 @@ _TO_PERMIT = "set model_cfg.allow_new_vocabulary=true to teach the weights the n
 def tokenizer_name(exp: Experiment, start: Checkpoint | None, is_resumed: bool) -> str | None:
     """Returns `data_cfg.tokenizer`, else the tokenizer of the weights, else the one that the token files record.
 
-    Raises DataError if the run's ids would mean other tokens than they did to the weights.
+    It raises DataError if the run's token ids would mean other tokens than they did when the weights were trained.
     """
-    named, own = exp.data_cfg.tokenizer, _tokenizer_of_weights(exp, start, is_resumed)
+    named = exp.data_cfg.tokenizer
+    own = _tokenizer_of_weights(exp, start, is_resumed)
     is_checked = not exp.model_cfg.allow_new_vocabulary
     if own is not None:
         if not named or _checkpoint_stands_in(named, own, start):
@@ -49,13 +50,17 @@ def tokenizer_name(exp: Experiment, start: Checkpoint | None, is_resumed: bool) 
     records = records_of(_training_paths(exp), exp.data_cfg)
     if start and records and is_checked:
         _require_vocabulary_of_training_data(start, records[0])
-    # A tokenizer splits token files that have no index, so a run that began without one goes on without.
+    # A tokenizer would split token files that have no index into documents, so a run that began without one stays so.
     return _tokenizer_of_data(records) if records and not is_resumed else None
 
 
 def _tokenizer_of_weights(exp: Experiment, start: Checkpoint | None, is_resumed: bool) -> str | None:
-    """Returns that of the weights which were trained last. An adapter may have only a tokenizer's settings."""
-    pretrained, adapter = exp.model_cfg.pretrained, exp.model_cfg.lora and exp.model_cfg.lora.adapter
+    """Returns the tokenizer that came with the most recently trained weights, if any.
+
+    An adapter's folder counts only if it has a vocabulary, since it may hold just a tokenizer's settings.
+    """
+    pretrained = exp.model_cfg.pretrained
+    adapter = exp.model_cfg.lora and exp.model_cfg.lora.adapter
     if adapter and not is_resumed and has_vocabulary_file(adapter, ADAPTER_KEY):
         return adapter
     own = saved_tokenizer(start) if start else None
@@ -65,18 +70,22 @@ def _tokenizer_of_weights(exp: Experiment, start: Checkpoint | None, is_resumed:
 
 
 def _checkpoint_stands_in(named: str, own: str, start: Checkpoint | None) -> bool:
-    """The checkpoint's copy stands in for a folder that is gone, and for a hub name, whose files may change."""
+    """Returns whether the checkpoint's copy of the tokenizer is used in place of the `named` one.
+
+    The copy stands in for a folder that is gone, and for a name on the hub, whose files may change.
+    """
     saved = saved_experiment(start) if start and own == saved_tokenizer(start) else None
     return saved is not None and saved.data_cfg.tokenizer == named and not Path(named).expanduser().exists()
 
 
 def _require_same_tokens(own: str, named: str) -> None:
+    """Raises DataError if the `named` tokenizer gives any id another meaning than the weights' `own` does."""
     if own == named or list_the_same_tokens(own, named):
         return
     tokenizer = load_tokenizer(named)
     try:
         learnt = load_tokenizer(own, "the tokenizer of the weights")
-    except DataError as error:  # naming another is the only way to train such weights
+    except DataError as error:  # if their tokenizer cannot be loaded, naming another is the only way to train them
         _warn(f"{error}. So data_cfg.tokenizer={named} cannot be compared with it")
         return
     if change := changed_meaning(learnt, tokenizer):
@@ -87,6 +96,7 @@ def _require_same_tokens(own: str, named: str) -> None:
 
 
 def _require_tokenizer_of_training_data(start: Checkpoint, named: str) -> None:
+    """Raises DataError if the `named` tokenizer does not match the token files that `start` was trained on."""
     records = records_of_training_data(start)
     if records and (mismatch := first_mismatch(records, load_tokenizer(named))):
         record, fault = mismatch
@@ -97,6 +107,7 @@ def _require_tokenizer_of_training_data(start: Checkpoint, named: str) -> None:
 
 
 def _require_vocabulary_of_training_data(start: Checkpoint, of_the_data: TokenizerRecord) -> None:
+    """Raises DataError if the run's token files have another vocabulary than those that `start` was trained on."""
     for record in records_of_training_data(start):
         if record.vocabulary != of_the_data.vocabulary:
             raise DataError(
@@ -107,6 +118,7 @@ def _require_vocabulary_of_training_data(start: Checkpoint, of_the_data: Tokeniz
 
 
 def _tokenizer_of_data(records: list[TokenizerRecord]) -> str | None:
+    """Returns the tokenizer that the token files were preprocessed with, if it can still be loaded."""
     if name := recorded_tokenizer(records):
         logger.info("tokenizer: %s, which the data was preprocessed with", name)
     elif len({record.vocabulary for record in records}) == 1:  # else the run is about to refuse the data
@@ -132,7 +144,7 @@ def _has_the_same_paths(exp: Experiment, start: Checkpoint) -> bool:
 
 
 def check_fallback_to_bytes(exp: Experiment, start: Checkpoint | None, is_resumed: bool, vocab_size: int) -> None:
-    """Nothing names a tokenizer, so text has been read as bytes. That is right only for weights that learnt them."""
+    """Raises DataError if text has been read as bytes, for lack of a tokenizer, and the weights never learnt bytes."""
     weights = start.folder if start else exp.model_cfg.pretrained or (exp.model_cfg.lora and exp.model_cfg.lora.adapter)
     if not weights or (start and is_resumed and _has_always_read_bytes(exp, start, vocab_size)):
         return
@@ -143,10 +155,14 @@ def check_fallback_to_bytes(exp: Experiment, start: Checkpoint | None, is_resume
 
 
 def _has_always_read_bytes(exp: Experiment, start: Checkpoint, vocab_size: int) -> bool:
-    """A checkpoint of format version 1, without its run's folder, does not say that it was trained on bytes."""
+    """Returns whether the run that saved `start` was trained on bytes.
+
+    A checkpoint of format version 1 does not record that, so it is inferred from the size of the vocabulary.
+    """
     if is_version_1(start.manifest.stop_ids) and vocab_size == ByteTokenizer().vocab_size:
         return True
-    saved, began_with_weights = saved_experiment(start), exp.model_cfg.pretrained or exp.checkpoint_cfg.init_from
+    saved = saved_experiment(start)
+    began_with_weights = exp.model_cfg.pretrained or exp.checkpoint_cfg.init_from
     if saved is None or saved.data_cfg.tokenizer or began_with_weights:
         return False
     return saved.data_cfg.paths == exp.data_cfg.paths

@@ -1,4 +1,7 @@
-"""Where a job starts: at its run's newest checkpoint or its mirror's, at a parent's, from `init_from`, or anew."""
+"""Decides whether a job resumes its run, branches from another, or starts a new one, and checks that it can.
+
+starting_points.py finds the checkpoint. This module reads the training state from it, and validates the settings.
+"""
 
 import logging
 from dataclasses import replace
@@ -30,28 +33,40 @@ logger = logging.getLogger(__name__)
 
 
 class Start(NamedTuple):
+    """The point from which a job trains."""
+
     kind: Kind
     checkpoint: Checkpoint | None
-    """Has the weights: the run's own, that of `branch_from`, or for a new run that of `init_from`."""
+    """The source of the weights: the run's own checkpoint, that of `branch_from`, or for a new run that of `init_from`.
+    """
     position: TrainingState
     batch_schedule: BatchSchedule
 
     @property
     def continued(self) -> Checkpoint | None:
-        """The checkpoint, if the job also takes its optimizer, step and data position."""
+        """The checkpoint, if the job also takes its optimizer state, step and data-loader state, or else None."""
         return None if self.kind == "new" else self.checkpoint
+
+    @property
+    def step(self) -> int:
+        """The number of steps that the run has done."""
+        return self.position.step
 
 
 def find_start(exp: Experiment, points: StartingPoints, mesh: Mesh) -> Start:
-    """An unset `model_cfg.vocab_size` becomes the checkpoint's, and `train_tokens` sets `train_iters`."""
+    """Finds and verifies the checkpoint that the job starts from, and checks the settings against it.
+
+    Every rank calls it. It also updates `exp`: an unset `model_cfg.vocab_size` becomes the checkpoint's, and
+    `train_tokens` sets `train_iters`.
+    """
     kind, checkpoint = points.find(mesh)
     if checkpoint:
-        fill(
-            exp.model_cfg, "weights", vocab_size=exp.model_cfg.vocab_size or checkpoint.manifest.model_cfg["vocab_size"]
-        )
+        vocab_size = exp.model_cfg.vocab_size or checkpoint.manifest.model_cfg["vocab_size"]
+        fill(exp.model_cfg, "weights", vocab_size=vocab_size)
     with mesh.sync_errors():
         start = start_at(kind, checkpoint, exp)
-        if start.continued and (identity := saved_identity(start.continued)):  # it may have come from a store
+        # This was done when the experiment was resolved, but the checkpoint may only now have come from a store.
+        if start.continued and (identity := saved_identity(start.continued)):
             keep_recorded(exp, start.continued.manifest.extra["experiment"], identity)
         if start.continued:
             require_continues(start.continued, exp)
@@ -59,33 +74,37 @@ def find_start(exp: Experiment, points: StartingPoints, mesh: Mesh) -> Start:
         exp.trainer_cfg.train_iters = start.batch_schedule.end
         if start.continued:
             action = "resuming" if kind == "resume" else "branching"
-            logger.info("%s from %s, after step %d", action, start.continued.folder, start.position.step)
+            logger.info("%s from %s, after step %d", action, start.continued.folder, start.step)
             for change in changed_settings(start.continued, exp):
                 logger.info("changed: %s %s -> %s", *change)
-            if kind == "resume" and mesh.rank == 0:  # which alone prunes, and writes the position
+            if kind == "resume" and mesh.rank == 0:  # only rank 0 prunes, and writes the training state
                 protect_what_was_kept(start.position, start.continued, exp, points.own_steps)
     return start
 
 
-def trust_the_start(start: Start) -> None:
-    """A run whose cards have not been checked so far has nothing better to fall back on than where it starts."""
+def mark_start_as_sdc_checked(start: Start) -> None:
+    """Marks the starting step as free of silent data corruption (SDC), for a branch or a run without SDC checks so far.
+
+    Such a run has nothing better to fall back on than where it starts.
+    """
     saved = start.continued and saved_experiment(start.continued)
     if start.kind == "branch" or not (saved and saved.trainer_cfg.replay_interval):
-        start.position.checked_step = start.position.step
+        start.position.checked_step = start.step
 
 
 def peek_start(exp: Experiment, run: Path | None) -> Start:
-    """Returns where a job would start, by a peek that changes and checks nothing. `run` is its folder, if any."""
+    """Returns where a job would start, without changing or verifying anything. `run` is the run's folder, if any."""
     found = StartingPoints(exp, run, "look").peek()
     return start_at(found.kind, found.checkpoint, exp)
 
 
 def new_start(exp: Experiment, parent: Checkpoint | None = None) -> Start:
+    """Returns the start of a new run, at step 0, with the weights of `parent` if that is given."""
     return Start("new", parent, TrainingState(), exp.batch_schedule())
 
 
 def check_start(start: Start, exp: Experiment, world_size: int) -> None:
-    """Refuses settings that contradict each other, the layout, or what has already run."""
+    """Raises if the settings contradict each other, the layout, or the steps that have already run."""
     start.batch_schedule.validate()
     exp.validate_shapes(world_size, start.batch_schedule)
     if (checkpoint := start.continued) is None:
@@ -100,16 +119,17 @@ def check_start(start: Start, exp: Experiment, world_size: int) -> None:
 
 
 def start_at(kind: Kind, checkpoint: Checkpoint | None, exp: Experiment) -> Start:
+    """Returns the start of the given `kind` from a checkpoint that has already been found."""
     if kind == "new" or checkpoint is None:
         return new_start(exp, checkpoint)
-    position = saved_training_state(checkpoint)
-    if position is None or (kind == "resume" and "imported" in checkpoint.manifest.extra):
+    state = saved_training_state(checkpoint)
+    if state is None or (kind == "resume" and "imported" in checkpoint.manifest.extra):
         raise CheckpointError(
-            f"{checkpoint.folder} was not saved by the trainer, so it has no data position",
+            f"{checkpoint.folder} was not saved by the trainer, so it has no data-loader state",
             advice="start from it with checkpoint_cfg.init_from, in another trainer_cfg.output_dir",
         )
     if kind == "branch":
-        position = replace(position, spared_up_to={}, milestones=[])
-        # An import has no seed of ours, and the run's decides dropout.
+        state = replace(state, spared_up_to={}, milestones=[])
+        # An imported checkpoint has no seed from this trainer, so the run's own seed decides the dropout masks.
         checkpoint = checkpoint._replace(manifest=replace(checkpoint.manifest, seed=exp.trainer_cfg.seed))
-    return Start(kind, checkpoint, position, exp.batch_schedule(past_of(checkpoint, position)))
+    return Start(kind, checkpoint, state, exp.batch_schedule(past_of(checkpoint, state)))

@@ -1,7 +1,11 @@
-"""The places where a job's first checkpoint may be, in the one order in which they count.
+"""Searches for the checkpoint that a job starts from, in the one order that start-up, dry runs and rollbacks share.
 
-The run's own folder and its mirror come first, and are searched together. Then comes `branch_from`, and then
-`init_from`. Start-up, dry runs and rollbacks all read this list.
+1. The run's own folder and its mirror are searched together. A checkpoint there makes the job a resume.
+2. Otherwise `branch_from` makes it a branch, which continues the training of another run.
+3. Otherwise the run is new, and takes its weights from `init_from` if that is set.
+
+The checkpoint of `branch_from` or `init_from` is called the parent. At start-up the search is made twice. `peek` only
+reads manifests, in one process, to resolve the config. `find` then downloads and verifies the files on all ranks.
 """
 
 import functools
@@ -36,42 +40,53 @@ logger = logging.getLogger(__name__)
 
 Kind = Literal["new", "resume", "branch"]
 Purpose = Literal["start", "look", "rollback"]
-"""Only a start waits long for a store. A look, as by a dry run, also does without one that it cannot reach."""
+"""Why a search is made. Only a start waits long for an object store.
+
+A look, such as a dry run makes, also does without a store that it cannot reach.
+"""
 
 _LONGEST_OUTAGE_SECONDS = 120  # all ranks are idle meanwhile
 
 
 class Findings(NamedTuple):
-    """What a peek at the starting points tells, before any checkpoint is verified."""
+    """The result of `StartingPoints.peek`, which has verified no checkpoint."""
 
     kind: Kind = "new"
     checkpoint: Checkpoint | None = None
     missing_parent: str | None = None
     """The key and value of `branch_from` or `init_from`, if the run needs that checkpoint and none was found."""
     doubts: tuple[str, ...] = ()
-    """What a dry run could not look at."""
+    """A warning for each place that a dry run could not reach."""
 
 
 class _Parent(NamedTuple):
+    """The value of `branch_from` or `init_from`, with its key and the kind of start that it gives."""
+
     kind: Kind
     key: str
-    named: str
+    location: str
 
 
 class StartingPoints:
-    """The sources of one experiment in one folder."""
+    """The places that may hold the first checkpoint of one experiment in one folder."""
 
-    def __init__(self, exp: Experiment, run: Path | None, purpose: Purpose, asked: Asked | None = None) -> None:
-        """`run` is the run's folder, if it has one yet. With `asked`, another experiment's mirror is refused."""
-        self._exp, self._run, self._purpose, self._asked = exp, run, purpose, asked
+    def __init__(self, exp: Experiment, run: Path | None, purpose: Purpose, requested: Asked | None = None) -> None:
+        """`run` is the run's folder, if it has one yet. With `requested`, another experiment's mirror is refused."""
+        self._exp = exp
+        self._run = run
+        self._purpose = purpose
+        self._requested = requested
         self._stores: dict[str, Store] = {}
         self.own_steps: set[int] = set()
-        """After `find`, the steps that the run's folder and its mirror hold."""
+        """The steps that the run's folder and its mirror hold. `find` sets it."""
         self.mirror_was_searched = True
-        """After `find`, whether the mirror answered, if there is one."""
+        """Whether the mirror answered, if there is one. `find` sets it."""
 
     def peek(self) -> Findings:
-        """One process reads manifests, and changes nothing. It leaves damage for `find` to report."""
+        """Finds the checkpoint from manifests alone, in one process.
+
+        It changes nothing, and leaves damage to `find`.
+        """
         self._exp.checkpoint_cfg.validate()
         doubts: list[str] = []
         if own := self._peek_at(self._own_sources, doubts, self._require_the_mirror):
@@ -79,7 +94,7 @@ class StartingPoints:
         if (parent := self._parent()) is None:
             return Findings(doubts=tuple(doubts))
         checkpoint = self._peek_at([self._source_of(parent)], doubts, Found.require_all_listed)
-        missing = None if checkpoint else f"{parent.key}={without_credentials(parent.named)}"
+        missing = None if checkpoint else f"{parent.key}={without_credentials(parent.location)}"
         return Findings(parent.kind, checkpoint, missing, tuple(doubts))
 
     def _peek_at(self, sources: list[Source], doubts: list[str], require: Callable[[Found], None]) -> Checkpoint | None:
@@ -94,7 +109,7 @@ class StartingPoints:
         return found.checkpoint
 
     def find(self, mesh: Mesh) -> tuple[Kind, Checkpoint | None]:
-        """Every rank calls it. The checkpoint is verified, and on disk."""
+        """Returns the kind of start and its checkpoint, which is verified and on disk. Every rank calls it."""
         if own := self._own_checkpoint(mesh):
             return "resume", own
         parent = self._parent()
@@ -120,11 +135,14 @@ class StartingPoints:
     def _parent(self, key: str | None = None) -> _Parent | None:
         cfg = self._exp.checkpoint_cfg
         parents = _Parent("branch", BRANCH_KEY, cfg.branch_from or ""), _Parent("new", INIT_KEY, cfg.init_from or "")
-        return next((parent for parent in parents if parent.named and key in (None, parent.key)), None)
+        return next((parent for parent in parents if parent.location and key in (None, parent.key)), None)
 
     def _own_checkpoint(self, mesh: Mesh) -> Checkpoint | None:
-        found, mirror = self.own_checkpoint_among(ALL_STEPS, mesh), self._mirror
-        self.own_steps, self.mirror_was_searched = found.steps, found.unlisted is None
+        """Returns the run's newest usable checkpoint, if it has one, and checks that its mirror can be used."""
+        found = self.own_checkpoint_among(ALL_STEPS, mesh)
+        mirror = self._mirror
+        self.own_steps = found.steps
+        self.mirror_was_searched = found.unlisted is None
         self._require_the_mirror(found)
         places = " or ".join(source.shown("") for source in self._own_sources)
         elsewhere = "another trainer_cfg.output_dir" + (", with another mirror" if mirror else "")
@@ -134,12 +152,12 @@ class StartingPoints:
         elif mirror:
             run_long_on_rank_0(mesh, mirror.require_writable)
             if checkpoint := found.checkpoint:
-                run_long_on_rank_0(mesh, lambda: mirror.join_its_history(checkpoint.folder))
+                run_long_on_rank_0(mesh, lambda: mirror.reconcile_with_folder(checkpoint.folder))
                 self._restore_a_lost_reference(mirror, checkpoint, mesh)
         return found.checkpoint
 
     def _require_the_mirror(self, found: Found) -> None:
-        """A job can do without its mirror only during an outage, and only if its folder has a checkpoint."""
+        """Raises if the mirror could not be listed, unless that is an outage and the run's folder has a checkpoint."""
         if (error := found.unlisted) and not error.is_transient:
             raise error
         if error and found.checkpoint is None:
@@ -150,6 +168,7 @@ class StartingPoints:
             )
 
     def _restore_a_lost_reference(self, mirror: MirrorSource, checkpoint: Checkpoint, mesh: Mesh) -> None:
+        """Downloads the frozen reference model from the mirror, if the run has one and its folder has lost it."""
         if (identity := saved_identity(checkpoint)) and identity.has_reference:
             folder = checkpoint.folder.with_name(REFERENCE_FOLDER)
             if not run_long_on_rank_0(mesh, folder.exists):
@@ -160,7 +179,7 @@ class StartingPoints:
         if (url := self._exp.checkpoint_cfg.mirror) is None:
             return None
         kind = OwnMirrorSource if self._purpose == "rollback" else MirrorSource
-        return kind(self._store(url, MIRROR_KEY), self._exp, self._run, self._asked)
+        return kind(self._store(url, MIRROR_KEY), self._exp, self._run, self._requested)
 
     @property
     def _own_sources(self) -> list[Source]:
@@ -169,14 +188,17 @@ class StartingPoints:
         return [source for source in (local, self._mirror) if source]
 
     def _source_of(self, parent: _Parent) -> Source:
-        """A parent at a URL is fetched into the run's folder, and stays there until the run has saved."""
-        if not is_url(parent.named):
-            return LocalSource(Path(parent.named))
+        """Returns the source to search for a parent.
+
+        A parent at a URL is downloaded into the run's folder, and stays there until the run has saved.
+        """
+        if not is_url(parent.location):
+            return LocalSource(Path(parent.location))
         downloads = self._run / DOWNLOADS_FOLDER if self._run else Path()
-        return RemoteSource(self._store(parent.named, parent.key), downloads, with_reference=parent.kind == "branch")
+        return RemoteSource(self._store(parent.location, parent.key), downloads, with_reference=parent.kind == "branch")
 
     def _store(self, url: str, key: str) -> Store:
-        """A store is opened once, so that an outage is waited for once, by the peek and the search together."""
+        """Returns the store at `url`. It is opened once, so that `peek` and `find` together wait for an outage once."""
         longest = _LONGEST_OUTAGE_SECONDS if self._purpose == "start" else SECONDS_FOR_A_LOOK
         seconds = min(60 * self._exp.checkpoint_cfg.retry_minutes, longest)
 

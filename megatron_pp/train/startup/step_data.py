@@ -1,4 +1,4 @@
-"""Finds the batch of any step of a run again, from its folder and its data. It needs no model, and one process."""
+"""Reconstructs the batch of any step of a run, for `megatron-pp data`. It needs one process, and no model."""
 
 import contextlib
 from collections.abc import Iterator, Sequence
@@ -35,54 +35,59 @@ class Piece(NamedTuple):
     """The part of a sequence that comes from one document."""
 
     document: int | None
-    """Its number in the source, from 0. None where the source has no index of documents."""
+    """The document's number in the source, from 0. It is None if the source has no index of documents."""
     first_token: int | None
-    """Its place in the source."""
+    """The offset of the piece's first token in the source."""
     ids: list[int]
     targets: list[int]
-    """For each of `ids`, the token that is to be predicted after it, or `NO_TARGET`."""
+    """The token to be predicted after each of `ids`, or `NO_TARGET`."""
 
 
 class Row(NamedTuple):
     """One sequence of a batch."""
 
     sample: int
-    """Its number in the run."""
+    """The sample's number in the run."""
     source: str
     epoch: int | None
     tensors: dict[str, Tensor]
-    """As `forward_backward` got them, without the batch dimension."""
+    """The tensors as `forward_backward` received them, without the batch dimension."""
     pieces: list[Piece]
 
 
 class StepData(NamedTuple):
+    """The batch of one step, with the tokenizer that can decode it."""
+
     rows: list[Row]
     tokenizer: Tokenizer | None
     is_skipped: bool
 
 
 def data_of_step(run: Path, step: int, more_paths: Sequence[str]) -> StepData:
-    """Steps up to the newest checkpoint come from its record, and later ones from config.yaml, as a job takes them.
+    """Returns the batch of `step` in the run whose folder is `run`.
 
-    `more_paths` are also searched for sources that have moved.
+    Steps up to the newest checkpoint come from its data-loader state. Later ones come from config.yaml, as a job would
+    take them. `more_paths` are also searched, for sources that have moved.
     """
-    exp, mesh = _experiment_of(run.expanduser()), Mesh.alone()
+    exp = _experiment_of(run.expanduser())
+    mesh = Mesh.alone()
     own = peek_checkpoint(run)  # a mirror may be ahead, but only local files have a tokenizer to read
     start = start_at("resume", own, exp) if own else peek_start(exp, run)
-    table, parent = start.batch_schedule, exp.checkpoint_cfg.branch_from or exp.checkpoint_cfg.init_from
+    batch_schedule = start.batch_schedule
+    parent = exp.checkpoint_cfg.branch_from or exp.checkpoint_cfg.init_from
     if parent and start.checkpoint is None:
         raise CheckpointError(
             f"{run} has no checkpoint yet, so its tokenizer and place in the data are those of {parent}, which is gone",
             advice="restore that, or wait for the first checkpoint",
         )
-    if step > (last := max(table.end, start.position.step)):
+    if step > (last := max(batch_schedule.end, start.step)):
         raise ConfigError(f"--step {step} is beyond the last step of {run}, which is {last}", advice="lower it")
-    if not (samples := table.samples_of(step)):
+    if not (samples := batch_schedule.samples_of(step)):
         raise ConfigError(f"{run} does not record the data of step {step}, which ran in another program or release")
     if exp.data_cfg.source:
         require_plug_ins(exp.data_cfg, "data_cfg")
-        exp.data_cfg.seq_len = table.seq_len_of(step)
-    if start.continued and step <= start.position.step and not exp.data_cfg.source:
+        exp.data_cfg.seq_len = batch_schedule.seq_len_of(step)
+    if start.continued and step <= start.step and not exp.data_cfg.source:
         rows, tokenizer = _recorded_rows(exp, start, samples, more_paths, mesh)
     else:
         data = open_run_data(exp, start, mesh)
@@ -91,7 +96,7 @@ def data_of_step(run: Path, step: int, more_paths: Sequence[str]) -> StepData:
             rows = _rows(data.history, samples, data.samples(samples.start, samples.stop), data.vocab_size)
         else:
             rows = list(_plug_in_rows(data, samples))
-    return StepData(rows, tokenizer, step in table.skipped)
+    return StepData(rows, tokenizer, step in batch_schedule.skipped)
 
 
 def _experiment_of(run: Path) -> Experiment:
@@ -106,64 +111,75 @@ def _experiment_of(run: Path) -> Experiment:
 def _recorded_rows(
     exp: Experiment, start: Start, samples: range, more_paths: Sequence[str], mesh: Mesh
 ) -> tuple[list[Row], Tokenizer | None]:
-    """Only the sources of these samples are opened."""
+    """Returns the rows of samples that the checkpoint's data-loader state covers. Only their sources are opened."""
     checkpoint = start.continued
     assert checkpoint is not None
     cfg = replace(exp.data_cfg, tokenizer=tokenizer_name(exp, checkpoint, is_resumed=True))
-    history = loader_state_of_paths(exp, cfg, checkpoint, start.position, mesh)
-    tokenizer = load_tokenizer(cfg.tokenizer, template_date=history.template_date) if cfg.tokenizer else None
-    cursors, streams, epochs = history.cursors_of(samples.start, samples.stop), dict[str, TokenStream](), {}
+    loader_state = loader_state_of_paths(exp, cfg, checkpoint, start.position, mesh)
+    tokenizer = load_tokenizer(cfg.tokenizer, template_date=loader_state.template_date) if cfg.tokenizer else None
+    cursors = loader_state.cursors_of(samples.start, samples.stop)
+    streams: dict[str, TokenStream] = {}
+    epochs = {}
     for content_id in dict.fromkeys(cursor.source for cursor in cursors):
-        source, content = history.sources[content_id], content_of(content_id)
+        source = loader_state.sources[content_id]
+        content = content_of(content_id)
         candidates = [*more_paths, source.name, source.path, *(path for _, path in cfg.named_paths())]
         for path in filter(None, dict.fromkeys(candidates)):
             if content not in streams:
-                streams |= _streams_in(path, source, history, cfg, tokenizer, mesh)
+                streams |= _streams_in(path, source, loader_state, cfg, tokenizer, mesh)
         if content not in streams:
             raise DataError(
                 f"this step has samples of {source.path or source.name}, which is gone or has other content now",
                 advice="pass the place of the files that were trained on with --data",
             )
-        epochs[content_id] = Epochs(streams[content], history.seed_of_order(exp.trainer_cfg.seed), source.number)
+        epochs[content_id] = Epochs(streams[content], loader_state.seed_of_order(exp.trainer_cfg.seed), source.number)
     found = [epochs[cursor.source].sample_at(cursor) for cursor in cursors]
-    return _rows(history, samples, found, checkpoint.manifest.model_cfg["vocab_size"]), tokenizer
+    return _rows(loader_state, samples, found, checkpoint.manifest.model_cfg["vocab_size"]), tokenizer
 
 
 def _streams_in(
-    path: str, wanted: Source, history: LoaderState, cfg: DataConfig, tokenizer: Tokenizer | None, mesh: Mesh
+    path: str, wanted: Source, loader_state: LoaderState, cfg: DataConfig, tokenizer: Tokenizer | None, mesh: Mesh
 ) -> dict[str, TokenStream]:
-    """By content id, read as `wanted` was. Nothing if the path cannot be read so."""
-    as_then = DataConfig(paths=[path], **(wanted.reading if wanted.path else cfg.reading()))  # type: ignore[arg-type]
-    as_then = replace(as_then, url_cache_gb=cfg.url_cache_gb, url_retry_minutes=cfg.url_retry_minutes)
-    as_then.allow_dropping = cfg.allow_dropping
-    known_texts = [wanted, *history.known_texts()] if wanted.files else history.known_texts()
-    for is_strict in (True, False) if history.is_strict else (False,):  # a folder may have got other files since
+    """Returns the token streams under `path` by content id, read the way `wanted` was, or none if that fails."""
+    recorded_cfg = DataConfig(paths=[path], **(wanted.reading if wanted.path else cfg.reading()))  # type: ignore[arg-type]
+    recorded_cfg = replace(recorded_cfg, url_cache_gb=cfg.url_cache_gb, url_retry_minutes=cfg.url_retry_minutes)
+    recorded_cfg.allow_dropping = cfg.allow_dropping
+    known_texts = [wanted, *loader_state.known_texts()] if wanted.files else loader_state.known_texts()
+    # A strict reading is tried first, if the run used one. It may fail now, since a folder may have gained other files.
+    strictness_to_try = (True, False) if loader_state.is_strict else (False,)
+    for is_strict in strictness_to_try:
         with contextlib.suppress(DataError):
-            datasets = open_datasets(as_then, "--data", tokenizer, known_texts, True, mesh, is_strict)
+            datasets = open_datasets(recorded_cfg, "--data", tokenizer, known_texts, True, mesh, is_strict)
             return {dataset.content_id: dataset.stream for dataset in datasets}
     return {}
 
 
-def _rows(history: LoaderState, numbers: range, samples: list[Sample], vocab_size: int) -> list[Row]:
-    batch, rows = micro_batch(samples, history.phase_of(numbers.start).seq_len, vocab_size), []
-    for at, (cursor, sample) in enumerate(zip(history.cursors_of(numbers.start, numbers.stop), samples, strict=True)):
-        tensors = {key: values[at] for key, values in batch.items()}
-        rows.append(Row(numbers[at], sample.stream.name, cursor.epoch + 1, tensors, list(_pieces(sample, tensors))))
+def _rows(loader_state: LoaderState, numbers: range, samples: list[Sample], vocab_size: int) -> list[Row]:
+    batch = micro_batch(samples, loader_state.phase_of(numbers.start).seq_len, vocab_size)
+    cursors = loader_state.cursors_of(numbers.start, numbers.stop)
+    rows = []
+    for index, (cursor, sample) in enumerate(zip(cursors, samples, strict=True)):
+        tensors = {key: values[index] for key, values in batch.items()}
+        pieces = list(_pieces(sample, tensors))
+        rows.append(Row(numbers[index], sample.stream.name, cursor.epoch + 1, tensors, pieces))
     return rows
 
 
 def _pieces(sample: Sample, tensors: dict[str, Tensor]) -> Iterator[Piece]:
     stream, spans = sample
-    places = [token for start, stop in spans for token in range(start, stop)] + [spans[-1][1]]
+    # This is each column's offset in the source.
+    offsets = [token for start, stop in spans for token in range(start, stop)] + [spans[-1][1]]
     for column, ids, targets in _by_document(tensors):
         has_index = stream.num_documents > 1 or stream.split_at is None
-        yield Piece(stream.document_at(places[column]) if has_index else None, places[column], ids, targets)
+        yield Piece(stream.document_at(offsets[column]) if has_index else None, offsets[column], ids, targets)
 
 
 def _by_document(tensors: dict[str, Tensor]) -> Iterator[tuple[int, list[int], list[int]]]:
-    """Each document's first column, tokens and targets, without the padding."""
+    """Yields the first column, the tokens and the targets of each document in a sequence, without the padding."""
     documents, lengths = tensors["document_ids"].unique_consecutive(return_counts=True)
-    ids, targets, start = tensors["input_ids"].tolist(), tensors["targets"].tolist(), 0
+    ids = tensors["input_ids"].tolist()
+    targets = tensors["targets"].tolist()
+    start = 0
     for document, stop in zip(documents.tolist(), lengths.cumsum(0).tolist(), strict=True):
         if document != PADDING:
             yield start, ids[start:stop], targets[start:stop]

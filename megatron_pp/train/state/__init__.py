@@ -1,1 +1,1 @@
-"""What a run keeps between jobs: its folder, identity, training state, and the checkpoints to retain."""
+"""What a run keeps from one job to the next: its folder, identity, training state, and retained checkpoints."""

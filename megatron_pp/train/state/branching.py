@@ -1,4 +1,7 @@
-"""What keeps a branch apart from its parent, and what it needs of that parent."""
+"""The checks on a branch, which is a new run that continues another run's checkpoint (`checkpoint_cfg.branch_from`).
+
+A branch takes its parent's weights, optimizer state, step and data-loader state. It never writes to its parent.
+"""
 
 import os
 from pathlib import Path
@@ -13,15 +16,19 @@ from megatron_pp.utils.urls import path_on_disk, without_credentials
 
 
 def require_apart_from_parent(exp: Experiment) -> None:
-    """It must be called before anything is written to `output_dir`, even its lock."""
+    """Raises ConfigError if a branch's `output_dir` lies inside its parent's run.
+
+    It must be called before anything is written to `output_dir`, even the lock.
+    """
     named, output_dir = exp.checkpoint_cfg.branch_from, exp.trainer_cfg.output_dir
     if named is None or output_dir is None or (path := path_on_disk(named)) is None:
         return
     output = Path(output_dir).expanduser()
     ours = {output.resolve(), (output / CHECKPOINTS_FOLDER).resolve()}  # the second may be a link to another disk
-    theirs = {_run_folder(it).resolve() for it in (Path(os.path.abspath(path)), path.resolve())}
-    is_inside = any(it.is_relative_to(parent) for it in ours for parent in theirs)
-    if is_inside or any(it in ours for it in (path.resolve().parent, (path / CHECKPOINTS_FOLDER).resolve())):
+    theirs = {_run_folder(spelling).resolve() for spelling in (Path(os.path.abspath(path)), path.resolve())}
+    is_inside = any(folder.is_relative_to(parent) for folder in ours for parent in theirs)
+    holds_the_parent = path.resolve().parent in ours or (path / CHECKPOINTS_FOLDER).resolve() in ours
+    if is_inside or holds_the_parent:
         raise ConfigError(
             f"trainer_cfg.output_dir={output_dir} is in the run of checkpoint_cfg.branch_from={named}, which a branch "
             "never writes to",
@@ -31,24 +38,26 @@ def require_apart_from_parent(exp: Experiment) -> None:
 
 
 def _run_folder(path: Path) -> Path:
-    """Returns the folder of the run that a checkpoint, or a folder of them, lies in. If there is none, it is `path`.
+    """Returns the run folder that holds a checkpoint or a folder of checkpoints, or `path` itself if there is none.
 
-    Only a config marks a run here. A checkpoint may have been copied into any folder's checkpoints/.
+    Only a config file marks a run here, since a checkpoint may have been copied into any folder's checkpoints/.
     """
-    holders = (it.parent for it in (path, path.parent) if it.name == CHECKPOINTS_FOLDER)
+    holders = (folder.parent for folder in (path, path.parent) if folder.name == CHECKPOINTS_FOLDER)
     return next((folder for folder in holders if config_file_of(folder).exists()), path)
 
 
 def require_parent(
     parent: Checkpoint, saved: Experiment | None, exp: Experiment, batch_schedule: BatchSchedule
 ) -> None:
-    cfg, done = exp.trainer_cfg, batch_schedule.past.steps
+    """Raises unless a branch can continue from the checkpoint `parent`, whose experiment is `saved`."""
+    cfg = exp.trainer_cfg
+    done = batch_schedule.past.steps
     if parent.manifest.groups == [WEIGHTS]:
         raise CheckpointError(
             f"checkpoint_cfg.branch_from: {parent.folder} has no optimizer state to go on with",
             advice="start from its weights with checkpoint_cfg.init_from",
         )
-    # A recipe that fine-tunes keeps its init_from in every branch.
+    # The parent's own init_from is allowed, since a fine-tuning recipe keeps it in every branch.
     if without_credentials(exp.checkpoint_cfg.init_from) not in (None, saved and saved.checkpoint_cfg.init_from):
         raise ConfigError(
             "checkpoint_cfg.init_from and branch_from both give the starting weights", advice="drop one of the two"
@@ -68,11 +77,13 @@ def require_parent(
 
 
 def require_own_run(saved: Experiment, exp: Experiment) -> None:
-    """A branch that finds another run in its folder would resume that run, and train on in it."""
-    asked, actual = (without_credentials(it.checkpoint_cfg.branch_from) for it in (exp, saved))
-    if asked and (actual is None or Path(asked).expanduser().resolve() != Path(actual).expanduser().resolve()):
+    """Raises ConfigError if a branch's folder holds another run, which the job would otherwise resume and train on."""
+    requested = without_credentials(exp.checkpoint_cfg.branch_from)
+    actual = without_credentials(saved.checkpoint_cfg.branch_from)
+    if requested and (actual is None or Path(requested).expanduser().resolve() != Path(actual).expanduser().resolve()):
+        origin = f"branched from {actual}" if actual else "is no branch"
         raise ConfigError(
-            f"trainer_cfg.output_dir={exp.trainer_cfg.output_dir} holds a run that "
-            f"{f'branched from {actual}' if actual else 'is no branch'}, and checkpoint_cfg.branch_from is {asked}",
+            f"trainer_cfg.output_dir={exp.trainer_cfg.output_dir} holds a run that {origin}, "
+            f"and checkpoint_cfg.branch_from is {requested}",
             advice="choose a new output_dir to branch, or unset branch_from to resume that run",
         )

@@ -28,17 +28,19 @@ _SECONDS_FOR_A_LOST_LOCK = 300  # a shared file system keeps the lock of a dead 
 _POLL_SECONDS = 0.5
 _NO_FLOCK = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, errno.EINVAL)
 _MOUNTS = Path("/proc/self/mountinfo")
-_OPTIONS_OF_LOCAL_LOCKS = {"localflock", "nolock", "local_lock=flock", "local_lock=all"}  # Lustre's, and NFS's
+_OPTIONS_OF_LOCAL_LOCKS = {"localflock", "nolock", "local_lock=flock", "local_lock=all"}  # of Lustre and NFS
 
 
 class FolderLock:
+    """The lock on a run's folder, which rank 0 holds for the whole job."""
+
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._file: IO[str] | None = None
         self._lease: SoftFileLease | None = None
 
     def acquire(self) -> None:
-        """Raises FolderInUseError if another job has the folder, and OSError."""
+        """Takes the lock. Raises FolderInUseError if another job holds it, or OSError if the storage fails."""
         file = self._file = (self._folder / ".lock").open("a+")
         try:
             if not self._flock(file) or _locks_are_local(self._folder):
@@ -51,8 +53,8 @@ class FolderLock:
             print(f"process {os.getpid()} on {socket.gethostname()}", end="", file=file, flush=True)
 
     def _flock(self, file: IO[str]) -> bool:
-        """Returns False if the file system has no such lock."""
-        patience = _SECONDS_FOR_A_LOST_LOCK if is_restart() else 0
+        """Takes the `flock`, and returns True. Returns False if the file system has no such lock."""
+        timeout = _SECONDS_FOR_A_LOST_LOCK if is_restart() else 0
 
         def try_once() -> bool:
             try:
@@ -63,30 +65,33 @@ class FolderLock:
                 raise
             return True
 
-        def tell(_: BaseException) -> None:
-            logger.info("waiting up to %.0f s for the last start to let go of %s", patience, file.name)
+        def log_the_wait(_: BaseException) -> None:
+            logger.info("waiting up to %.0f s for the last start to let go of %s", timeout, file.name)
 
         try:
-            return Retry(patience, tell)(try_once)
+            return Retry(timeout, log_the_wait)(try_once)
         except BlockingIOError:
             raise self._in_use() from None
 
     def _take_lease(self) -> None:
         path = self._folder / ".lease"
-        patience = _SECONDS_FOR_A_LOST_LOCK if is_restart() else 1.5 * LEASE_SECONDS
+        timeout = _SECONDS_FOR_A_LOST_LOCK if is_restart() else 1.5 * LEASE_SECONDS
         if path.exists():
-            logger.info("waiting up to %.0f s to see whether the job that holds %s is alive", patience, path)
+            logger.info("waiting up to %.0f s to see whether the job that holds %s is alive", timeout, path)
         self._lease = SoftFileLease(path, lease_duration=LEASE_SECONDS, thread_local=False)
         try:
-            self._lease.acquire(patience, _POLL_SECONDS)
+            self._lease.acquire(timeout, _POLL_SECONDS)
         except Timeout:
             raise self._in_use() from None
 
     def require_held(self) -> None:
-        """A job that stood still for longer than its lease may have lost the folder to another."""
-        if self._lease is None or (loss := self._lease.compromise) is None:
+        """Raises FolderInUseError if another job has taken over the lease. A lease that was only lost is taken again.
+
+        A job can lose its lease if it is suspended for longer than the lease lasts.
+        """
+        if self._lease is None or (compromise := self._lease.compromise) is None:
             return
-        if loss.reason == "owner-changed":
+        if compromise.reason == "owner-changed":
             raise self._in_use()
         try:
             self._lease.release()
@@ -115,9 +120,11 @@ class FolderLock:
 
 def _locks_are_local(folder: Path) -> bool:
     """Returns whether the folder is mounted so that an `flock` succeeds without other nodes seeing it."""
-    number = folder.stat().st_dev
+    device = folder.stat().st_dev
     with contextlib.suppress(OSError):
-        for fields in map(str.split, _MOUNTS.read_text(errors="replace").splitlines()):
-            if fields[2] == f"{os.major(number)}:{os.minor(number)}":
-                return not _OPTIONS_OF_LOCAL_LOCKS.isdisjoint(fields[-1].split(","))
+        for line in _MOUNTS.read_text(errors="replace").splitlines():
+            fields = line.split()
+            mounted_device, options = fields[2], fields[-1]
+            if mounted_device == f"{os.major(device)}:{os.minor(device)}":
+                return not _OPTIONS_OF_LOCAL_LOCKS.isdisjoint(options.split(","))
     return False

@@ -1,4 +1,7 @@
-"""A job is one launch of a run. It owns the ranks, the lock on the run's folder, and what can end it early."""
+"""A job is one launch of a run.
+
+This module opens a job's resources, and retries work that all its ranks do together.
+"""
 
 import contextlib
 import logging
@@ -18,8 +21,14 @@ from megatron_pp.storage.retry import Retry
 from megatron_pp.train.state.branching import require_apart_from_parent
 from megatron_pp.train.state.run_folder import RunFolder
 
+logger = logging.getLogger(__name__)
+
+Result = TypeVar("Result")
+
 
 class Job(NamedTuple):
+    """What a job owns: its process groups, its locked run folder, and the two things that can end it early."""
+
     mesh: Mesh
     folder: RunFolder
     stop: StopRequests
@@ -28,7 +37,10 @@ class Job(NamedTuple):
 
 @contextlib.contextmanager
 def open_job(exp: Experiment) -> Iterator[Job]:
-    """If the ranks agreed to stop early, leaving it raises as `train` says."""
+    """Connects the ranks, starts the watchdog, and locks the run's folder.
+
+    If the ranks have agreed to stop early, leaving the context raises, as `lm_trainer.train` describes.
+    """
     cfg = exp.trainer_cfg
     assert cfg.output_dir is not None
     require_apart_from_parent(exp)
@@ -39,21 +51,15 @@ def open_job(exp: Experiment) -> Iterator[Job]:
             yield Job(mesh, folder, stop, watchdog)
 
 
-# Repeats an action that all ranks take together, while its storage fails in a way that may pass.
-
-logger = logging.getLogger(__name__)
-
-Result = TypeVar("Result")
-
-
 def retry_on_all_ranks(
     action: Callable[[], Result], job: Job, task: str, minutes: float, kind: type[MegatronPPError] = MegatronPPError
 ) -> Result:
-    """Every rank calls it, and `action` must fail on all ranks or on none.
+    """Runs `action`, and retries it for up to `minutes` while it raises a transient error of type `kind`.
 
-    A transient error of this `kind` is raised only after `minutes`.
+    Every rank calls it, and `action` must fail on all ranks or on none. `task` names the action in messages.
     """
-    deadline, is_spent = time.monotonic() + 60 * minutes, threading.Event()
+    deadline = time.monotonic() + 60 * minutes
+    given_up = threading.Event()
 
     def attempt() -> Result:
         job.watchdog.expect(task, is_slow=True)
@@ -63,14 +69,14 @@ def retry_on_all_ranks(
             # The ranks' clocks differ, so they agree on which try is the last.
             may_repeat = isinstance(error, kind) and error.on_every_rank
             if not may_repeat or any(job.mesh.all_reduce_max(time.monotonic() >= deadline)):
-                is_spent.set()
+                given_up.set()
             raise
         except OSError:
-            is_spent.set()  # only this rank knows of it
+            given_up.set()  # the other ranks do not know of this error, so they would not join a retry
             raise
 
     def warn(error: BaseException) -> None:
-        if job.mesh.rank == 0 and isinstance(error, MegatronPPError) and not is_spent.is_set():
+        if job.mesh.rank == 0 and isinstance(error, MegatronPPError) and not given_up.is_set():
             logger.warning("%s; %s is tried again for up to %g minutes", error.problem, task, minutes)
 
-    return Retry(math.inf, warn, cancelled=is_spent)(attempt)
+    return Retry(math.inf, warn, cancelled=given_up)(attempt)

@@ -1,4 +1,11 @@
-"""Keeps a run's values through a resume, where they came from its starting weights or from a release's defaults."""
+"""Keeps a run's settings the same through a resume, where the user did not choose them.
+
+An unset key gets its value from the starting weights or from the release's defaults. By the time of a resume, those
+weights may be gone, and a new release may have other defaults. So such a key takes the value that the checkpoint
+recorded. `Identity.user_keys` tells those keys from the ones that the user had set.
+
+In this module, `stored` is the config that a checkpoint holds, as plain dicts.
+"""
 
 import copy
 from dataclasses import MISSING
@@ -35,24 +42,26 @@ _NEVER_FROM_FILES = (
 
 
 def keep_recorded(exp: Experiment, stored: dict[str, Any], identity: Identity) -> None:
-    """Gives each key that is unset now, and was unset before, the value in the `stored` config of the run."""
+    """Gives each key that is unset now, and was unset before, the value that it has in the run's `stored` config."""
     cfg = exp.model_cfg
     if identity.user_keys is None and cfg.pretrained and cfg.moe is None and stored["model_cfg"].get("moe"):
-        fill(cfg, "default", moe=MoEConfig())  # so that its keys are among those that follow
+        fill(cfg, "default", moe=MoEConfig())  # so that the loop below visits its keys
     for setting in settings_in(exp):
         recorded = stored_value(stored, setting.key)
         if recorded is MISSING or setting.is_set or not (setting.counts or setting.key == _SAVE_DTYPE):
             continue
         if not _was_set(setting, recorded, identity):
-            _take(setting, recorded)
-        elif identity.user_keys is None and setting.key in _BALANCE_KEYS:  # they did not follow the base then
-            _take(setting, setting.default)
+            _set_to_recorded(setting, recorded)
+        elif identity.user_keys is None and setting.key in _BALANCE_KEYS:
+            # In the releases that recorded no user keys, load balancing did not follow the base model.
+            _set_to_recorded(setting, setting.default)
 
 
 def follow_weights_again(exp: Experiment, stored: dict[str, Any], identity: Identity) -> None:
-    """Gives each key that the user has stopped setting the value of the run's starting weights, if it had any.
+    """Gives each key that the user no longer sets the value of the run's starting weights, if the run had any.
 
-    It comes after `keep_recorded` and before the model is resolved, which turns off the losses of frozen routers.
+    It must be called after `keep_recorded`, and before the model's config is resolved, since resolving turns off the
+    losses of frozen routers.
     """
     if identity.inputs.keys().isdisjoint((PRETRAINED_KEY, INIT_KEY, BRANCH_KEY)):
         return
@@ -60,9 +69,9 @@ def follow_weights_again(exp: Experiment, stored: dict[str, Any], identity: Iden
         if setting.is_set or setting.key not in (identity.user_keys or ()):
             continue
         if setting.key in _BALANCE_KEYS:
-            _take(setting, identity.parents_balancing.get(setting.name, setting.default), "weights")
+            _set_to_recorded(setting, identity.parents_balancing.get(setting.name, setting.default), "weights")
         elif _is_fixed_by_weights(setting.key) and (recorded := stored_value(stored, setting.key)) is not MISSING:
-            _take(setting, recorded)
+            _set_to_recorded(setting, recorded)
 
 
 def _is_fixed_by_weights(key: str) -> bool:
@@ -71,49 +80,54 @@ def _is_fixed_by_weights(key: str) -> bool:
 
 
 def _was_set(setting: Setting, recorded: Any, identity: Identity) -> bool:
+    """Returns whether the `recorded` value of a setting was the user's choice."""
     if identity.user_keys is not None:
         return setting.key in identity.user_keys
     return was_set_by_user(setting.key, recorded, setting.default)
 
 
-def _take(setting: Setting, recorded: Any, origin: Origin = "checkpoint") -> None:
+def _set_to_recorded(setting: Setting, recorded: Any, origin: Origin = "checkpoint") -> None:
+    """Sets a key to a `recorded` value, and notes where that value came from."""
     if isinstance(recorded, dict) and setting.value is not None:
-        return  # its keys come next
+        return  # this is a section, and its keys are visited one by one
     value = convert_field(type(setting.holder), setting.name, recorded, setting.key)
     fill(setting.holder, origin, **{setting.name: value})
     note(setting.holder, setting.name, origin)
 
 
 def keep_what_files_replaced(exp: Experiment, stored: dict[str, Any], identity: Identity) -> bool:
-    """Earlier releases let `pretrained` and `lora.adapter` replace a recipe's architecture, rotary scaling included.
+    """Keeps the architecture of an old run whose files overrode its recipe.
 
-    A run that began so keeps the architecture that it has. Returns whether the recipe asks for another rotary scaling.
+    Earlier releases let `pretrained` and `lora.adapter` replace a recipe's architecture, RoPE scaling included. A run
+    that began that way keeps the architecture that it has. The result says whether the recipe asks for another
+    `rope_scaling` than that.
     """
-    names, before = input_names(exp.as_stored()), input_names(stored)
+    named_by_both = input_names(exp.as_stored()).keys() & input_names(stored)
     scaling = copy.copy(exp.model_cfg.rope_scaling)
-    has_base, has_adapter = (key in names.keys() & before for key in MODEL_FILE_KEYS)
+    has_base, has_adapter = (key in named_by_both for key in MODEL_FILE_KEYS)
     for setting in settings_in(exp) if identity.began_unrecorded else ():
-        key, recorded = setting.key, stored_value(stored, setting.key)
+        key = setting.key
+        recorded = stored_value(stored, key)
         if key.startswith("model_cfg.lora"):
             is_replaced = has_adapter and key.removeprefix("model_cfg.lora.") in LORA_STRUCTURE_KEYS
         else:
             is_replaced = has_base and key.startswith(ARCHITECTURE) and not key.startswith(_NEVER_FROM_FILES)
         if is_replaced and recorded is not MISSING and origin_of(setting.holder, setting.name) == "user":
-            _take(setting, recorded)
+            _set_to_recorded(setting, recorded)
     return scaling not in (None, exp.model_cfg.rope_scaling)
 
 
 def _summary_of_stored(value: Any) -> Any:
-    """Returns a stored value in the form that `config.identity.summary` gives to a config's."""
+    """Returns a stored value in the form that `summary` in config/schema/identity.py gives to a live config's value."""
     if isinstance(value, list):
         return [_summary_of_stored(item) for item in value]
     return value.get("tag", True) if isinstance(value, dict) else value
 
 
-def user_keys(asked: Experiment, stored: dict[str, Any] | None, earlier: Identity | None) -> list[str]:
+def user_keys(requested: Experiment, stored: dict[str, Any] | None, earlier: Identity | None) -> list[str]:
     """Returns the keys whose values are the user's choice.
 
-    To repeat a recorded value, as a run's own config.yaml does with all of them, does not make it the user's.
+    Repeating a recorded value does not make it the user's choice, since a run's own config.yaml repeats all of them.
     """
 
     def repeats(setting: Setting) -> bool:
@@ -122,22 +136,28 @@ def user_keys(asked: Experiment, stored: dict[str, Any] | None, earlier: Identit
             earlier and _summary_of_stored(recorded) == setting.value and not _was_set(setting, recorded, earlier)
         )
 
-    return [it.key for it in settings_in(asked) if it.is_set and not repeats(it)]
+    return [setting.key for setting in settings_in(requested) if setting.is_set and not repeats(setting)]
 
 
-def changes_at_a_resume(asked: Experiment, stored: dict[str, Any], identity: Identity) -> list[str]:
-    """Returns the keys that count, and that would get another value if `asked` resumed a run. It reads no file."""
-    exp = checked(Experiment, asked)
+def changes_at_a_resume(requested: Experiment, stored: dict[str, Any], identity: Identity) -> list[str]:
+    """Returns the keys of the identity that would change if `requested` resumed a run. It reads no file."""
+    exp = checked(Experiment, requested)
     keep_recorded(exp, stored, identity)
     follow_weights_again(exp, stored, identity)
     keep_what_files_replaced(exp, stored, identity)
-    settings, stored_names = counted_settings(exp), input_names(stored)
-    outside = [it for it in settings if not it.key.startswith(ARCHITECTURE)]
-    if changes := _differing(outside, stored):  # then the model, which takes longer to work out, need not be exact
+    settings = counted_settings(exp)
+    stored_names = input_names(stored)
+    outside_the_model = [setting for setting in settings if not setting.key.startswith(ARCHITECTURE)]
+    if changes := _differing(outside_the_model, stored):
+        # There is a change already, so the slow work of resolving the model is skipped, and the list may be partial.
         follows_weights = not stored_names.keys().isdisjoint(WEIGHTS_KEYS)
-        known = [it for it in settings if it.is_set or (it.key == "model_cfg.moe" and not follows_weights)]
+        known = [
+            setting
+            for setting in settings
+            if setting.is_set or (setting.key == "model_cfg.moe" and not follows_weights)
+        ]
         return list(dict.fromkeys(changes + _differing(known, stored)))
-    names = input_names(asked.as_stored())
+    names = input_names(requested.as_stored())
     if any(names.get(key) != stored_names.get(key) for key in MODEL_FILE_KEYS):
         return []  # those files decide the model, and the caller compares them
     try:
@@ -156,7 +176,8 @@ def _differing(settings: list[Setting], stored: dict[str, Any]) -> list[str]:
 def has_stored_value(setting: Setting, stored: dict[str, Any]) -> bool:
     """Returns whether a run's `stored` config has this setting's value.
 
-    A key that is newer than the run had its default in it. A budget in tokens is stored without `train_iters`.
+    A key that is newer than the run is taken to have had its default. A budget in tokens is stored without
+    `train_iters`.
     """
     recorded = stored_value(stored, setting.key)
     if recorded is MISSING:

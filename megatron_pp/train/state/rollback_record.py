@@ -1,4 +1,4 @@
-"""The file in a run's folder that lists its rollbacks after loss spikes."""
+"""The format of rollbacks.json, the file in a run's folder that lists its rollbacks after loss spikes."""
 
 import msgspec
 

@@ -1,4 +1,4 @@
-"""A run's `output_dir`. Rank 0 locks it and writes its small files."""
+"""A run's folder, which `trainer_cfg.output_dir` names. Rank 0 locks it, and writes its config and metrics."""
 
 import contextlib
 import json
@@ -6,7 +6,7 @@ import logging
 import math
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, Self
 
@@ -40,9 +40,9 @@ _FOLDERS_THAT_A_RUN_CLEARS = (CHECKPOINTS_FOLDER, ADAPTERS_FOLDER, BROADCASTS_FO
 
 
 def require_outside_other_runs(path: Path, key: str) -> None:
-    """Refuses a place among the folders that a run deletes or renames. `key` is the setting that names `path`.
+    """Raises ConfigError if `path` is inside a folder whose contents another run deletes or renames.
 
-    A run that is there already may go on.
+    `key` is the setting that names `path`. A run that is already there may continue.
     """
     path = path.expanduser()
     if is_run(path):
@@ -58,8 +58,11 @@ def require_outside_other_runs(path: Path, key: str) -> None:
 
 
 class RunFolder:
+    """A run's folder, which is locked while this context is entered. Every rank has one."""
+
     def __init__(self, path: str, mesh: Mesh) -> None:
-        self.path, self._mesh = Path(path).expanduser(), mesh
+        self.path = Path(path).expanduser()
+        self._mesh = mesh
         self.checkpoints = self.path / CHECKPOINTS_FOLDER
         self._metrics = self.path / METRICS_FILE
         self._unwritten: list[bytes] = []
@@ -69,12 +72,14 @@ class RunFolder:
         self.opened_at = time.time()
 
     def __enter__(self) -> Self:
-        with self._mesh.sync_errors(), self.writing():
-            if self._mesh.rank == 0:
-                require_outside_other_runs(self.path, "trainer_cfg.output_dir")
-                retried(self._take_lock)
-                self._keeps_config_file = has_config_of_the_user(self.path)  # before a mirror's files are restored
+        self.write_on_rank_0(self._open)
         return self
+
+    def _open(self) -> None:
+        require_outside_other_runs(self.path, "trainer_cfg.output_dir")
+        retried(self._take_lock)
+        # This is decided now, before any files are restored from a mirror.
+        self._keeps_config_file = has_config_of_the_user(self.path)
 
     def __exit__(self, *_: object) -> None:
         try:
@@ -89,17 +94,23 @@ class RunFolder:
         self._lock.acquire()
 
     def begin(self, exp: Experiment, resumed_step: int | None) -> None:
-        """Called once the run is sure to start, so that a refused one changes nothing here."""
-        with self._mesh.sync_errors(), self.writing():
-            if self._mesh.rank == 0:
-                retried(lambda: self._begin(exp, resumed_step))
+        """Prepares the folder for training after `resumed_step`, or for a new run if that is None. Every rank calls it.
+
+        It writes the config, and clears away the checkpoints, adapters and metrics of later steps. It is called only
+        once the run is sure to start, so that a job which is refused changes nothing here.
+        """
+
+        def begin_with_retries() -> None:
+            retried(lambda: self._begin(exp, resumed_step))
+
+        self.write_on_rank_0(begin_with_retries)
 
     def _begin(self, exp: Experiment, resumed_step: int | None) -> None:
         if self._unwritten:  # lines that a full disk held back must not arrive after those of a rollback
             self._append_metrics()
         is_new = resumed_step is None
         step = -1 if resumed_step is None else resumed_step
-        tidy(self.checkpoints, step, keep_as=DAMAGED_SUFFIX)  # a later one was passed over, so it is damaged
+        tidy(self.checkpoints, step, keep_as=DAMAGED_SUFFIX)  # the search passed over any later one as damaged
         for name in (ADAPTERS_FOLDER, BROADCASTS_FOLDER):
             tidy(self.path / name, step, keep_as=EARLIER_SUFFIX if is_new else None)
         if is_new and self._metrics.exists() and self._metrics.stat().st_size:
@@ -108,12 +119,16 @@ class RunFolder:
         if self._keeps_config_file:
             logger.info(
                 "%s is yours, and stays as it is; the resolved config is in %s",
-                *(self.path / CONFIG_FILE, self.path / RESOLVED_CONFIG_FILE),
+                self.path / CONFIG_FILE,
+                self.path / RESOLVED_CONFIG_FILE,
             )
         write_atomically(self._metrics, "".join(self._lines_up_to(step)))
 
     def _lines_up_to(self, step: int) -> Iterator[str]:
-        """Later steps will run again, and a kill may have torn the last line."""
+        """Yields the lines of metrics up to `step`, since later steps will run again.
+
+        It drops a line that a kill tore.
+        """
         text = self._metrics.read_text(errors="replace") if self._metrics.exists() else ""
         for line in text.splitlines():
             with contextlib.suppress(ValueError, KeyError, TypeError):
@@ -121,7 +136,7 @@ class RunFolder:
                     yield line + "\n"
 
     def log(self, line: dict[str, Any]) -> None:
-        """A line that cannot be written waits for the next one."""
+        """Appends a line to metrics.jsonl. If that fails, the line is written along with the next one."""
         if self._mesh.rank == 0:
             self._lock.require_held()
             # JSON has no NaN, and strict readers refuse Python's spelling of it.
@@ -139,17 +154,25 @@ class RunFolder:
         with self._metrics.open("ab") as file:
             if self._size_before_failure is None:
                 self._size_before_failure = file.tell()
-            elif file.tell() > self._size_before_failure:  # the failed try left a part
+            elif file.tell() > self._size_before_failure:  # the failed write left a partial line
                 file.truncate(self._size_before_failure)
             file.write(b"".join(self._unwritten))
-        self._size_before_failure, self._unwritten = None, []
+        self._size_before_failure = None
+        self._unwritten = []
 
-    @contextlib.contextmanager
-    def writing(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            raise ConfigError(
-                f"cannot write to trainer_cfg.output_dir={self.path}: {error.strerror or error}",
-                advice="free space or choose another folder",
-            ) from error
+    def write_on_rank_0(self, action: Callable[[], object]) -> None:
+        """Runs `action`, which changes this folder, on rank 0 while the other ranks wait. Every rank calls it.
+
+        If it fails, all ranks raise. An OSError becomes a ConfigError that names the folder.
+        """
+
+        def write() -> None:
+            try:
+                action()
+            except OSError as error:
+                raise ConfigError(
+                    f"cannot write to trainer_cfg.output_dir={self.path}: {error.strerror or error}",
+                    advice="free space or choose another folder",
+                ) from error
+
+        self._mesh.run_on_rank_0(write)
