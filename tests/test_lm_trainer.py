@@ -11,10 +11,12 @@ from megatron_pp.data.loader.blended_dataset import Corpus
 from megatron_pp.model.block import Block
 from tests.helpers import BF16, PP2, VOCAB, curve, error_of, read_metrics, run, tiny_experiment, train
 
+SMALL = "num_layers=1", "micro_batch_size=4"
+
 
 def test_a_run_learns_and_leaves_its_metrics_and_resolved_config(tmp_path, dataset):
     overrides = BF16, "model_cfg.vocab_size=None", "trainer_cfg.train_iters=40", "trainer_cfg.micro_batch_size=8"
-    metrics = run(tiny_experiment(dataset, tmp_path, *overrides, "optim_cfg.lr=0.01"))
+    metrics = run(tiny_experiment(dataset, tmp_path, *overrides, "optim_cfg.lr=0.01", "num_layers=1"))
     keys = {"step", "loss", "grad_norm", "lr", "tokens", "tokens_per_s", "mfu", "peak_memory_bytes", "compiled_graphs"}
     assert set(metrics[0]) == keys and set(metrics[4]) == keys | {"val_loss"}
     assert [(line["step"], line["tokens"]) for line in metrics] == [(step, step * 128) for step in range(1, 41)]
@@ -46,7 +48,7 @@ def test_precision_settings_reach_the_stage_and_the_log(tmp_path, dataset, caplo
 
     caplog.set_level(logging.INFO)
     with torch.nn.modules.module.register_module_forward_hook(observe):
-        run(tiny_experiment(dataset, tmp_path, BF16, "trainer_cfg.train_iters=1", *overrides))
+        run(tiny_experiment(dataset, tmp_path, *SMALL, BF16, "trainer_cfg.train_iters=1", *overrides))
     assert (logits, residual) == ({dtype}, {torch.bfloat16 if dtype else torch.float32})
     assert logged in caplog.text
 
@@ -61,19 +63,19 @@ def test_precision_settings_reach_the_stage_and_the_log(tmp_path, dataset, caplo
 )
 def test_intervals_decide_which_steps_are_logged_and_evaluated(tmp_path, dataset, override, logged, evaluated):
     metrics = run(
-        tiny_experiment(dataset, tmp_path, "trainer_cfg.train_iters=7", "trainer_cfg.log_interval=3", override)
+        tiny_experiment(dataset, tmp_path, *SMALL, "trainer_cfg.train_iters=7", "trainer_cfg.log_interval=3", override)
     )
     assert [line["step"] for line in metrics] == logged
     assert [line["step"] for line in metrics if "val_loss" in line] == evaluated
 
 
 def test_the_seed_changes_training_and_eval_iters_only_evaluation(tmp_path, dataset):
-    base, reseeded, shorter = (
-        run(tiny_experiment(dataset, tmp_path / str(index), "trainer_cfg.train_iters=1", *overrides))[0]
-        for index, overrides in enumerate([[], ["trainer_cfg.seed=1"], ["trainer_cfg.eval_iters=1"]])
+    base, reseeded, longer = (
+        run(tiny_experiment(dataset, tmp_path / str(index), *SMALL, "trainer_cfg.train_iters=1", *overrides))[0]
+        for index, overrides in enumerate([[], ["trainer_cfg.seed=1"], ["trainer_cfg.eval_iters=2"]])
     )
-    assert reseeded["loss"] != base["loss"] == shorter["loss"]
-    assert shorter["val_loss"] != base["val_loss"]
+    assert reseeded["loss"] != base["loss"] == longer["loss"]
+    assert longer["val_loss"] != base["val_loss"]
 
 
 def test_non_finite_steps_are_skipped_until_too_many_come_in_a_row(tmp_path, dataset, monkeypatch):
@@ -84,7 +86,7 @@ def test_non_finite_steps_are_skipped_until_too_many_come_in_a_row(tmp_path, dat
 
     monkeypatch.setattr(PackedModel, "forward_backward", sometimes_nan)
     with pytest.raises(TrainingError, match="3 steps in a row, up to step 7"):
-        train(tiny_experiment(dataset, tmp_path, "trainer_cfg.max_skipped_steps=3"))
+        train(tiny_experiment(dataset, tmp_path, *SMALL, "trainer_cfg.max_skipped_steps=3"))
     metrics = read_metrics(tmp_path)
     assert [line["step"] for line in metrics if line.get("skipped") and line["loss"] is None] == [2, 3, 5, 6, 7]
     assert metrics[1]["lr"] == metrics[3]["lr"] and math.isfinite(metrics[4]["val_loss"])

@@ -19,6 +19,8 @@ SMALL = (
     "trainer_cfg.train_iters=10",
     "trainer_cfg.eval_interval=5",
     "trainer_cfg.global_batch_size=4",
+    "trainer_cfg.heartbeat_timeout=None",
+    "monitor_cfg.tensorboard=false",
 )
 
 
@@ -30,9 +32,9 @@ def train_dpo(output_dir, *overrides):
 
 @pytest.fixture(scope="module")
 def pairs():
-    dice = random.Random(0)
+    rng = random.Random(0)
     return [
-        {key: "".join(dice.choices("abcdefgh", k=dice.randint(1, 9))) for key in ("prompt", "chosen", "rejected")}
+        {key: "".join(rng.choices("abcdefgh", k=rng.randint(1, 9))) for key in ("prompt", "chosen", "rejected")}
         for _ in range(8)
     ]
 

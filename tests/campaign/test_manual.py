@@ -119,7 +119,10 @@ def test_stops_at_and_around_each_boundary_leave_the_curve_and_data_shows_each_s
     folder, steps = campaign[0], []
     for job, stop in enumerate([7, 8, 9, 15, 16, 17, 39, 40, 41, 50, 60]):
         world_size, layout = LAYOUTS[job % len(LAYOUTS)]
-        overrides = "output_dir=runs/broken", "compile=None", f"exit_at_iter={stop}", layout
+        overrides = "output_dir=runs/broken", "compile=None", f"exit_at_iter={stop}"
+        if stop > 17:  # the batch has reached its full size, and fewer micro-batches take less time
+            overrides += ("micro_batch_size=8",)
+        overrides += (layout,)
         by_rank = filter(None, ranks.run(world_size, train_in, folder, *overrides))
         steps += [[batch for share in shares for batch in share] for shares in zip(*by_rank, strict=True)]
     assert_same_scores(read_metrics(folder / "runs/broken"), read_metrics(folder / "runs/main"))
@@ -137,7 +140,7 @@ def test_an_unchanged_branch_continues_its_parent_without_touching_or_needing_it
     folder = campaign[0]
     expected, parent = read_metrics(folder / "runs/main")[25:], folder / "runs/parent"
     before = files_of(shutil.copytree(folder / "runs/main", parent))
-    branch = "branch_from=runs/parent/checkpoints/step_25", "compile=None"
+    branch = "branch_from=runs/parent/checkpoints/step_25", "compile=None", "micro_batch_size=8"
     train_in(folder, *branch, "output_dir=runs/same", "exit_at_iter=26")
     ranks.run(2, train_in, folder, *branch, "output_dir=runs/split", "pp=2", "exit_at_iter=42")
     assert files_of(parent) == before

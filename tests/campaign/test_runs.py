@@ -26,6 +26,7 @@ from tests.parallel.test_nccl_order import assert_runs_under_nccl_rules
 from tests.train import plug_ins
 
 RAMP = "batch_ramp=[{batch_size: 2, until_step: 2}, {batch_size: 4, until_step: 6}]"
+TWO_LAYERS = "num_layers=2"  # one for each stage of a pipeline
 
 
 @pytest.fixture(scope="module")
@@ -35,7 +36,7 @@ def other(tmp_path_factory):
 
 
 def small(dataset, folder, *overrides):
-    return tiny_experiment(dataset, folder, "num_layers=2", *overrides)
+    return tiny_experiment(dataset, folder, "num_layers=1", *overrides)
 
 
 def steps_in(folder, name="checkpoints"):
@@ -43,9 +44,10 @@ def steps_in(folder, name="checkpoints"):
 
 
 def test_a_skipped_step_leaves_the_model_alone_and_every_other_step_its_data(dataset, tmp_path, ranks):
-    settings = "skip_steps=[1,4-6]", "eval_interval=1", "max_skipped_steps=2"
+    common = TWO_LAYERS, "global_batch_size=4", "eval_interval=1"
+    settings = *common, "skip_steps=[1,4-6]", "max_skipped_steps=2"
     with recording_batches() as batches:
-        plain = run(small(dataset, tmp_path / "plain", "eval_interval=1"))
+        plain = run(small(dataset, tmp_path / "plain", *common))
         skipping = run(small(dataset, tmp_path / "skipping", *settings))
     ids = [[batch["input_ids"].tolist() for batch in step] for step in batches]
     assert ids[10:] == [ids[step - 1] for step in (2, 3, 7, 8, 9, 10)]
@@ -129,6 +131,7 @@ def test_a_layout_need_only_suit_the_stages_and_phases_of_its_own_job(dataset, o
         "[{start_step: 3, seq_len: 8}, {start_step: 5, seq_len: 9}]",
     )
     settings = ramp, f"phases={phases}", "seq_len=15", "train_iters=6", f"validation.all={other}", "eval_interval=2"
+    settings += "global_batch_size=4", "micro_batch_size=1"
     unbroken = run(small(dataset, tmp_path / "unbroken", *settings))
     run(small(dataset, tmp_path / "run", *settings, "exit_at_iter=2"))
     refusals = ranks.run(4, error_of, train, small(dataset, tmp_path / "run", *settings, "cp=2"))
@@ -140,7 +143,7 @@ def test_a_layout_need_only_suit_the_stages_and_phases_of_its_own_job(dataset, o
 
 
 def test_a_job_that_stops_before_a_phase_need_not_have_memory_for_it(dataset, tmp_path, ranks):
-    settings = "phases=[{start_step: 3, seq_len: 1024}]", PP2, "memory_limit_gb=0.001"
+    settings = "phases=[{start_step: 3, seq_len: 1024}]", TWO_LAYERS, PP2, "memory_limit_gb=0.001"
     assert "memory_limit_gb" in ranks.run(2, error_of, train, small(dataset, tmp_path, *settings))[0]
     assert len(run(small(dataset, tmp_path, *settings, "exit_at_iter=2"), ranks, 2)) == 2
 
@@ -148,8 +151,8 @@ def test_a_job_that_stops_before_a_phase_need_not_have_memory_for_it(dataset, tm
 def test_whether_a_job_reaches_a_phase_in_tokens_depends_on_the_batches_that_ran(dataset, tmp_path, ranks):
     def resumed_with(before, after, start_tokens):
         folder, phases = tmp_path / str(before), f"phases=[{{start_tokens: {start_tokens}, seq_len: 1024}}]"
-        run(small(dataset, folder, phases, f"global_batch_size={before}", "exit_at_iter=2"))
-        settings = phases, f"global_batch_size={after}", "exit_at_iter=4", PP2, "memory_limit_gb=0.001"
+        run(small(dataset, folder, phases, TWO_LAYERS, f"global_batch_size={before}", "exit_at_iter=2"))
+        settings = phases, TWO_LAYERS, f"global_batch_size={after}", "exit_at_iter=4", PP2, "memory_limit_gb=0.001"
         return small(dataset, folder, *settings)
 
     # Step 4 begins after 896 tokens, not the 384 of three steps of 8; and then after 448, not the 768 of three of 16.
@@ -160,7 +163,7 @@ def test_whether_a_job_reaches_a_phase_in_tokens_depends_on_the_batches_that_ran
 def test_a_campaign_keeps_to_the_order_of_nccl(stopped, dataset, tmp_path, ranks):
     named = write_dataset(tmp_path / "named", np.random.RandomState(2).randint(VOCAB, size=(40, 30)))
     settings, _ = stopped
-    watched = f"validation.named={named}", "tokenizer=bytes", "layer_stats_interval=3"
+    watched = f"validation.named={named}", "tokenizer=bytes", "layer_stats_interval=3", TWO_LAYERS
     run(small(dataset, tmp_path / "parent", *settings, *watched, "exit_at_iter=4"))
     exp = small(dataset, tmp_path / "branch", *settings, *watched, f"branch_from={tmp_path}/parent", PP2)
     assert_runs_under_nccl_rules(ranks, exp)
@@ -179,7 +182,7 @@ def test_the_files_of_a_phase_that_has_ended_may_be_gone(dataset, tmp_path, capl
 
 def test_a_shorter_phase_is_not_padded_and_a_pipeline_compiles_once_for_each_length(dataset, tmp_path, ranks):
     phases = "phases=[{start_step: 4, seq_len: 8}, {start_step: 6, seq_len: 16}]"
-    settings = RAMP, phases, "eval_interval=0", "train_iters=7"
+    settings = RAMP, phases, "eval_interval=0", "train_iters=7", TWO_LAYERS
     exp = small(dataset, tmp_path / "compiled", *settings, PP2, "compile.backend=aot_eager")
     assert ranks.run(2, lengths_and_warnings, exp) == [([16, 16, 16, 8, 8, 16, 16], [])] * 2
     metrics = read_metrics(tmp_path / "compiled")
@@ -205,7 +208,7 @@ def lengths_and_warnings(exp):
 
 
 def test_milestones_are_saved_between_intervals_and_outlast_their_key(dataset, tmp_path):
-    settings = "interval=2", "keep=1", "lora.rank=2", "train_iters=14"
+    settings = "interval=2", "keep=1", "lora.rank=2", "train_iters=14", "global_batch_size=2"
     run(small(dataset, tmp_path, *settings, "keep_every=3", "exit_at_iter=8"))
     assert steps_in(tmp_path) == steps_in(tmp_path, "adapters") == [3, 6, 8]
     run(small(dataset, tmp_path, *settings, "keep_every=8", "exit_at_iter=11"))
@@ -235,7 +238,7 @@ def test_the_next_save_stands_in_for_a_milestone_that_could_not_be_written(datas
     ids=["lora", "muon"],
 )
 def test_a_branch_in_the_same_layout_is_its_parent_bit_for_bit_after_that_is_deleted(settings, dataset, tmp_path):
-    settings = (*settings, "train_iters=6", "keep_every=2")
+    settings = (*settings, "train_iters=6", "keep_every=2", "global_batch_size=4")
     parent = run(small(dataset, tmp_path / "parent", *settings))
     branch = *settings, f"branch_from={tmp_path}/parent/checkpoints/step_2"
     run(small(dataset, tmp_path / "branch", *branch, "exit_at_iter=3"))

@@ -69,7 +69,7 @@ def test_a_typed_length_replaces_the_recipes_in_the_other_unit():
 
 
 @given(st.integers(0, 2**32))
-def test_the_timetable_is_that_of_counting_step_by_step_and_the_same_from_any_step_on(seed):
+def test_the_batch_schedule_is_that_of_counting_step_by_step_and_the_same_from_any_step_on(seed):
     draw = random.Random(seed)
     ends, starts = (sorted(draw.sample(range(1, 400), draw.randint(0, 3))) for _ in range(2))
     ramp = [RampStage(draw.randint(1, 5), until_tokens=end) for end in ends]

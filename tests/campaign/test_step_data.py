@@ -18,10 +18,16 @@ DOCUMENTS = {
 
 @pytest.fixture
 def received():
-    """The rows of each step, as `forward_backward` got them."""
-    with recording_batches(
-        lambda step: [[{key: rows[0].tolist() for key, rows in it.items()} for it in step]]
-    ) as steps:
+    """Gives the rows of each step, as `forward_backward` got them."""
+
+    def rows_of(step):
+        return [
+            {key: rows[index].tolist() for key, rows in batch.items()}
+            for batch in step
+            for index in range(len(batch["input_ids"]))
+        ]
+
+    with recording_batches(lambda step: [rows_of(step)]) as steps:
         yield steps
 
 
@@ -38,7 +44,7 @@ def refusal(capsys, *arguments, **options):
 
 @pytest.fixture
 def changed_run(tmp_path, received, monkeypatch):
-    """Of three jobs with other blends, lengths, batches and keys. The last was killed before it saved."""
+    """Trains three jobs with other blends, lengths, batches and keys. The last is as if killed before it saved."""
     for name, texts in DOCUMENTS.items():
         key = "text" if name == "web" else "body"
         (tmp_path / f"{name}.jsonl").write_text("".join(json.dumps({key: text}) + "\n" for text in texts))

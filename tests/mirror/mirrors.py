@@ -6,15 +6,17 @@ import time
 from pathlib import Path
 
 from megatron_pp import Callback, lm_trainer
-from tests.helpers import read_metrics
-from tests.jobs import PATIENCE_SECONDS, quick_experiment
+from tests.helpers import read_metrics, tiny_experiment
+from tests.jobs import PATIENCE_SECONDS
 
+SMALLEST = "model_cfg.num_layers=1", "trainer_cfg.global_batch_size=2"
 EVERY_2 = "checkpoint_cfg.interval=2", "checkpoint_cfg.background=false", "model_cfg.hidden_dropout=0.1"
 NO_PATIENCE = "checkpoint_cfg.retry_minutes=0"
+TWO_STAGES = "model_cfg.num_layers=2", "model_cfg.parallel.pp=2", "trainer_cfg.micro_batch_size=1"
 
 
 def mirrored(dataset, folder, mirror, *overrides):
-    exp = quick_experiment(dataset, folder, *EVERY_2, *overrides)
+    exp = tiny_experiment(dataset, folder, *SMALLEST, *EVERY_2, *overrides)
     exp.checkpoint_cfg.mirror = mirror and str(mirror)
     return exp
 
@@ -28,7 +30,7 @@ def stop_at(step):
     return f"trainer_cfg.exit_at_iter={step}"
 
 
-def is_whole(folder, manifest="manifest.json"):
+def is_complete(folder, manifest="manifest.json"):
     try:
         files = json.loads((folder / manifest).read_text())["files"]
         return all(hashlib.sha256((folder / name).read_bytes()).hexdigest() == files[name]["sha256"] for name in files)
@@ -36,9 +38,9 @@ def is_whole(folder, manifest="manifest.json"):
         return False
 
 
-def whole_steps(run):
+def complete_steps(run):
     folders = Path(run).glob("checkpoints/step_*")
-    return sorted(int(it.name[5:]) for it in folders if it.name[5:].isdigit() and is_whole(it))
+    return sorted(int(it.name[5:]) for it in folders if it.name[5:].isdigit() and is_complete(it))
 
 
 def tensors_at(run, step):

@@ -31,7 +31,7 @@ from megatron_pp.checkpoint.remote.upload import MirroredCheckpoints
 from megatron_pp.errors import MegatronPPError, StoreDownError
 from megatron_pp.storage.store import Store
 from tests.helpers import VOCAB, tiny_experiment
-from tests.mirror.mirrors import is_whole, tensors_at
+from tests.mirror.mirrors import is_complete, tensors_at
 from tests.process_setup import set_up_process
 from tests.s3_server import PROGRAM, S3Server
 
@@ -79,31 +79,31 @@ class Plan(NamedTuple):
     """The requests that fail because the store is down."""
 
 
-def random_plan(dice, step, keep):
-    outage_from = dice.choice([0, dice.randrange(80)])
+def random_plan(rng, step, keep):
+    outage_from = rng.choice([0, rng.randrange(80)])
     return Plan(
-        stop_at=min(STEPS, step + dice.randint(2, 14)),
+        stop_at=min(STEPS, step + rng.randint(2, 14)),
         keep=keep,
-        keep_every=dice.choice([None, None, 4, 5]),
-        interval=dice.choice([1, 2, 3]),
-        background=dice.random() < 0.3,
-        mirror_keeps_up=dice.random() < 0.6,
-        kill_after=dice.randrange(1, 400) if dice.random() < 0.5 else None,
-        failing_requests=frozenset(dice.sample(range(150), dice.choice([0, 0, 3]))),
-        outage=range(outage_from, outage_from + dice.choice([0, 0, 0, 0, 4, 10**6])),
+        keep_every=rng.choice([None, None, 4, 5]),
+        interval=rng.choice([1, 2, 3]),
+        background=rng.random() < 0.3,
+        mirror_keeps_up=rng.random() < 0.6,
+        kill_after=rng.randrange(1, 400) if rng.random() < 0.5 else None,
+        failing_requests=frozenset(rng.sample(range(150), rng.choice([0, 0, 3]))),
+        outage=range(outage_from, outage_from + rng.choice([0, 0, 0, 0, 4, 10**6])),
     )
 
 
-def experiment(name, story, folder, mirror, plan):
+def experiment(name, scenario, folder, mirror, plan):
     exp = tiny_experiment("", folder)
     exp.model_cfg.num_layers, exp.model_cfg.hidden_size, exp.model_cfg.ffn_hidden_size = 1, 8, 8
     exp.model_cfg.num_attention_heads = exp.model_cfg.num_query_groups = 1
     exp.model_cfg.z_loss_coeff = 0.01 * NAMES.index(name)  # all that tells the two experiments apart
-    exp.data_cfg = DataConfig(source=Marked(BAD_STEPS[story]), seq_len=8)
-    exp.monitor_cfg.tensorboard = False
+    exp.data_cfg = DataConfig(source=Marked(BAD_STEPS[scenario]), seq_len=8)
     cfg = exp.trainer_cfg
-    cfg.train_iters, cfg.exit_at_iter, cfg.global_batch_size, cfg.eval_interval = STEPS, plan.stop_at, 1, 0
-    cfg.loss, cfg.rollback_on_spike, cfg.spike_steps = HighWhenMarked(), story == "rollback", 3
+    cfg.train_iters, cfg.exit_at_iter, cfg.eval_interval = STEPS, plan.stop_at, 0
+    cfg.global_batch_size = cfg.micro_batch_size = 1
+    cfg.loss, cfg.rollback_on_spike, cfg.spike_steps = HighWhenMarked(), scenario == "rollback", 3
     saving = exp.checkpoint_cfg
     saving.keep, saving.keep_every, saving.interval = plan.keep, plan.keep_every, plan.interval
     saving.background, saving.mirror, saving.retry_minutes = plan.background, mirror, 0.002
@@ -111,7 +111,7 @@ def experiment(name, story, folder, mirror, plan):
     return exp
 
 
-class Diary(Callback):
+class EventLog(Callback):
     """Writes down what a job does, in a way that outlives its kill."""
 
     def __init__(self, path, plan):
@@ -148,7 +148,7 @@ def skips_bad_steps(folder):
 
 def run_job(exp, plan, root, objects):
     """Runs in the forked process."""
-    diary, events, requests = Diary(root / "diary", plan), itertools.count(1), itertools.count()
+    event_log, events, requests = EventLog(root / "events", plan), itertools.count(1), itertools.count()
     call, finish = Store._call, MirroredCheckpoints.finish
 
     def count_an_event():
@@ -172,19 +172,19 @@ def run_job(exp, plan, root, objects):
 
     def noting_finish(remote, name):
         finish(remote, name)
-        diary.arrived.add(step := int(name[5:]))
-        diary.note("mirror", step, skips_bad_steps(objects / "checkpoints" / name))
+        event_log.arrived.add(step := int(name[5:]))
+        event_log.note("mirror", step, skips_bad_steps(objects / "checkpoints" / name))
 
     Store._call, MirroredCheckpoints.finish = faulty_call, noting_finish
     sys.addaudithook(on_audit)
     signal.alarm(_SECONDS_FOR_A_JOB)
     try:
-        lm_trainer.train(exp, callbacks=[diary])
-        diary.note("end", "ok")
+        lm_trainer.train(exp, callbacks=[event_log])
+        event_log.note("end", "ok")
     except MegatronPPError as error:
-        diary.note("end", f"{'transient' if error.is_transient else 'permanent'}: {error}")
+        event_log.note("end", f"{'transient' if error.is_transient else 'permanent'}: {error}")
     except BaseException:
-        diary.note("end", traceback.format_exc())
+        event_log.note("end", traceback.format_exc())
 
 
 def in_a_fork(action):
@@ -196,16 +196,18 @@ def in_a_fork(action):
     assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) in (0, -signal.SIGKILL), "a job hung or crashed"
 
 
-def steps_in(place, also_set_aside=False):
-    names = r"step_(\d+)(\.abandoned.*)?" if also_set_aside else r"step_(\d+)"
+def steps_in(place, also_quarantined=False):
+    names = r"step_(\d+)(\.abandoned.*)?" if also_quarantined else r"step_(\d+)"
     found = ((re.fullmatch(names, path.name), path) for path in place.glob("checkpoints/step_*"))
     return {
-        int(match[1]) for match, path in found if match and (is_whole(path) or (also_set_aside and is_withdrawn(path)))
+        int(match[1])
+        for match, path in found
+        if match and (is_complete(path) or (also_quarantined and is_withdrawn(path)))
     }
 
 
 def is_withdrawn(folder):
-    return is_whole(folder, "manifest.json.abandoned")
+    return is_complete(folder, "manifest.json.abandoned")
 
 
 def contents(*places):
@@ -222,8 +224,8 @@ class Promises:
 
 
 class ModelledRun:
-    def __init__(self, name, story, keep, root, bucket, url):
-        self.name, self.story, self.keep, self.root = name, story, keep, root
+    def __init__(self, name, scenario, keep, root, bucket, url):
+        self.name, self.scenario, self.keep, self.root = name, scenario, keep, root
         self.places = {"folder": root / "runs" / name, "mirror": bucket / name}
         self.url = f"{url}/{name}"
         self.promises = {place: Promises() for place in self.places}
@@ -231,15 +233,15 @@ class ModelledRun:
 
     def is_healthy(self, step, skips_bad_steps):
         """A step's weights are judged by the loss of the next."""
-        return skips_bad_steps or not {step, step + 1} & set(BAD_STEPS[self.story])
+        return skips_bad_steps or not {step, step + 1} & set(BAD_STEPS[self.scenario])
 
     def step(self):
         return max(itertools.chain(*map(steps_in, self.places.values())), default=0)
 
     def job(self, plan, url=None):
-        exp = experiment(self.name, self.story, self.places["folder"], url or self.url, plan)
+        exp = experiment(self.name, self.scenario, self.places["folder"], url or self.url, plan)
         in_a_fork(functools.partial(run_job, exp, plan, self.root, self.places["mirror"]))
-        return [json.loads(line) for line in (self.root / "diary").read_text().splitlines()]
+        return [json.loads(line) for line in (self.root / "events").read_text().splitlines()]
 
     def train(self, plan, counts):
         can_reach = ["folder"] if plan.outage or plan.failing_requests else self.places
@@ -272,7 +274,7 @@ class ModelledRun:
 
     def check(self):
         for name, place in self.places.items():
-            promises, bad = self.promises[name], BAD_STEPS[self.story]
+            promises, bad = self.promises[name], BAD_STEPS[self.scenario]
             usable = steps_in(place)
             healthy = [
                 step for step in usable if self.is_healthy(step, skips_bad_steps(place / f"checkpoints/step_{step}"))
@@ -280,7 +282,7 @@ class ModelledRun:
             # The last bad batch leaves healthy weights, which the ordinary loss of the next step has shown.
             healthy += [step for step in usable if step in bad[-1:] and self.furthest_step > step]
             assert max(healthy, default=-1) >= promises.newest_healthy, f"the {name} has only {usable}; {bad} are bad"
-            lost = promises.kept_for_good - steps_in(place, also_set_aside=True)
+            lost = promises.kept_for_good - steps_in(place, also_quarantined=True)
             assert not lost, f"the {name} has lost {lost}"
             found = [str(path.relative_to(place)) for path in place.rglob(USERS_FILE)]
             assert len(found) == promises.users_files, f"the {name} had {promises.users_files} user's files: {found}"
@@ -300,43 +302,43 @@ class ModelledRun:
             (path, self.promises["folder"]), self.old_copy = self.old_copy, None
             path.rename(self.places["folder"])
 
-    def leave_files(self, dice):
-        name = dice.choice(list(self.places))
+    def leave_files(self, rng):
+        name = rng.choice(list(self.places))
         for step in steps_in(self.places[name]):
             path = self.places[name] / f"checkpoints/step_{step}" / USERS_FILE
             self.promises[name].users_files += not path.exists()
             path.write_text("mine")
 
-    def change_keep(self, dice):
+    def change_keep(self, rng):
         """Not every job does, since a lowered `keep` spares all earlier steps, and few would ever be deleted."""
-        self.keep = dice.choice(KEEPS)
+        self.keep = rng.choice(KEEPS)
 
 
 @functools.cache
-def unbroken_tensors(name, story):
+def unbroken_tensors(name, scenario):
     with tempfile.TemporaryDirectory() as folder:
-        exp = experiment(name, story, Path(folder, "run"), None, Plan())
+        exp = experiment(name, scenario, Path(folder, "run"), None, Plan())
         in_a_fork(functools.partial(run_job, exp, Plan(mirror_keeps_up=False), Path(folder), None))
         return tensors_at(Path(folder, "run"), STEPS)
 
 
 def run_sequence(seed, root, bucket, url, counts):
-    dice = random.Random(seed)
-    story = dice.choice(list(BAD_STEPS))
-    runs = [ModelledRun(name, story, dice.choice(KEEPS), root, bucket, url) for name in NAMES]
-    busy = dice.choice(runs)
+    rng = random.Random(seed)
+    scenario = rng.choice(list(BAD_STEPS))
+    runs = [ModelledRun(name, scenario, rng.choice(KEEPS), root, bucket, url) for name in NAMES]
+    busy = rng.choice(runs)
     for number in range(JOBS_OF_A_SEQUENCE + 1):
         is_last = number == JOBS_OF_A_SEQUENCE
-        run = busy if is_last or dice.random() < 0.75 else dice.choice(runs)
+        run = busy if is_last or rng.random() < 0.75 else rng.choice(runs)
         (other,) = (it for it in runs if it is not run)
-        leave_files, change_keep = functools.partial(run.leave_files, dice), functools.partial(run.change_keep, dice)
+        leave_files, change_keep = functools.partial(run.leave_files, rng), functools.partial(run.change_keep, rng)
         mishaps = run.lose_the_folder, run.copy_the_folder, run.put_back_the_old_copy, leave_files, change_keep
-        for mishap in (it for it in mishaps if dice.random() < 0.25):
+        for mishap in (it for it in mishaps if rng.random() < 0.25):
             mishap()
         others_files = contents(*other.places.values())
-        plan = Plan(keep=run.keep, mirror_keeps_up=False) if is_last else random_plan(dice, run.step(), run.keep)
+        plan = Plan(keep=run.keep, mirror_keeps_up=False) if is_last else random_plan(rng, run.step(), run.keep)
         try:
-            if dice.random() < 0.1 and (other.places["mirror"] / "mirror.json").exists():
+            if rng.random() < 0.1 and (other.places["mirror"] / "mirror.json").exists():
                 *_, (_, ending) = run.job(Plan(), other.url)
                 assert "is the mirror of another run" in ending, ending
                 counts["refusals of the other's mirror"] += 1
@@ -344,8 +346,8 @@ def run_sequence(seed, root, bucket, url, counts):
             run.check()
             assert contents(*other.places.values()) == others_files, "it touched the other run's files"
         except AssertionError as error:
-            raise AssertionError(f"seed {seed}, {story}, job {number} of {run.name}, {plan}: {error}") from error
-    assert tensors_at(busy.places["mirror"], STEPS) == unbroken_tensors(busy.name, story), f"seed {seed}"
+            raise AssertionError(f"seed {seed}, {scenario}, job {number} of {run.name}, {plan}: {error}") from error
+    assert tensors_at(busy.places["mirror"], STEPS) == unbroken_tensors(busy.name, scenario), f"seed {seed}"
 
 
 def main(first_seed, count):

@@ -12,13 +12,13 @@ from megatron_pp.storage.store import Store
 from megatron_pp.utils.urls import without_credentials
 from tests.fault_tolerance.fault_injection import FaultyKernel, fault_found
 from tests.helpers import curve, read_metrics
-from tests.mirror.mirrors import After, eventually, flip_a_bit, job, mirrored, stop_at, warnings_in, whole_steps
+from tests.mirror.mirrors import After, complete_steps, eventually, flip_a_bit, job, mirrored, stop_at, warnings_in
 from tests.train.test_rollback import ROLLING_BACK, SKIPPED, Crash, Watching, planted, skipped_steps
 
 
 @pytest.fixture(scope="module")
 def finished(tmp_path_factory, dataset):
-    """Has `run` and `mirror`."""
+    """Returns a folder that holds a finished `run` and its `mirror`."""
     folder = tmp_path_factory.mktemp("finished")
     job(mirrored(dataset, folder / "run", f"file://{folder}/mirror"))
     return folder
@@ -31,7 +31,7 @@ def test_a_damaged_copy_is_passed_over_and_all_damaged_is_no_fresh_start(tmp_pat
             flip_a_bit(tmp_path / name, step)
     assert curve(job(mirrored(dataset, tmp_path / "run", tmp_path / "one"))) == curve(read_metrics(finished / "run"))
     assert "step_10/__0_0.distcp does not match its checksum" in warnings_in(caplog)[0]
-    assert whole_steps(tmp_path / "one") == [6, 8, 10]
+    assert complete_steps(tmp_path / "one") == [6, 8, 10]
     with pytest.raises(CheckpointError, match=r"no checkpoint in .* is usable"):
         job(mirrored(dataset, tmp_path / "other", tmp_path / "all"))
 
@@ -62,10 +62,10 @@ def test_a_frozen_mirror_does_not_hold_up_training_and_fails_the_job(tmp_path, d
             job(exp)
         thawed.set()
     assert curve(read_metrics(tmp_path / "run")) == curve(read_metrics(finished / "run"))
-    assert not whole_steps(tmp_path / "mirror")
+    assert not complete_steps(tmp_path / "mirror")
     exp.checkpoint_cfg.mirror_wait_minutes = 10
     job(exp)
-    assert whole_steps(tmp_path / "mirror") == [6, 8, 10]
+    assert complete_steps(tmp_path / "mirror") == [6, 8, 10]
 
 
 @pytest.mark.parametrize("key", ["init_from", pytest.param("branch_from", marks=pytest.mark.long)])
@@ -85,18 +85,18 @@ def test_an_adapter_comes_back_with_its_base(tmp_path, dataset):
 
 def test_what_was_saved_after_the_last_good_check_is_not_resumed_from(tmp_path, dataset, finished):
     exp, mirror = mirrored(dataset, tmp_path / "run", tmp_path / "mirror", "replay_interval=4"), tmp_path / "mirror"
-    waiting = After({7: lambda: eventually(lambda: 6 in whole_steps(mirror))})
+    waiting = After({7: lambda: eventually(lambda: 6 in complete_steps(mirror))})
     assert fault_found(exp, FaultyKernel(0, "linear forward", since=4), waiting)[0].startswith("at step 8")
-    assert max(whole_steps(mirror)) == 4
+    assert max(complete_steps(mirror)) == 4
     shutil.rmtree(tmp_path / "run")
     assert curve(job(exp)) == curve(read_metrics(finished / "run"))
     assert any(name.startswith("step_6.abandoned") for name in os.listdir(mirror / "checkpoints"))
 
 
 @pytest.mark.long
-def test_a_rollback_travels_with_the_mirror(tmp_path):
+def test_a_rollback_is_restored_from_the_mirror(tmp_path):
     exp, mirror = planted(tmp_path / "run", *ROLLING_BACK, f"mirror={tmp_path}/mirror"), tmp_path / "mirror"
-    waits = {28: lambda: eventually(lambda: 27 in whole_steps(mirror))}
+    waits = {28: lambda: eventually(lambda: 27 in complete_steps(mirror))}
 
     class AwaitsTheMirror(Watching):
         def on_rollback(self, run):

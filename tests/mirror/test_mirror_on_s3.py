@@ -12,17 +12,18 @@ from megatron_pp import Experiment, lm_trainer
 from megatron_pp.errors import ConfigError, StoreDownError
 from megatron_pp.storage import s3 as s3_driver
 from megatron_pp.storage.store import Store
-from tests.helpers import PP2, curve, error_of, read_metrics, weights_of
+from tests.helpers import curve, error_of, read_metrics, weights_of
 from tests.mirror.mirrors import (
     NO_PATIENCE,
+    TWO_STAGES,
     After,
+    complete_steps,
     eventually,
     job,
     mirrored,
     stop_at,
     tensors_at,
     warnings_in,
-    whole_steps,
 )
 from tests.s3_server import ACCESS_KEY, BUCKET, SECRET_KEY, s3  # noqa: F401
 from tests.train.plug_ins import plugged_experiment
@@ -39,7 +40,7 @@ def unbroken(tmp_path_factory, dataset):
 
 
 def kill_during_the_upload_of(step, server, monkeypatch):
-    """Once the step's shard has arrived, and before its other files have."""
+    """Kills the server once the step's shard has arrived, and before its other files have."""
     upload = Store.upload
 
     def killing(store, source, name):
@@ -54,21 +55,21 @@ def kill_during_the_upload_of(step, server, monkeypatch):
     monkeypatch.setattr(Store, "upload", killing)
 
 
-def test_training_outlives_the_server_and_a_lost_folder_resumes_from_the_last_whole_copy(
+def test_training_outlives_the_server_and_a_lost_folder_resumes_from_the_last_complete_copy(
     tmp_path, dataset, unbroken, s3, monkeypatch, caplog
 ):
     caplog.set_level(logging.INFO)
     run, objects = tmp_path / "run", s3.objects / "run"
     kill_during_the_upload_of(4, s3, monkeypatch)
     waits = {
-        3: lambda: eventually(lambda: whole_steps(objects) == [2]),
+        3: lambda: eventually(lambda: complete_steps(objects) == [2]),
         5: lambda: eventually(lambda: s3.process is None),
     }
     with pytest.raises(StoreDownError, match=r"step_10 did not arrive .* newest checkpoint is step_2"):
         job(mirrored(dataset, run, s3.url("run"), "mirror_wait_minutes=0.01"), After(waits))
     (outage,) = warnings_in(caplog)
     assert "training goes on" in outage and curve(read_metrics(run)) == curve(read_metrics(unbroken))
-    assert whole_steps(run) == [6, 8, 10] and len(os.listdir(run / "checkpoints")) == 3
+    assert complete_steps(run) == [6, 8, 10] and len(os.listdir(run / "checkpoints")) == 3
     assert sorted(os.listdir(objects / "checkpoints/step_4")) == ["__0_0.distcp", "manifest.json.incomplete"]
 
     shutil.rmtree(run)
@@ -79,7 +80,7 @@ def test_training_outlives_the_server_and_a_lost_folder_resumes_from_the_last_wh
     assert curve(job(mirrored(dataset, run, s3.url("run")))) == curve(read_metrics(unbroken))
     assert "step_2, after step 2" in caplog.text
     assert tensors_at(run, 10) == tensors_at(unbroken, 10) == tensors_at(objects, 10)
-    assert whole_steps(objects) == [6, 8, 10] and not list(objects.glob("checkpoints/step_4/*"))
+    assert complete_steps(objects) == [6, 8, 10] and not list(objects.glob("checkpoints/step_4/*"))
 
 
 def test_the_mirror_catches_up_when_the_server_is_back(tmp_path, dataset, s3, caplog):
@@ -89,7 +90,7 @@ def test_the_mirror_catches_up_when_the_server_is_back(tmp_path, dataset, s3, ca
 
     exp = mirrored(dataset, tmp_path, s3.url("run"), "checkpoint_cfg.keep=1", "checkpoint_cfg.keep_every=3")
     job(exp, After({1: s3.kill, 9: restart}))
-    assert whole_steps(s3.objects / "run") == [3, 6, 9, 10] and len(warnings_in(caplog)) == 1
+    assert complete_steps(s3.objects / "run") == [3, 6, 9, 10] and len(warnings_in(caplog)) == 1
     assert (s3.objects / "run/metrics.jsonl").read_bytes() == (tmp_path / "metrics.jsonl").read_bytes()
 
 
@@ -102,7 +103,7 @@ def train_with(environment, exp):
 
 def test_ranks_resume_bit_for_bit_after_their_folder_is_deleted(tmp_path, dataset, ranks, s3):
     def on_two_ranks(name, mirror, *overrides):
-        exp = mirrored(dataset, tmp_path / name, mirror, PP2, "checkpoint_cfg.background=true", *overrides)
+        exp = mirrored(dataset, tmp_path / name, mirror, *TWO_STAGES, "checkpoint_cfg.background=true", *overrides)
         ranks.run(2, train_with, s3.environment, exp)
         return read_metrics(tmp_path / name)
 
@@ -122,7 +123,7 @@ def test_credentials_in_a_url_work_and_are_never_shown_or_stored(tmp_path, datas
     exp.checkpoint_cfg.init_from = f"{bucket}/parent"
     for arguments in (["--help"], ["--dry-run"], []):
         lm_trainer.main(exp, arguments)
-    assert whole_steps(s3.objects / "run") == [2]
+    assert complete_steps(s3.objects / "run") == [2]
 
     denied = error_of(job, Experiment.from_yaml(run / "config.yaml"))
     assert f"checkpoint_cfg.mirror={s3.url('run')} denies access" in denied
@@ -176,14 +177,14 @@ def test_a_kill_between_the_parts_of_a_large_file(tmp_path, dataset, s3, monkeyp
 
     def restart():
         eventually(lambda: warnings_in(caplog))
-        assert kills and whole_steps(s3.objects / "run") == []
+        assert kills and complete_steps(s3.objects / "run") == []
         s3.start()
 
     monkeypatch.setattr(s3_driver, "_after_a_reply", killing)
-    wide = "model_cfg.hidden_size=512", "model_cfg.ffn_hidden_size=3584", stop_at(3)
+    wide = "model_cfg.hidden_size=512", "model_cfg.ffn_hidden_size=3584", "model_cfg.num_layers=2", stop_at(3)
     exp = mirrored(dataset, tmp_path / "run", s3.url("run"), *wide)
     job(exp, After({3: restart}))
     saved = tensors_at(tmp_path / "run", 3)
     shutil.rmtree(tmp_path / "run")
     job(exp)
-    assert tensors_at(tmp_path / "run", 3) == saved and whole_steps(s3.objects / "run") == [2, 3]
+    assert tensors_at(tmp_path / "run", 3) == saved and complete_steps(s3.objects / "run") == [2, 3]

@@ -15,7 +15,7 @@ from megatron_pp.launch.dry_run import dry_run
 from megatron_pp.storage.faults import is_transient
 from megatron_pp.storage.store import Store
 from tests.helpers import curve, error_of, read_metrics, write_dataset
-from tests.mirror.mirrors import NO_PATIENCE, After, eventually, job, mirrored, stop_at, tensors_at, whole_steps
+from tests.mirror.mirrors import NO_PATIENCE, After, complete_steps, eventually, job, mirrored, stop_at, tensors_at
 from tests.mirror.shared_bucket import contents
 from tests.train.test_rollback import Watching
 
@@ -59,7 +59,7 @@ def steps_of(exp, *callbacks):
 
 @pytest.mark.parametrize("folder", ["run", "elsewhere"])
 @pytest.mark.parametrize(
-    "change", ["model_cfg.z_loss_coeff=0.1", "lr=0.5", "model_cfg.num_layers=1", "lora.rank=2", "seq_len=8"]
+    "change", ["model_cfg.z_loss_coeff=0.1", "lr=0.5", "model_cfg.num_layers=2", "lora.rank=2", "seq_len=8"]
 )
 def test_an_empty_folder_does_not_adopt_another_experiments_mirror(tmp_path, dataset, mirror, folder, change):
     shutil.rmtree(tmp_path / "run")
@@ -67,7 +67,7 @@ def test_an_empty_folder_does_not_adopt_another_experiments_mirror(tmp_path, dat
     exp = mirrored(dataset, tmp_path / folder, mirror, change)
     for error in (error_of(job, exp), error_of(dry_run, exp, 1)):
         assert "is the mirror of another run" in error and change.partition("=")[0].partition(".rank")[0] in error
-    assert contents(mirror) == before and not whole_steps(tmp_path / folder)
+    assert contents(mirror) == before and not complete_steps(tmp_path / folder)
 
 
 def test_an_empty_folder_adopts_its_experiments_mirror_at_another_length_and_with_moved_data(tmp_path, dataset, mirror):
@@ -75,7 +75,7 @@ def test_an_empty_folder_adopts_its_experiments_mirror_at_another_length_and_wit
     (tmp_path / "moved").mkdir()
     for file in dataset.parent.glob(f"{dataset.name}.*"):
         shutil.copy(file, tmp_path / "moved")
-    exp = mirrored(tmp_path / "moved" / dataset.name, tmp_path / "new", mirror, "train_iters=12", "micro_batch_size=2")
+    exp = mirrored(tmp_path / "moved" / dataset.name, tmp_path / "new", mirror, "train_iters=12", "micro_batch_size=1")
     assert "after step 8" in dry_run(exp, 1) and not (tmp_path / "new").exists()
     assert steps_of(exp) == [9, 10, 11, 12]
 
@@ -125,7 +125,7 @@ def test_a_mirror_among_another_runs_checkpoints_is_refused(tmp_path, dataset, m
 
 def test_a_folder_that_is_merely_named_checkpoints_may_hold_mirrors(tmp_path, dataset):
     job(mirrored(dataset, tmp_path / "run", tmp_path / "checkpoints/mine", stop_at(2)))
-    assert whole_steps(tmp_path / "checkpoints/mine") == [2]
+    assert complete_steps(tmp_path / "checkpoints/mine") == [2]
 
 
 def test_a_stale_folder_resumes_from_the_mirror_whatever_it_had_recorded(tmp_path, dataset, mirror):
@@ -186,10 +186,10 @@ def test_a_lost_folder_resumes_without_the_pretrained_files(tmp_path, dataset, m
 def test_another_length_is_refused_while_the_unfinished_runs_folder_is_there(tmp_path, dataset):
     run, mirror = tmp_path / "run", tmp_path / "mirror"
     job(mirrored(dataset, run, mirror, stop_at(4)))
-    trial = mirrored(dataset, tmp_path / "trial", mirror, "train_iters=12")
-    assert f"is the mirror of an unfinished run in {run}" in error_of(job, trial)
+    longer = mirrored(dataset, tmp_path / "trial", mirror, "train_iters=12")
+    assert f"is the mirror of an unfinished run in {run}" in error_of(job, longer)
     job(mirrored(dataset, run, mirror))
-    assert steps_of(trial) == [11, 12]
+    assert steps_of(longer) == [11, 12]
 
 
 @pytest.mark.parametrize("setting", [stop_at(1), "train_iters=4"])
@@ -198,11 +198,13 @@ def test_a_job_that_only_fetches_or_is_refused_leaves_the_mirror_alone(tmp_path,
     before = contents(mirror)
     with contextlib.suppress(ConfigError):
         job(mirrored(dataset, tmp_path / "new", mirror, setting))
-    assert whole_steps(tmp_path / "new") == [8] and contents(mirror) == before
+    assert complete_steps(tmp_path / "new") == [8] and contents(mirror) == before
 
 
 @pytest.mark.parametrize(("stale_stops_at", "winner"), [(6, "run"), (10, "stale")])
-def test_of_two_histories_the_one_that_is_ahead_wins_whole(tmp_path, dataset, outage, stale_stops_at, winner):
+def test_of_two_forks_of_a_run_the_one_that_is_ahead_replaces_all_of_the_other(
+    tmp_path, dataset, outage, stale_stops_at, winner
+):
     mirror, settings = tmp_path / "mirror", ("checkpoint_cfg.keep=None", "train_iters=12")
     job(mirrored(dataset, tmp_path / "run", mirror, *settings, stop_at(2)))
     shutil.copytree(tmp_path / "run", tmp_path / "stale")
@@ -214,10 +216,12 @@ def test_of_two_histories_the_one_that_is_ahead_wins_whole(tmp_path, dataset, ou
         job(mirrored(dataset, tmp_path / "stale", mirror, *offline, stop_at(stale_stops_at)))
     outage.clear()
     shutil.rmtree(tmp_path / "stale/checkpoints/step_7", ignore_errors=True)
-    history = {step: tensors_at(tmp_path / winner, step) for step in whole_steps(tmp_path / winner)}
+    expected = {step: tensors_at(tmp_path / winner, step) for step in complete_steps(tmp_path / winner)}
     job(mirrored(dataset, tmp_path / "stale", mirror, *settings, "lr=0.1", "checkpoint_cfg.interval=0"))
-    assert {step: tensors_at(mirror, step) for step in whole_steps(mirror)[:-1]} == history
-    assert all(tensors_at(tmp_path / "stale", step) == history[step] for step in whole_steps(tmp_path / "stale")[:-1])
+    assert {step: tensors_at(mirror, step) for step in complete_steps(mirror)[:-1]} == expected
+    assert all(
+        tensors_at(tmp_path / "stale", step) == expected[step] for step in complete_steps(tmp_path / "stale")[:-1]
+    )
 
 
 def test_a_longer_command_that_took_a_lost_run_from_its_mirror_finds_its_default_folder_again(
@@ -247,7 +251,7 @@ def test_the_config_in_a_mirror_that_came_late_goes_on_with_the_run(tmp_path, da
     source = shutil.copytree(mirror, tmp_path / "copy") if is_copied else mirror
     exp = Experiment.from_yaml(source / "config.yaml")
     exp.trainer_cfg.train_iters = 6
-    assert steps_of(exp) == [5, 6] and whole_steps(mirror)[-1] == 6 and run.exists() != is_copied
+    assert steps_of(exp) == [5, 6] and complete_steps(mirror)[-1] == 6 and run.exists() != is_copied
 
 
 def test_a_run_that_ends_in_an_error_lets_its_last_upload_end(tmp_path, dataset, monkeypatch):
@@ -255,7 +259,7 @@ def test_a_run_that_ends_in_an_error_lets_its_last_upload_end(tmp_path, dataset,
         raise TrainingError("the run has diverged")
 
     upload = Store.upload
-    monkeypatch.setattr(Store, "upload", lambda *arguments: time.sleep(0.5) or upload(*arguments))
+    monkeypatch.setattr(Store, "upload", lambda *arguments: time.sleep(0.2) or upload(*arguments))
     with pytest.raises(TrainingError):
         job(mirrored(dataset, tmp_path / "run", tmp_path / "mirror"), After({3: fail}))
-    assert whole_steps(tmp_path / "mirror") == [2]
+    assert complete_steps(tmp_path / "mirror") == [2]

@@ -8,12 +8,12 @@ import pytest
 from tests.faulty_proxy import no_driver_retries, proxy  # noqa: F401
 from tests.helpers import curve, read_metrics
 from tests.long import long_case
-from tests.mirror.mirrors import After, eventually, job, mirrored, stop_at, tensors_at, whole_steps
+from tests.mirror.mirrors import After, complete_steps, eventually, job, mirrored, stop_at, tensors_at
 from tests.s3_server import s3  # noqa: F401
 
 # ruff: noqa: F811
 
-SMALL = "train_iters=6", "checkpoint_cfg.keep=1", "eval_interval=0", "tensorboard=false", "model_cfg.num_layers=1"
+SMALL = "train_iters=6", "checkpoint_cfg.keep=1", "eval_interval=0"
 FAULTS = "drop_before", "drop_after", "cut", "503", "expired"
 
 
@@ -39,12 +39,12 @@ def test_a_run_that_restores_trains_uploads_and_prunes_outlives_any_one_spoilt_r
         mirror = shutil.copytree(s3.objects / "start", s3.objects / (name := f"run{number}"))
         proxy.reset()
         proxy.spoil(number, fault, persistent=True)
-        waits = {5: lambda mirror=mirror: eventually(lambda: 4 in whole_steps(mirror))}
+        waits = {5: lambda mirror=mirror: eventually(lambda: 4 in complete_steps(mirror))}
         lines = job(experiment(name), After(waits))
         spoilt = f"{fault} for {proxy.spoiled[:1]}"
         assert lines[:2] == read_metrics(tmp_path / "start"), spoilt  # with their timings, so they did not run again
         assert curve(lines) == curve(read_metrics(unbroken)), spoilt
-        assert tensors_at(mirror, 6) == tensors_at(unbroken, 6) and whole_steps(mirror) == [6], spoilt
+        assert tensors_at(mirror, 6) == tensors_at(unbroken, 6) and complete_steps(mirror) == [6], spoilt
         assert {path.parent.name for path in mirror.glob("checkpoints/*/*")} <= {"step_6"}, spoilt
         if not proxy.spoiled:
             break

@@ -15,14 +15,14 @@ def is_rank(rank):
 
 
 def counting(number, stride=1):
-    """Of 3 to 9 tokens."""
+    """Returns a sample of 3 to 9 tokens."""
     return {"input_ids": [(number + stride * at) % VOCAB for at in range(3 + number % 7)], "number": number}
 
 
 @dataclass
 class Counting(DataPlugIn, tag="test_counting"):
     count: int | None = 20
-    """None is endless."""
+    """The number of training samples, or None for an endless source."""
     stride: int = 1
     fails_on_rank_1_from: int | None = None
 
@@ -88,7 +88,7 @@ class Metric(CallbackPlugIn, tag="test_metric"):
 
 
 def plugged_experiment(output_dir, *overrides, source=None, loss=None):
-    quick = "model_cfg.num_layers=2", "trainer_cfg.global_batch_size=4", "trainer_cfg.train_iters=3"
+    quick = "model_cfg.num_layers=1", "trainer_cfg.global_batch_size=4", "trainer_cfg.train_iters=3"
     exp = tiny_experiment("unused", output_dir, *quick, *overrides)
     exp.data_cfg, exp.trainer_cfg.loss = DataConfig(source=source or Counting(), seq_len=12), loss
     return exp

@@ -9,7 +9,7 @@ from tests.jobs import quick_experiment, saved_steps
 from tests.train.plug_ins import AddMetric, Metric
 
 
-class Diary(Callback):
+class EventLog(Callback):
     def __init__(self):
         self.entries, self.losses = [], []
 
@@ -38,15 +38,15 @@ def train_with(exp, *callbacks):
 
 def test_callbacks_follow_the_run_across_a_resume_and_may_add_metrics(tmp_path, dataset):
     settings = "trainer_cfg.log_interval=2", "checkpoint_cfg.interval=2", "checkpoint_cfg.background=false"
-    diary = Diary()
+    event_log = EventLog()
     for last in (3, 4):
-        train_with(quick_experiment(dataset, tmp_path, *settings, f"trainer_cfg.exit_at_iter={last}"), diary)
-    assert ", ".join(diary.entries) == (
+        train_with(quick_experiment(dataset, tmp_path, *settings, f"trainer_cfg.exit_at_iter={last}"), event_log)
+    assert ", ".join(event_log.entries) == (
         "start 0, step 1, log 2, step 2, saved step_2, log 3, step 3, saved step_3, end 3, "
         "start 3, log 4, step 4, saved step_4, end 4"
     )
     assert [(line["twice"], line["loss"]) for line in read_metrics(tmp_path)] == list(
-        zip([4, 6, 8], diary.losses[1:], strict=True)
+        zip([4, 6, 8], event_log.losses[1:], strict=True)
     )
 
 
@@ -57,8 +57,8 @@ class StopFromRank1(Callback):
 
 
 def test_a_callback_on_one_rank_stops_all_with_a_checkpoint(tmp_path, dataset, ranks):
-    results = ranks.run(2, train_with, quick_experiment(dataset, tmp_path, PP2), StopFromRank1(), Diary())
-    assert [diary.entries[-2:] for _, diary in results] == [["saved step_2", "end 2"], ["step 2", "end 2"]]
+    results = ranks.run(2, train_with, quick_experiment(dataset, tmp_path, PP2), StopFromRank1(), EventLog())
+    assert [event_log.entries[-2:] for _, event_log in results] == [["saved step_2", "end 2"], ["step 2", "end 2"]]
     assert saved_steps(tmp_path) == [2]
 
 
@@ -81,7 +81,7 @@ class LogsATensor(Callback):
 
 @pytest.mark.parametrize(
     ("callback", "message"),
-    [(Diary, "must be a list of instances"), (LogsATensor(), "LogsATensor.on_log set metrics['norm'] to a Tensor")],
+    [(EventLog, "must be a list of instances"), (LogsATensor(), "LogsATensor.on_log set metrics['norm'] to a Tensor")],
 )
 def test_a_misused_callback_is_explained(tmp_path, dataset, callback, message):
     assert message in error_of(train_with, quick_experiment(dataset, tmp_path), callback)
@@ -98,7 +98,7 @@ def test_plug_ins_are_called_in_order_before_the_given_callbacks_and_may_be_drop
 @dataclass
 class BuildsAClass(CallbackPlugIn, tag="test_builds_a_class"):
     def build(self):
-        return Diary
+        return EventLog
 
 
 def test_a_plug_in_that_builds_no_callback_is_explained(tmp_path, dataset):

@@ -33,7 +33,11 @@ def numbers_in(batches):
 
 def test_each_epoch_has_every_sample_once_in_a_new_order_across_resumes_and_batch_sizes(tmp_path, batches):
     for steps, size in ((3, 4), (7, 7)):
-        train(plugged_experiment(tmp_path, f"train_iters={steps}", f"global_batch_size={size}"))
+        train(
+            plugged_experiment(
+                tmp_path, f"train_iters={steps}", f"global_batch_size={size}", f"micro_batch_size={size}"
+            )
+        )
     first, second = numbers_in(batches)[:20], numbers_in(batches)[20:]
     assert sorted(first) == sorted(second) == list(range(20)) and sorted(first) != first != second
 
@@ -55,14 +59,14 @@ def test_an_endless_source_is_read_in_order_and_short_samples_are_padded(tmp_pat
 
 
 def test_the_validation_loss_is_the_mean_over_the_validation_samples(tmp_path):
-    model = lm_trainer.train(plugged_experiment(tmp_path))
+    model = lm_trainer.train(exp := plugged_experiment(tmp_path, "eval_iters=2"))  # the five samples take two batches
     expected = model.evaluate([torch.tensor([counting(number)["input_ids"]]) for number in range(100, 105)]).loss
-    assert run(plugged_experiment(tmp_path))[-1]["val_loss"] == pytest.approx(expected, rel=1e-5)
+    assert run(exp)[-1]["val_loss"] == pytest.approx(expected, rel=1e-5)
 
 
 def test_a_source_matches_one_process_and_resumes_in_another_layout(tmp_path, ranks):
-    expected = run(plugged_experiment(tmp_path / "one", "train_iters=6", "eval_interval=3"))
-    settings = "train_iters=6", "eval_interval=3", "micro_batch_size=2"
+    settings = "num_layers=2", "train_iters=6", "eval_interval=3", "eval_iters=2"
+    expected = run(plugged_experiment(tmp_path / "one", *settings, "micro_batch_size=4"))
     run(plugged_experiment(tmp_path / "two", *settings, "exit_at_iter=3"), ranks, 2)
     assert_same_curve(run(plugged_experiment(tmp_path / "two", *settings, PP2), ranks, 2), expected)
 
@@ -113,7 +117,7 @@ def test_the_sources_tokenizer_serves_generate_and_export(tmp_path, monkeypatch,
 
     monkeypatch.setitem(GIVEN, "build", build)
     settings = "model_cfg.vocab_size=None", "train_iters=20", "global_batch_size=1", "optim_cfg.lr=0.02"
-    train(plugged_experiment(tmp_path / "run", *settings, source=Given()))
+    train(plugged_experiment(tmp_path / "run", *settings, "micro_batch_size=1", source=Given()))
     capsys.readouterr()
     cli.main(["generate", str(tmp_path / "run"), "--prompt=abca", "--max-new-tokens=4", "--temperature=0"])
     assert capsys.readouterr().out.strip() == "abcabcab"

@@ -1,4 +1,4 @@
-"""What the loop leaves behind when a store refuses it, or when it cannot set suspect checkpoints aside."""
+"""What the loop leaves behind when a store refuses it, or when it cannot quarantine suspect checkpoints."""
 
 import errno
 import os
@@ -15,13 +15,20 @@ from tests.fault_tolerance.fault_injection import FaultyKernel
 from tests.helpers import curve, run
 from tests.jobs import quick_experiment, saved_steps
 
-SHORT = "train_iters=6", "eval_interval=3", "tensorboard=false"
+SHORT = "train_iters=6", "eval_interval=3", "num_layers=1"
+
+
+@pytest.fixture(scope="module")
+def unbroken(tmp_path_factory, dataset):
+    return run(quick_experiment(dataset, tmp_path_factory.mktemp("unbroken"), *SHORT))
 
 
 @pytest.mark.parametrize(
     ("read", "step", "saved"), [("train_batch", 1, []), ("train_batch", 3, [2]), ("held_out_batches", 3, [3])]
 )
-def test_a_store_that_refuses_after_the_first_step_is_raised_after_a_save(tmp_path, dataset, read, step, saved):
+def test_a_store_that_refuses_after_the_first_step_is_raised_after_a_save(
+    tmp_path, dataset, unbroken, read, step, saved
+):
     exp, real = quick_experiment(dataset, tmp_path / "run", *SHORT), getattr(ReadAhead, read)
 
     def refusing(self, asked):
@@ -32,8 +39,7 @@ def test_a_store_that_refuses_after_the_first_step_is_raised_after_a_save(tmp_pa
     with mock.patch.object(ReadAhead, read, refusing), pytest.raises(StoreRefusedError, match="have expired"):
         run(exp)
     assert saved_steps(tmp_path / "run") == saved
-    found, unbroken = run(exp), run(quick_experiment(dataset, tmp_path / "unbroken", *SHORT))
-    assert curve(found[3:]) == curve(unbroken[3:])
+    assert curve(run(exp)[3:]) == curve(unbroken[3:])
 
 
 def fault_with_failing_renames(exp, failures):
@@ -50,12 +56,12 @@ def fault_with_failing_renames(exp, failures):
     return str(caught.value), is_transient(caught.value)
 
 
-@pytest.mark.parametrize(("failures", "minutes", "is_set_aside"), [(2, 1, True), (10**6, 0.002, False)])
-def test_a_restart_is_permitted_only_once_the_suspects_are_set_aside(
-    tmp_path, dataset, ranks, failures, minutes, is_set_aside
+@pytest.mark.parametrize(("failures", "minutes", "is_quarantined"), [(2, 1, True), (10**6, 0.002, False)])
+def test_a_restart_is_permitted_only_once_the_suspects_are_quarantined(
+    tmp_path, dataset, ranks, failures, minutes, is_quarantined
 ):
     saves = "checkpoint_cfg.interval=2", f"checkpoint_cfg.retry_minutes={minutes}"
     exp = quick_experiment(dataset, tmp_path, *SHORT, "train_iters=8", "replay_interval=4", *saves)
     for message, may_restart in ranks.run(2, fault_with_failing_renames, exp, failures):
-        assert may_restart == is_set_aside and ("move them away" in message) != is_set_aside
-    assert saved_steps(tmp_path)[-1] == (4 if is_set_aside else 6)
+        assert may_restart == is_quarantined and ("move them away" in message) != is_quarantined
+    assert saved_steps(tmp_path)[-1] == (4 if is_quarantined else 6)

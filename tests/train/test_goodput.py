@@ -43,9 +43,9 @@ def die():
 def test_shares_of_a_run_with_a_kill_and_a_rollback():
     killed = StartRecord(0, 100, "", [], [Stretch(0, 10, 50)], {"compiling": 30, "starting": 15})
     rolled_back = StartRecord(160, 260, "", [], [Stretch(8, 14, 30), Stretch(4, 16, 60)], {"saving": 10})
-    account = goodput_of([killed, rolled_back])
-    assert (account.lost_steps, account.seconds_between_starts) == (6 + 6, 60)
-    assert account.shares() == (
+    report = goodput_of([killed, rolled_back])
+    assert (report.lost_steps, report.seconds_between_starts) == (6 + 6, 60)
+    assert report.shares() == (
         "training 40.0%, compiling 15.0%, saving 5.0%, lost steps 30.0%, starting 7.5%, other 2.5%"
     )
 
@@ -73,7 +73,7 @@ def test_each_start_is_recorded_with_its_layout_and_its_end(tmp_path, dataset, r
 
 
 def test_a_step_that_compiles_counts_as_compiling(tmp_path, dataset):
-    settings = "model_cfg.compile.backend=eager", "trainer_cfg.train_iters=3", "trainer_cfg.eval_interval=0"
+    settings = "model_cfg.compile.backend=eager", "train_iters=3", "eval_interval=0", "num_layers=1"
     run(quick_experiment(dataset, tmp_path, *settings))
     (start,) = starts_of(tmp_path)
     assert start["seconds"]["compiling"] > 0 and start["seconds"]["saving"] > 0 and start["stretches"][0]["seconds"] > 0
@@ -85,7 +85,9 @@ def test_the_rank_that_died_is_on_record_and_its_node_is_blamed(tmp_path, datase
         job = {"SLURMD_NODENAME": f"node{rank}", "MEGATRON_PP_JOB_DIR": str(tmp_path)}
         return job | {"RANK": str(rank), "WORLD_SIZE": "2"}
 
-    run_ranks(quick_experiment(dataset, tmp_path / "run"), [At(3, die, rank)], variables=variables)
+    run_ranks(
+        quick_experiment(dataset, tmp_path / "run", "heartbeat_timeout=60"), [At(3, die, rank)], variables=variables
+    )
     assert f"on node{rank}) died during " in report_of(tmp_path / "run", capsys)
     assert [file.name for file in tmp_path.glob("blamed.*")] == [f"blamed.node{rank}"]
 
@@ -120,7 +122,7 @@ def with_a_clock_that_jumps(exp):
 
 def test_ranks_save_by_time_as_well_as_by_steps(tmp_path, dataset, ranks):
     settings = "checkpoint_cfg.interval_minutes=30", "checkpoint_cfg.interval=5", "checkpoint_cfg.keep=None"
-    ranks.run(2, with_a_clock_that_jumps, quick_experiment(dataset, tmp_path, *settings))
+    ranks.run(2, with_a_clock_that_jumps, quick_experiment(dataset, tmp_path, *settings, "num_layers=1"))
     assert saved_steps(tmp_path) == [3, 5, 7, 10]
 
 
@@ -132,7 +134,7 @@ def count_agreements(exp):
 
 def test_saving_by_time_adds_no_collective_to_a_step(tmp_path, dataset):
     without, with_it = (
-        count_agreements(quick_experiment(dataset, tmp_path / minutes, f"checkpoint_cfg.interval_minutes={minutes}"))
+        count_agreements(quick_experiment(dataset, tmp_path / minutes, "train_iters=3", f"interval_minutes={minutes}"))
         for minutes in ("None", "30")
     )
     assert with_it == without > 0

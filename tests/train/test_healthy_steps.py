@@ -16,26 +16,26 @@ from tests.jobs import quick_experiment
 
 
 def follow(loss_of, steps, interval=20, changes=(), seed=0):
-    """Returns the checkpoints that `keep=1` leaves, and the last position. It resumes from each checkpoint."""
-    position, cfg, dice, kept = TrainingState(), TrainerConfig(train_iters=steps), random.Random(seed), set()
+    """Returns the checkpoints that `keep=1` leaves, and the last state. It resumes from each checkpoint."""
+    state, cfg, rng, kept = TrainingState(), TrainerConfig(train_iters=steps), random.Random(seed), set()
     for step in range(1, steps + 1):
         if step - 1 in changes:
-            position.spikes.note_change(step - 1, moves_the_loss=True)
-        position.step = step
-        if (loss := loss_of(step, dice)) is not None:
-            position.spikes.observe(step, loss, sigmas=6)
+            state.spikes.note_change(step - 1, moves_the_loss=True)
+        state.step = step
+        if (loss := loss_of(step, rng)) is not None:
+            state.spikes.observe(step, loss, sigmas=6)
         if step % interval == 0 or step == steps:
-            position = msgspec.json.decode(msgspec.json.encode(asdict(position)), type=TrainingState)
-            kept = {step} | healthy_steps(kept | {step}, position, cfg)
-    return sorted(kept), position
+            state = msgspec.json.decode(msgspec.json.encode(asdict(state)), type=TrainingState)
+            kept = {step} | healthy_steps(kept | {step}, state, cfg)
+    return sorted(kept), state
 
 
 def levels(from_step):
     """A curve near 2 that has other levels from some steps on. A level of None is a skipped step."""
 
-    def loss_of(step, dice):
+    def loss_of(step, rng):
         level = from_step.get(max((first for first in from_step if first <= step), default=0), 2)
-        return level and level + dice.gauss(0, 0.03)
+        return level and level + rng.gauss(0, 0.03)
 
     return loss_of
 
@@ -72,20 +72,20 @@ def test_a_slow_divergence_keeps_a_checkpoint_near_the_best_loss(rise, changes):
     def level(step):
         return 2 + rise * max(0, step - 200)
 
-    kept, _ = follow(lambda step, dice: level(step) + dice.gauss(0, 0.03), 1000, interval=5, changes=changes)
+    kept, _ = follow(lambda step, rng: level(step) + rng.gauss(0, 0.03), 1000, interval=5, changes=changes)
     assert kept[0] >= 195 and level(kept[0]) < 2.3
 
 
-def dpo_loss(step, dice):
+def dpo_loss(step, rng):
     margin = min(4, step / 80)
-    return sum(math.log1p(math.exp(-dice.gauss(margin, 0.9 * margin))) for _ in range(4)) / 4
+    return sum(math.log1p(math.exp(-rng.gauss(margin, 0.9 * margin))) for _ in range(4)) / 4
 
 
 NOISY = {
-    "pretraining": lambda step, dice: 2 + 8 / math.sqrt(step) + dice.gauss(0, 0.3),
-    "sft": lambda step, dice: (1 + step**-0.3) * dice.lognormvariate(0, 0.35),
+    "pretraining": lambda step, rng: 2 + 8 / math.sqrt(step) + rng.gauss(0, 0.3),
+    "sft": lambda step, rng: (1 + step**-0.3) * rng.lognormvariate(0, 0.35),
     "dpo": dpo_loss,
-    "around-zero": lambda step, dice: dice.gauss(0, 0.05),
+    "around-zero": lambda step, rng: rng.gauss(0, 0.05),
 }
 
 
@@ -102,15 +102,15 @@ def test_the_latest_step_is_trusted_only_where_no_loss_can_judge_it():
 
 
 def test_the_record_of_a_long_spike_stays_small():
-    watch = follow(levels({110: 9}), 5000, interval=1000)[1].spikes
-    assert watch.high_steps == [110, 5000] and len(msgspec.json.encode(watch)) < 2000
+    detector = follow(levels({110: 9}), 5000, interval=1000)[1].spikes
+    assert detector.high_steps == [110, 5000] and len(msgspec.json.encode(detector)) < 2000
 
 
-def test_a_position_that_recorded_only_its_high_steps_is_understood():
+def test_a_training_state_that_recorded_only_its_high_steps_is_understood():
     stored = {"step": 43, "spikes": {"usual_losses": [2.0] * 20, "high_steps": [41, 42, 43]}}
-    position = msgspec.convert(stored, TrainingState)
-    assert healthy_steps([20, 40, 43], position, TrainerConfig()) == {20}
-    assert position.spikes.observe(44, 9.0, sigmas=6).length == 4
+    state = msgspec.convert(stored, TrainingState)
+    assert healthy_steps([20, 40, 43], state, TrainerConfig()) == {20}
+    assert state.spikes.observe(44, 9.0, sigmas=6).length == 4
 
 
 @dataclass
@@ -125,7 +125,7 @@ class Jolt(SchedulePlugIn, tag="test_rate_jolt"):
 
 
 def jolted(dataset, folder, at, *overrides):
-    quiet = "eval_interval=0", "tensorboard=false", "num_layers=1"
+    quiet = "eval_interval=0", "num_layers=1", "micro_batch_size=2"
     exp = quick_experiment(dataset, folder, *quiet, "lr=1e-3", *overrides)
     exp.optim_cfg.schedule = Jolt(at)
     return exp
@@ -136,9 +136,9 @@ def test_a_run_without_rollbacks_or_warnings_knows_its_healthy_step_through_a_re
     run(jolted(dataset, tmp_path / "run", 16, *settings, "exit_at_iter=24"))
     other = write_dataset(tmp_path / "other", [[number % 4] * 40 for number in range(60)])
     run(exp := jolted(other, tmp_path / "run", 16, *settings))
-    positions = {
+    states = {
         step: saved_training_state(peek_checkpoint(tmp_path / f"run/checkpoints/step_{step}"))
         for step in range(4, 41, 4)
     }
-    assert [step for step, it in positions.items() if it.spikes.high_steps and step <= 24] == [20, 24]
-    assert min(healthy_steps(positions, positions[40], exp.trainer_cfg)) == 12
+    assert [step for step, it in states.items() if it.spikes.high_steps and step <= 24] == [20, 24]
+    assert min(healthy_steps(states, states[40], exp.trainer_cfg)) == 12

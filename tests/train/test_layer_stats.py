@@ -10,6 +10,7 @@ from megatron_pp import Callback, LoRAConfig, MTPConfig, OptimConfig, PackedMode
 from megatron_pp.device.accelerator import HOST
 from megatron_pp.device.tensor_memory import tensor_memory
 from megatron_pp.optim import layer_norms, optimizer_offloading
+from megatron_pp.packed_model import optimizer_of
 from megatron_pp.train.callbacks.layer_stats import finish_layer_norms, start_layer_norms
 from tests.helpers import (
     BF16,
@@ -26,7 +27,7 @@ from tests.helpers import (
 )
 from tests.optim.test_plug_in_optimizer import Adamax, RowScaled
 
-BATCHES = [random_batch(seed) for seed in range(4)]
+BATCHES = [random_batch(seed) for seed in range(2)]
 CLIPPED = OptimConfig(lr=0.01, clip_grad=0.1, adam_eps=1e-4)
 EXPERTS = replace(tiny_moe(num_dense_layers=1), vocab_size=67)
 
@@ -45,7 +46,7 @@ def plain_norms(kind, tensors):
 
 
 def plain_step(cfg, optim_cfg):
-    """The norms of a second step, from whole tensors in one process."""
+    """Returns the norms of a second step, computed from unsharded tensors in one process."""
     model = PackedModel(cfg, optim_cfg)
     for _ in range(2):
         model.forward_backward(BATCHES)
@@ -138,20 +139,20 @@ class Ratio(Callback):
 
 
 def test_a_run_logs_them_at_the_interval_across_a_resume_and_keeps_its_curve(dataset, tmp_path):
-    settings = "num_layers=1", "train_iters=5", "eval_iters=1", "tensorboard=false", "log_interval=1", BF16
+    settings = "num_layers=1", "train_iters=5", "global_batch_size=2", "log_interval=1", BF16
     for last in (3, 5):
         exp = tiny_experiment(dataset, tmp_path / "on", *settings, "layer_stats_interval=2", f"exit_at_iter={last}")
         model = lm_trainer.train(exp, callbacks=[Ratio()])
     lines = read_metrics(tmp_path / "on")
     assert curve(lines) == curve(run(tiny_experiment(dataset, tmp_path / "off", *settings)))
-    assert [line["step"] for line in lines if "ratio" in line] == [2, 4] and model._layer_norms is None
+    assert [line["step"] for line in lines if "ratio" in line] == [2, 4] and optimizer_of(model).layer_norms is None
     for line in lines[1::2]:
         of_layers = [line[f"grad_norm/{layer}"] for layer in ("embedding", "layers.0", "final_norm", "head")]
         assert math.hypot(*of_layers) == pytest.approx(line["grad_norm"])
 
 
 def test_they_get_a_line_of_their_own_and_a_step_that_is_passed_over_has_only_weights(dataset, tmp_path):
-    settings = "num_layers=1", "train_iters=3", "eval_interval=0", "tensorboard=false", "log_interval=100"
+    settings = "num_layers=1", "train_iters=3", "eval_interval=0", "log_interval=100"
     lines = run(tiny_experiment(dataset, tmp_path, *settings, "layer_stats_interval=1", "skip_steps=2"))
     assert ["update_norm/head" in line for line in lines] == [True, False, True]
     assert lines[0]["weight_norm/head"] == lines[1]["weight_norm/head"] != lines[2]["weight_norm/head"]

@@ -43,7 +43,9 @@ def test_a_value_head_learns_from_a_samples_own_keys_with_a_mean_over_samples(tm
         return (values[:, 2] - batch["number"] / 100).square().sum()
 
     monkeypatch.setitem(GIVEN, "loss", Loss(loss_fn=squared_error, per_sample=True))
-    exp = plugged_experiment(tmp_path, "model_cfg.value_head=true", source=Counting(count=None), loss=Given())
+    exp = plugged_experiment(
+        tmp_path, "model_cfg.value_head=true", "eval_iters=2", source=Counting(count=None), loss=Given()
+    )
     before, after = PackedModel(exp.model_cfg), lm_trainer.train(exp)
 
     def mean_error(model, numbers):
@@ -81,7 +83,7 @@ def test_a_damaged_reference_is_refused_and_a_deleted_one_is_made_again_from_the
     next(folder.glob("*.distcp")).write_bytes(b"")
     assert "the frozen reference is damaged" in error_of(reference_of, exp)
     shutil.rmtree(folder)
-    expected = weights_of(PackedModel(tiny_model(num_layers=2), seed=7))
+    expected = weights_of(PackedModel(tiny_model(num_layers=1), seed=7))
     torch.testing.assert_close(weights_of(reference_of(exp)), expected, rtol=0, atol=0)
     assert f"{folder} does not exist" in caplog.text
 

@@ -23,7 +23,9 @@ from tests.helpers import (
     weights_of,
 )
 
-MODEL = "model_cfg.tie_embeddings=true", "model_cfg.hidden_dropout=0.1", "model_cfg.qkv_bias=true"
+MODEL = "tie_embeddings=true", "hidden_dropout=0.1", "qkv_bias=true", "train_iters=8", "micro_batch_size=4"
+INTERLEAVED_PP2 = PP2, INTERLEAVED, "micro_batch_size=2"
+SMALL = "num_layers=1", "micro_batch_size=4"
 STOP_AT_4 = "trainer_cfg.exit_at_iter=4"
 
 
@@ -49,14 +51,16 @@ def stopped_under_pp2(tmp_path_factory, dataset, ranks):
     return folder
 
 
-@pytest.mark.parametrize(("world_size", "layout"), [(1, []), (1, [BF16]), (4, [PP2, INTERLEAVED, BF16])])
+@pytest.mark.parametrize(("world_size", "layout"), [(1, SMALL), (1, [*SMALL, BF16]), (4, [*INTERLEAVED_PP2, BF16])])
 def test_resume_in_the_same_layout_is_bit_for_bit(tmp_path, dataset, ranks, world_size, layout):
     def job(name, *overrides):
-        return run(tiny_experiment(dataset, tmp_path / name, *MODEL, *layout, *overrides), ranks, world_size)
+        return run(
+            tiny_experiment(dataset, tmp_path / name, *MODEL, "train_iters=5", *layout, *overrides), ranks, world_size
+        )
 
-    assert len(job("resumed", STOP_AT_4)) == 4
+    assert len(job("resumed", "exit_at_iter=2")) == 2
     assert curve(job("resumed")) == curve(job("unbroken"))
-    resumed, unbroken = (tmp_path / name / "checkpoints" / "step_10" for name in ("resumed", "unbroken"))
+    resumed, unbroken = (tmp_path / name / "checkpoints" / "step_5" for name in ("resumed", "unbroken"))
     shards = [path.name for path in unbroken.glob("*.distcp")]
     assert len(shards) == world_size  # weights, master weights and moments, down to the last byte
     assert all((resumed / name).read_bytes() == (unbroken / name).read_bytes() for name in shards)
@@ -64,23 +68,23 @@ def test_resume_in_the_same_layout_is_bit_for_bit(tmp_path, dataset, ranks, worl
 
 @pytest.mark.parametrize(
     ("world_size", "layout"),
-    [(2, []), (1, []), (4, [PP2, INTERLEAVED, "model_cfg.parallel.grad_bucket_size=999"])],
+    [(2, []), (1, []), (4, [*INTERLEAVED_PP2, "model_cfg.parallel.grad_bucket_size=999"])],
     ids=["dp2", "one-process", "interleaved-pp2-dp2"],
 )
 def test_resume_under_another_layout_continues_the_curve(
     tmp_path, dataset, ranks, unbroken, stopped_under_pp2, world_size, layout
 ):
     shutil.copytree(stopped_under_pp2, tmp_path, dirs_exist_ok=True)
-    run(tiny_experiment(dataset, tmp_path, *MODEL, *layout, "trainer_cfg.exit_at_iter=8"), ranks, world_size)
-    # The last steps run in one process, to show that this layout's own checkpoint is whole too.
+    run(tiny_experiment(dataset, tmp_path, *MODEL, *layout, "trainer_cfg.exit_at_iter=7"), ranks, world_size)
+    # The last step runs in one process, to show that this layout's own checkpoint is complete too.
     assert_same_curve(run(tiny_experiment(dataset, tmp_path, *MODEL)), unbroken)
 
 
 def test_another_global_batch_continues_with_the_next_unseen_sample(tmp_path, dataset):
     with recording_batches(lambda step: (row for batch in step for row in batch["input_ids"].tolist())) as seen:
-        run(tiny_experiment(dataset, tmp_path / "a", "trainer_cfg.exit_at_iter=2"))
-        metrics = run(tiny_experiment(dataset, tmp_path / "a", STOP_AT_4, "trainer_cfg.global_batch_size=12"))
-        run(tiny_experiment(dataset, tmp_path / "b", "trainer_cfg.exit_at_iter=5"))
+        run(tiny_experiment(dataset, tmp_path / "a", *SMALL, "trainer_cfg.exit_at_iter=2"))
+        metrics = run(tiny_experiment(dataset, tmp_path / "a", *SMALL, STOP_AT_4, "trainer_cfg.global_batch_size=12"))
+        run(tiny_experiment(dataset, tmp_path / "b", *SMALL, "trainer_cfg.exit_at_iter=5"))
     assert len(seen) == 80 and seen[:40] == seen[40:]
     assert metrics[-1]["tokens"] == 40 * 16
 
@@ -96,7 +100,7 @@ def test_a_new_learning_rate_is_used_and_logged(tmp_path, dataset, unbroken, sto
 
 def test_a_run_resumes_in_another_precision(tmp_path, dataset, unbroken, stopped_under_pp2):
     shutil.copytree(stopped_under_pp2, tmp_path, dirs_exist_ok=True)
-    run(tiny_experiment(dataset, tmp_path, *MODEL, BF16, "trainer_cfg.exit_at_iter=7"))
+    run(tiny_experiment(dataset, tmp_path, *MODEL, BF16, "trainer_cfg.exit_at_iter=6"))
     metrics = run(tiny_experiment(dataset, tmp_path, *MODEL))
     assert [line["loss"] for line in metrics] == pytest.approx([line["loss"] for line in unbroken], rel=2e-3)
 
@@ -107,7 +111,7 @@ def test_steps_after_the_checkpoint_and_a_torn_line_are_not_logged_twice(tmp_pat
     with (tmp_path / "metrics.jsonl").open("a") as file:
         file.write('{"step": 6, "lo')
     assert curve(run(tiny_experiment(dataset, tmp_path, *MODEL))) == curve(unbroken)
-    assert saved_steps(tmp_path) == ["step_10", "step_3"]
+    assert saved_steps(tmp_path) == ["step_3", "step_8"]
 
 
 @pytest.mark.parametrize(
@@ -119,20 +123,20 @@ def test_steps_after_the_checkpoint_and_a_torn_line_are_not_logged_twice(tmp_pat
     ],
 )
 def test_interval_and_keep_decide_what_stays(tmp_path, dataset, overrides, steps):
-    run(tiny_experiment(dataset, tmp_path, "trainer_cfg.train_iters=5", *(f"checkpoint_cfg.{o}" for o in overrides)))
+    run(tiny_experiment(dataset, tmp_path, *SMALL, "train_iters=5", *(f"checkpoint_cfg.{o}" for o in overrides)))
     assert saved_steps(tmp_path) == [f"step_{step}" for step in steps]
 
 
 def test_a_finished_run_is_left_as_it_is(tmp_path, dataset, caplog):
     caplog.set_level(logging.INFO)
-    exp = tiny_experiment(dataset, tmp_path, "trainer_cfg.train_iters=2")
+    exp = tiny_experiment(dataset, tmp_path, *SMALL, "trainer_cfg.train_iters=2")
     assert run(exp) == run(exp)
     assert "nothing is left to train" in caplog.text
 
 
 def test_init_from_takes_only_the_weights_and_is_not_needed_again(tmp_path, dataset):
     parent, child = tmp_path / "parent", tmp_path / "child"
-    run(tiny_experiment(dataset, parent, STOP_AT_4, "model_cfg.vocab_size=80"))
+    run(tiny_experiment(dataset, parent, "exit_at_iter=1", "model_cfg.vocab_size=80"))
     settings = f"checkpoint_cfg.init_from={parent}", "model_cfg.vocab_size=None", "model_cfg.rope_scaling.factor=2"
     run(tiny_experiment(dataset, child, *settings, "trainer_cfg.exit_at_iter=0"))
     torch.testing.assert_close(loaded_weights(child), loaded_weights(parent), atol=0, rtol=0)

@@ -33,7 +33,7 @@ ROLLING_BACK = "trainer_cfg.rollback_on_spike=true", "trainer_cfg.spike_steps=3"
 
 @dataclass
 class Planted(DataPlugIn, tag="test_planted"):
-    """Four tokens, but for the bad steps, which have all the others."""
+    """Samples of four distinct tokens, except at the bad steps, whose samples have all the other tokens."""
 
     bad_steps: list[int] = field(default_factory=list)
 
@@ -48,7 +48,7 @@ class Planted(DataPlugIn, tag="test_planted"):
 def planted(folder, *overrides, bad=BAD):
     settings = "trainer_cfg.train_iters=34", "trainer_cfg.eval_interval=0", "checkpoint_cfg.interval=9"
     model = "model_cfg.num_layers=2", "model_cfg.hidden_dropout=0.1", "optim_cfg.lr=0.03"
-    exp = quick_experiment("", folder, *settings, *model, "monitor_cfg.tensorboard=false", *overrides)
+    exp = quick_experiment("", folder, *settings, *model, f"micro_batch_size={BATCH}", *overrides)
     exp.data_cfg = DataConfig(source=Planted(bad), seq_len=16)
     return exp
 
@@ -122,14 +122,14 @@ def assert_same_where_trained(found, expected):
 
 @pytest.mark.parametrize("layout", [PP2, long_case("model_cfg.parallel.zero=3"), long_case("model_cfg.parallel.tp=2")])
 def test_ranks_go_back_together_even_to_the_start(tmp_path, told_to_skip, ranks, layout):
-    exp = planted(tmp_path, *ROLLING_BACK, layout, "checkpoint_cfg.interval=0")
+    exp = planted(tmp_path, *ROLLING_BACK, layout, "checkpoint_cfg.interval=0", "micro_batch_size=1")
     assert_same_where_trained(run(exp, ranks, 2), told_to_skip)
     assert rollbacks(tmp_path) == [(0, 25, 28)]
 
 
 def test_a_damaged_checkpoint_sends_it_further_back_and_none_is_an_error(tmp_path, told_to_skip):
-    for name in ("further", "none"):
-        run(planted(tmp_path / name, *ROLLING_BACK, "trainer_cfg.exit_at_iter=27", "checkpoint_cfg.keep=None"))
+    run(planted(tmp_path / "further", *ROLLING_BACK, "trainer_cfg.exit_at_iter=27", "checkpoint_cfg.keep=None"))
+    shutil.copytree(tmp_path / "further", tmp_path / "none")
     (tmp_path / "further/checkpoints/step_18/manifest.json").write_text("{")
     assert curve(run(planted(tmp_path / "further", *ROLLING_BACK))) == curve(told_to_skip)
     assert rollbacks(tmp_path / "further") == [(9, 25, 28)]
@@ -164,27 +164,28 @@ def test_tensorboard_loses_the_spike(tmp_path):
 def test_a_new_phase_is_no_spike_and_is_saved(tmp_path, dataset):
     easy = write_dataset(tmp_path / "easy", [[number % 4] * 40 for number in range(60)])
     phases = f"phases=[{{start_step: 21, paths: [{dataset}]}}]"
-    lines = run(quick_experiment(easy, tmp_path / "run", *ROLLING_BACK, phases, "train_iters=25", "lr=0.03"))
+    settings = *ROLLING_BACK, phases, "train_iters=25", "lr=0.03", "micro_batch_size=2", "eval_interval=0"
+    lines = run(quick_experiment(easy, tmp_path / "run", *settings))
     assert min(line["loss"] for line in lines[20:]) > 3 * lines[19]["loss"] and not skipped_steps(tmp_path / "run")
     assert 20 in saved_steps(tmp_path / "run")
 
 
 def write_texts(path, count, letters, **more):
-    dice = random.Random(path.name)
+    rng = random.Random(path.name)
     path.parent.mkdir(exist_ok=True)
     records = [
-        {key: "".join(dice.choices(of, k=30)) for key, of in {"text": letters, **more}.items()} for _ in range(count)
+        {key: "".join(rng.choices(of, k=30)) for key, of in {"text": letters, **more}.items()} for _ in range(count)
     ]
     path.write_text("".join(json.dumps(record) + "\n" for record in records))
 
 
 def on_texts(tmp_path, jolt_at, *overrides):
-    """A run on a folder that starts with one file of easy texts."""
+    """Returns a run on a folder that starts with one file of easy texts."""
     if not (tmp_path / "texts").exists():
         write_texts(tmp_path / "texts/a.jsonl", 400, "ab", body=HARD_LETTERS)
     settings = "lr=0.03", "train_iters=50", "checkpoint_cfg.interval=10", "vocab_size=320", "global_batch_size=8"
-    cache = f"cache_dir={tmp_path / 'cache'}"
-    return jolted(tmp_path / "texts", tmp_path / "run", jolt_at, *ROLLING_BACK, *settings, cache, *overrides)
+    settings += "micro_batch_size=8", f"cache_dir={tmp_path / 'cache'}"
+    return jolted(tmp_path / "texts", tmp_path / "run", jolt_at, *ROLLING_BACK, *settings, *overrides)
 
 
 @pytest.mark.parametrize("change", ["a new file", "text_key=body", long_case("tokenizer")])
@@ -211,8 +212,8 @@ def test_a_little_more_data_leaves_the_level_of_the_loss_known(tmp_path):
     run(on_texts(tmp_path, 0, "exit_at_iter=35"))
     write_texts(tmp_path / "texts/b.jsonl", 6, "ab")
     run(on_texts(tmp_path, 0, "exit_at_iter=36"))
-    watch = saved_training_state(peek_checkpoint(tmp_path / "run")).spikes
-    assert (watch.since_step, len(watch.usual_losses)) == (35, 36)
+    detector = saved_training_state(peek_checkpoint(tmp_path / "run")).spikes
+    assert (detector.since_step, len(detector.usual_losses)) == (35, 36)
 
 
 def write_tokenizer(folder, end):
@@ -255,7 +256,7 @@ def test_a_branch_judges_its_first_loss_by_its_parents(tmp_path):
     assert rollbacks(tmp_path / "run") == [(25, 26, 28)]
 
 
-def test_a_lower_rate_may_go_back_after_the_tries_are_spent(tmp_path):
+def test_a_lower_rate_may_go_back_after_the_tries_are_used_up(tmp_path):
     settings = *ROLLING_BACK, "max_rollbacks=1", "checkpoint_cfg.interval=6"
     with pytest.raises(TrainingError, match="is used up"):
         run(planted(tmp_path, *settings, bad=list(range(26, 32))))
@@ -281,7 +282,7 @@ class NotFinite(LossPlugIn, tag="test_not_finite"):
 
 @pytest.mark.parametrize(("first", "is_loss_finite"), [(15, False), (15, True), (1, False)])
 def test_twelve_batches_in_a_row_that_are_not_finite_are_skipped(tmp_path, first, is_loss_finite):
-    exp = planted(tmp_path, "rollback_on_spike=true", bad=list(range(first, first + 12)))
+    exp = planted(tmp_path, "rollback_on_spike=true", "num_layers=1", bad=list(range(first, first + 12)))
     exp.trainer_cfg.loss = NotFinite(is_loss_finite)
     assert run(exp)[-1]["loss"] < 2
     assert skipped_steps(tmp_path) == list(range(max(first - 1, 1), first + 12))
@@ -318,14 +319,14 @@ def test_it_needs_the_measure_of_a_spike(tmp_path):
 
 
 def decisions(high, steps=3000, **settings):
-    """The ranges that are skipped, on a falling, noisy curve whose loss is `high[step]` at some steps."""
-    cfg, watch, dice, found = TrainerConfig(**settings), SpikeDetector(), random.Random(0), []
+    """Returns the ranges that are skipped, on a falling, noisy curve whose loss is `high[step]` at some steps."""
+    cfg, detector, rng, found = TrainerConfig(**settings), SpikeDetector(), random.Random(0), []
     for step in range(1, steps + 1):
-        loss = high.get(step, 2 + 8 / math.sqrt(step) + dice.gauss(0, 0.05))
-        spike = watch.observe(step, loss, sigmas=6)
-        if spike and (rollback := rollback_for(spike, watch, cfg, optim_id=0)):
-            watch.rollbacks.append(rollback)
-            watch.high_steps, watch.unlisted_high_steps = [], 0
+        loss = high.get(step, 2 + 8 / math.sqrt(step) + rng.gauss(0, 0.05))
+        spike = detector.observe(step, loss, sigmas=6)
+        if spike and (rollback := rollback_for(spike, detector, cfg, optim_id=0)):
+            detector.rollbacks.append(rollback)
+            detector.high_steps, detector.unlisted_high_steps = [], 0
             found.append((rollback.first_skipped, rollback.last_skipped))
     return found
 
@@ -345,7 +346,7 @@ def spikes(*spans, loss=9.0):
         (spikes((100, 134)), [(99, 104), (100, 114), (105, 134)]),
         (spikes((100, 104), (200, 204)), [(99, 104), (195, 204)]),
     ],
-    ids=["none", "brief", "lasting", "not-finite", "longer", "longest", "again"],
+    ids=["none", "brief", "long enough", "not-finite", "longer", "longest", "again"],
 )
 def test_what_is_skipped(high, expected):
     assert decisions(high) == expected

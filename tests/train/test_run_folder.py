@@ -20,7 +20,7 @@ from megatron_pp.train.state import folder_lock
 from megatron_pp.train.state.run_folder import RunFolder
 from tests.helpers import error_of, read_metrics, tiny_experiment, train
 
-QUICK = "train_iters=4", "num_layers=1", "global_batch_size=1", "eval_iters=1", "tensorboard=false"
+QUICK = "train_iters=4", "num_layers=1", "global_batch_size=1", "micro_batch_size=1"
 RUN = Path("run")
 CONFIG = RUN / "config.yaml"
 
@@ -124,7 +124,7 @@ def enter_the_folder():
 
 def test_without_flock_a_first_job_trains_and_a_second_is_refused(dataset, no_flock, monkeypatch):
     train(tiny_experiment(dataset, RUN, *QUICK))
-    monkeypatch.setattr(folder_lock, "LEASE_SECONDS", 2.0)
+    monkeypatch.setattr(folder_lock, "LEASE_SECONDS", 1.5)
     with RunFolder("run", Mesh.alone()):
         assert f"in use by another job (process {os.getpid()} on" in error_of(enter_the_folder)
     enter_the_folder()
@@ -180,7 +180,7 @@ def test_lines_that_a_full_disk_held_back_do_not_arrive_after_a_rollback(dataset
     assert read_metrics("run") == [{"step": 1}, {"step": 2}, {"step": 3, "skipped": 1}]
 
 
-def test_a_layout_json_of_the_users_is_set_aside(dataset):
+def test_a_layout_json_of_the_users_is_quarantined(dataset):
     Path("run").mkdir()
     Path("run/layout.json").write_text('{"mine": 1}')
     train(tiny_experiment(dataset, "run", *QUICK, "parallel.auto=true", "train_iters=1"))

@@ -12,7 +12,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from tests.helpers import error_of, run, train
 from tests.jobs import quick_experiment
 
-SETTINGS = "trainer_cfg.train_iters=5", "checkpoint_cfg.interval=2"
+SETTINGS = "trainer_cfg.train_iters=5", "checkpoint_cfg.interval=2", "monitor_cfg.tensorboard=true"
 
 
 def test_tensorboard_shows_each_metric_once_after_a_resume_that_repeats_steps(tmp_path, dataset):

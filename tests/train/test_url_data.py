@@ -23,12 +23,15 @@ from tests.long import long_case
 from tests.s3_server import ACCESS_KEY, BUCKET, SECRET_KEY, s3  # noqa: F401
 from tests.slow_link import SlowLink
 
-SMALL = "num_layers=1", "train_iters=16", "global_batch_size=4", "micro_batch_size=2", "eval_iters=1", "log_interval=1"
+SMALL = "num_layers=1", "train_iters=16", "global_batch_size=4", "log_interval=1"
 
 
 @pytest.fixture
 def experiment(s3, tmp_path):
-    """Of the data under `root`, which is a URL or the server's own folder. Each sample is a fetch of its own."""
+    """Returns a maker of runs on the data under `root`, which is a URL or the server's own folder.
+
+    Each sample is a fetch of its own.
+    """
     for seed, name in enumerate(("web/0", "web/1", "code", "val")):
         write_pair(s3.objects / name, uneven(20_000, seed), seed)
 
@@ -85,7 +88,7 @@ def test_a_run_moves_between_a_url_and_a_local_copy_and_keeps_no_credentials(s3,
     )
 
 
-def test_an_outage_that_passes_costs_one_warning(s3, experiment, tmp_path, caplog):
+def test_a_short_outage_costs_one_warning(s3, experiment, tmp_path, caplog):
     def restart_once_missed():
         deadline = time.monotonic() + 60
         while not caplog.records and time.monotonic() < deadline:
@@ -102,7 +105,7 @@ def test_an_outage_that_passes_costs_one_warning(s3, experiment, tmp_path, caplo
     assert curve(read_metrics(tmp_path / "run")) == curve(run(experiment(s3.objects, "local", *settings)))
 
 
-def test_an_outage_that_stays_saves_and_stops_and_the_run_resumes_unbroken(s3, experiment, tmp_path, caplog):
+def test_a_long_outage_saves_and_stops_and_the_run_resumes_unbroken(s3, experiment, tmp_path, caplog):
     exp = experiment(f"s3://{BUCKET}", "run", "url_retry_minutes=0.01", "eval_interval=16")
     with pytest.raises(TrainingStopped):
         lm_trainer.train(exp, callbacks=[After(1, s3.kill)])

@@ -18,11 +18,11 @@ from tests.jobs import quick_experiment
 
 @pytest.mark.parametrize("noise", [0.001, 0.05])
 def test_each_spike_in_a_falling_noisy_curve_is_found_once(noise):
-    dice, watch, found = random.Random(0), SpikeDetector(), set()
+    rng, detector, found = random.Random(0), SpikeDetector(), set()
     jumps = {400: 1, 401: 0.8, 402: 0.6, 410: 1, 700: math.nan, 900: -1}
     for step in range(1, 2001):
-        loss = 2 + 8 / math.sqrt(step) + dice.gauss(0, noise) + jumps.get(step, 0)
-        if (spike := watch.observe(step, loss, sigmas=6)) and spike.is_over:
+        loss = 2 + 8 / math.sqrt(step) + rng.gauss(0, noise) + jumps.get(step, 0)
+        if (spike := detector.observe(step, loss, sigmas=6)) and spike.is_over:
             found.add((spike.first_step, spike.last_step))
     assert found == {(400, 402), (410, 410), (700, 700)}
 
@@ -32,7 +32,7 @@ def test_a_spike_between_logged_steps_is_warned_of(tmp_path, dataset, caplog, mo
     real, rises = PackedModel.forward_backward, iter([0] * 11 + [10, 10])
     monkeypatch.setattr(PackedModel, "forward_backward", lambda *args: LossResult(real(*args).loss + next(rises), 1))
     settings = "trainer_cfg.train_iters=13", "trainer_cfg.log_interval=100", f"monitor_cfg.loss_spike_sigmas={sigmas}"
-    run(quick_experiment(dataset, tmp_path, *settings))
+    run(quick_experiment(dataset, tmp_path, *settings, "num_layers=1", "micro_batch_size=2"))
     assert re.findall(r"loss spike at step (\d+)", caplog.text) == (["12"] if is_warned else [])
     assert (f"`megatron-pp data {tmp_path} --step 12`" in caplog.text) == is_warned
 
@@ -61,8 +61,8 @@ def warnings_of(exp, callback):
     ("overrides", "slow", "expected"),
     [
         ([], SlowLayer(1, 0), [("rank 1", "10")]),
-        ([PP2], SlowLayer(0, WINDOW), [("rank 0", "20")]),
-        (["monitor_cfg.straggler_factor=50"], SlowLayer(1, 0), []),
+        ([PP2, "global_batch_size=1"], SlowLayer(0, WINDOW), [("rank 0", "20")]),
+        (["monitor_cfg.straggler_factor=50", f"train_iters={WINDOW + 1}"], SlowLayer(1, 0), []),
     ],
     ids=["slower-than-its-replica", "slower-than-before", "within-the-factor"],
 )

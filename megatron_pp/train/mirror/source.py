@@ -177,7 +177,7 @@ class MirrorSource(RemoteSource):
             raise cannot_download_to(run, error) from error
 
     def _abandon_unless_shared(self, folder: Path, is_before_the_fork: bool) -> None:
-        """Quarantines a local checkpoint if the mirror has another of that step, or has none and it follows the fork."""
+        """Quarantines a local checkpoint that differs from the mirror's, or that the mirror lacks after the fork."""
         ours, theirs = manifest_bytes_in(folder), self._manifest_there(folder)
         if ours and ours != theirs and (theirs or not is_before_the_fork):
             quarantine(folder, ABANDONED_SUFFIX)
