@@ -1,6 +1,7 @@
 """Tiny models written by transformers, to compare against."""
 
 import copy
+from pathlib import Path
 
 import torch
 import transformers
@@ -98,7 +99,7 @@ def reference_fields(name, **changes):
 
 @torch.no_grad()
 def moved_off_its_start(model):
-    """Norms, biases and sinks too, so that a swap of two shows."""
+    """Randomises every parameter, norms, biases and sinks included, so that a swap of two shows."""
     torch.manual_seed(0)
     for key, parameter in model.named_parameters():
         parameter.normal_(1.0 if "norm" in key and parameter.any() else 0.0, 0.2)
@@ -108,7 +109,27 @@ def moved_off_its_start(model):
     return model
 
 
+_SAVED = {}
+
+
 def save_reference(folder, name="llama", dtype=torch.float32, changes=None, **save_options):
+    """Saves a tiny model with transformers, and returns it. A model that this process has saved before is copied."""
+    folder = Path(folder)
+    if folder.exists() and any(folder.iterdir()):  # transformers decides which of those files stay
+        return _build_and_save(folder, name, dtype, changes, save_options)
+    key = repr((name, dtype, changes, save_options))
+    if key not in _SAVED:
+        model = _build_and_save(folder, name, dtype, changes, save_options)
+        _SAVED[key] = model, {path.name: path.read_bytes() for path in folder.iterdir()}, torch.get_rng_state()
+    model, files, random_state = _SAVED[key]
+    folder.mkdir(parents=True, exist_ok=True)
+    for filename, content in files.items():
+        (folder / filename).write_bytes(content)
+    torch.set_rng_state(random_state)  # so that a test draws the same numbers whichever tests ran before it
+    return copy.deepcopy(model)
+
+
+def _build_and_save(folder, name, dtype, changes, save_options):
     config = transformers.AutoConfig.for_model(FAMILIES[name][0], **reference_fields(name, **changes or {}))
     model = moved_off_its_start(transformers.AutoModelForCausalLM.from_config(config))
     for parameter in model.parameters():  # selection biases stay fp32, as in published folders
@@ -126,7 +147,7 @@ def load_reference(folder):
 
 
 def one_tensor_an_expert(tensors):
-    """transformers stacks a layer's experts in memory. gpt-oss's are [experts, in, out], with gate and up as one."""
+    """Unstacks the experts of a loaded model. gpt-oss's stacks are [experts, in, out], with gate and up as one."""
     apart = {name: tensor for name, tensor in tensors.items() if ".experts." not in name}
     is_gpt_oss = any(name.endswith("proj_bias") for name in tensors)
     for name in tensors.keys() - apart.keys():

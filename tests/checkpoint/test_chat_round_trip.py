@@ -33,12 +33,18 @@ TEMPLATES = {
 }
 CASES = [*((name, False) for name in TEMPLATES), *((name, True) for name in ("qwen3.5", "qwen3.5-moe", "gemma3"))]
 LORA = "model_cfg.lora={rank: 16, alpha: 16, modules_to_save: [lm_head]}"
+SHORT_CHAT = "seq_len=96", "global_batch_size=1", "micro_batch_size=1"
 
 
-def save_base(folder, family, is_multimodal, template, start, stops):
+def save_base(folder, family, is_multimodal, template, start, stops, layers=4):
     """Its config has the stops that the published model's has."""
     tokenizer = save_byte_tokenizer(folder, template, start, stops)
-    changes = {"vocab_size": 320, "hidden_size": 64, "bos_token_id": tokenizer.bos_token_id}
+    changes = {
+        "vocab_size": 320,
+        "hidden_size": 64,
+        "num_hidden_layers": layers,
+        "bos_token_id": tokenizer.bos_token_id,
+    }
     changes |= {"eos_token_id": tokenizer.convert_tokens_to_ids(list(stops))}
     changes |= {"sliding_window": 512} if family in ("mistral-window", "gpt-oss", "gemma3", "olmo3") else {}
     (save_multimodal if is_multimodal else save_reference)(folder, family, changes=changes)
@@ -48,9 +54,8 @@ def save_base(folder, family, is_multimodal, template, start, stops):
 def tune(folder, base, *settings):
     path = save_jsonl(folder / "chats.jsonl", [{"messages": CHAT}])
     steps = "train_iters=120", "global_batch_size=2", "micro_batch_size=2", "optim_cfg.lr=5e-3", "val_fraction=0"
-    exp = tiny_experiment(path, folder / "run", f"model_cfg.pretrained={base}", *steps, *settings)
-    exp.data_cfg.seq_len = 384 if "strftime_now" in (base / "chat_template.jinja").read_text() else 256
-    run(exp)
+    seq_len = 384 if "strftime_now" in (base / "chat_template.jinja").read_text() else 256
+    run(tiny_experiment(path, folder / "run", f"model_cfg.pretrained={base}", *steps, f"seq_len={seq_len}", *settings))
     return folder / "run"
 
 
@@ -59,13 +64,13 @@ def assert_answers_and_stops(model, tokenizer, stops):
         prompt = tokenizer.apply_chat_template(CHAT[:index], add_generation_prompt=True, return_tensors="pt")
         with torch.no_grad():
             new = model.generate(**prompt, max_new_tokens=48, do_sample=False)[0, prompt["input_ids"].shape[1] :]
-        whole = tokenizer.apply_chat_template(CHAT[: index + 1], tokenize=False)
-        answer = whole.removeprefix(tokenizer.decode(prompt["input_ids"][0])).rstrip()
+        rendered = tokenizer.apply_chat_template(CHAT[: index + 1], tokenize=False)
+        answer = rendered.removeprefix(tokenizer.decode(prompt["input_ids"][0])).rstrip()
         assert tokenizer.decode(new) == (answer if answer.endswith(stops) else f"{answer}<|user|>")
 
 
-def check_round_trip(folder, base, stops, is_lora):
-    tuned = tune(folder, base, *([LORA] if is_lora else []))
+def check_round_trip(folder, base, stops, is_lora, *settings):
+    tuned = tune(folder, base, *settings, *([LORA] if is_lora else []))
     exported = export(tuned, folder / "exported")
     assert config_in(exported)["architectures"] == config_in(base)["architectures"]
     tokenizer = transformers.AutoTokenizer.from_pretrained(exported)
@@ -87,15 +92,18 @@ def test_with_its_published_template(tmp_path, family, is_multimodal, is_lora):
 
 def test_with_a_template_that_closes_no_turn(tmp_path):
     stops = "</s>", "<|user|>"
-    check_round_trip(tmp_path, save_base(tmp_path / "base", "llama", False, SPEAKERS + OPEN, "<s>", stops), stops, True)
+    base = save_base(tmp_path / "base", "llama", False, SPEAKERS + OPEN, "<s>", stops, layers=2)
+    check_round_trip(tmp_path, base, stops, True, *SHORT_CHAT)
 
 
 def test_an_adapter_brings_the_template_and_stop_that_its_base_lacks(tmp_path, capsys):
     stops = "</s>", "<|user|>"
     base = save_base(tmp_path / "base", "llama", False, "{{ messages[0].content }}", "<s>", stops)
-    save_reference(base, "llama", changes={"vocab_size": 320, "hidden_size": 64, "eos_token_id": 256})
+    save_reference(
+        base, "llama", changes={"vocab_size": 320, "hidden_size": 64, "num_hidden_layers": 2, "eos_token_id": 256}
+    )
     save_byte_tokenizer(tmp_path / "tokenizer", SPEAKERS + OPEN, "<s>", stops)
-    tuned = tune(tmp_path, base, LORA, f"data_cfg.tokenizer={tmp_path / 'tokenizer'}")
+    tuned = tune(tmp_path, base, LORA, *SHORT_CHAT, f"data_cfg.tokenizer={tmp_path / 'tokenizer'}")
     adapter = export(tuned, tmp_path / "adapter", "--adapter-only")
     model = load_by_its_class(base)
     model.generation_config = transformers.GenerationConfig.from_pretrained(adapter)
@@ -128,7 +136,7 @@ def test_an_export_has_the_plain_format_of_training(tmp_path, capsys, tokenizer,
         save_byte_tokenizer(tokenizer := str(tmp_path / "tokenizer"), None, "<s>", ["</s>"])
     path, text = save_jsonl(tmp_path / "a.jsonl", records), save_jsonl(tmp_path / "b.jsonl", [{"text": "plain"}])
     settings = f"tokenizer={tokenizer}", "vocab_size=258", "seq_len=320", "val_fraction=0", "train_iters=1"
-    settings += "num_layers=1", "global_batch_size=1"
+    settings += "num_layers=1", "global_batch_size=1", "micro_batch_size=1"
     run(tiny_experiment(path, tmp_path / "parent", *settings))
     run(tiny_experiment(text, tmp_path / "child", *settings, f"init_from={tmp_path / 'parent'}"))
     theirs = transformers.AutoTokenizer.from_pretrained(export(tmp_path / "child", tmp_path / "exported"))

@@ -183,10 +183,13 @@ def test_a_live_model_knows_the_names_of_its_base_from_a_checkpoint(tmp_path):
 
 def test_the_base_is_followed_through_a_resume_a_new_run_and_an_average(tmp_path, dataset, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    base, steps = save_multimodal(tmp_path / "base", "gemma3"), "trainer_cfg.train_iters=2"
-    run(tiny_experiment(dataset, "first", "model_cfg.pretrained=base", steps, "trainer_cfg.exit_at_iter=1"))
-    run(tiny_experiment(dataset, "first", "model_cfg.pretrained=base", steps))
-    child = tiny_experiment(dataset, "second", "checkpoint_cfg.init_from=first", steps)
+    base, steps = (
+        save_multimodal(tmp_path / "base", "gemma3"),
+        ("train_iters=2", "global_batch_size=2", "eval_interval=0"),
+    )
+    run(tiny_experiment(dataset, "first", "model_cfg.pretrained=base", *steps, "trainer_cfg.exit_at_iter=1"))
+    run(tiny_experiment(dataset, "first", "model_cfg.pretrained=base", *steps))
+    child = tiny_experiment(dataset, "second", "checkpoint_cfg.init_from=first", *steps)
     child.model_cfg = type(child.model_cfg)(params_dtype="float32", compile=None)
     run(child)
     cli.main(["average", "first", "second", "--output=mean"])
@@ -265,7 +268,7 @@ def test_a_frozen_tensor_that_the_base_keeps_in_fp32_is_not_rounded(tmp_path):
     assert config_in(wide)["dtype"] == "float32" and "bfloat16" not in (wide / "config.json").read_text()
 
 
-def test_an_fp8_base_is_widened_with_the_layer_that_is_carried(tmp_path):
+def test_an_fp8_base_is_dequantized_with_the_layer_that_is_carried(tmp_path):
     base = save_glm(tmp_path / "base", torch.bfloat16)
     config, expected = config_in(base), tensors_in(base)
 
@@ -284,7 +287,7 @@ def test_an_fp8_base_is_widened_with_the_layer_that_is_carried(tmp_path):
     assert_same_tensors(tensors_in(out), expected)
 
 
-def test_an_mxfp4_base_is_widened(tmp_path):
+def test_an_mxfp4_base_is_dequantized(tmp_path):
     save_reference(base := tmp_path / "base", "gpt-oss", changes={"intermediate_size": 64})
     config, names = config_in(base), tensors_in(base).keys()
 

@@ -1,10 +1,8 @@
+import multiprocessing
 import os
 import pickle
 import resource
 import shutil
-import signal
-import subprocess
-import sys
 
 import pytest
 import torch
@@ -12,9 +10,11 @@ import torch.distributed as dist
 
 from megatron_pp import PackedModel
 from megatron_pp.checkpoint.manifest import Manifest, describe_file
+from megatron_pp.distributed.mesh import Mesh
+from megatron_pp.train.state.run_folder import RunFolder
 from tests.helpers import PP2, curve, error_of, read_metrics, run, tiny_experiment, tiny_model, train
 
-SETTINGS = "trainer_cfg.train_iters=6", "checkpoint_cfg.interval=2"
+SETTINGS = "model_cfg.num_layers=2", "global_batch_size=4", "trainer_cfg.train_iters=6", "checkpoint_cfg.interval=2"
 
 
 @pytest.fixture(scope="module")
@@ -92,7 +92,9 @@ def test_a_newer_format_is_refused_rather_than_passed_over(folder, dataset, monk
     with monkeypatch.context() as patch:
         patch.setattr("megatron_pp.checkpoint.manifest.CHECKPOINT_FORMAT_VERSION", 3)
         saved.write(newest)
-    assert "format version 3, and this release reads up to 2" in error_of(train, tiny_experiment(dataset, folder))
+    assert "format version 3, and this release reads up to 2" in error_of(
+        train, tiny_experiment(dataset, folder, *SETTINGS)
+    )
 
 
 def test_a_flipped_byte_in_the_format_version_is_damage_like_any_other(folder, dataset, template, caplog):
@@ -123,7 +125,7 @@ def test_loading_never_runs_a_pickle_even_with_valid_checksums(folder, tmp_path,
     manifest = Manifest.read(checkpoint)
     manifest.files[name] = describe_file(checkpoint / name)
     manifest.write(checkpoint)
-    assert "refusing to read" in error_of(PackedModel(tiny_model()).load_checkpoint, checkpoint)
+    assert "refusing to read" in error_of(PackedModel(tiny_model(num_layers=2)).load_checkpoint, checkpoint)
     assert not (tmp_path / "sprung").exists()
 
 
@@ -138,36 +140,38 @@ def error_with_no_room_on_the_last_rank(exp):
 
 
 @pytest.mark.parametrize(("world_size", "background"), [(1, False), (2, True)])
-def test_a_lasting_fault_stops_every_rank_soon_and_spares_earlier_checkpoints(
+def test_a_permanent_fault_stops_every_rank_soon_and_spares_earlier_checkpoints(
     folder, dataset, ranks, world_size, background
 ):
     before = contents(folder / "checkpoints")
     overrides = "interval=50", "keep=1", f"background={background}"
-    exp = tiny_experiment(dataset, folder, "trainer_cfg.train_iters=1000", *(f"checkpoint_cfg.{o}" for o in overrides))
-    exp.trainer_cfg.global_batch_size, exp.trainer_cfg.eval_interval = 2, 0
+    settings = *SETTINGS, "train_iters=1000", "eval_interval=0", f"global_batch_size={2 * world_size}"
+    exp = tiny_experiment(dataset, folder, *settings, *(f"checkpoint_cfg.{override}" for override in overrides))
     for message in ranks.run(world_size, error_with_no_room_on_the_last_rank, exp):
         assert "step_50: File too large; earlier checkpoints are intact" in message
     assert contents(folder / "checkpoints") == before
     assert read_metrics(folder)[-1]["step"] < 100  # it did not wait for the next save
 
 
-HOLD_THE_LOCK = """
-import sys
-from megatron_pp.train.state.run_folder import RunFolder
-from megatron_pp.distributed.mesh import Mesh
-with RunFolder(sys.argv[1], Mesh.alone()):
-    print("locked", flush=True)
-    sys.stdin.read()
-"""
+def hold_the_lock(folder, pipe):
+    with RunFolder(str(folder), Mesh.alone()):
+        pipe.send("locked")
+        pipe.recv()
 
 
 def test_a_second_job_is_refused_until_the_first_is_killed(folder, dataset, template):
     exp, before = tiny_experiment(dataset, folder, *SETTINGS), contents(folder)
-    with subprocess.Popen(
-        [sys.executable, "-c", HOLD_THE_LOCK, folder], stdin=subprocess.PIPE, stdout=subprocess.PIPE
-    ) as first:
-        assert first.stdout.readline() == b"locked\n"
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["tests.helpers", "torch._dynamo"])  # the ranks share this server
+    ours, theirs = context.Pipe()
+    first = context.Process(target=hold_the_lock, args=(folder, theirs))
+    first.start()
+    theirs.close()
+    try:
+        assert ours.recv() == "locked"
         assert f"in use by another job (process {first.pid} on" in error_of(train, exp)
         assert contents(folder) == before
-        first.send_signal(signal.SIGKILL)
+    finally:
+        first.kill()
+        first.join()
     assert curve(run(exp)) == curve(template[1])

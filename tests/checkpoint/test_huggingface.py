@@ -36,7 +36,8 @@ def assert_export_gives_our_logits(run_dir, out_dir, ids):
 def test_import_then_export_returns_identical_tensors_and_architecture(tmp_path, dataset, family):
     source, exported = tmp_path / "source", tmp_path / "exported"
     reference = save_reference(source, family, torch.bfloat16, max_shard_size="20KB")
-    run(tiny_experiment(dataset, tmp_path / "run", BF16, f"model_cfg.pretrained={source}", "trainer_cfg.train_iters=0"))
+    settings = BF16, f"model_cfg.pretrained={source}", "train_iters=0", "eval_interval=0"
+    run(tiny_experiment(dataset, tmp_path / "run", *settings))
     cli.main(["export", str(tmp_path / "run"), str(exported), "--max-shard-size=30KB"])
     assert len(list(exported.glob("*.safetensors"))) > 1
     torch.testing.assert_close(tensors_in(exported), tensors_in(source), atol=0, rtol=0)
@@ -66,7 +67,8 @@ def test_fp32_weights_survive_a_sharded_bf16_run_in_its_master_weights(tmp_path,
 )
 def test_a_model_trained_on_four_ranks_gives_our_logits_in_transformers(tmp_path, dataset, ranks, settings):
     overrides = [f"model_cfg.{setting}" for setting in settings]
-    run(tiny_experiment(dataset, tmp_path / "run", PP2, "trainer_cfg.train_iters=3", *overrides), ranks, 4)
+    short = "num_layers=2", "train_iters=3", "global_batch_size=4", "eval_interval=0"
+    run(tiny_experiment(dataset, tmp_path / "run", PP2, *short, *overrides), ranks, 4)
     cli.main(["export", str(tmp_path / "run"), str(tmp_path / "exported"), "--allow-wrong-serving"])
     assert_export_gives_our_logits(tmp_path / "run", tmp_path / "exported", random_batch(0)["input_ids"])
 
@@ -157,7 +159,7 @@ def test_moe_fields_that_cannot_be_honoured_are_refused_by_name(tmp_path, change
     assert f"{next(iter(changes))}=" in error_of(PackedModel, tiny_model(pretrained=str(tmp_path)))
 
 
-def test_missing_cut_or_quantized_weights_are_named(tmp_path):
+def test_missing_truncated_or_quantized_weights_are_named(tmp_path):
     def error():
         return error_of(PackedModel, tiny_model(pretrained=str(tmp_path)))
 

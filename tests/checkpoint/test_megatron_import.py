@@ -373,13 +373,13 @@ def test_overrides_must_set_all_that_no_shape_tells(megatron_run, tmp_path, caps
     model += ["num_query_groups=2", "moe.num_experts=4", "moe.ffn_hidden_size=24", "--weights-only"]
     routing = ["top_k=2", "score_function=softmax", "normalize_top_k=true", "routing_scale=1", "num_groups=1"]
     routing = [f"model_cfg.moe.{it}" for it in (*routing, "swiglu_limit=None")]
-    whole = [*model, *routing, *PLAIN]
+    complete = [*model, *routing, *PLAIN]
     for left_out in [*QWEN2[-6:], *routing]:
-        error = refusal(capsys, bare, tmp_path / "no", *(it for it in whole if it != left_out))
+        error = refusal(capsys, bare, tmp_path / "no", *(it for it in complete if it != left_out))
         assert f"{left_out.partition('=')[0]}, which no shape tells" in error
-    assert "pass --arg swiglu=" in refusal(capsys, bare, tmp_path / "no", *whole[:-1])
-    assert "swiglu=False is not supported" in refusal(capsys, bare, tmp_path / "no", *whole, "--arg=swiglu=false")
-    assert_close(model_of(imported(bare, tmp_path / "ours", *whole)).forward([BATCH]), [logits])
+    assert "pass --arg swiglu=" in refusal(capsys, bare, tmp_path / "no", *complete[:-1])
+    assert "swiglu=False is not supported" in refusal(capsys, bare, tmp_path / "no", *complete, "--arg=swiglu=false")
+    assert_close(model_of(imported(bare, tmp_path / "ours", *complete)).forward([BATCH]), [logits])
 
 
 def test_a_config_is_refused_where_megatron_computes_otherwise(megatron_run, tmp_path, capsys):
@@ -425,8 +425,8 @@ def test_the_user_can_replace_a_saved_argument(megatron_run, with_saved_args, tm
     _, logits, _ = megatron_run("mixtral")
     source = with_saved_args("mixtral", moe_expert_capacity_factor=2.0, rotary_base=5)
     assert "did you mean rotary_base?" in refusal(capsys, source, tmp_path / "ours", "--arg", "rotary_bas=100")
-    halves = "model_cfg.latent_attention.interleaved_rotary=false"
-    assert "neighbouring features" in refusal(capsys, megatron_run("latent")[0], tmp_path / "ours", halves)
+    not_interleaved = "model_cfg.latent_attention.interleaved_rotary=false"
+    assert "neighbouring features" in refusal(capsys, megatron_run("latent")[0], tmp_path / "ours", not_interleaved)
     assert "optim_cfg.lr does not" in refusal(capsys, megatron_run("mixtral")[0], tmp_path / "ours", "lr=1")
     folder = imported(source, tmp_path / "ours", "--arg", "moe-expert-capacity-factor=None", "rope_theta=100")
     assert "model_cfg.rope_theta is 5.0 there and 100.0 here" in capsys.readouterr().err

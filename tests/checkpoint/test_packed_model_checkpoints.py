@@ -31,12 +31,12 @@ def step(model, seed=0):
 
 @given(st.lists(st.integers(1, 6), min_size=1, max_size=3), st.data())
 def test_boxes_cover_a_flat_range_exactly(shape, data):
-    whole = torch.arange(math.prod(shape)).view(shape)
-    start, stop = sorted(data.draw(st.tuples(*[st.integers(0, whole.numel())] * 2)))
+    full = torch.arange(math.prod(shape)).view(shape)
+    start, stop = sorted(data.draw(st.tuples(*[st.integers(0, full.numel())] * 2)))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(state_chunks, "_MAX_CHUNK_ELEMENTS", data.draw(st.integers(1, 50)))
         boxes = list(state_chunks.boxes(shape, start, stop))
-    parts = [whole[tuple(slice(at, at + size) for at, size in zip(*box, strict=True))] for box in boxes]
+    parts = [full[tuple(slice(at, at + size) for at, size in zip(*box, strict=True))] for box in boxes]
     assert [value for part in parts for value in part.flatten().tolist()] == list(range(start, stop))
 
 
@@ -59,15 +59,15 @@ def save_wrapped(path):
 @pytest.mark.filterwarnings("ignore:torch.distributed is")
 def test_pytorchs_own_tools_find_every_layer_under_plain_names_and_shapes(tmp_path, ranks):
     ranks.run(4, save_wrapped, tmp_path / "checkpoint")
-    dcp_to_torch_save(tmp_path / "checkpoint", tmp_path / "whole.pt")
+    dcp_to_torch_save(tmp_path / "checkpoint", tmp_path / "full.pt")
     expected = {}
     for name, weight in weights_of(PackedModel(tiny_model(params_dtype="bfloat16"))).items():
         expected |= {f"model.{name}": weight, f"optimizer.master.{name}": weight.float()}
         expected |= {f"optimizer.{moment}.{name}": torch.zeros(weight.shape) for moment in ("exp_avg", "exp_avg_sq")}
-    torch.testing.assert_close(torch.load(tmp_path / "whole.pt"), expected, atol=0, rtol=0)
+    torch.testing.assert_close(torch.load(tmp_path / "full.pt"), expected, atol=0, rtol=0)
 
 
-def test_a_background_save_holds_the_state_of_its_call_and_appears_only_when_whole(tmp_path, monkeypatch):
+def test_a_background_save_holds_the_state_of_its_call_and_appears_only_when_complete(tmp_path, monkeypatch):
     may_write, write = threading.Event(), saver.write_chunks
     monkeypatch.setattr(saver, "write_chunks", lambda *args: may_write.wait(60) and write(*args))
     model = PackedModel(tiny_model(), OPTIM)
@@ -87,7 +87,7 @@ def test_the_trainer_writes_in_the_background_unless_told_not_to(tmp_path, datas
     threads, write = [], saver.write_chunks
     monkeypatch.setattr(saver, "write_chunks", lambda *args: threads.append(threading.current_thread()) or write(*args))
     run(tiny_experiment(dataset, tmp_path, "trainer_cfg.train_iters=1", f"checkpoint_cfg.background={background}"))
-    assert [thread is not threading.main_thread() for thread in threads] == [False, background]  # after the trial
+    assert [thread is not threading.main_thread() for thread in threads] == [False, background]  # after the preflight
 
 
 def test_misuse_is_refused_without_losing_anything(tmp_path):

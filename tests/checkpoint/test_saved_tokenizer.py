@@ -1,4 +1,4 @@
-"""A checkpoint is whole by itself: tokenizer, chat template and stop tokens."""
+"""A checkpoint is self-contained: it has its tokenizer, chat template and stop tokens."""
 
 import json
 import shutil

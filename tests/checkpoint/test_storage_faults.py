@@ -1,4 +1,4 @@
-"""A storage fault that passes costs a run nothing."""
+"""A transient storage fault costs a run nothing."""
 
 import builtins
 import contextlib
@@ -87,7 +87,7 @@ def train_despite(exp, folder, number):
     [
         long_case(1, ["background=true", "num_layers=1"]),
         long_case(1, ["background=false", "num_layers=1", "lora.rank=2", "train_iters=2"]),
-        (2, [PP2]),
+        (2, [PP2, "train_iters=2"]),
     ],
     ids=["background", "lora", "second-rank"],
 )

@@ -1,4 +1,4 @@
-"""Commands never take an older step, an untrained one or one that its run set aside, unless the user says so."""
+"""Commands never take an older step, an untrained one or one that its run quarantined, unless the user says so."""
 
 import shutil
 
@@ -15,7 +15,7 @@ SMALL = "model_cfg.num_layers=1", "global_batch_size=2", "eval_interval=0"
 LAST_IS_LOST = {
     "flipped bit": lambda last: flip_a_bit(last / "__0_0.distcp"),
     "no manifest": lambda last: (last / "manifest.json").unlink(),
-    "set aside by a resume": lambda last: last.rename(f"{last}.damaged"),
+    "quarantined by a resume": lambda last: last.rename(f"{last}.damaged"),
     "suspect": lambda last: last.rename(f"{last}.suspect"),
 }
 

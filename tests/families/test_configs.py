@@ -29,6 +29,7 @@ from tests.helpers import error_of, random_batch, run, tiny_experiment, tiny_mod
 from tests.references import BEYOND_LLAMA, load_reference, save_reference
 
 IDS = random_batch(0, length=40)["input_ids"]
+SHORT = "global_batch_size=2", "eval_interval=0"
 
 
 def resolved(folder, config, **more):
@@ -176,7 +177,7 @@ SIGMOID = "moe={score_function: sigmoid, ffn_hidden_size: 20, %s}"
 @pytest.mark.filterwarnings("ignore:Initializing zero-element tensors")
 def test_a_model_from_scratch_is_exported_to_the_family_that_holds_it(tmp_path, dataset, settings, kind):
     overrides = [f"model_cfg.{setting}" for setting in settings]
-    run(tiny_experiment(dataset, tmp_path / "run", "trainer_cfg.train_iters=2", *overrides))
+    run(tiny_experiment(dataset, tmp_path / "run", *SHORT, "trainer_cfg.train_iters=2", *overrides))
     cli.main(["export", str(tmp_path / "run"), str(tmp_path / "out"), "--allow-wrong-serving"])
     assert json.loads((tmp_path / "out" / "config.json").read_text())["model_type"] == kind
     assert_export_gives_our_logits(tmp_path / "run", tmp_path / "out", IDS)
@@ -199,7 +200,7 @@ def test_a_model_that_no_family_holds_trains_after_a_warning_and_is_not_exported
     tmp_path, dataset, capsys, caplog, setting
 ):
     with caplog.at_level(logging.WARNING):
-        assert run(tiny_experiment(dataset, tmp_path / "run", f"model_cfg.{setting}", "trainer_cfg.train_iters=1"))
+        assert run(tiny_experiment(dataset, tmp_path / "run", *SHORT, f"model_cfg.{setting}", "train_iters=1"))
     key = setting.partition("=")[0]
     assert key in caplog.text and "cannot be exported" in caplog.text
     with pytest.raises(SystemExit):

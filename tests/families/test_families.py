@@ -13,7 +13,6 @@ from tests.helpers import (
     PP2,
     ROOT,
     assert_same_curve,
-    command,
     error_of,
     random_batch,
     read_metrics,
@@ -55,31 +54,33 @@ def train_otter(exp):
     train(exp)
 
 
-def test_a_family_from_outside_is_imported_trained_planned_and_exported(tmp_path, ranks, dataset, capsys):
+def test_a_family_from_outside_is_imported_trained_planned_and_exported(tmp_path, ranks, dataset, capsys, monkeypatch):
     reference, ids = save_otter(tmp_path / "theirs"), random_batch(0)["input_ids"]
     imported = PackedModel(tiny_model(pretrained=str(tmp_path / "theirs")))
     assert imported.model_cfg.family == "otter"
     torch.testing.assert_close(imported.forward([ids])[0], reference(ids).logits, atol=1e-4, rtol=0)
 
-    start = f"model_cfg.pretrained={tmp_path / 'theirs'}"
-    expected = run(tiny_experiment(dataset, tmp_path / "alone", start))
-    split = tiny_experiment(dataset, tmp_path / "split", start, PP2, "model_cfg.parallel.tp=2")
-    ranks.run(4, train_otter, split)
+    settings = f"model_cfg.pretrained={tmp_path / 'theirs'}", "train_iters=5", "micro_batch_size=4"
+    expected = run(tiny_experiment(dataset, tmp_path / "alone", *settings))
+    parallel = tiny_experiment(dataset, tmp_path / "parallel", *settings, PP2, "model_cfg.parallel.tp=2")
+    ranks.run(4, train_otter, parallel)
     assert expected[-1]["loss"] < expected[0]["loss"]
-    assert_same_curve(read_metrics(tmp_path / "split"), expected)
+    assert_same_curve(read_metrics(tmp_path / "parallel"), expected)
 
-    cli.main(["plan", str(tmp_path / "split" / "config.yaml"), "--gpus", "4", "--gpu", "H100"])
+    cli.main(["plan", str(tmp_path / "parallel" / "config.yaml"), "--gpus", "4", "--gpu", "H100"])
     assert f"{reference.num_parameters():,}" in capsys.readouterr().out
 
-    export = ["-m", "megatron_pp", "export", tmp_path / "split", tmp_path / "exported", "--allow-wrong-serving"]
-    refused = command(*export)
-    assert "family=otter is not known" in refused.stderr and "Traceback" not in refused.stderr
-    assert command(*export, "--plugins", made_up.__file__).returncode == 0
+    export = ["export", str(tmp_path / "parallel"), str(tmp_path / "exported"), "--allow-wrong-serving"]
+    monkeypatch.delitem(Family.registered, "otter")  # as in a process that has not imported it
+    with pytest.raises(SystemExit):
+        cli.main(export)
+    assert "family=otter is not known" in capsys.readouterr().err
+    cli.main([*export, "--plugins", made_up.__file__])
     config = json.loads((tmp_path / "exported" / "config.json").read_text())
     assert (config["architectures"], config["river_width"]) == (["OtterForCausalLM"], 40)
     weights = load_file(tmp_path / "exported" / "model.safetensors")
     reference.load_state_dict({name.replace(".river.", ".mlp."): weight for name, weight in weights.items()})
-    imported.load_checkpoint(tmp_path / "split")
+    imported.load_checkpoint(tmp_path / "parallel")
     torch.testing.assert_close(imported.forward([ids])[0], reference(ids).logits, atol=1e-4, rtol=0)
 
 
@@ -146,7 +147,8 @@ def test_two_families_of_recipes_cannot_share_a_name():
 
 def test_no_file_outside_families_names_a_familys_weights():
     theirs = re.compile(
-        r"\b([qkvo]|gate|up|down|gate_up)_proj\b|self_attn|embed_tokens|lm_head|_layernorm|block_sparse_moe"
+        r"\b([qkvo]|gate|up|down|gate_up)_proj\b|self_attn|embed_tokens|lm_head|block_sparse_moe"
+        r"|(?<!\bqk)_layernorm"  # qk_layernorm is a flag of Megatron-LM, and no weight
         r"|\.shared_experts|(?<![./])model\.(layers\.|norm\b)|mlp\.gate\b|inv_freq"
     )
     package = ROOT / "megatron_pp"

@@ -25,15 +25,15 @@ def weights_of_import(folder, **parallel):
 
 
 def assert_imports_as(folder, expected, ranks):
-    """Under tp and data ranks, a rank's part starts and ends inside blocks."""
-    torch.testing.assert_close(ranks.run(4, weights_of_split_import, folder)[0], expected, atol=0, rtol=0)
+    """Under tensor and data parallelism, a rank's shard starts and ends inside blocks."""
+    torch.testing.assert_close(ranks.run(4, weights_of_sharded_import, folder)[0], expected, atol=0, rtol=0)
 
 
-def weights_of_split_import(folder):
+def weights_of_sharded_import(folder):
     return weights_of_import(folder, tp=2)
 
 
-def test_block_scaled_fp8_is_widened_also_where_the_last_block_is_short(tmp_path, ranks):
+def test_block_scaled_fp8_is_dequantized_also_where_the_last_block_is_short(tmp_path, ranks):
     save_reference(tmp_path, "deepseek-v3")
     stored, expected, (rows, columns) = load_file(tmp_path / WEIGHTS), load_file(tmp_path / WEIGHTS), (8, 5)
     for name in [name for name in stored if "_proj" in name]:
@@ -53,7 +53,7 @@ def test_block_scaled_fp8_is_widened_also_where_the_last_block_is_short(tmp_path
     assert "up_proj.weight is F8_E4M3" in error_of(weights_of_import, tmp_path)
 
 
-def test_mxfp4_experts_are_widened_as_transformers_does(tmp_path, ranks):
+def test_mxfp4_experts_are_dequantized_as_transformers_does(tmp_path, ranks):
     save_reference(tmp_path, "gpt-oss", changes={"intermediate_size": 64})
     stored, expected = load_file(tmp_path / WEIGHTS), load_file(tmp_path / WEIGHTS)
     for name in [name for name in stored if name.endswith("_proj")]:
@@ -94,12 +94,12 @@ def test_a_multimodal_folder_gives_its_text_model_and_adapters_that_peft_loads(
 ):
     kind, base = FAMILIES[family][0].removesuffix("_text"), tmp_path / "base"
     config = transformers.AutoConfig.for_model(kind, text_config=reference_fields(family), **fields)
-    whole = moved_off_its_start(transformers.AutoModelForImageTextToText.from_config(config))
-    whole.save_pretrained(base)
+    multimodal = moved_off_its_start(transformers.AutoModelForImageTextToText.from_config(config))
+    multimodal.save_pretrained(base)
     with caplog.at_level(logging.INFO, "megatron_pp"):
         ours = PackedModel(tiny_model(pretrained=str(base), lora=LoRAConfig(rank=2, save_dtype="float32")))
     assert f"its text model is taken, and {left_out} (" in caplog.text
-    torch.testing.assert_close(ours.forward([IDS])[0], whole(IDS).logits, atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(ours.forward([IDS])[0], multimodal(IDS).logits, atol=1e-4, rtol=1e-4)
 
     wake_adapters(ours).save_adapter(tmp_path / "ours")
     ours.save_checkpoint(tmp_path / "saved")
@@ -110,10 +110,10 @@ def test_a_multimodal_folder_gives_its_text_model_and_adapters_that_peft_loads(
         config.text_config.max_position_embeddings,
         config.text_config.eos_token_id,
     )
-    theirs = peft.PeftModel.from_pretrained(type(whole).from_pretrained(base), tmp_path / "ours")
+    theirs = peft.PeftModel.from_pretrained(type(multimodal).from_pretrained(base), tmp_path / "ours")
     torch.testing.assert_close(ours.forward([IDS])[0], theirs(IDS).logits, atol=1e-4, rtol=1e-4)
 
     lora = peft.LoraConfig(target_modules=r".*language_model.*\.q_proj", init_lora_weights=False)
-    (theirs := peft.get_peft_model(whole, lora)).save_pretrained(tmp_path / "theirs")
+    (theirs := peft.get_peft_model(multimodal, lora)).save_pretrained(tmp_path / "theirs")
     ours = PackedModel(tiny_model(pretrained=str(base), lora=LoRAConfig(adapter=str(tmp_path / "theirs"))))
     torch.testing.assert_close(ours.forward([IDS])[0], theirs(IDS).logits, atol=1e-4, rtol=1e-4)

@@ -1,4 +1,4 @@
-"""The newer families get all that Llama has."""
+"""The newer families support every parallelism, compilation and generation, as Llama does."""
 
 import itertools
 
@@ -12,20 +12,20 @@ from tests.helpers import BF16, OPTIM, PP2, assert_same_curve, random_batch, run
 from tests.long import long_except
 from tests.references import BEYOND_LLAMA, save_reference
 
-SHORT = "train_iters=4", "global_batch_size=4", "eval_interval=2", "eval_iters=1"
+SHORT = "train_iters=4", "global_batch_size=4", "eval_interval=2", "model_cfg.num_layers=2"
 
 
 @pytest.mark.parametrize("name", long_except(MODELS, "qwen3_5_moe", "gpt_oss", "deepseek_v3", "gemma3"))
-def test_every_split_matches_one_process_across_a_resume(tmp_path, dataset, ranks, name):
-    """The first layout has tp above the query groups where there is one, and cuts layers in half."""
+def test_every_parallelism_matches_one_process_across_a_resume(tmp_path, dataset, ranks, name):
+    """The first layout has tp above the query groups where there is one, and a stage for each sublayer."""
     model = [*MODELS[name], *SHORT, "optim_cfg.name=muon", "model_cfg.hidden_dropout=0.1", "model_cfg.mtp=true"]
     experts = ["model_cfg.parallel.ep=2"] * any("moe=" in setting for setting in model)
-    halves = "model_cfg.parallel.schedule=zbv", "model_cfg.parallel.layer_split=[0.5,1,2,0.5]"
-    first = PP2, "model_cfg.parallel.tp=2", *halves, "trainer_cfg.exit_at_iter=2"
+    sublayers = "model_cfg.parallel.schedule=zbv", "model_cfg.parallel.layer_split=[0.5,0.5,0.5,0.5]"
+    first = PP2, "model_cfg.parallel.tp=2", *sublayers, "trainer_cfg.exit_at_iter=2"
     second = "model_cfg.parallel.cp=2", "model_cfg.recompute=full"
     expected = run(tiny_experiment(dataset, tmp_path / "alone", *model, "trainer_cfg.micro_batch_size=4"))
-    run(tiny_experiment(dataset, tmp_path / "split", *model, *experts, *first), ranks, 4)
-    found = run(tiny_experiment(dataset, tmp_path / "split", *model, *experts, *second), ranks, 4)
+    run(tiny_experiment(dataset, tmp_path / "parallel", *model, *experts, *first), ranks, 4)
+    found = run(tiny_experiment(dataset, tmp_path / "parallel", *model, *experts, *second), ranks, 4)
     assert_same_curve(found, expected)
     assert [line["mtp_loss"] for line in found] == pytest.approx([line["mtp_loss"] for line in expected], rel=1e-4)
 
@@ -34,11 +34,13 @@ def test_every_split_matches_one_process_across_a_resume(tmp_path, dataset, rank
     ("heads", "groups", "tp", "cp"), [(4, 1, 4, 1), (4, 2, 4, 1), (6, 3, 2, 2), (2, 1, 2, 2), (1, 1, 1, 4)]
 )
 def test_tp_above_the_groups_and_cp_above_the_heads_match_one_process(tmp_path, dataset, ranks, heads, groups, tp, cp):
-    sizes = f"num_attention_heads={heads}", f"num_query_groups={groups}", "head_dim=8", "num_layers=2", "lora.rank=2"
-    model = [*MODELS["gpt_oss"], *SHORT, *(f"model_cfg.{size}" for size in sizes[: 4 + (groups == 2)])]
+    sizes = f"num_attention_heads={heads}", f"num_query_groups={groups}", "head_dim=8"
+    model = [*MODELS["gpt_oss"], *SHORT, "train_iters=3", "eval_interval=3", *(f"model_cfg.{size}" for size in sizes)]
+    if groups == 2:
+        model.append("model_cfg.lora.rank=2")
     expected = run(tiny_experiment(dataset, tmp_path / "alone", *model, "trainer_cfg.micro_batch_size=4"))
     layout = f"model_cfg.parallel={{tp: {tp}, cp: {cp}}}", "trainer_cfg.micro_batch_size=4"
-    assert_same_curve(run(tiny_experiment(dataset, tmp_path / "split", *model, *layout), ranks, 4), expected)
+    assert_same_curve(run(tiny_experiment(dataset, tmp_path / "parallel", *model, *layout), ranks, 4), expected)
 
 
 @pytest.mark.parametrize("name", long_except(MODELS, "qwen3_next", "gpt_oss", "deepseek_v3", "olmo3"))

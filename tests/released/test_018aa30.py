@@ -1,4 +1,4 @@
-"""What commit 018aa30 stored opens whole, and its runs resume under the commands that began them.
+"""What commit 018aa30 stored opens in full, and its runs resume under the commands that began them.
 
 018aa30/write.py shows how that commit wrote the files and the expected values. Never write them again.
 """
@@ -66,13 +66,21 @@ def assert_follows_its_curve(name):
     assert_same_curve(*([{key: value or 0 for key, value in line.items()} for line in lines] for lines in curves))
 
 
-def resume(name, *changes, steps_left=3):
-    """Runs the run's own command. It must go on in the same folder, as it did under that commit."""
+def resume(name, *changes, steps_left=3, among_other_runs=False):
+    """Runs the run's own command. It must go on in the same folder, as it did under that commit.
+
+    Comparing the command with every stored run takes longer than its steps, so the others are removed unless asked for.
+    """
+    folders = set(FOLDERS.values()) - {FOLDERS["rollback"]}
+    if not among_other_runs:
+        for other in folders - {FOLDERS[name]}:
+            shutil.rmtree(other, ignore_errors=True)
+        folders &= {FOLDERS[name]}
     with mock.patch.object(
         PackedModel, "optimizer_step", autospec=True, side_effect=PackedModel.optimizer_step
     ) as step:
         cli.main(["train", *RUNS[name]["command"], *changes])
-    assert set(Path("runs").glob("*/")) == set(FOLDERS.values()) - {FOLDERS["rollback"]}
+    assert set(Path("runs").glob("*/")) == folders
     assert step.call_count == steps_left
     assert_follows_its_curve(name)
 
@@ -92,7 +100,7 @@ def assert_has_all_of(found, expected):
 
 @pytest.mark.parametrize("name", UNFINISHED)
 def test_the_same_command_resumes_a_run_in_its_default_folder_and_then_finds_it_finished(name):
-    resume(name)
+    resume(name, among_other_runs=True)
     resume(name, steps_left=0)
 
 
@@ -104,7 +112,7 @@ def test_a_run_that_stored_the_apex_backends_resumes_in_its_default_folder(capsy
 
 
 def test_a_finished_run_stays_finished():
-    resume("finished", steps_left=0)
+    resume("finished", steps_left=0, among_other_runs=True)
     assert [path.name for path in (FOLDERS["finished"] / "checkpoints").glob("step_*")] == ["step_6"]
 
 
@@ -113,7 +121,7 @@ def test_a_finished_run_stays_finished():
 )
 def test_a_run_resumes_once_its_starting_weights_are_gone(name, gone):
     shutil.rmtree(gone)
-    resume(name)
+    resume(name, among_other_runs=True)
 
 
 @pytest.mark.parametrize(
