@@ -1,4 +1,4 @@
-"""A block from a recipe in every other layer: a gated short convolution, then an MLP of squared ReLUs.
+"""Trains tiny.py with a custom block in every other layer: a gated short convolution, then a squared-ReLU MLP.
 
 python recipes/custom_block.py model_cfg.block.kernel_size=8
 torchrun --nproc-per-node 2 recipes/custom_block.py model_cfg.parallel.tp=2
@@ -13,12 +13,16 @@ import megatron_pp as mpp
 
 
 class ConvolutionBlock(mpp.DescribedModule):
-    # Between a column-split and a row-split linear, a tensor rank has some channels of the whole sequence.
+    """A pre-norm residual block that mixes tokens with a causal depthwise convolution in place of attention."""
+
+    # Tensor parallelism works: between a column-parallel and a row-parallel linear, each rank has some channels of
+    # the whole sequence, and the convolution never mixes channels.
     SUPPORTS = ("tp",)
 
     def __init__(self, width: int, ffn: int, kernel_size: int, eps: float) -> None:
         super().__init__()
-        self.mix_norm, self.mlp_norm = mpp.RMSNorm(width, eps), mpp.RMSNorm(width, eps)
+        self.mix_norm = mpp.RMSNorm(width, eps)
+        self.mlp_norm = mpp.RMSNorm(width, eps)
         self.value_and_gate = mpp.Linear(width, (width, width), split="columns")
         self.filters = nn.Parameter(torch.randn(kernel_size, width) / kernel_size**0.5)
         self.declare("filters", split_dim=1, decays=False)
@@ -32,19 +36,22 @@ class ConvolutionBlock(mpp.DescribedModule):
         return hidden + self.down(self.up(self.mlp_norm(hidden), pack.seeds(3)).relu().square(), pack.seeds(4))
 
     def convolve(self, value: Tensor, pack: mpp.Pack) -> Tensor:
-        """Each channel of [batch, seq, channels] over the last few tokens of the same document."""
-        length, total = value.shape[1], torch.zeros_like(value)
-        for back, weights in enumerate(self.filters):
-            earlier = nn.functional.pad(value, (0, 0, back, 0))[:, :length]
-            its_document = nn.functional.pad(pack.document_ids, (back, 0), value=-1)[:, :length]
-            total = total + earlier * weights * (its_document == pack.document_ids)[..., None]
+        """Convolves each channel of [batch, seq, channels] over the last few tokens of the same document."""
+        length = value.shape[1]
+        total = torch.zeros_like(value)
+        for shift, weights in enumerate(self.filters):
+            earlier = nn.functional.pad(value, (0, 0, shift, 0))[:, :length]
+            earlier_document_ids = nn.functional.pad(pack.document_ids, (shift, 0), value=-1)[:, :length]
+            total = total + earlier * weights * (earlier_document_ids == pack.document_ids)[..., None]
         return total
 
 
 @dataclass
 class Convolution(mpp.BlockPlugIn, tag="convolution"):
+    """The plug-in for `model_cfg.block`, which decides which layers get a ConvolutionBlock."""
+
     kernel_size: int = 4
-    """Tokens that a convolution sees."""
+    """The number of tokens that a convolution sees."""
     every: int = 2
     """One layer in this many is a convolution block. The others keep attention."""
 

@@ -1,7 +1,8 @@
 """Pretrains the architecture of DeepSeek-V3 from scratch, on 1024 or more GPUs of 80 GB.
 
 megatron-pp plan recipes/deepseek_v3.py --gpus 1024 --gpu h100
-The published model also had model_cfg.mtp={num_layers: 1, loss_coeff: 0.3}.
+
+The published model was also trained with multi-token prediction: model_cfg.mtp={num_layers: 1, loss_coeff: 0.3}.
 """
 
 import qwen3_30b_a3b

@@ -18,10 +18,12 @@ def experiment() -> Experiment:
         hidden_size=16384,
         ffn_hidden_size=53248,
         num_attention_heads=128,
-        # The stages are nearly even. A searched order would gain 0.3%, and its sends wait longer beside compute.
+        # The pipeline stages are nearly even, so a searched schedule would gain only 0.3%. Its sends would also wait
+        # longer for their receives while the GPU computes.
         parallel=ParallelConfig(pp=16, tp=8, cp=4, schedule="zbv"),
     )
-    exp.optim_cfg.lr, exp.optim_cfg.warmup_iters = 8e-5, 8000
+    exp.optim_cfg.lr = 8e-5
+    exp.optim_cfg.warmup_iters = 8000
     exp.trainer_cfg.global_batch_size = 2048
     return exp
 

@@ -1,4 +1,4 @@
-"""Trains the architecture of Llama 3 70B on 16 GPUs of 80 GB, with its optimizer in host memory.
+"""Trains the architecture of Llama 3 70B on 16 GPUs of 80 GB, with its optimizer state offloaded to host memory.
 
 megatron-pp plan recipes/llama3_70b_16_gpus.py --gpus 16 --gpu h100
 """

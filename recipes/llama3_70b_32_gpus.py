@@ -1,4 +1,4 @@
-"""Trains the architecture of Llama 3 70B on 32 GPUs of 80 GB, with sharded weights and no other split.
+"""Trains the architecture of Llama 3 70B on 32 GPUs of 80 GB, with FSDP (ZeRO-3) and no model parallelism.
 
 megatron-pp plan recipes/llama3_70b_32_gpus.py --gpus 32 --gpu h100
 """

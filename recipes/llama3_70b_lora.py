@@ -1,4 +1,4 @@
-"""Adapts the published Llama 3 70B with LoRA on 8 GPUs of 80 GB, which shard its frozen weights.
+"""Fine-tunes the published Llama 3 70B with LoRA on 8 GPUs of 80 GB. FSDP shards the frozen weights.
 
 megatron-pp plan recipes/llama3_70b_lora.py --gpus 8 --gpu h100
 """

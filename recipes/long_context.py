@@ -1,4 +1,4 @@
-"""An 8B-class model on 128k-token sequences with a 248k vocabulary, on a multiple of 32 GPUs of 80 GB.
+"""Pretrains an 8B model with a 248k vocabulary on sequences of 128k tokens, on a multiple of 32 GPUs of 80 GB.
 
 megatron-pp plan recipes/long_context.py --gpus 64 --gpu h100
 """
@@ -16,7 +16,7 @@ def experiment() -> Experiment:
         exp.model_cfg,
         vocab_size=248_320,
         rope_theta=8e6,
-        fp32_output=False,  # logits that do leave the model, as for a loss_fn, stay in bf16
+        fp32_output=False,  # if the model returns logits, as it does to a loss_fn, they stay in bf16
         recompute="selective",
         parallel=ParallelConfig(tp=2, cp=4),
     )

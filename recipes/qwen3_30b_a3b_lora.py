@@ -1,4 +1,4 @@
-"""Adapts the published Qwen3-30B-A3B with LoRA, on a multiple of 8 GPUs.
+"""Fine-tunes the published Qwen3-30B-A3B with LoRA, on a multiple of 8 GPUs.
 
 python recipes/qwen3_30b_a3b_lora.py --dry-run 'data_cfg.paths=[YOUR_FILE.jsonl]'
 """
@@ -14,7 +14,8 @@ def experiment() -> Experiment:
     exp.model_cfg.lora = LoRAConfig(rank=16, alpha=32)
     exp.model_cfg.moe.aux_loss_coeff = 0.0  # the routers are frozen
     exp.model_cfg.parallel = ParallelConfig(ep=8)
-    exp.data_cfg.paths, exp.data_cfg.seq_len = ["data/finetuning.jsonl"], 2048
+    exp.data_cfg.paths = ["data/finetuning.jsonl"]
+    exp.data_cfg.seq_len = 2048
     exp.optim_cfg = OptimConfig(lr=1e-4, warmup_iters=20, weight_decay=0.0)
     exp.trainer_cfg = TrainerConfig(train_iters=1000, global_batch_size=64)
     exp.checkpoint_cfg = CheckpointConfig(interval=100)

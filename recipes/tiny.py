@@ -1,4 +1,4 @@
-"""A small model that learns Python source in a few minutes on two CPU cores.
+"""Trains a small dense model on Python's own source code, in a few minutes on two CPU cores.
 
 python recipes/tiny.py
 torchrun --nproc-per-node 2 recipes/tiny.py model_cfg.parallel.pp=2

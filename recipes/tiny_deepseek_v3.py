@@ -1,4 +1,6 @@
-"""tiny.py as a DeepSeek-V3: latent attention, and experts in groups. model_cfg.mtp=true also predicts further ahead.
+"""Trains a tiny DeepSeek-V3, with multi-head latent attention and group-limited expert routing.
+
+The data and the schedule are those of tiny.py. Add model_cfg.mtp=true for multi-token prediction.
 
 torchrun --nproc-per-node 4 recipes/tiny_deepseek_v3.py model_cfg.parallel.tp=2 model_cfg.parallel.cp=2
 """

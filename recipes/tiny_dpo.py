@@ -1,6 +1,6 @@
-"""Direct preference optimization of tiny.py's model, against a frozen copy of the model that it starts from.
+"""Trains tiny.py's model with direct preference optimization (DPO), against a frozen copy of its initial weights.
 
-Alone it tunes a random model to prefer answers in capitals. Give it a trained model, and your own pairs:
+By default it teaches a random model to prefer answers in capitals. You can give it a trained model and your own pairs:
 
 python recipes/tiny_dpo.py
 python recipes/tiny_dpo.py checkpoint_cfg.init_from=RUN_DIR data_cfg.source.path=pairs.jsonl trainer_cfg.loss.beta=0.2
@@ -30,15 +30,18 @@ from megatron_pp import (
     read_preference_pairs,
 )
 
-# A pair is one row, so that no layout or micro-batch size can part it. Its chosen documents have even numbers.
+# Both responses of a preference pair are packed into one row, so that no layout or micro-batch size can separate them.
+# The chosen response's documents have even ids, and the rejected one's have odd ids.
 CHOSEN, REJECTED = 0, 1
 WORDS = "red", "green", "blue", "cat", "dog", "bird", "runs", "sleeps", "sings", "here", "there", "today"
 
 
 @dataclass
 class DPO(LossPlugIn, tag="dpo"):
+    """The plug-in for `trainer_cfg.loss` that computes the DPO loss."""
+
     beta: float = 0.1
-    """The higher, the closer the model stays to the reference."""
+    """The strength of the KL penalty. A higher value keeps the model closer to the reference."""
 
     def build(self, frozen_reference: Callable[[], PackedModel]) -> Loss:
         if not self.beta > 0:
@@ -47,11 +50,12 @@ class DPO(LossPlugIn, tag="dpo"):
 
         def add_reference(batches: list[dict]) -> list[dict]:
             logprobs = reference.logprobs(batches)
-            return [batch | {"reference": own} for batch, own in zip(batches, logprobs, strict=True)]
+            return [batch | {"reference": values} for batch, values in zip(batches, logprobs, strict=True)]
 
         return Loss(logprob_loss_fn=self.loss, prepare=add_reference, per_sample=True)
 
     def loss(self, logprobs: Tensor, batch: dict) -> Tensor:
+        """Returns the sum of the losses of a micro-batch's preference pairs."""
         log_ratios = logprobs - batch["reference"]  # [pairs, seq], and 0 outside the responses
         margins = torch.where(batch["document_ids"] % 2 == CHOSEN, log_ratios, -log_ratios).sum(1)
         return -torch.nn.functional.logsigmoid(self.beta * margins).sum()
@@ -59,28 +63,30 @@ class DPO(LossPlugIn, tag="dpo"):
 
 @dataclass
 class PreferencePairs(DataPlugIn, tag="preference_pairs"):
+    """The plug-in for `data_cfg.source` that reads preference pairs, and packs each into one row."""
+
     path: str | None = None
-    """A file, folder or glob of records with prompt, chosen and rejected. Unset is a built-in set."""
+    """A file, folder or glob of records with prompt, chosen and rejected. If it is unset, built-in pairs are used."""
     val_fraction: float = 0.05
-    """Share of the pairs, from the end, held out for validation."""
+    """The fraction of the pairs that is held out for validation. They are taken from the end."""
     allow_dropping: list[str] | None = None
-    """As data_cfg.allow_dropping."""
+    """The content that the chat template may leave out, as in data_cfg.allow_dropping."""
 
     def build(self, seq_len: int, seed: int, tokenizer: Tokenizer) -> DataSource:
         if not 0 <= self.val_fraction < 1:
             raise ConfigError(f"data_cfg.source.val_fraction={self.val_fraction} must be at least 0 and below 1")
         pairs, chat_format = read_preference_pairs(self.path or list(built_in_pairs()), tokenizer, self.allow_dropping)
         rows = []
-        for place, chosen, rejected in pairs:
+        for location, chosen, rejected in pairs:
             rows.append(row_of(chosen, rejected))
             if (length := len(rows[-1]["input_ids"])) > seq_len:
-                raise DataError(f"{place} needs {length} tokens for both answers; raise data_cfg.seq_len={seq_len}")
-        cut = len(rows) - int(self.val_fraction * len(rows))
-        return DataSource(rows[:cut], rows[cut:], tokenizer=tokenizer, chat_format=chat_format)
+                raise DataError(f"{location} needs {length} tokens for both answers; raise data_cfg.seq_len={seq_len}")
+        num_train = len(rows) - int(self.val_fraction * len(rows))
+        return DataSource(rows[:num_train], rows[num_train:], tokenizer=tokenizer, chat_format=chat_format)
 
 
 def row_of(chosen: list[dict], rejected: list[dict]) -> dict[str, list[int]]:
-    """The prompt with the chosen response, then with the rejected one. Only the responses are targets."""
+    """Packs the prompt with the chosen response, then the prompt with the rejected one. Only responses are targets."""
     row = {"input_ids": [], "targets": [], "document_ids": []}
     for side, documents in ((CHOSEN, chosen), (REJECTED, rejected)):
         for number, document in enumerate(documents):
@@ -91,9 +97,10 @@ def row_of(chosen: list[dict], rejected: list[dict]) -> dict[str, list[int]]:
 
 
 def built_in_pairs() -> Iterator[dict[str, str]]:
-    dice = random.Random(0)
+    """Yields toy pairs whose prompt names three words. The chosen response repeats them in capitals."""
+    rng = random.Random(0)
     for _ in range(640):
-        text = " ".join(dice.sample(WORDS, 3))
+        text = " ".join(rng.sample(WORDS, 3))
         yield {"prompt": f"Say {text}: ", "chosen": text.upper(), "rejected": text}
 
 
@@ -102,7 +109,8 @@ def experiment() -> Experiment:
     exp.data_cfg = DataConfig(source=PreferencePairs(), seq_len=96)
     exp.optim_cfg = OptimConfig(lr=1e-4, warmup_iters=5, weight_decay=0.0)
     exp.trainer_cfg.loss = DPO()
-    exp.trainer_cfg.train_iters, exp.trainer_cfg.eval_interval = 40, 10
+    exp.trainer_cfg.train_iters = 40
+    exp.trainer_cfg.eval_interval = 10
     return exp
 
 

@@ -1,4 +1,6 @@
-"""tiny.py as a gpt-oss: attention sinks, a window in every other layer, and experts with biases.
+"""Trains a tiny gpt-oss, with attention sinks, a sliding window in every other layer, and experts with biases.
+
+The data and the schedule are those of tiny.py.
 
 torchrun --nproc-per-node 4 recipes/tiny_gpt_oss.py model_cfg.parallel.tp=2 model_cfg.parallel.cp=2
 """

@@ -1,4 +1,4 @@
-"""tiny.py with 8 experts in each layer, of which a token uses 2.
+"""Trains tiny.py's model as a mixture of experts (MoE). Each layer has 8 experts, and each token is routed to 2.
 
 torchrun --nproc-per-node 2 recipes/tiny_moe.py model_cfg.parallel.ep=2
 """

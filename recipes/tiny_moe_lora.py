@@ -1,4 +1,6 @@
-"""LoRA on tiny_moe.py. Alone it adapts a random base; give it a trained one with checkpoint_cfg.init_from.
+"""Fine-tunes tiny_moe.py's model with LoRA.
+
+By default the base model is random. Name a trained one with checkpoint_cfg.init_from:
 
 python recipes/tiny_moe_lora.py checkpoint_cfg.init_from=RUN_DIR model_cfg.lora.moe_lora_mode=perft_e
 """

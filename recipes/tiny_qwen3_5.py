@@ -1,4 +1,6 @@
-"""tiny.py as a Qwen3.5 with experts: three gated delta-rule layers, and then one of gated attention.
+"""Trains a tiny Qwen3.5 with experts. It has three Gated DeltaNet layers, and then one layer of gated attention.
+
+The data and the schedule are those of tiny.py.
 
 torchrun --nproc-per-node 4 recipes/tiny_qwen3_5.py model_cfg.parallel.tp=2 model_cfg.parallel.cp=2
 """
