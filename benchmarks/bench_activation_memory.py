@@ -1,4 +1,7 @@
-"""Peak tensor memory of a forward and backward on the fullest rank, above weights, gradients and optimizer."""
+"""Measures the peak activation memory of a forward and backward, under each way to reduce it.
+
+That is the peak of tensor memory on the fullest rank, above the weights, the gradients and the optimizer state.
+"""
 
 import argparse
 
@@ -10,7 +13,7 @@ from megatron_pp import MegatronPPModelConfig, OptimConfig, PackedModel, Paralle
 from megatron_pp.device.tensor_memory import tensor_memory
 
 
-class Trainee:
+class MeasuredModel:
     def __init__(self, cfg: MegatronPPModelConfig) -> None:
         self.model = PackedModel(cfg, OptimConfig())
 
@@ -44,7 +47,7 @@ def main() -> None:
     peaks = {}
     for name, (changes, seq_len) in settings.items():
         cfg = MegatronPPModelConfig(**sizes, **changes)
-        group = RankGroup(cfg.parallel.smallest_world_size, Trainee, cfg)
+        group = RankGroup(cfg.parallel.smallest_world_size, MeasuredModel, cfg)
         peaks[name] = max(group.call("activations", seq_len))
         group.close()
         print(f"{name:24}{peaks[name] / MIB:>9,.1f} MiB{peaks[name] / peaks['one process']:>8.2f}x", flush=True)

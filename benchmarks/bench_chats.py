@@ -1,4 +1,4 @@
-"""`megatron-pp preprocess` on chats, against `apply_chat_template` on each record. Both tokenize on one core.
+"""Times `megatron-pp preprocess` on chats, against `apply_chat_template` on each record. Both use one core.
 
 python benchmarks/bench_chats.py [--megabytes 20] [--tokenizer NAME]
 
@@ -31,10 +31,10 @@ TEMPLATE = (
 
 
 def make_chats(source: str, exchanges: int, calls: int, chars: int) -> list[list[dict]]:
-    draw = random.Random(0)
+    rng = random.Random(0)
 
     def text(length: int) -> str:
-        start = draw.randrange(len(source) - length)
+        start = rng.randrange(len(source) - length)
         return source[start : start + length]
 
     def exchange() -> list[dict]:

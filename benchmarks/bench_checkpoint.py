@@ -1,4 +1,4 @@
-"""How long a save stalls training, in the background and blocking, and how much memory an export takes."""
+"""Measures how long a background save and a blocking save stall training, and how much memory an export takes."""
 
 import argparse
 import shutil
@@ -33,7 +33,7 @@ class Trainer:
         return time.perf_counter() - started
 
     def save(self, folder: Path, background: bool) -> tuple[float, float]:
-        """Seconds inside the call, and those plus what the steps beside the write lose to it."""
+        """Returns the seconds inside the call, and those plus the time that steps lose while the write goes on."""
         usual_step = statistics.median(self.step() for _ in range(3))
         started = time.perf_counter()
         self.model.save_checkpoint(folder, background=background)
@@ -46,7 +46,7 @@ class Trainer:
 
 class Exporter:
     def export(self, *arguments: str) -> tuple[int, int]:
-        """Peak memory when idle, with everything imported, and after the export."""
+        """Returns the peak memory when idle, with everything imported, and after the export."""
         idle = peak_memory_bytes(HOST)
         cli.main(["export", *arguments])
         return idle, peak_memory_bytes(HOST)

@@ -1,4 +1,4 @@
-"""What the benchmarks share: a process or a group of ranks for each contender, and a description of the machine."""
+"""Helpers for the benchmarks: a process or a group of ranks for each trainer, and a description of the machine."""
 
 import argparse
 import contextlib
@@ -42,7 +42,7 @@ def median_and_range(values: list[float], digits: int = 0) -> str:
 
 
 def parse_sizes(description: str | None, small: dict[str, int], large: dict[str, int]) -> argparse.Namespace:
-    """A flag for each size. `--large` takes its defaults from `large`, and `--short` has fewer steps and peers."""
+    """Parses a flag for each size. `--large` takes its defaults from `large`, and `--short` has fewer steps."""
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--large", action="store_true", help=f"the second size: {large}")
     for name, size in small.items():
@@ -86,9 +86,9 @@ class RankFailure(Exception):
 
 
 class RankGroup:
-    """`build(*args)` on each rank of a new process group. A rank has one card, or else one core and one thread.
+    """The object `build(*args)` on each rank of a new process group. A rank has one GPU, or one core and one thread.
 
-    Every group uses the same cards or cores, so call one at a time. A failure on any rank ends the whole group.
+    Every group uses the same GPUs or cores, so call one at a time. A failure on any rank ends the whole group.
     """
 
     def __init__(self, size: int, build: Callable[..., Any], *args: Any, timeout: float = 1200) -> None:
@@ -105,7 +105,7 @@ class RankGroup:
         self._collect()
 
     def call(self, method: str, *args: Any) -> list[Any]:
-        """Each rank's result. The ranks start the method together, so the longest of their timings is the job's."""
+        """Returns each rank's result. The ranks start together, so the longest of their timings is the job's."""
         for pipe in self._pipes:
             with contextlib.suppress(ConnectionError):  # a rank that has died is reported below
                 pipe.send((method, args))

@@ -1,4 +1,4 @@
-"""Compile warm-up: by depth, from a cold and a warm cache, and by level, with each level's speed.
+"""Measures the warm-up of `torch.compile` by depth, from a cold and a warm cache, and for each compile level.
 
 Warm-up is the first step's time above a later step's. Every model is built in a new process.
 """
@@ -10,7 +10,7 @@ import tempfile
 
 from bench_common import Remote, hardware, median_and_range
 from bench_short import parse_with_short_form
-from bench_stages import Trainee
+from bench_stages import TimedModel
 
 from megatron_pp import MegatronPPModelConfig
 from megatron_pp.device.accelerator import select_device
@@ -18,9 +18,9 @@ from megatron_pp.distributed.process_group import tune_process
 from megatron_pp.parallel.partition.pipeline_stages import Workload
 
 
-def build(cfg: MegatronPPModelConfig, workload: Workload) -> Trainee:
+def build(cfg: MegatronPPModelConfig, workload: Workload) -> TimedModel:
     tune_process(select_device(0), threads=1)
-    return Trainee(cfg, workload)
+    return TimedModel(cfg, workload)
 
 
 def warmed(args: argparse.Namespace, layers: int, level: int, cache: str) -> tuple[Remote, float]:

@@ -8,7 +8,7 @@ import argparse
 from dataclasses import replace
 
 from bench_common import Remote, hardware, parse_sizes
-from bench_trainers import PRECISIONS, Ours, PeerSetting, Transformers, competitive, print_ratio, race
+from bench_trainers import PRECISIONS, Ours, PeerSetting, Transformers, competitive, print_ratio, time_in_turns
 
 from megatron_pp import MegatronPPModelConfig, load_recipe
 from megatron_pp.experiment.model import resolve_model
@@ -22,7 +22,7 @@ WIDTHS = {
 
 
 def model_of(recipe: str, args: argparse.Namespace) -> MegatronPPModelConfig:
-    """Without a balance loss, which transformers leaves out too."""
+    """Returns the recipe's model at this scale. It has no load-balancing loss, as transformers leaves that out."""
     cfg = resolve_model(replace(load_recipe(recipe).model_cfg, vocab_size=args.vocab))
     cfg.moe.aux_loss_coeff = 0
     sections = [(getattr(cfg, name), keys) for name, keys in WIDTHS.items()]
@@ -45,9 +45,9 @@ def main() -> None:
         settings = competitive(args, cfg, settings + others)
         if not args.short:  # a loop over experts compiles anew for their row counts, and stays slower
             settings += [replace(each, compiled=True) for each in settings if each.experts != "eager"]
-        contenders = {"megatron_pp": Remote(Ours, args, cfg)}
-        contenders |= {f"transformers {setting}": Remote(Transformers, args, cfg, setting) for setting in settings}
-        print_ratio(race(contenders, args.steps), "megatron_pp", "transformers")
+        trainers = {"megatron_pp": Remote(Ours, args, cfg)}
+        trainers |= {f"transformers {setting}": Remote(Transformers, args, cfg, setting) for setting in settings}
+        print_ratio(time_in_turns(trainers, args.steps), "megatron_pp", "transformers")
 
 
 if __name__ == "__main__":

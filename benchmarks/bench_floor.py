@@ -1,7 +1,8 @@
-"""The floor: a step's matmuls, attention, softmax and update alone, through PyTorch's own kernels.
+"""Times the floor of a training step, which is a lower bound on its time with PyTorch's own kernels.
 
-It leaves out all that lies between them: norms, rotations, activations, routing, conversions, sums of gradients and
-autograd. Experts get equal shares of the rows. Only a kernel that beats PyTorch's can take a step below the floor.
+The floor runs only the step's matmuls, attention, softmax and optimizer update. It leaves out everything between them:
+norms, RoPE, activations, routing, casts, gradient accumulation and autograd. Experts get equal shares of the rows. Only
+a kernel that beats PyTorch's can take a step below the floor.
 """
 
 import argparse
@@ -13,7 +14,7 @@ from collections.abc import Callable
 
 import torch
 from bench_common import Remote
-from bench_trainers import Contender, fused_adamw
+from bench_trainers import TimedTrainer, fused_adamw
 from torch import Tensor
 from torch.nn.functional import grouped_mm, scaled_dot_product_attention
 
@@ -25,7 +26,7 @@ from megatron_pp.outline import Outline
 Job = Callable[[], object]
 
 
-class Floor(Contender):
+class Floor(TimedTrainer):
     def __init__(self, args: argparse.Namespace, cfg: MegatronPPModelConfig) -> None:
         super().__init__(args)
         self.cfg, self.tokens = cfg, args.micro_batch_size * args.seq_len
@@ -39,13 +40,15 @@ class Floor(Contender):
         # Nothing before the first trained weight has a backward.
         is_reached = weights["embedding.weight"].requires_grad
         for layer in range(cfg.num_layers):
-            for half in ("attention", "mlp"):
-                own = [each for name, each in weights.items() if _half_of(name) == (layer, half) and each.dim() > 1]
+            for sublayer in ("attention", "mlp"):
+                own = [
+                    each for name, each in weights.items() if _sublayer_of(name) == (layer, sublayer) and each.dim() > 1
+                ]
                 is_reached = is_reached or any(weight.requires_grad for weight in own)
-                self._jobs += [("matmuls", job) for weight in own for job in self._products(weight, is_reached)]
-                if half == "attention":
+                self._jobs += [("matmuls", job) for weight in own for job in self._matmuls(weight, is_reached)]
+                if sublayer == "attention":
                     self._jobs.append(("attention", self._attention(is_reached)))
-        self._jobs += [("matmuls", job) for job in self._products(weights["head.weight"], True)]
+        self._jobs += [("matmuls", job) for job in self._matmuls(weights["head.weight"], True)]
         logits = self._activation("logits", self.tokens, cfg.sizes.vocab)
         self._jobs.append(("softmax", functools.partial(torch.softmax, logits, 1, out=logits)))
 
@@ -67,18 +70,18 @@ class Floor(Contender):
         self._seconds.append(seconds)
 
     def shares(self) -> dict[str, float]:
-        """Each part's share of a step. A GPU runs behind the host's clock, so it has none."""
+        """Returns each part's share of a step. A GPU runs behind the host's clock, so there the result is empty."""
         medians = {part: statistics.median(step[part] for step in self._seconds) for part in self._seconds[0]}
         return {part: taken / sum(medians.values()) for part, taken in medians.items() if self.device.type == "cpu"}
 
     def _activation(self, role: str, *shape: int) -> Tensor:
-        """Layers share these, so that they are as likely to be in the cache as a tensor that was just made."""
+        """Returns a tensor that all layers share, so that it is as likely to be in the cache as one just made."""
         if (role, *shape) not in self._activations:
             self._activations[role, *shape] = torch.randn(shape, dtype=self.dtype, device=self.device)
         return self._activations[role, *shape]
 
-    def _products(self, outlined: Tensor, has_backward: bool) -> list[Job]:
-        """The forward, the input's gradient, and the weight's if it is trained."""
+    def _matmuls(self, outlined: Tensor, has_backward: bool) -> list[Job]:
+        """Returns the matmuls of the forward, the input's gradient, and the weight's gradient if it is trained."""
         *experts, outputs, inputs = outlined.shape
         rows, multiply = self.tokens, torch.mm
         if experts:
@@ -87,14 +90,18 @@ class Floor(Contender):
             multiply = functools.partial(grouped_mm, offs=ends.int())
         weight = torch.randn(outlined.shape, dtype=self.dtype, device=self.device)
         x, grad = self._activation("input", rows, inputs), self._activation("gradient", rows, outputs)
-        operands = [(x, weight.mT), (grad, weight), (grad.T, x)][: 1 + has_backward + outlined.requires_grad]
+        operands = [(x, weight.mT)]
+        if has_backward:
+            operands.append((grad, weight))
+        if outlined.requires_grad:
+            operands.append((grad.T, x))
         if experts:
             return [functools.partial(multiply, *pair) for pair in operands]
         outs = (self._activation("output", len(left), right.shape[1]) for left, right in operands)
         return [functools.partial(multiply, *pair, out=out) for pair, out in zip(operands, outs, strict=True)]
 
     def _attention(self, has_backward: bool) -> Job:
-        """In the faster of fp32 and bf16."""
+        """Returns a layer's attention, in the faster of fp32 and bf16."""
         sizes, batch, seq_len = self.cfg.sizes, self.args.micro_batch_size, self.args.seq_len
 
         def in_dtype(dtype: torch.dtype) -> Job:
@@ -122,13 +129,13 @@ class Floor(Contender):
         return min(times)
 
 
-def _half_of(name: str) -> tuple[int, str] | None:
-    """The layer that a parameter is in, and whether in its attention or its MLP."""
+def _sublayer_of(name: str) -> tuple[int, str] | None:
+    """Returns the layer that a parameter is in, and whether it is in its attention or its MLP."""
     if not name.startswith("layers."):
         return None
     return int(name.split(".")[1]), "attention" if ".attention." in name else "mlp"
 
 
 def floor(args: argparse.Namespace, cfg: MegatronPPModelConfig) -> Remote:
-    """A contender for `race`."""
+    """Returns the floor as a trainer for `time_in_turns`."""
     return Remote(Floor, args, cfg)

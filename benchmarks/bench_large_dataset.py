@@ -1,9 +1,9 @@
-"""Start-up and resume on a sparse dataset of 10 billion tokens, against a tiny one, and in 10,000 shards.
+"""Times start-up and resume on a tiny dataset, on a sparse one of 10 billion tokens, and on that in 10,000 shards.
 
 python benchmarks/bench_large_dataset.py
 
-The .bin is a 20 GB hole; the index is real, with 10 million documents. Each figure is a whole run of recipes/tiny.py
-that trains one step and saves. The resumed run has been moved on to 90% of its first epoch. No run may
+The .bin is a sparse file of 20 GB; the index is real, with 10 million documents. Each figure is a whole run of
+recipes/tiny.py that trains one step and saves. The resumed run has been moved on to 90% of its first epoch. No run may
 have more than 1,024 files open.
 """
 

@@ -1,4 +1,4 @@
-"""Peak memory of one training step with fp32 logits, bf16 logits, the fused loss, and a loss over log-probabilities.
+"""Measures a step's peak memory with fp32 logits, bf16 logits, the fused loss, and a loss over log-probabilities.
 
 Logit memory is the peak above that of the same model stepping on 8 tokens.
 """
@@ -47,9 +47,9 @@ def main() -> None:
     print(f"{hardware()}\n{vars(args)}\n{'':20}{'peak MiB':>10}{'logit MiB':>11}{'of True':>9}")
     logit_memory = {}
     for form in FORMS:
-        trial = Remote(Measurement, args, form)
-        baseline, peak = trial.call("peak_after_step", 8), trial.call("peak_after_step", args.tokens)
-        trial.close()
+        remote = Remote(Measurement, args, form)
+        baseline, peak = remote.call("peak_after_step", 8), remote.call("peak_after_step", args.tokens)
+        remote.close()
         logit_memory[form] = peak - baseline
         share = logit_memory[form] / logit_memory["fp32_output=True"]
         print(f"{form:20}{peak / MIB:>10,.0f}{logit_memory[form] / MIB:>11,.0f}{share:>9.3f}")

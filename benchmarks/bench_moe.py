@@ -1,8 +1,9 @@
 """Trains one Qwen3-MoE in full and with each kind of expert LoRA, against transformers and peft.
 
 The peers run under each of their expert implementations and precisions that a short trial finds competitive, and in
-bf16 also compiled. The floors of full training and of `per_projection` take their turns too. The short form leaves out
-the PErFT adapters, and all but the peers' fastest eager setting with `grouped_mm`.
+bf16 also compiled. Full training and `per_projection` are also compared with their floor, the lower bound of
+bench_floor.py. The short form leaves out the PErFT adapters, and all but the peers' fastest eager setting with
+`grouped_mm`.
 """
 
 from dataclasses import replace
@@ -18,7 +19,7 @@ from bench_trainers import (
     model_config,
     parse_arguments,
     print_ratio,
-    race,
+    time_in_turns,
 )
 
 from megatron_pp import LoRAConfig, MoEConfig
@@ -39,9 +40,9 @@ def main() -> None:
         mode: replace(full, lora=LoRAConfig(rank=args.rank, target_modules=["experts"], moe_lora_mode=mode))
         for mode in (["per_projection"] if args.short else ["per_projection", "perft_e", "perft_s"])
     }
-    contenders = {f"megatron_pp {name}": Remote(Ours, args, cfg) for name, cfg in ({"full": full} | adapted).items()}
+    trainers = {f"megatron_pp {name}": Remote(Ours, args, cfg) for name, cfg in ({"full": full} | adapted).items()}
     floors = {"full": full, "per_projection": adapted["per_projection"]}
-    contenders |= {f"floor {name}": floor(args, cfg) for name, cfg in floors.items()}
+    trainers |= {f"floor {name}": floor(args, cfg) for name, cfg in floors.items()}
     settings = competitive(args, full, [PeerSetting(precision, experts="grouped_mm") for precision in PRECISIONS])
     if not args.short:
         others = [replace(each, experts=kind) for each in settings for kind in ("eager", "batched_mm")]
@@ -51,9 +52,9 @@ def main() -> None:
             replace(each, compiled=True) for each in settings if each == PeerSetting("bfloat16", False, "grouped_mm")
         ]
     for setting in settings:
-        contenders[f"transformers {setting}"] = Remote(Transformers, args, full, setting)
-        contenders[f"peft {setting}"] = Remote(Transformers, args, adapted["per_projection"], setting)
-    speeds = race(contenders, args.steps)
+        trainers[f"transformers {setting}"] = Remote(Transformers, args, full, setting)
+        trainers[f"peft {setting}"] = Remote(Transformers, args, adapted["per_projection"], setting)
+    speeds = time_in_turns(trainers, args.steps)
     print_ratio(speeds, "megatron_pp full", "transformers")
     for mode in adapted:
         print_ratio(speeds, f"megatron_pp {mode}", "peft")

@@ -1,9 +1,11 @@
-"""How much of each split's traffic a step waits for, on two CPU ranks with a slow link between them. Linux only.
+"""Measures how much of a step's communication is not overlapped, for each kind of parallelism. It needs Linux.
 
-The ranks run in a network namespace of their own. Its loopback is throttled so that a step's bytes need 40% of the
-unthrottled step. The exposed share is the step's growth over that time on the wire: 1 is nothing hidden, 0 everything.
-It includes the processor time that the kernel spends on pacing the packets, and any drift in the machine's speed. The
-last column leaves both out: it is the growth of the time in which a rank is off its core, over the same time.
+Two CPU ranks run in a network namespace of their own. Its loopback is throttled, so that sending a step's bytes takes
+40% of the time of an unthrottled step. The exposed share is the time that throttling adds to a step, divided by that
+sending time: 1 means that nothing is overlapped, and 0 that everything is.
+
+The exposed share includes the CPU time that the kernel spends on pacing the packets, and any drift in the machine's
+speed. The last column leaves both out, since it counts only the added time in which a rank is idle.
 """
 
 import argparse
@@ -28,7 +30,7 @@ SIZE_FLAGS = ("width", "rows", "seq_len")
 
 
 class Case(NamedTuple):
-    """On a fast CPU its sizes keep the link near 100 MB/s. Pacing a faster one takes the cores from the ranks."""
+    """The sizes of one measurement. They keep the link near 100 MB/s, as pacing a faster one takes the ranks' cores."""
 
     layers: int
     width: int
@@ -57,7 +59,7 @@ SHORT_SIZES = {
 
 
 class Trainer:
-    def __init__(self, split: str, case: Case, args: argparse.Namespace) -> None:
+    def __init__(self, parallelism: str, case: Case, args: argparse.Namespace) -> None:
         cfg = MegatronPPModelConfig(
             num_layers=case.layers,
             hidden_size=case.width,
@@ -65,7 +67,7 @@ class Trainer:
             vocab_size=VOCAB,
             params_dtype=args.dtype,
             compile=CompileConfig() if args.compile else None,
-            parallel=ParallelConfig(grad_bucket_size=BUCKET, **LAYOUTS[split]),
+            parallel=ParallelConfig(grad_bucket_size=BUCKET, **LAYOUTS[parallelism]),
             **case.more,
         )
         self.model = PackedModel(cfg, OptimConfig(lr=1e-5))
@@ -73,7 +75,10 @@ class Trainer:
         self.batches = list(torch.randint(VOCAB, (case.micro_batches, case.rows, case.seq_len), generator=generator))
 
     def steps(self, count: int) -> tuple[float, float, float]:
-        """A step's seconds, bytes, and seconds off the core. A short one goes first, as each inherits transfers."""
+        """Returns a step's seconds, bytes sent, and idle seconds.
+
+        An untimed short step goes first, since each step finishes transfers that the one before it began.
+        """
         self._step(self.batches[:1])
         started, sent, worked = time.perf_counter(), bytes_sent(), time.process_time()
         for _ in range(count):
@@ -87,7 +92,7 @@ class Trainer:
 
 
 def bytes_sent() -> int:
-    """By both ranks, over this namespace's loopback."""
+    """Returns the bytes that both ranks have sent over this namespace's loopback."""
     with open("/proc/self/net/dev") as interfaces:
         return next(int(line.split(":")[1].split()[8]) for line in interfaces if line.split(":")[0].strip() == "lo")
 
@@ -117,10 +122,10 @@ def throttling(bytes_a_second: float) -> str:
     return f"tc qdisc replace dev lo root tbf rate {8 * bytes_a_second:.0f}bit burst 20kb limit 64mb"
 
 
-def measure(split: str, args: argparse.Namespace) -> str:
+def measure(parallelism: str, args: argparse.Namespace) -> str:
     given = {name: size for name in SIZE_FLAGS if (size := getattr(args, name))}
-    case = CASES[split]._replace(**(SHORT_SIZES[split] if args.short else {}) | given)
-    ranks = RankGroup(2, Trainer, split, case, args)
+    case = CASES[parallelism]._replace(**(SHORT_SIZES[parallelism] if args.short else {}) | given)
+    ranks = RankGroup(2, Trainer, parallelism, case, args)
     ranks.call("steps", 1)  # to warm up
 
     def reading() -> tuple[float, float, float]:
@@ -144,7 +149,7 @@ def measure(split: str, args: argparse.Namespace) -> str:
         waiting.append((wait - free_wait) / on_the_wire)
     ranks.close()
     figures = f"{statistics.median(sizes):.1f} | {statistics.median(rates):.0f} | {median_and_range(shares, 2)}"
-    return f"| {split} | {median_and_range(seconds, 2)} | {figures} | {median_and_range(waiting, 2)} |"
+    return f"| {parallelism} | {median_and_range(seconds, 2)} | {figures} | {median_and_range(waiting, 2)} |"
 
 
 def main() -> None:
@@ -164,8 +169,8 @@ def main() -> None:
     bring_up_loopback()
     print(f"{hardware()}; {args.dtype}, {'compiled' if args.compile else 'not compiled'}\n")
     print("| Split | Unthrottled step, s | MB a step | Link, MB/s | Exposed share | Waiting |\n" + "|---" * 6 + "|")
-    for split in args.splits:
-        print(measure(split, args), flush=True)
+    for parallelism in args.splits:
+        print(measure(parallelism, args), flush=True)
 
 
 if __name__ == "__main__":

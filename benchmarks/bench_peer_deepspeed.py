@@ -1,4 +1,4 @@
-"""transformers' layers under DeepSpeed's pipeline engine, whose schedule is 1F1B. Run with release 0.20.3 on CPUs."""
+"""Runs transformers' layers as a peer under DeepSpeed's 1F1B pipeline engine. It has run with 0.20.3 on CPUs."""
 
 import argparse
 import contextlib
@@ -9,13 +9,13 @@ import os
 import torch
 import torch.distributed as dist
 from bench_peer_transformers import Stage, mean_loss, split_for, targets_of
-from bench_trainers import OPTIM, Contender, PeerSetting, fused_adamw, transformers_model
+from bench_trainers import OPTIM, PeerSetting, TimedTrainer, fused_adamw, transformers_model
 from torch import Tensor
 
 from megatron_pp import MegatronPPModelConfig
 
 
-class DeepSpeed(Contender):
+class DeepSpeed(TimedTrainer):
     def __init__(self, args: argparse.Namespace, cfg: MegatronPPModelConfig, setting: PeerSetting) -> None:
         super().__init__(args)
         os.environ["DS_ACCELERATOR"] = self.device.type

@@ -1,4 +1,4 @@
-"""megatron-core's GPT model, schedules and optimizer as a peer. Written against release 0.16.1; it has never run.
+"""Runs megatron-core's GPT model, schedules and optimizer as a peer. It is written for 0.16.1, and has never run.
 
 It gets bf16, Transformer Engine's layers, and its fusions. Its schedules name CUDA, so it cannot run on a CPU.
 """
@@ -11,7 +11,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from bench_peer_transformers import split_for, targets_of
-from bench_trainers import BETAS, OPTIM, SEED, Contender, initial_weights
+from bench_trainers import BETAS, OPTIM, SEED, TimedTrainer, initial_weights
 from torch import Tensor
 
 from megatron_pp import MegatronPPModelConfig
@@ -57,7 +57,7 @@ def transformer_config(cfg: MegatronPPModelConfig, split: list[range], pp: int) 
 
 
 def stage_weights(weights: dict[str, Tensor], layers: range, groups: int) -> dict[str, Tensor]:
-    """From Hugging Face's names to those of one stage, which numbers its layers from 0."""
+    """Renames Hugging Face's weights to those of one stage, which numbers its layers from 0."""
     theirs = {
         "embedding.word_embeddings.weight": weights["model.embed_tokens.weight"],
         "decoder.final_layernorm.weight": weights["model.norm.weight"],
@@ -81,7 +81,7 @@ def stage_weights(weights: dict[str, Tensor], layers: range, groups: int) -> dic
     return theirs
 
 
-class MegatronCore(Contender):
+class MegatronCore(TimedTrainer):
     def __init__(self, args: argparse.Namespace, cfg: MegatronPPModelConfig, schedule: str) -> None:
         from megatron.core import distributed, optimizer, parallel_state, pipeline_parallel, tensor_parallel
         from megatron.core.models.gpt import GPTModel

@@ -1,7 +1,7 @@
-"""torchtitan's own trainer and Llama as a peer. Written against release 0.3.0; never run on a GPU.
+"""Runs torchtitan's own trainer and Llama as a peer. It is written for release 0.3.0, and has never run on a GPU.
 
-It gets compiled blocks, its chunked loss, bf16 products over fp32 weights, no recompute, and CUDA graphs on one card.
-Release 0.4.0 needs torch 2.15.
+It gets compiled blocks, its chunked loss, bf16 matmuls over fp32 weights, no activation checkpointing, and CUDA graphs
+on one GPU. Release 0.4.0 needs torch 2.15.
 """
 
 import argparse
@@ -13,7 +13,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from bench_peer_transformers import split_for, targets_of
-from bench_trainers import BETAS, OPTIM, Contender, initial_weights
+from bench_trainers import BETAS, OPTIM, TimedTrainer, initial_weights
 from torch import Tensor
 from torch.distributed.tensor import distribute_tensor
 
@@ -23,7 +23,7 @@ SCHEDULES = {"1f1b": "1F1B", "interleaved": "Interleaved1F1B"}
 
 
 def model_spec(cfg: MegatronPPModelConfig, seq_len: int) -> Any:
-    """Its smallest Llama, at our sizes."""
+    """Returns torchtitan's smallest Llama, at our sizes."""
     from torchtitan.models import llama3
     from torchtitan.models.common import ComplexRoPE
 
@@ -89,7 +89,7 @@ def trainer_config(args: argparse.Namespace, cfg: MegatronPPModelConfig, schedul
     )
 
 
-class Torchtitan(Contender):
+class Torchtitan(TimedTrainer):
     def __init__(self, args: argparse.Namespace, cfg: MegatronPPModelConfig, schedule: str) -> None:
         super().__init__(args)
         torch.autograd.set_multithreading_enabled(False)  # as it does when it starts the process group itself

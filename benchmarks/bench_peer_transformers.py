@@ -1,4 +1,4 @@
-"""transformers' layers as peers on several ranks: under DDP, FSDP2, and stock torch.distributed.pipelining.
+"""Runs transformers' layers as peers on several ranks: under DDP, FSDP2, and stock torch.distributed.pipelining.
 
 "Compiled" means each layer, the head and the loss. A pipeline gets our best split into whole layers for the same
 schedule, which counts the head.
@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from bench_trainers import OPTIM, Contender, PeerSetting, fused_adamw, transformers_model, workload
+from bench_trainers import OPTIM, PeerSetting, TimedTrainer, fused_adamw, transformers_model, workload
 from torch import Tensor, nn
 from torch.distributed import pipelining
 from torch.distributed.device_mesh import init_device_mesh
@@ -49,7 +49,7 @@ def mean_loss(logits: Tensor, targets: Tensor) -> Tensor:
 
 
 class Stage(nn.Module):
-    """Stage `number` of a transformers model, from ids or the residual stream to that stream or logits."""
+    """Pipeline stage `number` of a transformers model. It maps ids or hidden states to hidden states or logits."""
 
     def __init__(self, model: Any, split: list[range], number: int, setting: PeerSetting) -> None:
         super().__init__()
@@ -75,8 +75,8 @@ def _call(module: nn.Module, x: Tensor) -> Tensor:
     return module(x)
 
 
-class _DataRanks(Contender):
-    """The ranks share out the micro-batches."""
+class _DataParallel(TimedTrainer):
+    """A data-parallel peer, whose ranks share out the micro-batches."""
 
     def __init__(self, args: argparse.Namespace, cfg: MegatronPPModelConfig, setting: PeerSetting) -> None:
         super().__init__(args)
@@ -94,7 +94,7 @@ class _DataRanks(Contender):
         raise NotImplementedError
 
     def backward(self, ids: Tensor, weight: float, is_last: bool) -> Tensor:
-        """One micro-batch. Returns its weighted loss."""
+        """Runs one micro-batch's forward and backward, and returns its weighted loss."""
         raise NotImplementedError
 
     def train(self, batches: list[Tensor]) -> float:
@@ -108,8 +108,8 @@ class _DataRanks(Contender):
         return total.item() / self.ranks
 
 
-class Ddp(_DataRanks):
-    """Gradients are reduced during the last backward."""
+class Ddp(_DataParallel):
+    """PyTorch's DDP, which reduces the gradients during the last backward."""
 
     def wrap(self, model: Any) -> nn.Module:
         model = model.to(self.device)
@@ -123,10 +123,11 @@ class Ddp(_DataRanks):
         return loss.detach()
 
 
-class Fsdp(_DataRanks):
-    """Each layer is a unit, as are the embedding and the head. Gradients are reduced after every micro-batch.
+class Fsdp(_DataParallel):
+    """PyTorch's FSDP2, which reduces the gradients after every micro-batch.
 
-    `autocast` stands for FSDP's own mixed precision: fp32 shards and reductions, and bf16 gathers and products.
+    Each layer is an FSDP unit, as are the embedding and the head. `autocast` stands for FSDP's own mixed precision:
+    fp32 shards and reductions, and bf16 all-gathers and matmuls.
     """
 
     def wrap(self, model: Any) -> nn.Module:
@@ -143,7 +144,7 @@ class Fsdp(_DataRanks):
         return loss.detach()
 
 
-class StockPipeline(Contender):
+class StockPipeline(TimedTrainer):
     def __init__(
         self, args: argparse.Namespace, cfg: MegatronPPModelConfig, setting: PeerSetting, schedule: str
     ) -> None:
@@ -161,7 +162,7 @@ class StockPipeline(Contender):
             shape = (args.micro_batch_size, args.seq_len, *width)
             return (torch.empty(shape, dtype=dtype, device="meta", requires_grad=dtype.is_floating_point),)
 
-        ids, stream = like(dtype=torch.int64), like(cfg.hidden_size, dtype=setting.dtype)
+        ids, hidden = like(dtype=torch.int64), like(cfg.hidden_size, dtype=setting.dtype)
         logits = like(cfg.sizes.vocab, dtype=torch.float32 if setting.precision == "float32" else torch.bfloat16)
         stages = [
             pipelining.PipelineStage(
@@ -169,8 +170,8 @@ class StockPipeline(Contender):
                 number,
                 len(split),
                 self.device,
-                input_args=stream if number else ids,
-                output_args=logits if number == last else stream,
+                input_args=hidden if number else ids,
+                output_args=logits if number == last else hidden,
             )
             for number, module in modules.items()
         ]

@@ -1,6 +1,6 @@
 """Trains one dense model on several ranks with our schedules and with the peers; prints speeds and ratios.
 
-Every contender has the same weights, batches and cores or cards, and they take whole optimizer steps in turn. We run
+Every trainer has the same weights, batches and cores or GPUs, and they take whole optimizer steps in turn. We run
 as shipped: compiled, in bf16 with master weights. The peers get each precision that a short trial finds competitive.
 """
 
@@ -46,9 +46,9 @@ COMPETITIVE = 1.15
 class Entry:
     name: str
     build: tuple[Any, ...]
-    """A contender's class, and its arguments after `args`."""
+    """A trainer's class, and its arguments after `args`."""
     speeds: dict[tuple[int, int], float] = field(default_factory=dict)
-    """Tokens a second by heat and step."""
+    """The tokens per second, by session and step. A session has our trainers and the peers that fit in memory."""
     loss: float | None = None
     memory: int = 0
     group: Any = None
@@ -57,24 +57,24 @@ class Entry:
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
-    add("--preset", choices=PRESETS, default="small", help="the sizes below that are not given; 1b is for a card")
+    add("--preset", choices=PRESETS, default="small", help="the sizes below that are not given; 1b is for a GPU")
     for size in SIZES:
         add(f"--{size.replace('_', '-')}", type=int)
-    add("--pp", type=int, help="ranks; 2, or 1 on a single card")
-    add("--steps", type=int, default=7, help="timed steps of each contender")
+    add("--pp", type=int, help="ranks; 2, or 1 on a single GPU")
+    add("--steps", type=int, default=7, help="timed steps of each trainer")
     add("--schedules", nargs="+", choices=SCHEDULES, default=["1f1b", "zbv", "searched"], help="ours")
     add("--peers", nargs="*", choices=[*PEERS, "pipelining-interleaved"], default=PEERS)
     add("--precisions", nargs="+", choices=PRECISIONS, help="the peers', in place of the trial")
-    add("--at-once", type=int, help="peers in memory beside our contenders; all on a CPU, 1 on cards")
+    add("--at-once", type=int, help="peers in memory beside our trainers; all on a CPU, 1 on GPUs")
     add("--start-within", type=float, default=float("inf"), help="seconds after which no further peer starts")
     add("--margin", type=float, default=COMPETITIVE, help="how much slower than the best a precision may be and run")
-    add("--json", type=Path, metavar="FILE", help="also writes the figures there, as a line of JSON for each contender")
+    add("--json", type=Path, metavar="FILE", help="also writes the figures there, as a line of JSON for each trainer")
     args = parse_with_short_form(parser, steps=5, margin=1.0, schedules=["1f1b", "searched"], peers=["pipelining"])
     for size, value in zip(SIZES, PRESETS[args.preset], strict=True):
         if getattr(args, size) is None:
             setattr(args, size, value)
-    cards = torch.cuda.device_count()
-    places, kind = (cards, "card") if cards else (len(usable_cores()), "core")
+    gpus = torch.cuda.device_count()
+    places, kind = (gpus, "GPU") if gpus else (len(usable_cores()), "core")
     args.pp = min(2, places) if args.pp is None else args.pp
     for name in (*SIZES, "pp", "steps", "at_once"):
         if (value := getattr(args, name)) is not None and value < 1:
@@ -102,10 +102,10 @@ def why_not(peer: str, args: argparse.Namespace) -> str | None:
 
 def entries_of(peer: str, args: argparse.Namespace, cfg: MegatronPPModelConfig) -> list[Entry]:
     if peer in ("torchtitan", "megatron-core"):
-        contender = Torchtitan if peer == "torchtitan" else MegatronCore
+        trainer = Torchtitan if peer == "torchtitan" else MegatronCore
         if args.pp == 1:
-            return [Entry(peer, (contender, cfg, "1f1b"))]
-        return [Entry(f"{peer} {schedule}", (contender, cfg, schedule)) for schedule in ("1f1b", "interleaved")]
+            return [Entry(peer, (trainer, cfg, "1f1b"))]
+        return [Entry(f"{peer} {schedule}", (trainer, cfg, schedule)) for schedule in ("1f1b", "interleaved")]
     # Name, class, whether it compiles, and a schedule. PyTorch's zero-bubble schedules refuse compiled stages.
     forms = {
         "pipelining": [
@@ -117,14 +117,14 @@ def entries_of(peer: str, args: argparse.Namespace, cfg: MegatronPPModelConfig) 
         "deepspeed": [("deepspeed", DeepSpeed, True)],
     }
     return [
-        Entry(f"{name} {setting}", (contender, cfg, setting, *schedule))
-        for name, contender, compiled, *schedule in forms[peer]
+        Entry(f"{name} {setting}", (trainer, cfg, setting, *schedule))
+        for name, trainer, compiled, *schedule in forms[peer]
         for setting in (PeerSetting(precision, compiled) for precision in args.precisions)
     ]
 
 
 class Trials:
-    """Short measurements on one core or card."""
+    """Short measurements on one core or GPU."""
 
     def peak_flops(self) -> float:
         return peak_flops(select_device(0), torch.bfloat16)
@@ -154,16 +154,19 @@ def start(entry: Entry, args: argparse.Namespace) -> None:
     print(f"{entry.name}: started and warm in {time.monotonic() - began:.0f} s")
 
 
-def take_step(entry: Entry, heat: int, step: int) -> None:
+def take_step(entry: Entry, session: int, step: int) -> None:
     speeds, losses = zip(*entry.group.call("step", WARM_UP_STEPS + step), strict=True)
-    entry.speeds[heat, step] = min(speeds)
-    if heat == next(iter(entry.speeds))[0]:  # in later heats, ours have trained for longer than the peers
+    entry.speeds[session, step] = min(speeds)
+    if session == next(iter(entry.speeds))[0]:  # in later sessions, ours have trained for longer than the peers
         entry.loss = next(loss for loss in losses if loss is not None)
         entry.memory = max(memory for memory, _ in entry.group.call("footprint"))
 
 
-def race(ours: list[Entry], peers: list[Entry], args: argparse.Namespace, deadline: float) -> dict[str, str]:
-    """Ours run in every heat, beside as many peers as fit in memory. Returns why each peer that dropped out did."""
+def time_in_turns(ours: list[Entry], peers: list[Entry], args: argparse.Namespace, deadline: float) -> dict[str, str]:
+    """Times the trainers in sessions, and returns the reason for each peer that dropped out.
+
+    Our trainers run in every session, beside as many peers as fit in memory.
+    """
     dropped: dict[str, str] = {}
 
     def attempt(action: Any, entry: Entry, *arguments: Any) -> None:
@@ -179,17 +182,17 @@ def race(ours: list[Entry], peers: list[Entry], args: argparse.Namespace, deadli
     for entry in ours:
         attempt(start, entry, args)
     at_once = args.at_once or (1 if torch.cuda.is_available() else len(peers)) or 1
-    for heat, first in enumerate(range(0, len(peers) or 1, at_once)):
-        rivals = peers[first : first + at_once]
-        for entry in rivals:
+    for session, first in enumerate(range(0, len(peers) or 1, at_once)):
+        loaded_peers = peers[first : first + at_once]
+        for entry in loaded_peers:
             if time.monotonic() > deadline:
                 dropped[entry.name] = f"it could not start within {args.start_within:.0f} s"
             attempt(start, entry, args)
-        rivals = [entry for entry in rivals if entry.name not in dropped]
-        for step in range(args.steps if rivals or heat == 0 else 0):
-            for entry in ours + rivals:
-                attempt(take_step, entry, heat, step)
-        for entry in rivals:
+        loaded_peers = [entry for entry in loaded_peers if entry.name not in dropped]
+        for step in range(args.steps if loaded_peers or session == 0 else 0):
+            for entry in ours + loaded_peers:
+                attempt(take_step, entry, session, step)
+        for entry in loaded_peers:
             entry.group.close()
     for entry in ours:
         entry.group.close()
@@ -254,7 +257,7 @@ def main() -> None:
         args.precisions = competitive_precisions(trials, args, cfg)
 
     peers = [entry for peer in wanted for entry in entries_of(peer, args, cfg)]
-    skipped |= race(ours, peers, args, deadline)
+    skipped |= time_in_turns(ours, peers, args, deadline)
     peak = max(peak, trials.call("peak_flops")[0])  # one moment of a shared machine may be a slow one
     trials.close()
     print(f"\nMFU is a share of {peak / 1e9:,.0f} GFLOP/s a rank")

@@ -1,4 +1,4 @@
-"""`megatron-pp preprocess` against the tokenizer's own batch speed, and its memory at ten times the input.
+"""Times `megatron-pp preprocess` against the tokenizer alone, and measures its memory at two sizes of input.
 
 python benchmarks/bench_preprocess.py [--megabytes 200] [--format jsonl] [--tokenizer NAME]
 
@@ -33,10 +33,10 @@ BATCH_DOCUMENTS = 1000
 
 def make_documents(chars: int) -> list[str]:
     source = "".join(path.read_text("utf-8", "replace") for path in standard_library_files())
-    draw, documents = random.Random(0), []
+    rng, documents = random.Random(0), []
     while chars > 0:
-        start = draw.randrange(len(source) - 8000)
-        documents.append(source[start : start + draw.randint(200, 8000)])
+        start = rng.randrange(len(source) - 8000)
+        documents.append(source[start : start + rng.randint(200, 8000)])
         chars -= len(documents[-1])
     return documents
 
@@ -53,7 +53,7 @@ def save(documents: list[str], path: Path, form: str) -> None:
 
 
 def tokenizer_alone(tokenizer: tokenizers.Tokenizer, documents: list[str]) -> tuple[float, int]:
-    """Seconds and tokens, by the library's fastest call, on every core."""
+    """Returns the seconds and the tokens of the library's fastest call, on every core."""
     started, tokens = time.perf_counter(), 0
     for start in range(0, len(documents), BATCH_DOCUMENTS):
         batch = documents[start : start + BATCH_DOCUMENTS]

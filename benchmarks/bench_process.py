@@ -1,4 +1,4 @@
-"""The time and memory of a whole command, its child processes included. Linux only."""
+"""Measures the time and memory of a whole command, its child processes included. It needs Linux."""
 
 import contextlib
 import re

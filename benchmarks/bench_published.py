@@ -1,12 +1,12 @@
-"""A LoRA step and `logprobs` on a published model, on one core, with megatron_pp and with transformers and peft.
+"""Times a LoRA step and `logprobs` on a published model, on one core, with megatron_pp and with transformers and peft.
 
-Each row is one document whose first three quarters are a prompt, without targets. Every contender starts from the same
+Each row is one document whose first three quarters are a prompt, without targets. Every trainer starts from the same
 adapter on all projections, and must give the loss and log-probabilities of transformers in fp32 before it is timed.
 `logprobs` runs with the adapter, as for the policy of a DPO or RL step, and on the base alone, as for its reference.
 There the peer is plain transformers, which is also what merging the adapter would give it.
 
 The peer gets `logits_to_keep`, no attention mask (its fastest attention), no cache, fused AdamW and our allocator
-settings. Each of its precisions has a race of its own, since all would not fit in memory together. In a race it runs
+settings. Each of its precisions is timed separately, since all would not fit in memory together. In each, it runs
 eager and compiled, in turns with megatron_pp, so that a busy machine slows them alike. The last lines compare us with
 the peer that did best. The short form has only eager transformers, in its fastest precision.
 """
@@ -69,7 +69,7 @@ def load_base(args: argparse.Namespace, dtype: torch.dtype) -> Any:
 
 
 def save_adapter(args: argparse.Namespace, folder: str) -> None:
-    """B is not zero, so that a contender that ignored the adapter would fail the check."""
+    """Saves the starting adapter. Its B is not zero, so that a trainer that ignored it would fail the check."""
     import peft
 
     torch.manual_seed(0)
@@ -87,8 +87,8 @@ def tokens_of_the_text(args: argparse.Namespace) -> Tensor:
     return torch.tensor(transformers.AutoTokenizer.from_pretrained(args.model)(TEXT.read_text())["input_ids"])
 
 
-class Contender:
-    """Its methods take micro-batches of [batch, seq + 1] tokens, of which the last `answer` are the targets."""
+class TimedTrainer:
+    """A trainer whose methods take micro-batches of [batch, seq + 1] tokens. The last `answer` are the targets."""
 
     def __init__(self, args: argparse.Namespace) -> None:
         self.args = args
@@ -121,7 +121,7 @@ class Contender:
         return peak_memory_bytes(HOST)
 
 
-class Ours(Contender):
+class Ours(TimedTrainer):
     def __init__(self, args: argparse.Namespace, adapter: str) -> None:
         super().__init__(args)
         self.base = PackedModel(MegatronPPModelConfig(pretrained=args.model))
@@ -149,7 +149,7 @@ class Ours(Contender):
         return {"input_ids": batch[:, :-1], "targets": targets}
 
 
-class Peer(Contender):
+class Peer(TimedTrainer):
     def __init__(self, args: argparse.Namespace, adapter: str, precision: str, compiled: bool) -> None:
         import peft
 
@@ -222,10 +222,10 @@ def competitive_precisions(args: argparse.Namespace, adapter: str, text: Tensor)
     return sorted((precision for precision in speeds if speeds[precision] >= least), key=speeds.get, reverse=True)
 
 
-def first_results(contender: Remote, rows: Rows) -> tuple[Tensor, float]:
+def first_results(trainer: Remote, rows: Rows) -> tuple[Tensor, float]:
     """Returns the log-probabilities with and without the adapter, and a step's loss, all from the starting weights."""
-    logprobs = [contender.call("timed", task, rows)[1] for task in ("logprobs", "base_logprobs")]
-    return torch.tensor(logprobs), contender.call("timed", "step", rows)[1]
+    logprobs = [trainer.call("timed", task, rows)[1] for task in ("logprobs", "base_logprobs")]
+    return torch.tensor(logprobs), trainer.call("timed", "step", rows)[1]
 
 
 def require_agreement(name: str, found: tuple[Tensor, float], expected: tuple[Tensor, float]) -> None:
@@ -237,24 +237,26 @@ def require_agreement(name: str, found: tuple[Tensor, float], expected: tuple[Te
         raise SystemExit(f"{name} disagrees with eager {PEER} in fp32, so it is not timed")
 
 
-def race(args: argparse.Namespace, contenders: dict[str, Remote], text: Tensor) -> dict[str, dict[str, list[float]]]:
+def time_in_turns(
+    args: argparse.Namespace, trainers: dict[str, Remote], text: Tensor
+) -> dict[str, dict[str, list[float]]]:
     """Prints a table. Returns our speed over each peer's, by task and peer, step by step."""
-    speeds = {title: {name: [] for name in contenders} for title in TASKS}
+    speeds = {title: {name: [] for name in trainers} for title in TASKS}
     losses = {}
     for step in range(1, WARM_UP_STEPS + args.steps):  # the check was the first step of the warm-up
         for title, task in TASKS.items():
-            for name, contender in contenders.items():
-                speed, result = contender.call("timed", task, batch_of(args, text, step))
+            for name, trainer in trainers.items():
+                speed, result = trainer.call("timed", task, batch_of(args, text, step))
                 if step >= WARM_UP_STEPS:
                     speeds[title][name].append(speed)
                 if task == "step":
                     losses[name] = result
     titles = "".join(f"{title:>24}" for title in TASKS)
     print(f"{'tokens/s, median (range)':44}{titles}{'peak MiB':>10}{'last loss':>11}")
-    for name, contender in contenders.items():
+    for name, trainer in trainers.items():
         cells = "".join(f"{median_and_range(speeds[title][name]):>24}" for title in TASKS)
-        print(f"{name:44}{cells}{contender.call('peak_memory') / MIB:>10,.0f}{losses[name]:>11.4f}", flush=True)
-        contender.close()
+        print(f"{name:44}{cells}{trainer.call('peak_memory') / MIB:>10,.0f}{losses[name]:>11.4f}", flush=True)
+        trainer.close()
     ratios = {}
     for title, by_name in speeds.items():
         ours = by_name.pop(OURS)
@@ -263,7 +265,7 @@ def race(args: argparse.Namespace, contenders: dict[str, Remote], text: Tensor) 
 
 
 def main() -> None:
-    os.environ["CUDA_VISIBLE_DEVICES"] = ""  # the contenders' processes inherit it
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""  # the trainers' processes inherit it
     args = parse_arguments()
     print(f"{hardware()}\n{vars(args)}", flush=True)
     text, ratios = tokens_of_the_text(args), {title: {} for title in TASKS}
@@ -278,12 +280,12 @@ def main() -> None:
             f"in fp32 the loss is {expected[1]:.4f}, and the adapter moves a log-probability by {moved:.2f} on average"
         )
         for precision in competitive_precisions(args, adapter, text):
-            contenders = {OURS: Remote(Ours, args, adapter)}
+            trainers = {OURS: Remote(Ours, args, adapter)}
             for form in ["eager"] if args.short else ["eager", "compiled"]:
-                contenders[f"{PEER} {form} {precision}"] = Remote(Peer, args, adapter, precision, form == "compiled")
-            for name, contender in contenders.items():
-                require_agreement(name, first_results(contender, rows), expected)
-            for title, by_peer in race(args, contenders, text).items():
+                trainers[f"{PEER} {form} {precision}"] = Remote(Peer, args, adapter, precision, form == "compiled")
+            for name, trainer in trainers.items():
+                require_agreement(name, first_results(trainer, rows), expected)
+            for title, by_peer in time_in_turns(args, trainers, text).items():
                 ratios[title] |= by_peer
     for title, by_peer in ratios.items():
         fastest = min(by_peer, key=lambda peer: statistics.median(by_peer[peer]))

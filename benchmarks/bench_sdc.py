@@ -53,8 +53,10 @@ class Timed(Callback):
     def _timed(self, function: Callable, use: str) -> Callable:
         @functools.wraps(function)
         def timed(*args: object) -> object:
-            began, result = time.perf_counter(), function(*args)
-            self._spent[use] += self._is_timing * (time.perf_counter() - began)
+            began = time.perf_counter()
+            result = function(*args)
+            if self._is_timing:
+                self._spent[use] += time.perf_counter() - began
             return result
 
         return timed

@@ -1,6 +1,7 @@
 """Trains one dense model with megatron_pp and with transformers, eager and compiled; prints speed and memory.
 
-The floor takes its turn too. The short form has only compiled transformers, in its fastest precision.
+Both are also compared with the floor, the lower bound of bench_floor.py. The short form has only compiled transformers,
+in its fastest precision.
 """
 
 from bench_common import Remote, hardware
@@ -13,7 +14,7 @@ from bench_trainers import (
     model_config,
     parse_arguments,
     print_ratio,
-    race,
+    time_in_turns,
 )
 
 
@@ -21,12 +22,12 @@ def main() -> None:
     args = parse_arguments(__doc__, {"vocab": 32000, "micro-batch-size": 1, "micro-batches": 4}, {"micro-batches": 2})
     print(f"{hardware()}\n{vars(args)}")
     cfg = model_config(args)
-    contenders = {"megatron_pp": Remote(Ours, args, cfg), "floor": floor(args, cfg)}
+    trainers = {"megatron_pp": Remote(Ours, args, cfg), "floor": floor(args, cfg)}
     for precision in competitive_precisions(args, cfg):
         for compiled in [True] if args.short else [False, True]:
             setting = PeerSetting(precision, compiled)
-            contenders[f"transformers {setting}"] = Remote(Transformers, args, cfg, setting)
-    speeds = race(contenders, args.steps)
+            trainers[f"transformers {setting}"] = Remote(Transformers, args, cfg, setting)
+    speeds = time_in_turns(trainers, args.steps)
     if not args.short:
         print_ratio(speeds, "megatron_pp", "transformers eager")
     print_ratio(speeds, "megatron_pp", "transformers compiled")

@@ -1,7 +1,8 @@
-"""What a pipeline gains on two ranks: over one process, from the automatic split, and from a searched order.
+"""Measures what a pipeline of two ranks gains: over one process, from the automatic partition, and from search.
 
-The last part has stages that whole layers cannot even out, and a stock schedule that gets the best whole-layer cuts.
-Contenders take one optimizer step each in rotation. Each rank has one core, or one card.
+The `uneven` part times the searched schedule. It has stages that whole layers cannot balance, and its baseline is a
+stock schedule with the best partition into whole layers. The trainers take one optimizer step each in turn. Each rank
+has one core, or one GPU.
 """
 
 import argparse
@@ -29,15 +30,16 @@ from megatron_pp.parallel.schedule.pipeline_schedules import Timeline, idle_shar
 WARM_UP_STEPS = 2
 
 
-class Trainee:
+class TimedModel:
     def __init__(self, cfg: MegatronPPModelConfig, workload: Workload) -> None:
         self.model, self.workload = PackedModel(cfg, OptimConfig(), workload=workload), workload
 
     def step(self, number: int) -> tuple[float, Timeline]:
-        """Seconds, and on rank 0 the pipeline's timeline."""
-        model, (seq_len, count, rows, *_) = self.model, self.workload
+        """Returns a step's seconds, and on rank 0 the pipeline's timeline."""
+        model, workload = self.model, self.workload
+        shape = workload.micro_batches, workload.micro_batch_size, workload.seq_len
         generator = torch.Generator().manual_seed(number)
-        batches = list(torch.randint(model.model_cfg.sizes.vocab, (count, rows, seq_len), generator=generator))
+        batches = list(torch.randint(model.model_cfg.sizes.vocab, shape, generator=generator))
         with measuring_timeline(model._pipeline, model.mesh) as timeline:
             started = time.perf_counter()
             model.forward_backward(batches)
@@ -58,8 +60,8 @@ def last_over_first(timeline: Timeline) -> float:
     return busy[-1] / busy[0]
 
 
-def race(configs: dict[str, MegatronPPModelConfig], workload: Workload, steps: int) -> dict[str, list[float]]:
-    groups = {name: RankGroup(cfg.parallel.pp, Trainee, cfg, workload) for name, cfg in configs.items()}
+def time_in_turns(configs: dict[str, MegatronPPModelConfig], workload: Workload, steps: int) -> dict[str, list[float]]:
+    groups = {name: RankGroup(cfg.parallel.pp, TimedModel, cfg, workload) for name, cfg in configs.items()}
     rounds = [{name: group.call("step", n) for name, group in groups.items()} for n in range(WARM_UP_STEPS + steps)]
     speeds, tokens = {}, workload.seq_len * workload.micro_batches
     peak = max(max(group.call("peak")) for group in groups.values())  # one moment of a shared machine may be slow
@@ -97,7 +99,9 @@ def main() -> None:
     if args.part in (None, "scaling"):
         layouts = {"one process": ParallelConfig(), "1f1b": ParallelConfig(pp=2, schedule="1f1b")}
         layouts["auto"] = ParallelConfig(pp=2)
-        speeds = race({name: replace(cfg, parallel=each) for name, each in layouts.items()}, workload, args.steps)
+        speeds = time_in_turns(
+            {name: replace(cfg, parallel=each) for name, each in layouts.items()}, workload, args.steps
+        )
         print_ratio(speeds, "1f1b", "one process")
         print_ratio(speeds, "auto", "one process")
 
@@ -106,7 +110,9 @@ def main() -> None:
         whole = whole_layer_layout(odd, workload, Inventory(Outline(odd))).layer_counts
         layouts = {"zbv, whole layers": replace(odd.parallel, layer_split=whole), "zbv": odd.parallel}
         layouts["searched"] = ParallelConfig(pp=2, schedule="searched")
-        speeds = race({name: replace(odd, parallel=each) for name, each in layouts.items()}, workload, args.steps)
+        speeds = time_in_turns(
+            {name: replace(odd, parallel=each) for name, each in layouts.items()}, workload, args.steps
+        )
         print_ratio(speeds, "zbv", "zbv, whole layers")
         print_ratio(speeds, "searched", "zbv, whole layers")
 
@@ -121,7 +127,9 @@ def main() -> None:
                 pp=2, schedule=schedule, layer_split=[args.layers // stages] * stages
             )
             layouts[f"{schedule} automatic"] = ParallelConfig(pp=2, schedule=schedule)
-        speeds = race({name: replace(cfg, parallel=each) for name, each in layouts.items()}, workload, args.steps)
+        speeds = time_in_turns(
+            {name: replace(cfg, parallel=each) for name, each in layouts.items()}, workload, args.steps
+        )
         for schedule in ("1f1b", "zbv"):
             print_ratio(speeds, f"{schedule} automatic", f"{schedule} even")
 

@@ -1,6 +1,6 @@
-"""megatron_pp and transformers, training the same weights on the same batches in turns.
+"""Defines the trainers that benchmarks compare, megatron_pp and transformers, on the same weights and batches.
 
-Contenders take one optimizer step each in rotation, so that a busy machine slows them alike. transformers gets
+Trainers take one optimizer step each in rotation, so that a busy machine slows them alike. transformers gets
 whole-sequence documents (its fastest attention), fused AdamW, and our allocator settings.
 """
 
@@ -33,7 +33,7 @@ WARM_UP_STEPS = 2
 def parse_arguments(
     description: str | None, defaults: dict[str, int], large: dict[str, int] | None = None
 ) -> argparse.Namespace:
-    """`large` has what else changes under `--large`, which doubles the width and the length."""
+    """Parses the model's sizes. `--large` doubles the width and the length, and also applies `large`."""
     small = {"layers": 4, "width": 256, "seq-len": 512, "threads": 1, "steps": 9} | defaults
     return parse_sizes(description, small, {"width": 512, "seq-len": 1024} | (large or {}))
 
@@ -47,7 +47,9 @@ def workload(args: argparse.Namespace) -> Workload:
     return Workload(args.seq_len, args.micro_batches, args.micro_batch_size)
 
 
-class Contender:
+class TimedTrainer:
+    """The base class of each training stack that is timed, ours or a peer's."""
+
     parameters: list[torch.nn.Parameter]
 
     def __init__(self, args: argparse.Namespace) -> None:
@@ -55,11 +57,11 @@ class Contender:
         tune_process(self.device, args.threads)
 
     def train(self, batches: list[torch.Tensor]) -> float | None:
-        """One optimizer step. The loss, on at least one rank."""
+        """Takes one optimizer step, and returns the loss on at least one rank."""
         raise NotImplementedError
 
     def step(self, number: int) -> tuple[float, float | None]:
-        """Tokens a second, and the loss."""
+        """Times one step, and returns its tokens per second and its loss."""
         shape = (self.args.micro_batches, self.args.micro_batch_size, self.args.seq_len)
         # Skewed ids, so that there is something to learn and the losses can be compared.
         ids = (torch.rand(shape, generator=torch.Generator().manual_seed(number)) ** 4 * self.args.vocab).long()
@@ -69,15 +71,15 @@ class Contender:
         return ids.numel() / (time.perf_counter() - started), loss
 
     def footprint(self) -> tuple[int, int]:
-        """Peak memory, and trained parameters."""
+        """Returns the peak memory and the number of trained parameters."""
         return peak_memory_bytes(self.device), sum(p.numel() for p in self.parameters if p.requires_grad)
 
     def shares(self) -> dict[str, float]:
-        """Where a step's time goes, if the contender knows."""
+        """Returns each part's share of a step's time, if the trainer knows."""
         return {}
 
 
-class Ours(Contender):
+class Ours(TimedTrainer):
     def __init__(self, args: argparse.Namespace, cfg: MegatronPPModelConfig) -> None:
         super().__init__(args)
         self.model = PackedModel(cfg, OPTIM, seed=SEED, workload=workload(args))
@@ -102,7 +104,7 @@ class PeerSetting:
 
     @property
     def dtype(self) -> torch.dtype:
-        """Of the weights and the residual stream."""
+        """The dtype of the weights and the hidden states."""
         return torch.bfloat16 if self.precision == "bfloat16" else torch.float32
 
     def autocast(self, device: torch.device) -> torch.autocast:
@@ -110,7 +112,7 @@ class PeerSetting:
 
 
 def initial_weights(cfg: MegatronPPModelConfig) -> dict[str, torch.Tensor]:
-    """Those that we start from, in fp32 and under Hugging Face's names."""
+    """Returns the weights that we start from, in fp32 and under Hugging Face's names."""
     outline = Outline(cfg)
     initialize(model := outline.stage(), cfg, SEED)
     ours = model.state_dict()
@@ -140,7 +142,7 @@ def fused_adamw(parameters: list[torch.nn.Parameter]) -> torch.optim.AdamW:
     return torch.optim.AdamW(parameters, OPTIM.lr, BETAS, OPTIM.adam_eps, OPTIM.weight_decay, fused=True)
 
 
-class Transformers(Contender):
+class Transformers(TimedTrainer):
     def __init__(self, args: argparse.Namespace, cfg: MegatronPPModelConfig, setting: PeerSetting) -> None:
         super().__init__(args)
         model = transformers_model(cfg, setting)
@@ -178,7 +180,10 @@ class Trials:
 
 
 def competitive(args: argparse.Namespace, cfg: MegatronPPModelConfig, settings: list[PeerSetting]) -> list[PeerSetting]:
-    """Those within 2x of the best in a short trial, or for `--short` the best. The others could take minutes a step."""
+    """Returns the settings within 2x of the best in a short trial, or only the best under `--short`.
+
+    The others could take minutes a step.
+    """
     short = argparse.Namespace(
         **vars(args) | {"micro_batches": 1, "micro_batch_size": 1, "seq_len": min(args.seq_len, 128)}
     )
@@ -195,14 +200,14 @@ def competitive_precisions(args: argparse.Namespace, cfg: MegatronPPModelConfig)
     return [setting.precision for setting in competitive(args, cfg, settings)]
 
 
-def race(contenders: dict[str, Remote], steps: int) -> dict[str, list[float]]:
-    """Prints a table, and returns each contender's tokens a second, step by step."""
+def time_in_turns(trainers: dict[str, Remote], steps: int) -> dict[str, list[float]]:
+    """Prints a table, and returns each trainer's tokens a second, step by step."""
     rounds = [
-        {name: each.call("step", step) for name, each in contenders.items()} for step in range(WARM_UP_STEPS + steps)
+        {name: each.call("step", step) for name, each in trainers.items()} for step in range(WARM_UP_STEPS + steps)
     ]
-    speeds = {name: [results[name][0] for results in rounds[WARM_UP_STEPS:]] for name in contenders}
+    speeds = {name: [results[name][0] for results in rounds[WARM_UP_STEPS:]] for name in trainers}
     print(f"{'':40}{'tokens/s, median (range)':>28}{'peak MiB':>10}{'trained':>13}{'last loss':>11}")
-    for name, each in contenders.items():
+    for name, each in trainers.items():
         memory, trained = each.call("footprint")
         speed, loss = median_and_range(speeds[name]), rounds[-1][name][1]
         shares = ", ".join(f"{part} {share:.0%}" for part, share in each.call("shares").items())
@@ -213,7 +218,7 @@ def race(contenders: dict[str, Remote], steps: int) -> dict[str, list[float]]:
 
 
 def print_ratio(speeds: dict[str, list[float]], ours: str, peers: str) -> None:
-    """Against the fastest contender whose name starts with `peers`."""
+    """Prints our speed over that of the fastest trainer whose name starts with `peers`."""
     peer = max((name for name in speeds if name.startswith(peers)), key=lambda name: statistics.median(speeds[name]))
     ratios = [mine / theirs for mine, theirs in zip(speeds[ours], speeds[peer], strict=True)]
     print(f"{ours} / {peer}, step by step: {median_and_range(ratios, 2)}")

@@ -1,4 +1,4 @@
-"""The step time with token files in an S3 server behind a slow link, over that with the same files on disk.
+"""Compares the step time with token files in an S3 server behind a slow link, and with the same files on disk.
 
 python benchmarks/bench_url_data.py
 
@@ -55,7 +55,10 @@ def timed_run(path: object, args: argparse.Namespace) -> Clock:
 
 
 def remembering_checksums(folder: Path) -> str:
-    """The tests' server works out a file's checksum for every request, so that it sees changes. A real one keeps it."""
+    """Returns a wrapper of the tests' server that caches checksums, as a real server does.
+
+    The tests' own works out a file's checksum for every request, so that it sees changes.
+    """
     (script := folder / "server").write_text(f'#!/bin/sh\nexec "{s3_server.PROGRAM}" "$@" --dir-cache-time 1h\n')
     script.chmod(0o755)
     return str(script)

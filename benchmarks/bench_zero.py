@@ -1,4 +1,4 @@
-"""Sharded weights: their speed and memory beside PyTorch's FSDP2, and the memory of each level in a whole run."""
+"""Measures the speed and memory of ZeRO-3 beside PyTorch's FSDP2, and the memory of each ZeRO level in a run."""
 
 import argparse
 import contextlib
@@ -11,7 +11,7 @@ from pathlib import Path
 
 from bench_common import MIB, RankGroup, hardware, median_and_range
 from bench_peer_transformers import Fsdp
-from bench_pipeline import Entry, Trials, competitive_precisions, race
+from bench_pipeline import Entry, Trials, competitive_precisions, time_in_turns
 from bench_short import parse_with_short_form
 from bench_trainers import PRECISIONS, Ours, PeerSetting, model_config
 
@@ -31,7 +31,7 @@ def against_fsdp(args: argparse.Namespace) -> None:
     ours = Entry("megatron_pp zero=3", (Ours, replace(cfg, parallel=ParallelConfig(zero=3))))
     settings = [PeerSetting(precision, compiled=True) for precision in args.precisions]
     peers = [Entry(f"FSDP2 {setting}", (Fsdp, cfg, setting)) for setting in settings]
-    if dropped := race([ours], peers, args, deadline=float("inf")):
+    if dropped := time_in_turns([ours], peers, args, deadline=float("inf")):
         sys.exit("; ".join(f"{name}: {reason}" for name, reason in dropped.items()))
     print(f"{'':36}{'tokens/s, median (range)':>28}{'rank MiB':>10}{'last loss':>11}{'ours over it':>22}")
     for entry in (ours, *peers):
@@ -47,7 +47,7 @@ class WholeRun:
 
 
 def levels(args: argparse.Namespace) -> None:
-    """By the `peak_memory_bytes` of the trainer's own last line of metrics."""
+    """Prints each ZeRO level's peak memory, from `peak_memory_bytes` in the trainer's last line of metrics."""
     cfg = MegatronPPModelConfig(num_layers=24, hidden_size=args.width, num_attention_heads=args.width // 64)
     cfg.vocab_size = args.vocab
     outline, peaks = Outline(cfg.resolved()), {}
@@ -59,7 +59,7 @@ def levels(args: argparse.Namespace) -> None:
                 4, WholeRun, apply_overrides(Experiment(model_cfg=cfg), [*run, level, f"output_dir={folder}"])
             ).close()
             peaks[level] = json.loads(Path(folder, "metrics.jsonl").read_text().splitlines()[-1])["peak_memory_bytes"]
-    print(f"4 data ranks, 24 layers, {count:,} parameters")
+    print(f"4 data-parallel ranks, 24 layers, {count:,} parameters")
     for level, peak in peaks.items():
         print(f"{level}: {peak / MIB:,.0f} MiB, {(peaks[LEVELS[0]] - peak) / count:.2f} bytes a parameter below zero=1")
 
@@ -71,7 +71,7 @@ def main() -> None:
     for name, size in sizes.items():
         parser.add_argument(f"--{name}", type=int, default=size)
     parser.add_argument("--ranks", type=int, default=2, dest="pp", help="against FSDP2")
-    parser.add_argument("--steps", type=int, default=7, help="timed steps of each contender")
+    parser.add_argument("--steps", type=int, default=7, help="timed steps of each trainer")
     parser.add_argument("--precisions", nargs="+", choices=PRECISIONS, help="the peer's, in place of the trial")
     parser.set_defaults(threads=None, at_once=None, margin=1.15)
     args = parse_with_short_form(parser, steps=3, margin=1.0, width=256)

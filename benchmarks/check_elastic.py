@@ -38,7 +38,7 @@ def experiment():
     )
 
 class Witness(Callback):
-    """Says where it runs and when it trains, dawdles, and goes wrong, as the check asks by files."""
+    """Records where and when it trains. It slows down, crashes or corrupts a weight when the check's files ask."""
 
     def on_start(self, run):
         self.node = os.environ.get("SLURMD_NODENAME", "alone")
@@ -65,7 +65,7 @@ if __name__ == "__main__":
 
 
 def steps_of(folder: Path) -> list[tuple[float, int, int]]:
-    """When each step ended, its number, and the count of ranks."""
+    """Returns each step's end time, its number, and the number of ranks."""
     lines = (folder / "steps").read_text().split("\n")[:-1] if (folder / "steps").exists() else []
     return [(float(when), int(step), int(ranks)) for when, step, ranks in map(str.split, lines)]
 
@@ -93,7 +93,7 @@ def submit(name: str, *options: str, nodes: str = "2:3") -> Job:
 
 
 def slurm_lost_node(cluster: Cluster) -> str:
-    """At SLURM's default SlurmdTimeout, so the job goes on long before SLURM has noticed."""
+    """Kills a node at SLURM's default SlurmdTimeout, so the job must go on long before SLURM has noticed."""
     job = submit("lost")
     wait_for_step(job.folder, ranks=3, least=7)
     signal_all(cluster.processes_of("node3"), signal.SIGKILL)
@@ -120,7 +120,7 @@ def slurm_lost_script(cluster: Cluster) -> str:
 
 
 def slurm_silent_node(cluster: Cluster) -> str:
-    """As after a power cut, its connections are neither answered nor closed."""
+    """Freezes a node. As after a power cut, its connections are neither answered nor closed."""
     job = submit("silent")
     wait_for_step(job.folder, ranks=3, least=7)
     # Not rank 0's, as this machine's kernel would keep its lock on the run's folder, which a power cut does not.
@@ -197,8 +197,8 @@ def slurm_too_few_nodes(_: Cluster) -> str:
     return f"it was requeued, and got node3 for node2; {outcome(job.folder)}"
 
 
-def slurm_wrong_card(_: Cluster) -> str:
-    job = submit("wrong card", "trainer_cfg.replay_interval=5", "model_cfg.parallel.pp=1", "model_cfg.parallel.tp=1")
+def slurm_faulty_gpu(_: Cluster) -> str:
+    job = submit("faulty GPU", "trainer_cfg.replay_interval=5", "model_cfg.parallel.pp=1", "model_cfg.parallel.tp=1")
     (job.folder / "node3 flips").touch()
     job.hurry()
     job.finish()
@@ -207,7 +207,7 @@ def slurm_wrong_card(_: Cluster) -> str:
 
 
 class Torchruns:
-    """scripts/torchrun.sh, once for each node. Their rendezvous is a process of its own, so any node may be lost."""
+    """One scripts/torchrun.sh for each node. Their rendezvous is a process of its own, so any node may be lost."""
 
     def __init__(self, name: str, closing: contextlib.ExitStack, *overrides: str) -> None:
         self.folder, self._closing, self._overrides = Path(name).absolute(), closing, overrides
@@ -267,9 +267,9 @@ def torchrun_leaving_and_joining(closing: contextlib.ExitStack) -> str:
     return f"trained again {seconds:.0f} s after one got SIGTERM, grew again, and lost no step; {outcome(job.folder)}"
 
 
-def torchrun_wrong_card(closing: contextlib.ExitStack) -> str:
+def torchrun_faulty_gpu(closing: contextlib.ExitStack) -> str:
     pins = "model_cfg.parallel.pp=1", "model_cfg.parallel.tp=1"
-    job = Torchruns("wrong card", closing, "trainer_cfg.replay_interval=5", *pins)
+    job = Torchruns("faulty GPU", closing, "trainer_cfg.replay_interval=5", *pins)
     (job.folder / "node3 flips").touch()
     job.finish("node3")
     require(job.agents["node3"].poll() is not None, "the torchrun of node3 is still there")
@@ -277,8 +277,8 @@ def torchrun_wrong_card(closing: contextlib.ExitStack) -> str:
 
 
 CASES = slurm_lost_node, slurm_lost_script, slurm_silent_node, slurm_growing, slurm_crashing_node
-CASES += slurm_too_few_nodes, slurm_wrong_card, slurm_absent_controller, slurm_with_gpus
-CASES += torchrun_lost_node, torchrun_leaving_and_joining, torchrun_wrong_card
+CASES += slurm_too_few_nodes, slurm_faulty_gpu, slurm_absent_controller, slurm_with_gpus
+CASES += torchrun_lost_node, torchrun_leaving_and_joining, torchrun_faulty_gpu
 
 
 def main() -> None:

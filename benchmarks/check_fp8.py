@@ -47,7 +47,7 @@ def train(model: str, args: argparse.Namespace, *overrides: str) -> Curve:
     with tempfile.TemporaryDirectory() as folder:
         steps = [f"trainer_cfg.{key}={args.steps}" for key in ("train_iters", "eval_interval")]
         places = f"data_cfg.paths={args.data}", f"trainer_cfg.output_dir={folder}"
-        experts = ["model_cfg.moe.ffn_hidden_size=256"] * (model == "moe")
+        experts = ["model_cfg.moe.ffn_hidden_size=256"] if model == "moe" else []
         settings = [*MODEL, *SETTINGS, *experts, *steps, *places, *args.overrides, *overrides]
         with contextlib.redirect_stdout(io.StringIO()):
             lm_trainer.train(apply_overrides(load_recipe(MODELS[model]), settings))

@@ -42,44 +42,46 @@ WITH_EXPERTS = (
 )
 
 
-def draw_model(draw: random.Random) -> list[str]:
-    width = draw.choice([256, 256, 384, 512])
-    sizes = [f"hidden_size={width}", f"model_cfg.num_layers={draw.choice([4, 6, 8, 12])}", "num_query_groups=2"]
-    sizes += [f"vocab_size={draw.choice([256, 2000, 8192])}", f"seq_len={draw.choice([256, 512, 1024])}"]
-    experts = f"moe={{num_experts: {draw.choice([4, 8])}, ffn_hidden_size: {draw.choice([128, 256])}}}"
-    family = [experts, *draw.choice(WITH_EXPERTS)] if draw.random() < 0.35 else draw.choice(DENSE)
+def draw_model(rng: random.Random) -> list[str]:
+    width = rng.choice([256, 256, 384, 512])
+    sizes = [f"hidden_size={width}", f"model_cfg.num_layers={rng.choice([4, 6, 8, 12])}", "num_query_groups=2"]
+    sizes += [f"vocab_size={rng.choice([256, 2000, 8192])}", f"seq_len={rng.choice([256, 512, 1024])}"]
+    experts = f"moe={{num_experts: {rng.choice([4, 8])}, ffn_hidden_size: {rng.choice([128, 256])}}}"
+    family = [experts, *rng.choice(WITH_EXPERTS)] if rng.random() < 0.35 else rng.choice(DENSE)
     chances = {"lora.rank=16": 0.15, "optim_cfg.name=muon": 0.15, "mtp=true": 0.1, "params_dtype=float32": 0.15}
     chances |= {"tie_embeddings=true": 0.25, "fused_loss=false": 0.15}
-    return [*sizes, *family, *(setting for setting, chance in chances.items() if draw.random() < chance)]
+    return [*sizes, *family, *(setting for setting, chance in chances.items() if rng.random() < chance)]
 
 
-def draw_layout(draw: random.Random, ranks: int) -> list[str]:
-    splits = [f"parallel.{key}=2" for key in ("pp", "tp", "cp", "ep") if draw.random() < (0.5 if key == "pp" else 0.25)]
-    schedule = [f"parallel.schedule={draw.choice(SCHEDULES)}"] * ("parallel.pp=2" in splits)
-    zero, size = draw.choice([1, 2, 3, 3]), draw.choice([1, 1, 2])
-    offload = ",".join(part for part in ("optimizer", "activations") if draw.random() < 0.3)
+def draw_layout(rng: random.Random, ranks: int) -> list[str]:
+    parallelisms = [
+        f"parallel.{key}=2" for key in ("pp", "tp", "cp", "ep") if rng.random() < (0.5 if key == "pp" else 0.25)
+    ]
+    schedule = rng.choice(SCHEDULES)
+    zero, size = rng.choice([1, 2, 3, 3]), rng.choice([1, 1, 2])
+    offload = ",".join(part for part in ("optimizer", "activations") if rng.random() < 0.3)
     return [
-        *splits,
-        *schedule,
+        *parallelisms,
+        *([f"parallel.schedule={schedule}"] if "parallel.pp=2" in parallelisms else []),
         f"zero={zero}",
-        *["zero_ranks=2"] * (zero > 1 and draw.random() < 0.15),
-        *[f"offload={offload}"] * bool(offload),
-        f"recompute={draw.choice(['none', 'none', 'selective', 'full'])}",
+        *(["zero_ranks=2"] if zero > 1 and rng.random() < 0.15 else []),
+        *([f"offload={offload}"] if offload else []),
+        f"recompute={rng.choice(['none', 'none', 'selective', 'full'])}",
         f"micro_batch_size={size}",
-        f"global_batch_size={size * ranks * draw.choice([1, 2, 4])}",
+        f"global_batch_size={size * ranks * rng.choice([1, 2, 4])}",
     ]
 
 
 def draw_run(seed: int, most_ranks: int) -> tuple[int, list[str], Experiment]:
-    draw = random.Random(seed)
-    model = draw_model(draw)
+    rng = random.Random(seed)
+    model = draw_model(rng)
     for attempt in range(1, sys.maxsize):
-        ranks = draw.choice([count for count in (2, 2, 4) if count <= most_ranks])
-        overrides = [*model, *draw_layout(draw, ranks)]
+        ranks = rng.choice([count for count in (2, 2, 4) if count <= most_ranks])
+        overrides = [*model, *draw_layout(rng, ranks)]
         with contextlib.suppress(ConfigError):
             return ranks, overrides, apply_overrides(Experiment(), overrides).resolved(ranks)
         if attempt % 50 == 0:  # the model itself is refused
-            model = draw_model(draw)
+            model = draw_model(rng)
     raise AssertionError
 
 
@@ -117,7 +119,7 @@ class Run:
         self.model.optimizer_step()
 
     def measure(self, steps: int) -> tuple[int, int, float | None]:
-        """The pipeline rank; the peak over start-up, compiling and all steps; and on rank 0 the median idle share."""
+        """Returns the pipeline rank, the peak memory since start-up, and on rank 0 the median idle share."""
         self._step()
         shares = []
         for _ in range(steps):
@@ -134,7 +136,8 @@ def main() -> None:
     parser.add_argument("--runs", type=int, default=20)
     parser.add_argument("--seed", type=int, default=1000, help="of the first run")
     parser.add_argument("--ranks", type=int, default=4, help="the most in a run")
-    args, failures = parse_with_short_form(parser, runs=2, ranks=2), 0
+    args = parse_with_short_form(parser, runs=2, ranks=2)
+    failures = 0
     print(f"{hardware()}\nseed | MB planned, measured for each pipeline rank | worst error | idle planned, measured")
     with counting_tensors_of_new_processes():
         for seed in range(args.seed, args.seed + args.runs):
@@ -147,11 +150,11 @@ def main() -> None:
             pairs = list(zip(planned, measured, strict=True))
             error = max((mine / real - 1 for mine, real in pairs), key=abs)
             is_covered = all(mine + estimate.headroom.on_top_of(mine) >= real for mine, real in pairs)
-            verdict = "ok" if abs(error) <= TOLERANCE and is_covered else "FAILED"
-            failures += verdict != "ok"
+            outcome = "ok" if abs(error) <= TOLERANCE and is_covered else "FAILED"
+            failures += outcome != "ok"
             sizes = "; ".join(f"{mine / 1e6:.1f}, {real / 1e6:.1f}" for mine, real in pairs)
             idle = f"{estimate.speed.idle_share:.1%}, {results[0][2]:.1%}"
-            print(f"{seed} | {sizes} | {error:+.1%} {verdict} | {idle} | {ranks} ranks:", *overrides, flush=True)
+            print(f"{seed} | {sizes} | {error:+.1%} {outcome} | {idle} | {ranks} ranks:", *overrides, flush=True)
     sys.exit(f"{failures} runs failed" if failures else 0)
 
 

@@ -174,17 +174,17 @@ def run_servers(jobs: dict[str, Job], environments: Path, root: Path) -> dict[st
 
 def report(jobs: dict[str, Job], outcomes: dict[str, dict[str, dict]]) -> int:
     """Prints a line for each job and server, and returns the number of failures."""
-    verdicts = []
+    results = []
     for name, job in jobs.items():
         for server in job.servers:
             outcome = outcomes[server][name]
             is_right = outcome.get("gap", torch.inf) < TOLERANCE
             is_declared = any(SERVERS[server] in fault for fault in job.faults)
-            verdicts.append("FAILED" if is_right == is_declared else "right" if is_right else "declared")
+            results.append("FAILED" if is_right == is_declared else "right" if is_right else "declared")
             found = outcome.get("error") or f"logits differ by {outcome['gap']:.0e}"
-            print(f"{verdicts[-1]:8} {SERVERS[server]:6} {name}: {found}")
-    print(", ".join(f"{verdicts.count(verdict)} {verdict}" for verdict in ("right", "declared", "FAILED")))
-    return verdicts.count("FAILED")
+            print(f"{results[-1]:8} {SERVERS[server]:6} {name}: {found}")
+    print(", ".join(f"{results.count(result)} {result}" for result in ("right", "declared", "FAILED")))
+    return results.count("FAILED")
 
 
 def main() -> None:

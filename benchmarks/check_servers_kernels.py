@@ -1,4 +1,4 @@
-"""Plain PyTorch in place of the compiled kernels of vLLM and SGLang, for one sequence without a cache.
+"""Replaces the compiled kernels of vLLM and SGLang with plain PyTorch, for one sequence without a cache.
 
 Every size, scale, window and weight comes from the server's own module, so that the server decides what is computed.
 """

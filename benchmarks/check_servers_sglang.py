@@ -79,8 +79,10 @@ def apply_adapter(
     manager.prepare_lora_batch(batch)
     for module in model.modules():
         if isinstance(module, FusedMoEWithLoRA):  # its kernel pairs each half of B's rows with a half of A's
-            sublayers = (each[0].chunk(2, 1) for each in (module.gate_up_lora_a_weights, module.gate_up_lora_b_weights))
-            module.base_layer.w13_weight += torch.cat([b @ a for a, b in zip(*sublayers, strict=True)], 1)
+            gate_and_up = (
+                each[0].chunk(2, 1) for each in (module.gate_up_lora_a_weights, module.gate_up_lora_b_weights)
+            )
+            module.base_layer.w13_weight += torch.cat([b @ a for a, b in zip(*gate_and_up, strict=True)], 1)
             module.base_layer.w2_weight += module.down_lora_b_weights[0] @ module.down_lora_a_weights[0]
 
 

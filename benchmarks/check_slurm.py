@@ -41,7 +41,7 @@ def experiment():
     )
 
 class Witness(Callback):
-    """Says where it runs, and dawdles for as long as the check asks."""
+    """Records where it runs, and slows down for as long as the check asks."""
 
     def on_start(self, run):
         facts = dict(pid=os.getpid(), arguments=sys.argv[1:], rank=run.rank)
@@ -176,7 +176,7 @@ def time_limit(unbroken: Job, _: Cluster) -> str:
 
 
 def absent_controller(unbroken: Job, cluster: Cluster) -> str:
-    """It is stopped when the ranks must restart, and frozen when the job must requeue."""
+    """Stops the controller when the ranks must restart, and freezes it when the job must requeue."""
     job = Job("absent controller", is_slow=True)
     job.wait_for("step 7/")
     with cluster.without_controller("stopped"):
@@ -329,7 +329,7 @@ def setup_lines(unbroken: Job, _: Cluster) -> str:
 
 
 def apptainer_image() -> tuple[Path, list[Path]]:
-    """An image with no programs of its own, and the folders of this machine that give it bash and our Python."""
+    """Returns an image with no programs, and the folders of this machine that give it bash and our Python."""
     require(shutil.which("apptainer"), "this case needs Apptainer, such as conda-forge's, on the PATH")
     os.environ["APPTAINER_NO_PRIVS"] = "1"  # run as root, it would otherwise ask for every capability
     os.environ["APPTAINER_NO_MOUNT"] = "tmp,home,cwd"  # so that only the job's own mounts show it its folders

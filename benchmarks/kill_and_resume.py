@@ -118,7 +118,10 @@ def curve(folder: Path) -> list[list[object]]:
 
 
 def largest_differences(folder: Path, reference: Path) -> tuple[float, float]:
-    """Relative, in the losses and in the gradient norm. Infinite if the steps, rates or tokens differ."""
+    """Returns the largest relative differences in the losses and in the gradient norm.
+
+    Both are infinite if the steps, learning rates or tokens differ.
+    """
     lines, expected = curve(folder), curve(reference)
     if [(step, lr, tokens) for step, _, _, lr, tokens, _ in lines] != [(it[0], it[3], it[4]) for it in expected]:
         return math.inf, math.inf
@@ -136,21 +139,22 @@ def main() -> None:
         parser.add_argument(f"--{name}", type=int, default=default)
     args, overrides = parser.parse_known_args()
     overrides.append(f"model_cfg.parallel.pp={args.pp}")
-    dice, inside_saves = random.Random(args.seed), 0
+    rng, inside_saves = random.Random(args.seed), 0
     with tempfile.TemporaryDirectory() as scratch:
         killed, unbroken = Path(scratch, "killed"), Path(scratch, "unbroken")
         for kill in range(1, args.kills + 1):
             job = Job(killed, args.processes, overrides)
             if kill % 5:  # every fifth falls anywhere from the launch, often in the resume itself
                 job.wait_until(job.has_stepped)
-            time.sleep(dice.uniform(0, 1.5))
+            time.sleep(rng.uniform(0, 1.5))
             if kill % 2 == 0:
                 job.wait_until(job.is_saving)
-                time.sleep(dice.uniform(0, 0.05))
-            job.kill(order=dice.sample(range(args.processes), args.processes))
+                time.sleep(rng.uniform(0, 0.05))
+            job.kill(order=rng.sample(range(args.processes), args.processes))
             inside_save = job.has_stepped() and job.is_saving()
             inside_saves += inside_save
-            print(f"kill {kill}: newest checkpoint {newest_step(killed)}{', inside a save' * inside_save}", flush=True)
+            note = ", inside a save" if inside_save else ""
+            print(f"kill {kill}: newest checkpoint {newest_step(killed)}{note}", flush=True)
         last_step = newest_step(killed) + 3
         for folder in (killed, unbroken):
             job = Job(folder, args.processes, [*overrides, f"trainer_cfg.exit_at_iter={last_step}"])

@@ -1,4 +1,4 @@
-"""A small SLURM cluster on loopback, with its own config, ports and munge key. It needs no systemd or cgroups."""
+"""Runs a small SLURM cluster on loopback, with its own config, ports and munge key. It needs no systemd or cgroups."""
 
 import contextlib
 import ctypes
@@ -112,7 +112,7 @@ class Cluster:
 
 
 def _adopt_orphans() -> None:
-    """A job's steps leave slurmd's family by forking twice. This keeps them in it, to be killed with it."""
+    """Makes a daemon adopt the job steps that leave it by forking twice, so that they are killed with it."""
     if ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0):
         raise OSError("prctl failed")
 

@@ -53,7 +53,7 @@ def experiment(output_dir: str) -> Experiment:
 
 
 def yardstick_seconds() -> float:
-    """Small tensor operations, as in a step of this model."""
+    """Times a fixed amount of small tensor operations, like those in a step of this model."""
     started, x = time.perf_counter(), torch.ones(64, 64)
     for _ in range(100):
         x = (x @ x).tanh()
@@ -94,7 +94,7 @@ class Gauges(Callback):
             print(f"{hardware()}; medians of each fifth of {run.step} steps")
             for rank, name, medians, grew in rows:
                 figures = "".join(f"{median:>12,.1f}" for median in medians)
-                print(f"rank {rank}  {name:<17}{figures}{'  GREW' * grew}")
+                print(f"rank {rank}  {name:<17}{figures}{'  GREW' if grew else ''}")
 
 
 if __name__ == "__main__":
