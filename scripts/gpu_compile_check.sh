@@ -7,7 +7,7 @@
 #   scripts/gpu_compile_check.sh --attention [ARGUMENTS]     builds FlashAttention 4 and fla, and counts attention's workspace
 #   scripts/gpu_compile_check.sh --tests [PYTEST ARGUMENTS]  our kernels' values, and the check's own tests
 #
-# COMMIT=REV counts the steps of the package as it was at that commit, with that commit's cases.
+# COMMIT=REV counts the steps of the package as it was at that commit, with that commit's own check and cases.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
@@ -26,13 +26,17 @@ case ${1:-} in
 --experts) exec "$python" -P -m gpu_compile_check.candidate_builds "${@:2}" ;;
 --attention) exec "$python" -P -m gpu_compile_check.attention_builds "${@:2}" ;;
 esac
+checks=(gpu_compile_check)
 if [[ -n ${COMMIT:-} ]]; then
     earlier=$(mktemp -d)
     trap 'rm -rf "$earlier"' EXIT
-    git archive "$COMMIT" megatron_pp recipes scripts/gpu_compile_check | tar -x -C "$earlier"
+    # In earlier commits, the check's folder is scripts/rehearsal.
+    folder=$(git ls-tree --name-only "$COMMIT" scripts/gpu_compile_check scripts/rehearsal)
+    [[ -n $folder ]] || { echo "error: COMMIT=$COMMIT does not have this check yet; name a later commit" >&2; exit 2; }
+    git archive "$COMMIT" megatron_pp recipes "$folder" | tar -x -C "$earlier"
     PYTHONPATH=$earlier:$earlier/scripts
+    checks=("${folder#scripts/}")
 fi
-checks=(gpu_compile_check)
 [[ -n ${COMMIT:-} || ! $* =~ ^(--short)?$ ]] || checks+=(gpu_compile_check.candidate_builds gpu_compile_check.attention_builds)
 status=0
 for check in "${checks[@]}"; do

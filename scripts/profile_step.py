@@ -45,7 +45,7 @@ def main() -> None:
 
 @torch.no_grad()
 def build_model(work: Work, mesh: Mesh) -> PackedModel:
-    """A frozen base is drawn on the device, since the host would take minutes for 8 billion weights."""
+    """Builds the model. A frozen base is initialised on the device, since the host would take minutes for 8B."""
     is_frozen = work.cfg.lora is not None
     model = PackedModel(work.cfg, OPTIM, init_weights=not is_frozen, mesh=mesh, workload=work.workload)
     generator = torch.Generator(mesh.device).manual_seed(0)

@@ -4,7 +4,7 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 scripts/setup.sh
 
-# NCCL cannot put two ranks on one GPU, so a machine with a single card runs this demonstration on its CPU.
+# NCCL cannot put two ranks on one GPU, so a machine with a single GPU runs this demonstration on its CPU.
 if [[ $(nvidia-smi -L 2>/dev/null | grep -c '^GPU' || true) == 1 ]]; then
     export CUDA_VISIBLE_DEVICES=
 fi

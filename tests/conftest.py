@@ -19,7 +19,7 @@ settings.load_profile("quick")
 
 
 def pytest_addoption(parser):
-    parser.addoption("--rehearse-gpu", action="store_true", help="run the GPU tests on the CPU, to check the tests")
+    parser.addoption("--gpu-tests-on-cpu", action="store_true", help="a dry run of the GPU tests on the CPU")
 
 
 def pytest_configure(config):
@@ -28,8 +28,11 @@ def pytest_configure(config):
 
 @pytest.fixture(scope="session")
 def hides_gpus(request):
-    """The ordinary tests have the CPU's tolerances, and a process cannot hide a card once it has used it."""
-    return request.config.getoption("--rehearse-gpu") or not all(
+    """Says whether to hide the GPUs, which is so unless only GPU tests run.
+
+    The ordinary tests have the CPU's tolerances, and a process cannot hide a GPU once it has used it.
+    """
+    return request.config.getoption("--gpu-tests-on-cpu") or not all(
         test.get_closest_marker("gpu") for test in request.session.items
     )
 
@@ -64,7 +67,7 @@ def ranks(isolated_environment):
 
 @pytest.fixture(scope="session")
 def dataset(tmp_path_factory):
-    """Learnable documents of 1 to 300 tokens: each counts upwards with its own stride."""
+    """Writes learnable documents of 1 to 300 tokens: each counts upwards with its own stride."""
     random = np.random.RandomState(0)
     lengths = np.exp(random.uniform(0, np.log(300), 150)).astype(int)
     documents = [(random.randint(VOCAB) + random.randint(1, 4) * np.arange(length)) % VOCAB for length in lengths]

@@ -1,4 +1,4 @@
-"""Tiny models, batches and runs."""
+"""Builds the tests' tiny models, batches and runs."""
 
 import contextlib
 import json
@@ -62,7 +62,7 @@ def tiny_model(**changes):
 
 
 def tiny_experiment(dataset, output_dir, *overrides):
-    """Ten steps of four micro-batches. Python's time for each micro-batch is most of what a tiny run costs."""
+    """Returns a run of ten steps of four micro-batches. Python's time for each micro-batch is most of its cost."""
     exp = Experiment(
         model_cfg=tiny_model(),
         data_cfg=DataConfig(paths=[str(dataset)], seq_len=16, val_fraction=0.04),
@@ -109,7 +109,7 @@ def recording_batches(as_kept=lambda batches: [batches]):
 
 
 def error_of(function, *args):
-    """For ranks: the message of the error that the call must raise."""
+    """Returns the message of the error that the call must raise. It can be run on ranks."""
     with pytest.raises(MegatronPPError) as caught:
         function(*args)
     return str(caught.value)
@@ -120,14 +120,14 @@ def read_metrics(output_dir):
 
 
 def curve(metrics):
-    """What must not depend on the clock."""
+    """Returns the metrics that must not depend on the clock."""
     return [
         {key: line.get(key) for key in ("step", "loss", "grad_norm", "lr", "tokens", "val_loss")} for line in metrics
     ]
 
 
 def assert_same_curve(found, expected):
-    """Within the tolerances promised between layouts."""
+    """Asserts that two runs agree within the tolerances that are promised between layouts."""
     assert [(line["step"], line["tokens"], line["lr"]) for line in found] == [
         (line["step"], line["tokens"], line["lr"]) for line in expected
     ]
@@ -138,7 +138,7 @@ def assert_same_curve(found, expected):
 
 
 def megatron_indexed_dataset():
-    """Imported late and quietly: it takes seconds, and warns of CUDA libraries that this module does not need."""
+    """Imports megatron-core's module late and quietly. It takes seconds, and warns of missing CUDA libraries."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         from megatron.core.datasets import indexed_dataset
@@ -146,7 +146,7 @@ def megatron_indexed_dataset():
 
 
 def write_dataset(prefix, documents, dtype=np.uint16):
-    """With megatron-core's own writer."""
+    """Writes an indexed dataset with megatron-core's own writer."""
     builder = megatron_indexed_dataset().IndexedDatasetBuilder(f"{prefix}.bin", dtype)
     for document in documents:
         builder.add_document(np.asarray(document), [len(document)])
@@ -199,7 +199,7 @@ def tiny_moe(lora=None, **moe):
 
 @torch.no_grad()
 def wake_adapters(model):
-    """B starts at zero, which would hide most faults. fp32 only, where weights are their own master."""
+    """Makes each LoRA B random, since zeros would hide most faults. It needs fp32, which has no master weights."""
     for name, parameter in model.named_parameters():
         if name.endswith("lora_B.weight"):
             parameter.normal_(0, 0.1, generator=torch.Generator().manual_seed(derive_seed(name)))

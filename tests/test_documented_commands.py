@@ -217,7 +217,7 @@ def leaves_files_for_later_commands(arguments):
 
 
 def identity_of(invocation):
-    """A built-in recipe's name and its file are the same to a plan."""
+    """Returns what makes two invocations the same. To a plan, a built-in recipe's name and its file are alike."""
     processes, (subcommand, *rest) = invocation
     if subcommand == "plan":
         rest[0] = Path(rest[0]).stem
@@ -250,7 +250,7 @@ def flags_in(words):
 
 
 def check_subcommand(arguments, is_complete):
-    """A command that is only named lacks the arguments that the parser requires, so its --help is searched."""
+    """Parses a command. One that is only named lacks required arguments, so its --help is searched instead."""
     if is_complete:
         parse(arguments)
         return
@@ -261,7 +261,7 @@ def check_subcommand(arguments, is_complete):
 
 
 def check_script(script, arguments):
-    """Each flag must be in the script's source, or in that of a module or package beside it which it names."""
+    """Asserts that each flag is in the script's source, or in that of a module beside it which it names."""
     source = script.read_text()
     for name in set(re.findall(r"\w+", source)):
         source += "".join(file.read_text() for it in (f"{name}.py", f"{name}/*.py") for file in script.parent.glob(it))
@@ -272,7 +272,7 @@ def check_script(script, arguments):
 
 
 def check_training(recipe, overrides, processes):
-    """A dry run in one process checks the smallest job that the layout fits, so the command's own is checked too."""
+    """Makes a dry run. That checks the smallest job that the layout fits, so the command's size is checked too."""
     assert "\n# checked for " in output_in(".", ["train", recipe, *overrides, "--dry-run"])
     if processes:
         apply_overrides(load_recipe(recipe), overrides).resolved(processes)

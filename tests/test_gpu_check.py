@@ -1,4 +1,4 @@
-"""scripts/gpu_check.sh: its runner and JSON, with stand-ins for the parts and for nvidia-smi, and some real parts."""
+"""Tests the runner and JSON of scripts/gpu_check.sh, with stand-ins for nvidia-smi and for most parts."""
 
 import json
 import os
@@ -36,9 +36,9 @@ def part(name, program, *arguments, seconds=60, **fields):
     return Part(1, name, seconds, ["-c", f"from gpu_check.figures import *; {program}", *arguments], **fields)
 
 
-def step(name, contender, speed, **changes):
+def step(name, trainer, speed, **changes):
     figure = {"work": "dense", "fp8": False, "parameters": 9, "trained_parameters": 9, "tokens_a_step": 4} | changes
-    return part(name, f"record('step', contender={contender!r}, tokens_per_second={speed}, **{figure})")
+    return part(name, f"record('step', contender={trainer!r}, tokens_per_second={speed}, **{figure})")
 
 
 @pytest.fixture
@@ -233,7 +233,7 @@ def test_a_curve_that_leaves_the_cpus_fails():
     assert curves.compare(stalled, exact)[1] == ["final_loss_error"]
 
 
-def test_wheels_are_used_without_being_installed_and_no_card_is_an_error(tmp_path):
+def test_wheels_are_used_without_being_installed_and_no_gpu_is_an_error(tmp_path):
     with zipfile.ZipFile(tmp_path / "omegaconf-1-py3-none-any.whl", "w") as wheel:
         wheel.writestr("omegaconf/__init__.py", "import brought_along")
 
@@ -242,14 +242,14 @@ def test_wheels_are_used_without_being_installed_and_no_card_is_an_error(tmp_pat
         return subprocess.run([ROOT / "scripts/gpu_check.sh"], env=environment, capture_output=True, text=True)
 
     assert "cannot import brought_along; bring its wheel along" in run(tmp_path).stderr
-    without_a_card = run(tmp_path / "none")
-    assert without_a_card.returncode == 1 and without_a_card.stderr.endswith("or pass --rehearse\n")
+    without_a_gpu = run(tmp_path / "none")
+    assert without_a_gpu.returncode == 1 and without_a_gpu.stderr.endswith("or pass --on-cpu\n")
 
 
 @pytest.mark.long
 def test_real_parts_pass_on_the_cpu(tmp_path):
     words = "dense step", "transformers, dense", "the tiny recipe", "rank16", "spinning", "overlapped"
-    options = "--rehearse", "--minutes", "30", "--cache", tmp_path / "cache", "--only", *words
+    options = "--on-cpu", "--minutes", "30", "--cache", tmp_path / "cache", "--only", *words
     environment = os.environ | {"PYTHON": sys.executable, "WHEELS": str(tmp_path / "none")}
     ended = subprocess.run([ROOT / "scripts/gpu_check.sh", *options], env=environment, capture_output=True, text=True)
     assert ended.returncode == 0, ended.stdout + ended.stderr

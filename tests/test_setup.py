@@ -1,4 +1,4 @@
-"""What scripts/setup.sh installs on each kind of machine, with stand-ins for nvidia-smi, uname and pip."""
+"""Tests what scripts/setup.sh installs on each kind of machine, with stand-ins for nvidia-smi, uname and pip."""
 
 import shutil
 import subprocess
@@ -62,7 +62,7 @@ class Machine:
 
     @property
     def installed(self):
-        """The version of torch, and the package with its extras."""
+        """Returns the version of torch, and the package with its extras."""
         version = (self.folder / ".venv/lib/python3.11/site-packages/torch/version.py").read_text().split("'")[1]
         return version, self.pip_calls[-1].split()[-1]
 

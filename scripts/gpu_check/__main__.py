@@ -1,4 +1,4 @@
-"""Gets the most from minutes on a machine with a GPU, and leaves a report, JSON, logs and profiles in a folder.
+"""Tests and times the GPU code within a time limit, and writes a report, JSON, logs and profiles into a folder.
 
 Each call goes on with the parts that the folder has no result for. Options that are not listed here go to
 benchmarks/bench_pipeline.py.
@@ -21,11 +21,11 @@ from gpu_check import plan
 from gpu_check.figures import CANNOT_RUN_HERE
 from gpu_check.machine import gpu_state
 from gpu_check.plan import ROOT, Part
-from gpu_check.results import GOOD, VERDICTS, Results, UnusableFolderError
+from gpu_check.results import GOOD, OUTCOME_TEXTS, Results, UnusableFolderError
 from gpu_check.runner import Ended, Process, Runner
 
 SPARE_SECONDS = 25
-"""Kept for unpacking the wheels before this program, and for stopping the last part."""
+"""The time that is reserved for unpacking the wheels before this program starts, and for stopping the last part."""
 _WARM_UP_SHARE = 0.35
 _SETTLING_SECONDS = 1.0
 _PROBE_SECONDS = 180
@@ -44,7 +44,7 @@ def argument_parser() -> argparse.ArgumentParser:
     add("--pretrained", type=_existing, metavar="DIR", help="a published model for item 2; default: SmolLM2-135M")
     add("--text", type=_existing, metavar="PATH", help="the data for the curves; default: Python's own source")
     add("--cache", type=Path, default=cache, help="keeps compiled code between calls; default: a temporary folder")
-    add("--rehearse", action="store_true", help="on the CPU at tiny sizes, to check the check")
+    add("--on-cpu", action="store_true", help="a dry run on the CPU at tiny sizes, which tests the check itself")
     return parser
 
 
@@ -56,7 +56,7 @@ def _existing(path: str) -> str:
 
 
 def require_benchmark_to_take(options: Sequence[str]) -> None:
-    """A mistyped option would otherwise pass for one of the benchmark's, and fail only when that part starts."""
+    """Exits if the pipeline benchmark does not know these options, so that a typo fails before any part runs."""
     folder, module = Path(plan.BENCHMARK).parent, Path(plan.BENCHMARK).stem
     program = f"import sys; sys.path.insert(0, '{folder}'); import {module}; {module}.parse_arguments()"
     with Process(["-c", program, *options], dict(os.environ)) as process:
@@ -66,9 +66,10 @@ def require_benchmark_to_take(options: Sequence[str]) -> None:
         sys.exit(f"error: the options that --help does not list go to {plan.BENCHMARK}, which says: {reason}")
 
 
-def describe_machine(rehearses: bool) -> dict[str, Any]:
-    """Asks another process, which takes its CUDA context with it when it ends."""
-    with Process(["-m", "gpu_check.machine", *["--rehearse"] * rehearses], dict(os.environ)) as process:
+def describe_machine(on_cpu: bool) -> dict[str, Any]:
+    """Returns the machine's GPUs and libraries. Another process finds them, so that this one has no CUDA context."""
+    options = ["--on-cpu"] if on_cpu else []
+    with Process(["-m", "gpu_check.machine", *options], dict(os.environ)) as process:
         ended = process.finish(_PROBE_SECONDS)
     if ended.status != 0:
         sys.exit(ended.output.rstrip() or "error: importing torch crashed or hung; check nvidia-smi")
@@ -84,7 +85,7 @@ def digest_of_setup(machine: dict[str, Any]) -> str:
     return digest.hexdigest()[:12]
 
 
-def verdict_of(part: Part, ended: Ended, had_its_time: bool) -> str:
+def outcome_of(part: Part, ended: Ended, had_its_time: bool) -> str:
     if ended.status is None:
         return "timed_out" if had_its_time else "interrupted"
     if "pytest" not in part.arguments:
@@ -95,11 +96,11 @@ def verdict_of(part: Part, ended: Ended, had_its_time: bool) -> str:
 
 
 class Call:
-    """Spends one call's time in rounds: it warms the caches of the parts that should fit, then runs each alone."""
+    """One call of the check. In each round it warms the caches of the parts that should fit, then runs each alone."""
 
     def __init__(self, runner: Runner, results: Results, deadline: float, stretch: float) -> None:
         self._runner, self._results, self._deadline, self._stretch = runner, results, deadline, stretch
-        self.verdicts: dict[str, str] = {}
+        self.outcomes: dict[str, str] = {}
         self.warm_ups: list[dict[str, Any]] = []
 
     @property
@@ -107,7 +108,7 @@ class Call:
         return self._deadline - time.monotonic()
 
     def run(self, parts: Sequence[Part]) -> None:
-        while batch := self._next_batch([part for part in parts if part.name not in self.verdicts]):
+        while batch := self._next_batch([part for part in parts if part.name not in self.outcomes]):
             if not all(map(self._runner.is_warm, batch)):
                 self._warm(batch, later=parts[parts.index(batch[-1]) + 1 :])
             for part in batch:
@@ -116,15 +117,15 @@ class Call:
                 self._run(part)
 
     def _may_start(self, part: Part) -> bool:
-        """The first part always starts, so that every call makes progress."""
-        return not self.verdicts or self._seconds_left >= part.seconds / 2
+        """Returns whether the part should fit. The first part always starts, so that every call makes progress."""
+        return not self.outcomes or self._seconds_left >= part.seconds / 2
 
     def _next_batch(self, parts: Sequence[Part]) -> list[Part]:
         batch: list[Part] = []
         for part in parts:
             is_warm = all(map(self._runner.is_warm, [*batch, part]))
             seconds = self._seconds_left * (1 if is_warm else 1 - _WARM_UP_SHARE)
-            if sum(each.seconds / 2 for each in [*batch, part]) > seconds and (batch or self.verdicts):
+            if sum(each.seconds / 2 for each in [*batch, part]) > seconds and (batch or self.outcomes):
                 break
             batch.append(part)
         return batch
@@ -146,10 +147,10 @@ class Call:
         limit, left = part.seconds * self._stretch, self._seconds_left
         ended = self._runner.run(part, min(limit, left))
         # A part that a whole second call does not finish would otherwise hold up all later calls too.
-        is_second_try = not self.verdicts and self._results.verdict(part.name) == "interrupted"
-        verdict = self.verdicts[part.name] = verdict_of(part, ended, had_its_time=limit <= left or is_second_try)
-        self._results.add(part, verdict, ended, before)
-        print(f"{part.name}: {VERDICTS[verdict]} ({ended.seconds:.0f} s)", flush=True)
+        is_second_try = not self.outcomes and self._results.outcome(part.name) == "interrupted"
+        outcome = self.outcomes[part.name] = outcome_of(part, ended, had_its_time=limit <= left or is_second_try)
+        self._results.add(part, outcome, ended, before)
+        print(f"{part.name}: {OUTCOME_TEXTS[outcome]} ({ended.seconds:.0f} s)", flush=True)
 
 
 def main() -> None:
@@ -157,14 +158,14 @@ def main() -> None:
     args, for_benchmark = parser.parse_known_args()
     if not 60 * args.minutes > SPARE_SECONDS:
         parser.error(f"--minutes {args.minutes:g} leaves no time for any part; raise it")
-    if args.rehearse:
+    if args.on_cpu:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
-    first, machine = gpu_state(), describe_machine(args.rehearse)
+    first, machine = gpu_state(), describe_machine(args.on_cpu)
     if for_benchmark:
         require_benchmark_to_take(for_benchmark)
     for_curves = [f"--{name}={path}" for name in ("pretrained", "text") if (path := getattr(args, name))]
     everything, words = plan.parts(machine, for_curves, for_benchmark), [word.lower() for word in args.only or [""]]
-    parts = [part for part in everything if args.rehearse or part.least_gpus <= machine["gpus"]]
+    parts = [part for part in everything if args.on_cpu or part.least_gpus <= machine["gpus"]]
     wanted = [part for part in parts if part.item in (args.items or [part.item])]
     wanted = [part for part in wanted if any(word in part.name.lower() for word in words)]
     unknown = [word for word in words if not any(word in part.name.lower() for part in everything)]
@@ -195,9 +196,9 @@ def main() -> None:
     finally:
         record |= {"last": gpu_state(), "seconds": round(time.monotonic() - started, 1), "warm_ups": call.warm_ups}
         results.save()
-    if late := [part.name for part in chosen if part.name not in call.verdicts]:
+    if late := [part.name for part in chosen if part.name not in call.outcomes]:
         print(f"not started, for lack of time: {'; '.join(late)}\nrun it again to go on")
-    bad = [part.name for part in wanted if part.name not in late and results.verdict(part.name) not in GOOD]
+    bad = [part.name for part in wanted if part.name not in late and results.outcome(part.name) not in GOOD]
     if bad:
         print(f"did not pass: {'; '.join(bad)}")
     print(f"see {args.output.absolute() / 'report.md'}")

@@ -30,20 +30,23 @@ _SHAPES = AttentionShape(32, 8, 128, 128), AttentionShape(32, 32, 192, 128), Att
 _TOKENS, _TINY_TOKENS = 8192, 400
 _TOLERANCE = 0.02
 _BACKWARD_FLOPS = 2.5
-"""As a multiple of the forward's. This is how attention kernels' speeds are published."""
+"""The backward's FLOPs as a multiple of the forward's. This is how attention kernels' speeds are published."""
 
 
 class Pack:
-    """One row of random heads. Half of it is one document, since a workspace may grow with count x longest."""
+    """A packed row of random q, k and v. One document takes half, as a workspace may grow with count x longest."""
 
     def __init__(self, problem: Problem, count: int) -> None:
-        shape, tokens, dice = problem.shape, problem.shapes.seq_len, Dice(problem)
+        shape, tokens, random_tensor = problem.shape, problem.shapes.seq_len, Dice(problem)
         cuts = [tokens // 2 + tokens // 2 * number // (count - 1) for number in range(count - 1)]
         self.lengths = [end - start for start, end in itertools.pairwise([0, *cuts, tokens])]
         self.documents = Documents.find(torch.repeat_interleave(torch.tensor(self.lengths))[None], problem.device)
         sizes = (shape.heads, shape.key_dim), (shape.query_groups, shape.key_dim), (shape.query_groups, shape.value_dim)
-        self.inputs = [dice(1, tokens, *each).requires_grad_() for each in sizes]
-        self.grad, self._is_forward = dice(1, tokens, shape.heads, shape.value_dim), problem.direction == FORWARD
+        self.inputs = [random_tensor(1, tokens, *each).requires_grad_() for each in sizes]
+        self.grad, self._is_forward = (
+            random_tensor(1, tokens, shape.heads, shape.value_dim),
+            problem.direction == FORWARD,
+        )
         self._groups = shape.query_groups
         pairs = sum(length * (length + 1) // 2 for length in self.lengths)
         self.flops = 2 * pairs * shape.heads * (shape.key_dim + shape.value_dim)
@@ -65,7 +68,7 @@ class Pack:
 
     @functools.cached_property
     def _exact(self) -> Sequence[Tensor]:
-        """PyTorch's attention in fp32, one document at a time. It takes one query group, to save memory."""
+        """Runs PyTorch's attention in fp32, one document at a time. It takes one query group, to save memory."""
         leaves = [self._last_group(each).requires_grad_() for each in self.inputs]
         documents = zip(*(each.transpose(1, 2).split(self.lengths, dim=2) for each in leaves), strict=True)
         outputs = [scaled_dot_product_attention(*each, is_causal=True, enable_gqa=True) for each in documents]

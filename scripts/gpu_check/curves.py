@@ -60,7 +60,7 @@ def train(settings: Sequence[str], folder: Path, **variables: str) -> Metrics:
 
 
 def cpu_curve(args: argparse.Namespace, settings: Sequence[str], scratch: Path) -> Metrics:
-    """The run is kept in the check's cache, so one that a warm-up finished is only read here."""
+    """Returns the CPU's metrics in fp32. They are cached, so a run that a warm-up finished is not repeated."""
     name = f"curve_{hashlib.sha256(repr((args.run, settings)).encode()).hexdigest()[:16]}"
     folder, exact = Path(os.environ.get(CACHE_VARIABLE) or scratch, name), ["params_dtype=float32", "compile=None"]
     if not (done := folder.with_suffix(".json")).exists():
@@ -69,7 +69,7 @@ def cpu_curve(args: argparse.Namespace, settings: Sequence[str], scratch: Path) 
 
 
 def restarted_curve(args: argparse.Namespace, settings: Sequence[str], scratch: Path) -> Metrics:
-    """The planner picks the layout. The second start has a new node's empty Inductor cache, and the run's own."""
+    """Trains in two starts with `parallel.auto`. The second has an empty Inductor cache, as a new node would."""
     settings, halfway = [*settings, "parallel.auto=true"], (_TINY_STEPS if args.tiny else _STEPS["restart"]) // 2
     train([*settings, f"exit_at_iter={halfway}"], scratch / "run")
     return train(settings, scratch / "run", TORCHINDUCTOR_CACHE_DIR=str(scratch / "new_node"))

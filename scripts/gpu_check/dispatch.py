@@ -28,17 +28,20 @@ def group_of_one_rank(device: torch.device) -> Iterator[None]:
 
 
 def force_dispatch(model: PackedModel, overlaps: bool) -> None:
-    """Call this before the model's first pass. With `overlaps`, each backward is paired with the next forward."""
+    """Sends the experts' tokens through an all-to-all. Call it before the model's first pass.
+
+    With `overlaps`, each backward is overlapped with the next forward.
+    """
     one_rank = SimpleNamespace(ep=1, experts=Peers(1, 0, dist.group.WORLD))
     for decoder in model._model.decoders.values():
         for module in decoder.modules():
             if isinstance(module, MoE):
                 module.exchange = _Exchange(cast(Any, one_rank), module.cfg.num_experts)
     model._pipeline.layout = model._pipeline.layout._replace(has_pairs=overlaps)
-    # The model is built, so from here on this only makes the passes fill their waits, as they do under `ep`.
+    # The model is built, so from here on this only makes the passes compute while they wait, as under `ep`.
     model.mesh.ep = 2
 
 
 def overlapped_pairs(model: PackedModel, micro_batches: int) -> int:
-    """Counts the backwards of a step that run in turns with a forward."""
+    """Returns the number of backwards in a step that are overlapped with a forward."""
     return sum(isinstance(action, Overlapped) for action in model._pipeline.program(micro_batches, train=True))

@@ -1,4 +1,4 @@
-"""How a part tells the GPU check what it measured: as lines of JSON in a file, which outlive a crash or a kill."""
+"""Passes a part's measurements (figures) to the GPU check, as lines of JSON in a file that outlives a crash."""
 
 import json
 import math

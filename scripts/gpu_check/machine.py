@@ -70,13 +70,13 @@ def main() -> None:
         from megatron_pp.kernels.fp8.linear import RECIPES
     except ImportError as error:
         sys.exit(f"error: {sys.executable} cannot import {error.name or error}; bring its wheel along, or set PYTHON")
-    rehearses = "--rehearse" in sys.argv
-    if not rehearses and not torch.cuda.is_available():
+    on_cpu = "--on-cpu" in sys.argv
+    if not on_cpu and not torch.cuda.is_available():
         cause = (
             "finds no GPU; check nvidia-smi" if torch.version.cuda else "is built without CUDA; install a CUDA build"
         )
-        sys.exit(f"error: torch {torch.__version__} {cause}, or pass --rehearse")
-    gpu = None if rehearses else torch.cuda.get_device_properties(0)
+        sys.exit(f"error: torch {torch.__version__} {cause}, or pass --on-cpu")
+    gpu = None if on_cpu else torch.cuda.get_device_properties(0)
     figures.record(
         "machine",
         device=gpu.name if gpu else "CPU",

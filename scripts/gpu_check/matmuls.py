@@ -40,7 +40,7 @@ def matmuls_of(shape: tuple[int, int, int], device: torch.device) -> Iterator[tu
 
 @contextlib.contextmanager
 def blas_settings(device: torch.device, library: str, carve_out: int) -> Iterator[None]:
-    """With a carve-out, cuBLAS plans its tiles for that many SMs fewer."""
+    """Selects the BLAS library and an SM carve-out, with which cuBLAS plans its tiles for that many SMs fewer."""
     if device.type == "cpu":
         yield
         return
@@ -55,7 +55,7 @@ def blas_settings(device: torch.device, library: str, carve_out: int) -> Iterato
 
 
 def holding_sms(device: torch.device, count: int) -> contextlib.AbstractContextManager[int]:
-    """The context's value is the number of SMs that are really held. A CPU has none to hold."""
+    """Returns a context that occupies `count` SMs, and whose value is the number really occupied. A CPU has none."""
     if device.type == "cpu" or not count:
         return contextlib.nullcontext(0)
     from gpu_check.spin import spinning
@@ -75,12 +75,13 @@ def contention(device: torch.device, divisor: int) -> None:
             for sms, carves in itertools.product(HELD_SMS, (False, True)):
                 if carves and not (sms and library == "cublaslt"):
                     continue
-                with blas_settings(device, library, sms * carves):
+                carve_out = sms if carves else 0
+                with blas_settings(device, library, carve_out):
                     matmul()  # loading a new kernel would wait for the spinning one to end
                     with holding_sms(device, sms) as held:
                         seconds = seconds_of_a_call(device, matmul)
                 alone = alone or seconds
-                setting = {"dtype": dtype, "library": library, "sms": sms, "held_sms": held, "carve_out": sms * carves}
+                setting = {"dtype": dtype, "library": library, "sms": sms, "held_sms": held, "carve_out": carve_out}
                 record(name, shape, seconds, **setting, slowdown=seconds / alone)
 
 

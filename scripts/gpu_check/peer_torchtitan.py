@@ -1,7 +1,8 @@
 """Times torchtitan 0.2's own trainer on the work of scripts/profile_step.py. That release runs on torch 2.11.
 
 It gets its fastest ordinary settings: compiled blocks and loss, bf16 for weights, gradients and AdamW's moments,
-PyTorch's fused AdamW, and no recompute. benchmarks/bench_peer_torchtitan.py is for release 0.3, whose API differs.
+PyTorch's fused AdamW, and no activation checkpointing. benchmarks/bench_peer_torchtitan.py is for release 0.3, whose
+API differs.
 """
 
 import contextlib
@@ -53,13 +54,14 @@ def build_trainer(work: Work, fp8: str | None, on_cpu: bool, folder: str) -> Any
     spec = get_train_spec("qwen3" if work.cfg.moe else "llama3")
     no_files = {"build_tokenizer_fn": None, "build_dataloader_fn": None, "state_dict_adapter": None}
     register_train_spec("peer", replace(spec, model_args={"peer": model_args(work)}, **no_files))
-    job, (seq_len, micro_batches, rows, *_) = JobConfig(), work.workload
+    job = JobConfig()
+    rows = work.workload.micro_batch_size
     job.job.dump_folder, job.model.name, job.model.flavor, job.debug.seed = folder, "peer", "peer", 0
     job.training = replace(
         job.training,
         local_batch_size=rows,
-        global_batch_size=rows * micro_batches,
-        seq_len=seq_len,
+        global_batch_size=rows * work.workload.micro_batches,
+        seq_len=work.workload.seq_len,
         max_norm=OPTIM.clip_grad,
         dtype="bfloat16",
     )
@@ -82,7 +84,7 @@ def build_trainer(work: Work, fp8: str | None, on_cpu: bool, folder: str) -> Any
 
 
 def pretend_the_cpu_is_a_gpu(stack: contextlib.ExitStack) -> None:
-    """Its trainer asks the device for a name and memory statistics, and its MoE layer uses two ops for GPUs."""
+    """Patches what needs a GPU: the device's name and memory statistics, and two ops of the MoE layer."""
     histc = torch.histc
     stack.enter_context(
         mock.patch("torch.histc", lambda values, **bins: histc(values.float(), **bins).to(values.dtype))
@@ -99,7 +101,10 @@ def pretend_the_cpu_is_a_gpu(stack: contextlib.ExitStack) -> None:
 
 
 def emulate_fp8(stack: contextlib.ExitStack, recipe: str) -> None:
-    """A CPU's FP8 matmul has no scales by row, and torchtitan ignores its own `emulate` once a recipe is named."""
+    """Forces torchao's FP8 emulation on.
+
+    A CPU's FP8 matmul has no per-row scales, and torchtitan ignores its own `emulate` once a recipe is named.
+    """
     from torchao.float8 import Float8LinearConfig
 
     emulated = replace(Float8LinearConfig.from_recipe_name(recipe), emulate=True)
@@ -110,7 +115,7 @@ def main() -> None:
     parser = argument_parser(__doc__, ["dense", "moe"])
     parser.add_argument("--fp8", choices=["tensorwise", "rowwise"], help="torchao's recipe for the blocks' linears")
     args = parser.parse_args()
-    for module in ["torchtitan", "triton", *["torchao"] * bool(args.fp8)]:
+    for module in ["torchtitan", "triton", "torchao"] if args.fp8 else ["torchtitan", "triton"]:
         if not importlib.util.find_spec(module):
             cannot_run_here(f"{module} is not installed")
     if not (release := importlib.metadata.version("torchtitan")).startswith(RELEASE):

@@ -1,7 +1,8 @@
 """Times transformers with Liger's kernels, and peft for LoRA, on the work of scripts/profile_step.py.
 
 It gets its fastest ordinary settings: bf16 for weights, adapters, gradients and AdamW's moments, PyTorch's fused AdamW,
-cuDNN's attention where that runs, and no recompute. Without Liger, as on a CPU, it runs as it is and says so.
+cuDNN's attention where that runs, and no activation checkpointing. Where Liger cannot run, as on a CPU, it runs
+without it and says so.
 """
 
 import importlib.util
@@ -70,8 +71,8 @@ def main() -> None:
         optimizer.zero_grad()
         return total.item()
 
-    contender = "transformers with Liger" if with_liger else "transformers without Liger"
-    time_steps(step, work, device, contender, state_dtype="bfloat16")
+    trainer_name = "transformers with Liger" if with_liger else "transformers without Liger"
+    time_steps(step, work, device, trainer_name, state_dtype="bfloat16")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The parts of the GPU check, the most valuable first."""
+"""Lists the parts of the GPU check, the most valuable first."""
 
 import importlib.util
 from collections.abc import Sequence
@@ -17,7 +17,7 @@ BENCHMARK = "benchmarks/bench_pipeline.py"
 FIGURES, TRACE = "{figures}", "{trace}"
 """In a part's arguments, these stand for files that the runner chooses."""
 
-_MODEL_TESTS = "one_card", "back_ends"
+_MODEL_TESTS = "one_gpu", "back_ends"
 
 
 class WarmUp(NamedTuple):
@@ -29,7 +29,10 @@ class WarmUp(NamedTuple):
 
 
 class Part(NamedTuple):
+    """One program of the check. It runs alone, in a process of its own, with a time limit."""
+
     item: int
+    """The number of its group of parts, which `--items` selects by."""
     name: str
     seconds: float
     """Its time limit, in a call of ten minutes. With warm caches it is expected to take about half."""
@@ -42,7 +45,7 @@ class Part(NamedTuple):
 def parts(machine: dict[str, Any], for_curves: Sequence[str] = (), for_benchmark: Sequence[str] = ()) -> list[Part]:
     """Returns the parts in order. A machine without a GPU gets them at tiny sizes."""
     on_cpu = not machine["gpus"]
-    tiny = ["--tiny"] * on_cpu
+    tiny = ["--tiny"] if on_cpu else []
     recipes = machine["fp8_recipes"] or ["row"]  # on a GPU without FP8, the step says so
 
     def program(item: int, name: str, seconds: float, gib: float, module: str, *arguments: str) -> Part:
@@ -72,13 +75,19 @@ def parts(machine: dict[str, Any], for_curves: Sequence[str] = (), for_benchmark
         options = ["-q", "-ra", "--tb=short", "-p", "no:cacheprovider", "-p", "gpu_check.pytest_figures"]
         if (workers := min(at_once, machine["cores"] // 2)) > 1 and importlib.util.find_spec("xdist"):
             options += ["--numprocesses", str(workers)]
+        if on_cpu:
+            options.append("--gpu-tests-on-cpu")
         paths = [f"tests/gpu/test_{file}.py" for file in files]
-        return Part(7, name, seconds, ["-m", "pytest", *options, *["--rehearse-gpu"] * on_cpu, *paths])
+        return Part(7, name, seconds, ["-m", "pytest", *options, *paths])
 
-    # Two of the benchmark's contenders are in memory at once, at about 30 GiB each for the whole 1b model.
+    # Two of the benchmark's trainers are in memory at once, at about 30 GiB each for the whole 1b model.
     gib = int(machine["memory_gib"] or 0)
-    sizes = ["--preset", "1b", *["--layers", str(max(4, gib // 4))] * (gib < 70)]
-    sizes = ["--layers", "2", "--width", "128", "--pp", "1"] if on_cpu else sizes
+    if on_cpu:
+        sizes = ["--layers", "2", "--width", "128", "--pp", "1"]
+    elif gib < 70:
+        sizes = ["--preset", "1b", "--layers", str(max(4, gib // 4))]
+    else:
+        sizes = ["--preset", "1b"]
     benchmark = [BENCHMARK, *sizes, "--steps", "5", "--start-within", "110", "--json", FIGURES]
     test_files = {path.stem.removeprefix("test_") for path in ROOT.glob("tests/gpu/test_*.py")}
     kernel_tests = sorted(test_files - {*_MODEL_TESTS, "table", "families", "nccl"})
@@ -122,6 +131,6 @@ def parts(machine: dict[str, Any], for_curves: Sequence[str] = (), for_benchmark
         curve(7, "curve across a restart", "restart"),
         program(7, "padded vocabulary", 40, 0, "gpu_check.matmuls", "vocabulary"),
         Part(7, "peers: the pipeline benchmark", 170, [*benchmark, *for_benchmark]),
-        Part(7, "doctor on several cards", 200, [*torchrun, *doctor], least_gpus=2),
-        tests("tests on several cards", 520, ["nccl"])._replace(least_gpus=2),
+        Part(7, "doctor on several GPUs", 200, [*torchrun, *doctor], least_gpus=2),
+        tests("tests on several GPUs", 520, ["nccl"])._replace(least_gpus=2),
     ]

@@ -1,4 +1,4 @@
-"""The output folder. results.json gathers the results of all calls, and report.md is made from it."""
+"""Writes the output folder. results.json collects the results of all calls, and report.md is made from it."""
 
 import collections
 import json
@@ -13,7 +13,7 @@ from gpu_check.plan import Part
 from gpu_check.runner import Ended
 
 FORMAT_VERSION = 1
-VERDICTS = {
+OUTCOME_TEXTS = {
     "passed": "passed",
     "cannot_run": "cannot run here",
     "failed": "FAILED",
@@ -33,7 +33,7 @@ class UnusableFolderError(Exception):
 
 
 class Results:
-    """`call` describes this call, and may be added to until the last `save`."""
+    """The results of this call and earlier ones. `call` describes this call, and may grow until the last `save`."""
 
     def __init__(self, folder: Path, plan: Sequence[Part], call: dict[str, Any]) -> None:
         self._folder, self._plan, self._setup = folder, plan, call["setup"]
@@ -56,21 +56,21 @@ class Results:
             raise UnusableFolderError(f"{path} is not the GPU check's, or is damaged ({error!r})") from error
 
     def is_current(self, name: str) -> bool:
-        """Whether the part's result is for today's code and libraries."""
+        """Returns whether the part's result is for today's code and libraries."""
         return name in self._parts and self._calls[self._parts[name]["call"]]["setup"] == self._setup
 
-    def verdict(self, name: str) -> str | None:
+    def outcome(self, name: str) -> str | None:
         return self._parts[name]["verdict"] if name in self._parts else None
 
     def left(self) -> list[Part]:
         """Returns the parts with no final result for today's code. Those that passed with earlier code come last."""
-        left = [it for it in self._plan if not self.is_current(it.name) or self.verdict(it.name) == "interrupted"]
-        return sorted(left, key=lambda part: self.verdict(part.name) in GOOD)
+        left = [it for it in self._plan if not self.is_current(it.name) or self.outcome(it.name) == "interrupted"]
+        return sorted(left, key=lambda part: self.outcome(part.name) in GOOD)
 
-    def add(self, part: Part, verdict: str, ended: Ended, before: dict[str, Any]) -> None:
+    def add(self, part: Part, outcome: str, ended: Ended, before: dict[str, Any]) -> None:
         self._parts[part.name] = {
             "item": part.item,
-            "verdict": verdict,
+            "verdict": outcome,
             "seconds": round(ended.seconds, 1),
             "call": len(self._calls) - 1,
             "command": shlex.join(["python", *part.arguments]),
@@ -138,7 +138,7 @@ def _report(data: dict[str, Any]) -> Iterator[str]:
     libraries = ", ".join(f"{name} {version}" for name, version in machine["libraries"].items() if version)
     yield f"# GPU check: {machine['device']}\n\nPython {machine['python']}, {libraries}."
     if not machine["gpus"]:
-        yield "\nThis is a rehearsal on a CPU, at tiny sizes. It ran no CUDA code, and its speeds mean nothing."
+        yield "\nThis is a dry run on a CPU, at tiny sizes. It ran no CUDA code, and its speeds mean nothing."
     yield from _table(
         [
             {"Part": name, "Result": _result(it), "Seconds": it["seconds"], "Item": it["item"]}
@@ -168,10 +168,10 @@ def _report(data: dict[str, Any]) -> Iterator[str]:
 
 
 def _result(part: dict[str, Any]) -> str:
-    """Returns the verdict in words, with what casts doubt on it. A container may show a load but not its process."""
+    """Returns the outcome in words, with what casts doubt on it. A container may show a load but not its process."""
     gpus = part["before"]["gpus"] or ()
     is_loaded = any((it["busy_percent"] or 0) > _BUSY_PERCENT or (it["used_mib"] or 0) > _BUSY_MIB for it in gpus)
-    words = [VERDICTS[part["verdict"]]]
+    words = [OUTCOME_TEXTS[part["verdict"]]]
     if is_loaded or part["before"]["processes"]:
         words.append("a GPU was in use")
     if not part["is_current"]:

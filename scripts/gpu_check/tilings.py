@@ -1,6 +1,7 @@
 """Checks and times every candidate for the experts' matmuls at Qwen3-30B-A3B's widths, and names the winners.
 
-It uses the autotuner's own trials, with no time limit. A winner belongs first in megatron_pp/kernels/moe/tilings.py.
+It uses the autotuner's own correctness checks and timer, with no time limit. A winner belongs first in
+megatron_pp/kernels/moe/tilings.py.
 """
 
 import argparse

@@ -1,4 +1,4 @@
-"""The training steps that are timed: the same model, tokens and clock for this package and for each peer."""
+"""Defines the training steps that are timed: the same model, tokens and timer for this package and for each peer."""
 
 import argparse
 import statistics
@@ -124,7 +124,7 @@ def problem_of(work: Work, device: torch.device) -> Problem:
     return Problem(shapes_of(work.cfg, work.workload, Mesh.alone(device)), device, None)
 
 
-def time_steps(step: Step, work: Work, device: torch.device, contender: str, **details: Any) -> None:
+def time_steps(step: Step, work: Work, device: torch.device, trainer_name: str, **details: Any) -> None:
     """Takes two steps to warm up and then the timed ones, and records a `step` figure. The loss must fall."""
     batches, losses = work.batches(), []
 
@@ -137,7 +137,7 @@ def time_steps(step: Step, work: Work, device: torch.device, contender: str, **d
     first_step = seconds_of_a_step()
     if not work.steps:
         return
-    if device.type == "cuda":  # start-up's trials are not part of a step's memory
+    if device.type == "cuda":  # autotuning at start-up is not part of a step's memory
         torch.cuda.reset_peak_memory_stats(device)
     with ThreadPoolExecutor(1) as pool:  # an idle GPU's clocks say nothing, so they are read during untimed steps
         seconds_of_a_step()
@@ -150,12 +150,12 @@ def time_steps(step: Step, work: Work, device: torch.device, contender: str, **d
     mfu = speed * FlopCount(work.cfg).per_token(work.workload.seq_len) / peak_flops(device, torch.bfloat16)
     peak_gib = peak_memory_bytes(device) / 2**30
     print(
-        f"{contender} on {device_name(device)}: {speed:,.0f} tokens/s ({min(speeds):,.0f} to {max(speeds):,.0f}), "
+        f"{trainer_name} on {device_name(device)}: {speed:,.0f} tokens/s ({min(speeds):,.0f} to {max(speeds):,.0f}), "
         f"MFU {mfu:.1%}, {peak_gib:.1f} GiB, warm-up {first_step:.0f} s, loss {losses[0]:.3f} to {losses[-1]:.3f}"
     )
     figures.record(
         "step",
-        contender=contender,
+        contender=trainer_name,
         work=work.name,
         **{"fp8": False} | details,
         parameters=parameters,

@@ -10,7 +10,7 @@ import torch
 import triton
 
 from gpu_compile_check import report
-from gpu_compile_check.steps import CASES, SHORT_CASES, rehearse
+from gpu_compile_check.steps import CASES, SHORT_CASES, count_step
 
 STORED = Path(__file__).with_name("baseline_counts.json")
 
@@ -36,15 +36,18 @@ def main() -> None:
     for name in args.cases or (SHORT_CASES if args.short else CASES):
         started = time.monotonic()
         cfg, tokens = CASES[name].model_and_tokens()
-        ledger = rehearse(cfg, tokens)
-        built = [] if args.no_build else report.build_all(ledger)
+        counters = count_step(cfg, tokens)
+        built = [] if args.no_build else report.build_all(counters)
         print(f"\n{name}: {tokens:,} tokens ({time.monotonic() - started:.0f} s)")
-        print(*report.describe(ledger, built, before.get(name), args.detail), sep="\n", flush=True)
-        faults += [f"{name}: {fault}" for fault in report.faults_of(ledger, built)]
-        stored[name] = report.as_stored(ledger)
+        print(*report.describe(counters, built, before.get(name), args.detail), sep="\n", flush=True)
+        faults += [f"{name}: {fault}" for fault in report.faults_of(counters, built)]
+        stored[name] = report.as_stored(counters)
     if args.store:
         args.store.write_text(json.dumps({"torch": torch.__version__, "cases": stored}, indent=1) + "\n")
-    print("", *(f"error: {fault}" for fault in faults), "the rehearsal " + ("failed" if faults else "passed"), sep="\n")
+    print()
+    for fault in faults:
+        print(f"error: {fault}")
+    print("the compile-only check", "failed" if faults else "passed")
     sys.exit(bool(faults))
 
 

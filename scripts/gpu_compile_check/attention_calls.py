@@ -20,7 +20,7 @@ from megatron_pp.kernels.problem import BACKWARD, FORWARD, AttentionShape
 
 
 def call_flash4(name: str, shape: AttentionShape, direction: str, lengths: list[int]) -> int:
-    """Has the library compile a kernel of `attention_forms`. Returns the largest workspace that a call allocated."""
+    """Has the library compile the named kernel. Returns the largest workspace that a call allocated."""
     library, workspaces = load_flash4(), []
     entry = "_flash_attn_fwd" if direction == FORWARD else "_flash_attn_bwd"
     original = getattr(library, entry)
@@ -50,7 +50,7 @@ def validate_cudnn(shape: AttentionShape, direction: str, lengths: list[int], ta
 
 
 def workspace_by_formula(formula: WorkspaceOf, shape: AttentionShape, lengths: list[int]) -> int:
-    """Cuts a backward as a library with this formula gets it, and returns the formula's largest value for a call."""
+    """Splits a backward into the calls that such a library would get, and returns their largest workspace."""
     workspaces = []
 
     def backward(_grad: Tensor, q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> Sequence[Tensor]:

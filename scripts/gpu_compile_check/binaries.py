@@ -1,4 +1,4 @@
-"""Builds Triton kernels for cards that are not here, and reads what each binary needs."""
+"""Builds Triton kernels for GPUs that this machine does not have, and reads what each binary needs."""
 
 import contextlib
 import re
@@ -30,7 +30,7 @@ class Source(NamedTuple):
 
     @property
     def key(self) -> str:
-        """The same for kernels that differ only in name."""
+        """Returns a text that is the same for kernels that differ only in name."""
         return repr((self.function.src.replace(self.name, ""), *self[2:]))
 
 

@@ -1,7 +1,7 @@
 """Builds each candidate that the autotuner may try for the experts, in Triton and in QuACK, with no GPU.
 
-A candidate is called as its trial calls it, on meta tensors. QuACK compiles for one kind of GPU in a process, so each
-target gets a process of its own.
+A candidate is called as its correctness check calls it, on meta tensors. QuACK compiles for one kind of GPU in a
+process, so each target gets a process of its own.
 """
 
 import argparse
@@ -34,7 +34,7 @@ OPERATIONS = "fused_experts", "grouped", "grouped_weight_gradient"
 
 
 def tasks_on(target: int, is_short: bool) -> Iterator[tuple[str, Task]]:
-    """The short form has one model's two matmuls with an epilogue."""
+    """Yields each autotuning task with a title. The short form has only one model's two matmuls with an epilogue."""
     work = dict.fromkeys(MODELS, OPERATIONS) | dict.fromkeys(FP8_MODELS, ("fp8_grouped",))
     mesh = Mesh.alone(torch.device("cuda", 0))
     for model, operations in ({MODELS[0]: OPERATIONS[:1]} if is_short else work).items():

@@ -1,4 +1,4 @@
-"""What a step launches, the bytes that each launch moves, and what it reads back to the host."""
+"""Counts a step's kernel launches, the bytes that each reads and writes, and the reads from device to host."""
 
 import re
 import traceback
@@ -12,13 +12,13 @@ from torch import Tensor
 
 from gpu_compile_check.binaries import Source
 
-Kind = Literal["matmul", "attention", "traffic", "other"]
+Kind = Literal["matmul", "attention", "communication", "other"]
 
 _KINDS: dict[Kind, str] = {
-    "matmul": r"\b((_scaled)?(_grouped)?_?mm(_v2)?|addmm_?|bmm|mm_into_fp32|_add_grouped_weight_gradient|_multiply_groups)\b"
-    r"|quack_gemm|stack_and_multiply|sum_own_products",
+    "matmul": r"\b((_scaled)?(_grouped)?_?mm(_v2)?|addmm_?|bmm|mm_into_fp32)\b"
+    r"|\b(_add_grouped_weight_gradient|_multiply_groups)\b|quack_gemm|stack_and_multiply|sum_own_products",
     "attention": r"attention",
-    "traffic": r"^c10d\.|megatron_pp\.(stack|swap|sum_own)",
+    "communication": r"^c10d\.|megatron_pp\.(stack|swap|sum_own)",
 }
 _UPDATED_IN_PLACE = {("_add_grouped_weight_gradient", "total"), ("_softmax_gradient", "logits")}
 _UPDATED_IN_PLACE |= {("_adamw", name) for name in ("masters", "grads", "means", "squares")}
@@ -43,8 +43,10 @@ def kind_of(operator: str) -> Kind:
 
 
 class StepCounters:
+    """The launches, read-backs and graph breaks of one step. `part` names the part of the step that is running."""
+
     def __init__(self, value_read_at: Callable[[str], int]) -> None:
-        """Meta tensors have no values, so `value_read_at` supplies one for a read-back in a given function."""
+        """Starts empty. Meta tensors have no values, so `value_read_at` supplies one for each read-back's place."""
         self.part = "rest"
         self.launches: dict[str, list[Launch]] = defaultdict(list)
         self.read_backs: list[str] = []
@@ -55,7 +57,7 @@ class StepCounters:
         self.launches[self.part] += launches
 
     def add_own_kernel(self, source: Source | str, arguments: dict[str, Any]) -> None:
-        """Each tensor passes once, except those that are both read and written. A library's kernel has only a name."""
+        """Records a Triton kernel of ours, or a library's kernel by name. A tensor updated in place counts twice."""
         if isinstance(source, str):
             return self.add(Launch(source, kind_of(source), _bytes(list(arguments.values())), "library"))
         moved = sum(
@@ -73,7 +75,7 @@ class StepCounters:
         return result
 
     def _read_back(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """A value for an operator that makes the host wait for the card; None for any other."""
+        """Returns a stand-in value for an operator that makes the host wait for the GPU, and None for any other."""
         if not any(tensor.is_meta for tensor in _tensors(args)):
             return None
         is_scalar = name == "aten._local_scalar_dense.default"
@@ -94,17 +96,18 @@ class StepCounters:
 
 
 class ShapeFromValues(Exception):
-    """An operator's shape depends on values on the card, so the step cannot go on without them."""
+    """An operator's shape depends on values on the GPU, so the step cannot go on without them."""
 
 
 def _calling_function() -> str:
+    """Returns `file_stem.function` for the innermost caller outside PyTorch and this check."""
     frames = (frame for frame in reversed(traceback.extract_stack()) if "/torch/" not in frame.filename)
     frame = next(frame for frame in frames if Path(frame.filename).parent != Path(__file__).parent)
     return f"{Path(frame.filename).stem}.{frame.name}"
 
 
 def _moved(name: str, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> int:
-    """Every input is read once and every result written once."""
+    """Returns the bytes that an eager operator moves, if it reads each input once and writes each result once."""
     read = list(_tensors([args, [value for key, value in kwargs.items() if key != "out"]]))
     if _TOUCH_SOME_ROWS.match(name):  # not the whole table
         if name.split(".")[1].endswith("_"):
@@ -116,7 +119,7 @@ def _moved(name: str, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any
 
 
 def _bytes(value: Any) -> int:
-    """On the card. A broadcast dimension counts once."""
+    """Returns the bytes of the tensors that stand for the GPU's. A broadcast dimension counts once."""
     return sum(
         tensor.element_size()
         * torch.Size(n for n, step in zip(tensor.shape, tensor.stride(), strict=True) if step).numel()

@@ -1,7 +1,7 @@
 """Makes meta tensors pass for tensors on an H100 or a B200, and has Inductor write that GPU's code for them.
 
 Fake CUDA tensors have no backward without a driver. So the step runs on meta tensors, and each graph is moved to
-fake CUDA tensors once autograd has split it. Every private name of PyTorch that the rehearsal needs is in this
+fake CUDA tensors once autograd has split it. Every private name of PyTorch that the check needs is in this
 file; they are those of the release that gpu_compile_check.sh installs.
 """
 
@@ -19,7 +19,7 @@ import torch._inductor.compile_fx as inductor
 from torch import Tensor
 from torch._decomp import decompositions
 from torch._dynamo.device_interface import CudaInterface
-from torch._dynamo.utils import counters
+from torch._dynamo.utils import counters as dynamo_counters
 from torch._inductor.codecache import PyCodeCache
 from torch._inductor.debug import DebugContext
 from torch._inductor.decomposition import register_decomposition
@@ -64,8 +64,8 @@ _CUDA, _META = torch.device("cuda", 0), torch.device("meta")
 
 
 @contextlib.contextmanager
-def pretend_gpu(ledger: StepCounters, gpu: SimpleNamespace = H100) -> Iterator[None]:
-    """Inside, compiled graphs write their kernels into `ledger` instead of running."""
+def pretend_gpu(counters: StepCounters, gpu: SimpleNamespace = H100) -> Iterator[None]:
+    """Pretends that meta tensors are on this GPU. Compiled graphs record their kernels in `counters`."""
 
     def properties(*_: object, **__: object) -> SimpleNamespace:
         return gpu
@@ -82,7 +82,7 @@ def pretend_gpu(ledger: StepCounters, gpu: SimpleNamespace = H100) -> Iterator[N
         (torch._inductor.scheduler, "has_triton", lambda: True),
         (torch.utils._triton, "triton_hash_with_backend", lambda: gpu.name),
         (triton_helpers, "set_driver_to_gpu", lambda: None),
-        (torch._dynamo, "lookup_backend", lambda _: functools.partial(_compile, ledger)),
+        (torch._dynamo, "lookup_backend", lambda _: functools.partial(_compile, counters)),
     ]
     if gpu is not H100:
         replacements.append((device_module, "META_CAPABILITY", (gpu.major, gpu.minor)))
@@ -92,18 +92,18 @@ def pretend_gpu(ledger: StepCounters, gpu: SimpleNamespace = H100) -> Iterator[N
         stack.enter_context(torch._functorch.config.patch(enable_autograd_cache=False))
         # This pass would take a graph of meta tensors for one that computes nothing, and empty it.
         stack.enter_context(torch._inductor.config.patch(joint_graph_constant_folding=False))
-        breaks_before = counters["graph_break"].copy()
+        breaks_before = dynamo_counters["graph_break"].copy()
         yield
-        ledger.graph_breaks += [reason.splitlines()[0] for reason in counters["graph_break"] - breaks_before]
+        counters.graph_breaks += [reason.splitlines()[0] for reason in dynamo_counters["graph_break"] - breaks_before]
 
 
 # On CUDA, rms_norm is one operator each way, which Inductor decomposes. The meta device spells it out in several.
-@torch.library.custom_op("rehearsal::rms_norm", mutates_args=())
+@torch.library.custom_op("compile_check::rms_norm", mutates_args=())
 def _rms_norm(x: Tensor, shape: list[int], weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
     return decompositions._fused_rms_norm(x, shape, weight, eps)
 
 
-@torch.library.custom_op("rehearsal::rms_norm_backward", mutates_args=())
+@torch.library.custom_op("compile_check::rms_norm_backward", mutates_args=())
 def _rms_norm_backward(grad: Tensor, x: Tensor, rstd: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
     return decompositions._fused_rms_norm_backward(grad, x, list(weight.shape), rstd, weight, [True, True])
 
@@ -129,33 +129,33 @@ def _rms_norm_as_on_cuda(x: Tensor, shape: list[int], weight: Tensor, eps: float
     return _rms_norm(x, list(shape), weight, eps)[0]
 
 
-class Watching(TorchDispatchMode):
-    """Hands each eager operator to the ledger."""
+class CountingMode(TorchDispatchMode):
+    """A dispatch mode that hands each eager operator to the counters."""
 
-    def __init__(self, ledger: StepCounters) -> None:
+    def __init__(self, counters: StepCounters) -> None:
         super().__init__()
-        self._ledger = ledger
+        self._counters = counters
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
         return True
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return self._ledger.run_eagerly(op, args, kwargs or {})
+        return self._counters.run_eagerly(op, args, kwargs or {})
 
 
-def _compile(ledger: StepCounters, *graph_and_inputs: Any, **options: Any) -> Any:
+def _compile(counters: StepCounters, *graph_and_inputs: Any, **options: Any) -> Any:
     with _disable_current_modes():
-        return inductor.compile_fx(*graph_and_inputs, inner_compile=functools.partial(_stand_in, ledger), **options)
+        return inductor.compile_fx(*graph_and_inputs, inner_compile=functools.partial(_stand_in, counters), **options)
 
 
-def _stand_in(ledger: StepCounters, graph: torch.fx.GraphModule, _inputs: Any, **options: Any) -> Callable[..., Any]:
-    """In place of the compiled forward or backward: it has the right outputs, and notes the kernels."""
+def _stand_in(counters: StepCounters, graph: torch.fx.GraphModule, _inputs: Any, **options: Any) -> Callable[..., Any]:
+    """Returns a stand-in for the compiled forward or backward, which has its outputs and records its kernels."""
     with _disable_current_modes():
         launches = _generate(graph, options.get("is_backward", False), options.get("is_inference", False))
 
     def run(inputs: list[Any]) -> Any:
-        ledger.add(*launches)
+        counters.add(*launches)
         with _disable_current_modes():
             return graph(*inputs)
 
@@ -164,7 +164,7 @@ def _stand_in(ledger: StepCounters, graph: torch.fx.GraphModule, _inputs: Any, *
 
 
 def _generate(traced: torch.fx.GraphModule, is_backward: bool, is_inference: bool) -> list[Launch]:
-    """Inductor's own steps after autograd: its graph passes, fusion, and code."""
+    """Runs Inductor's steps after autograd (graph passes, fusion and code generation), and returns the launches."""
     graph = torch.fx.GraphModule(traced, copy.deepcopy(traced.graph))
     values = [node.meta["val"] for node in traced.graph.find_nodes(op="placeholder")]
     shape_env = next(value.fake_mode.shape_env for value in values if isinstance(value, Tensor)) or ShapeEnv()
@@ -175,7 +175,7 @@ def _generate(traced: torch.fx.GraphModule, is_backward: bool, is_inference: boo
         )
     graph.recompile()
     with mode:
-        inputs = [_on_card(value) if isinstance(value, Tensor) else value for value in values]
+        inputs = [_on_gpu(value) if isinstance(value, Tensor) else value for value in values]
     context = torch._guards.TracingContext(mode)
     with torch._guards.tracing(context), V.set_fake_mode(mode), DebugContext(), torch.no_grad():
         inductor.view_to_reshape(graph)
@@ -191,7 +191,7 @@ def _generate(traced: torch.fx.GraphModule, is_backward: bool, is_inference: boo
     return [launch._replace(sources=sources) for launch in launches if launch]
 
 
-def _on_card(tensor: Tensor) -> Tensor:
+def _on_gpu(tensor: Tensor) -> Tensor:
     device = _CUDA if tensor.device == _META else tensor.device
     return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=device)
 
@@ -209,7 +209,7 @@ def _launch_of(node: Any) -> Launch | None:
 
 
 def _sources(code: str) -> Iterator[Source]:
-    """Each kernel with the first launch configuration that Inductor's heuristics give it."""
+    """Yields each kernel with the first launch configuration that Inductor's heuristics give it."""
     for name, text in re.findall(r"async_compile\.triton\('(\w+)', '''(.*?)'''", code, re.DOTALL):
         kernel = getattr(PyCodeCache.load(text), name)
         facts, config = kernel.triton_meta, kernel.configs[0]

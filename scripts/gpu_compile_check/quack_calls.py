@@ -1,4 +1,4 @@
-"""Runs QuACK's host code on meta tensors, up to the launch. Every private name of QuACK that needs is in this file."""
+"""Runs QuACK's host code on meta tensors, up to the launch. Only this file uses QuACK's private names."""
 
 import contextlib
 import importlib

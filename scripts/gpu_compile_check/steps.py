@@ -1,4 +1,4 @@
-"""The models that are rehearsed, and one training step of each."""
+"""Lists the cases of the compile-only check, and runs one training step of a case on meta tensors."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -12,7 +12,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from gpu_compile_check.binaries import catching_launches
 from gpu_compile_check.counters import ShapeFromValues, StepCounters
-from gpu_compile_check.fake_gpu import B200, H100, Watching, pretend_gpu
+from gpu_compile_check.fake_gpu import B200, H100, CountingMode, pretend_gpu
 from megatron_pp import MegatronPPModelConfig, OptimConfig, PackedModel, ParallelConfig, load_recipe
 from megatron_pp.config.overrides.apply import apply_overrides
 
@@ -20,10 +20,10 @@ READ_BACKS = {
     "passes.loss": "forward_backward returns the loss as a number, once the whole pass is queued",
     "sharded_optimizer._measure_gradients": "the norm decides on clipping, and on whether the step is skipped",
     "router_balance.finish_step": "the routers' statistics are reported once a step",
-    "mesh.most_in_step": "ranks with split experts or `zero` agree on the count of micro-batches before a pass",
+    "mesh.most_in_step": "ranks under `ep` or `zero` agree on the number of micro-batches",
     "expert_parallel._counts": "NCCL takes the row counts of an all-to-all on the host, once a layer",
 }
-"""Where the host may wait for the card, and why."""
+"""The functions in which the host may wait for the GPU, as `file_stem.function`, each with its reason."""
 
 
 class Case(NamedTuple):
@@ -31,7 +31,7 @@ class Case(NamedTuple):
     overrides: tuple[str, ...] = ()
 
     def model_and_tokens(self) -> tuple[MegatronPPModelConfig, int]:
-        """One block of the recipe's model, with its embedding and head, and one of its sequences."""
+        """Returns one block of the recipe's model, with its embedding and head, and its sequence length."""
         exp = load_recipe(self.recipe)
         exp.model_cfg = replace(exp.model_cfg, num_layers=1, parallel=ParallelConfig())
         return apply_overrides(exp, self.overrides).model_cfg, exp.data_cfg.seq_len
@@ -67,29 +67,29 @@ CASES = {
 SHORT_CASES = ("llama", "llama-lora", "qwen", "qwen-recompute", "qwen-fp8", "compiled-loss")
 
 
-def rehearse(
+def count_step(
     cfg: MegatronPPModelConfig, tokens: int, alter: Callable[[PackedModel], None] | None = None
 ) -> StepCounters:
-    """One micro-batch and an update. `alter` may change the model first."""
+    """Runs one micro-batch and an optimizer step, and returns the counters. `alter` may change the model first."""
     ranks = cfg.parallel.smallest_world_size
     gpu = B200 if cfg.fp8_recipe == "mxfp8" else H100
     even_rows = tokens * cfg.moe.top_k // ranks if cfg.moe else 0
-    ledger = StepCounters(value_read_at=lambda place: even_rows if place.startswith("expert_parallel") else 1)
-    with _job_of(ranks), pretend_gpu(ledger, gpu), catching_launches(ledger.add_own_kernel):
+    counters = StepCounters(value_read_at=lambda place: even_rows if place.startswith("expert_parallel") else 1)
+    with _job_of(ranks), pretend_gpu(counters, gpu), catching_launches(counters.add_own_kernel):
         model = PackedModel(cfg, OptimConfig())
-        _name_the_parts(model.stages[0].module, ledger)
+        _name_the_parts(model.stages[0].module, counters)
         if alter:
             alter(model)
-        with Watching(ledger), contextlib.suppress(ShapeFromValues):  # it is on the ledger as a read-back
+        with CountingMode(counters), contextlib.suppress(ShapeFromValues):  # it is counted as a read-back
             model.forward_backward([torch.zeros(1, tokens, dtype=torch.int64)])
-            ledger.part = "rest"
+            counters.part = "rest"
             model.optimizer_step()
-    return ledger
+    return counters
 
 
 @contextlib.contextmanager
 def _job_of(ranks: int) -> Iterator[None]:
-    """A model in a job with PyTorch's fake process group lives on the meta device."""
+    """Joins a job of PyTorch's fake process group, in which a model lives on the meta device."""
     dist.init_process_group("fake", rank=0, world_size=ranks, store=FakeStore())
     try:
         yield
@@ -97,11 +97,11 @@ def _job_of(ranks: int) -> Iterator[None]:
         dist.destroy_process_group()
 
 
-def _name_the_parts(decoder: nn.Module, ledger: StepCounters) -> None:
-    """Tells the ledger when the step enters and leaves the block, in each direction."""
+def _name_the_parts(decoder: nn.Module, counters: StepCounters) -> None:
+    """Tells the counters when the step enters and leaves the block, in each direction."""
 
     def enter(part: str) -> None:
-        ledger.part = part
+        counters.part = part
 
     def before(_block: nn.Module, args: tuple[Tensor, ...]) -> None:
         enter("block forward")

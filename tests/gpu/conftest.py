@@ -13,7 +13,7 @@ HANG_SECONDS = 150
 
 @pytest.fixture(scope="session")
 def is_dry_run(request):
-    return request.config.getoption("--rehearse-gpu")
+    return request.config.getoption("--gpu-tests-on-cpu")
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -1,4 +1,4 @@
-"""The rehearsal fails on each kind of fault, and counts what it should."""
+"""The compile-only check fails on each kind of fault, and counts what it should."""
 
 import json
 
@@ -11,8 +11,8 @@ from gpu_compile_check import report
 from gpu_compile_check.__main__ import STORED, main
 from gpu_compile_check.binaries import catching_launches
 from gpu_compile_check.counters import StepCounters
-from gpu_compile_check.fake_gpu import Watching
-from gpu_compile_check.steps import CASES, READ_BACKS, rehearse
+from gpu_compile_check.fake_gpu import CountingMode
+from gpu_compile_check.steps import CASES, READ_BACKS, count_step
 from megatron_pp import CompileConfig
 from megatron_pp.kernels.moe import triton_experts
 from megatron_pp.kernels.moe.routes import Groups
@@ -20,13 +20,13 @@ from tests.helpers import tiny_model
 
 
 def faults_with(hook, **changes):
-    """Of a tiny model, with `hook` after its MLP."""
+    """Returns the faults of a tiny model, with `hook` after its MLP."""
 
     def alter(model):
         model.stages[0].module.layers["0"].mlp.register_forward_hook(hook)
 
-    ledger = rehearse(tiny_model(num_layers=1, params_dtype="bfloat16", **changes), 64, alter)
-    return list(report.faults_of(ledger, built=[]))
+    counters = count_step(tiny_model(num_layers=1, params_dtype="bfloat16", **changes), 64, alter)
+    return list(report.faults_of(counters, built=[]))
 
 
 def test_a_graph_break_is_a_fault():
@@ -55,21 +55,21 @@ def holds_too_much(x, SIZE: tl.constexpr):
 
 @pytest.mark.parametrize(("size", "faults"), [(1024, 0), (8192, 2)])
 def test_a_spill_in_a_kernel_of_ours_is_a_fault(size, faults):
-    ledger = StepCounters(lambda _: 1)
-    with catching_launches(ledger.add_own_kernel):
+    counters = StepCounters(lambda _: 1)
+    with catching_launches(counters.add_own_kernel):
         holds_too_much[(1,)](torch.empty(size, device="meta"), size, num_warps=1)
-    found = list(report.faults_of(ledger, report.build_all(ledger)))
+    found = list(report.faults_of(counters, report.build_all(counters)))
     assert len(found) == faults and all(fault.startswith("spill: holds_too_much") for fault in found)
 
 
 def test_eager_operators_and_our_kernels_are_counted():
-    ledger, x = StepCounters(lambda _: 1), torch.empty(100, 64, dtype=torch.bfloat16, device="meta")
+    counters, x = StepCounters(lambda _: 1), torch.empty(100, 64, dtype=torch.bfloat16, device="meta")
     total, ends = torch.empty(2, 64, 64, device="meta"), torch.empty(2, dtype=torch.int32, device="meta")
-    with Watching(ledger), catching_launches(ledger.add_own_kernel):
+    with CountingMode(counters), catching_launches(counters.add_own_kernel):
         x.view(-1).float()
         x.T @ x
         triton_experts.add_grouped_weight_gradient(total, x, x, Groups(ends))
-    assert [(launch.kind, launch.bytes) for launch in ledger.launches["rest"]] == [
+    assert [(launch.kind, launch.bytes) for launch in counters.launches["rest"]] == [
         ("other", 6400 * (2 + 4)),
         ("matmul", 2 * 6400 * 2 + 4096 * 2),
         ("matmul", 2 * 8192 * 4 + 2 * 6400 * 2 + 8),
@@ -77,7 +77,7 @@ def test_eager_operators_and_our_kernels_are_counted():
 
 
 def test_the_dense_block_moves_15_percent_fewer_bytes_than_the_stored_count():
-    counts = report.counts_of(rehearse(*CASES["llama"].model_and_tokens()))
+    counts = report.counts_of(count_step(*CASES["llama"].model_and_tokens()))
     now, then = (
         {kind: sum(each[part][kind] for part in report.BLOCK_PARTS) for kind in ("matmul", "attention", "other")}
         for each in (counts, json.loads(STORED.read_text())["cases"]["llama"])
@@ -92,14 +92,14 @@ def test_the_dense_block_moves_15_percent_fewer_bytes_than_the_stored_count():
     [("llama-lora", 4600, 65), ("qwen", 1300, 72), ("qwen-lora", 2173, 108)],
 )
 def test_adapters_and_experts_move_little_outside_their_matmuls(case, most_megabytes, most_launches):
-    counts = report.counts_of(rehearse(*CASES[case].model_and_tokens()))
+    counts = report.counts_of(count_step(*CASES[case].model_and_tokens()))
     assert sum(counts[part]["other"] for part in report.BLOCK_PARTS) <= most_megabytes * 1e6
     assert sum(counts[part]["launches"] for part in report.BLOCK_PARTS) <= most_launches
 
 
 def test_a_fault_fails_the_command(monkeypatch, capsys):
     monkeypatch.delitem(READ_BACKS, "passes.loss")
-    monkeypatch.setattr("sys.argv", ["rehearsal", "llama", "--no-build"])
+    monkeypatch.setattr("sys.argv", ["gpu_compile_check", "llama", "--no-build"])
     with pytest.raises(SystemExit, match="True"):
         main()
     assert "error: llama: read-back in passes.loss" in capsys.readouterr().out

@@ -1,6 +1,7 @@
 """Our calls to QuACK, with its own PyTorch references in the place of its kernels.
 
-That checks what we pass: layouts, indices, groups and interleaving. `gpu_compile_check.candidate_builds` compiles the kernels.
+That checks what we pass: layouts, indices, groups and interleaving. `gpu_compile_check.candidate_builds` compiles
+the kernels.
 """
 
 import functools
@@ -27,11 +28,11 @@ def named(monkeypatch):
     def gemm(a, b, out, c=None, *, config, add_to_output=False, concat_layout=None, **groups):
         assert all(each.dtype == torch.int32 for each in groups.values() if each is not None)
         if concat_layout == ("out",) and out.stride(-1) != 1:  # the reference's own result is always row-major
-            product = quack.gemm_ref(a, b, **groups)
-            product = torch.cat([product[..., 0::2], product[..., 1::2]], dim=-1)
+            result = quack.gemm_ref(a, b, **groups)
+            result = torch.cat([result[..., 0::2], result[..., 1::2]], dim=-1)
         else:
-            product = quack.gemm_ref(a, b, concat_layout=concat_layout, **groups)
-        out.copy_(product + (0 if c is None else c) + (out if add_to_output else 0))
+            result = quack.gemm_ref(a, b, concat_layout=concat_layout, **groups)
+        out.copy_(result + (0 if c is None else c) + (out if add_to_output else 0))
 
     def gemm_act(*operands, tuned, config, **rest):
         return quack.gemm_act_ref(*operands, **rest)
@@ -49,7 +50,7 @@ def named(monkeypatch):
     return lambda name: functools.partial(getattr(quack_experts, name), tile=QUACK_TILES[0])
 
 
-def products_of(named):
+def matmuls_of(named):
     return replace(
         grouped_gemm.gathering(named("multiply_groups")), add_weight_gradient=named("add_grouped_weight_gradient")
     )
@@ -57,14 +58,12 @@ def products_of(named):
 
 @pytest.mark.parametrize("sides", SIDES)
 def test_grouped_matmuls_and_their_gradients(named, sides):
-    for found, exact in found_and_exact(
-        products_of(named), random_choices(50, 3, 3), 3, (24, 16), sides, torch.float32
-    ):
+    for found, exact in found_and_exact(matmuls_of(named), random_choices(50, 3, 3), 3, (24, 16), sides, torch.float32):
         torch.testing.assert_close(found, exact, atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize("rank", [0, 8])
 def test_the_fused_experts(named, rank):
     kernel = FusedKernel(named("activate"), PLAIN.differentiate if rank else named("differentiate"))
-    for name, (found, exact) in fused_and_exact(kernel, products_of(named), torch.float32, 16, 24, rank).items():
+    for name, (found, exact) in fused_and_exact(kernel, matmuls_of(named), torch.float32, 16, 24, rank).items():
         assert (found - exact).norm() < 1e-5 * exact.norm(), name

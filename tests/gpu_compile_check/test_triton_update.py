@@ -7,7 +7,7 @@ import torch
 
 from megatron_pp.autotune.measure import try_kernel
 from megatron_pp.autotune.shapes import shapes_of
-from megatron_pp.autotune.table import update as trials
+from megatron_pp.autotune.table import update as table_entry
 from megatron_pp.device.accelerator import HOST
 from megatron_pp.distributed.mesh import Mesh
 from megatron_pp.kernels.optimizer.triton_update import UPDATE
@@ -36,7 +36,7 @@ def test_the_update_equals_pytorchs_adamw():
         assert torch.equal(flats.weights, flats.master.half()) and not state[:, count:].any()
 
 
-def test_it_passes_its_trial_in_the_table(monkeypatch):
-    monkeypatch.setattr(trials, "_UPDATED_ELEMENTS", 1 << 13)
+def test_it_passes_its_check_in_the_table(monkeypatch):
+    monkeypatch.setattr(table_entry, "_UPDATED_ELEMENTS", 1 << 13)
     shapes = shapes_of(tiny_model(params_dtype="float32").resolved(), None, Mesh.alone())
     assert try_kernel("update", "triton", Problem(shapes, HOST, None)).fault is None

@@ -33,7 +33,7 @@ def seeded():
 
 
 @pytest.fixture
-def triton_products(monkeypatch):
+def triton_matmuls(monkeypatch):
     monkeypatch.setattr(routes, "runs_triton", lambda _: True)
     monkeypatch.setattr(matmul, "CPU_MULTIPLIES_BF16", True)
     matmuls = grouped_gemm.gathering(triton_experts.multiply_groups)
@@ -47,8 +47,8 @@ def triton_products(monkeypatch):
     [((256, 128), torch.float16), ((270, 20), torch.float32), ((4, 200), torch.float16)],
     ids=["whole-tiles", "ragged", "thin"],
 )
-def test_grouped_products_gather_and_sum_their_rows(triton_products, widths, dtype, sides):
-    *rounded, (total, exact) = found_and_exact(triton_products, random_choices(100, 3, 3), 3, widths, sides, dtype)
+def test_grouped_matmuls_gather_and_sum_their_rows(triton_matmuls, widths, dtype, sides):
+    *rounded, (total, exact) = found_and_exact(triton_matmuls, random_choices(100, 3, 3), 3, widths, sides, dtype)
     assert all((found - exact).norm() < 1e-3 * exact.norm() for found, exact in rounded)
     torch.testing.assert_close(total, exact, atol=1e-4, rtol=1e-5)  # added without rounding
 
@@ -59,11 +59,11 @@ def test_grouped_products_gather_and_sum_their_rows(triton_products, widths, dty
     [((64, 128), torch.float16, 2e-3), ((40, 150), torch.float32, 1e-5)],
     ids=["whole-tiles", "ragged"],
 )
-def test_the_fused_experts_equal_plain_ones(triton_products, widths, dtype, error, form):
+def test_the_fused_experts_equal_plain_ones(triton_matmuls, widths, dtype, error, form):
     if dtype == torch.float16 and "limit" in FUSED_FORMS[form]:
         error = 0.04  # it rounds some values across the limit, where the slope jumps
     kernel = FusedKernel(triton_experts.activate, triton_experts.differentiate)
-    for name, (found, exact) in fused_and_exact(kernel, triton_products, dtype, *widths, **FUSED_FORMS[form]).items():
+    for name, (found, exact) in fused_and_exact(kernel, triton_matmuls, dtype, *widths, **FUSED_FORMS[form]).items():
         assert (found - exact).norm() < error * exact.norm(), name
 
 
