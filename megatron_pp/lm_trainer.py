@@ -52,11 +52,9 @@ def train(experiment: Experiment, *, callbacks: Sequence[Callback] = ()) -> Pack
         builder = ModelBuilder(exp, start, job, layout.most_memory)
         log_description(exp, data, named_sets, start, builder.workload, job)
 
-        mirror = (
-            MirrorCallback(requested, exp, identity, job, starting_points.mirror_was_searched)
-            if exp.checkpoint_cfg.mirror
-            else None
-        )
+        mirror = None
+        if exp.checkpoint_cfg.mirror:
+            mirror = MirrorCallback(requested, exp, identity, job, starting_points.mirror_was_searched)
         if start.kind == "resume" and start.step >= exp.trainer_cfg.last_step:
             report_nothing_left(requested, exp, start, data)
             if mirror:

@@ -1,5 +1,6 @@
 """`megatron-pp data`."""
 
+import contextlib
 import io
 import json
 import shutil
@@ -36,9 +37,9 @@ def shown(folder, step, *arguments, run_dir="run"):
     return [json.loads(line) for line in output.splitlines()]
 
 
-def refusal(capsys, *arguments, **options):
-    with pytest.raises(SystemExit):
-        shown(*arguments, **options)
+def refusal(capsys, folder, step, run_dir="run"):
+    with contextlib.chdir(folder), pytest.raises(SystemExit):
+        cli.main(["data", run_dir, "--step", str(step), "--json"])
     return capsys.readouterr().err
 
 

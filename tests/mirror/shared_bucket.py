@@ -73,7 +73,7 @@ class Plan(NamedTuple):
     background: bool = False
     mirror_keeps_up: bool = True
     kill_after: int | None = None
-    """It counts changes to files and requests to the store."""
+    """The number of changes to files and requests to the store after which the job is killed."""
     failing_requests: frozenset[int] = frozenset()
     outage: range = range(0)
     """The requests that fail because the store is down."""
@@ -351,7 +351,10 @@ def run_sequence(seed, root, bucket, url, counts):
 
 
 def main(first_seed, count):
-    """Every tenth sequence uses the S3 server, if there is one, and the others a folder."""
+    """Runs `count` sequences, and returns how often each kind of event came up in them.
+
+    Every tenth sequence uses the S3 server, if there is one, and the others a folder.
+    """
     set_up_process()
     logging.disable(logging.CRITICAL)
     counts = collections.Counter()
@@ -372,8 +375,8 @@ def main(first_seed, count):
             run_sequence(seed, root, bucket, server.url(seed) if on_s3 else f"file://{bucket}", counts)
             counts.update({"sequences": 1, "sequences on S3": on_s3})
             shutil.rmtree(root)
-    print(json.dumps(counts))
+    return counts
 
 
 if __name__ == "__main__":
-    main(*map(int, sys.argv[1:]))
+    print(json.dumps(main(*map(int, sys.argv[1:]))))

@@ -1,20 +1,28 @@
 """Two runs in one bucket, through random kills, lost folders, spikes and store faults. See shared_bucket.py."""
 
-import json
-import subprocess
-import sys
+import multiprocessing
+import os
+from concurrent.futures import ProcessPoolExecutor
 
 import pytest
 
-from tests.helpers import ROOT
 from tests.jobs import outside_slurm
+from tests.mirror import shared_bucket
+from tests.ranks import PRELOADED
+
+
+def run_sequences(environment, first_seed, count):
+    os.environ.clear()
+    os.environ.update(environment)
+    return shared_bucket.main(first_seed, count)
 
 
 @pytest.mark.parametrize(("first_seed", "count"), [(1, 10), pytest.param(11, 30, marks=pytest.mark.long)])
 def test_neither_run_loses_a_healthy_checkpoint_or_a_milestone_or_touches_the_other(first_seed, count):
-    command = [sys.executable, "-m", "tests.mirror.shared_bucket", str(first_seed), str(count)]
-    done = subprocess.run(command, cwd=ROOT, env=outside_slurm(), capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    counts = json.loads(done.stdout.splitlines()[-1])
+    # The sequences fork their jobs, which is not safe in this process, with the threads that other tests have left.
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(PRELOADED)
+    with ProcessPoolExecutor(1, context) as pool:
+        counts = pool.submit(run_sequences, outside_slurm(), first_seed, count).result()
     assert counts["sequences"] == count
     assert all(counts[what] for what in ("jobs that were killed", "jobs that ended transient", "rollbacks"))

@@ -22,7 +22,7 @@ class Given(DataPlugIn, tag="test_given"):
 
 @pytest.fixture
 def batches():
-    """Every micro-batch that is trained on."""
+    """Gives a list of every micro-batch that is trained on."""
     with recording_batches(list) as seen:
         yield seen
 

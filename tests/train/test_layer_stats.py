@@ -58,7 +58,10 @@ def plain_step(cfg, optim_cfg):
 
 
 def measured_step(cfg, optim_cfg):
-    """Also checks that measuring changes no bit. The windows are small, so that a parameter spans several."""
+    """Returns the measured norms of a second step, and checks that measuring changes no bit.
+
+    The windows are small, so that a parameter spans several.
+    """
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(optimizer_offloading, "WINDOW_ELEMENTS", 1280)
         patch.setattr(layer_norms, "WINDOW_ELEMENTS", 1000)

@@ -129,7 +129,7 @@ def test_credentials_that_expire_and_a_cut_reply_leave_the_curve_unbroken(s3, pr
 
 
 def train_until_data_is_deleted(environment, exp, file):
-    """For ranks. Returns whether the error was known to be raised on all of them."""
+    """Trains on one rank, and returns whether the error was known to be raised on all of them."""
     with pytest.MonkeyPatch.context() as patch:
         for name, value in environment.items():
             patch.setenv(name, value)
@@ -194,7 +194,7 @@ def test_a_dry_run_checks_urls_and_does_not_wait_for_a_store(s3, experiment, cac
 
 
 def train_with(environment, exp, cut_off_rank=None):
-    """For ranks. `cut_off_rank` reads through a link of its own, which goes silent after the first step."""
+    """Trains on one rank. `cut_off_rank` reads through a link of its own, which goes silent after the first step."""
     with pytest.MonkeyPatch.context() as patch, contextlib.ExitStack() as stack:
         callbacks = []
         if dist.get_rank() == cut_off_rank:
