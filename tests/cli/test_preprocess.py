@@ -104,7 +104,7 @@ def test_the_mask_has_its_documented_format_and_is_never_done_without():
     assert "data.mask, which marks the responses: No such file" in error_of(open_corpus, "out/data")
 
 
-def test_an_output_is_replaced_only_when_asked_and_only_by_a_whole_one(capsys):
+def test_an_output_is_replaced_only_when_asked_and_only_by_a_complete_one(capsys):
     preprocess(save_jsonl(Path("a.jsonl"), [PAIR | {"text": "t"}]), "--text-key=None")
     before = outputs()
     assert set(before) == {"data.bin", "data.idx", "data.mask", "data.tokenizer"}

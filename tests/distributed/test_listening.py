@@ -1,6 +1,7 @@
-"""What a job listens on. The tests that take `nodes` run in network namespaces of their own."""
+"""A job listens on as few addresses as it can. The tests that take `nodes` run in network namespaces of their own."""
 
 import contextlib
+import functools
 import json
 import os
 import re
@@ -20,6 +21,7 @@ from megatron_pp.distributed import rendezvous
 from megatron_pp.distributed.sockets import LOOPBACK, listen
 from megatron_pp.fault_tolerance.watchdog import heartbeat_sockets
 from tests.distributed.nodes import can_make_nodes, enter, on_node, two_nodes
+from tests.forking import start_python
 from tests.helpers import ROOT
 from tests.jobs import ENDLESS, outside_slurm, quick_experiment, run_ranks, wait_until
 from tests.long import long_case
@@ -125,7 +127,7 @@ def listening(nodes, places, variables, dataset, tmp_path, *overrides):
 
 
 @pytest.mark.parametrize(
-    ("variables", "roll_call"),
+    ("variables", "handshake"),
     [
         ({"MASTER_ADDR": "127.0.0.1"}, LOOPBACK),
         ({"MASTER_ADDR": "10.1.0.1"}, "*"),
@@ -135,9 +137,9 @@ def listening(nodes, places, variables, dataset, tmp_path, *overrides):
     ],
     ids=["loopback", "own-address", "own-name", "one-torchrun", "two-torchruns"],
 )
-def test_a_job_on_one_node_listens_on_loopback(nodes, variables, roll_call, dataset, tmp_path):
+def test_a_job_on_one_node_listens_on_loopback(nodes, variables, handshake, dataset, tmp_path):
     first, second = listening(nodes, [0, 0], lambda _: variables, dataset, tmp_path)
-    assert first == [[roll_call, LOOPBACK, LOOPBACK], [LOOPBACK]] and second == [[], [LOOPBACK]]
+    assert first == [[handshake, LOOPBACK, LOOPBACK], [LOOPBACK]] and second == [[], [LOOPBACK]]
 
 
 @pytest.mark.parametrize(
@@ -220,12 +222,11 @@ def test_heartbeats_are_awaited_on_every_address_only_behind_a_nat(monkeypatch):
 
 
 @contextlib.contextmanager
-def torchrun(exp, log, options, variables, on=()):
+def torchrun(exp, log, options, variables, node=None):
     recipe = log.with_suffix(".yaml")
     recipe.write_text(exp.to_yaml())
-    command = *on, sys.executable, "-m", "torch.distributed.run", *options, "-m", "megatron_pp", "train", recipe
-    with log.open("w") as file:
-        process = psutil.Popen(command, env=outside_slurm() | variables, stdout=file, stderr=file)
+    arguments = "-m", "torch.distributed.run", *options, "-m", "megatron_pp", "train", recipe
+    process = start_python(arguments, log, outside_slurm() | variables, node and functools.partial(enter, node))
     try:
         yield process
     finally:
@@ -263,7 +264,7 @@ def addresses_of(ranks, node):
 
 
 def torchrun_on(nodes, number, counts, exp):
-    """Two ranks on node 1, or one on node 2. Gloo has the far network to itself."""
+    """Starts torchrun with two ranks on node 1, or with one on node 2. Gloo has the far network to itself."""
     options = (
         *(f"--nnodes={counts}", f"--nproc-per-node={3 - number}", f"--local-addr=10.1.0.{number}"),
         *("--rdzv-backend=c10d", "--rdzv-endpoint=10.1.0.1", f"--rdzv-conf=last_call_timeout=1,is_host={number == 1}"),
@@ -273,7 +274,7 @@ def torchrun_on(nodes, number, counts, exp):
         "SLURMD_NODENAME": f"node{number}",
         "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1" if ":" in counts else "0",
     }
-    return torchrun(exp, Path(f"node{number}.log").absolute(), options, variables, on_node(nodes[number - 1]))
+    return torchrun(exp, Path(f"node{number}.log").absolute(), options, variables, nodes[number - 1])
 
 
 @pytest.mark.long

@@ -1,4 +1,4 @@
-"""What a rank does before its first collective: its card, its limit on files, and its allocator."""
+"""Before its first collective, a rank picks its GPU, raises its limit on files, and sets up its allocator."""
 
 import resource
 import subprocess
@@ -14,11 +14,11 @@ from megatron_pp import ParallelConfig
 from megatron_pp.device import accelerator
 from megatron_pp.distributed import mesh, process_group
 from megatron_pp.utils import torch_internals
-from tests.helpers import command
+from tests.jobs import run_python
 
 
 @pytest.mark.parametrize(
-    ("options", "variables", "visible", "cards"),
+    ("options", "variables", "visible", "gpus"),
     [
         ("--gpus-per-node=4", {}, 4, [0, 1, 2, 3]),
         ("--gpus-per-task=1", {"SLURM_GPUS_PER_TASK": "1"}, 1, [0, 0, 0, 0]),
@@ -27,7 +27,7 @@ from tests.helpers import command
         ("--gpu-bind=closest", {}, 2, [0, 1, 0, 1]),
     ],
 )
-def test_srun_tasks_take_their_card_from_those_that_they_see(options, variables, visible, cards, monkeypatch):
+def test_srun_tasks_take_their_gpu_from_those_that_they_see(options, variables, visible, gpus, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: visible)
     monkeypatch.setattr(torch.cuda, "set_device", lambda _: None)
@@ -36,10 +36,10 @@ def test_srun_tasks_take_their_card_from_those_that_they_see(options, variables,
     monkeypatch.setattr(dist, "get_world_size", lambda: 4)
     monkeypatch.setattr(dist, "get_rank", lambda: 0)
     step = {"SLURM_STEP_NUM_TASKS": "4", "SLURM_STEP_TASKS_PER_NODE": "4", "SLURM_NODEID": "0"}
-    for task, card in enumerate(cards):
+    for task, gpu in enumerate(gpus):
         for name, value in (step | variables | {"SLURM_LOCALID": str(task)}).items():
             monkeypatch.setenv(name, value)
-        assert process_group.join_job() == torch.device("cuda", card), options
+        assert process_group.join_job() == torch.device("cuda", gpu), options
 
 
 HOST_A_STORE = """
@@ -61,9 +61,10 @@ print(rendezvous.dist.TCPStore("127.0.0.1", store.port).add("arrived", len(other
 
 
 @pytest.mark.skipif(resource.getrlimit(resource.RLIMIT_NOFILE)[1] < 8192, reason="the hard limit on files is low")
-def test_a_store_takes_a_thousand_ranks_under_a_soft_limit_of_1024_files():
-    assert command("-c", HOST_A_STORE, 8192).stdout == "999\n"
-    assert "its hard limit is 1,024; have `ulimit -Hn` raised" in command("-c", HOST_A_STORE, 1024).stderr
+def test_a_store_takes_a_thousand_ranks_under_a_soft_limit_of_1024_files(tmp_path):
+    assert run_python(tmp_path / "log", "-c", HOST_A_STORE, 8192) == (0, "999\n")
+    _, output = run_python(tmp_path / "log", "-c", HOST_A_STORE, 1024)
+    assert "its hard limit is 1,024; have `ulimit -Hn` raised" in output
 
 
 @pytest.mark.skipif(not hasattr(resource, "prlimit"), reason="only Linux sets another process's limits")
@@ -102,7 +103,7 @@ def asks_for_expandable_segments(ep):
     return bool(asked)
 
 
-def test_expert_parallelism_asks_for_them(ranks):
+def test_expert_parallelism_asks_for_expandable_segments(ranks):
     assert [ranks.run(2, asks_for_expandable_segments, ep) for ep in (1, 2)] == [[False] * 2, [True] * 2]
 
 

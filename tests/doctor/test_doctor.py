@@ -14,12 +14,12 @@ from megatron_pp.cli import doctor
 from megatron_pp.doctor import cluster, training
 from megatron_pp.fault_tolerance.watchdog.abort_reasons import Member
 from megatron_pp.kernels.native import library
-from tests.helpers import command
+from tests.jobs import run_python
 from tests.long import long_case
 
 
 def report(*arguments):
-    """The exit status, and what was printed."""
+    """Runs the doctor, and returns its exit status and what it printed."""
     output, status = io.StringIO(), 0
     with contextlib.redirect_stdout(output), contextlib.redirect_stderr(output):
         try:
@@ -35,19 +35,21 @@ def only(patch, *checks):
 
 
 @pytest.mark.parametrize("processes", [long_case(1), 2])
-def test_this_machine_is_ready(processes):
-    done = command("-m", "megatron_pp", "doctor", processes=processes)
-    assert done.returncode == 0 and done.stdout.splitlines()[-1].startswith("ready to train: 0 failed"), done.stdout
-    passed = set(re.findall(r"^ok +(\w+)", done.stdout, re.MULTILINE))
-    assert passed == {"versions", "compiler", "devices", "kernels", "steps", "speed", *["links"] * (processes > 1)}
-    assert re.search(r"attention: (native .*; )?tiled [\d.]+ ms, error", done.stdout) and "within" in done.stdout
-    assert re.search(r"delta_rule: (native .*; )?chunked [\d.]+ ms, error", done.stdout)
+def test_this_machine_is_ready(processes, tmp_path):
+    status, output = run_python(tmp_path / "log", "-m", "megatron_pp", "doctor", processes=processes)
+    assert status == 0 and re.search(r"^ready to train: 0 failed", output, re.MULTILINE), output
+    passed = set(re.findall(r"^ok +(\w+)", output, re.MULTILINE))
+    expected = {"versions", "compiler", "devices", "kernels", "steps", "speed"}
+    assert passed == (expected | {"links"} if processes > 1 else expected)
+    assert re.search(r"attention: (native .*; )?tiled [\d.]+ ms, error", output) and "within" in output
+    assert re.search(r"delta_rule: (native .*; )?chunked [\d.]+ ms, error", output)
 
 
 def with_a_slow_rank(slow):
     real = torch.mm
     with pytest.MonkeyPatch.context() as patch:
         only(patch, "speed")
+        patch.setattr(cluster, "_ROUND_SECONDS", 0.06)
         if dist.get_rank() == slow:
             patch.setattr(torch, "mm", lambda *args, **kwargs: time.sleep(0.05) or real(*args, **kwargs))
         return report("--strict")
@@ -75,7 +77,7 @@ def links_with_a_slow_rank():
         only(patch, "links")
         patch.setenv("SLURMD_NODENAME", "ab"[dist.get_rank() // 2])
         if dist.get_rank() == 3:
-            patch.setattr(dist, "batch_isend_irecv", lambda operations: time.sleep(0.5) or real(operations))
+            patch.setattr(dist, "batch_isend_irecv", lambda operations: time.sleep(0.3) or real(operations))
         return report()[1]
 
 
@@ -90,6 +92,7 @@ def test_a_link_that_changes_values_fails():
 
 
 def test_a_missing_compiler_fails_with_its_fix_and_hides_no_other_check(monkeypatch):
+    monkeypatch.setattr(cluster, "_ROUND_SECONDS", 0.01)
     monkeypatch.setenv("CXX", "no-such-compiler")
     monkeypatch.setattr(library, "_library", functools.cache(library._library.__wrapped__))  # it remembers a failure
     status, output = report()
@@ -99,6 +102,7 @@ def test_a_missing_compiler_fails_with_its_fix_and_hides_no_other_check(monkeypa
 
 def test_a_wrong_kernel_is_named(monkeypatch):
     only(monkeypatch, "kernels")
+    monkeypatch.setattr(training, "TABLE", {"norm": TABLE["norm"]})
     norms = TABLE["norm"].kernels
     monkeypatch.setitem(norms, "torch", norms["torch"]._replace(make=lambda _: lambda x, weight, eps: x * weight))
     status, output = report()

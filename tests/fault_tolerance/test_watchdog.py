@@ -1,3 +1,5 @@
+"""The watchdog ends a job that has a dead, frozen or hung rank, and leaves a slow but healthy one alone."""
+
 import contextlib
 import ctypes
 import io
@@ -62,6 +64,7 @@ def on_two_nodes(rank):
     return {"RANK": str(rank), "WORLD_SIZE": "3", "SLURMD_NODENAME": "ab"[rank // 2]}
 
 
+@pytest.mark.mostly_waits
 def test_a_hung_rank_is_told_from_those_that_wait_for_it(tmp_path, dataset):
     exp = quick_experiment(dataset, tmp_path / "run", PP2, "trainer_cfg.step_timeout=4")
     statuses, (log, other) = run_ranks(exp, [Fault(1, deadlock)])
@@ -72,23 +75,27 @@ def test_a_hung_rank_is_told_from_those_that_wait_for_it(tmp_path, dataset):
     assert "is stuck at:" in stuck and "in deadlock" in stuck and "is waiting at:" in waiting
 
 
-def limit_of_pipeline_traffic(exp):
+def timeout_of_the_pipeline_group(exp):
     group = lm_trainer.train(exp).mesh.pp_group
     return group._get_backend(torch.device("cpu")).options._timeout.total_seconds()
 
 
 @pytest.mark.parametrize(("step_timeout", "seconds"), [(2000, 22_000), (None, 7 * 24 * 3600)])
 def test_pytorchs_own_limit_does_not_cut_a_long_step_short(tmp_path, dataset, ranks, step_timeout, seconds):
-    exp = tiny_experiment(dataset, tmp_path, PP2, "train_iters=1", f"step_timeout={step_timeout}")
-    assert ranks.run(2, limit_of_pipeline_traffic, exp) == [seconds] * 2
+    exp = tiny_experiment(
+        dataset, tmp_path, PP2, "train_iters=1", "heartbeat_timeout=60", f"step_timeout={step_timeout}"
+    )
+    assert ranks.run(2, timeout_of_the_pipeline_group, exp) == [seconds] * 2
 
 
+@pytest.mark.mostly_waits
 def test_one_process_that_hangs_ends_too(tmp_path, dataset):
     exp = quick_experiment(dataset, tmp_path / "run", "trainer_cfg.step_timeout=3")
     (status,), (log,) = run_ranks(exp, [Fault(0, deadlock)], world_size=1)
     assert status == 1 and "in deadlock" in log
 
 
+@pytest.mark.mostly_waits
 def test_a_frozen_rank_0_is_named_and_killed_by_its_neighbour(tmp_path, dataset):
     exp = quick_experiment(dataset, tmp_path / "run", PP2, "trainer_cfg.step_timeout=4")
     statuses, logs = run_ranks(exp, [Fault(0, freeze)])
@@ -96,6 +103,7 @@ def test_a_frozen_rank_0_is_named_and_killed_by_its_neighbour(tmp_path, dataset)
     assert re.search(r"error: rank 0 \(.*\) stopped answering during step 2", logs[1]) and "in freeze" in logs[1]
 
 
+@pytest.mark.mostly_waits
 def test_a_death_is_reported_once_on_each_node_instead_of_the_errors_it_causes(tmp_path, dataset):
     exp = quick_experiment(dataset, tmp_path / "run", "trainer_cfg.global_batch_size=3")
     statuses, logs = run_ranks(exp, [Fault(1, die)], 3, on_two_nodes)
@@ -105,6 +113,7 @@ def test_a_death_is_reported_once_on_each_node_instead_of_the_errors_it_causes(t
         assert "in die" in log and "Traceback" not in log
 
 
+@pytest.mark.mostly_waits
 def test_an_exception_on_one_rank_is_reported_once_on_each_node(tmp_path, dataset):
     exp = quick_experiment(dataset, tmp_path / "run", "trainer_cfg.global_batch_size=3")
     statuses, logs = run_ranks(exp, [Fault(1, divide_by_zero)], 3, on_two_nodes)
@@ -114,7 +123,7 @@ def test_an_exception_on_one_rank_is_reported_once_on_each_node(tmp_path, datase
 
 
 class SuspendTheJob(Callback):
-    """As Ctrl-Z or `scontrol suspend` would, for longer than either timeout."""
+    """Suspends all ranks for longer than either timeout, as Ctrl-Z or `scontrol suspend` would."""
 
     def on_step(self, run):
         if run.step == 2:
@@ -130,6 +139,7 @@ class SlowStart(Callback):
 
 
 @pytest.mark.parametrize("callback", [SuspendTheJob(), SlowStart()], ids=["suspended", "slow-start"])
+@pytest.mark.mostly_waits
 def test_a_healthy_job_is_left_alone(tmp_path, dataset, callback):
     timeouts = "trainer_cfg.step_timeout=4", "trainer_cfg.heartbeat_timeout=4"
     exp = quick_experiment(dataset, tmp_path / "run", PP2, "trainer_cfg.train_iters=3", *timeouts)
@@ -146,12 +156,14 @@ class HoldTheGil:
 
 
 @pytest.mark.parametrize("rank", [0, 1])
+@pytest.mark.mostly_waits
 def test_a_rank_that_holds_the_gil_for_twice_the_heartbeat_timeout_finishes_its_run(tmp_path, dataset, rank):
     exp = quick_experiment(dataset, tmp_path / "run", PP2, "train_iters=3", "heartbeat_timeout=3")
     statuses, logs = run_ranks(exp, [Fault(rank, HoldTheGil(6))])
     assert statuses == [0, 0] and saved_steps(tmp_path / "run") == [3], logs
 
 
+@pytest.mark.mostly_waits
 def test_a_stopped_rank_is_still_named_by_the_heartbeat_timeout(tmp_path, dataset):
     exp = quick_experiment(dataset, tmp_path / "run", PP2, "heartbeat_timeout=3")
     statuses, (log, _) = run_ranks(exp, [Fault(1, freeze)])
@@ -167,6 +179,7 @@ class WithSettings(Fault):
         heartbeat_process._GRACE_SECONDS, heartbeat_sockets._MAX_CHILDREN = 2, 1
 
 
+@pytest.mark.mostly_waits
 def test_a_rank_that_never_gives_the_gil_back_is_ended_by_the_step_timeout(tmp_path, dataset):
     exp = quick_experiment(dataset, tmp_path / "run", PP2, "step_timeout=3")
     statuses, (log, other) = run_ranks(exp, [WithSettings(0, HoldTheGil(1000))])
@@ -183,7 +196,8 @@ def test_a_rank_that_never_gives_the_gil_back_is_ended_by_the_step_timeout(tmp_p
         (divide_by_zero, r"rank 2 \(.*\) failed"),
     ],
 )
-def test_news_of_a_rank_two_links_away_reaches_rank_0(tmp_path, dataset, action, words):
+@pytest.mark.mostly_waits
+def test_news_of_a_rank_two_hops_away_reaches_rank_0(tmp_path, dataset, action, words):
     exp = quick_experiment(dataset, tmp_path / "run", "global_batch_size=3", "step_timeout=6", "heartbeat_timeout=3")
 
     def rank_0_alone_on_its_node(rank):
@@ -205,7 +219,7 @@ class SlowLastRank(Callback):
         shorten_pytorchs_limits(run.model.mesh)
 
 
-def link_in_a_chain_with_no_grace(_rank):
+def connect_in_a_chain_with_no_grace(_rank):
     heartbeat_process._GRACE_SECONDS, heartbeat_sockets._MAX_CHILDREN = 0, 1
 
 
@@ -217,10 +231,11 @@ def shorten_pytorchs_limits(mesh):
 
 
 @pytest.mark.parametrize("world_size", [1, 3])
+@pytest.mark.mostly_waits
 def test_a_step_of_twice_the_step_timeout_goes_on_while_any_rank_makes_progress(tmp_path, dataset, world_size):
     sizes = "num_layers=1", "micro_batch_size=1", f"global_batch_size={6 * world_size}", "eval_interval=0"
     exp = quick_experiment(dataset, tmp_path / "run", *sizes, "train_iters=2", "step_timeout=3")
-    statuses, logs = run_ranks(exp, [SlowLastRank()], world_size, prepare=link_in_a_chain_with_no_grace)
+    statuses, logs = run_ranks(exp, [SlowLastRank()], world_size, prepare=connect_in_a_chain_with_no_grace)
     assert statuses == [0] * world_size and saved_steps(tmp_path / "run") == [2], logs
 
 
@@ -241,6 +256,7 @@ class SlowFiles(Callback):
 
 
 @pytest.mark.parametrize("background", [True, long_case(False)])
+@pytest.mark.mostly_waits
 def test_a_slow_save_goes_on_and_so_does_a_slow_load_during_start_up(tmp_path, dataset, background):
     settings = PP2, "step_timeout=3", "eval_interval=0", f"checkpoint_cfg.background={background}"
     writing = SlowFiles(distributed_checkpoint._SavePlanner, "resolve_data")
@@ -276,6 +292,7 @@ class SlowVerification(Callback):
         run.model.load_checkpoint(run.output_dir)
 
 
+@pytest.mark.mostly_waits
 def test_a_slow_verification_goes_on(tmp_path, dataset):
     for step, callbacks in enumerate([[], [SlowVerification()]], start=1):
         exp = quick_experiment(dataset, tmp_path / "run", PP2, "step_timeout=3", f"exit_at_iter={step}")
@@ -293,6 +310,7 @@ def deadlock_beside_background_work():
     deadlock()
 
 
+@pytest.mark.mostly_waits
 def test_the_progress_of_another_thread_does_not_hide_a_hang(tmp_path, dataset):
     exp = quick_experiment(dataset, tmp_path / "run", "step_timeout=2")
     (status,), (log,) = run_ranks(exp, [Fault(0, deadlock_beside_background_work)], world_size=1)
@@ -328,6 +346,7 @@ class QueueGpuWork:
 
 
 @pytest.mark.parametrize(("done", "expected_status"), [(6, 0), (1, 1)])
+@pytest.mark.mostly_waits
 def test_a_gpu_that_works_through_its_queue_makes_progress(tmp_path, dataset, done, expected_status):
     exp = quick_experiment(dataset, tmp_path / "run", "train_iters=3", "step_timeout=3")
     (status,), (log,) = run_ranks(exp, [Fault(0, QueueGpuWork(done))], world_size=1)

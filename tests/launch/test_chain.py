@@ -1,4 +1,4 @@
-"""What ends a chain of SLURM jobs, and what does not. benchmarks/check_slurm.py tries it on a real SLURM."""
+"""Only a permanent fault ends a chain of SLURM jobs. benchmarks/check_slurm.py tries it on a real SLURM."""
 
 import errno
 import fcntl

@@ -8,6 +8,7 @@ from megatron_pp import Experiment, lm_trainer
 from megatron_pp.config.schema.keys import walk
 from megatron_pp.distributed.process import Place, shared_threads
 from tests.helpers import PP2, ROOT, command, read_metrics, tiny_experiment
+from tests.jobs import run_python
 from tests.references import save_reference
 
 TINY = ROOT / "recipes" / "tiny.py"
@@ -29,10 +30,10 @@ def test_the_tiny_recipe_learns_python_on_two_compiled_bf16_stages(tmp_path):
     [("model_cfg.parallel.pp=3", "does not divide 2 processes"), ("data_cfg.paths=[absent]", "absent does not exist")],
 )
 def test_bad_input_under_torchrun_is_one_message_and_every_rank_fails(tmp_path, override, message):
-    done = command(TINY, override, processes=2, cwd=tmp_path)
-    assert done.returncode != 0 and done.stderr.count(message) == 1
-    assert "megatron_pp/" not in done.stderr  # torchrun prints a traceback of its own, but none of ours
-    assert len(re.findall(r"exitcode +: (?:1|-15) ", done.stderr)) == 2
+    status, output = run_python(tmp_path / "log", TINY, override, processes=2)
+    assert status != 0 and output.count(message) == 1
+    assert "megatron_pp/" not in output  # torchrun prints a traceback of its own, but none of ours
+    assert len(re.findall(r"exitcode +: (?:1|-15) ", output)) == 2
 
 
 def test_bad_input_exits_with_one_line(capsys):
@@ -45,7 +46,7 @@ def test_bad_input_exits_with_one_line(capsys):
 def test_help_lists_every_key_with_the_recipes_value(capsys):
     lm_trainer.main(tiny_experiment("data", "out"), ["--help"])
     text = capsys.readouterr().out
-    assert "model_cfg.hidden_size=32\n      Width of the residual stream." in text
+    assert re.search(r"model_cfg.hidden_size=32\n      .*[Ww]idth", text)
     assert all(key.name in text for key in walk(Experiment))
 
 

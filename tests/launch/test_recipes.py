@@ -41,7 +41,8 @@ def test_each_recipe_imports_its_own_neighbours(tmp_path):
     [
         ("", "has no experiment()"),
         ("def experiment(): Experiment()", "returned NoneType; return an Experiment"),
-        ("def experiment():\n    return Experiment(lr=1)", "mine.py, line 3: TypeError: "),
+        ("def experiment():\n    return len(1)", "mine.py, line 3: TypeError: "),
+        ("def experiment(): return Experiment(lr=1)", "unknown key Experiment.lr; did you mean optim_cfg.lr?"),
         ("def experiment(:", "SyntaxError: invalid syntax (mine.py, line 2)"),
         ("lm_trainer.main(Experiment())", "line 2, trains on import"),
     ],

@@ -1,11 +1,10 @@
-"""What needs no cluster. benchmarks/check_slurm.py runs jobs on a real one."""
+"""Tests of the SLURM support that need no cluster. benchmarks/check_slurm.py runs jobs on a real one."""
 
+import os
 import socket
 import subprocess
-import sys
 from pathlib import Path
 
-import psutil
 import pytest
 import torch.distributed as dist
 
@@ -13,8 +12,9 @@ from megatron_pp import cli
 from megatron_pp.cli.slurm import limit_seconds
 from megatron_pp.distributed.process import Place, current_place
 from megatron_pp.distributed.slurm import first_node, step_port
+from tests.forking import start_python
 from tests.helpers import PP2, command, curve, read_metrics, run
-from tests.jobs import quick_experiment, run_ranks
+from tests.jobs import quick_experiment, run_ranks, wait_until
 from tests.launch.mock_slurm import install
 
 TASK = {
@@ -172,15 +172,16 @@ def test_the_ranks_run_in_the_container_with_the_jobs_folders(run_job, tmp_path,
     assert Path("slurm-logs/7/n1.log").read_text() == f"||{work}/slurm-logs/7|{work}\n"
 
 
-def test_the_rendezvous_server_listens_only_on_the_address_that_it_prints():
-    server = [sys.executable, "-m", "megatron_pp.launch.rendezvous_server", "127.0.0.1"]
-    with psutil.Popen(server, stdout=subprocess.PIPE, text=True) as process:
-        try:
-            host, port = process.stdout.readline().split(":")
-            assert dist.TCPStore(host, int(port)).add("count", 3) == 3
-            assert [it.laddr for it in process.net_connections() if it.status == "LISTEN"] == [("127.0.0.1", int(port))]
-        finally:
-            process.kill()
+def test_the_rendezvous_server_listens_only_on_the_address_that_it_prints(tmp_path):
+    log = tmp_path / "log"
+    server = start_python(["-m", "megatron_pp.launch.rendezvous_server", "127.0.0.1"], log, os.environ)
+    try:
+        wait_until(lambda: log.read_text().endswith("\n"), log)
+        host, port = log.read_text().split(":")
+        assert dist.TCPStore(host, int(port)).add("count", 3) == 3
+        assert [it.laddr for it in server.net_connections() if it.status == "LISTEN"] == [("127.0.0.1", int(port))]
+    finally:
+        server.kill()
 
 
 SINFO = r"printf '%s\n' 'cpu (null)' 'quad* gpu:a100:4(S:0-1),shard:64' 'big gpu:8' 'big gpu:2g.10gb:2'"

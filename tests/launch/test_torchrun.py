@@ -1,4 +1,4 @@
-"""Starting torchrun is slow, so each job here meets more than one fault."""
+"""Jobs under torchrun that get signals, lose ranks and restart."""
 
 import re
 import signal

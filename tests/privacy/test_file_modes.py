@@ -88,7 +88,7 @@ def test_no_output_is_more_open_than_the_umask(source, umask):
     umask(0o077)
     cli.main(["preprocess", str(source), "--tokenizer=bytes", "--output=out/tokens", "--workers=1"])
     quick = "train_iters=2", "checkpoint_cfg.interval=1", "num_layers=1", "global_batch_size=1", "vocab_size=None"
-    train(tiny_experiment("out/tokens", "out/run", *quick, "lora.rank=2"))
+    train(tiny_experiment("out/tokens", "out/run", *quick, "micro_batch_size=1", "tensorboard=true", "lora.rank=2"))
     cli.main(["export", "out/run", "out/export"])
     cli.main(["average", "out/run/checkpoints/step_1", "out/run/checkpoints/step_2", "--output=out/average"])
     cli.main(["eval", "out/run", "--output=out/scores.json"])

@@ -26,22 +26,24 @@ ODD = [*"@/:?#% '\",[]{}()=&\\$*;|<>+~!\t\n", "é", "密", "::", "://", ", ", ":
 SEEDS = [0, *map(long_case, range(1, 13))]
 # These take the user's own text, and no path.
 FREE_TEXT = re.compile(r"prompt|(data_cfg\.)?(text|prompt|response)_key")
-QUICK = "train_iters=1", "num_layers=1", "global_batch_size=1", "eval_iters=1", "tensorboard=false"
+QUICK = "train_iters=1", "num_layers=1", "global_batch_size=1", "micro_batch_size=1"
 QUICK += "retry_minutes=0", "url_retry_minutes=0.01"
 
 
-class Trials:
+class LeakSearch:
     def __init__(self, seed, host, capfd, caplog):
-        self.dice, self._host, self._capfd, self._caplog = random.Random(seed), host, capfd, caplog
+        self.random_source, self._host, self._capfd, self._caplog = random.Random(seed), host, capfd, caplog
         self._marks, self.leaks = [], []
 
     def url(self, kind):
-        dice = self.dice
-        self._marks = ["".join(dice.choices("ghjkmnpqrstvwxyz", k=8)) for _ in range(dice.randint(1, 4))]
-        secret = "".join(mark + dice.choice(ODD) for mark in self._marks)
-        secret = secret + self._marks[0] if dice.random() < 0.7 else dice.choice(ODD) + secret
-        if dice.random() < 0.25:
-            self._marks.append(str(dice.randrange(10**11, 10**12)))
+        random_source = self.random_source
+        self._marks = [
+            "".join(random_source.choices("ghjkmnpqrstvwxyz", k=8)) for _ in range(random_source.randint(1, 4))
+        ]
+        secret = "".join(mark + random_source.choice(ODD) for mark in self._marks)
+        secret = secret + self._marks[0] if random_source.random() < 0.7 else random_source.choice(ODD) + secret
+        if random_source.random() < 0.25:
+            self._marks.append(str(random_source.randrange(10**11, 10**12)))
             secret = f"{self._marks[-1]}/{secret}"
         return {
             "web login": f"http://me:{secret}@{self._host}/tokens.npy",
@@ -84,11 +86,11 @@ def content_of(path):
 
 
 @pytest.fixture
-def trials(seed, request, server, capfd, caplog, monkeypatch):
+def search(seed, request, server, capfd, caplog, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", "cache")  # in the folder that is searched
-    trials = Trials(request.node.name, server.host, capfd, caplog)
-    yield trials
-    assert not trials.leaks, "\n".join(trials.leaks)
+    search = LeakSearch(request.node.name, server.host, capfd, caplog)
+    yield search
+    assert not search.leaks, "\n".join(search.leaks)
 
 
 @pytest.fixture(scope="module")
@@ -125,7 +127,7 @@ def text_keys():
 
 
 def shaped(key, url):
-    """The value of a key that holds `url` beside another path."""
+    """Returns a value for `key` that holds `url`, in a list beside another path."""
     if "dict" in str(key.annotation):
         return {"dev": [url]}
     return [url, "builtin:python"] if "list" in str(key.annotation) else url
@@ -138,23 +140,23 @@ def unquoted(value):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-def test_no_argument_of_a_command_leaks(trials, run_dir):
+def test_no_argument_of_a_command_leaks(search, run_dir):
     tried = set()
     for command, actions, needed in command_lines(run_dir):
         for action in actions:
             if not FREE_TEXT.fullmatch(action.dest):
-                trials.each_kind(lambda url: call(command, needed | {action: url}))  # noqa: B023
+                search.each_kind(lambda url: call(command, needed | {action: url}))  # noqa: B023
                 tried.add((command, action.dest))
-        trials.each_kind(functools.partial(call, command, needed, "--no-such-flag"))
-    trials.each_kind(lambda url: cli.main([url]))
-    trials.each_kind(lambda url: cli.main(["eval", str(run_dir), f"--data=dev={url}", "--output=scores.json"]))
-    trials.each_kind(lambda url: cli.main(["eval", str(run_dir), f"--data={url}", "--output=scores.json"]))
-    trials.each_kind(lambda url: cli.main(["train", "tiny", f"--plugins={url}"]))
+        search.each_kind(functools.partial(call, command, needed, "--no-such-flag"))
+    search.each_kind(lambda url: cli.main([url]))
+    search.each_kind(lambda url: cli.main(["eval", str(run_dir), f"--data=dev={url}", "--output=scores.json"]))
+    search.each_kind(lambda url: cli.main(["eval", str(run_dir), f"--data={url}", "--output=scores.json"]))
+    search.each_kind(lambda url: cli.main(["train", "tiny", f"--plugins={url}"]))
     assert {("export", "out_dir"), ("eval", "data"), ("import", "source"), ("slurm", "log_dir")} <= tried
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-def test_no_override_leaks(trials, run_dir):
+def test_no_override_leaks(search, run_dir):
     lines = [
         (command, needed)
         for command, actions, needed in command_lines(run_dir)
@@ -163,18 +165,18 @@ def test_no_override_leaks(trials, run_dir):
     (train,) = (functools.partial(call, *line) for line in lines if line[0] == "train")
     for key in text_keys():
         phases = ["phases=[{start_step: 2, seq_len: 8}]"] if ".phases." in key.name else []
-        for command in (train, functools.partial(call, *trials.dice.choice(lines))):
-            trials.each_kind(lambda url: command(*phases, f"{key.name}={unquoted(shaped(key, url))}"))  # noqa: B023
+        for command in (train, functools.partial(call, *search.random_source.choice(lines))):
+            search.each_kind(lambda url: command(*phases, f"{key.name}={unquoted(shaped(key, url))}"))  # noqa: B023
     for command in [*(functools.partial(call, *line) for line in lines), lambda *more: train("--dry-run", *more)]:
         for form in ("paths=URL", "validation.dev=URL", "phases=[{start_step: 2, paths: [URL]}]", "no_such_key=URL"):
-            trials.each_kind(lambda url: command(form.replace("URL", url)))  # noqa: B023
+            search.each_kind(lambda url: command(form.replace("URL", url)))  # noqa: B023
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-def test_a_url_in_a_key_of_any_other_type_does_not_leak(trials):
+def test_a_url_in_a_key_of_any_other_type_does_not_leak(search):
     others = [key for key in walk(Experiment) if not re.search(r"\bstr\b", str(key.annotation))]
     for key in {str(key.annotation): key for key in others}.values():
-        trials.each_kind(lambda url: lm_trainer.main(Experiment(), [f"{key.name}={url}", "--dry-run"]))  # noqa: B023
+        search.each_kind(lambda url: lm_trainer.main(Experiment(), [f"{key.name}={url}", "--dry-run"]))  # noqa: B023
 
 
 def with_value(exp, name, value):
@@ -189,26 +191,26 @@ def with_value(exp, name, value):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-def test_no_key_of_a_recipe_leaks(trials, dataset):
+def test_no_key_of_a_recipe_leaks(search, dataset):
     def in_python(key, url):
-        value = shaped(key, Path(url) if trials.dice.random() < 0.2 else url)
+        value = shaped(key, Path(url) if search.random_source.random() < 0.2 else url)
         lm_trainer.train(with_value(tiny_experiment(dataset, "run", *QUICK), key.name, value))
 
     def in_yaml(key, url):
         text = with_value(tiny_experiment(dataset, "run", *QUICK), key.name, "VALUE").to_yaml()
         value = shaped(key, url)
         quoted = yaml.safe_dump(value, default_style='"', default_flow_style=True, width=10_000).strip()
-        written = quoted if "\n" in url or trials.dice.random() < 0.5 else unquoted(value)
+        written = quoted if "\n" in url or search.random_source.random() < 0.5 else unquoted(value)
         Path("typed_by_the_user.yaml").write_text(text.replace("VALUE", written), errors="surrogateescape")
         cli.main(["train", "typed_by_the_user.yaml"])
 
     for key in text_keys():
-        trials.each_kind(functools.partial(in_python, key))
-        trials.each_kind(functools.partial(in_yaml, key))
+        search.each_kind(functools.partial(in_python, key))
+        search.each_kind(functools.partial(in_yaml, key))
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-def test_no_path_of_the_python_interface_leaks(trials):
+def test_no_path_of_the_python_interface_leaks(search):
     model = PackedModel(tiny_model(lora=LoRAConfig(rank=2)))
     methods = [name for name, it in vars(PackedModel).items() if "path" in getattr(it, "__annotations__", {})]
     assert {"save_checkpoint", "load_checkpoint", "save_adapter", "load_adapter", "profile"} <= set(methods)
@@ -222,5 +224,5 @@ def test_no_path_of_the_python_interface_leaks(trials):
         PackedModel(tiny_model(pretrained=url))
 
     for function in (*(getattr(model, name) for name in methods), Experiment.from_yaml, load_recipe):
-        trials.each_kind(functools.partial(refuses, function))
-    trials.each_kind(from_pretrained)
+        search.each_kind(functools.partial(refuses, function))
+    search.each_kind(from_pretrained)

@@ -15,7 +15,7 @@ from megatron_pp.config.schema.keys import checked
 from megatron_pp.utils.urls import checked_url, redacted, split_login, without_credentials
 from tests.helpers import error_of, tiny_experiment, train
 
-QUICK = "train_iters=1", "num_layers=1", "global_batch_size=1", "eval_iters=1", "tensorboard=false"
+QUICK = "train_iters=1", "num_layers=1", "global_batch_size=1", "micro_batch_size=1"
 
 
 @pytest.mark.parametrize(
