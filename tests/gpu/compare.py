@@ -38,10 +38,15 @@ def with_gradients(function, inputs, grad, device, dtype=None):
     return [result, *torch.autograd.grad(result, leaves, grad.to(result))]
 
 
+def gpu_experiment(dataset, folder, *overrides):
+    """Returns the tiny experiment with eight micro-batches in a step, which every layout of four GPUs can divide."""
+    return tiny_experiment(dataset, folder, "micro_batch_size=1", "eval_iters=2", *overrides)
+
+
 def cpu_curve(ranks, dataset, folder, *overrides):
-    """One eager process on the CPU."""
+    """Returns the metrics of one eager process on the CPU."""
     if overrides not in _cpu_curves:
-        ranks.run(1, train, tiny_experiment(dataset, folder / "cpu", *overrides))
+        ranks.run(1, train, gpu_experiment(dataset, folder / "cpu", *overrides))
         _cpu_curves[overrides] = read_metrics(folder / "cpu")
     return _cpu_curves[overrides]
 

@@ -5,7 +5,8 @@ import torch
 
 from megatron_pp import ConfigError
 from megatron_pp.device.accelerator import HOST, select_device
-from tests.helpers import run, tiny_experiment
+from tests.gpu.compare import gpu_experiment
+from tests.helpers import run
 from tests.ranks import Ranks
 
 HANG_SECONDS = 150
@@ -62,6 +63,6 @@ def on_gpus(nccl_ranks, device, dataset, tmp_path):
     def train(count, *overrides, folder="run"):
         if device != HOST and (found := torch.cuda.device_count()) < count:
             pytest.skip(f"needs {count} GPUs, and there are {found}")
-        return run(tiny_experiment(dataset, tmp_path / folder, *overrides), nccl_ranks, count)
+        return run(gpu_experiment(dataset, tmp_path / folder, *overrides), nccl_ranks, count)
 
     return train

@@ -12,6 +12,8 @@ from megatron_pp.distributed.collectives import Peers
 from megatron_pp.utils import torch_internals
 from tests.gpu.compare import random, with_gradients
 
+_QUERIES_AT_A_TIME = 200  # the reference skips the keys that none of them sees
+
 
 def packed(*rows):
     """Document ids of [batch, seq], from the lengths of each row's documents."""
@@ -34,10 +36,16 @@ def attention_case(ids, heads, window, has_sinks, dtype=torch.float32):
 
     def plain(q, k, v, sinks=None):
         k, v = (tensor.repeat_interleave(heads.queries // heads.groups, 2) for tensor in (k, v))
-        scores = torch.einsum("bqhd,bkhd->bhqk", q, k) / heads.key_dim**0.5
-        weights = scores.exp() * visible_pairs(ids, window)[:, None]
-        total = weights.sum(-1, keepdim=True) + (0 if sinks is None else sinks.exp()[:, None, None])
-        return torch.einsum("bhqk,bkhd->bqhd", weights / total, v)
+        visible, outputs = visible_pairs(ids, window), []
+        for start in range(0, ids.shape[1], _QUERIES_AT_A_TIME):
+            queries = slice(start, start + _QUERIES_AT_A_TIME)
+            seen = visible[:, queries].flatten(0, 1).any(0).nonzero()
+            keys = slice(int(seen.min()), int(seen.max()) + 1)
+            scores = torch.einsum("bqhd,bkhd->bhqk", q[:, queries], k[:, keys]) / heads.key_dim**0.5
+            weights = scores.exp() * visible[:, None, queries, keys]
+            total = weights.sum(-1, keepdim=True) + (0 if sinks is None else sinks.exp()[:, None, None])
+            outputs.append(torch.einsum("bhqk,bkhd->bqhd", weights / total, v[:, keys]))
+        return torch.cat(outputs, dim=1)
 
     return inputs, grad, [each.detach() for each in with_gradients(plain, inputs, grad, "cpu", torch.float64)]
 

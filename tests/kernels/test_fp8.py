@@ -201,7 +201,7 @@ def counting(monkeypatch, name):
     return shapes
 
 
-def test_every_weight_gradient_of_a_block_is_made_in_fp8(monkeypatch):
+def test_every_weight_gradient_of_a_block_is_computed_in_fp8(monkeypatch):
     model, casts = PackedModel(in_fp8(model_of_blocks("moe"), "block"), OPTIM), counting(monkeypatch, "cast_columns")
     model.forward_backward(BATCHES[:1])
     assert len(casts) == 2 * (2 + 2 * 4)  # two operands; two linears of attention, and two of each expert
