@@ -1,10 +1,12 @@
 """Writes and reads the YAML text of config.yaml."""
 
 import itertools
+import os
 import re
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import yaml
 from omegaconf import OmegaConf
 
@@ -18,11 +20,26 @@ from megatron_pp.utils.urls import ENCODING_ADVICE, argument_without_credentials
 
 CONFIG_FORMAT_VERSION = 1
 
+_NEEDS_QUOTES = re.compile(r"none|y|n|[-+]?\.?\d[\d_.:e+-]*", re.IGNORECASE)
+"""PyYAML would leave these strings bare, and we, OmegaConf or another reader would take them for another type."""
+
+
+class _Dumper(getattr(yaml, "CSafeDumper", yaml.SafeDumper)):  # type: ignore[misc]
+    """Writes config.yaml, with libyaml if that is there. `OmegaConf.to_yaml` would slow the start of every run."""
+
+
+def _represent_string(dumper: yaml.SafeDumper, text: str) -> yaml.ScalarNode:
+    return dumper.represent_scalar("tag:yaml.org,2002:str", text, style="'" if _NEEDS_QUOTES.fullmatch(text) else None)
+
+
+_Dumper.add_representer(str, _represent_string)
+
 
 def yaml_of(values: dict[str, Any]) -> str:
     """Returns the text of a config.yaml from which `read_yaml` reads `values` back."""
-    text = OmegaConf.to_yaml({"format_version": CONFIG_FORMAT_VERSION, **_escaped(values)})
-    return re.sub(r"(?im)^([ -]*\w+: )(none)$", r"\1'\2'", text)  # without quotes it would unset the key
+    plain = msgspec.to_builtins(values, enc_hook=os.fspath)  # a config that is not resolved may hold a Path
+    content = {"format_version": CONFIG_FORMAT_VERSION, **_escaped(plain)}
+    return yaml.dump(content, Dumper=_Dumper, allow_unicode=True, sort_keys=False)
 
 
 def read_yaml(path: Path, root: type) -> dict[str, Any]:
@@ -89,9 +106,13 @@ def _with_unset(value: Any, annotation: Any, bare_nones: set[tuple[str, str]]) -
 
 
 def _escaped(value: Any) -> Any:
-    """Escapes each `${` in the strings of `value`, which OmegaConf would read as an interpolation."""
+    """Escapes what OmegaConf would not read literally in the strings of `value`: each `${`, and an escaped `???`."""
     if isinstance(value, dict):
         return {name: _escaped(item) for name, item in value.items()}
     if isinstance(value, list | tuple):
         return [_escaped(item) for item in value]
-    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
+    if not isinstance(value, str):
+        return value
+    if re.fullmatch(r"\\+\?\?\?", value):
+        return "\\" + value
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value)

@@ -1,13 +1,15 @@
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from megatron_pp import CompileConfig, ConfigError, Experiment, MegatronPPModelConfig, RopeScalingConfig
 from megatron_pp.config.overrides.apply import apply_overrides
 from megatron_pp.config.schema.keys import walk
+from megatron_pp.experiment.yaml_file import read_yaml, yaml_of
 
 
 def value_at(exp, key):
@@ -55,7 +57,7 @@ def test_a_key_under_an_unset_section_turns_it_on_in_a_copy():
         ("model_cfg.num_layer=2", 1, "unknown key model_cfg.num_layer; did you mean model_cfg.num_layers?"),
         ("lrr=1", 1, "did you mean optim_cfg.lr?"),
         ("model_cfg.pp=2", 1, "did you mean model_cfg.parallel.pp?"),
-        ("train_iters", 1, "write key=value"),
+        ("train_iters", 1, "write key=value with no spaces, as in trainer_cfg.train_iters="),
         ("model_cfg.num_layers=two", 1, "model_cfg.num_layers must be an integer, not 'two'"),
         ("model_cfg.num_layers=2.5", 1, "must be an integer"),
         ("model_cfg.num_layers=0", 1, "must be at least 1"),
@@ -140,6 +142,35 @@ def test_a_saved_config_loads_back_equal(tmp_path):
     exp.trainer_cfg = replace(exp.trainer_cfg, output_dir="runs/${odd} ${")
     (tmp_path / "config.yaml").write_text(exp.to_yaml())
     assert Experiment.from_yaml(tmp_path / "config.yaml") == exp
+
+
+AWKWARD_PIECES = st.sampled_from(
+    [*"01_.:eE+-#'\"\\ \n\t~*&!|>,[]{}?=yné\x85\u2028", "none", "None", "null", "true", "off", "???", "${", "0x", ": "]
+)
+
+
+@settings(max_examples=300)
+@given(st.lists(AWKWARD_PIECES, max_size=5).map("".join) | st.text(max_size=8), st.floats(allow_nan=False))
+@example("none", 1e-5)
+@example("1e3", 1e22)
+@example("1._e5", 0.0)
+@example("2026-01-31", 0.0)
+@example("???", 0.0)
+@example("\\???", 0.0)
+@example("a\nb: none\nc", 0.0)
+def test_any_string_or_number_is_read_back_from_a_config_file_unchanged(text, number):
+    values = {
+        "data_cfg": {"text_key": text, "paths": [text, text], "validation": {text: [text]}},
+        "optim_cfg": {"lr": number},
+    }
+    Path("config.yaml").write_text(yaml_of(values), encoding="utf-8")
+    assert read_yaml(Path("config.yaml"), Experiment) == values
+
+
+def test_a_path_in_a_config_that_is_not_resolved_is_saved_as_text():
+    exp = Experiment()
+    exp.trainer_cfg.output_dir = Path("runs/mine")
+    assert "  output_dir: runs/mine\n" in exp.to_yaml()
 
 
 @pytest.mark.parametrize(

@@ -30,7 +30,7 @@ class Unchanged:
 
 @dataclass
 class Rich(Unchanged, MixerPlugIn, tag="rich"):
-    gradient_hooks: int = 4
+    taps: int = 4
     lr: float = 0.5
     num_layers: int = 1
     causal: bool = True
@@ -47,9 +47,9 @@ class Rich(Unchanged, MixerPlugIn, tag="rich"):
     gate: Gate | None = None
 
     def __post_init__(self):
-        if self.gradient_hooks == 13:
+        if self.taps == 13:
             raise ValueError("13 is unlucky")
-        self.reach = self.gradient_hooks - 1
+        self.reach = self.taps - 1
 
 
 @dataclass
@@ -60,7 +60,7 @@ class Sized(Unchanged, MixerPlugIn, tag="sized"):
 
 @dataclass
 class Narrow(Unchanged, MLPPlugIn, tag="narrow"):
-    gradient_hooks: int = 1
+    taps: int = 1
 
 
 @dataclass
@@ -97,28 +97,28 @@ def with_mixer(mixer, *overrides):
 @pytest.mark.parametrize(
     ("overrides", "expected"),
     [
-        (["model_cfg.mixer.taps=3"], Rich(gradient_hooks=3)),
-        (["--Taps=3", "mixer.lr=2", "causal=no"], Rich(gradient_hooks=3, lr=2.0, causal=False)),
-        (["mixer=rich"], Rich(gradient_hooks=7)),
-        (["mixer={window: 2}"], Rich(gradient_hooks=7, window=2)),
+        (["model_cfg.mixer.taps=3"], Rich(taps=3)),
+        (["--Taps=3", "mixer.lr=2", "causal=no"], Rich(taps=3, lr=2.0, causal=False)),
+        (["mixer=rich"], Rich(taps=7)),
+        (["mixer={window: 2}"], Rich(taps=7, window=2)),
         (["mixer=None"], None),
         (["mixer=off", "mixer=rich"], Rich()),
         (["mixer=sized", "size=3"], Sized(3)),
         (["mixer={tag: sized, size: 3}", "mixer.depth=1"], Sized(3, 1)),
-        (["label=007", "act=gelu", "note=None"], Rich(gradient_hooks=7, label="007", act="GELU", note=None)),
+        (["label=007", "act=gelu", "note=None"], Rich(taps=7, label="007", act="GELU", note=None)),
         (
             ["widths=[1,2]", "pair=(2,07)", "scales=1,.5"],
-            Rich(gradient_hooks=7, widths=[1, 2], pair=(2, "07"), scales=(1, 0.5)),
+            Rich(taps=7, widths=[1, 2], pair=(2, "07"), scales=(1, 0.5)),
         ),
-        (["grid=[[1,2],[3]]", "by_name={a: 1}"], Rich(gradient_hooks=7, grid=[[1, 2], [3]], by_name={"a": 1.0})),
+        (["grid=[[1,2],[3]]", "by_name={a: 1}"], Rich(taps=7, grid=[[1, 2], [3]], by_name={"a": 1.0})),
         (
             ["gate.slope=2", "gate.width=3", "anything=[1, a]"],
-            Rich(gradient_hooks=7, gate=Gate(3, 2.0), anything=[1, "a"]),
+            Rich(taps=7, gate=Gate(3, 2.0), anything=[1, "a"]),
         ),
     ],
 )
 def test_overrides_choose_a_plug_in_and_set_its_fields(overrides, expected):
-    found = with_mixer(Rich(gradient_hooks=7), *overrides).model_cfg.mixer
+    found = with_mixer(Rich(taps=7), *overrides).model_cfg.mixer
     assert found == expected and getattr(found, "reach", None) == getattr(expected, "reach", None)
 
 
