@@ -10,19 +10,24 @@ import pytest
 import torch
 
 from megatron_pp import Callback, ConfigError, Experiment, PackedModel, ParallelConfig, cli, lm_trainer
+from megatron_pp.config.overrides.apply import apply_overrides
 from megatron_pp.errors import OutOfMemoryError
 from tests.helpers import PP2, assert_same_curve, read_metrics, run, tiny_experiment, tiny_model
 from tests.jobs import run_ranks, saved_steps
 from tests.long import long_case, long_except
 
 AUTO = "model_cfg.parallel.auto=true"
-SMALL = "hidden_dropout=0.1", "eval_iters=1", "eval_interval=3", "train_iters=6", "monitor_cfg.tensorboard=false"
+SMALL = "hidden_dropout=0.1", "eval_interval=3", "train_iters=6"
+HEARTBEATS = "heartbeat_timeout=60"
 MOE = "model_cfg.moe={num_experts: 4, ffn_hidden_size: 20, bias_update_rate: 0.01}"
 WIDE = "hidden_size=128", "seq_len=64", "model_cfg.ffn_hidden_size=512"  # so that every rank is worth having
 
 
 def small(dataset, folder, *overrides):
-    return tiny_experiment(dataset, folder, *SMALL, *overrides)
+    exp = tiny_experiment(dataset, folder, *SMALL)
+    if AUTO in overrides:
+        exp.trainer_cfg.micro_batch_size = 1  # any other size in a recipe is a pin
+    return apply_overrides(exp, overrides)
 
 
 def layouts_of(folder):
@@ -70,13 +75,14 @@ def test_unequal_shares_of_a_batch_give_one_processs_curve(tmp_path, dataset, ra
     shared = [f"global_batch_size={batch}", *[MOE] * (name == "experts")]
     shared += ["batch_ramp=[{batch_size: 1, until_step: 3}]"] * (name == "ramp")
     found = run(small(dataset, tmp_path / "run", AUTO, *shared, *pins), ranks, count)
-    assert_same_curve(found, run(small(dataset, tmp_path / "alone", *shared)))
+    micro_batch_size = 1 if name == "ramp" else batch
+    assert_same_curve(found, run(small(dataset, tmp_path / "alone", *shared, f"micro_batch_size={micro_batch_size}")))
     assert layouts_of(tmp_path / "run")[0].startswith(f"{count} ranks")
     assert len({line.get("compiled_graphs") for line in found[2:]}) == 1
 
 
 def test_a_rank_that_the_pins_leave_over_waits_and_passes_a_stop_on(tmp_path, dataset):
-    exp = small(dataset, tmp_path / "run", AUTO, PP2, "train_iters=100000")
+    exp = small(dataset, tmp_path / "run", AUTO, PP2, HEARTBEATS, "train_iters=100000")
     statuses, logs = run_ranks(exp, [SignalsTheIdleRank()], 3)
     assert statuses == [0, 0, 0], logs
     assert "rank 2 is idle: no layout on all keeps the pins" in logs[0] and "pinned: pp=2" in logs[0]
@@ -107,7 +113,9 @@ def test_an_idle_rank_fails_with_the_working_ones(tmp_path, dataset, how):
     def alone_on_its_node(rank):
         return {"RANK": str(rank), "WORLD_SIZE": "3", "LOCAL_RANK": "0", "LOCAL_WORLD_SIZE": "1"}
 
-    statuses, logs = run_ranks(small(dataset, tmp_path / "run", AUTO, PP2), [Fails(how)], 3, alone_on_its_node)
+    statuses, logs = run_ranks(
+        small(dataset, tmp_path / "run", AUTO, PP2, HEARTBEATS), [Fails(how)], 3, alone_on_its_node
+    )
     assert statuses[1:] == [1, 1] and "this rank was idle, and the working ranks failed" in logs[2]
 
 
