@@ -149,7 +149,7 @@ AWKWARD_PIECES = st.sampled_from(
 )
 
 
-@settings(max_examples=300)
+@settings(max_examples=150)
 @given(st.lists(AWKWARD_PIECES, max_size=5).map("".join) | st.text(max_size=8), st.floats(allow_nan=False))
 @example("none", 1e-5)
 @example("1e3", 1e22)

@@ -33,7 +33,7 @@ def train_on_text(folder, *overrides):
 
 
 def evaluate(output, *arguments):
-    """What the command prints, on any rank. Nothing reaches the network."""
+    """Returns what the command prints, on any rank. Nothing reaches the network."""
     loads_tasks = "--tasks" in arguments and current_place().rank == 0  # the others are spared a slow import
     offline = mock.patch("datasets.config.HF_HUB_OFFLINE", True) if loads_tasks else contextlib.nullcontext()
     with offline, contextlib.redirect_stdout(io.StringIO()) as printed:
@@ -51,7 +51,7 @@ def scores_of(folder, *arguments, ranks=None, world_size=1):
 
 
 def refusal(output, *arguments):
-    """What a rank prints as it ends on an error."""
+    """Returns what a rank prints as it ends on an error."""
     with contextlib.redirect_stderr(io.StringIO()) as printed, pytest.raises(SystemExit, match="1"):
         evaluate(output, *arguments)
     return "".join(printed.getvalue().partition("error: ")[1:])

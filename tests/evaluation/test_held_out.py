@@ -46,7 +46,7 @@ def test_it_repeats_the_runs_own_evaluation_of_each_phase_in_any_layout_and_writ
 
 
 def with_extra_of(source, checkpoint, copy, without=()):
-    """A copy of `checkpoint` that has the record of `source`."""
+    """Returns a copy of `checkpoint` that has the run's record from `source`."""
     manifest = Manifest.read(checkpoint)
     manifest.extra = {key: value for key, value in Manifest.read(source).extra.items() if key not in without}
     manifest.write(shutil.copytree(checkpoint, copy))
@@ -58,7 +58,7 @@ def test_an_average_is_scored_on_the_sequences_of_its_latest_checkpoint(campaign
     cli.main(["average", *(f"{run}/checkpoints/step_{step}" for step in (3, 4)), f"--output={tmp_path}/mean"])
     latest, mean = (scores_of(tmp_path, it)["losses"]["val_loss"] for it in (run, tmp_path / "mean"))
     assert (mean["targets"], mean["seq_len"]) == (latest["targets"], 24) and mean["loss"] != latest["loss"]
-    # With the latest one's weights, but still without a position, it gives the latest one's loss.
+    # With the latest one's weights, but still without a training state, it gives the latest one's loss.
     same = with_extra_of(tmp_path / "mean", run / "checkpoints" / "step_4", tmp_path / "same")
     assert scores_of(tmp_path, same)["losses"]["val_loss"] == pytest.approx(latest)
 

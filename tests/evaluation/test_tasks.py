@@ -68,7 +68,7 @@ def byte_run(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def lora_run(tmp_path_factory):
-    """Of a model with experts, whose tokenizer merges bytes, adds a BOS and has a chat template."""
+    """Returns a LoRA run of a model with experts, whose tokenizer merges bytes, adds a BOS and has a chat template."""
     folder, tuned = tmp_path_factory.mktemp("bos"), tmp_path_factory.mktemp("lora")
     tokenizer = tokenizers.ByteLevelBPETokenizer()
     texts = [json.loads(line)["text"] for line in write_text(folder / "text.jsonl").read_text().splitlines()]
@@ -121,7 +121,7 @@ def results_of(run, tasks, tmp_path, names, *more, **job):
     return scores_of(tmp_path, *arguments, **job)["tasks"]
 
 
-def test_scores_are_those_of_the_export_alone_and_split_with_no_second_graph(byte_run, tasks, tmp_path, ranks):
+def test_scores_are_those_of_the_export_alone_and_in_parallel_with_no_second_graph(byte_run, tasks, tmp_path, ranks):
     names = ["both", *list(TASKS)[2:]]
     expected = by_lm_eval(byte_run, tasks, names)
     # The model has learnt enough for greedy and other answers, and for each way in which a text can end.
@@ -130,12 +130,12 @@ def test_scores_are_those_of_the_export_alone_and_split_with_no_second_graph(byt
     assert_same_results(results_of(byte_run, tasks, tmp_path, names), expected)
 
     arguments = byte_run, "--tasks", ",".join(names), "--include-path", tasks, "--log-samples"
-    split = ranks.run(4, graphs_and_output, tmp_path / "split.json", *arguments, "pp=2", "tp=2", COMPILED)
+    on_ranks = ranks.run(4, graphs_and_output, tmp_path / "split.json", *arguments, "pp=2", "tp=2", COMPILED)
     assert_same_results(json.loads((tmp_path / "split.json").read_text())["tasks"], expected)
-    assert [graphs for graphs, _ in split] == [1] * 4
-    rows = [line.split() for line in split[0][1].splitlines()]
+    assert [graphs for graphs, _ in on_ranks] == [1] * 4
+    rows = [line.split() for line in on_ranks[0][1].splitlines()]
     assert ["choice", "0", "8", "acc", f"{expected['results']['choice']['acc,none']:.4f}"] in [row[:5] for row in rows]
-    assert [printed for _, printed in split[1:]] == [""] * 3
+    assert [printed for _, printed in on_ranks[1:]] == [""] * 3
 
 
 def graphs_and_output(*arguments):
@@ -144,7 +144,7 @@ def graphs_and_output(*arguments):
     return compiling.call_count, printed
 
 
-def test_so_are_those_of_an_adapter_on_experts_with_a_bos(lora_run, tasks, tmp_path, ranks):
+def test_scores_of_an_adapter_on_experts_with_a_bos_are_those_of_the_export(lora_run, tasks, tmp_path, ranks):
     expected = by_lm_eval(lora_run, tasks, list(TASKS))
     assert_same_results(results_of(lora_run, tasks, tmp_path, TASKS, COMPILED), expected)
     layout = "cp=2", "ep=4", "zero=3", "micro_batch_size=3"

@@ -30,7 +30,7 @@ def write_text(path, word, count=60):
 
 
 def experiment(*overrides):
-    small = "num_layers=1", "vocab_size=None", "train_iters=4", "global_batch_size=2", "tensorboard=false"
+    small = "num_layers=1", "vocab_size=None", "train_iters=4", "global_batch_size=2", "eval_interval=0"
     return tiny_experiment("text.jsonl", "unset", *small, "output_dir=None", *overrides)
 
 
@@ -64,7 +64,7 @@ def test_each_point_of_a_sweep_gets_its_own_model_and_hears_of_the_other(change,
 def test_the_same_experiment_resumes_under_another_layout_name_of_its_data_or_spelling():
     train("output_dir=unbroken")
     train("exit_at_iter=1")
-    train("exit_at_iter=2", "micro_batch_size=2", f"weight_decay={OptimConfig.weight_decay}", "checkpoint_cfg.keep=9")
+    train("exit_at_iter=2", "micro_batch_size=1", f"weight_decay={OptimConfig.weight_decay}", "checkpoint_cfg.keep=9")
     Path("text.jsonl").rename("moved.jsonl")
     train("paths=moved.jsonl")
     (folder,) = folders()
@@ -81,7 +81,7 @@ def train_in(folder, overrides):
 
 def test_two_ranks_go_on_in_the_folder_that_one_began(ranks):
     train("exit_at_iter=2")
-    ranks.run(2, train_in, Path.cwd(), [])
+    ranks.run(2, train_in, Path.cwd(), ["micro_batch_size=1"])
     (folder,) = folders()
     assert steps_of(folder) == [1, 2, 3, 4] and starts_of(folder) == 2
 
@@ -151,7 +151,7 @@ def test_an_unfinished_run_is_not_begun_again_under_the_settings_that_it_was_giv
 
 
 def test_a_sweep_point_that_equals_the_bases_value_gets_a_folder_beside_an_unfinished_run(dataset):
-    save_reference("base", "qwen3-moe", changes={"router_aux_loss_coef": 0.003})
+    save_reference("base", "qwen3-moe", changes={"router_aux_loss_coef": 0.003, "num_hidden_layers": 1})
     for point in [], ["moe.aux_loss_coeff=0.003"]:
         tuned(dataset, "pretrained=base", "exit_at_iter=1", *point)
     assert [starts_of(folder) for folder in folders()] == [1, 1]
@@ -194,7 +194,7 @@ def test_a_dry_run_refuses_a_resume_under_another_architecture(capsys):
 
 def test_a_finished_run_in_a_named_folder_is_not_handed_back_for_other_settings_or_data():
     train("output_dir=run")
-    train("output_dir=run", "micro_batch_size=2")
+    train("output_dir=run", "micro_batch_size=1")
     assert "with other optim_cfg.lr" in error_of(train, "output_dir=run", "lr=0.01")
     assert "with other trainer_cfg.train_iters" in error_of(train, "output_dir=run", "train_iters=2")
     write_text("other.jsonl", "b")
@@ -219,8 +219,7 @@ def test_a_changed_default_renames_no_folder_and_changes_no_run(monkeypatch):
     train("output_dir=unbroken")
     train("exit_at_iter=2")
     field = OptimConfig.__dataclass_fields__["adam_beta1"]
-    defaults = [0.5 if it is field.default else it for it in OptimConfig.__init__.__defaults__]
-    monkeypatch.setattr(OptimConfig.__init__, "__defaults__", tuple(defaults))
+    monkeypatch.setitem(OptimConfig.__init__.__kwdefaults__, "adam_beta1", 0.5)
     monkeypatch.setattr(field, "default", 0.5)
     monkeypatch.setattr("tests.helpers.OPTIM", OptimConfig(lr=3e-3))
     assert experiment().optim_cfg.adam_beta1 == 0.5
@@ -246,16 +245,17 @@ def test_a_plug_in_with_other_samples_never_gets_the_finished_runs_model():
 
 
 def save_base(folder, seed, **options):
-    """Bases differ in one number."""
-    model = save_reference("unchanged")
+    """Saves a base model that differs from the others in one weight."""
+    model = save_reference("unchanged", changes={"num_hidden_layers": 2})
     model.lm_head.weight.data[20, 20] = seed
     model.save_pretrained(folder, **options)
 
 
 def tuned(dataset, *overrides):
     exp = tiny_experiment(
-        dataset, "unset", "train_iters=4", "global_batch_size=2", "tensorboard=false", "output_dir=None"
+        dataset, "unset", "train_iters=4", "global_batch_size=2", "eval_interval=0", "output_dir=None"
     )
+    exp.model_cfg = tiny_model(num_layers=1)
     return lm_trainer.train(apply_overrides(exp, overrides))
 
 
@@ -276,7 +276,7 @@ def test_weights_are_known_by_their_content_and_a_run_needs_them_only_to_start(d
 
 def test_a_config_that_was_resolved_beforehand_finds_its_run_again(dataset):
     save_base("base", 0)
-    exp = tiny_experiment(dataset, "unset", "train_iters=2", "tensorboard=false", "output_dir=None", "pretrained=base")
+    exp = tiny_experiment(dataset, "unset", "train_iters=2", "output_dir=None", "pretrained=base")
     for stop in 1, 2:
         lm_trainer.train(apply_overrides(exp.resolved(), [f"exit_at_iter={stop}"]))
     assert [starts_of(folder) for folder in folders()] == [2]
@@ -284,7 +284,7 @@ def test_a_config_that_was_resolved_beforehand_finds_its_run_again(dataset):
 
 def test_a_rotary_base_that_gave_way_to_pretrained_is_not_the_same_as_one_that_replaces_its(dataset):
     save_base("base", 0)
-    exp = tiny_experiment(dataset, "unset", "train_iters=1", "tensorboard=false", "output_dir=None")
+    exp = tiny_experiment(dataset, "unset", "train_iters=1", "output_dir=None")
     exp.model_cfg = tiny_model(num_layers=1, rope_theta=77.0)
     typed = ["pretrained=base", "train_iters=2", "exit_at_iter=1"]
     models = [lm_trainer.train(apply_overrides(exp, [*typed, *more])) for more in (["rope_theta=77"], [])]

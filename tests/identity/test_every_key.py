@@ -27,56 +27,71 @@ from tests.families.models import MODELS
 from tests.helpers import assert_same_curve, run, tiny_experiment, write_dataset
 from tests.long import long_case
 
-ALONE = {
-    "model_cfg.fused_loss": "false",
-    "model_cfg.check_nan": "true",
-    "model_cfg.recompute": "full",
-    "model_cfg.offload": "[optimizer,activations]",
-    "model_cfg.allow_new_vocabulary": "true",
-    "model_cfg.parallel.memory_limit_gb": "3",
-    "model_cfg.kernels.attention": "masked",
-    "model_cfg.kernels.grouped": "loop",
-    "model_cfg.kernels.weight_gradient": "rounded",
-    "model_cfg.kernels.grouped_weight_gradient": "loop",
-    "model_cfg.kernels.norm": "plain",
-    "model_cfg.kernels.loss": "eager",
-    "model_cfg.kernels.update": "plain",
-    "model_cfg.kernels.linear": "torch",
-    "model_cfg.kernels.delta_rule": "chunked",
-    "model_cfg.kernels.fused_experts": "plain",
-    "model_cfg.kernels.tuning_seconds": "0",
-    "data_cfg.cache_dir": "cache",
-    "data_cfg.validation": "{other: [other]}",
-    "data_cfg.allow_changed_data": "true",
-    "data_cfg.allow_dropping": "[reasoning]",
-    "data_cfg.url_cache_gb": "1",
-    "data_cfg.url_retry_minutes": "1",
-    "trainer_cfg.exit_at_iter": "3",
-    "trainer_cfg.exit_after_minutes": "100",
-    "trainer_cfg.micro_batch_size": "2",
-    "trainer_cfg.output_dir": "elsewhere",
-    "trainer_cfg.log_interval": "2",
-    "trainer_cfg.eval_interval": "1",
-    "trainer_cfg.eval_iters": "1",
-    "trainer_cfg.max_skipped_steps": "1",
-    "trainer_cfg.heartbeat_timeout": "None",
-    "trainer_cfg.step_timeout": "None",
-    "trainer_cfg.cpu_threads": "1",
-    "trainer_cfg.profile_steps": "[2]",
-    "trainer_cfg.replay_interval": "2",
-    "checkpoint_cfg.interval": "1",
-    "checkpoint_cfg.keep": "1",
-    "checkpoint_cfg.background": "false",
-    "checkpoint_cfg.retry_minutes": "0",
-    "checkpoint_cfg.keep_every": "2",
-    "checkpoint_cfg.interval_minutes": "1e-9",
-    "checkpoint_cfg.mirror": "mirror",
-    "checkpoint_cfg.mirror_wait_minutes": "1",
-    "monitor_cfg.tensorboard": "true",
-    "monitor_cfg.loss_spike_sigmas": "0.1",
-    "monitor_cfg.straggler_factor": "None",
-    "monitor_cfg.layer_stats_interval": "1",
+ON_ONE_RANK = {
+    "kernels": {
+        "model_cfg.kernels.attention": "masked",
+        "model_cfg.kernels.grouped": "loop",
+        "model_cfg.kernels.weight_gradient": "rounded",
+        "model_cfg.kernels.grouped_weight_gradient": "loop",
+        "model_cfg.kernels.norm": "plain",
+        "model_cfg.kernels.loss": "eager",
+        "model_cfg.kernels.update": "plain",
+        "model_cfg.kernels.linear": "torch",
+        "model_cfg.kernels.delta_rule": "chunked",
+        "model_cfg.kernels.fused_experts": "plain",
+        "model_cfg.kernels.tuning_seconds": "0",
+    },
+    "memory": {
+        "model_cfg.fused_loss": "false",
+        "model_cfg.recompute": "full",
+        "model_cfg.offload": "[optimizer,activations]",
+        "trainer_cfg.micro_batch_size": "4",
+    },
+    "data": {
+        "model_cfg.allow_new_vocabulary": "true",
+        "data_cfg.cache_dir": "cache",
+        "data_cfg.validation": "{other: [other]}",
+        "data_cfg.allow_changed_data": "true",
+        "data_cfg.allow_dropping": "[reasoning]",
+        "data_cfg.url_cache_gb": "1",
+        "data_cfg.url_retry_minutes": "1",
+        "trainer_cfg.eval_interval": "1",
+        "trainer_cfg.eval_iters": "2",
+        "checkpoint_cfg.interval_minutes": "1e-9",
+    },
+    "fault tolerance": {
+        "model_cfg.check_nan": "true",
+        "model_cfg.parallel.memory_limit_gb": "3",
+        "trainer_cfg.max_skipped_steps": "1",
+        "trainer_cfg.heartbeat_timeout": "300",
+        "trainer_cfg.step_timeout": "None",
+        "trainer_cfg.replay_interval": "2",
+        "trainer_cfg.exit_after_minutes": "100",
+        "checkpoint_cfg.keep_every": "2",
+        "checkpoint_cfg.background": "false",
+        "checkpoint_cfg.retry_minutes": "0",
+    },
+    "monitoring": {
+        "trainer_cfg.profile_steps": "[2]",
+        "monitor_cfg.tensorboard": "true",
+        "monitor_cfg.loss_spike_sigmas": "0.1",
+        "monitor_cfg.straggler_factor": "None",
+        "monitor_cfg.layer_stats_interval": "1",
+    },
+    "checkpoints": {
+        "trainer_cfg.output_dir": "elsewhere",
+        "trainer_cfg.cpu_threads": "1",
+        "checkpoint_cfg.interval": "1",
+        "checkpoint_cfg.keep": "1",
+        "checkpoint_cfg.mirror": "mirror",
+        "checkpoint_cfg.mirror_wait_minutes": "1",
+    },
+    "fewer lines": {
+        "trainer_cfg.exit_at_iter": "3",
+        "trainer_cfg.log_interval": "2",
+    },
 }
+"""The keys of a group share a run. A key that would take away the effect of another is in another group."""
 TOGETHER = {
     "lora": (
         1,
@@ -109,12 +124,13 @@ TOGETHER = {
     "context": (2, [], {"parallel.cp": "2"}),
     "planned": (2, [], {"parallel.auto": "true", "parallel.pinned": "[tp]", "parallel.planned": "pp=1"}),
 }
-"""The ranks, what both runs have, and keys of model_cfg that need each other."""
+"""Each group has a world size, the overrides of both runs, and keys of model_cfg that need each other."""
 CANNOT_RUN_HERE = {"model_cfg.kernels.fp8_linear": "transformer_engine"}
 """It needs a GPU. tests/gpu compares this kernel with the plain one."""
 WANDB = {"monitor_cfg.wandb_project": "p"}
 OF_GROUPS = {f"model_cfg.{key}": value for *_, keys in TOGETHER.values() for key, value in keys.items()}
-SAME_CURVE = ALONE | OF_GROUPS | CANNOT_RUN_HERE | WANDB
+OF_ONE_RANK = {key: value for keys in ON_ONE_RANK.values() for key, value in keys.items()}
+SAME_CURVE = OF_ONE_RANK | OF_GROUPS | CANNOT_RUN_HERE | WANDB
 
 PLUG_INS = {}
 for kind in (
@@ -178,10 +194,11 @@ def with_value(exp, key, value):
 
 def test_each_key_gives_a_folder_of_its_own_unless_it_keeps_the_curve():
     assert len(KEYS) > 200 and SAME_CURVE.keys() <= KEYS.keys()
-    folders = {folder_of(ALL_ON): "no change"}
+    unchanged = folder_of(ALL_ON)
+    folders = {unchanged: "no change"}
     for name, key in KEYS.items():
         if name in SAME_CURVE:
-            assert folder_of(apply_overrides(ALL_ON, [f"{name}={SAME_CURVE[name]}"])) == folder_of(ALL_ON), name
+            assert folder_of(apply_overrides(ALL_ON, [f"{name}={SAME_CURVE[name]}"])) == unchanged, name
         else:
             folder = folder_of(with_value(ALL_ON, name, another_value(key.annotation, key.value)))
             assert folders.setdefault(folder, name) == name, f"{name} is declared to keep the curve; show that here"
@@ -212,7 +229,7 @@ def test_a_plug_ins_field_counts_unless_it_is_declared_not_to():
 
 
 def training_curve(dataset, overrides, ranks=None, world_size=1):
-    small = "num_layers=2", "train_iters=4", "global_batch_size=4", "tensorboard=false", "hidden_dropout=0.1"
+    small = "num_layers=2", "train_iters=4", "global_batch_size=4", "hidden_dropout=0.1"
     exp = tiny_experiment(dataset, "run", *MODELS["qwen3_5_moe"], *small, *overrides)
     exp.trainer_cfg.output_dir = str(Path(exp.trainer_cfg.output_dir).absolute())
     return [line | {"val_loss": 0} for line in run(exp, ranks, world_size)]
@@ -223,10 +240,10 @@ def plain(dataset):
     return training_curve(dataset, [])
 
 
-@pytest.mark.parametrize("key", ALONE)
-def test_a_key_that_keeps_the_folder_keeps_the_curve(key, dataset, plain):
+@pytest.mark.parametrize("group", ON_ONE_RANK)
+def test_a_key_that_keeps_the_folder_keeps_the_curve(group, dataset, plain):
     write_dataset("other", [range(40)])
-    found = training_curve(dataset, [f"{key}={ALONE[key]}"])
+    found = training_curve(dataset, [f"{key}={value}" for key, value in ON_ONE_RANK[group].items()])
     assert len(found) >= 2
     assert_same_curve(found, [plain[line["step"] - 1] for line in found])
 

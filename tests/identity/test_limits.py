@@ -1,14 +1,17 @@
 """Sizes beyond the stated limits are refused before they take memory or time."""
 
-import subprocess
-import sys
+import contextlib
+import os
+import resource
+from pathlib import Path
 
 import pytest
 
-from megatron_pp import DataPhase, Experiment
+from megatron_pp import DataPhase, Experiment, lm_trainer, load_recipe
 from megatron_pp.config.overrides.apply import apply_overrides
 from megatron_pp.config.schema.keys import walk
 from tests.helpers import error_of, tiny_experiment, train
+from tests.ranks import Ranks
 
 COST_NOTHING = {
     *("sliding_window", "attention_scalar", "original_length", "grad_bucket_size", "seed", "eval_iters"),
@@ -46,18 +49,21 @@ def test_a_step_and_a_list_of_phases_have_limits_too():
     assert "the limit is 10,000" in error_of(exp.resolved)
 
 
+def train_under_a_memory_cap(folder, sizes):
+    os.chdir(folder)
+    cap = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize() + (3 << 30)
+    resource.setrlimit(resource.RLIMIT_AS, (cap, cap))
+    with open("stderr.txt", "w") as stderr, contextlib.redirect_stderr(stderr):
+        for size in sizes:
+            with contextlib.suppress(SystemExit):
+                lm_trainer.main(load_recipe("tiny"), ["num_layers=1", "compile=None", size])
+
+
 def test_under_a_memory_cap_a_size_beyond_the_limits_or_the_memory_ends_in_one_line():
-    script = """
-import contextlib, resource
-from megatron_pp import lm_trainer, load_recipe
-with open("/proc/self/statm") as file:
-    cap = int(file.read().split()[0]) * resource.getpagesize() + (3 << 30)
-resource.setrlimit(resource.RLIMIT_AS, (cap, cap))
-for size in "seq_len=1e9", "global_batch_size=1e9", "num_layers=1e6", "seq_len=16e6":
-    with contextlib.suppress(SystemExit):
-        lm_trainer.main(load_recipe("tiny"), ["num_layers=1", "compile=None", size])
-"""
-    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=600)
-    errors = [line for line in done.stderr.splitlines() if line.startswith("error: ")]
-    assert done.returncode == 0 and len(errors) == 4, done.stderr
+    sizes = "seq_len=1e9", "global_batch_size=1e9", "num_layers=1e6", "seq_len=16e6"
+    with contextlib.closing(Ranks()) as own_process:  # the cap stays on the process
+        own_process.run(1, train_under_a_memory_cap, Path.cwd(), sizes)
+    printed = Path("stderr.txt").read_text()
+    errors = [line for line in printed.splitlines() if line.startswith("error: ")]
+    assert len(errors) == 4, printed
     assert all("at most" in line for line in errors[:3]) and "out of memory" in errors[3]

@@ -53,27 +53,32 @@ def test_a_default_that_the_user_chose_is_known_as_chosen_through_every_kind_of_
 
 
 def train(dataset, name, *overrides, model=None):
-    exp = tiny_experiment(dataset, name, "train_iters=0", "tensorboard=false")
-    exp.model_cfg = model or exp.model_cfg
+    exp = tiny_experiment(dataset, name, "train_iters=0", "global_batch_size=2", "eval_interval=0")
+    exp.model_cfg = model or tiny_model(num_layers=2)
     return lm_trainer.train(apply_overrides(exp, overrides))
+
+
+def save_moe_base(aux_loss_coeff):
+    return save_reference("base", "qwen3-moe", changes={"router_aux_loss_coef": aux_loss_coeff, "num_hidden_layers": 1})
 
 
 def saved(name):
     return Experiment.from_yaml(Path(name, "config.yaml")).model_cfg
 
 
-@pytest.mark.parametrize("child", [None, MegatronPPModelConfig(**PLAIN), tiny_model(lora=LoRAConfig())])
+@pytest.mark.parametrize("child", [None, MegatronPPModelConfig(**PLAIN), tiny_model(num_layers=2, lora=LoRAConfig())])
 def test_a_child_computes_what_its_parent_did_and_goes_on_without_it(child, dataset):
     parent = train(dataset, "parent", *POSITIONS, "train_iters=1").forward([IDS])[0]
     torch.testing.assert_close(train(dataset, "child", "init_from=parent", model=child).forward([IDS])[0], parent)
     Path("parent").rename("gone")
     train(dataset, "child", "init_from=parent", "train_iters=1", model=child)
-    assert (saved("child").rope_theta, saved("child").sliding_window) == (500, 8)
+    found = saved("child")
+    assert (found.rope_theta, found.sliding_window) == (500, 8)
 
 
 def test_a_child_keeps_what_its_user_set_even_to_the_default(dataset):
     train(dataset, "parent", *POSITIONS)
-    mine = tiny_model(rope_theta=10000.0, sliding_window=None, rope_scaling=RopeScalingConfig(factor=2))
+    mine = tiny_model(num_layers=2, rope_theta=10000.0, sliding_window=None, rope_scaling=RopeScalingConfig(factor=2))
     train(dataset, "child", "init_from=parent", model=mine)
     found = saved("child")
     assert (found.rope_theta, found.sliding_window, found.norm_eps) == (10000, None, 1e-2)
@@ -121,7 +126,7 @@ def test_yarn_stretches_a_parent_from_the_length_that_its_weights_were_trained_a
         train(dataset, name, *start)
         train(dataset, f"{name}_child", f"init_from={name}", *yarn, model=MegatronPPModelConfig(**PLAIN))
         assert saved(f"{name}_child").rope_scaling.original_length == expected
-    PackedModel(tiny_model()).save_checkpoint("bare")
+    PackedModel(tiny_model(num_layers=2)).save_checkpoint("bare")
     assert "set model_cfg.rope_scaling.original_length" in error_of(train, dataset, "child", "init_from=bare", *yarn)
 
 
@@ -179,14 +184,15 @@ def test_a_parents_balancing_and_adapter_outlive_a_lora_run(dataset):
     train(dataset, "parent", "moe.aux_loss_coeff=0", "moe.bias_update_rate=0.01", model=tiny_moe())
     train(dataset, "lora", "init_from=parent", "lora.rank=4", "train_iters=2", "interval=1", model=tiny_moe())
     train(dataset, "more_lora", "init_from=lora", "lora=on", model=tiny_moe())
-    assert (saved("more_lora").lora.rank, saved("more_lora").moe.bias_update_rate) == (4, 0)
+    more_lora = saved("more_lora")
+    assert (more_lora.lora.rank, more_lora.moe.bias_update_rate) == (4, 0)
     cli.main(["average", "lora/checkpoints/step_1", "lora/checkpoints/step_2", "--output", "mean"])
     train(dataset, "full", "init_from=mean", model=tiny_moe())
     assert (saved("full").moe.aux_loss_coeff, saved("full").moe.bias_update_rate) == (0, 0.01)
 
 
 def test_the_bases_balance_loss_outlives_lora_through_an_average_and_an_export(dataset):
-    save_reference("base", "qwen3-moe", changes={"router_aux_loss_coef": 0.02})
+    save_moe_base(0.02)
     train(dataset, "lora", "pretrained=base", "lora=on", "train_iters=2", "checkpoint_cfg.interval=1")
     cli.main(["average", "lora/checkpoints/step_1", "lora/checkpoints/step_2", "--output", "mean"])
     cli.main(["export", "lora", "exported"])
@@ -198,14 +204,14 @@ def test_the_bases_balance_loss_outlives_lora_through_an_average_and_an_export(d
 @pytest.mark.parametrize("start", ["pretrained=base", "pretrained=None"])
 @pytest.mark.parametrize("coeff", [0.5, 0])
 def test_an_export_states_the_balance_loss_that_its_routers_were_trained_with(dataset, start, coeff):
-    save_reference("base", "qwen3-moe", changes={"router_aux_loss_coef": 0.02})
+    save_moe_base(0.02)
     train(dataset, "run", start, f"moe.aux_loss_coeff={coeff}", model=tiny_moe())
     cli.main(["export", "run", "exported"])
     assert load_reference("exported").config.router_aux_loss_coef == coeff
 
 
 def test_an_export_of_a_packed_models_adapter_keeps_the_bases_balance_loss():
-    save_reference("base", "qwen3-moe", changes={"router_aux_loss_coef": 0.02})
+    save_moe_base(0.02)
     PackedModel(MegatronPPModelConfig(pretrained="base", lora=LoRAConfig(), **PLAIN)).save_checkpoint("tuned/step_1")
     cli.main(["export", "tuned/step_1", "exported"])
     assert load_reference("exported").config.router_aux_loss_coef == 0.02
@@ -291,7 +297,7 @@ def test_a_default_that_contradicts_a_family_is_refused():
     ],
 )
 def test_the_balance_loss_is_the_users_or_none_for_frozen_routers_or_the_bases(settings, expected):
-    save_reference("base", "qwen3-moe", changes={"router_aux_loss_coef": 0.003})
+    save_moe_base(0.003)
     cfg = resolve_model(MegatronPPModelConfig(pretrained="base", **settings))
     assert cfg.moe.aux_loss_coeff == expected == resolve_model(cfg).moe.aux_loss_coeff
 
@@ -317,7 +323,7 @@ def test_an_adapter_is_saved_in_the_precision_that_it_was_trained_in(dtype):
 @pytest.mark.parametrize("start", ["pretrained=base", "init_from=parent", "branch_from=parent"])
 @pytest.mark.parametrize(("lora", "expected"), [("lora=off", 0.003), ("lora=on", 0)])
 def test_a_key_that_is_dropped_at_a_resume_follows_the_starting_weights_again(dataset, start, lora, expected):
-    base = save_reference("base", "qwen3-moe", changes={"router_aux_loss_coef": 0.003})
+    base = save_moe_base(0.003)
     model = MegatronPPModelConfig(**PLAIN)
     train(dataset, "parent", "pretrained=base", lora, "train_iters=4", "exit_at_iter=0", model=model)
     command = start, lora, "train_iters=4", *(["pretrained=base"] if "branch" in start else [])
@@ -327,7 +333,8 @@ def test_a_key_that_is_dropped_at_a_resume_follows_the_starting_weights_again(da
     Path("base").rename("gone")
     for step in (2, 3):
         train(dataset, "run", *command, f"exit_at_iter={step}", model=model)
-        assert (saved("run").moe.aux_loss_coeff, saved("run").moe.z_loss_coeff) == (expected, 0)
+        moe = saved("run").moe
+        assert (moe.aux_loss_coeff, moe.z_loss_coeff) == (expected, 0)
     train(dataset, "run", *command, *dropped, "exit_at_iter=4", model=model)
     train(dataset, "run", *command, "train_iters=5", model=model)
     assert saved("run").moe.aux_loss_coeff == expected
@@ -335,7 +342,7 @@ def test_a_key_that_is_dropped_at_a_resume_follows_the_starting_weights_again(da
 
 @pytest.mark.parametrize("base", ["pretrained=base", "pretrained=None"])
 def test_a_branch_that_sets_no_balance_loss_keeps_its_parents(dataset, base):
-    save_reference("base", "qwen3-moe", changes={"router_aux_loss_coef": 0.003})
+    save_moe_base(0.003)
     train(dataset, "parent", "pretrained=base", "moe.aux_loss_coeff=0.05", "train_iters=2", "exit_at_iter=1")
     train(dataset, "run", "branch_from=parent", base, "train_iters=2", model=MegatronPPModelConfig(**PLAIN))
     assert saved("run").moe.aux_loss_coeff == 0.05

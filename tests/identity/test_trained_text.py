@@ -16,7 +16,7 @@ def write_text(path, word, mode="w"):
 
 
 def experiment(paths, *overrides):
-    small = "num_layers=1", "vocab_size=None", "train_iters=1", "tensorboard=false", "tokenizer=bytes"
+    small = "num_layers=1", "vocab_size=None", "train_iters=1", "tokenizer=bytes"
     return tiny_experiment(paths, "run", *small, *overrides)
 
 

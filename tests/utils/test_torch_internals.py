@@ -9,7 +9,8 @@ from tests.helpers import ROOT
 
 def test_private_torch_names_are_used_in_one_file_only():
     private = re.compile(r"\btorch(\.\w+)*\._[a-zA-Z]")
-    users = [path.name for path in (ROOT / "megatron_pp").rglob("*.py") if private.search(path.read_text())]
+    package = ROOT / "megatron_pp"
+    users = [str(path.relative_to(package)) for path in package.rglob("*.py") if private.search(path.read_text())]
     assert users == ["utils/torch_internals.py"]
 
 
