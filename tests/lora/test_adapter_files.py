@@ -24,8 +24,9 @@ from tests.helpers import (
     wake_adapters,
 )
 from tests.long import long_case
+from tests.model.pretrained import save_two_layers
 from tests.model.test_moe import MODES
-from tests.references import BEYOND_LLAMA, load_reference, save_reference
+from tests.references import BEYOND_LLAMA, load_reference
 from tests.train.test_resume import loaded_weights
 
 IDS = random_batch(0)["input_ids"]
@@ -47,7 +48,7 @@ def assert_same_logits(theirs, ours):
         ("qwen3-moe", {"target_modules": ["up_proj", "k_proj"], "modules_to_save": ["lm_head", "gate", "norm"]}),
         ("qwen3-moe-dense-first", {}),
         ("qwen3-moe-dense-first", {"target_modules": ["experts"]}),
-        ("qwen3-moe-dense-first", {"target_modules": ["mlp.gate_proj", "layers.2.self_attn.v_proj"]}),
+        ("qwen3-moe-dense-first", {"target_modules": ["mlp.gate_proj", "layers.1.self_attn.v_proj"]}),
         ("mixtral", {"modules_to_save": ["gate"]}),
         ("mixtral", {"target_modules": ["w1"]}),
         ("llama-tied-llama3-rope", {"modules_to_save": ["lm_head"]}),
@@ -61,7 +62,7 @@ def assert_same_logits(theirs, ours):
     ],
 )
 def test_peft_and_the_merged_export_give_our_logits(tmp_path, family, settings):
-    save_reference(tmp_path / "base", family)
+    save_two_layers(tmp_path / "base", family)
     lora = LoRAConfig(rank=4, alpha=6, save_dtype="float32", **settings)
     ours = wake_adapters(PackedModel(tiny_model(pretrained=str(tmp_path / "base"), lora=lora), OPTIM))
     ours.forward_backward([IDS])
@@ -98,7 +99,7 @@ def train_and_save_adapter(cfg, folder):
 
 
 def test_an_adapter_trained_under_tensor_parallelism_gives_our_logits_in_peft_and_merged(tmp_path, ranks):
-    untrained = save_reference(tmp_path / "base", "qwen2", changes={"num_hidden_layers": 2})(IDS).logits
+    untrained = save_two_layers(tmp_path / "base", "qwen2")(IDS).logits
     lora = LoRAConfig(rank=4, save_dtype="float32")
     cfg = tiny_model(pretrained=str(tmp_path / "base"), lora=lora, parallel=ParallelConfig(tp=2))
     (ours, reloaded), _ = ranks.run(2, train_and_save_adapter, cfg, tmp_path)
@@ -110,7 +111,7 @@ def test_an_adapter_trained_under_tensor_parallelism_gives_our_logits_in_peft_an
 
 
 def save_peft_adapter(tmp_path, family, **settings):
-    save_reference(tmp_path / "base", family)
+    save_two_layers(tmp_path / "base", family)
     config = peft.LoraConfig(r=4, lora_alpha=6, init_lora_weights=False, **settings)
     model = peft.get_peft_model(load_reference(tmp_path / "base"), config)
     model.save_pretrained(tmp_path / "adapter")
@@ -121,7 +122,7 @@ def save_peft_adapter(tmp_path, family, **settings):
     ("family", "settings"),
     [
         ("llama", {"target_modules": "all-linear", "modules_to_save": ["lm_head"]}),
-        ("qwen2", {"target_modules": ["q_proj", "v_proj"], "use_rslora": True, "layers_to_transform": [1, 2]}),
+        ("qwen2", {"target_modules": ["q_proj", "v_proj"], "use_rslora": True, "layers_to_transform": [1]}),
         (
             "qwen3",
             {"target_modules": ["k_proj", "up_proj"], "rank_pattern": {"k_proj": 7}, "alpha_pattern": {"up_proj": 1}},
@@ -149,8 +150,8 @@ def test_an_adapter_that_cannot_be_honoured_is_refused_by_name(tmp_path):
         "for another base model: model.layers.0.self_attn.q_proj.lora_A.weight is [4, 32] there and [4, 16]"
         in error_of(PackedModel, tiny_model(hidden_size=16, lora=cfg.lora))
     )
-    assert "for another base model: it adapts model.layers.2" in error_of(
-        PackedModel, tiny_model(num_layers=2, lora=cfg.lora)
+    assert "for another base model: it adapts model.layers.1" in error_of(
+        PackedModel, tiny_model(num_layers=1, lora=cfg.lora)
     )
     path = tmp_path / "adapter" / WEIGHTS
     save_file({name: tensor.clone() for name, tensor in load_file(path).items()}, path, {"format_version": "2"})

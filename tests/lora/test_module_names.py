@@ -10,6 +10,7 @@ from megatron_pp.experiment.model import resolve_model
 from megatron_pp.lora.targets import Targets
 from megatron_pp.outline import Outline
 from tests.helpers import OPTIM, error_of, random_batch, run, tiny_experiment, tiny_model, tiny_moe, train
+from tests.model.pretrained import first_layers
 from tests.references import save_reference
 
 A_LAYER = "model_cfg.lora={rank: 2, modules_to_save: [layers.1]}"
@@ -24,13 +25,13 @@ def trained_by_us(folder, lists):
 
 @pytest.mark.parametrize("family", ["qwen3", "qwen3.5"])
 def test_every_ending_of_every_module_trains_what_peft_trains_or_is_refused(tmp_path, family):
-    reference = save_reference(tmp_path, family, changes={"tie_word_embeddings": False})
+    reference = save_reference(tmp_path, family, changes=first_layers(family, 3) | {"tie_word_embeddings": False})
     paths = [name.split(".") for name, _ in reference.named_modules() if name]
     paths = [path for path in paths if path[2:3] in ([], ["0"], ["1"])]
     endings = sorted({".".join(path[-count:]) for path in paths for count in (1, 2, 3) if "0" not in path[-count:]})
     accepted = set()
     for ending in endings:
-        for lists in ({"target_modules": [ending]}, {"target_modules": ["3.mlp.up_proj"], "modules_to_save": [ending]}):
+        for lists in ({"target_modules": [ending]}, {"target_modules": ["2.mlp.up_proj"], "modules_to_save": [ending]}):
             try:
                 ours = trained_by_us(tmp_path, lists)
             except ConfigError:

@@ -14,6 +14,7 @@ from tests.families.test_folders import GEMMA_VISION, QWEN_VISION
 from tests.helpers import OPTIM, error_of, run, tiny_experiment, tiny_model, wake_adapters
 from tests.long import long_case
 from tests.lora.test_adapter_files import IDS, WEIGHTS, assert_same_logits
+from tests.model.pretrained import first_layers
 from tests.references import FAMILIES, moved_off_its_start, reference_fields
 
 pytestmark = pytest.mark.filterwarnings("error:.*Found (missing|unexpected) adapter keys")
@@ -27,7 +28,8 @@ TOWERS = {
 
 def save_multimodal(folder, family):
     kind = FAMILIES[family][0].removesuffix("_text")
-    config = transformers.AutoConfig.for_model(kind, text_config=reference_fields(family), **TOWERS[family])
+    text_config = reference_fields(family, **first_layers(family))
+    config = transformers.AutoConfig.for_model(kind, text_config=text_config, **TOWERS[family])
     moved_off_its_start(transformers.AutoModelForImageTextToText.from_config(config)).save_pretrained(folder)
 
 

@@ -10,8 +10,7 @@ from transformers.masking_utils import find_packed_sequence_indices
 from megatron_pp import DataError, DataPlugIn, DataSource, PackedModel, ParallelConfig
 from megatron_pp.model.micro_batch import MicroBatch
 from tests.helpers import OPTIM, VOCAB, error_of, random_batch, run, tiny_model, train
-from tests.model.pretrained import without_balancing
-from tests.references import save_reference
+from tests.model.pretrained import save_two_layers, without_balancing
 from tests.train.plug_ins import plugged_experiment
 
 LENGTHS = [5, 1, 9, 3]
@@ -53,7 +52,7 @@ def results_of_every_method(cfg, batches):
     ],
 )
 def test_every_way_to_pack_equals_the_sequences_alone_in_transformers(tmp_path, ranks, family, world_size, layout):
-    reference, batches = save_reference(tmp_path, family), packings()
+    reference, batches = save_two_layers(tmp_path, family), packings()
     logits = [reference(each, use_cache=False).logits for each in SEQUENCES]
     picked = [
         torch.nn.functional.pad(own[:, :-1].log_softmax(-1).gather(2, ids[:, 1:, None])[..., 0], (0, 1))

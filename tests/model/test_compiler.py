@@ -59,7 +59,9 @@ def test_the_deprecated_flag_maps_to_a_level(flag, level):
 def test_the_level_reaches_the_compiler(monkeypatch, level, modes):
     asked = []
     monkeypatch.setattr(torch_internals, "compile_graph", lambda _, mode, graph, inputs: asked.append(mode) or graph)
-    PackedModel(tiny_model(compile=CompileConfig(), default_compile_level=level)).evaluate([random_batch(0)])
+    PackedModel(tiny_model(num_layers=1, compile=CompileConfig(), default_compile_level=level)).evaluate(
+        [random_batch(0)]
+    )
     assert asked == modes
 
 

@@ -80,7 +80,7 @@ def train_with(block, dataset, folder, overrides):
     [
         long_case("recipe", [], ZBV, [TP2]),
         ("recipe", [MUON, "model_cfg.block.every=1", "model_cfg.recompute=full"], [TP2, *ZBV], []),
-        ("recipe", [LORA, "model_cfg.lora.dropout=0.2", "model_cfg.block.kernel_size=2"], [TP2], [PP2]),
+        ("recipe", [LORA, "model_cfg.lora.dropout=0.2", "model_cfg.block.kernel_size=2", "num_layers=2"], [TP2], [PP2]),
         ("plain", [], ZBV, []),
         long_case("plain", [MUON], [], [PP2]),
         long_case("plain", [LORA, "model_cfg.lora.modules_to_save=[block.norm]"], ZBV, []),
@@ -102,7 +102,8 @@ def test_a_block_matches_one_process_and_resumes_in_another_layout(
 
 @pytest.mark.parametrize(("block", "layout", "graphs"), [("recipe", [TP2], 4), long_case("plain", ZBV, 2)])
 def test_a_block_is_compiled_once_for_training_and_once_for_evaluation(ranks, dataset, tmp_path, block, layout, graphs):
-    short = [*FOUR_STEPS, "trainer_cfg.global_batch_size=4"]
+    layers = 4 if layout == ZBV else 2  # one for each stage, and one of each kind
+    short = [*FOUR_STEPS, "trainer_cfg.global_batch_size=4", f"model_cfg.num_layers={layers}"]
     train_with(block, dataset, tmp_path / "eager", short)
     compiled = [*short, *layout, "model_cfg.compile.backend=aot_eager"]
     assert ranks.run(2, train_with, block, dataset, tmp_path / "compiled", compiled) == [graphs] * 2

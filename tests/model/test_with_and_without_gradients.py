@@ -9,7 +9,7 @@ from megatron_pp import CompileConfig, LoRAConfig, PackedModel
 from megatron_pp.kernels.linear import matmul
 from tests.helpers import OPTIM, random_batch, tiny_model, wake_adapters
 from tests.long import long_case
-from tests.model.pretrained import without_balancing
+from tests.model.pretrained import save_two_layers, without_balancing
 from tests.references import BEYOND_LLAMA, save_reference
 
 BATCHES = [random_batch(0, rows=4, length=64)]
@@ -17,14 +17,14 @@ FAMILIES = ["qwen3", "qwen3-moe", *BEYOND_LLAMA]
 SETTINGS = {
     "full": {},
     "lora": {"lora": LoRAConfig(rank=8)},
-    "lora-on-the-last-layer": {"lora": LoRAConfig(rank=8, target_modules=["layers.3.self_attn"]), "fused_loss": False},
+    "lora-on-the-last-layer": {"lora": LoRAConfig(rank=8, target_modules=["layers.1.self_attn"]), "fused_loss": False},
     "recompute": {"recompute": "full"},
     "lora-recompute": {"lora": LoRAConfig(rank=8), "recompute": "selective", "fp32_residual_connection": True},
 }
 
 
 def assert_same_with_and_without_gradients(folder, family, settings, **changes):
-    save_reference(folder, family)
+    save_two_layers(folder, family)
     cfg = without_balancing(folder, params_dtype="bfloat16")
     cfg = replace(cfg, **SETTINGS[settings], **changes)
     model, trained = wake_adapters(PackedModel(cfg, OPTIM)), []

@@ -8,8 +8,8 @@ import torch
 from megatron_pp import LoRAConfig, OptimConfig, OptimizerPlugIn, PackedModel, ParallelConfig
 from megatron_pp.parallel.zero.state_chunks import shard_chunks
 from tests.helpers import random_batch, under_their_names
-from tests.model.pretrained import without_balancing
-from tests.references import BEYOND_LLAMA, save_reference
+from tests.model.pretrained import save_two_layers, without_balancing
+from tests.references import BEYOND_LLAMA
 
 LR = 0.5
 
@@ -93,13 +93,13 @@ FAMILIES = ["llama", "mixtral", "qwen3-moe", *BEYOND_LLAMA]
     ],
 )
 def test_each_projection_is_orthogonalised_alone(tmp_path, ranks, family, lora, optim_cfg, layout):
-    config = save_reference(tmp_path, family, changes={"tie_word_embeddings": False}).config
+    config = save_two_layers(tmp_path, family, tie_word_embeddings=False).config
     cfg = without_balancing(tmp_path, lora=lora)
     cfg = replace(cfg, parallel=ParallelConfig(grad_bucket_size=3000, **layout))
     results = ranks.run(4 if layout else 1, gradients_and_updates, cfg, optim_cfg)
     gradients, updates = (joined([chunk for own in results for chunk in own[i]], results[0][0]) for i in (1, 2))
     matrices = [name for name, each in gradients.items() if each.ndim == 2 and ("proj" in name or "experts." in name)]
-    assert len(matrices) >= 4 * 7
+    assert len(matrices) >= 2 * 7
     for name in matrices:
         for rows in rows_of_projections(name, len(gradients[name]), config):
             found, expected = updates[name][rows.flatten()], orthogonalised(gradients[name][rows.flatten()])

@@ -6,8 +6,8 @@ from megatron_pp.device.tensor_memory import tensor_memory
 from megatron_pp.kernels.loss import logprobs as kernel
 from megatron_pp.parallel.zero.state_chunks import shard_chunks
 from tests.helpers import OPTIM, random_batch, tiny_model, under_their_names
-from tests.model.pretrained import without_balancing
-from tests.references import one_tensor_an_expert, save_reference
+from tests.model.pretrained import save_layers_for, without_balancing
+from tests.references import one_tensor_an_expert
 
 BATCHES = [random_batch(seed, rows=1 + seed % 2, length=13 + seed)["input_ids"] for seed in range(4)]
 
@@ -44,7 +44,7 @@ def logprobs_and_gradient_chunks(cfg):
     ],
 )
 def test_logprobs_and_the_gradient_of_a_loss_over_them_match_transformers(tmp_path, ranks, family, world_size, layout):
-    reference = save_reference(tmp_path, family)
+    reference = save_layers_for(layout, tmp_path, family)
     picked = [reference(ids).logits[:, :-1].log_softmax(-1).gather(2, ids[:, 1:, None])[..., 0] for ids in BATCHES]
     expected_loss = sum(coupling_loss(each, None) for each in picked) / sum(each.numel() for each in picked)
     expected_loss.backward()

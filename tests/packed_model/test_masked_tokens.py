@@ -15,8 +15,8 @@ from megatron_pp.parallel.runtime import forward_backward
 from megatron_pp.parallel.zero.state_chunks import shard_chunks
 from tests.helpers import OPTIM, VOCAB, gradients_of, random_batch, tiny_model, under_their_names
 from tests.long import long_case
+from tests.model.pretrained import save_layers_for
 from tests.packed_model.test_logprobs import coupling_loss
-from tests.references import save_reference
 
 ROWS, LENGTH, Z_COEFF = 2, 48, 0.01
 
@@ -90,7 +90,7 @@ def results_of(cfg):
     ids=str,
 )
 def test_losses_logprobs_and_gradients_match_transformers(tmp_path, ranks, world_size, layout):
-    reference = save_reference(tmp_path, "llama-tied-llama3-rope")
+    reference = save_layers_for(layout, tmp_path, "llama-tied-llama3-rope")
     targets = torch.stack([batch["targets"] for batch in BATCHES])
     logits, has_target = torch.stack([reference(batch["input_ids"]).logits for batch in BATCHES]), targets != NO_TARGET
     picked = logits.log_softmax(-1).gather(-1, targets.clamp(min=0)[..., None])[..., 0] * has_target

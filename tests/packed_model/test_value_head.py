@@ -4,7 +4,7 @@ import transformers
 
 from megatron_pp import LoRAConfig, PackedModel, ParallelConfig, cli
 from tests.helpers import OPTIM, error_of, random_batch, tiny_model, weights_of
-from tests.references import save_reference
+from tests.model.pretrained import save_layers_for
 
 BATCHES = [random_batch(seed, length=13)["input_ids"] for seed in range(3)]
 
@@ -24,7 +24,7 @@ def losses_of_a_critic(cfg, folder):
 
 @pytest.mark.parametrize("layout", [{"pp": 2, "schedule": "zbv"}, {"tp": 2, "cp": 2}])
 def test_a_reward_model_trains_as_in_transformers_and_is_exported_as_a_classifier(tmp_path, ranks, layout):
-    save_reference(tmp_path / "base", "llama-tied-llama3-rope")
+    save_layers_for(layout, tmp_path / "base", "llama-tied-llama3-rope")
     reference = transformers.AutoModelForSequenceClassification.from_pretrained(tmp_path / "base", num_labels=1)
     torch.nn.init.zeros_(reference.score.weight)
     groups = [{"params": [p], "weight_decay": 0.1 * (p.ndim > 1)} for p in reference.parameters()]
