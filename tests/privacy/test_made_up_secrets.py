@@ -93,12 +93,24 @@ def search(seed, request, server, capfd, caplog, monkeypatch):
     assert not search.leaks, "\n".join(search.leaks)
 
 
+def without_defaults(settings, defaults):
+    """Returns the settings that differ. Hundreds of commands read the recipe, and a short one is quicker to parse."""
+    if not (isinstance(settings, dict) and isinstance(defaults, dict)):
+        return settings
+    changed = {key: value for key, value in settings.items() if value != defaults.get(key)}
+    return {key: without_defaults(value, defaults.get(key)) for key, value in changed.items()}
+
+
 @pytest.fixture(scope="module")
 def run_dir(tmp_path_factory, dataset):
     folder = tmp_path_factory.mktemp("secrets")
     lm_trainer.train(tiny_experiment(dataset, folder / "run", *QUICK))
-    (folder / "recipe.yaml").write_text(tiny_experiment(dataset, "run", *QUICK).to_yaml())
+    settings, defaults = (
+        yaml.safe_load(exp.to_yaml()) for exp in (tiny_experiment(dataset, "run", *QUICK), Experiment())
+    )
+    (folder / "recipe.yaml").write_text(yaml.safe_dump(without_defaults(settings, defaults)))
     (folder / "text.txt").write_text("some text")
+    assert load_recipe(str(folder / "recipe.yaml")) == tiny_experiment(dataset, "run", *QUICK)
     return folder / "run"
 
 

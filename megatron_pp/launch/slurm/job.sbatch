@@ -10,7 +10,7 @@ mkdir -p "$logs" "${mounted_output[@]}" || exit 1  # a container can mount only 
 rm -f "$logs/stop"
 trap 'rm -f "$logs"/{address.*,srun-errors}' EXIT
 
-# The signal before the time limit is passed on as a file, which reaches the ranks in any container and while they start.
+# The signal before the time limit becomes a file, which reaches the ranks in any container, and also while they start.
 trap ': >"$logs/stop"' USR1 HUP
 # At the time limit, SLURM sends SIGTERM, and SIGKILL only some seconds later.
 trap ': >"$logs/stop"; if has_timed_out; then requeue_unsaved "the time limit came before the ranks had ended"; fi' TERM

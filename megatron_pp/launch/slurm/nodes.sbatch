@@ -78,8 +78,8 @@ watch_batch_node() {
     done
 }
 
-# Waits for the srun whose process id is $1, which would itself wait for a dead node. So once a task has failed, the nodes
-# are probed, and srun is killed when the tasks of all live nodes have ended, or some time after the first failure.
+# Waits for the srun whose process id is $1, which would itself wait for a dead node. So once a task has failed, the
+# nodes are probed, and srun is killed when the tasks of all live nodes have ended, or some time after the first.
 watch_step() {
     local deadline
     while kill -0 "$1" && [[ -z $(failed_nodes) ]]; do sleep 1; done
