@@ -75,10 +75,11 @@ def find_start(exp: Experiment, points: StartingPoints, mesh: Mesh) -> Start:
         if start.continued:
             action = "resuming" if kind == "resume" else "branching"
             logger.info("%s from %s, after step %d", action, start.continued.folder, start.step)
-            for change in changed_settings(start.continued, exp):
+            changes = list(changed_settings(start.continued, exp))
+            for change in changes:
                 logger.info("changed: %s %s -> %s", *change)
             if kind == "resume" and mesh.rank == 0:  # only rank 0 prunes, and writes the training state
-                protect_what_was_kept(start.position, start.continued, exp, points.own_steps)
+                protect_what_was_kept(start.position, changes, points.own_steps)
     return start
 
 

@@ -14,6 +14,7 @@ removes only the files that the step's manifest lists.
 import logging
 from collections.abc import Collection
 from pathlib import Path
+from typing import Any
 
 from megatron_pp.checkpoint.manifest import Manifest
 from megatron_pp.checkpoint.removal import remove_saved, tidy
@@ -26,7 +27,6 @@ from megatron_pp.train.state.resume import (
     KEEP_BROADCASTS,
     KEEP_CHECKPOINTS,
     TrainingState,
-    changed_settings,
     saved_training_state,
 )
 
@@ -126,14 +126,12 @@ def abandon_steps_after(root: Path, step: int) -> None:
     tidy(root, step, keep_as=ABANDONED_SUFFIX)
 
 
-def protect_what_was_kept(
-    state: TrainingState, checkpoint: Checkpoint, exp: Experiment, steps: Collection[int]
-) -> None:
-    """Updates `state` at a resume that changes the retention settings.
+def protect_what_was_kept(state: TrainingState, changes: list[tuple[str, Any, Any]], steps: Collection[int]) -> None:
+    """Updates `state` at a resume that changes the retention settings. `changes` comes from `changed_settings`.
 
     A lowered `keep` removes nothing that was saved before. A new `keep_every` applies to the existing `steps` too.
     """
-    for key, old, new in changed_settings(checkpoint, exp):
+    for key, old, new in changes:
         if key in (KEEP_CHECKPOINTS, KEEP_BROADCASTS) and new is not None and (old is None or new < old):
             state.spared_up_to[key] = state.step
             logger.info("%s counts from here: what was saved up to step %d stays until you delete it", key, state.step)
