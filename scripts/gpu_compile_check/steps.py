@@ -17,9 +17,9 @@ from megatron_pp import MegatronPPModelConfig, OptimConfig, PackedModel, Paralle
 from megatron_pp.config.overrides.apply import apply_overrides
 
 READ_BACKS = {
-    "passes.loss": "forward_backward returns the loss as a number, once the whole pass is queued",
-    "sharded_optimizer._measure_gradients": "the norm decides on clipping, and on whether the step is skipped",
-    "router_balance.finish_step": "the routers' statistics are reported once a step",
+    "forward_backward.loss": "forward_backward returns the loss as a number, once the whole pass is queued",
+    "distributed_optimizer._measure_gradients": "the norm decides on clipping, and on whether the step is skipped",
+    "expert_load_balancing.finish_step": "the routers' statistics are reported once a step",
     "mesh.most_in_step": "ranks under `ep` or `zero` agree on the number of micro-batches",
     "expert_parallel._counts": "NCCL takes the row counts of an all-to-all on the host, once a layer",
 }

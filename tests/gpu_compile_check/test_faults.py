@@ -98,8 +98,8 @@ def test_adapters_and_experts_move_little_outside_their_matmuls(case, most_megab
 
 
 def test_a_fault_fails_the_command(monkeypatch, capsys):
-    monkeypatch.delitem(READ_BACKS, "passes.loss")
+    monkeypatch.delitem(READ_BACKS, "forward_backward.loss")
     monkeypatch.setattr("sys.argv", ["gpu_compile_check", "llama", "--no-build"])
     with pytest.raises(SystemExit, match="True"):
         main()
-    assert "error: llama: read-back in passes.loss" in capsys.readouterr().out
+    assert "error: llama: read-back in forward_backward.loss" in capsys.readouterr().out
