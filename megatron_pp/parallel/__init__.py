@@ -1,1 +1,1 @@
-"""Pipeline and data parallelism, applied to the model from outside."""
+"""Pipeline, data, tensor, context and expert parallelism, applied from outside to a model written for one device."""

@@ -30,11 +30,11 @@ COLLECTIVES |= {"alltoall_base": None, "all_to_all_single": None}
 
 
 class Part(NamedTuple):
-    """A collective, or one direction of a trade between two ranks."""
+    """A collective, or one direction of an exchange between two ranks."""
 
     kind: str
     ranks: tuple
-    """The group, or the sender and the receiver."""
+    """The ranks are the group, or the sender and the receiver."""
     size: object
 
 
@@ -46,7 +46,7 @@ class Call(NamedTuple):
 
 class Wait(NamedTuple):
     call: int
-    """By number among the rank's calls."""
+    """The index of the awaited call among the rank's calls."""
 
 
 class Hang(AssertionError):
@@ -193,7 +193,7 @@ def _operations(events_by_rank):
 
 
 def connections(calls):
-    """What NCCL sets up at its first use: each communicator, each direction of a pair, and a group's all-to-all."""
+    """Returns what NCCL sets up at first use: each communicator, each direction of a send, and a group's all-to-all."""
     found = {call.communicator for call in calls}
     for call in calls:
         found |= {(call.communicator, part.ranks) for part in call.parts if part.kind == "send"}

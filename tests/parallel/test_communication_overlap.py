@@ -31,7 +31,7 @@ from tests.parallel.nccl_replay import Call, Recording, Wait, replay
 BATCHES = [random_batch(seed) for seed in range(4)]
 
 
-def strand(name, pieces, events, error=None):
+def task(name, pieces, events, error=None):
     def run(hand_over):
         for piece in range(pieces):
             if piece:
@@ -46,25 +46,25 @@ def strand(name, pieces, events, error=None):
 @pytest.mark.parametrize(
     ("forward", "backward", "expected"), [(2, 4, "B0 F0 B1 F1 B2 B3"), (4, 2, "B0 F0 B1 F1 F2 F3"), (1, 1, "B0 F0")]
 )
-def test_strands_take_turns_until_one_ends(forward, backward, expected):
+def test_overlapped_threads_take_turns_until_one_ends(forward, backward, expected):
     events = []
-    OverlapThreads(torch.device("cpu")).run(strand("F", forward, events), strand("B", backward, events))
+    OverlapThreads(torch.device("cpu")).run(task("F", forward, events), task("B", backward, events))
     assert events == expected.split()
 
 
 @pytest.mark.parametrize("error", [ValueError, KeyboardInterrupt])
 @pytest.mark.parametrize(("failing", "expected"), [("F", "B0 F0 B1 F1"), ("B", "B0 F0 B1")])
-def test_a_failure_in_one_strand_stops_the_other_and_the_next_pair_runs(failing, expected, error):
-    strands, events = OverlapThreads(torch.device("cpu")), []
-    pair = (strand(name, 2, events, error) if name == failing else strand(name, 9, events) for name in "FB")
+def test_a_failure_in_one_thread_stops_the_other_and_the_next_two_run(failing, expected, error):
+    threads, events = OverlapThreads(torch.device("cpu")), []
+    tasks = (task(name, 2, events, error) if name == failing else task(name, 9, events) for name in "FB")
     with pytest.raises(error):
-        strands.run(*pair)
-    strands.run(strand("f", 1, events), strand("b", 1, events))
+        threads.run(*tasks)
+    threads.run(task("f", 1, events), task("b", 1, events))
     assert events == [*expected.split(), "b0", "f0"]
 
 
-def test_a_stack_shows_the_strand_that_runs_and_the_thread_ends_with_its_owner():
-    strands, caller, seen = OverlapThreads(torch.device("cpu")), threading.get_ident(), []
+def test_a_stack_shows_the_pass_that_runs_and_the_thread_ends_with_its_owner():
+    threads, caller, seen = OverlapThreads(torch.device("cpu")), threading.get_ident(), []
 
     def note():
         frames = traceback.walk_stack(where_it_runs(caller, sys._current_frames()))
@@ -80,18 +80,18 @@ def test_a_stack_shows_the_strand_that_runs_and_the_thread_ends_with_its_owner()
         hand_over()
         note()
 
-    strands.run(forward, backward)
+    threads.run(forward, backward)
     assert [names for names, _ in seen] == [{"forward"}, {"backward"}] and seen[0][1].ident == caller
-    del strands
+    del threads
     seen[1][1].join(10)
     assert not seen[1][1].is_alive()
 
 
 @given(st.integers(2, 6), st.integers(0, 9), st.randoms(use_true_random=False))
-def test_the_pairs_of_dualpipe_v_have_their_inputs_and_no_message_in_between(pp, spare, random):
+def test_the_overlapped_actions_of_dualpipe_v_have_their_inputs_and_no_message_in_between(pp, spare, random):
     ranks, count = (*range(pp), *reversed(range(pp))), 2 * pp + spare
     costs = [Cost(random.randint(0, 3), random.randint(0, 3), 1) for _ in ranks]
-    programs = rank_programs(simulate(training_orders("dualpipe_v", ranks, count, in_pairs=True), costs), ranks)
+    programs = rank_programs(simulate(training_orders("dualpipe_v", ranks, count, overlap=True), costs), ranks)
     assert sum(isinstance(step, Overlapped) for step in programs[0]) == 2 * count - 3 * pp + 1
     for program in programs:
         for first, second in itertools.pairwise(program):
@@ -107,15 +107,15 @@ def test_the_pairs_of_dualpipe_v_have_their_inputs_and_no_message_in_between(pp,
                 held[rank].remove(program.pop(0).message)
                 held[step.to_rank].add(programs[step.to_rank].pop(0).message)
             elif isinstance(step, Action):
-                turn = [program.pop(0) for _ in range(1 + isinstance(step, Overlapped))]
-                for each in turn:
+                actions = [program.pop(0) for _ in range(2 if isinstance(step, Overlapped) else 1)]
+                for each in actions:
                     assert each.kind == "W" or each.need in held[rank] or each.stage in (0, len(ranks) - 1)
-                held[rank] |= {each.result for each in turn}
+                held[rank] |= {each.result for each in actions}
         assert sum(map(len, programs)) < before
 
 
 def work_beside_transfers(cfg):
-    """For each transfer of a pass: its kind, and what happened between its start and its end."""
+    """Returns, for each transfer of a pass, its kind and what happened between its start and its end."""
     with Recording().listening() as recording, pytest.MonkeyPatch.context() as patch:
         model, events = PackedModel(cfg, OPTIM), recording.events
 
@@ -124,7 +124,7 @@ def work_beside_transfers(cfg):
             patch.setattr(owner, name, lambda *args: events.append(label()) or function(*args))
 
         note(Linear, "add_weight_gradient", lambda: "weight gradient")
-        note(tensor_parallel, "_multiply", lambda: "product")
+        note(tensor_parallel, "_multiply", lambda: "matmul")
         note(collectives.Transfer, "finish", threading.get_ident)
         model.forward_backward(BATCHES)
     starts, transfers = [at for at, event in enumerate(events) if isinstance(event, Call)], []
@@ -138,27 +138,28 @@ def work_beside_transfers(cfg):
 
 
 @pytest.mark.parametrize(
-    ("cfg", "parallel", "in_a_pair"),
+    ("cfg", "parallel", "per_overlap"),
     [
         (tiny_model(num_layers=2), {"cp": 2}, 8),
         (tiny_model(), {"cp": 2, "pp": 2, "schedule": "dualpipe_v", "layer_split": [1] * 4}, 4),
-        (tiny_moe(), {"ep": 2}, 8 + 6),  # with the labels and gates that travel beside the rows
+        (tiny_moe(), {"ep": 2}, 8 + 6),  # with the labels and gates that are sent with the rows
     ],
     ids=["context", "dualpipe_v", "experts"],
 )
-def test_transfers_in_a_pair_run_beside_the_other_pass(ranks, cfg, parallel, in_a_pair):
+def test_collectives_of_a_forward_overlap_with_a_backward_and_the_reverse(ranks, cfg, parallel, per_overlap):
     cfg = replace(cfg, parallel=ParallelConfig(**parallel))
     transfers = ranks.run(cfg.parallel.smallest_world_size, work_beside_transfers, cfg)[0]
-    # There are three pairs. The other pass shows by the end of a transfer, and so not beside the first of a pair.
-    assert sum("other pass" in beside for _, beside in transfers) == 3 * (in_a_pair - 1)
+    # Three forwards overlap with a backward. The other pass is seen only when one of its transfers ends, so it is not
+    # seen during the first transfer of each overlap.
+    assert sum("other pass" in beside for _, beside in transfers) == 3 * (per_overlap - 1)
     assert any("weight gradient" in beside for _, beside in transfers)
 
 
-def test_tensor_transfers_in_a_layer_run_beside_products(ranks):
+def test_tensor_parallel_collectives_overlap_with_matmuls(ranks):
     transfers = ranks.run(2, work_beside_transfers, tiny_model(num_layers=2, parallel=ParallelConfig(tp=2)))[0]
-    of_products = [beside for kind, beside in transfers if "to" in kind]  # all-to-all, under either of its names
-    assert len(of_products) == len(BATCHES) * 2 * 8 and all("product" in beside for beside in of_products)
-    assert sum("weight gradient" in beside for beside in of_products) == len(BATCHES) * 3
+    of_matmuls = [beside for kind, beside in transfers if "to" in kind]  # all-to-all, under either of its names
+    assert len(of_matmuls) == len(BATCHES) * 2 * 8 and all("matmul" in beside for beside in of_matmuls)
+    assert sum("weight gradient" in beside for beside in of_matmuls) == len(BATCHES) * 3
     ahead = [beside for kind, beside in transfers if "to" not in kind and "weight gradient" in beside]
     assert len(ahead) >= len(BATCHES) * 2 * 2  # the gathers for weight gradients
 
@@ -182,7 +183,7 @@ def loss_and_norm(cfg):
     ],
     ids=["fp32", "fp8"],
 )
-def test_products_in_four_parts_match_one_process(ranks, cfg, tolerance):
+def test_matmuls_in_four_parts_match_one_process(ranks, cfg, tolerance):
     found = ranks.run(4, loss_and_norm, replace(cfg, parallel=ParallelConfig(tp=4)))
     assert found == [pytest.approx(loss_and_norm(cfg), rel=tolerance)] * 4
 
@@ -195,7 +196,7 @@ def pass_with_uneven_lists():
     return recording.events
 
 
-def test_ranks_whose_lists_were_filled_up_keep_the_order_of_the_others(ranks):
+def test_ranks_whose_lists_were_padded_keep_the_order_of_the_others(ranks):
     replay(ranks.run(4, pass_with_uneven_lists), hosts_block=True)
 
 
@@ -261,8 +262,8 @@ def profiled_pass(folder):
         model.forward_backward(BATCHES[:2])
 
 
-def test_a_profile_has_both_passes_of_a_pair(ranks, tmp_path):
+def test_a_profile_has_both_overlapped_passes(ranks, tmp_path):
     ranks.run(2, profiled_pass, tmp_path)
     trace, picture = ((tmp_path / name).read_text() for name in ("rank_0.json", "timeline.svg"))
-    assert "B stage 0 with F stage 0" in trace and trace.count('"_TapsBackward"') == 2
+    assert "B stage 0 with F stage 0" in trace and trace.count('"_GradientHooksBackward"') == 2
     assert picture.count('height="15"') == 2

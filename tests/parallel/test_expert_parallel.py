@@ -144,8 +144,8 @@ def test_a_rank_without_tokens_trains_on_where_groups_are_padded(ranks):
         assert history[::3] + history[1::3] == pytest.approx(expected[::3] + expected[1::3], rel=0.05)
 
 
-def traffic_of_one_layer():
-    """The experts that the tokens chose, the tokens for each rank, and the order of transfers and shared experts."""
+def communication_of_one_layer():
+    """Returns the tokens' experts, the tokens for each rank, and the order of transfers and shared experts."""
     cfg = tiny_moe(top_k=3, num_experts=8, num_shared_experts=1)
     cfg.num_layers, cfg.parallel = 1, ParallelConfig(ep=2)
     model, chosen, sent, events = PackedModel(cfg, OPTIM), [], [], []
@@ -159,7 +159,8 @@ def traffic_of_one_layer():
 
     def waiting(transfer):
         arrived = wait(transfer)
-        events.extend(["wait"] * (arrived.shape[1] == cfg.hidden_size))
+        if arrived.shape[1] == cfg.hidden_size:
+            events.append("wait")
         return arrived
 
     def in_both_passes(_module, _args, output):
@@ -176,6 +177,6 @@ def traffic_of_one_layer():
 
 
 def test_a_token_goes_once_to_a_rank_while_shared_experts_work(ranks):
-    for chosen, sent, events in ranks.run(2, traffic_of_one_layer):
+    for chosen, sent, events in ranks.run(2, communication_of_one_layer):
         assert sent == [sum(any(expert // 4 == rank for expert in experts) for experts in chosen) for rank in (0, 1)]
         assert events == "start shared wait start wait start wait start shared wait"

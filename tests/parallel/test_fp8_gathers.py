@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from megatron_pp import CompileConfig, LoRAConfig, PackedModel, ParallelConfig
 from megatron_pp.distributed import collectives
-from megatron_pp.kernels import tensor_parallel as split_products
+from megatron_pp.kernels import tensor_parallel as kernels
 from megatron_pp.model.modules.layers import Linear
 from megatron_pp.model.modules.plain_modules import PlainLinear
 from megatron_pp.parallel.model_parallel import tensor_parallel
@@ -48,7 +48,7 @@ def tensor_parallel_pass(cfg, length, casts_first):
             gather = lambda linear, own: collectives.start_stack(own, linear.peers.group)  # noqa: E731
             patch.setattr(tensor_parallel.ColumnLinear, "start_gather", gather)
         model = PackedModel(cfg, OPTIM)
-        starts = [(split_products, "start_shift", 0), (split_products, "start_stack", 0)]
+        starts = [(kernels, "start_shift", 0), (kernels, "start_stack", 0)]
         with counting_bytes(*starts, (tensor_parallel, "start_stack", 0)) as sent:
             loss = model.forward_backward([random_batch(0, 2, length)]).loss
     return loss, gradients_of(model), sent
@@ -59,7 +59,7 @@ SPLIT = {"hidden_size": 256, "ffn_hidden_size": 256, "parallel": ParallelConfig(
 
 @pytest.mark.parametrize("length", [6, 160])
 @pytest.mark.parametrize("recipe", RECIPES)
-def test_tensor_ranks_gather_fp8_and_get_what_casting_after_the_gather_gives(ranks, recipe, length):
+def test_tensor_parallel_ranks_gather_fp8_and_get_what_casting_after_the_gather_gives(ranks, recipe, length):
     cfg = in_fp8(model_of_blocks("dense", **SPLIT), recipe)
     both = (ranks.run(2, tensor_parallel_pass, cfg, length, casts_first) for casts_first in (True, False))
     for (loss, gradients, sent), (expected_loss, expected, _) in zip(*both, strict=True):
@@ -111,7 +111,7 @@ def sharded_steps(cfg, casts_first):
     ),
 )
 def test_sharded_weights_are_gathered_in_fp8_with_the_same_results(ranks, recipe, kind, world_size):
-    """Three ranks cut rows and blocks of a weight apart."""
+    """With three ranks, shards end inside a weight's rows and blocks."""
     changes = {"lora": LoRAConfig(rank=4), "recompute": "full"} if kind == "lora" else {}
     cfg = model_of_blocks("moe" if kind == "moe" else "dense", num_layers=2, **changes)
     cfg = in_fp8(replace(cfg, parallel=ParallelConfig(zero=3)), recipe)

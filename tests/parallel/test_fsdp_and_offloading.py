@@ -43,14 +43,14 @@ FURTHER = {
     "zero_bubble-unfused": ("pp=2", "schedule=zero_bubble", "fused_loss=false"),
     "dualpipe_v-ep": ("pp=2", "schedule=dualpipe_v", "ep=2"),
     "dualpipe_v-cp-recompute": ("pp=2", "schedule=dualpipe_v", "cp=2", "recompute=full"),
-    "searched-halves": ("pp=2", "schedule=searched", "layer_split=[1.5,1,0.5,2]"),
+    "searched-sublayers": ("pp=2", "schedule=searched", "layer_split=[1.5,1,0.5,2]"),
     "no-layers-at-the-ends": ("pp=2", "schedule=zbv", "layer_split=[0,3,2,0]"),
     "tp-cp-ep": ("tp=2", "cp=2", "ep=4", "recompute=selective"),
     "small-buckets": ("grad_bucket_size=500", "fp32_residual_connection=true"),
-    "copies": ("zero_ranks=2",),
-    "copies-tp": ("zero_ranks=2", "tp=2"),
-    "copies-ep": ("zero_ranks=2", "ep=4"),
-    "copies-pipeline": ("zero_ranks=1", "pp=2", "schedule=1f1b"),
+    "hsdp": ("zero_ranks=2",),
+    "hsdp-tp": ("zero_ranks=2", "tp=2"),
+    "hsdp-ep": ("zero_ranks=2", "ep=4"),
+    "hsdp-pipeline": ("zero_ranks=1", "pp=2", "schedule=1f1b"),
 }
 CASES = {f"{name}-{split}": (*SETTINGS[name], *SPLITS[split]) for name in SETTINGS if name != "all" for split in SPLITS}
 CASES |= {f"all-{name}": (*SETTINGS["all"], *layout) for name, layout in FURTHER.items()}
@@ -83,7 +83,7 @@ def train_in_small_windows(exp):
 
 
 def legs(ranks, experiment, *layouts):
-    """One step under each (ranks, overrides) in turn, resumed from the one before."""
+    """Trains one step under each (ranks, overrides) in turn, resumed from the one before."""
     for step, (world_size, overrides) in enumerate(layouts, 1):
         exp = experiment(*overrides, f"exit_at_iter={step}")
         ranks.run(world_size, train_in_small_windows, exp)
@@ -160,7 +160,7 @@ def test_compiled_blocks_match_and_nothing_compiles_after_warm_up(world_size, la
     assert [line["compiled_graphs"] for line in found] == [1, 2, 2, 2]  # one for training, and one for evaluation
 
 
-def test_compiled_experts_in_pairs_match_and_compile_nothing_after_warm_up(ranks, dataset, tmp_path):
+def test_compiled_overlapped_experts_match_and_compile_nothing_after_warm_up(ranks, dataset, tmp_path):
     model = (*SHORT, "moe={num_experts: 4, ffn_hidden_size: 20}", "eval_interval=0", "recompute=selective")
     layout = (*SETTINGS["all"], "ep=2", "compile.backend=aot_eager")
     found = run(tiny_experiment(dataset, tmp_path / "split", *model, *layout), ranks, 4)

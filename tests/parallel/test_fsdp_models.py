@@ -32,7 +32,7 @@ def sharded(cfg, offload=None, zero=3, **layout):
 
 
 def bytes_a_parameter(cfg, length=4):
-    """At the peak of start-up, and what a step takes on top."""
+    """Returns the bytes per parameter at the peak of start-up, and those that a step adds."""
     with tensor_memory(torch.device("cpu")) as start_up:
         model = PackedModel(cfg, OPTIM)
     with tensor_memory(torch.device("cpu")) as step:
@@ -139,7 +139,7 @@ def test_a_loss_that_reads_a_weight_itself_is_refused(ranks, zero):
     assert all("only through the logits" in message for message in ranks.run(2, step_with_a_stray_gradient, zero))
 
 
-def retry_after_failures_on_one_data_rank(cfg):
+def retry_after_failures_on_one_replica(cfg):
     model = PackedModel(cfg, OPTIM)
     clean = model.forward_backward(BATCHES)
     for stage, micro_batch, direction in itertools.product(range(cfg.parallel.pp), (0, 2), ("forward", "backward")):
@@ -152,11 +152,11 @@ def retry_after_failures_on_one_data_rank(cfg):
 
 
 @pytest.mark.parametrize(("world_size", "layout"), [(1, {}), (4, {"cp": 2}), (4, {"pp": 2, "schedule": "zero_bubble"})])
-def test_a_failure_on_one_data_rank_raises_on_all_and_a_retry_is_clean(ranks, world_size, layout):
+def test_a_failure_on_one_replica_raises_on_all_and_a_retry_is_clean(ranks, world_size, layout):
     alone = PackedModel(tiny_model(num_layers=6), OPTIM)
     alone.forward_backward(BATCHES)
     found = ranks.run(
-        world_size, retry_after_failures_on_one_data_rank, sharded(tiny_model(num_layers=6), BOTH, **layout)
+        world_size, retry_after_failures_on_one_replica, sharded(tiny_model(num_layers=6), BOTH, **layout)
     )
     assert found == [pytest.approx(alone.optimizer_step().grad_norm, rel=1e-4)] * world_size
 
@@ -178,20 +178,20 @@ def train_two_adapters(cfg, folder):
         return losses, weights_of(models[1])
 
 
-def test_adapters_share_a_sharded_base_and_move_off_the_card(ranks, tmp_path):
+def test_adapters_share_a_sharded_base_and_move_off_the_gpu(ranks, tmp_path):
     losses, weights = train_two_adapters(tiny_model(), tmp_path / "alone")
     for found in ranks.run(2, train_two_adapters, sharded(tiny_model(), BOTH), tmp_path / "split"):
         assert found[0] == pytest.approx(losses, rel=1e-4) and losses[1] < losses[0]
         torch.testing.assert_close(found[1], weights, atol=1e-4, rtol=1e-3)
 
 
-def read_a_released_layer(cfg):
+def read_a_resharded_layer(cfg):
     weight = PackedModel(cfg).stages[0].module.layers["0"].mlp.down.weight
     return tuple(weight.shape), bool(weight.isnan().all())
 
 
 def test_weights_that_are_not_gathered_read_as_nan(ranks):
-    assert ranks.run(2, read_a_released_layer, sharded(tiny_model())) == [((32, 48), True)] * 2
+    assert ranks.run(2, read_a_resharded_layer, sharded(tiny_model())) == [((32, 48), True)] * 2
 
 
 def fp8_step(cfg, measures):
@@ -224,7 +224,7 @@ def test_one_word_is_a_list_of_one():
     assert PackedModel(tiny_model(offload="optimizer")).model_cfg.offload == ["optimizer"]
 
 
-def test_a_full_host_is_told_from_a_full_card():
+def test_a_full_host_is_told_from_a_full_gpu():
     message = error_of(host_memory.host_buffer, 2**58, torch.float32, torch.device("cpu"))
     assert "the host has no 1.15e+09 GB more for model_cfg.offload" in message
 

@@ -1,4 +1,4 @@
-"""The program that moves weights, gradients and activations, checked step by step for every schedule."""
+"""FSDP's planned all-gathers, reduce-scatters and offloads, checked step by step for every schedule."""
 
 import math
 from collections import Counter
@@ -17,11 +17,11 @@ from tests.helpers import tiny_model
 
 SCHEDULES = ("gpipe", "1f1b", "interleaved", "zero_bubble", "zbv", "dualpipe_v", "searched")
 NEXT_PLACE = {
-    "gather": (None, "travelling"),
-    "release": ("here", None),
-    "open": (None, "open"),
-    "reduce": ("open", "reducing"),
-    "add": ("reducing", None),
+    "all_gather": (None, "in flight"),
+    "reshard": ("here", None),
+    "allocate_gradients": (None, "allocated"),
+    "reduce_scatter": ("allocated", "reducing"),
+    "accumulate": ("reducing", None),
     "save": (None, "here"),
     "offload": ("here", "leaving"),
     "drop": ("leaving", "away"),
@@ -35,38 +35,38 @@ def layout_of(workload, model=None, **parallel):
     return choose_layout(resolve_model(cfg), workload)
 
 
-def visits_of(layout, rank, count, holding, head_use="fused"):
+def layer_steps_of(layout, rank, count, policy, head_use="fused"):
     program = layout.memory.programs(layout.timeline(count, train=True))[rank]
     return [
-        step for step in layout.memory.with_layer_steps(program, holding, True, head_use) if isinstance(step, LayerStep)
+        step for step in layout.memory.with_layer_steps(program, policy, True, head_use) if isinstance(step, LayerStep)
     ]
 
 
-def play(visits):
-    """Asserts that each move finds its subject where it must be. Returns the most layers in each place at once."""
+def check_ops(layer_steps):
+    """Asserts that each op finds its tensors where they must be. Returns the most layers in each place at once."""
     weights, gradients, activations, summed, most = {}, {}, {}, set(), Counter()
     running = {}
-    for visit in visits:
-        for kind, unit, micro_batch in visit.moves:
-            if kind == "ready":
+    for step in layer_steps:
+        for kind, unit, micro_batch in step.ops:
+            if kind == "wait_for_weights":
                 assert weights.get(unit)
                 weights[unit] = "here"
-            elif kind == "sum_copies":
+            elif kind == "all_reduce":
                 assert not gradients[unit] and unit not in summed
                 summed.add(unit)
             else:
-                places = weights if kind in ("gather", "release") else gradients
+                places = weights if kind in ("all_gather", "reshard") else gradients
                 places, key = (places, unit) if kind in list(NEXT_PLACE)[:5] else (activations, (unit, micro_batch))
-                assert places.get(key) == NEXT_PLACE[kind][0], (visit, kind, unit)
+                assert places.get(key) == NEXT_PLACE[kind][0], (step, kind, unit)
                 places[key] = NEXT_PLACE[kind][1]
-        running[visit.action.kind] = visit.needs
+        running[step.action.kind] = step.needs
         for needs in running.values():
             assert all(weights[unit] == "here" for unit in needs.reads)
-            assert all(gradients[unit] == "open" and unit not in summed for unit in needs.writes)
-        assert visit.action.kind in "FW" or not activations.get((visit.needs.part, visit.action.micro_batch))
+            assert all(gradients[unit] == "allocated" and unit not in summed for unit in needs.writes)
+        assert step.action.kind in "FW" or not activations.get((step.needs.part, step.action.micro_batch))
         for name, places in (("weights", weights), ("gradients", gradients)):
             most[name] = max(most[name], sum(isinstance(unit, range) for unit, place in places.items() if place))
-    assert not any([*weights.values(), *activations.values()]) and "open" not in gradients.values()
+    assert not any([*weights.values(), *activations.values()]) and "allocated" not in gradients.values()
     return most
 
 
@@ -79,29 +79,36 @@ def play(visits):
     head_use=st.sampled_from(["fused", "logits", "logprobs"]),
     wait=st.sampled_from([SHORTEST_WAIT, 9, math.inf]),
 )
-def test_all_that_a_visit_needs_is_there_and_little_else(schedule, pp, cp, rounds, model, head_use, wait):
+def test_all_that_a_layer_step_needs_is_there_and_little_else(schedule, pp, cp, rounds, model, head_use, wait):
     layout = layout_of(Workload(64, rounds * pp), model, pp=pp, cp=cp, schedule=schedule, zero_ranks=2)
     for rank in range(pp):
-        most = play(visits_of(layout, rank, rounds * pp, ReshardPolicy(offloaded_wait=wait), head_use))
+        most = check_ops(layer_steps_of(layout, rank, rounds * pp, ReshardPolicy(offloaded_wait=wait), head_use))
         assert most["weights"] <= (4 if layout.overlaps_forward_with_backward else 2)
         assert most["gradients"] <= (4 if layout.overlaps_forward_with_backward else 2) + ("mtp" in model)
 
 
 def test_each_transfer_starts_a_whole_layer_before_it_is_needed():
-    visits = visits_of(layout_of(Workload(64, 1)), 0, 1, ReshardPolicy(offloaded_wait=SHORTEST_WAIT))
-    for start, end in (("gather", "ready"), ("reduce", "add"), ("offload", "drop"), ("fetch", "restore")):
+    layer_steps = layer_steps_of(layout_of(Workload(64, 1)), 0, 1, ReshardPolicy(offloaded_wait=SHORTEST_WAIT))
+    for start, end in (
+        ("all_gather", "wait_for_weights"),
+        ("reduce_scatter", "accumulate"),
+        ("offload", "drop"),
+        ("fetch", "restore"),
+    ):
         layer = range(10, 12)
-        first, last = (next(n for n, v in enumerate(visits) if (kind, layer, 0) in v.moves) for kind in (start, end))
-        assert [visit.needs.is_long for visit in visits[first:last]] == [True]
+        first, last = (
+            next(n for n, step in enumerate(layer_steps) if (kind, layer, 0) in step.ops) for kind in (start, end)
+        )
+        assert [step.needs.is_long for step in layer_steps[first:last]] == [True]
 
 
 def gathers(layout, rank, count):
-    holding = choose_reshard_policy(
+    policy = choose_reshard_policy(
         layout.memory, rank, lambda: layout.memory.programs(layout.timeline(count, True))[rank]
     )
-    moves = [move for visit in visits_of(layout, rank, count, holding) for move in visit.moves]
-    planned = layout.memory.of_rank(rank, layout.memory.programs(layout.timeline(count, True))[rank], holding)
-    return Counter(move.unit for move in moves if move.kind == "gather"), Counter(m.kind for m in moves), planned.total
+    ops = [op for step in layer_steps_of(layout, rank, count, policy) for op in step.ops]
+    planned = layout.memory.of_rank(rank, layout.memory.programs(layout.timeline(count, True))[rank], policy)
+    return Counter(op.unit for op in ops if op.kind == "all_gather"), Counter(op.kind for op in ops), planned.total
 
 
 @pytest.mark.parametrize(("schedule", "split"), [("1f1b", [6, 6]), ("zbv", [3, 3, 3, 3])])
@@ -127,7 +134,9 @@ def test_a_limit_offloads_only_the_activations_that_wait_longest():
     _, none, most = gathers(layout_of(workload, model, memory_limit_gb=1), 0, 1)
     assert every["offload"] == 11 and none["offload"] == 0
     layout = layout_of(workload, model, memory_limit_gb=(least + most) / 2e9)
-    holding = choose_reshard_policy(layout.memory, 0, lambda: layout.memory.programs(layout.timeline(1, True))[0])
-    layers = [m.unit.start // 2 for visit in visits_of(layout, 0, 1, holding) for m in visit.moves if m.kind == "drop"]
+    policy = choose_reshard_policy(layout.memory, 0, lambda: layout.memory.programs(layout.timeline(1, True))[0])
+    layers = [
+        op.unit.start // 2 for step in layer_steps_of(layout, 0, 1, policy) for op in step.ops if op.kind == "drop"
+    ]
     assert layers == list(range(len(layers))) and 3 < len(layers) < 7
     assert gathers(layout, 0, 1)[2] <= (least + most) / 2

@@ -92,7 +92,7 @@ def test_any_split_trains_the_same_model(tmp_path, dataset, ranks, one_process, 
     ],
     ids=["experts-muon", "lora"],
 )
-def test_half_layers_train_and_resume_as_whole_ones_do(tmp_path, dataset, ranks, model):
+def test_layers_divided_between_stages_train_and_resume_as_whole_ones_do(tmp_path, dataset, ranks, model):
     model = [*model, "hidden_dropout=0.1", "train_iters=4", "micro_batch_size=2"]
     expected = run(tiny_experiment(dataset, tmp_path / "one", *model))
     for last, split in ((2, "[1.5,0.5,1.5,0.5]"), (4, "[2.5,1.5]")):
@@ -105,7 +105,7 @@ def test_half_layers_train_and_resume_as_whole_ones_do(tmp_path, dataset, ranks,
 
 
 def train_on_shares(cfg, shares, passes=1):
-    """Three steps in which data rank i gets shares[i]. Returns each step's results and weights."""
+    """Trains three steps in which data-parallel rank i gets shares[i]. Returns each step's results and weights."""
     model, history = PackedModel(cfg, OPTIM), []
     for _ in range(3):
         for _ in range(passes):

@@ -1,4 +1,4 @@
-"""The searched order, and the cuts that go with it."""
+"""The searched zero-bubble schedule, and the partition into stages that goes with it."""
 
 import itertools
 import math
@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from megatron_pp import ConfigError, PackedModel, ParallelConfig
 from megatron_pp.parallel.cost_model import memory
 from megatron_pp.parallel.partition.layout import stock_schedules
-from megatron_pp.parallel.partition.pipeline_stages import Workload, choose_layout, refined_cuts
+from megatron_pp.parallel.partition.pipeline_stages import Workload, choose_layout, refined_boundaries
 from megatron_pp.parallel.runtime import pipeline_parallel
 from megatron_pp.parallel.schedule.pipeline_schedules import Cost, duration, simulate, training_orders
 from megatron_pp.parallel.schedule.zero_bubble_search import Footprint, Stages, searched_orders
@@ -35,22 +35,22 @@ def test_any_stages_get_an_order_that_finishes_in_turn_and_within_their_room(pp,
     ranks = {"line": once, "v": once + once[::-1], "loop": once * 3}[shape]
     costs = tuple(Cost(random.randint(1, 4), random.randint(0, 4), random.randint(0, 3)) for _ in ranks)
     sizes = [(random.randint(1, 5), random.randint(1, 9)) for _ in ranks]
-    footprints = tuple(Footprint(kept, pairs, 2, 2 + max(0, pairs - kept)) for kept, pairs in sizes)
+    footprints = tuple(Footprint(kept, deferred, 2, 2 + max(0, deferred - kept)) for kept, deferred in sizes)
     # One micro-batch at a time needs this much.
     room = tuple(
         2 + spare + sum(kept for (kept, _), at in zip(sizes, ranks, strict=True) if at == rank) for rank in once
     )
     orders = searched_orders(Stages(ranks, costs, random.choice([0, 1]), footprints, room), count, count)
     simulate(orders, costs)  # it fails if the ranks wait for each other
-    for stage, half in itertools.product(range(len(ranks)), "FIW"):
-        own = [each for each in orders[ranks[stage]] if each.stage == stage and half in each.kind.replace("B", "IW")]
+    for stage, kind in itertools.product(range(len(ranks)), "FIW"):
+        own = [each for each in orders[ranks[stage]] if each.stage == stage and kind in each.kind.replace("B", "IW")]
         assert [each.micro_batch for each in own] == list(range(count))
     for order, most in zip(orders, room, strict=True):
         held = 0
         for kind, stage, _ in order:
-            kept, pairs, whole, split = footprints[stage]
+            kept, deferred, whole, split = footprints[stage]
             assert held + {"F": kept, "B": whole, "I": split, "W": 0}[kind] <= most or spare < 0
-            held += {"F": kept, "B": -kept, "I": pairs - kept, "W": -pairs}[kind]
+            held += {"F": kept, "B": -kept, "I": deferred - kept, "W": -deferred}[kind]
 
 
 @pytest.mark.parametrize(("pp", "per_rank", "count"), [(2, 2, 4), (4, 1, 12), (3, 2, 7), (2, 3, 6), (3, 2, 402)])
@@ -92,16 +92,16 @@ def test_1f1b_sends_its_last_gradients_early_unless_that_takes_more_memory():
     assert kinds("full") == ["FFBFBB", "FBFBFB"]
 
 
-def test_refined_cuts_of_a_v_are_as_even_as_any():
+def test_refined_boundaries_of_a_v_are_as_even_as_any():
     costs, ranks = (0.1, *(3, 7) * 7, 11), (0, 1, 2, 2, 1, 0)
 
-    def busiest(cuts):
-        stages = [math.fsum(costs[start:end]) for start, end in itertools.pairwise(cuts)]
+    def busiest(boundaries):
+        stages = [math.fsum(costs[start:end]) for start, end in itertools.pairwise(boundaries)]
         return max(stages[rank] + stages[-1 - rank] for rank in range(3))
 
     least = min(busiest((0, *inner, 16)) for inner in itertools.combinations(range(1, 16), 5))
     near = (0, 3, 5, 9, 11, 13, 16)
-    assert busiest(refined_cuts(costs, (0,) * 16, ranks, near)) == pytest.approx(least) != busiest(near)
+    assert busiest(refined_boundaries(costs, (0,) * 16, ranks, near)) == pytest.approx(least) != busiest(near)
 
 
 def test_the_memory_model_holds_as_many_sends_as_the_runner():

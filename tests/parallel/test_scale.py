@@ -31,7 +31,7 @@ RUN = f"train_iters={STEPS}", "eval_interval=0", "heartbeat_timeout=None", "tens
 class Work(NamedTuple):
     lines: int
     large_allocations: set
-    """The lines of the package that allocated as much as a list with an entry for each data rank."""
+    """The lines of the package that allocated as much as a list with an entry for each data-parallel rank."""
     collectives: Counter
     """By kind and size, without those of the weights' own buckets."""
     object_collectives: list
@@ -91,7 +91,7 @@ def alone_in_a_job(rank, world_size, objects):
         patch.setattr(
             "megatron_pp.checkpoint.search.run_long_on_rank_0", lambda _, action: action()
         )  # no rank 0 answers
-        patch.setattr(Passes, "_new_stream", lambda self, new=Passes._new_stream: new(self).fill_(1))
+        patch.setattr(Passes, "_new_hidden_states", lambda self, new=Passes._new_hidden_states: new(self).fill_(1))
         # On this thread, so that reading a batch is counted, and its allocations fall on its own lines.
         patch.setattr(ReadAhead, "train_batch", ReadAhead._read)
         patch.setattr(store_channel.secrets, "token_hex", lambda _: "token")
@@ -121,7 +121,7 @@ def work_of(rank, world_size, dataset, folder):
 @pytest.mark.parametrize("place", ["first", "last"])
 def test_steps_and_saves_do_not_grow_with_the_job(place, dataset, tmp_path):
     small, large = (work_of(0 if place == "first" else size - 1, size, dataset, tmp_path) for size in (SMALL, LARGE))
-    most_lines = small.lines + LARGE / 4  # one loop over the data ranks alone, once, would be more
+    most_lines = small.lines + LARGE / 4  # one loop over the data-parallel ranks alone, once, would be more
     grown = large.large_allocations - small.large_allocations
     if grown or large.lines >= most_lines:
         # One of Python's own tables may happen to grow on any line, or an earlier test's garbage be finalized there,
@@ -129,7 +129,7 @@ def test_steps_and_saves_do_not_grow_with_the_job(place, dataset, tmp_path):
         again = work_of(0 if place == "first" else LARGE - 1, LARGE, dataset, tmp_path / "again")
         assert grown & again.large_allocations == set() and min(large.lines, again.lines) < most_lines
     assert large.object_collectives == ["broadcast"]  # of whether the frozen base is saved yet
-    # The one collective that grows has a number for each data rank, and only dropout needs it.
+    # The one collective that grows has a number for each data-parallel rank, and only dropout needs it.
     assert large.collectives - small.collectives == {("allreduce", (LARGE // 4, torch.int64)): STEPS - 1}
 
 

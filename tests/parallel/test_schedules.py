@@ -1,4 +1,4 @@
-"""Schedules, the split into stages, and the choice between them."""
+"""Pipeline schedules, the partition into stages, and the choice between schedules."""
 
 from collections import Counter
 from dataclasses import replace
@@ -59,7 +59,7 @@ def test_the_chosen_schedule_is_the_one_that_runs(ranks, schedule, stages, order
 
 
 @pytest.mark.parametrize(("schedule", "stages"), [("zero_bubble", [1, 3]), ("zbv", [1, 2]), ("dualpipe_v", [1, 2])])
-def test_zero_bubble_schedules_put_weight_gradients_off(ranks, schedule, stages):
+def test_zero_bubble_schedules_defer_weight_gradients(ranks, schedule, stages):
     found_stages, order = ranks.run(2, order_of_passes, schedule)[1]
     assert found_stages == stages
     assert not all(backward.startswith("w") for backward in order.split("B")[1:])
@@ -67,11 +67,11 @@ def test_zero_bubble_schedules_put_weight_gradients_off(ranks, schedule, stages)
 
 
 def compiled_steps(cfg, schedules):
-    """For each schedule: losses, the last gradients, graphs after each step, and backward runs of each block."""
+    """Returns each schedule's losses, last gradients, graphs after each step, and backward runs of each block."""
     results = {}
     for schedule in schedules:
         parallel = ParallelConfig(pp=2, schedule=schedule) if schedule else ParallelConfig()
-        if schedule == "halves":
+        if schedule == "sublayers":
             parallel = ParallelConfig(pp=2, schedule="searched", layer_split=[0.5, 2, 1, 0.5])
         model = wake_adapters(PackedModel(replace(cfg, parallel=parallel), OPTIM))
         backwards, losses, graphs = Counter(), [], []
@@ -104,7 +104,7 @@ def compiled_steps(cfg, schedules):
 def test_every_schedule_compiled_matches_one_process_and_runs_each_backward_once(ranks, cfg):
     expected, expected_gradients, *_ = compiled_steps(cfg, [None])[None]
     traced = replace(cfg, compile=CompileConfig(backend="aot_eager", fullgraph=True))
-    for results in ranks.run(2, compiled_steps, traced, [*SCHEDULES[:-1], "halves"]):
+    for results in ranks.run(2, compiled_steps, traced, [*SCHEDULES[:-1], "sublayers"]):
         for losses, gradients, graphs, backwards in results.values():
             assert losses == pytest.approx(expected, rel=1e-4)
             wanted = {name: expected_gradients[name] for name in gradients}
@@ -118,7 +118,7 @@ def test_ranks_agree_on_the_order_of_their_messages(schedule, pp, wanted, random
     layout = layout._replace(costs=[Cost(*(random.randint(0, 3) for _ in range(2)), 1) for _ in layout.ranks])
     count = layout.runnable_micro_batches(wanted)
     timeline, queues = layout.fastest(count)[1], []
-    done = Counter(half for row in timeline for span in row for half in span.action.kind.replace("B", "IW"))
+    done = Counter(kind for row in timeline for span in row for kind in span.action.kind.replace("B", "IW"))
     assert done == dict.fromkeys("FIW", count * len(layout.ranks))
     for program in rank_programs(timeline, layout.ranks):
         queues.append([step.message for step in program if isinstance(step, Send | Receive)])

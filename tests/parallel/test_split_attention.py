@@ -1,4 +1,4 @@
-"""Context ranks that do not divide the heads, and so share them."""
+"""Attention on context-parallel ranks that do not divide the heads, and so share them."""
 
 from dataclasses import replace
 from functools import partial
@@ -23,7 +23,7 @@ from tests.kernels.attention_cases import attention_case, packed, visible_pairs
 from tests.parallel.test_nccl_order import assert_runs_under_nccl_rules
 from tests.parallel.test_tensor_and_context import compiled_steps
 
-MIXED = packed([1, 1, 2, 29, 3, 1, 23], [60])  # runs of 15 or 20, which 2, 3 and 4 stripes do not all divide
+MIXED = packed([1, 1, 2, 29, 3, 1, 23], [60])  # shards of 15 or 20, which 2, 3 and 4 stripes do not all divide
 CASES = [
     (MIXED, Heads(4, 2, 12, 8), 7, True),
     (MIXED, Heads(6, 3, 8, 12), None, True),
@@ -33,7 +33,7 @@ CASES = [
 ]
 
 
-def own_run(tensor):
+def own_shard(tensor):
     return tensor.chunk(dist.get_world_size(), dim=1)[dist.get_rank()]
 
 
@@ -45,10 +45,10 @@ def split_core(heads, window, kernel):
     return core
 
 
-def attend_to_own_run(core, ids, inputs, grad):
+def attend_to_own_shard(core, ids, inputs, grad):
     pack = Pack.of(ids, HOST)
-    own = [*map(own_run, inputs[:3]), *inputs[3:]]
-    return with_gradients(lambda q, k, v, *sinks: core(q, k, v, pack, *sinks), own, own_run(grad), HOST)
+    own = [*map(own_shard, inputs[:3]), *inputs[3:]]
+    return with_gradients(lambda q, k, v, *sinks: core(q, k, v, pack, *sinks), own, own_shard(grad), HOST)
 
 
 def compare_with_a_plain_softmax(kernels):
@@ -56,16 +56,16 @@ def compare_with_a_plain_softmax(kernels):
     for ids, heads, window, has_sinks in [*CASES, shortest]:
         inputs, grad, expected = attention_case(ids, heads, window, has_sinks)
         for kernel in kernels:
-            found = attend_to_own_run(split_core(heads, window, kernel), ids, inputs, grad)
+            found = attend_to_own_shard(split_core(heads, window, kernel), ids, inputs, grad)
             for own, exact in zip(found[:4], expected[:4], strict=True):
-                torch.testing.assert_close(own, own_run(exact).float(), atol=2e-5, rtol=1e-4)
+                torch.testing.assert_close(own, own_shard(exact).float(), atol=2e-5, rtol=1e-4)
             if has_sinks:
                 dist.all_reduce(found[4])
                 assert_near(found[4], expected[4], FP32_ERROR)
 
 
 @pytest.mark.parametrize("cp", [3, 4])
-def test_any_count_of_context_ranks_equals_a_plain_softmax(ranks, cp):
+def test_any_count_of_context_parallel_ranks_equals_a_plain_softmax(ranks, cp):
     ranks.run(cp, compare_with_a_plain_softmax, ["tiled", "masked", *([] if why_unavailable() else ["native"])])
 
 
@@ -90,7 +90,7 @@ def work_and_memory(ids, heads, window):
     with pytest.MonkeyPatch.context() as patch, torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
         patch.setitem(FORMS, "tiled", form._replace(forward=counting))
         patch.setattr(dist, "all_to_all_single", sending)
-        attend_to_own_run(split_core(heads, window, "tiled"), ids, inputs, grad)
+        attend_to_own_shard(split_core(heads, window, "tiled"), ids, inputs, grad)
     return sum(pairs), sum(kept.values()), sum(sent)
 
 
@@ -114,7 +114,7 @@ def test_ranks_that_share_heads_have_even_work_and_the_planned_cost_for_any_pack
         assert sum(sent) == pytest.approx(2 * 256 * 4 * cost.context_communication * 3 / 4)
 
 
-def test_shared_heads_train_in_pairs_with_recompute_and_pass_the_replay(ranks, dataset, tmp_path):
+def test_shared_heads_train_overlapped_with_recompute_and_pass_the_replay(ranks, dataset, tmp_path):
     model = "num_attention_heads=1", "num_query_groups=1", "train_iters=2", "eval_iters=1", "tensorboard=false"
     layout = "cp=2", "pp=2", "schedule=dualpipe_v", "recompute=full"
     exp = tiny_experiment(dataset, tmp_path / "split", *model, *layout)

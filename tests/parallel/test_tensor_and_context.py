@@ -1,4 +1,4 @@
-"""Tensor and context parallelism, alone and with every other split."""
+"""Tensor and context parallelism, alone and with every other kind of parallelism."""
 
 from dataclasses import replace
 
@@ -72,7 +72,7 @@ def test_a_layout_trains_the_same_model_as_one_process(tmp_path, dataset, ranks,
 
 
 @pytest.mark.parametrize("model", ["dense", "lora"])
-def test_a_checkpoint_moves_in_and_out_of_a_tensor_split(tmp_path, dataset, ranks, one_process, model):
+def test_a_checkpoint_moves_in_and_out_of_tensor_parallelism(tmp_path, dataset, ranks, one_process, model):
     for last, world_size, overrides in [(2, 2, [TP2]), (3, 1, []), (5, 4, [TP2, CP2])]:
         exp = tiny_experiment(dataset, tmp_path, *SHORT, *MODELS[model], *overrides, f"trainer_cfg.exit_at_iter={last}")
         found = run(exp, ranks, world_size)
@@ -80,7 +80,7 @@ def test_a_checkpoint_moves_in_and_out_of_a_tensor_split(tmp_path, dataset, rank
 
 
 def through_callbacks(cfg):
-    """Logits, then a step on a caller's loss, for batches whose length no split divides."""
+    """Computes logits, then a step on a caller's loss, for batches whose length neither tp nor cp divides."""
     model, batches = PackedModel(cfg, OPTIM), [random_batch(0, length=13), random_batch(1, rows=1, length=6)]
     logits = model.forward(batches)
     loss = model.forward_backward(batches, loss_fn=lambda logits, _: logits.cumsum(1).square().sum()).loss

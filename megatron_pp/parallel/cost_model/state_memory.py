@@ -1,4 +1,4 @@
-"""The bytes that a set of parameters takes on one rank: all the time, while it is in use, and during the update."""
+"""Estimates the memory of weights, gradients and optimizer state on one rank, under each ZeRO level."""
 
 import itertools
 import math
@@ -10,9 +10,9 @@ from megatron_pp.config.schema.dtypes import to_dtype
 from megatron_pp.parallel.cost_model.parameter_inventory import Kind
 
 WINDOW_ELEMENTS = 1 << 24
-"""Of a shard, that an offloaded optimizer moves at a time. It has four fp32 buffers of this size on the host."""
+"""The number of elements that an offloaded optimizer copies at a time. It has four fp32 host buffers this large."""
 WAVE_ELEMENTS = 1 << 26
-"""About the most that a rank puts together at a time, for an optimizer that needs whole matrices."""
+"""The rough number of elements that a rank assembles at a time, for an optimizer that needs whole matrices."""
 
 
 class Share(NamedTuple):
@@ -20,18 +20,22 @@ class Share(NamedTuple):
 
     kind: Kind
     used: float
-    """The elements that it computes with."""
+    """The number of elements that the rank computes with."""
     replicas: int
-    """The ranks that shard their state."""
+    """The number of ranks over which ZeRO shards their state."""
 
     @property
     def own(self) -> float:
+        """Returns the number of elements in the rank's ZeRO shard."""
         return self.used / self.replicas
 
 
 class StateBytes:
+    """The bytes that a set of parameters takes on one rank: permanently, while in use, and during the update."""
+
     def __init__(self, cfg: MegatronPPModelConfig, stage_ranks: int, counts: Counter[Kind]) -> None:
-        self._cfg, self._element = cfg, to_dtype(cfg.params_dtype).itemsize
+        self._cfg = cfg
+        self._element_bytes = to_dtype(cfg.params_dtype).itemsize
         self.shares = []
         for kind, count in counts.items():
             parts = kind.parts(cfg.parallel)
@@ -40,43 +44,52 @@ class StateBytes:
 
     @property
     def weights(self) -> float:
+        """Returns the bytes of weights that the rank always holds."""
         return sum(
-            share.own * self._element if self._is_gathered(share) else self._whole(share) for share in self.shares
+            share.own * self._element_bytes if self._is_gathered(share) else self._unsharded(share)
+            for share in self.shares
         )
 
     @property
     def gathered(self) -> float:
-        """On top of `weights`, while they are in use."""
-        return sum(self._whole(share) for share in self.shares if self._is_gathered(share))
+        """Returns the bytes that FSDP's all-gather adds to `weights` while they are in use."""
+        return sum(self._unsharded(share) for share in self.shares if self._is_gathered(share))
 
     @property
     def gradients(self) -> float:
+        """Returns the bytes of fp32 gradients that the rank always holds."""
         return 4 * sum(share.used if self._cfg.parallel.zero == 1 else share.own for share in self.trained)
 
     @property
     def reduced(self) -> float:
-        """The gradients that travel. From `zero=2` up they come on top of `gradients`, while they are made."""
+        """Returns the bytes of gradients that are reduced over ranks.
+
+        From `zero=2` up they come on top of `gradients` while they are computed.
+        """
         return 4 * sum(share.used for share in self.trained if share.replicas > 1)
 
     @property
     def optimizer(self) -> float:
-        """Wherever it lies."""
-        has_master = self._element < 4 or self._cfg.offloads("optimizer")
-        return 4 * sum((share.kind.moments + has_master) * share.own for share in self.trained)
+        """Returns the bytes of optimizer state and master weights, whether they are on the device or the host."""
+        has_master = self._element_bytes < 4 or self._cfg.offloads("optimizer")
+        return 4 * sum((share.kind.moments + int(has_master)) * share.own for share in self.trained)
 
     @property
     def staging(self) -> float:
-        """The host's buffers for an offloaded update."""
-        return 4 * 4 * min(WINDOW_ELEMENTS, self.gradients / 4) * self._cfg.offloads("optimizer")
+        """Returns the bytes of the host's buffers for an offloaded update."""
+        return 4 * 4 * min(WINDOW_ELEMENTS, self.gradients / 4) if self._cfg.offloads("optimizer") else 0
 
     @property
     def saved(self) -> float:
-        """What the rank writes into each checkpoint."""
-        return self.optimizer + self._element * sum(share.own for share in self.trained)
+        """Returns the bytes that the rank writes into each checkpoint."""
+        return self.optimizer + self._element_bytes * sum(share.own for share in self.trained)
 
     @property
     def updating(self) -> float:
-        """For an optimizer of whole matrices: one wave as it arrived, and its matrices of one shape as they change."""
+        """Returns the temporary bytes of an optimizer that needs whole matrices, such as Muon.
+
+        It holds one wave of assembled matrices, and works on all those of one shape at a time.
+        """
         by_shape: defaultdict[tuple[int, int], float] = defaultdict(float)
         for share in (share for share in self.trained if share.kind.whole_tensors):
             by_shape[share.kind.matrix] += share.own
@@ -85,23 +98,27 @@ class StateBytes:
         tensors = max(share.kind.whole_tensors for share in self.trained)
         wave = min(sum(by_shape.values()), WAVE_ELEMENTS / tensors + max(map(math.prod, by_shape)))
 
-        def changing(shape: tuple[int, int], own: float) -> float:
+        def working_bytes(shape: tuple[int, int], own: float) -> float:
             elements = min(wave, math.ceil(own / math.prod(shape)) * math.prod(shape))
-            # Muon's old and new iterate, and their square products.
-            iterating = 6 + 2 * self._element + 3 * self._element * min(shape) / max(shape)
-            return elements * (4 * tensors + iterating * (tensors == 1))
+            if tensors > 1:
+                return elements * (4 * tensors)
+            # Muon also holds its old and new Newton-Schulz iterate, and their Gram matrices.
+            iterating = 6 + 2 * self._element_bytes + 3 * self._element_bytes * min(shape) / max(shape)
+            return elements * (4 + iterating)
 
-        return 4 * tensors * wave + max(4 * wave, *itertools.starmap(changing, by_shape.items()))
+        return 4 * tensors * wave + max(4 * wave, *itertools.starmap(working_bytes, by_shape.items()))
 
     def _is_gathered(self, share: Share) -> bool:
         return self._cfg.parallel.zero == 3 and share.replicas > 1
 
-    def _whole(self, share: Share) -> float:
+    def _unsharded(self, share: Share) -> float:
         """Returns the weights' bytes when ZeRO does not shard them, with two FP8 copies of those that run in FP8.
 
         Only MXFP8 has enough scales to count: one byte for every 32 values.
         """
         cfg = self._cfg
         is_left_out = share.kind.split == "expert" and cfg.kernels.fp8_grouped.lower() == "bf16"
-        copies = 2 * (cfg.fp8 and share.kind.takes_fp8 and not is_left_out)
-        return share.used * (self._element + copies * (1 + (cfg.fp8_recipe == "mxfp8") / 32))
+        if not cfg.fp8 or not share.kind.takes_fp8 or is_left_out:
+            return share.used * self._element_bytes
+        scales = 1 / 32 if cfg.fp8_recipe == "mxfp8" else 0
+        return share.used * (self._element_bytes + 2 * (1 + scales))

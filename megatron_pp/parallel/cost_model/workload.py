@@ -1,4 +1,4 @@
-"""What a step will be like. Stages are cut before any batch is seen, and cut for this."""
+"""Describes the training step that a layout is planned for, since stages are partitioned before any batch is seen."""
 
 import math
 from dataclasses import replace
@@ -14,21 +14,26 @@ from megatron_pp.parallel.cost_model.headroom import GB, Headroom
 
 
 class Workload(NamedTuple):
+    """The shape of one rank's step, and the memory that it may use."""
+
     seq_len: int
     micro_batches: int
     micro_batch_size: int = 1
     data_ranks: int = 1
     usable_memory: float | None = None
-    """The bytes of tensors that a card can hold, if the ranks have cards."""
+    """The bytes of tensors that a GPU can hold, or None if the ranks have no GPUs."""
     planned_lengths: tuple[int, ...] = ()
-    """Every sequence length of the run. Each is compiled for once, and none is padded to another."""
+    """These are all sequence lengths of the run. Each is compiled for once, and none is padded to another."""
 
 
 def workload_of(exp: Experiment, dp: int, usable_memory: float | None = None) -> Workload:
-    size, heaviest = exp.trainer_cfg.micro_batch_size, exp.heaviest_batching()
+    """Returns the workload of the experiment's heaviest step on `dp` data-parallel ranks."""
+    size = exp.trainer_cfg.micro_batch_size
+    heaviest = exp.heaviest_batching()
     lengths = tuple(sorted({phase.seq_len for phase in exp.data_cfg.by_phase()}))
-    count, parallel = max(1, heaviest.size // (dp * size)), exp.model_cfg.parallel
-    if parallel.auto:  # of the rank with the largest share, filled up for the schedule
+    count = max(1, heaviest.size // (dp * size))
+    parallel = exp.model_cfg.parallel
+    if parallel.auto:  # count for the rank with the largest share, padded for the schedule
         count = parallel.runnable_micro_batches(-(-heaviest.size // (dp * size)))
     return Workload(heaviest.seq_len, count, size, dp, usable_memory, lengths)
 
@@ -36,9 +41,9 @@ def workload_of(exp: Experiment, dp: int, usable_memory: float | None = None) ->
 def workload_on(
     exp: Experiment, mesh: Mesh, batch_schedule: BatchSchedule | None = None, most_memory: float = math.inf
 ) -> Workload:
-    """With the memory of the job's smallest card, up to `most_memory` bytes of tensors. Every rank calls it.
+    """Returns the workload in this job, with the memory of its smallest GPU, up to `most_memory` bytes of tensors.
 
-    `batch_schedule` knows the steps that have run.
+    All ranks must call it. `batch_schedule` knows the steps that have already run.
     """
     usable = _usable_memory(exp.model_cfg.parallel, mesh)
     usable = usable and min(usable, most_memory)
@@ -51,7 +56,10 @@ def workload_on(
 
 
 def guessed_workload(cfg: MegatronPPModelConfig, mesh: Mesh | None = None) -> Workload:
-    """For a batch that is not known. Under `zero=3`, kept weights leave half of the card to it. Every rank calls it."""
+    """Returns a workload for when the batch is not known. All ranks must call it.
+
+    Under `zero=3`, the weights that stay gathered leave half of the GPU's memory to that batch.
+    """
     guess = Workload(cfg.hidden_size, 4 * cfg.parallel.pp)
     if mesh is None or cfg.parallel.zero < 3 or (usable := _usable_memory(cfg.parallel, mesh)) is None:
         return guess
@@ -59,7 +67,9 @@ def guessed_workload(cfg: MegatronPPModelConfig, mesh: Mesh | None = None) -> Wo
 
 
 def _usable_memory(parallel: ParallelConfig, mesh: Mesh) -> float | None:
+    """Returns the bytes of tensors that fit on the job's smallest GPU, or None without GPUs."""
     own = gpu_gigabytes(mesh.device)
-    return (
-        None if own is None else Headroom.on_a_gpu(parallel, mesh.world_size).usable(-mesh.all_reduce_max(-own)[0] * GB)
-    )
+    if own is None:
+        return None
+    smallest = -mesh.all_reduce_max(-own)[0]
+    return Headroom.on_a_gpu(parallel, mesh.world_size).usable(smallest * GB)

@@ -1,9 +1,11 @@
-"""Tensor parallelism with sequence parallelism.
+"""Tensor parallelism with sequence parallelism, as in Megatron-LM.
 
-Between projections each rank has a run of the sequence. A projection out of the residual stream gathers the
-sequence and makes its share of the features; one into the stream sums the shares and scatters the sequence.
-Each hides its transfers behind its product; see kernels/tensor_parallel.py.
-Experts are left whole: they take the rank's own tokens, and `ep` splits them.
+Between projections, each rank has a shard of the sequence. A column-parallel linear all-gathers the sequence and
+computes its shard of the output features. A row-parallel linear takes that shard, and reduce-scatters its partial
+result along the sequence. Both overlap their communication with their matmul; see `kernels/tensor_parallel.py`. The
+embedding and the head are sharded along the vocabulary.
+
+Experts are not sharded here: they take the rank's own tokens, and expert parallelism shards them.
 """
 
 import functools
@@ -36,23 +38,29 @@ from megatron_pp.model.shard import Shard, Shards, cut, part_of
 
 
 class _SplitLinear(Linear):
-    """Takes the place of a whole linear, with its parameters and its adapters."""
+    """A tensor-parallel linear, which takes over the parameters and adapters of the linear that it replaces."""
 
     def __init__(self, whole: Linear, peers: Peers) -> None:
         with torch.device("meta"):
             super().__init__(whole.in_features, whole.widths, split=whole.split, takes_fp8=whole.takes_fp8)
-        self.weight, self.bias, self.lora, self.declarations = whole.weight, whole.bias, whole.lora, whole.declarations
+        self.weight = whole.weight
+        self.bias = whole.bias
+        self.lora = whole.lora
+        self.declarations = whole.declarations
         self.peers = peers
 
     def overlapping_kernel(self) -> int | None:
-        """None if the product is made in one piece. An adapter's transfers are too small to be worth hiding."""
+        """Returns the number of the kernel for an overlapped matmul, or None if the matmul runs in one piece.
+
+        An adapter's collectives are too small to be worth overlapping.
+        """
         needs_autograd = self.weight.requires_grad and self.gradient_hooks is None and torch.is_grad_enabled()
         is_head = self.declarations["weight"].role == "embedding"  # whose spare rows differ between ranks
         return None if self.is_adapter or is_head or needs_autograd else kernel_number(self.matmuls)
 
 
 class PackedGather(NamedTuple):
-    """An all-gather in FP8 that is under way."""
+    """An all-gather in FP8 that is in flight."""
 
     transfer: Transfer
     own: Tensor
@@ -64,7 +72,10 @@ class PackedGather(NamedTuple):
 
 
 class ColumnLinear(_SplitLinear):
-    """Has some of the output features. It keeps only its own tokens for the backward, which gathers them again."""
+    """A column-parallel linear, which has a shard of the output features.
+
+    It keeps only its own tokens for the backward, which all-gathers them again.
+    """
 
     def product(self, x: Tensor) -> Tensor:
         if (kernel := self.overlapping_kernel()) is None:
@@ -78,7 +89,7 @@ class ColumnLinear(_SplitLinear):
         return tokens, tokens * self.peers.size
 
     def start_gather(self, own: Tensor) -> Transfer | PackedGather:
-        """Starts to gather the input again, for the weight gradient."""
+        """Starts to all-gather the input again, for the weight gradient."""
         if linear.recipe_of(self.matmuls):
             return PackedGather(start_stack(pack(own), self.peers.group), own)
         return start_stack(own, self.peers.group)
@@ -95,7 +106,7 @@ class ColumnLinear(_SplitLinear):
 
 
 class RowLinear(_SplitLinear):
-    """Has some of the input features."""
+    """A row-parallel linear, which has a shard of the input features."""
 
     def product(self, x: Tensor) -> Tensor:
         if (kernel := self.overlapping_kernel()) is None:
@@ -110,12 +121,13 @@ class RowLinear(_SplitLinear):
 
 
 class SplitEmbedding(Embedding):
-    """Has some of the vocabulary, and gives zeros for the rest before the ranks sum what they found."""
+    """A vocabulary-parallel embedding. It gives zeros for other ranks' tokens, and the ranks then sum their results."""
 
     def __init__(self, whole: Embedding, peers: Peers) -> None:
         with torch.device("meta"):
             super().__init__(whole.vocab_size, whole.weight.shape[1])
-        self.weight, self.peers = whole.weight, peers
+        self.weight = whole.weight
+        self.peers = peers
         self.first_id = part_of(whole.vocab_size, peers.size, peers.rank).start
 
     def forward(self, ids: Tensor) -> Tensor:
@@ -126,6 +138,8 @@ class SplitEmbedding(Embedding):
 
 
 class SplitFeatureSum(FeatureSum):
+    """Sums a value over the tensor-parallel ranks, each of which has a shard of the features."""
+
     def __init__(self, peers: Peers) -> None:
         super().__init__()
         self.peers = peers
@@ -135,26 +149,29 @@ class SplitFeatureSum(FeatureSum):
 
 
 class SplitWholeSequence(WholeSequence):
+    """All-gathers the shards of the sequence over the tensor-parallel ranks."""
+
     def __init__(self, peers: Peers) -> None:
         super().__init__()
         self.peers = peers
 
-    def forward(self, run: Tensor) -> Tensor:
-        return gather_sequence(run, self.peers)
+    def forward(self, shard: Tensor) -> Tensor:
+        return gather_sequence(shard, self.peers)
 
 
 class SharedGroups(OwnGroups):
-    """For ranks that do not divide the query groups.
+    """Gives each rank the keys and values of its queries where `tp` does not divide the number of query groups.
 
-    Each still holds an equal share of the key and value weights, so no weight has a copy that an optimizer or a
-    checkpoint would have to know of. The few features that those make are gathered instead.
+    Each rank still holds an equal shard of the key and value weights, so no weight has a copy that an optimizer or a
+    checkpoint would have to know of. The few features that those weights produce are all-gathered instead.
     """
 
     def __init__(self, whole: OwnGroups, peers: Peers) -> None:
         super().__init__(whole.groups)
-        self.peers, places = peers, math.lcm(whole.groups, peers.size)
+        self.peers = peers
+        places = math.lcm(whole.groups, peers.size)
         self.own = [place * whole.groups // places for place in part_of(places, peers.size, peers.rank)]
-        """The group that each equal run of this rank's queries attends to."""
+        """The query group that each equal slice of this rank's queries attends to."""
 
     def forward(self, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         whole = stack_over(torch.stack([k, v]), self.peers).movedim(0, -2).flatten(-2)  # [2, batch, seq, features]
@@ -167,7 +184,10 @@ _LINEARS = {"columns": ColumnLinear, "rows": RowLinear}
 
 
 def shard_tensors(stage: Decoder, mesh: Mesh, shards: Shards) -> None:
-    """The stage must still be on the meta device. Weights that stay whole get a part of their gradient on each rank."""
+    """Shards a stage's weights in place, and records the shards. The stage must still be on the meta device.
+
+    A weight that is not sharded gets only a part of its gradient on each rank.
+    """
     if mesh.tp == 1:
         return
     peers = mesh.tensor
@@ -193,10 +213,10 @@ def shard_tensors(stage: Decoder, mesh: Mesh, shards: Shards) -> None:
 
 
 def _own_shard(parameter: nn.Parameter, declaration: Declaration, peers: Peers) -> Shard:
-    """Each of the matrices that are fused by rows is split on its own."""
+    """Returns this rank's shard of a parameter. Matrices that are fused along their rows are each sharded alone."""
     dim = declaration.split_dim or 0
-    widths = (dim == 0 and declaration.fused) or (parameter.shape[dim],)
+    widths = declaration.fused if dim == 0 and declaration.fused else (parameter.shape[dim],)
     parts = (part_of(width, peers.size, peers.rank) for width in widths)
     starts = itertools.accumulate(widths[:-1], initial=0)
-    runs = tuple(range(start + part.start, start + part.stop) for start, part in zip(starts, parts, strict=True))
-    return Shard(tuple(parameter.shape), dim, runs, "tensor")
+    ranges = tuple(range(start + part.start, start + part.stop) for start, part in zip(starts, parts, strict=True))
+    return Shard(tuple(parameter.shape), dim, ranges, "tensor")

@@ -1,7 +1,9 @@
-"""Makes the moves of a program's visits, as forwards and backwards come to each part of their stages.
+"""Runs FSDP's all-gathers, reduce-scatters and offloads from each layer's hooks.
 
-Hooks outside the compiled graphs tell where a pass is. Autograd runs the newest node first, so when the gradient of a
-part's input is about to be used, all of that part's backward is over.
+`schedule/fsdp_prefetch.py` has planned the ops, as a list of layer steps. Hooks outside the compiled graphs tell how
+far a forward or backward has come, and the steps up to that point are then run. A forward has a pre-hook on each part
+of the stage. A backward has a hook on the gradient of each part's input: autograd runs the newest node first, so when
+that gradient is about to be used, all of that part's backward is over.
 """
 
 import contextlib
@@ -25,16 +27,19 @@ from megatron_pp.parallel.zero.buckets import Bucket
 from megatron_pp.parallel.zero.data_parallel import DataParallel
 from megatron_pp.parallel.zero.fsdp import ShardedBucket, ShardedGradients
 
-_OF_WEIGHTS = ("gather", "ready", "release")
-_OF_GRADIENTS = ("open", "reduce", "add", "sum_copies")
+_WEIGHT_OPS = ("all_gather", "wait_for_weights", "reshard")
+_GRADIENT_OPS = ("allocate_gradients", "reduce_scatter", "accumulate", "all_reduce")
 
 
 class FSDPExecutor:
+    """Runs the layer steps of one rank's program, in their planned order."""
+
     def __init__(
         self, model: RankModel, gradients: DataParallel | None, queue: WeightQueue, device: torch.device
     ) -> None:
         self._gradients = gradients if isinstance(gradients, ShardedGradients) else None
-        self._queue, self._activations = queue, OffloadedActivations(device)
+        self._queue = queue
+        self._activations = OffloadedActivations(device)
         self._recycler = Recycler()
         self._sharded = [bucket for bucket in model.buckets if isinstance(bucket, ShardedBucket)]
         self._weights_of: defaultdict[FSDPUnit | None, list[ShardedBucket]] = defaultdict(list)
@@ -43,123 +48,142 @@ class FSDPExecutor:
             self._weights_of[sharded.unit].append(sharded)
         for bucket in model.trained_buckets:
             self._gradients_of[bucket.unit].append(bucket)
-        self._visits: deque[LayerStep] = deque()
-        """Those of the running action or pair that are still to be made."""
+        self._steps: deque[LayerStep] = deque()
+        """The layer steps of the running actions that have not run yet."""
         self._running: dict[bool, tuple[Action, HandOver | None]] = {}
-        """By whether it is a forward."""
+        """The running actions, by whether they are a forward. There are two if they are overlapped."""
         self._to_save: FSDPOp | None = None
         self._saving = contextlib.ExitStack()
         for stage in model.decoders.values():
-            layers = [layer for number, layer in stage.blocks() if number not in stage.mtp_layers]
-            parts = [
-                *([stage.embedding] if stage.is_first else []),
-                *layers,
-                *([stage.final_norm] if stage.is_last else []),
-            ]
-            for place, part in enumerate(parts):
-                part.register_forward_pre_hook(functools.partial(self._before, place, len(parts)), prepend=True)
+            parts: list[nn.Module] = [layer for number, layer in stage.blocks() if number not in stage.mtp_layers]
+            if stage.is_first:
+                parts.insert(0, stage.embedding)
+            if stage.is_last:
+                parts.append(stage.final_norm)
+            for position, part in enumerate(parts):
+                part.register_forward_pre_hook(
+                    functools.partial(self._before_forward, position, len(parts)), prepend=True
+                )
 
-    def expect(self, visit: LayerStep) -> None:
-        self._visits.append(visit)
+    def expect(self, step: LayerStep) -> None:
+        """Queues a layer step of the actions that are about to run."""
+        self._steps.append(step)
 
     @contextlib.contextmanager
     def performing(self, action: Action, hand_over: HandOver | None) -> Iterator[None]:
+        """Wraps an action. It runs the action's first layer step before the body, and any that are left after it."""
         is_forward = action.kind == "F"
         self._running[is_forward] = action, hand_over
         try:
-            self._reach(is_forward, 0)
+            self._advance_to(is_forward, 0)
             yield
-            self._reach(is_forward, None)
+            self._advance_to(is_forward, None)
         finally:
             del self._running[is_forward]
             if is_forward:
                 self._saving.close()
 
-    def pass_over(self) -> None:
-        """After a failure: makes the collectives that are left, for which the other data ranks are waiting."""
+    def finish_after_failure(self) -> None:
+        """Runs only the remaining collectives after a failure, since the other data-parallel ranks wait for them."""
         self._activations.forget()
-        while self._visits:
-            collectives = [move for move in self._visits[0].moves if move.kind in _OF_WEIGHTS + _OF_GRADIENTS]
-            self._make_all(self._visits[0]._replace(moves=collectives))
+        while self._steps:
+            collectives = [op for op in self._steps[0].ops if op.kind in _WEIGHT_OPS + _GRADIENT_OPS]
+            self._run_step(self._steps[0]._replace(ops=collectives))
 
     @contextlib.contextmanager
-    def holding(self, modules: Iterable[nn.Module]) -> Iterator[None]:
-        """Gathers these modules' weights, for a use that no program has."""
+    def gathered(self, modules: Iterable[nn.Module]) -> Iterator[None]:
+        """Keeps these modules' weights gathered in the body, for a use outside any program."""
         wanted = {parameter for module in modules for parameter in module.parameters()}
         buckets = [bucket for bucket in self._sharded if any(slot.parameter in wanted for slot in bucket.slots)]
         for bucket in buckets:
             bucket.start_gather(self._recycler)
-            bucket.ready()
+            bucket.wait_for_weights()
         yield
         for bucket in buckets:
-            bucket.release()
+            bucket.reshard()
 
     def end_pass(self) -> None:
-        self._visits.clear()
+        """Reshards all weights and frees what the pass has left, whether or not it succeeded."""
+        self._steps.clear()
         self._activations.forget()
         self._recycler.free_the_rest()
         self._to_save = None
         for bucket in self._sharded:
             bucket.end_pass()
 
-    def _before(self, place: int, parts: int, part: nn.Module, args: Sequence[Any]) -> None:
-        if True not in self._running:  # a user calls the stage
+    def _before_forward(self, position: int, parts: int, part: nn.Module, args: Sequence[Any]) -> None:
+        """Runs the layer steps up to a part's forward, and hooks the end of that part's backward."""
+        if True not in self._running:  # no forward of a program is running, so a user has called the stage directly
             return
-        self._reach(True, place)
-        if move := self._to_save:
+        self._advance_to(True, position)
+        if op := self._to_save:
             self._to_save = None
-            self._saving.enter_context(self._activations.saving((move.unit, move.micro_batch), part, *args))
-        if place and args[0].grad_fn:  # a frozen embedding has no backward
-            args[0].register_hook(functools.partial(self._after_backward, parts - place))
+            self._saving.enter_context(self._activations.saving((op.unit, op.micro_batch), part, *args))
+        hidden = args[0]
+        if position > 0 and hidden.grad_fn:  # a frozen embedding has no backward
+            hidden.register_hook(functools.partial(self._after_backward, parts - position))
 
-    def _after_backward(self, next_place: int, _grad: Tensor) -> None:
-        self._queue.run_stale_jobs()  # the program keeps a gradient open for one more visit, and no longer
-        self._reach(False, next_place)
-        if self._queue.is_collecting:  # the weight gradients will come to the same place, in the same order
-            self._queue.add(Job(functools.partial(self._reach, False, next_place)))
+    def _after_backward(self, next_position: int, _grad: Tensor) -> None:
+        self._queue.run_stale_jobs()  # the program keeps a gradient allocated for only one more layer step
+        self._advance_to(False, next_position)
+        # The deferred weight gradients will pass the same layer steps, in the same order.
+        if self._queue.is_collecting:
+            self._queue.add(Job(functools.partial(self._advance_to, False, next_position)))
 
-    def _reach(self, is_forward: bool, place: int | None) -> None:
-        """Makes an action's visits up to `place`, or all. The other action of a pair must make its own in between."""
+    def _advance_to(self, is_forward: bool, position: int | None) -> None:
+        """Runs an action's layer steps up to `position`, or all of them if that is None.
+
+        If the next step in the plan belongs to the other of two overlapped actions, it hands over to that one.
+        """
         action, hand_over = self._running[is_forward]
         if is_forward:
             self._saving.close()
-        while visit := next((each for each in self._visits if each.action == action), None):
-            if place is not None and visit.place > place:
+        while step := next((queued for queued in self._steps if queued.action == action), None):
+            if position is not None and step.position > position:
                 return
-            if visit is self._visits[0]:
-                self._make_all(visit)
+            if step is self._steps[0]:
+                self._run_step(step)
             else:
                 assert hand_over is not None
                 hand_over()
 
-    def _make_all(self, visit: LayerStep) -> None:
-        """`visit` is the next one. If a move fails, that and the rest are left for `pass_over`."""
-        for number, move in enumerate(visit.moves):
-            self._make(move)
-            self._visits[0] = visit._replace(moves=visit.moves[number + 1 :])
-        self._visits.popleft()
+    def _run_step(self, step: LayerStep) -> None:
+        """Runs the ops of the next layer step. If one fails, it and the rest are left for `finish_after_failure`."""
+        for number, op in enumerate(step.ops):
+            self._run_op(op)
+            self._steps[0] = step._replace(ops=step.ops[number + 1 :])
+        self._steps.popleft()
         self._recycler.free_the_rest()
 
-    def _make(self, move: FSDPOp) -> None:
-        kind, recycler = move.kind, self._recycler
-        if kind in _OF_WEIGHTS:
-            for sharded in self._weights_of[move.unit]:
-                if kind == "ready":
-                    sharded.ready()
-                else:
-                    (sharded.start_gather if kind == "gather" else sharded.release)(recycler)
-        elif kind in _OF_GRADIENTS:
-            gradients = self._gradients
-            assert gradients is not None
-            with_memory = {"open": gradients.open, "reduce": gradients.start_reduction, "add": gradients.add_reduction}
-            for bucket in self._gradients_of[move.unit]:
-                if kind == "sum_copies":
-                    gradients.start_hsdp_all_reduce(bucket)
-                else:
-                    with_memory[kind](bucket, recycler)
-        elif kind == "save":
-            self._to_save = move
+    def _run_op(self, op: FSDPOp) -> None:
+        if op.kind in _WEIGHT_OPS:
+            for sharded in self._weights_of[op.unit]:
+                self._run_on_weights(op.kind, sharded)
+        elif op.kind in _GRADIENT_OPS:
+            for bucket in self._gradients_of[op.unit]:
+                self._run_on_gradients(op.kind, bucket)
+        elif op.kind == "save":
+            self._to_save = op
         else:
             saved = self._activations
-            steps = {"offload": saved.offload, "drop": saved.drop, "fetch": saved.fetch, "restore": saved.restore}
-            steps[kind]((move.unit, move.micro_batch))
+            methods = {"offload": saved.offload, "drop": saved.drop, "fetch": saved.fetch, "restore": saved.restore}
+            methods[op.kind]((op.unit, op.micro_batch))
+
+    def _run_on_weights(self, kind: str, bucket: ShardedBucket) -> None:
+        if kind == "all_gather":
+            bucket.start_gather(self._recycler)
+        elif kind == "wait_for_weights":
+            bucket.wait_for_weights()
+        else:
+            bucket.reshard(self._recycler)
+
+    def _run_on_gradients(self, kind: str, bucket: Bucket) -> None:
+        assert self._gradients is not None
+        if kind == "allocate_gradients":
+            self._gradients.allocate(bucket, self._recycler)
+        elif kind == "reduce_scatter":
+            self._gradients.start_reduce_scatter(bucket, self._recycler)
+        elif kind == "accumulate":
+            self._gradients.accumulate(bucket, self._recycler)
+        else:
+            self._gradients.start_hsdp_all_reduce(bucket)

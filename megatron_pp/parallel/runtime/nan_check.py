@@ -1,4 +1,4 @@
-"""`check_nan`: finds the first place in the model whose output is not finite."""
+"""The NaN check (`check_nan`), which finds the first place in the model whose output is not finite."""
 
 import functools
 from collections.abc import Sequence
@@ -13,7 +13,10 @@ from megatron_pp.model.decoder import Decoder
 
 
 class NanCheck:
-    """Flags stay on the device until the pass ends, so no micro-batch waits and all ranks stop together."""
+    """Forward hooks that flag the embedding, each layer and the head if its output is not finite.
+
+    The flags stay on the device until the pass ends, so no micro-batch waits for them and all ranks stop together.
+    """
 
     def __init__(self, stages: Sequence[Decoder], num_layers: int, mesh: Mesh) -> None:
         self._mesh = mesh
@@ -34,7 +37,10 @@ class NanCheck:
         self._failed.zero_()
 
     def take_failure(self) -> NotFiniteError | None:
-        """The same on every rank."""
+        """Returns the error for the first flagged place on any rank, or None.
+
+        All ranks must call it, and get the same.
+        """
         failed = self._mesh.max(self._failed).tolist()
         if not any(failed):
             return None

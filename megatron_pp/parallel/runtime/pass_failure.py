@@ -13,14 +13,20 @@ from megatron_pp.errors import TrainingError
 from megatron_pp.utils.seeds import derive_seed
 
 MEETING_SECONDS = 10.0
+"""How long a failed rank waits for its tensor-, context- and expert-parallel peers to fail at the same line."""
 
 
 class PassFailure:
-    """One for each model. After a failure the stages and data ranks keep their exchanges, with zeros for results."""
+    """The error, if any, that this rank has met in the current pass. Each model has one, which is true after an error.
+
+    After a failure the rank still takes part in pipeline and data-parallel communication, with zeros for its results.
+    At the end of the pass all ranks raise together.
+    """
 
     def __init__(self, mesh: Mesh, explained: Callable[[Exception], Exception]) -> None:
-        """`explained` gives the form of an error in which all ranks should hear of it."""
-        self._mesh, self._explained = mesh, explained
+        """Takes a function, `explained`, that turns an error into the form in which all ranks should raise it."""
+        self._mesh = mesh
+        self._explained = explained
         self._error: Exception | None = None
         self.has_stopped = False
         """Whether this rank computes nothing more in this pass."""
@@ -30,6 +36,7 @@ class PassFailure:
         return self._error is not None
 
     def require_in_step(self) -> None:
+        """Raises if an earlier pass ended on this rank without the collectives that other ranks expected."""
         if not self._is_in_step:
             raise TrainingError(
                 "an earlier call broke off on this rank while others waited for it, so the ranks are out of step",
@@ -40,24 +47,28 @@ class PassFailure:
 
     @contextlib.contextmanager
     def one_pass(self) -> Iterator[None]:
-        """Its body ends with `raise_on_all` if any rank has failed."""
+        """Wraps a pass. The body must end by calling `raise_on_all` if any rank has failed."""
         self._is_in_step = self._mesh.world_size == 1
         try:
             yield
             self._is_in_step = True
         finally:
-            self._error, self.has_stopped = None, False
+            self._error = None
+            self.has_stopped = False
 
     def note(self, error: Exception) -> None:
-        """For a failure that this rank can compute past."""
+        """Records an error after which this rank can go on computing. A job of one process raises it at once."""
         if self._mesh.world_size == 1:
             raise error
         if self._error is None:
             self._error = self._explained(error)
 
     @contextlib.contextmanager
-    def stopping_at_one(self, work: object) -> Iterator[None]:
-        """`work` tells this piece of the pass from the others, alike on all ranks of a stage."""
+    def stopping_on_error(self, work: object) -> Iterator[None]:
+        """Records an error in the body and sets `has_stopped`, or raises it if the ranks cannot stay in step.
+
+        `work` identifies this piece of the pass, and must be the same on all ranks of a stage.
+        """
         try:
             yield
         except Exception as error:
@@ -68,21 +79,27 @@ class PassFailure:
             self.has_stopped = True
 
     def raise_on_all(self, error: Exception | None = None) -> None:
-        """`error` is one that all ranks found alike."""
+        """Raises on all ranks if any has recorded an error. Otherwise it raises `error`, which all must pass alike."""
         self._is_in_step = True
         self._mesh.raise_on_all_ranks(self._error, as_it_is=True)
         if error is not None:
             raise error
 
     def _layer_peers_failed_too(self, work: object, error: Exception) -> bool:
-        """Tensor, context and expert ranks meet inside every layer. They stay in step only if all leave at one line."""
+        """Returns whether the ranks that share this rank's layers all failed at the same line of the same work.
+
+        Tensor-, context- and expert-parallel ranks communicate inside every layer, so only then are they still in step.
+        """
         size = math.lcm(self._mesh.sequence.size, self._mesh.ep)
         if size == 1:
             return True
         assert dist.group.WORLD is not None
-        store, lines = dist.group.WORLD.get_group_store(), [line for _, line in traceback.walk_tb(error.__traceback__)]
+        store = dist.group.WORLD.get_group_store()
+        lines = [line for _, line in traceback.walk_tb(error.__traceback__)]
         key = f"megatron_pp/failed/{self._mesh.rank // size}/{derive_seed(repr(work), *lines)}"
-        complete, deadline = -(-store.add(key, 1) // size) * size, time.monotonic() + MEETING_SECONDS
+        # The key may have counted earlier failures, so all peers have come when it reaches the next multiple of `size`.
+        complete = math.ceil(store.add(key, 1) / size) * size
+        deadline = time.monotonic() + MEETING_SECONDS
         while store.add(key, 0) < complete:
             if time.monotonic() > deadline:
                 return False

@@ -1,17 +1,17 @@
-"""Runs this rank's part of a schedule, and moves the residual stream and its gradient between stages.
+"""Pipeline parallelism: runs this rank's program, and sends hidden states and their gradients between stages.
 
-PyTorch's own runner would keep a receive buffer and a sent tensor for every micro-batch until the step ends, so
-that memory grows with the batch. This one keeps only those in flight.
+PyTorch's own runner would keep a receive buffer and a sent tensor for every micro-batch until the step ends, so that
+memory grows with the batch. This one keeps only those in flight.
 
-The stages below the lowest trained weight keep their backward actions in the program, but those compute nothing, and
-no gradient is sent to them.
+The stages below the lowest trained weight keep their backward actions in the program, but those compute nothing, and no
+gradient is sent to them.
 """
 
 import contextlib
 import functools
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import torch
 import torch.distributed as dist
@@ -37,25 +37,39 @@ from megatron_pp.utils.liveness import note_progress
 SENDS_IN_FLIGHT = 3
 
 StageStep = Callable[[int, int, Tensor | None], Tensor]
-"""(stage, micro-batch, residual stream or None on the first stage) -> that stream, or a scalar on the last."""
+"""A function that runs a stage's forward.
+
+It takes the stage, the micro-batch's index and the hidden states, which are None on the first stage. It returns the new
+hidden states, or a scalar on the last stage.
+"""
 
 
 class Pipeline:
-    """Only the residual stream travels. Every rank has the batch, so stages look the rest up by number."""
+    """The pipeline runner of one rank.
+
+    Only hidden states are sent. Every rank has the batch, so a stage looks everything else up by the micro-batch's
+    index.
+    """
 
     def __init__(self, layout: Layout, mesh: Mesh) -> None:
-        self.layout, self._mesh, self.queue = layout, mesh, WeightQueue()
+        self.layout = layout
+        self._mesh = mesh
+        self.queue = WeightQueue()
         self.failure = PassFailure(mesh, self._explained)
         self.stopwatch: Stopwatch[Sequence[Action]] | None = None
-        """While set, it times every action or pair."""
-        self._strands = OverlapThreads(mesh.device)
+        """While this is set, it times every action. Two overlapped actions are timed as one."""
+        self._overlap_threads = OverlapThreads(mesh.device)
         self.current_stage: int | None = None
         self._programs: dict[tuple[int, bool], Program] = {}
-        self._with_visits: dict[tuple[int, bool, HeadUse], Program] = {}
-        self._lowest_trained_layer, self._first_backward_stage = -1, 0
+        self._programs_with_layer_steps: dict[tuple[int, bool, HeadUse], Program] = {}
+        self._lowest_trained_layer = -1
+        self._first_backward_stage = 0
 
     def end_backward_at(self, lowest_trained_layer: int) -> None:
-        """Call this before the first pass. The layout cannot tell, as adapters over one base share it."""
+        """Makes backwards stop at the lowest trained layer. Call it before the first pass.
+
+        The layout cannot know that layer, since adapters over one base share a layout.
+        """
         self._lowest_trained_layer = lowest_trained_layer
         self._first_backward_stage = sum(
             sublayers.stop <= 2 * lowest_trained_layer for sublayers in self.layout.sublayers[:-1]
@@ -63,6 +77,7 @@ class Pipeline:
 
     @contextlib.contextmanager
     def explaining_out_of_memory(self) -> Iterator[None]:
+        """Turns an OOM error in the body into one that names the stage and gives advice."""
         try:
             yield
         except RuntimeError as error:
@@ -75,21 +90,27 @@ class Pipeline:
         return explained(error, self.layout.memory.cfg, self._mesh.rank, stages, self.current_stage)
 
     def program(self, count: int, train: bool, head_use: HeadUse | None = None) -> Program:
-        """Forward, and backward if `train`, over `count` micro-batches. With a `head_use` it has visits and moves."""
+        """Returns this rank's program for `count` micro-batches, with backwards if `train` is set.
+
+        Given a `head_use`, the program also has layer steps with FSDP ops.
+        """
         if (count, train) not in self._programs:
             programs = rank_programs(self.layout.timeline(count, train), self.layout.ranks)
             self._programs[count, train] = programs[self._mesh.pp_rank]
         if head_use is None:
             return self._programs[count, train]
-        if (key := (count, train, head_use)) not in self._with_visits:
-            self._with_visits[key] = self.layout.memory.with_layer_steps(
-                self.program(count, train), self.holding, train, head_use, self._lowest_trained_layer
+        if (key := (count, train, head_use)) not in self._programs_with_layer_steps:
+            self._programs_with_layer_steps[key] = self.layout.memory.with_layer_steps(
+                self.program(count, train), self.reshard_policy, train, head_use, self._lowest_trained_layer
             )
-        return self._with_visits[key]
+        return self._programs_with_layer_steps[key]
 
     @functools.cached_property
-    def holding(self) -> ReshardPolicy:
-        """Chosen once, for the batch that the stages were cut for, so that all ranks of a stage choose alike."""
+    def reshard_policy(self) -> ReshardPolicy:
+        """Returns this rank's reshard policy.
+
+        It is chosen once, for the batch that the stages were planned for, so that all ranks of a stage choose alike.
+        """
         memory = self.layout.memory
         count = self.layout.runnable_micro_batches(memory.workload.micro_batches)
         return choose_reshard_policy(memory, self._mesh.pp_rank, lambda: self.program(count, train=True))
@@ -98,47 +119,62 @@ class Pipeline:
         self,
         program: Program,
         step: StageStep,
-        new_stream: Callable[[], Tensor],
+        new_hidden_states: Callable[[], Tensor],
         fsdp_executor: FSDPExecutor | None,
         train: bool,
     ) -> None:
-        """A program with visits needs a `fsdp_executor`."""
-        work = _Work(
-            self.layout.ranks, self._first_backward_stage, self._mesh, self.queue, step, self._strands, fsdp_executor
+        """Runs a program. One with layer steps needs an `fsdp_executor`.
+
+        `new_hidden_states` allocates a tensor of the shape that stages send to each other.
+        """
+        work = _PassState(
+            self.layout.ranks,
+            self._first_backward_stage,
+            self._mesh,
+            self.queue,
+            step,
+            self._overlap_threads,
+            fsdp_executor,
         )
         steps = deque(each for each in program if not isinstance(each, Send | Receive) or work.is_wanted(each.message))
         with torch.set_grad_enabled(train):
             while steps:
                 if isinstance(action := steps.popleft(), Receive):
-                    work.receive(action, new_stream())
+                    work.receive(action, new_hidden_states())
                     continue
                 if isinstance(action, Send):
                     work.send(action)
                     continue
                 assert isinstance(action, Action)
-                turn = [action, cast(Action, steps.popleft())] if isinstance(action, Overlapped) else [action]
+                actions = [action, cast(Action, steps.popleft())] if isinstance(action, Overlapped) else [action]
                 while fsdp_executor and steps and isinstance(steps[0], LayerStep):
                     fsdp_executor.expect(cast(LayerStep, steps.popleft()))
-                work.wait_for_inputs(turn)
+                work.wait_for_inputs(actions)
                 if not self.failure.has_stopped:
                     self.current_stage = action.stage
-                    timed = self.stopwatch.timing(turn) if self.stopwatch else contextlib.nullcontext()
-                    name = " with ".join(f"{each.kind} stage {each.stage}" for each in turn)
-                    with self.failure.stopping_at_one(action), torch.profiler.record_function(name), timed:
-                        work.perform(turn)
+                    timed = self.stopwatch.timing(actions) if self.stopwatch else contextlib.nullcontext()
+                    name = " with ".join(f"{each.kind} stage {each.stage}" for each in actions)
+                    with self.failure.stopping_on_error(action), torch.profiler.record_function(name), timed:
+                        work.perform(actions)
                     note_progress(self._mesh.device)
                 if self.failure.has_stopped:
-                    for each in turn:
-                        work.pass_over(each, new_stream)
+                    for each in actions:
+                        work.skip(each, new_hidden_states)
                     if fsdp_executor:
-                        fsdp_executor.pass_over()
+                        fsdp_executor.finish_after_failure()
         work.finish_sends(keep=0)
-        if not self.failure.has_stopped:  # else it says where memory ran out
+        if not self.failure.has_stopped:  # after a failure, the OOM message still needs it
             self.current_stage = None
 
 
-class _Work:
-    """What one pass has under way."""
+class _SendInFlight(NamedTuple):
+    work: Any
+    tensor: Tensor
+    """The tensor is held here so that its memory is not reused before the send has ended."""
+
+
+class _PassState:
+    """The state of one pass on this rank: its messages in flight, its autograd graphs and its deferred work."""
 
     def __init__(
         self,
@@ -147,23 +183,29 @@ class _Work:
         mesh: Mesh,
         queue: WeightQueue,
         step: StageStep,
-        strands: OverlapThreads,
+        overlap_threads: OverlapThreads,
         fsdp_executor: FSDPExecutor | None,
     ) -> None:
-        self._strands, self._fsdp_executor, self._first_backward_stage = strands, fsdp_executor, first_backward_stage
-        self._ranks, self._mesh, self._queue, self._step = stage_ranks, mesh, queue, step
+        self._ranks = stage_ranks
+        self._first_backward_stage = first_backward_stage
+        self._mesh = mesh
+        self._queue = queue
+        self._step = step
+        self._overlap_threads = overlap_threads
+        self._fsdp_executor = fsdp_executor
         self._tensors: dict[Message | None, Tensor] = {}
-        """Those that wait to be sent or used."""
+        """The tensors that wait to be sent, or to be used by an action."""
         self._receives: dict[Message | None, Any] = {}
-        self._sends: deque[tuple[Any, Tensor]] = deque()
+        self._sends: deque[_SendInFlight] = deque()
         self._graphs: dict[tuple[int, int], tuple[Tensor | None, GradientEdge]] = {}
         self._weight_jobs: dict[tuple[int, int], deque[Job]] = {}
 
     def is_wanted(self, message: Message | None) -> bool:
-        """Whether its stage exists, and will use it."""
+        """Returns whether the message's stage exists and will use it."""
         if message is None:
             return False
-        return (0 if message.is_forward else self._first_backward_stage) <= message.to_stage < len(self._ranks)
+        lowest_stage = 0 if message.is_forward else self._first_backward_stage
+        return lowest_stage <= message.to_stage < len(self._ranks)
 
     def receive(self, receive: Receive, buffer: Tensor) -> None:
         self._tensors[receive.message] = buffer
@@ -171,28 +213,33 @@ class _Work:
 
     def send(self, send: Send) -> None:
         tensor = self._tensors.pop(send.message)
-        self._sends.append((dist.isend(tensor, group=self._mesh.pp_group, group_dst=send.to_rank), tensor))
+        work = dist.isend(tensor, group=self._mesh.pp_group, group_dst=send.to_rank)
+        self._sends.append(_SendInFlight(work, tensor))
 
-    def wait_for_inputs(self, turn: Sequence[Action]) -> None:
-        for action in turn:
+    def wait_for_inputs(self, actions: Sequence[Action]) -> None:
+        for action in actions:
             if action.need in self._receives:
                 self._receives.pop(action.need).wait()
         self.finish_sends(keep=SENDS_IN_FLIGHT - 1)
 
     def finish_sends(self, keep: int) -> None:
+        """Waits for the oldest sends until at most `keep` are in flight."""
         while len(self._sends) > keep:
-            self._sends.popleft()[0].wait()
+            self._sends.popleft().work.wait()
 
-    def perform(self, turn: Sequence[Action]) -> None:
-        """One action, or a pair."""
-        if len(turn) == 1:
-            self._perform(turn[0], None)
+    def perform(self, actions: Sequence[Action]) -> None:
+        """Runs one action, or an overlapped forward and backward."""
+        if len(actions) == 1:
+            self._perform(actions[0], None)
         else:
-            forward, backward = turn if turn[0].kind == "F" else turn[::-1]
-            self._strands.run(functools.partial(self._perform, forward), functools.partial(self._perform, backward))
+            forward, backward = actions if actions[0].kind == "F" else actions[::-1]
+            self._overlap_threads.run(
+                functools.partial(self._perform, forward), functools.partial(self._perform, backward)
+            )
 
     def _perform(self, action: Action, hand_over: HandOver | None) -> None:
         def other_work(may_be_another_pass: bool) -> None:
+            """Computes something else before this action waits for a collective."""
             if action.kind == "B":
                 self._queue.fill_a_wait()
             if hand_over and may_be_another_pass:
@@ -207,13 +254,13 @@ class _Work:
             with before_each_wait(other_work):
                 self._keep(action.result, self._forward(action) if action.kind == "F" else self._backward(action))
 
-    def pass_over(self, action: Action, new_stream: Callable[[], Tensor]) -> None:
-        """After a failure: frees what was under way, and gives whoever waits for this action zeros."""
+    def skip(self, action: Action, new_hidden_states: Callable[[], Tensor]) -> None:
+        """Skips an action after a failure. It frees what was in flight, and gives zeros to the stage that waits."""
         self._graphs.clear()
         self._weight_jobs.clear()
         self._tensors.pop(action.need, None)
         if action.kind != "W":
-            self._keep(action.result, new_stream().zero_())
+            self._keep(action.result, new_hidden_states().zero_())
 
     def _forward(self, action: Action) -> Tensor:
         x = self._tensors.pop(action.need, None)
@@ -230,18 +277,20 @@ class _Work:
         key = action.stage, action.micro_batch
         x, output = self._graphs.pop(key)
         grad = self._tensors.pop(action.need, None)
-        has_waits = self._mesh.sequence.size > 1 or self._mesh.ep > 1
+        has_collectives = self._mesh.sequence.size > 1 or self._mesh.ep > 1
         with contextlib.ExitStack() as stack:
             if action.kind == "I":
                 self._weight_jobs[key] = stack.enter_context(self._queue.collecting())
-            elif has_waits:
+            elif has_collectives:
                 stack.enter_context(self._queue.keeping_a_backlog())
-            if has_waits:  # autograd's own thread for a GPU would not know what fills them
+            # Autograd's own thread for a GPU would not know what to compute during the waits for collectives.
+            if has_collectives:
                 stack.enter_context(torch.autograd.set_multithreading_enabled(False))
             torch.autograd.backward([output], [torch.ones((), device=self._mesh.device) if grad is None else grad])
         return None if x is None else x.grad
 
     def _keep(self, message: Message | None, tensor: Tensor | None) -> None:
+        """Keeps an action's result until it is sent or used, unless no stage wants it."""
         if self.is_wanted(message):
             assert tensor is not None
             self._tensors[message] = tensor.contiguous()

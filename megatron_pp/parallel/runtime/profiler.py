@@ -1,4 +1,4 @@
-"""Records a step: a PyTorch profiler trace for each pipeline rank, and the pipeline's measured timeline."""
+"""Profiles a step: a PyTorch profiler trace for each pipeline rank, and a picture of the pipeline's timeline."""
 
 import contextlib
 import logging
@@ -11,12 +11,13 @@ from megatron_pp.device.accelerator import Stopwatch, synchronize
 from megatron_pp.distributed.mesh import Mesh
 from megatron_pp.errors import ConfigError
 from megatron_pp.parallel.runtime.pipeline_parallel import Pipeline
-from megatron_pp.parallel.schedule.pipeline_schedules import Action, Span, Timeline, duration, idle_share, turns
+from megatron_pp.parallel.schedule.pipeline_schedules import Action, Span, Timeline, duration, idle_share, span_groups
 from megatron_pp.storage.faults import is_transient
 from megatron_pp.storage.retry import retried
 from megatron_pp.utils import torch_internals
 
-# Pictures of a pipeline's timeline, one row a rank: as SVG, and as text.
+logger = logging.getLogger(__name__)
+
 
 _KINDS = {
     "F": ("forward", "#8ab4f8"),
@@ -27,76 +28,9 @@ _KINDS = {
 _WIDTH, _ROW, _LEFT, _TOP = 1200, 34, 130, 56
 
 
-def as_svg(timeline: Timeline, title: str) -> str:
-    """Times are seconds. A box shows its stage and micro-batch. Those of a pair lie one above the other."""
-    zero, total = min(row[0].start for row in timeline), duration(timeline)
-    shapes = [f'<text x="8" y="20">{title}: {total:.3g} s, {idle_share(timeline):.1%} idle</text>']
-    for index, (name, colour) in enumerate(_KINDS.values()):
-        x: float = _LEFT + 140 * index
-        shapes.append(f'<rect x="{x}" y="32" width="12" height="12" fill="{colour}"/>')
-        shapes.append(f'<text x="{x + 18}" y="43">{name}</text>')
-    for rank, row in enumerate(timeline):
-        y, busy = _TOP + rank * _ROW, sum(span.end - span.start for span in row)
-        shapes.append(f'<text x="8" y="{y + 19}">rank {rank}, {1 - busy / total:.0%} idle</text>')
-        for turn in turns(row):
-            seconds, height = turn[-1].end - turn[0].start, (_ROW - 4) // len(turn)
-            x, width = _LEFT + _WIDTH * (turn[0].start - zero) / total, _WIDTH * seconds / total
-            for index, ((kind, stage, micro_batch), _, _) in enumerate(turn):
-                (name, colour), top = _KINDS[kind], y + index * height
-                shapes.append(
-                    f'<rect x="{x:.1f}" y="{top}" width="{width:.1f}" height="{height}" fill="{colour}" stroke="white">'
-                    f"<title>{name}, stage {stage}, micro-batch {micro_batch}: {1000 * seconds:.1f} ms</title></rect>"
-                )
-                if width > 28:
-                    shapes.append(f'<text x="{x + 3:.1f}" y="{top + height // 2 + 4}">{stage}:{micro_batch}</text>')
-    size = f'width="{_LEFT + _WIDTH + 10}" height="{_TOP + len(timeline) * _ROW + 6}"'
-    header = f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif" font-size="12">'
-    return "\n".join([header, f'<rect {size} fill="white"/>', *shapes, "</svg>\n"])
-
-
-def as_text(timeline: Timeline, columns: int) -> list[str]:
-    """Capitals for even micro-batches, small letters for odd ones, and dots for idle time."""
-    zero, step = min(row[0].start for row in timeline), duration(timeline) / columns
-    lines = []
-    for rank, row in enumerate(timeline):
-        cells = ["."] * columns
-        for (kind, _, micro_batch), start, end in row:
-            for column in range(round((start - zero) / step), round((end - zero) / step)):
-                cells[column] = kind.lower() if micro_batch % 2 else kind
-        lines.append(f"rank {rank:<3}{''.join(cells)}")
-    return lines
-
-
-logger = logging.getLogger(__name__)
-
-
-@contextlib.contextmanager
-def measuring_timeline(pipeline: Pipeline, mesh: Mesh) -> Iterator[list[list[Span]]]:
-    """The list is filled when the context ends, on rank 0 only, with the first rank of each stage."""
-    timeline: list[list[Span]] = []
-    mesh.sum(torch.zeros(1, device=mesh.device))  # so that all clocks start together
-    synchronize(mesh.device)
-    stopwatch: Stopwatch[Sequence[Action]] = Stopwatch(mesh.device)
-    pipeline.stopwatch = stopwatch
-    try:
-        yield timeline
-    finally:
-        pipeline.stopwatch = None
-    own = [span for lap in stopwatch.laps() for span in _spans(*lap)] if mesh.stage.rank == 0 else []
-    for row in filter(None, mesh.gather_object(own)):
-        # Ranks leave a collective at slightly different times, but none begins before its first input exists.
-        lag = max(0.0, timeline[-1][0].end - row[0].start) if timeline else 0.0
-        timeline.append([Span(action, start + lag, end + lag) for action, start, end in row])
-
-
-def _spans(turn: Sequence[Action], start: float, end: float) -> list[Span]:
-    """Only the whole of a pair is timed, so each of its actions gets half."""
-    middle = (start + end) / 2
-    return [Span(turn[0], start, end)] if len(turn) == 1 else [Span(turn[0], start, middle), Span(turn[1], middle, end)]
-
-
 @contextlib.contextmanager
 def profiling(pipeline: Pipeline, mesh: Mesh, folder: Path) -> Iterator[None]:
+    """Profiles the body, and writes the traces and `timeline.svg` into `folder`. All ranks must call it."""
     profiler = (
         torch_internals.profiler_of_all_threads if mesh.overlaps_forward_with_backward else torch.profiler.profile
     )
@@ -122,3 +56,86 @@ def profiling(pipeline: Pipeline, mesh: Mesh, folder: Path) -> Iterator[None]:
                     advice="fix the folder, or unset trainer_cfg.profile_steps",
                 ) from error
             logger.warning("cannot write %s (%s); training goes on without this profile", folder, error.strerror)
+
+
+@contextlib.contextmanager
+def measuring_timeline(pipeline: Pipeline, mesh: Mesh) -> Iterator[list[list[Span]]]:
+    """Times the pipeline's actions in the body, and gives a list for the timeline.
+
+    The list is filled when the body ends, on rank 0 only. It has a row for the first rank of each stage.
+    """
+    timeline: list[list[Span]] = []
+    mesh.sum(torch.zeros(1, device=mesh.device))  # so that all clocks start together
+    synchronize(mesh.device)
+    stopwatch: Stopwatch[Sequence[Action]] = Stopwatch(mesh.device)
+    pipeline.stopwatch = stopwatch
+    try:
+        yield timeline
+    finally:
+        pipeline.stopwatch = None
+    own = [span for lap in stopwatch.laps() for span in _spans(*lap)] if mesh.stage.rank == 0 else []
+    for row in filter(None, mesh.gather_object(own)):
+        # Ranks leave a collective at slightly different times, but none begins before its first input exists.
+        lag = max(0.0, timeline[-1][0].end - row[0].start) if timeline else 0.0
+        timeline.append([Span(action, start + lag, end + lag) for action, start, end in row])
+
+
+def _spans(group: Sequence[Action], start: float, end: float) -> list[Span]:
+    """Returns the spans of one timing. Two overlapped actions are timed together, so each gets half of the time."""
+    if len(group) == 1:
+        return [Span(group[0], start, end)]
+    middle = (start + end) / 2
+    return [Span(group[0], start, middle), Span(group[1], middle, end)]
+
+
+def as_svg(timeline: Timeline, title: str) -> str:
+    """Draws a timeline, whose times are in seconds, with one row for each rank.
+
+    Each box shows its stage and micro-batch. The boxes of an overlapped forward and backward lie one above the other.
+    """
+    zero = min(row[0].start for row in timeline)
+    total = duration(timeline)
+    shapes = [f'<text x="8" y="20">{title}: {total:.3g} s, {idle_share(timeline):.1%} idle</text>']
+    for index, (name, colour) in enumerate(_KINDS.values()):
+        x: float = _LEFT + 140 * index
+        shapes.append(f'<rect x="{x}" y="32" width="12" height="12" fill="{colour}"/>')
+        shapes.append(f'<text x="{x + 18}" y="43">{name}</text>')
+    for rank, row in enumerate(timeline):
+        y = _TOP + rank * _ROW
+        busy = sum(span.end - span.start for span in row)
+        shapes.append(f'<text x="8" y="{y + 19}">rank {rank}, {1 - busy / total:.0%} idle</text>')
+        for group in span_groups(row):
+            seconds = group[-1].end - group[0].start
+            x = _LEFT + _WIDTH * (group[0].start - zero) / total
+            width = _WIDTH * seconds / total
+            height = (_ROW - 4) // len(group)
+            for index, span in enumerate(group):
+                kind, stage, micro_batch = span.action
+                name, colour = _KINDS[kind]
+                top = y + index * height
+                shapes.append(
+                    f'<rect x="{x:.1f}" y="{top}" width="{width:.1f}" height="{height}" fill="{colour}" stroke="white">'
+                    f"<title>{name}, stage {stage}, micro-batch {micro_batch}: {1000 * seconds:.1f} ms</title></rect>"
+                )
+                if width > 28:
+                    shapes.append(f'<text x="{x + 3:.1f}" y="{top + height // 2 + 4}">{stage}:{micro_batch}</text>')
+    size = f'width="{_LEFT + _WIDTH + 10}" height="{_TOP + len(timeline) * _ROW + 6}"'
+    header = f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif" font-size="12">'
+    return "\n".join([header, f'<rect {size} fill="white"/>', *shapes, "</svg>\n"])
+
+
+def as_text(timeline: Timeline, columns: int) -> list[str]:
+    """Draws a timeline as one line for each rank.
+
+    Actions on even micro-batches are capital letters, those on odd ones are small letters, and idle time is dots.
+    """
+    zero = min(row[0].start for row in timeline)
+    step = duration(timeline) / columns
+    lines = []
+    for rank, row in enumerate(timeline):
+        cells = ["."] * columns
+        for action, start, end in row:
+            for column in range(round((start - zero) / step), round((end - zero) / step)):
+                cells[column] = action.kind.lower() if action.micro_batch % 2 else action.kind
+        lines.append(f"rank {rank:<3}{''.join(cells)}")
+    return lines

@@ -1,4 +1,4 @@
-"""This rank's part of a model: its stages, cut from the whole on the meta device, and the memory behind them."""
+"""This rank's part of a model: its pipeline stages, sharded on the meta device and then given memory in buckets."""
 
 import functools
 import itertools
@@ -29,6 +29,8 @@ from megatron_pp.parallel.zero.state_chunks import WEIGHTS, shard_chunks
 
 
 class RankModel:
+    """The stages that this rank runs, with their parameters, buffers and buckets."""
+
     def __init__(
         self,
         outline: Outline,
@@ -39,8 +41,10 @@ class RankModel:
         base_model: "RankModel | None",
         bucket_kind: BucketKind,
     ) -> None:
-        """With a `base_model`, the frozen base is that model's own tensors. New weights start as zeros."""
-        self.outline, self.layout, cfg = outline, layout, outline.cfg
+        """Builds the stages, whose new weights start as zeros. With a `base_model`, they share its frozen tensors."""
+        cfg = outline.cfg
+        self.outline = outline
+        self.layout = layout
         self.kernels = kernels
         """The kernels that the layers and the optimizer use, by operation."""
         self.decoders = build_stages(outline, layout, mesh.pp_rank)
@@ -54,7 +58,7 @@ class RankModel:
                 decoder.head.spare_rows = spare_rows(len(decoder.head.weight))
         names = set(self._named_parameters())
         self.own_names = names & outline.adapter_shapes.keys() if cfg.lora else names
-        """With LoRA, the names of the adapter's parameters. Without, all."""
+        """The names of the adapter's parameters with LoRA, and of all parameters without it."""
         self.base_names = names - self.own_names
         self.names_without_adapters = names & outline.base_shapes.keys()
         self.stages = {
@@ -84,7 +88,8 @@ class RankModel:
         homes = {slot.parameter: (bucket, slot.name) for bucket in self.buckets for slot in bucket.slots}
 
         def held(parameter: nn.Parameter) -> Held:
-            shard, (bucket, name) = shard_of(parameter, self.shards), homes[parameter]
+            shard = shard_of(parameter, self.shards)
+            bucket, name = homes[parameter]
             if not isinstance(bucket, ShardedBucket):
                 return Held(shard.shape, shard.locate(parameter))
             chunks = shard_chunks(WEIGHTS, bucket, bucket.own_weights)
@@ -96,7 +101,10 @@ class RankModel:
                 copy_constructed_values(decoder, functools.partial(build_layer, cfg), seed, held, names)
 
     def whole_parameters(self, names: Collection[str]) -> Iterator[tuple[str, nn.Parameter]]:
-        """These, with their values. Sharded weights are gathered a unit at a time, so all replicas must take them."""
+        """Yields the named parameters with their values.
+
+        Under FSDP they are all-gathered one unit at a time, so all replicas must iterate to the end.
+        """
         homes = {slot.parameter: bucket for bucket in self.buckets for slot in bucket.slots}
         wanted = [(name, homes[parameter]) for name, parameter in self.parameters.items() if name in names]
         for _, of_unit in itertools.groupby(wanted, key=lambda pair: pair[1].unit):
@@ -106,7 +114,10 @@ class RankModel:
                 yield name, values[bucket][name]
 
     def require_same_trained_weights(self) -> None:
-        """Buckets and optimizer state were laid out for the weights that trained when the model was built."""
+        """Raises if a parameter's `requires_grad` has changed.
+
+        Buckets and optimizer state were laid out for the value that it had when the model was built.
+        """
         for bucket in self.buckets:
             for slot in bucket.slots:
                 if slot.parameter.requires_grad != bucket.is_trained:
@@ -145,6 +156,7 @@ class RankModel:
 
     @torch.no_grad()
     def _copy_from(self, base_model: "RankModel") -> None:
+        """Copies the base model's buffers, and those of its weights that the adapter trains in full."""
         slots = {slot.name: (bucket, slot) for bucket in self.unshared_buckets for slot in bucket.slots}
         for name, values in base_model.whole_parameters(self.own_names & self.names_without_adapters):
             bucket, slot = slots[name]

@@ -1,4 +1,4 @@
-"""`offload=activations`: what a layer saves for its backward waits in host memory."""
+"""Activation offloading (`offload=activations`): what a layer saves for its backward waits in host memory."""
 
 import contextlib
 import functools
@@ -15,14 +15,14 @@ _SMALLEST_BYTES = 256  # below this, a tensor is a setting or a scalar
 
 
 class _Storage:
-    """The memory behind one or more saved tensors, as bytes. It moves whole, so that views stay views."""
+    """The memory behind one or more saved tensors, as bytes. It is copied in one piece, so that views stay views."""
 
     def __init__(self, tensor: Tensor) -> None:
         self.bytes = tensor.new_empty(0, dtype=torch.uint8).set_(tensor.untyped_storage())
 
 
 class _Saved(NamedTuple):
-    """What autograd holds in place of a tensor."""
+    """The record that autograd keeps in place of a saved tensor, and from which `_load` rebuilds it."""
 
     storage: _Storage
     dtype: torch.dtype
@@ -32,21 +32,33 @@ class _Saved(NamedTuple):
 
 
 class OffloadedActivations:
-    """A key names one forward of one layer. It is saved, offloaded, dropped, fetched and restored, in that order."""
+    """The activations of a pass that are on the host, or on their way there or back.
+
+    A key names one forward of one layer. For each key, call `saving`, `offload`, `drop`, `fetch` and `restore`, in that
+    order.
+    """
 
     def __init__(self, device: torch.device) -> None:
-        self._device, self._to_host, self._to_device = device, CopyLane(device), CopyLane(device)
+        self._device = device
+        self._to_host = CopyLane(device)
+        self._to_device = CopyLane(device)
         self._storages: dict[Hashable, list[_Storage]] = {}
-        self._moving: dict[Hashable, tuple[Copies, list[Tensor]]] = {}
+        self._in_flight: dict[Hashable, tuple[Copies, list[Tensor]]] = {}
 
     @contextlib.contextmanager
     def saving(self, key: Hashable, layer: nn.Module, hidden: Tensor, pack: Any) -> Iterator[None]:
-        """Around the layer's forward. What others hold anyway stays: weights, the pack, and a stage's input."""
+        """Records the tensors that autograd saves while the body runs the layer's forward.
+
+        Tensors that stay on the device anyway are left out: the weights, the pack, and the stage's input.
+        """
         storages: dict[int, _Storage] = {}
-        shared = [*_tensors_in(pack), *[hidden] * hidden.is_leaf]
+        shared = list(_tensors_in(pack))
+        if hidden.is_leaf:  # it is the stage's input
+            shared.append(hidden)
 
         @functools.cache
-        def staying() -> set[int]:  # not sooner, as the layer's weights may still be on their way
+        def staying() -> set[int]:
+            """Returns the addresses that are not offloaded. It runs late, once the layer's weights have arrived."""
             converted = (each.converted for each in layer.modules() if isinstance(each, Projection))
             tensors = (*shared, *layer.parameters(), *layer.buffers(), *_tensors_in(tuple(converted)))
             return {tensor.untyped_storage().data_ptr() for tensor in tensors}
@@ -64,39 +76,42 @@ class OffloadedActivations:
             with torch.autograd.graph.saved_tensors_hooks(torch.compiler.disable(save), _load):
                 yield
             self._storages[key] = list(storages.values())
-        finally:  # autograd keeps `save`, and with it these
+        finally:  # autograd keeps `save` alive, which would keep these tensors alive too
             storages.clear()
             shared.clear()
 
     def offload(self, key: Hashable) -> None:
+        """Starts to copy the activations to the host."""
         targets = [host_buffer(len(storage.bytes), torch.uint8, self._device) for storage in self._storages[key]]
         self._start(key, self._to_host, targets)
 
     def drop(self, key: Hashable) -> None:
+        """Waits for the copy to the host, and frees the activations on the device."""
         self._finish(key)
 
     def fetch(self, key: Hashable) -> None:
+        """Starts to copy the activations back to the device."""
         targets = [torch.empty_like(storage.bytes, device=self._device) for storage in self._storages[key]]
         self._start(key, self._to_device, targets)
 
     def restore(self, key: Hashable) -> None:
-        """From here autograd alone holds them, and frees each as the backward is done with it."""
+        """Waits for the copy to the device. Then only autograd holds the tensors, and frees each after its use."""
         self._finish(key)
         del self._storages[key]
 
     def forget(self) -> None:
-        """After a failure."""
-        for copies, _ in self._moving.values():
+        """Waits for any copies in flight and discards all activations, such as those left by a failed pass."""
+        for copies, _ in self._in_flight.values():
             copies.finish()
-        self._moving.clear()
+        self._in_flight.clear()
         self._storages.clear()
 
     def _start(self, key: Hashable, lane: CopyLane, targets: list[Tensor]) -> None:
         sources = [storage.bytes for storage in self._storages[key]]
-        self._moving[key] = lane.start(list(zip(targets, sources, strict=True))), targets
+        self._in_flight[key] = lane.start(list(zip(targets, sources, strict=True))), targets
 
     def _finish(self, key: Hashable) -> None:
-        copies, targets = self._moving.pop(key)
+        copies, targets = self._in_flight.pop(key)
         copies.finish()
         for storage, target in zip(self._storages[key], targets, strict=True):
             storage.bytes = target
@@ -106,11 +121,14 @@ def _load(saved: _Saved | Tensor) -> Tensor:
     if isinstance(saved, Tensor):
         return saved
     memory = saved.storage.bytes
-    return memory.new_empty(0, dtype=saved.dtype).set_(memory.untyped_storage(), *saved[2:])
+    return memory.new_empty(0, dtype=saved.dtype).set_(
+        memory.untyped_storage(), saved.offset, saved.shape, saved.stride
+    )
 
 
 def _tensors_in(value: object) -> Iterator[Tensor]:
     if isinstance(value, Tensor):
         yield value
-    for item in value if isinstance(value, tuple) else ():
-        yield from _tensors_in(item)
+    elif isinstance(value, tuple):
+        for item in value:
+            yield from _tensors_in(item)

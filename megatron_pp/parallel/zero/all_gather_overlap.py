@@ -1,6 +1,7 @@
-"""Readies each layer's weights just before its forward, so that the later layers' can still be on their way.
+"""Overlaps the all-gather of updated weights with the next forward, as Megatron's `--overlap-param-gather` does.
 
-After an update, the other ranks' shards of a weight must arrive. Then its FP8 copy, if it has one, is made anew.
+After an optimizer step, the other ranks' shards of each weight must arrive. Each layer waits for its own weights just
+before its forward, while those of later layers are still in flight. It then casts them to FP8 again, if it uses FP8.
 """
 
 import atexit
@@ -16,11 +17,14 @@ from megatron_pp.parallel.zero.buckets import Bucket, finish_gathers
 
 
 class ReadyWeights:
-    """The copies are kept by the weights' buckets, so adapters over one base share them."""
+    """Forward pre-hooks that wait for each layer's weights, and hand the layer their FP8 copies.
+
+    The FP8 copies belong to the weights' buckets, so adapters over one base share them.
+    """
 
     def __init__(self, stages: Iterable[Decoder], buckets: Sequence[Bucket]) -> None:
-        homes = {slot.parameter: bucket for bucket in buckets for slot in bucket.slots}
-        self._units: dict[nn.Module, _Unit] = {}
+        bucket_of = {slot.parameter: bucket for bucket in buckets for slot in bucket.slots}
+        self._groups: dict[nn.Module, _WeightGroup] = {}
         for stage in stages:
             parts: dict[nn.Module, list[nn.Module]] = {layer: [layer] for layer in stage.layers.values()}
             if stage.is_first:
@@ -28,30 +32,33 @@ class ReadyWeights:
             if stage.is_last:  # the fused loss reads the head without calling it
                 parts[stage.final_norm] = [child for child in stage.children() if child is not stage.layers]
             for first, modules in parts.items():
-                self._units[first] = _Unit(modules, homes)
-                first.register_forward_pre_hook(self._units[first].ready)
-        # A rank that left early would cut its peers' gathers off. The last handler in runs first, so before shutdown.
+                self._groups[first] = _WeightGroup(modules, bucket_of)
+                first.register_forward_pre_hook(self._groups[first].ready)
+        # A rank that exited early would cut off its peers' all-gathers. Exit handlers run in reverse order, so this one
+        # runs before the process groups shut down.
         atexit.register(weakref.finalize(self, _finish_quietly, list(buckets)))
 
     def ready(self, layer: nn.Module) -> None:
-        """For a layer that is about to run without its hooks."""
-        self._units[layer].ready()
+        """Does the hook's work for a layer that is about to run without its hooks."""
+        self._groups[layer].ready()
 
     @contextlib.contextmanager
     def in_use(self) -> Iterator[None]:
-        """Layers hold the copies only during a pass, so that an update or an offload frees them."""
+        """Wraps a pass. Afterwards the layers let go of their FP8 copies, so that an update or offload frees them."""
         try:
             yield
         finally:
-            for unit in self._units.values():
-                unit.release()
+            for group in self._groups.values():
+                group.drop_fp8_copies()
 
 
-class _Unit:
-    def __init__(self, modules: list[nn.Module], homes: dict[nn.Parameter, Bucket]) -> None:
-        self._buckets = list(dict.fromkeys(homes[each] for module in modules for each in module.parameters()))
+class _WeightGroup:
+    """The weights that one hook waits for: those of a layer, of the embedding, or of all that follows the layers."""
+
+    def __init__(self, modules: list[nn.Module], bucket_of: dict[nn.Parameter, Bucket]) -> None:
+        self._buckets = list(dict.fromkeys(bucket_of[each] for module in modules for each in module.parameters()))
         self._linears = [
-            (linear, homes[linear.weight])
+            (linear, bucket_of[linear.weight])
             for module in modules
             for linear in module.modules()
             if isinstance(linear, Projection)
@@ -63,7 +70,7 @@ class _Unit:
             if convert := linear.matmuls.convert:  # read each time, since loading a checkpoint may change the recipe
                 linear.converted = bucket.converted(linear.weight, convert)
 
-    def release(self) -> None:
+    def drop_fp8_copies(self) -> None:
         for linear, _ in self._linears:
             linear.converted = ()
 

@@ -1,4 +1,8 @@
-"""Flat buffers that hold a rank's weights and gradients, cut into one shard for each rank with the same weights."""
+"""Buckets: flat buffers for a rank's weights and gradients, which ZeRO divides into one shard for each replica.
+
+The replicas of a weight are the ranks that compute with the same values of it. Each updates only its own shard of the
+bucket, and the new weights are then all-gathered.
+"""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -22,6 +26,8 @@ Convert = Callable[[Tensor], tuple[Tensor, ...]]
 
 
 class Slot(NamedTuple):
+    """The place of one parameter in a bucket."""
+
     name: str
     parameter: nn.Parameter
     start: int
@@ -29,6 +35,7 @@ class Slot(NamedTuple):
     declaration: Declaration
 
     def view(self, flat: Tensor) -> Tensor:
+        """Returns the parameter's part of a flat tensor that is laid out like the bucket."""
         return flat[self.start : self.start + self.parameter.numel()].view(self.parameter.shape)
 
 
@@ -41,7 +48,10 @@ class Piece(NamedTuple):
 
 
 class Bucket:
-    """Gives memory to parameters on the meta device. They are all trained or all frozen, and all split alike."""
+    """One flat buffer of weights, and one of their gradients. It gives memory to parameters on the meta device.
+
+    Its parameters are all trained or all frozen, and are all sharded alike by tensor or expert parallelism.
+    """
 
     def __init__(
         self, parameters: list[Member], shards: Shards, mesh: Mesh, unit: FSDPUnit | None, tied_rank: int | None = None
@@ -51,14 +61,17 @@ class Bucket:
         self.is_trained = first.requires_grad
         self.is_offloaded = False
         self.unit = unit
-        """The one that all its parameters are in. None under `zero=1`, where a bucket may span layers."""
+        """The FSDP unit of all its parameters. It is None under `zero=1`, where a bucket may span layers."""
         self.checksums: dict[object, int] = {}
-        """Of frozen chunks, kept until the weights are loaded again."""
+        """The cached checksums of frozen chunks, which are valid until the weights are loaded again."""
         self.tied_rank = tied_rank
         """The other pipeline rank that holds this bucket, if it is the tied embedding."""
-        self.replicas, self.copies = mesh.replicas[split], mesh.copies[split]
-        self.is_replica = tied_rank == 0 or self.copies.rank > 0
-        """Whether another rank's copy is the one that is counted and saved."""
+        self.replicas = mesh.replicas[split]
+        """The ranks over which the bucket is sharded."""
+        self.hsdp_replicas = mesh.copies[split]
+        """The ranks that hold the same shard as this one, under `zero_ranks`."""
+        self.is_replica = tied_rank == 0 or self.hsdp_replicas.rank > 0
+        """Whether another rank has the same shard, and is the one that counts and saves it."""
         self.slots: list[Slot] = []
         size = 0
         for name, parameter, declaration in parameters:
@@ -71,47 +84,51 @@ class Bucket:
         self._converted: dict[tuple[nn.Parameter, Convert], tuple[Tensor, ...]] = {}
         self._weights = torch.zeros(self.size, dtype=first.dtype, device=mesh.device)
         self.grads = torch.empty(0)
-        """The fp32 gradients that last for a step. From `zero=2` up, they are only those of this shard."""
+        """The fp32 gradients that accumulate over a step. From `zero=2` up, it holds only this rank's shard."""
         for slot in self.slots:
             torch.utils.swap_tensors(slot.parameter, nn.Parameter(slot.view(self._weights), self.is_trained))
 
     @property
     def weights(self) -> Tensor:
+        """Returns the flat weights, after waiting for any all-gather into them."""
         self.finish_gather()
         return self._weights
 
     @property
     def own_weights_without_waiting(self) -> Tensor:
-        """The same as `own_weights`, but an all-gather of the other shards may go on to overlap the next forward."""
+        """Returns `own_weights`, but lets an all-gather of the other shards go on to overlap the next forward."""
         return self._weights[self.shard]
 
     @property
     def own_weights(self) -> Tensor:
+        """Returns this rank's shard of the weights."""
         return self.weights[self.shard]
 
     @property
     def own_grads(self) -> Tensor:
+        """Returns this rank's shard of the gradients."""
         return self.grads[self.shard] if len(self.grads) == self.size else self.grads
 
     def zero_other_grads(self) -> None:
+        """Zeroes the gradients outside this rank's shard."""
         if len(self.grads) == self.size:
             self.grads[: self.shard.start].zero_()
             self.grads[self.shard.stop :].zero_()
 
     def share_new_weights(self) -> None:
-        """After `own_weights` have changed. It only starts the transfer."""
+        """Starts the all-gather of the weights. Call it after `own_weights` have changed."""
         self._converted.clear()
         if self.replicas.size > 1:
             self._gather = start_gather_into(self.weights, self.own_weights, self.replicas.group)
 
     def finish_gather(self) -> None:
-        """Must come before any use of the parameters, which are views of the weights."""
+        """Waits for the all-gather. Call it before any use of the parameters, which are views of the weights."""
         works, self._gather = self._gather, []
         for work in works:
             work.wait()
 
     def converted(self, parameter: nn.Parameter, convert: Convert) -> tuple[Tensor, ...]:
-        """A parameter's FP8 copies, which are kept until the weights change or move."""
+        """Returns a parameter's FP8 copies, which are cached until the weights change or go to another device."""
         if (parameter, convert) not in self._converted:
             self._converted[parameter, convert] = convert(parameter.detach())
         return self._converted[parameter, convert]
@@ -123,7 +140,7 @@ class Bucket:
             slot.parameter.data = slot.view(self.weights)
 
     def whole_parameters(self) -> dict[str, nn.Parameter]:
-        """With their values. All replicas must call it."""
+        """Returns the parameters by name, with the values of all shards. All replicas must call it."""
         self.finish_gather()
         return {slot.name: slot.parameter for slot in self.slots}
 
@@ -132,15 +149,17 @@ class Bucket:
         slot.view(self.weights).copy_(values)
 
     def pieces(self) -> Iterator[Piece]:
+        """Yields the piece of each parameter that reaches into this rank's shard."""
         for slot in self.slots:
-            low, high = max(slot.start, self.shard.start), min(slot.start + slot.parameter.numel(), self.shard.stop)
+            low = max(slot.start, self.shard.start)
+            high = min(slot.start + slot.parameter.numel(), self.shard.stop)
             if low < high:
                 in_shard = slice(low - self.shard.start, high - self.shard.start)
                 yield Piece(slot, slice(low - slot.start, high - slot.start), in_shard)
 
 
 def gather_weights(buckets: Sequence[Bucket]) -> None:
-    """After the shards have changed: starts to share each with its replicas, in the order in which a forward reads."""
+    """Starts the all-gather of each bucket's updated shards, in the order in which a forward reads them."""
     for bucket in reversed(buckets):
         bucket.share_new_weights()
 
@@ -151,6 +170,7 @@ def finish_gathers(buckets: Iterable[Bucket]) -> None:
 
 
 def refuse_stray_gradient(*_: object) -> None:
+    """Raises the error for a gradient that comes when its bucket cannot take it. It also serves as a hook."""
     raise TrainingError(
         "a weight got a gradient outside its layer's backward, when that cannot be reduced",
         advice="loss_fn must reach the weights only through the logits",
@@ -158,7 +178,10 @@ def refuse_stray_gradient(*_: object) -> None:
 
 
 def _spare_elements(parameter: Tensor, declaration: Declaration) -> int:
-    """Room for a head's spare rows. Like all padding here they stay zero, and no optimizer or checkpoint sees them."""
+    """Returns the padding that a head's spare rows need.
+
+    Like all padding in a bucket it stays zero, and no optimizer or checkpoint sees it.
+    """
     return spare_rows(len(parameter)) * parameter[0].numel() if declaration.role == "embedding" else 0
 
 

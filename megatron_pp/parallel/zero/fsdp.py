@@ -1,9 +1,15 @@
-"""`zero=3`: a bucket of which a rank keeps only its own shard, and has the rest while its unit computes.
+"""FSDP (ZeRO-3) and ZeRO-2: the sharded storage of weights and gradients.
 
-Autograd holds views of the weights from a forward until its backward. So a release takes the memory away from under
-all views, by resizing their storage, and the next gather gives it back.
+Under `zero=3`, a `ShardedBucket` keeps only this rank's shard of its weights, and has the rest only while its FSDP unit
+computes. Autograd holds views of the weights from a forward until its backward. So resharding takes the memory away
+from under all views, by resizing their storage to zero, and the next all-gather gives it back. Weights that are used
+only in FP8 matmuls are all-gathered in FP8: each rank packs its own shard, and unpacks all of them.
 
-Weights that are only multiplied in FP8 are gathered in FP8. Each rank packs its own shard, and unpacks all of them.
+Under `zero=2` and 3, `ShardedGradients` keeps only this rank's shard of each gradient. A unit's unsharded gradient
+exists while one micro-batch adds to it, and is then reduce-scattered. Layers hold views of it all along, so its memory
+too comes and goes by resizing their storage.
+
+`schedule/fsdp_prefetch.py` decides when these things happen, and `runtime/fsdp_executor.py` calls the methods here.
 """
 
 import functools
@@ -28,18 +34,21 @@ from megatron_pp.parallel.zero.data_parallel import DataParallel
 from megatron_pp.utils import torch_internals
 
 
-class _Copy(nn.Parameter):
-    """A gathered copy. A change of its `requires_grad` is passed to the real parameter, so that it is not lost."""
+class _GatheredParameter(nn.Parameter):
+    """A gathered copy of a parameter.
+
+    It passes a change of `requires_grad` on to the real one, so that it is not lost.
+    """
 
     _original: nn.Parameter
 
     @staticmethod
     def of(original: nn.Parameter, values: Tensor) -> nn.Parameter:
-        copy = _Copy(values, original.requires_grad)
+        copy = _GatheredParameter(values, original.requires_grad)
         copy._original = original
         return copy
 
-    def requires_grad_(self, requires_grad: bool = True) -> "_Copy":
+    def requires_grad_(self, requires_grad: bool = True) -> "_GatheredParameter":
         self.requires_grad = requires_grad
         return self
 
@@ -50,6 +59,8 @@ class _Copy(nn.Parameter):
 
 
 class ShardedBucket(Bucket):
+    """A bucket of which this rank keeps only its own shard of the weights between uses."""
+
     def __init__(
         self,
         parameters: list[Member],
@@ -63,35 +74,36 @@ class ShardedBucket(Bucket):
         super().__init__(parameters, shards, mesh, unit, tied_rank)
         self._own = self._weights[self.shard].clone()
         self._views = [slot.view(self._weights) for slot in self.slots]
-        # A read of a storage without memory would crash the process, so released parameters show NaN instead.
+        # A read of a storage without memory would crash the process, so resharded parameters show NaN instead.
         absent = self._weights.new_full((), math.nan)
         self._stand_ins = [absent.expand(view.shape) for view in self._views]
         self.gathers_in_fp8 = gathers_in_fp8
         self._packed: Tensor | None = None
-        """Every rank's packed shard, from the start of an FP8 gather until the weights are ready."""
-        self.release()
+        """Every rank's packed shard. It exists from the start of an FP8 all-gather until `wait_for_weights`."""
+        self.reshard()
 
     @property
     def own_weights(self) -> Tensor:
         return self._own
 
     def share_new_weights(self) -> None:
-        """The next use gathers them."""
+        """Does nothing, since the next use of the weights all-gathers them."""
 
     def start_gather(self, recycler: Recycler) -> None:
+        """Allocates the unsharded weights and starts their all-gather, unless they have memory already."""
         if self._weights.untyped_storage().nbytes():
             return
         recycler.fill(self._weights)
-        # Through `data`, or autograd would take the write for a change to what it has saved.
-        whole, own = self._weights.data, self._own
+        # The write goes through `data`, or autograd would take it for a change to what it has saved.
+        unsharded, own = self._weights.data, self._own
         if self.gathers_in_fp8:
             own = pack(own)
             self._packed = own.new_empty(self.replicas.size, len(own))
-            whole = self._packed.view(-1)
-        self._gather = start_gather_into(whole, own, self.replicas.group)
+            unsharded = self._packed.view(-1)
+        self._gather = start_gather_into(unsharded, own, self.replicas.group)
 
-    def ready(self) -> None:
-        """Waits for the gather. The parameters then have their values, and so have any FP8 copies of this pass."""
+    def wait_for_weights(self) -> None:
+        """Waits for the all-gather. The parameters then have their values, and so have any FP8 copies of this pass."""
         self.finish_gather()
         if self._packed is not None:
             unpack(self._packed, self._weights.data)
@@ -103,7 +115,8 @@ class ShardedBucket(Bucket):
                 for copy, fresh in zip(copies, convert(parameter.detach()), strict=True):
                     _refill(copy, fresh)
 
-    def release(self, recycler: Recycler | None = None) -> None:
+    def reshard(self, recycler: Recycler | None = None) -> None:
+        """Frees the unsharded weights and their FP8 copies."""
         self.finish_gather()
         self._packed = None
         for slot, stand_in in zip(self.slots, self._stand_ins, strict=True):
@@ -113,20 +126,23 @@ class ShardedBucket(Bucket):
             copy.untyped_storage().resize_(0)
 
     def end_pass(self) -> None:
-        """A gather is still under way only after a failure that left the ranks out of step. It may never end."""
+        """Reshards the weights, unless an all-gather is still in flight.
+
+        That happens only after a failure that left the ranks out of step, and such an all-gather may never end.
+        """
         self._converted.clear()
         if not self._gather:
-            self.release()
+            self.reshard()
 
     def move_weights(self, device: torch.device) -> None:
         self._own = self._own.to(device)
 
     def whole_parameters(self) -> dict[str, nn.Parameter]:
-        """Copies, so that they outlast the next pass."""
+        """Returns all-gathered copies of the parameters, which stay valid beyond the next pass."""
         flat = self._weights.new_empty(self.size)
         for work in start_gather_into(flat, self._own.to(flat.device), self.replicas.group):
             work.wait()
-        copies = {slot.name: _Copy.of(slot.parameter, slot.view(flat)) for slot in self.slots}
+        copies = {slot.name: _GatheredParameter.of(slot.parameter, slot.view(flat)) for slot in self.slots}
         for copy in copies.values():
             if copy.requires_grad:
                 copy.register_hook(refuse_stray_gradient)  # it would never reach the real weight
@@ -147,19 +163,17 @@ def _refill(emptied: Tensor, fresh: Tensor) -> None:
         emptied.data.copy_(fresh)
 
 
-# `zero=2` and 3: a rank keeps only its shard of each gradient.
-#
-# A unit's whole gradient exists while one micro-batch adds to it, and is then reduced onto the shards. Layers hold views
-# of it all along, so its memory comes and goes by resizing their storage.
-
-
 class ShardedGradients(DataParallel):
-    """The step's program says when each bucket is opened, reduced and added. One with no replica needs none of it."""
+    """The gradients of a rank under `zero=2` or 3.
+
+    The pass's program says when each bucket's gradient is allocated, reduce-scattered and accumulated. A bucket that is
+    sharded over only one rank needs none of that.
+    """
 
     def __init__(self, buckets: list[Bucket], decoders: Collection[Decoder], mesh: Mesh, queue: WeightQueue) -> None:
-        self._whole: dict[Bucket, Tensor] = {}
+        self._unsharded: dict[Bucket, Tensor] = {}
         self._reducing: dict[Bucket, Reduction] = {}
-        self._summing: dict[Bucket, Any] = {}
+        self._all_reduces: dict[Bucket, Any] = {}
         super().__init__(buckets, decoders, mesh, queue)
 
     def _held_elements(self, bucket: Bucket) -> int:
@@ -168,47 +182,55 @@ class ShardedGradients(DataParallel):
     def _main_grads_of(self, index: int, bucket: Bucket) -> list[MainGrad]:
         if bucket.replicas.size == 1:
             return [MainGrad(slot.view(bucket.grads), lambda: None, self._queue) for slot in bucket.slots]
-        whole = self._whole[bucket] = bucket.grads.new_empty(bucket.size, device=self._mesh.device)
-        require_open = functools.partial(self._require_open, bucket)
-        main_grads = [MainGrad(slot.view(whole), lambda: None, self._queue, require_open) for slot in bucket.slots]
-        whole.untyped_storage().resize_(0)
+        unsharded = self._unsharded[bucket] = bucket.grads.new_empty(bucket.size, device=self._mesh.device)
+        require_allocated = functools.partial(self._require_allocated, bucket)
+        main_grads = [
+            MainGrad(slot.view(unsharded), lambda: None, self._queue, require_allocated) for slot in bucket.slots
+        ]
+        unsharded.untyped_storage().resize_(0)
         return main_grads
 
-    def _require_open(self, bucket: Bucket) -> None:
-        if bucket in self._reducing or not self._whole[bucket].untyped_storage().nbytes():
+    def _require_allocated(self, bucket: Bucket) -> None:
+        if bucket in self._reducing or not self._unsharded[bucket].untyped_storage().nbytes():
             refuse_stray_gradient()
 
-    def open(self, bucket: Bucket, recycler: Recycler) -> None:
-        if bucket in self._whole:
-            recycler.fill(self._whole[bucket]).zero_()
+    def allocate(self, bucket: Bucket, recycler: Recycler) -> None:
+        """Gives the bucket's unsharded gradient zeroed memory."""
+        if bucket in self._unsharded:
+            recycler.fill(self._unsharded[bucket]).zero_()
 
-    def start_reduction(self, bucket: Bucket, recycler: Recycler) -> None:
-        if bucket in self._whole and bucket not in self._reducing:
-            whole, group = self._whole[bucket], bucket.replicas.group
-            self._reducing[bucket] = start_reduce_to_shard(whole, bucket.shard, group, recycler.new_like)
+    def start_reduce_scatter(self, bucket: Bucket, recycler: Recycler) -> None:
+        if bucket in self._unsharded and bucket not in self._reducing:
+            unsharded, group = self._unsharded[bucket], bucket.replicas.group
+            self._reducing[bucket] = start_reduce_to_shard(unsharded, bucket.shard, group, recycler.new_like)
 
-    def add_reduction(self, bucket: Bucket, recycler: Recycler) -> None:
+    def accumulate(self, bucket: Bucket, recycler: Recycler) -> None:
+        """Waits for the bucket's reduce-scatter, adds the result to the shard, and frees the buffers."""
         if reduction := self._reducing.pop(bucket, None):
-            buffers = [self._whole[bucket], *([] if reduction.parts is None else [reduction.parts])]
+            buffers = [self._unsharded[bucket]]
+            if reduction.parts is not None:
+                buffers.append(reduction.parts)
             bucket.grads.add_(reduction.finish())
             for buffer in buffers:
                 recycler.empty(buffer)
 
     def start_hsdp_all_reduce(self, bucket: Bucket) -> None:
-        """Once a pass, so that little crosses between nodes."""
-        if bucket.copies.size > 1 and bucket not in self._summing:
-            self._summing[bucket] = dist.all_reduce(bucket.grads, group=bucket.copies.group, async_op=True)
+        """Starts to sum the shard over its HSDP replicas. This happens once a pass, so little crosses between nodes."""
+        if bucket.hsdp_replicas.size > 1 and bucket not in self._all_reduces:
+            self._all_reduces[bucket] = dist.all_reduce(bucket.grads, group=bucket.hsdp_replicas.group, async_op=True)
 
     def begin_backward(self, micro_batches: int) -> None:
-        for bucket in self.buckets if self.has_gradients else ():
-            if bucket.copies.rank > 0:  # an earlier pass is already summed into every copy, and must count once
-                bucket.grads.zero_()
+        if self.has_gradients:  # an earlier pass is already summed into every HSDP replica, and must count only once
+            for bucket in self.buckets:
+                if bucket.hsdp_replicas.rank > 0:
+                    bucket.grads.zero_()
         self.has_gradients = True
 
     def finish_backward(self) -> None:
         for bucket in list(self._reducing):
-            self.add_reduction(bucket, Recycler())
+            self.accumulate(bucket, Recycler())
         for bucket in self.buckets:
             self.start_hsdp_all_reduce(bucket)
-        while self._summing:
-            self._summing.popitem()[1].wait()
+        while self._all_reduces:
+            _, work = self._all_reduces.popitem()
+            work.wait()

@@ -1,4 +1,4 @@
-"""A rank's share of the state, as boxes inside tensors of global name and shape."""
+"""Describes a rank's shard of the weights and optimizer state as chunks, which checkpoints store."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -17,11 +17,16 @@ _MAX_CHUNK_ELEMENTS = 1 << 22
 
 
 class Chunk(NamedTuple):
+    """A rectangular box of values inside a tensor that has a global name and shape."""
+
     group: str
-    """`model`, or `optimizer.` and then `master`, `exp_avg`, `exp_avg_sq`, `momentum` or a plug-in's `TAG.NAME`."""
+    """The group is `model`, or `optimizer.` and then `master`, `exp_avg`, `exp_avg_sq`, `momentum` or `TAG.NAME`.
+
+    The last form is for the state of a plug-in optimizer.
+    """
     name: str
     shape: tuple[int, ...]
-    """Of the whole tensor."""
+    """The shape of the global tensor."""
     offsets: tuple[int, ...]
     values: Tensor
 
@@ -35,13 +40,15 @@ class Chunk(NamedTuple):
 
 
 def whole_chunk(name: str, weights: Tensor) -> Chunk:
+    """Returns one chunk that covers all of a weight."""
     return Chunk(WEIGHTS, name, tuple(weights.shape), (0,) * weights.ndim, weights.detach())
 
 
 def shard_chunks(group: str, bucket: Bucket, shard: Tensor) -> Iterator[Chunk]:
-    """Views of `shard`, a flat tensor laid out like this rank's shard of `bucket`. Padding is left out."""
+    """Yields views of `shard`, a flat tensor laid out like this rank's shard of `bucket`. Padding is left out."""
     for slot, in_parameter, in_shard in bucket.pieces():
-        shape, position = tuple(slot.parameter.shape), in_shard.start
+        shape = tuple(slot.parameter.shape)
+        position = in_shard.start
         for offsets, sizes in boxes(shape, in_parameter.start, in_parameter.stop):
             end = position + math.prod(sizes)
             for in_whole, values in slot.shard.locate(shard[position:end].view(sizes), offsets):
@@ -50,7 +57,7 @@ def shard_chunks(group: str, bucket: Bucket, shard: Tensor) -> Iterator[Chunk]:
 
 
 def boxes(shape: Sequence[int], start: int, stop: int) -> Iterator[tuple[tuple[int, ...], tuple[int, ...]]]:
-    """The (offsets, sizes) of boxes that cover elements `start` to `stop` of a flattened tensor, in order."""
+    """Yields the (offsets, sizes) of boxes that cover elements `start` to `stop` of a flattened tensor, in order."""
     if not shape:  # a single number
         yield (), ()
         return
