@@ -26,7 +26,7 @@ from megatron_pp.parallel.cost_model.parameter_inventory import Inventory, Kind
 from megatron_pp.parallel.cost_model.state_memory import StateBytes
 from megatron_pp.parallel.cost_model.workload import Workload
 from megatron_pp.parallel.schedule.fsdp_prefetch import SHORTEST_WAIT, ReshardPolicy, StageNeeds, with_layer_steps
-from megatron_pp.parallel.schedule.fsdp_units import FSDPUnit, HeadUse, needs_of, usual_head_use
+from megatron_pp.parallel.schedule.fsdp_units import FSDPUnit, HeadUse, lags_weight_gradients, needs_of, usual_head_use
 from megatron_pp.parallel.schedule.pipeline_schedules import Action, Overlapped, Timeline
 from megatron_pp.parallel.schedule.programs import FSDPOp, LayerStep, Program, Receive, Send, rank_programs
 from megatron_pp.parallel.schedule.zero_bubble_search import Footprint
@@ -305,8 +305,7 @@ class MemoryModel:
         change, peak = _change_and_peak(own, kind)
         logits = self.activations.logits if step.needs.part == "end" else PartBytes()
         logits_change, logits_peak = _change_and_peak(logits, kind)
-        parallel = self.cfg.parallel
-        if kind == "B" and step.position > 0 and max(parallel.tp, parallel.cp, parallel.ep) > 1:
+        if kind == "B" and step.position > 0 and lags_weight_gradients(self.cfg.parallel):
             peak += self.activations.of(stage_needs[step.position - 1].part).deferred * _BACKLOG
         return _Profile(
             RankMemory(activations=change, logits=logits_change), RankMemory(activations=peak, logits=logits_peak)

@@ -19,7 +19,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megatron_pp.distributed.collectives import Peers, stack_over, swap_parts
+from megatron_pp.distributed.collectives import Peers, stack_over
 from megatron_pp.distributed.mesh import Mesh
 from megatron_pp.kernels.attention.all_to_all import to_runs, to_stripes
 from megatron_pp.kernels.attention.striped import Stripes
@@ -33,6 +33,7 @@ from megatron_pp.model.modules.pack import Pack
 from megatron_pp.model.moe.layer import MoE
 from megatron_pp.model.moe.router import SequenceSum
 from megatron_pp.model.shard import part_of
+from megatron_pp.parallel.model_parallel.tensor_parallel import SumOverRanks
 
 
 def shard_sequence(stage: Decoder, mesh: Mesh) -> None:
@@ -43,7 +44,7 @@ def shard_sequence(stage: Decoder, mesh: Mesh) -> None:
         elif isinstance(module, Dropout | MoE):
             module.seq_part = mesh.sequence.rank
         elif isinstance(module, SequenceSum) and mesh.sequence.size > 1:
-            stage.set_submodule(name, SplitSequenceSum(mesh.sequence))
+            stage.set_submodule(name, SumOverRanks(mesh.sequence))
         elif isinstance(module, AttentionCore) and mesh.cp > 1:
             stage.set_submodule(name, SplitAttentionCore(module, mesh.context))
         elif isinstance(module, DeltaCore) and mesh.cp > 1:
@@ -113,27 +114,16 @@ class SplitDeltaCore(DeltaCore):
         )
         q, k, v, gates = self._whole_sequences([copied(q), copied(k), divided(v), copied(torch.stack([b, a], dim=-1))])
         output = super().forward(q, k, v, gates[..., 0], gates[..., 1], own_weights, pack)
-        shards = swap_parts(output.unflatten(1, (self.peers.size, -1)).transpose(0, 1), self.peers)
+        shards = to_runs(output, self.peers, self.peers.size)
         # [head part, column part, batch, seq / cp, heads, columns] -> [batch, seq / cp, all heads, value_dim]
         return shards.unflatten(0, (head_parts, -1)).permute(2, 3, 0, 4, 1, 5).flatten(4, 5).flatten(2, 3)
 
     def _whole_sequences(self, parts: list[Tensor]) -> list[Tensor]:
         """Turns each [batch, seq / cp, rank, heads, width] into [batch, seq, heads, width], in one all-to-all."""
         sent = torch.cat([part.flatten(3) for part in parts], dim=3).movedim(2, 0)
-        whole = swap_parts(sent, self.peers).transpose(0, 1).flatten(1, 2)
+        whole = to_stripes(sent, self.peers)
         pieces = whole.split([part.shape[3] * part.shape[4] for part in parts], dim=2)
         return [piece.unflatten(2, part.shape[3:]) for piece, part in zip(pieces, parts, strict=True)]
-
-
-class SplitSequenceSum(SequenceSum):
-    """Sums a value over the ranks that have shards of the same sequences."""
-
-    def __init__(self, peers: Peers) -> None:
-        super().__init__()
-        self.peers = peers
-
-    def forward(self, partial: Tensor) -> Tensor:
-        return stack_over(partial, self.peers).sum(0)
 
 
 def shard_batch(batch: DeviceBatch, mesh: Mesh) -> DeviceBatch:

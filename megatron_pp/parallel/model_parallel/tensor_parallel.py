@@ -137,8 +137,8 @@ class SplitEmbedding(Embedding):
         return sum_to_own_sequence(found, self.peers)
 
 
-class SplitFeatureSum(FeatureSum):
-    """Sums a value over the tensor-parallel ranks, each of which has a shard of the features."""
+class SumOverRanks(nn.Module):
+    """Sums partial results over ranks that each have a shard of the features, or of the sequence."""
 
     def __init__(self, peers: Peers) -> None:
         super().__init__()
@@ -200,7 +200,7 @@ def shard_tensors(stage: Decoder, mesh: Mesh, shards: Shards) -> None:
         elif isinstance(module, Embedding):
             stage.set_submodule(name, SplitEmbedding(module, peers))
         elif isinstance(module, FeatureSum):
-            stage.set_submodule(name, SplitFeatureSum(peers))
+            stage.set_submodule(name, SumOverRanks(peers))
         elif isinstance(module, WholeSequence):
             stage.set_submodule(name, SplitWholeSequence(peers))
         elif isinstance(module, OwnGroups) and module.groups % peers.size:

@@ -215,6 +215,7 @@ class _Partitioner:
         layers = [range(own.start // 2, own.stop // 2) for own in sublayers]
         costs = [total_cost(self._parts[start:end]) for start, end in itertools.pairwise(boundaries)]
         memory = MemoryModel(self._cfg, self._inventory, self._workload, sublayers, ranks)
+        # Under tensor parallelism alone, there is too little compute between two collectives to gain from it.
         overlaps_forward_with_backward = max(self._cfg.parallel.cp, self._cfg.parallel.ep) > 1
         return Layout(
             sublayers,

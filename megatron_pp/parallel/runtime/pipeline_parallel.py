@@ -29,9 +29,9 @@ from megatron_pp.parallel.runtime.fsdp_executor import FSDPExecutor
 from megatron_pp.parallel.runtime.oom import explained
 from megatron_pp.parallel.runtime.pass_failure import PassFailure
 from megatron_pp.parallel.schedule.fsdp_prefetch import ReshardPolicy
-from megatron_pp.parallel.schedule.fsdp_units import HeadUse
+from megatron_pp.parallel.schedule.fsdp_units import HeadUse, lags_weight_gradients
 from megatron_pp.parallel.schedule.pipeline_schedules import Action, Message, Overlapped
-from megatron_pp.parallel.schedule.programs import LayerStep, Program, Receive, Send, rank_programs
+from megatron_pp.parallel.schedule.programs import LayerStep, Program, Receive, Send
 from megatron_pp.utils.liveness import note_progress
 
 SENDS_IN_FLIGHT = 3
@@ -95,7 +95,7 @@ class Pipeline:
         Given a `head_use`, the program also has layer steps with FSDP ops.
         """
         if (count, train) not in self._programs:
-            programs = rank_programs(self.layout.timeline(count, train), self.layout.ranks)
+            programs = self.layout.memory.programs(self.layout.timeline(count, train))
             self._programs[count, train] = programs[self._mesh.pp_rank]
         if head_use is None:
             return self._programs[count, train]
@@ -128,13 +128,7 @@ class Pipeline:
         `new_hidden_states` allocates a tensor of the shape that stages send to each other.
         """
         work = _PassState(
-            self.layout.ranks,
-            self._first_backward_stage,
-            self._mesh,
-            self.queue,
-            step,
-            self._overlap_threads,
-            fsdp_executor,
+            self.layout, self._first_backward_stage, self._mesh, self.queue, step, self._overlap_threads, fsdp_executor
         )
         steps = deque(each for each in program if not isinstance(each, Send | Receive) or work.is_wanted(each.message))
         with torch.set_grad_enabled(train):
@@ -178,7 +172,7 @@ class _PassState:
 
     def __init__(
         self,
-        stage_ranks: Sequence[int],
+        layout: Layout,
         first_backward_stage: int,
         mesh: Mesh,
         queue: WeightQueue,
@@ -186,7 +180,8 @@ class _PassState:
         overlap_threads: OverlapThreads,
         fsdp_executor: FSDPExecutor | None,
     ) -> None:
-        self._ranks = stage_ranks
+        self._ranks = layout.ranks
+        self._lags_weight_gradients = lags_weight_gradients(layout.memory.cfg.parallel)
         self._first_backward_stage = first_backward_stage
         self._mesh = mesh
         self._queue = queue
@@ -277,14 +272,13 @@ class _PassState:
         key = action.stage, action.micro_batch
         x, output = self._graphs.pop(key)
         grad = self._tensors.pop(action.need, None)
-        has_collectives = self._mesh.sequence.size > 1 or self._mesh.ep > 1
         with contextlib.ExitStack() as stack:
             if action.kind == "I":
                 self._weight_jobs[key] = stack.enter_context(self._queue.collecting())
-            elif has_collectives:
+            elif self._lags_weight_gradients:
                 stack.enter_context(self._queue.keeping_a_backlog())
             # Autograd's own thread for a GPU would not know what to compute during the waits for collectives.
-            if has_collectives:
+            if self._lags_weight_gradients:
                 stack.enter_context(torch.autograd.set_multithreading_enabled(False))
             torch.autograd.backward([output], [torch.ones((), device=self._mesh.device) if grad is None else grad])
         return None if x is None else x.grad

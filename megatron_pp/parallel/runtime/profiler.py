@@ -31,9 +31,8 @@ _WIDTH, _ROW, _LEFT, _TOP = 1200, 34, 130, 56
 @contextlib.contextmanager
 def profiling(pipeline: Pipeline, mesh: Mesh, folder: Path) -> Iterator[None]:
     """Profiles the body, and writes the traces and `timeline.svg` into `folder`. All ranks must call it."""
-    profiler = (
-        torch_internals.profiler_of_all_threads if mesh.overlaps_forward_with_backward else torch.profiler.profile
-    )
+    has_second_thread = pipeline.layout.overlaps_forward_with_backward
+    profiler = torch_internals.profiler_of_all_threads if has_second_thread else torch.profiler.profile
     profile = profiler() if mesh.stage.rank == 0 else None
     with profile or contextlib.nullcontext(), measuring_timeline(pipeline, mesh) as timeline:
         yield

@@ -23,7 +23,7 @@ from megatron_pp.parallel.model_parallel.expert_parallel import shard_experts
 from megatron_pp.parallel.model_parallel.tensor_parallel import shard_tensors
 from megatron_pp.parallel.partition.pipeline_stages import Layout, build_stages
 from megatron_pp.parallel.zero.bucketing import BucketKind, make_buckets
-from megatron_pp.parallel.zero.buckets import Bucket
+from megatron_pp.parallel.zero.buckets import Bucket, buckets_by_parameter
 from megatron_pp.parallel.zero.fsdp import ShardedBucket
 from megatron_pp.parallel.zero.state_chunks import WEIGHTS, shard_chunks
 
@@ -85,13 +85,14 @@ class RankModel:
     def initialize(self, names: Collection[str], seed: int) -> None:
         """Gives these parameters their first values, and the buffers theirs unless the base is another model's."""
         cfg = self.outline.cfg
-        homes = {slot.parameter: (bucket, slot.name) for bucket in self.buckets for slot in bucket.slots}
+        bucket_of = buckets_by_parameter(self.buckets)
 
         def held(parameter: nn.Parameter) -> Held:
             shard = shard_of(parameter, self.shards)
-            bucket, name = homes[parameter]
+            bucket = bucket_of[parameter]
             if not isinstance(bucket, ShardedBucket):
                 return Held(shard.shape, shard.locate(parameter))
+            name = next(slot.name for slot in bucket.slots if slot.parameter is parameter)
             chunks = shard_chunks(WEIGHTS, bucket, bucket.own_weights)
             return Held(shard.shape, ((chunk.offsets, chunk.values) for chunk in chunks if chunk.name == name))
 
@@ -105,8 +106,8 @@ class RankModel:
 
         Under FSDP they are all-gathered one unit at a time, so all replicas must iterate to the end.
         """
-        homes = {slot.parameter: bucket for bucket in self.buckets for slot in bucket.slots}
-        wanted = [(name, homes[parameter]) for name, parameter in self.parameters.items() if name in names]
+        bucket_of = buckets_by_parameter(self.buckets)
+        wanted = [(name, bucket_of[parameter]) for name, parameter in self.parameters.items() if name in names]
         for _, of_unit in itertools.groupby(wanted, key=lambda pair: pair[1].unit):
             values: dict[Bucket, dict[str, nn.Parameter]] = {}
             for name, bucket in of_unit:

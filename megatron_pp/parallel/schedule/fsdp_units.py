@@ -9,6 +9,8 @@ import itertools
 from typing import Literal, NamedTuple
 
 from megatron_pp.config.model import MegatronPPModelConfig
+from megatron_pp.config.parallel import ParallelConfig
+from megatron_pp.outline import layer_of
 
 FSDPUnit = str | range
 """An FSDP unit is the name of a module outside the layers, or the sublayers of one layer that lie in one stage."""
@@ -32,10 +34,10 @@ class Needs(NamedTuple):
 
 def unit_of(parameter: str, sublayers: range) -> FSDPUnit:
     """Returns the FSDP unit of a parameter, given its name and the sublayers of its stage."""
-    module, *inside = parameter.split(".")
-    if module != "layers":
-        return module
-    layer = range(2 * int(inside[0]), 2 * int(inside[0]) + 2)
+    number = layer_of(parameter)
+    if number is None:
+        return parameter.partition(".")[0]
+    layer = range(2 * number, 2 * number + 2)
     in_stage = range(max(layer.start, sublayers.start), min(layer.stop, sublayers.stop))
     return in_stage or layer  # an MTP layer lies outside every stage's sublayers
 
@@ -56,6 +58,11 @@ def head_unit(cfg: MegatronPPModelConfig) -> str:
 def usual_head_use(cfg: MegatronPPModelConfig) -> HeadUse:
     """Returns how a pass uses the head when the caller gives no loss function."""
     return "fused" if cfg.fused_loss and not cfg.value_head else "logits"
+
+
+def lags_weight_gradients(parallel: ParallelConfig) -> bool:
+    """Returns whether layers have collectives, during which the weight gradients of the layer above are computed."""
+    return max(parallel.tp, parallel.cp, parallel.ep) > 1
 
 
 def needs_of(
@@ -94,8 +101,8 @@ def needs_of(
         of_inputs._replace(writes=of_inputs.writes + of_weights.writes)
         for of_inputs, of_weights in zip(input_gradient, weight_gradient, strict=True)
     ]
-    if max(cfg.parallel.tp, cfg.parallel.cp, cfg.parallel.ep) > 1:
-        # A layer's weight gradients run while the layer below it waits for communication, so that one writes them too.
+    if lags_weight_gradients(cfg.parallel):
+        # Each part also writes the gradients of the layer above it.
         lagging = [tuple(unit for unit in above.writes if isinstance(unit, range)) for above in backward[1:]] + [()]
         backward = [needs._replace(writes=needs.writes + units) for needs, units in zip(backward, lagging, strict=True)]
     return {

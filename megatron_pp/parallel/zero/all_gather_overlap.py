@@ -13,7 +13,7 @@ from torch import nn
 
 from megatron_pp.model.decoder import Decoder
 from megatron_pp.model.modules.layers import Projection
-from megatron_pp.parallel.zero.buckets import Bucket, finish_gathers
+from megatron_pp.parallel.zero.buckets import Bucket, buckets_by_parameter, finish_gathers
 
 
 class ReadyWeights:
@@ -23,7 +23,7 @@ class ReadyWeights:
     """
 
     def __init__(self, stages: Iterable[Decoder], buckets: Sequence[Bucket]) -> None:
-        bucket_of = {slot.parameter: bucket for bucket in buckets for slot in bucket.slots}
+        bucket_of = buckets_by_parameter(buckets)
         self._groups: dict[nn.Module, _WeightGroup] = {}
         for stage in stages:
             parts: dict[nn.Module, list[nn.Module]] = {layer: [layer] for layer in stage.layers.values()}

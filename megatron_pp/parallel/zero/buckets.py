@@ -158,6 +158,10 @@ class Bucket:
                 yield Piece(slot, slice(low - slot.start, high - slot.start), in_shard)
 
 
+def buckets_by_parameter(buckets: Iterable[Bucket]) -> dict[nn.Parameter, Bucket]:
+    return {slot.parameter: bucket for bucket in buckets for slot in bucket.slots}
+
+
 def gather_weights(buckets: Sequence[Bucket]) -> None:
     """Starts the all-gather of each bucket's updated shards, in the order in which a forward reads them."""
     for bucket in reversed(buckets):

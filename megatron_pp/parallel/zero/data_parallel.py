@@ -11,11 +11,10 @@ from torch import Tensor
 
 from megatron_pp.distributed.collectives import Reduction, start_reduce_to_shard
 from megatron_pp.distributed.mesh import Mesh
-from megatron_pp.errors import TrainingError
 from megatron_pp.kernels.linear.gradient_accumulation import MainGrad, WeightQueue
 from megatron_pp.model.decoder import Decoder
 from megatron_pp.model.modules.layers import DirectGradient
-from megatron_pp.parallel.zero.buckets import Bucket
+from megatron_pp.parallel.zero.buckets import Bucket, refuse_stray_gradient
 
 _MOST_BUFFERED = 16_000_000
 """The number of elements in gloo's buffers above which the next reduction waits for earlier ones to end."""
@@ -106,10 +105,7 @@ class DataParallel:
     def _added(self, index: int) -> None:
         """Counts one contribution to the bucket with this index."""
         if index < self._started and self.buckets[index].replicas.size > 1:
-            raise TrainingError(
-                "a gradient arrived after its reduction began",
-                advice="loss_fn must reach the weights only through the logits",
-            )
+            refuse_stray_gradient()
         self._awaited[index] -= 1
         self._start_ready_reductions()
 
