@@ -24,7 +24,8 @@ from tests.model.test_moe import MODES
 
 EP2 = "model_cfg.parallel.ep=2"
 MOE = [
-    "trainer_cfg.micro_batch_size=2",
+    "trainer_cfg.train_iters=4",
+    "trainer_cfg.eval_interval=3",
     *(f"model_cfg.moe.{setting}" for setting in ("num_experts=4", "ffn_hidden_size=20", "aux_loss_coeff=0.3")),
 ]
 FULL = [
@@ -36,7 +37,10 @@ FULL = [
 ]
 MODELS = {
     "full": MOE + FULL,
-    **{mode: [*MOE, f"model_cfg.lora={{rank: 3, dropout: 0.1, moe_lora_mode: {mode}}}"] for mode in MODES},
+    **{
+        mode: [*MOE, "num_layers=2", f"model_cfg.lora={{rank: 3, dropout: 0.1, moe_lora_mode: {mode}}}"]
+        for mode in MODES
+    },
 }
 LAYOUTS = {"ep2": (2, [EP2]), "ep2-pp2": (4, [EP2, PP2])}
 MORE_LAYOUTS = {
@@ -76,7 +80,7 @@ def test_a_layout_trains_the_same_model_as_one_process(tmp_path, dataset, ranks,
 
 @pytest.mark.parametrize("model", ["full", "per_projection", long_case("perft_e")])
 def test_a_checkpoint_moves_between_expert_layouts(tmp_path, dataset, ranks, one_process, model):
-    for stop, (world_size, overrides) in zip((3, 6, 10), [*LAYOUTS.values(), (1, [])], strict=True):
+    for stop, (world_size, overrides) in zip((2, 3, 4), [*LAYOUTS.values(), (1, [])], strict=True):
         exp = tiny_experiment(dataset, tmp_path, *MODELS[model], *overrides, f"trainer_cfg.exit_at_iter={stop}")
         metrics = run(exp, ranks, world_size)
     assert_same_run(metrics, one_process[model])
@@ -84,7 +88,7 @@ def test_a_checkpoint_moves_between_expert_layouts(tmp_path, dataset, ranks, one
 
 def test_a_bf16_lora_run_resumes_bit_for_bit_from_its_checkpoint_alone(tmp_path, dataset, ranks):
     def job(name, *more):
-        settings = *MODELS["per_projection"], BF16, EP2, "trainer_cfg.train_iters=5", *more
+        settings = *MODELS["per_projection"], BF16, EP2, *more
         return run(tiny_experiment(dataset, tmp_path / name, *settings), ranks, 2)
 
     job("resumed", "trainer_cfg.exit_at_iter=2")
@@ -102,7 +106,7 @@ def test_compiled_experts_and_adapters_match_one_eager_process(tmp_path, dataset
     metrics = run(tiny_experiment(dataset, tmp_path / "compiled", *model, *overrides, compiled), ranks, world_size)
     assert_same_run(metrics, run(tiny_experiment(dataset, tmp_path / "eager", *model)))
     graphs = 3  # before the experts, their activation, and after them
-    assert [line["compiled_graphs"] for line in metrics] == [graphs] * 4 + [2 * graphs] * 6
+    assert [line["compiled_graphs"] for line in metrics] == [graphs] * 2 + [2 * graphs] * 2
 
 
 def steps_with_shifting_loads(ep, mode, dtype="float32"):

@@ -11,7 +11,7 @@ from tests.optim.test_plug_in_optimizer import Adamax, RowScaled
 from tests.parallel.test_nccl_order import assert_runs_under_nccl_rules
 
 BOTH = "offload=[optimizer,activations]"
-SHORT = ("train_iters=4", "eval_interval=2", "eval_iters=1", "tensorboard=false")
+SHORT = ("train_iters=4", "eval_interval=2")
 EXPERTS = "moe={num_experts: 4, ffn_hidden_size: 20, num_shared_experts: 1, num_dense_layers: 2}"
 MODEL = (
     *SHORT,
@@ -29,25 +29,27 @@ SETTINGS = {
     "activations": ("offload=activations",),
     "all": ("zero=3", BOTH),
 }
+# Otherwise four replicas would get one micro-batch each, with nothing to accumulate or overlap, and two would get two.
+MORE_MICRO_BATCHES = "micro_batch_size=1"
 SPLITS = {
-    "dp": (),
-    "1f1b": ("pp=2", "schedule=1f1b"),
+    "dp": (MORE_MICRO_BATCHES,),
+    "1f1b": ("pp=2", "schedule=1f1b", MORE_MICRO_BATCHES),
     "zbv": ("pp=2", "schedule=zbv"),
     "tp": ("tp=2",),
     "cp": ("cp=2",),
-    "ep": ("ep=2",),
+    "ep": ("ep=2", MORE_MICRO_BATCHES),
 }
 FURTHER = {
     "gpipe-unfused": ("pp=2", "schedule=gpipe", "fused_loss=false"),
     "interleaved-tp": ("pp=2", "schedule=interleaved", "tp=2"),
     "zero_bubble-unfused": ("pp=2", "schedule=zero_bubble", "fused_loss=false"),
-    "dualpipe_v-ep": ("pp=2", "schedule=dualpipe_v", "ep=2"),
+    "dualpipe_v-ep": ("pp=2", "schedule=dualpipe_v", "ep=2", MORE_MICRO_BATCHES),
     "dualpipe_v-cp-recompute": ("pp=2", "schedule=dualpipe_v", "cp=2", "recompute=full"),
     "searched-sublayers": ("pp=2", "schedule=searched", "layer_split=[1.5,1,0.5,2]"),
     "no-layers-at-the-ends": ("pp=2", "schedule=zbv", "layer_split=[0,3,2,0]"),
     "tp-cp-ep": ("tp=2", "cp=2", "ep=4", "recompute=selective"),
     "small-buckets": ("grad_bucket_size=500", "fp32_residual_connection=true"),
-    "hsdp": ("zero_ranks=2",),
+    "hsdp": ("zero_ranks=2", MORE_MICRO_BATCHES),
     "hsdp-tp": ("zero_ranks=2", "tp=2"),
     "hsdp-ep": ("zero_ranks=2", "ep=4"),
     "hsdp-pipeline": ("zero_ranks=1", "pp=2", "schedule=1f1b"),
@@ -122,7 +124,16 @@ def test_a_run_resumes_under_other_levels(model, optimizer, ranks, dataset, tmp_
 def test_bf16_resumes_bit_for_bit_and_offloading_changes_no_bit(ranks, dataset, tmp_path):
     def experiment(*overrides, folder="resumed"):
         return tiny_experiment(
-            dataset, tmp_path / folder, *MODEL, "train_iters=4", BF16, "zero=3", "clip_grad=None", *overrides
+            dataset,
+            tmp_path / folder,
+            *MODEL,
+            "train_iters=4",
+            "global_batch_size=4",
+            "num_layers=3",
+            BF16,
+            "zero=3",
+            "clip_grad=None",
+            *overrides,
         )
 
     unbroken = run(experiment(folder="unbroken"), ranks, 2)
@@ -141,8 +152,9 @@ def test_each_family_matches_one_process(family, ranks, dataset, tmp_path):
 
 @pytest.mark.parametrize("block", ["plain", "recipe"])
 def test_a_users_block_matches_one_process(block, ranks, dataset, tmp_path):
-    train_with(block, dataset, tmp_path / "alone", SHORT)
-    ranks.run(4, train_with, block, dataset, tmp_path / "split", [*SHORT, *SETTINGS["all"], *SPLITS["zbv"]])
+    short = ["train_iters=3", "eval_interval=3"]
+    train_with(block, dataset, tmp_path / "alone", short)
+    ranks.run(4, train_with, block, dataset, tmp_path / "split", [*short, *SETTINGS["all"], *SPLITS["zbv"]])
     assert_same_curve(read_metrics(tmp_path / "split"), read_metrics(tmp_path / "alone"))
 
 
@@ -161,8 +173,9 @@ def test_compiled_blocks_match_and_nothing_compiles_after_warm_up(world_size, la
 
 
 def test_compiled_overlapped_experts_match_and_compile_nothing_after_warm_up(ranks, dataset, tmp_path):
-    model = (*SHORT, "moe={num_experts: 4, ffn_hidden_size: 20}", "eval_interval=0", "recompute=selective")
-    layout = (*SETTINGS["all"], "ep=2", "compile.backend=aot_eager")
+    experts = "moe={num_experts: 4, ffn_hidden_size: 20}"
+    model = ("train_iters=3", "num_layers=3", experts, "eval_interval=0", "recompute=selective")
+    layout = (*SETTINGS["all"], *SPLITS["ep"], "compile.backend=aot_eager")
     found = run(tiny_experiment(dataset, tmp_path / "split", *model, *layout), ranks, 4)
     assert_same_curve(found, run(tiny_experiment(dataset, tmp_path / "alone", *model)))
     assert len({line["compiled_graphs"] for line in found}) == 1 and found[0]["compiled_graphs"] > 0

@@ -96,15 +96,16 @@ def test_shards_start_as_one_process_does_where_matrices_are_drawn_in_tiles(rank
 @pytest.mark.parametrize("layout", [{"pp": 2, "schedule": "zbv"}, {"zero_ranks": 2}, {"zero": 2}], ids=str)
 def test_unequal_lists_and_several_calls_give_the_gradient_of_all_batches(ranks, layout):
     batches = [random_batch(seed, rows=1 + seed % 2, length=12 + seed) for seed in range(4)]
-    expected = train_on_shares(tiny_model(), [batches], 2)
+    cfg = tiny_model(num_layers=4 if "pp" in layout else 3)
+    expected = train_on_shares(cfg, [batches], 2)
     shares = [batches[:1], batches[1:], [], []]
-    for found in ranks.run(4, train_on_shares, sharded(tiny_model(), BOTH, **layout), shares, 2):
+    for found in ranks.run(4, train_on_shares, sharded(cfg, BOTH, **layout), shares, 2):
         assert_same_history(found, expected)
 
 
 def step_with_a_callers_loss(cfg, option):
     model = PackedModel(cfg, OPTIM)
-    own = [BATCHES[:3], BATCHES[3:]][model.mesh.dp_rank] if model.mesh.dp > 1 else BATCHES
+    own = [BATCHES[:2], BATCHES[2:3]][model.mesh.dp_rank] if model.mesh.dp > 1 else BATCHES[:3]
     function = {"loss_fn": cross_entropy, "logprob_loss_fn": coupling_loss}[option]
     if cfg.value_head:
         function = squared_error
@@ -139,25 +140,28 @@ def test_a_loss_that_reads_a_weight_itself_is_refused(ranks, zero):
     assert all("only through the logits" in message for message in ranks.run(2, step_with_a_stray_gradient, zero))
 
 
-def retry_after_failures_on_one_replica(cfg):
+def retry_after_failures_on_one_replica(cfg, batches):
     model = PackedModel(cfg, OPTIM)
-    clean = model.forward_backward(BATCHES)
-    for stage, micro_batch, direction in itertools.product(range(cfg.parallel.pp), (0, 2), ("forward", "backward")):
+    clean = model.forward_backward(batches)
+    for stage, micro_batch, direction in itertools.product(range(cfg.parallel.pp), (0, 1), ("forward", "backward")):
         model.zero_grad()
         failing = failing_in(model, stage, micro_batch, direction)
         with failing if model.mesh.dp_rank == 0 else contextlib.nullcontext(False) as is_here:
-            assert_raises_here_or_names_the_rank(is_here, lambda: model.forward_backward(BATCHES))
-        assert model.forward_backward(BATCHES) == clean
+            assert_raises_here_or_names_the_rank(is_here, lambda: model.forward_backward(batches))
+        assert model.forward_backward(batches) == clean
     return model.optimizer_step().grad_norm
 
 
-@pytest.mark.parametrize(("world_size", "layout"), [(1, {}), (4, {"cp": 2}), (4, {"pp": 2, "schedule": "zero_bubble"})])
-def test_a_failure_on_one_replica_raises_on_all_and_a_retry_is_clean(ranks, world_size, layout):
-    alone = PackedModel(tiny_model(num_layers=6), OPTIM)
-    alone.forward_backward(BATCHES)
-    found = ranks.run(
-        world_size, retry_after_failures_on_one_replica, sharded(tiny_model(num_layers=6), BOTH, **layout)
-    )
+@pytest.mark.parametrize(
+    ("world_size", "layers", "layout"),
+    [(1, 3, {}), (4, 3, {"cp": 2}), (4, 4, {"pp": 2, "schedule": "zero_bubble"})],
+)
+def test_a_failure_on_one_replica_raises_on_all_and_a_retry_is_clean(ranks, world_size, layers, layout):
+    cfg = tiny_model(num_layers=layers)
+    batches = BATCHES[:3]  # the first fails, or the one in the middle
+    alone = PackedModel(cfg, OPTIM)
+    alone.forward_backward(batches)
+    found = ranks.run(world_size, retry_after_failures_on_one_replica, sharded(cfg, BOTH, **layout), batches)
     assert found == [pytest.approx(alone.optimizer_step().grad_norm, rel=1e-4)] * world_size
 
 

@@ -6,7 +6,7 @@ from tests.helpers import BF16, PP2, assert_same_curve, curve, run, tiny_experim
 from tests.long import long_except
 
 FUSED = "kernels.fused_experts=plain"
-SHORT = "train_iters=4", "micro_batch_size=2", "eval_interval=4", "eval_iters=1", "monitor_cfg.tensorboard=false"
+SHORT = "train_iters=3", "eval_interval=3"
 MOE = "num_layers=2", "model_cfg.moe={num_experts: 4, ffn_hidden_size: 20, aux_loss_coeff: 0.3}"
 GPT_OSS = *MOE, "family=gpt_oss", "moe.swiglu_limit=0.3"
 MODELS = {

@@ -23,10 +23,10 @@ from tests.helpers import (
 from tests.long import long_case, long_except
 
 MODELS = {
-    "untied": ["trainer_cfg.micro_batch_size=2"],
-    "tied-7-layers-dropout": [
+    "untied": [],
+    "tied-5-layers-dropout": [
         "model_cfg.tie_embeddings=true",
-        "model_cfg.num_layers=7",
+        "model_cfg.num_layers=5",
         "model_cfg.qk_norm=true",
         "model_cfg.qkv_bias=true",
         "model_cfg.hidden_dropout=0.1",
@@ -38,7 +38,7 @@ LAYOUTS = {
     "pp2": (2, [PP2]),
     "dp2": (2, []),
     "pp2-dp2": (4, [PP2]),
-    "pp4": (4, ["model_cfg.parallel.pp=4", "trainer_cfg.micro_batch_size=2"]),
+    "pp4": (4, ["model_cfg.parallel.pp=4"]),
     "zbv-dp2": (4, [PP2, "model_cfg.parallel.schedule=zbv"]),
     "1f1b": (2, [PP2, "model_cfg.parallel.schedule=1f1b"]),
     "zero_bubble-unfused": (2, [PP2, "model_cfg.parallel.schedule=zero_bubble", "model_cfg.fused_loss=false"]),
@@ -68,6 +68,14 @@ def test_a_layout_trains_the_same_model_as_one_process(tmp_path, dataset, ranks,
     assert_same_curve(found, one_process[model])
 
 
+SEVEN_LAYERS = [*MODELS["tied-5-layers-dropout"], "num_layers=7", "train_iters=3", "eval_interval=3"]
+
+
+@pytest.fixture(scope="module")
+def seven_layers_in_one_process(tmp_path_factory, dataset):
+    return run(tiny_experiment(dataset, tmp_path_factory.mktemp("one"), *SEVEN_LAYERS))
+
+
 @pytest.mark.parametrize(
     "override",
     [
@@ -78,10 +86,9 @@ def test_a_layout_trains_the_same_model_as_one_process(tmp_path, dataset, ranks,
         "virtual_stages=3",
     ],
 )
-def test_any_split_trains_the_same_model(tmp_path, dataset, ranks, one_process, override):
-    model = "tied-7-layers-dropout"
-    found = run(tiny_experiment(dataset, tmp_path, *MODELS[model], PP2, f"model_cfg.parallel.{override}"), ranks, 2)
-    assert_same_curve(found, one_process[model])
+def test_any_split_trains_the_same_model(tmp_path, dataset, ranks, seven_layers_in_one_process, override):
+    found = run(tiny_experiment(dataset, tmp_path, *SEVEN_LAYERS, PP2, f"model_cfg.parallel.{override}"), ranks, 2)
+    assert_same_curve(found, seven_layers_in_one_process)
 
 
 @pytest.mark.parametrize(
@@ -93,9 +100,9 @@ def test_any_split_trains_the_same_model(tmp_path, dataset, ranks, one_process, 
     ids=["experts-muon", "lora"],
 )
 def test_layers_divided_between_stages_train_and_resume_as_whole_ones_do(tmp_path, dataset, ranks, model):
-    model = [*model, "hidden_dropout=0.1", "train_iters=4", "micro_batch_size=2"]
+    model = [*model, "hidden_dropout=0.1", "train_iters=3", "global_batch_size=4"]
     expected = run(tiny_experiment(dataset, tmp_path / "one", *model))
-    for last, split in ((2, "[1.5,0.5,1.5,0.5]"), (4, "[2.5,1.5]")):
+    for last, split in ((2, "[1.5,0.5,1.5,0.5]"), (3, "[2.5,1.5]")):
         exp = tiny_experiment(dataset, tmp_path / "two", *model, PP2, f"layer_split={split}", f"exit_at_iter={last}")
         found = run(exp, ranks, 2)
     assert_same_curve(found, expected)

@@ -1,5 +1,6 @@
 """Whole runs, recorded over gloo, would not hang under NCCL, and make no connection after start-up."""
 
+import functools
 import itertools
 
 import pytest
@@ -18,9 +19,15 @@ SCHEDULES = ["gpipe", "1f1b", "interleaved", "zero_bubble", "zbv", "dualpipe_v",
 SPLITS = {"dp": (), **{split: (f"parallel.{split}=2",) for split in ("tp", "cp", "ep")}}
 # All that communicates: experts, tied ends, dropout's row numbers, several buckets, an evaluation and a save.
 MODEL = (
-    *("num_layers=8", "moe.num_experts=4", "moe.ffn_hidden_size=8", "num_dense_layers=5", "tie_embeddings=true"),
-    *("hidden_dropout=0.1", "grad_bucket_size=5000", "train_iters=1", "eval_iters=1", "tensorboard=false"),
+    *("moe.num_experts=4", "moe.ffn_hidden_size=8", "tie_embeddings=true"),
+    *("hidden_dropout=0.1", "grad_bucket_size=5000", "train_iters=1"),
 )
+# By pp: a layer for each of a rank's two stages, both dense and with experts.
+DEPTHS = {
+    1: ("num_layers=2", "num_dense_layers=1"),
+    2: ("num_layers=4", "num_dense_layers=2"),
+    4: ("num_layers=8", "num_dense_layers=5"),
+}
 MUON = ("optim_cfg.name=muon",)
 LAYOUTS = {
     **{f"{name}-pp4": ("pp=4", f"schedule={name}") for name in SCHEDULES},
@@ -30,6 +37,10 @@ LAYOUTS = {
     "compiled": ("pp=2", "schedule=1f1b", "ep=2", "cp=2", "compile.backend=eager"),
     "muon": ("pp=2", *MUON),
 }
+# DualPipeV needs more micro-batches, and so does a steady state of the others.
+for name in (*(name for name in LAYOUTS if name.startswith("dualpipe_v")), "1f1b-pp4", "1f1b-dp", "zbv-dp"):
+    LAYOUTS[name] += ("micro_batch_size=1",)
+LAYOUTS["gpipe-dp"] += ("heartbeat_timeout=600",)  # the watchdog has collectives of its own at start-up
 # Of the schedules beside another split, zbv is in the sample with every split, and the rest with one.
 SAMPLE = ["gpipe-dp", "1f1b-tp", "interleaved-cp", "zero_bubble-tp", "dualpipe_v-ep", "searched-ep"]
 SAMPLE += [name for name in LAYOUTS if name.endswith("-pp4") or name.split("-")[0] not in set(SCHEDULES) - {"zbv"}]
@@ -59,19 +70,22 @@ def assert_runs_under_nccl_rules(ranks, exp):
 
 @pytest.fixture(scope="module")
 def one_process(dataset, tmp_path_factory):
-    return run(tiny_experiment(dataset, tmp_path_factory.mktemp("alone"), *MODEL))
+    return functools.cache(
+        lambda depth: run(tiny_experiment(dataset, tmp_path_factory.mktemp("alone"), *MODEL, *depth))
+    )
 
 
 @pytest.mark.parametrize("name", long_except(LAYOUTS, *SAMPLE))
 def test_a_run_passes_the_replay(name, ranks, dataset, tmp_path, one_process):
-    exp = tiny_experiment(dataset, tmp_path, *MODEL, *LAYOUTS[name])
+    pp = next((pp for pp in DEPTHS if f"pp={pp}" in LAYOUTS[name]), 1)
+    exp = tiny_experiment(dataset, tmp_path, *MODEL, *DEPTHS[pp], *LAYOUTS[name])
     assert_runs_under_nccl_rules(ranks, exp)
     if name != "muon":  # NCCL's forms of the collectives give the right values, too
-        assert_same_curve(read_metrics(tmp_path), one_process)
+        assert_same_curve(read_metrics(tmp_path), one_process(DEPTHS[pp]))
 
 
 def test_any_swap_of_two_unlike_collectives_in_a_run_is_found(ranks, dataset, tmp_path):
-    exp = tiny_experiment(dataset, tmp_path, *MODEL, "num_layers=6", "global_batch_size=1", "tp=2", "cp=2")
+    exp = tiny_experiment(dataset, tmp_path, *MODEL, *DEPTHS[1], "global_batch_size=2", "tp=2", "cp=2")
     events = [events for events, _ in ranks.run(4, recorded_run, exp)]
     places = [at for at, event in enumerate(events[0]) if isinstance(event, Call)]
     # Collectives in two groups that share only this rank may well be swapped, so those are left out.
@@ -107,7 +121,7 @@ def test_an_order_that_gloo_forgives_is_found(ranks, kind):
 
 
 def shares_beside_compute(timeline, stage_ranks):
-    """Of all compute: that beside which a posted receive waits for its send, and a send for its receive."""
+    """Returns the shares of compute during which a receive waits for its send, and a send for its receive."""
     ends, posted = {span.action: span.end for row in timeline for span in row}, {}
     for rank, program in enumerate(rank_programs(timeline, stage_ranks)):
         now = 0

@@ -7,7 +7,7 @@ import pytest
 from megatron_pp import ConfigError
 from tests.helpers import PP2, curve, run, tiny_experiment
 
-SHORT = PP2, "model_cfg.parallel.schedule=zbv", "trainer_cfg.train_iters=3", "trainer_cfg.global_batch_size=4"
+SHORT = PP2, "model_cfg.parallel.schedule=zbv", "trainer_cfg.train_iters=3", "trainer_cfg.global_batch_size=8"
 
 
 def test_a_profiled_step_leaves_traces_and_a_timeline_and_changes_nothing(tmp_path, dataset, ranks):

@@ -109,7 +109,7 @@ def alone_in_a_job(rank, world_size, objects):
 
 
 def work_of(rank, world_size, dataset, folder):
-    sizes = f"global_batch_size={world_size // 2}", "checkpoint_cfg.interval=6"
+    sizes = f"global_batch_size={world_size // 2}", "micro_batch_size=1", "checkpoint_cfg.interval=6"
     exp, objects = tiny_experiment(dataset, folder / str(world_size), *MODEL, *RUN, *sizes), []
     with alone_in_a_job(rank, world_size, objects), Recording().listening() as recording:
         measure = Measure(recording, objects)

@@ -10,8 +10,6 @@ from hypothesis import strategies as st
 
 from megatron_pp import CompileConfig, ConfigError, LoRAConfig, MoEConfig, PackedModel, ParallelConfig
 from megatron_pp.model.modules.layers import Linear
-from megatron_pp.outline import Outline
-from megatron_pp.parallel.cost_model.stage_costs import head_cost, layer_costs
 from megatron_pp.parallel.partition.pipeline_stages import Workload, choose_layout
 from megatron_pp.parallel.schedule.pipeline_schedules import (
     Action,
@@ -151,13 +149,15 @@ def test_simulated_bubbles_equal_the_textbook_ones():
     ],
 )
 def test_stages_are_balanced_by_cost(layers, head_in_layers, parallel, expected):
-    one = tiny_model(vocab_size=1).resolved()
-    vocab = max(
-        1, int(head_in_layers * sum(layer_costs(Outline(one), one, seq_len=1)[0]) / sum(head_cost(Outline(one))))
+    # In so wide a model nearly all time goes to matmuls, so a part costs in proportion to its weights.
+    hidden = 2**17
+    attention = hidden * (hidden + hidden // 2 + hidden // 2) + hidden * hidden  # with half as many keys as queries
+    mlp = 3 * hidden * (2 * hidden)
+    vocab = max(1, head_in_layers * (attention + mlp) // hidden)
+    cfg = tiny_model(
+        num_layers=layers, hidden_size=hidden, ffn_hidden_size=2 * hidden, vocab_size=vocab, parallel=parallel
     )
-    layout = layout_of(
-        tiny_model(num_layers=layers, vocab_size=vocab, parallel=parallel), micro_batches=10**4 * parallel.pp
-    )
+    layout = layout_of(cfg, micro_batches=10**4 * parallel.pp)
     assert layout.layer_counts == expected
 
 

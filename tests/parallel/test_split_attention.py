@@ -115,7 +115,7 @@ def test_ranks_that_share_heads_have_even_work_and_the_planned_cost_for_any_pack
 
 
 def test_shared_heads_train_overlapped_with_recompute_and_pass_the_replay(ranks, dataset, tmp_path):
-    model = "num_attention_heads=1", "num_query_groups=1", "train_iters=2", "eval_iters=1", "tensorboard=false"
+    model = "num_attention_heads=1", "num_query_groups=1", "train_iters=2"
     layout = "cp=2", "pp=2", "schedule=dualpipe_v", "recompute=full"
     exp = tiny_experiment(dataset, tmp_path / "split", *model, *layout)
     assert_runs_under_nccl_rules(ranks, exp)

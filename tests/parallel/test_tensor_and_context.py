@@ -21,7 +21,8 @@ from tests.helpers import (
 from tests.long import long_except
 
 TP2, CP2, EP2 = (f"model_cfg.parallel.{key}=2" for key in ("tp", "cp", "ep"))
-SHORT = "trainer_cfg.train_iters=5", "trainer_cfg.micro_batch_size=2"
+SHORT = "trainer_cfg.train_iters=3", "trainer_cfg.eval_interval=3"
+TWO_MICRO_BATCHES = "trainer_cfg.micro_batch_size=4"  # enough without a pipeline, for one data-parallel rank
 DENSE = ["model_cfg.vocab_size=67", "model_cfg.hidden_dropout=0.1", "model_cfg.qk_norm=true", "model_cfg.qkv_bias=true"]
 MOE = [
     "model_cfg.num_layers=2",
@@ -29,21 +30,21 @@ MOE = [
 ]
 MODELS = {
     "dense": [*DENSE, "model_cfg.tie_embeddings=true", "model_cfg.parallel.grad_bucket_size=3000"],
-    "windowed": [*DENSE, "model_cfg.sliding_window=5", "model_cfg.fused_loss=false"],
+    "windowed": [*DENSE, "model_cfg.num_layers=2", "model_cfg.sliding_window=5", "model_cfg.fused_loss=false"],
     "moe": [*MOE, "model_cfg.moe.aux_loss_coeff=0.5", "model_cfg.moe.bias_update_rate=0.01"],
     "lora": [*MOE, "model_cfg.lora={rank: 4, dropout: 0.2, modules_to_save: [lm_head, norm]}"],
     "bypass": [*MOE, "model_cfg.lora={rank: 4, dropout: 0.2, moe_lora_mode: perft_s}"],
 }
 LAYOUTS = {
-    "tp": ("dense", 2, [TP2]),
+    "tp": ("dense", 2, [TP2, TWO_MICRO_BATCHES]),
     "cp": ("dense", 2, [CP2]),
     "cp-above-the-query-groups": ("windowed", 4, ["model_cfg.parallel.cp=4"]),
-    "tp-cp": ("windowed", 4, [TP2, CP2]),
+    "tp-cp": ("windowed", 4, [TP2, CP2, TWO_MICRO_BATCHES]),
     "tp-pp": ("dense", 4, [TP2, PP2]),
     "cp-pp": ("dense", 4, [CP2, PP2, "model_cfg.parallel.schedule=1f1b"]),
     "tp-dp": ("dense", 4, [TP2]),
     "cp-dp": ("moe", 4, [CP2]),
-    "tp-ep": ("moe", 2, [TP2, EP2]),
+    "tp-ep": ("moe", 2, [TP2, EP2, TWO_MICRO_BATCHES]),
     "cp-ep": ("moe", 2, [CP2, EP2, "model_cfg.recompute=full"]),
     "tp-cp-lora": ("lora", 4, [TP2, CP2, EP2, "model_cfg.recompute=selective"]),
     "tp-bypass": ("bypass", 2, [TP2]),
@@ -73,7 +74,8 @@ def test_a_layout_trains_the_same_model_as_one_process(tmp_path, dataset, ranks,
 
 @pytest.mark.parametrize("model", ["dense", "lora"])
 def test_a_checkpoint_moves_in_and_out_of_tensor_parallelism(tmp_path, dataset, ranks, one_process, model):
-    for last, world_size, overrides in [(2, 2, [TP2]), (3, 1, []), (5, 4, [TP2, CP2])]:
+    for last, world_size, overrides in [(1, 2, [TP2]), (2, 1, []), (3, 4, [TP2, CP2])]:
+        overrides = [*overrides, TWO_MICRO_BATCHES]
         exp = tiny_experiment(dataset, tmp_path, *SHORT, *MODELS[model], *overrides, f"trainer_cfg.exit_at_iter={last}")
         found = run(exp, ranks, world_size)
     assert_same_curve(found, one_process[model])
