@@ -40,7 +40,8 @@ def shard_sequence(stage: Decoder, mesh: Mesh) -> None:
     """Adapts a stage's modules, in place, to a sequence that context or sequence parallelism has sharded."""
     for name, module in list(stage.named_modules()):
         if isinstance(module, Dropout) and module.has_split_features:
-            module.seq_part, module.width_part = mesh.context.rank, mesh.tensor.rank
+            module.seq_part = mesh.context.rank
+            module.width_part = mesh.tensor.rank
         elif isinstance(module, Dropout | MoE):
             module.seq_part = mesh.sequence.rank
         elif isinstance(module, SequenceSum) and mesh.sequence.size > 1:

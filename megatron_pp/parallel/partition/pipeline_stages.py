@@ -9,7 +9,7 @@ number of stages per rank, `choose_layout` considers up to three partitions:
 3. the same, but also counting the time for which each rank waits for its first input.
 
 It simulates the schedules of each, skipping those whose lower bound cannot win. If a step has few micro-batches, it
-then tries to shift single boundaries of the winner. A `layer_split` from the user replaces all of this.
+then tries to shift single boundaries of the winner. A `layer_split` from the user fixes the partition instead.
 """
 
 import bisect
@@ -43,8 +43,6 @@ Boundaries = tuple[int, ...]
 
 _REACH = 3
 """The most parts by which `refined_boundaries` shifts a boundary."""
-
-
 _WORTH_DIVIDING_A_LAYER = 0.995
 """A partition that divides a layer wins only if its time is below this share, as it compiles more graphs."""
 _ONE_MORE_CALL = 1e7

@@ -25,7 +25,11 @@ _KINDS = {
     "I": ("input gradient", "#fdd663"),
     "W": ("weight gradient", "#81c995"),
 }
-_WIDTH, _ROW, _LEFT, _TOP = 1200, 34, 130, 56
+# The picture's measures, in pixels: the width of the timeline, the height of a rank's row, and two margins.
+_WIDTH = 1200
+_ROW = 34
+_LEFT = 130
+_TOP = 56
 
 
 @contextlib.contextmanager
