@@ -24,7 +24,7 @@ from megatron_pp.checkpoint.manifest import Manifest
 from megatron_pp.data.formats.indexed_dataset import INDEX_HEADER, INDEX_MAGIC
 
 RECIPE = Path(__file__).parent.parent / "recipes" / "tiny.py"
-DOCUMENT_TOKENS, SEQ_LEN = 1000, 128
+DOCUMENT_TOKENS, SEQ_LEN, BATCH_SIZE = 1000, 128, 16
 UINT16_CODE = 8
 
 
@@ -47,10 +47,12 @@ def drop_from_page_cache(folder: Path) -> None:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
-def move_on(run: Path, samples: int) -> None:
-    folder = run / "checkpoints" / "step_1"
+def move_on(run: Path, step: int) -> None:
+    """Makes the checkpoint of step 1 pass for that of `step`, from which the trainer derives its place in the data."""
+    folder = (run / "checkpoints" / "step_1").rename(run / "checkpoints" / f"step_{step}")
+    samples = step * BATCH_SIZE
     manifest = Manifest.read(folder)
-    manifest.extra["position"].update(samples=samples, tokens=samples * SEQ_LEN)
+    manifest.extra["position"].update(step=step, samples=samples, tokens=samples * SEQ_LEN)
     manifest.write(folder)
 
 
@@ -70,15 +72,20 @@ def main() -> None:
                 write_sparse_dataset(data / f"part_{number}", tokens // shards, number)
             command = [sys.executable, RECIPE, f"data_cfg.paths={data}", f"trainer_cfg.output_dir={run}"]
             command += ["model_cfg.compile=None", "model_cfg.vocab_size=256", f"data_cfg.seq_len={SEQ_LEN}"]
-            samples, cells = int(0.9 * tokens / SEQ_LEN), []
-            for step in (1, 2):
-                if step == 2:
-                    move_on(run, samples)
+            late_step = int(0.9 * tokens / SEQ_LEN / BATCH_SIZE)
+            command += [f"trainer_cfg.global_batch_size={BATCH_SIZE}", f"trainer_cfg.train_iters={2 * late_step}"]
+            command.append("trainer_cfg.eval_interval=0")
+            cells = []
+            for step in (1, late_step + 1):
+                if step > 1:
+                    move_on(run, late_step)
                 drop_from_page_cache(data)
                 usage = measure([*command, f"trainer_cfg.exit_at_iter={step}"])
                 cells.append(f"{usage.seconds:.1f} | {usage.highest_rss_bytes / MIB:,.0f}")
-            last = json.loads((run / "metrics.jsonl").read_text().splitlines()[-1])
-            assert last["step"] == 2 and last["tokens"] > samples * SEQ_LEN, "the run did not resume where it was put"
+            lines = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
+            assert [line["step"] for line in lines] == [1, late_step + 1], "the run took other steps than these two"
+            last = lines[-1]
+            assert last["tokens"] == (late_step + 1) * BATCH_SIZE * SEQ_LEN, "the run did not resume where it was put"
         print(f"| {tokens:,} | {shards:,} | {' | '.join(cells)} |", flush=True)
 
 
