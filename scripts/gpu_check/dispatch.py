@@ -37,7 +37,7 @@ def force_dispatch(model: PackedModel, overlaps: bool) -> None:
         for module in decoder.modules():
             if isinstance(module, MoE):
                 module.exchange = _Exchange(cast(Any, one_rank), module.cfg.num_experts)
-    model._pipeline.layout = model._pipeline.layout._replace(has_pairs=overlaps)
+    model._pipeline.layout = model._pipeline.layout._replace(overlaps_forward_with_backward=overlaps)
     # The model is built, so from here on this only makes the passes compute while they wait, as under `ep`.
     model.mesh.ep = 2
 

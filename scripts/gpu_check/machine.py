@@ -66,6 +66,7 @@ def main() -> None:
     try:
         import torch
 
+        import megatron_pp.lm_trainer  # noqa: F401 (the package imports its dependencies only as they are needed)
         from megatron_pp.device.fp8_support import why_no_matmul
         from megatron_pp.kernels.fp8.linear import RECIPES
     except ImportError as error:
